@@ -1,0 +1,29 @@
+"""The element types that a tensor can hold."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from minigrad.core.errors import DTypeError
+
+DType: TypeAlias = np.dtype[Any]
+DTypeLike: TypeAlias = DType | type | str
+
+float32: DType = np.dtype("float32")
+float64: DType = np.dtype("float64")
+int32: DType = np.dtype("int32")
+int64: DType = np.dtype("int64")
+bool_: DType = np.dtype("bool")
+
+
+def as_dtype(spec: DTypeLike) -> DType:
+    """The supported dtype that `spec` names, in this machine's byte order."""
+    try:
+        dtype = np.dtype(spec)
+    except TypeError:
+        raise DTypeError(f"{spec!r} is not a dtype. Use float32, float64, an integer type or bool.") from None
+    if dtype.kind in "biu" or (dtype.kind == "f" and dtype.itemsize in (4, 8)):
+        return np.dtype(dtype.str[1:])
+    if dtype.kind == "f":
+        raise DTypeError(f"minigrad does not compute in {dtype}. Use float32: pass dtype='float32'.")
+    raise DTypeError(f"A tensor holds float32, float64, integers or bool, not {dtype}. Convert the data first.")

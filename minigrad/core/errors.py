@@ -1,0 +1,54 @@
+"""minigrad's exceptions, and the helpers that point a message at the user's own line."""
+
+import os
+import sys
+import warnings
+from types import FrameType
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class ShapeError(ValueError):
+    """Shapes that do not fit together."""
+
+
+class AxisError(ShapeError, IndexError):
+    """An axis that the tensor does not have."""
+
+
+class LabelError(IndexError, ValueError):
+    """A class label that the logits have no column for."""
+
+
+class DeviceError(ValueError):
+    """A device that does not exist, or tensors on different devices."""
+
+
+class DTypeError(TypeError, ValueError):
+    """An element type that minigrad, or one of its ops, does not support."""
+
+
+class TapeError(RuntimeError):
+    """A use of the tape that would give a wrong gradient, or none."""
+
+
+class JitError(RuntimeError):
+    """Something that a compiled function cannot do the way the plain one does."""
+
+
+def _user_frame() -> tuple[FrameType, int]:
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
+def user_line() -> str:
+    """`file:line` of the innermost caller outside minigrad."""
+    frame, _ = _user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the innermost caller outside minigrad."""
+    warnings.warn(message, category, stacklevel=_user_frame()[1])

@@ -1,0 +1,93 @@
+"""NumPy's functions on tensors: they differentiate or raise, and never drop a gradient quietly."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minigrad.core import tensors
+from minigrad.core.errors import TapeError
+from minigrad.core.modes import Pending, mode, no_grad
+
+if TYPE_CHECKING:
+    from minigrad.core.tensors import Tensor
+
+# Our op for each NumPy function; the package's `__init__` fills it in from its public names.
+COUNTERPARTS: dict[Any, Callable[..., Any]] = {}
+
+# These give no floats, so there is no gradient to lose.
+_QUESTIONS = {np.allclose, np.isclose, np.array_equal, np.count_nonzero, np.nonzero, np.isinf}
+_METADATA = {np.shape, np.ndim, np.size}
+
+
+def stand_in_for_numpy(ops: dict[str, Any]) -> None:
+    """Send each NumPy function to the op of the same name."""
+    for name, op in ops.items():
+        if inspect.isfunction(op) and name in vars(np):
+            COUNTERPARTS[getattr(np, name)] = op
+
+
+def is_numeric(value: object) -> bool:
+    return isinstance(value, (int, float, list, tuple, Pending)) or hasattr(value, "__array__")
+
+
+def to_array(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    if copy is False:
+        raise ValueError("A tensor never shares its memory with an array. Leave out copy=False.")
+    array = tensor.numpy()
+    if tensor._requires_grad and mode.grad:
+        raise TapeError(
+            "Turning this tensor into an array would lose its gradient. Use a minigrad function "
+            "(mg.stack for a list of tensors), or .numpy() if you want just the values."
+        )
+    return array if dtype is None else array.astype(dtype, copy=False)
+
+
+def call_ufunc(tensor: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    if any(isinstance(out, tensors.Tensor) for out in kwargs.get("out", ())):
+        raise TypeError("NumPy cannot write into a tensor through out=. Use .assign(value).")
+    if method == "at" and isinstance(inputs[0], tensors.Tensor):
+        raise TypeError(f"np.{ufunc.__name__}.at cannot write into a tensor. Use .assign(value).")
+    return call_function(tensor, ufunc if method == "__call__" else getattr(ufunc, method), (), inputs, kwargs)
+
+
+def call_function(tensor: Tensor, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    ours = COUNTERPARTS.get(function)
+    if ours is not None and _accepts(ours, args, kwargs, function):
+        return ours(*args, **kwargs)
+    if function in _METADATA:
+        return function(np.broadcast_to(0, tensor.shape), *args[1:], **kwargs)
+    if function in _QUESTIONS:
+        with no_grad():
+            return function(*_as_arrays(args), **_as_arrays(kwargs))
+    try:
+        args, kwargs = _as_arrays(args), _as_arrays(kwargs)
+    except TapeError:
+        raise TapeError(
+            f"minigrad cannot differentiate this call of np.{function.__name__}. "
+            "Use minigrad's functions, or pass t.numpy() if you want just the values."
+        ) from None
+    return function(*args, **kwargs)
+
+
+def _accepts(ours: Callable[..., Any], args: Any, kwargs: dict[str, Any], function: Any) -> bool:
+    if isinstance(function, np.ufunc):
+        return not kwargs
+    try:
+        inspect.signature(ours).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _as_arrays(value: Any) -> Any:
+    if isinstance(value, tensors.Tensor):
+        array = to_array(value)
+        array.flags.writeable = False  # so that np.copyto(t, ...) raises instead of filling a copy
+        return array
+    if isinstance(value, dict):
+        return {key: _as_arrays(item) for key, item in value.items()}
+    return type(value)(map(_as_arrays, value)) if type(value) in (list, tuple) else value

@@ -1,0 +1,134 @@
+"""Per-thread modes: whether ops go on the tape, and whether `mg.jit` is recording them."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
+
+from minigrad.core.errors import JitError, user_line
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from minigrad.core.device import Array
+    from minigrad.core.dtypes import DType
+    from minigrad.core.primitive import Primitive
+    from minigrad.core.tensors import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Recorder(Protocol):
+    """All that the rest of minigrad knows of the compiler.
+
+    While one is active, ops give placeholders with a shape and a dtype instead of arrays.
+    """
+
+    started_at: int
+
+    def apply(self, primitive: Primitive, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Array:
+        """Record an op."""
+
+    def constant(self, array: np.ndarray, dtype: DType) -> Array:
+        """Record data that comes from Python."""
+
+    def host_input(self, compute: Callable[[], float]) -> Array:
+        """Record a double that `compute` supplies before every call."""
+
+    def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
+        """Record `target[*indices] = values`."""
+
+    def count_writes(self, target: Tensor) -> int:
+        """How often the recording has written to `target` so far."""
+
+    def pin(self, tensor: Tensor, attribute: str) -> None:
+        """Note that the recording depends on this attribute of `tensor`, such as its id."""
+
+
+class _Mode(threading.local):
+    grad: bool = True
+    recorder: Recorder | None = None
+
+
+mode = _Mode()
+
+
+@contextmanager
+def grad_mode(enabled: bool) -> Iterator[None]:
+    before, mode.grad = mode.grad, enabled
+    try:
+        yield
+    finally:
+        mode.grad = before
+
+
+@contextmanager
+def recording(recorder: Recorder | None) -> Iterator[None]:
+    before, mode.recorder = mode.recorder, recorder
+    try:
+        yield
+    finally:
+        mode.recorder = before
+
+
+class no_grad:
+    """Keep ops off the tape in this thread. Works as a `with` block and as a decorator.
+
+    >>> w = mg.ones(2, requires_grad=True)
+    >>> with mg.no_grad():
+    ...     w -= 0.5
+    >>> w.tolist()
+    [0.5, 0.5]
+    """
+
+    def __init__(self) -> None:
+        self._before: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._before.append(mode.grad)
+        mode.grad = False
+
+    def __exit__(self, *exception: object) -> None:
+        mode.grad = self._before.pop()
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def without_grad(*args: P.args, **kwargs: P.kwargs) -> R:
+            with no_grad():
+                return function(*args, **kwargs)
+
+        return without_grad
+
+
+def refuse_in_jit(action: str, cure: str) -> None:
+    if mode.recorder is not None:
+        raise JitError(f"{user_line()}: mg.jit cannot record {action}. {cure}")
+
+
+class Pending:
+    """What a jitted function gets for a float or array argument while it is being recorded.
+
+    Ops treat it as they would the float or array; `tensor` stands for its future values.
+    """
+
+    tensor: Tensor
+    is_number: bool
+
+
+class Tracked:
+    """Counts every change to an attribute, so that `mg.jit` can tell at once that there was none."""
+
+    changes = 0
+    _unwatched: tuple[str, ...] = ()  # attributes that no recording depends on
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        Tracked.changes += 1
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        Tracked.changes += 1

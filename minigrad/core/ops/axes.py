@@ -1,0 +1,61 @@
+"""Reading `axis` and `shape` arguments."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
+
+from minigrad.core.errors import AxisError, ShapeError
+
+F = TypeVar("F", bound=Callable[..., Any])
+Axes: TypeAlias = int | Sequence[int] | None
+ShapeLike: TypeAlias = int | Sequence[int]
+
+_OUR_WORDS = {"dim": "axis", "dims": "axes", "keepdim": "keepdims", "start_dim": "start_axis", "end_dim": "end_axis"}
+
+
+def takes_axis(function: F) -> F:
+    """Answer PyTorch's `dim=` and `keepdim=` with the word to use instead."""
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        for word in kwargs:
+            if word in _OUR_WORDS:
+                raise TypeError(f"minigrad uses NumPy's words: write {_OUR_WORDS[word]}= instead of {word}=.")
+        return function(*args, **kwargs)
+
+    return cast(F, checked)
+
+
+def integers(value: Any, what: str) -> tuple[int, ...]:
+    """One integer or a sequence of them, as a tuple."""
+    is_sequence = isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0
+    try:
+        return tuple(map(operator.index, value if is_sequence else [value]))
+    except TypeError:
+        raise TypeError(f"{what} must be an integer or a tuple of integers, not {value!r}.") from None
+
+
+def as_shape(shape: ShapeLike) -> tuple[int, ...]:
+    sizes = integers(shape, "A shape")
+    if any(size < 0 for size in sizes):
+        raise ShapeError(f"A shape cannot have negative sizes, but got {sizes}.")
+    return sizes
+
+
+def one_axis(name: str, axis: int, ndim: int) -> int:
+    """`axis` counted from the front."""
+    if not -ndim <= operator.index(axis) < ndim:
+        choices = f"Use {-ndim} to {ndim - 1}." if ndim else "It is a single number."
+        raise AxisError(f"{name} got axis {axis} for a tensor with {ndim} axes. {choices}")
+    return operator.index(axis) % ndim
+
+
+def some_axes(name: str, axis: Axes, ndim: int) -> tuple[int, ...]:
+    """Several different axes counted from the front; `None` means all."""
+    if axis is None:
+        return tuple(range(ndim))
+    axes = tuple(one_axis(name, a, ndim) for a in integers(axis, "An axis"))
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"{name} got the same axis twice in {axis}.")
+    return axes

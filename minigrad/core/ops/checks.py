@@ -1,0 +1,31 @@
+"""Checks on values. They are ops, so they survive compilation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from minigrad.core.device import Array
+from minigrad.core.primitive import Family, apply, define, each
+
+if TYPE_CHECKING:
+    from minigrad.core.tensors import Tensor
+
+
+def _check_range(xp: Any, x: Array, low: float, high: float, error: Callable[[Any], Exception]) -> Array:
+    inside = xp.greater_equal(x, low) & xp.less_equal(x, high)
+    if xp.count_nonzero(inside) < x.size:
+        raise error(x[~inside][0].item())
+    return x.copy()
+
+
+CHECK_RANGE = define(
+    "check_range", Family.CHECK, _check_range, vjp=each(lambda g, out, x, **attrs: g), reads_inputs=False
+)
+
+
+def check_range(x: Tensor, low: float, high: float, error: Callable[[Any], Exception]) -> Tensor:
+    """`x`, if all of it lies in `[low, high]`; else raise `error(the first value that does not)`."""
+    out = apply(CHECK_RANGE, x, low=low, high=high, error=error)
+    out._is_scalar = x._is_scalar
+    return out

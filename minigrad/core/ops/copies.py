@@ -1,0 +1,54 @@
+"""Copies of a tensor: as it is, in another dtype, or on another device."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from minigrad.core.device import Device, DeviceLike
+from minigrad.core.dtypes import DType, DTypeLike, as_dtype
+from minigrad.core.primitive import Family, apply, define, each
+
+if TYPE_CHECKING:
+    from minigrad.core.tensors import Tensor
+
+COPY = define(
+    "copy",
+    Family.ELEMENTWISE,
+    forward=lambda xp, x, dtype: xp.array(x, dtype=dtype, order="C"),
+    vjp=each(lambda g, out, x, dtype: cast(g, x.dtype)),
+    reads_inputs=False,
+    kernel="{0}",
+)
+TRANSFER = define(
+    "transfer",
+    Family.ELEMENTWISE,
+    forward=lambda xp, x, device: device.xp.array(x, order="C"),
+    vjp=each(lambda g, out, x, device: to(g, x.device)),
+    reads_inputs=False,
+    kernel="{0}",
+)
+
+
+def copy(x: Tensor) -> Tensor:
+    """A copy that stays on the tape."""
+    return apply(COPY, x, dtype=x.dtype)
+
+
+def astype(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """A copy in `dtype`. The gradient comes back in the dtype of `x`."""
+    return apply(COPY, x, dtype=as_dtype(dtype))
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    """As `astype`, but with no copy where the dtype is right already."""
+    return x if x._data.dtype == dtype else apply(COPY, x, dtype=dtype)
+
+
+def to(x: Tensor, device: DeviceLike) -> Tensor:
+    """`x` itself if it is on `device`, else a copy there. The gradient travels back."""
+    device = Device(device)
+    if device is x.device:
+        return x
+    out = apply(TRANSFER, x, device=device)
+    out.device = device
+    return out

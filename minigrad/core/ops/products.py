@@ -1,0 +1,49 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from minigrad.core.errors import ShapeError
+from minigrad.core.operands import TensorLike, promote
+from minigrad.core.ops.elementwise import broadcast_shapes
+from minigrad.core.ops.views import reshape, squeeze
+from minigrad.core.primitive import Family, Primitive, apply, define, each
+
+if TYPE_CHECKING:
+    from minigrad.core.tensors import Tensor
+
+# Both inputs have two axes or more.
+MATMUL: Primitive = define(
+    "matmul",
+    Family.CONTRACTION,
+    forward=lambda xp, a, b: xp.matmul(a, b),
+    vjp=each(lambda g, out, a, b: apply(MATMUL, g, b.mT), lambda g, out, a, b: apply(MATMUL, a.mT, g)),
+)
+
+
+def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
+    """`x1 @ x2`. Leading axes broadcast; a 1-D operand is a row on the left and a column on the right.
+
+    >>> (mg.ones((5, 2, 3)) @ mg.ones(3)).shape
+    (5, 2)
+    """
+    a, b = promote(x1, x2)
+    if not a.ndim or not b.ndim:
+        raise ShapeError(f"matmul got shapes {a.shape} and {b.shape}. To scale by a number, use *.")
+    if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ShapeError(
+            f"matmul got shapes {a.shape} and {b.shape}, whose inner sizes {a.shape[-1]} and "
+            f"{b.shape[-min(b.ndim, 2)]} differ. Does one of them need .mT?"
+        )
+    if b.ndim == 1:
+        return squeeze(matmul(a, b[:, None]), -1)
+    if a.ndim == 1:
+        return squeeze(matmul(a[None], b), -2)
+    if a.ndim > 2 and b.ndim == 2:  # one tall product is faster, and so is its gradient for b
+        rows = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
+        return reshape(apply(MATMUL, rows, b), (*a.shape[:-1], b.shape[1]))
+    if b.ndim > 2:
+        broadcast_shapes(f"matmul of {a.shape} and {b.shape}", a.shape[:-2], b.shape[:-2])
+    return apply(MATMUL, a, b)

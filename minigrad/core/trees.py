@@ -1,0 +1,52 @@
+"""Finding the parameters of whatever an optimizer is given: a module, or lists and dicts of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from minigrad.core import tensors
+from minigrad.core.errors import TapeError
+
+if TYPE_CHECKING:
+    from minigrad.core.tensors import Tensor
+
+
+class HasParameters(Protocol):
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]: ...
+
+
+Model: TypeAlias = "HasParameters | Tensor | Iterable[Any]"
+
+
+def join_path(prefix: str, name: object) -> str:
+    return f"{prefix}.{name}" if prefix else str(name)
+
+
+def named_parameters(model: Model) -> list[tuple[str, Tensor]]:
+    """Each leaf tensor in `model` with its path. A tied one is listed once."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for path, tensor in _walk(model, ""):
+        if tensor._node is not None:
+            raise TapeError(
+                f"Parameter '{path}' is not a leaf: it is the result of {tensor._node.primitive.name}, so no "
+                "optimizer can update it. Scale first and wrap last, as in nn.Parameter(mg.ones(3) * 0.1)."
+            )
+        first_path, first = found.setdefault(tensor.id, (path, tensor))
+        if first is not tensor:
+            raise TapeError(f"'{first_path}' and '{path}' are forks with one id. Step one, and use copy_from.")
+    return list(found.values())
+
+
+def _walk(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, tensors.Tensor):
+        yield path or "0", value
+    elif hasattr(value, "named_parameters"):
+        for name, tensor in value.named_parameters():
+            yield join_path(path, name), tensor
+    elif isinstance(value, Iterable) and not isinstance(value, (str, bytes)) and not hasattr(value, "__array__"):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _walk(item, join_path(path, key))
+    else:
+        where = f" at '{path}'" if path else ""
+        raise TypeError(f"Expected a module, or a list or dict of tensors, but got {type(value).__name__}{where}.")
