@@ -1,0 +1,1 @@
+"""`mg.jit`: record -> simplify -> fuse -> plan memory -> emit C -> run. It knows only primitives."""

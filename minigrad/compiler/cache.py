@@ -1,0 +1,63 @@
+"""Compiled libraries on disk. Whatever goes wrong here costs one compile, and nothing more."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import sys
+import tempfile
+
+MAX_ENTRIES = 1000
+_SUFFIX = ".mglib"  # a checksum, then the library
+
+
+def folder() -> str | None:
+    """This user's cache folder, if it can be made and nobody else can write to it."""
+    path = os.environ.get("MINIGRAD_CACHE_DIR")
+    if not path:
+        home = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+        path = os.path.join(os.environ.get("XDG_CACHE_HOME") or home, "minigrad")
+        if not os.path.isabs(path):  # there is no home
+            return None
+    try:
+        os.makedirs(path, mode=0o700, exist_ok=True)
+        status = os.stat(path)
+    except OSError:
+        return None
+    # Code from here gets executed, so a folder that others can write to is as good as none.
+    is_private = hasattr(os, "getuid") and status.st_uid == os.getuid() and not status.st_mode & 0o022
+    return os.path.abspath(path) if is_private else None
+
+
+def _checksum(key: str, library: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + library).digest()
+
+
+def fetch(key: str) -> bytes | None:
+    if (place := folder()) is None:
+        return None
+    path = os.path.join(place, key + _SUFFIX)
+    try:
+        with open(path, "rb") as file:
+            checksum, library = file.read(32), file.read()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # so that pruning drops what has gone unused the longest
+    return library if checksum == _checksum(key, library) else None
+
+
+def store(key: str, library: bytes) -> None:
+    if (place := folder()) is None:
+        return
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=place) as scratch:
+        draft = os.path.join(scratch, "draft")
+        with open(draft, "wb") as file:
+            file.write(_checksum(key, library) + library)
+        os.chmod(draft, 0o600)
+        os.replace(draft, os.path.join(place, key + _SUFFIX))  # other processes see all of it or none
+        entries = [entry for entry in os.scandir(place) if entry.name.endswith(_SUFFIX)]
+        if len(entries) > MAX_ENTRIES:
+            for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime)[:-MAX_ENTRIES]:
+                os.unlink(entry.path)

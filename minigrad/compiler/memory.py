@@ -1,0 +1,58 @@
+"""Memory planning: all temporaries get a place in one arena, and reuse it once they are dead."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from typing import NamedTuple
+
+from minigrad.compiler.fuse import Step
+from minigrad.compiler.graph import Buffer, Kind
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+
+
+class Arena(NamedTuple):
+    offsets: dict[Buffer, int]  # in bytes
+    size: int
+
+
+def plan_memory(steps: list[Step]) -> Arena:
+    """First fit, in the order of the steps. A step's outputs never overlap its inputs."""
+    last_use = {buffer: step for step in steps for buffer in (*step.inputs, *step.outputs)}
+    dying = defaultdict(list)
+    for buffer, step in last_use.items():
+        dying[step].append(buffer)
+
+    offsets: dict[Buffer, int] = {}
+    free = [(0, 1 << 62)]  # (start, end), in order
+    size = 0
+    for step in steps:
+        for buffer in step.outputs:
+            if buffer.kind is Kind.TEMPORARY:
+                offsets[buffer] = _take(free, _padded(buffer))
+                size = max(size, offsets[buffer] + _padded(buffer))
+        for buffer in dying[step]:
+            if buffer in offsets:
+                _give_back(free, offsets[buffer], offsets[buffer] + _padded(buffer))
+    return Arena(offsets, size)
+
+
+def _padded(buffer: Buffer) -> int:
+    return max(1, -(-buffer.size * buffer.dtype.itemsize // ALIGNMENT)) * ALIGNMENT
+
+
+def _take(free: list[tuple[int, int]], length: int) -> int:
+    i, (start, end) = next((i, gap) for i, gap in enumerate(free) if gap[1] - gap[0] >= length)
+    free[i : i + 1] = [(start + length, end)] if start + length < end else []
+    return start
+
+
+def _give_back(free: list[tuple[int, int]], start: int, end: int) -> None:
+    i = bisect.bisect(free, (start, end))
+    if free[i][0] == end:
+        end = free.pop(i)[1]
+    if i and free[i - 1][1] == start:
+        i -= 1
+        start = free.pop(i)[0]
+    free.insert(i, (start, end))

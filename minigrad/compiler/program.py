@@ -1,0 +1,84 @@
+"""A graph taken through the passes, and run."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad.compiler import toolchain
+from minigrad.compiler.emit import emit
+from minigrad.compiler.fuse import fuse
+from minigrad.compiler.graph import Buffer, Graph, Kind, Op
+from minigrad.compiler.memory import ALIGNMENT, plan_memory
+from minigrad.compiler.simplify import drop_unused, share_repeats
+
+
+def _address(array: Any) -> int:
+    try:  # three times as fast as the usual way, which empty and read-only arrays need
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):
+        return array.ctypes.data
+
+
+class Program:
+    def __init__(self, graph: Graph) -> None:
+        steps = fuse(drop_unused(share_repeats(graph.ops)))
+        self._arena = plan_memory(steps)
+        self._listing = emit(steps, self._arena)
+        self._graph = Graph([], graph.inputs, graph.live_arrays, graph.host_inputs, graph.results)
+        self.source = self._listing.source
+
+    def load(self) -> bool:
+        """Compile, and lay out the memory. False if there is no compiler."""
+        listing, graph = self._listing, self._graph
+        library = toolchain.load(self.source)
+        if library is None:
+            return False
+        self._stages: list[Any] = [library[stage] if isinstance(stage, str) else stage for stage in listing.stages]
+        self._lock = threading.Lock()  # the calls of one program share its arena
+
+        self._space = np.empty(self._arena.size + ALIGNMENT, np.uint8)
+        start = -_address(self._space) % ALIGNMENT
+        self._memory: dict[Buffer, np.ndarray] = {
+            buffer: np.ndarray(buffer.size, buffer.dtype, self._space, start + offset)
+            for buffer, offset in self._arena.offsets.items()
+        }
+        # Buffers that the code never mentions share one spare pointer, at the end.
+        self._pointers = (ctypes.c_void_p * (len(listing.slots) + 2))(_address(self._space) + start)
+        for buffer, slot in listing.slots.items():
+            if buffer.array is not None:
+                self._memory[buffer], self._pointers[slot] = buffer.array, _address(buffer.array)
+        inputs = graph.inputs + [buffer for buffer, _ in graph.live_arrays + graph.host_inputs]
+        self._inputs = [(buffer, listing.slots.get(buffer, -1)) for buffer in inputs]
+        self._results = [(v.shape, v.dtype, listing.slots.get(v.buffer, -1)) for v in graph.results]
+        return True
+
+    def __call__(self, inputs: Sequence[Any]) -> list[np.ndarray]:
+        """Run on one array or float for each of the graph's inputs."""
+        graph, pointers, memory = self._graph, self._pointers, self._memory
+        inputs = [*inputs, *[array for _, array in graph.live_arrays], *[ask() for _, ask in graph.host_inputs]]
+        with self._lock:
+            passed, results = {}, []
+            for (buffer, slot), value in zip(self._inputs, inputs):
+                if buffer.array is not None:
+                    buffer.array[0] = value
+                    continue
+                flags = value.flags
+                if not (flags.c_contiguous and flags.aligned and value.dtype.isnative):
+                    value = np.array(value, buffer.dtype, order="C")
+                passed[buffer], pointers[slot] = value, _address(value)
+            for shape, dtype, slot in self._results:
+                results.append(np.empty(shape, dtype))
+                pointers[slot] = _address(results[-1])
+            for stage in self._stages:
+                if type(stage) is Op:
+                    needed = (value.buffer for value in (*stage.inputs, stage.output))
+                    stage.run({b: passed[b] if b.kind is Kind.ARGUMENT else memory[b] for b in needed})
+                elif failed := stage(pointers):
+                    check = self._listing.checks[failed - 1]
+                    raise check.attrs["error"](memory[check.output.buffer][0].item())
+        return results
