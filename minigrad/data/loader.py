@@ -1,0 +1,121 @@
+"""Batches of tensors from arrays."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from minigrad import random
+from minigrad.core.device import Device, DeviceLike
+from minigrad.core.dtypes import DType, DTypeLike, as_dtype
+from minigrad.core.errors import DTypeError, ShapeError
+from minigrad.core.modes import refuse_in_jit
+from minigrad.core.tensors import Tensor
+
+
+class DataLoader:
+    """Yields tuples of tensors: the same `batch_size` rows of each array, tensor or pandas object.
+
+    Floats are cast to `dtype`; integers and bools stay as they are. With `shuffle`, each pass takes
+    a new order from minigrad's generator. Batches go to `device`, or else to where their source is.
+
+    >>> loader = mg.data.DataLoader(np.ones((5, 3)), np.arange(5), batch_size=2)
+    >>> [y.tolist() for x, y in loader]
+    [[0, 1], [2, 3], [4]]
+    """
+
+    def __init__(
+        self,
+        *arrays: Any,
+        batch_size: int,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike = "float32",
+    ) -> None:
+        if not arrays:
+            raise ValueError("DataLoader needs at least one array: DataLoader(x, y, batch_size=32).")
+        if operator.index(batch_size) < 1:
+            raise ValueError(f"batch_size must be at least 1, but got {batch_size}.")
+        self.batch_size, self.shuffle, self.drop_last = operator.index(batch_size), shuffle, drop_last
+        self.dtype = as_dtype(dtype)
+        if self.dtype.kind != "f":
+            raise DTypeError(f"dtype is what floats are cast to, so it is float32 or float64, not {self.dtype}.")
+        self._arrays = [_read(f"array {i}", array, self.dtype) for i, array in enumerate(arrays)]
+        self._devices = [Device(device or (a.device if isinstance(a, Tensor) else "cpu")) for a in arrays]
+        rows = [len(array) for array in self._arrays]
+        if len(set(rows)) > 1:
+            raise ShapeError(f"DataLoader's arrays must have one row for each example, but their lengths are {rows}.")
+        self._rows = rows[0]
+        if drop_last and 0 < self._rows < batch_size:
+            raise ValueError(f"drop_last would drop all {self._rows} rows. Use a batch_size below {batch_size}.")
+
+    def __len__(self) -> int:
+        """The number of batches in one pass."""
+        return self._rows // self.batch_size if self.drop_last else -(-self._rows // self.batch_size)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
+        refuse_in_jit("a loop over a DataLoader", "Loop outside the function, and pass each batch in.")
+        order = random.permutation(self._rows).numpy() if self.shuffle else None
+        for batch in range(len(self)):
+            span = slice(batch * self.batch_size, (batch + 1) * self.batch_size)
+            rows = span if order is None else order[span]
+            yield tuple(
+                Tensor(array[rows], self.dtype if array.dtype.kind == "f" else None, device)
+                for array, device in zip(self._arrays, self._devices)
+            )
+
+
+def _read(name: str, source: Any, dtype: DType) -> np.ndarray:
+    """`source` as a numeric array with no missing values. An array is not copied."""
+    if hasattr(source, "iloc"):  # pandas, which is not imported for this
+        if source.ndim == 1:
+            return _read_column(name if source.name is None else f"column {source.name!r}", source, dtype)
+        columns = [_read_column(f"column {label!r}", column, dtype) for label, column in source.items()]
+        return np.stack(columns, axis=1) if columns else np.empty(source.shape, dtype)
+    if np.ma.is_masked(source):
+        raise ValueError(f"DataLoader's {name} has masked values. Fill them in with .filled(value).")
+    try:
+        array = source.numpy() if isinstance(source, Tensor) else np.asarray(source)
+    except ValueError:
+        raise ShapeError(f"The rows of DataLoader's {name} differ in length. Pad them to one length.") from None
+    if not array.ndim:
+        raise ShapeError(f"DataLoader's {name} has no rows: it is a single {type(source).__name__}.")
+    if array.dtype.kind not in "biuf":
+        raise DTypeError(f"DataLoader's {name} is not numeric: it holds {array.dtype}. Encode it as numbers first.")
+    _refuse_unusable_floats(name, array, dtype)
+    return array
+
+
+def _read_column(name: str, column: Any, dtype: DType) -> np.ndarray:
+    column = column.infer_objects()
+    if column.dtype.kind not in "biuf":
+        example = f", such as {column.dropna().iloc[0]!r}" if column.count() else ""
+        raise DTypeError(
+            f"DataLoader's {name} is not numeric: it holds {column.dtype}{example}. "
+            "Drop it, or convert it with pd.to_numeric, pd.factorize or pd.get_dummies."
+        )
+    if column.hasnans:
+        raise ValueError(
+            f"DataLoader's {name} holds NaN or a missing value, first in row {column.isna().to_numpy().argmax()}. "
+            "Use .dropna() or .fillna(value)."
+        )
+    array = np.asarray(column.to_numpy(getattr(column.dtype, "numpy_dtype", None)))
+    _refuse_unusable_floats(name, array, dtype)
+    return array
+
+
+def _refuse_unusable_floats(name: str, array: np.ndarray, dtype: DType) -> None:
+    if array.dtype.kind != "f" or not array.size:
+        return
+    if np.isnan(array.min()):
+        row, *rest = np.unravel_index(np.isnan(array).argmax(), array.shape)
+        column = f", column {rest[0]}" if len(rest) == 1 else ""
+        raise ValueError(f"DataLoader's {name} holds NaN, first in row {row}{column}. Drop or fill such rows.")
+    if array.dtype.itemsize > dtype.itemsize:
+        peak = max(-array.min(), array.max())
+        if np.finfo(dtype).max < peak < np.inf:
+            raise ValueError(f"DataLoader's {name} holds {peak:g}, too large for {dtype}. Rescale it, or use float64.")

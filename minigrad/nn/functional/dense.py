@@ -1,0 +1,63 @@
+"""The maths of fully connected layers: `linear` and `dropout`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from minigrad import random
+from minigrad.core.errors import ShapeError
+from minigrad.core.operands import TensorLike, as_tensor, promote
+from minigrad.core.ops.arithmetic import chain
+from minigrad.core.primitive import Family, apply, define, each
+from minigrad.core.tensors import Tensor
+
+
+def _affine(x: Any, weight: Any, *bias: Any) -> Any:
+    return x @ weight.T + bias[0] if bias else x @ weight.T
+
+
+# One node instead of three, and a weight gradient that comes out in the weight's own layout.
+LINEAR = define(
+    "linear",
+    Family.FUSED,
+    forward=lambda xp, *arrays: _affine(*arrays),
+    vjp=each(
+        lambda g, out, x, weight, *bias: g @ weight,
+        lambda g, out, x, weight, *bias: g.T @ x,
+        lambda g, out, x, weight, bias: g,
+    ),
+    expand=_affine,
+)
+
+
+def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
+    """`input @ weight.T + bias` over the last axis, in the dtype of `weight`."""
+    (weight,) = promote(weight, floating=True)
+    x = as_tensor(input, weight.dtype, weight.device)
+    if weight.ndim != 2:
+        raise ShapeError(f"linear needs a weight of shape (out_features, in_features), not {weight.shape}.")
+    outputs, inputs = weight.shape
+    if x.shape[-1:] != (inputs,):
+        flatten = x.ndim > 2 and math.prod(x.shape[1:]) == inputs
+        cure = f"Flatten it first: nn.Flatten() or x.reshape({len(x)}, -1)." if flatten else "Check the layer before."
+        raise ShapeError(
+            f"Linear({inputs}, {outputs}) got an input of shape {x.shape}. Its last axis must be {inputs}. {cure}"
+        )
+    biases = [] if bias is None else [as_tensor(bias, weight.dtype, weight.device)]
+    if biases and biases[0].shape != (outputs,):
+        raise ShapeError(f"Linear({inputs}, {outputs}) needs a bias of shape {(outputs,)}, not {biases[0].shape}.")
+    if x.ndim == 2:
+        return apply(LINEAR, x, weight, *biases)
+    rows = x.reshape(math.prod(x.shape[:-1]), inputs)
+    return apply(LINEAR, rows, weight, *biases).reshape(*x.shape[:-1], outputs)
+
+
+def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
+    """Zero each element with probability `p`, and scale the rest so that the mean stays the same."""
+    (x,) = promote(input, floating=True)
+    if not training:
+        return x
+    dropped = random.bernoulli(p, x.shape, dtype=bool, device=x.device)
+    scale = 1 / (1 - p + (p == 1))  # finite for p = 1 too, with no branch on a compiled step's argument
+    return chain((~dropped).astype(x.dtype) * scale, x)

@@ -1,0 +1,287 @@
+"""`Module` and `Parameter`: the tree of layers and weights that a network is."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from minigrad.core import writes
+from minigrad.core.device import Device, DeviceLike
+from minigrad.core.dtypes import DTypeLike, as_dtype
+from minigrad.core.errors import DTypeError, ShapeError
+from minigrad.core.modes import Tracked, no_grad, refuse_in_jit
+from minigrad.core.operands import TensorLike
+from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent
+from minigrad.core.trees import join_path
+
+
+class Parameter(Tensor):
+    """A leaf tensor that a module owns and an optimizer trains. It copies `data`."""
+
+    __slots__ = ()
+
+    def __init__(self, data: TensorLike, requires_grad: bool = True) -> None:
+        refuse_in_jit("making a parameter", "Build the layers outside the function.")
+        super().__init__(data, requires_grad=requires_grad)
+
+
+class StateMismatchError(ShapeError, RuntimeError):
+    """Saved values that do not fit the module. It is a RuntimeError too, as in PyTorch."""
+
+
+class UnmatchedKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module(Tracked):
+    """A part of a network. Keep layers and parameters as attributes, and write `forward`.
+
+    Those inside plain lists, tuples and dicts are found too.
+
+    >>> class Scale(nn.Module):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.gains = [nn.Parameter(mg.ones(3))]
+    ...     def forward(self, x):
+    ...         return x * self.gains[0]
+    >>> list(Scale().state_dict())
+    ['gains.0']
+    """
+
+    training: bool = True
+    _buffers: Mapping[str, bool] = {}  # name -> whether it is saved; replaced, never edited
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no forward method. Define forward(self, x).")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = self.__dict__.get(name)
+        if isinstance(old, Parameter) and value is not None and not isinstance(value, Parameter):
+            raise TypeError(
+                f"'{name}' is a parameter, and a {type(value).__name__} in its place would not be trained. "
+                f"Use .{name}.assign(value), or wrap the value in nn.Parameter."
+            )
+        if name in self._buffers and value is not None and value is not old:
+            value = Tensor(value)
+        if isinstance(value, Parameter) or (name in self._buffers and value is not None):
+            value._name = value._name or f"{type(self).__name__}.{name}"
+        super().__setattr__(name, value)
+
+    def register_buffer(self, name: str, tensor: TensorLike | None, persistent: bool = True) -> None:
+        """Keep a copy of `tensor` as state that moves and is saved with the module, but is not trained."""
+        if not name or "." in name or (hasattr(self, name) and name not in self._buffers):
+            raise ValueError(f"Cannot register the buffer {name!r}: use a name that is free and has no dot.")
+        value = None if tensor is None else Tensor(tensor)
+        self._buffers = {**self._buffers, name: persistent}
+        setattr(self, name, value)
+
+    # Walking the tree
+
+    def _members(self) -> Iterator[tuple[str, Module | Parameter]]:
+        for name, value in self.__dict__.items():
+            if isinstance(value, (Module, Parameter)):
+                yield name, value
+            elif isinstance(value, (list, tuple, dict)):
+                yield from _search(name, value, ())
+
+    def _walk(self, prefix: str = "", above: tuple[Module, ...] = ()) -> Iterator[tuple[str, Module | Tensor, bool]]:
+        """`(path, item, saved)` for this module and all below it, once for each path that leads there."""
+        yield prefix, self, False
+        children = []
+        for name, member in self._members():
+            if isinstance(member, Module):
+                children.append((name, member))
+            else:
+                yield join_path(prefix, name), member, True
+        for name, persistent in self._buffers.items():
+            if (buffer := self.__dict__.get(name)) is not None:
+                yield join_path(prefix, name), buffer, persistent
+        above = (*above, self)
+        for name, child in children:
+            if child not in above:  # a layer may keep a reference to its parent
+                yield from child._walk(join_path(prefix, name), above)
+
+    def _unique(self, kind: type) -> Iterator[tuple[str, Any]]:
+        seen = set()
+        for path, item, _ in self._walk():
+            if isinstance(item, kind) and id(item) not in seen:
+                seen.add(id(item))
+                yield path, item
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """This module, under the path '', and every module inside it."""
+        return self._unique(Module)
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The modules directly inside this one."""
+        return ((name, member) for name, member in self._members() if isinstance(member, Module))
+
+    def children(self) -> Iterator[Module]:
+        return (module for _, module in self.named_children())
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter with its path, such as `blocks.0.weight`. A tied one comes once."""
+        for path, param in self._unique(Parameter):
+            param._name = path
+            yield path, param
+
+    def parameters(self) -> Iterator[Parameter]:
+        return (param for _, param in self.named_parameters())
+
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        return ((path, tensor) for path, tensor in self._unique(Tensor) if not isinstance(tensor, Parameter))
+
+    def buffers(self) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers())
+
+    # Changing the whole tree in place
+
+    def train(self, mode: bool = True) -> Self:
+        """Switch dropout and the like on."""
+        for module in self.modules():
+            if module.training != bool(mode):
+                module.training = bool(mode)
+        return self
+
+    def eval(self) -> Self:
+        """Switch dropout and the like off. Gradients are still recorded; see `mg.no_grad`."""
+        return self.train(False)
+
+    def freeze(self) -> Self:
+        """Set `requires_grad` to False on every parameter."""
+        for param in self.parameters():
+            param.requires_grad = False
+        return self
+
+    def unfreeze(self) -> Self:
+        """Set `requires_grad` to True on every float parameter."""
+        for param in self.parameters():
+            param.requires_grad = param.dtype.kind == "f"
+        return self
+
+    def to(self, device: DeviceLike) -> Self:
+        """Move the parameters and buffers. They keep their ids."""
+        device = Device(device)
+        for _, tensor in self._unique(Tensor):
+            writes.move(tensor, tensor.dtype, device)
+        return self
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """Cast the float parameters and buffers. They keep their ids."""
+        dtype = as_dtype(dtype)
+        if dtype.kind != "f":
+            raise DTypeError(f"A module computes in float32 or float64, not {dtype}.")
+        for _, tensor in self._unique(Tensor):
+            if tensor.dtype.kind == "f":
+                writes.move(tensor, dtype, tensor.device)
+        return self
+
+    # Copying values in and out
+
+    def fork(self, device: DeviceLike) -> Self:
+        """A copy on `device` with the same ids, so that its gradients also fit this module."""
+        device, twins = Device(device), dict[int, Any]()
+        replica = copy.deepcopy(self, twins)
+        for _, tensor in self._unique(Tensor):
+            twins[id(tensor)].id = tensor.id
+        return replica.to(device)
+
+    def copy_from(self, source: Module) -> Self:
+        """Take the values of the parameters and buffers of `source`, on whichever device it is."""
+        _load(self._tensors(saved_only=False), source._tensors(saved_only=False), strict=True)
+        return self
+
+    def _tensors(self, saved_only: bool) -> dict[str, Tensor]:
+        return {
+            path: item for path, item, saved in self._walk() if isinstance(item, Tensor) and (saved or not saved_only)
+        }
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Copies of the parameters and buffers, by path. A tied one stands under each of its paths."""
+        return {path: tensor.detach() for path, tensor in self._tensors(saved_only=True).items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, TensorLike], strict: bool = True) -> UnmatchedKeys:
+        """Take values (tensors or arrays) by path. If anything does not fit, nothing changes.
+
+        Without `strict`, missing and unexpected paths are returned instead of raised.
+        """
+        return _load(self._tensors(saved_only=True), state_dict, strict)
+
+    def update_params(self, values: Mapping[int, TensorLike]) -> Self:
+        """Assign `{parameter id: value}`, the map that a bound optimizer's `step` returns."""
+        params = {param.id: (path, param) for path, param in self.named_parameters()}
+        if strangers := [key for key in values if key not in params]:
+            raise ValueError(f"No parameter of this module has the ids {strangers}. Are they another model's?")
+        _load(dict(params[key] for key in values), {params[key][0]: values[key] for key in values}, strict=True)
+        return self
+
+    def extra_repr(self) -> str:
+        """The settings that `repr` shows between the brackets."""
+        return ""
+
+    def __repr__(self) -> str:
+        return self._render(())
+
+    def _render(self, above: tuple[Module, ...]) -> str:
+        lines = [
+            f"({name}): {'...' if child in above else child._render((*above, self))}"
+            for name, child in self.named_children()
+        ]
+        body = "".join("\n  " + line.replace("\n", "\n  ") for line in lines) + "\n" * bool(lines)
+        return f"{type(self).__name__}({self.extra_repr()}{body})"
+
+    zero_grad = absent(GRADIENTS_ARE_VALUES)
+
+
+def _search(path: str, container: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Module | Parameter]]:
+    items = container.values() if isinstance(container, dict) else container
+    # Looking at the types first keeps a long vocabulary cheap.
+    if id(container) in above or not any(issubclass(t, _SEARCHED) for t in set(map(type, items))):
+        return
+    for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+        if isinstance(item, (Module, Parameter)):
+            yield f"{path}.{key}", item
+        elif isinstance(item, _SEARCHED):
+            yield from _search(f"{path}.{key}", item, (*above, id(container)))
+
+
+_SEARCHED = (Module, Parameter, list, tuple, dict)
+
+
+@no_grad()
+def _load(targets: Mapping[str, Tensor], values: Mapping[str, TensorLike], strict: bool) -> UnmatchedKeys:
+    """Check every value, then write them all."""
+    given = {id(target) for path, target in targets.items() if path in values}
+    unmatched = UnmatchedKeys(
+        [path for path, target in targets.items() if id(target) not in given],
+        [path for path in values if path not in targets],
+    )
+    problems = []
+    if strict:
+        problems += [f"'{path}' is missing" for path in unmatched.missing_keys]
+        problems += [f"'{path}' is not in the module" for path in unmatched.unexpected_keys]
+    ready = []
+    for path, target in targets.items():
+        if path not in values:
+            continue
+        try:
+            value = Tensor(values[path], target.dtype, target.device)
+        except (DTypeError, ShapeError) as error:
+            problems.append(f"'{path}': {error}")
+            continue
+        if value.shape != target.shape:
+            problems.append(f"'{path}' has shape {value.shape}, but the module needs {target.shape}")
+        ready.append((target, value))
+    if problems:
+        raise StateMismatchError("These values do not fit the module, so none was loaded:\n  " + "\n  ".join(problems))
+    for target, value in ready:
+        target.assign(value)
+    return unmatched

@@ -1,0 +1,165 @@
+"""The bound form: an optimizer that holds its parameters and its rate, as PyTorch's do."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from minigrad.core.gradients import AnyGradients
+from minigrad.core.modes import Tracked, refuse_in_jit
+from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor
+from minigrad.core.trees import Model, named_parameters
+from minigrad.optim.config import OptimizerConfig
+from minigrad.optim.rates import Rate
+from minigrad.optim.rules.adam import AdamConfig, AdamWConfig
+from minigrad.optim.rules.rmsprop import RMSPropConfig
+from minigrad.optim.rules.sgd import SGDConfig
+from minigrad.optim.validation import NOT_NEGATIVE, ConfigError, check_flag
+
+
+class BoundOptimizer(Tracked):
+    """A config's adaptor, tied to some parameters and a rate. Here `with_*` changes the optimizer."""
+
+    _unwatched = ("_lr",)  # a compiled step asks for the rate before each call
+
+    def __init__(self, params: Model, lr: Rate, config: OptimizerConfig, maximize: bool) -> None:
+        self._params = list(params) if isinstance(params, Iterator) else params
+        if not named_parameters(self._params):
+            raise ValueError("The optimizer got no parameters. Pass the module, or a list of its parameters.")
+        self._adaptor = config.init()
+        self._maximize = check_flag("maximize", maximize)
+        self.lr = lr
+
+    @property
+    def config(self) -> OptimizerConfig:
+        return self._adaptor.config
+
+    @property
+    def lr(self) -> Rate:
+        """A number, a scalar tensor or a schedule. It can be set between steps."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, lr: Rate) -> None:
+        refuse_in_jit("setting an optimizer's lr", "Set it outside the function: that costs no compile.")
+        self._lr = lr if callable(lr) or isinstance(lr, Tensor) else NOT_NEGATIVE.check("lr", lr)
+        self._lr_tensor = lr if isinstance(lr, Tensor) else None
+
+    def _rate_at(self, step: int) -> Any:
+        return self._lr(step) if callable(self._lr) else self._lr
+
+    def step(self, grads: AnyGradients | None = None) -> dict[int, Tensor]:
+        """Update the parameters, and return copies of the new values by id."""
+        if grads is None:
+            raise TypeError("step needs the gradients, which are values here: opt.step(loss.backward()).")
+        lr = self._rate_at if self._lr_tensor is None else self._lr_tensor
+        return {param.id: param.detach() for param in self._adaptor._step(lr, self._params, grads, self._maximize)}
+
+    def with_lr(self, lr: Rate) -> Self:
+        self.lr = lr
+        return self
+
+    def __getattr__(self, name: str) -> Callable[[Any], BoundOptimizer]:
+        if name == "zero_grad":
+            raise AttributeError(GRADIENTS_ARE_VALUES)
+        if not name.startswith("with_"):
+            raise AttributeError(f"{type(self).__name__} has no {name}. Its hyper-parameters are in .config.")
+        getattr(self.config, name)
+
+        def change(value: Any) -> BoundOptimizer:
+            self._adaptor.config = getattr(self.config, name)(value)
+            return self
+
+        return change
+
+
+class SGD(BoundOptimizer):
+    """`SGDConfig` in the bound form.
+
+    >>> w = mg.tensor(1.0, requires_grad=True)
+    >>> opt = optim.SGD([w], 0.1).with_momentum(0.9)
+    >>> opt.step((2 * w).backward())[w.id]
+    tensor(0.8)
+    """
+
+    def __init__(
+        self,
+        params: Model,
+        lr: Rate = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float | None = 0.0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, SGDConfig(momentum, dampening, weight_decay=weight_decay), maximize)
+        self.with_nesterov(nesterov)
+
+    def with_nesterov(self, nesterov: float) -> Self:
+        """Any number but 0 switches it on."""
+        is_number = isinstance(nesterov, numbers.Real) and nesterov == nesterov
+        self._adaptor.config = self.config.with_nesterov(bool(nesterov) if is_number else nesterov)
+        return self
+
+
+SDG = SGD
+
+
+def _two_betas(betas: tuple[float, float]) -> tuple[float, float]:
+    if not isinstance(betas, (tuple, list)) or len(betas) != 2:
+        raise ConfigError(f"betas must be a pair such as (0.9, 0.999), not {betas!r}.")
+    return betas
+
+
+class Adam(BoundOptimizer):
+    """`AdamConfig` in the bound form."""
+
+    def __init__(
+        self,
+        params: Model,
+        lr: Rate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float | None = 0.0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, AdamConfig(*_two_betas(betas), eps, amsgrad, weight_decay=weight_decay), maximize)
+
+
+class AdamW(BoundOptimizer):
+    """`AdamWConfig` in the bound form."""
+
+    def __init__(
+        self,
+        params: Model,
+        lr: Rate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float | None = 0.01,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, AdamWConfig(*_two_betas(betas), eps, amsgrad, weight_decay=weight_decay), maximize)
+
+
+class RMSprop(BoundOptimizer):
+    """`RMSPropConfig` in the bound form, with PyTorch's defaults: no momentum, and `eps` 1e-8."""
+
+    def __init__(
+        self,
+        params: Model,
+        lr: Rate = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float | None = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, RMSPropConfig(alpha, momentum, eps, centered, weight_decay=weight_decay), maximize)

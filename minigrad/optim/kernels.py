@@ -1,0 +1,137 @@
+"""The kernel form: one update of one tensor, in place and in one pass, with no optimizer around it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from typing import Any, Self
+
+from minigrad.compiler import toolchain
+from minigrad.core import writes
+from minigrad.core.errors import DeviceError, DTypeError, ShapeError, TapeError
+from minigrad.core.modes import mode, no_grad
+from minigrad.core.operands import TensorLike, as_tensor, scalar
+from minigrad.core.tensors import Tensor
+from minigrad.optim.config import step_count
+from minigrad.optim.rates import rate_at
+from minigrad.optim.rules.adam import AdamWConfig
+from minigrad.optim.validation import DECAY_RATE, NOT_NEGATIVE, ConfigError, Range
+
+_RANGES = {
+    "lr": NOT_NEGATIVE,
+    "beta1": DECAY_RATE,
+    "beta2": DECAY_RATE,
+    "eps": NOT_NEGATIVE,
+    "weight_decay": NOT_NEGATIVE,
+    "t": Range(1),
+}
+
+
+class AdamParams(ctypes.Structure):
+    """The settings of one AdamW step as a 32-byte C struct: six float32, then two of zero padding.
+
+    `t` counts steps from 1. The values are checked when `adamw_update` uses them.
+
+    >>> len(optim.AdamParams(1e-3, 0.9, 0.999, 1e-8, 0.01, 1).to_bytes())
+    32
+    """
+
+    _fields_ = (*((name, ctypes.c_float) for name in _RANGES), ("_padding", ctypes.c_float * 2))
+
+    def __init__(self, lr: float, beta1: float, beta2: float, eps: float, weight_decay: float, t: float) -> None:
+        super().__init__(*map(float, (lr, beta1, beta2, eps, weight_decay, t)))
+
+    @classmethod
+    def zeroed(cls) -> Self:
+        return cls(0, 0, 0, 0, 0, 0)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        if len(data) != ctypes.sizeof(cls):
+            raise ConfigError(f"AdamParams is {ctypes.sizeof(cls)} bytes, but got {len(data)}.")
+        if any(data[cls._padding.offset :]):
+            raise ConfigError("The last 8 bytes of AdamParams are padding, and must be zero.")
+        return cls.from_buffer_copy(data)
+
+    def to_bytes(self) -> bytes:
+        return bytes(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AdamParams) and bytes(self) == bytes(other)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return f"AdamParams({', '.join(f'{name}={getattr(self, name):g}' for name in _RANGES)})"
+
+
+@no_grad()
+def adamw_update(weight: Tensor, grad: TensorLike, m: Tensor, v: Tensor, params: AdamParams) -> None:
+    """One AdamW step on `weight` and its two moments, `m` and `v`."""
+    for name, allowed in _RANGES.items():
+        allowed.check(f"AdamParams.{name}", getattr(params, name))
+    grad = _checked_gradient(grad, weight=weight, m=m, v=v)
+    if kernel := _native("adamw", grad, weight, m, v):
+        kernel(*map(_address, (weight, grad, m, v)), ctypes.c_int64(weight.size), params)
+        for tensor in (weight, m, v):
+            writes.mark_written(tensor)
+        return
+    rule = AdamWConfig(params.beta1, params.beta2, params.eps, weight_decay=params.weight_decay)
+    new_weight, state = rule.update(scalar(params.lr), weight, grad, {"step": scalar(params.t - 1), "m": m, "v": v})
+    for tensor, value in ((weight, new_weight), (m, state["m"]), (v, state["v"])):
+        writes.write(tensor, value)
+
+
+@no_grad()
+def sgd_update(weight: Tensor, grad: TensorLike, lr: float) -> None:
+    """`weight -= lr * grad`."""
+    if callable(lr):
+        raise TypeError("sgd_update keeps no step count, so lr must be a number. Use optim.SGD for a schedule.")
+    rate, grad = rate_at(lr, step_count()), _checked_gradient(grad, weight=weight)
+    if kernel := _native("sgd", grad, weight):
+        kernel(_address(weight), _address(grad), ctypes.c_int64(weight.size), ctypes.c_double(float(rate)))
+        writes.mark_written(weight)
+    else:
+        writes.write(weight, weight - scalar(rate) * grad)
+
+
+def _checked_gradient(grad: TensorLike, **targets: Tensor) -> Tensor:
+    weight = targets["weight"]
+    for name, tensor in targets.items():
+        if not isinstance(tensor, Tensor) or tensor.dtype.kind != "f":
+            raise DTypeError(f"{name} is updated in place, so it must be a float tensor. Use mg.tensor.")
+        if tensor._owner._node is not None or tensor._node is not None:
+            raise TapeError(f"{name} is a result on the tape, but only a leaf can be updated in place.")
+    grad = as_tensor(grad, weight.dtype, weight.device)
+    for name, tensor in {**targets, "grad": grad}.items():
+        if tensor.shape != weight.shape:
+            raise ShapeError(f"{name} has shape {tensor.shape}, but weight has shape {weight.shape}.")
+        if tensor.dtype != weight.dtype:
+            raise DTypeError(f"{name} is {tensor.dtype}, but weight is {weight.dtype}.")
+        if tensor.device is not weight.device:
+            raise DeviceError(f"{name} is on '{tensor.device}', but weight is on '{weight.device}'.")
+    if len({id(tensor) for tensor in targets.values()}) < len(targets):
+        raise ValueError("weight, m and v must be three different tensors.")
+    return grad
+
+
+def _native(name: str, grad: Tensor, *targets: Tensor) -> Any:
+    """The C kernel, if it applies. Otherwise tensor ops do the same, and `mg.jit` fuses those."""
+    tensors = (grad, *targets)
+    if mode.recorder is not None or len({id(tensor._owner) for tensor in tensors}) < len(tensors):
+        return None
+    if not all(t._data.flags.c_contiguous and t._data.flags.writeable for t in tensors):
+        return None
+    library = _library()
+    return library and library[f"{name}_{grad.dtype.name}"]
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    with open(os.path.join(os.path.dirname(__file__), "kernels.c"), encoding="utf-8") as file:
+        return toolchain.load(file.read())
+
+
+def _address(tensor: Tensor) -> ctypes.c_void_p:
+    return ctypes.c_void_p(tensor._data.ctypes.data)

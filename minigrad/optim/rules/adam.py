@@ -1,0 +1,72 @@
+"""Adam and AdamW."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from minigrad.core.device import Array
+from minigrad.core.ops.creation import zeros_like
+from minigrad.core.ops.functions import maximum
+from minigrad.core.tensors import Tensor
+from minigrad.optim.config import OptimizerConfig, State, blocks, step_count
+from minigrad.optim.validation import DECAY_RATE, NOT_NEGATIVE, ranged
+
+
+@dataclass(frozen=True)
+class AdamConfig(OptimizerConfig):
+    """Adam (Kingma and Ba, 2015), optionally AMSGrad (Reddi et al., 2018). Decay joins the gradient.
+
+    m = beta1 * m + (1 - beta1) * g          m_hat = m / (1 - beta1**t)
+    v = beta2 * v + (1 - beta2) * g**2       v_hat = v / (1 - beta2**t), from the largest v so far if amsgrad
+    w -= lr * m_hat / (sqrt(v_hat) + epsilon)
+    """
+
+    beta1: float = ranged(0.9, DECAY_RATE)
+    beta2: float = ranged(0.999, DECAY_RATE)
+    epsilon: float = ranged(1e-8, NOT_NEGATIVE)
+    amsgrad: bool = False
+
+    def init_state(self, param: Tensor) -> State:
+        state = {"step": step_count(), "m": zeros_like(param), "v": zeros_like(param)}
+        return {**state, "v_max": zeros_like(param)} if self.amsgrad else state
+
+    def update(self, lr: Tensor, param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+        t = state["step"] + 1
+        m = self.beta1 * state["m"] + (1 - self.beta1) * grad
+        v = self.beta2 * state["v"] + (1 - self.beta2) * grad * grad
+        new = {"step": t, "m": m, "v": v}
+        if self.amsgrad:
+            v = new["v_max"] = maximum(state["v_max"], v)
+        if self.decoupled_decay and self.weight_decay:
+            param = param * (1 - lr * self.weight_decay)
+        # The bias corrections are scalars, so they are folded in before they meet a tensor.
+        root_v_hat = v.sqrt() * (1 - self.beta2**t) ** -0.5
+        return param - m / (root_v_hat + self.epsilon) * (lr / (1 - self.beta1**t)), new
+
+    def _update_in_place(self, xp: Any, lr: float, param: Array, grad: Array, state: dict[str, Array]) -> None:
+        state["step"] += 1
+        t = int(state["step"])
+        v_used = state["v_max" if self.amsgrad else "v"]
+        for w, g, m, v, peak, scratch in blocks(xp, param, grad, state["m"], state["v"], v_used):
+            m *= self.beta1
+            m += xp.multiply(g, 1 - self.beta1, out=scratch)
+            v *= self.beta2
+            v += xp.multiply(xp.multiply(g, 1 - self.beta2, out=scratch), g, out=scratch)
+            if self.amsgrad:
+                xp.maximum(peak, v, out=peak)
+            if self.decoupled_decay and self.weight_decay:
+                w *= 1 - lr * self.weight_decay
+            xp.sqrt(peak, out=scratch)
+            scratch *= (1 - self.beta2**t) ** -0.5
+            scratch += self.epsilon
+            w -= xp.multiply(xp.divide(m, scratch, out=scratch), lr / (1 - self.beta1**t), out=scratch)
+
+
+@dataclass(frozen=True)
+class AdamWConfig(AdamConfig):
+    """Adam with decay kept out of the moments (Loshchilov and Hutter, 2019).
+
+    w -= lr * (m_hat / (sqrt(v_hat) + epsilon) + weight_decay * w)
+    """
+
+    weight_decay: float | None = field(default=0.01, kw_only=True)
+    decoupled_decay = True

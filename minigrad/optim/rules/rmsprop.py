@@ -1,0 +1,40 @@
+"""RMSProp."""
+
+from dataclasses import dataclass
+
+from minigrad.core.ops.creation import zeros_like
+from minigrad.core.ops.functions import maximum
+from minigrad.core.tensors import Tensor
+from minigrad.optim.config import OptimizerConfig, State
+from minigrad.optim.validation import DECAY_RATE, NOT_NEGATIVE, ranged
+
+
+@dataclass(frozen=True)
+class RMSPropConfig(OptimizerConfig):
+    """RMSProp (Tieleman and Hinton, 2012; centred as in Graves, 2013): PyTorch's maths, Burn's defaults.
+
+    v = alpha * v + (1 - alpha) * g**2
+    a = alpha * a + (1 - alpha) * g          if centered, else 0
+    b = momentum * b + g / (sqrt(v - a**2) + epsilon)
+    w -= lr * b
+    """
+
+    alpha: float = ranged(0.99, DECAY_RATE)
+    momentum: float = ranged(0.9, DECAY_RATE)
+    epsilon: float = ranged(1e-5, NOT_NEGATIVE)
+    centered: bool = False
+
+    def init_state(self, param: Tensor) -> State:
+        names = ["square"] + ["mean"] * self.centered + ["velocity"] * bool(self.momentum)
+        return {name: zeros_like(param) for name in names}
+
+    def update(self, lr: Tensor, param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+        spread = self.alpha * state["square"] + (1 - self.alpha) * grad * grad
+        new = {"square": spread}
+        if self.centered:
+            mean = new["mean"] = self.alpha * state["mean"] + (1 - self.alpha) * grad
+            spread = maximum(spread - mean * mean, 0)  # rounding can take the difference below zero
+        direction = grad / (spread.sqrt() + self.epsilon)
+        if self.momentum:
+            direction = new["velocity"] = self.momentum * state["velocity"] + direction
+        return param - lr * direction, new
