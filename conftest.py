@@ -17,3 +17,9 @@ def _own_cache_and_names(tmp_path_factory, doctest_namespace):
 @pytest.fixture(autouse=True)
 def _seeded():
     mg.seed(0)
+
+
+@pytest.fixture(params=["plain", "compiled"])
+def run(request):
+    """A decorator that leaves a function as it is in one test, and compiles it in the other."""
+    return mg.jit if request.param == "compiled" else lambda function: function

@@ -95,7 +95,7 @@ class GraphRecorder:
         if known is None:
             root = root_array(data)  # views that were taken before the call share one Memory too
             if id(root) not in self._lasting:
-                home = Buffer(Kind.STATE, root.size, root.dtype, tensor._owner._name or "tensor", root.ravel("K"))
+                home = Buffer(Kind.STATE, root.size, root.dtype, "tensor", root.ravel("K"))
                 self._lasting[id(root)] = Memory(self, home, home)
             known = self.state[tensor] = Placeholder(self._lasting[id(root)], Layout.within(data, root))
         return known
@@ -107,6 +107,9 @@ class GraphRecorder:
             with no_grad():
                 return self._place(self._whole(self._placeholder(primitive.expand(*inputs, **attrs)).value))
         placeholders = [self._placeholder(tensor) for tensor in inputs]
+        if primitive.family is Family.CHECK and (known := placeholders[0].value).buffer.kind is Kind.CONSTANT:
+            self._evaluate(Op(primitive, (known,), attrs, known))  # it passes on every call, or on none
+            return self._place(known)
         if primitive.family is not Family.VIEW:
             return self._place(self._emit(primitive, [p.value for p in placeholders], attrs))
         (source,) = placeholders
@@ -178,6 +181,9 @@ class GraphRecorder:
     def finish(self, results: Sequence[Tensor]) -> Graph:
         """Close the graph: copy each result into memory of its own, then store all that was written."""
         graph = self.graph
+        for tensor, placeholder in self.state.items():
+            if placeholder.memory.home is not None and tensor._owner._name:
+                placeholder.memory.home.name = tensor._owner._name
         for tensor in results:
             value = self._placeholder(tensor).value
             graph.results.append(Value.new(Kind.RESULT, value.shape, value.dtype, "result"))

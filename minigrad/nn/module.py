@@ -50,8 +50,16 @@ class Module(Tracked):
     ['gains.0']
     """
 
-    training: bool = True
+    training: bool
     _buffers: Mapping[str, bool] = {}  # name -> whether it is saved; replaced, never edited
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        module = super().__new__(cls)
+        module.training = True  # here, so that forgetting super().__init__() does no harm
+        return module
+
+    def __init__(self) -> None:
+        pass
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method. Define forward(self, x).")

@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+
+import minigrad as mg
+from tests.helpers import assert_same, leaf
+
+SHAPE = (3, 4, 2, 3)
+
+
+def random_key(rng):
+    """A key that NumPy accepts for SHAPE."""
+    while True:
+        key, axis = [], 0
+        while axis < len(SHAPE) and rng.random() < 0.85:
+            size = SHAPE[axis]
+            kind = rng.choice(["int", "slice", "all", "none", "dots", "array", "list", "mask", "mask2", "flag"])
+            key.append(
+                {
+                    "int": int(rng.integers(-size, size)),
+                    "slice": slice(*map(int, rng.integers(-5, 5, 2)), int(rng.choice([1, 2, -1]))),
+                    "all": slice(None),
+                    "none": None,
+                    "dots": ...,
+                    "array": rng.integers(-2, 2, [(), (2,), (3, 1)][rng.integers(3)]),
+                    "list": rng.integers(-2, 2, 2).tolist(),
+                    "mask": rng.random(size) < 0.6,
+                    "mask2": rng.random(SHAPE[axis : axis + 2]) < 0.4,
+                    "flag": bool(rng.random() < 0.8),
+                }[kind]
+            )
+            axis += {"none": 0, "flag": 0, "mask2": 2}.get(kind, 1)
+        try:
+            np.empty(SHAPE)[tuple(key)]
+        except IndexError:
+            continue
+        return tuple(key)
+
+
+def read_and_write(x, keys):
+    results = []
+    for key in keys:
+        picked = x[key]
+        weights = np.arange(picked.size, dtype=float).reshape(picked.shape)
+        target = x.detach()
+        target[key] = weights
+        results.append((picked, (picked * weights).sum().backward()[x], target))
+    return results
+
+
+@pytest.mark.parametrize(("compiled", "count"), [(False, 1500), (True, 60)])
+def test_random_keys_read_differentiate_and_write_as_in_numpy(compiled, count):
+    rng = np.random.default_rng(count)
+    array, keys = rng.normal(size=SHAPE), [random_key(rng) for _ in range(count)]
+    function = mg.jit(lambda x: read_and_write(x, keys)) if compiled else lambda x: read_and_write(x, keys)
+    for key, (picked, grad, written) in zip(keys, function(leaf(array))):
+        weights = np.arange(picked.size, dtype=float).reshape(picked.shape)
+        places = np.arange(array.size).reshape(SHAPE)[key]
+        expected = array.copy()
+        expected[key] = weights
+        assert_same(picked, array[key])
+        assert_same(grad, np.bincount(places.ravel(), weights.ravel(), array.size).reshape(SHAPE).astype(float))
+        assert_same(written, expected)
+
+
+def test_tensors_index_tensors():
+    x = mg.arange(6).reshape(2, 3)
+    assert x[mg.tensor([1, 0], "uint8"), mg.tensor(2)].tolist() == [5, 2]
+    assert x[x > 3].tolist() == [4, 5]
+    assert x[0, mg.tensor(1) :].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("index", [5, -4, 2**40])
+def test_an_index_out_of_range_raises(run, index):
+    pick = run(lambda x, rows: x[:, rows])
+    assert pick(mg.ones((2, 3)), mg.tensor([0, -3])).shape == (2, 2)
+    with pytest.raises(IndexError, match=f"Index {index} .* axis 1, of size 3"):
+        pick(mg.ones((2, 3)), mg.tensor([0, index]))
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        (3, "Index 3"),
+        ((0, 0, 0), "Too many"),
+        ((..., ...), "only one"),
+        (0.5, "float64"),
+        ("a", "integers"),
+        ([True], "mask"),
+        (([0, 1], [0, 1, 2]), "broadcast"),
+    ],
+)
+def test_bad_keys(key, message):
+    with pytest.raises(IndexError, match=message):
+        mg.ones((3, 3))[key]

@@ -1,0 +1,63 @@
+"""What several test files need."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+
+ROOT = Path(__file__).parent.parent
+
+
+def peer(name):
+    """Import a test-only peer. Without it the test is skipped, except in CI."""
+    if importlib.util.find_spec(name) is None and not os.environ.get("MINIGRAD_REQUIRE_PEERS"):
+        pytest.skip(f"{name} is not installed; `make peers` installs it", allow_module_level=True)
+    return importlib.import_module(name)
+
+
+def leaf(values, dtype="float64"):
+    return mg.tensor(values, dtype, requires_grad=True)
+
+
+def values(x):
+    return x.numpy() if isinstance(x, mg.Tensor) else np.asarray(x)
+
+
+def assert_close(got, expected, tolerance=1e-12):
+    got, expected = values(got), values(expected)
+    assert got.shape == expected.shape
+    np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_same(got, expected):
+    np.testing.assert_array_equal(values(got), values(expected), strict=True)
+
+
+def value_and_gradients(function):
+    """Turn `function` into one that gives its result, then the gradient of its sum for each input."""
+
+    def both(*inputs):
+        out = function(*inputs)
+        grads = out.sum().backward()
+        return out, *(grads[x] for x in inputs)
+
+    return both
+
+
+def python(*arguments, **environment):
+    """Run Python in a process of its own, and return it once it has ended well."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+        env={**os.environ, **{name: str(value) for name, value in environment.items()}},
+    )
+    assert done.returncode == 0, done.stderr
+    return done

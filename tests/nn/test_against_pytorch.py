@@ -1,0 +1,52 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from minigrad import nn
+from minigrad.nn import functional as F
+from tests.helpers import assert_close, leaf, peer
+
+torch = peer("torch")
+
+
+def test_a_network_takes_pytorchs_weights_and_matches_its_gradients(run):
+    def build(nn):
+        layers = [nn.Flatten(), nn.Linear(6, 5), nn.ReLU(), nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 3, bias=False)]
+        return nn.Sequential(*layers, nn.Sigmoid(), nn.Softmax(1), nn.LogSoftmax(0))
+
+    theirs, ours = build(torch.nn).double(), build(nn).astype("float64")
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    ours.load_state_dict(theirs.state_dict())
+    x, y = np.random.default_rng(0).normal(size=(4, 2, 3)), np.ones((4, 3))
+    torch.nn.functional.mse_loss(theirs(torch.tensor(x)), torch.tensor(y)).backward()
+    grads = run(lambda x: F.mse_loss(ours(x), y).backward())(x)
+    for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert_close(grads[mine], other.grad)
+
+
+@pytest.mark.parametrize("shape", [(6, 4), (3, 4, 2)])
+def test_cross_entropy_with_every_option(run, shape):
+    rng = np.random.default_rng(1)
+    logits, labels = rng.normal(size=shape), rng.integers(4, size=(shape[0], *shape[2:]))
+    labels[1] = -100
+    cases = list(
+        itertools.product([labels, rng.random(shape)], [None, rng.random(4)], ["mean", "sum", "none"], [0, 0.2])
+    )
+
+    def one(x, target, weight, reduction, smoothing):
+        loss = F.cross_entropy(x, target, weight, reduction=reduction, label_smoothing=smoothing, axis=1)
+        return loss, loss.sum().backward()[x]
+
+    def losses(x):
+        return [one(x, *case) for case in cases]
+
+    for (target, weight, reduction, smoothing), (loss, grad) in zip(cases, run(losses)(leaf(logits))):
+        x = torch.tensor(logits, requires_grad=True)
+        weight = None if weight is None else torch.tensor(weight)
+        expected = torch.nn.functional.cross_entropy(
+            x, torch.tensor(target), weight, reduction=reduction, label_smoothing=smoothing
+        )
+        expected.sum().backward()
+        assert_close(loss, expected.detach())
+        assert_close(grad, x.grad)

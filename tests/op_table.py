@@ -1,0 +1,143 @@
+"""One row or more for every primitive. `test_primitives.py` fails if one is left out."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import random
+from minigrad.core.ops import arithmetic, checks, indexing
+from minigrad.core.primitive import apply
+from minigrad.nn import functional as F
+
+
+class Row(NamedTuple):
+    primitive: str
+    function: Callable
+    reference: Callable  # the same on arrays, with no minigrad in it
+    shapes: tuple
+    positive: bool = False
+
+    def inputs(self):
+        """Values that keep clear of 0, of whole numbers and of each other, where the kinks are."""
+        rng = np.random.default_rng(list(self.primitive.encode()))
+        sizes = [int(np.prod(shape)) for shape in self.shapes]
+        grid = rng.permutation(np.linspace(0.15, 0.85, sum(sizes))) + rng.integers(2, size=sum(sizes))
+        grid += rng.uniform(0, 1e-3, len(grid))  # so that no ratio is a whole number
+        grid *= 1 if self.positive else rng.choice([-1, 1], size=len(grid))
+        return [part.reshape(shape) for part, shape in zip(np.split(grid, np.cumsum(sizes)), self.shapes)]
+
+
+ONE, TWO = ((2, 3),), ((2, 1, 3), (4, 1))
+
+
+def like_numpy(name, shapes=ONE, positive=False, **keywords):
+    return Row(
+        name,
+        lambda *xs: getattr(mg, name)(*xs, **keywords),
+        lambda *xs: getattr(np, name)(*xs, **keywords),
+        shapes,
+        positive,
+    )
+
+
+def both(primitive, function, *shapes):
+    """For code that reads the same on tensors and on arrays."""
+    return Row(primitive, function, function, shapes)
+
+
+def softmax(x, axis):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def scatter_add(values):
+    out = np.zeros((4, 2))
+    np.add.at(out, [3, 0, 3], values)
+    return out
+
+
+def splitmix64(state, count):
+    for _ in range(count):
+        state = z = (state + 0x9E3779B97F4A7C15) % 2**64
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+        yield z ^ z >> 31
+
+
+def positions(x):
+    return apply(random.POSITIONS, x)
+
+
+ROWS = [
+    *(like_numpy(name) for name in ("negative", "exp", "expm1", "sin", "cos", "tanh", "abs", "sign", "floor", "ceil")),
+    *(like_numpy(name, positive=True) for name in ("log", "log1p", "log2", "log10", "sqrt")),
+    *(like_numpy(name, TWO) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")),
+    *(like_numpy(name, TWO) for name in ("floor_divide", "remainder", "equal", "not_equal", "less", "less_equal")),
+    like_numpy("power", TWO, positive=True),
+    like_numpy("isfinite"),
+    both("tan", lambda x: np.tan(x / 2), (2, 3)),
+    both("power", lambda x: x**4, (2, 3)),
+    both("minimum", lambda x: x.clip(-0.5, 1.0), (3, 4)),
+    Row("sigmoid", mg.sigmoid, lambda x: 1 / (1 + np.exp(-x)), ONE),
+    Row("relu", mg.relu, lambda x: np.maximum(x, 0), ONE),
+    Row("chain", arithmetic.chain, np.multiply, TWO),
+    both("where", lambda a, b: np.where(a > b, a, b * b), *TWO),
+    both("bitwise_and", lambda a, b: (a > 0) & (b > 0), *TWO),
+    both("bitwise_or", lambda a, b: (a > 0) | (b > 0), *TWO),
+    both("bitwise_xor", lambda a, b: ~(a > 0) ^ (b > 0), *TWO),
+    both("copy", lambda x: x.copy(), (2, 3)),
+    Row("transfer", lambda x: x.to("cpu:1"), lambda x: x, ONE),
+    Row("check_range", lambda x: checks.check_range(x, -9, 9, ValueError), lambda x: x, ONE),
+    *(
+        like_numpy(name, ((2, 3, 2),), axis=axis, keepdims=keepdims)
+        for name in ("sum", "max", "min")
+        for axis, keepdims in ((None, False), (-1, True), ((0, 2), False), ((), False))
+    ),
+    *(like_numpy(name, ((3, 4),), axis=axis) for name in ("argmax", "argmin", "argsort") for axis in (None, 0, -1)),
+    both("sum", lambda x: x.sum(), ()),
+    both("sum", lambda x: x.mean(0) + x.var(0, ddof=1) + x.std(), (3, 2)),
+    both("reshape", lambda x: x.T.reshape(2, -1), (2, 3, 2)),
+    both("transpose", lambda x: x.transpose(2, 0, 1), (2, 3, 2)),
+    both("broadcast_to", lambda x: np.broadcast_to(x, (2, 2, 3)), (2, 1)),
+    both("slice", lambda x: x[1:, None, ::-2] * x[0, :2], (3, 4)),
+    both("gather", lambda x: x[[2, 0, -1], 1:], (3, 3)),
+    both("gather", lambda x: x[[1, 1]] * x[[0, 1]] * x[[0, 1], [1, 1]] * x[:2], (3, 2)),
+    Row(
+        "scatter_add",
+        lambda x: apply(indexing.SCATTER_ADD, x, mg.tensor([3, 0, 3]), shape=(4, 2)),
+        scatter_add,
+        ((3, 2),),
+    ),
+    both("join", lambda a, b: np.concatenate([a, b, a], axis=1), (2, 1), (2, 3)),
+    both("join", lambda a, b: np.stack([a, b], axis=-1), (2, 3), (2, 3)),
+    *(
+        both("matmul", lambda a, b: a @ b, *shapes)
+        for shapes in (
+            ((2, 3), (3, 4)),
+            ((3,), (3,)),
+            ((3,), (2, 3, 2)),
+            ((2, 2, 3), (3,)),
+            ((2, 2, 3), (3, 2)),
+            ((2, 1, 2, 3), (2, 3, 1)),
+        )
+    ),
+    Row("linear", F.linear, lambda x, w, b: x @ w.T + b, ((2, 2, 3), (4, 3), (4,))),
+    Row("linear", F.linear, lambda x, w: x @ w.T, ((3,), (2, 3))),
+    Row("softmax", lambda x: F.softmax(x, 0), lambda x: softmax(x, 0), ONE),
+    Row("log_softmax", F.log_softmax, lambda x: np.log(softmax(x, -1)), ONE),
+    Row("positions", positions, lambda x: np.arange(1, 7).reshape(2, 3), ONE),
+    Row(
+        "random_bits",
+        lambda x: apply(random.RANDOM_BITS, mg.tensor(1234567, "uint64"), positions(x)),
+        lambda x: np.array([z >> 11 for z in splitmix64(1234567, 5)]),
+        ((5,),),
+    ),
+    Row(
+        "gaussian",
+        lambda u, v: apply(random.GAUSSIAN, mg.tensor(u, "float64") / 2, mg.tensor(v, "float64") / 2),
+        lambda u, v: np.sqrt(-2 * np.log1p(-u / 2)) * np.sin(np.pi * (v / 2 - 0.5)),
+        ((5,), (5,)),
+        positive=True,
+    ),
+]

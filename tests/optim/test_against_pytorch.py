@@ -1,0 +1,102 @@
+"""Each rule, in every combination of its options, follows PyTorch for 100 float64 steps."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad import optim
+from tests.helpers import assert_close, leaf, peer
+
+torch = peer("torch")
+
+RULES = {
+    "SGD": (optim.SGDConfig, {"momentum": [0, 0.9], "dampening": [0, 0.3], "nesterov": [False, True]}),
+    "Adam": (
+        optim.AdamConfig,
+        {"beta1": [0.9, 0], "beta2": [0.999, 0.8], "epsilon": [1e-8, 1e-3], "amsgrad": [False, True]},
+    ),
+    "RMSprop": (
+        optim.RMSPropConfig,
+        {"alpha": [0.99, 0.8], "momentum": [0, 0.9], "epsilon": [1e-5, 1e-2], "centered": [False, True]},
+    ),
+}
+RULES["AdamW"] = (optim.AdamWConfig, RULES["Adam"][1])
+Clip = optim.GradientClippingConfig
+CLIPPINGS = [None, Clip.value(0.8), Clip.norm(1.5), Clip.global_norm(2.0)]
+
+rng = np.random.default_rng(0)
+START = [rng.normal(size=shape) for shape in ((3, 2), (2,), ())]
+# The loss is |w - target|^2 / 2, with a target that moves and now and then comes close.
+TARGETS = [[w + rng.normal(size=w.shape) * rng.choice([0.1, 1.5]) for w in START] for _ in range(100)]
+
+
+def rate(step):
+    return 0.01 * (1.2 + np.cos(step / 7))
+
+
+def clip(grads, clipping):
+    """By the formula, since PyTorch's own clipping adds an epsilon."""
+    if clipping is None or clipping.kind == "value":
+        return [g.clamp(-clipping.threshold, clipping.threshold) if clipping else g for g in grads]
+    norms = [g.norm() if clipping.kind == "norm" else torch.cat([h.ravel() for h in grads]).norm() for g in grads]
+    return [g * min(1, clipping.threshold / norm) for g, norm in zip(grads, norms)]
+
+
+def with_pytorch(name, settings, weight_decay, clipping):
+    params = [torch.tensor(w) for w in START]
+    settings = dict(settings, weight_decay=weight_decay or 0)
+    if "epsilon" in settings:
+        settings["eps"] = settings.pop("epsilon")
+    if "beta1" in settings:
+        settings["betas"] = (settings.pop("beta1"), settings.pop("beta2"))
+    opt = getattr(torch.optim, name)(params)
+    opt.param_groups[0].update(settings)  # the constructor would refuse Nesterov with dampening
+    for step, targets in enumerate(TARGETS):
+        opt.param_groups[0]["lr"] = rate(step)
+        for param, grad in zip(params, clip([p - torch.tensor(t) for p, t in zip(params, targets)], clipping)):
+            param.grad = grad
+        opt.step()
+    return params
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_every_combination_of_options(run, name):
+    rule, options = RULES[name]
+    settings = [dict(zip(options, chosen)) for chosen in itertools.product(*options.values())]
+    cases = list(itertools.product(settings, [None, 0.1], CLIPPINGS))
+    runs = [
+        (rule(**chosen, weight_decay=decay, grad_clipping=clipping).init(), [leaf(w) for w in START])
+        for chosen, decay, clipping in cases
+    ]
+
+    @run
+    def step(targets):
+        for opt, params in runs:
+            opt.step(rate, params, mg.GradientsParams({p.id: p.detach() - t for p, t in zip(params, targets)}))
+
+    for targets in TARGETS:
+        step([mg.tensor(np.asarray(t)) for t in targets])
+    for case, (_, params) in zip(cases, runs):
+        for ours, theirs in zip(params, with_pytorch(name, *case)):
+            np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=0, atol=1e-10, err_msg=str(case))
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [
+        *((name, {}) for name in RULES),
+        ("SGD", {"lr": 0.1, "momentum": 0.8, "nesterov": True, "weight_decay": 0.1, "maximize": True}),
+        ("Adam", {"betas": (0.5, 0.6), "eps": 0.1, "amsgrad": True, "weight_decay": 0.2}),
+        ("RMSprop", {"alpha": 0.5, "momentum": 0.5, "centered": True, "eps": 0.1}),
+    ],
+)
+def test_the_bound_form_takes_pytorchs_keywords_and_defaults(name, keywords):
+    ours, theirs = leaf(START[0]), torch.tensor(START[0])
+    our_opt, their_opt = getattr(optim, name)([ours], **keywords), getattr(torch.optim, name)([theirs], **keywords)
+    for target, *_ in TARGETS:
+        our_opt.step(((ours - target) ** 2 / 2).sum().backward())
+        theirs.grad = theirs - torch.tensor(target)
+        their_opt.step()
+    assert_close(ours, theirs, 1e-10)

@@ -1,0 +1,84 @@
+"""The promises that the project makes as a whole: its docs, its examples and its layering."""
+
+import ast
+import os
+import pkgutil
+import re
+
+import pytest
+
+import minigrad as mg
+from minigrad.data import datasets
+from tests.helpers import ROOT, python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PUBLIC = [mg, mg.nn, mg.nn.functional, mg.optim, mg.data, mg.random]
+
+# What each part may import, besides itself.
+LAYERS = {
+    "core": set(),
+    "compiler": {"core"},
+    "random": {"core"},
+    "nn": {"core", "random"},
+    "data": {"core", "random"},
+    "optim": {"core", "compiler"},
+}
+
+
+def code_blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def last_percentage(done):
+    return float(re.search(r"([\d.]+)%$", done.stdout.strip())[1])
+
+
+def test_the_readmes_program_learns_the_digits():
+    assert last_percentage(python("-W", "error", "-c", code_blocks(PAGES[0])[0])) >= 95
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if code_blocks(page)], ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs_and_its_assertions_hold(page, tmp_path):
+    script = tmp_path / "page.py"
+    script.write_text("\n".join([f"import os; os.chdir({str(tmp_path)!r})", *code_blocks(page)]), encoding="utf-8")
+    python("-W", "error", script)
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_demo_shows_progress_and_reaches_97_percent():
+    done = python("-W", "error", "examples/digits.py")
+    assert last_percentage(done) >= 97
+    assert "100%|" in done.stderr
+
+
+@pytest.mark.skipif(not os.path.isdir(datasets._DEBIAN_FASHION_MNIST), reason="Debian's package is not installed")
+@pytest.mark.parametrize(("flags", "least"), [([], 88), (["--no-jit", "--epochs=1"], 82)])
+def test_fashion_mnist_reaches_its_accuracy(flags, least):
+    done = python("-W", "error", "examples/fashion_mnist.py", *flags)
+    assert last_percentage(done) >= least
+    assert re.match(r"epoch +1: .* s\n", done.stdout)
+
+
+def test_imports_run_one_way():
+    for path in (ROOT / "minigrad").rglob("*.py"):
+        part = path.relative_to(ROOT / "minigrad").parts[0].removesuffix(".py")
+        if part == "__init__":
+            continue
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                targets = [f"{prefix}{alias.name}".split(".") for alias in node.names]
+                assert {t[1] for t in targets if t[0] == "minigrad"} <= LAYERS[part] | {part}, path
+
+
+def test_public_names_are_documented_and_no_module_shares_one():
+    functions = {name: getattr(space, name) for space in PUBLIC for name in space.__all__}
+    functions = {name: value for name, value in functions.items() if callable(value)}
+    assert [name for name, value in functions.items() if not value.__doc__] == []
+    modules = {module.name.rpartition(".")[2] for module in pkgutil.walk_packages(mg.__path__, "minigrad.")}
+    assert not modules & functions.keys()
