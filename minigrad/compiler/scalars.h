@@ -45,7 +45,7 @@ MG_INLINE float mg_logf(float x) {
     const float tail = z * MG_MAD(MG_MAD(MG_MAD(2.0f / 9, z, 2.0f / 7), z, 2.0f / 5), z, 2.0f / 3);
     const float y = MG_MAD(n, MG_LN2_HIGH, f + MG_MAD(s, tail - f, n * MG_LN2_LOW));
     const float special = x == 0 ? -INFINITY : x < 0 ? NAN : x;
-    return (x > 0) & (x < INFINITY) ? y : special;
+    return mg_bits(x) - 1u < 0x7F7FFFFFu ? y : special; /* positive and finite */
 }
 
 MG_INLINE float mg_tanhf(float x) {

@@ -58,13 +58,13 @@ POWER = elementwise(
 # `tie` is the first input's share of the gradient where the two are equal. C's fmax would drop a NaN.
 MAXIMUM = elementwise(
     "maximum",
-    "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
+    "(({0} > {1}) | ({0} != {0})) ? {0} : {1}",
     lambda g, out, a, b, tie: _share(g, a < b, a == b, tie),
     lambda g, out, a, b, tie: _share(g, b < a, a == b, 1 - tie),
 )
 MINIMUM = elementwise(
     "minimum",
-    "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
+    "(({0} < {1}) | ({0} != {0})) ? {0} : {1}",
     lambda g, out, a, b, tie: _share(g, a > b, a == b, tie),
     lambda g, out, a, b, tie: _share(g, b > a, a == b, 1 - tie),
 )
