@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ def _same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(_same, a, b)))
     if isinstance(a, (float, np.floating)):
         return repr(a) == repr(b)  # NaN is NaN, and -0.0 is not 0.0
-    return isinstance(a, (int, str, bytes, np.integer)) and bool(a == b)
+    return isinstance(a, (int, str, bytes, frozenset, np.integer)) and bool(a == b)
 
 
 def _first_changed(watches: list[Watch]) -> Watch | None:
@@ -40,10 +40,9 @@ def _tensor_watches(tensors: Iterable[tuple[Tensor, str]]) -> list[Watch]:
         Watch(
             f"{what} {tensor._name or label}",
             partial(getattr, tensor, slot),
-            None,
-            "variable",
-            True,
-            getattr(tensor, slot),
+            partial(setattr, tensor, slot),
+            tracked=True,
+            value=getattr(tensor, slot),
         )
         for tensor, label in tensors
         for slot, what in (("_data", "the dtype or device of"), ("_requires_grad", "requires_grad of"))
@@ -60,13 +59,24 @@ class Guards:
         self._tracked: list[Watch] = []
         self._checked_at = -1
         self._spent: str | None = None
+        self._switches: list[tuple[Callable[[Any], object], object]] = []
 
-    def undo_leaks(self, state: Collection[Tensor]) -> JitError | None:
-        """Put back each variable that the function rebound to a recorded tensor; say why that cannot work."""
+    def undo(self, state: Collection[Tensor]) -> JitError | None:
+        """Take back what the recorded function did to variables that it also reads.
+
+        A flag that it switched, as `model.eval()` does, is switched by each replay instead. A variable
+        that it rebound to a recorded tensor cannot be, and the error returned says so.
+        """
         error = None
         for watch in self._watches:
-            if _is_leak(watch, watch.read(), state):
-                assert watch.write is not None
+            now = watch.read()
+            if watch.write is None or _same(now, watch.value):
+                continue
+            if watch.role == "variable" and {type(now), type(watch.value)} <= {bool, frozenset, type(None)}:
+                self._switches.append((watch.write, now))
+                watch.write(watch.value)
+                Tracked.changes += 1
+            elif _is_leak(watch, now, state):
                 watch.write(watch.value)
                 error = JitError(
                     f"The function puts a new tensor into {watch.label}, but Python assignments happen only while "
@@ -74,15 +84,23 @@ class Guards:
                 )
         return error
 
-    def settle(self, state: Collection[Tensor]) -> None:
+    def switch_flags(self) -> None:
+        for write, value in self._switches:
+            write(value)
+            Tracked.changes += 1
+
+    def settle(self, state: Collection[Tensor], schedules: Collection[object]) -> None:
         """Sort out what the function itself changed, and add the tensors that it turned out to use."""
+        if schedules:  # they run before every call, so what only they read needs no guard
+            only_theirs = {watch.place for watch in self._reach.watches} - self._reach.places_without(schedules)
+            self._watches = [watch for watch in self._watches if watch.place not in only_theirs]
         found = _tensor_watches((tensor, "a tensor") for tensor in state if tensor not in self._reach.tensors)
         for watch in self._watches + found:
             now = watch.read()
             if _same(now, watch.value):
                 (self._tracked if watch.tracked else self._always).append(watch)
             elif watch.role != "contents" and type(now) not in (int, float, str):
-                # Such as model.eval(): a replay would not repeat it, so this recording serves one call.
+                # Such as a cache being filled. A replay would not repeat that, so this recording serves one call.
                 # Counters and logs are left unwatched instead, or they would never let one be reused.
                 self._spent = watch.label
         del self._reach, self._watches
@@ -102,7 +120,7 @@ class Guards:
 
 
 def _is_leak(watch: Watch, now: Any, state: Collection[Tensor]) -> bool:
-    if watch.write is None or _same(now, watch.value) or not holds(now, is_recorded):
+    if not holds(now, is_recorded):
         return False
     if watch.role == "variable":
         return True

@@ -41,6 +41,14 @@ class Watch:
     tracked: bool = False  # cannot change without moving `Tracked.changes`
     value: Any = None
 
+    @property
+    def place(self) -> object:
+        """The same for any two watches on one variable or container."""
+        if not isinstance(self.read, partial):
+            return id(self.read.__self__)  # type: ignore[attr-defined]
+        holder, *key = self.read.args
+        return id(holder), self.role, *key[:1]
+
 
 class _Names(NamedTuple):
     globals: frozenset[str]
@@ -85,6 +93,14 @@ def _cell_value(cell: types.CellType) -> Any:
         return MISSING
 
 
+def _class_attribute(cls: type, name: str) -> Any:
+    return cls.__dict__.get(name, MISSING)
+
+
+def _keys_and_values(mapping: dict[Any, Any]) -> tuple[Any, ...]:
+    return (*mapping, *mapping.values())
+
+
 def _refill(container: Any, items: Iterable[Any]) -> None:
     container.clear()
     container.extend(items)
@@ -93,18 +109,19 @@ def _refill(container: Any, items: Iterable[Any]) -> None:
 class Reach:
     """All that `roots` can reach. An object's attribute counts if any reachable code names it."""
 
-    def __init__(self, roots: Iterable[tuple[str, object]]) -> None:
+    def __init__(self, roots: Iterable[tuple[str, object]], skipped: Iterable[object] = ()) -> None:
+        self._roots = list(roots)
         self.watches: list[Watch] = []
         self.tensors: dict[Tensor, str] = {}
         self.generators: list[tuple[str, Any]] = []
         self.large_arrays: dict[int, np.ndarray] = {}  # by the id of the array that owns the memory
         self.integer_keys: set[int] = set()
         self.names = {"forward"}
-        self._seen: dict[int, object] = {}
+        self._seen = {id(value): value for value in skipped}
         self._objects: list[tuple[str, Any, set[str]]] = []  # with the attributes not watched yet
         self._global_names: set[tuple[int, str]] = set()
         self._own_packages: set[str] = set()
-        self._queue = deque(roots)
+        self._queue = deque(self._roots)
         self._own_packages.update(_package(getattr(root, "__module__", "")) for _, root in self._queue)
         while self._queue:
             while self._queue:
@@ -113,6 +130,10 @@ class Reach:
                 for name in sorted(name for name in unwatched if self._is_read(holder, name)):
                     unwatched.remove(name)
                     self._watch_attribute(label, holder, name)
+
+    def places_without(self, skipped: Iterable[object]) -> set[object]:
+        """The places that can still be reached without going through `skipped`."""
+        return {watch.place for watch in Reach(self._roots, skipped).watches}
 
     def _is_library(self, module: object) -> bool:
         package = _package(module)
@@ -190,7 +211,7 @@ class Reach:
                     self._watch_key(f"{label}[{key!r}]", container, key)
                 self._queue.extend((label, key) for key in container)
                 return
-            self._watch(Watch(label, lambda: (*container, *container.values()), role="contents"))
+            self._watch(Watch(label, partial(_keys_and_values, container), role="contents"))
             container = container.values()
         elif not isinstance(container, (tuple, frozenset)):
             write = None if isinstance(container, set) else partial(_refill, container)
@@ -203,7 +224,9 @@ class Reach:
             self._queue.extend((base.__name__, base) for base in space.__bases__)
             if _package(space.__module__) == "minigrad":  # its methods read attributes too
                 self._queue.extend(
-                    (name, member) for name, member in vars(space).items() if name != "__init__" and callable(member)
+                    (name, member)
+                    for name, member in vars(space).items()
+                    if name != "__init__" and (callable(member) or isinstance(member, property))
                 )
         if not self._is_library(space.__module__ if isinstance(space, type) else space.__name__):
             self._objects.append((space.__name__, space, set(vars(space))))
@@ -240,7 +263,7 @@ class Reach:
     def _watch_attribute(self, label: str, holder: Any, name: str) -> None:
         attributes, label = getattr(holder, "__dict__", {}), f"{label}.{name}"
         if isinstance(holder, type):
-            self._watch(Watch(label, partial(attributes.get, name, MISSING), partial(setattr, holder, name)))
+            self._watch(Watch(label, partial(_class_attribute, holder, name), partial(setattr, holder, name)))
         elif name in attributes:
             self._watch_key(label, attributes, name, tracked=isinstance(holder, Tracked))
         else:

@@ -43,6 +43,7 @@ class GraphRecorder:
         self.state: dict[Tensor, Placeholder] = {}  # real tensors that the function found by itself
         self.written: dict[Tensor, int] = {}  # owners of real memory that was written, and their old dates
         self.pins: list[tuple[Tensor, str]] = []
+        self.schedules: list[object] = []
         self._is_live = is_live
         self._arguments: dict[Tensor, Placeholder] = {}
         self._lasting: dict[object, Memory] = {}
@@ -76,7 +77,9 @@ class GraphRecorder:
         buffer = self._constants.setdefault((dtype, data.tobytes()), fresh) if data.size <= 4096 else fresh
         return self._place(Value(buffer, Layout.dense(array.shape)))
 
-    def host_input(self, compute: Callable[[], float]) -> Placeholder:
+    def host_input(self, compute: Callable[[], float], schedule: object = None) -> Placeholder:
+        if schedule is not None:
+            self.schedules.append(schedule)
         value = Value.new(Kind.HOST, (), float64, "rate", np.empty(1))
         self.graph.host_inputs.append((value.buffer, compute))
         return self._place(value)

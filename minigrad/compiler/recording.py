@@ -63,7 +63,7 @@ class Recording:
         }
         self.program = Program(recorder.finish(list(outputs)))
         self.is_native: bool | None = None  # not known until the first call
-        self.guards.settle(recorder.state)
+        self.guards.settle(recorder.state, recorder.schedules)
 
         position = {tensor: i for i, tensor in enumerate(outputs)}
         self._outputs = [(tensor.device, tensor._requires_grad) for tensor in outputs]
@@ -103,7 +103,7 @@ class Recording:
                 returned = function(*arguments[0], **arguments[1])
         finally:
             recorder.close()
-            leak = self.guards.undo_leaks(recorder.state)
+            leak = self.guards.undo(recorder.state)
         if leak:
             raise leak
         layout_after = describe(arguments, after := [])  # type: ignore[var-annotated]
@@ -146,6 +146,7 @@ class Recording:
 
     def replay(self, leaves: list[Any]) -> Any:
         arrays = self.program([leaf._data if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+        self.guards.switch_flags()
         now = tick()
         for owner in self.written_state:
             owner._written_at = now

@@ -36,8 +36,8 @@ class Recorder(Protocol):
     def constant(self, array: np.ndarray, dtype: DType) -> Array:
         """Record data that comes from Python."""
 
-    def host_input(self, compute: Callable[[], float]) -> Array:
-        """Record a double that `compute` supplies before every call."""
+    def host_input(self, compute: Callable[[], float], schedule: object = None) -> Array:
+        """Record a double that `compute` supplies before every call, perhaps by asking a user's `schedule`."""
 
     def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
         """Record `target[*indices] = values`."""

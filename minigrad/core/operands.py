@@ -142,7 +142,6 @@ def scalar(value: TensorLike, dtype: DType = float64) -> Tensor:
     Learning rates and step counts are such scalars, so `1 - beta ** step` is computed in doubles
     and still does not turn a float32 parameter into float64.
     """
-    source = as_tensor(value, dtype)
-    out = tensors.wrap(source._data, source.device)
-    out._base, out._is_scalar = source._owner, True
+    out = copies.copy(as_tensor(value, dtype))
+    out._is_scalar = True
     return out
