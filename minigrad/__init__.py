@@ -1,11 +1,12 @@
 """minigrad: automatic differentiation, neural networks and optimizers, with a compiled training step."""
 
 from minigrad import data, nn, optim, random
+from minigrad.checkpoint import load_checkpoint, save_checkpoint
 from minigrad.compiler.jitted import jit
 from minigrad.core import interop as _interop
 from minigrad.core.device import Device
 from minigrad.core.dtypes import bool_, float32, float64, int32, int64
-from minigrad.core.errors import DeviceError, DTypeError, JitError, ShapeError, TapeError
+from minigrad.core.errors import CheckpointError, DeviceError, DTypeError, JitError, ShapeError, TapeError
 from minigrad.core.gradients import GradAdaptor, Gradients, GradientsParams, MultiGradientsParams
 from minigrad.core.modes import no_grad
 from minigrad.core.ops.arithmetic import (
@@ -83,6 +84,7 @@ from minigrad.random import seed
 __version__ = "0.1.0"
 
 __all__ = [
+    "CheckpointError",
     "DTypeError",
     "Device",
     "DeviceError",
@@ -136,6 +138,7 @@ __all__ = [
     "less",
     "less_equal",
     "linspace",
+    "load_checkpoint",
     "log",
     "log1p",
     "log2",
@@ -165,6 +168,7 @@ __all__ = [
     "relu",
     "remainder",
     "reshape",
+    "save_checkpoint",
     "seed",
     "sigmoid",
     "sign",

@@ -106,6 +106,12 @@ def _bits(shape: tuple[int, ...], device: Device) -> Tensor:
     return bits
 
 
+def _shuffled(n: int, key: int) -> Tensor:
+    """The permutation that belongs to `key`. It takes nothing from the generator, so it can be made again."""
+    state = Tensor(key, "uint64")
+    return reductions.argsort(apply(RANDOM_BITS, state, apply(POSITIONS, views.broadcast_to(state, n))))
+
+
 def _unit(shape: tuple[int, ...], device: Device) -> Tensor:
     """Uniform doubles in [0, 1)."""
     return _bits(shape, device).astype(float64) * 2.0**-53

@@ -12,6 +12,8 @@ import pytest
 import minigrad as mg
 
 ROOT = Path(__file__).parent.parent
+RULES = [getattr(mg.optim, name) for name in mg.optim.__all__ if name.endswith("Config")]
+RULES = [rule for rule in RULES if mg.optim.OptimizerConfig in rule.__mro__[1:]]
 
 
 def peer(name):

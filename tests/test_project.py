@@ -9,19 +9,21 @@ import pytest
 
 import minigrad as mg
 from minigrad.data import datasets
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, RULES, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PUBLIC = [mg, mg.nn, mg.nn.functional, mg.optim, mg.data, mg.random]
+PUBLIC = [mg, mg.nn, mg.nn.functional, mg.optim, mg.optim.schedules, mg.data, mg.random]
 
 # What each part may import, besides itself.
 LAYERS = {
     "core": set(),
     "compiler": {"core"},
     "random": {"core"},
-    "nn": {"core", "random"},
+    "files": {"core"},
+    "nn": {"core", "random", "files"},
     "data": {"core", "random"},
-    "optim": {"core", "compiler"},
+    "optim": {"core", "compiler", "files"},
+    "checkpoint": {"core", "random", "files", "data", "optim"},
 }
 
 
@@ -46,7 +48,8 @@ def test_the_code_in_the_docs_runs_and_its_assertions_hold(page, tmp_path):
 
 def test_links_between_pages_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
+        prose = re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8"))
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", prose):
             assert (page.parent / target).exists(), (page.name, target)
 
 
@@ -82,3 +85,9 @@ def test_public_names_are_documented_and_no_module_shares_one():
     assert [name for name, value in functions.items() if not value.__doc__] == []
     modules = {module.name.rpartition(".")[2] for module in pkgutil.walk_packages(mg.__path__, "minigrad.")}
     assert not modules & functions.keys()
+
+
+def test_the_optimizers_example_draws_every_rule(tmp_path):
+    done = python("-W", "error", "examples/optimizers.py", "--steps=5", "--epochs=1", f"--out={tmp_path}/p.png")
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+    assert all(rule.__name__.removesuffix("Config") in done.stdout for rule in RULES)

@@ -36,6 +36,18 @@ class JitError(RuntimeError):
     """Something that a compiled function cannot do the way the plain one does."""
 
 
+class StateMismatchError(ShapeError, RuntimeError):
+    """Saved values that do not fit what they are loaded into. It is a RuntimeError too, as in PyTorch."""
+
+    def __init__(self, problems: list[str]) -> None:
+        super().__init__("These values do not fit, so none was loaded:\n  " + "\n  ".join(problems))
+        self.problems = problems
+
+
+class CheckpointError(ValueError):
+    """A weights or checkpoint file that is damaged, of another kind, or does not fit."""
+
+
 def _user_frame() -> tuple[FrameType, int]:
     frame, depth = sys._getframe(1), 1
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):

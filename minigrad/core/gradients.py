@@ -154,6 +154,12 @@ class GradAdaptor:
         self._source: Gradients | MultiGradientsParams = source
         self._taken: set[int] = set(grads._taken) if isinstance(grads, GradAdaptor) else set()
 
+    def ids(self) -> list[int]:
+        """The ids whose gradients have not been removed yet."""
+        source = self._source
+        maps = [source] if isinstance(source, Gradients) else [grads for grads, _ in source.shards]
+        return [key for key in dict.fromkeys(key for grads in maps for key in grads) if key not in self._taken]
+
     def remove(self, id: Key) -> tuple[Tensor, Device] | None:
         """The gradient for `id` and its device the first time, and `None` after that."""
         key = id_of(id)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from minigrad.core import tensors
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class HasParameters(Protocol):
-    def named_parameters(self) -> Iterator[tuple[str, Tensor]]: ...
+    def named_parameters(self, *, remove_duplicate: bool = True) -> Iterator[tuple[str, Tensor]]: ...
 
 
 Model: TypeAlias = "HasParameters | Tensor | Iterable[Any]"
@@ -26,7 +26,7 @@ def join_path(prefix: str, name: object) -> str:
 def named_parameters(model: Model) -> list[tuple[str, Tensor]]:
     """Each leaf tensor in `model` with its path. A tied one is listed once."""
     found: dict[int, tuple[str, Tensor]] = {}
-    for path, tensor in _walk(model, ""):
+    for path, tensor in _walk(model, "", lambda module: module.named_parameters()):
         if tensor._node is not None:
             raise TapeError(
                 f"Parameter '{path}' is not a leaf: it is the result of {tensor._node.primitive.name}, so no "
@@ -38,15 +38,30 @@ def named_parameters(model: Model) -> list[tuple[str, Tensor]]:
     return list(found.values())
 
 
-def _walk(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+def paths_by_id(model: Model) -> dict[int, list[str]]:
+    """Every path that leads to each parameter. A tied one has several."""
+    paths: dict[int, list[str]] = {}
+    for path, tensor in _walk(model, "", lambda module: module.named_parameters(remove_duplicate=False)):
+        paths.setdefault(tensor.id, []).append(path)
+    return paths
+
+
+def saved_tensors(model: Model) -> dict[str, Tensor]:
+    """The parameters and buffers that belong in a file, themselves and not copies, under every path."""
+    return dict(_walk(model, "", lambda module: module._tensors(saved_only=True).items()))
+
+
+def _walk(
+    value: Any, path: str, look_into: Callable[[Any], Iterable[tuple[str, Tensor]]]
+) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, tensors.Tensor):
         yield path or "0", value
     elif hasattr(value, "named_parameters"):
-        for name, tensor in value.named_parameters():
+        for name, tensor in look_into(value):
             yield join_path(path, name), tensor
     elif isinstance(value, Iterable) and not isinstance(value, (str, bytes)) and not hasattr(value, "__array__"):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _walk(item, join_path(path, key))
+            yield from _walk(item, join_path(path, key), look_into)
     else:
         where = f" at '{path}'" if path else ""
         raise TypeError(f"Expected a module, or a list or dict of tensors, but got {type(value).__name__}{where}.")

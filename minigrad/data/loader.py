@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ import numpy as np
 from minigrad import random
 from minigrad.core.device import Device, DeviceLike
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype
-from minigrad.core.errors import DTypeError, ShapeError
+from minigrad.core.errors import DTypeError, ShapeError, StateMismatchError
+from minigrad.core.loading import require_version
 from minigrad.core.modes import refuse_in_jit
 from minigrad.core.tensors import Tensor
 
@@ -21,6 +22,7 @@ class DataLoader:
 
     Floats are cast to `dtype`; integers and bools stay as they are. With `shuffle`, each pass takes
     a new order from minigrad's generator. Batches go to `device`, or else to where their source is.
+    `epoch` counts the passes that have run to their end.
 
     >>> loader = mg.data.DataLoader(np.ones((5, 3)), np.arange(5), batch_size=2)
     >>> [y.tolist() for x, y in loader]
@@ -50,6 +52,10 @@ class DataLoader:
         if len(set(rows)) > 1:
             raise ShapeError(f"DataLoader's arrays must have one row for each example, but their lengths are {rows}.")
         self._rows = rows[0]
+        self.epoch = 0
+        self._key = 0  # gives the order of the pass under way
+        self._served: int | None = None  # that pass's batches so far, or None between passes
+        self._resumes = False
         if drop_last and 0 < self._rows < batch_size:
             raise ValueError(f"drop_last would drop all {self._rows} rows. Use a batch_size below {batch_size}.")
 
@@ -59,14 +65,51 @@ class DataLoader:
 
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
         refuse_in_jit("a loop over a DataLoader", "Loop outside the function, and pass each batch in.")
-        order = random.permutation(self._rows).numpy() if self.shuffle else None
-        for batch in range(len(self)):
+        first = self._served if self._resumes else None
+        self._resumes = False
+        if first is None and self.shuffle:
+            self._key = random.integers(0, 2**40).item()
+        key = self._key
+        order = random._shuffled(self._rows, key).numpy() if self.shuffle else None
+        for batch in range(first or 0, len(self)):
+            self._key, self._served = key, batch + 1
             span = slice(batch * self.batch_size, (batch + 1) * self.batch_size)
             rows = span if order is None else order[span]
             yield tuple(
                 Tensor(array[rows], self.dtype if array.dtype.kind == "f" else None, device)
                 for array, device in zip(self._arrays, self._devices)
             )
+        self.epoch, self._served = self.epoch + 1, None
+
+    def _settings(self) -> dict[str, Any]:
+        settings = {"rows": self._rows, "batch_size": self.batch_size}
+        return settings | {"shuffle": bool(self.shuffle), "drop_last": bool(self.drop_last)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loader is, as JSON data."""
+        return {"version": 1, **self._settings(), "epoch": self.epoch, "key": self._key, "served": self._served}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to a saved position. The next loop over the loader finishes the pass that was under way."""
+        self._prepare_load(state)()
+
+    def _prepare_load(self, state: Mapping[str, Any]) -> Callable[[], None]:
+        require_version(state, "a DataLoader", self.state_dict())
+        problems = [
+            f"the loader was saved with {name}={state[name]}, but has {name}={value}"
+            for name, value in self._settings().items()
+            if state[name] != value
+        ]
+        counts = [state["epoch"], state["key"], state["served"] or 0]
+        if not problems and not (all(type(n) is int and 0 <= n < 2**63 for n in counts) and counts[2] <= len(self)):
+            problems.append("the loader's position is not valid")
+        if problems:
+            raise StateMismatchError(problems)
+
+        def commit() -> None:
+            self.epoch, self._key, self._served, self._resumes = state["epoch"], state["key"], state["served"], True
+
+        return commit
 
 
 def _read(name: str, source: Any, dtype: DType) -> np.ndarray:

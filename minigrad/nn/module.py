@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from minigrad.core import writes
 from minigrad.core.device import Device, DeviceLike
 from minigrad.core.dtypes import DTypeLike, as_dtype
-from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.modes import Tracked, no_grad, refuse_in_jit
+from minigrad.core.errors import DTypeError
+from minigrad.core.loading import UnmatchedKeys, load_values
+from minigrad.core.modes import Tracked, refuse_in_jit
 from minigrad.core.operands import TensorLike
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent
 from minigrad.core.trees import join_path
+from minigrad.files import weights
+from minigrad.files.atomic import FilePath
 
 
 class Parameter(Tensor):
@@ -24,15 +27,6 @@ class Parameter(Tensor):
     def __init__(self, data: TensorLike, requires_grad: bool = True) -> None:
         refuse_in_jit("making a parameter", "Build the layers outside the function.")
         super().__init__(data, requires_grad=requires_grad)
-
-
-class StateMismatchError(ShapeError, RuntimeError):
-    """Saved values that do not fit the module. It is a RuntimeError too, as in PyTorch."""
-
-
-class UnmatchedKeys(NamedTuple):
-    missing_keys: list[str]
-    unexpected_keys: list[str]
 
 
 class Module(Tracked):
@@ -114,10 +108,10 @@ class Module(Tracked):
             if child not in above:  # a layer may keep a reference to its parent
                 yield from child._walk(join_path(prefix, name), above)
 
-    def _unique(self, kind: type) -> Iterator[tuple[str, Any]]:
+    def _unique(self, kind: type, repeat: bool = False) -> Iterator[tuple[str, Any]]:
         seen = set()
         for path, item, _ in self._walk():
-            if isinstance(item, kind) and id(item) not in seen:
+            if isinstance(item, kind) and (repeat or id(item) not in seen):
                 seen.add(id(item))
                 yield path, item
 
@@ -135,10 +129,11 @@ class Module(Tracked):
     def children(self) -> Iterator[Module]:
         return (module for _, module in self.named_children())
 
-    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        """Each parameter with its path, such as `blocks.0.weight`. A tied one comes once."""
-        for path, param in self._unique(Parameter):
-            param._name = path
+    def named_parameters(self, *, remove_duplicate: bool = True) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter with its path, such as `blocks.0.weight`. A tied one comes once, by default."""
+        for path, param in self._unique(Parameter, repeat=not remove_duplicate):
+            if remove_duplicate:
+                param._name = path
             yield path, param
 
     def parameters(self) -> Iterator[Parameter]:
@@ -204,7 +199,7 @@ class Module(Tracked):
 
     def copy_from(self, source: Module) -> Self:
         """Take the values of the parameters and buffers of `source`, on whichever device it is."""
-        _load(self._tensors(saved_only=False), source._tensors(saved_only=False), strict=True)
+        load_values(self._tensors(saved_only=False), source._tensors(saved_only=False), strict=True)
         return self
 
     def _tensors(self, saved_only: bool) -> dict[str, Tensor]:
@@ -221,14 +216,22 @@ class Module(Tracked):
 
         Without `strict`, missing and unexpected paths are returned instead of raised.
         """
-        return _load(self._tensors(saved_only=True), state_dict, strict)
+        return load_values(self._tensors(saved_only=True), state_dict, strict)
+
+    def save_weights(self, path: FilePath) -> None:
+        """Write the parameters and buffers to a safetensors file, atomically. PyTorch can read it."""
+        weights.save(path, self)
+
+    def load_weights(self, path: FilePath, strict: bool = True) -> UnmatchedKeys:
+        """`load_state_dict` from a safetensors file: ours, PyTorch's, or the model in a checkpoint."""
+        return weights.load(path, self, strict)
 
     def update_params(self, values: Mapping[int, TensorLike]) -> Self:
         """Assign `{parameter id: value}`, the map that a bound optimizer's `step` returns."""
         params = {param.id: (path, param) for path, param in self.named_parameters()}
         if strangers := [key for key in values if key not in params]:
             raise ValueError(f"No parameter of this module has the ids {strangers}. Are they another model's?")
-        _load(dict(params[key] for key in values), {params[key][0]: values[key] for key in values}, strict=True)
+        load_values(dict(params[key] for key in values), {params[key][0]: values[key] for key in values}, strict=True)
         return self
 
     def extra_repr(self) -> str:
@@ -262,34 +265,3 @@ def _search(path: str, container: Any, above: tuple[int, ...]) -> Iterator[tuple
 
 
 _SEARCHED = (Module, Parameter, list, tuple, dict)
-
-
-@no_grad()
-def _load(targets: Mapping[str, Tensor], values: Mapping[str, TensorLike], strict: bool) -> UnmatchedKeys:
-    """Check every value, then write them all."""
-    given = {id(target) for path, target in targets.items() if path in values}
-    unmatched = UnmatchedKeys(
-        [path for path, target in targets.items() if id(target) not in given],
-        [path for path in values if path not in targets],
-    )
-    problems = []
-    if strict:
-        problems += [f"'{path}' is missing" for path in unmatched.missing_keys]
-        problems += [f"'{path}' is not in the module" for path in unmatched.unexpected_keys]
-    ready = []
-    for path, target in targets.items():
-        if path not in values:
-            continue
-        try:
-            value = Tensor(values[path], target.dtype, target.device)
-        except (DTypeError, ShapeError) as error:
-            problems.append(f"'{path}': {error}")
-            continue
-        if value.shape != target.shape:
-            problems.append(f"'{path}' has shape {value.shape}, but the module needs {target.shape}")
-        ready.append((target, value))
-    if problems:
-        raise StateMismatchError("These values do not fit the module, so none was loaded:\n  " + "\n  ".join(problems))
-    for target, value in ready:
-        target.assign(value)
-    return unmatched

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-import functools
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from minigrad.core import writes
 from minigrad.core.device import Device
-from minigrad.core.dtypes import DType, float64, int64
+from minigrad.core.dtypes import DType, int64
 from minigrad.core.errors import ShapeError
 from minigrad.core.gradients import AnyGradients, GradAdaptor
+from minigrad.core.loading import prepare_load, require_version
 from minigrad.core.modes import Tracked, mode, no_grad, recording, refuse_in_jit
-from minigrad.core.operands import as_tensor, scalar
+from minigrad.core.operands import as_tensor
 from minigrad.core.primitive import QUIET
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent
-from minigrad.core.trees import Model, named_parameters
+from minigrad.core.trees import Model, named_parameters, paths_by_id
 from minigrad.optim.config import OptimizerConfig, State
+from minigrad.optim.groups import Group, Selector, assign_groups
 from minigrad.optim.rates import Rate, rate_at
+from minigrad.optim.rule_calls import fresh_state, has_fast_path, update_in_place, updated_values
+from minigrad.optim.schedule_state import ScheduleState
+from minigrad.optim.validation import check_whole
 
 M = TypeVar("M", bound=Model)
 
@@ -44,14 +50,17 @@ class OptimizerAdaptor(Tracked):
     [tensor(0.8, requires_grad=True)]
     """
 
-    _unwatched = ("_memories",)
+    _unwatched = ("_memories", "_schedule_state")
 
     def __init__(self, config: OptimizerConfig) -> None:
         refuse_in_jit("making an optimizer", "Make it once, outside the function.")
         if not isinstance(config, OptimizerConfig):
             raise TypeError(f"Expected a config such as optim.AdamWConfig(), but got {config!r}.")
         self.config = config
+        self._groups: tuple[Group, ...] = ()
         self._memories: dict[int, _Memory] = {}
+        self._schedule_state = ScheduleState()
+        self._rebuilt = object()  # replaced along with any state tensor, for the sake of compiled steps
         self._count = Tensor(0, int64)
         self._count._name = "step_count"
 
@@ -59,6 +68,16 @@ class OptimizerAdaptor(Tracked):
     def step_count(self) -> int:
         """How many steps have been taken: the number that a schedule gets next."""
         return self._count.item()
+
+    def add_group(self, selector: Selector, config: OptimizerConfig | None = None, lr_scale: float = 1.0) -> Self:
+        """Give some parameters their own rule or rate, and return the optimizer.
+
+        `selector` is a glob on the path, such as `"*.bias"`, or a function of `(path, parameter)`.
+        The last group that matches wins, and a step raises if one matches nothing.
+        """
+        refuse_in_jit("adding a group", "Add it outside the function.")
+        self._groups = (*self._groups, Group(selector, config, lr_scale))
+        return self
 
     def step(self, lr: Rate, model: M, grads: AnyGradients) -> M:
         """Update `model` (a module, or a list or dict of leaves) in place, and return it.
@@ -71,26 +90,32 @@ class OptimizerAdaptor(Tracked):
 
     @no_grad()
     def _step(self, lr: Rate, model: Model, grads: AnyGradients, ascend: bool = False) -> list[Tensor]:
-        params, found = _match(model, GradAdaptor(grads))
-        rate = rate_at(lr, self._count)
-        config = self.config
+        params, found = match_gradients(model, GradAdaptor(grads))
+        groups = assign_groups(self._groups, model)
+        base_rate = rate_at(lr, self._count, self._schedule_state.meet)
         if ascend:
             found = {path: -grad for path, grad in found.items()}
-        if config.grad_clipping is not None:
-            found = config.grad_clipping._clip(found)
+        clipping = self.config.grad_clipping
+        if clipping is not None and clipping.kind == "global_norm":
+            found, clipping = clipping._clip(found), None
 
         # First all that can fail, and only then the writes.
         in_place, assignments = [], []
         for path, param in params.items():
+            group = groups.get(param.id)
+            config = (group and group.config) or self.config
+            rate = base_rate * group.lr_scale if group else base_rate
             grad, state = found[path], self._state_of(path, param, config)
-            if config.weight_decay and not config.decoupled_decay:
+            if own_clipping := (config is not self.config and config.grad_clipping) or clipping:
+                grad = own_clipping._clip({path: grad})[path]
+            if config.weight_decay and not config.decoupled_weight_decay:
                 grad = grad + config.weight_decay * param
-            if isinstance(rate, float) and _has_fast_path(cast(type, type(config))) and param._base is None:
+            if isinstance(rate, float) and has_fast_path(cast(type, type(config))) and param._base is None:
                 in_place.append((config, rate, param, grad, state))
             else:
-                assignments += _updated(config, rate, path, param, grad, state)
+                assignments += updated_values(config, rate, path, param, grad, state)
         for arguments in in_place:
-            QUIET.copy().run(_update_in_place, *arguments)
+            QUIET.copy().run(update_in_place, *arguments)
         for target, value in assignments:
             writes.write(target, value)
         writes.write(self._count, self._count + 1)
@@ -105,22 +130,84 @@ class OptimizerAdaptor(Tracked):
             return memory.state
 
         with recording(None):  # the state outlives the call, so it is real even while recording
-            state = {name: _owned(value, param) for name, value in config.init_state(_read_only(param)).items()}
+            state = fresh_state(config, path, param)
             for name, fresh in state.items():
-                fresh._name = f"{path}.{name}"
                 if memory and type(memory.config) is type(config) and name in memory.state:
                     state[name] = memory.state[name]
                     writes.move(state[name], fresh.dtype, fresh.device)
         self._memories[param.id] = _Memory(state, config, param.dtype, param.device)
         if memory:
-            self._rebuilt = object()  # recordings that use the old state must notice
+            self._rebuilt = object()
         return state
 
-    _rebuilt: object = None
+    # Saving and restoring
+
+    def state_dict(self, model: Model) -> dict[str, Any]:
+        """A copy of all that the optimizer has learnt, by the paths in `model`. Its settings are not in it."""
+        return copy.deepcopy(self._export(model))
+
+    def load_state_dict(self, model: Model, state: Mapping[str, Any]) -> None:
+        """Restore a `state_dict`, matching by path. If anything does not fit, nothing changes."""
+        self._prepare_load(model, state)()
+
+    def _rules(self, model: Model) -> Iterator[tuple[str, Tensor, OptimizerConfig]]:
+        groups = assign_groups(self._groups, model)
+        for path, param in named_parameters(model):
+            yield path, param, (param.id in groups and groups[param.id].config) or self.config
+
+    def _export(self, model: Model) -> dict[str, Any]:
+        refuse_in_jit("saving an optimizer", "Save it outside the function.")
+        parameters = {
+            path: {"rule": config._kind(), "state": dict(self._state_of(path, param, config))}
+            for path, param, config in self._rules(model)
+            if param.id in self._memories
+        }
+        if self._memories and not parameters:
+            raise ValueError("This optimizer has never stepped this model, so it has no state for it. Pass its own.")
+        return {
+            "version": 1,
+            "step": self.step_count,
+            "parameters": parameters,
+            "schedule": self._schedule_state.export(),
+        }
+
+    def _prepare_load(self, model: Model, saved: Mapping[str, Any]) -> Callable[[], None]:
+        """Check `saved`, and return the function that loads it and cannot fail."""
+        refuse_in_jit("loading an optimizer", "Load it outside the function.")
+        require_version(saved, "an optimizer", ["step", "parameters", "schedule"])
+        step, entries, paths = check_whole("step", saved["step"]), dict(saved["parameters"]), paths_by_id(model)
+        problems, memories, targets, values = [], {}, {}, {}
+        for path, param, config in self._rules(model):
+            entry = next((entries.pop(alias) for alias in paths[param.id] if alias in entries), None)
+            if entry is None:  # it had not been stepped yet
+                continue
+            if entry["rule"] != config._kind():
+                problems.append(f"'{path}' has state for {entry['rule']}, but its rule is {config._kind()}")
+                continue
+            known = param.id in self._memories
+            state = self._state_of(path, param, config) if known else fresh_state(config, path, param)
+            memories[param.id] = _Memory(state, config, param.dtype, param.device)
+            targets.update({f"{path}/{name}": tensor for name, tensor in state.items()})
+            values.update({f"{path}/{name}": value for name, value in entry["state"].items()})
+        problems += [f"the optimizer has state for '{path}', which is not in the model" for path in entries]
+        load_tensors, _ = prepare_load(targets, values, strict=True, problems=problems)
+        load_schedule = self._schedule_state.prepare_load(saved["schedule"])
+
+        def commit() -> None:
+            load_tensors()
+            load_schedule()
+            self._count.assign(step)
+            others = {key: memory for key, memory in self._memories.items() if key not in paths}
+            if (others | memories).keys() != self._memories.keys():
+                self._rebuilt = object()
+            self._memories = others | memories
+
+        return commit
+
     zero_grad = absent(GRADIENTS_ARE_VALUES)
 
 
-def _match(model: Model, grads: GradAdaptor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def match_gradients(model: Model, grads: GradAdaptor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The parameters to update and their gradients, both by path."""
     params, found, matched = {}, {}, False
     for path, param in named_parameters(model):
@@ -138,60 +225,3 @@ def _match(model: Model, grads: GradAdaptor) -> tuple[dict[str, Tensor], dict[st
             "deepcopy? Is every parameter frozen, or are the weights plain tensors instead of nn.Parameter?"
         )
     return params, found
-
-
-def _read_only(param: Tensor) -> Tensor:
-    """A view for a rule to read. It counts as a result, so `param -= ...` in a rule only rebinds."""
-    return param.reshape(param.shape)
-
-
-def _owned(value: Any, param: Tensor) -> Tensor:
-    """An entry of `init_state` as a tensor of the adaptor's own. Numbers and counts become scalars."""
-    is_number = isinstance(value, (int, float))
-    tensor = Tensor(value, float64 if isinstance(value, float) else None, param.device)
-    tensor._is_scalar = (
-        is_number or getattr(value, "_is_scalar", False) or (not tensor.ndim and tensor.dtype.kind == "i")
-    )
-    tensor._is_result = True
-    return tensor
-
-
-@functools.cache
-def _has_fast_path(rule: type) -> bool:
-    """Whether the rule has an in-place version, and no subclass has redefined the maths since."""
-    for cls in rule.__mro__:
-        if vars(cls).keys() & {"update", "init_state", "_update_in_place"}:
-            return cls is not OptimizerConfig and "_update_in_place" in vars(cls)
-    return False
-
-
-def _update_in_place(config: OptimizerConfig, rate: float, param: Tensor, grad: Tensor, state: State) -> None:
-    arrays = {name: tensor._data for name, tensor in state.items()}
-    config._update_in_place(param.device.xp, rate, param._data, grad._data, arrays)
-    writes.mark_written(param)
-
-
-def _updated(
-    config: OptimizerConfig, rate: float | Tensor, path: str, param: Tensor, grad: Tensor, state: State
-) -> list[tuple[Tensor, Tensor]]:
-    """Run the rule, check what it returns, and list the `(target, new value)` pairs."""
-    rule = f"{type(config).__name__}.update"
-    result = config.update(scalar(rate), _read_only(param), _read_only(grad), dict(state))
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise TypeError(f"{rule} must return (new parameter, dict of new state), not {type(result).__name__}.")
-    new_param, new_state = result
-    if new_state.keys() != state.keys():
-        raise ValueError(f"{rule} returned the state {list(new_state)}, but init_state made {list(state)}.")
-
-    pairs = []
-    targets = [param, *state.values()]
-    for name, target, new in zip([path, *state], targets, [new_param, *(new_state[key] for key in state)]):
-        value = as_tensor(new, target.dtype, target.device)
-        if value.shape != target.shape:
-            raise ShapeError(f"{rule} turned '{name}' from shape {target.shape} into {value.shape}.")
-        if target.dtype.kind != "f" and as_tensor(new).dtype.kind == "f":
-            raise TypeError(f"{rule} returned floats for '{name}', which init_state made an integer. Start it at 0.0.")
-        # A rule may hand back what it was given, such as the old parameter, which is about to change.
-        is_alias = any(value._owner is other._owner for other in targets)
-        pairs.append((target, value.copy() if is_alias else value))
-    return pairs

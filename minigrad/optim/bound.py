@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from minigrad.core.gradients import AnyGradients
@@ -11,6 +12,7 @@ from minigrad.core.modes import Tracked, refuse_in_jit
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor
 from minigrad.core.trees import Model, named_parameters
 from minigrad.optim.config import OptimizerConfig
+from minigrad.optim.groups import Selector
 from minigrad.optim.rates import Rate
 from minigrad.optim.rules.adam import AdamConfig, AdamWConfig
 from minigrad.optim.rules.rmsprop import RMSPropConfig
@@ -45,6 +47,7 @@ class BoundOptimizer(Tracked):
         refuse_in_jit("setting an optimizer's lr", "Set it outside the function: that costs no compile.")
         self._lr = lr if callable(lr) or isinstance(lr, Tensor) else NOT_NEGATIVE.check("lr", lr)
         self._lr_tensor = lr if isinstance(lr, Tensor) else None
+        self._adaptor._schedule_state.meet(lr)
 
     def _rate_at(self, step: int) -> Any:
         return self._lr(step) if callable(self._lr) else self._lr
@@ -55,6 +58,37 @@ class BoundOptimizer(Tracked):
             raise TypeError("step needs the gradients, which are values here: opt.step(loss.backward()).")
         lr = self._rate_at if self._lr_tensor is None else self._lr_tensor
         return {param.id: param.detach() for param in self._adaptor._step(lr, self._params, grads, self._maximize)}
+
+    def add_group(self, selector: Selector, config: OptimizerConfig | None = None, lr_scale: float = 1.0) -> Self:
+        """See `OptimizerAdaptor.add_group`."""
+        self._adaptor.add_group(selector, config, lr_scale)
+        return self
+
+    @property
+    def step_count(self) -> int:
+        return self._adaptor.step_count
+
+    def state_dict(self) -> dict[str, Any]:
+        """The adaptor's `state_dict`, and the rate if it is a number."""
+        return copy.deepcopy(self._export(None))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._prepare_load(None, state)()
+
+    def _export(self, model: Model | None) -> dict[str, Any]:
+        state = self._adaptor._export(self._params if model is None else model)
+        return state | {"lr": None if callable(self._lr) else float(self._lr)}
+
+    def _prepare_load(self, model: Model | None, state: Mapping[str, Any]) -> Callable[[], None]:
+        load = self._adaptor._prepare_load(self._params if model is None else model, state)
+        lr = None if state.get("lr") is None else NOT_NEGATIVE.check("lr", state["lr"])
+
+        def commit() -> None:
+            load()
+            if lr is not None and not callable(self._lr):
+                self.lr = lr if self._lr_tensor is None else self._lr_tensor.assign(lr)
+
+        return commit
 
     def with_lr(self, lr: Rate) -> Self:
         self.lr = lr

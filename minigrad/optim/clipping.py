@@ -6,17 +6,24 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any, Self
 
+from minigrad.core.dtypes import float32, float64
+from minigrad.core.gradients import AnyGradients, GradAdaptor
 from minigrad.core.operands import scalar
 from minigrad.core.ops.checks import check_range
 from minigrad.core.ops.functions import maximum
-from minigrad.core.ops.logic import where
+from minigrad.core.ops.logic import isfinite, where
 from minigrad.core.tensors import Tensor
-from minigrad.optim.validation import POSITIVE, ConfigError
+from minigrad.core.trees import Model, named_parameters
+from minigrad.optim.config_files import JsonConfig
+from minigrad.optim.validation import POSITIVE, ConfigError, brief, suggest
+
+_TAGS = {"value": "Value", "norm": "Norm", "global_norm": "GlobalNorm"}  # in files, as Burn spells them
 
 
 @dataclass(frozen=True)
-class GradientClippingConfig:
+class GradientClippingConfig(JsonConfig):
     """A limit on gradients. Make one with `value`, `norm` or `global_norm`.
 
     Clipping an infinite or NaN gradient raises, since no finite step would be right.
@@ -45,6 +52,19 @@ class GradientClippingConfig:
         """Scale all gradients by one factor, so that their joint L2 norm is at most `threshold`."""
         return cls("global_norm", threshold)
 
+    def _to_json(self) -> dict[str, Any]:
+        return {_TAGS[self.kind]: self.threshold}
+
+    @classmethod
+    def _from_json(cls, data: Any) -> Self:
+        if not isinstance(data, dict) or len(data) != 1:
+            raise ConfigError(f'grad_clipping must be null or have one entry, like {{"Norm": 1.0}}, not {brief(data)}.')
+        ((tag, threshold),) = data.items()
+        kind = {known.lower(): kind for kind, known in _TAGS.items()}.get(tag.lower().replace("_", ""))
+        if kind is None:
+            raise ConfigError(f"grad_clipping has no kind {brief(tag)}.{suggest(tag, _TAGS.values())}")
+        return cls(kind, POSITIVE.check(f"grad_clipping.{tag}", threshold))
+
     def _clip(self, grads: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The gradients, by path, within the limit."""
         peaks = {path: _finite_peak(path, grad) for path, grad in grads.items()}
@@ -58,6 +78,27 @@ class GradientClippingConfig:
         return clipped
 
 
+def global_norm(grads: AnyGradients, model: Model | None = None) -> Tensor:
+    """The L2 norm of all the gradients together, or of those of `model`, for logging. It may be inf or NaN.
+
+    >>> w = mg.ones(2, requires_grad=True)
+    >>> optim.global_norm((w * [3, 4]).sum().backward())
+    tensor(5.)
+    """
+    source = GradAdaptor(grads)
+    ids = source.ids() if model is None else [param.id for _, param in named_parameters(model)]
+    found = [taken[0].detach() for taken in map(source.remove, ids) if taken]
+    if not found:
+        return Tensor(0.0)
+    unit, length = _norm_in_units(found, list(map(_peak, found)))
+    dtype = float64 if any(grad.dtype == float64 for grad in found) else float32
+    return where(isfinite(unit), unit * length, unit).astype(dtype)
+
+
+def _peak(grad: Tensor) -> Tensor:
+    return scalar(grad.abs().max() if grad.size else 0.0)
+
+
 def _finite_peak(path: str, grad: Tensor) -> Tensor:
     def error(value: float) -> Exception:
         return NonFiniteGradientError(
@@ -65,7 +106,7 @@ def _finite_peak(path: str, grad: Tensor) -> Tensor:
             "Look for a division by zero or a log of zero, or lower the learning rate."
         )
 
-    return check_range(scalar(grad.abs().max() if grad.size else 0.0), 0, sys.float_info.max, error)
+    return check_range(_peak(grad), 0, sys.float_info.max, error)
 
 
 def _norm_in_units(grads: list[Tensor], peaks: list[Tensor]) -> tuple[Tensor, Tensor]:

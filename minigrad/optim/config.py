@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
-import difflib
+import functools
+import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from minigrad.core.device import Array
 from minigrad.core.dtypes import int64
 from minigrad.core.operands import scalar
 from minigrad.core.tensors import Tensor
 from minigrad.optim.clipping import GradientClippingConfig
-from minigrad.optim.validation import ANY, NOT_NEGATIVE, ConfigError, check_flag
+from minigrad.optim.config_files import JsonConfig, refuse_unknown_keys
+from minigrad.optim.validation import ANY, NOT_NEGATIVE, ConfigError, brief, check_value, suggest
 
 if TYPE_CHECKING:
     from minigrad.optim.adaptor import OptimizerAdaptor
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
 State: TypeAlias = dict[str, Tensor]
 
 
-class WeightDecayConfig(float):
+class WeightDecayConfig(JsonConfig, float):
     """The strength of weight decay. It is the number itself, so `WeightDecayConfig(0.1) == 0.1`."""
 
     __slots__ = ()
@@ -36,9 +39,22 @@ class WeightDecayConfig(float):
     def with_penalty(self, penalty: float) -> WeightDecayConfig:
         return WeightDecayConfig(penalty)
 
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec)
+
+    def _to_json(self) -> dict[str, Any]:
+        return {"penalty": float(self)}
+
+    @classmethod
+    def _from_json(cls, data: Any) -> Self:
+        if not isinstance(data, dict):
+            return cls(data)
+        refuse_unknown_keys("weight_decay", data, ["penalty"])
+        return cls(NOT_NEGATIVE.check("weight_decay.penalty", data.get("penalty")))
+
 
 @dataclass(frozen=True)
-class OptimizerConfig:
+class OptimizerConfig(JsonConfig):
     """An update rule: its hyper-parameters, and the maths for one tensor.
 
     A subclass is a frozen dataclass with `init_state` and `update`. Each field gets a `with_<field>`
@@ -52,7 +68,14 @@ class OptimizerConfig:
     grad_clipping: GradientClippingConfig | None = field(default=None, kw_only=True)
 
     # False: the adaptor adds `weight_decay * param` to the gradient. True: `update` applies the decay.
-    decoupled_decay: ClassVar[bool] = False
+    decoupled_weight_decay = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _RULES[cls._kind()] = cls
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        return super().__new__(_as_dataclass(cls))
 
     def init_state(self, param: Tensor) -> State:
         """What the rule remembers about `param` before its first step."""
@@ -65,6 +88,10 @@ class OptimizerConfig:
         they meet a tensor, and then take its dtype.
         """
         raise NotImplementedError(f"{type(self).__name__} needs update(self, lr, param, grad, state).")
+
+    def decayed(self, lr: Tensor, param: Tensor) -> Tensor:
+        """`param` shrunk by `lr * weight_decay` if the decay is decoupled, for `update` to start from."""
+        return param * (1 - lr * self.weight_decay) if self.decoupled_weight_decay and self.weight_decay else param
 
     def _update_in_place(self, xp: Any, lr: float, param: Array, grad: Array, state: dict[str, Array]) -> None:
         """`update` on arrays, with few temporaries. Built-in rules have one, for speed in plain mode."""
@@ -83,7 +110,51 @@ class OptimizerConfig:
 
     def __post_init__(self) -> None:
         for spec in dataclasses.fields(self):
-            object.__setattr__(self, spec.name, _checked(spec, getattr(self, spec.name), type(self).__name__))
+            if spec.init:
+                object.__setattr__(self, spec.name, _checked(type(self), spec, getattr(self, spec.name)))
+
+    @classmethod
+    def _kind(cls) -> str:
+        """The rule's name in files. A user's rule cannot take a built-in one's."""
+        known = _RULES.get(cls.__name__, cls)
+        is_taken = known.__module__.startswith("minigrad.") and not cls.__module__.startswith("minigrad.")
+        return f"custom.{cls.__name__}" if is_taken else cls.__name__
+
+    def _to_json(self) -> dict[str, Any]:
+        names = sorted(_field_names(type(self)), key=lambda name: name in _NESTED)
+        values = {name: getattr(self, name) for name in names}
+        return {name: value._to_json() if isinstance(value, JsonConfig) else value for name, value in values.items()}
+
+    @classmethod
+    def _class_for(cls, kind: Any, data: dict[str, Any]) -> type[Self]:
+        if cls is not OptimizerConfig:
+            return super()._class_for(kind, data)
+        if kind is not None:
+            if (rule := _RULES.get(kind) or _RULES.get(f"{kind}Config")) is None:
+                hint = suggest(kind, sorted(_RULES))
+                raise ConfigError(f"kind {brief(kind)} is no known rule.{hint} Import a rule of your own first.")
+            return rule
+        built_in = [rule for rule in _RULES.values() if rule.__module__.startswith("minigrad.")]
+        fitting = [rule for rule in built_in if data.keys() <= set(_field_names(rule))]
+        if len(fitting) != 1:
+            closest = max(built_in, key=lambda rule: len(data.keys() & set(_field_names(rule))))
+            refuse_unknown_keys(
+                f"{closest.__name__}, the closest rule to a file with no kind,", data, _field_names(closest)
+            )
+            raise ConfigError(
+                f"kind is missing, and the fields fit {', '.join(rule.__name__ for rule in fitting)}. "
+                f'Add one, as in "kind": "{closest.__name__}", or use that class\'s load.'
+            )
+        return fitting[0]
+
+    @classmethod
+    def _from_json(cls, data: Any) -> Self:
+        refuse_unknown_keys(cls.__name__, data, _field_names(cls))
+        for spec in dataclasses.fields(cls):
+            if spec.init and spec.name not in data and spec.default is spec.default_factory is dataclasses.MISSING:
+                raise ConfigError(f"{spec.name} is missing, and {cls.__name__} has no default for it.")
+        nested = {name: kind._from_json(data[name]) for name, kind in _NESTED.items() if data.get(name) is not None}
+        return cls(**{**data, **nested})
 
     def __getattr__(self, name: str) -> Callable[[Any], Self]:
         fields = [spec.name for spec in dataclasses.fields(self)]
@@ -91,23 +162,40 @@ class OptimizerConfig:
             return lambda value: dataclasses.replace(self, **{name[5:]: value})
         if name == "step":
             raise AttributeError("A config is only the rule. Call .init() for the optimizer, and step that.")
-        close = difflib.get_close_matches(name, fields + [f"with_{f}" for f in fields], n=1)
-        raise AttributeError(f"{type(self).__name__} has no {name}." + "".join(f" Did you mean {c}?" for c in close))
+        hint = "" if name.startswith("_") else suggest(name, fields + [f"with_{field}" for field in fields])
+        raise AttributeError(f"{type(self).__name__} has no {name}.{hint}")
 
 
-def _checked(spec: dataclasses.Field[Any], value: Any, rule: str) -> Any:
-    name = f"{rule}.{spec.name}"
+_RULES: dict[str, Any] = {}  # by kind; loading a file picks from these, and never imports anything
+_NESTED: dict[str, type[JsonConfig]] = {"weight_decay": WeightDecayConfig, "grad_clipping": GradientClippingConfig}
+
+
+def _as_dataclass(rule: Any) -> Any:
+    """Without the decorator, a subclass's fields would be silently ignored, so supply it."""
+    return rule if "__dataclass_fields__" in vars(rule) else dataclass(frozen=True)(rule)
+
+
+def _field_names(rule: type) -> list[str]:
+    return [spec.name for spec in dataclasses.fields(_as_dataclass(rule)) if spec.init]
+
+
+@functools.lru_cache(256)
+def _annotations(rule: Any) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(rule)
+    except NameError:  # a type that exists only inside some function
+        return {spec.name: vars(builtins).get(str(spec.type), spec.type) for spec in dataclasses.fields(rule)}
+
+
+def _checked(rule: Any, spec: dataclasses.Field[Any], value: Any) -> Any:
+    name = f"{rule.__name__}.{spec.name}"
     if spec.name == "weight_decay":
         return None if value is None else WeightDecayConfig(value)
     if spec.name == "grad_clipping":
         if value is not None and not isinstance(value, GradientClippingConfig):
             raise ConfigError(f"{name} must be None or a GradientClippingConfig, such as .norm(1.0), not {value!r}.")
         return value
-    if spec.type in (bool, "bool"):
-        return check_flag(name, value)
-    if spec.type in (float, "float"):
-        return spec.metadata.get("range", ANY).check(name, value)
-    return value
+    return check_value(name, value, _annotations(rule)[spec.name], spec.metadata.get("range", ANY))
 
 
 def step_count() -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from minigrad.core.device import CPU
 from minigrad.core.modes import Pending, mode
@@ -17,8 +17,11 @@ Schedule: TypeAlias = Callable[[int], float]
 Rate: TypeAlias = float | Tensor | Schedule
 
 
-def rate_at(lr: Rate, count: Tensor) -> float | Tensor:
-    """The checked rate for the step after `count` steps: a float, or while recording a scalar tensor."""
+def rate_at(lr: Rate, count: Tensor, meet: Callable[[Any], None] = lambda schedule: None) -> float | Tensor:
+    """The checked rate for the step after `count` steps: a float, or while recording a scalar tensor.
+
+    `meet` is shown a schedule each time before it is asked.
+    """
     recorder = mode.recorder
     if isinstance(lr, (Tensor, Pending)):
         rate = scalar(lr)
@@ -31,10 +34,15 @@ def rate_at(lr: Rate, count: Tensor) -> float | Tensor:
     earlier = 0 if recorder is None else recorder.count_writes(count)  # steps earlier in the same call
 
     def current() -> float:
-        return _checked(lr(int(count._data) + earlier) if callable(lr) else lr)
+        if not callable(lr):
+            return _checked(lr)
+        meet(lr)
+        return _checked(lr(int(count._data) + earlier))
 
     # A number also goes in as a host input, so that a new one does not change the generated code.
-    return current() if recorder is None else scalar(wrap(recorder.host_input(current), CPU))
+    return (
+        current() if recorder is None else scalar(wrap(recorder.host_input(current, lr if callable(lr) else None), CPU))
+    )
 
 
 def _checked(value: object) -> float:

@@ -5,7 +5,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from tests.helpers import assert_close, assert_same, leaf
+from tests.helpers import RULES, assert_close, assert_same, leaf
 
 Clip = optim.GradientClippingConfig
 BUILT_IN = [
@@ -15,6 +15,7 @@ BUILT_IN = [
     optim.AdamWConfig(),
     optim.RMSPropConfig(centered=True),
 ]
+OTHERS = [rule() for rule in RULES if rule not in map(type, BUILT_IN)]
 
 
 def grads_of(*pairs):
@@ -49,14 +50,15 @@ def test_a_tied_weight_is_stepped_once(run):
     assert_close(w, 0.8)
 
 
-@pytest.mark.parametrize("config", BUILT_IN, ids=repr)
+@pytest.mark.parametrize("config", BUILT_IN + OTHERS, ids=repr)
 def test_float32_stays_finite_under_constant_zero_and_tiny_gradients(run, config):
-    w, opt = leaf(np.ones(6), "float32"), config.init()
-    grads = grads_of((w, [0.1, 0.3, 7, 0, 1e-20, 1e-42]))
-    step = run(lambda: opt.step(0.1, [w], grads))
+    w, opt = leaf(np.ones((6, 1)), "float32"), config.init()
+    still = leaf(np.ones((2, 2)), "float32")
+    grads = grads_of((w, np.c_[[0.1, 0.3, 7, 0, 1e-20, 1e-42]]), (still, np.zeros((2, 2))))
+    step = run(lambda: opt.step(0.1, [w, still], grads))
     for _ in range(2000):
         step()
-    assert np.isfinite(w.numpy()).all()
+    assert mg.isfinite(w).all() and mg.isfinite(still).all()
 
 
 @pytest.mark.parametrize("config", BUILT_IN, ids=repr)
@@ -67,7 +69,7 @@ def test_the_in_place_version_equals_update(config):
     state = config.init_state(expected)
     for grad in map(mg.tensor, rng.normal(size=(4, *start.shape))):
         opt.step(0.1, [w], grads_of((w, grad)))
-        if config.weight_decay and not config.decoupled_decay:
+        if config.weight_decay and not config.decoupled_weight_decay:
             grad = grad + config.weight_decay * expected
         expected, state = config.update(mg.tensor(0.1, "float64"), expected, grad, state)
     assert_close(w, expected, 1e-13)
@@ -148,10 +150,10 @@ def test_a_rate_is_a_number_a_tensor_or_a_schedule(run):
         for lr in (1, tensor_rate, schedule, schedule):
             opt.step(lr, [w], (-w).backward())
 
-    for _ in range(2):
-        steps(mg.tensor(0.5))
+    for rate in (0.5, 0.25):
+        steps(mg.tensor(rate, "float64"))
         asked.append(w.item())
-    assert asked == [1101.5, 11_001_103]
+    assert asked == [1101.5, 11_001_102.75]
 
 
 @pytest.mark.parametrize("lr", [-0.1, np.nan, np.inf, lambda step: -1, mg.tensor(-1.0), mg.ones(2), "0.1", None])

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 from minigrad import optim
-
-RULES = [getattr(optim, name) for name in optim.__all__ if name.endswith("Config")]
-RULES = [rule for rule in RULES if optim.OptimizerConfig in rule.__mro__[1:]]
+from tests.helpers import RULES
 
 
 def test_defaults():

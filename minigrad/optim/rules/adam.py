@@ -8,7 +8,7 @@ from minigrad.core.ops.creation import zeros_like
 from minigrad.core.ops.functions import maximum
 from minigrad.core.tensors import Tensor
 from minigrad.optim.config import OptimizerConfig, State, blocks, step_count
-from minigrad.optim.validation import DECAY_RATE, NOT_NEGATIVE, ranged
+from minigrad.optim.validation import hyperparameter
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,9 @@ class AdamConfig(OptimizerConfig):
     w -= lr * m_hat / (sqrt(v_hat) + epsilon)
     """
 
-    beta1: float = ranged(0.9, DECAY_RATE)
-    beta2: float = ranged(0.999, DECAY_RATE)
-    epsilon: float = ranged(1e-8, NOT_NEGATIVE)
+    beta1: float = hyperparameter(0.9, at_least=0, below=1)
+    beta2: float = hyperparameter(0.999, at_least=0, below=1)
+    epsilon: float = hyperparameter(1e-8, at_least=0)
     amsgrad: bool = False
 
     def init_state(self, param: Tensor) -> State:
@@ -36,11 +36,9 @@ class AdamConfig(OptimizerConfig):
         new = {"step": t, "m": m, "v": v}
         if self.amsgrad:
             v = new["v_max"] = maximum(state["v_max"], v)
-        if self.decoupled_decay and self.weight_decay:
-            param = param * (1 - lr * self.weight_decay)
         # The bias corrections are scalars, so they are folded in before they meet a tensor.
         root_v_hat = v.sqrt() * (1 - self.beta2**t) ** -0.5
-        return param - m / (root_v_hat + self.epsilon) * (lr / (1 - self.beta1**t)), new
+        return self.decayed(lr, param) - m / (root_v_hat + self.epsilon) * (lr / (1 - self.beta1**t)), new
 
     def _update_in_place(self, xp: Any, lr: float, param: Array, grad: Array, state: dict[str, Array]) -> None:
         state["step"] += 1
@@ -53,7 +51,7 @@ class AdamConfig(OptimizerConfig):
             v += xp.multiply(xp.multiply(g, 1 - self.beta2, out=scratch), g, out=scratch)
             if self.amsgrad:
                 xp.maximum(peak, v, out=peak)
-            if self.decoupled_decay and self.weight_decay:
+            if self.decoupled_weight_decay and self.weight_decay:
                 w *= 1 - lr * self.weight_decay
             xp.sqrt(peak, out=scratch)
             scratch *= (1 - self.beta2**t) ** -0.5
@@ -69,4 +67,4 @@ class AdamWConfig(AdamConfig):
     """
 
     weight_decay: float | None = field(default=0.01, kw_only=True)
-    decoupled_decay = True
+    decoupled_weight_decay = True

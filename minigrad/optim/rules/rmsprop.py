@@ -6,7 +6,7 @@ from minigrad.core.ops.creation import zeros_like
 from minigrad.core.ops.functions import maximum
 from minigrad.core.tensors import Tensor
 from minigrad.optim.config import OptimizerConfig, State
-from minigrad.optim.validation import DECAY_RATE, NOT_NEGATIVE, ranged
+from minigrad.optim.validation import hyperparameter
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class RMSPropConfig(OptimizerConfig):
     w -= lr * b
     """
 
-    alpha: float = ranged(0.99, DECAY_RATE)
-    momentum: float = ranged(0.9, DECAY_RATE)
-    epsilon: float = ranged(1e-5, NOT_NEGATIVE)
+    alpha: float = hyperparameter(0.99, at_least=0, below=1)
+    momentum: float = hyperparameter(0.9, at_least=0, below=1)
+    epsilon: float = hyperparameter(1e-5, at_least=0)
     centered: bool = False
 
     def init_state(self, param: Tensor) -> State:

@@ -8,7 +8,7 @@ from minigrad.core.ops.creation import zeros_like
 from minigrad.core.ops.logic import where
 from minigrad.core.tensors import Tensor
 from minigrad.optim.config import OptimizerConfig, State, blocks, step_count
-from minigrad.optim.validation import DECAY_RATE, FRACTION, ranged
+from minigrad.optim.validation import hyperparameter
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class SGDConfig(OptimizerConfig):
     Without momentum it is `w -= lr * g`, and `dampening` and `nesterov` have no effect.
     """
 
-    momentum: float = ranged(0.0, DECAY_RATE)
-    dampening: float = ranged(0.0, FRACTION)
+    momentum: float = hyperparameter(0.0, at_least=0, below=1)
+    dampening: float = hyperparameter(0.0, at_least=0, at_most=1)
     nesterov: bool = False
 
     def init_state(self, param: Tensor) -> State:

@@ -1,0 +1,187 @@
+"""One file with all that a training run needs to go on bit for bit."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from minigrad import random
+from minigrad.core.errors import CheckpointError, StateMismatchError
+from minigrad.core.loading import prepare_load
+from minigrad.core.tensors import Tensor
+from minigrad.core.trees import Model, saved_tensors
+from minigrad.data.loader import DataLoader
+from minigrad.files import tensor_files
+from minigrad.files.atomic import FilePath
+from minigrad.files.weights import MODEL_PREFIX
+from minigrad.optim.schedule_state import ScheduleState
+
+
+class _Optimizer(Protocol):
+    def _export(self, model: Any) -> dict[str, Any]: ...
+    def _prepare_load(self, model: Any, state: Mapping[str, Any], /) -> Callable[[], None]: ...
+
+
+Optimizers: TypeAlias = _Optimizer | Mapping[str, _Optimizer] | None
+Loaders: TypeAlias = DataLoader | Mapping[str, DataLoader] | None
+
+
+def save_checkpoint(
+    path: FilePath,
+    *,
+    model: Model | None = None,
+    optimizer: Optimizers = None,
+    loader: Loaders = None,
+    schedule: Callable[[int], float] | None = None,
+    extra: Any = None,
+) -> None:
+    """Write what is given, and the random state, to one safetensors file, atomically.
+
+    For several networks, `model` and `optimizer` are dicts with the same keys. `extra` is any JSON
+    data. `schedule` is needed only for a `reduce_on_plateau` that the optimizer does not get directly.
+    """
+    weights = {} if model is None else saved_tensors(model)
+    tensors = {MODEL_PREFIX + name: tensor for name, tensor in weights.items()}
+    tensors["random"] = random._state
+    optimizers = {
+        key: _without_tensors(opt._export(its_model), f"optimizer/{key}".rstrip("/"), tensors)
+        for key, opt, its_model in _paired(optimizer, model)
+    }
+    state = {
+        "model": model is not None,
+        "optimizers": optimizers,
+        "loaders": {key: each.state_dict() for key, each in _by_key("loader", loader).items()},
+        "schedule": None if schedule is None else ScheduleState(schedule).export(),
+        "extra": _as_json("extra", extra),
+    }
+    tensor_files.write(path, "checkpoint", tensors, {"minigrad.state": json.dumps(state)})
+
+
+def load_checkpoint(
+    path: FilePath,
+    *,
+    model: Model | None = None,
+    optimizer: Optimizers = None,
+    loader: Loaders = None,
+    schedule: Callable[[int], float] | None = None,
+    random_state: bool = True,
+) -> Any:
+    """Restore what is given, and the random state unless told not to. Returns the `extra` that was saved.
+
+    If the file is damaged or anything does not fit, this raises `CheckpointError` and changes nothing.
+    """
+    pairs, loaders = _paired(optimizer, model), _by_key("loader", loader)
+    kind, tensors, metadata = tensor_files.read(path)
+    if kind != "checkpoint":
+        raise CheckpointError(f"'{os.fspath(path)}' holds only weights. Load it with model.load_weights(path).")
+    state = json.loads(metadata["minigrad.state"])
+    commits: list[Callable[[], object]] = []
+    problems: list[str] = []
+
+    def check(what: str, saved: Any, prepare: Callable[..., Callable[[], None]], *arguments: Any) -> None:
+        try:
+            if saved is None:
+                raise StateMismatchError([f"it was saved without {what}"])
+            commits.append(prepare(*arguments, saved))
+        except StateMismatchError as error:
+            problems.extend(error.problems)
+
+    if model is not None:
+        check("a model", tensors if state["model"] else None, _prepare_model, model)
+    for key, opt, its_model in pairs:
+        saved = _with_tensors(state["optimizers"].get(key), tensors)
+        check(_name("optimizer", key, state["optimizers"]), saved, opt._prepare_load, its_model)
+    for key, each in loaders.items():
+        check(_name("loader", key, state["loaders"]), state["loaders"].get(key), each._prepare_load)
+    if schedule is not None:
+        check("a schedule", state["schedule"], ScheduleState(schedule).prepare_load)
+    if problems:
+        raise CheckpointError(f"Cannot load '{os.fspath(path)}'. {StateMismatchError(problems)}")
+    for commit in commits:
+        commit()
+    if random_state:
+        random._state.assign(tensors["random"])
+    return state["extra"]
+
+
+def _prepare_model(model: Model, tensors: dict[str, Tensor]) -> Callable[[], None]:
+    # From a dict of networks, some may be loaded and the others left out.
+    wanted = tuple(f"{MODEL_PREFIX}{key}." for key in model) if isinstance(model, Mapping) else MODEL_PREFIX
+    values = {name.removeprefix(MODEL_PREFIX): t for name, t in tensors.items() if f"{name}.".startswith(wanted)}
+    targets = saved_tensors(model)
+    problems = [
+        f"'{path}' was saved as {values[path].dtype}, but is {target.dtype}: use .astype, or load_weights, which casts"
+        for path, target in targets.items()
+        if path in values and values[path].dtype != target.dtype
+    ]
+    return prepare_load(targets, values, strict=True, problems=problems)[0]
+
+
+def _by_key(name: str, value: Any) -> dict[str, Any]:
+    """One thing or a dict of them, as a dict. A single one has the key ''."""
+    found = {} if value is None else dict(value) if isinstance(value, Mapping) else {"": value}
+    for key, item in found.items():
+        if not isinstance(key, str) or not hasattr(item, "_prepare_load"):
+            raise TypeError(f"{name}= takes a minigrad {name}, or a dict of them by name, not {type(item).__name__}.")
+    return found
+
+
+def _paired(optimizer: Optimizers, model: Model | None) -> list[tuple[str, Any, Any]]:
+    """Each optimizer with its key and with the model whose paths name its state."""
+    optimizers = _by_key("optimizer", optimizer)
+    if optimizers and model is None:
+        raise TypeError("An optimizer's state is stored by the paths in its model, so pass model= too.")
+    if not isinstance(optimizer, Mapping):
+        return [(key, opt, model) for key, opt in optimizers.items()]
+    if not isinstance(model, Mapping) or not optimizers.keys() <= model.keys():
+        raise ValueError(f"optimizer= has the keys {list(optimizers)}, so model= must be a dict that has them too.")
+    return [(key, opt, model[key]) for key, opt in optimizers.items()]
+
+
+def _name(kind: str, key: str, saved: Mapping[str, Any]) -> str:
+    others = f" (it has {', '.join(repr(name) if name else 'a single one' for name in saved)})" if saved else ""
+    return (f"the {kind} '{key}'" if key else f"a single {kind}" if saved else f"the {kind}") + others
+
+
+def _without_tensors(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """Move the tensors in nested dicts and lists to `tensors`, and leave their names behind."""
+    if isinstance(value, Tensor):
+        while name in tensors:  # users' keys may hold slashes
+            name += "'"
+        tensors[name] = value
+        return {"$tensor": name}
+    if isinstance(value, dict):
+        return {key: _without_tensors(item, f"{name}/{key}", tensors) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_tensors(item, f"{name}/{i}", tensors) for i, item in enumerate(value)]
+    return value
+
+
+def _with_tensors(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, dict):
+        if isinstance(name := value.get("$tensor"), str):
+            return tensors[name]
+        return {key: _with_tensors(item, tensors) for key, item in value.items()}
+    return [_with_tensors(item, tensors) for item in value] if isinstance(value, list) else value
+
+
+def _as_json(name: str, value: Any, depth: int = 0) -> Any:
+    """`value` as plain JSON data, or an error that says which part is not."""
+    if depth > 100:
+        raise ValueError("extra is nested more than 100 deep, or contains itself.")
+    if isinstance(value, (np.integer, np.floating, np.bool_)):
+        return value.item()
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if isinstance(value, (list, tuple)):
+        return [_as_json(f"{name}[{i}]", item, depth + 1) for i, item in enumerate(value)]
+    if isinstance(value, dict):
+        if odd := [key for key in value if not isinstance(key, str)]:
+            raise TypeError(f"{name} has the key {odd[0]!r}, but JSON keys are strings. Use str(key).")
+        return {key: _as_json(f"{name}[{key!r}]", item, depth + 1) for key, item in value.items()}
+    cure = "Use .item() or .tolist()." if hasattr(value, "tolist") else "Use numbers, strings, lists and dicts."
+    raise TypeError(f"{name} is a {type(value).__name__}, which is not JSON data. {cure}")

@@ -1,0 +1,155 @@
+"""safetensors files with a kind, a version and a checksum. `docs/checkpoints.md` describes the format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from minigrad.core.device import CPU
+from minigrad.core.errors import CheckpointError
+from minigrad.core.modes import refuse_in_jit
+from minigrad.core.tensors import Tensor, wrap
+from minigrad.files.atomic import FilePath, replacing
+
+VERSION = 1
+MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+_BLANK = "0" * 64  # stands in the checksum's place while the file is hashed
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "BOOL": "?"}
+_DTYPES |= {f"{sign}{bits}": f"<{sign.lower()}{bits // 8}" for sign in "IU" for bits in (8, 16, 32, 64)}
+
+
+class Contents(NamedTuple):
+    kind: str | None  # "weights" or "checkpoint"; None if minigrad did not write the file
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+
+
+def write(path: FilePath, kind: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    refuse_in_jit("saving a file", "Save it outside the function.")
+    # The library writes an array's memory as it lies, so it must lie in order.
+    arrays = {name: np.asarray(tensor._data, order="C") for name, tensor in tensors.items()}
+    ours = {"minigrad.kind": kind, "minigrad.version": str(VERSION), "minigrad.sha256": _BLANK}
+    with replacing(path) as draft:
+        try:
+            save_file(arrays, draft, {"format": "pt", **ours, **metadata})
+        except SafetensorError as error:
+            raise OSError(f"Cannot save '{os.fspath(path)}': {error}. Any earlier file is unchanged.") from None
+        with open(draft, "rb+") as file:
+            header = file.read(8 + int.from_bytes(file.read(8), "little"))
+            file.seek(0)
+            checksum = hashlib.file_digest(file, "sha256").hexdigest()
+            file.seek(8 + header.index(_entry(_BLANK)))
+            file.write(_entry(checksum))
+
+
+def _entry(checksum: str) -> bytes:
+    return f'"minigrad.sha256":"{checksum}"'.encode(errors="replace")
+
+
+def read(path: FilePath) -> Contents:
+    """All of a file, checked. Half-precision floats are widened to float32.
+
+    This reads the format by hand: the library cannot give NumPy bfloat16, and maps a second copy into memory.
+    """
+    refuse_in_jit("loading a file", "Load it outside the function.")
+    with open(os.path.expanduser(path), "rb") as file:
+        try:
+            return _read(file, os.fstat(file.fileno()).st_size)
+        except CheckpointError as error:
+            raise CheckpointError(f"Cannot load '{os.fspath(path)}': {error}") from None
+
+
+def _read(file: BinaryIO, size: int) -> Contents:
+    start = file.read(64)
+    length = int.from_bytes(start[:8], "little")
+    if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
+        raise CheckpointError(_what_it_is(start))
+    if 8 + length > size:
+        raise CheckpointError(f"it is truncated, or damaged: its header alone needs {length:,} of {size:,} bytes.")
+    file.seek(8)
+    header = file.read(length)
+    metadata, entries = _parse_header(header)
+    if (claimed := 8 + length + sum(entry.length for entry in entries)) != size:
+        problem = "is truncated" if claimed > size else "has extra bytes at its end"
+        raise CheckpointError(f"it {problem}, or is damaged: its header describes {claimed:,} bytes, not {size:,}.")
+
+    is_ours = any(key.startswith("minigrad.") for key in metadata)
+    version, checksum = metadata.get("minigrad.version", ""), metadata.get("minigrad.sha256", "")
+    if version.isascii() and version.isdigit() and int(version[:9]) > VERSION:
+        raise CheckpointError(f"it has format version {version}, and this minigrad reads up to {VERSION}. Upgrade it.")
+    digest = hashlib.sha256(start[:8] + header.replace(_entry(checksum), _entry(_BLANK)))
+    tensors = {}
+    for entry in entries:
+        data = np.fromfile(file, np.uint8, entry.length)
+        if is_ours:
+            digest.update(data.data)
+        tensors[entry.name] = wrap(_decoded(data, entry), CPU)
+    if is_ours and digest.hexdigest() != checksum:
+        raise CheckpointError("it is damaged: its contents do not match its checksum. Use an earlier copy.")
+    return Contents(metadata.get("minigrad.kind"), tensors, metadata)
+
+
+def _what_it_is(start: bytes) -> str:
+    if start.startswith(b"PK\x03\x04") and b".npy" in start:
+        return "it is a NumPy archive. Use model.load_state_dict(np.load(path))."
+    if start.startswith(b"PK\x03\x04") or (start[:1] == b"\x80" and start[1:2] in (b"\2", b"\3", b"\4", b"\5")):
+        return (
+            "it is a pickle, as torch.save writes, and loading one can run any code. If you trust it, convert it "
+            "with PyTorch: safetensors.torch.save_file(torch.load(path, weights_only=True), 'weights.safetensors')."
+        )
+    if start.startswith(b"version https://git-lfs"):
+        return "it is only a Git LFS pointer. Run `git lfs pull` to get the file."
+    return "it is empty or truncated." if len(start) < 10 else "it is not a safetensors file, or its start is damaged."
+
+
+class _Entry(NamedTuple):
+    begin: int
+    length: int
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def _parse_header(header: bytes) -> tuple[dict[str, str], list[_Entry]]:
+    """The metadata, and the tensors in the order in which they fill the rest of the file."""
+    try:
+        table: dict[str, Any] = json.loads(header.decode())
+        metadata = table.pop("__metadata__", None) or {}
+        entries = []
+        for name, info in table.items():
+            (begin, end), shape = info["data_offsets"], tuple(info["shape"])
+            if not all(type(n) is int and 0 <= n < 2**62 for n in (begin, end, *shape)) or len(shape) > 32:
+                raise ValueError(name)
+            entries.append(_Entry(begin, end - begin, name, str(info["dtype"]), shape))
+        if not all(type(value) is str for value in metadata.values()):
+            raise ValueError("metadata")
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise CheckpointError("it is damaged: its header cannot be read.") from None
+    position = 0
+    for entry in sorted(entries):
+        if entry.dtype not in _DTYPES:
+            raise CheckpointError(f"'{entry.name}' has the dtype {entry.dtype}, which minigrad cannot read.")
+        needed = math.prod(entry.shape) * np.dtype(_DTYPES[entry.dtype]).itemsize
+        if (entry.begin, entry.length) != (position, needed) or math.prod(filter(None, entry.shape)) > 2**58:
+            raise CheckpointError(f"it is damaged: the place of '{entry.name}' does not fit its shape.")
+        position += entry.length
+    return metadata, sorted(entries)
+
+
+def _decoded(data: np.ndarray, entry: _Entry) -> np.ndarray:
+    array = data.view(_DTYPES[entry.dtype])
+    if entry.dtype == "BF16":  # the upper half of a float32
+        array = np.left_shift(array, 16, dtype=np.uint32).view(np.float32)
+    elif entry.dtype == "BOOL":
+        array = data != 0
+    native = np.float32 if entry.dtype == "F16" else array.dtype.newbyteorder("=")
+    return array.astype(native, copy=False).reshape(entry.shape)

@@ -1,0 +1,27 @@
+"""A model's weights in a file of their own, keyed as in its `state_dict`."""
+
+from __future__ import annotations
+
+import os
+
+from minigrad.core.errors import CheckpointError, StateMismatchError
+from minigrad.core.loading import UnmatchedKeys, load_values
+from minigrad.core.trees import Model, saved_tensors
+from minigrad.files import tensor_files
+from minigrad.files.atomic import FilePath
+
+MODEL_PREFIX = "model/"  # of the weights inside a checkpoint
+
+
+def save(path: FilePath, model: Model) -> None:
+    tensor_files.write(path, "weights", saved_tensors(model), {})
+
+
+def load(path: FilePath, model: Model, strict: bool) -> UnmatchedKeys:
+    kind, tensors, _ = tensor_files.read(path)
+    prefix = MODEL_PREFIX if kind == "checkpoint" else ""
+    values = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    try:
+        return load_values(saved_tensors(model), values, strict)
+    except StateMismatchError as error:
+        raise CheckpointError(f"Cannot load '{os.fspath(path)}'. {error}") from None

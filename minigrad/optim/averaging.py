@@ -1,0 +1,48 @@
+"""An exponential moving average of a model's weights."""
+
+from __future__ import annotations
+
+import copy
+from typing import Generic, TypeVar
+
+from minigrad.core.errors import StateMismatchError
+from minigrad.core.modes import Tracked, no_grad, refuse_in_jit
+from minigrad.core.trees import Model, named_parameters, paths_by_id, saved_tensors
+from minigrad.optim.validation import FRACTION
+
+M = TypeVar("M", bound=Model)
+
+
+class ExponentialMovingAverage(Tracked, Generic[M]):
+    """Keeps `model`, a frozen copy whose weights follow `average = decay * average + (1 - decay) * weight`.
+
+    It starts at the present weights. Buffers are copied, not averaged. To save it, put `.model` in
+    a checkpoint's dict of models.
+
+    >>> net = nn.Linear(1, 1)
+    >>> _ = net.bias.assign(0)
+    >>> ema = optim.ExponentialMovingAverage(net, decay=0.75)
+    >>> _ = net.bias.assign(1)
+    >>> ema.update(net)
+    >>> ema.model.bias
+    tensor([0.25])
+    """
+
+    def __init__(self, model: M, decay: float = 0.999) -> None:
+        refuse_in_jit("making a moving average", "Make it once, outside the function.")
+        self.decay = FRACTION.check("decay", decay)
+        self.model = copy.deepcopy(model)
+        for _, param in named_parameters(self.model):
+            param.requires_grad = False
+
+    @no_grad()
+    def update(self, model: M) -> None:
+        """Move the average towards the weights of `model`. Call it after each optimizer step."""
+        averages, sources, parameters = saved_tensors(self.model), saved_tensors(model), paths_by_id(self.model)
+        shapes = [{path: tensor.shape for path, tensor in side.items()} for side in (averages, sources)]
+        if odd := sorted({path for path, _ in shapes[0].items() ^ shapes[1].items()}):
+            raise StateMismatchError([f"'{path}' is not as it was when the average was made" for path in odd])
+        for average, path in {tensor: path for path, tensor in averages.items()}.items():  # a tied one counts once
+            source = sources[path].to(average.device)
+            is_averaged = average.id in parameters and average.dtype.kind == "f"
+            average.assign(average + (1 - self.decay) * (source - average) if is_averaged else source)

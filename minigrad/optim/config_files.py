@@ -1,0 +1,144 @@
+"""Configs as versioned JSON, read the way that people save and edit it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Collection
+from typing import Any, Self
+
+from minigrad.files.atomic import FilePath, replacing
+from minigrad.optim.validation import ConfigError, Range, brief, check_whole, suggest
+
+VERSION = 1
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 16
+
+# What people type that JSON does not allow, by the text from the fault on.
+_SLIPS = {
+    r"(,\s*)?[}\]]": "JSON allows no comma before a closing bracket, and no empty value",
+    r"//|/\*|#": "JSON has no comments",
+    r"True|False|None": "Write true, false and null",
+    "['\u2018\u2019\u201c\u201d]": 'Use straight double quotes: "',
+    r"[.+]\d|\.\D": "Write a number as in 0.5 or 1e-3",
+    r"\d": "Write a number as in 0.5, with a point and not a comma",
+    "\u00a0": "That is a non-breaking space",
+}
+
+
+class JsonConfig:
+    """`save`, `load`, `load_binary` and `str`, for a class that converts to and from JSON data."""
+
+    __slots__ = ()
+
+    def _to_json(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def _from_json(cls, data: Any) -> Self:
+        raise NotImplementedError
+
+    @classmethod
+    def _kind(cls) -> str:
+        return cls.__name__
+
+    @classmethod
+    def _class_for(cls, kind: Any, data: dict[str, Any]) -> type[Self]:
+        if kind is not None and cls._kind() not in (kind, f"{kind}Config"):
+            raise ConfigError(
+                f"kind is {brief(kind)}, but {cls._kind()} was asked for. OptimizerConfig.load takes any rule."
+            )
+        return cls
+
+    def __str__(self) -> str:
+        fields = self._to_json()
+        for name, value in fields.items():
+            if name in ("kind", "version"):
+                raise ConfigError(f"Cannot save a field called '{name}', since the file has its own. Rename it.")
+            try:
+                json.dumps(value, allow_nan=False)
+            except (TypeError, ValueError):
+                raise ConfigError(f"Cannot save {self._kind()}.{name}: {brief(value)} is not JSON data.") from None
+        return json.dumps({"kind": self._kind(), "version": VERSION, **fields}, indent=2)
+
+    def save(self, path: FilePath) -> None:
+        """Write the config as JSON, atomically."""
+        text = str(self)
+        with replacing(path) as draft, open(draft, "w", encoding="utf-8") as file:
+            file.write(text + "\n")
+
+    @classmethod
+    def load(cls, path: FilePath) -> Self:
+        """Read a JSON file. Fields that it leaves out take their defaults."""
+        with open(os.path.expanduser(path), "rb") as file:
+            return cls._load(file.read(MAX_BYTES + 1), f"'{os.fspath(path)}'")
+
+    @classmethod
+    def load_binary(cls, data: bytes) -> Self:
+        """As `load`, from a file's bytes."""
+        if not isinstance(data, (bytes, bytearray, memoryview)):
+            raise TypeError(f"load_binary takes bytes, not {type(data).__name__}. Use .encode(), or load(path).")
+        return cls._load(bytes(data[: MAX_BYTES + 1]), "these bytes")
+
+    @classmethod
+    def _load(cls, content: bytes, source: str) -> Self:
+        try:
+            data = _parse(content)
+            version = check_whole("version", data.pop("version", VERSION), Range(1))
+            if version > VERSION:
+                raise ConfigError(f"version is {version}, and this minigrad reads up to {VERSION}. Upgrade it.")
+            kind = data.pop("kind", None)
+            if not isinstance(kind, str | None):
+                raise ConfigError(f"kind must be a string, not {brief(kind)}.")
+            return cls._class_for(kind, data)._from_json(data)
+        except ConfigError as error:
+            raise ConfigError(f"Cannot load a config from {source}: {error}") from None
+
+
+def refuse_unknown_keys(owner: str, data: dict[str, Any], known: Collection[str]) -> None:
+    for key in data:
+        if key in ("lr", "learning_rate"):
+            raise ConfigError(f"{owner} has no field '{key}': the rate is passed to each step. Remove it.")
+        if key not in known:
+            choices = [*known, *(word for word in ("kind", "version") if word[:2] == key[:2].lower())]
+            raise ConfigError(f"{owner} has no field {brief(key)}.{suggest(key, choices)}")
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = {}
+    for key, value in pairs:
+        if key in found:
+            raise ConfigError(f"{brief(key)} is given twice. Keep one.")
+        found[key] = value
+    return found
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    if len(content) > MAX_BYTES:
+        raise ConfigError("it is over 1 MB, which no config is.")
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        raise ConfigError("it is not text in UTF-8 or UTF-16.") from None
+    text = re.sub("\r\n?", "\n", text).lstrip("\ufeff").rstrip("\0\x1a")
+    if not text.strip():
+        raise ConfigError("it is empty. For all the defaults, write {}.")
+    depth = 0
+    for token in re.finditer(r'"(?:[^"\\]|\\.)*+"?|[][{}]', text):  # before the parser, which recurses
+        depth += (token[0] in "[{") - (token[0] in "]}")
+        if depth > MAX_DEPTH:
+            raise ConfigError(f"it is nested more than {MAX_DEPTH} deep, which no config is.")
+    try:
+        # Python refuses to read very long integers; as floats, they fail the range check by name.
+        data = json.loads(
+            text, object_pairs_hook=_without_duplicates, parse_int=lambda n: int(n) if len(n) < 20 else float(n)
+        )
+    except json.JSONDecodeError as error:
+        line = text.split("\n")[error.lineno - 1][max(0, error.colno - 40) : error.colno + 40].strip()
+        slip = next((f" {cure}." for pattern, cure in _SLIPS.items() if re.match(pattern, text[error.pos :])), "")
+        where = f"line {error.lineno}, column {error.colno}"
+        raise ConfigError(f"it is not valid JSON at {where} ({line!r}): {error.msg}.{slip}") from None
+    if not isinstance(data, dict):
+        raise ConfigError(f"it must be one JSON object, in braces, not {brief(data)}.")
+    return data

@@ -1,0 +1,194 @@
+"""L-BFGS, for smooth full-batch problems such as physics-informed nets."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from minigrad.core.device import Array
+from minigrad.core.errors import StateMismatchError
+from minigrad.core.gradients import GradAdaptor
+from minigrad.core.loading import require_version
+from minigrad.core.modes import grad_mode, no_grad, refuse_in_jit
+from minigrad.core.primitive import QUIET
+from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent, wrap
+from minigrad.core.trees import Model, named_parameters, paths_by_id
+from minigrad.optim.adaptor import match_gradients
+from minigrad.optim.clipping import NonFiniteGradientError
+from minigrad.optim.line_search import Trial, strong_wolfe
+from minigrad.optim.validation import NOT_NEGATIVE, POSITIVE, Range, check_whole
+
+_PROBES_PER_SEARCH = 25
+
+
+class LBFGS:
+    """Limited-memory BFGS (Liu and Nocedal, 1989) with a strong-Wolfe line search.
+
+    It remembers the last `history_size` moves s and changes of gradient y, builds from them an
+    estimate H of the inverse Hessian with H y = s, and searches along -H g, trying `lr` first.
+
+    >>> x = mg.tensor([-1.2, 1.0], "float64", requires_grad=True)
+    >>> _ = optim.LBFGS([x], max_iter=100).step(lambda: (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2)
+    >>> x.numpy().round(3)
+    array([1., 1.])
+    """
+
+    def __init__(
+        self,
+        params: Model,
+        lr: float = 1.0,
+        max_iter: int = 20,
+        history_size: int = 100,
+        *,
+        tolerance_grad: float = 1e-7,
+        tolerance_change: float = 1e-9,
+    ) -> None:
+        self._model = list(params) if isinstance(params, Iterator) else params
+        if not named_parameters(self._model):
+            raise ValueError("The optimizer got no parameters. Pass the module, or a list of its parameters.")
+        self.lr, self.max_iter = POSITIVE.check("lr", lr), check_whole("max_iter", max_iter, Range(1))
+        self.history_size = check_whole("history_size", history_size, Range(1))
+        self.tolerance_grad = NOT_NEGATIVE.check("tolerance_grad", tolerance_grad)
+        self.tolerance_change = NOT_NEGATIVE.check("tolerance_change", tolerance_change)
+        self._params: list[Tensor] = []  # those that the history is about, in its order
+        self._history: list[tuple[Array, Array]] = []  # (s, y), as flat doubles
+
+    def step(self, closure: Callable[[], Tensor]) -> Tensor:
+        """Run up to `max_iter` iterations on the loss that `closure` returns, and return the first loss.
+
+        The closure does not call `backward`. A jitted one does, and returns `(loss, gradients)`.
+        If it raises, the parameters go back to where this call found them.
+        """
+        refuse_in_jit("LBFGS, whose path depends on the loss", "Jit a closure that returns (loss, loss.backward()).")
+        if not callable(closure):
+            raise TypeError("LBFGS.step takes a function that computes the loss: opt.step(lambda: loss_of(model)).")
+        params = [param for _, param in named_parameters(self._model) if param.requires_grad]
+        same = {param.id for param in params} == {param.id for param in self._params}
+        problem = _Problem(self._params if same else params, closure)
+        history = list(self._history) if same else []
+        loss, grad = problem.evaluate()
+        start = problem.position()
+        try:
+            QUIET.copy().run(self._iterate, problem, history, loss.item(), grad)
+        except BaseException:
+            problem.move_to(start)
+            raise
+        self._params, self._history = problem.params, history
+        return loss
+
+    def _iterate(self, problem: _Problem, history: list[tuple[Array, Array]], loss: float, grad: Array) -> None:
+        if not math.isfinite(loss + float(grad.sum())):
+            raise NonFiniteGradientError(f"LBFGS cannot start where the loss ({loss}) or its gradient is not finite.")
+        for _ in range(self.max_iter):
+            if abs(grad).max() <= self.tolerance_grad:
+                return
+            here, direction = problem.position(), _direction(history, grad)
+            origin, reach = Trial(0.0, loss, float(grad @ direction), grad), float(abs(direction).max())
+            # With no history the direction has no scale yet, so the first try is short.
+            distance = self.lr if history else self.lr * min(1, 1 / float(abs(grad).sum()))
+            found = origin
+            if origin.slope < 0:
+                probe = problem.along(here, direction)
+                found = strong_wolfe(probe, origin, distance, self.tolerance_change / reach, _PROBES_PER_SEARCH)
+            problem.move_to(here + found.distance * direction if found.distance else here)
+            if not found.distance:
+                if not history:
+                    return
+                history.clear()  # it no longer describes this loss; try straight downhill
+                continue
+            s, y = problem.position() - here, found.grad - grad
+            if y @ s > 1e-10 * math.sqrt((y @ y) * (s @ s)):  # else H would stop being positive definite
+                history[:] = [*history, (s, y)][-self.history_size :]
+            if found.distance * reach <= self.tolerance_change or loss - found.loss < self.tolerance_change * abs(loss):
+                return
+            loss, grad = found.loss, found.grad
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the history."""
+        return copy.deepcopy(self._export(None))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._prepare_load(None, state)()
+
+    def _export(self, model: Model | None) -> dict[str, Any]:
+        paths = paths_by_id(self._model if model is None else model)
+        if any(param.id not in paths for param in self._params):
+            raise ValueError("This optimizer has parameters that are not in this model. Pass its own.")
+        layout = [[paths[param.id][0], list(param.shape)] for param in self._params]
+        pairs = [[wrap(vector, self._params[0].device) for vector in pair] for pair in self._history]
+        return {"version": 1, "layout": layout, "history": pairs}
+
+    def _prepare_load(self, model: Model | None, state: Mapping[str, Any]) -> Callable[[], None]:
+        require_version(state, "LBFGS", ["layout", "history"])
+        model = self._model if model is None else model
+        paths = paths_by_id(model)
+        known = {path: param for _, param in named_parameters(model) for path in paths[param.id]}
+        if odd := [
+            (path, shape) for path, shape in state["layout"] if path not in known or [*known[path].shape] != shape
+        ]:
+            raise StateMismatchError([f"LBFGS has state for a '{path}' of shape {tuple(shape)}" for path, shape in odd])
+        params = [known[path] for path, _ in state["layout"]]
+        history = [tuple(Tensor(v, "float64", params[0].device)._data for v in pair) for pair in state["history"]]
+
+        def commit() -> None:
+            self._params, self._history = params, history[-self.history_size :]
+
+        return commit
+
+    zero_grad = absent(GRADIENTS_ARE_VALUES)
+
+
+def _direction(history: list[tuple[Array, Array]], grad: Array) -> Array:
+    """-H g, by the two-loop recursion."""
+    direction, shares = -grad, []
+    for s, y in reversed(history):
+        shares.append((s @ direction) / (y @ s))
+        direction -= shares[-1] * y
+    if history:
+        s, y = history[-1]
+        direction *= (y @ s) / (y @ y)
+    for (s, y), share in zip(history, reversed(shares)):
+        direction += (share - (y @ direction) / (y @ s)) * s
+    return direction
+
+
+class _Problem:
+    """The closure as a function of one flat vector of doubles."""
+
+    def __init__(self, params: list[Tensor], closure: Callable[[], Any]) -> None:
+        self.params, self._closure = params, closure
+
+    @no_grad()
+    def _flat(self, tensors: list[Tensor]) -> Array:
+        device = self.params[0].device
+        return device.xp.concatenate([tensor.to(device)._data.ravel() for tensor in tensors], dtype="float64")
+
+    def position(self) -> Array:
+        return self._flat(self.params)
+
+    def move_to(self, position: Array) -> None:
+        end = 0
+        for param in self.params:
+            part = position[end : (end := end + param.size)].reshape(param.shape)
+            param.assign(wrap(part, self.params[0].device).to(param.device))
+
+    def evaluate(self) -> tuple[Tensor, Array]:
+        with grad_mode(True):
+            result = self._closure()
+        loss, grads = result if isinstance(result, tuple) else (result, None)
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"The closure must return the loss as a tensor, not {type(loss).__name__}.")
+        _, found = match_gradients(self.params, GradAdaptor(loss.backward() if grads is None else grads))
+        with no_grad():
+            parts = [found[str(i)] if str(i) in found else param * 0 for i, param in enumerate(self.params)]
+        return loss.detach(), self._flat(parts)
+
+    def along(self, start: Array, direction: Array) -> Callable[[float], Trial]:
+        def probe(distance: float) -> Trial:
+            self.move_to(start + distance * direction)
+            loss, grad = self.evaluate()
+            return Trial(distance, loss.item(), float(grad @ direction), grad)
+
+        return probe

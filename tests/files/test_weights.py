@@ -1,0 +1,109 @@
+import os
+import stat
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import minigrad as mg
+from minigrad import nn
+from tests.helpers import assert_same, peer
+
+
+def build(nn):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
+    model[2].weight = model[0].weight
+    return model
+
+
+def test_pytorch_reads_our_file(tmp_path):
+    torch, ours = peer("torch"), build(nn)
+    from safetensors.torch import load_file
+
+    ours.save_weights(tmp_path / "w")
+    theirs = build(torch.nn)
+    theirs.load_state_dict(load_file(tmp_path / "w"))
+    for path, value in theirs.state_dict().items():
+        assert_same(ours.state_dict()[path], value)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
+def test_we_read_pytorchs_file_which_stores_a_tied_weight_once(tmp_path, dtype):
+    torch, ours = peer("torch"), build(nn)
+    from safetensors.torch import save_model
+
+    theirs = build(torch.nn).to(getattr(torch, dtype))
+    save_model(theirs, tmp_path / "w")
+    assert ours.load_weights(tmp_path / "w") == ([], [])
+    for path, value in theirs.state_dict().items():
+        assert_same(ours.state_dict()[path], value.float())
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_is_refused_with_the_way_to_convert_it(tmp_path, zipped):
+    torch = peer("torch")
+    torch.save(build(torch.nn).state_dict(), tmp_path / "w.pt", _use_new_zipfile_serialization=zipped)
+    for load in (build(nn).load_weights, mg.load_checkpoint):
+        with pytest.raises(mg.CheckpointError, match="w.pt.*pickle.*save_file"):
+            load(tmp_path / "w.pt")
+
+
+def test_odd_tensors_survive(tmp_path):
+    def make(scale):
+        model = nn.Module()
+        for i, array in enumerate([np.float64(2), np.ones((0, 3)), np.uint8([1, 2]), np.arange(6).reshape(2, 3).T]):
+            model.register_buffer(f"é {i}", array * scale)
+        model.register_buffer("flags", [bool(scale), False])
+        return model
+
+    make(1).save_weights(tmp_path / "w")
+    loaded = make(0)
+    loaded.load_weights(tmp_path / "w")
+    for path, value in make(1).state_dict().items():
+        assert_same(loaded.state_dict()[path], value)
+        assert_same(load_file(tmp_path / "w")[path], value)
+
+
+def test_weights_load_from_a_checkpoint_and_into_another_dtype(tmp_path):
+    model, wide = build(nn), build(nn).astype("float64")
+    mg.save_checkpoint(tmp_path / "run", model=model)
+    wide.load_weights(tmp_path / "run")
+    assert_same(wide[0].weight, model[0].weight.astype("float64"))
+
+
+def test_every_mismatch_is_listed_and_nothing_changes(tmp_path):
+    model = build(nn)
+    before = model[0].weight.numpy()
+    save_file({"0.weight": np.ones((3, 3)), "2.weight": np.zeros((3, 3)), "0.bias": np.ones(4)}, tmp_path / "w")
+    with pytest.raises(mg.CheckpointError, match=r"(?s)'2.bias' is missing.*'0.bias' has shape \(4,\).*tied"):
+        model.load_weights(tmp_path / "w")
+    assert_same(model[0].weight, before)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "empty"),
+        (b"<!DOCTYPE html><html>", "not a safetensors file"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b'{"w":{"dtype":"F32","shape":[1000000000000],"data_offsets":[0,4000000000000]}}', "truncated"),
+        (b'{"w":{"dtype":"F8_E4M3","shape":[0],"data_offsets":[0,0]}}', "F8_E4M3"),
+        (b'{"w":' + b"[" * 100_000, "header cannot be read"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_files_are_refused(tmp_path, content, message):
+    (tmp_path / "w").write_bytes(len(content).to_bytes(8, "little") * content.startswith(b"{") + content)
+    with pytest.raises(mg.CheckpointError, match=message):
+        build(nn).load_weights(tmp_path / "w")
+
+
+def test_saving_keeps_links_and_permissions_and_names_a_missing_folder(tmp_path):
+    (tmp_path / "real").touch()
+    (tmp_path / "real").chmod(0o640)
+    (tmp_path / "link").symlink_to("real")
+    build(nn).save_weights(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink()
+    assert stat.S_IMODE(os.stat(tmp_path / "real").st_mode) == 0o640
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        build(nn).save_weights(tmp_path / "nowhere" / "w")
