@@ -1,0 +1,93 @@
+"""Draw each rule's path down a curved valley, and its loss curve on the digits. Needs matplotlib."""
+
+import argparse
+
+import numpy as np
+from tqdm import tqdm
+
+import minigrad as mg
+from minigrad import nn, optim
+from minigrad.nn import functional as F
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+parser.add_argument("--steps", type=int, default=300, help="steps in the valley")
+parser.add_argument("--epochs", type=int, default=20, help="passes over the digits")
+parser.add_argument("--seed", type=int, default=0, help="for the weights and the shuffling")
+parser.add_argument("--out", default="optimizers.png", help="where the picture goes")
+args = parser.parse_args()
+try:
+    from matplotlib.figure import Figure
+except ImportError:
+    raise SystemExit("This example draws with matplotlib. In the clone, run: pip install '.[plot]'") from None
+
+# A rule, its rate in the valley and its rate on the digits. The rates are plausible, not tuned: this is no ranking.
+RULES: dict[str, tuple[optim.OptimizerConfig, float, float]] = {
+    "SGD": (optim.SGDConfig(), 0.008, 0.3),
+    "SGD, Nesterov": (optim.SGDConfig(momentum=0.9, nesterov=True), 0.003, 0.1),
+    "Adagrad": (optim.AdagradConfig(), 0.5, 0.05),
+    "Adadelta": (optim.AdadeltaConfig(), 2.0, 2.0),
+    "RMSProp": (optim.RMSPropConfig(), 0.004, 5e-4),
+    "Adam": (optim.AdamConfig(), 0.1, 0.01),
+    "AdamW": (optim.AdamWConfig(weight_decay=0.1), 0.1, 0.01),
+    "Adamax": (optim.AdamaxConfig(), 0.2, 0.02),
+    "NAdam": (optim.NAdamConfig(), 0.1, 0.01),
+    "RAdam": (optim.RAdamConfig(beta2=0.99), 0.03, 0.03),
+    "Lion": (optim.LionConfig(), 0.02, 0.002),
+    "Adan": (optim.AdanConfig(), 0.1, 0.02),
+    "Muon": (optim.MuonConfig(), 0.03, 0.03),
+}
+(x_train, y_train), _ = mg.data.digits()
+
+
+def valley(x: mg.Tensor, y: mg.Tensor) -> mg.Tensor:
+    """A gentle form of Rosenbrock's function. Its minimum is at (1, 1)."""
+    return (1 - x) ** 2 + 10 * (y - x * x) ** 2
+
+
+def path_down_the_valley(config: optim.OptimizerConfig, lr: float) -> np.ndarray:
+    point, opt = mg.tensor([[-1.2, 1.8]], requires_grad=True), config.init()  # a matrix, for Muon's sake
+    path = [point.numpy()[0]]
+    for _ in range(args.steps):
+        opt.step(lr, [point], valley(point[0, 0], point[0, 1]).backward())
+        path.append(point.numpy()[0])
+    return np.array(path)
+
+
+def losses_on_the_digits(config: optim.OptimizerConfig, lr: float) -> list[float]:
+    mg.seed(args.seed)
+    model, opt = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)), config.init()
+    if isinstance(config, optim.MuonConfig):
+        opt.add_group("*.bias", optim.AdamWConfig(), lr_scale=0.1)
+    loader = mg.data.DataLoader(x_train, y_train, batch_size=64, shuffle=True)
+    losses = [F.cross_entropy(model(x_train), y_train).item()]
+    for _ in range(args.epochs):
+        for x, y in loader:
+            opt.step(lr, model, F.cross_entropy(model(x), y).backward())
+        losses.append(F.cross_entropy(model(x_train), y_train).item())
+    return losses
+
+
+figure = Figure(figsize=(15, 7.5), layout="constrained")
+grid = figure.add_gridspec(1, 2, width_ratios=[3, 2])
+left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
+left.suptitle(f"{args.steps} steps down a valley, from the circle towards the star")
+maps, curves = left.subplots(3, 5, sharex=True, sharey=True).ravel(), right.subplots()
+xs, ys = np.meshgrid(np.linspace(-1.7, 1.7, 150), np.linspace(-0.5, 2.1, 150))
+heights = valley(mg.tensor(xs), mg.tensor(ys)).numpy()
+
+report = []
+for i, (name, (config, valley_lr, digits_lr)) in enumerate(tqdm(RULES.items(), unit="rule")):
+    path, losses = path_down_the_valley(config, valley_lr), losses_on_the_digits(config, digits_lr)
+    maps[i].contour(xs, ys, heights, np.geomspace(0.1, 100, 8), colors="0.85", linewidths=0.7)
+    maps[i].plot(*path.T, color=f"C{i}", marker="o", markevery=[0], linewidth=1.3)
+    maps[i].plot(1, 1, "k*")
+    maps[i].set(title=name, xlim=(-1.7, 1.7), ylim=(-0.5, 2.1), xticks=[], yticks=[])
+    curves.semilogy(losses, color=f"C{i}", linestyle="-" if i < 10 else "--", label=name)
+    report.append(f"{name:14} ends {np.hypot(*(path[-1] - 1)):.3f} from the minimum; digits loss {losses[-1]:.4f}")
+for unused in maps[len(RULES) :]:
+    unused.set_axis_off()
+curves.set(title="Training loss on the digits", xlabel="epoch", ylabel="cross-entropy")
+curves.locator_params(axis="x", integer=True)
+curves.legend(ncols=2, loc="lower left")
+figure.savefig(args.out, dpi=90)
+print(*report, f"Saved {args.out}", sep="\n")
