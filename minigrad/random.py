@@ -17,7 +17,7 @@ from typing import Any
 from minigrad.core.device import Array, Device, DeviceLike
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype, float32, float64, int64
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.modes import no_grad
+from minigrad.core.modes import mode, no_grad
 from minigrad.core.operands import TensorLike, as_tensor, device_of
 from minigrad.core.ops import functions, logic, reductions, views
 from minigrad.core.ops.axes import ShapeLike, as_shape, one_axis, takes_axis
@@ -99,10 +99,13 @@ def seed(n: int) -> None:
 
 
 def _bits(shape: tuple[int, ...], device: Device) -> Tensor:
+    shape = (*(batch.size for batch in mode.batches), *shape)  # under vmap, each example gets its own numbers
     with _lock:
         state = _state.to(device)
         bits = apply(RANDOM_BITS, state, apply(POSITIONS, views.broadcast_to(state, shape)))
         _state.assign(_state + math.prod(shape) * _GAMMA % 2**64)
+    for batch in mode.batches:
+        bits = batch.wrap(bits)
     return bits
 
 

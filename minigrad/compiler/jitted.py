@@ -47,7 +47,8 @@ class Jitted(Generic[P, R]):
         self._lock = threading.RLock()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if mode.recorder is not None:  # inside another jitted function, which records this one too
+        # An enclosing jit records this function too, and an enclosing transform needs its ops one by one.
+        if mode.recorder is not None or mode.transforms:
             return self.__wrapped__(*args, **kwargs)
         leaves: list[Any] = []
         recording = self._find(args, kwargs, leaves)

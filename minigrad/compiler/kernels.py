@@ -1,4 +1,4 @@
-"""C for the ops that have a kernel to themselves: products, gathers, scatters, joins and checks."""
+"""C for the ops that have a kernel to themselves: products, gathers, scatters, joins, scans and checks."""
 
 from __future__ import annotations
 
@@ -99,7 +99,8 @@ def _gather(op: Op) -> list[Kernel]:
 def _scatter(op: Op) -> list[Kernel]:
     out = op.output.buffer
     if op.primitive is not OVERWRITE:
-        return [_zero(out), _indexed("scatter", op.output, op.inputs[1:], op.inputs[0], "{table} += {rows};", out)]
+        statement = "{table} += {rows};" if op.attrs["add"] else "{table} = {rows};"
+        return [_zero(out), _indexed("scatter", op.output, op.inputs[1:], op.inputs[0], statement, out)]
     (old, values, *indices), into = op.inputs, op.attrs["into"]
     return [
         _move(old, out, op.output.layout, "="),
@@ -107,6 +108,17 @@ def _scatter(op: Op) -> list[Kernel]:
         if indices
         else _move(values, out, into, "="),
     ]
+
+
+def _scan(op: Op) -> list[Kernel]:
+    (x,), out, axis = op.inputs, op.output, op.attrs["axis"]
+    kernel = Kernel("scan", f"{op.primitive.name} along axis {axis} of {x.shape}", [out.buffer])
+    if out.buffer.size and op.primitive.kernel:
+        target, index = kernel.pointer(out.buffer), subscript(out.layout.strides)
+        running = op.primitive.kernel.format(f"{target}[{index} - {out.layout.strides[axis]}]", "x")
+        element = f"const {c_type(x.dtype)} x = {kernel.read(x, subscript(x.layout.strides))};"
+        kernel.body = nest(x.shape, [element, f"{target}[{index}] = i{axis} ? {running} : x;"])
+    return [kernel]
 
 
 def _check(op: Op) -> list[Kernel]:
@@ -128,4 +140,10 @@ def _check(op: Op) -> list[Kernel]:
     return [kernel]
 
 
-_OTHERS = {Family.JOIN: _join, Family.GATHER: _gather, Family.SCATTER: _scatter, Family.CHECK: _check}
+_OTHERS = {
+    Family.JOIN: _join,
+    Family.GATHER: _gather,
+    Family.SCATTER: _scatter,
+    Family.SCAN: _scan,
+    Family.CHECK: _check,
+}

@@ -89,7 +89,7 @@ def _identity(op: Op) -> str:
     low, high = (0, 1) if dtype.kind == "b" else (-math.inf, math.inf)
     if dtype.kind in "iu":
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    return literal({"sum": 0, "max": low, "min": high}[op.primitive.name], dtype)
+    return literal({"sum": 0, "prod": 1, "max": low, "min": high}[op.primitive.name], dtype)
 
 
 def _fold(op: Op, target: str, term: str) -> str:

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from minigrad.compiler.graph import Buffer, Layout, Value
 from minigrad.core.errors import JitError
+from minigrad.core.modes import NoValues
 
 
 @dataclass(eq=False, slots=True)
@@ -19,7 +20,7 @@ class Memory:
     writes: int = 0
 
 
-class Placeholder:
+class Placeholder(NoValues):
     __slots__ = ("dtype", "layout", "memory", "ndim", "shape", "size")
 
     def __init__(self, memory: Memory, layout: Layout) -> None:
@@ -30,16 +31,8 @@ class Placeholder:
     def value(self) -> Value:
         return Value(self.memory.current, self.layout)
 
-    def escaped(self, *args: object, **kwargs: object) -> NoReturn:
+    def refuse(self) -> NoReturn:
         raise JitError(
             "This tensor was made while mg.jit recorded a function, and has no values outside it. "
             "Return it from the function, or copy it into an existing tensor with .assign()."
         )
-
-    # Whatever array code does with one first, it ends in the message above.
-    __array__ = __array_ufunc__ = __array_function__ = __getitem__ = __setitem__ = __matmul__ = escaped
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        self.escaped()

@@ -12,7 +12,7 @@ from minigrad.compiler.placeholder import Memory, Placeholder
 from minigrad.compiler.shapes import output_type, view_layout
 from minigrad.core.device import Array
 from minigrad.core.dtypes import DType, as_dtype, float64
-from minigrad.core.modes import no_grad, recording
+from minigrad.core.modes import NoValues, no_grad, recording
 from minigrad.core.ops.copies import COPY
 from minigrad.core.primitive import Family, Primitive
 from minigrad.core.tensors import Tensor, tick
@@ -92,8 +92,8 @@ class GraphRecorder:
 
     def _placeholder(self, tensor: Tensor) -> Placeholder:
         data = tensor._data
-        if isinstance(data, Placeholder):
-            return data if data.memory.recorder is self else data.escaped()
+        if isinstance(data, NoValues):
+            return data if isinstance(data, Placeholder) and data.memory.recorder is self else data.refuse()
         known = self._arguments.get(tensor) or self.state.get(tensor)
         if known is None:
             root = root_array(data)  # views that were taken before the call share one Memory too
@@ -122,7 +122,7 @@ class GraphRecorder:
 
     def _emit(self, primitive: Primitive, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value:
         op = Op(primitive, tuple(inputs), attrs, inputs[0])
-        if primitive.family is Family.OPAQUE:
+        if primitive.family in (Family.OPAQUE, Family.MATRIX):
             sample = self._evaluate(op)
             op.output = Value.new(Kind.TEMPORARY, sample.shape, sample.dtype)
             self._samples[op.output.buffer] = sample

@@ -49,7 +49,7 @@ def output_type(primitive: Primitive, inputs: Sequence[Value], attrs: dict[str, 
         case Family.CONTRACTION:
             a, b = first.shape, inputs[1].shape
             shape = (*np.broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1])
-        case Family.CHECK:
+        case Family.CHECK | Family.SCAN:
             shape = first.shape
         case _:
             raise AssertionError(f"{primitive.family} has no shape rule")

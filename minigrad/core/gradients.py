@@ -59,7 +59,7 @@ class Gradients(Mapping["Key", "Tensor"]):
         return len(self._grads)
 
     def __repr__(self) -> str:
-        shapes = ", ".join(f"{key}: shape {grad.shape}" for key, grad in self._grads.items())
+        shapes = ", ".join(f"{key}: shape {getattr(grad, 'shape', '?')}" for key, grad in self._grads.items())
         return f"{type(self).__name__}({{{shapes}}})"
 
 

@@ -19,15 +19,15 @@ if TYPE_CHECKING:
 COUNTERPARTS: dict[Any, Callable[..., Any]] = {}
 
 # These give no floats, so there is no gradient to lose.
-_QUESTIONS = {np.allclose, np.isclose, np.array_equal, np.count_nonzero, np.nonzero, np.isinf}
+_QUESTIONS = {np.allclose, np.isclose, np.array_equal, np.count_nonzero, np.nonzero}
 _METADATA = {np.shape, np.ndim, np.size}
 
 
-def stand_in_for_numpy(ops: dict[str, Any]) -> None:
+def stand_in_for_numpy(ops: dict[str, Any], namespace: Any = np) -> None:
     """Send each NumPy function to the op of the same name."""
     for name, op in ops.items():
-        if inspect.isfunction(op) and name in vars(np):
-            COUNTERPARTS[getattr(np, name)] = op
+        if inspect.isfunction(op) and name in vars(namespace):
+            COUNTERPARTS[getattr(namespace, name)] = op
 
 
 def is_numeric(value: object) -> bool:
@@ -44,6 +44,17 @@ def to_array(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> np.
             "(mg.stack for a list of tensors), or .numpy() if you want just the values."
         )
     return array if dtype is None else array.astype(dtype, copy=False)
+
+
+def to_dlpack(tensor: Tensor, *, copy: bool | None = None, **options: Any) -> Any:
+    """A copy, for `np.from_dlpack`, `torch.from_dlpack` and the like."""
+    if copy is False:
+        raise BufferError("A tensor never shares its memory. Leave out copy=False.")
+    return to_array(tensor).__dlpack__(**options)
+
+
+def dlpack_device(tensor: Tensor) -> tuple[int, int]:
+    return 1, 0  # DLPack's name for host memory
 
 
 def call_ufunc(tensor: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, TypeVar
 
-from minigrad.core.errors import JitError, user_line
+from minigrad.core.errors import JitError, TapeError, user_line
 
 if TYPE_CHECKING:
     import numpy as np
@@ -49,30 +50,46 @@ class Recorder(Protocol):
         """Note that the recording depends on this attribute of `tensor`, such as its id."""
 
 
+class Batch(Protocol):
+    """One running `vmap`. A tensor that it maps over has an example's shape, and holds the whole batch."""
+
+    size: int
+
+    def wrap(self, stacked: Tensor) -> Tensor:
+        """The mapped tensor whose examples are the rows of `stacked`."""
+
+    def apply(self, primitive: Primitive, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Array | None:
+        """Run an op on all the examples; or return `None`, if it maps over none of the inputs."""
+
+
 class _Mode(threading.local):
     grad: bool = True
     recorder: Recorder | None = None
+    transforms: int = 0  # how many of grad, vjp and vmap are running
+    batches: tuple[Batch, ...] = ()  # one for each running vmap, the outermost first
+    undo_log: list[tuple[Tensor, Array]] | None = None  # if set, gets each written tensor and its old values
 
 
 mode = _Mode()
 
 
 @contextmanager
-def grad_mode(enabled: bool) -> Iterator[None]:
-    before, mode.grad = mode.grad, enabled
+def using(**settings: Any) -> Iterator[None]:
+    """Change this thread's modes for the length of a block."""
+    before = {name: getattr(mode, name) for name in settings}
+    mode.__dict__.update(settings)
     try:
         yield
     finally:
-        mode.grad = before
+        mode.__dict__.update(before)
 
 
-@contextmanager
-def recording(recorder: Recorder | None) -> Iterator[None]:
-    before, mode.recorder = mode.recorder, recorder
-    try:
-        yield
-    finally:
-        mode.recorder = before
+def grad_mode(enabled: bool) -> AbstractContextManager[None]:
+    return using(grad=enabled)
+
+
+def recording(recorder: Recorder | None) -> AbstractContextManager[None]:
+    return using(recorder=recorder)
 
 
 class no_grad:
@@ -107,6 +124,41 @@ class no_grad:
 def refuse_in_jit(action: str, cure: str) -> None:
     if mode.recorder is not None:
         raise JitError(f"{user_line()}: mg.jit cannot record {action}. {cure}")
+
+
+class NoValues:
+    """Stands where a tensor's array would. Whatever array code does with it first, it ends in `refuse`."""
+
+    __slots__ = ()
+
+    def refuse(self) -> NoReturn:
+        raise NotImplementedError
+
+    def _used(self, *args: object, **kwargs: object) -> NoReturn:
+        self.refuse()
+
+    __array__ = __array_ufunc__ = __array_function__ = __getitem__ = __setitem__ = __matmul__ = _used
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.refuse()
+
+
+class Batched(NoValues):
+    """What a tensor holds while `vmap` maps over it."""
+
+    def __init__(self, batch: Batch, stacked: Tensor) -> None:
+        self.batch, self.stacked = batch, stacked
+        self.shape, self.ndim, self.dtype = stacked.shape[1:], stacked.ndim - 1, stacked.dtype
+        self.size = math.prod(self.shape)
+
+    def refuse(self) -> NoReturn:
+        raise TapeError(
+            "This tensor stands for every example of an mg.vmap, so it has no single value to read, to branch on "
+            "or to store. Return it from the function; choose with mg.where, and set with x.at[i].set(v). "
+            "Batch norm needs eval() here."
+        )
 
 
 class Pending:

@@ -27,11 +27,13 @@ class Family(enum.Enum):
 
     ELEMENTWISE = enum.auto()  # inputs broadcast, and each output element stands alone
     REDUCTION = enum.auto()  # the axes in `axis` are folded away
+    SCAN = enum.auto()  # a running total along `axis`
     VIEW = enum.auto()  # the same memory, read another way
     GATHER = enum.auto()  # reads at places that integer tensors give
     SCATTER = enum.auto()  # writes at such places
     JOIN = enum.auto()  # each input fills one slice of the output
     CONTRACTION = enum.auto()  # a matrix product
+    MATRIX = enum.auto()  # a factorisation of the last two axes
     CHECK = enum.auto()  # passes its input on, or raises
     FUSED = enum.auto()  # short for other primitives, which `expand` spells out
     OPAQUE = enum.auto()  # nothing is known but its forward
@@ -102,13 +104,17 @@ def apply(primitive: Primitive, *inputs: Tensor, **attrs: Any) -> Tensor:
         needs.append(x._requires_grad)
 
     is_view = primitive.family is Family.VIEW
-    if mode.recorder is None:
+    data = None
+    for batch in mode.batches[::-1]:  # the innermost vmap that maps over an input runs the op
+        if (data := batch.apply(primitive, inputs, attrs)) is not None:
+            break
+    if data is None and mode.recorder is not None:
+        data = mode.recorder.apply(primitive, inputs, attrs)
+    elif data is None:
         xp = device.xp
         data = QUIET.copy().run(primitive.forward, xp, *arrays, **attrs)
         if not is_view:
             data = xp.asarray(data, order="C")  # one layout, so views alias the same way in every mode
-    else:
-        data = mode.recorder.apply(primitive, inputs, attrs)
 
     out = tensors.wrap(data, device)
     if is_view:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import TYPE_CHECKING, Any
 
 from minigrad.core import tensors
@@ -42,12 +42,17 @@ class _Total:
         return sum(parts[1:], parts[0])
 
 
-def backward(
-    root: Tensor, seed: TensorLike | None, keep: Iterable[Tensor], retain_graph: bool, create_graph: bool
-) -> Gradients:
-    """See `Tensor.backward`."""
-    kept = {tensor._node for tensor in keep}
-    found: dict[int, Tensor] = {}
+def sweep(
+    seeds: Iterable[tuple[Tensor, Tensor]],
+    keep: Container[Node | None] = (),
+    within: Container[Node | Tensor] | None = None,
+    free: bool = False,
+) -> dict[Node | Tensor, Tensor]:
+    """From `(tensor, its gradient)` pairs, the gradients of the leaves and of the nodes in `keep`.
+
+    If `within` is given, only those nodes and leaves are visited.
+    """
+    found: dict[Node | Tensor, Tensor] = {}
     totals: dict[Node | Tensor, _Total] = {}  # keyed by identity; ids only label the results
     waiting: list[tuple[int, Node]] = []
 
@@ -60,30 +65,71 @@ def backward(
                 heapq.heappush(waiting, (-node.id, node))
         total.add(grad, tensor)
 
-    with grad_mode(create_graph):
-        send(_first_gradient(root, seed), root)
-        # An op's users are all newer than it is, so the newest waiting node has its whole gradient.
-        while waiting:
-            _, node = heapq.heappop(waiting)
-            grad = totals.pop(node).finish()
-            if node in kept:
-                found[node.id] = grad
-            inputs = _saved_inputs(node)
-            for tensor, needed, part in zip(inputs, node.needs, _pull_back(node, grad, inputs)):
+    for tensor, seed in seeds:
+        send(seed, tensor)
+    # An op's users are all newer than it is, so the newest waiting node has its whole gradient.
+    while waiting:
+        _, node = heapq.heappop(waiting)
+        total = totals.pop(node)
+        inputs, needs = _saved_inputs(node), node.needs
+        if within is not None:
+            needs = [needed and (x._node or x) in within for x, needed in zip(inputs, needs)]
+        if total.dense is None and node not in keep and (pieces := indexing.pieces_before(node, total.pieces)):
+            for piece in pieces:  # they stay small on their way through a view
+                send(piece, inputs[0])
+        else:
+            grad = total.finish()
+            if node in keep:
+                found[node] = grad
+            for tensor, needed, part in zip(inputs, needs, _pull_back(node, needs, grad, inputs)):
                 if needed and part is not None:
                     send(part, tensor)
-            if not (retain_graph or create_graph):
-                node.inputs, node.output, node.attrs = None, None, {}
+        if free:
+            node.inputs, node.output, node.attrs = None, None, {}
+    return found | {leaf: total.finish() for leaf, total in totals.items()}
 
-        for leaf, total in totals.items():
-            assert not isinstance(leaf, Node)
-            if leaf.id in found:
+
+def backward(
+    root: Tensor, seed: TensorLike | None, keep: Iterable[Tensor], retain_graph: bool, create_graph: bool
+) -> Gradients:
+    """See `Tensor.backward`."""
+    grads: dict[int, Tensor] = {}
+    with grad_mode(create_graph):
+        seeds, kept = [(root, _first_gradient(root, seed))], {tensor._node for tensor in keep}
+        for source, grad in sweep(seeds, kept, free=not (retain_graph or create_graph)).items():
+            if isinstance(source, Node):
+                grads[source.id] = grad
+            elif source.id in grads:
                 raise TapeError(
-                    f"This backward pass reached two tensors with one id: {leaf._describe()} and its fork. "
+                    f"This backward pass reached two tensors with one id: {source._describe()} and its fork. "
                     "Call backward once per replica, and join the results in a MultiGradientsParams."
                 )
-            found[leaf.id] = copies.to(copies.cast(total.finish(), leaf.dtype), leaf.device)
-        return Gradients(_separated(found))
+            else:
+                grads[source.id] = copies.to(copies.cast(grad, source.dtype), source.device)
+        return Gradients(_separated(grads))
+
+
+def between(inputs: list[Tensor], outputs: list[Any]) -> tuple[set[Node | Tensor], bool]:
+    """The part of the tape between the inputs and the outputs, and whether they need any other gradient."""
+    within: set[Node | Tensor] = {x._node or x for x in inputs}
+    oldest = min((x.id for x in inputs), default=0)
+    reads_outside = any(x._node for x in inputs)
+    nodes: set[Node] = set()
+    pending = [out for out in outputs if isinstance(out, tensors.Tensor) and out._requires_grad]
+    while pending:
+        tensor = pending.pop()
+        node = tensor._node
+        if (node or tensor) in within or node in nodes:
+            continue
+        if node is None or node.id < oldest:
+            reads_outside = True
+            continue
+        nodes.add(node)
+        pending += [x for x, needed in zip(unfreed_inputs(node), node.needs) if needed]
+    for node in sorted(nodes, key=lambda node: node.id):
+        if any((x._node or x) in within for x in node.inputs or ()):
+            within.add(node)
+    return within, reads_outside
 
 
 def _first_gradient(root: Tensor, seed: TensorLike | None) -> Tensor:
@@ -107,34 +153,39 @@ def _first_gradient(root: Tensor, seed: TensorLike | None) -> Tensor:
     return copies.copy(grad)
 
 
-def _saved_inputs(node: Node) -> tuple[Tensor, ...]:
-    """The node's inputs, provided that they still are what the op saw."""
+def unfreed_inputs(node: Node) -> tuple[Tensor, ...]:
     if node.inputs is None:
         raise TapeError(
             "An earlier backward() freed this part of the tape. Pass retain_graph=True to that call, "
             "or .detach() a value that is carried from one step to the next."
         )
+    return node.inputs
+
+
+def _saved_inputs(node: Node) -> tuple[Tensor, ...]:
+    """The node's inputs, provided that they still are what the op saw."""
+    inputs = unfreed_inputs(node)
     if mode.recorder is not None and node.id < mode.recorder.started_at:
         raise JitError(
             "backward() inside mg.jit reached a result that was computed outside it. "
             "Compute that inside the function, or .detach() it."
         )
     if node.primitive.reads_inputs:
-        for tensor in node.inputs:
+        for tensor in inputs:
             if tensor._owner._written_at > node.id:
                 raise TapeError(
                     f"The gradient of {node.primitive.name} needs the values that {tensor._describe()} had in "
                     "the forward pass, but it has been changed since. Call backward() before the "
                     "optimizer step or assignment, or run the forward pass again."
                 )
-    return node.inputs
+    return inputs
 
 
-def _pull_back(node: Node, grad: Tensor, inputs: tuple[Tensor, ...]) -> Iterable[Any]:
+def _pull_back(node: Node, needs: list[bool], grad: Tensor, inputs: tuple[Tensor, ...]) -> Iterable[Any]:
     assert node.primitive.vjp is not None, f"{node.primitive.name} gives floats, so it needs a derivative"
     out = tensors.wrap(node.output, grad.device)
     out._node, out._requires_grad = node, True
-    return node.primitive.vjp(node.needs, grad, out, *inputs, **node.attrs)
+    return node.primitive.vjp(needs, grad, out, *inputs, **node.attrs)
 
 
 def _separated(grads: dict[int, Tensor]) -> dict[int, Tensor]:

@@ -17,7 +17,21 @@ from minigrad.core.errors import DTypeError, ShapeError, TapeError
 from minigrad.core.gradients import Gradients
 from minigrad.core.modes import Tracked, mode, no_grad, refuse_in_jit
 from minigrad.core.operands import TensorLike, as_tensor
-from minigrad.core.ops import arithmetic, copies, functions, indexing, logic, products, reductions, views
+from minigrad.core.ops import (
+    arithmetic,
+    arranging,
+    copies,
+    functions,
+    indexing,
+    logic,
+    picking,
+    products,
+    reductions,
+    scans,
+    special,
+    updates,
+    views,
+)
 from minigrad.core.primitive import Node
 
 # Gives ids, and dates in-place writes on the same scale.
@@ -204,7 +218,7 @@ class Tensor:
 
     def __repr__(self) -> str:
         if mode.recorder is not None or not isinstance(self._data, self.device.xp.ndarray):
-            return f"tensor(<recorded by mg.jit>, shape={self.shape}, dtype={self.dtype})"
+            return f"tensor(<recorded by mg.jit or mg.vmap>, shape={self.shape}, dtype={self.dtype})"
         parts = [np.array2string(self.numpy(), separator=", ", prefix="tensor(")]
         if self.dtype.name not in ("float32", "int64", "bool"):
             parts.append(f"dtype={self.dtype}")
@@ -267,6 +281,15 @@ class Tensor:
     any, all, argsort = reductions.any, reductions.all, reductions.argsort
     reshape, transpose, flatten = views.reshape_method, views.transpose_method, views.flatten
     ravel, squeeze, swapaxes = views.ravel, views.squeeze, views.swapaxes
+    prod, cumsum, cumprod, round, dot = scans.prod, scans.cumsum, scans.cumprod, special.round, products.dot
+    take, repeat, diagonal, trace = picking.take, arranging.repeat, picking.diagonal, picking.trace
+    log1p, expm1, erf, floor, ceil = functions.log1p, functions.expm1, special.erf, functions.floor, functions.ceil
+    __dlpack__, __dlpack_device__ = interop.to_dlpack, interop.dlpack_device
+
+    @property
+    def at(self) -> updates.Updater:
+        """`x.at[key].set(v)` and `x.at[key].add(v)`: changed copies, differentiable in `x` and `v`."""
+        return updates.Updater(self)
 
     @property
     def T(self) -> Tensor:
@@ -279,6 +302,7 @@ class Tensor:
         return views.swapaxes(self, -1, -2)
 
     grad = zero_grad = absent(GRADIENTS_ARE_VALUES)
+    sort = absent("A tensor is not sorted in place. Write x = mg.sort(x).")
     data = absent("A tensor has no .data. Read it with .numpy() or .detach(), and write it with .assign(value).")
 
 

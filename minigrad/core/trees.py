@@ -51,6 +51,25 @@ def saved_tensors(model: Model) -> dict[str, Tensor]:
     return dict(_walk(model, "", lambda module: module._tensors(saved_only=True).items()))
 
 
+def paired_leaves(model: Any, grads: Any, path: str = "") -> Iterator[tuple[int, Tensor]]:
+    """`(parameter id, gradient)` from gradients that are nested as `model` is."""
+    if hasattr(model, "named_parameters") and isinstance(grads, Mapping):
+        yield from grads.items()
+    elif isinstance(model, tensors.Tensor) and isinstance(grads, tensors.Tensor):
+        yield model.id, grads
+    elif isinstance(model, Mapping) and isinstance(grads, Mapping) and model.keys() == grads.keys():
+        for key in model:
+            yield from paired_leaves(model[key], grads[key], join_path(path, key))
+    elif isinstance(model, (list, tuple)) and isinstance(grads, (list, tuple)) and len(model) == len(grads):
+        for position, pair in enumerate(zip(model, grads)):
+            yield from paired_leaves(*pair, join_path(path, position))
+    else:
+        raise TypeError(
+            f"Expected the gradients that loss.backward() returns, or those that mg.grad returns for these parameters, "
+            f"but got a {type(grads).__name__} for a {type(model).__name__}" + (f" at '{path}'." if path else ".")
+        )
+
+
 def _walk(
     value: Any, path: str, look_into: Callable[[Any], Iterable[tuple[str, Tensor]]]
 ) -> Iterator[tuple[str, Tensor]]:

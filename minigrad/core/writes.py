@@ -9,7 +9,7 @@ from minigrad.core import tensors
 from minigrad.core.device import Device
 from minigrad.core.dtypes import DType
 from minigrad.core.errors import DeviceError, DTypeError, ShapeError, TapeError
-from minigrad.core.modes import Tracked, mode, no_grad, refuse_in_jit
+from minigrad.core.modes import Batched, Tracked, mode, no_grad, refuse_in_jit
 from minigrad.core.operands import TensorLike, as_tensor
 from minigrad.core.ops import indexing, logic, views
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 def write(target: Tensor, values: Tensor, indices: Sequence[Tensor] = ()) -> None:
     """`target[*indices] = values`, for values that already have the right dtype and device."""
+    if mode.undo_log is not None:
+        mode.undo_log.append((target, target._data.copy()))
     if mode.recorder is not None:
         mode.recorder.write(target, values, indices)
     else:
@@ -44,7 +46,7 @@ def _values_for(target: Tensor, value: TensorLike) -> Tensor:
     if target._node is not None or target._owner._node is not None:
         raise TapeError(
             "Cannot write into a result that is on the tape. "
-            "Build a new tensor with mg.where or mg.concatenate, or write into a .detach() copy."
+            "Make a new tensor with x.at[i].set(v), or write into a .detach() copy."
         )
     values = as_tensor(value, target.dtype, target.device)
     if values.device is not target.device:
@@ -78,10 +80,7 @@ def setitem(target: Tensor, key: Any, value: TensorLike) -> None:
     _refuse_while_taping(target)
     values = _values_for(target, value)
     if mode.grad and values._requires_grad:
-        raise TapeError(
-            "`x[i] = v` would lose the gradient of v. "
-            "Build x with mg.stack, mg.concatenate or mg.where, or write v.detach()."
-        )
+        raise TapeError("`x[i] = v` would lose the gradient of v. Write x = x.at[i].set(v), or build x with mg.stack.")
     with no_grad():
         if values.ndim == 0 and (mask := indexing.as_mask(target, key)) is not None:
             write(target, logic.where(mask, values, target))  # no shape depends on the mask, so it compiles
@@ -102,7 +101,7 @@ def augmented(op: Callable[[TensorLike, TensorLike], Tensor]) -> Callable[[Tenso
         if mode.recorder is not None:
             mode.recorder.pin(target, "_is_result")
         is_parameter = target._requires_grad and target._node is None
-        if result._requires_grad or (target._is_result and not is_parameter):
+        if result._requires_grad or isinstance(result._data, Batched) or (target._is_result and not is_parameter):
             return result
         if result.dtype.kind != target.dtype.kind:
             raise DTypeError(f"Cannot store {result.dtype} in a tensor of {target.dtype}. Write x = x + y.")

@@ -125,3 +125,10 @@ def eye(
 ) -> Tensor:
     """An `N` by `M` matrix with ones on diagonal `k`."""
     return Tensor(np.eye(N, M, k, dtype=bool), _float_unless(dtype), device, requires_grad)
+
+
+def from_dlpack(x: object, /) -> Tensor:
+    """A copy of another library's array, such as a PyTorch tensor or a JAX array."""
+    if not hasattr(x, "__dlpack__"):
+        raise TypeError(f"A {type(x).__name__} does not support DLPack. Use mg.tensor.")
+    return Tensor(np.from_dlpack(x))

@@ -8,7 +8,7 @@ from typing import Any
 from minigrad.core.device import Array
 from minigrad.core.dtypes import as_dtype
 from minigrad.core.errors import ShapeError, TapeError
-from minigrad.core.modes import recording
+from minigrad.core.modes import using
 from minigrad.core.operands import TensorLike, as_tensor, common_dtype, device_of
 from minigrad.core.ops.views import broadcasts_to
 from minigrad.core.primitive import Family, Primitive, apply
@@ -19,7 +19,8 @@ def custom_op(forward: Callable[..., Array], vjp: Callable[..., Any]) -> Callabl
     """A new differentiable op.
 
     `forward(*arrays)` returns an array. `vjp(g, out, *inputs)` takes tensors and returns one gradient
-    per input (`None` for an input that has none). Under `mg.jit` the forward runs through NumPy.
+    per input (`None` for an input that has none). Under `mg.jit` the forward runs through NumPy, and
+    under `mg.vmap` it runs once for each example.
 
     >>> cube = mg.custom_op(lambda x: x**3, lambda g, out, x: 3 * g * x * x)
     >>> x = mg.tensor(2.0, requires_grad=True)
@@ -29,7 +30,7 @@ def custom_op(forward: Callable[..., Array], vjp: Callable[..., Any]) -> Callabl
     name = getattr(forward, "__name__", "custom_op")
 
     def run_forward(xp: Any, *arrays: Array) -> Array:
-        with recording(None):
+        with using(recorder=None, batches=()):
             # Copies both ways: the user's code may write to its inputs, or return memory that it keeps.
             out = xp.array(forward(*(array.copy() for array in arrays)))
         return out.astype(as_dtype(out.dtype), copy=False)
@@ -54,6 +55,8 @@ def custom_op(forward: Callable[..., Array], vjp: Callable[..., Any]) -> Callabl
     primitive = Primitive(name, Family.OPAQUE, run_forward, run_vjp)
 
     def op(*operands: TensorLike) -> Tensor:
+        if not operands:
+            raise TypeError(f"{name} needs at least one input.")
         device = device_of(operands)
         # Integer inputs stay integers, since they may be indices.
         dtypes = [common_dtype(operands) if common_dtype([x]).kind == "f" else None for x in operands]

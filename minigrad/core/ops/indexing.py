@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import EllipsisType, NoneType
 from typing import TYPE_CHECKING, Any
@@ -19,8 +19,8 @@ from minigrad.core.operands import as_tensor
 from minigrad.core.ops.checks import check_range
 from minigrad.core.ops.elementwise import broadcast_shapes
 from minigrad.core.ops.joining import JOIN, concatenate
-from minigrad.core.ops.views import broadcast_to, moveaxis, ravel, reshape
-from minigrad.core.primitive import Family, apply, define, each
+from minigrad.core.ops.views import RESHAPE, TRANSPOSE, broadcast_to, moveaxis, ravel, reshape, transpose
+from minigrad.core.primitive import Family, Node, apply, define, each
 
 if TYPE_CHECKING:
     from minigrad.core.tensors import Tensor
@@ -39,11 +39,15 @@ class Piece:
     shape: tuple[int, ...]
     key: Any = None
     indices: Sequence[Tensor] = ()
+    views: tuple[tuple[Callable[[Tensor, Any], Tensor], Any], ...] = ()  # still to be applied to that buffer
 
 
-def _scatter_add(xp: Any, values: Array, *indices: Array, shape: tuple[int, ...]) -> Array:
+def _scatter(xp: Any, values: Array, *indices: Array, shape: tuple[int, ...], add: bool) -> Array:
     out = xp.zeros(shape, values.dtype)
-    xp.add.at(out, indices, values)
+    if add:
+        xp.add.at(out, indices, values)
+    else:
+        out[indices] = values
     return out
 
 
@@ -62,30 +66,47 @@ GATHER = define(
     vjp=each(lambda g, out, x, *indices: Piece(g, x.shape, indices=indices)),
     reads_inputs=False,  # the indices are private copies, made by the range check
 )
-SCATTER_ADD = define(
-    "scatter_add",
+# Without `add`, the last of several writes to one place wins. That form is used on integers only.
+SCATTER = define(
+    "scatter",
     Family.SCATTER,
-    _scatter_add,
-    vjp=each(lambda g, out, values, *indices, shape: apply(GATHER, g, *indices)),
+    _scatter,
+    vjp=each(lambda g, out, values, *indices, **attrs: apply(GATHER, g, *indices)),
     reads_inputs=False,
 )
 
 
 def gather_pieces(pieces: list[Piece]) -> list[Tensor]:
-    """Full-size tensors that sum to the pieces: one for all slices, one per number of index arrays."""
-    shape = pieces[0].shape
+    """Full-size tensors that sum to the pieces: one for each kind of index and view, however many pieces."""
+    kinds: dict[object, list[Piece]] = {}
+    for piece in pieces:
+        kinds.setdefault((len(piece.indices), piece.shape, piece.views), []).append(piece)
     parts = []
-    for count in sorted({len(piece.indices) for piece in pieces}):
-        alike = [piece for piece in pieces if len(piece.indices) == count]
+    for alike in kinds.values():
+        shape, count = alike[0].shape, len(alike[0].indices)
         if count == 0:
-            parts.append(apply(JOIN, *(p.values for p in alike), keys=[p.key for p in alike], shape=shape, add=True))
+            part = apply(JOIN, *(p.values for p in alike), keys=[p.key for p in alike], shape=shape, add=True)
         elif len(alike) == 1:
-            parts.append(apply(SCATTER_ADD, alike[0].values, *alike[0].indices, shape=shape))
+            part = apply(SCATTER, alike[0].values, *alike[0].indices, shape=shape, add=True)
         else:
             values = concatenate(reshape(p.values, (p.indices[0].size, *shape[count:])) for p in alike)
             indices = [concatenate(ravel(p.indices[i]) for p in alike) for i in range(count)]
-            parts.append(apply(SCATTER_ADD, values, *indices, shape=shape))
+            part = apply(SCATTER, values, *indices, shape=shape, add=True)
+        for view, argument in alike[0].views:
+            part = view(part, argument)
+        parts.append(part)
     return parts
+
+
+def pieces_before(node: Node, pieces: list[Piece]) -> list[Piece]:
+    """The same pieces for the input of a transpose or reshape; for any other op, none."""
+    if node.primitive is TRANSPOSE:
+        undo: Any = transpose, tuple(map(node.attrs["axes"].index, range(len(node.attrs["axes"]))))
+    elif node.primitive is RESHAPE and node.inputs:
+        undo = reshape, node.inputs[0].shape
+    else:
+        return []
+    return [Piece(p.values, p.shape, p.key, p.indices, (*p.views, undo)) for p in pieces]
 
 
 @dataclass(slots=True)

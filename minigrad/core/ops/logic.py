@@ -77,6 +77,11 @@ def isnan(x: TensorLike) -> Tensor:
     return not_equal(x, x)
 
 
+def isinf(x: TensorLike) -> Tensor:
+    """Where `x` is infinite."""
+    return equal(x, x) & ~isfinite(x)
+
+
 def isfinite(x: TensorLike) -> Tensor:
     """Where `x` is neither infinite nor NaN."""
     return run(ISFINITE, x)
@@ -110,6 +115,11 @@ def invert(x: TensorLike) -> Tensor:
     return bitwise_xor(x, {"b": True, "u": 256**dtype.itemsize - 1}.get(dtype.kind, -1))
 
 
+def _logical(primitive: Primitive, x1: TensorLike, x2: TensorLike) -> Tensor:
+    device = device_of((x1, x2))
+    return _bitwise(primitive, as_tensor(x1, bool_, device), as_tensor(x2, bool_, device))
+
+
 def logical_not(x: TensorLike) -> Tensor:
     """Where `x` is zero."""
     return equal(x, False)
@@ -117,14 +127,17 @@ def logical_not(x: TensorLike) -> Tensor:
 
 def logical_and(x1: TensorLike, x2: TensorLike) -> Tensor:
     """Where both are non-zero."""
-    device = device_of((x1, x2))
-    return bitwise_and(as_tensor(x1, bool_, device), as_tensor(x2, bool_, device))
+    return _logical(BITWISE_AND, x1, x2)
 
 
 def logical_or(x1: TensorLike, x2: TensorLike) -> Tensor:
     """Where either is non-zero."""
-    device = device_of((x1, x2))
-    return bitwise_or(as_tensor(x1, bool_, device), as_tensor(x2, bool_, device))
+    return _logical(BITWISE_OR, x1, x2)
+
+
+def logical_xor(x1: TensorLike, x2: TensorLike) -> Tensor:
+    """Where just one is non-zero."""
+    return _logical(BITWISE_XOR, x1, x2)
 
 
 def where(condition: TensorLike, x: TensorLike, y: TensorLike) -> Tensor:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from minigrad.core.errors import ShapeError
 from minigrad.core.operands import TensorLike, promote
+from minigrad.core.ops.axes import ShapeLike, some_axes
 from minigrad.core.ops.elementwise import broadcast_shapes
-from minigrad.core.ops.views import reshape, squeeze
+from minigrad.core.ops.views import moveaxis, reshape, squeeze
 from minigrad.core.primitive import Family, Primitive, apply, define, each
 
 if TYPE_CHECKING:
@@ -47,3 +51,35 @@ def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
     if b.ndim > 2:
         broadcast_shapes(f"matmul of {a.shape} and {b.shape}", a.shape[:-2], b.shape[:-2])
     return apply(MATMUL, a, b)
+
+
+def tensordot(a: TensorLike, b: TensorLike, axes: int | Sequence[ShapeLike] = 2) -> Tensor:
+    """Sum products over the last `axes` axes of `a` and the first of `b`, or over two lists of axes."""
+    a, b = promote(a, b)
+    if isinstance(axes, (int, np.integer)):
+        if not 0 <= axes <= min(a.ndim, b.ndim):
+            raise ShapeError(f"tensordot cannot sum over {axes} axes of shapes {a.shape} and {b.shape}.")
+        axes = range(a.ndim - axes, a.ndim), range(axes)
+    left, right = some_axes("tensordot", axes[0], a.ndim), some_axes("tensordot", axes[1], b.ndim)
+    summed = [a.shape[i] for i in left]
+    if summed != [b.shape[i] for i in right]:
+        raise ShapeError(f"tensordot cannot pair axes {left} of shape {a.shape} with axes {right} of shape {b.shape}.")
+    a, b = moveaxis(a, left, range(-len(left), 0)), moveaxis(b, right, range(len(right)))
+    rows, depth, columns = a.shape[: a.ndim - len(left)], math.prod(summed), b.shape[len(right) :]
+    return reshape(reshape(a, (math.prod(rows), depth)) @ reshape(b, (depth, math.prod(columns))), rows + columns)
+
+
+def dot(a: TensorLike, b: TensorLike) -> Tensor:
+    """Sum products over the last axis of `a` and the last but one of `b`, or its only one."""
+    a, b = promote(a, b)
+    if not a.ndim or not b.ndim:
+        return a * b
+    if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ShapeError(f"dot got shapes {a.shape} and {b.shape}, whose inner sizes differ.")
+    return tensordot(a, b, (-1, -min(b.ndim, 2)))
+
+
+def outer(a: TensorLike, b: TensorLike) -> Tensor:
+    """Each element of `a` times each of `b`, as a matrix."""
+    a, b = promote(a, b)
+    return a.ravel()[:, None] * b.ravel()

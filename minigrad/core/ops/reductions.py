@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from minigrad.core.dtypes import as_dtype, bool_, int64
+from minigrad.core.dtypes import DType, DTypeLike, as_dtype, bool_, int64
 from minigrad.core.errors import ShapeError
 from minigrad.core.operands import TensorLike, as_tensor, promote
 from minigrad.core.ops import views
@@ -17,7 +17,7 @@ from minigrad.core.ops.arithmetic import chain
 from minigrad.core.ops.axes import Axes, one_axis, some_axes, takes_axis
 from minigrad.core.ops.copies import cast
 from minigrad.core.ops.functions import MAXIMUM, MINIMUM
-from minigrad.core.ops.logic import isnan, where
+from minigrad.core.ops.logic import isfinite, isnan, where
 from minigrad.core.primitive import Family, Primitive, apply, define, each
 
 if TYPE_CHECKING:
@@ -28,20 +28,20 @@ def reduced_shape(shape: tuple[int, ...], axis: tuple[int, ...], keepdims: bool)
     return tuple(1 if i in axis else size for i, size in enumerate(shape) if keepdims or i not in axis)
 
 
-def _with_axes_kept(reduced: Tensor, x: Tensor, axis: tuple[int, ...]) -> Tensor:
+def with_axes_kept(reduced: Tensor, x: Tensor, axis: tuple[int, ...]) -> Tensor:
     return apply(views.RESHAPE, reduced, shape=reduced_shape(x.shape, axis, keepdims=True))
 
 
 def _extreme_rule(g: Tensor, out: Tensor, x: Tensor, axis: tuple[int, ...], keepdims: bool) -> Tensor:
-    winners = cast(x == _with_axes_kept(out, x, axis), x.dtype)
-    return chain(winners, chain(_with_axes_kept(g, x, axis), 1 / sum(winners, axis, keepdims=True)))
+    winners = cast(x == with_axes_kept(out, x, axis), x.dtype)
+    return chain(winners, chain(with_axes_kept(g, x, axis), 1 / sum(winners, axis, keepdims=True)))
 
 
 SUM = define(
     "sum",
     Family.REDUCTION,
     forward=lambda xp, x, axis, keepdims: x.sum(axis=axis, keepdims=keepdims),
-    vjp=each(lambda g, out, x, axis, keepdims: views.broadcast_to(_with_axes_kept(g, x, axis), x.shape)),
+    vjp=each(lambda g, out, x, axis, keepdims: views.broadcast_to(with_axes_kept(g, x, axis), x.shape)),
     reads_inputs=False,
     kernel="{0} + {1}",
 )
@@ -77,12 +77,17 @@ ARGSORT = define("argsort", Family.OPAQUE, lambda xp, x, axis: xp.argsort(x, axi
 
 
 @takes_axis
-def sum(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def sum(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
     """The sum over `axis`, or of everything. Bools and small integers add up in 64 bits."""
-    a = as_tensor(a)
-    if a.dtype.kind != "f":
-        a = cast(a, as_dtype("uint64") if a.dtype.kind == "u" else int64)
-    return apply(SUM, a, axis=some_axes("sum", axis, a.ndim), keepdims=bool(keepdims))
+    a, dtype = widened(a, dtype)
+    return cast(apply(SUM, a, axis=some_axes("sum", axis, a.ndim), keepdims=bool(keepdims)), dtype)
+
+
+def widened(a: TensorLike, dtype: DTypeLike | None) -> tuple[Tensor, DType]:
+    """`a` in the dtype that totals are kept in, and the dtype of the result."""
+    a = as_tensor(a, None if dtype is None else as_dtype(dtype))
+    wide = a if a.dtype.kind == "f" else cast(a, as_dtype("uint64") if a.dtype.kind == "u" else int64)
+    return wide, wide.dtype if dtype is None else a.dtype
 
 
 def sum_to(grad: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -98,11 +103,11 @@ def _count(name: str, a: Tensor, axis: Axes) -> int:
 
 
 @takes_axis
-def mean(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def mean(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
     """The mean over `axis`, or of everything. Bools and integers give float32."""
     a = as_tensor(a)
     count = _count("mean", a, axis)
-    return sum(a, axis, keepdims=keepdims) / count
+    return sum(a, axis, dtype, keepdims=keepdims) / count
 
 
 @takes_axis
@@ -119,6 +124,18 @@ def std(a: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = Fal
     """The standard deviation. Where all values are equal, its gradient is zero."""
     variance = var(a, axis, ddof=ddof, keepdims=keepdims)
     return where(variance == 0, 0, variance.sqrt())
+
+
+@takes_axis
+def logsumexp(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(a)))` with no overflow. Where all is -inf, so is the result, and the gradient is zero."""
+    (a,) = promote(a, floating=True)
+    axes = some_axes("logsumexp", axis, a.ndim)
+    peak = max(a.detach(), axes, keepdims=True) if _count("logsumexp", a, axes) else as_tensor(0, a.dtype, a.device)
+    shift = where(isfinite(peak), peak, 0)
+    total = sum((a - shift).exp(), axes, keepdims=True)
+    out = where(total == 0, -math.inf, total.log()) + shift
+    return out if keepdims else views.squeeze(out, axes)
 
 
 def _refuse_empty(name: str, a: Tensor, axis: Axes) -> None:
@@ -149,7 +166,7 @@ def _position(primitive: Primitive, a: Tensor, axis: int | None, keepdims: bool)
         out = apply(primitive, views.ravel(a), axis=0)
     else:
         out = apply(primitive, a, axis=one_axis(primitive.name, axis, a.ndim))
-    return _with_axes_kept(out, a, some_axes(primitive.name, axis, a.ndim)) if keepdims else out
+    return with_axes_kept(out, a, some_axes(primitive.name, axis, a.ndim)) if keepdims else out
 
 
 @takes_axis
