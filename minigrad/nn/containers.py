@@ -2,13 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Self, overload
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
 
 from minigrad.nn.module import Module
 
 
-class Sequential(Module):
+class _Container(Module):
+    """Keeps each layer as an attribute, under a number or a key."""
+
+    def _put(self, name: str, layer: object) -> None:
+        kind = type(self).__name__
+        if not isinstance(layer, Module):
+            if isinstance(layer, type):
+                cure = f"Write {layer.__name__}() with brackets."
+            elif isinstance(layer, (list, tuple)):
+                cure = "Unpack the list, as in Sequential(*layers), or wrap it in a ModuleList."
+            else:
+                cure = "Wrap a function in a Module whose forward calls it."
+            raise TypeError(f"Layer {name} of {kind} must be a module, but is {layer!r}. {cure}")
+        if hasattr(self, name) and name not in self._layers():
+            raise ValueError(f"{kind} cannot hold a layer called '{name}', since it has an attribute of that name.")
+        setattr(self, name, layer)
+
+    def _layers(self) -> dict[str, Any]:
+        return {name: layer for name, layer in self.__dict__.items() if isinstance(layer, Module)}
+
+    def __len__(self) -> int:
+        return len(self._layers())
+
+
+class _Series(_Container):
+    def _name_at(self, index: int) -> str:
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"There is no layer {index} in a {type(self).__name__} of {len(self)}.")
+        return list(self._layers())[index]
+
+    def append(self, layer: Module) -> Self:
+        number = len(self)
+        while hasattr(self, str(number)):  # a slice of a Sequential keeps its layers' old names
+            number += 1
+        self._put(str(number), layer)
+        return self
+
+    def extend(self, layers: Iterable[Module]) -> Self:
+        for layer in list(layers):
+            self.append(layer)
+        return self
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if not isinstance(index, slice):
+            return getattr(self, self._name_at(index))
+        part = dict(list(self._layers().items())[index])
+        return Sequential(part) if isinstance(self, Sequential) else ModuleList(part.values())
+
+    def __setitem__(self, index: int, layer: Module) -> None:
+        self._put(self._name_at(index), layer)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._layers().values())
+
+
+class Sequential(_Series):
     """Runs its layers in order. They are named '0', '1', ..., or by the keys of one dict.
 
     >>> net = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
@@ -21,49 +76,48 @@ class Sequential(Module):
         for name, layer in named.items():
             self._put(str(name), layer)
 
-    def _put(self, name: str, layer: object) -> None:
-        if not isinstance(layer, Module):
-            if isinstance(layer, type):
-                cure = f"Write {layer.__name__}() with brackets."
-            elif isinstance(layer, (list, tuple)):
-                cure = "Unpack the list: Sequential(*layers)."
-            else:
-                cure = "Wrap a function in a Module whose forward calls it."
-            raise TypeError(f"Layer {name} of Sequential must be a module, but is {layer!r}. {cure}")
-        setattr(self, name, layer)
-
-    def _layers(self) -> list[tuple[str, Module]]:
-        return [(name, layer) for name, layer in self.__dict__.items() if isinstance(layer, Module)]
-
-    def _at(self, index: int) -> tuple[str, Module]:
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"There is no layer {index} in a Sequential of {len(self)}.")
-        return self._layers()[index]
-
     def forward(self, x: Any) -> Any:
-        for _, layer in self._layers():
+        for layer in self:
             x = layer(x)
         return x
 
-    def append(self, layer: Module) -> Self:
-        number = len(self)
-        while hasattr(self, str(number)):  # a slice keeps its layers' old names
-            number += 1
-        self._put(str(number), layer)
-        return self
 
-    @overload
-    def __getitem__(self, index: int) -> Any: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequential: ...
-    def __getitem__(self, index: int | slice) -> Any:
-        return Sequential(dict(self._layers()[index])) if isinstance(index, slice) else self._at(index)[1]
+class ModuleList(_Series):
+    """A list of modules. A plain list works too; this is for code that comes from PyTorch."""
 
-    def __setitem__(self, index: int, layer: Module) -> None:
-        self._put(self._at(index)[0], layer)
+    def __init__(self, modules: Iterable[Module] | None = None) -> None:
+        self.extend(modules or ())
 
-    def __len__(self) -> int:
-        return len(self._layers())
 
-    def __iter__(self) -> Iterator[Module]:
-        return (layer for _, layer in self._layers())
+class ModuleDict(_Container):
+    """A dict of modules. A plain dict works too; here they are also attributes."""
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
+        self.update(modules or {})
+
+    def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
+        for key, module in dict(modules).items():
+            self._put(key, module)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._layers()[key]
+
+    def __setitem__(self, key: str, module: Module) -> None:
+        self._put(key, module)
+
+    def __delitem__(self, key: str) -> None:
+        if key not in self:
+            raise KeyError(key)
+        delattr(self, key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layers())
+
+    def keys(self) -> Iterable[str]:
+        return self._layers().keys()
+
+    def values(self) -> Iterable[Any]:
+        return self._layers().values()
+
+    def items(self) -> Iterable[tuple[str, Any]]:
+        return self._layers().items()

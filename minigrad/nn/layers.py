@@ -12,6 +12,7 @@ from minigrad.core.operands import TensorLike, as_tensor
 from minigrad.core.ops.axes import as_shape, one_axis, takes_axis
 from minigrad.core.tensors import Tensor
 from minigrad.nn import functional as F
+from minigrad.nn.init import default_parameter
 from minigrad.nn.module import Module, Parameter
 
 
@@ -30,13 +31,8 @@ class Linear(Module):
         dtype: DTypeLike | None = None,
     ) -> None:
         self.in_features, self.out_features = as_shape((in_features, out_features))
-        bound = 1 / math.sqrt(in_features) if in_features else 0.0
-
-        def draw(*shape: int) -> Parameter:
-            return Parameter(random.uniform(shape, low=-bound, high=bound, dtype=dtype, device=device))
-
-        self.weight = draw(out_features, in_features)
-        self.bias = draw(out_features) if bias else None
+        self.weight = default_parameter((out_features, in_features), in_features, device, dtype)
+        self.bias = default_parameter((out_features,), in_features, device, dtype) if bias else None
 
     def forward(self, x: TensorLike) -> Tensor:
         return F.linear(x, self.weight, self.bias)
@@ -71,52 +67,36 @@ class Dropout(Module):
     def forward(self, x: TensorLike) -> Tensor:
         return F.dropout(x, self.p, self.training)
 
-    def extra_repr(self) -> str:
-        return f"p={self.p}"
 
+class Identity(Module):
+    """Returns its input. It takes and ignores any settings, so it can stand in for any layer."""
 
-class ReLU(Module):
-    """`max(x, 0)`. Here and in `Dropout`, `inplace` is accepted for PyTorch's sake and has no effect."""
-
-    def __init__(self, inplace: bool = False) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
     def forward(self, x: TensorLike) -> Tensor:
-        return F.relu(x)
+        return as_tensor(x)
 
 
-class Tanh(Module):
-    """The hyperbolic tangent."""
+class Embedding(Module):
+    """A table of `num_embeddings` vectors, looked up by integers. They start normal; the padding row at zero."""
 
-    def forward(self, x: TensorLike) -> Tensor:
-        return F.tanh(x)
-
-
-class Sigmoid(Module):
-    """`1 / (1 + exp(-x))`."""
-
-    def forward(self, x: TensorLike) -> Tensor:
-        return F.sigmoid(x)
-
-
-class _AlongAxis(Module):
-    @takes_axis
-    def __init__(self, axis: int = -1) -> None:
-        self.axis = axis
-
-    def extra_repr(self) -> str:
-        return f"axis={self.axis}"
-
-
-class Softmax(_AlongAxis):
-    """Scores to probabilities along `axis`. Leave it out before `cross_entropy`, which includes it."""
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise ValueError(f"padding_idx {padding_idx} is not one of the {num_embeddings} rows.")
+        self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
+        table = random.normal((num_embeddings, embedding_dim), dtype=dtype, device=device)
+        if padding_idx is not None:
+            table[padding_idx] = 0
+        self.weight = Parameter(table)
 
     def forward(self, x: TensorLike) -> Tensor:
-        return F.softmax(x, self.axis)
-
-
-class LogSoftmax(_AlongAxis):
-    """Scores to log-probabilities along `axis`."""
-
-    def forward(self, x: TensorLike) -> Tensor:
-        return F.log_softmax(x, self.axis)
+        return F.embedding(x, self.weight, self.padding_idx)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from minigrad.core import writes
@@ -29,6 +30,25 @@ class Parameter(Tensor):
         super().__init__(data, requires_grad=requires_grad)
 
 
+class Hook(Tracked):
+    """A registered hook. `remove()` takes it off again, as does leaving a `with` block."""
+
+    def __init__(self, module: Module, attribute: str, function: Callable[..., Any]) -> None:
+        # Weak, so that a hooked module is still freed without the garbage collector.
+        self._module, self._attribute, self.function = weakref.ref(module), attribute, function
+        setattr(module, attribute, (*getattr(module, attribute), self))
+
+    def remove(self) -> None:
+        if (module := self._module()) is not None:
+            setattr(module, self._attribute, tuple(h for h in getattr(module, self._attribute) if h is not self))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
 class Module(Tracked):
     """A part of a network. Keep layers and parameters as attributes, and write `forward`.
 
@@ -46,6 +66,8 @@ class Module(Tracked):
 
     training: bool
     _buffers: Mapping[str, bool] = {}  # name -> whether it is saved; replaced, never edited
+    _hooks: tuple[Hook, ...] = ()
+    _pre_hooks: tuple[Hook, ...] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         module = super().__new__(cls)
@@ -59,7 +81,22 @@ class Module(Tracked):
         raise NotImplementedError(f"{type(self).__name__} has no forward method. Define forward(self, x).")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        for hook in self._pre_hooks:
+            if (changed := hook.function(self, args)) is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+        output = self.forward(*args, **kwargs)
+        for hook in self._hooks:
+            if (changed := hook.function(self, args, output)) is not None:
+                output = changed
+        return output
+
+    def register_forward_hook(self, hook: Callable[[Any, tuple[Any, ...], Any], Any]) -> Hook:
+        """Call `hook(module, args, output)` after each forward. What it returns, unless None, replaces the output."""
+        return Hook(self, "_hooks", hook)
+
+    def register_forward_pre_hook(self, hook: Callable[[Any, tuple[Any, ...]], Any]) -> Hook:
+        """Call `hook(module, args)` before each forward. What it returns, unless None, replaces the arguments."""
+        return Hook(self, "_pre_hooks", hook)
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = self.__dict__.get(name)
@@ -146,6 +183,20 @@ class Module(Tracked):
         return (buffer for _, buffer in self.named_buffers())
 
     # Changing the whole tree in place
+
+    def apply(self, function: Callable[[Any], object]) -> Self:
+        """Call `function` on every module, the innermost first; say, to initialise weights."""
+        seen: set[int] = set()
+
+        def visit(module: Module) -> None:
+            if id(module) not in seen:
+                seen.add(id(module))
+                for child in list(module.children()):
+                    visit(child)
+                function(module)
+
+        visit(self)
+        return self
 
     def train(self, mode: bool = True) -> Self:
         """Switch dropout and the like on."""
@@ -236,7 +287,11 @@ class Module(Tracked):
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows between the brackets."""
-        return ""
+        simple = (bool, int, float, str, tuple)
+        shown = {name: value for name, value in vars(self).items() if name != "training" and not name.startswith("_")}
+        return ", ".join(
+            f"{name}={value!r}" for name, value in shown.items() if type(value) in simple and len(repr(value)) < 40
+        )
 
     def __repr__(self) -> str:
         return self._render(())

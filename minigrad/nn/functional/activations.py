@@ -1,7 +1,8 @@
-"""Softmax and log-softmax. They are primitives for stability, and to keep the tape short."""
+"""Activations. Softmax and log-softmax are primitives for stability, and to keep the tape short."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from minigrad.core.operands import TensorLike, promote
 from minigrad.core.ops import functions
 from minigrad.core.ops.arithmetic import chain
 from minigrad.core.ops.axes import one_axis, takes_axis
+from minigrad.core.ops.logic import where
+from minigrad.core.ops.special import erf, logaddexp
 from minigrad.core.primitive import Family, Primitive, apply, define, each
 from minigrad.core.tensors import Tensor
 
@@ -80,3 +83,37 @@ def softmax(input: TensorLike, axis: int = -1) -> Tensor:
 def log_softmax(input: TensorLike, axis: int = -1) -> Tensor:
     """`log(softmax(x))` along `axis`, without the underflow."""
     return _along(LOG_SOFTMAX, input, axis)
+
+
+def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
+    """`x` times the normal distribution's share below `x`; with "tanh", GPT-2's approximation of that."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"gelu's approximate is 'none' or 'tanh', not {approximate!r}.")
+    (x,) = promote(input, floating=True)
+    if approximate == "none":
+        return chain(0.5 + 0.5 * erf(x * math.sqrt(0.5)), x)
+    return chain(0.5 + 0.5 * (x * (math.sqrt(2 / math.pi) * (1 + 0.044715 * x * x))).tanh(), x)
+
+
+def silu(input: TensorLike) -> Tensor:
+    """`x * sigmoid(x)`."""
+    (x,) = promote(input, floating=True)
+    return chain(x.sigmoid(), x)
+
+
+def leaky_relu(input: TensorLike, negative_slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, else `negative_slope * x`."""
+    (x,) = promote(input, floating=True)
+    return where(x > 0, x, chain(negative_slope, x))
+
+
+def elu(input: TensorLike, alpha: float = 1.0) -> Tensor:
+    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
+    (x,) = promote(input, floating=True)
+    return where(x > 0, x, alpha * x.expm1())
+
+
+def softplus(input: TensorLike, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
+    (x,) = promote(input, floating=True)
+    return where(beta * x > threshold, x, logaddexp(beta * x, 0) / beta)

@@ -1,14 +1,21 @@
-"""The maths of fully connected layers: `linear` and `dropout`."""
+"""Fully connected layers, dropout and embeddings."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
+import numpy as np
+
 from minigrad import random
-from minigrad.core.errors import ShapeError
+from minigrad.core.device import Device
+from minigrad.core.dtypes import int64
+from minigrad.core.errors import DTypeError, LabelError, ShapeError
 from minigrad.core.operands import TensorLike, as_tensor, promote
 from minigrad.core.ops.arithmetic import chain
+from minigrad.core.ops.checks import check_range
+from minigrad.core.ops.indexing import GATHER
+from minigrad.core.ops.logic import where
 from minigrad.core.primitive import Family, apply, define, each
 from minigrad.core.tensors import Tensor
 
@@ -56,8 +63,35 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None
 def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     """Zero each element with probability `p`, and scale the rest so that the mean stays the same."""
     (x,) = promote(input, floating=True)
-    if not training:
+    if not training or (isinstance(p, (int, float)) and p == 0):
         return x
     dropped = random.bernoulli(p, x.shape, dtype=bool, device=x.device)
     scale = 1 / (1 - p + (p == 1))  # finite for p = 1 too, with no branch on a compiled step's argument
     return chain((~dropped).astype(x.dtype) * scale, x)
+
+
+def _checked_ids(name: str, input: TensorLike, count: int, device: Device | None) -> Tensor:
+    ids = as_tensor(input, device=device)
+    if ids.dtype.kind not in "iu":
+        raise DTypeError(f"{name} needs integers, but got {ids.dtype}. Use .astype('int64').")
+    return check_range(
+        as_tensor(ids, int64), 0, count - 1, lambda bad: LabelError(f"{name} got {bad}, but takes 0 to {count - 1}.")
+    )
+
+
+def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
+    """The rows of `weight` that `input` names. The row at `padding_idx` gets no gradient."""
+    weight = as_tensor(weight)
+    if weight.ndim != 2:
+        raise ShapeError(f"embedding needs a weight of shape (num_embeddings, embedding_dim), not {weight.shape}.")
+    ids = _checked_ids("embedding", input, len(weight), weight.device)
+    rows = apply(GATHER, weight, ids)
+    if padding_idx is None:
+        return rows
+    return where((ids == range(len(weight))[padding_idx])[..., None], rows.detach(), rows)
+
+
+def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
+    """int64 rows of zeros with a 1 at each label. By default, the largest label sets their length."""
+    count = int(as_tensor(tensor).max()) + 1 if num_classes == -1 else num_classes
+    return (_checked_ids("one_hot", tensor, count, None)[..., None] == np.arange(count)).astype(int64)

@@ -1,25 +1,21 @@
-"""Losses. `reduction` is 'mean', 'sum' or 'none'."""
+"""Losses that compare two tensors element by element. `reduction` is 'mean', 'sum' or 'none'."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 
-from minigrad.core.dtypes import int64
-from minigrad.core.errors import DTypeError, LabelError, ShapeError, warn
+from minigrad.core.errors import ShapeError, warn
 from minigrad.core.operands import TensorLike, as_tensor, promote
 from minigrad.core.ops.arithmetic import chain
-from minigrad.core.ops.axes import one_axis, takes_axis
 from minigrad.core.ops.checks import check_range
-from minigrad.core.ops.creation import arange
-from minigrad.core.ops.indexing import GATHER
+from minigrad.core.ops.functions import SIGMOID
 from minigrad.core.ops.logic import where
-from minigrad.core.ops.views import moveaxis
-from minigrad.core.primitive import apply
+from minigrad.core.ops.special import logaddexp
+from minigrad.core.ops.views import broadcasts_to
 from minigrad.core.tensors import Tensor
-from minigrad.nn.functional.activations import SOFTMAX, log_softmax
 
 
-def _reduce(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
+def reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
     """With `weights`, the mean divides by their sum, and is 0 if that is."""
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction is 'mean', 'sum' or 'none', not {reduction!r}.")
@@ -31,112 +27,87 @@ def _reduce(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Te
     return losses.sum() / where(total == 0, 1, total)
 
 
-def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
-    """The squared error between two tensors of the same shape. They never broadcast."""
+def _pair(name: str, input: TensorLike, target: TensorLike) -> Sequence[Tensor]:
     input, target = promote(input, target, floating=True)
     if input.shape != target.shape:
         raise ShapeError(
-            f"mse_loss got a prediction of shape {input.shape} and a target of shape {target.shape}. "
+            f"{name} got a prediction of shape {input.shape} and a target of shape {target.shape}. "
             "Broadcasting them would compare the wrong pairs; reshape one to match the other."
         )
-    return _reduce((input - target).square(), reduction)
+    return input, target
 
 
-@takes_axis
-def cross_entropy(
+def _weighted(name: str, losses: Tensor, weight: TensorLike | None) -> Tensor:
+    if weight is None:
+        return losses
+    weight = as_tensor(weight, losses.dtype, losses.device)
+    if not broadcasts_to(weight.shape, losses.shape):
+        raise ShapeError(f"{name} got a weight of shape {weight.shape}, which does not broadcast to {losses.shape}.")
+    return chain(weight, losses)
+
+
+def _probabilities(name: str, what: str, x: Tensor, cure: str) -> Tensor:
+    return check_range(x, 0, 1, lambda bad: ValueError(f"{name} needs {what} between 0 and 1, but got {bad}. {cure}"))
+
+
+def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    """The squared error between two tensors of the same shape. They never broadcast."""
+    input, target = _pair("mse_loss", input, target)
+    return reduced((input - target).square(), reduction)
+
+
+def l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    """The absolute error."""
+    input, target = _pair("l1_loss", input, target)
+    return reduced(abs(input - target), reduction)
+
+
+def huber_loss(input: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+    """Half the squared error up to `delta`, and a straight line beyond."""
+    input, target = _pair("huber_loss", input, target)
+    if isinstance(delta, (int, float)) and not delta > 0:
+        raise ValueError(f"huber_loss needs a delta above 0, but got {delta}.")
+    error = input - target
+    return reduced(where(abs(error) < delta, error.square() / 2, delta * (abs(error) - delta / 2)), reduction)
+
+
+def binary_cross_entropy(
+    input: TensorLike, target: TensorLike, weight: TensorLike | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    """`-(y log(p) + (1 - y) log(1 - p))` for probabilities `p`. As in PyTorch, a log is at least -100."""
+    name = "binary_cross_entropy"
+    p, y = _pair(name, input, target)
+    p = _probabilities(name, "predictions", p, f"For raw scores, use {name}_with_logits.")
+    y = _probabilities(name, "targets", y, "Use the labels 0 and 1.")
+    return reduced(_weighted(name, -(y * p.log().clip(-100) + (1 - y) * (-p).log1p().clip(-100)), weight), reduction)
+
+
+def binary_cross_entropy_with_logits(
     input: TensorLike,
     target: TensorLike,
     weight: TensorLike | None = None,
     *,
-    ignore_index: int = -100,
     reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    axis: int | None = None,
+    pos_weight: TensorLike | None = None,
 ) -> Tensor:
-    """The cross-entropy between the softmax of the logits in `input`, and `target`.
+    """`binary_cross_entropy(sigmoid(input), target)`, exact for huge logits too. `pos_weight` scales the 1s' term."""
+    name = "binary_cross_entropy_with_logits"
+    x, y = _pair(name, input, target)
+    if x._node is not None and x._node.primitive is SIGMOID:
+        warn(f"{name} applies sigmoid itself, but got a sigmoid's output. Pass it the raw scores.")
+    y = _probabilities(name, "targets", y, "Use the labels 0 and 1.")
+    losses = _weighted(name, chain(y, logaddexp(0, -x)), pos_weight) + chain(1 - y, logaddexp(0, x))
+    return reduced(_weighted(name, losses, weight), reduction)
 
-    The classes lie along `axis`, which is 1 by default (0 for a single row). `target` holds either
-    integer labels, in the shape of `input` without that axis, or probabilities in its full shape.
-    `weight` has one factor per class.
 
-    >>> round(F.cross_entropy(mg.zeros((4, 10)), [3, 1, 4, 1]).item(), 4)  # log(10)
-    2.3026
+def kl_div(input: TensorLike, target: TensorLike, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    """`target * (log(target) - input)`, where `input` holds log-probabilities.
+
+    `reduction="batchmean"` gives the divergence for each example; "mean" also divides by the classes.
     """
-    (logits,) = promote(input, floating=True)
-    if logits._node is not None and logits._node.primitive is SOFTMAX:
-        warn("cross_entropy applies softmax itself, but got a softmax's output. Pass it the raw scores.")
-    if not isinstance(target, Tensor):
-        is_soft = as_tensor(target).dtype.kind == "f"
-        target = as_tensor(target, logits.dtype if is_soft else None, logits.device)
-    class_axis = _class_axis(logits, target, axis)
-    classes = logits.shape[class_axis]
-    if weight is not None:
-        weight = as_tensor(weight, logits.dtype, logits.device)
-        if weight.shape != (classes,):
-            raise ShapeError(f"cross_entropy needs one weight for each of {classes} classes, not {weight.shape}.")
-    smoothing = None
-    if not isinstance(label_smoothing, (int, float)) or label_smoothing != 0:
-        smoothing = check_range(as_tensor(label_smoothing, logits.dtype, logits.device), 0, 1, _bad_smoothing)
-
-    if class_axis != logits.ndim - 1:
-        logits = moveaxis(logits, class_axis, -1)
-        target = moveaxis(target, class_axis, -1) if target.dtype.kind == "f" else target
-    costs = -log_softmax(logits)
-    if weight is not None:
-        costs = chain(weight, costs)  # `chain` makes 0 * inf zero: a class with no share costs nothing
-
-    if target.dtype.kind == "f":
-        shares = as_tensor(target, logits.dtype)
-        if smoothing is not None:
-            shares = shares * (1 - smoothing) + smoothing / classes
-        return _reduce(chain(shares, costs).sum(-1), reduction)
-
-    labels = as_tensor(target, int64)
-    counted = labels != ignore_index
-    labels = check_range(labels * counted, 0, classes - 1, lambda label: _bad_label(label, classes))
-    losses = _pick(costs, labels)
-    if smoothing is not None:
-        losses = chain(1 - smoothing, losses) + chain(smoothing, costs.mean(-1))
-    counts = counted.astype(logits.dtype)
-    return _reduce(chain(counts, losses), reduction, counts if weight is None else counts * weight[labels])
-
-
-def _pick(values: Tensor, labels: Tensor) -> Tensor:
-    """From each row along the last axis, the entry at its label. The labels are already checked."""
-    if labels.ndim != 1:
-        return _pick(values.reshape(math.prod(labels.shape), values.shape[-1]), labels.ravel()).reshape(labels.shape)
-    return apply(GATHER, values, arange(len(labels), device=labels.device), labels)
-
-
-def _class_axis(logits: Tensor, target: Tensor, axis: int | None) -> int:
-    shape = logits.shape
-    chosen = one_axis("cross_entropy", min(1, logits.ndim - 1) if axis is None else axis, logits.ndim)
-    without = shape[:chosen] + shape[chosen + 1 :]
-    if target.dtype.kind == "f" and target.shape == without:
-        raise DTypeError("cross_entropy needs integer labels, but got floats. Use .astype('int64').")
-    is_soft = target.dtype.kind == "f"
-    fits_last = axis is None and logits.ndim > 2 and target.shape == (shape if is_soft else shape[:-1])
-    if target.shape != (shape if is_soft else without):
-        raise ShapeError(
-            f"cross_entropy got logits of shape {shape}, with the classes in axis {chosen}, and a target of shape "
-            f"{target.shape}. It needs integer labels of shape {without}, or probabilities of shape {shape}."
-            + " If the classes are in the last axis, pass axis=-1."
-            * fits_last
-        )
-    if fits_last:
-        warn(
-            f"cross_entropy takes axis 1 of {shape} for the classes, but the last axis would fit too. "
-            "Pass axis=1 or axis=-1 to say which."
-        )
-    return chosen
-
-
-def _bad_label(label: int, classes: int) -> Exception:
-    return LabelError(
-        f"cross_entropy got the label {label}, but the logits have {classes} classes, so labels run from 0 to "
-        f"{classes - 1}. Count labels from 0, widen the last layer, or pass ignore_index={label}."
+    log_q, target = _pair("kl_div", input, target)
+    p, log_p = (target.exp(), target) if log_target else (target, target.log())
+    losses = where(p == 0, 0, p * (log_p - log_q))
+    return (
+        losses.sum() / (len(losses) if losses.ndim else 1) if reduction == "batchmean" else reduced(losses, reduction)
     )
-
-
-def _bad_smoothing(value: float) -> Exception:
-    return ValueError(f"label_smoothing must be between 0 and 1, but got {value}.")

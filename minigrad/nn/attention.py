@@ -1,0 +1,172 @@
+"""Attention layers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from minigrad.core.device import DeviceLike
+from minigrad.core.dtypes import DTypeLike
+from minigrad.core.errors import ShapeError
+from minigrad.core.operands import TensorLike, as_tensor
+from minigrad.core.ops.arranging import split
+from minigrad.core.ops.creation import zeros
+from minigrad.core.tensors import Tensor
+from minigrad.nn import functional as F
+from minigrad.nn.functional.attention import causal, masked
+from minigrad.nn.init import xavier_uniform_
+from minigrad.nn.layers import Dropout, Linear
+from minigrad.nn.module import Module, Parameter
+from minigrad.nn.normalization import LayerNorm
+
+
+class MultiheadAttention(Module):
+    """Attention in `num_heads` subspaces (Vaswani et al., 2017), on `(length, batch, embed_dim)` unless `batch_first`.
+
+    As in PyTorch, True in this layer's masks means "hide": the opposite of `F.scaled_dot_product_attention`.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        *,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        if num_heads < 1 or embed_dim < 1 or embed_dim % num_heads:
+            raise ShapeError(f"MultiheadAttention cannot split embed_dim={embed_dim} among {num_heads} heads.")
+        self.embed_dim, self.num_heads, self.dropout, self.batch_first = embed_dim, num_heads, dropout, batch_first
+        self.kdim, self.vdim = kdim or embed_dim, vdim or embed_dim
+
+        def weight(rows: int, columns: int) -> Parameter:
+            return Parameter(xavier_uniform_(zeros((rows, columns), dtype, device)))
+
+        is_packed = self.kdim == self.vdim == embed_dim
+        self.in_proj_weight = weight(3 * embed_dim, embed_dim) if is_packed else None
+        if not is_packed:
+            self.q_proj_weight = weight(embed_dim, embed_dim)
+            self.k_proj_weight, self.v_proj_weight = weight(embed_dim, self.kdim), weight(embed_dim, self.vdim)
+        self.in_proj_bias = Parameter(zeros(3 * embed_dim, dtype, device)) if bias else None
+        self.out_proj = Linear(embed_dim, embed_dim, bias, device, dtype)
+        if self.out_proj.bias is not None:
+            self.out_proj.bias.assign(0)
+
+    def forward(
+        self,
+        query: TensorLike,
+        key: TensorLike,
+        value: TensorLike,
+        key_padding_mask: TensorLike | None = None,
+        need_weights: bool = True,
+        attn_mask: TensorLike | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, and the attention weights if they are needed. `is_causal` works with no mask too."""
+        like = self.out_proj.weight
+        given = [as_tensor(x, like.dtype, like.device) for x in (query, key, value)]
+        rank = given[0].ndim
+        q, k, v = (x[None] if x.ndim < 3 else x if self.batch_first else x.swapaxes(0, 1) for x in given)
+        sizes = [(x.ndim, x.shape[-1:]) for x in given]
+        expected = [(rank, (size,)) for size in (self.embed_dim, self.kdim, self.vdim)]
+        if rank not in (2, 3) or sizes != expected or len(q) != len(k) or k.shape[:2] != v.shape[:2]:
+            layout = "batch, length" if self.batch_first else "length, batch"
+            raise ShapeError(
+                f"MultiheadAttention got shapes {', '.join(str(x.shape) for x in given)}. "
+                f"It needs ({layout}, features), with {self.embed_dim}, {self.kdim} and {self.vdim} features, "
+                "and as many values as keys."
+            )
+        batch, length, size = len(q), q.shape[1], self.embed_dim // self.num_heads
+        packed = self.in_proj_weight
+        weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight] if packed is None else split(packed, 3)
+        biases = [None] * 3 if self.in_proj_bias is None else split(self.in_proj_bias, 3)
+        q, k, v = (
+            F.linear(x, weight, bias).reshape(batch, x.shape[1], self.num_heads, size).swapaxes(1, 2)
+            for x, weight, bias in zip((q, k, v), weights, biases)
+        )
+
+        scores = self._masked((q / math.sqrt(size)) @ k.mT, attn_mask, key_padding_mask, rank)
+        attention = F.dropout(F.softmax(causal(scores) if is_causal else scores), self.dropout, self.training)
+        out = self.out_proj((attention @ v).swapaxes(1, 2).reshape(batch, length, self.embed_dim))
+        out = out[0] if rank == 2 else out if self.batch_first else out.swapaxes(0, 1)
+        if not need_weights:
+            return out, None
+        attention = attention.mean(1) if average_attn_weights else attention
+        return out, attention[0] if rank == 2 else attention
+
+    def _masked(self, scores: Tensor, attn_mask: TensorLike | None, padding: TensorLike | None, rank: int) -> Tensor:
+        batch, heads, length, keys = scores.shape
+        for name, mask, shapes in (
+            ("attn_mask", attn_mask, {(length, keys): (length, keys), (batch * heads, length, keys): scores.shape}),
+            ("key_padding_mask", padding, {(batch, keys)[3 - rank :]: (batch, 1, 1, keys)}),
+        ):
+            if mask is not None:
+                mask = as_tensor(mask, device=scores.device)
+                if mask.shape not in shapes:
+                    raise ShapeError(f"{name} must have shape {' or '.join(map(str, shapes))}, not {mask.shape}.")
+                scores = masked(scores, mask.reshape(shapes[mask.shape]), true_hides=True)
+        return scores
+
+
+class TransformerEncoderLayer(Module):
+    """Self-attention, then a two-layer network, each with a residual connection and a layer norm."""
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Callable[[Tensor], Tensor] = "relu",
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        if isinstance(activation, str) and activation not in ("relu", "gelu"):
+            raise ValueError(f"activation is 'relu', 'gelu' or a function, not {activation!r}.")
+        self.self_attn = MultiheadAttention(
+            d_model, nhead, dropout, bias, batch_first=batch_first, device=device, dtype=dtype
+        )
+        self.linear1 = Linear(d_model, dim_feedforward, bias, device, dtype)
+        self.linear2 = Linear(dim_feedforward, d_model, bias, device, dtype)
+        self.norm1, self.norm2 = (LayerNorm(d_model, layer_norm_eps, True, bias, device, dtype) for _ in range(2))
+        self.dropout, self.dropout1, self.dropout2 = (Dropout(dropout) for _ in range(3))
+        self.activation = getattr(F, activation) if isinstance(activation, str) else activation
+        self.norm_first = norm_first
+
+    def forward(
+        self,
+        src: TensorLike,
+        src_mask: TensorLike | None = None,
+        src_key_padding_mask: TensorLike | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        def attend(x: Tensor) -> Tensor:
+            return self.dropout1(self.self_attn(x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal)[0])
+
+        def think(x: Tensor) -> Tensor:
+            return self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x)))))
+
+        x = as_tensor(src, self.linear1.weight.dtype, self.linear1.weight.device)
+        for block, norm in ((attend, self.norm1), (think, self.norm2)):
+            x = x + block(norm(x)) if self.norm_first else norm(x + block(x))
+        return x
+
+
+class RotaryEmbedding(Module):
+    """Gives queries and keys their positions by turning pairs of features. See `F.rotary_embedding`."""
+
+    def __init__(self, *, base: float = 10_000.0, interleaved: bool = False) -> None:
+        self.base, self.interleaved = base, interleaved
+
+    def forward(self, x: TensorLike, positions: TensorLike | None = None) -> Tensor:
+        return F.rotary_embedding(x, positions, self.base, self.interleaved)

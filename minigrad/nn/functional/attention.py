@@ -1,0 +1,87 @@
+"""Attention, and rotary positions for it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from minigrad.core.dtypes import float64
+from minigrad.core.errors import DTypeError, ShapeError
+from minigrad.core.operands import TensorLike, as_tensor, promote
+from minigrad.core.ops.arranging import repeat, split
+from minigrad.core.ops.elementwise import broadcast_shapes
+from minigrad.core.ops.joining import concatenate, stack
+from minigrad.core.ops.logic import where
+from minigrad.core.ops.views import broadcasts_to
+from minigrad.core.tensors import Tensor
+from minigrad.nn.functional.activations import softmax
+from minigrad.nn.functional.dense import dropout
+
+
+def masked(scores: Tensor, mask: TensorLike, true_hides: bool = False) -> Tensor:
+    """Add a float mask to the scores, or set those that a bool mask rules out to -inf."""
+    is_float = as_tensor(mask).dtype.kind == "f"
+    mask = as_tensor(mask, scores.dtype if is_float else None, scores.device)
+    if mask.dtype.kind in "iu":
+        raise DTypeError(
+            "An attention mask is bools, or floats to add to the scores. For 0s and 1s, use .astype(bool)."
+        )
+    if not broadcasts_to(mask.shape, scores.shape):
+        raise ShapeError(f"An attention mask of shape {mask.shape} does not broadcast to the scores, {scores.shape}.")
+    if is_float:
+        return scores + mask
+    return where(mask, -math.inf, scores) if true_hides else where(mask, scores, -math.inf)
+
+
+def causal(scores: Tensor) -> Tensor:
+    """Hide from each query the keys that come after it."""
+    queries, keys = (as_tensor(np.arange(size), device=scores.device) for size in scores.shape[-2:])
+    return where(keys <= queries[:, None], scores, -math.inf)
+
+
+def scaled_dot_product_attention(
+    query: TensorLike,
+    key: TensorLike,
+    value: TensorLike,
+    attn_mask: TensorLike | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`softmax(query @ key.mT * scale) @ value`, on shapes `(..., L, E)`, `(..., S, E)` and `(..., S, V)`.
+
+    In a bool mask, True means "may attend". A query that may attend to nothing gets zeros.
+    """
+    q, k, v = promote(query, key, value, floating=True)
+    shapes = f"scaled_dot_product_attention of query {q.shape}, key {k.shape} and value {v.shape}"
+    if min(q.ndim, k.ndim, v.ndim) < 2 + enable_gqa or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise ShapeError(f"{shapes}: it needs (..., L, E), (..., S, E) and (..., S, V).")
+    if enable_gqa:
+        k, v = (repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    broadcast_shapes(shapes, q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    scores = (q * (1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale)) @ k.mT
+    scores = scores if attn_mask is None else masked(scores, attn_mask)
+    return dropout(softmax(causal(scores) if is_causal else scores), dropout_p) @ v
+
+
+def rotary_embedding(
+    input: TensorLike, positions: TensorLike | None = None, base: float = 10_000.0, interleaved: bool = False
+) -> Tensor:
+    """Turn pair `i` of the features of `(..., length, E)` by `position * base ** (-2i / E)` (Su et al., 2021).
+
+    Feature `i` pairs with `i + E/2`, as in Llama, or with `interleaved` its neighbour. `positions`
+    count from 0 unless given, and broadcast against all axes but the last.
+    """
+    (x,) = promote(input, floating=True)
+    if x.ndim < 2 or x.shape[-1] % 2:
+        raise ShapeError(f"rotary_embedding needs (..., length, an even number of features), but got shape {x.shape}.")
+    places = as_tensor(np.arange(x.shape[-2]) if positions is None else positions, float64, x.device)
+    if not broadcasts_to(places.shape, x.shape[:-1]):
+        raise ShapeError(f"rotary_embedding got positions of shape {places.shape} for an input of shape {x.shape}.")
+    angles = places[..., None] * base ** (-np.arange(0, x.shape[-1], 2) / x.shape[-1])
+    cos, sin = angles.cos().astype(x.dtype), angles.sin().astype(x.dtype)
+    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else split(x, 2, -1)
+    turned = [a * cos - b * sin, a * sin + b * cos]
+    return stack(turned, -1).reshape(x.shape) if interleaved else concatenate(turned, -1)

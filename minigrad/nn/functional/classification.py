@@ -1,0 +1,149 @@
+"""Losses over classes. `reduction` is 'mean', 'sum' or 'none'."""
+
+from __future__ import annotations
+
+import math
+
+from minigrad.core.dtypes import int64
+from minigrad.core.errors import DTypeError, LabelError, ShapeError, warn
+from minigrad.core.operands import TensorLike, as_tensor, promote
+from minigrad.core.ops.arithmetic import chain
+from minigrad.core.ops.axes import one_axis, takes_axis
+from minigrad.core.ops.checks import check_range
+from minigrad.core.ops.creation import arange
+from minigrad.core.ops.indexing import GATHER
+from minigrad.core.ops.views import moveaxis
+from minigrad.core.primitive import apply
+from minigrad.core.tensors import Tensor
+from minigrad.nn.functional.activations import SOFTMAX, log_softmax
+from minigrad.nn.functional.losses import reduced
+
+
+@takes_axis
+def cross_entropy(
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    axis: int | None = None,
+) -> Tensor:
+    """The cross-entropy between the softmax of the logits in `input`, and `target`.
+
+    The classes lie along `axis`, which is 1 by default (0 for a single row). `target` holds either
+    integer labels, in the shape of `input` without that axis, or probabilities in its full shape.
+    `weight` has one factor per class.
+
+    >>> round(F.cross_entropy(mg.zeros((4, 10)), [3, 1, 4, 1]).item(), 4)  # log(10)
+    2.3026
+    """
+    (logits,) = promote(input, floating=True)
+    if logits._node is not None and logits._node.primitive is SOFTMAX:
+        warn("cross_entropy applies softmax itself, but got a softmax's output. Pass it the raw scores.")
+    return _class_loss("cross_entropy", logits, target, weight, ignore_index, reduction, label_smoothing, axis)
+
+
+@takes_axis
+def nll_loss(
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    axis: int | None = None,
+) -> Tensor:
+    """As `cross_entropy`, for an input that holds log-probabilities already."""
+    (scores,) = promote(input, floating=True)
+    if scores._node is not None and scores._node.primitive is SOFTMAX:
+        warn("nll_loss needs log-probabilities, but got a softmax's output. Use log_softmax.")
+    return _class_loss("nll_loss", scores, target, weight, ignore_index, reduction, 0.0, axis)
+
+
+def _class_loss(
+    name: str,
+    logits: Tensor,
+    target: TensorLike,
+    weight: TensorLike | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    axis: int | None,
+) -> Tensor:
+    if not isinstance(target, Tensor):
+        is_soft = as_tensor(target).dtype.kind == "f"
+        target = as_tensor(target, logits.dtype if is_soft else None, logits.device)
+    class_axis = _class_axis(name, logits, target, axis)
+    classes = logits.shape[class_axis]
+    if weight is not None:
+        weight = as_tensor(weight, logits.dtype, logits.device)
+        if weight.shape != (classes,):
+            raise ShapeError(f"{name} needs one weight for each of {classes} classes, not {weight.shape}.")
+    smoothing = None
+    if not isinstance(label_smoothing, (int, float)) or label_smoothing != 0:
+        smoothing = check_range(as_tensor(label_smoothing, logits.dtype, logits.device), 0, 1, _bad_smoothing)
+
+    if class_axis != logits.ndim - 1:
+        logits = moveaxis(logits, class_axis, -1)
+        target = moveaxis(target, class_axis, -1) if target.dtype.kind == "f" else target
+    costs = -(log_softmax(logits) if name == "cross_entropy" else logits)
+    if weight is not None:
+        costs = chain(weight, costs)  # `chain` makes 0 * inf zero: a class with no share costs nothing
+
+    if target.dtype.kind == "f":
+        shares = as_tensor(target, logits.dtype)
+        if smoothing is not None:
+            shares = shares * (1 - smoothing) + smoothing / classes
+        return reduced(chain(shares, costs).sum(-1), reduction)
+
+    labels = as_tensor(target, int64)
+    counted = labels != ignore_index
+    labels = check_range(labels * counted, 0, classes - 1, lambda label: _bad_label(name, label, classes))
+    losses = _pick(costs, labels)
+    if smoothing is not None:
+        losses = chain(1 - smoothing, losses) + chain(smoothing, costs.mean(-1))
+    counts = counted.astype(logits.dtype)
+    return reduced(chain(counts, losses), reduction, counts if weight is None else counts * weight[labels])
+
+
+def _pick(values: Tensor, labels: Tensor) -> Tensor:
+    """From each row along the last axis, the entry at its label. The labels are already checked."""
+    if labels.ndim != 1:
+        return _pick(values.reshape(math.prod(labels.shape), values.shape[-1]), labels.ravel()).reshape(labels.shape)
+    return apply(GATHER, values, arange(len(labels), device=labels.device), labels)
+
+
+def _class_axis(name: str, logits: Tensor, target: Tensor, axis: int | None) -> int:
+    shape = logits.shape
+    chosen = one_axis(name, min(1, logits.ndim - 1) if axis is None else axis, logits.ndim)
+    without = shape[:chosen] + shape[chosen + 1 :]
+    if target.dtype.kind == "f" and target.shape == without:
+        raise DTypeError(f"{name} needs integer labels, but got floats. Use .astype('int64').")
+    is_soft = target.dtype.kind == "f"
+    fits_last = axis is None and logits.ndim > 2 and target.shape == (shape if is_soft else shape[:-1])
+    if target.shape != (shape if is_soft else without):
+        raise ShapeError(
+            f"{name} got logits of shape {shape}, with the classes in axis {chosen}, and a target of shape "
+            f"{target.shape}. It needs integer labels of shape {without}, or probabilities of shape {shape}."
+            + " If the classes are in the last axis, pass axis=-1."
+            * fits_last
+        )
+    if fits_last:
+        warn(
+            f"{name} takes axis 1 of {shape} for the classes, but the last axis would fit too. "
+            "Pass axis=1 or axis=-1 to say which."
+        )
+    return chosen
+
+
+def _bad_label(name: str, label: int, classes: int) -> Exception:
+    return LabelError(
+        f"{name} got the label {label}, but the logits have {classes} classes, so labels run from 0 to "
+        f"{classes - 1}. Count labels from 0, widen the last layer, or pass ignore_index={label}."
+    )
+
+
+def _bad_smoothing(value: float) -> Exception:
+    return ValueError(f"label_smoothing must be between 0 and 1, but got {value}.")

@@ -1,0 +1,137 @@
+"""Convolutions, as slices and one matrix product. So they differentiate, batch and compile like any other."""
+
+from __future__ import annotations
+
+import math
+
+from minigrad.core.errors import ShapeError
+from minigrad.core.operands import TensorLike, as_tensor, promote
+from minigrad.core.ops.axes import ShapeLike
+from minigrad.core.ops.joining import JOIN, stack
+from minigrad.core.primitive import apply
+from minigrad.core.tensors import Tensor
+from minigrad.nn.functional.windows import Window, padded, per_axis, require_images
+
+
+def _operands(
+    name: str, count: int, input: TensorLike, weight: TensorLike, bias: TensorLike | None, groups: int, transposed: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    (weight,) = promote(weight, floating=True)
+    x = as_tensor(input, weight.dtype, weight.device)
+    if weight.ndim != count + 2 or groups < 1 or len(weight) % groups or 0 in weight.shape[2:]:
+        raise ShapeError(f"{name} with groups={groups} cannot use a weight of shape {weight.shape}.")
+    require_images(name, x, count)
+    inputs, outputs = (len(weight), weight.shape[1] * groups)[:: 1 if transposed else -1]
+    if x.shape[-count - 1] != inputs:
+        cure = "Move the channels there with mg.moveaxis." if x.shape[-1] == inputs else "Check the layer before."
+        raise ShapeError(
+            f"{name} with a weight of shape {weight.shape} needs {inputs} channels in axis {x.ndim - count - 1}, "
+            f"but got shape {x.shape}. {cure}"
+        )
+    if bias is None:
+        return x, weight, None
+    bias = as_tensor(bias, weight.dtype, weight.device)
+    if bias.shape != (outputs,):
+        raise ShapeError(f"{name} needs a bias of shape {(outputs,)}, not {bias.shape}.")
+    return x, weight, bias.reshape(outputs, *[1] * count)
+
+
+def padding_widths(name: str, padding: ShapeLike | str, window: Window) -> list[tuple[int, int]]:
+    if padding == "same" and set(window.stride) == {1}:
+        return [((span - 1) // 2, span // 2) for span in window.span]
+    if isinstance(padding, str) and padding != "valid":
+        raise ValueError(f"{name}'s padding is numbers, 'valid', or with a stride of 1 'same', not {padding!r}.")
+    return [
+        (n, n) for n in per_axis("padding", 0 if isinstance(padding, str) else padding, len(window.kernel), least=0)
+    ]
+
+
+def convolve(
+    count: int,
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None,
+    stride: ShapeLike,
+    padding: ShapeLike | str,
+    dilation: ShapeLike,
+    groups: int,
+    mode: str = "constant",
+) -> Tensor:
+    name = f"conv{count}d"
+    x, weight, bias = _operands(name, count, input, weight, bias, groups, transposed=False)
+    window = Window(weight.shape[2:], per_axis("stride", stride, count), per_axis("dilation", dilation, count))
+    widths = padding_widths(name, padding, window)
+    positions, batch, depth = (
+        window.positions(name, x.shape, widths),
+        x.shape[: -count - 1],
+        math.prod(weight.shape[1:]),
+    )
+    x = padded(x, widths, mode)
+    columns = stack([x[key] for key in window.keys(positions)], -count - 1)
+    out = weight.reshape(groups, len(weight) // groups, depth) @ columns.reshape(
+        *batch, groups, depth, math.prod(positions)
+    )
+    out = out.reshape(*batch, len(weight), *positions)
+    return out if bias is None else out + bias
+
+
+def conv1d(
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    stride: ShapeLike = 1,
+    padding: ShapeLike | str = 0,
+    dilation: ShapeLike = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slide `weight`, of shape `(out, in / groups, k)`, along `input`, of shape `(batch, in, length)`."""
+    return convolve(1, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    stride: ShapeLike = 1,
+    padding: ShapeLike | str = 0,
+    dilation: ShapeLike = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slide `weight`, of shape `(out, in / groups, kh, kw)`, over `input`, of shape `(batch, in, height, width)`.
+
+    >>> F.conv2d(mg.ones((8, 3, 28, 28)), mg.ones((16, 3, 3, 3)), padding="same").shape
+    (8, 16, 28, 28)
+    """
+    return convolve(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose2d(
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    stride: ShapeLike = 1,
+    padding: ShapeLike | str = 0,
+    output_padding: ShapeLike = 0,
+    groups: int = 1,
+    dilation: ShapeLike = 1,
+) -> Tensor:
+    """The transpose of `conv2d`: each pixel adds a copy of `weight`, of shape `(in, out / groups, kh, kw)`."""
+    name = "conv_transpose2d"
+    x, weight, bias = _operands(name, 2, input, weight, bias, groups, transposed=True)
+    window = Window(weight.shape[2:], per_axis("stride", stride, 2), per_axis("dilation", dilation, 2))
+    crops, extra = padding_widths(name, padding, window), per_axis("output_padding", output_padding, 2, least=0)
+    if any(n >= max(step, gap) for n, step, gap in zip(extra, window.stride, window.dilation)):
+        raise ShapeError(f"{name}'s output_padding {extra} must be less than its stride or its dilation.")
+    batch, positions, per_group = x.shape[:-3], x.shape[-2:], len(weight) // groups
+    sizes = [(n - 1) * step + span + more for n, step, span, more in zip(positions, window.stride, window.span, extra)]
+    if 0 in positions or any(size <= sum(crop) for size, crop in zip(sizes, crops)):
+        raise ShapeError(f"{name} has no output left for shape {x.shape} after padding={padding}.")
+
+    kernels = weight.reshape(groups, per_group, math.prod(weight.shape[1:])).mT
+    columns = kernels @ x.reshape(*batch, groups, per_group, math.prod(positions))
+    keys, channels = window.keys(positions), weight.shape[1] * groups
+    columns = columns.reshape(*batch, channels, len(keys), *positions)
+    parts = [columns[..., i, :, :] for i in range(len(keys))]
+    out = apply(JOIN, *parts, keys=keys, shape=(*batch, channels, *sizes), add=True)
+    out = out[(..., *(slice(before, size - after) for (before, after), size in zip(crops, sizes)))]
+    return out if bias is None else out + bias

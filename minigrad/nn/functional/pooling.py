@@ -1,0 +1,169 @@
+"""Pooling and upsampling."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from minigrad.core.errors import ShapeError
+from minigrad.core.operands import TensorLike, as_tensor, promote
+from minigrad.core.ops.arranging import along, repeat
+from minigrad.core.ops.axes import ShapeLike
+from minigrad.core.ops.elementwise import run
+from minigrad.core.ops.functions import MAXIMUM
+from minigrad.core.ops.joining import stack
+from minigrad.core.tensors import Tensor
+from minigrad.nn.functional.windows import Sizes, Window, padded, per_axis, require_images
+
+
+class _Pool:
+    """Where a pool's windows lie in `x`."""
+
+    def __init__(
+        self,
+        name: str,
+        count: int,
+        input: TensorLike,
+        kernel_size: ShapeLike,
+        stride: ShapeLike | None,
+        padding: ShapeLike,
+        dilation: ShapeLike,
+        ceil_mode: bool,
+    ) -> None:
+        (self.x,) = promote(input, floating=True)
+        require_images(name, self.x, count)
+        kernel, self.padding = per_axis("kernel_size", kernel_size, count), per_axis("padding", padding, count, least=0)
+        strides = kernel if stride is None else per_axis("stride", stride, count)
+        self.window = Window(kernel, strides, per_axis("dilation", dilation, count))
+        if any(2 * n > size for n, size in zip(self.padding, kernel)):
+            raise ShapeError(f"{name}'s padding {self.padding} can be at most half of its kernel, {kernel}.")
+        self.widths = [(n, n) for n in self.padding]
+        for axis, (size, n, span, step) in enumerate(
+            zip(self.x.shape[-count:], self.padding, self.window.span, strides)
+        ):
+            overhang = (span - size - 2 * n) % step
+            if ceil_mode and size + 2 * n + overhang - span < size + n:  # a last window may not start in the padding
+                self.widths[axis] = (n, n + overhang)
+        self.positions: Sizes = self.window.positions(name, self.x.shape, self.widths)
+
+    def parts(self, fill: float) -> list[Tensor]:
+        x = padded(self.x, self.widths, fill=fill)
+        return [x[key] for key in self.window.keys(self.positions)]
+
+    def max(self) -> Tensor:
+        first, *rest = self.parts(-math.inf)
+        return functools.reduce(lambda a, b: run(MAXIMUM, a, b, tie=1.0), rest, first) if rest else first.copy()
+
+    def mean(self, count_include_pad: bool, divisor: int | None) -> Tensor:
+        counts = np.ones(())
+        sizes = self.x.shape[-len(self.padding) :]
+        for size, n, kernel, step, places in zip(sizes, self.padding, *self.window[:2], self.positions):
+            starts, margin = np.arange(places) * step - n, n if count_include_pad else 0
+            counts = np.multiply.outer(counts, np.minimum(starts + kernel, size + margin) - np.maximum(starts, -margin))
+        first, *rest = self.parts(0)
+        return sum(rest, first) / (divisor or counts)
+
+
+def max_pool1d(
+    input: TensorLike,
+    kernel_size: ShapeLike,
+    stride: ShapeLike | None = None,
+    padding: ShapeLike = 0,
+    dilation: ShapeLike = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The largest value in each window of `(batch, channels, length)`. The first of equal ones gets the gradient."""
+    return _Pool("max_pool1d", 1, input, kernel_size, stride, padding, dilation, ceil_mode).max()
+
+
+def max_pool2d(
+    input: TensorLike,
+    kernel_size: ShapeLike,
+    stride: ShapeLike | None = None,
+    padding: ShapeLike = 0,
+    dilation: ShapeLike = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """As `max_pool1d`, over `(batch, channels, height, width)`."""
+    return _Pool("max_pool2d", 2, input, kernel_size, stride, padding, dilation, ceil_mode).max()
+
+
+def avg_pool1d(
+    input: TensorLike,
+    kernel_size: ShapeLike,
+    stride: ShapeLike | None = None,
+    padding: ShapeLike = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """The mean of each window of `(batch, channels, length)`."""
+    return _Pool("avg_pool1d", 1, input, kernel_size, stride, padding, 1, ceil_mode).mean(count_include_pad, None)
+
+
+def avg_pool2d(
+    input: TensorLike,
+    kernel_size: ShapeLike,
+    stride: ShapeLike | None = None,
+    padding: ShapeLike = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """As `avg_pool1d`, over `(batch, channels, height, width)`."""
+    pool = _Pool("avg_pool2d", 2, input, kernel_size, stride, padding, 1, ceil_mode)
+    return pool.mean(count_include_pad, divisor_override)
+
+
+def _adaptive_mean(count: int, input: TensorLike, output_size: int | Sequence[int | None]) -> Tensor:
+    (x,) = promote(input, floating=True)
+    require_images(f"adaptive_avg_pool{count}d", x, count)
+    if isinstance(output_size, Sequence) and len(output_size) == count:
+        output_size = [size if n is None else n for n, size in zip(output_size, x.shape[-count:])]
+    for axis, n in enumerate(per_axis("output_size", output_size, count), x.ndim - count):  # type: ignore[arg-type]
+        size = x.shape[axis]
+        if size % n == 0:
+            x = x.reshape(*x.shape[:axis], n, size // n, *x.shape[axis + 1 :]).mean(axis + 1)
+        else:
+            x = stack(
+                [x[along(axis, slice(i * size // n, -(-(i + 1) * size // n)))].mean(axis) for i in range(n)], axis
+            )
+    return x
+
+
+def adaptive_avg_pool1d(input: TensorLike, output_size: int | Sequence[int | None]) -> Tensor:
+    """Means over as many stretches of the last axis as `output_size` says."""
+    return _adaptive_mean(1, input, output_size)
+
+
+def adaptive_avg_pool2d(input: TensorLike, output_size: int | Sequence[int | None]) -> Tensor:
+    """Means over a grid of `output_size` cells. `None` keeps an axis as it is."""
+    return _adaptive_mean(2, input, output_size)
+
+
+def interpolate(
+    input: TensorLike,
+    size: ShapeLike | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+) -> Tensor:
+    """Resize the axes after `(batch, channels)` to `size`, or by `scale_factor`, by repeating the nearest value."""
+    x = as_tensor(input)
+    if mode != "nearest":
+        raise ValueError(f"interpolate has only mode='nearest', not {mode!r}.")
+    if (size is None) == (scale_factor is None):
+        raise ValueError("interpolate takes either size or scale_factor.")
+    old, factors = x.shape[2:], np.atleast_1d(1.0 if scale_factor is None else scale_factor)
+    if not old or 0 in old or len(factors) not in (1, len(old)):
+        raise ShapeError(f"interpolate needs (batch, channels, ...) and a size for each later axis, but got {x.shape}.")
+    factors = np.broadcast_to(factors, len(old))
+    new = per_axis("size", [int(n * factor) for n, factor in zip(old, factors)] if size is None else size, len(old))
+    for axis, (before, after, factor) in enumerate(zip(old, new, factors), 2):
+        # In float32, so that a position on the border of two sources picks the one that PyTorch does.
+        step = np.float32(1 / factor if size is None else before / after)
+        sources = np.minimum((np.arange(after, dtype="float32") * step).astype(int), before - 1)
+        is_regular = after % before == 0 and np.array_equal(sources, np.arange(after) // (after // before))
+        x = repeat(x, after // before, axis) if is_regular else x[along(axis, sources)]
+    return x

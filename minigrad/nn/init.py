@@ -1,0 +1,117 @@
+"""Initialising weights in place. Each function returns its tensor; names and defaults are PyTorch's."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from minigrad import random
+from minigrad.core.device import DeviceLike
+from minigrad.core.dtypes import DTypeLike
+from minigrad.core.errors import ShapeError
+from minigrad.core.tensors import Tensor
+from minigrad.nn.module import Parameter
+
+__all__ = [
+    "calculate_gain",
+    "constant_",
+    "kaiming_normal_",
+    "kaiming_uniform_",
+    "normal_",
+    "ones_",
+    "orthogonal_",
+    "uniform_",
+    "xavier_normal_",
+    "xavier_uniform_",
+    "zeros_",
+]
+
+
+def default_parameter(
+    shape: tuple[int, ...], fan: int, device: DeviceLike | None, dtype: DTypeLike | None
+) -> Parameter:
+    """Uniform in ±1/sqrt(fan), as PyTorch starts its dense, convolutional and recurrent layers."""
+    bound = 1 / math.sqrt(fan) if fan else 0.0
+    return Parameter(random.uniform(shape, low=-bound, high=bound, dtype=dtype, device=device))
+
+
+def constant_(tensor: Tensor, val: float) -> Tensor:
+    """Fill with `val`."""
+    return tensor.assign(val)
+
+
+def zeros_(tensor: Tensor) -> Tensor:
+    """Fill with 0."""
+    return tensor.assign(0)
+
+
+def ones_(tensor: Tensor) -> Tensor:
+    """Fill with 1."""
+    return tensor.assign(1)
+
+
+def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
+    """Draw from `[a, b)`."""
+    return tensor.assign(random.uniform(tensor.shape, low=a, high=b, dtype=tensor.dtype, device=tensor.device))
+
+
+def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    """Draw from a normal distribution."""
+    return tensor.assign(random.normal(tensor.shape, mean=mean, std=std, dtype=tensor.dtype, device=tensor.device))
+
+
+def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """The factor that keeps a signal's size through this activation. `param` is a leaky ReLU's slope."""
+    gains = dict.fromkeys(("linear", "conv1d", "conv2d", "conv_transpose2d", "sigmoid"), 1.0)
+    gains |= {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75}
+    gains["leaky_relu"] = math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
+    if nonlinearity not in gains:
+        raise ValueError(f"There is no gain for {nonlinearity!r}. The choices are {', '.join(gains)}.")
+    return gains[nonlinearity]
+
+
+def _fans(tensor: Tensor) -> dict[str, int]:
+    if tensor.ndim < 2:
+        raise ShapeError(
+            f"This scheme needs a weight with two axes or more, not {tensor.shape}. For a bias, use zeros_."
+        )
+    window = math.prod(tensor.shape[2:])
+    return {"fan_in": max(tensor.shape[1] * window, 1), "fan_out": max(tensor.shape[0] * window, 1)}
+
+
+def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
+    if mode not in ("fan_in", "fan_out"):
+        raise ValueError(f"mode is 'fan_in' or 'fan_out', not {mode!r}.")
+    return calculate_gain(nonlinearity, a) / math.sqrt(_fans(tensor)[mode])
+
+
+def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    """Normal, with the variance `2 * gain**2 / (fan_in + fan_out)` (Glorot and Bengio, 2010)."""
+    return normal_(tensor, std=gain * math.sqrt(2 / sum(_fans(tensor).values())))
+
+
+def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    """Uniform, with the variance of `xavier_normal_`."""
+    bound = gain * math.sqrt(6 / sum(_fans(tensor).values()))
+    return uniform_(tensor, -bound, bound)
+
+
+def kaiming_normal_(tensor: Tensor, a: float = 0.0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> Tensor:
+    """Normal, with the variance `gain**2 / fan` (He et al., 2015)."""
+    return normal_(tensor, std=_kaiming_std(tensor, a, mode, nonlinearity))
+
+
+def kaiming_uniform_(tensor: Tensor, a: float = 0.0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> Tensor:
+    """Uniform, with the variance of `kaiming_normal_`."""
+    bound = math.sqrt(3) * _kaiming_std(tensor, a, mode, nonlinearity)
+    return uniform_(tensor, -bound, bound)
+
+
+def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    """Orthonormal rows, or columns if there are fewer of those (Saxe et al., 2014). Later axes count as one."""
+    _fans(tensor)
+    rows, columns = len(tensor), math.prod(tensor.shape[1:])
+    q, r = np.linalg.qr(random.normal((max(rows, columns), min(rows, columns)), dtype="float64").numpy())
+    q *= np.sign(np.diag(r))  # without this, QR favours some orientations
+    return tensor.assign(gain * (q if rows >= columns else q.T).reshape(tensor.shape))

@@ -1,0 +1,133 @@
+"""Pooling and upsampling as modules."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from minigrad.core.operands import TensorLike
+from minigrad.core.ops.axes import ShapeLike
+from minigrad.core.tensors import Tensor
+from minigrad.nn import functional as F
+from minigrad.nn.module import Module
+
+
+class _MaxPool(Module):
+    def __init__(
+        self,
+        kernel_size: ShapeLike,
+        stride: ShapeLike | None = None,
+        padding: ShapeLike = 0,
+        dilation: ShapeLike = 1,
+        *,
+        ceil_mode: bool = False,
+    ) -> None:
+        self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
+        self.dilation, self.ceil_mode = dilation, ceil_mode
+
+
+class MaxPool1d(_MaxPool):
+    """The largest value in each window. See `F.max_pool1d`."""
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.max_pool1d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+
+class MaxPool2d(_MaxPool):
+    """The largest value in each window. See `F.max_pool2d`."""
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+
+class AvgPool1d(Module):
+    """The mean of each window. See `F.avg_pool1d`."""
+
+    def __init__(
+        self,
+        kernel_size: ShapeLike,
+        stride: ShapeLike | None = None,
+        padding: ShapeLike = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad = (
+            kernel_size,
+            stride,
+            padding,
+            ceil_mode,
+            count_include_pad,
+        )
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.avg_pool1d(
+            x,
+            kernel_size=self.kernel_size,
+            stride=self.stride,
+            padding=self.padding,
+            ceil_mode=self.ceil_mode,
+            count_include_pad=self.count_include_pad,
+        )
+
+
+class AvgPool2d(Module):
+    """The mean of each window. See `F.avg_pool2d`."""
+
+    def __init__(
+        self,
+        kernel_size: ShapeLike,
+        stride: ShapeLike | None = None,
+        padding: ShapeLike = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> None:
+        self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad, self.divisor_override = (
+            kernel_size,
+            stride,
+            padding,
+            ceil_mode,
+            count_include_pad,
+            divisor_override,
+        )
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.avg_pool2d(
+            x,
+            kernel_size=self.kernel_size,
+            stride=self.stride,
+            padding=self.padding,
+            ceil_mode=self.ceil_mode,
+            count_include_pad=self.count_include_pad,
+            divisor_override=self.divisor_override,
+        )
+
+
+class _AdaptivePool(Module):
+    def __init__(self, output_size: int | Sequence[int | None]) -> None:
+        self.output_size = output_size
+
+
+class AdaptiveAvgPool1d(_AdaptivePool):
+    """Means that give a fixed output size. See `F.adaptive_avg_pool1d`."""
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.adaptive_avg_pool1d(x, self.output_size)
+
+
+class AdaptiveAvgPool2d(_AdaptivePool):
+    """Means that give a fixed output size. See `F.adaptive_avg_pool2d`."""
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.adaptive_avg_pool2d(x, self.output_size)
+
+
+class Upsample(Module):
+    """Resizes by repeating the nearest value. See `F.interpolate`."""
+
+    def __init__(
+        self, size: ShapeLike | None = None, scale_factor: float | Sequence[float] | None = None, mode: str = "nearest"
+    ) -> None:
+        self.size, self.scale_factor, self.mode = size, scale_factor, mode
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.interpolate(x, size=self.size, scale_factor=self.scale_factor, mode=self.mode)

@@ -1,0 +1,220 @@
+"""Recurrent layers and their cells. The gates lie in the weights in PyTorch's order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from minigrad.core.device import DeviceLike
+from minigrad.core.dtypes import DTypeLike
+from minigrad.core.errors import ShapeError
+from minigrad.core.operands import TensorLike, as_tensor
+from minigrad.core.ops.arranging import split
+from minigrad.core.ops.creation import zeros
+from minigrad.core.ops.joining import concatenate, stack
+from minigrad.core.tensors import Tensor
+from minigrad.nn import functional as F
+from minigrad.nn.init import default_parameter
+from minigrad.nn.module import Module
+
+
+class _Recurrent(Module):
+    """What a cell and a layer share. A state is a list: `[h]`, or for an LSTM `[h, c]`."""
+
+    _gates, _states = 1, 1
+    input_size: int
+    hidden_size: int
+
+    def _advance(self, from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
+        raise NotImplementedError
+
+    def _make_weights(
+        self, suffix: str, inputs: int, bias: bool, device: DeviceLike | None, dtype: DTypeLike | None
+    ) -> None:
+        size = self.hidden_size
+        for name, columns in {"weight_ih": [inputs], "weight_hh": [size], "bias_ih": [], "bias_hh": []}.items():
+            wanted = bias or columns
+            setattr(
+                self,
+                name + suffix,
+                default_parameter((self._gates * size, *columns), size, device, dtype) if wanted else None,
+            )
+
+    def _project(self, x: Tensor, which: str) -> Tensor:
+        return F.linear(x, getattr(self, f"weight_{which}"), getattr(self, f"bias_{which}"))
+
+    def _read_input(self, input: TensorLike, ranks: tuple[int, int], layout: str) -> Tensor:
+        like = next(self.parameters())
+        x = as_tensor(input, like.dtype, like.device)
+        if x.ndim not in ranks or x.shape[-1] != self.input_size:
+            raise ShapeError(
+                f"{type(self).__name__} needs ({layout}, {self.input_size}), with or without the batch, "
+                f"but got shape {x.shape}."
+            )
+        return x
+
+    def _read_state(self, hx: Any, shape: tuple[int, ...], like: Tensor) -> list[Tensor]:
+        if hx is None:
+            return [zeros(shape, like.dtype, like.device)] * self._states
+        if self._states == 2 and not (isinstance(hx, (tuple, list)) and len(hx) == 2):
+            raise TypeError(f"{type(self).__name__}'s state is a pair, (h, c).")
+        state = [as_tensor(part, like.dtype, like.device) for part in (hx if self._states == 2 else [hx])]
+        if any(part.shape != shape for part in state):
+            raise ShapeError(f"{type(self).__name__} needs a state of shape {shape}, not {[p.shape for p in state]}.")
+        return state
+
+    def _as_result(self, state: Sequence[Tensor]) -> Any:
+        return tuple(state) if self._states == 2 else state[0]
+
+
+class _Elman(_Recurrent):
+    def _choose(self, nonlinearity: str) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f"nonlinearity is 'tanh' or 'relu', not {nonlinearity!r}.")
+        self.nonlinearity = nonlinearity
+
+    def _advance(self, from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
+        total = from_input + from_hidden
+        return [total.tanh() if self.nonlinearity == "tanh" else total.relu()]
+
+
+class _LongShortTerm(_Recurrent):
+    _gates, _states = 4, 2
+
+    def _advance(self, from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
+        admit, forget, candidate, release = split(from_input + from_hidden, 4, -1)
+        c = forget.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
+        return [release.sigmoid() * c.tanh(), c]
+
+
+class _Gated(_Recurrent):
+    _gates = 3
+
+    def _advance(self, from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
+        (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = split(from_input, 3, -1), split(from_hidden, 3, -1)
+        new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+        return [new + (x_keep + h_keep).sigmoid() * (state[0] - new)]
+
+
+class _Cell(_Recurrent):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.input_size, self.hidden_size = input_size, hidden_size
+        self._make_weights("", input_size, bias, device, dtype)
+
+    def forward(self, input: TensorLike, hx: Any = None) -> Any:
+        x = self._read_input(input, (1, 2), "batch")
+        state = self._read_state(hx, (*x.shape[:-1], self.hidden_size), x)
+        return self._as_result(self._advance(self._project(x, "ih"), self._project(state[0], "hh"), state))
+
+
+class RNNCell(_Elman, _Cell):
+    """One step of `RNN`: `h = cell(x, h)`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self._choose(nonlinearity)
+        super().__init__(input_size, hidden_size, bias, device, dtype)
+
+
+class LSTMCell(_LongShortTerm, _Cell):
+    """One step of `LSTM`: `h, c = cell(x, (h, c))`."""
+
+
+class GRUCell(_Gated, _Cell):
+    """One step of `GRU`: `h = cell(x, h)`."""
+
+
+class _Layers(_Recurrent):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        if num_layers < 1 or not 0 <= dropout <= 1:
+            raise ValueError(
+                f"num_layers must be at least 1 and dropout a probability, not {num_layers} and {dropout}."
+            )
+        self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
+        self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
+        for layer in range(num_layers):
+            for suffix in self._suffixes(layer):
+                self._make_weights(
+                    suffix, hidden_size * (1 + bidirectional) if layer else input_size, bias, device, dtype
+                )
+
+    def _suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+
+    def forward(self, input: TensorLike, hx: Any = None) -> tuple[Tensor, Any]:
+        """The last layer's output at every step, and each layer's and direction's final state."""
+        x = self._read_input(input, (2, 3), "batch, steps" if self.batch_first else "steps, batch")
+        is_swapped = self.batch_first and x.ndim == 3
+        x = x.swapaxes(0, 1) if is_swapped else x
+        if not len(x):
+            raise ShapeError(f"{type(self).__name__} needs at least one step, but its input has none.")
+        initial = self._read_state(
+            hx, (self.num_layers * (1 + self.bidirectional), *x.shape[1:-1], self.hidden_size), x
+        )
+        finals: list[list[Tensor]] = []
+        for layer in range(self.num_layers):
+            x, directions = F.dropout(x, self.dropout, self.training and layer > 0), []
+            for order, suffix in zip((1, -1), self._suffixes(layer)):
+                state, outputs = [part[len(finals)] for part in initial], []
+                for from_input in self._project(x, "ih" + suffix)[::order]:  # all steps' inputs in one product
+                    state = self._advance(from_input, self._project(state[0], "hh" + suffix), state)
+                    outputs.append(state[0])
+                directions.append(stack(outputs[::order]))
+                finals.append(state)
+            x = concatenate(directions, -1) if self.bidirectional else directions[0]
+        return x.swapaxes(0, 1) if is_swapped else x, self._as_result([stack(parts) for parts in zip(*finals)])
+
+
+class RNN(_Elman, _Layers):
+    """`h = tanh(W x + b + U h + c)` over `(steps, batch, input_size)` (Elman, 1990). Returns `(outputs, h)`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        self._choose(nonlinearity)
+        super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
+
+
+class LSTM(_LongShortTerm, _Layers):
+    """Long short-term memory (Hochreiter and Schmidhuber, 1997). Returns `(outputs, (h, c))`.
+
+    >>> outputs, (h, c) = nn.LSTM(3, 8, batch_first=True)(mg.ones((4, 10, 3)))
+    >>> outputs.shape, h.shape
+    ((4, 10, 8), (1, 4, 8))
+    """
+
+
+class GRU(_Gated, _Layers):
+    """Gated recurrent units (Cho et al., 2014). Returns `(outputs, h)`."""
