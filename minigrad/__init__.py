@@ -1,6 +1,8 @@
 """minigrad: automatic differentiation, neural networks and optimizers, with a compiled training step."""
 
-from minigrad import data, nn, optim, random
+import numpy as _numpy
+
+from minigrad import data, linalg, nn, optim, random, testing
 from minigrad.checkpoint import load_checkpoint, save_checkpoint
 from minigrad.compiler.jitted import jit
 from minigrad.core import interop as _interop
@@ -20,9 +22,12 @@ from minigrad.core.ops.arithmetic import (
     square,
     subtract,
 )
+from minigrad.core.ops.arranging import flip, pad, repeat, roll, split, tile
+from minigrad.core.ops.contraction import einsum
 from minigrad.core.ops.creation import (
     arange,
     eye,
+    from_dlpack,
     full,
     full_like,
     linspace,
@@ -66,20 +71,43 @@ from minigrad.core.ops.logic import (
     greater_equal,
     invert,
     isfinite,
+    isinf,
     isnan,
     less,
     less_equal,
     logical_and,
     logical_not,
     logical_or,
+    logical_xor,
     not_equal,
     where,
 )
-from minigrad.core.ops.products import matmul
-from minigrad.core.ops.reductions import all, any, argmax, argmin, argsort, max, mean, min, std, sum, var
+from minigrad.core.ops.picking import diag, diagonal, sort, take, take_along_axis, top_k, trace, tril, triu
+from minigrad.core.ops.products import dot, matmul, outer, tensordot
+from minigrad.core.ops.reductions import all, any, argmax, argmin, argsort, logsumexp, max, mean, min, std, sum, var
+from minigrad.core.ops.scans import cumprod, cumsum, prod
+from minigrad.core.ops.special import (
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctan2,
+    arctanh,
+    cosh,
+    erf,
+    exp2,
+    hypot,
+    logaddexp,
+    round,
+    sinh,
+)
 from minigrad.core.ops.views import broadcast_to, expand_dims, moveaxis, ravel, reshape, squeeze, swapaxes, transpose
 from minigrad.core.tensors import Tensor
 from minigrad.random import seed
+from minigrad.transforms.batching import vmap
+from minigrad.transforms.derivatives import grad, hessian, jacobian, jvp, value_and_grad, vjp
+from minigrad.transforms.substitution import functional_call
 
 __version__ = "0.1.0"
 
@@ -101,6 +129,13 @@ __all__ = [
     "all",
     "any",
     "arange",
+    "arccos",
+    "arccosh",
+    "arcsin",
+    "arcsinh",
+    "arctan",
+    "arctan2",
+    "arctanh",
     "argmax",
     "argmin",
     "argsort",
@@ -113,39 +148,61 @@ __all__ = [
     "clip",
     "concatenate",
     "cos",
+    "cosh",
+    "cumprod",
+    "cumsum",
     "custom_op",
     "data",
+    "diag",
+    "diagonal",
     "divide",
+    "dot",
+    "einsum",
     "equal",
+    "erf",
     "exp",
+    "exp2",
     "expand_dims",
     "expm1",
     "eye",
+    "flip",
     "float32",
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
+    "functional_call",
+    "grad",
     "greater",
     "greater_equal",
+    "hessian",
+    "hypot",
     "int32",
     "int64",
     "invert",
     "isfinite",
+    "isinf",
     "isnan",
+    "jacobian",
     "jit",
+    "jvp",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
     "load_checkpoint",
     "log",
     "log1p",
     "log2",
     "log10",
+    "logaddexp",
     "logical_and",
     "logical_not",
     "logical_or",
+    "logical_xor",
+    "logsumexp",
     "matmul",
     "max",
     "maximum",
@@ -161,18 +218,27 @@ __all__ = [
     "ones",
     "ones_like",
     "optim",
+    "outer",
+    "pad",
     "power",
+    "prod",
     "random",
     "ravel",
     "reciprocal",
     "relu",
     "remainder",
+    "repeat",
     "reshape",
+    "roll",
+    "round",
     "save_checkpoint",
     "seed",
     "sigmoid",
     "sign",
     "sin",
+    "sinh",
+    "sort",
+    "split",
     "sqrt",
     "square",
     "squeeze",
@@ -181,14 +247,27 @@ __all__ = [
     "subtract",
     "sum",
     "swapaxes",
+    "take",
+    "take_along_axis",
     "tan",
     "tanh",
     "tensor",
+    "tensordot",
+    "testing",
+    "tile",
+    "top_k",
+    "trace",
     "transpose",
+    "tril",
+    "triu",
+    "value_and_grad",
     "var",
+    "vjp",
+    "vmap",
     "where",
     "zeros",
     "zeros_like",
 ]
 
-_interop.stand_in_for_numpy({name: globals()[name] for name in __all__})
+_interop.stand_in_for_numpy({name: globals()[name] for name in __all__} | {"amax": max, "amin": min, "around": round})
+_interop.stand_in_for_numpy({name: getattr(linalg, name) for name in linalg.__all__}, _numpy.linalg)

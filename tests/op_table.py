@@ -1,12 +1,13 @@
 """One row or more for every primitive. `test_primitives.py` fails if one is left out."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 import minigrad as mg
-from minigrad import random
+from minigrad import linalg, random
 from minigrad.core.ops import arithmetic, checks, indexing
 from minigrad.core.primitive import apply
 from minigrad.nn import functional as F
@@ -69,7 +70,42 @@ def positions(x):
     return apply(random.POSITIONS, x)
 
 
+def definite(x):
+    return x @ x.mT + np.eye(x.shape[-1])
+
+
+def symmetric_cholesky(x):
+    return np.linalg.cholesky((x + x.mT) / 2 + 9 * np.eye(3))
+
+
+def cofactors(x):
+    return np.linalg.det(x)[..., None, None] * np.linalg.inv(x).mT
+
+
+def singular_vectors(x):
+    u, _, vt = np.linalg.svd(x, full_matrices=False)
+    return np.concatenate([u, vt.T])
+
+
+SQUARES = ((2, 3, 3),)
 ROWS = [
+    *(like_numpy(name) for name in ("exp2", "arctan", "sinh", "cosh", "arcsinh")),
+    *(both(name, lambda x, name=name: getattr(np, name)(x / 2), (2, 3)) for name in ("arcsin", "arccos", "arctanh")),
+    both("arccosh", lambda x: np.arccosh(1 + x * x), (2, 3)),
+    both("rint", lambda x: np.round(x), (2, 3)),
+    Row("erf", mg.erf, np.vectorize(math.erf), ONE),
+    *(like_numpy(name, TWO) for name in ("hypot", "arctan2", "logaddexp")),
+    *(like_numpy(name, ((5, 2),), axis=axis) for name in ("cumsum", "cumprod", "prod") for axis in (0, -1)),
+    like_numpy("prod", ((2, 2, 2),), axis=(2, 0)),
+    both("cumprod", lambda x: np.cumprod(x * np.array([1, 0, 1, 0, 1])), (5,)),
+    both("solve", lambda a, b: np.linalg.solve(definite(a), b), (2, 3, 3), (3, 2)),
+    both("det", np.linalg.det, *SQUARES),
+    both("log_det", lambda x: np.linalg.slogdet(definite(x))[1], *SQUARES),
+    both("det_sign", lambda x: np.linalg.slogdet(x)[0], *SQUARES),
+    Row("cofactors", lambda x: apply(linalg.COFACTORS, x), cofactors, SQUARES),
+    Row("cholesky", lambda x: linalg.cholesky(x + 9 * np.eye(3)), symmetric_cholesky, SQUARES),
+    *(both("singular_values", lambda x: np.linalg.norm(x, "nuc"), shape) for shape in ((3, 2), (2, 3))),
+    Row("singular_vectors", lambda x: apply(linalg.SINGULAR_VECTORS, x), singular_vectors, ((3, 2),)),
     *(like_numpy(name) for name in ("negative", "exp", "expm1", "sin", "cos", "tanh", "abs", "sign", "floor", "ceil")),
     *(like_numpy(name, positive=True) for name in ("log", "log1p", "log2", "log10", "sqrt")),
     *(like_numpy(name, TWO) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")),
@@ -104,8 +140,8 @@ ROWS = [
     both("gather", lambda x: x[[2, 0, -1], 1:], (3, 3)),
     both("gather", lambda x: x[[1, 1]] * x[[0, 1]] * x[[0, 1], [1, 1]] * x[:2], (3, 2)),
     Row(
-        "scatter_add",
-        lambda x: apply(indexing.SCATTER_ADD, x, mg.tensor([3, 0, 3]), shape=(4, 2)),
+        "scatter",
+        lambda x: apply(indexing.SCATTER, x, mg.tensor([3, 0, 3]), shape=(4, 2), add=True),
         scatter_add,
         ((3, 2),),
     ),

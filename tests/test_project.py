@@ -12,7 +12,18 @@ from minigrad.data import datasets
 from tests.helpers import ROOT, RULES, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PUBLIC = [mg, mg.nn, mg.nn.functional, mg.optim, mg.optim.schedules, mg.data, mg.random]
+PUBLIC = [
+    mg,
+    mg.nn,
+    mg.nn.functional,
+    mg.optim,
+    mg.optim.schedules,
+    mg.data,
+    mg.random,
+    mg.linalg,
+    mg.testing,
+    mg.nn.init,
+]
 
 # What each part may import, besides itself.
 LAYERS = {
@@ -20,7 +31,10 @@ LAYERS = {
     "compiler": {"core"},
     "random": {"core"},
     "files": {"core"},
-    "nn": {"core", "random", "files"},
+    "linalg": {"core"},
+    "transforms": {"core", "nn"},
+    "testing": {"core", "nn", "transforms"},
+    "nn": {"core", "random", "files", "linalg"},
     "data": {"core", "random"},
     "optim": {"core", "compiler", "files"},
     "checkpoint": {"core", "random", "files", "data", "optim"},

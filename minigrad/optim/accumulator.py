@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from minigrad.core import writes
-from minigrad.core.gradients import AnyGradients, GradAdaptor, GradientsParams
+from minigrad.core.gradients import AnyGradients, GradientsParams
 from minigrad.core.modes import Tracked, mode, no_grad, recording, refuse_in_jit
 from minigrad.core.operands import scalar
 from minigrad.core.ops.arithmetic import chain
@@ -41,7 +41,7 @@ class GradientsAccumulator(Tracked):
         """Add the gradients of the parameters of `module`. `weight` is usually the micro-batch's size."""
         if self._is_weighted not in (None, weight is not None):
             raise ValueError("Give a weight with every micro-batch of a round, or with none of them.")
-        params, found = match_gradients(module, GradAdaptor(grads))
+        params, found = match_gradients(module, grads)
         if weight is not None:
             weight = check_range(scalar(scalar(weight).reshape(())), 0, sys.float_info.max, _bad_weight)
             writes.write(self._total_weight, self._total_weight + weight)

@@ -11,13 +11,13 @@ from minigrad.core import writes
 from minigrad.core.device import Device
 from minigrad.core.dtypes import DType, int64
 from minigrad.core.errors import ShapeError
-from minigrad.core.gradients import AnyGradients, GradAdaptor
+from minigrad.core.gradients import AnyGradients, GradAdaptor, Gradients, MultiGradientsParams
 from minigrad.core.loading import prepare_load, require_version
 from minigrad.core.modes import Tracked, mode, no_grad, recording, refuse_in_jit
 from minigrad.core.operands import as_tensor
 from minigrad.core.primitive import QUIET
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent
-from minigrad.core.trees import Model, named_parameters, paths_by_id
+from minigrad.core.trees import Model, named_parameters, paired_leaves, paths_by_id
 from minigrad.optim.config import OptimizerConfig, State
 from minigrad.optim.groups import Group, Selector, assign_groups
 from minigrad.optim.rates import Rate, rate_at
@@ -79,7 +79,7 @@ class OptimizerAdaptor(Tracked):
         self._groups = (*self._groups, Group(selector, config, lr_scale))
         return self
 
-    def step(self, lr: Rate, model: M, grads: AnyGradients) -> M:
+    def step(self, lr: Rate, model: M, grads: AnyGradients | M) -> M:
         """Update `model` (a module, or a list or dict of leaves) in place, and return it.
 
         `lr` is a number, a scalar tensor, or a function of the step number. A parameter that is
@@ -89,8 +89,8 @@ class OptimizerAdaptor(Tracked):
         return model
 
     @no_grad()
-    def _step(self, lr: Rate, model: Model, grads: AnyGradients, ascend: bool = False) -> list[Tensor]:
-        params, found = match_gradients(model, GradAdaptor(grads))
+    def _step(self, lr: Rate, model: Model, grads: Any, ascend: bool = False) -> list[Tensor]:
+        params, found = match_gradients(model, grads)
         groups = assign_groups(self._groups, model)
         base_rate = rate_at(lr, self._count, self._schedule_state.meet)
         if ascend:
@@ -207,13 +207,22 @@ class OptimizerAdaptor(Tracked):
     zero_grad = absent(GRADIENTS_ARE_VALUES)
 
 
-def match_gradients(model: Model, grads: GradAdaptor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def match_gradients(model: Model, given: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The parameters to update and their gradients, both by path."""
     params, found, matched = {}, {}, False
-    for path, param in named_parameters(model):
+    everything, ignore_freezing = named_parameters(model), False
+    if not isinstance(given, (Gradients, MultiGradientsParams, GradAdaptor)):
+        sums: dict[int, Tensor] = {}
+        for key, part in paired_leaves(model, given):
+            sums[key] = sums[key] + part if key in sums else part
+        given = Gradients(sums)
+        # mg.grad needs no requires_grad, so plain tensors that all lack it are not frozen.
+        ignore_freezing = all(type(param) is Tensor and not param._requires_grad for _, param in everything)
+    grads = GradAdaptor(given)
+    for path, param in everything:
         taken = grads.remove(param.id)
         matched = matched or taken is not None
-        if taken is None or not param._requires_grad:
+        if taken is None or not (param._requires_grad or ignore_freezing):
             continue
         grad = taken[0]
         if grad.shape != param.shape:

@@ -9,7 +9,6 @@ from typing import Any
 
 from minigrad.core.device import Array
 from minigrad.core.errors import StateMismatchError
-from minigrad.core.gradients import GradAdaptor
 from minigrad.core.loading import require_version
 from minigrad.core.modes import grad_mode, no_grad, refuse_in_jit
 from minigrad.core.primitive import QUIET
@@ -180,7 +179,7 @@ class _Problem:
         loss, grads = result if isinstance(result, tuple) else (result, None)
         if not isinstance(loss, Tensor):
             raise TypeError(f"The closure must return the loss as a tensor, not {type(loss).__name__}.")
-        _, found = match_gradients(self.params, GradAdaptor(loss.backward() if grads is None else grads))
+        _, found = match_gradients(self.params, loss.backward() if grads is None else grads)
         with no_grad():
             parts = [found[str(i)] if str(i) in found else param * 0 for i, param in enumerate(self.params)]
         return loss.detach(), self._flat(parts)

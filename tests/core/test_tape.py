@@ -131,7 +131,12 @@ def test_slicing_in_a_loop_makes_one_full_size_gradient():
     def full_size_arrays(x):
         return sum(x[i].sum() for i in range(len(x))).backward()[x]
 
-    assert mg.jit(full_size_arrays).source(x).count("zero_") == 2  # one definition and one call
+    def through_views(x):
+        return sum(x[:, [i]].sum() + x.T[i].sum() + x.ravel()[i] for i in range(50)).backward()[x]
+
+    assert mg.jit(full_size_arrays).source(x).count("    zero_") == 1
+    assert mg.jit(through_views).source(x).count("    zero_") == 3
+    assert through_views(x)[:2, 49:51].tolist() == [[3, 0], [2, 0]]
 
 
 def test_arrays_are_copied_onto_the_tape():

@@ -19,6 +19,10 @@ def idx(array, shape=None):
     return header + array.astype(array.dtype.newbyteorder(">")).tobytes()
 
 
+def gzipped(content):
+    return gzip.compress(content, compresslevel=1, mtime=0)
+
+
 def test_the_digits_are_the_uci_ones_in_the_stated_split():
     (x_train, y_train), (x_test, y_test) = data.digits()
     assert (x_train.shape, x_test.shape, x_train.dtype, y_train.dtype) == ((1437, 64), (360, 64), "float32", "int64")
@@ -31,7 +35,7 @@ def test_the_digits_are_the_uci_ones_in_the_stated_split():
 
 
 @pytest.mark.parametrize("dtype", CODES)
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("pack", [bytes, gzipped])
 @pytest.mark.parametrize("shape", [(2, 3, 4), (0, 2), (), (140_000,)])
 def test_read_idx(tmp_path, dtype, pack, shape):
     array = np.arange(np.prod(shape)).astype(dtype).reshape(shape)
@@ -50,11 +54,11 @@ NOISE = np.random.default_rng(0).integers(256, size=200_000).astype("uint8")
         (idx(NOISE)[:-1], "truncated"),
         (idx(NOISE) + b"\0", "holds more"),
         (idx(NOISE, (2**32 - 1,) * 3), "claims"),
-        (gzip.compress(idx(NOISE, (2**31, 2))), "claims"),
-        (gzip.compress(idx(NOISE, (150_000_000,))), "holds only 200,000"),
-        (gzip.compress(idx(np.zeros(30_000_000, "uint8"), (30_000_001,))), "truncated"),
-        (gzip.compress(idx(NOISE))[:-100], "truncated or damaged"),
-        (gzip.compress(idx(NOISE))[:-8] + bytes(8), "truncated or damaged"),
+        (gzipped(idx(NOISE, (2**31, 2))), "claims"),
+        (gzipped(idx(NOISE, (150_000_000,))), "holds only 200,000"),
+        (gzipped(idx(np.zeros(30_000_000, "uint8"), (30_000_001,))), "truncated"),
+        (gzipped(idx(NOISE))[:-100], "truncated or damaged"),
+        (gzipped(idx(NOISE))[:-8] + bytes(8), "truncated or damaged"),
         (b"<html>404</html>", "no IDX header"),
         (b"PK\3\4", "zip"),
     ],
@@ -74,7 +78,7 @@ def test_a_bad_file_is_refused_before_memory_is_taken(tmp_path, content, message
 def test_mnist_reads_the_usual_spellings_and_checks_the_pairs(tmp_path):
     images, labels = idx(np.full((3, 28, 28), 255, "uint8")), idx(np.uint8([1, 2, 3]))
     (tmp_path / "t10k-labels-idx1-ubyte").mkdir()
-    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzipped(images))
     (tmp_path / "train-labels-idx1-ubyte").write_bytes(labels)
     (tmp_path / "t10k-images.idx3-ubyte").write_bytes(images)
     (tmp_path / "t10k-labels-idx1-ubyte" / "t10k-labels.idx1-ubyte").write_bytes(labels)

@@ -50,7 +50,7 @@ def test_a_tied_weight_is_stepped_once(run):
     assert_close(w, 0.8)
 
 
-@pytest.mark.parametrize("config", BUILT_IN + OTHERS, ids=repr)
+@pytest.mark.parametrize("config", BUILT_IN + OTHERS, ids=lambda config: type(config).__name__)
 def test_float32_stays_finite_under_constant_zero_and_tiny_gradients(run, config):
     w, opt = leaf(np.ones((6, 1)), "float32"), config.init()
     still = leaf(np.ones((2, 2)), "float32")
@@ -61,7 +61,7 @@ def test_float32_stays_finite_under_constant_zero_and_tiny_gradients(run, config
     assert mg.isfinite(w).all() and mg.isfinite(still).all()
 
 
-@pytest.mark.parametrize("config", BUILT_IN, ids=repr)
+@pytest.mark.parametrize("config", BUILT_IN, ids=lambda config: type(config).__name__)
 def test_the_in_place_version_equals_update(config):
     rng = np.random.default_rng(0)
     start = rng.normal(size=(7, 10_001))  # several blocks and a ragged end

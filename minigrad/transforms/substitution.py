@@ -1,0 +1,73 @@
+"""Running a module on other weights than its own."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from minigrad.core.errors import StateMismatchError
+from minigrad.core.operands import TensorLike, as_tensor
+from minigrad.core.tensors import Tensor
+from minigrad.nn.module import Module
+from minigrad.transforms.nests import like_sequence
+
+M = TypeVar("M", bound=Module)
+
+
+def with_substitutes(module: M, substitutes: Mapping[Tensor, Tensor]) -> M:
+    """A copy of the tree of modules with some tensors replaced. All else is shared with the original.
+
+    Each substitute takes the class of the tensor that it replaces, so `parameters()` still finds it.
+    """
+    copies: dict[int, Any] = {}
+    for original, substitute in substitutes.items():
+        substitute.__class__, substitute._name = type(original), original._name
+        copies[id(original)] = substitute
+    modules = list(module.modules())
+    copies.update({id(each): object.__new__(type(each)) for each in modules})
+
+    def translate(value: Any, above: tuple[int, ...] = ()) -> Any:
+        if id(value) in copies:
+            return copies[id(value)]
+        if isinstance(value, types.MethodType) and id(value.__self__) in copies:
+            return types.MethodType(value.__func__, copies[id(value.__self__)])
+        if not isinstance(value, (list, tuple, dict)) or id(value) in above:
+            return value
+        old = list(value.values() if isinstance(value, dict) else value)
+        new = [translate(item, (*above, id(value))) for item in old]
+        if all(a is b for a, b in zip(old, new)):
+            return value
+        if isinstance(value, dict):
+            return dict(zip(value, new))
+        return like_sequence(value, new)
+
+    for each in modules:
+        vars(copies[id(each)]).update({name: translate(value) for name, value in vars(each).items()})
+    return copies[id(module)]
+
+
+def functional_call(module: Module, weights: Mapping[str, TensorLike], *args: Any, **kwargs: Any) -> Any:
+    """`module(*args, **kwargs)` with `{path: tensor}` in place of those parameters or buffers.
+
+    The result is differentiable in the substitutes, and the module keeps its own weights.
+
+    >>> mg.functional_call(nn.Linear(2, 1), {"weight": [[1, 2]], "bias": [0]}, [10, 10])
+    tensor([30.])
+    """
+    own, substitutes, given, problems = module._tensors(saved_only=False), {}, dict[Tensor, object](), []
+    for path, value in weights.items():
+        if path not in own:
+            problems.append(f"'{path}' is not in the module, whose paths are {', '.join(list(own)[:8])}")
+            continue
+        original = own[path]
+        tensor = as_tensor(value, None if isinstance(value, Tensor) else original.dtype, original.device)
+        if tensor.shape != original.shape:
+            problems.append(f"'{path}' has shape {tensor.shape}, but needs {original.shape}")
+        elif given.setdefault(original, value) is not value:
+            problems.append(f"'{path}' is tied to a path that has another substitute; give just one of them")
+        else:
+            substitutes[original] = tensor.reshape(tensor.shape)
+    if problems:
+        raise StateMismatchError(problems)
+    return with_substitutes(module, substitutes)(*args, **kwargs)
