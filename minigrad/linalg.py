@@ -149,7 +149,7 @@ def norm(x: TensorLike, ord: float | str | None = None, axis: Axes = None, keepd
     tensor(5.)
     """
     (x,) = promote(x, floating=True)
-    axes = some_axes("norm", axis, x.ndim)
+    axes = some_axes("norm", axis, x.shape)
     if ord is None or (ord == "fro" and len(axes) == 2):
         out = _vector_norm(x, 2, axes)
     elif len(axes) == 1 and not isinstance(ord, str):

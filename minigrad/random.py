@@ -229,7 +229,7 @@ def categorical(
     device, dtype = Device(device or device_of([given])), int64 if dtype is None else as_dtype(dtype)
     with no_grad():
         scores = as_tensor(given, float64).to(device)
-        axis = one_axis("categorical", axis, scores.ndim)
+        axis = one_axis("categorical", axis, scores.shape)
         if probs is not None:
             scores = _setting("probs", scores, scores.shape, device, 0, _LARGEST, "finite and not negative").log()
         check_range(

@@ -16,7 +16,7 @@ from minigrad.core.errors import DTypeError
 from minigrad.core.modes import grad_mode, mode, refuse_in_jit, using
 from minigrad.core.operands import as_tensor
 from minigrad.core.primitive import QUIET, Node
-from minigrad.core.tensors import Tensor
+from minigrad.core.tensors import Tensor, tick
 from minigrad.core.trees import join_path
 from minigrad.nn.module import Module
 from minigrad.transforms.nests import leaves_of
@@ -68,8 +68,8 @@ def gradcheck(
 
     Float tensors, arrays and modules among the inputs (and `f`, if it is a module) are copied to
     float64 and checked; nothing that was passed in changes. Every evaluation sees the same random
-    draws and running statistics. Up to `max_elements` elements are checked one by one, and larger
-    inputs along a few directions. A wrong derivative raises `AssertionError`; a kink is only counted.
+    draws and running statistics. Up to `max_elements` elements in all are checked one by one; beyond
+    that, each input along a few directions. A wrong derivative raises `AssertionError`; a kink is only counted.
 
     >>> mg.testing.gradcheck(mg.relu, mg.tensor([-1.0, 0.0, 1.0])).rows[0].kinks
     1
@@ -78,10 +78,8 @@ def gradcheck(
     if order < 1:
         raise ValueError(f"order must be at least 1, but got {order}.")
     problem = _Problem(f, inputs)
-    budget, whole = max_elements, set()
-    for name, x in sorted(problem.variables.items(), key=lambda item: item[1].size):
-        if (budget := budget - x.size) >= 0:
-            whole.add(name)
+    is_small = sum(x.size for x in problem.variables.values()) <= max_elements
+    whole = {name for name, x in problem.variables.items() if is_small or x.size <= _DIRECTIONS + 1}
     rows: list[Checked] = []
     for each_order in range(1, order + 1):
         comparison = _Comparison(problem, each_order, eps, rtol, atol)
@@ -93,6 +91,7 @@ class _Problem:
     """Float64 copies of the inputs, and `f` as one number that depends on them."""
 
     def __init__(self, f: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
+        self._since = tick()
         self.variables: dict[str, Tensor] = {}
         self._copies: dict[int, Any] = {}  # shared with deepcopy, so that ties between inputs survive
         self._f = self._copy(f, "") if isinstance(f, Module) else f
@@ -148,7 +147,7 @@ class _Problem:
     def _refuse_float32(self, outputs: list[Tensor]) -> None:
         if not outputs:
             raise ValueError("gradcheck needs a function that returns float tensors.")
-        between, _ = tape.between(list(self.variables.values()), outputs)
+        between, _ = tape.between(list(self.variables.values()), outputs, self._since)
         if narrow := [node for node in between if isinstance(node, Node) and node.output.dtype != float64]:
             raise DTypeError(
                 f"The function computes {narrow[0].primitive.name} in float32, which is too coarse for finite "

@@ -37,7 +37,7 @@ class Watch:
     label: str
     read: Callable[[], Any]
     write: Callable[[Any], object] | None = None
-    role: str = "variable"  # or "contents" of a container, or the "attributes" that an object has
+    role: str = "variable"  # or "contents" of a container, or the "attributes" or keys that an object or dict has
     tracked: bool = False  # cannot change without moving `Tracked.changes`
     value: Any = None
 
@@ -66,7 +66,9 @@ def _names_in(code: types.CodeType) -> _Names:
             for names, inner in zip(found, _names_in(argument)):
                 names |= inner
         elif isinstance(argument, str) and name.startswith(("LOAD_", "IMPORT_")) and "FAST" not in name:
-            found[0 if name in ("LOAD_GLOBAL", "LOAD_NAME") else 1 if "DEREF" in name else 2].add(argument)
+            found[0 if name in ("LOAD_GLOBAL", "LOAD_NAME") else 1 if name.endswith(("DEREF", "CLOSURE")) else 2].add(
+                argument
+            )
     return _Names(*map(frozenset, found))
 
 
@@ -206,7 +208,7 @@ class Reach:
         if isinstance(container, dict):
             self.integer_keys.update(key for key in container if type(key) is int)
             if len(container) <= _SMALL_DICT:
-                self._watch(Watch(f"the keys of {label}", partial(tuple, container), role="contents"))
+                self._watch(Watch(f"the keys of {label}", partial(tuple, container), role="attributes"))
                 for key in container:
                     self._watch_key(f"{label}[{key!r}]", container, key)
                 self._queue.extend((label, key) for key in container)

@@ -47,7 +47,12 @@ class Recording:
             for part in parts(spec)
             if part[0] in ("object", "value")
         ]
-        reach = Reach([("the function", function), *((type(item).__name__, item) for item in objects)])
+        reach = Reach(
+            [
+                (getattr(function, "__name__", type(function).__name__), function),
+                *((type(item).__name__, item) for item in objects),
+            ]
+        )
         tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
         self.fixed = fixed | {i for i, t in tensors.items() if t._requires_grad and t in reach.tensors}
         self.guards = Guards(reach)

@@ -32,7 +32,9 @@ class Device:
             return name
         match = re.fullmatch(r"(cpu|cuda)(?::([0-9]{1,4}))?", name) if isinstance(name, str) else None
         if match is None:
-            raise DeviceError(f"{name!r} is not a device. Write 'cpu', or 'cpu:1' for a second logical one.")
+            is_dtype = isinstance(name, (np.dtype, type)) or str(name).startswith("float")
+            cure = "To cast, use .astype." if is_dtype else "Write 'cpu', or 'cpu:1' for a second logical one."
+            raise DeviceError(f"{name!r} is not a device. {cure}")
         device = super().__new__(cls)
         device.kind, device.index = match[1], int(match[2] or 0)
         device._text = f"{device.kind}:{device.index}"

@@ -39,7 +39,7 @@ def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | No
         dtype, device = dtype or common_dtype(rows), device or device_of(rows)
         return stack([as_tensor(row, dtype, device) for row in rows])
 
-    array = _host_array(value)
+    array = _host_array(float(value) if type(value) is int and dtype is not None and dtype.kind == "f" else value)
     dtype = dtype or as_dtype(_own_dtype(value, array))
     device = device or CPU
     if dtype.kind in "iu" and type(value) is int:

@@ -109,10 +109,12 @@ def backward(
         return Gradients(_separated(grads))
 
 
-def between(inputs: list[Tensor], outputs: list[Any]) -> tuple[set[Node | Tensor], bool]:
-    """The part of the tape between the inputs and the outputs, and whether they need any other gradient."""
+def between(inputs: list[Tensor], outputs: list[Any], since: int) -> tuple[set[Node | Tensor], bool]:
+    """The part of the tape between the inputs and the outputs, and whether they need any other gradient.
+
+    The inputs were made after the tick `since`, so older nodes cannot depend on them.
+    """
     within: set[Node | Tensor] = {x._node or x for x in inputs}
-    oldest = min((x.id for x in inputs), default=0)
     reads_outside = any(x._node for x in inputs)
     nodes: set[Node] = set()
     pending = [out for out in outputs if isinstance(out, tensors.Tensor) and out._requires_grad]
@@ -121,7 +123,7 @@ def between(inputs: list[Tensor], outputs: list[Any]) -> tuple[set[Node | Tensor
         node = tensor._node
         if (node or tensor) in within or node in nodes:
             continue
-        if node is None or node.id < oldest:
+        if node is None or node.id < since:
             reads_outside = True
             continue
         nodes.add(node)

@@ -50,7 +50,7 @@ class Flatten(Module):
 
     def forward(self, x: TensorLike) -> Tensor:
         x = as_tensor(x)
-        start, end = one_axis("Flatten", self.start_axis, x.ndim), one_axis("Flatten", self.end_axis, x.ndim)
+        start, end = one_axis("Flatten", self.start_axis, x.shape), one_axis("Flatten", self.end_axis, x.shape)
         if start > end:
             raise ShapeError(f"Flatten's start_axis {start} comes after its end_axis {end} in shape {x.shape}.")
         return x.reshape(*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :])

@@ -145,7 +145,7 @@ def _examples_first(leaf: Any, axis: int | None) -> Any:
     if isinstance(leaf, (Module, str)) or callable(leaf):
         raise TypeError(f"vmap cannot map over a {type(leaf).__name__}. Set its entry in in_axes to None.")
     tensor = as_tensor(leaf)
-    return _Stack(moveaxis(tensor, one_axis("vmap", axis, tensor.ndim), 0))
+    return _Stack(moveaxis(tensor, one_axis("vmap", axis, tensor.shape), 0))
 
 
 def _map_axes(function: Callable[[Any, int | None], Any], axes: Any, nest: Any) -> Any:

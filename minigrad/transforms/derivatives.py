@@ -13,7 +13,7 @@ from minigrad.core.gradients import GradientsParams
 from minigrad.core.modes import grad_mode, mode, using
 from minigrad.core.operands import as_tensor
 from minigrad.core.ops.creation import eye, ones_like, zeros_like
-from minigrad.core.tensors import Tensor
+from minigrad.core.tensors import Tensor, tick
 from minigrad.nn.module import Module
 from minigrad.transforms.batching import vmap
 from minigrad.transforms.nests import leaves_of, map_nest, refilled
@@ -36,6 +36,7 @@ class _Linearized:
     """`f` run once on the tape, ready to pull gradients back any number of times."""
 
     def __init__(self, f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> None:
+        since = tick()
         # `inputs` is nested as the gradients will be; there, a module is a map of its trainable parameters.
         self.inputs = map_nest(self._track, tuple(primals))
         arguments = map_nest(self._argument, tuple(primals), self.inputs)
@@ -45,7 +46,7 @@ class _Linearized:
                 raise TypeError("With has_aux=True, the function must return a pair: (output, anything else).")
             self.outputs = map_nest(as_tensor, result[0] if has_aux else result)
         aux = result[1] if has_aux else None
-        self._within, reads_outside = tape.between(leaves_of(self.inputs), leaves_of((self.outputs, aux)))
+        self._within, reads_outside = tape.between(leaves_of(self.inputs), leaves_of((self.outputs, aux)), since)
         # Only if something outside may differentiate our results do they need a tape.
         self.is_taped = reads_outside and mode.grad
         self.value, self.aux = map_nest(self._released, (self.outputs, aux))

@@ -18,11 +18,12 @@ M = TypeVar("M", bound=Module)
 def with_substitutes(module: M, substitutes: Mapping[Tensor, Tensor]) -> M:
     """A copy of the tree of modules with some tensors replaced. All else is shared with the original.
 
-    Each substitute takes the class of the tensor that it replaces, so `parameters()` still finds it.
+    Each substitute takes the class and id of the tensor that it replaces, so `parameters()` still finds
+    it, and a gradient map of the copy fits the original.
     """
     copies: dict[int, Any] = {}
     for original, substitute in substitutes.items():
-        substitute.__class__, substitute._name = type(original), original._name
+        substitute.__class__, substitute.id, substitute._name = type(original), original.id, original._name
         copies[id(original)] = substitute
     modules = list(module.modules())
     copies.update({id(each): object.__new__(type(each)) for each in modules})

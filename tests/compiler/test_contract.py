@@ -427,6 +427,22 @@ def test_carrying_a_tensor_in_a_python_variable_raises_and_changes_nothing():
     assert (hidden is originals[0], params[0] is originals[1], holder.memory) == (True, True, None)
 
 
+def test_state_that_a_function_adds_to_a_dict_is_never_stale():
+    settings, carried = collections.defaultdict(float), {}
+    shifted = mg.jit(lambda x: x + settings["shift"])
+    shifted(mg.zeros(()))
+    settings["shift"] = 2.0
+    assert shifted(mg.zeros(())).item() == 2
+
+    @mg.jit
+    def carry(x):
+        carried["total"] = carried.get("total", 0) + x
+
+    carry(mg.ones(()))
+    with pytest.raises(RuntimeError, match="assign"):
+        carry(mg.ones(()))
+
+
 def test_a_tensor_that_escaped_says_so():
     escaped = []
     mg.jit(lambda x: escaped.append(x * 2))(mg.ones((2, 2)))

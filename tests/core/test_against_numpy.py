@@ -137,7 +137,7 @@ rows("divide power remainder floor_divide", lambda f, c: f(*c.pair(low=0.5)))
 rows("logical_and logical_or logical_xor", lambda f, c: f(*map(np.floor, c.pair())))
 rows("bitwise_and bitwise_or bitwise_xor", lambda f, c: f(*((9 * x).astype("int32") for x in c.pair())))
 rows("logical_not invert", lambda f, c: f(c.x() > 0))
-rows("clip", lambda f, c: f(*c.pair(), c.pick(None, 0.5)))
+rows("clip", lambda f, c: f(*c.pair(), a_max=c.pick(None, 0.5)))
 rows("where", lambda f, c: f(c.x(()) > 0, *c.pair()))
 rows("sum prod logsumexp", lambda f, c: f(x := c.x(), axis=c.axes(x), keepdims=c.pick(False, True)))
 rows("any all", lambda f, c: f(x := np.floor(c.x()), axis=c.axes(x), keepdims=c.pick(False, True)))
@@ -243,7 +243,7 @@ X = mg.ones((2, 3))
         (lambda: mg.take_along_axis(X, [0], 1), r"take_along_axis.*\(2, 3\)"),
         (lambda: mg.top_k(X, 4), r"top_k.*\(2, 3\)"),
         (lambda: mg.diag(X[None]), r"diag.*\(1, 2, 3\)"),
-        (lambda: mg.cumsum(X, 2), "cumsum got axis 2"),
+        (lambda: mg.cumsum(X, 2), r"cumsum got axis 2.*\(2, 3\)"),
         (lambda: mg.hypot(X, X.T), r"hypot.*\(2, 3\) and \(3, 2\)"),
         (lambda: mg.dot(X, X), r"dot.*\(2, 3\) and \(2, 3\)"),
         (lambda: mg.tensordot(X, X, 1), r"tensordot.*\(2, 3\)"),

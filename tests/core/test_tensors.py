@@ -67,6 +67,7 @@ def test_other_promotions():
     assert_same(small + 1, np.uint8([201]))
     assert (small < 300).item()
     assert (mg.tensor(2**24 + 1) > 2.0**24).item()
+    assert (mg.ones((), "float64") * 10**30).item() == 1e30
     assert (mg.ones((), "float64") * 0.1).item() == 0.1
 
 

@@ -101,6 +101,13 @@ def test_a_module_is_an_argument_like_any_other(run):
     assert_close(mg.jvp(loss, (model,), (expected,))[1], optim.global_norm(expected) ** 2)
 
 
+def test_a_modules_hessian_is_keyed_by_its_own_parameters():
+    model = nn.Linear(2, 1)
+    blocks = mg.hessian(lambda m: (m([2, 3]) ** 2).sum())(model)
+    assert blocks[model.weight][model.weight].reshape(2, 2).tolist() == [[8, 12], [12, 18]]
+    assert blocks[model.bias][model.weight].ravel().tolist() == [4, 6]
+
+
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_an_optimizer_takes_what_grad_returns(run, requires_grad):
     params, opt = {"w": [mg.tensor(1.0, requires_grad=requires_grad)]}, optim.SGDConfig().init()

@@ -28,7 +28,7 @@ def along(axis: int, index: Any) -> tuple[Any, ...]:
 def split(ary: TensorLike, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tensor]:
     """Cut into that *number* of equal parts (PyTorch takes their size), or at the given positions."""
     x = as_tensor(ary)
-    axis = one_axis("split", axis, x.ndim)
+    axis = one_axis("split", axis, x.shape)
     size, cuts = x.shape[axis], integers(indices_or_sections, "What split cuts by")
     if not np.ndim(indices_or_sections):
         if cuts[0] < 1 or size % cuts[0]:
@@ -41,7 +41,7 @@ def split(ary: TensorLike, indices_or_sections: ShapeLike, axis: int = 0) -> lis
 def flip(m: TensorLike, axis: Axes = None) -> Tensor:
     """The elements in reverse order along `axis`, or along every axis."""
     x = as_tensor(m)
-    axes = some_axes("flip", axis, x.ndim)
+    axes = some_axes("flip", axis, x.shape)
     return x[tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]
 
 
@@ -54,7 +54,7 @@ def roll(a: TensorLike, shift: ShapeLike, axis: Axes = None) -> Tensor:
     shifts, axes = integers(shift, "A shift"), integers(axis, "An axis")
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise ShapeError(f"roll needs one shift for each axis, but got {shift} and {axis}.")
-    for places, each_axis in np.broadcast(shifts, [one_axis("roll", i, x.ndim) for i in axes]):
+    for places, each_axis in np.broadcast(shifts, [one_axis("roll", i, x.shape) for i in axes]):
         cut = -places % max(x.shape[each_axis], 1)
         x = concatenate(split(x, [cut], each_axis)[::-1], each_axis)
     return x
@@ -73,7 +73,7 @@ def repeat(a: TensorLike, repeats: ShapeLike, axis: int | None = None) -> Tensor
     """Each element along `axis`, `repeats` times in a row. This is PyTorch's `repeat_interleave`."""
     x, counts = as_tensor(a), as_shape(repeats)
     x = ravel(x) if axis is None or not x.ndim else x
-    axis = one_axis("repeat", axis or 0, x.ndim)
+    axis = one_axis("repeat", axis or 0, x.shape)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if len(counts) == 1:
         spread = broadcast_to(expand_dims(x, axis + 1), (*before, size, *counts, *after))

@@ -43,19 +43,20 @@ def as_shape(shape: ShapeLike) -> tuple[int, ...]:
     return sizes
 
 
-def one_axis(name: str, axis: int, ndim: int) -> int:
-    """`axis` counted from the front."""
+def one_axis(name: str, axis: int, shape: tuple[int, ...], added: int = 0) -> int:
+    """`axis` counted from the front, in `shape` once `added` more axes are put in."""
+    ndim = len(shape) + added
     if not -ndim <= operator.index(axis) < ndim:
         choices = f"Use {-ndim} to {ndim - 1}." if ndim else "It is a single number."
-        raise AxisError(f"{name} got axis {axis} for a tensor with {ndim} axes. {choices}")
+        raise AxisError(f"{name} got axis {axis} for a tensor of shape {shape}. {choices}")
     return operator.index(axis) % ndim
 
 
-def some_axes(name: str, axis: Axes, ndim: int) -> tuple[int, ...]:
+def some_axes(name: str, axis: Axes, shape: tuple[int, ...], added: int = 0) -> tuple[int, ...]:
     """Several different axes counted from the front; `None` means all."""
     if axis is None:
-        return tuple(range(ndim))
-    axes = tuple(one_axis(name, a, ndim) for a in integers(axis, "An axis"))
+        return tuple(range(len(shape)))
+    axes = tuple(one_axis(name, a, shape, added) for a in integers(axis, "An axis"))
     if len(set(axes)) < len(axes):
         raise ShapeError(f"{name} got the same axis twice in {axis}.")
     return axes

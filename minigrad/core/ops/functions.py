@@ -190,8 +190,18 @@ def minimum(x1: TensorLike, x2: TensorLike) -> Tensor:
     return run(MINIMUM, x1, x2, tie=0.5)
 
 
-def clip(a: TensorLike, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
-    """`a` limited to `[min, max]`. A value right at a limit keeps its whole gradient."""
+def clip(
+    a: TensorLike,
+    a_min: TensorLike | None = None,
+    a_max: TensorLike | None = None,
+    *,
+    min: TensorLike | None = None,
+    max: TensorLike | None = None,
+) -> Tensor:
+    """`a` kept between two limits, which NumPy spells both ways. A value right at one keeps its whole gradient."""
+    if (a_min is not None and min is not None) or (a_max is not None and max is not None):
+        raise TypeError("clip got a limit twice. Use either a_min and a_max, or min and max.")
+    min, max = min if a_min is None else a_min, max if a_max is None else a_max
     if min is None and max is None:
         return as_tensor(a).copy()
     if min is not None:

@@ -50,7 +50,7 @@ def concatenate(arrays: Iterable[TensorLike], axis: int | None = 0) -> Tensor:
     if axis is None:
         parts, axis = [ravel(part) for part in parts], 0
     first = parts[0].shape
-    axis = one_axis("concatenate", axis, len(first))
+    axis = one_axis("concatenate", axis, first)
     keys, end = [], 0
     for position, part in enumerate(parts):
         if part.ndim != len(first) or any(a != b for i, (a, b) in enumerate(zip(part.shape, first)) if i != axis):
@@ -71,5 +71,5 @@ def stack(arrays: Iterable[TensorLike], axis: int = 0) -> Tensor:
             raise ShapeError(
                 f"stack needs equal shapes, but tensor 0 has {parts[0].shape} and tensor {position} has {part.shape}."
             )
-    axis = one_axis("stack", axis, parts[0].ndim + 1)
+    axis = one_axis("stack", axis, parts[0].shape, added=1)
     return concatenate([expand_dims(part, axis) for part in parts], axis)

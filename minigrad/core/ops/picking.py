@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def take(a: TensorLike, indices: TensorLike, axis: int | None = None, *, mode: str = "raise") -> Tensor:
     """The entries at `indices` along `axis`. One out of range raises, or with `mode` is wrapped or clipped."""
     x = ravel(a) if axis is None else as_tensor(a)
-    axis, index = one_axis("take", axis or 0, x.ndim), as_tensor(indices, device=x.device)
+    axis, index = one_axis("take", axis or 0, x.shape), as_tensor(indices, device=x.device)
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"take's mode is 'raise', 'wrap' or 'clip', not {mode!r}.")
     if index.dtype.kind != "f" or not index.size:
@@ -39,7 +39,7 @@ def take(a: TensorLike, indices: TensorLike, axis: int | None = None, *, mode: s
 def take_along_axis(arr: TensorLike, indices: TensorLike, axis: int | None = -1) -> Tensor:
     """For each row along `axis`, the entries at that row's `indices`. This is PyTorch's `gather`."""
     x = ravel(arr) if axis is None else as_tensor(arr)
-    axis, index = one_axis("take_along_axis", axis or 0, x.ndim), as_tensor(indices, device=x.device)
+    axis, index = one_axis("take_along_axis", axis or 0, x.shape), as_tensor(indices, device=x.device)
     if index.ndim != x.ndim or index.dtype.kind not in "iu":
         raise ShapeError(
             f"take_along_axis needs integer indices with as many axes as {x.shape}, not {index.dtype} {index.shape}."
@@ -64,7 +64,7 @@ class TopK(NamedTuple):
 def top_k(a: TensorLike, k: int, axis: int = -1) -> TopK:
     """The `k` largest values along `axis`, largest first, and their positions. Of equal ones, the first wins."""
     x = as_tensor(a)
-    axis = one_axis("top_k", axis, x.ndim)
+    axis = one_axis("top_k", axis, x.shape)
     if not 0 <= operator.index(k) <= x.shape[axis]:
         raise ShapeError(f"top_k cannot take {k} values from axis {axis} of shape {x.shape}.")
     order = x.shape[axis] - 1 - flip(argsort(flip(x, axis), axis), axis)[along(axis, slice(k))]
@@ -94,7 +94,7 @@ def triu(m: TensorLike, k: int = 0) -> Tensor:
 def diagonal(a: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """The elements `[i, i + offset]` of two axes, as a new last axis."""
     x = as_tensor(a)
-    first, second = one_axis("diagonal", axis1, x.ndim), one_axis("diagonal", axis2, x.ndim)
+    first, second = one_axis("diagonal", axis1, x.shape), one_axis("diagonal", axis2, x.shape)
     if first == second:
         raise ShapeError(f"diagonal needs two different axes of {x.shape}, but got {axis1} and {axis2}.")
     rows = np.arange(max(-offset, 0), min(x.shape[first], x.shape[second] - offset))

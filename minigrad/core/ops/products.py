@@ -60,7 +60,7 @@ def tensordot(a: TensorLike, b: TensorLike, axes: int | Sequence[ShapeLike] = 2)
         if not 0 <= axes <= min(a.ndim, b.ndim):
             raise ShapeError(f"tensordot cannot sum over {axes} axes of shapes {a.shape} and {b.shape}.")
         axes = range(a.ndim - axes, a.ndim), range(axes)
-    left, right = some_axes("tensordot", axes[0], a.ndim), some_axes("tensordot", axes[1], b.ndim)
+    left, right = some_axes("tensordot", axes[0], a.shape), some_axes("tensordot", axes[1], b.shape)
     summed = [a.shape[i] for i in left]
     if summed != [b.shape[i] for i in right]:
         raise ShapeError(f"tensordot cannot pair axes {left} of shape {a.shape} with axes {right} of shape {b.shape}.")

@@ -80,7 +80,7 @@ ARGSORT = define("argsort", Family.OPAQUE, lambda xp, x, axis: xp.argsort(x, axi
 def sum(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
     """The sum over `axis`, or of everything. Bools and small integers add up in 64 bits."""
     a, dtype = widened(a, dtype)
-    return cast(apply(SUM, a, axis=some_axes("sum", axis, a.ndim), keepdims=bool(keepdims)), dtype)
+    return cast(apply(SUM, a, axis=some_axes("sum", axis, a.shape), keepdims=bool(keepdims)), dtype)
 
 
 def widened(a: TensorLike, dtype: DTypeLike | None) -> tuple[Tensor, DType]:
@@ -99,7 +99,7 @@ def sum_to(grad: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _count(name: str, a: Tensor, axis: Axes) -> int:
-    return math.prod(a.shape[i] for i in some_axes(name, axis, a.ndim))
+    return math.prod(a.shape[i] for i in some_axes(name, axis, a.shape))
 
 
 @takes_axis
@@ -130,7 +130,7 @@ def std(a: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = Fal
 def logsumexp(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(a)))` with no overflow. Where all is -inf, so is the result, and the gradient is zero."""
     (a,) = promote(a, floating=True)
-    axes = some_axes("logsumexp", axis, a.ndim)
+    axes = some_axes("logsumexp", axis, a.shape)
     peak = max(a.detach(), axes, keepdims=True) if _count("logsumexp", a, axes) else as_tensor(0, a.dtype, a.device)
     shift = where(isfinite(peak), peak, 0)
     total = sum((a - shift).exp(), axes, keepdims=True)
@@ -145,7 +145,7 @@ def _refuse_empty(name: str, a: Tensor, axis: Axes) -> None:
 
 def _extreme(primitive: Primitive, a: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     _refuse_empty(primitive.name, a, axis)
-    return apply(primitive, a, axis=some_axes(primitive.name, axis, a.ndim), keepdims=bool(keepdims))
+    return apply(primitive, a, axis=some_axes(primitive.name, axis, a.shape), keepdims=bool(keepdims))
 
 
 @takes_axis
@@ -165,8 +165,8 @@ def _position(primitive: Primitive, a: Tensor, axis: int | None, keepdims: bool)
     if axis is None:
         out = apply(primitive, views.ravel(a), axis=0)
     else:
-        out = apply(primitive, a, axis=one_axis(primitive.name, axis, a.ndim))
-    return with_axes_kept(out, a, some_axes(primitive.name, axis, a.ndim)) if keepdims else out
+        out = apply(primitive, a, axis=one_axis(primitive.name, axis, a.shape))
+    return with_axes_kept(out, a, some_axes(primitive.name, axis, a.shape)) if keepdims else out
 
 
 @takes_axis
@@ -185,7 +185,7 @@ def argmin(a: TensorLike, axis: int | None = None, *, keepdims: bool = False) ->
 def argsort(a: TensorLike, axis: int | None = -1) -> Tensor:
     """The positions that would sort `a`. Equal values keep their order."""
     a = views.ravel(a) if axis is None else as_tensor(a)
-    return apply(ARGSORT, a, axis=one_axis("argsort", axis or 0, a.ndim))
+    return apply(ARGSORT, a, axis=one_axis("argsort", axis or 0, a.shape))
 
 
 @takes_axis

@@ -72,7 +72,7 @@ PROD = define(
 def _scan(primitive: Primitive, a: TensorLike, axis: int | None, dtype: DTypeLike | None) -> Tensor:
     a, dtype = widened(a, dtype)
     a = ravel(a) if axis is None or not a.ndim else a
-    return cast(apply(primitive, a, axis=one_axis(primitive.name, axis or 0, a.ndim)), dtype)
+    return cast(apply(primitive, a, axis=one_axis(primitive.name, axis or 0, a.shape)), dtype)
 
 
 @takes_axis
@@ -91,4 +91,4 @@ def cumprod(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = No
 def prod(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
     """The product over `axis`, or of everything."""
     a, dtype = widened(a, dtype)
-    return cast(apply(PROD, a, axis=some_axes("prod", axis, a.ndim), keepdims=bool(keepdims)), dtype)
+    return cast(apply(PROD, a, axis=some_axes("prod", axis, a.shape), keepdims=bool(keepdims)), dtype)

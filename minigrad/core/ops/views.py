@@ -74,7 +74,7 @@ def flatten(a: Tensor, *args: object, **kwargs: object) -> Tensor:
 def transpose(a: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
     """The axes in the order given, or reversed."""
     a = as_tensor(a)
-    order = some_axes("transpose", axes, a.ndim)
+    order = some_axes("transpose", axes, a.shape)
     if len(order) != a.ndim:
         raise ShapeError(
             f"transpose needs an order for all {a.ndim} axes of {a.shape}, but got {axes}. "
@@ -94,7 +94,7 @@ def swapaxes(a: TensorLike, axis1: int, axis2: int) -> Tensor:
     """Two axes exchanged."""
     a = as_tensor(a)
     order = list(range(a.ndim))
-    i, j = one_axis("swapaxes", axis1, a.ndim), one_axis("swapaxes", axis2, a.ndim)
+    i, j = one_axis("swapaxes", axis1, a.shape), one_axis("swapaxes", axis2, a.shape)
     order[i], order[j] = j, i
     return apply(TRANSPOSE, a, axes=tuple(order))
 
@@ -102,7 +102,7 @@ def swapaxes(a: TensorLike, axis1: int, axis2: int) -> Tensor:
 def moveaxis(a: TensorLike, source: ShapeLike, destination: ShapeLike) -> Tensor:
     """The axes in `source` moved to `destination`, with the others in their old order."""
     a = as_tensor(a)
-    old, new = some_axes("moveaxis", source, a.ndim), some_axes("moveaxis", destination, a.ndim)
+    old, new = some_axes("moveaxis", source, a.shape), some_axes("moveaxis", destination, a.shape)
     if len(old) != len(new):
         raise ShapeError(f"moveaxis needs one destination for each source, but got {source} and {destination}.")
     order = [axis for axis in range(a.ndim) if axis not in old]
@@ -115,7 +115,7 @@ def moveaxis(a: TensorLike, source: ShapeLike, destination: ShapeLike) -> Tensor
 def squeeze(a: TensorLike, axis: Axes = None) -> Tensor:
     """Without the given axes of size 1, or without all such axes."""
     a = as_tensor(a)
-    axes = some_axes("squeeze", axis, a.ndim)
+    axes = some_axes("squeeze", axis, a.shape)
     if axis is not None and any(a.shape[i] != 1 for i in axes):
         raise ShapeError(f"squeeze drops only axes of size 1, but got axis {axis} of shape {a.shape}.")
     return apply(RESHAPE, a, shape=tuple(size for i, size in enumerate(a.shape) if size != 1 or i not in axes))
@@ -126,7 +126,7 @@ def expand_dims(a: TensorLike, axis: ShapeLike) -> Tensor:
     """With new axes of size 1, at the places that `axis` has in the result."""
     a = as_tensor(a)
     ndim = a.ndim + len(integers(axis, "An axis"))
-    axes, sizes = some_axes("expand_dims", axis, ndim), iter(a.shape)
+    axes, sizes = some_axes("expand_dims", axis, a.shape, ndim - a.ndim), iter(a.shape)
     return apply(RESHAPE, a, shape=tuple(1 if i in axes else next(sizes) for i in range(ndim)))
 
 

@@ -65,7 +65,7 @@ LOG_SOFTMAX = _define("log_softmax", _log_softmax, _log_softmax_rule)
 
 def _along(primitive: Primitive, input: TensorLike, axis: int) -> Tensor:
     (x,) = promote(input, floating=True)
-    axis = one_axis(primitive.name, axis, x.ndim)
+    axis = one_axis(primitive.name, axis, x.shape)
     return apply(primitive, x, axis=axis) if x.shape[axis] else x.copy()
 
 

@@ -117,7 +117,7 @@ def _pick(values: Tensor, labels: Tensor) -> Tensor:
 
 def _class_axis(name: str, logits: Tensor, target: Tensor, axis: int | None) -> int:
     shape = logits.shape
-    chosen = one_axis(name, min(1, logits.ndim - 1) if axis is None else axis, logits.ndim)
+    chosen = one_axis(name, min(1, logits.ndim - 1) if axis is None else axis, logits.shape)
     without = shape[:chosen] + shape[chosen + 1 :]
     if target.dtype.kind == "f" and target.shape == without:
         raise DTypeError(f"{name} needs integer labels, but got floats. Use .astype('int64').")

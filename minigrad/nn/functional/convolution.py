@@ -24,6 +24,8 @@ def _operands(
     inputs, outputs = (len(weight), weight.shape[1] * groups)[:: 1 if transposed else -1]
     if x.shape[-count - 1] != inputs:
         cure = "Move the channels there with mg.moveaxis." if x.shape[-1] == inputs else "Check the layer before."
+        if inputs == 1 and x.ndim == count + 1:
+            cure = "If axis 0 is the batch, add the channel axis with x[:, None]."
         raise ShapeError(
             f"{name} with a weight of shape {weight.shape} needs {inputs} channels in axis {x.ndim - count - 1}, "
             f"but got shape {x.shape}. {cure}"
