@@ -9,12 +9,14 @@ from minigrad.core.device import DeviceLike
 from minigrad.core.dtypes import DTypeLike
 from minigrad.core.errors import ShapeError
 from minigrad.core.operands import TensorLike, as_tensor
-from minigrad.core.ops.arranging import split
+from minigrad.core.ops.arranging import pad, split
 from minigrad.core.ops.creation import zeros
+from minigrad.core.ops.joining import concatenate
+from minigrad.core.ops.views import broadcast_to
 from minigrad.core.tensors import Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.functional.attention import causal, masked
-from minigrad.nn.init import xavier_uniform_
+from minigrad.nn.init import xavier_normal_, xavier_uniform_
 from minigrad.nn.layers import Dropout, Linear
 from minigrad.nn.module import Module, Parameter
 from minigrad.nn.normalization import LayerNorm
@@ -32,7 +34,8 @@ class MultiheadAttention(Module):
         num_heads: int,
         dropout: float = 0.0,
         bias: bool = True,
-        *,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
         kdim: int | None = None,
         vdim: int | None = None,
         batch_first: bool = False,
@@ -53,6 +56,10 @@ class MultiheadAttention(Module):
             self.q_proj_weight = weight(embed_dim, embed_dim)
             self.k_proj_weight, self.v_proj_weight = weight(embed_dim, self.kdim), weight(embed_dim, self.vdim)
         self.in_proj_bias = Parameter(zeros(3 * embed_dim, dtype, device)) if bias else None
+        self.bias_k, self.bias_v = (
+            Parameter(xavier_normal_(zeros((1, 1, embed_dim), dtype, device))) if add_bias_kv else None for _ in "kv"
+        )
+        self.add_zero_attn = add_zero_attn
         self.out_proj = Linear(embed_dim, embed_dim, bias, device, dtype)
         if self.out_proj.bias is not None:
             self.out_proj.bias.assign(0)
@@ -92,7 +99,15 @@ class MultiheadAttention(Module):
         )
 
         scores = self._masked((q / math.sqrt(size)) @ k.mT, attn_mask, key_padding_mask, rank)
-        attention = F.dropout(F.softmax(causal(scores) if is_causal else scores), self.dropout, self.training)
+        scores = causal(scores) if is_causal else scores
+        # The optional extra keys, a learnt one and one of zeros, come last and are never masked.
+        if self.bias_k is not None and self.bias_v is not None:
+            extra_key, extra_value = (x.reshape(self.num_heads, 1, size) for x in (self.bias_k, self.bias_v))
+            scores = concatenate([scores, (q / math.sqrt(size)) @ extra_key.mT], -1)
+            v = concatenate([v, broadcast_to(extra_value, (batch, *extra_value.shape))], -2)
+        if self.add_zero_attn:
+            scores, v = pad(scores, [(0, 0)] * 3 + [(0, 1)]), pad(v, [(0, 0), (0, 0), (0, 1), (0, 0)])
+        attention = F.dropout(F.softmax(scores), self.dropout, self.training)
         out = self.out_proj((attention @ v).swapaxes(1, 2).reshape(batch, length, self.embed_dim))
         out = out[0] if rank == 2 else out if self.batch_first else out.swapaxes(0, 1)
         if not need_weights:

@@ -24,6 +24,7 @@ class _Recurrent(Module):
     _gates, _states = 1, 1
     input_size: int
     hidden_size: int
+    proj_size = 0  # if set, an LSTM's h is projected down to this size
 
     def _advance(self, from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
         raise NotImplementedError
@@ -32,13 +33,20 @@ class _Recurrent(Module):
         self, suffix: str, inputs: int, bias: bool, device: DeviceLike | None, dtype: DTypeLike | None
     ) -> None:
         size = self.hidden_size
-        for name, columns in {"weight_ih": [inputs], "weight_hh": [size], "bias_ih": [], "bias_hh": []}.items():
+        for name, columns in {
+            "weight_ih": [inputs],
+            "weight_hh": [self.proj_size or size],
+            "bias_ih": [],
+            "bias_hh": [],
+        }.items():
             wanted = bias or columns
             setattr(
                 self,
                 name + suffix,
                 default_parameter((self._gates * size, *columns), size, device, dtype) if wanted else None,
             )
+        if self.proj_size:
+            setattr(self, "weight_hr" + suffix, default_parameter((self.proj_size, size), size, device, dtype))
 
     def _project(self, x: Tensor, which: str) -> Tensor:
         return F.linear(x, getattr(self, f"weight_{which}"), getattr(self, f"bias_{which}"))
@@ -53,14 +61,15 @@ class _Recurrent(Module):
             )
         return x
 
-    def _read_state(self, hx: Any, shape: tuple[int, ...], like: Tensor) -> list[Tensor]:
+    def _read_state(self, hx: Any, leading: tuple[int, ...], like: Tensor) -> list[Tensor]:
+        shapes = [(*leading, self.proj_size or self.hidden_size), (*leading, self.hidden_size)][: self._states]
         if hx is None:
-            return [zeros(shape, like.dtype, like.device)] * self._states
+            return [zeros(shape, like.dtype, like.device) for shape in shapes]
         if self._states == 2 and not (isinstance(hx, (tuple, list)) and len(hx) == 2):
             raise TypeError(f"{type(self).__name__}'s state is a pair, (h, c).")
         state = [as_tensor(part, like.dtype, like.device) for part in (hx if self._states == 2 else [hx])]
-        if any(part.shape != shape for part in state):
-            raise ShapeError(f"{type(self).__name__} needs a state of shape {shape}, not {[p.shape for p in state]}.")
+        if [part.shape for part in state] != shapes:
+            raise ShapeError(f"{type(self).__name__} needs a state of shape {shapes}, not {[p.shape for p in state]}.")
         return state
 
     def _as_result(self, state: Sequence[Tensor]) -> Any:
@@ -110,7 +119,7 @@ class _Cell(_Recurrent):
 
     def forward(self, input: TensorLike, hx: Any = None) -> Any:
         x = self._read_input(input, (1, 2), "batch")
-        state = self._read_state(hx, (*x.shape[:-1], self.hidden_size), x)
+        state = self._read_state(hx, x.shape[:-1], x)
         return self._as_result(self._advance(self._project(x, "ih"), self._project(state[0], "hh"), state))
 
 
@@ -148,7 +157,7 @@ class _Layers(_Recurrent):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
-        *,
+        proj_size: int = 0,
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
@@ -156,13 +165,14 @@ class _Layers(_Recurrent):
             raise ValueError(
                 f"num_layers must be at least 1 and dropout a probability, not {num_layers} and {dropout}."
             )
+        if proj_size and not (self._states == 2 and 0 < proj_size < hidden_size):
+            raise ValueError(f"Only an LSTM takes a proj_size, and it must be below hidden_size, but got {proj_size}.")
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
+        self.proj_size, width = proj_size, (proj_size or hidden_size) * (1 + bidirectional)
         self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
         for layer in range(num_layers):
             for suffix in self._suffixes(layer):
-                self._make_weights(
-                    suffix, hidden_size * (1 + bidirectional) if layer else input_size, bias, device, dtype
-                )
+                self._make_weights(suffix, width if layer else input_size, bias, device, dtype)
 
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
@@ -174,9 +184,7 @@ class _Layers(_Recurrent):
         x = x.swapaxes(0, 1) if is_swapped else x
         if not len(x):
             raise ShapeError(f"{type(self).__name__} needs at least one step, but its input has none.")
-        initial = self._read_state(
-            hx, (self.num_layers * (1 + self.bidirectional), *x.shape[1:-1], self.hidden_size), x
-        )
+        initial = self._read_state(hx, (self.num_layers * (1 + self.bidirectional), *x.shape[1:-1]), x)
         finals: list[list[Tensor]] = []
         for layer in range(self.num_layers):
             x, directions = F.dropout(x, self.dropout, self.training and layer > 0), []
@@ -184,6 +192,8 @@ class _Layers(_Recurrent):
                 state, outputs = [part[len(finals)] for part in initial], []
                 for from_input in self._project(x, "ih" + suffix)[::order]:  # all steps' inputs in one product
                     state = self._advance(from_input, self._project(state[0], "hh" + suffix), state)
+                    if self.proj_size:
+                        state[0] = F.linear(state[0], getattr(self, "weight_hr" + suffix))
                     outputs.append(state[0])
                 directions.append(stack(outputs[::order]))
                 finals.append(state)

@@ -74,7 +74,8 @@ def recurrent(d, states=1, **more):
     settings |= d.flags("bias", "batch_first", "bidirectional")
     batch = d.pick((), (2,))
     x = d.x(*batch, 3, 3) if settings["batch_first"] else d.x(3, *batch, 3)
-    state = tuple(d.x(settings["num_layers"] * (1 + settings["bidirectional"]), *batch, 4) for _ in range(states))
+    sizes = [more.get("proj_size") or 4, 4][:states]
+    state = tuple(d.x(settings["num_layers"] * (1 + settings["bidirectional"]), *batch, size) for size in sizes)
     return settings, [x, d.pick(None, state if states == 2 else state[0])]
 
 
@@ -97,7 +98,7 @@ def masks(d, batch, queries, keys):
 
 
 def attention(d):
-    size, batch, flags = d.pick(6, 5), d.pick((), (3,)), d.flags("bias", "batch_first")
+    size, batch, flags = d.pick(6, 5), d.pick((), (3,)), d.flags("bias", "batch_first", "add_bias_kv", "add_zero_attn")
     shapes = [(*batch, n, e) if flags["batch_first"] else (n, *batch, e) for n, e in ((2, 6), (4, size), (4, size))]
     hidden, padding = masks(d, batch, 2, 4)
     settings = {"embed_dim": 6, "num_heads": 2, "kdim": size, "vdim": size, **flags}
@@ -147,8 +148,8 @@ LAYERS = {
     "Conv1d": lambda d: conv(d, 1),
     "Conv2d": lambda d: conv(d, 2),
     "ConvTranspose2d": lambda d: conv(d, 2, transposed=True),
-    "MaxPool1d": lambda d: pool(d, 1, dilation=d.pick(1, 2)),
-    "MaxPool2d": lambda d: pool(d, 2, dilation=d.sizes(2, 1, 2)),
+    "MaxPool1d": lambda d: pool(d, 1, dilation=d.pick(1, 2), **d.flags("return_indices")),
+    "MaxPool2d": lambda d: pool(d, 2, dilation=d.sizes(2, 1, 2), **d.flags("return_indices")),
     "AvgPool1d": lambda d: pool(d, 1, **d.flags("count_include_pad")),
     "AvgPool2d": lambda d: pool(d, 2, **d.flags("count_include_pad"), divisor_override=d.pick(None, None, 3)),
     "AdaptiveAvgPool1d": lambda d: ({"output_size": d.pick(1, 3, 4, 11)}, [d.images(1, 2)]),
@@ -172,7 +173,7 @@ LAYERS = {
         [d.x(2, 6, *d.pick((), (3, 2)))],
     ),
     "RNN": lambda d: recurrent(d, nonlinearity=d.pick("tanh", "relu")),
-    "LSTM": lambda d: recurrent(d, 2),
+    "LSTM": lambda d: recurrent(d, 2, proj_size=d.pick(0, 2)),
     "GRU": recurrent,
     "RNNCell": lambda d: cell(d, nonlinearity=d.pick("tanh", "relu")),
     "LSTMCell": lambda d: cell(d, 2),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from minigrad.core.ops.axes import ShapeLike
 from minigrad.core.ops.elementwise import run
 from minigrad.core.ops.functions import MAXIMUM
 from minigrad.core.ops.joining import stack
+from minigrad.core.ops.logic import isnan, where
 from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.windows import Sizes, Window, padded, per_axis, require_images
 
@@ -49,13 +51,21 @@ class _Pool:
                 self.widths[axis] = (n, n + overhang)
         self.positions: Sizes = self.window.positions(name, self.x.shape, self.widths)
 
-    def parts(self, fill: float) -> list[Tensor]:
-        x = padded(self.x, self.widths, fill=fill)
+    def parts(self, x: Tensor, fill: float) -> list[Tensor]:
+        x = padded(x, self.widths, fill=fill)
         return [x[key] for key in self.window.keys(self.positions)]
 
-    def max(self) -> Tensor:
-        first, *rest = self.parts(-math.inf)
-        return functools.reduce(lambda a, b: run(MAXIMUM, a, b, tie=1.0), rest, first) if rest else first.copy()
+    def max(self, return_indices: bool) -> Tensor | tuple[Tensor, Tensor]:
+        first, *rest = parts = self.parts(self.x, -math.inf)
+        out = functools.reduce(lambda a, b: run(MAXIMUM, a, b, tie=1.0), rest, first) if rest else first.copy()
+        if not return_indices:
+            return out
+        plane = self.x.shape[-len(self.padding) :]
+        places = self.parts(as_tensor(np.arange(math.prod(plane)).reshape(plane), device=out.device), -1)
+        indices = places[-1]
+        for part, place in zip(parts[::-1], places[::-1]):
+            indices = where(((part == out) | isnan(part)) & (place >= 0), place, indices)
+        return out, indices
 
     def mean(self, count_include_pad: bool, divisor: int | None) -> Tensor:
         counts = np.ones(())
@@ -63,7 +73,7 @@ class _Pool:
         for size, n, kernel, step, places in zip(sizes, self.padding, *self.window[:2], self.positions):
             starts, margin = np.arange(places) * step - n, n if count_include_pad else 0
             counts = np.multiply.outer(counts, np.minimum(starts + kernel, size + margin) - np.maximum(starts, -margin))
-        first, *rest = self.parts(0)
+        first, *rest = self.parts(self.x, 0)
         return sum(rest, first) / (divisor or counts)
 
 
@@ -74,9 +84,13 @@ def max_pool1d(
     padding: ShapeLike = 0,
     dilation: ShapeLike = 1,
     ceil_mode: bool = False,
-) -> Tensor:
-    """The largest value in each window of `(batch, channels, length)`. The first of equal ones gets the gradient."""
-    return _Pool("max_pool1d", 1, input, kernel_size, stride, padding, dilation, ceil_mode).max()
+    return_indices: bool = False,
+) -> Any:
+    """The largest value in each window of `(batch, channels, length)`. The first of equal ones gets the gradient.
+
+    With `return_indices`, also the flat position of each within its channel.
+    """
+    return _Pool("max_pool1d", 1, input, kernel_size, stride, padding, dilation, ceil_mode).max(return_indices)
 
 
 def max_pool2d(
@@ -86,9 +100,10 @@ def max_pool2d(
     padding: ShapeLike = 0,
     dilation: ShapeLike = 1,
     ceil_mode: bool = False,
-) -> Tensor:
+    return_indices: bool = False,
+) -> Any:
     """As `max_pool1d`, over `(batch, channels, height, width)`."""
-    return _Pool("max_pool2d", 2, input, kernel_size, stride, padding, dilation, ceil_mode).max()
+    return _Pool("max_pool2d", 2, input, kernel_size, stride, padding, dilation, ceil_mode).max(return_indices)
 
 
 def avg_pool1d(
