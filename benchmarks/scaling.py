@@ -40,7 +40,7 @@ CASES: dict[str, tuple[Callable[[int], mg.Tensor], int]] = {
 
 def measure(loss: Callable[[int], mg.Tensor], size: int) -> tuple[float, float]:
     times = []
-    for _ in range(3):
+    for _ in range(7):
         start = time.perf_counter()
         loss(size).backward()
         times.append(time.perf_counter() - start)
