@@ -98,11 +98,14 @@ def seed(n: int) -> None:
     _state.assign(int.from_bytes(hashlib.sha256(str(operator.index(n)).encode()).digest()[:8]))
 
 
+def _bits_after(state: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return apply(RANDOM_BITS, state, apply(POSITIONS, views.broadcast_to(state, shape)))
+
+
 def _bits(shape: tuple[int, ...], device: Device) -> Tensor:
     shape = (*(batch.size for batch in mode.batches), *shape)  # under vmap, each example gets its own numbers
     with _lock:
-        state = _state.to(device)
-        bits = apply(RANDOM_BITS, state, apply(POSITIONS, views.broadcast_to(state, shape)))
+        bits = _bits_after(_state.to(device), shape)
         _state.assign(_state + math.prod(shape) * _GAMMA % 2**64)
     for batch in mode.batches:
         bits = batch.wrap(bits)
@@ -111,8 +114,7 @@ def _bits(shape: tuple[int, ...], device: Device) -> Tensor:
 
 def _shuffled(n: int, key: int) -> Tensor:
     """The permutation that belongs to `key`. It takes nothing from the generator, so it can be made again."""
-    state = Tensor(key, "uint64")
-    return reductions.argsort(apply(RANDOM_BITS, state, apply(POSITIONS, views.broadcast_to(state, n))))
+    return reductions.argsort(_bits_after(Tensor(key, "uint64"), (n,)))
 
 
 def _unit(shape: tuple[int, ...], device: Device) -> Tensor:

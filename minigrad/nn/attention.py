@@ -98,12 +98,13 @@ class MultiheadAttention(Module):
             for x, weight, bias in zip((q, k, v), weights, biases)
         )
 
-        scores = self._masked((q / math.sqrt(size)) @ k.mT, attn_mask, key_padding_mask, rank)
+        q = q / math.sqrt(size)
+        scores = self._masked(q @ k.mT, attn_mask, key_padding_mask, rank)
         scores = causal(scores) if is_causal else scores
         # The optional extra keys, a learnt one and one of zeros, come last and are never masked.
         if self.bias_k is not None and self.bias_v is not None:
             extra_key, extra_value = (x.reshape(self.num_heads, 1, size) for x in (self.bias_k, self.bias_v))
-            scores = concatenate([scores, (q / math.sqrt(size)) @ extra_key.mT], -1)
+            scores = concatenate([scores, q @ extra_key.mT], -1)
             v = concatenate([v, broadcast_to(extra_value, (batch, *extra_value.shape))], -2)
         if self.add_zero_attn:
             scores, v = pad(scores, [(0, 0)] * 3 + [(0, 1)]), pad(v, [(0, 0), (0, 0), (0, 1), (0, 0)])

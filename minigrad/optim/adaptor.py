@@ -207,6 +207,14 @@ class OptimizerAdaptor(Tracked):
     zero_grad = absent(GRADIENTS_ARE_VALUES)
 
 
+def model_to_hold(params: Model) -> Model:
+    """`params` in a form that an optimizer can keep and walk at every step."""
+    model = list(params) if isinstance(params, Iterator) else params
+    if not named_parameters(model):
+        raise ValueError("The optimizer got no parameters. Pass the module, or a list of its parameters.")
+    return model
+
+
 def match_gradients(model: Model, given: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The parameters to update and their gradients, both by path."""
     params, found, matched = {}, {}, False

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from minigrad.core.gradients import AnyGradients
 from minigrad.core.modes import Tracked, refuse_in_jit
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor
-from minigrad.core.trees import Model, named_parameters
+from minigrad.core.trees import Model
+from minigrad.optim.adaptor import model_to_hold
 from minigrad.optim.config import OptimizerConfig
 from minigrad.optim.groups import Selector
 from minigrad.optim.rates import Rate
@@ -26,9 +27,7 @@ class BoundOptimizer(Tracked):
     _unwatched = ("_lr",)  # a compiled step asks for the rate before each call
 
     def __init__(self, params: Model, lr: Rate, config: OptimizerConfig, maximize: bool) -> None:
-        self._params = list(params) if isinstance(params, Iterator) else params
-        if not named_parameters(self._params):
-            raise ValueError("The optimizer got no parameters. Pass the module, or a list of its parameters.")
+        self._params = model_to_hold(params)
         self._adaptor = config.init()
         self._maximize = check_flag("maximize", maximize)
         self.lr = lr
@@ -46,7 +45,7 @@ class BoundOptimizer(Tracked):
     def lr(self, lr: Rate) -> None:
         refuse_in_jit("setting an optimizer's lr", "Set it outside the function: that costs no compile.")
         self._lr = lr if callable(lr) or isinstance(lr, Tensor) else NOT_NEGATIVE.check("lr", lr)
-        self._lr_tensor = lr if isinstance(lr, Tensor) else None
+        self._lr_tensor = lr if isinstance(lr, Tensor) else None  # watched, unlike _lr: a recording reads it
         self._adaptor._schedule_state.meet(lr)
 
     def _rate_at(self, step: int) -> Any:

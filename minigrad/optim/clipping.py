@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from minigrad.core.dtypes import float32, float64
 from minigrad.core.gradients import AnyGradients, GradAdaptor
+from minigrad.core.modes import no_grad
 from minigrad.core.operands import scalar
 from minigrad.core.ops.checks import check_range
 from minigrad.core.ops.functions import maximum
@@ -78,6 +79,7 @@ class GradientClippingConfig(JsonConfig):
         return clipped
 
 
+@no_grad()
 def global_norm(grads: AnyGradients, model: Model | None = None) -> Tensor:
     """The L2 norm of all the gradients together, or of those of `model`, for logging. It may be inf or NaN.
 
@@ -87,7 +89,7 @@ def global_norm(grads: AnyGradients, model: Model | None = None) -> Tensor:
     """
     source = GradAdaptor(grads)
     ids = source.ids() if model is None else [param.id for _, param in named_parameters(model)]
-    found = [taken[0].detach() for taken in map(source.remove, ids) if taken]
+    found = [taken[0] for taken in map(source.remove, ids) if taken]
     if not found:
         return Tensor(0.0)
     unit, length = _norm_in_units(found, list(map(_peak, found)))

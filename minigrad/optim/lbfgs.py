@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from minigrad.core.device import Array
@@ -14,7 +14,7 @@ from minigrad.core.modes import grad_mode, no_grad, refuse_in_jit
 from minigrad.core.primitive import QUIET
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent, wrap
 from minigrad.core.trees import Model, named_parameters, paths_by_id
-from minigrad.optim.adaptor import match_gradients
+from minigrad.optim.adaptor import match_gradients, model_to_hold
 from minigrad.optim.clipping import NonFiniteGradientError
 from minigrad.optim.line_search import Trial, strong_wolfe
 from minigrad.optim.validation import NOT_NEGATIVE, POSITIVE, Range, check_whole
@@ -44,9 +44,7 @@ class LBFGS:
         tolerance_grad: float = 1e-7,
         tolerance_change: float = 1e-9,
     ) -> None:
-        self._model = list(params) if isinstance(params, Iterator) else params
-        if not named_parameters(self._model):
-            raise ValueError("The optimizer got no parameters. Pass the module, or a list of its parameters.")
+        self._model = model_to_hold(params)
         self.lr, self.max_iter = POSITIVE.check("lr", lr), check_whole("max_iter", max_iter, Range(1))
         self.history_size = check_whole("history_size", history_size, Range(1))
         self.tolerance_grad = NOT_NEGATIVE.check("tolerance_grad", tolerance_grad)

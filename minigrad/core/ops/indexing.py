@@ -19,7 +19,7 @@ from minigrad.core.operands import as_tensor
 from minigrad.core.ops.checks import check_range
 from minigrad.core.ops.elementwise import broadcast_shapes
 from minigrad.core.ops.joining import JOIN, concatenate
-from minigrad.core.ops.views import RESHAPE, TRANSPOSE, broadcast_to, moveaxis, ravel, reshape, transpose
+from minigrad.core.ops.views import RESHAPE, TRANSPOSE, broadcast_to, inverse_order, moveaxis, ravel, reshape, transpose
 from minigrad.core.primitive import Family, Node, apply, define, each
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ def gather_pieces(pieces: list[Piece]) -> list[Tensor]:
 def pieces_before(node: Node, pieces: list[Piece]) -> list[Piece]:
     """The same pieces for the input of a transpose or reshape; for any other op, none."""
     if node.primitive is TRANSPOSE:
-        undo: Any = transpose, tuple(map(node.attrs["axes"].index, range(len(node.attrs["axes"]))))
+        undo: Any = transpose, inverse_order(node.attrs["axes"])
     elif node.primitive is RESHAPE and node.inputs:
         undo = reshape, node.inputs[0].shape
     else:

@@ -25,7 +25,7 @@ TRANSPOSE: Primitive = define(
     "transpose",
     Family.VIEW,
     forward=lambda xp, x, axes: x.transpose(axes),
-    vjp=each(lambda g, out, x, axes: apply(TRANSPOSE, g, axes=tuple(map(axes.index, range(len(axes)))))),
+    vjp=each(lambda g, out, x, axes: apply(TRANSPOSE, g, axes=inverse_order(axes))),
     reads_inputs=False,
 )
 BROADCAST = define(
@@ -35,6 +35,11 @@ BROADCAST = define(
     vjp=each(lambda g, out, x, shape: g),  # the sweep sums it down to the shape of x
     reads_inputs=False,
 )
+
+
+def inverse_order(axes: tuple[int, ...]) -> tuple[int, ...]:
+    """The transpose that undoes the one by `axes`."""
+    return tuple(map(axes.index, range(len(axes))))
 
 
 def reshape(a: TensorLike, shape: ShapeLike) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from minigrad.core.dtypes import int64
 from minigrad.core.errors import DTypeError, LabelError, ShapeError, warn
@@ -42,7 +43,9 @@ def cross_entropy(
     (logits,) = promote(input, floating=True)
     if logits._node is not None and logits._node.primitive is SOFTMAX:
         warn("cross_entropy applies softmax itself, but got a softmax's output. Pass it the raw scores.")
-    return _class_loss("cross_entropy", logits, target, weight, ignore_index, reduction, label_smoothing, axis)
+    return _class_loss(
+        "cross_entropy", log_softmax, logits, target, weight, ignore_index, reduction, label_smoothing, axis
+    )
 
 
 @takes_axis
@@ -59,11 +62,12 @@ def nll_loss(
     (scores,) = promote(input, floating=True)
     if scores._node is not None and scores._node.primitive is SOFTMAX:
         warn("nll_loss needs log-probabilities, but got a softmax's output. Use log_softmax.")
-    return _class_loss("nll_loss", scores, target, weight, ignore_index, reduction, 0.0, axis)
+    return _class_loss("nll_loss", lambda x: x, scores, target, weight, ignore_index, reduction, 0.0, axis)
 
 
 def _class_loss(
     name: str,
+    log_probabilities: Callable[[Tensor], Tensor],
     logits: Tensor,
     target: TensorLike,
     weight: TensorLike | None,
@@ -88,7 +92,7 @@ def _class_loss(
     if class_axis != logits.ndim - 1:
         logits = moveaxis(logits, class_axis, -1)
         target = moveaxis(target, class_axis, -1) if target.dtype.kind == "f" else target
-    costs = -(log_softmax(logits) if name == "cross_entropy" else logits)
+    costs = -log_probabilities(logits)
     if weight is not None:
         costs = chain(weight, costs)  # `chain` makes 0 * inf zero: a class with no share costs nothing
 
