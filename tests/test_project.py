@@ -38,6 +38,8 @@ LAYERS = {
     "data": {"core", "random"},
     "optim": {"core", "compiler", "files"},
     "checkpoint": {"core", "random", "files", "data", "optim"},
+    "parallel": {"core", "random", "files", "nn", "data", "optim", "compiler", "checkpoint"},
+    "explain": {"core", "random", "files", "nn", "optim"},
 }
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from minigrad.core.device import Array
     from minigrad.core.dtypes import DType
-    from minigrad.core.primitive import Primitive
+    from minigrad.core.primitive import Node, Primitive
     from minigrad.core.tensors import Tensor
 
 P = ParamSpec("P")
@@ -62,9 +62,20 @@ class Batch(Protocol):
         """Run an op on all the examples; or return `None`, if it maps over none of the inputs."""
 
 
+class Observer(Protocol):
+    """Watches plain mode at work, for `mg.detect_anomaly` and its kin."""
+
+    def after_op(self, primitive: Primitive, inputs: Sequence[Tensor], out: Tensor) -> None:
+        """Called for every op, those inside derivatives too."""
+
+    def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        """Called for every node of a backward sweep. It must return `derivative()`, the inputs' gradients."""
+
+
 class _Mode(threading.local):
     grad: bool = True
     recorder: Recorder | None = None
+    observer: Observer | None = None
     transforms: int = 0  # how many of grad, vjp and vmap are running
     batches: tuple[Batch, ...] = ()  # one for each running vmap, the outermost first
     undo_log: list[tuple[Tensor, Array]] | None = None  # if set, gets each written tensor and its old values

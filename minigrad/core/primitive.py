@@ -122,4 +122,6 @@ def apply(primitive: Primitive, *inputs: Tensor, **attrs: Any) -> Tensor:
     if True in needs and mode.grad and data.dtype.kind == "f":
         out._node = Node(out.id, primitive, inputs, needs, attrs, data)
         out._requires_grad = True
+    if mode.observer is not None:
+        mode.observer.after_op(primitive, inputs, out)
     return out

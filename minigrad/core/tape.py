@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Container, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from minigrad.core import tensors
@@ -187,7 +188,8 @@ def _pull_back(node: Node, needs: list[bool], grad: Tensor, inputs: tuple[Tensor
     assert node.primitive.vjp is not None, f"{node.primitive.name} gives floats, so it needs a derivative"
     out = tensors.wrap(node.output, grad.device)
     out._node, out._requires_grad = node, True
-    return node.primitive.vjp(needs, grad, out, *inputs, **node.attrs)
+    derivative = partial(node.primitive.vjp, needs, grad, out, *inputs, **node.attrs)
+    return derivative() if mode.observer is None else mode.observer.pull_back(node, grad, derivative)
 
 
 def _separated(grads: dict[int, Tensor]) -> dict[int, Tensor]:
