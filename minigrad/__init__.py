@@ -6,7 +6,7 @@ from minigrad import data, linalg, nn, optim, random, testing
 from minigrad.checkpoint import load_checkpoint, save_checkpoint
 from minigrad.compiler.jitted import jit
 from minigrad.core import interop as _interop
-from minigrad.core.device import Device
+from minigrad.core.device import Device, devices
 from minigrad.core.dtypes import bool_, float32, float64, int32, int64
 from minigrad.core.errors import CheckpointError, DeviceError, DTypeError, JitError, ShapeError, TapeError
 from minigrad.core.gradients import GradAdaptor, Gradients, GradientsParams, MultiGradientsParams
@@ -153,6 +153,7 @@ __all__ = [
     "cumsum",
     "custom_op",
     "data",
+    "devices",
     "diag",
     "diagonal",
     "divide",

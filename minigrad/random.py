@@ -14,6 +14,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from minigrad.core.device import Array, Device, DeviceLike
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype, float32, float64, int64
 from minigrad.core.errors import DTypeError, ShapeError
@@ -36,12 +38,12 @@ _lock = threading.Lock()
 
 
 def _mix(xp: Any, state: Array, position: Array) -> Array:
-    z = xp.add(xp.multiply(position, _GAMMA), state)
+    z = xp.add(xp.multiply(position, np.uint64(_GAMMA)), state)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        z ^= z >> shift
-        z *= factor
-    z ^= z >> 31
-    return (z >> 11).astype(int64)
+        z ^= z >> np.uint64(shift)
+        z *= np.uint64(factor)
+    z ^= z >> np.uint64(31)
+    return (z >> np.uint64(11)).astype(int64)
 
 
 # The top 53 bits of the generator's output, `position` steps after `state`.
@@ -77,6 +79,8 @@ def _box_muller(u: Any, v: Any, sqrt: Callable[[Any], Any]) -> Any:
 
 
 def _gaussian(xp: Any, u: Array, v: Array) -> Array:
+    if xp is not np:
+        return _box_muller(u, v, xp.sqrt)
     out, u, v = xp.empty(u.shape), u.reshape(-1), v.reshape(-1)
     for start in range(0, out.size, 8192):  # fifty passes, so keep each block in the cache
         block = slice(start, start + 8192)

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.core import tape
+from minigrad.core.arrays import set_at
+from minigrad.core.device import QUIET
 from minigrad.core.dtypes import float64
 from minigrad.core.errors import DTypeError
 from minigrad.core.modes import grad_mode, mode, refuse_in_jit, using
 from minigrad.core.operands import as_tensor
-from minigrad.core.primitive import QUIET, Node
+from minigrad.core.primitive import Node
 from minigrad.core.tensors import Tensor, tick
 from minigrad.core.trees import join_path
 from minigrad.nn.module import Module
@@ -137,11 +139,11 @@ class _Problem:
             return total.item(), size, {name: grad.numpy() for name, grad in grads.items()}
         finally:
             for tensor, old in reversed(log):  # the random state and running statistics among them
-                tensor._data[...] = old
+                tensor.device._run(set_at, tensor._data, (), old)
 
     def _gradients(self, total: Tensor, create_graph: bool) -> dict[str, Tensor]:
         with grad_mode(create_graph):
-            found = tape.sweep([(total, as_tensor(1.0, float64))]) if total.requires_grad else {}
+            found = tape.sweep([(total, as_tensor(1.0, float64, total.device))]) if total.requires_grad else {}
             return {name: found[x] if x in found else x.detach() * 0 for name, x in self.variables.items()}
 
     def _refuse_float32(self, outputs: list[Tensor]) -> None:

@@ -1,1 +1,1 @@
-"""`mg.jit`: record -> simplify -> fuse -> plan memory -> emit C -> run. It knows only primitives."""
+"""`mg.jit`: record -> simplify -> fuse -> plan memory -> emit C or CUDA -> run. It knows only primitives."""

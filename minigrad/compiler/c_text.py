@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +17,14 @@ from minigrad.core.dtypes import DType
 Strides = tuple[int, ...]
 
 
+@functools.cache
+def handwritten(path: str) -> str:
+    """The text of a C or CUDA file, by its path in this package."""
+    with open(os.path.join(os.path.dirname(__file__), path), encoding="utf-8") as file:
+        return file.read()
+
+
+@functools.cache
 def c_type(dtype: DType) -> str:
     """The type in memory."""
     return {"float32": "float", "float64": "double", "bool": "uint8_t"}.get(dtype.name, f"{dtype.name}_t")
@@ -94,7 +104,16 @@ class Kernel:
     writes: Sequence[Buffer]
     body: list[str] = field(default_factory=list)
     declaration: str = "MG_KERNEL void"
+    extra: dict[str, str] = field(default_factory=dict)  # more parameters, each with what the caller passes
     arguments: dict[tuple[Buffer, int], str] = field(default_factory=dict)  # (buffer, offset) -> parameter
+
+    def each(self, shape: Sequence[int], body: Sequence[str]) -> list[str]:
+        """`body` for every index of `shape`, in any order. On a GPU each gets a thread."""
+        return nest(shape, body)
+
+    def scatter(self, values: Value, index_axes: int, element: str, value: str, add: bool) -> list[str]:
+        """Put each of `values` into its `element`. Along the first `index_axes` axes, elements may repeat."""
+        return nest(values.shape, [f"{element} {'+=' if add else '='} {value};"])
 
     def pointer(self, buffer: Buffer, offset: int = 0) -> str:
         """The parameter that points at `offset` in `buffer`."""
@@ -111,7 +130,8 @@ class Kernel:
         return f"{self.pointer(buffer, value.layout.offset)}[{index}]"
 
     def parameters(self) -> str:
-        return ", ".join(
+        pointers = [
             f"{'' if buffer in self.writes else 'const '}{c_type(buffer.dtype)} *restrict {name}"
             for (buffer, _), name in self.arguments.items()
-        )
+        ]
+        return ", ".join([*pointers, *self.extra])

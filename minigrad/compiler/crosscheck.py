@@ -9,20 +9,21 @@ import numpy as np
 
 from minigrad.compiler.recording import Recording
 from minigrad.compiler.structure import describe, parts
+from minigrad.core.arrays import receive, set_at
+from minigrad.core.device import QUIET
 from minigrad.core.errors import JitError
-from minigrad.core.primitive import QUIET
 from minigrad.core.tensors import Tensor
 
 
 def run_both(recording: Recording, leaves: list[Any], plain: Callable[[], Any]) -> Any:
     """Take the step both ways from the same state. The compiled one counts, unless they differ."""
     tensors = [*{tensor._owner for tensor in recording.state}, *(leaves[i] for i in recording.written_arguments)]
-    start = [tensor._data.copy() for tensor in tensors]
+    start = [tensor.numpy() for tensor in tensors]
 
     def rewind() -> list[np.ndarray]:
-        reached = [tensor._data.copy() for tensor in tensors]
+        reached = [tensor.numpy() for tensor in tensors]
         for tensor, array in zip(tensors, start):
-            tensor._data[...] = array
+            tensor.device._run(set_at, tensor._data, (), tensor.device._run(receive, array))
         return reached
 
     try:
@@ -30,7 +31,7 @@ def run_both(recording: Recording, leaves: list[Any], plain: Callable[[], Any]) 
     finally:
         expected_state = rewind()
     result = recording.replay(leaves)
-    state = [tensor._data for tensor in tensors]
+    state = [tensor.numpy() for tensor in tensors]
     difference = QUIET.copy().run(_results_differ, _flatten(result), expected) or QUIET.copy().run(
         _states_differ, tensors, start, state, expected_state
     )

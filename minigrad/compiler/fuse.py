@@ -21,6 +21,8 @@ class Step:
     ops: list[Op]
     outputs: list[Buffer] = field(default_factory=list)  # those that must reach memory
     commits: bool = False  # runs only when nothing can fail any more
+    accumulates: bool = False  # its reductions go on from what their outputs hold
+    unblocks: set[Step] = field(default_factory=set)  # the steps that must come after it
 
     @property
     def inputs(self) -> list[Buffer]:
@@ -34,22 +36,22 @@ def is_loop(op: Op) -> bool:
 
 def loop_shape(op: Op) -> tuple[int, ...]:
     """What the op iterates over, without the axes of size 1."""
-    return tuple(size for size in _full_shape(op) if size != 1)
+    return tuple(size for size in full_shape(op) if size != 1)
 
 
 def loop_strides(op: Op, layout: Layout) -> tuple[int, ...]:
     """How an operand of `op` moves along each axis of the loop."""
-    shape = _full_shape(op)
+    shape = full_shape(op)
     return tuple(stride for size, stride in zip(shape, layout.strides_over(shape)) if size != 1)
 
 
 def output_strides(op: Op) -> tuple[int, ...]:
     if op.family is Family.REDUCTION:
-        return loop_strides(op, Layout.dense(reduced_shape(_full_shape(op), op.attrs["axis"], keepdims=True)))
+        return loop_strides(op, Layout.dense(reduced_shape(full_shape(op), op.attrs["axis"], keepdims=True)))
     return loop_strides(op, op.output.layout)
 
 
-def _full_shape(op: Op) -> tuple[int, ...]:
+def full_shape(op: Op) -> tuple[int, ...]:
     return op.inputs[0].shape if op.family is Family.REDUCTION else op.output.shape
 
 
@@ -134,11 +136,10 @@ def fuse(ops: list[Op]) -> list[Step]:
     step_of = {op: step for step in steps for op in step.ops}
     position = {op: i for i, op in enumerate(ops)}
 
-    unblocks: dict[Step, set[Step]] = {}
     waits_for = dict.fromkeys(steps, 0)
     for step in steps:
-        unblocks[step] = {step_of[later] for op in step.ops for later in after[op]} - {step}
-        for later in unblocks[step]:
+        step.unblocks = {step_of[later] for op in step.ops for later in after[op]} - {step}
+        for later in step.unblocks:
             waits_for[later] += 1
         step.outputs = [
             op.output.buffer
@@ -155,7 +156,7 @@ def fuse(ops: list[Op]) -> list[Step]:
     ordered = []
     while ready:
         ordered.append(heapq.heappop(ready)[-1])
-        for later in unblocks[ordered[-1]]:
+        for later in ordered[-1].unblocks:
             waits_for[later] -= 1
             if not waits_for[later]:
                 heapq.heappush(ready, entry(later))

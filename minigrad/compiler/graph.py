@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.core.arrays import address, set_at, strided
+from minigrad.core.device import CPU, Array, Device
 from minigrad.core.dtypes import DType
 from minigrad.core.errors import JitError
-from minigrad.core.primitive import QUIET, Family, Primitive
+from minigrad.core.primitive import Family, Primitive, dense
 
 
 class Kind(enum.Enum):
@@ -22,6 +24,7 @@ class Kind(enum.Enum):
     HOST = enum.auto()  # a double that Python supplies before each call
     TEMPORARY = enum.auto()
     RESULT = enum.auto()  # new memory on each call
+    PART = enum.auto()  # the stretch of another buffer that one tile or one thread works on
 
 
 @dataclass(eq=False, slots=True)
@@ -32,7 +35,12 @@ class Buffer:
     size: int
     dtype: DType
     name: str = ""
-    array: np.ndarray | None = None  # for the kinds whose memory is known in advance
+    array: Array | None = None  # for the kinds whose memory is known in advance; a constant's is on the host
+    device: Device = CPU  # all logical CPUs count as one
+
+
+def physical(device: Device) -> Device:
+    return CPU if device.kind == "cpu" else device
 
 
 class Layout(NamedTuple):
@@ -54,8 +62,8 @@ class Layout(NamedTuple):
         return Layout(shape, tuple(0 if size == 1 else stride for size, stride in zip(shape, strides)), offset)
 
     @staticmethod
-    def within(view: np.ndarray, memory: np.ndarray) -> Layout:
-        offset = (view.ctypes.data - memory.ctypes.data) // view.itemsize
+    def within(view: Array, memory: Array) -> Layout:
+        offset = (address(view) - address(memory)) // view.itemsize
         return Layout.of(view.shape, tuple(stride // view.itemsize for stride in view.strides), offset)
 
     @property
@@ -66,9 +74,8 @@ class Layout(NamedTuple):
         """The strides once broadcast to `shape`."""
         return (0,) * (len(shape) - len(self.shape)) + self.strides
 
-    def view(self, memory: np.ndarray) -> np.ndarray:
-        step = memory.itemsize
-        return np.ndarray(self.shape, memory.dtype, memory, self.offset * step, [s * step for s in self.strides])
+    def view(self, memory: Array) -> Array:
+        return strided(memory, *self)
 
 
 class Value(NamedTuple):
@@ -76,8 +83,9 @@ class Value(NamedTuple):
     layout: Layout
 
     @staticmethod
-    def new(kind: Kind, shape: tuple[int, ...], dtype: DType, name: str = "", array: np.ndarray | None = None) -> Value:
-        return Value(Buffer(kind, math.prod(shape), dtype, name, array), Layout.dense(shape))
+    def new(kind: Kind, shape: tuple[int, ...], dtype: DType, name: str = "", device: Device = CPU) -> Value:
+        array = np.empty(1) if kind is Kind.HOST else None
+        return Value(Buffer(kind, math.prod(shape), dtype, name, array, physical(device)), Layout.dense(shape))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -109,20 +117,21 @@ class Op:
         """Whether it changes something that outlives the call."""
         return self.output.buffer.kind in (Kind.STATE, Kind.ARGUMENT)
 
-    def forward(self, memory: Mapping[Buffer, np.ndarray]) -> np.ndarray:
-        """Compute the output with NumPy."""
+    def forward(self, memory: Mapping[Buffer, Array]) -> Array:
+        """Compute the output as plain mode would, with NumPy or CuPy."""
         arrays = [value.layout.view(memory[value.buffer]) for value in self.inputs]
-        return np.asarray(QUIET.copy().run(self.primitive.forward, np, *arrays, **self.attrs), order="C")
+        device = self.inputs[0].buffer.device
+        return dense(device, device._run(self.primitive.forward, *arrays, **self.attrs))
 
-    def run(self, memory: Mapping[Buffer, np.ndarray]) -> None:
-        """Compute the output with NumPy, into its buffer."""
+    def run(self, memory: Mapping[Buffer, Array]) -> None:
+        """As `forward`, into the output's buffer."""
         out, expected = self.forward(memory), self.output
         if (out.shape, out.dtype) != (expected.shape, expected.dtype):
             raise JitError(
                 f"{self.primitive.name} gave {out.dtype} of shape {out.shape}, but {expected.dtype} of shape "
                 f"{expected.shape} when it was recorded. Under mg.jit, shapes cannot depend on values."
             )
-        expected.layout.view(memory[expected.buffer])[...] = out
+        expected.buffer.device._run(set_at, expected.layout.view(memory[expected.buffer]), (), out)
 
 
 @dataclass
@@ -134,3 +143,6 @@ class Graph:
     live_arrays: list[tuple[Buffer, np.ndarray]] = field(default_factory=list)  # read anew on each call
     host_inputs: list[tuple[Buffer, Callable[[], float]]] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
+
+    def without_ops(self) -> Graph:
+        return Graph([], self.inputs, self.live_arrays, self.host_inputs, self.results)

@@ -26,7 +26,7 @@ _NO_KEYWORDS = describe({}, [])
 
 
 class Jitted(Generic[P, R]):
-    """A function that runs as generated C. See `jit`."""
+    """A function that runs as generated C or CUDA. See `jit`."""
 
     # Slots are state of our own, which the guards of an enclosing jitted function must not watch.
     __slots__ = ("__dict__", "__weakref__", "_by_key", "_check", "_last", "_lock", "_recordings", "_streak")
@@ -47,8 +47,8 @@ class Jitted(Generic[P, R]):
         self._lock = threading.RLock()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        # An enclosing jit records this function too, and an enclosing transform needs its ops one by one.
-        if mode.recorder is not None or mode.transforms:
+        # An enclosing jit records this function too, and a transform or an observer needs its ops one by one.
+        if mode.recorder is not None or mode.transforms or mode.observer is not None:
             return self.__wrapped__(*args, **kwargs)
         leaves: list[Any] = []
         recording = self._find(args, kwargs, leaves)
@@ -62,7 +62,7 @@ class Jitted(Generic[P, R]):
         return recording.replay(leaves)
 
     def source(self, *args: Any, **kwargs: Any) -> str:
-        """The C of the latest call; or, given arguments, the C for those, without taking a step."""
+        """The code of the latest call; or, given arguments, the code for those, without taking a step."""
         if args or kwargs:
             return self._find(args, kwargs, []).program.source
         if self._last is None:

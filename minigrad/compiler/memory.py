@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
-from minigrad.compiler.fuse import Step
 from minigrad.compiler.graph import Buffer, Kind
 
 ALIGNMENT = 64  # a cache line, and the widest vector
@@ -17,22 +17,34 @@ class Arena(NamedTuple):
     size: int
 
 
-def plan_memory(steps: list[Step]) -> Arena:
+class Use(NamedTuple):
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+
+
+class UsesMemory(Protocol):
+    @property
+    def inputs(self) -> list[Buffer]: ...
+    @property
+    def outputs(self) -> list[Buffer]: ...
+
+
+def plan_memory(steps: Sequence[UsesMemory]) -> Arena:
     """First fit, in the order of the steps. A step's outputs never overlap its inputs."""
-    last_use = {buffer: step for step in steps for buffer in (*step.inputs, *step.outputs)}
+    last_use = {buffer: i for i, step in enumerate(steps) for buffer in (*step.inputs, *step.outputs)}
     dying = defaultdict(list)
-    for buffer, step in last_use.items():
-        dying[step].append(buffer)
+    for buffer, i in last_use.items():
+        dying[i].append(buffer)
 
     offsets: dict[Buffer, int] = {}
     free = [(0, 1 << 62)]  # (start, end), in order
     size = 0
-    for step in steps:
+    for i, step in enumerate(steps):
         for buffer in step.outputs:
             if buffer.kind is Kind.TEMPORARY:
                 offsets[buffer] = _take(free, _padded(buffer))
                 size = max(size, offsets[buffer] + _padded(buffer))
-        for buffer in dying[step]:
+        for buffer in dying[i]:
             if buffer in offsets:
                 _give_back(free, offsets[buffer], offsets[buffer] + _padded(buffer))
     return Arena(offsets, size)

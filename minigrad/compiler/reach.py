@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.compiler.placeholder import Placeholder
-from minigrad.compiler.record import root_array
+from minigrad.core.arrays import root_array
 from minigrad.core.modes import Pending, Tracked
 from minigrad.core.tensors import Tensor
 

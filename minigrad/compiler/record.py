@@ -7,31 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.graph import Buffer, Graph, Kind, Layout, Op, Value
+from minigrad.compiler.graph import Buffer, Graph, Kind, Layout, Op, Value, physical
 from minigrad.compiler.placeholder import Memory, Placeholder
 from minigrad.compiler.shapes import output_type, view_layout
-from minigrad.core.device import Array
+from minigrad.core.arrays import receive, root_array, set_at, strided
+from minigrad.core.device import CPU, Array, Device
 from minigrad.core.dtypes import DType, as_dtype, float64
 from minigrad.core.modes import NoValues, no_grad, recording
-from minigrad.core.ops.copies import COPY
+from minigrad.core.ops.copies import COPY, TRANSFER
 from minigrad.core.primitive import Family, Primitive
 from minigrad.core.tensors import Tensor, tick
 
 
 def _overwrite(xp: Any, old: Array, values: Array, *indices: Array, shape: tuple[int, ...], into: Layout) -> Array:
     out = old.copy()
-    into.view(out)[indices or ...] = values
+    set_at(xp, into.view(out), indices, values)
     return out
 
 
 # A write to part of a buffer, as a pure op. It exists only in graphs, so it is not in the table.
 OVERWRITE = Primitive("overwrite", Family.SCATTER, _overwrite)
-
-
-def root_array(array: np.ndarray) -> np.ndarray:
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array
+# A copy to or from a GPU. Unlike one between logical CPUs, it cannot join a loop.
+CROSSING = Primitive("transfer", Family.OPAQUE, TRANSFER.forward)
 
 
 class GraphRecorder:
@@ -47,18 +44,20 @@ class GraphRecorder:
         self._is_live = is_live
         self._arguments: dict[Tensor, Placeholder] = {}
         self._lasting: dict[object, Memory] = {}
-        self._constants: dict[tuple[DType, bytes], Buffer] = {}
+        self._constants: dict[tuple[DType, Device, bytes], Buffer] = {}
         self._producers: dict[Buffer, Op] = {}
-        self._samples: dict[Buffer, np.ndarray] = {}  # this call's values, for `_evaluate`
+        self._samples: dict[Buffer, Array] = {}  # this call's values, for `_evaluate`
 
     # Inputs
 
-    def add_input(self, sample: np.ndarray, tensor: Tensor | None = None, kind: Kind = Kind.ARGUMENT) -> Placeholder:
+    def add_input(
+        self, sample: Array, tensor: Tensor | None = None, kind: Kind = Kind.ARGUMENT, device: Device = CPU
+    ) -> Placeholder:
         """Add the call's next input. `tensor`, if given, is read through it from now on."""
         dtype = as_dtype(sample.dtype)
-        value = Value.new(kind, sample.shape, dtype, "argument", np.empty(1) if kind is Kind.HOST else None)
+        value = Value.new(kind, sample.shape, dtype, "argument", device)
         self.graph.inputs.append(value.buffer)
-        self._samples[value.buffer] = np.asarray(sample, dtype, order="C")
+        self._samples[value.buffer] = device._run(lambda xp: xp.asarray(sample, dtype, order="C"))
         placeholder = self._place(value)
         if tensor is not None:
             placeholder.memory.home = value.buffer
@@ -66,21 +65,25 @@ class GraphRecorder:
             self._arguments[tensor] = placeholder
         return placeholder
 
-    def constant(self, array: np.ndarray, dtype: DType) -> Placeholder:
+    def constant(self, array: np.ndarray, dtype: DType, device: Device) -> Placeholder:
+        device.xp  # noqa: B018 (raises if it is not there)
         if self._is_live(array) and array.dtype.isnative and array.dtype != np.float16:
             value = Value.new(Kind.ARGUMENT, array.shape, array.dtype, "array")
             self.graph.live_arrays.append((value.buffer, array))
             self._samples[value.buffer] = np.asarray(array, order="C")
-            return self._place(value if dtype == array.dtype else self._emit(COPY, [value], {"dtype": dtype}))
+            value = value if dtype == array.dtype else self._emit(COPY, [value], {"dtype": dtype})
+            return self._place(value if device.kind == "cpu" else self._transfer(value, device))
         data = np.array(array, dtype, order="C").reshape(-1)
-        fresh = Buffer(Kind.CONSTANT, data.size, dtype, "constant", data)
-        buffer = self._constants.setdefault((dtype, data.tobytes()), fresh) if data.size <= 4096 else fresh
+        fresh = Buffer(Kind.CONSTANT, data.size, dtype, "constant", data, physical(device))
+        buffer = (
+            self._constants.setdefault((dtype, fresh.device, data.tobytes()), fresh) if data.size <= 4096 else fresh
+        )
         return self._place(Value(buffer, Layout.dense(array.shape)))
 
     def host_input(self, compute: Callable[[], float], schedule: object = None) -> Placeholder:
         if schedule is not None:
             self.schedules.append(schedule)
-        value = Value.new(Kind.HOST, (), float64, "rate", np.empty(1))
+        value = Value.new(Kind.HOST, (), float64, "rate")
         self.graph.host_inputs.append((value.buffer, compute))
         return self._place(value)
 
@@ -98,7 +101,8 @@ class GraphRecorder:
         if known is None:
             root = root_array(data)  # views that were taken before the call share one Memory too
             if id(root) not in self._lasting:
-                home = Buffer(Kind.STATE, root.size, root.dtype, "tensor", root.ravel("K"))
+                flat = root.ravel("K") if isinstance(root, np.ndarray) else strided(root, (root.size,), (1,))
+                home = Buffer(Kind.STATE, root.size, root.dtype, "tensor", flat, physical(tensor.device))
                 self._lasting[id(root)] = Memory(self, home, home)
             known = self.state[tensor] = Placeholder(self._lasting[id(root)], Layout.within(data, root))
         return known
@@ -113,6 +117,8 @@ class GraphRecorder:
         if primitive.family is Family.CHECK and (known := placeholders[0].value).buffer.kind is Kind.CONSTANT:
             self._evaluate(Op(primitive, (known,), attrs, known))  # it passes on every call, or on none
             return self._place(known)
+        if primitive is TRANSFER:
+            return self._place(self._transfer(placeholders[0].value, attrs["device"]))
         if primitive.family is not Family.VIEW:
             return self._place(self._emit(primitive, [p.value for p in placeholders], attrs))
         (source,) = placeholders
@@ -121,13 +127,15 @@ class GraphRecorder:
         return self._place(Value(self._copy(source.value).buffer, Layout.dense(attrs["shape"])))
 
     def _emit(self, primitive: Primitive, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value:
-        op = Op(primitive, tuple(inputs), attrs, inputs[0])
-        if primitive.family in (Family.OPAQUE, Family.MATRIX):
+        op, device = Op(primitive, tuple(inputs), attrs, inputs[0]), inputs[0].buffer.device
+        if primitive is CROSSING:
+            op.output = Value.new(Kind.TEMPORARY, inputs[0].shape, inputs[0].dtype, device=attrs["device"])
+        elif primitive.family in (Family.OPAQUE, Family.MATRIX):
             sample = self._evaluate(op)
-            op.output = Value.new(Kind.TEMPORARY, sample.shape, sample.dtype)
+            op.output = Value.new(Kind.TEMPORARY, sample.shape, sample.dtype, device=device)
             self._samples[op.output.buffer] = sample
         else:
-            op.output = Value.new(Kind.TEMPORARY, *output_type(primitive, inputs, attrs))
+            op.output = Value.new(Kind.TEMPORARY, *output_type(primitive, inputs, attrs), device=device)
         self.graph.ops.append(op)
         self._producers[op.output.buffer] = op
         return op.output
@@ -135,10 +143,18 @@ class GraphRecorder:
     def _copy(self, value: Value) -> Value:
         return self._emit(COPY, [value], {"dtype": value.dtype})
 
+    def _transfer(self, value: Value, device: Device) -> Value:
+        if physical(device) is value.buffer.device:
+            return self._copy(value)
+        if value.buffer.kind is Kind.CONSTANT:  # it goes there once, not on every call
+            return self.constant(value.layout.view(value.buffer.array), value.dtype, device).value
+        device.xp  # noqa: B018 (raises if it is not there)
+        return self._emit(CROSSING, [value], {"device": device})
+
     def _whole(self, value: Value) -> Value:
         return value if value.is_whole and value.buffer.kind is Kind.TEMPORARY else self._copy(value)
 
-    def _evaluate(self, op: Op) -> np.ndarray:
+    def _evaluate(self, op: Op) -> Array:
         """Run an op that has no shape rule. It gets this call's real values: made-up ones might not be valid."""
         hosts, pending = dict(self.graph.host_inputs), [value.buffer for value in op.inputs]
         with recording(None):
@@ -147,8 +163,10 @@ class GraphRecorder:
                 if buffer in self._samples:
                     continue
                 producer = self._producers.get(buffer)
-                if producer is None:
-                    self._samples[buffer] = np.asarray(hosts[buffer]() if buffer in hosts else buffer.array)
+                if buffer.kind is Kind.CONSTANT:
+                    self._samples[buffer] = buffer.device._run(receive, buffer.array)
+                elif producer is None:
+                    self._samples[buffer] = np.asarray(hosts[buffer]()) if buffer in hosts else buffer.array
                 elif unknown := [v.buffer for v in producer.inputs if v.buffer not in self._samples]:
                     pending += [buffer, *unknown]
                 else:
@@ -189,7 +207,7 @@ class GraphRecorder:
                 placeholder.memory.home.name = tensor._owner._name
         for tensor in results:
             value = self._placeholder(tensor).value
-            graph.results.append(Value.new(Kind.RESULT, value.shape, value.dtype, "result"))
+            graph.results.append(Value.new(Kind.RESULT, value.shape, value.dtype, "result", tensor.device))
             graph.ops.append(Op(COPY, (value,), {"dtype": value.dtype}, graph.results[-1]))
         for memory in self._lasting.values():
             if memory.home is not None and memory.writes:

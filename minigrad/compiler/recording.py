@@ -11,11 +11,12 @@ import numpy as np
 from minigrad.compiler.foreign_draws import ForeignDraws
 from minigrad.compiler.graph import Kind
 from minigrad.compiler.guards import Guards
-from minigrad.compiler.program import Program
+from minigrad.compiler.programs import make_program
 from minigrad.compiler.reach import Reach
-from minigrad.compiler.record import GraphRecorder, root_array
+from minigrad.compiler.record import GraphRecorder
 from minigrad.compiler.stand_ins import StandIn
 from minigrad.compiler.structure import Spec, describe, parts, rebuild
+from minigrad.core.arrays import root_array
 from minigrad.core.device import CPU
 from minigrad.core.errors import JitError, TapeError
 from minigrad.core.modes import recording
@@ -66,7 +67,7 @@ class Recording:
         outputs = {
             x.tensor if isinstance(x, StandIn) else x: None for x in self._results if isinstance(x, (Tensor, StandIn))
         }
-        self.program = Program(recorder.finish(list(outputs)))
+        self.program = make_program(recorder.finish(list(outputs)))
         self.is_native: bool | None = None  # not known until the first call
         self.guards.settle(recorder.state, recorder.schedules)
 
@@ -144,7 +145,7 @@ class Recording:
         for i in self.written_arguments:
             owner, flags = leaves[i]._owner, leaves[i]._data.flags
             sharers = [j for j in self._free if leaves[j]._owner is owner]
-            is_simple = flags.c_contiguous and flags.writeable and owner._node is None
+            is_simple = flags.c_contiguous and getattr(flags, "writeable", True) and owner._node is None
             if len(sharers) > 1 or owner in self._state_owners or not is_simple:
                 found += sharers
         return found
@@ -182,7 +183,7 @@ def _argument(recorder: GraphRecorder, leaf: Any, is_fixed: bool) -> Any:
         twin = wrap(leaf._data, leaf.device)
         twin.id, twin._is_result, twin._is_scalar = leaf.id, leaf._is_result, leaf._is_scalar
         leaf = twin
-    recorder.add_input(leaf._data, None if is_fixed else leaf)
+    recorder.add_input(leaf._data, None if is_fixed else leaf, device=leaf.device)
     return leaf
 
 

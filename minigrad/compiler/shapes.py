@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler.graph import Layout, Value
+from minigrad.core.device import CPU
 from minigrad.core.dtypes import DType
 from minigrad.core.ops.reductions import reduced_shape
 from minigrad.core.ops.views import RESHAPE
-from minigrad.core.primitive import QUIET, Family, Primitive
+from minigrad.core.primitive import Family, Primitive
 
 _NOWHERE = np.empty(1, np.uint8)
 
@@ -38,7 +39,7 @@ def output_type(primitive: Primitive, inputs: Sequence[Value], attrs: dict[str, 
     match primitive.family:
         case Family.ELEMENTWISE:
             samples = [np.ones(1, value.dtype) for value in inputs]
-            dtype = QUIET.copy().run(primitive.forward, np, *samples, **attrs).dtype
+            dtype = CPU._run(primitive.forward, *samples, **attrs).dtype
             return np.broadcast_shapes(*(value.shape for value in inputs)), dtype
         case Family.REDUCTION:
             shape = reduced_shape(first.shape, attrs["axis"], attrs["keepdims"])

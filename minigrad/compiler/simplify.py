@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from minigrad.compiler.graph import Buffer, Kind, Op, Value
+from minigrad.compiler.record import CROSSING
 from minigrad.core.primitive import Family
+
+_PURE = (Family.ELEMENTWISE, Family.REDUCTION, Family.CONTRACTION)
 
 
 def share_repeats(ops: list[Op]) -> list[Op]:
@@ -14,7 +17,7 @@ def share_repeats(ops: list[Op]) -> list[Op]:
     for op in ops:
         inputs = tuple(Value(same.get(buffer, buffer), layout) for buffer, layout in op.inputs)
         out = op.output.buffer
-        if out.kind is Kind.TEMPORARY and op.family in (Family.ELEMENTWISE, Family.REDUCTION, Family.CONTRACTION):
+        if out.kind is Kind.TEMPORARY and (op.family in _PURE or op.primitive is CROSSING):
             same[out] = first.setdefault((op.primitive, inputs, *op.attrs.items()), out)
             if same[out] is not out:
                 continue

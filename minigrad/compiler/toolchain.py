@@ -10,7 +10,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from minigrad.compiler import cache
@@ -36,13 +36,14 @@ class _NoCompiler(Exception):
 _warned: set[str] = set()
 
 
-def load(source: str) -> ctypes.CDLL | None:
-    """The compiled source. If that cannot be had, warn once and return `None`."""
+def load(source: str, flags: Sequence[str] = (), quietly: bool = False) -> ctypes.CDLL | None:
+    """The compiled source. If that cannot be had, warn once, unless `quietly`, and return `None`."""
     name = os.environ.get("CC") or "cc"
     try:
         compiler = _find_compiler(name, os.environ.get("MINIGRAD_CFLAGS", ""), os.environ.get("PATH", ""))
         if isinstance(compiler, str):
             raise _NoCompiler(compiler)
+        compiler = compiler._replace(command=(*compiler.command, *flags))
         key = cache_key(source, compiler)
         library = cache.fetch(key)
         if library is None:
@@ -50,7 +51,7 @@ def load(source: str) -> ctypes.CDLL | None:
             cache.store(key, library)
         return _in_scratch_folder(functools.partial(_open, library))
     except (_NoCompiler, OSError) as problem:
-        if name not in _warned:
+        if name not in _warned and not quietly:
             _warned.add(name)
             warn(
                 f"minigrad has no working C compiler, so it runs on NumPy: the same numbers, more slowly. "

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import contextvars
 import re
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
+from minigrad.core import gpu
 from minigrad.core.errors import DeviceError
 
 Array: TypeAlias = Any  # an array of some device's array module
 DeviceLike: TypeAlias = "Device | str"
 
+# Infinities and NaNs are ordinary values here, as in compiled code. NumPy keeps its warning
+# settings in a context variable, and running in a ready-made context is far cheaper than errstate.
+QUIET = contextvars.Context()
+QUIET.run(np.seterr, all="ignore")
+
 
 class Device:
-    """A place for tensors. Numbered CPUs are separate logical devices that never mix silently.
+    """A place for tensors: 'cpu' or 'cuda', with a number. Numbered CPUs are separate logical devices.
 
     >>> Device("cpu") == "cpu:0", Device("cpu:1") == "cpu"
     (True, False)
@@ -33,7 +41,7 @@ class Device:
         match = re.fullmatch(r"(cpu|cuda)(?::([0-9]{1,4}))?", name) if isinstance(name, str) else None
         if match is None:
             is_dtype = isinstance(name, (np.dtype, type)) or str(name).startswith("float")
-            cure = "To cast, use .astype." if is_dtype else "Write 'cpu', or 'cpu:1' for a second logical one."
+            cure = "To cast, use .astype." if is_dtype else "Write 'cpu', 'cpu:1', 'cuda' or 'cuda:1'."
             raise DeviceError(f"{name!r} is not a device. {cure}")
         device = super().__new__(cls)
         device.kind, device.index = match[1], int(match[2] or 0)
@@ -42,14 +50,14 @@ class Device:
 
     @property
     def xp(self) -> Any:
-        """The array module that all arithmetic on this device goes through."""
-        if self.kind != "cpu":
-            raise DeviceError(f"Cannot use '{self}': this version of minigrad has no GPU backend. Use 'cpu'.")
-        return np
+        """The array module of this device: NumPy, or CuPy. If the device is not there, this says why."""
+        return np if self.kind == "cpu" else gpu.require(self.index)
 
-    def to_host(self, array: Array) -> np.ndarray:
-        """Copy one of this device's arrays into a new NumPy array."""
-        return np.array(array, order="C")
+    def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`function(xp, ...)` on this device. All arithmetic on arrays goes through here."""
+        if self.kind == "cpu":
+            return QUIET.copy().run(function, np, *args, **kwargs)
+        return gpu.require(self.index).run(self.index, function, *args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
@@ -70,3 +78,12 @@ class Device:
 
 
 CPU = Device("cpu")
+
+
+def devices() -> list[Device]:
+    """The CPU, then every usable GPU. So `mg.devices()[-1]` is a GPU if there is one.
+
+    >>> mg.devices()[0]
+    Device('cpu:0')
+    """
+    return [CPU, *(Device(f"cuda:{index}") for index in range(gpu.count()))]

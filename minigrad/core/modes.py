@@ -14,7 +14,7 @@ from minigrad.core.errors import JitError, TapeError, user_line
 if TYPE_CHECKING:
     import numpy as np
 
-    from minigrad.core.device import Array
+    from minigrad.core.device import Array, Device
     from minigrad.core.dtypes import DType
     from minigrad.core.primitive import Node, Primitive
     from minigrad.core.tensors import Tensor
@@ -34,7 +34,7 @@ class Recorder(Protocol):
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Array:
         """Record an op."""
 
-    def constant(self, array: np.ndarray, dtype: DType) -> Array:
+    def constant(self, array: np.ndarray, dtype: DType, device: Device) -> Array:
         """Record data that comes from Python."""
 
     def host_input(self, compute: Callable[[], float], schedule: object = None) -> Array:

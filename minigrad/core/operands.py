@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from minigrad.core import tensors
+from minigrad.core import gpu, tensors
+from minigrad.core.arrays import receive
 from minigrad.core.device import CPU, Device
 from minigrad.core.dtypes import DType, as_dtype, float32, float64, int64
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.modes import Pending, mode
+from minigrad.core.modes import Pending, mode, refuse_in_jit
 from minigrad.core.ops import copies
 
 if TYPE_CHECKING:
@@ -39,14 +40,26 @@ def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | No
         dtype, device = dtype or common_dtype(rows), device or device_of(rows)
         return stack([as_tensor(row, dtype, device) for row in rows])
 
+    if hasattr(value, "__cuda_array_interface__"):
+        return _from_gpu(value, dtype, device)
     array = _host_array(float(value) if type(value) is int and dtype is not None and dtype.kind == "f" else value)
     dtype = dtype or as_dtype(_own_dtype(value, array))
     device = device or CPU
     if dtype.kind in "iu" and type(value) is int:
         array = np.asarray(value, dtype)  # raises if it does not fit, where a cast would wrap around
     if mode.recorder is not None:
-        return tensors.wrap(mode.recorder.constant(array, dtype), device)
-    return tensors.wrap(device.xp.array(array, dtype=dtype, order="C"), device)
+        return tensors.wrap(mode.recorder.constant(array, dtype, device), device)
+    array = np.array(array, dtype, order="C")
+    return tensors.wrap(array if device.kind == "cpu" else device._run(receive, array), device)
+
+
+def _from_gpu(value: Any, dtype: DType | None, device: Device | None) -> Tensor:
+    """A copy of a CuPy array, or of another library's array on a GPU."""
+    refuse_in_jit("reading another library's GPU array", "Make it a tensor outside the function, with mg.tensor.")
+    xp = gpu.require(0)
+    array = value if isinstance(value, xp.ndarray) else xp.asarray(value)
+    source = tensors.wrap(array, Device(f"cuda:{array.device.id}"))
+    return copies.to(copies.astype(source, dtype or array.dtype), device or source.device)
 
 
 def _holds_tensors(value: object) -> bool:
@@ -86,6 +99,8 @@ def _own_dtype(value: Any, array: np.ndarray | None = None) -> DType:
         return common_dtype(value)
     if isinstance(value, Pending):
         dtype = value.tensor.dtype
+    elif array is None and hasattr(value, "__cuda_array_interface__"):
+        return np.dtype(value.__cuda_array_interface__["typestr"])
     else:
         dtype = (_host_array(value) if array is None else array).dtype
     return float32 if dtype.kind == "f" and _is_python_data(value) else dtype
@@ -119,8 +134,9 @@ def all_scalars(operands: Sequence[TensorLike]) -> bool:
 
 
 def device_of(operands: Sequence[TensorLike]) -> Device:
+    """Where an op runs. Scalars follow other tensors, and among themselves go to a GPU, never from one."""
     found = [x for x in operands if isinstance(x, tensors.Tensor)]
-    return min(found, key=lambda x: x._is_scalar).device if found else CPU
+    return min(found, key=lambda x: (x._is_scalar, x._is_scalar and x.device.kind == "cpu")).device if found else CPU
 
 
 def promote(*operands: TensorLike, floating: bool = False) -> Sequence[Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from minigrad.core import tensors
-from minigrad.core.device import Array
+from minigrad.core.arrays import clone
+from minigrad.core.device import Array, Device
 from minigrad.core.errors import DeviceError
 from minigrad.core.modes import mode
 
@@ -84,10 +84,10 @@ class Node:
     output: Array
 
 
-# Infinities and NaNs are ordinary values here, as in compiled code. NumPy keeps its warning
-# settings in a context variable, and running in a ready-made context is far cheaper than errstate.
-QUIET = contextvars.Context()
-QUIET.run(np.seterr, all="ignore")
+def dense(device: Device, data: Array) -> Array:
+    if isinstance(data, np.generic):
+        return np.asarray(data)
+    return data if data.flags.c_contiguous else device._run(clone, data)
 
 
 def apply(primitive: Primitive, *inputs: Tensor, **attrs: Any) -> Tensor:
@@ -111,10 +111,9 @@ def apply(primitive: Primitive, *inputs: Tensor, **attrs: Any) -> Tensor:
     if data is None and mode.recorder is not None:
         data = mode.recorder.apply(primitive, inputs, attrs)
     elif data is None:
-        xp = device.xp
-        data = QUIET.copy().run(primitive.forward, xp, *arrays, **attrs)
-        if not is_view:
-            data = xp.asarray(data, order="C")  # one layout, so views alias the same way in every mode
+        data = device._run(primitive.forward, *arrays, **attrs)
+        if not is_view and not (data.ndim and data.flags.c_contiguous):
+            data = dense(device, data)  # one layout, so views alias the same way in every mode
 
     out = tensors.wrap(data, device)
     if is_view:

@@ -11,11 +11,12 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from minigrad.core import interop, tape, writes
+from minigrad.core.arrays import to_host
 from minigrad.core.device import Array, Device, DeviceLike
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype
 from minigrad.core.errors import DTypeError, ShapeError, TapeError
 from minigrad.core.gradients import Gradients
-from minigrad.core.modes import Tracked, mode, no_grad, refuse_in_jit
+from minigrad.core.modes import NoValues, Tracked, mode, no_grad, refuse_in_jit
 from minigrad.core.operands import TensorLike, as_tensor
 from minigrad.core.ops import (
     arithmetic,
@@ -174,7 +175,7 @@ class Tensor:
             "reading a tensor's value (.item(), .numpy(), `if t > 0`), since it differs from call to call",
             "Return the tensor and read it outside, or choose with mg.where.",
         )
-        return self.device.to_host(self._data)
+        return to_host(self._data)
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -217,7 +218,7 @@ class Tensor:
         return format(self.item(), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
-        if mode.recorder is not None or not isinstance(self._data, self.device.xp.ndarray):
+        if mode.recorder is not None or isinstance(self._data, NoValues):
             return f"tensor(<recorded by mg.jit or mg.vmap>, shape={self.shape}, dtype={self.dtype})"
         parts = [np.array2string(self.numpy(), separator=", ", prefix="tensor(")]
         if self.dtype.name not in ("float32", "int64", "bool"):

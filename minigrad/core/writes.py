@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from minigrad.core import tensors
+from minigrad.core.arrays import clone, set_at
 from minigrad.core.device import Device
 from minigrad.core.dtypes import DType
 from minigrad.core.errors import DeviceError, DTypeError, ShapeError, TapeError
@@ -20,11 +21,11 @@ if TYPE_CHECKING:
 def write(target: Tensor, values: Tensor, indices: Sequence[Tensor] = ()) -> None:
     """`target[*indices] = values`, for values that already have the right dtype and device."""
     if mode.undo_log is not None:
-        mode.undo_log.append((target, target._data.copy()))
+        mode.undo_log.append((target, target.device._run(clone, target._data)))
     if mode.recorder is not None:
         mode.recorder.write(target, values, indices)
     else:
-        target._data[tuple(index._data for index in indices) or ...] = values._data
+        target.device._run(set_at, target._data, [index._data for index in indices], values._data)
     mark_written(target)
 
 

@@ -36,7 +36,10 @@ def write(path: FilePath, kind: str, tensors: Mapping[str, Tensor], metadata: Ma
 
     refuse_in_jit("saving a file", "Save it outside the function.")
     # The library writes an array's memory as it lies, so it must lie in order.
-    arrays = {name: np.asarray(tensor._data, order="C") for name, tensor in tensors.items()}
+    arrays = {
+        name: np.asarray(tensor._data, order="C") if tensor.device.kind == "cpu" else tensor.numpy()
+        for name, tensor in tensors.items()
+    }
     ours = {"minigrad.kind": kind, "minigrad.version": str(VERSION), "minigrad.sha256": _BLANK}
     with replacing(path) as draft:
         try:

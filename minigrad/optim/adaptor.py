@@ -15,7 +15,6 @@ from minigrad.core.gradients import AnyGradients, GradAdaptor, Gradients, MultiG
 from minigrad.core.loading import prepare_load, require_version
 from minigrad.core.modes import Tracked, mode, no_grad, recording, refuse_in_jit
 from minigrad.core.operands import as_tensor
-from minigrad.core.primitive import QUIET
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent
 from minigrad.core.trees import Model, named_parameters, paired_leaves, paths_by_id
 from minigrad.optim.config import OptimizerConfig, State
@@ -115,7 +114,7 @@ class OptimizerAdaptor(Tracked):
             else:
                 assignments += updated_values(config, rate, path, param, grad, state)
         for arguments in in_place:
-            QUIET.copy().run(update_in_place, *arguments)
+            update_in_place(*arguments)
         for target, value in assignments:
             writes.write(target, value)
         writes.write(self._count, self._count + 1)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
+import numpy as np
+
 from minigrad.core.device import Array
 from minigrad.core.dtypes import int64
 from minigrad.core.operands import scalar
@@ -206,7 +208,8 @@ def step_count() -> Tensor:
 def blocks(xp: Any, *arrays: Array) -> Iterator[list[Array]]:
     """Matching flat stretches of the arrays, then scratch space, all small enough to stay in the cache."""
     flat = [array.reshape(-1) for array in arrays]
-    size, length = flat[0].size, 32768
+    size = flat[0].size
+    length = 32768 if xp is np else size  # a GPU wants all of it at once
     scratch = xp.empty(min(size, length), flat[0].dtype)
     if size <= length:
         yield [*flat, scratch]

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import os
 from typing import Any, Self
 
-from minigrad.compiler import toolchain
 from minigrad.core import writes
 from minigrad.core.errors import DeviceError, DTypeError, ShapeError, TapeError
 from minigrad.core.modes import mode, no_grad
@@ -72,10 +69,7 @@ def adamw_update(weight: Tensor, grad: TensorLike, m: Tensor, v: Tensor, params:
     for name, allowed in _RANGES.items():
         allowed.check(f"AdamParams.{name}", getattr(params, name))
     grad = _checked_gradient(grad, weight=weight, m=m, v=v)
-    if kernel := _native("adamw", grad, weight, m, v):
-        kernel(*map(_address, (weight, grad, m, v)), ctypes.c_int64(weight.size), params)
-        for tensor in (weight, m, v):
-            writes.mark_written(tensor)
+    if _in_one_pass("adamw", params, weight, grad, m, v):
         return
     rule = AdamWConfig(params.beta1, params.beta2, params.eps, weight_decay=params.weight_decay)
     new_weight, state = rule.update(scalar(params.lr), weight, grad, {"step": scalar(params.t - 1), "m": m, "v": v})
@@ -89,10 +83,7 @@ def sgd_update(weight: Tensor, grad: TensorLike, lr: float) -> None:
     if callable(lr):
         raise TypeError("sgd_update keeps no step count, so lr must be a number. Use optim.SGD for a schedule.")
     rate, grad = rate_at(lr, step_count()), _checked_gradient(grad, weight=weight)
-    if kernel := _native("sgd", grad, weight):
-        kernel(_address(weight), _address(grad), ctypes.c_int64(weight.size), ctypes.c_double(float(rate)))
-        writes.mark_written(weight)
-    else:
+    if not (isinstance(rate, float) and _in_one_pass("sgd", ctypes.c_double(rate), weight, grad)):
         writes.write(weight, weight - scalar(rate) * grad)
 
 
@@ -116,22 +107,18 @@ def _checked_gradient(grad: TensorLike, **targets: Tensor) -> Tensor:
     return grad
 
 
-def _native(name: str, grad: Tensor, *targets: Tensor) -> Any:
-    """The C kernel, if it applies. Otherwise tensor ops do the same, and `mg.jit` fuses those."""
-    tensors = (grad, *targets)
+def _in_one_pass(name: str, settings: Any, weight: Tensor, grad: Tensor, *moments: Tensor) -> bool:
+    """Run the native kernel, if it applies. Otherwise tensor ops do the same, and `mg.jit` fuses those."""
+    from minigrad.optim import native  # it brings the compiler along
+
+    tensors = (weight, grad, *moments)
     if mode.recorder is not None or len({id(tensor._owner) for tensor in tensors}) < len(tensors):
-        return None
-    if not all(t._data.flags.c_contiguous and t._data.flags.writeable for t in tensors):
-        return None
-    library = _library()
-    return library and library[f"{name}_{grad.dtype.name}"]
-
-
-@functools.cache
-def _library() -> ctypes.CDLL | None:
-    with open(os.path.join(os.path.dirname(__file__), "kernels.c"), encoding="utf-8") as file:
-        return toolchain.load(file.read())
-
-
-def _address(tensor: Tensor) -> ctypes.c_void_p:
-    return ctypes.c_void_p(tensor._data.ctypes.data)
+        return False
+    if not all(t._data.flags.c_contiguous and getattr(t._data.flags, "writeable", True) for t in tensors):
+        return False
+    arrays = [tensor._data for tensor in (weight, grad, *(moments or (grad, grad)))]  # SGD ignores the last two
+    if not weight.device._run(native.update, name, arrays, settings):
+        return False
+    for tensor in (weight, *moments):
+        writes.mark_written(tensor)
+    return True

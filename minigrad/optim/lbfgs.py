@@ -7,11 +7,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from minigrad.core.device import Array
+import numpy as np
+
+from minigrad.core.device import CPU, QUIET, Array
 from minigrad.core.errors import StateMismatchError
 from minigrad.core.loading import require_version
 from minigrad.core.modes import grad_mode, no_grad, refuse_in_jit
-from minigrad.core.primitive import QUIET
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent, wrap
 from minigrad.core.trees import Model, named_parameters, paths_by_id
 from minigrad.optim.adaptor import match_gradients, model_to_hold
@@ -114,7 +115,7 @@ class LBFGS:
         if any(param.id not in paths for param in self._params):
             raise ValueError("This optimizer has parameters that are not in this model. Pass its own.")
         layout = [[paths[param.id][0], list(param.shape)] for param in self._params]
-        pairs = [[wrap(vector, self._params[0].device) for vector in pair] for pair in self._history]
+        pairs = [[wrap(vector, CPU) for vector in pair] for pair in self._history]
         return {"version": 1, "layout": layout, "history": pairs}
 
     def _prepare_load(self, model: Model | None, state: Mapping[str, Any]) -> Callable[[], None]:
@@ -127,7 +128,7 @@ class LBFGS:
         ]:
             raise StateMismatchError([f"LBFGS has state for a '{path}' of shape {tuple(shape)}" for path, shape in odd])
         params = [known[path] for path, _ in state["layout"]]
-        history = [tuple(Tensor(v, "float64", params[0].device)._data for v in pair) for pair in state["history"]]
+        history = [(Tensor(s, "float64").numpy(), Tensor(y, "float64").numpy()) for s, y in state["history"]]
 
         def commit() -> None:
             self._params, self._history = params, history[-self.history_size :]
@@ -152,15 +153,13 @@ def _direction(history: list[tuple[Array, Array]], grad: Array) -> Array:
 
 
 class _Problem:
-    """The closure as a function of one flat vector of doubles."""
+    """The closure as a function of one flat vector of doubles, on the host: the search branches on every value."""
 
     def __init__(self, params: list[Tensor], closure: Callable[[], Any]) -> None:
         self.params, self._closure = params, closure
 
-    @no_grad()
     def _flat(self, tensors: list[Tensor]) -> Array:
-        device = self.params[0].device
-        return device.xp.concatenate([tensor.to(device)._data.ravel() for tensor in tensors], dtype="float64")
+        return np.concatenate([tensor.numpy().ravel() for tensor in tensors], dtype="float64")
 
     def position(self) -> Array:
         return self._flat(self.params)
@@ -169,7 +168,7 @@ class _Problem:
         end = 0
         for param in self.params:
             part = position[end : (end := end + param.size)].reshape(param.shape)
-            param.assign(wrap(part, self.params[0].device).to(param.device))
+            param.assign(part)
 
     def evaluate(self) -> tuple[Tensor, Array]:
         with grad_mode(True):

@@ -55,7 +55,7 @@ def has_fast_path(rule: type) -> bool:
 
 def update_in_place(config: OptimizerConfig, rate: float, param: Tensor, grad: Tensor, state: State) -> None:
     arrays = {name: tensor._data for name, tensor in state.items()}
-    config._update_in_place(param.device.xp, rate, param._data, grad._data, arrays)
+    param.device._run(config._update_in_place, rate, param._data, grad._data, arrays)
     writes.mark_written(param)
 
 

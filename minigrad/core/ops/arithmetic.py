@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from minigrad.core.arrays import has_nan
 from minigrad.core.device import Array
 from minigrad.core.dtypes import bool_
 from minigrad.core.errors import DTypeError
@@ -40,7 +43,9 @@ REMAINDER = elementwise(
 
 def _chain(xp: Any, g: Array, slope: Array) -> Array:
     product = xp.multiply(g, slope)
-    return xp.where(g == 0, 0, product) if xp.count_nonzero(xp.isnan(product)) else product
+    if xp is np and not has_nan(product):  # on a GPU, looking would cost more than it saves
+        return product
+    return xp.where(g == 0, product.dtype.type(0), product)
 
 
 CHAIN = elementwise(

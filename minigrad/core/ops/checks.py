@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from minigrad.core.arrays import to_host
 from minigrad.core.device import Array
 from minigrad.core.primitive import Family, apply, define, each
 
@@ -14,8 +15,8 @@ if TYPE_CHECKING:
 
 def _check_range(xp: Any, x: Array, low: float, high: float, error: Callable[[Any], Exception]) -> Array:
     inside = xp.greater_equal(x, low) & xp.less_equal(x, high)
-    if xp.count_nonzero(inside) < x.size:
-        raise error(x[~inside][0].item())
+    if int(xp.count_nonzero(inside)) < x.size:
+        raise error(to_host(x)[~to_host(inside)][0].item())
     return x.copy()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from minigrad.core.arrays import receive
 from minigrad.core.device import Device, DeviceLike
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype
 from minigrad.core.primitive import Family, apply, define, each
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 COPY = define(
     "copy",
     Family.ELEMENTWISE,
-    forward=lambda xp, x, dtype: xp.array(x, dtype=dtype, order="C"),
+    forward=lambda xp, x, dtype: x.astype(dtype, order="C"),
     vjp=each(lambda g, out, x, dtype: cast(g, x.dtype)),
     reads_inputs=False,
     kernel="{0}",
@@ -22,7 +23,7 @@ COPY = define(
 TRANSFER = define(
     "transfer",
     Family.ELEMENTWISE,
-    forward=lambda xp, x, device: device.xp.array(x, order="C"),
+    forward=lambda xp, x, device: device._run(receive, x),
     vjp=each(lambda g, out, x, device: to(g, x.device)),
     reads_inputs=False,
     kernel="{0}",

@@ -131,4 +131,4 @@ def from_dlpack(x: object, /) -> Tensor:
     """A copy of another library's array, such as a PyTorch tensor or a JAX array."""
     if not hasattr(x, "__dlpack__"):
         raise TypeError(f"A {type(x).__name__} does not support DLPack. Use mg.tensor.")
-    return Tensor(np.from_dlpack(x))
+    return Tensor(x if hasattr(x, "__cuda_array_interface__") else np.from_dlpack(x))  # type: ignore[arg-type]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minigrad.core import tensors
+from minigrad.core.arrays import add_at, set_at
 from minigrad.core.device import Array
 from minigrad.core.dtypes import bool_, int64
 from minigrad.core.errors import DeviceError, ShapeError
@@ -44,10 +45,7 @@ class Piece:
 
 def _scatter(xp: Any, values: Array, *indices: Array, shape: tuple[int, ...], add: bool) -> Array:
     out = xp.zeros(shape, values.dtype)
-    if add:
-        xp.add.at(out, indices, values)
-    else:
-        out[indices] = values
+    (add_at if add else set_at)(xp, out, indices, values)
     return out
 
 
@@ -62,7 +60,7 @@ SLICE = define(
 GATHER = define(
     "gather",
     Family.GATHER,
-    forward=lambda xp, x, *indices: xp.array(x[indices], copy=None if indices[0].ndim else True),
+    forward=lambda xp, x, *indices: x[indices] if indices[0].ndim else x[indices].copy(),
     vjp=each(lambda g, out, x, *indices: Piece(g, x.shape, indices=indices)),
     reads_inputs=False,  # the indices are private copies, made by the range check
 )

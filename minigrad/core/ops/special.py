@@ -33,6 +33,8 @@ def _erf_table() -> np.ndarray:
 
 def _erf(xp: Any, x: Array) -> Array:
     """NumPy has no erf, so step from the nearest entry of a table."""
+    if xp is not np:
+        return xp.erf(x)
     size = xp.minimum(xp.abs(x), 6)
     nearest = xp.rint(xp.fmax(size, 0) * _ERF_STEPS)
     offset, entry, total = size - nearest / _ERF_STEPS, nearest.astype("int64"), 0

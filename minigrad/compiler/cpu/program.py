@@ -1,4 +1,4 @@
-"""A graph taken through the passes, and run."""
+"""A graph taken through the CPU's passes, and run."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler import toolchain
-from minigrad.compiler.emit import emit
+from minigrad.compiler.cpu import threads
+from minigrad.compiler.cpu.emit import FIRST_SLOT, emit
+from minigrad.compiler.cpu.packing import pack_weights
+from minigrad.compiler.cpu.regions import find_regions
+from minigrad.compiler.cpu.tiles import cut_regions
 from minigrad.compiler.fuse import fuse
 from minigrad.compiler.graph import Buffer, Graph, Kind, Op
 from minigrad.compiler.memory import ALIGNMENT, plan_memory
-from minigrad.compiler.simplify import drop_unused, share_repeats
 
 
 def _address(array: Any) -> int:
@@ -24,16 +27,16 @@ def _address(array: Any) -> int:
         return array.ctypes.data
 
 
-class Program:
-    def __init__(self, graph: Graph) -> None:
-        steps = fuse(drop_unused(share_repeats(graph.ops)))
-        self._arena = plan_memory(steps)
-        self._listing = emit(steps, self._arena)
-        self._graph = Graph([], graph.inputs, graph.live_arrays, graph.host_inputs, graph.results)
+class CpuProgram:
+    """Implements `minigrad.compiler.programs.Program`."""
+
+    def __init__(self, ops: list[Op], graph: Graph) -> None:
+        plan = cut_regions(find_regions(fuse(pack_weights(ops)), threads.count()))
+        self._arena = plan_memory(plan)
+        self._listing, self._graph = emit(plan, self._arena), graph
         self.source = self._listing.source
 
     def load(self) -> bool:
-        """Compile, and lay out the memory. False if there is no compiler."""
         listing, graph = self._listing, self._graph
         library = toolchain.load(self.source)
         if library is None:
@@ -48,7 +51,8 @@ class Program:
             for buffer, offset in self._arena.offsets.items()
         }
         # Buffers that the code never mentions share one spare pointer, at the end.
-        self._pointers = (ctypes.c_void_p * (len(listing.slots) + 2))(_address(self._space) + start)
+        pool = threads.pool() if listing.threads > 1 else None
+        self._pointers = (ctypes.c_void_p * (FIRST_SLOT + len(listing.slots) + 1))(_address(self._space) + start, pool)
         for buffer, slot in listing.slots.items():
             if buffer.array is not None:
                 self._memory[buffer], self._pointers[slot] = buffer.array, _address(buffer.array)
@@ -58,7 +62,6 @@ class Program:
         return True
 
     def __call__(self, inputs: Sequence[Any]) -> list[np.ndarray]:
-        """Run on one array or float for each of the graph's inputs."""
         graph, pointers, memory = self._graph, self._pointers, self._memory
         inputs = [*inputs, *[array for _, array in graph.live_arrays], *[ask() for _, ask in graph.host_inputs]]
         with self._lock:
@@ -66,11 +69,11 @@ class Program:
             for (buffer, slot), value in zip(self._inputs, inputs):
                 if buffer.array is not None:
                     buffer.array[0] = value
-                    continue
-                flags = value.flags
-                if not (flags.c_contiguous and flags.aligned and value.dtype.isnative):
-                    value = np.array(value, buffer.dtype, order="C")
-                passed[buffer], pointers[slot] = value, _address(value)
+                elif slot >= 0:
+                    flags = value.flags
+                    if not (flags.c_contiguous and flags.aligned and value.dtype.isnative):
+                        value = np.array(value, buffer.dtype, order="C")
+                    passed[buffer], pointers[slot] = value, _address(value)
             for shape, dtype, slot in self._results:
                 results.append(np.empty(shape, dtype))
                 pointers[slot] = _address(results[-1])

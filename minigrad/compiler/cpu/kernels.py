@@ -1,0 +1,91 @@
+"""C for each kind of step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from minigrad.compiler import moves
+from minigrad.compiler.c_text import Kernel, c_type, literal, nest, subscript
+from minigrad.compiler.cpu.loops import loop_kernel
+from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL
+from minigrad.compiler.fuse import Step, is_loop
+from minigrad.compiler.graph import Op, Value
+from minigrad.core.primitive import Family
+
+
+def has_kernel(op: Op) -> bool:
+    """If not, the op runs through NumPy."""
+    if op.family is Family.CONTRACTION:
+        return op.output.dtype.kind == "f"
+    return is_loop(op) or op.family in _OTHERS
+
+
+def kernels_for(step: Step) -> list[Kernel]:
+    op = step.ops[0]
+    kernels = [loop_kernel(step)] if is_loop(op) else _OTHERS[op.family](op)
+    return [kernel for kernel in kernels if kernel.body]
+
+
+def _product(op: Op) -> list[Kernel]:
+    out, element = op.output, c_type(op.output.dtype)
+    if op.primitive is PACK:
+        (b,) = op.inputs
+        kernel = Kernel("pack", f"{b.shape} in strips", [out.buffer])
+        sizes = ", ".join(map(str, b.layout.strides))
+        source, target = kernel.pointer(b.buffer, b.layout.offset), kernel.pointer(out.buffer)
+        kernel.body = [f"mg_pack_{element}({b.shape[0]}, {b.shape[1]}, {source}, {sizes}, {target});"]
+        return [kernel]
+
+    a, b = op.inputs
+    (*batch, rows, columns), depth = out.shape, a.shape[-1]
+    if not depth or not out.buffer.size:
+        return [moves.zero(Kernel, out.buffer)]
+    kernel = Kernel("matmul", f"{a.shape} @ {(*b.shape[:-2], depth, columns)}", [out.buffer])
+    kernel.declaration = "MG_PRODUCT_KERNEL void"
+
+    def matrix(value: Value) -> str:
+        step = subscript(value.layout.strides_over(out.shape)[:-2])
+        start = kernel.pointer(value.buffer, value.layout.offset) + ("" if step == "0" else f" + {step}")
+        return f"{start}, {value.layout.strides[-2]}, {value.layout.strides[-1]}"
+
+    operands = f"{matrix(a)}, {matrix(b)}, {int(op.primitive is PACKED_MATMUL)}, {matrix(out).rpartition(',')[0]}"
+    kernel.body = nest(batch, [f"mg_matmul_{element}({rows}, {columns}, {depth}, {operands});"])
+    return [kernel]
+
+
+def _scan(op: Op) -> list[Kernel]:
+    (x,), out, axis = op.inputs, op.output, op.attrs["axis"]
+    kernel = Kernel("scan", f"{op.primitive.name} along axis {axis} of {x.shape}", [out.buffer])
+    if out.buffer.size and op.primitive.kernel:
+        target, index = kernel.pointer(out.buffer), subscript(out.layout.strides)
+        running = op.primitive.kernel.format(f"{target}[{index} - {out.layout.strides[axis]}]", "x")
+        element = f"const {c_type(x.dtype)} x = {kernel.read(x, subscript(x.layout.strides))};"
+        kernel.body = nest(x.shape, [element, f"{target}[{index}] = i{axis} ? {running} : x;"])
+    return [kernel]
+
+
+def _check(op: Op) -> list[Kernel]:
+    """Copies its input and returns 0; or returns 1, with the bad value first in the output."""
+    (x,), out = op.inputs, op.output
+    kernel = Kernel("check", f"range check over {x.shape}", [out.buffer], declaration="MG_KERNEL int")
+    if out.buffer.size:
+        low, high = (literal(op.attrs[end], x.dtype) for end in ("low", "high"))
+        target = kernel.pointer(out.buffer)
+        body = [
+            f"const {c_type(x.dtype)} x = {kernel.read(x, subscript(x.layout.strides))};",
+            f"if (!(x >= {low} && x <= {high})) return {target}[0] = x, 1;",
+            f"{target}[{subscript(out.layout.strides)}] = x;",
+        ]
+        kernel.body = [*nest(x.shape, body), "return 0;"]
+    return [kernel]
+
+
+_OTHERS: dict[Family, Callable[[Op], list[Kernel]]] = {
+    Family.CONTRACTION: _product,
+    Family.JOIN: partial(moves.join, Kernel),
+    Family.GATHER: partial(moves.gather, Kernel),
+    Family.SCATTER: partial(moves.scatter, Kernel),
+    Family.SCAN: _scan,
+    Family.CHECK: _check,
+}

@@ -1,0 +1,182 @@
+/* The matrix product for element type T. It is inlined into each caller, where all sizes and
+   strides are constants. B is read in strips two vectors wide; tiles of C are summed in registers
+   while the rows of A stream past a strip. */
+#ifndef MG_VECTOR_BYTES
+#if defined(__AVX512F__)
+#define MG_VECTOR_BYTES 64
+#define MG_TILE_ROWS 8
+#elif defined(__AVX__)
+#define MG_VECTOR_BYTES 32
+#define MG_TILE_ROWS 6
+#elif defined(__aarch64__)
+#define MG_VECTOR_BYTES 16
+#define MG_TILE_ROWS 8
+#else
+#define MG_VECTOR_BYTES 16
+#define MG_TILE_ROWS 6
+#endif
+#define MG_DEPTH 256      /* at most so many rows of a strip at a time, which then stay in the first cache */
+#define MG_BLOCK_ROWS 192 /* at most so many rows of A at a time, which then stay in the second */
+#define MG_UNROLL _Pragma("GCC unroll 8")
+
+/* Everywhere else a * b + c rounds twice, as in plain mode. Here it may be one instruction. */
+#ifdef __clang__
+#define MG_CONTRACT _Pragma("clang fp contract(fast)")
+#define MG_PRODUCT_KERNEL MG_KERNEL
+#define MG_SHUFFLE(mask_type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define MG_CONTRACT
+#define MG_PRODUCT_KERNEL MG_KERNEL __attribute__((optimize("fp-contract=fast")))
+#define MG_SHUFFLE(mask_type, a, b, ...) __builtin_shuffle(a, b, (mask_type){__VA_ARGS__})
+#endif
+
+/* The size of equal blocks, each a multiple of `unit` and at most `most`, that cover `total`. */
+MG_INLINE int64_t mg_block(int64_t total, int64_t most, int64_t unit) {
+    const int64_t blocks = (total + most - 1) / most;
+    return ((total + blocks - 1) / blocks + unit - 1) / unit * unit;
+}
+#endif
+#define LANES ((int)(MG_VECTOR_BYTES / sizeof(T)))
+#define WIDTH(columns) ((columns) > LANES ? 2 * LANES : LANES)
+#define VECTOR TYPED(mg_vector)
+#define FOUR TYPED(mg_four)
+
+typedef T VECTOR __attribute__((vector_size(MG_VECTOR_BYTES), aligned(sizeof(T)), may_alias));
+typedef T FOUR __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T)), may_alias));
+
+/* Transposes a block of four by four. */
+MG_INLINE void TYPED(mg_turn)(const T *from, int64_t from_step, T *to, int64_t to_step) {
+    const FOUR a = *(const FOUR *)from, b = *(const FOUR *)(from + from_step);
+    const FOUR c = *(const FOUR *)(from + 2 * from_step), d = *(const FOUR *)(from + 3 * from_step);
+    typedef __typeof__(_Generic((T)0, float: (int32_t)0, default: (int64_t)0)) position;
+    typedef position mask __attribute__((vector_size(4 * sizeof(T)), unused));
+    const FOUR low = MG_SHUFFLE(mask, a, b, 0, 4, 1, 5), high = MG_SHUFFLE(mask, a, b, 2, 6, 3, 7);
+    const FOUR next_low = MG_SHUFFLE(mask, c, d, 0, 4, 1, 5), next_high = MG_SHUFFLE(mask, c, d, 2, 6, 3, 7);
+    *(FOUR *)to = MG_SHUFFLE(mask, low, next_low, 0, 1, 4, 5);
+    *(FOUR *)(to + to_step) = MG_SHUFFLE(mask, low, next_low, 2, 3, 6, 7);
+    *(FOUR *)(to + 2 * to_step) = MG_SHUFFLE(mask, high, next_high, 0, 1, 4, 5);
+    *(FOUR *)(to + 3 * to_step) = MG_SHUFFLE(mask, high, next_high, 2, 3, 6, 7);
+}
+
+/* Copies `columns` columns of B into a dense strip, filled up with zeros to whole vectors. */
+MG_INLINE void TYPED(mg_pack_strip)(int64_t depth, int columns, const T *b, int64_t b_row, int64_t b_column,
+                                    T *restrict strip) {
+    const int width = WIDTH(columns), turned = b_row == 1 && b_column != 1 ? columns / 4 * 4 : 0;
+    if (columns < width) memset(strip, 0, depth * width * sizeof(T));
+    if (b_column == 1) {
+        for (int64_t k = 0; k < depth; k++) memcpy(strip + k * width, b + k * b_row, columns * sizeof(T));
+        return;
+    }
+    const int64_t whole = turned ? depth / 4 * 4 : 0;
+    for (int64_t k = 0; k < whole; k += 4) {
+        MG_UNROLL for (int j = 0; j < turned; j += 4)
+            TYPED(mg_turn)(b + j * b_column + k, b_column, strip + k * width + j, width);
+        for (int j = turned; j < columns; j++)
+            for (int p = 0; p < 4; p++) strip[(k + p) * width + j] = b[j * b_column + k + p];
+    }
+    for (int64_t k = whole; k < depth; k++)
+        for (int j = 0; j < columns; j++) strip[k * width + j] = b[k * b_row + j * b_column];
+}
+
+/* All of B, which is k by n, as strips one after the other. */
+MG_INLINE void TYPED(mg_pack)(int64_t k, int64_t n, const T *b, int64_t b_row, int64_t b_column, T *restrict strips) {
+    const int64_t whole = n - n % (2 * LANES);
+    for (int64_t j = 0; j < whole; j += 2 * LANES)
+        TYPED(mg_pack_strip)(k, 2 * LANES, b + j * b_column, b_row, b_column, strips + j * k);
+    if (whole < n) TYPED(mg_pack_strip)(k, n - whole, b + whole * b_column, b_row, b_column, strips + whole * k);
+}
+
+MG_INLINE void TYPED(mg_tile)(int rows, int columns, int64_t depth, const T *a, int64_t a_row, int64_t a_column,
+                              const T *strip, int64_t strip_row, T *c, int64_t c_row, int add) {
+    MG_CONTRACT
+    const int vectors = columns > LANES ? 2 : 1;
+    VECTOR sums[MG_TILE_ROWS][2];
+    MG_UNROLL for (int i = 0; i < rows; i++) {
+        sums[i][0] = sums[i][1] = (VECTOR){0};
+        if (depth >= 32) __builtin_prefetch(c + i * c_row, 1);
+    }
+    for (int64_t k = 0; k < depth; k++) {
+        const VECTOR *b = (const VECTOR *)(strip + k * strip_row);
+        MG_UNROLL for (int i = 0; i < rows; i++) {
+            const T x = a[i * a_row + k * a_column];
+            sums[i][0] += x * b[0];
+            if (vectors == 2) sums[i][1] += x * b[1];
+        }
+    }
+    MG_UNROLL for (int i = 0; i < rows; i++) {
+        MG_UNROLL for (int v = 0; v < vectors; v++) {
+            const int count = mg_min(LANES, columns - v * LANES);
+            T *to = c + i * c_row + v * LANES;
+            VECTOR total = sums[i][v], old = {0};
+            if (count == LANES) {
+                if (add) total += *(VECTOR *)to;
+                *(VECTOR *)to = total;
+                continue;
+            }
+            if (add) memcpy(&old, to, count * sizeof(T)), total += old;
+            memcpy(to, &total, count * sizeof(T));
+        }
+    }
+}
+
+/* Rows of A times one strip. A tile's rows start `a_tile` after those of the one before. */
+MG_INLINE void TYPED(mg_strip)(int64_t rows, int odd_rows, int columns, int64_t depth, const T *a, int64_t a_tile,
+                               int64_t a_row, int64_t a_column, const T *strip, int64_t strip_row, T *c, int64_t c_row,
+                               int add) {
+    for (; rows >= MG_TILE_ROWS; rows -= MG_TILE_ROWS, a += a_tile, c += MG_TILE_ROWS * c_row)
+        TYPED(mg_tile)(MG_TILE_ROWS, columns, depth, a, a_row, a_column, strip, strip_row, c, c_row, add);
+    if (odd_rows && rows) TYPED(mg_tile)(odd_rows, columns, depth, a, a_row, a_column, strip, strip_row, c, c_row, add);
+}
+
+/* C = A B, where A is m by k and B is k by n, with any strides; or B comes from mg_pack. */
+MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int64_t a_row, int64_t a_column,
+                                const T *b, int64_t b_row, int64_t b_column, int is_packed, T *c, int64_t c_row) {
+    T strip[MG_DEPTH * 2 * LANES] __attribute__((aligned(64)));
+    T panels[MG_BLOCK_ROWS * MG_DEPTH] __attribute__((aligned(64)));
+    const int64_t most_depth = mg_block(k, MG_DEPTH, 1), most_rows = mg_block(m, MG_BLOCK_ROWS, MG_TILE_ROWS);
+    const int64_t whole = n - n % (2 * LANES), bytes = sizeof(T);
+    const int odd_rows = m % MG_TILE_ROWS;
+    /* Long strides thrash the caches, so a transposed A is copied into one panel for each tile. */
+    const int copies_a = a_row == 1 && a_column * most_depth * bytes > 32768 && n > 4 * LANES;
+    const int reads_b_in_place = b_column == 1 && (m <= MG_TILE_ROWS || b_row * most_depth * bytes <= 32768 ||
+                                                   (m <= 64 && b_row * bytes % 256 != 0));
+    const int64_t tile_step = MG_TILE_ROWS * (copies_a ? most_depth : a_row);
+    const int64_t row_step = copies_a ? 1 : a_row, column_step = copies_a ? MG_TILE_ROWS : a_column;
+
+    for (int64_t i = 0; i < m; i += most_rows) {
+        for (int64_t p = 0; p < k; p += most_depth) {
+            const int64_t rows = mg_min(most_rows, m - i), depth = k % most_depth ? mg_min(most_depth, k - p) : most_depth;
+            const T *left = a + i * a_row + p * a_column;
+            if (copies_a) {
+                const int64_t tiles = rows / MG_TILE_ROWS;
+                for (int64_t q = 0; q < depth; q++) {
+                    const T *from = left + q * a_column;
+                    T *to = panels + q * MG_TILE_ROWS;
+                    for (int64_t t = 0; t < tiles; t++)
+                        memcpy(to + t * tile_step, from + t * MG_TILE_ROWS, MG_TILE_ROWS * sizeof(T));
+                    if (rows % MG_TILE_ROWS)
+                        memcpy(to + tiles * tile_step, from + tiles * MG_TILE_ROWS, odd_rows * sizeof(T));
+                }
+                left = panels;
+            }
+#define MG_STRIP(j, columns, in_place)                                                                              \
+    do {                                                                                                            \
+        const T *right = is_packed ? b + (j) * k + p * WIDTH(columns) : b + p * b_row + (j) * b_column;             \
+        const int64_t right_row = !is_packed && (in_place) ? b_row : WIDTH(columns);                                \
+        if (!is_packed && !(in_place)) TYPED(mg_pack_strip)(depth, columns, right, b_row, b_column, strip), right = strip; \
+        TYPED(mg_strip)(rows, odd_rows, columns, depth, left, tile_step, row_step, column_step, right, right_row,   \
+                        c + i * c_row + (j), c_row, k > most_depth && p > 0);                                       \
+    } while (0)
+            for (int64_t j = 0; j < whole; j += 2 * LANES) MG_STRIP(j, 2 * LANES, reads_b_in_place);
+            if (whole < n) MG_STRIP(whole, n - whole, 0);
+        }
+    }
+}
+
+#undef MG_STRIP
+#undef FOUR
+#undef VECTOR
+#undef WIDTH
+#undef LANES
+#undef TYPED
+#undef T

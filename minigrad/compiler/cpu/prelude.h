@@ -1,0 +1,95 @@
+/* What generated C starts with. */
+#include <stdint.h>
+#include <string.h>
+#include <tgmath.h>
+
+#define MG_INLINE static inline __attribute__((always_inline))
+#define MG_FUNCTION static inline
+#define MG_KERNEL static __attribute__((noinline))
+
+#define MG_BY_TYPE(name, a) \
+    _Generic((a), float: name##_float, double: name##_double, uint64_t: name##_unsigned, default: name##_signed)
+#define mg_remainder(a, b) MG_BY_TYPE(mg_remainder, a)(a, b)
+#define mg_floor_divide(a, b) MG_BY_TYPE(mg_floor_divide, a)(a, b)
+
+/* Runs the parts of a region, on the threads of pool.c if memory[1] points to it. */
+typedef void mg_region(void *const *memory, int part);
+static inline void mg_in_parts(mg_region *region, void *const *memory, int parts) {
+    if (memory[1]) ((void (*)(mg_region *, void *const *, int))memory[1])(region, memory, parts);
+    else for (int part = 0; part < parts; part++) region(memory, part);
+}
+
+MG_INLINE uint32_t mg_bits(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
+MG_INLINE float mg_float(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
+
+/* A call into libm stops a loop from vectorising, so float32 exp, log, tanh and erf are written out
+   with no branches. Each is within 3 units in the last place, and right for NaN and infinity. */
+#ifdef __FP_FAST_FMAF
+#define MG_MAD(a, b, c) __builtin_fmaf(a, b, c)
+#else
+#define MG_MAD(a, b, c) ((a) * (b) + (c))
+#endif
+#define MG_LN2_HIGH 0.693145751953125f /* few bits, so its product with an exponent is exact */
+#define MG_LN2_LOW 1.42860682e-6f
+
+MG_INLINE float mg_expf(float x) {
+    x = x > 89.0f ? 89.0f : x;
+    x = x < -104.0f ? -104.0f : x;
+    /* x = n ln 2 + r. Adding 1.5 * 2^23 rounds n, and leaves it in the low bits. */
+    const float shifted = MG_MAD(x, 1.44269504f, 12582912.0f), n = shifted - 12582912.0f;
+    const float r = MG_MAD(n, -MG_LN2_LOW, MG_MAD(n, -MG_LN2_HIGH, x));
+    float p = MG_MAD(0.00139464554f, r, 0.00836915716f);
+    p = MG_MAD(MG_MAD(MG_MAD(p, r, 0.041666263f), r, 0.166665159f), r, 0.5f);
+    p = MG_MAD(p, r * r, r) + 1.0f;
+    /* 2^n in two halves, so that overflow and subnormal results come out by themselves. */
+    const uint32_t biased = mg_bits(shifted) - 0x4B400000u + 254u, half = biased >> 1;
+    return p * mg_float(half << 23) * mg_float((biased - half) << 23);
+}
+
+MG_INLINE float mg_logf(float x) {
+    const int subnormal = x < 0x1p-126f;
+    /* x = 2^n (1 + f), with 1 + f between sqrt(1/2) and sqrt(2). */
+    const uint32_t bits = mg_bits(subnormal ? x * 0x1p23f : x) - 0x3F3504F3u;
+    const float n = (float)((int32_t)bits >> 23) - (subnormal ? 23.0f : 0.0f);
+    const float f = mg_float((bits & 0x007FFFFFu) + 0x3F3504F3u) - 1.0f;
+    const float s = f / (2.0f + f), z = s * s; /* log(1 + f) = 2 atanh(s), and 2s = f - sf */
+    const float tail = z * MG_MAD(MG_MAD(MG_MAD(2.0f / 9, z, 2.0f / 7), z, 2.0f / 5), z, 2.0f / 3);
+    const float y = MG_MAD(n, MG_LN2_HIGH, f + MG_MAD(s, tail - f, n * MG_LN2_LOW));
+    const float special = x == 0 ? -INFINITY : x < 0 ? NAN : x;
+    return mg_bits(x) - 1u < 0x7F7FFFFFu ? y : special; /* positive and finite */
+}
+
+MG_INLINE float mg_tanhf(float x) {
+    const float size = fabsf(x), z = x * x;
+    float p = MG_MAD(-0.00570404252f, z, 0.0206378615f);
+    p = MG_MAD(MG_MAD(MG_MAD(p, z, -0.0537391565f), z, 0.133314318f), z, -0.333332813f);
+    const float near = MG_MAD(p * z, size, size), far = 1.0f - 2.0f / (mg_expf(2.0f * size) + 1.0f);
+    return copysignf(size < 0.625f ? near : far, x);
+}
+
+/* Below 1 a polynomial in x * x; above, 1 - exp(a polynomial in x). Both are minimax fits. */
+MG_INLINE float mg_erff(float x) {
+    const float size = fabsf(x) > 4.0f ? 4.0f : fabsf(x), z = size * size, t = size - 1.0f;
+    float p = MG_MAD(MG_MAD(MG_MAD(7.85381126e-05f, z, -0.000801017974f), z, 0.00518832635f), z, -0.026853811f);
+    p = MG_MAD(MG_MAD(MG_MAD(p, z, 0.112835854f), z, -0.37612626f), z, 0.128379166f);
+    float q = MG_MAD(MG_MAD(MG_MAD(0.000185575744f, t, -0.0018261706f), t, 0.00989090279f), t, -0.041500695f);
+    q = MG_MAD(MG_MAD(MG_MAD(q, t, -0.84311831f), t, -2.6389668f), t, -1.84960556f);
+    const float near = MG_MAD(p, size, size), far = 1.0f - mg_expf(q);
+    return copysignf(size < 1.0f ? near : far, x);
+}
+
+#undef erf
+#undef exp
+#undef log
+#undef tanh
+#define erf(x) _Generic((x), float: mg_erff, default: erf)(x)
+#define exp(x) _Generic((x), float: mg_expf, default: exp)(x)
+#define log(x) _Generic((x), float: mg_logf, default: log)(x)
+#define tanh(x) _Generic((x), float: mg_tanhf, default: tanh)(x)
+
+/* A loop over a reduction's lanes is to become vectors, not to be unrolled into scalars first. */
+#ifdef __clang__
+#define MG_LANES _Pragma("clang loop unroll(disable)")
+#else
+#define MG_LANES
+#endif

@@ -1,0 +1,108 @@
+"""Turning a region into the steps of one tile, and giving each thread its own memory for them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from minigrad.compiler.cpu.cuts import tile_of
+from minigrad.compiler.cpu.regions import Region
+from minigrad.compiler.fuse import Step
+from minigrad.compiler.graph import Buffer, Kind, Layout, Op, Value
+from minigrad.compiler.loop_body import reductions
+from minigrad.compiler.memory import ALIGNMENT, plan_memory
+from minigrad.core.dtypes import as_dtype, float64
+
+
+@dataclass(eq=False, slots=True)
+class Window(Buffer):
+    """The place in `whole` that belongs to the running tile, or to the running thread. Steps count bytes."""
+
+    whole: Buffer | None = None
+    start: int = 0
+    tile_step: int = 0
+    part_step: int = 0
+
+
+@dataclass(eq=False)
+class Tiled:
+    """`count` tiles in `parts` runs, one for each thread. If there is a `tail`, the last tile is that shorter one."""
+
+    count: int
+    parts: int
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    tile: list[Step] = field(default_factory=list)
+    tail: list[Step] = field(default_factory=list)
+
+
+def cut_regions(plan: list[Step | Region]) -> list[Step | Tiled]:
+    steps = [step for item in plan for step in (item.cuts if isinstance(item, Region) else [item])]
+    readers = Counter(buffer for step in steps for buffer in step.inputs)
+    return [part for item in plan for part in (_cut(item, readers) if isinstance(item, Region) else [item])]
+
+
+def _cut(region: Region, readers: Counter[Buffer]) -> list[Step | Tiled]:
+    length, parts = region.tiling()
+    if length >= region.units:
+        return list(region.cuts)
+    inside = Counter(buffer for step in region.cuts for buffer in step.inputs)
+    # What never leaves the region needs room for just one tile in each thread.
+    private = {b for b in region.written if b.kind is Kind.TEMPORARY and region.in_order[b] and inside[b] == readers[b]}
+    totals, folds = _running_totals(region, parts)
+    scratch = Buffer(Kind.TEMPORARY, 0, as_dtype("uint8"))
+    outputs = [buffer for step in region.cuts for buffer in step.outputs if buffer not in private]
+    outputs = [totals[buffer].whole or buffer if buffer in totals else buffer for buffer in outputs]
+    tiled = Tiled(-(-region.units // length), parts, list(inside), [*outputs, scratch])
+    placed = []
+
+    def steps_on(units: int) -> list[Step]:
+        windows: dict[tuple[Buffer, int], Window] = {}
+
+        def stand_in(buffer: Buffer, stride: int, size: int) -> Buffer:
+            if buffer in totals or not stride:
+                return totals.get(buffer, buffer)
+            kind = Kind.TEMPORARY if buffer in private else Kind.PART if buffer.kind is Kind.TEMPORARY else buffer.kind
+            step = stride * buffer.dtype.itemsize
+            return windows.setdefault((buffer, stride), Window(kind, size, buffer.dtype, whole=buffer, tile_step=step))
+
+        steps = []
+        for step, cut in region.cuts.items():
+            slices = cut.length // region.units
+            steps.append(tile_of(step, cut, length * slices, units * slices, stand_in))
+        arena = plan_memory(steps)
+        scratch.size = max(scratch.size, arena.size)
+        for window, offset in arena.offsets.items():
+            assert isinstance(window, Window)
+            window.whole, window.start, window.tile_step = scratch, offset, 0
+            placed.append(window)
+        return steps
+
+    tiled.tile = steps_on(length)
+    if region.units % length:
+        tiled.tail = steps_on(region.units % length)
+    for window in placed:
+        window.part_step = scratch.size
+    scratch.size *= parts
+    return [tiled, *folds]
+
+
+def _running_totals(region: Region, parts: int) -> tuple[dict[Buffer, Window], list[Step]]:
+    """For a reduction across the tiles, each thread keeps a total of its own. A last step folds them, in order."""
+    totals, folds = {}, []
+    for step, cut in region.cuts.items():
+        for op in reductions(step):
+            if cut.axes[op][-1] is not None:
+                continue
+            out = op.output
+            is_long_sum = op.primitive.name == "sum" and out.dtype.kind == "f" and out.buffer.size < 8
+            dtype = float64 if is_long_sum else out.dtype
+            pitch = -(-out.buffer.size // ALIGNMENT) * ALIGNMENT  # no two threads write to one cache line
+            whole = Buffer(Kind.TEMPORARY, parts * pitch, dtype)
+            totals[out.buffer] = Window(
+                Kind.PART, out.buffer.size, dtype, whole=whole, part_step=pitch * dtype.itemsize
+            )
+            rows = Value(whole, Layout.of((parts, out.buffer.size), (pitch, 1)))
+            flat = Value(out.buffer, Layout.dense((out.buffer.size,)))
+            folds.append(Step([Op(op.primitive, (rows,), {"axis": (0,), "keepdims": False}, flat)], [out.buffer]))
+    return totals, folds

@@ -1,0 +1,105 @@
+"""One turn of a fused loop, as statements that are the same in C and in CUDA."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from minigrad.compiler.c_text import Kernel, Strides, literal, local_type, merge_axes, subscript
+from minigrad.compiler.fuse import Step, loop_shape, loop_strides, output_strides
+from minigrad.compiler.graph import Buffer, Op
+from minigrad.core.dtypes import DType, float64
+from minigrad.core.primitive import Family
+
+
+class Loop(NamedTuple):
+    shape: list[int]  # with the counters i0, i1, ...
+    body: list[str]  # loads and arithmetic, then stores
+    terms: dict[Op, str]  # what each reduction takes in on this turn
+    kept: Strides  # how the reductions' outputs move; 0 along the axes that they fold away
+
+
+def describe(step: Step) -> str:
+    return f"{', '.join(dict.fromkeys(op.primitive.name for op in step.ops))} over {loop_shape(step.ops[0])}"
+
+
+def reductions(step: Step) -> list[Op]:
+    return [op for op in step.ops if op.family is Family.REDUCTION]
+
+
+def loop_of(kernel: Kernel, step: Step) -> Loop:
+    operands = [output_strides(op) for op in step.ops if op.family is Family.ELEMENTWISE]
+    operands += [loop_strides(op, value.layout) for op in step.ops for value in op.inputs]
+    kept = [output_strides(op) for op in reductions(step)]
+    shape, merged = merge_axes(loop_shape(step.ops[0]), operands + kept)
+    lines, stores, terms = [], [], {}
+    computed: dict[Buffer, str] = {}
+    loaded: dict[str, str] = {}
+
+    def operand(op: Op, position: int) -> str:
+        value = op.inputs[position]
+        if value.buffer in computed:
+            return computed[value.buffer]
+        text = kernel.read(value, subscript(merged[loop_strides(op, value.layout)]))
+        if text.endswith("]") and text not in loaded:
+            loaded[text] = f"x{len(loaded)}"
+            lines.append(f"const {local_type(value.dtype)} {loaded[text]} = {_stored(text, value.buffer)};")
+        return loaded.get(text, text)
+
+    for op in step.ops:
+        out = op.output.buffer
+        names = [operand(op, position) for position in range(len(op.inputs))]
+        if op.family is Family.REDUCTION:
+            terms[op] = names[0]
+            continue
+        index = subscript(merged[output_strides(op)])
+        if op.primitive.name == "copy" and op.inputs[0].dtype == out.dtype:
+            name = names[0]
+        else:
+            name, position = f"v{len(lines)}", f"({index})"
+            if "{position}" in _template(op) and "per_tile" in op.attrs:
+                kernel.extra["int64_t tile"] = "tile"
+                position = f"(tile * {op.attrs['per_tile']} + {index})"
+            expression = _template(op).format(*names, position=position)
+            lines.append(f"const {local_type(out.dtype)} {name} = {_stored(expression, out)};")
+        if not op.is_store:
+            computed[out] = name
+        if out in step.outputs:
+            stores.append(f"{kernel.pointer(out)}[{index}] = {name};")
+    return Loop(shape, lines + stores, terms, merged[kept[0]] if kept else ())
+
+
+def _template(op: Op) -> str:
+    template = (op.inputs[-1].dtype.kind != "f" and op.primitive.integer_kernel) or op.primitive.kernel
+    assert template is not None, f"{op.primitive.name} needs a C expression"
+    return template
+
+
+def _stored(expression: str, buffer: Buffer) -> str:
+    return f"({expression}) != 0" if buffer.dtype.kind == "b" else expression
+
+
+def identity(op: Op) -> str:
+    """The value that a reduction starts from."""
+    dtype = op.output.dtype
+    low, high = (0, 1) if dtype.kind == "b" else (-math.inf, math.inf)
+    if dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return literal({"sum": 0, "prod": 1, "max": low, "min": high}[op.primitive.name], dtype)
+
+
+def fold(op: Op, target: str, term: str) -> str:
+    return f"{target} = {_template(op).format(target, term)};"
+
+
+def running_type(op: Op, terms: int) -> DType:
+    """What a reduction of so many terms runs in. Long sums take doubles, to be as accurate as NumPy's."""
+    dtype = op.inputs[0].dtype
+    return float64 if op.primitive.name == "sum" and dtype.kind == "f" and terms > 64 else dtype
+
+
+def clear(kernel: Kernel, op: Op) -> str:
+    """Set element `i0` of a reduction's output to its start."""
+    return f"{kernel.pointer(op.output.buffer)}[i0] = {identity(op)};"

@@ -1,0 +1,91 @@
+"""Kernels that only move elements: joins, gathers and scatters. `kind` decides between C and CUDA."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from minigrad.compiler.c_text import Kernel, merge_axes, subscript
+from minigrad.compiler.graph import Buffer, Layout, Op, Value
+from minigrad.compiler.record import OVERWRITE
+from minigrad.compiler.shapes import view_layout
+from minigrad.core.ops.indexing import SLICE
+
+
+def zero(kind: type[Kernel], out: Buffer) -> Kernel:
+    kernel = kind("zero", f"{out.size} zeros", [out])
+    if out.size:
+        kernel.body = kernel.each([out.size], [f"{kernel.pointer(out)}[i0] = 0;"])
+    return kernel
+
+
+def move(kind: type[Kernel], source: Value, out: Buffer, into: Layout, operator: str) -> Kernel:
+    kernel = kind("move", f"slice {operator} values over {into.shape}", [out])
+    if into.size:
+        strides = source.layout.strides_over(into.shape)
+        shape, merged = merge_axes(into.shape, [into.strides, strides])
+        target = f"{kernel.pointer(out, into.offset)}[{subscript(merged[into.strides])}]"
+        kernel.body = kernel.each(shape, [f"{target} {operator} {kernel.read(source, subscript(merged[strides]))};"])
+    return kernel
+
+
+def destinations(op: Op) -> list[Layout]:
+    """Where in its output each input of a join goes."""
+    if "into" in op.attrs:
+        return op.attrs["into"]
+    return [layout for key in op.attrs["keys"] if (layout := view_layout(SLICE, op.output.layout, {"key": key}))]
+
+
+def join(kind: type[Kernel], op: Op) -> list[Kernel]:
+    out, places = op.output.buffer, destinations(op)
+    overlaps = op.attrs["add"] and not _apart(places, out.size)
+    has_gaps = overlaps or sum(into.size for into in places) < out.size
+    moves = [move(kind, part, out, into, "+=" if overlaps else "=") for part, into in zip(op.inputs, places)]
+    return [zero(kind, out), *moves] if has_gaps else moves
+
+
+def _apart(places: list[Layout], size: int) -> bool:
+    """Whether no two slices share an element. Then they are copied, not added to zeros."""
+    if len(places) == 1 or sum(into.size for into in places) > size:
+        return len(places) == 1
+    covered = np.zeros(size, bool)
+    for into in places:
+        into.view(covered)[...] = True
+    return np.count_nonzero(covered) == sum(into.size for into in places)
+
+
+def indexed(kernel: Kernel, table: Value, indices: Sequence[Value], rows: Value) -> tuple[str, str]:
+    """One element of `table[*indices]` and the matching one of `rows`, in a loop over the shape of `rows`."""
+    count, depth = len(indices), len(indices[0].shape)
+    places = [
+        f"mg_wrap({kernel.read(index, subscript(index.layout.strides))}, {size}) * {stride}"
+        for index, size, stride in zip(indices, table.shape, table.layout.strides)
+    ]
+    element = kernel.read(table, " + ".join([*places, subscript(table.layout.strides[count:], depth)]))
+    return element, kernel.read(rows, subscript(rows.layout.strides))
+
+
+def gather(kind: type[Kernel], op: Op) -> list[Kernel]:
+    table, *indices = op.inputs
+    kernel = kind("gather", f"gather of {op.output.shape} in {table.shape}", [op.output.buffer])
+    if op.output.buffer.size and table.layout.size:
+        element, row = indexed(kernel, table, indices, op.output)
+        kernel.body = kernel.each(op.output.shape, [f"{row} = {element};"])
+    return [kernel]
+
+
+def scatter(kind: type[Kernel], op: Op) -> list[Kernel]:
+    out = op.output.buffer
+    if op.primitive is OVERWRITE:
+        (old, values, *indices), table, add = op.inputs, Value(out, op.attrs["into"]), False
+        start = move(kind, old, out, op.output.layout, "=")
+    else:
+        (values, *indices), table, add, start = op.inputs, op.output, op.attrs["add"], zero(kind, out)
+    if not indices:
+        return [start, move(kind, values, out, table.layout, "=")]
+    kernel = kind("scatter", f"scatter of {values.shape} in {table.shape}", [out])
+    if values.layout.size and table.layout.size:
+        element, row = indexed(kernel, table, indices, values)
+        kernel.body = kernel.scatter(values, len(indices[0].shape), element, row, add)
+    return [start, kernel]
