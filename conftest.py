@@ -6,6 +6,34 @@ import numpy as np
 import pytest
 
 import minigrad as mg
+from tests.gpu import stand_in
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help="run only the tests that take a device, on this real GPU: cuda or cuda:N")
+
+
+def pytest_configure(config):
+    if config.getoption("device") is None:
+        stand_in.install()
+        return
+    try:
+        mg.zeros(1, device=config.getoption("device"))
+    except mg.DeviceError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def pytest_generate_tests(metafunc):
+    """`device` is the CPU and then a GPU; `gpu` is only the GPU. The stand-in's is not the current one."""
+    real = metafunc.config.getoption("device")
+    for name, devices in {"device": ["cpu", "cuda:1"], "gpu": ["cuda:1"]}.items():
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, [real] if real else devices)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("device"):
+        items[:] = [item for item in items if {"device", "gpu"} & set(getattr(item, "fixturenames", ()))]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -23,8 +23,8 @@ def peer(name):
     return importlib.import_module(name)
 
 
-def leaf(values, dtype="float64"):
-    return mg.tensor(values, dtype, requires_grad=True)
+def leaf(values, dtype="float64", device=None):
+    return mg.tensor(values, dtype, device, requires_grad=True)
 
 
 def values(x):

@@ -141,7 +141,7 @@ ROWS = [
     both("gather", lambda x: x[[1, 1]] * x[[0, 1]] * x[[0, 1], [1, 1]] * x[:2], (3, 2)),
     Row(
         "scatter",
-        lambda x: apply(indexing.SCATTER, x, mg.tensor([3, 0, 3]), shape=(4, 2), add=True),
+        lambda x: apply(indexing.SCATTER, x, mg.tensor([3, 0, 3], device=x.device), shape=(4, 2), add=True),
         scatter_add,
         ((3, 2),),
     ),
@@ -165,7 +165,7 @@ ROWS = [
     Row("positions", positions, lambda x: np.arange(1, 7).reshape(2, 3), ONE),
     Row(
         "random_bits",
-        lambda x: apply(random.RANDOM_BITS, mg.tensor(1234567, "uint64"), positions(x)),
+        lambda x: apply(random.RANDOM_BITS, mg.tensor(1234567, "uint64", x.device), positions(x)),
         lambda x: np.array([z >> 11 for z in splitmix64(1234567, 5)]),
         ((5,),),
     ),

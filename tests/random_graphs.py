@@ -61,8 +61,8 @@ def random_program(seed, length=60):
     shapes = [tuple(np.where(rng.random(3) < 0.75, sizes, 1)[rng.integers(3) :]) for _ in range(4)]
     arrays = [rng.normal(size=shape) for shape in [*shapes, (), tuple(sizes[1:])]]
 
-    def make_inputs():
-        return [mg.tensor(np.asarray(array), requires_grad=i < 5) for i, array in enumerate(arrays)]
+    def make_inputs(device=None):
+        return [mg.tensor(np.asarray(array), device=device, requires_grad=i < 5) for i, array in enumerate(arrays)]
 
     def program(*inputs):
         choices = np.random.default_rng([seed, 1])

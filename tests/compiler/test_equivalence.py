@@ -1,5 +1,7 @@
 """Compiled equals plain: on training runs, on random graphs, and kernel by kernel."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -10,10 +12,10 @@ from tests.helpers import assert_close, assert_same, leaf
 from tests.random_graphs import random_program
 
 
-def train(wrap, dtype, steps):
+def train(wrap, dtype, steps, device="cpu"):
     mg.seed(1)
     model = nn.Sequential(nn.Linear(9, 37), nn.ReLU(), nn.Dropout(0.3), nn.Linear(37, 11), nn.Tanh(), nn.Linear(11, 5))
-    model.astype(dtype)
+    model.astype(dtype).to(device)
     opt = optim.AdamWConfig(grad_clipping=optim.GradientClippingConfig.global_norm(0.3)).init()
 
     @wrap
@@ -28,8 +30,8 @@ def train(wrap, dtype, steps):
     return [*(tensor for results in history for tensor in results), *model.parameters()]
 
 
-def test_100_float64_steps_with_dropout_and_a_changing_rate():
-    for got, expected in zip(train(mg.jit, "float64", 100), train(lambda f: f, "float64", 100), strict=True):
+def test_100_float64_steps_with_dropout_and_a_changing_rate(device):
+    for got, expected in zip(train(mg.jit, "float64", 100, device), train(lambda f: f, "float64", 100), strict=True):
         assert_close(got, expected, 1e-9)
 
 
@@ -45,10 +47,10 @@ def test_a_compiled_run_repeats_bit_for_bit():
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_graphs(seed):
+def test_random_graphs(seed, device):
     program, make_inputs = random_program(seed)
     compiled = mg.jit(program)
-    plain_inputs, compiled_inputs = make_inputs(), make_inputs()
+    plain_inputs, compiled_inputs = make_inputs(), make_inputs(device)
     for _ in range(2):  # the second call starts from what the first one wrote
         got, expected = [*compiled(*compiled_inputs), *compiled_inputs], [*program(*plain_inputs), *plain_inputs]
         for a, b in zip(got, expected, strict=True):
@@ -57,7 +59,7 @@ def test_random_graphs(seed):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-12)])
-def test_products_of_awkward_sizes_and_layouts(dtype, tolerance):
+def test_products_of_awkward_sizes_and_layouts(dtype, tolerance, device):
     rng = np.random.default_rng(0)
     sizes = [(1, 1, 1), (7, 3, 15), (9, 257, 33), (16, 600, 64), (50, 1, 17), (1, 40, 70), (3, 0, 2)]
     pairs = [(rng.normal(size=(m, k)).astype(dtype), rng.normal(size=(k, n)).astype(dtype)) for m, k, n in sizes]
@@ -65,23 +67,25 @@ def test_products_of_awkward_sizes_and_layouts(dtype, tolerance):
     def products(pairs):
         return [(a @ b, b.T @ a.T, a[::-1, ::2] @ b[::2, ::-1]) for a, b in pairs]
 
-    for got, expected in zip(mg.jit(products)([tuple(map(mg.tensor, pair)) for pair in pairs]), products(pairs)):
+    for got, expected in zip(
+        mg.jit(products)([[mg.tensor(x, device=device) for x in pair] for pair in pairs]), products(pairs)
+    ):
         for a, b in zip(got, expected):
             assert_close(a, b, tolerance)
 
 
-def test_long_float32_sums_stay_accurate():
+def test_long_float32_sums_stay_accurate(device):
     sums = mg.jit(lambda x: (x.sum(), x[:, :2].sum(), x.T.sum(1)[0] * 0 + x.reshape(2, -1).T.sum(0)[0]))
-    assert_close([t.item() for t in sums(mg.full((1_000_000, 3), 0.1))], [3e5, 2e5, 1.5e5], 1e-6)
+    assert_close([t.item() for t in sums(mg.full((1_000_000, 3), 0.1, device=device))], [3e5, 2e5, 1.5e5], 1e-6)
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "tanh"])
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf"])
 def test_float32_functions_are_within_three_ulp(name):
     every_kind = np.arange(0, 2**32, 2099, dtype="uint64").astype("uint32").view("float32")
     x = np.concatenate([every_kind, np.float32([0, -0.0, 1, np.inf, -np.inf, 88.72, 88.73, -103.9, 0.625])])
     got = mg.jit(getattr(mg, name))(x).numpy()
     with np.errstate(all="ignore"):
-        exact = getattr(np, name)(x.astype("float64"))
+        exact = (np.vectorize(math.erf) if name == "erf" else getattr(np, name))(x.astype("float64"))
         rounded = exact.astype("float32")
         finite = np.isfinite(rounded)
         assert_same(got[~finite], rounded[~finite])

@@ -204,15 +204,15 @@ def test_every_op_has_a_row():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for infinities
 @pytest.mark.parametrize("name", ROWS)
-def test_values_and_gradients(name):
+def test_values_and_gradients(name, device):
     cases, expected = [], []
-    for number in range(30):
+    for number in range(30 if device == "cpu" else 12):
         seed, dtype = [number, *name.encode()], ("float64", "float32")[number % 2]
         outputs, _ = outputs_and_score(name, REFERENCE, case := Case(seed))
         directions = [np.random.default_rng(number).normal(size=x.shape) for x in case.made]
         moved = ([np.asarray(x + step * d) for x, d in zip(case.made, directions)] for step in (1e-7, -1e-7))
         above, below = (outputs_and_score(name, REFERENCE, Case(seed, inputs))[1] for inputs in moved)
-        cases.append((seed, [leaf(x, dtype) for x in case.made]))
+        cases.append((seed, [leaf(x, dtype, device) for x in case.made]))
         expected.append((outputs, directions, (above - below) / 2e-7, dtype))
 
     plain = [ours(name, *case) for case in cases]

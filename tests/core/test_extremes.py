@@ -43,7 +43,7 @@ GRADIENTS = {
     "logsumexp of nothing": (mg.logsumexp, [-INF, -INF], [0, 0]),
     "logsumexp of huge values": (mg.logsumexp, [1e300, 1e300, -INF], [0.5, 0.5, 0]),
     "logaddexp of equal infinities": (lambda x: mg.logaddexp(x[0], x[1]), [-INF, -INF], [0.5, 0.5]),
-    "the last of repeated writes": (lambda v: mg.zeros(2).at[[0, 0, 1]].set(v), [1, 2, 3], [0, 1, 1]),
+    "the last of repeated writes": (lambda v: mg.zeros(2, device=v.device).at[[0, 0, 1]].set(v), [1, 2, 3], [0, 1, 1]),
     "max pooling takes the first": (lambda x: F.max_pool1d(x, 3), [[1, 3, 3]], [[0, 1, 0]]),
     "top_k takes the first": (lambda x: mg.top_k(x, 1).values, [1, 3, 3], [0, 1, 0]),
     "cosine similarity with zeros": (lambda x: F.cosine_similarity(x, [[0, 0]]), [[0, 0]], [[0, 0]]),
@@ -64,9 +64,9 @@ GRADIENTS = {
 
 
 @pytest.mark.parametrize("case", GRADIENTS)
-def test_gradient(run, case):
+def test_gradient(run, case, device):
     function, x, expected = GRADIENTS[case]
-    assert_close(run(value_and_gradients(function))(leaf(x))[1], expected)
+    assert_close(run(value_and_gradients(function))(leaf(x, device=device))[1], expected)
 
 
 def test_powers_of_zero_sum_to_one(run):
@@ -74,19 +74,19 @@ def test_powers_of_zero_sum_to_one(run):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_activations_saturate_without_warnings(run, dtype):
+def test_activations_saturate_without_warnings(run, dtype, device):
     def outputs(x):
         functions = [mg.sigmoid, mg.tanh, mg.relu, F.softmax, F.log_softmax, F.gelu, lambda x: F.gelu(x, "tanh")]
         return [value_and_gradients(f)(x) for f in (*functions, F.silu, F.softplus, F.elu)]
 
     expected = [[1, 0, 0], [1, -1, -1], [200, 0, 0], [1, 0, 0], [0, -400, -2200], *[[200, 0, 0]] * 4, [200, -1, -1]]
-    for (out, grad), value in zip(run(outputs)(leaf([200, -200, -2000], dtype)), expected):
+    for (out, grad), value in zip(run(outputs)(leaf([200, -200, -2000], dtype, device)), expected):
         assert_close(out, value)
         assert np.isfinite(grad.numpy()).all()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_nan_is_never_hidden(run, dtype):
+def test_nan_is_never_hidden(run, dtype, device):
     def outputs(x, long):
         each = [x.relu(), x.clip(0, 1), mg.maximum(x, 0), mg.maximum(0, x), mg.minimum(x, 0), mg.minimum(0, x)]
         each += [mg.clip(0.5, x, 1), x.abs(), x.sign(), x.exp(), x.log(), x.tanh(), x.sigmoid()]
@@ -104,7 +104,7 @@ def test_nan_is_never_hidden(run, dtype):
 
     long = np.arange(200, dtype=dtype)
     long[77] = NAN
-    values, largest, smallest = run(outputs)(mg.tensor(NAN, dtype), mg.tensor(long))
+    values, largest, smallest = run(outputs)(mg.tensor(NAN, dtype, device), mg.tensor(long, device=device))
     assert np.isnan(values.numpy()).all()
     assert largest.item() == smallest.item() == 77
 

@@ -48,11 +48,11 @@ def read_and_write(x, keys):
 
 
 @pytest.mark.parametrize(("compiled", "count"), [(False, 1500), (True, 60)])
-def test_random_keys_read_differentiate_and_write_as_in_numpy(compiled, count):
+def test_random_keys_read_differentiate_and_write_as_in_numpy(compiled, count, device):
     rng = np.random.default_rng(count)
     array, keys = rng.normal(size=SHAPE), [random_key(rng) for _ in range(count)]
     function = mg.jit(lambda x: read_and_write(x, keys)) if compiled else lambda x: read_and_write(x, keys)
-    for key, (picked, grad, written) in zip(keys, function(leaf(array))):
+    for key, (picked, grad, written) in zip(keys, function(leaf(array, device=device))):
         weights = np.arange(picked.size, dtype=float).reshape(picked.shape)
         places = np.arange(array.size).reshape(SHAPE)[key]
         expected = array.copy()
@@ -70,11 +70,11 @@ def test_tensors_index_tensors():
 
 
 @pytest.mark.parametrize("index", [5, -4, 2**40])
-def test_an_index_out_of_range_raises(run, index):
+def test_an_index_out_of_range_raises(run, index, device):
     pick = run(lambda x, rows: x[:, rows])
-    assert pick(mg.ones((2, 3)), mg.tensor([0, -3])).shape == (2, 2)
+    assert pick(mg.ones((2, 3), device=device), mg.tensor([0, -3], device=device)).shape == (2, 2)
     with pytest.raises(IndexError, match=f"Index {index} .* axis 1, of size 3"):
-        pick(mg.ones((2, 3)), mg.tensor([0, index]))
+        pick(mg.ones((2, 3), device=device), mg.tensor([0, index], device=device))
 
 
 @pytest.mark.parametrize(

@@ -20,12 +20,12 @@ def test_every_primitive_has_a_row():
 
 
 @pytest.mark.parametrize("row", ROWS, ids=name)
-def test_a_row_runs_its_primitive_and_matches_its_reference(row):
+def test_a_row_runs_its_primitive_and_matches_its_reference(row, device):
     primitive, calls = PRIMITIVES[row.primitive], []
     original = dataclasses.replace(primitive)
     object.__setattr__(primitive, "forward", lambda *a, **k: calls.append(1) or original.forward(*a, **k))
     try:
-        out = row.function(*map(leaf, row.inputs()))
+        out = row.function(*(leaf(array, device=device) for array in row.inputs()))
     finally:
         object.__setattr__(primitive, "forward", original.forward)
     assert calls
@@ -57,8 +57,8 @@ def finite_differences(function, arrays, step=1e-6):
 
 
 @pytest.mark.parametrize("row", DIFFERENTIABLE, ids=name)
-def test_first_derivative_matches_finite_differences(row):
-    inputs = [leaf(array) for array in row.inputs()]
+def test_first_derivative_matches_finite_differences(row, device):
+    inputs = [leaf(array, device=device) for array in row.inputs()]
     grads = score(row.function(*inputs)).backward()
     for x, expected in zip(inputs, finite_differences(lambda xs: score(row.reference(*xs)), row.inputs())):
         assert_close(grads[x], expected, 1e-7)
@@ -74,7 +74,7 @@ def test_second_derivative_matches_finite_differences(row):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-11), ("float32", 1e-4)])
-def test_compiled_values_and_both_derivatives_equal_plain(dtype, tolerance):
+def test_compiled_values_and_both_derivatives_equal_plain(dtype, tolerance, device):
     def everything(all_inputs):
         results = []
         for row, inputs in zip(ROWS, all_inputs):
@@ -86,7 +86,7 @@ def test_compiled_values_and_both_derivatives_equal_plain(dtype, tolerance):
             results.append(found)
         return results
 
-    all_inputs = [[leaf(array, dtype) for array in row.inputs()] for row in ROWS]
+    all_inputs = [[leaf(array, dtype, device) for array in row.inputs()] for row in ROWS]
     for row, got, expected in zip(ROWS, mg.jit(everything)(all_inputs), everything(all_inputs), strict=True):
         for a, b in zip(got, expected, strict=True):
             assert (a.dtype, a.device) == (b.dtype, b.device), row.primitive

@@ -129,7 +129,7 @@ def test_slicing_in_a_loop_makes_one_full_size_gradient():
     assert_same(grad, np.full((200, 500), 2.0))
 
     def full_size_arrays(x):
-        return sum(x[i].sum() for i in range(len(x))).backward()[x]
+        return sum(x[i].sum() for i in range(1, len(x))).backward()[x]
 
     def through_views(x):
         return sum(x[:, [i]].sum() + x.T[i].sum() + x.ravel()[i] for i in range(50)).backward()[x]

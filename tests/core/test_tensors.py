@@ -181,7 +181,7 @@ def subtract_in_place(x):
         (lambda: mg.concatenate([mg.ones((1, 2)), mg.ones((1, 3))]), ValueError, "tensor 1"),
         (lambda: mg.ones(1) + mg.ones(1, device="cpu:1"), ValueError, r"\.to\("),
         (lambda: mg.ones(1, device="gpu"), ValueError, "not a device"),
-        (lambda: mg.ones(1, device="cuda"), ValueError, "cuda:0"),
+        (lambda: mg.ones(1, device="cuda:99"), ValueError, "cuda:99"),
         (lambda: bool(mg.ones(2)), ValueError, r"\.any\(\)"),
         (lambda: mg.tensor([2]) ** -1, ValueError, "float"),
         (lambda: -(mg.ones(1) > 0), TypeError, "~"),

@@ -220,7 +220,7 @@ def score(outputs, convert):
     return sum((out * convert(np.cos(np.arange(np.prod(out.shape))).reshape(out.shape))).sum() for out in floats)
 
 
-def both_sides(name, number, dtype):
+def both_sides(name, number, dtype, device):
     """Our side as a function to run, and what PyTorch gets."""
     d = Draw([number, *name.encode()])
     settings, inputs = (LAYERS | FUNCTIONS)[name](d)
@@ -230,7 +230,7 @@ def both_sides(name, number, dtype):
 
     def to_ours(array):
         is_float = array.dtype.kind == "f"
-        return mg.tensor(array.T, dtype if is_float else None, requires_grad=is_float).T  # not contiguous
+        return mg.tensor(array.T, dtype if is_float else None, device, requires_grad=is_float).T  # not contiguous
 
     their_settings = {"dim" if key == "axis" else key: converted(value, to_torch) for key, value in settings.items()}
     their_inputs = [converted(value, lambda array: to_torch(array, grad=True)) for value in inputs]
@@ -245,6 +245,7 @@ def both_sides(name, number, dtype):
                 tensor.copy_(to_torch(np.asarray(d.p(*tensor.shape) if "var" in key else d.x(*tensor.shape) / 2)))
         assert list(ours.state_dict()) == list(theirs.state_dict())
         ours.load_state_dict(theirs.state_dict())
+    ours.to(device)
     training = "Batch" not in name or number % 3 > 0
     ours.train(training), theirs.train(training)
 
@@ -268,9 +269,9 @@ def test_every_layer_has_a_row():
 
 
 @pytest.mark.parametrize("name", LAYERS | FUNCTIONS)
-def test_outputs_gradients_and_buffers(name):
-    plain = [both_sides(name, number, ("float64", "float32")[number % 2]) for number in range(24)]
-    compiled = [both_sides(name, number, ("float64", "float32")[number % 2]) for number in range(2)]
+def test_outputs_gradients_and_buffers(name, device):
+    plain = [both_sides(name, number, ("float64", "float32")[number % 2], device) for number in range(24)]
+    compiled = [both_sides(name, number, ("float64", "float32")[number % 2], device) for number in range(2)]
     sides = [side for side, _, _ in compiled]
     results = [side() for side, _, _ in plain] + mg.jit(lambda: [side() for side in sides])()
     for got, (_, expected, dtype) in zip(results, plain + compiled, strict=True):
@@ -331,9 +332,9 @@ def gpt(nn, F):
 
 
 @pytest.mark.parametrize("build", [cnn, lstm, gpt])
-def test_a_network_matches_pytorch_through_20_adamw_steps(run, build):
+def test_a_network_matches_pytorch_through_20_adamw_steps(run, build, device):
     torch.manual_seed(0)
-    theirs, ours = build(torch.nn, torch.nn.functional).double(), build(nn, F).astype("float64")
+    theirs, ours = build(torch.nn, torch.nn.functional).double(), build(nn, F).astype("float64").to(device)
     ours.load_state_dict(theirs.state_dict())
     their_opt, our_opt, rng = (
         torch.optim.AdamW(theirs.parameters(), 3e-3),

@@ -76,12 +76,12 @@ def with_pytorch(name, settings, weight_decay, clipping):
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_every_combination_of_options(run, name):
+def test_every_combination_of_options(run, name, device):
     rule, options = RULES[name]
     settings = [dict(zip(options, chosen)) for chosen in itertools.product(*options.values())]
-    cases = list(itertools.product(settings, [None, 0.1], CLIPPINGS))
+    cases = list(itertools.product(settings, [None, 0.1], CLIPPINGS))[:: 1 if device == "cpu" else 11]
     runs = [
-        (rule(**chosen, weight_decay=decay, grad_clipping=clipping).init(), [leaf(w) for w in START])
+        (rule(**chosen, weight_decay=decay, grad_clipping=clipping).init(), [leaf(w, device=device) for w in START])
         for chosen, decay, clipping in cases
     ]
 
@@ -91,7 +91,7 @@ def test_every_combination_of_options(run, name):
             opt.step(rate, params, mg.GradientsParams({p.id: p.detach() - t for p, t in zip(params, targets)}))
 
     for targets in TARGETS:
-        step([mg.tensor(np.asarray(t)) for t in targets])
+        step([mg.tensor(np.asarray(t), device=device) for t in targets])
     for case, (_, params) in zip(cases, runs):
         for ours, theirs in zip(params, with_pytorch(name, *case)):
             np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=0, atol=1e-10, err_msg=str(case))
@@ -129,10 +129,10 @@ def test_fields_and_defaults_are_pytorchs(name):
 
 @pytest.mark.parametrize("shape", [(3, 5), (6, 2)])
 @pytest.mark.parametrize("settings", [{}, {"nesterov": False, "ns_steps": 3, "adjust_lr_fn": "match_rms_adamw"}])
-def test_muon_follows_pytorch_once_that_stays_in_float64(run, monkeypatch, shape, settings):
+def test_muon_follows_pytorch_once_that_stays_in_float64(run, monkeypatch, shape, settings, device):
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     start, *targets = np.random.default_rng(0).normal(size=(101, *shape))
-    ours, theirs = leaf(start), torch.tensor(start)
+    ours, theirs = leaf(start, device=device), torch.tensor(start)
     our_opt, their_opt = optim.MuonConfig(**settings).init(), torch.optim.Muon([theirs], **settings)
     step = run(lambda target: our_opt.step(rate, [ours], ((ours - target) ** 2 / 2).sum().backward()))
     for number, target in enumerate(targets):
@@ -142,9 +142,9 @@ def test_muon_follows_pytorch_once_that_stays_in_float64(run, monkeypatch, shape
     assert_close(ours, theirs, 1e-10)
 
 
-def test_lbfgs_follows_pytorch():
+def test_lbfgs_follows_pytorch(device):
     matrix, target = np.random.default_rng(0).normal(size=(40, 30)) / 6, np.ones(40)
-    ours, theirs = leaf(np.zeros(30)), torch.zeros(30, requires_grad=True)
+    ours, theirs = leaf(np.zeros(30), device=device), torch.zeros(30, requires_grad=True)
     our_opt = optim.LBFGS([ours], max_iter=4, history_size=5)
     their_opt = torch.optim.LBFGS([theirs], max_iter=4, max_eval=99, history_size=5, line_search_fn="strong_wolfe")
 

@@ -20,10 +20,10 @@ def test_adam_params_is_eight_floats():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-12)])
 @pytest.mark.parametrize("view", [lambda t: t, lambda t: t.T[::2]], ids=["dense", "strided"])
-def test_the_updates_follow_their_formulas(run, dtype, tolerance, view):
+def test_the_updates_follow_their_formulas(run, dtype, tolerance, view, device):
     rng = np.random.default_rng(0)
     w, m, v = rng.normal(size=(5, 7)), np.zeros((5, 7)), np.zeros((5, 7))
-    tensors = [view(mg.tensor(array, dtype)) for array in (w, m, v)]
+    tensors = [view(mg.tensor(array, dtype, device)) for array in (w, m, v)]
     w, m, v = map(view, (w, m, v))
     params = optim.AdamParams(0.125, 0.75, 0.875, 2**-10, 0.25, 0)  # all exact in float32
 

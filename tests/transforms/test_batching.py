@@ -13,9 +13,12 @@ from tests.op_table import ROWS
 @pytest.mark.parametrize(
     "row", [r for r in ROWS if r.primitive not in ("positions", "random_bits")], ids=lambda r: r.primitive
 )
-def test_vmap_equals_a_loop_for_every_primitive_and_so_do_its_gradients(row):
+def test_vmap_equals_a_loop_for_every_primitive_and_so_do_its_gradients(row, device):
     for in_axes in set(itertools.product([None, -1], repeat=len(row.shapes))) - {(None,) * len(row.shapes)}:
-        inputs = [leaf(x if axis is None else np.stack([x, 0.97 * x, x], -1)) for x, axis in zip(row.inputs(), in_axes)]
+        inputs = [
+            leaf(x if axis is None else np.stack([x, 0.97 * x, x], -1), device=device)
+            for x, axis in zip(row.inputs(), in_axes)
+        ]
         examples = ([x if axis is None else x[..., i] for x, axis in zip(inputs, in_axes)] for i in range(3))
         looped, mapped = mg.stack([row.function(*xs) for xs in examples]), mg.vmap(row.function, in_axes)(*inputs)
         assert (mapped.dtype, mapped.device) == (looped.dtype, looped.device)

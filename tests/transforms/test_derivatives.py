@@ -46,11 +46,11 @@ def test_a_pullback_can_be_reused():
 
 
 @pytest.mark.parametrize("row", [row for row in ROWS if PRIMITIVES[row.primitive].vjp], ids=lambda row: row.primitive)
-def test_jvp_matches_finite_differences(row):
+def test_jvp_matches_finite_differences(row, device):
     inputs = row.inputs()
     tangents = [np.cos(np.arange(x.size)).reshape(x.shape) for x in inputs]
     above, below = (row.reference(*(x + step * t for x, t in zip(inputs, tangents))) for step in (1e-6, -1e-6))
-    _, tangent = mg.jvp(row.function, inputs, tangents)
+    _, tangent = mg.jvp(row.function, [mg.tensor(x, device=device) for x in inputs], tangents)
     assert not tangent.requires_grad
     assert_close(tangent, (above - below) / 2e-6, 1e-6)
 

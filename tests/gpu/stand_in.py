@@ -1,0 +1,348 @@
+"""A stand-in for CuPy with two GPUs. It holds NumPy data, offers only what minigrad needs, and is strict.
+
+Like CuPy, it refuses to mix with NumPy arrays, wraps indices that are out of range, gives 0-d arrays for
+scalars, and lacks some keywords and dtypes. Where CuPy is slow or undefined it does the worst: it refuses an
+array that is not on the current GPU, fills `empty` with garbage, and lets the *first* repeated index win.
+"""
+
+import contextlib
+import math
+import operator
+import struct
+import sys
+import threading
+import types
+from collections import Counter
+
+import numpy as np
+
+from tests.gpu import emulation
+
+GPUS = 2
+traffic = Counter()  # copies "to host" and "to GPU", and kernel "launches"
+sources = {}  # all CUDA that was compiled, with its options
+_emulating = threading.Lock()  # the emulation keeps its thread numbers in globals
+
+
+class _State(threading.local):
+    device = 0
+    linalg = "ignore"
+
+
+_state = _State()
+
+
+class Device:
+    def __init__(self, device):
+        assert 0 <= device < GPUS
+        self.id = device
+
+    def __enter__(self):
+        self._before, _state.device = _state.device, self.id
+        return self
+
+    def __exit__(self, *exception):
+        _state.device = self._before
+
+    def synchronize(self):
+        pass
+
+
+class MemoryPointer:
+    def __init__(self, memory, ptr, device):
+        self._memory, self.ptr, self._device = memory, ptr, device
+
+    def __add__(self, offset):
+        return MemoryPointer(self._memory, self.ptr + offset, self._device)
+
+
+def _root(array):
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _unwrap(value):
+    if isinstance(value, ndarray):
+        if value._device != _state.device:
+            raise ValueError(f"The array is on GPU {value._device}, but the current one is {_state.device}.")
+        return value._array
+    if isinstance(value, np.ndarray):
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    if type(value) is int and value >= 2**63:
+        raise OverflowError("Python int too large to convert to C long")
+    return type(value)(map(_unwrap, value)) if type(value) in (list, tuple) else value
+
+
+def _wrap(array, source=None):
+    if isinstance(array, tuple):
+        return tuple(map(_wrap, array))
+    out = object.__new__(ndarray)
+    out._array, out._device, out.base = np.asarray(array), _state.device, None
+    if source is not None and _root(out._array) is _root(source._array):
+        out._device, out.base = source._device, source if source.base is None else source.base
+    return out
+
+
+KEYWORDS = {}  # by name: what the stand-in lets through, for the test that holds it to the real package
+
+
+def _lifted(name, function, *keywords):
+    KEYWORDS[name] = keywords
+
+    def lifted(*args, **kwargs):
+        if unknown := kwargs.keys() - set(keywords):
+            raise TypeError(f"{name} got an unexpected keyword argument {unknown.pop()!r}")
+        with np.errstate(all="ignore"):
+            result = function(*_unwrap(args), **{key: _unwrap(value) for key, value in kwargs.items()})
+        if kwargs.get("out") is not None:
+            return kwargs["out"]
+        source = args[0] if args and isinstance(args[0], ndarray) else None
+        return source if source is not None and result is source._array else _wrap(result, source)
+
+    return lifted
+
+
+def _in_range(array, key):
+    """Index arrays wrap around, as on a GPU."""
+    key = key if isinstance(key, tuple) else (key,)
+    if not any(isinstance(item, np.ndarray) for item in key):
+        return (*key, ...) if not any(item is ... for item in key) else key
+    assert all(isinstance(item, np.ndarray) and item.dtype == "int64" for item in key), "only this form is modelled"
+    return tuple(index % max(size, 1) for index, size in zip(key, array.shape))
+
+
+def _in_place(function):
+    def update(self, other):
+        with np.errstate(all="ignore"):
+            function(_unwrap(self), _unwrap(other))
+        return self
+
+    return update
+
+
+class ndarray:
+    __array_ufunc__ = None
+    __hash__ = None
+
+    def __init__(self, shape, dtype=float, memptr=None, strides=None):
+        memory = memptr._memory.ravel("K").view("uint8")
+        self._array = np.ndarray(shape, dtype, memory, memptr.ptr - memory.ctypes.data, strides)
+        self._device, self.base = memptr._device, None
+
+    shape, ndim, size, dtype, strides, itemsize = (
+        property(operator.attrgetter(f"_array.{name}"))
+        for name in ("shape", "ndim", "size", "dtype", "strides", "itemsize")
+    )
+    device = property(lambda self: Device(self._device))
+    data = property(lambda self: MemoryPointer(_root(self._array), self._array.ctypes.data, self._device))
+    flags = property(lambda self: types.SimpleNamespace(c_contiguous=self._array.flags.c_contiguous))
+    T = property(lambda self: _wrap(self._array.T, self))
+    __cuda_array_interface__ = property(lambda self: {"typestr": self.dtype.str, "shape": self.shape})
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`.")
+
+    def get(self, order="C"):
+        traffic["to host"] += 1
+        return np.array(self._array, order=order)
+
+    def item(self):
+        return self.get().item()
+
+    def __bool__(self):
+        return bool(self.item())
+
+    def __int__(self):
+        return int(self.item())
+
+    def __len__(self):
+        return len(self._array)
+
+    def __getitem__(self, key):
+        key = _in_range(self._array, _unwrap(key))
+        is_view = not any(isinstance(item, np.ndarray) for item in key)
+        return _wrap(self._array[key] if is_view else np.array(_unwrap(self)[key]), self)
+
+    def __setitem__(self, key, value):
+        array, key, value = _unwrap(self), _in_range(self._array, _unwrap(key)), _unwrap(value)
+        if isinstance(key[0], np.ndarray):
+            rest = array.shape[len(key) :]
+            value = np.broadcast_to(value, key[0].shape + rest).reshape(key[0].size, *rest)[::-1]
+            key = tuple(index.ravel()[::-1] for index in key)
+        array[key] = value
+
+    def fill(self, value):
+        _unwrap(self).fill(value)
+
+
+_COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
+for _name, _keywords in {
+    **dict.fromkeys(["sum", "prod", "max", "min", "all"], ("axis", "keepdims")),
+    **dict.fromkeys(["reshape", "transpose", "swapaxes", "copy", "cumsum", "cumprod", "argmax", "argmin"], ()),
+    "astype": ("order", "copy"),
+}.items():
+    setattr(ndarray, _name, _lifted(f"ndarray.{_name}", getattr(np.ndarray, _name), *_keywords))
+for _name in ["add", "sub", "mul", "truediv", "matmul", "pow", "and", "xor", "rshift", "neg", "invert", *_COMPARISONS]:
+    setattr(ndarray, f"__{_name}__", _lifted(f"ndarray.__{_name}__", getattr(operator, f"__{_name}__")))
+for _name in ["add", "sub", "mul", "truediv"]:
+    setattr(ndarray, f"__r{_name}__", _lifted(f"ndarray.__r{_name}__", getattr(np.ndarray, f"__r{_name}__")))
+for _name in ["iadd", "isub", "imul", "itruediv", "ixor"]:
+    setattr(ndarray, f"__{_name}__", _in_place(getattr(operator, _name)))
+
+
+def _asarray(a, dtype=None, order=None):
+    if isinstance(a, ndarray):
+        same = np.asarray(_unwrap(a), dtype, order=order)
+        return a if same is a._array else _wrap(same)
+    traffic["to GPU"] += 1
+    return _wrap(np.array(a, dtype, order=order))
+
+
+def _array(obj, dtype=None, order="K"):
+    return _wrap(np.array(_asarray(obj)._array, dtype, order=order))
+
+
+def _empty(shape, dtype=float):
+    out = np.empty(shape, dtype)
+    out.reshape(-1).view("uint8")[...] = 1 if out.dtype == bool else 0xF7
+    return out
+
+
+def _copyto(dst, src):
+    assert src.flags.c_contiguous and (dst.shape, dst.dtype) == (src.shape, src.dtype), "across GPUs, only a memcpy"
+    _unwrap(dst)[...] = src._array
+
+
+def _broadcast_to(array, shape):
+    """CuPy has no read-only arrays."""
+    view = np.broadcast_to(array, shape)
+    memory = _root(array).ravel("K")
+    offset = view.ctypes.data - memory.ctypes.data if view.size else 0
+    return np.ndarray(view.shape, view.dtype, memory, offset, view.strides)
+
+
+def _with_at(ufunc, lifted):
+    def at(a, indices, b):
+        if a.dtype.name not in ("int32", "uint32", "uint64", "float32", "float64"):
+            raise TypeError(f"cupy.{ufunc.__name__}.at does not support {a.dtype}")
+        ufunc.at(_unwrap(a), _in_range(a._array, _unwrap(indices)), _unwrap(b))
+
+    lifted.at = at
+    return lifted
+
+
+def _factorising(function):
+    """CuPy returns garbage for a bad matrix, unless it is told to raise."""
+
+    def checked(a, *b):
+        if b and a.shape[:-1] != b[0].shape[:-1]:
+            raise ValueError("a must have (..., M, M) shape and b must have (..., M, K)")
+        try:
+            return function(a, *b)
+        except np.linalg.LinAlgError:
+            if _state.linalg == "raise":
+                raise
+            return np.ones_like(b[0] if b else a)
+
+    return checked
+
+
+@contextlib.contextmanager
+def errstate(*, linalg):
+    before, _state.linalg = _state.linalg, linalg
+    try:
+        yield
+    finally:
+        _state.linalg = before
+
+
+class RawModule:
+    def __init__(self, code, *, options=()):
+        self._code = code
+        sources[code] = options
+
+    def get_function(self, name):
+        assert name in emulation.build(self._code)[1]
+
+        def kernel(grid, block, args):
+            traffic["launches"] += 1
+            with _emulating:
+                emulation.launch(self._code, name, *grid, *block, [_as_bytes(argument) for argument in args])
+
+        return kernel
+
+
+def _as_bytes(argument):
+    if isinstance(argument, ndarray):  # a kernel gets the pointer, and knows nothing of the strides
+        return struct.pack("P", _unwrap(argument).ctypes.data)
+    if isinstance(argument, np.ndarray):
+        assert argument.size == 1, "only an array of one element goes by value"
+        return argument.tobytes()
+    return struct.pack({int: "q", float: "d"}[type(argument)], argument)
+
+
+class CUDARuntimeError(RuntimeError):
+    pass
+
+
+def _module(name, **members):
+    module = types.ModuleType(name)
+    vars(module).update(members)
+    return module
+
+
+_UFUNCS = """abs add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_or bitwise_xor ceil
+copysign cos cosh divide equal exp exp2 expm1 floor fmod greater_equal hypot isfinite less less_equal log log10 log1p
+log2 logaddexp matmul maximum minimum multiply negative not_equal power rint sign sin sinh sqrt subtract tan tanh"""
+_FUNCTIONS = {
+    **{name: (getattr(np, name), "out") for name in _UFUNCS.split()},
+    **{name: (getattr(np, name), "dtype") for name in ("zeros", "eye", "arange")},
+    "where": (np.where,),
+    "count_nonzero": (np.count_nonzero,),
+    "concatenate": (np.concatenate, "axis"),
+    "argsort": (np.argsort, "axis", "kind"),
+    "empty": (_empty, "dtype"),
+    "broadcast_to": (_broadcast_to,),
+    "floor_divide": (lambda a, b: np.floor(a / b) if a.dtype.kind == "f" else a // b,),
+    "remainder": (lambda a, b: a - np.floor(a / b) * b if a.dtype.kind == "f" else a % b,),
+}
+_LINALG = {
+    "det": (np.linalg.det,),
+    "slogdet": (np.linalg.slogdet,),
+    "svd": (np.linalg.svd, "full_matrices"),
+    "solve": (_factorising(np.linalg.solve),),
+    "cholesky": (_factorising(np.linalg.cholesky),),
+}
+_runtime = _module(
+    "cupy.cuda.runtime",
+    driverGetVersion=lambda: 13000,
+    runtimeGetVersion=lambda: 13000,
+    getDeviceCount=lambda: GPUS,
+    CUDARuntimeError=CUDARuntimeError,
+)
+cupy = _module(
+    "cupy",
+    **{name: _lifted(name, *entry) for name, entry in _FUNCTIONS.items()},
+    ndarray=ndarray,
+    asarray=_asarray,
+    array=_array,
+    copyto=_copyto,
+    nan=math.nan,
+    RawModule=RawModule,
+    cuda=_module("cupy.cuda", Device=Device, runtime=_runtime),
+    linalg=_module("cupy.linalg", **{name: _lifted(f"linalg.{name}", *entry) for name, entry in _LINALG.items()}),
+)
+cupy.add, cupy.maximum = _with_at(np.add, cupy.add), _with_at(np.maximum, cupy.maximum)
+KEYWORDS |= {"asarray": ("dtype", "order"), "array": ("dtype", "order"), "RawModule": ("code", "options")}
+KEYWORDS |= {"ndarray.get": ("order",)}
+_erf = _lifted("cupyx.scipy.special.erf", lambda x: np.vectorize(math.erf, [x.dtype])(x))
+MODULES = {
+    "cupy": cupy,
+    "cupyx": _module("cupyx", errstate=errstate),
+    "cupyx.scipy.special": _module("cupyx.scipy.special", erf=_erf),
+}
+
+
+def install():
+    sys.modules.update(MODULES)

@@ -1,0 +1,162 @@
+"""What can be proved with no GPU: the errors, the traffic, real NVRTC, and the stand-in's likeness to CuPy."""
+
+import importlib.machinery
+import json
+import os
+import re
+import sys
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad import nn, optim
+from minigrad.compiler.cuda.threads import OPTIONS
+from minigrad.core import gpu
+from minigrad.nn import functional as F
+from minigrad.optim import native
+from tests.gpu import stand_in
+from tests.helpers import leaf, python
+from tests.op_table import ROWS
+
+GPU = "cuda:1"
+needs_cupy = pytest.mark.skipif(
+    not importlib.machinery.PathFinder.find_spec("cupy") and not os.environ.get("MINIGRAD_REQUIRE_PEERS"),
+    reason="CuPy is not installed",
+)
+
+
+def refuse():
+    raise stand_in.CUDARuntimeError("cudaErrorNoDevice")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (None, "CuPy is not installed.*pip install cupy-cuda13x"),
+        ({"driverGetVersion": lambda: 0}, "no NVIDIA driver"),
+        ({"driverGetVersion": lambda: 12040}, "driver is for CUDA 12.*cupy-cuda12x"),
+        ({"getDeviceCount": refuse}, "offers no GPU.*CUDA_VISIBLE_DEVICES"),
+    ],
+)
+def test_a_missing_gpu_is_explained_by_its_true_cause(run, monkeypatch, change, message):
+    monkeypatch.setattr(gpu, "_survey", gpu._survey.__wrapped__)
+    if change is None:
+        monkeypatch.setitem(sys.modules, "cupy", None)
+    for name, function in (change or {}).items():
+        monkeypatch.setattr(stand_in.cupy.cuda.runtime, name, function)
+    model = nn.Linear(1, 1)
+    assert mg.devices() == ["cpu"]
+    for action in (
+        lambda: model.to("cuda"),
+        run(lambda: mg.ones(1, device="cuda")),
+        run(lambda: model.bias.to("cuda")),
+    ):
+        with pytest.raises(ValueError, match=message):
+            action()
+    assert model.weight.device == "cpu"
+
+
+@needs_cupy
+def test_the_real_cupy_finds_a_gpu_or_says_why_not():
+    code = (
+        "import minigrad as mg\ntry: print(mg.ones(1, device='cuda').device)\nexcept ValueError as error: print(error)"
+    )
+    assert re.search("^cuda:0|no NVIDIA driver|no GPU|driver is for CUDA", python("-c", code).stdout)
+
+
+def test_a_compiled_step_copies_only_its_flag_to_the_host():
+    model = nn.Sequential(nn.Embedding(9, 300), nn.Dropout(), nn.LayerNorm(300), nn.Linear(300, 9)).to(GPU)
+    opt = optim.AdamWConfig(grad_clipping=optim.GradientClippingConfig.global_norm(1.0)).init()
+    step = mg.jit(lambda x, lr: opt.step(lr, model, F.cross_entropy(model(x), x).backward()) and None)
+    x = mg.arange(9, device=GPU)
+    step(x, 0.1)
+    stand_in.traffic.clear()
+    step(x, 0.2)
+    assert stand_in.traffic["to host"] == 1
+    assert stand_in.traffic["to GPU"] <= 4  # scalars: the rate, the decay and the random state
+    assert "through cuBLAS" in step.source() and 'extern "C" __global__' in step.source()
+
+
+def test_the_updates_are_one_launch_each():
+    w, m, v, grad = (mg.ones(1000, device=GPU) for _ in range(4))
+    stand_in.traffic.clear()
+    optim.adamw_update(w, grad, m, v, optim.AdamParams(0.1, 0.9, 0.999, 1e-8, 0, 1))
+    optim.sgd_update(w, grad, 0.1)
+    assert stand_in.traffic == {"launches": 2}
+
+
+def every_kind_of_kernel(inputs, whole):
+    results = []
+    for row, leaves in zip(ROWS * 2, inputs):
+        out = row.function(*leaves)
+        results += [out, *(out.sum().backward().values() if out.requires_grad else ())]
+    for x in whole:
+        y = x.detach()
+        y[[1, 1]] = x[:2]
+        results += [y, x.at[[0, 0]].add(x[0]), x @ x.T, x.max(0), x.min(), x.cumsum(1), x.relu(), abs(x) * x]
+        results += [x // 3, x % 3, x**x, x.sign(), -x] if x.dtype != bool else []
+    return results, mg.broadcast_to(inputs[0][0], (99_999, 2, 3)).sum(0)
+
+
+NVRTC = """
+import json, sys
+from cupy.cuda import nvrtc
+for source in json.load(open(sys.argv[1])):
+    program = nvrtc.createProgram(source, "step.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, sys.argv[2:])
+    except nvrtc.NVRTCError:
+        sys.exit(nvrtc.getProgramLog(program))
+    print(len(nvrtc.getCUBIN(program)))
+"""
+
+
+@needs_cupy
+def test_every_kind_of_kernel_compiles_with_nvrtc(tmp_path):
+    inputs = [[leaf(x, dtype, GPU) for x in row.inputs()] for dtype in ("float32", "float64") for row in ROWS]
+    whole = [mg.ones((2, 2), dtype, GPU) for dtype in ("bool", "int8", "int32", "int64", "uint8", "uint64")]
+    source = mg.jit(every_kind_of_kernel).source(inputs, whole)
+    kinds = set(re.findall(r"MG_KERNEL void ([a-z]+)_", source))
+    assert kinds == {"loop", "matmul", "gather", "scatter", "move", "zero", "scan", "check"}
+    (tmp_path / "sources.json").write_text(json.dumps([source, native.cuda_source()]))
+    sizes = python("-c", NVRTC, tmp_path / "sources.json", "--gpu-architecture=sm_80", *OPTIONS).stdout.split()
+    assert len(sizes) == 2 and all(map(int, sizes))
+
+
+SIGNATURES = """
+import functools, inspect, json, sys
+import cupy, cupyx.scipy.special
+for name, keywords in json.loads(sys.argv[1]).items():
+    path = name.split(".")
+    member = functools.reduce(getattr, path[1:], cupyx) if path[0] == "cupyx" else functools.reduce(getattr, path, cupy)
+    try:
+        known = str(inspect.signature(member))
+    except (TypeError, ValueError):  # compiled code states its signature in its docstring
+        known = member.__doc__.strip().partition("\\n")[0] if keywords else ""
+    known += " out" * isinstance(member, cupy.ufunc)
+    for keyword in keywords:
+        if keyword not in known:
+            print(name, keyword, known)
+"""
+
+
+@needs_cupy
+def test_cupy_has_every_name_and_keyword_that_the_stand_in_offers():
+    others = ["copyto", "nan", "add.at", "maximum.at", "cuda.Device.synchronize", "RawModule.get_function"]
+    others += [f"cuda.runtime.{name}" for name in vars(stand_in.cupy.cuda.runtime) if not name.startswith("_")]
+    others += [f"ndarray.{name}" for name in vars(stand_in.ndarray) if not name.startswith("_")]
+    offered = dict.fromkeys(others, ()) | stand_in.KEYWORDS | {"cupyx.errstate": ["linalg"]}
+    assert python("-c", SIGNATURES, json.dumps(offered)).stdout == ""
+
+
+def test_the_stand_in_refuses_what_a_gpu_would_get_wrong():
+    cupy = stand_in.cupy
+    with cupy.cuda.Device(1):
+        x = cupy.arange(3)
+        assert x[cupy.asarray(np.array([5]))].item() == 2
+        for mistake in (lambda: x + np.ones(3), lambda: np.asarray(x), lambda: x.sum(initial=0)):
+            with pytest.raises(TypeError):
+                mistake()
+    with pytest.raises(ValueError, match="current"):
+        x + 1
