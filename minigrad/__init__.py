@@ -2,13 +2,13 @@
 
 import numpy as _numpy
 
-from minigrad import data, linalg, nn, optim, random, testing
+from minigrad import data, explain, linalg, nn, optim, random, testing
 from minigrad.checkpoint import load_checkpoint, save_checkpoint
 from minigrad.compiler.jitted import jit
 from minigrad.core import interop as _interop
 from minigrad.core.device import Device, devices
 from minigrad.core.dtypes import bool_, float32, float64, int32, int64
-from minigrad.core.errors import CheckpointError, DeviceError, DTypeError, JitError, ShapeError, TapeError
+from minigrad.core.errors import AnomalyError, CheckpointError, DeviceError, DTypeError, JitError, ShapeError, TapeError
 from minigrad.core.gradients import GradAdaptor, Gradients, GradientsParams, MultiGradientsParams
 from minigrad.core.modes import no_grad
 from minigrad.core.ops.arithmetic import (
@@ -104,6 +104,7 @@ from minigrad.core.ops.special import (
 )
 from minigrad.core.ops.views import broadcast_to, expand_dims, moveaxis, ravel, reshape, squeeze, swapaxes, transpose
 from minigrad.core.tensors import Tensor
+from minigrad.explain import detect_anomaly, diagnose, draw, summary
 from minigrad.random import seed
 from minigrad.transforms.batching import vmap
 from minigrad.transforms.derivatives import grad, hessian, jacobian, jvp, value_and_grad, vjp
@@ -112,6 +113,7 @@ from minigrad.transforms.substitution import functional_call
 __version__ = "0.1.0"
 
 __all__ = [
+    "AnomalyError",
     "CheckpointError",
     "DTypeError",
     "Device",
@@ -154,16 +156,20 @@ __all__ = [
     "custom_op",
     "data",
     "devices",
+    "detect_anomaly",
     "diag",
+    "diagnose",
     "diagonal",
     "divide",
     "dot",
+    "draw",
     "einsum",
     "equal",
     "erf",
     "exp",
     "exp2",
     "expand_dims",
+    "explain",
     "expm1",
     "eye",
     "flip",
@@ -247,6 +253,7 @@ __all__ = [
     "std",
     "subtract",
     "sum",
+    "summary",
     "swapaxes",
     "take",
     "take_along_axis",

@@ -36,6 +36,10 @@ class JitError(RuntimeError):
     """Something that a compiled function cannot do the way the plain one does."""
 
 
+class AnomalyError(FloatingPointError, RuntimeError):
+    """A NaN or an infinity that `mg.detect_anomaly` traced to its op. It is a RuntimeError too, as in PyTorch."""
+
+
 class StateMismatchError(ShapeError, RuntimeError):
     """Saved values that do not fit what they are loaded into. It is a RuntimeError too, as in PyTorch."""
 

@@ -19,6 +19,11 @@ from minigrad.core.trees import join_path
 from minigrad.files import weights
 from minigrad.files.atomic import FilePath
 
+# `minigrad.explain` puts here what adds a layer's path to an error: `function(error, module, args, kwargs)`.
+ON_FAILURE: list[Callable[[Exception, Module, tuple[Any, ...], dict[str, Any]], None]] = []
+# Every module in memory, so that `mg.draw` can find the paths of the parameters on a tape.
+ALIVE: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+
 
 class Parameter(Tensor):
     """A leaf tensor that a module owns and an optimizer trains. It copies `data`."""
@@ -41,6 +46,8 @@ class Hook(Tracked):
     def remove(self) -> None:
         if (module := self._module()) is not None:
             setattr(module, self._attribute, tuple(h for h in getattr(module, self._attribute) if h is not self))
+            if not getattr(module, self._attribute):
+                delattr(module, self._attribute)  # just as it was, so what mg.jit recorded before still holds
 
     def __enter__(self) -> Self:
         return self
@@ -72,6 +79,7 @@ class Module(Tracked):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         module = super().__new__(cls)
         module.training = True  # here, so that forgetting super().__init__() does no harm
+        ALIVE[id(module)] = module
         return module
 
     def __init__(self) -> None:
@@ -84,7 +92,12 @@ class Module(Tracked):
         for hook in self._pre_hooks:
             if (changed := hook.function(self, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)
-        output = self.forward(*args, **kwargs)
+        try:
+            output = self.forward(*args, **kwargs)
+        except Exception as error:
+            for function in ON_FAILURE:
+                function(error, self, args, kwargs)
+            raise
         for hook in self._hooks:
             if (changed := hook.function(self, args, output)) is not None:
                 output = changed

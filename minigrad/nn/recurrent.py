@@ -69,7 +69,10 @@ class _Recurrent(Module):
             raise TypeError(f"{type(self).__name__}'s state is a pair, (h, c).")
         state = [as_tensor(part, like.dtype, like.device) for part in (hx if self._states == 2 else [hx])]
         if [part.shape for part in state] != shapes:
-            raise ShapeError(f"{type(self).__name__} needs a state of shape {shapes}, not {[p.shape for p in state]}.")
+            raise ShapeError(
+                f"{type(self).__name__} needs a state of shape {shapes}, not {[p.shape for p in state]}. "
+                "Leave the state out to start from zeros; batch_first does not apply to it."
+            )
         return state
 
     def _as_result(self, state: Sequence[Tensor]) -> Any:

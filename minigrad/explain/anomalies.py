@@ -1,0 +1,252 @@
+"""`mg.detect_anomaly`: tracing a NaN or an infinity to the op that made it.
+
+Correct programs make such values all the time, and then throw them away: `where(x > 0, log(x), 0)`.
+So a bad value is followed from op to op with its origin, and the error comes once it is clear that it stays.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from minigrad.core.errors import AnomalyError, user_line
+from minigrad.core.modes import mode, refuse_in_jit
+from minigrad.core.primitive import Family, Node, Primitive
+from minigrad.core.tensors import Tensor, wrap
+from minigrad.explain.places import path_of, running_modules, title_of
+from minigrad.explain.probing import Watcher, plainly, unmapped, values_of
+from minigrad.explain.tapes import source_of
+from minigrad.nn.module import Module, Parameter
+
+_CARRIERS = (Family.ELEMENTWISE, Family.VIEW, Family.GATHER, Family.SCATTER, Family.JOIN)
+_SELECTORS = ("where", "chain", "maximum", "minimum", "min", "slice", "gather")
+_REMEMBERED = 200_000  # ops; a long loop forgets the oldest
+_CURES = {
+    "log": "log needs values above 0. Use x.clip(1e-12), or log_softmax in place of the log of a softmax.",
+    "sqrt": "sqrt needs values of at least 0, and its slope at 0 is infinite. Add a little: sqrt(x + 1e-12).",
+    "divide": "Keep the divisor away from 0, as in a / (b + 1e-8).",
+    "exp": "exp overflows above 88 in float32. Subtract the maximum first, or use softmax or logsumexp.",
+    "power": "A negative base needs a whole exponent, and a base of 0 an exponent of at least 1.",
+}
+_OVERFLOW = "If the inputs are huge, training has diverged: lower the learning rate, or clip the gradients."
+
+
+class _Site(NamedTuple):
+    line: str
+    modules: tuple[Module, ...]
+
+    def __str__(self) -> str:
+        import linecache
+
+        file, _, number = self.line.rpartition(":")
+        lines = [f"  at {self.line}"]
+        if code := linecache.getline(file, int(number)).strip():
+            lines.append(f"    {code}")
+        if self.modules:
+            path = path_of(self.modules)
+            lines.append(f"  in {f'layer {path!r}, ' * bool(path)}{title_of(self.modules[-1])}")
+        return "\n".join(lines)
+
+
+class _Origin(NamedTuple):
+    """Where a bad value comes from: an op "made" it, or it was "given", or is a "mask" or a "gradient"."""
+
+    kind: str
+    time: int
+    event: str
+    site: _Site | None
+    details: list[str]
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.kind in ("made", "given")
+
+    def __str__(self) -> str:
+        site = self.site or "  in an op that ran before the block; put the forward pass inside it to see the line"
+        return "\n".join([self.event, str(site), *self.details])
+
+
+class _Detector(Watcher):
+    def __init__(self) -> None:
+        super().__init__()
+        self._sites: dict[int, _Site | None] = {}  # of the ops on the tape
+        self._origins: dict[int, _Origin] = {}  # of the tensors that hold bad values
+        self._gradients: dict[int, _Origin] = {}  # of the bad gradients on their way to a node
+        self._loose: dict[int, tuple[Tensor, _Origin]] = {}  # bad results that no op has used yet
+        self._deriving: list[Node] = []
+
+    def after_op(self, primitive: Primitive, inputs: Sequence[Tensor], out: Tensor) -> None:
+        super().after_op(primitive, inputs, out)
+        if mode.recorder is not None or out.dtype.kind != "f":
+            return
+        if out._node is not None:
+            _remember(self._sites, out.id, self._sites.get(self._deriving[-1].id) if self._deriving else _here())
+        # A derivative is judged by its result, and an op under vmap by the op on the whole batch.
+        if self._deriving or unmapped(out) is not out:
+            return
+        values = out.numpy()
+        is_clean = np.isfinite(values).all()
+        for x in inputs:
+            self._loose.pop(x.id, None)
+            origin = self._origins.get(x.id)
+            # Only -inf may vanish in arithmetic, as a log-probability does in exp. x / inf hides an overflow.
+            is_absorbed = is_clean and primitive.name not in _SELECTORS
+            if is_absorbed and origin and origin.is_suspect and not (values_of(x) < np.inf).all():
+                self._fail(origin)
+        if is_clean:
+            return
+        origin = self._origin_of(primitive, inputs, out, values)
+        _remember(self._origins, out.id, origin)
+        if origin.is_suspect:
+            if primitive.family not in _CARRIERS and not np.isfinite(values).any():
+                self._fail(origin)  # it has spread everywhere, so there is nothing left to select
+            self._loose[out.id] = out, origin
+
+    def _origin_of(self, primitive: Primitive, inputs: Sequence[Tensor], out: Tensor, values: np.ndarray) -> _Origin:
+        name, arrays = primitive.name, [values_of(x) for x in inputs]
+        counting = arrays
+        if name == "where":  # what it leaves out is gone
+            counting = [arrays[0], np.where(arrays[0], arrays[1], 0), np.where(arrays[0], 0, arrays[2])]
+        bad = [(x, array) for x, array in zip(inputs, counting) if not np.isfinite(array).all()]
+        inherited = sorted((self._origins[x.id] for x, _ in bad if x.id in self._origins), key=lambda o: o.time)
+        for origin in inherited:
+            if origin.kind != "mask":
+                return origin
+
+        details = [f"  input {i}: {_in_numbers(array)}" for i, array in enumerate(arrays)]
+        is_product = primitive.family is Family.CONTRACTION or name == "linear"  # no mask belongs in one
+        for x, array in bad:
+            if x.id not in self._origins and (is_product or isinstance(x, Parameter) or np.isnan(array).any()):
+                holder = x._describe() if x._owner._name else "an input"
+                cure = "Check the data, or the step that last wrote to it."
+                event = f"{name} got {_kind(array)} in {holder}, which no op in this block made."
+                return _Origin("given", out.id, event, _here(), [*details, cure])
+
+        if np.isnan(values).any() or not bad or is_product:
+            is_new = True
+        elif primitive.family is Family.ELEMENTWISE:
+            is_new = (np.isinf(values) & functools.reduce(np.logical_and, (np.isfinite(a) for _, a in bad))).any()
+        else:
+            is_new = False
+        if is_new:
+            cure = _CURES.get(name, _OVERFLOW)
+            if bad:
+                cure = "An input holds an infinity, and inf - inf and 0 * inf are NaN. Apply masks with mg.where."
+            event = f"{name} made {_kind(values)} in the forward pass."
+            return _Origin("made", out.id, event, _here(), [*details, cure])
+        if inherited:
+            return inherited[0]
+        cure = "If it is a mask, it hides something that the loss needs, such as the right class."
+        return _Origin("mask", out.id, f"{name} got an infinity that reaches the loss.", _here(), [cure])
+
+    def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        if mode.recorder is not None or self._deriving:
+            return super().pull_back(node, grad, derivative)
+        incoming = values_of(grad)
+        if (origin := self._origins.get(node.id)) and origin.kind != "gradient":
+            is_bad = ~np.isfinite(values_of(wrap(node.output, grad.device)))
+            if (is_bad & (incoming != 0)).any():
+                self._fail(origin)  # the loss depends on it
+        self._deriving.append(node)
+        try:
+            parts = super().pull_back(node, grad, derivative)
+        finally:
+            self._deriving.pop()
+
+        origin = self._gradients.pop(node.id, None)
+        sent = [
+            (x, part) for x, needed, part in zip(node.inputs or (), node.needs, parts) if needed and part is not None
+        ]
+        if origin and not sent:
+            self._fail(origin)  # this node is the input of a transform
+        for x, part in sent:
+            tensor = unmapped(part if isinstance(part, Tensor) else part.values)
+            if np.isfinite(values := tensor.numpy()).all():
+                continue
+            origin = origin or self._blame_derivative(node, incoming, values)
+            # The sweep may skip a view's node, and no view drops a gradient. Another op may: sqrt(relu(x)).
+            target = source_of(x)._node
+            if target is None:
+                self._fail(origin)
+            self._gradients.setdefault(target.id, origin)
+            if x._node is not None:
+                self._gradients.setdefault(x._node.id, origin)
+            _remember(self._origins, tensor.id, origin)
+        return parts
+
+    def _blame_derivative(self, node: Node, incoming: np.ndarray, values: np.ndarray) -> _Origin:
+        name, arrays = node.primitive.name, [values_of(x) for x in node.inputs or ()]
+        details = [f"  input {i}: {_in_numbers(array)}" for i, array in enumerate(arrays)]
+        details += [f"  gradient of its output: {_in_numbers(incoming)}", _CURES.get(name, _OVERFLOW)]
+        verb = "made" if np.isfinite(incoming).all() else "got"
+        event = f"The gradient of {name} {verb} {_kind(values)} in the backward pass."
+        return _Origin("gradient", node.id, event, self._sites.get(node.id), details)
+
+    def first_loose(self) -> _Origin | None:
+        """The origin of the oldest bad result that nothing has dropped or overwritten."""
+        origins = [origin for tensor, origin in self._loose.values() if not np.isfinite(tensor.numpy()).all()]
+        return min(origins, key=lambda origin: origin.time, default=None)
+
+    def _fail(self, origin: _Origin) -> NoReturn:
+        # Writes are not ops: a NaN found in a parameter was made by whatever was assigned to it.
+        if origin.kind == "given" and (earlier := self.first_loose()) and earlier.time < origin.time:
+            origin = earlier
+        self._loose.clear()
+        self._gradients.clear()
+        raise AnomalyError(str(origin))
+
+
+def _here() -> _Site:
+    return _Site(user_line(), tuple(running_modules()))
+
+
+def _remember(table: dict[int, Any], key: int, value: object) -> None:
+    table[key] = value
+    if len(table) > 2 * _REMEMBERED:
+        for old in list(table)[:_REMEMBERED]:
+            del table[old]
+
+
+def _kind(values: np.ndarray) -> str:
+    return "a NaN" if np.isnan(values).any() else "an infinity"
+
+
+def _in_numbers(values: np.ndarray) -> str:
+    if values.ndim == 0:
+        return f"{values.item():.4g}"
+    finite, nans, infinities = values[np.isfinite(values)], np.isnan(values).sum(), np.isinf(values).sum()
+    parts = [f"shape {values.shape}"]
+    parts += [f"from {finite.min().item():.4g} to {finite.max().item():.4g}"] if finite.size else []
+    return ", ".join(parts + [f"{nans} NaN"] * bool(nans) + [f"{infinities} infinite"] * bool(infinities))
+
+
+@contextmanager
+def detect_anomaly() -> Iterator[None]:
+    """In this block, raise `AnomalyError` for the first op that makes a NaN or an infinity, forward or backward.
+
+    The error names the op, the line and the layer. A value that `where` or `clip` throws away raises
+    nothing, and neither does a -inf mask. Jitted functions run plain here, and every op is slower.
+
+    >>> x = mg.tensor([0.0, 4.0], requires_grad=True)
+    >>> try:
+    ...     with mg.detect_anomaly():
+    ...         grads = x.sqrt().sum().backward()
+    ... except mg.AnomalyError as error:
+    ...     print(str(error).splitlines()[0])
+    The gradient of sqrt made an infinity in the backward pass.
+    """
+    refuse_in_jit("mg.detect_anomaly", "Put the `with` around the call of the jitted function.")
+    detector = _Detector()
+    try:
+        with plainly(detector):
+            yield
+    except Exception as error:
+        if not isinstance(error, AnomalyError) and (origin := detector.first_loose()):
+            error.add_note(f"Before this error, {origin}")
+        raise
+    if origin := detector.first_loose():
+        raise AnomalyError(str(origin))
