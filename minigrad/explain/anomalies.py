@@ -81,7 +81,8 @@ class _Detector(Watcher):
 
     def after_op(self, primitive: Primitive, inputs: Sequence[Tensor], out: Tensor) -> None:
         super().after_op(primitive, inputs, out)
-        if mode.recorder is not None or out.dtype.kind != "f":
+        # A test such as isnan settles nothing, but argmax passes over a -inf as max does.
+        if mode.recorder is not None or (out.dtype.kind != "f" and primitive.name != "argmax"):
             return
         if out._node is not None:
             _remember(self._sites, out.id, self._sites.get(self._deriving[-1].id) if self._deriving else _here())
@@ -220,7 +221,9 @@ def _in_numbers(values: np.ndarray) -> str:
         return f"{values.item():.4g}"
     finite, nans, infinities = values[np.isfinite(values)], np.isnan(values).sum(), np.isinf(values).sum()
     parts = [f"shape {values.shape}"]
-    parts += [f"from {finite.min().item():.4g} to {finite.max().item():.4g}"] if finite.size else []
+    if finite.size:
+        low, high = finite.min().item(), finite.max().item()
+        parts.append(f"all {low:.4g}" if (values == low).all() else f"from {low:.4g} to {high:.4g}")
     return ", ".join(parts + [f"{nans} NaN"] * bool(nans) + [f"{infinities} infinite"] * bool(infinities))
 
 

@@ -58,7 +58,7 @@ class Drawing(str):
         return str(self)
 
 
-def draw(tensor: Tensor, names: Module | Mapping[str, Tensor] | None = None, *, max_nodes: int = 60) -> Drawing:
+def draw(tensor: Tensor, names: Module | Mapping[str, Tensor] | None = None, *, max_nodes: int = 100) -> Drawing:
     """The tape behind `tensor`, with shapes, and for scalars their values and gradients. The tape stays usable.
 
     Parameters carry their paths in the model that holds them. `names` says which model, or is a dict that

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad.core.tensors import Tensor
-from minigrad.explain.probing import norm_of
+from minigrad.explain.probing import norm_of, rms_of
 from minigrad.explain.tapes import Names, inputs_of, key_of, only_moves, op_of, read_tape, source_of
 from minigrad.nn.module import Module, Parameter
 
@@ -51,7 +51,8 @@ class Evidence:
         self.grads = loss.backward(keep=keep, retain_graph=True) if loss.requires_grad else dict[int, Tensor]()
         self.class_losses = list(self._class_losses())
         # A net that has got this far learns, however its units and gradients look.
-        self.has_learnt = bool(self.class_losses) and all(got < math.log(n) / 2 for got, n, _ in self.class_losses)
+        shares = [got / math.log(classes) for got, classes, _ in self.class_losses] or list(self._unexplained())
+        self.has_learnt = bool(shares) and all(share < 0.5 for share in shares)
 
     def _find_layers(self) -> None:
         layers: dict[int, Layer] = {}
@@ -86,6 +87,14 @@ class Evidence:
 
     def module_of(self, layer: Layer) -> str:
         return (self.names.scope(layer.path) or (layer.path,))[-1]
+
+    def _unexplained(self) -> Iterator[float]:
+        """For each `prediction - target` in the loss, the squared error over that of guessing the mean."""
+        for result in self.results:
+            if op_of(result) == "subtract" and key_of(result) not in self.hidden and result.size > 1:
+                for target in inputs_of(result):
+                    if not target.requires_grad and target.shape == result.shape and (spread := target.numpy().var()):
+                        yield rms_of(result.numpy()) ** 2 / spread
 
     def _class_losses(self) -> Iterator[tuple[float, int, Tensor]]:
         """Each mean cross-entropy on the tape, with its number of classes, whatever the loss adds or multiplies."""

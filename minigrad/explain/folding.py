@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from minigrad.core.tensors import Tensor
@@ -16,34 +16,37 @@ class Box(NamedTuple):
 
 
 def fold(leaves: Sequence[Tensor], results: Sequence[Tensor], names: Names, most: int) -> list[Box]:
-    """The finest grouping into at most `most` boxes: by tensor, then by ever larger modules, then all in one."""
+    """The finest grouping into at most `most` boxes."""
     if len(leaves) + len(results) <= most:
         return [Box("", [tensor]) for tensor in (*leaves, *results)]
+    boxes = next(boxes for boxes in _groupings(results, names, most) if len(boxes) <= most)
+    return _with_leaves(boxes, leaves, names, most)
+
+
+def _groupings(results: Sequence[Tensor], names: Names, most: int) -> Iterator[list[Box]]:
     scopes = names.scopes(results)
     depths = range(max(map(len, scopes), default=0), 0, -1)
     # A box for each call shows the order of events. A loop has too many, and gets one box for each module.
-    for by_call, depth in [*itertools.product((True, False), depths), (True, 0)]:
+    for by_call, depth in itertools.product((True, False), depths):
+        # The ops between a module's layers belong to none of them.
+        paths = {
+            scope: scope[:depth][-1] if len(scope) >= depth or (scope and _has_weights(names, scope[-1])) else ""
+            for scope in set(scopes)
+        }
         boxes: dict[Hashable, Box] = {}
         before = ""
-        # The ops between a module's layers belong to none of them.
-        modules = (
-            path if len(scope) >= depth or _is_innermost(path, names) else ""
-            for scope in scopes
-            for path in [scope[:depth][-1] if scope and depth else ""]
-        )
-        for call, (module, run) in enumerate(itertools.groupby(zip(modules, results), key=lambda pair: pair[0])):
-            key = call if by_call else (module, "" if module else before)
-            boxes.setdefault(key, Box(module, [])).tensors.extend(result for _, result in run)
-            before = module
-        if len(found := _with_leaves(list(boxes.values()), leaves, names, most)) <= most:
-            return found
-    return [Box("", [*leaves, *results])]
+        for call, (path, run) in enumerate(itertools.groupby(zip(scopes, results), key=lambda pair: paths[pair[0]])):
+            key = call if by_call else (path, "" if path else before)
+            boxes.setdefault(key, Box(path, [])).tensors.extend(result for _, result in run)
+            before = path
+        yield list(boxes.values())
+    # With no modules to go by, the newest ops stay apart.
+    cut = max(1, len(results) - most // 3)
+    yield [Box("", list(results[:cut])), *(Box("", [result]) for result in results[cut:])]
 
 
-def _is_innermost(path: str, names: Names) -> bool:
-    """Whether the module computes with parameters of its own, or has no layers to show instead."""
-    members = [member for _, member in names.modules[path]._members()] if path else []
-    return any(isinstance(member, Tensor) for member in members) or not members
+def _has_weights(names: Names, path: str) -> bool:
+    return any(isinstance(member, Tensor) for _, member in names.modules[path]._members())
 
 
 def _with_leaves(boxes: list[Box], leaves: Sequence[Tensor], names: Names, most: int) -> list[Box]:
@@ -60,7 +63,7 @@ def _with_leaves(boxes: list[Box], leaves: Sequence[Tensor], names: Names, most:
         if id(leaf) in names.paths:
             stays_out = not box.module
         else:
-            stays_out = leaf.requires_grad or (leaf.size > 1 and leaf.id < first_op)
+            stays_out = leaf.requires_grad or (leaf.size > 1 and (leaf.id < first_op or box is boxes[0]))
         (outside if stays_out else inside).append(leaf)
     if len(boxes) + len(outside) > most:
         outside, inside = [], [*outside, *inside]

@@ -41,7 +41,7 @@ def name_the_layer(error: Exception, layer: Module, args: tuple[Any, ...], kwarg
 def _reword(error: Exception, modules: list[Module], inputs: list[Any], subject: str, got: str) -> None:
     layer, first = modules[-1], inputs[0] if inputs else None
     shape = _shape_of(first)
-    message = str(error).removeprefix(f"{title_of(layer).replace(', bias=False', '')} got an input of shape {shape}. ")
+    message = str(error).removeprefix(f"{title_of(layer)} got an input of shape {shape}. ")
     if _is_pair(first) and type(layer).__module__.startswith("minigrad."):
         message = _TUPLE
     elif isinstance(error, DeviceError) and (cure := _device_cure(modules[0], layer, inputs)):

@@ -10,6 +10,13 @@ from types import FrameType
 from minigrad.core.trees import join_path
 from minigrad.nn.module import Module
 
+# In the order in which the layers take them.
+_SIZES = (
+    *("in_features", "out_features", "in_channels", "out_channels", "kernel_size", "input_size", "hidden_size"),
+    *("num_embeddings", "embedding_dim", "embed_dim", "num_heads"),
+    *("num_features", "num_groups", "num_channels", "normalized_shape"),
+)
+
 
 def running_modules() -> list[Module]:
     """The modules that are inside a method, the outermost first. Any method counts, such as a model's `generate`."""
@@ -41,10 +48,8 @@ def _find(child: Module, parent: Module) -> str | None:
 
 
 def title_of(module: Module) -> str:
-    """`Linear(784, 128)`; just the class where there are no settings, or too many to read at a glance."""
-    name, settings = type(module).__name__, module.extra_repr()
-    if hasattr(module, "in_channels") and hasattr(module, "out_channels") and hasattr(module, "kernel_size"):
-        settings = f"{module.in_channels}, {module.out_channels}, {module.kernel_size}"
-    elif len(settings) > 45:  # the sizes come first, and matter most
-        settings = ", ".join(part for part in settings.split(", ")[:2] if part.rpartition("=")[2].isdigit())
-    return f"{name}({settings})" if settings else name
+    """The class and its sizes, as in `Linear(784, 128)`, or else its other settings if they are short."""
+    sizes = [vars(module)[name] for name in _SIZES if name in vars(module)]
+    settings = ", ".join(map(str, sizes)) if sizes else module.extra_repr()
+    is_shown = settings and (sizes or len(settings) <= 24)
+    return f"{type(module).__name__}({settings})" if is_shown else type(module).__name__

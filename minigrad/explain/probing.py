@@ -38,6 +38,7 @@ def plainly(observer: Observer | None) -> AbstractContextManager[None]:
 def unchanged(model: Module) -> Iterator[None]:
     """Afterwards, undo every write to a tensor (the random state too) and every change to the model's attributes."""
     attributes = [(module, dict(vars(module))) for module in model.modules()]
+    containers = [(x, x.copy()) for _, saved in attributes for x in saved.values() if type(x) in (list, dict)]
     dates = [(tensor, tensor._written_at) for tensor in (*model.parameters(), *model.buffers())]
     log: list[tuple[Tensor, Any]] = []
     try:
@@ -51,6 +52,9 @@ def unchanged(model: Module) -> Iterator[None]:
         for module, saved in attributes:
             vars(module).clear()
             vars(module).update(saved)
+        for container, contents in containers:  # such as a cache of keys and values
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
         Tracked.changes += 1
 
 

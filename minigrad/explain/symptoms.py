@@ -210,7 +210,7 @@ def gradients_by_depth(seen: Evidence) -> Iterator[Finding]:
     grad = seen.gradient(layers[0].weight)
     # One big step is a choice, such as a head that starts small. The disease is a trend.
     if ratio < 1e-3 and ratio / min(steps) < 0.03:
-        problem = f"The gradient shrinks {1 / ratio:.2g} times {way}, so the early layers hardly learn."
+        problem = f"The gradient shrinks {_roughly(1 / ratio)} times {way}, so the early layers hardly learn."
         cure = "Use ReLU with nn.init.kaiming_normal_, residual connections or normalisation layers."
         yield Finding("vanishing_gradients", where, problem, cure)
     elif (
@@ -219,7 +219,7 @@ def gradients_by_depth(seen: Evidence) -> Iterator[Finding]:
         and grad is not None
         and norm_of(grad) > norm_of(layers[0].weight.numpy())
     ):
-        problem = f"The gradient grows {ratio:.2g} times {way}, so no learning rate suits both."
+        problem = f"The gradient grows {_roughly(ratio)} times {way}, so no learning rate suits both."
         cure = "Start from smaller weights (nn.init.kaiming_normal_), add normalisation layers, or clip the gradients."
         yield Finding("exploding_gradients", where, problem, cure)
 
@@ -233,6 +233,10 @@ def loss_far_from_chance(seen: Evidence) -> Iterator[Finding]:
             )
             cure = "At the start, make the last layer's weights smaller. Later on, lower the rate and check the labels."
             yield Finding("loss_far_from_chance", _at(seen.place_of(result)), problem, cure)
+
+
+def _roughly(factor: float) -> str:
+    return f"{float(f'{factor:.2g}'):,.0f}" if factor < 1e9 else f"{factor:.0e}"
 
 
 def _at(place: str) -> tuple[str, ...]:

@@ -132,6 +132,9 @@ class Names:
         since a module's ops run in one stretch, the ops between two of them are its own too.
         """
         known = [None if path is None else self.scope(path) for path in self.used_by(results)]
+        for i in range(len(results) - 2, -1, -1):  # a layer often starts by rearranging its input
+            if known[i] is None and only_moves(results[i]):
+                known[i] = known[i + 1]
 
         def carried(scopes: Iterable[Scope | None]) -> list[Scope]:
             last: Scope = ()

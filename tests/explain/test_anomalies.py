@@ -75,6 +75,7 @@ MASKED = {
     "masked logsumexp": lambda x: mg.logsumexp(mg.where(x > 0, x, -math.inf), -1).exp(),
     "max pooling": lambda x: F.max_pool2d(x[None], 3, 1, 1),
     "missing data": lambda x: x * (lambda d: mg.where(mg.isnan(d), 0, d))(mg.tensor([[np.nan, 1, 2]])[0]),
+    "sampling": lambda x: x * mg.random.categorical(probs=[0.0, 1.0]),
     "kl": lambda x: F.kl_div(F.log_softmax(x), np.eye(3)),
     "bce": lambda x: F.binary_cross_entropy(x.clip(0, 1), (x > 0).astype("float64")),
     "elu": lambda x: F.elu(1000 * x),

@@ -180,6 +180,12 @@ def test_a_healthy_net_raises_no_alarm_before_during_or_after_training(build, se
     assert losses[-1] < losses[0] / 2
 
 
+def test_a_regression_that_fits_may_saturate():
+    model, _ = saturated()
+    assert "saturated_units" in mg.diagnose(model, F.mse_loss(model(X), mg.random.normal((64, 10))))
+    assert not mg.diagnose(model, F.mse_loss(model(X), model(X).detach() + 0.01))
+
+
 def test_another_models_parameters_are_no_mistake():
     maker, judge = mlp(32, 64), mlp(32, 10)
     assert not mg.diagnose(maker, F.cross_entropy(judge(maker(X)), Y))

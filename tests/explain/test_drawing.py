@@ -43,7 +43,7 @@ def test_two_models_are_told_apart():
     assert {"Linear.weight", "Sequential.0.weight"} <= {x[0] for x in labels(mg.draw(second(first(mg.ones(2)))))}
 
 
-@pytest.mark.parametrize(("most", "wanted"), [(100, "2.linear1"), (8, "2")])
+@pytest.mark.parametrize(("most", "wanted"), [(100, "2.linear1"), (8, "2"), (5, "2")])
 def test_big_graphs_fold_by_module(most, wanted):
     model = nn.Sequential(*(nn.TransformerEncoderLayer(4, 2, 8) for _ in range(4)))
     shown = labels(mg.draw(model(mg.ones((3, 2, 4))).sum(), max_nodes=most))
@@ -61,7 +61,12 @@ def test_a_chain_of_100_000_ops():
     y = x = leaf([1.0, 2.0])
     for _ in range(100_000):
         y = -y
-    assert [label[0] for label in labels(mg.draw(y, {"x": x}))] == ["x", "100,000 ops"]
+    assert [label[0] for label in labels(mg.draw(y, {"x": x}, max_nodes=6))] == [
+        "x",
+        "99,998 ops",
+        "negative",
+        "negative",
+    ]
 
 
 @needs_dot

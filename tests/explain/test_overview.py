@@ -42,12 +42,13 @@ def test_with_no_input_the_model_is_not_run():
 def test_nothing_changes_even_if_the_model_fails(width):
     class Counting(nn.Module):
         def __init__(self):
-            self.calls = 0
+            self.calls, self.cache = 0, []
             self.register_buffer("seen", 0)
 
         def forward(self, x):
             self.calls += 1
             self.seen += 1
+            self.cache.append(x)
             return x
 
     model = nn.Sequential(Counting(), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(width, 2))
@@ -63,7 +64,7 @@ def test_nothing_changes_even_if_the_model_fails(width):
     assert_same(mg.random.uniform(3), expected)
     for path, value in model.state_dict().items():
         assert_same(value, state[path])
-    assert model[0].calls == 0 and model[1].training
+    assert model[0].calls == 0 and model[0].cache == [] and model[1].training
     assert [list(vars(module)) for module in model.modules()] == attributes
 
 
