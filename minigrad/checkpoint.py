@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -44,9 +44,22 @@ def save_checkpoint(
     For several networks, `model` and `optimizer` are dicts with the same keys. `extra` is any JSON
     data. `schedule` is needed only for a `reduce_on_plateau` that the optimizer does not get directly.
     """
+    write_checkpoint(path, model, optimizer, loader, schedule, extra, {})
+
+
+def write_checkpoint(
+    path: FilePath,
+    model: Model | None,
+    optimizer: Optimizers,
+    loader: Loaders,
+    schedule: Callable[[int], float] | None,
+    extra: Any,
+    more: Mapping[str, Tensor],
+) -> None:
+    """`save_checkpoint`, with `more` tensors that `load_checkpoint` passes over."""
     weights = {} if model is None else saved_tensors(model)
     tensors = {MODEL_PREFIX + name: tensor for name, tensor in weights.items()}
-    tensors["random"] = random._state
+    tensors.update(more, random=random._state)
     optimizers = {
         key: _without_tensors(opt._export(its_model), f"optimizer/{key}".rstrip("/"), tensors)
         for key, opt, its_model in _paired(optimizer, model)
@@ -74,6 +87,27 @@ def load_checkpoint(
 
     If the file is damaged or anything does not fit, this raises `CheckpointError` and changes nothing.
     """
+    checked = check_checkpoint(path, model, optimizer, loader, schedule)
+    for commit in checked.commits:
+        commit()
+    if random_state:
+        random._state.assign(checked.tensors["random"])
+    return checked.extra
+
+
+class Checked(NamedTuple):
+    """A checkpoint that fits. Calling its `commits` loads it, and cannot fail."""
+
+    commits: list[Callable[[], object]]
+    tensors: dict[str, Tensor]
+    extra: Any
+    checksum: str
+
+
+def check_checkpoint(
+    path: FilePath, model: Model | None, optimizer: Optimizers, loader: Loaders, schedule: Callable[[int], float] | None
+) -> Checked:
+    """The half of `load_checkpoint` that can fail. It changes nothing."""
     pairs, loaders = _paired(optimizer, model), _by_key("loader", loader)
     kind, tensors, metadata = tensor_files.read(path)
     if kind != "checkpoint":
@@ -101,11 +135,7 @@ def load_checkpoint(
         check("a schedule", state["schedule"], ScheduleState(schedule).prepare_load)
     if problems:
         raise CheckpointError(f"Cannot load '{os.fspath(path)}'. {StateMismatchError(problems)}")
-    for commit in commits:
-        commit()
-    if random_state:
-        random._state.assign(tensors["random"])
-    return state["extra"]
+    return Checked(commits, tensors, state["extra"], metadata["minigrad.sha256"])
 
 
 def _prepare_model(model: Model, tensors: dict[str, Tensor]) -> Callable[[], None]:

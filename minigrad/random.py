@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,13 @@ _LARGEST = sys.float_info.max
 _state = Tensor(int.from_bytes(os.urandom(8)), "uint64")
 _state._name = "random_state"
 _lock = threading.Lock()
+
+
+class _Thread(threading.local):
+    stream: Tensor | None = None  # a replica draws from this instead of `_state`, so that timing plays no part
+
+
+_thread = _Thread()
 
 
 def _mix(xp: Any, state: Array, position: Array) -> Array:
@@ -108,9 +116,10 @@ def _bits_after(state: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _bits(shape: tuple[int, ...], device: Device) -> Tensor:
     shape = (*(batch.size for batch in mode.batches), *shape)  # under vmap, each example gets its own numbers
-    with _lock:
-        bits = _bits_after(_state.to(device), shape)
-        _state.assign(_state + math.prod(shape) * _GAMMA % 2**64)
+    state = _state if _thread.stream is None else _thread.stream
+    with _lock if state is _state else nullcontext():
+        bits = _bits_after(state.to(device), shape)
+        state.assign(state + math.prod(shape) * _GAMMA % 2**64)
     for batch in mode.batches:
         bits = batch.wrap(bits)
     return bits

@@ -68,18 +68,25 @@ class DataLoader:
         first = self._served if self._resumes else None
         self._resumes = False
         if first is None and self.shuffle:
-            self._key = random.integers(0, 2**40).item()
+            self._key = self._new_key()
         key = self._key
         order = random._shuffled(self._rows, key).numpy() if self.shuffle else None
         for batch in range(first or 0, len(self)):
             self._key, self._served = key, batch + 1
-            span = slice(batch * self.batch_size, (batch + 1) * self.batch_size)
+            span = self._span(batch)
             rows = span if order is None else order[span]
             yield tuple(
                 Tensor(array[rows], self.dtype if array.dtype.kind == "f" else None, device)
                 for array, device in zip(self._arrays, self._devices)
             )
         self.epoch, self._served = self.epoch + 1, None
+
+    def _new_key(self) -> int:
+        return random.integers(0, 2**40).item()
+
+    def _span(self, batch: int) -> slice:
+        """Which places in the pass's order a batch takes."""
+        return slice(batch * self.batch_size, min((batch + 1) * self.batch_size, self._rows))
 
     def _settings(self) -> dict[str, Any]:
         settings = {"rows": self._rows, "batch_size": self.batch_size}

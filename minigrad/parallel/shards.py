@@ -1,0 +1,118 @@
+"""Cutting a batch into shards, and joining what was computed from them."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad.core.device import Device
+from minigrad.core.errors import ShapeError, TapeError
+from minigrad.core.gradients import Gradients, GradientsParams, MultiGradientsParams
+from minigrad.core.modes import Pending, mode
+from minigrad.core.operands import as_tensor
+from minigrad.core.ops.joining import concatenate
+from minigrad.core.tensors import Tensor
+
+
+def shard_span(rows: int, index: int, count: int) -> slice:
+    """The rows of shard `index` out of `count`. The first shards take one more, where rows are left over."""
+    size, left_over = divmod(rows, count)
+    return slice(index * size + min(index, left_over), (index + 1) * size + min(index + 1, left_over))
+
+
+def map_leaves(function: Callable[..., Any], *nests: Any) -> Any:
+    """Call `function` on the matching leaves of nested tuples, lists and dicts."""
+    first = nests[0]
+    if len({_outline(nest) for nest in nests}) > 1:
+        raise TypeError("The replicas' results are nested in different ways. Return the same things from each.")
+    if isinstance(first, (tuple, list)):
+        items = [map_leaves(function, *matching) for matching in zip(*nests)]
+        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+    if isinstance(first, dict):
+        return {key: map_leaves(function, *(nest[key] for nest in nests)) for key in first}
+    return function(*nests)
+
+
+def _outline(nest: Any) -> object:
+    return len(nest) if isinstance(nest, (tuple, list)) else frozenset(nest) if isinstance(nest, dict) else None
+
+
+class Shards:
+    """A batch, divided by rows among `devices`. If the rows run out, the last devices are left out."""
+
+    def __init__(self, batch: tuple[Any, ...], devices: Sequence[Device]) -> None:
+        tensors: list[Tensor] = []
+
+        def read(leaf: Any) -> Tensor | None:
+            if leaf is None:
+                return None
+            if not (isinstance(leaf, Pending) or hasattr(leaf, "__array__")) or not as_tensor(leaf).ndim:
+                raise TypeError(
+                    f"Positional arguments are split by rows, but one holds a single {type(leaf).__name__}. "
+                    "Pass the batch as tensors or arrays, and pass by keyword what every replica gets whole."
+                )
+            tensors.append(as_tensor(leaf))
+            return tensors[-1]
+
+        self._batch = map_leaves(read, batch)
+        lengths = [len(tensor) for tensor in tensors]
+        if len(set(lengths)) > 1:
+            raise ShapeError(
+                f"A batch's tensors must have one row for each example, but their lengths are {lengths}. "
+                "Pass by keyword what every replica gets whole."
+            )
+        if not any(lengths):
+            raise ShapeError("There are no rows to split. Pass a batch that is not empty: replicas.run(f, x, y).")
+        self.devices, self._home = devices[: lengths[0]], tensors[0].device
+        self.spans = [shard_span(lengths[0], index, len(self.devices)) for index in range(len(self.devices))]
+        self.sizes = [span.stop - span.start for span in self.spans]
+
+    def arguments(self, index: int, shared: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """One shard's rows of the batch and the whole of `shared`, with the tensors on its device."""
+
+        def place(leaf: Any, is_split: bool) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            if leaf._node is not None and mode.grad:
+                raise TapeError(
+                    "An argument is a result on the tape, and the replicas cannot each run backward through it. "
+                    "Compute it inside the function, or .detach() it."
+                )
+            return (leaf[self.spans[index]] if is_split else leaf).to(self.devices[index])
+
+        rows = map_leaves(lambda leaf: place(leaf, True), self._batch)
+        return rows, map_leaves(lambda leaf: place(leaf, False), shared)
+
+    def mean(self, parts: Sequence[Any]) -> Any:
+        """The mean of one number or tensor for each shard, weighted by the shards' sizes."""
+        return sum(part * (size / sum(self.sizes)) for part, size in zip(parts, self.sizes))
+
+    def join(self, results: Sequence[Any]) -> Any:
+        """What the whole batch would have given, from what each shard gave."""
+        return map_leaves(self._join_leaves, *results)
+
+    def _join_leaves(self, *parts: Any) -> Any:
+        if all(part is None for part in parts):
+            return None
+        if all(isinstance(part, Gradients) for part in parts):
+            pairs = [(GradientsParams(part).to_device(device), device) for part, device in zip(parts, self.devices)]
+            return MultiGradientsParams(pairs, self.sizes)
+        if all(isinstance(part, numbers.Real) for part in parts):
+            return sum(parts) if all(isinstance(part, numbers.Integral) for part in parts) else self.mean(parts)
+        if not all(isinstance(part, (Tensor, np.ndarray, Pending)) for part in parts):
+            raise TypeError(
+                f"Cannot join the replicas' results, of types {[type(part).__name__ for part in parts]}. "
+                "Return tensors, numbers and gradient maps, alone or in tuples, lists and dicts."
+            )
+        tensors = [as_tensor(part).to(self._home) for part in parts]
+        if not any(tensor.ndim for tensor in tensors):
+            return self.mean(tensors) if tensors[0].dtype.kind == "f" else sum(tensors)
+        if [tensor.shape[:1] for tensor in tensors] != [(size,) for size in self.sizes]:
+            raise ShapeError(
+                f"Cannot join results of shapes {[tensor.shape for tensor in tensors]} from shards of {self.sizes} "
+                "rows. Return a scalar, or a tensor with one row for each example."
+            )
+        return concatenate(tensors)

@@ -1,0 +1,43 @@
+"""Random streams that branch off minigrad's generator, so that replicas and ranks draw different numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from minigrad import random
+from minigrad.core.ops.joining import stack
+from minigrad.core.ops.logic import where
+from minigrad.core.tensors import Tensor
+
+
+def branches(state: Tensor, count: int) -> Tensor:
+    """`count` states at unrelated places in the generator's cycle. It takes nothing from `state`."""
+    return random._bits_after(state, (count,)).astype("uint64")
+
+
+class Streams:
+    """One stream for each replica. They start afresh from the generator at each step, so they need no saving."""
+
+    def __init__(self, count: int) -> None:
+        self._states = [Tensor(0, "uint64") for _ in range(count)]
+
+    def start(self) -> Tensor:
+        starts = branches(random._state, len(self._states))
+        for state, start in zip(self._states, starts):
+            state.assign(start.to(state.device))
+        return starts
+
+    @contextmanager
+    def drawing_from(self, index: int) -> Iterator[None]:
+        before, random._thread.stream = random._thread.stream, self._states[index]
+        try:
+            yield
+        finally:
+            random._thread.stream = before
+
+    def finish(self, starts: Tensor) -> None:
+        """Move the generator on, but only if a replica drew: without dropout, shuffling is as on one device."""
+        drew = (stack(self._states).to(starts.device) != starts).any()
+        moved = random._state + len(self._states) * random._GAMMA % 2**64
+        random._state.assign(where(drew, moved, random._state))
