@@ -274,6 +274,6 @@ def test_devices_must_be_a_list_without_repeats(devices):
 
 
 def test_the_example_learns_on_three_devices():
-    done = python("-W", "error", "examples/multi_device.py", "--epochs=3", "--devices", *THREE)
+    done = python("-W", "error", "examples/multi_device.py", "--epochs=3", "--no-jit", "--devices", *THREE)
     assert float(done.stdout.split()[-1].rstrip("%")) > 85
     assert "100%|" in done.stderr

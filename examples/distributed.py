@@ -1,0 +1,61 @@
+"""Learn the digits in several processes. Start it with: mpiexec -n 2 python examples/distributed.py"""
+
+import argparse
+import os
+
+from tqdm import trange
+
+import minigrad as mg
+from minigrad import nn, optim, parallel
+from minigrad.nn import functional as F
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+parser.add_argument("--device", default="cpu", help="'cuda' gives each process on a machine its own GPU")
+parser.add_argument("--epochs", type=int, default=30, help="passes over the training set")
+parser.add_argument("--batch-size", type=int, default=128, help="rows in a step, on all ranks together")
+parser.add_argument("--lr", type=float, default=1e-2, help="the first epoch's learning rate")
+parser.add_argument("--seed", type=int, default=0, help="for the weights, the dropout and the shuffling")
+parser.add_argument("--checkpoint", help="a file to save after each epoch, and to resume from if it exists")
+parser.add_argument("--no-jit", action="store_true", help="run op by op, instead of as generated code")
+args = parser.parse_args()
+
+world = parallel.World()
+device = f"cuda:{world.local_rank}" if args.device == "cuda" else args.device
+
+mg.seed(args.seed)
+(x_train, y_train), (x_test, y_test) = mg.data.digits()
+loader = world.shard(mg.data.DataLoader(x_train, y_train, batch_size=args.batch_size, shuffle=True, device=device))
+model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Dropout(0.3), nn.Linear(256, 10)).to(device)
+opt = optim.AdamWConfig().init()
+world.broadcast(model)
+if args.checkpoint and os.path.exists(args.checkpoint):
+    world.load_checkpoint(args.checkpoint, model=model, optimizer=opt, loader=loader)
+
+
+def plain_gradients(x: mg.Tensor, y: mg.Tensor) -> tuple[mg.Tensor, mg.Gradients]:
+    loss = F.cross_entropy(model(x), y)
+    return loss, loss.backward()
+
+
+def plain_update(lr: float, grads: mg.Gradients) -> None:
+    opt.step(lr, model, grads)
+
+
+# The ranks talk between the two halves of a step, so each half is compiled by itself.
+gradients = plain_gradients if args.no_jit else mg.jit(plain_gradients)
+update = plain_update if args.no_jit else mg.jit(plain_update)
+
+# In ASCII, because some launchers stop at any other character.
+progress = trange(loader.epoch, args.epochs, desc="training", unit="epoch", ascii=True, disable=world.rank > 0)
+for epoch in progress:
+    for x, y in loader:
+        loss, grads = gradients(x, y)
+        update(args.lr * (1 - epoch / args.epochs), world.all_reduce(model, grads, weight=len(x)))
+    progress.set_postfix(loss=f"{world.mean(loss, weight=len(x)):.4f}", refresh=False)
+    if args.checkpoint:
+        world.save_checkpoint(args.checkpoint, model=model, optimizer=opt, loader=loader)
+
+if world.rank == 0:
+    with mg.no_grad():
+        guesses = model.eval()(mg.tensor(x_test, device=device)).argmax(axis=1).numpy()
+    print(f"Test accuracy: {(guesses == y_test).mean():.2%}")
