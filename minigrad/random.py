@@ -38,13 +38,6 @@ _state._name = "random_state"
 _lock = threading.Lock()
 
 
-class _Thread(threading.local):
-    stream: Tensor | None = None  # a replica draws from this instead of `_state`, so that timing plays no part
-
-
-_thread = _Thread()
-
-
 def _mix(xp: Any, state: Array, position: Array) -> Array:
     z = xp.add(xp.multiply(position, np.uint64(_GAMMA)), state)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -116,7 +109,7 @@ def _bits_after(state: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _bits(shape: tuple[int, ...], device: Device) -> Tensor:
     shape = (*(batch.size for batch in mode.batches), *shape)  # under vmap, each example gets its own numbers
-    state = _state if _thread.stream is None else _thread.stream
+    state = _state if mode.stream is None else mode.stream
     with _lock if state is _state else nullcontext():
         bits = _bits_after(state.to(device), shape)
         state.assign(state + math.prod(shape) * _GAMMA % 2**64)

@@ -47,8 +47,8 @@ class Jitted(Generic[P, R]):
         self._lock = threading.RLock()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        # An enclosing jit records this function too, and a transform or an observer needs its ops one by one.
-        if mode.recorder is not None or mode.transforms or mode.observer is not None:
+        # An enclosing jit records this function too, and an enclosing transform needs its ops one by one.
+        if mode.recorder is not None or mode.transforms:
             return self.__wrapped__(*args, **kwargs)
         leaves: list[Any] = []
         recording = self._find(args, kwargs, leaves)
@@ -71,7 +71,7 @@ class Jitted(Generic[P, R]):
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any]) -> Recording:
         spec = ("sequence", tuple, describe(args, leaves), describe(kwargs, leaves) if kwargs else _NO_KEYWORDS)
-        key = (spec, mode.grad)
+        key = (spec, mode.grad, None if (stream := mode.stream) is None else stream.id)
         cause = None
         for recording in self._by_key.get(key, ()):
             if (misfit := recording.misfit(leaves)) is None:
@@ -81,7 +81,7 @@ class Jitted(Generic[P, R]):
                 return recording
             cause = cause or misfit
 
-        self._streak += 1
+        self._streak += stream is None or key[2] in {known[2] for known in self._by_key}  # each replica needs its own
         if self._streak == WARN_AFTER and self._last is not None:
             cause = cause or self._difference(self._recordings[self._last], key)
             name = getattr(self, "__name__", "this function")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,24 @@ def has_nan(array: np.ndarray) -> bool:
     """A sum of squares is NaN only if a term is, and BLAS finds it in one quick pass."""
     total = np.vdot(array, array)
     return bool(total != total)
+
+
+def unless_nan(*grads: Array | None) -> Sequence[Array | None] | None:
+    """The gradients that a plain `g * slope` gave, unless `chain` might have made a NaN among them zero."""
+    return None if any(grad is not None and has_nan(grad) for grad in grads) else grads
+
+
+def blocks(xp: Any, *arrays: Array) -> Iterator[list[Array]]:
+    """Matching flat stretches of the arrays, then scratch space, all small enough to stay in the cache."""
+    flat = [array.reshape(-1) for array in arrays]
+    size = flat[0].size
+    length = 24_576 if xp is np else size  # a GPU wants all of it at once
+    scratch = xp.empty(min(size, length), flat[0].dtype)
+    if size <= length:
+        yield [*flat, scratch]
+        return
+    for start in range(0, size, length):
+        yield [*(array[start : start + length] for array in flat), scratch[: size - start]]
 
 
 def address(array: Array) -> int:

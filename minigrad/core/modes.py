@@ -76,6 +76,7 @@ class _Mode(threading.local):
     grad: bool = True
     recorder: Recorder | None = None
     observer: Observer | None = None
+    stream: Tensor | None = None  # a replica's own random state, so that timing plays no part in its draws
     transforms: int = 0  # how many of grad, vjp and vmap are running
     batches: tuple[Batch, ...] = ()  # one for each running vmap, the outermost first
     undo_log: list[tuple[Tensor, Array]] | None = None  # if set, gets each written tensor and its old values
@@ -93,6 +94,11 @@ def using(**settings: Any) -> Iterator[None]:
         yield
     finally:
         mode.__dict__.update(before)
+
+
+def is_plain(device: Device) -> bool:
+    """Whether ops on `device` simply run on NumPy, with nothing that records, maps or watches them."""
+    return device.kind == "cpu" and mode.recorder is None and not mode.batches and mode.observer is None
 
 
 def grad_mode(enabled: bool) -> AbstractContextManager[None]:

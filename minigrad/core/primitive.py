@@ -36,6 +36,7 @@ class Family(enum.Enum):
     MATRIX = enum.auto()  # a factorisation of the last two axes
     CHECK = enum.auto()  # passes its input on, or raises
     FUSED = enum.auto()  # short for other primitives, which `expand` spells out
+    SHORTCUT = enum.auto()  # the same, but met only in plain mode: see `shortcuts.py`
     OPAQUE = enum.auto()  # nothing is known but its forward
 
 
@@ -51,6 +52,8 @@ class Primitive:
     kernel: str | None = None  # a C expression: one element, or one step of a reduction
     integer_kernel: str | None = None  # the same for integers, where it differs
     expand: Callable[..., Tensor] | None = None
+    # array_vjp(needs, g, out, saved, *arrays, **attrs) is `vjp` on NumPy arrays, for speed. It may decline with None.
+    array_vjp: Callable[..., Sequence[Array | None] | None] | None = None
 
 
 PRIMITIVES: dict[str, Primitive] = {}
@@ -82,6 +85,7 @@ class Node:
     needs: list[bool]  # which inputs needed a gradient when the op ran
     attrs: dict[str, Any]
     output: Array
+    saved: Any = None  # what a shortcut keeps for its derivative
 
 
 def dense(device: Device, data: Array) -> Array:

@@ -8,12 +8,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from minigrad.core import tensors
+from minigrad.core.device import QUIET
 from minigrad.core.errors import DeviceError, JitError, ShapeError, TapeError
 from minigrad.core.gradients import Gradients
-from minigrad.core.modes import grad_mode, mode
+from minigrad.core.modes import grad_mode, is_plain, mode
 from minigrad.core.operands import TensorLike, as_tensor
 from minigrad.core.ops import copies, indexing, reductions, views
-from minigrad.core.primitive import Node
+from minigrad.core.primitive import Node, dense
 
 if TYPE_CHECKING:
     from minigrad.core.tensors import Tensor
@@ -86,7 +87,7 @@ def sweep(
                 if needed and part is not None:
                     send(part, tensor)
         if free:
-            node.inputs, node.output, node.attrs = None, None, {}
+            node.inputs, node.output, node.saved, node.attrs = None, None, None, {}
     return found | {leaf: total.finish() for leaf, total in totals.items()}
 
 
@@ -185,8 +186,14 @@ def _saved_inputs(node: Node) -> tuple[Tensor, ...]:
 
 
 def _pull_back(node: Node, needs: list[bool], grad: Tensor, inputs: tuple[Tensor, ...]) -> Iterable[Any]:
+    on_arrays, device = node.primitive.array_vjp, grad.device
+    if on_arrays is not None and not mode.grad and is_plain(device):
+        arrays = [x._data for x in inputs]
+        parts = QUIET.copy().run(on_arrays, needs, grad._data, node.output, node.saved, *arrays, **node.attrs)
+        if parts is not None:
+            return [None if part is None else tensors.wrap(dense(device, part), device) for part in parts]
     assert node.primitive.vjp is not None, f"{node.primitive.name} gives floats, so it needs a derivative"
-    out = tensors.wrap(node.output, grad.device)
+    out = tensors.wrap(node.output, device)
     out._node, out._requires_grad = node, True
     derivative = partial(node.primitive.vjp, needs, grad, out, *inputs, **node.attrs)
     return derivative() if mode.observer is None else mode.observer.pull_back(node, grad, derivative)

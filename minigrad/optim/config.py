@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-import numpy as np
-
 from minigrad.core.device import Array
 from minigrad.core.dtypes import int64
 from minigrad.core.operands import scalar
@@ -203,16 +201,3 @@ def _checked(rule: Any, spec: dataclasses.Field[Any], value: Any) -> Any:
 def step_count() -> Tensor:
     """A counter for a rule's state. An integer, since float32 stops counting at 2**24."""
     return scalar(0, int64)
-
-
-def blocks(xp: Any, *arrays: Array) -> Iterator[list[Array]]:
-    """Matching flat stretches of the arrays, then scratch space, all small enough to stay in the cache."""
-    flat = [array.reshape(-1) for array in arrays]
-    size = flat[0].size
-    length = 32768 if xp is np else size  # a GPU wants all of it at once
-    scratch = xp.empty(min(size, length), flat[0].dtype)
-    if size <= length:
-        yield [*flat, scratch]
-        return
-    for start in range(0, size, length):
-        yield [*(array[start : start + length] for array in flat), scratch[: size - start]]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from minigrad import random
+from minigrad.core.modes import using
 from minigrad.core.ops.joining import stack
 from minigrad.core.ops.logic import where
 from minigrad.core.tensors import Tensor
@@ -28,13 +28,8 @@ class Streams:
             state.assign(start.to(state.device))
         return starts
 
-    @contextmanager
-    def drawing_from(self, index: int) -> Iterator[None]:
-        before, random._thread.stream = random._thread.stream, self._states[index]
-        try:
-            yield
-        finally:
-            random._thread.stream = before
+    def drawing_from(self, index: int) -> AbstractContextManager[None]:
+        return using(stream=self._states[index])
 
     def finish(self, starts: Tensor) -> None:
         """Move the generator on, but only if a replica drew: without dropout, shuffling is as on one device."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from minigrad.core.arrays import has_nan, unless_nan
 from minigrad.core.operands import TensorLike, as_tensor, common_dtype, promote
 from minigrad.core.ops.arithmetic import chain, multiply, refuse_bools, square
 from minigrad.core.ops.checks import check_range
@@ -26,7 +27,13 @@ SQRT = elementwise("sqrt", "sqrt({0})", lambda g, out, x: chain(g, 0.5 / out), r
 SIN = elementwise("sin", "sin({0})", lambda g, out, x: chain(g, cos(x)))
 COS = elementwise("cos", "cos({0})", lambda g, out, x: chain(g, -sin(x)))
 TAN = elementwise("tan", "tan({0})", lambda g, out, x: chain(g, 1 + out * out), reads_inputs=False)
-TANH = elementwise("tanh", "tanh({0})", lambda g, out, x: chain(g, 1 - out * out), reads_inputs=False)
+TANH = elementwise(
+    "tanh",
+    "tanh({0})",
+    lambda g, out, x: chain(g, 1 - out * out),
+    reads_inputs=False,
+    array_vjp=lambda needs, g, out, saved, x: unless_nan(g * (1 - out * out)),
+)
 SIGMOID = elementwise(
     "sigmoid",
     "1 / (1 + exp(-{0}))",
@@ -40,6 +47,7 @@ RELU = elementwise(
     lambda g, out, x: _stepwise(g, sign(out)),
     forward=lambda xp, x: xp.maximum(x, x.dtype.type(0)),
     reads_inputs=False,
+    array_vjp=lambda needs, g, out, saved, x: None if has_nan(out) else unless_nan(g * (out > 0)),
 )
 ABS = elementwise("abs", "fabs({0})", lambda g, out, x: _stepwise(g, sign(x)), integer_kernel="{0} < 0 ? -{0} : {0}")
 SIGN = elementwise(
@@ -76,6 +84,8 @@ def _stepwise(g: Tensor, slope: Tensor) -> Tensor:
 
 
 def _share(g: Tensor, lost: Tensor, tied: Tensor, tie: float) -> Tensor:
+    if tie in (0, 1):
+        return where(lost if tie else lost | tied, 0, g)
     return where(lost, 0, where(tied, chain(tie, g), g))
 
 

@@ -15,7 +15,9 @@ from minigrad.core.ops.axes import one_axis, takes_axis
 from minigrad.core.ops.logic import where
 from minigrad.core.ops.special import erf, logaddexp
 from minigrad.core.primitive import Family, Primitive, apply, define, each
+from minigrad.core.shortcuts import shortcut
 from minigrad.core.tensors import Tensor
+from minigrad.nn.numpy_forms import rows
 
 
 def _shifted(lib: Any, x: Any, axis: int) -> tuple[Any, Any, Any]:
@@ -85,6 +87,26 @@ def log_softmax(input: TensorLike, axis: int = -1) -> Tensor:
     return _along(LOG_SOFTMAX, input, axis)
 
 
+def _gelu_gate(x: Any) -> Any:
+    """`(1 + tanh(u)) / 2`, as `sigmoid(2 * u)`."""
+    return (x * (2 * rows.GELU_LINEAR + 2 * rows.GELU_CUBIC * (x * x))).sigmoid()
+
+
+def _gelu_rule(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
+    gate = _gelu_gate(x)
+    return chain(g, gate + chain(gate * (1 - gate), x * (2 * rows.GELU_LINEAR + 6 * rows.GELU_CUBIC * (x * x))))
+
+
+def _gelu(xp: Any, x: Any) -> Any:
+    gate = 1 / (1 + xp.exp(-x * (2 * rows.GELU_LINEAR + 2 * rows.GELU_CUBIC * (x * x))))
+    return xp.where(gate == 0, gate, gate * x)
+
+
+# With a derivative of its own, a compiled step keeps two arrays for the backward pass instead of five.
+GELU = define("gelu", Family.FUSED, _gelu, vjp=each(_gelu_rule), expand=lambda x: chain(_gelu_gate(x), x))
+_tanh_gelu = shortcut("tanh_gelu", lambda x: apply(GELU, x), rows.gelu, rows.gelu_vjp)
+
+
 def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
     """`x` times the normal distribution's share below `x`; with "tanh", GPT-2's approximation of that."""
     if approximate not in ("none", "tanh"):
@@ -92,7 +114,7 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
     (x,) = promote(input, floating=True)
     if approximate == "none":
         return chain(0.5 + 0.5 * erf(x * math.sqrt(0.5)), x)
-    return chain(0.5 + 0.5 * (x * (math.sqrt(2 / math.pi) * (1 + 0.044715 * x * x))).tanh(), x)
+    return _tanh_gelu(x)
 
 
 def silu(input: TensorLike) -> Tensor:

@@ -14,9 +14,11 @@ from minigrad.core.ops.elementwise import broadcast_shapes
 from minigrad.core.ops.joining import concatenate, stack
 from minigrad.core.ops.logic import where
 from minigrad.core.ops.views import broadcasts_to
+from minigrad.core.shortcuts import shortcut
 from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.activations import softmax
 from minigrad.nn.functional.dense import dropout
+from minigrad.nn.numpy_forms import rows
 
 
 def masked(scores: Tensor, mask: TensorLike, true_hides: bool = False) -> Tensor:
@@ -40,6 +42,17 @@ def causal(scores: Tensor) -> Tensor:
     return where(keys <= queries[:, None], scores, -math.inf)
 
 
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, is_causal: bool, mask: TensorLike | None = None, p: float = 0.0
+) -> Tensor:
+    scores = (q * scale) @ k.mT
+    scores = scores if mask is None else masked(scores, mask)
+    return dropout(softmax(causal(scores) if is_causal else scores), p) @ v
+
+
+_unmasked_attention = shortcut("attention", _attention, rows.attention, rows.attention_vjp)
+
+
 def scaled_dot_product_attention(
     query: TensorLike,
     key: TensorLike,
@@ -61,9 +74,10 @@ def scaled_dot_product_attention(
     if enable_gqa:
         k, v = (repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     broadcast_shapes(shapes, q.shape[:-2], k.shape[:-2], v.shape[:-2])
-    scores = (q * (1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale)) @ k.mT
-    scores = scores if attn_mask is None else masked(scores, attn_mask)
-    return dropout(softmax(causal(scores) if is_causal else scores), dropout_p) @ v
+    scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
+    if attn_mask is None and type(scale) is float and isinstance(dropout_p, (int, float)) and dropout_p == 0:
+        return _unmasked_attention(q, k, v, scale=scale, is_causal=bool(is_causal))
+    return _attention(q, k, v, scale, is_causal, attn_mask, dropout_p)
 
 
 def rotary_embedding(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from minigrad.core.dtypes import int64
 from minigrad.core.errors import DTypeError, LabelError, ShapeError, warn
 from minigrad.core.operands import TensorLike, as_tensor, promote
@@ -15,9 +17,11 @@ from minigrad.core.ops.creation import arange
 from minigrad.core.ops.indexing import GATHER
 from minigrad.core.ops.views import moveaxis
 from minigrad.core.primitive import apply
+from minigrad.core.shortcuts import shortcut
 from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.activations import SOFTMAX, log_softmax
 from minigrad.nn.functional.losses import reduced
+from minigrad.nn.numpy_forms import rows
 
 
 @takes_axis
@@ -43,6 +47,12 @@ def cross_entropy(
     (logits,) = promote(input, floating=True)
     if logits._node is not None and logits._node.primitive is SOFTMAX:
         warn("cross_entropy applies softmax itself, but got a softmax's output. Pass it the raw scores.")
+    if isinstance(target, np.ndarray) and target.dtype.kind in "iu":
+        target = as_tensor(target, None, logits.device)
+    is_usual = weight is None and reduction == "mean" and ignore_index == -100 and axis in (None, 1, -1)
+    is_usual = is_usual and type(label_smoothing) is float and not label_smoothing and logits.ndim == 2
+    if is_usual and isinstance(target, Tensor) and target.dtype == int64 and target.shape == logits.shape[:1]:
+        return _usual_cross_entropy(logits, target)
     return _class_loss(
         "cross_entropy", log_softmax, logits, target, weight, ignore_index, reduction, label_smoothing, axis
     )
@@ -110,6 +120,14 @@ def _class_loss(
         losses = chain(1 - smoothing, losses) + chain(smoothing, costs.mean(-1))
     counts = counted.astype(logits.dtype)
     return reduced(chain(counts, losses), reduction, counts if weight is None else counts * weight[labels])
+
+
+_usual_cross_entropy = shortcut(
+    "cross_entropy",
+    lambda logits, labels: _class_loss("cross_entropy", log_softmax, logits, labels, None, -100, "mean", 0.0, 1),
+    rows.cross_entropy,
+    rows.cross_entropy_vjp,
+)
 
 
 def _pick(values: Tensor, labels: Tensor) -> Tensor:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from minigrad.core.errors import ShapeError
 from minigrad.core.operands import TensorLike, as_tensor, promote
 from minigrad.core.ops.axes import ShapeLike
 from minigrad.core.ops.joining import JOIN, stack
 from minigrad.core.primitive import apply
+from minigrad.core.shortcuts import shortcut
 from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.windows import Window, padded, per_axis, require_images
+from minigrad.nn.numpy_forms import images
 
 
 def _operands(
@@ -63,18 +66,22 @@ def convolve(
     x, weight, bias = _operands(name, count, input, weight, bias, groups, transposed=False)
     window = Window(weight.shape[2:], per_axis("stride", stride, count), per_axis("dilation", dilation, count))
     widths = padding_widths(name, padding, window)
-    positions, batch, depth = (
-        window.positions(name, x.shape, widths),
-        x.shape[: -count - 1],
-        math.prod(weight.shape[1:]),
-    )
-    x = padded(x, widths, mode)
-    columns = stack([x[key] for key in window.keys(positions)], -count - 1)
-    out = weight.reshape(groups, len(weight) // groups, depth) @ columns.reshape(
-        *batch, groups, depth, math.prod(positions)
-    )
-    out = out.reshape(*batch, len(weight), *positions)
-    return out if bias is None else out + bias
+    window.positions(name, x.shape, widths)  # raises if there are none
+    if mode != "constant":
+        x, widths = padded(x, widths, mode), [(0, 0)] * count
+    return _convolution(x, weight, *([] if bias is None else [bias]), window=window, widths=widths, groups=groups)
+
+
+def _slide(x: Tensor, weight: Tensor, *bias: Tensor, window: Window, widths: Any, groups: int) -> Tensor:
+    positions, batch = window.positions("conv", x.shape, widths), x.shape[: -len(widths) - 1]
+    x, depth = padded(x, widths), math.prod(weight.shape[1:])
+    columns = stack([x[key] for key in window.keys(positions)], -len(widths) - 1)
+    kernels = weight.reshape(groups, len(weight) // groups, depth)
+    out = (kernels @ columns.reshape(*batch, groups, depth, math.prod(positions))).reshape(*batch, len(weight), *positions)
+    return out + bias[0] if bias else out
+
+
+_convolution = shortcut("convolution", _slide, images.convolution, images.convolution_vjp)
 
 
 def conv1d(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,20 @@ from minigrad.core.ops.arithmetic import chain
 from minigrad.core.ops.checks import check_range
 from minigrad.core.ops.indexing import GATHER
 from minigrad.core.ops.logic import where
-from minigrad.core.primitive import Family, apply, define, each
+from minigrad.core.primitive import Family, apply, define
 from minigrad.core.tensors import Tensor
 
 
 def _affine(x: Any, weight: Any, *bias: Any) -> Any:
-    return x @ weight.T + bias[0] if bias else x @ weight.T
+    out = x @ weight.T
+    if bias:
+        out += bias[0]  # in place on an array; on a tensor that is a result, a new one
+    return out
+
+
+def _affine_vjp(needs: Sequence[bool], g: Any, out: Any, saved: None, x: Any, weight: Any, *bias: Any) -> list[Any]:
+    grads = [g @ weight if needs[0] else None, g.T @ x if needs[1] else None]
+    return [*grads, g.sum(0) if needs[2] else None] if bias else grads
 
 
 # One node instead of three, and a weight gradient that comes out in the weight's own layout.
@@ -29,11 +38,8 @@ LINEAR = define(
     "linear",
     Family.FUSED,
     forward=lambda xp, *arrays: _affine(*arrays),
-    vjp=each(
-        lambda g, out, x, weight, *bias: g @ weight,
-        lambda g, out, x, weight, *bias: g.T @ x,
-        lambda g, out, x, weight, bias: g,
-    ),
+    vjp=lambda needs, g, out, *inputs: _affine_vjp(needs, g, out, None, *inputs),
+    array_vjp=_affine_vjp,
     expand=_affine,
 )
 

@@ -12,8 +12,10 @@ from minigrad.core.operands import TensorLike, as_tensor, promote
 from minigrad.core.ops.axes import Axes, ShapeLike, as_shape, takes_axis
 from minigrad.core.ops.elementwise import broadcast_shapes
 from minigrad.core.ops.views import broadcast_to
+from minigrad.core.shortcuts import shortcut
 from minigrad.core.tensors import Tensor
 from minigrad.linalg import norm
+from minigrad.nn.numpy_forms import rows
 
 
 def _operands(
@@ -55,6 +57,14 @@ def _last_axes(name: str, x: Tensor, normalized_shape: ShapeLike) -> tuple[int, 
     return tuple(range(-len(shape), 0))
 
 
+def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    centred, _, variance = _moments(x, tuple(range(-weight.ndim, 0)))
+    return _scaled(centred, variance, eps, weight, bias)
+
+
+_affine_layer_norm = shortcut("layer_norm", _layer_norm, rows.layer_norm, rows.layer_norm_vjp)
+
+
 def layer_norm(
     input: TensorLike,
     normalized_shape: ShapeLike,
@@ -64,8 +74,11 @@ def layer_norm(
 ) -> Tensor:
     """Give the last axes mean 0 and variance 1, then scale and shift them (Ba et al., 2016)."""
     x, affine = _operands("layer_norm", input, slice(-len(as_shape(normalized_shape)), None), weight, bias)
-    centred, _, variance = _moments(x, _last_axes("layer_norm", x, normalized_shape))
-    return _scaled(centred, variance, eps, *affine)
+    axes, (scale, shift) = _last_axes("layer_norm", x, normalized_shape), affine
+    if scale is not None and shift is not None and type(eps) is float:
+        return _affine_layer_norm(x, scale, shift, eps=eps)
+    centred, _, variance = _moments(x, axes)
+    return _scaled(centred, variance, eps, scale, shift)
 
 
 def rms_norm(

@@ -17,8 +17,18 @@ from minigrad.core.ops.elementwise import run
 from minigrad.core.ops.functions import MAXIMUM
 from minigrad.core.ops.joining import stack
 from minigrad.core.ops.logic import isnan, where
+from minigrad.core.shortcuts import shortcut
 from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.windows import Sizes, Window, padded, per_axis, require_images
+from minigrad.nn.numpy_forms import images
+
+
+def _running_maximum(x: Tensor, axis: int, window: Window, count: int) -> Tensor:
+    first, *rest = (x[along(axis, key)] for _, key in window.keys((count,)))
+    return functools.reduce(lambda a, b: run(MAXIMUM, a, b, tie=1.0), rest, first) if rest else first.copy()
+
+
+_maximum_along = shortcut("max_pool", _running_maximum, images.running_maximum, images.running_maximum_vjp)
 
 
 class _Pool:
@@ -56,10 +66,16 @@ class _Pool:
         return [x[key] for key in self.window.keys(self.positions)]
 
     def max(self, return_indices: bool) -> Tensor | tuple[Tensor, Tensor]:
-        first, *rest = parts = self.parts(self.x, -math.inf)
-        out = functools.reduce(lambda a, b: run(MAXIMUM, a, b, tie=1.0), rest, first) if rest else first.copy()
+        out = padded(self.x, self.widths, fill=-math.inf)
+        # One axis at a time, and the last one first, so that of equal values the first in reading order wins.
+        for axis in range(-1, -len(self.padding) - 1, -1):
+            window, count = Window(*((sizes[axis],) for sizes in self.window)), self.positions[axis]
+            used = (count - 1) * window.stride[0] + window.span[0]
+            out = out if used == out.shape[axis] else out[along(out.ndim + axis, slice(used))]
+            out = _maximum_along(out, axis=out.ndim + axis, window=window, count=count)
         if not return_indices:
             return out
+        parts = self.parts(self.x, -math.inf)
         plane = self.x.shape[-len(self.padding) :]
         places = self.parts(as_tensor(np.arange(math.prod(plane)).reshape(plane), device=out.device), -1)
         indices = places[-1]

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from minigrad.core.arrays import blocks
 from minigrad.core.device import Array
 from minigrad.core.ops.creation import zeros_like
 from minigrad.core.ops.functions import maximum
 from minigrad.core.tensors import Tensor
-from minigrad.optim.config import OptimizerConfig, State, blocks, step_count
+from minigrad.optim.config import OptimizerConfig, State, step_count
 from minigrad.optim.validation import hyperparameter
 
 
