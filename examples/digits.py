@@ -14,12 +14,17 @@ parser.add_argument("--lr", type=float, default=3e-3, help="the first epoch's le
 parser.add_argument("--seed", type=int, default=0, help="for the weights, the dropout and the shuffling")
 parser.add_argument("--no-jit", action="store_true", help="run op by op on NumPy, instead of as generated C")
 parser.add_argument("--source", action="store_true", help="print the generated C instead of training")
+parser.add_argument("--device", default="cpu", help="where to train, such as cpu or cuda")
 args = parser.parse_args()
+try:
+    mg.zeros((), device=args.device)
+except mg.DeviceError as error:
+    parser.error(str(error))
 
 mg.seed(args.seed)
 (x_train, y_train), (x_test, y_test) = mg.data.digits()
-loader = mg.data.DataLoader(x_train, y_train, batch_size=64, shuffle=True)
-model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Dropout(0.3), nn.Linear(256, 10))
+loader = mg.data.DataLoader(x_train, y_train, batch_size=64, shuffle=True, device=args.device)
+model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Dropout(0.3), nn.Linear(256, 10)).to(args.device)
 opt = optim.AdamWConfig().init()
 
 

@@ -17,17 +17,23 @@ parser.add_argument("--batch-size", type=int, default=128, help="pictures in one
 parser.add_argument("--lr", type=float, default=2e-3, help="the first step's learning rate")
 parser.add_argument("--seed", type=int, default=0, help="for the weights and the shuffling")
 parser.add_argument("--no-jit", action="store_true", help="run op by op on NumPy, instead of as generated C")
+parser.add_argument("--device", default="cpu", help="where to train, such as cpu or cuda")
 args = parser.parse_args()
 if args.epochs < 1:
     parser.error("--epochs must be at least 1")
+try:
+    mg.zeros((), device=args.device)
+except mg.DeviceError as error:
+    parser.error(str(error))
 
 mg.seed(args.seed)
 try:
     (x_train, y_train), (x_test, y_test) = mg.data.fashion_mnist(args.data)
-    loader = mg.data.DataLoader(x_train, y_train, batch_size=args.batch_size, shuffle=True)
+    loader = mg.data.DataLoader(x_train, y_train, batch_size=args.batch_size, shuffle=True, device=args.device)
 except (OSError, ValueError) as error:
     raise SystemExit(error) from None
 model = nn.Sequential(nn.Flatten(), nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
+model.to(args.device)
 opt = optim.AdamWConfig().init()
 
 
@@ -48,7 +54,7 @@ for epoch in range(1, args.epochs + 1):
     losses = [step(x, y).item() for x, y in tqdm(loader, desc=f"epoch {epoch}", unit="step", leave=False)]
     seconds = time.perf_counter() - start
     with mg.no_grad():
-        accuracy = (model(x_test).argmax(axis=1) == y_test).mean()
+        accuracy = (model(mg.tensor(x_test, device=args.device)).argmax(axis=1) == y_test).mean()
     print(f"epoch {epoch:2}: loss {sum(losses) / len(losses):.4f}, test accuracy {accuracy:.2%}, {seconds:.2f} s")
 
 print(f"Test accuracy: {accuracy:.2%}")

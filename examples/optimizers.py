@@ -1,6 +1,7 @@
 """Draw each rule's path down a curved valley, and its loss curve on the digits. Needs matplotlib."""
 
 import argparse
+from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
@@ -14,7 +15,14 @@ parser.add_argument("--steps", type=int, default=300, help="steps in the valley"
 parser.add_argument("--epochs", type=int, default=20, help="passes over the digits")
 parser.add_argument("--seed", type=int, default=0, help="for the weights and the shuffling")
 parser.add_argument("--out", default="optimizers.png", help="where the picture goes")
+parser.add_argument("--device", default="cpu", help="where to train, such as cpu or cuda")
 args = parser.parse_args()
+if not Path(args.out).parent.is_dir() or Path(args.out).suffix not in (".png", ".svg", ".pdf"):
+    parser.error(f"--out must be a .png, .svg or .pdf file in a folder that exists, not '{args.out}'")
+try:
+    mg.zeros((), device=args.device)
+except mg.DeviceError as error:
+    parser.error(str(error))
 try:
     from matplotlib.figure import Figure
 except ImportError:
@@ -45,7 +53,10 @@ def valley(x: mg.Tensor, y: mg.Tensor) -> mg.Tensor:
 
 
 def path_down_the_valley(config: optim.OptimizerConfig, lr: float) -> np.ndarray:
-    point, opt = mg.tensor([[-1.2, 1.8]], requires_grad=True), config.init()  # a matrix, for Muon's sake
+    point, opt = (
+        mg.tensor([[-1.2, 1.8]], device=args.device, requires_grad=True),
+        config.init(),
+    )  # a matrix, for Muon's sake
     path = [point.numpy()[0]]
     for _ in range(args.steps):
         opt.step(lr, [point], valley(point[0, 0], point[0, 1]).backward())
@@ -55,10 +66,10 @@ def path_down_the_valley(config: optim.OptimizerConfig, lr: float) -> np.ndarray
 
 def losses_on_the_digits(config: optim.OptimizerConfig, lr: float) -> list[float]:
     mg.seed(args.seed)
-    model, opt = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)), config.init()
+    model, opt = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)).to(args.device), config.init()
     if isinstance(config, optim.MuonConfig):
         opt.add_group("*.bias", optim.AdamWConfig(), lr_scale=0.1)
-    loader = mg.data.DataLoader(x_train, y_train, batch_size=64, shuffle=True)
+    loader = mg.data.DataLoader(x_train, y_train, batch_size=64, shuffle=True, device=args.device)
     losses = [F.cross_entropy(model(x_train), y_train).item()]
     for _ in range(args.epochs):
         for x, y in loader:

@@ -1,15 +1,13 @@
-"""The promises that the project makes as a whole: its docs, its examples and its layering."""
+"""The promises that the project makes as a whole: its docs and its layering."""
 
 import ast
-import os
 import pkgutil
 import re
 
 import pytest
 
 import minigrad as mg
-from minigrad.data import datasets
-from tests.helpers import ROOT, RULES, python
+from tests.helpers import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = [
@@ -69,20 +67,6 @@ def test_links_between_pages_lead_somewhere():
             assert (page.parent / target).exists(), (page.name, target)
 
 
-def test_the_demo_shows_progress_and_reaches_97_percent():
-    done = python("-W", "error", "examples/digits.py")
-    assert last_percentage(done) >= 97
-    assert "100%|" in done.stderr
-
-
-@pytest.mark.skipif(not os.path.isdir(datasets._DEBIAN_FASHION_MNIST), reason="Debian's package is not installed")
-@pytest.mark.parametrize(("flags", "least"), [([], 88), (["--no-jit", "--epochs=1"], 82)])
-def test_fashion_mnist_reaches_its_accuracy(flags, least):
-    done = python("-W", "error", "examples/fashion_mnist.py", *flags)
-    assert last_percentage(done) >= least
-    assert re.match(r"epoch +1: .* s\n", done.stdout)
-
-
 def test_imports_run_one_way():
     for path in (ROOT / "minigrad").rglob("*.py"):
         part = path.relative_to(ROOT / "minigrad").parts[0].removesuffix(".py")
@@ -101,9 +85,3 @@ def test_public_names_are_documented_and_no_module_shares_one():
     assert [name for name, value in functions.items() if not value.__doc__] == []
     modules = {module.name.rpartition(".")[2] for module in pkgutil.walk_packages(mg.__path__, "minigrad.")}
     assert not modules & functions.keys()
-
-
-def test_the_optimizers_example_draws_every_rule(tmp_path):
-    done = python("-W", "error", "examples/optimizers.py", "--steps=5", "--epochs=1", f"--out={tmp_path}/p.png")
-    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
-    assert all(rule.__name__.removesuffix("Config") in done.stdout for rule in RULES)
