@@ -1,15 +1,19 @@
 # Every target does its own set-up, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 
-.PHONY: demo test lint bench peers
+.PHONY: demo test test-gpu lint bench bench-gpu docs notebook package peers cuda-check
 
 demo: .venv/.base
 	@$(BIN)/python examples/digits.py
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -q -n 2
+
+# The GPU targets need CuPy in .venv: `.venv/bin/pip install -e '.[cuda13]'`, or cuda12.
+test-gpu: .venv/.dev
+	$(BIN)/python -m pytest -q --device cuda
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -19,7 +23,24 @@ lint: .venv/.dev
 bench: peers
 	$(BIN)/python benchmarks/compare.py
 
-# PyTorch, JAX and Optax. With them, `make test` also runs the comparisons that it otherwise skips.
+bench-gpu: peers
+	$(BIN)/python benchmarks/compare.py --device cuda
+
+# The manual, as a site in site/.
+docs: .venv/.docs
+	$(BIN)/mkdocs build --strict
+
+# Edit docs/tutorial.md, not its notebook. A test keeps the two in step.
+notebook: .venv/.dev
+	$(BIN)/jupytext --to ipynb --update docs/tutorial.md
+
+package: .venv/.dev
+	$(BIN)/python .ci/check_package.py
+
+# CuPy and NVRTC. With them, `make test` also compiles the generated CUDA, which needs no GPU.
+cuda-check: .venv/.cuda-check
+
+# PyTorch, JAX, Optax and transformers. With them, `make test` also runs the comparisons that it otherwise skips.
 peers: .venv/.peers
 
 .venv/.base: pyproject.toml
@@ -29,6 +50,6 @@ peers: .venv/.peers
 	@$(INSTALL) -e .
 	@touch $@
 
-.venv/.dev .venv/.peers: .venv/.%: .venv/.base
+.venv/.dev .venv/.docs .venv/.peers .venv/.cuda-check: .venv/.%: .venv/.base
 	$(INSTALL) -e '.[$*]'
 	@touch $@

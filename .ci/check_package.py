@@ -1,0 +1,109 @@
+"""Install minigrad in three ways, each in an empty environment outside the checkout, and use it there.
+
+The same three environments cover the oldest dependencies that we declare, the newest, and the newest Python at hand.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+# The tests that lean hardest on NumPy's behaviour and, for the compiled step's guards, on Python's bytecode.
+QUICK_TESTS = [
+    "tests/core/test_tensors.py",
+    "tests/core/test_indexing.py",
+    "tests/core/test_gradients.py",
+    "tests/test_random.py",
+    "tests/nn/test_module.py",
+    "tests/files/test_weights.py",
+    "tests/compiler/test_contract.py",
+]
+# Neither the checkout nor a forced compiler setting may leak in.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "MINIGRAD_"))}
+
+
+def run(*command: str | Path, cwd: Path, **variables: str) -> str:
+    done = subprocess.run(command, cwd=cwd, env=ENVIRONMENT | variables, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"Failed in {cwd.name}: {' '.join(map(str, command))}\n{done.stdout}{done.stderr}")
+    return done.stdout.strip()
+
+
+def newest_python() -> str:
+    """The newest released Python on the PATH or under pyenv."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    candidates = [sys.executable, *(shutil.which(f"python3.{minor}") for minor in range(sys.version_info.minor, 30))]
+    candidates += map(str, pyenv.glob("versions/3.[1-9][0-9].*/bin/python"))
+    versions = {}
+    for python in filter(None, candidates):
+        # A pyenv shim is on the PATH even when it cannot run.
+        answer = subprocess.run([python, "--version"], capture_output=True, text=True).stdout
+        if match := re.fullmatch(r"Python 3\.(\d+)\.(\d+)\n", answer):
+            versions[int(match[1]), int(match[2])] = python
+    if max(versions)[0] <= (oldest := int(PROJECT["requires-python"].removeprefix(">=3."))):
+        raise SystemExit(f"This check needs a Python newer than 3.{oldest}, on the PATH as python3.N or under pyenv.")
+    return versions[max(versions)]
+
+
+def files_of(package: Path) -> set[Path]:
+    files = (path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return {path.relative_to(package) for path in files if not path.name.startswith(".")}
+
+
+def check(folder: Path, base_python: str, requirements: list[str], tests: list[str]) -> str:
+    folder.mkdir()
+    python = folder / "venv/bin/python"
+    install = (sys.executable, "-m", "pip", "--python", python, "install", "--no-compile")
+    run(base_python, "-m", "venv", "--without-pip", "venv", cwd=folder)
+    run(*install, *requirements, cwd=folder)
+
+    (installed,) = folder.glob("venv/lib/*/site-packages/minigrad")
+    if missing := files_of(ROOT / "minigrad") - files_of(installed):
+        raise SystemExit(f"The {folder.name} lacks {', '.join(sorted(map(str, missing)))}.")
+    program = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[0]
+    said = run(python, "-W", "error", "-c", program, cwd=folder, MINIGRAD_CACHE_DIR=str(folder / "cache"))
+    if float(re.findall(r"([\d.]+)%", said)[-1]) < 95 or not list(folder.glob("cache/*")):
+        raise SystemExit(f"From the {folder.name}, the README's program did not learn or did not compile: {said}")
+
+    versions = "import numpy, sys; print('Python', sys.version.split()[0], 'and NumPy', numpy.__version__)"
+    report = f"{folder.name}, with {run(python, '-c', versions, cwd=folder)}. {said}"
+    if tests:
+        run(*install, "pytest", cwd=folder)  # only now, so that it cannot hide a missing dependency
+        shutil.copytree(ROOT / "tests", folder / "tests", ignore=shutil.ignore_patterns("__pycache__"))
+        for name in ("conftest.py", "pyproject.toml"):
+            shutil.copy(ROOT / name, folder)
+        report += f"; {run(python, '-m', 'pytest', '-q', *tests, cwd=folder).splitlines()[-1]}"
+    return report
+
+
+def main(scratch: Path) -> None:
+    newest = newest_python()
+    # A repository of the working tree, so that uncommitted changes are checked too.
+    git = ("git", "--git-dir", scratch / "repo.git", "--work-tree", ROOT)
+    run("git", "init", "--bare", "repo.git", cwd=scratch)
+    run(*git, "add", "--all", cwd=ROOT)
+    run(*git, "-c", "user.name=CI", "-c", "user.email=", "commit", "--no-gpg-sign", "-m", "Snapshot", cwd=ROOT)
+    run(sys.executable, "-m", "hatchling", "build", "--directory", scratch, cwd=ROOT)
+    (wheel,), (sdist,) = scratch.glob("*-py3-none-any.whl"), scratch.glob("*.tar.gz")
+
+    oldest = [requirement.replace(">=", "==") for requirement in PROJECT["dependencies"]]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        jobs = [
+            pool.submit(check, scratch / "wheel", sys.executable, [str(wheel), *oldest], QUICK_TESTS),
+            pool.submit(check, scratch / "sdist", newest, [str(sdist)], QUICK_TESTS),
+            pool.submit(check, scratch / "git", sys.executable, [f"git+{(scratch / 'repo.git').as_uri()}"], []),
+        ]
+        for job in jobs:
+            print(job.result())
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(temporary))
