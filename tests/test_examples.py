@@ -4,6 +4,7 @@ import json
 import os
 import re
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -77,6 +78,14 @@ def test_the_gallery_lists_every_example():
 
 def test_a_picture_that_cannot_be_saved_is_refused_before_training(refusal):
     assert "a folder that exists" in refusal("moons", "--out=nowhere/moons.png")
+
+
+def test_the_scalar_graph_agrees_with_a_nudge_and_is_drawn(example, refusal, tmp_path):
+    out = "graph.png" if shutil.which("dot") else "graph.dot"
+    nudged, taped = numbers(example("scalar_graph", f"--out={out}").out)[-2:]
+    assert nudged == pytest.approx(taped, abs=1e-5) and abs(taped) > 0.1
+    assert (tmp_path / out).read_bytes().startswith((b"\x89PNG", b"digraph"))
+    assert "End it in" in refusal("scalar_graph", "--out=graph.doc")
 
 
 def test_the_demo_shows_progress_and_reaches_97_percent():

@@ -1,27 +1,25 @@
 """The promises that the project makes as a whole: its docs and its layering."""
 
 import ast
+import inspect
 import pkgutil
 import re
 
 import pytest
 
 import minigrad as mg
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, peer, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PUBLIC = [
-    mg,
-    mg.nn,
-    mg.nn.functional,
-    mg.optim,
-    mg.optim.schedules,
-    mg.data,
-    mg.random,
-    mg.linalg,
-    mg.testing,
-    mg.nn.init,
-]
+
+
+def namespaces(space):
+    """A module, and all the modules that can be reached from it through `__all__`."""
+    members = [getattr(space, name) for name in space.__all__]
+    return [space, *(inner for member in members if inspect.ismodule(member) for inner in namespaces(member))]
+
+
+PUBLIC = namespaces(mg)
 
 # What each part may import, besides itself.
 LAYERS = {
@@ -65,6 +63,24 @@ def test_links_between_pages_lead_somewhere():
         prose = re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8"))
         for target in re.findall(r"\]\((?!https:)([^)#]+)", prose):
             assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_notebook_is_the_tutorial_and_runs(tmp_path, monkeypatch):
+    jupytext, nbclient = peer("jupytext"), peer("nbclient")
+    page, notebook = (jupytext.read(ROOT / f"docs/tutorial.{kind}") for kind in ("md", "ipynb"))
+    cells = [[(cell.cell_type, cell.source) for cell in each.cells] for each in (page, notebook)]
+    assert cells[0] == cells[1], "Edit docs/tutorial.md, and then run `make notebook`."
+
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    nbclient.execute(notebook, cwd=tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+    assert any("<table" in output.get("data", {}).get("text/html", "") for output in outputs)
+
+
+def test_the_api_reference_has_a_page_for_each_public_namespace():
+    pages = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs/api").glob("*.md"))
+    assert sorted(re.findall(r"^::: (\S+)", pages, re.MULTILINE)) == sorted(space.__name__ for space in PUBLIC)
 
 
 def test_imports_run_one_way():

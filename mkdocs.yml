@@ -1,0 +1,80 @@
+site_name: minigrad
+site_description: Automatic differentiation, neural networks and optimizers, small enough to read
+use_directory_urls: false  # so that site/index.html also works straight from the disk
+hooks: [docs/site_hooks.py]
+exclude_docs: |
+  site_hooks.py
+  __pycache__/
+  *.safetensors
+not_in_nav: /source/
+watch: [minigrad, examples]
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: readthedocs
+  highlightjs: false  # Pygments colours the code instead, so that the site needs no network
+  navigation_depth: 2
+extra_css: [site.css]
+
+markdown_extensions:
+  - pymdownx.highlight: {noclasses: true}
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: null
+            extensions: ["docs/site_hooks.py:Reference"]
+            filters: public
+            show_root_toc_entry: false
+            show_source: false
+            show_signature_annotations: true
+            separate_signature: true
+            merge_init_into_class: true
+            show_if_no_docstring: true
+            show_labels: false
+            line_length: 90
+
+nav:
+  - index.md
+  - Learn:
+      - tutorial.md
+      - examples.md
+      - coming_from.md
+      - debugging.md
+  - Use:
+      - tensors.md
+      - transforms.md
+      - modules.md
+      - optimizers.md
+      - jit.md
+      - devices.md
+      - parallel.md
+      - checkpoints.md
+  - Look inside:
+      - internals.md
+      - extending.md
+      - performance.md
+      - limits.md
+  - API reference:
+      - api/minigrad.md
+      - api/nn.md
+      - api/functional.md
+      - api/init.md
+      - api/optim.md
+      - api/schedules.md
+      - api/data.md
+      - api/random.md
+      - api/linalg.md
+      - api/testing.md
+      - api/explain.md
+      - api/parallel.md
