@@ -1,7 +1,7 @@
 # Every target does its own set-up, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(INSTALL_FLAGS)
 
 .PHONY: demo test test-gpu lint bench bench-gpu docs notebook package peers cuda-check
 
