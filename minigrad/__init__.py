@@ -2,7 +2,7 @@
 
 import numpy as _numpy
 
-from minigrad import data, explain, linalg, nn, optim, random, testing
+from minigrad import data, explain, linalg, nn, optim, parallel, random, testing
 from minigrad.checkpoint import load_checkpoint, save_checkpoint
 from minigrad.compiler.jitted import jit
 from minigrad.core import interop as _interop
@@ -227,6 +227,7 @@ __all__ = [
     "optim",
     "outer",
     "pad",
+    "parallel",
     "power",
     "prod",
     "random",
