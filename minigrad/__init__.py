@@ -1,10 +1,11 @@
 """minigrad: automatic differentiation, neural networks and optimizers, with a compiled training step."""
 
+import importlib as _importlib
+import typing as _typing
+
 import numpy as _numpy
 
-from minigrad import data, explain, linalg, nn, optim, parallel, random, testing
-from minigrad.checkpoint import load_checkpoint, save_checkpoint
-from minigrad.compiler.jitted import jit
+from minigrad import linalg, nn, random
 from minigrad.core import interop as _interop
 from minigrad.core.device import Device, devices
 from minigrad.core.dtypes import bool_, float32, float64, int32, int64
@@ -104,11 +105,16 @@ from minigrad.core.ops.special import (
 )
 from minigrad.core.ops.views import broadcast_to, expand_dims, moveaxis, ravel, reshape, squeeze, swapaxes, transpose
 from minigrad.core.tensors import Tensor
-from minigrad.explain import detect_anomaly, diagnose, draw, summary
 from minigrad.random import seed
 from minigrad.transforms.batching import vmap
 from minigrad.transforms.derivatives import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from minigrad.transforms.substitution import functional_call
+
+if _typing.TYPE_CHECKING:
+    from minigrad import data, explain, optim, parallel, testing
+    from minigrad.checkpoint import load_checkpoint, save_checkpoint
+    from minigrad.compiler.jitted import jit
+    from minigrad.explain import detect_anomaly, diagnose, draw, summary
 
 __version__ = "0.1.0"
 
@@ -155,8 +161,8 @@ __all__ = [
     "cumsum",
     "custom_op",
     "data",
-    "devices",
     "detect_anomaly",
+    "devices",
     "diag",
     "diagnose",
     "diagonal",
@@ -278,5 +284,33 @@ __all__ = [
     "zeros_like",
 ]
 
-_interop.stand_in_for_numpy({name: globals()[name] for name in __all__} | {"amax": max, "amin": min, "around": round})
+_interop.stand_in_for_numpy({name: globals().get(name) for name in __all__} | {"amax": max, "amin": min, "around": round})
 _interop.stand_in_for_numpy({name: getattr(linalg, name) for name in linalg.__all__}, _numpy.linalg)
+
+# These load on first use, which halves the time of `import minigrad`.
+_ON_DEMAND = {
+    **dict.fromkeys(["data", "explain", "optim", "parallel", "testing"]),
+    **dict.fromkeys(["detect_anomaly", "diagnose", "draw", "summary"], "explain"),
+    **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "checkpoint"),
+    "jit": "compiler.jitted",
+}
+
+
+def _load(module: str) -> _typing.Any:
+    return _importlib.import_module(f"minigrad.{module}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name):
+        if name not in _ON_DEMAND:
+            raise AttributeError(f"module 'minigrad' has no attribute {name!r}")
+        globals()[name] = getattr(_load(_ON_DEMAND[name]), name) if _ON_DEMAND[name] else _load(name)
+        return globals()[name]
+
+
+nn.module.ON_FAILURE.append(lambda *failure: _load("explain.layer_errors").name_the_layer(*failure))

@@ -162,7 +162,7 @@ class GradAdaptor:
 
     def remove(self, id: Key) -> tuple[Tensor, Device] | None:
         """The gradient for `id` and its device the first time, and `None` after that."""
-        key = id_of(id)
+        key = id if type(id) is int else id_of(id)
         if key in self._taken:
             return None
         source = self._source

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, TypeVar
 
 from minigrad.core.errors import JitError, TapeError, user_line
@@ -73,27 +73,31 @@ class Observer(Protocol):
 
 
 class _Mode(threading.local):
-    grad: bool = True
-    recorder: Recorder | None = None
-    observer: Observer | None = None
-    stream: Tensor | None = None  # a replica's own random state, so that timing plays no part in its draws
-    transforms: int = 0  # how many of grad, vjp and vmap are running
-    batches: tuple[Batch, ...] = ()  # one for each running vmap, the outermost first
-    undo_log: list[tuple[Tensor, Array]] | None = None  # if set, gets each written tensor and its old values
+    def __init__(self) -> None:  # once in each thread
+        self.grad = True
+        self.recorder: Recorder | None = None
+        self.observer: Observer | None = None
+        self.stream: Tensor | None = None  # a replica's own random state, so that timing plays no part in its draws
+        self.transforms = 0  # how many of grad, vjp and vmap are running
+        self.batches: tuple[Batch, ...] = ()  # one for each running vmap, the outermost first
+        self.undo_log: list[tuple[Tensor, Array]] | None = None  # if set, gets each written tensor and its old values
 
 
 mode = _Mode()
 
 
-@contextmanager
-def using(**settings: Any) -> Iterator[None]:
+class using:
     """Change this thread's modes for the length of a block."""
-    before = {name: getattr(mode, name) for name in settings}
-    mode.__dict__.update(settings)
-    try:
-        yield
-    finally:
-        mode.__dict__.update(before)
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = settings
+
+    def __enter__(self) -> None:
+        self._before = {name: getattr(mode, name) for name in self._settings}
+        mode.__dict__.update(self._settings)
+
+    def __exit__(self, *exception: object) -> None:
+        mode.__dict__.update(self._before)
 
 
 def is_plain(device: Device) -> bool:
@@ -132,8 +136,11 @@ class no_grad:
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)
         def without_grad(*args: P.args, **kwargs: P.kwargs) -> R:
-            with no_grad():
+            before, mode.grad = mode.grad, False
+            try:
                 return function(*args, **kwargs)
+            finally:
+                mode.grad = before
 
         return without_grad
 

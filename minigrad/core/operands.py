@@ -9,10 +9,10 @@ import numpy as np
 
 from minigrad.core import gpu, tensors
 from minigrad.core.arrays import receive
-from minigrad.core.device import CPU, Device
+from minigrad.core.device import CPU, QUIET, Device
 from minigrad.core.dtypes import DType, as_dtype, float32, float64, int64
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.modes import Pending, mode, refuse_in_jit
+from minigrad.core.modes import Pending, is_plain, mode, refuse_in_jit
 from minigrad.core.ops import copies
 
 if TYPE_CHECKING:
@@ -28,11 +28,13 @@ def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | No
     if isinstance(value, tensors.Tensor):
         if value._is_scalar and device is not None:
             value = copies.to(value, device)
-        return value if dtype is None else copies.cast(value, dtype)
+        return value if dtype is None or dtype is value._data.dtype else copies.cast(value, dtype)
     if isinstance(value, Pending):
         dtype = dtype or as_dtype(_own_dtype(value))
         return copies.to(copies.astype(value.tensor, dtype), device or CPU)
 
+    if type(value) in (float, int) and dtype is not None and dtype.kind == "f" and device and is_plain(device):
+        return tensors.wrap(QUIET.copy().run(np.array, float(value), dtype), device)  # type: ignore[arg-type]
     if _holds_tensors(value):
         from minigrad.core.ops.joining import stack  # it imports this module
 
@@ -143,8 +145,9 @@ def promote(*operands: TensorLike, floating: bool = False) -> Sequence[Tensor]:
     """The operands as tensors of one dtype."""
     first: Any = operands[0]
     last: Any = operands[-1]
-    if len(operands) <= 2 and _is_full_tensor(first) and (dtype := first._data.dtype).kind == "f":
-        if not isinstance(last, tensors.Tensor):  # the usual cases come first, for speed
+    is_usual = len(operands) <= 2 and isinstance(first, tensors.Tensor) and not first._is_scalar  # for speed
+    if is_usual and (dtype := first._data.dtype).kind == "f":
+        if not isinstance(last, tensors.Tensor):
             return first, as_tensor(last, dtype, first.device)
         if last._data.dtype is dtype and not last._is_scalar:
             return operands  # type: ignore[return-value]

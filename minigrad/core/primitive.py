@@ -11,9 +11,9 @@ import numpy as np
 
 from minigrad.core import tensors
 from minigrad.core.arrays import clone
-from minigrad.core.device import Array, Device
+from minigrad.core.device import QUIET, Array, Device
 from minigrad.core.errors import DeviceError
-from minigrad.core.modes import mode
+from minigrad.core.modes import NoValues, is_plain, mode
 
 if TYPE_CHECKING:
     from minigrad.core.tensors import Tensor
@@ -57,6 +57,7 @@ class Primitive:
 
 
 PRIMITIVES: dict[str, Primitive] = {}
+_VIEW = Family.VIEW  # looking it up on the enum is slow
 
 
 def define(name: str, family: Family, forward: Callable[..., Array], **fields: Any) -> Primitive:
@@ -107,17 +108,13 @@ def apply(primitive: Primitive, *inputs: Tensor, **attrs: Any) -> Tensor:
         arrays.append(x._data)
         needs.append(x._requires_grad)
 
-    is_view = primitive.family is Family.VIEW
-    data = None
-    for batch in mode.batches[::-1]:  # the innermost vmap that maps over an input runs the op
-        if (data := batch.apply(primitive, inputs, attrs)) is not None:
-            break
-    if data is None and mode.recorder is not None:
-        data = mode.recorder.apply(primitive, inputs, attrs)
-    elif data is None:
-        data = device._run(primitive.forward, *arrays, **attrs)
-        if not is_view and not (data.ndim and data.flags.c_contiguous):
-            data = dense(device, data)  # one layout, so views alias the same way in every mode
+    is_view = primitive.family is _VIEW
+    if is_usual := is_plain(device):
+        data = QUIET.copy().run(primitive.forward, np, *arrays, **attrs)
+    else:
+        data = _run_otherwise(primitive, inputs, arrays, attrs)
+    if not (is_view or (is_usual and data.ndim and data.flags.c_contiguous) or isinstance(data, NoValues)):
+        data = dense(device, data)  # one layout, so views alias the same way in every mode
 
     out = tensors.wrap(data, device)
     if is_view:
@@ -125,6 +122,15 @@ def apply(primitive: Primitive, *inputs: Tensor, **attrs: Any) -> Tensor:
     if True in needs and mode.grad and data.dtype.kind == "f":
         out._node = Node(out.id, primitive, inputs, needs, attrs, data)
         out._requires_grad = True
-    if mode.observer is not None:
+    if not is_usual and mode.observer is not None:
         mode.observer.after_op(primitive, inputs, out)
     return out
+
+
+def _run_otherwise(primitive: Primitive, inputs: Sequence[Tensor], arrays: list[Array], attrs: dict[str, Any]) -> Array:
+    for batch in mode.batches[::-1]:  # the innermost vmap that maps over an input runs the op
+        if (data := batch.apply(primitive, inputs, attrs)) is not None:
+            return data
+    if mode.recorder is not None:
+        return mode.recorder.apply(primitive, inputs, attrs)
+    return inputs[0].device._run(primitive.forward, *arrays, **attrs)

@@ -7,41 +7,19 @@ from collections.abc import Container, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from minigrad.core import tensors
-from minigrad.core.device import QUIET
+from minigrad.core.device import CPU, QUIET
 from minigrad.core.errors import DeviceError, JitError, ShapeError, TapeError
 from minigrad.core.gradients import Gradients
 from minigrad.core.modes import grad_mode, is_plain, mode
 from minigrad.core.operands import TensorLike, as_tensor
-from minigrad.core.ops import copies, indexing, reductions, views
-from minigrad.core.primitive import Node, dense
+from minigrad.core.ops import arithmetic, copies, indexing, reductions, views
+from minigrad.core.primitive import Node, apply
 
 if TYPE_CHECKING:
     from minigrad.core.tensors import Tensor
-
-
-class _Total:
-    """The gradient of one node or leaf, as its parts arrive."""
-
-    __slots__ = ("dense", "pieces")
-
-    def __init__(self) -> None:
-        self.dense: Tensor | None = None
-        self.pieces: list[indexing.Piece] = []
-
-    def add(self, grad: Tensor | indexing.Piece, tensor: Tensor) -> None:
-        if isinstance(grad, indexing.Piece):
-            self.pieces.append(grad)
-            return
-        if grad.shape != tensor.shape:
-            grad = reductions.sum_to(grad, tensor.shape)  # the one place that undoes broadcasting
-        self.dense = grad if self.dense is None else self.dense + grad
-
-    def finish(self) -> Tensor:
-        parts = indexing.gather_pieces(self.pieces) if self.pieces else []
-        if self.dense is not None:
-            parts.append(self.dense)
-        return sum(parts[1:], parts[0])
 
 
 def sweep(
@@ -54,41 +32,56 @@ def sweep(
 
     If `within` is given, only those nodes and leaves are visited.
     """
-    found: dict[Node | Tensor, Tensor] = {}
-    totals: dict[Node | Tensor, _Total] = {}  # keyed by identity; ids only label the results
+    # All keyed by the identity of a node or a leaf; ids only label the results.
+    totals: dict[Node | Tensor, Tensor | None] = {}
+    pieces: dict[Node | Tensor, list[indexing.Piece]] = {}  # the gradients of slices, which stay small until needed
+    kept: dict[Node | Tensor, Tensor] = {}
     waiting: list[tuple[int, Node]] = []
+    on_arrays = not mode.grad and is_plain(CPU)  # nothing needs to see the ops inside a derivative
 
     def send(grad: Tensor | indexing.Piece, tensor: Tensor) -> None:
         node = tensor._node
-        total = totals.get(node or tensor)
-        if total is None:
-            total = totals[node or tensor] = _Total()
-            if node:
-                heapq.heappush(waiting, (-node.id, node))
-        total.add(grad, tensor)
+        key = node or tensor
+        if node and key not in totals:
+            heapq.heappush(waiting, (-node.id, node))
+        total = totals.setdefault(key)
+        if isinstance(grad, indexing.Piece):
+            pieces.setdefault(key, []).append(grad)
+            return
+        if grad._data.shape != tensor._data.shape:
+            grad = reductions.sum_to(grad, tensor.shape)  # the one place that undoes broadcasting
+        totals[key] = grad if total is None else apply(arithmetic.ADD, total, grad)
+
+    def finish(key: Node | Tensor) -> Tensor:
+        total = totals.pop(key)
+        for part in indexing.gather_pieces(pieces.pop(key)) if key in pieces else ():
+            total = part if total is None else total + part
+        assert total is not None
+        return total
 
     for tensor, seed in seeds:
         send(seed, tensor)
     # An op's users are all newer than it is, so the newest waiting node has its whole gradient.
     while waiting:
         _, node = heapq.heappop(waiting)
-        total = totals.pop(node)
         inputs, needs = _saved_inputs(node), node.needs
         if within is not None:
             needs = [needed and (x._node or x) in within for x, needed in zip(inputs, needs)]
-        if total.dense is None and node not in keep and (pieces := indexing.pieces_before(node, total.pieces)):
-            for piece in pieces:  # they stay small on their way through a view
+        if totals[node] is None and node not in keep and (earlier := indexing.pieces_before(node, pieces[node])):
+            del totals[node], pieces[node]
+            for piece in earlier:  # they stay small on their way through a view
                 send(piece, inputs[0])
         else:
-            grad = total.finish()
+            grad = finish(node)
             if node in keep:
-                found[node] = grad
-            for tensor, needed, part in zip(inputs, needs, _pull_back(node, needs, grad, inputs)):
+                kept[node] = grad
+            parts = _pull_back_arrays(node, needs, grad, inputs) if on_arrays else None
+            for tensor, needed, part in zip(inputs, needs, parts or _pull_back(node, needs, grad, inputs)):
                 if needed and part is not None:
                     send(part, tensor)
         if free:
             node.inputs, node.output, node.saved, node.attrs = None, None, None, {}
-    return found | {leaf: total.finish() for leaf, total in totals.items()}
+    return kept | {leaf: finish(leaf) for leaf in list(totals)}
 
 
 def backward(
@@ -107,7 +100,7 @@ def backward(
                     "Call backward once per replica, and join the results in a MultiGradientsParams."
                 )
             else:
-                grads[source.id] = copies.to(copies.cast(grad, source.dtype), source.device)
+                grads[source.id] = copies.to(as_tensor(grad, source._data.dtype), source.device)
         return Gradients(_separated(grads))
 
 
@@ -148,7 +141,8 @@ def _first_gradient(root: Tensor, seed: TensorLike | None) -> Tensor:
                 f"backward() needs a scalar, but this tensor has shape {root.shape}. "
                 "Reduce it with .sum() or .mean(), or pass a seed of that shape."
             )
-        return views.reshape(as_tensor(1, root.dtype, root.device), root.shape)
+        one = as_tensor(1, root.dtype, root.device)
+        return views.reshape(one, root.shape) if root.ndim else one
     grad = as_tensor(seed, root.dtype, root.device)
     if grad.shape != root.shape:
         raise ShapeError(f"The seed has shape {grad.shape}, but must have the tensor's shape, {root.shape}.")
@@ -176,7 +170,7 @@ def _saved_inputs(node: Node) -> tuple[Tensor, ...]:
         )
     if node.primitive.reads_inputs:
         for tensor in inputs:
-            if tensor._owner._written_at > node.id:
+            if (tensor if tensor._base is None else tensor._base)._written_at > node.id:
                 raise TapeError(
                     f"The gradient of {node.primitive.name} needs the values that {tensor._describe()} had in "
                     "the forward pass, but it has been changed since. Call backward() before the "
@@ -186,17 +180,23 @@ def _saved_inputs(node: Node) -> tuple[Tensor, ...]:
 
 
 def _pull_back(node: Node, needs: list[bool], grad: Tensor, inputs: tuple[Tensor, ...]) -> Iterable[Any]:
-    on_arrays, device = node.primitive.array_vjp, grad.device
-    if on_arrays is not None and not mode.grad and is_plain(device):
-        arrays = [x._data for x in inputs]
-        parts = QUIET.copy().run(on_arrays, needs, grad._data, node.output, node.saved, *arrays, **node.attrs)
-        if parts is not None:
-            return [None if part is None else tensors.wrap(dense(device, part), device) for part in parts]
     assert node.primitive.vjp is not None, f"{node.primitive.name} gives floats, so it needs a derivative"
-    out = tensors.wrap(node.output, device)
+    out = tensors.wrap(node.output, grad.device)
     out._node, out._requires_grad = node, True
     derivative = partial(node.primitive.vjp, needs, grad, out, *inputs, **node.attrs)
     return derivative() if mode.observer is None else mode.observer.pull_back(node, grad, derivative)
+
+
+def _pull_back_arrays(node: Node, needs: list[bool], grad: Tensor, inputs: tuple[Tensor, ...]) -> list[Any] | None:
+    """The same as `_pull_back` but faster, if the primitive knows how."""
+    array_vjp, device, wrap = node.primitive.array_vjp, grad.device, tensors.wrap
+    if array_vjp is None or device.kind != "cpu" or not inputs[0]._data.ndim:
+        return None
+    arrays = [x._data for x in inputs]
+    parts = QUIET.copy().run(array_vjp, needs, grad._data, node.output, node.saved, *arrays, **node.attrs)
+    if parts is None:
+        return None
+    return [None if part is None else wrap(np.ascontiguousarray(part), device) for part in parts]
 
 
 def _separated(grads: dict[int, Tensor]) -> dict[int, Tensor]:

@@ -106,7 +106,7 @@ class Tensor:
                 source = copies.copy(source)
         if source._requires_grad:
             raise TapeError("A new tensor would lose the gradients of those in this list. Use mg.stack.")
-        _fill(self, source._data, source.device)
+        wrap(source._data, source.device, self)
         self._is_result = False
         self.requires_grad = requires_grad
 
@@ -307,15 +307,13 @@ class Tensor:
     data = absent("A tensor has no .data. Read it with .numpy() or .detach(), and write it with .assign(value).")
 
 
-def _fill(tensor: Tensor, data: Array, device: Device) -> Tensor:
+def wrap(data: Array, device: Device, tensor: Tensor | None = None) -> Tensor:
+    """A tensor around `data` itself, with no copy and no checks. It is a new one, unless a blank one is given."""
+    if tensor is None:
+        tensor = object.__new__(Tensor)
     tensor.id, tensor._data, tensor.device = tick(), data, device
     tensor._node = tensor._base = tensor._name = None
     tensor._requires_grad = tensor._is_scalar = False
     tensor._is_result = True
     tensor._written_at = 0
     return tensor
-
-
-def wrap(data: Array, device: Device) -> Tensor:
-    """A tensor around `data` itself, with no copy and no checks."""
-    return _fill(object.__new__(Tensor), data, device)

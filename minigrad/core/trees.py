@@ -26,7 +26,8 @@ def join_path(prefix: str, name: object) -> str:
 def named_parameters(model: Model) -> list[tuple[str, Tensor]]:
     """Each leaf tensor in `model` with its path. A tied one is listed once."""
     found: dict[int, tuple[str, Tensor]] = {}
-    for path, tensor in _walk(model, "", lambda module: module.named_parameters()):
+    is_module = hasattr(model, "named_parameters")  # the usual case, which every step walks
+    for path, tensor in model.named_parameters() if is_module else _walk(model, "", lambda m: m.named_parameters()):  # type: ignore[union-attr]
         if tensor._node is not None:
             raise TapeError(
                 f"Parameter '{path}' is not a leaf: it is the result of {tensor._node.primitive.name}, so no "

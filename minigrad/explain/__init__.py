@@ -3,12 +3,8 @@
 from minigrad.explain.anomalies import detect_anomaly
 from minigrad.explain.diagnosis import Diagnosis, diagnose
 from minigrad.explain.drawing import Drawing, draw
-from minigrad.explain.layer_errors import name_the_layer as _name_the_layer
 from minigrad.explain.monitor import Monitor
 from minigrad.explain.overview import Summary, summary
 from minigrad.explain.symptoms import Finding
-from minigrad.nn.module import ON_FAILURE as _ON_FAILURE
 
 __all__ = ["Diagnosis", "Drawing", "Finding", "Monitor", "Summary", "detect_anomaly", "diagnose", "draw", "summary"]
-
-_ON_FAILURE.append(_name_the_layer)

@@ -98,7 +98,8 @@ class Names:
             kind = type(model).__name__
             seen[kind] += 1
             prefix = "" if len(models) == 1 else kind if seen[kind] == 1 else f"{kind} {seen[kind]}"
-            for path, item, _ in model._walk(prefix):
+            for path, item, _ in model._walk():
+                path = ".".join(filter(None, (prefix, path)))
                 if isinstance(item, Module):
                     self.modules[path] = item
                 else:

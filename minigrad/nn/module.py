@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from minigrad.core import writes
 from minigrad.core.device import Device, DeviceLike
@@ -15,11 +15,11 @@ from minigrad.core.loading import UnmatchedKeys, load_values
 from minigrad.core.modes import Tracked, refuse_in_jit
 from minigrad.core.operands import TensorLike
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent
-from minigrad.core.trees import join_path
-from minigrad.files import weights
-from minigrad.files.atomic import FilePath
 
-# `minigrad.explain` puts here what adds a layer's path to an error: `function(error, module, args, kwargs)`.
+if TYPE_CHECKING:
+    from minigrad.files.atomic import FilePath
+
+# The package puts here what adds a layer's path to an error: `function(error, module, args, kwargs)`.
 ON_FAILURE: list[Callable[[Exception, Module, tuple[Any, ...], dict[str, Any]], None]] = []
 # Every module in memory, so that `mg.draw` can find the paths of the parameters on a tape.
 ALIVE: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
@@ -134,40 +134,33 @@ class Module(Tracked):
 
     # Walking the tree
 
-    def _members(self) -> Iterator[tuple[str, Module | Parameter]]:
+    def _members(self) -> list[tuple[str, Module | Parameter]]:
+        members: list[tuple[str, Module | Parameter]] = []
         for name, value in self.__dict__.items():
+            if type(value) in _SETTINGS:
+                continue
             if isinstance(value, (Module, Parameter)):
-                yield name, value
+                members.append((name, value))
             elif isinstance(value, (list, tuple, dict)):
-                yield from _search(name, value, ())
+                members += _search(name, value, ())
+        return members
 
-    def _walk(self, prefix: str = "", above: tuple[Module, ...] = ()) -> Iterator[tuple[str, Module | Tensor, bool]]:
+    def _walk(self) -> list[tuple[str, Module | Tensor, bool]]:
         """`(path, item, saved)` for this module and all below it, once for each path that leads there."""
-        yield prefix, self, False
-        children = []
-        for name, member in self._members():
-            if isinstance(member, Module):
-                children.append((name, member))
-            else:
-                yield join_path(prefix, name), member, True
-        for name, persistent in self._buffers.items():
-            if (buffer := self.__dict__.get(name)) is not None:
-                yield join_path(prefix, name), buffer, persistent
-        above = (*above, self)
-        for name, child in children:
-            if child not in above:  # a layer may keep a reference to its parent
-                yield from child._walk(join_path(prefix, name), above)
+        found: list[tuple[str, Module | Tensor, bool]] = [("", self, False)]
+        _collect(self, "", (), found)
+        return found
 
-    def _unique(self, kind: type, repeat: bool = False) -> Iterator[tuple[str, Any]]:
-        seen = set()
+    def _unique(self, kind: type, repeat: bool = False) -> list[tuple[str, Any]]:
+        first: dict[object, tuple[str, Any]] = {}
         for path, item, _ in self._walk():
-            if isinstance(item, kind) and (repeat or id(item) not in seen):
-                seen.add(id(item))
-                yield path, item
+            if isinstance(item, kind):
+                first.setdefault(path if repeat else id(item), (path, item))
+        return list(first.values())
 
     def named_modules(self) -> Iterator[tuple[str, Module]]:
         """This module, under the path '', and every module inside it."""
-        return self._unique(Module)
+        return iter(self._unique(Module))
 
     def modules(self) -> Iterator[Module]:
         return (module for _, module in self.named_modules())
@@ -181,10 +174,10 @@ class Module(Tracked):
 
     def named_parameters(self, *, remove_duplicate: bool = True) -> Iterator[tuple[str, Parameter]]:
         """Each parameter with its path, such as `blocks.0.weight`. A tied one comes once, by default."""
-        for path, param in self._unique(Parameter, repeat=not remove_duplicate):
-            if remove_duplicate:
-                param._name = path
-            yield path, param
+        params = self._unique(Parameter, repeat=not remove_duplicate)
+        for path, param in params if remove_duplicate else ():
+            param._name = path
+        return iter(params)
 
     def parameters(self) -> Iterator[Parameter]:
         return (param for _, param in self.named_parameters())
@@ -284,10 +277,14 @@ class Module(Tracked):
 
     def save_weights(self, path: FilePath) -> None:
         """Write the parameters and buffers to a safetensors file, atomically. PyTorch can read it."""
+        from minigrad.files import weights  # on first use, for the sake of `import minigrad`
+
         weights.save(path, self)
 
     def load_weights(self, path: FilePath, strict: bool = True) -> UnmatchedKeys:
         """`load_state_dict` from a safetensors file: ours, PyTorch's, or the model in a checkpoint."""
+        from minigrad.files import weights
+
         return weights.load(path, self, strict)
 
     def update_params(self, values: Mapping[int, TensorLike]) -> Self:
@@ -320,6 +317,23 @@ class Module(Tracked):
     zero_grad = absent(GRADIENTS_ARE_VALUES)
 
 
+def _collect(module: Module, prefix: str, above: tuple[Module, ...], found: list[Any]) -> None:
+    children = []
+    for name, member in module._members():
+        if isinstance(member, Module):
+            children.append((prefix + name, member))
+        else:
+            found.append((prefix + name, member, True))
+    for name, persistent in module._buffers.items():
+        if (buffer := module.__dict__.get(name)) is not None:
+            found.append((prefix + name, buffer, persistent))
+    above = (*above, module)
+    for path, child in children:
+        if child not in above:  # a layer may keep a reference to its parent
+            found.append((path, child, False))
+            _collect(child, path + ".", above, found)
+
+
 def _search(path: str, container: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Module | Parameter]]:
     items = container.values() if isinstance(container, dict) else container
     # Looking at the types first keeps a long vocabulary cheap.
@@ -332,4 +346,5 @@ def _search(path: str, container: Any, above: tuple[int, ...]) -> Iterator[tuple
             yield from _search(f"{path}.{key}", item, (*above, id(container)))
 
 
+_SETTINGS = {int, float, bool, str, type(None)}
 _SEARCHED = (Module, Parameter, list, tuple, dict)

@@ -5,26 +5,34 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 from minigrad.core import writes
-from minigrad.core.device import Device
+from minigrad.core.device import CPU, Device
 from minigrad.core.dtypes import DType, int64
 from minigrad.core.errors import ShapeError
 from minigrad.core.gradients import AnyGradients, GradAdaptor, Gradients, MultiGradientsParams
 from minigrad.core.loading import prepare_load, require_version
-from minigrad.core.modes import Tracked, mode, no_grad, recording, refuse_in_jit
+from minigrad.core.modes import Tracked, is_plain, mode, no_grad, recording, refuse_in_jit
 from minigrad.core.operands import as_tensor
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent
 from minigrad.core.trees import Model, named_parameters, paired_leaves, paths_by_id
 from minigrad.optim.config import OptimizerConfig, State
 from minigrad.optim.groups import Group, Selector, assign_groups
 from minigrad.optim.rates import Rate, rate_at
-from minigrad.optim.rule_calls import fresh_state, has_fast_path, update_in_place, updated_values
+from minigrad.optim.rule_calls import (
+    Update,
+    fresh_state,
+    has_fast_path,
+    update_in_place,
+    updated_values,
+    without_subnormals,
+)
 from minigrad.optim.schedule_state import ScheduleState
 from minigrad.optim.validation import check_whole
 
 M = TypeVar("M", bound=Model)
+_FLUSH_EVERY = 64  # steps
 
 
 class NoGradientsError(ValueError, RuntimeError):
@@ -99,7 +107,8 @@ class OptimizerAdaptor(Tracked):
             found, clipping = clipping._clip(found), None
 
         # First all that can fail, and only then the writes.
-        in_place, assignments = [], []
+        in_place: dict[Device, list[Update]] = {}
+        assignments = []
         for path, param in params.items():
             group = groups.get(param.id)
             config = (group and group.config) or self.config
@@ -109,15 +118,24 @@ class OptimizerAdaptor(Tracked):
                 grad = own_clipping._clip({path: grad})[path]
             if config.weight_decay and not config.decoupled_weight_decay:
                 grad = grad + config.weight_decay * param
-            if isinstance(rate, float) and has_fast_path(cast(type, type(config))) and param._base is None:
-                in_place.append((config, rate, param, grad, state))
+            rule: type = type(config)
+            if isinstance(rate, float) and has_fast_path(rule) and param._base is None:
+                in_place.setdefault(param.device, []).append((config, rate, param, grad, state))
             else:
                 assignments += updated_values(config, rate, path, param, grad, state)
-        for arguments in in_place:
-            update_in_place(*arguments)
+        for device, updates in in_place.items():
+            device._run(update_in_place, updates)
         for target, value in assignments:
             writes.write(target, value)
-        writes.write(self._count, self._count + 1)
+        if mode.recorder is None and int(self._count._data) % _FLUSH_EVERY == _FLUSH_EVERY - 1:
+            for tensor in (x for param in params.values() for x in self._memories[param.id].state.values()):
+                if tensor.ndim and tensor.dtype.kind == "f":
+                    writes.write(tensor, without_subnormals(tensor))
+        if is_plain(CPU) and mode.undo_log is None:  # the same as below, in a tenth of the time
+            self._count._data += 1
+            writes.mark_written(self._count)
+        else:
+            writes.write(self._count, self._count + 1)
         return list(params.values())
 
     def _state_of(self, path: str, param: Tensor, config: OptimizerConfig) -> State:
@@ -125,7 +143,7 @@ class OptimizerAdaptor(Tracked):
         if mode.recorder is not None:
             mode.recorder.pin(param, "id")
         memory = self._memories.get(param.id)
-        if memory and memory.config is config and memory.dtype is param.dtype and memory.device is param.device:
+        if memory and memory.config is config and memory.dtype is param._data.dtype and memory.device is param.device:
             return memory.state
 
         with recording(None):  # the state outlives the call, so it is real even while recording
@@ -232,9 +250,11 @@ def match_gradients(model: Model, given: Any) -> tuple[dict[str, Tensor], dict[s
         if taken is None or not (param._requires_grad or ignore_freezing):
             continue
         grad = taken[0]
-        if grad.shape != param.shape:
+        if grad._data.shape != param._data.shape:
             raise ShapeError(f"'{path}' has shape {param.shape}, but its gradient has shape {grad.shape}.")
-        params[path], found[path] = param, as_tensor(grad, param.dtype).to(param.device)
+        if grad._data.dtype is not param._data.dtype or grad.device is not param.device:
+            grad = as_tensor(grad, param.dtype).to(param.device)
+        params[path], found[path] = param, grad
     if not matched:
         raise NoGradientsError(
             "None of these gradients belongs to a parameter of this model. Are they from another model or a "

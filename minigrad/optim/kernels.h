@@ -10,7 +10,7 @@ typedef struct {
         const int64_t first = MG_THREAD, end = size, step = (int64_t)gridDim.x * blockDim.x;                  \
         __VA_ARGS__                                                                                           \
     }
-#else /* on the CPU, each thread takes one stretch */
+#else /* on the CPU, the threads take whole stretches */
 #define UPDATE(name, T, Settings, ...)                                                                        \
     MG_KERNEL void name##_over(T *restrict w, const T *restrict g, T *restrict m, T *restrict v,              \
                                int64_t first, int64_t end, Settings p) {                                      \
@@ -18,14 +18,15 @@ typedef struct {
         __VA_ARGS__                                                                                           \
     }                                                                                                         \
     typedef struct { void *unused, *pool; T *w, *g, *m, *v; int64_t size, parts; Settings p; } name##_job;    \
-    static void name##_part(void *const *memory, int part) {                                                  \
+    static void name##_part(void *const *memory, int part, int thread) {                                      \
         const name##_job *job = (const name##_job *)memory;                                                   \
         name##_over(job->w, job->g, job->m, job->v, job->size * part / job->parts,                            \
                     job->size * (part + 1) / job->parts, job->p);                                             \
     }                                                                                                         \
-    void name(T *w, T *g, T *m, T *v, int64_t size, Settings p, void *pool, int parts) {                      \
+    void name(T *w, T *g, T *m, T *v, int64_t size, Settings p, void *pool, int threads) {                    \
+        const int parts = threads > 1 ? 8 * threads : 1;                                                      \
         const name##_job job = {0, pool, w, g, m, v, size, parts, p};                                         \
-        mg_in_parts(name##_part, (void *const *)&job, parts);                                                 \
+        mg_in_parts(name##_part, (void *const *)&job, parts, threads);                                        \
     }
 #endif
 

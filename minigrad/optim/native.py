@@ -31,10 +31,10 @@ def update(xp: Any, name: str, arrays: Sequence[Array], settings: ctypes.Structu
     if xp is np:
         if (library := _library()) is None:
             return False
-        parts = max(1, min(threads.count(), size // _ELEMENTS_PER_THREAD))
+        count = max(1, min(threads.count(), size // _ELEMENTS_PER_THREAD))
         pointers = [ctypes.c_void_p(address(array)) for array in arrays]
-        pool = ctypes.c_void_p(threads.pool() if parts > 1 else None)
-        library[name](*pointers, ctypes.c_int64(size), settings, pool, parts)
+        pool = ctypes.c_void_p(threads.pool() if count > 1 else None)
+        library[name](*pointers, ctypes.c_int64(size), settings, pool, count)
     elif size:
         # CuPy passes a float as a double, and a structured array of one element as a struct by value.
         is_number = isinstance(settings, ctypes.c_double)

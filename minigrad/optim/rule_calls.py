@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from minigrad.core import writes
 from minigrad.core.dtypes import float64
 from minigrad.core.errors import ShapeError
-from minigrad.core.modes import no_grad
+from minigrad.core.modes import mode, no_grad
 from minigrad.core.operands import as_tensor, scalar
+from minigrad.core.ops.logic import where
 from minigrad.core.tensors import Tensor
 from minigrad.optim.config import OptimizerConfig, State
+
+Update: TypeAlias = tuple[OptimizerConfig, float, Tensor, Tensor, State]  # with the rate, parameter and gradient
 
 
 def _read_only(param: Tensor) -> Tensor:
@@ -53,10 +58,15 @@ def has_fast_path(rule: type) -> bool:
     return False
 
 
-def update_in_place(config: OptimizerConfig, rate: float, param: Tensor, grad: Tensor, state: State) -> None:
-    arrays = {name: tensor._data for name, tensor in state.items()}
-    param.device._run(config._update_in_place, rate, param._data, grad._data, arrays)
-    writes.mark_written(param)
+def update_in_place(xp: Any, updates: list[Update]) -> None:
+    for config, rate, param, grad, state in updates:
+        config._update_in_place(xp, rate, param._data, grad._data, {name: x._data for name, x in state.items()})
+        writes.mark_written(param)
+
+
+def without_subnormals(value: Tensor) -> Tensor:
+    """A dead unit's momentum decays into the subnormal numbers and stays, and some processors crawl on those."""
+    return where(abs(value) < float(np.finfo(value.dtype).tiny), 0, value)
 
 
 def updated_values(
@@ -79,6 +89,8 @@ def updated_values(
             raise ShapeError(f"{rule} turned '{name}' from shape {target.shape} into {value.shape}.")
         if target.dtype.kind != "f" and as_tensor(new).dtype.kind == "f":
             raise TypeError(f"{rule} returned floats for '{name}', which init_state made an integer. Start it at 0.0.")
+        if mode.recorder is not None and target is not param and target.ndim and target.dtype.kind == "f":
+            value = without_subnormals(value)  # next to free here; plain mode does it now and then
         # A rule may hand back what it was given, such as the old parameter, which is about to change.
         is_alias = any(value._owner is other._owner for other in targets)
         pairs.append((target, value.copy() if is_alias else value))

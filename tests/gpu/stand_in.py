@@ -97,6 +97,8 @@ def _lifted(name, function, *keywords):
             result = function(*_unwrap(args), **{key: _unwrap(value) for key, value in kwargs.items()})
         if kwargs.get("out") is not None:
             return kwargs["out"]
+        if isinstance(function, np.ufunc) and len(args) > function.nin:
+            return args[-1]
         source = args[0] if args and isinstance(args[0], ndarray) else None
         return source if source is not None and result is source._array else _wrap(result, source)
 
@@ -179,7 +181,7 @@ class ndarray:
 _COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
 for _name, _keywords in {
     **dict.fromkeys(["sum", "prod", "max", "min", "all"], ("axis", "keepdims")),
-    **dict.fromkeys(["reshape", "transpose", "swapaxes", "copy", "cumsum", "cumprod", "argmax", "argmin"], ()),
+    **dict.fromkeys(["reshape", "transpose", "swapaxes", "copy", "dot", "cumsum", "cumprod", "argmax", "argmin"], ()),
     "astype": ("order", "copy"),
 }.items():
     setattr(ndarray, _name, _lifted(f"ndarray.{_name}", getattr(np.ndarray, _name), *_keywords))

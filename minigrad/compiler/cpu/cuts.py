@@ -90,9 +90,10 @@ def _product_cut(op: Op, axis: int, threads: int) -> Cut:
     if op.primitive is PACKED_MATMUL:
         return Cut(rows, by_rows, least=48, shared_bytes=b.buffer.size * b.dtype.itemsize)
     # Each tile packs for itself what they all read, so the tiles are few and the smaller side is shared.
-    if columns > rows and (a.layout.strides[-1] == 1 or rows < 24 * threads):
-        return Cut(columns, {op: [None, len(b.shape) - 1, last]}, multiple=STRIP, least=columns)
-    return Cut(rows, by_rows, least=128)
+    is_row_major = a.layout.strides[-1] == 1
+    if columns > rows and (is_row_major or rows < 24 * threads):
+        return Cut(columns, {op: [None, len(b.shape) - 1, last]}, multiple=STRIP, least=64 if is_row_major else columns)
+    return Cut(rows, by_rows, least=64 if a.shape[-1] <= 256 else 128)
 
 
 def _is_in_order(layout: Layout, length: int, whole: Value, axis: int | None = None) -> bool:

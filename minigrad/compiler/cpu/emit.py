@@ -49,8 +49,7 @@ class _Emitter:
         if buffer not in self.names:
             if isinstance(buffer, Window) and buffer.whole is not None:
                 whole = self.name(buffer.whole)
-                steps = {"": buffer.start, " * tile": buffer.tile_step, " * (int64_t)part": buffer.part_step}
-                offset = "".join(f" + {step}{counter}" for counter, step in steps.items() if step)
+                offset = f" + {buffer.start}" * bool(buffer.start) + f" + (int64_t){buffer.step} * {buffer.counter}"
                 name, place = f"w{len(self.names)}_{whole}", f"((char *){whole}{offset})"
             elif buffer in self.arena.offsets:
                 name, place = f"t{len(self.names)}", f"((char *)memory[0] + {self.arena.offsets[buffer]})"
@@ -96,7 +95,7 @@ class _Emitter:
     def add_region(self, region: Tiled) -> None:
         name, count, parts = f"region_{self.regions}", region.count, region.parts
         self.regions += 1
-        self.listing.threads = max(self.listing.threads, parts)
+        self.listing.threads = max(self.listing.threads, region.threads)
         body = []
         for op in (op for step in region.tile if step.accumulates for op in reductions(step)):
             kernel = Kernel("start", f"the start of a {op.primitive.name}", [op.output.buffer])
@@ -108,15 +107,17 @@ class _Emitter:
             tile = [*block(f"if (tile < {count - 1})", tile)[:-1], *block("} else", tail)]
         first, end = (f"(int64_t){count} * {part} / {parts}" for part in ("part", "(part + 1)"))
         body += block(f"for (int64_t tile = {first}; tile < {end}; tile++)", tile)
-        self.callers += [*block(f"MG_KERNEL void {name}(void *const *memory, int part)", body), ""]
-        self.calls.append(f"mg_in_parts({name}, memory, {parts});" if parts > 1 else f"{name}(memory, 0);")
+        self.callers += [*block(f"MG_KERNEL void {name}(void *const *memory, int part, int thread)", body), ""]
+        self.calls.append(
+            f"mg_in_parts({name}, memory, {parts}, {region.threads});" if parts > 1 else f"{name}(memory, 0, 0);"
+        )
 
     def _tile(self, name: str, steps: list[Step]) -> list[str]:
         calls, lines = [call for step in steps for call in self.calls_for(step)], []
         for start in range(0, len(calls), CALLS_PER_FUNCTION):
-            head = f"MG_KERNEL void {name}_{start}(void *const *memory, int part, int64_t tile)"
+            head = f"MG_KERNEL void {name}_{start}(void *const *memory, int part, int thread, int64_t tile)"
             self.callers += [*block(head, calls[start : start + CALLS_PER_FUNCTION]), ""]
-            lines.append(f"{name}_{start}(memory, part, tile);")
+            lines.append(f"{name}_{start}(memory, part, thread, tile);")
         return lines
 
     def end_stretch(self) -> None:

@@ -1,8 +1,8 @@
 /* The threads that all compiled steps of a process share. It needs only pthreads.
 
-   The caller posts one part of a region to each worker, runs part 0, and then takes back every part
-   that no worker has started. So a worker that is asleep, or has lost its core to another job,
-   delays nothing. Which thread runs a part makes no difference to the result. */
+   Each thread starts on its own share of a region's parts, and then helps with the others'. So a
+   worker that is asleep, on a slower core, or has lost its core to another job, delays little.
+   Which thread runs a part makes no difference to the result. */
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -13,17 +13,18 @@
 #define MOST_THREADS 64
 #define SPIN_NANOSECONDS 1000000 /* longer than the Python between two steps, shorter than anyone would mind */
 
-typedef void mg_region(void *const *memory, int part);
+typedef void mg_region(void *const *memory, int part, int thread);
 enum { IDLE, POSTED, RUNNING };
 
 static struct worker {
     _Alignas(128) atomic_int state;
     atomic_int is_asleep;
-    mg_region *region;
-    void *const *memory;
+    atomic_int next_part; /* of its share, which stops before `end` */
+    int end;
     pthread_mutex_t lock;
     pthread_cond_t wake;
 } workers[MOST_THREADS];
+static struct { mg_region *region; void *const *memory; int threads; } job;
 static int threads = 1; /* the caller counts as number 0 */
 static atomic_flag is_busy = ATOMIC_FLAG_INIT;
 
@@ -62,11 +63,18 @@ static int claim(struct worker *worker, int next) {
     return atomic_compare_exchange_strong(&worker->state, &expected, next);
 }
 
+static void run_parts(int thread) {
+    for (int turn = 0; turn < job.threads; turn++) {
+        struct worker *owner = &workers[(thread + turn) % job.threads];
+        for (int part; (part = owner->next_part++) < owner->end;) job.region(job.memory, part, thread);
+    }
+}
+
 static void *work(void *argument) {
     for (struct worker *self = argument;;) {
         wait_for_work(self);
         if (!claim(self, RUNNING)) continue;
-        self->region(self->memory, (int)(self - workers));
+        run_parts((int)(self - workers));
         self->state = IDLE;
     }
     return 0;
@@ -98,15 +106,19 @@ static void forget_workers(void) {
 
 __attribute__((constructor)) static void set_up(void) { pthread_atfork(0, 0, forget_workers); }
 
-void mg_run_parts(mg_region *region, void *const *memory, int parts) {
+void mg_run_parts(mg_region *region, void *const *memory, int parts, int wanted) {
     if (atomic_flag_test_and_set(&is_busy)) { /* another Python thread has the workers */
-        for (int part = 0; part < parts; part++) region(memory, part);
+        for (int part = 0; part < parts; part++) region(memory, part, 0);
         return;
     }
-    while (threads < parts && threads < MOST_THREADS && start_worker(&workers[threads])) threads++;
-    const int posted = parts < threads ? parts : threads;
-    for (struct worker *worker = workers + 1; worker < workers + posted; worker++) {
-        worker->region = region, worker->memory = memory;
+    while (threads < wanted && threads < MOST_THREADS && start_worker(&workers[threads])) threads++;
+    job.region = region, job.memory = memory, job.threads = wanted < threads ? wanted : threads;
+    for (int i = 0; i < job.threads; i++) {
+        workers[i].end = (int)((int64_t)parts * (i + 1) / job.threads);
+        workers[i].next_part = i ? workers[i - 1].end : 0;
+    }
+    struct worker *const last = workers + job.threads - 1;
+    for (struct worker *worker = workers + 1; worker <= last; worker++) {
         worker->state = POSTED;
         if (worker->is_asleep) {
             pthread_mutex_lock(&worker->lock);
@@ -114,10 +126,10 @@ void mg_run_parts(mg_region *region, void *const *memory, int parts) {
             pthread_mutex_unlock(&worker->lock);
         }
     }
-    region(memory, 0);
-    for (int part = 1; part < parts; part++)
-        if (part >= posted || claim(&workers[part], IDLE)) region(memory, part);
-    for (int part = 1; part < posted; part++)
-        for (unsigned turn = 1; workers[part].state != IDLE; turn++) pause_or_yield(turn);
+    run_parts(0);
+    for (struct worker *worker = workers + 1; worker <= last; worker++) {
+        claim(worker, IDLE); /* it need not start any more */
+        for (unsigned turn = 1; worker->state != IDLE; turn++) pause_or_yield(turn);
+    }
     atomic_flag_clear(&is_busy);
 }

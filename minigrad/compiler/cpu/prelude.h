@@ -13,10 +13,10 @@
 #define mg_floor_divide(a, b) MG_BY_TYPE(mg_floor_divide, a)(a, b)
 
 /* Runs the parts of a region, on the threads of pool.c if memory[1] points to it. */
-typedef void mg_region(void *const *memory, int part);
-static inline void mg_in_parts(mg_region *region, void *const *memory, int parts) {
-    if (memory[1]) ((void (*)(mg_region *, void *const *, int))memory[1])(region, memory, parts);
-    else for (int part = 0; part < parts; part++) region(memory, part);
+typedef void mg_region(void *const *memory, int part, int thread);
+static inline void mg_in_parts(mg_region *region, void *const *memory, int parts, int threads) {
+    if (memory[1]) ((void (*)(mg_region *, void *const *, int, int))memory[1])(region, memory, parts, threads);
+    else for (int part = 0; part < parts; part++) region(memory, part, 0);
 }
 
 MG_INLINE uint32_t mg_bits(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }

@@ -74,20 +74,24 @@ class Region:
 
     def tiling(self) -> tuple[int, int]:
         """How many units go in a tile, and how many threads share the tiles."""
-        parts = max(1, min(self.threads, self.most, sum(map(cycles, self.cuts)) // CYCLES_PER_THREAD))
-        target = max(parts, min(self.wanted, self.most))
+        shares = sum(map(cycles, self.cuts)) // CYCLES_PER_THREAD
+        threads = max(1, min(self.threads, self.most, shares))
+        spare = (
+            min(4 * threads, shares // 2) if threads > 1 else 1
+        )  # with several each, a fast thread can help a slow one
+        target = max(threads, min(max(self.wanted, spare), self.most))
 
         def cost(length: int) -> float:
             tiles = -(-self.units // length)
-            ends = [min(self.units, part * tiles // parts * length) for part in range(parts + 1)]
-            slowest = max(end - start for start, end in itertools.pairwise(ends)) * parts / self.units
+            ends = [min(self.units, i * tiles // threads * length) for i in range(threads + 1)]
+            slowest = max(end - start for start, end in itertools.pairwise(ends)) * threads / self.units
             return (
                 slowest + 0.03 * abs(math.log2(tiles / target)) + 0.04 * bool(self.units % length)
             )  # a tail is more code
 
-        counts = range(max(parts, target // 2), min(self.most, 2 * target + parts) + 1)
+        counts = range(max(threads, target // 2), min(self.most, 2 * target + threads) + 1)
         length = min((-(-self.units // (count * self.multiple)) * self.multiple for count in counts), key=cost)
-        return length, min(parts, -(-self.units // length))
+        return length, min(threads, -(-self.units // length))
 
 
 def find_regions(steps: list[Step], threads: int) -> list[Step | Region]:

@@ -13,23 +13,26 @@ from minigrad.compiler.loop_body import reductions
 from minigrad.compiler.memory import ALIGNMENT, plan_memory
 from minigrad.core.dtypes import as_dtype, float64
 
+PARTS_PER_THREAD = 8
+
 
 @dataclass(eq=False, slots=True)
 class Window(Buffer):
-    """The place in `whole` that belongs to the running tile, or to the running thread. Steps count bytes."""
+    """The place in `whole` that belongs to the running tile, part or thread, as `counter` says. It counts bytes."""
 
     whole: Buffer | None = None
     start: int = 0
-    tile_step: int = 0
-    part_step: int = 0
+    step: int = 0
+    counter: str = "tile"
 
 
 @dataclass(eq=False)
 class Tiled:
-    """`count` tiles in `parts` runs, one for each thread. If there is a `tail`, the last tile is that shorter one."""
+    """`count` tiles, in `parts` runs that `threads` share out. If there is a `tail`, that is the last tile."""
 
     count: int
     parts: int
+    threads: int
     inputs: list[Buffer]
     outputs: list[Buffer]
     tile: list[Step] = field(default_factory=list)
@@ -43,9 +46,11 @@ def cut_regions(plan: list[Step | Region]) -> list[Step | Tiled]:
 
 
 def _cut(region: Region, readers: Counter[Buffer]) -> list[Step | Tiled]:
-    length, parts = region.tiling()
+    length, threads = region.tiling()
     if length >= region.units:
         return list(region.cuts)
+    count = -(-region.units // length)
+    parts = 1 if threads == 1 else min(count, PARTS_PER_THREAD * threads)
     inside = Counter(buffer for step in region.cuts for buffer in step.inputs)
     # What never leaves the region needs room for just one tile in each thread.
     private = {b for b in region.written if b.kind is Kind.TEMPORARY and region.in_order[b] and inside[b] == readers[b]}
@@ -53,7 +58,7 @@ def _cut(region: Region, readers: Counter[Buffer]) -> list[Step | Tiled]:
     scratch = Buffer(Kind.TEMPORARY, 0, as_dtype("uint8"))
     outputs = [buffer for step in region.cuts for buffer in step.outputs if buffer not in private]
     outputs = [totals[buffer].whole or buffer if buffer in totals else buffer for buffer in outputs]
-    tiled = Tiled(-(-region.units // length), parts, list(inside), [*outputs, scratch])
+    tiled = Tiled(count, parts, threads, list(inside), [*outputs, scratch])
     placed = []
 
     def steps_on(units: int) -> list[Step]:
@@ -64,7 +69,7 @@ def _cut(region: Region, readers: Counter[Buffer]) -> list[Step | Tiled]:
                 return totals.get(buffer, buffer)
             kind = Kind.TEMPORARY if buffer in private else Kind.PART if buffer.kind is Kind.TEMPORARY else buffer.kind
             step = stride * buffer.dtype.itemsize
-            return windows.setdefault((buffer, stride), Window(kind, size, buffer.dtype, whole=buffer, tile_step=step))
+            return windows.setdefault((buffer, stride), Window(kind, size, buffer.dtype, whole=buffer, step=step))
 
         steps = []
         for step, cut in region.cuts.items():
@@ -74,7 +79,7 @@ def _cut(region: Region, readers: Counter[Buffer]) -> list[Step | Tiled]:
         scratch.size = max(scratch.size, arena.size)
         for window, offset in arena.offsets.items():
             assert isinstance(window, Window)
-            window.whole, window.start, window.tile_step = scratch, offset, 0
+            window.whole, window.start, window.counter = scratch, offset, "thread"
             placed.append(window)
         return steps
 
@@ -82,13 +87,13 @@ def _cut(region: Region, readers: Counter[Buffer]) -> list[Step | Tiled]:
     if region.units % length:
         tiled.tail = steps_on(region.units % length)
     for window in placed:
-        window.part_step = scratch.size
-    scratch.size *= parts
+        window.step = scratch.size
+    scratch.size *= threads
     return [tiled, *folds]
 
 
 def _running_totals(region: Region, parts: int) -> tuple[dict[Buffer, Window], list[Step]]:
-    """For a reduction across the tiles, each thread keeps a total of its own. A last step folds them, in order."""
+    """For a reduction across the tiles, each part keeps a total of its own. A last step folds them, in order."""
     totals, folds = {}, []
     for step, cut in region.cuts.items():
         for op in reductions(step):
@@ -100,7 +105,7 @@ def _running_totals(region: Region, parts: int) -> tuple[dict[Buffer, Window], l
             pitch = -(-out.buffer.size // ALIGNMENT) * ALIGNMENT  # no two threads write to one cache line
             whole = Buffer(Kind.TEMPORARY, parts * pitch, dtype)
             totals[out.buffer] = Window(
-                Kind.PART, out.buffer.size, dtype, whole=whole, part_step=pitch * dtype.itemsize
+                Kind.PART, out.buffer.size, dtype, whole=whole, step=pitch * dtype.itemsize, counter="part"
             )
             rows = Value(whole, Layout.of((parts, out.buffer.size), (pitch, 1)))
             flat = Value(out.buffer, Layout.dense((out.buffer.size,)))

@@ -43,7 +43,9 @@ REMAINDER = elementwise(
 
 def _chain(xp: Any, g: Array, slope: Array) -> Array:
     product = xp.multiply(g, slope)
-    if xp is np and not has_nan(product):  # on a GPU, looking would cost more than it saves
+    if xp is np and (
+        product.dtype.kind != "f" or not has_nan(product)
+    ):  # on a GPU, looking would cost more than it saves
         return product
     return xp.where(g == 0, product.dtype.type(0), product)
 

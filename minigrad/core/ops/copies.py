@@ -47,9 +47,8 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 def to(x: Tensor, device: DeviceLike) -> Tensor:
     """`x` itself if it is on `device`, else a copy there. The gradient travels back."""
-    device = Device(device)
-    if device is x.device:
+    if device is x.device or (target := Device(device)) is x.device:
         return x
-    out = apply(TRANSFER, x, device=device)
-    out.device = device
+    out = apply(TRANSFER, x, device=target)
+    out.device = target
     return out

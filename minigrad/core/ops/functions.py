@@ -32,7 +32,7 @@ TANH = elementwise(
     "tanh({0})",
     lambda g, out, x: chain(g, 1 - out * out),
     reads_inputs=False,
-    array_vjp=lambda needs, g, out, saved, x: unless_nan(g * (1 - out * out)),
+    array_vjp=lambda needs, g, out, saved, x: unless_nan((1.0 - out * out) * g),
 )
 SIGMOID = elementwise(
     "sigmoid",

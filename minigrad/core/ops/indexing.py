@@ -133,11 +133,24 @@ class Selection:
 
 def getitem(x: Tensor, key: Any) -> Tensor:
     """`x[key]`. Where an index repeats, its gradients add up."""
+    if _is_simple(x._data.shape, key := key if isinstance(key, tuple) else (key,)):
+        return apply(SLICE, x, key=(*key, ...))
     selection = select(x, key)
     if selection.indices:
         return selection.to_place(apply(GATHER, selection.view, *selection.indices))
     # One element is a value, as in NumPy: it does not follow later writes.
     return selection.view if selection.view.ndim else selection.view.copy()
+
+
+def _is_simple(shape: tuple[int, ...], key: tuple[Any, ...]) -> bool:
+    """Whether the key is only `:` and integers in range, and leaves an axis. A loop over time steps uses those."""
+    axes_left = len(shape)
+    for item, size in zip(key, shape):
+        if type(item) is int and -size <= item < size:
+            axes_left -= 1
+        elif type(item) is not slice or not item.start is item.stop is item.step is None:
+            return False
+    return axes_left > 0 and len(key) <= len(shape)
 
 
 def select(x: Tensor, key: Any) -> Selection:

@@ -77,7 +77,9 @@ def _slide(x: Tensor, weight: Tensor, *bias: Tensor, window: Window, widths: Any
     x, depth = padded(x, widths), math.prod(weight.shape[1:])
     columns = stack([x[key] for key in window.keys(positions)], -len(widths) - 1)
     kernels = weight.reshape(groups, len(weight) // groups, depth)
-    out = (kernels @ columns.reshape(*batch, groups, depth, math.prod(positions))).reshape(*batch, len(weight), *positions)
+    out = (kernels @ columns.reshape(*batch, groups, depth, math.prod(positions))).reshape(
+        *batch, len(weight), *positions
+    )
     return out + bias[0] if bias else out
 
 

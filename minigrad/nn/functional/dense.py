@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from minigrad import random
-from minigrad.core.device import Device
+from minigrad.core.device import Array, Device
 from minigrad.core.dtypes import int64
 from minigrad.core.errors import DTypeError, LabelError, ShapeError
 from minigrad.core.operands import TensorLike, as_tensor, promote
@@ -17,53 +16,55 @@ from minigrad.core.ops.arithmetic import chain
 from minigrad.core.ops.checks import check_range
 from minigrad.core.ops.indexing import GATHER
 from minigrad.core.ops.logic import where
-from minigrad.core.primitive import Family, apply, define
+from minigrad.core.ops.views import RESHAPE
+from minigrad.core.primitive import Family, apply, define, each
 from minigrad.core.tensors import Tensor
+from minigrad.nn.numpy_forms import rows
 
 
-def _affine(x: Any, weight: Any, *bias: Any) -> Any:
-    out = x @ weight.T
+def _affine(xp: Any, x: Array, weight: Array, *bias: Array) -> Array:
+    out = x.dot(weight.T)
     if bias:
-        out += bias[0]  # in place on an array; on a tensor that is a result, a new one
+        out += bias[0]
     return out
-
-
-def _affine_vjp(needs: Sequence[bool], g: Any, out: Any, saved: None, x: Any, weight: Any, *bias: Any) -> list[Any]:
-    grads = [g @ weight if needs[0] else None, g.T @ x if needs[1] else None]
-    return [*grads, g.sum(0) if needs[2] else None] if bias else grads
 
 
 # One node instead of three, and a weight gradient that comes out in the weight's own layout.
 LINEAR = define(
     "linear",
     Family.FUSED,
-    forward=lambda xp, *arrays: _affine(*arrays),
-    vjp=lambda needs, g, out, *inputs: _affine_vjp(needs, g, out, None, *inputs),
-    array_vjp=_affine_vjp,
-    expand=_affine,
+    forward=_affine,
+    vjp=each(
+        lambda g, out, x, weight, *bias: g @ weight,
+        lambda g, out, x, weight, *bias: g.T @ x,
+        lambda g, out, x, weight, bias: g,
+    ),
+    array_vjp=rows.linear_vjp,
+    expand=lambda x, weight, *bias: sum(bias, x @ weight.T),
 )
 
 
 def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
     """`input @ weight.T + bias` over the last axis, in the dtype of `weight`."""
     (weight,) = promote(weight, floating=True)
-    x = as_tensor(input, weight.dtype, weight.device)
-    if weight.ndim != 2:
+    x = as_tensor(input, dtype := weight._data.dtype, weight.device)
+    shape = x._data.shape
+    if weight._data.ndim != 2:
         raise ShapeError(f"linear needs a weight of shape (out_features, in_features), not {weight.shape}.")
-    outputs, inputs = weight.shape
-    if x.shape[-1:] != (inputs,):
+    outputs, inputs = weight._data.shape
+    if shape[-1:] != (inputs,):
         flatten = x.ndim > 2 and math.prod(x.shape[1:]) == inputs
         cure = f"Flatten it first: nn.Flatten() or x.reshape({len(x)}, -1)." if flatten else "Check the layer before."
         raise ShapeError(
             f"Linear({inputs}, {outputs}) got an input of shape {x.shape}. Its last axis must be {inputs}. {cure}"
         )
-    biases = [] if bias is None else [as_tensor(bias, weight.dtype, weight.device)]
-    if biases and biases[0].shape != (outputs,):
+    biases = [] if bias is None else [as_tensor(bias, dtype, weight.device)]
+    if biases and biases[0]._data.shape != (outputs,):
         raise ShapeError(f"Linear({inputs}, {outputs}) needs a bias of shape {(outputs,)}, not {biases[0].shape}.")
-    if x.ndim == 2:
+    if len(shape) == 2:
         return apply(LINEAR, x, weight, *biases)
-    rows = x.reshape(math.prod(x.shape[:-1]), inputs)
-    return apply(LINEAR, rows, weight, *biases).reshape(*x.shape[:-1], outputs)
+    flat = apply(RESHAPE, x, shape=(math.prod(shape[:-1]), inputs))
+    return apply(RESHAPE, apply(LINEAR, flat, weight, *biases), shape=(*shape[:-1], outputs))
 
 
 def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
@@ -91,10 +92,10 @@ def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = N
     if weight.ndim != 2:
         raise ShapeError(f"embedding needs a weight of shape (num_embeddings, embedding_dim), not {weight.shape}.")
     ids = _checked_ids("embedding", input, len(weight), weight.device)
-    rows = apply(GATHER, weight, ids)
+    found = apply(GATHER, weight, ids)
     if padding_idx is None:
-        return rows
-    return where((ids == range(len(weight))[padding_idx])[..., None], rows.detach(), rows)
+        return found
+    return where((ids == range(len(weight))[padding_idx])[..., None], found.detach(), found)
 
 
 def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:

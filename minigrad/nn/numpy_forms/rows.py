@@ -1,4 +1,4 @@
-"""GELU, layer norm, attention and cross-entropy."""
+"""Linear, GELU, layer norm, attention and cross-entropy."""
 
 from __future__ import annotations
 
@@ -9,12 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.arrays import blocks, has_nan, unless_nan
+from minigrad.core.arrays import blocks, filled, has_nan, unless_nan
 from minigrad.core.device import Array
 from minigrad.core.dtypes import DType
 
 GELU_LINEAR = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+
+
+def linear_vjp(needs: Sequence[bool], g: Array, out: Array, saved: None, x: Array, weight: Array, *bias: Array) -> Any:
+    grads = [g.dot(weight) if needs[0] else None, g.T.dot(x) if needs[1] else None]
+    if bias:
+        grads.append(filled(len(g), 1.0, g.dtype).dot(g) if needs[2] else None)
+    return grads
 
 
 def gelu(x: Array) -> Any:
@@ -44,15 +51,9 @@ def gelu_vjp(needs: Sequence[bool], g: Array, out: Array, gate: Array, x: Array)
     return unless_nan(grad)
 
 
-@functools.lru_cache(64)
-def _filled(size: int, value: float, dtype: DType) -> Array:
-    return np.full(size, value, dtype)
-
-
 def _row_sums(x: Array, scale: float = 1.0) -> Array:
-    """As a product, since NumPy is slow to reduce short rows."""
     size = x.shape[-1]
-    return (x.reshape(-1, size) @ _filled(size, scale, x.dtype)).reshape(*x.shape[:-1], 1)
+    return (x.reshape(-1, size) @ filled(size, scale, x.dtype)).reshape(*x.shape[:-1], 1)
 
 
 def _row_dots(a: Array, b: Array) -> Array:
@@ -75,7 +76,7 @@ def layer_norm_vjp(
     needs: Sequence[bool], g: Array, out: Array, saved: Any, x: Array, weight: Array, bias: Array, eps: float
 ) -> Any:
     (unit, scale), gain = saved, weight.reshape(-1)
-    g, ones = g.reshape(unit.shape), _filled(len(unit), 1.0, x.dtype)
+    g, ones = g.reshape(unit.shape), filled(len(unit), 1.0, x.dtype)
     along = g * unit
     for_weight, for_bias = ones @ along, ones @ g
     np.multiply(unit, (along @ gain / gain.size)[:, None], out=along)
@@ -87,8 +88,8 @@ def layer_norm_vjp(
 
 
 @functools.lru_cache(4)
-def _future(queries: int, keys: int, dtype: DType) -> Array:
-    return np.triu(np.full((queries, keys), -np.inf, dtype), 1)
+def _future(keys: int, queries: int, dtype: DType) -> Array:
+    return np.tril(np.full((keys, queries), -np.inf, dtype), -1)
 
 
 def attention(q: Array, k: Array, v: Array, scale: float, is_causal: bool) -> Any:
@@ -98,10 +99,10 @@ def attention(q: Array, k: Array, v: Array, scale: float, is_causal: bool) -> An
     scaled = q * scale
     weights = k @ scaled.mT
     if is_causal:
-        weights += _future(q.shape[-2], k.shape[-2], q.dtype).T.copy()
+        weights += _future(k.shape[-2], q.shape[-2], q.dtype)
     weights -= weights.max(-2, keepdims=True)
     np.exp(weights, out=weights)
-    weights *= 1 / (_filled(k.shape[-2], 1.0, q.dtype) @ weights)[..., None, :]
+    weights *= 1 / (filled(k.shape[-2], 1.0, q.dtype) @ weights)[..., None, :]
     out = np.matmul(weights.mT, v, order="C")
     return None if has_nan(out) else (out, (weights, scaled))
 
@@ -121,15 +122,21 @@ def attention_vjp(
 def cross_entropy(logits: Array, labels: Array) -> Any:
     """The mean over rows. An ignored or bad label is the definition's business."""
     rows, classes = logits.shape
-    if labels.view("uint64").max() >= classes:
+    unsigned, starts = labels.view("uint64"), _row_starts(rows, classes)
+    if unsigned[unsigned.argmax()] >= classes:
         return None
-    places = np.arange(0, rows * classes, classes) + labels
-    shifted = np.subtract(logits, logits.max(1, keepdims=True), order="C")
+    places = starts + labels
+    shifted = np.subtract(logits, logits.take(starts + logits.argmax(1))[:, None], order="C")
     picked = shifted.take(places)
-    weights = np.exp(shifted, out=shifted)
-    totals = weights @ _filled(classes, 1.0, logits.dtype)
-    loss = (np.log(totals) - picked).sum() / rows
+    weights = np.exp(shifted, shifted)
+    totals = weights.dot(filled(classes, 1.0, logits.dtype))
+    loss = np.add.reduce(np.log(totals) - picked) / rows
     return (np.asarray(loss), (weights, totals, places)) if math.isfinite(loss) else None
+
+
+@functools.lru_cache(8)
+def _row_starts(rows: int, classes: int) -> Array:
+    return np.arange(0, rows * classes, classes)
 
 
 def cross_entropy_vjp(needs: Sequence[bool], g: Array, out: Array, saved: Any, logits: Array, labels: Array) -> Any:
