@@ -21,6 +21,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 bench: peers
+	$(BIN)/python benchmarks/compare.py --suite odd
+	$(BIN)/python benchmarks/compare.py --suite batch-x10 --rounds 1 --contenders minigrad-jit minigrad
+	$(BIN)/python benchmarks/compare.py --suite width-x10 --rounds 1 --contenders minigrad-jit minigrad
+	$(BIN)/python benchmarks/small_costs.py
 	$(BIN)/python benchmarks/compare.py
 
 bench-gpu: peers

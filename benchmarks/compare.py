@@ -1,4 +1,4 @@
-"""Time a training step in minigrad, PyTorch and JAX side by side, and print the table as Markdown."""
+"""Time a training step in minigrad, PyTorch and JAX side by side, and print the tables as Markdown."""
 
 import argparse
 import json
@@ -8,62 +8,134 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import timeit
 from pathlib import Path
 
-from workloads import SIZES
+import networks
+import numpy as np
+
+import minigrad as mg
 
 CONTENDERS = ["minigrad-jit", "minigrad", "jax-jit", "torch", "torch-fused", "torch-compile"]
+Runs = dict[str, list[dict[str, float]]]  # for each contender, its rounds
 
 
-def measure(contender: str, workload: str, sizes: str, caches: str) -> dict[str, float]:
-    """One run in a process of its own. `caches` starts empty, so the first round's first call is cold."""
-    environment = {
-        name: value for name, value in os.environ.items() if name not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-    }
-    environment |= {"MINIGRAD_CACHE_DIR": f"{caches}/minigrad", "TORCHINDUCTOR_CACHE_DIR": f"{caches}/torch"}
-    command = [sys.executable, str(Path(__file__).with_name("workloads.py")), contender, workload, sizes]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{contender} failed on {workload}:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
+def race(name: str, sizes: networks.Sizes, contenders: list[str], rounds: int, device: str) -> Runs:
+    """The contenders take turns, each in its own process. The caches start empty, so the first round is cold."""
+    runs: Runs = {contender: [] for contender in contenders}
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
+    with tempfile.TemporaryDirectory() as folder:
+        environment |= {"MINIGRAD_CACHE_DIR": f"{folder}/minigrad", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/torch"}
+        mg.seed(0)
+        weights = {path: x.numpy() for path, x in networks.as_module(name, sizes, mg).state_dict().items()}
+        np.savez(f"{folder}/weights.npz", allow_pickle=False, **weights)
+        for contender in contenders * rounds:
+            script = str(Path(__file__).with_name("workloads.py"))
+            command = [sys.executable, script, contender, name, json.dumps(sizes), f"{folder}/weights.npz", device]
+            done = subprocess.run(command, env=environment, capture_output=True, text=True)
+            if done.returncode:
+                raise SystemExit(f"{contender} failed on {name}:\n{done.stderr}")
+            runs[contender].append(json.loads(done.stdout.splitlines()[-1]))
+    losses = {contender: results[0]["loss"] for contender, results in runs.items()}
+    if not math.isclose(min(losses.values()), max(losses.values()), rel_tol=1e-3):
+        raise SystemExit(f"After four steps the losses on {name} differ, so the work is not the same: {losses}")
+    return runs
 
 
-def report(workload: str, runs: dict[str, list[dict[str, float]]]) -> None:
-    step = {name: statistics.median(run["step_us"] for run in rounds) for name, rounds in runs.items()}
-    print(f"\n| {workload} | step, µs | range | first call, s | cached, s | peak, MB | loss at step 25 |")
-    print("|---|---|---|---|---|---|---|")
-    for name, rounds in runs.items():
-        times, first, last = [run["step_us"] for run in rounds], rounds[0], rounds[-1]
-        print(
-            f"| {name} | {step[name]:,.1f} | {min(times):,.0f} to {max(times):,.0f} | {first['first_call_s']:.2f} "
-            f"| {last['first_call_s']:.2f} | {last['peak_mb']:.0f} | {last['loss']:.5f} |"
-        )
-    peers = [name for name in runs if not name.startswith("minigrad")]
-    if peers and "minigrad-jit" in runs:
-        best = min(peers, key=step.__getitem__)
-        print(f"\nCompiled, over the fastest peer ({best}): {step[best] / step['minigrad-jit']:.2f}")
-    for ours in ("minigrad-jit", "minigrad"):
-        if {ours, "torch"} <= runs.keys():
-            print(f"{ours}, over PyTorch's default: {step['torch'] / step[ours]:.2f}")
-    losses = [rounds[0]["loss"] for rounds in runs.values()]
-    if not all(math.isclose(loss, losses[0], rel_tol=1e-3) for loss in losses):
-        raise SystemExit("The contenders' losses differ, so they are not doing the same work.")
+def step_times(runs: Runs) -> dict[str, float]:
+    return {name: statistics.median(run["step_us"] for run in rounds) for name, rounds in runs.items()}
+
+
+def arithmetic_rate() -> float:
+    """Operations a second that NumPy reaches on a large product."""
+    square = np.ones((2000, 2000), "float32")
+    return 2 * 2000**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=10))
+
+
+def print_table(title: str, rows: dict[str, list[str]], names: list[str]) -> None:
+    lines = [[title, *names], ["---"] * (len(names) + 1), *([label, *cells] for label, cells in rows.items())]
+    print("", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
+
+
+def report(title: str, results: dict[str, Runs], limits: dict[str, float]) -> None:
+    names, times = list(results), [step_times(runs) for runs in results.values()]
+    contenders = list(times[0])
+
+    def each(cell: str) -> dict[str, list[str]]:
+        return {
+            contender: [
+                cell.format(median=step[contender], least=min(steps), most=max(steps), cold=runs[0], warm=runs[-1])
+                for step, runs in zip(times, (results[name][contender] for name in names))
+                if (steps := [run["step_us"] for run in runs])
+            ]
+            for contender in contenders
+        }
+
+    print_table(f"{title}: µs a step (range)", each("{median:,.0f} ({least:,.0f}-{most:,.0f})"), names)
+    print_table("first call, s: cold / cached", each("{cold[first_s]:.2f} / {warm[first_s]:.2f}"), names)
+    print_table("peak memory, MB", each("{warm[peak_mb]:,.0f}"), names)
+    ratios, peers = {}, [name for name in contenders if not name.startswith("minigrad")]
+    for label, ours, theirs in [
+        ("`mg.jit` over the fastest peer", "minigrad-jit", peers),
+        ("`mg.jit` over PyTorch's default", "minigrad-jit", ["torch"]),
+        ("`mg.jit` over plain", "minigrad-jit", ["minigrad"]),
+        ("plain over PyTorch's default", "minigrad", ["torch"]),
+    ]:
+        if theirs and {ours, *theirs} <= set(contenders):
+            ratios[label] = [f"{min(step[name] for name in theirs) / step[ours]:.2f}" for step in times]
+    if limits and "minigrad-jit" in contenders:
+        shares = [f"{limits[name] / step['minigrad-jit']:.0%}" for name, step in zip(names, times)]
+        ratios["`mg.jit`'s share of the arithmetic limit"] = shares
+    print_table(f"{title}: speed-up", ratios, names)
+
+
+def draw(results: dict[str, Runs], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(12, 2.9), layout="constrained")
+    figure.suptitle("Time for one training step: shorter is better. Lines span the rounds.")
+    for axes, (name, runs) in zip(figure.subplots(1, len(results), sharey=True, squeeze=False)[0], results.items()):
+        step = step_times(runs)
+        unit, scale = ("ms", 1e-3) if min(step.values()) > 500 else ("µs", 1.0)
+        colours = [{"minigrad-jit": "#d9480f", "minigrad": "#ffa94d"}.get(contender, "0.7") for contender in step]
+        axes.barh(list(step), [time * scale for time in step.values()], color=colours)
+        for row, (contender, rounds) in enumerate(runs.items()):
+            times = [run["step_us"] * scale for run in rounds]
+            axes.plot([min(times), max(times)], [row, row], color="0.2", linewidth=1)
+            axes.annotate(f" {step[contender] * scale:,.{unit == 'ms':d}f}", (max(times), row), va="center", size=9)
+        axes.set(title=name, xlabel=unit, xlim=(0, 1.3 * axes.get_xlim()[1]), ylim=(len(step) - 0.5, -0.5))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=90)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--suite", choices=networks.SUITES, default="standard", help="which sizes")
+    parser.add_argument("--workloads", nargs="+", choices=networks.STANDARD, default=list(networks.STANDARD))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--rounds", type=int, default=3, help="the contenders take turns this many times")
-    parser.add_argument("--sizes", default="{}", help='JSON that changes the sizes, such as {"batch": 100}')
+    parser.add_argument("--sizes", type=json.loads, default={}, help='changes to the sizes, as in {"batch": 100}')
+    parser.add_argument("--device", default="cpu", help="cpu, or a GPU such as cuda; there, JAX sits out")
+    parser.add_argument("--chart", help="also draw the step times into this picture")
     args = parser.parse_args()
-    for workload in args.workloads:
-        runs: dict[str, list[dict[str, float]]] = {name: [] for name in args.contenders}
-        with tempfile.TemporaryDirectory() as caches:
-            for _ in range(args.rounds):
-                for name in runs:
-                    runs[name].append(measure(name, workload, args.sizes, caches))
-        report(workload, runs)
+    try:
+        on_cpu = mg.zeros(1, device=args.device).device.kind == "cpu"
+    except mg.DeviceError as error:
+        raise SystemExit(error) from None
+    contenders = args.contenders or [name for name in CONTENDERS if on_cpu or name != "jax-jit"]
+    sizes = {name: networks.STANDARD[name] | networks.SUITES[args.suite][name] | args.sizes for name in args.workloads}
+    results = {}
+    for name in sizes:
+        print(f"Timing {name}: {sizes[name]}", file=sys.stderr)
+        results[name] = race(name, sizes[name], contenders, args.rounds, args.device)
+    limits = {}
+    if on_cpu:
+        rate = arithmetic_rate()
+        print(f"\nNumPy multiplies large matrices at {rate / 1e9:.0f} GFLOP/s.")
+        limits = {name: networks.operations(name, sizes[name]) / rate * 1e6 for name in sizes}
+    report(args.suite, results, limits)
+    if args.chart:
+        draw(results, args.chart)
 
 
 if __name__ == "__main__":

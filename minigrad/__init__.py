@@ -284,7 +284,9 @@ __all__ = [
     "zeros_like",
 ]
 
-_interop.stand_in_for_numpy({name: globals().get(name) for name in __all__} | {"amax": max, "amin": min, "around": round})
+_interop.stand_in_for_numpy(
+    {name: globals().get(name) for name in __all__} | {"amax": max, "amin": min, "around": round}
+)
 _interop.stand_in_for_numpy({name: getattr(linalg, name) for name in linalg.__all__}, _numpy.linalg)
 
 # These load on first use, which halves the time of `import minigrad`.

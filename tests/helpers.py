@@ -10,6 +10,9 @@ import numpy as np
 import pytest
 
 import minigrad as mg
+from minigrad.compiler.record import GraphRecorder
+from minigrad.compiler.simplify import drop_unused, share_repeats
+from minigrad.core.modes import recording
 
 ROOT = Path(__file__).parent.parent
 RULES = [getattr(mg.optim, name) for name in mg.optim.__all__ if name.endswith("Config")]
@@ -63,3 +66,14 @@ def python(*arguments, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+def ops_of(function):
+    recorder = GraphRecorder(lambda array: False)
+    with recording(recorder):
+        results = function() or []
+    return drop_unused(share_repeats(recorder.finish(results).ops))
+
+
+def names(ops):
+    return [op.primitive.name for op in ops]

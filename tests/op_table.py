@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from minigrad import linalg, random
 from minigrad.core.ops import arithmetic, checks, indexing
 from minigrad.core.primitive import apply
 from minigrad.nn import functional as F
+from minigrad.nn.functional import activations
 
 
 class Row(NamedTuple):
@@ -50,6 +52,23 @@ def both(primitive, function, *shapes):
 
 def softmax(x, axis):
     return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def tanh_gelu(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+def layer_norm(x, weight, bias):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * weight + bias
+
+
+def attention(q, k, v):
+    return softmax(np.where(np.tri(2, 3), q @ k.mT / np.sqrt(2), -np.inf), -1) @ v
+
+
+def convolution(x, weight, bias):
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 1), (0, 0)]), (2, 2), (2, 3))
+    return np.einsum("bchwij,ocij->bohw", windows, weight) + bias[:, None, None]
 
 
 def scatter_add(values):
@@ -162,6 +181,23 @@ ROWS = [
     Row("linear", F.linear, lambda x, w: x @ w.T, ((3,), (2, 3))),
     Row("softmax", lambda x: F.softmax(x, 0), lambda x: softmax(x, 0), ONE),
     Row("log_softmax", F.log_softmax, lambda x: np.log(softmax(x, -1)), ONE),
+    Row("tanh_gelu", lambda x: F.gelu(x, "tanh"), tanh_gelu, ONE),
+    Row("gelu", lambda x: apply(activations.GELU, x), tanh_gelu, ONE),
+    Row("layer_norm", lambda x, w, b: F.layer_norm(x, 3, w, b), layer_norm, ((2, 2, 3), (3,), (3,))),
+    Row(
+        "attention",
+        partial(F.scaled_dot_product_attention, is_causal=True),
+        attention,
+        ((2, 2, 2), (2, 3, 2), (2, 3, 1)),
+    ),
+    Row(
+        "cross_entropy",
+        lambda x: F.cross_entropy(x, mg.tensor([2, 0], device=x.device)),
+        lambda x: -np.log(softmax(x, 1)[[0, 1], [2, 0]]).mean(),
+        ONE,
+    ),
+    Row("convolution", partial(F.conv2d, padding=(1, 0)), convolution, ((2, 2, 2, 3), (2, 2, 2, 2), (2,))),
+    Row("max_pool", lambda x: F.max_pool2d(x, (2, 3)), lambda x: x.reshape(1, 2, 2, 2, 3).max((2, 4)), ((1, 4, 6),)),
     Row("positions", positions, lambda x: np.arange(1, 7).reshape(2, 3), ONE),
     Row(
         "random_bits",

@@ -19,6 +19,7 @@ class Loop(NamedTuple):
     body: list[str]  # loads and arithmetic, then stores
     terms: dict[Op, str]  # what each reduction takes in on this turn
     kept: Strides  # how the reductions' outputs move; 0 along the axes that they fold away
+    is_dense: bool  # whether the last axis runs through neighbouring elements, or stands still, in every operand
 
 
 def describe(step: Step) -> str:
@@ -68,7 +69,8 @@ def loop_of(kernel: Kernel, step: Step) -> Loop:
             computed[out] = name
         if out in step.outputs:
             stores.append(f"{kernel.pointer(out)}[{index}] = {name};")
-    return Loop(shape, lines + stores, terms, merged[kept[0]] if kept else ())
+    is_dense = all(strides[-1:] in ((0,), (1,)) for strides in merged.values())
+    return Loop(shape, lines + stores, terms, merged[kept[0]] if kept else (), is_dense)
 
 
 def _template(op: Op) -> str:

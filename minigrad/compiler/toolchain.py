@@ -36,8 +36,13 @@ class _NoCompiler(Exception):
 _warned: set[str] = set()
 
 
-def load(source: str, flags: Sequence[str] = (), quietly: bool = False) -> ctypes.CDLL | None:
-    """The compiled source. If that cannot be had, warn once, unless `quietly`, and return `None`."""
+def load(
+    source: str, flags: Sequence[str] = (), quietly: bool = False, units: Sequence[str] = ()
+) -> ctypes.CDLL | None:
+    """The compiled source. If that cannot be had, warn once, unless `quietly`, and return `None`.
+
+    `units`, if given, are the same source in pieces, which are compiled side by side.
+    """
     name = os.environ.get("CC") or "cc"
     try:
         compiler = _find_compiler(name, os.environ.get("MINIGRAD_CFLAGS", ""), os.environ.get("PATH", ""))
@@ -47,7 +52,7 @@ def load(source: str, flags: Sequence[str] = (), quietly: bool = False) -> ctype
         key = cache_key(source, compiler)
         library = cache.fetch(key)
         if library is None:
-            library = _in_scratch_folder(functools.partial(_compile, source, compiler))
+            library = _in_scratch_folder(functools.partial(_compile, units or [source], compiler))
             cache.store(key, library)
         return _in_scratch_folder(functools.partial(_open, library))
     except (_NoCompiler, OSError) as problem:
@@ -112,9 +117,18 @@ def _in_scratch_folder(work: Callable[[str], R]) -> R:
             return work(scratch)
 
 
-def _compile(source: str, compiler: Compiler, scratch: str) -> bytes:
+def _compile(units: Sequence[str], compiler: Compiler, scratch: str) -> bytes:
     output = os.path.join(scratch, "step.so")
-    _run([*compiler.command, "-shared", "-x", "c", "-", "-o", output, "-lm"], source, scratch)
+    if len(units) == 1:
+        _run([*compiler.command, "-shared", "-x", "c", "-", "-o", output, "-lm"], units[0], scratch)
+    else:
+        from concurrent.futures import ThreadPoolExecutor
+
+        objects = [os.path.join(scratch, f"unit{i}.o") for i in range(len(units))]
+        commands = [[*compiler.command, "-c", "-x", "c", "-", "-o", name] for name in objects]
+        with ThreadPoolExecutor(len(units)) as pool:
+            list(pool.map(_run, commands, units, [scratch] * len(units)))
+        _run([*compiler.command, "-shared", *objects, "-o", output, "-lm"], "", scratch)
     with open(output, "rb") as file:
         return file.read()
 

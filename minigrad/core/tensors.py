@@ -303,6 +303,11 @@ class Tensor:
         return views.swapaxes(self, -1, -2)
 
     grad = zero_grad = absent(GRADIENTS_ARE_VALUES)
+    view, permute = absent("Write x.reshape(...) for view."), absent("Write x.transpose(...) for permute.")
+    unsqueeze = absent("Write x[:, None] or mg.expand_dims(x, axis) for unsqueeze.")
+    numel = dim = absent("As in NumPy, x.size is the number of elements, x.ndim that of axes, and x.shape the sizes.")
+    cpu = cuda = absent("Write x.to('cpu') or x.to('cuda'). x.numpy() works on any device.")
+    double = long = absent("Write x.astype('float32'), x.astype('float64') or x.astype('int64').")
     sort = absent("A tensor is not sorted in place. Write x = mg.sort(x).")
     data = absent("A tensor has no .data. Read it with .numpy() or .detach(), and write it with .assign(value).")
 

@@ -5,6 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+import numpy as np
+
+from minigrad.core.device import CPU
+from minigrad.core.modes import Pending
+from minigrad.core.operands import as_tensor
 from minigrad.nn.module import Module
 
 
@@ -77,6 +82,9 @@ class Sequential(_Series):
             self._put(str(name), layer)
 
     def forward(self, x: Any) -> Any:
+        if isinstance(x, (np.ndarray, Pending)) and (first := next(self.parameters(), None)) is not None:
+            # A layer with no weights, such as Flatten, would not know where a plain array is to go.
+            x = x if first.device is CPU else as_tensor(x, device=first.device)
         for layer in self:
             x = layer(x)
         return x

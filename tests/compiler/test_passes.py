@@ -4,22 +4,9 @@ import minigrad as mg
 from minigrad import nn, optim
 from minigrad.compiler.fuse import fuse
 from minigrad.compiler.memory import plan_memory
-from minigrad.compiler.record import GraphRecorder
-from minigrad.compiler.simplify import drop_unused, share_repeats
-from minigrad.core.modes import recording
 from minigrad.nn import functional as F
+from tests.helpers import names, ops_of
 from tests.random_graphs import random_program
-
-
-def ops_of(function):
-    recorder = GraphRecorder(lambda array: False)
-    with recording(recorder):
-        results = function() or []
-    return drop_unused(share_repeats(recorder.finish(results).ops))
-
-
-def names(ops):
-    return [op.primitive.name for op in ops]
 
 
 def test_views_repeats_and_unused_ops_cost_nothing():

@@ -1,5 +1,4 @@
 import concurrent.futures
-import os
 import shutil
 import stat
 
@@ -9,7 +8,6 @@ import minigrad as mg
 from minigrad import optim
 from minigrad.compiler import cache, toolchain
 from tests.helpers import assert_close, leaf, python
-from tests.random_graphs import random_program
 
 PROGRAM = "import minigrad as mg; print(mg.jit(lambda x: (x @ x).sum())(mg.ones((3, 3))).item())"
 
@@ -99,17 +97,3 @@ def test_with_no_working_compiler_there_is_one_warning_and_the_right_numbers(fol
     assert len(caught) == 1
     assert_close([result.item() for result in results], [0.8, 0.4])
     assert "stretch_0" in step.source()
-
-
-@pytest.mark.parametrize(("compiler", "flags"), [("clang", ""), ("cc", "-march=x86-64"), ("cc", "-march=haswell")])
-def test_other_compilers_and_targets_give_the_same_numbers(monkeypatch, compiler, flags):
-    if not shutil.which(compiler) or (
-        flags and (os.uname().machine != "x86_64" or "avx2" not in toolchain._processor())
-    ):
-        pytest.skip(f"{compiler} {flags} cannot run here")
-    monkeypatch.setenv("CC", compiler)
-    monkeypatch.setenv("MINIGRAD_CFLAGS", flags)
-    for seed in (3, 4, 5):
-        program, make_inputs = random_program(seed)
-        for got, expected in zip(mg.jit(program)(*make_inputs()), program(*make_inputs())):
-            assert_close(got, expected, 1e-9)

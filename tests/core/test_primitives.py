@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.core.primitive import PRIMITIVES
+from minigrad.core.primitive import PRIMITIVES, Family
 from tests.helpers import assert_close, leaf
 from tests.op_table import ROWS
 
@@ -28,7 +28,7 @@ def test_a_row_runs_its_primitive_and_matches_its_reference(row, device):
         out = row.function(*(leaf(array, device=device) for array in row.inputs()))
     finally:
         object.__setattr__(primitive, "forward", original.forward)
-    assert calls
+    assert bool(calls) == (device == "cpu" or primitive.family is not Family.SHORTCUT)
     assert out.requires_grad == (primitive.vjp is not None)
     assert_close(out, row.reference(*row.inputs()))
 

@@ -48,6 +48,11 @@ def test_tensors_move_and_never_mix(gpu):
     assert mg.tensor(x._data).device == x.device and (x + x._data).tolist() == [2, 4]
 
 
+def test_a_plain_array_finds_the_model_through_a_layer_with_no_weights(run, gpu):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(4, 1)).to(gpu)
+    assert run(model)(np.ones((3, 2, 2))).device == gpu
+
+
 def test_draws_have_the_bits_that_they_have_on_the_cpu(run, gpu):
     def draws(device):
         floats = [random.normal((3, 99), device=device), random.uniform(7, dtype="float64", device=device)]

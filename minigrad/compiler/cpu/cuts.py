@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -32,7 +33,8 @@ def cycles(step: Step) -> int:
     """Roughly how long the step takes on one core."""
     op = step.ops[0]
     if is_loop(op):
-        return math.prod(full_shape(op)) * (len(step.ops) + len(step.outputs) + 2) // 12
+        calls = sum(bool(re.search(r"\w\(", each.primitive.kernel or "")) for each in step.ops)  # such as exp
+        return math.prod(full_shape(op)) * (len(step.ops) + len(step.outputs) + 2 + 16 * calls) // 12
     if op.family is Family.CONTRACTION and op.primitive is not PACK:
         return op.output.buffer.size * op.inputs[0].shape[-1] // 12
     return op.output.buffer.size // 2

@@ -15,6 +15,7 @@ from minigrad.core.primitive import Family
 
 # Compilers slow down badly on very long functions.
 CALLS_PER_FUNCTION = 200
+KERNELS_PER_UNIT = 16  # fewer do not pay for starting another compiler
 FIRST_SLOT = 2
 
 
@@ -31,6 +32,7 @@ class Listing:
     slots: dict[Buffer, int] = field(default_factory=dict)
     checks: list[Op] = field(default_factory=list)
     threads: int = 1
+    units: list[str] = field(default_factory=list)  # the same source in pieces that compile side by side
 
 
 class _Emitter:
@@ -39,7 +41,7 @@ class _Emitter:
         self.names: dict[Buffer, str] = {}
         self.defines: list[str] = []
         self.kernels: dict[tuple[str, ...], str] = {}
-        self.functions: list[str] = []
+        self.functions: list[tuple[Kernel, str]] = []  # with its head
         self.callers: list[str] = []
         self.calls: list[str] = []
         self.regions = 0
@@ -65,7 +67,7 @@ class _Emitter:
         if text not in self.kernels:
             self.kernels[text] = f"{kernel.kind}_{len(self.kernels)}"
             head = f"{kernel.declaration} {self.kernels[text]}({kernel.parameters()})"
-            self.functions += [f"/* {kernel.comment} */", *block(head, kernel.body), ""]
+            self.functions.append((kernel, head))
         arguments = [self.name(buffer) + (f" + {offset}" if offset else "") for buffer, offset in kernel.arguments]
         return f"{self.kernels[text]}({', '.join([*arguments, *kernel.extra.values()])})"
 
@@ -135,7 +137,7 @@ class _Emitter:
         self.calls = []
 
 
-def emit(plan: list[Step | Tiled], arena: Arena) -> Listing:
+def emit(plan: list[Step | Tiled], arena: Arena, compilers: int = 1) -> Listing:
     emitter = _Emitter(arena)
     for item in plan:
         if isinstance(item, Tiled):
@@ -147,6 +149,17 @@ def emit(plan: list[Step | Tiled], arena: Arena) -> Listing:
     lines += [handwritten("cpu/prelude.h"), handwritten("scalars.h")]
     for element in sorted(emitter.product_types):
         lines += [f"#define T {element}", f"#define TYPED(name) name##_{element}", handwritten("cpu/matmul.h")]
-    lines += [*emitter.functions, f"/* Buffers. The temporaries share {arena.size} bytes. */", *emitter.defines, ""]
-    emitter.listing.source = "\n".join(lines + emitter.callers)
-    return emitter.listing
+    end = [f"/* Buffers. The temporaries share {arena.size} bytes. */", *emitter.defines, "", *emitter.callers]
+    listing, functions = emitter.listing, emitter.functions
+    listing.source = "\n".join([*lines, *_definitions(functions), *end])
+    count = min(compilers, len(functions) // KERNELS_PER_UNIT)
+    if count > 1:
+        lines.insert(0, '#define MG_KERNEL __attribute__((noinline, visibility("hidden")))')
+        functions = sorted(functions, key=lambda function: function[0].kind)  # so that each gets its share of products
+        listing.units = ["\n".join([*lines, *_definitions(functions[i::count])]) for i in range(count)]
+        listing.units[-1] += "\n".join([*(f"{head};" for _, head in functions), *end])
+    return listing
+
+
+def _definitions(functions: list[tuple[Kernel, str]]) -> list[str]:
+    return [line for kernel, head in functions for line in (f"/* {kernel.comment} */", *block(head, kernel.body), "")]

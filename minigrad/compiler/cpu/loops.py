@@ -20,8 +20,25 @@ def loop_kernel(step: Step) -> Kernel:
         kernel.body = _start(kernel, step)
         return kernel
     loop = loop_of(kernel, step)
-    kernel.body = _reduce(kernel, step, loop) if loop.terms else nest(loop.shape, loop.body)
+    if loop.terms:
+        kernel.body = _reduce(kernel, step, loop)
+    elif len(loop.shape) > 1 and 4 < (length := loop.shape[-1]) < LONG_ROW and length % 8 and _may_repeat(step, loop):
+        lanes = "MG_FLOATS" if length > 16 else 8 if length > 8 else 4
+        counter = f"const int64_t i{len(loop.shape) - 1} = MG_STRETCH(start, {lanes}, {length}) + k;"
+        kernel.body = nest(loop.shape[:-1], _stretches(length, lanes, counter, loop.body))
+    else:
+        kernel.body = nest(loop.shape, loop.body)
     return kernel
+
+
+def _may_repeat(step: Step, loop: Loop) -> bool:
+    """Whether a row can end in one more vector that overlaps the one before, instead of in slow single elements."""
+    return loop.is_dense and not any(op.is_store for op in step.ops)
+
+
+def _stretches(length: int, lanes: object, counter: str, body: list[str]) -> list[str]:
+    stretch = block(f"MG_LANES for (int k = 0; k < {lanes}; k++)", [counter, *body])
+    return block(f"for (int64_t start = 0; start < {length}; start += {lanes})", stretch)
 
 
 def _start(kernel: Kernel, step: Step) -> list[str]:
@@ -31,31 +48,35 @@ def _start(kernel: Kernel, step: Step) -> list[str]:
 
 
 def _reduce(kernel: Kernel, step: Step, loop: Loop) -> list[str]:
-    shape, body, terms, kept = loop
+    shape, body, terms, kept, _ = loop
     outer = max((axis + 1 for axis, stride in enumerate(kept) if stride), default=0)
     targets = {op: f"{kernel.pointer(op.output.buffer)}[{subscript(kept)}]" for op in terms}
     if outer == len(shape):  # the innermost axis stays, so whole rows are folded into the output
         return _start(kernel, step) + nest(shape, body + [fold(op, targets[op], term) for op, term in terms.items()])
 
     length, is_only_visit = shape[-1], all(kept[:outer]) and not step.accumulates
-    lanes = min(length, LANES if length < LONG_ROW else 2 * LANES)
+    lanes = 2 * LANES if length >= LONG_ROW else LANES if length >= LANES else 8 if length >= 8 else length
+    overlaps = length % lanes and length < LONG_ROW and _may_repeat(step, loop)
     before, inside, after = [], list(body), []
     for number, (op, term) in enumerate(terms.items()):
         name, dtype = f"lanes{number}", running_type(op, math.prod(shape[outer:]) // lanes)
         before += [f"{local_type(dtype)} {name}[{lanes}];", _over(lanes, f"{name}[k] = {identity(op)};")]
-        inside.append(fold(op, f"{name}[k]", term))
+        if overlaps:  # what the stretch before has counted must not count again
+            is_new = f"k >= (int)(start - MG_STRETCH(start, {lanes}, {length}))"
+            inside.append(f"const {local_type(op.inputs[0].dtype)} term{number} = {is_new} ? {term} : {identity(op)};")
+        inside.append(fold(op, f"{name}[k]", f"term{number}" if overlaps else term))
         after += _fold_lanes(op, name, lanes)
         after.append(f"{targets[op]} = {name}[0];" if is_only_visit else fold(op, targets[op], f"{name}[0]"))
 
-    def stretch(start: object, count: int) -> list[str]:
-        return block(
-            f"MG_LANES for (int k = 0; k < {count}; k++)", [f"const int64_t i{len(shape) - 1} = {start} + k;", *inside]
-        )
-
-    whole = length - length % lanes
-    row = block(f"for (int64_t start = 0; start < {whole}; start += {lanes})", stretch("start", lanes))
-    if whole < length:
-        row += stretch(whole, length - whole)
+    last, whole = f"i{len(shape) - 1}", length - length % lanes
+    if overlaps:
+        row = _stretches(length, lanes, f"const int64_t {last} = MG_STRETCH(start, {lanes}, {length}) + k;", inside)
+    else:
+        row = _stretches(whole, lanes, f"const int64_t {last} = start + k;", inside)
+        if whole < length:
+            row += block(
+                f"for (int k = 0; k < {length - whole}; k++)", [f"const int64_t {last} = {whole} + k;", *inside]
+            )
     rows = nest(shape[:outer], before + nest(shape[outer:-1], row, outer) + after)
     return rows if is_only_visit else _start(kernel, step) + rows
 

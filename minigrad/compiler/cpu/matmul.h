@@ -119,12 +119,19 @@ MG_INLINE void TYPED(mg_tile)(int rows, int columns, int64_t depth, const T *a, 
     }
 }
 
-/* Rows of A times one strip. A tile's rows start `a_tile` after those of the one before. */
+/* Rows of A times one strip. A tile's rows start `a_tile` after those of the one before.
+   Meanwhile the `next` strip, if there is one, comes from memory a few lines at a time. */
 MG_INLINE void TYPED(mg_strip)(int64_t rows, int odd_rows, int columns, int64_t depth, const T *a, int64_t a_tile,
                                int64_t a_row, int64_t a_column, const T *strip, int64_t strip_row, T *c, int64_t c_row,
-                               int add) {
-    for (; rows >= MG_TILE_ROWS; rows -= MG_TILE_ROWS, a += a_tile, c += MG_TILE_ROWS * c_row)
+                               int add, const T *next, int64_t b_row, int64_t b_column) {
+    const int64_t lines = mg_min(16, depth * MG_TILE_ROWS / rows + 1);
+    for (int64_t line = 0; rows >= MG_TILE_ROWS; rows -= MG_TILE_ROWS, a += a_tile, c += MG_TILE_ROWS * c_row) {
+        for (const int64_t end = mg_min(line + lines, depth); next && line < end; line++) {
+            const T *place = next + (b_column == 1 ? line * b_row : line % columns * b_column + line / columns * columns);
+            for (int j = 64 / sizeof(T) - 1; j < columns; j += 64 / sizeof(T)) __builtin_prefetch(place + j, 0, 2);
+        }
         TYPED(mg_tile)(MG_TILE_ROWS, columns, depth, a, a_row, a_column, strip, strip_row, c, c_row, add);
+    }
     if (odd_rows && rows) TYPED(mg_tile)(odd_rows, columns, depth, a, a_row, a_column, strip, strip_row, c, c_row, add);
 }
 
@@ -140,6 +147,7 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
     const int copies_a = a_row == 1 && a_column * most_depth * bytes > 32768 && n > 4 * LANES;
     const int reads_b_in_place = b_column == 1 && (m <= MG_TILE_ROWS || b_row * most_depth * bytes <= 32768 ||
                                                    (m <= 64 && b_row * bytes % 256 != 0));
+    const int looks_ahead = !is_packed && k * n * bytes > 131072 && (b_column == 1 || b_row == 1);
     const int64_t tile_step = MG_TILE_ROWS * (copies_a ? most_depth : a_row);
     const int64_t row_step = copies_a ? 1 : a_row, column_step = copies_a ? MG_TILE_ROWS : a_column;
 
@@ -159,16 +167,21 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
                 }
                 left = panels;
             }
-#define MG_STRIP(j, columns, in_place)                                                                              \
-    do {                                                                                                            \
-        const T *right = is_packed ? b + (j) * k + p * WIDTH(columns) : b + p * b_row + (j) * b_column;             \
-        const int64_t right_row = !is_packed && (in_place) ? b_row : WIDTH(columns);                                \
-        if (!is_packed && !(in_place)) TYPED(mg_pack_strip)(depth, columns, right, b_row, b_column, strip), right = strip; \
-        TYPED(mg_strip)(rows, odd_rows, columns, depth, left, tile_step, row_step, column_step, right, right_row,   \
-                        c + i * c_row + (j), c_row, k > most_depth && p > 0);                                       \
+#define MG_STRIP(j, columns, in_place, has_next)                                                              \
+    do {                                                                                                      \
+        const T *right = is_packed ? b + (j) * k + p * WIDTH(columns) : b + p * b_row + (j) * b_column;       \
+        const T *next = (has_next) ? right + (columns) * b_column : 0;                                        \
+        const int64_t right_row = !is_packed && (in_place) ? b_row : WIDTH(columns);                          \
+        if (!is_packed && !(in_place)) {                                                                      \
+            TYPED(mg_pack_strip)(depth, columns, right, b_row, b_column, strip);                              \
+            right = strip;                                                                                    \
+        }                                                                                                     \
+        TYPED(mg_strip)(rows, odd_rows, columns, depth, left, tile_step, row_step, column_step, right,        \
+                        right_row, c + i * c_row + (j), c_row, k > most_depth && p > 0, next, b_row, b_column); \
     } while (0)
-            for (int64_t j = 0; j < whole; j += 2 * LANES) MG_STRIP(j, 2 * LANES, reads_b_in_place);
-            if (whole < n) MG_STRIP(whole, n - whole, 0);
+            for (int64_t j = 0; j < whole; j += 2 * LANES)
+                MG_STRIP(j, 2 * LANES, reads_b_in_place, looks_ahead && j + 2 * LANES < whole);
+            if (whole < n) MG_STRIP(whole, n - whole, 0, 0);
         }
     }
 }

@@ -5,7 +5,9 @@
 
 #define MG_INLINE static inline __attribute__((always_inline))
 #define MG_FUNCTION static inline
+#ifndef MG_KERNEL
 #define MG_KERNEL static __attribute__((noinline))
+#endif
 
 #define MG_BY_TYPE(name, a) \
     _Generic((a), float: name##_float, double: name##_double, uint64_t: name##_unsigned, default: name##_signed)
@@ -33,8 +35,8 @@ MG_INLINE float mg_float(uint32_t bits) { float x; memcpy(&x, &bits, 4); return 
 #define MG_LN2_LOW 1.42860682e-6f
 
 MG_INLINE float mg_expf(float x) {
-    x = x > 89.0f ? 89.0f : x;
-    x = x < -104.0f ? -104.0f : x;
+    const int vanishes = x < -104.0f; /* as every masked score does. To underflow for real is slow. */
+    x = vanishes ? 0.0f : x > 89.0f ? 89.0f : x;
     /* x = n ln 2 + r. Adding 1.5 * 2^23 rounds n, and leaves it in the low bits. */
     const float shifted = MG_MAD(x, 1.44269504f, 12582912.0f), n = shifted - 12582912.0f;
     const float r = MG_MAD(n, -MG_LN2_LOW, MG_MAD(n, -MG_LN2_HIGH, x));
@@ -43,7 +45,7 @@ MG_INLINE float mg_expf(float x) {
     p = MG_MAD(p, r * r, r) + 1.0f;
     /* 2^n in two halves, so that overflow and subnormal results come out by themselves. */
     const uint32_t biased = mg_bits(shifted) - 0x4B400000u + 254u, half = biased >> 1;
-    return p * mg_float(half << 23) * mg_float((biased - half) << 23);
+    return (vanishes ? 0.0f : p) * mg_float(half << 23) * mg_float((biased - half) << 23);
 }
 
 MG_INLINE float mg_logf(float x) {
@@ -86,6 +88,14 @@ MG_INLINE float mg_erff(float x) {
 #define exp(x) _Generic((x), float: mg_expf, default: exp)(x)
 #define log(x) _Generic((x), float: mg_logf, default: log)(x)
 #define tanh(x) _Generic((x), float: mg_tanhf, default: tanh)(x)
+
+/* Where a stretch of `lanes` elements starts. The last one of a row steps back, so that it is whole too. */
+#define MG_STRETCH(start, lanes, length) mg_min(start, (length) - (lanes))
+#ifdef __AVX512F__
+#define MG_FLOATS 16
+#else
+#define MG_FLOATS 8
+#endif
 
 /* A loop over a reduction's lanes is to become vectors, not to be unrolled into scalars first. */
 #ifdef __clang__

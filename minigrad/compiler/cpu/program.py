@@ -33,12 +33,12 @@ class CpuProgram:
     def __init__(self, ops: list[Op], graph: Graph) -> None:
         plan = cut_regions(find_regions(fuse(pack_weights(ops)), threads.count()))
         self._arena = plan_memory(plan)
-        self._listing, self._graph = emit(plan, self._arena), graph
+        self._listing, self._graph = emit(plan, self._arena, min(threads.count(), 8)), graph
         self.source = self._listing.source
 
     def load(self) -> bool:
         listing, graph = self._listing, self._graph
-        library = toolchain.load(self.source)
+        library = toolchain.load(self.source, units=listing.units)
         if library is None:
             return False
         self._stages: list[Any] = [library[stage] if isinstance(stage, str) else stage for stage in listing.stages]

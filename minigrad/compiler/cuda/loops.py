@@ -44,7 +44,7 @@ def loop_kernel(step: Step) -> CudaKernel:
 
 
 def _reduce(kernel: CudaKernel, loop: Loop) -> list[str]:
-    shape, body, terms, strides = loop
+    shape, body, terms, strides, _ = loop
     kept, folded = ([axis for axis, stride in enumerate(strides) if bool(stride) is wanted] for wanted in (True, False))
     outputs, length = (math.prod(shape[axis] for axis in axes) for axes in (kept, folded))
     shares = next(iter(terms)).attrs.get("teams", 1)

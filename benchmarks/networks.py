@@ -1,0 +1,163 @@
+"""The five networks and their sizes. One source builds each in minigrad and in PyTorch; JAX reads the same weights."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+Sizes = dict[str, Any]
+STANDARD: dict[str, Sizes] = {
+    "tiny": {"batch": 32, "widths": [2, 16, 16, 2], "activation": "Tanh"},
+    "mlp": {"batch": 128, "widths": [784, 256, 128, 10], "activation": "ReLU"},
+    "rnn": {"batch": 16, "steps": 50, "inputs": 8, "hidden": 32, "classes": 10},
+    "cnn": {"batch": 64, "side": 28, "channels": [1, 16, 32], "classes": 10},
+    "gpt": {"batch": 12, "context": 64, "width": 128, "heads": 4, "layers": 4, "classes": 65},
+}
+# Each suite is a set of changes to the standard sizes.
+SUITES: dict[str, dict[str, Sizes]] = {
+    "standard": {name: {} for name in STANDARD},
+    "odd": {
+        "tiny": {"batch": 45, "widths": [3, 21, 13, 3]},
+        "mlp": {"batch": 100, "widths": [700, 300, 111, 7]},
+        "rnn": {"batch": 21, "steps": 37, "inputs": 13, "hidden": 50, "classes": 7},
+        "cnn": {"batch": 37, "side": 30, "channels": [3, 21, 45], "classes": 13},
+        "gpt": {"batch": 7, "context": 50, "width": 90, "heads": 3, "layers": 3, "classes": 101},
+    },
+    "batch-x10": {name: {"batch": 10 * sizes["batch"]} for name, sizes in STANDARD.items()},
+    "width-x10": {
+        "tiny": {"widths": [2, 160, 160, 2]},
+        "mlp": {"widths": [784, 2560, 1280, 10]},
+        "rnn": {"hidden": 320},
+        "cnn": {"channels": [1, 160, 320]},
+        "gpt": {"width": 1280},
+    },
+}
+
+
+def batches(name: str, s: Sizes, count: int) -> Iterator[tuple[Any, Any]]:
+    rng, batch = np.random.default_rng(0), s["batch"]
+    classes = s.get("classes") or s["widths"][-1]
+    for _ in range(count):
+        if name == "gpt":
+            yield rng.integers(classes, size=(batch, s["context"])), rng.integers(classes, size=batch * s["context"])
+            continue
+        if name == "cnn":
+            shape = [s["channels"][0], s["side"], s["side"]]
+        else:
+            shape = [s["steps"], s["inputs"]] if name == "rnn" else s["widths"][:1]
+        yield rng.normal(size=(batch, *shape)).astype("float32"), rng.integers(classes, size=batch)
+
+
+def operations(name: str, s: Sizes) -> int:
+    """The floating-point operations in one step's matrix products. The data needs no gradient."""
+    if name == "gpt":
+        width = s["width"]
+        first, rest = 0, s["context"] * width * (s["layers"] * (12 * width + 2 * s["context"]) + s["classes"])
+    elif name == "rnn":
+        first, rest = s["steps"] * s["inputs"] * s["hidden"], s["hidden"] * (s["steps"] * s["hidden"] + s["classes"])
+    elif name == "cnn":
+        pairs = enumerate(itertools.pairwise(s["channels"]))
+        first, *others = (9 * a * b * (s["side"] // 2**depth) ** 2 for depth, (a, b) in pairs)
+        rest = sum(others) + _features(s) * s["classes"]
+    else:
+        first, *others = (a * b for a, b in itertools.pairwise(s["widths"]))
+        rest = sum(others)
+    return 2 * s["batch"] * (2 * first + 3 * rest)
+
+
+def _features(s: Sizes) -> int:
+    return s["channels"][-1] * (s["side"] // 2 ** (len(s["channels"]) - 1)) ** 2
+
+
+def as_module(name: str, s: Sizes, lib: Any) -> Any:
+    """`lib` is minigrad or torch."""
+    nn, F = lib.nn, lib.nn.functional
+
+    class Recurrent(nn.Module):  # type: ignore[name-defined, misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.read, self.carry = nn.Linear(s["inputs"], s["hidden"]), nn.Linear(s["hidden"], s["hidden"])
+            self.head = nn.Linear(s["hidden"], s["classes"])
+
+        def forward(self, x: Any) -> Any:
+            h = lib.zeros((x.shape[0], s["hidden"]), device=x.device)
+            for t in range(x.shape[1]):
+                h = lib.tanh(self.read(x[:, t]) + self.carry(h))
+            return self.head(h)
+
+    class Block(nn.Module):  # type: ignore[name-defined, misc]
+        def __init__(self, d: int) -> None:
+            super().__init__()
+            self.norm1, self.qkv, self.mix = nn.LayerNorm(d), nn.Linear(d, 3 * d), nn.Linear(d, d)
+            self.norm2, self.up, self.down = nn.LayerNorm(d), nn.Linear(d, 4 * d), nn.Linear(4 * d, d)
+
+        def forward(self, x: Any) -> Any:
+            qkv = self.qkv(self.norm1(x)).reshape((*x.shape[:2], 3, s["heads"], -1))
+            heads = F.scaled_dot_product_attention(*(qkv[:, :, i].swapaxes(1, 2) for i in range(3)), is_causal=True)
+            x = x + self.mix(heads.swapaxes(1, 2).reshape(x.shape))
+            return x + self.down(F.gelu(self.up(self.norm2(x)), approximate="tanh"))
+
+    class GPT(nn.Module):  # type: ignore[name-defined, misc]
+        def __init__(self, d: int) -> None:
+            super().__init__()
+            self.tokens, self.positions = nn.Embedding(s["classes"], d), nn.Parameter(lib.zeros((s["context"], d)))
+            self.blocks = nn.Sequential(*(Block(d) for _ in range(s["layers"])))
+            self.norm, self.head = nn.LayerNorm(d), nn.Linear(d, s["classes"])
+
+        def forward(self, x: Any) -> Any:
+            return self.head(self.norm(self.blocks(self.tokens(x) + self.positions))).reshape((-1, s["classes"]))
+
+    if name in ("rnn", "gpt"):
+        return Recurrent() if name == "rnn" else GPT(s["width"])
+    layers = []
+    if name == "cnn":
+        for a, b in itertools.pairwise(s["channels"]):
+            layers += [nn.Conv2d(a, b, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(_features(s), s["classes"]))
+    for a, b in itertools.pairwise(s["widths"]):
+        layers += [nn.Linear(a, b), getattr(nn, s["activation"])()]
+    return nn.Sequential(*layers[:-1])
+
+
+def in_jax_layout(path: str, weight: np.ndarray) -> np.ndarray:
+    """JAX is fastest with the outputs last, and so are its images' channels."""
+    if weight.ndim == 4:
+        return weight.transpose(2, 3, 1, 0)
+    return weight if path in ("tokens.weight", "positions") else weight.T
+
+
+def in_jax(name: str, s: Sizes, weights: dict[str, Any], x: Any) -> Any:
+    import jax
+
+    def linear(path: str, x: Any) -> Any:
+        return x @ weights[f"{path}.weight"] + weights[f"{path}.bias"]
+
+    def norm(path: str, x: Any) -> Any:
+        return jax.nn.standardize(x, epsilon=1e-5) * weights[f"{path}.weight"] + weights[f"{path}.bias"]
+
+    if name == "rnn":
+        h = jax.numpy.zeros((len(x), s["hidden"]))
+        for t in range(x.shape[1]):
+            h = jax.numpy.tanh(linear("read", x[:, t]) + linear("carry", h))
+        return linear("head", h)
+    if name == "gpt":
+        x = weights["tokens.weight"][x] + weights["positions"]
+        for block in (f"blocks.{i}" for i in range(s["layers"])):
+            qkv = linear(f"{block}.qkv", norm(f"{block}.norm1", x)).reshape(*x.shape[:2], 3, s["heads"], -1)
+            heads = jax.nn.dot_product_attention(*(qkv[:, :, i] for i in range(3)), is_causal=True)
+            x = x + linear(f"{block}.mix", heads.reshape(x.shape))
+            x = x + linear(f"{block}.down", jax.nn.gelu(linear(f"{block}.up", norm(f"{block}.norm2", x))))
+        return linear("head", norm("norm", x)).reshape(-1, s["classes"])
+    if name == "cnn":
+        x, depth, window = x.transpose(0, 2, 3, 1), len(s["channels"]) - 1, (1, 2, 2, 1)
+        for layer in range(0, 3 * depth, 3):
+            kernels, order = weights[f"{layer}.weight"], ("NHWC", "HWIO", "NHWC")
+            x = jax.lax.conv_general_dilated(x, kernels, (1, 1), "SAME", dimension_numbers=order)
+            x = jax.nn.relu(x + weights[f"{layer}.bias"])
+            x = jax.lax.reduce_window(x, -np.inf, jax.lax.max, window, window, "VALID")
+        return linear(str(3 * depth + 1), x.transpose(0, 3, 1, 2).reshape(len(x), -1))
+    last = 2 * (len(s["widths"]) - 2)
+    for layer in range(0, last, 2):
+        x = getattr(jax.nn, s["activation"].lower())(linear(str(layer), x))
+    return linear(str(last), x)

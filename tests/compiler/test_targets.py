@@ -1,0 +1,87 @@
+"""The generated C with other compilers, for other processors, and under the sanitizers."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+import minigrad as mg
+from minigrad.compiler import toolchain
+from minigrad.compiler.c_text import handwritten
+from tests.compiler.training import NETWORKS, cut_finely, train
+from tests.helpers import assert_close, python
+from tests.random_graphs import random_program
+
+
+def require(program):
+    if not shutil.which(program) and not os.environ.get("MINIGRAD_REQUIRE_PEERS"):
+        pytest.skip(f"{program} is not installed")
+
+
+@pytest.mark.parametrize(("compiler", "flags"), [("clang", ""), ("gcc", "-march=x86-64"), ("gcc", "-march=haswell")])
+def test_other_compilers_and_targets_give_the_same_numbers(monkeypatch, compiler, flags):
+    require(compiler)
+    if flags and (os.uname().machine != "x86_64" or "avx2" not in toolchain._processor()):
+        pytest.skip(f"{flags} cannot run here")
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("MINIGRAD_CFLAGS", flags)
+    for seed in (3, 4):
+        program, make_inputs = random_program(seed)
+        for got, expected in zip(mg.jit(program)(*make_inputs()), program(*make_inputs())):
+            assert_close(got, expected, 1e-9)
+    for name in ("images", "attention"):
+        for got, expected in zip(train(name, mg.jit, "float32"), train(name, lambda f: f, "float32")):
+            assert_close(got, expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "target"), [("aarch64-linux-gnu-gcc", "-march=armv8-a"), ("gcc", "-march=icelake-server")]
+)
+def test_the_c_cross_compiles(monkeypatch, tmp_path, compiler, target):
+    require(compiler)
+    if compiler == "gcc" and os.uname().machine != "x86_64":
+        pytest.skip("this gcc is not for x86-64")
+    cut_finely(monkeypatch, threads=2)
+    sources = [handwritten("cpu/pool.c")]
+    train("attention", lambda f: lambda *args: sources.append(mg.jit(f).source(*args)), "float32")
+    for source in sources[:2]:
+        command = [
+            compiler,
+            *toolchain.FLAGS.split(),
+            target,
+            "-Wall",
+            "-Werror",
+            "-Wno-unused",
+            "-shared",
+            "-x",
+            "c",
+            "-",
+        ]
+        done = subprocess.run([*command, "-o", tmp_path / "step.so"], input=source, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr[:2000]
+
+
+SANITIZED = """
+import pytest, minigrad as mg
+from tests.compiler.training import NETWORKS, cut_finely, train
+from tests.random_graphs import random_program
+cut_finely(pytest.MonkeyPatch(), threads=2)
+for name in NETWORKS:
+    train(name, mg.jit, "float32")
+for seed in (0, 1):
+    program, make_inputs = random_program(seed)
+    mg.jit(program)(*make_inputs())
+print(len(NETWORKS))
+"""
+
+
+def test_the_c_is_clean_under_the_address_and_undefined_behaviour_sanitizers():
+    require("gcc")
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    if not os.path.isabs(runtime):
+        pytest.skip("gcc has no sanitizer runtime here")
+    flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    settings = {"CC": "env -u LD_PRELOAD gcc", "MINIGRAD_CFLAGS": flags, "ASAN_OPTIONS": "detect_leaks=0"}
+    done = python("-W", "error", "-c", SANITIZED, LD_PRELOAD=runtime, **settings)
+    assert (done.stdout, done.stderr) == (f"{len(NETWORKS)}\n", "")

@@ -1,0 +1,124 @@
+"""Packing, regions and tiles: what they do to a step, and that they change no result."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad import nn, optim
+from minigrad.compiler.cpu import regions
+from minigrad.compiler.cpu.packing import PACK, pack_weights
+from minigrad.compiler.cpu.tiles import Tiled, cut_regions
+from minigrad.compiler.fuse import fuse
+from minigrad.compiler.memory import plan_memory
+from minigrad.nn import functional as F
+from tests.compiler.training import NETWORKS, cut_finely, train
+from tests.helpers import assert_close, assert_same, names, ops_of
+from tests.random_graphs import random_program
+
+
+def plan_of(function, threads=2):
+    return cut_regions(regions.find_regions(fuse(pack_weights(ops_of(function))), threads))
+
+
+def tiled(plan):
+    return [[name for step in item.tile for name in names(step.ops)] for item in plan if isinstance(item, Tiled)]
+
+
+def test_a_weight_is_packed_once_however_often_it_is_used():
+    layer, x = nn.Linear(8, 8), mg.ones((4, 8))
+    ops = pack_weights(ops_of(lambda: [layer(layer(layer(x)))]))
+    assert [op.primitive for op in ops].count(PACK) == 1
+
+
+def test_a_product_its_bias_and_a_softmax_share_their_tiles():
+    layer, x = nn.Linear(64, 256), mg.ones((4096, 64))
+    plan = plan_of(lambda: [F.softmax(layer(x).relu())])
+    (region,) = tiled(plan)
+    assert {"matmul", "add", "relu", "max", "exp", "sum", "divide"} <= set(region)
+    assert plan_memory(plan).size < 4096 * 256 * 4 / 2  # half of just one of its temporaries
+
+
+def test_a_convolutions_columns_never_exist_for_the_whole_batch():
+    layer, x = nn.Conv2d(16, 16, 3, padding=1), mg.ones((64, 16, 14, 14))
+    plan = plan_of(lambda: list(F.max_pool2d(layer(x).relu(), 2).sum().backward().values()))
+    assert plan_memory(plan).size < 9 * x.size * 4 / 4
+
+
+def test_a_region_ends_where_one_tile_needs_anothers_results():
+    x = mg.ones((512, 512))
+    assert tiled(plan_of(lambda: [x.exp() - x.exp().sum(0)])) == [["exp", "sum"], ["subtract", "copy"]]
+
+
+def test_small_steps_stay_whole_and_on_one_thread():
+    x = mg.ones((16, 16))
+    assert not tiled(plan_of(lambda: [(x @ x).tanh()]))
+
+
+@pytest.mark.parametrize("seed", range(40, 64))
+def test_random_graphs_cut_as_finely_as_can_be(monkeypatch, seed):
+    cut_finely(monkeypatch, threads=1 + seed % 3)
+    program, make_inputs = random_program(seed)
+    compiled, plain_inputs, compiled_inputs = mg.jit(program), make_inputs(), make_inputs()
+    for _ in range(2):
+        for a, b in zip([*compiled(*compiled_inputs), *compiled_inputs], [*program(*plain_inputs), *plain_inputs]):
+            assert_close(a, b, 1e-9)
+
+
+@pytest.mark.parametrize("finely", [False, True])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_networks_of_odd_sizes_train_as_in_plain_mode_and_repeat_exactly(monkeypatch, name, finely):
+    if finely:
+        cut_finely(monkeypatch, threads=3)
+    compiled = train(name, mg.jit)
+    for got, again, expected in zip(compiled, train(name, mg.jit), train(name, lambda f: f), strict=True):
+        assert_same(got, again)
+        assert_close(got, expected, 1e-8)
+
+
+# The last pretends to have AVX-512, so that its tile sizes are tested on any processor.
+@pytest.mark.parametrize("flags", ["", "-D__AVX512F__"])
+def test_large_products_in_every_layout(monkeypatch, flags):
+    monkeypatch.setenv("MINIGRAD_CFLAGS", flags)
+    rng = np.random.default_rng(0)
+    pairs = [(rng.normal(size=(m, k)), rng.normal(size=(k, n))) for m, k, n in [(401, 530, 270), (70, 300, 77)]]
+    pairs = [(a.astype("float32"), b.astype("float32")) for a, b in pairs]
+
+    def products(pairs):
+        return [(a @ b, a.T.copy().T @ b, a @ b.T.copy().T, a[:9] @ b) for a, b in pairs]
+
+    for got, expected in zip(mg.jit(products)([tuple(map(mg.tensor, pair)) for pair in pairs]), products(pairs)):
+        for a, b in zip(got, expected):
+            assert_close(a, b, 2e-4)
+
+
+def test_rows_of_every_short_length():
+    arrays = [np.random.default_rng(n).normal(size=(3, n)) for n in (2, 5, 7, 9, 15, 17, 31, 50, 513)]
+
+    def rows(arrays):
+        return [(x * x[0], (x * x[1]).sum(1), x.max(1), (x > 0).sum(1)) for x in arrays]
+
+    for got, expected in zip(mg.jit(rows)(list(map(mg.tensor, arrays))), rows(arrays)):
+        for a, b in zip(got, expected):
+            assert_close(a, b)
+
+
+def test_a_call_allocates_nothing_but_its_results():
+    model, opt = nn.Sequential(nn.Linear(300, 300), nn.ReLU(), nn.Linear(300, 5)), optim.AdamWConfig().init()
+    step = mg.jit(lambda x, y: opt.step(0.1, model, F.cross_entropy(model(x), y).backward()) and None)
+    x, y = mg.ones((200, 300)), mg.zeros(200, "int64")
+    step(x, y)
+    tracemalloc.start()
+    step(x, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 200 * 5 * 4  # not even the logits
+
+
+def test_a_dead_units_momentum_does_not_stay_subnormal(run):
+    w, opt = mg.ones(3, requires_grad=True), optim.AdamConfig().init()
+    step = run(lambda scale: opt.step(0.1, [w], (scale * w).sum().backward()))
+    for scale in [1.0] + [0.0] * 900:  # 0.1 * 0.9 ** 900 is 7e-43
+        step(scale)
+    assert opt.state_dict([w])["parameters"]["0"]["state"]["m"].tolist() == [0, 0, 0]
