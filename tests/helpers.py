@@ -1,6 +1,7 @@
 """What several test files need."""
 
 import importlib.util
+import inspect
 import os
 import subprocess
 import sys
@@ -77,3 +78,9 @@ def ops_of(function):
 
 def names(ops):
     return [op.primitive.name for op in ops]
+
+
+def namespaces(space):
+    """A module, and all the modules that can be reached from it through `__all__`."""
+    members = [getattr(space, name) for name in space.__all__]
+    return [space, *(inner for member in members if inspect.ismodule(member) for inner in namespaces(member))]

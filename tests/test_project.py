@@ -1,24 +1,15 @@
 """The promises that the project makes as a whole: its docs and its layering."""
 
 import ast
-import inspect
 import pkgutil
 import re
 
 import pytest
 
 import minigrad as mg
-from tests.helpers import ROOT, peer, python
+from tests.helpers import ROOT, namespaces, peer, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def namespaces(space):
-    """A module, and all the modules that can be reached from it through `__all__`."""
-    members = [getattr(space, name) for name in space.__all__]
-    return [space, *(inner for member in members if inspect.ismodule(member) for inner in namespaces(member))]
-
-
 PUBLIC = namespaces(mg)
 
 # What each part may import, besides itself.

@@ -75,7 +75,7 @@ class Guards:
             if watch.role == "variable" and {type(now), type(watch.value)} <= {bool, frozenset, type(None)}:
                 self._switches.append((watch.write, now))
                 watch.write(watch.value)
-                Tracked.changes += 1
+                Tracked._changes += 1
             elif _is_leak(watch, now, state):
                 watch.write(watch.value)
                 error = JitError(
@@ -87,7 +87,7 @@ class Guards:
     def switch_flags(self) -> None:
         for write, value in self._switches:
             write(value)
-            Tracked.changes += 1
+            Tracked._changes += 1
 
     def settle(self, state: Collection[Tensor], schedules: Collection[object]) -> None:
         """Sort out what the function itself changed, and add the tensors that it turned out to use."""
@@ -112,7 +112,7 @@ class Guards:
     def change(self) -> str | None:
         """What has changed since the recording, if anything."""
         watch = _first_changed(self._always)
-        if watch is None and self._checked_at != (changes := Tracked.changes):
+        if watch is None and self._checked_at != (changes := Tracked._changes):
             watch = _first_changed(self._tracked)
             if watch is None:
                 self._checked_at = changes

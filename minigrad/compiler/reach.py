@@ -38,7 +38,7 @@ class Watch:
     read: Callable[[], Any]
     write: Callable[[Any], object] | None = None
     role: str = "variable"  # or "contents" of a container, or the "attributes" or keys that an object or dict has
-    tracked: bool = False  # cannot change without moving `Tracked.changes`
+    tracked: bool = False  # cannot change without moving `Tracked._changes`
     value: Any = None
 
     @property

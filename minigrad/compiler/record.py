@@ -66,7 +66,7 @@ class GraphRecorder:
         return placeholder
 
     def constant(self, array: np.ndarray, dtype: DType, device: Device) -> Placeholder:
-        device.xp  # noqa: B018 (raises if it is not there)
+        device._require()
         if self._is_live(array) and array.dtype.isnative and array.dtype != np.float16:
             value = Value.new(Kind.ARGUMENT, array.shape, array.dtype, "array")
             self.graph.live_arrays.append((value.buffer, array))
@@ -148,7 +148,7 @@ class GraphRecorder:
             return self._copy(value)
         if value.buffer.kind is Kind.CONSTANT:  # it goes there once, not on every call
             return self.constant(value.layout.view(value.buffer.array), value.dtype, device).value
-        device.xp  # noqa: B018 (raises if it is not there)
+        device._require()
         return self._emit(CROSSING, [value], {"device": device})
 
     def _whole(self, value: Value) -> Value:

@@ -48,13 +48,13 @@ class Device:
         device._text = f"{device.kind}:{device.index}"
         return cls._known.setdefault(device._text, device)
 
-    @property
-    def xp(self) -> Any:
-        """The array module of this device: NumPy, or CuPy. If the device is not there, this says why."""
-        return np if self.kind == "cpu" else gpu.require(self.index)
+    def _require(self) -> None:
+        """If the device is not there, raise and say why."""
+        if self.kind != "cpu":
+            gpu.require(self.index)
 
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`function(xp, ...)` on this device. All arithmetic on arrays goes through here."""
+        """`function(xp, ...)` on this device, where `xp` is NumPy or CuPy."""
         if self.kind == "cpu":
             return QUIET.copy().run(function, np, *args, **kwargs)
         return gpu.require(self.index).run(self.index, function, *args, **kwargs)

@@ -198,13 +198,13 @@ class Pending:
 class Tracked:
     """Counts every change to an attribute, so that `mg.jit` can tell at once that there was none."""
 
-    changes = 0
+    _changes = 0
     _unwatched: tuple[str, ...] = ()  # attributes that no recording depends on
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        Tracked.changes += 1
+        Tracked._changes += 1
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        Tracked.changes += 1
+        Tracked._changes += 1

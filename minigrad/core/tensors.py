@@ -140,7 +140,7 @@ class Tensor:
         if self.dtype.kind != "f":
             raise DTypeError(f"Only floats have gradients, not {self.dtype}. Write 1.0 for 1, or pass a dtype.")
         self._requires_grad = bool(value)
-        Tracked.changes += 1
+        Tracked._changes += 1
 
     @property
     def _owner(self) -> Tensor:

@@ -40,7 +40,7 @@ def move(target: Tensor, dtype: DType, device: Device) -> None:
         moved = tensors.Tensor(target, dtype, device)
         target._data, target.device, target._base = moved._data, device, None
         mark_written(target)
-        Tracked.changes += 1
+        Tracked._changes += 1
 
 
 def _values_for(target: Tensor, value: TensorLike) -> Tensor:

@@ -55,7 +55,7 @@ def unchanged(model: Module) -> Iterator[None]:
         for container, contents in containers:  # such as a cache of keys and values
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(contents)
-        Tracked.changes += 1
+        Tracked._changes += 1
 
 
 def require_module(caller: str, model: object) -> None:

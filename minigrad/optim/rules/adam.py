@@ -59,7 +59,7 @@ class AdamConfig(OptimizerConfig):
             v *= beta2
             v += multiply(multiply(g, rest2, scratch), g, scratch)
             if self.amsgrad:
-                xp.maximum(peak, v, peak)
+                xp.maximum(peak, v, out=peak)
             if shrink != 1:
                 w *= decay
             xp.sqrt(peak, scratch)
