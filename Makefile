@@ -21,7 +21,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 bench: peers
-	$(BIN)/python benchmarks/compare.py --suite odd
+	$(BIN)/python benchmarks/compare.py --suite odd --rounds 3
 	$(BIN)/python benchmarks/compare.py --suite batch-x10 --rounds 1 --contenders minigrad-jit minigrad
 	$(BIN)/python benchmarks/compare.py --suite width-x10 --rounds 1 --contenders minigrad-jit minigrad
 	$(BIN)/python benchmarks/small_costs.py

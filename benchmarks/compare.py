@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("--suite", choices=networks.SUITES, default="standard", help="which sizes")
     parser.add_argument("--workloads", nargs="+", choices=networks.STANDARD, default=list(networks.STANDARD))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
-    parser.add_argument("--rounds", type=int, default=3, help="the contenders take turns this many times")
+    parser.add_argument("--rounds", type=int, default=5, help="the contenders take turns this many times")
     parser.add_argument("--sizes", type=json.loads, default={}, help='changes to the sizes, as in {"batch": 100}')
     parser.add_argument("--device", default="cpu", help="cpu, or a GPU such as cuda; there, JAX sits out")
     parser.add_argument("--chart", help="also draw the step times into this picture")

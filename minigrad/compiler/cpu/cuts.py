@@ -36,7 +36,8 @@ def cycles(step: Step) -> int:
         calls = sum(bool(re.search(r"\w\(", each.primitive.kernel or "")) for each in step.ops)  # such as exp
         return math.prod(full_shape(op)) * (len(step.ops) + len(step.outputs) + 2 + 16 * calls) // 12
     if op.family is Family.CONTRACTION and op.primitive is not PACK:
-        return op.output.buffer.size * op.inputs[0].shape[-1] // 12
+        *rows, columns = op.output.shape  # a narrow or a shallow product wastes part of each tile
+        return math.prod(rows) * max(columns, 12) * (op.inputs[0].shape[-1] + 8) // 12
     return op.output.buffer.size // 2
 
 

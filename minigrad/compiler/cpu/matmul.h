@@ -160,6 +160,7 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
                 for (int64_t q = 0; q < depth; q++) {
                     const T *from = left + q * a_column;
                     T *to = panels + q * MG_TILE_ROWS;
+                    for (int64_t r = 0; q + 8 < depth && r < rows; r += 64 / bytes) __builtin_prefetch(from + 8 * a_column + r);
                     for (int64_t t = 0; t < tiles; t++)
                         memcpy(to + t * tile_step, from + t * MG_TILE_ROWS, MG_TILE_ROWS * sizeof(T));
                     if (rows % MG_TILE_ROWS)

@@ -33,18 +33,22 @@ MG_INLINE float mg_float(uint32_t bits) { float x; memcpy(&x, &bits, 4); return 
 #endif
 #define MG_LN2_HIGH 0.693145751953125f /* few bits, so its product with an exponent is exact */
 #define MG_LN2_LOW 1.42860682e-6f
+#define MG_ROUNDER 12582912.0f /* 1.5 * 2^23: adding it rounds to a whole number, and leaves that in the low bits */
+
+/* For x = n ln 2 + r, this is exp(r) - 1. `shifted` is n + MG_ROUNDER. */
+MG_INLINE float mg_expm1_of_rest(float x, float shifted) {
+    const float n = shifted - MG_ROUNDER, r = MG_MAD(n, -MG_LN2_LOW, MG_MAD(n, -MG_LN2_HIGH, x));
+    float p = MG_MAD(0.00138982409f, r, 0.00836607907f);
+    p = MG_MAD(MG_MAD(MG_MAD(p, r, 0.0416668542f), r, 0.16666548f), r, 0.5f);
+    return MG_MAD(p, r * r, r);
+}
 
 MG_INLINE float mg_expf(float x) {
     const int vanishes = x < -104.0f; /* as every masked score does. To underflow for real is slow. */
     x = vanishes ? 0.0f : x > 89.0f ? 89.0f : x;
-    /* x = n ln 2 + r. Adding 1.5 * 2^23 rounds n, and leaves it in the low bits. */
-    const float shifted = MG_MAD(x, 1.44269504f, 12582912.0f), n = shifted - 12582912.0f;
-    const float r = MG_MAD(n, -MG_LN2_LOW, MG_MAD(n, -MG_LN2_HIGH, x));
-    float p = MG_MAD(0.00139464554f, r, 0.00836915716f);
-    p = MG_MAD(MG_MAD(MG_MAD(p, r, 0.041666263f), r, 0.166665159f), r, 0.5f);
-    p = MG_MAD(p, r * r, r) + 1.0f;
+    const float shifted = MG_MAD(x, 1.44269504f, MG_ROUNDER), p = mg_expm1_of_rest(x, shifted) + 1.0f;
     /* 2^n in two halves, so that overflow and subnormal results come out by themselves. */
-    const uint32_t biased = mg_bits(shifted) - 0x4B400000u + 254u, half = biased >> 1;
+    const uint32_t biased = mg_bits(shifted) - mg_bits(MG_ROUNDER) + 254u, half = biased >> 1;
     return (vanishes ? 0.0f : p) * mg_float(half << 23) * mg_float((biased - half) << 23);
 }
 
@@ -61,12 +65,12 @@ MG_INLINE float mg_logf(float x) {
     return mg_bits(x) - 1u < 0x7F7FFFFFu ? y : special; /* positive and finite */
 }
 
+/* tanh |x| = e / (e + 2), where e = exp(2 |x|) - 1 loses no digits near 0. */
 MG_INLINE float mg_tanhf(float x) {
-    const float size = fabsf(x), z = x * x;
-    float p = MG_MAD(-0.00570404252f, z, 0.0206378615f);
-    p = MG_MAD(MG_MAD(MG_MAD(p, z, -0.0537391565f), z, 0.133314318f), z, -0.333332813f);
-    const float near = MG_MAD(p * z, size, size), far = 1.0f - 2.0f / (mg_expf(2.0f * size) + 1.0f);
-    return copysignf(size < 0.625f ? near : far, x);
+    const float twice = fabsf(x) > 10.0f ? 20.0f : 2.0f * fabsf(x), shifted = MG_MAD(twice, 1.44269504f, MG_ROUNDER);
+    const float power = mg_float((mg_bits(shifted) + 127u) << 23);
+    const float e = MG_MAD(power, mg_expm1_of_rest(twice, shifted), power - 1.0f);
+    return copysignf(e / (e + 2.0f), x);
 }
 
 /* Below 1 a polynomial in x * x; above, 1 - exp(a polynomial in x). Both are minimax fits. */

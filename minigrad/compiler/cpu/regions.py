@@ -20,7 +20,8 @@ from minigrad.compiler.graph import Buffer
 from minigrad.core.primitive import Family
 
 TILE_BYTES = 192 * 1024  # what one step should touch on one tile, to stay in the second cache
-LIGHT = 8_000  # cycles: a step that takes fewer starts no region
+LIGHT = 4_000  # cycles: a step that takes fewer starts no region
+SHORT = 200_000  # cycles: a region that takes fewer also takes in unrelated steps
 CYCLES_PER_THREAD = 15_000  # less work does not pay for handing it over
 
 
@@ -32,6 +33,7 @@ class Region:
     most: int = 1 << 62  # the most that they all run well in
     wanted: int = 1  # as many as the cache asks for
     bytes: int = 0
+    cycles: int = 0
     in_order: dict[Buffer, bool] = field(default_factory=dict)
     written: set[Buffer] = field(default_factory=set)
 
@@ -59,7 +61,7 @@ class Region:
                 if too_few or self._imbalance(units) > max(1.2, self._imbalance(its_units)):
                     return False
         self.cuts[step], self.units, self.most, self.wanted = cut, units, most, wanted
-        self.bytes += size
+        self.bytes, self.cycles = self.bytes + size, self.cycles + cycles(step)
         self.written.update(step.outputs)
         for buffer, in_order in cut.in_order.items():
             self.in_order[buffer] = in_order and self.in_order.get(buffer, True)
@@ -74,7 +76,7 @@ class Region:
 
     def tiling(self) -> tuple[int, int]:
         """How many units go in a tile, and how many threads share the tiles."""
-        shares = sum(map(cycles, self.cuts)) // CYCLES_PER_THREAD
+        shares = self.cycles // CYCLES_PER_THREAD
         threads = max(1, min(self.threads, self.most, shares))
         spare = (
             min(4 * threads, shares // 2) if threads > 1 else 1
@@ -141,8 +143,8 @@ def find_regions(steps: list[Step], threads: int) -> list[Step | Region]:
             else:
                 for later in finish(step):
                     heapq.heappush(candidates, position[later])
-            # A step that reads nothing of the region's may still be what its next one waits for.
-            if not candidates and ready and _feeds(steps[ready[0][1]], region):
+            # A step that reads nothing of the region's may still be what its next one waits for, or just more work.
+            if not candidates and ready and (region.cycles < SHORT or _feeds(steps[ready[0][1]], region)):
                 candidates.append(heapq.heappop(ready)[1])
         for step in refused:
             heapq.heappush(ready, entry(step))
