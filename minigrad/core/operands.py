@@ -131,8 +131,11 @@ def _is_full_tensor(value: object) -> bool:
 
 def all_scalars(operands: Sequence[TensorLike]) -> bool:
     """Whether the operands are scalar tensors (see `scalar`), perhaps with Python numbers."""
-    others = [x for x in operands if not isinstance(x, (int, float))]
-    return bool(others) and all(isinstance(x, tensors.Tensor) and x._is_scalar for x in others)
+    found = False
+    for x in operands:
+        if not isinstance(x, (int, float)) and not (found := isinstance(x, tensors.Tensor) and x._is_scalar):
+            return False
+    return found
 
 
 def device_of(operands: Sequence[TensorLike]) -> Device:
@@ -145,14 +148,24 @@ def promote(*operands: TensorLike, floating: bool = False) -> Sequence[Tensor]:
     """The operands as tensors of one dtype."""
     first: Any = operands[0]
     last: Any = operands[-1]
-    is_usual = len(operands) <= 2 and isinstance(first, tensors.Tensor) and not first._is_scalar  # for speed
-    if is_usual and (dtype := first._data.dtype).kind == "f":
-        if not isinstance(last, tensors.Tensor):
-            return first, as_tensor(last, dtype, first.device)
-        if last._data.dtype is dtype and not last._is_scalar:
-            return operands  # type: ignore[return-value]
+    if len(operands) <= 2:  # the usual cases come first, for speed
+        if _decides(first, last):
+            return (first,) if len(operands) == 1 else (first, as_tensor(last, first._data.dtype, first.device))
+        if _decides(last, first):
+            return as_tensor(first, last._data.dtype, last.device), last
     dtype, device = common_dtype(operands, floating), device_of(operands)
     return [as_tensor(x, dtype, device) for x in operands]
+
+
+def _decides(x: Any, other: Any) -> bool:
+    """Whether `x` is a float tensor whose dtype and device `other` takes."""
+    if not isinstance(x, tensors.Tensor) or (dtype := x._data.dtype).kind != "f":
+        return False
+    if not isinstance(other, tensors.Tensor):
+        return not x._is_scalar or (dtype is float64 and type(other) in (int, float))
+    if x._is_scalar:
+        return other._is_scalar and dtype is float64 and other.device is x.device
+    return other._is_scalar or other._data.dtype is dtype
 
 
 def scalar(value: TensorLike, dtype: DType = float64) -> Tensor:

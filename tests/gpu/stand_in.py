@@ -124,7 +124,6 @@ def _in_place(function):
 
 
 class ndarray:
-    __array_ufunc__ = None
     __hash__ = None
 
     def __init__(self, shape, dtype=float, memptr=None, strides=None):
@@ -144,6 +143,10 @@ class ndarray:
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`.")
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **keywords):
+        """CuPy answers NumPy's element-wise functions with its own."""
+        return getattr(cupy, ufunc.__name__)(*inputs, **keywords) if method == "__call__" else NotImplemented
 
     def get(self, order="C"):
         traffic["to host"] += 1

@@ -180,3 +180,25 @@ def test_reductions_of_every_form(gpu):
     for got, expected in zip(mg.jit(reduce)([mg.tensor(x, device=gpu) for x in arrays]), reduce(arrays)):
         for a, b in zip(got, expected):
             assert_close(a, b)
+
+
+def test_replicas_on_gpus_take_the_step_that_one_device_takes(run, gpu):
+    def gradients(model, x, y):
+        return F.cross_entropy(model(x), y).backward()
+
+    alone, shared = (net()[::2].eval() for _ in range(2))
+    replicas = mg.parallel.Replicas(shared.to(gpu), dict.fromkeys(map(mg.Device, ["cuda:0", gpu, "cpu"])))
+    opts, each = [optim.AdamWConfig().init() for _ in range(2)], run(gradients)
+    for _ in range(3):
+        opts[0].step(0.1, alone, gradients(alone, X, Y))
+        opts[1].step(0.1, shared, replicas.run(each, X, Y))
+    for a, b in zip(alone.parameters(), shared.parameters()):
+        assert_close(a, b, 1e-10)
+
+
+def test_the_tools_for_seeing_inside_work_there(gpu):
+    model = net().to(gpu)
+    with mg.detect_anomaly():
+        loss = F.cross_entropy(model(X), Y)
+    assert "tanh" in mg.draw(loss) and not mg.diagnose(model, loss).names
+    assert mg.summary(model, X).total == 6 * 9 + 9 + 2 * 9 + 9 * 3 + 3

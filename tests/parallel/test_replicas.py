@@ -277,3 +277,15 @@ def test_the_example_learns_on_three_devices():
     done = python("-W", "error", "examples/multi_device.py", "--epochs=3", "--no-jit", "--devices", *THREE)
     assert float(done.stdout.split()[-1].rstrip("%")) > 85
     assert "100%|" in done.stderr
+
+
+def test_a_jitted_draw_uses_the_stream_of_the_replica_that_calls_it():
+    def draws(noise):
+        mg.seed(0)
+        replicas = mg.parallel.Replicas(nn.Linear(1, 1), [f"cpu:{i}" for i in range(8)])
+        return [replicas.run(lambda replica, x: noise().to(x.device), mg.ones(8)).tolist() for _ in range(2)]
+
+    def noise():
+        return mg.random.normal(1)
+
+    assert draws(mg.jit(noise)) == draws(noise)  # with no warning about eight recordings
