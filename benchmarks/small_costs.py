@@ -5,8 +5,8 @@ import statistics
 import subprocess
 import sys
 
-SIZE, ROUNDS = 10_000_000, 7
-TIMED = "import statistics, timeit; print(statistics.median(timeit.repeat(step, number=1, repeat=40)))"
+SIZE, ROUNDS = 10_000_000, 15
+TIMED = "import statistics, timeit; print(statistics.median(timeit.repeat(step, number=1, repeat=25)))"
 IMPORT = "import time, numpy; start = time.perf_counter(); {}; print(time.perf_counter() - start)"
 PROGRAMS = {
     f"`adamw_update` on {SIZE:,} parameters": f"""

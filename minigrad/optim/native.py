@@ -46,7 +46,7 @@ def update(xp: Any, name: str, arrays: Sequence[Array], settings: ctypes.Structu
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
-    return toolchain.load(handwritten("cpu/prelude.h") + handwritten(_UPDATES), ["-fno-strict-aliasing"])
+    return toolchain.load("".join(map(handwritten, ("cpu/prelude.h", "scalars.h", _UPDATES))), ["-fno-strict-aliasing"])
 
 
 @functools.cache

@@ -61,3 +61,12 @@ def test_bad_arguments_change_nothing():
         with pytest.raises(ValueError, match=message):
             optim.adamw_update(*arguments)
     assert (w.tolist(), m.tolist()) == ([1, 1, 1], [0, 0, 0])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_element_of_a_long_unaligned_tensor_is_updated_once(monkeypatch, dtype, device):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    w, m, v, grad = (mg.zeros(600_004, dtype, device)[3:] for _ in range(4))
+    optim.adamw_update(w, grad + 2, m, v, optim.AdamParams(0.5, 0.5, 0.75, 0, 0, 1))
+    optim.sgd_update(w, grad + 2, 0.25)
+    assert [set(x.tolist()) for x in (w, m, v)] == [{-1}, {1}, {1}]
