@@ -22,8 +22,8 @@ lint: .venv/.dev
 
 bench: peers
 	$(BIN)/python benchmarks/compare.py --suite odd --rounds 3
-	$(BIN)/python benchmarks/compare.py --suite batch-x10 --rounds 1 --contenders minigrad-jit minigrad
-	$(BIN)/python benchmarks/compare.py --suite width-x10 --rounds 1 --contenders minigrad-jit minigrad
+	$(BIN)/python benchmarks/compare.py --suite batch-x10 --rounds 3 --contenders minigrad-jit minigrad
+	$(BIN)/python benchmarks/compare.py --suite width-x10 --rounds 3 --contenders minigrad-jit minigrad
 	$(BIN)/python benchmarks/small_costs.py
 	$(BIN)/python benchmarks/compare.py
 
