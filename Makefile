@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(IN
 demo: .venv/.base
 	@$(BIN)/python examples/digits.py
 
+# Two workers fill two cores, and the idle threads of NumPy and PyTorch would only spin against them.
 test: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2
+	OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
 
 # The GPU targets need CuPy in .venv: `.venv/bin/pip install -e '.[cuda13]'`, or cuda12.
 test-gpu: .venv/.dev
