@@ -30,6 +30,13 @@ class Step:
         return [value.buffer for op in self.ops for value in op.inputs if value.buffer not in inside]
 
 
+def folding_step(reduction: Op, partial_results: Value) -> Step:
+    """The step that finishes a reduction that was done in parts, from one row of results for each part."""
+    out = reduction.output.buffer
+    flat = Value(out, Layout.dense((out.size,)))
+    return Step([Op(reduction.primitive, (partial_results,), {"axis": (0,), "keepdims": False}, flat)], [out])
+
+
 def is_loop(op: Op) -> bool:
     return op.family in (Family.ELEMENTWISE, Family.REDUCTION)
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from minigrad.compiler.cpu.cuts import tile_of
 from minigrad.compiler.cpu.regions import Region
-from minigrad.compiler.fuse import Step
-from minigrad.compiler.graph import Buffer, Kind, Layout, Op, Value
+from minigrad.compiler.fuse import Step, folding_step
+from minigrad.compiler.graph import Buffer, Kind, Layout, Value
 from minigrad.compiler.loop_body import reductions
 from minigrad.compiler.memory import ALIGNMENT, plan_memory
 from minigrad.core.dtypes import as_dtype, float64
@@ -108,6 +108,5 @@ def _running_totals(region: Region, parts: int) -> tuple[dict[Buffer, Window], l
                 Kind.PART, out.buffer.size, dtype, whole=whole, step=pitch * dtype.itemsize, counter="part"
             )
             rows = Value(whole, Layout.of((parts, out.buffer.size), (pitch, 1)))
-            flat = Value(out.buffer, Layout.dense((out.buffer.size,)))
-            folds.append(Step([Op(op.primitive, (rows,), {"axis": (0,), "keepdims": False}, flat)], [out.buffer]))
+            folds.append(folding_step(op, rows))
     return totals, folds

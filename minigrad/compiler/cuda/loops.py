@@ -6,8 +6,8 @@ import math
 
 from minigrad.compiler.c_text import block, local_type, subscript
 from minigrad.compiler.cuda.threads import BLOCK, CudaKernel, counters
-from minigrad.compiler.fuse import Step, loop_shape
-from minigrad.compiler.graph import Kind, Op, Value
+from minigrad.compiler.fuse import Step, folding_step, loop_shape
+from minigrad.compiler.graph import Kind, Value
 from minigrad.compiler.loop_body import Loop, clear, describe, fold, identity, loop_of, reductions, running_type
 
 LONG = 64 * BLOCK  # terms. Several teams share a reduction that is longer.
@@ -23,10 +23,7 @@ def split_long_reductions(steps: list[Step]) -> list[Step]:
             teams = min(op.inputs[0].layout.size // max(out.buffer.size, 1) // LONG, 1024)
             if teams > 1 and out.buffer.device.kind == "cuda":
                 shares = Value.new(Kind.TEMPORARY, (teams, out.buffer.size), out.dtype, device=out.buffer.device)
-                flat = Value(out.buffer, shares.layout.dense((out.buffer.size,)))
-                result.append(
-                    Step([Op(op.primitive, (shares,), {"axis": (0,), "keepdims": False}, flat)], [out.buffer])
-                )
+                result.append(folding_step(op, shares))
                 step.outputs = [shares.buffer if buffer is out.buffer else buffer for buffer in step.outputs]
                 op.output, op.attrs = Value(shares.buffer, out.layout), op.attrs | {"teams": teams}
     return result

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core.arrays import has_nan, unless_nan
+from minigrad.core.arrays import filled, has_nan, unless_nan
 from minigrad.core.device import Array
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ def convolution_vjp(
                 for_rows[chunk, :, offset : offset + count] += columns[:images, :, i]
     grads = [flat.image(for_rows).copy() if needs[0] else None, for_kernels.T.copy().reshape(weight.shape)]
     if bias:
-        ones = np.ones(math.prod(g.shape[2:]), g.dtype)
+        ones = filled(math.prod(g.shape[2:]), 1.0, g.dtype)
         grads.append((g.reshape(-1, len(ones)) @ ones).reshape(-1, outputs).sum(0).reshape(bias[0].shape))
     return unless_nan(*grads)  # the overhang holds zeros, and zero times infinity is not
 
