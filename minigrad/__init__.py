@@ -6,13 +6,15 @@ import typing as _typing
 import numpy as _numpy
 
 from minigrad import linalg, nn, random
-from minigrad.core import interop as _interop
+from minigrad.autodiff.custom import custom_op
+from minigrad.autodiff.gradients import GradAdaptor, Gradients, GradientsParams, MultiGradientsParams
 from minigrad.core.device import Device, devices
 from minigrad.core.dtypes import bool_, float32, float64, int32, int64
 from minigrad.core.errors import AnomalyError, CheckpointError, DeviceError, DTypeError, JitError, ShapeError, TapeError
-from minigrad.core.gradients import GradAdaptor, Gradients, GradientsParams, MultiGradientsParams
 from minigrad.core.modes import no_grad
-from minigrad.core.ops.arithmetic import (
+from minigrad.core.tensors import Tensor
+from minigrad.ops import interop as _interop
+from minigrad.ops.arithmetic import (
     add,
     divide,
     floor_divide,
@@ -23,9 +25,8 @@ from minigrad.core.ops.arithmetic import (
     square,
     subtract,
 )
-from minigrad.core.ops.arranging import flip, pad, repeat, roll, split, tile
-from minigrad.core.ops.contraction import einsum
-from minigrad.core.ops.creation import (
+from minigrad.ops.arranging import flip, pad, repeat, roll, split, tile
+from minigrad.ops.creation import (
     arange,
     eye,
     from_dlpack,
@@ -38,8 +39,9 @@ from minigrad.core.ops.creation import (
     zeros,
     zeros_like,
 )
-from minigrad.core.ops.custom import custom_op
-from minigrad.core.ops.functions import (
+from minigrad.ops.cumulative import cumprod, cumsum, prod
+from minigrad.ops.einstein import einsum
+from minigrad.ops.functions import (
     abs,
     ceil,
     clip,
@@ -62,8 +64,8 @@ from minigrad.core.ops.functions import (
     tan,
     tanh,
 )
-from minigrad.core.ops.joining import concatenate, stack
-from minigrad.core.ops.logic import (
+from minigrad.ops.joining import concatenate, stack
+from minigrad.ops.logic import (
     bitwise_and,
     bitwise_or,
     bitwise_xor,
@@ -83,11 +85,10 @@ from minigrad.core.ops.logic import (
     not_equal,
     where,
 )
-from minigrad.core.ops.picking import diag, diagonal, sort, take, take_along_axis, top_k, trace, tril, triu
-from minigrad.core.ops.products import dot, matmul, outer, tensordot
-from minigrad.core.ops.reductions import all, any, argmax, argmin, argsort, logsumexp, max, mean, min, std, sum, var
-from minigrad.core.ops.scans import cumprod, cumsum, prod
-from minigrad.core.ops.special import (
+from minigrad.ops.picking import diag, diagonal, sort, take, take_along_axis, top_k, trace, tril, triu
+from minigrad.ops.products import dot, matmul, outer, tensordot
+from minigrad.ops.reductions import all, any, argmax, argmin, argsort, logsumexp, max, mean, min, std, sum, var
+from minigrad.ops.special import (
     arccos,
     arccosh,
     arcsin,
@@ -103,8 +104,7 @@ from minigrad.core.ops.special import (
     round,
     sinh,
 )
-from minigrad.core.ops.views import broadcast_to, expand_dims, moveaxis, ravel, reshape, squeeze, swapaxes, transpose
-from minigrad.core.tensors import Tensor
+from minigrad.ops.views import broadcast_to, expand_dims, moveaxis, ravel, reshape, squeeze, swapaxes, transpose
 from minigrad.random import seed
 from minigrad.transforms.batching import vmap
 from minigrad.transforms.derivatives import grad, hessian, jacobian, jvp, value_and_grad, vjp
@@ -112,8 +112,8 @@ from minigrad.transforms.substitution import functional_call
 
 if _typing.TYPE_CHECKING:
     from minigrad import data, explain, optim, parallel, testing
+    from minigrad.capture.jitted import jit
     from minigrad.checkpoint import load_checkpoint, save_checkpoint
-    from minigrad.compiler.jitted import jit
     from minigrad.explain import detect_anomaly, diagnose, draw, summary
 
 __version__ = "0.1.0"
@@ -294,7 +294,7 @@ _ON_DEMAND = {
     **dict.fromkeys(["data", "explain", "optim", "parallel", "testing"]),
     **dict.fromkeys(["detect_anomaly", "diagnose", "draw", "summary"], "explain"),
     **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "checkpoint"),
-    "jit": "compiler.jitted",
+    "jit": "capture.jitted",
 }
 
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from minigrad import random
+from minigrad.autodiff.models import Model, saved_tensors
 from minigrad.core.errors import CheckpointError, StateMismatchError
-from minigrad.core.loading import prepare_load
 from minigrad.core.tensors import Tensor
-from minigrad.core.trees import Model, saved_tensors
 from minigrad.data.loader import DataLoader
 from minigrad.files import tensor_files
 from minigrad.files.atomic import FilePath
+from minigrad.files.loading import prepare_load
 from minigrad.files.weights import MODEL_PREFIX
 from minigrad.optim.schedule_state import ScheduleState
 

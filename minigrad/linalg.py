@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 from minigrad.core.device import Array
 from minigrad.core.errors import ShapeError
-from minigrad.core.operands import TensorLike, promote
-from minigrad.core.ops.arithmetic import chain
-from minigrad.core.ops.axes import Axes, some_axes, takes_axis
-from minigrad.core.ops.creation import eye
-from minigrad.core.ops.elementwise import broadcast_shapes
-from minigrad.core.ops.logic import isfinite, where
-from minigrad.core.ops.picking import tril
-from minigrad.core.ops.reductions import with_axes_kept
-from minigrad.core.ops.views import moveaxis
 from minigrad.core.primitive import Family, Primitive, apply, define, each
 from minigrad.core.tensors import Tensor
+from minigrad.ops.arithmetic import chain
+from minigrad.ops.axes import Axes, some_axes, takes_axis
+from minigrad.ops.creation import eye
+from minigrad.ops.elementwise import broadcast_shapes
+from minigrad.ops.logic import isfinite, where
+from minigrad.ops.operands import TensorLike, promote
+from minigrad.ops.picking import tril
+from minigrad.ops.reductions import with_axes_kept
+from minigrad.ops.views import moveaxis
 
 __all__ = ["cholesky", "det", "inv", "norm", "slogdet", "solve"]
 

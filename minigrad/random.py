@@ -21,13 +21,13 @@ from minigrad.core.device import Array, Device, DeviceLike
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype, float32, float64, int64
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.modes import mode, no_grad
-from minigrad.core.operands import TensorLike, as_tensor, device_of
-from minigrad.core.ops import functions, logic, reductions, views
-from minigrad.core.ops.axes import ShapeLike, as_shape, one_axis, takes_axis
-from minigrad.core.ops.checks import check_range
-from minigrad.core.ops.elementwise import elementwise
 from minigrad.core.primitive import Family, apply, define
 from minigrad.core.tensors import Tensor
+from minigrad.ops import functions, logic, reductions, views
+from minigrad.ops.axes import ShapeLike, as_shape, one_axis, takes_axis
+from minigrad.ops.checks import check_range
+from minigrad.ops.elementwise import elementwise
+from minigrad.ops.operands import TensorLike, as_tensor, device_of
 
 __all__ = ["bernoulli", "categorical", "integers", "normal", "permutation", "seed", "uniform"]
 

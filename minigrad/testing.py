@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core import tape
+from minigrad.autodiff import tape
+from minigrad.autodiff.models import join_path
 from minigrad.core.arrays import set_at
 from minigrad.core.device import QUIET
 from minigrad.core.dtypes import float64
 from minigrad.core.errors import DTypeError
 from minigrad.core.modes import grad_mode, mode, refuse_in_jit, using
-from minigrad.core.operands import as_tensor
 from minigrad.core.primitive import Node
 from minigrad.core.tensors import Tensor, tick
-from minigrad.core.trees import join_path
 from minigrad.nn.module import Module
+from minigrad.ops.operands import as_tensor
 from minigrad.transforms.nests import leaves_of
 
 __all__ = ["GradcheckReport", "gradcheck"]

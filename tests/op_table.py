@@ -9,10 +9,10 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import linalg, random
-from minigrad.core.ops import arithmetic, checks, indexing
 from minigrad.core.primitive import apply
 from minigrad.nn import functional as F
 from minigrad.nn.functional import activations
+from minigrad.ops import arithmetic, checks, indexing
 
 
 class Row(NamedTuple):

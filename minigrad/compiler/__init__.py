@@ -1,1 +1,1 @@
-"""`mg.jit`: record -> simplify -> fuse -> plan memory -> emit C or CUDA -> run. It knows only primitives."""
+"""From a graph to running code: lower, simplify, fuse, plan memory, emit C or CUDA, and load it."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from minigrad.compiler.graph import Buffer, Kind, Value
+from minigrad.compiler.buffers import Buffer, Kind, Value
 from minigrad.core.dtypes import DType
 
 Strides = tuple[int, ...]

@@ -6,9 +6,9 @@ import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from minigrad.compiler.graph import Buffer, Kind, Layout, Op, Value
-from minigrad.core.ops.reductions import reduced_shape
+from minigrad.compiler.buffers import Buffer, Kind, Layout, Op, Value
 from minigrad.core.primitive import Family
+from minigrad.ops.reductions import reduced_shape
 
 # Beyond these, a loop compiles slowly and keeps too many buffers alive.
 MAX_OPS, MAX_INPUTS = 96, 16

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minigrad.compiler.buffers import Buffer, Op
 from minigrad.compiler.c_text import Kernel, Strides, literal, local_type, merge_axes, subscript
 from minigrad.compiler.fuse import Step, loop_shape, loop_strides, output_strides
-from minigrad.compiler.graph import Buffer, Op
 from minigrad.core.dtypes import DType, float64
 from minigrad.core.primitive import Family
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NoReturn
 
-from minigrad.compiler.graph import Buffer, Layout, Value
+from minigrad.compiler.buffers import Buffer, Layout, Value
 from minigrad.core.errors import JitError
 from minigrad.core.modes import NoValues
 

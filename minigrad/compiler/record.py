@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.graph import Buffer, Graph, Kind, Layout, Op, Value, physical
+from minigrad.compiler.buffers import Buffer, Graph, Kind, Layout, Op, Value, physical
 from minigrad.compiler.placeholder import Memory, Placeholder
 from minigrad.compiler.shapes import output_type, view_layout
 from minigrad.core.arrays import receive, root_array, set_at, strided
 from minigrad.core.device import CPU, Array, Device
 from minigrad.core.dtypes import DType, as_dtype, float64
 from minigrad.core.modes import NoValues, no_grad, recording
-from minigrad.core.ops.copies import COPY, TRANSFER
 from minigrad.core.primitive import Family, Primitive
 from minigrad.core.tensors import Tensor, tick
+from minigrad.ops.copies import COPY, TRANSFER
 
 
 def _overwrite(xp: Any, old: Array, values: Array, *indices: Array, shape: tuple[int, ...], into: Layout) -> Array:

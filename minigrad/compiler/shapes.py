@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.graph import Layout, Value
+from minigrad.compiler.buffers import Layout, Value
 from minigrad.core.device import CPU
 from minigrad.core.dtypes import DType
-from minigrad.core.ops.reductions import reduced_shape
-from minigrad.core.ops.views import RESHAPE
 from minigrad.core.primitive import Family, Primitive
+from minigrad.ops.reductions import reduced_shape
+from minigrad.ops.views import RESHAPE
 
 _NOWHERE = np.empty(1, np.uint8)
 

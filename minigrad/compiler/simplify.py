@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minigrad.compiler.graph import Buffer, Kind, Op, Value
+from minigrad.compiler.buffers import Buffer, Kind, Op, Value
 from minigrad.compiler.record import CROSSING
 from minigrad.core.primitive import Family
 

@@ -10,30 +10,32 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from minigrad.core import interop, tape, writes
+from minigrad.autodiff import tape
+from minigrad.autodiff.gradients import Gradients
 from minigrad.core.arrays import to_host
 from minigrad.core.device import Array, Device, DeviceLike
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype
 from minigrad.core.errors import DTypeError, ShapeError, TapeError
-from minigrad.core.gradients import Gradients
 from minigrad.core.modes import NoValues, Tracked, mode, no_grad, refuse_in_jit
-from minigrad.core.operands import TensorLike, as_tensor
-from minigrad.core.ops import (
+from minigrad.core.primitive import Node
+from minigrad.ops import (
     arithmetic,
     arranging,
+    changed_copies,
     copies,
+    cumulative,
     functions,
     indexing,
+    interop,
     logic,
     picking,
     products,
     reductions,
-    scans,
     special,
-    updates,
     views,
+    writes,
 )
-from minigrad.core.primitive import Node
+from minigrad.ops.operands import TensorLike, as_tensor
 
 # Gives ids, and dates in-place writes on the same scale.
 tick = itertools.count(1).__next__
@@ -282,15 +284,21 @@ class Tensor:
     any, all, argsort = reductions.any, reductions.all, reductions.argsort
     reshape, transpose, flatten = views.reshape_method, views.transpose_method, views.flatten
     ravel, squeeze, swapaxes = views.ravel, views.squeeze, views.swapaxes
-    prod, cumsum, cumprod, round, dot = scans.prod, scans.cumsum, scans.cumprod, special.round, products.dot
+    prod, cumsum, cumprod, round, dot = (
+        cumulative.prod,
+        cumulative.cumsum,
+        cumulative.cumprod,
+        special.round,
+        products.dot,
+    )
     take, repeat, diagonal, trace = picking.take, arranging.repeat, picking.diagonal, picking.trace
     log1p, expm1, erf, floor, ceil = functions.log1p, functions.expm1, special.erf, functions.floor, functions.ceil
     __dlpack__, __dlpack_device__ = interop.to_dlpack, interop.dlpack_device
 
     @property
-    def at(self) -> updates.Updater:
+    def at(self) -> changed_copies.Updater:
         """`x.at[key].set(v)` and `x.at[key].add(v)`: changed copies, differentiable in `x` and `v`."""
-        return updates.Updater(self)
+        return changed_copies.Updater(self)
 
     @property
     def T(self) -> Tensor:

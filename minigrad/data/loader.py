@@ -12,9 +12,9 @@ from minigrad import random
 from minigrad.core.device import Device, DeviceLike
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype
 from minigrad.core.errors import DTypeError, ShapeError, StateMismatchError
-from minigrad.core.loading import require_version
 from minigrad.core.modes import refuse_in_jit
 from minigrad.core.tensors import Tensor
+from minigrad.files.loading import require_version
 
 
 class DataLoader:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from minigrad import nn
+from minigrad.autodiff.models import join_path
 from minigrad.core.modes import no_grad, refuse_in_jit
 from minigrad.core.tensors import Tensor
-from minigrad.core.trees import join_path
 from minigrad.explain.places import title_of
 from minigrad.explain.probing import plainly, require_module, unchanged
 from minigrad.explain.text import counted, escaped, html_table, listed, text_table

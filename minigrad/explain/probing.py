@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import writes
 from minigrad.core.modes import Observer, Tracked, mode, using
 from minigrad.core.primitive import Node, Primitive
 from minigrad.core.tensors import Tensor, wrap
 from minigrad.nn.module import Module
+from minigrad.ops import writes
 
 
 class Watcher:

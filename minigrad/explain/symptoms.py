@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minigrad.autodiff.models import join_path
 from minigrad.core.tensors import Tensor
-from minigrad.core.trees import join_path
 from minigrad.explain.evidence import Evidence, Layer
 from minigrad.explain.probing import norm_of, rms_of
 from minigrad.explain.tapes import inputs_of, key_of, live_modules, only_moves, op_of, source_of

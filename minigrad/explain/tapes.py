@@ -6,10 +6,10 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from minigrad.autodiff.models import join_path
 from minigrad.core.errors import TapeError
 from minigrad.core.primitive import Family
 from minigrad.core.tensors import Tensor
-from minigrad.core.trees import join_path
 from minigrad.nn.module import ALIVE, Module, Parameter
 
 Scope = tuple[str, ...]  # the paths of nested modules, the outermost first and without the model itself

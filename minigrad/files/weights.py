@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
+from minigrad.autodiff.models import Model, saved_tensors
 from minigrad.core.errors import CheckpointError, StateMismatchError
-from minigrad.core.loading import UnmatchedKeys, load_values
-from minigrad.core.trees import Model, saved_tensors
 from minigrad.files import tensor_files
 from minigrad.files.atomic import FilePath
+from minigrad.files.loading import UnmatchedKeys, load_values
 
 MODEL_PREFIX = "model/"  # of the weights inside a checkpoint
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from minigrad.core.operands import TensorLike
-from minigrad.core.ops.axes import takes_axis
 from minigrad.core.tensors import Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.module import Module
+from minigrad.ops.axes import takes_axis
+from minigrad.ops.operands import TensorLike
 
 
 class ReLU(Module):

@@ -8,11 +8,6 @@ from collections.abc import Callable
 from minigrad.core.device import DeviceLike
 from minigrad.core.dtypes import DTypeLike
 from minigrad.core.errors import ShapeError
-from minigrad.core.operands import TensorLike, as_tensor
-from minigrad.core.ops.arranging import pad, split
-from minigrad.core.ops.creation import zeros
-from minigrad.core.ops.joining import concatenate
-from minigrad.core.ops.views import broadcast_to
 from minigrad.core.tensors import Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.functional.attention import causal, masked
@@ -20,6 +15,11 @@ from minigrad.nn.init import xavier_normal_, xavier_uniform_
 from minigrad.nn.layers import Dropout, Linear
 from minigrad.nn.module import Module, Parameter
 from minigrad.nn.normalization import LayerNorm
+from minigrad.ops.arranging import pad, split
+from minigrad.ops.creation import zeros
+from minigrad.ops.joining import concatenate
+from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.views import broadcast_to
 
 
 class MultiheadAttention(Module):

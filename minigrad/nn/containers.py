@@ -9,8 +9,8 @@ import numpy as np
 
 from minigrad.core.device import CPU
 from minigrad.core.modes import Pending
-from minigrad.core.operands import as_tensor
 from minigrad.nn.module import Module
+from minigrad.ops.operands import as_tensor
 
 
 class _Container(Module):

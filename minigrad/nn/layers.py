@@ -8,12 +8,12 @@ from minigrad import random
 from minigrad.core.device import DeviceLike
 from minigrad.core.dtypes import DTypeLike
 from minigrad.core.errors import ShapeError
-from minigrad.core.operands import TensorLike, as_tensor
-from minigrad.core.ops.axes import as_shape, one_axis, takes_axis
 from minigrad.core.tensors import Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.init import default_parameter
 from minigrad.nn.module import Module, Parameter
+from minigrad.ops.axes import as_shape, one_axis, takes_axis
+from minigrad.ops.operands import TensorLike, as_tensor
 
 
 class Linear(Module):

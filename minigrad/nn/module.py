@@ -7,14 +7,14 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from minigrad.core import writes
 from minigrad.core.device import Device, DeviceLike
 from minigrad.core.dtypes import DTypeLike, as_dtype
 from minigrad.core.errors import DTypeError
-from minigrad.core.loading import UnmatchedKeys, load_values
 from minigrad.core.modes import Tracked, refuse_in_jit
-from minigrad.core.operands import TensorLike
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent
+from minigrad.files.loading import UnmatchedKeys, load_values
+from minigrad.ops import writes
+from minigrad.ops.operands import TensorLike
 
 if TYPE_CHECKING:
     from minigrad.files.atomic import FilePath

@@ -5,12 +5,12 @@ from __future__ import annotations
 from minigrad.core.device import DeviceLike
 from minigrad.core.dtypes import DTypeLike, int64
 from minigrad.core.errors import ShapeError
-from minigrad.core.operands import TensorLike, as_tensor, scalar
-from minigrad.core.ops.axes import ShapeLike, as_shape
-from minigrad.core.ops.creation import ones, zeros
 from minigrad.core.tensors import Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.module import Module, Parameter
+from minigrad.ops.axes import ShapeLike, as_shape
+from minigrad.ops.creation import ones, zeros
+from minigrad.ops.operands import TensorLike, as_tensor, scalar
 
 
 class _Affine(Module):

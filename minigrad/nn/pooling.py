@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.core.operands import TensorLike
-from minigrad.core.ops.axes import ShapeLike
 from minigrad.core.tensors import Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.module import Module
+from minigrad.ops.axes import ShapeLike
+from minigrad.ops.operands import TensorLike
 
 
 class _MaxPool(Module):

@@ -8,14 +8,14 @@ from typing import Any
 from minigrad.core.device import DeviceLike
 from minigrad.core.dtypes import DTypeLike
 from minigrad.core.errors import ShapeError
-from minigrad.core.operands import TensorLike, as_tensor
-from minigrad.core.ops.arranging import split
-from minigrad.core.ops.creation import zeros
-from minigrad.core.ops.joining import concatenate, stack
 from minigrad.core.tensors import Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.init import default_parameter
 from minigrad.nn.module import Module
+from minigrad.ops.arranging import split
+from minigrad.ops.creation import zeros
+from minigrad.ops.joining import concatenate, stack
+from minigrad.ops.operands import TensorLike, as_tensor
 
 
 class _Recurrent(Module):

@@ -1,6 +1,6 @@
 """Optimizers. A config is the rule for one tensor; the adaptor applies it to a whole model."""
 
-from minigrad.core.gradients import GradAdaptor, Gradients, GradientsParams, MultiGradientsParams
+from minigrad.autodiff.gradients import GradAdaptor, Gradients, GradientsParams, MultiGradientsParams
 from minigrad.optim import schedules
 from minigrad.optim.accumulator import GradientsAccumulator
 from minigrad.optim.adaptor import OptimizerAdaptor

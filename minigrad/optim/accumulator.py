@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import sys
 
-from minigrad.core import writes
-from minigrad.core.gradients import AnyGradients, GradientsParams
+from minigrad.autodiff.gradients import AnyGradients, GradientsParams
+from minigrad.autodiff.models import Model
 from minigrad.core.modes import Tracked, mode, no_grad, recording, refuse_in_jit
-from minigrad.core.operands import scalar
-from minigrad.core.ops.arithmetic import chain
-from minigrad.core.ops.checks import check_range
-from minigrad.core.ops.creation import zeros
 from minigrad.core.tensors import Tensor
-from minigrad.core.trees import Model
+from minigrad.ops import writes
+from minigrad.ops.arithmetic import chain
+from minigrad.ops.checks import check_range
+from minigrad.ops.creation import zeros
+from minigrad.ops.operands import scalar
 from minigrad.optim.adaptor import match_gradients
 
 

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from minigrad.core import writes
+from minigrad.autodiff.gradients import AnyGradients, GradAdaptor, Gradients, MultiGradientsParams
+from minigrad.autodiff.models import Model, named_parameters, paired_leaves, paths_by_id
 from minigrad.core.device import CPU, Device
 from minigrad.core.dtypes import DType, int64
 from minigrad.core.errors import ShapeError
-from minigrad.core.gradients import AnyGradients, GradAdaptor, Gradients, MultiGradientsParams
-from minigrad.core.loading import prepare_load, require_version
 from minigrad.core.modes import Tracked, is_plain, mode, no_grad, recording, refuse_in_jit
-from minigrad.core.operands import as_tensor
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent
-from minigrad.core.trees import Model, named_parameters, paired_leaves, paths_by_id
+from minigrad.files.loading import prepare_load, require_version
+from minigrad.ops import writes
+from minigrad.ops.operands import as_tensor
 from minigrad.optim.config import OptimizerConfig, State
 from minigrad.optim.groups import Group, Selector, assign_groups
 from minigrad.optim.rates import Rate, rate_at

@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 from typing import Generic, TypeVar
 
+from minigrad.autodiff.models import Model, named_parameters, paths_by_id, saved_tensors
 from minigrad.core.errors import StateMismatchError
 from minigrad.core.modes import Tracked, no_grad, refuse_in_jit
-from minigrad.core.trees import Model, named_parameters, paths_by_id, saved_tensors
 from minigrad.optim.validation import FRACTION
 
 M = TypeVar("M", bound=Model)

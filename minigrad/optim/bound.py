@@ -7,10 +7,10 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from minigrad.core.gradients import AnyGradients
+from minigrad.autodiff.gradients import AnyGradients
+from minigrad.autodiff.models import Model
 from minigrad.core.modes import Tracked, refuse_in_jit
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor
-from minigrad.core.trees import Model
 from minigrad.optim.adaptor import model_to_hold
 from minigrad.optim.config import OptimizerConfig
 from minigrad.optim.groups import Selector

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from minigrad.core.device import Array
 from minigrad.core.dtypes import int64
-from minigrad.core.operands import scalar
 from minigrad.core.tensors import Tensor
+from minigrad.ops.operands import scalar
 from minigrad.optim.clipping import GradientClippingConfig
 from minigrad.optim.config_files import JsonConfig, refuse_unknown_keys
 from minigrad.optim.validation import ANY, NOT_NEGATIVE, ConfigError, brief, check_value, suggest

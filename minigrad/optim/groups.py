@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from minigrad.autodiff.models import Model, named_parameters, paths_by_id
 from minigrad.core.tensors import Tensor
-from minigrad.core.trees import Model, named_parameters, paths_by_id
 from minigrad.optim.config import OptimizerConfig
 from minigrad.optim.validation import NOT_NEGATIVE, ConfigError
 

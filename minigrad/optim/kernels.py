@@ -5,11 +5,11 @@ from __future__ import annotations
 import ctypes
 from typing import Any, Self
 
-from minigrad.core import writes
 from minigrad.core.errors import DeviceError, DTypeError, ShapeError, TapeError
 from minigrad.core.modes import mode, no_grad
-from minigrad.core.operands import TensorLike, as_tensor, scalar
 from minigrad.core.tensors import Tensor
+from minigrad.ops import writes
+from minigrad.ops.operands import TensorLike, as_tensor, scalar
 from minigrad.optim.config import step_count
 from minigrad.optim.rates import rate_at
 from minigrad.optim.rules.adam import AdamWConfig

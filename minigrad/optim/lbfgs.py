@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.autodiff.models import Model, named_parameters, paths_by_id
 from minigrad.core.device import CPU, QUIET, Array
 from minigrad.core.errors import StateMismatchError
-from minigrad.core.loading import require_version
 from minigrad.core.modes import grad_mode, no_grad, refuse_in_jit
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent, wrap
-from minigrad.core.trees import Model, named_parameters, paths_by_id
+from minigrad.files.loading import require_version
 from minigrad.optim.adaptor import match_gradients, model_to_hold
 from minigrad.optim.clipping import NonFiniteGradientError
 from minigrad.optim.line_search import Trial, strong_wolfe

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 from minigrad.core.device import CPU
 from minigrad.core.modes import Pending, mode
-from minigrad.core.operands import scalar
-from minigrad.core.ops.checks import check_range
 from minigrad.core.tensors import Tensor, wrap
+from minigrad.ops.checks import check_range
+from minigrad.ops.operands import scalar
 from minigrad.optim.validation import NOT_NEGATIVE, ConfigError
 
 Schedule: TypeAlias = Callable[[int], float]

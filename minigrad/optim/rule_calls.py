@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad.core import writes
 from minigrad.core.dtypes import float64
 from minigrad.core.errors import ShapeError
 from minigrad.core.modes import mode, no_grad
-from minigrad.core.operands import as_tensor, scalar
-from minigrad.core.ops.logic import where
 from minigrad.core.tensors import Tensor
+from minigrad.ops import writes
+from minigrad.ops.logic import where
+from minigrad.ops.operands import as_tensor, scalar
 from minigrad.optim.config import OptimizerConfig, State
 
 Update: TypeAlias = tuple[OptimizerConfig, float, Tensor, Tensor, State]  # with the rate, parameter and gradient

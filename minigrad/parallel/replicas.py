@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from minigrad.core.device import Device, DeviceLike
 from minigrad.core.errors import DeviceError, TapeError
-from minigrad.core.loading import load_values
 from minigrad.core.modes import grad_mode, mode, no_grad, refuse_in_jit
-from minigrad.core.ops.joining import stack
-from minigrad.core.ops.logic import where
+from minigrad.files.loading import load_values
 from minigrad.nn.module import Module
+from minigrad.ops.joining import stack
+from minigrad.ops.logic import where
 from minigrad.parallel.mirror import Mirror
 from minigrad.parallel.shards import Shards
 from minigrad.parallel.streams import Streams

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.autodiff.gradients import Gradients, GradientsParams, MultiGradientsParams
 from minigrad.core.device import Device
 from minigrad.core.errors import ShapeError, TapeError
-from minigrad.core.gradients import Gradients, GradientsParams, MultiGradientsParams
 from minigrad.core.modes import Pending, mode
-from minigrad.core.operands import as_tensor
-from minigrad.core.ops.joining import concatenate
 from minigrad.core.tensors import Tensor
+from minigrad.ops.joining import concatenate
+from minigrad.ops.operands import as_tensor
 
 
 def shard_span(rows: int, index: int, count: int) -> slice:

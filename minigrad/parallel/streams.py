@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 
 from minigrad import random
 from minigrad.core.modes import using
-from minigrad.core.ops.joining import stack
-from minigrad.core.ops.logic import where
 from minigrad.core.tensors import Tensor
+from minigrad.ops.joining import stack
+from minigrad.ops.logic import where
 
 
 def branches(state: Tensor, count: int) -> Tensor:

@@ -12,16 +12,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from minigrad import random
+from minigrad.autodiff.gradients import AnyGradients, Gradients, GradientsParams
+from minigrad.autodiff.models import Model, named_parameters, saved_tensors
 from minigrad.checkpoint import Checked, Loaders, Optimizers, check_checkpoint, write_checkpoint
 from minigrad.core.dtypes import float32
 from minigrad.core.errors import CheckpointError, ShapeError
-from minigrad.core.gradients import AnyGradients, Gradients, GradientsParams
 from minigrad.core.modes import no_grad, refuse_in_jit
-from minigrad.core.operands import TensorLike, as_tensor
 from minigrad.core.tensors import Tensor
-from minigrad.core.trees import Model, named_parameters, saved_tensors
 from minigrad.data.loader import DataLoader
 from minigrad.files.atomic import FilePath
+from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.optim.adaptor import match_gradients
 from minigrad.parallel.channel import connect
 from minigrad.parallel.sharded_loader import ShardedLoader

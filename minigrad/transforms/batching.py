@@ -14,13 +14,13 @@ import numpy as np
 
 from minigrad.core.errors import ShapeError
 from minigrad.core.modes import Batched, mode, using
-from minigrad.core.operands import as_tensor
-from minigrad.core.ops.axes import one_axis
-from minigrad.core.ops.joining import stack
-from minigrad.core.ops.views import BROADCAST, broadcast_to, moveaxis
 from minigrad.core.primitive import Family, Primitive, apply
 from minigrad.core.tensors import Tensor, wrap
 from minigrad.nn.module import Module
+from minigrad.ops.axes import one_axis
+from minigrad.ops.joining import stack
+from minigrad.ops.operands import as_tensor
+from minigrad.ops.views import BROADCAST, broadcast_to, moveaxis
 from minigrad.transforms.nests import leaves_of, like_sequence, map_nest
 
 

@@ -6,15 +6,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from minigrad.core import tape
+from minigrad.autodiff import tape
+from minigrad.autodiff.gradients import GradientsParams
 from minigrad.core.dtypes import float32
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.gradients import GradientsParams
 from minigrad.core.modes import grad_mode, mode, using
-from minigrad.core.operands import as_tensor
-from minigrad.core.ops.creation import eye, ones_like, zeros_like
 from minigrad.core.tensors import Tensor, tick
 from minigrad.nn.module import Module
+from minigrad.ops.creation import eye, ones_like, zeros_like
+from minigrad.ops.operands import as_tensor
 from minigrad.transforms.batching import vmap
 from minigrad.transforms.nests import leaves_of, map_nest, refilled
 from minigrad.transforms.substitution import with_substitutes

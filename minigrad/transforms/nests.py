@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from minigrad.core.gradients import Gradients
+from minigrad.autodiff.gradients import Gradients
 
 
 def map_nest(function: Callable[..., Any], nest: Any, *others: Any) -> Any:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from minigrad.core.errors import StateMismatchError
-from minigrad.core.operands import TensorLike, as_tensor
 from minigrad.core.tensors import Tensor
 from minigrad.nn.module import Module
+from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.transforms.nests import like_sequence
 
 M = TypeVar("M", bound=Module)

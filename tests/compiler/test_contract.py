@@ -16,7 +16,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.compiler import jitted
+from minigrad.capture import jitted
 from minigrad.nn import functional as F
 from tests.helpers import assert_close, assert_same, leaf
 

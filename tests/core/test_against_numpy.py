@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.core.interop import COUNTERPARTS
+from minigrad.ops.interop import COUNTERPARTS
 from tests.helpers import leaf, peer
 
 

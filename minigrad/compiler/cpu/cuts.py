@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from minigrad.compiler.buffers import Buffer, Layout, Op, Value
 from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL, STRIP
 from minigrad.compiler.fuse import Step, full_shape, is_loop
-from minigrad.compiler.graph import Buffer, Layout, Op, Value
 from minigrad.compiler.moves import destinations
 from minigrad.core.primitive import Family
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from minigrad.compiler.buffers import Buffer, Op
 from minigrad.compiler.c_text import Kernel, block, c_type, handwritten, identifier, nest
 from minigrad.compiler.cpu.kernels import has_kernel, kernels_for
 from minigrad.compiler.cpu.tiles import Tiled, Window
 from minigrad.compiler.fuse import Step
-from minigrad.compiler.graph import Buffer, Op
 from minigrad.compiler.loop_body import clear, reductions
 from minigrad.compiler.memory import Arena
 from minigrad.core.primitive import Family

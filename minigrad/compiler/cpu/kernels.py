@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 
 from minigrad.compiler import moves
+from minigrad.compiler.buffers import Op, Value
 from minigrad.compiler.c_text import Kernel, c_type, literal, nest, subscript
 from minigrad.compiler.cpu.loops import loop_kernel
 from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL
 from minigrad.compiler.fuse import Step, is_loop
-from minigrad.compiler.graph import Op, Value
 from minigrad.core.primitive import Family
 
 

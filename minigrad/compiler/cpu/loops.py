@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from minigrad.compiler.buffers import Op
 from minigrad.compiler.c_text import Kernel, block, local_type, nest, subscript
 from minigrad.compiler.fuse import Step, loop_shape
-from minigrad.compiler.graph import Op
 from minigrad.compiler.loop_body import Loop, clear, describe, fold, identity, loop_of, reductions, running_type
 
 # A reduction keeps several running values. They do not depend on each other, so the loop

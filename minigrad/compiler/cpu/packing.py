@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minigrad.compiler.graph import Kind, Op, Value
+from minigrad.compiler.buffers import Kind, Op, Value
 from minigrad.core.primitive import Family, Primitive
 
 STRIP = 32  # columns; a multiple of the strip that matmul.h takes on every target

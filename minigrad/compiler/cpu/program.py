@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler import toolchain
+from minigrad.compiler.buffers import Buffer, Graph, Kind, Op
 from minigrad.compiler.cpu import threads
 from minigrad.compiler.cpu.emit import FIRST_SLOT, emit
 from minigrad.compiler.cpu.packing import pack_weights
 from minigrad.compiler.cpu.regions import find_regions
 from minigrad.compiler.cpu.tiles import cut_regions
 from minigrad.compiler.fuse import fuse
-from minigrad.compiler.graph import Buffer, Graph, Kind, Op
 from minigrad.compiler.memory import ALIGNMENT, plan_memory
 
 

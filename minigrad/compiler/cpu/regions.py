@@ -12,11 +12,11 @@ import itertools
 import math
 from dataclasses import dataclass, field
 
+from minigrad.compiler.buffers import Buffer
 from minigrad.compiler.cpu.cuts import Cut, cycles, find_cut
 from minigrad.compiler.cpu.kernels import has_kernel
 from minigrad.compiler.cpu.packing import PACK
 from minigrad.compiler.fuse import Step
-from minigrad.compiler.graph import Buffer
 from minigrad.core.primitive import Family
 
 TILE_BYTES = 192 * 1024  # what one step should touch on one tile, to stay in the second cache

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
+from minigrad.compiler.buffers import Buffer, Kind, Layout, Value
 from minigrad.compiler.cpu.cuts import tile_of
 from minigrad.compiler.cpu.regions import Region
 from minigrad.compiler.fuse import Step, folding_step
-from minigrad.compiler.graph import Buffer, Kind, Layout, Value
 from minigrad.compiler.loop_body import reductions
 from minigrad.compiler.memory import ALIGNMENT, plan_memory
 from minigrad.core.dtypes import as_dtype, float64

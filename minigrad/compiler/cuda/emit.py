@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from minigrad.compiler.buffers import Buffer, Op
 from minigrad.compiler.c_text import block, identifier
 from minigrad.compiler.cuda.kernels import has_kernel, kernels_for
 from minigrad.compiler.cuda.threads import prelude
 from minigrad.compiler.fuse import Step
-from minigrad.compiler.graph import Buffer, Op
 from minigrad.compiler.record import CROSSING
 from minigrad.core.device import CPU, Device
 from minigrad.core.primitive import Family

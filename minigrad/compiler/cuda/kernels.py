@@ -7,11 +7,11 @@ from functools import partial
 from typing import cast
 
 from minigrad.compiler import moves
+from minigrad.compiler.buffers import Op
 from minigrad.compiler.c_text import Kernel, block, c_type, literal, subscript
 from minigrad.compiler.cuda.loops import loop_kernel
 from minigrad.compiler.cuda.threads import CudaKernel
 from minigrad.compiler.fuse import Step, is_loop
-from minigrad.compiler.graph import Op
 from minigrad.core.primitive import Family
 
 # A product with more multiplications than this, or longer sums, is worth a call of cuBLAS.

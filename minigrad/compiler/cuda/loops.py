@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
+from minigrad.compiler.buffers import Kind, Value
 from minigrad.compiler.c_text import block, local_type, subscript
 from minigrad.compiler.cuda.threads import BLOCK, CudaKernel, counters
 from minigrad.compiler.fuse import Step, folding_step, loop_shape
-from minigrad.compiler.graph import Kind, Value
 from minigrad.compiler.loop_body import Loop, clear, describe, fold, identity, loop_of, reductions, running_type
 
 LONG = 64 * BLOCK  # terms. Several teams share a reduction that is longer.

@@ -13,11 +13,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from minigrad.compiler.buffers import Buffer, Graph, Kind, Op
 from minigrad.compiler.cuda.emit import Launch, ReadFlag, emit
 from minigrad.compiler.cuda.loops import split_long_reductions
 from minigrad.compiler.cuda.threads import BLOCK, compile_module
 from minigrad.compiler.fuse import fuse
-from minigrad.compiler.graph import Buffer, Graph, Kind, Op
 from minigrad.compiler.memory import Use, plan_memory
 from minigrad.core.arrays import receive, strided
 from minigrad.core.device import CPU, Array, Device

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minigrad.compiler.buffers import Value
 from minigrad.compiler.c_text import Kernel, handwritten, nest
-from minigrad.compiler.graph import Value
 
 BLOCK = 256  # threads
 # Without fused multiply-add, arithmetic rounds as on the CPU, so random draws have the same bits.

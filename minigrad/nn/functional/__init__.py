@@ -1,6 +1,5 @@
 """Layers and losses as functions: `from minigrad.nn import functional as F`."""
 
-from minigrad.core.ops.functions import relu, sigmoid, tanh
 from minigrad.nn.functional.activations import elu, gelu, leaky_relu, log_softmax, silu, softmax, softplus
 from minigrad.nn.functional.attention import rotary_embedding, scaled_dot_product_attention
 from minigrad.nn.functional.classification import cross_entropy, nll_loss
@@ -31,6 +30,7 @@ from minigrad.nn.functional.pooling import (
     max_pool1d,
     max_pool2d,
 )
+from minigrad.ops.functions import relu, sigmoid, tanh
 
 __all__ = [
     "adaptive_avg_pool1d",

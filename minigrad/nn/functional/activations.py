@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.operands import TensorLike, promote
-from minigrad.core.ops import functions
-from minigrad.core.ops.arithmetic import chain
-from minigrad.core.ops.axes import one_axis, takes_axis
-from minigrad.core.ops.logic import where
-from minigrad.core.ops.special import erf, logaddexp
+from minigrad.autodiff.shortcuts import shortcut
 from minigrad.core.primitive import Family, Primitive, apply, define, each
-from minigrad.core.shortcuts import shortcut
 from minigrad.core.tensors import Tensor
 from minigrad.nn.numpy_forms import rows
+from minigrad.ops import functions
+from minigrad.ops.arithmetic import chain
+from minigrad.ops.axes import one_axis, takes_axis
+from minigrad.ops.logic import where
+from minigrad.ops.operands import TensorLike, promote
+from minigrad.ops.special import erf, logaddexp
 
 
 def _shifted(lib: Any, x: Any, axis: int) -> tuple[Any, Any, Any]:

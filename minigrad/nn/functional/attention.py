@@ -6,19 +6,19 @@ import math
 
 import numpy as np
 
+from minigrad.autodiff.shortcuts import shortcut
 from minigrad.core.dtypes import float64
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.operands import TensorLike, as_tensor, promote
-from minigrad.core.ops.arranging import repeat, split
-from minigrad.core.ops.elementwise import broadcast_shapes
-from minigrad.core.ops.joining import concatenate, stack
-from minigrad.core.ops.logic import where
-from minigrad.core.ops.views import broadcasts_to
-from minigrad.core.shortcuts import shortcut
 from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.activations import softmax
 from minigrad.nn.functional.dense import dropout
 from minigrad.nn.numpy_forms import rows
+from minigrad.ops.arranging import repeat, split
+from minigrad.ops.elementwise import broadcast_shapes
+from minigrad.ops.joining import concatenate, stack
+from minigrad.ops.logic import where
+from minigrad.ops.operands import TensorLike, as_tensor, promote
+from minigrad.ops.views import broadcasts_to
 
 
 def masked(scores: Tensor, mask: TensorLike, true_hides: bool = False) -> Tensor:

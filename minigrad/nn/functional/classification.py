@@ -7,21 +7,21 @@ from collections.abc import Callable
 
 import numpy as np
 
+from minigrad.autodiff.shortcuts import shortcut
 from minigrad.core.dtypes import int64
 from minigrad.core.errors import DTypeError, LabelError, ShapeError, warn
-from minigrad.core.operands import TensorLike, as_tensor, promote
-from minigrad.core.ops.arithmetic import chain
-from minigrad.core.ops.axes import one_axis, takes_axis
-from minigrad.core.ops.checks import check_range
-from minigrad.core.ops.creation import arange
-from minigrad.core.ops.indexing import GATHER
-from minigrad.core.ops.views import moveaxis
 from minigrad.core.primitive import apply
-from minigrad.core.shortcuts import shortcut
 from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.activations import SOFTMAX, log_softmax
 from minigrad.nn.functional.losses import reduced
 from minigrad.nn.numpy_forms import rows
+from minigrad.ops.arithmetic import chain
+from minigrad.ops.axes import one_axis, takes_axis
+from minigrad.ops.checks import check_range
+from minigrad.ops.creation import arange
+from minigrad.ops.indexing import GATHER
+from minigrad.ops.operands import TensorLike, as_tensor, promote
+from minigrad.ops.views import moveaxis
 
 
 @takes_axis

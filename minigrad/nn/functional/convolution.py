@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from minigrad.autodiff.shortcuts import shortcut
 from minigrad.core.errors import ShapeError
-from minigrad.core.operands import TensorLike, as_tensor, promote
-from minigrad.core.ops.axes import ShapeLike
-from minigrad.core.ops.joining import JOIN, stack
 from minigrad.core.primitive import apply
-from minigrad.core.shortcuts import shortcut
 from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.windows import Window, padded, per_axis, require_images
 from minigrad.nn.numpy_forms import images
+from minigrad.ops.axes import ShapeLike
+from minigrad.ops.joining import JOIN, stack
+from minigrad.ops.operands import TensorLike, as_tensor, promote
 
 
 def _operands(

@@ -11,15 +11,15 @@ from minigrad import random
 from minigrad.core.device import Array, Device
 from minigrad.core.dtypes import int64
 from minigrad.core.errors import DTypeError, LabelError, ShapeError
-from minigrad.core.operands import TensorLike, as_tensor, promote
-from minigrad.core.ops.arithmetic import chain
-from minigrad.core.ops.checks import check_range
-from minigrad.core.ops.indexing import GATHER
-from minigrad.core.ops.logic import where
-from minigrad.core.ops.views import RESHAPE
 from minigrad.core.primitive import Family, apply, define, each
 from minigrad.core.tensors import Tensor
 from minigrad.nn.numpy_forms import rows
+from minigrad.ops.arithmetic import chain
+from minigrad.ops.checks import check_range
+from minigrad.ops.indexing import GATHER
+from minigrad.ops.logic import where
+from minigrad.ops.operands import TensorLike, as_tensor, promote
+from minigrad.ops.views import RESHAPE
 
 
 def _affine(xp: Any, x: Array, weight: Array, *bias: Array) -> Array:

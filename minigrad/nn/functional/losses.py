@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from minigrad.core.errors import ShapeError, warn
-from minigrad.core.operands import TensorLike, as_tensor, promote
-from minigrad.core.ops.arithmetic import chain
-from minigrad.core.ops.checks import check_range
-from minigrad.core.ops.functions import SIGMOID
-from minigrad.core.ops.logic import where
-from minigrad.core.ops.special import logaddexp
-from minigrad.core.ops.views import broadcasts_to
 from minigrad.core.tensors import Tensor
+from minigrad.ops.arithmetic import chain
+from minigrad.ops.checks import check_range
+from minigrad.ops.functions import SIGMOID
+from minigrad.ops.logic import where
+from minigrad.ops.operands import TensorLike, as_tensor, promote
+from minigrad.ops.special import logaddexp
+from minigrad.ops.views import broadcasts_to
 
 
 def reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:

@@ -6,16 +6,16 @@ import math
 
 import numpy as np
 
+from minigrad.autodiff.shortcuts import shortcut
 from minigrad.core.errors import ShapeError
 from minigrad.core.modes import no_grad
-from minigrad.core.operands import TensorLike, as_tensor, promote
-from minigrad.core.ops.axes import Axes, ShapeLike, as_shape, takes_axis
-from minigrad.core.ops.elementwise import broadcast_shapes
-from minigrad.core.ops.views import broadcast_to
-from minigrad.core.shortcuts import shortcut
 from minigrad.core.tensors import Tensor
 from minigrad.linalg import norm
 from minigrad.nn.numpy_forms import rows
+from minigrad.ops.axes import Axes, ShapeLike, as_shape, takes_axis
+from minigrad.ops.elementwise import broadcast_shapes
+from minigrad.ops.operands import TensorLike, as_tensor, promote
+from minigrad.ops.views import broadcast_to
 
 
 def _operands(

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.autodiff.shortcuts import shortcut
 from minigrad.core.errors import ShapeError
-from minigrad.core.operands import TensorLike, as_tensor, promote
-from minigrad.core.ops.arranging import along, repeat
-from minigrad.core.ops.axes import ShapeLike
-from minigrad.core.ops.elementwise import run
-from minigrad.core.ops.functions import MAXIMUM
-from minigrad.core.ops.joining import stack
-from minigrad.core.ops.logic import isnan, where
-from minigrad.core.shortcuts import shortcut
 from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.windows import Sizes, Window, padded, per_axis, require_images
 from minigrad.nn.numpy_forms import images
+from minigrad.ops.arranging import along, repeat
+from minigrad.ops.axes import ShapeLike
+from minigrad.ops.elementwise import run
+from minigrad.ops.functions import MAXIMUM
+from minigrad.ops.joining import stack
+from minigrad.ops.logic import isnan, where
+from minigrad.ops.operands import TensorLike, as_tensor, promote
 
 
 def _running_maximum(x: Tensor, axis: int, window: Window, count: int) -> Tensor:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from minigrad.core.errors import ShapeError
-from minigrad.core.ops.arranging import pad
-from minigrad.core.ops.axes import ShapeLike, integers
 from minigrad.core.tensors import Tensor
+from minigrad.ops.arranging import pad
+from minigrad.ops.axes import ShapeLike, integers
 
 Sizes = tuple[int, ...]
 

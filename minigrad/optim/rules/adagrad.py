@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from minigrad.core.ops.creation import full_like
 from minigrad.core.tensors import Tensor
+from minigrad.ops.creation import full_like
 from minigrad.optim.config import OptimizerConfig, State, step_count
 from minigrad.optim.validation import hyperparameter
 

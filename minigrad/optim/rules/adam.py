@@ -10,9 +10,9 @@ import numpy as np
 from minigrad.core.arrays import blocks
 from minigrad.core.device import Array
 from minigrad.core.dtypes import DType
-from minigrad.core.ops.creation import zeros_like
-from minigrad.core.ops.functions import maximum
 from minigrad.core.tensors import Tensor
+from minigrad.ops.creation import zeros_like
+from minigrad.ops.functions import maximum
 from minigrad.optim.config import OptimizerConfig, State, step_count
 from minigrad.optim.validation import hyperparameter
 

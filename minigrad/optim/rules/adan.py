@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from minigrad.core.ops.creation import zeros_like
-from minigrad.core.ops.logic import where
 from minigrad.core.tensors import Tensor
+from minigrad.ops.creation import zeros_like
+from minigrad.ops.logic import where
 from minigrad.optim.config import OptimizerConfig, State, step_count
 from minigrad.optim.validation import hyperparameter
 

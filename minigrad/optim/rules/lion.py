@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from minigrad.core.ops.creation import zeros_like
 from minigrad.core.tensors import Tensor
+from minigrad.ops.creation import zeros_like
 from minigrad.optim.config import OptimizerConfig, State
 from minigrad.optim.validation import hyperparameter
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from minigrad.core.errors import ShapeError
-from minigrad.core.operands import scalar
-from minigrad.core.ops.creation import zeros_like
-from minigrad.core.ops.functions import maximum
 from minigrad.core.tensors import Tensor
+from minigrad.ops.creation import zeros_like
+from minigrad.ops.functions import maximum
+from minigrad.ops.operands import scalar
 from minigrad.optim.config import OptimizerConfig, State
 from minigrad.optim.validation import hyperparameter
 

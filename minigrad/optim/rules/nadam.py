@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from minigrad.core.operands import scalar
-from minigrad.core.ops.creation import zeros_like
 from minigrad.core.tensors import Tensor
+from minigrad.ops.creation import zeros_like
+from minigrad.ops.operands import scalar
 from minigrad.optim.config import OptimizerConfig, State, step_count
 from minigrad.optim.validation import hyperparameter
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from minigrad.core.arrays import blocks
 from minigrad.core.device import Array
-from minigrad.core.ops.creation import zeros_like
-from minigrad.core.ops.logic import where
 from minigrad.core.tensors import Tensor
+from minigrad.ops.creation import zeros_like
+from minigrad.ops.logic import where
 from minigrad.optim.config import OptimizerConfig, State, step_count
 from minigrad.optim.validation import hyperparameter
 

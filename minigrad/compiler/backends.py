@@ -1,0 +1,31 @@
+"""From a recorded graph to a program for the devices that it uses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from minigrad.compiler.buffers import Graph
+from minigrad.compiler.simplify import drop_unused, share_repeats
+from minigrad.core.device import CPU, Array
+
+
+class Program(Protocol):
+    source: str
+
+    def load(self) -> bool:
+        """Compile, and lay out the memory. False if there is no compiler."""
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Array]:
+        """Run on one array or float for each of the graph's inputs."""
+
+
+def make_program(graph: Graph) -> Program:
+    ops = drop_unused(share_repeats(graph.ops))
+    if all(value.buffer.device is CPU for op in ops for value in (op.inputs[0], op.output)):
+        from minigrad.compiler.cpu.program import CpuProgram
+
+        return CpuProgram(ops, graph.without_ops())
+    from minigrad.compiler.cuda.program import CudaProgram
+
+    return CudaProgram(ops, graph.without_ops())

@@ -1,0 +1,125 @@
+"""Splitting, flipping, rolling, repeating and padding: all made of views, joins and gathers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minigrad.core.errors import ShapeError
+from minigrad.core.primitive import apply
+from minigrad.ops.axes import Axes, ShapeLike, as_shape, integers, one_axis, some_axes, takes_axis
+from minigrad.ops.joining import JOIN, concatenate
+from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.views import broadcast_to, expand_dims, ravel
+
+if TYPE_CHECKING:
+    from minigrad.core.tensors import Tensor
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """The key that applies `index` to one axis, counted from the front."""
+    return (*[slice(None)] * axis, index)
+
+
+@takes_axis
+def split(ary: TensorLike, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tensor]:
+    """Cut into that *number* of equal parts (PyTorch takes their size), or at the given positions."""
+    x = as_tensor(ary)
+    axis = one_axis("split", axis, x.shape)
+    size, cuts = x.shape[axis], integers(indices_or_sections, "What split cuts by")
+    if not np.ndim(indices_or_sections):
+        if cuts[0] < 1 or size % cuts[0]:
+            raise ShapeError(f"split cannot cut axis {axis} of shape {x.shape} into {cuts[0]} equal parts.")
+        cuts = tuple(size // cuts[0] * part for part in range(1, cuts[0]))
+    return [x[along(axis, slice(*ends))] for ends in itertools.pairwise([0, *cuts, size])]
+
+
+@takes_axis
+def flip(m: TensorLike, axis: Axes = None) -> Tensor:
+    """The elements in reverse order along `axis`, or along every axis."""
+    x = as_tensor(m)
+    axes = some_axes("flip", axis, x.shape)
+    return x[tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]
+
+
+@takes_axis
+def roll(a: TensorLike, shift: ShapeLike, axis: Axes = None) -> Tensor:
+    """Shift along `axis`, bringing what falls off the end round to the start."""
+    x = as_tensor(a)
+    if axis is None:
+        return roll(ravel(x), shift, 0).reshape(x.shape)
+    shifts, axes = integers(shift, "A shift"), integers(axis, "An axis")
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise ShapeError(f"roll needs one shift for each axis, but got {shift} and {axis}.")
+    for places, each_axis in np.broadcast(shifts, [one_axis("roll", i, x.shape) for i in axes]):
+        cut = -places % max(x.shape[each_axis], 1)
+        x = concatenate(split(x, [cut], each_axis)[::-1], each_axis)
+    return x
+
+
+def tile(A: TensorLike, reps: ShapeLike) -> Tensor:
+    """The whole tensor, repeated `reps` times along each axis."""
+    x, counts = as_tensor(A), as_shape(reps)
+    pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, (1,) * (len(counts) - x.ndim) + x.shape))
+    spread = broadcast_to(x.reshape([n for _, size in pairs for n in (1, size)]), [n for pair in pairs for n in pair])
+    return spread.copy().reshape([count * size for count, size in pairs])
+
+
+@takes_axis
+def repeat(a: TensorLike, repeats: ShapeLike, axis: int | None = None) -> Tensor:
+    """Each element along `axis`, `repeats` times in a row. This is PyTorch's `repeat_interleave`."""
+    x, counts = as_tensor(a), as_shape(repeats)
+    x = ravel(x) if axis is None or not x.ndim else x
+    axis = one_axis("repeat", axis or 0, x.shape)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if len(counts) == 1:
+        spread = broadcast_to(expand_dims(x, axis + 1), (*before, size, *counts, *after))
+        return spread.copy().reshape(*before, size * counts[0], *after)
+    if len(counts) != size:
+        raise ShapeError(f"repeat got {len(counts)} counts for axis {axis} of shape {x.shape}.")
+    return x[along(axis, np.arange(size).repeat(np.array(counts, int)))]
+
+
+def _pairs(name: str, values: Any, x: Tensor) -> list[list[Any]]:
+    try:
+        return np.broadcast_to(values, (x.ndim, 2)).tolist()
+    except ValueError:
+        raise ShapeError(
+            f"pad needs {name} as one number, one (before, after) pair, or a pair for each axis of {x.shape}, "
+            f"but got {values}."
+        ) from None
+
+
+def pad(
+    array: TensorLike,
+    pad_width: int | Sequence[Any],
+    mode: str = "constant",
+    *,
+    constant_values: float | Sequence[Any] = 0,
+) -> Tensor:
+    """Add `(before, after)` elements to each axis. `mode` is constant, edge, reflect, symmetric or wrap."""
+    x = as_tensor(array)
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise ValueError(f"pad's mode is 'constant', 'edge', 'reflect', 'symmetric' or 'wrap', not {mode!r}.")
+    widths = [as_shape(pair) for pair in _pairs("pad_width", pad_width, x)]
+    fills = _pairs("constant_values", constant_values, x)
+    if not np.any(widths) or (mode == "constant" and not np.any(fills)):
+        key = (*(slice(before, before + size) for (before, _), size in zip(widths, x.shape)), ...)
+        return apply(JOIN, x, keys=[key], shape=tuple(sum(w, size) for w, size in zip(widths, x.shape)), add=True)
+    for axis, (width, fill) in enumerate(zip(widths, fills)):
+        if not any(width):
+            continue
+        if mode == "constant":
+            before, after = (
+                broadcast_to(as_tensor(value, x.dtype, x.device), (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+                for size, value in zip(width, fill)
+            )
+            x = concatenate([before, x, after], axis)
+        elif x.shape[axis]:
+            x = x[along(axis, np.pad(np.arange(x.shape[axis]), width, mode))]  # type: ignore[call-overload]
+        else:
+            raise ShapeError(f"pad cannot extend the empty axis {axis} of shape {x.shape} in mode {mode!r}.")
+    return x

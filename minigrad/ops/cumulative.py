@@ -1,0 +1,94 @@
+"""Running sums and products, and `prod`. No derivative divides, so all are right at zeros."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from minigrad.core.dtypes import DTypeLike
+from minigrad.core.primitive import Family, Primitive, apply, define, each
+from minigrad.ops.arithmetic import chain
+from minigrad.ops.arranging import flip, pad
+from minigrad.ops.axes import Axes, one_axis, some_axes, takes_axis
+from minigrad.ops.copies import cast
+from minigrad.ops.operands import TensorLike
+from minigrad.ops.reductions import widened, with_axes_kept
+from minigrad.ops.views import moveaxis, ravel
+
+if TYPE_CHECKING:
+    from minigrad.core.tensors import Tensor
+
+
+def _shifted(x: Tensor, places: int, fill: float) -> Tensor:
+    """`x` moved along its last axis, to the right if `places` is positive."""
+    size = x.shape[-1]
+    padded = pad(x, [(0, 0)] * (x.ndim - 1) + [(max(places, 0), max(-places, 0))], constant_values=fill)
+    return padded[..., :size] if places > 0 else padded[..., -places:]
+
+
+def _product_before(x: Tensor) -> Tensor:
+    return _shifted(cumprod(x, -1), 1, 1)
+
+
+def _cumprod_rule(g: Tensor, out: Tensor, x: Tensor, axis: int) -> Tensor:
+    # The gradient is (the product before i) * s[i], where s[i] = g[i] + x[i + 1] * s[i + 1].
+    # Each round of the loop doubles how far ahead s has looked.
+    total, x = moveaxis(g, axis, -1), moveaxis(x, axis, -1)
+    factor, reach = _shifted(x, -1, 0), 1
+    while reach < x.shape[-1]:
+        total = total + chain(_shifted(total, -reach, 0), factor)
+        factor, reach = chain(factor, _shifted(factor, -reach, 0)), 2 * reach
+    return moveaxis(chain(total, _product_before(x)), -1, axis)
+
+
+def _prod_rule(g: Tensor, out: Tensor, x: Tensor, axis: tuple[int, ...], keepdims: bool) -> Tensor:
+    last = range(x.ndim - len(axis), x.ndim)
+    moved = moveaxis(x, axis, last)
+    rows = moved.reshape(*moved.shape[: last.start], math.prod(moved.shape[last.start :]))
+    others = _product_before(rows) * flip(_product_before(flip(rows, -1)), -1)
+    return chain(with_axes_kept(g, x, axis), moveaxis(others.reshape(moved.shape), last, axis))
+
+
+CUMSUM = define(
+    "cumsum",
+    Family.SCAN,
+    forward=lambda xp, x, axis: x.cumsum(axis),
+    vjp=each(lambda g, out, x, axis: flip(cumsum(flip(g, axis), axis), axis)),
+    reads_inputs=False,
+    kernel="{0} + {1}",
+)
+CUMPROD = define(
+    "cumprod", Family.SCAN, lambda xp, x, axis: x.cumprod(axis), vjp=each(_cumprod_rule), kernel="{0} * {1}"
+)
+PROD = define(
+    "prod",
+    Family.REDUCTION,
+    forward=lambda xp, x, axis, keepdims: x.prod(axis=axis, keepdims=keepdims),
+    vjp=each(_prod_rule),
+    kernel="{0} * {1}",
+)
+
+
+def _scan(primitive: Primitive, a: TensorLike, axis: int | None, dtype: DTypeLike | None) -> Tensor:
+    a, dtype = widened(a, dtype)
+    a = ravel(a) if axis is None or not a.ndim else a
+    return cast(apply(primitive, a, axis=one_axis(primitive.name, axis or 0, a.shape)), dtype)
+
+
+@takes_axis
+def cumsum(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
+    """The running sum along `axis`, or through all the elements."""
+    return _scan(CUMSUM, a, axis, dtype)
+
+
+@takes_axis
+def cumprod(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
+    """The running product along `axis`, or through all the elements."""
+    return _scan(CUMPROD, a, axis, dtype)
+
+
+@takes_axis
+def prod(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
+    """The product over `axis`, or of everything."""
+    a, dtype = widened(a, dtype)
+    return cast(apply(PROD, a, axis=some_axes("prod", axis, a.shape), keepdims=bool(keepdims)), dtype)

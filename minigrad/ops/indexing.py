@@ -1,0 +1,252 @@
+"""`x[key]`, with NumPy's rules: slices give views, and integer arrays and masks gather."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import EllipsisType, NoneType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minigrad.core import tensors
+from minigrad.core.arrays import add_at, set_at
+from minigrad.core.device import Array
+from minigrad.core.dtypes import bool_, int64
+from minigrad.core.errors import DeviceError, ShapeError
+from minigrad.core.modes import Pending, refuse_in_jit
+from minigrad.core.primitive import Family, Node, apply, define, each
+from minigrad.ops.checks import check_range
+from minigrad.ops.elementwise import broadcast_shapes
+from minigrad.ops.joining import JOIN, concatenate
+from minigrad.ops.operands import as_tensor
+from minigrad.ops.views import RESHAPE, TRANSPOSE, broadcast_to, inverse_order, moveaxis, ravel, reshape, transpose
+
+if TYPE_CHECKING:
+    from minigrad.core.tensors import Tensor
+
+_BASIC = (int, slice, NoneType, EllipsisType)
+
+
+@dataclass(slots=True)
+class Piece:
+    """A gradient that is `values` at `key` (a slice) or `indices`, and zero in the rest of `shape`.
+
+    The sweep adds all of a tensor's pieces into one buffer, so indexing in a loop stays linear.
+    """
+
+    values: Tensor
+    shape: tuple[int, ...]
+    key: Any = None
+    indices: Sequence[Tensor] = ()
+    views: tuple[tuple[Callable[[Tensor, Any], Tensor], Any], ...] = ()  # still to be applied to that buffer
+
+
+def _scatter(xp: Any, values: Array, *indices: Array, shape: tuple[int, ...], add: bool) -> Array:
+    out = xp.zeros(shape, values.dtype)
+    (add_at if add else set_at)(xp, out, indices, values)
+    return out
+
+
+SLICE = define(
+    "slice",
+    Family.VIEW,
+    forward=lambda xp, x, key: x[key],
+    vjp=each(lambda g, out, x, key: Piece(g, x.shape, key=key)),
+    reads_inputs=False,
+)
+# The indices have one shape, are known to be in range, and apply to the leading axes.
+GATHER = define(
+    "gather",
+    Family.GATHER,
+    forward=lambda xp, x, *indices: x[indices] if indices[0].ndim else x[indices].copy(),
+    vjp=each(lambda g, out, x, *indices: Piece(g, x.shape, indices=indices)),
+    reads_inputs=False,  # the indices are private copies, made by the range check
+)
+# Without `add`, the last of several writes to one place wins. That form is used on integers only.
+SCATTER = define(
+    "scatter",
+    Family.SCATTER,
+    _scatter,
+    vjp=each(lambda g, out, values, *indices, **attrs: apply(GATHER, g, *indices)),
+    reads_inputs=False,
+)
+
+
+def gather_pieces(pieces: list[Piece]) -> list[Tensor]:
+    """Full-size tensors that sum to the pieces: one for each kind of index and view, however many pieces."""
+    kinds: dict[object, list[Piece]] = {}
+    for piece in pieces:
+        kinds.setdefault((len(piece.indices), piece.shape, piece.views), []).append(piece)
+    parts = []
+    for alike in kinds.values():
+        shape, count = alike[0].shape, len(alike[0].indices)
+        if count == 0:
+            part = apply(JOIN, *(p.values for p in alike), keys=[p.key for p in alike], shape=shape, add=True)
+        elif len(alike) == 1:
+            part = apply(SCATTER, alike[0].values, *alike[0].indices, shape=shape, add=True)
+        else:
+            values = concatenate(reshape(p.values, (p.indices[0].size, *shape[count:])) for p in alike)
+            indices = [concatenate(ravel(p.indices[i]) for p in alike) for i in range(count)]
+            part = apply(SCATTER, values, *indices, shape=shape, add=True)
+        for view, argument in alike[0].views:
+            part = view(part, argument)
+        parts.append(part)
+    return parts
+
+
+def pieces_before(node: Node, pieces: list[Piece]) -> list[Piece]:
+    """The same pieces for the input of a transpose or reshape; for any other op, none."""
+    if node.primitive is TRANSPOSE:
+        undo: Any = transpose, inverse_order(node.attrs["axes"])
+    elif node.primitive is RESHAPE and node.inputs:
+        undo = reshape, node.inputs[0].shape
+    else:
+        return []
+    return [Piece(p.values, p.shape, p.key, p.indices, (*p.views, undo)) for p in pieces]
+
+
+@dataclass(slots=True)
+class Selection:
+    """`x[key]` as `view[*indices]`, after which the indices' axes move from the front to `place`."""
+
+    view: Tensor
+    indices: Sequence[Tensor] = ()
+    place: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        rest = self.view.shape[len(self.indices) :]
+        return (*rest[: self.place], *self.indices[0].shape, *rest[self.place :]) if self.indices else rest
+
+    def _axes(self) -> tuple[range, range]:
+        count = self.indices[0].ndim
+        return range(count), range(self.place, self.place + count)
+
+    def to_place(self, values: Tensor) -> Tensor:
+        return moveaxis(values, *self._axes()) if self.place else values
+
+    def to_front(self, values: Tensor) -> Tensor:
+        return moveaxis(values, *self._axes()[::-1]) if self.place else values
+
+
+def getitem(x: Tensor, key: Any) -> Tensor:
+    """`x[key]`. Where an index repeats, its gradients add up."""
+    if _is_simple(x._data.shape, key := key if isinstance(key, tuple) else (key,)):
+        return apply(SLICE, x, key=(*key, ...))
+    selection = select(x, key)
+    if selection.indices:
+        return selection.to_place(apply(GATHER, selection.view, *selection.indices))
+    # One element is a value, as in NumPy: it does not follow later writes.
+    return selection.view if selection.view.ndim else selection.view.copy()
+
+
+def _is_simple(shape: tuple[int, ...], key: tuple[Any, ...]) -> bool:
+    """Whether the key is only `:` and integers in range, and leaves an axis. A loop over time steps uses those."""
+    axes_left = len(shape)
+    for item, size in zip(key, shape):
+        if type(item) is int and -size <= item < size:
+            axes_left -= 1
+        elif type(item) is not slice or not item.start is item.stop is item.step is None:
+            return False
+    return axes_left > 0 and len(key) <= len(shape)
+
+
+def select(x: Tensor, key: Any) -> Selection:
+    items = [_read_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    ellipses = [item is ... for item in items].count(True)
+    spare = x.ndim - sum(map(_axes_used, items))
+    if spare < 0:
+        raise IndexError(f"Too many indices: {x.ndim - spare} for a tensor of shape {x.shape}.")
+    if ellipses > 1:
+        raise IndexError("An index can hold only one '...'.")
+
+    basic: list[Any] = []
+    arrays: dict[int, Tensor] = {}  # by axis of the sliced tensor
+    advanced: list[int] = []  # positions in the key; NumPy counts integers among them
+    axis = view_axis = place = 0
+    for position, item in enumerate(items):
+        if type(item) is int or type(item) not in _BASIC:
+            place = place if advanced else view_axis
+            advanced.append(position)
+        if type(item) in _BASIC:
+            if type(item) is int and not -x.shape[axis] <= item < x.shape[axis]:
+                raise _out_of_range(item, axis, x.shape)
+            basic.append(item)
+            view_axis += spare if item is ... else type(item) is not int
+        else:
+            for index in _index_tensors(x, axis, item):
+                basic.append(slice(None) if _axes_used(item) else None)
+                arrays[view_axis] = index
+                view_axis += 1
+        axis += spare if item is ... else _axes_used(item)
+
+    if not arrays:
+        return Selection(apply(SLICE, x, key=(*basic, ...) if not ellipses else tuple(basic)))
+    if any(item not in (slice(None), ...) for item in basic):
+        x = apply(SLICE, x, key=tuple(basic))
+    if list(arrays) != list(range(len(arrays))):
+        x = moveaxis(x, list(arrays), range(len(arrays)))
+    together = advanced[-1] - advanced[0] == len(advanced) - 1
+    return Selection(x, _broadcast_indices(list(arrays.values())), place if together else 0)
+
+
+def as_mask(x: Tensor, key: Any) -> Tensor | None:
+    """If `key` is one mask over the leading axes of `x`, that mask, shaped to broadcast against `x`."""
+    if getattr(key, "dtype", None) != bool_ or key.shape != x.shape[: key.ndim]:
+        return None
+    return reshape(as_tensor(key, device=x.device), key.shape + (1,) * (x.ndim - key.ndim))
+
+
+def _read_item(item: Any) -> Any:
+    """One entry of a key, as a basic index or as something with an integer or bool dtype."""
+    if type(item) is slice:
+        return slice(*(None if n is None else operator.index(n) for n in (item.start, item.stop, item.step)))
+    if type(item) in _BASIC:
+        return item
+    if isinstance(item, np.integer):
+        return int(item)
+    if not isinstance(item, (tensors.Tensor, Pending)):
+        is_empty_list = isinstance(item, (list, tuple, range)) and not np.size(item)
+        item = np.asarray(item, int64 if is_empty_list else None)
+    if item.dtype.kind not in "biu":
+        raise IndexError(
+            f"An index is made of integers, slices, None, ... and masks, but got {item.dtype}. "
+            "Convert whole numbers with .astype('int64')."
+        )
+    return item
+
+
+def _axes_used(item: Any) -> int:
+    if item is None or item is ...:
+        return 0
+    return item.ndim if type(item) not in _BASIC and item.dtype == bool_ else 1
+
+
+def _out_of_range(index: int, axis: int, shape: tuple[int, ...]) -> IndexError:
+    return IndexError(f"Index {index} is out of range for axis {axis}, of size {shape[axis]}, in shape {shape}.")
+
+
+def _index_tensors(x: Tensor, axis: int, item: Any) -> list[Tensor]:
+    """Checked int64 indices for the axes of `x` that `item` covers, from `axis` on."""
+    shape = x.shape
+    if isinstance(item, tensors.Tensor) and item.device is not x.device:
+        raise DeviceError(f"The index is on '{item.device}'. Move it with .to('{x.device}').")
+    if item.dtype != bool_:
+        index = as_tensor(item, int64, x.device)
+        return [check_range(index, -shape[axis], shape[axis] - 1, lambda bad: _out_of_range(bad, axis, shape))]
+    if item.shape != shape[axis : axis + item.ndim]:
+        raise IndexError(f"A mask of shape {item.shape} does not fit shape {shape} from axis {axis} on.")
+    if not isinstance(item, np.ndarray):
+        refuse_in_jit("x[mask], whose shape depends on the mask's values", "Use mg.where(mask, x, 0).")
+        item = item.numpy()
+    return [as_tensor(index, int64, x.device) for index in np.atleast_1d(item).nonzero()]
+
+
+def _broadcast_indices(indices: list[Tensor]) -> list[Tensor]:
+    try:
+        shape = broadcast_shapes("Indexing", *(index.shape for index in indices))
+    except ShapeError as error:
+        raise IndexError(str(error)) from None
+    return [index if index.shape == shape else broadcast_to(index, shape) for index in indices]

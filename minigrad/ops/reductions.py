@@ -1,0 +1,200 @@
+"""Ops that fold axes away: sums, extremes, and what is built from them."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from minigrad.core.dtypes import DType, DTypeLike, as_dtype, bool_, int64
+from minigrad.core.errors import ShapeError
+from minigrad.core.primitive import Family, Primitive, apply, define, each
+from minigrad.ops import views
+from minigrad.ops.arithmetic import chain
+from minigrad.ops.axes import Axes, one_axis, some_axes, takes_axis
+from minigrad.ops.copies import cast
+from minigrad.ops.functions import MAXIMUM, MINIMUM
+from minigrad.ops.logic import isfinite, isnan, where
+from minigrad.ops.operands import TensorLike, as_tensor, promote
+
+if TYPE_CHECKING:
+    from minigrad.core.tensors import Tensor
+
+
+def reduced_shape(shape: tuple[int, ...], axis: tuple[int, ...], keepdims: bool) -> tuple[int, ...]:
+    return tuple(1 if i in axis else size for i, size in enumerate(shape) if keepdims or i not in axis)
+
+
+def with_axes_kept(reduced: Tensor, x: Tensor, axis: tuple[int, ...]) -> Tensor:
+    return apply(views.RESHAPE, reduced, shape=reduced_shape(x.shape, axis, keepdims=True))
+
+
+def _extreme_rule(g: Tensor, out: Tensor, x: Tensor, axis: tuple[int, ...], keepdims: bool) -> Tensor:
+    winners = cast(x == with_axes_kept(out, x, axis), x.dtype)
+    return chain(winners, chain(with_axes_kept(g, x, axis), 1 / sum(winners, axis, keepdims=True)))
+
+
+SUM = define(
+    "sum",
+    Family.REDUCTION,
+    forward=lambda xp, x, axis, keepdims: x.sum(axis=axis, keepdims=keepdims),
+    vjp=each(lambda g, out, x, axis, keepdims: views.broadcast_to(with_axes_kept(g, x, axis), x.shape)),
+    reads_inputs=False,
+    kernel="{0} + {1}",
+)
+MAX = define(
+    "max",
+    Family.REDUCTION,
+    forward=lambda xp, x, axis, keepdims: x.max(axis=axis, keepdims=keepdims),
+    vjp=each(_extreme_rule),
+    kernel=MAXIMUM.kernel,
+)
+MIN = define(
+    "min",
+    Family.REDUCTION,
+    forward=lambda xp, x, axis, keepdims: x.min(axis=axis, keepdims=keepdims),
+    vjp=each(_extreme_rule),
+    kernel=MINIMUM.kernel,
+)
+
+
+def _first_position_of(extreme: Callable[..., Tensor], x: Tensor, axis: int) -> Tensor:
+    size = x.shape[axis]
+    positions = np.arange(size).reshape(size, *[1] * (x.ndim - axis - 1))
+    return min(where((x == extreme(x, axis, keepdims=True)) | isnan(x), positions, size), axis)
+
+
+ARGMAX = define(
+    "argmax", Family.FUSED, lambda xp, x, axis: x.argmax(axis), expand=lambda x, axis: _first_position_of(max, x, axis)
+)
+ARGMIN = define(
+    "argmin", Family.FUSED, lambda xp, x, axis: x.argmin(axis), expand=lambda x, axis: _first_position_of(min, x, axis)
+)
+ARGSORT = define("argsort", Family.OPAQUE, lambda xp, x, axis: xp.argsort(x, axis=axis, kind="stable"))
+
+
+@takes_axis
+def sum(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
+    """The sum over `axis`, or of everything. Bools and small integers add up in 64 bits."""
+    a, dtype = widened(a, dtype)
+    return cast(apply(SUM, a, axis=some_axes("sum", axis, a.shape), keepdims=bool(keepdims)), dtype)
+
+
+def widened(a: TensorLike, dtype: DTypeLike | None) -> tuple[Tensor, DType]:
+    """`a` in the dtype that totals are kept in, and the dtype of the result."""
+    a = as_tensor(a, None if dtype is None else as_dtype(dtype))
+    wide = a if a.dtype.kind == "f" else cast(a, as_dtype("uint64") if a.dtype.kind == "u" else int64)
+    return wide, wide.dtype if dtype is None else a.dtype
+
+
+def sum_to(grad: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Undo a broadcast from `shape`: sum over the axes that it added or stretched."""
+    added = grad.ndim - len(shape)
+    stretched = tuple(i for i, size in enumerate(shape, added) if size != grad.shape[i])
+    total = apply(SUM, grad, axis=tuple(range(added)) + stretched, keepdims=not added)
+    return total if total.shape == shape else apply(views.RESHAPE, total, shape=shape)
+
+
+def _count(name: str, a: Tensor, axis: Axes) -> int:
+    return math.prod(a.shape[i] for i in some_axes(name, axis, a.shape))
+
+
+@takes_axis
+def mean(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
+    """The mean over `axis`, or of everything. Bools and integers give float32."""
+    a = as_tensor(a)
+    count = _count("mean", a, axis)
+    return sum(a, axis, dtype, keepdims=keepdims) / count
+
+
+@takes_axis
+def var(a: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    """The variance, dividing by the count less `ddof`."""
+    (a,) = promote(a, floating=True)
+    count = _count("var", a, axis)
+    deviation = a - mean(a, axis, keepdims=True)
+    return sum(deviation * deviation, axis, keepdims=keepdims) / builtins.max(count - ddof, 0)
+
+
+@takes_axis
+def std(a: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    """The standard deviation. Where all values are equal, its gradient is zero."""
+    variance = var(a, axis, ddof=ddof, keepdims=keepdims)
+    return where(variance == 0, 0, variance.sqrt())
+
+
+@takes_axis
+def logsumexp(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(a)))` with no overflow. Where all is -inf, so is the result, and the gradient is zero."""
+    (a,) = promote(a, floating=True)
+    axes = some_axes("logsumexp", axis, a.shape)
+    peak = max(a.detach(), axes, keepdims=True) if _count("logsumexp", a, axes) else as_tensor(0, a.dtype, a.device)
+    shift = where(isfinite(peak), peak, 0)
+    total = sum((a - shift).exp(), axes, keepdims=True)
+    out = where(total == 0, -math.inf, total.log()) + shift
+    return out if keepdims else views.squeeze(out, axes)
+
+
+def _refuse_empty(name: str, a: Tensor, axis: Axes) -> None:
+    if _count(name, a, axis) == 0:
+        raise ShapeError(f"{name} of nothing is undefined: shape {a.shape} is empty along axis={axis}.")
+
+
+def _extreme(primitive: Primitive, a: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    _refuse_empty(primitive.name, a, axis)
+    return apply(primitive, a, axis=some_axes(primitive.name, axis, a.shape), keepdims=bool(keepdims))
+
+
+@takes_axis
+def max(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The largest value, or NaN if there is one. Ties share the gradient."""
+    return _extreme(MAX, as_tensor(a), axis, keepdims)
+
+
+@takes_axis
+def min(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest value, or NaN if there is one. Ties share the gradient."""
+    return _extreme(MIN, as_tensor(a), axis, keepdims)
+
+
+def _position(primitive: Primitive, a: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+    _refuse_empty(primitive.name, a, axis)
+    if axis is None:
+        out = apply(primitive, views.ravel(a), axis=0)
+    else:
+        out = apply(primitive, a, axis=one_axis(primitive.name, axis, a.shape))
+    return with_axes_kept(out, a, some_axes(primitive.name, axis, a.shape)) if keepdims else out
+
+
+@takes_axis
+def argmax(a: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first largest value."""
+    return _position(ARGMAX, as_tensor(a), axis, keepdims)
+
+
+@takes_axis
+def argmin(a: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first smallest value."""
+    return _position(ARGMIN, as_tensor(a), axis, keepdims)
+
+
+@takes_axis
+def argsort(a: TensorLike, axis: int | None = -1) -> Tensor:
+    """The positions that would sort `a`. Equal values keep their order."""
+    a = views.ravel(a) if axis is None else as_tensor(a)
+    return apply(ARGSORT, a, axis=one_axis("argsort", axis or 0, a.shape))
+
+
+@takes_axis
+def any(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether some value is non-zero."""
+    return sum(as_tensor(a, bool_), axis, keepdims=keepdims) > 0
+
+
+@takes_axis
+def all(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether every value is non-zero."""
+    return sum(~as_tensor(a, bool_), axis, keepdims=keepdims) == 0
