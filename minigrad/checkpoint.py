@@ -111,7 +111,7 @@ def check_checkpoint(
     pairs, loaders = _paired(optimizer, model), _by_key("loader", loader)
     kind, tensors, metadata = tensor_files.read(path)
     if kind != "checkpoint":
-        raise CheckpointError(f"'{os.fspath(path)}' holds only weights. Load it with model.load_weights(path).")
+        raise CheckpointError(f"'{os.fspath(path)}' holds only weights.", "Load it with model.load_weights(path).")
     state = json.loads(metadata["minigrad.state"])
     commits: list[Callable[[], object]] = []
     problems: list[str] = []
@@ -134,7 +134,7 @@ def check_checkpoint(
     if schedule is not None:
         check("a schedule", state["schedule"], ScheduleState(schedule).prepare_load)
     if problems:
-        raise CheckpointError(f"Cannot load '{os.fspath(path)}'. {StateMismatchError(problems)}")
+        raise CheckpointError(StateMismatchError(problems).problem, context=f"Cannot load '{os.fspath(path)}'.")
     return Checked(commits, tensors, state["extra"], metadata["minigrad.sha256"])
 
 

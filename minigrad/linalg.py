@@ -163,7 +163,7 @@ def norm(x: TensorLike, ord: float | str | None = None, axis: Axes = None, keepd
         )
         out = sizes.sum(-1) if isinstance(ord, str) else _vector_norm(sizes, math.inf * ord, (sizes.ndim - 1,))
     else:
-        raise ShapeError(f"norm has no ord={ord!r} over {len(axes)} axes of shape {x.shape}. Pass one axis, or two.")
+        raise ShapeError(f"norm has no ord={ord!r} over {len(axes)} axes of shape {x.shape}.", "Pass one axis, or two.")
     return with_axes_kept(out, x, axes) if keepdims else out
 
 

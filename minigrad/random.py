@@ -131,7 +131,7 @@ def _unit(shape: tuple[int, ...], device: Device) -> Tensor:
 def _float_dtype(dtype: DTypeLike | None) -> DType:
     dtype = float32 if dtype is None else as_dtype(dtype)
     if dtype.kind != "f":
-        raise DTypeError(f"This draw gives floats, not {dtype}. For whole numbers, use mg.random.integers.")
+        raise DTypeError(f"This draw gives floats, not {dtype}.", "For whole numbers, use mg.random.integers.")
     return dtype
 
 

@@ -153,7 +153,8 @@ class _Problem:
         if narrow := [node for node in between if isinstance(node, Node) and node.output.dtype != float64]:
             raise DTypeError(
                 f"The function computes {narrow[0].primitive.name} in float32, which is too coarse for finite "
-                "differences. Pass each module that it uses as an input, so that gradcheck can copy it to float64."
+                "differences.",
+                "Pass each module that it uses as an input, so that gradcheck can copy it to float64.",
             )
 
 

@@ -45,10 +45,11 @@ def custom_op(forward: Callable[..., Array], vjp: Callable[..., Any]) -> Callabl
             if needs[position] and grad is not None:
                 checked[position] = grad = as_tensor(grad, x.dtype, x.device).copy()
                 if grad.shape != x.shape:
-                    hint = " Sum it over the broadcast axes." if broadcasts_to(x.shape, grad.shape) else ""
+                    hint = "Sum it over the broadcast axes." if broadcasts_to(x.shape, grad.shape) else ""
                     raise ShapeError(
                         f"The vjp of {name} returned shape {grad.shape} for input {position}, "
-                        f"which has shape {x.shape}.{hint}"
+                        f"which has shape {x.shape}.",
+                        hint,
                     )
         return checked
 

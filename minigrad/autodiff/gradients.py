@@ -104,8 +104,8 @@ class MultiGradientsParams:
             grads, device = shard[0], Device(shard[1])
             if stray := {str(grad.device) for grad in grads.values()} - {str(device)}:
                 raise DeviceError(
-                    f"Shard {len(self.shards)} is listed under '{device}' but has gradients on '{min(stray)}'. "
-                    f"List it under that device, or move it with .to_device('{device}')."
+                    f"Shard {len(self.shards)} is listed under '{device}' but has gradients on '{min(stray)}'.",
+                    f"List it under that device, or move it with .to_device('{device}').",
                 )
             self.shards.append((grads, device))
         self.weights = None if weights is None else tuple(float(weight) for weight in weights)

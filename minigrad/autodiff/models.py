@@ -31,11 +31,12 @@ def named_parameters(model: Model) -> list[tuple[str, Tensor]]:
         if tensor._node is not None:
             raise TapeError(
                 f"Parameter '{path}' is not a leaf: it is the result of {tensor._node.primitive.name}, so no "
-                "optimizer can update it. Scale first and wrap last, as in nn.Parameter(mg.ones(3) * 0.1)."
+                "optimizer can update it.",
+                "Scale first and wrap last, as in nn.Parameter(mg.ones(3) * 0.1).",
             )
         first_path, first = found.setdefault(tensor.id, (path, tensor))
         if first is not tensor:
-            raise TapeError(f"'{first_path}' and '{path}' are forks with one id. Step one, and use copy_from.")
+            raise TapeError(f"'{first_path}' and '{path}' are forks with one id.", "Step one, and use copy_from.")
     return list(found.values())
 
 

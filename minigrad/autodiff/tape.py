@@ -96,8 +96,8 @@ def backward(
                 grads[source.id] = grad
             elif source.id in grads:
                 raise TapeError(
-                    f"This backward pass reached two tensors with one id: {source._describe()} and its fork. "
-                    "Call backward once per replica, and join the results in a MultiGradientsParams."
+                    f"This backward pass reached two tensors with one id: {source._describe()} and its fork.",
+                    "Call backward once per replica, and join the results in a MultiGradientsParams.",
                 )
             else:
                 grads[source.id] = copies.to(as_tensor(grad, source._data.dtype), source.device)
@@ -138,8 +138,8 @@ def _first_gradient(root: Tensor, seed: TensorLike | None) -> Tensor:
     if seed is None:
         if root.size != 1:
             raise TapeError(
-                f"backward() needs a scalar, but this tensor has shape {root.shape}. "
-                "Reduce it with .sum() or .mean(), or pass a seed of that shape."
+                f"backward() needs a scalar, but this tensor has shape {root.shape}.",
+                "Reduce it with .sum() or .mean(), or pass a seed of that shape.",
             )
         one = as_tensor(1, root.dtype, root.device)
         return views.reshape(one, root.shape) if root.ndim else one
@@ -147,15 +147,15 @@ def _first_gradient(root: Tensor, seed: TensorLike | None) -> Tensor:
     if grad.shape != root.shape:
         raise ShapeError(f"The seed has shape {grad.shape}, but must have the tensor's shape, {root.shape}.")
     if grad.device is not root.device:
-        raise DeviceError(f"The seed is on '{grad.device}'. Move it with .to('{root.device}').")
+        raise DeviceError(f"The seed is on '{grad.device}'.", f"Move it with .to('{root.device}').")
     return copies.copy(grad)
 
 
 def unfreed_inputs(node: Node) -> tuple[Tensor, ...]:
     if node.inputs is None:
         raise TapeError(
-            "An earlier backward() freed this part of the tape. Pass retain_graph=True to that call, "
-            "or .detach() a value that is carried from one step to the next."
+            "An earlier backward() freed this part of the tape.",
+            "Pass retain_graph=True to that call, or .detach() a value that is carried from one step to the next.",
         )
     return node.inputs
 
@@ -165,16 +165,16 @@ def _saved_inputs(node: Node) -> tuple[Tensor, ...]:
     inputs = unfreed_inputs(node)
     if mode.recorder is not None and node.id < mode.recorder.started_at:
         raise JitError(
-            "backward() inside mg.jit reached a result that was computed outside it. "
-            "Compute that inside the function, or .detach() it."
+            "backward() inside mg.jit reached a result that was computed outside it.",
+            "Compute that inside the function, or .detach() it.",
         )
     if node.primitive.reads_inputs:
         for tensor in inputs:
             if (tensor if tensor._base is None else tensor._base)._written_at > node.id:
                 raise TapeError(
-                    f"The gradient of {node.primitive.name} needs the values that {tensor._describe()} had in "
-                    "the forward pass, but it has been changed since. Call backward() before the "
-                    "optimizer step or assignment, or run the forward pass again."
+                    f"The gradient of {node.primitive.name} needs the values that {tensor._describe()} had in the "
+                    "forward pass, but it has been changed since.",
+                    "Call backward() before the optimizer step or assignment, or run the forward pass again.",
                 )
     return inputs
 

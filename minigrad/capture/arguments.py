@@ -71,7 +71,7 @@ def describe(value: Any, leaves: list[Any]) -> Spec:
         names = tuple(spec.name for spec in dataclasses.fields(value))
         return "dataclass", kind, names, *_each((getattr(value, name) for name in names), leaves)
     if hasattr(kind, "__array__"):
-        raise JitError(f"mg.jit takes and returns tensors and arrays, not a {kind.__name__}. Use np.asarray on it.")
+        raise JitError(f"mg.jit takes and returns tensors and arrays, not a {kind.__name__}.", "Use np.asarray on it.")
     return _static(value)
 
 

@@ -38,9 +38,9 @@ def run_both(recording: Recording, leaves: list[Any], plain: Callable[[], Any]) 
     if difference:
         rewind()
         raise JitError(
-            f"The compiled function and the plain one disagree: {difference}. Python in the function that is not "
-            "a tensor op (a counter, a list, an iterator, the clock) runs only while recording. Move it outside, "
-            "and pass its value in as an argument."
+            f"The compiled function and the plain one disagree: {difference}. Python in the function that is not a "
+            "tensor op (a counter, a list, an iterator, the clock) runs only while recording.",
+            "Move it outside, and pass its value in as an argument.",
         )
     return result
 

@@ -72,8 +72,8 @@ class ForeignDraws:
             self._rewind()
         where = f"{latest[0][0].f_code.co_filename}:{latest[0][2]}: " if latest else ""
         raise JitError(
-            f"{where}mg.jit cannot record a draw from {name}: every call would get the same numbers. "
-            "Use mg.random, or draw outside the function and pass the numbers in."
+            f"{where}mg.jit cannot record a draw from {name}: every call would get the same numbers.",
+            "Use mg.random, or draw outside the function and pass the numbers in.",
         ).with_traceback(TracebackType(None, *latest[0]) if latest else None)
 
 

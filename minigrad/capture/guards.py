@@ -80,7 +80,8 @@ class Guards:
                 watch.write(watch.value)
                 error = JitError(
                     f"The function puts a new tensor into {watch.label}, but Python assignments happen only while "
-                    "mg.jit records. Return the tensor, or keep one tensor there and update it with .assign(value)."
+                    "mg.jit records.",
+                    "Return the tensor, or keep one tensor there and update it with .assign(value).",
                 )
         return error
 

@@ -66,7 +66,7 @@ class Jitted(Generic[P, R]):
         if args or kwargs:
             return self._find(args, kwargs, []).program.source
         if self._last is None:
-            raise JitError("Nothing has been recorded yet. Call the function first, or pass source() its arguments.")
+            raise JitError("Nothing has been recorded yet.", "Call the function first, or pass source() its arguments.")
         return self._last.program.source
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any]) -> Recording:

@@ -26,9 +26,10 @@ _METHODS = (
 
 def _refuse(action: str) -> NoReturn:
     raise JitError(
-        f"{user_line()}: mg.jit cannot record {action}. Floats and arrays among the arguments are run-time "
-        "inputs, whose values differ from call to call. Use arithmetic and minigrad's functions on them "
-        "(mg.where, not `if`; a tensor to index into), or do this outside the function."
+        f"{user_line()}: mg.jit cannot record {action}. Floats and arrays among the arguments are run-time inputs, "
+        "whose values differ from call to call.",
+        "Use arithmetic and minigrad's functions on them (mg.where, not `if`; a tensor to index into), or do this "
+        "outside the function.",
     )
 
 

@@ -26,8 +26,9 @@ from minigrad.core.tensors import Tensor, tick, wrap
 
 def _no_tape(*args: object) -> Any:
     raise TapeError(
-        "A result of mg.jit has no tape behind it. Call backward() inside the jitted function and return "
-        "the gradients, or .detach() the result if no gradient should flow through it."
+        "A result of mg.jit has no tape behind it.",
+        "Call backward() inside the jitted function and return the gradients, or .detach() the result if no gradient "
+        "should flow through it.",
     )
 
 
@@ -115,8 +116,8 @@ class Recording:
         layout_after = describe(arguments, after := [])  # type: ignore[var-annotated]
         if _skeleton(layout) != _skeleton(layout_after) or not all(map(operator.is_, before, after)):
             raise JitError(
-                "The function changes a list or dict among its arguments, which mg.jit cannot repeat on each "
-                "call. Return the new values, or update the tensors in it with .assign(value)."
+                "The function changes a list or dict among its arguments, which mg.jit cannot repeat on each call.",
+                "Return the new values, or update the tensors in it with .assign(value).",
             )
         return recorder, seen, returned
 

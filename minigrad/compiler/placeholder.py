@@ -33,6 +33,6 @@ class Placeholder(NoValues):
 
     def refuse(self) -> NoReturn:
         raise JitError(
-            "This tensor was made while mg.jit recorded a function, and has no values outside it. "
-            "Return it from the function, or copy it into an existing tensor with .assign()."
+            "This tensor was made while mg.jit recorded a function, and has no values outside it.",
+            "Return it from the function, or copy it into an existing tensor with .assign().",
         )

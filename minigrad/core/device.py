@@ -42,7 +42,7 @@ class Device:
         if match is None:
             is_dtype = isinstance(name, (np.dtype, type)) or str(name).startswith("float")
             cure = "To cast, use .astype." if is_dtype else "Write 'cpu', 'cpu:1', 'cuda' or 'cuda:1'."
-            raise DeviceError(f"{name!r} is not a device. {cure}")
+            raise DeviceError(f"{name!r} is not a device.", cure)
         device = super().__new__(cls)
         device.kind, device.index = match[1], int(match[2] or 0)
         device._text = f"{device.kind}:{device.index}"

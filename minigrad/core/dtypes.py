@@ -21,9 +21,9 @@ def as_dtype(spec: DTypeLike) -> DType:
     try:
         dtype = np.dtype(spec)
     except TypeError:
-        raise DTypeError(f"{spec!r} is not a dtype. Use float32, float64, an integer type or bool.") from None
+        raise DTypeError(f"{spec!r} is not a dtype.", "Use float32, float64, an integer type or bool.") from None
     if dtype.kind in "biu" or (dtype.kind == "f" and dtype.itemsize in (4, 8)):
         return np.dtype(dtype.str[1:])
     if dtype.kind == "f":
-        raise DTypeError(f"minigrad does not compute in {dtype}. Use float32: pass dtype='float32'.")
-    raise DTypeError(f"A tensor holds float32, float64, integers or bool, not {dtype}. Convert the data first.")
+        raise DTypeError(f"minigrad does not compute in {dtype}.", "Use float32: pass dtype='float32'.")
+    raise DTypeError(f"A tensor holds float32, float64, integers or bool, not {dtype}.", "Convert the data first.")

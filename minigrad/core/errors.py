@@ -6,9 +6,21 @@ import warnings
 from types import FrameType
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+CHECK_THE_LAYER_BEFORE = "Check the layer before."  # all the cure that a function can give, since it sees no layers
 
 
-class ShapeError(ValueError):
+class MinigradError(Exception):
+    """An error in up to three parts: the `context` that it happened in, the `problem`, and its `cure`."""
+
+    def __init__(self, problem: str = "", cure: str = "", context: str = "") -> None:
+        self.reword(problem, cure, context)
+
+    def reword(self, problem: str, cure: str, context: str) -> None:
+        self.problem, self.cure, self.context = problem, cure, context
+        self.args = (" ".join(str(part) for part in (context, problem, cure) if part),)
+
+
+class ShapeError(MinigradError, ValueError):
     """Shapes that do not fit together."""
 
 
@@ -16,27 +28,27 @@ class AxisError(ShapeError, IndexError):
     """An axis that the tensor does not have."""
 
 
-class LabelError(IndexError, ValueError):
+class LabelError(MinigradError, IndexError, ValueError):
     """A class label that the logits have no column for."""
 
 
-class DeviceError(ValueError):
+class DeviceError(MinigradError, ValueError):
     """A device that does not exist, or tensors on different devices."""
 
 
-class DTypeError(TypeError, ValueError):
+class DTypeError(MinigradError, TypeError, ValueError):
     """An element type that minigrad, or one of its ops, does not support."""
 
 
-class TapeError(RuntimeError):
+class TapeError(MinigradError, RuntimeError):
     """A use of the tape that would give a wrong gradient, or none."""
 
 
-class JitError(RuntimeError):
+class JitError(MinigradError, RuntimeError):
     """Something that a compiled function cannot do the way the plain one does."""
 
 
-class AnomalyError(FloatingPointError, RuntimeError):
+class AnomalyError(MinigradError, FloatingPointError, RuntimeError):
     """A NaN or an infinity that `mg.detect_anomaly` traced to its op. It is a RuntimeError too, as in PyTorch."""
 
 
@@ -48,7 +60,7 @@ class StateMismatchError(ShapeError, RuntimeError):
         self.problems = problems
 
 
-class CheckpointError(ValueError):
+class CheckpointError(MinigradError, ValueError):
     """A weights or checkpoint file that is damaged, of another kind, or does not fit."""
 
 

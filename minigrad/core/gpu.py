@@ -13,25 +13,23 @@ from minigrad.core.errors import DeviceError
 
 
 @functools.cache
-def _survey() -> tuple[int, str]:
+def _survey() -> tuple[int, str, str]:
     """How many GPUs are usable; and if none is, why, with the cure."""
     try:
         import cupy
     except ImportError as error:
         cause = "is not installed" if error.name == "cupy" else f"is installed, but does not import ({error})"
-        return 0, f"CuPy {cause}. Run `pip install cupy-cuda13x`, or cupy-cuda12x if nvidia-smi shows CUDA 12."
-    runtime = cupy.cuda.runtime
+        return 0, f"CuPy {cause}.", "Run `pip install cupy-cuda13x`, or cupy-cuda12x if nvidia-smi shows CUDA 12."
+    runtime, look = cupy.cuda.runtime, "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
     try:
-        if not (driver := runtime.driverGetVersion()):  # CuPy itself would call the driver too old
-            return 0, "this machine has no NVIDIA driver. Install one; in a container, pass --gpus all."
-        if driver // 1000 < (needed := runtime.runtimeGetVersion() // 1000):
-            return 0, (
-                f"the driver is for CUDA {driver // 1000}, but this CuPy for CUDA {needed}. "
-                f"Update the driver, or replace CuPy with cupy-cuda{driver // 1000}x."
-            )
-        return runtime.getDeviceCount(), "the driver sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        if not (driver := runtime.driverGetVersion() // 1000):  # CuPy itself would call the driver too old
+            return 0, "this machine has no NVIDIA driver.", "Install one; in a container, pass --gpus all."
+        if driver < (needed := runtime.runtimeGetVersion() // 1000):
+            cure = f"Update the driver, or replace CuPy with cupy-cuda{driver}x."
+            return 0, f"the driver is for CUDA {driver}, but this CuPy for CUDA {needed}.", cure
+        return runtime.getDeviceCount(), "the driver sees no GPU.", look
     except runtime.CUDARuntimeError as error:
-        return 0, f"the driver offers no GPU ({error}). Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        return 0, f"the driver offers no GPU ({error}).", look
 
 
 def count() -> int:
@@ -40,11 +38,11 @@ def count() -> int:
 
 def require(index: int) -> CuPy:
     """The array module, provided that this GPU is there."""
-    found, problem = _survey()
+    found, problem, cure = _survey()
     if index >= found:
         names = ", ".join(f"'cuda:{i}'" for i in range(found))
-        problem = f"there is no such GPU. This machine has {names}." if found else problem
-        raise DeviceError(f"Cannot use 'cuda:{index}': {problem}")
+        problem, cure = ("there is no such GPU.", f"This machine has {names}.") if found else (problem, cure)
+        raise DeviceError(problem, cure, f"Cannot use 'cuda:{index}':")
     return _module()
 
 

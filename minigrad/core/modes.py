@@ -147,7 +147,7 @@ class no_grad:
 
 def refuse_in_jit(action: str, cure: str) -> None:
     if mode.recorder is not None:
-        raise JitError(f"{user_line()}: mg.jit cannot record {action}. {cure}")
+        raise JitError(f"{user_line()}: mg.jit cannot record {action}.", cure)
 
 
 class NoValues:
@@ -179,9 +179,10 @@ class Batched(NoValues):
 
     def refuse(self) -> NoReturn:
         raise TapeError(
-            "This tensor stands for every example of an mg.vmap, so it has no single value to read, to branch on "
-            "or to store. Return it from the function; choose with mg.where, and set with x.at[i].set(v). "
-            "Batch norm needs eval() here."
+            "This tensor stands for every example of an mg.vmap, so it has no single value to read, to branch on or "
+            "to store.",
+            "Return it from the function; choose with mg.where, and set with x.at[i].set(v). Batch norm needs eval() "
+            "here.",
         )
 
 

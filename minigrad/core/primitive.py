@@ -103,7 +103,7 @@ def apply(primitive: Primitive, *inputs: Tensor, **attrs: Any) -> Tensor:
     for x in inputs:
         if x.device is not device:
             raise DeviceError(
-                f"{primitive.name} got tensors on '{device}' and '{x.device}'. Move one with .to('{device}')."
+                f"{primitive.name} got tensors on '{device}' and '{x.device}'.", f"Move one with .to('{device}')."
             )
         arrays.append(x._data)
         needs.append(x._requires_grad)

@@ -107,7 +107,7 @@ class Tensor:
             if source is data:
                 source = copies.copy(source)
         if source._requires_grad:
-            raise TapeError("A new tensor would lose the gradients of those in this list. Use mg.stack.")
+            raise TapeError("A new tensor would lose the gradients of those in this list.", "Use mg.stack.")
         wrap(source._data, source.device, self)
         self._is_result = False
         self.requires_grad = requires_grad
@@ -138,9 +138,9 @@ class Tensor:
         if bool(value) == self._requires_grad:
             return
         if self._node is not None:
-            raise TapeError("requires_grad can be set only on a leaf, and this is a result. Use .detach().")
+            raise TapeError("requires_grad can be set only on a leaf, and this is a result.", "Use .detach().")
         if self.dtype.kind != "f":
-            raise DTypeError(f"Only floats have gradients, not {self.dtype}. Write 1.0 for 1, or pass a dtype.")
+            raise DTypeError(f"Only floats have gradients, not {self.dtype}.", "Write 1.0 for 1, or pass a dtype.")
         self._requires_grad = bool(value)
         Tracked._changes += 1
 
@@ -183,8 +183,8 @@ class Tensor:
         """The only element, as a Python number."""
         if self.size != 1:
             raise ShapeError(
-                f"A tensor of shape {self.shape} is not one number. "
-                "Reduce it first (.sum(), .any(), .all()), or use .tolist()."
+                f"A tensor of shape {self.shape} is not one number.",
+                "Reduce it first (.sum(), .any(), .all()), or use .tolist().",
             )
         return self.numpy().item()
 

@@ -131,11 +131,11 @@ def _read(name: str, source: Any, dtype: DType) -> np.ndarray:
     try:
         array = source.numpy() if isinstance(source, Tensor) else np.asarray(source)
     except ValueError:
-        raise ShapeError(f"The rows of DataLoader's {name} differ in length. Pad them to one length.") from None
+        raise ShapeError(f"The rows of DataLoader's {name} differ in length.", "Pad them to one length.") from None
     if not array.ndim:
         raise ShapeError(f"DataLoader's {name} has no rows: it is a single {type(source).__name__}.")
     if array.dtype.kind not in "biuf":
-        raise DTypeError(f"DataLoader's {name} is not numeric: it holds {array.dtype}. Encode it as numbers first.")
+        raise DTypeError(f"DataLoader's {name} is not numeric: it holds {array.dtype}.", "Encode it as numbers first.")
     _refuse_unusable_floats(name, array, dtype)
     return array
 
@@ -145,8 +145,8 @@ def _read_column(name: str, column: Any, dtype: DType) -> np.ndarray:
     if column.dtype.kind not in "biuf":
         example = f", such as {column.dropna().iloc[0]!r}" if column.count() else ""
         raise DTypeError(
-            f"DataLoader's {name} is not numeric: it holds {column.dtype}{example}. "
-            "Drop it, or convert it with pd.to_numeric, pd.factorize or pd.get_dummies."
+            f"DataLoader's {name} is not numeric: it holds {column.dtype}{example}.",
+            "Drop it, or convert it with pd.to_numeric, pd.factorize or pd.get_dummies.",
         )
     if column.hasnans:
         raise ValueError(

@@ -77,7 +77,7 @@ def diagnose(model: Module, loss: Tensor | Callable[[], Tensor]) -> Diagnosis:
         if not isinstance(loss, Tensor):
             raise TypeError(f"mg.diagnose needs the loss as a tensor, not a {type(loss).__name__}. Leave out .item().")
         if loss.size != 1:
-            raise ShapeError(f"mg.diagnose needs one number as the loss, but got shape {loss.shape}. Use .mean().")
+            raise ShapeError(f"mg.diagnose needs one number as the loss, but got shape {loss.shape}.", "Use .mean().")
         with np.errstate(all="ignore"):
             seen = Evidence(model, loss)
             # With a NaN about, the other measurements mean nothing.

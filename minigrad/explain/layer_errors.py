@@ -9,15 +9,23 @@ from typing import Any
 import numpy as np
 
 from minigrad import nn
-from minigrad.core.errors import AxisError, DeviceError, DTypeError, LabelError, ShapeError
+from minigrad.core.errors import (
+    CHECK_THE_LAYER_BEFORE,
+    AxisError,
+    DeviceError,
+    DTypeError,
+    LabelError,
+    MinigradError,
+    ShapeError,
+)
 from minigrad.core.modes import Pending
 from minigrad.core.tensors import Tensor
 from minigrad.explain.places import path_of, running_modules, title_of
 from minigrad.explain.probing import tensors_in
 from minigrad.nn.module import Module
 
-_VAGUE = " Check the layer before."  # all that a function can advise, since it sees no layers
 _TUPLE = "Recurrent and attention layers return a tuple: unpack it, as in `x, _ = lstm(x)`, and pass on x."
+_REWORDED = (ShapeError, AxisError, DTypeError, DeviceError, LabelError)
 _RECURRENT = (nn.RNN, nn.LSTM, nn.GRU, nn.RNNCell, nn.LSTMCell, nn.GRUCell)
 
 
@@ -31,37 +39,31 @@ def name_the_layer(error: Exception, layer: Module, args: tuple[Any, ...], kwarg
         modules, inputs = running_modules(), [*args, *kwargs.values()]
         path, title = path_of(modules), title_of(layer)
         got = _inputs_in_words(inputs, error)
-        if type(error) in (ShapeError, AxisError, DTypeError, DeviceError, LabelError):
+        if isinstance(error, MinigradError) and type(error) in _REWORDED:
             _reword(error, modules, inputs, f"{f'layer {path!r}' if path else 'this module'} is {title}", got)
         elif path and isinstance(error, (ValueError, IndexError, TypeError, AttributeError)):
             advice = f" {_TUPLE}" if inputs and _is_pair(inputs[0]) else ""
             error.add_note(f"This happened in layer {path!r}, {title}, where {got}.{advice}")
 
 
-def _reword(error: Exception, modules: list[Module], inputs: list[Any], subject: str, got: str) -> None:
+def _reword(error: MinigradError, modules: list[Module], inputs: list[Any], subject: str, got: str) -> None:
     layer, first = modules[-1], inputs[0] if inputs else None
-    shape = _shape_of(first)
-    message = str(error).removeprefix(f"{title_of(layer)} got an input of shape {shape}. ")
-    if _is_pair(first) and type(layer).__module__.startswith("minigrad."):
-        message = _TUPLE
-    elif isinstance(error, DeviceError) and (cure := _device_cure(modules[0], layer, inputs)):
-        message = f"{message.partition(' Move ')[0]} {cure}"
+    problem, cure, is_ours = error.problem, error.cure, type(layer).__module__.startswith("minigrad.")
+    if _is_pair(first) and is_ours:
+        problem, cure = "", _TUPLE
+    elif isinstance(error, DeviceError):
+        cure = _device_cure(modules[0], layer, inputs) or cure
     elif isinstance(error, LabelError) and isinstance(layer, nn.Embedding):
-        message += " Count ids from 0, and make num_embeddings larger than the largest."
-    elif isinstance(error, ShapeError) and shape and (message.endswith(_VAGUE) or not _advises(message)):
-        cure = _shape_cure(layer, shape)
-        message = f"{message.removesuffix(_VAGUE)} {cure}" if cure else message
-    joint = "but" if type(layer).__module__.startswith("minigrad.") else "and"
-    error.args = (f"{subject}, {joint} {got}. {message}",)
+        cure = "Count ids from 0, and make num_embeddings larger than the largest."
+    elif isinstance(error, ShapeError) and (shape := _shape_of(first)) and cure in ("", CHECK_THE_LAYER_BEFORE):
+        cure = _shape_cure(layer, shape) or cure
+    context = f"{subject}, {'but' if is_ours else 'and'} {got}."
+    # F.linear's own context says just the same, if the layer is a Linear.
+    error.reword(problem, cure, context if isinstance(layer, nn.Linear) else f"{context} {error.context}".strip())
 
 
 def _is_pair(value: object) -> bool:
     return isinstance(value, tuple) and bool(value) and isinstance(value[0], Tensor)
-
-
-def _advises(message: str) -> bool:
-    """A message gives the problem in one sentence, and a cure, if it has one, in the next."""
-    return ". " in message and ". It needs " not in message
 
 
 def _shape_of(value: object) -> tuple[int, ...] | None:

@@ -114,7 +114,7 @@ class Monitor:
         for name, value in losses.items():
             if isinstance(value, Tensor) and value.size != 1:
                 raise ShapeError(
-                    f"Monitor.log needs one number for '{name}', but got shape {value.shape}. Use .mean()."
+                    f"Monitor.log needs one number for '{name}', but got shape {value.shape}.", "Use .mean()."
                 )
             number, curve = float(value), self.losses.setdefault(name, {})
             curve[max(self._steps - 1, next(reversed(curve), -1) + 1)] = number

@@ -48,13 +48,13 @@ def read_tape(caller: str, root: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         tensor = pending.pop()
         if tensor._node is not None and tensor._node.inputs is None:
             raise TapeError(
-                f"{caller} needs the tape behind this tensor, but backward() has freed it. "
-                f"Call {caller} before backward(), or pass retain_graph=True to backward()."
+                f"{caller} needs the tape behind this tensor, but backward() has freed it.",
+                f"Call {caller} before backward(), or pass retain_graph=True to backward().",
             )
         if op_of(tensor) == "mg.jit":
             raise TapeError(
-                f"{caller} needs the tape behind this tensor, but a result of mg.jit has none. "
-                "Compute it with the plain function."
+                f"{caller} needs the tape behind this tensor, but a result of mg.jit has none.",
+                "Compute it with the plain function.",
             )
         for x in inputs_of(tensor):
             if key_of(x) not in found:

@@ -68,14 +68,14 @@ def read(path: FilePath) -> Contents:
         try:
             return _read(file, os.fstat(file.fileno()).st_size)
         except CheckpointError as error:
-            raise CheckpointError(f"Cannot load '{os.fspath(path)}': {error}") from None
+            raise CheckpointError(error.problem, error.cure, f"Cannot load '{os.fspath(path)}':") from None
 
 
 def _read(file: BinaryIO, size: int) -> Contents:
     start = file.read(64)
     length = int.from_bytes(start[:8], "little")
     if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
-        raise CheckpointError(_what_it_is(start))
+        raise CheckpointError(*_what_it_is(start))
     if 8 + length > size:
         raise CheckpointError(f"it is truncated, or damaged: its header alone needs {length:,} of {size:,} bytes.")
     file.seek(8)
@@ -88,7 +88,9 @@ def _read(file: BinaryIO, size: int) -> Contents:
     is_ours = any(key.startswith("minigrad.") for key in metadata)
     version, checksum = metadata.get("minigrad.version", ""), metadata.get("minigrad.sha256", "")
     if version.isascii() and version.isdigit() and int(version[:9]) > VERSION:
-        raise CheckpointError(f"it has format version {version}, and this minigrad reads up to {VERSION}. Upgrade it.")
+        raise CheckpointError(
+            f"it has format version {version}, and this minigrad reads up to {VERSION}.", "Upgrade it."
+        )
     digest = hashlib.sha256(start[:8] + header.replace(_entry(checksum), _entry(_BLANK)))
     tensors = {}
     for entry in entries:
@@ -97,21 +99,23 @@ def _read(file: BinaryIO, size: int) -> Contents:
             digest.update(data.data)
         tensors[entry.name] = wrap(_decoded(data, entry), CPU)
     if is_ours and digest.hexdigest() != checksum:
-        raise CheckpointError("it is damaged: its contents do not match its checksum. Use an earlier copy.")
+        raise CheckpointError("it is damaged: its contents do not match its checksum.", "Use an earlier copy.")
     return Contents(metadata.get("minigrad.kind"), tensors, metadata)
 
 
-def _what_it_is(start: bytes) -> str:
+def _what_it_is(start: bytes) -> tuple[str, str]:
     if start.startswith(b"PK\x03\x04") and b".npy" in start:
-        return "it is a NumPy archive. Use model.load_state_dict(np.load(path))."
+        return "it is a NumPy archive.", "Use model.load_state_dict(np.load(path))."
     if start.startswith(b"PK\x03\x04") or (start[:1] == b"\x80" and start[1:2] in (b"\2", b"\3", b"\4", b"\5")):
-        return (
-            "it is a pickle, as torch.save writes, and loading one can run any code. If you trust it, convert it "
-            "with PyTorch: safetensors.torch.save_file(torch.load(path, weights_only=True), 'weights.safetensors')."
+        return "it is a pickle, as torch.save writes, and loading one can run any code.", (
+            "If you trust it, convert it with PyTorch: "
+            "safetensors.torch.save_file(torch.load(path, weights_only=True), 'weights.safetensors')."
         )
     if start.startswith(b"version https://git-lfs"):
-        return "it is only a Git LFS pointer. Run `git lfs pull` to get the file."
-    return "it is empty or truncated." if len(start) < 10 else "it is not a safetensors file, or its start is damaged."
+        return "it is only a Git LFS pointer.", "Run `git lfs pull` to get the file."
+    if len(start) < 10:
+        return "it is empty or truncated.", ""
+    return "it is not a safetensors file, or its start is damaged.", ""
 
 
 class _Entry(NamedTuple):

@@ -24,4 +24,4 @@ def load(path: FilePath, model: Model, strict: bool) -> UnmatchedKeys:
     try:
         return load_values(saved_tensors(model), values, strict)
     except StateMismatchError as error:
-        raise CheckpointError(f"Cannot load '{os.fspath(path)}'. {error}") from None
+        raise CheckpointError(error.problem, context=f"Cannot load '{os.fspath(path)}'.") from None

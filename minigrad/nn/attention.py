@@ -44,8 +44,8 @@ class MultiheadAttention(Module):
     ) -> None:
         if num_heads < 1 or embed_dim < 1 or embed_dim % num_heads:
             raise ShapeError(
-                f"MultiheadAttention cannot split embed_dim={embed_dim} among {num_heads} heads. "
-                "Choose a num_heads that divides it."
+                f"MultiheadAttention cannot split embed_dim={embed_dim} among {num_heads} heads.",
+                "Choose a num_heads that divides it.",
             )
         self.embed_dim, self.num_heads, self.dropout, self.batch_first = embed_dim, num_heads, dropout, batch_first
         self.kdim, self.vdim = kdim or embed_dim, vdim or embed_dim

@@ -38,8 +38,8 @@ class _Conv(Module):
         name = type(self).__name__
         if groups < 1 or in_channels % groups or out_channels % groups:
             raise ShapeError(
-                f"{name} cannot split {in_channels} and {out_channels} channels into {groups} groups. "
-                "Choose a number of groups that divides both."
+                f"{name} cannot split {in_channels} and {out_channels} channels into {groups} groups.",
+                "Choose a number of groups that divides both.",
             )
         if padding_mode not in _PAD_MODES:
             raise ValueError(f"{name}'s padding_mode is one of {', '.join(_PAD_MODES)}, not {padding_mode!r}.")

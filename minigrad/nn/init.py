@@ -74,7 +74,7 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
 def _fans(tensor: Tensor) -> dict[str, int]:
     if tensor.ndim < 2:
         raise ShapeError(
-            f"This scheme needs a weight with two axes or more, not {tensor.shape}. For a bias, use zeros_."
+            f"This scheme needs a weight with two axes or more, not {tensor.shape}.", "For a bias, use zeros_."
         )
     window = math.prod(tensor.shape[2:])
     return {"fan_in": max(tensor.shape[1] * window, 1), "fan_out": max(tensor.shape[0] * window, 1)}

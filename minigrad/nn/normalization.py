@@ -72,8 +72,8 @@ class GroupNorm(_Affine):
     ) -> None:
         if num_groups < 1 or num_channels % num_groups:
             raise ShapeError(
-                f"GroupNorm cannot split {num_channels} channels into {num_groups} groups. "
-                "Choose a num_groups that divides them."
+                f"GroupNorm cannot split {num_channels} channels into {num_groups} groups.",
+                "Choose a num_groups that divides them.",
             )
         self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
         self._make_weights(num_channels, affine, True, device, dtype)

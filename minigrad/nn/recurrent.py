@@ -70,8 +70,8 @@ class _Recurrent(Module):
         state = [as_tensor(part, like.dtype, like.device) for part in (hx if self._states == 2 else [hx])]
         if [part.shape for part in state] != shapes:
             raise ShapeError(
-                f"{type(self).__name__} needs a state of shape {shapes}, not {[p.shape for p in state]}. "
-                "Leave the state out to start from zeros; batch_first does not apply to it."
+                f"{type(self).__name__} needs a state of shape {shapes}, not {[p.shape for p in state]}.",
+                "Leave the state out to start from zeros; batch_first does not apply to it.",
             )
         return state
 

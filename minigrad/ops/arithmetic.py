@@ -63,7 +63,7 @@ def chain(g: TensorLike, slope: TensorLike) -> Tensor:
 
 def refuse_bools(name: str, *operands: TensorLike) -> None:
     if getattr(operands[0], "dtype", bool_) == bool_ and common_dtype(operands) == bool_:
-        raise DTypeError(f"{name} is not defined for bools. Use ~, & and ^, or convert with .astype('int64').")
+        raise DTypeError(f"{name} is not defined for bools.", "Use ~, & and ^, or convert with .astype('int64').")
 
 
 def add(x1: TensorLike, x2: TensorLike) -> Tensor:

@@ -48,7 +48,7 @@ def one_axis(name: str, axis: int, shape: tuple[int, ...], added: int = 0) -> in
     ndim = len(shape) + added
     if not -ndim <= operator.index(axis) < ndim:
         choices = f"Use {-ndim} to {ndim - 1}." if ndim else "It is a single number."
-        raise AxisError(f"{name} got axis {axis} for a tensor of shape {shape}. {choices}")
+        raise AxisError(f"{name} got axis {axis} for a tensor of shape {shape}.", choices)
     return operator.index(axis) % ndim
 
 

@@ -35,7 +35,7 @@ def full(
 ) -> Tensor:
     """A tensor filled with `fill_value`."""
     if mode.grad and isinstance(fill_value, Tensor) and fill_value.requires_grad:
-        raise TapeError("full would lose the gradient of its fill value. Use mg.broadcast_to(value, shape).")
+        raise TapeError("full would lose the gradient of its fill value.", "Use mg.broadcast_to(value, shape).")
     value = as_tensor(fill_value, None if dtype is None else as_dtype(dtype), Device(device) if device else None)
     return Tensor(broadcast_to(value, shape), device=device, requires_grad=requires_grad)
 

@@ -31,8 +31,8 @@ def broadcast_shapes(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
         return np.broadcast_shapes(*shapes)
     except ValueError:
         raise ShapeError(
-            f"{name} cannot broadcast shapes {' and '.join(map(str, shapes))}. "
-            "Counting from the last axis, sizes must be equal or 1; add an axis with x[:, None] if one is missing."
+            f"{name} cannot broadcast shapes {' and '.join(map(str, shapes))}.",
+            "Counting from the last axis, sizes must be equal or 1; add an axis with x[:, None] if one is missing.",
         ) from None
 
 

@@ -232,7 +232,7 @@ def _index_tensors(x: Tensor, axis: int, item: Any) -> list[Tensor]:
     """Checked int64 indices for the axes of `x` that `item` covers, from `axis` on."""
     shape = x.shape
     if isinstance(item, tensors.Tensor) and item.device is not x.device:
-        raise DeviceError(f"The index is on '{item.device}'. Move it with .to('{x.device}').")
+        raise DeviceError(f"The index is on '{item.device}'.", f"Move it with .to('{x.device}').")
     if item.dtype != bool_:
         index = as_tensor(item, int64, x.device)
         return [check_range(index, -shape[axis], shape[axis] - 1, lambda bad: _out_of_range(bad, axis, shape))]

@@ -40,8 +40,8 @@ def to_array(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> np.
     array = tensor.numpy()
     if tensor._requires_grad and mode.grad:
         raise TapeError(
-            "Turning this tensor into an array would lose its gradient. Use a minigrad function "
-            "(mg.stack for a list of tensors), or .numpy() if you want just the values."
+            "Turning this tensor into an array would lose its gradient.",
+            "Use a minigrad function (mg.stack for a list of tensors), or .numpy() if you want just the values.",
         )
     return array if dtype is None else array.astype(dtype, copy=False)
 
@@ -78,8 +78,8 @@ def call_function(tensor: Tensor, function: Any, types: Any, args: Any, kwargs: 
         args, kwargs = _as_arrays(args), _as_arrays(kwargs)
     except TapeError:
         raise TapeError(
-            f"minigrad cannot differentiate this call of np.{function.__name__}. "
-            "Use minigrad's functions, or pass t.numpy() if you want just the values."
+            f"minigrad cannot differentiate this call of np.{function.__name__}.",
+            "Use minigrad's functions, or pass t.numpy() if you want just the values.",
         ) from None
     return function(*args, **kwargs)
 

@@ -90,7 +90,7 @@ def isfinite(x: TensorLike) -> Tensor:
 def _bitwise(primitive: Primitive, x1: TensorLike, x2: TensorLike) -> Tensor:
     inputs = promote(x1, x2)
     if inputs[0].dtype.kind == "f":
-        raise DTypeError("&, |, ^ and ~ need bools or integers. Put comparisons in brackets: (x > 0) & (x < 1).")
+        raise DTypeError("&, |, ^ and ~ need bools or integers.", "Put comparisons in brackets: (x > 0) & (x < 1).")
     return run_promoted(primitive, (x1, x2), inputs, {})
 
 

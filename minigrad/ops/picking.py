@@ -110,7 +110,7 @@ def diag(v: TensorLike, k: int = 0) -> Tensor:
     """From a vector, the matrix with it on diagonal `k`; from a matrix, that diagonal."""
     x = as_tensor(v)
     if x.ndim not in (1, 2):
-        raise ShapeError(f"diag needs a vector or a matrix, but got shape {x.shape}. Use diagonal.")
+        raise ShapeError(f"diag needs a vector or a matrix, but got shape {x.shape}.", "Use diagonal.")
     if x.ndim == 2:
         return diagonal(x, k)
     return pad(where(np.eye(len(x), dtype=bool), x, False), [(max(-k, 0), max(k, 0)), (max(k, 0), max(-k, 0))])

@@ -35,11 +35,12 @@ def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
     """
     a, b = promote(x1, x2)
     if not a.ndim or not b.ndim:
-        raise ShapeError(f"matmul got shapes {a.shape} and {b.shape}. To scale by a number, use *.")
+        raise ShapeError(f"matmul got shapes {a.shape} and {b.shape}.", "To scale by a number, use *.")
     if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ShapeError(
             f"matmul got shapes {a.shape} and {b.shape}, whose inner sizes {a.shape[-1]} and "
-            f"{b.shape[-min(b.ndim, 2)]} differ. Does one of them need .mT?"
+            f"{b.shape[-min(b.ndim, 2)]} differ.",
+            "Does one of them need .mT?",
         )
     if b.ndim == 1:
         return squeeze(matmul(a, b[:, None]), -1)

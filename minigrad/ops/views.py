@@ -82,8 +82,8 @@ def transpose(a: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
     order = some_axes("transpose", axes, a.shape)
     if len(order) != a.ndim:
         raise ShapeError(
-            f"transpose needs an order for all {a.ndim} axes of {a.shape}, but got {axes}. "
-            "To exchange two axes, use swapaxes."
+            f"transpose needs an order for all {a.ndim} axes of {a.shape}, but got {axes}.",
+            "To exchange two axes, use swapaxes.",
         )
     return apply(TRANSPOSE, a, axes=order[::-1] if axes is None else order)
 

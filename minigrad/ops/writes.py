@@ -46,14 +46,14 @@ def move(target: Tensor, dtype: DType, device: Device) -> None:
 def _values_for(target: Tensor, value: TensorLike) -> Tensor:
     if target._node is not None or target._owner._node is not None:
         raise TapeError(
-            "Cannot write into a result that is on the tape. "
-            "Make a new tensor with x.at[i].set(v), or write into a .detach() copy."
+            "Cannot write into a result that is on the tape.",
+            "Make a new tensor with x.at[i].set(v), or write into a .detach() copy.",
         )
     values = as_tensor(value, target.dtype, target.device)
     if values.device is not target.device:
         raise DeviceError(
-            f"Cannot write values on '{values.device}' into a tensor on '{target.device}'. "
-            f"Move them with .to('{target.device}')."
+            f"Cannot write values on '{values.device}' into a tensor on '{target.device}'.",
+            f"Move them with .to('{target.device}').",
         )
     return values
 
@@ -61,8 +61,8 @@ def _values_for(target: Tensor, value: TensorLike) -> Tensor:
 def _refuse_while_taping(target: Tensor) -> None:
     if mode.grad and target._requires_grad and target._node is None:
         raise TapeError(
-            f"Cannot change {target._describe()} in place while gradients are recorded. "
-            "Do it under `with mg.no_grad():`, or use .assign(value)."
+            f"Cannot change {target._describe()} in place while gradients are recorded.",
+            "Do it under `with mg.no_grad():`, or use .assign(value).",
         )
 
 
@@ -81,7 +81,9 @@ def setitem(target: Tensor, key: Any, value: TensorLike) -> None:
     _refuse_while_taping(target)
     values = _values_for(target, value)
     if mode.grad and values._requires_grad:
-        raise TapeError("`x[i] = v` would lose the gradient of v. Write x = x.at[i].set(v), or build x with mg.stack.")
+        raise TapeError(
+            "`x[i] = v` would lose the gradient of v.", "Write x = x.at[i].set(v), or build x with mg.stack."
+        )
     with no_grad():
         if values.ndim == 0 and (mask := indexing.as_mask(target, key)) is not None:
             write(target, logic.where(mask, values, target))  # no shape depends on the mask, so it compiles
@@ -105,7 +107,7 @@ def augmented(op: Callable[[TensorLike, TensorLike], Tensor]) -> Callable[[Tenso
         if result._requires_grad or isinstance(result._data, Batched) or (target._is_result and not is_parameter):
             return result
         if result.dtype.kind != target.dtype.kind:
-            raise DTypeError(f"Cannot store {result.dtype} in a tensor of {target.dtype}. Write x = x + y.")
+            raise DTypeError(f"Cannot store {result.dtype} in a tensor of {target.dtype}.", "Write x = x + y.")
         return assign(target, result)
 
     return update

@@ -11,7 +11,7 @@ from minigrad.autodiff.gradients import AnyGradients, GradAdaptor, Gradients, Mu
 from minigrad.autodiff.models import Model, named_parameters, paired_leaves, paths_by_id
 from minigrad.core.device import CPU, Device
 from minigrad.core.dtypes import DType, int64
-from minigrad.core.errors import ShapeError
+from minigrad.core.errors import MinigradError, ShapeError
 from minigrad.core.modes import Tracked, is_plain, mode, no_grad, recording, refuse_in_jit
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent
 from minigrad.files.loading import prepare_load, require_version
@@ -35,7 +35,7 @@ M = TypeVar("M", bound=Model)
 _FLUSH_EVERY = 64  # steps
 
 
-class NoGradientsError(ValueError, RuntimeError):
+class NoGradientsError(MinigradError, ValueError, RuntimeError):
     """Gradients of which none belongs to the parameters."""
 
 
@@ -257,7 +257,8 @@ def match_gradients(model: Model, given: Any) -> tuple[dict[str, Tensor], dict[s
         params[path], found[path] = param, grad
     if not matched:
         raise NoGradientsError(
-            "None of these gradients belongs to a parameter of this model. Are they from another model or a "
-            "deepcopy? Is every parameter frozen, or are the weights plain tensors instead of nn.Parameter?"
+            "None of these gradients belongs to a parameter of this model.",
+            "Are they from another model or a deepcopy? Is every parameter frozen, or are the weights plain tensors "
+            "instead of nn.Parameter?",
         )
     return params, found

@@ -11,6 +11,7 @@ from typing import Any, Self
 from minigrad.autodiff.gradients import AnyGradients, GradAdaptor
 from minigrad.autodiff.models import Model, named_parameters
 from minigrad.core.dtypes import float32, float64
+from minigrad.core.errors import MinigradError
 from minigrad.core.modes import no_grad
 from minigrad.core.tensors import Tensor
 from minigrad.ops.checks import check_range
@@ -63,7 +64,7 @@ class GradientClippingConfig(JsonConfig):
         ((tag, threshold),) = data.items()
         kind = {known.lower(): kind for kind, known in _TAGS.items()}.get(tag.lower().replace("_", ""))
         if kind is None:
-            raise ConfigError(f"grad_clipping has no kind {brief(tag)}.{suggest(tag, _TAGS.values())}")
+            raise ConfigError(f"grad_clipping has no kind {brief(tag)}.", suggest(tag, _TAGS.values()))
         return cls(kind, POSITIVE.check(f"grad_clipping.{tag}", threshold))
 
     def _clip(self, grads: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -104,8 +105,8 @@ def _peak(grad: Tensor) -> Tensor:
 def _finite_peak(path: str, grad: Tensor) -> Tensor:
     def error(value: float) -> Exception:
         return NonFiniteGradientError(
-            f"The gradient of '{path}' holds {value}, so it cannot be clipped; no parameter was changed. "
-            "Look for a division by zero or a log of zero, or lower the learning rate."
+            f"The gradient of '{path}' holds {value}, so it cannot be clipped; no parameter was changed.",
+            "Look for a division by zero or a log of zero, or lower the learning rate.",
         )
 
     return check_range(_peak(grad), 0, sys.float_info.max, error)
@@ -118,5 +119,5 @@ def _norm_in_units(grads: list[Tensor], peaks: list[Tensor]) -> tuple[Tensor, Te
     return unit, sum(squares[1:], squares[0]).sqrt()
 
 
-class NonFiniteGradientError(FloatingPointError, ValueError, RuntimeError):
+class NonFiniteGradientError(MinigradError, FloatingPointError, ValueError, RuntimeError):
     """An infinite or NaN gradient where only a finite one makes sense."""

@@ -132,7 +132,7 @@ class OptimizerConfig(JsonConfig):
         if kind is not None:
             if (rule := _RULES.get(kind) or _RULES.get(f"{kind}Config")) is None:
                 hint = suggest(kind, sorted(_RULES))
-                raise ConfigError(f"kind {brief(kind)} is no known rule.{hint} Import a rule of your own first.")
+                raise ConfigError(f"kind {brief(kind)} is no known rule.", f"{hint} Import a rule of your own first.")
             return rule
         built_in = [rule for rule in _RULES.values() if rule.__module__.startswith("minigrad.")]
         fitting = [rule for rule in built_in if data.keys() <= set(_field_names(rule))]
@@ -142,8 +142,8 @@ class OptimizerConfig(JsonConfig):
                 f"{closest.__name__}, the closest rule to a file with no kind,", data, _field_names(closest)
             )
             raise ConfigError(
-                f"kind is missing, and the fields fit {', '.join(rule.__name__ for rule in fitting)}. "
-                f'Add one, as in "kind": "{closest.__name__}", or use that class\'s load.'
+                f"kind is missing, and the fields fit {', '.join(rule.__name__ for rule in fitting)}.",
+                f'Add one, as in "kind": "{closest.__name__}", or use that class\'s load.',
             )
         return fitting[0]
 
@@ -163,7 +163,7 @@ class OptimizerConfig(JsonConfig):
         if name == "step":
             raise AttributeError("A config is only the rule. Call .init() for the optimizer, and step that.")
         hint = "" if name.startswith("_") else suggest(name, fields + [f"with_{field}" for field in fields])
-        raise AttributeError(f"{type(self).__name__} has no {name}.{hint}")
+        raise AttributeError(f"{type(self).__name__} has no {name}. {hint}".strip())
 
 
 _RULES: dict[str, Any] = {}  # by kind; loading a file picks from these, and never imports anything

@@ -47,7 +47,7 @@ class JsonConfig:
     def _class_for(cls, kind: Any, data: dict[str, Any]) -> type[Self]:
         if kind is not None and cls._kind() not in (kind, f"{kind}Config"):
             raise ConfigError(
-                f"kind is {brief(kind)}, but {cls._kind()} was asked for. OptimizerConfig.load takes any rule."
+                f"kind is {brief(kind)}, but {cls._kind()} was asked for.", "OptimizerConfig.load takes any rule."
             )
         return cls
 
@@ -55,7 +55,7 @@ class JsonConfig:
         fields = self._to_json()
         for name, value in fields.items():
             if name in ("kind", "version"):
-                raise ConfigError(f"Cannot save a field called '{name}', since the file has its own. Rename it.")
+                raise ConfigError(f"Cannot save a field called '{name}', since the file has its own.", "Rename it.")
             try:
                 json.dumps(value, allow_nan=False)
             except (TypeError, ValueError):
@@ -87,29 +87,29 @@ class JsonConfig:
             data = _parse(content)
             version = check_whole("version", data.pop("version", VERSION), Range(1))
             if version > VERSION:
-                raise ConfigError(f"version is {version}, and this minigrad reads up to {VERSION}. Upgrade it.")
+                raise ConfigError(f"version is {version}, and this minigrad reads up to {VERSION}.", "Upgrade it.")
             kind = data.pop("kind", None)
             if not isinstance(kind, str | None):
                 raise ConfigError(f"kind must be a string, not {brief(kind)}.")
             return cls._class_for(kind, data)._from_json(data)
         except ConfigError as error:
-            raise ConfigError(f"Cannot load a config from {source}: {error}") from None
+            raise ConfigError(error.problem, error.cure, f"Cannot load a config from {source}:") from None
 
 
 def refuse_unknown_keys(owner: str, data: dict[str, Any], known: Collection[str]) -> None:
     for key in data:
         if key in ("lr", "learning_rate"):
-            raise ConfigError(f"{owner} has no field '{key}': the rate is passed to each step. Remove it.")
+            raise ConfigError(f"{owner} has no field '{key}': the rate is passed to each step.", "Remove it.")
         if key not in known:
             choices = [*known, *(word for word in ("kind", "version") if word[:2] == key[:2].lower())]
-            raise ConfigError(f"{owner} has no field {brief(key)}.{suggest(key, choices)}")
+            raise ConfigError(f"{owner} has no field {brief(key)}.", suggest(key, choices))
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = {}
     for key, value in pairs:
         if key in found:
-            raise ConfigError(f"{brief(key)} is given twice. Keep one.")
+            raise ConfigError(f"{brief(key)} is given twice.", "Keep one.")
         found[key] = value
     return found
 
@@ -123,7 +123,7 @@ def _parse(content: bytes) -> dict[str, Any]:
         raise ConfigError("it is not text in UTF-8 or UTF-16.") from None
     text = re.sub("\r\n?", "\n", text).lstrip("\ufeff").rstrip("\0\x1a")
     if not text.strip():
-        raise ConfigError("it is empty. For all the defaults, write {}.")
+        raise ConfigError("it is empty.", "For all the defaults, write {}.")
     depth = 0
     for token in re.finditer(r'"(?:[^"\\]|\\.)*+"?|[][{}]', text):  # before the parser, which recurses
         depth += (token[0] in "[{") - (token[0] in "]}")
@@ -136,9 +136,9 @@ def _parse(content: bytes) -> dict[str, Any]:
         )
     except json.JSONDecodeError as error:
         line = text.split("\n")[error.lineno - 1][max(0, error.colno - 40) : error.colno + 40].strip()
-        slip = next((f" {cure}." for pattern, cure in _SLIPS.items() if re.match(pattern, text[error.pos :])), "")
+        slip = next((f"{cure}." for pattern, cure in _SLIPS.items() if re.match(pattern, text[error.pos :])), "")
         where = f"line {error.lineno}, column {error.colno}"
-        raise ConfigError(f"it is not valid JSON at {where} ({line!r}): {error.msg}.{slip}") from None
+        raise ConfigError(f"it is not valid JSON at {where} ({line!r}): {error.msg}.", slip) from None
     if not isinstance(data, dict):
         raise ConfigError(f"it must be one JSON object, in braces, not {brief(data)}.")
     return data

@@ -48,6 +48,6 @@ def assign_groups(groups: Sequence[Group], model: Model) -> dict[int, Group]:
         members = [param.id for _, param in params if any(group.matches(path, param) for path in paths[param.id])]
         if not members:
             examples = ", ".join(f"'{path}'" for path, _ in params[:8]) + ", ..." * (len(params) > 8)
-            raise ConfigError(f"The group {group.selector!r} matches no parameter. The paths are {examples}.")
+            raise ConfigError(f"The group {group.selector!r} matches no parameter.", f"The paths are {examples}.")
         chosen.update(dict.fromkeys(members, group))
     return chosen

@@ -91,7 +91,7 @@ def _checked_gradient(grad: TensorLike, **targets: Tensor) -> Tensor:
     weight = targets["weight"]
     for name, tensor in targets.items():
         if not isinstance(tensor, Tensor) or tensor.dtype.kind != "f":
-            raise DTypeError(f"{name} is updated in place, so it must be a float tensor. Use mg.tensor.")
+            raise DTypeError(f"{name} is updated in place, so it must be a float tensor.", "Use mg.tensor.")
         if tensor._owner._node is not None or tensor._node is not None:
             raise TapeError(f"{name} is a result on the tape, but only a leaf can be updated in place.")
     grad = as_tensor(grad, weight.dtype, weight.device)

@@ -29,7 +29,7 @@ def fresh_state(config: OptimizerConfig, path: str, param: Tensor) -> State:
     try:
         first = config.init_state(_read_only(param))
     except ShapeError as error:
-        raise ShapeError(f"Parameter '{path}': {error}") from None
+        raise ShapeError(error.problem, error.cure, f"Parameter '{path}':") from None
     if not isinstance(first, dict):
         raise TypeError(f"{type(config).__name__}.init_state must return a dict, not {type(first).__name__}.")
     state = {name: _owned(value, param) for name, value in first.items()}

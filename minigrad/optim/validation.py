@@ -15,10 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.core.errors import MinigradError
+
 brief = reprlib.repr  # a value from a file may be huge
 
 
-class ConfigError(ValueError):
+class ConfigError(MinigradError, ValueError):
     """A hyper-parameter of the wrong type or out of its range, or a config file that cannot be read."""
 
 
@@ -111,8 +113,8 @@ def check_value(name: str, value: Any, kind: Any, allowed: Range = ANY) -> Any:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """' Did you mean ...?' if a choice is near to `word`, and otherwise a list of them all."""
+    """'Did you mean ...?' if a choice is near to `word`, and otherwise a list of them all."""
     choices = list(choices)
     near = [choice for choice in choices if len(word) > 2 and choice.lower().startswith(word.lower())]
     near = difflib.get_close_matches(word[:100], choices, n=1) or near
-    return f" Did you mean '{near[0]}'?" if near else f" The choices are {', '.join(choices)}."
+    return f"Did you mean '{near[0]}'?" if near else f"The choices are {', '.join(choices)}."

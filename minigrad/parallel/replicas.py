@@ -65,8 +65,8 @@ class Replicas:
             raise TypeError("run takes a function of a replica and its rows: replicas.run(lambda m, x: m(x), x).")
         if mode.transforms:
             raise TapeError(
-                "A transform cannot follow the weights into the replicas. "
-                "Put it inside: replicas.run(mg.value_and_grad(loss), x, y)."
+                "A transform cannot follow the weights into the replicas.",
+                "Put it inside: replicas.run(mg.value_and_grad(loss), x, y).",
             )
         shards = Shards(batch, self._devices)
         arguments = [shards.arguments(index, shared) for index in range(len(shards.devices))]

@@ -61,11 +61,11 @@ class Shards:
         lengths = [len(tensor) for tensor in tensors]
         if len(set(lengths)) > 1:
             raise ShapeError(
-                f"A batch's tensors must have one row for each example, but their lengths are {lengths}. "
-                "Pass by keyword what every replica gets whole."
+                f"A batch's tensors must have one row for each example, but their lengths are {lengths}.",
+                "Pass by keyword what every replica gets whole.",
             )
         if not any(lengths):
-            raise ShapeError("There are no rows to split. Pass a batch that is not empty: replicas.run(f, x, y).")
+            raise ShapeError("There are no rows to split.", "Pass a batch that is not empty: replicas.run(f, x, y).")
         self.devices, self._home = devices[: lengths[0]], tensors[0].device
         self.spans = [shard_span(lengths[0], index, len(self.devices)) for index in range(len(self.devices))]
         self.sizes = [span.stop - span.start for span in self.spans]
@@ -78,8 +78,8 @@ class Shards:
                 return leaf
             if leaf._node is not None and mode.grad:
                 raise TapeError(
-                    "An argument is a result on the tape, and the replicas cannot each run backward through it. "
-                    "Compute it inside the function, or .detach() it."
+                    "An argument is a result on the tape, and the replicas cannot each run backward through it.",
+                    "Compute it inside the function, or .detach() it.",
                 )
             return (leaf[self.spans[index]] if is_split else leaf).to(self.devices[index])
 
@@ -113,6 +113,7 @@ class Shards:
         if [tensor.shape[:1] for tensor in tensors] != [(size,) for size in self.sizes]:
             raise ShapeError(
                 f"Cannot join results of shapes {[tensor.shape for tensor in tensors]} from shards of {self.sizes} "
-                "rows. Return a scalar, or a tensor with one row for each example."
+                "rows.",
+                "Return a scalar, or a tensor with one row for each example.",
             )
         return concatenate(tensors)

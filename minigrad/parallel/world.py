@@ -187,7 +187,9 @@ class World:
             return read[0].checksum
 
         if len(set(self._exchange("world.load_checkpoint", check))) > 1:
-            raise CheckpointError(f"The ranks read different files as '{path}'. Use a folder that all machines share.")
+            raise CheckpointError(
+                f"The ranks read different files as '{path}'.", "Use a folder that all machines share."
+            )
         commits, tensors, extra, _ = read[0]
         for commit in commits:
             commit()
@@ -228,7 +230,8 @@ class World:
             for a, b in ((0, odd), (odd, 0))
             for line in sorted(set(everyones[a]) - set(everyones[b]))[:10]
         ]
-        raise ShapeError("\n  ".join([f"The ranks' {things} differ. Build the same one on every rank:", *differences]))
+        cure = "\n  ".join(["Build the same one on every rank:", *differences])
+        raise ShapeError(f"The ranks' {things} differ.", cure)
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size})"

@@ -109,8 +109,8 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         sizes = [len(leaf.tensor) for leaf in leaves_of(stacks) if isinstance(leaf, _Stack)]
         if len(set(sizes)) != 1:
             raise ShapeError(
-                f"vmap needs mapped axes of one size, but they have the sizes {sizes}. "
-                "Set in_axes to None for an argument that all the examples share."
+                f"vmap needs mapped axes of one size, but they have the sizes {sizes}.",
+                "Set in_axes to None for an argument that all the examples share.",
             )
         batch = _Batch(sizes[0])
         examples = [

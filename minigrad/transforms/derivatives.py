@@ -26,7 +26,7 @@ def _fresh(value: Any) -> Tensor:
     """`value` behind a node or as a leaf of its own, so that nested derivatives cannot be confused."""
     tensor = as_tensor(value, float32 if type(value) is int else None)
     if tensor.dtype.kind != "f":
-        raise DTypeError(f"Only floats have gradients, not {tensor.dtype}. Cast it, or leave it out of argnums.")
+        raise DTypeError(f"Only floats have gradients, not {tensor.dtype}.", "Cast it, or leave it out of argnums.")
     fresh = tensor.reshape(tensor.shape)
     fresh._requires_grad = True
     return fresh
@@ -136,7 +136,7 @@ def value_and_grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = 
             raise TypeError(f"grad needs one number, but got a {type(out).__name__}. To return more, use has_aux=True.")
         if out.size != 1:
             raise ShapeError(
-                f"grad needs one number, but got shape {out.shape}. Sum it, or use mg.jacobian or mg.vmap."
+                f"grad needs one number, but got shape {out.shape}.", "Sum it, or use mg.jacobian or mg.vmap."
             )
         grads = linear.pull_back(ones_like(out))
         return (linear.value, linear.aux) if has_aux else linear.value, grads[0] if isinstance(argnums, int) else grads

@@ -27,7 +27,7 @@ def masked(scores: Tensor, mask: TensorLike, true_hides: bool = False) -> Tensor
     mask = as_tensor(mask, scores.dtype if is_float else None, scores.device)
     if mask.dtype.kind in "iu":
         raise DTypeError(
-            "An attention mask is bools, or floats to add to the scores. For 0s and 1s, use .astype(bool)."
+            "An attention mask is bools, or floats to add to the scores.", "For 0s and 1s, use .astype(bool)."
         )
     if not broadcasts_to(mask.shape, scores.shape):
         raise ShapeError(f"An attention mask of shape {mask.shape} does not broadcast to the scores, {scores.shape}.")

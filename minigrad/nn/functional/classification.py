@@ -142,15 +142,14 @@ def _class_axis(name: str, logits: Tensor, target: Tensor, axis: int | None) -> 
     chosen = one_axis(name, min(1, logits.ndim - 1) if axis is None else axis, logits.shape)
     without = shape[:chosen] + shape[chosen + 1 :]
     if target.dtype.kind == "f" and target.shape == without:
-        raise DTypeError(f"{name} needs integer labels, but got floats. Use .astype('int64').")
+        raise DTypeError(f"{name} needs integer labels, but got floats.", "Use .astype('int64').")
     is_soft = target.dtype.kind == "f"
     fits_last = axis is None and logits.ndim > 2 and target.shape == (shape if is_soft else shape[:-1])
     if target.shape != (shape if is_soft else without):
         raise ShapeError(
             f"{name} got logits of shape {shape}, with the classes in axis {chosen}, and a target of shape "
-            f"{target.shape}. It needs integer labels of shape {without}, or probabilities of shape {shape}."
-            + " If the classes are in the last axis, pass axis=-1."
-            * fits_last
+            f"{target.shape}. It needs integer labels of shape {without}, or probabilities of shape {shape}.",
+            "If the classes are in the last axis, pass axis=-1." * fits_last,
         )
     if fits_last:
         warn(
@@ -162,8 +161,8 @@ def _class_axis(name: str, logits: Tensor, target: Tensor, axis: int | None) -> 
 
 def _bad_label(name: str, label: int, classes: int) -> Exception:
     return LabelError(
-        f"{name} got the label {label}, but the logits have {classes} classes, so labels run from 0 to "
-        f"{classes - 1}. Count labels from 0, widen the last layer, or pass ignore_index={label}."
+        f"{name} got the label {label}, but the logits have {classes} classes, so labels run from 0 to {classes - 1}.",
+        f"Count labels from 0, widen the last layer, or pass ignore_index={label}.",
     )
 
 

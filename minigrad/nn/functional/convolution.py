@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from minigrad.autodiff.shortcuts import shortcut
-from minigrad.core.errors import ShapeError
+from minigrad.core.errors import CHECK_THE_LAYER_BEFORE, ShapeError
 from minigrad.core.primitive import apply
 from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.windows import Window, padded, per_axis, require_images
@@ -26,12 +26,13 @@ def _operands(
     require_images(name, x, count)
     inputs, outputs = (len(weight), weight.shape[1] * groups)[:: 1 if transposed else -1]
     if x.shape[-count - 1] != inputs:
-        cure = "Move the channels there with mg.moveaxis." if x.shape[-1] == inputs else "Check the layer before."
+        cure = "Move the channels there with mg.moveaxis." if x.shape[-1] == inputs else CHECK_THE_LAYER_BEFORE
         if inputs == 1 and x.ndim == count + 1:
             cure = "If axis 0 is the batch, add the channel axis with x[:, None]."
         raise ShapeError(
-            f"{name} with a weight of shape {weight.shape} needs {inputs} channels in axis {x.ndim - count - 1}, "
-            f"but got shape {x.shape}. {cure}"
+            f"{name} with a weight of shape {weight.shape} needs {inputs} channels in axis {x.ndim - count - 1}, but "
+            f"got shape {x.shape}.",
+            cure,
         )
     if bias is None:
         return x, weight, None

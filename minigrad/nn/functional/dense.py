@@ -10,7 +10,7 @@ import numpy as np
 from minigrad import random
 from minigrad.core.device import Array, Device
 from minigrad.core.dtypes import int64
-from minigrad.core.errors import DTypeError, LabelError, ShapeError
+from minigrad.core.errors import CHECK_THE_LAYER_BEFORE, DTypeError, LabelError, ShapeError
 from minigrad.core.primitive import Family, apply, define, each
 from minigrad.core.tensors import Tensor
 from minigrad.nn.numpy_forms import rows
@@ -54,10 +54,9 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None
     outputs, inputs = weight._data.shape
     if shape[-1:] != (inputs,):
         flatten = x.ndim > 2 and math.prod(x.shape[1:]) == inputs
-        cure = f"Flatten it first: nn.Flatten() or x.reshape({len(x)}, -1)." if flatten else "Check the layer before."
-        raise ShapeError(
-            f"Linear({inputs}, {outputs}) got an input of shape {x.shape}. Its last axis must be {inputs}. {cure}"
-        )
+        cure = f"Flatten it first: nn.Flatten() or x.reshape({len(x)}, -1)." if flatten else CHECK_THE_LAYER_BEFORE
+        context = f"Linear({inputs}, {outputs}) got an input of shape {x.shape}."
+        raise ShapeError(f"Its last axis must be {inputs}.", cure, context)
     biases = [] if bias is None else [as_tensor(bias, dtype, weight.device)]
     if biases and biases[0]._data.shape != (outputs,):
         raise ShapeError(f"Linear({inputs}, {outputs}) needs a bias of shape {(outputs,)}, not {biases[0].shape}.")
@@ -80,7 +79,7 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
 def _checked_ids(name: str, input: TensorLike, count: int, device: Device | None) -> Tensor:
     ids = as_tensor(input, device=device)
     if ids.dtype.kind not in "iu":
-        raise DTypeError(f"{name} needs integers, but got {ids.dtype}. Use .astype('int64').")
+        raise DTypeError(f"{name} needs integers, but got {ids.dtype}.", "Use .astype('int64').")
     return check_range(
         as_tensor(ids, int64), 0, count - 1, lambda bad: LabelError(f"{name} got {bad}, but takes 0 to {count - 1}.")
     )

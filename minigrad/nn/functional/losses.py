@@ -31,8 +31,8 @@ def _pair(name: str, input: TensorLike, target: TensorLike) -> Sequence[Tensor]:
     input, target = promote(input, target, floating=True)
     if input.shape != target.shape:
         raise ShapeError(
-            f"{name} got a prediction of shape {input.shape} and a target of shape {target.shape}. "
-            "Broadcasting them would compare the wrong pairs; reshape one to match the other."
+            f"{name} got a prediction of shape {input.shape} and a target of shape {target.shape}.",
+            "Broadcasting them would compare the wrong pairs; reshape one to match the other.",
         )
     return input, target
 

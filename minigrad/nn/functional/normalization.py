@@ -133,8 +133,8 @@ def batch_norm(
     count = len(x) * math.prod(x.shape[2:])
     if count < 2:
         raise ShapeError(
-            f"batch_norm needs more than one value for each channel in training, but got shape {x.shape}. "
-            "Call model.eval() to predict, or give the loader drop_last=True."
+            f"batch_norm needs more than one value for each channel in training, but got shape {x.shape}.",
+            "Call model.eval() to predict, or give the loader drop_last=True.",
         )
     centred, mean, variance = _moments(x, (0, *range(2, x.ndim)))
     with no_grad():

@@ -26,8 +26,8 @@ def require_images(name: str, x: Tensor, count: int) -> None:
     if x.ndim not in (count + 1, count + 2):
         layout = "length" if count == 1 else "height, width"
         raise ShapeError(
-            f"{name} needs (batch, channels, {layout}) or (channels, {layout}), but got shape {x.shape}. "
-            "Add a missing channel axis with x[:, None]."
+            f"{name} needs (batch, channels, {layout}) or (channels, {layout}), but got shape {x.shape}.",
+            "Add a missing channel axis with x[:, None].",
         )
 
 
@@ -51,7 +51,7 @@ class Window(NamedTuple):
         """How many places the window takes along each axis of an input that is padded by `widths`."""
         sizes = [sum(width, size) for width, size in zip(widths, shape[-len(widths) :])]
         if any(size < span for size, span in zip(sizes, self.span)):
-            raise ShapeError(f"{name} has a window that spans {self.span}, too much for shape {shape}. Add padding.")
+            raise ShapeError(f"{name} has a window that spans {self.span}, too much for shape {shape}.", "Add padding.")
         return tuple((size - span) // stride + 1 for size, span, stride in zip(sizes, self.span, self.stride))
 
     def keys(self, positions: Sizes) -> list[tuple[Any, ...]]:

@@ -37,8 +37,8 @@ class MuonConfig(OptimizerConfig):
     def init_state(self, param: Tensor) -> State:
         if param.ndim != 2:
             raise ShapeError(
-                f"Muon updates only matrices, not shape {param.shape}. Give the others another rule: "
-                "opt.add_group(lambda path, p: p.ndim != 2, optim.AdamWConfig())."
+                f"Muon updates only matrices, not shape {param.shape}.",
+                "Give the others another rule: opt.add_group(lambda path, p: p.ndim != 2, optim.AdamWConfig()).",
             )
         return {"m": zeros_like(param)}
 
