@@ -74,6 +74,7 @@ nav:
       - api/schedules.md
       - api/data.md
       - api/random.md
+      - api/tree.md
       - api/linalg.md
       - api/testing.md
       - api/explain.md

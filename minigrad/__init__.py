@@ -5,7 +5,7 @@ import typing as _typing
 
 import numpy as _numpy
 
-from minigrad import linalg, nn, random
+from minigrad import linalg, nn, random, tree
 from minigrad.autodiff.custom import custom_op
 from minigrad.autodiff.gradients import GradAdaptor, Gradients, GradientsParams, MultiGradientsParams
 from minigrad.core.device import Device, devices
@@ -273,6 +273,7 @@ __all__ = [
     "top_k",
     "trace",
     "transpose",
+    "tree",
     "tril",
     "triu",
     "value_and_grad",

@@ -11,6 +11,7 @@ import numpy as np
 
 from minigrad import random
 from minigrad.autodiff.models import Model, saved_tensors
+from minigrad.core import trees
 from minigrad.core.errors import CheckpointError, StateMismatchError
 from minigrad.core.tensors import Tensor
 from minigrad.data.loader import DataLoader
@@ -127,7 +128,11 @@ def check_checkpoint(
     if model is not None:
         check("a model", tensors if state["model"] else None, _prepare_model, model)
     for key, opt, its_model in pairs:
-        saved = _with_tensors(state["optimizers"].get(key), tensors)
+        saved = trees.map(
+            lambda x: tensors[x["$tensor"]] if _is_reference(x) else x,
+            state["optimizers"].get(key),
+            is_leaf=_is_reference,
+        )
         check(_name("optimizer", key, state["optimizers"]), saved, opt._prepare_load, its_model)
     for key, each in loaders.items():
         check(_name("loader", key, state["loaders"]), state["loaders"].get(key), each._prepare_load)
@@ -184,19 +189,14 @@ def _without_tensors(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
             name += "'"
         tensors[name] = value
         return {"$tensor": name}
-    if isinstance(value, dict):
-        return {key: _without_tensors(item, f"{name}/{key}", tensors) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_tensors(item, f"{name}/{i}", tensors) for i, item in enumerate(value)]
-    return value
+    if (level := trees.split(value)) is None:
+        return value
+    shell, children = level
+    return trees.join(shell, [_without_tensors(x, f"{name}/{key}", tensors) for key, x in zip(shell.keys, children)])
 
 
-def _with_tensors(value: Any, tensors: dict[str, Tensor]) -> Any:
-    if isinstance(value, dict):
-        if isinstance(name := value.get("$tensor"), str):
-            return tensors[name]
-        return {key: _with_tensors(item, tensors) for key, item in value.items()}
-    return [_with_tensors(item, tensors) for item in value] if isinstance(value, list) else value
+def _is_reference(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("$tensor"), str)
 
 
 def _as_json(name: str, value: Any, depth: int = 0) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.autodiff import tape
-from minigrad.autodiff.models import join_path
+from minigrad.core import trees
 from minigrad.core.arrays import set_at
 from minigrad.core.device import QUIET
 from minigrad.core.dtypes import float64
@@ -21,7 +21,6 @@ from minigrad.core.primitive import Node
 from minigrad.core.tensors import Tensor, tick
 from minigrad.nn.module import Module
 from minigrad.ops.operands import as_tensor
-from minigrad.transforms.nests import leaves_of
 
 __all__ = ["GradcheckReport", "gradcheck"]
 
@@ -96,23 +95,22 @@ class _Problem:
         self._since = tick()
         self.variables: dict[str, Tensor] = {}
         self._copies: dict[int, Any] = {}  # shared with deepcopy, so that ties between inputs survive
-        self._f = self._copy(f, "") if isinstance(f, Module) else f
-        self._inputs = [self._copy(value, f"input {position}") for position, value in enumerate(inputs)]
+        self._f = self._copy("", f) if isinstance(f, Module) else f
+        self._inputs = [
+            trees.map_with_paths(self._copy, value, is_leaf=trees.is_settings, path=f"input {position}")
+            for position, value in enumerate(inputs)
+        ]
         if not self.variables:
             raise ValueError("gradcheck has nothing to check. Pass float tensors, or a module, after the function.")
         self.is_weighted = False
 
-    def _copy(self, value: Any, name: str) -> Any:
+    def _copy(self, name: str, value: Any) -> Any:
         if isinstance(value, Module):
             twin = copy.deepcopy(value, self._copies).astype(float64)
             for path, param in twin.named_parameters():
                 if param.requires_grad and not any(param is known for known in self.variables.values()):
                     self.variables[f"'{path}'" + (f" of {name}" if name else "")] = param
             return twin
-        if isinstance(value, dict):
-            return {key: self._copy(item, join_path(name, key)) for key, item in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(self._copy(item, join_path(name, i)) for i, item in enumerate(value))
         if isinstance(value, float) or getattr(getattr(value, "dtype", None), "kind", "") == "f":
             self.variables[name] = Tensor(value, float64, requires_grad=True)
             return self.variables[name]
@@ -127,7 +125,7 @@ class _Problem:
         rng = np.random.default_rng(0)
         try:
             with using(grad=True, undo_log=log, transforms=mode.transforms + 1):
-                parts = [as_tensor(out) for out in leaves_of(self._f(*self._inputs))]
+                parts = [as_tensor(out) for out in trees.leaves(self._f(*self._inputs))]
                 parts = [part for part in parts if part.dtype.kind == "f"]
                 if with_gradients:
                     self._refuse_float32(parts)

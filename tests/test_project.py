@@ -15,6 +15,7 @@ PUBLIC = namespaces(mg)
 # What each part may import, besides itself.
 LAYERS = {
     "core": set(),
+    "tree": set(),
     "ops": set(),
     "autodiff": set(),
     "capture": {"compiler"},
@@ -22,7 +23,7 @@ LAYERS = {
     "random": {"core"},
     "files": {"core"},
     "linalg": {"core"},
-    "transforms": {"core", "nn"},
+    "transforms": {"core"},
     "testing": {"core", "nn", "transforms"},
     "nn": {"core", "random", "files", "linalg"},
     "data": {"core", "random"},

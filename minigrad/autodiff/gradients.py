@@ -7,10 +7,10 @@ import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from minigrad.autodiff.models import Model, named_parameters
-from minigrad.core import tensors
+from minigrad.core import tensors, trees
 from minigrad.core.device import Device, DeviceLike
 from minigrad.core.errors import DeviceError, ShapeError
+from minigrad.core.trees import Shell
 from minigrad.ops.operands import TensorLike, as_tensor
 
 if TYPE_CHECKING:
@@ -67,8 +67,10 @@ class GradientsParams(Gradients):
     """The gradients of one device's parameters. It reads as `Gradients` does, and can be edited."""
 
     @classmethod
-    def from_grads(cls, grads: Gradients, module: Model) -> GradientsParams:
+    def from_grads(cls, grads: Gradients, module: Any) -> GradientsParams:
         """The part of `grads` that belongs to the parameters of `module`."""
+        from minigrad.autodiff.models import named_parameters
+
         return cls({param.id: grads[param] for _, param in named_parameters(module) if param in grads})
 
     def register(self, id: Key, grad: TensorLike) -> None:
@@ -169,3 +171,24 @@ class GradAdaptor:
         grad = source._grads.get(key) if isinstance(source, Gradients) else source._combine(key)
         self._taken.add(key)
         return None if grad is None else (grad, grad.device)
+
+
+def _shards_around(shell: Shell, maps: list[Any]) -> MultiGradientsParams:
+    shards = MultiGradientsParams([])
+    shards.shards, shards.weights = list(zip(maps, shell.extra[0])), shell.extra[1]
+    return shards
+
+
+def _split_shards(tree: MultiGradientsParams) -> tuple[range, list[Gradients], Any]:
+    devices = tuple(device for _, device in tree.shards)
+    return range(len(devices)), [grads for grads, _ in tree.shards], (devices, tree.weights)
+
+
+trees.set_rule(MultiGradientsParams, trees.Rule(_split_shards, _shards_around))
+trees.set_rule(
+    Gradients,
+    trees.Rule(
+        lambda tree: (tuple(tree), [*tree.values()], None),
+        lambda shell, grads: shell.kind(dict(zip(shell.keys, grads))),
+    ),
+)

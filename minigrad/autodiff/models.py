@@ -1,15 +1,92 @@
-"""Finding the parameters of whatever an optimizer is given: a module, or lists and dicts of tensors."""
+"""Finding the layers and tensors in a model: a module, or a tree of modules and tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-from minigrad.core import tensors
+from minigrad.core import trees
 from minigrad.core.errors import TapeError
+from minigrad.core.modes import Tracked, refuse_in_jit
+from minigrad.core.tensors import Tensor
+from minigrad.core.trees import join_path
+from minigrad.ops.operands import TensorLike
 
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
+
+class Parameter(Tensor):
+    """A leaf tensor that a module owns and an optimizer trains. It copies `data`."""
+
+    __slots__ = ()
+
+    def __init__(self, data: TensorLike, requires_grad: bool = True) -> None:
+        refuse_in_jit("making a parameter", "Build the layers outside the function.")
+        super().__init__(data, requires_grad=requires_grad)
+
+
+class ModuleBase(Tracked):
+    """What the parts below `nn` know of a module. It is a leaf of any tree, with a tree of its own inside."""
+
+    _buffers: Mapping[str, bool] = {}  # name -> whether it is saved; replaced, never edited
+
+    def named_parameters(self, *, remove_duplicate: bool = True) -> Iterator[tuple[str, Parameter]]:
+        raise NotImplementedError
+
+
+trees.set_rule(ModuleBase, None)
+_SETTINGS = {int, float, bool, str, type(None)}
+
+
+def buffer_names(module: ModuleBase) -> Iterable[str]:
+    return module._buffers.keys()
+
+
+def members(module: ModuleBase) -> list[tuple[str, Any]]:
+    """The modules and parameters directly inside `module`, by path."""
+    found: list[tuple[str, Any]] = []
+    for name, value in module.__dict__.items():
+        if isinstance(value, (ModuleBase, Parameter)):
+            found.append((name, value))
+        elif type(value) not in _SETTINGS:
+            found += _search(name, value, ())
+    return found
+
+
+def _search(path: str, tree: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    if isinstance(tree, (ModuleBase, Parameter)):
+        yield path, tree
+    # Looking at the types first keeps a long vocabulary cheap.
+    elif id(tree) not in above and (level := trees.split(tree)) and not _SETTINGS.issuperset(map(type, level[1])):
+        for key, child in zip(level[0].keys, level[1]):
+            yield from _search(f"{path}.{key}", child, (*above, id(tree)))
+
+
+def walk(module: ModuleBase) -> list[tuple[str, Any, bool]]:
+    """`(path, item, is_saved)` for `module` and each module and tensor below it, once for each path to it."""
+    found = [("", module, False)]
+    _collect(module, "", (), found)
+    return found
+
+
+def _collect(module: ModuleBase, prefix: str, above: tuple[ModuleBase, ...], found: list[Any]) -> None:
+    children = []
+    for name, member in members(module):
+        if isinstance(member, ModuleBase):
+            children.append((prefix + name, member))
+        else:
+            found.append((prefix + name, member, True))
+    for name, persistent in module._buffers.items():
+        if (buffer := module.__dict__.get(name)) is not None:
+            found.append((prefix + name, buffer, persistent))
+    above = (*above, module)
+    for path, child in children:
+        if child not in above:  # a layer may keep a reference to its parent
+            found.append((path, child, False))
+            _collect(child, path + ".", above, found)
+
+
+def tensors_of(module: ModuleBase, saved_only: bool) -> dict[str, Tensor]:
+    """The parameters and buffers, themselves and not copies, under every path."""
+    return {path: x for path, x, is_saved in walk(module) if isinstance(x, Tensor) and (is_saved or not saved_only)}
 
 
 class HasParameters(Protocol):
@@ -19,15 +96,11 @@ class HasParameters(Protocol):
 Model: TypeAlias = "HasParameters | Tensor | Iterable[Any]"
 
 
-def join_path(prefix: str, name: object) -> str:
-    return f"{prefix}.{name}" if prefix else str(name)
-
-
 def named_parameters(model: Model) -> list[tuple[str, Tensor]]:
     """Each leaf tensor in `model` with its path. A tied one is listed once."""
     found: dict[int, tuple[str, Tensor]] = {}
     is_module = hasattr(model, "named_parameters")  # the usual case, which every step walks
-    for path, tensor in model.named_parameters() if is_module else _walk(model, "", lambda m: m.named_parameters()):  # type: ignore[union-attr]
+    for path, tensor in model.named_parameters() if is_module else _tensors_in(model, lambda m: m.named_parameters()):  # type: ignore[union-attr]
         if tensor._node is not None:
             raise TapeError(
                 f"Parameter '{path}' is not a leaf: it is the result of {tensor._node.primitive.name}, so no "
@@ -43,46 +116,55 @@ def named_parameters(model: Model) -> list[tuple[str, Tensor]]:
 def paths_by_id(model: Model) -> dict[int, list[str]]:
     """Every path that leads to each parameter. A tied one has several."""
     paths: dict[int, list[str]] = {}
-    for path, tensor in _walk(model, "", lambda module: module.named_parameters(remove_duplicate=False)):
+    for path, tensor in _tensors_in(model, lambda module: module.named_parameters(remove_duplicate=False)):
         paths.setdefault(tensor.id, []).append(path)
     return paths
 
 
 def saved_tensors(model: Model) -> dict[str, Tensor]:
     """The parameters and buffers that belong in a file, themselves and not copies, under every path."""
-    return dict(_walk(model, "", lambda module: module._tensors(saved_only=True).items()))
+    return dict(_tensors_in(model, lambda module: tensors_of(module, saved_only=True).items()))
 
 
-def paired_leaves(model: Any, grads: Any, path: str = "") -> Iterator[tuple[int, Tensor]]:
+def paired_leaves(model: Any, grads: Any) -> list[tuple[int, Tensor]]:
     """`(parameter id, gradient)` from gradients that are nested as `model` is."""
-    if hasattr(model, "named_parameters") and isinstance(grads, Mapping):
-        yield from grads.items()
-    elif isinstance(model, tensors.Tensor) and isinstance(grads, tensors.Tensor):
-        yield model.id, grads
-    elif isinstance(model, Mapping) and isinstance(grads, Mapping) and model.keys() == grads.keys():
-        for key in model:
-            yield from paired_leaves(model[key], grads[key], join_path(path, key))
-    elif isinstance(model, (list, tuple)) and isinstance(grads, (list, tuple)) and len(model) == len(grads):
-        for position, pair in enumerate(zip(model, grads)):
-            yield from paired_leaves(*pair, join_path(path, position))
-    else:
-        raise TypeError(
-            f"Expected the gradients that loss.backward() returns, or those that mg.grad returns for these parameters, "
-            f"but got a {type(grads).__name__} for a {type(model).__name__}" + (f" at '{path}'." if path else ".")
-        )
+    pairs: list[tuple[int, Tensor]] = []
+    expected = "Expected the gradients that loss.backward() returns, or those that mg.grad returns for these parameters"
+
+    def pair(path: str, leaf: Any, grad: Any) -> None:
+        if hasattr(leaf, "named_parameters") and isinstance(grad, Mapping):
+            pairs.extend(grad.items())
+        elif isinstance(leaf, Tensor) and isinstance(grad, Tensor):
+            pairs.append((leaf.id, grad))
+        else:
+            where = f" at '{path}'" if path else ""
+            raise TypeError(f"{expected}, but got a {type(grad).__name__} for a {type(leaf).__name__}{where}.")
+
+    try:
+        trees.map_with_paths(pair, _as_tree(model), grads)
+    except ValueError as error:
+        raise TypeError(f"{expected}. {error}") from None
+    return pairs
 
 
-def _walk(
-    value: Any, path: str, look_into: Callable[[Any], Iterable[tuple[str, Tensor]]]
+def _as_tree(value: Any) -> Any:
+    """A generator, a set or another kind of mapping may hold parameters too."""
+    is_other = isinstance(value, Iterable) and not isinstance(value, (str, bytes)) and not trees.rule_for(type(value))
+    if not is_other or hasattr(value, "named_parameters") or hasattr(value, "__array__"):
+        return value
+    return dict(value) if isinstance(value, Mapping) else list(value)
+
+
+def _tensors_in(
+    model: Any, look_into: Callable[[Any], Iterable[tuple[str, Tensor]]], path: str = ""
 ) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, tensors.Tensor):
-        yield path or "0", value
-    elif hasattr(value, "named_parameters"):
-        for name, tensor in look_into(value):
-            yield join_path(path, name), tensor
-    elif isinstance(value, Iterable) and not isinstance(value, (str, bytes)) and not hasattr(value, "__array__"):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _walk(item, join_path(path, key), look_into)
+    if isinstance(model, Tensor):
+        yield path or "0", model
+    elif hasattr(model, "named_parameters"):
+        yield from ((join_path(path, name), tensor) for name, tensor in look_into(model))
+    elif level := trees.split(_as_tree(model)):
+        for key, child in zip(level[0].keys, level[1]):
+            yield from _tensors_in(child, look_into, join_path(path, key))
     else:
         where = f" at '{path}'" if path else ""
-        raise TypeError(f"Expected a module, or a list or dict of tensors, but got {type(value).__name__}{where}.")
+        raise TypeError(f"Expected a module, or a list or dict of tensors, but got {type(model).__name__}{where}.")

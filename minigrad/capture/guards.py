@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.capture.reach import Reach, Watch, holds, is_recorded
+from minigrad.capture.reach import Reach, Watch, is_recorded
 from minigrad.core.errors import JitError
 from minigrad.core.modes import Tracked
 from minigrad.core.tensors import Tensor
+from minigrad.core.trees import holds
 
 
 def _same(a: Any, b: Any) -> bool:

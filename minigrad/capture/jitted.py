@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from minigrad.capture.arguments import Spec, children, describe, parts, rebuild
+from minigrad.capture.arguments import Spec, children, describe, keys_of, parts, rebuild
 from minigrad.capture.crosscheck import run_both
 from minigrad.capture.recording import Recording
 from minigrad.core.errors import JitError, warn
@@ -70,7 +70,7 @@ class Jitted(Generic[P, R]):
         return self._last.program.source
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any]) -> Recording:
-        spec = ("sequence", tuple, describe(args, leaves), describe(kwargs, leaves) if kwargs else _NO_KEYWORDS)
+        spec = ("tree", tuple, None, None, describe(args, leaves), describe(kwargs, leaves) if kwargs else _NO_KEYWORDS)
         key = (spec, mode.grad, None if (stream := mode.stream) is None else stream.id)
         cause = None
         for recording in self._by_key.get(key, ()):
@@ -119,12 +119,12 @@ class Jitted(Generic[P, R]):
         def arguments(key: Spec) -> dict[str, Spec]:
             positional, keywords = children(key[0])
             found = {names[i] if i < len(names) else str(i): spec for i, spec in enumerate(children(positional))}
-            return found | {name[2]: spec for name, spec in zip(keywords[2], children(keywords))}
+            return found | dict(zip(keys_of(keywords), children(keywords)))
 
         before = arguments(old)
         for name, spec in arguments(new).items():
             for a, b in zip(parts(before.get(name, spec)), parts(spec)):
-                if a != b and not (children(a) and len(a) == len(b) and a[0] == "sequence"):
+                if a != b and not (children(a) and len(a) == len(b) and a[:4] == b[:4]):
                     return f"the argument '{name}' was {_in_words(a)} and now is {_in_words(b)}"
         return "its arguments or the grad mode change"
 
@@ -138,9 +138,15 @@ class Jitted(Generic[P, R]):
 def _in_words(spec: Spec) -> str:
     if spec[0] in ("tensor", "array"):
         return f"a {spec[2]} {spec[0]} of shape {spec[1]}"
+    if spec[0] == "float":
+        return "a float"
     if spec[0] == "object":
         return f"the {type(spec[1].value).__name__} at {id(spec[1].value):#x}"
-    return f"the {spec[1].__name__} {spec[2]!r}" if spec[0] == "value" else f"a {spec[0]} of {len(children(spec))}"
+    return (
+        f"the {spec[1].__name__} {spec[2]!r}"
+        if spec[0] == "value"
+        else f"a {spec[1].__name__} of {len(children(spec))}"
+    )
 
 
 def _with_own_memory(result: Any) -> Any:

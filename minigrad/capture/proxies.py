@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from minigrad.core import trees
 from minigrad.core.dtypes import float32, float64
 from minigrad.core.errors import JitError, user_line
 from minigrad.core.modes import Pending
@@ -33,15 +34,8 @@ def _refuse(action: str) -> NoReturn:
     )
 
 
-def _leaves(values: Any) -> Iterator[Any]:
-    for value in values:
-        yield from _leaves(value) if isinstance(value, (list, tuple)) else [value]
-
-
 def _unwrapped(value: Any) -> Any:
-    if isinstance(value, StandIn) and not value.is_number:
-        return value.tensor
-    return type(value)(map(_unwrapped, value)) if type(value) in (list, tuple) else value
+    return value.tensor if isinstance(value, StandIn) and not value.is_number else value
 
 
 def _apply(ufunc: np.ufunc, *operands: Any) -> Any:
@@ -147,9 +141,9 @@ class StandIn(Pending):
         return StandIn(out.tensor, False) if isinstance(out, StandIn) else out
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if any(isinstance(x, Tensor) for x in _leaves([args, *kwargs.values()])):
+        if any(isinstance(x, Tensor) for x in trees.leaves((args, kwargs))):
             return call_function(self.tensor, function, types, args, kwargs)
         if function.__name__ in ("mean", "std", "var") and args[0] is self:
             return getattr(self, function.__name__)(*args[1:], **kwargs)
-        out = call_function(self.tensor, function, types, _unwrapped(args), kwargs)
+        out = call_function(self.tensor, function, types, trees.map(_unwrapped, args), kwargs)
         return StandIn(out, False) if isinstance(out, Tensor) else out

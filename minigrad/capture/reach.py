@@ -22,6 +22,7 @@ from minigrad.compiler.placeholder import Placeholder
 from minigrad.core.arrays import root_array
 from minigrad.core.modes import Pending, Tracked
 from minigrad.core.tensors import Tensor
+from minigrad.core.trees import holds
 
 MISSING: Any = object()
 SMALL_ARRAY_BYTES = 1 << 16  # up to this size, an array's contents are compared before each call
@@ -74,14 +75,6 @@ def _names_in(code: types.CodeType) -> _Names:
 
 def is_recorded(value: object) -> bool:
     return isinstance(value, Pending) or (isinstance(value, Tensor) and isinstance(value._data, Placeholder))
-
-
-def holds(value: object, test: Callable[[object], bool], depth: int = 6) -> bool:
-    """Whether `value`, or something in the lists, tuples and dicts that it is made of, passes `test`."""
-    items = value.values() if isinstance(value, dict) else value
-    if depth and isinstance(value, (list, tuple, dict)):
-        return any(holds(item, test, depth - 1) for item in items)  # type: ignore[attr-defined]
-    return test(value)
 
 
 def _package(module: object) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.capture.arguments import Spec, describe, parts, rebuild
+from minigrad.capture.arguments import Spec, describe, is_gradients, keys_of, parts, rebuild
 from minigrad.capture.foreign_draws import ForeignDraws
 from minigrad.capture.guards import Guards
 from minigrad.capture.proxies import StandIn
@@ -75,7 +75,7 @@ class Recording:
         position = {tensor: i for i, tensor in enumerate(outputs)}
         self._outputs = [(tensor.device, tensor._requires_grad) for tensor in outputs]
         self._results = [_result_maker(leaf, position) for leaf in self._results]
-        self._has_gradients = any(part[0] == "gradients" for part in parts(self._result_spec))
+        self._has_gradients = any(map(is_gradients, parts(self._result_spec)))
         self._argument_ids = {tensor.id: i for i, tensor in tensors.items()}
         self._output_ids = {tensor.id: i for tensor, i in position.items() if tensor.id > recorder.started_at}
 
@@ -83,7 +83,7 @@ class Recording:
         self._pins = {(i, "_data"): tensors[i]._data for i in self.fixed}
         pinned = set(recorder.pins)
         # Looking an argument up in a map that came from outside depends on which tensor it is.
-        self._map_keys = reach.integer_keys.union(*(part[2] for part in parts(spec) if part[0] == "gradients"))
+        self._map_keys = reach.integer_keys.union(*map(keys_of, filter(is_gradients, parts(spec))))
         self._looked_up = self._ids_in_maps(leaves)
         self._pins.update(
             {

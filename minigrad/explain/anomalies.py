@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from minigrad.autodiff.models import Parameter
 from minigrad.core.errors import AnomalyError, user_line
 from minigrad.core.modes import mode, refuse_in_jit
 from minigrad.core.primitive import Family, Node, Primitive
@@ -20,7 +21,7 @@ from minigrad.core.tensors import Tensor, wrap
 from minigrad.explain.places import path_of, running_modules, title_of
 from minigrad.explain.probing import Watcher, plainly, unmapped, values_of
 from minigrad.explain.tapes import source_of
-from minigrad.nn.module import Module, Parameter
+from minigrad.nn.module import Module
 
 _CARRIERS = (Family.ELEMENTWISE, Family.VIEW, Family.GATHER, Family.SCATTER, Family.JOIN)
 _SELECTORS = ("where", "chain", "maximum", "minimum", "min", "slice", "gather")

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
+from minigrad.autodiff.models import Parameter
 from minigrad.core.errors import TapeError
 from minigrad.core.modes import refuse_in_jit
 from minigrad.core.tensors import Tensor
@@ -16,7 +17,7 @@ from minigrad.explain.probing import plainly
 from minigrad.explain.tapes import Names, inputs_of, key_of, op_of, owners_of, read_tape
 from minigrad.explain.text import counted, printable
 from minigrad.files.atomic import FilePath
-from minigrad.nn.module import Module, Parameter
+from minigrad.nn.module import Module
 
 _LEAF, _CONSTANT, _OP, _MODULE = "#cfe3f7", "#eeeeee", "#ffffff", "#fde9c4"
 _LONGEST_LINE = 200

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from minigrad.autodiff.models import members
 from minigrad.core.tensors import Tensor
 from minigrad.explain.tapes import Names, inputs_of, key_of
 
@@ -46,7 +47,7 @@ def _groupings(results: Sequence[Tensor], names: Names, most: int) -> Iterator[l
 
 
 def _has_weights(names: Names, path: str) -> bool:
-    return any(isinstance(member, Tensor) for _, member in names.modules[path]._members())
+    return any(isinstance(member, Tensor) for _, member in members(names.modules[path]))
 
 
 def _with_leaves(boxes: list[Box], leaves: Sequence[Tensor], names: Names, most: int) -> list[Box]:

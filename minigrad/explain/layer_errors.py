@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minigrad import nn
+from minigrad.autodiff.models import buffer_names
 from minigrad.core.errors import (
     CHECK_THE_LAYER_BEFORE,
     AxisError,
@@ -95,7 +96,7 @@ def _device_cure(root: Module, layer: Module, inputs: list[Any]) -> str | None:
             return f"This layer is on '{here}', but others are on '{there}'. Move them all with model.to('{there}')."
         return f"Its weights are on '{here}'. Move the input with .to('{here}'), or the model with .to('{there}')."
     for name, value in vars(layer).items():
-        is_plain = type(value) is Tensor and name not in layer._buffers
+        is_plain = type(value) is Tensor and name not in buffer_names(layer)
         if is_plain and len(given) == 1 and str(value.device) not in given:
             return f"Its '{name}' is a plain tensor, which .to() leaves on '{value.device}'. Use register_buffer."
     if len(own | given) == 1:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from minigrad import nn
+from minigrad.autodiff.models import Parameter, members
 from minigrad.core.errors import ShapeError
 from minigrad.core.modes import mode, refuse_in_jit
 from minigrad.core.primitive import Node
@@ -21,7 +22,7 @@ from minigrad.explain.probing import Watcher, plainly, require_module, rms_of, t
 from minigrad.explain.tapes import inputs_of, op_of
 from minigrad.explain.text import counted, html_table, text_table
 from minigrad.files.atomic import FilePath
-from minigrad.nn.module import Module, Parameter
+from minigrad.nn.module import Module
 
 Curves = dict[str, dict[int, float]]
 
@@ -152,6 +153,5 @@ class Monitor:
 
 
 def _is_worth_watching(layer: Module) -> bool:
-    members = [member for _, member in layer._members()]
-    computes = not members or any(isinstance(member, Parameter) for member in members)
+    computes = not members(layer) or any(isinstance(member, Parameter) for _, member in members(layer))
     return computes and not isinstance(layer, (nn.Dropout, nn.Flatten, nn.Identity))

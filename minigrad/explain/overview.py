@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from minigrad import nn
-from minigrad.autodiff.models import join_path
+from minigrad.autodiff.models import Parameter, members, walk
+from minigrad.core import trees
 from minigrad.core.modes import no_grad, refuse_in_jit
 from minigrad.core.tensors import Tensor
+from minigrad.core.trees import join_path
 from minigrad.explain.places import title_of
 from minigrad.explain.probing import plainly, require_module, unchanged
 from minigrad.explain.text import counted, escaped, html_table, listed, text_table
-from minigrad.nn.module import Module, Parameter
+from minigrad.nn.module import Module
 
 
 class Row(NamedTuple):
@@ -95,18 +97,18 @@ def _run(model: Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> di
 
 
 def _shapes(output: object) -> Any:
-    if isinstance(output, Mapping):
-        return {key: _shapes(value) for key, value in output.items()}
-    if isinstance(output, (list, tuple)):
-        return [_shapes(item) for item in output]
-    return output.shape if isinstance(output, Tensor) else None
+    """Nested in lists and dicts, so that a tuple is always a shape."""
+    if output is None or (level := trees.split(output, trees.is_settings)) is None:
+        return output.shape if isinstance(output, Tensor) else None
+    shapes = [_shapes(child) for child in level[1]]
+    return shapes if isinstance(output, (list, tuple)) else dict(zip(level[0].keys, shapes))
 
 
 def _rows(model: Module, outputs: dict[int, list[Any]] | None) -> Iterator[Row]:
     first_paths = {id(param): path for path, param in model.named_parameters()}
-    places = Counter(id(item) for _, item, _ in model._walk())
+    places = Counter(id(item) for _, item, _ in walk(model))
     for path, module in model.named_modules():
-        own = {join_path(path, name): item for name, item in module._members() if isinstance(item, Parameter)}
+        own = {join_path(path, name): item for name, item in members(module) if isinstance(item, Parameter)}
         notes = []
         frozen = [name.rpartition(".")[2] for name, param in own.items() if not param.requires_grad]
         if frozen:

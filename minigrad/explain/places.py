@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from types import FrameType
 
-from minigrad.autodiff.models import join_path
+from minigrad.core.trees import join_path
 from minigrad.nn.module import Module
 
 # In the order in which the layers take them.

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 
+from minigrad.core import trees
 from minigrad.core.modes import Observer, Tracked, mode, using
 from minigrad.core.primitive import Node, Primitive
 from minigrad.core.tensors import Tensor, wrap
@@ -64,13 +65,8 @@ def require_module(caller: str, model: object) -> None:
         raise TypeError(f"{caller} needs an nn.Module, but got a {type(model).__name__}. {cure}")
 
 
-def tensors_in(value: object) -> Iterator[Tensor]:
-    """The tensors in a layer's output, which may be nested."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (list, tuple, Mapping)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
+def tensors_in(tree: object) -> list[Tensor]:
+    return [leaf for leaf in trees.leaves(tree, is_leaf=trees.is_settings) if isinstance(leaf, Tensor)]
 
 
 def values_of(tensor: Tensor) -> np.ndarray:

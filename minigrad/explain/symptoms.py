@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minigrad.autodiff.models import join_path
+from minigrad.autodiff.models import Parameter, members
 from minigrad.core.tensors import Tensor
+from minigrad.core.trees import join_path
 from minigrad.explain.evidence import Evidence, Layer
 from minigrad.explain.probing import norm_of, rms_of
 from minigrad.explain.tapes import inputs_of, key_of, live_modules, only_moves, op_of, source_of
 from minigrad.explain.text import listed
-from minigrad.nn.module import Parameter
 
 
 class Finding(NamedTuple):
@@ -72,7 +72,7 @@ def unregistered_parameters(seen: Evidence) -> Iterator[Finding]:
         if id(value) in strangers
     ]
     # Another model's parameters are no mistake (a GAN's), but those of a layer that is already gone are.
-    owned = {id(member) for module in live_modules() for _, member in module._members()}
+    owned = {id(member) for module in live_modules() for _, member in members(module)}
     paths += [x._name for x in strangers.values() if isinstance(x, Parameter) and x._name and id(x) not in owned]
     if paths:
         problem = (

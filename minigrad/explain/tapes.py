@@ -6,11 +6,12 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from minigrad.autodiff.models import join_path
+from minigrad.autodiff.models import Parameter, walk
 from minigrad.core.errors import TapeError
 from minigrad.core.primitive import Family
 from minigrad.core.tensors import Tensor
-from minigrad.nn.module import ALIVE, Module, Parameter
+from minigrad.core.trees import join_path
+from minigrad.nn.module import ALIVE, Module
 
 Scope = tuple[str, ...]  # the paths of nested modules, the outermost first and without the model itself
 
@@ -77,7 +78,7 @@ def owners_of(leaves: Iterable[Tensor]) -> list[Module]:
     inner = {id(child) for module in modules for child in module.children()}
     # A layer that keeps a reference to its parent makes every module an inner one.
     modules.sort(key=lambda module: id(module) in inner)
-    held = [(module, wanted.intersection(id(item) for _, item, _ in module._walk())) for module in modules]
+    held = [(module, wanted.intersection(id(item) for _, item, _ in walk(module))) for module in modules]
     owners: list[Module] = []
     while True:
         module, ids = max(held, key=lambda pair: len(pair[1] & wanted), default=(None, set()))
@@ -98,7 +99,7 @@ class Names:
             kind = type(model).__name__
             seen[kind] += 1
             prefix = "" if len(models) == 1 else kind if seen[kind] == 1 else f"{kind} {seen[kind]}"
-            for path, item, _ in model._walk():
+            for path, item, _ in walk(model):
                 path = ".".join(filter(None, (prefix, path)))
                 if isinstance(item, Module):
                     self.modules[path] = item

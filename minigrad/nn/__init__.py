@@ -1,5 +1,6 @@
 """Neural-network building blocks, with PyTorch's names, arguments and weight layouts."""
 
+from minigrad.autodiff.models import Parameter
 from minigrad.nn import functional, init
 from minigrad.nn.activations import ELU, GELU, LeakyReLU, LogSoftmax, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
 from minigrad.nn.attention import MultiheadAttention, RotaryEmbedding, TransformerEncoderLayer
@@ -16,7 +17,7 @@ from minigrad.nn.losses import (
     MSELoss,
     NLLLoss,
 )
-from minigrad.nn.module import Module, Parameter
+from minigrad.nn.module import Module
 from minigrad.nn.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from minigrad.nn.pooling import (
     AdaptiveAvgPool1d,

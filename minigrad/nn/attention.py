@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from minigrad.autodiff.models import Parameter
 from minigrad.core.device import DeviceLike
 from minigrad.core.dtypes import DTypeLike
 from minigrad.core.errors import ShapeError
@@ -13,7 +14,7 @@ from minigrad.nn import functional as F
 from minigrad.nn.functional.attention import causal, masked
 from minigrad.nn.init import xavier_normal_, xavier_uniform_
 from minigrad.nn.layers import Dropout, Linear
-from minigrad.nn.module import Module, Parameter
+from minigrad.nn.module import Module
 from minigrad.nn.normalization import LayerNorm
 from minigrad.ops.arranging import pad, split
 from minigrad.ops.creation import zeros

@@ -7,11 +7,11 @@ import math
 import numpy as np
 
 from minigrad import random
+from minigrad.autodiff.models import Parameter
 from minigrad.core.device import DeviceLike
 from minigrad.core.dtypes import DTypeLike
 from minigrad.core.errors import ShapeError
 from minigrad.core.tensors import Tensor
-from minigrad.nn.module import Parameter
 
 __all__ = [
     "calculate_gain",

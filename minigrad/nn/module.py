@@ -1,4 +1,4 @@
-"""`Module` and `Parameter`: the tree of layers and weights that a network is."""
+"""`Module`: the tree of layers and weights that a network is."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from minigrad.autodiff.models import ModuleBase, Parameter, members, tensors_of, walk
 from minigrad.core.device import Device, DeviceLike
 from minigrad.core.dtypes import DTypeLike, as_dtype
 from minigrad.core.errors import DTypeError
-from minigrad.core.modes import Tracked, refuse_in_jit
+from minigrad.core.modes import Tracked
 from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent
 from minigrad.files.loading import UnmatchedKeys, load_values
 from minigrad.ops import writes
@@ -23,16 +24,6 @@ if TYPE_CHECKING:
 ON_FAILURE: list[Callable[[Exception, Module, tuple[Any, ...], dict[str, Any]], None]] = []
 # Every module in memory, so that `mg.draw` can find the paths of the parameters on a tape.
 ALIVE: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
-
-
-class Parameter(Tensor):
-    """A leaf tensor that a module owns and an optimizer trains. It copies `data`."""
-
-    __slots__ = ()
-
-    def __init__(self, data: TensorLike, requires_grad: bool = True) -> None:
-        refuse_in_jit("making a parameter", "Build the layers outside the function.")
-        super().__init__(data, requires_grad=requires_grad)
 
 
 class Hook(Tracked):
@@ -56,10 +47,10 @@ class Hook(Tracked):
         self.remove()
 
 
-class Module(Tracked):
+class Module(ModuleBase):
     """A part of a network. Keep layers and parameters as attributes, and write `forward`.
 
-    Those inside plain lists, tuples and dicts are found too.
+    Those inside lists, dicts, dataclasses and other trees are found too.
 
     >>> class Scale(nn.Module):
     ...     def __init__(self):
@@ -72,7 +63,6 @@ class Module(Tracked):
     """
 
     training: bool
-    _buffers: Mapping[str, bool] = {}  # name -> whether it is saved; replaced, never edited
     _hooks: tuple[Hook, ...] = ()
     _pre_hooks: tuple[Hook, ...] = ()
 
@@ -134,26 +124,9 @@ class Module(Tracked):
 
     # Walking the tree
 
-    def _members(self) -> list[tuple[str, Module | Parameter]]:
-        members: list[tuple[str, Module | Parameter]] = []
-        for name, value in self.__dict__.items():
-            if type(value) in _SETTINGS:
-                continue
-            if isinstance(value, (Module, Parameter)):
-                members.append((name, value))
-            elif isinstance(value, (list, tuple, dict)):
-                members += _search(name, value, ())
-        return members
-
-    def _walk(self) -> list[tuple[str, Module | Tensor, bool]]:
-        """`(path, item, saved)` for this module and all below it, once for each path that leads there."""
-        found: list[tuple[str, Module | Tensor, bool]] = [("", self, False)]
-        _collect(self, "", (), found)
-        return found
-
     def _unique(self, kind: type, repeat: bool = False) -> list[tuple[str, Any]]:
         first: dict[object, tuple[str, Any]] = {}
-        for path, item, _ in self._walk():
+        for path, item, _ in walk(self):
             if isinstance(item, kind):
                 first.setdefault(path if repeat else id(item), (path, item))
         return list(first.values())
@@ -167,7 +140,7 @@ class Module(Tracked):
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """The modules directly inside this one."""
-        return ((name, member) for name, member in self._members() if isinstance(member, Module))
+        return ((name, member) for name, member in members(self) if isinstance(member, Module))
 
     def children(self) -> Iterator[Module]:
         return (module for _, module in self.named_children())
@@ -256,24 +229,19 @@ class Module(Tracked):
 
     def copy_from(self, source: Module) -> Self:
         """Take the values of the parameters and buffers of `source`, on whichever device it is."""
-        load_values(self._tensors(saved_only=False), source._tensors(saved_only=False), strict=True)
+        load_values(tensors_of(self, saved_only=False), tensors_of(source, saved_only=False), strict=True)
         return self
-
-    def _tensors(self, saved_only: bool) -> dict[str, Tensor]:
-        return {
-            path: item for path, item, saved in self._walk() if isinstance(item, Tensor) and (saved or not saved_only)
-        }
 
     def state_dict(self) -> dict[str, Tensor]:
         """Copies of the parameters and buffers, by path. A tied one stands under each of its paths."""
-        return {path: tensor.detach() for path, tensor in self._tensors(saved_only=True).items()}
+        return {path: tensor.detach() for path, tensor in tensors_of(self, saved_only=True).items()}
 
     def load_state_dict(self, state_dict: Mapping[str, TensorLike], strict: bool = True) -> UnmatchedKeys:
         """Take values (tensors or arrays) by path. If anything does not fit, nothing changes.
 
         Without `strict`, missing and unexpected paths are returned instead of raised.
         """
-        return load_values(self._tensors(saved_only=True), state_dict, strict)
+        return load_values(tensors_of(self, saved_only=True), state_dict, strict)
 
     def save_weights(self, path: FilePath) -> None:
         """Write the parameters and buffers to a safetensors file, atomically. PyTorch can read it."""
@@ -315,36 +283,3 @@ class Module(Tracked):
         return f"{type(self).__name__}({self.extra_repr()}{body})"
 
     zero_grad = absent(GRADIENTS_ARE_VALUES)
-
-
-def _collect(module: Module, prefix: str, above: tuple[Module, ...], found: list[Any]) -> None:
-    children = []
-    for name, member in module._members():
-        if isinstance(member, Module):
-            children.append((prefix + name, member))
-        else:
-            found.append((prefix + name, member, True))
-    for name, persistent in module._buffers.items():
-        if (buffer := module.__dict__.get(name)) is not None:
-            found.append((prefix + name, buffer, persistent))
-    above = (*above, module)
-    for path, child in children:
-        if child not in above:  # a layer may keep a reference to its parent
-            found.append((path, child, False))
-            _collect(child, path + ".", above, found)
-
-
-def _search(path: str, container: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Module | Parameter]]:
-    items = container.values() if isinstance(container, dict) else container
-    # Looking at the types first keeps a long vocabulary cheap.
-    if id(container) in above or not any(issubclass(t, _SEARCHED) for t in set(map(type, items))):
-        return
-    for key, item in container.items() if isinstance(container, dict) else enumerate(container):
-        if isinstance(item, (Module, Parameter)):
-            yield f"{path}.{key}", item
-        elif isinstance(item, _SEARCHED):
-            yield from _search(f"{path}.{key}", item, (*above, id(container)))
-
-
-_SETTINGS = {int, float, bool, str, type(None)}
-_SEARCHED = (Module, Parameter, list, tuple, dict)

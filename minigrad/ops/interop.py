@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minigrad.core import tensors
+from minigrad.core import tensors, trees
 from minigrad.core.errors import TapeError
 from minigrad.core.modes import Pending, mode, no_grad
 
@@ -71,11 +72,9 @@ def call_function(tensor: Tensor, function: Any, types: Any, args: Any, kwargs: 
         return ours(*args, **kwargs)
     if function in _METADATA:
         return function(np.broadcast_to(0, tensor.shape), *args[1:], **kwargs)
-    if function in _QUESTIONS:
-        with no_grad():
-            return function(*_as_arrays(args), **_as_arrays(kwargs))
     try:
-        args, kwargs = _as_arrays(args), _as_arrays(kwargs)
+        with no_grad() if function in _QUESTIONS else nullcontext():
+            args, kwargs = trees.map(_read_only_array, (args, kwargs))
     except TapeError:
         raise TapeError(
             f"minigrad cannot differentiate this call of np.{function.__name__}.",
@@ -94,11 +93,9 @@ def _accepts(ours: Callable[..., Any], args: Any, kwargs: dict[str, Any], functi
     return True
 
 
-def _as_arrays(value: Any) -> Any:
-    if isinstance(value, tensors.Tensor):
-        array = to_array(value)
-        array.flags.writeable = False  # so that np.copyto(t, ...) raises instead of filling a copy
-        return array
-    if isinstance(value, dict):
-        return {key: _as_arrays(item) for key, item in value.items()}
-    return type(value)(map(_as_arrays, value)) if type(value) in (list, tuple) else value
+def _read_only_array(value: Any) -> Any:
+    if not isinstance(value, tensors.Tensor):
+        return value
+    array = to_array(value)
+    array.flags.writeable = False  # so that np.copyto(t, ...) raises instead of filling a copy
+    return array

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from minigrad.autodiff.models import buffer_names
 from minigrad.core.device import Device
 from minigrad.core.modes import no_grad, using
 from minigrad.core.tensors import Tensor
@@ -82,7 +83,7 @@ class Mirror:
             for path, module in fork.modules.items():
                 if path in survey.modules and module.training != survey.modules[path].training:
                     module.training = survey.modules[path].training
-                for name in module._buffers:  # a forward that rebinds one has made a new tensor
+                for name in buffer_names(module):  # a forward that rebinds one has made a new tensor
                     if (*path, name) in fork.tensors and (buffer := getattr(module, name)) is not None:
                         fork.tensors[*path, name] = buffer
             for path, tensor in fork.tensors.items():

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from minigrad.autodiff.gradients import Gradients, GradientsParams, MultiGradientsParams
+from minigrad.core import trees
 from minigrad.core.device import Device
 from minigrad.core.errors import ShapeError, TapeError
 from minigrad.core.modes import Pending, mode
@@ -23,21 +24,8 @@ def shard_span(rows: int, index: int, count: int) -> slice:
     return slice(index * size + min(index, left_over), (index + 1) * size + min(index + 1, left_over))
 
 
-def map_leaves(function: Callable[..., Any], *nests: Any) -> Any:
-    """Call `function` on the matching leaves of nested tuples, lists and dicts."""
-    first = nests[0]
-    if len({_outline(nest) for nest in nests}) > 1:
-        raise TypeError("The replicas' results are nested in different ways. Return the same things from each.")
-    if isinstance(first, (tuple, list)):
-        items = [map_leaves(function, *matching) for matching in zip(*nests)]
-        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
-    if isinstance(first, dict):
-        return {key: map_leaves(function, *(nest[key] for nest in nests)) for key in first}
-    return function(*nests)
-
-
-def _outline(nest: Any) -> object:
-    return len(nest) if isinstance(nest, (tuple, list)) else frozenset(nest) if isinstance(nest, dict) else None
+def _is_joined_whole(value: object) -> bool:
+    return value is None or isinstance(value, Gradients)
 
 
 class Shards:
@@ -46,9 +34,7 @@ class Shards:
     def __init__(self, batch: tuple[Any, ...], devices: Sequence[Device]) -> None:
         tensors: list[Tensor] = []
 
-        def read(leaf: Any) -> Tensor | None:
-            if leaf is None:
-                return None
+        def read(leaf: Any) -> Tensor:
             if not (isinstance(leaf, Pending) or hasattr(leaf, "__array__")) or not as_tensor(leaf).ndim:
                 raise TypeError(
                     f"Positional arguments are split by rows, but one holds a single {type(leaf).__name__}. "
@@ -57,7 +43,7 @@ class Shards:
             tensors.append(as_tensor(leaf))
             return tensors[-1]
 
-        self._batch = map_leaves(read, batch)
+        self._batch = trees.map(read, batch)
         lengths = [len(tensor) for tensor in tensors]
         if len(set(lengths)) > 1:
             raise ShapeError(
@@ -83,8 +69,8 @@ class Shards:
                 )
             return (leaf[self.spans[index]] if is_split else leaf).to(self.devices[index])
 
-        rows = map_leaves(lambda leaf: place(leaf, True), self._batch)
-        return rows, map_leaves(lambda leaf: place(leaf, False), shared)
+        rows = trees.map(lambda leaf: place(leaf, True), self._batch)
+        return rows, trees.map(lambda leaf: place(leaf, False), shared, is_leaf=trees.is_settings)
 
     def mean(self, parts: Sequence[Any]) -> Any:
         """The mean of one number or tensor for each shard, weighted by the shards' sizes."""
@@ -92,7 +78,13 @@ class Shards:
 
     def join(self, results: Sequence[Any]) -> Any:
         """What the whole batch would have given, from what each shard gave."""
-        return map_leaves(self._join_leaves, *results)
+        try:
+            trees.map(lambda *parts: None, *results, is_leaf=_is_joined_whole)
+        except ValueError:
+            raise TypeError(
+                "The replicas' results are nested in different ways. Return the same things from each."
+            ) from None
+        return trees.map(self._join_leaves, *results, is_leaf=_is_joined_whole)
 
     def _join_leaves(self, *parts: Any) -> Any:
         if all(part is None for part in parts):

@@ -12,16 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.autodiff.models import ModuleBase
+from minigrad.core import trees
 from minigrad.core.errors import ShapeError
 from minigrad.core.modes import Batched, mode, using
 from minigrad.core.primitive import Family, Primitive, apply
 from minigrad.core.tensors import Tensor, wrap
-from minigrad.nn.module import Module
+from minigrad.core.trees import Shell
 from minigrad.ops.axes import one_axis
 from minigrad.ops.joining import stack
 from minigrad.ops.operands import as_tensor
 from minigrad.ops.views import BROADCAST, broadcast_to, moveaxis
-from minigrad.transforms.nests import leaves_of, like_sequence, map_nest
 
 
 class _Batch:
@@ -106,7 +107,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         if isinstance(in_axes, (list, tuple)) and len(in_axes) != len(args):
             raise ValueError(f"vmap got in_axes for {len(in_axes)} arguments, but was called with {len(args)}.")
         stacks = _map_axes(_examples_first, in_axes, args)
-        sizes = [len(leaf.tensor) for leaf in leaves_of(stacks) if isinstance(leaf, _Stack)]
+        sizes = [len(leaf.tensor) for leaf in trees.leaves(stacks) if isinstance(leaf, _Stack)]
         if len(set(sizes)) != 1:
             raise ShapeError(
                 f"vmap needs mapped axes of one size, but they have the sizes {sizes}.",
@@ -114,8 +115,8 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             )
         batch = _Batch(sizes[0])
         examples = [
-            map_nest(lambda leaf: batch.wrap(leaf.tensor) if isinstance(leaf, _Stack) else leaf, nest)
-            if any(isinstance(leaf, _Stack) for leaf in leaves_of(nest))
+            trees.map(lambda leaf: batch.wrap(leaf.tensor) if isinstance(leaf, _Stack) else leaf, nest)
+            if any(isinstance(leaf, _Stack) for leaf in trees.leaves(nest))
             else original
             for nest, original in zip(stacks, args)
         ]
@@ -142,20 +143,20 @@ class _Stack:
 def _examples_first(leaf: Any, axis: int | None) -> Any:
     if axis is None:
         return leaf
-    if isinstance(leaf, (Module, str)) or callable(leaf):
+    if isinstance(leaf, (ModuleBase, str)) or callable(leaf):
         raise TypeError(f"vmap cannot map over a {type(leaf).__name__}. Set its entry in in_axes to None.")
     tensor = as_tensor(leaf)
     return _Stack(moveaxis(tensor, one_axis("vmap", axis, tensor.shape), 0))
 
 
-def _map_axes(function: Callable[[Any, int | None], Any], axes: Any, nest: Any) -> Any:
-    """Apply `function(leaf, axis)`. `axes` is nested as `nest` is, but may stop short of the leaves."""
+def _map_axes(function: Callable[[Any, int | None], Any], axes: Any, tree: Any) -> Any:
+    """Apply `function(leaf, axis)`. `axes` is nested as `tree` is, but may stop short of the leaves."""
     if axes is None or isinstance(axes, int):
-        return map_nest(lambda leaf: function(leaf, axes), nest)
-    if isinstance(axes, dict) and isinstance(nest, dict) and axes.keys() == nest.keys():
-        return {key: _map_axes(function, axes[key], part) for key, part in nest.items()}
-    if isinstance(axes, (list, tuple)) and isinstance(nest, (list, tuple)) and len(axes) == len(nest):
-        return like_sequence(nest, [_map_axes(function, *pair) for pair in zip(axes, nest)])
-    raise ValueError(
-        f"vmap's axes {axes!r} do not fit a {type(nest).__name__}. Use integers and None, nested as it is."
-    )
+        return trees.map(lambda leaf: function(leaf, axes), tree, is_leaf=trees.is_settings if axes is None else None)
+    try:
+        shell, children = trees.split(tree) or (Shell(type(tree), ()), ())
+        pairs = list(zip(trees.children_like(shell, axes), children))
+    except ValueError:
+        cure = "Use integers and None, nested as it is."
+        raise ValueError(f"vmap's axes {axes!r} do not fit a {type(tree).__name__}. {cure}") from None
+    return trees.join(shell, [_map_axes(function, *pair) for pair in pairs])

@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 
 from minigrad.autodiff import tape
 from minigrad.autodiff.gradients import GradientsParams
+from minigrad.autodiff.models import ModuleBase
+from minigrad.core import trees
 from minigrad.core.dtypes import float32
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.modes import grad_mode, mode, using
 from minigrad.core.tensors import Tensor, tick
-from minigrad.nn.module import Module
 from minigrad.ops.creation import eye, ones_like, zeros_like
 from minigrad.ops.operands import as_tensor
 from minigrad.transforms.batching import vmap
-from minigrad.transforms.nests import leaves_of, map_nest, refilled
 from minigrad.transforms.substitution import with_substitutes
 
 Argnums: TypeAlias = int | Sequence[int]
@@ -38,31 +38,34 @@ class _Linearized:
     def __init__(self, f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> None:
         since = tick()
         # `inputs` is nested as the gradients will be; there, a module is a map of its trainable parameters.
-        self.inputs = map_nest(self._track, tuple(primals))
-        arguments = map_nest(self._argument, tuple(primals), self.inputs)
+        self.inputs = trees.map(self._track, tuple(primals))
+        arguments = trees.map(self._argument, tuple(primals), self.inputs)
         with using(grad=True, transforms=mode.transforms + 1):
             result = f(*arguments)
             if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
                 raise TypeError("With has_aux=True, the function must return a pair: (output, anything else).")
-            self.outputs = map_nest(as_tensor, result[0] if has_aux else result)
+            self.outputs = trees.map(as_tensor, result[0] if has_aux else result)
         aux = result[1] if has_aux else None
-        self._within, reads_outside = tape.between(leaves_of(self.inputs), leaves_of((self.outputs, aux)), since)
+        self._within, reads_outside = tape.between(
+            trees.leaves(self.inputs), trees.leaves((self.outputs, aux), is_leaf=trees.is_settings), since
+        )
         # Only if something outside may differentiate our results do they need a tape.
         self.is_taped = reads_outside and mode.grad
-        self.value, self.aux = map_nest(self._released, (self.outputs, aux))
+        self.value, self.aux = trees.map(self._released, (self.outputs, aux), is_leaf=trees.is_settings)
 
     @staticmethod
     def _track(leaf: Any) -> Any:
-        if not isinstance(leaf, Module):
+        if not isinstance(leaf, ModuleBase):
             return _fresh(leaf)
-        trainable = [param for param in leaf.parameters() if param.requires_grad]
-        return GradientsParams({param.id: _fresh(param) for param in trainable})
+        return GradientsParams({param.id: _fresh(param) for _, param in leaf.named_parameters() if param.requires_grad})
 
     @staticmethod
     def _argument(leaf: Any, tracked: Any) -> Any:
-        if not isinstance(leaf, Module):
+        if not isinstance(leaf, ModuleBase):
             return tracked
-        return with_substitutes(leaf, {param: tracked[param] for param in leaf.parameters() if param in tracked})
+        return with_substitutes(
+            leaf, {param: tracked[param] for _, param in leaf.named_parameters() if param in tracked}
+        )
 
     def _released(self, leaf: Any) -> Any:
         return leaf.detach() if isinstance(leaf, Tensor) and not self.is_taped else leaf
@@ -77,10 +80,10 @@ class _Linearized:
             if (out._node or out) in self._within:
                 seeds.append((out, seed))
 
-        map_nest(add_seed, self.outputs, cotangents)
+        trees.map(add_seed, self.outputs, cotangents)
         with grad_mode(mode.grad and (self.is_taped or any(seed.requires_grad for _, seed in seeds))):
-            found = tape.sweep(seeds, {x._node for x in leaves_of(self.inputs)}, self._within)
-            return map_nest(
+            found = tape.sweep(seeds, {x._node for x in trees.leaves(self.inputs)}, self._within)
+            return trees.map(
                 lambda x: found[key].copy() if (key := x._node or x) in found else zeros_like(x), self.inputs
             )
 
@@ -102,9 +105,9 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
         raise TypeError("jvp takes one primal and one tangent for each argument, in tuples: jvp(f, (x,), (v,)).")
     linear = _Linearized(f, primals, has_aux=False)
     # The pullback is linear, so its own pullback, taken anywhere, is the derivative that we want.
-    zeros = map_nest(lambda out: zeros_like(out, None if out.dtype.kind == "f" else float32), linear.outputs)
+    zeros = trees.map(lambda out: zeros_like(out, None if out.dtype.kind == "f" else float32), linear.outputs)
     transposed = _Linearized(linear.pull_back, [zeros], has_aux=False)
-    is_taped = linear.is_taped or any(getattr(leaf, "requires_grad", False) for leaf in leaves_of(tangents))
+    is_taped = linear.is_taped or any(getattr(leaf, "requires_grad", False) for leaf in trees.leaves(tangents))
     with grad_mode(mode.grad and is_taped):
         return linear.value, transposed.pull_back(tuple(tangents))[0]
 
@@ -169,18 +172,18 @@ def jacobian(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False)
     @functools.wraps(f, updated=())
     def derivatives(*args: Any, **kwargs: Any) -> Any:
         linear = _linearize(f, argnums, has_aux, args, kwargs)
-        outputs = leaves_of(linear.outputs)
+        outputs, structure = trees.flatten(linear.outputs)
 
         def block(position: int, out: Tensor) -> Any:
             def row(seed: Tensor) -> Any:
                 seeds = (seed if i == position else zeros_like(other) for i, other in enumerate(outputs))
-                return linear.pull_back(refilled(linear.outputs, seeds))
+                return linear.pull_back(trees.unflatten(structure, seeds))
 
             rows = vmap(row)(eye(out.size, dtype=out.dtype, device=out.device).reshape(out.size, *out.shape))
-            rows = map_nest(lambda stacked: stacked.reshape(out.shape + stacked.shape[1:]), rows)
+            rows = trees.map(lambda stacked: stacked.reshape(out.shape + stacked.shape[1:]), rows)
             return rows[0] if isinstance(argnums, int) else rows
 
-        blocks = refilled(linear.outputs, [block(position, out) for position, out in enumerate(outputs)])
+        blocks = trees.unflatten(structure, [block(position, out) for position, out in enumerate(outputs)])
         return (blocks, linear.aux) if has_aux else blocks
 
     return derivatives

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 import types
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from minigrad.autodiff.models import ModuleBase, tensors_of, walk
+from minigrad.core import trees
 from minigrad.core.errors import StateMismatchError
 from minigrad.core.tensors import Tensor
-from minigrad.nn.module import Module
 from minigrad.ops.operands import TensorLike, as_tensor
-from minigrad.transforms.nests import like_sequence
 
-M = TypeVar("M", bound=Module)
+M = TypeVar("M", bound=ModuleBase)
 
 
 def with_substitutes(module: M, substitutes: Mapping[Tensor, Tensor]) -> M:
@@ -25,7 +26,7 @@ def with_substitutes(module: M, substitutes: Mapping[Tensor, Tensor]) -> M:
     for original, substitute in substitutes.items():
         substitute.__class__, substitute.id, substitute._name = type(original), original.id, original._name
         copies[id(original)] = substitute
-    modules = list(module.modules())
+    modules = list({id(item): item for _, item, _ in walk(module) if isinstance(item, ModuleBase)}.values())
     copies.update({id(each): object.__new__(type(each)) for each in modules})
 
     def translate(value: Any, above: tuple[int, ...] = ()) -> Any:
@@ -33,22 +34,17 @@ def with_substitutes(module: M, substitutes: Mapping[Tensor, Tensor]) -> M:
             return copies[id(value)]
         if isinstance(value, types.MethodType) and id(value.__self__) in copies:
             return types.MethodType(value.__func__, copies[id(value.__self__)])
-        if not isinstance(value, (list, tuple, dict)) or id(value) in above:
+        if id(value) in above or (level := trees.split(value)) is None:
             return value
-        old = list(value.values() if isinstance(value, dict) else value)
-        new = [translate(item, (*above, id(value))) for item in old]
-        if all(a is b for a, b in zip(old, new)):
-            return value
-        if isinstance(value, dict):
-            return dict(zip(value, new))
-        return like_sequence(value, new)
+        new = [translate(child, (*above, id(value))) for child in level[1]]
+        return value if all(map(operator.is_, level[1], new)) else trees.join(level[0], new)
 
     for each in modules:
         vars(copies[id(each)]).update({name: translate(value) for name, value in vars(each).items()})
     return copies[id(module)]
 
 
-def functional_call(module: Module, weights: Mapping[str, TensorLike], *args: Any, **kwargs: Any) -> Any:
+def functional_call(module: Any, weights: Mapping[str, TensorLike], *args: Any, **kwargs: Any) -> Any:
     """`module(*args, **kwargs)` with `{path: tensor}` in place of those parameters or buffers.
 
     The result is differentiable in the substitutes, and the module keeps its own weights.
@@ -56,7 +52,7 @@ def functional_call(module: Module, weights: Mapping[str, TensorLike], *args: An
     >>> mg.functional_call(nn.Linear(2, 1), {"weight": [[1, 2]], "bias": [0]}, [10, 10])
     tensor([30.])
     """
-    own, substitutes, given, problems = module._tensors(saved_only=False), {}, dict[Tensor, object](), []
+    own, substitutes, given, problems = tensors_of(module, saved_only=False), {}, dict[Tensor, object](), []
     for path, value in weights.items():
         if path not in own:
             problems.append(f"'{path}' is not in the module, whose paths are {', '.join(list(own)[:8])}")

@@ -6,7 +6,6 @@ import pytest
 import minigrad as mg
 from minigrad import nn, optim
 from minigrad.nn import functional as F
-from minigrad.transforms.nests import leaves_of
 from tests.helpers import assert_close, peer
 
 torch = peer("torch")
@@ -216,7 +215,7 @@ def converted(value, convert):
 
 
 def score(outputs, convert):
-    floats = [out for out in leaves_of(outputs) if "float" in str(out.dtype)]
+    floats = [out for out in mg.tree.leaves(outputs) if "float" in str(out.dtype)]
     return sum((out * convert(np.cos(np.arange(np.prod(out.shape))).reshape(out.shape))).sum() for out in floats)
 
 
@@ -250,17 +249,17 @@ def both_sides(name, number, dtype, device):
     ours.train(training), theirs.train(training)
 
     outputs = theirs(*their_inputs)
-    sources = [x for x in (*leaves_of(their_inputs), *theirs.parameters()) if getattr(x, "requires_grad", False)]
+    sources = [x for x in (*mg.tree.leaves(their_inputs), *theirs.parameters()) if getattr(x, "requires_grad", False)]
     grads = torch.autograd.grad(score(outputs, to_torch), sources) if sources else []
 
     def our_side():
         xs = [converted(value, to_ours) for value in inputs]
         outputs = ours(*xs)
-        sources = [x for x in (*leaves_of(xs), *ours.parameters()) if getattr(x, "requires_grad", False)]
+        sources = [x for x in (*mg.tree.leaves(xs), *ours.parameters()) if getattr(x, "requires_grad", False)]
         grads = score(outputs, np.asarray).backward(keep=sources) if sources else {}
-        return [*leaves_of(outputs), *(grads[x] for x in sources), *ours.state_dict().values()]
+        return [*mg.tree.leaves(outputs), *(grads[x] for x in sources), *ours.state_dict().values()]
 
-    return our_side, [*leaves_of(outputs), *grads, *theirs.state_dict().values()], dtype
+    return our_side, [*mg.tree.leaves(outputs), *grads, *theirs.state_dict().values()], dtype
 
 
 def test_every_layer_has_a_row():
