@@ -23,8 +23,10 @@ from minigrad.optim.schedule_state import ScheduleState
 
 
 class _Optimizer(Protocol):
-    def _export(self, model: Any) -> dict[str, Any]: ...
-    def _prepare_load(self, model: Any, state: Mapping[str, Any], /) -> Callable[[], None]: ...
+    """The second checks a state, and returns the function that loads it and cannot fail."""
+
+    def __saved_state__(self, model: Any) -> dict[str, Any]: ...
+    def __prepare_load__(self, model: Any, state: Mapping[str, Any], /) -> Callable[[], None]: ...
 
 
 Optimizers: TypeAlias = _Optimizer | Mapping[str, _Optimizer] | None
@@ -60,9 +62,9 @@ def write_checkpoint(
     """`save_checkpoint`, with `more` tensors that `load_checkpoint` passes over."""
     weights = {} if model is None else saved_tensors(model)
     tensors = {MODEL_PREFIX + name: tensor for name, tensor in weights.items()}
-    tensors.update(more, random=random._state)
+    tensors.update(more, random=random.generator)
     optimizers = {
-        key: _without_tensors(opt._export(its_model), f"optimizer/{key}".rstrip("/"), tensors)
+        key: _without_tensors(opt.__saved_state__(its_model), f"optimizer/{key}".rstrip("/"), tensors)
         for key, opt, its_model in _paired(optimizer, model)
     }
     state = {
@@ -92,7 +94,7 @@ def load_checkpoint(
     for commit in checked.commits:
         commit()
     if random_state:
-        random._state.assign(checked.tensors["random"])
+        random.generator.assign(checked.tensors["random"])
     return checked.extra
 
 
@@ -133,9 +135,9 @@ def check_checkpoint(
             state["optimizers"].get(key),
             is_leaf=_is_reference,
         )
-        check(_name("optimizer", key, state["optimizers"]), saved, opt._prepare_load, its_model)
+        check(_name("optimizer", key, state["optimizers"]), saved, opt.__prepare_load__, its_model)
     for key, each in loaders.items():
-        check(_name("loader", key, state["loaders"]), state["loaders"].get(key), each._prepare_load)
+        check(_name("loader", key, state["loaders"]), state["loaders"].get(key), each.__prepare_load__)
     if schedule is not None:
         check("a schedule", state["schedule"], ScheduleState(schedule).prepare_load)
     if problems:
@@ -160,7 +162,7 @@ def _by_key(name: str, value: Any) -> dict[str, Any]:
     """One thing or a dict of them, as a dict. A single one has the key ''."""
     found = {} if value is None else dict(value) if isinstance(value, Mapping) else {"": value}
     for key, item in found.items():
-        if not isinstance(key, str) or not hasattr(item, "_prepare_load"):
+        if not isinstance(key, str) or not hasattr(item, "__prepare_load__"):
             raise TypeError(f"{name}= takes a minigrad {name}, or a dict of them by name, not {type(item).__name__}.")
     return found
 

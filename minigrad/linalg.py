@@ -6,18 +6,19 @@ import math
 from typing import Any, NamedTuple
 
 from minigrad.core.device import Array
+from minigrad.core.dispatch import apply
 from minigrad.core.errors import ShapeError
-from minigrad.core.primitive import Family, Primitive, apply, define, each
+from minigrad.core.primitive import Primitive, define, each
 from minigrad.core.tensors import Tensor
-from minigrad.ops.arithmetic import chain
+from minigrad.ops import families
 from minigrad.ops.axes import Axes, some_axes, takes_axis
+from minigrad.ops.basics import chain
 from minigrad.ops.creation import eye
+from minigrad.ops.diagonals import tril
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.logic import isfinite, where
 from minigrad.ops.operands import TensorLike, promote
-from minigrad.ops.picking import tril
-from minigrad.ops.reductions import with_axes_kept
-from minigrad.ops.views import moveaxis
+from minigrad.ops.views import moveaxis, with_axes_kept
 
 __all__ = ["cholesky", "det", "inv", "norm", "slogdet", "solve"]
 
@@ -80,10 +81,10 @@ def _singular_vectors_rule(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
 
 
 def _define(name: str, forward: Any, *rule: Any) -> Primitive:
-    return define(name, Family.MATRIX, forward, vjp=each(*rule) if rule else None)
+    return define(name, families.MATRIX, forward, vjp=each(*rule) if rule else None)
 
 
-SOLVE: Primitive = define("solve", Family.MATRIX, lambda xp, a, b: xp.linalg.solve(a, b), vjp=_solve_rule)
+SOLVE: Primitive = define("solve", families.MATRIX, lambda xp, a, b: xp.linalg.solve(a, b), vjp=_solve_rule)
 COFACTORS = _define("cofactors", _cofactors, _cofactors_rule)
 DET = _define("det", lambda xp, a: xp.linalg.det(a), lambda g, out, a: chain(g[..., None, None], apply(COFACTORS, a)))
 LOG_DET = _define("log_det", lambda xp, a: xp.linalg.slogdet(a)[1], lambda g, out, a: g[..., None, None] * inv(a).mT)

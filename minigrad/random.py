@@ -18,28 +18,34 @@ from typing import Any
 import numpy as np
 
 from minigrad.core.device import Array, Device, DeviceLike
+from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype, float32, float64, int64
 from minigrad.core.errors import DTypeError, ShapeError
+from minigrad.core.interpreters import current
 from minigrad.core.modes import mode, no_grad
-from minigrad.core.primitive import Family, apply, define
+from minigrad.core.primitive import define
+from minigrad.core.slots import set_name
 from minigrad.core.tensors import Tensor
-from minigrad.ops import functions, logic, reductions, views
+from minigrad.ops import families, logic, reductions, views
+from minigrad.ops.arithmetic import sqrt
 from minigrad.ops.axes import ShapeLike, as_shape, one_axis, takes_axis
 from minigrad.ops.checks import check_range
+from minigrad.ops.composites import composite
 from minigrad.ops.elementwise import elementwise
+from minigrad.ops.exponentials import log
 from minigrad.ops.operands import TensorLike, as_tensor, device_of
+from minigrad.ops.ordering import argsort
 
 __all__ = ["bernoulli", "categorical", "integers", "normal", "permutation", "seed", "uniform"]
 
-_GAMMA = 0x9E3779B97F4A7C15
+GAMMA = 0x9E3779B97F4A7C15
 _LARGEST = sys.float_info.max
-_state = Tensor(int.from_bytes(os.urandom(8)), "uint64")
-_state._name = "random_state"
+generator = set_name(Tensor(int.from_bytes(os.urandom(8)), "uint64"), "random_state")
 _lock = threading.Lock()
 
 
 def _mix(xp: Any, state: Array, position: Array) -> Array:
-    z = xp.add(xp.multiply(position, np.uint64(_GAMMA)), state)
+    z = xp.add(xp.multiply(position, np.uint64(GAMMA)), state)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         z ^= z >> np.uint64(shift)
         z *= np.uint64(factor)
@@ -52,7 +58,7 @@ RANDOM_BITS = elementwise("random_bits", "mg_random_bits({0}, {1})", forward=_mi
 # 1, 2, 3, ... in `shape`. Its input only says on which device.
 POSITIONS = define(
     "positions",
-    Family.ELEMENTWISE,
+    families.ELEMENTWISE,
     forward=lambda xp, like: xp.arange(1, like.size + 1, dtype="uint64").reshape(like.shape),
     kernel="{position} + 1",
 )
@@ -65,7 +71,7 @@ def _series(x: Any, coefficients: list[float]) -> Any:
     return total
 
 
-def _box_muller(u: Any, v: Any, sqrt: Callable[[Any], Any]) -> Any:
+def box_muller(u: Any, v: Any, sqrt: Callable[[Any], Any]) -> Any:
     """sqrt(-2 log(1 - u)) sin(pi (v - 1/2)) to 13 digits, on arrays or tensors.
 
     Libraries round log and sin differently, so both are series in + - * / and sqrt.
@@ -79,17 +85,7 @@ def _box_muller(u: Any, v: Any, sqrt: Callable[[Any], Any]) -> Any:
     return radius * angle * _series(angle * angle, [(-1) ** k / math.factorial(2 * k + 1) for k in range(10)])
 
 
-def _gaussian(xp: Any, u: Array, v: Array) -> Array:
-    if xp is not np:
-        return _box_muller(u, v, xp.sqrt)
-    out, u, v = xp.empty(u.shape), u.reshape(-1), v.reshape(-1)
-    for start in range(0, out.size, 8192):  # fifty passes, so keep each block in the cache
-        block = slice(start, start + 8192)
-        out.reshape(-1)[block] = _box_muller(u[block], v[block], xp.sqrt)
-    return out
-
-
-GAUSSIAN = define("gaussian", Family.FUSED, _gaussian, expand=lambda u, v: _box_muller(u, v, functions.sqrt))
+GAUSSIAN = composite("gaussian", lambda u, v: box_muller(u, v, sqrt))
 
 
 def seed(n: int) -> None:
@@ -100,27 +96,28 @@ def seed(n: int) -> None:
     True
     """
     # Hashed, so that neighbouring seeds start far apart in the generator's one long cycle.
-    _state.assign(int.from_bytes(hashlib.sha256(str(operator.index(n)).encode()).digest()[:8]))
+    generator.assign(int.from_bytes(hashlib.sha256(str(operator.index(n)).encode()).digest()[:8]))
 
 
-def _bits_after(state: Tensor, shape: tuple[int, ...]) -> Tensor:
+def bits_after(state: Tensor, shape: tuple[int, ...]) -> Tensor:
     return apply(RANDOM_BITS, state, apply(POSITIONS, views.broadcast_to(state, shape)))
 
 
 def _bits(shape: tuple[int, ...], device: Device) -> Tensor:
-    shape = (*(batch.size for batch in mode.batches), *shape)  # under vmap, each example gets its own numbers
-    state = _state if mode.stream is None else mode.stream
-    with _lock if state is _state else nullcontext():
-        bits = _bits_after(state.to(device), shape)
-        state.assign(state + math.prod(shape) * _GAMMA % 2**64)
-    for batch in mode.batches:
-        bits = batch.wrap(bits)
-    return bits
+    state = generator if mode.stream is None else mode.stream
+
+    def draw(batch: tuple[int, ...]) -> Tensor:
+        with _lock if state is generator else nullcontext():
+            bits = bits_after(state.to(device), (*batch, *shape))
+            state.assign(state + math.prod((*batch, *shape)) * GAMMA % 2**64)
+        return bits
+
+    return current().per_example(draw)
 
 
-def _shuffled(n: int, key: int) -> Tensor:
+def shuffled(n: int, key: int) -> Tensor:
     """The permutation that belongs to `key`. It takes nothing from the generator, so it can be made again."""
-    return reductions.argsort(_bits_after(Tensor(key, "uint64"), (n,)))
+    return argsort(bits_after(Tensor(key, "uint64"), (n,)))
 
 
 def _unit(shape: tuple[int, ...], device: Device) -> Tensor:
@@ -246,7 +243,7 @@ def categorical(
             _LARGEST,
             lambda bad: ValueError(f"categorical needs a possible class in every row, but a top logit is {bad}."),
         )
-        gumbel = -functions.log(-functions.log(_unit(scores.shape, device)))
+        gumbel = -log(-log(_unit(scores.shape, device)))
         return _finish(reductions.argmax(scores + gumbel, axis), dtype, requires_grad)
 
 
@@ -255,5 +252,5 @@ def permutation(
 ) -> Tensor:
     """The numbers from 0 to `n - 1` in random order."""
     dtype = int64 if dtype is None else as_dtype(dtype)
-    order = reductions.argsort(_bits(as_shape(operator.index(n)), Device(device or "cpu")))
+    order = argsort(_bits(as_shape(operator.index(n)), Device(device or "cpu")))
     return _finish(order, dtype, requires_grad)

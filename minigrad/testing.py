@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.autodiff import tape
+from minigrad.autodiff.backward import gradients
+from minigrad.autodiff.pruning import between
 from minigrad.core import trees
-from minigrad.core.arrays import set_at
 from minigrad.core.device import QUIET
 from minigrad.core.dtypes import float64
 from minigrad.core.errors import DTypeError
-from minigrad.core.modes import grad_mode, mode, refuse_in_jit, using
-from minigrad.core.primitive import Node
-from minigrad.core.tensors import Tensor, tick
+from minigrad.core.interpreters import host_only
+from minigrad.core.modes import mode, using
+from minigrad.core.tensors import Node, Tensor, tick
 from minigrad.nn.module import Module
 from minigrad.ops.operands import as_tensor
+from minigrad.ops.undo import Undo
 
 __all__ = ["GradcheckReport", "gradcheck"]
 
@@ -75,7 +76,7 @@ def gradcheck(
     >>> mg.testing.gradcheck(mg.relu, mg.tensor([-1.0, 0.0, 1.0])).rows[0].kinks
     1
     """
-    refuse_in_jit("gradcheck", "Call it outside the function.")
+    host_only("gradcheck", "Call it outside the function.")
     if order < 1:
         raise ValueError(f"order must be at least 1, but got {order}.")
     problem = _Problem(f, inputs)
@@ -121,34 +122,30 @@ class _Problem:
 
         For order 1 it is a fixed random mix of the outputs; for each next order, of the gradients.
         """
-        log: list[tuple[Tensor, Any]] = []
         rng = np.random.default_rng(0)
-        try:
-            with using(grad=True, undo_log=log, transforms=mode.transforms + 1):
-                parts = [as_tensor(out) for out in trees.leaves(self._f(*self._inputs))]
-                parts = [part for part in parts if part.dtype.kind == "f"]
-                if with_gradients:
-                    self._refuse_float32(parts)
-                self.is_weighted = order > 1 or sum(part.size for part in parts) != 1
-                for _ in range(order - 1):
-                    parts = list(self._gradients(_mixed(parts, rng)[0], create_graph=True).values())
-                total, size = _mixed(parts, rng)
-                grads = self._gradients(total, create_graph=False) if with_gradients else {}
+        # Each evaluation sees the same random state and running statistics.
+        with using(grad=True, differentiating=mode.differentiating or self._since), Undo():
+            parts = [as_tensor(out) for out in trees.leaves(self._f(*self._inputs))]
+            parts = [part for part in parts if part.dtype.kind == "f"]
+            if with_gradients:
+                self._refuse_float32(parts)
+            self.is_weighted = order > 1 or sum(part.size for part in parts) != 1
+            for _ in range(order - 1):
+                parts = list(self._gradients(_mixed(parts, rng)[0], create_graph=True).values())
+            total, size = _mixed(parts, rng)
+            grads = self._gradients(total, create_graph=False) if with_gradients else {}
             return total.item(), size, {name: grad.numpy() for name, grad in grads.items()}
-        finally:
-            for tensor, old in reversed(log):  # the random state and running statistics among them
-                tensor.device._run(set_at, tensor._data, (), old)
 
     def _gradients(self, total: Tensor, create_graph: bool) -> dict[str, Tensor]:
-        with grad_mode(create_graph):
-            found = tape.sweep([(total, as_tensor(1.0, float64, total.device))]) if total.requires_grad else {}
+        with using(grad=create_graph):
+            found = gradients([(total, as_tensor(1.0, float64, total.device))]) if total.requires_grad else {}
             return {name: found[x] if x in found else x.detach() * 0 for name, x in self.variables.items()}
 
     def _refuse_float32(self, outputs: list[Tensor]) -> None:
         if not outputs:
             raise ValueError("gradcheck needs a function that returns float tensors.")
-        between, _ = tape.between(list(self.variables.values()), outputs, self._since)
-        if narrow := [node for node in between if isinstance(node, Node) and node.output.dtype != float64]:
+        nodes, _ = between(list(self.variables.values()), outputs, self._since)
+        if narrow := [node for node in nodes if isinstance(node, Node) and node.output.dtype != float64]:
             raise DTypeError(
                 f"The function computes {narrow[0].primitive.name} in float32, which is too coarse for finite "
                 "differences.",

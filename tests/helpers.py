@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.compiler.record import GraphRecorder
+from minigrad.compiler.lowering import lower
 from minigrad.compiler.simplify import drop_unused, share_repeats
-from minigrad.core.modes import recording
+from minigrad.graph.tracing import Tracer
 
 ROOT = Path(__file__).parent.parent
 RULES = [getattr(mg.optim, name) for name in mg.optim.__all__ if name.endswith("Config")]
@@ -69,11 +69,14 @@ def python(*arguments, **environment):
     return done
 
 
-def ops_of(function):
-    recorder = GraphRecorder(lambda array: False)
-    with recording(recorder):
+def traced(function):
+    with Tracer() as tracer:
         results = function() or []
-    return drop_unused(share_repeats(recorder.finish(results).ops))
+    return tracer.finish(results), tracer.sources
+
+
+def ops_of(function):
+    return drop_unused(share_repeats(lower(*traced(function))[0]))
 
 
 def names(ops):

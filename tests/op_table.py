@@ -9,10 +9,11 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import linalg, random
-from minigrad.core.primitive import apply
+from minigrad.core.dispatch import apply
 from minigrad.nn import functional as F
-from minigrad.nn.functional import activations
-from minigrad.ops import arithmetic, checks, indexing
+from minigrad.ops import checks
+from minigrad.ops.basics import chain
+from minigrad.ops.moves import SCATTER
 
 
 class Row(NamedTuple):
@@ -136,7 +137,7 @@ ROWS = [
     both("minimum", lambda x: x.clip(-0.5, 1.0), (3, 4)),
     Row("sigmoid", mg.sigmoid, lambda x: 1 / (1 + np.exp(-x)), ONE),
     Row("relu", mg.relu, lambda x: np.maximum(x, 0), ONE),
-    Row("chain", arithmetic.chain, np.multiply, TWO),
+    Row("chain", chain, np.multiply, TWO),
     both("where", lambda a, b: np.where(a > b, a, b * b), *TWO),
     both("bitwise_and", lambda a, b: (a > 0) & (b > 0), *TWO),
     both("bitwise_or", lambda a, b: (a > 0) | (b > 0), *TWO),
@@ -160,7 +161,7 @@ ROWS = [
     both("gather", lambda x: x[[1, 1]] * x[[0, 1]] * x[[0, 1], [1, 1]] * x[:2], (3, 2)),
     Row(
         "scatter",
-        lambda x: apply(indexing.SCATTER, x, mg.tensor([3, 0, 3], device=x.device), shape=(4, 2), add=True),
+        lambda x: apply(SCATTER, x, mg.tensor([3, 0, 3], device=x.device), shape=(4, 2), add=True),
         scatter_add,
         ((3, 2),),
     ),
@@ -182,7 +183,6 @@ ROWS = [
     Row("softmax", lambda x: F.softmax(x, 0), lambda x: softmax(x, 0), ONE),
     Row("log_softmax", F.log_softmax, lambda x: np.log(softmax(x, -1)), ONE),
     Row("tanh_gelu", lambda x: F.gelu(x, "tanh"), tanh_gelu, ONE),
-    Row("gelu", lambda x: apply(activations.GELU, x), tanh_gelu, ONE),
     Row("layer_norm", lambda x, w, b: F.layer_norm(x, 3, w, b), layer_norm, ((2, 2, 3), (3,), (3,))),
     Row(
         "attention",

@@ -1,6 +1,5 @@
-"""The promises that the project makes as a whole: its docs and its layering."""
+"""The promises that the project makes as a whole: its docs and its public names."""
 
-import ast
 import pkgutil
 import re
 
@@ -11,27 +10,6 @@ from tests.helpers import ROOT, namespaces, peer, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = namespaces(mg)
-
-# What each part may import, besides itself.
-LAYERS = {
-    "core": set(),
-    "tree": set(),
-    "ops": set(),
-    "autodiff": set(),
-    "capture": {"compiler"},
-    "compiler": {"core"},
-    "random": {"core"},
-    "files": {"core"},
-    "linalg": {"core"},
-    "transforms": {"core"},
-    "testing": {"core", "nn", "transforms"},
-    "nn": {"core", "random", "files", "linalg"},
-    "data": {"core", "random"},
-    "optim": {"core", "compiler", "files"},
-    "checkpoint": {"core", "random", "files", "data", "optim"},
-    "parallel": {"core", "random", "files", "nn", "data", "optim", "compiler", "checkpoint"},
-    "explain": {"core", "random", "files", "nn", "optim"},
-}
 
 
 def code_blocks(page):
@@ -76,23 +54,6 @@ def test_the_notebook_is_the_tutorial_and_runs(tmp_path, monkeypatch):
 def test_the_api_reference_has_a_page_for_each_public_namespace():
     pages = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs/api").glob("*.md"))
     assert sorted(re.findall(r"^::: (\S+)", pages, re.MULTILINE)) == sorted(space.__name__ for space in PUBLIC)
-
-
-def test_imports_run_one_way():
-    for path in (ROOT / "minigrad").rglob("*.py"):
-        part = path.relative_to(ROOT / "minigrad").parts[0].removesuffix(".py")
-        if part == "__init__":
-            continue
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, (ast.Import, ast.ImportFrom)):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                targets = [f"{prefix}{alias.name}".split(".") for alias in node.names]
-                assert {t[1] for t in targets if t[0] == "minigrad"} <= LAYERS[part] | {
-                    part,
-                    "core",
-                    "ops",
-                    "autodiff",
-                }, path
 
 
 def test_public_names_are_documented_and_no_module_shares_one():

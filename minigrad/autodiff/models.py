@@ -7,8 +7,10 @@ from typing import Any, Protocol, TypeAlias
 
 from minigrad.core import trees
 from minigrad.core.errors import TapeError
-from minigrad.core.modes import Tracked, refuse_in_jit
+from minigrad.core.interpreters import host_only
+from minigrad.core.slots import node_of
 from minigrad.core.tensors import Tensor
+from minigrad.core.tracking import Tracked
 from minigrad.core.trees import join_path
 from minigrad.ops.operands import TensorLike
 
@@ -19,7 +21,7 @@ class Parameter(Tensor):
     __slots__ = ()
 
     def __init__(self, data: TensorLike, requires_grad: bool = True) -> None:
-        refuse_in_jit("making a parameter", "Build the layers outside the function.")
+        host_only("making a parameter", "Build the layers outside the function.")
         super().__init__(data, requires_grad=requires_grad)
 
 
@@ -101,9 +103,9 @@ def named_parameters(model: Model) -> list[tuple[str, Tensor]]:
     found: dict[int, tuple[str, Tensor]] = {}
     is_module = hasattr(model, "named_parameters")  # the usual case, which every step walks
     for path, tensor in model.named_parameters() if is_module else _tensors_in(model, lambda m: m.named_parameters()):  # type: ignore[union-attr]
-        if tensor._node is not None:
+        if (node := node_of(tensor)) is not None:
             raise TapeError(
-                f"Parameter '{path}' is not a leaf: it is the result of {tensor._node.primitive.name}, so no "
+                f"Parameter '{path}' is not a leaf: it is the result of {node.primitive.name}, so no "
                 "optimizer can update it.",
                 "Scale first and wrap last, as in nn.Parameter(mg.ones(3) * 0.1).",
             )

@@ -13,13 +13,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad.autodiff.gradients import Gradients
+from minigrad.autodiff.gradient_maps import Gradients
 from minigrad.core import trees
 from minigrad.core.device import Device
 from minigrad.core.errors import JitError
-from minigrad.core.modes import Pending
+from minigrad.core.slots import array_of, is_scalar, node_of
 from minigrad.core.tensors import Tensor
 from minigrad.core.trees import Shell
+from minigrad.ops.operands import Proxy
 
 Spec: TypeAlias = tuple[Any, ...]  # a tag, then what that tag needs
 
@@ -42,10 +43,10 @@ class Identity:
 def describe(value: Any, leaves: list[Any]) -> Spec:
     """The description of `value`. Its leaves are appended to `leaves`."""
     if isinstance(value, Tensor):
-        data = value._data
+        data = array_of(value)
         leaves.append(value)
         # Where gradients are taken, it matters whether two arguments are one tensor.
-        role = _gradient_role(value, leaves) if value._requires_grad else value._is_scalar
+        role = _gradient_role(value, leaves) if value.requires_grad else is_scalar(value)
         return "tensor", data.shape, data.dtype, id(value.device), role
     kind = type(value)
     if kind is tuple:  # every call has one, and this is quicker than what the tree's rule would give
@@ -53,7 +54,7 @@ def describe(value: Any, leaves: list[Any]) -> Spec:
     if isinstance(value, (np.ndarray, np.floating)) and not hasattr(value, "mask"):
         leaves.append(np.asarray(value))
         return "array", value.shape, value.dtype
-    if isinstance(value, (float, Pending)):
+    if isinstance(value, (float, Proxy)):
         leaves.append(value)
         return ("float",)
     if isinstance(value, _BY_VALUE):
@@ -80,7 +81,7 @@ def _static(value: Any) -> Spec:
 
 
 def _gradient_role(tensor: Tensor, leaves: list[Any]) -> tuple[bool, int]:
-    return tensor._node is None, next(i for i, leaf in enumerate(leaves) if leaf is tensor)
+    return node_of(tensor) is None, next(i for i, leaf in enumerate(leaves) if leaf is tensor)
 
 
 def rebuild(spec: Spec, leaves: Iterator[Any], rename: Callable[[int], int] = int) -> Any:

@@ -8,22 +8,23 @@ from typing import Any
 import numpy as np
 
 from minigrad.capture.arguments import describe, parts
-from minigrad.capture.recording import Recording
+from minigrad.capture.replay import Recording
 from minigrad.core.arrays import receive, set_at
-from minigrad.core.device import QUIET
+from minigrad.core.device import QUIET, run_on
 from minigrad.core.errors import JitError
+from minigrad.core.slots import array_of, mention, owner_of
 from minigrad.core.tensors import Tensor
 
 
 def run_both(recording: Recording, leaves: list[Any], plain: Callable[[], Any]) -> Any:
     """Take the step both ways from the same state. The compiled one counts, unless they differ."""
-    tensors = [*{tensor._owner for tensor in recording.state}, *(leaves[i] for i in recording.written_arguments)]
+    tensors = [*{owner_of(tensor) for tensor in recording.state}, *(leaves[i] for i in recording.written_arguments)]
     start = [tensor.numpy() for tensor in tensors]
 
     def rewind() -> list[np.ndarray]:
         reached = [tensor.numpy() for tensor in tensors]
         for tensor, array in zip(tensors, start):
-            tensor.device._run(set_at, tensor._data, (), tensor.device._run(receive, array))
+            run_on(tensor.device, set_at, array_of(tensor), (), run_on(tensor.device, receive, array))
         return reached
 
     try:
@@ -94,5 +95,5 @@ def _states_differ(
         else:
             differs = (a != b).any()
         if differs:
-            return f"they leave different values in {tensor._describe()}"
+            return f"they leave different values in {mention(tensor)}"
     return None

@@ -11,8 +11,9 @@ import numpy as np
 
 from minigrad.capture.reach import Reach, Watch, is_recorded
 from minigrad.core.errors import JitError
-from minigrad.core.modes import Tracked
+from minigrad.core.slots import array_of, name_of, needs_grad, set_needs_grad
 from minigrad.core.tensors import Tensor
+from minigrad.core.tracking import count_changes, note_change
 from minigrad.core.trees import holds
 
 
@@ -37,17 +38,16 @@ def _first_changed(watches: list[Watch]) -> Watch | None:
 
 
 def _tensor_watches(tensors: Iterable[tuple[Tensor, str]]) -> list[Watch]:
-    return [
-        Watch(
-            f"{what} {tensor._name or label}",
-            partial(getattr, tensor, slot),
-            partial(setattr, tensor, slot),
-            tracked=True,
-            value=getattr(tensor, slot),
-        )
-        for tensor, label in tensors
-        for slot, what in (("_data", "the dtype or device of"), ("_requires_grad", "requires_grad of"))
-    ]
+    watches = []
+    for tensor, label in tensors:
+        name, freeze = name_of(tensor) or label, partial(set_needs_grad, tensor)
+        watches += [
+            Watch(f"the dtype or device of {name}", partial(array_of, tensor), value=array_of(tensor), tracked=True),
+            Watch(
+                f"requires_grad of {name}", partial(needs_grad, tensor), freeze, value=needs_grad(tensor), tracked=True
+            ),
+        ]
+    return watches
 
 
 class Guards:
@@ -76,7 +76,7 @@ class Guards:
             if watch.role == "variable" and {type(now), type(watch.value)} <= {bool, frozenset, type(None)}:
                 self._switches.append((watch.write, now))
                 watch.write(watch.value)
-                Tracked._changes += 1
+                note_change()
             elif _is_leak(watch, now, state):
                 watch.write(watch.value)
                 error = JitError(
@@ -89,7 +89,7 @@ class Guards:
     def switch_flags(self) -> None:
         for write, value in self._switches:
             write(value)
-            Tracked._changes += 1
+            note_change()
 
     def settle(self, state: Collection[Tensor], schedules: Collection[object]) -> None:
         """Sort out what the function itself changed, and add the tensors that it turned out to use."""
@@ -114,7 +114,7 @@ class Guards:
     def change(self) -> str | None:
         """What has changed since the recording, if anything."""
         watch = _first_changed(self._always)
-        if watch is None and self._checked_at != (changes := Tracked._changes):
+        if watch is None and self._checked_at != (changes := count_changes()):
             watch = _first_changed(self._tracked)
             if watch is None:
                 self._checked_at = changes

@@ -12,9 +12,10 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from minigrad.capture.arguments import Spec, children, describe, keys_of, parts, rebuild
 from minigrad.capture.crosscheck import run_both
-from minigrad.capture.recording import Recording
+from minigrad.capture.replay import Recording
 from minigrad.core.errors import JitError, warn
 from minigrad.core.modes import mode
+from minigrad.core.slots import is_result, owner_of, written_at
 from minigrad.core.tensors import Tensor
 
 P = ParamSpec("P")
@@ -30,7 +31,7 @@ class Jitted(Generic[P, R]):
 
     # Slots are state of our own, which the guards of an enclosing jitted function must not watch.
     __slots__ = ("__dict__", "__weakref__", "_by_key", "_check", "_last", "_lock", "_recordings", "_streak")
-    _unwatched = __slots__
+    __unwatched__ = __slots__
     __wrapped__: Callable[P, R]
 
     def __init__(self, function: Callable[P, R], check: bool) -> None:
@@ -48,8 +49,10 @@ class Jitted(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         # An enclosing jit records this function too, and an enclosing transform needs its ops one by one.
-        if mode.recorder is not None or mode.transforms:
+        if mode.interpreter is not None or mode.differentiating:
             return self.__wrapped__(*args, **kwargs)
+        if not mode.fast:
+            return _with_own_memory(self.__wrapped__(*args, **kwargs))
         leaves: list[Any] = []
         recording = self._find(args, kwargs, leaves)
         if recording.is_native is None:
@@ -156,7 +159,7 @@ def _with_own_memory(result: Any) -> Any:
     copies = {
         x: x.copy()
         for x in leaves
-        if isinstance(x, Tensor) and (x._base is not None or x._written_at or not x._is_result)
+        if isinstance(x, Tensor) and (owner_of(x) is not x or written_at(x) or not is_result(x))
     }
     return rebuild(spec, (copies.get(leaf, leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves))
 

@@ -14,10 +14,9 @@ import numpy as np
 from minigrad.core import trees
 from minigrad.core.dtypes import float32, float64
 from minigrad.core.errors import JitError, user_line
-from minigrad.core.modes import Pending
 from minigrad.core.tensors import Tensor
 from minigrad.ops.interop import COUNTERPARTS, call_function
-from minigrad.ops.operands import as_tensor
+from minigrad.ops.operands import Proxy, as_tensor
 
 _METHODS = (
     "all any argmax argmin argsort astype clip copy flatten max mean min ravel reshape squeeze std sum swapaxes "
@@ -35,22 +34,22 @@ def _refuse(action: str) -> NoReturn:
 
 
 def _unwrapped(value: Any) -> Any:
-    return value.tensor if isinstance(value, StandIn) and not value.is_number else value
+    return value.tensor if isinstance(value, ArgumentProxy) and not value.is_number else value
 
 
 def _apply(ufunc: np.ufunc, *operands: Any) -> Any:
     op = COUNTERPARTS[ufunc]
     if any(isinstance(x, Tensor) for x in operands):
         return op(*operands)
-    is_number = [x.is_number if isinstance(x, StandIn) else type(x) in (bool, int, float) for x in operands]
-    kinds: list[Any] = [x.dtype if isinstance(x, StandIn) else np.asarray(x).dtype for x in operands]
+    is_number = [x.is_number if isinstance(x, ArgumentProxy) else type(x) in (bool, int, float) for x in operands]
+    kinds: list[Any] = [x.dtype if isinstance(x, ArgumentProxy) else np.asarray(x).dtype for x in operands]
     if not all(is_number):  # a Python number follows the array's dtype
         kinds = [{"f": float, "i": int}.get(d.kind, d) if weak else d for d, weak in zip(kinds, is_number)]
     dtypes = ufunc.resolve_dtypes((*kinds, None))
     inputs = [as_tensor(x, float32 if dtype == np.float16 else dtype) for x, dtype in zip(operands, dtypes)]
     # A literal exponent keeps its shortcut.
     exponent = operands[1:] if ufunc is np.power and type(operands[1]) in (int, float) else inputs[1:]
-    return StandIn(op(inputs[0], *exponent), all(is_number))
+    return ArgumentProxy(op(inputs[0], *exponent), all(is_number))
 
 
 def _operator(ufunc: np.ufunc) -> Callable[..., Any]:
@@ -62,13 +61,13 @@ def _both_ways(ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any]]
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
-    def update(self: StandIn, other: Any) -> Any:
+    def update(self: ArgumentProxy, other: Any) -> Any:
         return _apply(ufunc, self, other) if self.is_number or not self.ndim else self._write()
 
     return update
 
 
-class StandIn(Pending):
+class ArgumentProxy(Proxy):
     def __init__(self, tensor: Tensor, is_number: bool) -> None:
         self.tensor, self.is_number = tensor, is_number
         self.shape, self.dtype, self.ndim, self.size = tensor.shape, tensor.dtype, tensor.ndim, tensor.size
@@ -111,11 +110,11 @@ class StandIn(Pending):
     def __len__(self) -> int:
         return len(self.tensor)
 
-    def __iter__(self) -> Iterator[StandIn]:
+    def __iter__(self) -> Iterator[ArgumentProxy]:
         return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, key: Any) -> StandIn:
-        return StandIn(self.tensor[key], False)
+    def __getitem__(self, key: Any) -> ArgumentProxy:
+        return ArgumentProxy(self.tensor[key], False)
 
     def __repr__(self) -> str:
         return "<float argument of mg.jit>" if self.is_number else f"<array argument of mg.jit, shape {self.shape}>"
@@ -127,18 +126,18 @@ class StandIn(Pending):
         if name.startswith("_") or not hasattr(float if self.is_number else np.ndarray, name):
             raise AttributeError(f"'{'float' if self.is_number else 'numpy.ndarray'}' has no attribute '{name}'")
         if name in ("T", "mT"):
-            return StandIn(getattr(self.tensor, name), False)
+            return ArgumentProxy(getattr(self.tensor, name), False)
         if name not in _METHODS.split():
             _refuse(f".{name} on an argument")
         averages_integers = name in ("mean", "std", "var") and self.dtype.kind != "f"
         method = getattr(self.tensor.astype(float64) if averages_integers else self.tensor, name)
-        return lambda *args, **kwargs: StandIn(method(*args, **kwargs), False)
+        return lambda *args, **kwargs: ArgumentProxy(method(*args, **kwargs), False)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method != "__call__" or kwargs or ufunc not in COUNTERPARTS:
             _refuse(f"this call of np.{ufunc.__name__}")
         out = _apply(ufunc, *inputs)
-        return StandIn(out.tensor, False) if isinstance(out, StandIn) else out
+        return ArgumentProxy(out.tensor, False) if isinstance(out, ArgumentProxy) else out
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if any(isinstance(x, Tensor) for x in trees.leaves((args, kwargs))):
@@ -146,4 +145,4 @@ class StandIn(Pending):
         if function.__name__ in ("mean", "std", "var") and args[0] is self:
             return getattr(self, function.__name__)(*args[1:], **kwargs)
         out = call_function(self.tensor, function, types, trees.map(_unwrapped, args), kwargs)
-        return StandIn(out, False) if isinstance(out, Tensor) else out
+        return ArgumentProxy(out, False) if isinstance(out, Tensor) else out

@@ -18,16 +18,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.compiler.placeholder import Placeholder
 from minigrad.core.arrays import root_array
-from minigrad.core.modes import Pending, Tracked
+from minigrad.core.primitive import Family
+from minigrad.core.slots import array_of, is_result
 from minigrad.core.tensors import Tensor
+from minigrad.core.tracking import Tracked
 from minigrad.core.trees import holds
+from minigrad.graph.tracing import TracedArray
+from minigrad.ops.operands import Proxy
 
 MISSING: Any = object()
 SMALL_ARRAY_BYTES = 1 << 16  # up to this size, an array's contents are compared before each call
 _SMALL_DICT = 256
-_ATOMS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, range, types.BuiltinFunctionType)
+_ATOMS: tuple[type, ...] = (
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    type(None),
+    np.generic,
+    np.dtype,
+    range,
+    types.BuiltinFunctionType,
+)
+_ATOMS += (Family,)  # the compiler adds to it, which changes nothing that a step does
 _READS_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple"}
 
 
@@ -39,7 +54,7 @@ class Watch:
     read: Callable[[], Any]
     write: Callable[[Any], object] | None = None
     role: str = "variable"  # or "contents" of a container, or the "attributes" or keys that an object or dict has
-    tracked: bool = False  # cannot change without moving `Tracked._changes`
+    tracked: bool = False  # cannot change without moving `count_changes()`
     value: Any = None
 
     @property
@@ -74,7 +89,7 @@ def _names_in(code: types.CodeType) -> _Names:
 
 
 def is_recorded(value: object) -> bool:
-    return isinstance(value, Pending) or (isinstance(value, Tensor) and isinstance(value._data, Placeholder))
+    return isinstance(value, Proxy) or (isinstance(value, Tensor) and isinstance(array_of(value), TracedArray))
 
 
 def _package(module: object) -> str:
@@ -240,7 +255,7 @@ class Reach:
             watch = Watch(f"the attributes of {label}", partial(tuple, attributes), role="attributes")
             watch.tracked = isinstance(value, Tracked)
             self._watch(watch)
-        self._objects.append((label, value, names - set(getattr(kind, "_unwatched", ()))))
+        self._objects.append((label, value, names - set(getattr(kind, "__unwatched__", ()))))
 
     def _is_read(self, holder: Any, name: str) -> bool:
         if name in self.names:
@@ -270,4 +285,4 @@ def _is_slot(name: str, member: object) -> bool:
 
 
 def _is_part_of_model(value: object) -> bool:
-    return isinstance(value, Tracked) or (isinstance(value, Tensor) and not value._is_result and not is_recorded(value))
+    return isinstance(value, Tracked) or (isinstance(value, Tensor) and not is_result(value) and not is_recorded(value))

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from minigrad.compiler.buffers import Graph
+from minigrad.compiler.lowering import lower
 from minigrad.compiler.simplify import drop_unused, share_repeats
 from minigrad.core.device import CPU, Array
+from minigrad.graph.graphs import Graph
+from minigrad.graph.tracing import Sources
 
 
 class Program(Protocol):
@@ -20,12 +22,13 @@ class Program(Protocol):
         """Run on one array or float for each of the graph's inputs."""
 
 
-def make_program(graph: Graph) -> Program:
-    ops = drop_unused(share_repeats(graph.ops))
+def make_program(graph: Graph, sources: Sources) -> Program:
+    ops, boundary = lower(graph, sources)
+    ops = drop_unused(share_repeats(ops))
     if all(value.buffer.device is CPU for op in ops for value in (op.inputs[0], op.output)):
         from minigrad.compiler.cpu.program import CpuProgram
 
-        return CpuProgram(ops, graph.without_ops())
+        return CpuProgram(ops, boundary)
     from minigrad.compiler.cuda.program import CudaProgram
 
-    return CudaProgram(ops, graph.without_ops())
+    return CudaProgram(ops, boundary)

@@ -1,4 +1,4 @@
-"""What a recording is made of: buffers, strided ways to read them, and ops between them."""
+"""What a graph is lowered to: buffers, strided ways to read them, and ops between them."""
 
 from __future__ import annotations
 
@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core.arrays import address, set_at, strided
-from minigrad.core.device import CPU, Array, Device
+from minigrad.core.arrays import compute, set_at
+from minigrad.core.device import CPU, Array, Device, run_on
 from minigrad.core.dtypes import DType
 from minigrad.core.errors import JitError
-from minigrad.core.primitive import Family, Primitive, dense
+from minigrad.core.primitive import Family, Primitive
+from minigrad.graph.layouts import Layout
+from minigrad.ops import families
+from minigrad.ops.copies import TRANSFER
+from minigrad.ops.families import axes_of
 
 
 class Kind(enum.Enum):
@@ -43,41 +47,6 @@ def physical(device: Device) -> Device:
     return CPU if device.kind == "cpu" else device
 
 
-class Layout(NamedTuple):
-    """Where a tensor's elements lie in a buffer, counted in elements. Views change only this."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int = 0
-
-    @staticmethod
-    def dense(shape: tuple[int, ...]) -> Layout:
-        return Layout.of(shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))))
-
-    @staticmethod
-    def of(shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> Layout:
-        """With the strides that do not matter set to 0, so that equal layouts compare equal."""
-        if 0 in shape:
-            return Layout(shape, (0,) * len(shape))
-        return Layout(shape, tuple(0 if size == 1 else stride for size, stride in zip(shape, strides)), offset)
-
-    @staticmethod
-    def within(view: Array, memory: Array) -> Layout:
-        offset = (address(view) - address(memory)) // view.itemsize
-        return Layout.of(view.shape, tuple(stride // view.itemsize for stride in view.strides), offset)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def strides_over(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The strides once broadcast to `shape`."""
-        return (0,) * (len(shape) - len(self.shape)) + self.strides
-
-    def view(self, memory: Array) -> Array:
-        return strided(memory, *self)
-
-
 class Value(NamedTuple):
     buffer: Buffer
     layout: Layout
@@ -98,7 +67,7 @@ class Value(NamedTuple):
     @property
     def is_whole(self) -> bool:
         """Whether this is all of its buffer, in order."""
-        return self.layout.size == self.buffer.size and self.layout == Layout.dense(self.shape)
+        return self.layout.is_all_of(self.buffer.size)
 
 
 @dataclass(eq=False, slots=True)
@@ -107,6 +76,16 @@ class Op:
     inputs: tuple[Value, ...]
     attrs: dict[str, Any]
     output: Value  # always whole
+    more: tuple[Value, ...] = ()  # further outputs, which only an op that runs through NumPy or CuPy can have
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self.output, *self.more
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """Those that a reduction or a running total goes along."""
+        return axes_of(self.primitive, self.attrs, len(self.inputs[0].shape))
 
     @property
     def family(self) -> Family:
@@ -117,32 +96,33 @@ class Op:
         """Whether it changes something that outlives the call."""
         return self.output.buffer.kind in (Kind.STATE, Kind.ARGUMENT)
 
-    def forward(self, memory: Mapping[Buffer, Array]) -> Array:
+    def forward(self, memory: Mapping[Buffer, Array]) -> Any:
         """Compute the output as plain mode would, with NumPy or CuPy."""
         arrays = [value.layout.view(memory[value.buffer]) for value in self.inputs]
-        device = self.inputs[0].buffer.device
-        return dense(device, device._run(self.primitive.forward, *arrays, **self.attrs))
+        return compute(self.primitive, self.inputs[0].buffer.device, arrays, self.attrs)
 
     def run(self, memory: Mapping[Buffer, Array]) -> None:
-        """As `forward`, into the output's buffer."""
-        out, expected = self.forward(memory), self.output
-        if (out.shape, out.dtype) != (expected.shape, expected.dtype):
+        """As `forward`, into the outputs' buffers."""
+        arrays = out if type(out := self.forward(memory)) is tuple else (out,)
+        if [(x.shape, x.dtype) for x in arrays] != [(x.shape, x.dtype) for x in self.outputs]:
+            got, expected = (" and ".join(f"{x.dtype} of shape {x.shape}" for x in xs) for xs in (arrays, self.outputs))
             raise JitError(
-                f"{self.primitive.name} gave {out.dtype} of shape {out.shape}, but {expected.dtype} of shape "
-                f"{expected.shape} when it was recorded. Under mg.jit, shapes cannot depend on values."
+                f"{self.primitive.name} gave {got}, but {expected} when it was recorded. "
+                "Under mg.jit, shapes cannot depend on values."
             )
-        expected.buffer.device._run(set_at, expected.layout.view(memory[expected.buffer]), (), out)
+        for array, (buffer, layout) in zip(arrays, self.outputs):
+            run_on(buffer.device, set_at, layout.view(memory[buffer]), (), array)
+
+
+# A copy to or from a GPU. Unlike one between logical CPUs, it cannot join a loop.
+CROSSING = Primitive("transfer", families.OPAQUE, TRANSFER.forward)
 
 
 @dataclass
-class Graph:
-    """Ops in an order that works. Stores come last, so every other op sees state as the call found it."""
+class Boundary:
+    """The buffers through which values enter and leave a program."""
 
-    ops: list[Op] = field(default_factory=list)
     inputs: list[Buffer] = field(default_factory=list)  # one for each tensor, array or float passed in
     live_arrays: list[tuple[Buffer, np.ndarray]] = field(default_factory=list)  # read anew on each call
     host_inputs: list[tuple[Buffer, Callable[[], float]]] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
-
-    def without_ops(self) -> Graph:
-        return Graph([], self.inputs, self.live_arrays, self.host_inputs, self.results)

@@ -6,9 +6,10 @@ import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from minigrad.compiler.buffers import Buffer, Kind, Layout, Op, Value
-from minigrad.core.primitive import Family
-from minigrad.ops.reductions import reduced_shape
+from minigrad.compiler.buffers import Buffer, Kind, Op, Value
+from minigrad.graph.layouts import Layout
+from minigrad.ops import families
+from minigrad.ops.families import reduced_shape
 
 # Beyond these, a loop compiles slowly and keeps too many buffers alive.
 MAX_OPS, MAX_INPUTS = 96, 16
@@ -34,11 +35,12 @@ def folding_step(reduction: Op, partial_results: Value) -> Step:
     """The step that finishes a reduction that was done in parts, from one row of results for each part."""
     out = reduction.output.buffer
     flat = Value(out, Layout.dense((out.size,)))
-    return Step([Op(reduction.primitive, (partial_results,), {"axis": (0,), "keepdims": False}, flat)], [out])
+    attrs = {**reduction.attrs, reduction.primitive.axes[0]: (0,), "teams": 1}
+    return Step([Op(reduction.primitive, (partial_results,), attrs, flat)], [out])
 
 
 def is_loop(op: Op) -> bool:
-    return op.family in (Family.ELEMENTWISE, Family.REDUCTION)
+    return op.family in (families.ELEMENTWISE, families.REDUCTION)
 
 
 def loop_shape(op: Op) -> tuple[int, ...]:
@@ -53,19 +55,19 @@ def loop_strides(op: Op, layout: Layout) -> tuple[int, ...]:
 
 
 def output_strides(op: Op) -> tuple[int, ...]:
-    if op.family is Family.REDUCTION:
-        return loop_strides(op, Layout.dense(reduced_shape(full_shape(op), op.attrs["axis"], keepdims=True)))
+    if op.family is families.REDUCTION:
+        return loop_strides(op, Layout.dense(reduced_shape(full_shape(op), op.axes, keepdims=True)))
     return loop_strides(op, op.output.layout)
 
 
 def full_shape(op: Op) -> tuple[int, ...]:
-    return op.inputs[0].shape if op.family is Family.REDUCTION else op.output.shape
+    return op.inputs[0].shape if op.family is families.REDUCTION else op.output.shape
 
 
 def _in_step(writer: Op, reader: Op, value: Value) -> bool:
     """Whether, on each turn of one loop, `reader` touches just the element that `writer` does."""
     return (
-        writer.family is Family.ELEMENTWISE
+        writer.family is families.ELEMENTWISE
         and is_loop(reader)
         and loop_shape(writer) == loop_shape(reader)
         and value.layout.offset == 0
@@ -75,7 +77,7 @@ def _in_step(writer: Op, reader: Op, value: Value) -> bool:
 
 def _successors(ops: list[Op]) -> dict[Op, dict[Op, bool]]:
     """For each op, those that must come after it, and whether they may share its loop."""
-    writers = {op.output.buffer: op for op in ops}
+    writers = {buffer: op for op in ops for buffer, _ in op.outputs}
     after: dict[Op, dict[Op, bool]] = {op: {} for op in ops}
     for op in ops:
         for value in op.inputs:
@@ -83,7 +85,7 @@ def _successors(ops: list[Op]) -> dict[Op, dict[Op, bool]]:
                 continue
             fusible = _in_step(writer, op, value)
             if writer.is_store:  # state is read before it is overwritten
-                first, second, fusible = op, writer, fusible and op.family is Family.ELEMENTWISE
+                first, second, fusible = op, writer, fusible and op.family is families.ELEMENTWISE
             else:
                 first, second = writer, op
             after[first][second] = fusible and after[first].get(second, True)
@@ -123,7 +125,7 @@ def _split(group: list[Op]) -> list[Step]:
     axes = None
     for op in group:
         reads = {value for value in op.inputs if value.buffer not in inside and value.buffer.size > 1}
-        own_axes = output_strides(op) if op.family is Family.REDUCTION else None
+        own_axes = output_strides(op) if op.family is families.REDUCTION else None
         clashes = None not in (axes, own_axes) and axes != own_axes
         if steps[-1].ops and (len(steps[-1].ops) == MAX_OPS or len(inputs | reads) > MAX_INPUTS or clashes):
             steps.append(Step([], commits=steps[-1].commits))
@@ -149,9 +151,10 @@ def fuse(ops: list[Op]) -> list[Step]:
         for later in step.unblocks:
             waits_for[later] += 1
         step.outputs = [
-            op.output.buffer
+            buffer
             for op in step.ops
-            if op.output.buffer.kind is not Kind.TEMPORARY
+            for buffer, _ in op.outputs
+            if buffer.kind is not Kind.TEMPORARY
             or not is_loop(op)
             or any(step_of[later] is not step and _reads(later, op) for later in after[op])
         ]

@@ -11,7 +11,10 @@ from minigrad.compiler.buffers import Buffer, Op
 from minigrad.compiler.c_text import Kernel, Strides, literal, local_type, merge_axes, subscript
 from minigrad.compiler.fuse import Step, loop_shape, loop_strides, output_strides
 from minigrad.core.dtypes import DType, float64
-from minigrad.core.primitive import Family
+from minigrad.graph.graphs import Call
+from minigrad.ops import families
+from minigrad.ops.basics import SUM
+from minigrad.ops.copies import COPY
 
 
 class Loop(NamedTuple):
@@ -27,11 +30,11 @@ def describe(step: Step) -> str:
 
 
 def reductions(step: Step) -> list[Op]:
-    return [op for op in step.ops if op.family is Family.REDUCTION]
+    return [op for op in step.ops if op.family is families.REDUCTION]
 
 
 def loop_of(kernel: Kernel, step: Step) -> Loop:
-    operands = [output_strides(op) for op in step.ops if op.family is Family.ELEMENTWISE]
+    operands = [output_strides(op) for op in step.ops if op.family is families.ELEMENTWISE]
     operands += [loop_strides(op, value.layout) for op in step.ops for value in op.inputs]
     kept = [output_strides(op) for op in reductions(step)]
     shape, merged = merge_axes(loop_shape(step.ops[0]), operands + kept)
@@ -52,19 +55,19 @@ def loop_of(kernel: Kernel, step: Step) -> Loop:
     for op in step.ops:
         out = op.output.buffer
         names = [operand(op, position) for position in range(len(op.inputs))]
-        if op.family is Family.REDUCTION:
+        if op.family is families.REDUCTION:
             terms[op] = names[0]
             continue
         index = subscript(merged[output_strides(op)])
-        if op.primitive.name == "copy" and op.inputs[0].dtype == out.dtype:
+        if op.primitive is COPY and op.inputs[0].dtype == out.dtype:
             name = names[0]
         else:
             name, position = f"v{len(lines)}", f"({index})"
-            if "{position}" in _template(op) and "per_tile" in op.attrs:
+            if "{position}" in (op.primitive.kernel or "") and "per_tile" in op.attrs:
                 kernel.extra["int64_t tile"] = "tile"
                 position = f"(tile * {op.attrs['per_tile']} + {index})"
-            expression = _template(op).format(*names, position=position)
-            lines.append(f"const {local_type(out.dtype)} {name} = {_stored(expression, out)};")
+            text = in_c(op, *names, position=position)
+            lines.append(f"const {local_type(out.dtype)} {name} = {_stored(text, out)};")
         if not op.is_store:
             computed[out] = name
         if out in step.outputs:
@@ -73,10 +76,12 @@ def loop_of(kernel: Kernel, step: Step) -> Loop:
     return Loop(shape, lines + stores, terms, merged[kept[0]] if kept else (), is_dense)
 
 
-def _template(op: Op) -> str:
-    template = (op.inputs[-1].dtype.kind != "f" and op.primitive.integer_kernel) or op.primitive.kernel
-    assert template is not None, f"{op.primitive.name} needs a C expression"
-    return template
+def in_c(op: Op | Call, *operands: str, position: str = "") -> str:
+    """The op's C expression on these operands. An attribute that it names becomes a literal of their type."""
+    dtype = op.inputs[-1].dtype
+    template = (dtype.kind != "f" and op.primitive.integer_kernel) or op.primitive.kernel or ""
+    numbers = {name: literal(value, dtype) for name, value in op.attrs.items() if "{" + name + "}" in template}
+    return template.format(*operands, position=position, **numbers)
 
 
 def _stored(expression: str, buffer: Buffer) -> str:
@@ -84,22 +89,21 @@ def _stored(expression: str, buffer: Buffer) -> str:
 
 
 def identity(op: Op) -> str:
-    """The value that a reduction starts from."""
-    dtype = op.output.dtype
-    low, high = (0, 1) if dtype.kind == "b" else (-math.inf, math.inf)
-    if dtype.kind in "iu":
-        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    return literal({"sum": 0, "prod": 1, "max": low, "min": high}[op.primitive.name], dtype)
+    """The value that a reduction starts from. For integers, an infinity is the end of their range."""
+    dtype, start = op.output.dtype, op.primitive.identity
+    if dtype.kind != "f" and math.isinf(start):
+        start = start > 0 if dtype.kind == "b" else np.iinfo(dtype).max if start > 0 else np.iinfo(dtype).min
+    return literal(start, dtype)
 
 
 def fold(op: Op, target: str, term: str) -> str:
-    return f"{target} = {_template(op).format(target, term)};"
+    return f"{target} = {in_c(op, target, term)};"
 
 
 def running_type(op: Op, terms: int) -> DType:
     """What a reduction of so many terms runs in. Long sums take doubles, to be as accurate as NumPy's."""
     dtype = op.inputs[0].dtype
-    return float64 if op.primitive.name == "sum" and dtype.kind == "f" and terms > 64 else dtype
+    return float64 if op.primitive is SUM and dtype.kind == "f" and terms > 64 else dtype
 
 
 def clear(kernel: Kernel, op: Op) -> str:

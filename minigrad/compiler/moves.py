@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minigrad.compiler.buffers import Buffer, Layout, Op, Value
+from minigrad.compiler.buffers import Buffer, Op, Value
 from minigrad.compiler.c_text import Kernel, merge_axes, subscript
-from minigrad.compiler.record import OVERWRITE
-from minigrad.compiler.shapes import view_layout
-from minigrad.ops.indexing import SLICE
+from minigrad.graph.layouts import OVERWRITE, Layout, view_layout
+from minigrad.ops.moves import SLICE
 
 
 def zero(kind: type[Kernel], out: Buffer) -> Kernel:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from minigrad.compiler.buffers import Buffer, Kind, Op, Value
-from minigrad.compiler.record import CROSSING
-from minigrad.core.primitive import Family
+from minigrad.compiler.buffers import CROSSING, Buffer, Kind, Op, Value
+from minigrad.ops import families
 
-_PURE = (Family.ELEMENTWISE, Family.REDUCTION, Family.CONTRACTION)
+_UNKNOWN = (families.OPAQUE, families.MATRIX)  # a user's forward may give something else each time
 
 
 def share_repeats(ops: list[Op]) -> list[Op]:
@@ -17,11 +16,12 @@ def share_repeats(ops: list[Op]) -> list[Op]:
     for op in ops:
         inputs = tuple(Value(same.get(buffer, buffer), layout) for buffer, layout in op.inputs)
         out = op.output.buffer
-        if out.kind is Kind.TEMPORARY and (op.family in _PURE or op.primitive is CROSSING):
-            same[out] = first.setdefault((op.primitive, inputs, *op.attrs.items()), out)
+        if out.kind is Kind.TEMPORARY and (op.family not in _UNKNOWN or op.primitive is CROSSING):
+            attrs = op.attrs | {"error": None} if op.family is families.CHECK else op.attrs  # the first one raises
+            same[out] = first.setdefault((op.primitive, inputs, repr(attrs)), out)
             if same[out] is not out:
                 continue
-        kept.append(Op(op.primitive, inputs, op.attrs, op.output))
+        kept.append(Op(op.primitive, inputs, op.attrs, op.output, op.more))
     return kept
 
 
@@ -30,8 +30,8 @@ def drop_unused(ops: list[Op]) -> list[Op]:
     needed: set[Buffer] = set()
     kept = []
     for op in reversed(ops):
-        out = op.output.buffer
-        if out in needed or out.kind is not Kind.TEMPORARY or op.family is Family.CHECK:
+        is_needed = any(buffer in needed or buffer.kind is not Kind.TEMPORARY for buffer, _ in op.outputs)
+        if is_needed or op.family is families.CHECK:
             needed.update(value.buffer for value in op.inputs)
             kept.append(op)
     return kept[::-1]

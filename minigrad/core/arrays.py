@@ -1,19 +1,32 @@
-"""The few things that are spelt one way for NumPy's arrays and another for CuPy's."""
+"""Computing on arrays, and the few things that are spelt one way for NumPy's and another for CuPy's."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from minigrad.core.device import Array
+from minigrad.core.device import QUIET, Array, Device, run_on
+from minigrad.core.primitive import Primitive
 
-# glibc gives freed memory back to the system, and each step would then spend a third of its time on page faults.
-# It keeps twice as much as the largest block that was ever freed, up to 32 MB; so free one. It is never touched.
-np.empty(31 << 20, "uint8")
+
+def compute(primitive: Primitive, device: Device, arrays: Sequence[Array], attrs: dict[str, Any]) -> Array:
+    """The op's forward. What is not a view comes out dense, so that views of it alias alike in every mode."""
+    if device.kind == "cpu":
+        data = QUIET.copy().run(primitive.forward, np, *arrays, **attrs)
+    else:
+        data = run_on(device, primitive.forward, *arrays, **attrs)
+    if primitive.family.is_view or type(data) is tuple or (data.ndim and data.flags.c_contiguous):
+        return data
+    return dense(device, data)
+
+
+def dense(device: Device, data: Array) -> Array:
+    if isinstance(data, np.generic):
+        return np.asarray(data)
+    return data if data.flags.c_contiguous else run_on(device, clone, data)
 
 
 def to_host(array: Array) -> np.ndarray:
@@ -55,30 +68,6 @@ def has_nan(array: np.ndarray) -> bool:
     """A sum of squares is NaN only if a term is, and BLAS finds it in one quick pass."""
     flat = array.ravel()
     return math.isnan(flat.dot(flat))
-
-
-def unless_nan(*grads: Array | None) -> Sequence[Array | None] | None:
-    """The gradients that a plain `g * slope` gave, unless `chain` might have made a NaN among them zero."""
-    for grad in grads:
-        if grad is not None and has_nan(grad):
-            return None
-    return grads
-
-
-@functools.lru_cache(64)
-def filled(size: int, value: float, dtype: np.dtype[Any]) -> np.ndarray:
-    """A vector to take sums or means with, since NumPy multiplies much faster than it reduces. Do not write to it."""
-    return np.full(size, value, dtype)
-
-
-def blocks(xp: Any, *arrays: Array) -> list[tuple[Array, ...]]:
-    """Matching stretches of the arrays, then scratch space, all small enough to stay in the cache."""
-    first, length = arrays[0], 24_576
-    if first.size <= length or xp is not np:  # a GPU wants all of it at once
-        return [(*arrays, xp.empty(first.shape, first.dtype))]
-    flat, scratch = [array.reshape(-1) for array in arrays], np.empty(length, first.dtype)
-    starts = range(0, first.size, length)
-    return [(*[array[start : start + length] for array in flat], scratch[: first.size - start]) for start in starts]
 
 
 def address(array: Array) -> int:

@@ -12,6 +12,8 @@ import numpy as np
 from minigrad.core import gpu
 from minigrad.core.errors import DeviceError
 
+__all__ = ["Device", "devices"]
+
 Array: TypeAlias = Any  # an array of some device's array module
 DeviceLike: TypeAlias = "Device | str"
 
@@ -48,17 +50,6 @@ class Device:
         device._text = f"{device.kind}:{device.index}"
         return cls._known.setdefault(device._text, device)
 
-    def _require(self) -> None:
-        """If the device is not there, raise and say why."""
-        if self.kind != "cpu":
-            gpu.require(self.index)
-
-    def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`function(xp, ...)` on this device, where `xp` is NumPy or CuPy."""
-        if self.kind == "cpu":
-            return QUIET.copy().run(function, np, *args, **kwargs)
-        return gpu.require(self.index).run(self.index, function, *args, **kwargs)
-
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
             return other == str(self) or (other == self.kind and self.index == 0)
@@ -87,3 +78,16 @@ def devices() -> list[Device]:
     Device('cpu:0')
     """
     return [CPU, *(Device(f"cuda:{index}") for index in range(gpu.count()))]
+
+
+def require(device: Device) -> None:
+    """If the device is not there, raise and say why."""
+    if device.kind != "cpu":
+        gpu.require(device.index)
+
+
+def run_on(device: Device, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`function(xp, ...)` on this device, where `xp` is NumPy or CuPy."""
+    if device.kind == "cpu":
+        return QUIET.copy().run(function, np, *args, **kwargs)
+    return gpu.require(device.index).run(device.index, function, *args, **kwargs)

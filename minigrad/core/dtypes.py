@@ -6,6 +6,8 @@ import numpy as np
 
 from minigrad.core.errors import DTypeError
 
+__all__ = ["bool_", "float32", "float64", "int32", "int64"]
+
 DType: TypeAlias = np.dtype[Any]
 DTypeLike: TypeAlias = DType | type | str
 

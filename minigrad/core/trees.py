@@ -40,16 +40,19 @@ _BUILT_IN = {
 def set_rule(kind: type, rule: Rule | None) -> None:
     """With `None`, instances are leaves even if they are dataclasses or containers too."""
     _RULES[kind] = rule
-    rule_for.cache_clear()
+    _find_rule.cache_clear()
 
 
 @functools.lru_cache(1024)
-def rule_for(kind: type) -> Rule | None:
+def _find_rule(kind: type) -> Rule | None:
     for base in kind.__mro__:
         if base in _RULES:
             return _RULES[base]
     is_tree = issubclass(kind, (list, tuple, dict)) or dataclasses.is_dataclass(kind)
     return _BUILT_IN.get(kind, Rule(_split_object, _join_object) if is_tree else None)
+
+
+rule_for: Callable[[type], Rule | None] = _find_rule
 
 
 def _split_object(tree: Any) -> tuple[Sequence[Any], Sequence[Any], Any]:

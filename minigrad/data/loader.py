@@ -12,7 +12,7 @@ from minigrad import random
 from minigrad.core.device import Device, DeviceLike
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype
 from minigrad.core.errors import DTypeError, ShapeError, StateMismatchError
-from minigrad.core.modes import refuse_in_jit
+from minigrad.core.interpreters import host_only
 from minigrad.core.tensors import Tensor
 from minigrad.files.loading import require_version
 
@@ -64,13 +64,13 @@ class DataLoader:
         return self._rows // self.batch_size if self.drop_last else -(-self._rows // self.batch_size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
-        refuse_in_jit("a loop over a DataLoader", "Loop outside the function, and pass each batch in.")
+        host_only("a loop over a DataLoader", "Loop outside the function, and pass each batch in.")
         first = self._served if self._resumes else None
         self._resumes = False
         if first is None and self.shuffle:
             self._key = self._new_key()
         key = self._key
-        order = random._shuffled(self._rows, key).numpy() if self.shuffle else None
+        order = random.shuffled(self._rows, key).numpy() if self.shuffle else None
         for batch in range(first or 0, len(self)):
             self._key, self._served = key, batch + 1
             span = self._span(batch)
@@ -88,23 +88,19 @@ class DataLoader:
         """Which places in the pass's order a batch takes."""
         return slice(batch * self.batch_size, min((batch + 1) * self.batch_size, self._rows))
 
-    def _settings(self) -> dict[str, Any]:
-        settings = {"rows": self._rows, "batch_size": self.batch_size}
-        return settings | {"shuffle": bool(self.shuffle), "drop_last": bool(self.drop_last)}
-
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, as JSON data."""
-        return {"version": 1, **self._settings(), "epoch": self.epoch, "key": self._key, "served": self._served}
+        return {"version": 1, **settings_of(self), "epoch": self.epoch, "key": self._key, "served": self._served}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to a saved position. The next loop over the loader finishes the pass that was under way."""
-        self._prepare_load(state)()
+        self.__prepare_load__(state)()
 
-    def _prepare_load(self, state: Mapping[str, Any]) -> Callable[[], None]:
+    def __prepare_load__(self, state: Mapping[str, Any]) -> Callable[[], None]:
         require_version(state, "a DataLoader", self.state_dict())
         problems = [
             f"the loader was saved with {name}={state[name]}, but has {name}={value}"
-            for name, value in self._settings().items()
+            for name, value in settings_of(self).items()
             if state[name] != value
         ]
         counts = [state["epoch"], state["key"], state["served"] or 0]
@@ -117,6 +113,12 @@ class DataLoader:
             self.epoch, self._key, self._served, self._resumes = state["epoch"], state["key"], state["served"], True
 
         return commit
+
+
+def settings_of(loader: DataLoader) -> dict[str, Any]:
+    """What two loaders must agree on for a position in one to mean the same in the other."""
+    settings = {"rows": loader._rows, "batch_size": loader.batch_size}
+    return settings | {"shuffle": bool(loader.shuffle), "drop_last": bool(loader.drop_last)}
 
 
 def _read(name: str, source: Any, dtype: DType) -> np.ndarray:

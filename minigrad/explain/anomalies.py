@@ -13,17 +13,25 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from minigrad.autodiff.bundles import Bundle
 from minigrad.autodiff.models import Parameter
+from minigrad.core import trees
+from minigrad.core.device import Device
+from minigrad.core.dispatch import apply
 from minigrad.core.errors import AnomalyError, user_line
-from minigrad.core.modes import mode, refuse_in_jit
-from minigrad.core.primitive import Family, Node, Primitive
-from minigrad.core.tensors import Tensor, wrap
+from minigrad.core.interpreters import host_only
+from minigrad.core.primitive import Primitive
+from minigrad.core.slots import mention, name_of, node_of, node_or_leaf, owner_of
+from minigrad.core.tensors import Node, Tensor, wrap
 from minigrad.explain.places import path_of, running_modules, title_of
-from minigrad.explain.probing import Watcher, plainly, unmapped, values_of
-from minigrad.explain.tapes import source_of
+from minigrad.explain.probing import Observer, values_of
+from minigrad.explain.tapes import op_node, source_of
 from minigrad.nn.module import Module
+from minigrad.ops import families
+from minigrad.ops.logic import where
+from minigrad.transforms.batching import unmapped
 
-_CARRIERS = (Family.ELEMENTWISE, Family.VIEW, Family.GATHER, Family.SCATTER, Family.JOIN)
+_CARRIERS = (families.ELEMENTWISE, families.VIEW, families.GATHER, families.SCATTER, families.JOIN)
 _SELECTORS = ("where", "chain", "maximum", "minimum", "min", "slice", "gather")
 _REMEMBERED = 200_000  # ops; a long loop forgets the oldest
 _CURES = {
@@ -71,26 +79,35 @@ class _Origin(NamedTuple):
         return "\n".join([self.event, str(site), *self.details])
 
 
-class _Detector(Watcher):
+class _Detector(Observer):
     def __init__(self) -> None:
-        super().__init__()
         self._sites: dict[int, _Site | None] = {}  # of the ops on the tape
         self._origins: dict[int, _Origin] = {}  # of the tensors that hold bad values
         self._gradients: dict[int, _Origin] = {}  # of the bad gradients on their way to a node
         self._loose: dict[int, tuple[Tensor, _Origin]] = {}  # bad results that no op has used yet
-        self._deriving: list[Node] = []
+        self._deriving: list[_Site | None] = []  # of the ops whose derivatives are running
 
-    def after_op(self, primitive: Primitive, inputs: Sequence[Tensor], out: Tensor) -> None:
-        super().after_op(primitive, inputs, out)
-        # A test such as isnan settles nothing, but argmax passes over a -inf as max does.
-        if mode.recorder is not None or (out.dtype.kind != "f" and primitive.name != "argmax"):
+    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+        results = apply(primitive, *inputs, **attrs)
+        for out in trees.leaves(results):
+            # A test such as isnan settles nothing, but argmax passes over a -inf as max does.
+            if out.dtype.kind == "f" or primitive.name == "argmax":
+                self._judge(primitive, inputs, out)
+        return results
+
+    def _site_of(self, node: Node, device: Device) -> _Site | None:
+        """Under `vmap`, it may be the op on the whole batch that came by."""
+        output = next(iter(node.output.items.values())) if isinstance(node.output, Bundle) else node.output
+        return self._sites.get(node.id) or self._sites.get(unmapped(wrap(output, device)).id)
+
+    def _judge(self, primitive: Primitive, inputs: Sequence[Tensor], out: Tensor) -> None:
+        site = self._deriving[-1] if self._deriving else _here()
+        _remember(self._sites, out.id, site)
+        if node := op_node(out):
+            _remember(self._sites, node.id, site)
+        if self._deriving:  # a derivative is judged by its result
             return
-        if out._node is not None:
-            _remember(self._sites, out.id, self._sites.get(self._deriving[-1].id) if self._deriving else _here())
-        # A derivative is judged by its result, and an op under vmap by the op on the whole batch.
-        if self._deriving or unmapped(out) is not out:
-            return
-        values = out.numpy()
+        values = values_of(out)
         is_clean = np.isfinite(values).all()
         for x in inputs:
             self._loose.pop(x.id, None)
@@ -111,6 +128,8 @@ class _Detector(Watcher):
     def _origin_of(self, primitive: Primitive, inputs: Sequence[Tensor], out: Tensor, values: np.ndarray) -> _Origin:
         name, arrays = primitive.name, [values_of(x) for x in inputs]
         counting = arrays
+        if primitive.family is families.ELEMENTWISE and unmapped(out) is not out:  # line the examples up
+            counting = arrays = [values_of(where(out == out, x, x)) for x in inputs]
         if name == "where":  # what it leaves out is gone
             counting = [arrays[0], np.where(arrays[0], arrays[1], 0), np.where(arrays[0], 0, arrays[2])]
         bad = [(x, array) for x, array in zip(inputs, counting) if not np.isfinite(array).all()]
@@ -120,17 +139,17 @@ class _Detector(Watcher):
                 return origin
 
         details = [f"  input {i}: {_in_numbers(array)}" for i, array in enumerate(arrays)]
-        is_product = primitive.family is Family.CONTRACTION or name == "linear"  # no mask belongs in one
+        is_product = primitive.family is families.CONTRACTION or name == "linear"  # no mask belongs in one
         for x, array in bad:
             if x.id not in self._origins and (is_product or isinstance(x, Parameter) or np.isnan(array).any()):
-                holder = x._describe() if x._owner._name else "an input"
+                holder = mention(x) if name_of(owner_of(x)) else "an input"
                 cure = "Check the data, or the step that last wrote to it."
                 event = f"{name} got {_kind(array)} in {holder}, which no op in this block made."
                 return _Origin("given", out.id, event, _here(), [*details, cure])
 
         if np.isnan(values).any() or not bad or is_product:
             is_new = True
-        elif primitive.family is Family.ELEMENTWISE:
+        elif primitive.family is families.ELEMENTWISE:
             is_new = (np.isinf(values) & functools.reduce(np.logical_and, (np.isfinite(a) for _, a in bad))).any()
         else:
             is_new = False
@@ -146,16 +165,16 @@ class _Detector(Watcher):
         return _Origin("mask", out.id, f"{name} got an infinity that reaches the loss.", _here(), [cure])
 
     def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
-        if mode.recorder is not None or self._deriving:
-            return super().pull_back(node, grad, derivative)
+        if self._deriving:
+            return self.rest.pull_back(node, grad, derivative)
         incoming = values_of(grad)
         if (origin := self._origins.get(node.id)) and origin.kind != "gradient":
             is_bad = ~np.isfinite(values_of(wrap(node.output, grad.device)))
             if (is_bad & (incoming != 0)).any():
                 self._fail(origin)  # the loss depends on it
-        self._deriving.append(node)
+        self._deriving.append(site := self._site_of(node, grad.device))
         try:
-            parts = super().pull_back(node, grad, derivative)
+            parts = self.rest.pull_back(node, grad, derivative)
         finally:
             self._deriving.pop()
 
@@ -169,28 +188,27 @@ class _Detector(Watcher):
             tensor = unmapped(part if isinstance(part, Tensor) else part.values)
             if np.isfinite(values := tensor.numpy()).all():
                 continue
-            origin = origin or self._blame_derivative(node, incoming, values)
+            origin = origin or self._blame_derivative(node, site, incoming, values)
             # The sweep may skip a view's node, and no view drops a gradient. Another op may: sqrt(relu(x)).
-            target = source_of(x)._node
+            target = node_of(source_of(x))
             if target is None:
                 self._fail(origin)
             self._gradients.setdefault(target.id, origin)
-            if x._node is not None:
-                self._gradients.setdefault(x._node.id, origin)
+            self._gradients.setdefault(node_or_leaf(x).id, origin)
             _remember(self._origins, tensor.id, origin)
         return parts
 
-    def _blame_derivative(self, node: Node, incoming: np.ndarray, values: np.ndarray) -> _Origin:
+    def _blame_derivative(self, node: Node, site: _Site | None, incoming: np.ndarray, values: np.ndarray) -> _Origin:
         name, arrays = node.primitive.name, [values_of(x) for x in node.inputs or ()]
         details = [f"  input {i}: {_in_numbers(array)}" for i, array in enumerate(arrays)]
         details += [f"  gradient of its output: {_in_numbers(incoming)}", _CURES.get(name, _OVERFLOW)]
         verb = "made" if np.isfinite(incoming).all() else "got"
         event = f"The gradient of {name} {verb} {_kind(values)} in the backward pass."
-        return _Origin("gradient", node.id, event, self._sites.get(node.id), details)
+        return _Origin("gradient", node.id, event, site, details)
 
     def first_loose(self) -> _Origin | None:
         """The origin of the oldest bad result that nothing has dropped or overwritten."""
-        origins = [origin for tensor, origin in self._loose.values() if not np.isfinite(tensor.numpy()).all()]
+        origins = [origin for tensor, origin in self._loose.values() if not np.isfinite(values_of(tensor)).all()]
         return min(origins, key=lambda origin: origin.time, default=None)
 
     def _fail(self, origin: _Origin) -> NoReturn:
@@ -243,10 +261,10 @@ def detect_anomaly() -> Iterator[None]:
     ...     print(str(error).splitlines()[0])
     The gradient of sqrt made an infinity in the backward pass.
     """
-    refuse_in_jit("mg.detect_anomaly", "Put the `with` around the call of the jitted function.")
+    host_only("mg.detect_anomaly", "Put the `with` around the call of the jitted function.")
     detector = _Detector()
     try:
-        with plainly(detector):
+        with detector:
             yield
     except Exception as error:
         if not isinstance(error, AnomalyError) and (origin := detector.first_loose()):

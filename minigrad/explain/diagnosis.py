@@ -8,10 +8,11 @@ from contextlib import nullcontext
 import numpy as np
 
 from minigrad.core.errors import ShapeError
-from minigrad.core.modes import grad_mode, refuse_in_jit
+from minigrad.core.interpreters import host_only, lasting
+from minigrad.core.modes import enable_grad
 from minigrad.core.tensors import Tensor
 from minigrad.explain.evidence import Evidence
-from minigrad.explain.probing import plainly, require_module, unchanged
+from minigrad.explain.probing import require_module, unchanged
 from minigrad.explain.symptoms import CHECKS, Finding, non_finite
 from minigrad.explain.text import counted, escaped, printable
 from minigrad.nn.module import Module
@@ -69,10 +70,10 @@ def diagnose(model: Module, loss: Tensor | Callable[[], Tensor]) -> Diagnosis:
     ['missing_activation']
     """
     require_module("mg.diagnose", model)
-    refuse_in_jit("mg.diagnose", "Call it outside the function, on a loss that the plain model computes.")
-    with plainly(None), unchanged(model) if callable(loss) else nullcontext():
+    host_only("mg.diagnose", "Call it outside the function, on a loss that the plain model computes.")
+    with lasting(), unchanged(model) if callable(loss) else nullcontext():
         if callable(loss):
-            with grad_mode(True):
+            with enable_grad():
                 loss = loss()
         if not isinstance(loss, Tensor):
             raise TypeError(f"mg.diagnose needs the loss as a tensor, not a {type(loss).__name__}. Leave out .item().")

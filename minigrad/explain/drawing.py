@@ -9,11 +9,11 @@ from contextlib import suppress
 
 from minigrad.autodiff.models import Parameter
 from minigrad.core.errors import TapeError
-from minigrad.core.modes import refuse_in_jit
+from minigrad.core.interpreters import host_only, lasting
+from minigrad.core.slots import name_of, node_of
 from minigrad.core.tensors import Tensor
 from minigrad.explain.folding import Box, fold
 from minigrad.explain.places import title_of
-from minigrad.explain.probing import plainly
 from minigrad.explain.tapes import Names, inputs_of, key_of, op_of, owners_of, read_tape
 from minigrad.explain.text import counted, printable
 from minigrad.files.atomic import FilePath
@@ -79,7 +79,7 @@ def draw(tensor: Tensor, names: Module | Mapping[str, Tensor] | None = None, *, 
         raise TypeError("mg.draw's names is a model, or a dict from names to tensors such as {'w': w}.")
     if max_nodes < 1:
         raise ValueError(f"max_nodes must be at least 1, but got {max_nodes}.")
-    refuse_in_jit("mg.draw", "Draw a result of the plain function.")
+    host_only("mg.draw", "Draw a result of the plain function.")
     leaves, results = read_tape("mg.draw", tensor)
     known = Names([names] if isinstance(names, Module) else owners_of(leaves))
     labels = {key: " = ".join(paths) for key, paths in known.paths.items()}
@@ -90,13 +90,13 @@ def draw(tensor: Tensor, names: Module | Mapping[str, Tensor] | None = None, *, 
 
 def _shown(box: Box) -> Tensor:
     """The tensor that a box gives: its newest result, or its leaf."""
-    return max(box.tensors, key=lambda x: (x._node is not None, x.id))
+    return max(box.tensors, key=lambda x: (node_of(x) is not None, x.id))
 
 
 def _scalar_gradients(root: Tensor, boxes: list[Box]) -> Mapping[int, Tensor]:
     scalars = [x for x in map(_shown, boxes) if x.size == 1 and x.requires_grad]
     if root.size == 1 and scalars:
-        with plainly(None), suppress(TapeError):  # after an optimizer step, the graph is still worth seeing
+        with lasting(), suppress(TapeError):  # after an optimizer step, the graph is still worth seeing
             grads = root.backward(keep=scalars, retain_graph=True)
             return {x.id: grads[x] for x in scalars if x in grads}
     return {}
@@ -143,9 +143,9 @@ def _heading(box: Box, names: Names, labels: dict[int, str]) -> tuple[list[str],
     if ops:
         return [name, op_of(tensor)], _OP
     if tensor.requires_grad:
-        return [name or tensor._name or "leaf"], _LEAF
+        return [name or name_of(tensor) or "leaf"], _LEAF
     if isinstance(tensor, Parameter):
-        return [name or tensor._name or "parameter", "frozen"], _CONSTANT
+        return [name or name_of(tensor) or "parameter", "frozen"], _CONSTANT
     return [name or ("constant" if tensor.size == 1 else "data")], _CONSTANT
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad.autodiff.models import Parameter
+from minigrad.core.slots import node_of
 from minigrad.core.tensors import Tensor
 from minigrad.explain.probing import norm_of, rms_of
 from minigrad.explain.tapes import Names, inputs_of, key_of, only_moves, op_of, read_tape, source_of
@@ -100,11 +101,12 @@ class Evidence:
     def _class_losses(self) -> Iterator[tuple[float, int, Tensor]]:
         """Each mean cross-entropy on the tape, with its number of classes, whatever the loss adds or multiplies."""
         for result in self.classifiers:
-            assert result._node is not None
+            node = node_of(result)
+            assert node is not None
             if op_of(result) == "log_softmax":
                 grad, logs = self.gradient(result), result.numpy()
                 shares = None if grad is None else -grad  # the gradient of -sum(shares * logs)
-                classes = result.shape[result._node.attrs.get("axis", -1)]
+                classes = result.shape[node.attrs.get("axis", -1)]
             else:
                 logits = inputs_of(result)[0].numpy().astype(float)
                 logs, classes = logits - np.logaddexp.reduce(logits, -1, keepdims=True), logits.shape[-1]

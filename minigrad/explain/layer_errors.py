@@ -19,11 +19,11 @@ from minigrad.core.errors import (
     MinigradError,
     ShapeError,
 )
-from minigrad.core.modes import Pending
 from minigrad.core.tensors import Tensor
 from minigrad.explain.places import path_of, running_modules, title_of
 from minigrad.explain.probing import tensors_in
 from minigrad.nn.module import Module
+from minigrad.ops.operands import Proxy
 
 _TUPLE = "Recurrent and attention layers return a tuple: unpack it, as in `x, _ = lstm(x)`, and pass on x."
 _REWORDED = (ShapeError, AxisError, DTypeError, DeviceError, LabelError)
@@ -68,13 +68,13 @@ def _is_pair(value: object) -> bool:
 
 
 def _shape_of(value: object) -> tuple[int, ...] | None:
-    value = value.tensor if isinstance(value, Pending) else value
+    value = value.tensor if isinstance(value, Proxy) else value
     return value.shape if isinstance(value, (Tensor, np.ndarray)) else None
 
 
 def _inputs_in_words(inputs: list[Any], error: Exception) -> str:
     def words(value: Any) -> str:
-        value = value.tensor if isinstance(value, Pending) else value
+        value = value.tensor if isinstance(value, Proxy) else value
         if _shape_of(value) is None:
             return f"a {type(value).__name__}"
         if isinstance(error, DeviceError):
@@ -122,7 +122,9 @@ def _shape_cure(layer: Module, shape: tuple[int, ...]) -> str | None:
         return resize("in_channels", channels) if channels != layer.in_channels else None
     if isinstance(layer, (nn.BatchNorm1d, nn.BatchNorm2d, nn.GroupNorm)) and len(shape) > 1:
         argument = "num_channels" if isinstance(layer, nn.GroupNorm) else "num_features"
-        if not isinstance(layer, nn.GroupNorm) and len(shape) not in layer._ranks:
+        if not isinstance(layer, nn.GroupNorm) and len(shape) not in (
+            (4,) if isinstance(layer, nn.BatchNorm2d) else (2, 3)
+        ):
             return "BatchNorm2d is for batches of images, and BatchNorm1d for rows and sequences."
         if shape[1] != shape[-1] == getattr(layer, argument):
             return "Move the channels to axis 1 with mg.moveaxis(x, -1, 1)."

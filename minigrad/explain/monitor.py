@@ -14,11 +14,11 @@ import numpy as np
 from minigrad import nn
 from minigrad.autodiff.models import Parameter, members
 from minigrad.core.errors import ShapeError
-from minigrad.core.modes import mode, refuse_in_jit
-from minigrad.core.primitive import Node
-from minigrad.core.tensors import Tensor
+from minigrad.core.interpreters import current, host_only
+from minigrad.core.modes import mode
+from minigrad.core.tensors import Node, Tensor
 from minigrad.explain import plots
-from minigrad.explain.probing import Watcher, plainly, require_module, rms_of, tensors_in, values_of
+from minigrad.explain.probing import Observer, require_module, rms_of, tensors_in, values_of
 from minigrad.explain.tapes import inputs_of, op_of
 from minigrad.explain.text import counted, html_table, text_table
 from minigrad.files.atomic import FilePath
@@ -27,18 +27,17 @@ from minigrad.nn.module import Module
 Curves = dict[str, dict[int, float]]
 
 
-class _Sampler(Watcher):
+class _Sampler(Observer):
     """Measures the layers' outputs, and the gradients that come back to them, during one step."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.activations: dict[str, list[float]] = {}
         self.gradients: dict[str, list[float]] = {}
         self._awaited: dict[int, list[str]] = {}
 
     def after_layer(self, path: str, layer: Module, args: object, output: object) -> None:
         tensor = next((x for x in tensors_in(output) if x.dtype.kind == "f"), None)
-        if tensor is not None and mode.observer is not None and mode.recorder is None:
+        if tensor is not None and mode.interpreter is not None and current().values_known:
             self.activations.setdefault(path, []).append(rms_of(values_of(tensor)))
             while op_of(tensor) in ("reshape", "transpose"):  # the sweep may skip these
                 tensor = inputs_of(tensor)[0]
@@ -47,7 +46,7 @@ class _Sampler(Watcher):
     def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
         for path in self._awaited.get(node.id, ()):
             self.gradients.setdefault(path, []).append(rms_of(values_of(grad)))
-        return super().pull_back(node, grad, derivative)
+        return self.rest.pull_back(node, grad, derivative)
 
 
 class Monitor:
@@ -82,7 +81,7 @@ class Monitor:
     @contextmanager
     def step(self) -> Iterator[None]:
         """A block that holds one training step: forward, backward and update."""
-        refuse_in_jit("a Monitor's step", "Put the `with` around the call of the jitted function.")
+        host_only("a Monitor's step", "Put the `with` around the call of the jitted function.")
         number = self._steps
         self._steps += 1
         if number % self._every:
@@ -92,7 +91,7 @@ class Monitor:
         params = {path: param for path, param in params.items() if param.ndim > 1} or params
         before = {path: param.numpy() for path, param in params.items()}
         sampler = _Sampler()
-        with ExitStack() as hooks, plainly(sampler):
+        with ExitStack() as hooks, sampler:
             for path, layer in self._model.named_modules():
                 if _is_worth_watching(layer):
                     hook = functools.partial(sampler.after_layer, path or type(layer).__name__)
@@ -111,7 +110,7 @@ class Monitor:
 
         With no step since a curve's last point, the new one follows it, so `log` also works by itself.
         """
-        refuse_in_jit("a Monitor's log", "Return the loss, and log it outside.")
+        host_only("a Monitor's log", "Return the loss, and log it outside.")
         for name, value in losses.items():
             if isinstance(value, Tensor) and value.size != 1:
                 raise ShapeError(

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from minigrad import nn
 from minigrad.autodiff.models import Parameter, members, walk
 from minigrad.core import trees
-from minigrad.core.modes import no_grad, refuse_in_jit
+from minigrad.core.interpreters import host_only, lasting
+from minigrad.core.modes import no_grad
 from minigrad.core.tensors import Tensor
 from minigrad.core.trees import join_path
 from minigrad.explain.places import title_of
-from minigrad.explain.probing import plainly, require_module, unchanged
+from minigrad.explain.probing import require_module, unchanged
 from minigrad.explain.text import counted, escaped, html_table, listed, text_table
 from minigrad.nn.module import Module
 
@@ -79,7 +80,7 @@ def summary(model: Module, /, *inputs: Any, **keywords: Any) -> Summary:
     58 parameters (0.2 kB): 40 trainable, 18 frozen
     """
     require_module("mg.summary", model)
-    refuse_in_jit("mg.summary", "Call it outside the function.")
+    host_only("mg.summary", "Call it outside the function.")
     outputs = _run(model, inputs, keywords) if inputs or keywords else None
     return Summary(list(_rows(model, outputs)), list(model.parameters()))
 
@@ -87,7 +88,7 @@ def summary(model: Module, /, *inputs: Any, **keywords: Any) -> Summary:
 def _run(model: Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> dict[int, list[Any]]:
     """The output shapes of every call of every module, by the module's `id`."""
     outputs: dict[int, list[Any]] = defaultdict(list)
-    with unchanged(model), plainly(None), no_grad():
+    with lasting(), unchanged(model), no_grad():
         for module in model.modules():
             module.register_forward_hook(lambda layer, args, output: outputs[id(layer)].append(_shapes(output)))
             if isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d)):

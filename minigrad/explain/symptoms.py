@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad.autodiff.models import Parameter, members
+from minigrad.core.slots import name_of, owner_of
 from minigrad.core.tensors import Tensor
 from minigrad.core.trees import join_path
 from minigrad.explain.evidence import Evidence, Layer
@@ -73,7 +74,8 @@ def unregistered_parameters(seen: Evidence) -> Iterator[Finding]:
     ]
     # Another model's parameters are no mistake (a GAN's), but those of a layer that is already gone are.
     owned = {id(member) for module in live_modules() for _, member in members(module)}
-    paths += [x._name for x in strangers.values() if isinstance(x, Parameter) and x._name and id(x) not in owned]
+    lost = [x for x in strangers.values() if isinstance(x, Parameter) and id(x) not in owned]
+    paths += filter(None, map(name_of, lost))
     if paths:
         problem = (
             f"The loss depends on {listed(paths)}, which model.parameters() does not list, so no step trains them."
@@ -132,7 +134,9 @@ def identical_units(seen: Evidence) -> Iterator[Finding]:
 
 def unscaled_inputs(seen: Evidence) -> Iterator[Finding]:
     for layer in seen.layers:
-        data = [x for x in inputs_of(layer.results[0]) if not x.requires_grad and id(x._owner) not in seen.names.paths]
+        data = [
+            x for x in inputs_of(layer.results[0]) if not x.requires_grad and id(owner_of(x)) not in seen.names.paths
+        ]
         size = max((rms_of(x.numpy()) for x in data if x.dtype.kind == "f"), default=0)
         if layer.depth == 0 and size > 20 and not seen.has_learnt:
             where = seen.module_of(layer)

@@ -6,28 +6,36 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from minigrad.autodiff.bundles import PICK
 from minigrad.autodiff.models import Parameter, walk
 from minigrad.core.errors import TapeError
-from minigrad.core.primitive import Family
-from minigrad.core.tensors import Tensor
+from minigrad.core.slots import node_of, node_or_leaf
+from minigrad.core.tensors import Node, Tensor
 from minigrad.core.trees import join_path
 from minigrad.nn.module import ALIVE, Module
+from minigrad.ops import families
 
 Scope = tuple[str, ...]  # the paths of nested modules, the outermost first and without the model itself
 
 
+def op_node(tensor: Tensor) -> Node | None:
+    """The node of the op that made it. One of several results is picked from that by a node in between."""
+    node = node_of(tensor)
+    return node_of(node.inputs[0]) if node and node.primitive is PICK and node.inputs else node
+
+
 def inputs_of(tensor: Tensor) -> Sequence[Tensor]:
-    return () if tensor._node is None else tensor._node.inputs or ()
+    return () if (node := op_node(tensor)) is None else node.inputs or ()
 
 
 def op_of(tensor: Tensor) -> str:
-    return "" if tensor._node is None else tensor._node.primitive.name
+    return "" if (node := op_node(tensor)) is None else node.primitive.name
 
 
 def only_moves(tensor: Tensor) -> bool:
     """Whether this result just rearranges, copies or casts its input."""
-    node = tensor._node
-    return node is not None and (node.primitive.family is Family.VIEW or node.primitive.name in ("copy", "transfer"))
+    node = node_of(tensor)
+    return node is not None and (node.primitive.family is families.VIEW or node.primitive.name in ("copy", "transfer"))
 
 
 def source_of(tensor: Tensor) -> Tensor:
@@ -39,7 +47,7 @@ def source_of(tensor: Tensor) -> Tensor:
 
 def key_of(tensor: Tensor) -> int:
     """What tells tensors apart on a tape. Several may stand for one node, and forks share an id."""
-    return id(tensor._node or tensor)
+    return id(node_or_leaf(tensor))
 
 
 def read_tape(caller: str, root: Tensor) -> tuple[list[Tensor], list[Tensor]]:
@@ -47,7 +55,7 @@ def read_tape(caller: str, root: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     found, pending = {key_of(root): root}, [root]
     while pending:
         tensor = pending.pop()
-        if tensor._node is not None and tensor._node.inputs is None:
+        if (node := op_node(tensor)) is not None and node.inputs is None:
             raise TapeError(
                 f"{caller} needs the tape behind this tensor, but backward() has freed it.",
                 f"Call {caller} before backward(), or pass retain_graph=True to backward().",
@@ -61,8 +69,8 @@ def read_tape(caller: str, root: Tensor) -> tuple[list[Tensor], list[Tensor]]:
             if key_of(x) not in found:
                 found[key_of(x)] = x
                 pending.append(x)
-    ordered = sorted(found.values(), key=lambda x: (x._node or x).id)
-    return [x for x in ordered if x._node is None], [x for x in ordered if x._node is not None]
+    ordered = sorted(found.values(), key=lambda x: node_or_leaf(x).id)
+    return [x for x in ordered if node_of(x) is None], [x for x in ordered if node_of(x) is not None]
 
 
 def live_modules() -> list[Module]:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from minigrad.core.errors import DTypeError, ShapeError, StateMismatchError
-from minigrad.core.modes import mode, no_grad
+from minigrad.core.interpreters import current
+from minigrad.core.modes import no_grad
+from minigrad.core.slots import node_of, owner_of
 from minigrad.core.tensors import Tensor
 from minigrad.ops.operands import TensorLike, as_tensor
 
@@ -30,7 +32,7 @@ def prepare_load(
     if strict:
         problems += [f"'{path}' is missing" for path in unmatched.missing_keys]
         problems += [f"'{path}' has no place to go" for path in unmatched.unexpected_keys]
-    owners = {target._owner for target in targets.values()}
+    owners = {owner_of(target) for target in targets.values()}
     ready: dict[Tensor, tuple[str, Tensor]] = {}
     for path, target in targets.items():
         if path not in values:
@@ -42,11 +44,11 @@ def prepare_load(
             continue
         if value.shape != target.shape:
             problems.append(f"'{path}' has shape {value.shape}, but needs {target.shape}")
-        elif target._node is not None:
+        elif node_of(target) is not None:
             problems.append(f"'{path}' is a result on the tape, and only a leaf can be loaded")
         elif target not in ready:
-            ready[target] = path, value.copy() if value._owner in owners else value
-        elif mode.recorder is None and _differ(value, ready[target][1]):
+            ready[target] = path, value.copy() if owner_of(value) in owners else value
+        elif current().values_known and _differ(value, ready[target][1]):
             problems.append(f"'{path}' is tied to '{ready[target][0]}', but their values differ")
     if problems:
         raise StateMismatchError(problems)

@@ -13,7 +13,8 @@ import numpy as np
 
 from minigrad.core.device import CPU
 from minigrad.core.errors import CheckpointError
-from minigrad.core.modes import refuse_in_jit
+from minigrad.core.interpreters import host_only
+from minigrad.core.slots import array_of
 from minigrad.core.tensors import Tensor, wrap
 from minigrad.files.atomic import FilePath, replacing
 
@@ -34,10 +35,10 @@ def write(path: FilePath, kind: str, tensors: Mapping[str, Tensor], metadata: Ma
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    refuse_in_jit("saving a file", "Save it outside the function.")
+    host_only("saving a file", "Save it outside the function.")
     # The library writes an array's memory as it lies, so it must lie in order.
     arrays = {
-        name: np.asarray(tensor._data, order="C") if tensor.device.kind == "cpu" else tensor.numpy()
+        name: np.asarray(array_of(tensor), order="C") if tensor.device.kind == "cpu" else tensor.numpy()
         for name, tensor in tensors.items()
     }
     ours = {"minigrad.kind": kind, "minigrad.version": str(VERSION), "minigrad.sha256": _BLANK}
@@ -63,7 +64,7 @@ def read(path: FilePath) -> Contents:
 
     This reads the format by hand: the library cannot give NumPy bfloat16, and maps a second copy into memory.
     """
-    refuse_in_jit("loading a file", "Load it outside the function.")
+    host_only("loading a file", "Load it outside the function.")
     with open(os.path.expanduser(path), "rb") as file:
         try:
             return _read(file, os.fstat(file.fileno()).st_size)

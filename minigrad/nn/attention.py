@@ -16,10 +16,10 @@ from minigrad.nn.init import xavier_normal_, xavier_uniform_
 from minigrad.nn.layers import Dropout, Linear
 from minigrad.nn.module import Module
 from minigrad.nn.normalization import LayerNorm
-from minigrad.ops.arranging import pad, split
 from minigrad.ops.creation import zeros
-from minigrad.ops.joining import concatenate
+from minigrad.ops.joining import concatenate, split
 from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.repeats import pad
 from minigrad.ops.views import broadcast_to
 
 

@@ -8,9 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from minigrad.core.device import CPU
-from minigrad.core.modes import Pending
 from minigrad.nn.module import Module
-from minigrad.ops.operands import as_tensor
+from minigrad.ops.operands import Proxy, as_tensor
 
 
 class _Container(Module):
@@ -82,7 +81,7 @@ class Sequential(_Series):
             self._put(str(name), layer)
 
     def forward(self, x: Any) -> Any:
-        if isinstance(x, (np.ndarray, Pending)) and (first := next(self.parameters(), None)) is not None:
+        if isinstance(x, (np.ndarray, Proxy)) and (first := next(self.parameters(), None)) is not None:
             # A layer with no weights, such as Flatten, would not know where a plain array is to go.
             x = x if first.device is CPU else as_tensor(x, device=first.device)
         for layer in self:

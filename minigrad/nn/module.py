@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Self
 from minigrad.autodiff.models import ModuleBase, Parameter, members, tensors_of, walk
 from minigrad.core.device import Device, DeviceLike
 from minigrad.core.dtypes import DTypeLike, as_dtype
-from minigrad.core.errors import DTypeError
-from minigrad.core.modes import Tracked
-from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent
+from minigrad.core.errors import GRADIENTS_ARE_VALUES, DTypeError, absent
+from minigrad.core.slots import name_of, set_name
+from minigrad.core.tensors import Tensor
+from minigrad.core.tracking import Tracked
 from minigrad.files.loading import UnmatchedKeys, load_values
 from minigrad.ops import writes
 from minigrad.ops.operands import TensorLike
@@ -111,7 +112,7 @@ class Module(ModuleBase):
         if name in self._buffers and value is not None and value is not old:
             value = Tensor(value)
         if isinstance(value, Parameter) or (name in self._buffers and value is not None):
-            value._name = value._name or f"{type(self).__name__}.{name}"
+            set_name(value, name_of(value) or f"{type(self).__name__}.{name}")
         super().__setattr__(name, value)
 
     def register_buffer(self, name: str, tensor: TensorLike | None, persistent: bool = True) -> None:
@@ -149,7 +150,7 @@ class Module(ModuleBase):
         """Each parameter with its path, such as `blocks.0.weight`. A tied one comes once, by default."""
         params = self._unique(Parameter, repeat=not remove_duplicate)
         for path, param in params if remove_duplicate else ():
-            param._name = path
+            set_name(param, path)
         return iter(params)
 
     def parameters(self) -> Iterator[Parameter]:

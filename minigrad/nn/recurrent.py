@@ -12,9 +12,8 @@ from minigrad.core.tensors import Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.init import default_parameter
 from minigrad.nn.module import Module
-from minigrad.ops.arranging import split
 from minigrad.ops.creation import zeros
-from minigrad.ops.joining import concatenate, stack
+from minigrad.ops.joining import concatenate, split, stack
 from minigrad.ops.operands import TensorLike, as_tensor
 
 

@@ -1,91 +1,59 @@
-"""Arithmetic. A rule takes `g`, the gradient of the output, then the output and the inputs."""
+"""Subtraction, division and powers. Addition and multiplication are in `basics.py`."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from minigrad.core.arrays import has_nan
-from minigrad.core.device import Array
-from minigrad.core.dtypes import bool_
-from minigrad.core.errors import DTypeError
-from minigrad.ops.elementwise import elementwise, run
-from minigrad.ops.operands import TensorLike, common_dtype
+from minigrad.core.tensors import Tensor
+from minigrad.ops.basics import MULTIPLY, chain, multiply
+from minigrad.ops.checks import check_range
+from minigrad.ops.elementwise import Binary, Unary, binary, elementwise, refuse_bools, run, run_promoted, unary
+from minigrad.ops.logic import where
+from minigrad.ops.operands import TensorLike, common_dtype, promote
 
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
+__all__ = ["divide", "floor_divide", "negative", "power", "reciprocal", "remainder", "sqrt", "square", "subtract"]
 
-ADD = elementwise("add", "{0} + {1}", lambda g, out, a, b: g, lambda g, out, a, b: g, reads_inputs=False)
-SUBTRACT = elementwise("subtract", "{0} - {1}", lambda g, out, a, b: g, lambda g, out, a, b: -g, reads_inputs=False)
-NEGATIVE = elementwise("negative", "-{0}", lambda g, out, x: -g, reads_inputs=False)
-MULTIPLY = elementwise("multiply", "{0} * {1}", lambda g, out, a, b: chain(g, b), lambda g, out, a, b: chain(g, a))
-DIVIDE = elementwise(
-    "divide", "{0} / {1}", lambda g, out, a, b: chain(g, 1 / b), lambda g, out, a, b: chain(g, -out / b)
+_WHOLE: Any = {"floating": False, "bools": False}  # integers stay integers, and bools are refused
+
+negative: Unary = unary("negative", "`-x`.", "-{0}", lambda g, out, x: -g, reads_inputs=False, **_WHOLE)
+subtract: Binary = binary(
+    "subtract", "`x1 - x2`.", "{0} - {1}", lambda g, out, a, b: g, lambda g, out, a, b: -g, reads_inputs=False, **_WHOLE
 )
-FLOOR_DIVIDE = elementwise(
+divide: Binary = binary(
+    "divide",
+    "`x1 / x2`. Integers give float32.",
+    "{0} / {1}",
+    lambda g, out, a, b: chain(g, 1 / b),
+    lambda g, out, a, b: chain(g, -out / b),
+)
+floor_divide: Binary = binary(
     "floor_divide",
+    "`x1 // x2`, rounded towards minus infinity.",
     "mg_floor_divide({0}, {1})",
     lambda g, out, a, b: chain(0, g),
     lambda g, out, a, b: chain(0, g),
     reads_inputs=False,
+    **_WHOLE,
 )
-REMAINDER = elementwise(
-    "remainder", "mg_remainder({0}, {1})", lambda g, out, a, b: g, lambda g, out, a, b: chain(g, -(a // b))
+remainder: Binary = binary(
+    "remainder",
+    "`x1 % x2`, with the sign of `x2`.",
+    "mg_remainder({0}, {1})",
+    lambda g, out, a, b: g,
+    lambda g, out, a, b: chain(g, -(a // b)),
+    **_WHOLE,
 )
-
-
-def _chain(xp: Any, g: Array, slope: Array) -> Array:
-    product = xp.multiply(g, slope)
-    if xp is np and (
-        product.dtype.kind != "f" or not has_nan(product)
-    ):  # on a GPU, looking would cost more than it saves
-        return product
-    return xp.where(g == 0, product.dtype.type(0), product)
-
-
-CHAIN = elementwise(
-    "chain",
-    "{0} == 0 ? 0 : {0} * {1}",
-    lambda g, out, a, b: chain(g, b),
-    lambda g, out, a, b: chain(a, g),
-    forward=_chain,
+sqrt: Unary = unary("sqrt", "The square root.", "sqrt({0})", lambda g, out, x: chain(g, 0.5 / out), reads_inputs=False)
+POWER = elementwise(
+    "power",
+    "pow({0}, {1})",
+    # 0 ** 0 and 0 ** b are flat, though the general formulas give 0 * inf there.
+    lambda g, out, a, b: chain(g, b * a ** where((a == 0) & (b == 0), 1, b - 1)),
+    lambda g, out, a, b: chain(g, chain(where(a == 0, 1, a).log(), out)),
+    integer_kernel="mg_integer_power({0}, {1})",
 )
-
-
-def chain(g: TensorLike, slope: TensorLike) -> Tensor:
-    """The chain rule's `g * slope`, except that a zero `g` gives zero even if the slope is infinite or NaN.
-
-    So the branch that `where(x > 0, log(x), 0)` did not take cannot spoil the gradient.
-    """
-    return run(CHAIN, g, slope)
-
-
-def refuse_bools(name: str, *operands: TensorLike) -> None:
-    if getattr(operands[0], "dtype", bool_) == bool_ and common_dtype(operands) == bool_:
-        raise DTypeError(f"{name} is not defined for bools.", "Use ~, & and ^, or convert with .astype('int64').")
-
-
-def add(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 + x2`."""
-    return run(ADD, x1, x2)
-
-
-def subtract(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 - x2`."""
-    refuse_bools("subtract", x1, x2)
-    return run(SUBTRACT, x1, x2)
-
-
-def negative(x: TensorLike) -> Tensor:
-    """`-x`."""
-    refuse_bools("negative", x)
-    return run(NEGATIVE, x)
-
-
-def multiply(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 * x2`."""
-    return run(MULTIPLY, x1, x2)
 
 
 def square(x: TensorLike) -> Tensor:
@@ -93,23 +61,21 @@ def square(x: TensorLike) -> Tensor:
     return run(MULTIPLY, x, x)
 
 
-def divide(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 / x2`. Integers give float32."""
-    return run(DIVIDE, x1, x2, floating=True)
-
-
 def reciprocal(x: TensorLike) -> Tensor:
     """`1 / x`."""
     return divide(1, x)
 
 
-def floor_divide(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 // x2`, rounded towards minus infinity."""
-    refuse_bools("floor_divide", x1, x2)
-    return run(FLOOR_DIVIDE, x1, x2)
+def power(x1: TensorLike, x2: TensorLike) -> Tensor:
+    """`x1 ** x2`."""
+    if type(x2) in (int, float) and x2 in (2, 3, 0.5) and common_dtype([x1]).kind == "f":
+        return sqrt(x1) if x2 == 0.5 else square(x1) if x2 == 2 else multiply(square(x1), x1)
+    refuse_bools("power", x1, x2)
+    base, exponent = promote(x1, x2)
+    if exponent.dtype.kind == "i":
+        exponent = check_range(exponent, 0, np.iinfo(exponent.dtype).max, _negative_power)
+    return run_promoted(POWER, (x1, x2), (base, exponent), {})
 
 
-def remainder(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 % x2`, with the sign of `x2`."""
-    refuse_bools("remainder", x1, x2)
-    return run(REMAINDER, x1, x2)
+def _negative_power(exponent: int) -> Exception:
+    return ValueError(f"An integer cannot be raised to the power {exponent}. Make the base a float.")

@@ -60,3 +60,8 @@ def some_axes(name: str, axis: Axes, shape: tuple[int, ...], added: int = 0) -> 
     if len(set(axes)) < len(axes):
         raise ShapeError(f"{name} got the same axis twice in {axis}.")
     return axes
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """The key that applies `index` to one axis, counted from the front."""
+    return (*[slice(None)] * axis, index)

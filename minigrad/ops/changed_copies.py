@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from minigrad.core.dispatch import apply
 from minigrad.core.errors import ShapeError
-from minigrad.core.primitive import apply
-from minigrad.ops.indexing import GATHER, SCATTER, as_mask
+from minigrad.core.tensors import Tensor
+from minigrad.ops.indexing import as_mask
 from minigrad.ops.logic import where
+from minigrad.ops.moves import GATHER, SCATTER
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import broadcast_to, broadcasts_to, ravel
-
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
 
 
 class Updater:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minigrad.core.arrays import to_host
 from minigrad.core.device import Array
-from minigrad.core.primitive import Family, apply, define, each
-
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
+from minigrad.core.dispatch import apply
+from minigrad.core.primitive import define, each
+from minigrad.core.slots import is_scalar, set_scalar
+from minigrad.core.tensors import Tensor
+from minigrad.ops import families
 
 
 def _check_range(xp: Any, x: Array, low: float, high: float, error: Callable[[Any], Exception]) -> Array:
@@ -21,12 +22,10 @@ def _check_range(xp: Any, x: Array, low: float, high: float, error: Callable[[An
 
 
 CHECK_RANGE = define(
-    "check_range", Family.CHECK, _check_range, vjp=each(lambda g, out, x, **attrs: g), reads_inputs=False
+    "check_range", families.CHECK, _check_range, vjp=each(lambda g, out, x, **attrs: g), reads_inputs=False
 )
 
 
 def check_range(x: Tensor, low: float, high: float, error: Callable[[Any], Exception]) -> Tensor:
     """`x`, if all of it lies in `[low, high]`; else raise `error(the first value that does not)`."""
-    out = apply(CHECK_RANGE, x, low=low, high=high, error=error)
-    out._is_scalar = x._is_scalar
-    return out
+    return set_scalar(apply(CHECK_RANGE, x, low=low, high=high, error=error), is_scalar(x))

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from minigrad.core.arrays import receive
-from minigrad.core.device import Device, DeviceLike
+from minigrad.core.device import Device, DeviceLike, run_on
+from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype
-from minigrad.core.primitive import Family, apply, define, each
-
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
+from minigrad.core.primitive import define, each
+from minigrad.core.tensors import Tensor
+from minigrad.ops import families
 
 COPY = define(
     "copy",
-    Family.ELEMENTWISE,
+    families.ELEMENTWISE,
     forward=lambda xp, x, dtype: x.astype(dtype, order="C"),
     vjp=each(lambda g, out, x, dtype: cast(g, x.dtype)),
     reads_inputs=False,
@@ -22,10 +20,11 @@ COPY = define(
 )
 TRANSFER = define(
     "transfer",
-    Family.ELEMENTWISE,
-    forward=lambda xp, x, device: device._run(receive, x),
+    families.ELEMENTWISE,
+    forward=lambda xp, x, device: run_on(device, receive, x),
     vjp=each(lambda g, out, x, device: to(g, x.device)),
     reads_inputs=False,
+    batch=lambda batch, op, x, device: to(batch.stacked(x), device),
     kernel="{0}",
 )
 
@@ -42,7 +41,7 @@ def astype(x: Tensor, dtype: DTypeLike) -> Tensor:
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
     """As `astype`, but with no copy where the dtype is right already."""
-    return x if x._data.dtype == dtype else apply(COPY, x, dtype=dtype)
+    return x if x.dtype == dtype else apply(COPY, x, dtype=dtype)
 
 
 def to(x: Tensor, device: DeviceLike) -> Tensor:

@@ -13,6 +13,9 @@ from minigrad.ops.axes import ShapeLike
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.views import broadcast_to
 
+__all__ = ["arange", "eye", "from_dlpack", "full", "full_like", "linspace", "ones", "ones_like", "tensor"]
+__all__ += ["zeros", "zeros_like"]
+
 
 def tensor(
     data: TensorLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool = False

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
+from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DTypeLike
-from minigrad.core.primitive import Family, Primitive, apply, define, each
-from minigrad.ops.arithmetic import chain
-from minigrad.ops.arranging import flip, pad
+from minigrad.core.primitive import Primitive, define, each
+from minigrad.core.tensors import Tensor
+from minigrad.ops import families
 from minigrad.ops.axes import Axes, one_axis, some_axes, takes_axis
+from minigrad.ops.basics import chain
 from minigrad.ops.copies import cast
 from minigrad.ops.operands import TensorLike
-from minigrad.ops.reductions import widened, with_axes_kept
-from minigrad.ops.views import moveaxis, ravel
+from minigrad.ops.ordering import flip
+from minigrad.ops.reductions import reduction, widened
+from minigrad.ops.repeats import pad
+from minigrad.ops.views import moveaxis, ravel, with_axes_kept
 
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
+__all__ = ["cumprod", "cumsum", "prod"]
 
 
 def _shifted(x: Tensor, places: int, fill: float) -> Tensor:
@@ -51,25 +53,25 @@ def _prod_rule(g: Tensor, out: Tensor, x: Tensor, axis: tuple[int, ...], keepdim
 
 CUMSUM = define(
     "cumsum",
-    Family.SCAN,
+    families.CUMULATIVE,
     forward=lambda xp, x, axis: x.cumsum(axis),
     vjp=each(lambda g, out, x, axis: flip(cumsum(flip(g, axis), axis), axis)),
     reads_inputs=False,
+    axes=("axis",),
     kernel="{0} + {1}",
 )
 CUMPROD = define(
-    "cumprod", Family.SCAN, lambda xp, x, axis: x.cumprod(axis), vjp=each(_cumprod_rule), kernel="{0} * {1}"
-)
-PROD = define(
-    "prod",
-    Family.REDUCTION,
-    forward=lambda xp, x, axis, keepdims: x.prod(axis=axis, keepdims=keepdims),
-    vjp=each(_prod_rule),
+    "cumprod",
+    families.CUMULATIVE,
+    lambda xp, x, axis: x.cumprod(axis),
+    vjp=each(_cumprod_rule),
+    axes=("axis",),
     kernel="{0} * {1}",
 )
+PROD = reduction("prod", lambda xp, x, **attrs: x.prod(**attrs), _prod_rule, "{0} * {1}", 1)
 
 
-def _scan(primitive: Primitive, a: TensorLike, axis: int | None, dtype: DTypeLike | None) -> Tensor:
+def _running(primitive: Primitive, a: TensorLike, axis: int | None, dtype: DTypeLike | None) -> Tensor:
     a, dtype = widened(a, dtype)
     a = ravel(a) if axis is None or not a.ndim else a
     return cast(apply(primitive, a, axis=one_axis(primitive.name, axis or 0, a.shape)), dtype)
@@ -78,13 +80,13 @@ def _scan(primitive: Primitive, a: TensorLike, axis: int | None, dtype: DTypeLik
 @takes_axis
 def cumsum(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
     """The running sum along `axis`, or through all the elements."""
-    return _scan(CUMSUM, a, axis, dtype)
+    return _running(CUMSUM, a, axis, dtype)
 
 
 @takes_axis
 def cumprod(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
     """The running product along `axis`, or through all the elements."""
-    return _scan(CUMPROD, a, axis, dtype)
+    return _running(CUMPROD, a, axis, dtype)
 
 
 @takes_axis

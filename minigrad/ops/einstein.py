@@ -8,9 +8,11 @@ from typing import TypeAlias
 
 from minigrad.core.errors import ShapeError
 from minigrad.core.tensors import Tensor
+from minigrad.ops.diagonals import diagonal
 from minigrad.ops.operands import TensorLike, promote
-from minigrad.ops.picking import diagonal
 from minigrad.ops.views import squeeze, transpose
+
+__all__ = ["einsum"]
 
 Label: TypeAlias = str | int  # a letter, or an axis of the ellipsis counted from its end
 Term: TypeAlias = tuple[Tensor, list[Label]]

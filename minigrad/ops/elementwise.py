@@ -3,27 +3,66 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad.core.errors import ShapeError
-from minigrad.core.primitive import Family, Primitive, apply, define, each
-from minigrad.ops.operands import TensorLike, all_scalars, promote
+from minigrad.core.dispatch import apply
+from minigrad.core.dtypes import bool_
+from minigrad.core.errors import DTypeError, ShapeError
+from minigrad.core.primitive import Primitive, define, each
+from minigrad.core.slots import set_scalar
+from minigrad.core.tensors import Tensor
+from minigrad.ops import families
+from minigrad.ops.operands import TensorLike, all_scalars, common_dtype, promote
 
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
+Unary: TypeAlias = Callable[[TensorLike], Tensor]
+Binary: TypeAlias = Callable[[TensorLike, TensorLike], Tensor]
 
 
-def elementwise(
-    name: str, kernel: str, *rules: Callable[..., Any], forward: Callable[..., Any] | None = None, **fields: Any
-) -> Primitive:
-    """Define an element-wise primitive from its C expression and one derivative rule per input.
+def elementwise(name: str, kernel: str, *rules: Callable[..., Any], forward: Any = None, **fields: Any) -> Primitive:
+    """Define an element-wise op from its C expression and one derivative rule for each input.
 
-    The forward is the array module's function of the same name, unless one is given.
+    In the expression, `{0}` is the first input and `{slope}` an attribute. The forward is the array module's
+    function of the same name, unless one is given.
     """
     forward = forward or (lambda xp, *arrays, **attrs: getattr(xp, name)(*arrays))
-    return define(name, Family.ELEMENTWISE, forward, vjp=each(*rules) if rules else None, kernel=kernel, **fields)
+    return define(name, families.ELEMENTWISE, forward, vjp=each(*rules) if rules else None, kernel=kernel, **fields)
+
+
+def unary(name: str, doc: str, *entry: Any, floating: bool = True, bools: bool = True, **fields: Any) -> Unary:
+    """Define an element-wise op, and return its public function. With `floating`, integers become floats."""
+    primitive = elementwise(name, *entry, **fields)
+
+    def function(x: TensorLike) -> Tensor:
+        if not bools:
+            refuse_bools(name, x)
+        return run(primitive, x, floating=floating)
+
+    return _published(function, name, doc)
+
+
+def binary(name: str, doc: str, *entry: Any, floating: bool = True, bools: bool = True, **fields: Any) -> Binary:
+    """As `unary`, for two operands."""
+    primitive = elementwise(name, *entry, **fields)
+
+    def function(x1: TensorLike, x2: TensorLike) -> Tensor:
+        if not bools:
+            refuse_bools(name, x1, x2)
+        return run(primitive, x1, x2, floating=floating)
+
+    return _published(function, name, doc)
+
+
+def _published(function: Any, name: str, doc: str) -> Any:
+    function.__name__ = function.__qualname__ = name
+    function.__module__, function.__doc__ = "minigrad", doc
+    return function
+
+
+def refuse_bools(name: str, *operands: TensorLike) -> None:
+    if getattr(operands[0], "dtype", bool_) == bool_ and common_dtype(operands) == bool_:
+        raise DTypeError(f"{name} is not defined for bools.", "Use ~, & and ^, or convert with .astype('int64').")
 
 
 def broadcast_shapes(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
@@ -49,6 +88,6 @@ def run_promoted(
     except ValueError:
         broadcast_shapes(primitive.name, *(x.shape for x in inputs))  # says it better, if that was the cause
         raise
-    if not out._data.ndim:
-        out._is_scalar = all_scalars(operands)
+    if not out.ndim:
+        set_scalar(out, all_scalars(operands))
     return out

@@ -3,108 +3,25 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import EllipsisType, NoneType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from minigrad.core import tensors
-from minigrad.core.arrays import add_at, set_at
-from minigrad.core.device import Array
+from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import bool_, int64
 from minigrad.core.errors import DeviceError, ShapeError
-from minigrad.core.modes import Pending, refuse_in_jit
-from minigrad.core.primitive import Family, Node, apply, define, each
+from minigrad.core.interpreters import host_only
+from minigrad.core.tensors import Tensor
 from minigrad.ops.checks import check_range
 from minigrad.ops.elementwise import broadcast_shapes
-from minigrad.ops.joining import JOIN, concatenate
-from minigrad.ops.operands import as_tensor
-from minigrad.ops.views import RESHAPE, TRANSPOSE, broadcast_to, inverse_order, moveaxis, ravel, reshape, transpose
-
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
+from minigrad.ops.moves import GATHER, SLICE
+from minigrad.ops.operands import Proxy, as_tensor
+from minigrad.ops.views import broadcast_to, moveaxis, reshape
 
 _BASIC = (int, slice, NoneType, EllipsisType)
-
-
-@dataclass(slots=True)
-class Piece:
-    """A gradient that is `values` at `key` (a slice) or `indices`, and zero in the rest of `shape`.
-
-    The sweep adds all of a tensor's pieces into one buffer, so indexing in a loop stays linear.
-    """
-
-    values: Tensor
-    shape: tuple[int, ...]
-    key: Any = None
-    indices: Sequence[Tensor] = ()
-    views: tuple[tuple[Callable[[Tensor, Any], Tensor], Any], ...] = ()  # still to be applied to that buffer
-
-
-def _scatter(xp: Any, values: Array, *indices: Array, shape: tuple[int, ...], add: bool) -> Array:
-    out = xp.zeros(shape, values.dtype)
-    (add_at if add else set_at)(xp, out, indices, values)
-    return out
-
-
-SLICE = define(
-    "slice",
-    Family.VIEW,
-    forward=lambda xp, x, key: x[key],
-    vjp=each(lambda g, out, x, key: Piece(g, x.shape, key=key)),
-    reads_inputs=False,
-)
-# The indices have one shape, are known to be in range, and apply to the leading axes.
-GATHER = define(
-    "gather",
-    Family.GATHER,
-    forward=lambda xp, x, *indices: x[indices] if indices[0].ndim else x[indices].copy(),
-    vjp=each(lambda g, out, x, *indices: Piece(g, x.shape, indices=indices)),
-    reads_inputs=False,  # the indices are private copies, made by the range check
-)
-# Without `add`, the last of several writes to one place wins. That form is used on integers only.
-SCATTER = define(
-    "scatter",
-    Family.SCATTER,
-    _scatter,
-    vjp=each(lambda g, out, values, *indices, **attrs: apply(GATHER, g, *indices)),
-    reads_inputs=False,
-)
-
-
-def gather_pieces(pieces: list[Piece]) -> list[Tensor]:
-    """Full-size tensors that sum to the pieces: one for each kind of index and view, however many pieces."""
-    kinds: dict[object, list[Piece]] = {}
-    for piece in pieces:
-        kinds.setdefault((len(piece.indices), piece.shape, piece.views), []).append(piece)
-    parts = []
-    for alike in kinds.values():
-        shape, count = alike[0].shape, len(alike[0].indices)
-        if count == 0:
-            part = apply(JOIN, *(p.values for p in alike), keys=[p.key for p in alike], shape=shape, add=True)
-        elif len(alike) == 1:
-            part = apply(SCATTER, alike[0].values, *alike[0].indices, shape=shape, add=True)
-        else:
-            values = concatenate(reshape(p.values, (p.indices[0].size, *shape[count:])) for p in alike)
-            indices = [concatenate(ravel(p.indices[i]) for p in alike) for i in range(count)]
-            part = apply(SCATTER, values, *indices, shape=shape, add=True)
-        for view, argument in alike[0].views:
-            part = view(part, argument)
-        parts.append(part)
-    return parts
-
-
-def pieces_before(node: Node, pieces: list[Piece]) -> list[Piece]:
-    """The same pieces for the input of a transpose or reshape; for any other op, none."""
-    if node.primitive is TRANSPOSE:
-        undo: Any = transpose, inverse_order(node.attrs["axes"])
-    elif node.primitive is RESHAPE and node.inputs:
-        undo = reshape, node.inputs[0].shape
-    else:
-        return []
-    return [Piece(p.values, p.shape, p.key, p.indices, (*p.views, undo)) for p in pieces]
 
 
 @dataclass(slots=True)
@@ -133,7 +50,7 @@ class Selection:
 
 def getitem(x: Tensor, key: Any) -> Tensor:
     """`x[key]`. Where an index repeats, its gradients add up."""
-    if _is_simple(x._data.shape, key := key if isinstance(key, tuple) else (key,)):
+    if _is_simple(x.shape, key := key if isinstance(key, tuple) else (key,)):
         return apply(SLICE, x, key=(*key, ...))
     selection = select(x, key)
     if selection.indices:
@@ -207,7 +124,7 @@ def _read_item(item: Any) -> Any:
         return item
     if isinstance(item, np.integer):
         return int(item)
-    if not isinstance(item, (tensors.Tensor, Pending)):
+    if not isinstance(item, (Tensor, Proxy)):
         is_empty_list = isinstance(item, (list, tuple, range)) and not np.size(item)
         item = np.asarray(item, int64 if is_empty_list else None)
     if item.dtype.kind not in "biu":
@@ -231,7 +148,7 @@ def _out_of_range(index: int, axis: int, shape: tuple[int, ...]) -> IndexError:
 def _index_tensors(x: Tensor, axis: int, item: Any) -> list[Tensor]:
     """Checked int64 indices for the axes of `x` that `item` covers, from `axis` on."""
     shape = x.shape
-    if isinstance(item, tensors.Tensor) and item.device is not x.device:
+    if isinstance(item, Tensor) and item.device is not x.device:
         raise DeviceError(f"The index is on '{item.device}'.", f"Move it with .to('{x.device}').")
     if item.dtype != bool_:
         index = as_tensor(item, int64, x.device)
@@ -239,7 +156,7 @@ def _index_tensors(x: Tensor, axis: int, item: Any) -> list[Tensor]:
     if item.shape != shape[axis : axis + item.ndim]:
         raise IndexError(f"A mask of shape {item.shape} does not fit shape {shape} from axis {axis} on.")
     if not isinstance(item, np.ndarray):
-        refuse_in_jit("x[mask], whose shape depends on the mask's values", "Use mg.where(mask, x, 0).")
+        host_only("x[mask], whose shape depends on the mask's values", "Use mg.where(mask, x, 0).")
         item = item.numpy()
     return [as_tensor(index, int64, x.device) for index in np.atleast_1d(item).nonzero()]
 

@@ -5,16 +5,15 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from minigrad.core import tensors, trees
+from minigrad.core import trees
 from minigrad.core.errors import TapeError
-from minigrad.core.modes import Pending, mode, no_grad
-
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
+from minigrad.core.modes import mode, no_grad
+from minigrad.core.tensors import Tensor
+from minigrad.ops.operands import Proxy
 
 # Our op for each NumPy function; the package's `__init__` fills it in from its public names.
 COUNTERPARTS: dict[Any, Callable[..., Any]] = {}
@@ -32,14 +31,14 @@ def stand_in_for_numpy(ops: dict[str, Any], namespace: Any = np) -> None:
 
 
 def is_numeric(value: object) -> bool:
-    return isinstance(value, (int, float, list, tuple, Pending)) or hasattr(value, "__array__")
+    return isinstance(value, (int, float, list, tuple, Proxy)) or hasattr(value, "__array__")
 
 
 def to_array(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     if copy is False:
         raise ValueError("A tensor never shares its memory with an array. Leave out copy=False.")
     array = tensor.numpy()
-    if tensor._requires_grad and mode.grad:
+    if tensor.requires_grad and mode.grad:
         raise TapeError(
             "Turning this tensor into an array would lose its gradient.",
             "Use a minigrad function (mg.stack for a list of tensors), or .numpy() if you want just the values.",
@@ -59,9 +58,9 @@ def dlpack_device(tensor: Tensor) -> tuple[int, int]:
 
 
 def call_ufunc(tensor: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-    if any(isinstance(out, tensors.Tensor) for out in kwargs.get("out", ())):
+    if any(isinstance(out, Tensor) for out in kwargs.get("out", ())):
         raise TypeError("NumPy cannot write into a tensor through out=. Use .assign(value).")
-    if method == "at" and isinstance(inputs[0], tensors.Tensor):
+    if method == "at" and isinstance(inputs[0], Tensor):
         raise TypeError(f"np.{ufunc.__name__}.at cannot write into a tensor. Use .assign(value).")
     return call_function(tensor, ufunc if method == "__call__" else getattr(ufunc, method), (), inputs, kwargs)
 
@@ -94,7 +93,7 @@ def _accepts(ours: Callable[..., Any], args: Any, kwargs: dict[str, Any], functi
 
 
 def _read_only_array(value: Any) -> Any:
-    if not isinstance(value, tensors.Tensor):
+    if not isinstance(value, Tensor):
         return value
     array = to_array(value)
     array.flags.writeable = False  # so that np.copyto(t, ...) raises instead of filling a copy

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from minigrad.core import tensors
 from minigrad.core.dtypes import bool_, float64, int64
 from minigrad.core.errors import DTypeError
 from minigrad.core.primitive import Primitive
+from minigrad.core.slots import is_scalar
+from minigrad.core.tensors import Tensor
 from minigrad.ops.elementwise import elementwise, run, run_promoted
 from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, device_of, promote
 
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
+__all__ = ["bitwise_and", "bitwise_or", "bitwise_xor", "equal", "greater", "greater_equal", "invert"]
+__all__ += ["isfinite", "isinf", "isnan", "less", "less_equal", "not_equal", "where"]
+__all__ += ["logical_and", "logical_not", "logical_or", "logical_xor"]
+
 
 EQUAL = elementwise("equal", "{0} == {1}")
 NOT_EQUAL = elementwise("not_equal", "{0} != {1}")
@@ -35,7 +36,7 @@ WHERE = elementwise(
 
 def _compare(primitive: Primitive, *operands: TensorLike) -> Tensor:
     dtype = common_dtype(operands)
-    if not any(isinstance(x, tensors.Tensor) and x.dtype.kind == "f" and not x._is_scalar for x in operands):
+    if not any(isinstance(x, Tensor) and x.dtype.kind == "f" and not is_scalar(x) for x in operands):
         # Nothing is stored in this dtype, so take one that holds both sides: uint8 < 300 is fine.
         dtype = {"f": float64, "i": int64, "u": dtype if dtype.itemsize == 8 else int64, "b": bool_}[dtype.kind]
     device = device_of(operands)

@@ -7,40 +7,56 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from minigrad.core import gpu, tensors
-from minigrad.core.arrays import receive
+from minigrad.core import gpu
 from minigrad.core.device import CPU, QUIET, Device
 from minigrad.core.dtypes import DType, as_dtype, float32, float64, int64
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.modes import Pending, is_plain, mode, refuse_in_jit
+from minigrad.core.interpreters import current, host_only
+from minigrad.core.modes import mode
+from minigrad.core.slots import is_scalar, set_scalar
+from minigrad.core.tensors import Tensor, wrap
 from minigrad.ops import copies
+from minigrad.ops.moves import stacked
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from minigrad.core.tensors import Tensor
 
-TensorLike: TypeAlias = "Tensor | ArrayLike | Pending"
+class Proxy:
+    """Stands for a float or an array whose values will come later, as an argument of a jitted function does.
+
+    Ops treat it as they would the float or array, and `tensor` stands for those values.
+    """
+
+    tensor: Tensor
+    is_number: bool
+
+
+TensorLike: TypeAlias = "Tensor | ArrayLike | Proxy"
 
 
 def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | None = None) -> Tensor:
     """`value` as a tensor of `dtype`. Anything but a tensor is copied, onto `device`."""
-    if isinstance(value, tensors.Tensor):
-        if value._is_scalar and device is not None:
+    if isinstance(value, Tensor):
+        if is_scalar(value) and device is not None:
             value = copies.to(value, device)
-        return value if dtype is None or dtype is value._data.dtype else copies.cast(value, dtype)
-    if isinstance(value, Pending):
+        return value if dtype is None or dtype is value.dtype else copies.cast(value, dtype)
+    if isinstance(value, Proxy):
         dtype = dtype or as_dtype(_own_dtype(value))
         return copies.to(copies.astype(value.tensor, dtype), device or CPU)
 
-    if type(value) in (float, int) and dtype is not None and dtype.kind == "f" and device and is_plain(device):
-        return tensors.wrap(QUIET.copy().run(np.array, float(value), dtype), device)  # type: ignore[arg-type]
+    if (
+        type(value) in (float, int)
+        and dtype is not None
+        and dtype.kind == "f"
+        and device is CPU
+        and mode.interpreter is None
+    ):
+        return wrap(QUIET.copy().run(np.array, float(value), dtype), device)  # type: ignore[arg-type]
     if _holds_tensors(value):
-        from minigrad.ops.joining import stack
-
         rows: Any = value
         dtype, device = dtype or common_dtype(rows), device or device_of(rows)
-        return stack([as_tensor(row, dtype, device) for row in rows])
+        return stacked([as_tensor(row, dtype, device) for row in rows])
 
     if hasattr(value, "__cuda_array_interface__"):
         return _from_gpu(value, dtype, device)
@@ -49,18 +65,15 @@ def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | No
     device = device or CPU
     if dtype.kind in "iu" and type(value) is int:
         array = np.asarray(value, dtype)  # raises if it does not fit, where a cast would wrap around
-    if mode.recorder is not None:
-        return tensors.wrap(mode.recorder.constant(array, dtype, device), device)
-    array = np.array(array, dtype, order="C")
-    return tensors.wrap(array if device.kind == "cpu" else device._run(receive, array), device)
+    return wrap(current().constant(array, dtype, device), device)
 
 
 def _from_gpu(value: Any, dtype: DType | None, device: Device | None) -> Tensor:
     """A copy of a CuPy array, or of another library's array on a GPU."""
-    refuse_in_jit("reading another library's GPU array", "Make it a tensor outside the function, with mg.tensor.")
+    host_only("reading another library's GPU array", "Make it a tensor outside the function, with mg.tensor.")
     xp = gpu.require(0)
     array = value if isinstance(value, xp.ndarray) else xp.asarray(value)
-    source = tensors.wrap(array, Device(f"cuda:{array.device.id}"))
+    source = wrap(array, Device(f"cuda:{array.device.id}"))
     return copies.to(copies.astype(source, dtype or array.dtype), device or source.device)
 
 
@@ -69,7 +82,7 @@ def _holds_tensors(value: object) -> bool:
         return False
     types = set(map(type, value))
     nested = not types.isdisjoint((list, tuple)) and any(map(_holds_tensors, value))
-    return nested or any(issubclass(kind, (tensors.Tensor, Pending)) for kind in types)
+    return nested or any(issubclass(kind, (Tensor, Proxy)) for kind in types)
 
 
 def _host_array(value: Any) -> np.ndarray:
@@ -89,17 +102,17 @@ def _is_python_data(value: Any) -> bool:
     """Whether `value` is Python numbers, which have no dtype of their own."""
     while isinstance(value, (list, tuple)) and value:
         value = value[0]
-    if isinstance(value, Pending):
+    if isinstance(value, Proxy):
         return value.is_number
     return not isinstance(value, np.generic) and isinstance(value, (int, float, list, tuple, range))
 
 
 def _own_dtype(value: Any, array: np.ndarray | None = None) -> DType:
-    if isinstance(value, tensors.Tensor):
+    if isinstance(value, Tensor):
         return value.dtype
     if array is None and _holds_tensors(value):
         return common_dtype(value)
-    if isinstance(value, Pending):
+    if isinstance(value, Proxy):
         dtype = value.tensor.dtype
     elif array is None and hasattr(value, "__cuda_array_interface__"):
         return np.dtype(value.__cuda_array_interface__["typestr"])
@@ -117,7 +130,7 @@ def common_dtype(operands: Sequence[TensorLike], floating: bool = False) -> DTyp
     if floats:
         return float64 if float64 in floats else float32
     dtypes = [_own_dtype(x) for x in operands]
-    floats = [d for d, x in zip(dtypes, operands) if d.kind == "f" and not isinstance(x, tensors.Tensor)]
+    floats = [d for d, x in zip(dtypes, operands) if d.kind == "f" and not isinstance(x, Tensor)]
     if floating or any(d.kind == "f" for d in dtypes):
         return float64 if float64 in floats or all_scalars(operands) else float32
     sized = [d for d, x in zip(dtypes, operands) if type(x) is not int]
@@ -126,22 +139,22 @@ def common_dtype(operands: Sequence[TensorLike], floating: bool = False) -> DTyp
 
 
 def _is_full_tensor(value: object) -> bool:
-    return isinstance(value, tensors.Tensor) and not value._is_scalar
+    return isinstance(value, Tensor) and not is_scalar(value)
 
 
 def all_scalars(operands: Sequence[TensorLike]) -> bool:
     """Whether the operands are scalar tensors (see `scalar`), perhaps with Python numbers."""
     found = False
     for x in operands:
-        if not isinstance(x, (int, float)) and not (found := isinstance(x, tensors.Tensor) and x._is_scalar):
+        if not isinstance(x, (int, float)) and not (found := isinstance(x, Tensor) and is_scalar(x)):
             return False
     return found
 
 
 def device_of(operands: Sequence[TensorLike]) -> Device:
     """Where an op runs. Scalars follow other tensors, and among themselves go to a GPU, never from one."""
-    found = [x for x in operands if isinstance(x, tensors.Tensor)]
-    return min(found, key=lambda x: (x._is_scalar, x._is_scalar and x.device.kind == "cpu")).device if found else CPU
+    found = [x for x in operands if isinstance(x, Tensor)]
+    return min(found, key=lambda x: (is_scalar(x), is_scalar(x) and x.device.kind == "cpu")).device if found else CPU
 
 
 def promote(*operands: TensorLike, floating: bool = False) -> Sequence[Tensor]:
@@ -150,22 +163,22 @@ def promote(*operands: TensorLike, floating: bool = False) -> Sequence[Tensor]:
     last: Any = operands[-1]
     if len(operands) <= 2:  # the usual cases come first, for speed
         if _decides(first, last):
-            return (first,) if len(operands) == 1 else (first, as_tensor(last, first._data.dtype, first.device))
+            return (first,) if len(operands) == 1 else (first, as_tensor(last, first.dtype, first.device))
         if _decides(last, first):
-            return as_tensor(first, last._data.dtype, last.device), last
+            return as_tensor(first, last.dtype, last.device), last
     dtype, device = common_dtype(operands, floating), device_of(operands)
     return [as_tensor(x, dtype, device) for x in operands]
 
 
 def _decides(x: Any, other: Any) -> bool:
     """Whether `x` is a float tensor whose dtype and device `other` takes."""
-    if not isinstance(x, tensors.Tensor) or (dtype := x._data.dtype).kind != "f":
+    if not isinstance(x, Tensor) or (dtype := x.dtype).kind != "f":
         return False
-    if not isinstance(other, tensors.Tensor):
-        return not x._is_scalar or (dtype is float64 and type(other) in (int, float))
-    if x._is_scalar:
-        return other._is_scalar and dtype is float64 and other.device is x.device
-    return other._is_scalar or other._data.dtype is dtype
+    if not isinstance(other, Tensor):
+        return not is_scalar(x) or (dtype is float64 and type(other) in (int, float))
+    if is_scalar(x):
+        return is_scalar(other) and dtype is float64 and other.device is x.device
+    return is_scalar(other) or other.dtype is dtype
 
 
 def scalar(value: TensorLike, dtype: DType = float64) -> Tensor:
@@ -174,6 +187,4 @@ def scalar(value: TensorLike, dtype: DType = float64) -> Tensor:
     Learning rates and step counts are such scalars, so `1 - beta ** step` is computed in doubles
     and still does not turn a float32 parameter into float64.
     """
-    out = copies.copy(as_tensor(value, dtype))
-    out._is_scalar = True
-    return out
+    return set_scalar(copies.copy(as_tensor(value, dtype)), True)

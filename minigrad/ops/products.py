@@ -4,27 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from minigrad.core.dispatch import apply
 from minigrad.core.errors import ShapeError
-from minigrad.core.primitive import Family, Primitive, apply, define, each
+from minigrad.core.tensors import Tensor
 from minigrad.ops.axes import ShapeLike, some_axes
+from minigrad.ops.basics import MATMUL
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.operands import TensorLike, promote
 from minigrad.ops.views import moveaxis, reshape, squeeze
 
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
-
-# Both inputs have two axes or more.
-MATMUL: Primitive = define(
-    "matmul",
-    Family.CONTRACTION,
-    forward=lambda xp, a, b: xp.matmul(a, b),
-    vjp=each(lambda g, out, a, b: apply(MATMUL, g, b.mT), lambda g, out, a, b: apply(MATMUL, a.mT, g)),
-)
+__all__ = ["dot", "matmul", "outer", "tensordot"]
 
 
 def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:

@@ -5,31 +5,26 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
+from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype, bool_, int64
 from minigrad.core.errors import ShapeError
-from minigrad.core.primitive import Family, Primitive, apply, define, each
-from minigrad.ops import views
-from minigrad.ops.arithmetic import chain
+from minigrad.core.primitive import Primitive, define, each
+from minigrad.core.tensors import Tensor
+from minigrad.ops import families, views
 from minigrad.ops.axes import Axes, one_axis, some_axes, takes_axis
+from minigrad.ops.basics import SUM, chain
+from minigrad.ops.composites import composite
 from minigrad.ops.copies import cast
-from minigrad.ops.functions import MAXIMUM, MINIMUM
 from minigrad.ops.logic import isfinite, isnan, where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
+from minigrad.ops.piecewise import MAXIMUM, MINIMUM
+from minigrad.ops.views import with_axes_kept
 
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
-
-
-def reduced_shape(shape: tuple[int, ...], axis: tuple[int, ...], keepdims: bool) -> tuple[int, ...]:
-    return tuple(1 if i in axis else size for i, size in enumerate(shape) if keepdims or i not in axis)
-
-
-def with_axes_kept(reduced: Tensor, x: Tensor, axis: tuple[int, ...]) -> Tensor:
-    return apply(views.RESHAPE, reduced, shape=reduced_shape(x.shape, axis, keepdims=True))
+__all__ = ["all", "any", "argmax", "argmin", "logsumexp", "max", "mean", "min", "std", "sum", "var"]
 
 
 def _extreme_rule(g: Tensor, out: Tensor, x: Tensor, axis: tuple[int, ...], keepdims: bool) -> Tensor:
@@ -37,28 +32,13 @@ def _extreme_rule(g: Tensor, out: Tensor, x: Tensor, axis: tuple[int, ...], keep
     return chain(winners, chain(with_axes_kept(g, x, axis), 1 / sum(winners, axis, keepdims=True)))
 
 
-SUM = define(
-    "sum",
-    Family.REDUCTION,
-    forward=lambda xp, x, axis, keepdims: x.sum(axis=axis, keepdims=keepdims),
-    vjp=each(lambda g, out, x, axis, keepdims: views.broadcast_to(with_axes_kept(g, x, axis), x.shape)),
-    reads_inputs=False,
-    kernel="{0} + {1}",
-)
-MAX = define(
-    "max",
-    Family.REDUCTION,
-    forward=lambda xp, x, axis, keepdims: x.max(axis=axis, keepdims=keepdims),
-    vjp=each(_extreme_rule),
-    kernel=MAXIMUM.kernel,
-)
-MIN = define(
-    "min",
-    Family.REDUCTION,
-    forward=lambda xp, x, axis, keepdims: x.min(axis=axis, keepdims=keepdims),
-    vjp=each(_extreme_rule),
-    kernel=MINIMUM.kernel,
-)
+def reduction(name: str, forward: Any, rule: Any, kernel: Any, identity: float, axis: str = "axis") -> Primitive:
+    """Define a reduction from its forward, its derivative, one step of it in C, and the value that it starts from."""
+    return define(name, families.REDUCTION, forward, vjp=each(rule), kernel=kernel, identity=identity, axes=(axis,))
+
+
+MAX = reduction("max", lambda xp, x, **attrs: x.max(**attrs), _extreme_rule, MAXIMUM.kernel, -math.inf)
+MIN = reduction("min", lambda xp, x, **attrs: x.min(**attrs), _extreme_rule, MINIMUM.kernel, math.inf)
 
 
 def _first_position_of(extreme: Callable[..., Tensor], x: Tensor, axis: int) -> Tensor:
@@ -67,13 +47,8 @@ def _first_position_of(extreme: Callable[..., Tensor], x: Tensor, axis: int) -> 
     return min(where((x == extreme(x, axis, keepdims=True)) | isnan(x), positions, size), axis)
 
 
-ARGMAX = define(
-    "argmax", Family.FUSED, lambda xp, x, axis: x.argmax(axis), expand=lambda x, axis: _first_position_of(max, x, axis)
-)
-ARGMIN = define(
-    "argmin", Family.FUSED, lambda xp, x, axis: x.argmin(axis), expand=lambda x, axis: _first_position_of(min, x, axis)
-)
-ARGSORT = define("argsort", Family.OPAQUE, lambda xp, x, axis: xp.argsort(x, axis=axis, kind="stable"))
+ARGMAX = composite("argmax", lambda x, axis: _first_position_of(max, x, axis), axes=("axis",))
+ARGMIN = composite("argmin", lambda x, axis: _first_position_of(min, x, axis), axes=("axis",))
 
 
 @takes_axis
@@ -88,14 +63,6 @@ def widened(a: TensorLike, dtype: DTypeLike | None) -> tuple[Tensor, DType]:
     a = as_tensor(a, None if dtype is None else as_dtype(dtype))
     wide = a if a.dtype.kind == "f" else cast(a, as_dtype("uint64") if a.dtype.kind == "u" else int64)
     return wide, wide.dtype if dtype is None else a.dtype
-
-
-def sum_to(grad: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Undo a broadcast from `shape`: sum over the axes that it added or stretched."""
-    added = grad.ndim - len(shape)
-    stretched = tuple(i for i, size in enumerate(shape, added) if size != grad.shape[i])
-    total = apply(SUM, grad, axis=tuple(range(added)) + stretched, keepdims=not added)
-    return total if total.shape == shape else apply(views.RESHAPE, total, shape=shape)
 
 
 def _count(name: str, a: Tensor, axis: Axes) -> int:
@@ -179,13 +146,6 @@ def argmax(a: TensorLike, axis: int | None = None, *, keepdims: bool = False) ->
 def argmin(a: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first smallest value."""
     return _position(ARGMIN, as_tensor(a), axis, keepdims)
-
-
-@takes_axis
-def argsort(a: TensorLike, axis: int | None = -1) -> Tensor:
-    """The positions that would sort `a`. Equal values keep their order."""
-    a = views.ravel(a) if axis is None else as_tensor(a)
-    return apply(ARGSORT, a, axis=one_axis("argsort", axis or 0, a.shape))
 
 
 @takes_axis

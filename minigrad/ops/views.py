@@ -4,42 +4,58 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from minigrad.core.dispatch import apply
 from minigrad.core.errors import ShapeError, warn
-from minigrad.core.primitive import Family, Primitive, apply, define, each
+from minigrad.core.primitive import Primitive, define, each
+from minigrad.core.tensors import Tensor
+from minigrad.ops import families
 from minigrad.ops.axes import Axes, ShapeLike, as_shape, integers, one_axis, some_axes, takes_axis
+from minigrad.ops.families import reduced_shape
 from minigrad.ops.operands import TensorLike, as_tensor
 
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
+__all__ = ["broadcast_to", "expand_dims", "moveaxis", "ravel", "reshape", "squeeze", "swapaxes", "transpose"]
+
 
 RESHAPE: Primitive = define(
     "reshape",
-    Family.VIEW,
+    families.VIEW,
     forward=lambda xp, x, shape: x.reshape(shape),
     vjp=each(lambda g, out, x, shape: apply(RESHAPE, g, shape=x.shape)),
     reads_inputs=False,
+    batch=lambda batch, op, x, shape: apply(op, batch.stacked(x), shape=(batch.size, *shape)),
 )
 TRANSPOSE: Primitive = define(
     "transpose",
-    Family.VIEW,
+    families.VIEW,
     forward=lambda xp, x, axes: x.transpose(axes),
     vjp=each(lambda g, out, x, axes: apply(TRANSPOSE, g, axes=inverse_order(axes))),
     reads_inputs=False,
+    batch=lambda batch, op, x, axes: apply(op, batch.stacked(x), axes=(0, *(axis + 1 for axis in axes))),
 )
 BROADCAST = define(
     "broadcast_to",
-    Family.VIEW,
+    families.VIEW,
     forward=lambda xp, x, shape: xp.broadcast_to(x, shape),
     vjp=each(lambda g, out, x, shape: g),  # the sweep sums it down to the shape of x
     reads_inputs=False,
+    batch=lambda batch, op, x, shape: apply(op, batch.aligned(x, len(shape)), shape=(batch.size, *shape)),
 )
 
 
 def inverse_order(axes: tuple[int, ...]) -> tuple[int, ...]:
     """The transpose that undoes the one by `axes`."""
     return tuple(map(axes.index, range(len(axes))))
+
+
+def with_axes_kept(reduced: Tensor, x: Tensor, axis: tuple[int, ...]) -> Tensor:
+    return apply(RESHAPE, reduced, shape=reduced_shape(x.shape, axis, keepdims=True))
+
+
+def alias(x: Tensor) -> Tensor:
+    """Another tensor on the same memory. It is a result, so `+=` on it only rebinds."""
+    return apply(RESHAPE, x, shape=x.shape)
 
 
 def reshape(a: TensorLike, shape: ShapeLike) -> Tensor:

@@ -2,49 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
-from minigrad.core import tensors
-from minigrad.core.arrays import clone, set_at
 from minigrad.core.device import Device
 from minigrad.core.dtypes import DType
 from minigrad.core.errors import DeviceError, DTypeError, ShapeError, TapeError
-from minigrad.core.modes import Batched, Tracked, mode, no_grad, refuse_in_jit
+from minigrad.core.interpreters import current, host_only
+from minigrad.core.modes import mode, no_grad
+from minigrad.core.slots import array_of, is_result, mark_written, mention, node_of, owner_of, set_memory
+from minigrad.core.tensors import Tensor
+from minigrad.core.tracking import note_change
 from minigrad.ops import indexing, logic, views
 from minigrad.ops.operands import TensorLike, as_tensor
-
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
 
 
 def write(target: Tensor, values: Tensor, indices: Sequence[Tensor] = ()) -> None:
     """`target[*indices] = values`, for values that already have the right dtype and device."""
-    if mode.undo_log is not None:
-        mode.undo_log.append((target, target.device._run(clone, target._data)))
-    if mode.recorder is not None:
-        mode.recorder.write(target, values, indices)
-    else:
-        target.device._run(set_at, target._data, [index._data for index in indices], values._data)
+    current().write(target, values, indices)
     mark_written(target)
-
-
-def mark_written(target: Tensor) -> None:
-    target._owner._written_at = tensors.tick()
 
 
 def move(target: Tensor, dtype: DType, device: Device) -> None:
     """Give `target` new memory of another dtype or on another device. It keeps its id."""
     if (dtype, device) != (target.dtype, target.device):
-        refuse_in_jit("moving or casting a module", "Call .to() or .astype() outside the function.")
-        moved = tensors.Tensor(target, dtype, device)
-        target._data, target.device, target._base = moved._data, device, None
-        mark_written(target)
-        Tracked._changes += 1
+        host_only("moving or casting a module", "Call .to() or .astype() outside the function.")
+        set_memory(target, array_of(Tensor(target, dtype, device)), device)
+        note_change()
 
 
 def _values_for(target: Tensor, value: TensorLike) -> Tensor:
-    if target._node is not None or target._owner._node is not None:
+    if node_of(target) is not None or node_of(owner_of(target)) is not None:
         raise TapeError(
             "Cannot write into a result that is on the tape.",
             "Make a new tensor with x.at[i].set(v), or write into a .detach() copy.",
@@ -59,9 +50,9 @@ def _values_for(target: Tensor, value: TensorLike) -> Tensor:
 
 
 def _refuse_while_taping(target: Tensor) -> None:
-    if mode.grad and target._requires_grad and target._node is None:
+    if mode.grad and target.requires_grad and node_of(target) is None:
         raise TapeError(
-            f"Cannot change {target._describe()} in place while gradients are recorded.",
+            f"Cannot change {mention(target)} in place while gradients are recorded.",
             "Do it under `with mg.no_grad():`, or use .assign(value).",
         )
 
@@ -80,7 +71,7 @@ def setitem(target: Tensor, key: Any, value: TensorLike) -> None:
     """`target[key] = value`, with NumPy's indexing and broadcasting."""
     _refuse_while_taping(target)
     values = _values_for(target, value)
-    if mode.grad and values._requires_grad:
+    if mode.grad and values.requires_grad:
         raise TapeError(
             "`x[i] = v` would lose the gradient of v.", "Write x = x.at[i].set(v), or build x with mg.stack."
         )
@@ -101,13 +92,36 @@ def augmented(op: Callable[[TensorLike, TensorLike], Tensor]) -> Callable[[Tenso
     def update(target: Tensor, other: TensorLike) -> Tensor:
         _refuse_while_taping(target)
         result = op(target, other)
-        if mode.recorder is not None:
-            mode.recorder.pin(target, "_is_result")
-        is_parameter = target._requires_grad and target._node is None
-        if result._requires_grad or isinstance(result._data, Batched) or (target._is_result and not is_parameter):
+        current().depends_on(target, is_result)
+        is_parameter = target.requires_grad and node_of(target) is None
+        is_mapped = getattr(array_of(result), "is_mapped", False)
+        if result.requires_grad or is_mapped or (is_result(target) and not is_parameter):
             return result
         if result.dtype.kind != target.dtype.kind:
             raise DTypeError(f"Cannot store {result.dtype} in a tensor of {target.dtype}.", "Write x = x + y.")
         return assign(target, result)
 
     return update
+
+
+def write_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Write each value into its target: all of them, or if Ctrl-C comes first none. No value may be a target."""
+    to_the_end([partial(write, target, value) for target, value in pairs])
+
+
+def to_the_end(steps: Iterable[Callable[[], object]]) -> None:
+    """Take every step, and only then let an interruption through. Each must be safe to repeat."""
+    pending = deque(steps)
+
+    def work() -> None:
+        while pending:
+            pending[0]()
+            pending.popleft()
+
+    try:
+        work()
+    except BaseException:
+        while pending:
+            with suppress(KeyboardInterrupt):
+                work()
+        raise

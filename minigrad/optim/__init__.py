@@ -1,13 +1,14 @@
 """Optimizers. A config is the rule for one tensor; the adaptor applies it to a whole model."""
 
-from minigrad.autodiff.gradients import GradAdaptor, Gradients, GradientsParams, MultiGradientsParams
+from minigrad.autodiff.gradient_maps import GradAdaptor, Gradients, GradientsParams, MultiGradientsParams
 from minigrad.optim import schedules
 from minigrad.optim.accumulator import GradientsAccumulator
 from minigrad.optim.adaptor import OptimizerAdaptor
 from minigrad.optim.averaging import ExponentialMovingAverage
+from minigrad.optim.base_rule import State
 from minigrad.optim.bound import SDG, SGD, Adam, AdamW, RMSprop
 from minigrad.optim.clipping import GradientClippingConfig, global_norm
-from minigrad.optim.config import OptimizerConfig, State, WeightDecayConfig
+from minigrad.optim.config import OptimizerConfig, WeightDecayConfig
 from minigrad.optim.kernels import AdamParams, adamw_update, sgd_update
 from minigrad.optim.lbfgs import LBFGS
 from minigrad.optim.rules.adadelta import AdadeltaConfig

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 
-from minigrad.autodiff.gradients import AnyGradients, GradientsParams
+from minigrad.autodiff.gradient_maps import AnyGradients, GradientsParams, id_of
 from minigrad.autodiff.models import Model
-from minigrad.core.modes import Tracked, mode, no_grad, recording, refuse_in_jit
+from minigrad.core.interpreters import current, host_only, lasting
+from minigrad.core.modes import no_grad
 from minigrad.core.tensors import Tensor
+from minigrad.core.tracking import Tracked
 from minigrad.ops import writes
-from minigrad.ops.arithmetic import chain
+from minigrad.ops.basics import chain
 from minigrad.ops.checks import check_range
 from minigrad.ops.creation import zeros
 from minigrad.ops.operands import scalar
@@ -26,10 +28,10 @@ class GradientsAccumulator(Tracked):
     tensor(4.)
     """
 
-    _unwatched = ("_sums",)
+    __unwatched__ = ("_sums",)
 
     def __init__(self) -> None:
-        refuse_in_jit("making an accumulator", "Make it once, outside the function.")
+        host_only("making an accumulator", "Make it once, outside the function.")
         self._sums: dict[int, Tensor] = {}  # kept between rounds, so that compiled steps can use them in place
         self._total_weight = scalar(0.0)
         # These two are flags, which a compiled step sets as the plain one does.
@@ -53,9 +55,8 @@ class GradientsAccumulator(Tracked):
         self._is_weighted = weight is not None
 
     def _sum_for(self, param: Tensor) -> Tensor:
-        if mode.recorder is not None:
-            mode.recorder.pin(param, "id")
-        with recording(None):
+        current().depends_on(param, id_of)
+        with lasting():
             if param.id not in self._sums:
                 self._sums[param.id] = zeros(param.shape, param.dtype, param.device)
             writes.move(self._sums[param.id], param.dtype, param.device)

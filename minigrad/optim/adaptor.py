@@ -7,27 +7,23 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from minigrad.autodiff.gradients import AnyGradients, GradAdaptor, Gradients, MultiGradientsParams
+from minigrad.autodiff.gradient_maps import AnyGradients, GradAdaptor, Gradients, MultiGradientsParams, id_of
 from minigrad.autodiff.models import Model, named_parameters, paired_leaves, paths_by_id
-from minigrad.core.device import CPU, Device
+from minigrad.core.device import Device
 from minigrad.core.dtypes import DType, int64
-from minigrad.core.errors import MinigradError, ShapeError
-from minigrad.core.modes import Tracked, is_plain, mode, no_grad, recording, refuse_in_jit
-from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent
+from minigrad.core.errors import GRADIENTS_ARE_VALUES, MinigradError, ShapeError, absent
+from minigrad.core.interpreters import current, host_only, lasting
+from minigrad.core.modes import no_grad
+from minigrad.core.slots import array_of, set_name
+from minigrad.core.tensors import Tensor
+from minigrad.core.tracking import Tracked
 from minigrad.files.loading import prepare_load, require_version
 from minigrad.ops import writes
 from minigrad.ops.operands import as_tensor
-from minigrad.optim.config import OptimizerConfig, State
+from minigrad.optim.base_rule import BaseRule, State
 from minigrad.optim.groups import Group, Selector, assign_groups
 from minigrad.optim.rates import Rate, rate_at
-from minigrad.optim.rule_calls import (
-    Update,
-    fresh_state,
-    has_fast_path,
-    update_in_place,
-    updated_values,
-    without_subnormals,
-)
+from minigrad.optim.rule_calls import Update, apply_updates, fresh_state
 from minigrad.optim.schedule_state import ScheduleState
 from minigrad.optim.validation import check_whole
 
@@ -44,7 +40,7 @@ class _Memory:
     """One parameter's state, and what it was made for."""
 
     state: State
-    config: OptimizerConfig
+    config: BaseRule
     dtype: DType
     device: Device
 
@@ -57,32 +53,31 @@ class OptimizerAdaptor(Tracked):
     [tensor(0.8, requires_grad=True)]
     """
 
-    _unwatched = ("_memories", "_schedule_state")
+    __unwatched__ = ("_memories", "_schedule_state")
 
-    def __init__(self, config: OptimizerConfig) -> None:
-        refuse_in_jit("making an optimizer", "Make it once, outside the function.")
-        if not isinstance(config, OptimizerConfig):
+    def __init__(self, config: BaseRule) -> None:
+        host_only("making an optimizer", "Make it once, outside the function.")
+        if not isinstance(config, BaseRule):
             raise TypeError(f"Expected a config such as optim.AdamWConfig(), but got {config!r}.")
-        self.config = config
+        self.config: Any = config
         self._groups: tuple[Group, ...] = ()
         self._memories: dict[int, _Memory] = {}
         self._schedule_state = ScheduleState()
         self._rebuilt = object()  # replaced along with any state tensor, for the sake of compiled steps
-        self._count = Tensor(0, int64)
-        self._count._name = "step_count"
+        self._count = set_name(Tensor(0, int64), "step_count")
 
     @property
     def step_count(self) -> int:
         """How many steps have been taken: the number that a schedule gets next."""
         return self._count.item()
 
-    def add_group(self, selector: Selector, config: OptimizerConfig | None = None, lr_scale: float = 1.0) -> Self:
+    def add_group(self, selector: Selector, config: BaseRule | None = None, lr_scale: float = 1.0) -> Self:
         """Give some parameters their own rule or rate, and return the optimizer.
 
         `selector` is a glob on the path, such as `"*.bias"`, or a function of `(path, parameter)`.
         The last group that matches wins, and a step raises if one matches nothing.
         """
-        refuse_in_jit("adding a group", "Add it outside the function.")
+        host_only("adding a group", "Add it outside the function.")
         self._groups = (*self._groups, Group(selector, config, lr_scale))
         return self
 
@@ -106,47 +101,31 @@ class OptimizerAdaptor(Tracked):
         if clipping is not None and clipping.kind == "global_norm":
             found, clipping = clipping._clip(found), None
 
-        # First all that can fail, and only then the writes.
-        in_place: dict[Device, list[Update]] = {}
-        assignments = []
+        stack, updates = current(), []
+        stack.changing(self)
+        # Flushing is next to free in generated code, which could not look at the count anyway.
+        flush = not stack.values_known or int(array_of(self._count)) % _FLUSH_EVERY == _FLUSH_EVERY - 1
         for path, param in params.items():
             group = groups.get(param.id)
             config = (group and group.config) or self.config
             rate = base_rate * group.lr_scale if group else base_rate
+            stack.depends_on(param, id_of)
+            memory = self._memories.get(param.id)
             grad, state = found[path], self._state_of(path, param, config)
             if own_clipping := (config is not self.config and config.grad_clipping) or clipping:
                 grad = own_clipping._clip({path: grad})[path]
-            if config.weight_decay and not config.decoupled_weight_decay:
-                grad = grad + config.weight_decay * param
-            rule: type = type(config)
-            if isinstance(rate, float) and has_fast_path(rule) and param._base is None:
-                in_place.setdefault(param.device, []).append((config, rate, param, grad, state))
-            else:
-                assignments += updated_values(config, rate, path, param, grad, state)
-        for device, updates in in_place.items():
-            device._run(update_in_place, updates)
-        for target, value in assignments:
-            writes.write(target, value)
-        if mode.recorder is None and int(self._count._data) % _FLUSH_EVERY == _FLUSH_EVERY - 1:
-            for tensor in (x for param in params.values() for x in self._memories[param.id].state.values()):
-                if tensor.ndim and tensor.dtype.kind == "f":
-                    writes.write(tensor, without_subnormals(tensor))
-        if is_plain(CPU) and mode.undo_log is None:  # the same as below, in a tenth of the time
-            self._count._data += 1
-            writes.mark_written(self._count)
-        else:
-            writes.write(self._count, self._count + 1)
+            is_settled = memory is None or memory.config is config
+            updates.append(Update(config, rate, path, param, grad, state, flush, is_settled))
+        apply_updates(updates, self._count)
         return list(params.values())
 
-    def _state_of(self, path: str, param: Tensor, config: OptimizerConfig) -> State:
+    def _state_of(self, path: str, param: Tensor, config: BaseRule) -> State:
         """The parameter's state: made on first use, and kept in step with its device, dtype and rule."""
-        if mode.recorder is not None:
-            mode.recorder.pin(param, "id")
         memory = self._memories.get(param.id)
-        if memory and memory.config is config and memory.dtype is param._data.dtype and memory.device is param.device:
+        if memory and memory.config is config and memory.dtype is param.dtype and memory.device is param.device:
             return memory.state
 
-        with recording(None):  # the state outlives the call, so it is real even while recording
+        with lasting():
             state = fresh_state(config, path, param)
             for name, fresh in state.items():
                 if memory and type(memory.config) is type(config) and name in memory.state:
@@ -161,19 +140,19 @@ class OptimizerAdaptor(Tracked):
 
     def state_dict(self, model: Model) -> dict[str, Any]:
         """A copy of all that the optimizer has learnt, by the paths in `model`. Its settings are not in it."""
-        return copy.deepcopy(self._export(model))
+        return copy.deepcopy(self.__saved_state__(model))
 
     def load_state_dict(self, model: Model, state: Mapping[str, Any]) -> None:
         """Restore a `state_dict`, matching by path. If anything does not fit, nothing changes."""
-        self._prepare_load(model, state)()
+        self.__prepare_load__(model, state)()
 
-    def _rules(self, model: Model) -> Iterator[tuple[str, Tensor, OptimizerConfig]]:
+    def _rules(self, model: Model) -> Iterator[tuple[str, Tensor, BaseRule]]:
         groups = assign_groups(self._groups, model)
         for path, param in named_parameters(model):
             yield path, param, (param.id in groups and groups[param.id].config) or self.config
 
-    def _export(self, model: Model) -> dict[str, Any]:
-        refuse_in_jit("saving an optimizer", "Save it outside the function.")
+    def __saved_state__(self, model: Model) -> dict[str, Any]:
+        host_only("saving an optimizer", "Save it outside the function.")
         parameters = {
             path: {"rule": config._kind(), "state": dict(self._state_of(path, param, config))}
             for path, param, config in self._rules(model)
@@ -188,9 +167,9 @@ class OptimizerAdaptor(Tracked):
             "schedule": self._schedule_state.export(),
         }
 
-    def _prepare_load(self, model: Model, saved: Mapping[str, Any]) -> Callable[[], None]:
+    def __prepare_load__(self, model: Model, saved: Mapping[str, Any]) -> Callable[[], None]:
         """Check `saved`, and return the function that loads it and cannot fail."""
-        refuse_in_jit("loading an optimizer", "Load it outside the function.")
+        host_only("loading an optimizer", "Load it outside the function.")
         require_version(saved, "an optimizer", ["step", "parameters", "schedule"])
         step, entries, paths = check_whole("step", saved["step"]), dict(saved["parameters"]), paths_by_id(model)
         problems, memories, targets, values = [], {}, {}, {}
@@ -242,17 +221,17 @@ def match_gradients(model: Model, given: Any) -> tuple[dict[str, Tensor], dict[s
             sums[key] = sums[key] + part if key in sums else part
         given = Gradients(sums)
         # mg.grad needs no requires_grad, so plain tensors that all lack it are not frozen.
-        ignore_freezing = all(type(param) is Tensor and not param._requires_grad for _, param in everything)
+        ignore_freezing = all(type(param) is Tensor and not param.requires_grad for _, param in everything)
     grads = GradAdaptor(given)
     for path, param in everything:
         taken = grads.remove(param.id)
         matched = matched or taken is not None
-        if taken is None or not (param._requires_grad or ignore_freezing):
+        if taken is None or not (param.requires_grad or ignore_freezing):
             continue
         grad = taken[0]
-        if grad._data.shape != param._data.shape:
+        if grad.shape != param.shape:
             raise ShapeError(f"'{path}' has shape {param.shape}, but its gradient has shape {grad.shape}.")
-        if grad._data.dtype is not param._data.dtype or grad.device is not param.device:
+        if grad.dtype is not param.dtype or grad.device is not param.device:
             grad = as_tensor(grad, param.dtype).to(param.device)
         params[path], found[path] = param, grad
     if not matched:

@@ -7,7 +7,9 @@ from typing import Generic, TypeVar
 
 from minigrad.autodiff.models import Model, named_parameters, paths_by_id, saved_tensors
 from minigrad.core.errors import StateMismatchError
-from minigrad.core.modes import Tracked, no_grad, refuse_in_jit
+from minigrad.core.interpreters import host_only
+from minigrad.core.modes import no_grad
+from minigrad.core.tracking import Tracked
 from minigrad.optim.validation import FRACTION
 
 M = TypeVar("M", bound=Model)
@@ -29,7 +31,7 @@ class ExponentialMovingAverage(Tracked, Generic[M]):
     """
 
     def __init__(self, model: M, decay: float = 0.999) -> None:
-        refuse_in_jit("making a moving average", "Make it once, outside the function.")
+        host_only("making a moving average", "Make it once, outside the function.")
         self.decay = FRACTION.check("decay", decay)
         self.model = copy.deepcopy(model)
         for _, param in named_parameters(self.model):

@@ -7,10 +7,12 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from minigrad.autodiff.gradients import AnyGradients
+from minigrad.autodiff.gradient_maps import AnyGradients
 from minigrad.autodiff.models import Model
-from minigrad.core.modes import Tracked, refuse_in_jit
-from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor
+from minigrad.core.errors import GRADIENTS_ARE_VALUES
+from minigrad.core.interpreters import host_only
+from minigrad.core.tensors import Tensor
+from minigrad.core.tracking import Tracked
 from minigrad.optim.adaptor import model_to_hold
 from minigrad.optim.config import OptimizerConfig
 from minigrad.optim.groups import Selector
@@ -24,7 +26,7 @@ from minigrad.optim.validation import NOT_NEGATIVE, ConfigError, check_flag
 class BoundOptimizer(Tracked):
     """A config's adaptor, tied to some parameters and a rate. Here `with_*` changes the optimizer."""
 
-    _unwatched = ("_lr",)  # a compiled step asks for the rate before each call
+    __unwatched__ = ("_lr",)  # a compiled step asks for the rate before each call
 
     def __init__(self, params: Model, lr: Rate, config: OptimizerConfig, maximize: bool) -> None:
         self._params = model_to_hold(params)
@@ -43,9 +45,9 @@ class BoundOptimizer(Tracked):
 
     @lr.setter
     def lr(self, lr: Rate) -> None:
-        refuse_in_jit("setting an optimizer's lr", "Set it outside the function: that costs no compile.")
+        host_only("setting an optimizer's lr", "Set it outside the function: that costs no compile.")
         self._lr = lr if callable(lr) or isinstance(lr, Tensor) else NOT_NEGATIVE.check("lr", lr)
-        self._lr_tensor = lr if isinstance(lr, Tensor) else None  # watched, unlike _lr: a recording reads it
+        self._lr_tensor = lr if isinstance(lr, Tensor) else None  # watched, unlike _lr: a compiled step reads it
         self._adaptor._schedule_state.meet(lr)
 
     def _rate_at(self, step: int) -> Any:
@@ -69,17 +71,17 @@ class BoundOptimizer(Tracked):
 
     def state_dict(self) -> dict[str, Any]:
         """The adaptor's `state_dict`, and the rate if it is a number."""
-        return copy.deepcopy(self._export(None))
+        return copy.deepcopy(self.__saved_state__(None))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._prepare_load(None, state)()
+        self.__prepare_load__(None, state)()
 
-    def _export(self, model: Model | None) -> dict[str, Any]:
-        state = self._adaptor._export(self._params if model is None else model)
+    def __saved_state__(self, model: Model | None) -> dict[str, Any]:
+        state = self._adaptor.__saved_state__(self._params if model is None else model)
         return state | {"lr": None if callable(self._lr) else float(self._lr)}
 
-    def _prepare_load(self, model: Model | None, state: Mapping[str, Any]) -> Callable[[], None]:
-        load = self._adaptor._prepare_load(self._params if model is None else model, state)
+    def __prepare_load__(self, model: Model | None, state: Mapping[str, Any]) -> Callable[[], None]:
+        load = self._adaptor.__prepare_load__(self._params if model is None else model, state)
         lr = None if state.get("lr") is None else NOT_NEGATIVE.check("lr", state["lr"])
 
         def commit() -> None:

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Self
 
-from minigrad.autodiff.gradients import AnyGradients, GradAdaptor
+from minigrad.autodiff.gradient_maps import AnyGradients, GradAdaptor
 from minigrad.autodiff.models import Model, named_parameters
 from minigrad.core.dtypes import float32, float64
 from minigrad.core.errors import MinigradError
 from minigrad.core.modes import no_grad
 from minigrad.core.tensors import Tensor
 from minigrad.ops.checks import check_range
-from minigrad.ops.functions import maximum
 from minigrad.ops.logic import isfinite, where
 from minigrad.ops.operands import scalar
+from minigrad.ops.piecewise import maximum
 from minigrad.optim.config_files import JsonConfig
 from minigrad.optim.validation import POSITIVE, ConfigError, brief, suggest
 

@@ -6,22 +6,14 @@ import builtins
 import dataclasses
 import functools
 import typing
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Self
 
-from minigrad.core.device import Array
-from minigrad.core.dtypes import int64
-from minigrad.core.tensors import Tensor
-from minigrad.ops.operands import scalar
+from minigrad.optim.adaptor import OptimizerAdaptor
+from minigrad.optim.base_rule import BaseRule
 from minigrad.optim.clipping import GradientClippingConfig
 from minigrad.optim.config_files import JsonConfig, refuse_unknown_keys
 from minigrad.optim.validation import ANY, NOT_NEGATIVE, ConfigError, brief, check_value, suggest
-
-if TYPE_CHECKING:
-    from minigrad.optim.adaptor import OptimizerAdaptor
-
-State: TypeAlias = dict[str, Tensor]
 
 
 class WeightDecayConfig(JsonConfig, float):
@@ -54,7 +46,7 @@ class WeightDecayConfig(JsonConfig, float):
 
 
 @dataclass(frozen=True)
-class OptimizerConfig(JsonConfig):
+class OptimizerConfig(BaseRule):
     """An update rule: its hyper-parameters, and the maths for one tensor.
 
     A subclass is a frozen dataclass with `init_state` and `update`. Each field gets a `with_<field>`
@@ -64,38 +56,12 @@ class OptimizerConfig(JsonConfig):
     0.9
     """
 
-    weight_decay: float | None = field(default=None, kw_only=True)
-    grad_clipping: GradientClippingConfig | None = field(default=None, kw_only=True)
-
-    # False: the adaptor adds `weight_decay * param` to the gradient. True: `update` applies the decay.
-    decoupled_weight_decay = False
-
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         _RULES[cls._kind()] = cls
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         return super().__new__(_as_dataclass(cls))
-
-    def init_state(self, param: Tensor) -> State:
-        """What the rule remembers about `param` before its first step."""
-        return {}
-
-    def update(self, lr: Tensor, param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
-        """The parameter and its state after one step, written in tensor ops and changing nothing.
-
-        `lr`, and 0-d integers in `state`, act like Python numbers: they compute in 64 bits until
-        they meet a tensor, and then take its dtype.
-        """
-        raise NotImplementedError(f"{type(self).__name__} needs update(self, lr, param, grad, state).")
-
-    def decayed(self, lr: Tensor, param: Tensor) -> Tensor:
-        """`param` shrunk by `lr * weight_decay` if the decay is decoupled, for `update` to start from."""
-        return param * (1 - lr * self.weight_decay) if self.decoupled_weight_decay and self.weight_decay else param
-
-    def _update_in_place(self, xp: Any, lr: float, param: Array, grad: Array, state: dict[str, Array]) -> None:
-        """`update` on arrays, with few temporaries. Built-in rules have one, for speed in plain mode."""
-        raise NotImplementedError
 
     @classmethod
     def new(cls) -> Self:
@@ -104,8 +70,6 @@ class OptimizerConfig(JsonConfig):
 
     def init(self) -> OptimizerAdaptor:
         """A new optimizer that follows this rule."""
-        from minigrad.optim.adaptor import OptimizerAdaptor
-
         return OptimizerAdaptor(self)
 
     def __post_init__(self) -> None:
@@ -156,15 +120,6 @@ class OptimizerConfig(JsonConfig):
         nested = {name: kind._from_json(data[name]) for name, kind in _NESTED.items() if data.get(name) is not None}
         return cls(**{**data, **nested})
 
-    def __getattr__(self, name: str) -> Callable[[Any], Self]:
-        fields = [spec.name for spec in dataclasses.fields(self)]
-        if name.startswith("with_") and name[5:] in fields:
-            return lambda value: dataclasses.replace(self, **{name[5:]: value})
-        if name == "step":
-            raise AttributeError("A config is only the rule. Call .init() for the optimizer, and step that.")
-        hint = "" if name.startswith("_") else suggest(name, fields + [f"with_{field}" for field in fields])
-        raise AttributeError(f"{type(self).__name__} has no {name}. {hint}".strip())
-
 
 _RULES: dict[str, Any] = {}  # by kind; loading a file picks from these, and never imports anything
 _NESTED: dict[str, type[JsonConfig]] = {"weight_decay": WeightDecayConfig, "grad_clipping": GradientClippingConfig}
@@ -196,8 +151,3 @@ def _checked(rule: Any, spec: dataclasses.Field[Any], value: Any) -> Any:
             raise ConfigError(f"{name} must be None or a GradientClippingConfig, such as .norm(1.0), not {value!r}.")
         return value
     return check_value(name, value, _annotations(rule)[spec.name], spec.metadata.get("range", ANY))
-
-
-def step_count() -> Tensor:
-    """A counter for a rule's state. An integer, since float32 stops counting at 2**24."""
-    return scalar(0, int64)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from minigrad.autodiff.models import Model, named_parameters, paths_by_id
 from minigrad.core.tensors import Tensor
-from minigrad.optim.config import OptimizerConfig
+from minigrad.optim.base_rule import BaseRule
 from minigrad.optim.validation import NOT_NEGATIVE, ConfigError
 
 Selector: TypeAlias = str | Callable[[str, Tensor], bool]
@@ -18,7 +18,7 @@ Selector: TypeAlias = str | Callable[[str, Tensor], bool]
 @dataclass(frozen=True)
 class Group:
     selector: Selector
-    config: OptimizerConfig | None
+    config: BaseRule | None
     lr_scale: float
 
     def __post_init__(self) -> None:
@@ -27,7 +27,7 @@ class Group:
                 "A group's selector is a glob on the path, such as 'head.*', or a function of "
                 f"(path, parameter), not a {type(self.selector).__name__}."
             )
-        if not isinstance(self.config, OptimizerConfig | None):
+        if not isinstance(self.config, BaseRule | None):
             raise TypeError(f"A group's config is a rule such as optim.SGDConfig(), or None, not {self.config!r}.")
         if self.config and self.config.grad_clipping and self.config.grad_clipping.kind == "global_norm":
             raise ConfigError("global_norm covers all the groups, so it belongs in the optimizer's own config.")

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import types
 from typing import Any, Self
 
 from minigrad.core.errors import DeviceError, DTypeError, ShapeError, TapeError
-from minigrad.core.modes import mode, no_grad
+from minigrad.core.fast_forms import fast_form
+from minigrad.core.modes import no_grad
+from minigrad.core.slots import node_of, owner_of
 from minigrad.core.tensors import Tensor
-from minigrad.ops import writes
 from minigrad.ops.operands import TensorLike, as_tensor, scalar
-from minigrad.optim.config import step_count
+from minigrad.ops.writes import write_all
 from minigrad.optim.rates import rate_at
 from minigrad.optim.rules.adam import AdamWConfig
 from minigrad.optim.validation import DECAY_RATE, NOT_NEGATIVE, ConfigError, Range
@@ -69,12 +71,7 @@ def adamw_update(weight: Tensor, grad: TensorLike, m: Tensor, v: Tensor, params:
     for name, allowed in _RANGES.items():
         allowed.check(f"AdamParams.{name}", getattr(params, name))
     grad = _checked_gradient(grad, weight=weight, m=m, v=v)
-    if _in_one_pass("adamw", params, weight, grad, m, v):
-        return
-    rule = AdamWConfig(params.beta1, params.beta2, params.eps, weight_decay=params.weight_decay)
-    new_weight, state = rule.update(scalar(params.lr), weight, grad, {"step": scalar(params.t - 1), "m": m, "v": v})
-    for tensor, value in ((weight, new_weight), (m, state["m"]), (v, state["v"])):
-        writes.write(tensor, value)
+    update_elements(_adamw, [getattr(params, name) for name in _RANGES], grad, weight, m, v)
 
 
 @no_grad()
@@ -82,9 +79,8 @@ def sgd_update(weight: Tensor, grad: TensorLike, lr: float) -> None:
     """`weight -= lr * grad`."""
     if callable(lr):
         raise TypeError("sgd_update keeps no step count, so lr must be a number. Use optim.SGD for a schedule.")
-    rate, grad = rate_at(lr, step_count()), _checked_gradient(grad, weight=weight)
-    if not (isinstance(rate, float) and _in_one_pass("sgd", ctypes.c_double(rate), weight, grad)):
-        writes.write(weight, weight - scalar(rate) * grad)
+    rate, grad = rate_at(lr, None), _checked_gradient(grad, weight=weight)
+    update_elements(_sgd, [rate], grad, weight)
 
 
 def _checked_gradient(grad: TensorLike, **targets: Tensor) -> Tensor:
@@ -92,7 +88,7 @@ def _checked_gradient(grad: TensorLike, **targets: Tensor) -> Tensor:
     for name, tensor in targets.items():
         if not isinstance(tensor, Tensor) or tensor.dtype.kind != "f":
             raise DTypeError(f"{name} is updated in place, so it must be a float tensor.", "Use mg.tensor.")
-        if tensor._owner._node is not None or tensor._node is not None:
+        if node_of(owner_of(tensor)) is not None or node_of(tensor) is not None:
             raise TapeError(f"{name} is a result on the tape, but only a leaf can be updated in place.")
     grad = as_tensor(grad, weight.dtype, weight.device)
     for name, tensor in {**targets, "grad": grad}.items():
@@ -107,18 +103,21 @@ def _checked_gradient(grad: TensorLike, **targets: Tensor) -> Tensor:
     return grad
 
 
-def _in_one_pass(name: str, settings: Any, weight: Tensor, grad: Tensor, *moments: Tensor) -> bool:
-    """Run the native kernel, if it applies. Otherwise tensor ops do the same, and `mg.jit` fuses those."""
-    from minigrad.optim import native  # it brings the compiler along
+def _adamw(*inputs: Tensor) -> tuple[Tensor, ...]:
+    lr, beta1, beta2, eps, decay, t, grad, weight, m, v = inputs
+    # A config takes only Python numbers, and with those each new setting would cost a compile.
+    rule: Any = types.SimpleNamespace(beta1=beta1, beta2=beta2, epsilon=eps, amsgrad=False)
+    rule.decayed = lambda lr, weight: weight * (1 - lr * decay)
+    weight, state = AdamWConfig.update(rule, lr, weight, grad, {"step": t - 1, "m": m, "v": v})
+    return weight, state["m"], state["v"]
 
-    tensors = (weight, grad, *moments)
-    if mode.recorder is not None or len({id(tensor._owner) for tensor in tensors}) < len(tensors):
-        return False
-    if not all(t._data.flags.c_contiguous and getattr(t._data.flags, "writeable", True) for t in tensors):
-        return False
-    arrays = [tensor._data for tensor in (weight, grad, *(moments or (grad, grad)))]  # SGD ignores the last two
-    if not weight.device._run(native.update, name, arrays, settings):
-        return False
-    for tensor in (weight, *moments):
-        writes.mark_written(tensor)
-    return True
+
+def _sgd(lr: Tensor, grad: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    return (weight - lr * grad,)
+
+
+def update_elements(formula: Any, numbers: list[float | Tensor], grad: Tensor, *targets: Tensor) -> None:
+    """Write `formula(*numbers, grad, *targets)` into the targets. A fast form takes the same, and says if it did."""
+    form = fast_form(update_elements, "c" if grad.device.kind == "cpu" else "cuda")
+    if not (form and form(formula, numbers, grad, *targets)):
+        write_all(zip(targets, formula(*map(scalar, numbers), grad, *targets)))

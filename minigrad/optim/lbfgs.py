@@ -11,9 +11,10 @@ import numpy as np
 
 from minigrad.autodiff.models import Model, named_parameters, paths_by_id
 from minigrad.core.device import CPU, QUIET, Array
-from minigrad.core.errors import StateMismatchError
-from minigrad.core.modes import grad_mode, no_grad, refuse_in_jit
-from minigrad.core.tensors import GRADIENTS_ARE_VALUES, Tensor, absent, wrap
+from minigrad.core.errors import GRADIENTS_ARE_VALUES, StateMismatchError, absent
+from minigrad.core.interpreters import host_only
+from minigrad.core.modes import enable_grad, no_grad
+from minigrad.core.tensors import Tensor, wrap
 from minigrad.files.loading import require_version
 from minigrad.optim.adaptor import match_gradients, model_to_hold
 from minigrad.optim.clipping import NonFiniteGradientError
@@ -59,7 +60,7 @@ class LBFGS:
         The closure does not call `backward`. A jitted one does, and returns `(loss, gradients)`.
         If it raises, the parameters go back to where this call found them.
         """
-        refuse_in_jit("LBFGS, whose path depends on the loss", "Jit a closure that returns (loss, loss.backward()).")
+        host_only("LBFGS, whose path depends on the loss", "Jit a closure that returns (loss, loss.backward()).")
         if not callable(closure):
             raise TypeError("LBFGS.step takes a function that computes the loss: opt.step(lambda: loss_of(model)).")
         params = [param for _, param in named_parameters(self._model) if param.requires_grad]
@@ -105,12 +106,12 @@ class LBFGS:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the history."""
-        return copy.deepcopy(self._export(None))
+        return copy.deepcopy(self.__saved_state__(None))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._prepare_load(None, state)()
+        self.__prepare_load__(None, state)()
 
-    def _export(self, model: Model | None) -> dict[str, Any]:
+    def __saved_state__(self, model: Model | None) -> dict[str, Any]:
         paths = paths_by_id(self._model if model is None else model)
         if any(param.id not in paths for param in self._params):
             raise ValueError("This optimizer has parameters that are not in this model. Pass its own.")
@@ -118,7 +119,7 @@ class LBFGS:
         pairs = [[wrap(vector, CPU) for vector in pair] for pair in self._history]
         return {"version": 1, "layout": layout, "history": pairs}
 
-    def _prepare_load(self, model: Model | None, state: Mapping[str, Any]) -> Callable[[], None]:
+    def __prepare_load__(self, model: Model | None, state: Mapping[str, Any]) -> Callable[[], None]:
         require_version(state, "LBFGS", ["layout", "history"])
         model = self._model if model is None else model
         paths = paths_by_id(model)
@@ -171,7 +172,7 @@ class _Problem:
             param.assign(part)
 
     def evaluate(self) -> tuple[Tensor, Array]:
-        with grad_mode(True):
+        with enable_grad():
             result = self._closure()
         loss, grads = result if isinstance(result, tuple) else (result, None)
         if not isinstance(loss, Tensor):

@@ -6,43 +6,37 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from minigrad.core.device import CPU
-from minigrad.core.modes import Pending, mode
-from minigrad.core.tensors import Tensor, wrap
+from minigrad.core.interpreters import current
+from minigrad.core.tensors import Tensor
 from minigrad.ops.checks import check_range
-from minigrad.ops.operands import scalar
+from minigrad.ops.operands import Proxy, scalar
 from minigrad.optim.validation import NOT_NEGATIVE, ConfigError
 
 Schedule: TypeAlias = Callable[[int], float]
 Rate: TypeAlias = float | Tensor | Schedule
 
 
-def rate_at(lr: Rate, count: Tensor, meet: Callable[[Any], None] = lambda schedule: None) -> float | Tensor:
-    """The checked rate for the step after `count` steps: a float, or while recording a scalar tensor.
+def rate_at(lr: Rate, count: Tensor | None, meet: Callable[[Any], None] = lambda schedule: None) -> float | Tensor:
+    """The checked rate for the step after `count` steps: a float, or a scalar tensor if its value is not known yet.
 
     `meet` is shown a schedule each time before it is asked.
     """
-    recorder = mode.recorder
-    if isinstance(lr, (Tensor, Pending)):
+    if isinstance(lr, (Tensor, Proxy)):
         rate = scalar(lr)
         if rate.size != 1:
             raise ConfigError(f"lr must be one number, but has shape {rate.shape}.")
-        if recorder is None:
+        if current().values_known:
             return _checked(rate.item())
         return check_range(scalar(rate.reshape(())), 0, sys.float_info.max, _bad_rate)
 
-    earlier = 0 if recorder is None else recorder.count_writes(count)  # steps earlier in the same call
-
-    def current() -> float:
+    def ask(step: int) -> float:
         if not callable(lr):
             return _checked(lr)
         meet(lr)
-        return _checked(lr(int(count._data) + earlier))
+        return _checked(lr(step))
 
-    # A number also goes in as a host input, so that a new one does not change the generated code.
-    return (
-        current() if recorder is None else scalar(wrap(recorder.host_input(current, lr if callable(lr) else None), CPU))
-    )
+    # A number comes from the host too, so that a new one does not change any generated code.
+    return current().from_host(ask, count, lr if callable(lr) else None)
 
 
 def _checked(value: object) -> float:

@@ -1,40 +1,35 @@
-"""Calling a rule on one parameter, and holding it to its contract."""
+"""Calling rules on parameters, and holding them to their contract."""
 
 from __future__ import annotations
 
-import functools
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minigrad.core.dtypes import float64
 from minigrad.core.errors import ShapeError
-from minigrad.core.modes import mode, no_grad
+from minigrad.core.fast_forms import fast_form
+from minigrad.core.modes import no_grad
+from minigrad.core.slots import is_scalar, owner_of, set_name, set_scalar
 from minigrad.core.tensors import Tensor
-from minigrad.ops import writes
 from minigrad.ops.logic import where
 from minigrad.ops.operands import as_tensor, scalar
-from minigrad.optim.config import OptimizerConfig, State
-
-Update: TypeAlias = tuple[OptimizerConfig, float, Tensor, Tensor, State]  # with the rate, parameter and gradient
-
-
-def _read_only(param: Tensor) -> Tensor:
-    """A view for a rule to read. It counts as a result, so `param -= ...` in a rule only rebinds."""
-    return param.reshape(param.shape)
+from minigrad.ops.views import alias
+from minigrad.ops.writes import write_all
+from minigrad.optim.base_rule import BaseRule, State
 
 
 @no_grad()
-def fresh_state(config: OptimizerConfig, path: str, param: Tensor) -> State:
+def fresh_state(config: BaseRule, path: str, param: Tensor) -> State:
     try:
-        first = config.init_state(_read_only(param))
+        first = config.init_state(alias(param))
     except ShapeError as error:
         raise ShapeError(error.problem, error.cure, f"Parameter '{path}':") from None
     if not isinstance(first, dict):
         raise TypeError(f"{type(config).__name__}.init_state must return a dict, not {type(first).__name__}.")
     state = {name: _owned(value, param) for name, value in first.items()}
     for name, tensor in state.items():
-        tensor._name = f"{path}.{name}"
+        set_name(tensor, f"{path}.{name}")
     return state
 
 
@@ -42,56 +37,66 @@ def _owned(value: Any, param: Tensor) -> Tensor:
     """An entry of `init_state` as a tensor of the adaptor's own. Numbers and counts become scalars."""
     is_number = isinstance(value, (int, float))
     tensor = Tensor(value, float64 if isinstance(value, float) else None, param.device)
-    tensor._is_scalar = (
-        is_number or getattr(value, "_is_scalar", False) or (not tensor.ndim and tensor.dtype.kind == "i")
-    )
-    tensor._is_result = True
-    return tensor
+    is_count = not tensor.ndim and tensor.dtype.kind == "i"
+    return set_scalar(tensor, is_number or is_count or (isinstance(value, Tensor) and is_scalar(value)))
 
 
-@functools.cache
-def has_fast_path(rule: type) -> bool:
-    """Whether the rule has an in-place version, and no subclass has redefined the maths since."""
-    for cls in rule.__mro__:
-        if vars(cls).keys() & {"update", "init_state", "_update_in_place"}:
-            return cls is not OptimizerConfig and "_update_in_place" in vars(cls)
-    return False
-
-
-def update_in_place(xp: Any, updates: list[Update]) -> None:
-    for config, rate, param, grad, state in updates:
-        config._update_in_place(xp, rate, param._data, grad._data, {name: x._data for name, x in state.items()})
-        writes.mark_written(param)
-
-
-def without_subnormals(value: Tensor) -> Tensor:
+def _without_subnormals(value: Tensor) -> Tensor:
     """A dead unit's momentum decays into the subnormal numbers and stays, and some processors crawl on those."""
     return where(abs(value) < float(np.finfo(value.dtype).tiny), 0, value)
 
 
-def updated_values(
-    config: OptimizerConfig, rate: float | Tensor, path: str, param: Tensor, grad: Tensor, state: State
-) -> list[tuple[Tensor, Tensor]]:
-    """Run the rule, check what it returns, and list the `(target, new value)` pairs."""
-    rule = f"{type(config).__name__}.update"
-    result = config.update(scalar(rate), _read_only(param), _read_only(grad), dict(state))
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise TypeError(f"{rule} must return (new parameter, dict of new state), not {type(result).__name__}.")
-    new_param, new_state = result
-    if new_state.keys() != state.keys():
-        raise ValueError(f"{rule} returned the state {list(new_state)}, but init_state made {list(state)}.")
+class Update(NamedTuple):
+    """One parameter's part in a step."""
 
-    pairs = []
-    targets = [param, *state.values()]
-    for name, target, new in zip([path, *state], targets, [new_param, *(new_state[key] for key in state)]):
-        value = as_tensor(new, target.dtype, target.device)
-        if value.shape != target.shape:
-            raise ShapeError(f"{rule} turned '{name}' from shape {target.shape} into {value.shape}.")
-        if target.dtype.kind != "f" and as_tensor(new).dtype.kind == "f":
-            raise TypeError(f"{rule} returned floats for '{name}', which init_state made an integer. Start it at 0.0.")
-        if mode.recorder is not None and target is not param and target.ndim and target.dtype.kind == "f":
-            value = without_subnormals(value)  # next to free here; plain mode does it now and then
-        # A rule may hand back what it was given, such as the old parameter, which is about to change.
-        is_alias = any(value._owner is other._owner for other in targets)
-        pairs.append((target, value.copy() if is_alias else value))
-    return pairs
+    config: BaseRule
+    rate: float | Tensor
+    path: str
+    param: Tensor
+    grad: Tensor
+    state: State
+    flush: bool  # whether subnormal numbers in the state become zero
+    is_settled: bool  # whether the config is likely to serve the next step too, so that preparing for it pays
+
+    def assignments(self) -> list[tuple[Tensor, Tensor]]:
+        targets = [self.param, *self.state.values()]
+        return list(zip(targets, self.new_values(scalar(self.rate), self.grad, *targets)))
+
+    def new_values(self, lr: Tensor, grad: Tensor, *targets: Tensor) -> list[Tensor]:
+        """Run the rule on the parameter and its state, and check what it returns."""
+        config, rule = self.config, f"{type(self.config).__name__}.update"
+        # The rule gets views, so that `param -= ...` in it only rebinds.
+        grad, param, *state = (set_scalar(alias(x), is_scalar(x)) for x in (grad, *targets))
+        if config.weight_decay and not config.decoupled_weight_decay:
+            grad = grad + config.weight_decay * param
+        result = config.update(lr, param, grad, dict(zip(self.state, state)))
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise TypeError(f"{rule} must return (new parameter, dict of new state), not {type(result).__name__}.")
+        if result[1].keys() != self.state.keys():
+            raise ValueError(f"{rule} returned the state {list(result[1])}, but init_state made {list(self.state)}.")
+
+        values = []
+        for name, target, new in zip(
+            [self.path, *self.state], targets, [result[0], *(result[1][key] for key in self.state)]
+        ):
+            value = as_tensor(new, target.dtype, target.device)
+            if value.shape != target.shape:
+                raise ShapeError(f"{rule} turned '{name}' from shape {target.shape} into {value.shape}.")
+            if target.dtype.kind != "f" and as_tensor(new).dtype.kind == "f":
+                raise TypeError(
+                    f"{rule} returned floats for '{name}', which init_state made an integer. Start it at 0.0."
+                )
+            if self.flush and target is not targets[0] and target.ndim and target.dtype.kind == "f":
+                value = _without_subnormals(value)
+            # A rule may hand back what it was given, such as the old parameter, which is about to change.
+            is_alias = any(owner_of(value) is owner_of(other) for other in targets)
+            values.append(value.copy() if is_alias else value)
+        return values
+
+
+def apply_updates(updates: list[Update], count: Tensor) -> None:
+    """Make all the updates and count the step; or, if one fails, do nothing. Its fast form takes the same."""
+    if form := fast_form(apply_updates, "numpy"):
+        form(updates, count)
+    else:
+        write_all([*(pair for update in updates for pair in update.assignments()), (count, count + 1)])

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, SupportsFloat
 
-from minigrad.core.modes import refuse_in_jit
+from minigrad.core.interpreters import host_only
 from minigrad.optim.rates import Schedule
 from minigrad.optim.validation import FRACTION, NOT_NEGATIVE, POSITIVE, ConfigError, Range, check_value, check_whole
 
@@ -192,7 +192,7 @@ class reduce_on_plateau:
 
     def step(self, metric: SupportsFloat) -> float:
         """Report the metric, and get the rate from now on. NaN counts as no improvement."""
-        refuse_in_jit("reporting a metric", "Return it, and report it outside the function.")
+        host_only("reporting a metric", "Return it, and report it outside the function.")
         self._history.append(float(metric))
         score = self._sign * self._history[-1]
         margin = self._threshold * (abs(self._best) if self._relative and math.isfinite(self._best) else 1)

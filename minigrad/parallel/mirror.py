@@ -10,7 +10,8 @@ import numpy as np
 
 from minigrad.autodiff.models import buffer_names
 from minigrad.core.device import Device
-from minigrad.core.modes import no_grad, using
+from minigrad.core.interpreters import lasting
+from minigrad.core.modes import no_grad
 from minigrad.core.tensors import Tensor
 from minigrad.nn.module import Module
 
@@ -69,7 +70,7 @@ class Mirror:
         self._fork(model, Survey(model))
 
     def _fork(self, model: Module, survey: Survey) -> None:
-        with using(recorder=None, undo_log=None):  # forks outlive the call, so they are real even while recording
+        with lasting():
             self.forks = [model.fork(device) for device in self._devices]
         self._survey, self._fork_surveys = survey, [Survey(fork) for fork in self.forks]
 

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from minigrad.core.device import Device, DeviceLike
 from minigrad.core.errors import DeviceError, TapeError
-from minigrad.core.modes import grad_mode, mode, no_grad, refuse_in_jit
+from minigrad.core.interpreters import host_only
+from minigrad.core.modes import mode, no_grad, using
+from minigrad.core.slots import written_at
 from minigrad.files.loading import load_values
 from minigrad.nn.module import Module
 from minigrad.ops.joining import stack
@@ -35,10 +37,10 @@ class Replicas:
     """
 
     # All of these follow from the model, so mg.jit need only watch that.
-    _unwatched = ("_mirror", "_streams", "_workers")
+    __unwatched__ = ("_mirror", "_streams", "_workers")
 
     def __init__(self, model: Module, devices: Iterable[DeviceLike]) -> None:
-        refuse_in_jit("making replicas", "Make them once, outside the function.")
+        host_only("making replicas", "Make them once, outside the function.")
         if not isinstance(model, Module):
             raise TypeError(f"Replicas copies a module, not a {type(model).__name__}. Hold it in an nn.Module.")
         self._devices = tuple(map(Device, devices)) if not isinstance(devices, (str, Device, int)) else ()
@@ -63,7 +65,7 @@ class Replicas:
         """
         if not callable(function) or isinstance(function, Module):
             raise TypeError("run takes a function of a replica and its rows: replicas.run(lambda m, x: m(x), x).")
-        if mode.transforms:
+        if mode.differentiating:
             raise TapeError(
                 "A transform cannot follow the weights into the replicas.",
                 "Put it inside: replicas.run(mg.value_and_grad(loss), x, y).",
@@ -76,7 +78,7 @@ class Replicas:
         def work(index: int) -> Any:
             replica, span, (rows, keywords) = self._mirror.forks[index], shards.spans[index], arguments[index]
             try:
-                with grad_mode(grad), self._streams.drawing_from(index):
+                with using(grad=grad), self._streams.drawing_from(index):
                     return _call_without_stepping(function, replica, rows, keywords)
             except Exception as error:
                 error.add_note(f"In the replica on '{self._devices[index]}', given rows {span.start}:{span.stop}.")
@@ -89,7 +91,7 @@ class Replicas:
 
     def _all_at_once(self, jobs: list[Callable[[], Any]]) -> list[Any]:
         # Whatever records or watches this thread must see the replicas' ops too.
-        if mode.recorder is not None or mode.observer is not None or mode.undo_log is not None:
+        if mode.interpreter is not None or not mode.fast:
             return [job() for job in jobs]
         from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -120,10 +122,10 @@ class Replicas:
 def _call_without_stepping(
     function: Callable[..., Any], replica: Module, rows: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Any:
-    dates = [(path, param, param._written_at) for path, param in replica.named_parameters()]
+    dates = [(path, param, written_at(param)) for path, param in replica.named_parameters()]
     result = function(replica, *rows, **keywords)
     for path, param, date in dates:
-        if param._written_at != date:
+        if written_at(param) != date:
             raise RuntimeError(
                 f"The function changed '{path}' in a replica, and the model would never get that change. "
                 "Return the gradients, and step the model after replicas.run."

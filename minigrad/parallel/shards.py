@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.autodiff.gradients import Gradients, GradientsParams, MultiGradientsParams
+from minigrad.autodiff.gradient_maps import Gradients, GradientsParams, MultiGradientsParams
 from minigrad.core import trees
 from minigrad.core.device import Device
 from minigrad.core.errors import ShapeError, TapeError
-from minigrad.core.modes import Pending, mode
+from minigrad.core.modes import mode
+from minigrad.core.slots import node_of
 from minigrad.core.tensors import Tensor
 from minigrad.ops.joining import concatenate
-from minigrad.ops.operands import as_tensor
+from minigrad.ops.operands import Proxy, as_tensor
 
 
 def shard_span(rows: int, index: int, count: int) -> slice:
@@ -35,7 +36,7 @@ class Shards:
         tensors: list[Tensor] = []
 
         def read(leaf: Any) -> Tensor:
-            if not (isinstance(leaf, Pending) or hasattr(leaf, "__array__")) or not as_tensor(leaf).ndim:
+            if not (isinstance(leaf, Proxy) or hasattr(leaf, "__array__")) or not as_tensor(leaf).ndim:
                 raise TypeError(
                     f"Positional arguments are split by rows, but one holds a single {type(leaf).__name__}. "
                     "Pass the batch as tensors or arrays, and pass by keyword what every replica gets whole."
@@ -62,7 +63,7 @@ class Shards:
         def place(leaf: Any, is_split: bool) -> Any:
             if not isinstance(leaf, Tensor):
                 return leaf
-            if leaf._node is not None and mode.grad:
+            if node_of(leaf) is not None and mode.grad:
                 raise TapeError(
                     "An argument is a result on the tape, and the replicas cannot each run backward through it.",
                     "Compute it inside the function, or .detach() it.",
@@ -94,7 +95,7 @@ class Shards:
             return MultiGradientsParams(pairs, self.sizes)
         if all(isinstance(part, numbers.Real) for part in parts):
             return sum(parts) if all(isinstance(part, numbers.Integral) for part in parts) else self.mean(parts)
-        if not all(isinstance(part, (Tensor, np.ndarray, Pending)) for part in parts):
+        if not all(isinstance(part, (Tensor, np.ndarray, Proxy)) for part in parts):
             raise TypeError(
                 f"Cannot join the replicas' results, of types {[type(part).__name__ for part in parts]}. "
                 "Return tensors, numbers and gradient maps, alone or in tuples, lists and dicts."

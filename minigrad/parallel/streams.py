@@ -13,7 +13,7 @@ from minigrad.ops.logic import where
 
 def branches(state: Tensor, count: int) -> Tensor:
     """`count` states at unrelated places in the generator's cycle. It takes nothing from `state`."""
-    return random._bits_after(state, (count,)).astype("uint64")
+    return random.bits_after(state, (count,)).astype("uint64")
 
 
 class Streams:
@@ -23,7 +23,7 @@ class Streams:
         self._states = [Tensor(0, "uint64") for _ in range(count)]
 
     def start(self) -> Tensor:
-        starts = branches(random._state, len(self._states))
+        starts = branches(random.generator, len(self._states))
         for state, start in zip(self._states, starts):
             state.assign(start.to(state.device))
         return starts
@@ -34,5 +34,5 @@ class Streams:
     def finish(self, starts: Tensor) -> None:
         """Move the generator on, but only if a replica drew: without dropout, shuffling is as on one device."""
         drew = (stack(self._states).to(starts.device) != starts).any()
-        moved = random._state + len(self._states) * random._GAMMA % 2**64
-        random._state.assign(where(drew, moved, random._state))
+        moved = random.generator + len(self._states) * random.GAMMA % 2**64
+        random.generator.assign(where(drew, moved, random.generator))

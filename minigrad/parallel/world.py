@@ -12,14 +12,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from minigrad import random
-from minigrad.autodiff.gradients import AnyGradients, Gradients, GradientsParams
+from minigrad.autodiff.gradient_maps import AnyGradients, Gradients, GradientsParams
 from minigrad.autodiff.models import Model, named_parameters, saved_tensors
 from minigrad.checkpoint import Checked, Loaders, Optimizers, check_checkpoint, write_checkpoint
 from minigrad.core.dtypes import float32
 from minigrad.core.errors import CheckpointError, ShapeError
-from minigrad.core.modes import no_grad, refuse_in_jit
+from minigrad.core.interpreters import host_only
+from minigrad.core.modes import no_grad
 from minigrad.core.tensors import Tensor
-from minigrad.data.loader import DataLoader
+from minigrad.data.loader import DataLoader, settings_of
 from minigrad.files.atomic import FilePath
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.optim.adaptor import match_gradients
@@ -47,7 +48,7 @@ class World:
     """
 
     def __init__(self) -> None:
-        refuse_in_jit("joining an MPI job", "Make the World once, outside the function.")
+        host_only("joining an MPI job", "Make the World once, outside the function.")
         self._channel = connect()
         self._compared: set[frozenset[int]] = set()  # the models whose weights were found equal on all ranks
 
@@ -80,7 +81,7 @@ class World:
             values = tensor.numpy()
             self._channel.copy_from_first(values)
             tensor.assign(Tensor(values, device=tensor.device))
-        self._branch_off(random._state)
+        self._branch_off(random.generator)
         return model
 
     def shard(self, loader: DataLoader) -> DataLoader:
@@ -93,7 +94,7 @@ class World:
         def describe() -> tuple[list[str], None]:
             if not isinstance(loader, DataLoader) or isinstance(loader, ShardedLoader):
                 raise TypeError(f"shard takes a DataLoader that is not sharded yet, not a {type(loader).__name__}.")
-            return [f"{name}={value}" for name, value in loader._settings().items()], None
+            return [f"{name}={value}" for name, value in settings_of(loader).items()], None
 
         self._agree("world.shard", "loaders", describe)
         return ShardedLoader(loader, self._channel)
@@ -160,7 +161,7 @@ class World:
         extra: Any = None,
     ) -> None:
         """`mg.save_checkpoint` on rank 0, with every rank's random state. It returns once the file is there."""
-        states = self._exchange("world.save_checkpoint", random._state.item)
+        states = self._exchange("world.save_checkpoint", random.generator.item)
 
         def write() -> None:
             if self.rank == 0:
@@ -194,17 +195,17 @@ class World:
         for commit in commits:
             commit()
         if random_state and self.rank < len(states := tensors.get(_RANK_STATES, ())):
-            random._state.assign(states[self.rank])
+            random.generator.assign(states[self.rank])
         elif random_state:  # the file is from a job with fewer ranks
             self._branch_off(tensors["random"])
         return extra
 
     def _branch_off(self, state: Tensor) -> None:
         """Rank 0 keeps the generator's own stream, so that one rank does what a plain script does."""
-        random._state.assign(branches(state, self.size)[self.rank] if self.rank else state)
+        random.generator.assign(branches(state, self.size)[self.rank] if self.rank else state)
 
     def _exchange(self, action: str, prepare: Callable[[], Any]) -> list[Any]:
-        refuse_in_jit(
+        host_only(
             f"{action}, which talks to other processes",
             "Call it between two compiled functions: `loss, grads = gradients(x, y)`, "
             "then `update(world.all_reduce(model, grads, weight=len(x)))`.",

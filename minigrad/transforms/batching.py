@@ -7,87 +7,106 @@ inside `vmap` walks the examples' nodes, and one outside walks the batch's.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from minigrad.autodiff.bundles import put_all_on_tape
 from minigrad.autodiff.models import ModuleBase
 from minigrad.core import trees
-from minigrad.core.errors import ShapeError
-from minigrad.core.modes import Batched, mode, using
-from minigrad.core.primitive import Family, Primitive, apply
+from minigrad.core.dispatch import apply
+from minigrad.core.errors import ShapeError, TapeError
+from minigrad.core.interpreters import AbstractArray, Interpreter
+from minigrad.core.modes import using
+from minigrad.core.primitive import Primitive
+from minigrad.core.slots import array_of, set_needs_grad
 from minigrad.core.tensors import Tensor, wrap
 from minigrad.core.trees import Shell
 from minigrad.ops.axes import one_axis
 from minigrad.ops.joining import stack
 from minigrad.ops.operands import as_tensor
-from minigrad.ops.views import BROADCAST, broadcast_to, moveaxis
+from minigrad.ops.views import broadcast_to, moveaxis
 
 
-class _Batch:
-    """Implements `minigrad.core.modes.Batch`."""
+class MappedArray(AbstractArray):
+    """What a tensor holds while `vmap` maps over it."""
+
+    is_mapped = True
+
+    def __init__(self, batch: _Mapper, stacked: Tensor) -> None:
+        self.batch, self.stacked = batch, stacked
+        self.shape, self.ndim, self.dtype = stacked.shape[1:], stacked.ndim - 1, stacked.dtype
+        self.size = math.prod(self.shape)
+
+    def refuse(self) -> NoReturn:
+        raise TapeError(
+            "This tensor stands for every example of an mg.vmap, so it has no single value to read, to branch on "
+            "or to store.",
+            "Return it from the function; choose with mg.where, and set with x.at[i].set(v). "
+            "Batch norm needs eval() here.",
+        )
+
+
+def unmapped(tensor: Tensor) -> Tensor:
+    """The stack of all the examples that `tensor` stands for, or itself if it is not mapped."""
+    while isinstance(data := array_of(tensor), MappedArray):
+        tensor = data.stacked
+    return tensor
+
+
+class _Mapper(Interpreter):
+    """One running `vmap`. To the families' rules, it is a `Batch`."""
+
+    watches_derivatives = True
 
     def __init__(self, size: int) -> None:
         self.size = size
 
+    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+        if not any(map(self.maps, inputs)):
+            return apply(primitive, *inputs, **attrs)
+        out = (primitive.batch or primitive.family.batch)(self, primitive, *inputs, **attrs)
+        data = tuple(MappedArray(self, x) for x in out) if type(out) is tuple else MappedArray(self, out)
+        return put_all_on_tape(primitive, inputs, attrs, data)
+
+    def looks_inside(self, inputs: tuple[Tensor, ...]) -> bool:
+        return any(map(self.maps, inputs))
+
+    def per_example(self, draw: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
+        return self.wrap(self.rest.per_example(lambda sizes: draw((*sizes, self.size))))
+
     def wrap(self, stacked: Tensor) -> Tensor:
-        example = wrap(Batched(self, stacked), stacked.device)
-        example._requires_grad = stacked._requires_grad
-        return example
+        """The mapped tensor whose examples are the rows of `stacked`."""
+        return set_needs_grad(wrap(MappedArray(self, stacked), stacked.device), stacked.requires_grad)
 
     def maps(self, x: Tensor) -> bool:
-        return type(x._data) is Batched and x._data.batch is self
+        return type(data := array_of(x)) is MappedArray and data.batch is self
 
     def stacked(self, x: Tensor) -> Tensor:
-        """`x` with the batch as its first axis."""
-        return x._data.stacked if self.maps(x) else broadcast_to(x, (self.size, *x.shape))
+        return array_of(x).stacked if self.maps(x) else broadcast_to(x, (self.size, *x.shape))
 
-    def _aligned(self, x: Tensor, ndim: int) -> Tensor:
-        """`x` in a shape that broadcasts against a stack of examples that have `ndim` axes."""
+    def aligned(self, x: Tensor, ndim: int) -> Tensor:
         if not self.maps(x):
             return x
         return (
             self.stacked(x) if x.ndim == ndim else self.stacked(x).reshape(self.size, *[1] * (ndim - x.ndim), *x.shape)
         )
 
-    def _with_example_numbers(self, indices: Sequence[Tensor]) -> list[Tensor]:
+    def numbered(self, indices: Sequence[Tensor]) -> list[Tensor]:
         stacked = [self.stacked(index) for index in indices]
         numbers = np.arange(self.size).reshape(self.size, *[1] * indices[0].ndim)
         return [broadcast_to(as_tensor(numbers, device=indices[0].device), stacked[0].shape), *stacked]
 
-    def _shifted(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        """The attributes of the same op with one more axis in front."""
-        rules: dict[str, Callable[[Any], Any]] = {
-            "axis": lambda axis: axis + 1 if isinstance(axis, int) else tuple(i + 1 for i in axis),
-            "axes": lambda axes: (0, *(i + 1 for i in axes)),
-            "shape": lambda shape: (self.size, *shape),
-            "key": lambda key: (slice(None), *key),
-            "keys": lambda keys: [(slice(None), *key) for key in keys],
-        }
-        return {name: rules[name](value) if name in rules else value for name, value in attrs.items()}
+    def by_definition(self, op: Primitive, *inputs: Tensor, **attrs: Any) -> Tensor:
+        with using(interpreter=self):
+            out = op.definition(*inputs, **attrs)
+        return self.stacked(out)
 
-    def apply(self, primitive: Primitive, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Batched | None:
-        if not any(map(self.maps, inputs)):
-            return None
-        family, (first, *rest), shifted = primitive.family, inputs, self._shifted(attrs)
-        if family in (Family.ELEMENTWISE, Family.CONTRACTION, Family.MATRIX) or primitive is BROADCAST:
-            ndim = len(attrs["shape"]) if primitive is BROADCAST else max(x.ndim for x in inputs)
-            aligned = [self._aligned(x, ndim) for x in inputs]
-            out = aligned[0] @ aligned[1] if family is Family.CONTRACTION else apply(primitive, *aligned, **shifted)
-            out.device = attrs.get("device", out.device)
-        elif family is Family.GATHER and not self.maps(first):
-            out = apply(primitive, first, *map(self.stacked, rest))
-        elif family in (Family.GATHER, Family.SCATTER):
-            out = apply(primitive, self.stacked(first), *self._with_example_numbers(rest), **shifted)
-        elif family not in (Family.FUSED, Family.OPAQUE) or "axis" in attrs:
-            out = apply(primitive, *map(self.stacked, inputs), **shifted)
-        elif primitive.expand is not None:
-            out = self.stacked(primitive.expand(*inputs, **attrs))
-        else:  # a user's own forward, which is written for one example
-            rows = [[self.stacked(x)[i] if self.maps(x) else x for x in inputs] for i in range(self.size)]
-            out = stack([apply(primitive, *row, **attrs) for row in rows])
-        return Batched(self, out)
+    def one_by_one(self, op: Primitive, *inputs: Tensor, **attrs: Any) -> Any:
+        rows = [[self.stacked(x)[i] if self.maps(x) else x for x in inputs] for i in range(self.size)]
+        return trees.map(lambda *results: stack(results), *(apply(op, *row, **attrs) for row in rows))
 
 
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -113,14 +132,14 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
                 f"vmap needs mapped axes of one size, but they have the sizes {sizes}.",
                 "Set in_axes to None for an argument that all the examples share.",
             )
-        batch = _Batch(sizes[0])
+        batch = _Mapper(sizes[0])
         examples = [
             trees.map(lambda leaf: batch.wrap(leaf.tensor) if isinstance(leaf, _Stack) else leaf, nest)
             if any(isinstance(leaf, _Stack) for leaf in trees.leaves(nest))
             else original
             for nest, original in zip(stacks, args)
         ]
-        with using(batches=(*mode.batches, batch), transforms=mode.transforms + 1):
+        with batch:
             result = f(*examples, **kwargs)
 
         def unwrap(leaf: Any, axis: int | None) -> Any:

@@ -6,30 +6,31 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from minigrad.autodiff import tape
-from minigrad.autodiff.gradients import GradientsParams
+from minigrad.autodiff.backward import gradients
+from minigrad.autodiff.gradient_maps import GradientsParams
 from minigrad.autodiff.models import ModuleBase
+from minigrad.autodiff.pruning import between, fresh_input
 from minigrad.core import trees
 from minigrad.core.dtypes import float32
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.modes import grad_mode, mode, using
+from minigrad.core.modes import mode, using
+from minigrad.core.slots import node_of, node_or_leaf
 from minigrad.core.tensors import Tensor, tick
 from minigrad.ops.creation import eye, ones_like, zeros_like
 from minigrad.ops.operands import as_tensor
 from minigrad.transforms.batching import vmap
 from minigrad.transforms.substitution import with_substitutes
 
+__all__ = ["grad", "hessian", "jacobian", "jvp", "value_and_grad", "vjp"]
+
 Argnums: TypeAlias = int | Sequence[int]
 
 
 def _fresh(value: Any) -> Tensor:
-    """`value` behind a node or as a leaf of its own, so that nested derivatives cannot be confused."""
     tensor = as_tensor(value, float32 if type(value) is int else None)
     if tensor.dtype.kind != "f":
         raise DTypeError(f"Only floats have gradients, not {tensor.dtype}.", "Cast it, or leave it out of argnums.")
-    fresh = tensor.reshape(tensor.shape)
-    fresh._requires_grad = True
-    return fresh
+    return fresh_input(tensor)
 
 
 class _Linearized:
@@ -40,13 +41,13 @@ class _Linearized:
         # `inputs` is nested as the gradients will be; there, a module is a map of its trainable parameters.
         self.inputs = trees.map(self._track, tuple(primals))
         arguments = trees.map(self._argument, tuple(primals), self.inputs)
-        with using(grad=True, transforms=mode.transforms + 1):
+        with using(grad=True, differentiating=mode.differentiating or since):
             result = f(*arguments)
             if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
                 raise TypeError("With has_aux=True, the function must return a pair: (output, anything else).")
             self.outputs = trees.map(as_tensor, result[0] if has_aux else result)
         aux = result[1] if has_aux else None
-        self._within, reads_outside = tape.between(
+        self._within, reads_outside = between(
             trees.leaves(self.inputs), trees.leaves((self.outputs, aux), is_leaf=trees.is_settings), since
         )
         # Only if something outside may differentiate our results do they need a tape.
@@ -77,14 +78,14 @@ class _Linearized:
             seed = as_tensor(cotangent, out.dtype, out.device)
             if seed.shape != out.shape:
                 raise ShapeError(f"A tangent or cotangent has shape {seed.shape}, but must have shape {out.shape}.")
-            if (out._node or out) in self._within:
+            if node_or_leaf(out) in self._within:
                 seeds.append((out, seed))
 
         trees.map(add_seed, self.outputs, cotangents)
-        with grad_mode(mode.grad and (self.is_taped or any(seed.requires_grad for _, seed in seeds))):
-            found = tape.sweep(seeds, {x._node for x in trees.leaves(self.inputs)}, self._within)
+        with using(grad=mode.grad and (self.is_taped or any(seed.requires_grad for _, seed in seeds))):
+            found = gradients(seeds, {node_of(x) for x in trees.leaves(self.inputs)}, self._within)
             return trees.map(
-                lambda x: found[key].copy() if (key := x._node or x) in found else zeros_like(x), self.inputs
+                lambda x: found[key].copy() if (key := node_or_leaf(x)) in found else zeros_like(x), self.inputs
             )
 
 
@@ -108,7 +109,7 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
     zeros = trees.map(lambda out: zeros_like(out, None if out.dtype.kind == "f" else float32), linear.outputs)
     transposed = _Linearized(linear.pull_back, [zeros], has_aux=False)
     is_taped = linear.is_taped or any(getattr(leaf, "requires_grad", False) for leaf in trees.leaves(tangents))
-    with grad_mode(mode.grad and is_taped):
+    with using(grad=mode.grad and is_taped):
         return linear.value, transposed.pull_back(tuple(tangents))[0]
 
 

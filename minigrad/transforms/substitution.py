@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from minigrad.autodiff.models import ModuleBase, tensors_of, walk
 from minigrad.core import trees
 from minigrad.core.errors import StateMismatchError
+from minigrad.core.slots import name_of, set_name
 from minigrad.core.tensors import Tensor
 from minigrad.ops.operands import TensorLike, as_tensor
 
@@ -24,8 +25,8 @@ def with_substitutes(module: M, substitutes: Mapping[Tensor, Tensor]) -> M:
     """
     copies: dict[int, Any] = {}
     for original, substitute in substitutes.items():
-        substitute.__class__, substitute.id, substitute._name = type(original), original.id, original._name
-        copies[id(original)] = substitute
+        substitute.__class__, substitute.id = type(original), original.id
+        copies[id(original)] = set_name(substitute, name_of(original))
     modules = list({id(item): item for _, item, _ in walk(module) if isinstance(item, ModuleBase)}.values())
     copies.update({id(each): object.__new__(type(each)) for each in modules})
 

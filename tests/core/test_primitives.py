@@ -1,10 +1,11 @@
-import dataclasses
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.core.primitive import PRIMITIVES, Family
+from minigrad.core.interpreters import Interpreter
+from minigrad.core.primitive import PRIMITIVES
 from tests.helpers import assert_close, leaf
 from tests.op_table import ROWS
 
@@ -16,20 +17,25 @@ def name(row):
 
 
 def test_every_primitive_has_a_row():
-    assert {row.primitive for row in ROWS} == set(PRIMITIVES)
+    assert {row.primitive for row in ROWS} == {name for name in PRIMITIVES if not name.endswith("_vjp")}
 
 
+class Seen(Interpreter):
+    def __init__(self):
+        self.ops = set()
+
+    def apply(self, primitive, inputs, attrs):
+        self.ops.add(primitive.name)
+        return super().apply(primitive, inputs, attrs)
+
+
+@pytest.mark.parametrize("definitions", [nullcontext, mg.definitions_only])
 @pytest.mark.parametrize("row", ROWS, ids=name)
-def test_a_row_runs_its_primitive_and_matches_its_reference(row, device):
-    primitive, calls = PRIMITIVES[row.primitive], []
-    original = dataclasses.replace(primitive)
-    object.__setattr__(primitive, "forward", lambda *a, **k: calls.append(1) or original.forward(*a, **k))
-    try:
+def test_a_row_runs_its_primitive_and_matches_its_reference(row, device, definitions):
+    with definitions(), Seen() as seen:
         out = row.function(*(leaf(array, device=device) for array in row.inputs()))
-    finally:
-        object.__setattr__(primitive, "forward", original.forward)
-    assert bool(calls) == (device == "cpu" or primitive.family is not Family.SHORTCUT)
-    assert out.requires_grad == (primitive.vjp is not None)
+    assert row.primitive in seen.ops
+    assert out.requires_grad == (PRIMITIVES[row.primitive].vjp is not None)
     assert_close(out, row.reference(*row.inputs()))
 
 

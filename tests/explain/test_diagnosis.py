@@ -8,8 +8,10 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.core.primitive import Family, Primitive, apply
+from minigrad.core.dispatch import apply
+from minigrad.core.primitive import Primitive
 from minigrad.nn import functional as F
+from minigrad.ops import families
 from tests.helpers import assert_same
 
 (X, Y), _ = mg.data.digits()
@@ -204,7 +206,7 @@ def fused_cross_entropy(logits, labels):
     def vjp(needs, g, out, x, y):
         return g * (F.softmax(x) - F.one_hot(y, x.shape[-1])) / len(y), None
 
-    return apply(Primitive("cross_entropy", Family.OPAQUE, forward, vjp), logits, mg.tensor(labels))
+    return apply(Primitive("cross_entropy", families.OPAQUE, forward, vjp), logits, mg.tensor(labels))
 
 
 @pytest.mark.filterwarnings("ignore:cross_entropy applies softmax")

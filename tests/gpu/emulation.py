@@ -19,7 +19,7 @@ def _gxx(flags, text):
 @functools.lru_cache(8)
 def build(source):
     """The library, and how many parameters each kernel has."""
-    expanded = _gxx(["-E", "-P"], source) if "UPDATE" in source else source.replace("MG_KERNEL void", "__global__ void")
+    expanded = source.replace("MG_KERNEL void", "__global__ void")
     kernels = {
         name: len(parameters.split(",")) for name, parameters in re.findall(r"__global__ void (\w+)\((.*?)\)", expanded)
     }

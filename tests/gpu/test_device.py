@@ -96,10 +96,10 @@ def test_a_bad_label_raises_and_changes_nothing(gpu):
     model, opt = net().to(gpu), optim.AdamWConfig().init()
     step = trainer(mg.jit, model, opt)
     step(X, Y)
-    before, draw = model.state_dict(), random._state.item()
+    before, draw = model.state_dict(), random.generator.item()
     with pytest.raises(IndexError, match="label 7"):
         step(X, np.where(Y == 1, 7, Y))
-    assert (opt.step_count, random._state.item()) == (1, draw)
+    assert (opt.step_count, random.generator.item()) == (1, draw)
     for path, value in model.state_dict().items():
         assert_same(value, before[path])
     step(X, Y)

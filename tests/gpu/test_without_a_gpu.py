@@ -11,10 +11,11 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.compiler.cuda.threads import OPTIONS
+from minigrad.compiler import in_place
+from minigrad.compiler.cuda.threads import OPTIONS, prelude
 from minigrad.core import gpu
 from minigrad.nn import functional as F
-from minigrad.optim import native
+from minigrad.optim import kernels
 from tests.gpu import stand_in
 from tests.helpers import leaf, python
 from tests.op_table import ROWS
@@ -118,8 +119,10 @@ def test_every_kind_of_kernel_compiles_with_nvrtc(tmp_path):
     whole = [mg.ones((2, 2), dtype, GPU) for dtype in ("bool", "int8", "int32", "int64", "uint8", "uint64")]
     source = mg.jit(every_kind_of_kernel).source(inputs, whole)
     kinds = set(re.findall(r"MG_KERNEL void ([a-z]+)_", source))
-    assert kinds == {"loop", "matmul", "gather", "scatter", "move", "zero", "scan", "check"}
-    (tmp_path / "sources.json").write_text(json.dumps([source, native.cuda_source()]))
+    assert kinds == {"loop", "matmul", "gather", "scatter", "move", "zero", "running", "check"}
+    (tmp_path / "sources.json").write_text(
+        json.dumps([source, prelude() + in_place.source(kernels._adamw, 6, 4, mg.float32)])
+    )
     sizes = python("-c", NVRTC, tmp_path / "sources.json", "--gpu-architecture=sm_80", *OPTIONS).stdout.split()
     assert len(sizes) == 2 and all(map(int, sizes))
 

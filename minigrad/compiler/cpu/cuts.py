@@ -7,11 +7,12 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from minigrad.compiler.buffers import Buffer, Layout, Op, Value
+from minigrad.compiler.buffers import Buffer, Op, Value
 from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL, STRIP
 from minigrad.compiler.fuse import Step, full_shape, is_loop
 from minigrad.compiler.moves import destinations
-from minigrad.core.primitive import Family
+from minigrad.graph.layouts import Layout
+from minigrad.ops import families
 
 Axes = list[int | None]  # for each input of an op and then its output: the axis that is cut, if any
 
@@ -35,7 +36,7 @@ def cycles(step: Step) -> int:
     if is_loop(op):
         calls = sum(bool(re.search(r"\w\(", each.primitive.kernel or "")) for each in step.ops)  # such as exp
         return math.prod(full_shape(op)) * (len(step.ops) + len(step.outputs) + 2 + 16 * calls) // 12
-    if op.family is Family.CONTRACTION and op.primitive is not PACK:
+    if op.family is families.CONTRACTION and op.primitive is not PACK:
         *rows, columns = op.output.shape  # a narrow or a shallow product wastes part of each tile
         return math.prod(rows) * max(columns, 12) * (op.inputs[0].shape[-1] + 8) // 12
     return op.output.buffer.size // 2
@@ -60,11 +61,11 @@ def find_cut(step: Step, threads: int) -> Cut | None:
         cut = Cut(shape[axis], {each: _loop_axes(each) for each in step.ops})
     elif op.primitive is PACK:
         cut = Cut(op.inputs[0].shape[1], {op: [1, 0]}, multiple=STRIP)
-    elif op.family is Family.CONTRACTION and op.output.dtype.kind == "f" and op.inputs[0].shape[-1]:
+    elif op.family is families.CONTRACTION and op.output.dtype.kind == "f" and op.inputs[0].shape[-1]:
         cut = _product_cut(op, axis, threads)
-    elif op.family is Family.GATHER and axis < len(op.inputs[1].shape):
+    elif op.family is families.GATHER and axis < len(op.inputs[1].shape):
         cut = Cut(shape[axis], {op: [None, *[axis] * len(op.inputs)]})
-    elif op.family is Family.JOIN and all(_is_in_order(into, shape[axis], op.output) for into in destinations(op)):
+    elif op.family is families.JOIN and all(_is_in_order(into, shape[axis], op.output) for into in destinations(op)):
         cut = Cut(shape[axis], {op: [*(_leading(part.shape) for part in op.inputs), axis]})
     else:
         return None
@@ -79,8 +80,8 @@ def _loop_axes(op: Op) -> Axes:
     shape = full_shape(op)
     axis = _leading(shape)
     assert axis is not None
-    if op.family is Family.REDUCTION:
-        return [axis, None if axis in op.attrs["axis"] else _leading(op.output.shape)]
+    if op.family is families.REDUCTION:
+        return [axis, None if axis in op.axes else _leading(op.output.shape)]
     return [*(_along(shape, axis, value) for value in op.inputs), axis]
 
 
@@ -126,10 +127,10 @@ def tile_of(step: Step, cut: Cut, pitch: int, length: int, stand_in: Callable[[B
             values.append(Value(stand_in(buffer, stride * pitch, stride * length), layout))
         *inputs, output = values
         attrs = op.attrs | {"per_tile": op.output.buffer.size // cut.length * pitch}
-        if op.family is Family.JOIN:
+        if op.family is families.JOIN:
             attrs["into"] = [_shortened(into, _leading(into.shape) or 0, length) for into in destinations(op)]
         ops.append(Op(op.primitive, tuple(inputs), attrs, output))
         if op.output.buffer in step.outputs:
             outputs.append(output.buffer)
-    accumulates = any(op.family is Family.REDUCTION and axes[-1] is None for op, axes in cut.axes.items())
+    accumulates = any(op.family is families.REDUCTION and axes[-1] is None for op, axes in cut.axes.items())
     return replace(step, ops=ops, outputs=outputs, accumulates=accumulates)

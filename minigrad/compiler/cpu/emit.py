@@ -11,7 +11,7 @@ from minigrad.compiler.cpu.tiles import Tiled, Window
 from minigrad.compiler.fuse import Step
 from minigrad.compiler.loop_body import clear, reductions
 from minigrad.compiler.memory import Arena
-from minigrad.core.primitive import Family
+from minigrad.ops import families
 
 # Compilers slow down badly on very long functions.
 CALLS_PER_FUNCTION = 200
@@ -73,10 +73,10 @@ class _Emitter:
 
     def calls_for(self, step: Step) -> list[str]:
         op, calls = step.ops[0], []
-        if op.family is Family.CONTRACTION:
+        if op.family is families.CONTRACTION:
             self.product_types.add(c_type(op.output.dtype))
         for kernel in kernels_for(step):
-            if op.family is Family.CHECK:
+            if op.family is families.CHECK:
                 self.listing.checks.append(op)
                 calls.append(f"if ({self.call(kernel)}) return {len(self.listing.checks)};")
             else:

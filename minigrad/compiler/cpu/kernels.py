@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 from minigrad.compiler import moves
@@ -11,19 +10,20 @@ from minigrad.compiler.c_text import Kernel, c_type, literal, nest, subscript
 from minigrad.compiler.cpu.loops import loop_kernel
 from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL
 from minigrad.compiler.fuse import Step, is_loop
-from minigrad.core.primitive import Family
+from minigrad.compiler.loop_body import in_c
+from minigrad.ops import families
 
 
 def has_kernel(op: Op) -> bool:
     """If not, the op runs through NumPy."""
-    if op.family is Family.CONTRACTION:
+    if op.family is families.CONTRACTION:
         return op.output.dtype.kind == "f"
-    return is_loop(op) or op.family in _OTHERS
+    return "c" in op.family.kernels
 
 
 def kernels_for(step: Step) -> list[Kernel]:
-    op = step.ops[0]
-    kernels = [loop_kernel(step)] if is_loop(op) else _OTHERS[op.family](op)
+    op, rule = step.ops[0], step.ops[0].family.kernels["c"]
+    kernels = [rule(step)] if is_loop(op) else rule(op)
     return [kernel for kernel in kernels if kernel.body]
 
 
@@ -54,12 +54,12 @@ def _product(op: Op) -> list[Kernel]:
     return [kernel]
 
 
-def _scan(op: Op) -> list[Kernel]:
-    (x,), out, axis = op.inputs, op.output, op.attrs["axis"]
-    kernel = Kernel("scan", f"{op.primitive.name} along axis {axis} of {x.shape}", [out.buffer])
-    if out.buffer.size and op.primitive.kernel:
+def _running_total(op: Op) -> list[Kernel]:
+    (x,), out, (axis,) = op.inputs, op.output, op.axes
+    kernel = Kernel("running", f"{op.primitive.name} along axis {axis} of {x.shape}", [out.buffer])
+    if out.buffer.size:
         target, index = kernel.pointer(out.buffer), subscript(out.layout.strides)
-        running = op.primitive.kernel.format(f"{target}[{index} - {out.layout.strides[axis]}]", "x")
+        running = in_c(op, f"{target}[{index} - {out.layout.strides[axis]}]", "x")
         element = f"const {c_type(x.dtype)} x = {kernel.read(x, subscript(x.layout.strides))};"
         kernel.body = nest(x.shape, [element, f"{target}[{index}] = i{axis} ? {running} : x;"])
     return [kernel]
@@ -81,11 +81,10 @@ def _check(op: Op) -> list[Kernel]:
     return [kernel]
 
 
-_OTHERS: dict[Family, Callable[[Op], list[Kernel]]] = {
-    Family.CONTRACTION: _product,
-    Family.JOIN: partial(moves.join, Kernel),
-    Family.GATHER: partial(moves.gather, Kernel),
-    Family.SCATTER: partial(moves.scatter, Kernel),
-    Family.SCAN: _scan,
-    Family.CHECK: _check,
-}
+families.ELEMENTWISE.kernels["c"] = families.REDUCTION.kernels["c"] = loop_kernel  # these take a whole step
+families.CONTRACTION.kernels["c"] = _product
+families.JOIN.kernels["c"] = partial(moves.join, Kernel)
+families.GATHER.kernels["c"] = partial(moves.gather, Kernel)
+families.SCATTER.kernels["c"] = partial(moves.scatter, Kernel)
+families.CUMULATIVE.kernels["c"] = _running_total
+families.CHECK.kernels["c"] = _check

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from minigrad.compiler.buffers import Kind, Op, Value
-from minigrad.core.primitive import Family, Primitive
+from minigrad.core.primitive import Primitive
+from minigrad.ops import families
 
 STRIP = 32  # columns; a multiple of the strip that matmul.h takes on every target
 LARGEST = 512 * 1024  # bytes. A larger matrix leaves the cache anyway, so the product packs it as it goes.
@@ -13,15 +14,15 @@ def _only_in_c(*args: object) -> None:
     raise AssertionError("The layout depends on the vector width, which only the C compiler knows.")
 
 
-PACK = Primitive("pack", Family.CONTRACTION, _only_in_c)
-PACKED_MATMUL = Primitive("matmul", Family.CONTRACTION, _only_in_c)
+PACK = Primitive("pack", families.CONTRACTION, _only_in_c)
+PACKED_MATMUL = Primitive("matmul", families.CONTRACTION, _only_in_c)
 
 
 def pack_weights(ops: list[Op]) -> list[Op]:
     packed: dict[Value, Value] = {}
     result = []
     for op in ops:
-        if op.family is Family.CONTRACTION and _is_worth_packing(*op.inputs):
+        if op.family is families.CONTRACTION and _is_worth_packing(*op.inputs):
             a, b = op.inputs
             if b not in packed:
                 depth, columns = b.shape

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler import toolchain
-from minigrad.compiler.buffers import Buffer, Graph, Kind, Op
+from minigrad.compiler.buffers import Boundary, Buffer, Kind, Op
 from minigrad.compiler.cpu import threads
 from minigrad.compiler.cpu.emit import FIRST_SLOT, emit
 from minigrad.compiler.cpu.packing import pack_weights
@@ -28,16 +28,16 @@ def _address(array: Any) -> int:
 
 
 class CpuProgram:
-    """Implements `minigrad.compiler.programs.Program`."""
+    """Implements `minigrad.compiler.backends.Program`."""
 
-    def __init__(self, ops: list[Op], graph: Graph) -> None:
+    def __init__(self, ops: list[Op], boundary: Boundary) -> None:
         plan = cut_regions(find_regions(fuse(pack_weights(ops)), threads.count()))
         self._arena = plan_memory(plan)
-        self._listing, self._graph = emit(plan, self._arena, min(threads.count(), 8)), graph
+        self._listing, self._boundary = emit(plan, self._arena, min(threads.count(), 8)), boundary
         self.source = self._listing.source
 
     def load(self) -> bool:
-        listing, graph = self._listing, self._graph
+        listing, boundary = self._listing, self._boundary
         library = toolchain.load(self.source, units=listing.units)
         if library is None:
             return False
@@ -56,14 +56,14 @@ class CpuProgram:
         for buffer, slot in listing.slots.items():
             if buffer.array is not None:
                 self._memory[buffer], self._pointers[slot] = buffer.array, _address(buffer.array)
-        inputs = graph.inputs + [buffer for buffer, _ in graph.live_arrays + graph.host_inputs]
+        inputs = boundary.inputs + [buffer for buffer, _ in boundary.live_arrays + boundary.host_inputs]
         self._inputs = [(buffer, listing.slots.get(buffer, -1)) for buffer in inputs]
-        self._results = [(v.shape, v.dtype, listing.slots.get(v.buffer, -1)) for v in graph.results]
+        self._results = [(v.shape, v.dtype, listing.slots.get(v.buffer, -1)) for v in boundary.results]
         return True
 
     def __call__(self, inputs: Sequence[Any]) -> list[np.ndarray]:
-        graph, pointers, memory = self._graph, self._pointers, self._memory
-        inputs = [*inputs, *[array for _, array in graph.live_arrays], *[ask() for _, ask in graph.host_inputs]]
+        boundary, pointers, memory = self._boundary, self._pointers, self._memory
+        inputs = [*inputs, *[array for _, array in boundary.live_arrays], *[ask() for _, ask in boundary.host_inputs]]
         with self._lock:
             passed, results = {}, []
             for (buffer, slot), value in zip(self._inputs, inputs):
@@ -79,7 +79,7 @@ class CpuProgram:
                 pointers[slot] = _address(results[-1])
             for stage in self._stages:
                 if type(stage) is Op:
-                    needed = (value.buffer for value in (*stage.inputs, stage.output))
+                    needed = (value.buffer for value in (*stage.inputs, *stage.outputs))
                     stage.run({b: passed[b] if b.kind is Kind.ARGUMENT else memory[b] for b in needed})
                 elif failed := stage(pointers):
                     check = self._listing.checks[failed - 1]

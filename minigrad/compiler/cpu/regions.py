@@ -17,7 +17,7 @@ from minigrad.compiler.cpu.cuts import Cut, cycles, find_cut
 from minigrad.compiler.cpu.kernels import has_kernel
 from minigrad.compiler.cpu.packing import PACK
 from minigrad.compiler.fuse import Step
-from minigrad.core.primitive import Family
+from minigrad.ops import families
 
 TILE_BYTES = 192 * 1024  # what one step should touch on one tile, to stay in the second cache
 LIGHT = 4_000  # cycles: a step that takes fewer starts no region
@@ -104,7 +104,7 @@ def find_regions(steps: list[Step], threads: int) -> list[Step | Region]:
     for step in steps:
         for later in step.unblocks:
             waits_for[later] += 1
-    fallible = {step for step in steps if step.ops[0].family is Family.CHECK or not has_kernel(step.ops[0])}
+    fallible = {step for step in steps if step.ops[0].family is families.CHECK or not has_kernel(step.ops[0])}
 
     def is_heavy(step: Step) -> bool:
         return cuts[step] is not None and cycles(step) >= LIGHT

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from minigrad.compiler.buffers import Buffer, Kind, Layout, Value
+from minigrad.compiler.buffers import Buffer, Kind, Value
 from minigrad.compiler.cpu.cuts import tile_of
 from minigrad.compiler.cpu.regions import Region
 from minigrad.compiler.fuse import Step, folding_step
 from minigrad.compiler.loop_body import reductions
 from minigrad.compiler.memory import ALIGNMENT, plan_memory
 from minigrad.core.dtypes import as_dtype, float64
+from minigrad.graph.layouts import Layout
+from minigrad.ops.basics import SUM
 
 PARTS_PER_THREAD = 8
 
@@ -100,7 +102,7 @@ def _running_totals(region: Region, parts: int) -> tuple[dict[Buffer, Window], l
             if cut.axes[op][-1] is not None:
                 continue
             out = op.output
-            is_long_sum = op.primitive.name == "sum" and out.dtype.kind == "f" and out.buffer.size < 8
+            is_long_sum = op.primitive is SUM and out.dtype.kind == "f" and out.buffer.size < 8
             dtype = float64 if is_long_sum else out.dtype
             pitch = -(-out.buffer.size // ALIGNMENT) * ALIGNMENT  # no two threads write to one cache line
             whole = Buffer(Kind.TEMPORARY, parts * pitch, dtype)

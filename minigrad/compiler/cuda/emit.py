@@ -5,14 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from minigrad.compiler.buffers import Buffer, Op
+from minigrad.compiler.buffers import CROSSING, Buffer, Op
 from minigrad.compiler.c_text import block, identifier
 from minigrad.compiler.cuda.kernels import has_kernel, kernels_for
 from minigrad.compiler.cuda.threads import prelude
 from minigrad.compiler.fuse import Step
-from minigrad.compiler.record import CROSSING
 from minigrad.core.device import CPU, Device
-from minigrad.core.primitive import Family
+from minigrad.ops import families
 
 
 class Launch(NamedTuple):
@@ -41,13 +40,13 @@ def emit(steps: list[Step]) -> Listing:
         op = step.ops[0]
         device = op.output.buffer.device
         # A check that fails must stop the step before it changes anything, or hands made-up values to other code.
-        if step.commits or (op.family in (Family.OPAQUE, Family.MATRIX) and op.primitive is not CROSSING):
+        if step.commits or (op.family in (families.OPAQUE, families.MATRIX) and op.primitive is not CROSSING):
             listing.stages += map(ReadFlag, unread)
             unread.clear()
         if device is CPU or not has_kernel(op):
             listing.stages += step.ops
             continue
-        check = op if op.family is Family.CHECK else None
+        check = op if op.family is families.CHECK else None
         for kernel in kernels_for(step):
             text = (kernel.parameters(), *kernel.body)
             if text not in names:
@@ -80,7 +79,7 @@ def _summary(listing: Listing) -> list[str]:
             lines.append(f"// {stage.device}: read the flag, and raise if a check has failed")
         else:
             out, inputs = stage.output.buffer, ", ".join(name(value.buffer) for value in stage.inputs)
-            library = "NumPy" if out.device is CPU else "cuBLAS" if stage.family is Family.CONTRACTION else "CuPy"
+            library = "NumPy" if out.device is CPU else "cuBLAS" if stage.family is families.CONTRACTION else "CuPy"
             lines.append(
                 f"// {out.device}: {name(out)} = {identifier(stage.primitive.name)}({inputs}) through {library}"
             )

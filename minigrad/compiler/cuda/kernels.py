@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
@@ -12,7 +11,8 @@ from minigrad.compiler.c_text import Kernel, block, c_type, literal, subscript
 from minigrad.compiler.cuda.loops import loop_kernel
 from minigrad.compiler.cuda.threads import CudaKernel
 from minigrad.compiler.fuse import Step, is_loop
-from minigrad.core.primitive import Family
+from minigrad.compiler.loop_body import in_c
+from minigrad.ops import families
 
 # A product with more multiplications than this, or longer sums, is worth a call of cuBLAS.
 SMALL_PRODUCT, SMALL_DEPTH = 1 << 22, 256
@@ -20,15 +20,15 @@ SMALL_PRODUCT, SMALL_DEPTH = 1 << 22, 256
 
 def has_kernel(op: Op) -> bool:
     """If not, the op runs through CuPy."""
-    if op.family is Family.CONTRACTION and op.output.dtype.kind == "f" and op.output.buffer.size:
+    if op.family is families.CONTRACTION and op.output.dtype.kind == "f" and op.output.buffer.size:
         depth = op.inputs[0].shape[-1]
         return depth <= SMALL_DEPTH and depth * op.output.buffer.size <= SMALL_PRODUCT
-    return is_loop(op) or op.family in _OTHERS
+    return "cuda" in op.family.kernels
 
 
 def kernels_for(step: Step) -> list[CudaKernel]:
-    op = step.ops[0]
-    kernels = [loop_kernel(step)] if is_loop(op) else _OTHERS[op.family](op)
+    op, rule = step.ops[0], step.ops[0].family.kernels["cuda"]
+    kernels = [rule(step)] if is_loop(op) else rule(op)
     return [cast(CudaKernel, kernel) for kernel in kernels if kernel.body]
 
 
@@ -50,13 +50,13 @@ def _product(op: Op) -> list[Kernel]:
     return [kernel]
 
 
-def _scan(op: Op) -> list[Kernel]:
-    (x,), out, axis = op.inputs, op.output, op.attrs["axis"]
-    kernel = CudaKernel("scan", f"{op.primitive.name} along axis {axis} of {x.shape}", [out.buffer])
-    if out.buffer.size and op.primitive.kernel:
+def _running_total(op: Op) -> list[Kernel]:
+    (x,), out, (axis,) = op.inputs, op.output, op.axes
+    kernel = CudaKernel("running", f"{op.primitive.name} along axis {axis} of {x.shape}", [out.buffer])
+    if out.buffer.size:
         turn = [
             f"const {c_type(x.dtype)} x = {kernel.read(x, subscript(x.layout.strides))};",
-            f"total = i{axis} ? {op.primitive.kernel.format('total', 'x')} : x;",
+            f"total = i{axis} ? {in_c(op, 'total', 'x')} : x;",
             f"{kernel.pointer(out.buffer)}[{subscript(out.layout.strides)}] = total;",
         ]
         line = block(f"for (int64_t i{axis} = 0; i{axis} < {x.shape[axis]}; i{axis}++)", turn)
@@ -81,11 +81,10 @@ def _check(op: Op) -> list[Kernel]:
     return [kernel]
 
 
-_OTHERS: dict[Family, Callable[[Op], Sequence[Kernel]]] = {
-    Family.CONTRACTION: _product,
-    Family.JOIN: partial(moves.join, CudaKernel),
-    Family.GATHER: partial(moves.gather, CudaKernel),
-    Family.SCATTER: partial(moves.scatter, CudaKernel),
-    Family.SCAN: _scan,
-    Family.CHECK: _check,
-}
+families.ELEMENTWISE.kernels["cuda"] = families.REDUCTION.kernels["cuda"] = loop_kernel  # these take a whole step
+families.CONTRACTION.kernels["cuda"] = _product
+families.JOIN.kernels["cuda"] = partial(moves.join, CudaKernel)
+families.GATHER.kernels["cuda"] = partial(moves.gather, CudaKernel)
+families.SCATTER.kernels["cuda"] = partial(moves.scatter, CudaKernel)
+families.CUMULATIVE.kernels["cuda"] = _running_total
+families.CHECK.kernels["cuda"] = _check

@@ -13,38 +13,38 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from minigrad.compiler.buffers import Buffer, Graph, Kind, Op
+from minigrad.compiler.buffers import Boundary, Buffer, Kind, Op
 from minigrad.compiler.cuda.emit import Launch, ReadFlag, emit
 from minigrad.compiler.cuda.loops import split_long_reductions
 from minigrad.compiler.cuda.threads import BLOCK, compile_module
 from minigrad.compiler.fuse import fuse
 from minigrad.compiler.memory import Use, plan_memory
 from minigrad.core.arrays import receive, strided
-from minigrad.core.device import CPU, Array, Device
-from minigrad.core.primitive import Family
+from minigrad.core.device import CPU, Array, Device, run_on
+from minigrad.ops import families
 
 Memory = dict[Buffer, Array]
 Action = Callable[[Any, Memory], object]  # (xp, memory); a true result says that a check has failed
 
 
 class CudaProgram:
-    """Implements `minigrad.compiler.programs.Program`."""
+    """Implements `minigrad.compiler.backends.Program`."""
 
-    def __init__(self, ops: list[Op], graph: Graph) -> None:
-        self._steps, self._graph = split_long_reductions(fuse(ops)), graph
+    def __init__(self, ops: list[Op], boundary: Boundary) -> None:
+        self._steps, self._boundary = split_long_reductions(fuse(ops)), boundary
         self._listing = emit(self._steps)
         self.source = self._listing.source
 
     def load(self) -> bool:
-        buffers = {value.buffer: None for step in self._steps for op in step.ops for value in (*op.inputs, op.output)}
+        buffers = {value.buffer: None for step in self._steps for op in step.ops for value in (*op.inputs, *op.outputs)}
         self._memory: Memory = {buffer: buffer.array for buffer in buffers if buffer.array is not None}
         self._flags: dict[Device, Array] = {}
         self._modules: dict[Device, Any] = {}
         for device in {buffer.device for buffer in buffers} - {CPU}:
-            device._run(self._set_up, device)
+            run_on(device, self._set_up, device)
         self._runs: list[tuple[Device, list[Action]]] = []
         for device, stages in itertools.groupby(self._listing.stages, _device_of):
-            self._runs.append((device, [device._run(self._prepare, stage) for stage in stages]))
+            self._runs.append((device, [run_on(device, self._prepare, stage) for stage in stages]))
         self._lock = threading.Lock()  # the calls of one program share its arenas
         return True
 
@@ -79,23 +79,23 @@ class CudaProgram:
         return launch
 
     def __call__(self, inputs: Sequence[Any]) -> list[Array]:
-        graph = self._graph
-        given = [*zip(graph.inputs, inputs), *graph.live_arrays, *[(b, ask()) for b, ask in graph.host_inputs]]
+        boundary = self._boundary
+        given = [*zip(boundary.inputs, inputs), *boundary.live_arrays, *[(b, ask()) for b, ask in boundary.host_inputs]]
         with self._lock:
             memory = self._memory.copy()
             for buffer, value in given:
-                memory[buffer] = buffer.device._run(_dense, value, buffer)
-            for result in graph.results:
-                memory[result.buffer] = result.buffer.device._run(_empty, result.shape, result.buffer)
+                memory[buffer] = run_on(buffer.device, _dense, value, buffer)
+            for result in boundary.results:
+                memory[result.buffer] = run_on(result.buffer.device, _empty, result.shape, result.buffer)
             try:
                 for device, actions in self._runs:
-                    if device._run(_until_failure, actions, memory):
+                    if run_on(device, _until_failure, actions, memory):
                         self._raise_failure(memory)
             except BaseException:
                 for device, flag in self._flags.items():
-                    device._run(lambda xp, flag: flag.fill(0), flag)
+                    run_on(device, lambda xp, flag: flag.fill(0), flag)
                 raise
-        return [memory[result.buffer] for result in graph.results]
+        return [memory[result.buffer] for result in boundary.results]
 
     def _raise_failure(self, memory: Memory) -> NoReturn:
         """The flag does not say what was wrong. Nothing has changed yet, so go again, and check as plain mode does."""
@@ -104,7 +104,7 @@ class CudaProgram:
         for stage, action in zip(stages[:last_read], (action for _, run in self._runs for action in run)):
             if isinstance(stage, Launch) and stage.check:
                 stage.check.forward(memory)
-            _device_of(stage)._run(action, memory)
+            run_on(_device_of(stage), action, memory)
         raise RuntimeError("A range check failed on the GPU, but passed when it was repeated.")
 
 
@@ -130,9 +130,10 @@ def _until_failure(xp: Any, actions: list[Action], memory: Memory) -> bool:
 
 def _run_op(xp: Any, op: Op, memory: Memory) -> None:
     out = op.output
-    if xp is np and out.buffer not in memory:
-        memory[out.buffer] = np.empty(out.buffer.size, out.dtype)
-    if xp is not np and op.family is Family.CONTRACTION:
+    for buffer, _ in op.outputs:
+        if xp is np and buffer not in memory:
+            memory[buffer] = np.empty(buffer.size, buffer.dtype)
+    if xp is not np and op.family is families.CONTRACTION:
         a, b, into = (value.layout.view(memory[value.buffer]) for value in (*op.inputs, out))
         xp.matmul(a, b, out=into)
     else:

@@ -30,7 +30,9 @@ from minigrad.nn.functional.pooling import (
     max_pool1d,
     max_pool2d,
 )
-from minigrad.ops.functions import relu, sigmoid, tanh
+from minigrad.ops.exponentials import sigmoid
+from minigrad.ops.piecewise import relu
+from minigrad.ops.trigonometry import tanh
 
 __all__ = [
     "adaptive_avg_pool1d",

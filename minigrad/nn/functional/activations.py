@@ -1,43 +1,45 @@
-"""Activations. Softmax and log-softmax are primitives for stability, and to keep the tape short."""
+"""Activations. Softmax and log-softmax have derivatives of their own, which are right where scores are masked."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from minigrad.autodiff.shortcuts import shortcut
-from minigrad.core.primitive import Family, Primitive, apply, define, each
+from minigrad.core.dispatch import apply
+from minigrad.core.primitive import Primitive, each
 from minigrad.core.tensors import Tensor
-from minigrad.nn.numpy_forms import rows
-from minigrad.ops import functions
-from minigrad.ops.arithmetic import chain
+from minigrad.ops import families
 from minigrad.ops.axes import one_axis, takes_axis
+from minigrad.ops.basics import chain
+from minigrad.ops.composites import composite
+from minigrad.ops.exponentials import erf, logaddexp
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, promote
-from minigrad.ops.special import erf, logaddexp
+from minigrad.ops.piecewise import maximum
+
+GELU_LINEAR = math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
-def _shifted(lib: Any, x: Any, axis: int) -> tuple[Any, Any, Any]:
-    """`x` less its maximum, the exponentials of that, and their sum; on arrays or on tensors.
+def _shifted(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` less its maximum, the exponentials of that, and their sum.
 
     The two floors matter only in a row that is all -inf, whose probabilities then come out as 0.
     """
-    shifted = x - lib.maximum(x.max(axis=axis, keepdims=True), np.finfo(x.dtype).min)
-    weights = lib.exp(shifted)
-    return shifted, weights, lib.maximum(weights.sum(axis=axis, keepdims=True), 1)
+    shifted = x - maximum(x.max(axis, keepdims=True), np.finfo(x.dtype).min)
+    weights = shifted.exp()
+    return shifted, weights, maximum(weights.sum(axis, keepdims=True), 1)
 
 
-def _softmax(lib: Any, x: Any, axis: int) -> Any:
-    _, weights, total = _shifted(lib, x, axis)
+def _softmax(x: Tensor, axis: int) -> Tensor:
+    _, weights, total = _shifted(x, axis)
     return weights / total
 
 
-def _log_softmax(lib: Any, x: Any, axis: int) -> Any:
-    shifted, _, total = _shifted(lib, x, axis)
-    return shifted - lib.log(total)
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    shifted, _, total = _shifted(x, axis)
+    return shifted - total.log()
 
 
 def _softmax_rule(g: Tensor, out: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -50,19 +52,8 @@ def _log_softmax_rule(g: Tensor, out: Tensor, x: Tensor, axis: int) -> Tensor:
     return chain(alive, g) - chain(g.sum(axis, keepdims=True), out.exp())
 
 
-def _define(name: str, formula: Callable[..., Any], rule: Callable[..., Tensor]) -> Primitive:
-    return define(
-        name,
-        Family.FUSED,
-        formula,
-        vjp=each(rule),
-        reads_inputs=False,
-        expand=lambda x, axis: formula(functions, x, axis),
-    )
-
-
-SOFTMAX = _define("softmax", _softmax, _softmax_rule)
-LOG_SOFTMAX = _define("log_softmax", _log_softmax, _log_softmax_rule)
+SOFTMAX = composite("softmax", _softmax, each(_softmax_rule), reads_inputs=False, axes=("axis",))
+LOG_SOFTMAX = composite("log_softmax", _log_softmax, each(_log_softmax_rule), reads_inputs=False, axes=("axis",))
 
 
 def _along(primitive: Primitive, input: TensorLike, axis: int) -> Tensor:
@@ -87,24 +78,18 @@ def log_softmax(input: TensorLike, axis: int = -1) -> Tensor:
     return _along(LOG_SOFTMAX, input, axis)
 
 
-def _gelu_gate(x: Any) -> Any:
+def _gelu_gate(x: Tensor) -> Tensor:
     """`(1 + tanh(u)) / 2`, as `sigmoid(2 * u)`."""
-    return (x * (2 * rows.GELU_LINEAR + 2 * rows.GELU_CUBIC * (x * x))).sigmoid()
+    return (x * (2 * GELU_LINEAR + 2 * GELU_CUBIC * (x * x))).sigmoid()
 
 
 def _gelu_rule(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
     gate = _gelu_gate(x)
-    return chain(g, gate + chain(gate * (1 - gate), x * (2 * rows.GELU_LINEAR + 6 * rows.GELU_CUBIC * (x * x))))
-
-
-def _gelu(xp: Any, x: Any) -> Any:
-    gate = 1 / (1 + xp.exp(-x * (2 * rows.GELU_LINEAR + 2 * rows.GELU_CUBIC * (x * x))))
-    return xp.where(gate == 0, gate, gate * x)
+    return chain(g, gate + chain(gate * (1 - gate), x * (2 * GELU_LINEAR + 6 * GELU_CUBIC * (x * x))))
 
 
 # With a derivative of its own, a compiled step keeps two arrays for the backward pass instead of five.
-GELU = define("gelu", Family.FUSED, _gelu, vjp=each(_gelu_rule), expand=lambda x: chain(_gelu_gate(x), x))
-_tanh_gelu = shortcut("tanh_gelu", lambda x: apply(GELU, x), rows.gelu, rows.gelu_vjp)
+TANH_GELU = composite("tanh_gelu", lambda x: chain(_gelu_gate(x), x), each(_gelu_rule), batch=families.broadcasting)
 
 
 def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
@@ -114,7 +99,7 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
     (x,) = promote(input, floating=True)
     if approximate == "none":
         return chain(0.5 + 0.5 * erf(x * math.sqrt(0.5)), x)
-    return _tanh_gelu(x)
+    return apply(TANH_GELU, x)
 
 
 def silu(input: TensorLike) -> Tensor:

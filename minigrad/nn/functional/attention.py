@@ -6,18 +6,18 @@ import math
 
 import numpy as np
 
-from minigrad.autodiff.shortcuts import shortcut
+from minigrad.autodiff.by_definition import transparent
+from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import float64
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.activations import softmax
 from minigrad.nn.functional.dense import dropout
-from minigrad.nn.numpy_forms import rows
-from minigrad.ops.arranging import repeat, split
 from minigrad.ops.elementwise import broadcast_shapes
-from minigrad.ops.joining import concatenate, stack
+from minigrad.ops.joining import concatenate, split, stack
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
+from minigrad.ops.repeats import repeat
 from minigrad.ops.views import broadcasts_to
 
 
@@ -50,7 +50,7 @@ def _attention(
     return dropout(softmax(causal(scores) if is_causal else scores), p) @ v
 
 
-_unmasked_attention = shortcut("attention", _attention, rows.attention, rows.attention_vjp)
+ATTENTION = transparent("attention", _attention)
 
 
 def scaled_dot_product_attention(
@@ -76,7 +76,7 @@ def scaled_dot_product_attention(
     broadcast_shapes(shapes, q.shape[:-2], k.shape[:-2], v.shape[:-2])
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
     if attn_mask is None and type(scale) is float and isinstance(dropout_p, (int, float)) and dropout_p == 0:
-        return _unmasked_attention(q, k, v, scale=scale, is_causal=bool(is_causal))
+        return apply(ATTENTION, q, k, v, scale=scale, is_causal=bool(is_causal))
     return _attention(q, k, v, scale, is_causal, attn_mask, dropout_p)
 
 

@@ -7,19 +7,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from minigrad.autodiff.shortcuts import shortcut
+from minigrad.autodiff.by_definition import transparent
+from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import int64
 from minigrad.core.errors import DTypeError, LabelError, ShapeError, warn
-from minigrad.core.primitive import apply
+from minigrad.core.slots import node_of
 from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.activations import SOFTMAX, log_softmax
 from minigrad.nn.functional.losses import reduced
-from minigrad.nn.numpy_forms import rows
-from minigrad.ops.arithmetic import chain
 from minigrad.ops.axes import one_axis, takes_axis
+from minigrad.ops.basics import chain
 from minigrad.ops.checks import check_range
 from minigrad.ops.creation import arange
-from minigrad.ops.indexing import GATHER
+from minigrad.ops.moves import GATHER
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import moveaxis
 
@@ -45,14 +45,14 @@ def cross_entropy(
     2.3026
     """
     (logits,) = promote(input, floating=True)
-    if logits._node is not None and logits._node.primitive is SOFTMAX:
+    if (node := node_of(logits)) and node.primitive is SOFTMAX:
         warn("cross_entropy applies softmax itself, but got a softmax's output. Pass it the raw scores.")
     if isinstance(target, np.ndarray) and target.dtype.kind in "iu":
         target = as_tensor(target, None, logits.device)
     is_usual = weight is None and reduction == "mean" and ignore_index == -100 and axis in (None, 1, -1)
     is_usual = is_usual and type(label_smoothing) is float and not label_smoothing and logits.ndim == 2
     if is_usual and isinstance(target, Tensor) and target.dtype == int64 and target.shape == logits.shape[:1]:
-        return _usual_cross_entropy(logits, target)
+        return apply(CROSS_ENTROPY, logits, target)
     return _class_loss(
         "cross_entropy", log_softmax, logits, target, weight, ignore_index, reduction, label_smoothing, axis
     )
@@ -70,7 +70,7 @@ def nll_loss(
 ) -> Tensor:
     """As `cross_entropy`, for an input that holds log-probabilities already."""
     (scores,) = promote(input, floating=True)
-    if scores._node is not None and scores._node.primitive is SOFTMAX:
+    if (node := node_of(scores)) and node.primitive is SOFTMAX:
         warn("nll_loss needs log-probabilities, but got a softmax's output. Use log_softmax.")
     return _class_loss("nll_loss", lambda x: x, scores, target, weight, ignore_index, reduction, 0.0, axis)
 
@@ -122,11 +122,9 @@ def _class_loss(
     return reduced(chain(counts, losses), reduction, counts if weight is None else counts * weight[labels])
 
 
-_usual_cross_entropy = shortcut(
+CROSS_ENTROPY = transparent(
     "cross_entropy",
     lambda logits, labels: _class_loss("cross_entropy", log_softmax, logits, labels, None, -100, "mean", 0.0, 1),
-    rows.cross_entropy,
-    rows.cross_entropy_vjp,
 )
 
 

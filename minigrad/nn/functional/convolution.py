@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from minigrad.autodiff.shortcuts import shortcut
+from minigrad.autodiff.by_definition import transparent
+from minigrad.core.dispatch import apply
 from minigrad.core.errors import CHECK_THE_LAYER_BEFORE, ShapeError
-from minigrad.core.primitive import apply
 from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.windows import Window, padded, per_axis, require_images
-from minigrad.nn.numpy_forms import images
 from minigrad.ops.axes import ShapeLike
-from minigrad.ops.joining import JOIN, stack
+from minigrad.ops.joining import stack
+from minigrad.ops.moves import JOIN
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 
 
@@ -70,7 +70,7 @@ def convolve(
     window.positions(name, x.shape, widths)  # raises if there are none
     if mode != "constant":
         x, widths = padded(x, widths, mode), [(0, 0)] * count
-    return _convolution(x, weight, *([] if bias is None else [bias]), window=window, widths=widths, groups=groups)
+    return apply(CONVOLUTION, x, weight, *([] if bias is None else [bias]), window=window, widths=widths, groups=groups)
 
 
 def _slide(x: Tensor, weight: Tensor, *bias: Tensor, window: Window, widths: Any, groups: int) -> Tensor:
@@ -84,7 +84,7 @@ def _slide(x: Tensor, weight: Tensor, *bias: Tensor, window: Window, widths: Any
     return out + bias[0] if bias else out
 
 
-_convolution = shortcut("convolution", _slide, images.convolution, images.convolution_vjp)
+CONVOLUTION = transparent("convolution", _slide)
 
 
 def conv1d(

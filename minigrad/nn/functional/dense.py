@@ -3,62 +3,52 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from minigrad import random
-from minigrad.core.device import Array, Device
+from minigrad.core.device import Device
+from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import int64
 from minigrad.core.errors import CHECK_THE_LAYER_BEFORE, DTypeError, LabelError, ShapeError
-from minigrad.core.primitive import Family, apply, define, each
+from minigrad.core.primitive import each
 from minigrad.core.tensors import Tensor
-from minigrad.nn.numpy_forms import rows
-from minigrad.ops.arithmetic import chain
+from minigrad.ops.basics import chain
 from minigrad.ops.checks import check_range
-from minigrad.ops.indexing import GATHER
+from minigrad.ops.composites import composite
 from minigrad.ops.logic import where
+from minigrad.ops.moves import GATHER
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import RESHAPE
 
-
-def _affine(xp: Any, x: Array, weight: Array, *bias: Array) -> Array:
-    out = x.dot(weight.T)
-    if bias:
-        out += bias[0]
-    return out
-
-
 # One node instead of three, and a weight gradient that comes out in the weight's own layout.
-LINEAR = define(
+LINEAR = composite(
     "linear",
-    Family.FUSED,
-    forward=_affine,
+    lambda x, weight, *bias: sum(bias, x @ weight.T),
     vjp=each(
         lambda g, out, x, weight, *bias: g @ weight,
         lambda g, out, x, weight, *bias: g.T @ x,
         lambda g, out, x, weight, bias: g,
     ),
-    array_vjp=rows.linear_vjp,
-    expand=lambda x, weight, *bias: sum(bias, x @ weight.T),
+    is_optional=True,
 )
 
 
 def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
     """`input @ weight.T + bias` over the last axis, in the dtype of `weight`."""
     (weight,) = promote(weight, floating=True)
-    x = as_tensor(input, dtype := weight._data.dtype, weight.device)
-    shape = x._data.shape
-    if weight._data.ndim != 2:
+    x = as_tensor(input, dtype := weight.dtype, weight.device)
+    shape = x.shape
+    if weight.ndim != 2:
         raise ShapeError(f"linear needs a weight of shape (out_features, in_features), not {weight.shape}.")
-    outputs, inputs = weight._data.shape
+    outputs, inputs = weight.shape
     if shape[-1:] != (inputs,):
         flatten = x.ndim > 2 and math.prod(x.shape[1:]) == inputs
         cure = f"Flatten it first: nn.Flatten() or x.reshape({len(x)}, -1)." if flatten else CHECK_THE_LAYER_BEFORE
         context = f"Linear({inputs}, {outputs}) got an input of shape {x.shape}."
         raise ShapeError(f"Its last axis must be {inputs}.", cure, context)
     biases = [] if bias is None else [as_tensor(bias, dtype, weight.device)]
-    if biases and biases[0]._data.shape != (outputs,):
+    if biases and biases[0].shape != (outputs,):
         raise ShapeError(f"Linear({inputs}, {outputs}) needs a bias of shape {(outputs,)}, not {biases[0].shape}.")
     if len(shape) == 2:
         return apply(LINEAR, x, weight, *biases)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from minigrad.core.errors import ShapeError, warn
+from minigrad.core.primitive import PRIMITIVES
+from minigrad.core.slots import node_of
 from minigrad.core.tensors import Tensor
-from minigrad.ops.arithmetic import chain
+from minigrad.ops.basics import chain
 from minigrad.ops.checks import check_range
-from minigrad.ops.functions import SIGMOID
+from minigrad.ops.exponentials import logaddexp
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
-from minigrad.ops.special import logaddexp
 from minigrad.ops.views import broadcasts_to
 
 
@@ -93,7 +94,7 @@ def binary_cross_entropy_with_logits(
     """`binary_cross_entropy(sigmoid(input), target)`, exact for huge logits too. `pos_weight` scales the 1s' term."""
     name = "binary_cross_entropy_with_logits"
     x, y = _pair(name, input, target)
-    if x._node is not None and x._node.primitive is SIGMOID:
+    if (node := node_of(x)) and node.primitive is PRIMITIVES["sigmoid"]:
         warn(f"{name} applies sigmoid itself, but got a sigmoid's output. Pass it the raw scores.")
     y = _probabilities(name, "targets", y, "Use the labels 0 and 1.")
     losses = _weighted(name, chain(y, logaddexp(0, -x)), pos_weight) + chain(1 - y, logaddexp(0, x))

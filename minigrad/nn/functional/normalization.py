@@ -6,12 +6,12 @@ import math
 
 import numpy as np
 
-from minigrad.autodiff.shortcuts import shortcut
+from minigrad.autodiff.by_definition import transparent
+from minigrad.core.dispatch import apply
 from minigrad.core.errors import ShapeError
 from minigrad.core.modes import no_grad
 from minigrad.core.tensors import Tensor
 from minigrad.linalg import norm
-from minigrad.nn.numpy_forms import rows
 from minigrad.ops.axes import Axes, ShapeLike, as_shape, takes_axis
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.operands import TensorLike, as_tensor, promote
@@ -62,7 +62,7 @@ def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     return _scaled(centred, variance, eps, weight, bias)
 
 
-_affine_layer_norm = shortcut("layer_norm", _layer_norm, rows.layer_norm, rows.layer_norm_vjp)
+LAYER_NORM = transparent("layer_norm", _layer_norm)
 
 
 def layer_norm(
@@ -76,7 +76,7 @@ def layer_norm(
     x, affine = _operands("layer_norm", input, slice(-len(as_shape(normalized_shape)), None), weight, bias)
     axes, (scale, shift) = _last_axes("layer_norm", x, normalized_shape), affine
     if scale is not None and shift is not None and type(eps) is float:
-        return _affine_layer_norm(x, scale, shift, eps=eps)
+        return apply(LAYER_NORM, x, scale, shift, eps=eps)
     centred, _, variance = _moments(x, axes)
     return _scaled(centred, variance, eps, scale, shift)
 

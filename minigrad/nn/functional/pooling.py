@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.autodiff.shortcuts import shortcut
+from minigrad.autodiff.by_definition import transparent
+from minigrad.core.dispatch import apply
 from minigrad.core.errors import ShapeError
 from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.windows import Sizes, Window, padded, per_axis, require_images
-from minigrad.nn.numpy_forms import images
-from minigrad.ops.arranging import along, repeat
-from minigrad.ops.axes import ShapeLike
+from minigrad.ops.axes import ShapeLike, along
 from minigrad.ops.elementwise import run
-from minigrad.ops.functions import MAXIMUM
 from minigrad.ops.joining import stack
 from minigrad.ops.logic import isnan, where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
+from minigrad.ops.piecewise import MAXIMUM
+from minigrad.ops.repeats import repeat
 
 
 def _running_maximum(x: Tensor, axis: int, window: Window, count: int) -> Tensor:
@@ -28,7 +28,7 @@ def _running_maximum(x: Tensor, axis: int, window: Window, count: int) -> Tensor
     return functools.reduce(lambda a, b: run(MAXIMUM, a, b, tie=1.0), rest, first) if rest else first.copy()
 
 
-_maximum_along = shortcut("max_pool", _running_maximum, images.running_maximum, images.running_maximum_vjp)
+MAX_POOL = transparent("max_pool", _running_maximum)
 
 
 class _Pool:
@@ -72,7 +72,7 @@ class _Pool:
             window, count = Window(*((sizes[axis],) for sizes in self.window)), self.positions[axis]
             used = (count - 1) * window.stride[0] + window.span[0]
             out = out if used == out.shape[axis] else out[along(out.ndim + axis, slice(used))]
-            out = _maximum_along(out, axis=out.ndim + axis, window=window, count=count)
+            out = apply(MAX_POOL, out, axis=out.ndim + axis, window=window, count=count)
         if not return_indices:
             return out
         parts = self.parts(self.x, -math.inf)

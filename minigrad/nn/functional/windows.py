@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from minigrad.core.errors import ShapeError
 from minigrad.core.tensors import Tensor
-from minigrad.ops.arranging import pad
 from minigrad.ops.axes import ShapeLike, integers
+from minigrad.ops.repeats import pad
 
 Sizes = tuple[int, ...]
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from minigrad.core.tensors import Tensor
 from minigrad.ops.creation import zeros_like
-from minigrad.optim.config import OptimizerConfig, State
+from minigrad.optim.base_rule import State
+from minigrad.optim.config import OptimizerConfig
 from minigrad.optim.validation import hyperparameter
 
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from minigrad.core.tensors import Tensor
 from minigrad.ops.creation import full_like
-from minigrad.optim.config import OptimizerConfig, State, step_count
+from minigrad.optim.base_rule import State, step_count
+from minigrad.optim.config import OptimizerConfig
 from minigrad.optim.validation import hyperparameter
 
 

@@ -1,19 +1,12 @@
 """Adam and AdamW."""
 
-import functools
-import math
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
-
-from minigrad.core.arrays import blocks
-from minigrad.core.device import Array
-from minigrad.core.dtypes import DType
 from minigrad.core.tensors import Tensor
 from minigrad.ops.creation import zeros_like
-from minigrad.ops.functions import maximum
-from minigrad.optim.config import OptimizerConfig, State, step_count
+from minigrad.ops.piecewise import maximum
+from minigrad.optim.base_rule import State, step_count
+from minigrad.optim.config import OptimizerConfig
 from minigrad.optim.validation import hyperparameter
 
 
@@ -45,36 +38,6 @@ class AdamConfig(OptimizerConfig):
         # The bias corrections are scalars, so they are folded in before they meet a tensor.
         root_v_hat = v.sqrt() * (1 - self.beta2**t) ** -0.5
         return self.decayed(lr, param) - m / (root_v_hat + self.epsilon) * (lr / (1 - self.beta1**t)), new
-
-    def _update_in_place(self, xp: Any, lr: float, param: Array, grad: Array, state: dict[str, Array]) -> None:
-        state["step"][...] = t = int(state["step"]) + 1
-        shrink = 1 - lr * self.weight_decay if self.decoupled_weight_decay and self.weight_decay else 1.0
-        beta1, rest1, beta2, rest2, floor, rate, decay = _factors(
-            self.beta1, self.beta2, self.epsilon, t, lr, shrink, param.dtype, xp
-        )
-        multiply, v_used = xp.multiply, state["v_max" if self.amsgrad else "v"]
-        for w, g, m, v, peak, scratch in blocks(xp, param, grad, state["m"], state["v"], v_used):
-            m *= beta1
-            m += multiply(g, rest1, scratch)
-            v *= beta2
-            v += multiply(multiply(g, rest2, scratch), g, scratch)
-            if self.amsgrad:
-                xp.maximum(peak, v, out=peak)
-            if shrink != 1:
-                w *= decay
-            xp.sqrt(peak, scratch)
-            scratch += floor
-            w -= multiply(xp.divide(m, scratch, scratch), rate, scratch)
-
-
-@functools.lru_cache(16)
-def _factors(
-    beta1: float, beta2: float, epsilon: float, t: int, lr: float, shrink: float, dtype: DType, xp: Any
-) -> list[Any]:
-    """One step's numbers, which all parameters share. The correction of `v` goes into epsilon and the rate."""
-    root = math.sqrt(1 - beta2**t)
-    numbers = [beta1, 1 - beta1, beta2, 1 - beta2, epsilon * root, lr * root / (1 - beta1**t), shrink]
-    return [np.array(number, dtype) for number in numbers] if xp is np else numbers  # NumPy takes arrays faster
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from typing import Literal
 from minigrad.core.errors import ShapeError
 from minigrad.core.tensors import Tensor
 from minigrad.ops.creation import zeros_like
-from minigrad.ops.functions import maximum
 from minigrad.ops.operands import scalar
-from minigrad.optim.config import OptimizerConfig, State
+from minigrad.ops.piecewise import maximum
+from minigrad.optim.base_rule import State
+from minigrad.optim.config import OptimizerConfig
 from minigrad.optim.validation import hyperparameter
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from minigrad.core.tensors import Tensor
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.logic import where
-from minigrad.optim.config import OptimizerConfig, State, step_count
+from minigrad.optim.base_rule import State, step_count
+from minigrad.optim.config import OptimizerConfig
 from minigrad.optim.validation import hyperparameter
 
 

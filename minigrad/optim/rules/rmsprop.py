@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from minigrad.core.tensors import Tensor
 from minigrad.ops.creation import zeros_like
-from minigrad.ops.functions import maximum
-from minigrad.optim.config import OptimizerConfig, State
+from minigrad.ops.piecewise import maximum
+from minigrad.optim.base_rule import State
+from minigrad.optim.config import OptimizerConfig
 from minigrad.optim.validation import hyperparameter
 
 

@@ -1,4 +1,4 @@
-"""Linear, GELU, layer norm, attention and cross-entropy."""
+"""Linear, layer norm, softmax, attention and cross-entropy."""
 
 from __future__ import annotations
 
@@ -9,46 +9,33 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.arrays import blocks, filled, has_nan, unless_nan
+from minigrad.core.arrays import has_nan
 from minigrad.core.device import Array
 from minigrad.core.dtypes import DType
+from minigrad.core.fast_forms import register
+from minigrad.fast.scratch import filled, keep_freed_memory, unless_nan
+from minigrad.nn.functional.activations import LOG_SOFTMAX, SOFTMAX
+from minigrad.nn.functional.attention import ATTENTION
+from minigrad.nn.functional.classification import CROSS_ENTROPY
+from minigrad.nn.functional.dense import LINEAR
+from minigrad.nn.functional.normalization import LAYER_NORM
+from minigrad.ops.basics import SUM
 
-GELU_LINEAR = math.sqrt(2 / math.pi)
-GELU_CUBIC = 0.044715 * GELU_LINEAR
+
+def linear(xp: Any, x: Array, weight: Array, *bias: Array) -> Any:
+    out = x.dot(weight.T)
+    if out.size > 8192:
+        keep_freed_memory()
+    if bias:
+        out += bias[0]
+    return out, ()
 
 
-def linear_vjp(needs: Sequence[bool], g: Array, out: Array, saved: None, x: Array, weight: Array, *bias: Array) -> Any:
+def linear_vjp(needs: Sequence[bool], g: Array, out: Array, saved: Any, x: Array, weight: Array, *bias: Array) -> Any:
     grads = [g.dot(weight) if needs[0] else None, g.T.dot(x) if needs[1] else None]
     if bias:
         grads.append(filled(len(g), 1.0, g.dtype).dot(g) if needs[2] else None)
     return grads
-
-
-def gelu(x: Array) -> Any:
-    out, gate = np.empty(x.shape, x.dtype), np.empty(x.shape, x.dtype)
-    for y, s, part, _ in blocks(np, out, gate, x):
-        np.multiply(part, part, out=s)
-        s *= -2 * GELU_CUBIC
-        s -= 2 * GELU_LINEAR
-        s *= part
-        np.exp(s, out=s)
-        s += 1
-        np.divide(1, s, out=s)
-        np.multiply(s, part, out=y)
-    return None if has_nan(out) else (out, gate)
-
-
-def gelu_vjp(needs: Sequence[bool], g: Array, out: Array, gate: Array, x: Array) -> Any:
-    grad = np.empty(x.shape, x.dtype)
-    for slope, g_part, y, s, part, rest in blocks(np, grad, g, out, gate, x):
-        np.multiply(part, part, out=slope)
-        slope *= 6 * GELU_CUBIC
-        slope += 2 * GELU_LINEAR
-        slope *= np.subtract(1, s, out=rest)
-        slope *= y
-        slope += s
-        slope *= g_part
-    return unless_nan(grad)
 
 
 def _row_sums(x: Array, scale: float = 1.0) -> Array:
@@ -60,7 +47,7 @@ def _row_dots(a: Array, b: Array) -> Array:
     return np.einsum("...i,...i->...", a, b)[..., None]
 
 
-def layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Any:
+def layer_norm(xp: Any, x: Array, weight: Array, bias: Array, eps: float) -> Any:
     size = weight.size
     rows = x.reshape(-1, size)
     unit = rows - _row_sums(rows, 1 / size)
@@ -87,12 +74,19 @@ def layer_norm_vjp(
     return unless_nan(grad.reshape(x.shape), for_weight.reshape(weight.shape), for_bias.reshape(bias.shape))
 
 
+def softmax(xp: Any, x: Array, axis: int, log: bool = False) -> Any:
+    shifted = np.subtract(x, np.maximum(x.max(axis, keepdims=True), np.finfo(x.dtype).min), order="C")
+    weights = np.exp(shifted)
+    total = np.maximum(SUM.forward(np, weights, (axis,), True), 1)
+    return np.subtract(shifted, np.log(total), shifted) if log else np.divide(weights, total, weights), ()
+
+
 @functools.lru_cache(4)
 def _future(keys: int, queries: int, dtype: DType) -> Array:
     return np.tril(np.full((keys, queries), -np.inf, dtype), -1)
 
 
-def attention(q: Array, k: Array, v: Array, scale: float, is_causal: bool) -> Any:
+def attention(xp: Any, q: Array, k: Array, v: Array, scale: float, is_causal: bool) -> Any:
     if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
         return None
     # Keys by queries, so that the softmax runs down the columns, which NumPy does a whole row at a time.
@@ -119,7 +113,7 @@ def attention_vjp(
     return unless_nan(for_q, scores @ scaled, weights @ g)
 
 
-def cross_entropy(logits: Array, labels: Array) -> Any:
+def cross_entropy(xp: Any, logits: Array, labels: Array) -> Any:
     """The mean over rows. An ignored or bad label is the definition's business."""
     rows, classes = logits.shape
     unsigned, starts = labels.view("uint64"), _row_starts(rows, classes)
@@ -144,3 +138,11 @@ def cross_entropy_vjp(needs: Sequence[bool], g: Array, out: Array, saved: Any, l
     grad = weights * (share / totals)[:, None]
     grad.reshape(-1)[places] -= share
     return [grad, None] if math.isfinite(share) else None
+
+
+register(LINEAR, "numpy", linear, linear_vjp)
+register(LAYER_NORM, "numpy", layer_norm, layer_norm_vjp)
+register(SOFTMAX, "numpy", softmax)
+register(LOG_SOFTMAX, "numpy", functools.partial(softmax, log=True))
+register(ATTENTION, "numpy", attention, attention_vjp)
+register(CROSS_ENTROPY, "numpy", cross_entropy, cross_entropy_vjp)

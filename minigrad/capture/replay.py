@@ -11,17 +11,18 @@ import numpy as np
 from minigrad.capture.arguments import Spec, describe, is_gradients, keys_of, parts, rebuild
 from minigrad.capture.foreign_draws import ForeignDraws
 from minigrad.capture.guards import Guards
-from minigrad.capture.proxies import StandIn
+from minigrad.capture.proxies import ArgumentProxy
 from minigrad.capture.reach import Reach
 from minigrad.compiler.backends import make_program
-from minigrad.compiler.buffers import Kind
-from minigrad.compiler.record import GraphRecorder
 from minigrad.core.arrays import root_array
 from minigrad.core.device import CPU
 from minigrad.core.errors import JitError, TapeError
-from minigrad.core.modes import recording
-from minigrad.core.primitive import Family, Node, Primitive
-from minigrad.core.tensors import Tensor, tick, wrap
+from minigrad.core.interpreters import AbstractArray
+from minigrad.core.primitive import Primitive
+from minigrad.core.slots import array_of, is_result, is_scalar, mark_written, node_of, owner_of, set_result, set_scalar
+from minigrad.core.tensors import Node, Tensor, tick, wrap
+from minigrad.graph.tracing import Tracer
+from minigrad.ops import families
 
 
 def _no_tape(*args: object) -> Any:
@@ -33,7 +34,7 @@ def _no_tape(*args: object) -> Any:
 
 
 # Stands behind a result that needed a gradient, so that backward raises instead of leaving it out.
-_COMPILED = Primitive("mg.jit", Family.OPAQUE, _no_tape, _no_tape)
+_COMPILED = Primitive("mg.jit", families.OPAQUE, _no_tape, _no_tape)
 
 
 class Recording:
@@ -56,61 +57,57 @@ class Recording:
             ]
         )
         tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-        self.fixed = fixed | {i for i, t in tensors.items() if t._requires_grad and t in reach.tensors}
+        self.fixed = fixed | {i for i, t in tensors.items() if t.requires_grad and t in reach.tensors}
         self.guards = Guards(reach)
 
         draws = ForeignDraws(reach.generators)
-        recorder, seen, returned = self._trace(function, spec, leaves, reach)
+        tracer, seen, returned = self._trace(function, spec, leaves, reach)
         draws.refuse(lambda: self._trace(function, spec, leaves, reach))
 
         self._results: list[Any] = []
         self._result_spec = describe(returned, self._results)
         outputs = {
-            x.tensor if isinstance(x, StandIn) else x: None for x in self._results if isinstance(x, (Tensor, StandIn))
+            x.tensor if isinstance(x, ArgumentProxy) else x: None
+            for x in self._results
+            if isinstance(x, (Tensor, ArgumentProxy))
         }
-        self.program = make_program(recorder.finish(list(outputs)))
+        self.program = make_program(tracer.finish(list(outputs)), tracer.sources)
         self.is_native: bool | None = None  # not known until the first call
-        self.guards.settle(recorder.state, recorder.schedules)
+        self.guards.settle(tracer.state, tracer.host_sources)
 
         position = {tensor: i for i, tensor in enumerate(outputs)}
-        self._outputs = [(tensor.device, tensor._requires_grad) for tensor in outputs]
+        self._outputs = [(tensor.device, tensor.requires_grad) for tensor in outputs]
         self._results = [_result_maker(leaf, position) for leaf in self._results]
         self._has_gradients = any(map(is_gradients, parts(self._result_spec)))
         self._argument_ids = {tensor.id: i for i, tensor in tensors.items()}
-        self._output_ids = {tensor.id: i for tensor, i in position.items() if tensor.id > recorder.started_at}
+        self._output_ids = {tensor.id: i for tensor, i in position.items() if tensor.id > tracer.started_at}
 
         self._free = [i for i in tensors if i not in self.fixed]
-        self._pins = {(i, "_data"): tensors[i]._data for i in self.fixed}
-        pinned = set(recorder.pins)
+        self._pins = {(i, array_of): array_of(tensors[i]) for i in self.fixed}
         # Looking an argument up in a map that came from outside depends on which tensor it is.
         self._map_keys = reach.integer_keys.union(*map(keys_of, filter(is_gradients, parts(spec))))
         self._looked_up = self._ids_in_maps(leaves)
+        places = {seen[i]: i for i in self._free}
         self._pins.update(
-            {
-                (i, name): getattr(tensors[i], name)
-                for i in self._free
-                for name in ("id", "_is_result")
-                if (seen[i], name) in pinned
-            }
+            {(places[x], read): read(tensors[places[x]]) for x, read in tracer.dependencies if x in places}
         )
-        self.state = set(recorder.state)
-        self._state_owners = {tensor._owner for tensor in self.state}
-        self.written_state = {owner for owner in recorder.written if owner in self._state_owners}
-        self.written_arguments = [i for i in self._free if recorder.is_written(seen[i])]
+        self.state = set(tracer.state)
+        self._state_owners = {owner_of(tensor) for tensor in self.state}
+        self.written_state = {owner for owner in tracer.written if owner in self._state_owners}
+        self.written_arguments = [i for i in self._free if tracer.is_written(seen[i])]
 
     def _trace(
         self, function: Callable[..., Any], spec: Spec, leaves: list[Any], reach: Reach
-    ) -> tuple[GraphRecorder, list[Any], Any]:
-        recorder = GraphRecorder(lambda array: id(root_array(array)) in reach.large_arrays)
-        seen = [_argument(recorder, leaf, i in self.fixed) for i, leaf in enumerate(leaves)]
+    ) -> tuple[Tracer, list[Any], Any]:
+        tracer = Tracer(lambda array: id(root_array(array)) in reach.large_arrays)
+        seen = [_argument(tracer, leaf, i in self.fixed) for i, leaf in enumerate(leaves)]
         arguments = rebuild(spec, iter(seen))
         layout = describe(arguments, before := [])  # type: ignore[var-annotated]
         try:
-            with recording(recorder):
+            with tracer:
                 returned = function(*arguments[0], **arguments[1])
         finally:
-            recorder.close()
-            leak = self.guards.undo(recorder.state)
+            leak = self.guards.undo(tracer.state)
         if leak:
             raise leak
         layout_after = describe(arguments, after := [])  # type: ignore[var-annotated]
@@ -119,12 +116,12 @@ class Recording:
                 "The function changes a list or dict among its arguments, which mg.jit cannot repeat on each call.",
                 "Return the new values, or update the tensors in it with .assign(value).",
             )
-        return recorder, seen, returned
+        return tracer, seen, returned
 
     def misfit(self, leaves: list[Any]) -> str | None:
         """Why this recording cannot serve a call with the same description, if it cannot."""
-        for (i, name), value in self._pins.items():
-            if getattr(leaves[i], name) is not value:
+        for (i, read), value in self._pins.items():
+            if read(leaves[i]) is not value:
                 return "it depends on which tensor is passed, and gets another"
         if self._map_keys and self._ids_in_maps(leaves) != self._looked_up:
             return "it looks a tensor up by id, and gets another"
@@ -141,30 +138,28 @@ class Recording:
         found = []
         for i in self._free:
             tensor = leaves[i]
-            if tensor._owner in self.written_state or (tensor._requires_grad and tensor in self.state):
+            if owner_of(tensor) in self.written_state or (tensor.requires_grad and tensor in self.state):
                 found.append(i)
         for i in self.written_arguments:
-            owner, flags = leaves[i]._owner, leaves[i]._data.flags
-            sharers = [j for j in self._free if leaves[j]._owner is owner]
-            is_simple = flags.c_contiguous and getattr(flags, "writeable", True) and owner._node is None
+            owner, flags = owner_of(leaves[i]), array_of(leaves[i]).flags
+            sharers = [j for j in self._free if owner_of(leaves[j]) is owner]
+            is_simple = flags.c_contiguous and getattr(flags, "writeable", True) and node_of(owner) is None
             if len(sharers) > 1 or owner in self._state_owners or not is_simple:
                 found += sharers
         return found
 
     def replay(self, leaves: list[Any]) -> Any:
-        arrays = self.program([leaf._data if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+        arrays = self.program([array_of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
         self.guards.switch_flags()
         now = tick()
         for owner in self.written_state:
-            owner._written_at = now
+            mark_written(owner, now)
         for i in self.written_arguments:
-            leaves[i]._owner._written_at = now
+            mark_written(leaves[i], now)
 
         outputs = []
         for array, (device, needs_grad) in zip(arrays, self._outputs):
-            outputs.append(tensor := wrap(array, device))
-            if needs_grad:
-                tensor._node, tensor._requires_grad = Node(tensor.id, _COMPILED, (), [], {}, array), True
+            outputs.append(wrap(array, device, Node(tick(), _COMPILED, (), [], {}, array) if needs_grad else None))
         made: Iterator[Any] = iter([make(outputs) for make in self._results])
         if not self._has_gradients:
             return rebuild(self._result_spec, made)
@@ -173,18 +168,20 @@ class Recording:
         return rebuild(self._result_spec, made, lambda old: ids.get(old, old))
 
 
-def _argument(recorder: GraphRecorder, leaf: Any, is_fixed: bool) -> Any:
+def _argument(tracer: Tracer, leaf: Any, is_fixed: bool) -> Any:
     """What the function gets in place of `leaf`."""
+    if isinstance(leaf, Tensor) and isinstance(array_of(leaf), AbstractArray):
+        array_of(leaf).refuse()
     if isinstance(leaf, float):
-        return StandIn(wrap(recorder.add_input(np.asarray(leaf), kind=Kind.HOST), CPU), is_number=True)
+        return ArgumentProxy(wrap(tracer.add_argument(leaf, CPU), CPU), is_number=True)
     if not isinstance(leaf, Tensor):
-        return StandIn(wrap(recorder.add_input(leaf), CPU), is_number=False)
-    if not leaf._requires_grad and not is_fixed:
+        return ArgumentProxy(wrap(tracer.add_argument(leaf, CPU), CPU), is_number=False)
+    if not leaf.requires_grad and not is_fixed:
         # A twin, so that the argument can be told from a global that happens to be the same tensor.
-        twin = wrap(leaf._data, leaf.device)
-        twin.id, twin._is_result, twin._is_scalar = leaf.id, leaf._is_result, leaf._is_scalar
+        twin = set_result(set_scalar(wrap(array_of(leaf), leaf.device), is_scalar(leaf)), is_result(leaf))
+        twin.id = leaf.id
         leaf = twin
-    recorder.add_input(leaf._data, None if is_fixed else leaf, device=leaf.device)
+    tracer.add_argument(array_of(leaf), leaf.device, None if is_fixed else leaf)
     return leaf
 
 
@@ -195,7 +192,7 @@ def _skeleton(spec: Spec) -> list[Any]:
 def _result_maker(leaf: Any, position: dict[Tensor, int]) -> Callable[[list[Tensor]], Any]:
     if isinstance(leaf, Tensor):
         return operator.itemgetter(position[leaf])
-    if isinstance(leaf, StandIn):
+    if isinstance(leaf, ArgumentProxy):
         i, is_number = position[leaf.tensor], leaf.is_number
         return lambda outputs: outputs[i].item() if is_number else outputs[i].numpy()[()]
     return lambda outputs: leaf.copy()[()] if isinstance(leaf, np.ndarray) else leaf

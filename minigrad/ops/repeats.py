@@ -1,63 +1,22 @@
-"""Splitting, flipping, rolling, repeating and padding: all made of views, joins and gathers."""
+"""Making a tensor larger by repeating it, its elements or a border: `tile`, `repeat` and `pad`."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from minigrad.core.dispatch import apply
 from minigrad.core.errors import ShapeError
-from minigrad.core.primitive import apply
-from minigrad.ops.axes import Axes, ShapeLike, as_shape, integers, one_axis, some_axes, takes_axis
-from minigrad.ops.joining import JOIN, concatenate
+from minigrad.core.tensors import Tensor
+from minigrad.ops.axes import ShapeLike, along, as_shape, one_axis, takes_axis
+from minigrad.ops.joining import concatenate
+from minigrad.ops.moves import JOIN
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.views import broadcast_to, expand_dims, ravel
 
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
-
-
-def along(axis: int, index: Any) -> tuple[Any, ...]:
-    """The key that applies `index` to one axis, counted from the front."""
-    return (*[slice(None)] * axis, index)
-
-
-@takes_axis
-def split(ary: TensorLike, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tensor]:
-    """Cut into that *number* of equal parts (PyTorch takes their size), or at the given positions."""
-    x = as_tensor(ary)
-    axis = one_axis("split", axis, x.shape)
-    size, cuts = x.shape[axis], integers(indices_or_sections, "What split cuts by")
-    if not np.ndim(indices_or_sections):
-        if cuts[0] < 1 or size % cuts[0]:
-            raise ShapeError(f"split cannot cut axis {axis} of shape {x.shape} into {cuts[0]} equal parts.")
-        cuts = tuple(size // cuts[0] * part for part in range(1, cuts[0]))
-    return [x[along(axis, slice(*ends))] for ends in itertools.pairwise([0, *cuts, size])]
-
-
-@takes_axis
-def flip(m: TensorLike, axis: Axes = None) -> Tensor:
-    """The elements in reverse order along `axis`, or along every axis."""
-    x = as_tensor(m)
-    axes = some_axes("flip", axis, x.shape)
-    return x[tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]
-
-
-@takes_axis
-def roll(a: TensorLike, shift: ShapeLike, axis: Axes = None) -> Tensor:
-    """Shift along `axis`, bringing what falls off the end round to the start."""
-    x = as_tensor(a)
-    if axis is None:
-        return roll(ravel(x), shift, 0).reshape(x.shape)
-    shifts, axes = integers(shift, "A shift"), integers(axis, "An axis")
-    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
-        raise ShapeError(f"roll needs one shift for each axis, but got {shift} and {axis}.")
-    for places, each_axis in np.broadcast(shifts, [one_axis("roll", i, x.shape) for i in axes]):
-        cut = -places % max(x.shape[each_axis], 1)
-        x = concatenate(split(x, [cut], each_axis)[::-1], each_axis)
-    return x
+__all__ = ["pad", "repeat", "tile"]
 
 
 def tile(A: TensorLike, reps: ShapeLike) -> Tensor:

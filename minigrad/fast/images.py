@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core.arrays import filled, has_nan, unless_nan
+from minigrad.core.arrays import has_nan
 from minigrad.core.device import Array
-
-if TYPE_CHECKING:
-    from minigrad.nn.functional.windows import Window
+from minigrad.core.fast_forms import register
+from minigrad.fast.scratch import filled, keep_freed_memory, unless_nan
+from minigrad.nn.functional.convolution import CONVOLUTION
+from minigrad.nn.functional.pooling import MAX_POOL
+from minigrad.nn.functional.windows import Window
 
 CHUNK_BYTES = 1 << 20  # of columns at a time
 
@@ -60,9 +62,10 @@ class _Flat(NamedTuple):
         return np.empty((images, *shape), x.dtype), np.zeros((images, outputs, *self.grid), x.dtype)
 
 
-def convolution(x: Array, weight: Array, *bias: Array, window: Window, widths: Any, groups: int) -> Any:
+def convolution(xp: Any, x: Array, weight: Array, *bias: Array, window: Window, widths: Any, groups: int) -> Any:
     if groups != 1 or set(window.stride) != {1} or x.ndim != weight.ndim:
         return None
+    keep_freed_memory()
     flat, outputs = _Flat.of(x, window, widths), len(weight)
     rows = np.zeros((*x.shape[:2], flat.length), x.dtype)
     flat.image(rows)[...] = x
@@ -102,7 +105,7 @@ def convolution_vjp(
     return unless_nan(*grads)  # the overhang holds zeros, and zero times infinity is not
 
 
-def running_maximum(x: Array, axis: int, window: Window, count: int) -> Any:
+def running_maximum(xp: Any, x: Array, axis: int, window: Window, count: int) -> Any:
     """For windows that lie side by side along one axis."""
     (size,), (stride,), (gap,) = window
     if size == 1 or size != stride or gap != 1 or count * size != x.shape[axis]:
@@ -126,3 +129,7 @@ def running_maximum_vjp(needs: Sequence[bool], g: Array, out: Array, wins: Any, 
         rest = np.subtract(rest, taken, out=taken)
     grad[:, 0] = rest
     return [grad.reshape(x.shape)]
+
+
+register(CONVOLUTION, "numpy", convolution, convolution_vjp)
+register(MAX_POOL, "numpy", running_maximum, running_maximum_vjp)

@@ -5,22 +5,24 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
-from minigrad.core import tensors, trees
+from minigrad.autodiff.models import Model, named_parameters
+from minigrad.core import trees
 from minigrad.core.device import Device, DeviceLike
 from minigrad.core.errors import DeviceError, ShapeError
+from minigrad.core.slots import mention
+from minigrad.core.tensors import Tensor
 from minigrad.core.trees import Shell
 from minigrad.ops.operands import TensorLike, as_tensor
 
-if TYPE_CHECKING:
-    from minigrad.core.tensors import Tensor
+__all__ = ["GradAdaptor", "Gradients", "GradientsParams", "MultiGradientsParams"]
 
 Key: TypeAlias = "Tensor | int"
 
 
 def id_of(key: Key) -> int:
-    if isinstance(key, tensors.Tensor):
+    if isinstance(key, Tensor):
         return key.id
     if isinstance(key, numbers.Integral):
         return int(key)
@@ -43,14 +45,14 @@ class Gradients(Mapping["Key", "Tensor"]):
         try:
             return self._grads[id_of(key)]
         except KeyError:
-            name = key._describe() if isinstance(key, tensors.Tensor) else f"id {key}"
+            name = mention(key) if isinstance(key, Tensor) else f"id {key}"
             raise KeyError(
                 f"No gradient for {name}: it was not used, has requires_grad=False, "
                 "or is a result that was not listed in backward(keep=...)."
             ) from None
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, (tensors.Tensor, numbers.Integral)) and id_of(key) in self._grads  # type: ignore[arg-type]
+        return isinstance(key, (Tensor, numbers.Integral)) and id_of(key) in self._grads  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._grads)
@@ -67,18 +69,16 @@ class GradientsParams(Gradients):
     """The gradients of one device's parameters. It reads as `Gradients` does, and can be edited."""
 
     @classmethod
-    def from_grads(cls, grads: Gradients, module: Any) -> GradientsParams:
+    def from_grads(cls, grads: Gradients, module: Model) -> GradientsParams:
         """The part of `grads` that belongs to the parameters of `module`."""
-        from minigrad.autodiff.models import named_parameters
-
         return cls({param.id: grads[param] for _, param in named_parameters(module) if param in grads})
 
     def register(self, id: Key, grad: TensorLike) -> None:
         """Set the gradient for `id`, replacing any earlier one."""
-        if isinstance(id, tensors.Tensor):
+        if isinstance(id, Tensor):
             grad = as_tensor(grad, id.dtype, id.device)
             if grad.shape != id.shape:
-                raise ShapeError(f"The gradient for {id._describe()} must have shape {id.shape}, not {grad.shape}.")
+                raise ShapeError(f"The gradient for {mention(id)} must have shape {id.shape}, not {grad.shape}.")
         self._grads[id_of(id)] = as_tensor(grad)
 
     def remove(self, id: Key) -> Tensor | None:

@@ -1,0 +1,137 @@
+"""`backward`: the sweep with its bookkeeping. It checks, keeps and frees nodes, and lets fast forms step in."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from minigrad.autodiff.gradient_maps import Gradients
+from minigrad.autodiff.pruning import unfreed_inputs
+from minigrad.autodiff.sweep import pull_back, sweep
+from minigrad.autodiff.totals import Total, pieces_before, whole
+from minigrad.core.device import QUIET
+from minigrad.core.errors import DeviceError, JitError, ShapeError, TapeError
+from minigrad.core.fast_forms import FORMS, FastForm
+from minigrad.core.interpreters import current
+from minigrad.core.modes import mode, using
+from minigrad.core.slots import array_of, mention, node_of, node_or_leaf, owner_of, written_at
+from minigrad.core.tensors import Node, Tensor, wrap
+from minigrad.ops import copies, views
+from minigrad.ops.operands import TensorLike, as_tensor
+
+
+def gradients(
+    seeds: Iterable[tuple[Tensor, Tensor]],
+    keep: Container[Node | None] = (),
+    within: Container[Node | Tensor] | None = None,
+    free: bool = False,
+) -> dict[Node | Tensor, Tensor]:
+    """The gradients of the leaves and of the nodes in `keep`. If `within` is given, nothing else is visited."""
+    kept: dict[Node | Tensor, Tensor] = {}
+    stack, started_at = current(), current().started_at
+    forms = FORMS["numpy"] if mode.fast and not mode.grad and not stack.watches_derivatives else {}
+
+    def visit(node: Node, total: Any) -> Iterable[tuple[Tensor, Any]]:
+        inputs, needs = _saved_inputs(node, started_at), node.needs
+        if within is not None:
+            needs = [needed and node_or_leaf(x) in within for x, needed in zip(inputs, needs)]
+        if type(total) is Total and node not in keep and (pieces := pieces_before(node, total)):
+            pairs: Any = [(inputs[0], piece) for piece in pieces]
+        else:
+            grad = whole(total)
+            if node in keep:
+                kept[node] = grad
+            form = forms.get(node.primitive)
+            parts = form and _pull_back_arrays(form, node, inputs, needs, grad)
+            parts = parts or stack.pull_back(node, grad, partial(pull_back, node, inputs, needs, grad))
+            pairs = itertools.compress(zip(inputs, parts), needs)
+        if free:
+            node.inputs, node.output, node.saved, node.attrs = None, None, None, {}
+        return pairs
+
+    leaves = sweep(seeds, visit)
+    return kept | leaves
+
+
+def _pull_back_arrays(form: FastForm, node: Node, inputs: Sequence[Tensor], needs: list[bool], grad: Tensor) -> Any:
+    """The same as `pull_back`, unless the fast form declines, or needs what only its own forward would have saved."""
+    device, arrays = grad.device, list(map(array_of, inputs))
+    if form.backward is None or device.kind != "cpu" or not arrays[0].ndim or (form.forward and node.saved is None):
+        return None
+    parts = QUIET.copy().run(form.backward, needs, array_of(grad), node.output, node.saved, *arrays, **node.attrs)
+    return parts and [None if part is None else wrap(np.ascontiguousarray(part), device) for part in parts]
+
+
+def backward(
+    root: Tensor, seed: TensorLike | None, keep: Iterable[Tensor], retain_graph: bool, create_graph: bool
+) -> Gradients:
+    """See `Tensor.backward`."""
+    grads: dict[int, Tensor] = {}
+    with using(grad=create_graph):
+        seeds, kept = [(root, _first_gradient(root, seed))], {node_of(tensor) for tensor in keep}
+        for source, grad in gradients(seeds, kept, free=not (retain_graph or create_graph)).items():
+            if isinstance(source, Node):
+                grads[source.id] = grad
+            elif source.id in grads:
+                raise TapeError(
+                    f"This backward pass reached two tensors with one id: {mention(source)} and its fork.",
+                    "Call backward once per replica, and join the results in a MultiGradientsParams.",
+                )
+            else:
+                grads[source.id] = copies.to(as_tensor(grad, source.dtype), source.device)
+        return Gradients(_separated(grads))
+
+
+def _first_gradient(root: Tensor, seed: TensorLike | None) -> Tensor:
+    if not root.requires_grad:
+        raise TapeError(
+            "This tensor has no gradients: nothing it was computed from has requires_grad=True, "
+            "or it was computed under mg.no_grad()."
+        )
+    if seed is None:
+        if root.size != 1:
+            raise TapeError(
+                f"backward() needs a scalar, but this tensor has shape {root.shape}.",
+                "Reduce it with .sum() or .mean(), or pass a seed of that shape.",
+            )
+        one = as_tensor(1, root.dtype, root.device)
+        return views.reshape(one, root.shape) if root.ndim else one
+    grad = as_tensor(seed, root.dtype, root.device)
+    if grad.shape != root.shape:
+        raise ShapeError(f"The seed has shape {grad.shape}, but must have the tensor's shape, {root.shape}.")
+    if grad.device is not root.device:
+        raise DeviceError(f"The seed is on '{grad.device}'.", f"Move it with .to('{root.device}').")
+    return copies.copy(grad)
+
+
+def _saved_inputs(node: Node, started_at: int) -> tuple[Tensor, ...]:
+    """The node's inputs, provided that they still are what the op saw."""
+    inputs = unfreed_inputs(node)
+    if node.id < started_at:
+        raise JitError(
+            "backward() inside mg.jit reached a result that was computed outside it.",
+            "Compute that inside the function, or .detach() it.",
+        )
+    if node.primitive.reads_inputs:
+        for tensor in inputs:
+            if written_at(tensor) > node.id:
+                raise TapeError(
+                    f"The gradient of {node.primitive.name} needs the values that {mention(tensor)} had in the "
+                    "forward pass, but it has been changed since.",
+                    "Call backward() before the optimizer step or assignment, or run the forward pass again.",
+                )
+    return inputs
+
+
+def _separated(grads: dict[int, Tensor]) -> dict[int, Tensor]:
+    """Give each gradient memory of its own: `a + b` hands one tensor to both `a` and `b`."""
+    seen: set[int] = set()
+    for key, grad in grads.items():
+        if owner_of(grad) is not grad or grad.id in seen:
+            grads[key] = copies.copy(grad)
+        seen.add(grad.id)
+    return grads

@@ -1,0 +1,48 @@
+"""Composites that take their derivative from their definition too."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from minigrad.autodiff.backward import gradients
+from minigrad.autodiff.pruning import between, fresh_input
+from minigrad.core import trees
+from minigrad.core.dispatch import apply
+from minigrad.core.modes import enable_grad
+from minigrad.core.primitive import PRIMITIVES, Primitive
+from minigrad.core.slots import node_of, node_or_leaf
+from minigrad.core.tensors import Tensor, tick
+from minigrad.ops.composites import composite
+from minigrad.ops.creation import zeros_like
+
+_defining = threading.Lock()
+
+
+def transparent(name: str, definition: Callable[..., Any]) -> Primitive:
+    """Define a composite with no derivative of its own. Without a fast form, its single ops go on the tape.
+
+    A node of it is differentiated by running the definition again. That is one more composite, `name_vjp`, so a
+    graph holds it whole too. The compiler merges the repeated ops with those of the forward pass.
+    """
+
+    def pulled_back(*tensors: Tensor, wanted: tuple[bool, ...], attrs: dict[str, Any]) -> tuple[Tensor, ...]:
+        since, inputs, seeds = tick(), tensors[: len(wanted)], tensors[len(wanted) :]
+        with enable_grad():
+            fresh = [fresh_input(x) if needed else x for x, needed in zip(inputs, wanted)]
+            results = trees.leaves(definition(*fresh, **attrs))
+        variables = list(itertools.compress(fresh, wanted))
+        within, _ = between(variables, results, since)
+        pairs = [(out, seed) for out, seed in zip(results, seeds) if node_or_leaf(out) in within]
+        found = gradients(pairs, {node_of(x) for x in variables}, within)
+        return tuple(found[key] if (key := node_or_leaf(x)) in found else zeros_like(x) for x in variables)
+
+    def vjp(needs: Sequence[bool], g: Any, out: Any, *inputs: Tensor, **attrs: Any) -> list[Tensor | None]:
+        with _defining:  # on first use, since it has a derivative in turn
+            derivative = PRIMITIVES.get(f"{name}_vjp") or transparent(f"{name}_vjp", pulled_back)
+        grads = iter(apply(derivative, *inputs, *trees.leaves(g), wanted=tuple(needs), attrs=attrs))
+        return [next(grads) if needed else None for needed in needs]
+
+    return composite(name, definition, vjp, is_transparent=True)

@@ -1,0 +1,102 @@
+"""The first pass: composites become their bodies, views become strides, and updates become stores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from minigrad.compiler.buffers import CROSSING, Boundary, Buffer, Kind, Op, Value, physical
+from minigrad.core.device import CPU, Device
+from minigrad.core.fast_forms import FORMS
+from minigrad.core.primitive import Primitive
+from minigrad.graph.graphs import Call, Graph, Var
+from minigrad.graph.layouts import STRIDED, Layout, view_layout
+from minigrad.graph.tracing import Sources
+from minigrad.ops import families
+from minigrad.ops.copies import COPY, TRANSFER
+
+_SHARED_CONSTANT = 1 << 20  # elements. Up to this size, equal constants get one buffer, so ops on them can merge.
+
+
+def lower(graph: Graph, sources: Sources) -> tuple[list[Op], Boundary]:
+    """Ops in an order that works. Stores come last, so every other op sees state as the call found it."""
+    lowering, places = Lowering(), {}
+    for var in graph.inputs:
+        is_number = var in sources.numbers or var in sources.host
+        kind = Kind.HOST if is_number else Kind.STATE if var in sources.state else Kind.ARGUMENT
+        places[var] = Value.new(kind, var.shape, var.dtype, var.name, var.device)
+    for var, memory in sources.state.items():
+        places[var].buffer.array = memory
+    values = lowering.inline(graph, list(places.values()))
+
+    results = [Value.new(Kind.RESULT, var.shape, var.dtype, "result", var.device) for var in graph.outputs]
+    copies = list(zip(values, results))
+    for var, value in zip(graph.updates, values[len(results) :]):
+        last = lowering.produced(value)  # in the shape of its own op, whose loop the store can then join
+        copies.append((last, Value(places[var].buffer, last.layout)))
+    return lowering.ops + [Op(COPY, (value,), {"dtype": value.dtype}, into) for value, into in copies], Boundary(
+        [places[var].buffer for var in sources.arguments],
+        [(places[var].buffer, array) for var, array in sources.arrays.items()],
+        [(places[var].buffer, ask) for var, ask in sources.host.items()],
+        results,
+    )
+
+
+class Lowering:
+    """A composite's form for "c" or "cuda" is `forward(lowering, *values, **attrs)`, and returns its results."""
+
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self._constants: dict[object, Buffer] = {}
+        self._outputs: dict[Buffer, Value] = {}
+
+    def inline(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        """Lower `graph` on these inputs. Returns its outputs, and then its updates."""
+        values = dict(zip(graph.inputs, inputs))
+        values.update((var, self.constant(data, var.device)) for var, data in graph.constants.items())
+        for call in graph.calls:
+            values.update(zip(call.outputs, self._lower(call, [values[var] for var in call.inputs])))
+        return [values[var] for var in (*graph.outputs, *graph.updates.values())]
+
+    def _lower(self, call: Call, inputs: list[Value]) -> Sequence[Value]:
+        primitive, attrs, first, out = call.primitive, call.attrs, inputs[0], call.outputs[0]
+        if call.body is not None:
+            form = FORMS["c" if first.buffer.device is CPU else "cuda"].get(primitive)
+            return (form and form.forward(self, *inputs, **attrs)) or self.inline(call.body, inputs)
+        if primitive is STRIDED:
+            return [Value((first if first.is_whole else self.copy(first)).buffer, attrs["layout"])]
+        if primitive.family.is_view:
+            layout = view_layout(primitive, first.layout, attrs)
+            return [Value(first.buffer, layout) if layout else Value(self.copy(first).buffer, Layout.dense(out.shape))]
+        if primitive is TRANSFER and physical(out.device) is first.buffer.device:
+            return [self.copy(first)]
+        if primitive is TRANSFER and first.buffer.kind is Kind.CONSTANT:  # it goes there once, not on every call
+            return [self.constant(first.layout.view(first.buffer.array).copy(), out.device)]
+        if primitive.family in _NEED_AN_EXPRESSION and primitive.kernel is None:
+            primitive = replace(primitive, family=families.OPAQUE)
+        return self.emit(CROSSING if primitive is TRANSFER else primitive, inputs, attrs, *call.outputs)
+
+    def emit(self, primitive: Primitive, inputs: Sequence[Value], attrs: dict[str, Any], *results: Var) -> list[Value]:
+        outputs = [Value.new(Kind.TEMPORARY, var.shape, var.dtype, device=var.device) for var in results]
+        self.ops.append(Op(primitive, tuple(inputs), attrs, outputs[0], tuple(outputs[1:])))
+        self._outputs.update((value.buffer, value) for value in outputs)
+        return outputs
+
+    def copy(self, value: Value) -> Value:
+        return self.emit(COPY, [value], {"dtype": value.dtype}, Var(value.shape, value.dtype, value.buffer.device))[0]
+
+    def constant(self, data: np.ndarray, device: Device) -> Value:
+        buffer = Buffer(Kind.CONSTANT, data.size, data.dtype, "constant", data.reshape(-1), physical(device))
+        if data.size <= _SHARED_CONSTANT:
+            buffer = self._constants.setdefault((data.dtype, buffer.device, data.tobytes()), buffer)
+        return Value(buffer, Layout.dense(data.shape))
+
+    def produced(self, value: Value) -> Value:
+        """The same elements in the same order, as the whole output of some op."""
+        return self._outputs[value.buffer] if value.is_whole and value.buffer in self._outputs else self.copy(value)
+
+
+_NEED_AN_EXPRESSION = (families.ELEMENTWISE, families.REDUCTION, families.CUMULATIVE)

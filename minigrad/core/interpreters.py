@@ -1,0 +1,130 @@
+"""The stack of interpreters. `mg.jit`, `mg.vmap`, the observers and undo are each one, and nest by one rule:
+
+the top one gets every op, and while it handles that, the ops that it applies go to those below.
+Stateful code does not ask which are there. It calls `current()`, whose methods work in every mode.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from minigrad.core.arrays import receive, set_at
+from minigrad.core.device import Array, Device, run_on
+from minigrad.core.dispatch import apply
+from minigrad.core.dtypes import DType
+from minigrad.core.modes import mode, using
+from minigrad.core.primitive import Primitive
+from minigrad.core.tensors import Node, Tensor
+
+
+class Plain:
+    """What an empty stack does."""
+
+    values_known = True  # whether a tensor's values can be read
+    watches_derivatives = False  # whether the ops inside a derivative must go through the stack one by one
+    started_at = 0  # a backward sweep cannot go through a node that is older than this tick
+
+    def constant(self, array: np.ndarray, dtype: DType, device: Device) -> Array:
+        """What a tensor holds for data that comes from Python."""
+        array = np.array(array, dtype, order="C")
+        return array if device.kind == "cpu" else run_on(device, receive, array)
+
+    def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
+        run_on(target.device, set_at, target._data, [index._data for index in indices], values._data)
+
+    def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        """Called for each node of a backward sweep. It must return `derivative()`, the inputs' gradients."""
+        return derivative()
+
+    def per_example(self, draw: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
+        """`draw(batch shape)`, with other numbers for each example that is being mapped over."""
+        return draw(())
+
+    def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> float | Tensor:
+        """`compute(counter's value)`, asked anew on every call. `source` is the user's object that it consults."""
+        return compute(0 if counter is None else int(counter._data))
+
+    def host_only(self, action: str, cure: str) -> None:
+        """Announce an action that only Python can take, and that compiled code could not repeat."""
+
+    def depends_on(self, tensor: Tensor, read: Callable[[Tensor], object]) -> None:
+        """Announce that what happens next depends on `read(tensor)`, such as its id."""
+
+    def changing(self, holder: object) -> None:
+        """Announce that the attributes of `holder` are about to change."""
+
+
+_PLAIN = Plain()
+
+
+class Interpreter:
+    """A `with` block puts one on the stack. What it does not define of `Plain`'s, it leaves to the one below."""
+
+    below: Interpreter | None = None
+
+    def __enter__(self) -> Self:
+        self.below, mode.interpreter = mode.interpreter, self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        mode.interpreter = self.below
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.below or _PLAIN, name)
+
+    def __call__(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+        if primitive.is_transparent and self.looks_inside(inputs):
+            return primitive.definition(*inputs, **attrs)
+        try:
+            mode.interpreter = self.below
+            return self.apply(primitive, inputs, attrs)
+        finally:
+            mode.interpreter = self
+
+    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+        return apply(primitive, *inputs, **attrs)
+
+    def looks_inside(self, inputs: tuple[Tensor, ...]) -> bool:
+        """Whether it wants the single ops of a composite that has these inputs."""
+        return False
+
+    @property
+    def rest(self) -> Plain:
+        """The stack below this one."""
+        return self.below or _PLAIN  # type: ignore[return-value]
+
+
+def current() -> Plain:
+    return mode.interpreter or _PLAIN
+
+
+def host_only(action: str, cure: str) -> None:
+    current().host_only(action, cure)
+
+
+def lasting() -> using:
+    """A block for making state that outlives the call, such as an optimizer's. No interpreter sees it."""
+    return using(interpreter=None)
+
+
+class AbstractArray:
+    """What an interpreter puts in a tensor in place of an array. Any use of its values ends in `refuse`."""
+
+    __slots__ = ()
+    is_mapped = False  # whether it stands for many examples
+
+    def refuse(self) -> NoReturn:
+        raise NotImplementedError
+
+    def _used(self, *args: object, **kwargs: object) -> NoReturn:
+        self.refuse()
+
+    __array__ = __array_ufunc__ = __array_function__ = __getitem__ = __setitem__ = __matmul__ = _used
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.refuse()

@@ -1,0 +1,70 @@
+"""How the rest of minigrad reaches into a tensor. These are functions, so that the class shows users none of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+from minigrad.core.device import Array, Device
+from minigrad.core.tensors import Node, Tensor, tick
+
+array_of: Callable[[Tensor], Array] = attrgetter("_data")
+node_of: Callable[[Tensor], Node | None] = attrgetter("_node")
+name_of: Callable[[Tensor], str | None] = attrgetter("_name")
+needs_grad: Callable[[Tensor], bool] = attrgetter("_requires_grad")
+is_result: Callable[[Tensor], bool] = attrgetter("_is_result")
+is_scalar: Callable[[Tensor], bool] = attrgetter("_is_scalar")
+
+
+def node_or_leaf(tensor: Tensor) -> Node | Tensor:
+    """What stands for a tensor on the tape. Several tensors may share a node, and forks share an id."""
+    return tensor._node or tensor
+
+
+def owner_of(tensor: Tensor) -> Tensor:
+    """The tensor whose memory this one uses: itself, unless it is a view."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def written_at(tensor: Tensor) -> int:
+    return (tensor if tensor._base is None else tensor._base)._written_at
+
+
+def mark_written(tensor: Tensor, date: int | None = None) -> None:
+    (tensor if tensor._base is None else tensor._base)._written_at = tick() if date is None else date
+
+
+def dating_call(tensor: Tensor, date: int) -> tuple[Any, ...]:
+    """`mark_written` as a function and its arguments, with no Python in it."""
+    return setattr, owner_of(tensor), "_written_at", date
+
+
+def mention(tensor: Tensor) -> str:
+    owner = owner_of(tensor)
+    return f"'{owner._name}'" if owner._name else f"tensor {owner.id} of shape {owner.shape}"
+
+
+def set_name(tensor: Tensor, name: str | None) -> Tensor:
+    tensor._name = name
+    return tensor
+
+
+def set_scalar(tensor: Tensor, value: bool) -> Tensor:
+    tensor._is_scalar = value
+    return tensor
+
+
+def set_result(tensor: Tensor, value: bool) -> Tensor:
+    tensor._is_result = value
+    return tensor
+
+
+def set_needs_grad(tensor: Tensor, value: bool) -> Tensor:
+    tensor._requires_grad = value
+    return tensor
+
+
+def set_memory(tensor: Tensor, data: Array, device: Device) -> None:
+    tensor._data, tensor.device, tensor._base = data, device, None
+    mark_written(tensor)

@@ -1,0 +1,10 @@
+"""NumPy forms of composites and of optimizers' rules: few passes and few temporaries, for plain mode's speed.
+
+Nothing here defines anything. Each form registers itself against a definition, is tested against that, and
+declines a case that it would get wrong, such as a NaN where `chain` gives zero.
+"""
+
+from minigrad.core.fast_forms import ON_DEMAND
+from minigrad.fast import elements, images, rows  # noqa: F401
+
+ON_DEMAND["apply_updates"] = "minigrad.fast.updates"  # `minigrad.optim` loads on first use

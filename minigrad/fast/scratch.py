@@ -1,0 +1,45 @@
+"""What the NumPy forms share: memory that stays in the cache, and the test for when to decline."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad.core.arrays import has_nan
+from minigrad.core.device import Array
+
+
+def unless_nan(*grads: Array | None) -> Sequence[Array | None] | None:
+    """The gradients that a plain `g * slope` gave, unless `chain` might have made a NaN among them zero."""
+    for grad in grads:
+        if grad is not None and has_nan(grad):
+            return None
+    return grads
+
+
+@functools.lru_cache(64)
+def filled(size: int, value: float, dtype: np.dtype[Any]) -> np.ndarray:
+    """A vector to take sums or means with, since NumPy multiplies much faster than it reduces. Do not write to it."""
+    return np.full(size, value, dtype)
+
+
+def blocks(*arrays: Array) -> list[tuple[Array, ...]]:
+    """Matching stretches of the arrays, then scratch space, all small enough to stay in the cache."""
+    first, length = arrays[0], 24_576
+    if first.size <= length:
+        return [(*arrays, np.empty(first.shape, first.dtype))]
+    flat, scratch = [array.reshape(-1) for array in arrays], np.empty(length, first.dtype)
+    starts = range(0, first.size, length)
+    return [(*[array[start : start + length] for array in flat], scratch[: first.size - start]) for start in starts]
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """glibc gives freed memory back to the system, and each step would then spend a third of its time on page faults.
+
+    It keeps twice as much as the largest block that was ever freed, up to 32 MB; so free one. It is never touched.
+    """
+    np.empty(31 << 20, "uint8")

@@ -1,0 +1,288 @@
+"""The tracer: an interpreter that turns ops and in-place writes into a graph, and changes nothing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from minigrad.autodiff.bundles import put_all_on_tape
+from minigrad.core import trees
+from minigrad.core.arrays import compute, receive, root_array, strided
+from minigrad.core.device import CPU, Array, Device, require, run_on
+from minigrad.core.dtypes import DType, as_dtype, float64
+from minigrad.core.errors import JitError, user_line
+from minigrad.core.interpreters import AbstractArray, Interpreter, lasting
+from minigrad.core.modes import no_grad
+from minigrad.core.primitive import Primitive
+from minigrad.core.slots import array_of, is_scalar, mark_written, name_of, owner_of, set_scalar, written_at
+from minigrad.core.tensors import Tensor, tick, wrap
+from minigrad.graph.graphs import Call, Graph, Var
+from minigrad.graph.layouts import OVERWRITE, STRIDED, Layout, view_layout
+from minigrad.ops import families
+from minigrad.ops.copies import TRANSFER, cast, to
+from minigrad.ops.operands import scalar
+from minigrad.ops.views import BROADCAST
+
+
+@dataclass(eq=False, slots=True)
+class Memory:
+    """What a tensor and its views share. A write puts a new value in `current`, and all of them see it."""
+
+    tracer: Tracer
+    current: Var
+    home: Var | None = None  # the input that it started as, if it outlives the call
+    writes: int = 0
+
+
+class TracedArray(AbstractArray):
+    """What a tensor holds while it is traced. `var` is its value, as of the memory's first `writes` writes."""
+
+    __slots__ = ("dtype", "layout", "memory", "ndim", "shape", "size", "var", "writes")
+
+    def __init__(self, memory: Memory, layout: Layout, var: Var | None) -> None:
+        self.memory, self.layout, self.var, self.writes = memory, layout, var, memory.writes
+        self.shape, self.ndim, self.size, self.dtype = (
+            layout.shape,
+            len(layout.shape),
+            layout.size,
+            memory.current.dtype,
+        )
+
+    def refuse(self) -> NoReturn:
+        raise JitError(
+            "This tensor was made while mg.jit recorded a function, and has no values outside it.",
+            "Return it from the function, or copy it into an existing tensor with .assign().",
+        )
+
+
+@dataclass
+class Sources:
+    """Where each input of a graph comes from on a later call."""
+
+    arguments: list[Var] = field(default_factory=list)
+    numbers: set[Var] = field(default_factory=set)  # the arguments that are Python floats
+    state: dict[Var, Array] = field(default_factory=dict)  # the flat memory of tensors that outlive the call
+    arrays: dict[Var, np.ndarray] = field(default_factory=dict)  # read anew each time
+    host: dict[Var, Callable[[], float]] = field(default_factory=dict)
+
+
+class Tracer(Interpreter):
+    """`is_live` says which of the NumPy arrays that ops get are inputs, and not constants."""
+
+    values_known, watches_derivatives = False, True
+
+    def __init__(self, is_live: Callable[[np.ndarray], bool] = lambda array: False, bodies: Any = None) -> None:
+        self.started_at, self.graph, self.sources = tick(), Graph(), Sources()
+        self.state: dict[Tensor, TracedArray] = {}  # real tensors that the function found by itself
+        self.written: dict[Tensor, int] = {}  # owners of real memory that was written, and their old dates
+        self.dependencies: set[tuple[Tensor, Callable[[Tensor], object]]] = set()
+        self.host_sources: list[object] = []
+        self.has_refused = False  # even if the function caught the error
+        self._is_live, self._bodies = is_live, {} if bodies is None else bodies
+        self._arguments: dict[Tensor, TracedArray] = {}
+        self._lasting: dict[object, Memory] = {}
+        self._producers: dict[Var, Call] = {}
+        self._samples: dict[Var, Array] = {}  # this call's values, for `_run_on_samples`
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__()
+        for owner, date in self.written.items():  # no write has really happened
+            mark_written(owner, date)
+        self._samples.clear()
+
+    # Inputs
+
+    def add_argument(self, sample: Array, device: Device, tensor: Tensor | None = None) -> TracedArray:
+        """Add the call's next argument, a float or an array. `tensor`, if given, is read through it from now on."""
+        is_number = isinstance(sample, float)
+        var = Var((), float64, device) if is_number else Var(sample.shape, as_dtype(sample.dtype), device)
+        self.sources.arguments.append(var)
+        self.sources.numbers.update([var] * is_number)
+        if not isinstance(sample, AbstractArray):
+            sample = run_on(device, lambda xp: xp.asarray(sample, var.dtype, order="C"))
+        traced = self._input(var, "argument", sample)
+        if tensor is not None:
+            traced.memory.home, self._lasting[var], self._arguments[tensor] = var, traced.memory, traced
+        return traced
+
+    def constant(self, array: np.ndarray, dtype: DType, device: Device) -> TracedArray:
+        require(device)
+        if not (self._is_live(array) and array.dtype.isnative and array.dtype != np.float16):
+            self.graph.constants[var := Var(array.shape, dtype, device)] = np.array(array, dtype, order="C")
+            return self._fresh(var)
+        self.sources.arrays[var := Var(array.shape, array.dtype, CPU)] = array
+        live = wrap(self._input(var, "array", np.asarray(array, order="C")), CPU)
+        return array_of(to(cast(live, dtype), device))
+
+    def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> Tensor:
+        count = np.zeros((), int) if counter is None else array_of(counter)
+        earlier = 0 if counter is None else self._traced(counter).memory.writes  # steps earlier in the same call
+        self.sources.host[var := Var((), float64, CPU)] = lambda: compute(int(count) + earlier)
+        self.host_sources += [source] * (source is not None)
+        return scalar(wrap(self._input(var, "rate", None), CPU))
+
+    def host_only(self, action: str, cure: str) -> NoReturn:
+        self.has_refused = True
+        raise JitError(f"mg.jit cannot record {action}.", cure, f"{user_line()}:")
+
+    def depends_on(self, tensor: Tensor, read: Callable[[Tensor], object]) -> None:
+        self.dependencies.add((tensor, read))
+
+    def _input(self, var: Var, name: str, sample: Array | None) -> TracedArray:
+        var.name = name
+        self.graph.inputs.append(var)
+        if sample is not None:
+            self._samples[var] = sample
+        return self._fresh(var)
+
+    def _fresh(self, var: Var) -> TracedArray:
+        return TracedArray(Memory(self, var), Layout.dense(var.shape), var)
+
+    def _traced(self, tensor: Tensor) -> TracedArray:
+        data = array_of(tensor)
+        if type(data) is TracedArray and data.memory.tracer is self:
+            return data
+        known = self._arguments.get(tensor) or self.state.get(tensor)
+        if known is None:
+            root = data.refuse() if isinstance(data, AbstractArray) else root_array(data)
+            layout = Layout.within(data, root)
+            if id(root) not in self._lasting:  # views that were taken before the call share one Memory too
+                var = Var(data.shape if layout.is_all_of(root.size) else (root.size,), root.dtype, tensor.device)
+                flat = root.ravel("K") if isinstance(root, np.ndarray) else strided(root, (root.size,), (1,))
+                memory = self._lasting[id(root)] = self._input(var, "tensor", Layout.dense(var.shape).view(flat)).memory
+                memory.home, self.sources.state[var] = var, flat
+            known = self.state[tensor] = TracedArray(self._lasting[id(root)], layout, None)
+        return known
+
+    def _value(self, traced: TracedArray) -> Var:
+        """The tensor's value now. After a write through any view of its memory, it is read from that again."""
+        if traced.var is None or traced.writes != traced.memory.writes:
+            traced.var, traced.writes = (base := traced.memory.current), traced.memory.writes
+            if traced.layout != Layout.dense(base.shape):
+                traced.var = self._emit(STRIDED, [base], {"layout": traced.layout}, traced.shape, base.dtype)
+        return traced.var
+
+    # Ops
+
+    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+        traced = [self._traced(x) for x in inputs]
+        values, family = [self._value(x) for x in traced], primitive.family
+        data: Any
+        if family.is_view:
+            layout = view_layout(primitive, traced[0].layout, attrs)
+            var = self._emit(primitive, values, attrs, layout.shape if layout else attrs["shape"], traced[0].dtype)
+            data = TracedArray(traced[0].memory, layout, var) if layout else self._fresh(var)
+        elif family is families.CHECK and traced[0].memory.current in self.graph.constants:
+            self._run_on_samples(Call(primitive, values, attrs))  # it passes on every call, or on none
+            data = self._fresh(values[0])
+        elif family.shape is not None:
+            require(device := attrs["device"] if primitive is TRANSFER else inputs[0].device)
+            shape, dtype = family.shape(primitive, *inputs, **attrs)
+            data = self._fresh(self._emit(primitive, values, attrs, shape, dtype, device))
+        else:
+            data = self._apply_whole(Call(primitive, values, attrs), inputs)
+        return put_all_on_tape(primitive, inputs, attrs, data)
+
+    def _apply_whole(self, call: Call, inputs: tuple[Tensor, ...]) -> Any:
+        """An op with no shape rule. A composite has its definition traced, and any other runs."""
+        device, definition = inputs[0].device, call.primitive.definition
+        if definition is None:
+            results = self._run_on_samples(call)
+            is_tuple, results = type(results) is tuple, results if type(results) is tuple else [results]
+        else:
+            key = call.primitive, repr(call.attrs), *((x.shape, x.dtype, x.device, is_scalar(x)) for x in inputs)
+            if key not in self._bodies:
+                self._bodies[key] = graph_of(partial(definition, **call.attrs), inputs, self._bodies)
+            call.body = body = self._bodies[key]
+            is_tuple, results = body.returns_tuple, body.outputs
+        call.outputs = [Var(result.shape, result.dtype, device) for result in results]
+        self._samples.update(zip(call.outputs, results) if definition is None else ())
+        self._add(call)
+        return tuple(map(self._fresh, call.outputs)) if is_tuple else self._fresh(call.outputs[0])
+
+    def _emit(
+        self,
+        primitive: Primitive,
+        inputs: list[Var],
+        attrs: Any,
+        shape: Any,
+        dtype: DType,
+        device: Device | None = None,
+    ) -> Var:
+        self._add(Call(primitive, inputs, attrs, [out := Var(shape, dtype, device or inputs[0].device)]))
+        return out
+
+    def _add(self, call: Call) -> None:
+        self.graph.calls.append(call)
+        for var in call.outputs:
+            self._producers[var] = call
+
+    def _run_on_samples(self, call: Call) -> Any:
+        """Run an op on this call's real values, since made-up ones might not be valid."""
+        samples, pending = self._samples, list(call.inputs)
+        with lasting():
+            while pending:
+                if (var := pending.pop()) in samples:
+                    continue
+                if var in self.graph.constants:
+                    samples[var] = run_on(var.device, receive, self.graph.constants[var])
+                elif var in self.sources.host:
+                    samples[var] = np.asarray(self.sources.host[var]())
+                elif unknown := [x for x in self._producers[var].inputs if x not in samples]:
+                    pending += [var, *unknown]
+                else:
+                    producer = self._producers[var]
+                    samples.update(zip(producer.outputs, producer.run([samples[x] for x in producer.inputs])))
+            return compute(call.primitive, call.inputs[0].device, [samples[x] for x in call.inputs], call.attrs)
+
+    # Writes
+
+    def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
+        place, inputs = self._traced(target), [self._value(self._traced(x)) for x in (values, *indices)]
+        if place.size and any(size > 1 and not stride for size, stride in zip(*place.layout[:2])):
+            raise ValueError("Cannot write into a broadcast view: it is read-only. Write into a .copy().")
+        memory, old = place.memory, place.memory.current
+        if indices or not place.layout.is_all_of(math.prod(old.shape)):
+            memory.current = self._emit(OVERWRITE, [old, *inputs], {"into": place.layout}, old.shape, old.dtype)
+        elif values.shape != place.shape:
+            memory.current = self._emit(BROADCAST, inputs, {"shape": place.shape}, place.shape, old.dtype)
+        else:
+            memory.current = inputs[0]
+        memory.writes += 1
+        if memory.home is not None:
+            self.written.setdefault(owner_of(target), written_at(target))
+
+    def is_written(self, argument: Tensor) -> bool:
+        return self._arguments[argument].memory.writes > 0
+
+    def finish(self, results: Sequence[Tensor]) -> Graph:
+        self.graph.outputs = [self._value(self._traced(tensor)) for tensor in results]
+        for tensor, traced in self.state.items():
+            if traced.memory.home is not None:
+                traced.memory.home.name = name_of(owner_of(tensor)) or traced.memory.home.name
+        for memory in self._lasting.values():
+            if memory.home is not None and memory.writes:
+                self.graph.updates[memory.home] = self._value(
+                    TracedArray(memory, Layout.dense(memory.home.shape), None)
+                )
+        return self.graph
+
+
+def graph_of(function: Callable[..., Any], examples: Sequence[Tensor], bodies: Any = None) -> Graph:
+    """The graph of a function of tensors like `examples`. It may read and change nothing else."""
+    tracer = Tracer(bodies=bodies)
+    inputs = [set_scalar(wrap(array_of(x), x.device), is_scalar(x)) for x in examples]
+    for x in inputs:
+        tracer.add_argument(array_of(x), x.device, x)
+    with lasting(), no_grad(), tracer:
+        result = function(*inputs)
+    graph = tracer.finish(trees.leaves(result))
+    graph.returns_tuple = type(result) is tuple
+    if tracer.has_refused or graph.updates or len(graph.inputs) > len(inputs):
+        raise JitError("This function reads or changes more than its inputs, so it has no graph of its own.")
+    return graph

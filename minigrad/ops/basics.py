@@ -1,0 +1,95 @@
+"""The ops that a first network needs, each with its forward and its derivative.
+
+A rule takes `g`, the gradient of the result, then the result and the inputs. It returns one input's gradient.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minigrad.core.arrays import has_nan
+from minigrad.core.device import Array
+from minigrad.core.dispatch import apply
+from minigrad.core.primitive import Primitive, define, each
+from minigrad.core.tensors import Tensor
+from minigrad.ops import families
+from minigrad.ops.elementwise import run
+from minigrad.ops.operands import TensorLike
+from minigrad.ops.views import broadcast_to, with_axes_kept
+
+__all__ = ["add", "multiply"]
+
+ADD = define(
+    "add",
+    families.ELEMENTWISE,
+    forward=lambda xp, a, b: xp.add(a, b),
+    vjp=each(lambda g, out, a, b: g, lambda g, out, a, b: g),
+    reads_inputs=False,
+    kernel="{0} + {1}",
+)
+MULTIPLY = define(
+    "multiply",
+    families.ELEMENTWISE,
+    forward=lambda xp, a, b: xp.multiply(a, b),
+    vjp=each(lambda g, out, a, b: chain(g, b), lambda g, out, a, b: chain(g, a)),
+    kernel="{0} * {1}",
+)
+SUM = define(
+    "sum",
+    families.REDUCTION,
+    forward=lambda xp, x, axis, keepdims: x.sum(axis=axis, keepdims=keepdims),
+    vjp=each(lambda g, out, x, axis, keepdims: broadcast_to(with_axes_kept(g, x, axis), x.shape)),
+    reads_inputs=False,
+    axes=("axis",),
+    kernel="{0} + {1}",
+)
+# Both inputs have two axes or more: `products.matmul` sees to that.
+MATMUL: Primitive = define(
+    "matmul",
+    families.CONTRACTION,
+    forward=lambda xp, a, b: xp.matmul(a, b),
+    vjp=each(lambda g, out, a, b: apply(MATMUL, g, b.mT), lambda g, out, a, b: apply(MATMUL, a.mT, g)),
+)
+
+
+def add(x1: TensorLike, x2: TensorLike) -> Tensor:
+    """`x1 + x2`."""
+    return run(ADD, x1, x2)  # this makes the operands tensors of one dtype, and calls `apply`
+
+
+def multiply(x1: TensorLike, x2: TensorLike) -> Tensor:
+    """`x1 * x2`."""
+    return run(MULTIPLY, x1, x2)
+
+
+def sum_to(grad: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Undo a broadcast from `shape`: sum over the axes that it added or stretched."""
+    added = grad.ndim - len(shape)
+    stretched = [i for i, size in enumerate(shape, added) if size != grad.shape[i]]
+    total = apply(SUM, grad, axis=(*range(added), *stretched), keepdims=not added)
+    return total if total.shape == shape else total.reshape(shape)
+
+
+def chain(g: TensorLike, slope: TensorLike) -> Tensor:
+    """The chain rule's `g * slope`, except that a zero `g` gives zero even if the slope is infinite or NaN.
+
+    So the branch that `where(x > 0, log(x), 0)` did not take cannot spoil the gradient.
+    """
+    return run(CHAIN, g, slope)
+
+
+def _chain(xp: Any, g: Array, slope: Array) -> Array:
+    product = xp.multiply(g, slope)
+    is_fine = xp is np and not has_nan(product)  # on a GPU, looking would cost more than it saves
+    return product if is_fine else xp.where(g == 0, product.dtype.type(0), product)
+
+
+CHAIN = define(
+    "chain",
+    families.ELEMENTWISE,
+    forward=_chain,
+    vjp=each(lambda g, out, a, b: chain(g, b), lambda g, out, a, b: chain(a, g)),
+    kernel="{0} == 0 ? 0 : {0} * {1}",
+)

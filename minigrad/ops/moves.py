@@ -1,0 +1,114 @@
+"""The ops that only move elements: slices, gathers, scatters and joins. Indexing and stacking are made of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minigrad.core.arrays import add_at, set_at
+from minigrad.core.device import Array
+from minigrad.core.dispatch import apply
+from minigrad.core.errors import ShapeError
+from minigrad.core.primitive import define, each
+from minigrad.core.tensors import Tensor
+from minigrad.ops import families
+from minigrad.ops.axes import along, one_axis
+
+
+@dataclass(slots=True)
+class Piece:
+    """A gradient that is `values` at `place`, and zero in the rest of the shape `within`.
+
+    The sweep hands all of a tensor's pieces to `assemble` at once, so indexing in a loop stays linear.
+    """
+
+    values: Tensor
+    within: tuple[int, ...]
+    place: Any  # a slice's key, or a list of index tensors
+    assemble: Callable[[list[Piece]], Tensor]
+    shape: tuple[int, ...]  # `within`, once it has been through the views
+    views: tuple[tuple[Callable[[Tensor, Any], Tensor], Any], ...] = ()  # still to be applied, after `assemble`
+
+
+def _joined(pieces: list[Piece]) -> Tensor:
+    return apply(JOIN, *(p.values for p in pieces), keys=[p.place for p in pieces], shape=pieces[0].within, add=True)
+
+
+def _scattered(pieces: list[Piece]) -> Tensor:
+    shape, values, indices = pieces[0].within, pieces[0].values, pieces[0].place
+    if len(pieces) > 1:
+        values = side_by_side([p.values.reshape(p.place[0].size, *shape[len(indices) :]) for p in pieces], 0)
+        indices = [side_by_side([p.place[i].ravel() for p in pieces], 0) for i in range(len(indices))]
+    return apply(SCATTER, values, *indices, shape=shape, add=True)
+
+
+def _scatter(xp: Any, values: Array, *indices: Array, shape: tuple[int, ...], add: bool) -> Array:
+    out = xp.zeros(shape, values.dtype)
+    (add_at if add else set_at)(xp, out, indices, values)
+    return out
+
+
+def _join(xp: Any, *parts: Array, keys: Sequence[Any], shape: tuple[int, ...], add: bool) -> Array:
+    out = (xp.zeros if add else xp.empty)(shape, parts[0].dtype)
+    for key, part in zip(keys, parts):
+        if add:
+            out[key] += part
+        else:
+            out[key] = part
+    return out
+
+
+SLICE = define(
+    "slice",
+    families.VIEW,
+    forward=lambda xp, x, key: x[key],
+    vjp=each(lambda g, out, x, key: Piece(g, x.shape, key, _joined, x.shape)),
+    reads_inputs=False,
+    batch=lambda batch, op, x, key: apply(op, batch.stacked(x), key=(slice(None), *key)),
+)
+# The indices have one shape, are known to be in range, and apply to the leading axes.
+GATHER = define(
+    "gather",
+    families.GATHER,
+    forward=lambda xp, x, *indices: x[indices] if indices[0].ndim else x[indices].copy(),
+    vjp=each(lambda g, out, x, *indices: Piece(g, x.shape, list(indices), _scattered, x.shape)),
+    reads_inputs=False,  # the indices are private copies, made by the range check
+)
+# Without `add`, the last of several writes to one place wins. That form is used on integers only.
+SCATTER = define(
+    "scatter",
+    families.SCATTER,
+    _scatter,
+    vjp=each(lambda g, out, values, *indices, **attrs: apply(GATHER, g, *indices)),
+    reads_inputs=False,
+)
+# Part i goes to out[keys[i]]. With `add` the slices may overlap or leave gaps; without, they tile.
+JOIN = define(
+    "join",
+    families.JOIN,
+    _join,
+    vjp=lambda needs, g, out, *parts, keys, **attrs: [g[key] if need else None for key, need in zip(keys, needs)],
+    reads_inputs=False,
+)
+
+
+def side_by_side(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """`concatenate`, for parts that are known to fit."""
+    shape, keys, end = parts[0].shape, [], 0
+    for part in parts:
+        keys.append(along(axis, slice(end, end := end + part.shape[axis])))
+    return apply(JOIN, *parts, keys=keys, shape=(*shape[:axis], end, *shape[axis + 1 :]), add=False)
+
+
+def stacked(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """`stack`, for tensors of one dtype."""
+    shape = parts[0].shape
+    for position, part in enumerate(parts):
+        if part.shape != shape:
+            raise ShapeError(
+                f"stack needs equal shapes, but tensor 0 has {shape} and tensor {position} has {part.shape}."
+            )
+    axis = one_axis("stack", axis, shape, added=1)
+    keys = [(*along(axis, position), ...) for position in range(len(parts))]
+    return apply(JOIN, *parts, keys=keys, shape=(*shape[:axis], len(parts), *shape[axis:]), add=False)

@@ -1,0 +1,77 @@
+"""Putting elements in another order: flipped, rolled or sorted."""
+
+from __future__ import annotations
+
+import operator
+from typing import NamedTuple
+
+import numpy as np
+
+from minigrad.core.dispatch import apply
+from minigrad.core.errors import ShapeError
+from minigrad.core.primitive import define
+from minigrad.core.tensors import Tensor
+from minigrad.ops import families
+from minigrad.ops.axes import Axes, ShapeLike, along, integers, one_axis, some_axes, takes_axis
+from minigrad.ops.joining import concatenate, split
+from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.taking import take_along_axis
+from minigrad.ops.views import ravel
+
+__all__ = ["argsort", "flip", "roll", "sort", "top_k"]
+
+ARGSORT = define(
+    "argsort", families.OPAQUE, lambda xp, x, axis: xp.argsort(x, axis=axis, kind="stable"), axes=("axis",)
+)
+
+
+@takes_axis
+def flip(m: TensorLike, axis: Axes = None) -> Tensor:
+    """The elements in reverse order along `axis`, or along every axis."""
+    x = as_tensor(m)
+    axes = some_axes("flip", axis, x.shape)
+    return x[tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]
+
+
+@takes_axis
+def roll(a: TensorLike, shift: ShapeLike, axis: Axes = None) -> Tensor:
+    """Shift along `axis`, bringing what falls off the end round to the start."""
+    x = as_tensor(a)
+    if axis is None:
+        return roll(ravel(x), shift, 0).reshape(x.shape)
+    shifts, axes = integers(shift, "A shift"), integers(axis, "An axis")
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise ShapeError(f"roll needs one shift for each axis, but got {shift} and {axis}.")
+    for places, each_axis in np.broadcast(shifts, [one_axis("roll", i, x.shape) for i in axes]):
+        cut = -places % max(x.shape[each_axis], 1)
+        x = concatenate(split(x, [cut], each_axis)[::-1], each_axis)
+    return x
+
+
+@takes_axis
+def argsort(a: TensorLike, axis: int | None = -1) -> Tensor:
+    """The positions that would sort `a`. Equal values keep their order."""
+    a = ravel(a) if axis is None else as_tensor(a)
+    return apply(ARGSORT, a, axis=one_axis("argsort", axis or 0, a.shape))
+
+
+@takes_axis
+def sort(a: TensorLike, axis: int | None = -1) -> Tensor:
+    """The values in rising order, with NaN last."""
+    return take_along_axis(a, argsort(a, axis), axis)
+
+
+class TopK(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+@takes_axis
+def top_k(a: TensorLike, k: int, axis: int = -1) -> TopK:
+    """The `k` largest values along `axis`, largest first, and their positions. Of equal ones, the first wins."""
+    x = as_tensor(a)
+    axis = one_axis("top_k", axis, x.shape)
+    if not 0 <= operator.index(k) <= x.shape[axis]:
+        raise ShapeError(f"top_k cannot take {k} values from axis {axis} of shape {x.shape}.")
+    order = x.shape[axis] - 1 - flip(argsort(flip(x, axis), axis), axis)[along(axis, slice(k))]
+    return TopK(take_along_axis(x, order, axis), order)
