@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from minigrad.autodiff.gradient_maps import Gradients
 from minigrad.autodiff.pruning import unfreed_inputs
 from minigrad.autodiff.sweep import pull_back, sweep
 from minigrad.autodiff.totals import Total, pieces_before, whole
-from minigrad.core.device import QUIET
 from minigrad.core.errors import DeviceError, JitError, ShapeError, TapeError
-from minigrad.core.fast_forms import FORMS, FastForm
+from minigrad.core.fast_forms import FORMS, attempt_backward
 from minigrad.core.interpreters import current
 from minigrad.core.modes import mode, using
-from minigrad.core.slots import array_of, mention, node_of, node_or_leaf, owner_of, written_at
-from minigrad.core.tensors import Node, Tensor, wrap
+from minigrad.core.slots import fits, mention, node_of, node_or_leaf, owner_of, written_at
+from minigrad.core.tensors import Node, Tensor
 from minigrad.ops import copies, views
 from minigrad.ops.operands import TensorLike, as_tensor
 
@@ -42,11 +39,11 @@ def gradients(
         if type(total) is Total and node not in keep and (pieces := pieces_before(node, total)):
             pairs: Any = [(inputs[0], piece) for piece in pieces]
         else:
-            grad = whole(total)
+            grad = whole(total) if type(total) is Total else total
             if node in keep:
                 kept[node] = grad
             form = forms.get(node.primitive)
-            parts = form and _pull_back_arrays(form, node, inputs, needs, grad)
+            parts: Any = form and attempt_backward(form, node, needs, grad)
             parts = parts or stack.pull_back(node, grad, partial(pull_back, node, inputs, needs, grad))
             pairs = itertools.compress(zip(inputs, parts), needs)
         if free:
@@ -55,15 +52,6 @@ def gradients(
 
     leaves = sweep(seeds, visit)
     return kept | leaves
-
-
-def _pull_back_arrays(form: FastForm, node: Node, inputs: Sequence[Tensor], needs: list[bool], grad: Tensor) -> Any:
-    """The same as `pull_back`, unless the fast form declines, or needs what only its own forward would have saved."""
-    device, arrays = grad.device, list(map(array_of, inputs))
-    if form.backward is None or device.kind != "cpu" or not arrays[0].ndim or (form.forward and node.saved is None):
-        return None
-    parts = QUIET.copy().run(form.backward, needs, array_of(grad), node.output, node.saved, *arrays, **node.attrs)
-    return parts and [None if part is None else wrap(np.ascontiguousarray(part), device) for part in parts]
 
 
 def backward(
@@ -82,7 +70,9 @@ def backward(
                     "Call backward once per replica, and join the results in a MultiGradientsParams.",
                 )
             else:
-                grads[source.id] = copies.to(as_tensor(grad, source.dtype), source.device)
+                grads[source.id] = (
+                    grad if fits(grad, source) else copies.to(copies.cast(grad, source.dtype), source.device)
+                )
         return Gradients(_separated(grads))
 
 
@@ -110,7 +100,7 @@ def _first_gradient(root: Tensor, seed: TensorLike | None) -> Tensor:
 
 def _saved_inputs(node: Node, started_at: int) -> tuple[Tensor, ...]:
     """The node's inputs, provided that they still are what the op saw."""
-    inputs = unfreed_inputs(node)
+    inputs = node.inputs or unfreed_inputs(node)
     if node.id < started_at:
         raise JitError(
             "backward() inside mg.jit reached a result that was computed outside it.",

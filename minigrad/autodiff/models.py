@@ -35,7 +35,7 @@ class ModuleBase(Tracked):
 
 
 trees.set_rule(ModuleBase, None)
-_SETTINGS = {int, float, bool, str, type(None)}
+_SETTINGS, _MEMBERS = {int, float, bool, str, type(None)}, (ModuleBase, Parameter)
 
 
 def buffer_names(module: ModuleBase) -> Iterable[str]:
@@ -46,15 +46,13 @@ def members(module: ModuleBase) -> list[tuple[str, Any]]:
     """The modules and parameters directly inside `module`, by path."""
     found: list[tuple[str, Any]] = []
     for name, value in module.__dict__.items():
-        if isinstance(value, (ModuleBase, Parameter)):
-            found.append((name, value))
-        elif type(value) not in _SETTINGS:
-            found += _search(name, value, ())
+        if type(value) not in _SETTINGS:
+            found += [(name, value)] if isinstance(value, _MEMBERS) else _search(name, value, ())
     return found
 
 
 def _search(path: str, tree: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-    if isinstance(tree, (ModuleBase, Parameter)):
+    if isinstance(tree, _MEMBERS):
         yield path, tree
     # Looking at the types first keeps a long vocabulary cheap.
     elif id(tree) not in above and (level := trees.split(tree)) and not _SETTINGS.issuperset(map(type, level[1])):

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from minigrad.core.arrays import SHORT_SUM
+from minigrad.core.device import CPU, QUIET
 from minigrad.core.dispatch import apply
-from minigrad.core.tensors import Node, Tensor
+from minigrad.core.dtypes import float32, float64
+from minigrad.core.modes import mode
+from minigrad.core.slots import array_of
+from minigrad.core.tensors import Node, Tensor, wrap
 from minigrad.ops.basics import ADD
 from minigrad.ops.moves import Piece
 from minigrad.ops.views import RESHAPE, TRANSPOSE, inverse_order, reshape, transpose
@@ -12,25 +19,35 @@ from minigrad.ops.views import RESHAPE, TRANSPOSE, inverse_order, reshape, trans
 class Total:
     """A gradient that has come in several parts."""
 
-    __slots__ = ("dense", "pieces")
+    __slots__ = ("carried", "count", "dense", "pieces")
 
-    def __init__(self) -> None:
-        self.dense: Tensor | None = None
-        self.pieces: list[Piece] = []
+    def __init__(self, first: Tensor | None) -> None:
+        self.dense, self.pieces, self.count = first, list[Piece](), 1
+        self.carried: Tensor | None = None  # in doubles: the earlier stretches of a long sum of float32
 
     def add(self, part: Tensor | Piece) -> None:
         if isinstance(part, Piece):
             self.pieces.append(part)
+        elif self.dense is None:
+            self.dense = part
+        elif (count := self.count + 1) % SHORT_SUM == 0 and part.dtype == float32:
+            self.carried, self.dense = self.dense.astype(float64) + (0 if self.carried is None else self.carried), part
+            self.count = count
         else:
-            self.dense = part if self.dense is None else apply(ADD, self.dense, part)
+            self.dense, self.count = _sum(self.dense, part), count
+
+
+def _sum(a: Tensor, b: Tensor) -> Tensor:
+    if mode.grad or mode.interpreter is not None or not mode.fast or a.device is not CPU or not a.ndim:
+        return apply(ADD, a, b)
+    return wrap(QUIET.copy().run(np.add, array_of(a), array_of(b), order="C"), CPU)  # the same, with no dispatch
 
 
 def add_up(total: Total | Tensor | None, part: Tensor | Piece) -> Total | Tensor:
     if total is None and not isinstance(part, Piece):
         return part
     if not isinstance(total, Total):
-        first, total = total, Total()
-        total.dense = first
+        total = Total(total)
     total.add(part)
     return total
 
@@ -49,7 +66,7 @@ def whole(total: Total | Tensor) -> Tensor:
             part = view(part, argument)
         total.add(part)
     assert total.dense is not None
-    return total.dense
+    return total.dense if total.carried is None else (total.carried + total.dense).astype(float32)
 
 
 def pieces_before(node: Node, total: Total) -> list[Piece]:

@@ -17,7 +17,7 @@ from minigrad.autodiff.gradient_maps import Gradients
 from minigrad.core import trees
 from minigrad.core.device import Device
 from minigrad.core.errors import JitError
-from minigrad.core.slots import array_of, is_scalar, node_of
+from minigrad.core.slots import needs_grad, node_of, type_of
 from minigrad.core.tensors import Tensor
 from minigrad.core.trees import Shell
 from minigrad.ops.operands import Proxy
@@ -43,11 +43,9 @@ class Identity:
 def describe(value: Any, leaves: list[Any]) -> Spec:
     """The description of `value`. Its leaves are appended to `leaves`."""
     if isinstance(value, Tensor):
-        data = array_of(value)
         leaves.append(value)
         # Where gradients are taken, it matters whether two arguments are one tensor.
-        role = _gradient_role(value, leaves) if value.requires_grad else is_scalar(value)
-        return "tensor", data.shape, data.dtype, id(value.device), role
+        return (*type_of(value), _gradient_role(value, leaves)) if needs_grad(value) else type_of(value)
     kind = type(value)
     if kind is tuple:  # every call has one, and this is quicker than what the tree's rule would give
         return "tree", kind, None, None, *[describe(item, leaves) for item in value]

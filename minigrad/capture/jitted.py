@@ -73,8 +73,13 @@ class Jitted(Generic[P, R]):
         return self._last.program.source
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any]) -> Recording:
-        spec = ("tree", tuple, None, None, describe(args, leaves), describe(kwargs, leaves) if kwargs else _NO_KEYWORDS)
-        key = (spec, mode.grad, None if (stream := mode.stream) is None else stream.id)
+        stream = mode.stream
+        key = (
+            describe(args, leaves),
+            describe(kwargs, leaves) if kwargs else None,
+            mode.grad,
+            0 if stream is None else stream.id,
+        )
         cause = None
         for recording in self._by_key.get(key, ()):
             if (misfit := recording.misfit(leaves)) is None:
@@ -84,7 +89,7 @@ class Jitted(Generic[P, R]):
                 return recording
             cause = cause or misfit
 
-        self._streak += stream is None or key[2] in {known[2] for known in self._by_key}  # each replica needs its own
+        self._streak += stream is None or key[3] in {known[3] for known in self._by_key}  # each replica needs its own
         if self._streak == WARN_AFTER and self._last is not None:
             cause = cause or self._difference(self._recordings[self._last], key)
             name = getattr(self, "__name__", "this function")
@@ -93,6 +98,7 @@ class Jitted(Generic[P, R]):
                 f"which is slow: {cause}. Pass what changes as a float or a tensor, and keep shapes the same.",
                 RuntimeWarning,
             )
+        spec = ("tree", tuple, None, None, key[0], key[1] or _NO_KEYWORDS)
         recording = Recording(self.__wrapped__, spec, leaves, frozenset())
         while entangled := recording.entangled(leaves):
             recording = Recording(self.__wrapped__, spec, leaves, recording.fixed.union(entangled))
@@ -120,7 +126,7 @@ class Jitted(Generic[P, R]):
             names = []
 
         def arguments(key: Spec) -> dict[str, Spec]:
-            positional, keywords = children(key[0])
+            positional, keywords = key[0], key[1] or _NO_KEYWORDS
             found = {names[i] if i < len(names) else str(i): spec for i, spec in enumerate(children(positional))}
             return found | dict(zip(keys_of(keywords), children(keywords)))
 

@@ -20,7 +20,7 @@ from minigrad.core.errors import JitError, TapeError
 from minigrad.core.interpreters import AbstractArray
 from minigrad.core.primitive import Primitive
 from minigrad.core.slots import array_of, is_result, is_scalar, mark_written, node_of, owner_of, set_result, set_scalar
-from minigrad.core.tensors import Node, Tensor, tick, wrap
+from minigrad.core.tensors import Node, Tensor, wrap
 from minigrad.graph.tracing import Tracer
 from minigrad.ops import families
 
@@ -78,6 +78,7 @@ class Recording:
         position = {tensor: i for i, tensor in enumerate(outputs)}
         self._outputs = [(tensor.device, tensor.requires_grad) for tensor in outputs]
         self._results = [_result_maker(leaf, position) for leaf in self._results]
+        self._returns_one_tensor = isinstance(returned, Tensor)
         self._has_gradients = any(map(is_gradients, parts(self._result_spec)))
         self._argument_ids = {tensor.id: i for i, tensor in tensors.items()}
         self._output_ids = {tensor.id: i for tensor, i in position.items() if tensor.id > tracer.started_at}
@@ -138,7 +139,7 @@ class Recording:
         found = []
         for i in self._free:
             tensor = leaves[i]
-            if owner_of(tensor) in self.written_state or (tensor.requires_grad and tensor in self.state):
+            if owner_of(tensor) in self.written_state or (tensor in self.state and tensor.requires_grad):
                 found.append(i)
         for i in self.written_arguments:
             owner, flags = owner_of(leaves[i]), array_of(leaves[i]).flags
@@ -151,15 +152,17 @@ class Recording:
     def replay(self, leaves: list[Any]) -> Any:
         arrays = self.program([array_of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
         self.guards.switch_flags()
-        now = tick()
-        for owner in self.written_state:
-            mark_written(owner, now)
+        mark_written(*self.written_state)
         for i in self.written_arguments:
-            mark_written(leaves[i], now)
+            mark_written(leaves[i])
 
         outputs = []
         for array, (device, needs_grad) in zip(arrays, self._outputs):
-            outputs.append(wrap(array, device, Node(tick(), _COMPILED, (), [], {}, array) if needs_grad else None))
+            outputs.append(tensor := wrap(array, device, Node(0, _COMPILED, (), [], {}, array) if needs_grad else None))
+            if node := node_of(tensor):
+                node.id = tensor.id
+        if self._returns_one_tensor:
+            return outputs[0]
         made: Iterator[Any] = iter([make(outputs) for make in self._results])
         if not self._has_gradients:
             return rebuild(self._result_spec, made)

@@ -64,6 +64,9 @@ class Value(NamedTuple):
     def dtype(self) -> DType:
         return self.buffer.dtype
 
+    def view(self, memory: Mapping[Buffer, Array]) -> Array:
+        return self.layout.view(memory[self.buffer])
+
     @property
     def is_whole(self) -> bool:
         """Whether this is all of its buffer, in order."""
@@ -96,22 +99,21 @@ class Op:
         """Whether it changes something that outlives the call."""
         return self.output.buffer.kind in (Kind.STATE, Kind.ARGUMENT)
 
-    def forward(self, memory: Mapping[Buffer, Array]) -> Any:
+    def forward(self, view: Callable[[Value], Array]) -> Any:
         """Compute the output as plain mode would, with NumPy or CuPy."""
-        arrays = [value.layout.view(memory[value.buffer]) for value in self.inputs]
-        return compute(self.primitive, self.inputs[0].buffer.device, arrays, self.attrs)
+        return compute(self.primitive, self.inputs[0].buffer.device, list(map(view, self.inputs)), self.attrs)
 
-    def run(self, memory: Mapping[Buffer, Array]) -> None:
+    def run(self, view: Callable[[Value], Array]) -> None:
         """As `forward`, into the outputs' buffers."""
-        arrays = out if type(out := self.forward(memory)) is tuple else (out,)
+        arrays = out if type(out := self.forward(view)) is tuple else (out,)
         if [(x.shape, x.dtype) for x in arrays] != [(x.shape, x.dtype) for x in self.outputs]:
             got, expected = (" and ".join(f"{x.dtype} of shape {x.shape}" for x in xs) for xs in (arrays, self.outputs))
             raise JitError(
                 f"{self.primitive.name} gave {got}, but {expected} when it was recorded. "
                 "Under mg.jit, shapes cannot depend on values."
             )
-        for array, (buffer, layout) in zip(arrays, self.outputs):
-            run_on(buffer.device, set_at, layout.view(memory[buffer]), (), array)
+        for array, value in zip(arrays, self.outputs):
+            run_on(value.buffer.device, set_at, view(value), (), array)
 
 
 # A copy to or from a GPU. Unlike one between logical CPUs, it cannot join a loop.

@@ -75,8 +75,7 @@ def _update_elements(formula: Any, numbers: list[float], grad: Tensor, *targets:
     are_apart = len({id(owner_of(tensor)) for tensor in (grad, *targets)}) == len(arrays)
     if not (are_apart and all(x.flags.c_contiguous and getattr(x.flags, "writeable", True) for x in arrays)):
         return False
-    for target in targets:
-        mark_written(target)
+    mark_written(*targets)
     return run_on(grad.device, _launch, formula, numbers, arrays)
 
 

@@ -26,13 +26,13 @@ mode = _Mode()
 
 
 class using:
-    """Change this thread's modes for the length of a block."""
+    """Change this thread's settings for the length of a block."""
 
     def __init__(self, **settings: Any) -> None:
         self._settings = settings
 
     def __enter__(self) -> None:
-        self._before = {name: getattr(mode, name) for name in self._settings}
+        self._before = mode.__dict__.copy()
         mode.__dict__.update(self._settings)
 
     def __exit__(self, *exception: object) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
 from minigrad.core.device import Array, Device
+from minigrad.core.dtypes import float32, float64
 from minigrad.core.tensors import Node, Tensor, tick
 
 array_of: Callable[[Tensor], Array] = attrgetter("_data")
@@ -22,6 +23,27 @@ def node_or_leaf(tensor: Tensor) -> Node | Tensor:
     return tensor._node or tensor
 
 
+def are_alike(operands: Sequence[Any]) -> bool:
+    """Whether they are ordinary tensors of one float dtype, which is the usual case, and needs no promotion."""
+    dtype = None
+    for x in operands:
+        if not isinstance(x, Tensor) or x._is_scalar or (dtype is not None and x._data.dtype is not dtype):
+            return False
+        dtype = x._data.dtype
+    return dtype is float32 or dtype is float64
+
+
+def fits(x: Tensor, other: Tensor) -> bool:
+    """Whether they have one shape, one dtype and one device."""
+    a, b = x._data, other._data
+    return a.dtype is b.dtype and x.device is other.device and a.shape == b.shape
+
+
+def type_of(x: Tensor) -> tuple[Any, ...]:
+    """All that selects the code for an op on `x`. It can be hashed, and quickly."""
+    return "tensor", x._data.shape, x._data.dtype, id(x.device), x._is_scalar
+
+
 def owner_of(tensor: Tensor) -> Tensor:
     """The tensor whose memory this one uses: itself, unless it is a view."""
     return tensor if tensor._base is None else tensor._base
@@ -31,13 +53,16 @@ def written_at(tensor: Tensor) -> int:
     return (tensor if tensor._base is None else tensor._base)._written_at
 
 
-def mark_written(tensor: Tensor, date: int | None = None) -> None:
-    (tensor if tensor._base is None else tensor._base)._written_at = tick() if date is None else date
+def mark_written(*tensors: Tensor, date: int | None = None) -> None:
+    date = tick() if date is None else date
+    for x in tensors:
+        (x if x._base is None else x._base)._written_at = date
 
 
-def dating_call(tensor: Tensor, date: int) -> tuple[Any, ...]:
-    """`mark_written` as a function and its arguments, with no Python in it."""
-    return setattr, owner_of(tensor), "_written_at", date
+def dating_calls(tensors: Iterable[Tensor]) -> list[tuple[Any, ...]]:
+    """`mark_written` for each, as a function and its arguments, with no Python in it."""
+    now = tick()
+    return [(setattr, x if x._base is None else x._base, "_written_at", now) for x in tensors]
 
 
 def mention(tensor: Tensor) -> str:

@@ -6,17 +6,18 @@ one number for each element, or has one number for each parameter, as a step cou
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from minigrad.core.device import Array
 from minigrad.core.dtypes import DType
+from minigrad.core.primitive import Primitive
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.ops import families
 from minigrad.ops.basics import SUM
@@ -25,16 +26,43 @@ from minigrad.ops.logic import WHERE
 from minigrad.ops.reductions import MAX, MIN
 from minigrad.ops.views import BROADCAST, RESHAPE
 
-_FOLDS = {SUM: np.add, MAX: np.maximum, MIN: np.minimum}
+FOLDS = {SUM: np.add, MAX: np.maximum, MIN: np.minimum}
+
+
+Calls: TypeAlias = list[tuple[Any, ...]]  # each a function and its arguments
 
 
 class Step(NamedTuple):
-    function: Callable[..., Array]  # of the operands
+    call: Call
     operands: tuple[int, ...]  # registers
     out: int
-    is_whole: bool
-    is_fold: bool  # from whole operands to one number for each parameter
-    into: Callable[..., Array] | None  # the same as one call into C, which takes the array to fill last
+
+    @property
+    def is_in_c(self) -> bool:
+        return self.call.primitive in (COPY, WHERE, *FOLDS) or _ufunc(self.call.primitive) is not None
+
+    def calls(self, values: list[Array], out: Array) -> Calls:
+        """What fills `out`. A fold's values end in the place where each parameter starts."""
+        primitive = self.call.primitive
+        if primitive.name == "sign" and out.dtype.kind == "f" and out.ndim:  # NumPy's own branches on each element
+            huge, limits = np.finfo(out.dtype).max, ((np.minimum, 1), (np.maximum, -1))
+            scaling = [(np.multiply, *values, huge, out), (np.multiply, out, huge, out), (np.add, out, 0, out)]
+            return [*scaling, *((partial(limit, out=out), out, end) for limit, end in limits)]
+        if ufunc := _ufunc(primitive):  # NumPy wants the `out` of these two by name
+            return [(partial(ufunc, out=out), *values) if ufunc in (np.maximum, np.minimum) else (ufunc, *values, out)]
+        if primitive in FOLDS:
+            return [(FOLDS[primitive].reduceat, *values, 0, None, out.reshape(-1))]
+        if primitive is COPY:
+            return [(out.__setitem__, ..., *values)]
+        if primitive is WHERE:
+            return [(out.__setitem__, ..., values[2]), (np.copyto, out, values[1], "no", values[0])]
+        return [(lambda: out.__setitem__(..., primitive.forward(np, *values, **self.call.attrs)),)]
+
+
+@functools.cache
+def _ufunc(primitive: Primitive) -> np.ufunc | None:
+    """An op that has the name of one of NumPy's is that one."""
+    return found if isinstance(found := getattr(np, primitive.name, None), np.ufunc) else None
 
 
 @dataclass(eq=False)
@@ -44,13 +72,10 @@ class Recipe:
     steps: list[Step]
     outputs: list[int]  # the register with each target's new value
     whole: dict[int, DType]  # the registers that are whole
-    size: int
 
-    def __post_init__(self) -> None:
-        self.has_folds = any(step.is_fold for step in self.steps)
-        self.on_numbers = [step for step in self.steps if not step.is_whole]
-        self.on_elements = [step for step in self.steps if step.is_whole]
-        self.runs_in_place = not self.has_folds and all(step.into for step in self.on_elements)
+    @property
+    def has_folds(self) -> bool:
+        return any(step.call.primitive in FOLDS for step in self.steps)
 
 
 def recipe_of(graph: Graph, known: dict[object, Recipe]) -> Recipe | None:
@@ -74,12 +99,12 @@ def recipe_of(graph: Graph, known: dict[object, Recipe]) -> Recipe | None:
         ):
             whole.update([out] * is_whole)
             calls.append(Call(call.primitive, inputs, call.attrs, [out]))
-        elif call.primitive in _FOLDS and is_whole and math.prod(out.shape) == 1:
+        elif call.primitive in FOLDS and is_whole and math.prod(out.shape) == 1:
             calls.append(Call(call.primitive, inputs, {}, [out]))
         else:
             return None
     recipe = _in_registers(replace(graph, calls=calls, outputs=[same.get(var, var) for var in graph.outputs]), whole)
-    outline = [(call.primitive, repr(call.attrs), *step[1:4]) for call, step in zip(calls, recipe.steps)]
+    outline = [(call.primitive, repr(call.attrs), call.outputs[0].dtype, *places) for call, *places in recipe.steps]
     return known.setdefault((*outline, *recipe.outputs, *recipe.whole.items(), *(var.dtype for var in targets)), recipe)
 
 
@@ -87,6 +112,15 @@ def _in_registers(graph: Graph, whole: set[Var]) -> Recipe:
     """A new value goes straight into its target if the old one is done with, and others reuse dead registers."""
     registers = {var: i for i, var in enumerate([*graph.inputs, *graph.constants])}
     targets, count = dict(zip(graph.outputs, graph.inputs[2:])), len(registers)
+    for call in reversed(graph.calls):  # the values that lead up to a new one may use its target too
+        chain = [var for var in call.inputs if graph.last_reader[var] is call and var in whole and var not in targets]
+        if (
+            chain
+            and (out := call.outputs[0]) in targets
+            and chain[0].dtype == out.dtype
+            and call.primitive is not WHERE
+        ):
+            targets[chain[0]] = targets[out]
     fixed, finished, steps = count, set[Call](), []
     free: dict[DType, list[int]] = defaultdict(list)
     for call in graph.calls:
@@ -104,16 +138,6 @@ def _in_registers(graph: Graph, whole: set[Var]) -> Recipe:
         else:
             registers[out], count = count, count + 1
         finished.add(call)
-        steps.append(_step(call, operands, registers[out], out in whole))
+        steps.append(Step(call, operands, registers[out]))
     dtypes = {registers[var]: var.dtype for var in registers if var in whole}
-    return Recipe(steps, [registers[var] for var in graph.outputs], dtypes, count)
-
-
-def _step(call: Call, operands: tuple[int, ...], out: int, is_whole: bool) -> Step:
-    primitive = call.primitive
-    if primitive in _FOLDS:
-        return Step(_FOLDS[primitive].reduceat, operands, out, False, True, None)
-    if isinstance(ufunc := getattr(np, primitive.name, None), np.ufunc):  # an op with NumPy's name is NumPy's
-        return Step(ufunc, operands, out, is_whole, False, ufunc)
-    into: Any = {COPY: np.copyto, WHERE: np.where}.get(primitive)
-    return Step(partial(primitive.forward, np, **call.attrs), operands, out, is_whole, False, into)
+    return Recipe(steps, [registers[var] for var in graph.outputs], dtypes)

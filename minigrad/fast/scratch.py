@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +12,8 @@ import numpy as np
 
 from minigrad.core.arrays import has_nan
 from minigrad.core.device import Array
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def unless_nan(*grads: Array | None) -> Sequence[Array | None] | None:
@@ -40,6 +44,8 @@ def blocks(*arrays: Array) -> list[tuple[Array, ...]]:
 def keep_freed_memory() -> None:
     """glibc gives freed memory back to the system, and each step would then spend a third of its time on page faults.
 
-    It keeps twice as much as the largest block that was ever freed, up to 32 MB; so free one. It is never touched.
+    This has it serve blocks of up to 32 MB from its heap, and keep up to 256 MB there that is not in use.
     """
-    np.empty(31 << 20, "uint8")
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)

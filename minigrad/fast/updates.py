@@ -7,193 +7,221 @@ into C makes. So no signal handler can come between them, and Ctrl-C finds the s
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
-import weakref
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
-from operator import attrgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minigrad.core.arrays import receive
 from minigrad.core.device import QUIET, Array, run_on
-from minigrad.core.dtypes import float64, int64
+from minigrad.core.dtypes import DType, float64, int64
 from minigrad.core.fast_forms import register
-from minigrad.core.slots import array_of, dating_call, owner_of, set_scalar
-from minigrad.core.tensors import Tensor, tick, wrap
-from minigrad.fast.recipes import Recipe, recipe_of
+from minigrad.core.slots import array_of, dating_calls, owner_of, set_scalar
+from minigrad.core.tensors import Tensor, wrap
+from minigrad.fast.recipes import FOLDS, Calls, Recipe, Step, recipe_of
 from minigrad.fast.scratch import keep_freed_memory
 from minigrad.graph.graphs import Graph
 from minigrad.graph.purity import Proof
 from minigrad.graph.tracing import graph_of
-from minigrad.ops.operands import as_tensor
+from minigrad.ops.creation import zeros
 from minigrad.ops.writes import to_the_end, write
-from minigrad.optim.base_rule import BaseRule
 from minigrad.optim.rule_calls import Update, apply_updates
 
 SMALL = 8192  # elements. Up to this size, copying a parameter costs less than giving it calls of its own.
 BLOCK = 24_576
-
-Calls: TypeAlias = list[tuple[Any, ...]]  # each a function and its arguments
-
-
-class _Traced(NamedTuple):
-    graph: Graph
-    recipe: Recipe | None
-
-
-class _Traces:
-    """The traces of one config."""
-
-    def __init__(self, config: BaseRule) -> None:
-        self.proof = Proof(config, ["update", "weight_decay", "decoupled_weight_decay"])
-        self._by_kind: dict[object, _Traced | None] = {}
-        self._recipes: dict[object, Recipe] = {}
-
-    def get(self, update: Update, arrays: list[Array]) -> _Traced | None:
-        kind = (update.flush, id(update.param.device), *update.state, *map(_type_of, arrays))
-        if kind not in self._by_kind:
-            self._by_kind[kind] = self._trace(update) if self.proof.is_found else None
-        return self._by_kind[kind]
-
-    def _trace(self, update: Update) -> _Traced | None:
-        keep_freed_memory()
-        rate = set_scalar(as_tensor(update.rate, float64, update.param.device), True)
-        try:
-            graph = graph_of(update.new_values, [rate, update.grad, update.param, *update.state.values()])
-        except Exception:  # it branches on a value or draws numbers; or it is wrong, and the definition will say so
-            return None
-        is_flat = update.param.device.kind == "cpu" and update.param.size > 0
-        return _Traced(graph, recipe_of(graph, self._recipes) if is_flat else None)
-
-
-_type_of = attrgetter("shape", "dtype")
-_traces: dict[int, _Traces] = {}  # by the id of a config that is alive
-
-
-def _traces_of(config: BaseRule) -> _Traces:
-    known = _traces.get(id(config))
-    if known is None:
-        weakref.finalize(config, _traces.pop, id(config), None)
-    if known is None or not known.proof.holds():
-        known = _traces[id(config)] = _Traces(config)
-    return known
-
-
-def _apply_updates(updates: list[Update], count: Tensor) -> None:
-    calls: Calls = []
-    pairs = QUIET.copy().run(_prepare, updates, calls)
-    now = tick()
-    for tensor in (count, *(update.param for update in updates)):
-        calls.append(dating_call(tensor, now))
-    calls.append((np.add, array_of(count), _ONE, array_of(count)))
-    in_c = partial(QUIET.copy().run, deque, itertools.starmap(operator.call, calls), 0)
-    to_the_end([*(partial(write, *pair) for pair in pairs), in_c]) if pairs else in_c()
-
-
+MOST_PLANS = 16  # for one optimizer; each set of parameters that it steps has its own
 _ONE = np.ones((), int64)
 
 
-def _prepare(updates: list[Update], calls: Calls) -> list[tuple[Tensor, Tensor]]:
-    """All that can fail. It adds to `calls`, and returns the writes that are not among them."""
-    config, pairs, params = None, [], {update.param for update in updates}
-    small: dict[tuple[Recipe, Any], list[tuple[Graph, list[Array]]]] = {}
-    for update in updates:
-        param, targets = update.param, [update.param, *update.state.values()]
-        arrays, traced = [array_of(update.grad), *map(array_of, targets)], None
-        if update.is_settled and owner_of(param) is param and owner_of(update.grad) not in params:
-            if update.config is not config:
-                config, traces = update.config, _traces_of(update.config)
-            traced = traces.get(update, arrays)
-        if traced is None:
-            pairs += update.assignments()
-        elif (recipe := traced.recipe) is None:
-            values = traced.graph.run([run_on(param.device, receive, np.array(update.rate)), *arrays])
-            pairs += [(target, wrap(value, param.device)) for target, value in zip(targets, values)]
-        elif param.size <= SMALL:
-            small.setdefault((recipe, update.rate), []).append((traced.graph, arrays))
-        elif recipe.runs_in_place:
-            _in_blocks(recipe, update.rate, traced.graph, arrays, calls)
-        else:
-            _together(recipe, update.rate, [(traced.graph, arrays)], calls)
-    for (recipe, rate), members in small.items():
-        start = total = 0
-        for end, (_, arrays) in enumerate(members, 1):
-            total += arrays[0].size
-            if total >= BLOCK or end == len(members):
-                _together(recipe, rate, members[start:end], calls)
-                start, total = end, 0
-    return pairs
+class _Member(NamedTuple):
+    position: int  # among the updates
+    graph: Graph
+    targets: list[Array]
 
 
-def _numbers(column: Sequence[Array]) -> Array:
-    """One number for each parameter; or if they are all the same, as step counts mostly are, just that."""
-    return column[0].reshape(()) if len(set(map(np.ndarray.tobytes, column))) == 1 else np.concatenate(column, None)
+class _Plan:
+    """All of a step that stays the same for as long as the parameters, their state and their rules do."""
 
+    def __init__(self, updates: list[Update], traces: dict[Any, Any]) -> None:
+        keep_freed_memory()
+        self.kept = [(update.state, array_of(update.param)) for update in updates]  # their ids are the plan's key
+        self.params = {update.param for update in updates}
+        self.proofs: dict[int, Proof] = {}
+        self.rates = {update.scale: np.empty(()) for update in updates}
+        self.by_definition: list[int] = []
+        self.by_graph: list[tuple[int, Graph]] = []
+        self.gathered: list[tuple[list[int], Array]] = []  # which gradients go into each buffer
+        self.alike: list[Sequence[Array]] = []  # numbers, such as step counts, of which the first stands for all
+        self.before: Calls = []  # these change no parameter and no state
+        self.writes: Calls = []
+        self.gaps: list[tuple[int, int, int]] = []  # a write, its argument, and the gradient that goes there
+        self._scratch: dict[tuple[int, DType, int], Array] = {}
 
-@functools.lru_cache(256)
-def _constants(graphs: tuple[Graph, ...]) -> list[Array]:
-    return [_numbers(column) for column in zip(*(graph.constants.values() for graph in graphs))]
-
-
-def _together(recipe: Recipe, rate: Any, members: list[tuple[Graph, list[Array]]], calls: Calls) -> None:
-    """Compute the new values of several parameters as one, and add the calls that copy them back."""
-    graphs, rows = zip(*members)
-    columns, sizes, whole = list(zip(*rows)), [row[0].size for row in rows], recipe.whole
-    registers: list[Any] = [np.array(rate)]
-    registers += [
-        np.concatenate(column, None) if i in whole else _numbers(column) for i, column in enumerate(columns, 1)
-    ]
-    registers += _constants(graphs)
-    starts = [0, *itertools.accumulate(sizes)]
-    differs = recipe.has_folds or any(x.ndim for i, x in enumerate(registers) if i not in whole)
-    registers += [None] * (recipe.size - len(registers))
-    for function, operands, out, is_whole, is_fold, _ in recipe.steps:
-        values = [registers[i] for i in operands]
-        if is_fold:
-            values.append(starts[:-1])
-        elif differs and is_whole and len(rows) > 1:
-            values = [x.repeat(sizes) if x.ndim and i not in whole else x for i, x in zip(operands, values)]
-        registers[out] = function(*values)
-    for column, out in zip(columns[1:], recipe.outputs):
-        new = registers[out]
-        if out in whole:
-            calls += [(x.__setitem__, ..., new[a:b].reshape(x.shape)) for x, a, b in zip(column, starts, starts[1:])]
-        else:
-            calls += [(x.__setitem__, ..., new[i] if new.ndim else new) for i, x in enumerate(column)]
-
-
-def _in_blocks(recipe: Recipe, rate: Any, graph: Graph, arrays: list[Array], calls: Calls) -> None:
-    """Compute the numbers, and add the calls that update one parameter where it lies."""
-    registers: list[Any] = [np.array(rate), *arrays, *_constants((graph,))]
-    registers += [None] * (recipe.size - len(registers))
-    for step in recipe.on_numbers:
-        registers[step.out] = np.asarray(step.function(*[registers[i] for i in step.operands]))
-    flat = {i: registers[i].reshape(-1) for i in recipe.whole if i <= len(arrays)}
-    size, targets = arrays[0].size, list(enumerate(recipe.outputs, 2))
-    length = -(-size // -(-size // BLOCK))
-    scratch = {i: np.empty(length, dtype) for i, dtype in recipe.whole.items() if i not in flat}
-    for start in range(0, size, length):
-        for i, array in flat.items():
-            registers[i] = array[start : start + length]
-        for i, array in scratch.items():
-            registers[i] = array[: size - start]
-        for step in recipe.on_elements:
-            values, out = [registers[i] for i in step.operands], registers[step.out]
-            if step.into is np.where:
-                calls += [(out.__setitem__, ..., values[2]), (np.copyto, out, values[1], "no", values[0])]
-            elif step.into is np.copyto:
-                calls.append((out.__setitem__, ..., values[0]))
-            elif step.into in (np.maximum, np.minimum):  # NumPy wants their `out` by name
-                calls.append((partial(step.into, out=out), *values))
+        batches: dict[tuple[Recipe, float], list[list[_Member]]] = {}
+        for position, update in enumerate(updates):
+            graph, recipe = self._traced(update, traces)
+            if graph is None:
+                self.by_definition.append(position)
+                continue
+            member = _Member(position, graph, [array_of(x) for x in (update.param, *update.state.values())])
+            if recipe and update.param.size <= SMALL:
+                alike = batches.setdefault((recipe, update.scale), [])
+                if not alike or sum(other.targets[0].size for other in alike[-1]) >= BLOCK:
+                    alike.append([])
+                alike[-1].append(member)
+            elif recipe and all(step.is_in_c for step in recipe.steps):
+                self._add_large(recipe, self.rates[update.scale], member)
             else:
-                calls.append((step.into, *values, out))
-        calls += [(registers[i].__setitem__, ..., registers[out]) for i, out in targets if i in flat and i != out]
-    calls += [(registers[i].__setitem__, ..., registers[out]) for i, out in targets if i not in flat]
+                self.by_graph.append((position, graph))
+        for (recipe, scale), alike in batches.items():
+            for members in alike:
+                self._add_batch(recipe, self.rates[scale], members)
+
+    def _traced(self, update: Update, traces: dict[Any, Any]) -> tuple[Graph | None, Recipe | None]:
+        config, param, targets = update.config, update.param, [update.param, *update.state.values()]
+        if not update.is_settled or owner_of(param) is not param:
+            return None, None
+        if id(config) not in traces or not traces[id(config)][1].holds():
+            traces[id(config)] = config, Proof(config, ["update", "weight_decay", "decoupled_weight_decay"]), {}, {}
+        _, self.proofs[id(config)], known, recipes = traces[id(config)]
+        kind = (update.flush, param.device, *update.state, *((x.shape, x.dtype) for x in targets))
+        if kind not in known and self.proofs[id(config)].is_found:
+            try:
+                graph = graph_of(
+                    update.new_values, [set_scalar(zeros((), float64, param.device), True), update.grad, *targets]
+                )
+                known[kind] = graph, recipe_of(graph, recipes) if param.device.kind == "cpu" and param.size else None
+            except Exception:  # it branches on a value or draws numbers; or it is wrong, and the definition will say so
+                known[kind] = None, None
+        return known.get(kind, (None, None))
+
+    def _add_batch(self, recipe: Recipe, rate: Array, members: list[_Member]) -> None:
+        """Gather the parameters into buffers, compute there, and copy the new values back."""
+        positions, graphs, rows = zip(*members)
+        columns, sizes = list(zip(*rows)), [row[0].size for row in rows]
+        starts, owners = np.cumsum([0, *sizes]), np.arange(len(sizes)).repeat(sizes)
+        registers = {0: rate} | {i: np.empty(starts[-1], dtype) for i, dtype in recipe.whole.items()}
+        self.gathered.append((list(positions), registers[1]))
+        constants = zip(*(graph.constants.values() for graph in graphs))
+        for i, column in enumerate([*columns, *constants], 2):
+            if i not in recipe.whole and _are_equal(column) and (i >= len(columns) + 2 or not recipe.has_folds):
+                registers[i] = column[0].reshape(())
+                self.alike += [column] * (i < len(columns) + 2)
+            else:
+                self.before.append(
+                    (np.concatenate, column, None, registers.setdefault(i, np.empty(len(rows), column[0].dtype)))
+                )
+
+        for step in recipe.steps:
+            values, is_fold = [registers[i] for i in step.operands], step.call.primitive in FOLDS
+            if step.out not in recipe.whole:
+                shape = len(rows) if is_fold or any(x.ndim for x in values) else ()
+                registers[step.out] = np.empty(shape, step.call.outputs[0].dtype)
+            for place, (i, x) in enumerate(zip(step.operands, values)):
+                if step.out in recipe.whole and i not in recipe.whole and x.size > 1:  # spread it over the elements
+                    values[place] = np.empty(len(owners), x.dtype)
+                    self.before.append((x.take, owners, 0, values[place], "clip"))
+            self.before += step.calls(values + [starts[:-1]] * is_fold, registers[step.out])
+        for column, out in zip(columns, recipe.outputs):
+            for i, (target, new) in enumerate(zip(column, itertools.repeat(registers[out]))):
+                if out in recipe.whole:
+                    new = new[starts[i] : starts[i + 1]].reshape(target.shape)
+                self.writes.append(
+                    (target.__setitem__, ..., new[i, ...] if out not in recipe.whole and new.ndim else new)
+                )
+
+    def _add_large(self, recipe: Recipe, rate: Array, member: _Member) -> None:
+        """Work where the parameter lies, a block at a time. A norm needs all of it at once."""
+        size, outputs = member.targets[0].size, list(enumerate(recipe.outputs, 2))
+        length = size if recipe.has_folds else -(-size // -(-size // BLOCK))
+        given = dict(enumerate([*member.targets, *member.graph.constants.values()], 2))
+        numbers = {0: rate} | {i: x.reshape(()) for i, x in given.items() if i not in recipe.whole}
+        on_numbers = [step for step in recipe.steps if step.out not in recipe.whole]
+        numbers |= {step.out: np.empty((), step.call.outputs[0].dtype) for step in on_numbers}
+        steps = recipe.steps if recipe.has_folds else [step for step in recipe.steps if step.out in recipe.whole]
+        self.before += [] if recipe.has_folds else _calls(on_numbers, numbers)
+        for start in range(0, size, length):
+            block, room = slice(start, min(start + length, size)), max(length, BLOCK)
+            registers: dict[int, Any] = numbers | {
+                1: block
+            }  # the gradient is new at each step, so this holds its place
+            for i, dtype in recipe.whole.items():
+                if i in given:
+                    registers[i] = given[i].reshape(-1)[block]
+                elif i != 1:
+                    registers[i] = self._scratch.setdefault((i, dtype, room), np.empty(room, dtype))[
+                        : block.stop - start
+                    ]
+            copies = [
+                (registers[i].__setitem__, ..., registers[out]) for i, out in outputs if i != out and i in recipe.whole
+            ]
+            for call in _calls(steps, registers) + copies:
+                self.gaps += [(len(self.writes), i, member.position) for i, x in enumerate(call) if x is block]
+                self.writes.append(call)
+        self.writes += [(numbers[i].__setitem__, ..., numbers[out]) for i, out in outputs if i in numbers]
+
+    def holds(self) -> bool:
+        return all(map(Proof.holds, self.proofs.values())) and all(map(_are_equal, self.alike))
+
+    def take(self, updates: list[Update], rate: float, count: Tensor) -> None:
+        for scale, array in self.rates.items():
+            array[()] = rate * scale
+        grads = [array_of(update.grad) for update in updates]
+        for positions, buffer in self.gathered:
+            np.concatenate([grads[i] for i in positions], None, buffer)
+        _make(self.before)
+        pairs = [pair for i in self.by_definition for pair in updates[i].assignments(rate)]
+        for i, graph in self.by_graph:
+            device, targets = updates[i].param.device, [updates[i].param, *updates[i].state.values()]
+            values = graph.run(
+                [run_on(device, receive, self.rates[updates[i].scale]), grads[i], *map(array_of, targets)]
+            )
+            pairs += [(target, wrap(value, device)) for target, value in zip(targets, values)]
+
+        calls = [*self.writes, (np.add, array_of(count), _ONE, array_of(count)), *dating_calls([count, *self.params])]
+        for index, argument, position in self.gaps:
+            call, grads[position] = list(calls[index]), grads[position].reshape(-1)
+            call[argument] = grads[position][call[argument]]
+            calls[index] = tuple(call)
+        in_c: Any = partial(
+            deque, itertools.starmap(operator.call, calls), 0
+        )  # a second time, it has nothing left to do
+        if pairs:
+            to_the_end([*(partial(write, *pair) for pair in pairs), in_c])
+        else:
+            in_c()
+
+
+def _calls(steps: list[Step], registers: dict[int, Array]) -> Calls:
+    calls: Calls = []
+    for step in steps:
+        values = [registers[i] for i in step.operands]
+        calls += step.calls([*values, [0]] if step.call.primitive in FOLDS else values, registers[step.out])
+    return calls
+
+
+def _make(calls: Calls) -> None:
+    deque(itertools.starmap(operator.call, calls), 0)
+
+
+def _are_equal(arrays: Sequence[Array]) -> bool:
+    return len(set(map(np.ndarray.tobytes, arrays))) == 1
+
+
+def _apply_updates(updates: list[Update], rate: float, count: Tensor, notes: dict[Any, Any]) -> bool:
+    key = tuple([(id(u.state), id(array_of(u.param)), u.scale, u.flush, u.is_settled) for u in updates])
+    if (plan := notes.get(key)) is None or not plan.holds():
+        if len(notes) > MOST_PLANS:
+            notes.clear()
+        plan = notes[key] = _Plan(updates, notes.setdefault("traces", {}))
+    if not plan.params.isdisjoint([owner_of(update.grad) for update in updates]):
+        return False  # a gradient would change while it is being read
+    QUIET.copy().run(plan.take, updates, rate, count)
+    return True
 
 
 register(apply_updates, "numpy", _apply_updates)

@@ -19,7 +19,7 @@ from minigrad.core.errors import JitError, user_line
 from minigrad.core.interpreters import AbstractArray, Interpreter, lasting
 from minigrad.core.modes import no_grad
 from minigrad.core.primitive import Primitive
-from minigrad.core.slots import array_of, is_scalar, mark_written, name_of, owner_of, set_scalar, written_at
+from minigrad.core.slots import array_of, is_scalar, mark_written, name_of, owner_of, set_scalar, type_of, written_at
 from minigrad.core.tensors import Tensor, tick, wrap
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.layouts import OVERWRITE, STRIDED, Layout, view_layout
@@ -92,7 +92,7 @@ class Tracer(Interpreter):
     def __exit__(self, *exception: object) -> None:
         super().__exit__()
         for owner, date in self.written.items():  # no write has really happened
-            mark_written(owner, date)
+            mark_written(owner, date=date)
         self._samples.clear()
 
     # Inputs
@@ -195,7 +195,7 @@ class Tracer(Interpreter):
             results = self._run_on_samples(call)
             is_tuple, results = type(results) is tuple, results if type(results) is tuple else [results]
         else:
-            key = call.primitive, repr(call.attrs), *((x.shape, x.dtype, x.device, is_scalar(x)) for x in inputs)
+            key = call.primitive, repr(call.attrs), *map(type_of, inputs)
             if key not in self._bodies:
                 self._bodies[key] = graph_of(partial(definition, **call.attrs), inputs, self._bodies)
             call.body = body = self._bodies[key]

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from operator import attrgetter
 from typing import Any
 
 from minigrad.core.arrays import dense
-from minigrad.core.device import run_on
 from minigrad.core.dispatch import put_on_tape
-from minigrad.core.fast_forms import FORMS
+from minigrad.core.fast_forms import FORMS, attempt
 from minigrad.core.modes import mode, no_grad
 from minigrad.core.primitive import Primitive, define
 from minigrad.core.slots import array_of
@@ -25,10 +23,8 @@ def composite(name: str, definition: Any, vjp: Any = None, *, is_optional: bool 
     def run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
         device = inputs[0].device
         form = FORMS["numpy" if device.kind == "cpu" else "cupy"].get(primitive) if mode.fast else None
-        if form is not None and form.forward is not None:
-            arrays = list(map(array_of, inputs))
-            if all(map(_size_of, arrays)) and (result := run_on(device, form.forward, *arrays, **attrs)) is not None:
-                return put_on_tape(primitive, inputs, attrs, *result)
+        if form is not None and (result := attempt(form.forward, device, inputs, attrs)) is not None:
+            return put_on_tape(primitive, inputs, attrs, result[0], result[1])
         if primitive.is_transparent or (is_optional and not mode.fast):
             return definition(*inputs, **attrs)
         with no_grad():
@@ -36,6 +32,3 @@ def composite(name: str, definition: Any, vjp: Any = None, *, is_optional: bool 
         return put_on_tape(primitive, inputs, attrs, dense(device, array_of(out)))
 
     return define(name, families.COMPOSITE, None, vjp=vjp, run=run, definition=definition, **fields)
-
-
-_size_of = attrgetter("size")

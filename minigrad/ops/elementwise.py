@@ -11,7 +11,7 @@ from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import bool_
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.primitive import Primitive, define, each
-from minigrad.core.slots import set_scalar
+from minigrad.core.slots import are_alike, set_scalar
 from minigrad.core.tensors import Tensor
 from minigrad.ops import families
 from minigrad.ops.operands import TensorLike, all_scalars, common_dtype, promote
@@ -75,9 +75,10 @@ def broadcast_shapes(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
         ) from None
 
 
-def run(primitive: Primitive, *operands: TensorLike, floating: bool = False, **attrs: Any) -> Tensor:
+def run(primitive: Primitive, *operands: Any, floating: bool = False, **attrs: Any) -> Tensor:
     """Apply an element-wise primitive to operands of any kind. With `floating`, integers become floats."""
-    return run_promoted(primitive, operands, promote(*operands, floating=floating), attrs)
+    inputs = operands if are_alike(operands) else promote(*operands, floating=floating)
+    return run_promoted(primitive, operands, inputs, attrs)
 
 
 def run_promoted(
@@ -88,6 +89,6 @@ def run_promoted(
     except ValueError:
         broadcast_shapes(primitive.name, *(x.shape for x in inputs))  # says it better, if that was the cause
         raise
-    if not out.ndim:
+    if inputs is not operands and not out.ndim:
         set_scalar(out, all_scalars(operands))
     return out

@@ -34,7 +34,7 @@ class Undo(Interpreter):
         super().__exit__()
         for tensor, (old, date) in reversed(self._tensors.items()):
             run_on(tensor.device, set_at, array_of(tensor), (), old)
-            mark_written(tensor, date)  # or an earlier tape would take it for changed
+            mark_written(tensor, date=date)  # or an earlier tape would take it for changed
         for holder, attributes, containers in self._holders.values():
             for container, contents in (*containers, (vars(holder), attributes)):
                 container.clear()

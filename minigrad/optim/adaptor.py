@@ -14,7 +14,7 @@ from minigrad.core.dtypes import DType, int64
 from minigrad.core.errors import GRADIENTS_ARE_VALUES, MinigradError, ShapeError, absent
 from minigrad.core.interpreters import current, host_only, lasting
 from minigrad.core.modes import no_grad
-from minigrad.core.slots import array_of, set_name
+from minigrad.core.slots import array_of, fits, set_name
 from minigrad.core.tensors import Tensor
 from minigrad.core.tracking import Tracked
 from minigrad.files.loading import prepare_load, require_version
@@ -23,7 +23,7 @@ from minigrad.ops.operands import as_tensor
 from minigrad.optim.base_rule import BaseRule, State
 from minigrad.optim.groups import Group, Selector, assign_groups
 from minigrad.optim.rates import Rate, rate_at
-from minigrad.optim.rule_calls import Update, apply_updates, fresh_state
+from minigrad.optim.rule_calls import Notes, Update, apply_updates, fresh_state
 from minigrad.optim.schedule_state import ScheduleState
 from minigrad.optim.validation import check_whole
 
@@ -53,7 +53,7 @@ class OptimizerAdaptor(Tracked):
     [tensor(0.8, requires_grad=True)]
     """
 
-    __unwatched__ = ("_memories", "_schedule_state")
+    __unwatched__ = ("_memories", "_notes", "_schedule_state")
 
     def __init__(self, config: BaseRule) -> None:
         host_only("making an optimizer", "Make it once, outside the function.")
@@ -62,7 +62,7 @@ class OptimizerAdaptor(Tracked):
         self.config: Any = config
         self._groups: tuple[Group, ...] = ()
         self._memories: dict[int, _Memory] = {}
-        self._schedule_state = ScheduleState()
+        self._notes, self._schedule_state = Notes(), ScheduleState()
         self._rebuilt = object()  # replaced along with any state tensor, for the sake of compiled steps
         self._count = set_name(Tensor(0, int64), "step_count")
 
@@ -94,7 +94,7 @@ class OptimizerAdaptor(Tracked):
     def _step(self, lr: Rate, model: Model, grads: Any, ascend: bool = False) -> list[Tensor]:
         params, found = match_gradients(model, grads)
         groups = assign_groups(self._groups, model)
-        base_rate = rate_at(lr, self._count, self._schedule_state.meet)
+        rate = rate_at(lr, self._count, self._schedule_state.meet)
         if ascend:
             found = {path: -grad for path, grad in found.items()}
         clipping = self.config.grad_clipping
@@ -108,15 +108,15 @@ class OptimizerAdaptor(Tracked):
         for path, param in params.items():
             group = groups.get(param.id)
             config = (group and group.config) or self.config
-            rate = base_rate * group.lr_scale if group else base_rate
             stack.depends_on(param, id_of)
-            memory = self._memories.get(param.id)
+            is_settled = (memory := self._memories.get(param.id)) is None or memory.config is config
             grad, state = found[path], self._state_of(path, param, config)
             if own_clipping := (config is not self.config and config.grad_clipping) or clipping:
                 grad = own_clipping._clip({path: grad})[path]
-            is_settled = memory is None or memory.config is config
-            updates.append(Update(config, rate, path, param, grad, state, flush, is_settled))
-        apply_updates(updates, self._count)
+            updates.append(
+                Update(config, group.lr_scale if group else 1.0, path, param, grad, state, flush, is_settled)
+            )
+        apply_updates(updates, rate, self._count, self._notes)
         return list(params.values())
 
     def _state_of(self, path: str, param: Tensor, config: BaseRule) -> State:
@@ -229,9 +229,9 @@ def match_gradients(model: Model, given: Any) -> tuple[dict[str, Tensor], dict[s
         if taken is None or not (param.requires_grad or ignore_freezing):
             continue
         grad = taken[0]
-        if grad.shape != param.shape:
-            raise ShapeError(f"'{path}' has shape {param.shape}, but its gradient has shape {grad.shape}.")
-        if grad.dtype is not param.dtype or grad.device is not param.device:
+        if not fits(grad, param):
+            if grad.shape != param.shape:
+                raise ShapeError(f"'{path}' has shape {param.shape}, but its gradient has shape {grad.shape}.")
             grad = as_tensor(grad, param.dtype).to(param.device)
         params[path], found[path] = param, grad
     if not matched:

@@ -50,7 +50,7 @@ class Update(NamedTuple):
     """One parameter's part in a step."""
 
     config: BaseRule
-    rate: float | Tensor
+    scale: float  # of the rate
     path: str
     param: Tensor
     grad: Tensor
@@ -58,9 +58,11 @@ class Update(NamedTuple):
     flush: bool  # whether subnormal numbers in the state become zero
     is_settled: bool  # whether the config is likely to serve the next step too, so that preparing for it pays
 
-    def assignments(self) -> list[tuple[Tensor, Tensor]]:
+    def assignments(self, rate: float | Tensor) -> list[tuple[Tensor, Tensor]]:
         targets = [self.param, *self.state.values()]
-        return list(zip(targets, self.new_values(scalar(self.rate), self.grad, *targets)))
+        return list(
+            zip(targets, self.new_values(scalar(rate if self.scale == 1 else rate * self.scale), self.grad, *targets))
+        )
 
     def new_values(self, lr: Tensor, grad: Tensor, *targets: Tensor) -> list[Tensor]:
         """Run the rule on the parameter and its state, and check what it returns."""
@@ -94,9 +96,15 @@ class Update(NamedTuple):
         return values
 
 
-def apply_updates(updates: list[Update], count: Tensor) -> None:
-    """Make all the updates and count the step; or, if one fails, do nothing. Its fast form takes the same."""
-    if form := fast_form(apply_updates, "numpy"):
-        form(updates, count)
-    else:
-        write_all([*(pair for update in updates for pair in update.assignments()), (count, count + 1)])
+class Notes(dict[Any, Any]):
+    """Where a fast form keeps what it has prepared for one optimizer. A copy starts afresh."""
+
+    def __deepcopy__(self, memo: object) -> Notes:
+        return Notes()
+
+
+def apply_updates(updates: list[Update], rate: float | Tensor, count: Tensor, notes: Notes) -> None:
+    """Make all the updates and count the step, or do nothing. A fast form takes the same, and says if it did."""
+    form = fast_form(apply_updates, "numpy")
+    if not (form and form(updates, rate, count, notes)):
+        write_all([*(pair for update in updates for pair in update.assignments(rate)), (count, count + 1)])

@@ -56,14 +56,19 @@ class CpuProgram:
         for buffer, slot in listing.slots.items():
             if buffer.array is not None:
                 self._memory[buffer], self._pointers[slot] = buffer.array, _address(buffer.array)
+        used = (value for op in self._stages if type(op) is Op for value in (*op.inputs, *op.outputs))
+        self._views = {value: value.view(self._memory) for value in used if value.buffer.kind is not Kind.ARGUMENT}
         inputs = boundary.inputs + [buffer for buffer, _ in boundary.live_arrays + boundary.host_inputs]
         self._inputs = [(buffer, listing.slots.get(buffer, -1)) for buffer in inputs]
+        self._live_arrays = [array for _, array in boundary.live_arrays]
         self._results = [(v.shape, v.dtype, listing.slots.get(v.buffer, -1)) for v in boundary.results]
         return True
 
     def __call__(self, inputs: Sequence[Any]) -> list[np.ndarray]:
-        boundary, pointers, memory = self._boundary, self._pointers, self._memory
-        inputs = [*inputs, *[array for _, array in boundary.live_arrays], *[ask() for _, ask in boundary.host_inputs]]
+        boundary, pointers, views = self._boundary, self._pointers, self._views
+        inputs = [*inputs, *self._live_arrays]
+        for _, ask in boundary.host_inputs:
+            inputs.append(ask())
         with self._lock:
             passed, results = {}, []
             for (buffer, slot), value in zip(self._inputs, inputs):
@@ -79,9 +84,8 @@ class CpuProgram:
                 pointers[slot] = _address(results[-1])
             for stage in self._stages:
                 if type(stage) is Op:
-                    needed = (value.buffer for value in (*stage.inputs, *stage.outputs))
-                    stage.run({b: passed[b] if b.kind is Kind.ARGUMENT else memory[b] for b in needed})
+                    stage.run(lambda value: views[value] if value in views else value.view(passed))
                 elif failed := stage(pointers):
                     check = self._listing.checks[failed - 1]
-                    raise check.attrs["error"](memory[check.output.buffer][0].item())
+                    raise check.attrs["error"](self._memory[check.output.buffer][0].item())
         return results

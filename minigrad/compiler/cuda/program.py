@@ -103,7 +103,7 @@ class CudaProgram:
         last_read = max(i for i, stage in enumerate(stages) if isinstance(stage, ReadFlag))
         for stage, action in zip(stages[:last_read], (action for _, run in self._runs for action in run)):
             if isinstance(stage, Launch) and stage.check:
-                stage.check.forward(memory)
+                stage.check.forward(lambda value: value.view(memory))
             run_on(_device_of(stage), action, memory)
         raise RuntimeError("A range check failed on the GPU, but passed when it was repeated.")
 
@@ -134,7 +134,7 @@ def _run_op(xp: Any, op: Op, memory: Memory) -> None:
         if xp is np and buffer not in memory:
             memory[buffer] = np.empty(buffer.size, buffer.dtype)
     if xp is not np and op.family is families.CONTRACTION:
-        a, b, into = (value.layout.view(memory[value.buffer]) for value in (*op.inputs, out))
+        a, b, into = (value.view(memory) for value in (*op.inputs, out))
         xp.matmul(a, b, out=into)
     else:
-        op.run(memory)
+        op.run(lambda value: value.view(memory))

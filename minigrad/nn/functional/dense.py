@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import int64
 from minigrad.core.errors import CHECK_THE_LAYER_BEFORE, DTypeError, LabelError, ShapeError
 from minigrad.core.primitive import each
+from minigrad.core.slots import are_alike
 from minigrad.core.tensors import Tensor
 from minigrad.ops.basics import chain
 from minigrad.ops.checks import check_range
@@ -36,24 +38,26 @@ LINEAR = composite(
 
 def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
     """`input @ weight.T + bias` over the last axis, in the dtype of `weight`."""
-    (weight,) = promote(weight, floating=True)
-    x = as_tensor(input, dtype := weight.dtype, weight.device)
-    shape = x.shape
-    if weight.ndim != 2:
-        raise ShapeError(f"linear needs a weight of shape (out_features, in_features), not {weight.shape}.")
-    outputs, inputs = weight.shape
+    operands: Any = (input, weight) if bias is None else (input, weight, bias)
+    if not are_alike(operands):
+        (like,) = promote(weight, floating=True)
+        operands = [as_tensor(x, like.dtype, like.device) for x in operands]
+    x, matrix, *biases = operands
+    shape, sizes = x.shape, matrix.shape
+    if len(sizes) != 2:
+        raise ShapeError(f"linear needs a weight of shape (out_features, in_features), not {matrix.shape}.")
+    outputs, inputs = sizes
     if shape[-1:] != (inputs,):
         flatten = x.ndim > 2 and math.prod(x.shape[1:]) == inputs
         cure = f"Flatten it first: nn.Flatten() or x.reshape({len(x)}, -1)." if flatten else CHECK_THE_LAYER_BEFORE
         context = f"Linear({inputs}, {outputs}) got an input of shape {x.shape}."
         raise ShapeError(f"Its last axis must be {inputs}.", cure, context)
-    biases = [] if bias is None else [as_tensor(bias, dtype, weight.device)]
     if biases and biases[0].shape != (outputs,):
         raise ShapeError(f"Linear({inputs}, {outputs}) needs a bias of shape {(outputs,)}, not {biases[0].shape}.")
     if len(shape) == 2:
-        return apply(LINEAR, x, weight, *biases)
+        return apply(LINEAR, x, matrix, *biases)
     flat = apply(RESHAPE, x, shape=(math.prod(shape[:-1]), inputs))
-    return apply(RESHAPE, apply(LINEAR, flat, weight, *biases), shape=(*shape[:-1], outputs))
+    return apply(RESHAPE, apply(LINEAR, flat, matrix, *biases), shape=(*shape[:-1], outputs))
 
 
 def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:

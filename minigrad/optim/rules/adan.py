@@ -38,6 +38,8 @@ class AdanConfig(OptimizerConfig):
         m = self.beta1 * state["m"] + (1 - self.beta1) * grad
         v = self.beta2 * state["v"] + (1 - self.beta2) * d
         n = self.beta3 * state["n"] + (1 - self.beta3) * (grad + self.beta2 * d) ** 2
-        ahead = m / (1 - self.beta1**t) + self.beta2 / (1 - self.beta2**t) * v
-        moved = param - lr * ahead / ((n / (1 - self.beta3**t)).sqrt() + self.epsilon)
-        return moved / (1 + lr * (self.weight_decay or 0)), {"step": t, "m": m, "v": v, "n": n, "previous": grad}
+        # The rate and the bias corrections are scalars, so they are folded in before they meet a tensor.
+        ahead = lr / (1 - self.beta1**t) * m + lr * self.beta2 / (1 - self.beta2**t) * v
+        moved = param - ahead / (n.sqrt() * (1 - self.beta3**t) ** -0.5 + self.epsilon)
+        moved = moved / (1 + lr * self.weight_decay) if self.weight_decay else moved
+        return moved, {"step": t, "m": m, "v": v, "n": n, "previous": grad}
