@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -19,6 +20,7 @@ from minigrad.files import tensor_files
 from minigrad.files.atomic import FilePath
 from minigrad.files.loading import prepare_load
 from minigrad.files.weights import MODEL_PREFIX
+from minigrad.ops.writes import to_the_end
 from minigrad.optim.schedule_state import ScheduleState
 
 
@@ -91,10 +93,7 @@ def load_checkpoint(
     If the file is damaged or anything does not fit, this raises `CheckpointError` and changes nothing.
     """
     checked = check_checkpoint(path, model, optimizer, loader, schedule)
-    for commit in checked.commits:
-        commit()
-    if random_state:
-        random.generator.assign(checked.tensors["random"])
+    to_the_end([*checked.commits, *[partial(random.generator.assign, checked.tensors["random"])] * bool(random_state)])
     return checked.extra
 
 

@@ -179,4 +179,4 @@ def _vector_norm(x: Tensor, p: float, axes: tuple[int, ...]) -> Tensor:
     unit = where(isfinite(peak) & (peak > 0), peak, 1)  # in units of the largest element, no power overflows
     scaled = x / with_axes_kept(unit, x, axes)
     total = (scaled.square() if p == 2 else abs(scaled) ** p).sum(axes)
-    return where(peak == 0, 0, total ** (1 / p) * unit)
+    return abs(total ** (1 / p) * unit)  # abs passes no gradient at 0

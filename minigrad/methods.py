@@ -14,6 +14,7 @@ from minigrad.autodiff.backward import backward
 from minigrad.autodiff.gradient_maps import Gradients
 from minigrad.core.arrays import to_host
 from minigrad.core.attached import Attached
+from minigrad.core.by_id import note_copy
 from minigrad.core.device import Device, DeviceLike
 from minigrad.core.dtypes import DTypeLike, as_dtype
 from minigrad.core.errors import GRADIENTS_ARE_VALUES, DTypeError, ShapeError, TapeError, absent
@@ -174,9 +175,10 @@ class Methods:
             parts.append("requires_grad=True")
         return f"tensor({', '.join(parts)})"
 
-    def __deepcopy__(self: Any, memo: object = None) -> Any:
+    def __deepcopy__(self: Any, memo: dict[Any, Any] | None = None) -> Any:
         twin = object.__new__(type(self))
         Tensor.__init__(twin, self, requires_grad=self.requires_grad and node_of(self) is None)
+        note_copy(self.id, twin.id, {} if memo is None else memo)
         return set_scalar(set_name(twin, name_of(self)), is_scalar(self))
 
     def __copy__(self: Any) -> Any:

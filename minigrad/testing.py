@@ -20,6 +20,7 @@ from minigrad.core.interpreters import host_only
 from minigrad.core.modes import mode, using
 from minigrad.core.tensors import Node, Tensor, tick
 from minigrad.nn.module import Module
+from minigrad.ops.creation import zeros_like
 from minigrad.ops.operands import as_tensor
 from minigrad.ops.undo import Undo
 
@@ -139,7 +140,7 @@ class _Problem:
     def _gradients(self, total: Tensor, create_graph: bool) -> dict[str, Tensor]:
         with using(grad=create_graph):
             found = gradients([(total, as_tensor(1.0, float64, total.device))]) if total.requires_grad else {}
-            return {name: found[x] if x in found else x.detach() * 0 for name, x in self.variables.items()}
+            return {name: found[x] if x in found else zeros_like(x) for name, x in self.variables.items()}
 
     def _refuse_float32(self, outputs: list[Tensor]) -> None:
         if not outputs:

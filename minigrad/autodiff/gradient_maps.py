@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from minigrad.autodiff.models import Model, named_parameters
 from minigrad.core import trees
+from minigrad.core.by_id import ById
 from minigrad.core.device import Device, DeviceLike
 from minigrad.core.errors import DeviceError, ShapeError
 from minigrad.core.slots import mention
@@ -59,6 +61,11 @@ class Gradients(Mapping["Key", "Tensor"]):
 
     def __len__(self) -> int:
         return len(self._grads)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
+        twin = copy.copy(self)
+        twin._grads = copy.deepcopy(ById(self._grads), memo)
+        return twin
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{key}: shape {getattr(grad, 'shape', '?')}" for key, grad in self._grads.items())

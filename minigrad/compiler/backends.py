@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from minigrad.compiler.long_sums import widen_long_sums
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.simplify import drop_unused, share_repeats
 from minigrad.core.device import CPU, Array
@@ -24,7 +25,7 @@ class Program(Protocol):
 
 def make_program(graph: Graph, sources: Sources) -> Program:
     ops, boundary = lower(graph, sources)
-    ops = drop_unused(share_repeats(ops))
+    ops = widen_long_sums(drop_unused(share_repeats(ops)))
     if all(value.buffer.device is CPU for op in ops for value in (op.inputs[0], op.output)):
         from minigrad.compiler.cpu.program import CpuProgram
 

@@ -100,7 +100,7 @@ def fold(op: Op, target: str, term: str) -> str:
     return f"{target} = {in_c(op, target, term)};"
 
 
-def running_type(op: Op, terms: int) -> DType:
+def lane_type(op: Op, terms: int) -> DType:
     """What a reduction of so many terms runs in. Long sums take doubles, to be as accurate as NumPy's."""
     dtype = op.inputs[0].dtype
     return float64 if op.primitive is SUM and dtype.kind == "f" and terms > 64 else dtype

@@ -38,13 +38,13 @@ def destinations(op: Op) -> list[Layout]:
 
 def join(kind: type[Kernel], op: Op) -> list[Kernel]:
     out, places = op.output.buffer, destinations(op)
-    overlaps = op.attrs["add"] and not _apart(places, out.size)
+    overlaps = op.attrs["add"] and not are_apart(places, out.size)
     has_gaps = overlaps or sum(into.size for into in places) < out.size
     moves = [move(kind, part, out, into, "+=" if overlaps else "=") for part, into in zip(op.inputs, places)]
     return [zero(kind, out), *moves] if has_gaps else moves
 
 
-def _apart(places: list[Layout], size: int) -> bool:
+def are_apart(places: list[Layout], size: int) -> bool:
     """Whether no two slices share an element. Then they are copied, not added to zeros."""
     if len(places) == 1 or sum(into.size for into in places) > size:
         return len(places) == 1

@@ -11,8 +11,6 @@ import numpy as np
 from minigrad.core.device import QUIET, Array, Device, run_on
 from minigrad.core.primitive import Primitive
 
-SHORT_SUM = 256  # terms. Adding so many float32 one after another is right to 1e-5, and a longer sum needs care.
-
 
 def compute(primitive: Primitive, device: Device, arrays: Sequence[Array], attrs: dict[str, Any]) -> Array:
     """The op's forward. What is not a view comes out dense, so that views of it alias alike in every mode."""

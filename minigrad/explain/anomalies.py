@@ -18,11 +18,13 @@ from minigrad.autodiff.models import Parameter
 from minigrad.core import trees
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
-from minigrad.core.errors import AnomalyError, user_line
+from minigrad.core.errors import AnomalyError, user_line, warn
 from minigrad.core.interpreters import host_only
+from minigrad.core.modes import no_grad
 from minigrad.core.primitive import Primitive
 from minigrad.core.slots import mention, name_of, node_of, node_or_leaf, owner_of
 from minigrad.core.tensors import Node, Tensor, wrap
+from minigrad.explain.chance_zeros import ChanceZeros
 from minigrad.explain.places import path_of, running_modules, title_of
 from minigrad.explain.probing import Observer, values_of
 from minigrad.explain.tapes import op_node, source_of
@@ -85,6 +87,8 @@ class _Detector(Observer):
         self._origins: dict[int, _Origin] = {}  # of the tensors that hold bad values
         self._gradients: dict[int, _Origin] = {}  # of the bad gradients on their way to a node
         self._loose: dict[int, tuple[Tensor, _Origin]] = {}  # bad results that no op has used yet
+        self._zeros = ChanceZeros()
+        self._doubts: dict[int, _Origin] = {}  # of the gradients whose own derivatives would be wrong
         self._deriving: list[_Site | None] = []  # of the ops whose derivatives are running
 
     def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
@@ -168,6 +172,8 @@ class _Detector(Observer):
         if self._deriving:
             return self.rest.pull_back(node, grad, derivative)
         incoming = values_of(grad)
+        if node.id in self._doubts:
+            self._fail(self._doubts[node.id])
         if (origin := self._origins.get(node.id)) and origin.kind != "gradient":
             is_bad = ~np.isfinite(values_of(wrap(node.output, grad.device)))
             if (is_bad & (incoming != 0)).any():
@@ -175,8 +181,12 @@ class _Detector(Observer):
         self._deriving.append(site := self._site_of(node, grad.device))
         try:
             parts = self.rest.pull_back(node, grad, derivative)
+            with no_grad():
+                order = self._zeros.hidden_order(node, grad, parts)
         finally:
             self._deriving.pop()
+        if order:
+            self._doubt(node, site, order, parts)
 
         origin = self._gradients.pop(node.id, None)
         sent = [
@@ -197,6 +207,16 @@ class _Detector(Observer):
             self._gradients.setdefault(node_or_leaf(x).id, origin)
             _remember(self._origins, tensor.id, origin)
         return parts
+
+    def _doubt(self, node: Node, site: _Site | None, order: int, parts: Sequence[Any]) -> None:
+        what = "The gradient" if order == 1 else "A second derivative"
+        event = f"{what} of {node.primitive.name} met 0 * infinity and took it for 0, which may be wrong."
+        cure = "Leave out a root that is squared again: write (x * x).sum() for norm(x) ** 2. Or start away from 0."
+        origin = _Origin("gradient", node.id, event, site, [cure])
+        if order == 1:  # it is often right, as in the distance of two equal points, squared
+            warn(str(origin), RuntimeWarning)
+        for part in filter(lambda part: part is not None, parts):
+            self._doubts[part.id] = self._doubts[unmapped(part).id] = origin
 
     def _blame_derivative(self, node: Node, site: _Site | None, incoming: np.ndarray, values: np.ndarray) -> _Origin:
         name, arrays = node.primitive.name, [values_of(x) for x in node.inputs or ()]
@@ -252,6 +272,7 @@ def detect_anomaly() -> Iterator[None]:
 
     The error names the op, the line and the layer. A value that `where` or `clip` throws away raises
     nothing, and neither does a -inf mask. Jitted functions run plain here, and every op is slower.
+    Where 0 * infinity was taken for 0, as in `norm(x) ** 2` at 0, a second derivative raises too.
 
     >>> x = mg.tensor([0.0, 4.0], requires_grad=True)
     >>> try:

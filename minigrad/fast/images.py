@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.core import sums
 from minigrad.core.arrays import has_nan
 from minigrad.core.device import Array
+from minigrad.core.dtypes import float64
 from minigrad.core.fast_forms import register
-from minigrad.fast.scratch import filled, keep_freed_memory, unless_nan
+from minigrad.fast.scratch import dot, filled, keep_freed_memory, unless_nan
 from minigrad.nn.functional.convolution import CONVOLUTION
 from minigrad.nn.functional.pooling import MAX_POOL
 from minigrad.nn.functional.windows import Window
@@ -63,7 +65,7 @@ class _Flat(NamedTuple):
 
 
 def convolution(xp: Any, x: Array, weight: Array, *bias: Array, window: Window, widths: Any, groups: int) -> Any:
-    if groups != 1 or set(window.stride) != {1} or x.ndim != weight.ndim:
+    if groups != 1 or set(window.stride) != {1} or x.ndim != weight.ndim or weight[0].size > 8 * sums.SHORT_PRODUCT:
         return None
     keep_freed_memory()
     flat, outputs = _Flat.of(x, window, widths), len(weight)
@@ -86,22 +88,26 @@ def convolution_vjp(
     (flat, rows), outputs = saved, len(weight)
     columns, wide = flat.scratch(x, outputs)
     kernels, count = weight.reshape(outputs, -1), math.prod(flat.grid)
-    for_rows, for_kernels = np.zeros_like(rows) if needs[0] else rows, np.zeros(kernels.shape[::-1], x.dtype)
+    for_rows, for_kernels = np.zeros_like(rows) if needs[0] else rows, np.zeros(kernels.shape[::-1], float64)
     for start in range(0, len(x), len(wide)):
         chunk = slice(start, start + len(wide))
         images = len(rows[chunk])
         wide[:images][flat.valid] = g[chunk]
         part = wide[:images].reshape(images, outputs, count)
         if needs[1]:
-            for_kernels += (flat.columns(rows[chunk], columns) @ part.mT).sum(0)
+            for_kernels += sums.total(np, sums.product(np, flat.columns(rows[chunk], columns), part.mT), (0,), False)
         if needs[0]:
             np.matmul(kernels.T, part, out=columns[:images].reshape(images, -1, count))
             for i, offset in enumerate(flat.offsets):
                 for_rows[chunk, :, offset : offset + count] += columns[:images, :, i]
-    grads = [flat.image(for_rows).copy() if needs[0] else None, for_kernels.T.copy().reshape(weight.shape)]
+    grads = [
+        flat.image(for_rows).copy() if needs[0] else None,
+        for_kernels.T.astype(x.dtype, order="C").reshape(weight.shape),
+    ]
     if bias:
         ones = filled(math.prod(g.shape[2:]), 1.0, g.dtype)
-        grads.append((g.reshape(-1, len(ones)) @ ones).reshape(-1, outputs).sum(0).reshape(bias[0].shape))
+        each = dot(g.reshape(-1, len(ones)), ones).reshape(-1, outputs)
+        grads.append(sums.total(np, each, (0,), False).reshape(bias[0].shape))
     return unless_nan(*grads)  # the overhang holds zeros, and zero times infinity is not
 
 

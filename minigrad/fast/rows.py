@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.core import sums
 from minigrad.core.arrays import has_nan
 from minigrad.core.device import Array
 from minigrad.core.dtypes import DType
 from minigrad.core.fast_forms import register
-from minigrad.fast.scratch import filled, keep_freed_memory, unless_nan
+from minigrad.fast.scratch import dot, filled, keep_freed_memory, unless_nan
 from minigrad.nn.functional.activations import LOG_SOFTMAX, SOFTMAX
 from minigrad.nn.functional.attention import ATTENTION
 from minigrad.nn.functional.classification import CROSS_ENTROPY
 from minigrad.nn.functional.dense import LINEAR
 from minigrad.nn.functional.normalization import LAYER_NORM
-from minigrad.ops.basics import SUM
 
 
 def linear(xp: Any, x: Array, weight: Array, *bias: Array) -> Any:
-    out = x.dot(weight.T)
+    out = dot(x, weight.T)
     if out.size > 8192:
         keep_freed_memory()
     if bias:
@@ -32,19 +32,20 @@ def linear(xp: Any, x: Array, weight: Array, *bias: Array) -> Any:
 
 
 def linear_vjp(needs: Sequence[bool], g: Array, out: Array, saved: Any, x: Array, weight: Array, *bias: Array) -> Any:
-    grads = [g.dot(weight) if needs[0] else None, g.T.dot(x) if needs[1] else None]
+    grads = [dot(g, weight) if needs[0] else None, dot(g.T, x) if needs[1] else None]
     if bias:
-        grads.append(filled(len(g), 1.0, g.dtype).dot(g) if needs[2] else None)
+        grads.append(dot(filled(len(g), 1.0, g.dtype), g) if needs[2] else None)
     return grads
 
 
 def _row_sums(x: Array, scale: float = 1.0) -> Array:
     size = x.shape[-1]
-    return (x.reshape(-1, size) @ filled(size, scale, x.dtype)).reshape(*x.shape[:-1], 1)
+    return dot(x.reshape(-1, size), filled(size, scale, x.dtype)).reshape(*x.shape[:-1], 1)
 
 
 def _row_dots(a: Array, b: Array) -> Array:
-    return np.einsum("...i,...i->...", a, b)[..., None]
+    is_short = a.shape[-1] <= sums.SHORT_PRODUCT
+    return np.einsum("...i,...i->...", a, b)[..., None] if is_short else _row_sums(a * b)
 
 
 def layer_norm(xp: Any, x: Array, weight: Array, bias: Array, eps: float) -> Any:
@@ -65,11 +66,11 @@ def layer_norm_vjp(
     (unit, scale), gain = saved, weight.reshape(-1)
     g, ones = g.reshape(unit.shape), filled(len(unit), 1.0, x.dtype)
     along = g * unit
-    for_weight, for_bias = ones @ along, ones @ g
-    np.multiply(unit, (along @ gain / gain.size)[:, None], out=along)
+    for_weight, for_bias = dot(ones, along), dot(ones, g)
+    np.multiply(unit, (dot(along, gain) / gain.size)[:, None], out=along)
     grad = np.multiply(g, gain, order="C")
     grad -= along
-    grad -= (g @ gain / gain.size)[:, None]
+    grad -= (dot(g, gain) / gain.size)[:, None]
     grad *= scale
     return unless_nan(grad.reshape(x.shape), for_weight.reshape(weight.shape), for_bias.reshape(bias.shape))
 
@@ -77,7 +78,7 @@ def layer_norm_vjp(
 def softmax(xp: Any, x: Array, axis: int, log: bool = False) -> Any:
     shifted = np.subtract(x, np.maximum(x.max(axis, keepdims=True), np.finfo(x.dtype).min), order="C")
     weights = np.exp(shifted)
-    total = np.maximum(SUM.forward(np, weights, (axis,), True), 1)
+    total = np.maximum(sums.total(np, weights, (axis,), True), 1)
     return np.subtract(shifted, np.log(total), shifted) if log else np.divide(weights, total, weights), ()
 
 
@@ -87,7 +88,7 @@ def _future(keys: int, queries: int, dtype: DType) -> Array:
 
 
 def attention(xp: Any, q: Array, k: Array, v: Array, scale: float, is_causal: bool) -> Any:
-    if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+    if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2] or max(*q.shape[-2:], *v.shape[-2:]) > 4 * sums.SHORT_PRODUCT:
         return None
     # Keys by queries, so that the softmax runs down the columns, which NumPy does a whole row at a time.
     scaled = q * scale
@@ -123,7 +124,7 @@ def cross_entropy(xp: Any, logits: Array, labels: Array) -> Any:
     shifted = np.subtract(logits, logits.take(starts + logits.argmax(1))[:, None], order="C")
     picked = shifted.take(places)
     weights = np.exp(shifted, shifted)
-    totals = weights.dot(filled(classes, 1.0, logits.dtype))
+    totals = dot(weights, filled(classes, 1.0, logits.dtype))
     loss = np.add.reduce(np.log(totals) - picked) / rows
     return (np.asarray(loss), (weights, totals, places)) if math.isfinite(loss) else None
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.core import sums
 from minigrad.core.arrays import has_nan
 from minigrad.core.device import Array
 
@@ -28,6 +29,13 @@ def unless_nan(*grads: Array | None) -> Sequence[Array | None] | None:
 def filled(size: int, value: float, dtype: np.dtype[Any]) -> np.ndarray:
     """A vector to take sums or means with, since NumPy multiplies much faster than it reduces. Do not write to it."""
     return np.full(size, value, dtype)
+
+
+def dot(a: Array, b: Array) -> Array:
+    """`a.dot(b)` for vectors and matrices, with the care that a long sum needs."""
+    if len(b) <= sums.SHORT_PRODUCT:
+        return a.dot(b)
+    return sums.product(np, a.reshape(-1, len(b)), b.reshape(len(b), -1)).reshape(a.shape[:-1] + b.shape[1:])
 
 
 def blocks(*arrays: Array) -> list[tuple[Array, ...]]:

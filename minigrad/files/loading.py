@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from minigrad.core.errors import DTypeError, ShapeError, StateMismatchError
@@ -11,6 +12,7 @@ from minigrad.core.modes import no_grad
 from minigrad.core.slots import node_of, owner_of
 from minigrad.core.tensors import Tensor
 from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.writes import to_the_end
 
 
 class UnmatchedKeys(NamedTuple):
@@ -54,10 +56,13 @@ def prepare_load(
         raise StateMismatchError(problems)
 
     def commit() -> None:
-        for target, (_, value) in ready.items():
-            target.assign(value.to(target.device))
+        to_the_end([partial(_assign, target, value) for target, (_, value) in ready.items()])
 
     return commit, unmatched
+
+
+def _assign(target: Tensor, value: Tensor) -> None:
+    target.assign(value.to(target.device))
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.core import sums
 from minigrad.core.arrays import has_nan
 from minigrad.core.device import Array
 from minigrad.core.dispatch import apply
@@ -39,7 +40,7 @@ MULTIPLY = define(
 SUM = define(
     "sum",
     families.REDUCTION,
-    forward=lambda xp, x, axis, keepdims: x.sum(axis=axis, keepdims=keepdims),
+    forward=lambda xp, x, axis, keepdims: sums.total(xp, x, axis, keepdims),  # x.sum(...), but a long one in doubles
     vjp=each(lambda g, out, x, axis, keepdims: broadcast_to(with_axes_kept(g, x, axis), x.shape)),
     reads_inputs=False,
     axes=("axis",),
@@ -49,7 +50,7 @@ SUM = define(
 MATMUL: Primitive = define(
     "matmul",
     families.CONTRACTION,
-    forward=lambda xp, a, b: xp.matmul(a, b),
+    forward=lambda xp, a, b: sums.product(xp, a, b),  # a @ b, with the same care
     vjp=each(lambda g, out, a, b: apply(MATMUL, g, b.mT), lambda g, out, a, b: apply(MATMUL, a.mT, g)),
 )
 

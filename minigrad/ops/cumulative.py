@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from minigrad.core import sums
 from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DTypeLike
 from minigrad.core.primitive import Primitive, define, each
@@ -54,7 +55,7 @@ def _prod_rule(g: Tensor, out: Tensor, x: Tensor, axis: tuple[int, ...], keepdim
 CUMSUM = define(
     "cumsum",
     families.CUMULATIVE,
-    forward=lambda xp, x, axis: x.cumsum(axis),
+    forward=lambda xp, x, axis: x.cumsum(axis, sums.running_type(x.dtype, x.shape[axis])).astype(x.dtype, copy=False),
     vjp=each(lambda g, out, x, axis: flip(cumsum(flip(g, axis), axis), axis)),
     reads_inputs=False,
     axes=("axis",),

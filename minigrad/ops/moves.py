@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from minigrad.core import sums
 from minigrad.core.arrays import add_at, set_at
 from minigrad.core.device import Array
 from minigrad.core.dispatch import apply
@@ -44,19 +47,22 @@ def _scattered(pieces: list[Piece]) -> Tensor:
 
 
 def _scatter(xp: Any, values: Array, *indices: Array, shape: tuple[int, ...], add: bool) -> Array:
-    out = xp.zeros(shape, values.dtype)
-    (add_at if add else set_at)(xp, out, indices, values)
-    return out
+    repeats = indices[0].size * add
+    if xp is np and repeats > sums.SHORT_SUM:  # a large table is worth keeping in float32, if that will do
+        repeats = min(np.bincount((index % size).ravel()).max() for index, size in zip(indices, shape))
+    out = xp.zeros(shape, dtype := sums.running_type(values.dtype, repeats))
+    (add_at if add else set_at)(xp, out, indices, values.astype(dtype, copy=False))
+    return out.astype(values.dtype, copy=False)
 
 
 def _join(xp: Any, *parts: Array, keys: Sequence[Any], shape: tuple[int, ...], add: bool) -> Array:
-    out = (xp.zeros if add else xp.empty)(shape, parts[0].dtype)
+    out = (xp.zeros if add else xp.empty)(shape, sums.running_type(parts[0].dtype, len(parts) * add))
     for key, part in zip(keys, parts):
         if add:
             out[key] += part
         else:
             out[key] = part
-    return out
+    return out.astype(parts[0].dtype, copy=False)
 
 
 SLICE = define(

@@ -89,8 +89,7 @@ def var(a: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = Fal
 @takes_axis
 def std(a: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """The standard deviation. Where all values are equal, its gradient is zero."""
-    variance = var(a, axis, ddof=ddof, keepdims=keepdims)
-    return where(variance == 0, 0, variance.sqrt())
+    return var(a, axis, ddof=ddof, keepdims=keepdims).sqrt().abs()  # abs passes no gradient at 0
 
 
 @takes_axis

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 
 from minigrad.autodiff.gradient_maps import AnyGradients, GradientsParams, id_of
 from minigrad.autodiff.models import Model
+from minigrad.core.by_id import ById
+from minigrad.core.dtypes import DType, float64
 from minigrad.core.interpreters import current, host_only, lasting
 from minigrad.core.modes import no_grad
 from minigrad.core.tensors import Tensor
@@ -13,9 +16,12 @@ from minigrad.core.tracking import Tracked
 from minigrad.ops import writes
 from minigrad.ops.basics import chain
 from minigrad.ops.checks import check_range
+from minigrad.ops.copies import cast
 from minigrad.ops.creation import zeros
-from minigrad.ops.operands import scalar
+from minigrad.ops.operands import as_tensor, scalar
+from minigrad.ops.writes import to_the_end, write
 from minigrad.optim.adaptor import match_gradients
+from minigrad.optim.rates import refuse_to_lose_gradient
 
 
 class GradientsAccumulator(Tracked):
@@ -32,10 +38,11 @@ class GradientsAccumulator(Tracked):
 
     def __init__(self) -> None:
         host_only("making an accumulator", "Make it once, outside the function.")
-        self._sums: dict[int, Tensor] = {}  # kept between rounds, so that compiled steps can use them in place
+        # In doubles, as a round may be long, with the dtype to give back. Kept, for compiled steps to use in place.
+        self._sums = ById[tuple[Tensor, DType]]()
         self._total_weight = scalar(0.0)
         # These two are flags, which a compiled step sets as the plain one does.
-        self._present: frozenset[int] = frozenset()
+        self._present: frozenset[Tensor] = frozenset()
         self._is_weighted: bool | None = None
 
     @no_grad()
@@ -44,34 +51,40 @@ class GradientsAccumulator(Tracked):
         if self._is_weighted not in (None, weight is not None):
             raise ValueError("Give a weight with every micro-batch of a round, or with none of them.")
         params, found = match_gradients(module, grads)
+        refuse_to_lose_gradient("accumulate", weight, *found.values())
         if weight is not None:
             weight = check_range(scalar(scalar(weight).reshape(())), 0, sys.float_info.max, _bad_weight)
-            writes.write(self._total_weight, self._total_weight + weight)
-        for path, param in params.items():
-            total = self._sum_for(param)
+        current().changing(self)
+        pairs = [] if weight is None else [(self._total_weight, self._total_weight + weight)]
+        for path, total in (totals := {path: self._sum_for(param) for path, param in params.items()}).items():
             # With `chain`, an empty micro-batch's NaN does not count.
-            writes.write(total, total + (found[path] if weight is None else chain(weight, found[path])))
-        self._present |= {param.id for param in params.values()}
-        self._is_weighted = weight is not None
+            pairs.append((total, total + (found[path] if weight is None else chain(weight, found[path]))))
+        self._commit(pairs, self._present.union(totals.values()), weight is not None)
+
+    def _commit(self, pairs: list[tuple[Tensor, Tensor]], present: frozenset[Tensor], is_weighted: bool | None) -> None:
+        def set_flags() -> None:
+            self._present, self._is_weighted = present, is_weighted
+
+        to_the_end([*(partial(write, *pair) for pair in pairs), set_flags])
 
     def _sum_for(self, param: Tensor) -> Tensor:
         current().depends_on(param, id_of)
         with lasting():
-            if param.id not in self._sums:
-                self._sums[param.id] = zeros(param.shape, param.dtype, param.device)
-            writes.move(self._sums[param.id], param.dtype, param.device)
-        return self._sums[param.id]
+            total, _ = self._sums.claim(param.id) or (zeros(param.shape, float64, param.device), None)
+            writes.move(total, float64, param.device)
+        self._sums[param.id] = total, param.dtype
+        return total
 
     def grads(self) -> GradientsParams:
         """The sum, or the weighted mean in which a missing gradient counts as zero. Then start afresh."""
-        sums = {key: total for key, total in self._sums.items() if key in self._present}
+        sums = {key: entry for key, entry in self._sums.items() if entry[0] in self._present}
         weight = (
             check_range(self._total_weight, sys.float_info.min, float("inf"), _no_weight) if self._is_weighted else 1
         )
-        result = GradientsParams({key: total / weight for key, total in sums.items()})
-        for total in (*sums.values(), self._total_weight):
-            total.assign(0)
-        self._present, self._is_weighted = frozenset(), None
+        result = GradientsParams({key: cast(total / weight, dtype) for key, (total, dtype) in sums.items()})
+        current().changing(self)
+        totals = [*(total for total, _ in sums.values()), self._total_weight]
+        self._commit([(total, as_tensor(0, float64, total.device)) for total in totals], frozenset(), None)
         return result
 
 

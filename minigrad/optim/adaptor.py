@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 from minigrad.autodiff.gradient_maps import AnyGradients, GradAdaptor, Gradients, MultiGradientsParams, id_of
 from minigrad.autodiff.models import Model, named_parameters, paired_leaves, paths_by_id
+from minigrad.core.by_id import ById
 from minigrad.core.device import Device
 from minigrad.core.dtypes import DType, int64
 from minigrad.core.errors import GRADIENTS_ARE_VALUES, MinigradError, ShapeError, absent
@@ -20,9 +21,10 @@ from minigrad.core.tracking import Tracked
 from minigrad.files.loading import prepare_load, require_version
 from minigrad.ops import writes
 from minigrad.ops.operands import as_tensor
+from minigrad.ops.writes import to_the_end
 from minigrad.optim.base_rule import BaseRule, State
 from minigrad.optim.groups import Group, Selector, assign_groups
-from minigrad.optim.rates import Rate, rate_at
+from minigrad.optim.rates import Rate, rate_at, refuse_to_lose_gradient
 from minigrad.optim.rule_calls import Notes, Update, apply_updates, fresh_state
 from minigrad.optim.schedule_state import ScheduleState
 from minigrad.optim.validation import check_whole
@@ -61,7 +63,7 @@ class OptimizerAdaptor(Tracked):
             raise TypeError(f"Expected a config such as optim.AdamWConfig(), but got {config!r}.")
         self.config: Any = config
         self._groups: tuple[Group, ...] = ()
-        self._memories: dict[int, _Memory] = {}
+        self._memories = ById[_Memory]()
         self._notes, self._schedule_state = Notes(), ScheduleState()
         self._rebuilt = object()  # replaced along with any state tensor, for the sake of compiled steps
         self._count = set_name(Tensor(0, int64), "step_count")
@@ -93,6 +95,7 @@ class OptimizerAdaptor(Tracked):
     @no_grad()
     def _step(self, lr: Rate, model: Model, grads: Any, ascend: bool = False) -> list[Tensor]:
         params, found = match_gradients(model, grads)
+        refuse_to_lose_gradient("An optimizer's step", *found.values())
         groups = assign_groups(self._groups, model)
         rate = rate_at(lr, self._count, self._schedule_state.meet)
         if ascend:
@@ -109,7 +112,7 @@ class OptimizerAdaptor(Tracked):
             group = groups.get(param.id)
             config = (group and group.config) or self.config
             stack.depends_on(param, id_of)
-            is_settled = (memory := self._memories.get(param.id)) is None or memory.config is config
+            is_settled = (memory := self._memories.claim(param.id)) is None or memory.config is config
             grad, state = found[path], self._state_of(path, param, config)
             if own_clipping := (config is not self.config and config.grad_clipping) or clipping:
                 grad = own_clipping._clip({path: grad})[path]
@@ -144,7 +147,7 @@ class OptimizerAdaptor(Tracked):
 
     def load_state_dict(self, model: Model, state: Mapping[str, Any]) -> None:
         """Restore a `state_dict`, matching by path. If anything does not fit, nothing changes."""
-        self.__prepare_load__(model, state)()
+        to_the_end([self.__prepare_load__(model, state)])
 
     def _rules(self, model: Model) -> Iterator[tuple[str, Tensor, BaseRule]]:
         groups = assign_groups(self._groups, model)
@@ -156,7 +159,7 @@ class OptimizerAdaptor(Tracked):
         parameters = {
             path: {"rule": config._kind(), "state": dict(self._state_of(path, param, config))}
             for path, param, config in self._rules(model)
-            if param.id in self._memories
+            if self._memories.claim(param.id)
         }
         if self._memories and not parameters:
             raise ValueError("This optimizer has never stepped this model, so it has no state for it. Pass its own.")
@@ -180,7 +183,7 @@ class OptimizerAdaptor(Tracked):
             if entry["rule"] != config._kind():
                 problems.append(f"'{path}' has state for {entry['rule']}, but its rule is {config._kind()}")
                 continue
-            known = param.id in self._memories
+            known = self._memories.claim(param.id)
             state = self._state_of(path, param, config) if known else fresh_state(config, path, param)
             memories[param.id] = _Memory(state, config, param.dtype, param.device)
             targets.update({f"{path}/{name}": tensor for name, tensor in state.items()})
@@ -196,7 +199,7 @@ class OptimizerAdaptor(Tracked):
             others = {key: memory for key, memory in self._memories.items() if key not in paths}
             if (others | memories).keys() != self._memories.keys():
                 self._rebuilt = object()
-            self._memories = others | memories
+            self._memories = ById(others | memories)
 
         return commit
 

@@ -9,7 +9,12 @@ from minigrad.autodiff.models import Model, named_parameters, paths_by_id, saved
 from minigrad.core.errors import StateMismatchError
 from minigrad.core.interpreters import host_only
 from minigrad.core.modes import no_grad
+from minigrad.core.tensors import Tensor
 from minigrad.core.tracking import Tracked
+from minigrad.ops.basics import chain
+from minigrad.ops.copies import cast
+from minigrad.ops.logic import isfinite, where
+from minigrad.ops.writes import write_all
 from minigrad.optim.validation import FRACTION
 
 M = TypeVar("M", bound=Model)
@@ -44,7 +49,14 @@ class ExponentialMovingAverage(Tracked, Generic[M]):
         shapes = [{path: tensor.shape for path, tensor in side.items()} for side in (averages, sources)]
         if odd := sorted({path for path, _ in shapes[0].items() ^ shapes[1].items()}):
             raise StateMismatchError([f"'{path}' is not as it was when the average was made" for path in odd])
+        pairs = []
         for average, path in {tensor: path for path, tensor in averages.items()}.items():  # a tied one counts once
-            source = sources[path].to(average.device)
+            source = cast(sources[path].to(average.device), average.dtype)
             is_averaged = average.id in parameters and average.dtype.kind == "f"
-            average.assign(average + (1 - self.decay) * (source - average) if is_averaged else source)
+            pairs.append((average, self._blend(average, source) if is_averaged else source))
+        write_all(pairs)
+
+    def _blend(self, average: Tensor, source: Tensor) -> Tensor:
+        """The first form leaves equal values exactly as they are, and the second is right for infinities."""
+        gap, share = source - average, 1 - self.decay
+        return where(isfinite(gap), average + share * gap, chain(self.decay, average) + chain(share, source))

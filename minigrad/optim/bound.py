@@ -13,6 +13,7 @@ from minigrad.core.errors import GRADIENTS_ARE_VALUES
 from minigrad.core.interpreters import host_only
 from minigrad.core.tensors import Tensor
 from minigrad.core.tracking import Tracked
+from minigrad.ops.writes import to_the_end
 from minigrad.optim.adaptor import model_to_hold
 from minigrad.optim.config import OptimizerConfig
 from minigrad.optim.groups import Selector
@@ -74,7 +75,7 @@ class BoundOptimizer(Tracked):
         return copy.deepcopy(self.__saved_state__(None))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.__prepare_load__(None, state)()
+        to_the_end([self.__prepare_load__(None, state)])
 
     def __saved_state__(self, model: Model | None) -> dict[str, Any]:
         state = self._adaptor.__saved_state__(self._params if model is None else model)

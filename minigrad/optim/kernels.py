@@ -13,7 +13,7 @@ from minigrad.core.slots import node_of, owner_of
 from minigrad.core.tensors import Tensor
 from minigrad.ops.operands import TensorLike, as_tensor, scalar
 from minigrad.ops.writes import write_all
-from minigrad.optim.rates import rate_at
+from minigrad.optim.rates import rate_at, refuse_to_lose_gradient
 from minigrad.optim.rules.adam import AdamWConfig
 from minigrad.optim.validation import DECAY_RATE, NOT_NEGATIVE, ConfigError, Range
 
@@ -39,6 +39,7 @@ class AdamParams(ctypes.Structure):
     _fields_ = (*((name, ctypes.c_float) for name in _RANGES), ("_padding", ctypes.c_float * 2))
 
     def __init__(self, lr: float, beta1: float, beta2: float, eps: float, weight_decay: float, t: float) -> None:
+        refuse_to_lose_gradient("adamw_update", lr, beta1, beta2, eps, weight_decay)
         super().__init__(*map(float, (lr, beta1, beta2, eps, weight_decay, t)))
 
     @classmethod
@@ -85,6 +86,7 @@ def sgd_update(weight: Tensor, grad: TensorLike, lr: float) -> None:
 
 def _checked_gradient(grad: TensorLike, **targets: Tensor) -> Tensor:
     weight = targets["weight"]
+    refuse_to_lose_gradient("An update", grad)
     for name, tensor in targets.items():
         if not isinstance(tensor, Tensor) or tensor.dtype.kind != "f":
             raise DTypeError(f"{name} is updated in place, so it must be a float tensor.", "Use mg.tensor.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,12 @@ import numpy as np
 from minigrad.autodiff.models import Model, named_parameters, paths_by_id
 from minigrad.core.device import CPU, QUIET, Array
 from minigrad.core.errors import GRADIENTS_ARE_VALUES, StateMismatchError, absent
-from minigrad.core.interpreters import host_only
+from minigrad.core.interpreters import current, host_only
 from minigrad.core.modes import enable_grad, no_grad
 from minigrad.core.tensors import Tensor, wrap
 from minigrad.files.loading import require_version
+from minigrad.ops.creation import zeros_like
+from minigrad.ops.writes import to_the_end
 from minigrad.optim.adaptor import match_gradients, model_to_hold
 from minigrad.optim.clipping import NonFiniteGradientError
 from minigrad.optim.line_search import Trial, strong_wolfe
@@ -63,6 +66,7 @@ class LBFGS:
         host_only("LBFGS, whose path depends on the loss", "Jit a closure that returns (loss, loss.backward()).")
         if not callable(closure):
             raise TypeError("LBFGS.step takes a function that computes the loss: opt.step(lambda: loss_of(model)).")
+        current().changing(self)
         params = [param for _, param in named_parameters(self._model) if param.requires_grad]
         same = {param.id for param in params} == {param.id for param in self._params}
         problem = _Problem(self._params if same else params, closure)
@@ -72,7 +76,7 @@ class LBFGS:
         try:
             QUIET.copy().run(self._iterate, problem, history, loss.item(), grad)
         except BaseException:
-            problem.move_to(start)
+            to_the_end([partial(problem.move_to, start)])
             raise
         self._params, self._history = problem.params, history
         return loss
@@ -109,7 +113,7 @@ class LBFGS:
         return copy.deepcopy(self.__saved_state__(None))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.__prepare_load__(None, state)()
+        to_the_end([self.__prepare_load__(None, state)])
 
     def __saved_state__(self, model: Model | None) -> dict[str, Any]:
         paths = paths_by_id(self._model if model is None else model)
@@ -179,7 +183,7 @@ class _Problem:
             raise TypeError(f"The closure must return the loss as a tensor, not {type(loss).__name__}.")
         _, found = match_gradients(self.params, loss.backward() if grads is None else grads)
         with no_grad():
-            parts = [found[str(i)] if str(i) in found else param * 0 for i, param in enumerate(self.params)]
+            parts = [found[str(i)] if str(i) in found else zeros_like(param) for i, param in enumerate(self.params)]
         return loss.detach(), self._flat(parts)
 
     def along(self, start: Array, direction: Array) -> Callable[[float], Trial]:

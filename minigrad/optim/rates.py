@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from minigrad.core.errors import TapeError
 from minigrad.core.interpreters import current
+from minigrad.core.modes import mode
 from minigrad.core.tensors import Tensor
 from minigrad.ops.checks import check_range
 from minigrad.ops.operands import Proxy, scalar
@@ -16,12 +18,24 @@ Schedule: TypeAlias = Callable[[int], float]
 Rate: TypeAlias = float | Tensor | Schedule
 
 
+def refuse_to_lose_gradient(action: str, *values: object) -> None:
+    """Inside `mg.grad` and its kin, a write in place would make the derivative silently zero."""
+    for value in values if mode.differentiating else ():
+        if isinstance(value, Tensor) and value.requires_grad and value.id > mode.differentiating:
+            raise TapeError(
+                f"{action} writes in place, so no derivative can pass through it to the rate or the gradients.",
+                "Use `new_param, state = config.update(lr, param, grad, state)`, which is differentiable, and "
+                "mg.functional_call to run a module on the new values. To leave the step out, .detach() what it gets.",
+            )
+
+
 def rate_at(lr: Rate, count: Tensor | None, meet: Callable[[Any], None] = lambda schedule: None) -> float | Tensor:
     """The checked rate for the step after `count` steps: a float, or a scalar tensor if its value is not known yet.
 
     `meet` is shown a schedule each time before it is asked.
     """
     if isinstance(lr, (Tensor, Proxy)):
+        refuse_to_lose_gradient("An optimizer's step", lr)
         rate = scalar(lr)
         if rate.size != 1:
             raise ConfigError(f"lr must be one number, but has shape {rate.shape}.")
@@ -42,6 +56,7 @@ def rate_at(lr: Rate, count: Tensor | None, meet: Callable[[Any], None] = lambda
 def _checked(value: object) -> float:
     if type(value) is float and 0 <= value <= sys.float_info.max:
         return value
+    refuse_to_lose_gradient("An optimizer's step", value)
     return NOT_NEGATIVE.check("lr", value.item() if getattr(value, "shape", None) == () else value)  # type: ignore[attr-defined]
 
 

@@ -26,7 +26,7 @@ _LAUNCHER_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _SHARED_ERRORS = {
     name: kind
     for name, kind in (vars(builtins) | vars(errors)).items()
-    if isinstance(kind, type) and issubclass(kind, Exception)
+    if isinstance(kind, type) and issubclass(kind, Exception) and kind is not errors.MinigradError
     if not issubclass(kind, (errors.StateMismatchError, UnicodeError, ExceptionGroup))  # not made from a message
 }
 

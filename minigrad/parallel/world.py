@@ -23,6 +23,7 @@ from minigrad.core.tensors import Tensor
 from minigrad.data.loader import DataLoader, settings_of
 from minigrad.files.atomic import FilePath
 from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.writes import to_the_end
 from minigrad.optim.adaptor import match_gradients
 from minigrad.parallel.channel import connect
 from minigrad.parallel.sharded_loader import ShardedLoader
@@ -192,8 +193,7 @@ class World:
                 f"The ranks read different files as '{path}'.", "Use a folder that all machines share."
             )
         commits, tensors, extra, _ = read[0]
-        for commit in commits:
-            commit()
+        to_the_end(commits)
         if random_state and self.rank < len(states := tensors.get(_RANK_STATES, ())):
             random.generator.assign(states[self.rank])
         elif random_state:  # the file is from a job with fewer ranks

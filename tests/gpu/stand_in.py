@@ -183,7 +183,8 @@ class ndarray:
 
 _COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
 for _name, _keywords in {
-    **dict.fromkeys(["sum", "prod", "max", "min", "all"], ("axis", "keepdims")),
+    **dict.fromkeys(["prod", "max", "min", "all"], ("axis", "keepdims")),
+    "sum": ("axis", "keepdims", "dtype"),
     **dict.fromkeys(["reshape", "transpose", "swapaxes", "copy", "dot", "cumsum", "cumprod", "argmax", "argmin"], ()),
     "astype": ("order", "copy"),
 }.items():

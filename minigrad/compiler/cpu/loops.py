@@ -7,7 +7,7 @@ import math
 from minigrad.compiler.buffers import Op
 from minigrad.compiler.c_text import Kernel, block, local_type, nest, subscript
 from minigrad.compiler.fuse import Step, loop_shape
-from minigrad.compiler.loop_body import Loop, clear, describe, fold, identity, loop_of, reductions, running_type
+from minigrad.compiler.loop_body import Loop, clear, describe, fold, identity, lane_type, loop_of, reductions
 
 # A reduction keeps several running values. They do not depend on each other, so the loop
 # vectorises without letting the compiler reorder additions. Long rows take more of them.
@@ -59,7 +59,7 @@ def _reduce(kernel: Kernel, step: Step, loop: Loop) -> list[str]:
     overlaps = length % lanes and length < LONG_ROW and _may_repeat(step, loop)
     before, inside, after = [], list(body), []
     for number, (op, term) in enumerate(terms.items()):
-        name, dtype = f"lanes{number}", running_type(op, math.prod(shape[outer:]) // lanes)
+        name, dtype = f"lanes{number}", lane_type(op, math.prod(shape[outer:]) // lanes)
         before += [f"{local_type(dtype)} {name}[{lanes}];", _over(lanes, f"{name}[k] = {identity(op)};")]
         if overlaps:  # what the stretch before has counted must not count again
             is_new = f"k >= (int)(start - MG_STRETCH(start, {lanes}, {length}))"

@@ -8,7 +8,7 @@ from minigrad.compiler.buffers import Kind, Value
 from minigrad.compiler.c_text import block, local_type, subscript
 from minigrad.compiler.cuda.threads import BLOCK, CudaKernel, counters
 from minigrad.compiler.fuse import Step, folding_step, loop_shape
-from minigrad.compiler.loop_body import Loop, clear, describe, fold, identity, loop_of, reductions, running_type
+from minigrad.compiler.loop_body import Loop, clear, describe, fold, identity, lane_type, loop_of, reductions
 
 LONG = 64 * BLOCK  # terms. Several teams share a reduction that is longer.
 
@@ -56,7 +56,7 @@ def _reduce(kernel: CudaKernel, loop: Loop) -> list[str]:
 
     start, inside, publish, finish = [], list(body), [], []
     for number, (op, term) in enumerate(terms.items()):
-        element = local_type(running_type(op, length))
+        element = local_type(lane_type(op, length))
         start += [f"__shared__ {element} totals{number}[{BLOCK}];", f"{element} total{number} = {identity(op)};"]
         inside.append(fold(op, f"total{number}", term))
         publish.append(f"totals{number}[threadIdx.x] = total{number};")

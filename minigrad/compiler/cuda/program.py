@@ -19,6 +19,7 @@ from minigrad.compiler.cuda.loops import split_long_reductions
 from minigrad.compiler.cuda.threads import BLOCK, compile_module
 from minigrad.compiler.fuse import fuse
 from minigrad.compiler.memory import Use, plan_memory
+from minigrad.core import sums
 from minigrad.core.arrays import receive, strided
 from minigrad.core.device import CPU, Array, Device, run_on
 from minigrad.ops import families
@@ -133,7 +134,7 @@ def _run_op(xp: Any, op: Op, memory: Memory) -> None:
     for buffer, _ in op.outputs:
         if xp is np and buffer not in memory:
             memory[buffer] = np.empty(buffer.size, buffer.dtype)
-    if xp is not np and op.family is families.CONTRACTION:
+    if xp is not np and op.family is families.CONTRACTION and not sums.stretch_of(*op.inputs):
         a, b, into = (value.view(memory) for value in (*op.inputs, out))
         xp.matmul(a, b, out=into)
     else:

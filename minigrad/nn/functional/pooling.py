@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from minigrad.autodiff.by_definition import transparent
+from minigrad.core import sums
 from minigrad.core.dispatch import apply
 from minigrad.core.errors import ShapeError
 from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.windows import Sizes, Window, padded, per_axis, require_images
 from minigrad.ops.axes import ShapeLike, along
+from minigrad.ops.copies import cast
 from minigrad.ops.elementwise import run
 from minigrad.ops.joining import stack
 from minigrad.ops.logic import isnan, where
@@ -89,8 +91,8 @@ class _Pool:
         for size, n, kernel, step, places in zip(sizes, self.padding, *self.window[:2], self.positions):
             starts, margin = np.arange(places) * step - n, n if count_include_pad else 0
             counts = np.multiply.outer(counts, np.minimum(starts + kernel, size + margin) - np.maximum(starts, -margin))
-        first, *rest = self.parts(self.x, 0)
-        return sum(rest, first) / (divisor or counts)
+        first, *rest = self.parts(cast(self.x, sums.running_type(self.x.dtype, math.prod(self.window.kernel))), 0)
+        return cast(sum(rest, first), self.x.dtype) / (divisor or counts)
 
 
 def max_pool1d(
