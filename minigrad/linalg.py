@@ -12,10 +12,9 @@ from minigrad.core.primitive import Primitive, define, each
 from minigrad.core.tensors import Tensor
 from minigrad.ops import families
 from minigrad.ops.axes import Axes, some_axes, takes_axis
-from minigrad.ops.basics import chain
 from minigrad.ops.creation import eye
 from minigrad.ops.diagonals import tril
-from minigrad.ops.elementwise import broadcast_shapes
+from minigrad.ops.elementwise import broadcast_shapes, chain
 from minigrad.ops.logic import isfinite, where
 from minigrad.ops.operands import TensorLike, promote
 from minigrad.ops.views import moveaxis, with_axes_kept

@@ -12,7 +12,7 @@ from minigrad import linalg, random
 from minigrad.core.dispatch import apply
 from minigrad.nn import functional as F
 from minigrad.ops import checks
-from minigrad.ops.basics import chain
+from minigrad.ops.elementwise import chain
 from minigrad.ops.moves import SCATTER
 
 

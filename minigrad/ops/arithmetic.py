@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from minigrad.core.tensors import Tensor
-from minigrad.ops.basics import MULTIPLY, chain, multiply
+from minigrad.ops.basics import MULTIPLY, multiply
 from minigrad.ops.checks import check_range
-from minigrad.ops.elementwise import Binary, Unary, binary, elementwise, refuse_bools, run, run_promoted, unary
+from minigrad.ops.elementwise import Binary, Unary, binary, chain, elementwise, refuse_bools, run, run_promoted, unary
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, common_dtype, promote
 

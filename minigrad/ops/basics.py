@@ -1,22 +1,17 @@
 """The ops that a first network needs, each with its forward and its derivative.
 
 A rule takes `g`, the gradient of the result, then the result and the inputs. It returns one input's gradient.
+`chain(g, slope)` is `g * slope`, except that a zero `g` gives zero whatever the slope.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-
 from minigrad.core import sums
-from minigrad.core.arrays import has_nan
-from minigrad.core.device import Array
 from minigrad.core.dispatch import apply
 from minigrad.core.primitive import Primitive, define, each
 from minigrad.core.tensors import Tensor
 from minigrad.ops import families
-from minigrad.ops.elementwise import run
+from minigrad.ops.elementwise import chain, run
 from minigrad.ops.operands import TensorLike
 from minigrad.ops.views import broadcast_to, with_axes_kept
 
@@ -71,26 +66,3 @@ def sum_to(grad: Tensor, shape: tuple[int, ...]) -> Tensor:
     stretched = [i for i, size in enumerate(shape, added) if size != grad.shape[i]]
     total = apply(SUM, grad, axis=(*range(added), *stretched), keepdims=not added)
     return total if total.shape == shape else total.reshape(shape)
-
-
-def chain(g: TensorLike, slope: TensorLike) -> Tensor:
-    """The chain rule's `g * slope`, except that a zero `g` gives zero even if the slope is infinite or NaN.
-
-    So the branch that `where(x > 0, log(x), 0)` did not take cannot spoil the gradient.
-    """
-    return run(CHAIN, g, slope)
-
-
-def _chain(xp: Any, g: Array, slope: Array) -> Array:
-    product = xp.multiply(g, slope)
-    is_fine = xp is np and not has_nan(product)  # on a GPU, looking would cost more than it saves
-    return product if is_fine else xp.where(g == 0, product.dtype.type(0), product)
-
-
-CHAIN = define(
-    "chain",
-    families.ELEMENTWISE,
-    forward=_chain,
-    vjp=each(lambda g, out, a, b: chain(g, b), lambda g, out, a, b: chain(a, g)),
-    kernel="{0} == 0 ? 0 : {0} * {1}",
-)

@@ -11,8 +11,8 @@ from minigrad.core.primitive import Primitive, define, each
 from minigrad.core.tensors import Tensor
 from minigrad.ops import families
 from minigrad.ops.axes import Axes, one_axis, some_axes, takes_axis
-from minigrad.ops.basics import chain
 from minigrad.ops.copies import cast
+from minigrad.ops.elementwise import chain
 from minigrad.ops.operands import TensorLike
 from minigrad.ops.ordering import flip
 from minigrad.ops.reductions import reduction, widened

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from minigrad.core.arrays import has_nan
+from minigrad.core.device import Array
 from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import bool_
 from minigrad.core.errors import DTypeError, ShapeError
@@ -92,3 +94,26 @@ def run_promoted(
     if inputs is not operands and not out.ndim:
         set_scalar(out, all_scalars(operands))
     return out
+
+
+def chain(g: TensorLike, slope: TensorLike) -> Tensor:
+    """The chain rule's `g * slope`, except that a zero `g` gives zero even if the slope is infinite or NaN.
+
+    So the branch that `where(x > 0, log(x), 0)` did not take cannot spoil the gradient.
+    """
+    return run(CHAIN, g, slope)
+
+
+def _chain(xp: Any, g: Array, slope: Array) -> Array:
+    product = xp.multiply(g, slope)
+    is_fine = xp is np and not has_nan(product)  # on a GPU, looking would cost more than it saves
+    return product if is_fine else xp.where(g == 0, product.dtype.type(0), product)
+
+
+CHAIN = elementwise(
+    "chain",
+    "{0} == 0 ? 0 : {0} * {1}",
+    lambda g, out, a, b: chain(g, b),
+    lambda g, out, a, b: chain(a, g),
+    forward=_chain,
+)

@@ -10,8 +10,7 @@ import numpy as np
 
 from minigrad.core.device import Array
 from minigrad.core.tensors import Tensor
-from minigrad.ops.basics import chain
-from minigrad.ops.elementwise import Binary, Unary, binary, unary
+from minigrad.ops.elementwise import Binary, Unary, binary, chain, unary
 from minigrad.ops.logic import isfinite, where
 
 __all__ = ["erf", "exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "logaddexp", "sigmoid"]

@@ -6,8 +6,7 @@ import builtins
 from typing import Any
 
 from minigrad.core.tensors import Tensor
-from minigrad.ops.basics import chain
-from minigrad.ops.elementwise import Unary, elementwise, run, unary
+from minigrad.ops.elementwise import Unary, chain, elementwise, run, unary
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
 

@@ -16,9 +16,10 @@ from minigrad.core.primitive import Primitive, define, each
 from minigrad.core.tensors import Tensor
 from minigrad.ops import families, views
 from minigrad.ops.axes import Axes, one_axis, some_axes, takes_axis
-from minigrad.ops.basics import SUM, chain
+from minigrad.ops.basics import SUM
 from minigrad.ops.composites import composite
 from minigrad.ops.copies import cast
+from minigrad.ops.elementwise import chain
 from minigrad.ops.logic import isfinite, isnan, where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.piecewise import MAXIMUM, MINIMUM

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from minigrad.core.tensors import Tensor
-from minigrad.ops.basics import chain
-from minigrad.ops.elementwise import Binary, Unary, binary, unary
+from minigrad.ops.elementwise import Binary, Unary, binary, chain, unary
 from minigrad.ops.logic import where
 
 __all__ = ["arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh"]

@@ -14,10 +14,10 @@ from minigrad.core.modes import no_grad
 from minigrad.core.tensors import Tensor
 from minigrad.core.tracking import Tracked
 from minigrad.ops import writes
-from minigrad.ops.basics import chain
 from minigrad.ops.checks import check_range
 from minigrad.ops.copies import cast
 from minigrad.ops.creation import zeros
+from minigrad.ops.elementwise import chain
 from minigrad.ops.operands import as_tensor, scalar
 from minigrad.ops.writes import to_the_end, write
 from minigrad.optim.adaptor import match_gradients

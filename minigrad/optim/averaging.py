@@ -11,8 +11,8 @@ from minigrad.core.interpreters import host_only
 from minigrad.core.modes import no_grad
 from minigrad.core.tensors import Tensor
 from minigrad.core.tracking import Tracked
-from minigrad.ops.basics import chain
 from minigrad.ops.copies import cast
+from minigrad.ops.elementwise import chain
 from minigrad.ops.logic import isfinite, where
 from minigrad.ops.writes import write_all
 from minigrad.optim.validation import FRACTION

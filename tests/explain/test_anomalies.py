@@ -132,3 +132,43 @@ def test_it_is_off_after_the_block():
 def test_inside_jit_it_says_where_it_belongs():
     with pytest.raises(mg.JitError, match="around the call"):
         mg.jit(mg.detect_anomaly()(mg.exp))(mg.ones(2))
+
+
+SQUARED_POINTS = {
+    "norm": lambda x: mg.linalg.norm(x) ** 2,
+    "norm times itself": lambda x: (lambda size: size * size)(2 * mg.linalg.norm(x)),
+    "norm of one row": lambda x: mg.linalg.norm(mg.stack([x, x + 1]), axis=1).square().sum(),
+    "abs": lambda x: (abs(x) ** 2).sum(),
+    "std": lambda x: x.std() ** 2,
+    "hypot": lambda x: mg.hypot(x[0], x[1]) ** 2,
+}
+
+
+@pytest.mark.parametrize("name", SQUARED_POINTS)
+def test_a_second_derivative_that_zero_has_hidden(name):
+    function = SQUARED_POINTS[name]
+    with mg.detect_anomaly():
+        assert mg.grad(function)(mg.zeros(2)).shape == (2,)  # that one is right
+        assert mg.hessian(function)(mg.tensor([1.0, 3.0])).any()
+    with pytest.raises(mg.AnomalyError, match=r"second derivative .* 0 \* infinity"), mg.detect_anomaly():
+        mg.hessian(function)(mg.zeros(2))
+
+
+def test_a_first_derivative_that_zero_may_have_hidden():
+    with pytest.warns(RuntimeWarning, match=r"gradient of sqrt met 0 \* infinity"), mg.detect_anomaly():
+        mg.grad(lambda x: (x.sqrt() ** 2).sum())(mg.tensor([0.0, 1.0]))
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: mg.where(x > 0, x.sqrt(), 0) ** 4, [0, 2]),
+        (lambda x: x.sqrt() * (x > 0), [0, -0.25]),
+        (lambda x: x.relu() ** 2, [0, 2]),
+        (lambda x: x * x, [2, 2]),
+        (abs, [0, 0]),
+    ],
+)
+def test_a_zero_by_choice_hides_nothing(function, expected):
+    with mg.detect_anomaly():
+        assert mg.hessian(lambda x: function(x).sum())(mg.tensor([0.0, 1.0])).diagonal().tolist() == expected

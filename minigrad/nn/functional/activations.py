@@ -11,8 +11,8 @@ from minigrad.core.primitive import Primitive, each
 from minigrad.core.tensors import Tensor
 from minigrad.ops import families
 from minigrad.ops.axes import one_axis, takes_axis
-from minigrad.ops.basics import chain
 from minigrad.ops.composites import composite
+from minigrad.ops.elementwise import chain
 from minigrad.ops.exponentials import erf, logaddexp
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, promote

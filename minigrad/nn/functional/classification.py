@@ -16,9 +16,9 @@ from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.activations import SOFTMAX, log_softmax
 from minigrad.nn.functional.losses import reduced
 from minigrad.ops.axes import one_axis, takes_axis
-from minigrad.ops.basics import chain
 from minigrad.ops.checks import check_range
 from minigrad.ops.creation import arange
+from minigrad.ops.elementwise import chain
 from minigrad.ops.moves import GATHER
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import moveaxis

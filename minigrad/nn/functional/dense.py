@@ -15,9 +15,9 @@ from minigrad.core.errors import CHECK_THE_LAYER_BEFORE, DTypeError, LabelError,
 from minigrad.core.primitive import each
 from minigrad.core.slots import are_alike
 from minigrad.core.tensors import Tensor
-from minigrad.ops.basics import chain
 from minigrad.ops.checks import check_range
 from minigrad.ops.composites import composite
+from minigrad.ops.elementwise import chain
 from minigrad.ops.logic import where
 from minigrad.ops.moves import GATHER
 from minigrad.ops.operands import TensorLike, as_tensor, promote

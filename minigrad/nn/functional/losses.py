@@ -8,8 +8,8 @@ from minigrad.core.errors import ShapeError, warn
 from minigrad.core.primitive import PRIMITIVES
 from minigrad.core.slots import node_of
 from minigrad.core.tensors import Tensor
-from minigrad.ops.basics import chain
 from minigrad.ops.checks import check_range
+from minigrad.ops.elementwise import chain
 from minigrad.ops.exponentials import logaddexp
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor, promote

@@ -1,0 +1,153 @@
+"""Each fast form of an op equals its definition, on ordinary values and where a NaN or an infinity gets in."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad.core.fast_forms import FORMS, FastForm
+from minigrad.core.primitive import PRIMITIVES, Primitive
+from minigrad.fast import images
+from minigrad.nn import functional as F
+from tests.helpers import assert_close, leaf
+from tests.op_table import ROWS
+
+WITH_A_FORM = [op for op in FORMS["numpy"] if isinstance(op, Primitive)]
+CASES = [row for row in ROWS if PRIMITIVES[row.primitive] in WITH_A_FORM]
+
+
+def outputs(function, arrays, seed, device="cpu"):
+    inputs = [leaf(array.T, device=device).T for array in arrays]  # not contiguous
+    out = function(*inputs)
+    if not out.requires_grad:
+        return [out.numpy()]
+    grads = out.backward(np.resize(seed, out.shape), keep=inputs)
+    return [out.numpy(), *(grads[x].numpy() for x in inputs)]
+
+
+def assert_equals_definition(function, arrays, seed):
+    with mg.definitions_only():
+        expected = outputs(function, arrays, seed)
+    for a, b in zip(outputs(function, arrays, seed), expected, strict=True):
+        np.testing.assert_allclose(a, b, 1e-10, 1e-10)
+
+
+@pytest.fixture
+def answered(monkeypatch):
+    """How often each part of each form has given a result, rather than declined."""
+    counts = Counter()
+
+    def counted(key, function):
+        def part(*args, **attrs):
+            result = function(*args, **attrs)
+            counts[key] += result is not None
+            return result
+
+        return function and part
+
+    for op in WITH_A_FORM:
+        parts = (counted((op.name, name), part) for name, part in FORMS["numpy"][op]._asdict().items())
+        monkeypatch.setitem(FORMS["numpy"], op, FastForm(*parts))
+    return counts
+
+
+def test_every_form_has_a_case():
+    assert {row.primitive for row in CASES} == {op.name for op in WITH_A_FORM} >= {op.name for op in FORMS["cupy"]}
+
+
+@pytest.mark.parametrize("row", CASES, ids=lambda row: row.primitive)
+def test_a_form_runs_and_equals_its_definition(row, answered):
+    with mg.definitions_only():
+        outputs(row.function, row.inputs(), [1.0])
+    assert not answered
+    assert_equals_definition(row.function, row.inputs(), np.linspace(-1, 2, 7))
+    form = FORMS["numpy"][PRIMITIVES[row.primitive]]
+    assert [answered[row.primitive, name] > 0 for name in form._fields] == [part is not None for part in form]
+
+
+@pytest.mark.parametrize("row", CASES, ids=lambda row: row.primitive)
+def test_it_is_the_forms_result_that_comes_out(row, monkeypatch):
+    op, seed = PRIMITIVES[row.primitive], np.linspace(1, 2, 7)
+    form, (out, *grads) = FORMS["numpy"][op], outputs(row.function, row.inputs(), seed)
+
+    def forward(*args, **attrs):
+        result, saved = form.forward(*args, **attrs)
+        return np.asarray(result + 1), saved
+
+    def backward(*args, **attrs):
+        return [part if part is None else part + 1 for part in form.backward(*args, **attrs)]
+
+    if form.forward:
+        monkeypatch.setitem(FORMS["numpy"], op, form._replace(forward=forward))
+        assert not np.allclose(outputs(row.function, row.inputs(), seed)[0], out)
+    if form.backward:
+        monkeypatch.setitem(FORMS["numpy"], op, form._replace(backward=backward))
+        for spoilt, grad in zip(outputs(row.function, row.inputs(), seed)[1:], grads, strict=True):
+            assert not np.allclose(spoilt, grad)
+
+
+@pytest.mark.parametrize("row", [row for row in CASES if row.primitive != "gaussian"], ids=lambda row: row.primitive)
+def test_extreme_inputs_and_gradients(row):
+    rng = np.random.default_rng(0)
+    for extreme in (0.0, 800.0, -800.0, np.inf, -np.inf, np.nan):
+        for position in range(len(row.shapes) + 1):
+            arrays = [*row.inputs(), rng.normal(size=7) * (rng.random(7) < 0.6)]
+            arrays[position].flat[rng.integers(arrays[position].size)] = extreme
+            assert_equals_definition(row.function, arrays[:-1], arrays[-1])
+
+
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+def test_the_forms_for_a_gpu(name, gpu, monkeypatch):
+    op, x, calls = PRIMITIVES[name], mg.tensor([[3.0, 1.0, 3.0], [0.0, np.nan, 5.0]], device=gpu), []
+    forward = FORMS["cupy"][op].forward
+    monkeypatch.setitem(FORMS["cupy"], op, FastForm(lambda *args, **attrs: calls.append(1) or forward(*args, **attrs)))
+    with mg.definitions_only():
+        expected = getattr(mg, name)(x, 1).tolist()
+    assert (getattr(mg, name)(x, 1).tolist(), calls) == (expected, [1])
+
+
+def test_a_convolution_over_several_chunks(monkeypatch, answered):
+    monkeypatch.setattr(images, "CHUNK_BYTES", 20_000)
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=shape) for shape in [(7, 2, 6, 5), (3, 2, 3, 2), (3,)]]
+    assert_equals_definition(lambda *xs: F.conv2d(*xs, padding=(2, 1), dilation=(1, 2)), arrays, rng.normal(size=99))
+    assert answered["convolution", "forward"] == answered["convolution", "backward"] == 1
+
+
+def test_a_gelu_over_several_blocks(answered):
+    rng = np.random.default_rng(0)
+    assert_equals_definition(lambda x: F.gelu(x, "tanh"), [rng.normal(size=(7, 9001))], rng.normal(size=99))
+    assert answered["tanh_gelu", "forward"] == answered["tanh_gelu", "backward"] == 1
+
+
+def test_pooling_gives_a_tie_to_the_first_in_reading_order(run):
+    x = leaf([[[0, 5], [5, 5]]])
+    assert run(lambda x: F.max_pool2d(x, 2).sum().backward()[x])(x).tolist() == [[[0, 1], [0, 0]]]
+
+
+def test_a_form_can_be_differentiated_twice_after_freezing():
+    x, weight = leaf([[1.0, 2.0, 4.0]]), leaf([1, 1, 1])
+    out = F.layer_norm(x, 3, weight, mg.zeros(3, "float64"), eps=0.0)
+    weight.requires_grad = False
+    grads = (out * out).sum().backward(create_graph=True)  # the sum is 3, whatever x is
+    assert abs(grads[x]).max() < 1e-12
+
+
+@pytest.mark.parametrize("row", CASES, ids=lambda row: row.primitive)
+def test_the_mode_may_change_between_forward_and_backward(row):
+    def in_the_block(*inputs):
+        with mg.definitions_only():
+            return row.function(*inputs)
+
+    def after_a_fast_forward(*inputs):
+        out = row.function(*inputs)
+        block.__enter__()
+        return out
+
+    expected, block = outputs(row.function, row.inputs(), [1.0, 2.0]), mg.definitions_only()
+    results = [outputs(function, row.inputs(), [1.0, 2.0]) for function in (in_the_block, after_a_fast_forward)]
+    block.__exit__()
+    for got in results:
+        for a, b in zip(got, expected, strict=True):
+            assert_close(a, b, 1e-10)
