@@ -12,9 +12,8 @@ import numpy as np
 
 from minigrad import random
 from minigrad.autodiff.models import Model, saved_tensors
-from minigrad.core import trees
+from minigrad.core import Tensor, trees
 from minigrad.core.errors import CheckpointError, StateMismatchError
-from minigrad.core.tensors import Tensor
 from minigrad.data.loader import DataLoader
 from minigrad.files import tensor_files
 from minigrad.files.atomic import FilePath
@@ -93,7 +92,8 @@ def load_checkpoint(
     If the file is damaged or anything does not fit, this raises `CheckpointError` and changes nothing.
     """
     checked = check_checkpoint(path, model, optimizer, loader, schedule)
-    to_the_end([*checked.commits, *[partial(random.generator.assign, checked.tensors["random"])] * bool(random_state)])
+    reseed = [partial(random.generator.assign, checked.tensors["random"])] if random_state else []
+    to_the_end([*checked.commits, *reseed])
     return checked.extra
 
 

@@ -5,11 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from minigrad.core.device import Array
-from minigrad.core.dispatch import apply
+from minigrad.core import Array, Primitive, Tensor, apply, define, each
 from minigrad.core.errors import ShapeError
-from minigrad.core.primitive import Primitive, define, each
-from minigrad.core.tensors import Tensor
 from minigrad.ops import families
 from minigrad.ops.axes import Axes, some_axes, takes_axis
 from minigrad.ops.creation import eye

@@ -12,14 +12,12 @@ import numpy as np
 
 from minigrad.autodiff.backward import backward
 from minigrad.autodiff.gradient_maps import Gradients
+from minigrad.core import AbstractArray, Device, DeviceLike, Tensor, current, host_only, no_grad, note_change, wrap
 from minigrad.core.arrays import to_host
 from minigrad.core.attached import Attached
 from minigrad.core.by_id import note_copy
-from minigrad.core.device import Device, DeviceLike
 from minigrad.core.dtypes import DTypeLike, as_dtype
 from minigrad.core.errors import GRADIENTS_ARE_VALUES, DTypeError, ShapeError, TapeError, absent
-from minigrad.core.interpreters import AbstractArray, current, host_only
-from minigrad.core.modes import no_grad
 from minigrad.core.slots import (
     array_of,
     is_scalar,
@@ -31,8 +29,6 @@ from minigrad.core.slots import (
     set_result,
     set_scalar,
 )
-from minigrad.core.tensors import Tensor, wrap
-from minigrad.core.tracking import note_change
 from minigrad.ops import (
     arithmetic,
     basics,
@@ -228,21 +224,10 @@ class Methods:
     any, all, argsort = reductions.any, reductions.all, ordering.argsort
     reshape, transpose, flatten = views.reshape_method, views.transpose_method, views.flatten
     ravel, squeeze, swapaxes = views.ravel, views.squeeze, views.swapaxes
-    prod, cumsum, cumprod, round, dot = (
-        cumulative.prod,
-        cumulative.cumsum,
-        cumulative.cumprod,
-        piecewise.round,
-        products.dot,
-    )
+    prod, cumsum, cumprod, dot = cumulative.prod, cumulative.cumsum, cumulative.cumprod, products.dot
     take, repeat, diagonal, trace = taking.take, repeats.repeat, diagonals.diagonal, diagonals.trace
-    log1p, expm1, erf, floor, ceil = (
-        exponentials.log1p,
-        exponentials.expm1,
-        exponentials.erf,
-        piecewise.floor,
-        piecewise.ceil,
-    )
+    log1p, expm1, erf = exponentials.log1p, exponentials.expm1, exponentials.erf
+    round, floor, ceil = piecewise.round, piecewise.floor, piecewise.ceil
     __dlpack__, __dlpack_device__ = interop.to_dlpack, interop.dlpack_device
 
     @property

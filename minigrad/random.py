@@ -17,15 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.device import Array, Device, DeviceLike
-from minigrad.core.dispatch import apply
+from minigrad.core import Array, Device, DeviceLike, Tensor, apply, current, define, mode, no_grad
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype, float32, float64, int64
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.interpreters import current
-from minigrad.core.modes import mode, no_grad
-from minigrad.core.primitive import define
 from minigrad.core.slots import set_name
-from minigrad.core.tensors import Tensor
 from minigrad.ops import families, logic, reductions, views
 from minigrad.ops.arithmetic import sqrt
 from minigrad.ops.axes import ShapeLike, as_shape, one_axis, takes_axis

@@ -12,13 +12,8 @@ import numpy as np
 
 from minigrad.autodiff.backward import gradients
 from minigrad.autodiff.pruning import between
-from minigrad.core import trees
-from minigrad.core.device import QUIET
-from minigrad.core.dtypes import float64
+from minigrad.core import QUIET, Node, Tensor, float64, host_only, mode, tick, trees, using
 from minigrad.core.errors import DTypeError
-from minigrad.core.interpreters import host_only
-from minigrad.core.modes import mode, using
-from minigrad.core.tensors import Node, Tensor, tick
 from minigrad.nn.module import Module
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.operands import as_tensor

@@ -11,12 +11,10 @@ from minigrad.autodiff.gradient_maps import Gradients
 from minigrad.autodiff.pruning import unfreed_inputs
 from minigrad.autodiff.sweep import pull_back, sweep
 from minigrad.autodiff.totals import Total, pieces_before, whole
+from minigrad.core import Node, Tensor, current, mode, using
 from minigrad.core.errors import DeviceError, JitError, ShapeError, TapeError
 from minigrad.core.fast_forms import FORMS, attempt_backward
-from minigrad.core.interpreters import current
-from minigrad.core.modes import mode, using
 from minigrad.core.slots import fits, mention, node_of, node_or_leaf, owner_of, written_at
-from minigrad.core.tensors import Node, Tensor
 from minigrad.ops import copies, views
 from minigrad.ops.operands import TensorLike, as_tensor
 
@@ -70,9 +68,7 @@ def backward(
                     "Call backward once per replica, and join the results in a MultiGradientsParams.",
                 )
             else:
-                grads[source.id] = (
-                    grad if fits(grad, source) else copies.to(copies.cast(grad, source.dtype), source.device)
-                )
+                grads[source.id] = grad if fits(grad, source) else copies.cast(grad, source.dtype).to(source.device)
         return Gradients(_separated(grads))
 
 

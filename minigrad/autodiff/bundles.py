@@ -10,12 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from minigrad.core.dispatch import put_on_tape
-from minigrad.core.dtypes import float64
-from minigrad.core.interpreters import AbstractArray
-from minigrad.core.primitive import Primitive, each
+from minigrad.core import AbstractArray, Primitive, Tensor, each, float64, put_on_tape, wrap
 from minigrad.core.slots import array_of
-from minigrad.core.tensors import Tensor, wrap
 from minigrad.ops import families
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.moves import Piece

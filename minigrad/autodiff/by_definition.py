@@ -9,12 +9,8 @@ from typing import Any
 
 from minigrad.autodiff.backward import gradients
 from minigrad.autodiff.pruning import between, fresh_input
-from minigrad.core import trees
-from minigrad.core.dispatch import apply
-from minigrad.core.modes import enable_grad
-from minigrad.core.primitive import PRIMITIVES, Primitive
+from minigrad.core import PRIMITIVES, Primitive, Tensor, apply, enable_grad, tick, trees
 from minigrad.core.slots import node_of, node_or_leaf
-from minigrad.core.tensors import Tensor, tick
 from minigrad.ops.composites import composite
 from minigrad.ops.creation import zeros_like
 

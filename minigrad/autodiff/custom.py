@@ -6,14 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from minigrad.autodiff.bundles import put_all_on_tape
+from minigrad.core import Array, Primitive, Tensor, apply, as_dtype
 from minigrad.core.arrays import compute
-from minigrad.core.device import Array
-from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import as_dtype
 from minigrad.core.errors import ShapeError, TapeError
-from minigrad.core.primitive import Primitive
 from minigrad.core.slots import array_of
-from minigrad.core.tensors import Tensor
 from minigrad.ops import families
 from minigrad.ops.operands import TensorLike, as_tensor, common_dtype, device_of
 from minigrad.ops.views import broadcasts_to

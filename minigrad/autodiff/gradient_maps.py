@@ -9,12 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, TypeAlias
 
 from minigrad.autodiff.models import Model, named_parameters
-from minigrad.core import trees
+from minigrad.core import Device, DeviceLike, Tensor, trees
 from minigrad.core.by_id import ById
-from minigrad.core.device import Device, DeviceLike
 from minigrad.core.errors import DeviceError, ShapeError
 from minigrad.core.slots import mention
-from minigrad.core.tensors import Tensor
 from minigrad.core.trees import Shell
 from minigrad.ops.operands import TensorLike, as_tensor
 

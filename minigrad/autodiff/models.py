@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeAlias
 
-from minigrad.core import trees
+from minigrad.core import Tensor, Tracked, host_only, trees
 from minigrad.core.errors import TapeError
-from minigrad.core.interpreters import host_only
 from minigrad.core.slots import node_of
-from minigrad.core.tensors import Tensor
-from minigrad.core.tracking import Tracked
 from minigrad.core.trees import join_path
 from minigrad.ops.operands import TensorLike
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from minigrad.core import Node, Tensor
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import node_of, node_or_leaf, set_needs_grad
-from minigrad.core.tensors import Node, Tensor
 from minigrad.ops.views import alias
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from minigrad.autodiff.totals import add_up, whole
+from minigrad.core import Node, Tensor, wrap
 from minigrad.core.slots import node_or_leaf
-from minigrad.core.tensors import Node, Tensor, wrap
 from minigrad.ops.basics import sum_to
 
 

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from minigrad.core.device import CPU, QUIET
-from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import float32, float64
-from minigrad.core.modes import mode
+from minigrad.core import CPU, QUIET, Node, Tensor, apply, float32, float64, mode, wrap
 from minigrad.core.slots import array_of
 from minigrad.core.sums import SHORT_SUM
-from minigrad.core.tensors import Node, Tensor, wrap
 from minigrad.ops.basics import ADD
 from minigrad.ops.moves import Piece
 from minigrad.ops.views import RESHAPE, TRANSPOSE, inverse_order, reshape, transpose

@@ -14,11 +14,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minigrad.autodiff.gradient_maps import Gradients
-from minigrad.core import trees
-from minigrad.core.device import Device
+from minigrad.core import Device, Tensor, trees
 from minigrad.core.errors import JitError
 from minigrad.core.slots import needs_grad, node_of, type_of
-from minigrad.core.tensors import Tensor
 from minigrad.core.trees import Shell
 from minigrad.ops.operands import Proxy
 

@@ -9,11 +9,10 @@ import numpy as np
 
 from minigrad.capture.arguments import describe, parts
 from minigrad.capture.replay import Recording
+from minigrad.core import QUIET, Tensor, run_on
 from minigrad.core.arrays import receive, set_at
-from minigrad.core.device import QUIET, run_on
 from minigrad.core.errors import JitError
 from minigrad.core.slots import array_of, mention, owner_of
-from minigrad.core.tensors import Tensor
 
 
 def run_both(recording: Recording, leaves: list[Any], plain: Callable[[], Any]) -> Any:

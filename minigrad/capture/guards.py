@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from minigrad.capture.reach import Reach, Watch, is_recorded
+from minigrad.core import Tensor, count_changes, note_change
 from minigrad.core.errors import JitError
 from minigrad.core.slots import array_of, name_of, needs_grad, set_needs_grad
-from minigrad.core.tensors import Tensor
-from minigrad.core.tracking import count_changes, note_change
 from minigrad.core.trees import holds
 
 

@@ -13,10 +13,9 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 from minigrad.capture.arguments import Spec, children, describe, keys_of, parts, rebuild
 from minigrad.capture.crosscheck import run_both
 from minigrad.capture.replay import Recording
+from minigrad.core import Tensor, mode
 from minigrad.core.errors import JitError, warn
-from minigrad.core.modes import mode
 from minigrad.core.slots import is_result, owner_of, written_at
-from minigrad.core.tensors import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -11,10 +11,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from minigrad.core import trees
-from minigrad.core.dtypes import float32, float64
+from minigrad.core import Tensor, float32, float64, trees
 from minigrad.core.errors import JitError, user_line
-from minigrad.core.tensors import Tensor
 from minigrad.ops.interop import COUNTERPARTS, call_function
 from minigrad.ops.operands import Proxy, as_tensor
 

@@ -18,11 +18,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.core import Family, Tensor, Tracked
 from minigrad.core.arrays import root_array
-from minigrad.core.primitive import Family
 from minigrad.core.slots import array_of, is_result
-from minigrad.core.tensors import Tensor
-from minigrad.core.tracking import Tracked
 from minigrad.core.trees import holds
 from minigrad.graph.tracing import TracedArray
 from minigrad.ops.operands import Proxy

@@ -14,13 +14,10 @@ from minigrad.capture.guards import Guards
 from minigrad.capture.proxies import ArgumentProxy
 from minigrad.capture.reach import Reach
 from minigrad.compiler.backends import make_program
+from minigrad.core import CPU, AbstractArray, Node, Primitive, Tensor, wrap
 from minigrad.core.arrays import root_array
-from minigrad.core.device import CPU
 from minigrad.core.errors import JitError, TapeError
-from minigrad.core.interpreters import AbstractArray
-from minigrad.core.primitive import Primitive
 from minigrad.core.slots import array_of, is_result, is_scalar, mark_written, node_of, owner_of, set_result, set_scalar
-from minigrad.core.tensors import Node, Tensor, wrap
 from minigrad.graph.tracing import Tracer
 from minigrad.ops import families
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from minigrad.compiler.long_sums import widen_long_sums
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.simplify import drop_unused, share_repeats
-from minigrad.core.device import CPU, Array
+from minigrad.core import CPU, Array
 from minigrad.graph.graphs import Graph
 from minigrad.graph.tracing import Sources
 

@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.core import CPU, Array, Device, DType, Family, Primitive, run_on
 from minigrad.core.arrays import compute, set_at
-from minigrad.core.device import CPU, Array, Device, run_on
-from minigrad.core.dtypes import DType
 from minigrad.core.errors import JitError
-from minigrad.core.primitive import Family, Primitive
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
 from minigrad.ops.copies import TRANSFER

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from minigrad.compiler.buffers import Buffer, Kind, Value
-from minigrad.core.dtypes import DType
+from minigrad.core import DType
 
 Strides = tuple[int, ...]
 

@@ -13,12 +13,10 @@ from minigrad.compiler.c_text import c_type, handwritten, literal
 from minigrad.compiler.cpu import threads
 from minigrad.compiler.cuda.threads import BLOCK, compile_module, prelude
 from minigrad.compiler.loop_body import in_c
+from minigrad.core import Array, DType, Tensor, run_on
 from minigrad.core.arrays import address
-from minigrad.core.device import Array, run_on
-from minigrad.core.dtypes import DType
 from minigrad.core.fast_forms import register
 from minigrad.core.slots import array_of, mark_written, owner_of
-from minigrad.core.tensors import Tensor
 from minigrad.graph.tracing import graph_of
 from minigrad.ops.creation import zeros
 from minigrad.ops.operands import scalar
@@ -31,9 +29,8 @@ _MOST_BLOCKS = 2048  # so that a thread's bias corrections serve several element
 def source(formula: Any, numbers: int, arrays: int, dtype: DType) -> str:
     """The ops on numbers prepare the update, and the rest are one element's."""
     graph = graph_of(formula, [*[scalar(0.0)] * numbers, *[zeros(2, dtype)] * arrays])
-    names = dict(
-        zip(graph.inputs, [f"numbers.values[{i}]" for i in range(numbers)] + [f"a{i}[i]" for i in range(arrays)])
-    )
+    places = [f"numbers.values[{i}]" for i in range(numbers)] + [f"a{i}[i]" for i in range(arrays)]
+    names = dict(zip(graph.inputs, places))
     names |= {var: literal(data.item(), var.dtype) for var, data in graph.constants.items()}
     prepare, element = list[str](), list[str]()
     for call in graph.calls:
@@ -49,9 +46,8 @@ def source(formula: Any, numbers: int, arrays: int, dtype: DType) -> str:
 def _compiled(xp: Any, *kind: Any) -> Any:
     if xp is not np:
         return compile_module(xp, prelude() + source(*kind))
-    return toolchain.load(
-        handwritten("cpu/prelude.h") + handwritten("scalars.h") + source(*kind), ["-fno-strict-aliasing"]
-    )
+    headers = handwritten("cpu/prelude.h") + handwritten("scalars.h")
+    return toolchain.load(headers + source(*kind), ["-fno-strict-aliasing"])
 
 
 def _launch(xp: Any, formula: Any, numbers: list[float], arrays: list[Array]) -> bool:
@@ -61,9 +57,8 @@ def _launch(xp: Any, formula: Any, numbers: list[float], arrays: list[Array]) ->
     settings = np.array([((numbers + [0.0] * 8)[:8],)], [("values", "float64", 8)])  # CuPy passes this by value
     if xp is np:
         count = max(1, min(threads.count(), size // _ELEMENTS_PER_THREAD))
-        *pointers, place, pool = map(
-            ctypes.c_void_p, [*map(address, [*arrays, settings]), threads.pool() if count > 1 else None]
-        )
+        *pointers, place = (ctypes.c_void_p(address(array)) for array in (*arrays, settings))
+        pool = ctypes.c_void_p(threads.pool() if count > 1 else None)
         compiled.update(*pointers, ctypes.c_int64(size), place, pool, count)
     elif size:
         compiled.get_function("update")((min(-(-size // BLOCK), _MOST_BLOCKS),), (BLOCK,), (*arrays, size, settings))

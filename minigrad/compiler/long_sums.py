@@ -9,9 +9,7 @@ import numpy as np
 
 from minigrad.compiler.buffers import Kind, Op, Value
 from minigrad.compiler.moves import are_apart, destinations
-from minigrad.core import sums
-from minigrad.core.dtypes import DType, float32, float64
-from minigrad.core.primitive import Primitive
+from minigrad.core import DType, Primitive, float32, float64, sums
 from minigrad.graph.layouts import Layout
 from minigrad.ops.basics import ADD, MATMUL, SUM
 from minigrad.ops.copies import COPY
@@ -74,8 +72,6 @@ def _stretches(op: Op, start: int, count: int, length: int) -> list[Value]:
     for (buffer, (shape, strides, offset)), axis in zip(op.inputs, (-1, -2)):
         sizes, padding = list(shape), len(op.output.shape) - len(shape)
         sizes[axis], step = length, strides[axis]
-        layout = Layout.of(
-            (count, *[1] * padding, *sizes), (step * length, *[0] * padding, *strides), offset + start * step
-        )
-        sides.append(Value(buffer, layout))
+        steps = (step * length, *[0] * padding, *strides)
+        sides.append(Value(buffer, Layout.of((count, *[1] * padding, *sizes), steps, offset + start * step)))
     return sides

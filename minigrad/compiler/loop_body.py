@@ -10,7 +10,7 @@ import numpy as np
 from minigrad.compiler.buffers import Buffer, Op
 from minigrad.compiler.c_text import Kernel, Strides, literal, local_type, merge_axes, subscript
 from minigrad.compiler.fuse import Step, loop_shape, loop_strides, output_strides
-from minigrad.core.dtypes import DType, float64
+from minigrad.core import DType, float64
 from minigrad.graph.graphs import Call
 from minigrad.ops import families
 from minigrad.ops.basics import SUM

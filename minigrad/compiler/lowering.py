@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler.buffers import CROSSING, Boundary, Buffer, Kind, Op, Value, physical
-from minigrad.core.device import CPU, Device
+from minigrad.core import CPU, Device, Primitive
 from minigrad.core.fast_forms import FORMS
-from minigrad.core.primitive import Primitive
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.layouts import STRIDED, Layout, view_layout
 from minigrad.graph.tracing import Sources

@@ -62,9 +62,8 @@ def _split_object(tree: Any) -> tuple[Sequence[Any], Sequence[Any], Any]:
     names = [] if isinstance(tree, (list, tuple, dict)) else [spec.name for spec in dataclasses.fields(tree)]
     echoes = tuple(name for name, value in attributes.items() if name in items and items[name] is value)
     others = {name: value for name, value in attributes.items() if name not in names and name not in echoes}
-    names = [name for name in names if hasattr(tree, name)] + [
-        name for name in others if holds(others[name], _is_array)
-    ]
+    names = [name for name in names if hasattr(tree, name)]
+    names += [name for name, value in others.items() if holds(value, _is_array)]
     if isinstance(tree, defaultdict):
         others["default_factory"] = tree.default_factory
     extra = len(items), echoes, tuple(pair for pair in others.items() if pair[0] not in names)
@@ -222,13 +221,7 @@ def register(
     cls: type, flatten: Callable[[Any], tuple[Iterable[Any], Hashable]], unflatten: Callable[[Any, Any], Any]
 ) -> None:
     """Make `cls` a tree. `flatten(x)` returns `(children, extra)`, and `unflatten(extra, children)` builds one."""
-    if (
-        not isinstance(cls, type)
-        or cls in _BUILT_IN
-        or cls is object
-        or not callable(flatten)
-        or not callable(unflatten)
-    ):
+    if not (isinstance(cls, type) and callable(flatten) and callable(unflatten)) or cls in (*_BUILT_IN, object):
         raise TypeError(f"register takes a class of your own and two functions, but got {cls!r} first.")
 
     def take_apart(tree: Any) -> tuple[Sequence[Any], Sequence[Any], Any]:

@@ -9,11 +9,8 @@ from typing import Any
 import numpy as np
 
 from minigrad import random
-from minigrad.core.device import Device, DeviceLike
-from minigrad.core.dtypes import DType, DTypeLike, as_dtype
+from minigrad.core import Device, DeviceLike, DType, DTypeLike, Tensor, as_dtype, host_only
 from minigrad.core.errors import DTypeError, ShapeError, StateMismatchError
-from minigrad.core.interpreters import host_only
-from minigrad.core.tensors import Tensor
 from minigrad.files.loading import require_version
 
 

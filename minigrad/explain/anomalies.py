@@ -15,15 +15,9 @@ import numpy as np
 
 from minigrad.autodiff.bundles import Bundle
 from minigrad.autodiff.models import Parameter
-from minigrad.core import trees
-from minigrad.core.device import Device
-from minigrad.core.dispatch import apply
+from minigrad.core import Device, Node, Primitive, Tensor, apply, host_only, no_grad, trees, wrap
 from minigrad.core.errors import AnomalyError, user_line, warn
-from minigrad.core.interpreters import host_only
-from minigrad.core.modes import no_grad
-from minigrad.core.primitive import Primitive
 from minigrad.core.slots import mention, name_of, node_of, node_or_leaf, owner_of
-from minigrad.core.tensors import Node, Tensor, wrap
 from minigrad.explain.chance_zeros import ChanceZeros
 from minigrad.explain.places import path_of, running_modules, title_of
 from minigrad.explain.probing import Observer, values_of

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from minigrad.autodiff.sweep import pull_back
-from minigrad.core.dtypes import int64
+from minigrad.core import Node, Tensor, int64, wrap
 from minigrad.core.slots import node_of
-from minigrad.core.tensors import Node, Tensor, wrap
 from minigrad.explain.probing import values_of
 from minigrad.ops import families
 from minigrad.ops.basics import sum_to

@@ -7,10 +7,8 @@ from contextlib import nullcontext
 
 import numpy as np
 
+from minigrad.core import Tensor, enable_grad, host_only, lasting
 from minigrad.core.errors import ShapeError
-from minigrad.core.interpreters import host_only, lasting
-from minigrad.core.modes import enable_grad
-from minigrad.core.tensors import Tensor
 from minigrad.explain.evidence import Evidence
 from minigrad.explain.probing import require_module, unchanged
 from minigrad.explain.symptoms import CHECKS, Finding, non_finite

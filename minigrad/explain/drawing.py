@@ -8,10 +8,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from minigrad.autodiff.models import Parameter
+from minigrad.core import Tensor, host_only, lasting
 from minigrad.core.errors import TapeError
-from minigrad.core.interpreters import host_only, lasting
 from minigrad.core.slots import name_of, node_of
-from minigrad.core.tensors import Tensor
 from minigrad.explain.folding import Box, fold
 from minigrad.explain.places import title_of
 from minigrad.explain.tapes import Names, inputs_of, key_of, op_of, owners_of, read_tape

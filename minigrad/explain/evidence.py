@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad.autodiff.models import Parameter
+from minigrad.core import Tensor
 from minigrad.core.slots import node_of
-from minigrad.core.tensors import Tensor
 from minigrad.explain.probing import norm_of, rms_of
 from minigrad.explain.tapes import Names, inputs_of, key_of, only_moves, op_of, read_tape, source_of
 from minigrad.nn.module import Module

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from minigrad.autodiff.models import members
-from minigrad.core.tensors import Tensor
+from minigrad.core import Tensor
 from minigrad.explain.tapes import Names, inputs_of, key_of
 
 

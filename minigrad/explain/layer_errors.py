@@ -10,6 +10,7 @@ import numpy as np
 
 from minigrad import nn
 from minigrad.autodiff.models import buffer_names
+from minigrad.core import Tensor
 from minigrad.core.errors import (
     CHECK_THE_LAYER_BEFORE,
     AxisError,
@@ -19,7 +20,6 @@ from minigrad.core.errors import (
     MinigradError,
     ShapeError,
 )
-from minigrad.core.tensors import Tensor
 from minigrad.explain.places import path_of, running_modules, title_of
 from minigrad.explain.probing import tensors_in
 from minigrad.nn.module import Module

@@ -13,10 +13,8 @@ import numpy as np
 
 from minigrad import nn
 from minigrad.autodiff.models import Parameter, members
+from minigrad.core import Node, Tensor, current, host_only, mode
 from minigrad.core.errors import ShapeError
-from minigrad.core.interpreters import current, host_only
-from minigrad.core.modes import mode
-from minigrad.core.tensors import Node, Tensor
 from minigrad.explain import plots
 from minigrad.explain.probing import Observer, require_module, rms_of, tensors_in, values_of
 from minigrad.explain.tapes import inputs_of, op_of

@@ -8,10 +8,7 @@ from typing import Any, NamedTuple
 
 from minigrad import nn
 from minigrad.autodiff.models import Parameter, members, walk
-from minigrad.core import trees
-from minigrad.core.interpreters import host_only, lasting
-from minigrad.core.modes import no_grad
-from minigrad.core.tensors import Tensor
+from minigrad.core import Tensor, host_only, lasting, no_grad, trees
 from minigrad.core.trees import join_path
 from minigrad.explain.places import title_of
 from minigrad.explain.probing import require_module, unchanged

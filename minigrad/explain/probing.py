@@ -8,10 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from minigrad.autodiff.bundles import Bundle
-from minigrad.core import trees
-from minigrad.core.interpreters import Interpreter
+from minigrad.core import Interpreter, Tensor, trees, wrap
 from minigrad.core.slots import array_of
-from minigrad.core.tensors import Tensor, wrap
 from minigrad.nn.module import Module
 from minigrad.ops.undo import Undo
 from minigrad.transforms.batching import unmapped

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad.autodiff.models import Parameter, members
+from minigrad.core import Tensor
 from minigrad.core.slots import name_of, owner_of
-from minigrad.core.tensors import Tensor
 from minigrad.core.trees import join_path
 from minigrad.explain.evidence import Evidence, Layer
 from minigrad.explain.probing import norm_of, rms_of

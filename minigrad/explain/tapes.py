@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 
 from minigrad.autodiff.bundles import PICK
 from minigrad.autodiff.models import Parameter, walk
+from minigrad.core import Node, Tensor
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import node_of, node_or_leaf
-from minigrad.core.tensors import Node, Tensor
 from minigrad.core.trees import join_path
 from minigrad.nn.module import ALIVE, Module
 from minigrad.ops import families

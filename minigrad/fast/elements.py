@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.core import PRIMITIVES, Array
 from minigrad.core.arrays import has_nan
-from minigrad.core.device import Array
 from minigrad.core.fast_forms import register
-from minigrad.core.primitive import PRIMITIVES
 from minigrad.fast.scratch import blocks, unless_nan
 from minigrad.nn.functional.activations import GELU_CUBIC, GELU_LINEAR, TANH_GELU
 from minigrad.ops.reductions import ARGMAX, ARGMIN

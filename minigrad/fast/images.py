@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core import sums
+from minigrad.core import Array, float64, sums
 from minigrad.core.arrays import has_nan
-from minigrad.core.device import Array
-from minigrad.core.dtypes import float64
 from minigrad.core.fast_forms import register
 from minigrad.fast.scratch import dot, filled, keep_freed_memory, unless_nan
 from minigrad.nn.functional.convolution import CONVOLUTION

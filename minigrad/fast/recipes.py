@@ -15,9 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from minigrad.core.device import Array
-from minigrad.core.dtypes import DType
-from minigrad.core.primitive import Primitive
+from minigrad.core import Array, DType, Primitive
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.ops import families
 from minigrad.ops.basics import SUM
@@ -27,8 +25,6 @@ from minigrad.ops.reductions import MAX, MIN
 from minigrad.ops.views import BROADCAST, RESHAPE
 
 FOLDS = {SUM: np.add, MAX: np.maximum, MIN: np.minimum}
-
-
 Calls: TypeAlias = list[tuple[Any, ...]]  # each a function and its arguments
 
 
@@ -90,13 +86,10 @@ def recipe_of(graph: Graph, known: dict[object, Recipe]) -> Recipe | None:
     for call in graph.calls:
         inputs, out, family = [same.get(var, var) for var in call.inputs], call.outputs[0], call.primitive.family
         is_whole = not whole.isdisjoint(inputs)
-        if call.primitive in (RESHAPE, BROADCAST) and (not is_whole or math.prod(out.shape) == size):
+        keeps_size = not is_whole or math.prod(out.shape) == size
+        if call.primitive in (RESHAPE, BROADCAST) and keeps_size:
             same[out] = inputs[0]
-        elif (
-            family is families.ELEMENTWISE
-            and call.primitive is not TRANSFER
-            and (not is_whole or math.prod(out.shape) == size)
-        ):
+        elif family is families.ELEMENTWISE and call.primitive is not TRANSFER and keeps_size:
             whole.update([out] * is_whole)
             calls.append(Call(call.primitive, inputs, call.attrs, [out]))
         elif call.primitive in FOLDS and is_whole and math.prod(out.shape) == 1:
@@ -114,12 +107,8 @@ def _in_registers(graph: Graph, whole: set[Var]) -> Recipe:
     targets, count = dict(zip(graph.outputs, graph.inputs[2:])), len(registers)
     for call in reversed(graph.calls):  # the values that lead up to a new one may use its target too
         chain = [var for var in call.inputs if graph.last_reader[var] is call and var in whole and var not in targets]
-        if (
-            chain
-            and (out := call.outputs[0]) in targets
-            and chain[0].dtype == out.dtype
-            and call.primitive is not WHERE
-        ):
+        (out,) = call.outputs
+        if chain and out in targets and chain[0].dtype == out.dtype and call.primitive is not WHERE:
             targets[chain[0]] = targets[out]
     fixed, finished, steps = count, set[Call](), []
     free: dict[DType, list[int]] = defaultdict(list)

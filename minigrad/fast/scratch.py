@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import sums
+from minigrad.core import Array, sums
 from minigrad.core.arrays import has_nan
-from minigrad.core.device import Array
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

@@ -16,12 +16,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.core import QUIET, Array, DType, Tensor, float64, int64, run_on, wrap
 from minigrad.core.arrays import receive
-from minigrad.core.device import QUIET, Array, run_on
-from minigrad.core.dtypes import DType, float64, int64
 from minigrad.core.fast_forms import register
 from minigrad.core.slots import array_of, dating_calls, owner_of, set_scalar
-from minigrad.core.tensors import Tensor, wrap
 from minigrad.fast.recipes import FOLDS, Calls, Recipe, Step, recipe_of
 from minigrad.fast.scratch import keep_freed_memory
 from minigrad.graph.graphs import Graph
@@ -91,9 +89,8 @@ class _Plan:
         kind = (update.flush, param.device, *update.state, *((x.shape, x.dtype) for x in targets))
         if kind not in known and self.proofs[id(config)].is_found:
             try:
-                graph = graph_of(
-                    update.new_values, [set_scalar(zeros((), float64, param.device), True), update.grad, *targets]
-                )
+                rate = set_scalar(zeros((), float64, param.device), True)
+                graph = graph_of(update.new_values, [rate, update.grad, *targets])
                 known[kind] = graph, recipe_of(graph, recipes) if param.device.kind == "cpu" and param.size else None
             except Exception:  # it branches on a value or draws numbers; or it is wrong, and the definition will say so
                 known[kind] = None, None
@@ -112,9 +109,8 @@ class _Plan:
                 registers[i] = column[0].reshape(())
                 self.alike += [column] * (i < len(columns) + 2)
             else:
-                self.before.append(
-                    (np.concatenate, column, None, registers.setdefault(i, np.empty(len(rows), column[0].dtype)))
-                )
+                registers.setdefault(i, np.empty(len(rows), column[0].dtype))
+                self.before.append((np.concatenate, column, None, registers[i]))
 
         for step in recipe.steps:
             values, is_fold = [registers[i] for i in step.operands], step.call.primitive in FOLDS
@@ -130,9 +126,9 @@ class _Plan:
             for i, (target, new) in enumerate(zip(column, itertools.repeat(registers[out]))):
                 if out in recipe.whole:
                     new = new[starts[i] : starts[i + 1]].reshape(target.shape)
-                self.writes.append(
-                    (target.__setitem__, ..., new[i, ...] if out not in recipe.whole and new.ndim else new)
-                )
+                elif new.ndim:
+                    new = new[i, ...]
+                self.writes.append((target.__setitem__, ..., new))
 
     def _add_large(self, recipe: Recipe, rate: Array, member: _Member) -> None:
         """Work where the parameter lies, a block at a time. A norm needs all of it at once."""
@@ -144,21 +140,17 @@ class _Plan:
         numbers |= {step.out: np.empty((), step.call.outputs[0].dtype) for step in on_numbers}
         steps = recipe.steps if recipe.has_folds else [step for step in recipe.steps if step.out in recipe.whole]
         self.before += [] if recipe.has_folds else _calls(on_numbers, numbers)
+        elsewhere = [(i, out) for i, out in outputs if i != out and i in recipe.whole]
         for start in range(0, size, length):
             block, room = slice(start, min(start + length, size)), max(length, BLOCK)
-            registers: dict[int, Any] = numbers | {
-                1: block
-            }  # the gradient is new at each step, so this holds its place
+            registers: dict[int, Any] = numbers | {1: block}  # it holds the place of each step's gradient
             for i, dtype in recipe.whole.items():
                 if i in given:
                     registers[i] = given[i].reshape(-1)[block]
                 elif i != 1:
-                    registers[i] = self._scratch.setdefault((i, dtype, room), np.empty(room, dtype))[
-                        : block.stop - start
-                    ]
-            copies = [
-                (registers[i].__setitem__, ..., registers[out]) for i, out in outputs if i != out and i in recipe.whole
-            ]
+                    scratch = self._scratch.setdefault((i, dtype, room), np.empty(room, dtype))
+                    registers[i] = scratch[: block.stop - start]
+            copies = [(registers[i].__setitem__, ..., registers[out]) for i, out in elsewhere]
             for call in _calls(steps, registers) + copies:
                 self.gaps += [(len(self.writes), i, member.position) for i, x in enumerate(call) if x is block]
                 self.writes.append(call)
@@ -177,9 +169,8 @@ class _Plan:
         pairs = [pair for i in self.by_definition for pair in updates[i].assignments(rate)]
         for i, graph in self.by_graph:
             device, targets = updates[i].param.device, [updates[i].param, *updates[i].state.values()]
-            values = graph.run(
-                [run_on(device, receive, self.rates[updates[i].scale]), grads[i], *map(array_of, targets)]
-            )
+            its_rate = run_on(device, receive, self.rates[updates[i].scale])
+            values = graph.run([its_rate, grads[i], *map(array_of, targets)])
             pairs += [(target, wrap(value, device)) for target, value in zip(targets, values)]
 
         calls = [*self.writes, (np.add, array_of(count), _ONE, array_of(count)), *dating_calls([count, *self.params])]
@@ -187,9 +178,7 @@ class _Plan:
             call, grads[position] = list(calls[index]), grads[position].reshape(-1)
             call[argument] = grads[position][call[argument]]
             calls[index] = tuple(call)
-        in_c: Any = partial(
-            deque, itertools.starmap(operator.call, calls), 0
-        )  # a second time, it has nothing left to do
+        in_c: Any = partial(deque, itertools.starmap(operator.call, calls), 0)  # run again, it finds nothing left
         if pairs:
             to_the_end([*(partial(write, *pair) for pair in pairs), in_c])
         else:

@@ -6,11 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from minigrad.core import Tensor, current, no_grad
 from minigrad.core.errors import DTypeError, ShapeError, StateMismatchError
-from minigrad.core.interpreters import current
-from minigrad.core.modes import no_grad
 from minigrad.core.slots import node_of, owner_of
-from minigrad.core.tensors import Tensor
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.writes import to_the_end
 

@@ -11,11 +11,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from minigrad.core.device import CPU
+from minigrad.core import CPU, Tensor, host_only, wrap
 from minigrad.core.errors import CheckpointError
-from minigrad.core.interpreters import host_only
 from minigrad.core.slots import array_of
-from minigrad.core.tensors import Tensor, wrap
 from minigrad.files.atomic import FilePath, replacing
 
 VERSION = 1

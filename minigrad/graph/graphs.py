@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.core import Array, Device, DType, Primitive, run_on
 from minigrad.core.arrays import compute, receive
-from minigrad.core.device import Array, Device, run_on
-from minigrad.core.dtypes import DType
-from minigrad.core.primitive import Primitive
 
 
 @dataclass(eq=False, slots=True)

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.core import Array, Primitive
 from minigrad.core.arrays import address, set_at, strided
-from minigrad.core.device import Array
-from minigrad.core.primitive import Primitive
 from minigrad.ops import families
 from minigrad.ops.views import RESHAPE
 

@@ -11,16 +11,26 @@ from typing import Any, NoReturn
 import numpy as np
 
 from minigrad.autodiff.bundles import put_all_on_tape
-from minigrad.core import trees
+from minigrad.core import (
+    CPU,
+    AbstractArray,
+    Array,
+    Device,
+    Interpreter,
+    Primitive,
+    Tensor,
+    lasting,
+    no_grad,
+    require,
+    run_on,
+    tick,
+    trees,
+    wrap,
+)
 from minigrad.core.arrays import compute, receive, root_array, strided
-from minigrad.core.device import CPU, Array, Device, require, run_on
 from minigrad.core.dtypes import DType, as_dtype, float64
 from minigrad.core.errors import JitError, user_line
-from minigrad.core.interpreters import AbstractArray, Interpreter, lasting
-from minigrad.core.modes import no_grad
-from minigrad.core.primitive import Primitive
 from minigrad.core.slots import array_of, is_scalar, mark_written, name_of, owner_of, set_scalar, type_of, written_at
-from minigrad.core.tensors import Tensor, tick, wrap
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.layouts import OVERWRITE, STRIDED, Layout, view_layout
 from minigrad.ops import families
@@ -46,12 +56,8 @@ class TracedArray(AbstractArray):
 
     def __init__(self, memory: Memory, layout: Layout, var: Var | None) -> None:
         self.memory, self.layout, self.var, self.writes = memory, layout, var, memory.writes
-        self.shape, self.ndim, self.size, self.dtype = (
-            layout.shape,
-            len(layout.shape),
-            layout.size,
-            memory.current.dtype,
-        )
+        self.shape, self.ndim, self.size = layout.shape, len(layout.shape), layout.size
+        self.dtype = memory.current.dtype
 
     def refuse(self) -> NoReturn:
         raise JitError(
@@ -205,16 +211,8 @@ class Tracer(Interpreter):
         self._add(call)
         return tuple(map(self._fresh, call.outputs)) if is_tuple else self._fresh(call.outputs[0])
 
-    def _emit(
-        self,
-        primitive: Primitive,
-        inputs: list[Var],
-        attrs: Any,
-        shape: Any,
-        dtype: DType,
-        device: Device | None = None,
-    ) -> Var:
-        self._add(Call(primitive, inputs, attrs, [out := Var(shape, dtype, device or inputs[0].device)]))
+    def _emit(self, op: Primitive, inputs: list[Var], attrs: Any, shape: Any, dtype: DType, device: Any = None) -> Var:
+        self._add(Call(op, inputs, attrs, [out := Var(shape, dtype, device or inputs[0].device)]))
         return out
 
     def _add(self, call: Call) -> None:
@@ -266,10 +264,8 @@ class Tracer(Interpreter):
             if traced.memory.home is not None:
                 traced.memory.home.name = name_of(owner_of(tensor)) or traced.memory.home.name
         for memory in self._lasting.values():
-            if memory.home is not None and memory.writes:
-                self.graph.updates[memory.home] = self._value(
-                    TracedArray(memory, Layout.dense(memory.home.shape), None)
-                )
+            if (home := memory.home) is not None and memory.writes:
+                self.graph.updates[home] = self._value(TracedArray(memory, Layout.dense(home.shape), None))
         return self.graph
 
 

@@ -1,88 +1,20 @@
 """Neural-network building blocks, with PyTorch's names, arguments and weight layouts."""
 
-from minigrad.autodiff.models import Parameter
-from minigrad.nn import functional, init
-from minigrad.nn.activations import ELU, GELU, LeakyReLU, LogSoftmax, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
-from minigrad.nn.attention import MultiheadAttention, RotaryEmbedding, TransformerEncoderLayer
-from minigrad.nn.containers import ModuleDict, ModuleList, Sequential
-from minigrad.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
-from minigrad.nn.layers import Dropout, Embedding, Flatten, Identity, Linear
-from minigrad.nn.losses import (
-    BCELoss,
-    BCEWithLogitsLoss,
-    CrossEntropyLoss,
-    HuberLoss,
-    KLDivLoss,
-    L1Loss,
-    MSELoss,
-    NLLLoss,
-)
-from minigrad.nn.module import Module
-from minigrad.nn.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
-from minigrad.nn.pooling import (
-    AdaptiveAvgPool1d,
-    AdaptiveAvgPool2d,
-    AvgPool1d,
-    AvgPool2d,
-    MaxPool1d,
-    MaxPool2d,
-    Upsample,
-)
-from minigrad.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+import typing as _typing
 
-__all__ = [
-    "ELU",
-    "GELU",
-    "GRU",
-    "LSTM",
-    "RNN",
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "BCELoss",
-    "BCEWithLogitsLoss",
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "Conv1d",
-    "Conv2d",
-    "ConvTranspose2d",
-    "CrossEntropyLoss",
-    "Dropout",
-    "Embedding",
-    "Flatten",
-    "GRUCell",
-    "GroupNorm",
-    "HuberLoss",
-    "Identity",
-    "KLDivLoss",
-    "L1Loss",
-    "LSTMCell",
-    "LayerNorm",
-    "LeakyReLU",
-    "Linear",
-    "LogSoftmax",
-    "MSELoss",
-    "MaxPool1d",
-    "MaxPool2d",
-    "Module",
-    "ModuleDict",
-    "ModuleList",
-    "MultiheadAttention",
-    "NLLLoss",
-    "Parameter",
-    "RMSNorm",
-    "RNNCell",
-    "ReLU",
-    "RotaryEmbedding",
-    "Sequential",
-    "SiLU",
-    "Sigmoid",
-    "Softmax",
-    "Softplus",
-    "Tanh",
-    "TransformerEncoderLayer",
-    "Upsample",
-    "functional",
-    "init",
-]
+from minigrad.autodiff.models import Parameter as Parameter
+from minigrad.nn import functional as functional
+from minigrad.nn import init as init
+from minigrad.nn.activations import *
+from minigrad.nn.attention import *
+from minigrad.nn.containers import *
+from minigrad.nn.convolution import *
+from minigrad.nn.layers import *
+from minigrad.nn.losses import *
+from minigrad.nn.module import Module as Module
+from minigrad.nn.normalization import *
+from minigrad.nn.pooling import *
+from minigrad.nn.recurrent import *
+
+if not _typing.TYPE_CHECKING:
+    __all__ = sorted([*(name for name, value in globals().items() if isinstance(value, type)), "functional", "init"])

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from minigrad.core.tensors import Tensor
+from minigrad.core import Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.module import Module
 from minigrad.ops.axes import takes_axis
 from minigrad.ops.operands import TensorLike
+
+__all__ = ["ELU", "GELU", "LeakyReLU", "LogSoftmax", "ReLU", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh"]
 
 
 class ReLU(Module):

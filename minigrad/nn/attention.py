@@ -6,10 +6,8 @@ import math
 from collections.abc import Callable
 
 from minigrad.autodiff.models import Parameter
-from minigrad.core.device import DeviceLike
-from minigrad.core.dtypes import DTypeLike
+from minigrad.core import DeviceLike, DTypeLike, Tensor
 from minigrad.core.errors import ShapeError
-from minigrad.core.tensors import Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.functional.attention import causal, masked
 from minigrad.nn.init import xavier_normal_, xavier_uniform_
@@ -21,6 +19,8 @@ from minigrad.ops.joining import concatenate, split
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.repeats import pad
 from minigrad.ops.views import broadcast_to
+
+__all__ = ["MultiheadAttention", "RotaryEmbedding", "TransformerEncoderLayer"]
 
 
 class MultiheadAttention(Module):

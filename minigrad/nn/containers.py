@@ -7,9 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from minigrad.core.device import CPU
+from minigrad.core import CPU
 from minigrad.nn.module import Module
 from minigrad.ops.operands import Proxy, as_tensor
+
+__all__ = ["ModuleDict", "ModuleList", "Sequential"]
 
 
 class _Container(Module):

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 
-from minigrad.core.device import DeviceLike
-from minigrad.core.dtypes import DTypeLike
+from minigrad.core import DeviceLike, DTypeLike, Tensor
 from minigrad.core.errors import ShapeError
-from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.convolution import conv_transpose2d, convolve, padding_widths
 from minigrad.nn.functional.windows import Window, per_axis
 from minigrad.nn.init import default_parameter
 from minigrad.nn.module import Module
 from minigrad.ops.axes import ShapeLike
 from minigrad.ops.operands import TensorLike
+
+__all__ = ["Conv1d", "Conv2d", "ConvTranspose2d"]
 
 _PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 

@@ -8,10 +8,8 @@ import numpy as np
 
 from minigrad import random
 from minigrad.autodiff.models import Parameter
-from minigrad.core.device import DeviceLike
-from minigrad.core.dtypes import DTypeLike
+from minigrad.core import DeviceLike, DTypeLike, Tensor
 from minigrad.core.errors import ShapeError
-from minigrad.core.tensors import Tensor
 
 __all__ = [
     "calculate_gain",

@@ -6,15 +6,15 @@ import math
 
 from minigrad import random
 from minigrad.autodiff.models import Parameter
-from minigrad.core.device import DeviceLike
-from minigrad.core.dtypes import DTypeLike
+from minigrad.core import DeviceLike, DTypeLike, Tensor
 from minigrad.core.errors import ShapeError
-from minigrad.core.tensors import Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.init import default_parameter
 from minigrad.nn.module import Module
 from minigrad.ops.axes import as_shape, one_axis, takes_axis
 from minigrad.ops.operands import TensorLike, as_tensor
+
+__all__ = ["Dropout", "Embedding", "Flatten", "Identity", "Linear"]
 
 
 class Linear(Module):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from minigrad.core.tensors import Tensor
+from minigrad.core import Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.module import Module
 from minigrad.ops.axes import takes_axis
 from minigrad.ops.operands import TensorLike
+
+__all__ = ["BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "HuberLoss", "KLDivLoss", "L1Loss", "MSELoss"]
+__all__ += ["NLLLoss"]
 
 
 class CrossEntropyLoss(Module):
@@ -24,12 +27,8 @@ class CrossEntropyLoss(Module):
         label_smoothing: float = 0.0,
         axis: int | None = None,
     ) -> None:
-        self.ignore_index, self.reduction, self.label_smoothing, self.axis = (
-            ignore_index,
-            reduction,
-            label_smoothing,
-            axis,
-        )
+        self.ignore_index, self.reduction = ignore_index, reduction
+        self.label_smoothing, self.axis = label_smoothing, axis
         self.register_buffer("weight", weight)
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:

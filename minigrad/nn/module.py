@@ -8,12 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from minigrad.autodiff.models import ModuleBase, Parameter, members, tensors_of, walk
-from minigrad.core.device import Device, DeviceLike
-from minigrad.core.dtypes import DTypeLike, as_dtype
+from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, Tracked, as_dtype
 from minigrad.core.errors import GRADIENTS_ARE_VALUES, DTypeError, absent
 from minigrad.core.slots import name_of, set_name
-from minigrad.core.tensors import Tensor
-from minigrad.core.tracking import Tracked
 from minigrad.files.loading import UnmatchedKeys, load_values
 from minigrad.ops import writes
 from minigrad.ops.operands import TensorLike

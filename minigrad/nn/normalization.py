@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from minigrad.autodiff.models import Parameter
-from minigrad.core.device import DeviceLike
-from minigrad.core.dtypes import DTypeLike, int64
+from minigrad.core import DeviceLike, DTypeLike, Tensor, int64
 from minigrad.core.errors import ShapeError
-from minigrad.core.tensors import Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.module import Module
 from minigrad.ops.axes import ShapeLike, as_shape
 from minigrad.ops.creation import ones, zeros
 from minigrad.ops.operands import TensorLike, as_tensor, scalar
+
+__all__ = ["BatchNorm1d", "BatchNorm2d", "GroupNorm", "LayerNorm", "RMSNorm"]
 
 
 class _Affine(Module):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.tensors import Tensor
+from minigrad.core import Tensor
 from minigrad.ops.basics import MULTIPLY, multiply
 from minigrad.ops.checks import check_range
 from minigrad.ops.elementwise import Binary, Unary, binary, chain, elementwise, refuse_bools, run, run_promoted, unary

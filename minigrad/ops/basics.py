@@ -6,10 +6,7 @@ A rule takes `g`, the gradient of the result, then the result and the inputs. It
 
 from __future__ import annotations
 
-from minigrad.core import sums
-from minigrad.core.dispatch import apply
-from minigrad.core.primitive import Primitive, define, each
-from minigrad.core.tensors import Tensor
+from minigrad.core import Primitive, Tensor, apply, define, each, sums
 from minigrad.ops import families
 from minigrad.ops.elementwise import chain, run
 from minigrad.ops.operands import TensorLike

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.dispatch import apply
+from minigrad.core import Tensor, apply
 from minigrad.core.errors import ShapeError
-from minigrad.core.tensors import Tensor
 from minigrad.ops.indexing import as_mask
 from minigrad.ops.logic import where
 from minigrad.ops.moves import GATHER, SCATTER

@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from minigrad.core import Array, Tensor, apply, define, each
 from minigrad.core.arrays import to_host
-from minigrad.core.device import Array
-from minigrad.core.dispatch import apply
-from minigrad.core.primitive import define, each
 from minigrad.core.slots import is_scalar, set_scalar
-from minigrad.core.tensors import Tensor
 from minigrad.ops import families
 
 

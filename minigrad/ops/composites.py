@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from minigrad.core import Primitive, Tensor, define, mode, no_grad, put_on_tape
 from minigrad.core.arrays import dense
-from minigrad.core.dispatch import put_on_tape
 from minigrad.core.fast_forms import FORMS, attempt
-from minigrad.core.modes import mode, no_grad
-from minigrad.core.primitive import Primitive, define
 from minigrad.core.slots import array_of
-from minigrad.core.tensors import Tensor
 from minigrad.ops import families
 
 

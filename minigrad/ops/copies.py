@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
+from minigrad.core import Device, DeviceLike, DType, DTypeLike, Tensor, apply, as_dtype, define, each, run_on
 from minigrad.core.arrays import receive
-from minigrad.core.device import Device, DeviceLike, run_on
-from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import DType, DTypeLike, as_dtype
-from minigrad.core.primitive import define, each
-from minigrad.core.tensors import Tensor
 from minigrad.ops import families
 
 COPY = define(

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from minigrad.core.device import Device, DeviceLike
-from minigrad.core.dtypes import DTypeLike, as_dtype, float32
+from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, as_dtype, float32, mode
 from minigrad.core.errors import TapeError
-from minigrad.core.modes import mode
-from minigrad.core.tensors import Tensor
 from minigrad.ops.axes import ShapeLike
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.views import broadcast_to

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import math
 
-from minigrad.core import sums
-from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import DTypeLike
-from minigrad.core.primitive import Primitive, define, each
-from minigrad.core.tensors import Tensor
+from minigrad.core import DTypeLike, Primitive, Tensor, apply, define, each, sums
 from minigrad.ops import families
 from minigrad.ops.axes import Axes, one_axis, some_axes, takes_axis
 from minigrad.ops.copies import cast

@@ -6,8 +6,8 @@ import operator
 
 import numpy as np
 
+from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError
-from minigrad.core.tensors import Tensor
 from minigrad.ops.axes import one_axis
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor

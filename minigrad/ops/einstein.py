@@ -6,8 +6,8 @@ import math
 import re
 from typing import TypeAlias
 
+from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError
-from minigrad.core.tensors import Tensor
 from minigrad.ops.diagonals import diagonal
 from minigrad.ops.operands import TensorLike, promote
 from minigrad.ops.views import squeeze, transpose

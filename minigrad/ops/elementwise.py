@@ -7,14 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from minigrad.core import Array, Primitive, Tensor, apply, bool_, define, each
 from minigrad.core.arrays import has_nan
-from minigrad.core.device import Array
-from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import bool_
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.primitive import Primitive, define, each
 from minigrad.core.slots import are_alike, set_scalar
-from minigrad.core.tensors import Tensor
 from minigrad.ops import families
 from minigrad.ops.operands import TensorLike, all_scalars, common_dtype, promote
 

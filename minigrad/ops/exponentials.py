@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.device import Array
-from minigrad.core.tensors import Tensor
+from minigrad.core import Array, Tensor
 from minigrad.ops.elementwise import Binary, Unary, binary, chain, unary
 from minigrad.ops.logic import isfinite, where
 

@@ -7,10 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from minigrad.core.device import CPU, run_on
-from minigrad.core.dispatch import apply
-from minigrad.core.primitive import Family, Primitive
-from minigrad.core.tensors import Tensor
+from minigrad.core import CPU, Family, Primitive, Tensor, apply, run_on
 
 
 class Batch(Protocol):
@@ -64,11 +61,9 @@ def _batch_product(batch: Batch, op: Primitive, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _batch_gather(batch: Batch, op: Primitive, x: Tensor, *indices: Tensor) -> Tensor:
-    return (
-        apply(op, batch.stacked(x), *batch.numbered(indices))
-        if batch.maps(x)
-        else apply(op, x, *map(batch.stacked, indices))
-    )
+    if batch.maps(x):
+        return apply(op, batch.stacked(x), *batch.numbered(indices))
+    return apply(op, x, *map(batch.stacked, indices))
 
 
 def _batch_scatter(batch: Batch, op: Primitive, values: Tensor, *indices: Tensor, shape: Any, add: bool) -> Tensor:

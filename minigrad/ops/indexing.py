@@ -10,11 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import bool_, int64
+from minigrad.core import Tensor, apply, bool_, host_only, int64
 from minigrad.core.errors import DeviceError, ShapeError
-from minigrad.core.interpreters import host_only
-from minigrad.core.tensors import Tensor
 from minigrad.ops.checks import check_range
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.moves import GATHER, SLICE

@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import trees
+from minigrad.core import Tensor, mode, no_grad, trees
 from minigrad.core.errors import TapeError
-from minigrad.core.modes import mode, no_grad
-from minigrad.core.tensors import Tensor
 from minigrad.ops.operands import Proxy
 
 # Our op for each NumPy function; the package's `__init__` fills it in from its public names.

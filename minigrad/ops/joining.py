@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError
-from minigrad.core.tensors import Tensor
 from minigrad.ops.axes import ShapeLike, along, integers, one_axis, takes_axis
 from minigrad.ops.moves import side_by_side, stacked
 from minigrad.ops.operands import TensorLike, as_tensor, promote

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from minigrad.core.dtypes import bool_, float64, int64
+from minigrad.core import Primitive, Tensor, bool_, float64, int64
 from minigrad.core.errors import DTypeError
-from minigrad.core.primitive import Primitive
 from minigrad.core.slots import is_scalar
-from minigrad.core.tensors import Tensor
 from minigrad.ops.elementwise import elementwise, run, run_promoted
 from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, device_of, promote
 

@@ -8,13 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import sums
+from minigrad.core import Array, Tensor, apply, define, each, sums
 from minigrad.core.arrays import add_at, set_at
-from minigrad.core.device import Array
-from minigrad.core.dispatch import apply
 from minigrad.core.errors import ShapeError
-from minigrad.core.primitive import define, each
-from minigrad.core.tensors import Tensor
 from minigrad.ops import families
 from minigrad.ops.axes import along, one_axis
 

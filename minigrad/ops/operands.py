@@ -7,14 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from minigrad.core import gpu
-from minigrad.core.device import CPU, QUIET, Device
+from minigrad.core import CPU, QUIET, Device, Tensor, current, gpu, host_only, mode, wrap
 from minigrad.core.dtypes import DType, as_dtype, float32, float64, int64
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.interpreters import current, host_only
-from minigrad.core.modes import mode
 from minigrad.core.slots import is_scalar, set_scalar
-from minigrad.core.tensors import Tensor, wrap
 from minigrad.ops import copies
 from minigrad.ops.moves import stacked
 

@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minigrad.core.dispatch import apply
+from minigrad.core import Tensor, apply, define
 from minigrad.core.errors import ShapeError
-from minigrad.core.primitive import define
-from minigrad.core.tensors import Tensor
 from minigrad.ops import families
 from minigrad.ops.axes import Axes, ShapeLike, along, integers, one_axis, some_axes, takes_axis
 from minigrad.ops.joining import concatenate, split

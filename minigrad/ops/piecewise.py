@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from typing import Any
 
-from minigrad.core.tensors import Tensor
+from minigrad.core import Tensor
 from minigrad.ops.elementwise import Unary, chain, elementwise, run, unary
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minigrad.core.dispatch import apply
+from minigrad.core import Tensor, apply
 from minigrad.core.errors import ShapeError
-from minigrad.core.tensors import Tensor
 from minigrad.ops.axes import ShapeLike, some_axes
 from minigrad.ops.basics import MATMUL
 from minigrad.ops.elementwise import broadcast_shapes

@@ -9,11 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import DType, DTypeLike, as_dtype, bool_, int64
+from minigrad.core import DType, DTypeLike, Primitive, Tensor, apply, as_dtype, bool_, define, each, int64
 from minigrad.core.errors import ShapeError
-from minigrad.core.primitive import Primitive, define, each
-from minigrad.core.tensors import Tensor
 from minigrad.ops import families, views
 from minigrad.ops.axes import Axes, one_axis, some_axes, takes_axis
 from minigrad.ops.basics import SUM

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.dispatch import apply
+from minigrad.core import Tensor, apply
 from minigrad.core.errors import ShapeError
-from minigrad.core.tensors import Tensor
 from minigrad.ops.axes import ShapeLike, along, as_shape, one_axis, takes_axis
 from minigrad.ops.joining import concatenate
 from minigrad.ops.moves import JOIN

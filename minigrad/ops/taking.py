@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from minigrad.core.dtypes import int64
+from minigrad.core import Tensor, int64
 from minigrad.core.errors import ShapeError
-from minigrad.core.tensors import Tensor
 from minigrad.ops.axes import along, one_axis, takes_axis
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.operands import TensorLike, as_tensor

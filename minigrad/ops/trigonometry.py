@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minigrad.core.tensors import Tensor
+from minigrad.core import Tensor
 from minigrad.ops.elementwise import Binary, Unary, binary, chain, unary
 from minigrad.ops.logic import where
 

@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from minigrad.core import Array, Interpreter, Tensor, note_change, run_on
 from minigrad.core.arrays import clone, set_at
-from minigrad.core.device import Array, run_on
-from minigrad.core.interpreters import Interpreter
 from minigrad.core.slots import array_of, mark_written, written_at
-from minigrad.core.tensors import Tensor
-from minigrad.core.tracking import note_change
 
 
 class Undo(Interpreter):

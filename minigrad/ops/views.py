@@ -6,10 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.core.dispatch import apply
+from minigrad.core import Primitive, Tensor, apply, define, each
 from minigrad.core.errors import ShapeError, warn
-from minigrad.core.primitive import Primitive, define, each
-from minigrad.core.tensors import Tensor
 from minigrad.ops import families
 from minigrad.ops.axes import Axes, ShapeLike, as_shape, integers, one_axis, some_axes, takes_axis
 from minigrad.ops.families import reduced_shape

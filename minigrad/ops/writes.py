@@ -8,14 +8,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from minigrad.core.device import Device
-from minigrad.core.dtypes import DType
+from minigrad.core import Device, DType, Tensor, current, host_only, mode, no_grad, note_change
 from minigrad.core.errors import DeviceError, DTypeError, ShapeError, TapeError
-from minigrad.core.interpreters import current, host_only
-from minigrad.core.modes import mode, no_grad
 from minigrad.core.slots import array_of, is_result, mark_written, mention, node_of, owner_of, set_memory
-from minigrad.core.tensors import Tensor
-from minigrad.core.tracking import note_change
 from minigrad.ops import indexing, logic, views
 from minigrad.ops.operands import TensorLike, as_tensor
 

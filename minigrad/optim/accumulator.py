@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from functools import partial
 
 from minigrad.autodiff.gradient_maps import AnyGradients, GradientsParams, id_of
 from minigrad.autodiff.models import Model
+from minigrad.core import DType, Tensor, Tracked, current, float64, host_only, lasting, no_grad
 from minigrad.core.by_id import ById
-from minigrad.core.dtypes import DType, float64
-from minigrad.core.interpreters import current, host_only, lasting
-from minigrad.core.modes import no_grad
-from minigrad.core.tensors import Tensor
-from minigrad.core.tracking import Tracked
 from minigrad.ops import writes
 from minigrad.ops.checks import check_range
 from minigrad.ops.copies import cast
@@ -78,9 +75,7 @@ class GradientsAccumulator(Tracked):
     def grads(self) -> GradientsParams:
         """The sum, or the weighted mean in which a missing gradient counts as zero. Then start afresh."""
         sums = {key: entry for key, entry in self._sums.items() if entry[0] in self._present}
-        weight = (
-            check_range(self._total_weight, sys.float_info.min, float("inf"), _no_weight) if self._is_weighted else 1
-        )
+        weight = check_range(self._total_weight, sys.float_info.min, math.inf, _no_weight) if self._is_weighted else 1
         result = GradientsParams({key: cast(total / weight, dtype) for key, (total, dtype) in sums.items()})
         current().changing(self)
         totals = [*(total for total, _ in sums.values()), self._total_weight]

@@ -9,15 +9,10 @@ from typing import Any, Self, TypeVar
 
 from minigrad.autodiff.gradient_maps import AnyGradients, GradAdaptor, Gradients, MultiGradientsParams, id_of
 from minigrad.autodiff.models import Model, named_parameters, paired_leaves, paths_by_id
+from minigrad.core import Device, DType, Tensor, Tracked, current, host_only, int64, lasting, no_grad
 from minigrad.core.by_id import ById
-from minigrad.core.device import Device
-from minigrad.core.dtypes import DType, int64
 from minigrad.core.errors import GRADIENTS_ARE_VALUES, MinigradError, ShapeError, absent
-from minigrad.core.interpreters import current, host_only, lasting
-from minigrad.core.modes import no_grad
 from minigrad.core.slots import array_of, fits, set_name
-from minigrad.core.tensors import Tensor
-from minigrad.core.tracking import Tracked
 from minigrad.files.loading import prepare_load, require_version
 from minigrad.ops import writes
 from minigrad.ops.operands import as_tensor
@@ -116,9 +111,8 @@ class OptimizerAdaptor(Tracked):
             grad, state = found[path], self._state_of(path, param, config)
             if own_clipping := (config is not self.config and config.grad_clipping) or clipping:
                 grad = own_clipping._clip({path: grad})[path]
-            updates.append(
-                Update(config, group.lr_scale if group else 1.0, path, param, grad, state, flush, is_settled)
-            )
+            scale = group.lr_scale if group else 1.0
+            updates.append(Update(config, scale, path, param, grad, state, flush, is_settled))
         apply_updates(updates, rate, self._count, self._notes)
         return list(params.values())
 

@@ -6,11 +6,8 @@ import copy
 from typing import Generic, TypeVar
 
 from minigrad.autodiff.models import Model, named_parameters, paths_by_id, saved_tensors
+from minigrad.core import Tensor, Tracked, host_only, no_grad
 from minigrad.core.errors import StateMismatchError
-from minigrad.core.interpreters import host_only
-from minigrad.core.modes import no_grad
-from minigrad.core.tensors import Tensor
-from minigrad.core.tracking import Tracked
 from minigrad.ops.copies import cast
 from minigrad.ops.elementwise import chain
 from minigrad.ops.logic import isfinite, where

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
-from minigrad.core.dtypes import int64
-from minigrad.core.tensors import Tensor
+from minigrad.core import Tensor, int64
 from minigrad.ops.operands import scalar
 from minigrad.optim.clipping import GradientClippingConfig
 from minigrad.optim.config_files import JsonConfig

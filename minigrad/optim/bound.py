@@ -9,10 +9,8 @@ from typing import Any, Self
 
 from minigrad.autodiff.gradient_maps import AnyGradients
 from minigrad.autodiff.models import Model
+from minigrad.core import Tensor, Tracked, host_only
 from minigrad.core.errors import GRADIENTS_ARE_VALUES
-from minigrad.core.interpreters import host_only
-from minigrad.core.tensors import Tensor
-from minigrad.core.tracking import Tracked
 from minigrad.ops.writes import to_the_end
 from minigrad.optim.adaptor import model_to_hold
 from minigrad.optim.config import OptimizerConfig

@@ -10,10 +10,8 @@ from typing import Any, Self
 
 from minigrad.autodiff.gradient_maps import AnyGradients, GradAdaptor
 from minigrad.autodiff.models import Model, named_parameters
-from minigrad.core.dtypes import float32, float64
+from minigrad.core import Tensor, float32, float64, no_grad
 from minigrad.core.errors import MinigradError
-from minigrad.core.modes import no_grad
-from minigrad.core.tensors import Tensor
 from minigrad.ops.checks import check_range
 from minigrad.ops.logic import isfinite, where
 from minigrad.ops.operands import scalar

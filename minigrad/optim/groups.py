@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from minigrad.autodiff.models import Model, named_parameters, paths_by_id
-from minigrad.core.tensors import Tensor
+from minigrad.core import Tensor
 from minigrad.optim.base_rule import BaseRule
 from minigrad.optim.validation import NOT_NEGATIVE, ConfigError
 

@@ -6,11 +6,10 @@ import ctypes
 import types
 from typing import Any, Self
 
+from minigrad.core import Tensor, no_grad
 from minigrad.core.errors import DeviceError, DTypeError, ShapeError, TapeError
 from minigrad.core.fast_forms import fast_form
-from minigrad.core.modes import no_grad
 from minigrad.core.slots import node_of, owner_of
-from minigrad.core.tensors import Tensor
 from minigrad.ops.operands import TensorLike, as_tensor, scalar
 from minigrad.ops.writes import write_all
 from minigrad.optim.rates import rate_at, refuse_to_lose_gradient

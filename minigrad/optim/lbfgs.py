@@ -11,11 +11,8 @@ from typing import Any
 import numpy as np
 
 from minigrad.autodiff.models import Model, named_parameters, paths_by_id
-from minigrad.core.device import CPU, QUIET, Array
+from minigrad.core import CPU, QUIET, Array, Tensor, current, enable_grad, host_only, no_grad, wrap
 from minigrad.core.errors import GRADIENTS_ARE_VALUES, StateMismatchError, absent
-from minigrad.core.interpreters import current, host_only
-from minigrad.core.modes import enable_grad, no_grad
-from minigrad.core.tensors import Tensor, wrap
 from minigrad.files.loading import require_version
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.writes import to_the_end

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from minigrad.core.device import Array
+from minigrad.core import Array
 
 DECREASE, CURVATURE = 1e-4, 0.9
 

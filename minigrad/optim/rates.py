@@ -6,10 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from minigrad.core import Tensor, current, mode
 from minigrad.core.errors import TapeError
-from minigrad.core.interpreters import current
-from minigrad.core.modes import mode
-from minigrad.core.tensors import Tensor
 from minigrad.ops.checks import check_range
 from minigrad.ops.operands import Proxy, scalar
 from minigrad.optim.validation import NOT_NEGATIVE, ConfigError

@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core.dtypes import float64
+from minigrad.core import Tensor, float64, no_grad
 from minigrad.core.errors import ShapeError
 from minigrad.core.fast_forms import fast_form
-from minigrad.core.modes import no_grad
 from minigrad.core.slots import is_scalar, owner_of, set_name, set_scalar
-from minigrad.core.tensors import Tensor
 from minigrad.ops.logic import where
 from minigrad.ops.operands import as_tensor, scalar
 from minigrad.ops.views import alias
@@ -59,10 +57,8 @@ class Update(NamedTuple):
     is_settled: bool  # whether the config is likely to serve the next step too, so that preparing for it pays
 
     def assignments(self, rate: float | Tensor) -> list[tuple[Tensor, Tensor]]:
-        targets = [self.param, *self.state.values()]
-        return list(
-            zip(targets, self.new_values(scalar(rate if self.scale == 1 else rate * self.scale), self.grad, *targets))
-        )
+        targets, lr = [self.param, *self.state.values()], scalar(rate if self.scale == 1 else rate * self.scale)
+        return list(zip(targets, self.new_values(lr, self.grad, *targets)))
 
     def new_values(self, lr: Tensor, grad: Tensor, *targets: Tensor) -> list[Tensor]:
         """Run the rule on the parameter and its state, and check what it returns."""
@@ -77,10 +73,8 @@ class Update(NamedTuple):
         if result[1].keys() != self.state.keys():
             raise ValueError(f"{rule} returned the state {list(result[1])}, but init_state made {list(self.state)}.")
 
-        values = []
-        for name, target, new in zip(
-            [self.path, *self.state], targets, [result[0], *(result[1][key] for key in self.state)]
-        ):
+        values, returned = [], [result[0], *(result[1][key] for key in self.state)]
+        for name, target, new in zip([self.path, *self.state], targets, returned):
             value = as_tensor(new, target.dtype, target.device)
             if value.shape != target.shape:
                 raise ShapeError(f"{rule} turned '{name}' from shape {target.shape} into {value.shape}.")

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, SupportsFloat
 
-from minigrad.core.interpreters import host_only
+from minigrad.core import host_only
 from minigrad.optim.rates import Schedule
 from minigrad.optim.validation import FRACTION, NOT_NEGATIVE, POSITIVE, ConfigError, Range, check_value, check_whole
 

@@ -9,10 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minigrad.autodiff.models import buffer_names
-from minigrad.core.device import Device
-from minigrad.core.interpreters import lasting
-from minigrad.core.modes import no_grad
-from minigrad.core.tensors import Tensor
+from minigrad.core import Device, Tensor, lasting, no_grad
 from minigrad.nn.module import Module
 
 Path: TypeAlias = tuple[object, ...]

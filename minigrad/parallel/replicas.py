@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from minigrad.core.device import Device, DeviceLike
+from minigrad.core import Device, DeviceLike, host_only, mode, no_grad, using
 from minigrad.core.errors import DeviceError, TapeError
-from minigrad.core.interpreters import host_only
-from minigrad.core.modes import mode, no_grad, using
 from minigrad.core.slots import written_at
 from minigrad.files.loading import load_values
 from minigrad.nn.module import Module

@@ -9,12 +9,9 @@ from typing import Any
 import numpy as np
 
 from minigrad.autodiff.gradient_maps import Gradients, GradientsParams, MultiGradientsParams
-from minigrad.core import trees
-from minigrad.core.device import Device
+from minigrad.core import Device, Tensor, mode, trees
 from minigrad.core.errors import ShapeError, TapeError
-from minigrad.core.modes import mode
 from minigrad.core.slots import node_of
-from minigrad.core.tensors import Tensor
 from minigrad.ops.joining import concatenate
 from minigrad.ops.operands import Proxy, as_tensor
 

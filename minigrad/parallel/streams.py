@@ -5,8 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 
 from minigrad import random
-from minigrad.core.modes import using
-from minigrad.core.tensors import Tensor
+from minigrad.core import Tensor, using
 from minigrad.ops.joining import stack
 from minigrad.ops.logic import where
 

@@ -15,11 +15,8 @@ from minigrad import random
 from minigrad.autodiff.gradient_maps import AnyGradients, Gradients, GradientsParams
 from minigrad.autodiff.models import Model, named_parameters, saved_tensors
 from minigrad.checkpoint import Checked, Loaders, Optimizers, check_checkpoint, write_checkpoint
-from minigrad.core.dtypes import float32
+from minigrad.core import Tensor, float32, host_only, no_grad
 from minigrad.core.errors import CheckpointError, ShapeError
-from minigrad.core.interpreters import host_only
-from minigrad.core.modes import no_grad
-from minigrad.core.tensors import Tensor
 from minigrad.data.loader import DataLoader, settings_of
 from minigrad.files.atomic import FilePath
 from minigrad.ops.operands import TensorLike, as_tensor

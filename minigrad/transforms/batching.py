@@ -15,14 +15,9 @@ import numpy as np
 
 from minigrad.autodiff.bundles import put_all_on_tape
 from minigrad.autodiff.models import ModuleBase
-from minigrad.core import trees
-from minigrad.core.dispatch import apply
+from minigrad.core import AbstractArray, Interpreter, Primitive, Tensor, apply, trees, using, wrap
 from minigrad.core.errors import ShapeError, TapeError
-from minigrad.core.interpreters import AbstractArray, Interpreter
-from minigrad.core.modes import using
-from minigrad.core.primitive import Primitive
 from minigrad.core.slots import array_of, set_needs_grad
-from minigrad.core.tensors import Tensor, wrap
 from minigrad.core.trees import Shell
 from minigrad.ops.axes import one_axis
 from minigrad.ops.joining import stack

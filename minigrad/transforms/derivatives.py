@@ -10,12 +10,9 @@ from minigrad.autodiff.backward import gradients
 from minigrad.autodiff.gradient_maps import GradientsParams
 from minigrad.autodiff.models import ModuleBase
 from minigrad.autodiff.pruning import between, fresh_input
-from minigrad.core import trees
-from minigrad.core.dtypes import float32
+from minigrad.core import Tensor, float32, mode, tick, trees, using
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.modes import mode, using
 from minigrad.core.slots import node_of, node_or_leaf
-from minigrad.core.tensors import Tensor, tick
 from minigrad.ops.creation import eye, ones_like, zeros_like
 from minigrad.ops.operands import as_tensor
 from minigrad.transforms.batching import vmap

@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from minigrad.autodiff.models import ModuleBase, tensors_of, walk
-from minigrad.core import trees
+from minigrad.core import Tensor, trees
 from minigrad.core.errors import StateMismatchError
 from minigrad.core.slots import name_of, set_name
-from minigrad.core.tensors import Tensor
 from minigrad.ops.operands import TensorLike, as_tensor
 
 M = TypeVar("M", bound=ModuleBase)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from minigrad.compiler.buffers import Kind, Op, Value
-from minigrad.core.primitive import Primitive
+from minigrad.core import Primitive
 from minigrad.ops import families
 
 STRIP = 32  # columns; a multiple of the strip that matmul.h takes on every target

@@ -78,9 +78,8 @@ class Region:
         """How many units go in a tile, and how many threads share the tiles."""
         shares = self.cycles // CYCLES_PER_THREAD
         threads = max(1, min(self.threads, self.most, shares))
-        spare = (
-            min(4 * threads, shares // 2) if threads > 1 else 1
-        )  # with several each, a fast thread can help a slow one
+        # With several each, a fast thread can help a slow one.
+        spare = min(4 * threads, shares // 2) if threads > 1 else 1
         target = max(threads, min(max(self.wanted, spare), self.most))
 
         def cost(length: int) -> float:

@@ -11,7 +11,7 @@ from minigrad.compiler.cpu.regions import Region
 from minigrad.compiler.fuse import Step, folding_step
 from minigrad.compiler.loop_body import reductions
 from minigrad.compiler.memory import ALIGNMENT, plan_memory
-from minigrad.core.dtypes import as_dtype, float64
+from minigrad.core import as_dtype, float64
 from minigrad.graph.layouts import Layout
 from minigrad.ops.basics import SUM
 

@@ -10,7 +10,7 @@ from minigrad.compiler.c_text import block, identifier
 from minigrad.compiler.cuda.kernels import has_kernel, kernels_for
 from minigrad.compiler.cuda.threads import prelude
 from minigrad.compiler.fuse import Step
-from minigrad.core.device import CPU, Device
+from minigrad.core import CPU, Device
 from minigrad.ops import families
 
 

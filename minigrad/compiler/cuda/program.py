@@ -19,9 +19,8 @@ from minigrad.compiler.cuda.loops import split_long_reductions
 from minigrad.compiler.cuda.threads import BLOCK, compile_module
 from minigrad.compiler.fuse import fuse
 from minigrad.compiler.memory import Use, plan_memory
-from minigrad.core import sums
+from minigrad.core import CPU, Array, Device, run_on, sums
 from minigrad.core.arrays import receive, strided
-from minigrad.core.device import CPU, Array, Device, run_on
 from minigrad.ops import families
 
 Memory = dict[Buffer, Array]

@@ -6,9 +6,7 @@ import math
 
 import numpy as np
 
-from minigrad.core.dispatch import apply
-from minigrad.core.primitive import Primitive, each
-from minigrad.core.tensors import Tensor
+from minigrad.core import Primitive, Tensor, apply, each
 from minigrad.ops import families
 from minigrad.ops.axes import one_axis, takes_axis
 from minigrad.ops.composites import composite
@@ -17,6 +15,8 @@ from minigrad.ops.exponentials import erf, logaddexp
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, promote
 from minigrad.ops.piecewise import maximum
+
+__all__ = ["elu", "gelu", "leaky_relu", "log_softmax", "silu", "softmax", "softplus"]
 
 GELU_LINEAR = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR

@@ -7,10 +7,8 @@ import math
 import numpy as np
 
 from minigrad.autodiff.by_definition import transparent
-from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import float64
+from minigrad.core import Tensor, apply, float64
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.activations import softmax
 from minigrad.nn.functional.dense import dropout
 from minigrad.ops.elementwise import broadcast_shapes
@@ -19,6 +17,8 @@ from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.repeats import repeat
 from minigrad.ops.views import broadcasts_to
+
+__all__ = ["rotary_embedding", "scaled_dot_product_attention"]
 
 
 def masked(scores: Tensor, mask: TensorLike, true_hides: bool = False) -> Tensor:

@@ -8,11 +8,9 @@ from collections.abc import Callable
 import numpy as np
 
 from minigrad.autodiff.by_definition import transparent
-from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import int64
+from minigrad.core import Tensor, apply, int64
 from minigrad.core.errors import DTypeError, LabelError, ShapeError, warn
 from minigrad.core.slots import node_of
-from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.activations import SOFTMAX, log_softmax
 from minigrad.nn.functional.losses import reduced
 from minigrad.ops.axes import one_axis, takes_axis
@@ -22,6 +20,8 @@ from minigrad.ops.elementwise import chain
 from minigrad.ops.moves import GATHER
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import moveaxis
+
+__all__ = ["cross_entropy", "nll_loss"]
 
 
 @takes_axis

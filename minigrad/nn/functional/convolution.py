@@ -6,14 +6,15 @@ import math
 from typing import Any
 
 from minigrad.autodiff.by_definition import transparent
-from minigrad.core.dispatch import apply
+from minigrad.core import Tensor, apply
 from minigrad.core.errors import CHECK_THE_LAYER_BEFORE, ShapeError
-from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.windows import Window, padded, per_axis, require_images
 from minigrad.ops.axes import ShapeLike
 from minigrad.ops.joining import stack
 from minigrad.ops.moves import JOIN
 from minigrad.ops.operands import TensorLike, as_tensor, promote
+
+__all__ = ["conv1d", "conv2d", "conv_transpose2d"]
 
 
 def _operands(

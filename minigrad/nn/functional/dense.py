@@ -8,13 +8,9 @@ from typing import Any
 import numpy as np
 
 from minigrad import random
-from minigrad.core.device import Device
-from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import int64
+from minigrad.core import Device, Tensor, apply, each, int64
 from minigrad.core.errors import CHECK_THE_LAYER_BEFORE, DTypeError, LabelError, ShapeError
-from minigrad.core.primitive import each
 from minigrad.core.slots import are_alike
-from minigrad.core.tensors import Tensor
 from minigrad.ops.checks import check_range
 from minigrad.ops.composites import composite
 from minigrad.ops.elementwise import chain
@@ -22,6 +18,8 @@ from minigrad.ops.logic import where
 from minigrad.ops.moves import GATHER
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import RESHAPE
+
+__all__ = ["dropout", "embedding", "linear", "one_hot"]
 
 # One node instead of three, and a weight gradient that comes out in the weight's own layout.
 LINEAR = composite(

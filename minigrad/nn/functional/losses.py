@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from minigrad.core import PRIMITIVES, Tensor
 from minigrad.core.errors import ShapeError, warn
-from minigrad.core.primitive import PRIMITIVES
 from minigrad.core.slots import node_of
-from minigrad.core.tensors import Tensor
 from minigrad.ops.checks import check_range
 from minigrad.ops.elementwise import chain
 from minigrad.ops.exponentials import logaddexp
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import broadcasts_to
+
+__all__ = ["binary_cross_entropy", "binary_cross_entropy_with_logits", "huber_loss", "kl_div", "l1_loss", "mse_loss"]
 
 
 def reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:

@@ -7,15 +7,15 @@ import math
 import numpy as np
 
 from minigrad.autodiff.by_definition import transparent
-from minigrad.core.dispatch import apply
+from minigrad.core import Tensor, apply, no_grad
 from minigrad.core.errors import ShapeError
-from minigrad.core.modes import no_grad
-from minigrad.core.tensors import Tensor
 from minigrad.linalg import norm
 from minigrad.ops.axes import Axes, ShapeLike, as_shape, takes_axis
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import broadcast_to
+
+__all__ = ["batch_norm", "cosine_similarity", "group_norm", "layer_norm", "normalize", "rms_norm"]
 
 
 def _operands(

@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from minigrad.autodiff.by_definition import transparent
-from minigrad.core import sums
-from minigrad.core.dispatch import apply
+from minigrad.core import Tensor, apply, sums
 from minigrad.core.errors import ShapeError
-from minigrad.core.tensors import Tensor
 from minigrad.nn.functional.windows import Sizes, Window, padded, per_axis, require_images
 from minigrad.ops.axes import ShapeLike, along
 from minigrad.ops.copies import cast
@@ -23,6 +21,9 @@ from minigrad.ops.logic import isnan, where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.piecewise import MAXIMUM
 from minigrad.ops.repeats import repeat
+
+__all__ = ["adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d", "interpolate", "max_pool1d"]
+__all__ += ["max_pool2d"]
 
 
 def _running_maximum(x: Tensor, axis: int, window: Window, count: int) -> Tensor:

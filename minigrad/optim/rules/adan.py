@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from minigrad.core.tensors import Tensor
+from minigrad.core import Tensor
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.logic import where
 from minigrad.optim.base_rule import State, step_count

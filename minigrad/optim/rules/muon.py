@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError
-from minigrad.core.tensors import Tensor
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.operands import scalar
 from minigrad.ops.piecewise import maximum
