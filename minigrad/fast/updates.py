@@ -19,7 +19,7 @@ import numpy as np
 from minigrad.core import QUIET, Array, DType, Tensor, float64, int64, run_on, wrap
 from minigrad.core.arrays import receive
 from minigrad.core.fast_forms import register
-from minigrad.core.slots import array_of, dating_calls, owner_of, set_scalar
+from minigrad.core.slots import array_of, dating_calls, owner_of, set_scalar, type_of
 from minigrad.fast.recipes import FOLDS, Calls, Recipe, Step, recipe_of
 from minigrad.fast.scratch import keep_freed_memory
 from minigrad.graph.graphs import Graph
@@ -32,6 +32,9 @@ from minigrad.optim.rule_calls import Update, apply_updates
 SMALL = 8192  # elements. Up to this size, copying a parameter costs less than giving it calls of its own.
 BLOCK = 24_576
 MOST_PLANS = 16  # for one optimizer; each set of parameters that it steps has its own
+MOST_RULES = 64
+_TRACES: dict[Any, Any] = {}
+_WHAT_A_STEP_CALLS = ("update", "weight_decay", "decoupled_weight_decay")
 _ONE = np.ones((), int64)
 
 
@@ -41,14 +44,41 @@ class _Member(NamedTuple):
     targets: list[Array]
 
 
+def _traces_of(config: Any, proof: Proof) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """The graphs and recipes of a rule. Configs with equal settings share them, so a new optimizer starts quickly."""
+    settings = [(name, getattr(config, name)) for name in (*config.__dataclass_fields__, *vars(config))]
+    key = type(config), *((name, repr(x) if type(x) in (int, float, str) else id(x)) for name, x in settings)
+    if (entry := _TRACES.get(key)) is None or not entry[0].holds():
+        if len(_TRACES) > MOST_RULES:
+            _TRACES.clear()
+        entry = _TRACES[key] = proof, settings, {}, {}  # with the settings, so that their ids stay theirs
+    return entry[2:]
+
+
+def _traced(update: Update, known: dict[Any, Any], recipes: dict[Any, Any]) -> tuple[Graph | None, Recipe | None]:
+    param, targets = update.param, [update.param, *update.state.values()]
+    if owner_of(param) is not param:
+        return None, None
+    if (kind := (update.flush, *update.state, *map(type_of, targets))) not in known:
+        try:
+            rate = set_scalar(zeros((), float64, param.device), True)
+            graph = graph_of(update.new_values, [rate, update.grad, *targets])
+            known[kind] = graph, recipe_of(graph, recipes) if param.device.kind == "cpu" and param.size else None
+        except Exception:  # it branches on a value or draws numbers; or it is wrong, and the definition will say so
+            known[kind] = None, None
+    return known[kind]
+
+
 class _Plan:
     """All of a step that stays the same for as long as the parameters, their state and their rules do."""
 
-    def __init__(self, updates: list[Update], traces: dict[Any, Any]) -> None:
+    def __init__(self, updates: list[Update]) -> None:
         keep_freed_memory()
         self.kept = [(update.state, array_of(update.param)) for update in updates]  # their ids are the plan's key
         self.params = {update.param for update in updates}
-        self.proofs: dict[int, Proof] = {}
+        configs = {id(update.config): update.config for update in updates if update.is_settled}
+        self.proofs = {key: Proof(config, _WHAT_A_STEP_CALLS) for key, config in configs.items()}
+        traces = {key: _traces_of(configs[key], proof) for key, proof in self.proofs.items() if proof.is_found}
         self.rates = {update.scale: np.empty(()) for update in updates}
         self.by_definition: list[int] = []
         self.by_graph: list[tuple[int, Graph]] = []
@@ -61,7 +91,7 @@ class _Plan:
 
         batches: dict[tuple[Recipe, float], list[list[_Member]]] = {}
         for position, update in enumerate(updates):
-            graph, recipe = self._traced(update, traces)
+            graph, recipe = _traced(update, *traces[id(update.config)]) if id(update.config) in traces else (None, None)
             if graph is None:
                 self.by_definition.append(position)
                 continue
@@ -78,23 +108,6 @@ class _Plan:
         for (recipe, scale), alike in batches.items():
             for members in alike:
                 self._add_batch(recipe, self.rates[scale], members)
-
-    def _traced(self, update: Update, traces: dict[Any, Any]) -> tuple[Graph | None, Recipe | None]:
-        config, param, targets = update.config, update.param, [update.param, *update.state.values()]
-        if not update.is_settled or owner_of(param) is not param:
-            return None, None
-        if id(config) not in traces or not traces[id(config)][1].holds():
-            traces[id(config)] = config, Proof(config, ["update", "weight_decay", "decoupled_weight_decay"]), {}, {}
-        _, self.proofs[id(config)], known, recipes = traces[id(config)]
-        kind = (update.flush, param.device, *update.state, *((x.shape, x.dtype) for x in targets))
-        if kind not in known and self.proofs[id(config)].is_found:
-            try:
-                rate = set_scalar(zeros((), float64, param.device), True)
-                graph = graph_of(update.new_values, [rate, update.grad, *targets])
-                known[kind] = graph, recipe_of(graph, recipes) if param.device.kind == "cpu" and param.size else None
-            except Exception:  # it branches on a value or draws numbers; or it is wrong, and the definition will say so
-                known[kind] = None, None
-        return known.get(kind, (None, None))
 
     def _add_batch(self, recipe: Recipe, rate: Array, members: list[_Member]) -> None:
         """Gather the parameters into buffers, compute there, and copy the new values back."""
@@ -206,7 +219,7 @@ def _apply_updates(updates: list[Update], rate: float, count: Tensor, notes: dic
     if (plan := notes.get(key)) is None or not plan.holds():
         if len(notes) > MOST_PLANS:
             notes.clear()
-        plan = notes[key] = _Plan(updates, notes.setdefault("traces", {}))
+        plan = notes[key] = _Plan(updates)
     if not plan.params.isdisjoint([owner_of(update.grad) for update in updates]):
         return False  # a gradient would change while it is being read
     QUIET.copy().run(plan.take, updates, rate, count)

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 _ATOMS = (int, float, str, bytes, range, type(None), np.generic, np.dtype, np.ufunc, types.MemberDescriptorType)
-_BUILTINS = "abs all any bool dict enumerate float int isinstance len list max min pow range reversed round sorted "
-_BUILTINS += "sum super tuple type zip TypeError ValueError"
+_BUILTINS = "abs all any bool callable dict enumerate float int isinstance len list max min pow range reversed "
+_BUILTINS += "round sorted sum super tuple type zip TypeError ValueError"
 _PURE = {id(getattr(builtins, name)) for name in _BUILTINS.split()}
 _PURE |= set(map(id, [*vars(math).values(), np.finfo, np.float32, np.float64]))
 _EFFECTS = ("STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_ATTR", "IMPORT_")

@@ -232,3 +232,22 @@ def test_ctrl_c_finds_a_step_whole_or_not_begun(how):
         signal.signal(signal.SIGALRM, before)
         gc.enable()
     assert mg.core.modes.mode.grad
+
+
+def test_optimizers_share_a_trace_only_while_their_rules_are_the_same(monkeypatch):
+    @dataclass(frozen=True, slots=True)
+    class Scaled(optim.OptimizerConfig):
+        by: object = dataclasses.field(default=1.0, compare=False, repr=False)
+
+        def update(self, lr, param, grad, state):
+            return param - GAIN / (self.by() if callable(self.by) else self.by) * grad, state
+
+    def step(config):
+        return config.init().step(1, [leaf([0.0])], [mg.ones(1)])[0].item()
+
+    assert [step(Scaled(by)) for by in (1.0, 2.0, 1.0, lambda: 4.0, lambda: 8.0)] == [-1, -0.5, -1, -0.25, -0.125]
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    assert step(Scaled()) == -3
+    monkeypatch.setattr(updates, "graph_of", None)
+    monkeypatch.delattr(Update, "assignments")
+    assert step(Scaled()) == -3
