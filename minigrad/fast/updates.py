@@ -47,7 +47,7 @@ class _Member(NamedTuple):
 def _traces_of(config: Any, proof: Proof) -> tuple[dict[Any, Any], dict[Any, Any]]:
     """The graphs and recipes of a rule. Configs with equal settings share them, so a new optimizer starts quickly."""
     settings = [(name, getattr(config, name)) for name in (*config.__dataclass_fields__, *vars(config))]
-    key = type(config), *((name, repr(x) if type(x) in (int, float, str) else id(x)) for name, x in settings)
+    key = type(config), *((name, type(x), x.hex() if isinstance(x, float) else id(x)) for name, x in settings)
     if (entry := _TRACES.get(key)) is None or not entry[0].holds():
         if len(_TRACES) > MOST_RULES:
             _TRACES.clear()

@@ -248,6 +248,7 @@ def test_optimizers_share_a_trace_only_while_their_rules_are_the_same(monkeypatc
     assert [step(Scaled(by)) for by in (1.0, 2.0, 1.0, lambda: 4.0, lambda: 8.0)] == [-1, -0.5, -1, -0.25, -0.125]
     monkeypatch.setitem(globals(), "GAIN", 3.0)
     assert step(Scaled()) == -3
+    decayed = step(optim.AdamWConfig(weight_decay=0.1))
     monkeypatch.setattr(updates, "graph_of", None)
     monkeypatch.delattr(Update, "assignments")
-    assert step(Scaled()) == -3
+    assert (step(Scaled()), step(optim.AdamWConfig(weight_decay=0.1))) == (-3, decayed)
