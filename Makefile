@@ -2,15 +2,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(INSTALL_FLAGS)
+# Two workers fill two cores, and the idle threads of NumPy and PyTorch would only spin against them.
+PYTEST := OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
 
-.PHONY: demo test test-gpu lint bench bench-gpu docs notebook package peers cuda-check
+.PHONY: demo test test-all test-gpu lint bench bench-gpu docs notebook package peers cuda-check
 
 demo: .venv/.base
 	@$(BIN)/python examples/digits.py
 
-# Two workers fill two cores, and the idle threads of NumPy and PyTorch would only spin against them.
+# About a minute, and it touches every part.
 test: .venv/.dev
-	OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
+	$(PYTEST) --quick
+
+# Also the comparisons with peers, every case of each grid, the sanitizers, other compilers, the examples and the docs.
+test-all: .venv/.dev peers cuda-check
+	MINIGRAD_REQUIRE_PEERS=1 $(PYTEST)
 
 # The GPU targets need CuPy in .venv: `.venv/bin/pip install -e '.[cuda13]'`, or cuda12.
 test-gpu: .venv/.dev
@@ -26,6 +32,7 @@ bench: peers
 	$(BIN)/python benchmarks/compare.py --suite batch-x10 --rounds 3 --contenders minigrad-jit minigrad
 	$(BIN)/python benchmarks/compare.py --suite width-x10 --rounds 3 --contenders minigrad-jit minigrad
 	$(BIN)/python benchmarks/small_costs.py
+	$(BIN)/python benchmarks/rules.py
 	$(BIN)/python benchmarks/compare.py
 
 bench-gpu: peers
@@ -42,10 +49,10 @@ notebook: .venv/.dev
 package: .venv/.dev
 	$(BIN)/python .ci/check_package.py
 
-# CuPy and NVRTC. With them, `make test` also compiles the generated CUDA, which needs no GPU.
+# CuPy and NVRTC, to compile the generated CUDA. That needs no GPU.
 cuda-check: .venv/.cuda-check
 
-# PyTorch, JAX, Optax and transformers. With them, `make test` also runs the comparisons that it otherwise skips.
+# PyTorch, JAX, Optax and transformers.
 peers: .venv/.peers
 
 .venv/.base: pyproject.toml

@@ -1,19 +1,24 @@
 """Set-up shared by the tests and by the examples in docstrings."""
 
+import itertools
 import os
+from collections import defaultdict
 
 import numpy as np
 import pytest
 
 import minigrad as mg
+from tests import helpers
 from tests.gpu import stand_in
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="run only the tests that take a device, on this real GPU: cuda or cuda:N")
+    parser.addoption("--quick", action="store_true", help="leave out the peers, the slow tests and most of each grid")
 
 
 def pytest_configure(config):
+    helpers.wants_peers = not config.getoption("quick")
     if config.getoption("device") is None:
         stand_in.install()
         return
@@ -34,6 +39,23 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("device"):
         items[:] = [item for item in items if {"device", "gpu"} & set(getattr(item, "fixturenames", ()))]
+    if config.getoption("quick"):
+        items[:] = _quick(items)
+
+
+def _quick(items):
+    """Compiling takes most of the time, so of the tests that run both ways, each file compiles only a few."""
+    cases, compiles = defaultdict(itertools.count), defaultdict(itertools.count)
+    for item in items:
+        sampled, case = item.get_closest_marker("sampled"), next(cases[item.nodeid.partition("[")[0]])
+        if item.get_closest_marker("slow") or (sampled and case % sampled.kwargs["every"]):
+            continue
+        if (
+            "run" not in item.fixturenames
+            or item.callspec.params["run"] == "plain"
+            or next(compiles[item.path]) % 8 == 0
+        ):
+            yield item
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,15 +15,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-# The tests that lean hardest on NumPy's behaviour and, for the compiled step's guards, on Python's bytecode.
+# The tests that lean hardest on NumPy's behaviour and, for guards and a rule's fast form, on Python's bytecode.
 QUICK_TESTS = [
     "tests/core/test_tensors.py",
-    "tests/core/test_indexing.py",
-    "tests/core/test_gradients.py",
+    "tests/ops/test_indexing.py",
+    "tests/autodiff/test_gradients.py",
     "tests/test_random.py",
     "tests/nn/test_module.py",
     "tests/files/test_weights.py",
-    "tests/compiler/test_contract.py",
+    "tests/capture/test_contract.py",
+    "tests/core/test_trees.py",
+    "tests/fast/test_rules.py",
 ]
 # Neither the checkout nor a forced compiler setting may leak in.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "MINIGRAD_"))}

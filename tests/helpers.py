@@ -18,12 +18,15 @@ from minigrad.graph.tracing import Tracer
 ROOT = Path(__file__).parent.parent
 RULES = [getattr(mg.optim, name) for name in mg.optim.__all__ if name.endswith("Config")]
 RULES = [rule for rule in RULES if mg.optim.OptimizerConfig in rule.__mro__[1:]]
+wants_peers = True  # --quick turns it off
 
 
 def peer(name):
-    """Import a test-only peer. Without it the test is skipped, except in CI."""
+    """Import a test-only peer. Without it the test is skipped, except in `make test-all`."""
+    if not wants_peers:
+        pytest.skip(f"`make test-all` runs the tests that need {name}", allow_module_level=True)
     if importlib.util.find_spec(name) is None and not os.environ.get("MINIGRAD_REQUIRE_PEERS"):
-        pytest.skip(f"{name} is not installed; `make peers` installs it", allow_module_level=True)
+        pytest.skip(f"{name} is not installed; `make test-all` installs it", allow_module_level=True)
     return importlib.import_module(name)
 
 

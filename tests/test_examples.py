@@ -88,6 +88,7 @@ def test_the_scalar_graph_agrees_with_a_nudge_and_is_drawn(example, refusal, tmp
     assert "End it in" in refusal("scalar_graph", "--out=graph.doc")
 
 
+@pytest.mark.slow
 def test_the_demo_shows_progress_and_reaches_97_percent():
     done = python("-W", "error", "examples/digits.py", "--device=cpu:1")
     assert numbers(done.stdout)[-1] >= 97
@@ -96,6 +97,7 @@ def test_the_demo_shows_progress_and_reaches_97_percent():
 
 @needs_fashion_mnist
 @pytest.mark.parametrize(("flags", "least"), [([], 88), (["--no-jit", "--epochs=1", "--device=cpu:1"], 82)])
+@pytest.mark.slow
 def test_fashion_mnist_reaches_its_accuracy(flags, least, example):
     said = example("fashion_mnist", *flags).out
     assert numbers(said)[-1] >= least
@@ -103,6 +105,7 @@ def test_fashion_mnist_reaches_its_accuracy(flags, least, example):
 
 
 @needs_fashion_mnist
+@pytest.mark.slow
 def test_the_cnn_learns_from_a_few_pictures(example, tmp_path):
     assert numbers(example("cnn", "--limit=1000", "--epochs=1", "--batch-size=25", "--device=cpu:1").out)[-1] >= 70
     assert is_picture(tmp_path / "cnn.png")
@@ -112,6 +115,7 @@ def test_the_cnn_says_where_to_get_its_data(refusal):
     assert "apt install dataset-fashion-mnist" in refusal("cnn", "--data=.")
 
 
+@pytest.mark.slow
 def test_the_optimizers_example_draws_every_rule(example, tmp_path):
     said = example("optimizers", "--steps=5", "--epochs=1", "--device=cpu:1").out
     assert all(rule.__name__.removesuffix("Config") in said for rule in RULES)
@@ -125,11 +129,13 @@ def test_linear_regression_finds_the_least_squares_line_or_says_that_it_diverged
     assert "Use an --lr below" in refusal("linear_regression", "--lr=10")
 
 
+@pytest.mark.slow
 def test_the_moons_are_separated(example, tmp_path):
     assert numbers(example("moons", "--device=cpu:1").out)[-1] >= 97
     assert is_picture(tmp_path / "moons.png")
 
 
+@pytest.mark.slow
 def test_the_autoencoder_uses_its_code(example, tmp_path):
     reconstruction, divergence = numbers(example("vae", "--epochs=30", "--device=cpu:1").out)
     # With an unused code it would draw the average digit, which costs 27 nats.
@@ -137,6 +143,7 @@ def test_the_autoencoder_uses_its_code(example, tmp_path):
     assert is_picture(tmp_path / "vae.png")
 
 
+@pytest.mark.slow
 def test_the_physics_informed_net_follows_the_exact_solution(example, tmp_path):
     assert numbers(example("pinn", "--device=cpu:1").out)[-1] < 0.1
     assert is_picture(tmp_path / "pinn.png")
@@ -149,11 +156,13 @@ def test_a_custom_op_is_checked_and_a_custom_rule_trains_it(example, tmp_path):
     assert is_picture(tmp_path / "custom.png")
 
 
+@pytest.mark.slow
 def test_the_character_gpt_needs_no_file(example):
     loss, chance = numbers(re.search("Held-out.*", example("char_gpt", *TINY_GPT, "--steps=50").out)[0])
     assert loss < chance - 0.5
 
 
+@pytest.mark.slow
 def test_the_character_gpt_resumes_after_ctrl_c_as_if_unbroken(example, tmp_path):
     (tmp_path / "verse.txt").write_text(VERSE, encoding="utf-8")
     command = ["verse.txt", *TINY_GPT, "--steps=600", "--temperature=0.1"]
@@ -176,6 +185,7 @@ def test_the_character_gpt_resumes_after_ctrl_c_as_if_unbroken(example, tmp_path
         assert_same(got[name], expected[name])
 
 
+@pytest.mark.slow
 def test_the_character_gpt_reads_one_text_however_it_was_saved(example, refusal, tmp_path):
     def run(text, *flags, by=example):
         (tmp_path / "verse.txt").write_bytes(text.encode())

@@ -30,6 +30,7 @@ def train(wrap, dtype, steps, device="cpu"):
     return [*(tensor for results in history for tensor in results), *model.parameters()]
 
 
+@pytest.mark.slow
 def test_100_float64_steps_with_dropout_and_a_changing_rate(device):
     for got, expected in zip(train(mg.jit, "float64", 100, device), train(lambda f: f, "float64", 100), strict=True):
         assert_close(got, expected, 1e-9)
@@ -47,6 +48,7 @@ def test_a_compiled_run_repeats_bit_for_bit():
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.sampled(every=41)
 def test_random_graphs(seed, device):
     program, make_inputs = random_program(seed)
     compiled = mg.jit(program)
@@ -59,6 +61,7 @@ def test_random_graphs(seed, device):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-12)])
+@pytest.mark.sampled(every=5)
 def test_products_of_awkward_sizes_and_layouts(dtype, tolerance, device):
     rng = np.random.default_rng(0)
     sizes = [(1, 1, 1), (7, 3, 15), (9, 257, 33), (16, 600, 64), (50, 1, 17), (1, 40, 70), (3, 0, 2)]
@@ -80,6 +83,7 @@ def test_long_float32_sums_stay_accurate(device):
 
 
 @pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf"])
+@pytest.mark.sampled(every=4)
 def test_float32_functions_are_within_three_ulp(name):
     every_kind = np.arange(0, 2**32, 2099, dtype="uint64").astype("uint32").view("float32")
     x = np.concatenate([every_kind, np.float32([0, -0.0, 1, np.inf, -np.inf, 88.72, 88.73, -103.9, 0.625])])

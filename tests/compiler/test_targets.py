@@ -19,6 +19,9 @@ def require(program):
         pytest.skip(f"{program} is not installed")
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.mark.parametrize(("compiler", "flags"), [("clang", ""), ("gcc", "-march=x86-64"), ("gcc", "-march=haswell")])
 def test_other_compilers_and_targets_give_the_same_numbers(monkeypatch, compiler, flags):
     require(compiler)

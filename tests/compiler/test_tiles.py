@@ -57,6 +57,7 @@ def test_small_steps_stay_whole_and_on_one_thread():
 
 
 @pytest.mark.parametrize("seed", range(40, 64))
+@pytest.mark.sampled(every=24)
 def test_random_graphs_cut_as_finely_as_can_be(monkeypatch, seed):
     cut_finely(monkeypatch, threads=1 + seed % 3)
     program, make_inputs = random_program(seed)
@@ -68,6 +69,7 @@ def test_random_graphs_cut_as_finely_as_can_be(monkeypatch, seed):
 
 @pytest.mark.parametrize("finely", [False, True])
 @pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.sampled(every=6)
 def test_networks_of_odd_sizes_train_as_in_plain_mode_and_repeat_exactly(monkeypatch, name, finely):
     if finely:
         cut_finely(monkeypatch, threads=3)
@@ -79,6 +81,7 @@ def test_networks_of_odd_sizes_train_as_in_plain_mode_and_repeat_exactly(monkeyp
 
 # The last pretends to have AVX-512, so that its tile sizes are tested on any processor.
 @pytest.mark.parametrize("flags", ["", "-D__AVX512F__"])
+@pytest.mark.slow
 def test_large_products_in_every_layout(monkeypatch, flags):
     monkeypatch.setenv("MINIGRAD_CFLAGS", flags)
     rng = np.random.default_rng(0)
@@ -104,6 +107,7 @@ def test_rows_of_every_short_length():
             assert_close(a, b)
 
 
+@pytest.mark.slow
 def test_a_call_allocates_nothing_but_its_results():
     model, opt = nn.Sequential(nn.Linear(300, 300), nn.ReLU(), nn.Linear(300, 5)), optim.AdamWConfig().init()
     step = mg.jit(lambda x, y: opt.step(0.1, model, F.cross_entropy(model(x), y).backward()) and None)

@@ -79,6 +79,7 @@ def test_a_home_that_cannot_be_written_does_no_harm(tmp_path):
     assert (done.stdout, done.stderr) == ("27.0\n", "")
 
 
+@pytest.mark.slow
 def test_several_processes_fill_one_cache_at_once(folder):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         runs = list(pool.map(lambda _: python("-c", PROGRAM), range(4)))

@@ -72,6 +72,7 @@ def test_other_promotions():
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64", "float32", "float64"])
+@pytest.mark.sampled(every=5)
 def test_division_and_wrapping_follow_numpy(run, dtype):
     def results(a, b):
         return a // b, a % b, a * b, a - b, -a, abs(a), a**2, np.sign(a), np.maximum(a, b), a.max(0), a.sum(0)

@@ -179,7 +179,6 @@ def test_mistakes():
         mg.tree.register(dict, list, dict)
 
 
-@pytest.mark.slow
 def test_the_same_leaves_as_jax():
     jax, tree = peer("jax"), {"a": [1, (2, None)], "b": Pair(3, OrderedDict(z=4, y=5)), "c": "text"}
     assert mg.tree.leaves(tree) == jax.tree.leaves(tree)

@@ -98,6 +98,7 @@ def test_missing_data_says_how_to_get_it(tmp_path):
 
 
 @pytest.mark.skipif(not os.path.isdir(datasets._DEBIAN_FASHION_MNIST), reason="Debian's package is not installed")
+@pytest.mark.slow
 def test_fashion_mnist_finds_debians_package():
     (x_train, y_train), (x_test, y_test) = data.fashion_mnist()
     assert (x_train.shape, x_test.shape, x_train.max()) == ((60000, 28, 28), (10000, 28, 28), 1)

@@ -169,6 +169,7 @@ HEALTHY = {
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("build", HEALTHY.values(), ids=HEALTHY)
+@pytest.mark.sampled(every=5)
 def test_a_healthy_net_raises_no_alarm_before_during_or_after_training(build, seed):
     mg.seed(seed)
     (model, compute), opt, losses = build(), optim.AdamConfig().init(), []

@@ -57,6 +57,7 @@ def test_a_loop_over_modules_folds_to_one_box_for_each():
     assert [label[0] for label in labels(mg.draw(h))] == ["data", "cell", "100 ops", "head"]
 
 
+@pytest.mark.slow
 def test_a_chain_of_100_000_ops():
     y = x = leaf([1.0, 2.0])
     for _ in range(100_000):

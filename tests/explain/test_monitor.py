@@ -70,6 +70,7 @@ def test_log_works_without_steps():
     assert axes.get_yscale() == "linear"
 
 
+@pytest.mark.slow
 def test_the_plot_has_four_panels_and_any_name_stays_text(tmp_path):
     name = r"_$\nonsense$"
     figure = record(*training(name)[:2]).plot(tmp_path / "curves.png")

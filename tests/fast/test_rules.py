@@ -105,6 +105,7 @@ def test_the_form_runs_and_equals_the_definition(name, by_definition):
 
 
 @pytest.mark.parametrize("name", [name for name in CONFIGS if "Muon" not in name and name != "rows"])
+@pytest.mark.sampled(every=3)
 def test_float32_and_odd_shapes(name, by_definition):
     assert_equals_definition(CONFIGS[name], 1e-5, shapes=[(), (1,), (7,), (), (updates.SMALL + 1,)], dtype="float32")
     assert by_definition == []

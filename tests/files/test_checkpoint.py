@@ -35,6 +35,7 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.slow
 def test_every_rule_resumes_bit_for_bit_in_a_new_process(tmp_path, compiled):
     unbroken = {
         rule: train(rule, compiled, seed=1, save_to=tmp_path / rule.__name__, save_at=10).state_dict() for rule in RULES
@@ -168,6 +169,7 @@ def test_a_mismatch_says_what_and_changes_nothing(saved, change, message):
     assert_same(mg.random.uniform(1), draw)
 
 
+@pytest.mark.slow
 def test_any_changed_byte_and_any_truncation_is_noticed(saved):
     content = saved.read_bytes()
     damaged = [
@@ -203,6 +205,7 @@ for count in itertools.count():
 """
 
 
+@pytest.mark.slow
 def test_a_killed_save_always_leaves_a_whole_checkpoint(tmp_path):
     for delay in np.linspace(0, 0.03, 20):
         with subprocess.Popen(

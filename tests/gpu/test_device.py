@@ -106,6 +106,7 @@ def test_a_bad_label_raises_and_changes_nothing(gpu):
     assert opt.step_count == 2
 
 
+@pytest.mark.sampled(every=2)
 def test_a_checkpoint_moves_between_devices_and_so_does_optimizer_state(run, gpu, tmp_path):
     straight, opt = net(), optim.RMSPropConfig().init()
     expected = [trainer(lambda f: f, straight, opt)(X, Y) for _ in range(6)]
@@ -126,6 +127,7 @@ def test_a_checkpoint_moves_between_devices_and_so_does_optimizer_state(run, gpu
     assert_close([loss.item() for loss in losses], [loss.item() for loss in expected], 1e-7)
 
 
+@pytest.mark.sampled(every=2)
 def test_a_model_spread_over_devices_trains(run, gpu):
     class Spread(nn.Module):
         def __init__(self, devices):
@@ -182,6 +184,7 @@ def test_reductions_of_every_form(gpu):
             assert_close(a, b)
 
 
+@pytest.mark.sampled(every=2)
 def test_replicas_on_gpus_take_the_step_that_one_device_takes(run, gpu):
     def gradients(model, x, y):
         return F.cross_entropy(model(x), y).backward()

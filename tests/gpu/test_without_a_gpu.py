@@ -59,6 +59,7 @@ def test_a_missing_gpu_is_explained_by_its_true_cause(run, monkeypatch, change, 
 
 
 @needs_cupy
+@pytest.mark.slow
 def test_the_real_cupy_finds_a_gpu_or_says_why_not():
     code = (
         "import minigrad as mg\ntry: print(mg.ones(1, device='cuda').device)\nexcept ValueError as error: print(error)"
@@ -114,6 +115,7 @@ for source in json.load(open(sys.argv[1])):
 
 
 @needs_cupy
+@pytest.mark.slow
 def test_every_kind_of_kernel_compiles_with_nvrtc(tmp_path):
     inputs = [[leaf(x, dtype, GPU) for x in row.inputs()] for dtype in ("float32", "float64") for row in ROWS]
     whole = [mg.ones((2, 2), dtype, GPU) for dtype in ("bool", "int8", "int32", "int64", "uint8", "uint64")]
@@ -145,6 +147,7 @@ for name, keywords in json.loads(sys.argv[1]).items():
 
 
 @needs_cupy
+@pytest.mark.slow
 def test_cupy_has_every_name_and_keyword_that_the_stand_in_offers():
     others = ["copyto", "nan", "add.at", "maximum.at", "cuda.Device.synchronize", "RawModule.get_function"]
     others += [f"cuda.runtime.{name}" for name in vars(stand_in.cupy.cuda.runtime) if not name.startswith("_")]

@@ -51,6 +51,7 @@ def test_a_tied_weight_is_stepped_once(run):
 
 
 @pytest.mark.parametrize("config", BUILT_IN + OTHERS, ids=lambda config: type(config).__name__)
+@pytest.mark.sampled(every=13)
 def test_float32_stays_finite_under_constant_zero_and_tiny_gradients(run, config):
     w, opt = leaf(np.ones((6, 1)), "float32"), config.init()
     still = leaf(np.ones((2, 2)), "float32")

@@ -20,6 +20,7 @@ def test_adam_params_is_eight_floats():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-12)])
 @pytest.mark.parametrize("view", [lambda t: t, lambda t: t.T[::2]], ids=["dense", "strided"])
+@pytest.mark.sampled(every=5)
 def test_the_updates_follow_their_formulas(run, dtype, tolerance, view, device):
     rng = np.random.default_rng(0)
     w, m, v = rng.normal(size=(5, 7)), np.zeros((5, 7)), np.zeros((5, 7))
@@ -64,6 +65,7 @@ def test_bad_arguments_change_nothing():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.sampled(every=4)
 def test_every_element_of_a_long_unaligned_tensor_is_updated_once(monkeypatch, dtype, device):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     w, m, v, grad = (mg.zeros(600_004, dtype, device)[3:] for _ in range(4))

@@ -59,6 +59,7 @@ def test_bad_groups():
 
 
 @pytest.mark.parametrize("as_weight", [len, lambda x: float(len(x)), lambda x: mg.tensor(len(x))])
+@pytest.mark.sampled(every=5)
 def test_uneven_micro_batches_equal_the_full_batch(run, as_weight):
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)).astype("float64")
     twin, opt, twin_opt = copy.deepcopy(model), optim.AdamConfig().init(), optim.AdamConfig().init()
@@ -145,6 +146,7 @@ def test_lbfgs_solves_rosenbrock_and_leaves_other_parameters_alone(run):
     assert (unused.item(), frozen.item()) == (3, 1)
 
 
+@pytest.mark.slow
 def test_lbfgs_trains_a_physics_informed_net():
     net, t = (
         nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1)),

@@ -33,6 +33,7 @@ def test_micro_batches_reach_the_full_batchs_weights(rule):
 
 @pytest.mark.parametrize("rule", CONFIGS)
 @pytest.mark.parametrize("devices", [TWO, THREE], ids=len)
+@pytest.mark.sampled(every=5)
 def test_uneven_shards_reach_the_full_batchs_weights(rule, devices, run):
     model, opt, function = new_model(), CONFIGS[rule].init(), run(gradients)
     replicas = parallel.Replicas(model, devices)
@@ -208,6 +209,7 @@ class Configurable(nn.Module):
 
 
 @pytest.mark.parametrize("compiled", ["nothing", "replica", "everything"])
+@pytest.mark.sampled(every=3)
 def test_replicas_follow_every_change_to_the_model(compiled):
     model, x = Configurable(), mg.tensor(X, "float32")
     replicas, inner = parallel.Replicas(model, TWO), mg.jit(forward) if compiled == "replica" else forward
@@ -273,6 +275,7 @@ def test_devices_must_be_a_list_without_repeats(devices):
         parallel.Replicas(new_model(), devices)
 
 
+@pytest.mark.slow
 def test_the_example_learns_on_three_devices():
     done = python("-W", "error", "examples/multi_device.py", "--epochs=3", "--no-jit", "--devices", *THREE)
     assert float(done.stdout.split()[-1].rstrip("%")) > 85

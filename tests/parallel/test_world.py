@@ -39,11 +39,13 @@ def job(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.sampled(every=99)
 def test_on_every_rank(job, name):
     ranks, folder, done = job
     assert len(list(folder.glob(f"{name}.*"))) == ranks, done.stderr
 
 
+@pytest.mark.slow
 def test_a_job_in_which_errors_were_caught_ends_well(job):
     assert job[2].returncode == 0, job[2].stderr
 
@@ -55,6 +57,7 @@ def test_a_job_in_which_errors_were_caught_ends_well(job):
         ("raise SystemExit(0)", "rank 1 has reached the end of its program"),
     ],
 )
+@pytest.mark.slow
 def test_a_rank_that_fails_or_leaves_ends_the_job(mishap, message):
     script = f"from minigrad import parallel\nworld = parallel.World()\nif world.rank: {mishap}\nworld.mean(1.0)"
     done = launch(2, "-c", script)
@@ -62,6 +65,7 @@ def test_a_rank_that_fails_or_leaves_ends_the_job(mishap, message):
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_a_launcher_that_mpi_does_not_know_is_an_error():
     script = "import os; os.environ['SLURM_STEP_NUM_TASKS'] = '4'; from minigrad import parallel; parallel.World()"
     assert "4 processes were started, but MPI sees only this one" in launch(1, "-c", script).stderr
@@ -81,6 +85,7 @@ def test_mpi4py_is_imported_only_by_world_and_its_absence_names_the_cure():
     assert "pip install '.[mpi]'" in python("-c", script).stdout
 
 
+@pytest.mark.slow
 def test_the_mpi_code_in_the_docs_learns(tmp_path):
     blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs/parallel.md").read_text(encoding="utf-8"), re.DOTALL)
     done = launch(2, "-c", "\n".join(blocks), cwd=tmp_path)
@@ -88,6 +93,7 @@ def test_the_mpi_code_in_the_docs_learns(tmp_path):
     assert float(done.stdout.split()[-1]) < 1
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_resumes(tmp_path):
     arguments = ["examples/distributed.py", "--epochs=3", f"--checkpoint={tmp_path}/run"]
     first, second = launch(2, *arguments), launch(1, *arguments, "--seed=1")

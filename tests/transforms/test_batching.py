@@ -13,6 +13,7 @@ from tests.op_table import ROWS
 @pytest.mark.parametrize(
     "row", [r for r in ROWS if r.primitive not in ("positions", "random_bits")], ids=lambda r: r.primitive
 )
+@pytest.mark.sampled(every=3)
 def test_vmap_equals_a_loop_for_every_primitive_and_so_do_its_gradients(row, device):
     for in_axes in set(itertools.product([None, -1], repeat=len(row.shapes))) - {(None,) * len(row.shapes)}:
         inputs = [

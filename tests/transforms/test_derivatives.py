@@ -155,6 +155,7 @@ def test_a_gradient_penalty_through_convolutions_trains(run):
     assert losses[-1] < losses[0] / 20
 
 
+@pytest.mark.slow
 def test_a_physics_informed_loss_with_second_derivatives_trains(run):
     net, t = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1)), mg.linspace(0, 2, 24)
 

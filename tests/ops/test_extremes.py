@@ -64,6 +64,7 @@ GRADIENTS = {
 
 
 @pytest.mark.parametrize("case", GRADIENTS)
+@pytest.mark.sampled(every=7)
 def test_gradient(run, case, device):
     function, x, expected = GRADIENTS[case]
     assert_close(run(value_and_gradients(function))(leaf(x, device=device))[1], expected)
@@ -74,6 +75,7 @@ def test_powers_of_zero_sum_to_one(run):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.sampled(every=3)
 def test_activations_saturate_without_warnings(run, dtype, device):
     def outputs(x):
         functions = [mg.sigmoid, mg.tanh, mg.relu, F.softmax, F.log_softmax, F.gelu, lambda x: F.gelu(x, "tanh")]
@@ -86,6 +88,7 @@ def test_activations_saturate_without_warnings(run, dtype, device):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.sampled(every=3)
 def test_nan_is_never_hidden(run, dtype, device):
     def outputs(x, long):
         each = [x.relu(), x.clip(0, 1), mg.maximum(x, 0), mg.maximum(0, x), mg.minimum(x, 0), mg.minimum(0, x)]

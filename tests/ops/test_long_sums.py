@@ -54,6 +54,7 @@ FORWARD = {
 
 
 @pytest.mark.parametrize("name", FORWARD)
+@pytest.mark.sampled(every=7)
 def test_ops(name, run, device):
     function, expected = FORWARD[name]
     assert_all_near(run(function)(mg.full((N, 2), 0.3, device=device)), expected)
@@ -80,6 +81,7 @@ BACKWARD = {
 
 
 @pytest.mark.parametrize("name", BACKWARD)
+@pytest.mark.sampled(every=5)
 def test_gradients(name, run, device):
     function, shape, expected = BACKWARD[name]
     assert_all_near(run(gradient(function, shape, device))(mg.full((N, 2), 0.3, device=device)), expected)
@@ -92,6 +94,7 @@ def test_batch_norm_statistics(run):
 
 
 @pytest.mark.parametrize("use", [lambda w: w * 0.3, lambda w: w[:] * 0.3, lambda w: w[[0]] * 0.3])
+@pytest.mark.sampled(every=3)
 def test_a_tensor_that_is_used_very_often(use):
     w = leaf([1.0], "float32")
     assert_all_near(mg.stack([use(w) for _ in range(5000)]).sum().backward()[w], 5000 * THIRD)

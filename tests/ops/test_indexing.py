@@ -48,6 +48,7 @@ def read_and_write(x, keys):
 
 
 @pytest.mark.parametrize(("compiled", "count"), [(False, 1500), (True, 60)])
+@pytest.mark.sampled(every=4)
 def test_random_keys_read_differentiate_and_write_as_in_numpy(compiled, count, device):
     rng = np.random.default_rng(count)
     array, keys = rng.normal(size=SHAPE), [random_key(rng) for _ in range(count)]

@@ -89,6 +89,7 @@ def test_a_gradient_has_its_tensors_dtype_and_device_and_its_own_memory():
     assert grads[c].tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_long_chain_differentiates_prints_and_is_freed():
     x = leaf(1)
     for differentiate in (True, False):
@@ -104,6 +105,7 @@ def test_a_long_chain_differentiates_prints_and_is_freed():
         assert watcher() is None
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_without_the_collector_even_if_losses_are_kept():
     model, opt = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 4)), optim.AdamConfig().init()
     x, y, losses = mg.ones((256, 8)), np.zeros(256, int), []

@@ -280,6 +280,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.sampled(every=5)
 def test_a_change_takes_effect_on_the_next_call(change):
     def train(wrap, apply_change):
         mg.seed(0)
@@ -499,6 +500,7 @@ def test_other_python_runs_only_while_recording_and_check_finds_it(capsys):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.sampled(every=2)
 def test_check_passes_an_honest_step_and_takes_it_once(dtype):
     def train(check):
         mg.seed(0)

@@ -71,6 +71,7 @@ def test_first_derivative_matches_finite_differences(row, device):
 
 
 @pytest.mark.parametrize("row", DIFFERENTIABLE, ids=name)
+@pytest.mark.sampled(every=3)
 def test_second_derivative_matches_finite_differences(row):
     inputs = [leaf(array) for array in row.inputs()]
     grads = slope(row, inputs).backward()
@@ -80,6 +81,7 @@ def test_second_derivative_matches_finite_differences(row):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-11), ("float32", 1e-4)])
+@pytest.mark.slow
 def test_compiled_values_and_both_derivatives_equal_plain(dtype, tolerance, device):
     def everything(all_inputs):
         results = []

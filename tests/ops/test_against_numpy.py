@@ -204,6 +204,7 @@ def test_every_op_has_a_row():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for infinities
 @pytest.mark.parametrize("name", ROWS)
+@pytest.mark.sampled(every=29)
 def test_values_and_gradients(name, device):
     cases, expected = [], []
     for number in range(30 if device == "cpu" else 12):
