@@ -1,8 +1,11 @@
 """What MkDocs needs in order to build pages that are written to be read in a clone as well."""
 
+import importlib
 import inspect
+import itertools
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import griffe
@@ -15,6 +18,7 @@ import minigrad as mg
 ROOT = Path(__file__).resolve().parent.parent
 # A link that leaves docs/, such as [moons.py](../examples/moons.py). The site gets a page for each such target.
 OUTSIDE = re.compile(r"\]\(\.\./([^)#]+?)/?(#[^)]*)?\)")
+PUBLIC_NAMES = {*mg.__all__, *mg.nn.__all__, *mg.optim.__all__}
 
 
 def fenced(paragraph: str) -> str:
@@ -32,22 +36,43 @@ class Reference(griffe.Extension):
         if obj.docstring:
             obj.docstring.value = "\n\n".join(map(fenced, obj.docstring.value.split("\n\n")))
 
+    def on_module_members(self, *, mod: griffe.Module, **_: object) -> None:
+        # Some lists of public names, and the element-wise ops' functions, are made as the package is imported.
+        running = importlib.import_module(mod.path)
+        if hasattr(running, "__all__"):
+            mod.exports = list(running.__all__)
+        for name, member in list(mod.members.items()):
+            if isinstance(member, griffe.Attribute) and str(member.annotation) in ("Unary", "Binary"):
+                mod.set_member(name, described(getattr(running, name)))
+
     def on_class(self, *, cls: griffe.Class, **_: object) -> None:
-        # A base that has no entry of its own, such as the one with a config's `save`, lends its methods.
-        for base in cls.resolved_bases:
-            if not any(base.name in space.__all__ for space in (mg, mg.nn, mg.optim)):
-                for name, member in base.members.items():
-                    if member.is_function and name not in cls.members:
-                        cls.set_member(name, griffe.Alias(name, member))
-        # Tensor's table of methods is not visible in the syntax tree. Most repeat a function; add the others.
-        if cls.name == "Tensor":
-            for name, method in vars(mg.Tensor).items():
-                if inspect.isfunction(method) and name not in (*cls.members, *mg.__all__) and name[0] != "_":
+        # A base that has no entry of its own, such as the one with a config's `save`, lends its members.
+        bases = [cls.package["methods.Methods"]] if cls.name == "Tensor" else cls.mro()
+        for base in itertools.takewhile(lambda base: base.name not in PUBLIC_NAMES, bases):
+            for name, member in base.members.items():
+                if name not in cls.members and is_lent(member):
+                    cls.set_member(name, griffe.Alias(name, member))
+        if cls.name == "Tensor":  # its table of methods: most repeat a function, so add only the others
+            for name, method in inspect.getmembers(mg.Tensor, inspect.isfunction):
+                if name not in (*cls.members, *mg.__all__) and name[0] != "_":
                     cls.set_member(name, griffe.Alias(name, f"{method.__module__}.{method.__name__}"))
         for name, member in list(cls.members.items()):
             only_advises = isinstance(member, griffe.Attribute) and str(member.value).startswith("absent(")
-            if only_advises or (name.startswith("__") and name not in ("__init__", "__call__")):
+            if only_advises or name == "reword" or (name.startswith("__") and name not in ("__init__", "__call__")):
                 cls.del_member(name)
+
+
+def is_lent(member: griffe.Object | griffe.Alias) -> bool:
+    is_property = member.parent.name == "Methods" and "property" in member.labels
+    return member.is_function or is_property or member.parent.name == "BaseRule"
+
+
+def described(function: Callable[..., object]) -> griffe.Function:
+    arguments = inspect.signature(function).parameters.values()
+    kind = griffe.ParameterKind.positional_or_keyword
+    parameters = griffe.Parameters(*(griffe.Parameter(x.name, annotation=x.annotation, kind=kind) for x in arguments))
+    docstring = griffe.Docstring(function.__doc__)
+    return griffe.Function(function.__name__, parameters=parameters, returns="Tensor", docstring=docstring)
 
 
 def page_for(target: str) -> str:
