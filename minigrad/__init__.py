@@ -27,6 +27,7 @@ from minigrad.ops.basics import *
 from minigrad.ops.creation import *
 from minigrad.ops.cumulative import *
 from minigrad.ops.diagonals import *
+from minigrad.ops.dynamic_slices import *
 from minigrad.ops.einstein import *
 from minigrad.ops.exponentials import *
 from minigrad.ops.joining import *
@@ -41,6 +42,7 @@ from minigrad.ops.trigonometry import *
 from minigrad.ops.views import *
 from minigrad.random import seed as seed
 from minigrad.transforms.batching import vmap as vmap
+from minigrad.transforms.control import *
 from minigrad.transforms.derivatives import *
 from minigrad.transforms.substitution import functional_call as functional_call
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from minigrad.autodiff.backward import backward
 from minigrad.autodiff.gradient_maps import Gradients
-from minigrad.core import AbstractArray, Device, DeviceLike, Tensor, current, host_only, no_grad, note_change, wrap
+from minigrad.core import AbstractArray, Device, DeviceLike, Tensor, current, no_grad, note_change, wrap
 from minigrad.core.arrays import to_host
 from minigrad.core.attached import Attached
 from minigrad.core.by_id import note_copy
@@ -113,11 +113,7 @@ class Methods:
 
     def numpy(self: Any) -> np.ndarray:
         """A copy of the values, as a NumPy array."""
-        host_only(
-            "reading a tensor's value (.item(), .numpy(), `if t > 0`), since it differs from call to call",
-            "Return the tensor and read it outside, or choose with mg.where.",
-        )
-        return to_host(array_of(self))
+        return to_host(current().read(self))
 
     def item(self: Any) -> Any:
         """The only element, as a Python number."""

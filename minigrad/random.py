@@ -56,6 +56,7 @@ POSITIONS = define(
     families.ELEMENTWISE,
     forward=lambda xp, like: xp.arange(1, like.size + 1, dtype="uint64").reshape(like.shape),
     kernel="{position} + 1",
+    batch=lambda batch, op, like: batch.stacked(apply(op, batch.stacked(like)[0])),
 )
 
 

@@ -165,6 +165,12 @@ ROWS = [
         scatter_add,
         ((3, 2),),
     ),
+    Row(
+        "put",
+        lambda x, new: mg.dynamic_update_slice(x, new, [mg.tensor(1), -2]),
+        lambda x, new: np.block([[x[:1]], [x[1:3, :1], new], [x[3:]]]),
+        ((4, 3), (2, 2)),
+    ),
     both("join", lambda a, b: np.concatenate([a, b, a], axis=1), (2, 1), (2, 3)),
     both("join", lambda a, b: np.stack([a, b], axis=-1), (2, 3), (2, 3)),
     *(

@@ -49,7 +49,8 @@ def put_all_on_tape(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dic
 
     def vjp(needs: Sequence[bool], g: Tensor, out: Tensor, *inputs: Tensor, **attrs: Any) -> Sequence[Any]:
         results, arrived = _picked(out), array_of(g).items
-        grads = tuple(arrived[i] if i in arrived else zeros_like(result) for i, result in enumerate(results))
+        is_loop = primitive.family is families.LOOP  # it has many results, and leaves out those that get nothing
+        grads = tuple(arrived.get(i) if is_loop or i in arrived else zeros_like(x) for i, x in enumerate(results))
         return primitive.vjp(needs, grads, results, *inputs, **attrs)
 
     return _picked(put_on_tape(replace(primitive, vjp=vjp), inputs, attrs, Bundle(dict(enumerate(data)))))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from minigrad.compiler.bodies import all_ops, everywhere
 from minigrad.compiler.long_sums import widen_long_sums
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.simplify import drop_unused, share_repeats
@@ -25,8 +26,8 @@ class Program(Protocol):
 
 def make_program(graph: Graph, sources: Sources) -> Program:
     ops, boundary = lower(graph, sources)
-    ops = widen_long_sums(drop_unused(share_repeats(ops)))
-    if all(value.buffer.device is CPU for op in ops for value in (op.inputs[0], op.output)):
+    ops = everywhere(widen_long_sums, drop_unused(share_repeats(ops)))
+    if all(value.buffer.device is CPU for op in all_ops(ops) for value in (op.inputs[0], op.output)):
         from minigrad.compiler.cpu.program import CpuProgram
 
         return CpuProgram(ops, boundary)

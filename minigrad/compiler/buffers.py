@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minigrad.core import CPU, Array, Device, DType, Family, Primitive, run_on
-from minigrad.core.arrays import compute, set_at
+from minigrad.core.arrays import compute, set_at, strided
 from minigrad.core.errors import JitError
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
@@ -26,7 +26,7 @@ class Kind(enum.Enum):
     HOST = enum.auto()  # a double that Python supplies before each call
     TEMPORARY = enum.auto()
     RESULT = enum.auto()  # new memory on each call
-    PART = enum.auto()  # the stretch of another buffer that one tile or one thread works on
+    PART = enum.auto()  # the stretch of another buffer that one tile, one thread or one turn works on
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +39,22 @@ class Buffer:
     name: str = ""
     array: Array | None = None  # for the kinds whose memory is known in advance; a constant's is on the host
     device: Device = CPU  # all logical CPUs count as one
+    # A window has no memory of its own. It lies `start + step * counter` bytes into `whole`.
+    whole: Buffer | None = None
+    start: int = 0
+    step: int = 0
+    counter: str | int = 0  # the running "tile", "part" or "thread"; or the turn of the loop at that depth
+
+    def become(self, window: Buffer) -> None:
+        self.kind, self.whole, self.counter = window.kind, window.whole, window.counter
+        self.start, self.step = window.start, window.step
+
+    def located(self, turns: Sequence[int]) -> tuple[Buffer, int]:
+        """The buffer whose memory this one uses in those turns of the loops, and how many elements into it."""
+        if self.whole is None:
+            return self, 0
+        root, offset = self.whole.located(turns)
+        return root, offset + (self.start + self.step * int(turns[int(self.counter)])) // self.dtype.itemsize
 
 
 def physical(device: Device) -> Device:
@@ -62,8 +78,9 @@ class Value(NamedTuple):
     def dtype(self) -> DType:
         return self.buffer.dtype
 
-    def view(self, memory: Mapping[Buffer, Array]) -> Array:
-        return self.layout.view(memory[self.buffer])
+    def view(self, memory: Mapping[Buffer, Array], turns: Sequence[int] = ()) -> Array:
+        root, offset = self.buffer.located(turns)
+        return strided(memory[root], *self.layout[:2], self.layout.offset + offset if self.layout.size else 0)
 
     @property
     def is_whole(self) -> bool:
@@ -77,7 +94,7 @@ class Op:
     inputs: tuple[Value, ...]
     attrs: dict[str, Any]
     output: Value  # always whole
-    more: tuple[Value, ...] = ()  # further outputs, which only an op that runs through NumPy or CuPy can have
+    more: tuple[Value, ...] = ()  # further outputs, of a loop or of an op that runs through NumPy or CuPy
 
     @property
     def outputs(self) -> tuple[Value, ...]:

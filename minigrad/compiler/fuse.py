@@ -23,6 +23,7 @@ class Step:
     outputs: list[Buffer] = field(default_factory=list)  # those that must reach memory
     commits: bool = False  # runs only when nothing can fail any more
     accumulates: bool = False  # its reductions go on from what their outputs hold
+    is_scalar: bool = False  # its ops are small and of any family, and are written out element by element
     unblocks: set[Step] = field(default_factory=set)  # the steps that must come after it
 
     @property

@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.compiler.bodies import Body, Carry
 from minigrad.compiler.buffers import CROSSING, Boundary, Buffer, Kind, Op, Value, physical
 from minigrad.core import CPU, Device, Primitive
 from minigrad.core.fast_forms import FORMS
 from minigrad.graph.graphs import Call, Graph, Var
-from minigrad.graph.layouts import STRIDED, Layout, view_layout
+from minigrad.graph.layouts import OVERWRITE, STRIDED, Layout, view_layout
+from minigrad.graph.loops import Loop
 from minigrad.graph.tracing import Sources
 from minigrad.ops import families
 from minigrad.ops.copies import COPY, TRANSFER
+from minigrad.ops.moves import PUT
 
 _SHARED_CONSTANT = 1 << 20  # elements. Up to this size, equal constants get one buffer, so ops on them can merge.
 
@@ -49,6 +52,7 @@ class Lowering:
 
     def __init__(self) -> None:
         self.ops: list[Op] = []
+        self._depth = 0
         self._constants: dict[object, Buffer] = {}
         self._outputs: dict[Buffer, Value] = {}
 
@@ -62,6 +66,12 @@ class Lowering:
 
     def _lower(self, call: Call, inputs: list[Value]) -> Sequence[Value]:
         primitive, attrs, first, out = call.primitive, call.attrs, inputs[0], call.outputs[0]
+        if primitive.family is families.LOOP:
+            return self._lower_loop(attrs["loop"], inputs)
+        if primitive is COPY and first.dtype == out.dtype and first.is_whole:  # no buffer changes before the stores
+            return [first]
+        if primitive is PUT:
+            primitive, attrs = OVERWRITE, {"into": Layout.dense(out.shape)}
         if call.body is not None:
             form = FORMS["c" if first.buffer.device is CPU else "cuda"].get(primitive)
             return (form and form.forward(self, *inputs, **attrs)) or self.inline(call.body, inputs)
@@ -77,6 +87,27 @@ class Lowering:
         if primitive.family in _NEED_AN_EXPRESSION and primitive.kernel is None:
             primitive = replace(primitive, family=families.OPAQUE)
         return self.emit(CROSSING if primitive is TRANSFER else primitive, inputs, attrs, *call.outputs)
+
+    def _lower_loop(self, loop: Loop, inputs: list[Value]) -> list[Value]:
+        graph, count, rows = loop.body, loop.carries, loop.carries + loop.rows
+        stacks = [Value.new(Kind.TEMPORARY, var.shape, var.dtype, device=var.device) for var in loop.results[count:]]
+        if loop.length == 0:
+            return inputs[:count] + [self.constant(np.empty(x.shape, x.dtype), x.buffer.device) for x in stacks]
+        moving = [i for i in range(count) if graph.outputs[i] is not graph.inputs[i] or i <= loop.stops]
+        carries = {i: Carry.of(inputs[i]) for i in moving}
+        body = Body([], [], [], [], loop.length, loop.reverse, loop.stops, self._depth)
+        xs = [body.row_of(stack, Kind.ARGUMENT) for stack in inputs[count:rows]]
+        body.rows.extend(x.buffer for x, stack in zip(xs, inputs[count:]) if x.buffer is not stack.buffer)
+
+        outside, self.ops, self._depth = self.ops, body.ops, self._depth + 1
+        held = [carries[i].held if i in carries else inputs[i] for i in range(count)]
+        results = self.inline(graph, [*held, *xs, *inputs[rows:]])
+        self.ops, self._depth = outside, self._depth - 1
+        body.carries.extend(carry._replace(new=results[i]) for i, carry in carries.items())
+        body.stacks.extend(zip(results[count:], stacks))
+        self.ops.append(op := body.as_op())
+        self._outputs.update((value.buffer, value) for value in op.outputs)
+        return [carries[i].last if i in carries else inputs[i] for i in range(count)] + stacks
 
     def emit(self, primitive: Primitive, inputs: Sequence[Value], attrs: dict[str, Any], *results: Var) -> list[Value]:
         outputs = [Value.new(Kind.TEMPORARY, var.shape, var.dtype, device=var.device) for var in results]

@@ -68,3 +68,10 @@ def _give_back(free: list[tuple[int, int]], start: int, end: int) -> None:
         i -= 1
         start = free.pop(i)[0]
     free.insert(i, (start, end))
+
+
+def nest_arenas(outer: Arena, inner: dict[Buffer, Arena]) -> Arena:
+    """`outer`, with the temporaries of each loop's body inside the buffer that it has set aside for them."""
+    for scratch, arena in inner.items():
+        outer.offsets.update({buffer: outer.offsets[scratch] + offset for buffer, offset in arena.offsets.items()})
+    return outer

@@ -2,36 +2,62 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import replace
+
+from minigrad.compiler.bodies import Body, all_ops, body_of
 from minigrad.compiler.buffers import CROSSING, Buffer, Kind, Op, Value
 from minigrad.ops import families
 
-_UNKNOWN = (families.OPAQUE, families.MATRIX)  # a user's forward may give something else each time
 
-
-def share_repeats(ops: list[Op]) -> list[Op]:
-    """Compute each distinct op once."""
+def share_repeats(ops: list[Op], same: dict[Buffer, Buffer] | None = None) -> list[Op]:
+    """Compute each distinct op once. `same` gathers which buffers give way to which."""
     first: dict[object, Buffer] = {}
-    same: dict[Buffer, Buffer] = {}
+    renamed = {} if same is None else same
+
+    def rename(value: Value) -> Value:
+        return Value(renamed.get(value.buffer, value.buffer), value.layout)
+
     kept = []
     for op in ops:
-        inputs = tuple(Value(same.get(buffer, buffer), layout) for buffer, layout in op.inputs)
-        out = op.output.buffer
-        if out.kind is Kind.TEMPORARY and (op.family not in _UNKNOWN or op.primitive is CROSSING):
+        if body := body_of(op):
+            inside = share_repeats(body.ops, renamed)
+            for row in body.rows:
+                row.whole = row.whole and renamed.get(row.whole, row.whole)
+            carries = [carry._replace(start=rename(carry.start), new=rename(carry.new)) for carry in body.carries]
+            stacks = [(rename(y), stack) for y, stack in body.stacks]
+            kept.append(replace(body, ops=inside, carries=carries, stacks=stacks).as_op())
+            continue
+        inputs, out = tuple(map(rename, op.inputs)), op.output.buffer
+        is_known = op.family is not families.OPAQUE or op.primitive is CROSSING  # a user's forward may vary
+        if out.kind is Kind.TEMPORARY and is_known:
             attrs = op.attrs | {"error": None} if op.family is families.CHECK else op.attrs  # the first one raises
-            same[out] = first.setdefault((op.primitive, inputs, repr(attrs)), out)
-            if same[out] is not out:
+            renamed[out] = first.setdefault((op.primitive, inputs, repr(attrs)), out)
+            if renamed[out] is not out:
                 continue
         kept.append(Op(op.primitive, inputs, op.attrs, op.output, op.more))
     return kept
 
 
-def drop_unused(ops: list[Op]) -> list[Op]:
-    """Keep results, stores and checks, and what they need."""
-    needed: set[Buffer] = set()
+def drop_unused(ops: list[Op], wanted: Iterable[Value] = ()) -> list[Op]:
+    """Keep results, stores, checks and what is `wanted`, and what they need."""
+    needed = {value.buffer for value in wanted}
     kept = []
     for op in reversed(ops):
         is_needed = any(buffer in needed or buffer.kind is not Kind.TEMPORARY for buffer, _ in op.outputs)
-        if is_needed or op.family is families.CHECK:
-            needed.update(value.buffer for value in op.inputs)
-            kept.append(op)
+        if is_needed or any(each.family is families.CHECK for each in all_ops([op])):
+            kept.append(_trimmed(body, needed).as_op() if (body := body_of(op)) else op)
+            needed.update(value.buffer for value in kept[-1].inputs)
     return kept[::-1]
+
+
+def _trimmed(body: Body, needed: set[Buffer]) -> Body:
+    """With just the stacks that are read later, and the carries that are read later or by a turn."""
+    stacks = [(y, stack) for y, stack in body.stacks if stack.buffer in needed]
+    read = {carry.held.buffer for i, carry in enumerate(body.carries) if carry.last.buffer in needed or i <= body.stops}
+    while True:
+        trimmed = replace(body, carries=[carry for carry in body.carries if carry.held.buffer in read], stacks=stacks)
+        ops = drop_unused(body.ops, trimmed.results)
+        read.update(value.buffer for value in (*trimmed.results, *(value for op in ops for value in op.inputs)))
+        if sum(carry.held.buffer in read for carry in body.carries) == len(trimmed.carries):
+            return replace(trimmed, ops=ops, rows=[row for row in body.rows if row in read])

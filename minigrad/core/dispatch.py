@@ -16,7 +16,7 @@ def apply(primitive: Primitive, /, *inputs: Tensor, **attrs: Any) -> Tensor:
     """Run an op on tensors. `attrs` are its other arguments, such as an axis."""
     device, arrays = inputs[0].device, []
     for x in inputs:
-        if x.device is not device:
+        if x.device is not device and not primitive.spans_devices:
             problem = f"{primitive.name} got tensors on '{device}' and '{x.device}'."
             raise DeviceError(problem, f"Move one with .to('{device}').")
         arrays.append(x._data)

@@ -32,6 +32,18 @@ class Plain:
         array = np.array(array, dtype, order="C")
         return array if device.kind == "cpu" else run_on(device, receive, array)
 
+    def is_live(self, array: np.ndarray) -> bool:
+        """Whether compiled code has to read this data anew on each call."""
+        return False
+
+    def read(self, tensor: Tensor) -> Array:
+        """The tensor's values, for Python to use."""
+        return tensor._data
+
+    def sample(self, tensor: Tensor) -> Array:
+        """Values that the tensor has in this call, for finding the shape of an op's result."""
+        return tensor._data
+
     def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
         run_on(target.device, set_at, target._data, [index._data for index in indices], values._data)
 

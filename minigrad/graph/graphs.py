@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array, Device, DType, Primitive, run_on
+from minigrad.core import Array, Device, DType, Primitive, apply, run_on, wrap
 from minigrad.core.arrays import compute, receive
+from minigrad.core.slots import array_of
 
 
 @dataclass(eq=False, slots=True)
@@ -32,8 +33,13 @@ class Call:
     attrs: dict[str, Any]
     outputs: Sequence[Var] = ()
     body: Graph | None = None
+    is_taped: bool = False  # whether a gradient could pass through it
+    scalars: Sequence[bool] = ()  # for a composite, which inputs act as Python numbers
 
     def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        if self.primitive.spans_devices:
+            tensors = [wrap(array, var.device) for array, var in zip(arrays, self.inputs)]
+            return list(map(array_of, apply(self.primitive, *tensors, **self.attrs)))
         if self.body is not None:
             return self.body.run(arrays)
         out = compute(self.primitive, self.inputs[0].device, arrays, self.attrs)

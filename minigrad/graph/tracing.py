@@ -16,10 +16,13 @@ from minigrad.core import (
     AbstractArray,
     Array,
     Device,
+    Family,
     Interpreter,
     Primitive,
     Tensor,
+    apply,
     lasting,
+    mode,
     no_grad,
     require,
     run_on,
@@ -30,7 +33,17 @@ from minigrad.core import (
 from minigrad.core.arrays import compute, receive, root_array, strided
 from minigrad.core.dtypes import DType, as_dtype, float64
 from minigrad.core.errors import JitError, user_line
-from minigrad.core.slots import array_of, is_scalar, mark_written, name_of, owner_of, set_scalar, type_of, written_at
+from minigrad.core.slots import (
+    array_of,
+    is_scalar,
+    mark_written,
+    name_of,
+    needs_grad,
+    owner_of,
+    set_scalar,
+    type_of,
+    written_at,
+)
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.layouts import OVERWRITE, STRIDED, Layout, view_layout
 from minigrad.ops import families
@@ -61,7 +74,8 @@ class TracedArray(AbstractArray):
 
     def refuse(self) -> NoReturn:
         raise JitError(
-            "This tensor was made while mg.jit recorded a function, and has no values outside it.",
+            "This tensor was made while mg.jit recorded a function, or while the body of a loop, a branch or mg.remat "
+            "was recorded, and has no values outside it.",
             "Return it from the function, or copy it into an existing tensor with .assign().",
         )
 
@@ -77,6 +91,18 @@ class Sources:
     host: dict[Var, Callable[[], float]] = field(default_factory=dict)
 
 
+_ASK = Primitive(
+    "schedule",
+    Family("host", lambda op, count, compute: ((), float64), families.OPAQUE.batch),
+    lambda xp, count, compute: np.asarray(compute(int(count)), float64),
+)
+
+
+def ask_host(compute: Callable[[int], float], counter: Tensor) -> Tensor:
+    """`from_host` as an op, for a count that is not known before the call."""
+    return scalar(apply(_ASK, counter, compute=compute))
+
+
 class Tracer(Interpreter):
     """`is_live` says which of the NumPy arrays that ops get are inputs, and not constants."""
 
@@ -89,17 +115,20 @@ class Tracer(Interpreter):
         self.dependencies: set[tuple[Tensor, Callable[[Tensor], object]]] = set()
         self.host_sources: list[object] = []
         self.has_refused = False  # even if the function caught the error
-        self._is_live, self._bodies = is_live, {} if bodies is None else bodies
+        self.has_loops = False
+        self.is_live, self._bodies = is_live, {} if bodies is None else bodies
         self._arguments: dict[Tensor, TracedArray] = {}
         self._lasting: dict[object, Memory] = {}
         self._producers: dict[Var, Call] = {}
         self._samples: dict[Var, Array] = {}  # this call's values, for `_run_on_samples`
+        self._outcomes: dict[Call, Sequence[Array]] = {}  # of the ops that have run already
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__()
         for owner, date in self.written.items():  # no write has really happened
             mark_written(owner, date=date)
         self._samples.clear()
+        self._outcomes.clear()
 
     # Inputs
 
@@ -118,7 +147,7 @@ class Tracer(Interpreter):
 
     def constant(self, array: np.ndarray, dtype: DType, device: Device) -> TracedArray:
         require(device)
-        if not (self._is_live(array) and array.dtype.isnative and array.dtype != np.float16):
+        if not (self.is_live(array) and array.dtype.isnative and array.dtype != np.float16):
             self.graph.constants[var := Var(array.shape, dtype, device)] = np.array(array, dtype, order="C")
             return self._fresh(var)
         self.sources.arrays[var := Var(array.shape, array.dtype, CPU)] = array
@@ -126,18 +155,29 @@ class Tracer(Interpreter):
         return array_of(to(cast(live, dtype), device))
 
     def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> Tensor:
-        count = np.zeros((), int) if counter is None else array_of(counter)
-        earlier = 0 if counter is None else self._traced(counter).memory.writes  # steps earlier in the same call
-        self.sources.host[var := Var((), float64, CPU)] = lambda: compute(int(count) + earlier)
         self.host_sources += [source] * (source is not None)
+        var = Var((), float64, CPU)
+        if counter is None or source is None:
+            self.sources.host[var] = lambda: compute(0)
+        elif (memory := self._traced(counter).memory).writes and self.has_loops:  # they may have counted any number
+            return ask_host(compute, counter)
+        else:
+            count, earlier = array_of(counter), memory.writes  # steps earlier in the same call
+            self.sources.host[var] = lambda: compute(int(count) + earlier)
         return scalar(wrap(self._input(var, "rate", None), CPU))
+
+    def read(self, tensor: Tensor) -> Array:
+        self.host_only(
+            "reading a tensor's value (.item(), .numpy(), `if t > 0`), since it differs from call to call",
+            "Return the tensor and read it outside, or choose with mg.where or mg.cond.",
+        )
 
     def host_only(self, action: str, cure: str) -> NoReturn:
         self.has_refused = True
         raise JitError(f"mg.jit cannot record {action}.", cure, f"{user_line()}:")
 
     def depends_on(self, tensor: Tensor, read: Callable[[Tensor], object]) -> None:
-        self.dependencies.add((tensor, read))
+        self.dependencies.update([(tensor, read), (owner_of(tensor), read)])
 
     def _input(self, var: Var, name: str, sample: Array | None) -> TracedArray:
         var.name = name
@@ -179,7 +219,10 @@ class Tracer(Interpreter):
         traced = [self._traced(x) for x in inputs]
         values, family = [self._value(x) for x in traced], primitive.family
         data: Any
-        if family.is_view:
+        count = len(self.graph.calls)
+        if primitive is STRIDED:
+            data = self._fresh(self._emit(primitive, values, attrs, attrs["layout"].shape, traced[0].dtype))
+        elif family.is_view:
             layout = view_layout(primitive, traced[0].layout, attrs)
             var = self._emit(primitive, values, attrs, layout.shape if layout else attrs["shape"], traced[0].dtype)
             data = TracedArray(traced[0].memory, layout, var) if layout else self._fresh(var)
@@ -192,24 +235,32 @@ class Tracer(Interpreter):
             data = self._fresh(self._emit(primitive, values, attrs, shape, dtype, device))
         else:
             data = self._apply_whole(Call(primitive, values, attrs), inputs)
+        if mode.grad and len(self.graph.calls) > count:
+            self.graph.calls[-1].is_taped = any(map(needs_grad, inputs))
         return put_all_on_tape(primitive, inputs, attrs, data)
 
     def _apply_whole(self, call: Call, inputs: tuple[Tensor, ...]) -> Any:
-        """An op with no shape rule. A composite has its definition traced, and any other runs."""
+        """An op with no shape rule. A loop knows its results, a composite has its definition traced, any other runs."""
         device, definition = inputs[0].device, call.primitive.definition
-        if definition is None:
-            results = self._run_on_samples(call)
-            is_tuple, results = type(results) is tuple, results if type(results) is tuple else [results]
+        if call.primitive.family is families.LOOP:
+            is_tuple, results, self.has_loops = True, call.attrs["loop"].results, True
+        elif definition is None:
+            is_tuple, results = self._run_for_shapes(call, inputs)
         else:
             key = call.primitive, repr(call.attrs), *map(type_of, inputs)
             if key not in self._bodies:
                 self._bodies[key] = graph_of(partial(definition, **call.attrs), inputs, self._bodies)
-            call.body = body = self._bodies[key]
-            is_tuple, results = body.returns_tuple, body.outputs
-        call.outputs = [Var(result.shape, result.dtype, device) for result in results]
-        self._samples.update(zip(call.outputs, results) if definition is None else ())
+            call.body, call.scalars = self._bodies[key], list(map(is_scalar, inputs))
+            is_tuple, results = self._bodies[key].returns_tuple, self._bodies[key].outputs
+        spans = call.primitive.spans_devices
+        call.outputs = [Var(result.shape, result.dtype, result.device if spans else device) for result in results]
         self._add(call)
         return tuple(map(self._fresh, call.outputs)) if is_tuple else self._fresh(call.outputs[0])
+
+    def _run_for_shapes(self, call: Call, inputs: tuple[Tensor, ...]) -> tuple[bool, list[Var]]:
+        out = self._run_on_samples(call)
+        self._outcomes[call] = arrays = out if type(out) is tuple else (out,)
+        return type(out) is tuple, [Var(array.shape, array.dtype, inputs[0].device) for array in arrays]
 
     def _emit(self, op: Primitive, inputs: list[Var], attrs: Any, shape: Any, dtype: DType, device: Any = None) -> Var:
         self._add(Call(op, inputs, attrs, [out := Var(shape, dtype, device or inputs[0].device)]))
@@ -222,21 +273,30 @@ class Tracer(Interpreter):
 
     def _run_on_samples(self, call: Call) -> Any:
         """Run an op on this call's real values, since made-up ones might not be valid."""
-        samples, pending = self._samples, list(call.inputs)
+        return compute(call.primitive, call.inputs[0].device, list(map(self._sample, call.inputs)), call.attrs)
+
+    def sample(self, tensor: Tensor) -> Array:
+        return self._sample(self._value(self._traced(tensor)))
+
+    def _sample(self, wanted: Var) -> Array:
+        samples, pending = self._samples, [wanted]
         with lasting():
             while pending:
                 if (var := pending.pop()) in samples:
                     continue
                 if var in self.graph.constants:
                     samples[var] = run_on(var.device, receive, self.graph.constants[var])
-                elif var in self.sources.host:
-                    samples[var] = np.asarray(self.sources.host[var]())
-                elif unknown := [x for x in self._producers[var].inputs if x not in samples]:
+                elif (producer := self._producers.get(var)) is None:
+                    samples[var] = self._input_sample(var)
+                elif unknown := [x for x in producer.inputs if x not in samples]:
                     pending += [var, *unknown]
                 else:
-                    producer = self._producers[var]
-                    samples.update(zip(producer.outputs, producer.run([samples[x] for x in producer.inputs])))
-            return compute(call.primitive, call.inputs[0].device, [samples[x] for x in call.inputs], call.attrs)
+                    arrays = self._outcomes.get(producer) or producer.run([samples[x] for x in producer.inputs])
+                    samples.update(zip(producer.outputs, arrays))
+        return samples[wanted]
+
+    def _input_sample(self, var: Var) -> Array:
+        return np.asarray(self.sources.host[var]())
 
     # Writes
 

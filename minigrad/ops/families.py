@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from minigrad.core import CPU, Family, Primitive, Tensor, apply, run_on
+from minigrad.core import CPU, Family, Primitive, Tensor, apply, int64, run_on
 
 
 class Batch(Protocol):
@@ -36,6 +37,11 @@ def axes_of(op: Primitive, attrs: Mapping[str, Any], ndim: int) -> tuple[int, ..
     """The axes that a reduction or a running total goes along, counted from the front."""
     axes = attrs[op.axes[0]]
     return (axes % ndim,) if isinstance(axes, int) else tuple(axis % ndim for axis in axes)
+
+
+def calls_a_function(op: Primitive) -> bool:
+    """Whether its kernel is more than arithmetic, as that of exp is."""
+    return bool(re.search(r"\w\(", op.kernel or ""))
 
 
 def reduced_shape(shape: tuple[int, ...], axis: tuple[int, ...], keepdims: bool) -> tuple[int, ...]:
@@ -96,6 +102,11 @@ def _product_shape(op: Primitive, a: Tensor, b: Tensor) -> Any:
     return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype
 
 
+def _matrix_shape(op: Primitive, *inputs: Tensor) -> Any:
+    sample = run_on(CPU, op.forward, *(np.eye(*x.shape[-2:], dtype=x.dtype) for x in inputs))
+    return (*np.broadcast_shapes(*(x.shape[:-2] for x in inputs)), *sample.shape), sample.dtype
+
+
 def _given_shape(op: Primitive, x: Tensor, *others: Tensor, **attrs: Any) -> Any:
     return attrs.get("shape", x.shape), x.dtype
 
@@ -121,6 +132,12 @@ CONTRACTION: Family = Family("contraction", _product_shape, _batch_product)
 CHECK: Family = Family("check", _given_shape, on_stack)
 # Short for other ops. Its definition gives its shape.
 COMPOSITE: Family = Family("composite", None, _batch_composite)
-# A factorisation of the last two axes; and an op of which only the forward is known. Running them gives their shapes.
-MATRIX: Family = Family("matrix", None, broadcasting)
+# A factorisation of the last two axes.
+MATRIX: Family = Family("matrix", _matrix_shape, broadcasting)
+# The places that would put each line along one axis in order.
+SORT: Family = Family("sort", lambda op, x, **attrs: (x.shape, int64), on_stack)
+# Only its forward is known. Running it gives its shape.
 OPAQUE: Family = Family("opaque", None, _batch_opaque)
+
+# It holds a graph, and runs that in turns. Its entry has its rules.
+LOOP: Family = Family("loop", None, _batch_opaque)

@@ -12,6 +12,7 @@ import numpy as np
 
 from minigrad.core import Tensor, apply, bool_, host_only, int64
 from minigrad.core.errors import DeviceError, ShapeError
+from minigrad.core.slots import is_scalar
 from minigrad.ops.checks import check_range
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.moves import GATHER, SLICE
@@ -145,7 +146,7 @@ def _out_of_range(index: int, axis: int, shape: tuple[int, ...]) -> IndexError:
 def _index_tensors(x: Tensor, axis: int, item: Any) -> list[Tensor]:
     """Checked int64 indices for the axes of `x` that `item` covers, from `axis` on."""
     shape = x.shape
-    if isinstance(item, Tensor) and item.device is not x.device:
+    if isinstance(item, Tensor) and item.device is not x.device and not is_scalar(item):
         raise DeviceError(f"The index is on '{item.device}'.", f"Move it with .to('{x.device}').")
     if item.dtype != bool_:
         index = as_tensor(item, int64, x.device)

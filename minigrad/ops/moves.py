@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array, Tensor, apply, define, each, sums
+from minigrad.core import Array, Primitive, Tensor, apply, current, define, each, sums, wrap
 from minigrad.core.arrays import add_at, set_at
 from minigrad.core.errors import ShapeError
 from minigrad.ops import families
@@ -51,6 +51,15 @@ def _scatter(xp: Any, values: Array, *indices: Array, shape: tuple[int, ...], ad
     return out.astype(values.dtype, copy=False)
 
 
+def _put(xp: Any, x: Array, values: Array, *indices: Array) -> Array:
+    set_at(xp, out := x.copy(), indices, values)
+    return out
+
+
+def _zeros_like(x: Tensor) -> Tensor:
+    return wrap(current().constant(np.zeros(x.shape), x.dtype, x.device), x.device)
+
+
 def _join(xp: Any, *parts: Array, keys: Sequence[Any], shape: tuple[int, ...], add: bool) -> Array:
     out = (xp.zeros if add else xp.empty)(shape, sums.running_type(parts[0].dtype, len(parts) * add))
     for key, part in zip(keys, parts):
@@ -84,6 +93,18 @@ SCATTER = define(
     _scatter,
     vjp=each(lambda g, out, values, *indices, **attrs: apply(GATHER, g, *indices)),
     reads_inputs=False,
+)
+# A copy of the first input, with the second at the indices. No place comes twice.
+PUT: Primitive = define(
+    "put",
+    families.SCATTER,
+    _put,
+    vjp=each(
+        lambda g, out, x, values, *indices: apply(PUT, g, _zeros_like(values), *indices),
+        lambda g, out, x, values, *indices: apply(GATHER, g, *indices),
+    ),
+    reads_inputs=False,
+    batch=lambda batch, op, x, new, *places: apply(op, batch.stacked(x), batch.stacked(new), *batch.numbered(places)),
 )
 # Part i goes to out[keys[i]]. With `add` the slices may overlap or leave gaps; without, they tile.
 JOIN = define(

@@ -18,9 +18,7 @@ from minigrad.ops.views import ravel
 
 __all__ = ["argsort", "flip", "roll", "sort", "top_k"]
 
-ARGSORT = define(
-    "argsort", families.OPAQUE, lambda xp, x, axis: xp.argsort(x, axis=axis, kind="stable"), axes=("axis",)
-)
+ARGSORT = define("argsort", families.SORT, lambda xp, x, axis: xp.argsort(x, axis=axis, kind="stable"), axes=("axis",))
 
 
 @takes_axis

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -33,8 +32,12 @@ class Cut:
 def cycles(step: Step) -> int:
     """Roughly how long the step takes on one core."""
     op = step.ops[0]
+    if step.is_scalar:
+        return 20 * len(step.ops)
+    if op.family in (families.MATRIX, families.SORT):
+        return op.inputs[0].layout.size * 50
     if is_loop(op):
-        calls = sum(bool(re.search(r"\w\(", each.primitive.kernel or "")) for each in step.ops)  # such as exp
+        calls = sum(families.calls_a_function(each.primitive) for each in step.ops)
         return math.prod(full_shape(op)) * (len(step.ops) + len(step.outputs) + 2 + 16 * calls) // 12
     if op.family is families.CONTRACTION and op.primitive is not PACK:
         *rows, columns = op.output.shape  # a narrow or a shallow product wastes part of each tile
@@ -55,7 +58,7 @@ def _along(shape: tuple[int, ...], axis: int, value: Value) -> int | None:
 def find_cut(step: Step, threads: int) -> Cut | None:
     op = step.ops[0]
     shape = full_shape(op)
-    if 0 in shape or (axis := _leading(shape)) is None:
+    if step.is_scalar or 0 in shape or (axis := _leading(shape)) is None:
         return None
     if is_loop(op):
         cut = Cut(shape[axis], {each: _loop_axes(each) for each in step.ops})

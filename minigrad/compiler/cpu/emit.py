@@ -4,33 +4,39 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from minigrad.compiler.bodies import can_fail
 from minigrad.compiler.buffers import Buffer, Op
 from minigrad.compiler.c_text import Kernel, block, c_type, handwritten, identifier, nest
 from minigrad.compiler.cpu.kernels import has_kernel, kernels_for
-from minigrad.compiler.cpu.tiles import Tiled, Window
+from minigrad.compiler.cpu.plans import Plan, Repeat
+from minigrad.compiler.cpu.tiles import Tiled
 from minigrad.compiler.fuse import Step
 from minigrad.compiler.loop_body import clear, reductions
 from minigrad.compiler.memory import Arena
+from minigrad.compiler.moves import move
 from minigrad.ops import families
 
 # Compilers slow down badly on very long functions.
 CALLS_PER_FUNCTION = 200
 KERNELS_PER_UNIT = 16  # fewer do not pay for starting another compiler
-FIRST_SLOT = 2
+FIRST_SLOT = 3
+PAUSE_AFTER = 20_000_000  # cycles, by an estimate that may be ten times too low
 
 
 @dataclass
 class Listing:
     """C source, and how to run it.
 
-    Each stretch is `int name(void **memory)`. `memory[0]` is the arena, `memory[1]` the thread pool, and
-    `slots` says where the other buffers go. A stretch returns 0, or `n` if `checks[n - 1]` failed.
+    The call is `int step(void **memory, int resume)`. `memory[0]` is the arena, `memory[1]` the thread pool,
+    `memory[2]` the loops' counters, and `slots` says where the other buffers go. It returns 0 at the end, or `n` if
+    `checks[n - 1]` failed. With `-n` it pauses for `pauses[n - 1]`, and then goes on if it is called with that.
     """
 
     source: str = ""
-    stages: list[str | Op] = field(default_factory=list)  # a stretch's name, or an op for NumPy
     slots: dict[Buffer, int] = field(default_factory=dict)
     checks: list[Op] = field(default_factory=list)
+    pauses: list[Op | None] = field(default_factory=list)  # an op for NumPy, or just a chance for Ctrl-C
+    depth: int = 0  # of the loops
     threads: int = 1
     units: list[str] = field(default_factory=list)  # the same source in pieces that compile side by side
 
@@ -44,14 +50,19 @@ class _Emitter:
         self.functions: list[tuple[Kernel, str]] = []  # with its head
         self.callers: list[str] = []
         self.calls: list[str] = []
-        self.regions = 0
+        self.regions = self.stages = 0
+        self.has_matrices = False
         self.product_types: set[str] = set()
 
     def name(self, buffer: Buffer) -> str:
         if buffer not in self.names:
-            if isinstance(buffer, Window) and buffer.whole is not None:
-                whole = self.name(buffer.whole)
-                offset = f" + {buffer.start}" * bool(buffer.start) + f" + (int64_t){buffer.step} * {buffer.counter}"
+            if buffer.whole is not None:
+                whole, counter = self.name(buffer.whole), buffer.counter
+                offset = f" + {buffer.start}" * bool(buffer.start)
+                if buffer.step:
+                    offset += (
+                        f" + (int64_t){buffer.step} * {counter if isinstance(counter, str) else f'turn[{counter}]'}"
+                    )
                 name, place = f"w{len(self.names)}_{whole}", f"((char *){whole}{offset})"
             elif buffer in self.arena.offsets:
                 name, place = f"t{len(self.names)}", f"((char *)memory[0] + {self.arena.offsets[buffer]})"
@@ -73,26 +84,52 @@ class _Emitter:
 
     def calls_for(self, step: Step) -> list[str]:
         op, calls = step.ops[0], []
-        if op.family is families.CONTRACTION:
+        self.has_matrices |= op.family is families.MATRIX
+        if op.family is families.CONTRACTION and not step.is_scalar:
             self.product_types.add(c_type(op.output.dtype))
         for kernel in kernels_for(step):
-            if op.family is families.CHECK:
+            if can_fail(op):
                 self.listing.checks.append(op)
                 calls.append(f"if ({self.call(kernel)}) return {len(self.listing.checks)};")
             else:
                 calls.append(f"{self.call(kernel)};")
         return calls
 
-    def add(self, step: Step) -> None:
-        op = step.ops[0]
-        if has_kernel(op):
-            self.calls += self.calls_for(step)
-            return
-        self.end_stretch()
-        self.listing.stages.append(op)
-        inputs = ", ".join(self.name(value.buffer) for value in op.inputs)
-        call = f"{self.name(op.output.buffer)} = {identifier(op.primitive.name)}({inputs})"
-        self.callers += [f"/* Runs through NumPy, as it has no generated kernel: {call} */", ""]
+    def control(self, plan: Plan) -> list[str]:
+        """The statements of `step` for a plan. Between its loops and pauses, calls go into a stretch."""
+        lines = []
+        for item in plan:
+            if isinstance(item, Tiled):
+                self.add_region(item)
+            elif isinstance(item, Repeat):
+                lines += self.loop(item)
+            elif has_kernel(op := item.ops[0]):
+                self.calls += self.calls_for(item)
+            else:
+                lines += self.end_stretch()
+                inputs = ", ".join(self.name(value.buffer) for value in op.inputs)
+                call = f"{self.name(op.output.buffer)} = {identifier(op.primitive.name)}({inputs})"
+                self.callers += [f"/* Runs through NumPy, as it has no generated kernel: {call} */", ""]
+                lines += self.pause(op)
+                self.stages += 1
+        return lines + self.end_stretch()
+
+    def loop(self, repeat: Repeat) -> list[str]:
+        body, turn = repeat.body, f"turn[{repeat.body.depth}]"
+        self.listing.depth = max(self.listing.depth, body.depth + 1)
+        for start, _, _, last in body.carries:
+            if (kernel := move(Kernel, start, last.buffer, last.layout, "=")).body:
+                self.calls.append(f"{self.call(kernel)};")
+        before = self.end_stretch()
+        tests = [f"{turn} < {body.length}"] * (body.length is not None)
+        tests += [f"*{self.name(body.carries[1].last.buffer)}"] if body.stops else []
+        inside = self.control(repeat.plan)
+        inside += block(f"if ((cycles += {repeat.cycles + 10}) > {PAUSE_AFTER})", self.pause(None))
+        return before + block(f"for ({turn} = 0; {' && '.join(tests)}; {turn}++)", inside)
+
+    def pause(self, op: Op | None) -> list[str]:
+        self.listing.pauses.append(op)
+        return [f"return -{len(self.listing.pauses)};", f"case -{len(self.listing.pauses)}:;"]
 
     def add_region(self, region: Tiled) -> None:
         name, count, parts = f"region_{self.regions}", region.count, region.parts
@@ -122,37 +159,34 @@ class _Emitter:
             lines.append(f"{name}_{start}(memory, part, thread, tile);")
         return lines
 
-    def end_stretch(self) -> None:
-        if not self.calls:
-            return
-        name, calls = f"stretch_{len(self.listing.stages)}", self.calls
-        if len(calls) > CALLS_PER_FUNCTION:
-            calls = ["int failed;"]
-            for start in range(0, len(self.calls), CALLS_PER_FUNCTION):
-                part = [*self.calls[start : start + CALLS_PER_FUNCTION], "return 0;"]
-                self.callers += [*block(f"MG_KERNEL int {name}_{start}(void *const *memory)", part), ""]
-                calls.append(f"if ((failed = {name}_{start}(memory))) return failed;")
-        self.callers += [*block(f"int {name}(void *const *memory)", [*calls, "return 0;"]), ""]
-        self.listing.stages.append(name)
+    def end_stretch(self) -> list[str]:
+        lines = []
+        for start in range(0, len(self.calls), CALLS_PER_FUNCTION):
+            name, calls = f"stretch_{self.stages}", [*self.calls[start : start + CALLS_PER_FUNCTION], "return 0;"]
+            declaration = "MG_KERNEL" if len(calls) > 8 else "static"  # a short one may as well be inlined
+            self.callers += [*block(f"{declaration} int {name}(void *const *memory)", calls), ""]
+            lines.append(f"if ((failed = {name}(memory))) return failed;")
+            self.stages += 1
         self.calls = []
+        return lines
 
 
-def emit(plan: list[Step | Tiled], arena: Arena, compilers: int = 1) -> Listing:
+def emit(plan: Plan, arena: Arena, compilers: int = 1) -> Listing:
     emitter = _Emitter(arena)
-    for item in plan:
-        if isinstance(item, Tiled):
-            emitter.add_region(item)
-        else:
-            emitter.add(item)
-    emitter.end_stretch()
+    steps = ["int failed;", "int64_t cycles = 0;", *block("switch (resume)", ["case 0:;", *emitter.control(plan)])]
+    emitter.callers += [*block("int step(void *const *memory, int resume)", [*steps, "return 0;"]), ""]
     lines = ["/* Generated by minigrad. Read it from the end: the step, its buffers, then its kernels. */", ""]
     lines += [handwritten("cpu/prelude.h"), handwritten("scalars.h")]
+    lines += [handwritten("cpu/matrices.h")] if emitter.has_matrices else []
     for element in sorted(emitter.product_types):
         lines += [f"#define T {element}", f"#define TYPED(name) name##_{element}", handwritten("cpu/matmul.h")]
-    end = [f"/* Buffers. The temporaries share {arena.size} bytes. */", *emitter.defines, "", *emitter.callers]
+    end = [f"/* Buffers. The temporaries share {arena.size} bytes. */", "#define turn ((int64_t *)memory[2])"]
+    end += [*emitter.defines, "", *emitter.callers, handwritten("cpu/calls.h")]
     listing, functions = emitter.listing, emitter.functions
     listing.source = "\n".join([*lines, *_definitions(functions), *end])
-    count = min(compilers, len(functions) // KERNELS_PER_UNIT)
+    count = min(
+        compilers, (len(functions) + sum(len(kernel.body) for kernel, _ in functions) // 200) // KERNELS_PER_UNIT
+    )
     if count > 1:
         lines.insert(0, '#define MG_KERNEL __attribute__((noinline, visibility("hidden")))')
         functions = sorted(functions, key=lambda function: function[0].kind)  # so that each gets its share of products

@@ -7,8 +7,10 @@ from functools import partial
 from minigrad.compiler import moves
 from minigrad.compiler.buffers import Op, Value
 from minigrad.compiler.c_text import Kernel, c_type, literal, nest, subscript
+from minigrad.compiler.cpu import lines
 from minigrad.compiler.cpu.loops import loop_kernel
 from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL
+from minigrad.compiler.cpu.scalars import scalar_kernel
 from minigrad.compiler.fuse import Step, is_loop
 from minigrad.compiler.loop_body import in_c
 from minigrad.ops import families
@@ -18,12 +20,14 @@ def has_kernel(op: Op) -> bool:
     """If not, the op runs through NumPy."""
     if op.family is families.CONTRACTION:
         return op.output.dtype.kind == "f"
+    if op.family in (families.MATRIX, families.SORT):
+        return lines.is_small_enough(op)
     return "c" in op.family.kernels
 
 
 def kernels_for(step: Step) -> list[Kernel]:
     op, rule = step.ops[0], step.ops[0].family.kernels["c"]
-    kernels = [rule(step)] if is_loop(op) else rule(op)
+    kernels = [scalar_kernel(step)] if step.is_scalar else [rule(step)] if is_loop(op) else rule(op)
     return [kernel for kernel in kernels if kernel.body]
 
 
@@ -88,3 +92,5 @@ families.GATHER.kernels["c"] = partial(moves.gather, Kernel)
 families.SCATTER.kernels["c"] = partial(moves.scatter, Kernel)
 families.CUMULATIVE.kernels["c"] = _running_total
 families.CHECK.kernels["c"] = _check
+families.MATRIX.kernels["c"] = lines.factorisation
+families.SORT.kernels["c"] = lines.merge_sort

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from minigrad.compiler.buffers import Kind, Op, Value
+from minigrad.compiler.cpu.scalars import SMALL, statements
 from minigrad.core import Primitive
 from minigrad.ops import families
+from minigrad.ops.basics import MATMUL
 
 STRIP = 32  # columns; a multiple of the strip that matmul.h takes on every target
 LARGEST = 512 * 1024  # bytes. A larger matrix leaves the cache anyway, so the product packs it as it goes.
@@ -22,7 +24,7 @@ def pack_weights(ops: list[Op]) -> list[Op]:
     packed: dict[Value, Value] = {}
     result = []
     for op in ops:
-        if op.family is families.CONTRACTION and _is_worth_packing(*op.inputs):
+        if op.primitive is MATMUL and _is_worth_packing(*op.inputs) and statements(op) > SMALL:
             a, b = op.inputs
             if b not in packed:
                 depth, columns = b.shape

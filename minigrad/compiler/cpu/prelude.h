@@ -31,6 +31,11 @@ MG_INLINE float mg_float(uint32_t bits) { float x; memcpy(&x, &bits, 4); return 
 #else
 #define MG_MAD(a, b, c) ((a) * (b) + (c))
 #endif
+#ifdef __FP_FAST_FMA
+#define MG_FMA(a, b, c) _Generic((a), float: __builtin_fmaf, default: __builtin_fma)(a, b, c)
+#else
+#define MG_FMA(a, b, c) ((a) * (b) + (c))
+#endif
 #define MG_LN2_HIGH 0.693145751953125f /* few bits, so its product with an exponent is exact */
 #define MG_LN2_LOW 1.42860682e-6f
 #define MG_ROUNDER 12582912.0f /* 1.5 * 2^23: adding it rounds to a whole number, and leaves that in the low bits */

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import threading
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from minigrad.compiler import toolchain
-from minigrad.compiler.buffers import Boundary, Buffer, Kind, Op
+from minigrad.compiler.bodies import everywhere
+from minigrad.compiler.buffers import Boundary, Buffer, Op
 from minigrad.compiler.cpu import threads
 from minigrad.compiler.cpu.emit import FIRST_SLOT, emit
+from minigrad.compiler.cpu.lines import FACTORISATIONS
 from minigrad.compiler.cpu.packing import pack_weights
-from minigrad.compiler.cpu.regions import find_regions
-from minigrad.compiler.cpu.tiles import cut_regions
-from minigrad.compiler.fuse import fuse
-from minigrad.compiler.memory import ALIGNMENT, plan_memory
+from minigrad.compiler.cpu.plans import make_plan
+from minigrad.compiler.memory import ALIGNMENT
+from minigrad.ops import families
 
 
 def _address(array: Any) -> int:
@@ -31,8 +33,7 @@ class CpuProgram:
     """Implements `minigrad.compiler.backends.Program`."""
 
     def __init__(self, ops: list[Op], boundary: Boundary) -> None:
-        plan = cut_regions(find_regions(fuse(pack_weights(ops)), threads.count()))
-        self._arena = plan_memory(plan)
+        plan, self._arena, _ = make_plan(everywhere(pack_weights, ops), threads.count())
         self._listing, self._boundary = emit(plan, self._arena, min(threads.count(), 8)), boundary
         self.source = self._listing.source
 
@@ -41,7 +42,8 @@ class CpuProgram:
         library = toolchain.load(self.source, units=listing.units)
         if library is None:
             return False
-        self._stages: list[Any] = [library[stage] if isinstance(stage, str) else stage for stage in listing.stages]
+        self._step, self._step_many = library.step, library.step_many
+        self._turns: Any = np.zeros(listing.depth + 1, np.int64)
         self._lock = threading.Lock()  # the calls of one program share its arena
 
         self._space = np.empty(self._arena.size + ALIGNMENT, np.uint8)
@@ -52,12 +54,14 @@ class CpuProgram:
         }
         # Buffers that the code never mentions share one spare pointer, at the end.
         pool = threads.pool() if listing.threads > 1 else None
-        self._pointers = (ctypes.c_void_p * (FIRST_SLOT + len(listing.slots) + 1))(_address(self._space) + start, pool)
+        self._pointers = (ctypes.c_void_p * (FIRST_SLOT + len(listing.slots) + 1))(
+            _address(self._space) + start, pool, _address(self._turns)
+        )
         for buffer, slot in listing.slots.items():
             if buffer.array is not None:
                 self._memory[buffer], self._pointers[slot] = buffer.array, _address(buffer.array)
-        used = (value for op in self._stages if type(op) is Op for value in (*op.inputs, *op.outputs))
-        self._views = {value: value.view(self._memory) for value in used if value.buffer.kind is not Kind.ARGUMENT}
+        used = (value for op in listing.pauses if op for value in (*op.inputs, *op.outputs))
+        self._views = {v: v.view(self._memory) for v in used if v.buffer in self._memory}
         inputs = boundary.inputs + [buffer for buffer, _ in boundary.live_arrays + boundary.host_inputs]
         self._inputs = [(buffer, listing.slots.get(buffer, -1)) for buffer in inputs]
         self._live_arrays = [array for _, array in boundary.live_arrays]
@@ -65,7 +69,7 @@ class CpuProgram:
         return True
 
     def __call__(self, inputs: Sequence[Any]) -> list[np.ndarray]:
-        boundary, pointers, views = self._boundary, self._pointers, self._views
+        boundary, pointers = self._boundary, self._pointers
         inputs = [*inputs, *self._live_arrays]
         for _, ask in boundary.host_inputs:
             inputs.append(ask())
@@ -82,10 +86,19 @@ class CpuProgram:
             for shape, dtype, slot in self._results:
                 results.append(np.empty(shape, dtype))
                 pointers[slot] = _address(results[-1])
-            for stage in self._stages:
-                if type(stage) is Op:
-                    stage.run(lambda value: views[value] if value in views else value.view(passed))
-                elif failed := stage(pointers):
-                    check = self._listing.checks[failed - 1]
-                    raise check.attrs["error"](self._memory[check.output.buffer][0].item())
+            status = self._step(pointers, 0)
+            while status:
+                self._attend(status, passed)
+                status = self._step(pointers, status)
         return results
+
+    def _attend(self, status: int, passed: dict[Buffer, np.ndarray]) -> None:
+        """Raise for a failed check, or do what the C has paused for."""
+        memory = ChainMap(passed, self._memory)
+        if status > 0:
+            check = self._listing.checks[status - 1]
+            if check.family is families.MATRIX:
+                raise np.linalg.LinAlgError(FACTORISATIONS[check.primitive.name])
+            raise check.attrs["error"](check.output.view(memory, self._turns).flat[0].item())
+        if op := self._listing.pauses[-status - 1]:
+            op.run(lambda value: self._views[value] if value in self._views else value.view(memory, self._turns))

@@ -12,12 +12,12 @@ import itertools
 import math
 from dataclasses import dataclass, field
 
+from minigrad.compiler.bodies import can_fail
 from minigrad.compiler.buffers import Buffer
 from minigrad.compiler.cpu.cuts import Cut, cycles, find_cut
 from minigrad.compiler.cpu.kernels import has_kernel
 from minigrad.compiler.cpu.packing import PACK
 from minigrad.compiler.fuse import Step
-from minigrad.ops import families
 
 TILE_BYTES = 192 * 1024  # what one step should touch on one tile, to stay in the second cache
 LIGHT = 4_000  # cycles: a step that takes fewer starts no region
@@ -103,7 +103,7 @@ def find_regions(steps: list[Step], threads: int) -> list[Step | Region]:
     for step in steps:
         for later in step.unblocks:
             waits_for[later] += 1
-    fallible = {step for step in steps if step.ops[0].family is families.CHECK or not has_kernel(step.ops[0])}
+    fallible = {step for step in steps if can_fail(step.ops[0]) or not has_kernel(step.ops[0])}
 
     def is_heavy(step: Step) -> bool:
         return cuts[step] is not None and cycles(step) >= LIGHT

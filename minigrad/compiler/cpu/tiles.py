@@ -18,16 +18,6 @@ from minigrad.ops.basics import SUM
 PARTS_PER_THREAD = 8
 
 
-@dataclass(eq=False, slots=True)
-class Window(Buffer):
-    """The place in `whole` that belongs to the running tile, part or thread, as `counter` says. It counts bytes."""
-
-    whole: Buffer | None = None
-    start: int = 0
-    step: int = 0
-    counter: str = "tile"
-
-
 @dataclass(eq=False)
 class Tiled:
     """`count` tiles, in `parts` runs that `threads` share out. If there is a `tail`, that is the last tile."""
@@ -64,14 +54,16 @@ def _cut(region: Region, readers: Counter[Buffer]) -> list[Step | Tiled]:
     placed = []
 
     def steps_on(units: int) -> list[Step]:
-        windows: dict[tuple[Buffer, int], Window] = {}
+        windows: dict[tuple[Buffer, int], Buffer] = {}
 
         def stand_in(buffer: Buffer, stride: int, size: int) -> Buffer:
             if buffer in totals or not stride:
                 return totals.get(buffer, buffer)
             kind = Kind.TEMPORARY if buffer in private else Kind.PART if buffer.kind is Kind.TEMPORARY else buffer.kind
             step = stride * buffer.dtype.itemsize
-            return windows.setdefault((buffer, stride), Window(kind, size, buffer.dtype, whole=buffer, step=step))
+            return windows.setdefault(
+                (buffer, stride), Buffer(kind, size, buffer.dtype, whole=buffer, step=step, counter="tile")
+            )
 
         steps = []
         for step, cut in region.cuts.items():
@@ -80,7 +72,6 @@ def _cut(region: Region, readers: Counter[Buffer]) -> list[Step | Tiled]:
         arena = plan_memory(steps)
         scratch.size = max(scratch.size, arena.size)
         for window, offset in arena.offsets.items():
-            assert isinstance(window, Window)
             window.whole, window.start, window.counter = scratch, offset, "thread"
             placed.append(window)
         return steps
@@ -94,7 +85,7 @@ def _cut(region: Region, readers: Counter[Buffer]) -> list[Step | Tiled]:
     return [tiled, *folds]
 
 
-def _running_totals(region: Region, parts: int) -> tuple[dict[Buffer, Window], list[Step]]:
+def _running_totals(region: Region, parts: int) -> tuple[dict[Buffer, Buffer], list[Step]]:
     """For a reduction across the tiles, each part keeps a total of its own. A last step folds them, in order."""
     totals, folds = {}, []
     for step, cut in region.cuts.items():
@@ -106,7 +97,7 @@ def _running_totals(region: Region, parts: int) -> tuple[dict[Buffer, Window], l
             dtype = float64 if is_long_sum else out.dtype
             pitch = -(-out.buffer.size // ALIGNMENT) * ALIGNMENT  # no two threads write to one cache line
             whole = Buffer(Kind.TEMPORARY, parts * pitch, dtype)
-            totals[out.buffer] = Window(
+            totals[out.buffer] = Buffer(
                 Kind.PART, out.buffer.size, dtype, whole=whole, step=pitch * dtype.itemsize, counter="part"
             )
             rows = Value(whole, Layout.of((parts, out.buffer.size), (pitch, 1)))

@@ -1,0 +1,141 @@
+"""A lowered loop: the ops of one turn, which read the buffers around them directly, and the passes on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from minigrad.compiler.buffers import Buffer, Kind, Op, Value
+from minigrad.core import Primitive
+from minigrad.graph.layouts import Layout
+from minigrad.ops import families
+from minigrad.ops.copies import COPY
+
+LOOP = Primitive("loop", families.LOOP, None)
+
+
+class Carry(NamedTuple):
+    start: Value
+    held: Value  # what a turn reads. It is the memory of `last`, which the body treats as a step does its state.
+    new: Value
+    last: Value
+
+    @staticmethod
+    def of(start: Value) -> Carry:
+        last = Value.new(Kind.TEMPORARY, start.shape, start.dtype, device=start.buffer.device)
+        held = Value(replace(last.buffer, kind=Kind.STATE, whole=last.buffer), last.layout)
+        return Carry(start, held, held, last)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Body:
+    ops: list[Op]
+    carries: list[Carry]  # the first counts the turns. With `stops`, the second says whether to go on.
+    rows: list[Buffer]  # windows that move along a stack from outside
+    stacks: list[tuple[Value, Value]]  # what a turn gives, and the stack of them all
+    length: int | None
+    reverse: bool
+    stops: bool
+    depth: int  # the number of loops around it, and so which counter is its own
+
+    @property
+    def results(self) -> list[Value]:
+        return [*(carry.new for carry in self.carries), *(y for y, _ in self.stacks)]
+
+    def as_op(self) -> Op:
+        """The loop as one op, whose inputs are all that it reads from outside."""
+        inside = {value.buffer for op in self.ops for value in op.outputs} | {c.held.buffer for c in self.carries}
+        inputs = [carry.start for carry in self.carries]
+        for value in (*(value for op in self.ops for value in op.inputs), *self.results):
+            if (whole := value.buffer.whole) is not None and value.buffer in self.rows:
+                inputs.append(Value(whole, Layout.dense((whole.size,))))
+            elif value.buffer not in inside:
+                inputs.append(value)
+        first, *more = [*(carry.last for carry in self.carries), *(stack for _, stack in self.stacks)]
+        return Op(LOOP, tuple(inputs), {"body": self}, first, tuple(more))
+
+    def row_of(self, stack: Value, kind: Kind) -> Value:
+        """The row that belongs to the running turn."""
+        whole, (shape, (stride, *strides), offset) = stack
+        layout, size = Layout(shape[1:], tuple(strides), offset), whole.size
+        if not stride and kind is Kind.ARGUMENT:
+            return Value(whole, layout)
+        start, step = (stride * (shape[0] - 1), -stride) if self.reverse else (0, stride)
+        if layout[:2] == Layout.dense(layout.shape)[:2]:  # then other passes can take it for a whole buffer
+            start, size, layout = start + offset, layout.size, Layout.dense(layout.shape)
+        width = whole.dtype.itemsize
+        window = Buffer(kind, size, whole.dtype, "", None, whole.device, whole, start * width, step * width, self.depth)
+        return Value(window, layout)
+
+    def with_stores(self) -> list[Op]:
+        """The ops, and then those that put the results in their places. No other pass may come after this."""
+        ops, made = self.ops.copy(), {value.buffer: value for op in self.ops for value in op.outputs}
+        stores = []
+
+        def own(value: Value) -> Value:
+            if not (value.is_whole and value.buffer in made):
+                ops.append(
+                    _copy(
+                        value, value := Value.new(Kind.TEMPORARY, value.shape, value.dtype, device=value.buffer.device)
+                    )
+                )
+            return made.get(value.buffer, value)
+
+        for y, stack in self.stacks:
+            buffer, row = own(y).buffer, self.row_of(stack, Kind.PART).buffer
+            made.pop(buffer, None)
+            buffer.become(row)  # so its op writes straight into the stack
+        made = {value.buffer: value for op in ops for value in op.outputs}
+        for carry in self.carries:
+            new = own(carry.new)
+            stores.append(_copy(new, Value(carry.held.buffer, new.layout)))
+        return ops + stores
+
+
+def _copy(value: Value, into: Value) -> Op:
+    return Op(COPY, (value,), {"dtype": value.dtype}, into)
+
+
+def body_of(op: Op) -> Body | None:
+    return op.attrs["body"] if op.primitive is LOOP else None
+
+
+def all_ops(ops: list[Op]) -> Iterator[Op]:
+    """With those inside the loops."""
+    for op in ops:
+        yield op
+        if body := body_of(op):
+            yield from all_ops(body.ops)
+
+
+def can_fail(op: Op) -> bool:
+    return any(each.family in (families.CHECK, families.MATRIX) for each in all_ops([op]))
+
+
+def everywhere(rewrite: Callable[[list[Op]], list[Op]], ops: list[Op]) -> list[Op]:
+    """Apply a pass to each body too, and then move before the loop what is the same in every turn."""
+    result = []
+    for op in ops:
+        if body := body_of(op):
+            before, body = _hoisted(replace(body, ops=everywhere(rewrite, body.ops)))
+            result += [*before, body.as_op()]
+        else:
+            result += [op]
+    return rewrite(result)
+
+
+def _hoisted(body: Body) -> tuple[list[Op], Body]:
+    if body.length == 1:  # a branch may not run at all, and `remat` is there to run late
+        return [], body
+    varying = {*body.rows, *(carry.held.buffer for carry in body.carries)}
+    before, inside = [], []
+    for op in body.ops:
+        is_unknown = any(each.family is families.OPAQUE for each in all_ops([op]))
+        may_not_run = body.stops and (can_fail(op) or op.primitive is LOOP)
+        if is_unknown or may_not_run or any(value.buffer in varying for value in op.inputs):
+            varying.update(value.buffer for value in op.outputs)
+            inside.append(op)
+        else:
+            before.append(op)
+    return before, replace(body, ops=inside)

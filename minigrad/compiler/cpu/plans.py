@@ -1,0 +1,46 @@
+"""From ops to a plan: steps, regions and loops in their order, each loop with a plan of its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from minigrad.compiler.bodies import Body, body_of
+from minigrad.compiler.buffers import Buffer, Kind, Op
+from minigrad.compiler.cpu.cuts import cycles
+from minigrad.compiler.cpu.regions import find_regions
+from minigrad.compiler.cpu.scalars import gather_scalars
+from minigrad.compiler.cpu.tiles import Tiled, cut_regions
+from minigrad.compiler.fuse import Step, fuse
+from minigrad.compiler.memory import Arena, nest_arenas, plan_memory
+from minigrad.core import as_dtype
+
+Plan: TypeAlias = "list[Step | Tiled | Repeat]"
+
+
+@dataclass(eq=False)
+class Repeat:
+    body: Body
+    plan: Plan
+    cycles: int  # of one turn, roughly, and without the loops inside
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+
+
+def make_plan(ops: list[Op], threads: int, is_body: bool = False) -> tuple[Plan, Arena, int]:
+    """The plan, its memory, and about how many cycles it takes."""
+    steps = fuse(ops)
+    if is_body:
+        steps = gather_scalars(steps)
+        for step in steps:
+            step.commits = False  # nothing outside sees a carry before the loop has ended
+    plan: Plan = []
+    inner: dict[Buffer, Arena] = {}
+    for item in cut_regions(find_regions(steps, threads)):
+        if isinstance(item, Step) and (body := body_of(item.ops[0])):
+            turn, arena, cost = make_plan(body.with_stores(), threads, is_body=True)
+            inner[scratch := Buffer(Kind.TEMPORARY, arena.size, as_dtype("uint8"))] = arena
+            plan.append(Repeat(body, turn, cost, item.inputs, [*item.outputs, scratch]))
+        else:
+            plan.append(item)
+    return plan, nest_arenas(plan_memory(plan), inner), sum(map(cycles, steps))

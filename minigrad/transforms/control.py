@@ -1,0 +1,242 @@
+"""Loops and branches that `mg.jit` compiles as such. In plain mode they are Python's own."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from minigrad.autodiff.models import ModuleBase
+from minigrad.core import Tensor, bool_, current, int64, lasting, mode, trees
+from minigrad.core.errors import DTypeError, MinigradError, ShapeError
+from minigrad.core.slots import array_of, is_scalar, set_scalar
+from minigrad.ops.checks import check_range
+from minigrad.ops.logic import where
+from minigrad.ops.operands import Proxy, TensorLike, as_tensor, scalar
+from minigrad.transforms.batching import unmapped
+from minigrad.transforms.carries import Carry, Flat, snapshot
+from minigrad.transforms.loop_op import Tensors, python_loop, traced_loop
+
+__all__ = ["cond", "fori_loop", "remat", "scan", "while_loop"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class StepLimitError(MinigradError, RuntimeError):
+    """A loop that has taken `max_steps` turns, and would go on."""
+
+
+def scan(
+    f: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: int | None = None, reverse: bool = False
+) -> tuple[Any, Any]:
+    """Run `carry, y = f(carry, x)` for each row `x` of `xs`. Returns the last carry, and the stacked `y`.
+
+    Each of the three may be a tree, or `None`. Without `xs`, give a `length`. With `reverse`, the last row comes
+    first, and each `y` still stands at its own row.
+
+    >>> mg.scan(lambda total, x: (total + x, total), 0.0, mg.tensor([1.0, 2.0, 3.0]))
+    (tensor(6.), tensor([0., 1., 3.]))
+    """
+    return _scan("scan", f, init, xs, length, reverse)
+
+
+def _scan(name: str, f: Callable[..., Any], init: Any, xs: Any, length: int | None, reverse: bool) -> tuple[Any, Any]:
+    carry, stacks, outputs = Carry(name, init), Flat(xs), list[Flat]()
+    length = _length(xs, stacks, length)
+    is_plain = current().values_known and length > 0
+
+    def turn(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+        result = f(carry.around(held), stacks.around(rows))
+        if not (isinstance(result, (tuple, list)) and len(result) == 2):
+            raise TypeError("The body of scan must return a pair: (carry, y). With nothing to stack, y is None.")
+        if not (outputs and is_plain):
+            outputs[:] = [Flat(result[1])]
+        ys = outputs[0].matching(result[1], "The body of scan must return a y that is nested alike in every turn.")
+        return carry.next(held, result[0]), list(map(snapshot, ys))
+
+    held, ys = (python_loop if is_plain else traced_loop)(turn, carry.tensors, stacks.tensors, length, bool(reverse))
+    return carry.last(held), outputs[0].around(ys)
+
+
+def _length(xs: Any, stacks: Flat, length: int | None) -> int:
+    if len(trees.leaves(xs)) > len(stacks.tensors) or not all(x.ndim for x in stacks.tensors):
+        raise ShapeError(
+            "scan takes one row of each leaf of xs in each turn, but a leaf has no rows.",
+            "A list is a tree here: make it one tensor with mg.tensor or mg.stack. For a range, use mg.arange.",
+        )
+    lengths = [len(x) for x in stacks.tensors] + ([] if length is None else [_whole("scan's length", length)])
+    if not lengths:
+        raise TypeError("scan needs xs or a length.")
+    if len(set(lengths)) > 1:
+        raise ShapeError(f"scan needs one length for all of xs, and for length=, but got {lengths}.")
+    return lengths[0]
+
+
+def _whole(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if (number := operator.index(value)) < 0:
+        raise ValueError(f"{name} cannot be negative, but is {number}.")
+    return number
+
+
+def fori_loop(lower: TensorLike, upper: TensorLike, body: Callable[[Tensor, Any], Any], init: Any) -> Any:
+    """Run `value = body(i, value)` for each `i` in `range(lower, upper)`. `i` is a tensor that acts as an int.
+
+    If a bound is a tensor, this is a `while_loop` with no `max_steps`.
+
+    >>> mg.fori_loop(1, 5, lambda i, product: product * i, 1)
+    tensor(24)
+    """
+    for bound in (lower, upper):
+        x: Any = bound if isinstance(bound, (Tensor, Proxy)) else as_tensor(bound)
+        if x.shape or x.dtype.kind not in "iu":
+            raise DTypeError(f"The bounds of fori_loop must be integers, but one is {bound!r}.")
+    numbered = _Numbered(scalar(lower, int64), init)
+
+    def turn(state: _Numbered) -> _Numbered:
+        return _Numbered(state.i + 1, body(state.i, state.value))
+
+    if isinstance(lower, (Tensor, Proxy)) or isinstance(upper, (Tensor, Proxy)):
+        end = scalar(upper, int64)
+        return _while("fori_loop", lambda state: state.i < end, turn, numbered, None).value
+    length = max(0, int(upper) - int(lower))  # type: ignore[arg-type]
+    return (
+        _scan("fori_loop", lambda state, _: (turn(state), None), numbered, None, length, False)[0].value
+        if length
+        else init
+    )
+
+
+class _Numbered(NamedTuple):
+    i: Tensor
+    value: Any
+
+
+def _truth(name: str, value: Any) -> Tensor:
+    x = as_tensor(value)
+    if x.size != 1:
+        raise ShapeError(
+            f"The condition of {name} must be one value, but has shape {x.shape}.",
+            "Reduce it with .any() or .all(), or choose for each element with mg.where.",
+        )
+    return x.reshape(()).astype(bool_)
+
+
+def _is_known(truth: Tensor) -> bool:
+    return current().values_known and not getattr(array_of(truth), "is_mapped", False)
+
+
+def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any, max_steps: int | None = None) -> Any:
+    """Run `value = body(value)` for as long as `cond(value)` holds. To need more than `max_steps` turns raises.
+
+    It is differentiable; under `mg.jit`, that takes a `max_steps`, and memory for so many turns.
+
+    >>> mg.while_loop(lambda x: x < 100, lambda x: x * 2, mg.tensor(3.0))
+    tensor(192.)
+    """
+    return _while("while_loop", cond, body, init, None if max_steps is None else _whole("max_steps", max_steps))
+
+
+def _while(name: str, test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any, limit: int | None) -> Any:
+    carry = Carry(name, init)
+
+    def turn(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+        new = carry.next(held[1:], body(carry.around(held[1:])))
+        return [_truth(name, test(carry.around(new))), *new], []
+
+    def too_long(value: object) -> Exception:
+        return StepLimitError(
+            f"while_loop has taken max_steps={limit} turns, and its condition still holds.",
+            "Raise max_steps, or count the turns in the carry and end the loop by the condition.",
+        )
+
+    held = [_truth(name, test(carry.around(carry.tensors))), *carry.tensors]
+    if not current().values_known:
+        held, _ = traced_loop(turn, held, [], limit, stops=True)
+    for _ in () if not current().values_known else itertools.count() if limit is None else range(limit):
+        with lasting():
+            if not unmapped(held[0]).any():
+                break
+        # Under `vmap`, a turn is one op that leaves out the examples that have stopped.
+        held, _ = turn(held, []) if _is_known(held[0]) else traced_loop(turn, held, [], 1, stops=True)
+    if limit is not None:
+        check_range(held[0].astype(int64), 0, 0, too_long)
+    return carry.last(held[1:])
+
+
+def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:
+    """`true_fn(*operands)` if `pred` holds, else `false_fn(*operands)`. Only that one runs, effects and all.
+
+    Under `mg.jit` both are recorded, and must return tensors of the same shapes and dtypes, nested alike.
+
+    >>> mg.cond(mg.tensor(-4.0) > 0, mg.sqrt, mg.abs, mg.tensor(-4.0))
+    tensor(4.)
+    """
+    truth = _truth("cond", pred)
+    if (is_static := not isinstance(pred, (Tensor, Proxy))) or _is_known(truth):
+        result = Flat((true_fn if (pred if is_static else truth) else false_fn)(*operands))
+        return result.around(result.tensors)
+
+    returned: list[Any] = [None, None]
+
+    def branch(side: int, f: Callable[..., Any], is_taken: Tensor) -> Tensors:
+        """A loop of one turn, or of none."""
+
+        def turn(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+            result = f(*operands)
+            context = "The branches of cond must return trees that are nested alike."
+            returned[side] = returned[0].matching(result, context) if side else Flat(result)
+            return [~held[0]], returned[1] if side else returned[0].tensors
+
+        return [y[0] for y in traced_loop(turn, [is_taken], [], 1, stops=True)[1]]
+
+    pairs, chosen = zip(branch(0, true_fn, truth), branch(1, false_fn, ~truth)), []
+    for i, (a, b, (if_true, if_false)) in enumerate(zip(returned[0].tensors, returned[1], pairs)):
+        problem = "In cond, the result{} has {} in the true branch and {} in the false one."
+        returned[0].refuse_misfit(i, a, b, problem, "Compiled code needs the same from both.")
+        device = (b if is_scalar(a) else a).device
+        sides = [set_scalar(x.to(device), is_scalar(like)) for x, like in ((if_true, a), (if_false, b))]
+        chosen.append(a if a is b else where(set_scalar(truth.to(device).copy(), True), *sides))
+    return returned[0].around(chosen)
+
+
+def remat(f: F) -> F:
+    """`f`, but the tape keeps only what goes into it, and the backward pass computes the rest again.
+
+    It gets the same random draws then, and buffers change only once. For a module, the result is a module with
+    the same parameters under the same paths.
+
+    >>> x = mg.tensor(2.0, requires_grad=True)
+    >>> mg.remat(lambda x: (x * x).square())(x).backward()[x]
+    tensor(32.)
+    """
+    if not callable(f):
+        raise TypeError(f"remat takes a function or a module, not {type(f).__name__}. Write mg.remat(f)(x).")
+    if isinstance(f, ModuleBase):
+        twin = object.__new__(_recomputing_class(type(f)))
+        object.__setattr__(twin, "__dict__", f.__dict__)
+        return twin
+
+    @functools.wraps(f, updated=())
+    def recomputing(*args: Any, **kwargs: Any) -> Any:
+        if not mode.grad:
+            return f(*args, **kwargs)
+        returned: list[Any] = []
+
+        def turn(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+            returned[:] = trees.flatten(f(*args, **kwargs))
+            return [], [leaf for leaf in returned[0] if isinstance(leaf, Tensor)]
+
+        ys = iter(traced_loop(turn, [], [], 1, saves=False)[1])
+        leaves = [set_scalar(next(ys)[0], is_scalar(x)) if isinstance(x, Tensor) else x for x in returned[0]]
+        return trees.unflatten(returned[1], leaves)
+
+    return recomputing  # type: ignore[return-value]
+
+
+@functools.cache
+def _recomputing_class(kind: Any) -> Any:
+    return type(kind.__name__, (kind,), {"__call__": remat(kind.__call__), "__module__": kind.__module__})
