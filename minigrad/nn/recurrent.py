@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from minigrad.core import DeviceLike, DTypeLike, Tensor
@@ -13,6 +14,7 @@ from minigrad.nn.module import Module
 from minigrad.ops.creation import zeros
 from minigrad.ops.joining import concatenate, split, stack
 from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.transforms.control import scan
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
 
@@ -179,6 +181,12 @@ class _Layers(_Recurrent):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
 
+    def _step(self, suffix: str, state: list[Tensor], from_input: Tensor) -> tuple[list[Tensor], Tensor]:
+        state = self._advance(from_input, self._project(state[0], "hh" + suffix), state)
+        if self.proj_size:
+            state[0] = F.linear(state[0], getattr(self, "weight_hr" + suffix))
+        return state, state[0]
+
     def forward(self, input: TensorLike, hx: Any = None) -> tuple[Tensor, Any]:
         """The last layer's output at every step, and each layer's and direction's final state."""
         x = self._read_input(input, (2, 3), "batch, steps" if self.batch_first else "steps, batch")
@@ -190,14 +198,13 @@ class _Layers(_Recurrent):
         finals: list[list[Tensor]] = []
         for layer in range(self.num_layers):
             x, directions = F.dropout(x, self.dropout, self.training and layer > 0), []
-            for order, suffix in zip((1, -1), self._suffixes(layer)):
-                state, outputs = [part[len(finals)] for part in initial], []
-                for from_input in self._project(x, "ih" + suffix)[::order]:  # all steps' inputs in one product
-                    state = self._advance(from_input, self._project(state[0], "hh" + suffix), state)
-                    if self.proj_size:
-                        state[0] = F.linear(state[0], getattr(self, "weight_hr" + suffix))
-                    outputs.append(state[0])
-                directions.append(stack(outputs[::order]))
+            for suffix in self._suffixes(layer):
+                from_inputs = self._project(x, "ih" + suffix)  # all steps' inputs in one product
+                first = [part[len(finals)] for part in initial]
+                state, outputs = scan(
+                    partial(self._step, suffix), first, from_inputs, reverse=suffix.endswith("reverse")
+                )
+                directions.append(outputs)
                 finals.append(state)
             x = concatenate(directions, -1) if self.bidirectional else directions[0]
         return x.swapaxes(0, 1) if is_swapped else x, self._as_result([stack(parts) for parts in zip(*finals)])
