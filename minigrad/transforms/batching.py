@@ -23,6 +23,7 @@ from minigrad.ops.axes import one_axis
 from minigrad.ops.joining import stack
 from minigrad.ops.operands import as_tensor
 from minigrad.ops.views import broadcast_to, moveaxis
+from minigrad.ops.writes import write
 
 
 class MappedArray(AbstractArray):
@@ -40,7 +41,7 @@ class MappedArray(AbstractArray):
             "This tensor stands for every example of an mg.vmap, so it has no single value to read, to branch on "
             "or to store.",
             "Return it from the function; choose with mg.where, and set with x.at[i].set(v). "
-            "Batch norm needs eval() here.",
+            "Batch norm needs eval() here, unless each example has its own statistics, as in nn.Ensemble.",
         )
 
 
@@ -68,6 +69,16 @@ class _Mapper(Interpreter):
 
     def looks_inside(self, inputs: tuple[Tensor, ...]) -> bool:
         return any(map(self.maps, inputs))
+
+    def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
+        """Each example writes into its own row. An unmapped target has no rows, and refuses mapped values."""
+        if not self.maps(target):
+            return self.rest.write(target, values, indices)
+        with using(interpreter=self.below, grad=False):
+            rows = self.stacked(target)
+            if indices:
+                return write(rows, self.stacked(values), self.numbered(indices))
+            return write(rows, broadcast_to(self.aligned(values, target.ndim), rows.shape))
 
     def per_example(self, draw: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
         return self.wrap(self.rest.per_example(lambda sizes: draw((*sizes, self.size))))
@@ -120,7 +131,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     def mapped(*args: Any, **kwargs: Any) -> Any:
         if isinstance(in_axes, (list, tuple)) and len(in_axes) != len(args):
             raise ValueError(f"vmap got in_axes for {len(in_axes)} arguments, but was called with {len(args)}.")
-        stacks = _map_axes(_examples_first, in_axes, args)
+        stacks = map_axes(_examples_first, in_axes, args)
         sizes = [len(leaf.tensor) for leaf in trees.leaves(stacks) if isinstance(leaf, _Stack)]
         if len(set(sizes)) != 1:
             raise ShapeError(
@@ -144,7 +155,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
                 return leaf
             return moveaxis(batch.stacked(as_tensor(leaf)), 0, axis).copy()
 
-        return _map_axes(unwrap, out_axes, result)
+        return map_axes(unwrap, out_axes, result)
 
     return mapped
 
@@ -163,7 +174,7 @@ def _examples_first(leaf: Any, axis: int | None) -> Any:
     return _Stack(moveaxis(tensor, one_axis("vmap", axis, tensor.shape), 0))
 
 
-def _map_axes(function: Callable[[Any, int | None], Any], axes: Any, tree: Any) -> Any:
+def map_axes(function: Callable[[Any, int | None], Any], axes: Any, tree: Any) -> Any:
     """Apply `function(leaf, axis)`. `axes` is nested as `tree` is, but may stop short of the leaves."""
     if axes is None or isinstance(axes, int):
         return trees.map(lambda leaf: function(leaf, axes), tree, is_leaf=trees.is_settings if axes is None else None)
@@ -173,4 +184,4 @@ def _map_axes(function: Callable[[Any, int | None], Any], axes: Any, tree: Any) 
     except ValueError:
         cure = "Use integers and None, nested as it is."
         raise ValueError(f"vmap's axes {axes!r} do not fit a {type(tree).__name__}. {cure}") from None
-    return trees.join(shell, [_map_axes(function, *pair) for pair in pairs])
+    return trees.join(shell, [map_axes(function, *pair) for pair in pairs])
