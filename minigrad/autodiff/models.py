@@ -22,6 +22,17 @@ class Parameter(Tensor):
         super().__init__(data, requires_grad=requires_grad)
 
 
+class StackedParameter(Parameter):
+    """A parameter of an ensemble. Its first axis counts the members, which optimizers treat apart."""
+
+    __slots__ = ()
+
+
+def count_members(tensor: Tensor) -> int:
+    """The size of the ensemble that `tensor` is a parameter of, or 0."""
+    return tensor.shape[0] if type(tensor) is StackedParameter else 0
+
+
 class ModuleBase(Tracked):
     """What the parts below `nn` know of a module. It is a leaf of any tree, with a tree of its own inside."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from minigrad import nn
@@ -87,11 +88,15 @@ def _run(model: Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> di
     outputs: dict[int, list[Any]] = defaultdict(list)
     with lasting(), unchanged(model), no_grad():
         for module in model.modules():
-            module.register_forward_hook(lambda layer, args, output: outputs[id(layer)].append(_shapes(output)))
+            module.register_forward_hook(partial(_note_shapes, outputs[id(module)]))  # an ensemble runs a copy of it
             if isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d)):
                 module.training = False  # the shapes are the same, and one example is enough
         model(*inputs, **keywords)
     return outputs
+
+
+def _note_shapes(calls: list[Any], layer: Module, args: object, output: object) -> None:
+    calls.append(_shapes(output))
 
 
 def _shapes(output: object) -> Any:

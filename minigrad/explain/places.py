@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from types import FrameType
 
 from minigrad.core.trees import join_path
+from minigrad.nn.ensemble import Ensemble
 from minigrad.nn.module import Module
 
 # In the order in which the layers take them.
@@ -35,6 +36,8 @@ def path_of(modules: Sequence[Module]) -> str:
     """The path of the last of some nested modules within the first."""
     path = ""
     for parent, child in itertools.pairwise(modules):
+        if isinstance(parent, Ensemble) and _find(child, parent) is None:  # its member, which has its paths
+            continue
         if (step := _find(child, parent)) is not None:
             path = join_path(path, step)
         else:  # borrowed from another part of the model, or made on the spot
@@ -49,7 +52,7 @@ def _find(child: Module, parent: Module) -> str | None:
 
 def title_of(module: Module) -> str:
     """The class and its sizes, as in `Linear(784, 128)`, or else its other settings if they are short."""
-    sizes = [vars(module)[name] for name in _SIZES if name in vars(module)]
+    sizes = [vars(module)[name] for name in _SIZES if name in vars(module) and not isinstance(module, Ensemble)]
     settings = ", ".join(map(str, sizes)) if sizes else module.extra_repr()
     is_shown = settings and (sizes or len(settings) <= 24)
     return f"{type(module).__name__}({settings})" if is_shown else type(module).__name__

@@ -9,6 +9,7 @@ from minigrad.nn.activations import *
 from minigrad.nn.attention import *
 from minigrad.nn.containers import *
 from minigrad.nn.convolution import *
+from minigrad.nn.ensemble import *
 from minigrad.nn.layers import *
 from minigrad.nn.losses import *
 from minigrad.nn.module import Module as Module
