@@ -27,6 +27,7 @@ from minigrad.graph.purity import Proof
 from minigrad.graph.tracing import graph_of
 from minigrad.ops.creation import zeros
 from minigrad.ops.writes import to_the_end, write
+from minigrad.optim.members import StackedUpdate
 from minigrad.optim.rule_calls import Update, apply_updates
 
 SMALL = 8192  # elements. Up to this size, copying a parameter costs less than giving it calls of its own.
@@ -34,7 +35,7 @@ BLOCK = 24_576
 MOST_PLANS = 16  # for one optimizer; each set of parameters that it steps has its own
 MOST_RULES = 64
 _TRACES: dict[Any, Any] = {}
-_WHAT_A_STEP_CALLS = ("update", "weight_decay", "decoupled_weight_decay")
+_WHAT_A_STEP_CALLS = ("update", "weight_decay", "decoupled_weight_decay", "_members")
 _ONE = np.ones((), int64)
 
 
@@ -59,11 +60,13 @@ def _traced(update: Update, known: dict[Any, Any], recipes: dict[Any, Any]) -> t
     param, targets = update.param, [update.param, *update.state.values()]
     if owner_of(param) is not param:
         return None, None
-    if (kind := (update.flush, *update.state, *map(type_of, targets))) not in known:
+    if (kind := (type(update), update.flush, *update.state, *map(type_of, targets))) not in known:
         try:
-            rate = set_scalar(zeros((), float64, param.device), True)
+            is_stacked = isinstance(update, StackedUpdate)  # a recipe would take the members for one parameter
+            rate = set_scalar(zeros(len(param) if is_stacked else (), float64, param.device), not is_stacked)
             graph = graph_of(update.new_values, [rate, update.grad, *targets])
-            known[kind] = graph, recipe_of(graph, recipes) if param.device.kind == "cpu" and param.size else None
+            is_flat = param.device.kind == "cpu" and param.size and not is_stacked
+            known[kind] = graph, recipe_of(graph, recipes) if is_flat else None
         except Exception:  # it branches on a value or draws numbers; or it is wrong, and the definition will say so
             known[kind] = None, None
     return known[kind]
@@ -79,7 +82,7 @@ class _Plan:
         configs = {id(update.config): update.config for update in updates if update.is_settled}
         self.proofs = {key: Proof(config, _WHAT_A_STEP_CALLS) for key, config in configs.items()}
         traces = {key: _traces_of(configs[key], proof) for key, proof in self.proofs.items() if proof.is_found}
-        self.rates = {update.scale: np.empty(()) for update in updates}
+        self.rates = {update.scale: np.empty(()) for update in updates if not isinstance(update, StackedUpdate)}
         self.by_definition: list[int] = []
         self.by_graph: list[tuple[int, Graph]] = []
         self.gathered: list[tuple[list[int], Array]] = []  # which gradients go into each buffer
@@ -172,7 +175,7 @@ class _Plan:
     def holds(self) -> bool:
         return all(map(Proof.holds, self.proofs.values())) and all(map(_are_equal, self.alike))
 
-    def take(self, updates: list[Update], rate: float, count: Tensor) -> None:
+    def take(self, updates: list[Update], rate: float | Tensor, count: Tensor) -> None:
         for scale, array in self.rates.items():
             array[()] = rate * scale
         grads = [array_of(update.grad) for update in updates]
@@ -182,7 +185,8 @@ class _Plan:
         pairs = [pair for i in self.by_definition for pair in updates[i].assignments(rate)]
         for i, graph in self.by_graph:
             device, targets = updates[i].param.device, [updates[i].param, *updates[i].state.values()]
-            its_rate = run_on(device, receive, self.rates[updates[i].scale])
+            rates = (rate.numpy() if isinstance(rate, Tensor) else rate) * updates[i].scale
+            its_rate = run_on(device, receive, np.full(graph.inputs[0].shape, rates))
             values = graph.run([its_rate, grads[i], *map(array_of, targets)])
             pairs += [(target, wrap(value, device)) for target, value in zip(targets, values)]
 
@@ -214,7 +218,7 @@ def _are_equal(arrays: Sequence[Array]) -> bool:
     return len(set(map(np.ndarray.tobytes, arrays))) == 1
 
 
-def _apply_updates(updates: list[Update], rate: float, count: Tensor, notes: dict[Any, Any]) -> bool:
+def _apply_updates(updates: list[Update], rate: float | Tensor, count: Tensor, notes: dict[Any, Any]) -> bool:
     key = tuple([(id(u.state), id(array_of(u.param)), u.scale, u.flush, u.is_settled) for u in updates])
     if (plan := notes.get(key)) is None or not plan.holds():
         if len(notes) > MOST_PLANS:

@@ -11,6 +11,7 @@ from minigrad.optim.clipping import GradientClippingConfig, global_norm
 from minigrad.optim.config import OptimizerConfig, WeightDecayConfig
 from minigrad.optim.kernels import AdamParams, adamw_update, sgd_update
 from minigrad.optim.lbfgs import LBFGS
+from minigrad.optim.member_configs import per_member
 from minigrad.optim.rules.adadelta import AdadeltaConfig
 from minigrad.optim.rules.adagrad import AdagradConfig
 from minigrad.optim.rules.adam import AdamConfig, AdamWConfig
@@ -59,6 +60,7 @@ __all__ = [
     "adamw_update",
     "global_norm",
     "hyperparameter",
+    "per_member",
     "schedules",
     "sgd_update",
 ]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from minigrad.autodiff.gradient_maps import AnyGradients, GradAdaptor, Gradients, MultiGradientsParams, id_of
-from minigrad.autodiff.models import Model, named_parameters, paired_leaves, paths_by_id
+from minigrad.autodiff.models import Model, StackedParameter, named_parameters, paired_leaves, paths_by_id
 from minigrad.core import Device, DType, Tensor, Tracked, current, host_only, int64, lasting, no_grad
 from minigrad.core.by_id import ById
 from minigrad.core.errors import GRADIENTS_ARE_VALUES, MinigradError, ShapeError, absent
@@ -18,9 +18,11 @@ from minigrad.ops import writes
 from minigrad.ops.operands import as_tensor
 from minigrad.ops.writes import to_the_end
 from minigrad.optim.base_rule import BaseRule, State
+from minigrad.optim.clipping import clip_all
 from minigrad.optim.groups import Group, Selector, assign_groups
-from minigrad.optim.rates import Rate, rate_at, refuse_to_lose_gradient
-from minigrad.optim.rule_calls import Notes, Update, apply_updates, fresh_state
+from minigrad.optim.members import StackedState, StackedUpdate, clip_members, first_state, require_members
+from minigrad.optim.rates import Rate, rate_at, rates_at, refuse_to_lose_gradient
+from minigrad.optim.rule_calls import Notes, Update, apply_updates
 from minigrad.optim.schedule_state import ScheduleState
 from minigrad.optim.validation import check_whole
 
@@ -81,8 +83,9 @@ class OptimizerAdaptor(Tracked):
     def step(self, lr: Rate, model: M, grads: AnyGradients | M) -> M:
         """Update `model` (a module, or a list or dict of leaves) in place, and return it.
 
-        `lr` is a number, a scalar tensor, or a function of the step number. A parameter that is
-        frozen or has no gradient is left alone, state and all. If this raises, nothing has changed.
+        `lr` is a number, a scalar tensor, or a function of the step number; for an `nn.Ensemble`, it may hold
+        one rate for each member. A parameter that is frozen or has no gradient is left alone, state and all.
+        If this raises, nothing has changed.
         """
         self._step(lr, model, grads)
         return model
@@ -92,12 +95,9 @@ class OptimizerAdaptor(Tracked):
         params, found = match_gradients(model, grads)
         refuse_to_lose_gradient("An optimizer's step", *found.values())
         groups = assign_groups(self._groups, model)
-        rate = rate_at(lr, self._count, self._schedule_state.meet)
         if ascend:
             found = {path: -grad for path, grad in found.items()}
-        clipping = self.config.grad_clipping
-        if clipping is not None and clipping.kind == "global_norm":
-            found, clipping = clipping._clip(found), None
+        rate, found = self._rate_and_clipped(lr, params, found, groups)
 
         stack, updates = current(), []
         stack.changing(self)
@@ -108,13 +108,29 @@ class OptimizerAdaptor(Tracked):
             config = (group and group.config) or self.config
             stack.depends_on(param, id_of)
             is_settled = (memory := self._memories.claim(param.id)) is None or memory.config is config
-            grad, state = found[path], self._state_of(path, param, config)
-            if own_clipping := (config is not self.config and config.grad_clipping) or clipping:
-                grad = own_clipping._clip({path: grad})[path]
-            scale = group.lr_scale if group else 1.0
-            updates.append(Update(config, scale, path, param, grad, state, flush, is_settled))
+            state, scale = self._state_of(path, param, config), group.lr_scale if group else 1.0
+            kind = StackedUpdate if type(param) is StackedParameter else Update
+            updates.append(kind(config, scale, path, param, found[path], state, flush, is_settled))
         apply_updates(updates, rate, self._count, self._notes)
         return list(params.values())
+
+    def _rate_and_clipped(
+        self, lr: Rate, params: dict[str, Tensor], grads: dict[str, Tensor], groups: dict[int, Group]
+    ) -> tuple[float | Tensor, dict[str, Tensor]]:
+        root, meet = self.config, self._schedule_state.meet
+        own = {path: g.config for path, p in params.items() if (g := groups.get(p.id)) and g.config} if groups else {}
+        is_per_member = root._members or (own and any(group.config and group.config._members for group in self._groups))
+        if not (is_per_member or StackedParameter in map(type, params.values()) or not params):
+            rate = rate_at(lr, self._count, meet)
+            limits = {path: config.grad_clipping for path, config in own.items() if config.grad_clipping}
+            return rate, clip_all(root.grad_clipping, limits, grads) if root.grad_clipping or limits else grads
+        rate = rates_at(lr, self._count, meet)
+        for path, param in params.items():
+            if configs := own.get(path, root)._members:
+                require_members(len(configs), "per_member", path, param)
+            if isinstance(rate, Tensor) and rate.ndim:
+                require_members(len(rate), "lr", path, param)
+        return rate, clip_members(root, own, params, grads)
 
     def _state_of(self, path: str, param: Tensor, config: BaseRule) -> State:
         """The parameter's state: made on first use, and kept in step with its device, dtype and rule."""
@@ -123,11 +139,13 @@ class OptimizerAdaptor(Tracked):
             return memory.state
 
         with lasting():
-            state = fresh_state(config, path, param)
+            state = first_state(config, path, param)
             for name, fresh in state.items():
-                if memory and type(memory.config) is type(config) and name in memory.state:
+                if memory and memory.config._rule is config._rule and name in memory.state:
                     state[name] = memory.state[name]
                     writes.move(state[name], fresh.dtype, fresh.device)
+                    if isinstance(memory.state, StackedState):
+                        memory.state.restart_unused(name, fresh)
         self._memories[param.id] = _Memory(state, config, param.dtype, param.device)
         if memory:
             self._rebuilt = object()
@@ -151,7 +169,7 @@ class OptimizerAdaptor(Tracked):
     def __saved_state__(self, model: Model) -> dict[str, Any]:
         host_only("saving an optimizer", "Save it outside the function.")
         parameters = {
-            path: {"rule": config._kind(), "state": dict(self._state_of(path, param, config))}
+            path: {"rule": config._rule._kind(), "state": dict(self._state_of(path, param, config))}
             for path, param, config in self._rules(model)
             if self._memories.claim(param.id)
         }
@@ -174,11 +192,11 @@ class OptimizerAdaptor(Tracked):
             entry = next((entries.pop(alias) for alias in paths[param.id] if alias in entries), None)
             if entry is None:  # it had not been stepped yet
                 continue
-            if entry["rule"] != config._kind():
-                problems.append(f"'{path}' has state for {entry['rule']}, but its rule is {config._kind()}")
+            if entry["rule"] != (rule := config._rule._kind()):
+                problems.append(f"'{path}' has state for {entry['rule']}, but its rule is {rule}")
                 continue
             known = self._memories.claim(param.id)
-            state = self._state_of(path, param, config) if known else fresh_state(config, path, param)
+            state = self._state_of(path, param, config) if known else first_state(config, path, param)
             memories[param.id] = _Memory(state, config, param.dtype, param.device)
             targets.update({f"{path}/{name}": tensor for name, tensor in state.items()})
             values.update({f"{path}/{name}": value for name, value in entry["state"].items()})

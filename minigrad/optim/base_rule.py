@@ -24,6 +24,15 @@ class BaseRule(JsonConfig):
     # False: the adaptor adds `weight_decay * param` to the gradient. True: `update` applies the decay.
     decoupled_weight_decay = False
 
+    @property
+    def _members(self) -> tuple[BaseRule, ...]:
+        """The configs that `per_member` was given. Any other config serves every member."""
+        return ()
+
+    @property
+    def _rule(self) -> type[BaseRule]:
+        return type(self._members[0] if self._members else self)
+
     def init_state(self, param: Tensor) -> State:
         """What the rule remembers about `param` before its first step."""
         return {}

@@ -8,14 +8,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from minigrad.autodiff.gradient_maps import AnyGradients
-from minigrad.autodiff.models import Model
-from minigrad.core import Tensor, Tracked, host_only
-from minigrad.core.errors import GRADIENTS_ARE_VALUES
+from minigrad.autodiff.models import Model, named_parameters
+from minigrad.core import Tensor, Tracked, float64, host_only
+from minigrad.core.errors import GRADIENTS_ARE_VALUES, StateMismatchError
 from minigrad.ops.writes import to_the_end
 from minigrad.optim.adaptor import model_to_hold
 from minigrad.optim.config import OptimizerConfig
 from minigrad.optim.groups import Selector
-from minigrad.optim.rates import Rate
+from minigrad.optim.members import require_members
+from minigrad.optim.rates import Rate, checked_rates, is_scheduled, is_several, value_at
 from minigrad.optim.rules.adam import AdamConfig, AdamWConfig
 from minigrad.optim.rules.rmsprop import RMSPropConfig
 from minigrad.optim.rules.sgd import SGDConfig
@@ -31,6 +32,7 @@ class BoundOptimizer(Tracked):
         self._params = model_to_hold(params)
         self._adaptor = config.init()
         self._maximize = check_flag("maximize", maximize)
+        self._own_rates: Tensor | None = None
         self.lr = lr
 
     @property
@@ -39,18 +41,36 @@ class BoundOptimizer(Tracked):
 
     @property
     def lr(self) -> Rate:
-        """A number, a scalar tensor or a schedule. It can be set between steps."""
+        """A number, a scalar tensor or a schedule, or a list of one for each member. It can be set between steps."""
         return self._lr
 
     @lr.setter
     def lr(self, lr: Rate) -> None:
         host_only("setting an optimizer's lr", "Set it outside the function: that costs no compile.")
-        self._lr = lr if callable(lr) or isinstance(lr, Tensor) else NOT_NEGATIVE.check("lr", lr)
-        self._lr_tensor = lr if isinstance(lr, Tensor) else None  # watched, unlike _lr: a compiled step reads it
+        self._lr = lr = self._checked(lr)
+        tensor = lr if isinstance(lr, Tensor) else None
+        if isinstance(lr, tuple) and not is_scheduled(lr):  # one tensor serves every list, so none needs a compile
+            own = self._own_rates
+            tensor = self._own_rates = (
+                own.assign(lr) if own is not None and len(own) == len(lr) else Tensor(lr, float64)
+            )
+        # Watched, unlike _lr: a compiled step reads the tensor, and has room for one rate or for several.
+        self._lr_tensor, self._has_several_rates = tensor, is_several(lr)
         self._adaptor._schedule_state.meet(lr)
 
+    def _checked(self, lr: Any) -> Any:
+        if callable(lr) or isinstance(lr, Tensor):
+            return lr
+        if not is_several(lr):
+            return NOT_NEGATIVE.check("lr", lr)
+        lr = tuple(lr) if is_scheduled(lr) else checked_rates(lr)
+        for path, param in named_parameters(self._params):
+            if param.requires_grad:
+                require_members(len(lr), "lr", path, param)
+        return lr
+
     def _rate_at(self, step: int) -> Any:
-        return self._lr(step) if callable(self._lr) else self._lr
+        return value_at(self._lr, step)
 
     def step(self, grads: AnyGradients | None = None) -> dict[int, Tensor]:
         """Update the parameters, and return copies of the new values by id."""
@@ -69,7 +89,7 @@ class BoundOptimizer(Tracked):
         return self._adaptor.step_count
 
     def state_dict(self) -> dict[str, Any]:
-        """The adaptor's `state_dict`, and the rate if it is a number."""
+        """The adaptor's `state_dict`, and the rate unless it is a schedule."""
         return copy.deepcopy(self.__saved_state__(None))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -77,16 +97,21 @@ class BoundOptimizer(Tracked):
 
     def __saved_state__(self, model: Model | None) -> dict[str, Any]:
         state = self._adaptor.__saved_state__(self._params if model is None else model)
-        return state | {"lr": None if callable(self._lr) else float(self._lr)}
+        lr: Any = self._lr
+        is_list = is_several(lr) and getattr(lr, "size", None) != 1
+        return state | {"lr": None if is_scheduled(lr) else list(map(float, lr)) if is_list else float(lr)}
 
     def __prepare_load__(self, model: Model | None, state: Mapping[str, Any]) -> Callable[[], None]:
         load = self._adaptor.__prepare_load__(self._params if model is None else model, state)
-        lr = None if state.get("lr") is None else NOT_NEGATIVE.check("lr", state["lr"])
+        lr: Any = None if state.get("lr") is None else self._checked(state["lr"])
+        given = self._lr if isinstance(self._lr, Tensor) else None
+        if given is not None and is_several(lr) and given.shape != (len(lr),):
+            raise StateMismatchError([f"{len(lr)} rates were saved, but lr is a tensor of shape {given.shape}"])
 
         def commit() -> None:
             load()
-            if lr is not None and not callable(self._lr):
-                self.lr = lr if self._lr_tensor is None else self._lr_tensor.assign(lr)
+            if lr is not None and not is_scheduled(self._lr):
+                self.lr = lr if given is None else given.assign(lr)
 
         return commit
 

@@ -9,7 +9,7 @@ from functools import reduce
 from typing import Any, Self
 
 from minigrad.autodiff.gradient_maps import AnyGradients, GradAdaptor
-from minigrad.autodiff.models import Model, named_parameters
+from minigrad.autodiff.models import Model, count_members, named_parameters
 from minigrad.core import Tensor, float32, float64, no_grad
 from minigrad.core.errors import MinigradError
 from minigrad.ops.checks import check_range
@@ -18,6 +18,7 @@ from minigrad.ops.operands import scalar
 from minigrad.ops.piecewise import maximum
 from minigrad.optim.config_files import JsonConfig
 from minigrad.optim.validation import POSITIVE, ConfigError, brief, suggest
+from minigrad.transforms.batching import vmap
 
 _TAGS = {"value": "Value", "norm": "Norm", "global_norm": "GlobalNorm"}  # in files, as Burn spells them
 
@@ -78,19 +79,39 @@ class GradientClippingConfig(JsonConfig):
         return clipped
 
 
+def clip_all(
+    root: GradientClippingConfig | None, own: Mapping[str, GradientClippingConfig | None], grads: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """One model's gradients within their limits: the root's global norm, then each path's own or else the root's."""
+    if root is not None and root.kind == "global_norm":
+        grads, root = root._clip(grads), None
+    limits = {path: own.get(path) or root for path in grads}
+    return grads | {path: limit._clip({path: grads[path]})[path] for path, limit in limits.items() if limit}
+
+
 @no_grad()
 def global_norm(grads: AnyGradients, model: Model | None = None) -> Tensor:
     """The L2 norm of all the gradients together, or of those of `model`, for logging. It may be inf or NaN.
+
+    If `model` is an `nn.Ensemble`, the result has one norm for each member.
 
     >>> w = mg.ones(2, requires_grad=True)
     >>> optim.global_norm((w * [3, 4]).sum().backward())
     tensor(5.)
     """
     source = GradAdaptor(grads)
-    ids = source.ids() if model is None else [param.id for _, param in named_parameters(model)]
-    found = [taken[0] for taken in map(source.remove, ids) if taken]
+    if model is None:
+        sizes = dict.fromkeys(source.ids(), 0)
+    else:
+        sizes = {param.id: count_members(param) for _, param in named_parameters(model)}
+    found = {key: taken[0] for key in sizes if (taken := source.remove(key))}
     if not found:
         return Tensor(0.0)
+    size, *others = {sizes[key] for key in found}
+    return (vmap(_joint_norm) if size and not others else _joint_norm)(list(found.values()))
+
+
+def _joint_norm(found: list[Tensor]) -> Tensor:
     unit, length = _norm_in_units(found, list(map(_peak, found)))
     dtype = float64 if any(grad.dtype == float64 for grad in found) else float32
     return where(isfinite(unit), unit * length, unit).astype(dtype)

@@ -98,7 +98,7 @@ class OptimizerConfig(BaseRule):
                 hint = suggest(kind, sorted(_RULES))
                 raise ConfigError(f"kind {brief(kind)} is no known rule.", f"{hint} Import a rule of your own first.")
             return rule
-        built_in = [rule for rule in _RULES.values() if rule.__module__.startswith("minigrad.")]
+        built_in = [rule for rule in _RULES.values() if rule.__module__.startswith("minigrad.optim.rules.")]
         fitting = [rule for rule in built_in if data.keys() <= set(_field_names(rule))]
         if len(fitting) != 1:
             closest = max(built_in, key=lambda rule: len(data.keys() & set(_field_names(rule))))

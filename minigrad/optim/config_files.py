@@ -51,6 +51,13 @@ class JsonConfig:
             )
         return cls
 
+    @classmethod
+    def _from_tagged_json(cls, data: dict[str, Any]) -> Self:
+        kind = data.pop("kind", None)
+        if not isinstance(kind, str | None):
+            raise ConfigError(f"kind must be a string, not {brief(kind)}.")
+        return cls._class_for(kind, data)._from_json(data)
+
     def __str__(self) -> str:
         fields = self._to_json()
         for name, value in fields.items():
@@ -88,10 +95,7 @@ class JsonConfig:
             version = check_whole("version", data.pop("version", VERSION), Range(1))
             if version > VERSION:
                 raise ConfigError(f"version is {version}, and this minigrad reads up to {VERSION}.", "Upgrade it.")
-            kind = data.pop("kind", None)
-            if not isinstance(kind, str | None):
-                raise ConfigError(f"kind must be a string, not {brief(kind)}.")
-            return cls._class_for(kind, data)._from_json(data)
+            return cls._from_tagged_json(data)
         except ConfigError as error:
             raise ConfigError(error.problem, error.cure, f"Cannot load a config from {source}:") from None
 

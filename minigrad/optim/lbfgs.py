@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.autodiff.models import Model, named_parameters, paths_by_id
+from minigrad.autodiff.models import Model, count_members, named_parameters, paths_by_id
 from minigrad.core import CPU, QUIET, Array, Tensor, current, enable_grad, host_only, no_grad, wrap
 from minigrad.core.errors import GRADIENTS_ARE_VALUES, StateMismatchError, absent
 from minigrad.files.loading import require_version
@@ -19,7 +19,7 @@ from minigrad.ops.writes import to_the_end
 from minigrad.optim.adaptor import match_gradients, model_to_hold
 from minigrad.optim.clipping import NonFiniteGradientError
 from minigrad.optim.line_search import Trial, strong_wolfe
-from minigrad.optim.validation import NOT_NEGATIVE, POSITIVE, Range, check_whole
+from minigrad.optim.validation import NOT_NEGATIVE, POSITIVE, ConfigError, Range, check_whole
 
 _PROBES_PER_SEARCH = 25
 
@@ -47,6 +47,7 @@ class LBFGS:
         tolerance_change: float = 1e-9,
     ) -> None:
         self._model = model_to_hold(params)
+        _trainable(self._model)
         self.lr, self.max_iter = POSITIVE.check("lr", lr), check_whole("max_iter", max_iter, Range(1))
         self.history_size = check_whole("history_size", history_size, Range(1))
         self.tolerance_grad = NOT_NEGATIVE.check("tolerance_grad", tolerance_grad)
@@ -64,7 +65,7 @@ class LBFGS:
         if not callable(closure):
             raise TypeError("LBFGS.step takes a function that computes the loss: opt.step(lambda: loss_of(model)).")
         current().changing(self)
-        params = [param for _, param in named_parameters(self._model) if param.requires_grad]
+        params = _trainable(self._model)
         same = {param.id for param in params} == {param.id for param in self._params}
         problem = _Problem(self._params if same else params, closure)
         history = list(self._history) if same else []
@@ -138,6 +139,16 @@ class LBFGS:
         return commit
 
     zero_grad = absent(GRADIENTS_ARE_VALUES)
+
+
+def _trainable(model: Model) -> list[Tensor]:
+    params = [param for _, param in named_parameters(model) if param.requires_grad]
+    if any(map(count_members, params)):
+        raise ConfigError(
+            "LBFGS has one line search and one history, so it cannot treat the members of an ensemble apart.",
+            "Run it on each `ensemble[i]`, or use another optimizer.",
+        )
+    return params
 
 
 def _direction(history: list[tuple[Array, Array]], grad: Array) -> Array:

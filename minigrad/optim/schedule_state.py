@@ -9,8 +9,8 @@ from minigrad.optim.schedules import Combined, reduce_on_plateau
 
 
 def _with_state(schedule: object) -> list[reduce_on_plateau]:
-    if isinstance(schedule, Combined):
-        return [found for part in schedule.parts for found in _with_state(part)]
+    if isinstance(parts := schedule.parts if isinstance(schedule, Combined) else schedule, (list, tuple)):
+        return [found for part in parts for found in _with_state(part)]
     return [schedule] if isinstance(schedule, reduce_on_plateau) else []
 
 
