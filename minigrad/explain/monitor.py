@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minigrad import nn
-from minigrad.autodiff.models import Parameter, members
+from minigrad.autodiff.models import Parameter, count_members, members
 from minigrad.core import Node, Tensor, current, host_only, mode
 from minigrad.core.errors import ShapeError
 from minigrad.explain import plots
@@ -21,6 +21,7 @@ from minigrad.explain.tapes import inputs_of, op_of
 from minigrad.explain.text import counted, html_table, text_table
 from minigrad.files.atomic import FilePath
 from minigrad.nn.module import Module
+from minigrad.transforms.batching import unmapped
 
 Curves = dict[str, dict[int, float]]
 
@@ -37,9 +38,10 @@ class _Sampler(Observer):
         tensor = next((x for x in tensors_in(output) if x.dtype.kind == "f"), None)
         if tensor is not None and mode.interpreter is not None and current().values_known:
             self.activations.setdefault(path, []).append(rms_of(values_of(tensor)))
-            while op_of(tensor) in ("reshape", "transpose"):  # the sweep may skip these
-                tensor = inputs_of(tensor)[0]
-            self._awaited.setdefault(tensor.id, []).append(path)
+            for each in {tensor, unmapped(tensor)}:  # in an ensemble, the gradient comes to the members' stack
+                while op_of(each) in ("reshape", "transpose"):  # the sweep may skip these
+                    each = inputs_of(each)[0]
+                self._awaited.setdefault(each.id, []).append(path)
 
     def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
         for path in self._awaited.get(node.id, ()):
@@ -86,7 +88,9 @@ class Monitor:
             yield
             return
         params = {path: param for path, param in self._model.named_parameters() if param.requires_grad}
-        params = {path: param for path, param in params.items() if param.ndim > 1} or params
+        params = {
+            path: param for path, param in params.items() if param.ndim > 1 + bool(count_members(param))
+        } or params
         before = {path: param.numpy() for path, param in params.items()}
         sampler = _Sampler()
         with ExitStack() as hooks, sampler:

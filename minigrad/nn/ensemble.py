@@ -12,7 +12,7 @@ import numpy as np
 from minigrad.autodiff.models import Parameter, StackedParameter, buffer_names, tensors_of
 from minigrad.core import Tensor, host_only, no_grad, trees
 from minigrad.core.errors import ShapeError, TapeError
-from minigrad.core.slots import fits, name_of, set_name
+from minigrad.core.slots import fits, name_of, set_name, set_result
 from minigrad.nn.containers import Sequential
 from minigrad.nn.likeness import require_alike
 from minigrad.nn.module import Module
@@ -84,11 +84,14 @@ class Ensemble(Module):
     def forward(self, *inputs: Any, in_axes: Any = None, **shared: Any) -> Any:
         """The members' outputs, stacked. All get the same inputs, except along `in_axes`, which is as in `mg.vmap`."""
         stacks, rebound = self._stacks(), list[tuple[Module, str, Tensor]]()
+        if isinstance(in_axes, (list, tuple)) and len(in_axes) != len(inputs):
+            raise ValueError(f"Ensemble got in_axes for {len(in_axes)} inputs, but was called with {len(inputs)}.")
         if in_axes is not None:
             inputs = map_axes(lambda leaf, axis: _checked_input(leaf, axis, len(self), stacks), in_axes, inputs)
 
         def run_one(tensors: list[Tensor], inputs: tuple[Any, ...]) -> tuple[Any, list[Tensor]]:
-            member = _into_member(with_substitutes(self, dict(zip(stacks, tensors))))
+            rows = {whole: set_result(x, False) for whole, x in zip(stacks, tensors)}  # state, as a lone module's is
+            member = _into_member(with_substitutes(self, rows))
             layers = [(ours, its, dict(vars(its))) for ours, its in zip(self.modules(), member.modules())]
             output = member(*inputs, **shared)
             rebound.extend(buffer for layer in layers for buffer in _keep_attributes(*layer))

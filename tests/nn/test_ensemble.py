@@ -154,6 +154,24 @@ def test_configs_can_change_along_the_way():
     assert_members_are(everyone[0][0], models)
 
 
+def test_a_members_rule_sees_a_change_in_what_it_reads(run):
+    gain = 1.0
+
+    class GainConfig(optim.OptimizerConfig):
+        share: float = 1.0
+
+        def update(self, lr, param, grad, state):
+            return param + gain * self.share, {}
+
+    ensemble, opt = nn.Ensemble([matrix()] * 2), optim.per_member([GainConfig(1), GainConfig(2)]).init()
+    ensemble.weight.assign(0)
+    step = run(lambda: opt.step(0.1, ensemble, loss_of(ensemble).backward()))
+    step(), step()
+    gain = 10.0
+    step()
+    assert ensemble.weight[:, 0, 0].tolist() == [12, 24]
+
+
 FALLING = [schedules.cosine(0.1, 5), 0.02, schedules.exponential(0.05, 0.5)]
 
 
@@ -361,6 +379,9 @@ def test_an_ensemble_inside_a_larger_module(run):
 def test_the_debugging_tools_find_a_members_layers():
     ensemble = nn.Ensemble(members())
     assert [row.output for row in mg.summary(ensemble, X).rows] == [(3, 6, 2), (6, 4), (6, 4), (6, 2)]
+    with (monitor := mg.explain.Monitor(ensemble)).step():
+        train(ensemble, SGD.init(), RATES, steps=1)
+    assert (list(monitor.gradients), list(monitor.updates)) == (["0", "1", "2"], ["0.weight", "2.weight"])
     with pytest.raises(mg.ShapeError, match=r"layer '0' is Linear\(3, 4\)"):
         ensemble(mg.ones((2, 5)))
 
