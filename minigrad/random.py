@@ -111,9 +111,11 @@ def _bits(shape: tuple[int, ...], device: Device) -> Tensor:
     return current().per_example(draw)
 
 
-def shuffled(n: int, key: int) -> Tensor:
+def shuffled(n: int, key: int) -> np.ndarray:
     """The permutation that belongs to `key`. It takes nothing from the generator, so it can be made again."""
-    return argsort(bits_after(Tensor(key, "uint64"), (n,)))
+    bits = bits_after(Tensor(key, "uint64"), (n,)).numpy()
+    order = np.argsort(bits)  # ten times as fast as a stable sort, and the same unless two are equal
+    return order if np.diff(bits[order]).all() else np.argsort(bits, kind="stable")
 
 
 def _unit(shape: tuple[int, ...], device: Device) -> Tensor:

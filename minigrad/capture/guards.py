@@ -110,6 +110,11 @@ class Guards:
     def reusable(self) -> bool:
         return self._spent is None
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether a replay leaves the Python around it as it was."""
+        return self._spent is None and not self._switches
+
     def change(self) -> str | None:
         """What has changed since the recording, if anything."""
         watch = _first_changed(self._always)

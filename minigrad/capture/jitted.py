@@ -7,11 +7,13 @@ import functools
 import inspect
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from minigrad.capture.arguments import Spec, children, describe, keys_of, parts, rebuild
 from minigrad.capture.crosscheck import run_both
+from minigrad.capture.epochs import for_each
+from minigrad.capture.progress import Progress
 from minigrad.capture.replay import Recording
 from minigrad.core import Tensor, mode
 from minigrad.core.errors import JitError, warn
@@ -54,14 +56,41 @@ class Jitted(Generic[P, R]):
             return _with_own_memory(self.__wrapped__(*args, **kwargs))
         leaves: list[Any] = []
         recording = self._find(args, kwargs, leaves)
-        if recording.is_native is None:
-            with self._lock:
-                recording.is_native = recording.is_native or recording.program.load()
-        if not recording.is_native:
+        if not (recording.is_native or self._load(recording)):
             return _with_own_memory(self.__wrapped__(*args, **kwargs))
         if self._check:
             return run_both(recording, leaves, lambda: self.__wrapped__(*args, **kwargs))
         return recording.replay(leaves)
+
+    def _load(self, recording: Recording) -> bool:
+        if recording.is_native is None:
+            with self._lock, recording.progress.of("compiling"):
+                recording.is_native = recording.is_native or recording.program.load()
+        return recording.is_native
+
+    def for_each(self, loader: Iterable[Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`[step(*batch, *args) for batch in loader]`, with the results stacked.
+
+        With a `DataLoader`, C goes from batch to batch by itself. The numbers are those of the loop, bit for bit.
+
+        >>> loader = mg.data.DataLoader(np.arange(5.0), batch_size=2)
+        >>> mg.jit(lambda x, scale: scale * x.sum()).for_each(loader, 10.0)
+        tensor([10., 50., 40.])
+        """
+        return self._for_each((), loader, args, kwargs)
+
+    def _for_each(self, first: tuple[Any, ...], loader: Iterable[Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+        def find(batch: list[Tensor]) -> tuple[Recording, list[Any]] | None:
+            leaves: list[Any] = []
+            recording = self._find((*first, *batch, *args), kwargs, leaves)
+            return (
+                (recording, leaves)
+                if leaves[0] is batch[0] and self._load(recording) and recording.can_repeat
+                else None
+            )
+
+        is_native = mode.interpreter is None and not mode.differentiating and mode.fast and not self._check
+        return for_each(lambda *batch: self(*first, *batch, *args, **kwargs), find if is_native else None, loader)
 
     def source(self, *args: Any, **kwargs: Any) -> str:
         """The code of the latest call; or, given arguments, the code for those, without taking a step."""
@@ -88,19 +117,20 @@ class Jitted(Generic[P, R]):
                 return recording
             cause = cause or misfit
 
+        name = getattr(self, "__name__", "this function")
         self._streak += stream is None or key[3] in {known[3] for known in self._by_key}  # each replica needs its own
         if self._streak == WARN_AFTER and self._last is not None:
             cause = cause or self._difference(self._recordings[self._last], key)
-            name = getattr(self, "__name__", "this function")
             warn(
                 f"mg.jit has had to record {name} on {WARN_AFTER} calls in a row, "
                 f"which is slow: {cause}. Pass what changes as a float or a tensor, and keep shapes the same.",
                 RuntimeWarning,
             )
         spec = ("tree", tuple, None, None, key[0], key[1] or _NO_KEYWORDS)
-        recording = Recording(self.__wrapped__, spec, leaves, frozenset())
-        while entangled := recording.entangled(leaves):
-            recording = Recording(self.__wrapped__, spec, leaves, recording.fixed.union(entangled))
+        with (progress := Progress(name)).of("recording"):
+            recording = Recording(self.__wrapped__, spec, leaves, frozenset(), progress)
+            while entangled := recording.entangled(leaves):
+                recording = Recording(self.__wrapped__, spec, leaves, recording.fixed.union(entangled), progress)
         self._remember(recording, key)
         return recording
 
@@ -137,10 +167,34 @@ class Jitted(Generic[P, R]):
         return "its arguments or the grad mode change"
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else types.MethodType(_OfInstance(self, instance), instance)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Jitted[P, R]:
         return Jitted(copy.deepcopy(self.__wrapped__, memo), self._check)
+
+
+class _OfInstance:
+    """The function inside a jitted method. A method passes attributes on to it, but not the instance."""
+
+    __slots__ = ("__wrapped__", "_instance")
+
+    def __init__(self, jitted: Jitted[Any, Any], instance: object) -> None:
+        self.__wrapped__, self._instance = jitted, instance
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    def for_each(self, loader: Iterable[Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__._for_each((self._instance,), loader, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _OfInstance) and other.__wrapped__ is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return id(self.__wrapped__)
 
 
 def _in_words(spec: Spec) -> str:

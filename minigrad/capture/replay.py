@@ -11,10 +11,11 @@ import numpy as np
 from minigrad.capture.arguments import Spec, describe, is_gradients, keys_of, parts, rebuild
 from minigrad.capture.foreign_draws import ForeignDraws
 from minigrad.capture.guards import Guards
+from minigrad.capture.progress import CountingTracer, Progress
 from minigrad.capture.proxies import ArgumentProxy
 from minigrad.capture.reach import Reach
 from minigrad.compiler.backends import make_program
-from minigrad.core import CPU, AbstractArray, Node, Primitive, Tensor, wrap
+from minigrad.core import CPU, AbstractArray, Node, Primitive, Tensor, trees, wrap
 from minigrad.core.arrays import root_array
 from minigrad.core.errors import JitError, TapeError
 from minigrad.core.slots import array_of, is_result, is_scalar, mark_written, node_of, owner_of, set_result, set_scalar
@@ -41,7 +42,10 @@ class Recording:
     treats it as state and holds for that tensor alone, which is how shared memory stays exact.
     """
 
-    def __init__(self, function: Callable[..., Any], spec: Spec, leaves: list[Any], fixed: frozenset[int]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], spec: Spec, leaves: list[Any], fixed: frozenset[int], progress: Progress
+    ) -> None:
+        self.progress = progress
         objects = [
             part[-1].value if part[0] == "object" else part[-1]
             for part in parts(spec)
@@ -68,7 +72,7 @@ class Recording:
             for x in self._results
             if isinstance(x, (Tensor, ArgumentProxy))
         }
-        self.program = make_program(tracer.finish(list(outputs)), tracer.sources)
+        self.program: Any = make_program(tracer.finish(list(outputs)), tracer.sources)
         self.is_native: bool | None = None  # not known until the first call
         self.guards.settle(tracer.state, tracer.host_sources)
 
@@ -76,6 +80,8 @@ class Recording:
         self._outputs = [(tensor.device, tensor.requires_grad) for tensor in outputs]
         self._results = [_result_maker(leaf, position) for leaf in self._results]
         self._returns_one_tensor = isinstance(returned, Tensor)
+        self._returns_tensors = all(isinstance(leaf, Tensor) for leaf in trees.leaves(returned))
+        self._has_schedule = bool(tracer.host_sources)
         self._has_gradients = any(map(is_gradients, parts(self._result_spec)))
         self._argument_ids = {tensor.id: i for i, tensor in tensors.items()}
         self._output_ids = {tensor.id: i for tensor, i in position.items() if tensor.id > tracer.started_at}
@@ -97,7 +103,7 @@ class Recording:
     def _trace(
         self, function: Callable[..., Any], spec: Spec, leaves: list[Any], reach: Reach
     ) -> tuple[Tracer, list[Any], Any]:
-        tracer = Tracer(lambda array: id(root_array(array)) in reach.large_arrays)
+        tracer = CountingTracer(self.progress, lambda array: id(root_array(array)) in reach.large_arrays)
         seen = [_argument(tracer, leaf, i in self.fixed) for i, leaf in enumerate(leaves)]
         arguments = rebuild(spec, iter(seen))
         layout = describe(arguments, before := [])  # type: ignore[var-annotated]
@@ -149,10 +155,29 @@ class Recording:
     def replay(self, leaves: list[Any]) -> Any:
         arrays = self.program([array_of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
         self.guards.switch_flags()
+        self._date_writes(leaves)
+        return self._result_of(arrays, leaves)
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether a call leaves nothing for Python to do, or to look at again, before the next."""
+        return self._returns_tensors and self.guards.is_steady and getattr(self.program, "can_repeat", False)
+
+    def replay_many(self, leaves: list[Any], stacks: list[np.ndarray], done: np.ndarray) -> Any:
+        """`replay` with each row of `stacks` as the first leaves. `done[0]` counts the calls that end."""
+        others = [array_of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves[len(stacks) :]]
+        try:
+            return self._result_of(self.program.repeat(stacks, others, done, self._has_schedule), leaves)
+        finally:
+            if done[0]:
+                self._date_writes(leaves)
+
+    def _date_writes(self, leaves: list[Any]) -> None:
         mark_written(*self.written_state)
         for i in self.written_arguments:
             mark_written(leaves[i])
 
+    def _result_of(self, arrays: list[Any], leaves: list[Any]) -> Any:
         outputs = []
         for array, (device, needs_grad) in zip(arrays, self._outputs):
             outputs.append(tensor := wrap(array, device, Node(0, _COMPILED, (), [], {}, array) if needs_grad else None))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from minigrad import random
 from minigrad.core import Device, DeviceLike, DType, DTypeLike, Tensor, as_dtype, host_only
 from minigrad.core.errors import DTypeError, ShapeError, StateMismatchError
 from minigrad.files.loading import require_version
+
+_RUN_BYTES = 1 << 20  # so that a run is still in the cache when the step reads it
 
 
 class DataLoader:
@@ -61,22 +65,40 @@ class DataLoader:
         return self._rows // self.batch_size if self.drop_last else -(-self._rows // self.batch_size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
-        host_only("a loop over a DataLoader", "Loop outside the function, and pass each batch in.")
+        first, key, order = self._begin()
+        for batch in range(first, len(self)):
+            self._serve(key, batch, 1)
+            yield self._tensors(self._span(batch) if order is None else order[self._span(batch)])
+        self.epoch, self._served = self.epoch + 1, None
+
+    def __runs__(self) -> Iterator[tuple[tuple[Tensor, ...], Callable[[int], None]]]:
+        """One pass, as stacks of equal batches. With each comes a function to tell how many of them were taken."""
+        first, key, order = self._begin()
+        most = max(1, _RUN_BYTES // max(1, self.batch_size * sum(array[:1].nbytes for array in self._arrays)))
+        for size, equal in itertools.groupby(map(self._span, range(first, len(self))), lambda s: s.stop - s.start):
+            while starts := [span.start for span in itertools.islice(equal, most)]:
+                places = np.add.outer(starts, np.arange(size))
+                yield self._tensors(places if order is None else order[places]), partial(self._serve, key, first)
+                first += len(starts)
+        self.epoch, self._served = self.epoch + 1, None
+
+    def _begin(self) -> tuple[int, int, np.ndarray | None]:
+        """The first batch, the key and the order of the pass that starts or goes on now."""
+        host_only("a loop over a DataLoader", "Loop outside the function, or use step.for_each(loader).")
         first = self._served if self._resumes else None
         self._resumes = False
         if first is None and self.shuffle:
             self._key = self._new_key()
-        key = self._key
-        order = random.shuffled(self._rows, key).numpy() if self.shuffle else None
-        for batch in range(first or 0, len(self)):
-            self._key, self._served = key, batch + 1
-            span = self._span(batch)
-            rows = span if order is None else order[span]
-            yield tuple(
-                Tensor(array[rows], self.dtype if array.dtype.kind == "f" else None, device)
-                for array, device in zip(self._arrays, self._devices)
-            )
-        self.epoch, self._served = self.epoch + 1, None
+        return first or 0, self._key, random.shuffled(self._rows, self._key) if self.shuffle else None
+
+    def _serve(self, key: int, first: int, count: int) -> None:
+        self._key, self._served = key, first + count
+
+    def _tensors(self, rows: slice | np.ndarray) -> tuple[Tensor, ...]:
+        return tuple(
+            Tensor(_rows_of(array, rows), self.dtype if array.dtype.kind == "f" else None, device)
+            for array, device in zip(self._arrays, self._devices)
+        )
 
     def _new_key(self) -> int:
         return random.integers(0, 2**40).item()
@@ -110,6 +132,11 @@ class DataLoader:
             self.epoch, self._key, self._served, self._resumes = state["epoch"], state["key"], state["served"], True
 
         return commit
+
+
+def _rows_of(array: np.ndarray, rows: slice | np.ndarray) -> np.ndarray:
+    """`take` is faster than indexing, but would first copy the whole of an array that is not dense."""
+    return array.take(rows, 0) if isinstance(rows, np.ndarray) and array.flags.c_contiguous else array[rows]
 
 
 def settings_of(loader: DataLoader) -> dict[str, Any]:

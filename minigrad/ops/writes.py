@@ -89,7 +89,7 @@ def augmented(op: Callable[[TensorLike, TensorLike], Tensor]) -> Callable[[Tenso
         result = op(target, other)
         current().depends_on(target, is_result)
         is_parameter = target.requires_grad and node_of(target) is None
-        is_mapped = getattr(array_of(result), "is_mapped", False)
+        is_mapped = getattr(array_of(result), "is_mapped", False) and not getattr(array_of(target), "is_mapped", False)
         if result.requires_grad or is_mapped or (is_result(target) and not is_parameter):
             return result
         if result.dtype.kind != target.dtype.kind:

@@ -42,7 +42,9 @@ class CpuProgram:
         library = toolchain.load(self.source, units=listing.units)
         if library is None:
             return False
-        self._step, self._step_many = library.step, library.step_many
+        self._step, self._step_many = library.mg_step, library.mg_steps
+        pointer, number = ctypes.c_void_p, ctypes.c_int
+        self._step_many.argtypes = [pointer, number, pointer, ctypes.c_int64, pointer, number]
         self._turns: Any = np.zeros(listing.depth + 1, np.int64)
         self._lock = threading.Lock()  # the calls of one program share its arena
 
@@ -69,20 +71,11 @@ class CpuProgram:
         return True
 
     def __call__(self, inputs: Sequence[Any]) -> list[np.ndarray]:
-        boundary, pointers = self._boundary, self._pointers
-        inputs = [*inputs, *self._live_arrays]
-        for _, ask in boundary.host_inputs:
+        pointers, inputs = self._pointers, [*inputs, *self._live_arrays]
+        for _, ask in self._boundary.host_inputs:
             inputs.append(ask())
         with self._lock:
-            passed, results = {}, []
-            for (buffer, slot), value in zip(self._inputs, inputs):
-                if buffer.array is not None:
-                    buffer.array[0] = value
-                elif slot >= 0:
-                    flags = value.flags
-                    if not (flags.c_contiguous and flags.aligned and value.dtype.isnative):
-                        value = np.array(value, buffer.dtype, order="C")
-                    passed[buffer], pointers[slot] = value, _address(value)
+            passed, results = self._point_at(inputs), []
             for shape, dtype, slot in self._results:
                 results.append(np.empty(shape, dtype))
                 pointers[slot] = _address(results[-1])
@@ -91,6 +84,49 @@ class CpuProgram:
                 self._attend(status, passed)
                 status = self._step(pointers, status)
         return results
+
+    @property
+    def can_repeat(self) -> bool:
+        return not any(self._listing.pauses)
+
+    def repeat(self, stacks: list[np.ndarray], others: Sequence[Any], done: np.ndarray, asks: bool) -> list[np.ndarray]:
+        """One call for each row of the first inputs, with the results stacked. `done[0]` counts those that end.
+
+        With `asks`, the values from the host are not the same for every call.
+        """
+        count, host = len(stacks[0]), self._boundary.host_inputs
+        inputs = [*stacks, *others, *self._live_arrays, *(ask() for _, ask in host)]
+        results = [np.empty((count, *shape), dtype) for shape, dtype, _ in self._results]
+        slots = [slot for _, slot in self._inputs[: len(stacks)]] + [slot for _, _, slot in self._results]
+        moving = [(slot, array) for slot, array in zip(slots, stacks + results) if slot >= 0]
+        moves = np.array([(slot, array.nbytes // count) for slot, array in moving], np.int64)
+        counter, table, status, taken = _address(done), _address(moves), 0, 0
+        with self._lock:
+            passed = self._point_at(inputs)
+            for (_, _, slot), array in zip(self._results, results):
+                self._pointers[slot] = _address(array)
+            while taken < count:
+                for buffer, ask in host if asks and taken and not status else ():
+                    buffer.array[0] = ask()  # type: ignore[index]
+                status = self._step_many(
+                    self._pointers, status, counter, taken + 1 if asks else count, table, len(moves)
+                )
+                if status:
+                    self._attend(status, passed)
+                taken = done.item()
+        return results
+
+    def _point_at(self, inputs: list[Any]) -> dict[Buffer, np.ndarray]:
+        passed = {}
+        for (buffer, slot), value in zip(self._inputs, inputs):
+            if buffer.array is not None:
+                buffer.array[0] = value
+            elif slot >= 0:
+                flags = value.flags
+                if not (flags.c_contiguous and flags.aligned and value.dtype.isnative):
+                    value = np.array(value, buffer.dtype, order="C")
+                passed[buffer], self._pointers[slot] = value, _address(value)
+        return passed
 
     def _attend(self, status: int, passed: dict[Buffer, np.ndarray]) -> None:
         """Raise for a failed check, or do what the C has paused for."""

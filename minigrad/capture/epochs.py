@@ -1,0 +1,72 @@
+"""`step.for_each(loader)`: the compiled step, called batch after batch from C."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from minigrad.capture.replay import Recording
+from minigrad.core import Tensor, trees, wrap
+from minigrad.core.errors import ShapeError
+from minigrad.core.slots import array_of, set_result
+from minigrad.ops.creation import zeros
+from minigrad.ops.joining import concatenate
+from minigrad.ops.operands import as_tensor
+
+# For a batch: a recording that can take a whole run of such steps, and the leaves of its arguments.
+Finder = Callable[[list[Tensor]], tuple[Recording, list[Any]] | None]
+
+
+def for_each(step: Callable[..., Any], find: Finder | None, loader: Iterable[Any]) -> Any:
+    # A subclass that changes what is yielded has no runs to offer.
+    iterates: Any = next((vars(kind) for kind in type(loader).__mro__ if "__iter__" in vars(kind)), {})
+    if find is None or "__runs__" not in iterates:
+        parts = [_as_run(step(*_checked(batch))) for batch in loader]
+    else:
+        parts = [part for run in iterates["__runs__"](loader) for part in _take(step, find, *run)]
+    return trees.map(_joined, *parts) if parts else zeros(0)
+
+
+def _checked(batch: Any) -> Any:
+    if not isinstance(batch, (tuple, list)):
+        raise TypeError(
+            f"for_each calls step(*batch), so a batch is a tuple, not a {type(batch).__name__}. Yield (x,)."
+        )
+    return batch
+
+
+def _take(
+    step: Callable[..., Any], find: Finder, run: tuple[Tensor, ...], serve: Callable[[int], None]
+) -> Iterator[Any]:
+    """The results for a stack of batches. `serve(n)` tells the loader that `n` of them have been handed out."""
+    for first in range(len(run[0])):
+        batch = [set_result(wrap(array_of(x)[first], x.device), False) for x in run]
+        serve(first + 1)
+        if not (all(x.device.kind == "cpu" for x in run) and (found := find(batch))):
+            yield _as_run(step(*batch))
+            continue
+        done, has_failed = np.zeros(1, np.int64), False
+        try:
+            result = found[0].replay_many(found[1], [array_of(x)[first:] for x in run], done)
+        except Exception:
+            has_failed = True
+            raise
+        finally:
+            serve(first + int(done[0]) + has_failed)
+        yield result
+        return
+
+
+def _as_run(result: Any) -> Any:
+    return trees.map(lambda leaf: as_tensor(leaf)[None].copy(), result)
+
+
+def _joined(*parts: Tensor) -> Tensor:
+    if len(shapes := list(dict.fromkeys(part.shape[1:] for part in parts))) > 1:
+        raise ShapeError(
+            f"for_each took every step, but cannot stack results of the shapes {shapes[0]} and {shapes[1]}.",
+            "Return a sum or a mean over the batch, or give the loader drop_last=True.",
+        )
+    return concatenate(parts) if len(parts) > 1 else parts[0]
