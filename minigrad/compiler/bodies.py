@@ -71,26 +71,20 @@ class Body:
     def with_stores(self) -> list[Op]:
         """The ops, and then those that put the results in their places. No other pass may come after this."""
         ops, made = self.ops.copy(), {value.buffer: value for op in self.ops for value in op.outputs}
-        stores = []
 
-        def own(value: Value) -> Value:
-            if not (value.is_whole and value.buffer in made):
-                ops.append(
-                    _copy(
-                        value, value := Value.new(Kind.TEMPORARY, value.shape, value.dtype, device=value.buffer.device)
-                    )
-                )
-            return made.get(value.buffer, value)
+        def copied(value: Value) -> Value:
+            ops.append(_copy(value, Value.new(Kind.TEMPORARY, value.shape, value.dtype, device=value.buffer.device)))
+            return ops[-1].output
 
         for y, stack in self.stacks:
-            buffer, row = own(y).buffer, self.row_of(stack, Kind.PART).buffer
-            made.pop(buffer, None)
-            buffer.become(row)  # so its op writes straight into the stack
-        made = {value.buffer: value for op in ops for value in op.outputs}
-        for carry in self.carries:
-            new = own(carry.new)
-            stores.append(_copy(new, Value(carry.held.buffer, new.layout)))
-        return ops + stores
+            is_free = y.is_whole and y.buffer in made and y.buffer.whole is None
+            (y if is_free else copied(y)).buffer.become(self.row_of(stack, Kind.PART).buffer)  # its op writes there
+        news = [  # each in the shape of its own op, whose loop the store can then join
+            (made[new.buffer] if new.is_whole and new.buffer in made else copied(new), held)
+            for _, held, new, last in self.carries
+            if new.buffer.whole is not last.buffer or new.buffer not in made  # or it was changed in place
+        ]
+        return ops + [_copy(new, Value(held.buffer, new.layout)) for new, held in news]
 
 
 def _copy(value: Value, into: Value) -> Op:

@@ -90,6 +90,11 @@ def _successors(ops: list[Op]) -> dict[Op, dict[Op, bool]]:
             else:
                 first, second = writer, op
             after[first][second] = fusible and after[first].get(second, True)
+    overwritten = {op.inputs[0].buffer: op for op in ops if op.attrs.get("in_place")}
+    for op in ops if overwritten else ():
+        after[op].update(
+            {overwritten[buffer]: False for buffer, _ in op.inputs if overwritten.get(buffer, op) is not op}
+        )
     return after
 
 

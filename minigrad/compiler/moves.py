@@ -77,14 +77,14 @@ def gather(kind: type[Kernel], op: Op) -> list[Kernel]:
 def scatter(kind: type[Kernel], op: Op) -> list[Kernel]:
     out = op.output.buffer
     if op.primitive is OVERWRITE:
-        (old, values, *indices), table, add = op.inputs, Value(out, op.attrs["into"]), False
-        start = move(kind, old, out, op.output.layout, "=")
+        (old, values, *indices), table, add = op.inputs, Value(out, op.attrs["into"]), "add" in op.attrs
+        start = [] if op.attrs.get("in_place") else [move(kind, old, out, op.output.layout, "=")]
     else:
-        (values, *indices), table, add, start = op.inputs, op.output, op.attrs["add"], zero(kind, out)
+        (values, *indices), table, add, start = op.inputs, op.output, op.attrs["add"], [zero(kind, out)]
     if not indices:
-        return [start, move(kind, values, out, table.layout, "=")]
+        return [*start, move(kind, values, out, table.layout, "=")]
     kernel = kind("scatter", f"scatter of {values.shape} in {table.shape}", [out])
     if values.layout.size and table.layout.size:
         element, row = indexed(kernel, table, indices, values)
         kernel.body = kernel.scatter(values, len(indices[0].shape), element, row, add)
-    return [start, kernel]
+    return [*start, kernel]

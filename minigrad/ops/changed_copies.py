@@ -10,7 +10,7 @@ from minigrad.core import Tensor, apply
 from minigrad.core.errors import ShapeError
 from minigrad.ops.indexing import as_mask
 from minigrad.ops.logic import where
-from minigrad.ops.moves import GATHER, SCATTER
+from minigrad.ops.moves import GATHER, PUT, SCATTER
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import broadcast_to, broadcasts_to, ravel
 
@@ -44,6 +44,8 @@ class Updater:
         places, values = self._flat(values)
         if not places.size:
             return x + values.sum().astype(x.dtype)  # an empty sum: it keeps `values` on the tape
+        if all(map(_picks_once, self._key if isinstance(self._key, tuple) else (self._key,))):
+            return apply(PUT, ravel(x), values, places).reshape(x.shape)  # which a compiled loop does in place
         numbers = as_tensor(np.arange(1, places.size + 1), device=x.device)
         winner = apply(SCATTER, numbers, places, shape=(x.size,), add=False).reshape(x.shape)
         return where(winner > 0, apply(GATHER, values, winner - 1), x)
@@ -57,3 +59,7 @@ class Updater:
                 f"x.at[...] selects shape {places.shape}, which values of shape {values.shape} cannot fill."
             )
         return ravel(places), ravel(broadcast_to(values, places.shape))
+
+
+def _picks_once(item: Any) -> bool:
+    return item is None or item is ... or isinstance(item, (int, slice)) or getattr(item, "shape", None) == ()

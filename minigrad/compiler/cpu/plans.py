@@ -8,6 +8,7 @@ from typing import TypeAlias
 from minigrad.compiler.bodies import Body, body_of
 from minigrad.compiler.buffers import Buffer, Kind, Op
 from minigrad.compiler.cpu.cuts import cycles
+from minigrad.compiler.cpu.overwrites import overwrite_in_place
 from minigrad.compiler.cpu.regions import find_regions
 from minigrad.compiler.cpu.scalars import gather_scalars
 from minigrad.compiler.cpu.tiles import Tiled, cut_regions
@@ -38,7 +39,7 @@ def make_plan(ops: list[Op], threads: int, is_body: bool = False) -> tuple[Plan,
     inner: dict[Buffer, Arena] = {}
     for item in cut_regions(find_regions(steps, threads)):
         if isinstance(item, Step) and (body := body_of(item.ops[0])):
-            turn, arena, cost = make_plan(body.with_stores(), threads, is_body=True)
+            turn, arena, cost = make_plan(overwrite_in_place(body).with_stores(), threads, is_body=True)
             inner[scratch := Buffer(Kind.TEMPORARY, arena.size, as_dtype("uint8"))] = arena
             plan.append(Repeat(body, turn, cost, item.inputs, [*item.outputs, scratch]))
         else:
