@@ -11,12 +11,14 @@ import tempfile
 import timeit
 from pathlib import Path
 
+import loop_workloads
 import networks
 import numpy as np
 
 import minigrad as mg
 
 CONTENDERS = ["minigrad-jit", "minigrad", "jax-jit", "torch", "torch-fused", "torch-compile"]
+LOOP_CONTENDERS = ["minigrad-jit", "minigrad-nn", "jax-jit", "jax-unroll"]
 Runs = dict[str, list[dict[str, float]]]  # for each contender, its rounds
 
 
@@ -25,12 +27,14 @@ def race(name: str, sizes: networks.Sizes, contenders: list[str], rounds: int, d
     runs: Runs = {contender: [] for contender in contenders}
     environment = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
     with tempfile.TemporaryDirectory() as folder:
-        environment |= {"MINIGRAD_CACHE_DIR": f"{folder}/minigrad", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/torch"}
-        mg.seed(0)
-        weights = {path: x.numpy() for path, x in networks.as_module(name, sizes, mg).state_dict().items()}
-        np.savez(f"{folder}/weights.npz", allow_pickle=False, **weights)
+        environment["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/torch"
+        script = str(Path(__file__).with_name("workloads.py" if name in networks.STANDARD else "loop_workloads.py"))
+        if name in networks.STANDARD:
+            mg.seed(0)
+            weights = {path: x.numpy() for path, x in networks.as_module(name, sizes, mg).state_dict().items()}
+            np.savez(f"{folder}/weights.npz", allow_pickle=False, **weights)
         for contender in contenders * rounds:
-            script = str(Path(__file__).with_name("workloads.py"))
+            environment["MINIGRAD_CACHE_DIR"] = f"{folder}/{contender}"
             command = [sys.executable, script, contender, name, json.dumps(sizes), f"{folder}/weights.npz", device]
             done = subprocess.run(command, env=environment, capture_output=True, text=True)
             if done.returncode:
@@ -77,6 +81,7 @@ def report(title: str, results: dict[str, Runs], limits: dict[str, float]) -> No
     ratios, peers = {}, [name for name in contenders if not name.startswith("minigrad")]
     for label, ours, theirs in [
         ("`mg.jit` over the fastest peer", "minigrad-jit", peers),
+        ("with `for_each` and `nn.Ensemble`", "minigrad-nn", peers),
         ("`mg.jit` over PyTorch's default", "minigrad-jit", ["torch"]),
         ("`mg.jit` over plain", "minigrad-jit", ["minigrad"]),
         ("plain over PyTorch's default", "minigrad", ["torch"]),
@@ -111,8 +116,9 @@ def draw(results: dict[str, Runs], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=networks.SUITES, default="standard", help="which sizes")
-    parser.add_argument("--workloads", nargs="+", choices=networks.STANDARD, default=list(networks.STANDARD))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
+    parser.add_argument("--loops", action="store_true", help="the workloads with loops, against JAX on the CPU")
+    parser.add_argument("--workloads", nargs="+", choices=[*networks.STANDARD, *loop_workloads.STANDARD])
+    parser.add_argument("--contenders", nargs="+", choices=sorted({*CONTENDERS, *LOOP_CONTENDERS}))
     parser.add_argument("--rounds", type=int, default=5, help="the contenders take turns this many times")
     parser.add_argument("--sizes", type=json.loads, default={}, help='changes to the sizes, as in {"batch": 100}')
     parser.add_argument("--device", default="cpu", help="cpu, or a GPU such as cuda; there, JAX sits out")
@@ -122,14 +128,20 @@ def main() -> None:
         on_cpu = mg.zeros(1, device=args.device).device.kind == "cpu"
     except mg.DeviceError as error:
         raise SystemExit(error) from None
-    contenders = args.contenders or [name for name in CONTENDERS if on_cpu or name != "jax-jit"]
-    sizes = {name: networks.STANDARD[name] | networks.SUITES[args.suite][name] | args.sizes for name in args.workloads}
+    kind, known = (loop_workloads, LOOP_CONTENDERS) if args.loops else (networks, CONTENDERS)
+    names = args.workloads or list(kind.STANDARD)
+    contenders = args.contenders or [name for name in known if on_cpu or name != "jax-jit"]
+    if strangers := {*names, *contenders, args.suite} - {*kind.STANDARD, *known, *kind.SUITES}:
+        parser.error(f"{', '.join(sorted(strangers))} cannot be run {'with' if args.loops else 'without'} --loops")
+    if args.loops and not on_cpu:
+        parser.error("--loops runs on the CPU only")
+    sizes = {name: kind.STANDARD[name] | kind.SUITES[args.suite][name] | args.sizes for name in names}
     results = {}
     for name in sizes:
         print(f"Timing {name}: {sizes[name]}", file=sys.stderr)
         results[name] = race(name, sizes[name], contenders, args.rounds, args.device)
     limits = {}
-    if on_cpu:
+    if on_cpu and not args.loops:
         rate = arithmetic_rate()
         print(f"\nNumPy multiplies large matrices at {rate / 1e9:.0f} GFLOP/s.")
         limits = {name: networks.operations(name, sizes[name]) / rate * 1e6 for name in sizes}

@@ -30,6 +30,8 @@ class DataLoader:
     [[0, 1], [2, 3], [4]]
     """
 
+    __unwatched__ = ("_key", "_served", "_resumes")  # a step may reach its loader, but cannot loop over it
+
     def __init__(
         self,
         *arrays: Any,

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from minigrad.autodiff.models import ModuleBase
-from minigrad.core import Tensor, bool_, current, int64, lasting, mode, trees
+from minigrad.core import Tensor, bool_, current, int64, mode, trees
 from minigrad.core.errors import DTypeError, MinigradError, ShapeError
 from minigrad.core.slots import array_of, is_scalar, set_scalar
 from minigrad.ops.checks import check_range
@@ -39,11 +38,7 @@ def scan(
     >>> mg.scan(lambda total, x: (total + x, total), 0.0, mg.tensor([1.0, 2.0, 3.0]))
     (tensor(6.), tensor([0., 1., 3.]))
     """
-    return _scan("scan", f, init, xs, length, reverse)
-
-
-def _scan(name: str, f: Callable[..., Any], init: Any, xs: Any, length: int | None, reverse: bool) -> tuple[Any, Any]:
-    carry, stacks, outputs = Carry(name, init), Flat(xs), list[Flat]()
+    carry, stacks, outputs = Carry("scan", init), Flat(xs), list[Flat]()
     length = _length(xs, stacks, length)
     is_plain = current().values_known and length > 0
 
@@ -94,25 +89,20 @@ def fori_loop(lower: TensorLike, upper: TensorLike, body: Callable[[Tensor, Any]
         x: Any = bound if isinstance(bound, (Tensor, Proxy)) else as_tensor(bound)
         if x.shape or x.dtype.kind not in "iu":
             raise DTypeError(f"The bounds of fori_loop must be integers, but one is {bound!r}.")
-    numbered = _Numbered(scalar(lower, int64), init)
+    carry = Carry("fori_loop", init)
+    held = [scalar(lower, int64), *carry.tensors]
 
-    def turn(state: _Numbered) -> _Numbered:
-        return _Numbered(state.i + 1, body(state.i, state.value))
+    def advance(held: Tensors) -> Tensors:
+        i, *value = held
+        return [i + 1, *carry.next(value, body(i, carry.around(value)))]
 
     if isinstance(lower, (Tensor, Proxy)) or isinstance(upper, (Tensor, Proxy)):
         end = scalar(upper, int64)
-        return _while("fori_loop", lambda state: state.i < end, turn, numbered, None).value
-    length = max(0, int(upper) - int(lower))  # type: ignore[arg-type]
-    return (
-        _scan("fori_loop", lambda state, _: (turn(state), None), numbered, None, length, False)[0].value
-        if length
-        else init
-    )
-
-
-class _Numbered(NamedTuple):
-    i: Tensor
-    value: Any
+        held = _repeat(lambda held: held[0] < end, advance, held, None)
+    elif (length := int(upper) - int(lower)) > 0:  # type: ignore[arg-type]
+        loop = python_loop if current().values_known else traced_loop
+        held, _ = loop(lambda held, _: (advance(held), []), held, [], length, False)
+    return carry.last(held[1:])
 
 
 def _truth(name: str, value: Any) -> Tensor:
@@ -137,15 +127,21 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     >>> mg.while_loop(lambda x: x < 100, lambda x: x * 2, mg.tensor(3.0))
     tensor(192.)
     """
-    return _while("while_loop", cond, body, init, None if max_steps is None else _whole("max_steps", max_steps))
+    carry, limit = Carry("while_loop", init), None if max_steps is None else _whole("max_steps", max_steps)
+
+    def advance(held: Tensors) -> Tensors:
+        return carry.next(held, body(carry.around(held)))
+
+    return carry.last(
+        _repeat(lambda held: _truth("while_loop", cond(carry.around(held))), advance, carry.tensors, limit)
+    )
 
 
-def _while(name: str, test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any, limit: int | None) -> Any:
-    carry = Carry(name, init)
-
+def _repeat(
+    test: Callable[[Tensors], Tensor], advance: Callable[[Tensors], Tensors], first: Tensors, limit: int | None
+) -> Tensors:
     def turn(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
-        new = carry.next(held[1:], body(carry.around(held[1:])))
-        return [_truth(name, test(carry.around(new))), *new], []
+        return [set_scalar(test(new := advance(held[1:])), False), *new], []
 
     def too_long(value: object) -> Exception:
         return StepLimitError(
@@ -153,18 +149,20 @@ def _while(name: str, test: Callable[[Any], Any], body: Callable[[Any], Any], in
             "Raise max_steps, or count the turns in the carry and end the loop by the condition.",
         )
 
-    held = [_truth(name, test(carry.around(carry.tensors))), *carry.tensors]
+    held, turns = [set_scalar(test(first), False), *first], 0
     if not current().values_known:
         held, _ = traced_loop(turn, held, [], limit, stops=True)
-    for _ in () if not current().values_known else itertools.count() if limit is None else range(limit):
-        with lasting():
-            if not unmapped(held[0]).any():
-                break
-        # Under `vmap`, a turn is one op that leaves out the examples that have stopped.
+    while current().values_known and turns != limit and _holds_for_any(held[0]):
+        # Under `vmap`, a turn is one op, which leaves out the examples that have stopped.
         held, _ = turn(held, []) if _is_known(held[0]) else traced_loop(turn, held, [], 1, stops=True)
+        turns += 1
     if limit is not None:
         check_range(held[0].astype(int64), 0, 0, too_long)
-    return carry.last(held[1:])
+    return held[1:]
+
+
+def _holds_for_any(truth: Tensor) -> bool:
+    return bool(unmapped(truth).numpy().any())
 
 
 def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:

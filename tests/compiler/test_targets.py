@@ -9,9 +9,11 @@ import pytest
 import minigrad as mg
 from minigrad.compiler import toolchain
 from minigrad.compiler.c_text import handwritten
+from tests.compiler.test_bodies import filtered
 from tests.compiler.training import NETWORKS, cut_finely, train
 from tests.helpers import assert_close, python
 from tests.random_graphs import random_program
+from tests.transforms.test_loops import assert_like_python
 
 
 def require(program):
@@ -33,6 +35,7 @@ def test_other_compilers_and_targets_give_the_same_numbers(monkeypatch, compiler
         program, make_inputs = random_program(seed)
         for got, expected in zip(mg.jit(program)(*make_inputs()), program(*make_inputs())):
             assert_close(got, expected, 1e-9)
+    assert_like_python(2, mg.jit)
     for name in ("images", "attention"):
         for got, expected in zip(train(name, mg.jit, "float32"), train(name, lambda f: f, "float32")):
             assert_close(got, expected, 1e-4)
@@ -48,7 +51,8 @@ def test_the_c_cross_compiles(monkeypatch, tmp_path, compiler, target):
     cut_finely(monkeypatch, threads=2)
     sources = [handwritten("cpu/pool.c")]
     train("attention", lambda f: lambda *args: sources.append(mg.jit(f).source(*args)), "float32")
-    for source in sources[:2]:
+    loops = mg.jit(mg.grad(filtered)).source(*[mg.ones((2, 2), "float64")] * 2)
+    for source in (*sources[:2], loops):
         command = [
             compiler,
             *toolchain.FLAGS.split(),
@@ -69,12 +73,20 @@ SANITIZED = """
 import pytest, minigrad as mg
 from tests.compiler.training import NETWORKS, cut_finely, train
 from tests.random_graphs import random_program
+from tests.capture.test_for_each import Run
+from tests.helpers import leaf
+from tests.transforms.random_loops import Program, derivatives
 cut_finely(pytest.MonkeyPatch(), threads=2)
 for name in NETWORKS:
     train(name, mg.jit, "float32")
 for seed in (0, 1):
     program, make_inputs = random_program(seed)
     mg.jit(program)(*make_inputs())
+for seed in (1, 2, 16):
+    loops = Program(seed, mg)
+    mg.jit(derivatives(loops))(*map(leaf, loops.inputs))
+run = Run()
+run.step.for_each(run.loader)
 print(len(NETWORKS))
 """
 

@@ -111,7 +111,7 @@ class Program:
                 xs = mg.stack([w[0] * k for k in range(3)])[:turns], x.ravel()[:3][:turns] * 2
                 init = {"x": x, "rest": (mg.zeros_like(x), 0)}
                 carry, ys = loops.scan(body, init, xs, reverse=bool(rng.integers(2)))
-                return carry["x"] + (ys[0][0] + (ys[0][-1] * ys[1][-1]).tanh() if turns else 0) / 3
+                return carry["x"] + (ys[0][0] + (ys[0][-1] * ys[1][-1].to(x.device)).tanh() if turns else 0) / 3
             case 2:
                 return loops.fori_loop(1, 1 + turns, lambda i, y: first(y) + w[i % self.width] * i / 7, x)
             case 3:

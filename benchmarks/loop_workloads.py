@@ -1,0 +1,182 @@
+"""One contender on one workload with a loop in it: a whole Adam step, or for `epoch` many, called from Python.
+
+minigrad and JAX run the same source. `compare.py --loops` starts this in a process of its own for each contender.
+"""
+
+import functools
+import itertools
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from networks import Sizes
+from workloads import LR, SECONDS, peak_megabytes
+
+STANDARD: dict[str, Sizes] = {
+    "epoch": {"steps": 500, "batch": 32, "widths": [2, 16, 16, 2]},
+    "ode": {"steps": 1000},
+    "kalman": {"steps": 300, "state": 4, "seen": 2},
+    "node": {"steps": 50, "batch": 16, "widths": [2, 32, 32, 2]},
+    "ensemble": {"models": 32, "batch": 64, "widths": [16, 32, 32, 1]},
+}
+SUITES: dict[str, dict[str, Sizes]] = {
+    "standard": {name: {} for name in STANDARD},
+    "odd": {
+        "epoch": {"steps": 333, "batch": 45, "widths": [3, 21, 13, 3]},
+        "ode": {"steps": 2777},
+        "kalman": {"steps": 211, "state": 7, "seen": 3},
+        "node": {"steps": 37, "batch": 21, "widths": [3, 45, 45, 3]},
+        "ensemble": {"models": 21, "batch": 50, "widths": [13, 45, 27, 1]},
+    },
+}
+Problem = tuple[Any, tuple[np.ndarray, ...], Callable[..., Any]]  # the parameters, the data and loss(parameters, *data)
+
+
+def mlp(xp: Any, layers: Any, x: Any) -> Any:
+    for weight, bias in layers[:-1]:
+        x = xp.tanh(x @ weight + bias)
+    return x @ layers[-1][0] + layers[-1][1]
+
+
+def path(scan: Any, field: Callable[[Any], Any], start: Any, h: float, steps: int) -> Any:
+    """The states that the classical Runge-Kutta method goes through."""
+
+    def advance(y: Any, _: None) -> Any:
+        a = field(y)
+        b = field(y + h / 2 * a)
+        c = field(y + h / 2 * b)
+        y = y + h / 6 * (a + 2 * b + 2 * c + field(y + h * c))
+        return y, y
+
+    return scan(advance, start, None, length=steps)[1]
+
+
+def predators(s: Sizes, rng: np.random.Generator, xp: Any, scan: Any) -> Problem:
+    def loss(p: Any, start: Any, seen: Any) -> Any:
+        def field(y: Any) -> Any:
+            return xp.stack([p[0] * y[0] - p[1] * y[0] * y[1], p[2] * y[0] * y[1] - p[3] * y[1]])
+
+        return ((path(scan, field, start, 0.01, s["steps"]) - seen) ** 2).mean()
+
+    return np.array([1.2, 0.8, 0.7, 1.1]), (np.array([1.0, 0.5]), rng.uniform(0.5, 2, (s["steps"], 2))), loss
+
+
+def kalman(s: Sizes, rng: np.random.Generator, xp: Any, scan: Any) -> Problem:
+    def loss(p: Any, seen: Any, eye_n: Any, eye_m: Any) -> Any:
+        a, h, noise = p
+
+        def advance(carry: Any, y: Any) -> Any:
+            mean, cov = a @ carry[0], a @ carry[1] @ a.T + xp.exp(noise[0]) * eye_n
+            spread, miss = h @ cov @ h.T + xp.exp(noise[1]) * eye_m, y - h @ mean
+            gain = xp.linalg.solve(spread, h @ cov).T
+            cost = miss @ xp.linalg.solve(spread, miss) + xp.linalg.slogdet(spread)[1]
+            return (mean + gain @ miss, cov - gain @ h @ cov), cost
+
+        return scan(advance, (0 * eye_n[0], eye_n), seen)[1].mean()
+
+    n, m = s["state"], s["seen"]
+    start = [0.9 * np.eye(n), rng.normal(size=(m, n)), np.zeros(2)]
+    return start, (rng.normal(size=(s["steps"], m)), np.eye(n), np.eye(m)), loss
+
+
+def problem(name: str, s: Sizes, xp: Any, scan: Any, vmap: Any) -> Problem:
+    rng = np.random.default_rng(0)
+    if name in ("ode", "kalman"):  # in float64
+        return (predators if name == "ode" else kalman)(s, rng, xp, scan)
+
+    def draw(*shape: int) -> np.ndarray:
+        return rng.normal(size=shape).astype("float32")
+
+    def error(layers: Any, x: Any, y: Any) -> Any:
+        return ((mlp(xp, layers, x) - y) ** 2).mean()
+
+    def error_of_path(layers: Any, start: Any, seen: Any) -> Any:
+        return ((path(scan, functools.partial(mlp, xp, layers), start, 0.02, s["steps"]) - seen) ** 2).mean()
+
+    def error_of_all(layers: Any, x: Any, y: Any) -> Any:
+        return vmap(lambda one: error(one, x, y))(layers).sum()
+
+    models, widths = [s["models"]] if name == "ensemble" else [], s["widths"]
+    start = [[draw(*models, a, b) / a**0.5, 0 * draw(*models, b)] for a, b in itertools.pairwise(widths)]
+    x = draw(*[s["steps"]] if name == "epoch" else [], s["batch"], widths[0])
+    y = draw(*[] if models else [s["steps"]], s["batch"], widths[-1])
+    return start, (x, y), {"epoch": error, "node": error_of_path, "ensemble": error_of_all}[name]
+
+
+def with_minigrad(name: str, s: Sizes, mode: str) -> Callable[[], float]:
+    """The mode "nn" takes an epoch with `for_each`, and keeps an ensemble in an `nn.Ensemble`."""
+    import minigrad as mg
+
+    start, arrays, loss = problem(name, s, mg, mg.scan, mg.vmap)
+    params, data = mg.tree.map(lambda x: mg.tensor(x, requires_grad=True), start), list(map(mg.tensor, arrays))
+    opt = mg.optim.AdamConfig().init()
+    if (mode, name) == ("nn", "ensemble"):
+        layers = [layer for pair in itertools.pairwise(s["widths"]) for layer in (mg.nn.Linear(*pair), mg.nn.Tanh())]
+        params = mg.nn.Ensemble([mg.nn.Sequential(*layers[:-1])] * s["models"])
+        for param, value in zip(params.parameters(), mg.tree.leaves(start)):
+            param.assign(value.mT if value.ndim == 3 else value)
+
+        def loss(ensemble: Any, x: Any, y: Any) -> Any:
+            return ((ensemble(x) - y) ** 2).mean((1, 2)).sum()
+
+    @mg.jit
+    def step(*batch: Any) -> Any:
+        value = loss(params, *batch)
+        opt.step(LR, params, value.backward())
+        return value
+
+    if name != "epoch":
+        return lambda: step(*data).item()
+    if mode == "nn":
+        loader = mg.data.DataLoader(*(x.reshape(-1, x.shape[-1]) for x in arrays), batch_size=s["batch"])
+        return lambda: step.for_each(loader)[-1].item()
+    epoch = mg.jit(lambda *data: mg.scan(lambda _, batch: (None, step(*batch)), None, data)[1][-1])
+    return lambda: epoch(*data).item()
+
+
+def with_jax(name: str, s: Sizes, mode: str) -> Callable[[], float]:
+    import jax
+    import optax
+
+    jax.config.update("jax_enable_x64", name in ("ode", "kalman"))
+    scan = functools.partial(jax.lax.scan, unroll=4 if mode == "unroll" else 1)
+    start, arrays, loss = problem(name, s, jax.numpy, scan, jax.vmap)
+    opt, (params, data) = optax.adam(LR), jax.tree.map(jax.numpy.asarray, (start, arrays))
+
+    def step(state: Any, batch: Any) -> Any:
+        value, grads = jax.value_and_grad(loss)(state[0], *batch)
+        changes, moments = opt.update(grads, state[1])
+        return (optax.apply_updates(state[0], changes), moments), value
+
+    def epoch(state: Any, batches: Any) -> Any:
+        state, values = scan(step, state, batches)
+        return state, values[-1]
+
+    run, held = jax.jit(epoch if name == "epoch" else step, donate_argnums=0), [(params, opt.init(params))]
+
+    def call() -> float:
+        held[0], value = run(held[0], data)
+        return value.item()
+
+    return call
+
+
+def measure(contender: str, name: str, sizes_as_json: str, *unused: str) -> dict[str, float]:
+    framework, _, mode = contender.partition("-")
+    call = {"minigrad": with_minigrad, "jax": with_jax}[framework](name, json.loads(sizes_as_json), mode)
+    times, losses, deadline = list[float](), list[float](), float("inf")
+    while len(times) < 8 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        losses.append(call())
+        times.append(time.perf_counter() - start)
+        deadline = min(deadline, time.perf_counter() + SECONDS)
+    step_us = statistics.median(times[3:]) * 1e6
+    return {"step_us": step_us, "first_s": times[0], "loss": losses[3], "peak_mb": peak_megabytes()}
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(*sys.argv[1:])))

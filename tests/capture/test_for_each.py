@@ -1,0 +1,118 @@
+"""`step.for_each(loader)` is the Python loop over the loader, bit for bit."""
+
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad import nn, optim
+from minigrad.capture.replay import Recording
+from minigrad.data import loader as loader_module
+from minigrad.nn import functional as F
+from tests.helpers import assert_same
+
+
+class Run:
+    def __init__(self, lr=0.01, device="cpu", bad_row=None):
+        mg.seed(0)
+        rng = np.random.default_rng(0)
+        labels = np.where(np.arange(43) == bad_row, 9, rng.integers(3, size=43))
+        self.loader = mg.data.DataLoader(
+            rng.normal(size=(43, 2)), labels, batch_size=5, shuffle=bad_row is None, device=device
+        )
+        self.model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 3)).to(device)
+        self.opt, self.lr = optim.AdamConfig().init(), lr
+
+    @mg.jit
+    def step(self, x, y, scale=1.0):
+        loss = F.cross_entropy(self.model.train()(x), y)
+        self.opt.step(self.lr, self.model, (scale * loss).backward())
+        return {"loss": loss, "means": (x.mean(0), None)}
+
+    def epoch_in_python(self, *args):
+        return mg.tree.map(lambda *parts: mg.stack(parts), *(self.step(*batch, *args) for batch in self.loader))
+
+    def outcome(self):
+        position = [self.opt.step_count, *map(self.loader.state_dict().get, ("epoch", "key", "served"))]
+        return self.model.state_dict(), position, mg.random.uniform(2)
+
+
+@pytest.mark.parametrize("lr", [0.01, optim.schedules.exponential(0.1, 0.9)], ids=["constant", "schedule"])
+def test_it_equals_the_loop(lr, device, monkeypatch):
+    monkeypatch.setattr(loader_module, "_RUN_BYTES", 400)  # three batches
+
+    def outcome(epoch):
+        run = Run(lr, device)
+        run.model.eval()
+        return [epoch(run), epoch(run), run.outcome()]
+
+    ours = outcome(lambda run: run.step.for_each(run.loader, 2.0))
+    assert ours[0]["loss"].shape == (9,)
+    mg.tree.map(assert_same, ours, outcome(lambda run: run.epoch_in_python(2.0)))
+
+
+def test_python_takes_no_part_in_the_steps(monkeypatch):
+    run = Run()
+    monkeypatch.setattr(Recording, "replay", None)
+    assert len(run.step.for_each(run.loader)["loss"]) == run.opt.step_count == 9
+
+
+@pytest.mark.parametrize("batches", [0, 4], ids=["between passes", "within one"])
+def test_a_run_resumes_bit_for_bit(batches, tmp_path):
+    def files(run):
+        return {"model": run.model, "optimizer": run.opt, "loader": run.loader}
+
+    whole = Run(optim.schedules.exponential(0.1, 0.9))
+    for _ in range(3):
+        whole.step.for_each(whole.loader)
+    expected, first = whole.outcome(), Run(whole.lr)
+    first.step.for_each(first.loader)
+    for _, batch in zip(range(batches), first.loader):
+        first.step(*batch)
+    mg.save_checkpoint(tmp_path / "run.safetensors", **files(first))
+    second = Run(whole.lr)
+    mg.load_checkpoint(tmp_path / "run.safetensors", **files(second))
+    assert [len(second.step.for_each(second.loader)["loss"]) for _ in range(2)] == [9 - batches, 9]
+    mg.tree.map(assert_same, second.outcome(), expected)
+
+
+def test_a_bad_batch_stops_it_where_the_loop_stops():
+    def outcome(epoch):
+        with pytest.raises(IndexError, match="9"):
+            epoch(run := Run(bad_row=27))
+        assert run.opt.step_count == 5
+        return run.outcome()
+
+    mg.tree.map(assert_same, outcome(lambda run: run.step.for_each(run.loader)), outcome(Run.epoch_in_python))
+
+
+def test_ctrl_c_leaves_the_loader_at_the_steps_that_were_taken():
+    count = mg.zeros((), "int64")
+
+    @mg.jit
+    def step(turns):
+        count.assign(count + 1 + mg.while_loop(lambda n: n != 0, lambda n: n - 1, turns[0]))
+
+    step(mg.tensor([0]))
+    loader = mg.data.DataLoader(np.array([5, 1, 2, -1, 3]), batch_size=1)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+        step.for_each(loader)
+    assert count.item() - 1 == loader.state_dict()["served"] == 3
+
+
+def test_any_iterable_of_tuples_will_do_and_a_subclass_keeps_its_say():
+    class Doubled(mg.data.DataLoader):
+        def __iter__(self):
+            return ((2 * x,) for (x,) in super().__iter__())
+
+    total = mg.jit(lambda x: (x.sum(), len(x)))
+    assert [x.tolist() for x in total.for_each(Doubled(np.arange(4), batch_size=2))] == [[2, 10], [2, 2]]
+    assert total.for_each((mg.tensor([n, n]),) for n in range(3))[0].tolist() == [0, 2, 4]
+    assert total.for_each([]).shape == (0,)
+    with pytest.raises(TypeError, match="a batch is a tuple"):
+        total.for_each([mg.ones(2)])
+    with pytest.raises(mg.ShapeError, match="drop_last"):
+        mg.jit(mg.negative).for_each(mg.data.DataLoader(np.arange(3), batch_size=2))

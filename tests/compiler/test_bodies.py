@@ -1,0 +1,172 @@
+"""The C for loops: what it holds, what moves out of a body, and the kernels that keep a loop out of NumPy."""
+
+import re
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad import nn
+from minigrad.compiler.bodies import all_ops, body_of, everywhere
+from minigrad.compiler.sunk_sums import sink_sums
+from tests.helpers import assert_close, assert_same, leaf, names, ops_of
+from tests.transforms.random_loops import PYTHON
+
+
+def filtered(a, seen):
+    def advance(cov, y):
+        cov = a @ cov @ a.T + mg.eye(2, dtype="float64")
+        cost = y @ mg.linalg.solve(cov, y) + mg.linalg.slogdet(cov)[1] + mg.linalg.det(mg.linalg.cholesky(cov))
+        return mg.linalg.inv(cov), cost + mg.top_k(cov.ravel(), 2).values.sum()
+
+    return mg.scan(advance, a, seen)[1].sum()
+
+
+def source_of(function, *shapes):
+    return mg.jit(function).source(*(mg.ones(shape, "float64") for shape in shapes))
+
+
+def test_the_code_does_not_grow_with_the_turns_and_never_leaves_for_numpy():
+    short, long = (source_of(mg.grad(filtered), (2, 2), (turns, 2)) for turns in (20, 10_000))
+    assert long.count("\n") < 1.2 * short.count("\n")
+    assert "through NumPy" not in long and "mg_matmul" not in long
+
+
+@pytest.mark.parametrize("layer", [nn.RNN, nn.LSTM, nn.GRU])
+def test_recurrent_layers_are_not_unrolled(layer):
+    model = layer(3, 4, num_layers=2, bidirectional=True)
+
+    def count(steps):
+        return len(list(all_ops(ops_of(lambda: list(model(mg.ones((steps, 2, 3)))[0].sum().backward().values())))))
+
+    assert count(5) == count(200)
+
+
+def test_a_turn_of_small_ops_is_one_kernel():
+    def swing(y, _):
+        return y + 0.1 * mg.stack([y[1], -mg.sin(y[0])]) @ mg.eye(2, dtype="float64"), y.sum()
+
+    source = source_of(lambda y: mg.scan(swing, y, length=100), (2,))
+    turn = re.search(r"turn\[0\]\+\+\) \{\s+if \(\(failed = (\w+)", source)[1]
+    assert re.fullmatch(
+        r"\s+scalars_\d+\(.*\);\s+return 0;\s",
+        source.partition(f"int {turn}(void *const *memory) {{")[2].partition("}")[0],
+    )
+
+
+def test_what_is_the_same_in_every_turn_moves_out_unless_it_might_not_run():
+    w, i = mg.ones((3, 3)), mg.tensor(1)
+
+    def inside(loop):
+        ops = everywhere(lambda ops: ops, ops_of(lambda: [loop(lambda x: mg.tanh(x @ w.exp()) + w[i])]))
+        return set(names(body_of(next(filter(body_of, ops))).ops)) & {"exp", "check_range", "tanh"}
+
+    assert inside(lambda f: mg.fori_loop(0, 5, lambda _, x: f(x), w)) == {"tanh"}
+    assert inside(lambda f: mg.while_loop(lambda x: x.sum() < 99, f, w)) == {"tanh", "check_range"}
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_weights_gradient_is_one_product_after_the_loop(reverse):
+    rng = np.random.default_rng(0)
+    w, u, xs = (leaf(rng.normal(size=shape) / 4) for shape in [(17, 17), (17, 17), (6, 3, 17)])
+
+    def grads(loops=mg):
+        ys = loops.scan(lambda h, x: (mg.tanh(mg.tanh(h @ w.T + x @ u) @ w),) * 2, xs[0], xs[1:], reverse=reverse)[1]
+        found = ys.square().sum().backward()
+        return [found[w], found[u], found[xs]]
+
+    products = [op for op in everywhere(sink_sums, ops_of(grads)) if op.primitive.name == "matmul"]
+    assert [op.inputs[0].shape for op in products] == [(17, 15)] * 3
+    for got, expected in zip(mg.jit(grads)(), grads(PYTHON)):
+        assert_close(got, expected)
+
+
+def test_a_float32_gradient_over_many_turns_stays_accurate():
+    slope = mg.grad(lambda w, xs: mg.scan(lambda total, x: (total + w * x, None), 0.0, xs)[0])
+    assert_close(mg.jit(slope)(mg.tensor(1.0), mg.full(1_000_000, 0.1)) / 1e5, 1.0, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda table, i, new: mg.dynamic_update_slice(table, new[None], [i, 0]),
+        lambda table, i, new: table.at[i].set(new).at[i - 1, 0].add(new[1]),
+        lambda table, i, new: table.at[i].set(new) + 0 * table,  # the old one is needed afterwards
+    ],
+    ids=["slice", "chain", "read later"],
+)
+def test_a_buffer_is_filled_in_place_with_the_right_values(change, request):
+    def fill(x, loops=mg):
+        def body(i, pair):
+            return change(pair[0], i, mg.sin(pair[0][i - 1] + x[i])), pair[1] + pair[0][i].sum()
+
+        table, total = loops.fori_loop(1, 40, body, (x / 2, x[0, 0]))
+        return table.square().sum() + total
+
+    x, compiled = mg.random.normal((40, 2), dtype="float64"), mg.jit(mg.value_and_grad(fill))
+    mg.tree.map(assert_close, compiled(x), mg.value_and_grad(fill)(x, PYTHON))
+    turn = mg.jit(fill).source(x).partition("int stretch_1(")[2].partition("}")[0]
+    assert ("move_" in turn) == (request.node.callspec.id == "read later")
+
+
+def test_ctrl_c_stops_a_loop_that_never_ends_and_leaves_whole_state():
+    count = mg.zeros((), "int64")
+
+    def body(x):
+        count.assign(count + 1)
+        return x - 1
+
+    spin = mg.jit(lambda x: mg.while_loop(lambda x: x != 0, body, x))
+    spin(mg.tensor(3))
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+        spin(mg.tensor(-1))
+    spin(mg.tensor(2))
+    assert count.item() == 5
+
+
+@pytest.mark.sampled(every=4)
+@pytest.mark.parametrize(
+    ("n", "dtype"), [(3, "float64"), (1, "float32"), (2, "float32"), (9, "float64"), (25, "float64")]
+)
+def test_factorisations_equal_numpys(n, dtype):
+    rng = np.random.default_rng(n)
+    a, b = rng.normal(size=(2, 3, n, n)).astype(dtype), rng.normal(size=(3, 2, n)).astype(dtype)
+    a[0, 0, 0, 0] = n == 1  # so that rows must change places
+
+    def everything(xp, a, b):
+        square = a @ a.mT + xp.eye(n, dtype=dtype)
+        return [xp.linalg.solve(a.mT, b.mT), xp.linalg.inv(a), *xp.linalg.slogdet(a), xp.linalg.cholesky(square)]
+
+    def ours(a, b):
+        return [*everything(mg, a, b), mg.linalg.det(a), mg.grad(lambda a: mg.linalg.det(a).sum())(a)]
+
+    expected = [*everything(np, a, b), det := np.linalg.det(a), det[..., None, None] * np.linalg.inv(a).mT]
+    for got, value in zip(mg.jit(ours)(mg.tensor(a), mg.tensor(b)), expected, strict=True):
+        assert_close(got, value, 1e-9 if dtype == "float64" else 1e-4)
+
+
+def test_factorisations_at_the_edges():
+    sizes = mg.jit(lambda a: (mg.linalg.det(a), *mg.linalg.slogdet(a), mg.grad(mg.linalg.det)(a)))
+    singular = mg.tensor([[1, 2, 0], [2, 4, 0], [0, 0, 3]], "float64")
+    assert [x.tolist() for x in sizes(singular)] == [0, 0, -np.inf, [[12, -6, 0], [-6, 3, 0], [0, 0, 0]]]
+    det, sign, log, _ = sizes(mg.tensor(np.diag([1e200, -1e200, 1e-300])))
+    assert_close(mg.stack([det / 1e100, sign, log]), [-1, -1, 100 * np.log(10)])
+    assert np.isnan(sizes(singular * np.nan)[0].item())
+    for function, words in [(mg.linalg.inv, "Singular matrix"), (mg.linalg.cholesky, "not positive definite")]:
+        with pytest.raises(np.linalg.LinAlgError, match=words):
+            mg.jit(lambda a, function=function: (singular.assign(a + 1), function(a)))(singular.copy())
+        assert singular[0, 0] == 1
+
+
+@pytest.mark.sampled(every=3)
+@pytest.mark.parametrize("shape", [(7, 1, 37), (0, 3), (2, 4097)])
+def test_sorting_is_stable_with_nan_last(shape):
+    x = np.random.default_rng(0).choice([-np.inf, -1, -0.0, 0, 2, 3, np.inf, np.nan], shape)
+
+    def orders(xp, x, **options):
+        return [xp.argsort(y, axis, **options) for y in (x, x.T[::-1] > 0) for axis in range(x.ndim)]
+
+    mg.tree.map(assert_same, mg.jit(lambda x: orders(mg, x))(mg.tensor(x)), orders(np, x, kind="stable"))
