@@ -44,6 +44,7 @@ from minigrad.random import seed as seed
 from minigrad.transforms.batching import vmap as vmap
 from minigrad.transforms.control import *
 from minigrad.transforms.derivatives import *
+from minigrad.transforms.recomputing import *
 from minigrad.transforms.substitution import functional_call as functional_call
 
 if _typing.TYPE_CHECKING:

@@ -12,7 +12,7 @@ import numpy as np
 
 from minigrad.autodiff.backward import backward
 from minigrad.autodiff.gradient_maps import Gradients
-from minigrad.core import AbstractArray, Device, DeviceLike, Tensor, current, no_grad, note_change, wrap
+from minigrad.core import AbstractArray, Device, DeviceLike, Tensor, current, host_only, no_grad, note_change, wrap
 from minigrad.core.arrays import to_host
 from minigrad.core.attached import Attached
 from minigrad.core.by_id import note_copy
@@ -113,7 +113,11 @@ class Methods:
 
     def numpy(self: Any) -> np.ndarray:
         """A copy of the values, as a NumPy array."""
-        return to_host(current().read(self))
+        host_only(
+            "reading a tensor's value (.item(), .numpy(), `if t > 0`), since it differs from call to call",
+            "Return the tensor and read it outside. Choose with mg.where or mg.cond, and write & and | for and and or.",
+        )
+        return to_host(array_of(self))
 
     def item(self: Any) -> Any:
         """The only element, as a Python number."""
@@ -139,6 +143,10 @@ class Methods:
     def __index__(self: Any) -> int:
         if self.ndim or self.dtype.kind not in "iu":
             raise TypeError(f"Only a 0-d integer tensor is an index, not {self.dtype} of shape {self.shape}.")
+        host_only(
+            "reading a tensor's value as a Python int, since it differs from call to call",
+            "Index a tensor with it, rather than a list or an array. For x[i : i + n], write mg.dynamic_slice.",
+        )
         return operator.index(self.item())
 
     def __len__(self: Any) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable
 from functools import partial
 from typing import Any
 
+from minigrad.autodiff.conditions import Conditions, set_only_if
 from minigrad.autodiff.gradient_maps import Gradients
 from minigrad.autodiff.pruning import unfreed_inputs
 from minigrad.autodiff.sweep import pull_back, sweep
@@ -24,6 +25,7 @@ def gradients(
     keep: Container[Node | None] = (),
     within: Container[Node | Tensor] | None = None,
     free: bool = False,
+    conditions: Conditions | None = None,
 ) -> dict[Node | Tensor, Tensor]:
     """The gradients of the leaves and of the nodes in `keep`. If `within` is given, nothing else is visited."""
     kept: dict[Node | Tensor, Tensor] = {}
@@ -46,9 +48,9 @@ def gradients(
             pairs = itertools.compress(zip(inputs, parts), needs)
         if free:
             node.inputs, node.output, node.saved, node.attrs = None, None, None, {}
-        return pairs
+        return pairs if conditions is None else conditions.follow(node, pairs)
 
-    leaves = sweep(seeds, visit)
+    leaves = sweep(seeds if conditions is None else conditions.follow(None, seeds), visit)
     return kept | leaves
 
 
@@ -59,7 +61,9 @@ def backward(
     grads: dict[int, Tensor] = {}
     with using(grad=create_graph):
         seeds, kept = [(root, _first_gradient(root, seed))], {node_of(tensor) for tensor in keep}
-        for source, grad in gradients(seeds, kept, free=not (retain_graph or create_graph)).items():
+        conditions = None if current().values_known else Conditions()
+        found = gradients(seeds, kept, None, not (retain_graph or create_graph), conditions)
+        for source, grad in found.items():
             if isinstance(source, Node):
                 grads[source.id] = grad
             elif source.id in grads:
@@ -69,7 +73,11 @@ def backward(
                 )
             else:
                 grads[source.id] = grad if fits(grad, source) else copies.cast(grad, source.dtype).to(source.device)
-        return Gradients(_separated(grads))
+        grads = _separated(grads)
+        for source, flag in (conditions or {}).items():
+            if source in found:
+                set_only_if(grads[source.id], flag)
+        return Gradients(grads)
 
 
 def _first_gradient(root: Tensor, seed: TensorLike | None) -> Tensor:

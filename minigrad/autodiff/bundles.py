@@ -49,8 +49,8 @@ def put_all_on_tape(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dic
 
     def vjp(needs: Sequence[bool], g: Tensor, out: Tensor, *inputs: Tensor, **attrs: Any) -> Sequence[Any]:
         results, arrived = _picked(out), array_of(g).items
-        is_loop = primitive.family is families.LOOP  # it has many results, and leaves out those that get nothing
-        grads = tuple(arrived.get(i) if is_loop or i in arrived else zeros_like(x) for i, x in enumerate(results))
+        skips = primitive.spans_devices  # it holds a graph, and leaves out the results that get nothing
+        grads = tuple(arrived.get(i) if skips or i in arrived else zeros_like(x) for i, x in enumerate(results))
         return primitive.vjp(needs, grads, results, *inputs, **attrs)
 
     return _picked(put_on_tape(replace(primitive, vjp=vjp), inputs, attrs, Bundle(dict(enumerate(data)))))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.capture.replay import Recording
+from minigrad.capture.replay import NUMBERS, Recording
 from minigrad.core import Tensor, trees, wrap
 from minigrad.core.errors import ShapeError
 from minigrad.core.slots import array_of, set_result
@@ -60,10 +60,16 @@ def _take(
 
 
 def _as_run(result: Any) -> Any:
-    return trees.map(lambda leaf: as_tensor(leaf)[None].copy(), result)
+    return trees.map(
+        lambda leaf: as_tensor(leaf)[None].copy() if isinstance(leaf, (Tensor, *NUMBERS)) else leaf, result
+    )
 
 
-def _joined(*parts: Tensor) -> Tensor:
+def _joined(*parts: Any) -> Any:
+    if not isinstance(parts[0], Tensor):  # such as the model, which an optimizer's step returns
+        if any(part is not parts[0] and part != parts[0] for part in parts):
+            raise TypeError(f"for_each took every step, but cannot stack results that are a {type(parts[0]).__name__}.")
+        return parts[0]
     if len(shapes := list(dict.fromkeys(part.shape[1:] for part in parts))) > 1:
         raise ShapeError(
             f"for_each took every step, but cannot stack results of the shapes {shapes[0]} and {shapes[1]}.",

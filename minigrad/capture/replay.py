@@ -22,6 +22,8 @@ from minigrad.core.slots import array_of, is_result, is_scalar, mark_written, no
 from minigrad.graph.tracing import Tracer
 from minigrad.ops import families
 
+NUMBERS = (int, float, np.ndarray, np.generic, ArgumentProxy)  # the results that `for_each` has to turn into tensors
+
 
 def _no_tape(*args: object) -> Any:
     raise TapeError(
@@ -80,7 +82,7 @@ class Recording:
         self._outputs = [(tensor.device, tensor.requires_grad) for tensor in outputs]
         self._results = [_result_maker(leaf, position) for leaf in self._results]
         self._returns_one_tensor = isinstance(returned, Tensor)
-        self._returns_tensors = all(isinstance(leaf, Tensor) for leaf in trees.leaves(returned))
+        self._returns_tensors = not any(isinstance(leaf, NUMBERS) for leaf in trees.leaves(returned))
         self._has_schedule = bool(tracer.host_sources)
         self._has_gradients = any(map(is_gradients, parts(self._result_spec)))
         self._argument_ids = {tensor.id: i for i, tensor in tensors.items()}
@@ -161,7 +163,7 @@ class Recording:
     @property
     def can_repeat(self) -> bool:
         """Whether a call leaves nothing for Python to do, or to look at again, before the next."""
-        return self._returns_tensors and self.guards.is_steady and getattr(self.program, "can_repeat", False)
+        return self._returns_tensors and self.guards.is_steady and hasattr(self.program, "repeat")
 
     def replay_many(self, leaves: list[Any], stacks: list[np.ndarray], done: np.ndarray) -> Any:
         """`replay` with each row of `stacks` as the first leaves. `done[0]` counts the calls that end."""

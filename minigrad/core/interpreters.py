@@ -25,6 +25,7 @@ class Plain:
 
     values_known = True  # whether a tensor's values can be read
     watches_derivatives = False  # whether the ops inside a derivative must go through the stack one by one
+    is_mapping = False  # whether a `vmap` is running
     started_at = 0  # a backward sweep cannot go through a node that is older than this tick
 
     def constant(self, array: np.ndarray, dtype: DType, device: Device) -> Array:
@@ -35,10 +36,6 @@ class Plain:
     def is_live(self, array: np.ndarray) -> bool:
         """Whether compiled code has to read this data anew on each call."""
         return False
-
-    def read(self, tensor: Tensor) -> Array:
-        """The tensor's values, for Python to use."""
-        return tensor._data
 
     def sample(self, tensor: Tensor) -> Array:
         """Values that the tensor has in this call, for finding the shape of an op's result."""
@@ -127,6 +124,7 @@ class AbstractArray:
 
     __slots__ = ()
     is_mapped = False  # whether it stands for many examples
+    only_if: Any = None  # for a gradient: see `autodiff/conditions.py`
 
     def refuse(self) -> NoReturn:
         raise NotImplementedError

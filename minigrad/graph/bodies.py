@@ -33,15 +33,12 @@ _OUTSIDE = Primitive("loop", families.OPAQUE, _out_of_the_turn, _out_of_the_turn
 
 
 class _BodyTracer(Tracer):
-    """It works on top of any stack. With `runs_once`, and no other tracer below, values can still be read."""
+    """It works on top of any stack."""
 
-    def __init__(self, runs_once: bool) -> None:
+    def __init__(self) -> None:
         outer = current()
         super().__init__(outer.is_live, getattr(outer, "_bodies", None))
-        self.started_at, self._can_read = (
-            outer.started_at,
-            runs_once and getattr(outer, "_can_read", outer.values_known),
-        )
+        self.started_at = outer.started_at
         self.host_sources, self.dependencies = getattr(outer, "host_sources", []), getattr(outer, "dependencies", set())
         self.captured: dict[Tensor, TracedArray] = {}
         self._origins: dict[Var, Tensor] = {}
@@ -113,14 +110,10 @@ class _BodyTracer(Tracer):
     def host_only(self, action: str, cure: str) -> NoReturn:
         self.rest.host_only(action, cure)
         raise JitError(
-            f"This code is traced, for mg.remat, for mg.vmap or for a loop of no turns, so it cannot hold {action}.",
+            f"This code is traced, for mg.vmap or for a loop of no turns, so it cannot hold {action}.",
             cure,
             f"{user_line()}:",
         )
-
-    def read(self, tensor: Tensor) -> Array:
-        is_mapped = any(getattr(array_of(x), "is_mapped", False) for x in (tensor, *self.captured))
-        return self.sample(tensor) if self._can_read and not is_mapped else super().read(tensor)
 
     def _input_sample(self, var: Var) -> Array:
         """The first turn's value, of the first example."""
@@ -134,7 +127,7 @@ class _BodyTracer(Tracer):
     def _run_for_shapes(self, call: Call, inputs: tuple[Tensor, ...]) -> tuple[bool, list[Var]]:
         """Shapes are the same in every turn, so the derivative's loop need not run the whole loop to find them."""
         key = call.primitive, repr(call.attrs), *(type_of(x)[:3] for x in inputs)
-        if key not in self._bodies or self._can_read:
+        if key not in self._bodies:
             self._bodies[key] = super()._run_for_shapes(call, inputs)
         return self._bodies[key]
 
@@ -148,13 +141,13 @@ class Trace(NamedTuple):
     outputs: list[Tensor]  # the body's own, which tell what is a scalar and what is on the tape
 
 
-def trace_turn(turn: Turn, carry: Sequence[Tensor], stacks: Sequence[Tensor], runs_once: bool) -> Trace:
+def trace_turn(turn: Turn, carry: Sequence[Tensor], stacks: Sequence[Tensor]) -> Trace:
     """Trace until the carries go in as they come out: on the tape or off it, and with a dtype for each number."""
     carry = list(carry)
     taped = {i for i, x in enumerate(carry) if x.requires_grad}
     kept = {i for i in taped if node_of(carry[i]) is None}  # a parameter may be carried only to be passed on
     while True:
-        tracer, before = _BodyTracer(runs_once), (set(taped), set(kept), list(map(type_of, carry)))
+        tracer, before = _BodyTracer(), (set(taped), set(kept), list(map(type_of, carry)))
         held = [x if i in kept else tracer.stand_in(x, x.shape, i in taped) for i, x in enumerate(carry)]
         rows = [tracer.stand_in(x, x.shape[1:], x.requires_grad) for x in stacks]
         with tracer:

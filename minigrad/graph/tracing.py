@@ -60,17 +60,18 @@ class Memory:
     current: Var
     home: Var | None = None  # the input that it started as, if it outlives the call
     writes: int = 0
+    is_choice: bool = False  # whether it is a copy of one of two tensors, where plain mode has that tensor itself
 
 
 class TracedArray(AbstractArray):
     """What a tensor holds while it is traced. `var` is its value, as of the memory's first `writes` writes."""
 
-    __slots__ = ("dtype", "layout", "memory", "ndim", "shape", "size", "var", "writes")
+    __slots__ = ("dtype", "layout", "memory", "ndim", "only_if", "shape", "size", "var", "writes")
 
     def __init__(self, memory: Memory, layout: Layout, var: Var | None) -> None:
         self.memory, self.layout, self.var, self.writes = memory, layout, var, memory.writes
         self.shape, self.ndim, self.size = layout.shape, len(layout.shape), layout.size
-        self.dtype = memory.current.dtype
+        self.dtype, self.only_if = memory.current.dtype, None
 
     def refuse(self) -> NoReturn:
         raise JitError(
@@ -78,6 +79,11 @@ class TracedArray(AbstractArray):
             "was recorded, and has no values outside it.",
             "Return it from the function, or copy it into an existing tensor with .assign().",
         )
+
+
+def forbid_writes(chosen: Tensor) -> None:
+    if type(data := array_of(chosen)) is TracedArray:
+        data.memory.is_choice = True
 
 
 @dataclass
@@ -165,12 +171,6 @@ class Tracer(Interpreter):
             count, earlier = array_of(counter), memory.writes  # steps earlier in the same call
             self.sources.host[var] = lambda: compute(int(count) + earlier)
         return scalar(wrap(self._input(var, "rate", None), CPU))
-
-    def read(self, tensor: Tensor) -> Array:
-        self.host_only(
-            "reading a tensor's value (.item(), .numpy(), `if t > 0`), since it differs from call to call",
-            "Return the tensor and read it outside, or choose with mg.where or mg.cond.",
-        )
 
     def host_only(self, action: str, cure: str) -> NoReturn:
         self.has_refused = True
@@ -305,6 +305,11 @@ class Tracer(Interpreter):
         if place.size and any(size > 1 and not stride for size, stride in zip(*place.layout[:2])):
             raise ValueError("Cannot write into a broadcast view: it is read-only. Write into a .copy().")
         memory, old = place.memory, place.memory.current
+        if memory.is_choice:
+            raise JitError(
+                "Compiled, cond returns a copy of the tensor that a branch passes on, so a write would not reach that.",
+                "Write inside the branches, or into a .copy() of the result.",
+            )
         if indices or not place.layout.is_all_of(math.prod(old.shape)):
             memory.current = self._emit(OVERWRITE, [old, *inputs], {"into": place.layout}, old.shape, old.dtype)
         elif values.shape != place.shape:

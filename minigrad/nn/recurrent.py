@@ -13,7 +13,7 @@ from minigrad.nn.init import default_parameter
 from minigrad.nn.module import Module
 from minigrad.ops.creation import zeros
 from minigrad.ops.joining import concatenate, split, stack
-from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.operands import TensorLike, as_tensor, common_dtype
 from minigrad.transforms.control import scan
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
@@ -184,7 +184,7 @@ class _Layers(_Recurrent):
     def _step(self, suffix: str, state: list[Tensor], from_input: Tensor) -> tuple[list[Tensor], Tensor]:
         state = self._advance(from_input, self._project(state[0], "hh" + suffix), state)
         if self.proj_size:
-            state[0] = F.linear(state[0], getattr(self, "weight_hr" + suffix))
+            state[0] = as_tensor(F.linear(state[0], getattr(self, "weight_hr" + suffix)), state[0].dtype)
         return state, state[0]
 
     def forward(self, input: TensorLike, hx: Any = None) -> tuple[Tensor, Any]:
@@ -200,7 +200,8 @@ class _Layers(_Recurrent):
             x, directions = F.dropout(x, self.dropout, self.training and layer > 0), []
             for suffix in self._suffixes(layer):
                 from_inputs = self._project(x, "ih" + suffix)  # all steps' inputs in one product
-                first = [part[len(finals)] for part in initial]
+                dtype = common_dtype([from_inputs, getattr(self, "weight_hh" + suffix)])
+                first = [as_tensor(part[len(finals)], dtype) for part in initial]
                 state, outputs = scan(
                     partial(self._step, suffix), first, from_inputs, reverse=suffix.endswith("reverse")
                 )

@@ -129,7 +129,11 @@ def common_dtype(operands: Sequence[TensorLike], floating: bool = False) -> DTyp
     floats = [d for d, x in zip(dtypes, operands) if d.kind == "f" and not isinstance(x, Tensor)]
     if floating or any(d.kind == "f" for d in dtypes):
         return float64 if float64 in floats or all_scalars(operands) else float32
-    sized = [d for d, x in zip(dtypes, operands) if type(x) is not int]
+    sized = [
+        d
+        for d, x in zip(dtypes, operands)
+        if not (type(x) is int or (d == int64 and isinstance(x, Tensor) and is_scalar(x)))
+    ]
     dtype = np.result_type(*sized) if sized else int64
     return int64 if dtype.kind == "b" and len(sized) < len(dtypes) else as_dtype(dtype)
 
@@ -142,7 +146,8 @@ def all_scalars(operands: Sequence[TensorLike]) -> bool:
     """Whether the operands are scalar tensors (see `scalar`), perhaps with Python numbers."""
     found = False
     for x in operands:
-        if not isinstance(x, (int, float)) and not (found := isinstance(x, Tensor) and is_scalar(x)):
+        is_number = isinstance(x, (int, float)) or (isinstance(x, Proxy) and x.is_number)
+        if not is_number and not (found := isinstance(x, Tensor) and is_scalar(x)):
             return False
     return found
 

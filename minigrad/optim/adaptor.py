@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
+from minigrad.autodiff.conditions import only_if
 from minigrad.autodiff.gradient_maps import AnyGradients, GradAdaptor, Gradients, MultiGradientsParams, id_of
 from minigrad.autodiff.models import Model, StackedParameter, named_parameters, paired_leaves, paths_by_id
 from minigrad.core import Device, DType, Tensor, Tracked, current, host_only, int64, lasting, no_grad
@@ -94,12 +95,13 @@ class OptimizerAdaptor(Tracked):
     def _step(self, lr: Rate, model: Model, grads: Any, ascend: bool = False) -> list[Tensor]:
         params, found = match_gradients(model, grads)
         refuse_to_lose_gradient("An optimizer's step", *found.values())
-        groups = assign_groups(self._groups, model)
+        groups, stack = assign_groups(self._groups, model), current()
+        flags = {} if stack.values_known else {path: only_if(grad) for path, grad in found.items()}
         if ascend:
             found = {path: -grad for path, grad in found.items()}
         rate, found = self._rate_and_clipped(lr, params, found, groups)
 
-        stack, updates = current(), []
+        updates = []
         stack.changing(self)
         # Flushing is next to free in generated code, which could not look at the count anyway.
         flush = not stack.values_known or int(array_of(self._count)) % _FLUSH_EVERY == _FLUSH_EVERY - 1
@@ -110,7 +112,7 @@ class OptimizerAdaptor(Tracked):
             is_settled = (memory := self._memories.claim(param.id)) is None or memory.config is config
             state, scale = self._state_of(path, param, config), group.lr_scale if group else 1.0
             kind = StackedUpdate if type(param) is StackedParameter else Update
-            updates.append(kind(config, scale, path, param, found[path], state, flush, is_settled))
+            updates.append(kind(config, scale, path, param, found[path], state, flush, is_settled, flags.get(path)))
         apply_updates(updates, rate, self._count, self._notes)
         return list(params.values())
 

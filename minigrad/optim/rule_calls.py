@@ -55,6 +55,7 @@ class Update(NamedTuple):
     state: State
     flush: bool  # whether subnormal numbers in the state become zero
     is_settled: bool  # whether the config is likely to serve the next step too, so that preparing for it pays
+    only_if: Tensor | None = None  # whether there is a gradient at all, if a compiled branch decides that
 
     def assignments(self, rate: float | Tensor) -> list[tuple[Tensor, Tensor]]:
         targets, lr = [self.param, *self.state.values()], scalar(rate if self.scale == 1 else rate * self.scale)
@@ -101,4 +102,9 @@ def apply_updates(updates: list[Update], rate: float | Tensor, count: Tensor, no
     """Make all the updates and count the step, or do nothing. A fast form takes the same, and says if it did."""
     form = fast_form(apply_updates, "numpy")
     if not (form and form(updates, rate, count, notes)):
-        write_all([*(pair for update in updates for pair in update.assignments(rate)), (count, count + 1)])
+        write_all([*(pair for update in updates for pair in _if_due(update, rate)), (count, count + 1)])
+
+
+def _if_due(update: Update, rate: float | Tensor) -> list[tuple[Tensor, Tensor]]:
+    pairs, flag = update.assignments(rate), update.only_if
+    return pairs if flag is None else [(old, where(flag.to(old.device), new, old)) for old, new in pairs]

@@ -55,7 +55,7 @@ def unmapped(tensor: Tensor) -> Tensor:
 class _Mapper(Interpreter):
     """One running `vmap`. To the families' rules, it is a `Batch`."""
 
-    watches_derivatives = True
+    watches_derivatives = is_mapping = True
 
     def __init__(self, size: int) -> None:
         self.size = size

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from minigrad.core import Tensor, float64, int64, trees
-from minigrad.core.errors import DeviceError, DTypeError, ShapeError
+from minigrad.core import Tensor, bool_, current, float64, int64, trees
+from minigrad.core.errors import DeviceError, DTypeError, JitError, ShapeError
 from minigrad.core.slots import is_result, is_scalar, node_of, owner_of, set_scalar
 from minigrad.ops.operands import Proxy, as_tensor, scalar
 from minigrad.ops.views import alias
 
+_NUMBERS = {bool: bool_, int: int64, float: float64}
+_KINDS = "buif"  # each holds those before it
+
 
 def as_value(leaf: Any) -> Any:
     """A number becomes a scalar, which takes the dtype of what it meets. What is not numeric stays as it is."""
-    if type(leaf) in (int, float) or (isinstance(leaf, Proxy) and leaf.is_number):
-        return scalar(leaf, int64 if type(leaf) is int else float64)
-    return as_tensor(leaf) if isinstance(leaf, (bool, np.ndarray, np.generic, Proxy)) else leaf
+    if type(leaf) in _NUMBERS or (isinstance(leaf, Proxy) and leaf.is_number):
+        return scalar(leaf, leaf.tensor.dtype if isinstance(leaf, Proxy) else _NUMBERS[type(leaf)])
+    return as_tensor(leaf) if isinstance(leaf, (np.ndarray, np.generic, Proxy)) else leaf
 
 
 def snapshot(x: Tensor) -> Tensor:
@@ -98,7 +103,7 @@ class Carry(Flat):
             if x.shape != old.shape or x.dtype is not old.dtype or x.device is not old.device:
                 problem = f"In {self._name}, the carry{{}} has {{}} before a turn and {{}} after it."
                 self.refuse_misfit(i, old, x, problem, "It must stay the same: start it as the body returns it.")
-            if is_scalar(x) and not (is_scalar(old) and old.dtype.kind != "f" and x.dtype.kind == "f"):
+            if is_scalar(x) and not (is_scalar(old) and _KINDS.index(x.dtype.kind) > _KINDS.index(old.dtype.kind)):
                 x = set_scalar(x.astype(old.dtype).to(old.device), is_scalar(old))
             new[i] = snapshot(x)
         return new
@@ -114,3 +119,29 @@ def _twin(x: Tensor) -> Tensor:
     twin = set_scalar(alias(x), is_scalar(x))
     twin.id = x.id
     return twin
+
+
+def call_body(f: Callable[..., Any], *args: Any) -> Any:
+    """`f(*args)`. If that is traced, it stands for every turn, so `f` may not carry values in its closure."""
+    before = {} if current().values_known else _closure(f, set())
+    result, after = f(*args), _closure(f, set()) if before else {}
+    for key, (name, value) in before.items():
+        if after.get(key, (name, None))[1] is not value:
+            raise JitError(
+                f"The body of a compiled loop or branch sets '{name}', but its Python runs only once, to be recorded.",
+                "Put the value into the carry, or return it.",
+            )
+    return result
+
+
+def _closure(f: Any, seen: set[int]) -> dict[int, tuple[str, Any]]:
+    """The tensors and floats that `f`, and the functions that it closes over, have in their cells."""
+    found = {}
+    for name, cell in zip(f.__code__.co_freevars, f.__closure__ or ()) if isinstance(f, types.FunctionType) else ():
+        with contextlib.suppress(ValueError):  # it has no value yet
+            if isinstance(value := cell.cell_contents, (Tensor, Proxy, float)):
+                found[id(cell)] = name, value
+            elif id(value) not in seen:
+                seen.add(id(value))
+                found |= _closure(value, seen)
+    return found

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from minigrad.autodiff.models import ModuleBase
-from minigrad.core import Tensor, bool_, current, int64, mode, trees
+from minigrad.core import Tensor, bool_, current, int64, tick, trees
 from minigrad.core.errors import DTypeError, MinigradError, ShapeError
-from minigrad.core.slots import array_of, is_scalar, set_scalar
+from minigrad.core.slots import array_of, is_scalar, owner_of, set_scalar
+from minigrad.graph.tracing import forbid_writes
 from minigrad.ops.checks import check_range
 from minigrad.ops.logic import where
 from minigrad.ops.operands import Proxy, TensorLike, as_tensor, scalar
 from minigrad.transforms.batching import unmapped
-from minigrad.transforms.carries import Carry, Flat, snapshot
+from minigrad.transforms.carries import Carry, Flat, call_body, snapshot
 from minigrad.transforms.loop_op import Tensors, python_loop, traced_loop
 
-__all__ = ["cond", "fori_loop", "remat", "scan", "while_loop"]
-
-F = TypeVar("F", bound=Callable[..., Any])
+__all__ = ["cond", "fori_loop", "scan", "while_loop"]
 
 
 class StepLimitError(MinigradError, RuntimeError):
@@ -43,7 +40,7 @@ def scan(
     is_plain = current().values_known and length > 0
 
     def turn(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
-        result = f(carry.around(held), stacks.around(rows))
+        result = call_body(f, carry.around(held), stacks.around(rows))
         if not (isinstance(result, (tuple, list)) and len(result) == 2):
             raise TypeError("The body of scan must return a pair: (carry, y). With nothing to stack, y is None.")
         if not (outputs and is_plain):
@@ -94,7 +91,7 @@ def fori_loop(lower: TensorLike, upper: TensorLike, body: Callable[[Tensor, Any]
 
     def advance(held: Tensors) -> Tensors:
         i, *value = held
-        return [i + 1, *carry.next(value, body(i, carry.around(value)))]
+        return [i + 1, *carry.next(value, call_body(body, i, carry.around(value)))]
 
     if isinstance(lower, (Tensor, Proxy)) or isinstance(upper, (Tensor, Proxy)):
         end = scalar(upper, int64)
@@ -130,7 +127,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     carry, limit = Carry("while_loop", init), None if max_steps is None else _whole("max_steps", max_steps)
 
     def advance(held: Tensors) -> Tensors:
-        return carry.next(held, body(carry.around(held)))
+        return carry.next(held, call_body(body, carry.around(held)))
 
     return carry.last(
         _repeat(lambda held: _truth("while_loop", cond(carry.around(held))), advance, carry.tensors, limit)
@@ -173,7 +170,14 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
     >>> mg.cond(mg.tensor(-4.0) > 0, mg.sqrt, mg.abs, mg.tensor(-4.0))
     tensor(4.)
     """
-    truth = _truth("cond", pred)
+    if not (callable(true_fn) and callable(false_fn)):
+        raise TypeError("cond takes two functions. To choose between two values, write mg.where(pred, a, b).")
+    truth, started_at = _truth("cond", pred), tick()
+
+    def call(f: Callable[..., Any]) -> Any:
+        """With containers of its own, which it may change."""
+        return call_body(f, *trees.map(lambda leaf: leaf, operands, is_leaf=trees.is_settings))
+
     if (is_static := not isinstance(pred, (Tensor, Proxy))) or _is_known(truth):
         result = Flat((true_fn if (pred if is_static else truth) else false_fn)(*operands))
         return result.around(result.tensors)
@@ -184,8 +188,8 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
         """A loop of one turn, or of none."""
 
         def turn(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
-            result = f(*operands)
-            context = "The branches of cond must return trees that are nested alike."
+            result = call(f)
+            context = "The branches of cond must return trees that are nested alike; if only effects matter, None."
             returned[side] = returned[0].matching(result, context) if side else Flat(result)
             return [~held[0]], returned[1] if side else returned[0].tensors
 
@@ -198,43 +202,6 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
         device = (b if is_scalar(a) else a).device
         sides = [set_scalar(x.to(device), is_scalar(like)) for x, like in ((if_true, a), (if_false, b))]
         chosen.append(a if a is b else where(set_scalar(truth.to(device).copy(), True), *sides))
+        if a is not b and min(owner_of(a).id, owner_of(b).id) < started_at:
+            forbid_writes(chosen[-1])
     return returned[0].around(chosen)
-
-
-def remat(f: F) -> F:
-    """`f`, but the tape keeps only what goes into it, and the backward pass computes the rest again.
-
-    It gets the same random draws then, and buffers change only once. For a module, the result is a module with
-    the same parameters under the same paths.
-
-    >>> x = mg.tensor(2.0, requires_grad=True)
-    >>> mg.remat(lambda x: (x * x).square())(x).backward()[x]
-    tensor(32.)
-    """
-    if not callable(f):
-        raise TypeError(f"remat takes a function or a module, not {type(f).__name__}. Write mg.remat(f)(x).")
-    if isinstance(f, ModuleBase):
-        twin = object.__new__(_recomputing_class(type(f)))
-        object.__setattr__(twin, "__dict__", f.__dict__)
-        return twin
-
-    @functools.wraps(f, updated=())
-    def recomputing(*args: Any, **kwargs: Any) -> Any:
-        if not mode.grad:
-            return f(*args, **kwargs)
-        returned: list[Any] = []
-
-        def turn(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
-            returned[:] = trees.flatten(f(*args, **kwargs))
-            return [], [leaf for leaf in returned[0] if isinstance(leaf, Tensor)]
-
-        ys = iter(traced_loop(turn, [], [], 1, saves=False)[1])
-        leaves = [set_scalar(next(ys)[0], is_scalar(x)) if isinstance(x, Tensor) else x for x in returned[0]]
-        return trees.unflatten(returned[1], leaves)
-
-    return recomputing  # type: ignore[return-value]
-
-
-@functools.cache
-def _recomputing_class(kind: Any) -> Any:
-    return type(kind.__name__, (kind,), {"__call__": remat(kind.__call__), "__module__": kind.__module__})

@@ -8,6 +8,7 @@ from itertools import compress
 from typing import Any
 
 from minigrad.autodiff.bundles import put_all_on_tape
+from minigrad.autodiff.conditions import set_only_if
 from minigrad.core import Primitive, Tensor, apply, current, int64, mode, no_grad, sums, using, wrap
 from minigrad.core.errors import JitError
 from minigrad.core.slots import array_of, is_scalar, name_of, set_scalar
@@ -28,8 +29,12 @@ from minigrad.transforms.batching import vmap
 from minigrad.transforms.derivatives import vjp
 
 Tensors = list[Tensor]
-# A copy of a parameter that the loop then changes. A gradient that comes this far raises, as it does in Python.
-_BEFORE_WRITES = replace(COPY, name="a loop", reads_inputs=True)
+_CHECKED_COPY = replace(COPY, name="a loop or remat", reads_inputs=True)
+
+
+def before_writes(x: Tensor) -> Tensor:
+    """A copy of a tensor that is about to change. A gradient that comes this far raises, as it does in Python."""
+    return set_scalar(apply(_CHECKED_COPY if x.requires_grad else COPY, x, dtype=x.dtype), is_scalar(x))
 
 
 def python_loop(turn: Turn, carry: Tensors, xs: Tensors, length: int, reverse: bool) -> tuple[Tensors, Tensors]:
@@ -58,7 +63,7 @@ def traced_loop(
         new, ys = turn(held[1:], rows)
         return [held[0] + 1, *new], ys
 
-    body, carry, moving, written, shared, outputs = trace_turn(counting, [zeros((), int64), *carry], xs, not saves)
+    body, carry, moving, written, shared, outputs = trace_turn(counting, [zeros((), int64), *carry], xs)
     carries = len(moving) + len(written)
     generators = {moving.index(i + 1) for i in streams}
     generators |= {i for i, x in enumerate(written, len(moving)) if x is mode.stream or name_of(x) == "random_state"}
@@ -67,14 +72,16 @@ def traced_loop(
     if is_taped and length is not None:
         loop = _saving(loop, saves)
 
-    # The tape must not take a later write for a change to what the loop read. Compiled, these copies cost nothing.
-    with no_grad():
-        inputs = [*(carry[i] for i in moving), *written, *xs, *shared]
-        may_change = written if current().values_known else inputs
-        copies = {x: set_scalar(x.copy(), is_scalar(x)) for x in may_change if not x.requires_grad}
+    inputs = [*(carry[i] for i in moving), *written, *xs, *shared]
+    if not current().values_known:  # a later write must not count against the tape. Compiled, these copies are free.
+        differentiable = loop.reaching([True] * len(loop.results))
+        with no_grad():
+            inputs = [
+                x if x.requires_grad and var in differentiable else x.copy() for x, var in zip(inputs, body.inputs)
+            ]
     with using(grad=is_taped):
-        copies |= {x: apply(_BEFORE_WRITES, x, dtype=x.dtype) for x in written if x.requires_grad}
-        results = apply_loop(LOOP, *(copies.get(x, x) for x in inputs), loop=loop)
+        inputs[len(moving) : carries] = map(before_writes, written)
+        results = apply_loop(LOOP, *inputs, loop=loop)
     write_all(zip(written, results[len(moving) :]) if length != 0 else ())
     for i, result in zip(moving, results):
         carry[i] = set_scalar(result, is_scalar(carry[i]))
@@ -157,11 +164,15 @@ def _vjp(needs: Sequence[bool], grads: Any, results: Tensors, *inputs: Tensor, l
     if not wanted:
         return [None] * len(inputs)
     if loop.stops:
-        last = traced_loop(turn_by_number, [results[0] > 0, results[0], *first], [], length, stops=True)[0][2:]
+        last = traced_loop(turn_by_number, [has_run := results[0] > 0, results[0], *first], [], length, stops=True)[0][
+            2:
+        ]
     else:
         held, ys = (traced_loop if is_traced else python_loop)(turn, first, stacks, length, not loop.reverse)
         last = held + ys
     found = {i: grad.astype(inputs[i].dtype) for i, grad in zip(carried + summed + sliced, last)}
+    for i in summed if loop.stops else ():
+        set_only_if(found[i], has_run)
     return [found.get(i) for i in range(len(inputs))]
 
 

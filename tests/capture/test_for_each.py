@@ -116,3 +116,10 @@ def test_any_iterable_of_tuples_will_do_and_a_subclass_keeps_its_say():
         total.for_each([mg.ones(2)])
     with pytest.raises(mg.ShapeError, match="drop_last"):
         mg.jit(mg.negative).for_each(mg.data.DataLoader(np.arange(3), batch_size=2))
+
+
+def test_a_step_may_pause_for_numpy_and_return_what_is_no_tensor():
+    double, model = mg.custom_op(lambda x: 2 * x, None), nn.Identity()
+    step = mg.jit(lambda x: (model, double(x).sum(), mg.linalg.det(x[:, None] * mg.ones(2))))
+    same, totals, dets = step.for_each(mg.data.DataLoader(np.arange(6.0), batch_size=2))
+    assert same is model and totals.tolist() == [2, 10, 18] and dets.tolist() == [0, 0, 0]

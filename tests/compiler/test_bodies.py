@@ -151,7 +151,11 @@ def test_factorisations_equal_numpys(n, dtype):
 def test_factorisations_at_the_edges():
     sizes = mg.jit(lambda a: (mg.linalg.det(a), *mg.linalg.slogdet(a), mg.grad(mg.linalg.det)(a)))
     singular = mg.tensor([[1, 2, 0], [2, 4, 0], [0, 0, 3]], "float64")
-    assert [x.tolist() for x in sizes(singular)] == [0, 0, -np.inf, [[12, -6, 0], [-6, 3, 0], [0, 0, 0]]]
+    assert [x.item() for x in sizes(singular)[:3]] == [0, 0, -np.inf]
+    assert_close(sizes(singular)[3], [[12, -6, 0], [-6, 3, 0], [0, 0, 0]])
+    for rows in np.random.default_rng(0).integers(-9, 9, (50, 2, 3)):  # singular, so rounding decides
+        a = np.array([*rows, 2 * rows[0] - 3 * rows[1]], float)
+        assert_same(mg.stack(sizes(mg.tensor(a))[1:3]), np.array(np.linalg.slogdet(a)))
     det, sign, log, _ = sizes(mg.tensor(np.diag([1e200, -1e200, 1e-300])))
     assert_close(mg.stack([det / 1e100, sign, log]), [-1, -1, 100 * np.log(10)])
     assert np.isnan(sizes(singular * np.nan)[0].item())

@@ -147,6 +147,40 @@ def test_a_branch_that_is_not_taken_fails_no_check_and_spoils_no_gradient(run):
     assert run(mg.vmap(mg.grad(pick), (None, 0)))(x, mg.tensor([1, 7, 0])).tolist() == [[0, 1], [-1, -1], [0.25, 0]]
 
 
+def test_a_parameter_of_the_branch_not_taken_is_not_stepped(device):
+    def outcome(wrap, cond):
+        a, b, both = params = [leaf(1.0, device=device) for _ in range(3)]
+        opt = optim.AdamW(params, lr=0.1)
+
+        def step(x):
+            early = a.sin()
+            opt.step(cond(x > 0, lambda: early * both * x, lambda: (b + both) * x).backward())
+
+        step = wrap(step)
+        for x in (-1.0, 1.0, 2.0, -3.0, 1.0):
+            step(mg.tensor(x, "float64", device))
+        return mg.stack(params)
+
+    assert_close(outcome(mg.jit, mg.cond), outcome(lambda f: f, PYTHON.cond))
+
+
+def test_numbers_act_as_in_python(run):
+    def time_steps(dt):
+        return mg.while_loop(lambda c: c[0] < 1.0, lambda c: (c[0] + dt, c[1] + 1), (0.0, 0))[1]
+
+    small, xs = mg.tensor([1, 2], "int32"), mg.tensor([-1.0, 2.0], device="cpu:1")
+    assert run(time_steps)(0.01) == 100
+    assert_same(run(lambda x: mg.fori_loop(0, 3, lambda i, c: c + i, x))(small), np.array([4, 5], "int32"))
+    assert run(lambda xs: mg.scan(lambda seen, x: (seen | (x > 0),) * 2, False, xs)[1])(xs).tolist() == [False, True]
+
+
+def test_each_branch_may_change_its_operands_containers(run):
+    def add(amount):
+        return lambda box: box.update(x=box["x"] + amount) or box
+
+    assert run(lambda x: mg.cond(x > 0, add(1), add(10), {"x": x}))(mg.tensor(-1.0))["x"] == 9
+
+
 def test_examples_stop_at_their_own_turns_and_draw_their_own_numbers(run):
     def draw_until(limit):
         return mg.while_loop(lambda x: x >= limit, lambda x: mg.random.uniform(), mg.ones(()))
@@ -210,6 +244,7 @@ def test_a_carry_must_stay_as_it_is(body, kind, words, wrap):
         (lambda: mg.scan(lambda c, x: (c, x), 0, length=-1), ValueError, "negative"),
         (lambda: mg.fori_loop(0, 2.5, lambda i, c: c, 0), mg.DTypeError, "must be integers"),
         (lambda: mg.while_loop(lambda c: c > 0, lambda c: c, mg.ones(2)), mg.ShapeError, r"\.any\(\)"),
+        (lambda: mg.cond(True, 1.0, 2.0), TypeError, "mg.where"),
         (lambda: mg.remat(mg.ones(2)), TypeError, r"mg.remat\(f\)\(x\)"),
     ],
 )
@@ -221,6 +256,16 @@ def test_bad_arguments(call, kind, words):
 def stepping_a_view(w):
     view = w[:1]
     return mg.scan(lambda c, _: (c, (w.assign(w + 1), view.sum())[1]), None, length=2)
+
+
+def rebinding(w):
+    total = w.sum()
+
+    def add(x):
+        nonlocal total
+        total = total + x
+
+    return mg.scan(lambda c, x: (c, add(x)), None, w)
 
 
 def leaking(w):
@@ -243,6 +288,9 @@ def leaking(w):
         (mg.grad(lambda w: mg.scan(lambda c, x: (c, x.backward()), 0, w)[0]), mg.JitError, r"\.detach\(\)"),
         (lambda w: mg.scan(lambda c, x: (c, x.item()), 0, w), mg.JitError, "mg.cond"),
         (stepping_a_view, mg.JitError, "take the view inside"),
+        (rebinding, mg.JitError, "sets 'total'"),
+        (lambda w: mg.cond(w[0] > 0, lambda: w, lambda: -w).assign(5), mg.JitError, "Write inside the branches"),
+        (lambda w: mg.fori_loop(0, 1, lambda i, c: w[i : i + 1], w[:1]), mg.JitError, "mg.dynamic_slice"),
         (leaking, mg.JitError, "body of a loop"),
     ],
 )
@@ -288,9 +336,32 @@ def test_remat_draws_the_same_numbers_again_and_changes_buffers_once(run):
     mg.tree.map(assert_close, outcome(mg.remat), outcome(lambda module: module))
 
 
-def test_plain_remat_may_branch_on_values():
-    x = leaf([1.0, -3.0])
-    assert mg.remat(lambda x: x * x if x.sum() > 0 else x**3)(x).sum().backward()[x].tolist() == [3, 27]
+def test_in_plain_mode_a_block_under_remat_may_do_anything():
+    class Block(nn.Module):
+        def __init__(self):
+            self.layer = nn.Linear(2, 2)
+            self.register_buffer("mean", mg.zeros(2))
+            self.register_buffer("scale", mg.ones(2))
+
+        def forward(self, x):
+            self.mean = 0.5 * self.mean + x.mean(0).detach()
+            self.scale[0] = self.scale[1] + x.detach().sum()
+            self.hidden = self.layer(x * self.scale.copy() - self.mean)
+            return self.hidden.sin() if x.sum().item() > 0 else self.hidden.cos()
+
+    def outcome(wrap):
+        mg.seed(0)
+        block, x = Block(), leaf([[1.0, -3.0]], "float32")
+        y = wrap(lambda x: wrap(block)(wrap(block)(x) + 2))(x)
+        grads = (y.sum() + block.hidden.square().sum()).backward()
+        return [grads[x], grads[block.layer.weight], block.mean, block.scale]
+
+    mg.tree.map(lambda a, b: assert_close(a, b, 1e-5), outcome(mg.remat), outcome(lambda f: f))
+
+
+def test_debugging_tools_see_inside_remat():
+    with pytest.raises(mg.AnomalyError, match="log"), mg.detect_anomaly():
+        mg.remat(mg.log)(leaf(-1.0))
 
 
 def test_remat_on_nested_scans_takes_memory_for_the_square_root(run):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from minigrad.compiler.bodies import can_fail
 from minigrad.compiler.buffers import Buffer, Op
 from minigrad.compiler.c_text import Kernel, block, c_type, handwritten, identifier, nest
 from minigrad.compiler.cpu.kernels import has_kernel, kernels_for
@@ -88,7 +87,7 @@ class _Emitter:
         if op.family is families.CONTRACTION and not step.is_scalar:
             self.product_types.add(c_type(op.output.dtype))
         for kernel in kernels_for(step):
-            if can_fail(op):
+            if op.family is families.CHECK:
                 self.listing.checks.append(op)
                 calls.append(f"if ({self.call(kernel)}) return {len(self.listing.checks)};")
             else:
@@ -103,7 +102,13 @@ class _Emitter:
                 self.add_region(item)
             elif isinstance(item, Repeat):
                 lines += self.loop(item)
-            elif has_kernel(op := item.ops[0]):
+            elif has_kernel(op := item.ops[0]) and op.family is families.MATRIX:
+                for value in (*op.inputs, op.output):
+                    self.name(value.buffer)  # NumPy may need even those that the kernel has as literals
+                lines += self.end_stretch()
+                for call in self.calls_for(item):
+                    lines += block(f"if ({call[:-1]})", self.pause(op))
+            elif has_kernel(op):
                 self.calls += self.calls_for(item)
             else:
                 lines += self.end_stretch()

@@ -8,11 +8,7 @@ from minigrad.ops import families
 
 # Beyond these, LAPACK and NumPy are faster, the way to them included.
 LARGEST_MATRIX, MOST_ELEMENTS = 24, 4096
-_SINGULAR, _INDEFINITE = "Singular matrix", "Matrix is not positive definite"  # NumPy's words
-# Those of matrices.h, and how each may fail.
-FACTORISATIONS = {"solve": _SINGULAR, "cholesky": _INDEFINITE} | dict.fromkeys(
-    ["det", "det_sign", "log_det", "cofactors"], ""
-)
+FACTORISATIONS = ("solve", "cholesky", "det", "det_sign", "log_det", "cofactors")  # those of matrices.h
 
 
 def is_small_enough(op: Op) -> bool:

@@ -15,11 +15,9 @@ from minigrad.compiler.bodies import everywhere
 from minigrad.compiler.buffers import Boundary, Buffer, Op
 from minigrad.compiler.cpu import threads
 from minigrad.compiler.cpu.emit import FIRST_SLOT, emit
-from minigrad.compiler.cpu.lines import FACTORISATIONS
 from minigrad.compiler.cpu.packing import pack_weights
 from minigrad.compiler.cpu.plans import make_plan
 from minigrad.compiler.memory import ALIGNMENT
-from minigrad.ops import families
 
 
 def _address(array: Any) -> int:
@@ -85,10 +83,6 @@ class CpuProgram:
                 status = self._step(pointers, status)
         return results
 
-    @property
-    def can_repeat(self) -> bool:
-        return not any(self._listing.pauses)
-
     def repeat(self, stacks: list[np.ndarray], others: Sequence[Any], done: np.ndarray, asks: bool) -> list[np.ndarray]:
         """One call for each row of the first inputs, with the results stacked. `done[0]` counts those that end.
 
@@ -111,9 +105,12 @@ class CpuProgram:
                 status = self._step_many(
                     self._pointers, status, counter, taken + 1 if asks else count, table, len(moves)
                 )
-                if status:
-                    self._attend(status, passed)
                 taken = done.item()
+                if status:
+                    rows = {
+                        buffer: passed[buffer][taken:] for buffer, _ in self._inputs[: len(stacks)] if buffer in passed
+                    }
+                    self._attend(status, passed | rows)
         return results
 
     def _point_at(self, inputs: list[Any]) -> dict[Buffer, np.ndarray]:
@@ -133,8 +130,6 @@ class CpuProgram:
         memory = ChainMap(passed, self._memory)
         if status > 0:
             check = self._listing.checks[status - 1]
-            if check.family is families.MATRIX:
-                raise np.linalg.LinAlgError(FACTORISATIONS[check.primitive.name])
             raise check.attrs["error"](check.output.view(memory, self._turns).flat[0].item())
         if op := self._listing.pauses[-status - 1]:
             op.run(lambda value: self._views[value] if value in self._views else value.view(memory, self._turns))
