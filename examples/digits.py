@@ -34,15 +34,16 @@ def plain_step(x: mg.Tensor, y: mg.Tensor, lr: float) -> mg.Tensor:
     return loss
 
 
+step = mg.jit(plain_step)
 if args.source:
-    print(mg.jit(plain_step).source(*next(iter(loader)), args.lr))
+    print(step.source(*next(iter(loader)), args.lr))
     raise SystemExit
-step = plain_step if args.no_jit else mg.jit(plain_step)
 
 progress = trange(args.epochs, desc="training", unit="epoch")
 for epoch in progress:
     lr = args.lr * (1 - epoch / args.epochs)
-    losses = [step(x, y, lr).item() for x, y in loader]
+    # for_each is the same loop, but C goes from batch to batch by itself.
+    losses = [plain_step(x, y, lr).item() for x, y in loader] if args.no_jit else step.for_each(loader, lr).tolist()
     progress.set_postfix(loss=f"{sum(losses) / len(losses):.4f}", refresh=False)
 
 with mg.no_grad():

@@ -47,11 +47,14 @@ def plain_step(x: mg.Tensor, y: mg.Tensor) -> mg.Tensor:
     return loss
 
 
-step = plain_step if args.no_jit else mg.jit(plain_step)
+step = mg.jit(plain_step)
 
 for epoch in range(1, args.epochs + 1):
     start = time.perf_counter()
-    losses = [step(x, y).item() for x, y in tqdm(loader, desc=f"epoch {epoch}", unit="step", leave=False)]
+    if args.no_jit:
+        losses = [plain_step(x, y).item() for x, y in tqdm(loader, desc=f"epoch {epoch}", unit="step", leave=False)]
+    else:
+        losses = step.for_each(loader).tolist()  # the same loop, but C goes from batch to batch by itself
     seconds = time.perf_counter() - start
     with mg.no_grad():
         accuracy = (model(mg.tensor(x_test, device=args.device)).argmax(axis=1) == y_test).mean()

@@ -69,7 +69,7 @@ def step(x: mg.Tensor) -> mg.Tensor:
 
 progress = trange(args.epochs, desc="training", unit="epoch")
 for _epoch in progress:
-    progress.set_postfix(loss=f"{np.mean([step(x).item() for (x,) in loader]):.2f}", refresh=False)
+    progress.set_postfix(loss=f"{step.for_each(loader).mean():.2f}", refresh=False)
 
 ticks = np.linspace(-2, 2, 12)
 with mg.no_grad():
