@@ -44,6 +44,8 @@ try:
 except mg.DeviceError as error:
     parser.error(str(error))
 
+Cache = list[mg.Tensor]  # one block's keys and values, each (batch, heads, context, features)
+
 
 class Block(nn.Module):
     """Attention lets each character look at the earlier ones; the MLP then works on each by itself."""
@@ -55,18 +57,32 @@ class Block(nn.Module):
         self.qkv, self.mix = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
 
-    def forward(self, x: mg.Tensor) -> mg.Tensor:
+    def project(self, x: mg.Tensor) -> mg.Tensor:
+        """Queries, keys and values, stacked. Each is `(batch, heads, length, features)`."""
         batch, length, _ = x.shape
-        qkv = self.qkv(self.attention_norm(x)).reshape(batch, length, 3, self.heads, -1)
-        q, k, v = qkv.transpose(2, 0, 3, 1, 4)  # each is (batch, heads, length, features)
-        seen = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.qkv(self.attention_norm(x)).reshape(batch, length, 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
+
+    def absorb(self, x: mg.Tensor, seen: mg.Tensor) -> mg.Tensor:
         x = x + self.mix(seen.swapaxes(1, 2).reshape(x.shape))
         return x + self.mlp(self.mlp_norm(x))
+
+    def forward(self, x: mg.Tensor) -> mg.Tensor:
+        q, k, v = self.project(x)
+        return self.absorb(x, F.scaled_dot_product_attention(q, k, v, is_causal=True))
+
+    def read(self, x: mg.Tensor, at: mg.Tensor, cache: Cache) -> tuple[mg.Tensor, Cache]:
+        """`forward` for the one character at position `at`. The earlier ones' keys and values are in the cache."""
+        q, *new = self.project(x)
+        # Compiled shapes are fixed, so the cache has its full size from the start, and a mask hides the unused part.
+        k, v = (mg.dynamic_update_slice(old, row, (0, 0, at, 0)) for old, row in zip(cache, new))
+        may_see = mg.arange(k.shape[2], device=x.device) <= at
+        return self.absorb(x, F.scaled_dot_product_attention(q, k, v, attn_mask=may_see)), [k, v]
 
 
 class GPT(nn.Module):
     def __init__(self, characters: int, context: int, width: int, heads: int, layers: int) -> None:
         super().__init__()
+        self.cache_shape = (heads, context, width // heads)
         self.character, self.position = nn.Embedding(characters, width), nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, characters, bias=False)
@@ -79,6 +95,18 @@ class GPT(nn.Module):
         """From ids `(batch, length)` to scores for the next character, `(batch, length, characters)`."""
         x = self.character(ids) + self.position.weight[: ids.shape[1]]
         return self.head(self.norm(self.blocks(x)))
+
+    def empty_caches(self, batch: int) -> list[Cache]:
+        empty = mg.zeros((batch, *self.cache_shape), device=self.position.weight.device)
+        return [[empty, empty] for _ in self.blocks]
+
+    def read(self, ids: mg.Tensor, at: mg.Tensor, caches: list[Cache]) -> tuple[mg.Tensor, list[Cache]]:
+        """From the ids `(batch,)` at position `at` to the scores `(batch, characters)` that `forward` gives there."""
+        x, filled = (self.character(ids) + self.position(at))[:, None], []
+        for block, cache in zip(self.blocks, caches):
+            x, cache = block.read(x, at, cache)
+            filled.append(cache)
+        return self.head(self.norm(x[:, 0])), filled
 
 
 def read_text(path: str) -> str:
@@ -170,13 +198,36 @@ with tqdm(desc="training", total=max(args.steps, opt.step_count), initial=opt.st
             sys.exit(130)
 signal.signal(signal.SIGINT, usual_handler)
 
+
+@mg.jit
+def fill(window: mg.Tensor, temperature: float) -> mg.Tensor:
+    """Go through a window of `context` ids, drawing one wherever it has -1. Returns the id drawn after each."""
+
+    def turn(carry: tuple[mg.Tensor, list[Cache]], row: tuple[mg.Tensor, mg.Tensor]) -> tuple[object, mg.Tensor]:
+        (drawn, caches), (at, given) = carry, row
+        scores, caches = model.read(mg.where(given < 0, drawn, given)[None], at, caches)
+        drawn = mg.random.categorical(logits=scores[0] / temperature)
+        return (drawn, caches), drawn
+
+    return mg.scan(turn, (window[0], model.empty_caches(1)), (mg.arange(len(window), device=window.device), window))[1]
+
+
+def write(start: list[int], length: int) -> list[int]:
+    """`start`, and then `length` more ids."""
+    written, known = list(start), start[-args.context :]
+    while len(written) < len(start) + length:
+        window = mg.tensor(known + [-1] * (args.context - len(known)), device=args.device)
+        written += fill(window, args.temperature).tolist()[len(known) - 1 :]
+        # Positions are learned and absolute, so a cached key is wrong once its character moves. Instead of sliding,
+        # a full window jumps: its later half is read again from position 0, and the rest is free to be written.
+        known = written[-max(1, args.context // 2) :]
+    return written[: len(start) + max(0, length)]
+
+
 mg.seed(args.seed)
 with mg.no_grad():
     held_out = passages(held_out_ids, np.linspace(0, len(held_out_ids) - args.context - 1, 64).astype(int))
     print(f"Held-out loss: {loss_on(held_out):.3f} nats a character; blind guessing has {np.log(len(alphabet)):.3f}\n")
-    written = [id_of[character] for character in prompt]
-    for _ in range(args.length):
-        scores = model(mg.tensor([written[-args.context :]], device=args.device))[0, -1]
-        written.append(mg.random.categorical(logits=scores / args.temperature).item())
+    written = write([id_of[character] for character in prompt], args.length)
 sample = "".join(alphabet[i] for i in written)
 print(sample.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))  # not every terminal is UTF-8
