@@ -1,0 +1,116 @@
+"""Learn to balance a pole on a cart by trial and error, with the simulator compiled too. Needs matplotlib."""
+
+import argparse
+import math
+from pathlib import Path
+
+import numpy as np
+from tqdm import trange
+
+import minigrad as mg
+from minigrad import nn, optim
+from minigrad.nn import functional as F
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+parser.add_argument("--steps", type=int, default=50, help="updates of the policy")
+parser.add_argument("--episodes", type=int, default=64, help="episodes played side by side for one update")
+parser.add_argument("--lr", type=float, default=0.03, help="the first step's learning rate")
+parser.add_argument("--seed", type=int, default=0, help="for the weights, the starts and the pushes")
+parser.add_argument("--device", default="cpu", help="where to train, such as cpu or cuda")
+parser.add_argument("--out", default="cartpole.png", help="where the picture goes")
+args = parser.parse_args()
+if not (args.steps > 0 and args.lr > 0 and args.episodes > 1):
+    parser.error("--steps and --lr must be above 0, and --episodes above 1, since episodes are compared")
+if not Path(args.out).parent.is_dir() or Path(args.out).suffix not in (".png", ".svg", ".pdf"):
+    parser.error(f"--out must be a .png, .svg or .pdf file in a folder that exists, not '{args.out}'")
+try:
+    mg.zeros((), device=args.device)
+except mg.DeviceError as error:
+    parser.error(str(error))
+try:
+    from matplotlib.figure import Figure
+except ImportError:
+    raise SystemExit("This example draws with matplotlib. In the clone, run: pip install '.[plot]'") from None
+
+# The usual CartPole, in SI units. An episode is lost once the cart or the pole is past its limit.
+GRAVITY, CART_MASS, POLE_MASS, HALF_POLE, FORCE, DT = 9.8, 1.0, 0.1, 0.5, 10.0, 0.02
+MAX_X, MAX_ANGLE, TICKS = 2.4, math.radians(12), 500
+DISCOUNT, TRIALS = 0.99, 1000
+
+
+def simulate(state: mg.Tensor, pushes_right: mg.Tensor) -> mg.Tensor:
+    """The states `(episodes, 4)` one tick later, by Euler's method. There is always a push, left or right."""
+    _position, velocity, angle, spin = state.T
+    sin, cos, mass = angle.sin(), angle.cos(), CART_MASS + POLE_MASS
+    drive = (mg.where(pushes_right, FORCE, -FORCE) + POLE_MASS * HALF_POLE * spin**2 * sin) / mass
+    spin_rate = (GRAVITY * sin - cos * drive) / (HALF_POLE * (4 / 3 - POLE_MASS * cos**2 / mass))
+    acceleration = drive - POLE_MASS * HALF_POLE * spin_rate * cos / mass
+    return state + DT * mg.stack([velocity, acceleration, spin, spin_rate], axis=1)
+
+
+mg.seed(args.seed)
+net = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1)).to(args.device)
+opt = optim.AdamConfig().init()
+schedule = optim.schedules.cosine(args.lr, args.steps)
+typical = mg.tensor([1.0, 1.0, 0.1, 0.5], device=args.device)  # sizes, so that the net sees numbers near 1
+
+
+def policy(state: mg.Tensor) -> mg.Tensor:
+    """The log odds of a push to the right."""
+    return net(state / typical)[..., 0]
+
+
+@mg.jit
+def play(episodes: int) -> tuple[mg.Tensor, mg.Tensor, mg.Tensor]:
+    """Play from fresh starts. For each tick and episode: the state, the push, and whether the episode is still on."""
+
+    def tick(state: mg.Tensor, _: None) -> tuple[mg.Tensor, tuple[mg.Tensor, ...]]:
+        is_on = (state[:, 0].abs() <= MAX_X) & (state[:, 2].abs() <= MAX_ANGLE)
+        pushes_right = mg.random.uniform(episodes, device=args.device) < mg.sigmoid(policy(state))
+        # Shapes are fixed, so a lost episode stays in the batch. It stands still, and so it stays lost.
+        return mg.where(is_on[:, None], simulate(state, pushes_right), state), (state, pushes_right, is_on)
+
+    starts = mg.random.uniform((episodes, 4), low=-0.05, high=0.05, device=args.device)
+    with mg.no_grad():  # the policy learns from what happened, not from the simulator's derivatives
+        return mg.scan(tick, starts, length=TICKS)[1]
+
+
+def look_back(later: mg.Tensor, reward: mg.Tensor) -> tuple[mg.Tensor, mg.Tensor]:
+    """A tick's return is its reward, and the discounted return of the next tick."""
+    total = reward + DISCOUNT * later
+    return total, total
+
+
+@mg.jit
+def step() -> mg.Tensor:
+    """REINFORCE: make a push likelier if more reward followed it than in the other episodes at that tick."""
+    states, pushes, is_on = play(args.episodes)
+    on = is_on.astype("float32")
+    rewards = on * (1 - (states[..., 0] / MAX_X) ** 2)  # less near the ends, so that a slow drift costs at once
+    _, returns = mg.scan(look_back, mg.zeros_like(rewards[0]), rewards, reverse=True)
+    usual = returns.sum(axis=1, keepdims=True) / mg.maximum(on.sum(axis=1, keepdims=True), 1)
+    advantages = on * (returns - usual)
+    surprise = F.binary_cross_entropy_with_logits(policy(states), pushes.astype("float32"), reduction="none")
+    loss = (advantages * surprise).sum() / (advantages.square().sum().sqrt() + 1e-8)  # one scale, early and late
+    opt.step(schedule, net, loss.backward())
+    return on.sum(axis=0).mean()
+
+
+history = [step().item() for _ in trange(args.steps, desc="training", unit="step")]
+states, _, is_on = (x.numpy() for x in play(TRIALS))
+lengths = is_on.sum(axis=0)
+
+figure = Figure(figsize=(10, 3.2), layout="constrained")
+curve, carts, poles = figure.subplots(1, 3)
+curve.plot(history)
+curve.set(title="Mean length of an episode", xlabel="step", ylabel="ticks")
+for axes, values, limit, name, unit in [
+    (carts, states[..., 0], MAX_X, "cart", "metres"),
+    (poles, np.degrees(states[..., 2]), math.degrees(MAX_ANGLE), "pole", "degrees"),
+]:
+    axes.plot(DT * np.arange(TICKS), values[:, :5], linewidth=0.8)
+    axes.hlines([-limit, limit], 0, DT * TICKS, color="0.5", linestyle="--")
+    axes.set(title=f"The {name}, from five fresh starts", xlabel="seconds", ylabel=unit)
+figure.savefig(args.out, dpi=90)
+print(f"Saved {args.out}\nFrom {TRIALS} fresh starts, an episode lasts {lengths.mean():.1f} of {TICKS} ticks")
+print(f"Balanced to the end: {(lengths == TICKS).mean():.1%}")

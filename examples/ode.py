@@ -1,0 +1,112 @@
+"""Find the rates of a predator-prey equation from noisy counts, by gradients through its solver. Needs matplotlib."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+import minigrad as mg
+from minigrad import nn, optim
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+parser.add_argument("--steps", type=int, default=1000, help="steps, each of which solves the equation once")
+parser.add_argument("--lr", type=float, default=0.05, help="the first step's learning rate")
+parser.add_argument("--noise", type=float, default=0.1, help="the relative error of a count")
+parser.add_argument("--seed", type=int, default=0, help="for the noise")
+parser.add_argument("--device", default="cpu", help="where to train, such as cpu or cuda")
+parser.add_argument("--out", default="ode.png", help="where the picture goes")
+args = parser.parse_args()
+if not (args.steps > 0 and args.lr > 0 and 0 <= args.noise <= 1):
+    parser.error("--steps and --lr must be above 0, and --noise from 0 to 1")
+if not Path(args.out).parent.is_dir() or Path(args.out).suffix not in (".png", ".svg", ".pdf"):
+    parser.error(f"--out must be a .png, .svg or .pdf file in a folder that exists, not '{args.out}'")
+try:
+    mg.zeros((), device=args.device)
+except mg.DeviceError as error:
+    parser.error(str(error))
+try:
+    from matplotlib.figure import Figure
+except ImportError:
+    raise SystemExit("This example draws with matplotlib. In the clone, run: pip install '.[plot]'") from None
+
+TRUE = {"birth": 1.1, "predation": 0.4, "death": 0.7, "feeding": 0.15, "first prey": 8.0, "first predators": 1.5}
+POINTS, DT = 120, 0.2
+
+
+class LotkaVolterra(nn.Module):
+    """Prey breed and are eaten; predators feed and die."""
+
+    def __init__(self, values: list[float]) -> None:
+        super().__init__()
+        # Learning the logarithms keeps the values positive, and lets one learning rate suit large and small ones.
+        self.logs = nn.Parameter(mg.tensor(values).log())
+
+    def forward(self) -> mg.Tensor:
+        """The logarithms of both populations at each time, `(POINTS, 2)`."""
+        birth, predation, death, feeding = self.logs[:4].exp()
+
+        def slope(u: mg.Tensor) -> mg.Tensor:
+            """The slope of a logarithm is the growth per animal."""
+            prey, predators = u.exp()
+            return mg.stack([birth - predation * predators, feeding * prey - death])
+
+        def runge_kutta(u: mg.Tensor, _: None) -> tuple[mg.Tensor, mg.Tensor]:
+            k1 = slope(u)
+            k2 = slope(u + DT / 2 * k1)
+            k3 = slope(u + DT / 2 * k2)
+            k4 = slope(u + DT * k3)
+            return u + DT / 6 * (k1 + 2 * k2 + 2 * k3 + k4), u  # what the next turn gets, and what is stacked
+
+        # Under mg.jit, a Python loop would be compiled as POINTS copies of its body. A scan stays one loop.
+        return mg.scan(runge_kutta, self.logs[4:], length=POINTS)[1]
+
+
+mg.seed(args.seed)
+times = DT * mg.arange(POINTS, device=args.device)
+model = LotkaVolterra([1.0, 1.0, 1.0, 1.0, 2.0, 2.0]).to(args.device)
+with mg.no_grad():
+    truth = LotkaVolterra(list(TRUE.values())).to(args.device)()
+observed = truth + args.noise * mg.random.normal(truth.shape, device=args.device)
+opt = optim.AdamConfig(beta2=0.99).init()
+schedule = optim.schedules.cosine(args.lr, args.steps)
+
+
+@mg.jit
+def step(horizon: float) -> mg.Tensor:
+    errors = ((model() - observed) ** 2).mean(axis=1)
+    is_used = times <= horizon  # a mask, since a slice of another length would be compiled anew
+    opt.step(schedule, model, ((errors * is_used).sum() / is_used.sum()).backward())
+    return model.logs.exp()
+
+
+# Fitted to all the cycles at once, a wrong period is a local minimum. So the fit takes in later times bit by bit.
+horizons = np.linspace(2, 2 * POINTS * DT, args.steps).tolist()
+history = [step(horizon).numpy() for horizon in tqdm(horizons, desc="fitting", unit="step")]
+with mg.no_grad():
+    fitted = model()
+if not mg.isfinite(fitted).all():
+    raise SystemExit(f"The fit diverged. Use an --lr below {args.lr:g}.")
+
+figure = Figure(figsize=(10, 3.6), layout="constrained")
+counts, paths = figure.subplots(1, 2, width_ratios=[3, 2])
+t = times.numpy()
+for i, animals in enumerate(["prey", "predators"]):
+    counts.plot(t, observed[:, i].exp().numpy(), f"C{i}.", markersize=4)
+    counts.plot(t, fitted[:, i].exp().numpy(), f"C{i}", label=animals)
+counts.set(title="Noisy counts, and the fitted solution", xlabel="t", ylabel="population")
+counts.legend(loc="upper center", ncols=2)
+counts.set_ylim(0, 1.2 * observed.max().exp().item())
+for i, (name, true) in enumerate(TRUE.items()):
+    paths.axhline(true, color=f"C{i + 2}", linestyle=":")
+    paths.semilogy(np.transpose(history)[i], f"C{i + 2}", label=name)
+paths.set(title="The parameters; dotted is true", xlabel="step")
+paths.set_yticks(list(TRUE.values()), [f"{true:g}" for true in TRUE.values()])
+paths.minorticks_off()
+figure.legend(*paths.get_legend_handles_labels(), loc="outside right center")
+figure.savefig(args.out, dpi=90)
+
+print(f"Saved {args.out}\n{'':16}{'true':>7}{'fitted':>8}")
+for (name, true), found in zip(TRUE.items(), history[-1]):
+    print(f"{name:16}{true:7.3f}{found:8.3f}")
+print(f"Largest relative error: {np.abs(history[-1] / list(TRUE.values()) - 1).max():.1%}")
