@@ -19,8 +19,8 @@ from tests.helpers import ROOT, RULES, assert_same, peer, python
 
 EXAMPLES = ROOT / "examples"
 # Those that train on one device. The ones for several are tested with mg.parallel.
-TRAINERS = ["char_gpt", "cnn", "custom", "digits", "fashion_mnist", "gpt2", "linear_regression", "moons"]
-TRAINERS += ["optimizers", "pinn", "vae"]
+TRAINERS = ["cartpole", "char_gpt", "cnn", "custom", "digits", "fashion_mnist", "gpt2", "linear_regression", "moons"]
+TRAINERS += ["ode", "optimizers", "pinn", "sweep", "vae"]
 TINY_GPT = ["--context=8", "--width=16", "--heads=2", "--layers=1", "--length=40", "--device=cpu:1"]
 VERSE = "Zoë counts: one, two, three.\nAnd again, 再び!\n" * 20
 needs_fashion_mnist = pytest.mark.skipif(
@@ -149,6 +149,28 @@ def test_the_physics_informed_net_follows_the_exact_solution(example, tmp_path):
     assert is_picture(tmp_path / "pinn.png")
 
 
+@pytest.mark.slow
+def test_the_ode_fit_finds_the_true_parameters_or_says_that_it_diverged(example, refusal, tmp_path):
+    true, fitted = np.reshape(numbers(example("ode", "--device=cpu:1").out)[:-1], (6, 2)).T
+    np.testing.assert_allclose(fitted, true, rtol=0.05)
+    assert is_picture(tmp_path / "ode.png")
+    assert "Use an --lr below" in refusal("ode", "--lr=100", "--steps=20", "--device=cpu:1")
+
+
+@pytest.mark.slow
+def test_the_policy_learns_to_balance_the_pole(example, tmp_path):
+    assert numbers(example("cartpole", "--device=cpu:1").out)[-1] >= 95
+    assert is_picture(tmp_path / "cartpole.png")
+    # Without the training it falls, so the simulator does not hold the pole up by itself.
+    assert numbers(example("cartpole", "--steps=1", "--device=cpu:1").out)[-1] == 0
+
+
+@pytest.mark.slow
+def test_the_sweep_finds_a_good_setting(example, tmp_path):
+    assert numbers(example("sweep", "--steps=100", "--device=cpu:1").out)[-1] >= 94
+    assert is_picture(tmp_path / "sweep.png")
+
+
 def test_a_custom_op_is_checked_and_a_custom_rule_trains_it(example, tmp_path):
     said = example("custom", "--device=cpu:1").out
     assert "order 2" in said and "the check fails" in said
@@ -160,6 +182,38 @@ def test_a_custom_op_is_checked_and_a_custom_rule_trains_it(example, tmp_path):
 def test_the_character_gpt_needs_no_file(example):
     loss, chance = numbers(re.search("Held-out.*", example("char_gpt", *TINY_GPT, "--steps=50").out)[0])
     assert loss < chance - 0.5
+
+
+@pytest.mark.slow
+def test_the_character_gpt_scores_and_writes_through_its_cache_as_it_would_without(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "verse.txt").write_text(VERSE, encoding="utf-8")
+    flags = [*TINY_GPT, "--layers=2", "--steps=1", "--temperature=1e-9"]  # so cold that the likeliest is drawn
+    monkeypatch.setattr(sys, "argv", ["char_gpt.py", "verse.txt", *flags, "--length=0"])
+    with mg.definitions_only():  # compiling the one training step would take most of the time
+        gpt = runpy.run_path(str(EXAMPLES / "char_gpt.py"))
+    model, ids = gpt["model"], gpt["ids"]
+
+    @mg.jit
+    def cached(batch):
+        def turn(caches, row):
+            return model.read(*row, caches)[::-1]
+
+        return mg.scan(turn, model.empty_caches(2), (batch.T, mg.arange(8, device="cpu:1")))[1].swapaxes(0, 1)
+
+    with mg.no_grad():
+        for parameter in model.parameters():  # large enough that every character and position matters
+            mg.nn.init.normal_(parameter, std=0.5)
+        batch = mg.tensor(ids[:16].reshape(2, 8), device="cpu:1")
+        np.testing.assert_allclose(cached(batch).numpy(), model(batch).numpy(), rtol=0, atol=1e-4)
+
+        for prompt_length in (1, 7, 8, 20):
+            expected = ids[:prompt_length].tolist()
+            window = expected[-8:]
+            for _ in range(30):
+                expected.append(model(mg.tensor([window], device="cpu:1"))[0, -1].argmax().item())
+                window = window + expected[-1:] if len(window) < 8 else expected[-4:]
+            assert gpt["write"](expected[:prompt_length], 30) == expected
 
 
 @pytest.mark.slow
