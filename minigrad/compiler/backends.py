@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from minigrad.compiler.bodies import all_ops, everywhere
 from minigrad.compiler.long_sums import widen_long_sums
 from minigrad.compiler.lowering import lower
-from minigrad.compiler.simplify import drop_unused, share_repeats
+from minigrad.compiler.simplify import drop_unused, share_repeats, turn_products
 from minigrad.compiler.sunk_sums import sink_sums
 from minigrad.core import CPU, Array
 from minigrad.graph.graphs import Graph
@@ -27,7 +27,8 @@ class Program(Protocol):
 
 def make_program(graph: Graph, sources: Sources) -> Program:
     ops, boundary = lower(graph, sources)
-    ops = everywhere(widen_long_sums, everywhere(sink_sums, drop_unused(share_repeats(ops))))
+    ops = everywhere(sink_sums, drop_unused(share_repeats(ops)))
+    ops = everywhere(widen_long_sums, drop_unused(everywhere(turn_products, ops)))
     if all(value.buffer.device is CPU for op in all_ops(ops) for value in (op.inputs[0], op.output)):
         from minigrad.compiler.cpu.program import CpuProgram
 

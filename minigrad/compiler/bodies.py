@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from minigrad.compiler.buffers import Buffer, Kind, Op, Value
 from minigrad.core import Primitive
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
+from minigrad.ops.basics import ADD
 from minigrad.ops.copies import COPY
 
 LOOP = Primitive("loop", families.LOOP, None)
@@ -37,11 +39,22 @@ class Body:
     length: int | None
     reverse: bool
     stops: bool
-    depth: int  # the number of loops around it, and so which counter is its own
+    depth: int  # which counter is its own: as a rule, the number of loops around it
 
     @property
     def results(self) -> list[Value]:
         return [*(carry.new for carry in self.carries), *(y for y, _ in self.stacks)]
+
+    def totals(self) -> dict[Carry, Op]:
+        """The carries that only add up a term of each turn, with the ops that add it."""
+        made = {op.output: op for op in self.ops if op.primitive is ADD}
+        uses = Counter(value.buffer for value in (*self.results, *(value for op in self.ops for value in op.inputs)))
+        return {
+            carry: op
+            for carry in self.carries
+            if (op := made.get(carry.new)) and op.inputs[0] == carry.held
+            if uses[carry.held.buffer] == uses[carry.new.buffer] == 1
+        }
 
     def as_op(self) -> Op:
         """The loop as one op, whose inputs are all that it reads from outside."""

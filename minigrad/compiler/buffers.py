@@ -88,6 +88,12 @@ class Value(NamedTuple):
         return self.layout.is_all_of(self.buffer.size)
 
 
+def transposed(x: Value) -> Value:
+    """With the last two axes swapped."""
+    shape, strides = ((*each[:-2], each[-1], each[-2]) for each in x.layout[:2])
+    return Value(x.buffer, Layout(shape, strides, x.layout.offset))
+
+
 @dataclass(eq=False, slots=True)
 class Op:
     primitive: Primitive

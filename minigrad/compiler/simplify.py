@@ -1,13 +1,16 @@
-"""Passes that remove work: repeats, and ops whose outputs nobody uses."""
+"""Passes that remove work: repeats, ops whose outputs nobody uses, and reading across the rows."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
 from minigrad.compiler.bodies import Body, all_ops, body_of
-from minigrad.compiler.buffers import CROSSING, Buffer, Kind, Op, Value
+from minigrad.compiler.buffers import CROSSING, Buffer, Kind, Op, Value, transposed
 from minigrad.ops import families
+from minigrad.ops.basics import MATMUL
+from minigrad.ops.copies import COPY
 
 
 def share_repeats(ops: list[Op], same: dict[Buffer, Buffer] | None = None) -> list[Op]:
@@ -61,3 +64,24 @@ def _trimmed(body: Body, needed: set[Buffer]) -> Body:
         read.update(value.buffer for value in (*trimmed.results, *(value for op in ops for value in op.inputs)))
         if sum(carry.held.buffer in read for carry in body.carries) == len(trimmed.carries):
             return replace(trimmed, ops=ops, rows=[row for row in body.rows if row in read])
+
+
+def turn_products(ops: list[Op]) -> list[Op]:
+    """A weight's gradient `x.T @ g` that is only read transposed becomes `g.T @ x`, which is read in order."""
+    reads = defaultdict(set)
+    for op in ops:
+        for value in op.inputs:
+            reads[value.buffer].add(value if op.family is families.ELEMENTWISE else None)
+    turned: dict[Value, Value] = {}
+    result = []
+    for op in ops:
+        is_gradient = op.primitive is MATMUL and op.inputs[0].layout.strides[-2] == op.inputs[1].layout.strides[-1] == 1
+        if is_gradient and reads[op.output.buffer] == {flipped := transposed(op.output)}:
+            turned[flipped] = new = Value.new(
+                Kind.TEMPORARY, flipped.shape, flipped.dtype, device=flipped.buffer.device
+            )
+            result.append(Op(MATMUL, tuple(map(transposed, op.inputs[::-1])), {}, new))
+            result.append(Op(COPY, (transposed(new),), {"dtype": new.dtype}, op.output))  # in case a body returns it
+        else:
+            result.append(replace(op, inputs=tuple(turned.get(value, value) for value in op.inputs)) if turned else op)
+    return result

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 from minigrad.compiler.bodies import Body, body_of
-from minigrad.compiler.buffers import Kind, Op, Value
+from minigrad.compiler.buffers import Kind, Op, Value, transposed
 from minigrad.compiler.simplify import drop_unused
 from minigrad.core import Primitive
 from minigrad.graph.layouts import Layout
 from minigrad.ops.basics import ADD, MATMUL
 from minigrad.ops.copies import COPY
 
-SMALLEST = 256  # elements. A smaller total is added up where it stands, in the first cache.
+SMALLEST = 4096  # elements. A smaller total is added up where it stands, in the first cache.
 
 
 def sink_sums(ops: list[Op]) -> list[Op]:
@@ -31,22 +30,11 @@ class _Sinker:
         self.made = {op.output.buffer: op for op in body.ops}
 
     def ops(self) -> list[Op]:
-        body, kept = self.body, []
-        uses = Counter(value.buffer for value in (*body.results, *(value for op in body.ops for value in op.inputs)))
-        for carry in body.carries:
-            adding = self.made.get(carry.new.buffer)
-            is_total = (
-                adding and adding.primitive is ADD and adding.inputs[0] == carry.held and adding.output == carry.new
-            )
-            if (
-                adding
-                and is_total
-                and uses[carry.held.buffer] == uses[carry.new.buffer] == 1
-                and self._pays(adding.inputs[1])
-            ):
-                self.after.append(Op(ADD, (carry.start, self._total(adding.inputs[1])), {}, carry.last))
-            else:
-                kept.append(carry)
+        body, kept = self.body, self.body.carries.copy()
+        for carry, adding in body.totals().items():
+            if self._pays(term := adding.inputs[1]):
+                self.after.append(Op(ADD, (carry.start, self._total(term)), {}, carry.last))
+                kept.remove(carry)
         if not self.after:
             return [body.as_op()]
         body = replace(
@@ -69,7 +57,7 @@ class _Sinker:
         op = self.made[term.buffer]
         if op.primitive is MATMUL:
             left, right = map(self._all_turns, _sides(op))
-            inputs = [_transposed(left), right]
+            inputs = [transposed(left), right]
         else:
             inputs = list(map(self._total, op.inputs))
         return Value(self._emit(op.primitive, inputs, op.attrs, op.output).buffer, term.layout)
@@ -97,8 +85,4 @@ class _Sinker:
 
 def _sides(product: Op) -> tuple[Value, Value]:
     """Both with the summed axis first."""
-    return _transposed(product.inputs[0]), product.inputs[1]
-
-
-def _transposed(x: Value) -> Value:
-    return Value(x.buffer, Layout(x.shape[::-1], x.layout.strides[::-1], x.layout.offset))
+    return transposed(product.inputs[0]), product.inputs[1]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -77,11 +76,11 @@ class DataLoader:
         """One pass, as stacks of equal batches. With each comes a function to tell how many of them were taken."""
         first, key, order = self._begin()
         most = max(1, _RUN_BYTES // max(1, self.batch_size * sum(array[:1].nbytes for array in self._arrays)))
-        for size, equal in itertools.groupby(map(self._span, range(first, len(self))), lambda s: s.stop - s.start):
-            while starts := [span.start for span in itertools.islice(equal, most)]:
-                places = np.add.outer(starts, np.arange(size))
-                yield self._tensors(places if order is None else order[places]), partial(self._serve, key, first)
-                first += len(starts)
+        while first < len(self):
+            count, span = min(most, self._rows // self.batch_size - first) or 1, self._span(first)  # or the short one
+            places = np.add.outer(self.batch_size * np.arange(count), np.arange(span.start, span.stop))
+            yield self._tensors(places if order is None else order[places]), partial(self._serve, key, first)
+            first += count
         self.epoch, self._served = self.epoch + 1, None
 
     def _begin(self) -> tuple[int, int, np.ndarray | None]:

@@ -71,7 +71,7 @@ def _reached_outputs(call: Call, inputs: list[bool], on_tape: bool) -> Iterable[
 
 
 def _reaching_inputs(call: Call, outputs: list[bool]) -> Iterable[Var]:
-    if call.primitive.family is not families.LOOP:
+    if "loop" not in call.attrs:
         return call.inputs
     inside = call.attrs["loop"].reaching(outputs)
     return [var for var, own in zip(call.inputs, call.attrs["loop"].body.inputs) if own in inside]

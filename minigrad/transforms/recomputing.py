@@ -20,7 +20,7 @@ from minigrad.graph.evaluation import evaluate
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.loops import Loop
 from minigrad.ops import families
-from minigrad.ops.copies import COPY
+from minigrad.ops.copies import COPY, TRANSFER
 from minigrad.transforms.derivatives import vjp
 from minigrad.transforms.loop_op import Tensors, before_writes, traced_loop
 
@@ -97,9 +97,8 @@ class _Notes(Interpreter):
 
     def note(self, primitive: Primitive, inputs: Sequence[Tensor], attrs: dict[str, Any], out: Any) -> None:
         results = [out] if isinstance(out, Tensor) else out
-        call = Call(
-            primitive, list(map(self.var_of, inputs)), attrs, [Var(x.shape, x.dtype, x.device) for x in results]
-        )
+        outputs = [Var(x.shape, x.dtype, attrs["device"] if primitive is TRANSFER else x.device) for x in results]
+        call = Call(primitive, list(map(self.var_of, inputs)), attrs, outputs)
         call.is_taped, call.scalars = any(map(needs_grad, results)), list(map(is_scalar, inputs))
         self.calls.append(call)
         for x, var in zip(results, call.outputs):
@@ -138,7 +137,8 @@ def _noted(block: Callable[[], Tensors]) -> Tensors:
             needed.update(call.inputs)
             calls.append(call)
     given = {var: x for var, x in notes.inputs.items() if var in needed}
-    attrs, inputs = {"graph": Graph(list(given), {}, calls[::-1], list(own.values()))}, tuple(given.values())
+    graph = Graph(list(given), {}, calls[::-1], list(own.values()))
+    attrs, inputs = {"loop": Loop(graph, carries=0, rows=0, length=1)}, tuple(given.values())
     new = _on_tape(REMAT, inputs, attrs, list(own))
     if notes.outer:
         notes.outer.note(REMAT, inputs, attrs, new)
@@ -154,13 +154,13 @@ def _on_tape(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, 
 
 def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
     with no_grad():
-        values = evaluate(attrs["graph"], inputs)
+        values = evaluate(attrs["loop"].body, inputs)
     return _on_tape(primitive, inputs, attrs, values)
 
 
-def _vjp(needs: Sequence[bool], grads: Any, out: Any, *inputs: Tensor, graph: Graph) -> list[Tensor | None]:
+def _vjp(needs: Sequence[bool], grads: Any, out: Any, *inputs: Tensor, loop: Loop) -> list[Tensor | None]:
     seeded = [g is not None for g in grads]
-    reached = Loop(graph, 0, 0, 1).reaching(seeded)
+    graph, reached = loop.body, loop.reaching(seeded)
     wanted = [i for i, var in enumerate(graph.inputs) if needs[i] and var in reached]
 
     def again(*chosen: Tensor) -> Tensors:

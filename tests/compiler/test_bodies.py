@@ -10,7 +10,9 @@ import pytest
 import minigrad as mg
 from minigrad import nn
 from minigrad.compiler.bodies import all_ops, body_of, everywhere
+from minigrad.compiler.cpu import emit, shares
 from minigrad.compiler.sunk_sums import sink_sums
+from minigrad.nn import functional as F
 from tests.helpers import assert_close, assert_same, leaf, names, ops_of
 from tests.transforms.random_loops import PYTHON
 
@@ -49,7 +51,7 @@ def test_a_turn_of_small_ops_is_one_kernel():
         return y + 0.1 * mg.stack([y[1], -mg.sin(y[0])]) @ mg.eye(2, dtype="float64"), y.sum()
 
     source = source_of(lambda y: mg.scan(swing, y, length=100), (2,))
-    turn = re.search(r"turn\[0\]\+\+\) \{\s+if \(\(failed = (\w+)", source)[1]
+    turn = re.search(r"turn\[0\] \+= 1\) \{\s+if \(\(failed = (\w+)", source)[1]
     assert re.fullmatch(
         r"\s+scalars_\d+\(.*\);\s+return 0;\s",
         source.partition(f"int {turn}(void *const *memory) {{")[2].partition("}")[0],
@@ -70,7 +72,7 @@ def test_what_is_the_same_in_every_turn_moves_out_unless_it_might_not_run():
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_weights_gradient_is_one_product_after_the_loop(reverse):
     rng = np.random.default_rng(0)
-    w, u, xs = (leaf(rng.normal(size=shape) / 4) for shape in [(17, 17), (17, 17), (6, 3, 17)])
+    w, u, xs = (leaf(rng.normal(size=shape) / 9) for shape in [(65, 65), (65, 65), (6, 3, 65)])
 
     def grads(loops=mg):
         ys = loops.scan(lambda h, x: (mg.tanh(mg.tanh(h @ w.T + x @ u) @ w),) * 2, xs[0], xs[1:], reverse=reverse)[1]
@@ -78,9 +80,43 @@ def test_a_weights_gradient_is_one_product_after_the_loop(reverse):
         return [found[w], found[u], found[xs]]
 
     products = [op for op in everywhere(sink_sums, ops_of(grads)) if op.primitive.name == "matmul"]
-    assert [op.inputs[0].shape for op in products] == [(17, 15)] * 3
+    assert [op.inputs[0].shape for op in products] == [(65, 15)] * 3
     for got, expected in zip(mg.jit(grads)(), grads(PYTHON)):
         assert_close(got, expected)
+
+
+@pytest.mark.sampled(every=6)
+@pytest.mark.parametrize(
+    ("mix", "is_shared"),
+    [
+        (lambda h, w: mg.concatenate([F.softmax(h[:, :2] @ w[:2]), h], 1)[:, ::2] + mg.sin(h @ w.T), True),
+        (lambda h, w: F.dropout(mg.tanh(h @ w), 0.2), None),
+        (lambda h, w: mg.tanh(h @ w) - h.mean(0), False),
+        (lambda h, w: mg.tanh(h @ w)[::-1], False),
+        (lambda h, w: mg.tanh(w @ h + h.T), False),
+    ],
+)
+def test_threads_share_a_loop_only_where_its_rows_are_apart(mix, is_shared, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    monkeypatch.setattr(shares, "CYCLES_PER_THREAD", 1)
+    monkeypatch.setattr(shares, "MOST_WHOLE", 1 if is_shared is None else shares.MOST_WHOLE)
+    monkeypatch.setattr(emit, "PAUSE_AFTER", 5000)
+    w, xs = mg.random.normal((13, 13), dtype="float64") / 4, mg.random.normal((7, 13, 13), dtype="float64")
+
+    def loss(w, xs, loops=mg):
+        def body(carry, x):
+            h = mix(carry[0] + x, w)
+            return (h, carry[1] + h.square().sum(), carry[2] * 0.9 + w[0]), (h.cos(), carry[2])
+
+        last, ys = loops.scan(body, (xs[0], xs.sum(), w[1]), xs, reverse=True)
+        return sum(part.sin().sum() for part in (*last, *ys))
+
+    compiled = mg.jit(mg.value_and_grad(loss, (0, 1)))
+    mg.seed(1)
+    got = compiled(w, xs)
+    mg.seed(1)
+    mg.tree.map(lambda a, b: assert_close(a, b, 1e-10), got, mg.value_and_grad(loss, (0, 1))(w, xs, PYTHON))
+    assert is_shared is None or ("if (part == 2)" in compiled.source()) == is_shared
 
 
 def test_a_float32_gradient_over_many_turns_stays_accurate():

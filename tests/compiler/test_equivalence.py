@@ -77,6 +77,23 @@ def test_products_of_awkward_sizes_and_layouts(dtype, tolerance, device):
             assert_close(a, b, tolerance)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-12)])
+@pytest.mark.sampled(every=2)
+def test_products_with_few_columns(dtype, tolerance):
+    rng = np.random.default_rng(0)
+    sizes = [(1, 16, 1), (5, 45, 3), (37, 21, 4), (48, 32, 2)]
+    pairs = [(rng.normal(size=(2, m, k)).astype(dtype), rng.normal(size=(k, n)).astype(dtype)) for m, k, n in sizes]
+    pairs[1][0][0, 0, 31] = np.inf  # where the last vector of a row overlaps the one before
+
+    def products(pairs):
+        return [(a @ b, a @ (b + 0 * a[:, :1, :1]), a.mT @ a[..., 1:4], a[0].T.copy().T @ b) for a, b in pairs]
+
+    with np.errstate(invalid="ignore"):
+        mg.tree.map(
+            lambda a, b: assert_close(a, b, tolerance), mg.jit(products)(mg.tree.map(mg.tensor, pairs)), products(pairs)
+        )
+
+
 def test_long_float32_sums_stay_accurate(device):
     sums = mg.jit(lambda x: (x.sum(), x[:, :2].sum(), x.T.sum(1)[0] * 0 + x.reshape(2, -1).T.sum(0)[0]))
     assert_close([t.item() for t in sums(mg.full((1_000_000, 3), 0.1, device=device))], [3e5, 2e5, 1.5e5], 1e-6)

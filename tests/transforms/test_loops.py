@@ -25,7 +25,7 @@ def assert_like_python(seed, wrap, device=None):
 
 
 @pytest.mark.sampled(every=6)
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(29), 82])
 def test_random_bodies(seed):
     assert_like_python(seed, lambda f: f)
 
@@ -37,9 +37,9 @@ def test_random_bodies_compiled(seed):
 
 
 @pytest.mark.sampled(every=4)
-@pytest.mark.parametrize("seed", [0, 1, 2, 16])
-def test_random_bodies_compiled_for_a_gpu(seed, gpu):
-    assert_like_python(seed, mg.jit, gpu)
+@pytest.mark.parametrize("seed", [0, 1, 2, 6, 16])
+def test_random_bodies_on_a_gpu(seed, gpu, run):
+    assert_like_python(seed, run, gpu)
 
 
 @pytest.mark.sampled(every=12)

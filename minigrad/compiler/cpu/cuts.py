@@ -68,13 +68,13 @@ def find_cut(step: Step, threads: int) -> Cut | None:
         cut = _product_cut(op, axis, threads)
     elif op.family is families.GATHER and axis < len(op.inputs[1].shape):
         cut = Cut(shape[axis], {op: [None, *[axis] * len(op.inputs)]})
-    elif op.family is families.JOIN and all(_is_in_order(into, shape[axis], op.output) for into in destinations(op)):
+    elif op.family is families.JOIN and all(is_in_order(into, shape[axis], op.output) for into in destinations(op)):
         cut = Cut(shape[axis], {op: [*(_leading(part.shape) for part in op.inputs), axis]})
     else:
         return None
     for each, axes in cut.axes.items():
         for value, own in zip((*each.inputs, each.output), axes):
-            in_order = own is not None and cut.multiple == 1 and _is_in_order(value.layout, cut.length, value, own)
+            in_order = own is not None and cut.multiple == 1 and is_in_order(value.layout, cut.length, value, own)
             cut.in_order[value.buffer] = in_order and cut.in_order.get(value.buffer, True)
     return cut
 
@@ -103,7 +103,7 @@ def _product_cut(op: Op, axis: int, threads: int) -> Cut:
     return Cut(rows, by_rows, least=64 if a.shape[-1] <= 256 else 128)
 
 
-def _is_in_order(layout: Layout, length: int, whole: Value, axis: int | None = None) -> bool:
+def is_in_order(layout: Layout, length: int, whole: Value, axis: int | None = None) -> bool:
     axis = _leading(layout.shape) if axis is None else axis
     if axis is None or layout.shape[axis] != length or layout.strides[axis] * length != whole.buffer.size:
         return False
@@ -112,7 +112,7 @@ def _is_in_order(layout: Layout, length: int, whole: Value, axis: int | None = N
     return layout.offset + lowest >= 0 and layout.offset + highest < layout.strides[axis]
 
 
-def _shortened(layout: Layout, axis: int, length: int) -> Layout:
+def shortened(layout: Layout, axis: int, length: int) -> Layout:
     return Layout.of((*layout.shape[:axis], length, *layout.shape[axis + 1 :]), layout.strides, layout.offset)
 
 
@@ -126,12 +126,12 @@ def tile_of(step: Step, cut: Cut, pitch: int, length: int, stand_in: Callable[[B
         values = []
         for (buffer, layout), axis in zip((*op.inputs, op.output), axes):
             stride = 0 if axis is None else layout.strides[axis]
-            layout = layout if axis is None else _shortened(layout, axis, length)
+            layout = layout if axis is None else shortened(layout, axis, length)
             values.append(Value(stand_in(buffer, stride * pitch, stride * length), layout))
         *inputs, output = values
         attrs = op.attrs | {"per_tile": op.output.buffer.size // cut.length * pitch}
         if op.family is families.JOIN:
-            attrs["into"] = [_shortened(into, _leading(into.shape) or 0, length) for into in destinations(op)]
+            attrs["into"] = [shortened(into, _leading(into.shape) or 0, length) for into in destinations(op)]
         ops.append(Op(op.primitive, tuple(inputs), attrs, output))
         if op.output.buffer in step.outputs:
             outputs.append(output.buffer)

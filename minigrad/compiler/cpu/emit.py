@@ -8,6 +8,7 @@ from minigrad.compiler.buffers import Buffer, Op
 from minigrad.compiler.c_text import Kernel, block, c_type, handwritten, identifier, nest
 from minigrad.compiler.cpu.kernels import has_kernel, kernels_for
 from minigrad.compiler.cpu.plans import Plan, Repeat
+from minigrad.compiler.cpu.shares import COUNTERS_APART
 from minigrad.compiler.cpu.tiles import Tiled
 from minigrad.compiler.fuse import Step
 from minigrad.compiler.loop_body import clear, reductions
@@ -35,7 +36,7 @@ class Listing:
     slots: dict[Buffer, int] = field(default_factory=dict)
     checks: list[Op] = field(default_factory=list)
     pauses: list[Op | None] = field(default_factory=list)  # an op for NumPy, or just a chance for Ctrl-C
-    depth: int = 0  # of the loops
+    counters: int = 1
     threads: int = 1
     units: list[str] = field(default_factory=list)  # the same source in pieces that compile side by side
 
@@ -120,17 +121,33 @@ class _Emitter:
         return lines + self.end_stretch()
 
     def loop(self, repeat: Repeat) -> list[str]:
-        body, turn = repeat.body, f"turn[{repeat.body.depth}]"
-        self.listing.depth = max(self.listing.depth, body.depth + 1)
-        for start, _, _, last in body.carries:
-            if (kernel := move(Kernel, start, last.buffer, last.layout, "=")).body:
-                self.calls.append(f"{self.call(kernel)};")
-        before = self.end_stretch()
+        for body, _ in repeat.shares:
+            self.listing.counters = max(self.listing.counters, body.depth + 1)
+            starts = (move(Kernel, start, last.buffer, last.layout, "=") for start, _, _, last in body.carries)
+            self.calls += [f"{self.call(kernel)};" for kernel in starts if kernel.body]
+        before, (body, plan), cost = self.end_stretch(), repeat.shares[0], repeat.cycles + 10
+        if len(repeat.shares) == 1:
+            turn, turns, inside = f"turn[{body.depth}]", 1, self.control(plan)
+        else:  # the threads meet only to pause
+            turn, turns = f"turn[{body.depth - COUNTERS_APART}]", min(PAUSE_AFTER // cost + 1, body.length or 0)
+            inside = [self._shared_turns(repeat, turn, turns)]
         tests = [f"{turn} < {body.length}"] * (body.length is not None)
         tests += [f"*{self.name(body.carries[1].last.buffer)}"] if body.stops else []
-        inside = self.control(repeat.plan)
-        inside += block(f"if ((cycles += {repeat.cycles + 10}) > {PAUSE_AFTER})", self.pause(None))
-        return before + block(f"for ({turn} = 0; {' && '.join(tests)}; {turn}++)", inside)
+        inside += block(f"if ((cycles += {cost * turns}) > {PAUSE_AFTER})", self.pause(None))
+        return before + block(f"for ({turn} = 0; {' && '.join(tests)}; {turn} += {turns})", inside)
+
+    def _shared_turns(self, repeat: Repeat, first: str, turns: int) -> str:
+        lines, count = [], len(repeat.shares)
+        for part, (body, plan) in enumerate(repeat.shares):
+            turn, first_stretch = f"turn[{body.depth}]", self.stages
+            self.control(plan)  # only stretches, none of which can fail
+            calls = [f"stretch_{number}(memory);" for number in range(first_stretch, self.stages)]
+            head = f"for ({turn} = {first}; {turn} < mg_min({first} + {turns}, {body.length}); {turn}++)"
+            lines += block(f"if (part == {part})", block(head, calls))
+        name, self.regions = f"region_{self.regions}", self.regions + 1
+        self.listing.threads = max(self.listing.threads, count)
+        self.callers += [*block(f"MG_KERNEL void {name}(void *const *memory, int part, int thread)", lines), ""]
+        return f"mg_in_parts({name}, memory, {count}, {count});"
 
     def pause(self, op: Op | None) -> list[str]:
         self.listing.pauses.append(op)

@@ -9,7 +9,7 @@ from minigrad.compiler.buffers import Op, Value
 from minigrad.compiler.c_text import Kernel, c_type, literal, nest, subscript
 from minigrad.compiler.cpu import lines
 from minigrad.compiler.cpu.loops import loop_kernel
-from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL
+from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL, is_narrow
 from minigrad.compiler.cpu.scalars import scalar_kernel
 from minigrad.compiler.fuse import Step, is_loop
 from minigrad.compiler.loop_body import in_c
@@ -53,8 +53,9 @@ def _product(op: Op) -> list[Kernel]:
         start = kernel.pointer(value.buffer, value.layout.offset) + ("" if step == "0" else f" + {step}")
         return f"{start}, {value.layout.strides[-2]}, {value.layout.strides[-1]}"
 
-    operands = f"{matrix(a)}, {matrix(b)}, {int(op.primitive is PACKED_MATMUL)}, {matrix(out).rpartition(',')[0]}"
-    kernel.body = nest(batch, [f"mg_matmul_{element}({rows}, {columns}, {depth}, {operands});"])
+    name, packing = ("narrow", "") if is_narrow(op) else ("matmul", f"{int(op.primitive is PACKED_MATMUL)}, ")
+    operands = f"{matrix(a)}, {matrix(b)}, {packing}{matrix(out).rpartition(',')[0]}"
+    kernel.body = nest(batch, [f"mg_{name}_{element}({rows}, {columns}, {depth}, {operands});"])
     return [kernel]
 
 

@@ -4,19 +4,34 @@
 #ifndef MG_VECTOR_BYTES
 #if defined(__AVX512F__)
 #define MG_VECTOR_BYTES 64
+#define MG_LANES_float 16
+#define MG_LANES_double 8
 #define MG_TILE_ROWS 8
 #elif defined(__AVX__)
 #define MG_VECTOR_BYTES 32
+#define MG_LANES_float 8
+#define MG_LANES_double 4
 #define MG_TILE_ROWS 6
 #elif defined(__aarch64__)
 #define MG_VECTOR_BYTES 16
+#define MG_LANES_float 4
+#define MG_LANES_double 2
 #define MG_TILE_ROWS 8
 #else
 #define MG_VECTOR_BYTES 16
+#define MG_LANES_float 4
+#define MG_LANES_double 2
 #define MG_TILE_ROWS 6
 #endif
 #define MG_DEPTH 256      /* at most so many rows of a strip at a time, which then stay in the first cache */
 #define MG_BLOCK_ROWS 192 /* at most so many rows of A at a time, which then stay in the second */
+#define MG_NARROW 4       /* columns */
+#define MG_EVERY_OTHER_2(o) o, o + 2
+#define MG_EVERY_OTHER_4(o) MG_EVERY_OTHER_2(o), MG_EVERY_OTHER_2(o + 4)
+#define MG_EVERY_OTHER_8(o) MG_EVERY_OTHER_4(o), MG_EVERY_OTHER_4(o + 8)
+#define MG_EVERY_OTHER_16(o) MG_EVERY_OTHER_8(o), MG_EVERY_OTHER_8(o + 16)
+#define MG_JOINED(a, b) a##b
+#define MG_NAMED(a, b) MG_JOINED(a, b)
 #define MG_UNROLL _Pragma("GCC unroll 8")
 
 /* Everywhere else a * b + c rounds twice, as in plain mode. Here it may be one instruction. */
@@ -36,20 +51,23 @@ MG_INLINE int64_t mg_block(int64_t total, int64_t most, int64_t unit) {
     return ((total + blocks - 1) / blocks + unit - 1) / unit * unit;
 }
 #endif
-#define LANES ((int)(MG_VECTOR_BYTES / sizeof(T)))
+#define LANES TYPED(MG_LANES)
 #define WIDTH(columns) ((columns) > LANES ? 2 * LANES : LANES)
 #define VECTOR TYPED(mg_vector)
 #define FOUR TYPED(mg_four)
+#define WHOLE TYPED(mg_whole)
+#define MASK TYPED(mg_mask)
 
 typedef T VECTOR __attribute__((vector_size(MG_VECTOR_BYTES), aligned(sizeof(T)), may_alias));
 typedef T FOUR __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T)), may_alias));
+typedef __typeof__(_Generic((T)0, float: (int32_t)0, default: (int64_t)0)) WHOLE;
+typedef WHOLE MASK __attribute__((vector_size(MG_VECTOR_BYTES)));
 
 /* Transposes a block of four by four. */
 MG_INLINE void TYPED(mg_turn)(const T *from, int64_t from_step, T *to, int64_t to_step) {
     const FOUR a = *(const FOUR *)from, b = *(const FOUR *)(from + from_step);
     const FOUR c = *(const FOUR *)(from + 2 * from_step), d = *(const FOUR *)(from + 3 * from_step);
-    typedef __typeof__(_Generic((T)0, float: (int32_t)0, default: (int64_t)0)) position;
-    typedef position mask __attribute__((vector_size(4 * sizeof(T)), unused));
+    typedef WHOLE mask __attribute__((vector_size(4 * sizeof(T)), unused));
     const FOUR low = MG_SHUFFLE(mask, a, b, 0, 4, 1, 5), high = MG_SHUFFLE(mask, a, b, 2, 6, 3, 7);
     const FOUR next_low = MG_SHUFFLE(mask, c, d, 0, 4, 1, 5), next_high = MG_SHUFFLE(mask, c, d, 2, 6, 3, 7);
     *(FOUR *)to = MG_SHUFFLE(mask, low, next_low, 0, 1, 4, 5);
@@ -135,6 +153,54 @@ MG_INLINE void TYPED(mg_strip)(int64_t rows, int odd_rows, int columns, int64_t 
     if (odd_rows && rows) TYPED(mg_tile)(odd_rows, columns, depth, a, a_row, a_column, strip, strip_row, c, c_row, add);
 }
 
+/* Lane i of the result is the sum of the lanes of sums[i]. */
+MG_INLINE VECTOR TYPED(mg_totals)(VECTOR *sums) {
+#define MG_PAIRS(o) MG_SHUFFLE(MASK, sums[2 * i], sums[2 * i + 1], MG_NAMED(MG_EVERY_OTHER_, LANES)(o))
+    MG_UNROLL for (int count = LANES / 2; count; count /= 2)
+        MG_UNROLL for (int i = 0; i < count; i++) sums[i] = MG_PAIRS(0) + MG_PAIRS(1);
+#undef MG_PAIRS
+    return sums[0];
+}
+
+/* C = A B for so few columns that a strip would be mostly padding. Here a vector holds a part of a column of C.
+   Either A's columns are dense, and at least a vector long; or its rows and B's columns are. */
+MG_INLINE void TYPED(mg_narrow)(int64_t m, int n, int64_t k, const T *a, int64_t a_row, int64_t a_column,
+                                const T *b, int64_t b_row, int64_t b_column, T *c, int64_t c_row) {
+    MG_CONTRACT
+    const int rows = mg_min(m, LANES), overlapping = k % LANES ? rows : 0;
+    MASK is_new; /* the last vector of a row steps back, and so overlaps the one before */
+    for (int l = 0; l < LANES; l++) is_new[l] = l < LANES - k % LANES ? 0 : -1;
+    for (int64_t start = 0; start < m; start += LANES) {
+        const int64_t i = MG_STRETCH(start, rows, m);
+        VECTOR columns[MG_NARROW], sums[LANES > MG_NARROW ? LANES : MG_NARROW];
+        if (a_column == 1) {
+            for (int j = 0; j < n; j++) {
+                const T *left = a + i * a_row, *right = b + j * b_column;
+                _Pragma("GCC unroll 16") for (int l = 0; l < LANES; l++) sums[l] = (VECTOR){0};
+                for (int64_t p = 0; p + LANES <= k; p += LANES)
+                    _Pragma("GCC unroll 16") for (int l = 0; l < rows; l++)
+                        sums[l] += *(const VECTOR *)(left + l * a_row + p) * *(const VECTOR *)(right + p);
+                _Pragma("GCC unroll 16") for (int l = 0; l < overlapping; l++) {
+                    const VECTOR last = *(const VECTOR *)(left + l * a_row + k - LANES) * *(const VECTOR *)(right + k - LANES);
+                    sums[l] += (VECTOR)((MASK)last & is_new);
+                }
+                columns[j] = TYPED(mg_totals)(sums);
+            }
+        } else { /* odd and even terms apart, or each would wait for the one before */
+            MG_UNROLL for (int j = 0; j < n; j++) columns[j] = sums[j] = (VECTOR){0};
+            for (int64_t p = 0; p < k; p += 2)
+                MG_UNROLL for (int j = 0; j < n; j++) {
+                    const T *left = a + i + p * a_column, *right = b + p * b_row + j * b_column;
+                    columns[j] += *(const VECTOR *)left * right[0];
+                    if (k % 2 == 0 || p + 1 < k) sums[j] += *(const VECTOR *)(left + a_column) * right[b_row];
+                }
+            MG_UNROLL for (int j = 0; j < n; j++) columns[j] += sums[j];
+        }
+        for (int l = 0; l < rows; l++)
+            MG_UNROLL for (int j = 0; j < n; j++) c[(i + l) * c_row + j] = columns[j][l];
+    }
+}
+
 /* C = A B, where A is m by k and B is k by n, with any strides; or B comes from mg_pack. */
 MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int64_t a_row, int64_t a_column,
                                 const T *b, int64_t b_row, int64_t b_column, int is_packed, T *c, int64_t c_row) {
@@ -188,6 +254,8 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
 }
 
 #undef MG_STRIP
+#undef MASK
+#undef WHOLE
 #undef FOUR
 #undef VECTOR
 #undef WIDTH

@@ -5,24 +5,27 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from minigrad.compiler.bodies import Body, body_of
+from minigrad.compiler.bodies import Body
 from minigrad.compiler.buffers import Buffer, Kind, Op
 from minigrad.compiler.cpu.cuts import cycles
 from minigrad.compiler.cpu.overwrites import overwrite_in_place
 from minigrad.compiler.cpu.regions import find_regions
 from minigrad.compiler.cpu.scalars import gather_scalars
+from minigrad.compiler.cpu.shares import SHARED, share_loops
 from minigrad.compiler.cpu.tiles import Tiled, cut_regions
 from minigrad.compiler.fuse import Step, fuse
 from minigrad.compiler.memory import Arena, nest_arenas, plan_memory
 from minigrad.core import as_dtype
+from minigrad.ops import families
 
 Plan: TypeAlias = "list[Step | Tiled | Repeat]"
 
 
 @dataclass(eq=False)
 class Repeat:
-    body: Body
-    plan: Plan
+    """A loop. If threads share it, each has a body and a plan of its own."""
+
+    shares: list[tuple[Body, Plan]]
     cycles: int  # of one turn, roughly, and without the loops inside
     inputs: list[Buffer]
     outputs: list[Buffer]
@@ -30,7 +33,7 @@ class Repeat:
 
 def make_plan(ops: list[Op], threads: int, is_body: bool = False) -> tuple[Plan, Arena, int]:
     """The plan, its memory, and about how many cycles it takes."""
-    steps = fuse(ops)
+    steps = fuse(share_loops(ops, threads))
     if is_body:
         steps = gather_scalars(steps)
         for step in steps:
@@ -38,10 +41,14 @@ def make_plan(ops: list[Op], threads: int, is_body: bool = False) -> tuple[Plan,
     plan: Plan = []
     inner: dict[Buffer, Arena] = {}
     for item in cut_regions(find_regions(steps, threads)):
-        if isinstance(item, Step) and (body := body_of(item.ops[0])):
-            turn, arena, cost = make_plan(overwrite_in_place(body).with_stores(), threads, is_body=True)
-            inner[scratch := Buffer(Kind.TEMPORARY, arena.size, as_dtype("uint8"))] = arena
-            plan.append(Repeat(body, turn, cost, item.inputs, [*item.outputs, scratch]))
-        else:
+        if not (isinstance(item, Step) and (op := item.ops[0]).family is families.LOOP):
             plan.append(item)
+            continue
+        plan.append(repeat := Repeat([], 0, item.inputs, item.outputs.copy()))
+        for body in op.attrs["shares"] if op.primitive is SHARED else [op.attrs["body"]]:
+            inside = overwrite_in_place(body).with_stores()
+            turn, arena, repeat.cycles = make_plan(inside, 1 if op.primitive is SHARED else threads, is_body=True)
+            inner[scratch := Buffer(Kind.TEMPORARY, arena.size, as_dtype("uint8"))] = arena
+            repeat.shares.append((body, turn))
+            repeat.outputs.append(scratch)
     return plan, nest_arenas(plan_memory(plan), inner), sum(map(cycles, steps))

@@ -43,7 +43,7 @@ class CpuProgram:
         self._step, self._step_many = library.mg_step, library.mg_steps
         pointer, number = ctypes.c_void_p, ctypes.c_int
         self._step_many.argtypes = [pointer, number, pointer, ctypes.c_int64, pointer, number]
-        self._turns: Any = np.zeros(listing.depth + 1, np.int64)
+        self._turns: Any = np.zeros(listing.counters, np.int64)
         self._lock = threading.Lock()  # the calls of one program share its arena
 
         self._space = np.empty(self._arena.size + ALIGNMENT, np.uint8)
