@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from minigrad.autodiff.bundles import put_all_on_tape
 from minigrad.autodiff.models import ModuleBase
-from minigrad.core import Interpreter, Primitive, Tensor, apply, current, mode, no_grad, trees, using
+from minigrad.core import Interpreter, Primitive, Tensor, apply, current, mode, no_grad, tick, trees, using
 from minigrad.core.slots import array_of, is_scalar, needs_grad, node_of, owner_of, set_scalar
 from minigrad.graph.evaluation import evaluate
 from minigrad.graph.graphs import Call, Graph, Var
@@ -81,14 +81,15 @@ class _Notes(Interpreter):
 
     def __init__(self, outer: _Notes | None) -> None:
         self.outer, self.calls, self.inputs = outer, list[Call](), dict[Var, Tensor]()
-        self._made: dict[int, tuple[weakref.ref[Any], int, Var]] = {}  # by the array's id, with that of its owner
+        self._made: dict[int, tuple[weakref.ref[Any], int, Var]] = {}  # by the array's id, with the tick
         self._found: dict[Tensor, Var] = {}
-        self._written: set[int] = set()
+        self._written: dict[int, int] = {}  # the latest tick, by the id of the memory's owner
 
     def var_of(self, x: Tensor) -> Var:
-        array, owner, var = self._made.get(id(array_of(x)), (None, 0, None))
+        array, made_at, var = self._made.get(id(array_of(x)), (None, 0, None))
         is_new_leaf = x.requires_grad and node_of(x) is None
-        if var and array and array() is array_of(x) and owner not in self._written and not is_new_leaf:
+        is_as_made = array and array() is array_of(x) and self._written.get(owner_of(x).id, 0) < made_at
+        if var and is_as_made and not is_new_leaf:
             return var
         if x not in self._found:
             self._found[x] = var = Var(x.shape, x.dtype, x.device)
@@ -102,7 +103,7 @@ class _Notes(Interpreter):
         call.is_taped, call.scalars = any(map(needs_grad, results)), list(map(is_scalar, inputs))
         self.calls.append(call)
         for x, var in zip(results, call.outputs):
-            self._made[id(array_of(x))] = weakref.ref(array_of(x)), owner_of(x).id, var
+            self._made[id(array_of(x))] = weakref.ref(array_of(x)), tick(), var
 
     def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
         out = apply(primitive, *inputs, **attrs)
@@ -112,7 +113,7 @@ class _Notes(Interpreter):
         return out
 
     def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
-        self._written.add(owner_of(target).id)
+        self._written[owner_of(target).id] = tick()
         self.copy_written()
         (self.outer or self.rest).write(target, values, indices)
 

@@ -367,10 +367,10 @@ def test_debugging_tools_see_inside_remat():
 def test_remat_on_nested_scans_takes_memory_for_the_square_root(run):
     def peak(side, wrap):
         def inner(x):
-            return mg.scan(lambda x, _: (mg.tanh(x), None), x, length=side)[0]
+            return mg.scan(lambda x, _: (mg.tanh(x + mg.random.uniform(x.shape)), None), x, length=side)[0]
 
         slope = run(mg.grad(lambda x: mg.scan(lambda x, _: (wrap(inner)(x), None), x, length=side)[0].sum()))
-        x = mg.ones(50_000)
+        x = mg.ones(20_000)
         tracemalloc.start()
         try:
             slope(x)
@@ -378,7 +378,7 @@ def test_remat_on_nested_scans_takes_memory_for_the_square_root(run):
         finally:
             tracemalloc.stop()
 
-    assert peak(20, mg.remat) < 4 * 20 + 20  # of the 400 results
+    assert peak(20, mg.remat) < 5 * 20 + 30  # a plain tape holds 1,200
 
 
 def test_dynamic_slices(run, device):
