@@ -57,6 +57,8 @@ nav:
       - modules.md
       - optimizers.md
       - jit.md
+      - loops.md
+      - ensembles.md
       - devices.md
       - parallel.md
       - checkpoints.md

@@ -42,9 +42,7 @@ from minigrad.ops.trigonometry import *
 from minigrad.ops.views import *
 from minigrad.random import seed as seed
 from minigrad.transforms.batching import vmap as vmap
-from minigrad.transforms.control import *
 from minigrad.transforms.derivatives import *
-from minigrad.transforms.recomputing import *
 from minigrad.transforms.substitution import functional_call as functional_call
 
 if _typing.TYPE_CHECKING:
@@ -60,6 +58,8 @@ if _typing.TYPE_CHECKING:
     from minigrad.explain import diagnose as diagnose
     from minigrad.explain import draw as draw
     from minigrad.explain import summary as summary
+    from minigrad.transforms.control import *
+    from minigrad.transforms.recomputing import *
 
 __version__ = "0.1.0"
 
@@ -68,6 +68,8 @@ _ON_DEMAND = {
     **dict.fromkeys(["data", "explain", "optim", "parallel", "testing"]),
     **dict.fromkeys(["detect_anomaly", "diagnose", "draw", "summary"], "explain"),
     **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "checkpoint"),
+    **dict.fromkeys(["cond", "fori_loop", "scan", "while_loop"], "transforms.control"),
+    "remat": "transforms.recomputing",
     "jit": "capture.jitted",
 }
 _fast_forms.ON_DEMAND["update_elements"] = "minigrad.compiler.in_place"

@@ -14,7 +14,6 @@ from minigrad.nn.module import Module
 from minigrad.ops.creation import zeros
 from minigrad.ops.joining import concatenate, split, stack
 from minigrad.ops.operands import TensorLike, as_tensor, common_dtype
-from minigrad.transforms.control import scan
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
 
@@ -189,6 +188,8 @@ class _Layers(_Recurrent):
 
     def forward(self, input: TensorLike, hx: Any = None) -> tuple[Tensor, Any]:
         """The last layer's output at every step, and each layer's and direction's final state."""
+        from minigrad.transforms.control import scan  # on first use, for the sake of `import minigrad`
+
         x = self._read_input(input, (2, 3), "batch, steps" if self.batch_first else "steps, batch")
         is_swapped = self.batch_first and x.ndim == 3
         x = x.swapaxes(0, 1) if is_swapped else x
