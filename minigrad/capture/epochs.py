@@ -43,8 +43,8 @@ def _take(
     """The results for a stack of batches. `serve(n)` tells the loader that `n` of them have been handed out."""
     for first in range(len(run[0])):
         batch = [set_result(wrap(array_of(x)[first], x.device), False) for x in run]
-        serve(first + 1)
         if not (all(x.device.kind == "cpu" for x in run) and (found := find(batch))):
+            serve(first + 1)
             yield _as_run(step(*batch))
             continue
         done, has_failed = np.zeros(1, np.int64), False

@@ -49,6 +49,11 @@ class Buffer:
         self.kind, self.whole, self.counter = window.kind, window.whole, window.counter
         self.start, self.step = window.start, window.step
 
+    @property
+    def stays_put(self) -> bool:
+        """Whether its memory is the same in every call and every turn."""
+        return not self.step and (self.whole.stays_put if self.whole else self.kind not in (Kind.ARGUMENT, Kind.RESULT))
+
     def located(self, turns: Sequence[int]) -> tuple[Buffer, int]:
         """The buffer whose memory this one uses in those turns of the loops, and how many elements into it."""
         if self.whole is None:

@@ -97,7 +97,7 @@ class Sources:
     host: dict[Var, Callable[[], float]] = field(default_factory=dict)
 
 
-_ASK = Primitive(
+ASK = Primitive(
     "schedule",
     Family("host", lambda op, count, compute: ((), float64), families.OPAQUE.batch),
     lambda xp, count, compute: np.asarray(compute(int(count)), float64),
@@ -106,7 +106,7 @@ _ASK = Primitive(
 
 def ask_host(compute: Callable[[int], float], counter: Tensor) -> Tensor:
     """`from_host` as an op, for a count that is not known before the call."""
-    return scalar(apply(_ASK, counter, compute=compute))
+    return scalar(apply(ASK, counter, compute=compute))
 
 
 class Tracer(Interpreter):

@@ -35,6 +35,9 @@ def test_the_nested_configs_round_trip_by_themselves(config):
 
 def test_version_1_still_opens():
     assert Base.load(ROOT / "tests" / "formats" / "config-v1.json") == EXPECTED
+    clipping = optim.GradientClippingConfig.norm(1.0)
+    members = [optim.SGDConfig(0.9, weight_decay=1e-4), optim.SGDConfig(0.5, grad_clipping=clipping)]
+    assert Base.load(ROOT / "tests" / "formats" / "config-per-member-v1.json") == optim.per_member(members)
 
 
 @pytest.mark.parametrize(

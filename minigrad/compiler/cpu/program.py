@@ -12,12 +12,13 @@ import numpy as np
 
 from minigrad.compiler import toolchain
 from minigrad.compiler.bodies import everywhere
-from minigrad.compiler.buffers import Boundary, Buffer, Op
+from minigrad.compiler.buffers import Boundary, Buffer, Op, Value
 from minigrad.compiler.cpu import threads
 from minigrad.compiler.cpu.emit import FIRST_SLOT, emit
 from minigrad.compiler.cpu.packing import pack_weights
 from minigrad.compiler.cpu.plans import make_plan
 from minigrad.compiler.memory import ALIGNMENT
+from minigrad.graph.tracing import ASK
 
 
 def _address(array: Any) -> int:
@@ -60,8 +61,7 @@ class CpuProgram:
         for buffer, slot in listing.slots.items():
             if buffer.array is not None:
                 self._memory[buffer], self._pointers[slot] = buffer.array, _address(buffer.array)
-        used = (value for op in listing.pauses if op for value in (*op.inputs, *op.outputs))
-        self._views = {v: v.view(self._memory) for v in used if v.buffer in self._memory}
+        self._views: dict[Value, np.ndarray] = {}
         inputs = boundary.inputs + [buffer for buffer, _ in boundary.live_arrays + boundary.host_inputs]
         self._inputs = [(buffer, listing.slots.get(buffer, -1)) for buffer in inputs]
         self._live_arrays = [array for _, array in boundary.live_arrays]
@@ -127,9 +127,19 @@ class CpuProgram:
 
     def _attend(self, status: int, passed: dict[Buffer, np.ndarray]) -> None:
         """Raise for a failed check, or do what the C has paused for."""
-        memory = ChainMap(passed, self._memory)
+
+        def view(value: Value) -> np.ndarray:
+            if value not in self._views:
+                array = value.view(ChainMap(passed, self._memory), self._turns)
+                if not value.buffer.stays_put:
+                    return array
+                self._views[value] = array
+            return self._views[value]
+
         if status > 0:
             check = self._listing.checks[status - 1]
-            raise check.attrs["error"](check.output.view(memory, self._turns).flat[0].item())
-        if op := self._listing.pauses[-status - 1]:
-            op.run(lambda value: self._views[value] if value in self._views else value.view(memory, self._turns))
+            raise check.attrs["error"](view(check.output).flat[0].item())
+        if (op := self._listing.pauses[-status - 1]) and op.primitive is ASK:  # in every turn, so it has to be quick
+            view(op.output)[()] = op.attrs["compute"](view(op.inputs[0]).item())
+        elif op:
+            op.run(view)
