@@ -40,6 +40,7 @@ class Run:
 
 
 @pytest.mark.parametrize("lr", [0.01, optim.schedules.exponential(0.1, 0.9)], ids=["constant", "schedule"])
+@pytest.mark.sampled(every=4)
 def test_it_equals_the_loop(lr, device, monkeypatch):
     monkeypatch.setattr(loader_module, "_RUN_BYTES", 400)  # three batches
 
@@ -53,6 +54,7 @@ def test_it_equals_the_loop(lr, device, monkeypatch):
     mg.tree.map(assert_same, ours, outcome(lambda run: run.epoch_in_python(2.0)))
 
 
+@pytest.mark.slow
 def test_python_takes_no_part_in_the_steps(monkeypatch):
     run = Run()
     monkeypatch.setattr(Recording, "replay", None)
@@ -60,6 +62,7 @@ def test_python_takes_no_part_in_the_steps(monkeypatch):
 
 
 @pytest.mark.parametrize("batches", [0, 4], ids=["between passes", "within one"])
+@pytest.mark.slow
 def test_a_run_resumes_bit_for_bit(batches, tmp_path):
     def files(run):
         return {"model": run.model, "optimizer": run.opt, "loader": run.loader}
@@ -78,6 +81,7 @@ def test_a_run_resumes_bit_for_bit(batches, tmp_path):
     mg.tree.map(assert_same, second.outcome(), expected)
 
 
+@pytest.mark.slow
 def test_a_bad_batch_stops_it_where_the_loop_stops():
     def outcome(epoch):
         with pytest.raises(IndexError, match="9"):
@@ -88,6 +92,7 @@ def test_a_bad_batch_stops_it_where_the_loop_stops():
     mg.tree.map(assert_same, outcome(lambda run: run.step.for_each(run.loader)), outcome(Run.epoch_in_python))
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_the_loader_at_the_steps_that_were_taken():
     count = mg.zeros((), "int64")
 

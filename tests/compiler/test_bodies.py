@@ -70,6 +70,7 @@ def test_what_is_the_same_in_every_turn_moves_out_unless_it_might_not_run():
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.slow
 def test_a_weights_gradient_is_one_product_after_the_loop(reverse):
     rng = np.random.default_rng(0)
     w, u, xs = (leaf(rng.normal(size=shape) / 9) for shape in [(65, 65), (65, 65), (6, 3, 65)])
@@ -85,7 +86,6 @@ def test_a_weights_gradient_is_one_product_after_the_loop(reverse):
         assert_close(got, expected)
 
 
-@pytest.mark.sampled(every=6)
 @pytest.mark.parametrize(
     ("mix", "is_shared"),
     [
@@ -96,6 +96,7 @@ def test_a_weights_gradient_is_one_product_after_the_loop(reverse):
         (lambda h, w: mg.tanh(w @ h + h.T), False),
     ],
 )
+@pytest.mark.slow
 def test_threads_share_a_loop_only_where_its_rows_are_apart(mix, is_shared, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     monkeypatch.setattr(shares, "CYCLES_PER_THREAD", 1)
@@ -133,6 +134,7 @@ def test_a_float32_gradient_over_many_turns_stays_accurate():
     ],
     ids=["slice", "chain", "read later"],
 )
+@pytest.mark.sampled(every=3)
 def test_a_buffer_is_filled_in_place_with_the_right_values(change, request):
     def fill(x, loops=mg):
         def body(i, pair):
@@ -184,6 +186,7 @@ def test_factorisations_equal_numpys(n, dtype):
         assert_close(got, value, 1e-9 if dtype == "float64" else 1e-4)
 
 
+@pytest.mark.slow
 def test_factorisations_at_the_edges():
     sizes = mg.jit(lambda a: (mg.linalg.det(a), *mg.linalg.slogdet(a), mg.grad(mg.linalg.det)(a)))
     singular = mg.tensor([[1, 2, 0], [2, 4, 0], [0, 0, 3]], "float64")

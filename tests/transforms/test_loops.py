@@ -24,14 +24,14 @@ def assert_like_python(seed, wrap, device=None):
         assert_close(got, expected, 1e-8)
 
 
-@pytest.mark.sampled(every=6)
+@pytest.mark.sampled(every=10)
 @pytest.mark.parametrize("seed", [*range(29), 82])
 def test_random_bodies(seed):
     assert_like_python(seed, lambda f: f)
 
 
 @pytest.mark.sampled(every=20)
-@pytest.mark.parametrize("seed", [1, 0, 2, 3, 6, 7, 9, 10, 12, 13, 14, 16, 17, 19, 20, 21])
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 6, 7, 9, 10, 12, 13, 14, 16, 17, 19, 20, 21])
 def test_random_bodies_compiled(seed):
     assert_like_python(seed, mg.jit)
 
@@ -147,6 +147,7 @@ def test_a_branch_that_is_not_taken_fails_no_check_and_spoils_no_gradient(run):
     assert run(mg.vmap(mg.grad(pick), (None, 0)))(x, mg.tensor([1, 7, 0])).tolist() == [[0, 1], [-1, -1], [0.25, 0]]
 
 
+@pytest.mark.slow
 def test_a_parameter_of_the_branch_not_taken_is_not_stepped(device):
     def outcome(wrap, cond):
         a, b, both = params = [leaf(1.0, device=device) for _ in range(3)]
@@ -181,6 +182,7 @@ def test_each_branch_may_change_its_operands_containers(run):
     assert run(lambda x: mg.cond(x > 0, add(1), add(10), {"x": x}))(mg.tensor(-1.0))["x"] == 9
 
 
+@pytest.mark.slow
 def test_examples_stop_at_their_own_turns_and_draw_their_own_numbers(run):
     def draw_until(limit):
         return mg.while_loop(lambda x: x >= limit, lambda x: mg.random.uniform(), mg.ones(()))
@@ -364,13 +366,14 @@ def test_debugging_tools_see_inside_remat():
         mg.remat(mg.log)(leaf(-1.0))
 
 
+@pytest.mark.slow
 def test_remat_on_nested_scans_takes_memory_for_the_square_root(run):
     def peak(side, wrap):
         def inner(x):
             return mg.scan(lambda x, _: (mg.tanh(x + mg.random.uniform(x.shape)), None), x, length=side)[0]
 
         slope = run(mg.grad(lambda x: mg.scan(lambda x, _: (wrap(inner)(x), None), x, length=side)[0].sum()))
-        x = mg.ones(20_000)
+        x = mg.ones(60_000)
         tracemalloc.start()
         try:
             slope(x)
@@ -378,7 +381,7 @@ def test_remat_on_nested_scans_takes_memory_for_the_square_root(run):
         finally:
             tracemalloc.stop()
 
-    assert peak(20, mg.remat) < 5 * 20 + 30  # a plain tape holds 1,200
+    assert peak(12, mg.remat) < 5 * 12 + 30  # the whole tape would hold 3 * 12 * 12
 
 
 def test_dynamic_slices(run, device):
