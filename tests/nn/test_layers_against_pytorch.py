@@ -264,6 +264,7 @@ def both_sides(name, number, dtype, device):
 
 def test_every_layer_has_a_row():
     others = {"Module", "Parameter", "Sequential", "ModuleList", "ModuleDict", "RotaryEmbedding", "functional", "init"}
+    others.add("Ensemble")  # PyTorch has none; test_ensemble.py compares it with lone models
     assert set(nn.__all__) == set(LAYERS) | others
 
 
