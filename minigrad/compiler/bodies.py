@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from minigrad.compiler.buffers import Buffer, Kind, Op, Value
+from minigrad.compiler.buffers import Buffer, Kind, Op, Value, copy_into
 from minigrad.core import Primitive
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
 from minigrad.ops.basics import ADD
-from minigrad.ops.copies import COPY
 
 LOOP = Primitive("loop", families.LOOP, None)
 
@@ -86,7 +85,9 @@ class Body:
         ops, made = self.ops.copy(), {value.buffer: value for op in self.ops for value in op.outputs}
 
         def copied(value: Value) -> Value:
-            ops.append(_copy(value, Value.new(Kind.TEMPORARY, value.shape, value.dtype, device=value.buffer.device)))
+            ops.append(
+                copy_into(value, Value.new(Kind.TEMPORARY, value.shape, value.dtype, device=value.buffer.device))
+            )
             return ops[-1].output
 
         for y, stack in self.stacks:
@@ -97,11 +98,7 @@ class Body:
             for _, held, new, last in self.carries
             if new.buffer.whole is not last.buffer or new.buffer not in made  # or it was changed in place
         ]
-        return ops + [_copy(new, Value(held.buffer, new.layout)) for new, held in news]
-
-
-def _copy(value: Value, into: Value) -> Op:
-    return Op(COPY, (value,), {"dtype": value.dtype}, into)
+        return ops + [copy_into(new, Value(held.buffer, new.layout)) for new, held in news]
 
 
 def body_of(op: Op) -> Body | None:

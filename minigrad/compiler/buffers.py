@@ -15,7 +15,7 @@ from minigrad.core.arrays import compute, set_at, strided
 from minigrad.core.errors import JitError
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
-from minigrad.ops.copies import TRANSFER
+from minigrad.ops.copies import COPY, TRANSFER
 from minigrad.ops.families import axes_of
 
 
@@ -140,6 +140,10 @@ class Op:
             )
         for array, value in zip(arrays, self.outputs):
             run_on(value.buffer.device, set_at, view(value), (), array)
+
+
+def copy_into(value: Value, into: Value) -> Op:
+    return Op(COPY, (value,), {"dtype": into.dtype}, into)
 
 
 # A copy to or from a GPU. Unlike one between logical CPUs, it cannot join a loop.

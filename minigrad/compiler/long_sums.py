@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.buffers import Kind, Op, Value
+from minigrad.compiler.buffers import Kind, Op, Value, copy_into
 from minigrad.compiler.moves import are_apart, destinations
 from minigrad.core import DType, Primitive, float32, float64, sums
 from minigrad.graph.layouts import Layout
@@ -44,7 +44,7 @@ def widen_long_sums(ops: list[Op]) -> list[Op]:
         else:
             result.append(op)
             continue
-        result.append(Op(COPY, (total,), {"dtype": float32}, op.output))
+        result.append(copy_into(total, op.output))
     return result
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler.bodies import Body, Carry
-from minigrad.compiler.buffers import CROSSING, Boundary, Buffer, Kind, Op, Value, physical
+from minigrad.compiler.buffers import CROSSING, Boundary, Buffer, Kind, Op, Value, copy_into, physical
 from minigrad.core import CPU, Device, Primitive
 from minigrad.core.fast_forms import FORMS
 from minigrad.graph.graphs import Call, Graph, Var
@@ -39,7 +39,7 @@ def lower(graph: Graph, sources: Sources) -> tuple[list[Op], Boundary]:
     for var, value in zip(graph.updates, values[len(results) :]):
         last = lowering.produced(value)  # in the shape of its own op, whose loop the store can then join
         copies.append((last, Value(places[var].buffer, last.layout)))
-    return lowering.ops + [Op(COPY, (value,), {"dtype": value.dtype}, into) for value, into in copies], Boundary(
+    return lowering.ops + [copy_into(value, into) for value, into in copies], Boundary(
         [places[var].buffer for var in sources.arguments],
         [(places[var].buffer, array) for var, array in sources.arrays.items()],
         [(places[var].buffer, ask) for var, ask in sources.host.items()],

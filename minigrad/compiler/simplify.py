@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from minigrad.compiler.bodies import Body, all_ops, body_of
-from minigrad.compiler.buffers import CROSSING, Buffer, Kind, Op, Value, transposed
+from minigrad.compiler.buffers import CROSSING, Buffer, Kind, Op, Value, copy_into, transposed
 from minigrad.ops import families
 from minigrad.ops.basics import MATMUL
-from minigrad.ops.copies import COPY
 
 
 def share_repeats(ops: list[Op], same: dict[Buffer, Buffer] | None = None) -> list[Op]:
@@ -81,7 +80,7 @@ def turn_products(ops: list[Op]) -> list[Op]:
                 Kind.TEMPORARY, flipped.shape, flipped.dtype, device=flipped.buffer.device
             )
             result.append(Op(MATMUL, tuple(map(transposed, op.inputs[::-1])), {}, new))
-            result.append(Op(COPY, (transposed(new),), {"dtype": new.dtype}, op.output))  # in case a body returns it
+            result.append(copy_into(transposed(new), op.output))  # in case a body returns it
         else:
             result.append(replace(op, inputs=tuple(turned.get(value, value) for value in op.inputs)) if turned else op)
     return result

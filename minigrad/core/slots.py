@@ -44,6 +44,18 @@ def type_of(x: Tensor) -> tuple[Any, ...]:
     return "tensor", x._data.shape, x._data.dtype, id(x.device), x._is_scalar
 
 
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether it stands for all the examples of a `vmap`."""
+    return getattr(tensor._data, "is_mapped", False)
+
+
+def unmapped(tensor: Tensor) -> Tensor:
+    """The stack of all the examples that `tensor` stands for, or itself if it is not mapped."""
+    while is_mapped(tensor):
+        tensor = tensor._data.stacked
+    return tensor
+
+
 def owner_of(tensor: Tensor) -> Tensor:
     """The tensor whose memory this one uses: itself, unless it is a view."""
     return tensor if tensor._base is None else tensor._base

@@ -17,7 +17,7 @@ from minigrad.autodiff.bundles import Bundle
 from minigrad.autodiff.models import Parameter
 from minigrad.core import Device, Node, Primitive, Tensor, apply, host_only, no_grad, trees, wrap
 from minigrad.core.errors import AnomalyError, user_line, warn
-from minigrad.core.slots import mention, name_of, node_of, node_or_leaf, owner_of
+from minigrad.core.slots import mention, name_of, node_of, node_or_leaf, owner_of, unmapped
 from minigrad.explain.chance_zeros import ChanceZeros
 from minigrad.explain.places import path_of, running_modules, title_of
 from minigrad.explain.probing import Observer, values_of
@@ -25,7 +25,6 @@ from minigrad.explain.tapes import op_node, source_of
 from minigrad.nn.module import Module
 from minigrad.ops import families
 from minigrad.ops.logic import where
-from minigrad.transforms.batching import unmapped
 
 _CARRIERS = (families.ELEMENTWISE, families.VIEW, families.GATHER, families.SCATTER, families.JOIN)
 _SELECTORS = ("where", "chain", "maximum", "minimum", "min", "slice", "gather")

@@ -15,13 +15,13 @@ from minigrad import nn
 from minigrad.autodiff.models import Parameter, count_members, members
 from minigrad.core import Node, Tensor, current, host_only, mode
 from minigrad.core.errors import ShapeError
+from minigrad.core.slots import unmapped
 from minigrad.explain import plots
 from minigrad.explain.probing import Observer, require_module, rms_of, tensors_in, values_of
 from minigrad.explain.tapes import inputs_of, op_of
 from minigrad.explain.text import counted, html_table, text_table
 from minigrad.files.atomic import FilePath
 from minigrad.nn.module import Module
-from minigrad.transforms.batching import unmapped
 
 Curves = dict[str, dict[int, float]]
 

@@ -9,10 +9,9 @@ import numpy as np
 
 from minigrad.autodiff.bundles import Bundle
 from minigrad.core import Interpreter, Tensor, trees, wrap
-from minigrad.core.slots import array_of
+from minigrad.core.slots import array_of, unmapped
 from minigrad.nn.module import Module
 from minigrad.ops.undo import Undo
-from minigrad.transforms.batching import unmapped
 
 
 class Observer(Interpreter):

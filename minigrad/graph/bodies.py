@@ -10,7 +10,7 @@ import numpy as np
 
 from minigrad.core import Array, Device, DType, Node, Primitive, Tensor, apply, current, no_grad, run_on, using, wrap
 from minigrad.core.errors import JitError, user_line
-from minigrad.core.slots import array_of, is_scalar, mention, node_of, owner_of, set_scalar, type_of
+from minigrad.core.slots import array_of, is_scalar, mention, node_of, owner_of, set_scalar, type_of, unmapped
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.tracing import TracedArray, Tracer, ask_host
 from minigrad.ops import families
@@ -117,9 +117,7 @@ class _BodyTracer(Tracer):
 
     def _input_sample(self, var: Var) -> Array:
         """The first turn's value, of the first example."""
-        tensor = self._origins[var]
-        while getattr(array_of(tensor), "is_mapped", False):
-            tensor = array_of(tensor).stacked
+        tensor = unmapped(self._origins[var])
         if not tensor.size:
             return run_on(var.device, lambda xp: xp.ones(var.shape, var.dtype))
         return self.rest.sample(tensor)[(*[0] * (tensor.ndim - len(var.shape)), ...)]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from minigrad.core import Primitive, Tensor, apply, mode, using, wrap
-from minigrad.core.slots import array_of, set_scalar
+from minigrad.core.slots import array_of, is_mapped, set_scalar
 from minigrad.graph.graphs import Graph, Var
 from minigrad.graph.loops import Loop
 from minigrad.ops import families
@@ -39,8 +39,8 @@ def apply_loop(primitive: Primitive, *inputs: Tensor, loop: Loop) -> list[Tensor
     results: Any = apply(primitive, *inputs, loop=loop)
     for x, var in zip(results, loop.results):
         x.device = var.device
-    if getattr(data := array_of(results[0]), "is_mapped", False):
-        differs = loop.reached_results(map(data.batch.maps, inputs))
+    if is_mapped(results[0]):
+        differs = loop.reached_results(map(array_of(results[0]).batch.maps, inputs))
         results = [x if is_own else array_of(x).stacked[0] for x, is_own in zip(results, differs)]
     taped = loop.reached_results([x.requires_grad for x in inputs], on_tape=True)
     return [x if is_taped else wrap(array_of(x), x.device) for x, is_taped in zip(results, taped)]

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core import Array, Primitive, Tensor
+from minigrad.core import Array, Primitive
 from minigrad.core.arrays import address, set_at, strided
 from minigrad.ops import families
-from minigrad.ops.families import Batch
 from minigrad.ops.views import RESHAPE
 
 
@@ -86,13 +85,9 @@ def _overwrite(xp: Any, old: Array, values: Array, *indices: Array, into: Layout
     return out
 
 
-def _one_by_one(batch: Batch, op: Primitive, *inputs: Tensor, **attrs: Any) -> Any:
-    return batch.one_by_one(op, *inputs, **attrs)
-
-
 # These exist only in graphs, so they are not in the table. Both count the elements of their first input in order.
 # The first is a copy, with new values in a part of it.
-OVERWRITE = Primitive("overwrite", families.SCATTER, _overwrite, batch=_one_by_one)
+OVERWRITE = Primitive("overwrite", families.SCATTER, _overwrite, batch=families.OPAQUE.batch)
 STRIDED = Primitive(
-    "strided", families.VIEW, lambda xp, x, layout: layout.view(xp.asarray(x, order="C")), batch=_one_by_one
+    "strided", families.VIEW, lambda xp, x, layout: layout.view(xp.asarray(x, order="C")), batch=families.OPAQUE.batch
 )

@@ -12,7 +12,7 @@ import numpy as np
 from minigrad.autodiff.models import Parameter, StackedParameter, buffer_names, tensors_of
 from minigrad.core import Tensor, host_only, no_grad, trees
 from minigrad.core.errors import ShapeError, TapeError
-from minigrad.core.slots import fits, name_of, set_name, set_result
+from minigrad.core.slots import fits, name_of, set_name, set_result, unmapped
 from minigrad.nn.containers import Sequential
 from minigrad.nn.likeness import require_alike
 from minigrad.nn.module import Module
@@ -20,7 +20,7 @@ from minigrad.ops.axes import one_axis
 from minigrad.ops.creation import zeros
 from minigrad.ops.joining import stack
 from minigrad.ops.operands import Proxy, as_tensor
-from minigrad.transforms.batching import map_axes, unmapped, vmap
+from minigrad.transforms.batching import map_axes, vmap
 from minigrad.transforms.substitution import with_substitutes
 
 __all__ = ["Ensemble"]

@@ -10,7 +10,7 @@ from typing import Any
 
 from minigrad.core import Device, DType, Tensor, current, host_only, mode, no_grad, note_change
 from minigrad.core.errors import DeviceError, DTypeError, ShapeError, TapeError
-from minigrad.core.slots import array_of, is_result, mark_written, mention, node_of, owner_of, set_memory
+from minigrad.core.slots import array_of, is_mapped, is_result, mark_written, mention, node_of, owner_of, set_memory
 from minigrad.ops import indexing, logic, views
 from minigrad.ops.operands import TensorLike, as_tensor
 
@@ -89,8 +89,8 @@ def augmented(op: Callable[[TensorLike, TensorLike], Tensor]) -> Callable[[Tenso
         result = op(target, other)
         current().depends_on(target, is_result)
         is_parameter = target.requires_grad and node_of(target) is None
-        is_mapped = getattr(array_of(result), "is_mapped", False) and not getattr(array_of(target), "is_mapped", False)
-        if result.requires_grad or is_mapped or (is_result(target) and not is_parameter):
+        becomes_mapped = is_mapped(result) and not is_mapped(target)
+        if result.requires_grad or becomes_mapped or (is_result(target) and not is_parameter):
             return result
         if result.dtype.kind != target.dtype.kind:
             raise DTypeError(f"Cannot store {result.dtype} in a tensor of {target.dtype}.", "Write x = x + y.")

@@ -45,13 +45,6 @@ class MappedArray(AbstractArray):
         )
 
 
-def unmapped(tensor: Tensor) -> Tensor:
-    """The stack of all the examples that `tensor` stands for, or itself if it is not mapped."""
-    while isinstance(data := array_of(tensor), MappedArray):
-        tensor = data.stacked
-    return tensor
-
-
 class _Mapper(Interpreter):
     """One running `vmap`. To the families' rules, it is a `Batch`."""
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from minigrad.core import Tensor, bool_, current, float64, int64, trees
 from minigrad.core.errors import DeviceError, DTypeError, JitError, ShapeError
-from minigrad.core.slots import is_result, is_scalar, node_of, owner_of, set_scalar
+from minigrad.core.slots import fits, is_result, is_scalar, node_of, owner_of, set_scalar
 from minigrad.ops.operands import Proxy, as_tensor, scalar
 from minigrad.ops.views import alias
 
@@ -100,7 +100,7 @@ class Carry(Flat):
         for i, (old, x) in enumerate(zip(held, new)):
             if x is old:
                 continue
-            if x.shape != old.shape or x.dtype is not old.dtype or x.device is not old.device:
+            if not fits(x, old):
                 problem = f"In {self._name}, the carry{{}} has {{}} before a turn and {{}} after it."
                 self.refuse_misfit(i, old, x, problem, "It must stay the same: start it as the body returns it.")
             if is_scalar(x) and not (is_scalar(old) and _KINDS.index(x.dtype.kind) > _KINDS.index(old.dtype.kind)):

@@ -8,12 +8,11 @@ from typing import Any
 
 from minigrad.core import Tensor, bool_, current, int64, tick, trees
 from minigrad.core.errors import DTypeError, MinigradError, ShapeError
-from minigrad.core.slots import array_of, is_scalar, owner_of, set_scalar
+from minigrad.core.slots import is_mapped, is_scalar, owner_of, set_scalar, unmapped
 from minigrad.graph.tracing import forbid_writes
 from minigrad.ops.checks import check_range
 from minigrad.ops.logic import where
 from minigrad.ops.operands import Proxy, TensorLike, as_tensor, scalar
-from minigrad.transforms.batching import unmapped
 from minigrad.transforms.carries import Carry, Flat, call_body, snapshot
 from minigrad.transforms.loop_op import Tensors, python_loop, traced_loop
 
@@ -113,7 +112,7 @@ def _truth(name: str, value: Any) -> Tensor:
 
 
 def _is_known(truth: Tensor) -> bool:
-    return current().values_known and not getattr(array_of(truth), "is_mapped", False)
+    return current().values_known and not is_mapped(truth)
 
 
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any, max_steps: int | None = None) -> Any:

@@ -121,6 +121,20 @@ def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]
     return put_all_on_tape(primitive, inputs, attrs, tuple(map(array_of, (*held, *stacks))))
 
 
+def pull_back_through(
+    graph: Graph, inputs: Sequence[Tensor], wanted: list[int], seeds: dict[int, Tensor], known: Any = None
+) -> dict[int, Tensor]:
+    """Run `graph` again. From the gradients of some outputs, those of the `wanted` inputs; both by position."""
+
+    def again(*chosen: Tensor) -> Tensors:
+        replaced = dict(zip(wanted, chosen))
+        outputs = evaluate(graph, [replaced.get(i, x) for i, x in enumerate(inputs)], known)
+        return [outputs[i] for i in seeds]
+
+    _, pull_back = vjp(again, *(inputs[i] for i in wanted))
+    return dict(zip(wanted, pull_back(list(seeds.values()))))
+
+
 def _vjp(needs: Sequence[bool], grads: Any, results: Tensors, *inputs: Tensor, loop: Loop) -> list[Tensor | None]:
     """A loop the other way. It carries the carries' gradients, and the totals for what every turn reads."""
     if loop.length is None:
@@ -142,15 +156,9 @@ def _vjp(needs: Sequence[bool], grads: Any, results: Tensors, *inputs: Tensor, l
 
     def turn(held: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
         known, end = dict(zip(saved, row)), len(saved) + loop.rows
-        given = dict(
-            enumerate([*(known[var] for var in body.inputs[:carries]), *row[len(saved) : end], *inputs[rows:]])
-        )
-
-        def again(*chosen: Tensor) -> Tensors:
-            outputs = evaluate(body, [*(given | dict(zip(wanted, chosen))).values()], known if is_traced else None)
-            return [outputs[i] for i in carried + seeded]
-
-        found = dict(zip(wanted, vjp(again, *(given[i] for i in wanted))[1]([*held[: len(carried)], *row[end:]])))
+        given = [*(known[var] for var in body.inputs[:carries]), *row[len(saved) : end], *inputs[rows:]]
+        seeds = dict(zip(carried + seeded, [*held[: len(carried)], *row[end:]]))
+        found = pull_back_through(body, given, wanted, seeds, known if is_traced else None)
         totals = [total + found[i] for i, total in zip(summed, held[len(carried) :])]
         return [found[i] for i in carried] + totals, [found[i] for i in sliced]
 
@@ -164,9 +172,8 @@ def _vjp(needs: Sequence[bool], grads: Any, results: Tensors, *inputs: Tensor, l
     if not wanted:
         return [None] * len(inputs)
     if loop.stops:
-        last = traced_loop(turn_by_number, [has_run := results[0] > 0, results[0], *first], [], length, stops=True)[0][
-            2:
-        ]
+        has_run = results[0] > 0
+        (_, _, *last), _ = traced_loop(turn_by_number, [has_run, results[0], *first], [], length, stops=True)
     else:
         held, ys = (traced_loop if is_traced else python_loop)(turn, first, stacks, length, not loop.reverse)
         last = held + ys

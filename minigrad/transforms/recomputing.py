@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import compress
 from typing import Any, TypeVar
 
 from minigrad.autodiff.bundles import put_all_on_tape
@@ -21,8 +20,7 @@ from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.loops import Loop
 from minigrad.ops import families
 from minigrad.ops.copies import COPY, TRANSFER
-from minigrad.transforms.derivatives import vjp
-from minigrad.transforms.loop_op import Tensors, before_writes, traced_loop
+from minigrad.transforms.loop_op import Tensors, before_writes, pull_back_through, traced_loop
 
 __all__ = ["remat"]
 
@@ -160,16 +158,9 @@ def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]
 
 
 def _vjp(needs: Sequence[bool], grads: Any, out: Any, *inputs: Tensor, loop: Loop) -> list[Tensor | None]:
-    seeded = [g is not None for g in grads]
-    graph, reached = loop.body, loop.reaching(seeded)
-    wanted = [i for i, var in enumerate(graph.inputs) if needs[i] and var in reached]
-
-    def again(*chosen: Tensor) -> Tensors:
-        return list(
-            compress(evaluate(graph, [*(dict(enumerate(inputs)) | dict(zip(wanted, chosen))).values()]), seeded)
-        )
-
-    found = dict(zip(wanted, vjp(again, *(inputs[i] for i in wanted))[1](list(compress(grads, seeded)))))
+    reached = loop.reaching([g is not None for g in grads])
+    wanted = [i for i, var in enumerate(loop.body.inputs) if needs[i] and var in reached]
+    found = pull_back_through(loop.body, inputs, wanted, {i: g for i, g in enumerate(grads) if g is not None})
     return [found.get(i) for i in range(len(inputs))]
 
 

@@ -116,6 +116,11 @@ def shortened(layout: Layout, axis: int, length: int) -> Layout:
     return Layout.of((*layout.shape[:axis], length, *layout.shape[axis + 1 :]), layout.strides, layout.offset)
 
 
+def shortened_places(join: Op, length: int) -> list[Layout]:
+    """Where the parts of a join go, if it has only `length` slices."""
+    return [shortened(into, _leading(into.shape) or 0, length) for into in destinations(join)]
+
+
 def tile_of(step: Step, cut: Cut, pitch: int, length: int, stand_in: Callable[[Buffer, int, int], Buffer]) -> Step:
     """The step on `length` slices, where tiles start `pitch` slices apart.
 
@@ -131,7 +136,7 @@ def tile_of(step: Step, cut: Cut, pitch: int, length: int, stand_in: Callable[[B
         *inputs, output = values
         attrs = op.attrs | {"per_tile": op.output.buffer.size // cut.length * pitch}
         if op.family is families.JOIN:
-            attrs["into"] = [shortened(into, _leading(into.shape) or 0, length) for into in destinations(op)]
+            attrs["into"] = shortened_places(op, length)
         ops.append(Op(op.primitive, tuple(inputs), attrs, output))
         if op.output.buffer in step.outputs:
             outputs.append(output.buffer)

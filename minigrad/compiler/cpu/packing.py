@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from minigrad.compiler.buffers import Kind, Op, Value, transposed
+from minigrad.compiler.buffers import Kind, Op, Value, copy_into, transposed
 from minigrad.compiler.cpu.scalars import SMALL, statements
 from minigrad.core import Primitive
 from minigrad.core.sums import SHORT_PRODUCT
 from minigrad.ops import families
 from minigrad.ops.basics import MATMUL
-from minigrad.ops.copies import COPY
 
 STRIP = 32  # columns; a multiple of the strip that matmul.h takes on every target
 NARROW, WIDEST = 4, 64  # columns, as in matmul.h; and the bytes of a vector on any target
@@ -31,9 +30,7 @@ def pack_weights(ops: list[Op]) -> list[Op]:
         if (b, by_columns) not in packed:
             shape = transposed(b).shape if by_columns else (-(-b.shape[1] // STRIP) * STRIP, b.shape[0])
             new = packed[b, by_columns] = Value.new(Kind.TEMPORARY, shape, b.dtype)
-            result.append(
-                Op(COPY, (transposed(b),), {"dtype": b.dtype}, new) if by_columns else Op(PACK, (b,), {}, new)
-            )
+            result.append(copy_into(transposed(b), new) if by_columns else Op(PACK, (b,), {}, new))
         return packed[b, by_columns]
 
     for op in ops:

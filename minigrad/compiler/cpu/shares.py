@@ -15,13 +15,12 @@ from functools import reduce
 import numpy as np
 
 from minigrad.compiler.bodies import Body, Carry, body_of, can_fail
-from minigrad.compiler.buffers import Buffer, Kind, Op, Value
-from minigrad.compiler.cpu.cuts import Axes, cycles, find_cut, is_in_order, shortened
+from minigrad.compiler.buffers import Buffer, Kind, Op, Value, copy_into
+from minigrad.compiler.cpu.cuts import Axes, cycles, find_cut, is_in_order, shortened, shortened_places
 from minigrad.compiler.cpu.kernels import has_kernel
 from minigrad.compiler.cpu.packing import LARGEST
 from minigrad.compiler.cpu.regions import CYCLES_PER_THREAD
 from minigrad.compiler.fuse import Step
-from minigrad.compiler.moves import destinations
 from minigrad.core import Primitive
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
@@ -160,7 +159,7 @@ class _Sharing:
                 places = [_slice(last, 0, start, end - start).layout for start, end in ends]
                 ops.append(Op(JOIN, parts, {"into": places, "add": False}, last))
             else:
-                ops.append(Op(COPY, (reduce(added, parts) if role else parts[0],), {"dtype": last.dtype}, last))
+                ops.append(copy_into(reduce(added, parts) if role else parts[0], last))
         return ops
 
     def _share(self, number: int, first: int, length: int) -> Body:
@@ -188,10 +187,7 @@ class _Sharing:
             axes = self.axes[op] if out in self.roles else [None] * (len(op.inputs) + 1)
             own[out] = replace(out, size=out.size if axes[-1] is None else out.size // self.rows * length)
             if op.family is families.JOIN and out in self.roles:
-                leading = [
-                    (into, next(i for i, size in enumerate(into.shape) if size != 1)) for into in destinations(op)
-                ]
-                attrs = attrs | {"into": [shortened(into, axis, length) for into, axis in leading]}
+                attrs = attrs | {"into": shortened_places(op, length)}
             ops.append(Op(op.primitive, tuple(map(part, op.inputs, axes)), attrs, part(op.output, axes[-1])))
         carries = [mine._replace(new=part(old.new, axis_of(old.held))) for mine, old in zip(carries, body.carries)]
         stacks = [(part(y, 0), _slice(stack, 1, first, length)) for y, stack in body.stacks if axis_of(y) == 0]

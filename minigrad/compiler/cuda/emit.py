@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple, TypeAlias
 
 from minigrad.compiler.bodies import Body, body_of
-from minigrad.compiler.buffers import CROSSING, Buffer, Op
+from minigrad.compiler.buffers import CROSSING, Buffer, Op, copy_into
 from minigrad.compiler.c_text import Kernel, block, identifier
 from minigrad.compiler.cuda.kernels import has_kernel, kernels_for
 from minigrad.compiler.cuda.loops import split_long_reductions
@@ -13,7 +13,6 @@ from minigrad.compiler.cuda.threads import prelude
 from minigrad.compiler.fuse import Step, fuse
 from minigrad.core import CPU, Device
 from minigrad.ops import families
-from minigrad.ops.copies import COPY
 
 _OTHER_CODE = (families.OPAQUE, families.MATRIX, families.LOOP)
 
@@ -61,7 +60,7 @@ class Listing:
                 stages += map(ReadFlag, unread)
                 unread.clear()
             if body := body_of(op):
-                stages += [Op(COPY, (carry.start,), {"dtype": carry.last.dtype}, carry.last) for carry in body.carries]
+                stages += [copy_into(carry.start, carry.last) for carry in body.carries]
                 stages.append(Turns(body, self._stages(body.with_stores())))
             elif device is CPU or not has_kernel(op):
                 stages += step.ops
