@@ -55,6 +55,7 @@ nav:
       - tensors.md
       - transforms.md
       - modules.md
+      - data.md
       - optimizers.md
       - jit.md
       - loops.md

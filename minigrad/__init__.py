@@ -37,6 +37,7 @@ from minigrad.ops.piecewise import *
 from minigrad.ops.products import *
 from minigrad.ops.reductions import *
 from minigrad.ops.repeats import *
+from minigrad.ops.special import *
 from minigrad.ops.taking import *
 from minigrad.ops.trigonometry import *
 from minigrad.ops.views import *

@@ -45,6 +45,7 @@ from minigrad.ops import (
     products,
     reductions,
     repeats,
+    special,
     taking,
     trigonometry,
     views,
@@ -230,7 +231,7 @@ class Methods:
     ravel, squeeze, swapaxes = views.ravel, views.squeeze, views.swapaxes
     prod, cumsum, cumprod, dot = cumulative.prod, cumulative.cumsum, cumulative.cumprod, products.dot
     take, repeat, diagonal, trace = taking.take, repeats.repeat, diagonals.diagonal, diagonals.trace
-    log1p, expm1, erf = exponentials.log1p, exponentials.expm1, exponentials.erf
+    log1p, expm1, erf = exponentials.log1p, exponentials.expm1, special.erf
     round, floor, ceil = piecewise.round, piecewise.floor, piecewise.ceil
     __dlpack__, __dlpack_device__ = interop.to_dlpack, interop.dlpack_device
 

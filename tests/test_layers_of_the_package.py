@@ -17,7 +17,7 @@ LAYERS = [
     "graph",
     "transforms random linalg files",
     "nn optim",
-    "fast",
+    "fast distributions",
     "compiler",
     "capture",
     "data explain testing",

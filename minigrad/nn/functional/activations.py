@@ -11,10 +11,11 @@ from minigrad.ops import families
 from minigrad.ops.axes import one_axis, takes_axis
 from minigrad.ops.composites import composite
 from minigrad.ops.elementwise import chain
-from minigrad.ops.exponentials import erf, logaddexp
+from minigrad.ops.exponentials import logaddexp
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, promote
 from minigrad.ops.piecewise import maximum
+from minigrad.ops.special import erf
 
 __all__ = ["elu", "gelu", "leaky_relu", "log_softmax", "silu", "softmax", "softplus"]
 
