@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Products of vectors and matrices."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ import numpy as np
 
 from minigrad.core import Tensor, apply
 from minigrad.core.errors import ShapeError
-from minigrad.ops.axes import ShapeLike, some_axes
+from minigrad.ops.axes import ShapeLike, one_axis, some_axes, takes_axis
 from minigrad.ops.basics import MATMUL
 from minigrad.ops.elementwise import broadcast_shapes
+from minigrad.ops.moves import stacked
 from minigrad.ops.operands import TensorLike, promote
 from minigrad.ops.views import moveaxis, reshape, squeeze
 
-__all__ = ["dot", "matmul", "outer", "tensordot"]
+__all__ = ["cross", "dot", "kron", "matmul", "outer", "tensordot", "vecdot"]
 
 
 def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
@@ -75,3 +76,47 @@ def outer(a: TensorLike, b: TensorLike) -> Tensor:
     """Each element of `a` times each of `b`, as a matrix."""
     a, b = promote(a, b)
     return a.ravel()[:, None] * b.ravel()
+
+
+def _vectors(name: str, x1: TensorLike, x2: TensorLike, axis1: int, axis2: int) -> tuple[Tensor, Tensor]:
+    """Both operands with their vectors along the last axis. The other axes are known to broadcast."""
+    x1, x2 = promote(x1, x2)
+    a, b = moveaxis(x1, one_axis(name, axis1, x1.shape), -1), moveaxis(x2, one_axis(name, axis2, x2.shape), -1)
+    if a.shape[-1] != b.shape[-1]:
+        raise ShapeError(
+            f"{name} got shapes {x1.shape} and {x2.shape}, whose vectors have {a.shape[-1]} and {b.shape[-1]} elements."
+        )
+    broadcast_shapes(f"{name} of {x1.shape} and {x2.shape}", a.shape[:-1], b.shape[:-1])
+    return a, b
+
+
+@takes_axis
+def vecdot(x1: TensorLike, x2: TensorLike, *, axis: int = -1) -> Tensor:
+    """The dot products of the vectors along `axis`. The other axes broadcast."""
+    a, b = _vectors("vecdot", x1, x2, axis, axis)
+    return (a * b).sum(-1, a.dtype)
+
+
+@takes_axis
+def cross(
+    a: TensorLike, b: TensorLike, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Tensor:
+    """The cross products of vectors of 3 elements. `axis` says where they lie in `a`, `b` and the result alike."""
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    u, v = _vectors("cross", a, b, axisa, axisb)
+    if u.shape[-1] != 3:
+        raise ShapeError(
+            f"cross needs vectors of 3 elements, but got {u.shape[-1]}, in shapes {u.shape} and {v.shape}.",
+            "Give vectors in the plane a third element of 0.",
+        )
+    parts = [u[..., i] * v[..., j] - u[..., j] * v[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return stacked(parts, one_axis("cross", axisc, parts[0].shape, added=1))
+
+
+def kron(a: TensorLike, b: TensorLike) -> Tensor:
+    """The Kronecker product: a copy of `b` for each element of `a`, scaled by it."""
+    a, b = promote(a, b)
+    pairs = list(zip((1,) * (b.ndim - a.ndim) + a.shape, (1,) * (a.ndim - b.ndim) + b.shape))
+    blocks = reshape(a, [n for m, _ in pairs for n in (m, 1)]) * reshape(b, [m for _, n in pairs for m in (1, n)])
+    return reshape(blocks, [m * n for m, n in pairs])

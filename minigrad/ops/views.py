@@ -13,7 +13,8 @@ from minigrad.ops.axes import Axes, ShapeLike, as_shape, integers, one_axis, som
 from minigrad.ops.families import reduced_shape
 from minigrad.ops.operands import TensorLike, as_tensor
 
-__all__ = ["broadcast_to", "expand_dims", "moveaxis", "ravel", "reshape", "squeeze", "swapaxes", "transpose"]
+__all__ = ["broadcast_to", "expand_dims", "matrix_transpose", "moveaxis", "ravel", "reshape", "squeeze"]
+__all__ += ["swapaxes", "transpose"]
 
 
 RESHAPE: Primitive = define(
@@ -116,6 +117,14 @@ def swapaxes(a: TensorLike, axis1: int, axis2: int) -> Tensor:
     i, j = one_axis("swapaxes", axis1, a.shape), one_axis("swapaxes", axis2, a.shape)
     order[i], order[j] = j, i
     return apply(TRANSPOSE, a, axes=tuple(order))
+
+
+def matrix_transpose(x: TensorLike) -> Tensor:
+    """The last two axes exchanged, as by `x.mT`."""
+    x = as_tensor(x)
+    if x.ndim < 2:
+        raise ShapeError(f"matrix_transpose needs at least two axes, but got shape {x.shape}.")
+    return swapaxes(x, -1, -2)
 
 
 def moveaxis(a: TensorLike, source: ShapeLike, destination: ShapeLike) -> Tensor:

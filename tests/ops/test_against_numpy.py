@@ -169,7 +169,10 @@ rows(
 rows("take:modes", lambda f, c: f(c.x((4, 2)), [-9, 5, 1], 0, mode=c.pick("wrap", "clip")))
 rows("take_along_axis", lambda f, c: f(c.x((c.pick(1, 2), 4, 3)), c.rng.integers(-4, 4, (2, c.pick(0, 5), 1)), -2))
 rows("matmul dot", product)
-rows("outer", lambda f, c: f(c.x(), c.x()))
+rows("outer kron", lambda f, c: f(c.x(), c.x()))
+rows("vecdot", lambda f, c: f(x := c.x(least=2), c.x(x.shape[c.pick(0, -2) :]), axis=c.pick(-1, -2)))
+rows("cross", lambda f, c: f(c.x((3, *c.shape(most=1), 3)), c.x((3,)), *c.pick((), (0, 0, 0), (0, -1, -1))))
+rows("matrix_transpose", lambda f, c: f(c.x(least=2)))
 rows(
     "tensordot",
     lambda f, c: f(
@@ -247,6 +250,9 @@ X = mg.ones((2, 3))
         (lambda: mg.cumsum(X, 2), r"cumsum got axis 2.*\(2, 3\)"),
         (lambda: mg.hypot(X, X.T), r"hypot.*\(2, 3\) and \(3, 2\)"),
         (lambda: mg.dot(X, X), r"dot.*\(2, 3\) and \(2, 3\)"),
+        (lambda: mg.vecdot(X, X[:, :1]), r"vecdot.*\(2, 3\) and \(2, 1\)"),
+        (lambda: mg.cross(X, X, axis=0), "cross needs vectors of 3"),
+        (lambda: mg.matrix_transpose(X[0]), r"matrix_transpose.*\(3,\)"),
         (lambda: mg.tensordot(X, X, 1), r"tensordot.*\(2, 3\)"),
         (lambda: mg.einsum("ij,jk", X, X), r"einsum.*\(2, 3\), \(2, 3\).*'j'"),
         (lambda: mg.einsum("i->i", X), "einsum.*one letter for each axis"),
