@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from minigrad.core import Tensor
+from minigrad.autodiff.models import Parameter
+from minigrad.core import DeviceLike, DTypeLike, Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.module import Module
 from minigrad.ops.axes import takes_axis
+from minigrad.ops.creation import ones
 from minigrad.ops.operands import TensorLike
 
-__all__ = ["ELU", "GELU", "LeakyReLU", "LogSoftmax", "ReLU", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh"]
+__all__ = ["ELU", "GELU", "GLU", "SELU", "Hardswish", "LeakyReLU", "LogSoftmax", "PReLU", "ReLU", "ReLU6", "SiLU"]
+__all__ += ["Sigmoid", "Softmax", "Softplus", "Tanh"]
 
 
 class ReLU(Module):
@@ -103,3 +106,57 @@ class Softplus(Module):
 
     def forward(self, x: TensorLike) -> Tensor:
         return F.softplus(x, beta=self.beta, threshold=self.threshold)
+
+
+class ReLU6(Module):
+    """`x` kept between 0 and 6."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.relu6(x)
+
+
+class SELU(Module):
+    """An `ELU` that keeps a mean of 0 and a variance of 1. See `F.selu`."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.selu(x)
+
+
+class Hardswish(Module):
+    """`x * relu6(x + 3) / 6`."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.hardswish(x)
+
+
+class GLU(_AlongAxis):
+    """The first half of `axis` times the sigmoid of the second."""
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.glu(x, self.axis)
+
+
+class PReLU(Module):
+    """A `LeakyReLU` that learns its slope: one for all, or one for each channel in axis 1 (He et al., 2015)."""
+
+    def __init__(
+        self,
+        num_parameters: int = 1,
+        init: float = 0.25,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.num_parameters = num_parameters
+        self.weight = Parameter(init * ones(num_parameters, dtype, device))
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.prelu(x, self.weight)

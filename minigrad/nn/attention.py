@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from minigrad.autodiff.models import Parameter
 from minigrad.core import DeviceLike, DTypeLike, Tensor
@@ -11,16 +10,15 @@ from minigrad.core.errors import ShapeError
 from minigrad.nn import functional as F
 from minigrad.nn.functional.attention import causal, masked
 from minigrad.nn.init import xavier_normal_, xavier_uniform_
-from minigrad.nn.layers import Dropout, Linear
+from minigrad.nn.layers import Linear
 from minigrad.nn.module import Module
-from minigrad.nn.normalization import LayerNorm
 from minigrad.ops.creation import zeros
 from minigrad.ops.joining import concatenate, split
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.repeats import pad
 from minigrad.ops.views import broadcast_to
 
-__all__ = ["MultiheadAttention", "RotaryEmbedding", "TransformerEncoderLayer"]
+__all__ = ["MultiheadAttention", "RotaryEmbedding"]
 
 
 class MultiheadAttention(Module):
@@ -132,54 +130,6 @@ class MultiheadAttention(Module):
                     raise ShapeError(f"{name} must have shape {' or '.join(map(str, shapes))}, not {mask.shape}.")
                 scores = masked(scores, mask.reshape(shapes[mask.shape]), true_hides=True)
         return scores
-
-
-class TransformerEncoderLayer(Module):
-    """Self-attention, then a two-layer network, each with a residual connection and a layer norm."""
-
-    def __init__(
-        self,
-        d_model: int,
-        nhead: int,
-        dim_feedforward: int = 2048,
-        dropout: float = 0.1,
-        activation: str | Callable[[Tensor], Tensor] = "relu",
-        layer_norm_eps: float = 1e-5,
-        batch_first: bool = False,
-        norm_first: bool = False,
-        bias: bool = True,
-        device: DeviceLike | None = None,
-        dtype: DTypeLike | None = None,
-    ) -> None:
-        if isinstance(activation, str) and activation not in ("relu", "gelu"):
-            raise ValueError(f"activation is 'relu', 'gelu' or a function, not {activation!r}.")
-        self.self_attn = MultiheadAttention(
-            d_model, nhead, dropout, bias, batch_first=batch_first, device=device, dtype=dtype
-        )
-        self.linear1 = Linear(d_model, dim_feedforward, bias, device, dtype)
-        self.linear2 = Linear(dim_feedforward, d_model, bias, device, dtype)
-        self.norm1, self.norm2 = (LayerNorm(d_model, layer_norm_eps, True, bias, device, dtype) for _ in range(2))
-        self.dropout, self.dropout1, self.dropout2 = (Dropout(dropout) for _ in range(3))
-        self.activation = getattr(F, activation) if isinstance(activation, str) else activation
-        self.norm_first = norm_first
-
-    def forward(
-        self,
-        src: TensorLike,
-        src_mask: TensorLike | None = None,
-        src_key_padding_mask: TensorLike | None = None,
-        is_causal: bool = False,
-    ) -> Tensor:
-        def attend(x: Tensor) -> Tensor:
-            return self.dropout1(self.self_attn(x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal)[0])
-
-        def think(x: Tensor) -> Tensor:
-            return self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x)))))
-
-        x = as_tensor(src, self.linear1.weight.dtype, self.linear1.weight.device)
-        for block, norm in ((attend, self.norm1), (think, self.norm2)):
-            x = x + block(norm(x)) if self.norm_first else norm(x + block(x))
-        return x
 
 
 class RotaryEmbedding(Module):

@@ -6,16 +6,16 @@ import math
 
 from minigrad.core import DeviceLike, DTypeLike, Tensor
 from minigrad.core.errors import ShapeError
-from minigrad.nn.functional.convolution import conv_transpose2d, convolve, padding_widths
-from minigrad.nn.functional.windows import Window, per_axis
+from minigrad.nn.functional.convolution import convolve, convolve_transposed, padding_widths
+from minigrad.nn.functional.windows import PAD_MODES, Window, per_axis
 from minigrad.nn.init import default_parameter
 from minigrad.nn.module import Module
 from minigrad.ops.axes import ShapeLike
 from minigrad.ops.operands import TensorLike
 
-__all__ = ["Conv1d", "Conv2d", "ConvTranspose2d"]
+__all__ = ["Conv1d", "Conv2d", "ConvTranspose1d", "ConvTranspose2d"]
 
-_PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_PAD_MODES = {"zeros": "constant", **PAD_MODES}
 
 
 class _Conv(Module):
@@ -72,9 +72,7 @@ class Conv2d(_Conv):
     """
 
 
-class ConvTranspose2d(_Conv):
-    """The transpose of `Conv2d`: with a stride, it makes an image larger."""
-
+class _ConvTranspose(_Conv):
     _is_transposed = True
 
     def __init__(
@@ -92,11 +90,21 @@ class ConvTranspose2d(_Conv):
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.output_padding = per_axis("output_padding", output_padding, 2, least=0)
+        self.output_padding = per_axis("output_padding", output_padding, self._axes, least=0)
         super().__init__(
             in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, "zeros", device, dtype
         )
 
     def forward(self, x: TensorLike) -> Tensor:
         geometry = (self.stride, self.padding, self.output_padding, self.groups, self.dilation)
-        return conv_transpose2d(x, self.weight, self.bias, *geometry)
+        return convolve_transposed(self._axes, x, self.weight, self.bias, *geometry)
+
+
+class ConvTranspose1d(_ConvTranspose):
+    """The transpose of `Conv1d`: with a stride, it makes a sequence longer."""
+
+    _axes = 1
+
+
+class ConvTranspose2d(_ConvTranspose):
+    """The transpose of `Conv2d`: with a stride, it makes an image larger."""

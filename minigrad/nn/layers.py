@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Self
 
 from minigrad import random
 from minigrad.autodiff.models import Parameter
@@ -11,10 +13,10 @@ from minigrad.core.errors import ShapeError
 from minigrad.nn import functional as F
 from minigrad.nn.init import default_parameter
 from minigrad.nn.module import Module
-from minigrad.ops.axes import as_shape, one_axis, takes_axis
-from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.axes import as_shape, integers, one_axis, takes_axis
+from minigrad.ops.operands import TensorLike, as_tensor, promote
 
-__all__ = ["Dropout", "Embedding", "Flatten", "Identity", "Linear"]
+__all__ = ["Dropout", "Dropout2d", "Embedding", "Flatten", "Identity", "Linear", "Unflatten"]
 
 
 class Linear(Module):
@@ -57,16 +59,46 @@ class Flatten(Module):
         return x.reshape(*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :])
 
 
+class Unflatten(Module):
+    """Splits `axis` into axes of `unflattened_size`, of which one may be -1.
+
+    >>> nn.Unflatten(1, (2, -1))(mg.ones((5, 6))).shape
+    (5, 2, 3)
+    """
+
+    @takes_axis
+    def __init__(self, axis: int, unflattened_size: Sequence[int]) -> None:
+        sizes = integers(unflattened_size, "unflattened_size")
+        if not sizes or min(sizes) < -1 or sizes.count(-1) > 1:
+            raise ShapeError(f"Unflatten needs one or more sizes, of which only one may be -1, but got {sizes}.")
+        self.axis, self.unflattened_size = axis, sizes
+
+    def forward(self, x: TensorLike) -> Tensor:
+        x = as_tensor(x)
+        axis, known = one_axis("Unflatten", self.axis, x.shape), abs(math.prod(self.unflattened_size))
+        sizes = [x.shape[axis] // max(known, 1) if size == -1 else size for size in self.unflattened_size]
+        if math.prod(sizes) != x.shape[axis]:
+            raise ShapeError(f"Unflatten cannot split axis {axis} of shape {x.shape} into {self.unflattened_size}.")
+        return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+
+
 class Dropout(Module):
     """In training, zeroes each element with probability `p` and scales the rest by `1 / (1 - p)`."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         if not 0 <= p <= 1:
-            raise ValueError(f"Dropout's p is a probability, between 0 and 1, but got {p}.")
+            raise ValueError(f"{type(self).__name__}'s p is a probability, between 0 and 1, but got {p}.")
         self.p = p
 
     def forward(self, x: TensorLike) -> Tensor:
         return F.dropout(x, self.p, self.training)
+
+
+class Dropout2d(Dropout):
+    """`Dropout` of whole channels of `(batch, channels, height, width)` (Tompson et al., 2015)."""
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.dropout2d(x, self.p, self.training)
 
 
 class Identity(Module):
@@ -98,6 +130,16 @@ class Embedding(Module):
         if padding_idx is not None:
             table[padding_idx] = 0
         self.weight = Parameter(table)
+
+    @classmethod
+    def from_pretrained(cls, embeddings: TensorLike, freeze: bool = True, padding_idx: int | None = None) -> Self:
+        """A layer with a copy of these vectors, the padding row's too. They are trained only with `freeze=False`."""
+        (table,) = promote(embeddings, floating=True)
+        if table.ndim != 2:
+            raise ShapeError(f"from_pretrained needs (num_embeddings, embedding_dim), but got shape {table.shape}.")
+        layer = cls(len(table), 0, padding_idx)  # with no columns, it draws no numbers
+        layer.embedding_dim, layer.weight = table.shape[1], Parameter(table, requires_grad=not freeze)
+        return layer
 
     def forward(self, x: TensorLike) -> Tensor:
         return F.embedding(x, self.weight, self.padding_idx)

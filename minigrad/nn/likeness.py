@@ -17,6 +17,7 @@ import numpy as np
 from minigrad.autodiff.models import Parameter, walk
 from minigrad.core import Tensor, trees
 from minigrad.core.trees import join_path
+from minigrad.nn.containers import ParameterDict
 from minigrad.nn.module import Hook, Module
 
 
@@ -86,7 +87,8 @@ def _is_global(function: types.FunctionType) -> bool:
 def _taken_apart(value: Any) -> tuple[Any, Any, bool]:
     """What `value` is, its parts by name, and whether `with_substitutes` looks into it."""
     if isinstance(value, Module):
-        layers = [name for name, part in vars(value).items() if isinstance(part, Module)]  # a Sequential's order
+        ordered = Parameter if isinstance(value, ParameterDict) else Module  # a forward may loop over these
+        layers = [name for name, part in vars(value).items() if isinstance(part, ordered)]
         return type(value), [*vars(value).items(), ("(order of layers)", " ".join(layers))], True
     if level := trees.split(value):
         shell, children = level

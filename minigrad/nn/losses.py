@@ -8,8 +8,8 @@ from minigrad.nn.module import Module
 from minigrad.ops.axes import takes_axis
 from minigrad.ops.operands import TensorLike
 
-__all__ = ["BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "HuberLoss", "KLDivLoss", "L1Loss", "MSELoss"]
-__all__ += ["NLLLoss"]
+__all__ = ["BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "GaussianNLLLoss", "HuberLoss", "KLDivLoss", "L1Loss"]
+__all__ += ["MSELoss", "NLLLoss", "SmoothL1Loss"]
 
 
 class CrossEntropyLoss(Module):
@@ -126,6 +126,26 @@ class HuberLoss(Module):
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
         return F.huber_loss(input, target, reduction=self.reduction, delta=self.delta)
+
+
+class SmoothL1Loss(Module):
+    """`F.smooth_l1_loss` as a module."""
+
+    def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
+        self.reduction, self.beta = reduction, beta
+
+    def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
+        return F.smooth_l1_loss(input, target, reduction=self.reduction, beta=self.beta)
+
+
+class GaussianNLLLoss(Module):
+    """`F.gaussian_nll_loss` as a module."""
+
+    def __init__(self, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean") -> None:
+        self.full, self.eps, self.reduction = full, eps, reduction
+
+    def forward(self, input: TensorLike, target: TensorLike, var: TensorLike) -> Tensor:
+        return F.gaussian_nll_loss(input, target, var, self.full, self.eps, self.reduction)
 
 
 class KLDivLoss(Module):

@@ -120,6 +120,16 @@ class Module(ModuleBase):
         self._buffers = {**self._buffers, name: persistent}
         setattr(self, name, value)
 
+    def add_module(self, name: str, module: Module | None) -> None:
+        """Keep `module` as the attribute `name`, for a name that is computed. It may replace another module."""
+        if module is not None and not isinstance(module, Module):
+            raise TypeError(f"add_module takes a name and then a module, but got {module!r}.")
+        if not isinstance(name, str):
+            raise TypeError(f"A module's name is a string, not {name!r}. Write str({name!r}).")
+        if not name or "." in name or name in self._buffers or not isinstance(getattr(self, name, None), Module | None):
+            raise ValueError(f"Cannot add the module {name!r}: use a name that is free and has no dot.")
+        setattr(self, name, module)
+
     # Walking the tree
 
     def _unique(self, kind: type, repeat: bool = False) -> list[tuple[str, Any]]:

@@ -6,12 +6,13 @@ from minigrad.autodiff.models import Parameter
 from minigrad.core import DeviceLike, DTypeLike, Tensor, int64
 from minigrad.core.errors import ShapeError
 from minigrad.nn import functional as F
+from minigrad.nn.functional.windows import require_images
 from minigrad.nn.module import Module
 from minigrad.ops.axes import ShapeLike, as_shape
 from minigrad.ops.creation import ones, zeros
 from minigrad.ops.operands import TensorLike, as_tensor, scalar
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "GroupNorm", "LayerNorm", "RMSNorm"]
+__all__ = ["BatchNorm1d", "BatchNorm2d", "GroupNorm", "InstanceNorm1d", "InstanceNorm2d", "LayerNorm", "RMSNorm"]
 
 
 class _Affine(Module):
@@ -83,8 +84,7 @@ class GroupNorm(_Affine):
         return F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
-class _BatchNorm(_Affine):
-    _ranks: tuple[int, ...]
+class _RunningNorm(_Affine):
     running_mean: Tensor | None
     running_var: Tensor | None
     num_batches_tracked: Tensor | None
@@ -110,6 +110,10 @@ class _BatchNorm(_Affine):
         }
         for name, tensor in statistics.items():
             self.register_buffer(name, tensor if track_running_stats else None)
+
+
+class _BatchNorm(_RunningNorm):
+    _ranks: tuple[int, ...]
 
     def forward(self, x: TensorLike) -> Tensor:
         shape, seen = as_tensor(x).shape, self.num_batches_tracked
@@ -137,3 +141,47 @@ class BatchNorm2d(_BatchNorm):
     """Normalises each channel of `(batch, channels, height, width)`. See `F.batch_norm`."""
 
     _ranks = (4,)
+
+
+class _InstanceNorm(_RunningNorm):
+    _axes: int
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        if momentum is None and track_running_stats:
+            raise ValueError(f"{type(self).__name__} counts no batches, so to track statistics it needs a momentum.")
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+
+    def forward(self, x: TensorLike) -> Tensor:
+        like = self.running_mean if self.weight is None else self.weight
+        x = as_tensor(x) if like is None else as_tensor(x, like.dtype, like.device)
+        require_images(type(self).__name__, x, self._axes)
+        axis = x.ndim - self._axes - 1
+        if x.shape[axis] != self.num_features:
+            raise ShapeError(
+                f"{type(self).__name__} needs {self.num_features} channels in axis {axis}, but got shape {x.shape}."
+            )
+        state = (self.running_mean, self.running_var, self.weight, self.bias)
+        measures = self.training or self.running_mean is None
+        out = F.instance_norm(x if axis else x[None], *state, measures, self.momentum or 0.0, self.eps)
+        return out if axis else out[0]
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Normalises each channel of each example in `(batch, channels, length)`. See `F.instance_norm`."""
+
+    _axes = 1
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Normalises each channel of each image in `(batch, channels, height, width)`. See `F.instance_norm`."""
+
+    _axes = 2

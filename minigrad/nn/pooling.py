@@ -11,7 +11,8 @@ from minigrad.nn.module import Module
 from minigrad.ops.axes import ShapeLike
 from minigrad.ops.operands import TensorLike
 
-__all__ = ["AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d", "MaxPool1d", "MaxPool2d", "Upsample"]
+__all__ = ["AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveMaxPool2d", "AvgPool1d", "AvgPool2d", "MaxPool1d"]
+__all__ += ["MaxPool2d", "PixelShuffle", "Upsample"]
 
 
 class _MaxPool(Module):
@@ -110,13 +111,37 @@ class AdaptiveAvgPool2d(_AdaptivePool):
         return F.adaptive_avg_pool2d(x, self.output_size)
 
 
+class AdaptiveMaxPool2d(Module):
+    """Largest values that give a fixed output size. See `F.adaptive_max_pool2d`."""
+
+    def __init__(self, output_size: int | Sequence[int | None], return_indices: bool = False) -> None:
+        self.output_size, self.return_indices = output_size, return_indices
+
+    def forward(self, x: TensorLike) -> Any:
+        return F.adaptive_max_pool2d(x, self.output_size, self.return_indices)
+
+
 class Upsample(Module):
-    """Resizes by repeating the nearest value. See `F.interpolate`."""
+    """Resizes by repeating the nearest value, or by blending its neighbours. See `F.interpolate`."""
 
     def __init__(
-        self, size: ShapeLike | None = None, scale_factor: float | Sequence[float] | None = None, mode: str = "nearest"
+        self,
+        size: ShapeLike | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
     ) -> None:
-        self.size, self.scale_factor, self.mode = size, scale_factor, mode
+        self.size, self.scale_factor, self.mode, self.align_corners = size, scale_factor, mode, align_corners
 
     def forward(self, x: TensorLike) -> Tensor:
-        return F.interpolate(x, size=self.size, scale_factor=self.scale_factor, mode=self.mode)
+        return F.interpolate(x, self.size, self.scale_factor, self.mode, self.align_corners)
+
+
+class PixelShuffle(Module):
+    """Makes an image larger by laying its channels out side by side (Shi et al., 2016). See `F.pixel_shuffle`."""
+
+    def __init__(self, upscale_factor: int) -> None:
+        self.upscale_factor = upscale_factor
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.pixel_shuffle(x, self.upscale_factor)

@@ -9,10 +9,12 @@ from typing import Any
 from minigrad.core import DeviceLike, DTypeLike, Tensor
 from minigrad.core.errors import ShapeError
 from minigrad.nn import functional as F
+from minigrad.nn.functional.lengths import steps_within
 from minigrad.nn.init import default_parameter
 from minigrad.nn.module import Module
 from minigrad.ops.creation import zeros
 from minigrad.ops.joining import concatenate, split, stack
+from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor, common_dtype
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
@@ -180,14 +182,20 @@ class _Layers(_Recurrent):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
 
-    def _step(self, suffix: str, state: list[Tensor], from_input: Tensor) -> tuple[list[Tensor], Tensor]:
-        state = self._advance(from_input, self._project(state[0], "hh" + suffix), state)
+    def _step(self, suffix: str, old: list[Tensor], now: tuple[Tensor, Tensor | None]) -> tuple[list[Tensor], Tensor]:
+        from_input, is_real = now
+        state = self._advance(from_input, self._project(old[0], "hh" + suffix), old)
         if self.proj_size:
             state[0] = as_tensor(F.linear(state[0], getattr(self, "weight_hr" + suffix)), state[0].dtype)
-        return state, state[0]
+        if is_real is None:
+            return state, state[0]
+        return [where(is_real, *pair) for pair in zip(state, old)], where(is_real, state[0], 0)
 
-    def forward(self, input: TensorLike, hx: Any = None) -> tuple[Tensor, Any]:
-        """The last layer's output at every step, and each layer's and direction's final state."""
+    def forward(self, input: TensorLike, hx: Any = None, *, lengths: TensorLike | None = None) -> tuple[Tensor, Any]:
+        """The last layer's output at every step, and each layer's and direction's final state.
+
+        `lengths` counts the real steps of each sequence. The padding after them is not read, and its outputs are 0.
+        """
         from minigrad.transforms.control import scan  # on first use, for the sake of `import minigrad`
 
         x = self._read_input(input, (2, 3), "batch, steps" if self.batch_first else "steps, batch")
@@ -196,6 +204,8 @@ class _Layers(_Recurrent):
         if not len(x):
             raise ShapeError(f"{type(self).__name__} needs at least one step, but its input has none.")
         initial = self._read_state(hx, (self.num_layers * (1 + self.bidirectional), *x.shape[1:-1]), x)
+        is_real = None if lengths is None else steps_within(type(self).__name__, lengths, x)
+        x = x if is_real is None else where(is_real, x, 0)  # a NaN in the padding must not reach a weight's gradient
         finals: list[list[Tensor]] = []
         for layer in range(self.num_layers):
             x, directions = F.dropout(x, self.dropout, self.training and layer > 0), []
@@ -204,7 +214,7 @@ class _Layers(_Recurrent):
                 dtype = common_dtype([from_inputs, getattr(self, "weight_hh" + suffix)])
                 first = [as_tensor(part[len(finals)], dtype) for part in initial]
                 state, outputs = scan(
-                    partial(self._step, suffix), first, from_inputs, reverse=suffix.endswith("reverse")
+                    partial(self._step, suffix), first, (from_inputs, is_real), reverse=suffix.endswith("reverse")
                 )
                 directions.append(outputs)
                 finals.append(state)

@@ -6,7 +6,7 @@ import pytest
 import minigrad as mg
 from minigrad import nn
 from minigrad.nn import functional as F
-from tests.helpers import assert_close, assert_same
+from tests.helpers import assert_close, assert_same, leaf
 
 
 def test_batch_norm_on_one_value_raises_and_keeps_its_statistics(run):
@@ -83,6 +83,105 @@ def test_orthogonal(shape):
     assert_close(w.T @ w if shape == (7, 3) else w @ w.T, 4 * np.eye(min(w.shape)))
 
 
+def test_dropout2d_drops_whole_channels(run):
+    out = run(nn.Dropout2d(0.25))(mg.ones((100, 100, 2, 3))).numpy()
+    assert (out == out[..., :1, :1]).all() and set(out.ravel()) == {0, np.float32(1 / 0.75)}
+    assert out.mean() == pytest.approx(1, abs=0.02) and 0 < out[0].mean() != out[1].mean()
+    assert (nn.Dropout2d().eval()(out) == out).all()
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_gumbel_softmax_draws_each_class_as_often_as_its_probability(axis, device):
+    shares = np.array([0.1, 0, 0.6, 0.3])
+    logits = mg.moveaxis(mg.tensor(np.tile(shares, (5000, 1)), "float32", device).log(), -1, axis)
+    draws = F.gumbel_softmax(logits, 0.5, hard=True, axis=axis)
+    assert draws.dtype == "float32" and set(draws.ravel().tolist()) == {0, 1} and (draws.sum(axis) == 1).all()
+    assert_close(draws.mean(axis + 1 if axis == 0 else 0), shares, 0.02)
+
+
+def test_gumbel_softmax_has_the_gradient_of_the_soft_draw_even_when_hard(run):
+    def draw(x, tau, hard):
+        out = F.gumbel_softmax(x, tau, hard)
+        return out, (out * weights).sum().backward()[x]
+
+    x, weights, results = leaf(np.sin(np.arange(6)).reshape(2, 3)), np.arange(3.0), []
+    for function, tau, hard in [(draw, 1.0, False), (draw, 0.5, False), (run(draw), 0.5, True)]:
+        mg.seed(1)
+        results.append([part.numpy() for part in function(x, tau, hard)])
+    (warm, _), (soft, grad), (hard, hard_grad) = results
+    assert_close(soft, warm**2 / (warm**2).sum(1, keepdims=True))
+    assert_close(grad, soft * (weights - (soft @ weights)[:, None]) / 0.5)
+    assert_close(hard, np.eye(3)[soft.argmax(1)], 0)
+    assert_close(hard_grad, grad)
+    assert len(set(mg.vmap(F.gumbel_softmax)(mg.zeros((5, 2)))[:, 0].tolist())) == 5
+
+
+def test_a_transformer_is_causal_by_a_flag_as_by_its_mask_and_starts_with_layers_that_differ():
+    model, x = nn.Transformer(4, 2, 2, 2, 8, dropout=0.0), mg.random.normal((3, 2, 4))
+    mask = nn.Transformer.generate_square_subsequent_mask(3)
+    assert_same(mask, np.triu(np.full((3, 3), -np.inf, "float32"), 1))
+    flagged = model(x, x, src_is_causal=True, tgt_is_causal=True, memory_is_causal=True)
+    assert_close(flagged, model(x, x, mask, mask, mask), 1e-6)
+    assert_close(flagged[:2], model(x[:2], x[:2], *[mask[:2, :2]] * 3), 1e-5)
+    assert (model.decoder.layers[0].linear1.weight != model.decoder.layers[1].linear1.weight).all()
+    assert nn.Transformer(4, 2, 1, 1, 8, custom_encoder=model.encoder).encoder is model.encoder
+
+
+@pytest.mark.slow
+def test_other_lengths_need_no_new_recording_and_are_still_checked():
+    layer, x = nn.RNN(2, 3), mg.random.normal((4, 2, 2))
+    final = mg.jit(lambda lengths: layer(x, lengths=lengths)[1][0])
+    sources = set()
+    for a, b in [(1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (3, 1), (4, 1), (4, 4)]:  # six recordings would warn
+        assert_close(final(mg.tensor([a, b])), mg.concatenate([layer(x[:a, 0])[1], layer(x[:b, 1])[1]]), 1e-6)
+        sources.add(final.source())
+    assert len(sources) == 1
+    with pytest.raises(ValueError, match="length of 5, but has 4 steps"):
+        final(mg.tensor([1, 5]))
+
+
+def test_lengths_may_be_zero_unbatched_or_mapped():
+    layer, x, first = nn.GRU(2, 3, bidirectional=True), mg.random.normal((4, 3, 2)), mg.random.normal((2, 3, 3))
+    outputs, final = layer(x, first, lengths=[0, 4, 2])
+    assert not outputs[:, 0].any() and (final[:, 0] == first[:, 0]).all()
+    mapped = mg.vmap(lambda x, h, n: layer(x, h, lengths=n), (1, 1, 0), 1)(x, first, mg.tensor([0, 4, 2]))
+    assert_close(mapped[0], outputs, 1e-6)
+    assert_close(mapped[1], final, 1e-6)
+
+
+def test_grid_sample_reads_nothing_at_a_point_that_is_not_finite():
+    grid = mg.tensor([[[[np.nan, 0], [1e30, 0], [0, 0]]]])
+    assert_same(F.grid_sample(mg.ones((1, 1, 2, 2)), grid).ravel(), np.float32([np.nan, 0, 1]))
+
+
+def test_padding_keeps_the_dtype_and_never_returns_its_input():
+    x = mg.tensor([True, False])
+    assert_same(F.pad(x, (1, 0), value=True), np.array([True, True, False]))
+    F.pad(x, (0, -1))[0] = False
+    assert x[0]
+
+
+@pytest.mark.parametrize(
+    ("action", "error", "message"),
+    [
+        (lambda: nn.GRU(1, 1)(mg.ones((3, 2, 1)), lengths=[1, 2, 3]), ValueError, r"shape \(2,\).*batch_first"),
+        (lambda: nn.GRU(1, 1)(mg.ones((3, 2, 1)), lengths=[1.0, 2.0]), TypeError, "lengths are integers"),
+        (lambda: nn.GRU(1, 1)(mg.ones((3, 2, 1)), lengths=[1, -1]), ValueError, "length of -1"),
+        (lambda: F.pad(mg.ones((2, 2)), ((0, 0), (1, 1))), TypeError, "unlike mg.pad"),
+        (lambda: nn.Unflatten(1, (-1, -1)), ValueError, "only one may be -1"),
+        (lambda: nn.Unflatten(dim=1, unflattened_size=(2,)), TypeError, "axis="),
+        (lambda: nn.Dropout2d(2), ValueError, "Dropout2d's p"),
+        (lambda: nn.InstanceNorm1d(2, momentum=None, track_running_stats=True), ValueError, "needs a momentum"),
+        (lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer, 2), TypeError, "copies a layer"),
+        (lambda: nn.Transformer(4, 2, 0), ValueError, "at least 1"),
+        (lambda: nn.Embedding.from_pretrained(mg.ones(3)), ValueError, r"from_pretrained.*\(3,\)"),
+    ],
+)
+def test_bad_settings(action, error, message):
+    with pytest.raises(error, match=message):
+        action()
+
+
 def test_one_hot_finds_its_width():
     assert_same(F.one_hot([2, 0]), np.int64([[0, 0, 1], [1, 0, 0]]))
 
@@ -105,6 +204,35 @@ def test_one_hot_finds_its_width():
         (nn.L1Loss(), [(3, 1), (3,)], r"l1_loss.*\(3, 1\)"),
         (lambda x: F.binary_cross_entropy(2 * x, x), [(2,)], "with_logits"),
         (lambda x: F.binary_cross_entropy_with_logits(x, -x), [(2,)], "targets between 0 and 1"),
+        (nn.ConvTranspose1d(3, 4, 3), [(2, 4, 8)], r"conv_transpose1d.*3 channels.*\(2, 4, 8\)"),
+        (nn.ConvTranspose1d(1, 1, 3, output_padding=1), [(1, 8)], "less than its stride"),
+        (nn.InstanceNorm2d(3), [(2, 4, 5, 5)], r"3 channels in axis 1.*\(2, 4, 5, 5\)"),
+        (nn.InstanceNorm1d(3), [(2, 3, 5, 5)], r"InstanceNorm1d needs \(batch, channels, length\)"),
+        (nn.InstanceNorm1d(3), [(2, 3, 1)], "more than one value"),
+        (nn.Dropout2d(), [(2, 3)], r"dropout2d.*\(2, 3\)"),
+        (nn.AdaptiveMaxPool2d(2), [(1, 0, 3)], "no values"),
+        (nn.AdaptiveMaxPool2d((1, 2, 3)), [(1, 3, 3)], "output_size"),
+        (nn.PixelShuffle(2), [(6, 2, 2)], r"multiple of 4.*\(6, 2, 2\)"),
+        (nn.Unflatten(1, (4, -1)), [(2, 6)], r"axis 1 of shape \(2, 6\) into \(4, -1\)"),
+        (nn.PReLU(3), [(3, 4)], r"prelu.*\(3,\).*\(3, 4\)"),
+        (nn.GLU(), [(2, 3)], "cannot halve"),
+        (nn.Upsample(4, mode="bilinear"), [(1, 3, 3)], r"'bilinear' needs 4 axes"),
+        (nn.Upsample(4, mode="bicubic"), [(1, 1, 3, 3)], "one of nearest, linear, bilinear"),
+        (nn.Upsample(4, align_corners=True), [(1, 1, 3)], "only in a linear mode"),
+        (F.grid_sample, [(2, 1, 3, 3), (1, 2, 2, 2)], r"grid_sample.*\(1, 2, 2, 2\)"),
+        (lambda x: F.grid_sample(x, x, padding_mode="reflect"), [(1, 1, 2, 2)], "'reflection'"),
+        (lambda x: F.grid_sample(x, x, "bicubic"), [(1, 1, 2, 2)], "'bilinear' or 'nearest'"),
+        (lambda x: F.pad(x, (1, 1, 1)), [(2, 2)], "two numbers for each"),
+        (lambda x: F.pad(x, (-2, -1)), [(2, 2)], "cannot crop 3"),
+        (lambda x: F.pad(x, (2, 0), "reflect"), [(2, 2)], "at most 1"),
+        (lambda x: F.pad(x, (3, 0), "circular"), [(2, 2)], "at most 2"),
+        (lambda x: F.pad(x, (1, 0), "edge"), [(2, 2)], "replicate"),
+        (lambda x: F.pad(x, (1, 0), "reflect", 5), [(2, 2)], "only in mode 'constant'"),
+        (lambda x: F.gumbel_softmax(x, 0), [(2,)], "tau above 0"),
+        (nn.SmoothL1Loss(beta=-1), [(2,), (2,)], "beta of 0 or more"),
+        (nn.GaussianNLLLoss(), [(2, 3), (2, 3), (3,)], r"var of shape \(3,\)"),
+        (lambda x: F.gaussian_nll_loss(x, x, -x), [(2,)], "var of 0 or more, but got -1"),
+        (nn.Transformer(4, 2, 1, 1, 4), [(3, 2, 4), (3, 5, 4)], r"decoder.layers.0.multihead_attn.*\(3, 5, 4\)"),
     ],
 )
 def test_bad_inputs_name_the_layer_and_the_shapes(run, layer, inputs, message):

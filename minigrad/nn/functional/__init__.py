@@ -10,6 +10,7 @@ from minigrad.nn.functional.dense import *
 from minigrad.nn.functional.losses import *
 from minigrad.nn.functional.normalization import *
 from minigrad.nn.functional.pooling import *
+from minigrad.nn.functional.resampling import *
 from minigrad.ops.exponentials import sigmoid as sigmoid
 from minigrad.ops.piecewise import relu as relu
 from minigrad.ops.trigonometry import tanh as tanh

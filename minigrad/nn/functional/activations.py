@@ -6,21 +6,27 @@ import math
 
 import numpy as np
 
-from minigrad.core import Primitive, Tensor, apply, each
+from minigrad import random
+from minigrad.core import Primitive, Tensor, apply, each, float64
+from minigrad.core.errors import ShapeError
 from minigrad.ops import families
 from minigrad.ops.axes import one_axis, takes_axis
+from minigrad.ops.checks import check_range
 from minigrad.ops.composites import composite
 from minigrad.ops.elementwise import chain
 from minigrad.ops.exponentials import logaddexp
+from minigrad.ops.joining import split
 from minigrad.ops.logic import where
-from minigrad.ops.operands import TensorLike, promote
+from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.piecewise import maximum
 from minigrad.ops.special import erf
 
-__all__ = ["elu", "gelu", "leaky_relu", "log_softmax", "silu", "softmax", "softplus"]
+__all__ = ["elu", "gelu", "glu", "gumbel_softmax", "hardswish", "leaky_relu", "log_softmax", "logsigmoid", "prelu"]
+__all__ += ["relu6", "selu", "silu", "softmax", "softplus"]
 
 GELU_LINEAR = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def _shifted(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -79,6 +85,28 @@ def log_softmax(input: TensorLike, axis: int = -1) -> Tensor:
     return _along(LOG_SOFTMAX, input, axis)
 
 
+@takes_axis
+def gumbel_softmax(logits: TensorLike, tau: TensorLike = 1.0, hard: bool = False, *, axis: int = -1) -> Tensor:
+    """A differentiable draw of a class along `axis`, the nearer to one-hot the lower `tau` is (Jang et al., 2017).
+
+    With `hard` it is one-hot, and has the gradient of the soft draw.
+    """
+    (x,) = promote(logits, floating=True)
+    axis = one_axis("gumbel_softmax", axis, x.shape)
+    temperature = check_range(
+        as_tensor(tau, x.dtype, x.device),
+        float(np.finfo(x.dtype).tiny),
+        math.inf,
+        lambda bad: ValueError(f"gumbel_softmax needs a tau above 0, but got {bad}."),
+    )
+    scores = x - (-random.uniform(x.shape, dtype=float64, device=x.device).log()).log().astype(x.dtype)
+    soft = softmax(scores / temperature, axis)
+    if not hard or not x.size:
+        return soft
+    classes = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
+    return (scores.argmax(axis, keepdims=True) == classes).astype(x.dtype) + (soft - soft.detach())
+
+
 def _gelu_gate(x: Tensor) -> Tensor:
     """`(1 + tanh(u)) / 2`, as `sigmoid(2 * u)`."""
     return (x * (2 * GELU_LINEAR + 2 * GELU_CUBIC * (x * x))).sigmoid()
@@ -125,3 +153,48 @@ def softplus(input: TensorLike, beta: float = 1.0, threshold: float = 20.0) -> T
     """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
     (x,) = promote(input, floating=True)
     return where(beta * x > threshold, x, logaddexp(beta * x, 0) / beta)
+
+
+def selu(input: TensorLike) -> Tensor:
+    """An `elu` that is scaled to keep a mean of 0 and a variance of 1 (Klambauer et al., 2017)."""
+    return SELU_SCALE * elu(input, SELU_ALPHA)
+
+
+def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
+    """`x` where it is positive, else `weight * x`. There is one slope, or one for each channel in axis 1."""
+    (slopes,) = promote(weight, floating=True)
+    x = as_tensor(input, slopes.dtype, slopes.device)
+    if slopes.shape not in ((), (1,), x.shape[1:2]):
+        raise ShapeError(
+            f"prelu has slopes of shape {slopes.shape} for an input of shape {x.shape}.",
+            "Give it one slope, or one for each channel in axis 1.",
+        )
+    return where(x > 0, x, chain(slopes.reshape(() if slopes.size == 1 else (slopes.size, *[1] * (x.ndim - 2))), x))
+
+
+def relu6(input: TensorLike) -> Tensor:
+    """`x` kept between 0 and 6. The gradient at both ends is 0."""
+    (x,) = promote(input, floating=True)
+    return where(x >= 6, 6, x.relu())
+
+
+def hardswish(input: TensorLike) -> Tensor:
+    """`x * relu6(x + 3) / 6`, which is close to `silu` (Howard et al., 2019)."""
+    (x,) = promote(input, floating=True)
+    return where(x >= 3, x, where(x <= -3, 0, x * (x + 3) / 6))
+
+
+def logsigmoid(input: TensorLike) -> Tensor:
+    """`log(sigmoid(x))`, without the underflow."""
+    (x,) = promote(input, floating=True)
+    return -logaddexp(0, -x)
+
+
+@takes_axis
+def glu(input: TensorLike, axis: int = -1) -> Tensor:
+    """The first half of `axis` times the sigmoid of the second (Dauphin et al., 2017)."""
+    (x,) = promote(input, floating=True)
+    if x.shape[one_axis("glu", axis, x.shape)] % 2:
+        raise ShapeError(f"glu cannot halve axis {axis} of shape {x.shape}.", "Give that axis an even size.")
+    values, gates = split(x, 2, axis)
+    return chain(gates.sigmoid(), values)

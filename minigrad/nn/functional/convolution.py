@@ -9,12 +9,12 @@ from minigrad.autodiff.by_definition import transparent
 from minigrad.core import Tensor, apply
 from minigrad.core.errors import CHECK_THE_LAYER_BEFORE, ShapeError
 from minigrad.nn.functional.windows import Window, padded, per_axis, require_images
-from minigrad.ops.axes import ShapeLike
+from minigrad.ops.axes import ShapeLike, along
 from minigrad.ops.joining import stack
 from minigrad.ops.moves import JOIN
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 
-__all__ = ["conv1d", "conv2d", "conv_transpose2d"]
+__all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"]
 
 
 def _operands(
@@ -118,6 +118,52 @@ def conv2d(
     return convolve(2, input, weight, bias, stride, padding, dilation, groups)
 
 
+def convolve_transposed(
+    count: int,
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None,
+    stride: ShapeLike,
+    padding: ShapeLike | str,
+    output_padding: ShapeLike,
+    groups: int,
+    dilation: ShapeLike,
+) -> Tensor:
+    name = f"conv_transpose{count}d"
+    x, weight, bias = _operands(name, count, input, weight, bias, groups, transposed=True)
+    window = Window(weight.shape[2:], per_axis("stride", stride, count), per_axis("dilation", dilation, count))
+    crops, extra = padding_widths(name, padding, window), per_axis("output_padding", output_padding, count, least=0)
+    if any(n >= max(step, gap) for n, step, gap in zip(extra, window.stride, window.dilation)):
+        raise ShapeError(f"{name}'s output_padding {extra} must be less than its stride or its dilation.")
+    batch, positions, per_group = x.shape[: -count - 1], x.shape[-count:], len(weight) // groups
+    sizes = [(n - 1) * step + span + more for n, step, span, more in zip(positions, window.stride, window.span, extra)]
+    if 0 in positions or any(size <= sum(crop) for size, crop in zip(sizes, crops)):
+        raise ShapeError(f"{name} has no output left for shape {x.shape} after padding={padding}.")
+
+    kernels = weight.reshape(groups, per_group, math.prod(weight.shape[1:])).mT
+    columns = kernels @ x.reshape(*batch, groups, per_group, math.prod(positions))
+    keys, channels = window.keys(positions), weight.shape[1] * groups
+    columns = columns.reshape(*batch, channels, len(keys), *positions)
+    parts = [columns[along(len(batch) + 1, i)] for i in range(len(keys))]
+    out = apply(JOIN, *parts, keys=keys, shape=(*batch, channels, *sizes), add=True)
+    out = out[(..., *(slice(before, size - after) for (before, after), size in zip(crops, sizes)))]
+    return out if bias is None else out + bias
+
+
+def conv_transpose1d(
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    stride: ShapeLike = 1,
+    padding: ShapeLike | str = 0,
+    output_padding: ShapeLike = 0,
+    groups: int = 1,
+    dilation: ShapeLike = 1,
+) -> Tensor:
+    """The transpose of `conv1d`: each element adds a copy of `weight`, of shape `(in, out / groups, k)`."""
+    return convolve_transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
 def conv_transpose2d(
     input: TensorLike,
     weight: TensorLike,
@@ -129,22 +175,4 @@ def conv_transpose2d(
     dilation: ShapeLike = 1,
 ) -> Tensor:
     """The transpose of `conv2d`: each pixel adds a copy of `weight`, of shape `(in, out / groups, kh, kw)`."""
-    name = "conv_transpose2d"
-    x, weight, bias = _operands(name, 2, input, weight, bias, groups, transposed=True)
-    window = Window(weight.shape[2:], per_axis("stride", stride, 2), per_axis("dilation", dilation, 2))
-    crops, extra = padding_widths(name, padding, window), per_axis("output_padding", output_padding, 2, least=0)
-    if any(n >= max(step, gap) for n, step, gap in zip(extra, window.stride, window.dilation)):
-        raise ShapeError(f"{name}'s output_padding {extra} must be less than its stride or its dilation.")
-    batch, positions, per_group = x.shape[:-3], x.shape[-2:], len(weight) // groups
-    sizes = [(n - 1) * step + span + more for n, step, span, more in zip(positions, window.stride, window.span, extra)]
-    if 0 in positions or any(size <= sum(crop) for size, crop in zip(sizes, crops)):
-        raise ShapeError(f"{name} has no output left for shape {x.shape} after padding={padding}.")
-
-    kernels = weight.reshape(groups, per_group, math.prod(weight.shape[1:])).mT
-    columns = kernels @ x.reshape(*batch, groups, per_group, math.prod(positions))
-    keys, channels = window.keys(positions), weight.shape[1] * groups
-    columns = columns.reshape(*batch, channels, len(keys), *positions)
-    parts = [columns[..., i, :, :] for i in range(len(keys))]
-    out = apply(JOIN, *parts, keys=keys, shape=(*batch, channels, *sizes), add=True)
-    out = out[(..., *(slice(before, size - after) for (before, after), size in zip(crops, sizes)))]
-    return out if bias is None else out + bias
+    return convolve_transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)

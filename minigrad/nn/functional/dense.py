@@ -19,7 +19,7 @@ from minigrad.ops.moves import GATHER
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import RESHAPE
 
-__all__ = ["dropout", "embedding", "linear", "one_hot"]
+__all__ = ["dropout", "dropout2d", "embedding", "linear", "one_hot"]
 
 # One node instead of three, and a weight gradient that comes out in the weight's own layout.
 LINEAR = composite(
@@ -61,9 +61,23 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None
 def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     """Zero each element with probability `p`, and scale the rest so that the mean stays the same."""
     (x,) = promote(input, floating=True)
+    return _drop(x, x.shape, p, training)
+
+
+def dropout2d(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
+    """`dropout` of whole channels of `(batch, channels, height, width)`, or of `(batch, channels, length)`."""
+    (x,) = promote(input, floating=True)
+    if x.ndim not in (3, 4):
+        raise ShapeError(
+            f"dropout2d needs (batch, channels, height, width), but got shape {x.shape}.", "For rows, use dropout."
+        )
+    return _drop(x, (*x.shape[:2], *[1] * (x.ndim - 2)), p, training)
+
+
+def _drop(x: Tensor, draws: tuple[int, ...], p: float, training: bool) -> Tensor:
     if not training or (isinstance(p, (int, float)) and p == 0):
         return x
-    dropped = random.bernoulli(p, x.shape, dtype=bool, device=x.device)
+    dropped = random.bernoulli(p, draws, dtype=bool, device=x.device)
     scale = 1 / (1 - p + (p == 1))  # finite for p = 1 too, with no branch on a compiled step's argument
     return chain((~dropped).astype(x.dtype) * scale, x)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from minigrad.core import PRIMITIVES, Tensor
@@ -14,7 +15,8 @@ from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import broadcasts_to
 
-__all__ = ["binary_cross_entropy", "binary_cross_entropy_with_logits", "huber_loss", "kl_div", "l1_loss", "mse_loss"]
+__all__ = ["binary_cross_entropy", "binary_cross_entropy_with_logits", "gaussian_nll_loss", "huber_loss", "kl_div"]
+__all__ += ["l1_loss", "mse_loss", "smooth_l1_loss"]
 
 
 def reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
@@ -71,6 +73,49 @@ def huber_loss(input: TensorLike, target: TensorLike, reduction: str = "mean", d
         raise ValueError(f"huber_loss needs a delta above 0, but got {delta}.")
     error = input - target
     return reduced(where(abs(error) < delta, error.square() / 2, delta * (abs(error) - delta / 2)), reduction)
+
+
+def _not_negative(name: str, what: str, value: TensorLike, like: Tensor, cure: str = "") -> Tensor:
+    return check_range(
+        as_tensor(value, like.dtype, like.device),
+        0,
+        math.inf,
+        lambda bad: ValueError(f"{name} needs a {what} of 0 or more, but got {bad}. {cure}".strip()),
+    )
+
+
+def smooth_l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
+    """`huber_loss` with a `delta` of `beta`, divided by `beta`. At 0 it is `l1_loss`."""
+    input, target = _pair("smooth_l1_loss", input, target)
+    error, width = input - target, _not_negative("smooth_l1_loss", "beta", beta, input)
+    return reduced(where(abs(error) < width, error.square() / (2 * width), abs(error) - width / 2), reduction)
+
+
+def gaussian_nll_loss(
+    input: TensorLike,
+    target: TensorLike,
+    var: TensorLike,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    """`(log(var) + (input - target) ** 2 / var) / 2`, and with `full` also the constant `log(2 * pi) / 2`.
+
+    `var` is one number, or has the shape of `input`; its last axis may be missing, and any may have size 1.
+    Below `eps` it counts as `eps`, and still gets a gradient.
+    """
+    name = "gaussian_nll_loss"
+    input, target = _pair(name, input, target)
+    given = _not_negative(name, "var", var, input, "Pass a raw output through softplus or exp first.")
+    variance = given[..., None] if given.ndim and given.shape == input.shape[:-1] else given
+    if variance.ndim not in (0, input.ndim) or not broadcasts_to(variance.shape, input.shape):
+        raise ShapeError(
+            f"{name} got a var of shape {given.shape} for a prediction of shape {input.shape}.",
+            "Give it the same shape, with a 1 for each axis that shares a variance.",
+        )
+    variance = where(variance < eps, variance - variance.detach() + eps, variance)
+    losses = (variance.log() + (input - target).square() / variance) / 2
+    return reduced(losses + math.log(2 * math.pi) / 2 if full else losses, reduction)
 
 
 def binary_cross_entropy(

@@ -15,7 +15,7 @@ from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import broadcast_to
 
-__all__ = ["batch_norm", "cosine_similarity", "group_norm", "layer_norm", "normalize", "rms_norm"]
+__all__ = ["batch_norm", "cosine_similarity", "group_norm", "instance_norm", "layer_norm", "normalize", "rms_norm"]
 
 
 def _operands(
@@ -121,26 +121,55 @@ def batch_norm(
 
     In training it uses the batch's statistics and updates the running ones in place; otherwise it uses those.
     """
-    x, (scale, shift, mean, variance) = _operands(
-        "batch_norm", input, slice(1, 2), weight, bias, running_mean, running_var
-    )
+    return _by_channel("batch_norm", input, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+def instance_norm(
+    input: TensorLike,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    use_input_stats: bool = True,
+    momentum: float | Tensor = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """As `batch_norm`, but each example has statistics of its own (Ulyanov et al., 2016)."""
+    return _by_channel("instance_norm", input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+
+
+def _by_channel(
+    name: str,
+    input: TensorLike,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: TensorLike | None,
+    bias: TensorLike | None,
+    measures: bool,
+    momentum: float | Tensor,
+    eps: float,
+) -> Tensor:
+    x, (scale, shift, mean, variance) = _operands(name, input, slice(1, 2), weight, bias, running_mean, running_var)
+    is_batch = name == "batch_norm"
     if x.ndim < 2:
-        raise ShapeError(f"batch_norm needs (batch, channels, ...), but got shape {x.shape}.")
-    if not training:
+        raise ShapeError(f"{name} needs (batch, channels, ...), but got shape {x.shape}.")
+    if not measures:
         if mean is None or variance is None:
-            raise ValueError("batch_norm needs running statistics, unless training=True.")
+            switch = "training" if is_batch else "use_input_stats"
+            raise ValueError(f"{name} needs running statistics, unless {switch}=True.")
         return _scaled(x - mean, variance, eps, scale, shift)
-    count = len(x) * math.prod(x.shape[2:])
+    axes = (*[0] * is_batch, *range(2, x.ndim))
+    count = math.prod(x.shape[axis] for axis in axes)
     if count < 2:
         raise ShapeError(
-            f"batch_norm needs more than one value for each channel in training, but got shape {x.shape}.",
-            "Call model.eval() to predict, or give the loader drop_last=True.",
+            f"{name} needs more than one value for each channel in training, but got shape {x.shape}.",
+            "Call model.eval() to predict, or give the loader drop_last=True." if is_batch else "Use a larger input.",
         )
-    centred, mean, variance = _moments(x, (0, *range(2, x.ndim)))
+    centred, mean, variance = _moments(x, axes)
     with no_grad():
         for running, seen in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
-            if running is not None:
-                running.assign((1 - momentum) * running + momentum * seen.ravel())
+            if running is not None and len(x):
+                running.assign((1 - momentum) * running + momentum * (seen if is_batch else seen.mean(0)).ravel())
     return _scaled(centred, variance, eps, scale, shift)
 
 

@@ -1,4 +1,4 @@
-"""Pooling and upsampling."""
+"""Pooling."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.autodiff.by_definition import transparent
-from minigrad.core import Tensor, apply, sums
+from minigrad.core import Tensor, apply, no_grad, sums
 from minigrad.core.errors import ShapeError
 from minigrad.nn.functional.windows import Sizes, Window, padded, per_axis, require_images
 from minigrad.ops.axes import ShapeLike, along
@@ -20,10 +20,10 @@ from minigrad.ops.joining import stack
 from minigrad.ops.logic import isnan, where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.piecewise import MAXIMUM
-from minigrad.ops.repeats import repeat
+from minigrad.ops.taking import take_along_axis
 
-__all__ = ["adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d", "interpolate", "max_pool1d"]
-__all__ += ["max_pool2d"]
+__all__ = ["adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool2d", "avg_pool1d", "avg_pool2d"]
+__all__ += ["max_pool1d", "max_pool2d"]
 
 
 def _running_maximum(x: Tensor, axis: int, window: Window, count: int) -> Tensor:
@@ -151,12 +151,17 @@ def avg_pool2d(
     return pool.mean(count_include_pad, divisor_override)
 
 
-def _adaptive_mean(count: int, input: TensorLike, output_size: int | Sequence[int | None]) -> Tensor:
-    (x,) = promote(input, floating=True)
-    require_images(f"adaptive_avg_pool{count}d", x, count)
+def _cells(name: str, count: int, x: Tensor, output_size: int | Sequence[int | None]) -> Sizes:
+    """How many cells an adaptive pool has along each axis."""
+    require_images(name, x, count)
     if isinstance(output_size, Sequence) and len(output_size) == count:
         output_size = [size if n is None else n for n, size in zip(output_size, x.shape[-count:])]
-    for axis, n in enumerate(per_axis("output_size", output_size, count), x.ndim - count):  # type: ignore[arg-type]
+    return per_axis("output_size", output_size, count)  # type: ignore[arg-type]
+
+
+def _adaptive_mean(count: int, input: TensorLike, output_size: int | Sequence[int | None]) -> Tensor:
+    (x,) = promote(input, floating=True)
+    for axis, n in enumerate(_cells(f"adaptive_avg_pool{count}d", count, x, output_size), x.ndim - count):
         size = x.shape[axis]
         if size % n == 0:
             x = x.reshape(*x.shape[:axis], n, size // n, *x.shape[axis + 1 :]).mean(axis + 1)
@@ -177,27 +182,25 @@ def adaptive_avg_pool2d(input: TensorLike, output_size: int | Sequence[int | Non
     return _adaptive_mean(2, input, output_size)
 
 
-def interpolate(
-    input: TensorLike,
-    size: ShapeLike | None = None,
-    scale_factor: float | Sequence[float] | None = None,
-    mode: str = "nearest",
-) -> Tensor:
-    """Resize the axes after `(batch, channels)` to `size`, or by `scale_factor`, by repeating the nearest value."""
-    x = as_tensor(input)
-    if mode != "nearest":
-        raise ValueError(f"interpolate has only mode='nearest', not {mode!r}.")
-    if (size is None) == (scale_factor is None):
-        raise ValueError("interpolate takes either size or scale_factor.")
-    old, factors = x.shape[2:], np.atleast_1d(1.0 if scale_factor is None else scale_factor)
-    if not old or 0 in old or len(factors) not in (1, len(old)):
-        raise ShapeError(f"interpolate needs (batch, channels, ...) and a size for each later axis, but got {x.shape}.")
-    factors = np.broadcast_to(factors, len(old))
-    new = per_axis("size", [int(n * factor) for n, factor in zip(old, factors)] if size is None else size, len(old))
-    for axis, (before, after, factor) in enumerate(zip(old, new, factors), 2):
-        # In float32, so that a position on the border of two sources picks the one that PyTorch does.
-        step = np.float32(1 / factor if size is None else before / after)
-        sources = np.minimum((np.arange(after, dtype="float32") * step).astype(int), before - 1)
-        is_regular = after % before == 0 and np.array_equal(sources, np.arange(after) // (after // before))
-        x = repeat(x, after // before, axis) if is_regular else x[along(axis, sources)]
-    return x
+def _stretches(size: int, count: int) -> np.ndarray:
+    """A row of positions for each of `count` stretches of an axis. A short one repeats its last position."""
+    starts, ends = np.arange(count) * size // count, -(-np.arange(1, count + 1) * size // count)
+    return np.minimum(starts[:, None] + np.arange((ends - starts).max()), ends[:, None] - 1)
+
+
+def adaptive_max_pool2d(
+    input: TensorLike, output_size: int | Sequence[int | None], return_indices: bool = False
+) -> Any:
+    """The largest value in each of a grid of `output_size` cells. Ties and indices are as in `max_pool1d`."""
+    (x,) = promote(input, floating=True)
+    cells = _cells("adaptive_max_pool2d", 2, x, output_size)
+    *leading, height, width = x.shape
+    if not height * width:
+        raise ShapeError(f"adaptive_max_pool2d has no values to choose from in shape {x.shape}.")
+    rows, columns = map(_stretches, (height, width), cells)
+    places = (rows[:, None, :, None] * width + columns[:, None]).reshape(math.prod(cells), -1)
+    flat = x.reshape(*leading, height * width)
+    with no_grad():
+        indices = as_tensor(places, device=x.device)[np.arange(len(places)), flat[..., places].argmax(-1)]
+    out = take_along_axis(flat, indices).reshape(*leading, *cells)
+    return (out, indices.reshape(out.shape)) if return_indices else out

@@ -12,6 +12,7 @@ from minigrad.ops.axes import ShapeLike, integers
 from minigrad.ops.repeats import pad
 
 Sizes = tuple[int, ...]
+PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}  # PyTorch's words, and NumPy's
 
 
 def per_axis(name: str, value: ShapeLike, count: int, least: int = 1) -> Sizes:

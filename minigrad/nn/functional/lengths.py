@@ -1,0 +1,27 @@
+"""Telling the real steps of padded sequences from their padding."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from minigrad.core import Tensor, int64
+from minigrad.core.errors import DTypeError, ShapeError
+from minigrad.ops.checks import check_range
+from minigrad.ops.operands import TensorLike, as_tensor
+
+
+def steps_within(name: str, lengths: TensorLike, x: Tensor) -> Tensor:
+    """Bools that broadcast against `x`, of shape `(steps, *batch, features)`, and are False in its padding."""
+    counts, batch = as_tensor(lengths).to(x.device), x.shape[1:-1]
+    if counts.dtype.kind not in "iu" and counts.size:
+        raise DTypeError(f"{name}'s lengths are integers, not {counts.dtype}.", "Count a mask's steps with .sum(axis).")
+    if counts.shape != batch:
+        raise ShapeError(
+            f"{name} needs one length for each sequence, so shape {batch}, but got {counts.shape}.",
+            "If the batch is the input's first axis, build the layer with batch_first=True.",
+        )
+    steps = len(x)
+    counts = check_range(
+        counts.astype(int64), 0, steps, lambda bad: ValueError(f"{name} got a length of {bad}, but has {steps} steps.")
+    )
+    return counts[..., None] > np.arange(steps).reshape(steps, *[1] * (x.ndim - 1))
