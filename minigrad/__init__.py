@@ -21,6 +21,7 @@ from minigrad.core.dtypes import *
 from minigrad.core.errors import *
 from minigrad.core.modes import *
 from minigrad.core.tensors import Tensor as Tensor
+from minigrad.fast import extremes as _extremes  # noqa: F401
 from minigrad.ops import interop as _interop
 from minigrad.ops.arithmetic import *
 from minigrad.ops.basics import *

@@ -12,17 +12,19 @@ import numpy as np
 from minigrad.core import DType, DTypeLike, Primitive, Tensor, apply, as_dtype, bool_, define, each, int64
 from minigrad.core.errors import ShapeError
 from minigrad.ops import families, views
-from minigrad.ops.axes import Axes, one_axis, some_axes, takes_axis
+from minigrad.ops.axes import Axes, along, one_axis, some_axes, takes_axis
 from minigrad.ops.basics import SUM
 from minigrad.ops.composites import composite
 from minigrad.ops.copies import cast
 from minigrad.ops.elementwise import chain
 from minigrad.ops.logic import isfinite, isnan, where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
-from minigrad.ops.piecewise import MAXIMUM, MINIMUM
+from minigrad.ops.piecewise import MAXIMUM, MINIMUM, minimum
 from minigrad.ops.views import with_axes_kept
 
 __all__ = ["all", "any", "argmax", "argmin", "logsumexp", "max", "mean", "min", "std", "sum", "var"]
+
+_ROW = 4096  # the most positions along one axis that argmax and argmin write out
 
 
 def _extreme_rule(g: Tensor, out: Tensor, x: Tensor, axis: tuple[int, ...], keepdims: bool) -> Tensor:
@@ -39,10 +41,28 @@ MAX = reduction("max", lambda xp, x, **attrs: x.max(**attrs), _extreme_rule, MAX
 MIN = reduction("min", lambda xp, x, **attrs: x.min(**attrs), _extreme_rule, MINIMUM.kernel, math.inf)
 
 
-def _first_position_of(extreme: Callable[..., Tensor], x: Tensor, axis: int) -> Tensor:
-    size = x.shape[axis]
-    positions = np.arange(size).reshape(size, *[1] * (x.ndim - axis - 1))
-    return min(where((x == extreme(x, axis, keepdims=True)) | isnan(x), positions, size), axis)
+def _first_position_of(extreme: Callable[..., Tensor], x: Tensor, axis: tuple[int, ...]) -> Tensor:
+    """The position counts through all of `axis`, which are neighbours. A long one is read as rows and a rest."""
+    best, sizes = extreme(x, axis, keepdims=True), [x.shape[i] for i in axis]
+    steps, count = [math.prod(sizes[i + 1 :]) for i in range(len(sizes))], math.prod(sizes)
+    if builtins.max(sizes) <= _ROW:
+        return _first_match(x, best, axis, steps, 0, count)
+    longest = sizes.index(builtins.max(sizes))
+    place, length, step = axis[longest], sizes[longest], steps[longest]
+    whole = length - length % _ROW
+    rows = x[along(place, slice(whole))].reshape(*x.shape[:place], whole // _ROW, _ROW, *x.shape[place + 1 :])
+    row_steps = [*steps[:longest], _ROW * step, *steps[longest:]]
+    found = _first_match(rows, views.expand_dims(best, place), (*axis, axis[-1] + 1), row_steps, 0, count)
+    if whole == length:
+        return found
+    return minimum(found, _first_match(x[along(place, slice(whole, None))], best, axis, steps, whole * step, count))
+
+
+def _first_match(x: Tensor, best: Tensor, axes: tuple[int, ...], steps: list[int], start: int, none: int) -> Tensor:
+    """Positions are sums of one offset for each axis. Compiled, the loop adds those up, and stores none."""
+    offsets = [np.arange(x.shape[i]).reshape(-1, *[1] * (x.ndim - i - 1)) * step for i, step in zip(axes, steps)]
+    positions = views.broadcast_to(as_tensor(offsets[0] + start, device=x.device), x.shape)
+    return min(where((x == best) | isnan(x), builtins.sum(offsets[1:], positions), none), axes)
 
 
 ARGMAX = composite("argmax", lambda x, axis: _first_position_of(max, x, axis), axes=("axis",))
@@ -126,11 +146,9 @@ def min(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 def _position(primitive: Primitive, a: Tensor, axis: int | None, keepdims: bool) -> Tensor:
     _refuse_empty(primitive.name, a, axis)
-    if axis is None:
-        out = apply(primitive, views.ravel(a), axis=0)
-    else:
-        out = apply(primitive, a, axis=one_axis(primitive.name, axis, a.shape))
-    return with_axes_kept(out, a, some_axes(primitive.name, axis, a.shape)) if keepdims else out
+    axes = tuple(range(a.ndim)) if axis is None else (one_axis(primitive.name, axis, a.shape),)
+    out = apply(primitive, a, axis=axes) if axes else apply(primitive, views.ravel(a), axis=(0,))
+    return with_axes_kept(out, a, axes) if keepdims else out
 
 
 @takes_axis
