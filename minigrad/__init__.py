@@ -22,15 +22,21 @@ from minigrad.core.errors import *
 from minigrad.core.modes import *
 from minigrad.core.tensors import Tensor as Tensor
 from minigrad.fast import extremes as _extremes  # noqa: F401
+from minigrad.ops import array_api as _array_api
+from minigrad.ops import einops_backend as _einops_backend
 from minigrad.ops import interop as _interop
 from minigrad.ops.arithmetic import *
+from minigrad.ops.array_api import *
 from minigrad.ops.basics import *
 from minigrad.ops.creation import *
 from minigrad.ops.cumulative import *
 from minigrad.ops.diagonals import *
+from minigrad.ops.distinct import *
 from minigrad.ops.dynamic_slices import *
 from minigrad.ops.einstein import *
 from minigrad.ops.exponentials import *
+from minigrad.ops.floats import *
+from minigrad.ops.grids import *
 from minigrad.ops.joining import *
 from minigrad.ops.logic import *
 from minigrad.ops.ordering import *
@@ -38,7 +44,11 @@ from minigrad.ops.piecewise import *
 from minigrad.ops.products import *
 from minigrad.ops.reductions import *
 from minigrad.ops.repeats import *
+from minigrad.ops.searching import *
+from minigrad.ops.shifts import *
+from minigrad.ops.signals import *
 from minigrad.ops.special import *
+from minigrad.ops.statistics import *
 from minigrad.ops.taking import *
 from minigrad.ops.trigonometry import *
 from minigrad.ops.views import *
@@ -64,6 +74,7 @@ if _typing.TYPE_CHECKING:
     from minigrad.transforms.recomputing import *
 
 __version__ = "0.1.0"
+__array_api_version__, __array_namespace_info__ = _array_api.VERSIONS[-1], _array_api.NamespaceInfo
 
 # These load on first use, which halves the time of `import minigrad`.
 _ON_DEMAND = {
@@ -78,6 +89,7 @@ _fast_forms.ON_DEMAND["update_elements"] = "minigrad.compiler.in_place"
 _LOADED = {name: value for name, value in globals().items() if name[0] != "_" and not isinstance(value, type(nn))}
 _interop.stand_in_for_numpy(_LOADED | {"amax": _LOADED["max"], "amin": _LOADED["min"], "around": _LOADED["round"]})
 _interop.stand_in_for_numpy({name: getattr(linalg, name) for name in linalg.__all__}, _numpy.linalg)
+_einops_backend.install()
 
 
 def _load(module: str) -> _typing.Any:

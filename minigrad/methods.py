@@ -31,6 +31,7 @@ from minigrad.core.slots import (
 )
 from minigrad.ops import (
     arithmetic,
+    array_api,
     basics,
     changed_copies,
     copies,
@@ -45,6 +46,7 @@ from minigrad.ops import (
     products,
     reductions,
     repeats,
+    shifts,
     special,
     taking,
     trigonometry,
@@ -141,6 +143,9 @@ class Methods:
     def __int__(self: Any) -> int:
         return int(self.item())
 
+    def __complex__(self: Any) -> complex:
+        return complex(self.item())
+
     def __index__(self: Any) -> int:
         if self.ndim or self.dtype.kind not in "iu":
             raise TypeError(f"Only a 0-d integer tensor is an index, not {self.dtype} of shape {self.shape}.")
@@ -208,6 +213,8 @@ class Methods:
     __and__, __rand__ = logic.bitwise_and, _reflected(logic.bitwise_and)
     __or__, __ror__ = logic.bitwise_or, _reflected(logic.bitwise_or)
     __xor__, __rxor__ = logic.bitwise_xor, _reflected(logic.bitwise_xor)
+    __lshift__, __rlshift__ = shifts.bitwise_left_shift, _reflected(shifts.bitwise_left_shift)
+    __rshift__, __rrshift__ = shifts.bitwise_right_shift, _reflected(shifts.bitwise_right_shift)
     __lt__, __le__, __gt__, __ge__ = logic.less, logic.less_equal, logic.greater, logic.greater_equal
     __neg__, __pos__, __abs__, __invert__ = arithmetic.negative, copies.copy, piecewise.abs, logic.invert
 
@@ -217,6 +224,7 @@ class Methods:
     __ipow__, __imatmul__ = writes.augmented(arithmetic.power), writes.augmented(products.matmul)
     __iand__, __ior__ = writes.augmented(logic.bitwise_and), writes.augmented(logic.bitwise_or)
     __ixor__ = writes.augmented(logic.bitwise_xor)
+    __ilshift__, __irshift__ = writes.augmented(shifts.bitwise_left_shift), writes.augmented(shifts.bitwise_right_shift)
     __getitem__, __setitem__, assign = indexing.getitem, writes.setitem, writes.assign
     __array__, __array_ufunc__, __array_function__ = interop.to_array, interop.call_ufunc, interop.call_function
 
@@ -234,10 +242,12 @@ class Methods:
     log1p, expm1, erf = exponentials.log1p, exponentials.expm1, special.erf
     round, floor, ceil = piecewise.round, piecewise.floor, piecewise.ceil
     __dlpack__, __dlpack_device__ = interop.to_dlpack, interop.dlpack_device
+    conj = conjugate = array_api.conj
+    __array_namespace__, to_device, nonzero = array_api.namespace, copies.to_device, logic.nonzero
 
     @property
     def at(self: Any) -> changed_copies.Updater:
-        """`x.at[key].set(v)` and `x.at[key].add(v)`: changed copies, differentiable in `x` and `v`."""
+        """`x.at[key].set(v)`, `add`, `multiply`, `max` and `min`: changed copies, differentiable in `x` and `v`."""
         return changed_copies.Updater(self)
 
     @property

@@ -6,15 +6,21 @@ import numpy as np
 
 from minigrad.core.errors import DTypeError
 
-__all__ = ["bool_", "float32", "float64", "int32", "int64"]
+__all__ = ["bool_", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 
 DType: TypeAlias = np.dtype[Any]
 DTypeLike: TypeAlias = DType | type | str
 
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
+int8: DType = np.dtype("int8")
+int16: DType = np.dtype("int16")
 int32: DType = np.dtype("int32")
 int64: DType = np.dtype("int64")
+uint8: DType = np.dtype("uint8")
+uint16: DType = np.dtype("uint16")
+uint32: DType = np.dtype("uint32")
+uint64: DType = np.dtype("uint64")
 bool_: DType = np.dtype("bool")
 
 

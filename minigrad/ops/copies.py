@@ -30,9 +30,10 @@ def copy(x: Tensor) -> Tensor:
     return apply(COPY, x, dtype=x.dtype)
 
 
-def astype(x: Tensor, dtype: DTypeLike) -> Tensor:
-    """A copy in `dtype`. The gradient comes back in the dtype of `x`."""
-    return apply(COPY, x, dtype=as_dtype(dtype))
+def astype(x: Tensor, dtype: DTypeLike, *, copy: bool = True, device: DeviceLike | None = None) -> Tensor:
+    """A copy in `dtype`, unless `copy` is off and nothing changes. The gradient comes back in the dtype of `x`."""
+    out = apply(COPY, x, dtype=as_dtype(dtype)) if copy else cast(x, as_dtype(dtype))
+    return out if device is None else to(out, device)
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -47,3 +48,10 @@ def to(x: Tensor, device: DeviceLike) -> Tensor:
     out = apply(TRANSFER, x, device=target)
     out.device = target
     return out
+
+
+def to_device(x: Tensor, device: DeviceLike, /, *, stream: None = None) -> Tensor:
+    """`x.to(device)`, as the array API standard spells it."""
+    if stream is not None:
+        raise ValueError("minigrad has no streams. Leave out stream=.")
+    return to(x, device)

@@ -1,4 +1,4 @@
-"""Making tensors. Every function here takes `dtype`, `device` and `requires_grad`."""
+"""Making tensors, from data or from a shape, in a given `dtype` and on a given `device`."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import numpy as np
 
 from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, as_dtype, float32, mode
 from minigrad.core.errors import TapeError
+from minigrad.core.slots import set_result
+from minigrad.ops import copies
 from minigrad.ops.axes import ShapeLike
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.views import broadcast_to
 
 __all__ = ["arange", "eye", "from_dlpack", "full", "full_like", "linspace", "ones", "ones_like", "tensor"]
-__all__ += ["zeros", "zeros_like"]
+__all__ += ["array", "asarray", "astype", "empty", "empty_like", "zeros", "zeros_like"]
 
 
 def tensor(
@@ -24,6 +26,44 @@ def tensor(
             [3., 4.]], dtype=float64)
     """
     return Tensor(data, dtype, device, requires_grad)
+
+
+def asarray(
+    obj: TensorLike, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None, copy: bool | None = None
+) -> Tensor:
+    """`obj` as a tensor, which stays on the tape. A tensor that already fits is returned as it is, unless `copy`."""
+    out = as_tensor(obj, None if dtype is None else as_dtype(dtype), Device(device) if device else None)
+    out = copies.to(out, device or out.device)
+    if out is obj and not copy:
+        return out
+    if copy is False:
+        raise ValueError("Only a tensor of the right dtype and device needs no copy. Leave out copy=False.")
+    out = copies.copy(out) if out is obj else out
+    return set_result(out, out.requires_grad)
+
+
+def array(
+    object: TensorLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: DeviceLike | None = None,
+    copy: bool | None = True,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A copy of `object`. Unlike `mg.tensor` it stays on the tape, so a matrix can be written out from tensors.
+
+    With `requires_grad` it is a new leaf.
+
+    >>> t = mg.tensor(2.0, requires_grad=True)
+    >>> mg.array([[t, 1], [0, t * t]]).sum().backward()[t]
+    tensor(5.)
+    """
+    return Tensor(object, dtype, device, True) if requires_grad else asarray(object, dtype, device=device, copy=copy)
+
+
+def astype(x: TensorLike, dtype: DTypeLike, *, copy: bool = True, device: DeviceLike | None = None) -> Tensor:
+    """`x.astype(dtype)`."""
+    return asarray(x, as_dtype(dtype), device=device, copy=copy or None)
 
 
 def full(
@@ -86,6 +126,20 @@ def ones_like(
     return full_like(a, 1, dtype, device, requires_grad)
 
 
+def empty(
+    shape: ShapeLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool = False
+) -> Tensor:
+    """A tensor to fill in. It holds zeros, so that a run repeats."""
+    return zeros(shape, dtype, device, requires_grad)
+
+
+def empty_like(
+    prototype: TensorLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool = False
+) -> Tensor:
+    """A tensor to fill in, as `zeros_like` makes it."""
+    return zeros_like(prototype, dtype, device, requires_grad)
+
+
 def arange(
     start: float,
     stop: float | None = None,
@@ -127,8 +181,12 @@ def eye(
     return Tensor(np.eye(N, M, k, dtype=bool), _float_unless(dtype), device, requires_grad)
 
 
-def from_dlpack(x: object, /) -> Tensor:
+def from_dlpack(x: object, /, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:
     """A copy of another library's array, such as a PyTorch tensor or a JAX array."""
     if not hasattr(x, "__dlpack__"):
         raise TypeError(f"A {type(x).__name__} does not support DLPack. Use mg.tensor.")
-    return Tensor(x if hasattr(x, "__cuda_array_interface__") else np.from_dlpack(x))  # type: ignore[arg-type]
+    if copy is False:
+        raise BufferError("A tensor never shares its memory. Leave out copy=False.")
+    if isinstance(x, Tensor):
+        device = device or x.device
+    return Tensor(x if hasattr(x, "__cuda_array_interface__") else np.from_dlpack(x), device=device)  # type: ignore[arg-type]

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 
 from minigrad.core import DTypeLike, Primitive, Tensor, apply, define, each, sums
+from minigrad.core.errors import ShapeError
 from minigrad.ops import families
 from minigrad.ops.axes import Axes, one_axis, some_axes, takes_axis
 from minigrad.ops.copies import cast
 from minigrad.ops.elementwise import chain
-from minigrad.ops.operands import TensorLike
+from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.ordering import flip
 from minigrad.ops.reductions import reduction, widened
 from minigrad.ops.repeats import pad
 from minigrad.ops.views import moveaxis, ravel, with_axes_kept
 
-__all__ = ["cumprod", "cumsum", "prod"]
+__all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "prod"]
 
 
 def _shifted(x: Tensor, places: int, fill: float) -> Tensor:
@@ -84,6 +85,29 @@ def cumsum(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = Non
 def cumprod(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
     """The running product along `axis`, or through all the elements."""
     return _running(CUMPROD, a, axis, dtype)
+
+
+def _from_start(name: str, totals: Tensor, x: TensorLike, axis: int | None, start: int, include_start: bool) -> Tensor:
+    if axis is None and len(shape := as_tensor(x).shape) > 1:
+        raise ShapeError(f"{name} needs an axis for shape {shape}.")
+    widths = [(int(i == (axis or 0) % totals.ndim), 0) for i in range(totals.ndim)]
+    return pad(totals, widths, constant_values=start) if include_start else totals
+
+
+@takes_axis
+def cumulative_sum(
+    x: TensorLike, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Tensor:
+    """`cumsum`, which with `include_initial` starts from 0. Only a vector needs no `axis`."""
+    return _from_start("cumulative_sum", cumsum(x, axis, dtype), x, axis, 0, include_initial)
+
+
+@takes_axis
+def cumulative_prod(
+    x: TensorLike, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Tensor:
+    """`cumprod`, which with `include_initial` starts from 1. Only a vector needs no `axis`."""
+    return _from_start("cumulative_prod", cumprod(x, axis, dtype), x, axis, 1, include_initial)
 
 
 @takes_axis

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from minigrad.core import Tensor, mode, no_grad, trees
-from minigrad.core.errors import TapeError
+from minigrad.core import Tensor, current, host_only, mode, no_grad, trees
+from minigrad.core.errors import DTypeError, TapeError
+from minigrad.core.slots import is_mapped
+from minigrad.ops.foreign_names import library_call, name_of_call
 from minigrad.ops.operands import Proxy
 
 # Our op for each NumPy function; the package's `__init__` fills it in from its public names.
 COUNTERPARTS: dict[Any, Callable[..., Any]] = {}
 
 # These give no floats, so there is no gradient to lose.
-_QUESTIONS = {np.allclose, np.isclose, np.array_equal, np.count_nonzero, np.nonzero}
-_METADATA = {np.shape, np.ndim, np.size}
+_QUESTIONS = {np.allclose, np.isclose, np.array_equal}
+_METADATA = {np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj}
+_SCIPYS_WORDS = {"expit": "sigmoid", "gammaln": "lgamma", "psi": "digamma"}
 
 
 def stand_in_for_numpy(ops: dict[str, Any], namespace: Any = np) -> None:
@@ -35,8 +39,14 @@ def is_numeric(value: object) -> bool:
 def to_array(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     if copy is False:
         raise ValueError("A tensor never shares its memory with an array. Leave out copy=False.")
+    if not current().values_known and (name := library_call()):
+        _announce_read(name)
+    if is_mapped(tensor) and (name := library_call()):
+        raise _no_batch(name)
     array = tensor.numpy()
     if tensor.requires_grad and mode.grad:
+        if name := library_call():
+            raise _no_derivative(name)
         raise TapeError(
             "Turning this tensor into an array would lose its gradient.",
             "Use a minigrad function (mg.stack for a list of tensors), or .numpy() if you want just the values.",
@@ -64,30 +74,68 @@ def call_ufunc(tensor: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwa
 
 
 def call_function(tensor: Tensor, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    ours = COUNTERPARTS.get(function)
-    if ours is not None and _accepts(ours, args, kwargs, function):
-        return ours(*args, **kwargs)
     if function in _METADATA:
-        return function(np.broadcast_to(0, tensor.shape), *args[1:], **kwargs)
+        args, kwargs = trees.map(_without_values, (args, kwargs))
+        return function(*args, **kwargs)
+    ours, reason = COUNTERPARTS.get(function), ""
+    if function is np.allclose and current().values_known and not current().is_mapping:
+        ours = None  # NumPy's own gives a Python bool, and looks across devices
+    if ours is not None and not (reason := _misfit(ours, args, kwargs, function)):
+        try:
+            return ours(*args, **kwargs)
+        except DTypeError as error:  # NumPy also takes strings, None and complex numbers
+            if isinstance(function, np.ufunc):
+                raise
+            reason = error.problem
+    if not current().values_known:
+        _announce_read(name_of_call(function), reason)
     try:
         with no_grad() if function in _QUESTIONS else nullcontext():
             args, kwargs = trees.map(_read_only_array, (args, kwargs))
     except TapeError:
-        raise TapeError(
-            f"minigrad cannot differentiate this call of np.{function.__name__}.",
-            "Use minigrad's functions, or pass t.numpy() if you want just the values.",
-        ) from None
+        is_batch = any(isinstance(x, Tensor) and is_mapped(x) for x in trees.leaves((args, kwargs)))
+        raise (_no_batch if is_batch else _no_derivative)(name_of_call(function), reason) from None
     return function(*args, **kwargs)
 
 
-def _accepts(ours: Callable[..., Any], args: Any, kwargs: dict[str, Any], function: Any) -> bool:
-    if isinstance(function, np.ufunc):
-        return not kwargs
+def _misfit(ours: Callable[..., Any], args: Any, kwargs: dict[str, Any], function: Any) -> str:
+    """Why our op cannot take these arguments, if it cannot."""
+    if isinstance(function, np.ufunc) and not kwargs:
+        return ""
     try:
         inspect.signature(ours).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    return True
+    except TypeError as error:
+        return f"minigrad's {ours.__name__} has fewer options: {error}."
+    return ""
+
+
+def _announce_read(name: str, reason: str = "") -> None:
+    host_only(f"this call of {name}, which reads a tensor's values", reason or _what_to_use(name))
+
+
+def _no_derivative(name: str, reason: str = "") -> TapeError:
+    cure = f"{reason or _what_to_use(name)} Pass t.numpy() if you want just the values."
+    return TapeError(f"minigrad cannot differentiate this call of {name}.", cure)
+
+
+def _no_batch(name: str, reason: str = "") -> TapeError:
+    return TapeError(
+        f"mg.vmap cannot map this call of {name}, which reads a tensor's values.", reason or _what_to_use(name)
+    )
+
+
+def _what_to_use(name: str) -> str:
+    """SciPy's functions cannot be sent to ours as NumPy's are, but many have a twin."""
+    home, _, last = name.rpartition(".")
+    if home == "scipy.special" and (twin := _SCIPYS_WORDS.get(last, last)) in vars(sys.modules["minigrad"]):
+        return f"Use mg.{twin}."
+    return "Use minigrad's functions."
+
+
+def _without_values(value: Any) -> Any:
+    if isinstance(value, Proxy):
+        return np.zeros((), value.tensor.dtype).item() if value.is_number else _without_values(value.tensor)
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape) if isinstance(value, Tensor) else value
 
 
 def _read_only_array(value: Any) -> Any:

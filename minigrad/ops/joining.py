@@ -8,13 +8,14 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from minigrad.core import Tensor
-from minigrad.core.errors import ShapeError
+from minigrad.core.errors import ShapeError, warn
 from minigrad.ops.axes import ShapeLike, along, integers, one_axis, takes_axis
+from minigrad.ops.grids import atleast_1d, atleast_2d
 from minigrad.ops.moves import side_by_side, stacked
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import ravel
 
-__all__ = ["concatenate", "split", "stack"]
+__all__ = ["array_split", "column_stack", "concatenate", "hstack", "split", "stack", "unstack", "vstack"]
 
 
 def _parts(name: str, arrays: Iterable[TensorLike]) -> Sequence[Tensor]:
@@ -30,12 +31,16 @@ def concatenate(arrays: Iterable[TensorLike], axis: int | None = 0) -> Tensor:
     parts = _parts("concatenate", arrays)
     if axis is None:
         parts, axis = [ravel(part) for part in parts], 0
+    return _joined("concatenate", parts, axis)
+
+
+def _joined(name: str, parts: Sequence[Tensor], axis: int) -> Tensor:
     first = parts[0].shape
-    axis = one_axis("concatenate", axis, first)
+    axis = one_axis(name, axis, first)
     for position, part in enumerate(parts):
         if part.ndim != len(first) or any(a != b for i, (a, b) in enumerate(zip(part.shape, first)) if i != axis):
             raise ShapeError(
-                f"concatenate needs shapes that differ only in axis {axis}, "
+                f"{name} needs shapes that differ only in axis {axis}, "
                 f"but tensor 0 has {first} and tensor {position} has {part.shape}."
             )
     return side_by_side(parts, axis)
@@ -47,14 +52,56 @@ def stack(arrays: Iterable[TensorLike], axis: int = 0) -> Tensor:
     return stacked(_parts("stack", arrays), axis)
 
 
+def hstack(tup: Iterable[TensorLike]) -> Tensor:
+    """Join side by side: along axis 1, or vectors end to end."""
+    parts = [atleast_1d(part) for part in _parts("hstack", tup)]
+    return _joined("hstack", parts, min(parts[0].ndim - 1, 1))
+
+
+def vstack(tup: Iterable[TensorLike]) -> Tensor:
+    """Join along axis 0, with each vector as a row."""
+    return _joined("vstack", [atleast_2d(part) for part in _parts("vstack", tup)], 0)
+
+
+def column_stack(tup: Iterable[TensorLike]) -> Tensor:
+    """Join along axis 1, with each vector as a column."""
+    parts = [part if part.ndim > 1 else part.reshape(part.size, 1) for part in _parts("column_stack", tup)]
+    return _joined("column_stack", parts, 1)
+
+
+@takes_axis
+def unstack(x: TensorLike, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """The slices along `axis`, each without that axis."""
+    x = as_tensor(x)
+    axis = one_axis("unstack", axis, x.shape)
+    return tuple(x[along(axis, place)] for place in range(x.shape[axis]))
+
+
 @takes_axis
 def split(ary: TensorLike, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tensor]:
-    """Cut into that *number* of equal parts (PyTorch takes their size), or at the given positions."""
-    x = as_tensor(ary)
-    axis = one_axis("split", axis, x.shape)
-    size, cuts = x.shape[axis], integers(indices_or_sections, "What split cuts by")
+    """Cut into that *number* of equal parts, or at the given *positions*. PyTorch takes the parts' sizes."""
+    return _cut("split", as_tensor(ary), indices_or_sections, axis)
+
+
+@takes_axis
+def array_split(ary: TensorLike, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tensor]:
+    """As `split`, but the number need not divide the axis: the first parts are then longer by one."""
+    return _cut("array_split", as_tensor(ary), indices_or_sections, axis)
+
+
+def _cut(name: str, x: Tensor, indices_or_sections: ShapeLike, axis: int) -> list[Tensor]:
+    axis = one_axis(name, axis, x.shape)
+    size, cuts = x.shape[axis], integers(indices_or_sections, f"What {name} cuts by")
     if not np.ndim(indices_or_sections):
-        if cuts[0] < 1 or size % cuts[0]:
-            raise ShapeError(f"split cannot cut axis {axis} of shape {x.shape} into {cuts[0]} equal parts.")
-        cuts = tuple(size // cuts[0] * part for part in range(1, cuts[0]))
+        if (count := cuts[0]) < 1:
+            raise ShapeError(f"{name} cannot cut axis {axis} of shape {x.shape} into {count} parts.")
+        if name == "split" and size % count:
+            problem = f"split cannot cut axis {axis} of shape {x.shape} into {count} equal parts."
+            raise ShapeError(problem, "For parts that are nearly equal, use mg.array_split.")
+        cuts = tuple(size // count * part + min(part, size % count) for part in range(1, count))
+    elif any(a >= b for a, b in itertools.pairwise(cut + size * (cut < 0) for cut in cuts)):
+        warn(
+            f"{name} cuts at positions, as in NumPy, and {list(cuts)} do not rise, so some parts are empty. "
+            f"For parts of those sizes, write mg.{name}(x, {list(itertools.accumulate(cuts[:-1]))})."
+        )
     return [x[along(axis, slice(*ends))] for ends in itertools.pairwise([0, *cuts, size])]

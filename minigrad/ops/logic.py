@@ -1,17 +1,19 @@
-"""Comparisons, logic and `where`."""
+"""Comparisons, logic, `where` and `nonzero`."""
 
 from __future__ import annotations
 
+from typing import overload
+
 import numpy as np
 
-from minigrad.core import Primitive, Tensor, bool_, float64, int64
-from minigrad.core.errors import DTypeError
-from minigrad.core.slots import is_scalar
+from minigrad.core import Primitive, Tensor, bool_, float64, host_only, int64
+from minigrad.core.errors import DTypeError, ShapeError
+from minigrad.core.slots import is_mapped, is_scalar
 from minigrad.ops.elementwise import elementwise, run, run_promoted
 from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, device_of, promote
 
 __all__ = ["bitwise_and", "bitwise_or", "bitwise_xor", "equal", "greater", "greater_equal", "invert"]
-__all__ += ["isfinite", "isinf", "isnan", "less", "less_equal", "not_equal", "where"]
+__all__ += ["isfinite", "isinf", "isnan", "less", "less_equal", "nonzero", "not_equal", "where"]
 __all__ += ["logical_and", "logical_not", "logical_or", "logical_xor"]
 
 
@@ -32,13 +34,18 @@ WHERE = elementwise(
 )
 
 
-def _compare(primitive: Primitive, *operands: TensorLike) -> Tensor:
+def comparable(*operands: TensorLike) -> list[Tensor]:
+    """The operands as tensors of the dtype that they are compared in."""
     dtype = common_dtype(operands)
     if not any(isinstance(x, Tensor) and x.dtype.kind == "f" and not is_scalar(x) for x in operands):
         # Nothing is stored in this dtype, so take one that holds both sides: uint8 < 300 is fine.
         dtype = {"f": float64, "i": int64, "u": dtype if dtype.itemsize == 8 else int64, "b": bool_}[dtype.kind]
     device = device_of(operands)
-    return run_promoted(primitive, operands, [as_tensor(x, dtype, device) for x in operands], {})
+    return [as_tensor(x, dtype, device) for x in operands]
+
+
+def _compare(primitive: Primitive, *operands: TensorLike) -> Tensor:
+    return run_promoted(primitive, operands, comparable(*operands), {})
 
 
 def equal(x1: TensorLike, x2: TensorLike) -> Tensor:
@@ -139,13 +146,46 @@ def logical_xor(x1: TensorLike, x2: TensorLike) -> Tensor:
     return _logical(BITWISE_XOR, x1, x2)
 
 
-def where(condition: TensorLike, x: TensorLike, y: TensorLike) -> Tensor:
+def values_for_shape(name: str, x: Tensor, cure: str) -> np.ndarray:
+    """The values of `x`, for an op whose result's shape depends on them."""
+    host_only(f"{name}, whose shape depends on the values", cure)
+    if is_mapped(x):
+        raise ShapeError(f"mg.vmap cannot map {name}, whose shape would differ from example to example.", cure)
+    return x.numpy()
+
+
+def _places(name: str, a: TensorLike) -> tuple[Tensor, ...]:
+    x = as_tensor(a, bool_)
+    if not x.ndim:
+        raise ShapeError(f"{name} needs at least one axis, but got shape ().", "Use mg.atleast_1d.")
+    mask = values_for_shape(name, x, "Keep the mask, and use mg.where(mask, x, 0).")
+    return tuple(as_tensor(places, int64, x.device) for places in mask.nonzero())
+
+
+def nonzero(a: TensorLike) -> tuple[Tensor, ...]:
+    """The indices of the values that are not zero: one vector for each axis, where PyTorch gives a matrix."""
+    return _places("nonzero", a)
+
+
+@overload
+def where(condition: TensorLike, x: TensorLike, y: TensorLike) -> Tensor: ...
+@overload
+def where(condition: TensorLike) -> tuple[Tensor, ...]: ...
+def where(
+    condition: TensorLike, x: TensorLike | None = None, y: TensorLike | None = None
+) -> Tensor | tuple[Tensor, ...]:
     """`x` where `condition` holds and `y` elsewhere. The branch not taken gets no gradient.
+
+    With neither, it is `nonzero(condition)`.
 
     >>> x = mg.tensor([0.0, 2.0], requires_grad=True)
     >>> mg.where(x > 0, mg.log(x), 3 * x).sum().backward()[x]
     tensor([3. , 0.5])
     """
+    if x is None or y is None:
+        if x is not y:
+            raise ValueError("where needs both x and y, or neither.")
+        return _places("where(condition)", condition)
     operands = (condition, x, y)
     # The condition has no say in the dtype, except that scalars stay doubles only if it is one too.
     dtype = common_dtype(operands if all_scalars(operands) else (x, y, np.False_))

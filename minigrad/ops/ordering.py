@@ -45,16 +45,19 @@ def roll(a: TensorLike, shift: ShapeLike, axis: Axes = None) -> Tensor:
 
 
 @takes_axis
-def argsort(a: TensorLike, axis: int | None = -1) -> Tensor:
-    """The positions that would sort `a`. Equal values keep their order."""
+def argsort(a: TensorLike, axis: int | None = -1, *, descending: bool = False, stable: bool | None = True) -> Tensor:
+    """The positions that would sort `a`. Equal values keep their order, whatever `stable` says."""
     a = ravel(a) if axis is None else as_tensor(a)
-    return apply(ARGSORT, a, axis=one_axis("argsort", axis or 0, a.shape))
+    axis = one_axis("argsort", axis or 0, a.shape)
+    if descending:
+        return a.shape[axis] - 1 - flip(apply(ARGSORT, flip(a, axis), axis=axis), axis)
+    return apply(ARGSORT, a, axis=axis)
 
 
 @takes_axis
-def sort(a: TensorLike, axis: int | None = -1) -> Tensor:
-    """The values in rising order, with NaN last."""
-    return take_along_axis(a, argsort(a, axis), axis)
+def sort(a: TensorLike, axis: int | None = -1, *, descending: bool = False, stable: bool | None = True) -> Tensor:
+    """The values in rising order, or with `descending` in falling order. NaN counts as the largest."""
+    return take_along_axis(a, argsort(a, axis, descending=descending), axis)
 
 
 class TopK(NamedTuple):

@@ -96,18 +96,25 @@ def mean(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, ke
 
 
 @takes_axis
-def var(a: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """The variance, dividing by the count less `ddof`."""
+def var(
+    a: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False, correction: float | None = None
+) -> Tensor:
+    """The variance, dividing by the count less `ddof`, which NumPy also spells `correction`."""
+    if ddof and correction is not None:
+        raise ValueError("ddof and correction are the same thing. Give only one.")
     (a,) = promote(a, floating=True)
     count = _count("var", a, axis)
     deviation = a - mean(a, axis, keepdims=True)
-    return sum(deviation * deviation, axis, keepdims=keepdims) / builtins.max(count - ddof, 0)
+    return sum(deviation * deviation, axis, keepdims=keepdims) / builtins.max(count - (correction or ddof), 0)
 
 
 @takes_axis
-def std(a: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+def std(
+    a: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False, correction: float | None = None
+) -> Tensor:
     """The standard deviation. Where all values are equal, its gradient is zero."""
-    return var(a, axis, ddof=ddof, keepdims=keepdims).sqrt().abs()  # abs passes no gradient at 0
+    variance = var(a, axis, ddof=ddof, keepdims=keepdims, correction=correction)
+    return variance.sqrt().abs()  # abs passes no gradient at 0
 
 
 @takes_axis

@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.core import Primitive, Tensor, apply, define, each
+from minigrad.core import Primitive, Tensor, apply, define, each, host_only
+from minigrad.core.arrays import address
 from minigrad.core.errors import ShapeError, warn
+from minigrad.core.slots import array_of, unmapped
 from minigrad.ops import families
 from minigrad.ops.axes import Axes, ShapeLike, as_shape, integers, one_axis, some_axes, takes_axis
 from minigrad.ops.families import reduced_shape
@@ -57,15 +59,23 @@ def alias(x: Tensor) -> Tensor:
     return apply(RESHAPE, x, shape=x.shape)
 
 
-def reshape(a: TensorLike, shape: ShapeLike) -> Tensor:
-    """The same elements in another shape. One size may be -1, for whatever is left."""
+def reshape(a: TensorLike, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
+    """The same elements in another shape. One size may be -1, for whatever is left.
+
+    It shares the memory of `a` where it can. With `copy=True` it never does, and `copy=False` raises if it cannot.
+    """
     a, asked = as_tensor(a), integers(shape, "A shape")
     sizes = asked
     if asked.count(-1) == 1 and (known := -math.prod(asked)) > 0:
         sizes = tuple(a.size // known if size == -1 else size for size in asked)
     if math.prod(sizes) != a.size or any(size < 0 for size in sizes):
         raise ShapeError(f"Cannot reshape {a.shape}, which has {a.size} elements, to {asked}.")
-    return apply(RESHAPE, a, shape=sizes)
+    out = apply(RESHAPE, a.copy() if copy else a, shape=sizes)
+    if copy is False and a.size:
+        host_only("reshape with copy=False, since the compiler lays memory out as it likes", "Leave out copy=False.")
+        if address(array_of(unmapped(out))) != address(array_of(unmapped(a))):
+            raise ShapeError(f"This view of shape {a.shape} takes a copy to become {sizes}.", "Leave out copy=False.")
+    return out
 
 
 def reshape_method(a: Tensor, *sizes: ShapeLike, shape: ShapeLike | None = None) -> Tensor:
@@ -150,7 +160,7 @@ def squeeze(a: TensorLike, axis: Axes = None) -> Tensor:
 
 
 @takes_axis
-def expand_dims(a: TensorLike, axis: ShapeLike) -> Tensor:
+def expand_dims(a: TensorLike, axis: ShapeLike = 0) -> Tensor:
     """With new axes of size 1, at the places that `axis` has in the result."""
     a = as_tensor(a)
     ndim = a.ndim + len(integers(axis, "An axis"))

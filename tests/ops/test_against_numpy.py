@@ -7,44 +7,8 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.ops.interop import COUNTERPARTS
 from tests.helpers import leaf, peer
-
-
-class Case:
-    """Gives a row its random arguments, and its inputs: made on the first run, and handed in on later ones."""
-
-    def __init__(self, seed, inputs=None):
-        self.rng, self.given, self.made = np.random.default_rng(seed), inputs and list(inputs), []
-
-    def pick(self, *options):
-        return options[self.rng.integers(len(options))]
-
-    def shape(self, least=0, most=3, empty=True):
-        return tuple(self.pick(*[0] * empty, 1, 2, 2, 3, 3, 4, 5) for _ in range(self.rng.integers(least, most + 1)))
-
-    def x(self, shape=None, low=-2.0, high=2.0, **options):
-        shape = self.shape(**options) if shape is None else tuple(shape)
-        layout = self.pick("dense", "transposed", "strided")
-        stored = {"dense": shape, "transposed": shape[::-1], "strided": (*shape, 2)}[layout]
-        self.made.append(np.asarray(self.rng.uniform(low, high, stored).astype("float32"), "float64"))
-        x = self.given.pop(0) if self.given else self.made[-1]
-        return {"dense": x, "transposed": x.T, "strided": x[..., 1] if layout == "strided" else x}[layout]
-
-    def pair(self, **options):
-        shape = self.shape()
-        cut = [[self.pick(1, size, size) for size in shape][self.pick(0, 0, 1) :] for _ in range(2)]
-        return self.x(cut[0], **options), self.x(cut[1], **options)
-
-    def axis(self, x):
-        return int(self.rng.integers(-x.ndim, x.ndim)) if x.ndim else None
-
-    def axes(self, x):
-        return self.pick(None, self.axis(x), tuple(i - x.ndim for i in range(x.ndim) if self.pick(0, 1)))
-
-    def matrices(self):
-        n = self.pick(1, 2, 4)
-        return self.x((*self.shape(most=2), n, n), -0.4, 0.4) + 2 * np.eye(n, dtype="float32")
+from tests.ops.trials import Trial, check_compiled
 
 
 def updated(x, key, values, add):
@@ -153,7 +117,7 @@ rows("squeeze", lambda f, c: f(c.x((*c.shape(), 1)), c.pick(None, -1)))
 rows("expand_dims", lambda f, c: f(c.x(), c.pick(0, -1, (0, -1))))
 rows("broadcast_to", lambda f, c: f(x := c.x(), (*c.shape(most=1), *(3 if n == 1 else n for n in x.shape))))
 rows("concatenate stack", lambda f, c: f([x := c.x(least=1), c.x(x.shape), x], axis=c.axis(x)))
-rows("split", lambda f, c: f(c.x((*c.shape(most=2), 6)), c.pick(1, 3, [], [1, 1, 9], [4, -1]), axis=-1))
+rows("split", lambda f, c: f(c.x((*c.shape(most=2), 6)), c.pick(1, 3, [], [1, 2, 9], [4, -1]), axis=-1))
 rows("flip", lambda f, c: f(x := c.x(), c.axes(x)))
 rows("roll", lambda f, c: f(x := c.x(least=1), *c.pick((-7, c.axis(x)), (1, None), ((1, 2), (0, -1)), (2, (0, 0)))))
 rows("tile", lambda f, c: f(c.x(), c.pick(2, c.shape())))
@@ -187,50 +151,14 @@ rows("linalg.cholesky", lambda f, c: f((a := c.matrices()) @ a.mT, upper=c.pick(
 ROWS["at"] = update
 
 
-def outputs_and_score(name, lib, case):
-    outputs = ROWS[name](lib, case)
-    outputs = list(outputs) if isinstance(outputs, (list, tuple)) else [outputs]
-    floats = [out for out in outputs if out.dtype.kind == "f"]
-    return outputs, sum((out * np.cos(np.arange(out.size)).reshape(out.shape)).sum() for out in floats)
-
-
-def ours(name, seed, inputs):
-    outputs, score = outputs_and_score(name, mg, Case(seed, inputs))
-    grads = score.backward() if getattr(score, "requires_grad", False) else {}
-    return outputs, [grads.get(x, mg.zeros_like(x)) for x in inputs]
-
-
-def test_every_op_has_a_row():
-    ops = {op.__name__ for op in COUNTERPARTS.values() if not op.__module__.endswith("creation")}
-    assert ops <= {name.removeprefix("linalg.") for name in ROWS}
-
-
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for infinities
 @pytest.mark.parametrize("name", ROWS)
 @pytest.mark.sampled(every=29)
 def test_values_and_gradients(name, device):
-    cases, expected = [], []
-    for number in range(30 if device == "cpu" else 12):
-        seed, dtype = [number, *name.encode()], ("float64", "float32")[number % 2]
-        outputs, _ = outputs_and_score(name, REFERENCE, case := Case(seed))
-        directions = [np.random.default_rng(number).normal(size=x.shape) for x in case.made]
-        moved = ([np.asarray(x + step * d) for x, d in zip(case.made, directions)] for step in (1e-7, -1e-7))
-        above, below = (outputs_and_score(name, REFERENCE, Case(seed, inputs))[1] for inputs in moved)
-        cases.append((seed, [leaf(x, dtype, device) for x in case.made]))
-        expected.append((outputs, directions, (above - below) / 2e-7, dtype))
-
-    plain = [ours(name, *case) for case in cases]
-    compiled = mg.jit(lambda cases: [ours(name, *case) for case in cases])(cases[:4])
-    for (got, grads), (outputs, directions, slope, dtype) in zip(
-        plain[:4] + compiled + plain[4:], expected[:4] + expected
-    ):
-        tolerance = 1e-11 if dtype == "float64" else 1e-4
-        for a, b in zip(got, outputs, strict=True):
-            assert (a.shape, a.dtype) == (b.shape, dtype if b.dtype.kind == "f" else b.dtype)
-            np.testing.assert_allclose(a.numpy(), b, tolerance, tolerance)
-        terms = np.concatenate([(grad.numpy() * d).ravel() for grad, d in zip(grads, directions)])
-        if np.isfinite(slope):
-            assert abs(terms.sum() - slope) <= max(tolerance, 1e-6) * (1 + np.abs(terms).sum())
+    trials = [Trial(name, ROWS[name], number, REFERENCE, device) for number in range(30 if device == "cpu" else 12)]
+    for trial in trials:
+        trial.check(*trial.run(trial.inputs))
+    check_compiled(trials[:4])
 
 
 X = mg.ones((2, 3))

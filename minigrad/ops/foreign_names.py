@@ -1,0 +1,65 @@
+"""What an error calls a function of NumPy's or SciPy's: the name that the user wrote."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import sys
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+_LIBRARIES = ("numpy", "scipy")
+
+
+def name_of_call(function: Any) -> str:
+    """The library function that the user's code is in the middle of, and otherwise `function`."""
+    return library_call() or public_name(function)
+
+
+def public_name(function: Any) -> str:
+    """Such as `np.add.reduce`, `np.fft.fft` or `scipy.special.erf`."""
+    name = function.__name__
+    if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
+        return f"{public_name(owner)}.{name}"
+    # A ufunc may not know its module.
+    homes = ["numpy", "scipy.special"] if isinstance(function, np.ufunc) else []
+    for home in [*homes, _public_part(getattr(function, "__module__", None) or "")]:
+        if getattr(sys.modules.get(home), "__dict__", {}).get(name) is function:
+            return _as_written(f"{home}.{name}")
+    return f"the ufunc {name!r}" if homes else _as_written(f"{function.__module__}.{name}")
+
+
+def library_call() -> str | None:
+    """If NumPy's or SciPy's own Python code led here, the function by which the user entered it."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _package(frame) == "minigrad":
+        frame = frame.f_back
+    entry = None
+    while frame and _package(frame) in _LIBRARIES:
+        entry, frame = frame, frame.f_back
+    if entry is None:
+        return None
+    # The entry may be a decorator's wrapper, which holds the function in its closure.
+    code = entry.f_code
+    held = [entry.f_locals.get(name) for name in code.co_freevars]
+    places = [(value.__module__, value.__name__) for value in held if inspect.isfunction(value)]
+    for module, name in [(entry.f_globals["__name__"], code.co_name), *places]:
+        parts = _public_part(module or "").split(".")
+        for home in itertools.accumulate(parts, "{}.{}".format) if parts[0] in _LIBRARIES else ():
+            if name in getattr(sys.modules.get(home), "__all__", ()):
+                return _as_written(f"{home}.{name}")
+    return f"{code.co_name} in {_as_written(_public_part(entry.f_globals['__name__']))}"
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _public_part(module: str) -> str:
+    return ".".join(itertools.takewhile(lambda part: not part.startswith("_"), module.split(".")))
+
+
+def _as_written(path: str) -> str:
+    return "np" + path.removeprefix("numpy") if path.partition(".")[0] == "numpy" else path
