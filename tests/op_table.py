@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -107,6 +108,12 @@ def singular_vectors(x):
     return np.concatenate([u, vt.T])
 
 
+def digamma(x):
+    far = x + 100
+    return np.log(far) - 1 / (2 * far) - 1 / (12 * far**2) + 1 / (120 * far**4) - sum(1 / (x + k) for k in range(100))
+
+
+NORMAL = NormalDist()
 SQUARES = ((2, 3, 3),)
 ROWS = [
     *(like_numpy(name) for name in ("exp2", "arctan", "sinh", "cosh", "arcsinh")),
@@ -114,6 +121,10 @@ ROWS = [
     both("arccosh", lambda x: np.arccosh(1 + x * x), (2, 3)),
     both("rint", lambda x: np.round(x), (2, 3)),
     Row("erf", mg.erf, np.vectorize(math.erf), ONE),
+    Row("erfc", mg.erfc, np.vectorize(math.erfc), ONE),
+    Row("erfinv", lambda x: mg.erfinv(x / 2), np.vectorize(lambda x: NORMAL.inv_cdf(0.5 + x / 4) / 2**0.5), ONE),
+    Row("lgamma", mg.lgamma, np.vectorize(math.lgamma), ONE),
+    Row("polygamma", lambda x: mg.digamma(x + 2), lambda x: digamma(x + 2), ONE),
     *(like_numpy(name, TWO) for name in ("hypot", "arctan2", "logaddexp")),
     *(like_numpy(name, ((5, 2),), axis=axis) for name in ("cumsum", "cumprod", "prod") for axis in (0, -1)),
     like_numpy("prod", ((2, 2, 2),), axis=(2, 0)),

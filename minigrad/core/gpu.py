@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from minigrad.core.errors import DeviceError
+
+_SPECIAL = ("erf", "erfc", "erfinv", "gammaln")  # CuPy keeps these where SciPy does
 
 
 @functools.cache
@@ -60,7 +63,8 @@ class CuPy:
         self._cupy, self.linalg = cupy, _Linalg(cupy)
 
     def __getattr__(self, name: str) -> Any:
-        setattr(self, name, value := getattr(self._cupy, name))
+        module = importlib.import_module("cupyx.scipy.special") if name in _SPECIAL else self._cupy
+        setattr(self, name, value := getattr(module, name))
         return value
 
     def run(self, index: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -92,11 +96,6 @@ class CuPy:
         rest = self.fmod(a, b)
         whole = self.rint((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0)))
         return self.where(b == 0, a / b, self.copysign(whole, a / b))
-
-    def erf(self, x: Any) -> Any:
-        from cupyx.scipy.special import erf
-
-        return erf(x)
 
     def add_at(self, out: Any, indices: Sequence[Any], values: Any) -> None:
         if out.dtype.kind == "f":

@@ -20,7 +20,8 @@ static float __int_as_float(int bits) { float x; __builtin_memcpy(&x, &bits, 4);
 #define TWO(name) \
     static inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
     static inline double name(double x, double y) { return __builtin_##name(x, y); }
-ONE(exp) ONE(exp2) ONE(expm1) ONE(log) ONE(log1p) ONE(log2) ONE(log10) ONE(sqrt) ONE(erf) ONE(fabs)
+ONE(exp) ONE(exp2) ONE(expm1) ONE(log) ONE(log1p) ONE(log2) ONE(log10) ONE(sqrt) ONE(fabs)
+ONE(erf) ONE(erfc) ONE(lgamma)
 ONE(sin) ONE(cos) ONE(tan) ONE(asin) ONE(acos) ONE(atan) ONE(floor) ONE(ceil) ONE(rint)
 ONE(sinh) ONE(cosh) ONE(tanh) ONE(asinh) ONE(acosh) ONE(atanh)
 TWO(pow) TWO(fmod) TWO(copysign) TWO(hypot) TWO(atan2)

@@ -8,6 +8,7 @@ array that is not on the current GPU, fills `empty` with garbage, and lets the *
 import contextlib
 import math
 import operator
+import statistics
 import struct
 import sys
 import threading
@@ -342,11 +343,32 @@ cupy = _module(
 cupy.add, cupy.maximum = _with_at(np.add, cupy.add), _with_at(np.maximum, cupy.maximum)
 KEYWORDS |= {"asarray": ("dtype", "order"), "array": ("dtype", "order"), "RawModule": ("code", "options")}
 KEYWORDS |= {"ndarray.get": ("order",)}
-_erf = _lifted("cupyx.scipy.special.erf", lambda x: np.vectorize(math.erf, [x.dtype])(x))
+
+
+def _erfinv(y):
+    if not abs(y) < 1:
+        return y * math.inf if abs(y) == 1 else math.nan
+    x = -statistics.NormalDist().inv_cdf((1 - abs(y)) / 2) / math.sqrt(2)
+    if abs(y) < 0.5:  # a step of Newton's brings back the digits that 1 - y lost
+        x -= (math.erf(x) - abs(y)) * math.sqrt(math.pi) / 2 * math.exp(x * x)
+    return math.copysign(x, y)
+
+
+def _gammaln(x):
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):
+        return math.inf
+
+
+_SPECIAL = {
+    name: _lifted(f"cupyx.scipy.special.{name}", lambda x, f=f: np.vectorize(f, [x.dtype])(x))
+    for name, f in {"erf": math.erf, "erfc": math.erfc, "erfinv": _erfinv, "gammaln": _gammaln}.items()
+}
 MODULES = {
     "cupy": cupy,
     "cupyx": _module("cupyx", errstate=errstate),
-    "cupyx.scipy.special": _module("cupyx.scipy.special", erf=_erf),
+    "cupyx.scipy.special": _module("cupyx.scipy.special", **_SPECIAL),
 }
 
 
