@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from minigrad.nn import functional as F
 from minigrad.ops import checks
 from minigrad.ops.elementwise import chain
 from minigrad.ops.moves import SCATTER
+from minigrad.random.gammas import GAMMA_QUANTILE
 
 
 class Row(NamedTuple):
@@ -111,6 +112,29 @@ def singular_vectors(x):
 def digamma(x):
     far = x + 100
     return np.log(far) - 1 / (2 * far) - 1 / (12 * far**2) + 1 / (120 * far**4) - sum(1 / (x + k) for k in range(100))
+
+
+@cache
+def log_median_series():
+    """Chebyshev's series for the log of a gamma distribution's median, in the log of the concentration."""
+
+    def by_bisection(log_a):
+        a, low, high = math.exp(log_a), -9, 2
+        for _ in range(60):
+            z = math.exp(middle := (low + high) / 2)
+            below = np.cumprod(z / (a + np.arange(60))).sum() * z ** (a - 1) * math.exp(-z) / math.gamma(a)
+            low, high = (middle, high) if below < 0.5 else (low, middle)
+        return low
+
+    return np.polynomial.chebyshev.chebinterpolate(np.vectorize(by_bisection), 19)
+
+
+def log_median(x):
+    """For the concentration x + 0.5, on arrays or tensors."""
+    t, last, before = np.log(x + 0.5), 0, 0
+    for coefficient in log_median_series()[::-1]:
+        last, before = float(coefficient) + 2 * t * last - before, last
+    return last - t * before
 
 
 NORMAL = NormalDist()
@@ -215,6 +239,13 @@ ROWS = [
     ),
     Row("convolution", partial(F.conv2d, padding=(1, 0)), convolution, ((2, 2, 2, 3), (2, 2, 2, 2), (2,))),
     Row("max_pool", lambda x: F.max_pool2d(x, (2, 3)), lambda x: x.reshape(1, 2, 2, 2, 3).max((2, 4)), ((1, 4, 6),)),
+    Row(
+        "gamma_quantile",
+        lambda x: apply(GAMMA_QUANTILE, x + 0.5, mg.tensor(log_median(x), device=x.device)),
+        log_median,
+        ((4,),),
+        positive=True,
+    ),
     Row("positions", positions, lambda x: np.arange(1, 7).reshape(2, 3), ONE),
     Row(
         "random_bits",

@@ -5,7 +5,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import random
-from tests.helpers import assert_same, leaf
+from tests.helpers import assert_close, assert_same, leaf, peer
 
 N = 100_000
 
@@ -53,12 +53,98 @@ def test_continuous_draws_pass_kolmogorov_smirnov(draw, cdf):
     [
         (lambda: random.integers(-1, 2, N) + 1, [1 / 3] * 3),
         (lambda: random.bernoulli(0.2, N), [0.8, 0.2]),
+        (lambda: random.categorical(probs=[1, 0, 3], shape=N), [0.25, 0, 0.75]),
+        (lambda: random.choice(3, N), [1 / 3] * 3),
+        (lambda: random.choice(7, N, p=[0, 2, 0, 0, 3, 5, 0]), [0, 0.2, 0, 0, 0.3, 0.5]),
+        # The second of two: 0 comes after 2 or 3, and so on.
+        (
+            lambda: mg.vmap(lambda _: random.choice(4, 2, False, [2, 0, 3, 5])[1])(mg.zeros(N)),
+            [0.3 * 2 / 7 + 0.5 * 2 / 5, 0, 0.2 * 3 / 8 + 0.5 * 3 / 5, 0.2 * 5 / 8 + 0.3 * 5 / 7],
+        ),
         (lambda: random.categorical(probs=np.tile([1, 0, 3], (N, 1))), [0.25, 0, 0.75]),
         (lambda: random.categorical(logits=np.tile([[0], [-np.inf], [np.log(3)]], N), axis=0), [0.25, 0, 0.75]),
     ],
 )
 def test_discrete_draws_have_the_right_shares(draw, shares):
     np.testing.assert_allclose(np.bincount(draw().numpy().astype(int)) / N, shares, rtol=0.025)
+
+
+def later_draws(a):
+    doubles = {"dtype": "float64"}
+    return [
+        random.gamma(a, (40, 5), scale=2, **doubles),
+        random.beta(a, 0.5, (40, 5), **doubles),
+        random.gamma(a),
+        random.poisson(9 * a, (40, 5)),
+        random.choice(a, 30, p=a),
+        random.choice(a, 3, replace=False, p=a),
+        random.categorical(logits=a.log(), shape=(4, 6)),
+        random.beta(a, a, (0, 5)),
+        random.poisson(a[:0]),
+        random.choice(a[:0], 0),
+    ]
+
+
+def test_draws_by_rejection_and_search_have_the_same_bits_compiled_and_on_a_gpu(run, device):
+    results = []
+    for function, place in ((later_draws, "cpu"), (run(later_draws), device)):
+        mg.seed(3)
+        results.append([*function(mg.tensor([0.002, 0.3, 1, 7, 4000], device=place)), random.uniform(2, device=place)])
+    for plain, other in zip(*results, strict=True):
+        assert other.device == device
+        assert_same(other, plain)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("gamma", [a]) for a in (0.02, 0.5, 1, 3.7, 1e6)] + [("beta", ab) for ab in ([0.3, 0.4], [2, 5], [0.02, 300])],
+)
+def test_gamma_and_beta_pass_kolmogorov_smirnov(name, parameters):
+    sample = getattr(random, name)(*parameters, N // 2, dtype="float64").numpy()
+    assert peer("scipy.stats").kstest(sample, name, parameters).pvalue > 0.001
+
+
+@pytest.mark.parametrize("lam", [0.05, 3, 31.9, 32, 500, 1e14])
+def test_poisson_passes_a_chi_squared_test(lam):
+    stats, sample = peer("scipy.stats"), random.poisson(lam, N).numpy()
+    law = stats.poisson(lam) if lam < 1e9 else stats.norm(lam, lam**0.5)
+    edges = np.unique(np.floor(law.ppf([0.0005, *np.linspace(0.02, 0.98, 30), 0.9995])))
+    counts = np.bincount(np.searchsorted(edges, sample), minlength=len(edges) + 1)
+    assert stats.chisquare(counts, N * np.diff([0, *law.cdf(edges), 1])).pvalue > 0.001
+
+
+def test_draws_stay_inside_their_support():
+    assert random.poisson(0, 99).max() == 0 < random.gamma(1e-5, 99).min()
+    shares = random.beta(1e-5, 3e-5, 10_000)
+    assert 0 < shares.min() <= shares.max() < 1 and abs(shares.mean() - 0.25) < 0.02
+    with pytest.raises(ValueError, match="uint8 cannot hold"):
+        random.poisson(999, dtype="uint8")
+
+
+def test_a_gamma_draw_moves_as_its_quantile_does():
+    special, a = peer("scipy.special"), np.tile(np.geomspace(0.05, 1e4, 40), 50)
+    draws = random.gamma(concentration := leaf(a), dtype="float64").log()
+    slope = draws.sum().backward(create_graph=True)[concentration]
+    share = special.gammainc(a, draws.exp().numpy())
+    left, middle, right = (np.log(special.gammaincinv(a * (1 + step), share)) for step in (-1e-3, 0, 1e-3))
+    np.testing.assert_allclose(slope.numpy(), (right - left) / (2e-3 * a), 3e-6)
+    bend = slope.sum().backward()[concentration]
+    np.testing.assert_allclose(bend.numpy(), (right - 2 * middle + left) / (1e-3 * a) ** 2, 1e-4)
+
+
+def test_choice_takes_whole_items_and_passes_their_gradients():
+    table = leaf([[1, 2, 3], [4, 5, 6]])
+    columns = random.choice(table, (5, 4), axis=1)
+    assert_close(columns[1] - columns[0], np.full((5, 4), 3))
+    assert columns.sum().backward()[table].sum() == 40
+    assert sorted(random.choice(9, 9, replace=False).tolist()) == list(range(9))
+
+
+def test_categorical_with_its_own_shape_draws_as_without():
+    logits = random.normal((4, 3, 5))
+    found = [(mg.seed(1), random.categorical(logits=logits, axis=1, shape=shape))[1] for shape in (None, (4, 5))]
+    assert_same(*found)
+    assert random.categorical(logits=99 * mg.eye(3), axis=0, shape=(2, 3)).tolist() == [[0, 1, 2]] * 2
 
 
 def test_a_permutation_holds_each_number_once():
@@ -86,6 +172,17 @@ def test_a_draw_passes_gradients_to_its_parameters():
         (lambda: random.integers(3, 3, 2), "low < high"),
         (lambda: random.categorical(probs=[0, 0]), "possible class"),
         (lambda: random.categorical(logits=[0, np.nan]), "nan"),
+        (lambda: random.categorical(logits=np.zeros((2, 3)), shape=5), r"shape=\(n, 2\)"),
+        (lambda: random.gamma(0.0), "a must be finite and positive"),
+        (lambda: random.gamma(1.0, scale=np.nan), "scale must"),
+        (lambda: random.beta([1, 2], [1, 2, 3]), "beta cannot broadcast"),
+        (lambda: random.beta(1, -1), "b must"),
+        (lambda: random.poisson(-1.0, 2), "lam must"),
+        (lambda: random.choice(0), "1 items from 0"),
+        (lambda: random.choice(3, 4, replace=False), "replace=True"),
+        (lambda: random.choice(3, 2, False, [0, 1, 0]), "positive for only 1"),
+        (lambda: random.choice(3, p=[0, 0, 0]), "adds up to 0"),
+        (lambda: random.choice(3, p=[1, 1]), "one weight for each"),
     ],
 )
 def test_a_bad_draw_raises_and_uses_no_numbers(run, draw, message):
