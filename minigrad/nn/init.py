@@ -10,6 +10,7 @@ from minigrad import random
 from minigrad.autodiff.models import Parameter
 from minigrad.core import DeviceLike, DTypeLike, Tensor
 from minigrad.core.errors import ShapeError
+from minigrad.ops.special import erfinv
 
 __all__ = [
     "calculate_gain",
@@ -19,6 +20,7 @@ __all__ = [
     "normal_",
     "ones_",
     "orthogonal_",
+    "trunc_normal_",
     "uniform_",
     "xavier_normal_",
     "xavier_uniform_",
@@ -57,6 +59,20 @@ def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     """Draw from a normal distribution."""
     return tensor.assign(random.normal(tensor.shape, mean=mean, std=std, dtype=tensor.dtype, device=tensor.device))
+
+
+def trunc_normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0) -> Tensor:
+    """Draw from the part of a normal distribution between `a` and `b`. These are values, not multiples of `std`."""
+    if not (a < b and 0 < std < math.inf and math.isfinite(mean)):
+        raise ValueError(
+            f"trunc_normal_ needs a < b, a finite mean and a std above 0, but got {a}, {b}, {mean}, {std}."
+        )
+    if max(a - mean, mean - b) > 6 * std:  # further out, too few doubles lie between the two ends of erf
+        raise ValueError(f"trunc_normal_ needs a mean within 6 std of [{a}, {b}], but got {mean} and a std of {std}.")
+    scale = std * math.sqrt(2)
+    low, high = (math.erf((end - mean) / scale) for end in (a, b))
+    draw = erfinv(random.uniform(tensor.shape, low=low, high=high, dtype="float64", device=tensor.device))
+    return tensor.assign((mean + scale * draw).clip(a, b))
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:

@@ -1,5 +1,7 @@
 """What PyTorch cannot judge: our own behaviour, errors and initialisation."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -75,6 +77,16 @@ def test_initialisers_have_the_right_spread(fill, std):
     weight = nn.Conv2d(100, 200, 2).weight
     assert fill(weight) is weight
     assert weight.square().mean().sqrt().item() == pytest.approx(std, rel=0.01)
+
+
+@pytest.mark.parametrize("settings", [(0, 1, -2, 2), (0, 0.02, -2, 2), (1, 2, 0, np.inf), (0, 1, -6, -5.5)])
+def test_trunc_normal_follows_the_part_of_the_normal_between_its_ends(settings, device):
+    mean, std, a, b = settings
+    draws = np.sort(nn.init.trunc_normal_(mg.zeros(5000, device=device), *settings).numpy())
+    low, high, *below = (math.erfc((mean - x) / std / math.sqrt(2)) for x in (a, b, *draws.tolist()))
+    assert a <= draws[0] and draws[-1] <= b
+    # Kolmogorov's test, at a level of 0.1%.
+    assert np.abs((np.array(below) - low) / (high - low) - np.linspace(0, 1, 5000)).max() < 1.95 / np.sqrt(5000)
 
 
 @pytest.mark.parametrize("shape", [(3, 7), (7, 3), (2, 3, 4)])
@@ -170,6 +182,8 @@ def test_padding_keeps_the_dtype_and_never_returns_its_input():
         (lambda: F.pad(mg.ones((2, 2)), ((0, 0), (1, 1))), TypeError, "unlike mg.pad"),
         (lambda: nn.Unflatten(1, (-1, -1)), ValueError, "only one may be -1"),
         (lambda: nn.Unflatten(dim=1, unflattened_size=(2,)), TypeError, "axis="),
+        (lambda: nn.init.trunc_normal_(mg.ones(1), a=1, b=1), ValueError, "a < b"),
+        (lambda: nn.init.trunc_normal_(mg.ones(1), 3, 0.1), ValueError, "within 6 std"),
         (lambda: nn.Dropout2d(2), ValueError, "Dropout2d's p"),
         (lambda: nn.InstanceNorm1d(2, momentum=None, track_running_stats=True), ValueError, "needs a momentum"),
         (lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer, 2), TypeError, "copies a layer"),
