@@ -32,6 +32,7 @@ class _Optimizer(Protocol):
 
 Optimizers: TypeAlias = _Optimizer | Mapping[str, _Optimizer] | None
 Loaders: TypeAlias = DataLoader | Mapping[str, DataLoader] | None
+_PARTS: dict[str, Any] = {"model": bool, "optimizers": dict, "loaders": dict, "schedule": list | None, "extra": object}
 
 
 def save_checkpoint(
@@ -71,11 +72,19 @@ def write_checkpoint(
     state = {
         "model": model is not None,
         "optimizers": optimizers,
-        "loaders": {key: each.state_dict() for key, each in _by_key("loader", loader).items()},
+        "loaders": {key: _position(each, key, tensors) for key, each in _by_key("loader", loader).items()},
         "schedule": None if schedule is None else ScheduleState(schedule).export(),
         "extra": _as_json("extra", extra),
     }
     tensor_files.write(path, "checkpoint", tensors, {"minigrad.state": json.dumps(state)})
+
+
+def _position(loader: DataLoader, key: str, tensors: dict[str, Tensor]) -> Any:
+    """A sampler's indices become a tensor, since there may be more of them than a header can hold."""
+    state = loader.state_dict()
+    if isinstance(state.get("key"), list):
+        state = state | {"key": Tensor(np.array(state["key"], np.int64))}
+    return _without_tensors(state, f"loader/{key}".rstrip("/"), tensors)
 
 
 def load_checkpoint(
@@ -114,7 +123,8 @@ def check_checkpoint(
     kind, tensors, metadata = tensor_files.read(path)
     if kind != "checkpoint":
         raise CheckpointError(f"'{os.fspath(path)}' holds only weights.", "Load it with model.load_weights(path).")
-    state = json.loads(metadata["minigrad.state"])
+    context = f"Cannot load '{os.fspath(path)}'."
+    state = _read_state(metadata, tensors, context)
     commits: list[Callable[[], object]] = []
     problems: list[str] = []
 
@@ -129,19 +139,43 @@ def check_checkpoint(
     if model is not None:
         check("a model", tensors if state["model"] else None, _prepare_model, model)
     for key, opt, its_model in pairs:
-        saved = trees.map(
-            lambda x: tensors[x["$tensor"]] if _is_reference(x) else x,
-            state["optimizers"].get(key),
-            is_leaf=_is_reference,
-        )
+        saved = state["optimizers"].get(key)
         check(_name("optimizer", key, state["optimizers"]), saved, opt.__prepare_load__, its_model)
     for key, each in loaders.items():
-        check(_name("loader", key, state["loaders"]), state["loaders"].get(key), each.__prepare_load__)
+        saved = trees.map(lambda x: x.tolist() if isinstance(x, Tensor) else x, state["loaders"].get(key))
+        check(_name("loader", key, state["loaders"]), saved, each.__prepare_load__)
     if schedule is not None:
         check("a schedule", state["schedule"], ScheduleState(schedule).prepare_load)
     if problems:
-        raise CheckpointError(StateMismatchError(problems).problem, context=f"Cannot load '{os.fspath(path)}'.")
+        raise CheckpointError(StateMismatchError(problems).problem, context=context)
     return Checked(commits, tensors, state["extra"], metadata["minigrad.sha256"])
+
+
+def _read_state(metadata: Mapping[str, str], tensors: Mapping[str, Tensor], context: str) -> dict[str, Any]:
+    """The file's JSON, with tensors in place of their names. A checksum shows only that nothing changed since."""
+
+    def require(holds: object, problem: str) -> None:
+        if not holds:
+            raise CheckpointError(f"It is not a whole checkpoint: {problem}.", "Was another tool at it?", context)
+
+    def resolve(value: Any) -> Any:
+        require(not _is_reference(value) or value["$tensor"] in tensors, "a tensor that its state names is missing")
+        return tensors[value["$tensor"]] if _is_reference(value) else value
+
+    try:
+        state = json.loads(metadata.get("minigrad.state", ""))
+        require(isinstance(state, dict), "its state is not a JSON object")
+        for key, kind in _PARTS.items():
+            require(key in state and isinstance(state[key], kind), f"its state has no valid '{key}'")
+        parts = {key: trees.map(resolve, state[key], is_leaf=_is_reference) for key in ("optimizers", "loaders")}
+    except CheckpointError:
+        raise
+    except (ValueError, RecursionError):
+        require(False, "its state is missing, or is not JSON")
+    for name, axes in (("random", 0), ("random.ranks", 1)):
+        found = tensors.get(name)
+        require(axes if found is None else (found.dtype, found.ndim) == ("uint64", axes), f"it has no valid '{name}'")
+    return state | parts
 
 
 def _prepare_model(model: Model, tensors: dict[str, Tensor]) -> Callable[[], None]:

@@ -1,7 +1,22 @@
 """Data sets, and feeding them to a model in batches."""
 
+from minigrad.data.collation import pad_sequence
 from minigrad.data.datasets import digits, fashion_mnist, mnist
 from minigrad.data.idx import read_idx
+from minigrad.data.indexed import Dataset, Subset, TensorDataset, random_split
 from minigrad.data.loader import DataLoader
+from minigrad.data.samplers import WeightedRandomSampler
 
-__all__ = ["DataLoader", "digits", "fashion_mnist", "mnist", "read_idx"]
+__all__ = [
+    "DataLoader",
+    "Dataset",
+    "Subset",
+    "TensorDataset",
+    "WeightedRandomSampler",
+    "digits",
+    "fashion_mnist",
+    "mnist",
+    "pad_sequence",
+    "random_split",
+    "read_idx",
+]

@@ -1,28 +1,39 @@
-"""Batches of tensors from arrays."""
+"""Batches of tensors, in an order that a checkpoint can take up again."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from minigrad import random
-from minigrad.core import Device, DeviceLike, DType, DTypeLike, Tensor, as_dtype, host_only
-from minigrad.core.errors import DTypeError, ShapeError, StateMismatchError
+from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, as_dtype, host_only
+from minigrad.core.errors import DTypeError, StateMismatchError
+from minigrad.data.indexed import checked_indices
+from minigrad.data.reading import Target
+from minigrad.data.samplers import WeightedRandomSampler
+from minigrad.data.sources import Arrays, CollateFn, Items, Stream, source_for
 from minigrad.files.loading import require_version
 
 _RUN_BYTES = 1 << 20  # so that a run is still in the cache when the step reads it
+Key: TypeAlias = int | list[int]  # a seed, or the indices that a sampler gave
 
 
 class DataLoader:
-    """Yields tuples of tensors: the same `batch_size` rows of each array, tensor or pandas object.
+    """Yields batches, as tuples. It takes arrays with a row for each example, a data set, or an iterable of items.
 
-    Floats are cast to `dtype`; integers and bools stay as they are. With `shuffle`, each pass takes
-    a new order from minigrad's generator. Batches go to `device`, or else to where their source is.
-    `epoch` counts the passes that have run to their end.
+    A data set has `__len__` and `__getitem__`, and is read afresh on every pass. Its items are stacked leaf by
+    leaf, or given as a list to `collate_fn`. With `shuffle`, each pass takes a new order from minigrad's
+    generator; with `sampler`, it takes the indices that this yields.
+
+    Floats are cast to `dtype`, and NaN raises unless `check_nan` is off. Batches go to `device`, or else to
+    where their source is. `epoch` counts the passes that have run to their end.
 
     >>> loader = mg.data.DataLoader(np.ones((5, 3)), np.arange(5), batch_size=2)
     >>> [y.tolist() for x, y in loader]
@@ -39,160 +50,215 @@ class DataLoader:
         drop_last: bool = False,
         device: DeviceLike | None = None,
         dtype: DTypeLike = "float32",
+        collate_fn: CollateFn | None = None,
+        sampler: Iterable[int] | None = None,
+        check_nan: bool = True,
     ) -> None:
         if not arrays:
             raise ValueError("DataLoader needs at least one array: DataLoader(x, y, batch_size=32).")
         if operator.index(batch_size) < 1:
             raise ValueError(f"batch_size must be at least 1, but got {batch_size}.")
         self.batch_size, self.shuffle, self.drop_last = operator.index(batch_size), shuffle, drop_last
-        self.dtype = as_dtype(dtype)
+        self.dtype, self.sampler = as_dtype(dtype), sampler
         if self.dtype.kind != "f":
             raise DTypeError(f"dtype is what floats are cast to, so it is float32 or float64, not {self.dtype}.")
-        self._arrays = [_read(f"array {i}", array, self.dtype) for i, array in enumerate(arrays)]
-        self._devices = [Device(device or (a.device if isinstance(a, Tensor) else "cpu")) for a in arrays]
-        rows = [len(array) for array in self._arrays]
-        if len(set(rows)) > 1:
-            raise ShapeError(f"DataLoader's arrays must have one row for each example, but their lengths are {rows}.")
-        self._rows = rows[0]
+        if not (collate_fn is None or callable(collate_fn)):
+            raise TypeError(f"collate_fn is a function of a list of items, not a {type(collate_fn).__name__}.")
+        target = Target(self.dtype, Device(device) if device else None, bool(check_nan))
+        self._source, self._stream = source_for(arrays, collate_fn, target)
+        self._check_order()
+        if sampler is not None and not isinstance(sampler, Sized):  # it may have no end
+            self._stream = Stream(sampler)
         self.epoch = 0
-        self._key = 0  # gives the order of the pass under way
+        self._key: Key = 0  # gives the order of the pass under way
         self._served: int | None = None  # that pass's batches so far, or None between passes
         self._resumes = False
-        if drop_last and 0 < self._rows < batch_size:
-            raise ValueError(f"drop_last would drop all {self._rows} rows. Use a batch_size below {batch_size}.")
+        if drop_last and not self._stream and 0 < (rows := self._items_in_a_pass()) < batch_size:
+            raise ValueError(f"drop_last would drop all {rows} rows. Use a batch_size below {batch_size}.")
+        self._offer_runs()
+
+    def _check_order(self) -> None:
+        sampler = self.sampler
+        if self._stream and (self.shuffle or sampler is not None):
+            raise ValueError("An iterable comes in its own order. To shuffle or sample it, pass list(iterable).")
+        if sampler is None:
+            return
+        if self.shuffle:
+            raise ValueError("The sampler sets the order, so leave out shuffle=True.")
+        if not isinstance(sampler, Iterable):
+            raise TypeError(f"sampler is an iterable of indices, not a {type(sampler).__name__}.")
+        if isinstance(sampler, WeightedRandomSampler) and len(sampler.weights) != len(self._source):
+            raise ValueError(
+                f"The sampler has {len(sampler.weights)} weights for {len(self._source)} items. "
+                "It needs one for each item: from a weight for each class, that is class_weights[labels]."
+            )
+
+    def _offer_runs(self) -> None:
+        """`for_each` takes runs unless a subclass has its own `__iter__`, and only rows of arrays make runs."""
+        if self._stream or not isinstance(self._source.for_a_pass(), Arrays):
+            self.__class__ = _batch_by_batch(type(self))  # type: ignore[arg-type]
+
+    @property
+    def dataset(self) -> Any:
+        """The data set or iterable that was given. Arrays come as a `TensorDataset`."""
+        return self._source.dataset
+
+    def _items_in_a_pass(self) -> int:
+        counted = self.sampler if self.sampler is not None else self._stream.iterable if self._stream else self._source
+        if not isinstance(counted, Sized):
+            raise TypeError(f"This loader has no length, since its {type(counted).__name__} has none.")
+        return len(counted)
+
+    def _batches_in(self, items: int) -> int:
+        return items // self.batch_size if self.drop_last else -(-items // self.batch_size)
 
     def __len__(self) -> int:
         """The number of batches in one pass."""
-        return self._rows // self.batch_size if self.drop_last else -(-self._rows // self.batch_size)
+        return self._batches_in(self._items_in_a_pass())
 
-    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
-        first, key, order = self._begin()
-        for batch in range(first, len(self)):
-            self._serve(key, batch, 1)
-            yield self._tensors(self._span(batch) if order is None else order[self._span(batch)])
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        first, key = self._begin()
+        for number, batch in self._streamed(first, key) if self._stream else self._indexed(first, key):
+            self._serve(key, number, 1)
+            yield batch
         self.epoch, self._served = self.epoch + 1, None
+
+    def _indexed(self, first: int, key: Key) -> Iterator[tuple[int, tuple[Any, ...]]]:
+        source = self._source.for_a_pass()
+        order, items = self._order(key, len(source))
+        read = source.batch if order is None else lambda span: source.batch(order[span])
+        for number in range(first, self._batches_in(items)):
+            yield number, self._batch(read, self._span(number, items))
+
+    def _streamed(self, first: int, key: Key) -> Iterator[tuple[int, tuple[Any, ...]]]:
+        assert self._stream and isinstance(key, int)
+        source, number = self._source.for_a_pass(), -1
+
+        def read(span: slice) -> tuple[Any, ...]:
+            if self.sampler is None and isinstance(source, Items):
+                return source.collated(group[span], range(number * self.batch_size + span.start, sys.maxsize))
+            return source.batch(checked_indices("The sampler", group[span], len(source)))
+
+        for number, group in self._stream.groups(key, self.batch_size):
+            if number >= first and (len(group) == self.batch_size or not self.drop_last):
+                yield number, self._batch(read, self._span(0, len(group)))
+        if number < 0 and self.epoch and not first and isinstance(self._stream.iterable, Iterator):
+            raise RuntimeError(
+                f"This loader's {type(self._stream.iterable).__name__} was used up by the first pass. "
+                "Make a new loader for each pass, or pass an object whose __iter__ starts afresh."
+            )
 
     def __runs__(self) -> Iterator[tuple[tuple[Tensor, ...], Callable[[int], None]]]:
         """One pass, as stacks of equal batches. With each comes a function to tell how many of them were taken."""
-        first, key, order = self._begin()
-        most = max(1, _RUN_BYTES // max(1, self.batch_size * sum(array[:1].nbytes for array in self._arrays)))
-        while first < len(self):
-            count, span = min(most, self._rows // self.batch_size - first) or 1, self._span(first)  # or the short one
+        (first, key), source = self._begin(), self._source.for_a_pass()
+        assert isinstance(source, Arrays)
+        order, items = self._order(key, len(source))
+        most = max(1, _RUN_BYTES // max(1, self.batch_size * sum(array[:1].nbytes for array in source.arrays)))
+        while first < self._batches_in(items):
+            count, span = min(most, items // self.batch_size - first) or 1, self._span(first, items)  # or the short one
             places = np.add.outer(self.batch_size * np.arange(count), np.arange(span.start, span.stop))
-            yield self._tensors(places if order is None else order[places]), partial(self._serve, key, first)
+            rows = places if order is None else order[places]
+            try:
+                run = source.batch(rows)
+            except ValueError:  # some batch fails its check. Those before it are still due, one at a time.
+                run, count, most = None, 1, 1
+            yield run or tuple(x[None] for x in source.batch(rows[0])), partial(self._serve, key, first)
             first += count
         self.epoch, self._served = self.epoch + 1, None
 
-    def _begin(self) -> tuple[int, int, np.ndarray | None]:
-        """The first batch, the key and the order of the pass that starts or goes on now."""
+    def _begin(self) -> tuple[int, Key]:
+        """The first batch and the key of the pass that starts or goes on now."""
         host_only("a loop over a DataLoader", "Loop outside the function, or use step.for_each(loader).")
-        first = self._served if self._resumes else None
+        first = self._served if self._resumes or (self._stream and self._stream.cannot_restart) else None
         self._resumes = False
-        if first is None and self.shuffle:
-            self._key = self._new_key()
-        return first or 0, self._key, random.shuffled(self._rows, self._key) if self.shuffle else None
+        if first is None and (self.shuffle or self._stream or self.sampler is not None):
+            self._key, self._served = self._new_key(), 0
+        return first or 0, self._key
 
-    def _serve(self, key: int, first: int, count: int) -> None:
-        self._key, self._served = key, first + count
+    def _new_key(self) -> Key:
+        if self._stream or self.sampler is None:
+            return random.integers(0, 2**40).item()
+        indices = itertools.islice(self.sampler, self._items_in_a_pass())
+        return checked_indices("The sampler", indices, len(self._source)).tolist()
 
-    def _tensors(self, rows: slice | np.ndarray) -> tuple[Tensor, ...]:
-        return tuple(
-            Tensor(_rows_of(array, rows), self.dtype if array.dtype.kind == "f" else None, device)
-            for array, device in zip(self._arrays, self._devices)
-        )
+    def _order(self, key: Key, rows: int) -> tuple[np.ndarray | None, int]:
+        """Which item comes at each place of a pass, unless they come in turn, and how many places there are."""
+        if isinstance(key, list):
+            return np.array(key, np.int64), len(key)
+        return random.shuffled(rows, key) if self.shuffle else None, rows
 
-    def _new_key(self) -> int:
-        return random.integers(0, 2**40).item()
-
-    def _span(self, batch: int) -> slice:
+    def _span(self, batch: int, items: int) -> slice:
         """Which places in the pass's order a batch takes."""
-        return slice(batch * self.batch_size, min((batch + 1) * self.batch_size, self._rows))
+        return slice(batch * self.batch_size, min((batch + 1) * self.batch_size, items))
+
+    def _batch(self, read: Callable[[slice], tuple[Any, ...]], span: slice) -> tuple[Any, ...]:
+        return read(span)
+
+    def _serve(self, key: Key, first: int, count: int) -> None:
+        self._key, self._served = key, first + count
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, as JSON data."""
-        return {"version": 1, **settings_of(self), "epoch": self.epoch, "key": self._key, "served": self._served}
+        key = self._key if isinstance(self._key, int) else 0 if self._served is None else list(self._key)
+        return {"version": 1, **settings_of(self), "epoch": self.epoch, "key": key, "served": self._served}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to a saved position. The next loop over the loader finishes the pass that was under way."""
         self.__prepare_load__(state)()
 
     def __prepare_load__(self, state: Mapping[str, Any]) -> Callable[[], None]:
-        require_version(state, "a DataLoader", self.state_dict())
+        require_version(state, "a DataLoader", ["rows", "batch_size", "shuffle", "drop_last", "epoch", "key", "served"])
         problems = [
-            f"the loader was saved with {name}={state[name]}, but has {name}={value}"
-            for name, value in settings_of(self).items()
-            if state[name] != value
+            f"the loader was saved with {name}={state.get(name, False)}, but has {name}={value}"
+            for name, value in ({"sampler": False} | settings_of(self)).items()
+            if state.get(name, False) != value
         ]
-        counts = [state["epoch"], state["key"], state["served"] or 0]
-        if not problems and not (all(type(n) is int and 0 <= n < 2**63 for n in counts) and counts[2] <= len(self)):
+        epoch, key, served = position = state["epoch"], state["key"], state["served"]
+        if not problems and not self._is_position(epoch, key, served):
             problems.append("the loader's position is not valid")
+        if self._stream and self._stream.cannot_restart and position != (self.epoch, self._key, self._served):
+            problems.append("the loader has begun to read an iterator, which cannot go back: make a new loader")
         if problems:
             raise StateMismatchError(problems)
 
         def commit() -> None:
-            self.epoch, self._key, self._served, self._resumes = state["epoch"], state["key"], state["served"], True
+            self.epoch, self._served, self._resumes = epoch, served, True
+            self._key = list(key) if isinstance(key, list) else key
 
         return commit
 
+    def _is_position(self, epoch: Any, key: Any, served: Any) -> bool:
+        def are_below(limit: int, *counts: Any) -> bool:
+            return all(type(n) is int and 0 <= n < limit for n in counts)
 
-def _rows_of(array: np.ndarray, rows: slice | np.ndarray) -> np.ndarray:
-    """`take` is faster than indexing, but would first copy the whole of an array that is not dense."""
-    return array.take(rows, 0) if isinstance(rows, np.ndarray) and array.flags.c_contiguous else array[rows]
+        if self._stream or served is None:
+            return are_below(2**63, epoch, key, 0 if served is None else served)
+        if self.sampler is None:
+            return are_below(2**63, epoch, key) and are_below(len(self) + 1, served)
+        is_order = isinstance(key, list) and are_below(len(self._source), *key)
+        return is_order and are_below(2**63, epoch) and are_below(self._batches_in(len(key)) + 1, served)
+
+    def __repr__(self) -> str:
+        source, rows = self._source, settings_of(self)["rows"]
+        if isinstance(source, Arrays):
+            parts = [f"arrays of {' and '.join(str(array.shape) for array in source.arrays)}"]
+        else:
+            parts = [type(source.dataset).__name__ + ("" if rows is None else f" of {rows} items")]
+        parts += [f"batch_size={self.batch_size}"]
+        parts += [f"{name}=True" for name in ("shuffle", "drop_last") if getattr(self, name)]
+        parts += [f"sampler={type(self.sampler).__name__}"] * (self.sampler is not None)
+        parts += [f"epoch={self.epoch}"] + [f"at batch {self._served}"] * (self._served is not None)
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+
+@functools.cache
+def _batch_by_batch(kind: type) -> type:
+    return type(kind.__name__, (kind,), {"__iter__": kind.__iter__, "__module__": kind.__module__})  # type: ignore[attr-defined]
 
 
 def settings_of(loader: DataLoader) -> dict[str, Any]:
     """What two loaders must agree on for a position in one to mean the same in the other."""
-    settings = {"rows": loader._rows, "batch_size": loader.batch_size}
-    return settings | {"shuffle": bool(loader.shuffle), "drop_last": bool(loader.drop_last)}
-
-
-def _read(name: str, source: Any, dtype: DType) -> np.ndarray:
-    """`source` as a numeric array with no missing values. An array is not copied."""
-    if hasattr(source, "iloc"):  # pandas, which is not imported for this
-        if source.ndim == 1:
-            return _read_column(name if source.name is None else f"column {source.name!r}", source, dtype)
-        columns = [_read_column(f"column {label!r}", column, dtype) for label, column in source.items()]
-        return np.stack(columns, axis=1) if columns else np.empty(source.shape, dtype)
-    if np.ma.is_masked(source):
-        raise ValueError(f"DataLoader's {name} has masked values. Fill them in with .filled(value).")
-    try:
-        array = source.numpy() if isinstance(source, Tensor) else np.asarray(source)
-    except ValueError:
-        raise ShapeError(f"The rows of DataLoader's {name} differ in length.", "Pad them to one length.") from None
-    if not array.ndim:
-        raise ShapeError(f"DataLoader's {name} has no rows: it is a single {type(source).__name__}.")
-    if array.dtype.kind not in "biuf":
-        raise DTypeError(f"DataLoader's {name} is not numeric: it holds {array.dtype}.", "Encode it as numbers first.")
-    _refuse_unusable_floats(name, array, dtype)
-    return array
-
-
-def _read_column(name: str, column: Any, dtype: DType) -> np.ndarray:
-    column = column.infer_objects()
-    if column.dtype.kind not in "biuf":
-        example = f", such as {column.dropna().iloc[0]!r}" if column.count() else ""
-        raise DTypeError(
-            f"DataLoader's {name} is not numeric: it holds {column.dtype}{example}.",
-            "Drop it, or convert it with pd.to_numeric, pd.factorize or pd.get_dummies.",
-        )
-    if column.hasnans:
-        raise ValueError(
-            f"DataLoader's {name} holds NaN or a missing value, first in row {column.isna().to_numpy().argmax()}. "
-            "Use .dropna() or .fillna(value)."
-        )
-    array = np.asarray(column.to_numpy(getattr(column.dtype, "numpy_dtype", None)))
-    _refuse_unusable_floats(name, array, dtype)
-    return array
-
-
-def _refuse_unusable_floats(name: str, array: np.ndarray, dtype: DType) -> None:
-    if array.dtype.kind != "f" or not array.size:
-        return
-    if np.isnan(array.min()):
-        row, *rest = np.unravel_index(np.isnan(array).argmax(), array.shape)
-        column = f", column {rest[0]}" if len(rest) == 1 else ""
-        raise ValueError(f"DataLoader's {name} holds NaN, first in row {row}{column}. Drop or fill such rows.")
-    if array.dtype.itemsize > dtype.itemsize:
-        peak = max(-array.min(), array.max())
-        if np.finfo(dtype).max < peak < np.inf:
-            raise ValueError(f"DataLoader's {name} holds {peak:g}, too large for {dtype}. Rescale it, or use float64.")
+    has_sampler = loader.sampler is not None
+    settings = {"rows": None if loader._stream and not has_sampler else len(loader._source)}
+    settings |= {"batch_size": loader.batch_size, "shuffle": bool(loader.shuffle), "drop_last": bool(loader.drop_last)}
+    return settings | ({"sampler": True} if has_sampler else {})

@@ -11,6 +11,7 @@ import pytest
 import minigrad as mg
 from minigrad import nn, parallel
 from minigrad.data import DataLoader
+from tests.data.test_data_sets import KINDS, Unseeded
 from tests.helpers import assert_close, assert_same
 from tests.parallel.problem import CONFIGS, LR, STEPS, X, Y, gradients, new_model, on_one_device, weights
 
@@ -50,6 +51,31 @@ def shuffled_batches_with_empty_shards_train_as_in_one_process_compiled_or_not(w
     expected = on_one_device("AdamW", [batch for _ in range(STEPS // 2) for batch in loader])
     for compile in (lambda function: function, mg.jit):
         assert_close(train(world, "AdamW", world.shard(loader), STEPS // 2, compile), expected, 1e-10)
+
+
+@check
+def every_kind_of_loader_is_shared_out_row_by_row(world):
+    def rows_of_all_ranks(rows):
+        places = [from_all_ranks(world, rows[i] if i < len(rows) else -1) for i in range(2)]
+        return [row for ranks_rows in zip(*places) for row in ranks_rows if row >= 0]
+
+    for make in KINDS.values():
+        mg.seed(0)
+        expected = [y.tolist() for _, y in make()]
+        mg.seed(world.rank)
+        assert [rows_of_all_ranks(y.tolist()) for _, y in world.shard(make())] == expected
+    unseeded = world.shard(DataLoader(range(11), batch_size=3, sampler=Unseeded()))
+    assert sorted(row for (y,) in unseeded for row in rows_of_all_ranks(y.tolist())) == list(range(11))
+
+
+@check
+def an_empty_share_looks_like_any_other(world):
+    items, rows = [{"x": np.ones(2), "name": "a"}], int(world.rank == 0)
+    for source in (items, iter(items)):
+        ((batch,),) = world.shard(DataLoader(source, batch_size=2))
+        assert (batch["x"].shape, batch["name"]) == ((rows, 2), ["a"] * rows)
+    padded = world.shard(DataLoader([[1, 2, 3]], batch_size=2, collate_fn=mg.data.pad_sequence))
+    assert mg.jit(lambda x: x.sum()).for_each(padded).tolist() == [6 * rows]
 
 
 @check
