@@ -16,7 +16,7 @@ from minigrad.ops.checks import check_range
 from minigrad.ops.logic import isfinite, where
 from minigrad.ops.operands import scalar
 from minigrad.ops.piecewise import maximum
-from minigrad.optim.config_files import JsonConfig
+from minigrad.optim.config_files import JsonConfig, unquoted
 from minigrad.optim.validation import POSITIVE, ConfigError, brief, suggest
 from minigrad.transforms.batching import vmap
 
@@ -64,7 +64,7 @@ class GradientClippingConfig(JsonConfig):
         kind = {known.lower(): kind for kind, known in _TAGS.items()}.get(tag.lower().replace("_", ""))
         if kind is None:
             raise ConfigError(f"grad_clipping has no kind {brief(tag)}.", suggest(tag, _TAGS.values()))
-        return cls(kind, POSITIVE.check(f"grad_clipping.{tag}", threshold))
+        return cls(kind, POSITIVE.check(f"grad_clipping.{tag}", unquoted(threshold)))
 
     def _clip(self, grads: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The gradients, by path, within the limit."""

@@ -11,8 +11,9 @@ from typing import Any, Self
 
 from minigrad.optim.adaptor import OptimizerAdaptor
 from minigrad.optim.base_rule import BaseRule
+from minigrad.optim.burn_files import from_burn
 from minigrad.optim.clipping import GradientClippingConfig
-from minigrad.optim.config_files import JsonConfig, refuse_unknown_keys
+from minigrad.optim.config_files import JsonConfig, plain_kind, refuse_unknown_keys, unquoted
 from minigrad.optim.validation import ANY, NOT_NEGATIVE, ConfigError, brief, check_value, suggest
 
 
@@ -40,9 +41,9 @@ class WeightDecayConfig(JsonConfig, float):
     @classmethod
     def _from_json(cls, data: Any) -> Self:
         if not isinstance(data, dict):
-            return cls(data)
+            return cls(unquoted(data))
         refuse_unknown_keys("weight_decay", data, ["penalty"])
-        return cls(NOT_NEGATIVE.check("weight_decay.penalty", data.get("penalty")))
+        return cls(NOT_NEGATIVE.check("weight_decay.penalty", unquoted(data.get("penalty"))))
 
 
 @dataclass(frozen=True)
@@ -90,21 +91,30 @@ class OptimizerConfig(BaseRule):
         return {name: value._to_json() if isinstance(value, JsonConfig) else value for name, value in values.items()}
 
     @classmethod
+    def _own_part(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """A training config holds the optimizer's among other things."""
+        kind = data.get("kind")
+        rule = _RULES.get(kind, cls) if cls is OptimizerConfig and isinstance(kind, str) else cls
+        is_inside = isinstance(data.get("optimizer"), dict) and "optimizer" not in _field_names(rule)
+        return data["optimizer"] if is_inside else data
+
+    @classmethod
     def _class_for(cls, kind: Any, data: dict[str, Any]) -> type[Self]:
         if cls is not OptimizerConfig:
             return super()._class_for(kind, data)
         if kind is not None:
-            if (rule := _RULES.get(kind) or _RULES.get(f"{kind}Config")) is None:
+            alike = (rule for name, rule in _RULES.items() if plain_kind(name) == plain_kind(kind))
+            if (rule := _RULES.get(kind.strip()) or _RULES.get(f"{kind.strip()}Config") or next(alike, None)) is None:
                 hint = suggest(kind, sorted(_RULES))
                 raise ConfigError(f"kind {brief(kind)} is no known rule.", f"{hint} Import a rule of your own first.")
             return rule
         built_in = [rule for rule in _RULES.values() if rule.__module__.startswith("minigrad.optim.rules.")]
-        fitting = [rule for rule in built_in if data.keys() <= set(_field_names(rule))]
+        fitting = [rule for rule in built_in if not _strange_keys(rule, data)]
         if len(fitting) != 1:
-            closest = max(built_in, key=lambda rule: len(data.keys() & set(_field_names(rule))))
-            refuse_unknown_keys(
-                f"{closest.__name__}, the closest rule to a file with no kind,", data, _field_names(closest)
-            )
+            closest = min(built_in, key=lambda rule: _strange_keys(rule, data))
+            fields = _field_names(closest)
+            owner = f"{closest.__name__}, the closest rule to a file with no kind,"
+            refuse_unknown_keys(owner, from_burn(closest, fields, data), fields)
             raise ConfigError(
                 f"kind is missing, and the fields fit {', '.join(rule.__name__ for rule in fitting)}.",
                 f'Add one, as in "kind": "{closest.__name__}", or use that class\'s load.',
@@ -113,8 +123,11 @@ class OptimizerConfig(BaseRule):
 
     @classmethod
     def _from_json(cls, data: Any) -> Self:
+        data = from_burn(cls, _field_names(cls), data)
         refuse_unknown_keys(cls.__name__, data, _field_names(cls))
         for spec in dataclasses.fields(cls):
+            if spec.name in data and (spec.name in _NESTED or not _is_valid(cls, spec, data[spec.name])):
+                data[spec.name] = unquoted(data[spec.name])
             if spec.init and spec.name not in data and spec.default is spec.default_factory is dataclasses.MISSING:
                 raise ConfigError(f"{spec.name} is missing, and {cls.__name__} has no default for it.")
         nested = {name: kind._from_json(data[name]) for name, kind in _NESTED.items() if data.get(name) is not None}
@@ -132,6 +145,22 @@ def _as_dataclass(rule: Any) -> Any:
 
 def _field_names(rule: type) -> list[str]:
     return [spec.name for spec in dataclasses.fields(_as_dataclass(rule)) if spec.init]
+
+
+def _strange_keys(rule: type, data: dict[str, Any]) -> float:
+    """How many keys of a file the rule has no field for."""
+    try:
+        return len(from_burn(rule, _field_names(rule), data).keys() - _field_names(rule))
+    except ConfigError:  # it knows the key, but not the value
+        return 0.5
+
+
+def _is_valid(rule: Any, spec: dataclasses.Field[Any], value: Any) -> bool:
+    try:
+        _checked(rule, spec, value)
+    except ConfigError:
+        return False
+    return True
 
 
 @functools.lru_cache(256)

@@ -44,8 +44,12 @@ class JsonConfig:
         return cls.__name__
 
     @classmethod
+    def _own_part(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return data
+
+    @classmethod
     def _class_for(cls, kind: Any, data: dict[str, Any]) -> type[Self]:
-        if kind is not None and cls._kind() not in (kind, f"{kind}Config"):
+        if kind is not None and plain_kind(kind) != plain_kind(cls._kind()):
             raise ConfigError(
                 f"kind is {brief(kind)}, but {cls._kind()} was asked for.", "OptimizerConfig.load takes any rule."
             )
@@ -91,13 +95,29 @@ class JsonConfig:
     @classmethod
     def _load(cls, content: bytes, source: str) -> Self:
         try:
-            data = _parse(content)
-            version = check_whole("version", data.pop("version", VERSION), Range(1))
+            data = cls._own_part(_parse(content))
+            version = check_whole("version", unquoted(data.pop("version", VERSION)), Range(1))
             if version > VERSION:
                 raise ConfigError(f"version is {version}, and this minigrad reads up to {VERSION}.", "Upgrade it.")
             return cls._from_tagged_json(data)
         except ConfigError as error:
             raise ConfigError(error.problem, error.cure, f"Cannot load a config from {source}:") from None
+
+
+def plain_kind(kind: str) -> str:
+    """What is the same in every way to write a kind, as in `RmsPropConfig` and `rms_prop`."""
+    return re.sub(r"[\s_-]", "", kind).lower().removesuffix("config")
+
+
+def unquoted(value: Any) -> Any:
+    """A number, flag or null that stands in quotes, as tools that convert YAML write 1e-5. All else as it is."""
+    if isinstance(value, list):
+        return [unquoted(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", text := value.strip().lower()):
+        return float(text)
+    return {"true": True, "false": False, "null": None}.get(text, value)
 
 
 def refuse_unknown_keys(owner: str, data: dict[str, Any], known: Collection[str]) -> None:

@@ -52,6 +52,53 @@ def test_burns_files_and_hand_edited_ones_load(content):
     assert optim.RMSPropConfig.load_binary(content) == Base.load_binary(content) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            '{"beta_1": 0.8, "beta_2": 0.99, "epsilon": 1e-5, "weight_decay": null, "grad_clipping": null}',
+            optim.AdamConfig(0.8, 0.99, 1e-5),
+        ),
+        (
+            '{"momentum": {"momentum": 0.9, "dampening": 0.1, "nesterov": false}, "gradient_clipping": null, '
+            '"weight_decay": null}',
+            optim.SGDConfig(0.9, 0.1),
+        ),
+        (
+            '{"momentum": null, "gradient_clipping": {"Value": 2}, "weight_decay": {"penalty": 0.1}}',
+            optim.SGDConfig(weight_decay=0.1, grad_clipping=Clip.value(2)),
+        ),
+        (
+            '{"beta_1": 0.8, "weight_decay": 1e-4, "cautious_weight_decay": false, "amsgrad": true}',
+            optim.AdamWConfig(0.8, amsgrad=True, weight_decay=1e-4),
+        ),
+        ('{"beta_1": 0.1, "beta_2": 0.2, "beta_3": 0.3, "no_prox": false}', optim.AdanConfig(0.1, 0.2, 0.3)),
+        ('{"lr_decay": 0.5, "epsilon": 1e-5, "weight_decay": null}', optim.AdagradConfig(0.5, epsilon=1e-5)),
+        (
+            '{"momentum": {"momentum": 0.5, "dampening": 0.0, "nesterov": false}, "adjust_lr_fn": "MatchRmsAdamW"}',
+            optim.MuonConfig(0.5, False, adjust_lr_fn="match_rms_adamw"),
+        ),
+    ],
+    ids=lambda value: "" if isinstance(value, str) else type(value).__name__,
+)
+def test_each_of_burns_rules_loads_alone_and_from_a_training_config(text, expected):
+    training = f'{{"model": {{"hidden_size": 8}}, "optimizer": {text}, "learning_rate": 1e-4, "version": "2b"}}'
+    for content in (text.encode(), training.encode()):
+        assert type(expected).load_binary(content) == expected
+        if type(expected) is not optim.AdamConfig:  # whose fields other rules have too
+            assert Base.load_binary(content) == expected
+
+
+@pytest.mark.parametrize("kind", ["RmsPropConfig", " RMSPropConfig\t", "rmsprop", "RMS_PROP"])
+def test_a_kind_may_be_spelt_loosely_and_values_may_stand_in_quotes(kind):
+    fields = {"alpha": " .95", "epsilon": "1E-5", "centered": "true", "weight_decay": "5e-2", "version": "1"}
+    for more in ({}, {"weight_decay": {"penalty": "0.05"}}):
+        content = json.dumps({"kind": kind, **fields, "grad_clipping": {"Norm": "1"}, **more}).encode()
+        assert optim.RMSPropConfig.load_binary(content) == Base.load_binary(content) == EXPECTED
+    muon = optim.MuonConfig.load_binary(b'{"ns_coefficients": ["1", 2, "-3"], "ns_steps": "2", "weight_decay": "null"}')
+    assert muon == optim.MuonConfig(ns_coefficients=(1, 2, -3), ns_steps=2, weight_decay=None)
+
+
 def test_burns_other_spellings():
     config = optim.RMSPropConfig.load_binary(b'{"weight_decay": null, "grad_clipping": {"Value": 0.5}}')
     assert config == optim.RMSPropConfig(grad_clipping=Clip.value(0.5))
@@ -70,7 +117,10 @@ def test_burns_other_spellings():
         ('{"grad_clipping": {"Norm": -1}}', "grad_clipping.Norm must be above 0"),
         ('{"grad_clipping": 1}', "grad_clipping must be null or"),
         ('{"alpha": 0.5, "alpha": 0.6}', "'alpha' is given twice"),
-        ('{"alpha": "0.5"}', "alpha must be a number"),
+        ('{"alpha": "0,5"}', "alpha must be a number"),
+        ('{"alpha": "nan"}', "alpha must be a number"),
+        ('{"alpha": "1.5"}', "alpha must be at least 0 and below 1"),
+        ('{"momentum": null}', "momentum must be a number"),
         ('{"alpha": null}', "alpha must be a number"),
         ('{"alpha": true}', "alpha must be a number"),
         ('{"centered": 1}', "centered must be True or False"),
@@ -80,7 +130,7 @@ def test_burns_other_spellings():
         ('{"kind": "AdamConfig"}', "kind is 'AdamConfig'"),
         ('{"kind": 3}', "kind must be a string"),
         ('{"version": 2, "novelty": 1}', "version is 2.*Upgrade"),
-        ('{"version": "1"}', "version must be a number"),
+        ('{"version": "one"}', "version must be a number"),
         ('{"alpha": 0.5,}', "line 1.*no comma"),
         ('{\n"alpha": 0,5}', "line 2.*point"),
         ('{"centered": True}', "true, false"),
@@ -109,6 +159,13 @@ def test_a_bad_file_is_named_with_its_field(tmp_path, text, message):
         (optim.AdamConfig, str(optim.AdamWConfig()).encode(), "kind is 'AdamWConfig'"),
         (optim.MuonConfig, b'{"ns_coefficients": [1, 2]}', "ns_coefficients must have 3"),
         (optim.MuonConfig, b'{"ns_steps": 2.5}', "ns_steps must be a whole number"),
+        (Base, b'{"beta_1": 0.5, "amsgrad": false}', "kind is missing.*AdamConfig, AdamWConfig"),
+        (Base, b'{"beta_1": 0.5, "cautious_weight_decay": true}', "cautious_weight_decay is True.*no such option"),
+        (optim.AdamConfig, b'{"beta_1": 0.5, "cautious_weight_decay": false}', "no field 'cautious_weight_decay'"),
+        (optim.AdamConfig, b'{"beta_1": 0.5, "beta1": 0.5}', "'beta1' is given twice"),
+        (optim.AdanConfig, b'{"no_prox": true}', "no_prox is True"),
+        (optim.MuonConfig, b'{"momentum": {"dampening": 0.1}}', "dampening is 0.1"),
+        (optim.SGDConfig, b'{"momentum": {"nestrov": true}}', "Did you mean 'nesterov'"),
         (Base, b"\xff\x00\xfe\x81\x82", "not text"),
     ],
 )
@@ -127,7 +184,12 @@ def test_a_users_rule_gets_validation_and_files_and_cannot_shadow_a_built_in_one
     class Undecorated(Base):
         power: int = 2
 
-    for config in (AdagradConfig().with_sizes([3]).with_label("é"), Undecorated(power=3), optim.AdagradConfig()):
+    for config in (
+        AdagradConfig().with_sizes([3]).with_label("é"),
+        AdagradConfig(label="1e-5"),
+        Undecorated(power=3),
+        optim.AdagradConfig(),
+    ):
         assert Base.load_binary(str(config).encode()) == config
     for field, bad in (("beta", 0), ("sizes", [0.5]), ("label", 1)):
         with pytest.raises(optim.ConfigError, match=field):
