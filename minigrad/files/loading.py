@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from minigrad.core import Tensor, current, no_grad
 from minigrad.core.errors import DTypeError, ShapeError, StateMismatchError
 from minigrad.core.slots import node_of, owner_of
@@ -38,10 +40,13 @@ def prepare_load(
         if path not in values:
             continue
         try:
-            value = as_tensor(values[path], None if isinstance(values[path], Tensor) else target.dtype)
-        except (DTypeError, ShapeError) as error:
+            with np.errstate(invalid="raise"):  # a float that no integer can hold
+                value = as_tensor(values[path], None if isinstance(values[path], Tensor) else target.dtype)
+        except (DTypeError, ShapeError, FloatingPointError, OverflowError) as error:
             problems.append(f"'{path}': {error}")
             continue
+        if value.shape == (1,) and not target.ndim:  # as old PyTorch files and some converters store a scalar
+            value = value.reshape(())
         if value.shape != target.shape:
             problems.append(f"'{path}' has shape {value.shape}, but needs {target.shape}")
         elif node_of(target) is not None:
@@ -72,6 +77,11 @@ def load_values(targets: Mapping[str, Tensor], values: Mapping[str, TensorLike],
     commit, unmatched = prepare_load(targets, values, strict)
     commit()
     return unmatched
+
+
+def is_list_of(value: Any, kind: Any, length: int | None = None) -> bool:
+    is_list = isinstance(value, (list, tuple)) and length in (None, len(value))
+    return is_list and all(isinstance(item, kind) for item in value)
 
 
 def require_version(state: Any, owner: str, keys: Iterable[str]) -> None:

@@ -102,6 +102,11 @@ def _read(file: BinaryIO, size: int) -> Contents:
     return Contents(metadata.get("minigrad.kind"), tensors, metadata)
 
 
+def is_json(start: bytes) -> bool:
+    """Whether a file that starts so is a JSON object. A safetensors header's length has four zero bytes in a row."""
+    return b"\0" * 4 not in start[:8] and start.decode(json.detect_encoding(start), "ignore").lstrip().startswith("{")
+
+
 def _what_it_is(start: bytes) -> tuple[str, str]:
     if start.startswith(b"PK\x03\x04") and b".npy" in start:
         return "it is a NumPy archive.", "Use model.load_state_dict(np.load(path))."
@@ -112,6 +117,8 @@ def _what_it_is(start: bytes) -> tuple[str, str]:
         )
     if start.startswith(b"version https://git-lfs"):
         return "it is only a Git LFS pointer.", "Run `git lfs pull` to get the file."
+    if is_json(start):
+        return "it is JSON, not a safetensors file.", "For the index of a sharded model, use model.load_weights(path)."
     if len(start) < 10:
         return "it is empty or truncated.", ""
     return "it is not a safetensors file, or its start is damaged.", ""

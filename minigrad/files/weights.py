@@ -6,7 +6,7 @@ import os
 
 from minigrad.autodiff.models import Model, saved_tensors
 from minigrad.core.errors import CheckpointError, StateMismatchError
-from minigrad.files import tensor_files
+from minigrad.files import sharded, tensor_files
 from minigrad.files.atomic import FilePath
 from minigrad.files.loading import UnmatchedKeys, load_values
 
@@ -18,7 +18,8 @@ def save(path: FilePath, model: Model) -> None:
 
 
 def load(path: FilePath, model: Model, strict: bool) -> UnmatchedKeys:
-    kind, tensors, _ = tensor_files.read(path)
+    index = sharded.find_index(path)
+    kind, tensors = tensor_files.read(path)[:2] if index is None else (None, sharded.read(index))
     prefix = MODEL_PREFIX if kind == "checkpoint" else ""
     values = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
     try:

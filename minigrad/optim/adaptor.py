@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import numbers
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -12,7 +13,7 @@ from minigrad.autodiff.gradient_maps import AnyGradients, GradAdaptor, Gradients
 from minigrad.autodiff.models import Model, StackedParameter, named_parameters, paired_leaves, paths_by_id
 from minigrad.core import Device, DType, Tensor, Tracked, current, host_only, int64, lasting, no_grad
 from minigrad.core.by_id import ById
-from minigrad.core.errors import GRADIENTS_ARE_VALUES, MinigradError, ShapeError, absent
+from minigrad.core.errors import GRADIENTS_ARE_VALUES, MinigradError, ShapeError, StateMismatchError, absent
 from minigrad.core.slots import array_of, fits, set_name
 from minigrad.files.loading import prepare_load, require_version
 from minigrad.ops import writes
@@ -25,7 +26,6 @@ from minigrad.optim.members import StackedState, StackedUpdate, clip_members, fi
 from minigrad.optim.rates import Rate, rate_at, rates_at, refuse_to_lose_gradient
 from minigrad.optim.rule_calls import Notes, Update, apply_updates
 from minigrad.optim.schedule_state import ScheduleState
-from minigrad.optim.validation import check_whole
 
 M = TypeVar("M", bound=Model)
 _FLUSH_EVERY = 64  # steps
@@ -188,7 +188,9 @@ class OptimizerAdaptor(Tracked):
         """Check `saved`, and return the function that loads it and cannot fail."""
         host_only("loading an optimizer", "Load it outside the function.")
         require_version(saved, "an optimizer", ["step", "parameters", "schedule"])
-        step, entries, paths = check_whole("step", saved["step"]), dict(saved["parameters"]), paths_by_id(model)
+        if not _is_well_formed(saved):
+            raise StateMismatchError(["the optimizer's step count or its table of parameters is not valid"])
+        step, entries, paths = int(saved["step"]), dict(saved["parameters"]), paths_by_id(model)
         problems, memories, targets, values = [], {}, {}, {}
         for path, param, config in self._rules(model):
             entry = next((entries.pop(alias) for alias in paths[param.id] if alias in entries), None)
@@ -218,6 +220,16 @@ class OptimizerAdaptor(Tracked):
         return commit
 
     zero_grad = absent(GRADIENTS_ARE_VALUES)
+
+
+def _is_well_formed(saved: Mapping[str, Any]) -> bool:
+    step, table = saved["step"], saved["parameters"]
+    if not (isinstance(step, numbers.Real) and 0 <= float(step) < 2**63 and step == int(float(step))):
+        return False
+    return isinstance(table, Mapping) and all(
+        isinstance(entry, Mapping) and "rule" in entry and isinstance(entry.get("state"), Mapping)
+        for entry in table.values()
+    )
 
 
 def model_to_hold(params: Model) -> Model:

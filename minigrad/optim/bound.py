@@ -10,7 +10,7 @@ from typing import Any, Self
 from minigrad.autodiff.gradient_maps import AnyGradients
 from minigrad.autodiff.models import Model, named_parameters
 from minigrad.core import Tensor, Tracked, float64, host_only
-from minigrad.core.errors import GRADIENTS_ARE_VALUES, StateMismatchError
+from minigrad.core.errors import GRADIENTS_ARE_VALUES, ShapeError, StateMismatchError
 from minigrad.ops.writes import to_the_end
 from minigrad.optim.adaptor import model_to_hold
 from minigrad.optim.config import OptimizerConfig
@@ -103,7 +103,10 @@ class BoundOptimizer(Tracked):
 
     def __prepare_load__(self, model: Model | None, state: Mapping[str, Any]) -> Callable[[], None]:
         load = self._adaptor.__prepare_load__(self._params if model is None else model, state)
-        lr: Any = None if state.get("lr") is None else self._checked(state["lr"])
+        try:
+            lr: Any = None if state.get("lr") is None else self._checked(state["lr"])
+        except (ConfigError, ShapeError) as error:
+            raise StateMismatchError([f"the saved {error.problem}"]) from None
         given = self._lr if isinstance(self._lr, Tensor) else None
         if given is not None and is_several(lr) and given.shape != (len(lr),):
             raise StateMismatchError([f"{len(lr)} rates were saved, but lr is a tensor of shape {given.shape}"])

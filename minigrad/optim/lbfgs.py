@@ -13,7 +13,7 @@ import numpy as np
 from minigrad.autodiff.models import Model, count_members, named_parameters, paths_by_id
 from minigrad.core import CPU, QUIET, Array, Tensor, current, enable_grad, host_only, no_grad, wrap
 from minigrad.core.errors import GRADIENTS_ARE_VALUES, StateMismatchError, absent
-from minigrad.files.loading import require_version
+from minigrad.files.loading import is_list_of, require_version
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.writes import to_the_end
 from minigrad.optim.adaptor import match_gradients, model_to_hold
@@ -123,15 +123,21 @@ class LBFGS:
 
     def __prepare_load__(self, model: Model | None, state: Mapping[str, Any]) -> Callable[[], None]:
         require_version(state, "LBFGS", ["layout", "history"])
+        layout, pairs = state["layout"], state["history"]
+        if not (is_list_of(layout, list) and all(len(entry) == 2 and isinstance(entry[0], str) for entry in layout)):
+            raise StateMismatchError(["LBFGS's layout is not a list of paths and shapes"])
         model = self._model if model is None else model
         paths = paths_by_id(model)
         known = {path: param for _, param in named_parameters(model) for path in paths[param.id]}
-        if odd := [
-            (path, shape) for path, shape in state["layout"] if path not in known or [*known[path].shape] != shape
-        ]:
-            raise StateMismatchError([f"LBFGS has state for a '{path}' of shape {tuple(shape)}" for path, shape in odd])
-        params = [known[path] for path, _ in state["layout"]]
-        history = [(Tensor(s, "float64").numpy(), Tensor(y, "float64").numpy()) for s, y in state["history"]]
+        if odd := [(path, shape) for path, shape in layout if path not in known or [*known[path].shape] != shape]:
+            raise StateMismatchError([f"LBFGS has state for a '{path}' of shape {shape}" for path, shape in odd])
+        params = [known[path] for path, _ in layout]
+        shapes = [(sum(param.size for param in params),)] * 2
+        if not is_list_of(pairs, (list, tuple)) or any(
+            [getattr(x, "shape", 0) for x in two] != shapes for two in pairs
+        ):
+            raise StateMismatchError(["LBFGS's history does not fit its layout"])
+        history = [(Tensor(s, "float64").numpy(), Tensor(y, "float64").numpy()) for s, y in pairs]
 
         def commit() -> None:
             self._params, self._history = params, history[-self.history_size :]

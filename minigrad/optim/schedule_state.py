@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Sequence
 
 from minigrad.core.errors import StateMismatchError
+from minigrad.files.loading import is_list_of
 from minigrad.optim.schedules import Combined, reduce_on_plateau
 
 
@@ -37,6 +39,8 @@ class ScheduleState:
         return [list(history) for history in self._waiting or (part._history for part in self._parts)]
 
     def prepare_load(self, saved: Sequence[Sequence[float]]) -> Callable[[], None]:
+        if not (is_list_of(saved, (list, tuple)) and all(is_list_of(history, numbers.Real) for history in saved)):
+            raise StateMismatchError(["the schedule's reports are not lists of numbers"])
         histories = [[float(metric) for metric in history] for history in saved]
         if self._parts and histories:
             _check_count(self._parts, histories)

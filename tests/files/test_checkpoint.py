@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import minigrad as mg
 from minigrad import nn, optim
+from minigrad.files import tensor_files
 from tests.files.resumable import train
 from tests.helpers import ROOT, RULES, assert_close, assert_same, leaf, python
 
@@ -256,3 +257,48 @@ def test_version_1_still_opens():
     assert [x.tolist() for (x,) in loader] == extra["remaining_batches"]
     opt.step(plateau, model, (2 * model.weight).backward())  # two equal reports have cut the rate to 0.1
     assert_close(model.weight, [[0.8 - 0.1 * 3.8]], 1e-6)
+
+
+def spoilt(value):
+    """Copies of JSON data, each with one part missing or of another kind."""
+    yield from (junk for junk in (None, "a", -1, 1e300, [[]], {}, {"$tensor": "absent"}) if junk != value)
+    for key in list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        without = copy.copy(value)
+        del without[key]
+        yield without
+        for part in spoilt(value[key]):
+            (changed := copy.copy(value))[key] = part
+            yield changed
+
+
+def test_a_file_that_holds_its_checksum_but_no_whole_state_is_a_checkpoint_error(tmp_path, monkeypatch):
+    plateau, models = optim.schedules.reduce_on_plateau(0.1), {"a": [leaf([1.0])], "b": [leaf([1.0, 2.0])]}
+    opts = {"a": optim.SGD(models["a"], 0.1, 0.9), "b": optim.LBFGS(models["b"], max_iter=1)}
+    opts["a"].step(models["a"][0].sum().backward())
+    opts["b"].step(lambda: (models["b"][0] ** 4).sum())
+    plateau.step(1)
+    next(iter(loader := mg.data.DataLoader([1, 2], batch_size=1, sampler=[1, 0])))
+    parts = {"model": models, "optimizer": opts, "loader": loader, "schedule": plateau}
+    mg.save_checkpoint(tmp_path / "run", **parts)
+    _, tensors, metadata = tensor_files.read(tmp_path / "run")
+    whole = {"minigrad.state": metadata["minigrad.state"]}
+
+    for its_tensors, its_metadata in [
+        *((tensors, {"minigrad.state": text}) for text in ("{}", "[]", "{", "[" * 100_000)),
+        (tensors, {}),
+        ({name: x for name, x in tensors.items() if name != "random"}, whole),
+        (tensors | {"random": mg.ones(2)}, whole),
+    ]:
+        tensor_files.write(tmp_path / "odd", "checkpoint", its_tensors, its_metadata)
+        with pytest.raises(mg.CheckpointError, match="odd.*not a whole checkpoint"):
+            mg.load_checkpoint(tmp_path / "odd")
+
+    refused = 0
+    monkeypatch.setattr(tensor_files, "read", lambda path: ("checkpoint", tensors, metadata))
+    for state in spoilt(json.loads(whole["minigrad.state"])):
+        metadata["minigrad.state"] = json.dumps(state)
+        try:
+            mg.load_checkpoint("run", **parts)
+        except mg.CheckpointError:
+            refused += 1
+    assert refused > 300  # the others are valid, such as another `extra`

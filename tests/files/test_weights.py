@@ -1,3 +1,4 @@
+import json
 import os
 import stat
 
@@ -96,6 +97,55 @@ def test_other_files_are_refused(tmp_path, content, message):
     (tmp_path / "w").write_bytes(len(content).to_bytes(8, "little") * content.startswith(b"{") + content)
     with pytest.raises(mg.CheckpointError, match=message):
         build(nn).load_weights(tmp_path / "w")
+
+
+def test_a_count_stored_with_one_axis_loads(tmp_path):
+    norm = nn.BatchNorm1d(1)
+    state = {name: x.numpy() for name, x in norm.state_dict().items()}
+    save_file(state | {"num_batches_tracked": np.array([7])}, tmp_path / "w")
+    norm.load_weights(tmp_path / "w")
+    assert_same(norm.num_batches_tracked, np.int64(7))
+    with pytest.raises(mg.ShapeError, match=r"has shape \(2,\)"):
+        norm.load_state_dict(state | {"num_batches_tracked": np.array([7, 8])})
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    state = {name: x.numpy() for name, x in nn.Linear(2, 3).state_dict().items()}
+    for name, value in state.items():
+        save_file({name: value}, tmp_path / f"{name}.safetensors")
+    return state, tmp_path / "model.safetensors.index.json", {name: f"{name}.safetensors" for name in state}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_sharded_model_loads_from_its_index(sharded, encoding):
+    state, index, places = sharded
+    index.write_text("\n" + json.dumps({"metadata": {"total_size": 36}, "weight_map": places}, indent=2), encoding)
+    assert (model := nn.Linear(2, 3)).load_weights(index) == ([], [])
+    mg.tree.map(assert_same, dict(model.state_dict()), state)
+    with pytest.raises(mg.CheckpointError, match="load_weights"):
+        mg.load_checkpoint(index)
+
+
+@pytest.mark.parametrize(
+    ("bias", "message"),
+    [
+        ('"absent.safetensors"', "'absent.safetensors' is missing"),
+        ('"weight.safetensors"', "places 'bias' in 'weight.safetensors'"),
+        ('"../bias.safetensors"', "outside its folder"),
+        ('"/bias.safetensors"', "outside its folder"),
+        ('"model.safetensors.index.json"', "it is JSON"),
+        ("3", "no weight_map"),
+        ("", "nor valid JSON"),
+    ],
+)
+def test_a_bad_index_changes_nothing(sharded, bias, message):
+    index, model = sharded[1], nn.Linear(2, 3)
+    before = model.weight.numpy()
+    index.write_text(f'{{"weight_map": {{"weight": "weight.safetensors", "bias": {bias}}}}}')
+    with pytest.raises(mg.CheckpointError, match=message):
+        model.load_weights(index)
+    assert_same(model.weight, before)
 
 
 def test_saving_keeps_links_and_permissions_and_names_a_missing_folder(tmp_path):
