@@ -1,5 +1,6 @@
 """Data sets, and feeding them to a model in batches."""
 
+from minigrad.data import augment
 from minigrad.data.collation import pad_sequence
 from minigrad.data.datasets import digits, fashion_mnist, mnist
 from minigrad.data.idx import read_idx
@@ -13,6 +14,7 @@ __all__ = [
     "Subset",
     "TensorDataset",
     "WeightedRandomSampler",
+    "augment",
     "digits",
     "fashion_mnist",
     "mnist",

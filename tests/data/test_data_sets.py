@@ -245,8 +245,8 @@ def test_for_each_is_the_loop_for_every_kind_and_rows_of_arrays_go_in_runs(monke
     runs, replay_many = collections.Counter(), Recording.replay_many
     monkeypatch.setattr(Recording, "replay_many", lambda *args: (runs.update([kind]), replay_many(*args))[1])
     step = mg.jit(lambda x, y: (mg.tree.leaves(x)[0].sum(1) * y).sum() + mg.random.uniform())
-    for kind, make in KINDS.items():
-        first, second = make(), make()
+    for kind in KINDS:
+        first, second = KINDS[kind](), KINDS[kind]()
         mg.seed(0)
         expected = [step(*batch).item() for batch in first]
         mg.seed(0)

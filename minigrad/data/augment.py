@@ -1,0 +1,134 @@
+"""Augmentation as tensor ops on a batch, with a draw for each image, so that it compiles into a step.
+
+The first axis of `images` is the batch, and the last two are the height and the width.
+
+>>> images = mg.data.augment.random_flip(mg.data.augment.random_crop(mg.ones((8, 3, 32, 32)), 32, padding=4))
+>>> mg.data.augment.normalize(images, (0.49, 0.48, 0.45), (0.25, 0.24, 0.26)).shape
+(8, 3, 32, 32)
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+
+import numpy as np
+
+from minigrad import random
+from minigrad.core import Tensor
+from minigrad.core.errors import DTypeError, LabelError, ShapeError
+from minigrad.ops.axes import as_shape, one_axis, takes_axis
+from minigrad.ops.checks import check_range
+from minigrad.ops.joining import concatenate
+from minigrad.ops.logic import where
+from minigrad.ops.operands import TensorLike, as_tensor, promote
+from minigrad.ops.ordering import flip
+from minigrad.ops.repeats import pad
+from minigrad.ops.views import moveaxis
+
+__all__ = ["mixup", "normalize", "random_crop", "random_flip"]
+
+
+def _batch(name: str, images: TensorLike, axes: int) -> Tensor:
+    if (x := as_tensor(images)).ndim < axes:
+        raise ShapeError(f"{name} takes a batch of images, but got shape {x.shape}.", "For one, pass image[None].")
+    return x
+
+
+def _per_image(values: Tensor, like: Tensor) -> Tensor:
+    return values.reshape(len(like), *[1] * (like.ndim - 1))
+
+
+def random_crop(images: TensorLike, size: int | tuple[int, int], padding: int = 0) -> Tensor:
+    """A window of `size`, or `(height, width)`, from a random place of each image with `padding` zeros around it."""
+    x, window, padding = _batch("random_crop", images, 3), as_shape(size), operator.index(padding)
+    if len(window) > 2 or min(window, default=0) < 1 or padding < 0:
+        raise ValueError(f"random_crop needs one or two sizes above 0 and padding of 0 or more: {size} and {padding}.")
+    window, room = (window[0], window[-1]), tuple(length + 2 * padding for length in x.shape[-2:])
+    if window[0] > room[0] or window[1] > room[1]:
+        raise ShapeError(
+            f"A crop of {window} does not fit into images of {x.shape[-2:]} with a padding of {padding}.",
+            "The height and the width must be the last two axes.",
+        )
+    rows, columns = (
+        random.integers(0, whole - part + 1, (len(x), 1), device=x.device) + np.arange(part)
+        for whole, part in zip(room, window)
+    )
+    padded = pad(x, [(0, 0)] * (x.ndim - 2) + [(padding, padding)] * 2) if padding else x
+    crops = padded[np.arange(len(x))[:, None, None], ..., rows[:, :, None], columns[:, None, :]]
+    return moveaxis(crops, (1, 2), (-2, -1))  # indexing has put the channels last
+
+
+@takes_axis
+def random_flip(images: TensorLike, p: float = 0.5, axis: int = -1) -> Tensor:
+    """Each image mirrored along `axis` with probability `p`: left to right, or with `axis=-2` upside down."""
+    x = _batch("random_flip", images, 2)
+    if not (axis := one_axis("random_flip", axis, x.shape)):
+        raise ValueError("random_flip cannot flip axis 0, which is the batch. Use axis=-1 or axis=-2.")
+    return where(_per_image(random.bernoulli(p, len(x), dtype="bool", device=x.device), x), flip(x, axis), x)
+
+
+def normalize(images: TensorLike, mean: TensorLike, std: TensorLike) -> Tensor:
+    """`(images - mean) / std`. Each is one number, or one for each channel, and the channels are axis 1."""
+    (x,) = promote(_batch("normalize", images, 2), floating=True)
+
+    def per_channel(name: str, values: TensorLike) -> Tensor:
+        tensor = as_tensor(values, x.dtype, x.device)
+        if tensor.shape not in ((), (1,), x.shape[1:2]):
+            raise ShapeError(
+                f"{name} has shape {tensor.shape}, but images of shape {x.shape} have {x.shape[1]} channels.",
+                "Give one number for each, and images of shape (batch, channels, height, width).",
+            )
+        return tensor.reshape(tensor.size, *[1] * (x.ndim - 2))
+
+    def refuse(bad: float) -> Exception:
+        return ValueError(f"normalize divides by std, so it must be finite and above 0, but got {bad}.")
+
+    limits = np.finfo(x.dtype)
+    scale = check_range(per_channel("std", std), float(limits.tiny), float(limits.max), refuse)
+    return (x - per_channel("mean", mean)) / scale
+
+
+def mixup(
+    images: TensorLike, labels: TensorLike, alpha: float = 1.0, num_classes: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Blend each image and its label with those before it in the batch (Zhang et al., 2018).
+
+    An image's own share is drawn from Beta(`alpha`, `alpha`). Integer labels need `num_classes`, and come back as
+    probabilities, which `F.cross_entropy` takes. Float labels are blended as they are.
+
+    >>> images, labels = mg.data.augment.mixup(mg.ones((4, 1, 8, 8)), [0, 2, 1, 1], num_classes=3)
+    >>> labels.shape
+    (4, 3)
+    """
+    (x,) = promote(_batch("mixup", images, 1), floating=True)
+    y = as_tensor(labels, device=x.device)
+    if y.shape[:1] != x.shape[:1]:
+        raise ShapeError(f"mixup needs a label for each of the {len(x)} images, but the labels have shape {y.shape}.")
+    if y.dtype.kind != "f":
+        y = _one_hot(y, num_classes).astype(x.dtype)
+    elif num_classes is not None and y.shape[1:2] != (num_classes,):
+        raise ShapeError(f"Float labels of shape {y.shape} are not {num_classes} classes.", "Make class labels ints.")
+    if isinstance(alpha, (int, float)) and not 0 < alpha < math.inf:
+        raise ValueError(f"alpha must be finite and above 0, but got {alpha}. For no mixing, leave mixup out.")
+    shares = random.beta(alpha, alpha, len(x), dtype="float64", device=x.device)
+
+    def blend(values: Tensor) -> Tensor:
+        share = _per_image(shares.astype(values.dtype), values)
+        return share * values + (1 - share) * concatenate([values[-1:], values[:-1]])
+
+    return blend(x), blend(y)
+
+
+def _one_hot(labels: Tensor, num_classes: int | None) -> Tensor:
+    if num_classes is None or labels.ndim != 1:
+        raise DTypeError(
+            "mixup can blend integer labels only as classes, one for each image.",
+            "Pass num_classes=, or make the labels floats.",
+        )
+
+    def refuse(bad: int) -> Exception:
+        return LabelError(f"mixup got the label {bad}, but {num_classes} classes go from 0 to {num_classes - 1}.")
+
+    last = operator.index(num_classes) - 1
+    return check_range(labels.astype("int64"), 0, last, refuse)[:, None] == np.arange(num_classes)
