@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import copy
+import gc
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self, TypeAlias
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NoReturn, Self, TypeAlias
 
-from minigrad.autodiff.models import Model, named_parameters
+from minigrad.autodiff.conditions import only_if, set_only_if
+from minigrad.autodiff.models import Model, ModuleBase, named_parameters, walk
 from minigrad.core import Device, DeviceLike, Tensor, trees
 from minigrad.core.by_id import ById
 from minigrad.core.errors import DeviceError, ShapeError
 from minigrad.core.slots import mention
 from minigrad.core.trees import Shell
-from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.operands import Proxy, TensorLike, as_tensor, scalar
 
 __all__ = ["GradAdaptor", "Gradients", "GradientsParams", "MultiGradientsParams"]
 
@@ -29,13 +33,91 @@ def id_of(key: Key) -> int:
     raise TypeError(f"Gradients are looked up by a tensor or its id, not by {type(key).__name__}.")
 
 
-class Gradients(Mapping["Key", "Tensor"]):
+class _Arithmetic:
+    """Sums, differences and multiples of maps. Each is a new map, and a missing gradient counts as zero."""
+
+    __array_ufunc__ = None  # so that NumPy's numbers leave `number * grads` to the map
+
+    def _as_one(self) -> Gradients:
+        raise NotImplementedError
+
+    def _each(self, change: Callable[[Tensor], Tensor]) -> Any:
+        grads = self._as_one()
+        return _like(grads)({key: set_only_if(change(grad), only_if(grad)) for key, grad in grads._grads.items()})
+
+    def _scaled(self, op: Callable[[Tensor, Tensor], Tensor], factor: Any) -> Any:
+        if not isinstance(factor, (numbers.Real, Tensor, Proxy)) and getattr(factor, "shape", None) != ():
+            raise TypeError(
+                f"A gradient map is scaled by one number, not by a {type(factor).__name__}. "
+                "For other arithmetic, use mg.tree.map(f, grads, ...)."
+            )
+        if (number := scalar(factor)).ndim:
+            raise ShapeError(f"A gradient map is scaled by one number, not by a tensor of shape {number.shape}.")
+        return self._each(lambda grad: op(grad, number))
+
+    def __add__(self, other: Gradients | MultiGradientsParams | int) -> Gradients:
+        if isinstance(other, int) and other == 0:  # where Python's sum starts
+            return self._each(Tensor.copy)
+        if not isinstance(other, _Arithmetic):
+            return NotImplemented
+        ours, theirs = self._as_one(), other._as_one()
+        return _like(ours, theirs)({key: _sum(key, ours.get(key), theirs.get(key)) for key in {**ours, **theirs}})
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Gradients | MultiGradientsParams) -> Gradients:
+        return self + -other if isinstance(other, _Arithmetic) else NotImplemented
+
+    def __neg__(self) -> Gradients:
+        return self._each(operator.neg)
+
+    def __mul__(self, factor: float | Tensor) -> Gradients:
+        return self._scaled(operator.mul, factor)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float | Tensor) -> Gradients:
+        return self._scaled(operator.truediv, divisor)
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        """NumPy would read the map as a list of its ids."""
+        raise TypeError("A gradient map is not an array. Read grads[w], or to scale it by a tensor write grads * s.")
+
+
+def _like(*maps: Gradients) -> type[Gradients]:
+    return GradientsParams if any(isinstance(grads, GradientsParams) for grads in maps) else Gradients
+
+
+def _sum(key: int, a: Tensor | None, b: Tensor | None) -> Tensor:
+    if a is None or b is None:
+        alone: Any = b if a is None else a
+        return set_only_if(alone.copy(), only_if(alone))
+    if a.shape != b.shape:
+        raise ShapeError(f"Id {key} has gradients of the shapes {a.shape} and {b.shape}, which cannot be added.")
+    first, second = only_if(a), only_if(b)
+    return set_only_if(a + b, None if first is None or second is None else first | second)
+
+
+def _names_of(ids: Iterable[int]) -> dict[int, str]:
+    """A map holds only ids, so that no step pays for names. To print it, look through the living modules."""
+    wanted, walks = set(ids), []
+    for module in [x for x in gc.get_objects() if issubclass(type(x), ModuleBase)]:
+        with suppress(Exception):  # a broken module elsewhere is no reason not to print
+            walks.append(walk(module))
+    # The largest module comes last, so a parameter gets its path in the whole model.
+    found = (entry for entries in sorted(walks, key=len) for entry in reversed(entries))
+    return {x.id: path for path, x, _ in found if isinstance(x, Tensor) and x.id in wanted}
+
+
+class Gradients(_Arithmetic, Mapping["Key", "Tensor"]):
     """A read-only map from tensor id to gradient. A tensor that was not used is absent, not zero.
 
     >>> w, unused = mg.ones(2, requires_grad=True), mg.ones(2, requires_grad=True)
     >>> grads = (3 * w).sum().backward()
     >>> grads[w], w.id in grads, grads.get(unused)
     (tensor([3., 3.]), True, None)
+    >>> (grads + 0.5 * grads)[w]
+    tensor([4.5, 4.5])
     """
 
     def __init__(self, grads: Mapping[int, Tensor] | None = None) -> None:
@@ -65,9 +147,17 @@ class Gradients(Mapping["Key", "Tensor"]):
         twin._grads = copy.deepcopy(ById(self._grads), memo)
         return twin
 
+    def __setitem__(self, key: Key, grad: TensorLike) -> None:
+        raise TypeError("Gradients are read-only. Make a map that can be edited: grads = mg.GradientsParams(grads).")
+
+    def _as_one(self) -> Gradients:
+        return self
+
     def __repr__(self) -> str:
-        shapes = ", ".join(f"{key}: shape {getattr(grad, 'shape', '?')}" for key, grad in self._grads.items())
-        return f"{type(self).__name__}({{{shapes}}})"
+        names = _names_of(self)
+        lines = [f"{names.get(key, key)!r}: shape {getattr(self[key], 'shape', '?')}" for key in sorted(self)]
+        inside = ", ".join(lines) if len(lines) < 4 else "".join(f"\n  {line}," for line in lines) + "\n"
+        return f"{type(self).__name__}({{{inside}}})"
 
 
 class GradientsParams(Gradients):
@@ -86,6 +176,13 @@ class GradientsParams(Gradients):
                 raise ShapeError(f"The gradient for {mention(id)} must have shape {id.shape}, not {grad.shape}.")
         self._grads[id_of(id)] = as_tensor(grad)
 
+    def __setitem__(self, key: Key, grad: TensorLike) -> None:
+        self.register(key, grad)
+
+    def __delitem__(self, key: Key) -> None:
+        self[key]  # raises if it is absent
+        self.remove(key)
+
     def remove(self, id: Key) -> Tensor | None:
         """Take the gradient for `id` out of the map, and return it if there was one."""
         return self._grads.pop(id_of(id), None)
@@ -95,7 +192,7 @@ class GradientsParams(Gradients):
         return GradientsParams({key: grad.to(device) for key, grad in self._grads.items()})
 
 
-class MultiGradientsParams:
+class MultiGradientsParams(_Arithmetic):
     """The gradients that several devices computed, as `(grads, device)` pairs.
 
     An id's gradient is the sum over the devices. With `weights` (the shards' sizes) it is the
@@ -121,6 +218,14 @@ class MultiGradientsParams:
                 raise ValueError(f"Got {len(self.weights)} weights for {len(self.shards)} shards. Give one each.")
             if not (0 < sum(self.weights) < math.inf and min(self.weights) >= 0):
                 raise ValueError(f"Weights are shard sizes: finite, not negative, not all 0. Got {self.weights}.")
+
+    def _as_one(self) -> Gradients:
+        source = GradAdaptor(self)
+        return GradientsParams({key: taken[0] for key in source.ids() if (taken := source.remove(key))})
+
+    def __repr__(self) -> str:
+        shards = ", ".join(f"({grads!r}, '{device}')" for grads, device in self.shards)
+        return f"{type(self).__name__}([{shards}], weights={self.weights})"
 
     def _combine(self, key: int) -> Tensor | None:
         home = min((device for _, device in self.shards), key=lambda d: (d.kind, d.index), default="cpu")

@@ -86,3 +86,74 @@ def test_a_shard_must_be_on_its_device():
 def test_the_maps_are_also_in_optim():
     for name in ("Gradients", "GradientsParams", "MultiGradientsParams", "GradAdaptor"):
         assert getattr(optim, name) is getattr(mg, name)
+
+
+def test_maps_add_and_scale_and_a_missing_gradient_is_zero(run, device):
+    a, b, c = (leaf([1.0, 2.0], "float32", device) for _ in range(3))
+
+    @run
+    def combined(factor):
+        first, second = (a * a + b).sum().backward(), (3 * a + 5 * c).sum().backward()
+        return first + second, 0.5 * first - second / 2, np.float64(2) * -first, sum([first, first]) * factor
+
+    expected = [
+        {a: [5, 7], b: [1, 1], c: [5, 5]},
+        {a: [-0.5, 0.5], b: [0.5, 0.5], c: [-2.5, -2.5]},
+        {a: [-4, -8], b: [-2, -2]},
+        {a: [12, 24], b: [6, 6]},
+    ]
+    for grads, wanted in zip(combined(mg.tensor(3, "float64")), expected, strict=True):
+        assert {key: grad.tolist() for key, grad in grads.items()} == {w.id: v for w, v in wanted.items()}
+        assert all((grad.dtype, grad.device) == ("float32", device) for grad in grads.values())
+
+
+def test_arithmetic_on_maps_is_differentiable_and_takes_several_devices():
+    w, factor = leaf(2.0), leaf(5.0)
+    grads = (w**3).backward(create_graph=True)
+    second = (grads * factor + grads)[w].backward()
+    assert (second[w].item(), second[factor].item()) == (6 * 12, 12)
+    both = mg.MultiGradientsParams([shard("cpu:0", g1=[1.0]), shard("cpu:1", g1=[5.0])], [3, 1])
+    assert (2 * both + both)[1].tolist() == [6]
+    assert isinstance(grads + mg.GradientsParams(), mg.GradientsParams)
+
+
+def test_a_gradient_that_a_compiled_branch_left_out_stays_out_of_a_sum(run):
+    a, b = leaf(1.0), leaf(1.0)
+    opt = optim.SGDConfig(weight_decay=1.0).init()
+
+    @run
+    def step(flag):
+        first, second = (mg.cond(flag, lambda: 1 * a, lambda: 1 * b).backward() for _ in range(2))
+        opt.step(0.25, [a, b], 0.5 * (first + second))
+
+    step(mg.tensor(True))
+    assert (a.item(), b.item()) == (0.5, 1)
+
+
+def test_a_map_is_edited_by_key_and_misuse_is_named():
+    w = leaf([1.0, 2.0])
+    grads = w.sum().backward()
+    edited = mg.GradientsParams(grads)
+    edited[w] = [3, 4]
+    edited[w] *= 2
+    assert (edited[w].tolist(), edited[w].dtype, grads[w].tolist()) == ([6, 8], "float64", [1, 1])
+    del edited[w]
+    assert w not in edited
+    for misuse, message in [
+        (lambda: grads.__setitem__(w, 0), r"GradientsParams\(grads\)"),
+        (lambda: edited.__setitem__(w, [1]), "must have shape"),
+        (lambda: edited.__delitem__(w), "No gradient"),
+        (lambda: grads * grads, "tree.map"),
+        (lambda: grads * mg.ones(2), "one number"),
+        (lambda: grads + 1, "unsupported"),
+        (lambda: mg.multiply(2, grads), "not an array"),
+        (lambda: grads + mg.Gradients({w.id: mg.ones(1)}), "cannot be added"),
+    ]:
+        with pytest.raises((TypeError, ValueError, KeyError), match=message):
+            misuse()
+
+
+def test_a_printed_map_shows_names_and_shapes():
+    model, x = nn.Sequential(nn.Linear(2, 3)), mg.ones(2, requires_grad=True)
+    grads = model(x).sum().backward()
+    assert repr(grads) == f"Gradients({{'0.weight': shape (3, 2), '0.bias': shape (3,), {x.id}: shape (2,)}})"
