@@ -1,4 +1,4 @@
-"""Weights in several safetensors files, with a JSON index that says which file holds each, as Hugging Face saves them."""
+"""Weights in several safetensors files, with a JSON index that says which holds each, as Hugging Face saves them."""
 
 from __future__ import annotations
 

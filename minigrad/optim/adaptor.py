@@ -22,6 +22,7 @@ from minigrad.ops.writes import to_the_end
 from minigrad.optim.base_rule import BaseRule, State
 from minigrad.optim.clipping import clip_all
 from minigrad.optim.groups import Group, Selector, assign_groups
+from minigrad.optim.latest_rate import LastRate, LatestRate
 from minigrad.optim.members import StackedState, StackedUpdate, clip_members, first_state, require_members
 from minigrad.optim.rates import Rate, rate_at, rates_at, refuse_to_lose_gradient
 from minigrad.optim.rule_calls import Notes, Update, apply_updates
@@ -53,7 +54,7 @@ class OptimizerAdaptor(Tracked):
     [tensor(0.8, requires_grad=True)]
     """
 
-    __unwatched__ = ("_memories", "_notes", "_schedule_state")
+    __unwatched__ = ("_memories", "_notes", "_schedule_state", "_latest_rate")
 
     def __init__(self, config: BaseRule) -> None:
         host_only("making an optimizer", "Make it once, outside the function.")
@@ -63,6 +64,7 @@ class OptimizerAdaptor(Tracked):
         self._groups: tuple[Group, ...] = ()
         self._memories = ById[_Memory]()
         self._notes, self._schedule_state = Notes(), ScheduleState()
+        self._latest_rate = LatestRate()
         self._rebuilt = object()  # replaced along with any state tensor, for the sake of compiled steps
         self._count = set_name(Tensor(0, int64), "step_count")
 
@@ -70,6 +72,23 @@ class OptimizerAdaptor(Tracked):
     def step_count(self) -> int:
         """How many steps have been taken: the number that a schedule gets next."""
         return self._count.item()
+
+    @property
+    def last_lr(self) -> LastRate:
+        """The rate of the latest step, before any group's `lr_scale`: one for each member, if they had their own.
+
+        It is None before the first step.
+        """
+        return self._latest_rate.get()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(self._description())})"
+
+    def _description(self) -> list[str]:
+        parts = [repr(self.config), *([f"groups={list(self._groups)}"] if self._groups else [])]
+        if current().values_known:
+            parts += [f"step_count={self.step_count}", f"last_lr={self.last_lr}"]
+        return parts
 
     def add_group(self, selector: Selector, config: BaseRule | None = None, lr_scale: float = 1.0) -> Self:
         """Give some parameters their own rule or rate, and return the optimizer.
@@ -114,6 +133,7 @@ class OptimizerAdaptor(Tracked):
             kind = StackedUpdate if type(param) is StackedParameter else Update
             updates.append(kind(config, scale, path, param, found[path], state, flush, is_settled, flags.get(path)))
         apply_updates(updates, rate, self._count, self._notes)
+        self._latest_rate.set(rate)
         return list(params.values())
 
     def _rate_and_clipped(
@@ -182,6 +202,7 @@ class OptimizerAdaptor(Tracked):
             "step": self.step_count,
             "parameters": parameters,
             "schedule": self._schedule_state.export(),
+            "last_lr": list(last) if isinstance(last := self.last_lr, tuple) else last,
         }
 
     def __prepare_load__(self, model: Model, saved: Mapping[str, Any]) -> Callable[[], None]:
@@ -189,7 +210,7 @@ class OptimizerAdaptor(Tracked):
         host_only("loading an optimizer", "Load it outside the function.")
         require_version(saved, "an optimizer", ["step", "parameters", "schedule"])
         if not _is_well_formed(saved):
-            raise StateMismatchError(["the optimizer's step count or its table of parameters is not valid"])
+            raise StateMismatchError(["the optimizer's step count, rate or table of parameters is not valid"])
         step, entries, paths = int(saved["step"]), dict(saved["parameters"]), paths_by_id(model)
         problems, memories, targets, values = [], {}, {}, {}
         for path, param, config in self._rules(model):
@@ -212,6 +233,7 @@ class OptimizerAdaptor(Tracked):
             load_tensors()
             load_schedule()
             self._count.assign(step)
+            self._latest_rate.set(saved.get("last_lr"))
             others = {key: memory for key, memory in self._memories.items() if key not in paths}
             if (others | memories).keys() != self._memories.keys():
                 self._rebuilt = object()
@@ -223,7 +245,10 @@ class OptimizerAdaptor(Tracked):
 
 
 def _is_well_formed(saved: Mapping[str, Any]) -> bool:
-    step, table = saved["step"], saved["parameters"]
+    step, table, last = saved["step"], saved["parameters"], saved.get("last_lr")
+    rates = [] if last is None else last if last and isinstance(last, list) else [last]
+    if not all(isinstance(rate, float) and rate >= 0 for rate in rates):
+        return False
     if not (isinstance(step, numbers.Real) and 0 <= float(step) < 2**63 and step == int(float(step))):
         return False
     return isinstance(table, Mapping) and all(
@@ -238,6 +263,11 @@ def model_to_hold(params: Model) -> Model:
     if not named_parameters(model):
         raise ValueError("The optimizer got no parameters. Pass the module, or a list of its parameters.")
     return model
+
+
+def count_parameters(model: Model) -> str:
+    sizes = [param.size for _, param in named_parameters(model)]
+    return f"{sum(sizes):,} parameters in {len(sizes)} tensor{'s' * (len(sizes) != 1)}"
 
 
 def match_gradients(model: Model, given: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

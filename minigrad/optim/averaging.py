@@ -53,6 +53,9 @@ class ExponentialMovingAverage(Tracked, Generic[M]):
             pairs.append((average, self._blend(average, source) if is_averaged else source))
         write_all(pairs)
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({type(self.model).__name__}, decay={self.decay})"
+
     def _blend(self, average: Tensor, source: Tensor) -> Tensor:
         """The first form leaves equal values exactly as they are, and the second is right for infinities."""
         gap, share = source - average, 1 - self.decay

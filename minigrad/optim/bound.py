@@ -12,15 +12,16 @@ from minigrad.autodiff.models import Model, named_parameters
 from minigrad.core import Tensor, Tracked, float64, host_only
 from minigrad.core.errors import GRADIENTS_ARE_VALUES, ShapeError, StateMismatchError
 from minigrad.ops.writes import to_the_end
-from minigrad.optim.adaptor import model_to_hold
+from minigrad.optim.adaptor import count_parameters, model_to_hold
 from minigrad.optim.config import OptimizerConfig
 from minigrad.optim.groups import Selector
+from minigrad.optim.latest_rate import LastRate
 from minigrad.optim.members import require_members
 from minigrad.optim.rates import Rate, checked_rates, is_scheduled, is_several, value_at
 from minigrad.optim.rules.adam import AdamConfig, AdamWConfig
 from minigrad.optim.rules.rmsprop import RMSPropConfig
 from minigrad.optim.rules.sgd import SGDConfig
-from minigrad.optim.validation import NOT_NEGATIVE, ConfigError, check_flag
+from minigrad.optim.validation import NOT_NEGATIVE, ConfigError, check_flag, name_of_function
 
 
 class BoundOptimizer(Tracked):
@@ -87,6 +88,19 @@ class BoundOptimizer(Tracked):
     @property
     def step_count(self) -> int:
         return self._adaptor.step_count
+
+    @property
+    def last_lr(self) -> LastRate:
+        """The number that the latest step used, whatever `lr` is. It is None before the first step."""
+        return self._adaptor.last_lr
+
+    def __repr__(self) -> str:
+        parts = [
+            count_parameters(self._params),
+            f"lr={name_of_function(self._lr)}",
+            *["maximize=True"] * self._maximize,
+        ]
+        return f"{type(self).__name__}({', '.join([*parts, *self._adaptor._description()])})"
 
     def state_dict(self) -> dict[str, Any]:
         """The adaptor's `state_dict`, and the rate unless it is a schedule."""

@@ -12,7 +12,7 @@ from minigrad.autodiff.models import Model, count_members, named_parameters, pat
 from minigrad.core import AbstractArray, Tensor
 from minigrad.core.slots import array_of, mark_written, set_memory, written_at
 from minigrad.optim.base_rule import BaseRule
-from minigrad.optim.validation import NOT_NEGATIVE, ConfigError
+from minigrad.optim.validation import NOT_NEGATIVE, ConfigError, name_of_function
 
 Selector: TypeAlias = str | Callable[[str, Tensor], bool]
 
@@ -35,6 +35,11 @@ class Group:
         if any(config.grad_clipping and config.grad_clipping.kind == "global_norm" for config in configs):
             raise ConfigError("global_norm covers all the groups, so it belongs in the optimizer's own config.")
         object.__setattr__(self, "lr_scale", NOT_NEGATIVE.check("lr_scale", self.lr_scale))
+
+    def __repr__(self) -> str:
+        parts = [repr(self.selector) if isinstance(self.selector, str) else name_of_function(self.selector)]
+        parts += [repr(self.config)] * (self.config is not None) + [f"lr_scale={self.lr_scale}"] * (self.lr_scale != 1)
+        return f"({', '.join(parts)})"
 
     def matches(self, path: str, param: Tensor) -> bool:
         if isinstance(self.selector, str):

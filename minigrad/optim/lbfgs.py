@@ -16,7 +16,7 @@ from minigrad.core.errors import GRADIENTS_ARE_VALUES, StateMismatchError, absen
 from minigrad.files.loading import is_list_of, require_version
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.writes import to_the_end
-from minigrad.optim.adaptor import match_gradients, model_to_hold
+from minigrad.optim.adaptor import count_parameters, match_gradients, model_to_hold
 from minigrad.optim.clipping import NonFiniteGradientError
 from minigrad.optim.line_search import Trial, strong_wolfe
 from minigrad.optim.validation import NOT_NEGATIVE, POSITIVE, ConfigError, Range, check_whole
@@ -105,6 +105,10 @@ class LBFGS:
             if found.distance * reach <= self.tolerance_change or loss - found.loss < self.tolerance_change * abs(loss):
                 return
             loss, grad = found.loss, found.grad
+
+    def __repr__(self) -> str:
+        settings = f"lr={self.lr}, max_iter={self.max_iter}, history_size={self.history_size}"
+        return f"{type(self).__name__}({count_parameters(self._model)}, {settings})"
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the history."""

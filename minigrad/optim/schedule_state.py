@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 
 from minigrad.core.errors import StateMismatchError
 from minigrad.files.loading import is_list_of
-from minigrad.optim.schedules import Combined, reduce_on_plateau
+from minigrad.optim.formulas import Formula
+from minigrad.optim.schedules import reduce_on_plateau
 
 
 def _with_state(schedule: object) -> list[reduce_on_plateau]:
-    if isinstance(parts := schedule.parts if isinstance(schedule, Combined) else schedule, (list, tuple)):
+    if isinstance(parts := schedule.parts if isinstance(schedule, Formula) else schedule, (list, tuple)):
         return [found for part in parts for found in _with_state(part)]
     return [schedule] if isinstance(schedule, reduce_on_plateau) else []
 

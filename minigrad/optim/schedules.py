@@ -11,15 +11,18 @@ import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Literal, SupportsFloat
 
 from minigrad.core import host_only
+from minigrad.optim.formulas import Formula, described
 from minigrad.optim.rates import Schedule
 from minigrad.optim.validation import FRACTION, NOT_NEGATIVE, POSITIVE, ConfigError, Range, check_value, check_whole
 
 __all__ = [
     "constant",
     "cosine",
+    "cosine_restarts",
     "exponential",
     "linear",
     "multi_step",
@@ -45,36 +48,63 @@ def _half_cosine(start: float, end: float, share: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * min(share, 1))) / 2
 
 
+@described
 def constant(lr: float) -> Schedule:
     """Always `lr`."""
     lr = _rate("lr", lr)
     return lambda step: lr
 
 
+@described
 def linear(start: float, end: float, steps: int) -> Schedule:
     """A straight line from `start` at step 0 to `end` at `steps`, and `end` from then on."""
     start, end, steps = _rate("start", start), _rate("end", end), _length("steps", steps)
     return lambda step: end + (start - end) * (1 - min(step / steps, 1))
 
 
+@described
 def cosine(lr: float, steps: int, end: float = 0.0) -> Schedule:
     """Half a cosine from `lr` at step 0 to `end` at `steps`, and `end` from then on (Loshchilov and Hutter, 2017)."""
     lr, end, steps = _rate("lr", lr), _rate("end", end), _length("steps", steps)
     return lambda step: _half_cosine(lr, end, step / steps)
 
 
+@described
+def cosine_restarts(lr: float, steps: int, multiplier: int = 1, end: float = 0.0) -> Schedule:
+    """`cosine`, starting again from `lr` after `steps`. Each cycle is `multiplier` times as long as the last.
+
+    This is PyTorch's `CosineAnnealingWarmRestarts`, whose `T_0`, `T_mult` and `eta_min` come in the same order.
+
+    >>> [round(optim.schedules.cosine_restarts(1.0, 2, 2)(step), 2) for step in range(7)]
+    [1.0, 0.5, 1.0, 0.85, 0.5, 0.15, 1.0]
+    """
+    lr, end, steps = _rate("lr", lr), _rate("end", end), _length("steps", steps)
+    multiplier = _length("multiplier", multiplier)
+
+    def rate(step: int) -> float:
+        length = steps
+        while multiplier > 1 and step >= length:  # in whole numbers, where a logarithm could round across a restart
+            step, length = step - length, length * multiplier
+        return _half_cosine(lr, end, step % length / length)
+
+    return rate
+
+
+@described
 def exponential(lr: float, gamma: float, every: int = 1) -> Schedule:
     """`lr * gamma ** (step / every)`."""
     lr, gamma, every = _rate("lr", lr), POSITIVE.check("gamma", gamma), _length("every", every)
     return lambda step: lr * gamma ** (step / every)
 
 
+@described
 def step(lr: float, step_size: int, gamma: float = 0.1) -> Schedule:
     """`lr`, multiplied by `gamma` after every `step_size` steps."""
     lr, gamma, step_size = _rate("lr", lr), POSITIVE.check("gamma", gamma), _length("step_size", step_size)
     return lambda step: lr * gamma ** (step // step_size)
 
 
+@described
 def multi_step(lr: float, milestones: Iterable[int], gamma: float = 0.1) -> Schedule:
     """`lr`, multiplied by `gamma` at each of the `milestones`."""
     lr, gamma = _rate("lr", lr), POSITIVE.check("gamma", gamma)
@@ -82,6 +112,7 @@ def multi_step(lr: float, milestones: Iterable[int], gamma: float = 0.1) -> Sche
     return lambda step: lr * gamma ** bisect.bisect_right(places, step)
 
 
+@described
 def noam(model_size: int, warmup_steps: int, factor: float = 1.0) -> Schedule:
     """The Transformer's schedule (Vaswani et al., 2017).
 
@@ -92,6 +123,7 @@ def noam(model_size: int, warmup_steps: int, factor: float = 1.0) -> Schedule:
     return lambda step: scale * min((step + 1) ** -0.5, (step + 1) * warmup_steps**-1.5)
 
 
+@described
 def one_cycle(
     max_lr: float, total_steps: int, pct_start: float = 0.3, div_factor: float = 25.0, final_div_factor: float = 1e4
 ) -> Schedule:
@@ -112,17 +144,12 @@ def one_cycle(
     return rate
 
 
-class Combined:
-    """A schedule made of others. It lists them, so that a checkpoint can find those that have state."""
-
-    def __init__(self, parts: Iterable[Schedule | float], rate: Callable[[list[Schedule], int], float]) -> None:
-        self.parts = [part if callable(part) else constant(part) for part in parts]
-        self._rate = rate
-
-    def __call__(self, step: int) -> float:
-        return self._rate(self.parts, step)
+def _combined(parts: Iterable[Schedule | float], rate: Callable[[list[Schedule], int], float]) -> Schedule:
+    schedules = [part if callable(part) else constant(part) for part in parts]
+    return Formula(partial(rate, schedules), schedules)
 
 
+@described
 def warmup(schedule: Schedule | float, steps: int, start: float = 0.0) -> Schedule:
     """A straight line from `start` to where `schedule` begins, over `steps`; then `schedule`, from its step 0."""
     start, steps = _rate("start", start), check_whole("steps", steps)
@@ -130,9 +157,10 @@ def warmup(schedule: Schedule | float, steps: int, start: float = 0.0) -> Schedu
     def rate(parts: list[Schedule], step: int) -> float:
         return start + (parts[0](0) - start) * step / steps if step < steps else parts[0](step - steps)
 
-    return Combined([schedule], rate)
+    return _combined([schedule], rate)
 
 
+@described
 def sequence(schedules: Sequence[Schedule | float], boundaries: Sequence[int]) -> Schedule:
     """One schedule after another. Each takes over at its boundary, and counts its steps from 0 there."""
     starts = [0, *(check_whole("A boundary", boundary) for boundary in boundaries)]
@@ -145,12 +173,13 @@ def sequence(schedules: Sequence[Schedule | float], boundaries: Sequence[int]) -
         current = bisect.bisect_right(starts, step) - 1
         return parts[current](step - starts[current])
 
-    return Combined(schedules, rate)
+    return _combined(schedules, rate)
 
 
+@described
 def product(*schedules: Schedule | float) -> Schedule:
     """The product of the schedules' rates."""
-    return Combined(schedules, lambda parts, step: math.prod(part(step) for part in parts))
+    return _combined(schedules, lambda parts, step: math.prod(part(step) for part in parts))
 
 
 class reduce_on_plateau:
@@ -189,6 +218,10 @@ class reduce_on_plateau:
 
     def __call__(self, step: int) -> float:
         return self.lr
+
+    def __repr__(self) -> str:
+        settings = f"mode={'min' if self._sign > 0 else 'max'!r}, factor={self._factor}, patience={self._patience}"
+        return f"{type(self).__name__}(lr={self._first_lr}, {settings}, now {self.lr:g})"
 
     def step(self, metric: SupportsFloat) -> float:
         """Report the metric, and get the rate from now on. NaN counts as no improvement."""

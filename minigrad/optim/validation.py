@@ -112,6 +112,11 @@ def check_value(name: str, value: Any, kind: Any, allowed: Range = ANY) -> Any:
     return value
 
 
+def name_of_function(value: object) -> str:
+    """A function's name, in place of its address. Anything else gives its repr."""
+    return value.__name__ if isinstance(value, types.FunctionType) else repr(value)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """'Did you mean ...?' if a choice is near to `word`, and otherwise a list of them all."""
     choices = list(choices)

@@ -121,7 +121,8 @@ def sharded(tmp_path):
 def test_a_sharded_model_loads_from_its_index(sharded, encoding):
     state, index, places = sharded
     index.write_text("\n" + json.dumps({"metadata": {"total_size": 36}, "weight_map": places}, indent=2), encoding)
-    assert (model := nn.Linear(2, 3)).load_weights(index) == ([], [])
+    model = nn.Linear(2, 3)
+    assert model.load_weights(index) == ([], [])
     mg.tree.map(assert_same, dict(model.state_dict()), state)
     with pytest.raises(mg.CheckpointError, match="load_weights"):
         mg.load_checkpoint(index)

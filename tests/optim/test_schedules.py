@@ -39,6 +39,8 @@ def pytorchs_rates(make, metrics=None):
         (S.constant(0.5), lambda T, opt: T.ConstantLR(opt, 1.0)),
         (S.linear(0.5, 0.1, 60), lambda T, opt: T.LinearLR(opt, 1.0, 0.2, 60)),
         (S.cosine(0.5, 100, 0.01), lambda T, opt: T.CosineAnnealingLR(opt, 100, 0.01)),
+        (S.cosine_restarts(0.5, 30), lambda T, opt: T.CosineAnnealingWarmRestarts(opt, 30)),
+        (S.cosine_restarts(0.5, 2, 3, 0.01), lambda T, opt: T.CosineAnnealingWarmRestarts(opt, 2, 3, 0.01)),
         (S.exponential(0.5, 0.97), lambda T, opt: T.ExponentialLR(opt, 0.97)),
         (S.step(0.5, 30, 0.3), lambda T, opt: T.StepLR(opt, 30, 0.3)),
         (S.multi_step(0.5, [70, 5, 70]), lambda T, opt: T.MultiStepLR(opt, [5, 70, 70])),

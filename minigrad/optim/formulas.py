@@ -1,0 +1,46 @@
+"""Schedules that can say what they are."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
+
+from minigrad.optim.rates import Schedule
+from minigrad.optim.validation import name_of_function
+
+P = ParamSpec("P")
+
+
+class Formula:
+    """A schedule, and the call that made it. It lists its `parts`, so that a checkpoint finds those with state."""
+
+    def __init__(self, rate: Schedule, parts: Sequence[Schedule] = ()) -> None:
+        self._rate, self.parts = rate, parts
+        self._made_by: Any = None
+
+    def __call__(self, step: int) -> float:
+        return self._rate(step)
+
+    def __repr__(self) -> str:
+        make, args, kwargs = self._made_by
+        words = []
+        for name, value in inspect.signature(make).bind(*args, **kwargs).arguments.items():
+            if isinstance(value, (list, tuple)):
+                words.append(f"{name}=[{', '.join(map(name_of_function, value))}]")
+            else:
+                words.append(f"{name}={name_of_function(value)}")
+        return f"{make.__name__}({', '.join(words)})"
+
+
+def described(make: Callable[P, Schedule]) -> Callable[P, Schedule]:
+    """Let the schedules that `make` returns print as the call."""
+
+    @functools.wraps(make)
+    def make_formula(*args: P.args, **kwargs: P.kwargs) -> Schedule:
+        formula = rate if isinstance(rate := make(*args, **kwargs), Formula) else Formula(rate)
+        formula._made_by = make, args, kwargs
+        return formula
+
+    return make_formula
