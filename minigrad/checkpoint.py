@@ -156,7 +156,9 @@ def _read_state(metadata: Mapping[str, str], tensors: Mapping[str, Tensor], cont
 
     def require(holds: object, problem: str) -> None:
         if not holds:
-            raise CheckpointError(f"It is not a whole checkpoint: {problem}.", "Was another tool at it?", context)
+            raise CheckpointError(
+                f"It is not a whole checkpoint: {problem}.", "Save it again, or use an earlier copy.", context
+            )
 
     def resolve(value: Any) -> Any:
         require(not _is_reference(value) or value["$tensor"] in tensors, "a tensor that its state names is missing")
@@ -172,9 +174,10 @@ def _read_state(metadata: Mapping[str, str], tensors: Mapping[str, Tensor], cont
         raise
     except (ValueError, RecursionError):
         require(False, "its state is missing, or is not JSON")
+    require("random" in tensors, "it has no random state")
     for name, axes in (("random", 0), ("random.ranks", 1)):
         found = tensors.get(name)
-        require(axes if found is None else (found.dtype, found.ndim) == ("uint64", axes), f"it has no valid '{name}'")
+        require(found is None or (found.dtype == "uint64" and found.ndim == axes), f"its '{name}' is not valid")
     return state | parts
 
 

@@ -61,7 +61,8 @@ class _Arithmetic:
         if not isinstance(other, _Arithmetic):
             return NotImplemented
         ours, theirs = self._as_one(), other._as_one()
-        return _like(ours, theirs)({key: _sum(key, ours.get(key), theirs.get(key)) for key in {**ours, **theirs}})
+        keys = ours._grads | theirs._grads
+        return _like(ours, theirs)({key: _sum(key, ours.get(key), theirs.get(key)) for key in keys})
 
     __radd__ = __add__
 
@@ -154,8 +155,8 @@ class Gradients(_Arithmetic, Mapping["Key", "Tensor"]):
         return self
 
     def __repr__(self) -> str:
-        names = _names_of(self)
-        lines = [f"{names.get(key, key)!r}: shape {getattr(self[key], 'shape', '?')}" for key in sorted(self)]
+        names = _names_of(self._grads)
+        lines = [f"{names.get(key, key)!r}: shape {getattr(self[key], 'shape', '?')}" for key in sorted(self._grads)]
         inside = ", ".join(lines) if len(lines) < 4 else "".join(f"\n  {line}," for line in lines) + "\n"
         return f"{type(self).__name__}({{{inside}}})"
 

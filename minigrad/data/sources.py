@@ -172,7 +172,7 @@ def source_for(
 def _as_rows(name: str, source: Any, has_collate_fn: bool, target: Target) -> np.ndarray | None:
     """`source` as an array, or None if its items are to be read one by one."""
     read = getattr(type(source), "__getitem__", None)
-    if any(read is kind.__getitem__ for kind in _SEQUENCES):  # type: ignore[attr-defined]
+    if any(read is kind.__getitem__ for kind in _SEQUENCES):
         if has_collate_fn:
             return None
         try:

@@ -197,13 +197,10 @@ class OptimizerAdaptor(Tracked):
         }
         if self._memories and not parameters:
             raise ValueError("This optimizer has never stepped this model, so it has no state for it. Pass its own.")
-        return {
-            "version": 1,
-            "step": self.step_count,
-            "parameters": parameters,
-            "schedule": self._schedule_state.export(),
-            "last_lr": list(last) if isinstance(last := self.last_lr, tuple) else last,
-        }
+        saved: dict[str, Any] = {"version": 1, "step": self.step_count, "parameters": parameters}
+        if (last := self.last_lr) is not None:
+            saved["last_lr"] = list(last) if isinstance(last, tuple) else last
+        return saved | {"schedule": self._schedule_state.export()}
 
     def __prepare_load__(self, model: Model, saved: Mapping[str, Any]) -> Callable[[], None]:
         """Check `saved`, and return the function that loads it and cannot fail."""

@@ -20,7 +20,8 @@ _MUON_SCALES = {"Original": "original", "MatchRmsAdamW": "match_rms_adamw"}
 
 def from_burn(rule: type, fields: Collection[str], data: dict[str, Any]) -> dict[str, Any]:
     """`data` with what Burn spells or nests in its own way put into the `fields` of `rule`. All else stays."""
-    family, pairs = {base.__name__ for base in rule.__mro__}, []
+    family = {base.__name__ for base in rule.__mro__}
+    pairs: list[tuple[str, Any]] = []
     names = _BETAS | ({"gradient_clipping": "grad_clipping"} if "SGDConfig" in family else {})
     for key, value in data.items():
         if key == "momentum" and isinstance(value, dict) and family & {"SGDConfig", "MuonConfig"}:
