@@ -11,6 +11,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import linalg, random
 from minigrad.core.dispatch import apply
+from minigrad.linalg.systems import COFACTORS
 from minigrad.nn import functional as F
 from minigrad.ops import checks
 from minigrad.ops.elementwise import chain
@@ -104,9 +105,19 @@ def cofactors(x):
     return np.linalg.det(x)[..., None, None] * np.linalg.inv(x).mT
 
 
-def singular_vectors(x):
-    u, _, vt = np.linalg.svd(x, full_matrices=False)
-    return np.concatenate([u, vt.T])
+def signless_svd(x):
+    """All three parts, in a form that the signs of the vectors do not change."""
+    u, s, vt = np.linalg.svd(x, full_matrices=False)
+    return np.concatenate([(u * u).ravel(), s, (vt * vt).ravel()])
+
+
+def signless_eigh(x):
+    w, v = np.linalg.eigh(x + x.mT)
+    return v * v + w
+
+
+def exponential_series(x):
+    return sum(np.linalg.matrix_power(x, k) / math.factorial(k) for k in range(40))
 
 
 def digamma(x):
@@ -157,10 +168,15 @@ ROWS = [
     both("det", np.linalg.det, *SQUARES),
     both("log_det", lambda x: np.linalg.slogdet(definite(x))[1], *SQUARES),
     both("det_sign", lambda x: np.linalg.slogdet(x)[0], *SQUARES),
-    Row("cofactors", lambda x: apply(linalg.COFACTORS, x), cofactors, SQUARES),
+    Row("cofactors", lambda x: apply(COFACTORS, x), cofactors, SQUARES),
     Row("cholesky", lambda x: linalg.cholesky(x + 9 * np.eye(3)), symmetric_cholesky, SQUARES),
-    *(both("singular_values", lambda x: np.linalg.norm(x, "nuc"), shape) for shape in ((3, 2), (2, 3))),
-    Row("singular_vectors", lambda x: apply(linalg.SINGULAR_VECTORS, x), singular_vectors, ((3, 2),)),
+    both("svd", lambda x: np.linalg.norm(x, "nuc"), (2, 3)),
+    both("svd", signless_svd, (3, 2)),
+    both("eigh", signless_eigh, (3, 3)),
+    both("qr", lambda x: np.concatenate(np.linalg.qr(x)), (3, 2)),
+    both("reflections", lambda x: np.linalg.qr(x, "complete").Q, (3, 1)),
+    both("pinv", np.linalg.pinv, (2, 3)),
+    Row("matrix_exp", linalg.matrix_exp, exponential_series, ((2, 2),)),
     *(like_numpy(name) for name in ("negative", "exp", "expm1", "sin", "cos", "tanh", "abs", "sign", "floor", "ceil")),
     *(like_numpy(name, positive=True) for name in ("log", "log1p", "log2", "log10", "sqrt")),
     *(like_numpy(name, TWO) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")),

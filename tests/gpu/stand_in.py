@@ -190,7 +190,8 @@ for _name, _keywords in {
     "astype": ("order", "copy"),
 }.items():
     setattr(ndarray, _name, _lifted(f"ndarray.{_name}", getattr(np.ndarray, _name), *_keywords))
-for _name in ["add", "sub", "mul", "truediv", "matmul", "pow", "and", "xor", "rshift", "neg", "invert", *_COMPARISONS]:
+_BITWISE = ["and", "or", "xor", "rshift", "invert"]
+for _name in ["add", "sub", "mul", "truediv", "matmul", "pow", "neg", *_BITWISE, *_COMPARISONS]:
     setattr(ndarray, f"__{_name}__", _lifted(f"ndarray.__{_name}__", getattr(operator, f"__{_name}__")))
 for _name in ["add", "sub", "mul", "truediv"]:
     setattr(ndarray, f"__r{_name}__", _lifted(f"ndarray.__r{_name}__", getattr(np.ndarray, f"__r{_name}__")))
@@ -318,6 +319,8 @@ _LINALG = {
     "det": (np.linalg.det,),
     "slogdet": (np.linalg.slogdet,),
     "svd": (np.linalg.svd, "full_matrices"),
+    "eigh": (np.linalg.eigh,),
+    "qr": (np.linalg.qr, "mode"),
     "solve": (_factorising(np.linalg.solve),),
     "cholesky": (_factorising(np.linalg.cholesky),),
 }
