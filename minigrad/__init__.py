@@ -21,7 +21,6 @@ from minigrad.core.dtypes import *
 from minigrad.core.errors import *
 from minigrad.core.modes import *
 from minigrad.core.tensors import Tensor as Tensor
-from minigrad.fast import extremes as _extremes  # noqa: F401
 from minigrad.ops import array_api as _array_api
 from minigrad.ops import einops_backend as _einops_backend
 from minigrad.ops import interop as _interop

@@ -1,4 +1,4 @@
-"""Activations, normal draws and the positions of extremes."""
+"""Activations and normal draws."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from minigrad.core.arrays import has_nan
 from minigrad.core.fast_forms import register
 from minigrad.fast.scratch import blocks, unless_nan
 from minigrad.nn.functional.activations import GELU_CUBIC, GELU_LINEAR, TANH_GELU
-from minigrad.ops.reductions import ARGMAX, ARGMIN
 from minigrad.random import GAUSSIAN, box_muller
 
 
@@ -59,6 +58,3 @@ register(TANH_GELU, "numpy", gelu, gelu_vjp)
 register(GAUSSIAN, "numpy", gaussian)
 register(PRIMITIVES["relu"], "numpy", backward=relu_vjp)
 register(PRIMITIVES["tanh"], "numpy", backward=lambda needs, g, out, saved, x: unless_nan((1.0 - out * out) * g))
-for _backend in ("numpy", "cupy"):
-    register(ARGMAX, _backend, lambda xp, x, axis: (xp.asarray(x.argmax(axis), order="C"), ()))
-    register(ARGMIN, _backend, lambda xp, x, axis: (xp.asarray(x.argmin(axis), order="C"), ()))

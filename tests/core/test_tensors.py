@@ -210,10 +210,10 @@ def test_devices_equal_their_names_and_operands_follow_the_tensor():
 def test_numpy_functions_differentiate_or_raise():
     x = leaf([0.5, 1.0])
     assert_close(np.sum(np.tanh(x)).backward()[x], 1 - np.tanh([0.5, 1.0]) ** 2)
-    for drop in (np.asarray, np.median, np.cbrt, np.add.reduce, lambda t: np.array([t, t]), lambda t: np.vstack([t])):
+    for drop in (np.asarray, np.ptp, np.cbrt, np.add.reduce, lambda t: np.array([t, t]), lambda t: np.dstack([t])):
         with pytest.raises(RuntimeError, match=r"\.numpy\(\)"):
             drop(x)
-    assert np.median(x.detach()) == 0.75
+    assert np.ptp(x.detach()) == 0.5
     assert np.allclose(x, [0.5, 1.0])
     assert np.shape(x) == (2,)
 
