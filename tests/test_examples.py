@@ -20,7 +20,7 @@ from tests.helpers import ROOT, RULES, assert_same, peer, python
 EXAMPLES = ROOT / "examples"
 # Those that train on one device. The ones for several are tested with mg.parallel.
 TRAINERS = ["cartpole", "char_gpt", "cnn", "custom", "digits", "fashion_mnist", "gpt2", "linear_regression", "moons"]
-TRAINERS += ["ode", "optimizers", "pinn", "sweep", "vae"]
+TRAINERS += ["diffusion", "graph_net", "ode", "optimizers", "pinn", "sweep", "translation", "vae"]
 TINY_GPT = ["--context=8", "--width=16", "--heads=2", "--layers=1", "--length=40", "--device=cpu:1"]
 VERSE = "Zoë counts: one, two, three.\nAnd again, 再び!\n" * 20
 needs_fashion_mnist = pytest.mark.skipif(
@@ -141,6 +141,28 @@ def test_the_autoencoder_uses_its_code(example, tmp_path):
     # With an unused code it would draw the average digit, which costs 27 nats.
     assert reconstruction < 24 and divergence > 1
     assert is_picture(tmp_path / "vae.png")
+
+
+@pytest.mark.slow
+def test_the_diffusion_model_draws_the_whole_spiral(example, tmp_path):
+    on_it, _, covered = numbers(example("diffusion", "--steps=1000", "--levels=50", "--device=cpu:1").out)
+    assert on_it > 85 and covered > 95  # a quarter of pure noise lies that near
+    assert is_picture(tmp_path / "diffusion.png")
+
+
+@pytest.mark.slow
+def test_the_graph_net_learns_from_the_links(example, tmp_path):
+    without_links, with_links = numbers(example("graph_net", "--device=cpu:1").out)
+    assert without_links < 60 and with_links > 90
+    assert is_picture(tmp_path / "graph_net.png")
+
+
+@pytest.mark.slow
+def test_the_translator_gets_new_numbers_right(example, tmp_path):
+    said = example("translation", "--epochs=2", "--number=21401", "--device=cpu:1").out
+    assert "twenty one thousand four hundred one -> ein und zwanzig tausend vier hundert eins <end>" in said
+    assert numbers(said)[-1] > 90
+    assert is_picture(tmp_path / "translation.png")
 
 
 @pytest.mark.slow
