@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
 
 from minigrad.autodiff.models import ModuleBase, Parameter, members, tensors_of, walk
 from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, Tracked, as_dtype
@@ -18,8 +18,11 @@ from minigrad.ops.operands import TensorLike
 if TYPE_CHECKING:
     from minigrad.files.atomic import FilePath
 
+P = ParamSpec("P")
+R_co = TypeVar("R_co", covariant=True)
+
 # The package puts here what adds a layer's path to an error: `function(error, module, args, kwargs)`.
-ON_FAILURE: list[Callable[[Exception, Module, tuple[Any, ...], dict[str, Any]], None]] = []
+ON_FAILURE: list[Callable[[Exception, Any, tuple[Any, ...], dict[str, Any]], None]] = []
 # Every module in memory, so that `mg.draw` can find the paths of the parameters on a tape.
 ALIVE: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
@@ -43,6 +46,15 @@ class Hook(Tracked):
 
     def __exit__(self, *exception: object) -> None:
         self.remove()
+
+
+class _HasForward(Protocol[P, R_co]):
+    """A module as `__call__` sees it, so that type checkers give a call the signature of that module's `forward`."""
+
+    _hooks: tuple[Hook, ...]
+    _pre_hooks: tuple[Hook, ...]
+
+    def forward(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
 
 class Module(ModuleBase):
@@ -76,10 +88,10 @@ class Module(ModuleBase):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method. Define forward(self, x).")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: _HasForward[P, R_co], *args: P.args, **kwargs: P.kwargs) -> R_co:
         for hook in self._pre_hooks:
             if (changed := hook.function(self, args)) is not None:
-                args = changed if isinstance(changed, tuple) else (changed,)
+                args = changed if isinstance(changed, tuple) else (changed,)  # type: ignore[assignment]
         try:
             output = self.forward(*args, **kwargs)
         except Exception as error:

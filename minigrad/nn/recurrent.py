@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from minigrad.core import DeviceLike, DTypeLike, Tensor
 from minigrad.core.errors import ShapeError
@@ -18,6 +18,8 @@ from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor, common_dtype
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
+
+State = TypeVar("State")  # as the caller sees it
 
 
 class _Recurrent(Module):
@@ -110,7 +112,7 @@ class _Gated(_Recurrent):
         return [new + (x_keep + h_keep).sigmoid() * (state[0] - new)]
 
 
-class _Cell(_Recurrent):
+class _Cell(_Recurrent, Generic[State]):
     def __init__(
         self,
         input_size: int,
@@ -122,13 +124,13 @@ class _Cell(_Recurrent):
         self.input_size, self.hidden_size = input_size, hidden_size
         self._make_weights("", input_size, bias, device, dtype)
 
-    def forward(self, input: TensorLike, hx: Any = None) -> Any:
+    def forward(self, input: TensorLike, hx: Any = None) -> State:
         x = self._read_input(input, (1, 2), "batch")
         state = self._read_state(hx, x.shape[:-1], x)
         return self._as_result(self._advance(self._project(x, "ih"), self._project(state[0], "hh"), state))
 
 
-class RNNCell(_Elman, _Cell):
+class RNNCell(_Elman, _Cell[Tensor]):
     """One step of `RNN`: `h = cell(x, h)`."""
 
     def __init__(
@@ -144,15 +146,15 @@ class RNNCell(_Elman, _Cell):
         super().__init__(input_size, hidden_size, bias, device, dtype)
 
 
-class LSTMCell(_LongShortTerm, _Cell):
+class LSTMCell(_LongShortTerm, _Cell[tuple[Tensor, Tensor]]):
     """One step of `LSTM`: `h, c = cell(x, (h, c))`."""
 
 
-class GRUCell(_Gated, _Cell):
+class GRUCell(_Gated, _Cell[Tensor]):
     """One step of `GRU`: `h = cell(x, h)`."""
 
 
-class _Layers(_Recurrent):
+class _Layers(_Recurrent, Generic[State]):
     def __init__(
         self,
         input_size: int,
@@ -191,7 +193,7 @@ class _Layers(_Recurrent):
             return state, state[0]
         return [where(is_real, *pair) for pair in zip(state, old)], where(is_real, state[0], 0)
 
-    def forward(self, input: TensorLike, hx: Any = None, *, lengths: TensorLike | None = None) -> tuple[Tensor, Any]:
+    def forward(self, input: TensorLike, hx: Any = None, *, lengths: TensorLike | None = None) -> tuple[Tensor, State]:
         """The last layer's output at every step, and each layer's and direction's final state.
 
         `lengths` counts the real steps of each sequence. The padding after them is not read, and its outputs are 0.
@@ -222,7 +224,7 @@ class _Layers(_Recurrent):
         return x.swapaxes(0, 1) if is_swapped else x, self._as_result([stack(parts) for parts in zip(*finals)])
 
 
-class RNN(_Elman, _Layers):
+class RNN(_Elman, _Layers[Tensor]):
     """`h = tanh(W x + b + U h + c)` over `(steps, batch, input_size)` (Elman, 1990). Returns `(outputs, h)`."""
 
     def __init__(
@@ -238,7 +240,7 @@ class RNN(_Elman, _Layers):
         super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
 
 
-class LSTM(_LongShortTerm, _Layers):
+class LSTM(_LongShortTerm, _Layers[tuple[Tensor, Tensor]]):
     """Long short-term memory (Hochreiter and Schmidhuber, 1997). Returns `(outputs, (h, c))`.
 
     >>> outputs, (h, c) = nn.LSTM(3, 8, batch_first=True)(mg.ones((4, 10, 3)))
@@ -247,5 +249,5 @@ class LSTM(_LongShortTerm, _Layers):
     """
 
 
-class GRU(_Gated, _Layers):
+class GRU(_Gated, _Layers[Tensor]):
     """Gated recurrent units (Cho et al., 2014). Returns `(outputs, h)`."""
