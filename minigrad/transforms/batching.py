@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 import numpy as np
 
@@ -24,6 +24,12 @@ from minigrad.ops.joining import stack
 from minigrad.ops.operands import as_tensor
 from minigrad.ops.views import broadcast_to, moveaxis
 from minigrad.ops.writes import write
+
+if TYPE_CHECKING:
+    from minigrad.transforms.signatures import Derivative
+
+R = TypeVar("R")
+D = TypeVar("D", bound="Derivative[Any, Any, Any]")
 
 
 class MappedArray(AbstractArray):
@@ -108,6 +114,11 @@ class _Mapper(Interpreter):
         return trees.map(lambda *results: stack(results), *(apply(op, *row, **attrs) for row in rows))
 
 
+# The arguments go unchecked, since an array may be given where `f` gets a tensor.
+@overload
+def vmap(f: D, in_axes: Any = 0, out_axes: Any = 0) -> D: ...
+@overload
+def vmap(f: Callable[..., R], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., R]: ...
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
     """Turn a function of one example into one of a batch, with no Python loop.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 
 from minigrad.autodiff.backward import gradients
 from minigrad.autodiff.gradient_maps import GradientsParams
@@ -18,9 +18,15 @@ from minigrad.ops.operands import as_tensor
 from minigrad.transforms.batching import vmap
 from minigrad.transforms.substitution import with_substitutes
 
+if TYPE_CHECKING:
+    from minigrad.transforms.signatures import Gradient, GradientAndAux, Hessian, ValueAndGradient
+
 __all__ = ["grad", "hessian", "jacobian", "jvp", "value_and_grad", "vjp"]
 
 Argnums: TypeAlias = int | Sequence[int]
+R = TypeVar("R")
+Aux = TypeVar("Aux")
+Pullback: TypeAlias = Callable[[Any], tuple[Any, ...]]
 
 
 def _fresh(value: Any) -> Tensor:
@@ -86,6 +92,12 @@ class _Linearized:
             )
 
 
+@overload
+def vjp(f: Callable[..., R], *primals: Any, has_aux: Literal[False] = False) -> tuple[R, Pullback]: ...
+@overload
+def vjp(f: Callable[..., tuple[R, Aux]], *primals: Any, has_aux: Literal[True]) -> tuple[R, Pullback, Aux]: ...
+@overload
+def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool) -> tuple[Any, ...]: ...
 def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`f(*primals)`, and a function that takes a gradient for that and returns one for each primal.
 
@@ -97,7 +109,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     return (linear.value, linear.pull_back, linear.aux) if has_aux else (linear.value, linear.pull_back)
 
 
-def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+def jvp(f: Callable[..., R], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[R, R]:
     """`f(*primals)`, and its derivative in the direction `tangents`. A module's tangent is a gradient map."""
     if not isinstance(primals, (tuple, list)) or not isinstance(tangents, (tuple, list)):
         raise TypeError("jvp takes one primal and one tangent for each argument, in tuples: jvp(f, (x,), (v,)).")
@@ -126,6 +138,10 @@ def _linearize(
     return _Linearized(partial, [args[place] for place in places], has_aux)
 
 
+@overload
+def value_and_grad(f: Callable[..., R], *, has_aux: bool = False) -> ValueAndGradient[R]: ...
+@overload
+def value_and_grad(f: Callable[..., R], argnums: Argnums, has_aux: bool = False) -> Callable[..., tuple[R, Any]]: ...
 def value_and_grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
     """As `grad`, but the function returns `(value, gradient)`, or `((value, aux), gradient)`."""
 
@@ -145,6 +161,12 @@ def value_and_grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = 
     return both
 
 
+@overload
+def grad(f: Callable[..., Any], *, has_aux: Literal[False] = False) -> Gradient: ...
+@overload
+def grad(f: Callable[..., tuple[Any, Aux]], *, has_aux: Literal[True]) -> GradientAndAux[Aux]: ...
+@overload
+def grad(f: Callable[..., Any], argnums: Argnums, has_aux: bool = False) -> Callable[..., Any]: ...
 def grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
     """The function that gives the gradient of `f`, which returns one number, for the arguments in `argnums`.
 
@@ -164,6 +186,10 @@ def grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> 
     return gradient
 
 
+@overload
+def jacobian(f: Callable[..., Tensor]) -> Gradient: ...
+@overload
+def jacobian(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]: ...
 def jacobian(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
     """The function that gives all of the first derivatives of `f`, in the shape `output.shape + input.shape`."""
 
@@ -187,6 +213,10 @@ def jacobian(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False)
     return derivatives
 
 
+@overload
+def hessian(f: Callable[..., Tensor]) -> Hessian: ...
+@overload
+def hessian(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]: ...
 def hessian(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
     """The function that gives all of the second derivatives of `f`.
 

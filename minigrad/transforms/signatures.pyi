@@ -1,0 +1,30 @@
+"""For type checkers only: the type of a derivative, which follows that of the first argument."""
+
+from typing import Any, Generic, TypeVar, overload
+
+import numpy as np
+
+from minigrad.autodiff.gradient_maps import GradientsParams
+from minigrad.autodiff.models import ModuleBase
+from minigrad.core import Tensor
+
+R = TypeVar("R")
+ForTensor = TypeVar("ForTensor")
+ForModule = TypeVar("ForModule")
+ForTree = TypeVar("ForTree")
+
+class Derivative(Generic[ForTensor, ForModule, ForTree]):
+    __name__: str
+
+    @overload
+    def __call__(self, x: Tensor | float | np.ndarray, /, *args: Any, **kwargs: Any) -> ForTensor: ...
+    @overload
+    def __call__(self, model: ModuleBase, /, *args: Any, **kwargs: Any) -> ForModule: ...
+    # It must take anything: mypy hands only one overload to a wrapper such as `mg.jit`, and then chooses this one.
+    @overload
+    def __call__(self, *args: Any, **kwargs: Any) -> ForTree: ...
+
+class Gradient(Derivative[Tensor, GradientsParams, Any]): ...
+class GradientAndAux(Derivative[tuple[Tensor, R], tuple[GradientsParams, R], tuple[Any, R]]): ...
+class ValueAndGradient(Derivative[tuple[R, Tensor], tuple[R, GradientsParams], tuple[R, Any]]): ...
+class Hessian(Derivative[Tensor, Any, Any]): ...
