@@ -6,8 +6,9 @@ import builtins
 import dataclasses
 import functools
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
 
 from minigrad.optim.adaptor import OptimizerAdaptor
 from minigrad.optim.base_rule import BaseRule
@@ -15,6 +16,18 @@ from minigrad.optim.burn_files import from_burn
 from minigrad.optim.clipping import GradientClippingConfig
 from minigrad.optim.config_files import JsonConfig, plain_kind, refuse_unknown_keys, unquoted
 from minigrad.optim.validation import ANY, NOT_NEGATIVE, ConfigError, brief, check_value, suggest
+
+Config = TypeVar("Config")
+Value_contra = TypeVar("Value_contra", contravariant=True)
+
+
+class With(Protocol[Value_contra]):
+    """The type of a `with_<field>`. These are made on demand, so an editor knows only those that a rule declares.
+
+    A rule that also declares `__getattr__` to be None hides that method from type checkers, and so any other name.
+    """
+
+    def __get__(self, config: Config, owner: object = None) -> Callable[[Value_contra], Config]: ...
 
 
 class WeightDecayConfig(JsonConfig, float):
@@ -56,6 +69,13 @@ class OptimizerConfig(BaseRule):
     >>> optim.SGDConfig().with_momentum(0.9).with_weight_decay(1e-4).momentum
     0.9
     """
+
+    if TYPE_CHECKING:
+        with_weight_decay: ClassVar[With[float | None]]
+        with_grad_clipping: ClassVar[With[GradientClippingConfig | None]]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *(f"with_{name}" for name in _field_names(self._rule))]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

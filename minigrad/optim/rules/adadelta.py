@@ -1,11 +1,12 @@
 """Adadelta."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
 from minigrad.core import Tensor
 from minigrad.ops.creation import zeros_like
 from minigrad.optim.base_rule import State
-from minigrad.optim.config import OptimizerConfig
+from minigrad.optim.config import OptimizerConfig, With
 from minigrad.optim.validation import hyperparameter
 
 
@@ -29,3 +30,8 @@ class AdadeltaConfig(OptimizerConfig):
         v = self.rho * state["v"] + (1 - self.rho) * grad * grad
         delta = grad * (state["u"] + self.epsilon).sqrt() / (v + self.epsilon).sqrt()
         return param - lr * delta, {"v": v, "u": self.rho * state["u"] + (1 - self.rho) * delta * delta}
+
+    if TYPE_CHECKING:
+        with_rho: ClassVar[With[float]]
+        with_epsilon: ClassVar[With[float]]
+        __getattr__: ClassVar[None]  # type: ignore[assignment, misc]  # any other name is a type error

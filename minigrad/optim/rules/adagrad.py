@@ -1,11 +1,12 @@
 """Adagrad."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
 from minigrad.core import Tensor
 from minigrad.ops.creation import full_like
 from minigrad.optim.base_rule import State, step_count
-from minigrad.optim.config import OptimizerConfig
+from minigrad.optim.config import OptimizerConfig, With
 from minigrad.optim.validation import hyperparameter
 
 
@@ -28,3 +29,9 @@ class AdagradConfig(OptimizerConfig):
         squares = state["sum"] + grad * grad
         rate = lr / (1 + state["step"] * self.lr_decay)
         return param - rate * grad / (squares.sqrt() + self.epsilon), {"step": state["step"] + 1, "sum": squares}
+
+    if TYPE_CHECKING:
+        with_lr_decay: ClassVar[With[float]]
+        with_initial_accumulator_value: ClassVar[With[float]]
+        with_epsilon: ClassVar[With[float]]
+        __getattr__: ClassVar[None]  # type: ignore[assignment, misc]  # any other name is a type error

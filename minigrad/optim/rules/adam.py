@@ -1,12 +1,13 @@
 """Adam and AdamW."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar
 
 from minigrad.core import Tensor
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.piecewise import maximum
 from minigrad.optim.base_rule import State, step_count
-from minigrad.optim.config import OptimizerConfig
+from minigrad.optim.config import OptimizerConfig, With
 from minigrad.optim.validation import hyperparameter
 
 
@@ -38,6 +39,13 @@ class AdamConfig(OptimizerConfig):
         # The bias corrections are scalars, so they are folded in before they meet a tensor.
         root_v_hat = v.sqrt() * (1 - self.beta2**t) ** -0.5
         return self.decayed(lr, param) - m / (root_v_hat + self.epsilon) * (lr / (1 - self.beta1**t)), new
+
+    if TYPE_CHECKING:
+        with_beta1: ClassVar[With[float]]
+        with_beta2: ClassVar[With[float]]
+        with_epsilon: ClassVar[With[float]]
+        with_amsgrad: ClassVar[With[bool]]
+        __getattr__: ClassVar[None]  # type: ignore[assignment, misc]  # any other name is a type error
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """Adamax."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
 from minigrad.core import Tensor
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.piecewise import maximum
 from minigrad.optim.base_rule import State, step_count
-from minigrad.optim.config import OptimizerConfig
+from minigrad.optim.config import OptimizerConfig, With
 from minigrad.optim.validation import hyperparameter
 
 
@@ -31,3 +32,9 @@ class AdamaxConfig(OptimizerConfig):
         m = self.beta1 * state["m"] + (1 - self.beta1) * grad
         u = maximum(self.beta2 * state["u"], abs(grad) + self.epsilon)
         return param - lr / (1 - self.beta1**t) * m / u, {"step": t, "m": m, "u": u}
+
+    if TYPE_CHECKING:
+        with_beta1: ClassVar[With[float]]
+        with_beta2: ClassVar[With[float]]
+        with_epsilon: ClassVar[With[float]]
+        __getattr__: ClassVar[None]  # type: ignore[assignment, misc]  # any other name is a type error

@@ -1,12 +1,13 @@
 """Adan."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
 from minigrad.core import Tensor
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.logic import where
 from minigrad.optim.base_rule import State, step_count
-from minigrad.optim.config import OptimizerConfig
+from minigrad.optim.config import OptimizerConfig, With
 from minigrad.optim.validation import hyperparameter
 
 
@@ -43,3 +44,10 @@ class AdanConfig(OptimizerConfig):
         moved = param - ahead / (n.sqrt() * (1 - self.beta3**t) ** -0.5 + self.epsilon)
         moved = moved / (1 + lr * self.weight_decay) if self.weight_decay else moved
         return moved, {"step": t, "m": m, "v": v, "n": n, "previous": grad}
+
+    if TYPE_CHECKING:
+        with_beta1: ClassVar[With[float]]
+        with_beta2: ClassVar[With[float]]
+        with_beta3: ClassVar[With[float]]
+        with_epsilon: ClassVar[With[float]]
+        __getattr__: ClassVar[None]  # type: ignore[assignment, misc]  # any other name is a type error

@@ -1,11 +1,12 @@
 """Lion."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
 from minigrad.core import Tensor
 from minigrad.ops.creation import zeros_like
 from minigrad.optim.base_rule import State
-from minigrad.optim.config import OptimizerConfig
+from minigrad.optim.config import OptimizerConfig, With
 from minigrad.optim.validation import hyperparameter
 
 
@@ -27,3 +28,8 @@ class LionConfig(OptimizerConfig):
     def update(self, lr: Tensor, param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
         direction = (self.beta1 * state["m"] + (1 - self.beta1) * grad).sign()
         return self.decayed(lr, param) - lr * direction, {"m": self.beta2 * state["m"] + (1 - self.beta2) * grad}
+
+    if TYPE_CHECKING:
+        with_beta1: ClassVar[With[float]]
+        with_beta2: ClassVar[With[float]]
+        __getattr__: ClassVar[None]  # type: ignore[assignment, misc]  # any other name is a type error

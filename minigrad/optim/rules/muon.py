@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError
@@ -10,7 +10,7 @@ from minigrad.ops.creation import zeros_like
 from minigrad.ops.operands import scalar
 from minigrad.ops.piecewise import maximum
 from minigrad.optim.base_rule import State
-from minigrad.optim.config import OptimizerConfig
+from minigrad.optim.config import OptimizerConfig, With
 from minigrad.optim.validation import hyperparameter
 
 
@@ -58,3 +58,12 @@ class MuonConfig(OptimizerConfig):
         else:
             scale = math.sqrt(max(1, rows / max(columns, 1)))
         return self.decayed(lr, param) - lr * scale * (x.T if rows > columns else x), {"m": m}
+
+    if TYPE_CHECKING:
+        with_momentum: ClassVar[With[float]]
+        with_nesterov: ClassVar[With[bool]]
+        with_ns_coefficients: ClassVar[With[tuple[float, float, float]]]
+        with_epsilon: ClassVar[With[float]]
+        with_ns_steps: ClassVar[With[int]]
+        with_adjust_lr_fn: ClassVar[With[Literal["original", "match_rms_adamw"] | None]]
+        __getattr__: ClassVar[None]  # type: ignore[assignment, misc]  # any other name is a type error

@@ -1,12 +1,13 @@
 """NAdam."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
 from minigrad.core import Tensor
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.operands import scalar
 from minigrad.optim.base_rule import State, step_count
-from minigrad.optim.config import OptimizerConfig
+from minigrad.optim.config import OptimizerConfig, With
 from minigrad.optim.validation import hyperparameter
 
 
@@ -38,3 +39,11 @@ class NAdamConfig(OptimizerConfig):
         m_hat = next_mu / (1 - product * next_mu) * m + (1 - mu) / (1 - product) * grad
         change = lr * m_hat / ((v / (1 - self.beta2**t)).sqrt() + self.epsilon)
         return self.decayed(lr, param) - change, {"step": t, "mu_product": product, "m": m, "v": v}
+
+    if TYPE_CHECKING:
+        with_beta1: ClassVar[With[float]]
+        with_beta2: ClassVar[With[float]]
+        with_epsilon: ClassVar[With[float]]
+        with_momentum_decay: ClassVar[With[float]]
+        with_decoupled_weight_decay: ClassVar[With[bool]]
+        __getattr__: ClassVar[None]  # type: ignore[assignment, misc]  # any other name is a type error

@@ -1,12 +1,13 @@
 """RAdam."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
 from minigrad.core import Tensor
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.logic import where
 from minigrad.optim.base_rule import State, step_count
-from minigrad.optim.config import OptimizerConfig
+from minigrad.optim.config import OptimizerConfig, With
 from minigrad.optim.validation import hyperparameter
 
 
@@ -37,3 +38,10 @@ class RAdamConfig(OptimizerConfig):
         r = ((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)).sqrt()
         direction = where(rho > 5, m * (r * unbias.sqrt()) / (v.sqrt() + self.epsilon), m)
         return self.decayed(lr, param) - lr / (1 - self.beta1**t) * direction, {"step": t, "m": m, "v": v}
+
+    if TYPE_CHECKING:
+        with_beta1: ClassVar[With[float]]
+        with_beta2: ClassVar[With[float]]
+        with_epsilon: ClassVar[With[float]]
+        with_decoupled_weight_decay: ClassVar[With[bool]]
+        __getattr__: ClassVar[None]  # type: ignore[assignment, misc]  # any other name is a type error

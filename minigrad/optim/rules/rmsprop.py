@@ -1,12 +1,13 @@
 """RMSProp."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
 from minigrad.core import Tensor
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.piecewise import maximum
 from minigrad.optim.base_rule import State
-from minigrad.optim.config import OptimizerConfig
+from minigrad.optim.config import OptimizerConfig, With
 from minigrad.optim.validation import hyperparameter
 
 
@@ -39,3 +40,10 @@ class RMSPropConfig(OptimizerConfig):
         if self.momentum:
             direction = new["velocity"] = self.momentum * state["velocity"] + direction
         return param - lr * direction, new
+
+    if TYPE_CHECKING:
+        with_alpha: ClassVar[With[float]]
+        with_momentum: ClassVar[With[float]]
+        with_epsilon: ClassVar[With[float]]
+        with_centered: ClassVar[With[bool]]
+        __getattr__: ClassVar[None]  # type: ignore[assignment, misc]  # any other name is a type error

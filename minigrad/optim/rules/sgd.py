@@ -1,12 +1,13 @@
 """Stochastic gradient descent."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
 from minigrad.core import Tensor
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.logic import where
 from minigrad.optim.base_rule import State, step_count
-from minigrad.optim.config import OptimizerConfig
+from minigrad.optim.config import OptimizerConfig, With
 from minigrad.optim.validation import hyperparameter
 
 
@@ -35,3 +36,9 @@ class SGDConfig(OptimizerConfig):
             direction = grad + self.momentum * velocity if self.nesterov else velocity
             state = {"step": state["step"] + 1, "velocity": velocity}
         return param - lr * direction, state
+
+    if TYPE_CHECKING:
+        with_momentum: ClassVar[With[float]]
+        with_dampening: ClassVar[With[float]]
+        with_nesterov: ClassVar[With[bool]]
+        __getattr__: ClassVar[None]  # type: ignore[assignment, misc]  # any other name is a type error
