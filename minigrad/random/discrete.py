@@ -126,11 +126,12 @@ def _poisson_by_rejection(lam: Tensor, shape: tuple[int, ...]) -> Tensor:
     u, v = unit((_TRIES, *shape), lam.device) - 0.5, unit((_TRIES, *shape), lam.device)
     b, margin = 0.931 + 2.53 * lam.sqrt(), 0.5 - abs(u)
     a = 0.02483 * b - 0.059
-    k = ((2 * a / margin + b) * u + lam + 0.43).floor()
+    proposal = ((2 * a / margin + b) * u + lam + 0.43).floor()
+    k = proposal.clip(1)  # `detect_anomaly` would report a NaN, even in a try that is rejected
     hat = (1.1239 + 1.1328 / (b - 3.4)) / (a / (margin * margin) + b)
     # With Stirling's series, the large terms of k log(lam) - lam - log(k!) cancel before they are rounded.
     log_mass = (k - lam) - k * ((k - lam) / lam).log1p() - log(2 * math.pi * k) / 2 - (1 - 1 / (30 * k * k)) / (12 * k)
-    return first_accepted(k, log(v * hat) <= log_mass, lam.floor())  # below 1, log_mass is NaN
+    return first_accepted(k, (proposal >= 1) & (log(v * hat) <= log_mass), lam.floor())
 
 
 def poisson(
@@ -146,8 +147,8 @@ def poisson(
     shape = shape_for("poisson", shape, lam)
     with no_grad():
         lam = setting("lam", lam, shape, device, 0, 1e15, "between 0 and 1e15")
-        small, large = _poisson_by_search(lam.clip(max=_SMALL_RATE), shape), _poisson_by_rejection(lam, shape)
-        counts = where(lam < _SMALL_RATE, small, large)
+        small = _poisson_by_search(lam.clip(max=_SMALL_RATE), shape)
+        counts = where(lam < _SMALL_RATE, small, _poisson_by_rejection(lam.clip(_SMALL_RATE), shape))
         if dtype.kind in "iu" and dtype.itemsize < 8:
             check_range(counts, 0, np.iinfo(dtype).max, lambda bad: ValueError(f"{dtype} cannot hold {bad:.0f}."))
         return finish(counts, dtype, requires_grad)
