@@ -55,6 +55,7 @@ nav:
       - tensors.md
       - transforms.md
       - modules.md
+      - distributions.md
       - data.md
       - optimizers.md
       - jit.md
@@ -77,6 +78,7 @@ nav:
       - api/schedules.md
       - api/data.md
       - api/random.md
+      - api/distributions.md
       - api/tree.md
       - api/linalg.md
       - api/testing.md

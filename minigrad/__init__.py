@@ -58,6 +58,7 @@ from minigrad.transforms.substitution import functional_call as functional_call
 
 if _typing.TYPE_CHECKING:
     from minigrad import data as data
+    from minigrad import distributions as distributions
     from minigrad import explain as explain
     from minigrad import optim as optim
     from minigrad import parallel as parallel
@@ -77,7 +78,7 @@ __array_api_version__, __array_namespace_info__ = _array_api.VERSIONS[-1], _arra
 
 # These load on first use, which halves the time of `import minigrad`.
 _ON_DEMAND = {
-    **dict.fromkeys(["data", "explain", "optim", "parallel", "testing"]),
+    **dict.fromkeys(["data", "distributions", "explain", "optim", "parallel", "testing"]),
     **dict.fromkeys(["detect_anomaly", "diagnose", "draw", "summary"], "explain"),
     **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "checkpoint"),
     **dict.fromkeys(["cond", "fori_loop", "scan", "while_loop"], "transforms.control"),
