@@ -8,7 +8,7 @@ from tqdm import trange
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.nn import functional as F
+from minigrad.distributions import Bernoulli, Normal, kl_divergence
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
 parser.add_argument("--epochs", type=int, default=300, help="passes over the training set")
@@ -38,18 +38,18 @@ class VAE(nn.Module):
         self.encoder = nn.Sequential(nn.Linear(64, 128), nn.SiLU(), nn.Linear(128, 64), nn.SiLU(), nn.Linear(64, 4))
         self.decoder = nn.Sequential(nn.Linear(2, 64), nn.SiLU(), nn.Linear(64, 128), nn.SiLU(), nn.Linear(128, 64))
 
-    def encode(self, x: mg.Tensor) -> list[mg.Tensor]:
-        """The mean and the log variance of each picture's code."""
-        return mg.split(self.encoder(x), 2, axis=1)
+    def encode(self, x: mg.Tensor) -> Normal:
+        """The distribution of each picture's code."""
+        mean, log_variance = mg.split(self.encoder(x), 2, axis=1)
+        return Normal(mean, (log_variance / 2).exp())
 
     def forward(self, x: mg.Tensor) -> tuple[mg.Tensor, mg.Tensor]:
         """The two parts of the loss, in nats for each picture."""
-        mean, log_variance = self.encode(x)
-        # A draw has no gradient. Drawing noise, and then shifting and scaling it, gives one.
-        code = mean + (log_variance / 2).exp() * mg.random.normal(mean.shape, device=x.device)
-        reconstruction = F.binary_cross_entropy_with_logits(self.decoder(code), x, reduction="sum")
-        divergence = (mean**2 + log_variance.exp() - 1 - log_variance).sum() / 2
-        return reconstruction / len(x), divergence / len(x)
+        codes = self.encode(x)
+        # rsample draws noise, and then shifts and scales it, so the gradient reaches the encoder.
+        logits = self.decoder(codes.rsample())
+        pixels = Bernoulli(logits=logits, validate_args=False)  # or it would refuse the greys between 0 and 1
+        return -pixels.log_prob(x).sum(1).mean(), kl_divergence(codes, Normal(0, 1)).sum(1).mean()
 
 
 mg.seed(args.seed)
@@ -74,7 +74,7 @@ for _epoch in progress:
 ticks = np.linspace(-2, 2, 12)
 with mg.no_grad():
     reconstruction, divergence = model(mg.tensor(x_test, device=args.device))
-    codes = model.encode(mg.tensor(x_train, device=args.device))[0].numpy()
+    codes = model.encode(mg.tensor(x_train, device=args.device)).mean.numpy()
     drawn = mg.sigmoid(model.decoder(np.stack(np.meshgrid(ticks, ticks[::-1]), axis=-1))).numpy()
 
 figure = Figure(figsize=(9.5, 4.5), layout="constrained")
