@@ -56,9 +56,8 @@ class Reference(griffe.Extension):
             for name, method in inspect.getmembers(mg.Tensor, inspect.isfunction):
                 if name not in (*cls.members, *mg.__all__) and name[0] != "_":
                     cls.set_member(name, griffe.Alias(name, f"{method.__module__}.{method.__name__}"))
-        for name, member in list(cls.members.items()):
-            only_advises = isinstance(member, griffe.Attribute) and str(member.value).startswith("absent(")
-            if only_advises or name == "reword" or (name.startswith("__") and name not in ("__init__", "__call__")):
+        for name in list(cls.members):
+            if name == "reword" or (name.startswith("__") and name not in ("__init__", "__call__")):
                 cls.del_member(name)
 
 

@@ -21,6 +21,7 @@ from minigrad.core.dtypes import *
 from minigrad.core.errors import *
 from minigrad.core.modes import *
 from minigrad.core.tensors import Tensor as Tensor
+from minigrad.habits import hooks as _habits
 from minigrad.ops import array_api as _array_api
 from minigrad.ops import einops_backend as _einops_backend
 from minigrad.ops import interop as _interop
@@ -105,9 +106,12 @@ if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name):
         if name not in _ON_DEMAND:
-            raise AttributeError(f"module 'minigrad' has no attribute {name!r}")
+            raise _habits.missing_name(__name__, name)
         globals()[name] = getattr(_load(_ON_DEMAND[name]), name) if _ON_DEMAND[name] else _load(name)
         return globals()[name]
 
 
 nn.module.ON_FAILURE.append(lambda *failure: _load("explain.layer_errors").name_the_layer(*failure))
+nn.module.ON_FAILURE.append(_habits.advise_on_size)
+_habits.advise_on_attributes(nn.Module, "model")
+_habits.advise_on_names(*(space.__name__ for space in (nn, nn.functional, nn.init, nn.utils, random, tree)), __name__)

@@ -17,7 +17,7 @@ from minigrad.core.arrays import to_host
 from minigrad.core.attached import Attached
 from minigrad.core.by_id import note_copy
 from minigrad.core.dtypes import DTypeLike, as_dtype
-from minigrad.core.errors import GRADIENTS_ARE_VALUES, DTypeError, ShapeError, TapeError, absent
+from minigrad.core.errors import DTypeError, ShapeError, TapeError
 from minigrad.core.slots import (
     array_of,
     is_scalar,
@@ -29,6 +29,7 @@ from minigrad.core.slots import (
     set_result,
     set_scalar,
 )
+from minigrad.habits.hooks import advise_on_attributes
 from minigrad.ops import (
     arithmetic,
     array_api,
@@ -260,18 +261,12 @@ class Methods:
         """The last two axes swapped."""
         return views.swapaxes(self, -1, -2)
 
-    grad = zero_grad = absent(GRADIENTS_ARE_VALUES)
-    view, permute = absent("Write x.reshape(...) for view."), absent("Write x.transpose(...) for permute.")
-    unsqueeze = absent("Write x[:, None] or mg.expand_dims(x, axis) for unsqueeze.")
-    numel = dim = absent("As in NumPy, x.size is the number of elements, x.ndim that of axes, and x.shape the sizes.")
-    cpu = cuda = absent("Write x.to('cpu') or x.to('cuda'). x.numpy() works on any device.")
-    double = long = absent("Write x.astype('float32'), x.astype('float64') or x.astype('int64').")
-    sort = absent("A tensor is not sorted in place. Write x = mg.sort(x).")
-    data = absent("A tensor has no .data. Read it with .numpy() or .detach(), and write it with .assign(value).")
-
 
 for _name, _member in vars(Methods).items():
     if _name not in ("__module__", "__doc__", "__dict__", "__weakref__"):
         setattr(Attached, _name, _member)
     if inspect.isfunction(_member) and _member.__qualname__.startswith("Methods."):
         _member.__qualname__ = f"Tensor.{_name}"  # as Python's own errors will name it
+
+advise_on_attributes(Tensor, "tensor")
+advise_on_attributes(changed_copies.Updater, "at")

@@ -35,8 +35,7 @@ def class_lines(path, cls):
     for name in sorted(set(dir(cls)) - {name for base in public_bases for name in dir(base)} | set(vars(cls))):
         member = inspect.getattr_static(cls, name)
         is_ours = any(name in vars(base) for base in cls.__mro__ if base.__module__.startswith("minigrad"))
-        only_advises = isinstance(member, property) and member.fget is member.fset
-        if is_ours and not name.startswith("_") and not only_advises:
+        if is_ours and not name.startswith("_"):
             is_method = inspect.isfunction(member) or isinstance(member, (classmethod, staticmethod))
             yield f"{path}.{name}" + (signature(getattr(cls, name)) if is_method else "")
 

@@ -11,6 +11,7 @@ from tests.helpers import ROOT
 # A part may import those on earlier lines.
 LAYERS = [
     "core",
+    "habits",
     "ops tree",
     "autodiff",
     "methods",

@@ -4,15 +4,10 @@ import os
 import sys
 import warnings
 from types import FrameType
-from typing import Any, NoReturn
 
 __all__ = ["AnomalyError", "CheckpointError", "DTypeError", "DeviceError", "JitError", "ShapeError", "TapeError"]
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-GRADIENTS_ARE_VALUES = (
-    "minigrad has no .grad and no zero_grad(): gradients are values, new from each backward pass. "
-    "Write `grads = loss.backward()`, then read `grads[w]` or call `opt.step(lr, model, grads)`."
-)
 CHECK_THE_LAYER_BEFORE = "Check the layer before."  # all the cure that a function can give, since it sees no layers
 
 
@@ -87,12 +82,3 @@ def user_line() -> str:
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the innermost caller outside minigrad."""
     warnings.warn(message, category, stacklevel=_user_frame()[1])
-
-
-def absent(advice: str) -> Any:
-    """An attribute that users of other frameworks reach for: using it raises, with our way."""
-
-    def refuse(*args: object) -> NoReturn:
-        raise AttributeError(advice)
-
-    return property(refuse, refuse)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
 
 from minigrad.autodiff.models import ModuleBase, Parameter, members, tensors_of, walk
 from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, Tracked, as_dtype
-from minigrad.core.errors import GRADIENTS_ARE_VALUES, DTypeError, absent
+from minigrad.core.errors import DTypeError
 from minigrad.core.slots import name_of, set_name
 from minigrad.files.loading import UnmatchedKeys, load_values
 from minigrad.ops import writes
@@ -301,5 +301,3 @@ class Module(ModuleBase):
         ]
         body = "".join("\n  " + line.replace("\n", "\n  ") for line in lines) + "\n" * bool(lines)
         return f"{type(self).__name__}({self.extra_repr()}{body})"
-
-    zero_grad = absent(GRADIENTS_ARE_VALUES)

@@ -1,30 +1,19 @@
 """Reading `axis` and `shape` arguments."""
 
-import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
 from minigrad.core.errors import AxisError, ShapeError
+from minigrad.habits.hooks import F, advised
 
-F = TypeVar("F", bound=Callable[..., Any])
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]
-
-_OUR_WORDS = {"dim": "axis", "dims": "axes", "keepdim": "keepdims", "start_dim": "start_axis", "end_dim": "end_axis"}
 
 
 def takes_axis(function: F) -> F:
     """Answer PyTorch's `dim=` and `keepdim=` with the word to use instead."""
-
-    @functools.wraps(function)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        for word in kwargs:
-            if word in _OUR_WORDS:
-                raise TypeError(f"minigrad uses NumPy's words: write {_OUR_WORDS[word]}= instead of {word}=.")
-        return function(*args, **kwargs)
-
-    return cast(F, checked)
+    return advised(function)
 
 
 def integers(value: Any, what: str) -> tuple[int, ...]:

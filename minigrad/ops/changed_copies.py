@@ -9,6 +9,7 @@ import numpy as np
 
 from minigrad.core import Tensor, apply
 from minigrad.core.errors import ShapeError
+from minigrad.habits.hooks import Advisable
 from minigrad.ops.basics import multiply
 from minigrad.ops.indexing import as_mask
 from minigrad.ops.joining import concatenate
@@ -20,7 +21,7 @@ from minigrad.ops.piecewise import maximum, minimum
 from minigrad.ops.views import broadcast_to, broadcasts_to, ravel
 
 
-class Updater:
+class Updater(Advisable):
     """What `x.at` and `x.at[key]` are.
 
     >>> mg.zeros(3).at[[0, 2, 2]].add([1, 2, 3])

@@ -45,11 +45,15 @@ def library_call() -> str | None:
     code = entry.f_code
     held = [entry.f_locals.get(name) for name in code.co_freevars]
     places = [(value.__module__, value.__name__) for value in held if inspect.isfunction(value)]
+    owner = entry.f_locals.get("self")
     for module, name in [(entry.f_globals["__name__"], code.co_name), *places]:
         parts = _public_part(module or "").split(".")
         for home in itertools.accumulate(parts, "{}.{}".format) if parts[0] in _LIBRARIES else ():
             if name in getattr(sys.modules.get(home), "__all__", ()):
                 return _as_written(f"{home}.{name}")
+            for key, value in vars(sys.modules[home]).items() if owner is not None and home in sys.modules else ():
+                if value is owner:  # a method of a ready-made object, such as `scipy.stats.norm`
+                    return _as_written(f"{home}.{key}.{name}")
     return f"{code.co_name} in {_as_written(_public_part(entry.f_globals['__name__']))}"
 
 

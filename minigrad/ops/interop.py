@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from minigrad.core import Tensor, current, host_only, mode, no_grad, trees
 from minigrad.core.errors import DTypeError, TapeError
 from minigrad.core.slots import is_mapped
+from minigrad.habits.advice import for_foreign_function
 from minigrad.ops.foreign_names import library_call, name_of_call
 from minigrad.ops.operands import Proxy
 
@@ -22,7 +22,6 @@ COUNTERPARTS: dict[Any, Callable[..., Any]] = {}
 # These give no floats, so there is no gradient to lose.
 _QUESTIONS = {np.allclose, np.isclose, np.array_equal}
 _METADATA = {np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj}
-_SCIPYS_WORDS = {"expit": "sigmoid", "gammaln": "lgamma", "psi": "digamma"}
 
 
 def stand_in_for_numpy(ops: dict[str, Any], namespace: Any = np) -> None:
@@ -125,11 +124,7 @@ def _no_batch(name: str, reason: str = "") -> TapeError:
 
 
 def _what_to_use(name: str) -> str:
-    """SciPy's functions cannot be sent to ours as NumPy's are, but many have a twin."""
-    home, _, last = name.rpartition(".")
-    if home == "scipy.special" and (twin := _SCIPYS_WORDS.get(last, last)) in vars(sys.modules["minigrad"]):
-        return f"Use mg.{twin}."
-    return "Use minigrad's functions."
+    return for_foreign_function(name) or "Use minigrad's functions."
 
 
 def _without_values(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Optimizers. A config is the rule for one tensor; the adaptor applies it to a whole model."""
 
 from minigrad.autodiff.gradient_maps import GradAdaptor, Gradients, GradientsParams, MultiGradientsParams
+from minigrad.habits import hooks as _habits
 from minigrad.optim import schedules
 from minigrad.optim.accumulator import GradientsAccumulator
 from minigrad.optim.adaptor import OptimizerAdaptor
@@ -9,6 +10,7 @@ from minigrad.optim.base_rule import State
 from minigrad.optim.bound import SDG, SGD, Adam, AdamW, RMSprop
 from minigrad.optim.clipping import GradientClippingConfig, global_norm
 from minigrad.optim.config import OptimizerConfig, WeightDecayConfig
+from minigrad.optim.formulas import Formula as _Formula
 from minigrad.optim.kernels import AdamParams, adamw_update, sgd_update
 from minigrad.optim.lbfgs import LBFGS
 from minigrad.optim.member_configs import per_member
@@ -64,3 +66,8 @@ __all__ = [
     "schedules",
     "sgd_update",
 ]
+
+_habits.advise_on_names(__name__)
+_habits.advise_on_attributes(OptimizerAdaptor, "opt")
+_habits.advise_on_attributes(LBFGS, "opt")
+_habits.advise_on_attributes(_Formula, "scheduler")

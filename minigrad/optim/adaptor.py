@@ -13,9 +13,10 @@ from minigrad.autodiff.gradient_maps import AnyGradients, GradAdaptor, Gradients
 from minigrad.autodiff.models import Model, StackedParameter, named_parameters, paired_leaves, paths_by_id
 from minigrad.core import Device, DType, Tensor, Tracked, current, host_only, int64, lasting, no_grad
 from minigrad.core.by_id import ById
-from minigrad.core.errors import GRADIENTS_ARE_VALUES, MinigradError, ShapeError, StateMismatchError, absent
+from minigrad.core.errors import MinigradError, ShapeError, StateMismatchError
 from minigrad.core.slots import array_of, fits, set_name
 from minigrad.files.loading import prepare_load, require_version
+from minigrad.habits.advice import for_attribute
 from minigrad.ops import writes
 from minigrad.ops.operands import as_tensor
 from minigrad.ops.writes import to_the_end
@@ -238,8 +239,6 @@ class OptimizerAdaptor(Tracked):
 
         return commit
 
-    zero_grad = absent(GRADIENTS_ARE_VALUES)
-
 
 def _is_well_formed(saved: Mapping[str, Any]) -> bool:
     step, table, last = saved["step"], saved["parameters"], saved.get("last_lr")
@@ -257,9 +256,15 @@ def _is_well_formed(saved: Mapping[str, Any]) -> bool:
 def model_to_hold(params: Model) -> Model:
     """`params` in a form that an optimizer can keep and walk at every step."""
     model = list(params) if isinstance(params, Iterator) else params
+    if isinstance(model, list) and any(map(_is_pytorchs_group, model)):
+        raise TypeError(f"Pass the model itself, and add groups after. {for_attribute('opt', 'add_param_group')}")
     if not named_parameters(model):
         raise ValueError("The optimizer got no parameters. Pass the module, or a list of its parameters.")
     return model
+
+
+def _is_pytorchs_group(item: object) -> bool:
+    return isinstance(item, dict) and "params" in item and any(isinstance(x, numbers.Real) for x in item.values())
 
 
 def count_parameters(model: Model) -> str:

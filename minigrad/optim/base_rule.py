@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 from minigrad.core import Tensor, int64
+from minigrad.habits.hooks import missing_attribute
 from minigrad.ops.operands import scalar
 from minigrad.optim.clipping import GradientClippingConfig
 from minigrad.optim.config_files import JsonConfig
@@ -53,10 +54,8 @@ class BaseRule(JsonConfig):
         fields = [spec.name for spec in dataclasses.fields(self)]
         if name.startswith("with_") and name[5:] in fields:
             return lambda value: dataclasses.replace(self, **{name[5:]: value})
-        if name == "step":
-            raise AttributeError("A config is only the rule. Call .init() for the optimizer, and step that.")
         hint = "" if name.startswith("_") else suggest(name, fields + [f"with_{field}" for field in fields])
-        raise AttributeError(f"{type(self).__name__} has no {name}. {hint}".strip())
+        raise missing_attribute(type(self), "config", name, hint)
 
 
 def step_count() -> Tensor:

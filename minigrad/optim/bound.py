@@ -10,7 +10,8 @@ from typing import Any, Self
 from minigrad.autodiff.gradient_maps import AnyGradients
 from minigrad.autodiff.models import Model, named_parameters
 from minigrad.core import Tensor, Tracked, float64, host_only
-from minigrad.core.errors import GRADIENTS_ARE_VALUES, ShapeError, StateMismatchError
+from minigrad.core.errors import ShapeError, StateMismatchError
+from minigrad.habits.hooks import missing_attribute
 from minigrad.ops.writes import to_the_end
 from minigrad.optim.adaptor import count_parameters, model_to_hold
 from minigrad.optim.config import OptimizerConfig
@@ -137,10 +138,8 @@ class BoundOptimizer(Tracked):
         return self
 
     def __getattr__(self, name: str) -> Callable[[Any], BoundOptimizer]:
-        if name == "zero_grad":
-            raise AttributeError(GRADIENTS_ARE_VALUES)
         if not name.startswith("with_"):
-            raise AttributeError(f"{type(self).__name__} has no {name}. Its hyper-parameters are in .config.")
+            raise missing_attribute(type(self), "opt", name, "Its hyper-parameters are in .config.")
         getattr(self.config, name)
 
         def change(value: Any) -> BoundOptimizer:

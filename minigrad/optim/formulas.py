@@ -7,13 +7,14 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
+from minigrad.habits.hooks import Advisable
 from minigrad.optim.rates import Schedule
 from minigrad.optim.validation import name_of_function
 
 P = ParamSpec("P")
 
 
-class Formula:
+class Formula(Advisable):
     """A schedule, and the call that made it. It lists its `parts`, so that a checkpoint finds those with state."""
 
     def __init__(self, rate: Schedule, parts: Sequence[Schedule] = ()) -> None:

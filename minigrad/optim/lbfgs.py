@@ -12,8 +12,9 @@ import numpy as np
 
 from minigrad.autodiff.models import Model, count_members, named_parameters, paths_by_id
 from minigrad.core import CPU, QUIET, Array, Tensor, current, enable_grad, host_only, no_grad, wrap
-from minigrad.core.errors import GRADIENTS_ARE_VALUES, StateMismatchError, absent
+from minigrad.core.errors import StateMismatchError
 from minigrad.files.loading import is_list_of, require_version
+from minigrad.habits.hooks import Advisable
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.writes import to_the_end
 from minigrad.optim.adaptor import count_parameters, match_gradients, model_to_hold
@@ -24,7 +25,7 @@ from minigrad.optim.validation import NOT_NEGATIVE, POSITIVE, ConfigError, Range
 _PROBES_PER_SEARCH = 25
 
 
-class LBFGS:
+class LBFGS(Advisable):
     """Limited-memory BFGS (Liu and Nocedal, 1989) with a strong-Wolfe line search.
 
     It remembers the last `history_size` moves s and changes of gradient y, builds from them an
@@ -147,8 +148,6 @@ class LBFGS:
             self._params, self._history = params, history[-self.history_size :]
 
         return commit
-
-    zero_grad = absent(GRADIENTS_ARE_VALUES)
 
 
 def _trainable(model: Model) -> list[Tensor]:

@@ -1,0 +1,1 @@
+"""Errors that answer a habit from another framework with the line to write."""
