@@ -2,12 +2,14 @@
 
 import itertools
 import os
+import signal
 from collections import defaultdict
 
 import numpy as np
 import pytest
 
 import minigrad as mg
+from minigrad.compiler import codes, toolchain
 from tests import helpers
 from tests.gpu import stand_in
 
@@ -18,6 +20,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and tests send it
     helpers.wants_peers = not config.getoption("quick")
     if config.getoption("device") is None:
         stand_in.install()
@@ -69,7 +72,22 @@ def _seeded():
     mg.seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _no_code_from_other_tests():
+    """A test that changes the compiler's settings must not be served what was made before."""
+    codes._latest.clear()
+
+
 @pytest.fixture(params=["plain", "compiled"])
 def run(request):
     """A decorator that leaves a function as it is in one test, and compiles it in the other."""
     return mg.jit if request.param == "compiled" else lambda function: function
+
+
+@pytest.fixture
+def compiles(monkeypatch, tmp_path):
+    """A list that grows with each run of the C compiler, which starts from an empty cache."""
+    calls, compile_ = [], toolchain._compile
+    monkeypatch.setenv("MINIGRAD_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(toolchain, "_compile", lambda *args: calls.append(None) or compile_(*args))
+    return calls

@@ -78,7 +78,8 @@ class Methods:
                 source = copies.copy(source)
         if source.requires_grad:
             raise TapeError("A new tensor would lose the gradients of those in this list.", "Use mg.stack.")
-        set_result(wrap(array_of(source), source.device, blank=self), False).requires_grad = requires_grad
+        current().made(wrap(array_of(source), source.device, blank=self))
+        set_result(self, False).requires_grad = requires_grad
 
     @property
     def requires_grad(self: Any) -> bool:
@@ -152,7 +153,7 @@ class Methods:
             raise TypeError(f"Only a 0-d integer tensor is an index, not {self.dtype} of shape {self.shape}.")
         host_only(
             "reading a tensor's value as a Python int, since it differs from call to call",
-            "Index a tensor with it, rather than a list or an array. For x[i : i + n], write mg.dynamic_slice.",
+            "Index a tensor with it, rather than a list or an array. A slice needs a fixed size: x[i : i + n].",
         )
         return operator.index(self.item())
 

@@ -90,3 +90,9 @@ def namespaces(space):
     """A module, and all the modules that can be reached from it through `__all__`."""
     members = [getattr(space, name) for name in space.__all__]
     return [space, *(inner for member in members if inspect.ismodule(member) for inner in namespaces(member))]
+
+
+def python_runs(jitted):
+    """How many calls have run the function's Python."""
+    history = jitted._recorder.history
+    return history.recordings + history.reruns + history.plain

@@ -12,10 +12,10 @@ from tests.helpers import ROOT
 LAYERS = [
     "core",
     "habits",
-    "ops tree",
+    "ops tree text",
     "autodiff",
     "methods",
-    "graph",
+    "graph watching",
     "transforms random linalg files",
     "nn optim",
     "fast distributions",
@@ -69,7 +69,9 @@ def test_a_private_name_stays_in_its_part():
     def is_private(name):
         return name.startswith("_") and not name.endswith("__")
 
-    defined = {part: {"_replace", "_fields", "_getframe"} for part in LEVEL}  # Python's own
+    defined = {
+        part: {"_replace", "_fields", "_getframe", "_at_fork_reinit", "_handle"} for part in LEVEL
+    }  # Python's own
     for module, nodes in NODES.items():
         for node in nodes:
             if isinstance(node, ast.FunctionDef) or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)):

@@ -123,5 +123,6 @@ class Trainer(nn.Module):
         return x * lr
 
 
-def a_jitted_method_can_be_called(trainer: Trainer, x: Tensor) -> None:
-    trainer.step(x, lr=0.5)
+def a_jitted_method_keeps_its_signature(trainer: Trainer, x: Tensor) -> None:
+    assert_type(trainer.step(x, lr=0.5), Tensor)
+    trainer.step(x, rate=0.5)  # type: ignore[call-arg]

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from minigrad.autodiff.backward import gradients
 from minigrad.autodiff.pruning import between, fresh_input
 from minigrad.core import PRIMITIVES, Primitive, Tensor, apply, enable_grad, tick, trees
+from minigrad.core.locks import new_lock
 from minigrad.core.slots import node_of, node_or_leaf
 from minigrad.ops.composites import composite
 from minigrad.ops.creation import zeros_like
 
-_defining = threading.Lock()
+_defining = new_lock()
 
 
 def transparent(name: str, definition: Callable[..., Any]) -> Primitive:

@@ -15,9 +15,12 @@ from minigrad.core.errors import JitError
 from minigrad.core.slots import array_of, mention, owner_of
 
 
-def run_both(recording: Recording, leaves: list[Any], plain: Callable[[], Any]) -> Any:
+def run_both(recording: Recording, leaves: list[Any], plain: Callable[[], Any], compiled: Callable[[], Any]) -> Any:
     """Take the step both ways from the same state. The compiled one counts, unless they differ."""
-    tensors = [*{owner_of(tensor) for tensor in recording.state}, *(leaves[i] for i in recording.written_arguments)]
+    tensors = [
+        *{owner_of(tensor) for tensor in recording.state},
+        *(leaves[i] for i in recording.sharing.written_arguments),
+    ]
     start = [tensor.numpy() for tensor in tensors]
 
     def rewind() -> list[np.ndarray]:
@@ -26,11 +29,14 @@ def run_both(recording: Recording, leaves: list[Any], plain: Callable[[], Any]) 
             run_on(tensor.device, set_at, array_of(tensor), (), run_on(tensor.device, receive, array))
         return reached
 
+    logs = [(log, len(log)) for log in recording.result.logs]
     try:
         expected = _flatten(plain())
     finally:
+        for log, length in logs:
+            del log[length:]
         expected_state = rewind()
-    result = recording.replay(leaves)
+    result = compiled()
     state = [tensor.numpy() for tensor in tensors]
     difference = QUIET.copy().run(_results_differ, _flatten(result), expected) or QUIET.copy().run(
         _states_differ, tensors, start, state, expected_state
@@ -38,9 +44,9 @@ def run_both(recording: Recording, leaves: list[Any], plain: Callable[[], Any]) 
     if difference:
         rewind()
         raise JitError(
-            f"The compiled function and the plain one disagree: {difference}. Python in the function that is not a "
-            "tensor op (a counter, a list, an iterator, the clock) runs only while recording.",
-            "Move it outside, and pass its value in as an argument.",
+            f"The compiled function and the plain one disagree: {difference}.",
+            "With frozen=True, a counter or other Python state is read only while recording: pass its value in as an "
+            "argument. Otherwise the step magnifies rounding, or this is a fault in minigrad.",
         )
     return result
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.capture.replay import NUMBERS, Recording
+from minigrad.capture.replay import Recording
+from minigrad.capture.results import NUMBERS
 from minigrad.core import Tensor, trees, wrap
 from minigrad.core.errors import ShapeError
 from minigrad.core.slots import array_of, set_result
@@ -15,17 +16,18 @@ from minigrad.ops.creation import zeros
 from minigrad.ops.joining import concatenate
 from minigrad.ops.operands import as_tensor
 
-# For a batch: a recording that can take a whole run of such steps, and the leaves of its arguments.
+# For a batch: a recording that can take a whole run of such steps, and its values.
 Finder = Callable[[list[Tensor]], tuple[Recording, list[Any]] | None]
 
 
-def for_each(step: Callable[..., Any], find: Finder | None, loader: Iterable[Any]) -> Any:
+def for_each(step: Callable[..., Any], find: Finder | None, count: Callable[[int], None], loader: Iterable[Any]) -> Any:
+    """`count` is told of the calls that C makes by itself."""
     # A subclass that changes what is yielded has no runs to offer.
     iterates: Any = next((vars(kind) for kind in type(loader).__mro__ if "__iter__" in vars(kind)), {})
-    if find is None or "__runs__" not in iterates:
+    if find is None or "__runs__" not in iterates or (runs := iterates["__runs__"](loader)) is None:
         parts = [_as_run(step(*_checked(batch))) for batch in loader]
     else:
-        parts = [part for run in iterates["__runs__"](loader) for part in _take(step, find, *run)]
+        parts = [part for run in runs for part in _take(step, find, count, *run)]
     return trees.map(_joined, *parts) if parts else zeros(0)
 
 
@@ -38,7 +40,11 @@ def _checked(batch: Any) -> Any:
 
 
 def _take(
-    step: Callable[..., Any], find: Finder, run: tuple[Tensor, ...], serve: Callable[[int], None]
+    step: Callable[..., Any],
+    find: Finder,
+    count: Callable[[int], None],
+    run: tuple[Tensor, ...],
+    serve: Callable[[int], None],
 ) -> Iterator[Any]:
     """The results for a stack of batches. `serve(n)` tells the loader that `n` of them have been handed out."""
     for first in range(len(run[0])):
@@ -54,6 +60,7 @@ def _take(
             has_failed = True
             raise
         finally:
+            count(int(done[0]))
             serve(first + int(done[0]) + has_failed)
         yield result
         return

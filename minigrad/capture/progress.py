@@ -11,11 +11,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
-from typing import Any
 
-from minigrad.core import Primitive, Tensor
 from minigrad.core.errors import PACKAGE_FOLDER
-from minigrad.graph.tracing import Tracer
 
 PATIENCE, PULSE = 3.0, 0.5  # seconds
 UNROLLED = 1000  # ops that a Python loop has to record before it is named
@@ -61,28 +58,21 @@ def _over(old: str, new: str) -> None:
     print(f"\r{' ' * len(old)}\r{new}", end="", file=sys.stderr, flush=True)
 
 
-class CountingTracer(Tracer):
+class Unrolling:
     """It looks at the user's stack now and then, to see which loops the ops come from."""
 
-    def __init__(self, progress: Progress, is_live: Any) -> None:
-        super().__init__(is_live)
-        self._progress, self._caller, progress.ops = progress, sys._getframe(1), 0
-        self._seen: Counter[FrameType] = Counter()
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self._seen, progress.ops = progress, Counter[FrameType](), 0
 
-    def __exit__(self, *exception: object) -> None:
-        super().__exit__()
-        del self._caller, self._seen
-
-    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+    def count(self, caller: FrameType) -> None:
         self._progress.ops += 1
         if self._progress.ops % _EVERY == 0:
-            self._look()
-        return super().apply(primitive, inputs, attrs)
+            self._look(caller)
 
-    def _look(self) -> None:
+    def _look(self, caller: FrameType) -> None:
         """The innermost loop that is long within one call of its function is to blame. A later one must be longer."""
         frame, long = sys._getframe(), []
-        while frame is not self._caller and frame.f_back:
+        while frame is not caller and frame.f_back:
             code = frame.f_code
             if not code.co_filename.startswith(PACKAGE_FOLDER) and (line := _loop_around(code, frame.f_lasti)):
                 self._seen[frame] += _EVERY

@@ -1,225 +1,199 @@
-"""One recording of a function: how it is made, which calls it fits, and how it is replayed."""
+"""One recording of a function: which calls it fits, and how it is replayed."""
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from minigrad.capture.arguments import Spec, describe, is_gradients, keys_of, parts, rebuild
-from minigrad.capture.foreign_draws import ForeignDraws
-from minigrad.capture.guards import Guards
-from minigrad.capture.progress import CountingTracer, Progress
-from minigrad.capture.proxies import ArgumentProxy
-from minigrad.capture.reach import Reach
-from minigrad.compiler.backends import make_program
-from minigrad.core import CPU, AbstractArray, Node, Primitive, Tensor, trees, wrap
-from minigrad.core.arrays import root_array
-from minigrad.core.errors import JitError, TapeError
-from minigrad.core.slots import array_of, is_result, is_scalar, mark_written, node_of, owner_of, set_result, set_scalar
-from minigrad.graph.tracing import Tracer
-from minigrad.ops import families
-
-NUMBERS = (int, float, np.ndarray, np.generic, ArgumentProxy)  # the results that `for_each` has to turn into tensors
+from minigrad.capture.arguments import LEAF_TAGS, is_gradients, keys_of, parts
+from minigrad.capture.results import Survivors
+from minigrad.capture.runs import Run, Verdict, kind_of
+from minigrad.compiler import background
+from minigrad.compiler.codes import Code, find_code
+from minigrad.compiler.toolchain import CannotBuild
+from minigrad.core import Array, Tensor, note_change
+from minigrad.core.slots import array_of, mark_written, mention, node_of, owner_of, written_at
+from minigrad.graph.outlines import Outline
+from minigrad.graph.questions import work_of
+from minigrad.watching.guards import Guards
+from minigrad.watching.watches import Role, Source, Watch, same, tensor_watches
 
 
-def _no_tape(*args: object) -> Any:
-    raise TapeError(
-        "A result of mg.jit has no tape behind it.",
-        "Call backward() inside the jitted function and return the gradients, or .detach() the result if no gradient "
-        "should flow through it.",
-    )
+class Sharing:
+    """Which tensor arguments cannot be treated as memory apart from all the rest."""
 
-
-# Stands behind a result that needed a gradient, so that backward raises instead of leaving it out.
-_COMPILED = Primitive("mg.jit", families.OPAQUE, _no_tape, _no_tape)
-
-
-class Recording:
-    """`function`, recorded on arguments that `spec` describes.
-
-    A tensor argument is a run-time input unless its position is in `fixed`. Then the recording
-    treats it as state and holds for that tensor alone, which is how shared memory stays exact.
-    """
-
-    def __init__(
-        self, function: Callable[..., Any], spec: Spec, leaves: list[Any], fixed: frozenset[int], progress: Progress
-    ) -> None:
-        self.progress = progress
-        objects = [
-            part[-1].value if part[0] == "object" else part[-1]
-            for part in parts(spec)
-            if part[0] in ("object", "value")
-        ]
-        reach = Reach(
-            [
-                (getattr(function, "__name__", type(function).__name__), function),
-                *((type(item).__name__, item) for item in objects),
-            ]
-        )
-        tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-        self.fixed = fixed | {i for i, t in tensors.items() if t.requires_grad and t in reach.tensors}
-        self.guards = Guards(reach)
-
-        draws = ForeignDraws(reach.generators)
-        tracer, seen, returned = self._trace(function, spec, leaves, reach)
-        draws.refuse(lambda: self._trace(function, spec, leaves, reach))
-
-        self._results: list[Any] = []
-        self._result_spec = describe(returned, self._results)
-        outputs = {
-            x.tensor if isinstance(x, ArgumentProxy) else x: None
-            for x in self._results
-            if isinstance(x, (Tensor, ArgumentProxy))
-        }
-        self.program: Any = make_program(tracer.finish(list(outputs)), tracer.sources)
-        self.is_native: bool | None = None  # not known until the first call
-        self.guards.settle(tracer.state, tracer.host_sources)
-
-        position = {tensor: i for i, tensor in enumerate(outputs)}
-        self._outputs = [(tensor.device, tensor.requires_grad) for tensor in outputs]
-        self._results = [_result_maker(leaf, position) for leaf in self._results]
-        self._returns_one_tensor = isinstance(returned, Tensor)
-        self._returns_tensors = not any(isinstance(leaf, NUMBERS) for leaf in trees.leaves(returned))
-        self._has_schedule = bool(tracer.host_sources)
-        self._has_gradients = any(map(is_gradients, parts(self._result_spec)))
-        self._argument_ids = {tensor.id: i for i, tensor in tensors.items()}
-        self._output_ids = {tensor.id: i for tensor, i in position.items() if tensor.id > tracer.started_at}
-
-        self._free = [i for i in tensors if i not in self.fixed]
-        self._pins = {(i, array_of): array_of(tensors[i]) for i in self.fixed}
-        # Looking an argument up in a map that came from outside depends on which tensor it is.
-        self._map_keys = reach.integer_keys.union(*map(keys_of, filter(is_gradients, parts(spec))))
-        self._looked_up = self._ids_in_maps(leaves)
-        places = {seen[i]: i for i in self._free}
-        self._pins.update(
-            {(places[x], read): read(tensors[places[x]]) for x, read in tracer.dependencies if x in places}
-        )
-        self.state = set(tracer.state)
-        self._state_owners = {owner_of(tensor) for tensor in self.state}
-        self.written_state = {owner for owner in tracer.written if owner in self._state_owners}
-        self.written_arguments = [i for i in self._free if tracer.is_written(seen[i])]
-
-    def _trace(
-        self, function: Callable[..., Any], spec: Spec, leaves: list[Any], reach: Reach
-    ) -> tuple[Tracer, list[Any], Any]:
-        tracer = CountingTracer(self.progress, lambda array: id(root_array(array)) in reach.large_arrays)
-        seen = [_argument(tracer, leaf, i in self.fixed) for i, leaf in enumerate(leaves)]
-        arguments = rebuild(spec, iter(seen))
-        layout = describe(arguments, before := [])  # type: ignore[var-annotated]
-        try:
-            with tracer:
-                returned = function(*arguments[0], **arguments[1])
-        finally:
-            leak = self.guards.undo(tracer.state)
-        if leak:
-            raise leak
-        layout_after = describe(arguments, after := [])  # type: ignore[var-annotated]
-        if _skeleton(layout) != _skeleton(layout_after) or not all(map(operator.is_, before, after)):
-            raise JitError(
-                "The function changes a list or dict among its arguments, which mg.jit cannot repeat on each call.",
-                "Return the new values, or update the tensors in it with .assign(value).",
-            )
-        return tracer, seen, returned
-
-    def misfit(self, leaves: list[Any]) -> str | None:
-        """Why this recording cannot serve a call with the same description, if it cannot."""
-        for (i, read), value in self._pins.items():
-            if read(leaves[i]) is not value:
-                return "it depends on which tensor is passed, and gets another"
-        if self._map_keys and self._ids_in_maps(leaves) != self._looked_up:
-            return "it looks a tensor up by id, and gets another"
-        if self.entangled(leaves):
-            return "an argument shares memory with a tensor that the function changes"
-        changed = self.guards.change()
-        return changed and f"{changed} changes"
-
-    def _ids_in_maps(self, leaves: list[Any]) -> dict[int, int]:
-        return {i: leaves[i].id for i in self._free if leaves[i].id in self._map_keys}
+    def __init__(self, run: Run) -> None:
+        tracer = run.tracer
+        self._free = list(run.free.values())
+        self._owners = {owner_of(tensor) for tensor in tracer.state}
+        self.written_state = {owner for owner in tracer.written if owner in self._owners}
+        self.written_arguments = [i for x, i in run.free.items() if tracer.is_written(x)]
 
     def entangled(self, leaves: list[Any]) -> list[int]:
-        """The arguments that cannot be treated as memory apart from all the rest."""
         found = []
         for i in self._free:
-            tensor = leaves[i]
-            if owner_of(tensor) in self.written_state or (tensor in self.state and tensor.requires_grad):
+            if owner_of(leaves[i]) in self.written_state:
                 found.append(i)
         for i in self.written_arguments:
             owner, flags = owner_of(leaves[i]), array_of(leaves[i]).flags
             sharers = [j for j in self._free if owner_of(leaves[j]) is owner]
             is_simple = flags.c_contiguous and getattr(flags, "writeable", True) and node_of(owner) is None
-            if len(sharers) > 1 or owner in self._state_owners or not is_simple:
+            if len(sharers) > 1 or owner in self._owners or not is_simple:
                 found += sharers
         return found
 
-    def replay(self, leaves: list[Any]) -> Any:
-        arrays = self.program([array_of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
-        self.guards.switch_flags()
-        self._date_writes(leaves)
-        return self._result_of(arrays, leaves)
+
+class Recording:
+    """A run's graph. With no `verdict` against it, it serves later calls for as long as `values_for` says so."""
+
+    def __init__(self, run: Run, sharing: Sharing, verdict: Verdict | None, survivors: Survivors | None) -> None:
+        tracer, self.result, self.sharing, self.verdict = run.tracer, run.result, sharing, verdict
+        self.graph, self.sources = tracer.finish([]), tracer.sources
+        self.graph.outputs = [*self.result.vars, *(survivors.vars if survivors else ())]
+        self.outline, self.state = Outline(self.graph), set(tracer.state)
+        self.used_at, self.answers = 0, tracer.answers()
+        self.call: Any = None
+        self._code: Code | None = None
+        self._inputs = [(place, place in run.free.values()) for place in run.inputs.places]
+        self._asks, self._has_schedule = list(self.sources.host.values()), tracer.asks_a_schedule
+        self._switches: Sequence[Callable[[list[Any]], object]] = ()
+        self.example = self.inputs_from(run.inputs.formulas.values) if run.reach else None  # for `report`
+        if verdict is None:
+            self._guard(run)
+
+    # Which calls it fits
+
+    def _guard(self, run: Run) -> None:
+        arguments, tracer, reach = run.arguments, run.tracer, run.reach
+        assert reach is not None
+        leaves, self._switches = arguments.leaves, run.switches()
+        source = Source("a tensor", reach.root.line, True)
+        watches = run.watches + [w for x in tracer.state if x not in reach.tensors for w in tensor_watches(source, x)]
+        for x, traced in tracer.state.items():
+            if traced.memory.home in tracer.fixed:
+                watches.append(Watch(source._replace(label=mention(x)), partial(written_at, x), role=Role.CONTENTS))
+        self._changed = Guards(watch for watch in watches if watch.role is not Role.LOG).changed
+        self._formulas = run.inputs.formulas.finish([*run.inputs.places, *self.result.places])
+
+        self._real = run.real and operator.itemgetter(*run.real, run.real[0])
+        self._real_values = self._real and self._real(leaves)
+        self._real_names = {i: (arguments.name_of(i), leaves[i]) for i in run.real[:16]}
+        # A tensor that the function also finds by itself, or whose id it uses, has to be the same one next time.
+        self._reached = {*map(id, [*reach.tensors, *tracer.state]), *(reach.seen if reach.compares_identity else ())}
+        self._kept_alive = list(reach.seen.values()) if reach.compares_identity else None
+        own = {i for x, i in run.free.items() if x in reach.tensors or x.id in self.result.ints}
+        self._pins: list[Any] = [(i, id, id(leaves[i]), leaves[i]) for i in own]
+        self._pins += [(i, array_of, array_of(leaves[i]), None) for i in run.choices.as_state]
+        self._pins += [(run.free[x], read, read(x), None) for x, read in tracer.dependencies if x in run.free]
+        others = [i for i, leaf in enumerate(leaves) if kind_of(leaf) in ("tensor", "array")]
+        self._strangers = [i for i in others if id(leaves[i]) not in self._reached]
+        specs = [part for part in parts(arguments.spec) if part[0] in LEAF_TAGS]
+        counts = Counter(specs[i] for i in others)
+        self._alike = [i for i in others if counts[specs[i]] > 1]
+        self._aliases = _aliases(leaves, self._alike)
+        self._free = list(run.free.values())
+        self._map_keys = reach.integer_keys.union(*map(keys_of, filter(is_gradients, parts(arguments.spec))))
+        self._looked_up = self._ids_in_maps(leaves)
+
+    def values_for(self, leaves: list[Any]) -> list[Any] | str:
+        """What `replay` needs for a call with the same description, or why this recording cannot serve it."""
+        if self._real and not same(self._real(leaves), self._real_values):
+            names = [name for i, (name, value) in self._real_names.items() if not same(leaves[i], value)]
+            return f"the argument '{names[0]}' has another value" if names else "an argument has another value"
+        for i, read, value, _ in self._pins:
+            if (now := read(leaves[i])) is not value and not same(now, value):
+                return "it depends on which tensor is passed, and gets another"
+        for i in self._strangers:
+            if id(leaves[i]) in self._reached:
+                return "it is passed a tensor that it also finds by itself"
+        if self._alike and _aliases(leaves, self._alike) != self._aliases:
+            return "it is passed one tensor twice, or no longer is"
+        if self._map_keys and self._ids_in_maps(leaves) != self._looked_up:
+            return "it looks a tensor up by id, and gets another"
+        if self.sharing.entangled(leaves):
+            return "an argument shares memory with a tensor that it changes"
+        if (watch := self._changed()) is not None:
+            return f"{watch.source.line}: {watch.source.label} has changed"
+        return leaves if self._formulas is None else self._formulas(leaves)
+
+    def _ids_in_maps(self, leaves: list[Any]) -> dict[int, int]:
+        return {i: leaves[i].id for i in self._free if leaves[i].id in self._map_keys}
+
+    # Its code
 
     @property
-    def can_repeat(self) -> bool:
-        """Whether a call leaves nothing for Python to do, or to look at again, before the next."""
-        return self._returns_tensors and self.guards.is_steady and hasattr(self.program, "repeat")
+    def code(self) -> Code:
+        if self._code is None:
+            self._code = find_code(self.graph, self.sources, self.outline)
+        return self._code
 
-    def replay_many(self, leaves: list[Any], stacks: list[np.ndarray], done: np.ndarray) -> Any:
+    @functools.cached_property
+    def work_for_each_op(self) -> float:
+        return work_of(self.graph) / max(1, len(self.graph.calls))
+
+    def load(self, wait: bool) -> bool:
+        """Whether it can be replayed now."""
+        if self.call is None:
+            code = self.code
+            if not (code.is_built or code.problem):
+                code.build() if wait else background.submit(code.build)
+            try:
+                if code.problem:
+                    raise code.problem
+                if code.is_built:
+                    self.call = code.program.bind(code.given(self.sources, self.outline))
+            except CannotBuild as problem:
+                code.problem = problem.with_traceback(None)
+                problem.warn()
+        return self.call is not None
+
+    # Replaying
+
+    def inputs_from(self, values: list[Any]) -> list[Any]:
+        return [array_of(values[place]) if is_tensor else values[place] for place, is_tensor in self._inputs]
+
+    def replay(self, values: list[Any]) -> Any:
+        inputs = self.inputs_from(values)
+        for ask in self._asks:
+            inputs.append(ask())
+        outputs = self.result.wrap(self.call(inputs))
+        for switch in self._switches:
+            switch(values)
+            note_change()
+        self.date_writes(values)
+        return self.result.build(outputs, values)
+
+    def date_writes(self, values: list[Any]) -> None:
+        mark_written(*self.sharing.written_state)
+        for i in self.sharing.written_arguments:
+            mark_written(values[i])
+
+    def can_repeat(self, batch: list[Tensor], leaves: list[Any]) -> bool:
+        """Whether a call leaves nothing for Python to do, or to look at again, before that for the next batch."""
+        is_first = leaves[0] is batch[0] and self._inputs[: len(batch)] == [(i, True) for i in range(len(batch))]
+        return (
+            is_first
+            and not (self.result.has_numbers or self.result.logs or self._switches)
+            and hasattr(self.call, "repeat")
+        )
+
+    def replay_many(self, values: list[Any], stacks: list[Array], done: np.ndarray) -> Any:
         """`replay` with each row of `stacks` as the first leaves. `done[0]` counts the calls that end."""
-        others = [array_of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves[len(stacks) :]]
+        others = self.inputs_from(values)[len(stacks) :]
         try:
-            return self._result_of(self.program.repeat(stacks, others, done, self._has_schedule), leaves)
+            arrays = self.call.repeat(stacks, others, self._asks, self._has_schedule, done)
         finally:
             if done[0]:
-                self._date_writes(leaves)
-
-    def _date_writes(self, leaves: list[Any]) -> None:
-        mark_written(*self.written_state)
-        for i in self.written_arguments:
-            mark_written(leaves[i])
-
-    def _result_of(self, arrays: list[Any], leaves: list[Any]) -> Any:
-        outputs = []
-        for array, (device, needs_grad) in zip(arrays, self._outputs):
-            outputs.append(tensor := wrap(array, device, Node(0, _COMPILED, (), [], {}, array) if needs_grad else None))
-            if node := node_of(tensor):
-                node.id = tensor.id
-        if self._returns_one_tensor:
-            return outputs[0]
-        made: Iterator[Any] = iter([make(outputs) for make in self._results])
-        if not self._has_gradients:
-            return rebuild(self._result_spec, made)
-        ids = {old: leaves[i].id for old, i in self._argument_ids.items()}
-        ids.update({old: outputs[i].id for old, i in self._output_ids.items()})
-        return rebuild(self._result_spec, made, lambda old: ids.get(old, old))
+                self.date_writes(values)
+        return self.result.build(self.result.wrap(arrays), values)
 
 
-def _argument(tracer: Tracer, leaf: Any, is_fixed: bool) -> Any:
-    """What the function gets in place of `leaf`."""
-    if isinstance(leaf, Tensor) and isinstance(array_of(leaf), AbstractArray):
-        array_of(leaf).refuse()
-    if isinstance(leaf, float):
-        return ArgumentProxy(wrap(tracer.add_argument(leaf, CPU), CPU), is_number=True)
-    if not isinstance(leaf, Tensor):
-        return ArgumentProxy(wrap(tracer.add_argument(leaf, CPU), CPU), is_number=False)
-    if not leaf.requires_grad and not is_fixed:
-        # A twin, so that the argument can be told from a global that happens to be the same tensor.
-        twin = set_result(set_scalar(wrap(array_of(leaf), leaf.device), is_scalar(leaf)), is_result(leaf))
-        twin.id = leaf.id
-        leaf = twin
-    tracer.add_argument(array_of(leaf), leaf.device, None if is_fixed else leaf)
-    return leaf
-
-
-def _skeleton(spec: Spec) -> list[Any]:
-    return [part if part[0] in ("value", "object") else (part[0], len(part)) for part in parts(spec)]
-
-
-def _result_maker(leaf: Any, position: dict[Tensor, int]) -> Callable[[list[Tensor]], Any]:
-    if isinstance(leaf, Tensor):
-        return operator.itemgetter(position[leaf])
-    if isinstance(leaf, ArgumentProxy):
-        i, is_number = position[leaf.tensor], leaf.is_number
-        return lambda outputs: outputs[i].item() if is_number else outputs[i].numpy()[()]
-    return lambda outputs: leaf.copy()[()] if isinstance(leaf, np.ndarray) else leaf
+def _aliases(leaves: list[Any], positions: list[int]) -> list[int]:
+    first: dict[int, int] = {}
+    return [first.setdefault(id(leaves[i]), i) for i in positions]

@@ -1,38 +1,38 @@
-"""From a recorded graph to a program for the devices that it uses."""
+"""From lowered ops to a program for the devices that it uses."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from minigrad.compiler.bodies import all_ops, everywhere
+from minigrad.compiler.buffers import Boundary, Given, Op
 from minigrad.compiler.long_sums import widen_long_sums
-from minigrad.compiler.lowering import lower
+from minigrad.compiler.patches import gather_patches
 from minigrad.compiler.simplify import drop_unused, share_repeats, turn_products
 from minigrad.compiler.sunk_sums import sink_sums
 from minigrad.core import CPU, Array
-from minigrad.graph.graphs import Graph
-from minigrad.graph.tracing import Sources
 
 
 class Program(Protocol):
     source: str
 
-    def load(self) -> bool:
-        """Compile, and lay out the memory. False if there is no compiler."""
+    def build(self) -> bool:
+        """Compile, or raise `toolchain.CannotBuild`. False if the cache on disk had the code."""
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Array]:
-        """Run on one array or float for each of the graph's inputs."""
+    def bind(self, given: Given) -> Callable[[Sequence[Any]], list[Array]]:
+        """A function of one array or number for each argument of the graph, and then for each value from the host."""
 
 
-def make_program(graph: Graph, sources: Sources) -> Program:
-    ops, boundary = lower(graph, sources)
+def make_program(ops: list[Op], boundary: Boundary, is_timed: bool = False) -> Program:
     ops = everywhere(sink_sums, drop_unused(share_repeats(ops)))
     ops = everywhere(widen_long_sums, drop_unused(everywhere(turn_products, ops)))
-    if all(value.buffer.device is CPU for op in all_ops(ops) for value in (op.inputs[0], op.output)):
+    is_on_cpu = all(value.buffer.device is CPU for op in all_ops(ops) for value in (op.inputs[0], op.output))
+    ops = drop_unused(gather_patches(ops, in_place=is_on_cpu))
+    if is_on_cpu:
         from minigrad.compiler.cpu.program import CpuProgram
 
-        return CpuProgram(ops, boundary)
+        return CpuProgram(ops, boundary, is_timed)
     from minigrad.compiler.cuda.program import CudaProgram
 
     return CudaProgram(ops, boundary)

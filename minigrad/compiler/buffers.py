@@ -5,10 +5,8 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from minigrad.core import CPU, Array, Device, DType, Family, Primitive, run_on
 from minigrad.core.arrays import compute, set_at, strided
@@ -22,8 +20,8 @@ from minigrad.ops.families import axes_of
 class Kind(enum.Enum):
     ARGUMENT = enum.auto()  # a tensor or array that each call brings
     STATE = enum.auto()  # a tensor that outlives the call, used where it lives
-    CONSTANT = enum.auto()
-    HOST = enum.auto()  # a double that Python supplies before each call
+    CONSTANT = enum.auto()  # with no array, one that each recording gives
+    HOST = enum.auto()  # a number that Python supplies before each call
     TEMPORARY = enum.auto()
     RESULT = enum.auto()  # new memory on each call
     PART = enum.auto()  # the stretch of another buffer that one tile, one thread or one turn works on
@@ -37,13 +35,14 @@ class Buffer:
     size: int
     dtype: DType
     name: str = ""
-    array: Array | None = None  # for the kinds whose memory is known in advance; a constant's is on the host
+    array: Array | None = None  # a constant's values, on the host, if the code may rely on them
     device: Device = CPU  # all logical CPUs count as one
     # A window has no memory of its own. It lies `start + step * counter` bytes into `whole`.
     whole: Buffer | None = None
     start: int = 0
     step: int = 0
     counter: str | int = 0  # the running "tile", "part" or "thread"; or the turn of the loop at that depth
+    origin: Any = None  # that of the call which it comes from
 
     def become(self, window: Buffer) -> None:
         self.kind, self.whole, self.counter = window.kind, window.whole, window.counter
@@ -72,8 +71,7 @@ class Value(NamedTuple):
 
     @staticmethod
     def new(kind: Kind, shape: tuple[int, ...], dtype: DType, name: str = "", device: Device = CPU) -> Value:
-        array = np.empty(1) if kind is Kind.HOST else None
-        return Value(Buffer(kind, math.prod(shape), dtype, name, array, physical(device)), Layout.dense(shape))
+        return Value(Buffer(kind, math.prod(shape), dtype, name, None, physical(device)), Layout.dense(shape))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -154,7 +152,25 @@ CROSSING = Primitive("transfer", families.OPAQUE, TRANSFER.forward)
 class Boundary:
     """The buffers through which values enter and leave a program."""
 
-    inputs: list[Buffer] = field(default_factory=list)  # one for each tensor, array or float passed in
-    live_arrays: list[tuple[Buffer, np.ndarray]] = field(default_factory=list)  # read anew on each call
-    host_inputs: list[tuple[Buffer, Callable[[], float]]] = field(default_factory=list)
+    inputs: list[Buffer] = field(default_factory=list)  # one for each tensor, array or number passed in
+    asked: list[Buffer] = field(default_factory=list)  # for the functions that give a number before each call
+    given: list[Buffer] = field(default_factory=list)  # the state, and then the constants that have no array
     results: list[Value] = field(default_factory=list)
+
+
+class Given(NamedTuple):
+    """What one recording brings to code that others may share."""
+
+    arrays: list[Array]
+    callbacks: list[Callable[..., Any]]
+
+
+class Callback(NamedTuple):
+    """In an op's attributes, it stands for a function of the recording that is running."""
+
+    number: int
+
+
+def with_callbacks(op: Op, given: Given) -> Op:
+    attrs = {name: given.callbacks[x.number] if type(x) is Callback else x for name, x in op.attrs.items()}
+    return replace(op, attrs=attrs)

@@ -181,4 +181,4 @@ def fuse(ops: list[Op]) -> list[Step]:
 
 
 def _reads(reader: Op, writer: Op) -> bool:
-    return not reader.is_store or reader.inputs[0].buffer is writer.output.buffer
+    return not reader.is_store or any(value.buffer is writer.output.buffer for value in reader.inputs)

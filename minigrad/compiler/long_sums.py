@@ -61,7 +61,7 @@ def _terms_in_a_row(op: Op) -> int:
 
 
 def _most_repeats(index: Value, size: int) -> int:
-    if index.buffer.kind is not Kind.CONSTANT or not index.layout.size:
+    if index.buffer.array is None or not index.layout.size:
         return index.layout.size
     return np.bincount(index.layout.view(index.buffer.array).ravel() % size).max()
 

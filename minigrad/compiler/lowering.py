@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler.bodies import Body, Carry
-from minigrad.compiler.buffers import CROSSING, Boundary, Buffer, Kind, Op, Value, copy_into, physical
+from minigrad.compiler.buffers import CROSSING, Boundary, Buffer, Callback, Kind, Op, Value, copy_into, physical
 from minigrad.core import CPU, Device, Primitive
 from minigrad.core.fast_forms import FORMS
 from minigrad.graph.graphs import Call, Graph, Var
@@ -23,15 +23,18 @@ from minigrad.ops.moves import PUT
 _SHARED_CONSTANT = 1 << 20  # elements. Up to this size, equal constants get one buffer, so ops on them can merge.
 
 
-def lower(graph: Graph, sources: Sources) -> tuple[list[Op], Boundary]:
-    """Ops in an order that works. Stores come last, so every other op sees state as the call found it."""
-    lowering, places = Lowering(), {}
+def lower(
+    graph: Graph, sources: Sources, free: Sequence[Sequence[Var]] = (), callbacks: Sequence[object] = ()
+) -> tuple[list[Op], Boundary]:
+    """Ops in an order that works. Stores come last, so every other op sees state as the call found it.
+
+    Of each group of constants in `free`, the ops rely only on their being equal. They hold `callbacks` by number.
+    """
+    lowering, places = Lowering(free, callbacks), {}
     for var in graph.inputs:
         is_number = var in sources.numbers or var in sources.host
         kind = Kind.HOST if is_number else Kind.STATE if var in sources.state else Kind.ARGUMENT
         places[var] = Value.new(kind, var.shape, var.dtype, var.name, var.device)
-    for var, memory in sources.state.items():
-        places[var].buffer.array = memory
     values = lowering.inline(graph, list(places.values()))
 
     results = [Value.new(Kind.RESULT, var.shape, var.dtype, "result", var.device) for var in graph.outputs]
@@ -41,8 +44,8 @@ def lower(graph: Graph, sources: Sources) -> tuple[list[Op], Boundary]:
         copies.append((last, Value(places[var].buffer, last.layout)))
     return lowering.ops + [copy_into(value, into) for value, into in copies], Boundary(
         [places[var].buffer for var in sources.arguments],
-        [(places[var].buffer, array) for var, array in sources.arrays.items()],
-        [(places[var].buffer, ask) for var, ask in sources.host.items()],
+        [places[var].buffer for var in sources.host],
+        [*(places[var].buffer for var in sources.state), *(lowering.free[group[0]].buffer for group in free)],
         results,
     )
 
@@ -50,7 +53,10 @@ def lower(graph: Graph, sources: Sources) -> tuple[list[Op], Boundary]:
 class Lowering:
     """A composite's form for "c" or "cuda" is `forward(lowering, *values, **attrs)`, and returns its results."""
 
-    def __init__(self) -> None:
+    def __init__(self, free: Sequence[Sequence[Var]] = (), callbacks: Sequence[object] = ()) -> None:
+        places = [Value.new(Kind.CONSTANT, var.shape, var.dtype, "constant", var.device) for var, *_ in free]
+        self.free = {var: place for group, place in zip(free, places) for var in group}
+        self._callbacks, self._origin = {id(f): Callback(i) for i, f in enumerate(callbacks)}, None
         self.ops: list[Op] = []
         self._depth = 0
         self._constants: dict[object, Buffer] = {}
@@ -59,8 +65,10 @@ class Lowering:
     def inline(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
         """Lower `graph` on these inputs. Returns its outputs, and then its updates."""
         values = dict(zip(graph.inputs, inputs))
-        values.update((var, self.constant(data, var.device)) for var, data in graph.constants.items())
+        for var, data in graph.constants.items():
+            values[var] = self.free.get(var) or self.constant(data, var.device)
         for call in graph.calls:
+            self._origin = call.origin or self._origin
             values.update(zip(call.outputs, self._lower(call, [values[var] for var in call.inputs])))
         return [values[var] for var in (*graph.outputs, *graph.updates.values())]
 
@@ -70,6 +78,7 @@ class Lowering:
             return self._lower_loop(attrs["loop"], inputs)
         if primitive is COPY and first.dtype == out.dtype and first.is_whole:  # no buffer changes before the stores
             return [first]
+        attrs = {name: self._callbacks.get(id(value), value) for name, value in attrs.items()}
         if primitive is PUT:
             primitive, attrs = OVERWRITE, {"into": Layout.dense(out.shape)}
         if call.body is not None:
@@ -82,7 +91,7 @@ class Lowering:
             return [Value(first.buffer, layout) if layout else Value(self.copy(first).buffer, Layout.dense(out.shape))]
         if primitive is TRANSFER and physical(out.device) is first.buffer.device:
             return [self.copy(first)]
-        if primitive is TRANSFER and first.buffer.kind is Kind.CONSTANT:  # it goes there once, not on every call
+        if primitive is TRANSFER and first.buffer.array is not None:  # it goes there once, not on every call
             return [self.constant(first.layout.view(first.buffer.array).copy(), out.device)]
         if primitive.family in _NEED_AN_EXPRESSION and primitive.kernel is None:
             primitive = replace(primitive, family=families.OPAQUE)
@@ -111,6 +120,7 @@ class Lowering:
 
     def emit(self, primitive: Primitive, inputs: Sequence[Value], attrs: dict[str, Any], *results: Var) -> list[Value]:
         outputs = [Value.new(Kind.TEMPORARY, var.shape, var.dtype, device=var.device) for var in results]
+        outputs[0].buffer.origin = self._origin
         self.ops.append(Op(primitive, tuple(inputs), attrs, outputs[0], tuple(outputs[1:])))
         self._outputs.update((value.buffer, value) for value in outputs)
         return outputs

@@ -79,6 +79,7 @@ def turn_products(ops: list[Op]) -> list[Op]:
             turned[flipped] = new = Value.new(
                 Kind.TEMPORARY, flipped.shape, flipped.dtype, device=flipped.buffer.device
             )
+            new.buffer.origin = op.output.buffer.origin
             result.append(Op(MATMUL, tuple(map(transposed, op.inputs[::-1])), {}, new))
             result.append(copy_into(transposed(new), op.output))  # in case a body returns it
         else:

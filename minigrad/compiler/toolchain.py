@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import _ctypes
 import ctypes
 import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from minigrad.compiler import cache
+from minigrad.compiler import background, cache
 from minigrad.core.errors import warn
 
 R = TypeVar("R")
@@ -29,40 +31,63 @@ class Compiler(NamedTuple):
     identity: str  # its version and its target's features, as its predefined macros give them
 
 
-class _NoCompiler(Exception):
-    pass
+class CannotBuild(Exception):
+    def warn(self) -> None:
+        """Once for each compiler, or for each other cause."""
+        name = os.environ.get("CC") or "cc"
+        cause, cure = f"minigrad has no working C compiler ('{name}')", "Install gcc or clang, or set CC."
+        if re.search("No space left|quota exceeded|File too large|file size limit", str(self), re.IGNORECASE):
+            cause, cure = (
+                "Neither the temporary folder nor the cache's has room to compile in",
+                "Free some, or set TMPDIR.",
+            )
+        elif isinstance(self.__cause__, OSError):
+            cause, cure = (
+                "minigrad cannot write and load code in a temporary folder",
+                "Set TMPDIR to one that allows it.",
+            )
+        if cause not in _warned:
+            _warned.add(cause)
+            warn(f"{cause}, so it runs on NumPy: the same numbers, more slowly. {cure} {self}", RuntimeWarning)
 
 
 _warned: set[str] = set()
 
 
-def load(
-    source: str, flags: Sequence[str] = (), quietly: bool = False, units: Sequence[str] = ()
-) -> ctypes.CDLL | None:
-    """The compiled source. If that cannot be had, warn once, unless `quietly`, and return `None`.
+def settings() -> tuple[str, str, str]:
+    """What the environment says of the compiler."""
+    return os.environ.get("CC") or "cc", os.environ.get("MINIGRAD_CFLAGS", ""), os.environ.get("PATH", "")
 
-    `units`, if given, are the same source in pieces, which are compiled side by side.
-    """
-    name = os.environ.get("CC") or "cc"
+
+def build(source: str, flags: Sequence[str] = (), units: Sequence[str] = ()) -> tuple[bytes, bool]:
+    """The compiled source, and whether the cache lacked it. `units` are its pieces, to compile side by side."""
+    if isinstance(compiler := _find_compiler(*settings()), str):
+        raise CannotBuild(compiler)
+    compiler = compiler._replace(command=(*compiler.command, *flags))
+    if (library := cache.fetch(key := cache_key(source, compiler))) is not None:
+        return library, False
+    units = [source] if background.is_current() else units or [source]
+    library = _in_scratch_folder(functools.partial(_compile, units, compiler))
+    with background.before_exit:
+        cache.store(key, library)
+    return library, True
+
+
+def open_library(library: bytes) -> ctypes.CDLL:
+    return _in_scratch_folder(functools.partial(_open, library))
+
+
+def close_library(library: ctypes.CDLL) -> None:
+    _ctypes.dlclose(library._handle)
+
+
+def load(source: str, flags: Sequence[str] = (), quietly: bool = False) -> ctypes.CDLL | None:
+    """A library that stays loaded. If that cannot be had, warn, unless `quietly`, and return `None`."""
     try:
-        compiler = _find_compiler(name, os.environ.get("MINIGRAD_CFLAGS", ""), os.environ.get("PATH", ""))
-        if isinstance(compiler, str):
-            raise _NoCompiler(compiler)
-        compiler = compiler._replace(command=(*compiler.command, *flags))
-        key = cache_key(source, compiler)
-        library = cache.fetch(key)
-        if library is None:
-            library = _in_scratch_folder(functools.partial(_compile, units or [source], compiler))
-            cache.store(key, library)
-        return _in_scratch_folder(functools.partial(_open, library))
-    except (_NoCompiler, OSError) as problem:
-        if name not in _warned and not quietly:
-            _warned.add(name)
-            warn(
-                f"minigrad has no working C compiler, so it runs on NumPy: the same numbers, more slowly. "
-                f"Install gcc or clang, or set CC. '{name}': {problem}",
-                RuntimeWarning,
-            )
+        return open_library(build(source, flags)[0])
+    except CannotBuild as problem:
+        if not quietly:
+            problem.warn()
         return None
 
 
@@ -82,9 +107,10 @@ def _processor() -> str:
 
 def _run(command: list[str], source: str, scratch: str | None = None) -> str:
     environment = {**os.environ, "TMPDIR": scratch} if scratch else None
-    done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", env=environment)
+    options: Any = {"env": environment, "process_group": background.process_group()}
+    done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", **options)
     if done.returncode:
-        raise _NoCompiler(done.stderr.strip()[:1000] or f"it ended with status {done.returncode}")
+        raise CannotBuild(done.stderr.strip()[:1000] or f"it ended with status {done.returncode}")
     return done.stdout
 
 
@@ -96,7 +122,7 @@ def _find_compiler(name: str, extra_flags: str, path: str) -> Compiler | str:
         try:
             command = [*shlex.split(name), *FLAGS.split(), *target.split(), *shlex.split(extra_flags)]
             macros = _run([*command, "-dM", "-E", "-x", "c", "-"], "")
-        except (_NoCompiler, OSError, ValueError) as error:
+        except (CannotBuild, OSError, ValueError) as error:
             problem = str(error)
             continue
         if "__clang__" not in macros:  # at -O2, gcc would skip loops whose length is no multiple of a vector
@@ -107,14 +133,15 @@ def _find_compiler(name: str, extra_flags: str, path: str) -> Compiler | str:
 
 def _in_scratch_folder(work: Callable[[str], R]) -> R:
     """Try the system's temporary folder, then the cache's: either may be full, or not allow execution."""
-    try:
-        with tempfile.TemporaryDirectory(prefix="minigrad-") as scratch:
-            return work(scratch)
-    except OSError:
-        if (folder := cache.folder()) is None:
-            raise
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            return work(scratch)
+    problem: Exception | None = None
+    for folder in (tempfile.gettempdir, cache.folder):
+        try:
+            if place := folder():
+                with background.scratch_folder(place) as scratch:
+                    return work(scratch)
+        except (CannotBuild, OSError) as error:
+            problem = error
+    raise CannotBuild(problem) from problem
 
 
 def _compile(units: Sequence[str], compiler: Compiler, scratch: str) -> bytes:
@@ -129,6 +156,8 @@ def _compile(units: Sequence[str], compiler: Compiler, scratch: str) -> bytes:
         with ThreadPoolExecutor(len(units)) as pool:
             list(pool.map(_run, commands, units, [scratch] * len(units)))
         _run([*compiler.command, "-shared", *objects, "-o", output, "-lm"], "", scratch)
+    if not os.path.exists(output):
+        raise CannotBuild("It wrote no library.")
     with open(output, "rb") as file:
         return file.read()
 

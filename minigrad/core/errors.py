@@ -3,11 +3,16 @@
 import os
 import sys
 import warnings
+from contextvars import ContextVar
 from types import FrameType
+from typing import ClassVar
+
+import numpy as np
 
 __all__ = ["AnomalyError", "CheckpointError", "DTypeError", "DeviceError", "JitError", "ShapeError", "TapeError"]
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = ("<frozen", *(os.path.dirname(path) + os.sep for path in (os.__file__, os.path.dirname(np.__file__))))
 CHECK_THE_LAYER_BEFORE = "Check the layer before."  # all the cure that a function can give, since it sees no layers
 
 
@@ -49,6 +54,13 @@ class TapeError(MinigradError, RuntimeError):
 class JitError(MinigradError, RuntimeError):
     """Something that a compiled function cannot do the way the plain one does."""
 
+    # Those made in this thread while a function is recorded. The function may catch one, but must not go on.
+    noted: ClassVar[ContextVar[list["JitError"]]] = ContextVar("refusals")
+
+    def __init__(self, problem: str = "", cure: str = "", context: str = "") -> None:
+        super().__init__(problem, cure, context)
+        self.noted.get([]).append(self)
+
 
 class AnomalyError(MinigradError, FloatingPointError, RuntimeError):
     """A NaN or an infinity that `mg.detect_anomaly` traced to its op. It is a RuntimeError too, as in PyTorch."""
@@ -66,19 +78,25 @@ class CheckpointError(MinigradError, ValueError):
     """A weights or checkpoint file that is damaged, of another kind, or does not fit."""
 
 
-def _user_frame() -> tuple[FrameType, int]:
-    frame, depth = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+def _user_frame(start: FrameType) -> tuple[FrameType, int]:
+    """The innermost frame outside minigrad and, if there is one, outside the libraries. With how far up it is."""
+    outside, depth = [], 1
+    frame: FrameType | None = start
+    while frame:
+        if not (path := frame.f_code.co_filename).startswith(PACKAGE_FOLDER):
+            if not path.startswith(_LIBRARIES):
+                return frame, depth
+            outside.append((frame, depth))
         frame, depth = frame.f_back, depth + 1
-    return frame, depth
+    return outside[0] if outside else (start, 1)
 
 
-def user_line() -> str:
-    """`file:line` of the innermost caller outside minigrad."""
-    frame, _ = _user_frame()
+def user_line(start: FrameType | None = None) -> str:
+    """`file:line` of the innermost caller that is the user's."""
+    frame, _ = _user_frame(start or sys._getframe())
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warn at the innermost caller outside minigrad."""
-    warnings.warn(message, category, stacklevel=_user_frame()[1])
+    """Warn at the innermost caller that is the user's."""
+    warnings.warn(message, category, stacklevel=_user_frame(sys._getframe())[1])

@@ -17,7 +17,7 @@ from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DType
 from minigrad.core.modes import mode, using
 from minigrad.core.primitive import Primitive
-from minigrad.core.tensors import Node, Tensor
+from minigrad.core.tensors import Node, Tensor, wrap
 
 
 class Plain:
@@ -28,14 +28,25 @@ class Plain:
     is_mapping = False  # whether a `vmap` is running
     started_at = 0  # a backward sweep cannot go through a node that is older than this tick
 
-    def constant(self, array: np.ndarray, dtype: DType, device: Device) -> Array:
-        """What a tensor holds for data that comes from Python."""
+    def constant(self, array: np.ndarray, dtype: DType, device: Device) -> Tensor:
+        """A tensor of data that comes from Python."""
         array = np.array(array, dtype, order="C")
-        return array if device.kind == "cpu" else run_on(device, receive, array)
+        return wrap(array if device.kind == "cpu" else run_on(device, receive, array), device)
 
-    def is_live(self, array: np.ndarray) -> bool:
-        """Whether compiled code has to read this data anew on each call."""
-        return False
+    def made(self, tensor: Tensor) -> Tensor:
+        """Announce a tensor that has taken over an op's result."""
+        return tensor
+
+    def fixed_values(self, tensor: Tensor, action: str, cure: str) -> np.ndarray:
+        """The values, for an action that compiled code can take only if they stay as they are."""
+        return tensor.numpy()
+
+    def difference(self, a: Tensor, b: Tensor) -> int | None:
+        """`a - b` for two integers whose values are not known, if that is."""
+        return None
+
+    def pretend_view(self, copy: Tensor, base: Tensor) -> None:
+        """Announce that plain mode would have a view of `base` here."""
 
     def sample(self, tensor: Tensor) -> Array:
         """Values that the tensor has in this call, for finding the shape of an op's result."""

@@ -102,6 +102,11 @@ def set_needs_grad(tensor: Tensor, value: bool) -> Tensor:
     return tensor
 
 
+def set_values(tensor: Tensor, data: Array, node: Node | None, base: Tensor | None) -> None:
+    """For a tensor that outlives the trace that made it."""
+    tensor._data, tensor._node, tensor._base = data, node, base
+
+
 def set_memory(tensor: Tensor, data: Array, device: Device) -> None:
     tensor._data, tensor.device, tensor._base = data, device, None
     mark_written(tensor)

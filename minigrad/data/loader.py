@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 import sys
@@ -75,7 +74,6 @@ class DataLoader:
         self._resumes = False
         if drop_last and not self._stream and 0 < (rows := self._items_in_a_pass()) < batch_size:
             raise ValueError(f"drop_last would drop all {rows} rows. Use a batch_size below {batch_size}.")
-        self._offer_runs()
 
     def _check_order(self) -> None:
         sampler = self.sampler
@@ -92,11 +90,6 @@ class DataLoader:
                 f"The sampler has {len(sampler.weights)} weights for {len(self._source)} items. "
                 "It needs one for each item: from a weight for each class, that is class_weights[labels]."
             )
-
-    def _offer_runs(self) -> None:
-        """`for_each` takes runs unless a subclass has its own `__iter__`, and only rows of arrays make runs."""
-        if self._stream or not isinstance(self._source.for_a_pass(), Arrays):
-            self.__class__ = _batch_by_batch(type(self))  # type: ignore[arg-type]
 
     @property
     def dataset(self) -> Any:
@@ -148,7 +141,10 @@ class DataLoader:
                 "Make a new loader for each pass, or pass an object whose __iter__ starts afresh."
             )
 
-    def __runs__(self) -> Iterator[tuple[tuple[Tensor, ...], Callable[[int], None]]]:
+    def __runs__(self) -> Iterator[tuple[tuple[Tensor, ...], Callable[[int], None]]] | None:
+        return None if self._stream or not isinstance(self._source.for_a_pass(), Arrays) else self._runs()
+
+    def _runs(self) -> Iterator[tuple[tuple[Tensor, ...], Callable[[int], None]]]:
         """One pass, as stacks of equal batches. With each comes a function to tell how many of them were taken."""
         (first, key), source = self._begin(), self._source.for_a_pass()
         assert isinstance(source, Arrays)
@@ -249,11 +245,6 @@ class DataLoader:
         parts += [f"sampler={type(self.sampler).__name__}"] * (self.sampler is not None)
         parts += [f"epoch={self.epoch}"] + [f"at batch {self._served}"] * (self._served is not None)
         return f"{type(self).__name__}({', '.join(parts)})"
-
-
-@functools.cache
-def _batch_by_batch(kind: type) -> type:
-    return type(kind.__name__, (kind,), {"__iter__": kind.__iter__, "__module__": kind.__module__})  # type: ignore[attr-defined]
 
 
 def settings_of(loader: DataLoader) -> dict[str, Any]:

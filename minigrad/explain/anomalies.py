@@ -19,10 +19,10 @@ from minigrad.core import Device, Node, Primitive, Tensor, apply, host_only, no_
 from minigrad.core.errors import AnomalyError, user_line, warn
 from minigrad.core.slots import mention, name_of, node_of, node_or_leaf, owner_of, unmapped
 from minigrad.explain.chance_zeros import ChanceZeros
-from minigrad.explain.places import path_of, running_modules, title_of
 from minigrad.explain.probing import Observer, values_of
 from minigrad.explain.tapes import op_node, source_of
 from minigrad.nn.module import Module
+from minigrad.nn.places import path_of, running_modules, title_of
 from minigrad.ops import families
 from minigrad.ops.logic import where
 

@@ -12,8 +12,8 @@ from minigrad.core.errors import ShapeError
 from minigrad.explain.evidence import Evidence
 from minigrad.explain.probing import require_module, unchanged
 from minigrad.explain.symptoms import CHECKS, Finding, non_finite
-from minigrad.explain.text import counted, escaped, printable
 from minigrad.nn.module import Module
+from minigrad.text import counted, escaped, printable
 
 
 class Diagnosis:

@@ -12,11 +12,11 @@ from minigrad.core import Tensor, host_only, lasting
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import name_of, node_of
 from minigrad.explain.folding import Box, fold
-from minigrad.explain.places import title_of
 from minigrad.explain.tapes import Names, inputs_of, key_of, op_of, owners_of, read_tape
-from minigrad.explain.text import counted, printable
 from minigrad.files.atomic import FilePath
 from minigrad.nn.module import Module
+from minigrad.nn.places import title_of
+from minigrad.text import counted, printable
 
 _LEAF, _CONSTANT, _OP, _MODULE = "#cfe3f7", "#eeeeee", "#ffffff", "#fde9c4"
 _LONGEST_LINE = 200

@@ -19,9 +19,9 @@ from minigrad.core.slots import unmapped
 from minigrad.explain import plots
 from minigrad.explain.probing import Observer, require_module, rms_of, tensors_in, values_of
 from minigrad.explain.tapes import inputs_of, op_of
-from minigrad.explain.text import counted, html_table, text_table
 from minigrad.files.atomic import FilePath
 from minigrad.nn.module import Module
+from minigrad.text import counted, html_table, text_table
 
 Curves = dict[str, dict[int, float]]
 

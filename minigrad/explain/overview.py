@@ -11,10 +11,10 @@ from minigrad import nn
 from minigrad.autodiff.models import Parameter, members, walk
 from minigrad.core import Tensor, host_only, lasting, no_grad, trees
 from minigrad.core.trees import join_path
-from minigrad.explain.places import title_of
 from minigrad.explain.probing import require_module, unchanged
-from minigrad.explain.text import counted, escaped, html_table, listed, text_table
 from minigrad.nn.module import Module
+from minigrad.nn.places import title_of
+from minigrad.text import counted, escaped, html_table, listed, text_table
 
 
 class Row(NamedTuple):

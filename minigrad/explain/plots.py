@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.explain.text import printable
+from minigrad.text import printable
 
 Curves = Mapping[str, Mapping[int, float]]
 _LEGEND_ROWS = 12

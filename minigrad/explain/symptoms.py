@@ -17,7 +17,7 @@ from minigrad.core.trees import join_path
 from minigrad.explain.evidence import Evidence, Layer
 from minigrad.explain.probing import norm_of, rms_of
 from minigrad.explain.tapes import inputs_of, key_of, live_modules, only_moves, op_of, source_of
-from minigrad.explain.text import listed
+from minigrad.text import listed
 
 
 class Finding(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from minigrad.core import Array, Device, DType, Node, Primitive, Tensor, apply, current, no_grad, run_on, using, wrap
+from minigrad.core import Array, Node, Primitive, Tensor, apply, current, no_grad, run_on, using, wrap
 from minigrad.core.errors import JitError, user_line
 from minigrad.core.slots import array_of, is_scalar, mention, node_of, owner_of, set_scalar, type_of, unmapped
 from minigrad.graph.graphs import Call, Graph, Var
@@ -37,9 +37,9 @@ class _BodyTracer(Tracer):
 
     def __init__(self) -> None:
         outer = current()
-        super().__init__(outer.is_live, getattr(outer, "_bodies", None))
+        super().__init__(getattr(outer, "locate", type(None)))
         self.started_at = outer.started_at
-        self.host_sources, self.dependencies = getattr(outer, "host_sources", []), getattr(outer, "dependencies", set())
+        self.known_shapes, self.dependencies = getattr(outer, "known_shapes", {}), getattr(outer, "dependencies", set())
         self.captured: dict[Tensor, TracedArray] = {}
         self._origins: dict[Var, Tensor] = {}
 
@@ -72,12 +72,12 @@ class _BodyTracer(Tracer):
     def substitute(self, x: Tensor, known: Tensor) -> None:
         """Let `x` keep its place on the tape, but have the values of `known`."""
         traced = self._traced(x)
-        traced.var = traced.memory.current = self._value(self._traced(known))
+        traced.var = traced.memory.current = self.value_of(known)
 
-    def constant(self, array: np.ndarray, dtype: DType, device: Device) -> TracedArray:
-        if self.is_live(array):
-            return array_of(copy(wrap(self.rest.constant(array, dtype, device), device)))
-        return super().constant(array, dtype, device)
+    def _can_stay_fixed(self, var: Var, action: str, cure: str) -> bool:
+        if is_captured := any(traced.memory.home is var for traced in self.captured.values()):
+            self.rest.fixed_values(self._origins[var], action, cure)
+        return is_captured
 
     def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
         with no_grad():
@@ -104,7 +104,6 @@ class _BodyTracer(Tracer):
     def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> Any:
         if source is None or counter is None:
             return self.rest.from_host(compute, None, source)
-        self.host_sources.append(source)
         return ask_host(compute, counter)
 
     def host_only(self, action: str, cure: str) -> NoReturn:
@@ -125,9 +124,9 @@ class _BodyTracer(Tracer):
     def _run_for_shapes(self, call: Call, inputs: tuple[Tensor, ...]) -> tuple[bool, list[Var]]:
         """Shapes are the same in every turn, so the derivative's loop need not run the whole loop to find them."""
         key = call.primitive, repr(call.attrs), *(type_of(x)[:3] for x in inputs)
-        if key not in self._bodies:
-            self._bodies[key] = super()._run_for_shapes(call, inputs)
-        return self._bodies[key]
+        if key not in self.known_shapes:
+            self.known_shapes[key] = super()._run_for_shapes(call, inputs)
+        return self.known_shapes[key]
 
 
 class Trace(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from minigrad.core import Primitive, Tensor, apply, mode, using, wrap
+from minigrad.core import Primitive, Tensor, apply, current, mode, using, wrap
 from minigrad.core.slots import array_of, is_mapped, set_scalar
 from minigrad.graph.graphs import Graph, Var
 from minigrad.graph.loops import Loop
@@ -43,4 +43,4 @@ def apply_loop(primitive: Primitive, *inputs: Tensor, loop: Loop) -> list[Tensor
         differs = loop.reached_results(map(array_of(results[0]).batch.maps, inputs))
         results = [x if is_own else array_of(x).stacked[0] for x, is_own in zip(results, differs)]
     taped = loop.reached_results([x.requires_grad for x in inputs], on_tape=True)
-    return [x if is_taped else wrap(array_of(x), x.device) for x, is_taped in zip(results, taped)]
+    return [x if is_taped else current().made(wrap(array_of(x), x.device)) for x, is_taped in zip(results, taped)]

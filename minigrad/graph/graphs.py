@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,7 @@ class Var:
     dtype: DType
     device: Device
     name: str = ""
+    site: Any = None  # for a constant, the spot in the program that gave it
 
 
 @dataclass(eq=False, slots=True)
@@ -35,6 +36,7 @@ class Call:
     body: Graph | None = None
     is_taped: bool = False  # whether a gradient could pass through it
     scalars: Sequence[bool] = ()  # for a composite, which inputs act as Python numbers
+    origin: Any = None  # where in the user's program it comes from, for reports
 
     def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
         if self.primitive.spans_devices:
@@ -67,11 +69,13 @@ class Graph:
     def _placed_constants(self) -> dict[Var, Array]:
         return {var: run_on(var.device, receive, data) for var, data in self.constants.items()}
 
-    def run(self, arrays: Sequence[Array]) -> list[Array]:
-        """From an array for each input: the outputs, and then the updates."""
+    def run(self, arrays: Sequence[Array], known: Mapping[Call, Sequence[Array]] | None = None) -> list[Array]:
+        """From an array for each input: the outputs, and then the updates. `known` ops have run already."""
         values = self._placed_constants | dict(zip(self.inputs, arrays, strict=True))
         for call in self.calls:
-            values.update(zip(call.outputs, call.run([values[var] for var in call.inputs])))
+            values.update(
+                zip(call.outputs, (known and known.get(call)) or call.run([values[var] for var in call.inputs]))
+            )
             for var in call.inputs:
                 if self.last_reader[var] is call:
                     values[var] = None

@@ -79,6 +79,16 @@ def _ask_numpy(primitive: Primitive, layout: Layout, attrs: dict[str, Any]) -> L
         return None
 
 
+def are_apart(a: Layout, b: Layout) -> bool:
+    """Whether two layouts surely have no element in common."""
+    start = np.lib.stride_tricks.as_strided(_NOWHERE, (1 << 60,), (1,), writeable=False)
+    phantoms = [np.lib.stride_tricks.as_strided(start[x.offset :], *x[:2], writeable=False) for x in (a, b)]
+    try:
+        return not np.shares_memory(*phantoms, max_work=1000)  # type: ignore[arg-type, misc]
+    except np.exceptions.TooHardError:
+        return False
+
+
 def _overwrite(xp: Any, old: Array, values: Array, *indices: Array, into: Layout) -> Array:
     out = old.copy()
     set_at(xp, into.view(out), indices, values)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextvars
 import math
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from types import NoneType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -30,11 +34,12 @@ from minigrad.core import (
     trees,
     wrap,
 )
-from minigrad.core.arrays import compute, receive, root_array, strided
+from minigrad.core.arrays import compute, receive, root_array, set_at, strided, to_host
 from minigrad.core.dtypes import DType, as_dtype, float64
-from minigrad.core.errors import JitError, user_line
+from minigrad.core.errors import PACKAGE_FOLDER, JitError, user_line
 from minigrad.core.slots import (
     array_of,
+    is_mapped,
     is_scalar,
     mark_written,
     name_of,
@@ -42,12 +47,15 @@ from minigrad.core.slots import (
     owner_of,
     set_scalar,
     type_of,
+    unmapped,
     written_at,
 )
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.layouts import OVERWRITE, STRIDED, Layout, view_layout
+from minigrad.graph.outlines import frozen
+from minigrad.graph.questions import difference, roots_of
 from minigrad.ops import families
-from minigrad.ops.copies import TRANSFER, cast, to
+from minigrad.ops.copies import TRANSFER
 from minigrad.ops.operands import scalar
 from minigrad.ops.views import BROADCAST
 
@@ -61,6 +69,7 @@ class Memory:
     home: Var | None = None  # the input that it started as, if it outlives the call
     writes: int = 0
     is_choice: bool = False  # whether it is a copy of one of two tensors, where plain mode has that tensor itself
+    pretends: tuple[Memory, int] | None = None  # if plain mode has a view here: of what, and after how many writes
 
 
 class TracedArray(AbstractArray):
@@ -75,9 +84,9 @@ class TracedArray(AbstractArray):
 
     def refuse(self) -> NoReturn:
         raise JitError(
-            "This tensor was made while mg.jit recorded a function, or while the body of a loop, a branch or mg.remat "
-            "was recorded, and has no values outside it.",
-            "Return it from the function, or copy it into an existing tensor with .assign().",
+            "This tensor has no values. It was made in the body of a compiled loop, branch or mg.remat, or in a call "
+            "of a jitted function that failed.",
+            "Return it from the body, or copy it into an existing tensor with .assign().",
         )
 
 
@@ -91,9 +100,8 @@ class Sources:
     """Where each input of a graph comes from on a later call."""
 
     arguments: list[Var] = field(default_factory=list)
-    numbers: set[Var] = field(default_factory=set)  # the arguments that are Python floats
+    numbers: set[Var] = field(default_factory=set)  # the arguments that are single numbers
     state: dict[Var, Array] = field(default_factory=dict)  # the flat memory of tensors that outlive the call
-    arrays: dict[Var, np.ndarray] = field(default_factory=dict)  # read anew each time
     host: dict[Var, Callable[[], float]] = field(default_factory=dict)
 
 
@@ -109,20 +117,31 @@ def ask_host(compute: Callable[[int], float], counter: Tensor) -> Tensor:
     return scalar(apply(ASK, counter, compute=compute))
 
 
+_bodies: dict[object, Graph] = {}  # of composites, for each kind of inputs
+_MOST_BODIES = 512
+_OPS_FOLDER = f"{PACKAGE_FOLDER}ops"
+_PRETENDS = (
+    "Compiled, a slice at a place that is not fixed is a copy, so it shares no writes with the tensor that it is from.",
+    "Write `x[i : i + n] = value` in one go, and take the slice after the write, or take its .copy() before.",
+)
+
+
 class Tracer(Interpreter):
-    """`is_live` says which of the NumPy arrays that ops get are inputs, and not constants."""
+    """`locate` gives each call its origin."""
 
     values_known, watches_derivatives = False, True
 
-    def __init__(self, is_live: Callable[[np.ndarray], bool] = lambda array: False, bodies: Any = None) -> None:
+    def __init__(self, locate: Callable[[], object] = NoneType) -> None:
         self.started_at, self.graph, self.sources = tick(), Graph(), Sources()
         self.state: dict[Tensor, TracedArray] = {}  # real tensors that the function found by itself
         self.written: dict[Tensor, int] = {}  # owners of real memory that was written, and their old dates
         self.dependencies: set[tuple[Tensor, Callable[[Tensor], object]]] = set()
-        self.host_sources: list[object] = []
+        self.fixed: dict[Var, tuple[str, str]] = {}  # inputs whose values the graph rests on, and the refusal if not
+        self.tensors: list[weakref.ref[Tensor]] = []  # all that it has made
+        self.asks_a_schedule = self.has_loops = self.has_run_users_ops = False
+        self.asks_at_once = False  # whether schedules are asked where plain mode asks them, for this call
         self.has_refused = False  # even if the function caught the error
-        self.has_loops = False
-        self.is_live, self._bodies = is_live, {} if bodies is None else bodies
+        self.locate, self.known_shapes = locate, dict[object, Any]()
         self._arguments: dict[Tensor, TracedArray] = {}
         self._lasting: dict[object, Memory] = {}
         self._producers: dict[Var, Call] = {}
@@ -133,15 +152,14 @@ class Tracer(Interpreter):
         super().__exit__()
         for owner, date in self.written.items():  # no write has really happened
             mark_written(owner, date=date)
-        self._samples.clear()
-        self._outcomes.clear()
 
     # Inputs
 
-    def add_argument(self, sample: Array, device: Device, tensor: Tensor | None = None) -> TracedArray:
-        """Add the call's next argument, a float or an array. `tensor`, if given, is read through it from now on."""
-        is_number = isinstance(sample, float)
-        var = Var((), float64, device) if is_number else Var(sample.shape, as_dtype(sample.dtype), device)
+    def add_argument(self, sample: Any, device: Device, tensor: Tensor | None = None) -> TracedArray:
+        """Add the call's next argument, a number or an array. `tensor`, if given, is read through it from now on."""
+        if is_number := isinstance(sample, (int, float, np.generic)):
+            sample = np.asarray(sample)
+        var = Var(sample.shape, as_dtype(sample.dtype), device)
         self.sources.arguments.append(var)
         self.sources.numbers.update([var] * is_number)
         if not isinstance(sample, AbstractArray):
@@ -151,17 +169,21 @@ class Tracer(Interpreter):
             traced.memory.home, self._lasting[var], self._arguments[tensor] = var, traced.memory, traced
         return traced
 
-    def constant(self, array: np.ndarray, dtype: DType, device: Device) -> TracedArray:
+    def constant(self, array: np.ndarray, dtype: DType, device: Device) -> Tensor:
         require(device)
-        if not (self.is_live(array) and array.dtype.isnative and array.dtype != np.float16):
-            self.graph.constants[var := Var(array.shape, dtype, device)] = np.array(array, dtype, order="C")
-            return self._fresh(var)
-        self.sources.arrays[var := Var(array.shape, array.dtype, CPU)] = array
-        live = wrap(self._input(var, "array", np.asarray(array, order="C")), CPU)
-        return array_of(to(cast(live, dtype), device))
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_filename.startswith(_OPS_FOLDER):
+            frame = frame.f_back
+        var = Var(array.shape, dtype, device, "", (id(frame.f_code), frame.f_lasti))
+        self.graph.constants[var] = np.array(array, dtype, order="C")
+        return self.made(wrap(self._fresh(var), device))
+
+    def made(self, tensor: Tensor) -> Tensor:
+        self.tensors.append(weakref.ref(tensor))
+        return tensor
 
     def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> Tensor:
-        self.host_sources += [source] * (source is not None)
+        self.asks_a_schedule |= source is not None
         var = Var((), float64, CPU)
         if counter is None or source is None:
             self.sources.host[var] = lambda: compute(0)
@@ -170,14 +192,45 @@ class Tracer(Interpreter):
         else:
             count, earlier = array_of(counter), memory.writes  # steps earlier in the same call
             self.sources.host[var] = lambda: compute(int(count) + earlier)
-        return scalar(wrap(self._input(var, "rate", None), CPU))
+        with lasting():
+            answer = np.asarray(self.sources.host[var](), float64) if self.asks_at_once else None
+        return scalar(wrap(self._input(var, "rate", answer), CPU))
+
+    def answers(self) -> list[Array]:
+        """This call's values from the host."""
+        return [self._samples.get(var, 0.0) for var in self.sources.host]
 
     def host_only(self, action: str, cure: str) -> NoReturn:
         self.has_refused = True
         raise JitError(f"mg.jit cannot record {action}.", cure, f"{user_line()}:")
 
     def depends_on(self, tensor: Tensor, read: Callable[[Tensor], object]) -> None:
-        self.dependencies.update([(tensor, read), (owner_of(tensor), read)])
+        real = [x for x in (tensor, owner_of(tensor)) if not isinstance(array_of(x), AbstractArray)]
+        self.dependencies.update((x, read) for x in real)
+
+    def fixed_values(self, tensor: Tensor, action: str, cure: str) -> np.ndarray:
+        roots = roots_of(self.value_of(tensor), self._producers)
+        for var in [None] if roots is None else roots - self.graph.constants.keys():
+            if var is None or not self._can_stay_fixed(var, action, cure):
+                self.host_only(action, cure)
+            self.fixed[var] = f"{user_line()}: mg.jit cannot record {action}.", cure
+        return to_host(self.sample(tensor))
+
+    def _can_stay_fixed(self, var: Var, action: str, cure: str) -> bool:
+        users = [x for x, traced in self.state.items() if traced.memory.home is var]
+        return bool(users) and not any(needs_grad(owner_of(x)) for x in users)
+
+    def difference(self, a: Tensor, b: Tensor) -> int | None:
+        if is_mapped(a) or is_mapped(b):
+            return None
+        return difference(self.value_of(a), self.value_of(b), self.graph, self._producers)
+
+    def pretend_view(self, copy: Tensor, base: Tensor) -> None:
+        memory = self._traced(unmapped(base)).memory
+        self._traced(unmapped(copy)).memory.pretends = memory.pretends or (memory, memory.writes)
+
+    def value_of(self, tensor: Tensor) -> Var:
+        return self._value(self._traced(tensor))
 
     def _input(self, var: Var, name: str, sample: Array | None) -> TracedArray:
         var.name = name
@@ -207,6 +260,8 @@ class Tracer(Interpreter):
 
     def _value(self, traced: TracedArray) -> Var:
         """The tensor's value now. After a write through any view of its memory, it is read from that again."""
+        if (pretends := traced.memory.pretends) and pretends[0].writes != pretends[1]:
+            raise JitError(*_PRETENDS, f"{user_line()}:")
         if traced.var is None or traced.writes != traced.memory.writes:
             traced.var, traced.writes = (base := traced.memory.current), traced.memory.writes
             if traced.layout != Layout.dense(base.shape):
@@ -231,13 +286,15 @@ class Tracer(Interpreter):
             data = self._fresh(values[0])
         elif family.shape is not None:
             require(device := attrs["device"] if primitive is TRANSFER else inputs[0].device)
-            shape, dtype = family.shape(primitive, *inputs, **attrs)
+            shape, dtype = _type_of_result(primitive, inputs, attrs)
             data = self._fresh(self._emit(primitive, values, attrs, shape, dtype, device))
         else:
             data = self._apply_whole(Call(primitive, values, attrs), inputs)
         if mode.grad and len(self.graph.calls) > count:
             self.graph.calls[-1].is_taped = any(map(needs_grad, inputs))
-        return put_all_on_tape(primitive, inputs, attrs, data)
+        out = put_all_on_tape(primitive, inputs, attrs, data)
+        self.tensors += map(weakref.ref, out if type(out) is tuple else (out,))
+        return out
 
     def _apply_whole(self, call: Call, inputs: tuple[Tensor, ...]) -> Any:
         """An op with no shape rule. A loop knows its results, a composite has its definition traced, any other runs."""
@@ -247,11 +304,12 @@ class Tracer(Interpreter):
         elif definition is None:
             is_tuple, results = self._run_for_shapes(call, inputs)
         else:
-            key = call.primitive, repr(call.attrs), *map(type_of, inputs)
-            if key not in self._bodies:
-                self._bodies[key] = graph_of(partial(definition, **call.attrs), inputs, self._bodies)
-            call.body, call.scalars = self._bodies[key], list(map(is_scalar, inputs))
-            is_tuple, results = self._bodies[key].returns_tuple, self._bodies[key].outputs
+            if (body := _bodies.get(key := (call.primitive, frozen(call.attrs), *map(type_of, inputs)))) is None:
+                if len(_bodies) > _MOST_BODIES:
+                    _bodies.clear()
+                body = _bodies[key] = graph_of(partial(definition, **call.attrs), inputs)
+            call.body, call.scalars = body, list(map(is_scalar, inputs))
+            is_tuple, results = body.returns_tuple, body.outputs
         spans = call.primitive.spans_devices
         call.outputs = [Var(result.shape, result.dtype, result.device if spans else device) for result in results]
         self._add(call)
@@ -259,6 +317,7 @@ class Tracer(Interpreter):
 
     def _run_for_shapes(self, call: Call, inputs: tuple[Tensor, ...]) -> tuple[bool, list[Var]]:
         out = self._run_on_samples(call)
+        self.has_run_users_ops |= call.primitive.run is not None and not call.primitive.spans_devices
         self._outcomes[call] = arrays = out if type(out) is tuple else (out,)
         return type(out) is tuple, [Var(array.shape, array.dtype, inputs[0].device) for array in arrays]
 
@@ -268,6 +327,7 @@ class Tracer(Interpreter):
 
     def _add(self, call: Call) -> None:
         self.graph.calls.append(call)
+        call.origin = self.locate()
         for var in call.outputs:
             self._producers[var] = call
 
@@ -276,7 +336,7 @@ class Tracer(Interpreter):
         return compute(call.primitive, call.inputs[0].device, list(map(self._sample, call.inputs)), call.attrs)
 
     def sample(self, tensor: Tensor) -> Array:
-        return self._sample(self._value(self._traced(tensor)))
+        return self._sample(self.value_of(tensor))
 
     def _sample(self, wanted: Var) -> Array:
         samples, pending = self._samples, [wanted]
@@ -301,10 +361,12 @@ class Tracer(Interpreter):
     # Writes
 
     def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
-        place, inputs = self._traced(target), [self._value(self._traced(x)) for x in (values, *indices)]
+        place, inputs = self._traced(target), list(map(self.value_of, (values, *indices)))
         if place.size and any(size > 1 and not stride for size, stride in zip(*place.layout[:2])):
             raise ValueError("Cannot write into a broadcast view: it is read-only. Write into a .copy().")
         memory, old = place.memory, place.memory.current
+        if memory.pretends:
+            raise JitError(*_PRETENDS, f"{user_line()}:")
         if memory.is_choice:
             raise JitError(
                 "Compiled, cond returns a copy of the tensor that a branch passes on, so a write would not reach that.",
@@ -324,24 +386,53 @@ class Tracer(Interpreter):
         return self._arguments[argument].memory.writes > 0
 
     def finish(self, results: Sequence[Tensor]) -> Graph:
-        self.graph.outputs = [self._value(self._traced(tensor)) for tensor in results]
+        self.graph.outputs = list(map(self.value_of, results))
         for tensor, traced in self.state.items():
             if traced.memory.home is not None:
                 traced.memory.home.name = name_of(owner_of(tensor)) or traced.memory.home.name
         for memory in self._lasting.values():
             if (home := memory.home) is not None and memory.writes:
-                self.graph.updates[home] = self._value(TracedArray(memory, Layout.dense(home.shape), None))
+                if home in self.fixed:
+                    raise JitError(*self.fixed[home])
+                self.graph.updates[home] = self.whole(memory)
         return self.graph
 
+    def run_now(self) -> list[Array]:
+        """Take this call's step with no compiler: write the updates, and return the outputs."""
+        graph = self.graph
+        arrays = graph.run(list(map(self._sample, graph.inputs)), self._outcomes)
+        variables = [*graph.outputs, *graph.updates.values()]
+        arrays = [run_on(var.device, lambda xp, x: xp.array(x, order="C"), x) for var, x in zip(variables, arrays)]
+        for home, array in zip(graph.updates, arrays[len(graph.outputs) :]):
+            run_on(home.device, set_at, self._samples[home], (), array)
+        return arrays[: len(graph.outputs)]
 
-def graph_of(function: Callable[..., Any], examples: Sequence[Tensor], bodies: Any = None) -> Graph:
+    def whole(self, memory: Memory) -> Var:
+        return self._value(TracedArray(memory, Layout.dense((memory.home or memory.current).shape), None))
+
+
+_types: dict[object, Any] = {}
+
+
+def _type_of_result(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+    rule: Any = primitive.family.shape
+    if primitive.family is not families.ELEMENTWISE:
+        return rule(primitive, *inputs, **attrs)
+    if (found := _types.get(key := (primitive, (attrs and frozen(attrs)) or None, *map(type_of, inputs)))) is None:
+        if len(_types) > 10_000:
+            _types.clear()
+        found = _types[key] = rule(primitive, *inputs, **attrs)  # this runs the op, so it is worth remembering
+    return found
+
+
+def graph_of(function: Callable[..., Any], examples: Sequence[Tensor]) -> Graph:
     """The graph of a function of tensors like `examples`. It may read and change nothing else."""
-    tracer = Tracer(bodies=bodies)
+    tracer = Tracer()
     inputs = [set_scalar(wrap(array_of(x), x.device), is_scalar(x)) for x in examples]
     for x in inputs:
         tracer.add_argument(array_of(x), x.device, x)
     with lasting(), no_grad(), tracer:
-        result = function(*inputs)
+        result = contextvars.Context().run(function, *inputs)  # a refusal here is not the jitted function's
     graph = tracer.finish(trees.leaves(result))
     graph.returns_tuple = type(result) is tuple
     if tracer.has_refused or graph.updates or len(graph.inputs) > len(inputs):

@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import Tensor, apply, bool_, host_only, int64
+from minigrad.core import Tensor, apply, bool_, current, int64
 from minigrad.core.errors import DeviceError, ShapeError
 from minigrad.core.slots import is_scalar
 from minigrad.ops.checks import check_range
+from minigrad.ops.copies import to
 from minigrad.ops.elementwise import broadcast_shapes
+from minigrad.ops.logic import where
 from minigrad.ops.moves import GATHER, SLICE
 from minigrad.ops.operands import Proxy, as_tensor
 from minigrad.ops.views import broadcast_to, moveaxis, reshape
@@ -29,6 +31,7 @@ class Selection:
     view: Tensor
     indices: Sequence[Tensor] = ()
     place: int = 0
+    is_view: bool = False  # whether plain mode, which knows the indices' values, would make a view
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,13 +49,24 @@ class Selection:
         return moveaxis(values, *self._axes()[::-1]) if self.place else values
 
 
+@dataclass(slots=True)
+class Window:
+    """A slice of a fixed size, from a start that is not known yet."""
+
+    start: Any
+    size: int
+
+
 def getitem(x: Tensor, key: Any) -> Tensor:
     """`x[key]`. Where an index repeats, its gradients add up."""
     if _is_simple(x.shape, key := key if isinstance(key, tuple) else (key,)):
         return apply(SLICE, x, key=(*key, ...))
     selection = select(x, key)
     if selection.indices:
-        return selection.to_place(apply(GATHER, selection.view, *selection.indices))
+        out = selection.to_place(apply(GATHER, selection.view, *selection.indices))
+        if selection.is_view and out.ndim:
+            current().pretend_view(out, x)
+        return out
     # One element is a value, as in NumPy: it does not follow later writes.
     return selection.view if selection.view.ndim else selection.view.copy()
 
@@ -69,7 +83,9 @@ def _is_simple(shape: tuple[int, ...], key: tuple[Any, ...]) -> bool:
 
 
 def select(x: Tensor, key: Any) -> Selection:
-    items = [_read_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    key = key if isinstance(key, tuple) else (key,)
+    takes_windows = not current().values_known and all(map(_is_one_place, key))
+    items = [(takes_windows and _as_window(item)) or _read_item(item) for item in key]
     ellipses = [item is ... for item in items].count(True)
     spare = x.ndim - sum(map(_axes_used, items))
     if spare < 0:
@@ -80,9 +96,12 @@ def select(x: Tensor, key: Any) -> Selection:
     basic: list[Any] = []
     arrays: dict[int, Tensor] = {}  # by axis of the sliced tensor
     advanced: list[int] = []  # positions in the key; NumPy counts integers among them
+    windows: dict[int, Tensor] = {}
     axis = view_axis = place = 0
     for position, item in enumerate(items):
-        if type(item) is int or type(item) not in _BASIC:
+        if type(item) is Window:
+            windows[view_axis], item = _window_indices(x, axis, item), slice(None)
+        elif type(item) is int or type(item) not in _BASIC:
             place = place if advanced else view_axis
             advanced.append(position)
         if type(item) in _BASIC:
@@ -97,14 +116,56 @@ def select(x: Tensor, key: Any) -> Selection:
                 view_axis += 1
         axis += spare if item is ... else _axes_used(item)
 
-    if not arrays:
+    if not (arrays or windows):
         return Selection(apply(SLICE, x, key=(*basic, ...) if not ellipses else tuple(basic)))
     if any(item not in (slice(None), ...) for item in basic):
         x = apply(SLICE, x, key=tuple(basic))
+    if windows:  # they keep their places, so the axes between them are gathered too
+        span = [axis for axis in range(min(windows), max(windows) + 1) if axis not in arrays]
+        place = span[0] - sum(axis < span[0] for axis in arrays)
+        for later, axis in enumerate(reversed(span)):
+            steps = windows[axis] if axis in windows else as_tensor(np.arange(x.shape[axis]), int64, x.device)
+            arrays[axis] = reshape(steps, steps.shape + (1,) * later)
+    elif advanced[-1] - advanced[0] != len(advanced) - 1:
+        place = 0
     if list(arrays) != list(range(len(arrays))):
         x = moveaxis(x, list(arrays), range(len(arrays)))
-    together = advanced[-1] - advanced[0] == len(advanced) - 1
-    return Selection(x, _broadcast_indices(list(arrays.values())), place if together else 0)
+    is_view = takes_windows and not any(isinstance(item, (Tensor, np.ndarray)) for item in key)
+    return Selection(x, _broadcast_indices(list(arrays.values())), place, is_view)
+
+
+def _is_one_place(item: Any) -> bool:
+    """Whether this entry of a key adds no axes of its own."""
+    return type(item) in _BASIC or (getattr(item, "shape", None) == () and item.dtype.kind in "iu")
+
+
+def _as_window(item: Any) -> Window | None:
+    if type(item) is not slice or not (item.step is None or (type(item.step) is int and item.step == 1)):
+        return None
+    start, stop = item.start, item.stop
+    if isinstance(start, Proxy) and start.is_index and isinstance(stop, Proxy) and stop.is_index:
+        return Window(start, size) if start >= 0 and (size := operator.index(stop - start)) > 0 else None  # type: ignore[operator]
+    if not all(isinstance(end, (Tensor, Proxy)) and _is_one_place(end) for end in (start, stop)):
+        return None
+    length = current().difference(as_tensor(stop), as_tensor(start))
+    return Window(start, length) if length is not None and length > 0 else None
+
+
+def _window_indices(x: Tensor, axis: int, window: Window) -> Tensor:
+    start, size, shape = window.start, window.size, x.shape
+    if isinstance(start, Proxy) and start.is_index:
+        size = operator.index(shape[axis] - start) if start + size > shape[axis] else size  # type: ignore[operator]
+        return as_tensor(start, int64, x.device) + np.arange(size)
+
+    def error(bad: int) -> Exception:
+        return IndexError(
+            f"The slice {bad}:{bad + size} does not lie within axis {axis} of {shape}, "
+            "and compiled code cannot shorten it."
+        )
+
+    first = to(as_tensor(start, int64), x.device)
+    first = check_range(where(first < -size, first + shape[axis], first), 0, shape[axis] - size, error)
+    return first + np.arange(size)
 
 
 def as_mask(x: Tensor, key: Any) -> Tensor | None:
@@ -120,7 +181,7 @@ def _read_item(item: Any) -> Any:
         return slice(*(None if n is None else operator.index(n) for n in (item.start, item.stop, item.step)))
     if type(item) in _BASIC:
         return item
-    if isinstance(item, np.integer):
+    if isinstance(item, np.integer) and not isinstance(item, Proxy):
         return int(item)
     if not isinstance(item, (Tensor, Proxy)):
         is_empty_list = isinstance(item, (list, tuple, range)) and not np.size(item)
@@ -136,7 +197,7 @@ def _read_item(item: Any) -> Any:
 def _axes_used(item: Any) -> int:
     if item is None or item is ...:
         return 0
-    return item.ndim if type(item) not in _BASIC and item.dtype == bool_ else 1
+    return item.ndim if type(item) not in (*_BASIC, Window) and item.dtype == bool_ else 1
 
 
 def _out_of_range(index: int, axis: int, shape: tuple[int, ...]) -> IndexError:
@@ -154,8 +215,9 @@ def _index_tensors(x: Tensor, axis: int, item: Any) -> list[Tensor]:
     if item.shape != shape[axis : axis + item.ndim]:
         raise IndexError(f"A mask of shape {item.shape} does not fit shape {shape} from axis {axis} on.")
     if not isinstance(item, np.ndarray):
-        host_only("x[mask], whose shape depends on the mask's values", "Use mg.where(mask, x, 0).")
-        item = item.numpy()
+        action = "x[mask] with a mask that changes, since the shape depends on its values"
+        cure = "For a mean over it, write mg.where(mask, x, 0).sum() / mask.sum()."
+        item = current().fixed_values(as_tensor(item), action, cure)
     return [as_tensor(index, int64, x.device) for index in np.atleast_1d(item).nonzero()]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array, Primitive, Tensor, apply, current, define, each, sums, wrap
+from minigrad.core import Array, Primitive, Tensor, apply, current, define, each, sums
 from minigrad.core.arrays import add_at, set_at
 from minigrad.core.errors import ShapeError
 from minigrad.ops import families
@@ -57,7 +57,7 @@ def _put(xp: Any, x: Array, values: Array, *indices: Array) -> Array:
 
 
 def _zeros_like(x: Tensor) -> Tensor:
-    return wrap(current().constant(np.zeros(x.shape), x.dtype, x.device), x.device)
+    return current().constant(np.zeros(x.shape), x.dtype, x.device)
 
 
 def _join(xp: Any, *parts: Array, keys: Sequence[Any], shape: tuple[int, ...], add: bool) -> Array:

@@ -19,13 +19,25 @@ if TYPE_CHECKING:
 
 
 class Proxy:
-    """Stands for a float or an array whose values will come later, as an argument of a jitted function does.
+    """Stands for a number or an array whose values will come later, as an argument of a jitted function does.
 
-    Ops treat it as they would the float or array, and `tensor` stands for those values.
+    Ops treat it as they would the number or array, and `tensor` stands for those values.
     """
 
     tensor: Tensor
-    is_number: bool
+    is_number: bool  # whether it is one of Python's own
+    is_index: bool = False  # whether it is an int, which Python can compute with and compare
+
+    def in_dtype(self, dtype: DType) -> Tensor:
+        return copies.astype(self.tensor, dtype)
+
+    def settled(self) -> Any:
+        return self
+
+
+def settled(value: Any) -> Any:
+    """For an int argument, its value, which the recording then holds for. Anything else stays as it is."""
+    return value.settled() if isinstance(value, Proxy) else value
 
 
 TensorLike: TypeAlias = "Tensor | ArrayLike | Proxy"
@@ -39,7 +51,7 @@ def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | No
         return value if dtype is None or dtype is value.dtype else copies.cast(value, dtype)
     if isinstance(value, Proxy):
         dtype = dtype or as_dtype(_own_dtype(value))
-        return copies.to(copies.astype(value.tensor, dtype), device or CPU)
+        return copies.to(value.in_dtype(dtype), device or CPU)
 
     if (
         type(value) in (float, int)
@@ -61,7 +73,7 @@ def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | No
     device = device or CPU
     if dtype.kind in "iu" and type(value) is int:
         array = np.asarray(value, dtype)  # raises if it does not fit, where a cast would wrap around
-    return wrap(current().constant(array, dtype, device), device)
+    return current().constant(array, dtype, device)
 
 
 def _from_gpu(value: Any, dtype: DType | None, device: Device | None) -> Tensor:
@@ -129,13 +141,13 @@ def common_dtype(operands: Sequence[TensorLike], floating: bool = False) -> DTyp
     floats = [d for d, x in zip(dtypes, operands) if d.kind == "f" and not isinstance(x, Tensor)]
     if floating or any(d.kind == "f" for d in dtypes):
         return float64 if float64 in floats or all_scalars(operands) else float32
-    sized = [
-        d
-        for d, x in zip(dtypes, operands)
-        if not (type(x) is int or (d == int64 and isinstance(x, Tensor) and is_scalar(x)))
-    ]
+    sized = [d for d, x in zip(dtypes, operands) if not (type(x) is int or (d == int64 and _acts_as_number(x)))]
     dtype = np.result_type(*sized) if sized else int64
     return int64 if dtype.kind == "b" and len(sized) < len(dtypes) else as_dtype(dtype)
+
+
+def _acts_as_number(value: object) -> bool:
+    return is_scalar(value) if isinstance(value, Tensor) else isinstance(value, Proxy) and value.is_number
 
 
 def _is_full_tensor(value: object) -> bool:

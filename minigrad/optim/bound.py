@@ -28,8 +28,6 @@ from minigrad.optim.validation import NOT_NEGATIVE, ConfigError, check_flag, nam
 class BoundOptimizer(Tracked):
     """A config's adaptor, tied to some parameters and a rate. Here `with_*` changes the optimizer."""
 
-    __unwatched__ = ("_lr",)  # a compiled step asks for the rate before each call
-
     def __init__(self, params: Model, lr: Rate, config: OptimizerConfig, maximize: bool) -> None:
         self._params = model_to_hold(params)
         self._adaptor = config.init()

@@ -17,7 +17,6 @@ class ShardedLoader(DataLoader):
     def __init__(self, loader: DataLoader, channel: Channel) -> None:
         vars(self).update(vars(loader))
         self._channel = channel
-        self._offer_runs()
 
     def _new_key(self) -> Key:
         draw = super()._new_key

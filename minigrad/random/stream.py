@@ -6,7 +6,6 @@ import hashlib
 import math
 import operator
 import os
-import threading
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from minigrad.core import Array, Device, Tensor, apply, current, define, mode
 from minigrad.core.dtypes import float64, int64
+from minigrad.core.locks import new_lock
 from minigrad.core.slots import set_name
 from minigrad.ops import families, views
 from minigrad.ops.elementwise import elementwise
@@ -21,7 +21,7 @@ from minigrad.ops.logic import where
 
 GAMMA = 0x9E3779B97F4A7C15
 generator = set_name(Tensor(int.from_bytes(os.urandom(8)), "uint64"), "random_state")
-_lock = threading.Lock()
+_lock = new_lock()
 
 
 def _mix(xp: Any, state: Array, position: Array) -> Array:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from minigrad.core import Tensor, bool_, current, float64, int64, trees
-from minigrad.core.errors import DeviceError, DTypeError, JitError, ShapeError
+from minigrad.core import Tensor, bool_, float64, int64, trees
+from minigrad.core.errors import DeviceError, DTypeError, ShapeError
 from minigrad.core.slots import fits, is_result, is_scalar, node_of, owner_of, set_scalar
 from minigrad.ops.operands import Proxy, as_tensor, scalar
 from minigrad.ops.views import alias
@@ -119,29 +117,3 @@ def _twin(x: Tensor) -> Tensor:
     twin = set_scalar(alias(x), is_scalar(x))
     twin.id = x.id
     return twin
-
-
-def call_body(f: Callable[..., Any], *args: Any) -> Any:
-    """`f(*args)`. If that is traced, it stands for every turn, so `f` may not carry values in its closure."""
-    before = {} if current().values_known else _closure(f, set())
-    result, after = f(*args), _closure(f, set()) if before else {}
-    for key, (name, value) in before.items():
-        if after.get(key, (name, None))[1] is not value:
-            raise JitError(
-                f"The body of a compiled loop or branch sets '{name}', but its Python runs only once, to be recorded.",
-                "Put the value into the carry, or return it.",
-            )
-    return result
-
-
-def _closure(f: Any, seen: set[int]) -> dict[int, tuple[str, Any]]:
-    """The tensors and floats that `f`, and the functions that it closes over, have in their cells."""
-    found = {}
-    for name, cell in zip(f.__code__.co_freevars, f.__closure__ or ()) if isinstance(f, types.FunctionType) else ():
-        with contextlib.suppress(ValueError):  # it has no value yet
-            if isinstance(value := cell.cell_contents, (Tensor, Proxy, float)):
-                found[id(cell)] = name, value
-            elif id(value) not in seen:
-                seen.add(id(value))
-                found |= _closure(value, seen)
-    return found

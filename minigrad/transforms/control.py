@@ -12,9 +12,10 @@ from minigrad.core.slots import is_mapped, is_scalar, owner_of, set_scalar, unma
 from minigrad.graph.tracing import forbid_writes
 from minigrad.ops.checks import check_range
 from minigrad.ops.logic import where
-from minigrad.ops.operands import Proxy, TensorLike, as_tensor, scalar
-from minigrad.transforms.carries import Carry, Flat, call_body, snapshot
+from minigrad.ops.operands import Proxy, TensorLike, as_tensor, scalar, settled
+from minigrad.transforms.carries import Carry, Flat, snapshot
 from minigrad.transforms.loop_op import Tensors, python_loop, traced_loop
+from minigrad.watching.bodies import call_body
 
 __all__ = ["cond", "fori_loop", "scan", "while_loop"]
 
@@ -81,6 +82,7 @@ def fori_loop(lower: TensorLike, upper: TensorLike, body: Callable[[Tensor, Any]
     >>> mg.fori_loop(1, 5, lambda i, product: product * i, 1)
     tensor(24)
     """
+    lower, upper = settled(lower), settled(upper)
     for bound in (lower, upper):
         x: Any = bound if isinstance(bound, (Tensor, Proxy)) else as_tensor(bound)
         if x.shape or x.dtype.kind not in "iu":
@@ -95,7 +97,7 @@ def fori_loop(lower: TensorLike, upper: TensorLike, body: Callable[[Tensor, Any]
     if isinstance(lower, (Tensor, Proxy)) or isinstance(upper, (Tensor, Proxy)):
         end = scalar(upper, int64)
         held = _repeat(lambda held: held[0] < end, advance, held, None)
-    elif (length := int(upper) - int(lower)) > 0:  # type: ignore[arg-type]
+    elif (length := int(upper) - int(lower)) > 0:
         loop = python_loop if current().values_known else traced_loop
         held, _ = loop(lambda held, _: (advance(held), []), held, [], length, False)
     return carry.last(held[1:])
@@ -128,9 +130,10 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     def advance(held: Tensors) -> Tensors:
         return carry.next(held, call_body(body, carry.around(held)))
 
-    return carry.last(
-        _repeat(lambda held: _truth("while_loop", cond(carry.around(held))), advance, carry.tensors, limit)
-    )
+    def test(held: Tensors) -> Tensor:
+        return _truth("while_loop", call_body(cond, carry.around(held)))
+
+    return carry.last(_repeat(test, advance, carry.tensors, limit))
 
 
 def _repeat(
@@ -171,7 +174,7 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
     """
     if not (callable(true_fn) and callable(false_fn)):
         raise TypeError("cond takes two functions. To choose between two values, write mg.where(pred, a, b).")
-    truth, started_at = _truth("cond", pred), tick()
+    truth, started_at = _truth("cond", pred := settled(pred)), tick()
 
     def call(f: Callable[..., Any]) -> Any:
         """With containers of its own, which it may change."""

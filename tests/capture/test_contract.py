@@ -5,9 +5,7 @@ import collections
 import copy
 import dataclasses
 import functools
-import inspect
 import math
-import random
 import threading
 import types
 
@@ -16,23 +14,11 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.capture import jitted
+from minigrad.capture import recorder
 from minigrad.nn import functional as F
-from tests.helpers import assert_close, assert_same, leaf
+from tests.helpers import assert_close, assert_same, leaf, python_runs
 
 SCALE = 1.0
-
-
-def counted(function):
-    """`function` compiled, and a list that grows by one with each recording."""
-    recordings = []
-
-    @mg.jit
-    def compiled(*args, **kwargs):
-        recordings.append(None)
-        return function(*args, **kwargs)
-
-    return compiled, recordings
 
 
 # Arguments
@@ -40,15 +26,15 @@ def counted(function):
 
 def test_tensors_arrays_gradient_maps_and_floats_are_run_time_inputs():
     w = leaf(1)
-    f, recordings = counted(lambda t, a, grads, nested, *, k: t + a + grads[w] + nested["x"][0] + k)
+    f = mg.jit(lambda t, a, grads, nested, *, k: t + a + grads[w] + nested["x"][0] + k)
     for i in range(10):
         out = f(mg.tensor(i), np.array(i), (w * i).backward(), {"x": [float(i)]}, k=np.float32(i))
         assert out.item() == 5 * i
-    assert len(recordings) == 1
+    assert python_runs(f) == 1
 
 
 def test_everything_else_selects_a_recording():
-    f, recordings = counted(lambda x, setting: (x * 2, setting))
+    f = mg.jit(lambda x, setting: (x * 2, setting))
     layer, x = nn.ReLU(), mg.ones(2)
     calls = [(x, 1), (x, 2), (x, True), (x, "a"), (x, None), (x, layer), (x, nn.ReLU()), (mg.ones(3), 1)]
     calls += [(x.astype("float64"), 1), (x.to("cpu:1"), 1), (leaf([1, 1], "float32"), 1)]
@@ -56,7 +42,7 @@ def test_everything_else_selects_a_recording():
         for _ in range(2):
             out, same = f(tensor, setting)
             assert (out.shape, out.dtype, out.device) == (tensor.shape, tensor.dtype, tensor.device)
-            assert (out.requires_grad, same is setting, len(recordings)) == (tensor.requires_grad, True, count)
+            assert (out.requires_grad, same is setting, python_runs(f)) == (tensor.requires_grad, True, count)
     with mg.no_grad():
         assert not f(*calls[-1])[0].requires_grad
 
@@ -75,14 +61,14 @@ def test_floats_and_arrays_keep_their_own_arithmetic():
 
 def test_recompiling_on_every_call_warns_with_the_cause_and_the_cache_is_bounded():
     f = mg.jit(lambda x, epoch: x + 1)
-    with pytest.warns(RuntimeWarning, match="'epoch' was the int 4 and now is the int 5") as caught:
-        for epoch in range(jitted.MAX_RECORDINGS + 5):
-            f(mg.ones(1), epoch)
-    assert (len(caught), len(f._recordings)) == (1, jitted.MAX_RECORDINGS)
+    with pytest.warns(RuntimeWarning, match="'epoch' was the str '4' and now is the str '5'") as caught:
+        for epoch in range(recorder.MAX_RECORDINGS + 5):
+            f(mg.ones(1), str(epoch))
+    assert (len(caught), len(f._recorder.variants)) == (1, recorder.MAX_RECORDINGS)
 
     args = argparse.Namespace(lr=0.0)
     g = mg.jit(lambda x: x + 0 * args.lr)
-    with pytest.warns(RuntimeWarning, match="args.lr changes"):
+    with pytest.warns(RuntimeWarning, match=r"test_contract.py:\d+: args.lr has changed"):
         for args.lr in map(float, range(8)):
             g(mg.ones(1))
 
@@ -313,14 +299,14 @@ def test_a_change_takes_effect_on_the_next_call(change):
 def test_changes_that_do_not_matter_cost_no_recording():
     model, args = Net(), argparse.Namespace(gain=2.0, epoch=0)
     model.history, model.seen = [], 0
-    f, recordings = counted(lambda x: model(x) * args.gain)
+    f = mg.jit(lambda x: model(x) * args.gain)
     for args.epoch in range(10):
         model.train(args.epoch % 2 == 0)
         model.history.append(f(mg.ones(2)))
         model.seen += 1
         args.gain = float("2")
         nn.Linear(1, 1)
-    assert len(recordings) == 2
+    assert python_runs(f) == 2
 
 
 def test_switching_the_mode_inside_the_function_still_switches_it():
@@ -366,22 +352,19 @@ def test_threads_can_share_a_function():
 
 # What cannot be recorded
 
-OUTSIDE, GENERATOR = mg.ones(()), np.random.default_rng(0)
+OUTSIDE = mg.ones(())
 UNRECORDABLE = [
     lambda x, lr: x.sum().item(),
     lambda x, lr: 1 if x.sum() > 0 else 0,
     lambda x, lr: x.numpy(),
     lambda x, lr: x.tolist(),
-    lambda x, lr: np.median(x),
+    lambda x, lr: np.ptp(x),
     lambda x, lr: f"{x[0]:.2f}",
     lambda x, lr: float(OUTSIDE),
     lambda x, lr: x[x > 0],
     lambda x, lr: x[: x.argmax()],
     lambda x, lr: math.cos(lr),
     lambda x, lr: max(lr, 0.1),
-    lambda x, lr: x + np.random.rand(2),
-    lambda x, lr: x * random.random(),
-    lambda x, lr: x + GENERATOR.normal(),
     lambda x, lr: nn.Linear(2, 2)(x),
     lambda x, lr: optim.SGDConfig().init(),
 ]
@@ -389,68 +372,33 @@ UNRECORDABLE = [
 
 @pytest.mark.parametrize("function", UNRECORDABLE)
 def test_the_error_is_at_the_users_line(function):
-    states = random.getstate(), np.random.get_state()[2]
     with pytest.raises(RuntimeError, match=f"test_contract.py:{function.__code__.co_firstlineno}: mg.jit cannot"):
         mg.jit(function)(mg.ones(2), 0.5)
-    assert states == (random.getstate(), np.random.get_state()[2])
 
 
-def test_a_draw_is_found_on_its_own_line():
-    def noisy(x):
-        y = x * 2
-        noise = random.gauss(0, 1)
-        return y + noise
+def test_a_refusal_reaches_the_caller_though_the_function_catches_it():
+    def function(x):
+        try:
+            k = float(x.sum())
+        except Exception:
+            k = 1
+        return x * k
 
-    with pytest.raises(RuntimeError, match=f":{inspect.getsourcelines(noisy)[1] + 2}: "):
-        mg.jit(noisy)(mg.ones(1))
-
-
-def test_carrying_a_tensor_in_a_python_variable_raises_and_changes_nothing():
-    hidden, params, holder = mg.zeros(2), [mg.ones(2)], Net()
-    holder.memory, originals = None, (hidden, params[0])
-
-    def in_a_closure(x):
-        nonlocal hidden
-        hidden = hidden + x
-
-    def in_a_list(x):
-        params[0] = params[0] - x
-
-    def in_a_module(x):
-        holder.memory = x * 1 if holder.memory is None else holder.memory + x
-
-    def in_an_argument(x, box):
-        box["w"] = box["w"] + x
-
-    for function, *rest in ([in_a_closure], [in_a_list], [in_a_module], [in_an_argument, {"w": mg.ones(2)}]):
-        with pytest.raises(RuntimeError, match="assign"):
-            mg.jit(function)(mg.ones(2), *rest)
-    assert (hidden is originals[0], params[0] is originals[1], holder.memory) == (True, True, None)
+    with pytest.raises(mg.JitError, match="reading a tensor's value"):
+        mg.jit(function)(mg.ones(2))
 
 
-def test_state_that_a_function_adds_to_a_dict_is_never_stale():
-    settings, carried = collections.defaultdict(float), {}
-    shifted = mg.jit(lambda x: x + settings["shift"])
-    shifted(mg.zeros(()))
-    settings["shift"] = 2.0
-    assert shifted(mg.zeros(())).item() == 2
+def test_a_refused_call_leaves_python_state_as_it_was():
+    holder, log = types.SimpleNamespace(calls=0, last=None), []
 
-    @mg.jit
-    def carry(x):
-        carried["total"] = carried.get("total", 0) + x
+    def function(x):
+        holder.calls, holder.last = holder.calls + 1, x * 2
+        log.append(x * 3)
+        return x.item()
 
-    carry(mg.ones(()))
-    with pytest.raises(RuntimeError, match="assign"):
-        carry(mg.ones(()))
-
-
-def test_a_tensor_that_escaped_says_so():
-    escaped = []
-    mg.jit(lambda x: escaped.append(x * 2))(mg.ones((2, 2)))
-    assert "recorded" in repr(escaped[0])
-    for use in (mg.Tensor.numpy, mg.exp, mg.sum, lambda t: t[0], lambda t: 1 - t, lambda t: t @ t, mg.jit(mg.exp)):
-        with pytest.raises(RuntimeError, match="Return it"):
-            use(escaped[0])
+    with pytest.raises(mg.JitError):
+        mg.jit(function)(mg.ones(1))
+    assert (holder.calls, holder.last, log) == (0, None, [])
 
 
 def test_a_failed_check_changes_no_state_at_all():
@@ -473,14 +421,14 @@ def test_a_failed_check_changes_no_state_at_all():
     assert_same(mg.random.uniform(1), first_draw)
 
 
-# Other Python, and check=True
+# frozen=True and check=True
 
 
-def test_other_python_runs_only_while_recording_and_check_finds_it(capsys):
+def test_frozen_reads_python_state_once_and_check_finds_that(capsys):
     def make(**options):
         w, count = leaf(0), 0
 
-        @mg.jit(**options)
+        @mg.jit(frozen=True, **options)
         def step():
             nonlocal count
             count += 1
@@ -494,9 +442,29 @@ def test_other_python_runs_only_while_recording_and_check_finds_it(capsys):
         step()
     assert (w.item(), capsys.readouterr().out.count("ran")) == (3, 1)
     step, w = make(check=True)
+    step()
     with pytest.raises(RuntimeError, match="counter"):
         step()
-    assert w.item() == 0
+    assert w.item() == 1
+
+
+def test_frozen_still_follows_tensors_and_the_mode():
+    class Gain(nn.Module):
+        def __init__(self):
+            self.weight, self.scale = nn.Parameter(np.ones(())), 2.0
+
+        def forward(self, x):
+            return x * self.weight * self.scale * (10 if self.training else 1)
+
+    model = Gain()
+    f = mg.jit(model, frozen=True)
+    assert f(mg.ones(())).item() == 20
+    model.scale = 3.0
+    model.weight.assign(2)
+    assert f(mg.ones(())).item() == 40
+    model.scale = 2.0
+    model.eval()
+    assert f(mg.ones(())).item() == 4
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

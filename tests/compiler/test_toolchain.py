@@ -6,7 +6,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import optim
-from minigrad.compiler import cache, toolchain
+from minigrad.compiler import cache, codes, toolchain
 from tests.helpers import assert_close, leaf, python
 
 PROGRAM = "import minigrad as mg; print(mg.jit(lambda x: (x @ x).sum())(mg.ones((3, 3))).item())"
@@ -18,15 +18,10 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.fixture
-def compiles(monkeypatch):
-    calls, compile_ = [], toolchain._compile
-    monkeypatch.setattr(toolchain, "_compile", lambda *args: calls.append(None) or compile_(*args))
-    return calls
-
-
-def works(constant=2):
-    return mg.jit(lambda x: x * constant)(mg.ones(1)).item() == constant
+def works(size=2):
+    """As a new process would find it: with nothing in memory."""
+    codes._latest.clear()
+    return mg.jit(lambda x: x * 2)(mg.ones(size)).tolist() == [2] * size
 
 
 def test_the_cache_is_private_and_saves_the_second_compile(folder, compiles):
@@ -46,10 +41,10 @@ def test_the_key_covers_source_flags_compiler_and_processor(monkeypatch):
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:5000] + b"\xcc" + b[5001:]])
 def test_a_damaged_entry_is_rebuilt(folder, compiles, damage):
     running = mg.jit(lambda x: x * 2)
-    running(mg.ones(1))
+    running(mg.ones(2))
     (entry,) = folder.iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
-    assert works() and works() and running(mg.ones(1)).item() == 2
+    assert works() and works() and running(mg.ones(2)).tolist() == [2, 2]
     assert len(compiles) == 2
 
 

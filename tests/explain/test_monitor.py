@@ -12,16 +12,16 @@ from minigrad.explain import Monitor
 
 def training(name="layer"):
     """loss = (2 w)^2 / 2 from w = 1, at a rate that halves w at each step."""
-    model, opt, runs = nn.Sequential({name: nn.Linear(1, 1, bias=False)}), optim.SGDConfig().init(), []
+    model, opt = nn.Sequential({name: nn.Linear(1, 1, bias=False)}), optim.SGDConfig().init()
     model[0].weight.assign(1)
 
     def step(x):
-        runs.append(None)
+        print("ran")
         loss = model(x).square().sum() / 2
         opt.step(0.125, model, loss.backward())
         return loss
 
-    return model, step, runs
+    return model, step
 
 
 def record(model, step, steps=5, every=2):
@@ -34,7 +34,7 @@ def record(model, step, steps=5, every=2):
 
 
 def test_the_curves_are_those_of_the_maths(run):
-    model, step, _ = training()
+    model, step = training()
     monitor = record(model, run(step))
     assert monitor.losses == {"train": {t: 2 * 0.25**t for t in range(5)}}
     assert monitor.activations == monitor.gradients == {"layer": {t: 2 * 0.5**t for t in (0, 2, 4)}}
@@ -42,17 +42,17 @@ def test_the_curves_are_those_of_the_maths(run):
     assert "layer.weight" in str(monitor)
 
 
-def test_a_jitted_step_is_not_recorded_again():
-    model, step, runs = training()
+def test_a_jitted_step_is_not_recorded_again(capsys):
+    model, step = training()
     step = mg.jit(step)
     step(mg.ones((1, 1)))
-    runs.clear()
+    capsys.readouterr()
     record(model, step, steps=12, every=4)
-    assert len(runs) == 3
+    assert capsys.readouterr().out == "ran\n" * 3
 
 
 def test_it_nests_with_detect_anomaly():
-    model, step, _ = training()
+    model, step = training()
     with pytest.raises(mg.AnomalyError), mg.detect_anomaly(), Monitor(model).step():
         step(mg.full((1, 1), math.nan))
     monitor = Monitor(model)

@@ -376,4 +376,5 @@ MODULES = {
 
 
 def install():
+    globals()["__name__"] = "cupy"  # so that mg.jit trusts this code as it does CuPy's
     sys.modules.update(MODULES)

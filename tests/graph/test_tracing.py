@@ -39,7 +39,11 @@ def test_state_is_an_input_and_an_output_and_tracing_changes_nothing():
     opt = optim.SGDConfig().init()
     graph, sources = traced(lambda: opt.step(0.25, [w], (w * w).sum().backward()) and None)
     arrays = [sources.state[var].reshape(var.shape) if var in sources.state else np.array(0.25) for var in graph.inputs]
-    assert sorted(array.tolist() for array in map(np.ravel, graph.run(arrays))) == [[0.5, 1], [1]]
+    assert sorted(array.tolist() for array in map(np.ravel, graph.run(arrays))) == [
+        [0.25],
+        [0.5, 1],
+        [1],
+    ]  # the rate, too
     assert (w.tolist(), opt.step_count) == ([1, 2], 0)
 
 

@@ -4,21 +4,19 @@ import pytest
 import minigrad as mg
 from minigrad import optim
 from minigrad.optim import schedules as S
-from tests.helpers import assert_close, leaf, peer
+from tests.helpers import assert_close, leaf, peer, python_runs
 
 
 def rates_applied(run, schedule, after_step=lambda step: None):
     """The rates that 100 steps really use."""
-    w, opt, recordings = leaf(0), optim.SGDConfig().init(), []
+    w, opt = leaf(0), optim.SGDConfig().init()
 
     @run
     def step():
-        recordings.append(None)
         opt.step(schedule, [w.assign(0)], (-w).backward())
 
     rates = [(step(), after_step(number), w.item())[-1] for number in range(100)]
-    assert len(recordings) in (1, 100)  # one recording, or the plain function
-    assert run is not mg.jit or len(recordings) == 1
+    assert run is not mg.jit or python_runs(step) == 1
     return rates
 
 

@@ -8,7 +8,7 @@ import pytest
 import minigrad as mg
 from minigrad import nn, optim
 from minigrad.optim.line_search import Trial, strong_wolfe
-from tests.helpers import assert_close, assert_same, leaf
+from tests.helpers import assert_close, assert_same, leaf, python_runs
 
 Clip = optim.GradientClippingConfig
 
@@ -63,11 +63,10 @@ def test_bad_groups():
 def test_uneven_micro_batches_equal_the_full_batch(run, as_weight):
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)).astype("float64")
     twin, opt, twin_opt = copy.deepcopy(model), optim.AdamConfig().init(), optim.AdamConfig().init()
-    accumulator, recordings = optim.GradientsAccumulator(), []
+    accumulator = optim.GradientsAccumulator()
 
     @run
     def gather(x, weight):
-        recordings.append(None)
         accumulator.accumulate(model, (model(x) ** 2).mean().backward(), weight)
 
     apply = run(lambda: opt.step(0.01, model, accumulator.grads()))
@@ -78,7 +77,7 @@ def test_uneven_micro_batches_equal_the_full_batch(run, as_weight):
         twin_opt.step(0.01, twin, (twin(batch) ** 2).mean().backward())
     for ours, theirs in zip(model.parameters(), twin.parameters()):
         assert_close(ours, theirs)
-    assert run is not mg.jit or len(recordings) == 4
+    assert run is not mg.jit or python_runs(gather) == 4
 
 
 def test_the_accumulator_sums_resets_and_leaves_out_what_it_did_not_get(run):

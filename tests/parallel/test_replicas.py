@@ -7,7 +7,7 @@ import pytest
 import minigrad as mg
 from minigrad import nn, optim, parallel
 from minigrad.nn import functional as F
-from tests.helpers import assert_close, assert_same, python
+from tests.helpers import assert_close, assert_same, python, python_runs
 from tests.parallel.problem import CONFIGS, LR, STEPS, X, Y, gradients, new_model, on_one_device, weights
 
 TWO, THREE = ["cpu:0", "cpu:1"], ["cpu:2", "cpu:0", "cpu:1"]
@@ -241,12 +241,12 @@ def test_replicas_follow_every_change_to_the_model(compiled):
 
 
 def test_switching_modes_keeps_the_compiled_recordings():
-    model, recorded = nn.Dropout(0.5), []
-    replicas, function = parallel.Replicas(model, TWO), mg.jit(lambda m, x: recorded.append(1) or m(x))
+    model = nn.Dropout(0.5)
+    replicas, function = parallel.Replicas(model, TWO), mg.jit(lambda m, x: m(x))
     for training in [True, False] * 3:
         model.train(training)
         replicas.run(function, X)
-    assert len(recorded) == 4  # two devices in two modes
+    assert python_runs(function) == 4  # two devices in two modes
 
 
 @pytest.mark.parametrize(

@@ -292,8 +292,8 @@ def leaking(w):
         (stepping_a_view, mg.JitError, "take the view inside"),
         (rebinding, mg.JitError, "sets 'total'"),
         (lambda w: mg.cond(w[0] > 0, lambda: w, lambda: -w).assign(5), mg.JitError, "Write inside the branches"),
-        (lambda w: mg.fori_loop(0, 1, lambda i, c: w[i : i + 1], w[:1]), mg.JitError, "mg.dynamic_slice"),
-        (leaking, mg.JitError, "body of a loop"),
+        (lambda w: mg.fori_loop(0, 1, lambda i, c: w[i:], w[:1]), mg.JitError, "fixed size"),
+        (leaking, mg.JitError, "appends to"),
     ],
 )
 def test_what_cannot_be_compiled_says_why_and_changes_nothing(function, kind, words):

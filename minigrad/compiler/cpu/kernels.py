@@ -13,6 +13,7 @@ from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL, is_narrow
 from minigrad.compiler.cpu.scalars import scalar_kernel
 from minigrad.compiler.fuse import Step, is_loop
 from minigrad.compiler.loop_body import in_c
+from minigrad.compiler.patches import PATCH, patch_kernels
 from minigrad.ops import families
 
 
@@ -91,6 +92,7 @@ families.CONTRACTION.kernels["c"] = _product
 families.JOIN.kernels["c"] = partial(moves.join, Kernel)
 families.GATHER.kernels["c"] = partial(moves.gather, Kernel)
 families.SCATTER.kernels["c"] = partial(moves.scatter, Kernel)
+PATCH.family.kernels["c"] = partial(patch_kernels, Kernel)
 families.CUMULATIVE.kernels["c"] = _running_total
 families.CHECK.kernels["c"] = _check
 families.MATRIX.kernels["c"] = lines.factorisation

@@ -30,6 +30,7 @@ def pack_weights(ops: list[Op]) -> list[Op]:
         if (b, by_columns) not in packed:
             shape = transposed(b).shape if by_columns else (-(-b.shape[1] // STRIP) * STRIP, b.shape[0])
             new = packed[b, by_columns] = Value.new(Kind.TEMPORARY, shape, b.dtype)
+            new.buffer.origin = op.output.buffer.origin
             result.append(copy_into(transposed(b), new) if by_columns else Op(PACK, (b,), {}, new))
         return packed[b, by_columns]
 

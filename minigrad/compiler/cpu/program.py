@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import ctypes
-import threading
-from collections import ChainMap
-from collections.abc import Sequence
+import time
+import weakref
+from collections import ChainMap, deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from minigrad.compiler import toolchain
 from minigrad.compiler.bodies import everywhere
-from minigrad.compiler.buffers import Boundary, Buffer, Op, Value
+from minigrad.compiler.buffers import Boundary, Buffer, Callback, Given, Kind, Op, Value
 from minigrad.compiler.cpu import threads
 from minigrad.compiler.cpu.emit import FIRST_SLOT, emit
 from minigrad.compiler.cpu.packing import pack_weights
 from minigrad.compiler.cpu.plans import make_plan
 from minigrad.compiler.memory import ALIGNMENT
+from minigrad.core.locks import new_lock
 from minigrad.graph.tracing import ASK
 
 
@@ -31,47 +33,71 @@ def _address(array: Any) -> int:
 class CpuProgram:
     """Implements `minigrad.compiler.backends.Program`."""
 
-    def __init__(self, ops: list[Op], boundary: Boundary) -> None:
-        plan, self._arena, _ = make_plan(everywhere(pack_weights, ops), threads.count())
-        self._listing, self._boundary = emit(plan, self._arena, min(threads.count(), 8)), boundary
-        self.source = self._listing.source
+    def __init__(self, ops: list[Op], boundary: Boundary, is_timed: bool = False) -> None:
+        plan, self.arena, _ = make_plan(everywhere(pack_weights, ops), threads.count())
+        self.listing, self.boundary = emit(plan, self.arena, min(threads.count(), 8), is_timed), boundary
+        self.source = self.listing.source
+        self._loaded: Callable[[], _Library | None] = type(None)
 
-    def load(self) -> bool:
-        listing, boundary = self._listing, self._boundary
-        library = toolchain.load(self.source, units=listing.units)
-        if library is None:
-            return False
-        self._step, self._step_many = library.mg_step, library.mg_steps
+    def build(self) -> bool:
+        self._binary, is_new = toolchain.build(self.source, units=self.listing.units)
+        self.pool = threads.pool() if self.listing.threads > 1 else None
+        return is_new
+
+    def bind(self, given: Given) -> CpuCall:
+        if (library := self._loaded()) is None:
+            self._loaded = weakref.ref(library := _Library(self._binary))
+        return CpuCall(self, library, given)
+
+
+class _Library:
+    """Code in memory. It is unloaded along with the last recording that uses it."""
+
+    def __init__(self, binary: bytes) -> None:
+        self.handle = toolchain.open_library(binary)
+        weakref.finalize(self, toolchain.close_library, self.handle).atexit = False
+        self.step, self.step_many = self.handle["mg_step"], self.handle["mg_steps"]
         pointer, number = ctypes.c_void_p, ctypes.c_int
-        self._step_many.argtypes = [pointer, number, pointer, ctypes.c_int64, pointer, number]
-        self._turns: Any = np.zeros(listing.counters, np.int64)
-        self._lock = threading.Lock()  # the calls of one program share its arena
+        self.step_many.argtypes = [pointer, number, pointer, ctypes.c_int64, pointer, number]
+        self.spare_arenas: deque[np.ndarray] = deque(maxlen=1)  # one that has been used is quicker than a new one
 
-        self._space = np.empty(self._arena.size + ALIGNMENT, np.uint8)
-        start = -_address(self._space) % ALIGNMENT
-        self._memory: dict[Buffer, np.ndarray] = {
-            buffer: np.ndarray(buffer.size, buffer.dtype, self._space, start + offset)
-            for buffer, offset in self._arena.offsets.items()
-        }
+
+class CpuCall:
+    """A program with one recording's state and constants."""
+
+    def __init__(self, program: CpuProgram, library: _Library, given: Given) -> None:
+        self._listing, self._arena, self._given = program.listing, program.arena, given
+        self.library, self._step = library, library.step
+        self.pauses: dict[Op, float] | None = None  # if given, it gets the seconds that NumPy takes for each op
+        boundary, slots = program.boundary, program.listing.slots
+        self._turns: Any = np.zeros(program.listing.counters, np.int64)
+        self._lock = new_lock()  # its calls share one arena
+        try:
+            self._space = library.spare_arenas.pop()
+        except IndexError:
+            self._space = np.empty(program.arena.size + ALIGNMENT, np.uint8)
+        self._start = -_address(self._space) % ALIGNMENT
+
+        inputs = boundary.inputs + boundary.asked
+        numbers = {buffer: np.empty(1, buffer.dtype) for buffer in inputs if buffer.kind is Kind.HOST}
+        self._memory = numbers | dict(zip(boundary.given, given.arrays))
         # Buffers that the code never mentions share one spare pointer, at the end.
-        pool = threads.pool() if listing.threads > 1 else None
-        self._pointers = (ctypes.c_void_p * (FIRST_SLOT + len(listing.slots) + 1))(
-            _address(self._space) + start, pool, _address(self._turns)
+        self._pointers = (ctypes.c_void_p * (FIRST_SLOT + len(slots) + 1))(
+            _address(self._space) + self._start, program.pool, _address(self._turns)
         )
-        for buffer, slot in listing.slots.items():
-            if buffer.array is not None:
-                self._memory[buffer], self._pointers[slot] = buffer.array, _address(buffer.array)
+        for buffer, slot in slots.items():
+            if (array := self._memory.get(buffer, buffer.array)) is not None:
+                self._memory[buffer], self._pointers[slot] = array, _address(array)
         self._views: dict[Value, np.ndarray] = {}
-        inputs = boundary.inputs + [buffer for buffer, _ in boundary.live_arrays + boundary.host_inputs]
-        self._inputs = [(buffer, listing.slots.get(buffer, -1)) for buffer in inputs]
-        self._live_arrays = [array for _, array in boundary.live_arrays]
-        self._results = [(v.shape, v.dtype, listing.slots.get(v.buffer, -1)) for v in boundary.results]
-        return True
+        self._inputs = [(buffer, slots.get(buffer, -1), numbers.get(buffer)) for buffer in inputs]
+        self._asked = [numbers[buffer] for buffer in boundary.asked]
+        self._results = [(v.shape, v.dtype, slots.get(v.buffer, -1)) for v in boundary.results]
+
+    def __del__(self) -> None:
+        self.library.spare_arenas.extend([self._space] if hasattr(self, "_space") else [])
 
     def __call__(self, inputs: Sequence[Any]) -> list[np.ndarray]:
-        pointers, inputs = self._pointers, [*inputs, *self._live_arrays]
-        for _, ask in self._boundary.host_inputs:
-            inputs.append(ask())
+        pointers = self._pointers
         with self._lock:
             passed, results = self._point_at(inputs), []
             for shape, dtype, slot in self._results:
@@ -83,15 +109,22 @@ class CpuProgram:
                 status = self._step(pointers, status)
         return results
 
-    def repeat(self, stacks: list[np.ndarray], others: Sequence[Any], done: np.ndarray, asks: bool) -> list[np.ndarray]:
+    def repeat(
+        self,
+        stacks: list[np.ndarray],
+        others: Sequence[Any],
+        asks: Sequence[Callable[[], float]],
+        varies: bool,
+        done: np.ndarray,
+    ) -> list[np.ndarray]:
         """One call for each row of the first inputs, with the results stacked. `done[0]` counts those that end.
 
-        With `asks`, the values from the host are not the same for every call.
+        `asks` give the values from the host, anew for each call if one of them `varies`.
         """
-        count, host = len(stacks[0]), self._boundary.host_inputs
-        inputs = [*stacks, *others, *self._live_arrays, *(ask() for _, ask in host)]
+        count, host = len(stacks[0]), list(zip(self._asked, asks))
+        inputs = [*stacks, *others, *(ask() for ask in asks)]
         results = [np.empty((count, *shape), dtype) for shape, dtype, _ in self._results]
-        slots = [slot for _, slot in self._inputs[: len(stacks)]] + [slot for _, _, slot in self._results]
+        slots = [slot for _, slot, _ in self._inputs[: len(stacks)]] + [slot for _, _, slot in self._results]
         moving = [(slot, array) for slot, array in zip(slots, stacks + results) if slot >= 0]
         moves = np.array([(slot, array.nbytes // count) for slot, array in moving], np.int64)
         counter, table, status, taken = _address(done), _address(moves), 0, 0
@@ -100,24 +133,24 @@ class CpuProgram:
             for (_, _, slot), array in zip(self._results, results):
                 self._pointers[slot] = _address(array)
             while taken < count:
-                for buffer, ask in host if asks and taken and not status else ():
-                    buffer.array[0] = ask()  # type: ignore[index]
-                status = self._step_many(
-                    self._pointers, status, counter, taken + 1 if asks else count, table, len(moves)
+                for number, ask in host if varies and taken and not status else ():
+                    number[0] = ask()
+                status = self.library.step_many(
+                    self._pointers, status, counter, taken + 1 if varies else count, table, len(moves)
                 )
                 taken = done.item()
                 if status:
                     rows = {
-                        buffer: passed[buffer][taken:] for buffer, _ in self._inputs[: len(stacks)] if buffer in passed
+                        buffer: passed[buffer][taken:] for buffer, *_ in self._inputs[: len(stacks)] if buffer in passed
                     }
                     self._attend(status, passed | rows)
         return results
 
-    def _point_at(self, inputs: list[Any]) -> dict[Buffer, np.ndarray]:
+    def _point_at(self, inputs: Sequence[Any]) -> dict[Buffer, np.ndarray]:
         passed = {}
-        for (buffer, slot), value in zip(self._inputs, inputs):
-            if buffer.array is not None:
-                buffer.array[0] = value
+        for (buffer, slot, number), value in zip(self._inputs, inputs):
+            if number is not None:
+                number[0] = value
             elif slot >= 0:
                 flags = value.flags
                 if not (flags.c_contiguous and flags.aligned and value.dtype.isnative):
@@ -130,16 +163,25 @@ class CpuProgram:
 
         def view(value: Value) -> np.ndarray:
             if value not in self._views:
+                if (root := value.buffer.located(self._turns)[0]) in self._arena.offsets:
+                    offset = self._start + self._arena.offsets[root]
+                    self._memory[root] = np.ndarray(root.size, root.dtype, self._space, offset)
                 array = value.view(ChainMap(passed, self._memory), self._turns)
                 if not value.buffer.stays_put:
                     return array
                 self._views[value] = array
             return self._views[value]
 
+        def callback(op: Op, name: str) -> Any:
+            return self._given.callbacks[f.number] if type(f := op.attrs[name]) is Callback else f
+
         if status > 0:
             check = self._listing.checks[status - 1]
-            raise check.attrs["error"](view(check.output).flat[0].item())
+            raise callback(check, "error")(view(check.output).flat[0].item())
         if (op := self._listing.pauses[-status - 1]) and op.primitive is ASK:  # in every turn, so it has to be quick
-            view(op.output)[()] = op.attrs["compute"](view(op.inputs[0]).item())
+            view(op.output)[()] = callback(op, "compute")(view(op.inputs[0]).item())
         elif op:
+            started = time.perf_counter()
             op.run(view)
+            if self.pauses is not None:
+                self.pauses[op] += time.perf_counter() - started

@@ -61,9 +61,8 @@ def _cut(region: Region, readers: Counter[Buffer]) -> list[Step | Tiled]:
                 return totals.get(buffer, buffer)
             kind = Kind.TEMPORARY if buffer in private else Kind.PART if buffer.kind is Kind.TEMPORARY else buffer.kind
             step = stride * buffer.dtype.itemsize
-            return windows.setdefault(
-                (buffer, stride), Buffer(kind, size, buffer.dtype, whole=buffer, step=step, counter="tile")
-            )
+            window = Buffer(kind, size, buffer.dtype, whole=buffer, step=step, counter="tile", origin=buffer.origin)
+            return windows.setdefault((buffer, stride), window)
 
         steps = []
         for step, cut in region.cuts.items():
@@ -96,7 +95,7 @@ def _running_totals(region: Region, parts: int) -> tuple[dict[Buffer, Buffer], l
             is_long_sum = op.primitive is SUM and out.dtype.kind == "f" and out.buffer.size < 8
             dtype = float64 if is_long_sum else out.dtype
             pitch = -(-out.buffer.size // ALIGNMENT) * ALIGNMENT  # no two threads write to one cache line
-            whole = Buffer(Kind.TEMPORARY, parts * pitch, dtype)
+            whole = Buffer(Kind.TEMPORARY, parts * pitch, dtype, origin=out.buffer.origin)
             totals[out.buffer] = Buffer(
                 Kind.PART, out.buffer.size, dtype, whole=whole, step=pitch * dtype.itemsize, counter="part"
             )

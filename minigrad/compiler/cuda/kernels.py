@@ -12,6 +12,7 @@ from minigrad.compiler.cuda.loops import loop_kernel
 from minigrad.compiler.cuda.threads import CudaKernel
 from minigrad.compiler.fuse import Step, is_loop
 from minigrad.compiler.loop_body import in_c
+from minigrad.compiler.patches import PATCH, patch_kernels
 from minigrad.ops import families
 
 # A product with more multiplications than this, or longer sums, is worth a call of cuBLAS.
@@ -86,5 +87,6 @@ families.CONTRACTION.kernels["cuda"] = _product
 families.JOIN.kernels["cuda"] = partial(moves.join, CudaKernel)
 families.GATHER.kernels["cuda"] = partial(moves.gather, CudaKernel)
 families.SCATTER.kernels["cuda"] = partial(moves.scatter, CudaKernel)
+PATCH.family.kernels["cuda"] = partial(patch_kernels, CudaKernel)
 families.CUMULATIVE.kernels["cuda"] = _running_total
 families.CHECK.kernels["cuda"] = _check

@@ -7,7 +7,6 @@ NumPy does that part.
 from __future__ import annotations
 
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -15,12 +14,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from minigrad.compiler.bodies import Body
-from minigrad.compiler.buffers import Boundary, Buffer, Kind, Op, Value
+from minigrad.compiler.buffers import Boundary, Buffer, Given, Kind, Op, Value, with_callbacks
 from minigrad.compiler.cuda.emit import Launch, Listing, ReadFlag, Stage, Turns
 from minigrad.compiler.cuda.threads import BLOCK, compile_module
 from minigrad.compiler.memory import Use, plan_memory
 from minigrad.core import CPU, Array, Device, run_on, sums
 from minigrad.core.arrays import receive, strided, to_host
+from minigrad.core.locks import new_lock
 from minigrad.ops import families
 
 Memory = dict[Buffer, Array]
@@ -31,21 +31,35 @@ class CudaProgram:
     """Implements `minigrad.compiler.backends.Program`."""
 
     def __init__(self, ops: list[Op], boundary: Boundary) -> None:
-        self._listing, self._boundary = Listing(ops), boundary
-        self.source = self._listing.source
+        self.listing, self.boundary = Listing(ops), boundary
+        self.source = self.listing.source
 
-    def load(self) -> bool:
+    def build(self) -> bool:
+        steps = (step for steps in self.listing.plans for step in steps)
+        devices = {value.buffer.device for step in steps for op in step.ops for value in (*op.inputs, *op.outputs)}
+        self.modules = {device: run_on(device, compile_module, self.source) for device in devices - {CPU}}
+        return True
+
+    def bind(self, given: Given) -> CudaCall:
+        return CudaCall(self, given)
+
+
+class CudaCall:
+    """A program with one recording's state and constants."""
+
+    def __init__(self, program: CudaProgram, given: Given) -> None:
+        self._listing, self._boundary, self._given = program.listing, program.boundary, given
         ops = (op for steps in self._listing.plans for step in steps for op in step.ops)
         buffers = {value.buffer: None for op in ops for value in (*op.inputs, *op.outputs)}
         self._turns = [0] * len(self._listing.plans)
         self._memory: Memory = {buffer: buffer.array for buffer in buffers if buffer.array is not None}
+        self._memory.update(pair for pair in zip(program.boundary.given, given.arrays) if pair[0] in buffers)
         self._flags: dict[Device, Array] = {}
-        self._modules: dict[Device, Any] = {}
-        for device in {buffer.device for buffer in buffers} - {CPU}:
+        self._modules = program.modules
+        for device in self._modules:
             run_on(device, self._set_up, device)
         self._run = self._runner(self._listing.stages)
-        self._lock = threading.Lock()  # the calls of one program share its arenas
-        return True
+        self._lock = new_lock()  # its calls share the arenas
 
     def _set_up(self, xp: Any, device: Device) -> None:
         for steps in self._listing.plans:
@@ -56,7 +70,7 @@ class CudaProgram:
         for buffer, array in self._memory.items():
             if buffer.kind is Kind.CONSTANT and buffer.device is device:
                 self._memory[buffer] = receive(xp, array)
-        self._flags[device], self._modules[device] = xp.zeros(1, "int32"), compile_module(xp, self.source)
+        self._flags[device] = xp.zeros(1, "int32")
 
     def _runner(self, stages: list[Stage]) -> Callable[[Memory], None]:
         runs = [
@@ -86,7 +100,8 @@ class CudaProgram:
             flag = self._flags[stage.device]
             return lambda xp, memory: flag.item()
         if isinstance(stage, Op):
-            return lambda xp, memory: _run_op(xp, stage, memory, self._turns)
+            op = with_callbacks(stage, self._given)
+            return lambda xp, memory: _run_op(xp, op, memory, self._turns)
         kernel, grid = self._modules[stage.device].get_function(stage.name), (stage.blocks,)
         # Most pointers are the same on every call.
         varying = [(i, *place) for i, place in enumerate(stage.arguments) if place[0] not in self._memory]
@@ -104,11 +119,7 @@ class CudaProgram:
 
     def __call__(self, inputs: Sequence[Any]) -> list[Array]:
         boundary = self._boundary
-        given = [
-            *zip(boundary.inputs, inputs),
-            *boundary.live_arrays,
-            *[(b, ask()) for b, ask in boundary.host_inputs],
-        ]
+        given = list(zip(boundary.inputs + boundary.asked, inputs))
         with self._lock:
             memory = self._memory.copy()
             for buffer, value in given:
@@ -132,7 +143,7 @@ class CudaProgram:
         last_read = max(i for i, stage in enumerate(stages) if isinstance(stage, ReadFlag))
         for stage, action in zip(stages[:last_read], actions):
             if isinstance(stage, Launch) and stage.check:
-                stage.check.forward(lambda value: value.view(memory, self._turns))
+                with_callbacks(stage.check, self._given).forward(lambda value: value.view(memory, self._turns))
             run_on(_device_of(stage), action, memory)
         raise RuntimeError("A range check failed on the GPU, but passed when it was repeated.")
 

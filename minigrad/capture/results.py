@@ -1,0 +1,159 @@
+"""What a run hands back: its result, which each replay makes anew, and the tensors that outlive it in other ways."""
+
+from __future__ import annotations
+
+import gc
+import operator
+import weakref
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad.capture.arguments import NUMBER_TYPES, describe, is_gradients, objects_in, parts, rebuild
+from minigrad.capture.proxies import StandIn
+from minigrad.core import Array, Node, Primitive, Tensor, trees, wrap
+from minigrad.core.errors import TapeError
+from minigrad.core.slots import array_of, is_result, node_of, owner_of, set_values, written_at
+from minigrad.graph.graphs import Var
+from minigrad.graph.tracing import TracedArray, Tracer
+from minigrad.ops import families
+from minigrad.watching import trust
+
+Logs = list[tuple[list[Any], list[Any]]]  # lists, each with what a call appends to it
+NUMBERS = (int, float, np.ndarray, np.generic, StandIn)  # the results that `for_each` has to turn into tensors
+
+
+def _no_tape(*args: object) -> Any:
+    raise TapeError(
+        "A result of mg.jit has no tape behind it.",
+        "Call backward() inside the jitted function and return the gradients, or .detach() the result if no gradient "
+        "should flow through it.",
+    )
+
+
+# Stands behind a result that needed a gradient, so that backward raises instead of leaving it out.
+_COMPILED = Primitive("mg.jit", families.OPAQUE, _no_tape, _no_tape)
+
+
+class Result:
+    """It holds no traced tensor, so those that are still alive afterwards are held by something else."""
+
+    def __init__(
+        self, returned: Any, logs: Logs, tracer: Tracer, arguments: Sequence[Any], lasting: Container[int]
+    ) -> None:
+        self.logs, leaves = [log for log, _ in logs], list[Any]()
+        returned = (returned, *(entries for _, entries in logs)) if logs else returned
+        self._spec = describe(returned, leaves)
+        tensors = [x._tensor if isinstance(x, StandIn) and x._place is None else x for x in leaves]
+        position = {x: i for i, x in enumerate(dict.fromkeys(x for x in tensors if isinstance(x, Tensor)))}
+        self.vars = list(map(tracer.value_of, position))
+        self.tensors = list(map(weakref.ref, position))
+        self.places = [x._place for x in leaves if isinstance(x, StandIn) and x._place is not None]
+        self.has_numbers = any(isinstance(leaf, NUMBERS) for leaf in trees.leaves(returned))
+
+        others = [x for x in leaves if not isinstance(x, (Tensor, StandIn, np.ndarray, *NUMBER_TYPES))]
+        whole = [*objects_in(self._spec), *others]
+        self.ints = {x for x in (*whole, *leaves) if type(x) is int}
+        self.new_object = next((type(x).__name__ for x in whole if not _lasts(x, lasting)), None)
+
+        self._makers = [_maker(leaf, x, position, lasting) for leaf, x in zip(leaves, tensors)]
+        self._outputs = [(x.device, x.requires_grad) for x in position]
+        self._is_one_tensor = isinstance(returned, Tensor)
+        self._argument_ids, self._output_ids = dict[int, int](), dict[int, int]()
+        if any(map(is_gradients, parts(self._spec))):
+            self._argument_ids = {x.id: i for i, x in enumerate(arguments) if isinstance(x, Tensor)}
+            self._output_ids = {x.id: i for x, i in position.items() if x.id > tracer.started_at}
+
+    def wrap(self, arrays: Sequence[Array]) -> list[Tensor]:
+        outputs = []
+        for array, (device, needs_grad) in zip(arrays, self._outputs):
+            outputs.append(tensor := wrap(array, device, Node(0, _COMPILED, (), [], {}, array) if needs_grad else None))
+            if needs_grad:
+                node_of(tensor).id = tensor.id  # type: ignore[union-attr]
+        return outputs
+
+    def build(self, outputs: list[Tensor], values: list[Any]) -> Any:
+        if self._is_one_tensor:
+            return outputs[0]
+        made = iter([make(outputs, values) for make in self._makers])
+        ids = {old: values[i].id for old, i in self._argument_ids.items()}
+        ids.update({old: outputs[i].id for old, i in self._output_ids.items()})
+        result = rebuild(self._spec, made, lambda old: ids.get(old, old))
+        for log, entries in zip(self.logs, result[1:] if self.logs else ()):
+            log.extend(entries)
+        return result[0] if self.logs else result
+
+
+def _lasts(value: Any, lasting: Container[int]) -> bool:
+    """Whether every call could return this very object."""
+    is_shared = isinstance(value, type) or type(value).__module__ == "enum" or trust.is_constant(value)
+    is_ours = trust.package_of(getattr(value, "__module__", None)) == "minigrad" and hasattr(value, "__code__")
+    return is_shared or id(value) in lasting or (is_ours and not value.__closure__)
+
+
+def _maker(leaf: Any, tensor: Any, position: dict[Tensor, int], lasting: Container[int]) -> Callable[..., Any]:
+    if isinstance(tensor, Tensor):
+        i = position[tensor]
+        return (lambda outputs, _: outputs[i]) if leaf is tensor else (lambda outputs, _: outputs[i].numpy()[()])
+    if isinstance(leaf, StandIn):
+        place = leaf._place
+        return lambda _, values: values[place]
+    constant, is_new_array = leaf, isinstance(leaf, np.ndarray) and id(leaf) not in lasting
+    return lambda *_: constant.copy() if is_new_array else constant
+
+
+class Survivors:
+    """The tensors of a run that something still holds. The graph gets an output for the memory of each."""
+
+    def __init__(self, tracer: Tracer, expected: int | None) -> None:
+        """`expected` is their number in the last run. If it is known, only young garbage is collected."""
+        for reference in reversed(tracer.tensors):  # a tape would keep all its inputs alive
+            if (x := reference()) is not None and (node := node_of(x)):
+                set_values(x, array_of(x), Node(node.id, _COMPILED, (), [], {}, None), _base_of(x))
+        x = node = None
+        if len(_alive(tracer)) not in (0, expected):
+            gc.collect(2 if expected is None else 1)
+        self.tensors, self._state = _alive(tracer), tracer.sources.state
+        memories = dict.fromkeys(array_of(x).memory for x in self.tensors)
+        self._memories = [memory for memory in memories if memory.home not in self._state]
+        self.vars: list[Var] = [tracer.whole(memory) for memory in self._memories]
+
+    def fill(self, arrays: Sequence[Array], arguments: dict[Var, Array]) -> None:
+        """Views share memory as in plain mode: with each other, with the state, and with the arguments."""
+        whole = dict(zip(self._memories, arrays))
+        for x in self.tensors:
+            traced, base = array_of(x), _base_of(x)
+            memory = self._state.get(home := traced.memory.home, arguments.get(home))
+            is_shared = memory is not None and memory.flags.c_contiguous
+            data = traced.layout.view(memory if is_shared else whole[traced.memory])
+            if node := node_of(x):
+                node.output = data
+            set_values(x, data, node, base if is_shared or home is None else None)
+
+    def itself(self, returned: Tensor | None, output: Tensor) -> Tensor:
+        """A result that is also kept elsewhere is that very tensor, unless it is a view."""
+        return (
+            returned if returned is not None and returned in self.tensors and owner_of(returned) is returned else output
+        )
+
+
+def _base_of(x: Tensor) -> Tensor | None:
+    return None if owner_of(x) is x else owner_of(x)
+
+
+def _alive(tracer: Tracer) -> dict[Tensor, None]:
+    tensors = [x for x in map(operator.call, tracer.tensors) if x is not None]
+    return {x: None for x in tensors if type(data := array_of(x)) is TracedArray and data.memory.tracer is tracer}
+
+
+def with_own_memory(result: Any) -> Any:
+    """A plain function's result, with copies of the tensors that a later step could change."""
+    leaves: list[Any] = []
+    spec = describe(result, leaves)
+    copies = {
+        x: x.copy()
+        for x in leaves
+        if isinstance(x, Tensor) and (owner_of(x) is not x or written_at(x) or not is_result(x))
+    }
+    return rebuild(spec, (copies.get(x, x) if isinstance(x, Tensor) else x for x in leaves)) if copies else result

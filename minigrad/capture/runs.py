@@ -1,0 +1,276 @@
+"""Running a function's Python once under the tracer, and judging whether that run can stand for later calls."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.capture.arguments import NUMBER_TYPES, Arguments, describe, objects_in, with_leaves
+from minigrad.capture.array_proxies import ArrayProxy
+from minigrad.capture.proxies import Inputs, NeedsRealValue, NumberProxy, StandIn
+from minigrad.capture.results import Result
+from minigrad.core import AbstractArray, Tensor, note_change, trees
+from minigrad.core.errors import JitError, user_line
+from minigrad.core.slots import array_of, needs_grad, set_needs_grad
+from minigrad.graph.tracing import TracedArray, Tracer
+from minigrad.ops.operands import Proxy
+from minigrad.watching.following import following
+from minigrad.watching.reach import Reach
+from minigrad.watching.values import watches_of_container
+from minigrad.watching.watches import Role, Source, Watch
+
+KINDS = ("int", "float", "array")
+_KEEP_IN_A_TENSOR = (
+    "Do that outside the function, with what it returns; or keep the state in a tensor, and .assign() to it."
+)
+_PASS_IT_IN = "Pass the value in as an argument or make it a tensor; or give mg.jit frozen=True if it never changes."
+_DRAW_OUTSIDE = "Use mg.random, or take the value outside the function and pass it in."
+
+
+class Verdict(NamedTuple):
+    """Why a run cannot stand for later calls."""
+
+    cause: str
+    cure: str
+    may_pass: bool = False  # whether it looks like a cache that is being filled
+
+
+@dataclass
+class Choices:
+    """How the leaves are handed to the function."""
+
+    real: dict[str, str]  # the kinds that go as they are, each with the line that needs it
+    ints: frozenset[int] = frozenset()  # the ints that have been seen to vary. Others go as they are.
+    as_state: frozenset[int] = frozenset()  # the tensors that share memory with something that is written
+    is_frozen: bool = False
+
+
+def kind_of(leaf: Any) -> str:
+    if type(leaf) in NUMBER_TYPES:
+        return "int" if isinstance(leaf, (int, np.integer)) else "float"
+    return "tensor" if isinstance(leaf, Tensor) else "array"
+
+
+class Run:
+    """No tensor has changed, but the Python around it may have. If it `is_watched`, that can be taken back."""
+
+    def __init__(self, function: Any, arguments: Arguments, choices: Choices, tracer: Tracer, is_watched: bool) -> None:
+        self.arguments, self.choices, self.tracer = arguments, choices, tracer
+        self.inputs = Inputs(tracer, arguments.leaves)
+        self.reach = _reach_from(function, arguments) if is_watched else None
+        self.free: dict[Tensor, int] = {}  # the tensors that are inputs of the graph
+        self.real: list[int] = []  # the numbers and arrays that go as they are
+        self.kinds: set[str] = set()  # of the others
+        self.error: BaseException | None = None
+        self.has_stopped_in_time = False
+        self._containers: list[Watch] = []
+        try:
+            self._call(function)
+        except BaseException as error:
+            self.error = error
+        self.inputs.is_open = False
+
+    def _call(self, function: Callable[..., Any]) -> None:
+        args, kwargs, spec, leaves, _ = self.arguments
+        given: dict[int, Any] = {}
+        seen = [self._stand_in(i, leaf, given) for i, leaf in enumerate(leaves)]
+        containers: list[tuple[Any, bool]] = []
+        args, kwargs = with_leaves((args, kwargs), spec, iter(seen), containers)
+        copies: list[Watch] = []
+        source = Source("a list, dict or dataclass among the arguments", _first_line(function))
+        for container, is_copy in containers[:-2]:  # the last two are ours: the keywords, and the pair
+            if type(container) is not tuple and (is_copy or self.reach):
+                (copies if is_copy else self._containers).extend(watches_of_container(source, container))
+        self._needed_grad = {x: needs_grad(x) for x in leaves if isinstance(x, Tensor)}
+
+        if self.reach and self.kinds and not self.choices.is_frozen:
+            self.reach.on_doubt = self._start_again
+            if self.reach.doubts:
+                self._start_again()
+
+        token = JitError.noted.set(refusals := list[JitError]())
+        try:
+            with self.tracer, following(self.reach) if self.reach else nullcontext():
+                returned = function(*args, **kwargs)
+        finally:
+            JitError.noted.reset(token)
+        if refusals:
+            raise refusals[0]
+        if not all(watch.holds() for watch in copies):
+            held = trees.leaves([container for container, is_copy in containers[:-2] if is_copy])
+            kinds = {kind for x in held if isinstance(x, StandIn) for kind in x._kinds}
+            self.inputs.wants_real.update(dict.fromkeys(kinds or self.kinds, source.line))
+        self.result = Result(returned, self._take_logs(), self.tracer, leaves, self.reach.seen if self.reach else ())
+
+    def _start_again(self) -> None:
+        """From here on nothing could be put back, should a stand-in fail. And no replay will come of this run."""
+        self.has_stopped_in_time = True
+        raise NeedsRealValue
+
+    def _take_logs(self) -> list[tuple[list[Any], list[Any]]]:
+        """If all that the function has done is append new values to lists, those count as results."""
+        changes = [watch for watch in self.changes() if not _is_flag(watch)]
+        if self.reach is None or self.reach.doubts or any(watch.role is not Role.LOG for watch in changes):
+            return []
+        logs = [(log := watch.read.__self__, log[watch.value :]) for watch in changes]  # type: ignore[attr-defined]
+        entries, leaves, containers = [new for _, new in logs], list[Any](), list[Any]()
+        spec = describe(entries, leaves)
+        with_leaves(entries, spec, iter(leaves), containers)
+        if any(id(x) in self.reach.seen and type(x) is not tuple for x, _ in containers):
+            return []
+        for data in (array_of(x) for x in leaves if isinstance(x, Tensor)):
+            if type(data) is not TracedArray or data.memory.tracer is not self.tracer or data.memory.home:
+                return []
+        for watch in changes:
+            watch.undo()
+        return logs
+
+    def _stand_in(self, position: int, leaf: Any, given: dict[int, Any]) -> Any:
+        if isinstance(leaf, Proxy):  # from an earlier run
+            leaf = self.inputs.formulas.values[position] = leaf._value  # type: ignore[attr-defined]
+        if (kind := kind_of(leaf)) == "tensor":
+            if isinstance(array_of(leaf), AbstractArray):
+                array_of(leaf).refuse()
+            if position not in self.choices.as_state and self.free.setdefault(leaf, position) == position:
+                self.tracer.add_argument(array_of(leaf), leaf.device, leaf)
+                self.inputs.places.append(position)
+            return leaf
+        if kind in self.choices.real or (kind == "int" and position not in self.choices.ints):
+            self.real.append(position)
+            return leaf
+        self.kinds.add(kind)
+        if kind != "array":
+            return NumberProxy(self.inputs, position, frozenset([kind]), None)
+        if id(leaf) not in given:
+            given[id(leaf)] = ArrayProxy(self.inputs, position, frozenset([kind]), None)
+        return given[id(leaf)]
+
+    def kinds_to_make_real(self) -> dict[str, str]:
+        """Those whose stand-ins may have been told from the real thing, each with a line."""
+        wanted, reach = dict(self.inputs.wants_real), self.reach
+        if self.has_stopped_in_time:
+            return dict.fromkeys(KINDS, "")
+        if wanted or not self.kinds or not isinstance(self.error, Exception | None):
+            return wanted
+        line = reach.root.line if reach else user_line()
+        if self.error is not None:
+            if self.inputs.looked_at and "read-only" in str(self.error):
+                return {"array": self.inputs.looked_at}
+            is_suspect = "int" in self.kinds or isinstance(self.error, (TypeError, AttributeError, BufferError))
+            wanted = {next(kind for kind in KINDS if kind in self.kinds): line} if is_suspect else {}
+        elif any(proxy() is not None for proxy in self.inputs.proxies):
+            gc.collect(2 if reach else 1)
+            escaped = [x for proxy in self.inputs.proxies if (x := proxy()) is not None]
+            wanted = {kind: line for x in escaped for kind in x._kinds}
+        if reach:
+            for kind, line in reach.typed.items():
+                suspects = {ArrayProxy: ["array"], NumberProxy: ["int", "float"], object: KINDS}.get(kind, ())
+                wanted.update(dict.fromkeys(suspects, line))
+            if reach.compares_with_bool and self.inputs.has_bools:
+                wanted.update(dict.fromkeys(KINDS, reach.compares_with_bool))
+            arrays = [leaf for leaf in self.arguments.leaves if kind_of(leaf) == "array" and id(leaf) in reach.seen]
+            if arrays and (reach.compares_identity or self.changes()):
+                wanted["array"] = reach.root.line
+        return {kind: line for kind, line in wanted.items() if kind in self.kinds}
+
+    @property
+    def watches(self) -> list[Watch]:
+        watches = self.reach.watches if self.reach else []
+        if not self.choices.is_frozen:
+            return watches
+        return [watch for watch in watches if watch.source.is_ours or watch.source.label.endswith(".training")]
+
+    def changes(self) -> list[Watch]:
+        return [watch for watch in (*self.watches, *self._containers) if not watch.holds()]
+
+    def switches(self) -> Sequence[Callable[[list[Any]], object]]:
+        """A flag that the function has switched, as `model.eval()` does, is switched by each replay."""
+        flags = [partial(_write, watch.write, watch.read()) for watch in self.changes() if _is_flag(watch)]
+        changed = [(i, x) for i, x in enumerate(self.arguments.leaves) if isinstance(x, Tensor)]
+        return flags + [
+            partial(_set_grad, i, needs_grad(x)) for i, x in changed if needs_grad(x) != self._needed_grad[x]
+        ]
+
+    def verdict(self) -> Verdict | None:
+        if self.reach is None:
+            return Verdict("", "")
+        if changes := [watch for watch in self.changes() if not _is_flag(watch)]:
+            source = min((watch.source for watch in changes), key=lambda s: (s.is_ours, "attributes of" in s.label))
+            return Verdict(f"{source.line}: it changes {source.label}", _KEEP_IN_A_TENSOR, source.is_ours)
+        if self.reach.doubts and not self.choices.is_frozen:
+            source, problem, is_volatile = self.reach.doubts[0]
+            return Verdict(f"{source.line}: {source.label} {problem}", _DRAW_OUTSIDE if is_volatile else _PASS_IT_IN)
+        if self.inputs.looked_at or any(kind_of(self.arguments.leaves[i]) == "array" for i in self.real):
+            cause = "it needs an array argument itself, to keep it, change it, convert it or ask its type"
+            line = self.inputs.looked_at or self.choices.real["array"] or self.reach.root.line
+            return Verdict(f"{line}: {cause}", "Pass a tensor, or do that outside the function.")
+        if self.result.new_object:
+            cure = "Return tensors in a tuple, a dict or a dataclass, or register the class with mg.tree.register."
+            return Verdict(f"{self.reach.root.line}: it returns a new {self.result.new_object}", cure)
+        return None
+
+    @property
+    def can_undo(self) -> bool:
+        return self.reach is not None and (self.has_stopped_in_time or self.choices.is_frozen or not self.reach.doubts)
+
+    def undo(self, only_if: Callable[[Watch], bool] = bool) -> None:
+        for watch in reversed([*(self.reach.watches if self.reach else ()), *self._containers]):
+            if only_if(watch):
+                watch.undo()
+        for x, needed in getattr(self, "_needed_grad", {}).items():
+            set_needs_grad(x, needed)
+        note_change()
+
+    def fail(self, error: BaseException) -> None:
+        """A refusal changes nothing. After another error Python's changes stay, but for tensors that have no values."""
+        if isinstance(error, (JitError, NeedsRealValue)):
+            self.undo()
+        else:
+            self.undo(lambda watch: not watch.holds() and _holds_stand_ins(watch))
+
+    def close(self) -> None:
+        """Let go of all that the run has seen, without waiting for the garbage collector."""
+        for part in (self.tracer, self.reach or self.tracer, self.inputs):
+            vars(part).clear()
+        self.inputs.is_open, self.error = False, None
+
+
+def _is_flag(watch: Watch) -> bool:
+    is_variable = watch.write is not None and watch.role is Role.VARIABLE
+    return is_variable and {type(watch.read()), type(watch.value)} <= {bool, frozenset, type(None)}
+
+
+def _write(write: Any, value: Any, leaves: list[Any]) -> None:
+    write(value)
+
+
+def _set_grad(position: int, value: bool, leaves: list[Any]) -> None:
+    set_needs_grad(leaves[position], value)
+
+
+def _holds_stand_ins(watch: Watch) -> bool:
+    def is_stand_in(x: Any) -> bool:
+        return isinstance(x, Proxy) or (isinstance(x, Tensor) and isinstance(array_of(x), AbstractArray))
+
+    return watch.role is Role.LOG or trees.holds(watch.read(), is_stand_in)
+
+
+def _first_line(function: Any) -> str:
+    code = getattr(getattr(function, "forward", function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else user_line()
+
+
+def _reach_from(function: Any, arguments: Arguments) -> Reach:
+    reach = Reach(root := Source(getattr(function, "__name__", type(function).__name__), _first_line(function)))
+    reach.visit(root._replace(label="self"), getattr(function, "__self__", None))
+    reach.visit(root, function)
+    for name, spec in arguments.names.items():
+        for value in objects_in(spec):
+            reach.visit(root._replace(label=value.__name__ if isinstance(value, type) else name), value)
+    return reach

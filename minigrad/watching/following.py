@@ -1,0 +1,84 @@
+"""Following a thread's Python from line to line, as a debugger does, and beside one."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import get_ident
+from types import FrameType
+from typing import Any
+
+from minigrad.core import mode
+from minigrad.watching import trust
+from minigrad.watching.reach import Reach
+
+
+@contextmanager
+def following(reach: Reach) -> Iterator[None]:
+    """Tell `reach` of each function and line, before it runs.
+
+    What runs with no interpreter on the stack is left out: that is done once, or done again by every replay.
+    """
+    previous, importing, trusted = sys.gettrace(), list[FrameType](), dict[int, object]()
+    collecting: set[int] = set()
+
+    def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
+        theirs = None
+        if previous is not None:
+            theirs = previous(frame, event, argument)
+            sys.settrace(on_call)  # coverage.py has put itself back
+        if id(code := frame.f_code) in trusted or mode.interpreter is None or importing or get_ident() in collecting:
+            return theirs
+        module = str(frame.f_globals.get("__name__"))
+        if code.co_filename.startswith("<frozen importlib"):  # a module's code runs once in any mode
+            importing.append(frame)
+        elif trust.is_pure(module) or (module, code.co_name) == ("threading", "RLock") or _serves_a_library(frame):
+            trusted.update([(id(code), code)] * trust.is_pure(module))
+            reach.enter_library(frame)
+            return theirs
+        else:
+            reach.enter(code)
+
+        def on_line(frame: FrameType, event: Any, argument: Any) -> Any:
+            nonlocal theirs
+            theirs = theirs and (theirs(frame, event, argument) or theirs)
+            if not importing and event == "line":
+                reach.at_line(frame)
+            elif importing and event == "return":
+                importing.clear()
+            return on_line
+
+        return on_line
+
+    # The garbage collector runs other people's callbacks and finalizers, at any moment.
+    def before(phase: str, info: object) -> None:
+        collecting.update([get_ident()] * (phase == "start"))
+
+    def after(phase: str, info: object) -> None:
+        collecting.difference_update([get_ident()] * (phase == "stop"))
+
+    gc.callbacks.insert(0, before)
+    gc.callbacks.append(after)
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        gc.callbacks.remove(before)
+        gc.callbacks.remove(after)
+        reach.on_doubt = bool
+        if sys.gettrace() is on_call or (sys.gettrace() is None and sys.exception()):  # Python drops one that raises
+            sys.settrace(previous)
+        else:
+            reach.doubt(reach.root, "starts or stops a debugger")
+
+
+def _serves_a_library(frame: FrameType | None) -> bool:
+    """Whether this is the standard library, at work for code that is trusted."""
+    depth = 0
+    while frame and trust.is_standard(module := str(frame.f_globals.get("__name__"))):
+        if trust.is_volatile(module):
+            return False
+        frame, depth = frame.f_back, depth + 1
+    return bool(depth and frame and trust.is_pure(module))

@@ -1,0 +1,346 @@
+"""All the Python state that the lines of one run can have read.
+
+A line's globals and closure variables are known exactly. Its locals are not, so an attribute that it names counts
+for every object that has been reached. Each place is noted before the line runs, so a change shows as well.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import types
+from collections import defaultdict, deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from minigrad.autodiff.models import ModuleBase, Parameter, buffer_names
+from minigrad.core import Tensor, Tracked, trees
+from minigrad.core.errors import user_line
+from minigrad.watching import trust
+from minigrad.watching.bytecode import Path, Read, attributes_in, attributes_in_format, lines_of
+from minigrad.watching.values import Values, slots_of
+from minigrad.watching.watches import (
+    MISSING,
+    Role,
+    Source,
+    Watch,
+    class_watch,
+    growth_watch,
+    key_watch,
+    size_watch,
+    slot_watch,
+)
+
+_SIZED = (dict, list, set, deque, np.ndarray)
+_TAKE_TREES_APART = {
+    ("minigrad", "_split_object"),
+    *(("dataclasses", name) for name in ("asdict", "astuple", "replace")),
+}
+_METADATA = {"shape", "ndim", "size", "dtype"}
+_BOOKKEEPING = {"__dict__", "__weakref__", "__class__", "__doc__", "__module__", "__name__", "__builtins__"}
+_BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__annotations__", "_abc_impl"}
+
+
+class Reach(Values):
+    def __init__(self, root: Source) -> None:
+        super().__init__()
+        self.root = root
+        # What no stand-in can answer as the real value would: `type(x)`, by the class of `x` if known, and `is True`.
+        self.typed: dict[type, str] = {}
+        self.compares_with_bool, self.compares_identity = "", False
+        self._lines: set[tuple[int, int, int]] = set()
+        self._places: dict[tuple[int, object], Watch] = {}
+        self._followed: set[tuple[int, object, Path, bool]] = set()
+        self._ran: dict[int, types.CodeType] = {}
+        self._waiting: dict[int, list[Callable[[], None]]] = defaultdict(list)  # for a code object to run
+        self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)  # by the id of their code
+        self._cells: dict[int, list[tuple[Read, Source]]] = defaultdict(list)
+        self._holders: dict[str, list[tuple[Source, Any]]] = defaultdict(list)  # by each attribute that they have
+        # For each attribute: which package names it ("" for the user's code), what it takes from it, and where.
+        self._asked: dict[str, dict[tuple[str, Path], str]] = defaultdict(dict)
+        # The first line that reads every attribute: of any `object`, of a namespace, or of what has a tree's `Rule`.
+        self._reflections: dict[type, str] = {}
+        self.add_holder(root._replace(label="Tensor"), Tensor)
+
+    # What runs
+
+    def enter(self, code: types.CodeType) -> None:
+        self._ran[id(code)] = code
+        for action in self._waiting.pop(id(code), ()):
+            action()
+
+    def enter_library(self, frame: types.FrameType) -> None:
+        """Trusted code may read the attributes that it names, of the classes of its own package."""
+        code, package = frame.f_code, trust.package_of(frame.f_globals.get("__name__"))
+        self.enter(code)
+        for name in attributes_in(code):
+            self._ask(name, (), self.root.line, package)
+        if (package, code.co_name) in _TAKE_TREES_APART:
+            self.read_any_attribute(self.root, trees.Rule)
+        if package == "minigrad" and code.co_name == "forward":  # users patch the functions that layers call
+            for read in (read for line in lines_of(code).values() for read in line.reads):
+                if read.root == "global" and isinstance(frame.f_globals.get(read.name), types.ModuleType):
+                    self._follow(Source(read.name, self.root.line), frame.f_globals[read.name], read.path)
+
+    def at_line(self, frame: types.FrameType) -> None:
+        code, number = frame.f_code, frame.f_lineno
+        if (key := (id(code), number, id(frame.f_globals))) in self._lines or not (line := lines_of(code).get(number)):
+            return
+        place = user_line(frame)
+        is_users = place == f"{code.co_filename}:{number}"
+        for name in line.typed:
+            if name or is_users:
+                self.typed.setdefault(type(frame.f_locals.get(name)) if name else object, place)
+        if not line.typed:  # else this line is looked at each time
+            self._lines.add(key)
+        self.compares_identity |= line.compares_identity
+        self.compares_with_bool = place if line.compares_with_bool and is_users else self.compares_with_bool
+        if line.reads_any_attribute or line.makes_text:
+            self.read_any_attribute(Source("", place), object if line.reads_any_attribute else types.SimpleNamespace)
+        for read in line.reads:
+            source = Source(read.name, place)
+            if read.root == "global":
+                value = self._watch(frame.f_globals, read.name, partial(key_watch, source))
+                if value is MISSING:
+                    value = self._watch(frame.f_builtins, read.name, partial(key_watch, source))
+                self._follow(source, value, read.path)
+            elif read.root == "cell":
+                self._cells[id(code)].append((read, source))
+                for function in self._functions[id(code)].copy():
+                    self._read_cell(function, read, source)
+            elif read.root == "module":
+                self._import(source, frame)
+            else:
+                self._ask(read.name, read.path, place)
+
+    def _import(self, source: Source, frame: types.FrameType) -> None:
+        name, package = source.label, frame.f_globals.get("__package__") or ""
+        near = [package.rsplit(".", level)[0] + f".{name}" * bool(name) for level in range(package.count(".") + 1)]
+        for each in (name.partition(".")[0], name, *near * bool(package)):
+            self.visit(source, self._watch(sys.modules, each, partial(key_watch, source._replace(is_ours=True))))
+
+    def add_text(self, source: Source, text: str) -> None:
+        for name in attributes_in_format(text):
+            self._ask(name, (), source.line)
+
+    # Places
+
+    def _watch(self, holder: Any, key: Any, make: Callable[[Any, Any], Watch]) -> Any:
+        """What the place held at first."""
+        if (id(holder), key) not in self._places:
+            self._places[id(holder), key] = watch = make(holder, key)
+            self.watches.append(watch)
+        return self._places[id(holder), key].value
+
+    def _follow(self, source: Source, value: Any, path: Path) -> None:
+        """Watch as little of `value` as `path` allows."""
+        kind, (step, key) = type(value), path[0] if path else (None, None)
+        if step == "attribute" and issubclass(kind, types.ModuleType) and key != "__dict__":
+            source = source.at(f".{key}")
+            if trust.is_pure(value.__name__):
+                getattr(value, str(key), None)  # it may load on first use
+            found = self._watch(vars(value), key, partial(key_watch, source))
+            if found is MISSING:
+                self.visit(source, vars(value).get("__getattr__"))
+            self._follow(source, found, path[1:])
+        elif step == "item" and kind is dict:
+            source = source.at(f"[{key!r}]")
+            self._follow(source, self._watch(value, key, partial(key_watch, source)), path[1:])
+        elif kind in _SIZED and (step == "length" or (kind is list and step == "attribute" and key == "append")):
+            self._watch(value, (step,), lambda container, _: size_watch(source, container, key == "append"))
+        elif kind is np.ndarray and step == "attribute" and key in _METADATA:
+            self._watch(value, key, lambda *place: Watch(source, partial(getattr, *place), role=Role.CONTENTS))
+        else:
+            self.visit(source, value)
+            for position, (step, key) in enumerate(path, 1):
+                if step == "attribute":
+                    self._ask(key, path[position:], source.line)
+
+    # Functions
+
+    def add_function(self, source: Source, function: types.FunctionType) -> None:
+        module = function.__globals__.get("__name__")
+        if not trust.is_pure(module):
+            self._functions[id(function.__code__)].append(function)
+            self._once_it_runs(function.__code__, partial(self._watch_function, source, function))
+            if vars(function):
+                self.add_holder(source, function)
+        elif trust.is_pure(module, function.__name__):  # it may wrap the user's own
+            for cell in function.__closure__ or ():
+                self.visit(source, slot_watch(source, cell, "cell_contents").value)
+        else:
+            self._call(source, function)
+
+    def _once_it_runs(self, code: types.CodeType, action: Callable[[], None]) -> None:
+        action() if id(code) in self._ran else self._waiting[id(code)].append(action)
+
+    def _watch_function(self, source: Source, function: types.FunctionType) -> None:
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            if getattr(function, name) is not None:
+                read, write = partial(getattr, function, name), partial(setattr, function, name)
+                self.watches.append(Watch(source.at(f".{name}"), read, write))
+                self.visit(source.at(f".{name}"), read())
+        self.watches.append(growth_watch(source, vars(function)))
+        for cell, at in self._cells[id(function.__code__)].copy():
+            self._read_cell(function, cell, at)
+
+    def _read_cell(self, function: Any, read: Read, source: Source) -> None:
+        cell = function.__closure__[function.__code__.co_freevars.index(read.name)]
+        self._follow(source, self._watch(cell, "cell_contents", partial(slot_watch, source)), read.path)
+
+    # Attributes
+
+    def add_holder(self, source: Source, holder: Any) -> None:
+        kind = type(holder)
+        names = list((attributes := _attributes(holder)) or ())
+        if issubclass(kind, type):
+            self._add_class(source, holder)
+        elif not issubclass(kind, (types.ModuleType, types.FunctionType)):
+            names += slots_of(kind)
+            self._add_instance(source, holder, attributes)
+        may_gain = _may_gain_attributes(holder) if issubclass(kind, type) else attributes is not None
+        if may_gain and _owner(holder) is None:
+            self.watches.append(growth_watch(source, attributes))
+        unwatched = () if issubclass(kind, type) else getattr(kind, "__unwatched__", ())
+        for name in names:
+            if isinstance(name, str) and name not in _BOOKKEEPING and name not in unwatched:
+                self._holders[name].append((source, holder))
+                for (package, path), line in list(self._asked[name].items()):
+                    self._read_attribute(source, holder, name, path, line, package)
+                if name == "__wrapped__":
+                    self._read_attribute(source, holder, name, (), source.line, "")
+                elif self._reflections:
+                    self._reflect(source, holder, name)
+
+    def _add_instance(self, source: Source, holder: Any, attributes: Any) -> None:
+        owner = _owner(holder)
+        if attributes is not None:
+            self.watches.append(Watch(source, partial(object.__getattribute__, holder, "__dict__"), owner=owner))
+        self.watches.append(Watch(source._replace(label=f"the class of {source.label}"), partial(type, holder)))
+        self.watches[-1].owner = owner
+        if owner is not None and attributes is not None:
+            keys = source._replace(label=f"the attributes of {source.label}", is_ours=True)
+            self.watches.append(Watch(keys, partial(_outline, attributes), role=Role.CONTENTS, owner=owner))
+        if isinstance(holder, ModuleBase):  # parameters() finds its layers without naming them
+            for name, value in list(attributes.items()):
+                if name in buffer_names(holder) or trees.holds(value, _is_member):
+                    self._read_attribute(source, holder, name, (), source.line, "minigrad")
+
+    def _add_class(self, source: Source, kind: type) -> None:
+        """Python calls a method such as `__getitem__` without naming it, so a method counts once it runs."""
+        is_ours = trust.package_of(kind.__module__) == "minigrad"
+        if not is_ours:
+            self.watches.append(Watch(source.at(".__mro__"), partial(getattr, kind, "__mro__")))
+        for name, member in list(vars(kind).items()):
+            function, is_hook = getattr(member, "__func__", member), name.startswith("__") and name.endswith("__")
+            read = partial(self._read_attribute, source._replace(label=kind.__name__), kind, name, (), source.line, "")
+            if type(function) is types.FunctionType:
+                if not is_ours or name == "__call__" or name[0] != "_" or not trust.is_pure(function.__module__):
+                    self._once_it_runs(function.__code__, read)
+            elif is_hook and name not in _BOOKKEEPING and callable(function):
+                read()
+
+    def _ask(self, name: str, path: Path, line: str, package: str = "") -> None:
+        if (package, path) not in (asked := self._asked[name]):
+            asked[package, path] = line
+            for source, holder in self._holders[name].copy():
+                self._read_attribute(source, holder, name, path, line, package)
+
+    def read_any_attribute(self, source: Source, of: type = object) -> None:
+        if of not in self._reflections:
+            self._reflections[of] = source.line
+            for name, holders in list(self._holders.items()):
+                for reached, holder in holders.copy():
+                    self._reflect(reached, holder, name)
+
+    def _reflect(self, source: Source, holder: Any, name: str) -> None:
+        is_space = isinstance(holder, (type, types.ModuleType))
+        is_library = is_space and trust.is_pure(holder.__module__ if isinstance(holder, type) else holder.__name__)
+        is_internal = name.startswith("__") or (
+            name[0] == "_" and trust.package_of(type(holder).__module__) == "minigrad"
+        )
+        kind = trees.Rule if trees.rule_for(type(holder)) else type(holder)
+        line = self._reflections.get(object) or self._reflections.get(kind)
+        if not line or is_library or is_internal:
+            return
+        if not isinstance(holder, types.ModuleType):
+            self._read_attribute(source, holder, name, (), line, "")
+        elif not self.doubts:  # one module leads to all the others
+            self.doubt(Source(source.label, line), "is a module whose attributes may be read by name")
+
+    def _read_attribute(self, source: Source, holder: Any, name: str, path: Path, line: str, package: str) -> None:
+        if (package and not _belongs_to(package, holder, name)) or (
+            key := (id(holder), name, path, bool(package))
+        ) in self._followed:
+            return
+        self._followed.add(key)
+        source = Source(f"{source.label}.{name}", source.line if package else line, package == "minigrad")
+        if isinstance(holder, type):
+            value = self._watch(holder, name, partial(class_watch, source))
+        elif name in (attributes := _attributes(holder) or {}):
+            value = self._watch(attributes, name, partial(key_watch, source, owner=_owner(holder)))
+        else:
+            value = self._watch(holder, name, partial(slot_watch, source))
+        if not package and (watch := self._places.get((id(_attributes(holder)), name))) and watch.source.is_ours:
+            watch.source = source
+        self._follow(source, value, path)
+
+
+def _attributes(holder: Any) -> Any:
+    try:
+        return vars(holder) if isinstance(holder, type) else object.__getattribute__(holder, "__dict__")
+    except AttributeError:
+        return None
+
+
+def _owner(holder: Any) -> Any:
+    """The holder, if an ordinary assignment to one of its attributes is counted or refused."""
+    is_frozen = getattr(vars(type(holder)).get("__dataclass_params__"), "frozen", False)
+    return holder if is_frozen or isinstance(holder, Tracked) else None
+
+
+def _is_member(value: object) -> bool:
+    return isinstance(value, (ModuleBase, Parameter))
+
+
+def _outline(attributes: dict[str, Any]) -> tuple[Any, ...]:
+    return (*attributes, *filter(_is_member, attributes.values()))
+
+
+def _may_gain_attributes(kind: type) -> bool:
+    """Of minigrad's classes, users patch only those that they can name."""
+    is_named = kind.__name__[0] != "_" and kind not in (ModuleBase, Tracked)
+    return is_named or trust.package_of(kind.__module__) != "minigrad"
+
+
+def _belongs_to(package: str, holder: Any, name: str) -> bool:
+    """Whether a package's code may mean this attribute. Its methods are watched when they run."""
+    kind: Any = holder if isinstance(holder, type) else type(holder)
+    if kind is holder and trust.package_of(kind.__module__) == package:
+        member = vars(kind).get(name)
+        if name[0] == "_" or trust.is_pure(getattr(getattr(member, "fget", member), "__module__", None)):
+            return False
+    if package == "minigrad" and issubclass(kind, ModuleBase) and kind is not holder:
+        return (
+            name in _named_by_our_bases(kind)
+            or name in buffer_names(holder)
+            or trees.holds(vars(holder).get(name), _is_member)
+        )
+    return any(trust.package_of(base.__module__) == package for base in kind.__mro__)
+
+
+@functools.lru_cache(1024)
+def _named_by_our_bases(kind: type) -> frozenset[str]:
+    """Other attributes of a user's module, such as a step count, are the user's own."""
+    members = [
+        item for base in kind.__mro__ if trust.package_of(base.__module__) == "minigrad" for item in vars(base).items()
+    ]
+    functions = [
+        inspect.unwrap(getattr(member, "fget", None) or getattr(member, "__func__", member)) for _, member in members
+    ]
+    names = [attributes_in(function.__code__) for function in functions if isinstance(function, types.FunctionType)]
+    return frozenset(name for name, _ in members).union(*names)

@@ -1,0 +1,163 @@
+"""A watch is one place that a function has read, and what it held then."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.core import Tensor
+from minigrad.core.slots import array_of, name_of, needs_grad, set_needs_grad
+
+MISSING: Any = object()
+
+
+class Source(NamedTuple):
+    """How a value was reached, for messages."""
+
+    label: str
+    line: str  # `file:number`
+    is_ours: bool = False  # whether it was minigrad's own code that asked for it
+
+    def at(self, suffix: str) -> Source:
+        return Source(self.label + suffix, self.line, self.is_ours)
+
+
+class Role(enum.Enum):
+    VARIABLE = enum.auto()
+    CONTENTS = enum.auto()  # or a size, or anything else that is read anew each time
+    LOG = enum.auto()  # the length of a list that is only appended to
+
+
+def same(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if type(a) is tuple:
+        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
+    if type(a) is float or isinstance(a, np.floating):
+        return repr(a) == repr(b)  # NaN is NaN, and -0.0 is not 0.0
+    return (type(a) in (int, str, bytes, frozenset) or isinstance(a, np.integer)) and bool(a == b)
+
+
+@dataclass(slots=True, eq=False)
+class Watch:
+    source: Source
+    read: Callable[[], Any]
+    write: Callable[[Any], object] | None = None
+    role: Role = Role.VARIABLE
+    owner: Any = None  # a `Tracked` object or a tensor, if a change to this moves `count_changes()`
+    value: Any = None
+
+    def __post_init__(self) -> None:
+        self.note()
+
+    def note(self) -> None:
+        self.value = self.read()
+
+    def holds(self) -> bool:
+        try:
+            return (now := self.read()) is self.value or same(now, self.value)
+        except ValueError:  # a closure's variable has been deleted
+            return False
+
+    def undo(self) -> None:
+        if self.write is not None and not self.holds():
+            self.write(self.value)
+
+
+class BytesWatch(Watch):
+    """`read` gives an array, or another buffer."""
+
+    __slots__ = ()
+
+    def note(self) -> None:
+        array = np.asarray(self.read(), order="C")
+        self.value = array.shape, array.dtype, bytearray(array.tobytes())
+
+    def holds(self) -> bool:
+        array, (shape, dtype, data) = np.asarray(self.read(), order="C"), self.value
+        return array.shape == shape and array.dtype == dtype and data.__eq__(array) is True
+
+    def undo(self) -> None:
+        if not self.holds():
+            with contextlib.suppress(ValueError):  # it has another size now
+                np.asarray(self.read())[...] = np.ndarray(*self.value)
+
+
+def _set_key(mapping: dict[Any, Any], key: Any, value: Any) -> None:
+    if value is MISSING:
+        del mapping[key]
+    else:
+        mapping[key] = value
+
+
+def _set_attribute(holder: object, name: str, value: Any) -> None:
+    kind: Any = type if isinstance(holder, type) else object
+    kind.__delattr__(holder, name) if value is MISSING else kind.__setattr__(holder, name, value)
+
+
+def key_watch(source: Source, mapping: dict[Any, Any], key: Any, owner: object = None) -> Watch:
+    return Watch(source, partial(mapping.get, key, MISSING), partial(_set_key, mapping, key), owner=owner)
+
+
+def class_watch(source: Source, kind: type, name: str) -> Watch:
+    return Watch(source, partial(vars(kind).get, name, MISSING), partial(_set_attribute, kind, name))
+
+
+def slot_watch(source: Source, holder: object, name: str) -> Watch:
+    """For a slot, or the contents of a cell."""
+
+    def read_maybe() -> Any:
+        with contextlib.suppress(ValueError):  # a cell that is empty so far
+            return getattr(holder, name, MISSING)
+        return MISSING
+
+    read = read_maybe if read_maybe() is MISSING else partial(getattr, holder, name, MISSING)
+    return Watch(source, read, partial(_set_attribute, holder, name))
+
+
+def size_watch(source: Source, container: Any, is_log: bool = False) -> Watch:
+    def shorten(size: int) -> None:
+        del container[size:]
+
+    return Watch(source, container.__len__, *((shorten, Role.LOG) if is_log else (None, Role.CONTENTS)))
+
+
+def growth_watch(source: Source, attributes: Any) -> Watch:
+    """A new attribute becomes the last. No Python runs to read that."""
+    last_keys = map(next, map(reversed, repeat(attributes)), repeat(None))
+    return Watch(source._replace(label=f"the attributes of {source.label}"), last_keys.__next__)
+
+
+def contents_watch(source: Source, container: Any, base: Any, owner: object = None) -> Watch:
+    """`base` is the container's class in C, whose methods no subclass has replaced."""
+
+    def refill(items: Iterable[Any]) -> None:
+        base.clear(container)
+        (base.extend if hasattr(base, "extend") else base.update)(container, items)
+
+    if not issubclass(base, dict):
+        return Watch(source, lambda: tuple(base.__iter__(container)), refill, Role.CONTENTS, owner)
+
+    def read() -> tuple[Any, ...]:
+        return tuple(chain.from_iterable(base.items(container)))
+
+    return Watch(source, read, lambda flat: refill(zip(flat[::2], flat[1::2])), Role.CONTENTS, owner)
+
+
+def tensor_watches(source: Source, x: Tensor) -> list[Watch]:
+    """Its values need none, since compiled code reads them where they live."""
+    name, line = name_of(x) or source.label, source.line
+    return [
+        Watch(Source(f"the dtype or device of {name}", line, True), partial(array_of, x), owner=x),
+        Watch(
+            Source(f"requires_grad of {name}", line, True), partial(needs_grad, x), partial(set_needs_grad, x), owner=x
+        ),
+    ]

@@ -1,0 +1,85 @@
+"""However Python state reaches a step, the compiled step gives the plain numbers."""
+
+import math
+import warnings
+
+import einops
+import numpy as np
+import pytest
+
+import minigrad as mg
+from tests.capture.state_table import LIBRARIES, PRELUDE, UNPROVEN, WATCHED
+from tests.helpers import assert_close, peer, python_runs
+
+_PRELUDE = compile(PRELUDE, "prelude.py", "exec")
+
+
+def outcomes(row, wrap, folder):
+    """Three calls, and twice more a change and two calls."""
+    (setup, expression, change), results = row, []
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        exec(_PRELUDE, space := {"__name__": "script", "folder": folder, "patch": patch, "peer": peer})
+        exec(compile(f"{setup}\ndef step(x): return x * ({expression})", "script.py", "exec"), space)
+        step = wrap(space["step"])
+        for n in (None, None, None, 4.0, None, 6.0, None):
+            if n and change and not (n == 6 and change.startswith("del")):
+                space["n"] = n
+                exec(change, space)
+            results.append(step(mg.ones(1)).item())
+    return results, step, [str(warning.message) for warning in caught if "mg.jit" in str(warning.message)]
+
+
+def compare(row, folder):
+    expected = outcomes(row, lambda f: f, folder)[0]
+    got, step, messages = outcomes(row, mg.jit, folder)
+    assert len(set(expected)) > 1
+    assert_close(got, expected, 1e-6)
+    return python_runs(step), messages
+
+
+@pytest.mark.parametrize("row", WATCHED, ids=lambda row: f"{row[1]}; {row[2]}")
+def test_a_change_is_seen_and_no_change_costs_nothing(row, tmp_path):
+    runs, messages = compare(row, tmp_path)
+    assert (runs <= 4, messages) == (True, [])
+
+
+@pytest.mark.parametrize("row", UNPROVEN, ids=lambda row: row[1])
+def test_what_cannot_be_proved_runs_again_with_one_warning(row, tmp_path):
+    runs, (message,) = compare(row, tmp_path)
+    assert runs == 7 and "script.py:" in message
+
+
+@pytest.mark.parametrize("row", LIBRARIES, ids=lambda row: row[1])
+def test_state_in_other_libraries(row, tmp_path):
+    assert len(compare(row, tmp_path)[1]) <= 1
+
+
+def test_a_generator_made_inside_is_fresh_unless_it_is_seeded():
+    fresh = mg.jit(lambda x: x * np.random.default_rng().normal())
+    with pytest.warns(RuntimeWarning, match=r"test_state.py:\d+: .*mg.random"):
+        assert len({fresh(mg.ones(())).item() for _ in range(4)}) == 4
+    seeded = mg.jit(lambda x: x * np.random.default_rng(1).normal())
+    assert_close([seeded(mg.ones(())).item() for _ in range(3)], [np.random.default_rng(1).normal()] * 3, 1e-6)
+    assert python_runs(seeded) == 1
+
+
+def test_pure_library_code_stays_on_the_fast_path():
+    @mg.jit
+    def f(x):
+        angles = np.linspace(0, math.pi, 6).reshape(2, 3) @ np.linalg.inv(np.eye(3) * math.sqrt(4))
+        return einops.reduce(einops.rearrange(x, "(a b) -> a b", a=2) * np.cos(angles), "a b -> a", "sum")
+
+    for _ in range(3):
+        assert_close(f(mg.ones(6)), np.cos(np.linspace(0, math.pi / 2, 6)).reshape(2, 3).sum(1), 1e-6)
+    assert python_runs(f) == 1
+
+
+def test_the_length_of_a_large_dict_is_watched_without_its_contents():
+    vocab = dict.fromkeys(range(50_000))
+    f = mg.jit(lambda x: x * len(vocab))
+    f(mg.ones(()))
+    vocab[0] = "changed"
+    assert (f(mg.ones(())).item(), python_runs(f)) == (50_000, 1)
+    vocab["new"] = None
+    assert f(mg.ones(())).item() == 50_001
