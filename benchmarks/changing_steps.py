@@ -78,9 +78,8 @@ def changing_int() -> None:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "mg.jit")
-    print(
-        f"They took {seconds(changing_int):.1f} s.\n\n| seconds, with an empty cache | plain | `mg.jit` |\n|---|---|---|"
-    )
+    print(f"They took {seconds(changing_int):.1f} s.\n")
+    print("| seconds, with an empty cache | plain | `mg.jit` |\n|---|---|---|")
     mlp = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
     cnn = nn.Sequential(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten())
     cnn.append(nn.Linear(32 * 11 * 11, 10))

@@ -69,7 +69,7 @@ class History:
         self._missed_at, self.unproven = self.calls, self.unproven + 1 if verdict else 0
         if self._has_warned:
             return
-        if verdict and verdict.cause and (previous or (self.unproven > 2 and not verdict.may_pass)):
+        if verdict and verdict.cause and not verdict.may_pass and (previous or self.unproven > 2):
             cause, cure, _ = verdict
             message = f"runs the Python of {self.name} on every call, which is right but slow. {cause}. {cure}"
         elif self._streak >= WARN_AFTER - 1:

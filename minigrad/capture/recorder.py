@@ -125,8 +125,8 @@ class Recorder:
                 return step()
             run.undo()
             return run_both(recording, values, lambda: self.function(*arguments.args, **arguments.kwargs), step)
-        except BaseException as error:
-            run.fail(error)
+        except BaseException:
+            run.undo()  # as after a replay that fails
             raise
         finally:
             run.close()

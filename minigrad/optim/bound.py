@@ -54,8 +54,8 @@ class BoundOptimizer(Tracked):
             tensor = self._own_rates = (
                 own.assign(lr) if own is not None and len(own) == len(lr) else Tensor(lr, float64)
             )
-        # Watched, unlike _lr: a compiled step reads the tensor, and has room for one rate or for several.
-        self._lr_tensor, self._has_several_rates = tensor, is_several(lr)
+        # A compiled step asks for the rate before each call. It has room for one or for several, so this then differs.
+        self._source = tensor if tensor is not None else "several" if is_several(lr) else "one"
         self._adaptor._schedule_state.meet(lr)
 
     def _checked(self, lr: Any) -> Any:
@@ -76,7 +76,7 @@ class BoundOptimizer(Tracked):
         """Update the parameters, and return copies of the new values by id."""
         if grads is None:
             raise TypeError("step needs the gradients, which are values here: opt.step(loss.backward()).")
-        lr = self._rate_at if self._lr_tensor is None else self._lr_tensor
+        lr = self._source if isinstance(self._source, Tensor) else self._rate_at
         return {param.id: param.detach() for param in self._adaptor._step(lr, self._params, grads, self._maximize)}
 
     def add_group(self, selector: Selector, config: OptimizerConfig | None = None, lr_scale: float = 1.0) -> Self:

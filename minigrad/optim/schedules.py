@@ -216,12 +216,21 @@ class reduce_on_plateau:
         self._threshold = NOT_NEGATIVE.check("threshold", threshold)
         self._replay([])
 
+    @property
+    def lr(self) -> float:
+        """The rate now."""
+        return self._current
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        self._current = lr
+
     def __call__(self, step: int) -> float:
-        return self.lr
+        return self._current
 
     def __repr__(self) -> str:
         settings = f"mode={'min' if self._sign > 0 else 'max'!r}, factor={self._factor}, patience={self._patience}"
-        return f"{type(self).__name__}(lr={self._first_lr}, {settings}, now {self.lr:g})"
+        return f"{type(self).__name__}(lr={self._first_lr}, {settings}, now {self._current:g})"
 
     def step(self, metric: SupportsFloat) -> float:
         """Report the metric, and get the rate from now on. NaN counts as no improvement."""
@@ -236,13 +245,13 @@ class reduce_on_plateau:
         if self._resting:
             self._resting, self._waited = self._resting - 1, 0
         if self._waited > self._patience:
-            self.lr = min(self.lr, max(self.lr * self._factor, self._min_lr))
+            self._current = min(self._current, max(self._current * self._factor, self._min_lr))
             self._resting, self._waited = self._cooldown, 0
-        return self.lr
+        return self._current
 
     def _replay(self, history: Iterable[float]) -> None:
         """The reports so far are the whole state."""
-        self.lr = self._first_lr
+        self._current = self._first_lr
         self._best, self._waited, self._resting = math.inf, 0, 0
         self._history: list[float] = []
         for metric in history:

@@ -45,6 +45,12 @@ def attributes_in(code: CodeType) -> frozenset[str]:
     return frozenset([*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))])
 
 
+@functools.lru_cache(4096)
+def computes_names(code: CodeType) -> bool:
+    """Whether it has a `getattr` with a name that is not written out."""
+    return "getattr" in code.co_names and any(line.reads_any_attribute for line in lines_of(code).values())
+
+
 def attributes_in_format(text: str) -> list[str]:
     """Those that `text.format` would read."""
     return [name for field in re.findall(r"{([^{}]*)}", text) for name in re.findall(r"\.(\w+)", field)]

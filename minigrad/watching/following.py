@@ -35,8 +35,8 @@ def following(reach: Reach) -> Iterator[None]:
         if code.co_filename.startswith("<frozen importlib"):  # a module's code runs once in any mode
             importing.append(frame)
         elif trust.is_pure(module) or (module, code.co_name) == ("threading", "RLock") or _serves_a_library(frame):
-            trusted.update([(id(code), code)] * trust.is_pure(module))
-            reach.enter_library(frame)
+            if reach.enter_library(frame) and trust.is_pure(module):
+                trusted[id(code)] = code
             return theirs
         else:
             reach.enter(code)

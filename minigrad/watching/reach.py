@@ -21,7 +21,7 @@ from minigrad.autodiff.models import ModuleBase, Parameter, buffer_names
 from minigrad.core import Tensor, Tracked, trees
 from minigrad.core.errors import user_line
 from minigrad.watching import trust
-from minigrad.watching.bytecode import Path, Read, attributes_in, attributes_in_format, lines_of
+from minigrad.watching.bytecode import Path, Read, attributes_in, attributes_in_format, computes_names, lines_of
 from minigrad.watching.values import Values, slots_of
 from minigrad.watching.watches import (
     MISSING,
@@ -55,6 +55,7 @@ class Reach(Values):
         self._lines: set[tuple[int, int, int]] = set()
         self._places: dict[tuple[int, object], Watch] = {}
         self._followed: set[tuple[int, object, Path, bool]] = set()
+        self._sources: dict[int, Source] = {}  # of the holders
         self._ran: dict[int, types.CodeType] = {}
         self._waiting: dict[int, list[Callable[[], None]]] = defaultdict(list)  # for a code object to run
         self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)  # by the id of their code
@@ -73,8 +74,11 @@ class Reach(Values):
         for action in self._waiting.pop(id(code), ()):
             action()
 
-    def enter_library(self, frame: types.FrameType) -> None:
-        """Trusted code may read the attributes that it names, of the classes of its own package."""
+    def enter_library(self, frame: types.FrameType) -> bool:
+        """Trusted code may read the attributes that it names, of the classes of its own package.
+
+        Returns whether its later calls can tell nothing more.
+        """
         code, package = frame.f_code, trust.package_of(frame.f_globals.get("__name__"))
         self.enter(code)
         for name in attributes_in(code):
@@ -85,6 +89,13 @@ class Reach(Values):
             for read in (read for line in lines_of(code).values() for read in line.reads):
                 if read.root == "global" and isinstance(frame.f_globals.get(read.name), types.ModuleType):
                     self._follow(Source(read.name, self.root.line), frame.f_globals[read.name], read.path)
+        if package != "minigrad" or not computes_names(code):
+            return True
+        for holder in frame.f_locals.values():  # as a recurrent layer finds its weights
+            for name, value in list((_attributes(holder) or {}).items()) if id(holder) in self._sources else ():
+                if isinstance(value, Tensor) or (type(value) in (int, float) and not isinstance(holder, ModuleBase)):
+                    self._read_attribute(self._sources[id(holder)], holder, name, (), self.root.line, "")
+        return False
 
     def at_line(self, frame: types.FrameType) -> None:
         code, number = frame.f_code, frame.f_lineno
@@ -195,7 +206,7 @@ class Reach(Values):
     # Attributes
 
     def add_holder(self, source: Source, holder: Any) -> None:
-        kind = type(holder)
+        kind, self._sources[id(holder)] = type(holder), source
         names = list((attributes := _attributes(holder)) or ())
         if issubclass(kind, type):
             self._add_class(source, holder)

@@ -167,6 +167,12 @@ WATCHED = [
     (_LINEAR, "net(x)", "net.append(nn.Tanh())"),
     (_LINEAR, "net(x)", "net[0].bias = nn.Parameter([n])"),
     (_LINEAR, "len(list(net.parameters()))", "setattr(net, f'p{int(n)}', nn.Parameter([n]))"),
+    (
+        "net = nn.RNNCell(1, 1, False, 'relu'); del net.weight_ih; net.weight_ih = mg.ones((1, 1))",
+        "net(x)",
+        "net.weight_ih = mg.full((1, 1), n)",
+    ),
+    ("s = optim.schedules.reduce_on_plateau(2.0, patience=0); s.step(0)", "s.lr", "s.step(1)"),
     ("net = nn.LeakyReLU(0.5)", "net(-x)", "net.negative_slope = n"),
     ("class Net(nn.LeakyReLU): pass\nnet = Net(0.5)", "net(-x)", "net.negative_slope = n"),
     ("", "F.relu(x)", "patch.setattr(F, 'relu', lambda x: x * n)"),

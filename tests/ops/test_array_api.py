@@ -182,7 +182,7 @@ def test_an_error_names_scipys_function():
     named(special.expit, r"scipy\.special\.expit\b.*mg\.sigmoid")
     named(special.logsumexp, r"scipy\.special\.logsumexp\b.*mg\.logsumexp")
     named(linalg.expm, r"scipy\.linalg\.expm\b")
-    named(stats.norm.logpdf, r"logpdf in scipy\.stats\b")
+    named(stats.norm.logpdf, r"scipy\.stats\.norm\.logpdf\b")
     assert_close(special.expit(mg.zeros(1)), [0.5])
     assert_close(linalg.toeplitz(mg.tensor([1.0, 2.0])), [[1, 2], [2, 1]])
 
