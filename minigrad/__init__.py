@@ -71,6 +71,7 @@ if _typing.TYPE_CHECKING:
     from minigrad.explain import diagnose as diagnose
     from minigrad.explain import draw as draw
     from minigrad.explain import summary as summary
+    from minigrad.exporters.formats import export as export
     from minigrad.transforms.control import *
     from minigrad.transforms.recomputing import *
 
@@ -85,6 +86,7 @@ _ON_DEMAND = {
     **dict.fromkeys(["cond", "fori_loop", "scan", "while_loop"], "transforms.control"),
     "remat": "transforms.recomputing",
     "jit": "capture.jitted",
+    "export": "exporters.formats",
 }
 _fast_forms.ON_DEMAND["update_elements"] = "minigrad.compiler.in_place"
 _LOADED = {name: value for name, value in globals().items() if name[0] != "_" and not isinstance(value, type(nn))}

@@ -21,7 +21,7 @@ LAYERS = [
     "fast distributions",
     "compiler",
     "capture",
-    "data explain testing",
+    "data explain exporters testing",
     "checkpoint",
     "parallel",
     "__init__",

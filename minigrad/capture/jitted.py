@@ -170,6 +170,15 @@ class _OfInstance:
         return id(self.__wrapped__)
 
 
+def unwrapped(function: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...], Signature, bool]:
+    """For any function, jitted or not: the plain one, all its arguments, which are static, and whether it is frozen."""
+    if isinstance(getattr(function, "__func__", None), _OfInstance):
+        function, args = function.__func__.__wrapped__, (function.__self__, *args)
+    if isinstance(function, Jitted):
+        return function.__wrapped__, args, function._signature, function._options.frozen
+    return function, args, Signature(function, (), ()), False
+
+
 @overload
 def jit(function: Derivative[Any, Any, T]) -> Jitted[..., T]: ...
 @overload

@@ -1,0 +1,1 @@
+"""`mg.export`: a traced function as a file that runs without Python."""
