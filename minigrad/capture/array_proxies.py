@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.capture.proxies import ARITHMETIC, StandIn, attribute_of, derive, is_our_call, operands_in
-from minigrad.core import Tensor, float64
+from minigrad.core import Tensor, float64, lasting
 from minigrad.core.errors import user_line
 
 _SAME_IN_OPS = {"T", "mT", "astype", "copy", "flatten", "ravel", "reshape", "squeeze", "swapaxes", "transpose"}
@@ -56,8 +56,10 @@ class ArrayProxy(StandIn):
             raise AttributeError(name)
         if name in ("shape", "dtype", "ndim") or (name == "size" and (self._is_numpys or is_our_call())):
             array = self.tensor if self._place is None else self._array if is_our_call() else self._value
-            return getattr(array, name)
-        getattr(self._value_type if self._place is None else self._value, name)
+            with lasting():
+                return getattr(array, name)
+        with lasting():  # a missing one raises
+            getattr(self._value_type if self._place is None else self._value, name)
         if self._inputs.is_open and (name in _BEYOND_VALUES or not (self._is_numpys or name in _PURE_ELSEWHERE)):
             self._unsupported()
         return attribute_of(self, name, partial(self._in_ops, name) if name in _IN_OPS else None, name in _SAME_IN_OPS)

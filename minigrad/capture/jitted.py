@@ -17,7 +17,7 @@ from minigrad.capture.report import Report, report_on, summary_of
 from minigrad.capture.results import with_own_memory
 from minigrad.capture.signatures import Signature
 from minigrad.core import Tensor, mode
-from minigrad.core.errors import JitError
+from minigrad.core.errors import JitError, warn
 
 if TYPE_CHECKING:
     from minigrad.transforms.signatures import Derivative
@@ -54,7 +54,11 @@ class Jitted(Generic[P, R]):
         if not mode.fast:
             return with_own_memory(self.__wrapped__(*args, **kwargs))
         self._recorder.history.calls += 1
-        key, leaves, recording, values = self._find(args, kwargs)
+        try:
+            key, leaves, recording, values = self._find(args, kwargs)
+        except RecursionError:
+            warn("An argument holds itself, so mg.jit runs the plain function. Pass just the tensors.", RuntimeWarning)
+            return self._recorder.plainly(args, kwargs)
         if recording is None:
             return self._recorder.call(key, self._arguments(args, kwargs, key, leaves), values)
         if recording.call is None and not recording.load(self._options.wait):

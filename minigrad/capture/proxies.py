@@ -362,6 +362,7 @@ def attribute_of(proxy: StandIn, name: str, in_ops: Any = None, is_same_in_ops: 
         ops = in_ops and partial(in_ops, *args, **kwargs)
         return derive(lambda x, *a, **k: getattr(x, name)(*a, **k), (proxy, *args), kwargs, ops, is_same_in_ops)
 
-    if callable(getattr(proxy._value_type if proxy._place is None else proxy._value, name)):
-        return method
+    with lasting():
+        if callable(getattr(proxy._value_type if proxy._place is None else proxy._value, name)):
+            return method
     return derive(operator.attrgetter(name), (proxy,), None, in_ops, is_same_in_ops)

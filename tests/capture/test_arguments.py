@@ -227,6 +227,12 @@ def test_containers_among_the_arguments_are_changed_as_in_plain_mode():
     assert (len(caught), repr(stats), cache[0].item()) == (1, "{'calls': 6, 'rate': 0.015625}", 2)
 
 
+def test_an_argument_may_hold_itself():
+    (node := {"x": mg.ones(())}).update(root=node)
+    with pytest.warns(RuntimeWarning, match="holds itself"):
+        assert mg.jit(lambda node: node["root"]["x"] * 2)(node).item() == 2
+
+
 def test_other_libraries_arrays_are_run_time_inputs():
     torch, jnp, model = peer("torch"), peer("jax.numpy"), nn.Linear(2, 1)
 
