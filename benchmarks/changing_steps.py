@@ -27,6 +27,11 @@ def seconds(function: Callable[[], object]) -> float:
         return time.perf_counter() - started
 
 
+def sweep(wrap: Wrap) -> None:
+    for number in range(32):
+        trial(wrap, number)
+
+
 def trial(wrap: Wrap, number: int) -> None:
     lr, decay, beta1, beta2, p, smoothing, limit = np.random.default_rng(number).uniform(0.05, 0.95, 7).tolist()
     model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Dropout(p), nn.Linear(32, 10))
@@ -84,7 +89,7 @@ if __name__ == "__main__":
     cnn = nn.Sequential(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten())
     cnn.append(nn.Linear(32 * 11 * 11, 10))
     jobs: dict[str, tuple[Callable[[Wrap], object], Wrap]] = {
-        "32 trials of 200 steps, seven settings varied": (lambda wrap: [trial(wrap, n) for n in range(32)], mg.jit),
+        "32 trials of 200 steps, seven settings varied": (sweep, mg.jit),
         "5,000 steps of a small net, with a counter": (lambda wrap: warm_up(wrap, mlp, (64, 64), 5000), mg.jit),
         "300 steps of a CNN, with a counter": (lambda wrap: warm_up(wrap, cnn, (64, 1, 28, 28), 300), mg.jit),
         "sampling 100 tokens, with `wait=False`": (sample, partial(mg.jit, wait=False)),

@@ -54,8 +54,15 @@ class Static(NamedTuple):
 def describe(value: Any, leaves: list[Any] | None) -> Spec:
     """The description of `value`. Its leaves are appended to `leaves`; without that, the description holds them."""
     kind = type(value)
-    if kind is tuple:  # every call has one, and this is quicker than what the tree's rule would give
-        return "tree", kind, None, None, *[describe(item, leaves) for item in value]
+    if kind is tuple:  # every call has one, mostly of tensors, and this is quicker than the tree's rule
+        spec = ["tree", kind, None, None]
+        for item in value:
+            if type(item) is Tensor and leaves is not None and not needs_grad(item):
+                leaves.append(item)
+                spec.append(type_of(item))
+            else:
+                spec.append(describe(item, leaves))
+        return tuple(spec)
     if leaves is not None:
         if kind is Tensor and not needs_grad(value):
             leaves.append(value)

@@ -18,7 +18,16 @@ from minigrad.compiler import background
 from minigrad.compiler.codes import Code, find_code
 from minigrad.compiler.toolchain import CannotBuild
 from minigrad.core import Array, Tensor, note_change
-from minigrad.core.slots import array_of, mark_written, mention, node_of, owner_of, written_at
+from minigrad.core.slots import (
+    array_of,
+    base_of,
+    mark_owners_written,
+    mark_written,
+    mention,
+    node_of,
+    owner_of,
+    written_at,
+)
 from minigrad.graph.outlines import Outline
 from minigrad.graph.questions import work_of
 from minigrad.watching.guards import Guards
@@ -85,8 +94,8 @@ class Recording:
         self._real_values = self._real and self._real(leaves)
         self._real_names = {i: (arguments.name_of(i), leaves[i]) for i in run.real[:16]}
         # A tensor that the function also finds by itself, or whose id it uses, has to be the same one next time.
-        self._reached = {*map(id, [*reach.tensors, *tracer.state]), *(reach.seen if reach.compares_identity else ())}
-        self._kept_alive = list(reach.seen.values()) if reach.compares_identity else None
+        self._known = [*(reach.seen.values() if reach.compares_identity else reach.tensors), *tracer.state]
+        self._reached = set(map(id, [*self._known, *self.sharing.written_state]))
         own = {i for x, i in run.free.items() if x in reach.tensors or x.id in self.result.ints}
         self._pins: list[Any] = [(i, id, id(leaves[i]), leaves[i]) for i in own]
         self._pins += [(i, array_of, array_of(leaves[i]), None) for i in run.choices.as_state]
@@ -100,9 +109,21 @@ class Recording:
         self._free = list(run.free.values())
         self._map_keys = reach.integer_keys.union(*map(keys_of, filter(is_gradients, parts(arguments.spec))))
         self._looked_up = self._ids_in_maps(leaves)
+        is_special = self._real or self._pins or self._alike or self._map_keys or self.sharing.written_arguments
+        self._is_ordinary = not (is_special or (reach.compares_identity and self._strangers != self._free))
 
     def values_for(self, leaves: list[Any]) -> list[Any] | str:
         """What `replay` needs for a call with the same description, or why this recording cannot serve it."""
+        is_ordinary = self._is_ordinary
+        for i in self._free:  # the usual case is new tensors that own their memory
+            is_ordinary = is_ordinary and base_of(leaves[i]) is None and id(leaves[i]) not in self._reached
+        if not is_ordinary and (why := self._misfit(leaves)):
+            return why
+        if (watch := self._changed()) is not None:
+            return f"{watch.source.line}: {watch.source.label} has changed"
+        return leaves if self._formulas is None else self._formulas(leaves)
+
+    def _misfit(self, leaves: list[Any]) -> str | None:
         if self._real and not same(self._real(leaves), self._real_values):
             names = [name for i, (name, value) in self._real_names.items() if not same(leaves[i], value)]
             return f"the argument '{names[0]}' has another value" if names else "an argument has another value"
@@ -116,11 +137,7 @@ class Recording:
             return "it is passed one tensor twice, or no longer is"
         if self._map_keys and self._ids_in_maps(leaves) != self._looked_up:
             return "it looks a tensor up by id, and gets another"
-        if self.sharing.entangled(leaves):
-            return "an argument shares memory with a tensor that it changes"
-        if (watch := self._changed()) is not None:
-            return f"{watch.source.line}: {watch.source.label} has changed"
-        return leaves if self._formulas is None else self._formulas(leaves)
+        return "an argument shares memory with a tensor that it changes" if self.sharing.entangled(leaves) else None
 
     def _ids_in_maps(self, leaves: list[Any]) -> dict[int, int]:
         return {i: leaves[i].id for i in self._free if leaves[i].id in self._map_keys}
@@ -159,7 +176,9 @@ class Recording:
         return [array_of(values[place]) if is_tensor else values[place] for place, is_tensor in self._inputs]
 
     def replay(self, values: list[Any]) -> Any:
-        inputs = self.inputs_from(values)
+        inputs = []
+        for place, is_tensor in self._inputs:
+            inputs.append(array_of(values[place]) if is_tensor else values[place])
         for ask in self._asks:
             inputs.append(ask())
         outputs = self.result.wrap(self.call(inputs))
@@ -170,7 +189,7 @@ class Recording:
         return self.result.build(outputs, values)
 
     def date_writes(self, values: list[Any]) -> None:
-        mark_written(*self.sharing.written_state)
+        mark_owners_written(self.sharing.written_state)
         for i in self.sharing.written_arguments:
             mark_written(values[i])
 

@@ -14,7 +14,7 @@ from minigrad.capture.arguments import NUMBER_TYPES, describe, is_gradients, obj
 from minigrad.capture.proxies import StandIn
 from minigrad.core import Array, Node, Primitive, Tensor, trees, wrap
 from minigrad.core.errors import TapeError
-from minigrad.core.slots import array_of, is_result, node_of, owner_of, set_values, written_at
+from minigrad.core.slots import array_of, base_of, is_result, node_of, owner_of, set_values, written_at
 from minigrad.graph.graphs import Var
 from minigrad.graph.tracing import TracedArray, Tracer
 from minigrad.ops import families
@@ -110,7 +110,7 @@ class Survivors:
         """`expected` is their number in the last run. If it is known, only young garbage is collected."""
         for reference in reversed(tracer.tensors):  # a tape would keep all its inputs alive
             if (x := reference()) is not None and (node := node_of(x)):
-                set_values(x, array_of(x), Node(node.id, _COMPILED, (), [], {}, None), _base_of(x))
+                set_values(x, array_of(x), Node(node.id, _COMPILED, (), [], {}, None), base_of(x))
         x = node = None
         if len(_alive(tracer)) not in (0, expected):
             gc.collect(2 if expected is None else 1)
@@ -123,7 +123,7 @@ class Survivors:
         """Views share memory as in plain mode: with each other, with the state, and with the arguments."""
         whole = dict(zip(self._memories, arrays))
         for x in self.tensors:
-            traced, base = array_of(x), _base_of(x)
+            traced, base = array_of(x), base_of(x)
             memory = self._state.get(home := traced.memory.home, arguments.get(home))
             is_shared = memory is not None and memory.flags.c_contiguous
             data = traced.layout.view(memory if is_shared else whole[traced.memory])
@@ -136,10 +136,6 @@ class Survivors:
         return (
             returned if returned is not None and returned in self.tensors and owner_of(returned) is returned else output
         )
-
-
-def _base_of(x: Tensor) -> Tensor | None:
-    return None if owner_of(x) is x else owner_of(x)
 
 
 def _alive(tracer: Tracer) -> dict[Tensor, None]:

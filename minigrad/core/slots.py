@@ -12,6 +12,7 @@ from minigrad.core.tensors import Node, Tensor, tick
 
 array_of: Callable[[Tensor], Array] = attrgetter("_data")
 node_of: Callable[[Tensor], Node | None] = attrgetter("_node")
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 name_of: Callable[[Tensor], str | None] = attrgetter("_name")
 needs_grad: Callable[[Tensor], bool] = attrgetter("_requires_grad")
 is_result: Callable[[Tensor], bool] = attrgetter("_is_result")
@@ -69,6 +70,12 @@ def mark_written(*tensors: Tensor, date: int | None = None) -> None:
     date = tick() if date is None else date
     for x in tensors:
         (x if x._base is None else x._base)._written_at = date
+
+
+def mark_owners_written(owners: Iterable[Tensor]) -> None:
+    date = tick()
+    for x in owners:
+        x._written_at = date
 
 
 def dating_calls(tensors: Iterable[Tensor]) -> list[tuple[Any, ...]]:

@@ -193,7 +193,6 @@ class reduce_on_plateau:
     [1.0, 1.0, 1.0, 0.1]
     """
 
-    lr: float
     _best: float
     _resting: int
 

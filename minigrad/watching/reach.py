@@ -29,6 +29,7 @@ from minigrad.watching.watches import (
     Source,
     Watch,
     class_watch,
+    dict_of_class,
     growth_watch,
     key_watch,
     size_watch,
@@ -303,7 +304,7 @@ class Reach(Values):
 
 def _attributes(holder: Any) -> Any:
     try:
-        return vars(holder) if isinstance(holder, type) else object.__getattribute__(holder, "__dict__")
+        return dict_of_class(holder) if isinstance(holder, type) else object.__getattribute__(holder, "__dict__")
     except AttributeError:
         return None
 

@@ -137,6 +137,8 @@ class Values:
     def _visit_class(self, source: Source, kind: type) -> None:
         if trust.is_written_in_c(kind):
             self._call(source, kind)
+        elif str(kind.__module__).startswith("minigrad.habits"):  # it holds only advice
+            return
         elif trust.package_of(kind.__module__) == "minigrad" or not trust.is_pure(kind.__module__):
             self.add_holder(source, kind)
             for other in (*kind.__bases__, type(kind)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import gc
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -107,8 +108,13 @@ def key_watch(source: Source, mapping: dict[Any, Any], key: Any, owner: object =
     return Watch(source, partial(mapping.get, key, MISSING), partial(_set_key, mapping, key), owner=owner)
 
 
+def dict_of_class(kind: type) -> dict[str, Any]:
+    """Only for reading, which takes half as long as through `vars`."""
+    return gc.get_referents(vars(type)["__dict__"].__get__(kind))[0]
+
+
 def class_watch(source: Source, kind: type, name: str) -> Watch:
-    return Watch(source, partial(vars(kind).get, name, MISSING), partial(_set_attribute, kind, name))
+    return Watch(source, partial(dict_of_class(kind).get, name, MISSING), partial(_set_attribute, kind, name))
 
 
 def slot_watch(source: Source, holder: object, name: str) -> Watch:
@@ -133,7 +139,8 @@ def size_watch(source: Source, container: Any, is_log: bool = False) -> Watch:
 def growth_watch(source: Source, attributes: Any) -> Watch:
     """A new attribute becomes the last. No Python runs to read that."""
     last_keys = map(next, map(reversed, repeat(attributes)), repeat(None))
-    return Watch(source._replace(label=f"the attributes of {source.label}"), last_keys.__next__)
+    read = last_keys.__next__ if attributes else attributes.__len__
+    return Watch(source._replace(label=f"the attributes of {source.label}"), read)
 
 
 def contents_watch(source: Source, container: Any, base: Any, owner: object = None) -> Watch:
