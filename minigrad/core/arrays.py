@@ -60,6 +60,11 @@ def set_at(xp: Any, out: Array, indices: Sequence[Array], values: Array) -> None
         xp.set_at(out, indices, values)
 
 
+def convert(xp: Any, x: Array, dtype: np.dtype[Any]) -> Array:
+    """A dense copy in that dtype."""
+    return x.astype(dtype, order="C") if xp is np else xp.convert(x, dtype)
+
+
 def clone(xp: Any, array: Array) -> Array:
     return array.copy()
 

@@ -77,7 +77,7 @@ def devices() -> list[Device]:
     >>> mg.devices()[0]
     Device('cpu:0')
     """
-    return [CPU, *(Device(f"cuda:{index}") for index in range(gpu.count()))]
+    return [CPU, *(Device(f"cuda:{index}") for index in gpu.usable())]
 
 
 def require(device: Device) -> None:

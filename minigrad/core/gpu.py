@@ -17,36 +17,65 @@ _SPECIAL = ("erf", "erfc", "erfinv", "gammaln")  # CuPy keeps these where SciPy 
 
 @functools.cache
 def _survey() -> tuple[int, str, str]:
-    """How many GPUs are usable; and if none is, why, with the cure."""
+    """How many GPUs the driver offers to CuPy; and if none, why, with the cure."""
     try:
         import cupy
     except ImportError as error:
         cause = "is not installed" if error.name == "cupy" else f"is installed, but does not import ({error})"
-        return 0, f"CuPy {cause}.", "Run `pip install cupy-cuda13x`, or cupy-cuda12x if nvidia-smi shows CUDA 12."
+        cure = "Run `pip install 'cupy-cuda13x[ctk]'`, or with cupy-cuda12x if nvidia-smi shows CUDA 12."
+        return 0, f"CuPy {cause}.", cure
     runtime, look = cupy.cuda.runtime, "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
     try:
         if not (driver := runtime.driverGetVersion() // 1000):  # CuPy itself would call the driver too old
             return 0, "this machine has no NVIDIA driver.", "Install one; in a container, pass --gpus all."
         if driver < (needed := runtime.runtimeGetVersion() // 1000):
-            cure = f"Update the driver, or replace CuPy with cupy-cuda{driver}x."
+            cure = f"Update the driver, or replace CuPy with cupy-cuda{driver}x[ctk]."
             return 0, f"the driver is for CUDA {driver}, but this CuPy for CUDA {needed}.", cure
         return runtime.getDeviceCount(), "the driver sees no GPU.", look
     except runtime.CUDARuntimeError as error:
         return 0, f"the driver offers no GPU ({error}).", look
 
 
-def count() -> int:
-    return _survey()[0]
+@functools.cache
+def _fault(index: int) -> tuple[str, str] | None:
+    """Why this GPU cannot run a kernel, with the cure. CuPy looks for its compiler only when it first needs it."""
+    xp = _module()
+    try:
+        xp.run(index, lambda xp: xp.arange(2))
+    except Exception as error:  # from the loader, the compiler or the driver, each with its own types
+        version, cause = xp.cuda.runtime.runtimeGetVersion() // 1000, " ".join(str(error).split())[:500]
+        return (
+            f"CuPy cannot compile and run a kernel on it ({type(error).__name__}: {cause}).",
+            f"If a CUDA library or header is missing, run `pip install 'cupy-cuda{version}x[ctk]'`. "
+            f"Otherwise check in nvidia-smi that the GPU is free, and that CUDA {version} supports it.",
+        )
+    return None
+
+
+def usable() -> list[int]:
+    return [index for index in range(_survey()[0]) if not _fault(index)]
 
 
 def require(index: int) -> CuPy:
-    """The array module, provided that this GPU is there."""
+    """The array module, provided that this GPU is there and works."""
     found, problem, cure = _survey()
     if index >= found:
         names = ", ".join(f"'cuda:{i}'" for i in range(found))
         problem, cure = ("there is no such GPU.", f"This machine has {names}.") if found else (problem, cure)
         raise DeviceError(problem, cure, f"Cannot use 'cuda:{index}':")
+    if fault := _fault(index):
+        raise DeviceError(*fault, f"Cannot use 'cuda:{index}':")
     return _module()
+
+
+def adopt(foreign: Any) -> Any:
+    """Any library's GPU array as CuPy's, on the GPU that holds it. CuPy by itself would copy it to the current one."""
+    xp = _module() if _survey()[0] else require(0)
+    if isinstance(foreign, xp.ndarray):
+        return foreign
+    pointer = foreign.__cuda_array_interface__["data"][0]  # 0 if it is empty
+    index = max(xp.cuda.runtime.pointerGetAttributes(pointer).device, 0) if pointer else 0
+    return require(index).run(index, lambda xp: xp.asarray(foreign))
 
 
 @functools.cache
@@ -97,6 +126,17 @@ class CuPy:
         whole = self.rint((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0)))
         return self.where(b == 0, a / b, self.copysign(whole, a / b))
 
+    def argsort(self, x: Any, axis: int, kind: str) -> Any:
+        """CuPy sorts a line by its bits, which puts a NaN with its sign set first, and may part the two zeros."""
+        keys = self.where(x != x, self.nan, x + 0) if x.dtype.kind == "f" else x
+        return self._cupy.argsort(keys, axis=axis, kind=kind)
+
+    def convert(self, x: Any, dtype: np.dtype[Any]) -> Any:
+        """A GPU turns a negative float into an unsigned 0, where the CPU wraps it around."""
+        if x.dtype.kind == "f" and dtype.kind == "u":
+            x = self.where(x < 0, x.astype("int64").astype(dtype), x.astype(dtype))
+        return x.astype(dtype, order="C")
+
     def add_at(self, out: Any, indices: Sequence[Any], values: Any) -> None:
         if out.dtype.kind == "f":
             self.add.at(out, tuple(indices), values)
@@ -109,8 +149,9 @@ class CuPy:
         """`out[indices] = values`. Where an index repeats CuPy keeps any one value, so all carry the last."""
         if 0 in out.strides and any(size > 1 and not step for size, step in zip(out.shape, out.strides)) and out.size:
             raise ValueError("Cannot write into a broadcast view: it is read-only. Write into a .copy().")
-        if not indices:
-            out[...] = values
+        if not indices:  # CUDA forbids a copy between stretches that overlap
+            is_own = isinstance(values, self.ndarray) and self.may_share_memory(out, values)
+            out[...] = values.copy() if is_own else values
             return
         key, places, rest = tuple(indices), indices[0].shape, out.shape[len(indices) :]
         last = self.zeros(out.shape[: len(key)], "uint64")

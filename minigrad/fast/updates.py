@@ -183,11 +183,13 @@ class _Plan:
             np.concatenate([grads[i] for i in positions], None, buffer)
         _make(self.before)
         pairs = [pair for i in self.by_definition for pair in updates[i].assignments(rate)]
+        sent: dict[Any, Array] = {}  # a GPU gets each rate once
         for i, graph in self.by_graph:
             device, targets = updates[i].param.device, [updates[i].param, *updates[i].state.values()]
-            rates = (rate.numpy() if isinstance(rate, Tensor) else rate) * updates[i].scale
-            its_rate = run_on(device, receive, np.full(graph.inputs[0].shape, rates))
-            values = graph.run([its_rate, grads[i], *map(array_of, targets)])
+            if (key := (device, updates[i].scale, graph.inputs[0].shape)) not in sent:
+                rates = (rate.numpy() if isinstance(rate, Tensor) else rate) * updates[i].scale
+                sent[key] = run_on(device, receive, np.full(graph.inputs[0].shape, rates))
+            values = graph.run([sent[key], grads[i], *map(array_of, targets)])
             pairs += [(target, wrap(value, device)) for target, value in zip(targets, values)]
 
         calls = [*self.writes, (np.add, array_of(count), _ONE, array_of(count)), *dating_calls([count, *self.params])]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from minigrad.core import Device, DeviceLike, DType, DTypeLike, Tensor, apply, as_dtype, define, each, run_on
-from minigrad.core.arrays import receive
+from minigrad.core.arrays import convert, receive
 from minigrad.ops import families
 
 COPY = define(
     "copy",
     families.ELEMENTWISE,
-    forward=lambda xp, x, dtype: x.astype(dtype, order="C"),
+    forward=convert,
     vjp=each(lambda g, out, x, dtype: cast(g, x.dtype)),
     reads_inputs=False,
     kernel="{0}",

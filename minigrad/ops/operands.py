@@ -79,8 +79,7 @@ def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | No
 def _from_gpu(value: Any, dtype: DType | None, device: Device | None) -> Tensor:
     """A copy of a CuPy array, or of another library's array on a GPU."""
     host_only("reading another library's GPU array", "Make it a tensor outside the function, with mg.tensor.")
-    xp = gpu.require(0)
-    array = value if isinstance(value, xp.ndarray) else xp.asarray(value)
+    array = gpu.adopt(value)
     source = wrap(array, Device(f"cuda:{array.device.id}"))
     return copies.to(copies.astype(source, dtype or array.dtype), device or source.device)
 

@@ -21,6 +21,7 @@ import numpy as np
 
 from minigrad.core import errors
 
+LARGEST_MESSAGE = 1 << 30  # bytes. Before version 4, MPI counts in 32 bits.
 _LEAVING = "the end of its program"
 _LAUNCHER_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _SHARED_ERRORS = {
@@ -116,11 +117,18 @@ class Channel:
 
     def add_up(self, buffer: np.ndarray) -> None:
         """Replace a flat array with its sum over the ranks."""
-        self._comm.Allreduce(self._mpi.IN_PLACE, buffer, self._mpi.SUM)
+        for piece in _pieces(buffer):
+            self._comm.Allreduce(self._mpi.IN_PLACE, piece, self._mpi.SUM)
 
     def copy_from_first(self, buffer: np.ndarray) -> None:
         """Replace a C-ordered array with rank 0's."""
-        self._comm.Bcast(buffer.reshape(-1).view(np.uint8), 0)
+        for piece in _pieces(buffer.reshape(-1).view(np.uint8)):
+            self._comm.Bcast(piece, 0)
+
+
+def _pieces(flat: np.ndarray) -> list[np.ndarray]:
+    length = LARGEST_MESSAGE // flat.itemsize
+    return [flat[start : start + length] for start in range(0, flat.size, length)]
 
 
 @functools.cache

@@ -2,7 +2,8 @@
 
 Like CuPy, it refuses to mix with NumPy arrays, wraps indices that are out of range, gives 0-d arrays for
 scalars, and lacks some keywords and dtypes. Where CuPy is slow or undefined it does the worst: it refuses an
-array that is not on the current GPU, fills `empty` with garbage, and lets the *first* repeated index win.
+array that is not on the current GPU, fills `empty` with garbage, lets the *first* repeated index win, and
+refuses a copy between stretches that overlap. It sorts floats by their bits, and casts as a GPU does.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import struct
 import sys
 import threading
 import types
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -22,6 +24,7 @@ from tests.gpu import emulation
 GPUS = 2
 traffic = Counter()  # copies "to host" and "to GPU", and kernel "launches"
 sources = {}  # all CUDA that was compiled, with its options
+_exported = weakref.WeakValueDictionary()  # by address: the arrays that another library may hold
 _emulating = threading.Lock()  # the emulation keeps its thread numbers in globals
 
 
@@ -140,7 +143,11 @@ class ndarray:
     data = property(lambda self: MemoryPointer(_root(self._array), self._array.ctypes.data, self._device))
     flags = property(lambda self: types.SimpleNamespace(c_contiguous=self._array.flags.c_contiguous))
     T = property(lambda self: _wrap(self._array.T, self))
-    __cuda_array_interface__ = property(lambda self: {"typestr": self.dtype.str, "shape": self.shape})
+
+    @property
+    def __cuda_array_interface__(self):
+        _exported[self.data.ptr] = self
+        return {"typestr": self.dtype.str, "shape": self.shape, "data": (self.data.ptr, False)}
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`.")
@@ -176,18 +183,32 @@ class ndarray:
             rest = array.shape[len(key) :]
             value = np.broadcast_to(value, key[0].shape + rest).reshape(key[0].size, *rest)[::-1]
             key = tuple(index.ravel()[::-1] for index in key)
+        elif isinstance(value, np.ndarray) and np.shares_memory(array[key], value):
+            raise RuntimeError("cudaMemcpyAsync between stretches that overlap")
         array[key] = value
 
     def fill(self, value):
         _unwrap(self).fill(value)
 
 
+def _astype(x, dtype, **keywords):
+    saturates = x.dtype.kind == "f" and np.dtype(dtype).kind == "u"
+    return np.asarray(np.maximum(x, 0) if saturates else x).astype(dtype, **keywords)
+
+
+def _argsort(x, axis, kind):
+    if x.dtype.kind == "f" and x.ndim == 1:  # a radix sort
+        bits = x.view(f"i{x.itemsize}")
+        x = np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+    return np.argsort(x, axis, kind)
+
+
+ndarray.astype = _lifted("ndarray.astype", _astype, "order", "copy")
 _COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
 for _name, _keywords in {
     **dict.fromkeys(["prod", "max", "min", "all"], ("axis", "keepdims")),
     "sum": ("axis", "keepdims", "dtype"),
     **dict.fromkeys(["reshape", "transpose", "swapaxes", "copy", "dot", "cumsum", "cumprod", "argmax", "argmin"], ()),
-    "astype": ("order", "copy"),
 }.items():
     setattr(ndarray, _name, _lifted(f"ndarray.{_name}", getattr(np.ndarray, _name), *_keywords))
 _BITWISE = ["and", "or", "xor", "rshift", "invert"]
@@ -203,6 +224,8 @@ def _asarray(a, dtype=None, order=None):
     if isinstance(a, ndarray):
         same = np.asarray(_unwrap(a), dtype, order=order)
         return a if same is a._array else _wrap(same)
+    if hasattr(a, "__cuda_array_interface__"):  # it lands on the current GPU, wherever it was
+        return _wrap(_exported[a.__cuda_array_interface__["data"][0]]._array)
     traffic["to GPU"] += 1
     return _wrap(np.array(a, dtype, order=order))
 
@@ -309,7 +332,7 @@ _FUNCTIONS = {
     "where": (np.where,),
     "count_nonzero": (np.count_nonzero,),
     "concatenate": (np.concatenate, "axis"),
-    "argsort": (np.argsort, "axis", "kind"),
+    "argsort": (_argsort, "axis", "kind"),
     "empty": (_empty, "dtype"),
     "broadcast_to": (_broadcast_to,),
     "floor_divide": (lambda a, b: np.floor(a / b) if a.dtype.kind == "f" else a // b,),
@@ -329,6 +352,7 @@ _runtime = _module(
     driverGetVersion=lambda: 13000,
     runtimeGetVersion=lambda: 13000,
     getDeviceCount=lambda: GPUS,
+    pointerGetAttributes=lambda pointer: types.SimpleNamespace(device=_exported[pointer]._device),
     CUDARuntimeError=CUDARuntimeError,
 )
 cupy = _module(
@@ -338,6 +362,7 @@ cupy = _module(
     asarray=_asarray,
     array=_array,
     copyto=_copyto,
+    may_share_memory=lambda a, b: np.may_share_memory(a._array, b._array),
     nan=math.nan,
     RawModule=RawModule,
     cuda=_module("cupy.cuda", Device=Device, runtime=_runtime),

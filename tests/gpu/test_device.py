@@ -1,5 +1,7 @@
 """What is special about a GPU. These run on the stand-in, or with `--device cuda` on the real thing."""
 
+import types
+
 import numpy as np
 import pytest
 
@@ -46,6 +48,24 @@ def test_tensors_move_and_never_mix(gpu):
         x + mg.ones(2)
     assert_same(mg.tensor(x._data), [1.0, 2.0])  # a CuPy array is copied, where it is
     assert mg.tensor(x._data).device == x.device and (x + x._data).tolist() == [2, 4]
+
+
+def test_another_librarys_array_stays_on_its_gpu(gpu):
+    held = mg.tensor([1.0, 2.0], device=gpu)
+    x = mg.tensor(types.SimpleNamespace(__cuda_array_interface__=held._data.__cuda_array_interface__))
+    held.assign(0)
+    assert x.device == gpu and x.tolist() == [1, 2]
+
+
+def test_shifts_sorts_and_casts_give_what_they_give_on_the_cpu(run, gpu):
+    def work(x, keys):
+        x[1:] = x[:-1]
+        return mg.argsort(keys), x.astype("uint8"), x.astype("uint64")
+
+    x, keys = mg.tensor([-1.5, -3, 200, 9], device=gpu), np.array([1, -np.nan, 0.0, -0.0, np.nan, -np.inf])
+    order, narrow, wide = run(work)(x, mg.tensor(keys, device=gpu))
+    assert x.tolist() == [-1.5, -1.5, -3, 200] and order.tolist() == [5, 2, 3, 0, 1, 4]
+    assert narrow.tolist() == [255, 255, 253, 200] and wide.tolist() == [2**64 - 1, 2**64 - 1, 2**64 - 3, 200]
 
 
 def test_a_plain_array_finds_the_model_through_a_layer_with_no_weights(run, gpu):

@@ -34,7 +34,7 @@ def refuse():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (None, "CuPy is not installed.*pip install cupy-cuda13x"),
+        (None, "CuPy is not installed.*pip install 'cupy-cuda13x.ctk.'"),
         ({"driverGetVersion": lambda: 0}, "no NVIDIA driver"),
         ({"driverGetVersion": lambda: 12040}, "driver is for CUDA 12.*cupy-cuda12x"),
         ({"getDeviceCount": refuse}, "offers no GPU.*CUDA_VISIBLE_DEVICES"),
@@ -56,6 +56,28 @@ def test_a_missing_gpu_is_explained_by_its_true_cause(run, monkeypatch, change, 
         with pytest.raises(ValueError, match=message):
             action()
     assert model.weight.device == "cpu"
+
+
+@pytest.mark.parametrize("broken", [{0}, {0, 1}])
+def test_a_gpu_that_cannot_compile_is_not_listed_and_says_why(monkeypatch, broken):
+    def arange(count):
+        if stand_in.cupy.zeros(1).device.id in broken:
+            raise RuntimeError('Failure finding "libnvrtc.so.13"')
+
+    monkeypatch.setattr(gpu, "_fault", gpu._fault.__wrapped__)
+    monkeypatch.setattr(gpu._module(), "arange", arange)
+    assert mg.devices() == ["cpu", *(f"cuda:{i}" for i in {0, 1} - broken)]
+    with pytest.raises(mg.DeviceError, match=r"(?s)'cuda:0'.*libnvrtc.*pip install 'cupy-cuda13x\[ctk\]'"):
+        mg.ones(1, device="cuda")
+
+
+def test_a_plain_update_sends_its_rate_once_and_never_waits():
+    model, opt = nn.Linear(3, 3).to(GPU), optim.AdamWConfig().init()
+    for _ in range(2):
+        grads = model(mg.ones(3, device=GPU)).sum().backward()
+        stand_in.traffic.clear()
+        opt.step(0.1, model, grads)
+    assert stand_in.traffic == {"to GPU": 1}
 
 
 @needs_cupy
@@ -149,7 +171,15 @@ for name, keywords in json.loads(sys.argv[1]).items():
 @needs_cupy
 @pytest.mark.slow
 def test_cupy_has_every_name_and_keyword_that_the_stand_in_offers():
-    others = ["copyto", "nan", "add.at", "maximum.at", "cuda.Device.synchronize", "RawModule.get_function"]
+    others = [
+        "copyto",
+        "may_share_memory",
+        "nan",
+        "add.at",
+        "maximum.at",
+        "cuda.Device.synchronize",
+        "RawModule.get_function",
+    ]
     others += [f"cuda.runtime.{name}" for name in vars(stand_in.cupy.cuda.runtime) if not name.startswith("_")]
     others += [f"ndarray.{name}" for name in vars(stand_in.ndarray) if not name.startswith("_")]
     offered = dict.fromkeys(others, ()) | stand_in.KEYWORDS | {"cupyx.errstate": ["linalg"]}

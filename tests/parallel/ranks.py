@@ -11,6 +11,7 @@ import pytest
 import minigrad as mg
 from minigrad import nn, parallel
 from minigrad.data import DataLoader
+from minigrad.parallel import channel
 from tests.data.test_data_sets import KINDS, Unseeded
 from tests.helpers import assert_close, assert_same
 from tests.parallel.problem import CONFIGS, LR, STEPS, X, Y, gradients, new_model, on_one_device, weights
@@ -185,6 +186,17 @@ def ranks_that_differ_all_get_an_error(world):
     model[0].bias.requires_grad = not odd
     with pytest.raises(mg.ShapeError, match="only rank 1 has '0.bias'.*frozen"):
         world.all_reduce(model, grads)
+
+
+@check
+def large_buffers_go_in_pieces(world):
+    link, counts = channel.connect(), np.arange(11.0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(channel, "LARGEST_MESSAGE", 20)
+        assert [piece.nbytes for piece in channel._pieces(counts)] == [16] * 5 + [8]
+        link.add_up(total := counts * (world.rank + 1))
+        link.copy_from_first(first := counts + world.rank)
+    assert_same(total, counts * sum(range(world.size + 1))), assert_same(first, counts)
 
 
 @check

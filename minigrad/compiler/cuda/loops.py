@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
-from minigrad.compiler.buffers import Kind, Value
+from minigrad.compiler.buffers import Kind, Op, Value
 from minigrad.compiler.c_text import block, local_type, subscript
 from minigrad.compiler.cuda.threads import BLOCK, CudaKernel, counters
 from minigrad.compiler.fuse import Step, folding_step, loop_shape
 from minigrad.compiler.loop_body import Loop, clear, describe, fold, identity, lane_type, loop_of, reductions
+from minigrad.ops.copies import COPY
 
 LONG = 64 * BLOCK  # terms. Several teams share a reduction that is longer.
 
@@ -35,9 +37,16 @@ def loop_kernel(step: Step) -> CudaKernel:
         if folds := [op for op in folds if op.output.buffer.size]:
             kernel.body = kernel.each([folds[0].output.buffer.size], [clear(kernel, op) for op in folds])
         return kernel
-    loop = loop_of(kernel, step)
+    loop = loop_of(kernel, replace(step, ops=list(map(_wrapping, step.ops))))
     kernel.body = _reduce(kernel, loop) if folds else kernel.each(loop.shape, loop.body)
     return kernel
+
+
+def _wrapping(op: Op) -> Op:
+    """A GPU turns a negative float into an unsigned 0, where the CPU wraps it around."""
+    if op.primitive is COPY and op.inputs[0].dtype.kind == "f" and op.output.dtype.kind == "u":
+        return replace(op, primitive=replace(COPY, kernel="{0} < 0 ? (uint64_t)(int64_t){0} : (uint64_t){0}"))
+    return op
 
 
 def _reduce(kernel: CudaKernel, loop: Loop) -> list[str]:
