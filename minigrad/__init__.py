@@ -72,6 +72,7 @@ if _typing.TYPE_CHECKING:
     from minigrad.explain import draw as draw
     from minigrad.explain import summary as summary
     from minigrad.exporters.formats import export as export
+    from minigrad.files.weights import read_weights as read_weights
     from minigrad.transforms.control import *
     from minigrad.transforms.recomputing import *
 
@@ -84,6 +85,7 @@ _ON_DEMAND = {
     **dict.fromkeys(["detect_anomaly", "diagnose", "draw", "summary"], "explain"),
     **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "checkpoint"),
     **dict.fromkeys(["cond", "fori_loop", "scan", "while_loop"], "transforms.control"),
+    "read_weights": "files.weights",
     "remat": "transforms.recomputing",
     "jit": "capture.jitted",
     "export": "exporters.formats",

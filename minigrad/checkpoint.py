@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -16,8 +15,8 @@ from minigrad.core import Tensor, trees
 from minigrad.core.errors import CheckpointError, StateMismatchError
 from minigrad.data.loader import DataLoader
 from minigrad.files import tensor_files
-from minigrad.files.atomic import FilePath
 from minigrad.files.loading import prepare_load
+from minigrad.files.tensor_files import File
 from minigrad.files.weights import MODEL_PREFIX
 from minigrad.ops.writes import to_the_end
 from minigrad.optim.schedule_state import ScheduleState
@@ -36,7 +35,7 @@ _PARTS: dict[str, Any] = {"model": bool, "optimizers": dict, "loaders": dict, "s
 
 
 def save_checkpoint(
-    path: FilePath,
+    path: File,
     *,
     model: Model | None = None,
     optimizer: Optimizers = None,
@@ -53,7 +52,7 @@ def save_checkpoint(
 
 
 def write_checkpoint(
-    path: FilePath,
+    path: File,
     model: Model | None,
     optimizer: Optimizers,
     loader: Loaders,
@@ -88,7 +87,7 @@ def _position(loader: DataLoader, key: str, tensors: dict[str, Tensor]) -> Any:
 
 
 def load_checkpoint(
-    path: FilePath,
+    path: File,
     *,
     model: Model | None = None,
     optimizer: Optimizers = None,
@@ -116,14 +115,16 @@ class Checked(NamedTuple):
 
 
 def check_checkpoint(
-    path: FilePath, model: Model | None, optimizer: Optimizers, loader: Loaders, schedule: Callable[[int], float] | None
+    path: File, model: Model | None, optimizer: Optimizers, loader: Loaders, schedule: Callable[[int], float] | None
 ) -> Checked:
     """The half of `load_checkpoint` that can fail. It changes nothing."""
     pairs, loaders = _paired(optimizer, model), _by_key("loader", loader)
     kind, tensors, metadata = tensor_files.read(path)
     if kind != "checkpoint":
-        raise CheckpointError(f"'{os.fspath(path)}' holds only weights.", "Load it with model.load_weights(path).")
-    context = f"Cannot load '{os.fspath(path)}'."
+        raise CheckpointError(
+            f"{tensor_files.describe(path)} holds only weights.", "Load it with model.load_weights(path)."
+        )
+    context = f"Cannot load {tensor_files.describe(path)}."
     state = _read_state(metadata, tensors, context)
     commits: list[Callable[[], object]] = []
     problems: list[str] = []

@@ -6,7 +6,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from minigrad.autodiff.gradient_maps import Gradients
 from minigrad.core import AbstractArray, Device, DeviceLike, Tensor, current, host_only, no_grad, note_change, wrap
 from minigrad.core.arrays import to_host
 from minigrad.core.attached import Attached
-from minigrad.core.by_id import note_copy
+from minigrad.core.by_id import PICKLE_MEMO, note_copy
 from minigrad.core.dtypes import DTypeLike, as_dtype
 from minigrad.core.errors import DTypeError, ShapeError, TapeError
 from minigrad.core.slots import (
@@ -59,6 +59,19 @@ from minigrad.ops.operands import TensorLike, as_tensor
 
 def _reflected(op: Callable[[TensorLike, TensorLike], Tensor]) -> Callable[[Tensor, TensorLike], Tensor]:
     return lambda self, other: op(other, self)
+
+
+def _traits(x: Tensor) -> tuple[Any, ...]:
+    return type(x), x.id, x.dtype.name, x.device, x.requires_grad and node_of(x) is None, name_of(x), is_scalar(x)
+
+
+def _twin(values: TensorLike, memo: dict[Any, Any], kind: type[Tensor], *traits: Any) -> Tensor:
+    """What a deep copy or a pickle makes of a tensor: a leaf with a fresh id and memory of its own."""
+    old_id, dtype, device, requires_grad, name, acts_as_number = traits
+    twin = object.__new__(kind)
+    Tensor.__init__(twin, values, dtype, device, requires_grad)
+    note_copy(old_id, twin.id, memo)
+    return set_scalar(set_name(twin, name), acts_as_number)
 
 
 class Methods:
@@ -184,16 +197,14 @@ class Methods:
         return f"tensor({', '.join(parts)})"
 
     def __deepcopy__(self: Any, memo: dict[Any, Any] | None = None) -> Any:
-        twin = object.__new__(type(self))
-        Tensor.__init__(twin, self, requires_grad=self.requires_grad and node_of(self) is None)
-        note_copy(self.id, twin.id, {} if memo is None else memo)
-        return set_scalar(set_name(twin, name_of(self)), is_scalar(self))
+        return _twin(self, {} if memo is None else memo, *_traits(self))
 
     def __copy__(self: Any) -> Any:
         return self.__deepcopy__()
 
-    def __reduce__(self: Any) -> NoReturn:
-        raise TypeError("A tensor cannot be pickled: its id means nothing in another process. Use .numpy().")
+    def __reduce__(self: Any) -> tuple[Any, ...]:
+        host_only("pickling a tensor", "Return it, and pickle it outside the function.")
+        return _twin, (self.numpy(), PICKLE_MEMO, *_traits(self))
 
     def __eq__(self: Any, other: Any) -> Tensor:  # type: ignore[override]
         return logic.equal(self, other) if interop.is_numeric(other) else NotImplemented

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import gc
 import math
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NoReturn, Self, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from minigrad.autodiff.conditions import only_if, set_only_if
 from minigrad.autodiff.models import Model, ModuleBase, named_parameters, walk
@@ -143,10 +142,8 @@ class Gradients(_Arithmetic, Mapping["Key", "Tensor"]):
     def __len__(self) -> int:
         return len(self._grads)
 
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
-        twin = copy.copy(self)
-        twin._grads = copy.deepcopy(ById(self._grads), memo)
-        return twin
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_grads": ById(self._grads)}
 
     def __setitem__(self, key: Key, grad: TensorLike) -> None:
         raise TypeError("Gradients are read-only. Make a map that can be edited: grads = mg.GradientsParams(grads).")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -34,7 +35,7 @@ class Jitted(Generic[P, R]):
     """A function that runs as generated C or CUDA. See `jit`."""
 
     # Slots are state of our own, which the guards of an enclosing jitted function must not watch.
-    __slots__ = ("__dict__", "__weakref__", "_options", "_recorder", "_signature")
+    __slots__ = ("__dict__", "__weakref__", "_handle", "_options", "_recorder", "_signature")
     __unwatched__ = __slots__
     __wrapped__: Callable[P, R]
 
@@ -46,6 +47,7 @@ class Jitted(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self._options, self._signature = options, Signature(function, options.static_argnums, options.static_argnames)
         self._recorder = Recorder(function, getattr(function, "__name__", type(function).__name__), options)
+        self._handle = _handle_of(function, options)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         # An enclosing jit records this function too, and an enclosing transform needs its ops one by one.
@@ -148,6 +150,34 @@ class Jitted(Generic[P, R]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Jitted[P, R]:
         return Jitted(copy.deepcopy(self.__wrapped__, memo), self._options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if _under_the_name_of(self.__wrapped__) is self:
+            return _from_handle, (self._handle,)
+        return Jitted, (self.__wrapped__, self._options)
+
+
+def _under_the_name_of(function: Any) -> Any:
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    names = getattr(function, "__qualname__", "").split(".")
+    return functools.reduce(lambda found, name: getattr(found, name, None), names, module)
+
+
+def _handle_of(function: Any, options: Options) -> Callable[[], tuple[Any, Options]]:
+    """Under `@mg.jit` a function loses its name. This has one for pickle, and cloudpickle can send it by value."""
+
+    def handle() -> tuple[Any, Options]:
+        return function, options
+
+    handle.__module__ = getattr(function, "__module__", "")
+    handle.__qualname__ = f"{getattr(function, '__qualname__', '')}._handle"
+    return handle
+
+
+def _from_handle(handle: Callable[[], tuple[Any, Options]]) -> Jitted[Any, Any]:
+    function, options = handle()
+    found = _under_the_name_of(function)
+    return found if isinstance(found, Jitted) and found.__wrapped__ is function else Jitted(function, options)
 
 
 class _OfInstance:

@@ -73,6 +73,9 @@ class StateMismatchError(ShapeError, RuntimeError):
         super().__init__("These values do not fit, so none was loaded:\n  " + "\n  ".join(problems))
         self.problems = problems
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.problems,), vars(self) | {"args": self.args}
+
 
 class CheckpointError(MinigradError, ValueError):
     """A weights or checkpoint file that is damaged, of another kind, or does not fit."""

@@ -30,7 +30,7 @@ class Plain:
 
     def constant(self, array: np.ndarray, dtype: DType, device: Device) -> Tensor:
         """A tensor of data that comes from Python."""
-        array = np.array(array, dtype, order="C")
+        array = np.asarray(array).astype(dtype, order="C")  # np.array would keep an unpickled copy of the dtype
         return wrap(array if device.kind == "cpu" else run_on(device, receive, array), device)
 
     def made(self, tensor: Tensor) -> Tensor:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import math
 import os
 from collections.abc import Mapping
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeAlias, TypeGuard, cast
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from minigrad.core import CPU, Tensor, host_only, wrap
 from minigrad.core.errors import CheckpointError
 from minigrad.core.slots import array_of
 from minigrad.files.atomic import FilePath, replacing
+
+File: TypeAlias = FilePath | BinaryIO
 
 VERSION = 1
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
@@ -29,9 +32,24 @@ class Contents(NamedTuple):
     metadata: dict[str, str]
 
 
-def write(path: FilePath, kind: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+def is_path(file: File) -> TypeGuard[FilePath]:
+    """Whether it is a path, rather than a file object."""
+    if isinstance(file, io.TextIOBase):
+        raise TypeError("Weights are bytes, and this file is open for text. Open it with 'rb' or 'wb'.")
+    if not (isinstance(file, str | os.PathLike) or hasattr(file, "read") or hasattr(file, "write")):
+        cure = " Wrap the contents of a file in io.BytesIO." * isinstance(file, bytes | bytearray | memoryview)
+        raise TypeError(f"Expected a path or a binary file object, not {type(file).__name__}.{cure}")
+    return isinstance(file, str | os.PathLike)
+
+
+def describe(file: File) -> str:
+    name = os.fspath(file) if is_path(file) else getattr(file, "name", None)
+    return f"'{name}'" if isinstance(name, str) else f"this {type(file).__name__}"
+
+
+def write(path: File, kind: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
     from safetensors import SafetensorError
-    from safetensors.numpy import save_file
+    from safetensors.numpy import save, save_file
 
     host_only("saving a file", "Save it outside the function.")
     # The library writes an array's memory as it lies, so it must lie in order.
@@ -40,37 +58,52 @@ def write(path: FilePath, kind: str, tensors: Mapping[str, Tensor], metadata: Ma
         for name, tensor in tensors.items()
     }
     ours = {"minigrad.kind": kind, "minigrad.version": str(VERSION), "minigrad.sha256": _BLANK}
+    metadata = {"format": "pt", **ours, **metadata}
+    if not is_path(path):
+        _seal(contents := io.BytesIO(save(arrays, metadata)))
+        cast(BinaryIO, path).write(contents.getvalue())
+        return
     with replacing(path) as draft:
         try:
-            save_file(arrays, draft, {"format": "pt", **ours, **metadata})
+            save_file(arrays, draft, metadata)
         except SafetensorError as error:
-            raise OSError(f"Cannot save '{os.fspath(path)}': {error}. Any earlier file is unchanged.") from None
+            raise OSError(f"Cannot save {describe(path)}: {error}. Any earlier file is unchanged.") from None
         with open(draft, "rb+") as file:
-            header = file.read(8 + int.from_bytes(file.read(8), "little"))
-            file.seek(0)
-            checksum = hashlib.file_digest(file, "sha256").hexdigest()
-            file.seek(8 + header.index(_entry(_BLANK)))
-            file.write(_entry(checksum))
+            _seal(file)
+
+
+def _seal(file: Any) -> None:
+    """Put the checksum in its place."""
+    header = file.read(8 + int.from_bytes(file.read(8), "little"))
+    file.seek(0)
+    checksum = hashlib.file_digest(file, "sha256").hexdigest()
+    file.seek(8 + header.index(_entry(_BLANK)))
+    file.write(_entry(checksum))
 
 
 def _entry(checksum: str) -> bytes:
     return f'"minigrad.sha256":"{checksum}"'.encode(errors="replace")
 
 
-def read(path: FilePath) -> Contents:
+def read(path: File) -> Contents:
     """All of a file, checked. Half-precision floats are widened to float32.
 
     This reads the format by hand: the library cannot give NumPy bfloat16, and maps a second copy into memory.
     """
     host_only("loading a file", "Load it outside the function.")
-    with open(os.path.expanduser(path), "rb") as file:
-        try:
+    try:
+        if not is_path(path):  # it may be a stream that cannot seek
+            return _read(io.BytesIO(data := cast(BinaryIO, path).read()), len(data))
+        with open(os.path.expanduser(path), "rb") as file:
             return _read(file, os.fstat(file.fileno()).st_size)
-        except CheckpointError as error:
-            raise CheckpointError(error.problem, error.cure, f"Cannot load '{os.fspath(path)}':") from None
+    except CheckpointError as error:
+        cure = error.cure
+        if not is_path(path) and not data:
+            cure = "If it has just been written, go back to its start with .seek(0)."
+        raise CheckpointError(error.problem, cure, f"Cannot load {describe(path)}:") from None
 
 
-def _read(file: BinaryIO, size: int) -> Contents:
+def _read(file: io.BufferedIOBase, size: int) -> Contents:
     start = file.read(64)
     length = int.from_bytes(start[:8], "little")
     if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
@@ -93,7 +126,9 @@ def _read(file: BinaryIO, size: int) -> Contents:
     digest = hashlib.sha256(start[:8] + header.replace(_entry(checksum), _entry(_BLANK)))
     tensors = {}
     for entry in entries:
-        data = np.fromfile(file, np.uint8, entry.length)
+        data = np.empty(entry.length, np.uint8)
+        if file.readinto(data.data) != entry.length:
+            raise CheckpointError("it was truncated while it was being read.")
         if is_ours:
             digest.update(data.data)
         tensors[entry.name] = wrap(_decoded(data, entry), CPU)

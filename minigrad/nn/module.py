@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from types import NoneType
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
 
 from minigrad.autodiff.models import ModuleBase, Parameter, members, tensors_of, walk
@@ -16,7 +17,7 @@ from minigrad.ops import writes
 from minigrad.ops.operands import TensorLike
 
 if TYPE_CHECKING:
-    from minigrad.files.atomic import FilePath
+    from minigrad.files.tensor_files import File
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
@@ -40,6 +41,13 @@ class Hook(Tracked):
             setattr(module, self._attribute, tuple(h for h in getattr(module, self._attribute) if h is not self))
             if not getattr(module, self._attribute):
                 delattr(module, self._attribute)  # just as it was, so what mg.jit recorded before still holds
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_module": self._module()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        module = state["_module"]
+        vars(self).update(state, _module=NoneType if module is None else weakref.ref(module))
 
     def __enter__(self) -> Self:
         return self
@@ -263,14 +271,14 @@ class Module(ModuleBase):
         """
         return load_values(tensors_of(self, saved_only=True), state_dict, strict)
 
-    def save_weights(self, path: FilePath) -> None:
-        """Write the parameters and buffers to a safetensors file, atomically. PyTorch can read it."""
+    def save_weights(self, path: File) -> None:
+        """Write the parameters and buffers to a safetensors file, atomically, or to a binary file object."""
         from minigrad.files import weights  # on first use, for the sake of `import minigrad`
 
         weights.save(path, self)
 
-    def load_weights(self, path: FilePath, strict: bool = True) -> UnmatchedKeys:
-        """`load_state_dict` from a safetensors file: ours, PyTorch's, or the model in a checkpoint."""
+    def load_weights(self, path: File, strict: bool = True) -> UnmatchedKeys:
+        """`load_state_dict` from a safetensors file or file object: ours, PyTorch's, or the model in a checkpoint."""
         from minigrad.files import weights
 
         return weights.load(path, self, strict)

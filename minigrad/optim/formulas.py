@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, KeysView, Sequence, ValuesView
 from typing import Any, ParamSpec
 
 from minigrad.habits.hooks import Advisable
@@ -24,6 +25,9 @@ class Formula(Advisable):
     def __call__(self, step: int) -> float:
         return self._rate(step)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _made_again, self._made_by
+
     def __repr__(self) -> str:
         make, args, kwargs = self._made_by
         words = []
@@ -35,13 +39,25 @@ class Formula(Advisable):
         return f"{make.__name__}({', '.join(words)})"
 
 
+def _made_again(make: Callable[..., Schedule], args: Sequence[Any], kwargs: dict[str, Any]) -> Schedule:
+    return make(*args, **kwargs)
+
+
+def _kept(value: Any) -> Any:
+    """An argument as it is now, though an iterator gets used up and a list may change."""
+    if isinstance(value, Iterator | KeysView | ValuesView):
+        return list(value)
+    return value if callable(value) else copy.copy(value)
+
+
 def described(make: Callable[P, Schedule]) -> Callable[P, Schedule]:
-    """Let the schedules that `make` returns print as the call."""
+    """Let the schedules that `make` returns print and pickle as the call."""
 
     @functools.wraps(make)
     def make_formula(*args: P.args, **kwargs: P.kwargs) -> Schedule:
-        formula = rate if isinstance(rate := make(*args, **kwargs), Formula) else Formula(rate)
-        formula._made_by = make, args, kwargs
+        call = [*map(_kept, args)], {name: _kept(value) for name, value in kwargs.items()}
+        formula = rate if isinstance(rate := _made_again(make, *call), Formula) else Formula(rate)
+        formula._made_by = make_formula, *call
         return formula
 
     return make_formula

@@ -94,8 +94,8 @@ class Update(NamedTuple):
 class Notes(dict[Any, Any]):
     """Where a fast form keeps what it has prepared for one optimizer. A copy starts afresh."""
 
-    def __deepcopy__(self, memo: object) -> Notes:
-        return Notes()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Notes, ()
 
 
 def apply_updates(updates: list[Update], rate: float | Tensor, count: Tensor, notes: Notes) -> None:

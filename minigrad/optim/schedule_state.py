@@ -24,6 +24,9 @@ class ScheduleState:
         self._latest, self._parts = schedule, _with_state(schedule)
         self._waiting: list[list[float]] = []
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_latest": None}  # it only saves a search, and may be a lambda, which has no pickle
+
     def meet(self, schedule: object) -> None:
         if schedule is self._latest:
             return

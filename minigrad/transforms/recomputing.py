@@ -65,7 +65,15 @@ def remat(f: F) -> F:
 
 @functools.cache
 def _recomputing_class(kind: Any) -> Any:
-    return type(f"Remat{kind.__name__}", (kind,), {"__call__": remat(kind.__call__), "__module__": kind.__module__})
+    def reduce(self: Any) -> tuple[Any, ...]:  # pickle cannot find this class by its name
+        return _blank, (kind,), self.__getstate__()
+
+    members = {"__call__": remat(kind.__call__), "__reduce__": reduce, "__module__": kind.__module__}
+    return type(f"Remat{kind.__name__}", (kind,), members)
+
+
+def _blank(kind: Any) -> Any:
+    return kind.__new__(_recomputing_class(kind))
 
 
 def _traced(block: Callable[[], Tensors]) -> Tensors:

@@ -1,5 +1,4 @@
 import copy
-import pickle
 
 import numpy as np
 import pytest
@@ -187,7 +186,6 @@ def subtract_in_place(x):
         (lambda: mg.tensor([2]) ** -1, ValueError, "float"),
         (lambda: -(mg.ones(1) > 0), TypeError, "~"),
         (lambda: mg.ones(1) & mg.ones(1), TypeError, "brackets"),
-        (lambda: pickle.dumps(mg.ones(1)), TypeError, "numpy"),
     ],
 )
 def test_errors_name_the_cause_or_the_cure(action, error, message):

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import stat
@@ -158,3 +159,36 @@ def test_saving_keeps_links_and_permissions_and_names_a_missing_folder(tmp_path)
     assert stat.S_IMODE(os.stat(tmp_path / "real").st_mode) == 0o640
     with pytest.raises(FileNotFoundError, match="no folder"):
         build(nn).save_weights(tmp_path / "nowhere" / "w")
+
+
+class Pipe(io.RawIOBase):
+    """It cannot seek, and gives a few bytes at a time."""
+
+    def __init__(self, data):
+        self.data = io.BytesIO(data)
+
+    def readinto(self, buffer):
+        return self.data.readinto(memoryview(buffer)[:7])
+
+
+def test_file_objects_and_plain_dicts(tmp_path):
+    model, other, file = nn.BatchNorm1d(3), nn.BatchNorm1d(3), io.BytesIO()
+    model.weight.assign([1, 2, 3])
+    model.save_weights(file), mg.save_checkpoint(run := io.BytesIO(), model=model, extra=7)
+    with pytest.raises(mg.CheckpointError, match=r"this BytesIO.*empty.*seek\(0\)"):
+        other.load_weights(file)
+    with pytest.raises(mg.CheckpointError, match="checksum"):
+        other.load_weights(io.BytesIO(file.getvalue()[:-1] + b"\1"))
+    (tmp_path / "w").write_bytes(file.getvalue())
+    for source in (tmp_path / "w", Pipe(file.getvalue()), Pipe(run.getvalue())):
+        weights = mg.read_weights(source)
+        assert type(weights) is dict and weights.keys() == model.state_dict().keys()
+        assert weights["weight"].assign(weights["weight"] * 2).tolist() == [2, 4, 6]
+    with open(tmp_path / "w", "rb") as opened:
+        other.load_weights(opened)
+        assert other.weight.tolist() == [1, 2, 3] and not opened.closed
+    assert mg.load_checkpoint(Pipe(run.getvalue()), model=other) == 7
+    for wrong, cure in ((io.StringIO(), "'rb' or 'wb'"), (file.getvalue(), "io.BytesIO"), (None, "path")):
+        for use in (model.save_weights, model.load_weights):
+            with pytest.raises(TypeError, match=cure):
+                use(wrong)
