@@ -116,6 +116,16 @@ def load(files: dict[str, Path]) -> GPT2:
     return model
 
 
+def load_tokenizer(path: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8"))
+    except Exception as error:  # before its version 1.0, the library raises just that
+        raise ValueError(f"{path.name}: {error}") from None
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0 on, only that encodes
+
+
 def generate(model: GPT2, prompt: list[int], count: int, temperature: float, top_k: int) -> Iterator[int]:
     """Yield up to `count` tokens, each drawn from the `top_k` likeliest."""
     caches: list[Cache] = [{} for _ in model.h]
@@ -198,13 +208,13 @@ def main() -> None:
     args = parse_arguments()
     try:
         import huggingface_hub  # noqa: F401
-        from tokenizers import Tokenizer
+        import tokenizers  # noqa: F401
     except ImportError as error:
         raise SystemExit(f"This example needs {error.name}. In the clone, run: pip install '.[gpt2]'") from None
     text = None if args.fine_tune is None else read_text(args.fine_tune)
     files = find(args.model)
     try:
-        tokenizer, model = Tokenizer.from_buffer(files["tokenizer.json"].read_bytes()), load(files).to(args.device)
+        tokenizer, model = load_tokenizer(files["tokenizer.json"]), load(files).to(args.device)
     except (OSError, KeyError, TypeError, ValueError, SafetensorError) as error:
         cure = "It must be a whole GPT-2, in float32 or float16."
         raise SystemExit(f"Cannot load '{args.model}': {type(error).__name__}: {error}\n{cure}") from None
