@@ -25,6 +25,7 @@ LAYERS = [
     "checkpoint",
     "parallel",
     "__init__",
+    "__main__",
 ]
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
 FILES = {
@@ -70,7 +71,7 @@ def test_a_private_name_stays_in_its_part():
         return name.startswith("_") and not name.endswith("__")
 
     defined = {
-        part: {"_replace", "_fields", "_getframe", "_at_fork_reinit", "_handle"} for part in LEVEL
+        part: {"_replace", "_fields", "_getframe", "_at_fork_reinit", "_handle", "_name"} for part in LEVEL
     }  # Python's own
     for module, nodes in NODES.items():
         for node in nodes:

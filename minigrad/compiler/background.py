@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import subprocess
+import sys
 import tempfile
 import threading
 import weakref
@@ -12,9 +14,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from minigrad.core.locks import new_lock
+from minigrad.files.atomic import remove_abandoned
 
 # It waits for a line, or for this process to end, however that happens. Then it ends the compiler and tidies up.
-_SWEEPER = 'trap "" TERM; read -r line; kill -TERM 0; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }'
+_SWEEPER = 'PATH=$PATH:/bin; trap "" TERM; read -r line; kill -TERM 0; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }'
+_PREFIX = "minigrad-compiling-"
 
 before_exit = new_lock()  # the process does not end while the worker holds this
 _queue = new_lock()
@@ -58,17 +62,25 @@ def process_group() -> int | None:
 def scratch_folder(place: str) -> Iterator[str]:
     global _sweeper
     with ExitStack() as stack:
-        if not is_current():
-            yield stack.enter_context(tempfile.TemporaryDirectory(prefix="minigrad-", dir=place))
+        if sys.platform == "win32":
+            _tidy_once(place)
+        if sys.platform == "win32" or not is_current():
+            yield stack.enter_context(tempfile.TemporaryDirectory(None, _PREFIX, place, ignore_cleanup_errors=True))
             return
         with before_exit:
-            scratch = tempfile.mkdtemp(prefix="minigrad-", dir=place)
+            scratch = tempfile.mkdtemp(prefix=_PREFIX, dir=place)
             stack.callback(_sweep)
             quiet: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             _sweeper = subprocess.Popen(
                 ["/bin/sh", "-c", _SWEEPER, scratch], stdin=subprocess.PIPE, process_group=0, **quiet
             )
         yield scratch
+
+
+@functools.cache
+def _tidy_once(place: str) -> None:
+    """Windows cannot delete a library that is loaded, so a later process has to."""
+    remove_abandoned(place, _PREFIX)
 
 
 def _sweep() -> None:

@@ -12,22 +12,30 @@ MAX_ENTRIES = 1000
 _SUFFIX = ".mglib"  # a checksum, then the library
 
 
+def wanted_folder() -> str | None:
+    if path := os.environ.get("MINIGRAD_CACHE_DIR"):
+        return os.path.abspath(path)
+    if sys.platform == "win32":
+        home = os.environ.get("LOCALAPPDATA") or os.path.expanduser(r"~\AppData\Local")
+    else:
+        home = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+    path = os.path.join(os.environ.get("XDG_CACHE_HOME") or home, "minigrad")
+    return path if os.path.isabs(path) else None  # or there is no home
+
+
 def folder() -> str | None:
     """This user's cache folder, if it can be made and nobody else can write to it."""
-    path = os.environ.get("MINIGRAD_CACHE_DIR")
-    if not path:
-        home = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
-        path = os.path.join(os.environ.get("XDG_CACHE_HOME") or home, "minigrad")
-        if not os.path.isabs(path):  # there is no home
-            return None
+    if (path := wanted_folder()) is None:
+        return None
     try:
         os.makedirs(path, mode=0o700, exist_ok=True)
         status = os.stat(path)
     except OSError:
         return None
+    if sys.platform == "win32":  # which shows no owner here, and keeps a user's own folders private
+        return path
     # Code from here gets executed, so a folder that others can write to is as good as none.
-    is_private = hasattr(os, "getuid") and status.st_uid == os.getuid() and not status.st_mode & 0o022
-    return os.path.abspath(path) if is_private else None
+    return path if status.st_uid == os.getuid() and not status.st_mode & 0o022 else None
 
 
 def _checksum(key: str, library: bytes) -> bytes:
@@ -57,7 +65,15 @@ def store(key: str, library: bytes) -> None:
             file.write(_checksum(key, library) + library)
         os.chmod(draft, 0o600)
         os.replace(draft, os.path.join(place, key + _SUFFIX))  # other processes see all of it or none
-        entries = [entry for entry in os.scandir(place) if entry.name.endswith(_SUFFIX)]
-        if len(entries) > MAX_ENTRIES:
-            for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime)[:-MAX_ENTRIES]:
+        if len(found := entries(place)) > MAX_ENTRIES:
+            for entry in sorted(found, key=lambda entry: entry.stat().st_mtime)[:-MAX_ENTRIES]:
                 os.unlink(entry.path)
+
+
+def entries(place: str) -> list[os.DirEntry[str]]:
+    return [entry for entry in os.scandir(place) if entry.name.endswith(_SUFFIX)]
+
+
+def can_store() -> bool:
+    store("trial", library := os.urandom(8))
+    return fetch("trial") == library

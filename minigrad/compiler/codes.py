@@ -9,7 +9,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from minigrad.compiler import background, toolchain
+from minigrad.compiler import background, compilers, toolchain
 from minigrad.compiler.backends import Program, make_program
 from minigrad.compiler.buffers import Given
 from minigrad.compiler.cpu import threads
@@ -85,7 +85,7 @@ class Code:
 
 def find_code(graph: Graph, sources: Sources, outline: Outline) -> Code:
     roles = [(var in sources.state, var in sources.host, var in sources.numbers) for var in graph.inputs]
-    key = _Key((outline.key, *roles, threads.count(), toolchain.settings(), os.environ.get("MINIGRAD_CACHE_DIR")))
+    key = _Key((outline.key, *roles, threads.count(), compilers.settings(), os.environ.get("MINIGRAD_CACHE_DIR")))
     with _lock:
         code = _latest.get(key)
         if code is None:

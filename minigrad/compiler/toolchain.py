@@ -1,4 +1,4 @@
-"""From C source to a loaded library, with the system's compiler: `CC`, or else `cc`."""
+"""From C source to a loaded library."""
 
 from __future__ import annotations
 
@@ -7,45 +7,48 @@ import ctypes
 import functools
 import hashlib
 import os
-import platform
 import re
-import shlex
+import shutil
 import subprocess
+import sys
+import sysconfig
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar
 
-from minigrad.compiler import background, cache
+from minigrad.compiler import background, cache, compilers, windows
+from minigrad.compiler.compilers import Compiler
 from minigrad.core.errors import warn
 
 R = TypeVar("R")
 
-# No -ffast-math and no contraction: NaN, infinity and rounding must be as in plain mode.
-FLAGS = "-std=gnu11 -O2 -ftree-vectorize -fPIC -fwrapv -ffp-contract=off -fno-math-errno -fno-trapping-math"
-# The first that the compiler accepts says "for this processor".
-TARGETS = ("-march=native -mprefer-vector-width=512", "-mcpu=native", "")
-
-
-class Compiler(NamedTuple):
-    command: tuple[str, ...]
-    identity: str  # its version and its target's features, as its predefined macros give them
+INSTALL = 'Run `pip install ".[compiler]"` in minigrad\'s folder or `pip install ziglang` anywhere, and restart Python.'
+PATIENCE = 3.0  # seconds
+_LIBRARY = "step.dll" if sys.platform == "win32" else "step.so"
 
 
 class CannotBuild(Exception):
+    def cause_and_cure(self) -> tuple[str, str]:
+        if re.search(
+            "No space left|NoSpaceLeft|quota exceeded|File too large|file size limit", str(self), re.IGNORECASE
+        ):
+            return "Neither the temporary folder nor the cache's has room to compile in", "Free some, or set TMPDIR."
+        if isinstance(self.__cause__, OSError):
+            return "minigrad cannot write and load code in a temporary folder", "Set TMPDIR to one that allows it."
+        chosen, flags, _ = compilers.settings()
+        if chosen:
+            return f"minigrad has no working C compiler (CC is '{chosen}')", "Set CC to gcc or clang, or unset it."
+        if flags:
+            return f"minigrad has no C compiler that works with '{flags}'", "Correct MINIGRAD_CFLAGS, or unset it."
+        if not isinstance(found := compilers.find(), str):
+            return f"minigrad's C compiler ('{found.command[0]}') does not work", "Repair it, or set CC to another."
+        return "minigrad has no working C compiler", INSTALL
+
     def warn(self) -> None:
         """Once for each compiler, or for each other cause."""
-        name = os.environ.get("CC") or "cc"
-        cause, cure = f"minigrad has no working C compiler ('{name}')", "Install gcc or clang, or set CC."
-        if re.search("No space left|quota exceeded|File too large|file size limit", str(self), re.IGNORECASE):
-            cause, cure = (
-                "Neither the temporary folder nor the cache's has room to compile in",
-                "Free some, or set TMPDIR.",
-            )
-        elif isinstance(self.__cause__, OSError):
-            cause, cure = (
-                "minigrad cannot write and load code in a temporary folder",
-                "Set TMPDIR to one that allows it.",
-            )
+        cause, cure = self.cause_and_cure()
         if cause not in _warned:
             _warned.add(cause)
             warn(f"{cause}, so it runs on NumPy: the same numbers, more slowly. {cure} {self}", RuntimeWarning)
@@ -54,18 +57,20 @@ class CannotBuild(Exception):
 _warned: set[str] = set()
 
 
-def settings() -> tuple[str, str, str]:
-    """What the environment says of the compiler."""
-    return os.environ.get("CC") or "cc", os.environ.get("MINIGRAD_CFLAGS", ""), os.environ.get("PATH", "")
+def find_compiler() -> Compiler:
+    if isinstance(compiler := compilers.find(), str):
+        raise CannotBuild(compiler)
+    return compiler
 
 
 def build(source: str, flags: Sequence[str] = (), units: Sequence[str] = ()) -> tuple[bytes, bool]:
     """The compiled source, and whether the cache lacked it. `units` are its pieces, to compile side by side."""
-    if isinstance(compiler := _find_compiler(*settings()), str):
-        raise CannotBuild(compiler)
-    compiler = compiler._replace(command=(*compiler.command, *flags))
+    plain = find_compiler()
+    compiler = plain._replace(command=(*plain.command, *flags))
     if (library := cache.fetch(key := cache_key(source, compiler))) is not None:
         return library, False
+    if compilers.is_zig(compiler.command):
+        _prepare_zig(plain)
     units = [source] if background.is_current() else units or [source]
     library = _in_scratch_folder(functools.partial(_compile, units, compiler))
     with background.before_exit:
@@ -78,7 +83,11 @@ def open_library(library: bytes) -> ctypes.CDLL:
 
 
 def close_library(library: ctypes.CDLL) -> None:
-    _ctypes.dlclose(library._handle)
+    if sys.platform == "win32":
+        _ctypes.FreeLibrary(library._handle)
+        shutil.rmtree(os.path.dirname(library._name), ignore_errors=True)  # it could not go while it was loaded
+    else:
+        _ctypes.dlclose(library._handle)
 
 
 def load(source: str, flags: Sequence[str] = (), quietly: bool = False) -> ctypes.CDLL | None:
@@ -101,34 +110,48 @@ def _processor() -> str:
         with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
             lines = {line for line in file if line.startswith(("model name", "flags", "Features", "CPU part"))}
     except OSError:
-        lines = {platform.processor()}
-    return platform.machine() + "".join(sorted(lines))
-
-
-def _run(command: list[str], source: str, scratch: str | None = None) -> str:
-    environment = {**os.environ, "TMPDIR": scratch} if scratch else None
-    options: Any = {"env": environment, "process_group": background.process_group()}
-    done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", **options)
-    if done.returncode:
-        raise CannotBuild(done.stderr.strip()[:1000] or f"it ended with status {done.returncode}")
-    return done.stdout
+        lines = {os.environ.get("PROCESSOR_IDENTIFIER", "")}  # on a Mac, the compiler's macros tell enough
+    return sysconfig.get_platform() + "".join(sorted(lines))
 
 
 @functools.cache
-def _find_compiler(name: str, extra_flags: str, path: str) -> Compiler | str:
-    """The command to compile with, or why there is none. `path` only keys the memo."""
-    problem = ""
-    for target in TARGETS:
-        try:
-            command = [*shlex.split(name), *FLAGS.split(), *target.split(), *shlex.split(extra_flags)]
-            macros = _run([*command, "-dM", "-E", "-x", "c", "-"], "")
-        except (CannotBuild, OSError, ValueError) as error:
-            problem = str(error)
-            continue
-        if "__clang__" not in macros:  # at -O2, gcc would skip loops whose length is no multiple of a vector
-            command.append("-fvect-cost-model=dynamic")
-        return Compiler(tuple(command), "".join(sorted(macros.splitlines())))
-    return problem
+def _prepare_zig(compiler: Compiler) -> None:
+    """Its first link ever builds its own libraries. An empty one tells that from a long compile."""
+    how_long = "a minute or two" if sys.platform == "win32" else "some seconds"
+    notice = f"\nminigrad: Zig is building its C library. That takes {how_long}, and only this once."
+    timer = threading.Timer(PATIENCE, print, [notice], {"file": sys.stderr, "flush": True})
+    timer.daemon = True
+    timer.start()
+    try:
+        _in_scratch_folder(functools.partial(_compile, ["int nothing;"], compiler))
+    finally:
+        timer.cancel()
+
+
+def _run(commands: list[list[str]], scratch: str) -> None:
+    """Side by side. If the wait is interrupted, they are ended."""
+    folders = dict.fromkeys(["TMPDIR", "TMP", "TEMP", "ZIG_LOCAL_CACHE_DIR"], scratch)
+    options: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    options |= {"env": os.environ | folders, "process_group": background.process_group()}
+    if compilers.is_zig(commands[0]) and os.path.isabs(commands[0][0]):
+        options["cwd"] = scratch  # from each folder above its own, it would build its libraries anew
+    with ExitStack() as stack:
+        processes = []
+        for command in commands:
+            process = stack.enter_context(subprocess.Popen(command, creationflags=windows.NO_CONSOLE, **options))
+            stack.callback(process.kill)
+            stack.enter_context(windows.tied_to_this_block(process))
+            processes.append(process)
+        complaints = [_wait_for(process) for process in processes]
+    for process, complaint in zip(processes, complaints):
+        if process.returncode:
+            raise CannotBuild(complaint.strip()[:1000] or f"it ended with status {process.returncode}")
+
+
+def _wait_for(process: subprocess.Popen[bytes]) -> str:
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=windows.LONGEST_WAIT)[1].decode(errors="replace")
 
 
 def _in_scratch_folder(work: Callable[[str], R]) -> R:
@@ -145,17 +168,14 @@ def _in_scratch_folder(work: Callable[[str], R]) -> R:
 
 
 def _compile(units: Sequence[str], compiler: Compiler, scratch: str) -> bytes:
-    output = os.path.join(scratch, "step.so")
-    if len(units) == 1:
-        _run([*compiler.command, "-shared", "-x", "c", "-", "-o", output, "-lm"], units[0], scratch)
-    else:
-        from concurrent.futures import ThreadPoolExecutor
-
-        objects = [os.path.join(scratch, f"unit{i}.o") for i in range(len(units))]
-        commands = [[*compiler.command, "-c", "-x", "c", "-", "-o", name] for name in objects]
-        with ThreadPoolExecutor(len(units)) as pool:
-            list(pool.map(_run, commands, units, [scratch] * len(units)))
-        _run([*compiler.command, "-shared", *objects, "-o", output, "-lm"], "", scratch)
+    output, inputs = os.path.join(scratch, _LIBRARY), [os.path.join(scratch, f"unit{i}.c") for i in range(len(units))]
+    for path, unit in zip(inputs, units):
+        with open(path, "wb") as file:
+            file.write(unit.encode())
+    if len(units) > 1:
+        _run([[*compiler.command, "-c", path, "-o", f"{path}.o"] for path in inputs], scratch)
+        inputs = [f"{path}.o" for path in inputs]
+    _run([[*compiler.command, "-shared", *inputs, "-o", output, "-lm"]], scratch)
     if not os.path.exists(output):
         raise CannotBuild("It wrote no library.")
     with open(output, "rb") as file:
@@ -164,7 +184,7 @@ def _compile(units: Sequence[str], compiler: Compiler, scratch: str) -> bytes:
 
 def _open(library: bytes, scratch: str) -> ctypes.CDLL:
     """Load from a private copy, so that damage to the cache cannot reach code that is running."""
-    path = os.path.join(scratch, "step.so")
+    path = os.path.join(scratch, _LIBRARY)
     with open(path, "wb") as file:
         file.write(library)
     return ctypes.CDLL(path)

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 import minigrad as mg
-from minigrad.compiler import toolchain
+from minigrad.compiler import compilers, toolchain
 from minigrad.compiler.c_text import handwritten
 from tests.compiler.test_bodies import filtered
 from tests.compiler.training import NETWORKS, cut_finely, train
@@ -55,7 +55,7 @@ def test_the_c_cross_compiles(monkeypatch, tmp_path, compiler, target):
     for source in (*sources[:2], loops):
         command = [
             compiler,
-            *toolchain.FLAGS.split(),
+            *compilers.FLAGS.split(),
             target,
             "-Wall",
             "-Werror",

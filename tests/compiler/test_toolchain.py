@@ -1,6 +1,7 @@
 import concurrent.futures
 import shutil
 import stat
+import sys
 
 import pytest
 
@@ -27,7 +28,7 @@ def works(size=2):
 def test_the_cache_is_private_and_saves_the_second_compile(folder, compiles):
     assert works() and works() and works(3)
     assert len(compiles) == len(list(folder.iterdir())) == 2
-    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700 or sys.platform == "win32"
 
 
 def test_the_key_covers_source_flags_compiler_and_processor(monkeypatch):
@@ -55,6 +56,7 @@ def test_an_entry_under_another_key_is_not_run(folder):
     assert works(2) and works(3)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such permissions")
 def test_a_folder_that_others_can_write_to_is_not_used(folder):
     folder.mkdir()
     folder.chmod(0o777)
@@ -70,7 +72,9 @@ def test_the_cache_is_bounded(folder, monkeypatch):
 
 def test_a_home_that_cannot_be_written_does_no_harm(tmp_path):
     (tmp_path / "home").write_text("a file, so that not even root can make a folder in it")
-    done = python("-c", PROGRAM, HOME=tmp_path / "home", MINIGRAD_CACHE_DIR="", XDG_CACHE_HOME="")
+    done = python(
+        "-c", PROGRAM, HOME=tmp_path / "home", LOCALAPPDATA=tmp_path / "home", MINIGRAD_CACHE_DIR="", XDG_CACHE_HOME=""
+    )
     assert (done.stdout, done.stderr) == ("27.0\n", "")
 
 

@@ -2,9 +2,13 @@
    call, for every pair in `moves`, the pointer in that slot goes so many bytes further. */
 #include <time.h>
 static int64_t mg_tenths(void) {
+#ifdef _WIN32 /* where this is the time on the wall, and not every C library has the other */
+    return clock() / (CLOCKS_PER_SEC / 10);
+#else
     struct timespec now;
     timespec_get(&now, TIME_UTC);
     return (int64_t)now.tv_sec * 10 + now.tv_nsec / 100000000;
+#endif
 }
 int mg_steps(void **memory, int resume, int64_t *done, int64_t count, const int64_t *moves, int pairs) {
     for (const int64_t start = mg_tenths();; resume = 0) {

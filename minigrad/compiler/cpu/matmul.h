@@ -205,7 +205,6 @@ MG_INLINE void TYPED(mg_narrow)(int64_t m, int n, int64_t k, const T *a, int64_t
 MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int64_t a_row, int64_t a_column,
                                 const T *b, int64_t b_row, int64_t b_column, int is_packed, T *c, int64_t c_row) {
     T strip[MG_DEPTH * 2 * LANES] __attribute__((aligned(64)));
-    T panels[MG_BLOCK_ROWS * MG_DEPTH] __attribute__((aligned(64)));
     const int64_t most_depth = mg_block(k, MG_DEPTH, 1), most_rows = mg_block(m, MG_BLOCK_ROWS, MG_TILE_ROWS);
     const int64_t whole = n - n % (2 * LANES), bytes = sizeof(T);
     const int odd_rows = m % MG_TILE_ROWS;
@@ -216,6 +215,10 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
     const int looks_ahead = !is_packed && k * n * bytes > 131072 && (b_column == 1 || b_row == 1);
     const int64_t tile_step = MG_TILE_ROWS * (copies_a ? most_depth : a_row);
     const int64_t row_step = copies_a ? 1 : a_row, column_step = copies_a ? MG_TILE_ROWS : a_column;
+    /* The panels would overflow a small stack, and a product that needs them is long beside a call of malloc. */
+    char *const room = copies_a ? __builtin_malloc(most_rows * most_depth * bytes + 64) : 0;
+    if (copies_a && !room) __builtin_abort();
+    T *const panels = copies_a ? __builtin_assume_aligned(room + -(uintptr_t)room % 64, 64) : 0;
 
     for (int64_t i = 0; i < m; i += most_rows) {
         for (int64_t p = 0; p < k; p += most_depth) {
@@ -251,6 +254,7 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
             if (whole < n) MG_STRIP(whole, n - whole, 0, 0);
         }
     }
+    if (copies_a) __builtin_free(room);
 }
 
 #undef MG_STRIP

@@ -26,14 +26,11 @@ MG_INLINE float mg_float(uint32_t bits) { float x; memcpy(&x, &bits, 4); return 
 
 /* A call into libm stops a loop from vectorising, so float32 exp, log, tanh and erf are written out
    with no branches. Each is within 3 units in the last place, and right for NaN and infinity. */
-#ifdef __FP_FAST_FMAF
+#if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__aarch64__) /* clang does not define the first */
 #define MG_MAD(a, b, c) __builtin_fmaf(a, b, c)
-#else
-#define MG_MAD(a, b, c) ((a) * (b) + (c))
-#endif
-#ifdef __FP_FAST_FMA
 #define MG_FMA(a, b, c) _Generic((a), float: __builtin_fmaf, default: __builtin_fma)(a, b, c)
 #else
+#define MG_MAD(a, b, c) ((a) * (b) + (c))
 #define MG_FMA(a, b, c) ((a) * (b) + (c))
 #endif
 #define MG_LN2_HIGH 0.693145751953125f /* few bits, so its product with an exponent is exact */

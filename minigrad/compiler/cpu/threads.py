@@ -6,6 +6,8 @@ import ctypes
 import functools
 import math
 import os
+import sys
+from pathlib import Path, PurePosixPath
 
 from minigrad.compiler import toolchain
 from minigrad.compiler.c_text import handwritten
@@ -23,17 +25,32 @@ def count() -> int:
 
 
 @functools.cache
-def _container_limit() -> int:
+def _container_limit(system: Path = Path("/")) -> int:
+    """The tightest CPU quota of this process's control groups and of those around them, in version 1 or 2."""
+    quotas = [MOST]
+    for line in _text(system / "proc/self/cgroup").splitlines() or ["0::/"]:
+        controllers, _, name = line.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        group = PurePosixPath(name.lstrip("/"))
+        for level in (group, *group.parents):  # a container may see its own group as the root
+            folder = system / "sys/fs/cgroup" / controllers / level
+            numbers = " ".join(_text(folder / file) for file in files).split()
+            if len(numbers) == 2 and all(n.isdigit() and int(n) for n in numbers):  # no quota is "max" or -1
+                quotas.append(math.ceil(int(numbers[0]) / int(numbers[1])))
+    return min(quotas)
+
+
+def _text(path: Path) -> str:
     try:
-        with open("/sys/fs/cgroup/cpu.max", encoding="ascii") as file:
-            quota, period = map(int, file.read().split())
-        return max(1, math.ceil(quota / period))
-    except (OSError, ValueError, ZeroDivisionError):
-        return MOST
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
 
 
 @functools.cache
 def pool() -> int | None:
     """The address of the function in pool.c that runs a region's parts. Without it they run in turn."""
-    library = toolchain.load(handwritten("cpu/pool.c"), ["-pthread"], quietly=True)
+    library = toolchain.load(handwritten("cpu/pool.c"), ["-pthread"] * (sys.platform != "win32"), quietly=True)
     return None if library is None else ctypes.cast(library.mg_run_parts, ctypes.c_void_p).value
