@@ -1,0 +1,154 @@
+"""`python -m minigrad`: what is installed, whether it works, and the cure for whatever does not."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import platform
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import nn, optim
+from minigrad.compiler import cache, compilers, toolchain
+from minigrad.compiler.cpu import threads
+from minigrad.nn import functional as F
+
+_VECTORS = {"__AVX512F__": "512 bits (AVX-512)", "__AVX2__": "256 bits (AVX2)", "__AVX__": "256 bits (AVX)"}
+_VECTORS |= {"__SSE2__": "128 bits (SSE2)", "__ARM_NEON": "128 bits (NEON)"}
+_SETTINGS = ("CC", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES", "MINIGRAD_CFLAGS", "MINIGRAD_CACHE_DIR")
+
+
+class _Problem(Exception):
+    """What is wrong, and its cure."""
+
+
+def _packages() -> str:
+    versions = []
+    for name in ("numpy", "safetensors", "tqdm"):
+        try:
+            versions.append(f"{name} {importlib.import_module(name).__version__}")
+        except ImportError as error:
+            raise _Problem(f"{name} does not import: {error}", f"Run `pip install --force-reinstall {name}`.") from None
+    return ", ".join(versions)
+
+
+def _novel_source() -> str:
+    """No cache has it, so the compiler has to run."""
+    return f'const char *novel = "{os.urandom(8).hex()}";'
+
+
+def _compiler() -> str:
+    try:
+        toolchain.close_library(toolchain.open_library(toolchain.build(_novel_source())[0]))
+    except toolchain.CannotBuild as problem:
+        cause, cure = problem.cause_and_cure()
+        raise _Problem(f"{cause}. {problem}", cure) from None
+    compiler = toolchain.find_compiler()
+    kind = "Zig, with " if compilers.is_zig(compiler.command) else "" if compiler.macro("__clang__") else "gcc "
+    return f"{compiler.command[0]} ({kind}{compiler.macro('__VERSION__')})"
+
+
+def _vectors() -> str:
+    compiler = toolchain.find_compiler()
+    width = next((width for macro, width in _VECTORS.items() if compiler.macro(macro)), "unknown")
+    return width + ", with fused multiply-add" * bool(compiler.macro("__FMA__") or compiler.macro("__aarch64__"))
+
+
+def _threads() -> str:
+    if threads.count() > 1 and threads.pool() is None:
+        raise _Problem("The thread pool does not compile, so a step has one thread.", "Set CC to another compiler.")
+    return f"up to {threads.count()}, of {os.cpu_count()} cores"
+
+
+def _cache() -> str:
+    if (folder := cache.folder()) is None or not cache.can_store():
+        place = cache.wanted_folder() or "A folder in the home folder"
+        problem = f"{place} cannot be written, or others can write to it, so every run compiles again."
+        raise _Problem(problem, "Set MINIGRAD_CACHE_DIR to a folder that only you can write to.")
+    sizes = [entry.stat().st_size for entry in cache.entries(folder)]
+    return f"{folder} ({len(sizes):,} of {cache.MAX_ENTRIES:,} libraries, {sum(sizes) / 1e6:.1f} MB)"
+
+
+def _gpus() -> str:
+    try:
+        for device in mg.devices()[1:] or [mg.Device("cuda")]:
+            (mg.ones((2, 2), device=device) @ mg.ones((2, 2), device=device)).exp().sum().item()
+    except mg.DeviceError as error:
+        if mg.devices()[1:]:
+            raise _Problem(error.problem, error.cure) from None
+        return f"none, and none is needed: {error.problem}\nIf there should be one: {error.cure}"
+    return ", ".join(map(str, mg.devices()[1:]))
+
+
+def _losses(wrap: Callable[[Any], Any] = lambda step: step) -> list[float]:
+    mg.seed(0)
+    model, opt = nn.Sequential(nn.Linear(200, 300), nn.Tanh(), nn.Linear(300, 10)), optim.SGDConfig().init()
+    x, y = mg.random.normal((200, 200)), mg.random.integers(0, 10, 200)
+
+    def step() -> mg.Tensor:
+        loss = F.cross_entropy(model(x), y)
+        opt.step(0.1, model, loss.backward())
+        return loss
+
+    wrapped = wrap(step)
+    return [wrapped().item() for _ in range(3)]
+
+
+def _compare() -> None:
+    np.testing.assert_allclose(_losses(mg.jit), _losses(), rtol=1e-4)
+
+
+def _step() -> str:
+    """In a process of its own, since wrong code may crash."""
+    home = os.path.dirname(mg.__path__[0])
+    program = f"import sys; sys.path.insert(0, {home!r}); from minigrad.__main__ import _compare; _compare()"
+    started, command = time.perf_counter(), [sys.executable, "-W", "error::RuntimeWarning", "-c", program]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        cure = "Set MINIGRAD_CFLAGS=-O1, or on x86 -march=x86-64; or set CC to another compiler."
+        raise _Problem(f"It ended with status {done.returncode}. {done.stderr.strip()[-600:]}", cure)
+    return f"a compiled training step gives plain mode's losses ({time.perf_counter() - started:.1f} s)"
+
+
+def _show(name: str, check: Callable[[], str]) -> bool:
+    try:
+        text, is_well = check(), True
+    except _Problem as problem:
+        text, is_well = "FAILED. {}\nCure: {}".format(*problem.args), False
+    except Exception as error:  # the rest of the report is still wanted
+        text, is_well = f"FAILED. {type(error).__name__}: {error}", False
+    line = f"{name:<10}" + text.replace("\n", "\n" + " " * 10)
+    print(line.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding), flush=True)
+    return is_well
+
+
+def main() -> int:
+    settings = ", ".join(f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ)
+    results = [
+        _show("minigrad", lambda: f"{mg.__version__} in {mg.__path__[0]}"),
+        _show("Python", lambda: f"{platform.python_version()} at {sys.executable}"),
+        _show("System", lambda: f"{platform.platform(terse=True)}, {platform.machine()}"),
+        _show("Packages", _packages),
+        _show("Settings", lambda: settings or "none"),
+        _show("Cache", _cache),
+        _show("GPUs", _gpus),
+        can_compile := _show("Compiler", _compiler),
+    ]
+    if can_compile:
+        results += [_show("Vectors", _vectors), _show("Threads", _threads), _show("Step", _step)]
+    else:
+        results += [_show("Step", lambda: "the loss goes from {:.3f} to {:.3f} in plain mode".format(*_losses()[::2]))]
+    print("Everything works." if all(results) else "Something failed: see above.")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser("python -m minigrad", description="Check this installation of minigrad.").parse_args()
+    sys.exit(main())

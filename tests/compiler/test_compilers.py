@@ -1,0 +1,102 @@
+"""Which compiler is chosen, and what `python -m minigrad` says."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import minigrad as mg
+from minigrad import __main__ as self_check
+from minigrad.compiler import compilers, toolchain
+from tests.helpers import ROOT
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32" or not shutil.which("cc"), reason="its compilers wrap cc in sh")
+WORKS = f'PATH="{os.environ["PATH"]}" exec cc "$@"'
+FAILS = "echo math.h is missing >&2; exit 1"
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """A machine with no compiler, and a function that gives it one."""
+    (package := tmp_path / "ziglang").mkdir()
+    (package / "__init__.py").touch()
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("MINIGRAD_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    monkeypatch.setattr(toolchain, "_warned", set())
+
+    def install(name, script):
+        if name == "zig":
+            monkeypatch.delitem(sys.modules, "ziglang")
+            monkeypatch.syspath_prepend(tmp_path)
+        (path := (package if name == "zig" else tmp_path) / name).write_text(f"#!/bin/sh\n{script}\n")
+        path.chmod(0o755)
+        compilers._find.cache_clear()
+
+    return install
+
+
+def test_the_first_compiler_that_works_is_chosen(install, monkeypatch):
+    for name in ("zig", "clang", "gcc", "cc"):
+        install(name, "shift; " * (name == "zig") + WORKS)
+        assert os.path.basename(compilers.find().command[0]) == name
+    install("cc", FAILS)
+    install("gcc", "echo '#define __SIZEOF_POINTER__ 4'")
+    assert compilers.find().command[0] == "clang"
+    monkeypatch.setenv("CC", "gcc")
+    assert "for 64 bits" in compilers.find()
+
+
+def test_with_none_the_one_warning_gives_the_command(install):
+    install("gcc", FAILS)
+    with pytest.warns(RuntimeWarning, match=r'pip install "\.\[compiler\]".*gcc: math.h is missing') as caught:
+        assert [mg.jit(f)(mg.zeros(())).item() for f in (mg.exp, mg.cos)] == [1, 1]
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("has_tools", [False, True])
+def test_a_macs_stubs_are_never_run(install, monkeypatch, has_tools):
+    monkeypatch.setattr(shutil, "which", lambda name: f"/usr/bin/{name}")
+    monkeypatch.setattr(compilers, "_succeeds", lambda command: "xcode-select" in command[0] and has_tools)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        assert compilers._installed() == [["cc"], ["gcc"], ["clang"]] * has_tools
+
+
+def test_a_slow_first_link_by_zig_is_explained_once(install, monkeypatch, capsys):
+    install("zig", f"shift; {WORKS}")
+    monkeypatch.setattr(toolchain, "PATIENCE", 0)
+    assert [mg.jit(f)(mg.zeros(())).item() for f in (mg.exp, mg.cos)] == [1, 1]
+    assert capsys.readouterr().err.count("Zig is building") == 1
+
+
+def rows(text):
+    return {line[:10].strip(): line[10:] for line in text.splitlines()}
+
+
+@pytest.mark.slow
+def test_the_self_check_passes_here():
+    done = subprocess.run([sys.executable, "-m", "minigrad"], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    said = rows(done.stdout)
+    assert mg.__version__ in said["minigrad"] and "numpy 2" in said["Packages"] and "bits" in said["Vectors"]
+    assert os.environ["MINIGRAD_CACHE_DIR"] in said["Cache"] and "compiled" in said["Step"] and said["Threads"]
+
+
+def test_the_self_check_gives_a_cure_for_each_failure(install, tmp_path, capsys):
+    (tmp_path / "cache").write_text("a file is in the way")
+    assert self_check.main() == 1
+    said = capsys.readouterr().out
+    assert "Set MINIGRAD_CACHE_DIR" in said and ".[compiler]" in said and said.count("FAILED") == 2
+    assert "cuda:1" in rows(said)["GPUs"] and "plain mode" in rows(said)["Step"]
+
+
+@pytest.mark.slow
+def test_the_self_check_outlives_code_that_crashes(tmp_path, monkeypatch):
+    (tmp_path / "crash.h").write_text("__attribute__((constructor)) static void crash(void) { __builtin_trap(); }\n")
+    monkeypatch.setenv("MINIGRAD_CFLAGS", f"-O0 -include '{tmp_path / 'crash.h'}'")
+    with pytest.raises(self_check._Problem, match="ended with status -.*CC to another"):
+        self_check._step()
