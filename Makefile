@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(IN
 # Two workers fill two cores, and the idle threads of NumPy and PyTorch would only spin against them.
 PYTEST := OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
 
-.PHONY: demo test test-all test-gpu lint bench bench-gpu docs notebook package peers cuda-check
+.PHONY: demo test test-all test-gpu test-windows test-arm lint bench bench-gpu docs notebook package extras peers cuda-check
 
 demo: .venv/.base
 	@$(BIN)/python examples/digits.py
@@ -21,6 +21,13 @@ test-all: .venv/.dev peers cuda-check
 # The GPU targets need CuPy in .venv: `.venv/bin/pip install -e '.[cuda13]'`, or cuda12.
 test-gpu: .venv/.dev
 	$(BIN)/python -m pytest -q --device cuda
+
+# Windows's Python under wine, and Arm's under qemu. .ci/emulate.py says what they need.
+test-windows: .venv/.compiler
+	$(BIN)/python .ci/emulate.py windows
+
+test-arm: .venv/.base
+	$(BIN)/python .ci/emulate.py arm
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -52,6 +59,10 @@ notebook: .venv/.dev
 package: .venv/.dev
 	$(BIN)/python .ci/check_package.py
 
+# Each of the users' extras, alone in an empty environment.
+extras: .venv/.dev
+	$(BIN)/python .ci/check_extras.py
+
 # CuPy and NVRTC, to compile the generated CUDA. That needs no GPU.
 cuda-check: .venv/.cuda-check
 
@@ -65,6 +76,6 @@ peers: .venv/.peers
 	@$(INSTALL) -e .
 	@touch $@
 
-.venv/.dev .venv/.docs .venv/.peers .venv/.cuda-check: .venv/.%: .venv/.base
+.venv/.dev .venv/.docs .venv/.peers .venv/.cuda-check .venv/.compiler: .venv/.%: .venv/.base
 	$(INSTALL) -e '.[$*]'
 	@touch $@

@@ -21,3 +21,25 @@ jobs:
             3.13
             3.11
       - run: .ci/run
+
+  # What a student does, and then the tests of all that differs between systems.
+  systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest, ubuntu-24.04-arm]
+        # The runner's own compiler, or the one that pip brings.
+        cc: ["", python -m ziglang cc]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    env:
+      CC: ${{ matrix.cc }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: python -m pip install ".[compiler]" pytest
+      - run: python -m minigrad
+      - run: python -W error examples/digits.py
+      - run: python -m pytest -q tests/compiler/test_platforms.py tests/compiler/test_toolchain.py
