@@ -10,6 +10,7 @@ import numpy as np
 
 from minigrad.compiler.bodies import Body, Carry
 from minigrad.compiler.buffers import CROSSING, Boundary, Buffer, Callback, Kind, Op, Value, copy_into, physical
+from minigrad.compiler.cpu import convolution  # noqa: F401  it registers its forms
 from minigrad.core import CPU, Device, Primitive
 from minigrad.core.fast_forms import FORMS
 from minigrad.graph.graphs import Call, Graph, Var
@@ -31,6 +32,8 @@ def lower(
     Of each group of constants in `free`, the ops rely only on their being equal. They hold `callbacks` by number.
     """
     lowering, places = Lowering(free, callbacks), {}
+    made = [var for call in graph.calls for var in call.outputs]
+    lowering.is_on_cpu = all(var.device.kind == "cpu" for var in (*graph.inputs, *graph.constants, *made))
     for var in graph.inputs:
         is_number = var in sources.numbers or var in sources.host
         kind = Kind.HOST if is_number else Kind.STATE if var in sources.state else Kind.ARGUMENT
@@ -58,6 +61,7 @@ class Lowering:
         self.free = {var: place for group, place in zip(free, places) for var in group}
         self._callbacks, self._origin = {id(f): Callback(i) for i, f in enumerate(callbacks)}, None
         self.ops: list[Op] = []
+        self.is_on_cpu = False  # all of it. Otherwise NumPy runs the CPU's part.
         self._depth = 0
         self._constants: dict[object, Buffer] = {}
         self._outputs: dict[Buffer, Value] = {}
@@ -82,7 +86,8 @@ class Lowering:
         if primitive is PUT:
             primitive, attrs = OVERWRITE, {"into": Layout.dense(out.shape)}
         if call.body is not None:
-            form = FORMS["c" if first.buffer.device is CPU else "cuda"].get(primitive)
+            forms = FORMS["c" if first.buffer.device is CPU else "cuda"]
+            form = forms.get(primitive) or forms.get(primitive.name)  # a derivative is defined on first use
             return (form and form.forward(self, *inputs, **attrs)) or self.inline(call.body, inputs)
         if primitive is STRIDED:
             return [Value((first if first.is_whole else self.copy(first)).buffer, attrs["layout"])]
