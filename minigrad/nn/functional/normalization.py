@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -157,7 +158,7 @@ def _by_channel(
         if mean is None or variance is None:
             switch = "training" if is_batch else "use_input_stats"
             raise ValueError(f"{name} needs running statistics, unless {switch}=True.")
-        return _scaled(x - mean, variance, eps, scale, shift)
+        return _by_gain(x - mean, 0, variance, eps, scale, shift)
     axes = (*[0] * is_batch, *range(2, x.ndim))
     count = math.prod(x.shape[axis] for axis in axes)
     if count < 2:
@@ -165,12 +166,22 @@ def _by_channel(
             f"{name} needs more than one value for each channel in training, but got shape {x.shape}.",
             "Call model.eval() to predict, or give the loader drop_last=True." if is_batch else "Use a larger input.",
         )
-    centred, mean, variance = _moments(x, axes)
     with no_grad():
-        for running, seen in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+        rough = x.mean(axes, keepdims=True)
+    x = x - rough  # what is left of the mean is tiny, so the variance loses nothing to it
+    rest = x.mean(axes, keepdims=True)
+    variance = (x.square().mean(axes, keepdims=True) - rest.square()).clip(0)
+    with no_grad():
+        for running, seen in ((running_mean, rough + rest), (running_var, variance * (count / (count - 1)))):
             if running is not None and len(x):
                 running.assign((1 - momentum) * running + momentum * (seen if is_batch else seen.mean(0)).ravel())
-    return _scaled(centred, variance, eps, scale, shift)
+    return _by_gain(x, rest, variance, eps, scale, shift)
+
+
+def _by_gain(x: Tensor, mean: Any, variance: Tensor, eps: float, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """With all that is the same for a whole channel worked out first, `x` and its gradient take the fewest passes."""
+    gain = (1 if weight is None else weight) / (variance + eps).sqrt()
+    return x * gain + ((0 if bias is None else bias) - mean * gain)
 
 
 @takes_axis
