@@ -240,6 +240,7 @@ ROWS = [
     Row("softmax", lambda x: F.softmax(x, 0), lambda x: softmax(x, 0), ONE),
     Row("log_softmax", F.log_softmax, lambda x: np.log(softmax(x, -1)), ONE),
     Row("tanh_gelu", lambda x: F.gelu(x, "tanh"), tanh_gelu, ONE),
+    Row("gelu", F.gelu, lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2, ONE),
     Row("layer_norm", lambda x, w, b: F.layer_norm(x, 3, w, b), layer_norm, ((2, 2, 3), (3,), (3,))),
     Row(
         "attention",

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,22 +13,48 @@ from minigrad.core import PRIMITIVES, Array
 from minigrad.core.arrays import has_nan
 from minigrad.core.fast_forms import register
 from minigrad.fast.scratch import blocks, unless_nan
-from minigrad.nn.functional.activations import GELU_CUBIC, GELU_LINEAR, TANH_GELU
+from minigrad.nn.functional.activations import GELU, GELU_CUBIC, GELU_LINEAR, TANH_GELU
 from minigrad.random import GAUSSIAN, box_muller
 
+# Each GELU is x * sigmoid(x * p(x * x)). For the exact one, p is a minimax fit that is good to 7e-8.
+_TANH_SERIES = (2 * GELU_CUBIC, 2 * GELU_LINEAR)
+_ERF_SERIES = (3.61873124e-9, -2.67293942e-7, 7.94622967e-6, -1.10555906e-4, -6.59094492e-5, 0.0726678226, 1.59576899)
 
-def gelu(xp: Any, x: Array) -> Any:
+
+def _gated(series: Sequence[float], xp: Any, x: Array) -> Any:
     out, gate = np.empty(x.shape, x.dtype), np.empty(x.shape, x.dtype)
-    for y, s, part, _ in blocks(out, gate, x):
-        np.multiply(part, part, out=s)
-        s *= -2 * GELU_CUBIC
-        s -= 2 * GELU_LINEAR
+    for y, s, part, square in blocks(out, gate, x):
+        np.multiply(np.multiply(part, part, out=square), -series[0], out=s)
+        for coefficient in series[1:-1]:
+            s -= coefficient
+            s *= square
+        s -= series[-1]
         s *= part
         np.exp(s, out=s)
         s += 1
         np.divide(1, s, out=s)
         np.multiply(s, part, out=y)
     return None if has_nan(out) else (out, gate)
+
+
+def exact_gelu(xp: Any, x: Array) -> Any:
+    if x.dtype.itemsize == 4:
+        return _gated(_ERF_SERIES, xp, x)
+    gate = 0.5 + 0.5 * PRIMITIVES["erf"].forward(xp, x * math.sqrt(0.5))
+    return None if has_nan(out := np.asarray(np.multiply(gate, x, order="C"))) else (out, np.asarray(gate))
+
+
+def exact_gelu_vjp(needs: Sequence[bool], g: Array, out: Array, gate: Array, x: Array) -> Any:
+    grad = np.empty(x.shape, x.dtype)
+    for slope, g_part, s, part, _ in blocks(grad, g, gate, x):
+        np.multiply(part, part, out=slope)
+        slope *= -0.5
+        slope -= 0.5 * math.log(math.tau)
+        np.exp(slope, out=slope)
+        slope *= part
+        slope += s
+        slope *= g_part
+    return unless_nan(grad)
 
 
 def gelu_vjp(needs: Sequence[bool], g: Array, out: Array, gate: Array, x: Array) -> Any:
@@ -54,7 +82,8 @@ def gaussian(xp: Any, u: Array, v: Array) -> Any:
     return out, ()
 
 
-register(TANH_GELU, "numpy", gelu, gelu_vjp)
+register(GELU, "numpy", exact_gelu, exact_gelu_vjp)
+register(TANH_GELU, "numpy", partial(_gated, _TANH_SERIES), gelu_vjp)
 register(GAUSSIAN, "numpy", gaussian)
 register(PRIMITIVES["relu"], "numpy", backward=relu_vjp)
 register(PRIMITIVES["tanh"], "numpy", backward=lambda needs, g, out, saved, x: unless_nan((1.0 - out * out) * g))

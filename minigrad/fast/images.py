@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,30 +24,43 @@ CHUNK_BYTES = 1 << 20  # of columns at a time
 class _Flat(NamedTuple):
     """A padded image as one long row. There, each element of the window is just an offset.
 
-    So NumPy copies and adds long stretches, at the price of a few outputs that hang over the edge.
+    So NumPy copies and adds long stretches, at the price of a few outputs that hang over the edge. With a stride,
+    the image is first dealt out into one such row for each remainder.
     """
 
-    padded: tuple[int, ...]
-    inside: tuple[Any, ...]  # the image within the padding
+    padded: tuple[int, ...]  # of each row
+    pieces: list[tuple[Any, Any]]  # for each row: which pixels it holds, and where they lie within the padding
     valid: tuple[Any, ...]  # the outputs that count
     grid: tuple[int, ...]  # all outputs
     offsets: list[int]
-    length: int  # of the row, with room for the last offset
+    length: int  # of all the rows, with room for the last offset
 
     @staticmethod
-    def of(x: Array, window: Window, widths: Sequence[tuple[int, int]]) -> _Flat:
-        sizes = x.shape[2:]
-        padded = tuple(sum(width, size) for width, size in zip(widths, sizes))
-        positions = [size - span + 1 for size, span in zip(padded, window.span)]
-        steps = [gap * math.prod(padded[axis + 1 :]) for axis, gap in enumerate(window.dilation)]
-        places = itertools.product(*map(range, window.kernel))
-        offsets = [sum(i * step for i, step in zip(place, steps)) for place in places]
-        inside = (..., *(slice(before, before + size) for (before, _), size in zip(widths, sizes)))
+    @functools.lru_cache(256)
+    def of(sizes: tuple[int, ...], window: Window, widths: tuple[tuple[int, int], ...]) -> _Flat:
+        positions, strides = window.positions("conv", sizes, widths), window.stride
+        padded = tuple(-(-sum(width, size) // step) for width, size, step in zip(widths, sizes, strides))
+        axes = [[divmod(i * gap, step) for i in range(size)] for size, step, gap in zip(*window)]
+        taps = [tuple(zip(*tap)) for tap in itertools.product(*axes)]  # each a shift and a remainder
+        remainders = list(dict.fromkeys(remainder for _, remainder in taps))
+        offsets = [
+            int(np.ravel_multi_index((remainders.index(r), *shift), (len(remainders), *padded))) for shift, r in taps
+        ]
+        pieces = []
+        for remainder in remainders:
+            firsts = [(r - before) % step for r, (before, _), step in zip(remainder, widths, strides)]
+            pixels = [range(first, size, step) for first, size, step in zip(firsts, sizes, strides)]
+            starts = [(each.start + before) // each.step for each, (before, _) in zip(pixels, widths)]
+            places = (slice(start, start + len(each)) for start, each in zip(starts, pixels))
+            pieces.append(((..., *(slice(each.start, None, each.step) for each in pixels)), (..., *places)))
         grid = (positions[0], *padded[1:])
-        return _Flat(padded, inside, (..., *map(slice, positions)), grid, offsets, math.prod(grid) + offsets[-1])
+        length = max(math.prod(grid) + max(offsets), len(pieces) * math.prod(padded))
+        return _Flat(padded, pieces, (..., *map(slice, positions)), grid, offsets, length)
 
-    def image(self, rows: Array) -> Array:
-        return rows[..., : math.prod(self.padded)].reshape(*rows.shape[:2], *self.padded)[self.inside]
+    def pairs(self, x: Array, rows: Array) -> Iterator[tuple[Array, Array]]:
+        """Views of the same pixels in the image and in the rows."""
+        planes = rows[..., : len(self.pieces) * math.prod(self.padded)].reshape(*rows.shape[:2], -1, *self.padded)
+        return ((x[pixels], planes[:, :, i][places]) for i, (pixels, places) in enumerate(self.pieces))
 
     def columns(self, rows: Array, into: Array) -> Array:
         count = math.prod(self.grid)
@@ -63,12 +77,13 @@ class _Flat(NamedTuple):
 
 
 def convolution(xp: Any, x: Array, weight: Array, *bias: Array, window: Window, widths: Any, groups: int) -> Any:
-    if groups != 1 or set(window.stride) != {1} or x.ndim != weight.ndim or weight[0].size > 8 * sums.SHORT_PRODUCT:
+    if groups != 1 or x.ndim != weight.ndim or weight[0].size > 8 * sums.SHORT_PRODUCT:
         return None
     keep_freed_memory()
-    flat, outputs = _Flat.of(x, window, widths), len(weight)
+    flat, outputs = _Flat.of(x.shape[2:], window, tuple(widths)), len(weight)
     rows = np.zeros((*x.shape[:2], flat.length), x.dtype)
-    flat.image(rows)[...] = x
+    for pixels, places in flat.pairs(x, rows):
+        places[...] = pixels
     columns, wide = flat.scratch(x, outputs)
     out, kernels = np.empty((len(x), *wide[flat.valid].shape[1:]), x.dtype), weight.reshape(outputs, -1)
     for start in range(0, len(x), len(wide)):
@@ -98,10 +113,10 @@ def convolution_vjp(
             np.matmul(kernels.T, part, out=columns[:images].reshape(images, -1, count))
             for i, offset in enumerate(flat.offsets):
                 for_rows[chunk, :, offset : offset + count] += columns[:images, :, i]
-    grads = [
-        flat.image(for_rows).copy() if needs[0] else None,
-        for_kernels.T.astype(x.dtype, order="C").reshape(weight.shape),
-    ]
+    for_x = np.zeros(x.shape, x.dtype) if needs[0] else None
+    for pixels, places in flat.pairs(for_x, for_rows) if needs[0] else ():
+        pixels[...] = places
+    grads = [for_x, for_kernels.T.astype(x.dtype, order="C").reshape(weight.shape)]
     if bias:
         ones = filled(math.prod(g.shape[2:]), 1.0, g.dtype)
         each = dot(g.reshape(-1, len(ones)), ones).reshape(-1, outputs)
@@ -109,30 +124,33 @@ def convolution_vjp(
     return unless_nan(*grads)  # the overhang holds zeros, and zero times infinity is not
 
 
-def running_maximum(xp: Any, x: Array, axis: int, window: Window, count: int) -> Any:
-    """For windows that lie side by side along one axis."""
+def _places(x: Array, axis: int, window: Window, count: int) -> list[Array]:
+    """For each element of the window, all the places that it visits."""
     (size,), (stride,), (gap,) = window
-    if size == 1 or size != stride or gap != 1 or count * size != x.shape[axis]:
-        return None
-    windows = x.reshape(-1, size, math.prod(x.shape[axis + 1 :]))
-    best, wins = windows[:, 0], []
-    for i in range(1, size):
-        latest, best = best, np.maximum(best, windows[:, i], order="C")
+    after = math.prod(x.shape[axis + 1 :])
+    if size == stride and gap == 1 and count * size == x.shape[axis]:  # side by side, so NumPy needs no rows
+        return list(x.reshape(-1, size, after).swapaxes(0, 1))
+    return [x.reshape(-1, x.shape[axis], after)[:, key] for _, key in window.keys((count,))]
+
+
+def running_maximum(xp: Any, x: Array, axis: int, window: Window, count: int) -> Any:
+    (best, *rest), wins = _places(x, axis, window, count), []
+    for values in rest:
+        latest, best = best, np.maximum(best, values, order="C")
         wins.append(best != latest)
-    return None if has_nan(best) else (best.reshape(*x.shape[:axis], count, *x.shape[axis + 1 :]), wins)
+    return None if not rest or has_nan(best) else (best.reshape(*x.shape[:axis], count, *x.shape[axis + 1 :]), wins)
 
 
 def running_maximum_vjp(needs: Sequence[bool], g: Array, out: Array, wins: Any, x: Array, **attrs: Any) -> Any:
     if not math.isfinite(np.vdot(g, g)):
         return None
-    rest = g.reshape(wins[0].shape)
-    grad = np.empty((len(rest), len(wins) + 1, rest.shape[1]), g.dtype)
-    for i, won in reversed(list(enumerate(wins, 1))):
-        taken = rest * won
-        grad[:, i] = taken
-        rest = np.subtract(rest, taken, out=taken)
-    grad[:, 0] = rest
-    return [grad.reshape(x.shape)]
+    rest, is_tiled = g.reshape(wins[0].shape), wins[0].ndim == 2
+    grad = (np.empty if is_tiled else np.zeros)(x.shape, g.dtype)
+    for places, won in reversed(list(zip(_places(grad, **attrs), [None, *wins]))):
+        taken = rest if won is None else rest * won
+        np.copyto(places, taken) if is_tiled else np.add(places, taken, out=places)
+        rest = rest if won is None else np.subtract(rest, taken, out=taken)
+    return [grad]
 
 
 register(CONVOLUTION, "numpy", convolution, convolution_vjp)

@@ -112,19 +112,26 @@ def attention_vjp(
     return unless_nan(for_q, scores @ scaled, weights @ g)
 
 
-def cross_entropy(xp: Any, logits: Array, labels: Array) -> Any:
-    """The mean over rows. An ignored or bad label is the definition's business."""
-    rows, classes = logits.shape
+def cross_entropy(xp: Any, logits: Array, labels: Array, *smoothing: Array, ignore_index: int, reduction: str) -> Any:
+    """A bad label, or a bad smoothing, is the definition's business."""
+    (rows, classes), spread, counted = logits.shape, float(smoothing[0]) if smoothing else 0.0, None
     unsigned, starts = labels.view("uint64"), _row_starts(rows, classes)
-    if unsigned[unsigned.argmax()] >= classes:
-        return None
+    if unsigned[unsigned.argmax()] >= classes or 0 <= ignore_index < classes:
+        labels = labels * (counted := labels != ignore_index)
+        if labels.view("uint64").max() >= classes:
+            return None
     places = starts + labels
     shifted = np.subtract(logits, logits.take(starts + logits.argmax(1))[:, None], order="C")
     picked = shifted.take(places)
+    if spread:
+        picked = (1 - spread) * picked + dot(shifted, filled(classes, 1.0, logits.dtype)) * (spread / classes)
     weights = np.exp(shifted, shifted)
     totals = dot(weights, filled(classes, 1.0, logits.dtype))
-    loss = np.add.reduce(np.log(totals) - picked) / rows
-    return (np.asarray(loss), (weights, totals, places)) if math.isfinite(loss) else None
+    losses = np.log(totals) - picked
+    count = 1 if reduction == "sum" else rows if counted is None else max(1, np.count_nonzero(counted))
+    loss = np.add.reduce(losses if counted is None else losses * counted) / count
+    is_right = math.isfinite(loss) and 0 <= spread <= 1
+    return (np.asarray(loss), (weights, totals, places, counted, count, spread)) if is_right else None
 
 
 @functools.lru_cache(8)
@@ -132,11 +139,16 @@ def _row_starts(rows: int, classes: int) -> Array:
     return np.arange(0, rows * classes, classes)
 
 
-def cross_entropy_vjp(needs: Sequence[bool], g: Array, out: Array, saved: Any, logits: Array, labels: Array) -> Any:
-    (weights, totals, places), share = saved, float(g) / len(labels)
+def cross_entropy_vjp(needs: Sequence[bool], g: Array, out: Array, saved: Any, *inputs: Array, **attrs: Any) -> Any:
+    weights, totals, places, counted, count, spread = saved
+    share = float(g) / count
     grad = weights * (share / totals)[:, None]
-    grad.reshape(-1)[places] -= share
-    return [grad, None] if math.isfinite(share) else None
+    grad.reshape(-1)[places] -= share * (1 - spread)
+    if spread:
+        grad -= share * spread / grad.shape[1]
+    if counted is not None:
+        grad *= counted[:, None]
+    return [grad, None, None][: len(inputs)] if math.isfinite(share) else None
 
 
 register(LINEAR, "numpy", linear, linear_vjp)

@@ -91,7 +91,7 @@ class MultiheadAttention(Module):
                 f"It needs ({layout}, features), with {self.embed_dim}, {self.kdim} and {self.vdim} features, "
                 "and as many values as keys."
             )
-        batch, length, size = len(q), q.shape[1], self.embed_dim // self.num_heads
+        batch, size = len(q), self.embed_dim // self.num_heads
         packed = self.in_proj_weight
         weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight] if packed is None else split(packed, 3)
         biases = [None] * 3 if self.in_proj_bias is None else split(self.in_proj_bias, 3)
@@ -99,6 +99,11 @@ class MultiheadAttention(Module):
             F.linear(x, weight, bias).reshape(batch, x.shape[1], self.num_heads, size).swapaxes(1, 2)
             for x, weight, bias in zip((q, k, v), weights, biases)
         )
+
+        is_usual = attn_mask is None and key_padding_mask is None and self.bias_k is None and not self.add_zero_attn
+        if is_usual and not need_weights:
+            mixed = F.scaled_dot_product_attention(q, k, v, None, self.dropout if self.training else 0.0, is_causal)
+            return self._joined(mixed, rank), None
 
         q = q / math.sqrt(size)
         scores = self._masked(q @ k.mT, attn_mask, key_padding_mask, rank)
@@ -111,12 +116,15 @@ class MultiheadAttention(Module):
         if self.add_zero_attn:
             scores, v = pad(scores, [(0, 0)] * 3 + [(0, 1)]), pad(v, [(0, 0), (0, 0), (0, 1), (0, 0)])
         attention = F.dropout(F.softmax(scores), self.dropout, self.training)
-        out = self.out_proj((attention @ v).swapaxes(1, 2).reshape(batch, length, self.embed_dim))
-        out = out[0] if rank == 2 else out if self.batch_first else out.swapaxes(0, 1)
+        out = self._joined(attention @ v, rank)
         if not need_weights:
             return out, None
         attention = attention.mean(1) if average_attn_weights else attention
         return out, attention[0] if rank == 2 else attention
+
+    def _joined(self, heads: Tensor, rank: int) -> Tensor:
+        out = self.out_proj(heads.swapaxes(1, 2).reshape(len(heads), heads.shape[2], self.embed_dim))
+        return out[0] if rank == 2 else out if self.batch_first else out.swapaxes(0, 1)
 
     def _masked(self, scores: Tensor, attn_mask: TensorLike | None, padding: TensorLike | None, rank: int) -> Tensor:
         batch, heads, length, keys = scores.shape

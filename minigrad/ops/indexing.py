@@ -14,7 +14,7 @@ from minigrad.core import Tensor, apply, bool_, current, int64
 from minigrad.core.errors import DeviceError, ShapeError
 from minigrad.core.slots import is_scalar
 from minigrad.ops.checks import check_range
-from minigrad.ops.copies import to
+from minigrad.ops.copies import copy, to
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.logic import where
 from minigrad.ops.moves import GATHER, SLICE
@@ -60,7 +60,8 @@ class Window:
 def getitem(x: Tensor, key: Any) -> Tensor:
     """`x[key]`. Where an index repeats, its gradients add up."""
     if _is_simple(x.shape, key := key if isinstance(key, tuple) else (key,)):
-        return apply(SLICE, x, key=(*key, ...))
+        view = apply(SLICE, x, key=(*key, ...))
+        return view if view.ndim else copy(view)
     selection = select(x, key)
     if selection.indices:
         out = selection.to_place(apply(GATHER, selection.view, *selection.indices))
@@ -72,14 +73,14 @@ def getitem(x: Tensor, key: Any) -> Tensor:
 
 
 def _is_simple(shape: tuple[int, ...], key: tuple[Any, ...]) -> bool:
-    """Whether the key is only `:` and integers in range, and leaves an axis. A loop over time steps uses those."""
-    axes_left = len(shape)
+    """Whether the key is only `:` and integers in range. A loop over time steps uses those, as does scalar code."""
     for item, size in zip(key, shape):
-        if type(item) is int and -size <= item < size:
-            axes_left -= 1
+        if type(item) is int:
+            if not -size <= item < size:
+                return False
         elif type(item) is not slice or not item.start is item.stop is item.step is None:
             return False
-    return axes_left > 0 and len(key) <= len(shape)
+    return len(key) <= len(shape)
 
 
 def select(x: Tensor, key: Any) -> Selection:

@@ -9,6 +9,7 @@ import numpy as np
 
 from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError, warn
+from minigrad.core.slots import are_alike
 from minigrad.ops.axes import ShapeLike, along, integers, one_axis, takes_axis
 from minigrad.ops.grids import atleast_1d, atleast_2d
 from minigrad.ops.moves import side_by_side, stacked
@@ -22,7 +23,7 @@ def _parts(name: str, arrays: Iterable[TensorLike]) -> Sequence[Tensor]:
     arrays = list(arrays)
     if not arrays:
         raise ShapeError(f"{name} needs at least one tensor.")
-    return promote(*arrays)
+    return arrays if are_alike(arrays) else promote(*arrays)  # type: ignore[return-value]
 
 
 @takes_axis

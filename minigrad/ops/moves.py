@@ -132,6 +132,7 @@ def stacked(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
             raise ShapeError(
                 f"stack needs equal shapes, but tensor 0 has {shape} and tensor {position} has {part.shape}."
             )
-    axis = one_axis("stack", axis, shape, added=1)
-    keys = [(*along(axis, position), ...) for position in range(len(parts))]
+    axis = 0 if type(axis) is int and not axis else one_axis("stack", axis, shape, added=1)
+    before = (slice(None),) * axis
+    keys = [(*before, position, ...) for position in range(len(parts))]
     return apply(JOIN, *parts, keys=keys, shape=(*shape[:axis], len(parts), *shape[axis:]), add=False)

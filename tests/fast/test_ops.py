@@ -1,11 +1,13 @@
 """Each fast form of an op equals its definition, on ordinary values and where a NaN or an infinity gets in."""
 
+import math
 from collections import Counter
 
 import numpy as np
 import pytest
 
 import minigrad as mg
+from minigrad import nn
 from minigrad.core.fast_forms import FORMS, FastForm
 from minigrad.core.primitive import PRIMITIVES, Primitive
 from minigrad.fast import images
@@ -119,6 +121,42 @@ def test_a_gelu_over_several_blocks(answered):
     rng = np.random.default_rng(0)
     assert_equals_definition(lambda x: F.gelu(x, "tanh"), [rng.normal(size=(7, 9001))], rng.normal(size=99))
     assert answered["tanh_gelu", "forward"] == answered["tanh_gelu", "backward"] == 1
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_windows_of_random_shapes(seed, answered):
+    rng = np.random.default_rng(seed)
+    kernel, stride, gap, padding = rng.integers([[2], [1], [1], [0]], [[5], [4], [3], [2]], (4, 2)).tolist()
+    arrays = [rng.normal(size=shape) for shape in [(2, 2, *rng.integers(8, 13, 2)), (3, 2, *kernel), (3,)]]
+    assert_equals_definition(lambda *xs: F.conv2d(*xs, stride, padding, gap), arrays, rng.normal(size=99))
+    assert_equals_definition(lambda x: F.max_pool2d(x, kernel, stride, padding, gap), [arrays[0].round()], arrays[2])
+    assert (answered["convolution", "backward"], answered["max_pool", "backward"]) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"reduction": "sum"}, {"label_smoothing": 0}, {"label_smoothing": 0.2, "ignore_index": 1}, {"ignore_index": 2}],
+)
+def test_the_other_options_of_cross_entropy(options, answered):
+    ignored, logits = options.get("ignore_index", -100), np.random.default_rng(0).normal(size=(2, 2, 3))
+    for labels in ([[0, 2], [1, 2]], [[0, ignored], [1, 2]], [[ignored] * 2] * 2):
+        assert_equals_definition(lambda x: F.cross_entropy(x, np.array(labels), axis=-1, **options), [logits], [2.0])  # noqa: B023
+    assert answered["cross_entropy", "backward"] == 3
+
+
+def test_the_exact_gelu_in_float32():
+    x = np.concatenate([np.linspace(-12, 12, 50_001), [-3e38, -1e10, 1e10, 3e38]]).astype("float32")
+    share = np.array([0.5 * math.erfc(-value / math.sqrt(2)) for value in x.tolist()])
+    out = F.gelu(tensor := leaf(x, "float32"))
+    assert (abs(out.numpy() - share * x) <= 3e-7 * abs(x)).all()
+    assert_close(
+        out.backward(np.ones(len(x)))[tensor], share + x * np.exp(-(x.astype(float) ** 2) / 2) / math.tau**0.5, 1e-6
+    )
+
+
+def test_the_librarys_layers_reach_the_forms(answered):
+    nn.TransformerEncoderLayer(4, 2, 8, 0.0, "gelu", bias=False)(mg.ones((3, 2, 4))).sum().backward()
+    assert [answered[name, "backward"] for name in ("attention", "gelu", "layer_norm")] == [1, 1, 2]
 
 
 def test_pooling_gives_a_tie_to_the_first_in_reading_order(run):

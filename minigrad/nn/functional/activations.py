@@ -117,8 +117,17 @@ def _gelu_rule(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
     return chain(g, gate + chain(gate * (1 - gate), x * (2 * GELU_LINEAR + 6 * GELU_CUBIC * (x * x))))
 
 
+def _share_below(x: Tensor) -> Tensor:
+    return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
+
+
+def _exact_gelu_rule(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
+    return chain(g, _share_below(x) + chain((-0.5 * (x * x)).exp(), x / math.sqrt(math.tau)))
+
+
 # With a derivative of its own, a compiled step keeps two arrays for the backward pass instead of five.
 TANH_GELU = composite("tanh_gelu", lambda x: chain(_gelu_gate(x), x), each(_gelu_rule), batch=families.broadcasting)
+GELU = composite("gelu", lambda x: chain(_share_below(x), x), each(_exact_gelu_rule), batch=families.broadcasting)
 
 
 def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
@@ -126,9 +135,7 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"gelu's approximate is 'none' or 'tanh', not {approximate!r}.")
     (x,) = promote(input, floating=True)
-    if approximate == "none":
-        return chain(0.5 + 0.5 * erf(x * math.sqrt(0.5)), x)
-    return apply(TANH_GELU, x)
+    return apply(GELU if approximate == "none" else TANH_GELU, x)
 
 
 def silu(input: TensorLike) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -49,10 +50,14 @@ def cross_entropy(
         warn("cross_entropy applies softmax itself, but got a softmax's output. Pass it the raw scores.")
     if isinstance(target, np.ndarray) and target.dtype.kind in "iu":
         target = as_tensor(target, None, logits.device)
-    is_usual = weight is None and reduction == "mean" and ignore_index == -100 and axis in (None, 1, -1)
-    is_usual = is_usual and type(label_smoothing) is float and not label_smoothing and logits.ndim == 2
-    if is_usual and isinstance(target, Tensor) and target.dtype == int64 and target.shape == logits.shape[:1]:
-        return apply(CROSS_ENTROPY, logits, target)
+    is_usual = weight is None and reduction in ("mean", "sum") and isinstance(label_smoothing, (int, float))
+    has_labels = isinstance(target, Tensor) and target.dtype == int64 and target.shape == logits.shape[:-1]
+    if is_usual and has_labels and (axis in (None, 1, -1) if logits.ndim == 2 else logits.ndim > 2 and axis == -1):
+        rows: list[Any] = [logits, target]
+        if logits.ndim > 2:
+            rows = [logits.reshape(rows[1].size, logits.shape[-1]), rows[1].ravel()]
+        rows += [as_tensor(label_smoothing, logits.dtype, logits.device)] if label_smoothing != 0 else []
+        return apply(CROSS_ENTROPY, *rows, ignore_index=ignore_index, reduction=reduction)
     return _class_loss(
         "cross_entropy", log_softmax, logits, target, weight, ignore_index, reduction, label_smoothing, axis
     )
@@ -122,10 +127,11 @@ def _class_loss(
     return reduced(chain(counts, losses), reduction, counts if weight is None else counts * weight[labels])
 
 
-CROSS_ENTROPY = transparent(
-    "cross_entropy",
-    lambda logits, labels: _class_loss("cross_entropy", log_softmax, logits, labels, None, -100, "mean", 0.0, 1),
-)
+def _of_rows(logits: Tensor, labels: Tensor, smoothing: Any = 0.0, *, ignore_index: int, reduction: str) -> Tensor:
+    return _class_loss("cross_entropy", log_softmax, logits, labels, None, ignore_index, reduction, smoothing, 1)
+
+
+CROSS_ENTROPY = transparent("cross_entropy", _of_rows)
 
 
 def _pick(values: Tensor, labels: Tensor) -> Tensor:

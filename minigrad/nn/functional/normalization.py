@@ -12,6 +12,7 @@ from minigrad.core import Tensor, apply, no_grad
 from minigrad.core.errors import ShapeError
 from minigrad.linalg import norm
 from minigrad.ops.axes import Axes, ShapeLike, as_shape, takes_axis
+from minigrad.ops.creation import ones, zeros
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import broadcast_to
@@ -76,7 +77,9 @@ def layer_norm(
     """Give the last axes mean 0 and variance 1, then scale and shift them (Ba et al., 2016)."""
     x, affine = _operands("layer_norm", input, slice(-len(as_shape(normalized_shape)), None), weight, bias)
     axes, (scale, shift) = _last_axes("layer_norm", x, normalized_shape), affine
-    if scale is not None and shift is not None and type(eps) is float:
+    if type(eps) is float:
+        scale = ones(x.shape[-len(axes) :], x.dtype, x.device) if scale is None else scale
+        shift = zeros(scale.shape, x.dtype, x.device) if shift is None else shift
         return apply(LAYER_NORM, x, scale, shift, eps=eps)
     centred, _, variance = _moments(x, axes)
     return _scaled(centred, variance, eps, scale, shift)
