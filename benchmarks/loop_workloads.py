@@ -1,4 +1,4 @@
-"""One contender on one workload with a loop in it: a whole Adam step, or for `epoch` many, called from Python.
+"""One contender on one workload with a loop or a transform: an Adam step, or for `epoch` many, called from Python.
 
 minigrad and JAX run the same source. `compare.py --loops` starts this in a process of its own for each contender.
 """
@@ -22,6 +22,7 @@ STANDARD: dict[str, Sizes] = {
     "kalman": {"steps": 300, "state": 4, "seen": 2},
     "node": {"steps": 50, "batch": 16, "widths": [2, 32, 32, 2]},
     "ensemble": {"models": 32, "batch": 64, "widths": [16, 32, 32, 1]},
+    "pinn": {"batch": 1000, "widths": [2, 32, 32, 32, 1]},
 }
 SUITES: dict[str, dict[str, Sizes]] = {
     "standard": {name: {} for name in STANDARD},
@@ -31,6 +32,7 @@ SUITES: dict[str, dict[str, Sizes]] = {
         "kalman": {"steps": 211, "state": 7, "seen": 3},
         "node": {"steps": 37, "batch": 21, "widths": [3, 45, 45, 3]},
         "ensemble": {"models": 21, "batch": 50, "widths": [13, 45, 27, 1]},
+        "pinn": {"batch": 777, "widths": [2, 45, 21, 45, 1]},
     },
 }
 Problem = tuple[Any, tuple[np.ndarray, ...], Callable[..., Any]]  # the parameters, the data and loss(parameters, *data)
@@ -83,7 +85,7 @@ def kalman(s: Sizes, rng: np.random.Generator, xp: Any, scan: Any) -> Problem:
     return start, (rng.normal(size=(s["steps"], m)), np.eye(n), np.eye(m)), loss
 
 
-def problem(name: str, s: Sizes, xp: Any, scan: Any, vmap: Any) -> Problem:
+def problem(name: str, s: Sizes, xp: Any, scan: Any, vmap: Any, jvp: Any) -> Problem:
     rng = np.random.default_rng(0)
     if name in ("ode", "kalman"):  # in float64
         return (predators if name == "ode" else kalman)(s, rng, xp, scan)
@@ -100,9 +102,18 @@ def problem(name: str, s: Sizes, xp: Any, scan: Any, vmap: Any) -> Problem:
     def error_of_all(layers: Any, x: Any, y: Any) -> Any:
         return vmap(lambda one: error(one, x, y))(layers).sum()
 
+    def residual(layers: Any, points: Any, along_t: Any, along_x: Any) -> Any:
+        """Of Burgers' equation."""
+        u = functools.partial(mlp, xp, layers)
+        value, u_t = jvp(u, (points,), (along_t,))
+        u_x, u_xx = jvp(lambda z: jvp(u, (z,), (along_x,))[1], (points,), (along_x,))
+        return ((u_t + value * u_x - 0.01 * u_xx - 1) ** 2).mean()
+
     models, widths = [s["models"]] if name == "ensemble" else [], s["widths"]
     start = [[draw(*models, a, b) / a**0.5, 0 * draw(*models, b)] for a, b in itertools.pairwise(widths)]
     x = draw(*[s["steps"]] if name == "epoch" else [], s["batch"], widths[0])
+    if name == "pinn":
+        return start, (x, *np.eye(2, dtype="float32")[:, None].repeat(len(x), 1)), residual
     y = draw(*[] if models else [s["steps"]], s["batch"], widths[-1])
     return start, (x, y), {"epoch": error, "node": error_of_path, "ensemble": error_of_all}[name]
 
@@ -111,7 +122,7 @@ def with_minigrad(name: str, s: Sizes, mode: str) -> Callable[[], float]:
     """The mode "nn" takes an epoch with `for_each`, and keeps an ensemble in an `nn.Ensemble`."""
     import minigrad as mg
 
-    start, arrays, loss = problem(name, s, mg, mg.scan, mg.vmap)
+    start, arrays, loss = problem(name, s, mg, mg.scan, mg.vmap, mg.jvp)
     params, data = mg.tree.map(lambda x: mg.tensor(x, requires_grad=True), start), list(map(mg.tensor, arrays))
     opt = mg.optim.AdamConfig().init()
     if (mode, name) == ("nn", "ensemble"):
@@ -144,7 +155,7 @@ def with_jax(name: str, s: Sizes, mode: str) -> Callable[[], float]:
 
     jax.config.update("jax_enable_x64", name in ("ode", "kalman"))
     scan = functools.partial(jax.lax.scan, unroll=4 if mode == "unroll" else 1)
-    start, arrays, loss = problem(name, s, jax.numpy, scan, jax.vmap)
+    start, arrays, loss = problem(name, s, jax.numpy, scan, jax.vmap, jax.jvp)
     opt, (params, data) = optax.adam(LR), jax.tree.map(jax.numpy.asarray, (start, arrays))
 
     def step(state: Any, batch: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The five networks and their sizes. One source builds each in minigrad and in PyTorch; JAX reads the same weights."""
+"""The networks and their sizes. One source builds each in minigrad and in PyTorch; JAX reads the same weights."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,6 +13,8 @@ STANDARD: dict[str, Sizes] = {
     "rnn": {"batch": 16, "steps": 50, "inputs": 8, "hidden": 32, "classes": 10},
     "cnn": {"batch": 64, "side": 28, "channels": [1, 16, 32], "classes": 10},
     "gpt": {"batch": 12, "context": 64, "width": 128, "heads": 4, "layers": 4, "classes": 65},
+    "lstm": {"batch": 32, "steps": 100, "inputs": 32, "hidden": 128, "classes": 10},
+    "resnet": {"batch": 32, "side": 32, "channels": [3, 16, 32, 64], "classes": 10},
 }
 # Each suite is a set of changes to the standard sizes.
 SUITES: dict[str, dict[str, Sizes]] = {
@@ -23,6 +25,8 @@ SUITES: dict[str, dict[str, Sizes]] = {
         "rnn": {"batch": 21, "steps": 37, "inputs": 13, "hidden": 50, "classes": 7},
         "cnn": {"batch": 37, "side": 30, "channels": [3, 21, 45], "classes": 13},
         "gpt": {"batch": 7, "context": 50, "width": 90, "heads": 3, "layers": 3, "classes": 101},
+        "lstm": {"batch": 21, "steps": 77, "inputs": 45, "hidden": 100, "classes": 7},
+        "resnet": {"batch": 21, "side": 30, "channels": [3, 21, 45, 70], "classes": 13},
     },
     "batch-x10": {name: {"batch": 10 * sizes["batch"]} for name, sizes in STANDARD.items()},
     "width-x10": {
@@ -31,6 +35,8 @@ SUITES: dict[str, dict[str, Sizes]] = {
         "rnn": {"hidden": 320},
         "cnn": {"channels": [1, 160, 320]},
         "gpt": {"width": 1280},
+        "lstm": {"hidden": 1280},
+        "resnet": {"channels": [3, 160, 320, 640]},
     },
 }
 
@@ -42,10 +48,10 @@ def batches(name: str, s: Sizes, count: int) -> Iterator[tuple[Any, Any]]:
         if name == "gpt":
             yield rng.integers(classes, size=(batch, s["context"])), rng.integers(classes, size=batch * s["context"])
             continue
-        if name == "cnn":
+        if "side" in s:
             shape = [s["channels"][0], s["side"], s["side"]]
         else:
-            shape = [s["steps"], s["inputs"]] if name == "rnn" else s["widths"][:1]
+            shape = [s["steps"], s["inputs"]] if "steps" in s else s["widths"][:1]
         yield rng.normal(size=(batch, *shape)).astype("float32"), rng.integers(classes, size=batch)
 
 
@@ -54,8 +60,14 @@ def operations(name: str, s: Sizes) -> int:
     if name == "gpt":
         width = s["width"]
         first, rest = 0, s["context"] * width * (s["layers"] * (12 * width + 2 * s["context"]) + s["classes"])
-    elif name == "rnn":
-        first, rest = s["steps"] * s["inputs"] * s["hidden"], s["hidden"] * (s["steps"] * s["hidden"] + s["classes"])
+    elif name in ("rnn", "lstm"):
+        gates = s["steps"] * s["hidden"] * (4 if name == "lstm" else 1)
+        first, rest = gates * s["inputs"], s["hidden"] * (gates + s["classes"])
+    elif name == "resnet":
+        first, rest, side = 9 * s["channels"][0] * s["channels"][1] * s["side"] ** 2, 0, s["side"]
+        for a, b, stride in _stages(s):
+            side = -(-side // stride)
+            rest += b * side**2 * (9 * a + 9 * b + a * (a != b))
     elif name == "cnn":
         pairs = enumerate(itertools.pairwise(s["channels"]))
         first, *others = (9 * a * b * (s["side"] // 2**depth) ** 2 for depth, (a, b) in pairs)
@@ -68,6 +80,11 @@ def operations(name: str, s: Sizes) -> int:
 
 def _features(s: Sizes) -> int:
     return s["channels"][-1] * (s["side"] // 2 ** (len(s["channels"]) - 1)) ** 2
+
+
+def _stages(s: Sizes) -> list[tuple[int, int, int]]:
+    """The channels into and out of each residual block, and its stride."""
+    return [(a, b, 1 if a == b else 2) for a, b in itertools.pairwise([s["channels"][1], *s["channels"][1:]])]
 
 
 def as_module(name: str, s: Sizes, lib: Any) -> Any:
@@ -108,8 +125,32 @@ def as_module(name: str, s: Sizes, lib: Any) -> Any:
         def forward(self, x: Any) -> Any:
             return self.head(self.norm(self.blocks(self.tokens(x) + self.positions))).reshape((-1, s["classes"]))
 
-    if name in ("rnn", "gpt"):
-        return Recurrent() if name == "rnn" else GPT(s["width"])
+    class Reader(nn.Module):  # type: ignore[name-defined, misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.lstm = nn.LSTM(s["inputs"], s["hidden"], batch_first=True)
+            self.head = nn.Linear(s["hidden"], s["classes"])
+
+        def forward(self, x: Any) -> Any:
+            return self.head(self.lstm(x)[0][:, -1])
+
+    def normalised(a: int, b: int, size: int = 3, stride: int = 1) -> Any:
+        return nn.Sequential(nn.Conv2d(a, b, size, stride, size // 2, bias=False), nn.BatchNorm2d(b))
+
+    class Residual(nn.Module):  # type: ignore[name-defined, misc]
+        def __init__(self, a: int, b: int, stride: int) -> None:
+            super().__init__()
+            self.first, self.second = normalised(a, b, 3, stride), normalised(b, b)
+            self.skip = nn.Identity() if a == b else normalised(a, b, 1, stride)
+
+        def forward(self, x: Any) -> Any:
+            return F.relu(self.second(F.relu(self.first(x))) + self.skip(x))
+
+    if name in ("rnn", "lstm", "gpt"):
+        return Recurrent() if name == "rnn" else Reader() if name == "lstm" else GPT(s["width"])
+    if name == "resnet":
+        body = normalised(*s["channels"][:2]), nn.ReLU(), *itertools.starmap(Residual, _stages(s))
+        return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(s["channels"][-1], s["classes"]))
     layers = []
     if name == "cnn":
         for a, b in itertools.pairwise(s["channels"]):
@@ -141,6 +182,32 @@ def in_jax(name: str, s: Sizes, weights: dict[str, Any], x: Any) -> Any:
         for t in range(x.shape[1]):
             h = jax.numpy.tanh(linear("read", x[:, t]) + linear("carry", h))
         return linear("head", h)
+    if name == "lstm":
+
+        def advance(state: Any, gates: Any) -> Any:
+            i, f, g, o = jax.numpy.split(gates + state[0] @ weights["lstm.weight_hh_l0"], 4, 1)
+            c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jax.numpy.tanh(g)
+            return (jax.nn.sigmoid(o) * jax.numpy.tanh(c), c), None
+
+        gates = (
+            x.swapaxes(0, 1) @ weights["lstm.weight_ih_l0"] + weights["lstm.bias_ih_l0"] + weights["lstm.bias_hh_l0"]
+        )
+        return linear("head", jax.lax.scan(advance, (jax.numpy.zeros((len(x), s["hidden"])),) * 2, gates)[0][0])
+    if name == "resnet":
+
+        def normalised(path: str, x: Any, stride: int = 1) -> Any:
+            kernels, order = weights[f"{path}.0.weight"], ("NHWC", "HWIO", "NHWC")
+            widths = [(len(kernels) // 2,) * 2] * 2
+            x = jax.lax.conv_general_dilated(x, kernels, (stride, stride), widths, dimension_numbers=order)
+            return (
+                jax.nn.standardize(x, (0, 1, 2), epsilon=1e-5) * weights[f"{path}.1.weight"] + weights[f"{path}.1.bias"]
+            )
+
+        x = jax.nn.relu(normalised("0", x.transpose(0, 2, 3, 1)))
+        for i, (a, b, stride) in enumerate(_stages(s), 2):
+            inner = normalised(f"{i}.second", jax.nn.relu(normalised(f"{i}.first", x, stride)))
+            x = jax.nn.relu(inner + (x if a == b else normalised(f"{i}.skip", x, stride)))
+        return linear(str(i + 3), x.mean((1, 2)))
     if name == "gpt":
         x = weights["tokens.weight"][x] + weights["positions"]
         for block in (f"blocks.{i}" for i in range(s["layers"])):

@@ -40,6 +40,8 @@ def with_torch(name: str, sizes: networks.Sizes, weights: Weights, mode: str, de
     torch.backends.cudnn.allow_tf32 = False  # the others compute in full float32 too
     model = networks.as_module(name, sizes, torch).to(device)
     model.load_state_dict({path: torch.from_numpy(array) for path, array in weights.items()})
+    layout = torch.channels_last if mode and "side" in sizes else torch.contiguous_format
+    model = model.to(memory_format=layout) if "side" in sizes else model
     opt = torch.optim.AdamW(model.parameters(), LR, weight_decay=WEIGHT_DECAY, fused=bool(mode) or None)
 
     def plain_loss(x: Any, y: Any) -> Any:
@@ -54,13 +56,14 @@ def with_torch(name: str, sizes: networks.Sizes, weights: Weights, mode: str, de
         opt.step()
         return loss.detach()
 
-    return step, lambda array: torch.from_numpy(array).to(device)
+    return step, lambda x: torch.from_numpy(x).to(device, memory_format=layout if x.ndim == 4 else None)
 
 
 def with_jax(name: str, sizes: networks.Sizes, weights: Weights, mode: str, device: str) -> Contender:
     import jax
     import optax
 
+    weights = {path: array for path, array in weights.items() if "running_" not in path and array.ndim}
     params = {path: jax.numpy.asarray(networks.in_jax_layout(path, array)) for path, array in weights.items()}
     opt = optax.adamw(LR, weight_decay=WEIGHT_DECAY)
 

@@ -45,15 +45,14 @@ class Image(NamedTuple):
 class _Convolution:
     def __init__(self, lowering: Any, x: Value, weight: Value, window: Any, widths: Any) -> None:
         self._lowering, self._dtype, count = lowering, x.dtype, len(widths)
-        ones, (top, bottom), (left, right) = (1,) * (2 - count), *[(0, 0)] * (2 - count), *widths
-        (height, width), positions = (*ones, *x.shape[-count:]), (*ones, *window.positions("conv", x.shape, widths))
-        self.images, (outputs, inputs), self.taps = (
-            math.prod(x.shape[: -count - 1]),
-            weight.shape[:2],
-            math.prod(window.kernel),
-        )
+        ones = (1,) * (2 - count)  # a sequence is an image of one row
+        (top, bottom), (left, right) = [(0, 0)] * (2 - count) + list(widths)
+        height, width = ones + x.shape[-count:]
+        rows, columns = ones + tuple(window.positions("conv", x.shape, widths))
+        outputs, inputs = weight.shape[:2]
+        self.images, self.taps = math.prod(x.shape[: -count - 1]), math.prod(window.kernel)
         self.x = Image(inputs, inputs, height, width, top, left, top + height + bottom, left + width + right)
-        self.y = Image(outputs, self.in_vectors(outputs), *positions, 0, 0, *positions)
+        self.y = Image(outputs, self.in_vectors(outputs), rows, columns, 0, 0, rows, columns)
         self.window = tuple(n for pair in window for n in (*ones, *pair))
         self.cycles = self.y.padded_size * inputs * self.taps // 16
 
