@@ -184,6 +184,8 @@ class ndarray:
             value = np.broadcast_to(value, key[0].shape + rest).reshape(key[0].size, *rest)[::-1]
             key = tuple(index.ravel()[::-1] for index in key)
         elif isinstance(value, np.ndarray) and np.shares_memory(array[key], value):
+            if array[key].__array_interface__ == value.__array_interface__:
+                return  # CuPy skips a copy of a view onto itself, as at the end of `x[key] += y`
             raise RuntimeError("cudaMemcpyAsync between stretches that overlap")
         array[key] = value
 

@@ -194,5 +194,9 @@ def test_the_stand_in_refuses_what_a_gpu_would_get_wrong():
         for mistake in (lambda: x + np.ones(3), lambda: np.asarray(x), lambda: x.sum(initial=0)):
             with pytest.raises(TypeError):
                 mistake()
+        x[1:] += 1
+        with pytest.raises(RuntimeError, match="overlap"):
+            x[1:] = x[:-1]
+        assert x.get().tolist() == [0, 2, 3]
     with pytest.raises(ValueError, match="current"):
         x + 1
