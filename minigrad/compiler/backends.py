@@ -24,12 +24,19 @@ class Program(Protocol):
         """A function of one array or number for each argument of the graph, and then for each value from the host."""
 
 
-def make_program(ops: list[Op], boundary: Boundary, is_timed: bool = False) -> Program:
+def simplified(ops: list[Op]) -> list[Op]:
+    """After the passes that every back end takes."""
     ops = everywhere(sink_sums, drop_unused(share_repeats(ops)))
     ops = everywhere(widen_long_sums, drop_unused(everywhere(turn_products, ops)))
-    is_on_cpu = all(value.buffer.device is CPU for op in all_ops(ops) for value in (op.inputs[0], op.output))
-    ops = drop_unused(gather_patches(ops, in_place=is_on_cpu))
-    if is_on_cpu:
+    return drop_unused(gather_patches(ops, in_place=_is_on_cpu(ops)))
+
+
+def _is_on_cpu(ops: list[Op]) -> bool:
+    return all(value.buffer.device is CPU for op in all_ops(ops) for value in (op.inputs[0], op.output))
+
+
+def make_program(ops: list[Op], boundary: Boundary, is_timed: bool = False) -> Program:
+    if _is_on_cpu(ops := simplified(ops)):
         from minigrad.compiler.cpu.program import CpuProgram
 
         return CpuProgram(ops, boundary, is_timed)

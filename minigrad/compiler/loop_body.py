@@ -80,6 +80,7 @@ def in_c(op: Op | Call, *operands: str, position: str = "") -> str:
     """The op's C expression on these operands. An attribute that it names becomes a literal of their type."""
     dtype = op.inputs[-1].dtype
     template = (dtype.kind != "f" and op.primitive.integer_kernel) or op.primitive.kernel or ""
+    template = op.attrs.get("expression", template)  # an exporter's own spelling
     numbers = {name: literal(value, dtype) for name, value in op.attrs.items() if "{" + name + "}" in template}
     return template.format(*operands, position=position, **numbers)
 

@@ -25,7 +25,11 @@ _SHARED_CONSTANT = 1 << 20  # elements. Up to this size, equal constants get one
 
 
 def lower(
-    graph: Graph, sources: Sources, free: Sequence[Sequence[Var]] = (), callbacks: Sequence[object] = ()
+    graph: Graph,
+    sources: Sources,
+    free: Sequence[Sequence[Var]] = (),
+    callbacks: Sequence[object] = (),
+    is_portable: bool = False,
 ) -> tuple[list[Op], Boundary]:
     """Ops in an order that works. Stores come last, so every other op sees state as the call found it.
 
@@ -38,6 +42,7 @@ def lower(
         is_number = var in sources.numbers or var in sources.host
         kind = Kind.HOST if is_number else Kind.STATE if var in sources.state else Kind.ARGUMENT
         places[var] = Value.new(kind, var.shape, var.dtype, var.name, var.device)
+    lowering.is_portable = is_portable
     values = lowering.inline(graph, list(places.values()))
 
     results = [Value.new(Kind.RESULT, var.shape, var.dtype, "result", var.device) for var in graph.outputs]
@@ -55,6 +60,8 @@ def lower(
 
 class Lowering:
     """A composite's form for "c" or "cuda" is `forward(lowering, *values, **attrs)`, and returns its results."""
+
+    is_portable = False  # then no form is used, since each rests on its back end's headers
 
     def __init__(self, free: Sequence[Sequence[Var]] = (), callbacks: Sequence[object] = ()) -> None:
         places = [Value.new(Kind.CONSTANT, var.shape, var.dtype, "constant", var.device) for var, *_ in free]
@@ -80,6 +87,8 @@ class Lowering:
         primitive, attrs, first, out = call.primitive, call.attrs, inputs[0], call.outputs[0]
         if primitive.family is families.LOOP:
             return self._lower_loop(attrs["loop"], inputs)
+        if call.body is not None and self.is_portable:
+            return self.inline(call.body, inputs)
         if primitive is COPY and first.dtype == out.dtype and first.is_whole:  # no buffer changes before the stores
             return [first]
         attrs = {name: self._callbacks.get(id(value), value) for name, value in attrs.items()}

@@ -22,8 +22,15 @@ from minigrad.graph.outlines import Outline
 from minigrad.graph.tracing import ASK, Sources
 from minigrad.nn.module import Module
 from minigrad.ops.operands import scalar
+from minigrad.watching.watches import Watch
 
 ONLY_A_RATE = "Make the rate an argument of the function, and compute it in the program that calls the file."
+_KEEP_IN_A_TENSOR = (
+    "Do that outside the function, or keep the state in a tensor and .assign() to it. If it only fills a cache, call "
+    "the function once first."
+)
+_TAKE_OUTSIDE = "Use mg.random, or take the value outside the function and pass it in."
+_PASS_IT_IN = "Pass the value in or make it a tensor; or, if it never changes, export mg.jit(f, frozen=True)."
 
 
 @dataclass
@@ -64,11 +71,13 @@ class Subject:
         with ExitStack() as undoing:
             run = self._run(inputs, undoing)
             traced = self._finish(run)
-            if changes := run.changes():  # it set a flag, or an optimizer made its state. Then all must be settled.
-                first, traced = traced, self._finish(run := self._run(inputs, undoing))
-                if (again := run.changes()) or _differ(first.graph, traced.graph):
-                    source = min((watch.source for watch in again or changes), key=lambda source: source.is_ours)
-                    raise _changes_python(source.line, source.label)
+            if changes := run.changes():  # a cache or an optimizer's state may be new. Then all must be settled.
+                try:
+                    first, traced = traced, self._finish(run := self._run(inputs, undoing))
+                except JitError:
+                    raise _changes_python(changes) from None
+                if (again := run.changes()) or _essence(first) != _essence(traced):
+                    raise _changes_python(again or changes)
             return traced
 
     def _run(self, inputs: list[Tensor], undoing: ExitStack) -> Run:
@@ -83,13 +92,14 @@ class Subject:
             raise run.error
         assert run.reach is not None
         if run.result.logs:
-            raise _changes_python(run.reach.root.line, "a list, by appending to it")
-        if (verdict := run.verdict()) and not verdict.may_pass:
-            cure = verdict.cure.replace("give mg.jit frozen=True", "export mg.jit(f, frozen=True)")
-            raise JitError(f"{verdict.cause}. An exported file cannot follow that.", cure)
+            raise _cannot_follow(f"{run.reach.root.line}: it changes a list, by appending to it", _KEEP_IN_A_TENSOR)
         if run.reach.doubts and not self._is_frozen:
-            source, problem, _ = run.reach.doubts[0]
-            raise JitError(f"{source.line}: {source.label} {problem}. An exported file cannot follow that.")
+            source, problem, is_volatile = run.reach.doubts[0]
+            cure = _TAKE_OUTSIDE if is_volatile else _PASS_IT_IN
+            raise _cannot_follow(f"{source.line}: {source.label} {problem}", cure)
+        if run.result.new_object:
+            cure = "Return tensors in a tuple, a dict or a dataclass, or register the class with mg.tree.register."
+            raise _cannot_follow(f"{run.reach.root.line}: it returns a new {run.result.new_object}", cure)
         return run
 
     def _finish(self, run: Run) -> Traced:
@@ -179,19 +189,23 @@ def _constant(graph: Graph, value: Any) -> Var:
 def _name_by_path(run: Run) -> None:
     """A tensor of a module gets its path in the outermost one."""
     modules = [x for x in run.reach.seen.values() if isinstance(x, Module)] if run.reach else []
-    for named in sorted(([*each.named_parameters(), *each.named_buffers()] for each in modules), key=len):
-        for path, tensor in named:
+    for module in sorted(modules, key=lambda module: len(list(module.modules()))):
+        for path, tensor in (*module.named_parameters(), *module.named_buffers()):
             if (traced := run.tracer.state.get(tensor)) and traced.memory.home:
                 traced.memory.home.name = path
 
 
-def _differ(a: Graph, b: Graph) -> bool:
-    first, second = ((x.key, [data.tobytes() for data in x.constants.values()]) for x in (Outline(a), Outline(b)))
-    return first != second
+def _essence(traced: Traced) -> object:
+    """It is equal for two traces only if they compute the same from the same state."""
+    outline = Outline(traced.graph)
+    constants = [data.tobytes() for data in outline.constants.values()]
+    return outline.key, constants, [data.ctypes.data for data in traced.state.values()]
 
 
-def _changes_python(line: str, label: str) -> JitError:
-    return JitError(
-        f"{line}: it changes {label}. An exported file cannot follow that.",
-        "Do that outside the function, with what it returns; or keep the state in a tensor, and .assign() to it.",
-    )
+def _changes_python(changes: list[Watch]) -> JitError:
+    source = min((watch.source for watch in changes), key=lambda s: (s.is_ours, "attributes of" in s.label))
+    return _cannot_follow(f"{source.line}: it changes {source.label}", _KEEP_IN_A_TENSOR)
+
+
+def _cannot_follow(cause: str, cure: str) -> JitError:
+    return JitError(f"{cause}. An exported file cannot follow that.", cure)

@@ -18,14 +18,14 @@ def is_small_enough(op: Op) -> bool:
     return op.primitive.name in FACTORISATIONS and 0 < rows <= LARGEST_MATRIX and 0 < rows * columns <= MOST_ELEMENTS
 
 
-def factorisation(op: Op) -> list[Kernel]:
+def factorisation(op: Op, storage: str = "") -> list[Kernel]:
     (a, *others), out, name = op.inputs, op.output, op.primitive.name
     kernel = Kernel(name, f"{name} of {a.shape}", [out.buffer], declaration="MG_KERNEL int")
     is_number = len(out.shape) < len(a.shape)
     batch, (n, m) = out.shape[: None if is_number else -2], op.inputs[-1].shape[-2:]
     i, j = f"i{len(batch)}", f"i{len(batch) + 1}"
-    body = [f"double a[{n}][{n}], b[{1 if is_number else n * m}];"]
-    for value, place in zip((a, *others), (f"a[{i}][{j}]", f"b[{i} * {m} + {j}]")):
+    body = [f"{storage}double a[{n * n}], b[{1 if is_number else n * m}];"]
+    for value, place in zip((a, *others), (f"a[{i} * {n} + {j}]", f"b[{i} * {m} + {j}]")):
         element = kernel.read(value, subscript(value.layout.strides_over((*batch, 0, 0))))
         body += nest(value.shape[-2:], [f"{place} = {element};"], len(batch))
     body.append(f"if (mg_{name}({n}, a, {m}, b)) return 1;")
@@ -35,7 +35,7 @@ def factorisation(op: Op) -> list[Kernel]:
     return [kernel]
 
 
-def merge_sort(op: Op) -> list[Kernel]:
+def merge_sort(op: Op, storage: str = "") -> list[Kernel]:
     """Stable, with NaN last. Runs of places are merged in pairs, back and forth between two arrays."""
     (x,), out, (axis,) = op.inputs, op.output, op.axes
     kernel, n = Kernel("sort", f"argsort along axis {axis} of {x.shape}", [out.buffer]), x.shape[axis]
@@ -62,8 +62,9 @@ def merge_sort(op: Op) -> list[Kernel]:
         "spare = from, from = to, to = spare;",
     ]
     line = [
-        f"{c_type(x.dtype)} keys[{n}];",
-        f"int places[2][{n}], *from = places[0], *to = places[1], *spare;",
+        f"{storage}{c_type(x.dtype)} keys[{n}];",
+        f"{storage}int places[2][{n}];",
+        "int *from = places[0], *to = places[1], *spare;",
         along(f"keys[k] = {kernel.read(x, index(x.layout.strides))}, from[k] = k"),
         *block(f"for (int run = 1; run < {n}; run *= 2)", sweep),
         along(f"{kernel.pointer(out.buffer)}[{index(out.layout.strides)}] = from[k]"),

@@ -1,0 +1,88 @@
+/* Matrix products of ELEMENT. They are inlined into each caller, where all sizes and strides are constants. */
+typedef ELEMENT mg_vector_ELEMENT MG_VECTOR(ELEMENT);
+
+enum { mg_lanes_ELEMENT = sizeof(mg_vector_ELEMENT) / sizeof(ELEMENT) };
+
+/* Up to 4 rows by 8 vectors of C, summed in registers. The last vector starts at column `last`. */
+MG_INLINE void mg_tile_ELEMENT(int rows, int vectors, long last, long k, const ELEMENT *a, long a_row, long a_column,
+                               const ELEMENT *b, long b_row, ELEMENT *c, long c_row) {
+    const mg_vector_ELEMENT zero = {0};
+    mg_vector_ELEMENT sums[4][8], totals[4][8];
+    MG_UNROLL for (int i = 0; i < rows; i++) MG_UNROLL for (int v = 0; v < vectors; v++) totals[i][v] = zero;
+    for (long start = 0; start < k; start += 256) { /* short sums round less */
+        const long end = k - start < 256 ? k : start + 256;
+        MG_UNROLL for (int i = 0; i < rows; i++) MG_UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = zero;
+        for (long p = start; p < end; p++) {
+            mg_vector_ELEMENT row[8];
+            MG_UNROLL for (int v = 0; v < vectors; v++) {
+                mg_vector_ELEMENT y = *(const mg_vector_ELEMENT *)(b + p * b_row + (v + 1 < vectors ? v * mg_lanes_ELEMENT : last));
+                MG_IN_REGISTER(y);
+                row[v] = y;
+            }
+            MG_UNROLL for (int i = 0; i < rows; i++)
+                MG_UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += a[i * a_row + p * a_column] * row[v];
+        }
+        MG_UNROLL for (int i = 0; i < rows; i++)
+            MG_UNROLL for (int v = 0; v < vectors; v++) {
+                if (k > 256) sums[i][v] += totals[i][v];
+                totals[i][v] = sums[i][v];
+            }
+    }
+    MG_UNROLL for (int i = 0; i < rows; i++)
+        MG_UNROLL for (int v = 0; v < vectors; v++)
+            *(mg_vector_ELEMENT *)(c + i * c_row + (v + 1 < vectors ? v * mg_lanes_ELEMENT : last)) = totals[i][v];
+}
+
+/* All m rows of `width` columns of C. The last vector steps back, so that it is whole too. */
+MG_INLINE void mg_strip_ELEMENT(long m, long width, long k, const ELEMENT *a, long a_row, long a_column,
+                                const ELEMENT *b, long b_row, ELEMENT *c, long c_row) {
+    const int vectors = (int)((width + mg_lanes_ELEMENT - 1) / mg_lanes_ELEMENT);
+    const long last = width - mg_lanes_ELEMENT, whole = m - m % 4;
+    for (long i = 0; i < whole; i += 4)
+        mg_tile_ELEMENT(4, vectors, last, k, a + i * a_row, a_row, a_column, b, b_row, c + i * c_row, c_row);
+    if (whole < m)
+        mg_tile_ELEMENT((int)(m % 4), vectors, last, k, a + whole * a_row, a_row, a_column, b, b_row, c + whole * c_row, c_row);
+}
+
+/* C = A B, where A is m by k and B is k by n. The rows of B are dense, and at least a vector long. */
+MG_INLINE void mg_product_ELEMENT(long m, long n, long k, const ELEMENT *a, long a_row, long a_column,
+                                  const ELEMENT *b, long b_row, ELEMENT *c) {
+    const long vectors = m == 1 ? 8 : m == 2 || sizeof(mg_vector_ELEMENT) == 64 ? 4 : 3; /* what the registers hold */
+    const long width = vectors * mg_lanes_ELEMENT, whole = n - n % width;
+    for (long j = 0; j < whole; j += width) mg_strip_ELEMENT(m, width, k, a, a_row, a_column, b + j, b_row, c + j, n);
+    if (whole < n) mg_strip_ELEMENT(m, n - whole, k, a, a_row, a_column, b + whole, b_row, c + whole, n);
+}
+
+/* The dot products of `a` with up to 8 columns of B. */
+MG_INLINE void mg_few_dots_ELEMENT(int columns, long k, const ELEMENT *a, const ELEMENT *b, long b_column, ELEMENT *c) {
+    const long whole = k - k % mg_lanes_ELEMENT, block = 256 * mg_lanes_ELEMENT;
+    const mg_vector_ELEMENT zero = {0};
+    mg_vector_ELEMENT sums[8], totals[8];
+    MG_UNROLL for (int j = 0; j < columns; j++) totals[j] = zero;
+    for (long start = 0; start < whole; start += block) {
+        const long end = whole - start < block ? whole : start + block;
+        MG_UNROLL for (int j = 0; j < columns; j++) sums[j] = zero;
+        for (long p = start; p < end; p += mg_lanes_ELEMENT)
+            MG_UNROLL for (int j = 0; j < columns; j++)
+                sums[j] += *(const mg_vector_ELEMENT *)(a + p) * *(const mg_vector_ELEMENT *)(b + j * b_column + p);
+        MG_UNROLL for (int j = 0; j < columns; j++) totals[j] += sums[j];
+    }
+    MG_UNROLL for (int j = 0; j < columns; j++) {
+        ELEMENT lanes[mg_lanes_ELEMENT];
+        memcpy(lanes, &totals[j], sizeof lanes);
+        MG_UNROLL for (int half = mg_lanes_ELEMENT / 2; half; half /= 2)
+            for (int l = 0; l < half; l++) lanes[l] += lanes[l + half];
+        for (long p = whole; p < k; p++) lanes[0] += a[p] * b[j * b_column + p];
+        c[j] = lanes[0];
+    }
+}
+
+/* C = A B, where the rows of A and the columns of B are dense. */
+MG_INLINE void mg_dots_ELEMENT(long m, long n, long k, const ELEMENT *a, long a_row, const ELEMENT *b, long b_column,
+                               ELEMENT *c) {
+    const long whole = n - n % 8;
+    for (long i = 0; i < m; i++) {
+        for (long j = 0; j < whole; j += 8) mg_few_dots_ELEMENT(8, k, a + i * a_row, b + j * b_column, b_column, c + i * n + j);
+        if (whole < n) mg_few_dots_ELEMENT((int)(n % 8), k, a + i * a_row, b + whole * b_column, b_column, c + i * n + whole);
+    }
+}
