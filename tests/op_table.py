@@ -75,6 +75,13 @@ def convolution(x, weight, bias):
     return np.einsum("bchwij,ocij->bohw", windows, weight) + bias[:, None, None]
 
 
+def transposed_convolution(x, weight, bias):
+    out = np.zeros((len(x), weight.shape[1], 2 * x.shape[2] + 1)) + bias[:, None]
+    for i in range(x.shape[2]):
+        out[..., 2 * i : 2 * i + 3] += np.einsum("bc,cok->bok", x[..., i], weight)
+    return out
+
+
 def scatter_add(values):
     out = np.zeros((4, 2))
     np.add.at(out, [3, 0, 3], values)
@@ -255,6 +262,12 @@ ROWS = [
         ONE,
     ),
     Row("convolution", partial(F.conv2d, padding=(1, 0)), convolution, ((2, 2, 2, 3), (2, 2, 2, 2), (2,))),
+    Row(
+        "transposed_convolution",
+        partial(F.conv_transpose1d, stride=2),
+        transposed_convolution,
+        ((2, 2, 2), (2, 1, 3), (1,)),
+    ),
     Row("max_pool", lambda x: F.max_pool2d(x, (2, 3)), lambda x: x.reshape(1, 2, 2, 2, 3).max((2, 4)), ((1, 4, 6),)),
     Row(
         "gamma_quantile",

@@ -8,7 +8,7 @@ from typing import Any
 from minigrad.autodiff.by_definition import transparent
 from minigrad.core import Tensor, apply
 from minigrad.core.errors import CHECK_THE_LAYER_BEFORE, ShapeError
-from minigrad.nn.functional.windows import Window, padded, per_axis, require_images
+from minigrad.nn.functional.windows import Sizes, Window, padded, per_axis, require_images
 from minigrad.ops.axes import ShapeLike, along
 from minigrad.ops.joining import stack
 from minigrad.ops.moves import JOIN
@@ -135,11 +135,21 @@ def convolve_transposed(
     crops, extra = padding_widths(name, padding, window), per_axis("output_padding", output_padding, count, least=0)
     if any(n >= max(step, gap) for n, step, gap in zip(extra, window.stride, window.dilation)):
         raise ShapeError(f"{name}'s output_padding {extra} must be less than its stride or its dilation.")
-    batch, positions, per_group = x.shape[: -count - 1], x.shape[-count:], len(weight) // groups
-    sizes = [(n - 1) * step + span + more for n, step, span, more in zip(positions, window.stride, window.span, extra)]
-    if 0 in positions or any(size <= sum(crop) for size, crop in zip(sizes, crops)):
+    sizes = _spread_sizes(x, window, extra)
+    if 0 in x.shape[-count:] or any(size <= sum(crop) for size, crop in zip(sizes, crops)):
         raise ShapeError(f"{name} has no output left for shape {x.shape} after padding={padding}.")
+    biases = [] if bias is None else [bias]
+    return apply(TRANSPOSED_CONVOLUTION, x, weight, *biases, window=window, crops=crops, extra=extra, groups=groups)
 
+
+def _spread_sizes(x: Tensor, window: Window, extra: Sizes) -> list[int]:
+    settings = zip(x.shape[-len(extra) :], window.stride, window.span, extra)
+    return [(n - 1) * step + span + more for n, step, span, more in settings]
+
+
+def _spread(x: Tensor, weight: Tensor, *bias: Tensor, window: Window, crops: Any, extra: Sizes, groups: int) -> Tensor:
+    count, sizes = len(extra), _spread_sizes(x, window, extra)
+    batch, positions, per_group = x.shape[: -count - 1], x.shape[-count:], len(weight) // groups
     kernels = weight.reshape(groups, per_group, math.prod(weight.shape[1:])).mT
     columns = kernels @ x.reshape(*batch, groups, per_group, math.prod(positions))
     keys, channels = window.keys(positions), weight.shape[1] * groups
@@ -147,7 +157,10 @@ def convolve_transposed(
     parts = [columns[along(len(batch) + 1, i)] for i in range(len(keys))]
     out = apply(JOIN, *parts, keys=keys, shape=(*batch, channels, *sizes), add=True)
     out = out[(..., *(slice(before, size - after) for (before, after), size in zip(crops, sizes)))]
-    return out if bias is None else out + bias
+    return out + bias[0] if bias else out
+
+
+TRANSPOSED_CONVOLUTION = transparent("transposed_convolution", _spread)
 
 
 def conv_transpose1d(
