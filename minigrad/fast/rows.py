@@ -128,7 +128,7 @@ def cross_entropy(xp: Any, logits: Array, labels: Array, *smoothing: Array, igno
     weights = np.exp(shifted, shifted)
     totals = dot(weights, filled(classes, 1.0, logits.dtype))
     losses = np.log(totals) - picked
-    count = 1 if reduction == "sum" else rows if counted is None else max(1, np.count_nonzero(counted))
+    count = 1 if reduction == "sum" else rows if counted is None else max(1, int(np.count_nonzero(counted)))
     loss = np.add.reduce(losses if counted is None else losses * counted) / count
     is_right = math.isfinite(loss) and 0 <= spread <= 1
     return (np.asarray(loss), (weights, totals, places, counted, count, spread)) if is_right else None

@@ -142,6 +142,7 @@ def test_the_other_options_of_cross_entropy(options, answered):
     for labels in ([[0, 2], [1, 2]], [[0, ignored], [1, 2]], [[ignored] * 2] * 2):
         assert_equals_definition(lambda x: F.cross_entropy(x, np.array(labels), axis=-1, **options), [logits], [2.0])  # noqa: B023
     assert answered["cross_entropy", "backward"] == 3
+    assert F.cross_entropy(leaf(logits[0], "float32"), np.array([0, ignored]), **options).dtype == "float32"
 
 
 def test_the_exact_gelu_in_float32():
