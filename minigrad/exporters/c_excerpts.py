@@ -20,7 +20,8 @@ def preamble(code: str) -> str:
     while count < (count := len(wanted)):
         taken = [text for names, text in _definitions() if names & wanted - given]
         wanted.update(re.findall(_NAME, re.sub(_COMMENT, "", "\n".join(taken))))
-    return "\n\n".join([start.strip(), *taken])
+    again = rf"(?m)^#define ({'|'.join(given)})\(.*\n"  # in a conditional that is taken for another name
+    return "\n\n".join([start.strip(), *(re.sub(again, "", text) for text in taken)])
 
 
 @functools.cache

@@ -40,6 +40,7 @@ def assert_like_python(cases, folder, tolerance=1e-4, **options):
 def assert_no_warning(source):
     for compiler in LANGUAGES:
         compile_with(compiler, "-fsyntax-only", source)
+    compile_with("gcc", "-fsyntax-only", "-march=native", source)  # vectors and FMA take other branches of the macros
 
 
 def test_the_table_has_every_layer():
