@@ -10,7 +10,7 @@ import numpy as np
 
 from minigrad.compiler.bodies import Body, Carry
 from minigrad.compiler.buffers import CROSSING, Boundary, Buffer, Callback, Kind, Op, Value, copy_into, physical
-from minigrad.compiler.cpu import convolution  # noqa: F401  it registers its forms
+from minigrad.compiler.cpu import attention, convolution  # noqa: F401  they register their forms
 from minigrad.core import CPU, Device, Primitive
 from minigrad.core.fast_forms import FORMS
 from minigrad.graph.graphs import Call, Graph, Var

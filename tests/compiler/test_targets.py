@@ -10,6 +10,7 @@ import minigrad as mg
 from minigrad.compiler import compilers, toolchain
 from minigrad.compiler.c_text import handwritten
 from tests.compiler.test_bodies import filtered
+from tests.compiler.test_direct_kernels import compare_one_of_each
 from tests.compiler.training import NETWORKS, cut_finely, train
 from tests.helpers import assert_close, python
 from tests.random_graphs import random_program
@@ -36,6 +37,7 @@ def test_other_compilers_and_targets_give_the_same_numbers(monkeypatch, compiler
         for got, expected in zip(mg.jit(program)(*make_inputs()), program(*make_inputs())):
             assert_close(got, expected, 1e-9)
     assert_like_python(2, mg.jit)
+    compare_one_of_each()
     for name in ("images", "attention"):
         for got, expected in zip(train(name, mg.jit, "float32"), train(name, lambda f: f, "float32")):
             assert_close(got, expected, 1e-4)
@@ -74,6 +76,7 @@ import pytest, minigrad as mg
 from tests.compiler.training import NETWORKS, cut_finely, train
 from tests.random_graphs import random_program
 from tests.capture.test_for_each import Run
+from tests.compiler.test_direct_kernels import compare_one_of_each
 from tests.helpers import leaf
 from tests.transforms.random_loops import Program, derivatives
 cut_finely(pytest.MonkeyPatch(), threads=2)
@@ -85,6 +88,7 @@ for seed in (0, 1):
 for seed in (1, 2, 16):
     loops = Program(seed, mg)
     mg.jit(derivatives(loops))(*map(leaf, loops.inputs))
+compare_one_of_each()
 run = Run()
 run.step.for_each(run.loader)
 print(len(NETWORKS))

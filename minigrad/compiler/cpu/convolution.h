@@ -4,6 +4,7 @@
 #ifndef MG_MOST_ROWS
 #define MG_MOST_ROWS(vectors) (MG_TILE_ROWS == 8 ? 20 - 4 * (vectors) : 10 - 2 * (vectors)) /* to fill the registers */
 #define MG_UNROLL_ROWS _Pragma("GCC unroll 16")
+#define MG_MOST_TAPS 49  /* in a depthwise filter */
 #define MG_SHORT_SUM 256 /* terms in one running total, or a long float32 sum would drift */
 
 typedef struct { int64_t channels, pitch, height, width, top, left, padded_height, padded_width; } mg_image;
@@ -13,18 +14,6 @@ typedef struct { int64_t count, a, b; } mg_level; /* one loop of a sum, and its 
 #define LANES TYPED(MG_LANES)
 #define VECTOR TYPED(mg_vector)
 #define BLOCK (int64_t)(128 / sizeof(T)) /* channels whose filters are packed together */
-
-MG_INLINE void TYPED(mg_transpose)(int64_t rows, int64_t columns, const T *from, int64_t from_row, T *to, int64_t to_row) {
-    const int64_t whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
-    for (int64_t i = 0; i < whole_rows; i += 4) {
-        for (int64_t j = 0; j < whole_columns; j += 4)
-            TYPED(mg_turn)(from + i * from_row + j, from_row, to + j * to_row + i, to_row);
-        for (int64_t j = whole_columns; j < columns; j++)
-            for (int p = 0; p < 4; p++) to[j * to_row + i + p] = from[(i + p) * from_row + j];
-    }
-    for (int64_t i = whole_rows; i < rows; i++)
-        for (int64_t j = 0; j < columns; j++) to[j * to_row + i] = from[i * from_row + j];
-}
 
 MG_INLINE void TYPED(mg_channels_last)(mg_image x, const T *from, T *to) {
     const int64_t size = x.padded_height * x.padded_width * x.pitch;
@@ -162,6 +151,61 @@ MG_INLINE void TYPED(mg_correlate)(int64_t images, mg_image x, mg_image y, mg_wi
     MG_EACH_BLOCK(y.pitch, TYPED(mg_correlate_block)(width, images, x, y, w, in, grad + first, out + first));
 }
 
+/* In a depthwise convolution each channel has one filter of its own. Those lie as [tap][channel]. */
+#define TAPS (w.height * w.width)
+#define UNDER(image, row, column, tap) /* the vector of channels that a tap of that output's window covers */ \
+    *(VECTOR *)(image + c + x.pitch * (((row) * w.y_step + (tap) / w.width * w.y_gap) * x.padded_width + \
+                                       (column) * w.x_step + (tap) % w.width * w.x_gap))
+#define AT(image, place) *(VECTOR *)(image + c + y.pitch * (place))
+
+MG_INLINE void TYPED(mg_convolve_depthwise)(mg_image x, mg_image y, mg_window w, const T *in, const T *filters, T *out) {
+    MG_CONTRACT
+    for (int64_t row = 0; row < y.height; row++)
+        for (int64_t c = 0; c < y.pitch; c += LANES)
+            for (int64_t column = 0; column < y.width; column++) {
+                VECTOR sum = {0};
+                _Pragma("GCC unroll 49") for (int tap = 0; tap < TAPS; tap++) sum += UNDER(in, row, column, tap) * AT(filters, tap);
+                AT(out, row * y.width + column) = sum;
+            }
+}
+
+MG_INLINE void TYPED(mg_spread_depthwise)(mg_image x, mg_image y, mg_window w, const T *grad, const T *filters, T *out) {
+    MG_CONTRACT
+    memset(out, 0, x.padded_height * x.padded_width * x.pitch * sizeof(T));
+    for (int64_t row = 0; row < y.height; row++)
+        for (int64_t c = 0; c < y.pitch; c += LANES)
+            for (int tap = 0; tap < TAPS; tap++) {
+                const VECTOR filter = AT(filters, tap);
+                for (int64_t column = 0; column < y.width; column++)
+                    UNDER(out, row, column, tap) += AT(grad, row * y.width + column) * filter;
+            }
+}
+
+MG_INLINE void TYPED(mg_correlate_depthwise)(int64_t images, mg_image x, mg_image y, mg_window w, const T *in, const T *grad,
+                                             T *out) {
+    MG_CONTRACT
+    memset(out, 0, TAPS * y.pitch * sizeof(T));
+    for (; images--; in += x.padded_height * x.padded_width * x.pitch, grad += y.height * y.width * y.pitch)
+        for (int64_t row = 0; row < y.height; row++)
+            for (int64_t c = 0; c < y.pitch; c += LANES)
+                for (int64_t start = 0; start < y.width; start += MG_SHORT_SUM) {
+                    VECTOR sums[MG_MOST_TAPS];
+                    _Pragma("GCC unroll 49") for (int tap = 0; tap < TAPS; tap++) sums[tap] = (VECTOR){0};
+                    for (int64_t column = start; column < mg_min(start + MG_SHORT_SUM, y.width); column++)
+                        _Pragma("GCC unroll 49") for (int tap = 0; tap < TAPS; tap++)
+                            sums[tap] += UNDER(in, row, column, tap) * AT(grad, row * y.width + column);
+                    _Pragma("GCC unroll 49") for (int tap = 0; tap < TAPS; tap++) AT(out, tap) += sums[tap];
+                }
+}
+
+MG_INLINE void TYPED(mg_pack_depthwise)(int64_t taps, mg_image y, const T *from, T *to) {
+    memset(to, 0, taps * y.pitch * sizeof(T));
+    TYPED(mg_transpose)(y.channels, taps, from, taps, to, y.pitch);
+}
+
+#undef AT
+#undef UNDER
+#undef TAPS
 #undef MG_EACH_BLOCK
 #undef BLOCK
 #undef VECTOR

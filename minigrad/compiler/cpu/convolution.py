@@ -6,23 +6,30 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from minigrad.compiler.buffers import Op, Value
-from minigrad.compiler.c_text import Kernel, c_type, nest
+from minigrad.compiler.buffers import Value
+from minigrad.compiler.cpu import direct
 from minigrad.compiler.cpu.packing import WIDEST
-from minigrad.core import CPU, Family, Primitive
+from minigrad.core import CPU
 from minigrad.core.fast_forms import register
 from minigrad.core.sums import SHORT_PRODUCT, SHORT_SUM
 from minigrad.graph.graphs import Var
 from minigrad.graph.layouts import Layout
-from minigrad.ops import families
 from minigrad.ops.basics import ADD, SUM
 
 # With fewer outputs a vector would be mostly padding; with fewer terms the copies would cost more than columns do.
 LEAST_OUTPUTS, LEAST_TERMS = 8, 32
+MOST_TAPS = 49  # in a depthwise filter, as in the header
 
-# An op of this family calls `mg_{function}(*sizes, *inputs, output)` for each slice of its first `batched` inputs.
-BY_IMAGE = Family("by image", None, families.OPAQUE.batch)
-_CALL = Primitive("convolution", BY_IMAGE, None)
+
+class Window(NamedTuple):
+    """As `mg_window`."""
+
+    height: int
+    width: int
+    y_step: int
+    x_step: int
+    y_gap: int
+    x_gap: int
 
 
 class Image(NamedTuple):
@@ -43,7 +50,7 @@ class Image(NamedTuple):
 
 
 class _Convolution:
-    def __init__(self, lowering: Any, x: Value, weight: Value, window: Any, widths: Any) -> None:
+    def __init__(self, lowering: Any, x: Value, weight: Value, window: Any, widths: Any, groups: int) -> None:
         self._lowering, self._dtype, count = lowering, x.dtype, len(widths)
         ones = (1,) * (2 - count)  # a sequence is an image of one row
         (top, bottom), (left, right) = [(0, 0)] * (2 - count) + list(widths)
@@ -51,10 +58,12 @@ class _Convolution:
         rows, columns = ones + tuple(window.positions("conv", x.shape, widths))
         outputs, inputs = weight.shape[:2]
         self.images, self.taps = math.prod(x.shape[: -count - 1]), math.prod(window.kernel)
-        self.x = Image(inputs, inputs, height, width, top, left, top + height + bottom, left + width + right)
+        self.inputs, self.kind = inputs, "_depthwise" * (groups > 1)
+        pitch = self.in_vectors(groups) if groups > 1 else inputs
+        self.x = Image(inputs * groups, pitch, height, width, top, left, top + height + bottom, left + width + right)
         self.y = Image(outputs, self.in_vectors(outputs), rows, columns, 0, 0, rows, columns)
-        self.window = tuple(n for pair in window for n in (*ones, *pair))
-        self.cycles = self.y.padded_size * inputs * self.taps // 16
+        self.window = Window(*(n for pair in window for n in (*ones, *pair)))
+        self.cycles = self.y.padded_size * max(inputs, 2) * self.taps // 16
 
     def in_vectors(self, channels: int) -> int:
         lanes = WIDEST // self._dtype.itemsize
@@ -69,8 +78,7 @@ class _Convolution:
         inputs[:batched] = [_shaped(x, (slices, x.buffer.size // slices)) for x in inputs[:batched]]
         is_copy = len(inputs) == 1
         cycles = size // 2 if is_copy else self.cycles * self.images // slices
-        attrs = {"function": function, "sizes": sizes, "batched": batched, "cycles": cycles}
-        return self._lowering.emit(_CALL, inputs, attrs, Var((slices, size), self._dtype, CPU))[0]
+        return direct.call(self._lowering, direct.CONVOLUTION, function, sizes, inputs, (slices, size), batched, cycles)
 
     def channels_last(self, x: Value, image: Image) -> Value:
         return self.call("channels_last", (image,), [x], image.padded_size, 1)
@@ -79,6 +87,8 @@ class _Convolution:
         return _shaped(self.call("channels_first", (image,), [x], math.prod(shape) // self.images, 1), shape)
 
     def packed(self, weight: Value, depth: int, depth_step: int, image: Image, column_step: int) -> Value:
+        if self.kind:
+            return self.call("pack_depthwise", (self.taps, self.y), [weight], self.taps * self.y.pitch)
         sizes = self.taps, depth, depth_step, image.channels, column_step, image.pitch
         return self.call("pack_filters", sizes, [weight], self.taps * depth * image.pitch)
 
@@ -92,17 +102,20 @@ def _shaped(x: Value, shape: tuple[int, ...]) -> Value:
 
 
 def _suits(lowering: Any, x: Value, weight: Value, groups: int) -> bool:
-    fills_vectors = weight.shape[0] >= LEAST_OUTPUTS and math.prod(weight.shape[1:]) >= LEAST_TERMS
-    sums_are_short = max(weight.shape[:2]) <= 2 * SHORT_PRODUCT
-    return lowering.is_on_cpu and groups == 1 and x.layout.size > 0 and fills_vectors and sums_are_short
+    terms = math.prod(weight.shape[1:])
+    if not (lowering.is_on_cpu and x.layout.size and weight.shape[0] >= LEAST_OUTPUTS):
+        return False
+    if groups > 1:
+        return weight.shape[:2] == (groups, 1) and terms <= MOST_TAPS
+    return terms >= LEAST_TERMS and max(weight.shape[:2]) <= 2 * SHORT_PRODUCT
 
 
 def _forward(lowering: Any, x: Value, weight: Value, *bias: Value, window: Any, widths: Any, groups: int) -> Any:
     if not _suits(lowering, x, weight, groups):
         return None
-    c = _Convolution(lowering, x, weight, window, widths)
+    c = _Convolution(lowering, x, weight, window, widths, groups)
     filters = c.packed(weight, c.x.channels, c.taps, c.y, c.x.channels * c.taps)
-    out = c.call("convolve", (c.x, c.y, c.window), [c.channels_last(x, c.x), filters], c.y.padded_size, 1)
+    out = c.call(f"convolve{c.kind}", (c.x, c.y, c.window), [c.channels_last(x, c.x), filters], c.y.padded_size, 1)
     shape = (*x.shape[: -len(widths) - 1], c.y.channels, *(c.y.height, c.y.width)[-len(widths) :])
     out = c.channels_first(out, c.y, shape)
     return lowering.emit(ADD, [out, *bias], {}, Var(shape, x.dtype, CPU)) if bias else [out]
@@ -111,19 +124,19 @@ def _forward(lowering: Any, x: Value, weight: Value, *bias: Value, window: Any, 
 def _backward(lowering: Any, x: Value, weight: Value, *rest: Value, wanted: Sequence[bool], attrs: Any) -> Any:
     if not _suits(lowering, x, weight, attrs["groups"]):
         return None
-    c, g, grads = _Convolution(lowering, x, weight, attrs["window"], attrs["widths"]), rest[-1], []
+    c, g, grads = _Convolution(lowering, x, weight, **attrs), rest[-1], []
     turned = c.channels_last(g, c.y)
     if wanted[0]:
         wide = c.x._replace(pitch=c.in_vectors(c.x.channels))
         filters = c.packed(weight, c.y.channels, c.x.channels * c.taps, wide, c.taps)
-        spread = c.call("spread", (wide, c.y, c.window), [turned, filters], wide.padded_size, 1)
+        spread = c.call(f"spread{c.kind}", (wide, c.y, c.window), [turned, filters], wide.padded_size, 1)
         grads.append(c.channels_first(spread, wide, x.shape))
     if wanted[1]:
         most = max(1, min(SHORT_SUM // (c.y.height * c.y.width), c.images // 2))
         together = next(n for n in range(most, 0, -1) if c.images % n == 0)  # small images, to spare partial sums
-        inputs, size = [c.channels_last(x, c.x), turned], c.taps * c.x.channels * c.y.pitch
-        parts = c.call("correlate", (together, c.x, c.y, c.window), inputs, size, 2, c.images // together)
-        sizes = c.taps, c.x.channels, c.y.channels, c.y.pitch
+        inputs, size = [c.channels_last(x, c.x), turned], c.taps * c.inputs * c.y.pitch
+        parts = c.call(f"correlate{c.kind}", (together, c.x, c.y, c.window), inputs, size, 2, c.images // together)
+        sizes = c.taps, c.inputs, c.y.channels, c.y.pitch
         grads.append(_shaped(c.call("unpack_filters", sizes, [c.total(parts, (0,))], weight.layout.size), weight.shape))
     if wanted[2:] == (True,):
         channel_axis = len(g.shape) - len(attrs["widths"]) - 1
@@ -131,22 +144,5 @@ def _backward(lowering: Any, x: Value, weight: Value, *rest: Value, wanted: Sequ
     return grads
 
 
-def _kernel(op: Op) -> list[Kernel]:
-    function, sizes, batched = (op.attrs[name] for name in ("function", "sizes", "batched"))
-    kernel = Kernel(function, f"{function.replace('_', ' ')}, for a convolution", [op.output.buffer])
-    kernel.declaration, arguments = "MG_PRODUCT_KERNEL void", []
-    for i, size in enumerate(sizes):
-        arguments.append(str(size) if isinstance(size, int) else f"s{i}")
-        if not isinstance(size, int):
-            kind = "mg_image" if isinstance(size, Image) else "mg_window"
-            kernel.body.append(f"const {kind} s{i} = {{{', '.join(map(str, size))}}};")
-    for i, x in enumerate((*op.inputs, op.output)):
-        step = x.layout.strides[0] * (i < batched or x is op.output)
-        arguments.append(kernel.pointer(x.buffer, x.layout.offset) + f" + {step} * i0" * bool(step))
-    kernel.body += nest(op.output.shape[:1], [f"mg_{function}_{c_type(op.output.dtype)}({', '.join(arguments)});"])
-    return [kernel]
-
-
-BY_IMAGE.kernels["c"] = _kernel
 register("convolution", "c", _forward)
 register("convolution_vjp", "c", _backward)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from minigrad.compiler.buffers import Buffer, Op, Value
-from minigrad.compiler.cpu.convolution import BY_IMAGE
+from minigrad.compiler.cpu.direct import DIRECT
 from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL, STRIP
 from minigrad.compiler.fuse import Step, full_shape, is_loop
 from minigrad.compiler.moves import destinations
@@ -37,8 +37,8 @@ def cycles(step: Step) -> int:
         return 20 * len(step.ops)
     if op.family in (families.MATRIX, families.SORT):
         return op.inputs[0].layout.size * 50
-    if op.family is BY_IMAGE:
-        return op.attrs["cycles"] * op.output.shape[0]
+    if op.family is DIRECT:
+        return op.attrs["cycles"] * math.prod(op.output.shape[:-1])
     if is_loop(op):
         calls = sum(families.calls_a_function(each.primitive) for each in step.ops)
         return math.prod(full_shape(op)) * (len(step.ops) + len(step.outputs) + 2 + 16 * calls) // 12
@@ -65,8 +65,9 @@ def find_cut(step: Step, threads: int) -> Cut | None:
         return None
     if is_loop(op):
         cut = Cut(shape[axis], {each: _loop_axes(each) for each in step.ops})
-    elif op.family is BY_IMAGE and axis == 0:
-        cut = Cut(shape[0], {op: [*(0 if i < op.attrs["batched"] else None for i in range(len(op.inputs))), 0]})
+    elif op.family is DIRECT and axis < len(shape) - 1:
+        batched = op.attrs["batched"]
+        cut = Cut(shape[axis], {op: [*[axis] * batched, *[None] * (len(op.inputs) - batched), axis]})
     elif op.primitive is PACK:
         cut = Cut(op.inputs[0].shape[1], {op: [1, 0]}, multiple=STRIP)
     elif op.family is families.CONTRACTION and op.output.dtype.kind == "f" and op.inputs[0].shape[-1]:

@@ -76,6 +76,18 @@ MG_INLINE void TYPED(mg_turn)(const T *from, int64_t from_step, T *to, int64_t t
     *(FOUR *)(to + 3 * to_step) = MG_SHUFFLE(mask, high, next_high, 2, 3, 6, 7);
 }
 
+MG_INLINE void TYPED(mg_transpose)(int64_t rows, int64_t columns, const T *from, int64_t from_row, T *to, int64_t to_row) {
+    const int64_t whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
+    for (int64_t i = 0; i < whole_rows; i += 4) {
+        for (int64_t j = 0; j < whole_columns; j += 4)
+            TYPED(mg_turn)(from + i * from_row + j, from_row, to + j * to_row + i, to_row);
+        for (int64_t j = whole_columns; j < columns; j++)
+            for (int p = 0; p < 4; p++) to[j * to_row + i + p] = from[(i + p) * from_row + j];
+    }
+    for (int64_t i = whole_rows; i < rows; i++)
+        for (int64_t j = 0; j < columns; j++) to[j * to_row + i] = from[i * from_row + j];
+}
+
 /* Copies `columns` columns of B into a dense strip, filled up with zeros to whole vectors. */
 MG_INLINE void TYPED(mg_pack_strip)(int64_t depth, int columns, const T *b, int64_t b_row, int64_t b_column,
                                     T *restrict strip) {

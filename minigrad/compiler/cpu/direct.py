@@ -1,0 +1,52 @@
+"""Ops that call a function of a handwritten header, once for each slice of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from minigrad.compiler.buffers import Op, Value
+from minigrad.compiler.c_text import Kernel, c_type, nest, subscript
+from minigrad.core import CPU, Family, Primitive
+from minigrad.graph.graphs import Var
+from minigrad.ops import families
+
+DIRECT = Family("direct", None, families.OPAQUE.batch)
+# Each is named as its header.
+CONVOLUTION, ATTENTION = Primitive("convolution", DIRECT, None), Primitive("attention", DIRECT, None)
+
+
+def call(
+    lowering: Any,
+    header: Primitive,
+    function: str,
+    sizes: Sequence[Any],
+    inputs: Sequence[Value],
+    shape: tuple[int, ...],
+    batched: int,
+    cycles: int,
+) -> Value:
+    """`mg_{function}(*sizes, *inputs, output)`, which takes so many `cycles`, for each row of a result of this shape.
+
+    The first `batched` inputs start with the same axes as the result. A size may be a named tuple, for a struct.
+    """
+    attrs = {"function": function, "sizes": tuple(sizes), "batched": batched, "cycles": cycles}
+    return lowering.emit(header, inputs, attrs, Var(shape, inputs[0].dtype, CPU))[0]
+
+
+def _kernel(op: Op) -> list[Kernel]:
+    function, sizes, batched = (op.attrs[name] for name in ("function", "sizes", "batched"))
+    kernel = Kernel(function, f"{function.replace('_', ' ')}, from {op.primitive.name}.h", [op.output.buffer])
+    kernel.declaration, arguments, batch = "MG_PRODUCT_KERNEL void", [], op.output.shape[:-1]
+    for i, size in enumerate(sizes):
+        arguments.append(f"s{i}" if isinstance(size, tuple) else str(size))
+        if isinstance(size, tuple):
+            kernel.body.append(f"const mg_{type(size).__name__.lower()} s{i} = {{{', '.join(map(str, size))}}};")
+    for i, x in enumerate((*op.inputs, op.output)):
+        step = subscript(x.layout.strides[: len(batch)] if i < batched or x is op.output else ())
+        arguments.append(kernel.pointer(x.buffer, x.layout.offset) + f" + {step}" * (step != "0"))
+    kernel.body += nest(batch, [f"mg_{function}_{c_type(op.output.dtype)}({', '.join(arguments)});"])
+    return [kernel]
+
+
+DIRECT.kernels["c"] = _kernel

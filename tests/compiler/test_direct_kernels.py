@@ -1,0 +1,121 @@
+"""The direct kernels for convolution and attention give what the definitions do."""
+
+import re
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad.nn import functional as F
+from tests.helpers import assert_close
+
+
+def convolution(seed, dtype, depthwise=False):
+    """A function for the result and all the gradients, and its inputs."""
+    rng = np.random.default_rng(seed)
+    count, (inputs, outputs) = 1 + (seed % 4 > 0), rng.choice([16, 19, 33, 50], 2) - [0, 8 * (seed % 2)]
+    kernel, stride, gap = rng.integers([[2], [1], [1]], [[4], [4], [3]], (3, count))
+    padding, sizes = rng.integers(0, 3, count), gap * kernel + rng.integers(0, 22 if count == 2 else 700, count)
+    batch = [(), (1,), (3,), (4,), (6,)][seed % 5]
+    groups, outputs = (int(inputs), inputs) if depthwise else (1, outputs)
+    shapes = [(*batch, inputs, *sizes), (outputs, inputs // groups, *kernel), (outputs,)][: 2 + (seed % 3 > 0)]
+
+    def function(x, weight, bias=None):
+        out = (F.conv1d, F.conv2d)[count - 1](x, weight, bias, stride.tolist(), padding.tolist(), gap.tolist(), groups)
+        return with_gradients(out, x, weight, bias)
+
+    return function, [
+        mg.tensor(rng.normal(size=s), dtype, requires_grad=i + seed % 7 > 0) for i, s in enumerate(shapes)
+    ]
+
+
+def depthwise(seed, dtype):
+    return convolution(seed, dtype, depthwise=True)
+
+
+def attention(seed, dtype):
+    rng = np.random.default_rng(seed)
+    (queries, keys), (depth, width) = rng.choice([13, 32, 50, 64, 77, 300], 2), rng.choice([1, 5, 16, 32, 45, 70], 2)
+    batch = [(), (3,), (1, 4), (2, 3)][seed % 4]
+
+    def function(*inputs):
+        turned = [x.mT.copy().mT if seed % 3 == i else x for i, x in enumerate(inputs)]
+        return with_gradients(F.scaled_dot_product_attention(*turned, is_causal=seed % 5 > 0), *inputs)
+
+    shapes = (queries, depth), (keys, depth), (keys, width)
+    return function, [
+        mg.tensor(rng.normal(size=(*batch, *s)), dtype, requires_grad=i != seed % 7) for i, s in enumerate(shapes)
+    ]
+
+
+KINDS = convolution, depthwise, attention
+
+
+def with_gradients(out, *inputs):
+    grads = out.backward(mg.cos(mg.arange(out.size).astype(out.dtype)).reshape(out.shape))
+    return out, *(grads[x] for x in inputs if x is not None and x.requires_grad)
+
+
+def compare(cases, tolerance):
+    def everything(inputs):
+        return [function(*its) for (function, _), its in zip(cases, inputs)]
+
+    compiled, inputs = mg.jit(everything), [its for _, its in cases]
+    for spoil in (False, True):
+        for seed, its in enumerate(inputs if spoil else ()):
+            with mg.no_grad():
+                its[seed % len(its)].reshape(-1)[-1 - seed] = (np.nan, np.inf, -np.inf)[seed // 2 % 3]
+        with mg.definitions_only():
+            expected = everything(inputs)
+        for got, right in zip(mg.tree.leaves(compiled(inputs)), mg.tree.leaves(expected), strict=True):
+            scale = np.abs(np.nan_to_num(right.numpy(), posinf=0, neginf=0)).max() + 1
+            assert_close(got.numpy() / scale, right.numpy() / scale, tolerance)
+    assert compiled.source().count(".h */\nMG_PRODUCT_KERNEL") >= 2 * len(cases)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "seeds", "tolerance"), [("float32", range(5), 1e-5), ("float64", range(5, 8), 1e-12)]
+)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
+def test_random_shapes_and_options(kind, dtype, seeds, tolerance):
+    compare([kind(seed, dtype) for seed in seeds], tolerance)
+
+
+def compare_one_of_each():
+    compare([kind(9, "float32") for kind in KINDS], 1e-5)
+
+
+def test_attention_takes_memory_in_line_with_the_context():
+    def temporaries(length):
+        source = mg.jit(mg.grad(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True).sum())).source
+        return int(re.search(r"share (\d+) bytes", source(mg.ones((2, length, 8))))[1])
+
+    assert temporaries(10_000) <= 11 * temporaries(1_000)
+
+
+def test_attention_over_a_long_context_stays_accurate():
+    q, k, v = mg.ones((12, 1)), mg.arange(200_000.0)[:, None] % 2, mg.full((200_000, 1), 0.3)
+    assert_close(mg.jit(F.scaled_dot_product_attention)(q, k, v), np.full((12, 1), 0.3), 1e-5)
+
+
+def test_long_sums_stay_accurate():
+    x, weight = mg.full((2, 130, 3, 3000), 0.3), mg.full((8, 130, 3, 3), 0.3, requires_grad=True)
+
+    @mg.jit
+    def function():
+        out = F.conv2d(x, weight)
+        return out, out.sum().backward()[weight]
+
+    out, grad = function()
+    assert_close(out / (130 * 9 * 0.09), np.ones(out.shape), 1e-5)
+    assert_close(grad / (2 * 2998 * 0.3), np.ones(grad.shape), 1e-5)
+
+
+def test_in_a_loop_that_threads_share():
+    x, weight = mg.random.normal((8, 16, 8, 8)), mg.random.normal((16, 16, 3, 3)) / 12
+
+    def loss(weight):
+        return mg.scan(lambda x, _: (F.conv2d(x, weight, padding=1).tanh(), None), x, length=3)[0].mean()
+
+    assert_close(mg.jit(mg.grad(loss))(weight), mg.grad(loss)(weight), 1e-5)
