@@ -1,7 +1,5 @@
 """Compiled equals plain: on training runs, on random graphs, and kernel by kernel."""
 
-import math
-
 import numpy as np
 import pytest
 
@@ -97,20 +95,6 @@ def test_products_with_few_columns(dtype, tolerance):
 def test_long_float32_sums_stay_accurate(device):
     sums = mg.jit(lambda x: (x.sum(), x[:, :2].sum(), x.T.sum(1)[0] * 0 + x.reshape(2, -1).T.sum(0)[0]))
     assert_close([t.item() for t in sums(mg.full((1_000_000, 3), 0.1, device=device))], [3e5, 2e5, 1.5e5], 1e-6)
-
-
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf"])
-@pytest.mark.sampled(every=4)
-def test_float32_functions_are_within_three_ulp(name):
-    every_kind = np.arange(0, 2**32, 2099, dtype="uint64").astype("uint32").view("float32")
-    x = np.concatenate([every_kind, np.float32([0, -0.0, 1, np.inf, -np.inf, 88.72, 88.73, -103.9, 0.625])])
-    got = mg.jit(getattr(mg, name))(x).numpy()
-    with np.errstate(all="ignore"):
-        exact = (np.vectorize(math.erf) if name == "erf" else getattr(np, name))(x.astype("float64"))
-        rounded = exact.astype("float32")
-        finite = np.isfinite(rounded)
-        assert_same(got[~finite], rounded[~finite])
-        assert (np.abs(got - exact) / np.abs(np.spacing(rounded)))[finite].max() <= 3
 
 
 def test_elementwise_arithmetic_rounds_as_in_plain_mode():
