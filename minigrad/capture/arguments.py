@@ -44,6 +44,16 @@ class Arguments(NamedTuple):
         owners = [name for name, spec in self.names.items() for part in parts(spec) if part[0] in LEAF_TAGS]
         return owners[position]
 
+    def with_their_lists(self, positions: set[int]) -> set[int]:
+        """Those leaves, and the rest of each list of ints that holds one: tokens vary, though not all at once."""
+        found, start = set(positions), 0
+        for part in parts(self.spec):
+            start += part[0] in LEAF_TAGS
+            if part[:2] == ("tree", list) and all(child == ("number", int) for child in children(part)):
+                items = range(start, start + len(children(part)))
+                found.update(() if positions.isdisjoint(items) else items)
+        return found
+
 
 class Static(NamedTuple):
     """Marks an argument that has no leaves."""

@@ -161,7 +161,8 @@ class Recorder:
         if progress:
             ints = {i: leaf for i, leaf in enumerate(arguments.leaves) if kind_of(leaf) == "int"}
             if variant.watched and variant.watched.verdict is None:
-                variant.varying |= {i for i, value in ints.items() if value != variant.ints[i]}
+                changed = {i for i, value in ints.items() if value != variant.ints[i]}
+                variant.varying |= arguments.with_their_lists(changed)
                 choices.ints = variant.varying
             variant.ints = ints
         run, sharing = self._run(arguments, choices, progress, takes_step)

@@ -80,6 +80,13 @@ def test_an_int_that_is_only_an_index_or_an_operand_is_recorded_twice(function, 
     assert len(compiles) <= 2
 
 
+def test_the_ints_of_a_list_vary_as_one(compiles):
+    step = mg.jit(lambda scale, tokens, axis: (scale * TABLE[mg.tensor(tokens)]).sum(axis))
+    for tokens in ([0, 0, 0], [0, 0, 1], [0, 1, 2], [1, 2, 3], [2, 3, 0]):
+        np.testing.assert_allclose(step(2, tokens, 0), 2 * TABLE.numpy()[tokens].sum(0), rtol=1e-6)
+    assert len(compiles) <= 2
+
+
 INTS = [
     lambda i: TABLE[i],
     lambda i: TABLE[i : i + 3],
