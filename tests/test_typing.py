@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from minigrad import optim
+from minigrad import nn, optim
 from tests.helpers import ROOT, RULES
 
 
@@ -29,6 +29,14 @@ def test_a_rule_declares_a_setter_for_each_field_and_no_other(rule):
         field.name for field in dataclasses.fields(rule)
     }
     assert dict(re.findall(r"(?m)^    (\w+): (.*?) = ", source)).items() <= declared.items()
+
+
+@pytest.mark.parametrize("bound", [optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop])
+def test_a_bound_optimizer_declares_and_offers_a_setter_for_each_field(bound):
+    opt, source = bound(nn.Linear(1, 1)), inspect.getsource(bound) + inspect.getsource(bound.__base__)
+    expected = {"with_lr", *(f"with_{field.name}" for field in dataclasses.fields(opt.config))}
+    assert set(re.findall(r"(?m)^ +(?:def )?(with_\w+)", source)) == expected
+    assert {name for name in dir(opt) if name.startswith("with_")} == expected
 
 
 def test_tab_completion_offers_the_setters_of_any_rule():

@@ -111,6 +111,14 @@ def a_config_knows_its_setters() -> None:
     optim.per_member([optim.AdamConfig()]).with_beta2(0.95)
 
 
+def a_bound_optimizer_knows_its_setters(model: Net) -> None:
+    assert_type(optim.AdamW(model).with_beta2(0.95).with_lr(0.1).with_grad_clipping(None), optim.AdamW)
+    assert_type(optim.SGD(model).with_momentum(0.9).with_nesterov(True), optim.SGD)
+    optim.Adam(model).with_momentum(0.9)  # type: ignore[attr-defined]
+    optim.RMSprop(model).with_alpha("0.9")  # type: ignore[arg-type]
+    optim.Adam(model).zero_grad()  # type: ignore[attr-defined]
+
+
 def a_jitted_function_keeps_its_signature(model: Net, x: Tensor) -> None:
     assert_type(mg.jit(energy)(x, power=3), Tensor)
     assert_type(mg.jit(model)(x), Tensor)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from minigrad.autodiff.gradient_maps import AnyGradients
 from minigrad.autodiff.models import Model, named_parameters
@@ -14,7 +14,8 @@ from minigrad.core.errors import ShapeError, StateMismatchError
 from minigrad.habits.hooks import missing_attribute
 from minigrad.ops.writes import to_the_end
 from minigrad.optim.adaptor import count_parameters, model_to_hold
-from minigrad.optim.config import OptimizerConfig
+from minigrad.optim.clipping import GradientClippingConfig
+from minigrad.optim.config import OptimizerConfig, With
 from minigrad.optim.groups import Selector
 from minigrad.optim.latest_rate import LastRate
 from minigrad.optim.members import require_members
@@ -135,12 +136,19 @@ class BoundOptimizer(Tracked):
         self.lr = lr
         return self
 
-    def __getattr__(self, name: str) -> Callable[[Any], BoundOptimizer]:
+    if TYPE_CHECKING:
+        with_weight_decay: ClassVar[With[float | None]]
+        with_grad_clipping: ClassVar[With[GradientClippingConfig | None]]
+
+    def __dir__(self) -> list[str]:
+        return list({*super().__dir__(), *(name for name in dir(self.config) if name.startswith("with_"))})
+
+    def __getattr__(self, name: str) -> Callable[[Any], Self]:
         if not name.startswith("with_"):
             raise missing_attribute(type(self), "opt", name, "Its hyper-parameters are in .config.")
         getattr(self.config, name)
 
-        def change(value: Any) -> BoundOptimizer:
+        def change(value: Any) -> Any:
             self._adaptor.config = getattr(self.config, name)(value)
             return self
 
@@ -176,6 +184,11 @@ class SGD(BoundOptimizer):
         self._adaptor.config = self.config.with_nesterov(bool(nesterov) if is_number else nesterov)
         return self
 
+    if TYPE_CHECKING:
+        with_momentum: ClassVar[With[float]]
+        with_dampening: ClassVar[With[float]]
+        __getattr__: ClassVar[None]  # type: ignore[assignment, misc]  # any other name is a type error
+
 
 SDG = SGD
 
@@ -202,6 +215,13 @@ class Adam(BoundOptimizer):
     ) -> None:
         super().__init__(params, lr, AdamConfig(*_two_betas(betas), eps, amsgrad, weight_decay=weight_decay), maximize)
 
+    if TYPE_CHECKING:
+        with_beta1: ClassVar[With[float]]
+        with_beta2: ClassVar[With[float]]
+        with_epsilon: ClassVar[With[float]]
+        with_amsgrad: ClassVar[With[bool]]
+        __getattr__: ClassVar[None]  # type: ignore[assignment, misc]  # any other name is a type error
+
 
 class AdamW(BoundOptimizer):
     """`AdamWConfig` in the bound form."""
@@ -218,6 +238,13 @@ class AdamW(BoundOptimizer):
         maximize: bool = False,
     ) -> None:
         super().__init__(params, lr, AdamWConfig(*_two_betas(betas), eps, amsgrad, weight_decay=weight_decay), maximize)
+
+    if TYPE_CHECKING:
+        with_beta1: ClassVar[With[float]]
+        with_beta2: ClassVar[With[float]]
+        with_epsilon: ClassVar[With[float]]
+        with_amsgrad: ClassVar[With[bool]]
+        __getattr__: ClassVar[None]  # type: ignore[assignment, misc]  # any other name is a type error
 
 
 class RMSprop(BoundOptimizer):
@@ -236,3 +263,10 @@ class RMSprop(BoundOptimizer):
         maximize: bool = False,
     ) -> None:
         super().__init__(params, lr, RMSPropConfig(alpha, momentum, eps, centered, weight_decay=weight_decay), maximize)
+
+    if TYPE_CHECKING:
+        with_alpha: ClassVar[With[float]]
+        with_momentum: ClassVar[With[float]]
+        with_epsilon: ClassVar[With[float]]
+        with_centered: ClassVar[With[bool]]
+        __getattr__: ClassVar[None]  # type: ignore[assignment, misc]  # any other name is a type error
