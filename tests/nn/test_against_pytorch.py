@@ -50,3 +50,19 @@ def test_cross_entropy_with_every_option(run, shape):
         expected.sum().backward()
         assert_close(loss, expected.detach())
         assert_close(grad, x.grad)
+
+
+def test_interpolate_resizes_as_pytorchs_does(run):
+    cases = [((7,), 3, None, "linear", True), ((3, 4), None, (2, 1.5), "nearest", None)]
+    cases += [((3, 4), (5, 2), None, "bilinear", False), ((2, 3, 2), None, 1.5, "trilinear", True)]
+    arrays = [np.random.default_rng(0).normal(size=(2, 1, *shape)) for shape, *_ in cases]
+
+    def resized(*inputs):
+        outputs = [F.interpolate(x, *case[1:]) for x, case in zip(inputs, cases)]
+        return [(out, (out**2).sum().backward()[x]) for x, out in zip(inputs, outputs)]
+
+    for array, case, (out, grad) in zip(arrays, cases, run(resized)(*map(leaf, arrays)), strict=True):
+        x = torch.tensor(array, requires_grad=True)
+        expected = torch.nn.functional.interpolate(x, *case[1:])
+        assert_close(out, expected.detach())
+        assert_close(grad, torch.autograd.grad((expected**2).sum(), x)[0])
