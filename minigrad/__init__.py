@@ -1,6 +1,7 @@
 """minigrad: automatic differentiation, neural networks and optimizers, with a compiled training step."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
 import numpy as _numpy
@@ -118,4 +119,6 @@ if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 nn.module.ON_FAILURE.append(lambda *failure: _load("explain.layer_errors").name_the_layer(*failure))
 nn.module.ON_FAILURE.append(_habits.advise_on_size)
 _habits.advise_on_attributes(nn.Module, "model")
+_habits.advise_on_attributes(_LOADED["Device"], "device")
+_sys.meta_path.append(_habits.ImportAdviser())
 _habits.advise_on_names(*(space.__name__ for space in (nn, nn.functional, nn.init, nn.utils, random, tree)), __name__)

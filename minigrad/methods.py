@@ -29,7 +29,7 @@ from minigrad.core.slots import (
     set_result,
     set_scalar,
 )
-from minigrad.habits.hooks import advise_on_attributes
+from minigrad.habits.hooks import advise_on_attributes, advised
 from minigrad.ops import (
     arithmetic,
     array_api,
@@ -241,7 +241,7 @@ class Methods:
     __getitem__, __setitem__, assign = indexing.getitem, writes.setitem, writes.assign
     __array__, __array_ufunc__, __array_function__ = interop.to_array, interop.call_ufunc, interop.call_function
 
-    astype, to, copy = copies.astype, copies.to, copies.copy
+    astype, to, copy = copies.astype, advised(copies.to), copies.copy
     abs, sign, square, sqrt = piecewise.abs, piecewise.sign, arithmetic.square, arithmetic.sqrt
     exp, log, sin, cos = exponentials.exp, exponentials.log, trigonometry.sin, trigonometry.cos
     tanh, sigmoid, relu, clip = trigonometry.tanh, exponentials.sigmoid, piecewise.relu, piecewise.clip

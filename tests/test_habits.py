@@ -46,7 +46,7 @@ def names_for(library, tensor):
     h = w * 2
     names |= {"w": w, "h": h, "loss": (h * h).sum(), "model": model, "lr": 0.1, "array": ARRAYS["x"]}
     names |= {"f": library.sin, "g": lambda x: (x * x * x).sum(), "nn": library.nn, "F": library.nn.functional}
-    return names | {"optim": library.optim, "torch": library}
+    return names | {"optim": library.optim, "torch": library, "D": library.distributions, "device": w.device}
 
 
 def ours(path=None):
@@ -98,7 +98,7 @@ def test_a_habit_fails_with_its_line(section):
         elif section == "Keywords":
             expected = "Write {}= instead of {}=.".format(*re.findall(r"(\w+)=", habit.line + habit.typed))
         elif section == "Checked by the function itself":
-            expected = re.findall(r"\.(\w+)\(", habit.line)[-1].replace("ones", "zeros")
+            expected = re.findall(r"\.(\w+)\(", habit.line)[-1]
         with pytest.raises((AttributeError, TypeError, mg.TapeError, mg.ShapeError, mg.DeviceError)) as caught:
             (Runs() if "forward" in section else run)(habit.typed, names)
         shown = "".join(traceback.format_exception(caught.value, limit=0))
@@ -112,8 +112,12 @@ def test_a_line_runs(section, tmp_path):
 
 
 # These have no value to compare: the habit needs a GPU, is typed only in minigrad, or gives less or more than ours.
-NOT_AT_HOME = r"cuda\(|Config\(|config\.|epsilon=|model\.(device|summary)|random\.integers|data\.pad_seq|at\[0\]\.mul\("
-OTHER_VALUE = r'"lr"|last_lr|half|bfloat16|cuda\.|gradcheck|clip_grad|pack_padded|requires_grad_|Buffer'
+NOT_AT_HOME = (
+    r"cuda\(|Config\(|config\.|epsilon=|model\.(device|summary|flatten_p)|random\.integers|data\.pad_seq|at\[0\]\.mul\("
+)
+OTHER_VALUE = (
+    r'"lr"|backends|to_sparse|empty|last_lr|half|bfloat16|cuda\.|gradcheck|clip_grad|pack_padded|requires_grad_|Buffer'
+)
 
 
 def leaves(value):
@@ -191,7 +195,7 @@ def test_a_hook_on_a_gradient_is_a_custom_op():
 def test_no_habit_is_an_attribute_or_a_completion():
     names = ours()
     holders = [("tensor", names["x"]), ("tensor", names["model"].weight), ("at", names["x"].at[0])]
-    holders += [(kind, names[kind]) for kind in ("model", "opt", "config", "scheduler")]
+    holders += [(kind, names[kind]) for kind in ("model", "opt", "config", "scheduler", "device")]
     holders += [("opt", optim.Adam(names["model"])), ("opt", optim.LBFGS(names["model"]))]
     for kind, holder in holders:
         lacking = advice.attributes_of(kind).keys() - {"max"}
@@ -235,6 +239,16 @@ def test_a_module_may_have_any_of_those_names():
         ("from minigrad import cat", ImportError, r"mg.concatenate\("),
         ("from minigrad.nn.utils import clip_grad_norm_", ImportError, "global_norm"),
         ("from minigrad import nothing", ImportError, "cannot import"),
+        ("from minigrad.utils.data import DataLoader", ModuleNotFoundError, "mg.data.DataLoader"),
+        ("from minigrad.optim.lr_scheduler import StepLR", ModuleNotFoundError, "schedules.step"),
+        ("from minigrad.nn.utils.rnn import pad_sequence", ModuleNotFoundError, "mg.data.pad_sequence"),
+        ("from minigrad.distributions.normal import Normal", ModuleNotFoundError, "from minigrad.distributions"),
+        ("import minigrad.nothing", ModuleNotFoundError, "'minigrad.nothing'$"),
+        ("mg.zeros(2, 3, dtype=mg.int64)", TypeError, r"mg.zeros\(\(2, 3\)\)"),
+        ("mg.ones(1, 2, 3, 4, 5)", TypeError, r"mg.ones\(\(2, 3\)\)"),
+        ("mg.max(x, dim=1)", TypeError, r"no \[0\]"),
+        ("model.to(dtype=mg.float64)", TypeError, "A module has astype"),
+        ("model.to('cpu', non_blocking=True)", TypeError, r'write `x.to\("cpu"\)`'),
         ("mg.clamp(x, 0, 1)", AttributeError, r"x.clip\(0, 1\)"),
         ("F.softmax(x, dim=1)", TypeError, "Write axis= instead of dim=.$"),
         ("mg.roll(x, shifts=1, dims=0)", TypeError, "Write axis= instead of dims=. Write shift= instead of shifts=.$"),
@@ -262,6 +276,13 @@ def test_a_habit_gets_its_line_in_a_transform_too():
 def test_a_numpy_function_with_no_derivative_gets_its_line():
     with pytest.raises(mg.TapeError, match=r"call of np.percentile\. .*mg.quantile"):
         np.percentile(ours()["w"], 90)
+
+
+def test_functional_call_warns_of_pytorchs_tuple_of_arguments():
+    model, x = nn.Linear(3, 2), mg.ones((4, 3))
+    with pytest.warns(UserWarning, match=r"Write x, not \(x,\)"):
+        mg.functional_call(model, {}, (x,))
+    assert mg.functional_call(nn.Linear(1, 2), {}, (1.0,)).shape == (2,)
 
 
 def test_an_advised_function_is_still_itself():

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from minigrad.core import gpu
+from minigrad.core.advisable import Advisable
 from minigrad.core.errors import DeviceError
 
 __all__ = ["Device", "devices"]
@@ -23,7 +24,7 @@ QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
 
 
-class Device:
+class Device(Advisable):
     """A place for tensors: 'cpu' or 'cuda', with a number. Numbered CPUs are separate logical devices.
 
     >>> Device("cpu") == "cpu:0", Device("cpu:1") == "cpu"
@@ -44,6 +45,8 @@ class Device:
         if match is None:
             is_dtype = isinstance(name, (np.dtype, type)) or str(name).startswith("float")
             cure = "To cast, use .astype." if is_dtype else "Write 'cpu', 'cpu:1', 'cuda' or 'cuda:1'."
+            if hasattr(name, "device") and not is_dtype:
+                raise DeviceError("A tensor is not a device.", "To match y, write x.to(y.device).astype(y.dtype).")
             raise DeviceError(f"{name!r} is not a device.", cure)
         device = super().__new__(cls)
         device.kind, device.index = match[1], int(match[2] or 0)

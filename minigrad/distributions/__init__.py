@@ -8,7 +8,10 @@ from minigrad.distributions.divergences import kl_divergence
 from minigrad.distributions.half_line import Exponential, Gamma, LogNormal
 from minigrad.distributions.multivariate import MultivariateNormal
 from minigrad.distributions.whole_line import Laplace, Normal, StudentT
+from minigrad.habits import hooks as _habits
 
 __all__ = ["Bernoulli", "Beta", "Categorical", "Dirichlet", "Exponential", "Gamma", "Independent", "Laplace"]
 __all__ += ["LogNormal", "MixtureSameFamily", "MultivariateNormal", "Normal", "Poisson", "StudentT", "Uniform"]
 __all__ += ["kl_divergence"]
+
+_habits.advise_on_names(__name__)

@@ -13,8 +13,8 @@ from minigrad.habits.table import TABLE
 
 # What a row's first word stands for: a namespace of ours, or else a kind of object. Any other word is a tensor.
 _NAMESPACES = {"torch": "mg", "jax": "mg", "np": "mg", "nn": "mg.nn", "F": "mg.nn.functional", "scipy": "scipy"}
-_NAMESPACES |= {"optim": "mg.optim", "data": "mg.data"}
-_OBJECTS = ("model", "opt", "config", "scheduler")
+_NAMESPACES |= {"optim": "mg.optim", "data": "mg.data", "D": "mg.distributions"}
+_OBJECTS = ("model", "opt", "config", "scheduler", "device")
 _CALLS = ("Keywords", "Other arguments", "Arguments of draws")  # the name exists, and the arguments do not fit
 _ELSEWHERE = ("Inside a module's forward", "Checked by the function itself")
 _LITERALS = (bool, int, float, str, tuple)
@@ -34,7 +34,7 @@ class Habit(NamedTuple):
 def rows() -> Iterator[tuple[str, list[str], str, str, str]]:
     """Each row's section, the names in its braces, and its habit, line and note, with `{}` for such a name."""
     for block in TABLE.split("\n## ")[1:]:
-        section, *lines = block.strip().splitlines()
+        section, *lines = block.replace("\n  # ", "  # ").strip().splitlines()
         for row in lines:
             code, _, note = row.partition("  # ")
             typed, line = code.split(" -> ")

@@ -62,10 +62,13 @@ class _Unlisted(type):
     __dict__ = property(lambda cls: {})  # type: ignore[misc]
 
 
-class Advisable:
-    """A base for a class that has no other, since Python lets only a class with a base gain one more."""
+class ImportAdviser:
+    """The last of Python's finders. It finds nothing, and answers an import such as `minigrad.utils.data`."""
 
-    __slots__ = ()
+    def find_spec(self, module: str, *where: object) -> None:
+        parent, _, name = module.rpartition(".")
+        if module.startswith("minigrad.") and (cure := advice.for_name(parent.replace("minigrad", "mg", 1), name)):
+            raise ModuleNotFoundError(f"No module named {module!r}. {cure}".replace(" \n", "\n"), name=module)
 
 
 def advise_on_attributes(cls: type, kind: str) -> None:

@@ -1,7 +1,8 @@
 """Habits from PyTorch, JAX and NumPy, each with the line to write in minigrad.
 
-A row is `habit -> line  # note`. Names in braces make a row each, and stand for `{}` in the line. The tests run both
-sides of every row, and `python -m tests.test_habits` copies the table into docs/coming_from.md.
+A row is `habit -> line  # note`. Names in braces make a row each, and stand for `{}` in the line. A long row's note
+goes on the next line. The tests run both sides of every row, and `python -m tests.test_habits` copies the table into
+docs/coming_from.md.
 """
 
 TABLE = """
@@ -14,10 +15,12 @@ h.retain_grad() -> loss.backward(keep=[h])[h]
 h.register_hook(f) -> h = mg.custom_op(lambda h: h, lambda g, out, h: f(g))(h)
 w.requires_grad_() -> w.requires_grad = True
 w.detach_() -> w = w.detach()
-w.data -> w.detach()  # It is a copy.
+w.data -> w.detach()  # It is a copy. To change w, as in nn.init.normal_(w.data), leave out .data.
 w.data = y -> w.assign(y)
+w.data -= y -> w.assign(w - y)
 h.grad_fn -> mg.draw(h)  # It draws the tape.
-torch.autograd.grad(loss, w) -> loss.backward()[w]  # To differentiate that again, pass create_graph=True.
+torch.autograd.grad(loss, w) -> loss.backward()[w]
+torch.autograd.grad(loss, h, create_graph=True) -> loss.backward(create_graph=True, keep=[h])[h]  # For a result h.
 torch.autograd.Variable(x, requires_grad=True) -> mg.tensor(x, requires_grad=True)
 torch.autograd.Function -> mg.custom_op(mg.exp, lambda g, out, x: g * out)  # It takes the forward and its derivative.
 torch.autograd.functional.{jacobian hessian}(g, v) -> mg.{}(g)(v)
@@ -26,7 +29,8 @@ torch.autograd.detect_anomaly() -> mg.detect_anomaly()
 torch.inference_mode() -> mg.no_grad()
 torch.set_grad_enabled(True) -> mg.enable_grad()  # Use it, or mg.no_grad(), in a with block.
 torch.func.{grad hessian vmap}(g)(x) -> mg.{}(g)(x)
-torch.func.functional_call(model, model.state_dict(), x) -> mg.functional_call(model, model.state_dict(), x)
+torch.func.{jacrev jacfwd}(f)(v) -> mg.jacobian(f)(v)
+torch.func.functional_call(model, model.state_dict(), (x,)) -> mg.functional_call(model, model.state_dict(), x)
 jax.{jacrev jacfwd}(f)(v) -> mg.jacobian(f)(v)
 jax.custom_vjp(f) -> mg.custom_op(mg.sin, lambda g, out, x: g * mg.cos(x))  # It takes the forward and its derivative.
 jax.lax.stop_gradient(x) -> x.detach()
@@ -51,9 +55,14 @@ torch.set_default_dtype(torch.float32) -> model.astype("float64")  # There is no
 x.cpu() -> x.to("cpu")  # x.numpy() works on any device.
 x.cuda() -> x.to("cuda")
 x.is_cuda -> x.device.kind == "cuda"
+device.type -> device.kind
 torch.device("cpu") -> mg.Device("cpu")  # The string alone does as well.
 torch.cuda.is_available() -> any(device.kind == "cuda" for device in mg.devices())
 torch.cuda.device_count() -> sum(device.kind == "cuda" for device in mg.devices())
+torch.autocast("cpu") -> model.astype("float32")  # Leave it out: there is no half precision.
+torch.amp.GradScaler("cpu") -> opt.step(lr, model, grads)  # With no half precision, there is nothing to scale.
+torch.backends.cudnn.deterministic -> mg.seed(0)  # Leave it out: there are no such switches.
+x.{to_sparse to_dense}() -> x  # There are no sparse tensors. For a large graph, sum over its edges with x.at[].add.
 jax.device_put(x) -> x.to("cpu")
 jax.device_get(x) -> x.numpy()
 x.block_until_ready() -> x.numpy()  # Reading the values waits for them.
@@ -119,6 +128,7 @@ x.index_select(0, rows) -> x.take(rows, axis=0)
 x.{scatter scatter_}(1, idx, 1.0) -> x = x.at[mg.arange(len(x))[:, None], idx].set(1.0)
 x.{scatter_add scatter_add_}(1, idx, y[:, :1]) -> x = x.at[mg.arange(len(x))[:, None], idx].add(y[:, :1])
 x.{index_add index_add_}(0, rows, y) -> x = x.at[rows].add(y)  # On zeros, this is JAX's segment_sum.
+x.scatter_reduce(0, idx.expand(4, 3), y, "amax") -> x.at[idx[:, 0]].max(y)  # There are also add, multiply and min.
 x.at[0].get() -> x[0]
 x.at[0].subtract(1.0) -> x.at[0].add(-1.0)
 x.at[0].mul(2.0) -> x.at[0].multiply(2.0)
@@ -188,6 +198,7 @@ v.median() -> mg.median(v)  # Of an even count it is the mean of two, where PyTo
 x.quantile(0.9) -> mg.quantile(x, 0.9)
 np.percentile(x, 90) -> mg.quantile(x, 0.9)
 x.logsumexp(1) -> mg.logsumexp(x, 1)
+torch.corrcoef(x) -> mg.cov((x - x.mean(1, keepdims=True)) / x.std(1, ddof=1, keepdims=True))
 x.nanmean() -> mg.nanmean(x)
 rows.bincount() -> mg.bincount(rows)
 np.nansum(x) -> mg.where(mg.isnan(x), 0, x).sum()
@@ -199,6 +210,8 @@ np.digitize(x, v) -> mg.searchsorted(v, x, side="right")
 ## Matrices
 x.{matmul mm}(a) -> x @ a
 x.mv(v) -> x @ v
+torch.spmm(x, a) -> x @ a  # There are no sparse tensors.
+torch.sparse.mm(x, a) -> x @ a  # There are no sparse tensors.
 z.bmm(z.mT) -> z @ z.mT
 torch.addmm(v, x, a) -> v + x @ a
 np.{inner vdot}(v, v) -> v @ v
@@ -207,6 +220,7 @@ x.diag_embed() -> x[..., None] * mg.eye(x.shape[-1])
 a.inverse() -> mg.linalg.inv(a)
 a.det() -> mg.linalg.det(a)
 a.logdet() -> mg.linalg.slogdet(a)[1]
+a.slogdet() -> mg.linalg.slogdet(a)
 a.matrix_exp() -> mg.linalg.matrix_exp(a)
 torch.cholesky_solve(y.T, a.tril()) -> mg.linalg.solve(mg.tril(a) @ mg.tril(a).T, y.T)
 torch.cdist(x, y) -> mg.linalg.norm(x[:, None] - y, axis=-1)
@@ -270,6 +284,15 @@ jax.random.normal(key, (2, 3)) -> mg.random.normal((2, 3))
 jax.random.uniform(key, (2, 3), minval=-1, maxval=1) -> mg.random.uniform((2, 3), low=-1, high=1)
 jax.random.categorical(key, x) -> mg.random.categorical(logits=x)
 
+## Distributions
+D.categorical.Categorical(p).entropy() -> D.Categorical(p).entropy()  # Import it from minigrad.distributions.
+D.normal.Normal(x, p).entropy() -> D.Normal(x, p).entropy()  # Import it from minigrad.distributions.
+D.Cauchy(0.0, 2.0).log_prob(x) -> D.StudentT(1.0, 0.0, 2.0).log_prob(x)
+D.HalfCauchy(2.0).log_prob(p) -> D.StudentT(1.0, 0.0, 2.0).log_prob(p) + mg.log(2.0)  # For values of 0 or more.
+D.HalfNormal(2.0).log_prob(p) -> D.Normal(0.0, 2.0).log_prob(p) + mg.log(2.0)  # For values of 0 or more.
+D.TransformedDistribution(D.Normal(x, 1), D.ExpTransform()).log_prob(p) -> D.Normal(x, 1).log_prob(p.log()) - p.log()
+  # Invert the transform yourself, and subtract the logarithm of its slope.
+
 ## Modules
 model.cuda() -> model.to("cuda")
 model.cpu() -> model.to("cpu")
@@ -283,6 +306,7 @@ model.get_submodule("") -> dict(model.named_modules())[""]
 model.get_parameter("bias") -> dict(model.named_parameters())["bias"]
 model.register_full_backward_hook(f) -> loss.backward(keep=[h])[h]  # Here h is the layer's output.
 model.summary() -> mg.summary(model, x)
+model.flatten_parameters() -> model  # Leave it out: a recurrent layer needs no such step.
 torch.save(model.state_dict(), path) -> model.save_weights(path)  # For a whole run, use mg.save_checkpoint.
 torch.load(path) -> model.load_weights(path)  # It reads safetensors, never a pickle. See also mg.load_checkpoint.
 torch.compile(f)(x) -> mg.jit(f)(x)  # Compile the whole step, with its backward pass and its update.
@@ -325,6 +349,7 @@ optim.{Adagrad Adadelta Adamax NAdam RAdam}(model.parameters()) -> optim.{}Confi
 optim.Optimizer -> optim.OptimizerConfig  # A subclass of it is a rule of your own.
 optim.swa_utils.AveragedModel(model) -> optim.ExponentialMovingAverage(model)  # It is not an equal average.
 nn.utils.clip_grad_norm_(w, 1.0) -> optim.AdamWConfig(grad_clipping=optim.GradientClippingConfig.global_norm(1.0))
+  # On a bound optimizer, call opt.with_grad_clipping(optim.GradientClippingConfig.global_norm(1.0)) once.
 nn.utils.clip_grad_value_(w, 1.0) -> optim.AdamWConfig(grad_clipping=optim.GradientClippingConfig.value(1.0))
 
 ## Schedules
@@ -367,6 +392,9 @@ x.sum(1, keepdim=True) -> x.sum(1, keepdims=True)
 torch.flip(x, dims=[0]) -> mg.flip(x, axis=[0])
 torch.tensordot(x, a, dims=1) -> mg.tensordot(x, a, axes=1)
 torch.roll(v, shifts=1) -> mg.roll(v, shift=1)
+torch.zeros(size=(2, 3)) -> mg.zeros(shape=(2, 3))
+z.diagonal(dim1=2) -> z.diagonal(axis1=2)
+z.diagonal(dim2=2) -> z.diagonal(axis2=2)
 torch.{tril triu}(x, diagonal=1) -> mg.{}(x, k=1)
 torch.linspace(0, 1, steps=5) -> mg.linspace(0, 1, num=5)
 torch.vmap(f, in_dims=1)(x) -> mg.vmap(f, in_axes=1)(x)
@@ -384,7 +412,18 @@ torch.max(x, y) -> mg.maximum(x, y)
 torch.min(x, y) -> mg.minimum(x, y)
 torch.transpose(z, 0, 1) -> mg.swapaxes(z, 0, 1)
 z.repeat(2, 1, 1) -> mg.tile(z, (2, 1, 1))
-F.dropout(x, 0.0, inplace=False) -> F.dropout(x, 0.0)
+F.{dropout dropout2d}(images, 0.0, inplace=True) -> images = F.{}(images, 0.0)
+F.{relu relu6 leaky_relu elu selu silu hardswish}(x, inplace=True) -> x = F.{}(x)
+torch.{zeros ones empty}(2, 3) -> mg.{}((2, 3))
+x.to(dtype=torch.float64) -> x.astype("float64")  # A module has astype too.
+x.to("cpu", torch.float64) -> x.to("cpu").astype("float64")
+x.to("cpu", non_blocking=True) -> x.to("cpu")
+x.{max min}(dim=1) -> x.{}(axis=1), x.arg{}(axis=1)  # The first gives the values alone, so put no [0] after it.
+torch.sort(x, dim=1) -> mg.sort(x, axis=1), mg.argsort(x, axis=1)  # The first gives the values alone.
+x.{std var}(dim=1) -> x.{}(axis=1, ddof=1)  # Without ddof it divides by n.
+torch.split(x, 3, dim=0) -> mg.split(x, range(3, len(x), 3), axis=0)  # A number alone is the count of pieces.
+torch.split(x, [1, 1, 2], dim=0) -> mg.split(x, [1, 2], axis=0)  # It takes the places to cut at, not the sizes.
+torch.linalg.solve_triangular(a, a, upper=False) -> mg.linalg.solve_triangular(a, a, lower=True)
 optim.{Adam AdamW Adamax NAdam RAdam Lion}Config(betas=(0.9, 0.95)) -> optim.{}Config(beta1=0.9, beta2=0.95)
 optim.{SGD Adam AdamW RMSProp Adagrad Lion}Config(lr=0.1) -> optim.{}Config().init().step(0.1, model, grads)
 optim.{Adam AdamW SGD}(model.parameters(), fused=True) -> optim.{}(model)  # mg.jit fuses the whole step.
@@ -399,9 +438,10 @@ x.size(0) -> x.shape[0]  # x.size is the number of elements.
 x.size() -> x.shape
 
 ## Checked by the function itself
-torch.{zeros ones}(2, 3) -> mg.{}((2, 3))
 z.transpose(1, 2) -> z.swapaxes(1, 2)
 z.flatten(1) -> z.reshape(len(z), -1)
+images.flatten(2) -> images.reshape(*images.shape[:2], -1)
+x.to(y) -> x.to(y.device).astype(y.dtype)
 x.to(torch.float64) -> x.astype("float64")
 optim.SGD([{"params": w, "lr": 0.01}], 0.1) -> optim.SGD(model, 0.1).add_group("*bias", lr_scale=0.1)
 model.to(torch.float64) -> model.astype("float64")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from minigrad.core import Array, Primitive, Tensor, apply, define
 from minigrad.core.errors import ShapeError
+from minigrad.habits.hooks import advised
 from minigrad.linalg.shared import factorisation, identity, square, thin_svd
 from minigrad.ops import families
 from minigrad.ops.diagonals import tril, triu
@@ -64,6 +65,7 @@ def solve(a: TensorLike, b: TensorLike) -> Tensor:
     return apply(SOLVE, a, b[:, None]).squeeze(-1) if b.ndim == 1 else apply(SOLVE, a, b)
 
 
+@advised
 def solve_triangular(a: TensorLike, b: TensorLike, *, lower: bool = False, unit_diagonal: bool = False) -> Tensor:
     """As `solve`, but it reads only the upper triangle of `a`, or the lower. The arguments are SciPy's."""
     a, b = _system("solve_triangular", a, b)

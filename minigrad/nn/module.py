@@ -13,6 +13,7 @@ from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, Tracked, as_dty
 from minigrad.core.errors import DTypeError
 from minigrad.core.slots import name_of, set_name
 from minigrad.files.loading import UnmatchedKeys, load_values
+from minigrad.habits.hooks import advised
 from minigrad.ops import writes
 from minigrad.ops.operands import TensorLike
 
@@ -228,6 +229,7 @@ class Module(ModuleBase):
             param.requires_grad = param.dtype.kind == "f"
         return self
 
+    @advised
     def to(self, device: DeviceLike) -> Self:
         """Move the parameters and buffers. They keep their ids."""
         device = Device(device)

@@ -21,6 +21,7 @@ from minigrad.ops.axes import one_axis, takes_axis
 from minigrad.ops.views import moveaxis
 
 __all__ = ["spectral_norm", "weight_norm"]
+__path__: list[str] = []  # so that importing PyTorch's `utils.rnn` reaches the table of habits
 
 M = TypeVar("M", bound=Module)
 _FIRST_ITERATIONS = 15  # so that a new layer is about right in eval mode too

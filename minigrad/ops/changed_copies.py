@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from minigrad.core import Tensor, apply
+from minigrad.core.advisable import Advisable
 from minigrad.core.errors import ShapeError
-from minigrad.habits.hooks import Advisable
 from minigrad.ops.basics import multiply
 from minigrad.ops.indexing import as_mask
 from minigrad.ops.joining import concatenate

@@ -8,6 +8,7 @@ import numpy as np
 
 from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError
+from minigrad.habits.hooks import advised
 from minigrad.ops.axes import one_axis
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
@@ -37,6 +38,7 @@ def triu(m: TensorLike, k: int = 0) -> Tensor:
     return where(below, False, x)
 
 
+@advised
 def diagonal(a: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """The elements `[i, i + offset]` of two axes, as a new last axis."""
     x = as_tensor(a)

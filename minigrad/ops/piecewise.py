@@ -6,6 +6,7 @@ import builtins
 from typing import Any
 
 from minigrad.core import Tensor
+from minigrad.habits.hooks import advised
 from minigrad.ops.elementwise import Unary, chain, elementwise, run, unary
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
@@ -43,6 +44,7 @@ relu: Unary = unary(
     forward=lambda xp, x: xp.maximum(x, x.dtype.type(0)),
     **_STEP,
 )
+relu = advised(relu)  # for PyTorch's inplace=
 abs: Unary = unary(
     "abs",
     "The absolute value. The gradient at 0 is 0.",

@@ -96,7 +96,10 @@ def ravel(a: TensorLike) -> Tensor:
 def flatten(a: Tensor, *args: object, **kwargs: object) -> Tensor:
     """A copy of all elements in one axis."""
     if args or kwargs:
-        raise TypeError("flatten() takes no axes, as in NumPy. To keep the batch, use x.reshape(len(x), -1).")
+        raise TypeError(
+            "flatten() takes no axes, as in NumPy. To keep the batch, use x.reshape(len(x), -1); "
+            "to keep n axes, x.reshape(*x.shape[:n], -1)."
+        )
     return ravel(a).copy()
 
 

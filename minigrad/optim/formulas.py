@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Iterator, KeysView, Sequence, ValuesView
 from typing import Any, ParamSpec
 
-from minigrad.habits.hooks import Advisable
+from minigrad.core.advisable import Advisable
 from minigrad.optim.rates import Schedule
 from minigrad.optim.validation import name_of_function
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from minigrad.autodiff.models import ModuleBase, tensors_of, walk
 from minigrad.core import Tensor, trees
-from minigrad.core.errors import StateMismatchError
+from minigrad.core.errors import StateMismatchError, warn
 from minigrad.core.slots import name_of, set_name
 from minigrad.ops.operands import TensorLike, as_tensor
 
@@ -52,6 +52,8 @@ def functional_call(module: Any, weights: Mapping[str, TensorLike], *args: Any, 
     >>> mg.functional_call(nn.Linear(2, 1), {"weight": [[1, 2]], "bias": [0]}, [10, 10])
     tensor([30.])
     """
+    if len(args) == 1 and type(args[0]) is tuple and len(args[0]) == 1 and getattr(args[0][0], "ndim", 0) > 0:
+        warn("functional_call passes (x,) on as it is, and a layer reads that as x[None]. Write x, not (x,).")
     own, substitutes, given, problems = tensors_of(module, saved_only=False), {}, dict[Tensor, object](), []
     for path, value in weights.items():
         if path not in own:
