@@ -13,10 +13,15 @@ from minigrad.compiler.lowering import lower
 from minigrad.optim import kernels
 from tests.compiler.test_bodies import filtered
 from tests.compiler.training import cut_finely, train
+from tests.exporters.models import build
+from tests.exporters.programs import STRICT
+from tests.exporters.test_c_files import batches, trainer
 from tests.helpers import traced
 
 pytest.importorskip("ziglang")
 pytestmark = pytest.mark.slow
+
+TARGETS = ["x86_64-windows -march=haswell", "aarch64-windows", "aarch64-macos", "x86_64-macos", "aarch64-linux-musl"]
 
 
 @pytest.fixture(scope="module")
@@ -32,14 +37,28 @@ def sources():
     return {"pool": handwritten("cpu/pool.c"), "step": steps[0], "timed": timed, "update": update}
 
 
-@pytest.mark.parametrize(
-    "target",
-    ["x86_64-windows -march=haswell", "aarch64-windows", "aarch64-macos", "x86_64-macos", "aarch64-linux-musl"],
-)
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    (step, _, _), (layer, words) = trainer(), build("TransformerEncoderLayer")
+    path = tmp_path_factory.mktemp("exported") / "model.c"
+    mg.export(lambda batch, words: (step(*batch), layer(*words)), (batches(1)[0], words), path)
+    return path
+
+
+def cross_compile(source, target, flags):
+    result = source.with_suffix(".o")
+    command = [sys.executable, "-m", "ziglang", "cc", *flags, "-g0", "-target", *target.split(), "-c", source]
+    done = subprocess.run([*command, "-o", result], capture_output=True, text=True)
+    assert done.returncode == 0 and result.stat().st_size, done.stderr[:2000]
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_the_c_compiles_with_no_warning(sources, tmp_path, target):
-    flags = [*compilers.FLAGS.split(), "-g0", "-Wall", "-Werror", "-Wno-unused", "-target", *target.split()]
     for name, source in sources.items():
-        (tmp_path / f"{name}.c").write_text(source, encoding="utf-8")
-        command = [sys.executable, "-m", "ziglang", "cc", *flags, "-c", f"{name}.c", "-o", f"{name}.o"]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0 and (tmp_path / f"{name}.o").stat().st_size, done.stderr[:2000]
+        (path := tmp_path / f"{name}.c").write_text(source, encoding="utf-8")
+        cross_compile(path, target, [*compilers.FLAGS.split(), "-Wall", "-Werror", "-Wno-unused"])
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "thumb-linux-musleabi -mcpu=cortex_m4", "wasm32-wasi"])
+def test_exported_c_compiles_with_no_warning(exported, target):
+    cross_compile(exported, target, ["-std=c99", "-O1", *STRICT])

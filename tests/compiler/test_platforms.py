@@ -18,6 +18,7 @@ from minigrad import nn
 from minigrad.compiler import cache, compilers, toolchain
 from minigrad.compiler.cpu import threads
 from tests.compiler.training import NETWORKS, cut_finely, train
+from tests.exporters.test_c_files import batches, trainer
 from tests.helpers import assert_close, assert_same, python
 
 on_windows = pytest.mark.skipif(sys.platform != "win32", reason="it is for Windows")
@@ -41,6 +42,16 @@ def test_training_on_several_threads_gives_plain_modes_numbers(name, monkeypatch
     for got, expected in zip(train(name, mg.jit, "float32"), train(name, lambda f: f, "float32")):
         assert_close(got, expected, 1e-4)
     assert threads.pool()
+
+
+@away_from_linux
+def test_an_exported_training_step_follows_python(tmp_path):
+    (step, _, _), calls = trainer(), batches(20)
+    mg.export(lambda x, y, lr: step(x, y, lr)[0], calls[0], path := tmp_path / "learn.c")
+    learn, loss = toolchain.load(path.read_text(encoding="ascii")).learn, np.zeros((), "float32")
+    for x, y, lr in calls:
+        assert learn(x.ctypes, y.ctypes, np.array(lr).ctypes, loss.ctypes) == 0
+        assert_close(loss, step(x, y, lr)[0], 1e-4)
 
 
 def test_the_pool_runs_parts_at_the_same_time_and_wakes_after_a_sleep():
