@@ -40,6 +40,7 @@ bench: peers
 	$(BIN)/python benchmarks/compare.py --suite width-x10 --rounds 3 --contenders minigrad-jit minigrad
 	$(BIN)/python benchmarks/small_costs.py
 	$(BIN)/python benchmarks/rules.py
+	$(BIN)/python benchmarks/exported.py
 	$(BIN)/python benchmarks/changing_steps.py
 	$(BIN)/python benchmarks/compare.py --loops --suite odd --rounds 3
 	$(BIN)/python benchmarks/compare.py --loops

@@ -64,6 +64,7 @@ nav:
       - devices.md
       - parallel.md
       - checkpoints.md
+      - shipping.md
   - Look inside:
       - internals.md
       - extending.md

@@ -95,6 +95,18 @@ def test_the_demo_shows_progress_and_reaches_97_percent():
     assert "100%|" in done.stderr
 
 
+@pytest.mark.slow
+def test_the_shipped_digits_are_read_by_ten_lines_of_c_and_by_onnx_runtime(example, refusal, tmp_path):
+    peer("onnxruntime")
+    said = example("ship", "--epochs=10", "--out=my files").out
+    ours, theirs = numbers(said)
+    assert ours == theirs > 90
+    assert re.search(r"reads (\d), is \1", said)
+    program = (tmp_path / "my files/classify.c").read_text()
+    assert len(program.splitlines()) == 10 and program in (ROOT / "docs/shipping.md").read_text(encoding="utf-8")
+    assert "--out must be a folder" in refusal("ship", "--out=my files/digits.c")
+
+
 @needs_fashion_mnist
 @pytest.mark.parametrize(("flags", "least"), [([], 88), (["--no-jit", "--epochs=1", "--device=cpu:1"], 82)])
 @pytest.mark.slow

@@ -27,6 +27,8 @@ def test_the_readmes_program_learns_the_digits():
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if code_blocks(page)], ids=lambda page: page.name)
 @pytest.mark.slow
 def test_the_code_in_the_docs_runs_and_its_assertions_hold(page, tmp_path):
+    if any("import onnxruntime" in block for block in code_blocks(page)):
+        peer("onnxruntime")
     script = tmp_path / "page.py"
     script.write_text("\n".join([f"import os; os.chdir({str(tmp_path)!r})", *code_blocks(page)]), encoding="utf-8")
     python("-W", "error", script)
