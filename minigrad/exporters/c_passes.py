@@ -21,7 +21,7 @@ from minigrad.ops import families
 
 ALWAYS_FOLDED = 256  # elements. A larger result is kept only if it is no larger than what it is made from.
 
-_WRITTEN_OUT = ("exp", "log", "tanh", "erf")  # for float32, in prelude.h
+_WRITTEN_OUT = ("exp", "log", "tanh", "erf")  # of prelude.h, for float32. The others are left to libm.
 _WRAPPING = {"add": "+", "sum": "+", "cumsum": "+", "subtract": "-", "multiply": "*", "prod": "*", "cumprod": "*"}
 
 

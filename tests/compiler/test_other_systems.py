@@ -6,17 +6,19 @@ import sys
 import pytest
 
 import minigrad as mg
+from minigrad import nn
 from minigrad.compiler import compilers, in_place
 from minigrad.compiler.backends import make_program
 from minigrad.compiler.c_text import handwritten
 from minigrad.compiler.lowering import lower
+from minigrad.nn import functional as F
 from minigrad.optim import kernels
 from tests.compiler.test_bodies import filtered
 from tests.compiler.training import cut_finely, train
 from tests.exporters.models import build
 from tests.exporters.programs import STRICT
 from tests.exporters.test_c_files import batches, trainer
-from tests.helpers import traced
+from tests.helpers import ROOT, traced
 
 pytest.importorskip("ziglang")
 pytestmark = pytest.mark.slow
@@ -34,7 +36,13 @@ def sources():
     loops = traced(lambda: [mg.grad(filtered)(*[mg.ones((2, 2), "float64")] * 2)])
     timed = make_program(*lower(*loops), is_timed=True).source
     update = handwritten("cpu/prelude.h") + handwritten("scalars.h") + in_place.source(kernels._adamw, 6, 4, mg.float32)
-    return {"pool": handwritten("cpu/pool.c"), "step": steps[0], "timed": timed, "update": update}
+    wide, depthwise = nn.Conv2d(16, 16, 3), nn.Conv2d(16, 16, 3, groups=16)
+    layers = mg.grad(lambda x: F.scaled_dot_product_attention(*[depthwise(wide(x))] * 3, is_causal=True).sum())
+    direct = mg.jit(layers).source(mg.ones((2, 16, 20, 20)))
+    found = {"pool": handwritten("cpu/pool.c"), "step": steps[0], "timed": timed, "update": update, "direct": direct}
+    for header in (ROOT / "minigrad/compiler").rglob("*.h"):
+        assert any(header.read_text(encoding="utf-8").strip() in source for source in found.values()), header.name
+    return found
 
 
 @pytest.fixture(scope="module")

@@ -148,7 +148,7 @@ MG_INLINE double mg_log(double x) {
     const double tail = z * MG_FMA(MG_SERIES(w, 2. / 5, 2. / 9, 2. / 13, 2. / 17, 2. / 21, 2. / 25), z, odd);
     const double y = MG_FMA(n, MG_WIDE_LN2_HIGH, f + MG_FMA(s, tail - f, n * MG_WIDE_LN2_LOW));
     const double special = x == 0 ? -(double)INFINITY : x < 0 ? (double)NAN : x;
-    return (x > 0) & (x < INFINITY) ? y : special;
+    return ((x > 0) & (x < INFINITY)) ? y : special;
 }
 
 MG_INLINE double mg_tanh(double x) {
@@ -159,9 +159,9 @@ MG_INLINE double mg_tanh(double x) {
 }
 
 MG_INLINE float mg_powf(float x, float y) {
-    const float power = (float)mg_exp(y * mg_log(fabsf(x))), size = (y == 0) | (fabsf(x) == 1) ? 1.0f : power;
+    const float power = (float)mg_exp(y * mg_log(fabsf(x))), size = ((y == 0) | (fabsf(x) == 1)) ? 1.0f : power;
     const int is_whole = y == rintf(y), is_odd = is_whole & (y / 2 != rintf(y / 2));
-    return (x < 0) & (x > -INFINITY) & !is_whole ? NAN : is_odd ? copysignf(size, x) : size;
+    return ((x < 0) & (x > -INFINITY) & !is_whole) ? NAN : is_odd ? copysignf(size, x) : size;
 }
 
 #undef erf
