@@ -16,6 +16,7 @@ from minigrad.capture.recorder import Options, Recorder
 from minigrad.capture.replay import Recording
 from minigrad.capture.report import Report, report_on, summary_of
 from minigrad.capture.results import with_own_memory
+from minigrad.capture.shortcuts import shortcut_for
 from minigrad.capture.signatures import Signature
 from minigrad.core import Tensor, mode
 from minigrad.core.errors import JitError, warn
@@ -35,7 +36,7 @@ class Jitted(Generic[P, R]):
     """A function that runs as generated C or CUDA. See `jit`."""
 
     # Slots are state of our own, which the guards of an enclosing jitted function must not watch.
-    __slots__ = ("__dict__", "__weakref__", "_handle", "_options", "_recorder", "_signature")
+    __slots__ = ("__dict__", "__weakref__", "_handle", "_options", "_recorder", "_signature", "_usual")
     __unwatched__ = __slots__
     __wrapped__: Callable[P, R]
 
@@ -48,8 +49,15 @@ class Jitted(Generic[P, R]):
         self._options, self._signature = options, Signature(function, options.static_argnums, options.static_argnames)
         self._recorder = Recorder(function, getattr(function, "__name__", type(function).__name__), options)
         self._handle = _handle_of(function, options)
+        self._usual: Recording | None = None  # the one that the latest call has replayed
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        usual = self._usual
+        if usual is not None and not kwargs and (leaves := usual.leaves_of(args)) is not None:
+            values = usual.values_for(leaves)
+            if type(values) is list:
+                self._recorder.history.calls += 1
+                return usual.replay(values)
         # An enclosing jit records this function too, and an enclosing transform needs its ops one by one.
         if mode.interpreter is not None or mode.differentiating:
             return self.__wrapped__(*args, **kwargs)
@@ -69,6 +77,8 @@ class Jitted(Generic[P, R]):
             return run_both(
                 recording, values, lambda: self.__wrapped__(*args, **kwargs), lambda: recording.replay(values)
             )
+        if not (kwargs or self._signature.has_static):
+            recording.leaves_of, self._usual = recording.leaves_of or shortcut_for(key[0], args), recording
         return recording.replay(values)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, list[Any], Recording | None, Any]:
@@ -76,7 +86,7 @@ class Jitted(Generic[P, R]):
         if self._signature.has_static:
             args, kwargs = self._signature.marked(args, kwargs)
         leaves: list[Any] = []
-        stream, recorder, why = mode.stream, self._recorder, None
+        stream, recorder, why, self._usual = mode.stream, self._recorder, None, None
         key = describe(args, leaves), describe(kwargs, leaves) if kwargs else None, mode.grad, stream and stream.id
         if (variant := recorder.variants.get(key)) is not None:
             for recording in variant.recordings:

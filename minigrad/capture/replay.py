@@ -68,6 +68,7 @@ class Recording:
         self.outline, self.state = Outline(self.graph), set(tracer.state)
         self.used_at, self.answers = 0, tracer.answers()
         self.call: Any = None
+        self.leaves_of: Any = None  # a `Shortcut`, once it has been replayed
         self._code: Code | None = None
         self._inputs = [(place, place in run.free.values()) for place in run.inputs.places]
         self._asks, self._has_schedule = list(self.sources.host.values()), tracer.asks_a_schedule

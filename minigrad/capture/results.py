@@ -58,7 +58,7 @@ class Result:
         self.new_object = next((type(x).__name__ for x in whole if not _lasts(x, lasting)), None)
 
         self._makers = [_maker(leaf, x, position, lasting) for leaf, x in zip(leaves, tensors)]
-        self._outputs = [(x.device, x.requires_grad) for x in position]
+        self._outputs = [(i, x.device, x.requires_grad) for x, i in position.items()]
         self._is_one_tensor = isinstance(returned, Tensor)
         self._argument_ids, self._output_ids = dict[int, int](), dict[int, int]()
         if any(map(is_gradients, parts(self._spec))):
@@ -67,10 +67,11 @@ class Result:
 
     def wrap(self, arrays: Sequence[Array]) -> list[Tensor]:
         outputs = []
-        for array, (device, needs_grad) in zip(arrays, self._outputs):
-            outputs.append(tensor := wrap(array, device, Node(0, _COMPILED, (), [], {}, array) if needs_grad else None))
-            if needs_grad:
-                node_of(tensor).id = tensor.id  # type: ignore[union-attr]
+        for i, device, needs_grad in self._outputs:
+            node = Node(0, _COMPILED, (), [], {}, arrays[i]) if needs_grad else None
+            outputs.append(tensor := wrap(arrays[i], device, node))
+            if node is not None:
+                node.id = tensor.id
         return outputs
 
     def build(self, outputs: list[Tensor], values: list[Any]) -> Any:

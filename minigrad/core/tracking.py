@@ -4,25 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
+_changes = 0  # on the class, each change would empty the method caches of all its subclasses
+
 
 class Tracked:
     """`__unwatched__` names the attributes that no compiled step depends on, in any class."""
 
-    _changes = 0
-
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        Tracked._changes += 1
+        note_change()
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        Tracked._changes += 1
+        note_change()
 
 
 def count_changes() -> int:
-    return Tracked._changes
+    return _changes
 
 
 def note_change() -> None:
     """For a change that does not go through an attribute of a `Tracked` object."""
-    Tracked._changes += 1
+    global _changes
+    _changes += 1

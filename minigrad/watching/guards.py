@@ -9,7 +9,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from minigrad.core import Tensor, count_changes
-from minigrad.watching.watches import MISSING, Role, Watch
+from minigrad.watching.watches import MISSING, Role, Watch, last_key
 
 MOST_TERMS = 500
 
@@ -29,13 +29,15 @@ class _Group:
             return lambda: all(map(is_, map(call, reads), values))
         names: dict[str, Any] = {}
         terms = [_term(i, read, value, names) for i, (read, value) in enumerate(zip(reads, values))]
-        return FunctionType(_compiled(" and ".join(terms) or "True").replace(), names)
+        return function_of("", " and ".join(terms) or "True", names)
 
     def changed(self) -> Watch | None:
         try:
             is_same = self._are_same()
         except (KeyError, ValueError):  # a variable has been deleted
             is_same = False
+        if is_same and not self._others:
+            return None
         for watch in self._others if is_same else self._quick + self._others:
             if not watch.holds():
                 return watch
@@ -51,6 +53,9 @@ def _term(i: int, read: Any, value: Any, names: dict[str, Any]) -> str:
     if type(mapping := getattr(function, "__self__", None)) is dict:
         names[f"d{i}"], names[f"k{i}"] = mapping, operands[0]
         return f"k{i} not in d{i}" if value is MISSING else f"d{i}[k{i}] is v{i}"
+    if function is last_key:
+        names[f"d{i}"] = operands[0]
+        return f"next(d{i}.__reversed__(), None) is v{i}"
     if function is getattr and operands[1] in ("cell_contents", "__code__", "__mro__"):
         names[f"x{i}"] = operands[0]
         return f"x{i}.{operands[1]} is v{i}"
@@ -58,9 +63,14 @@ def _term(i: int, read: Any, value: Any, names: dict[str, Any]) -> str:
     return f"read{i}() is v{i}"
 
 
+def function_of(parameters: str, expression: str, names: dict[str, Any]) -> Callable[..., Any]:
+    """Each gets code of its own, since Python adapts that to the globals that it meets."""
+    return FunctionType(_compiled(f"lambda {parameters}: {expression}").replace(), names)
+
+
 @functools.lru_cache(256)
-def _compiled(expression: str) -> CodeType:
-    return compile(f"lambda: {expression}", "<guards>", "eval").co_consts[0]
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<guards>", "eval").co_consts[0]
 
 
 class Guards:

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,10 +136,13 @@ def size_watch(source: Source, container: Any, is_log: bool = False) -> Watch:
     return Watch(source, container.__len__, *((shorten, Role.LOG) if is_log else (None, Role.CONTENTS)))
 
 
-def growth_watch(source: Source, attributes: Any) -> Watch:
-    """A new attribute becomes the last. No Python runs to read that."""
-    last_keys = map(next, map(reversed, repeat(attributes)), repeat(None))
-    read = last_keys.__next__ if attributes else attributes.__len__
+def last_key(mapping: dict[Any, Any]) -> Any:
+    return next(mapping.__reversed__(), None)
+
+
+def growth_watch(source: Source, attributes: dict[str, Any]) -> Watch:
+    """A new attribute becomes the last."""
+    read = partial(last_key, attributes) if attributes else attributes.__len__
     return Watch(source._replace(label=f"the attributes of {source.label}"), read)
 
 

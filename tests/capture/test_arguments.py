@@ -344,3 +344,33 @@ def test_a_mask_that_is_constant_compiles():
     mask = mg.tensor([True, False, True])
     mean = mg.jit(lambda x: (x[mask].mean(), x[mg.arange(3) > 0].mean()))
     assert [value.item() for value in mean(mg.tensor([1.0, 2.0, 5.0]))] == [3, 3.5]
+
+
+def test_a_call_unlike_the_ones_before_is_not_taken_for_them():
+    w = mg.tensor([1.0, 2.0], requires_grad=True)
+
+    def f(x, k=1, how="sum", layer=None):
+        y = getattr(mg, how)((layer(x) if layer else x) * w * k + x * np.float32(1))
+        return y, y.requires_grad
+
+    x, relu = mg.tensor([-3.0, 4.0]), mg.nn.ReLU()
+    usual, step = (x, 2, "sum", relu), mg.jit(f)
+    others = [
+        (x, 2, "sum"),
+        (x, 2.5, "sum", relu),
+        (x, 2, "max", relu),
+        (x, 2, "sum", mg.nn.Tanh()),
+        (x[:1], 2, "sum", relu),
+        (x[::-1], 2, "sum", relu),
+        (x.astype("float64"), 2, "sum", relu),
+        (w, 2, "sum", relu),
+        (x.numpy(), 2, "sum", None),
+    ]
+    for args, setting in [*((args, mg.enable_grad) for args in others), (usual, mg.no_grad)]:
+        for _ in range(3):
+            step(*usual)
+        with setting():
+            (got, has_tape), (expected, needs_grad) = step(*args), f(*args)
+        assert (got.dtype, has_tape) == (expected.dtype, needs_grad)
+        assert got.item() == pytest.approx(expected.item())
+    assert mg.grad(lambda x: step(x, *usual[1:])[0])(x).tolist() == [1, 5]

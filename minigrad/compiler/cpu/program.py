@@ -91,7 +91,9 @@ class CpuCall:
             if (array := self._memory.get(buffer, buffer.array)) is not None:
                 self._memory[buffer], self._pointers[slot] = array, _address(array)
         self._views: dict[Value, np.ndarray] = {}
-        self._inputs = [(buffer, slots.get(buffer, -1), numbers.get(buffer)) for buffer in inputs]
+        self._inputs = [(buffer, slots.get(buffer, -1)) for buffer in inputs]
+        self._numbers = [(i, numbers[buffer]) for i, buffer in enumerate(inputs) if buffer in numbers]
+        self._arrays = [(i, x, slots[x]) for i, x in enumerate(inputs) if x in slots and x not in numbers]
         self._asked = [numbers[buffer] for buffer in boundary.asked]
         self._results = [(v.shape, v.dtype, slots.get(v.buffer, -1)) for v in boundary.results]
 
@@ -99,16 +101,17 @@ class CpuCall:
         self.library.spare_arenas.extend([self._space] if hasattr(self, "_space") else [])
 
     def __call__(self, inputs: Sequence[Any]) -> list[np.ndarray]:
-        pointers = self._pointers
+        pointers, results = self._pointers, []
         with self._lock:
-            passed, results = self._point_at(inputs), []
+            dense = self._point_at(inputs)
             for shape, dtype, slot in self._results:
-                results.append(np.empty(shape, dtype))
-                pointers[slot] = _address(results[-1])
-            status = self._step(pointers, 0)
-            while status:
-                self._attend(status, passed)
-                status = self._step(pointers, status)
+                results.append(result := np.empty(shape, dtype))
+                pointers[slot] = _address(result)
+            if status := self._step(pointers, 0):
+                passed = self._passed(dense)
+                while status:
+                    self._attend(status, passed)
+                    status = self._step(pointers, status)
         return results
 
     def repeat(
@@ -126,12 +129,12 @@ class CpuCall:
         count, host = len(stacks[0]), list(zip(self._asked, asks))
         inputs = [*stacks, *others, *(ask() for ask in asks)]
         results = [np.empty((count, *shape), dtype) for shape, dtype, _ in self._results]
-        slots = [slot for _, slot, _ in self._inputs[: len(stacks)]] + [slot for _, _, slot in self._results]
+        slots = [slot for _, slot in self._inputs[: len(stacks)]] + [slot for _, _, slot in self._results]
         moving = [(slot, array) for slot, array in zip(slots, stacks + results) if slot >= 0]
         moves = np.array([(slot, array.nbytes // count) for slot, array in moving], np.int64)
         counter, table, status, taken = _address(done), _address(moves), 0, 0
         with self._lock:
-            passed = self._point_at(inputs)
+            passed = self._passed(self._point_at(inputs))
             for (_, _, slot), array in zip(self._results, results):
                 self._pointers[slot] = _address(array)
             while taken < count:
@@ -143,21 +146,23 @@ class CpuCall:
                 taken = done.item()
                 if status:
                     rows = {
-                        buffer: passed[buffer][taken:] for buffer, *_ in self._inputs[: len(stacks)] if buffer in passed
+                        buffer: passed[buffer][taken:] for buffer, _ in self._inputs[: len(stacks)] if buffer in passed
                     }
                     self._attend(status, passed | rows)
         return results
 
-    def _point_at(self, inputs: Sequence[Any]) -> dict[Buffer, np.ndarray]:
-        passed = {}
-        for (buffer, slot, number), value in zip(self._inputs, inputs):
-            if number is not None:
-                number[0] = value
-            elif slot >= 0:
-                if value.flags.num & _DENSE_AND_ALIGNED != _DENSE_AND_ALIGNED:
-                    value = value.copy()
-                passed[buffer], self._pointers[slot] = value, _address(value)
-        return passed
+    def _point_at(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The inputs, with the copies that were needed, which have to outlive the call."""
+        for i, number in self._numbers:
+            number[0] = inputs[i]
+        for i, _, slot in self._arrays:
+            if (array := inputs[i]).flags.num & _DENSE_AND_ALIGNED != _DENSE_AND_ALIGNED:
+                inputs = [*inputs[:i], array := array.copy(), *inputs[i + 1 :]]
+            self._pointers[slot] = _address(array)
+        return inputs
+
+    def _passed(self, inputs: Sequence[Any]) -> dict[Buffer, np.ndarray]:
+        return {buffer: inputs[i] for i, buffer, _ in self._arrays}
 
     def _attend(self, status: int, passed: dict[Buffer, np.ndarray]) -> None:
         """Raise for a failed check, or do what the C has paused for."""
