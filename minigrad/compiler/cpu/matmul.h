@@ -127,6 +127,7 @@ MG_INLINE void TYPED(mg_tile)(int rows, int columns, int64_t depth, const T *a, 
     }
     for (int64_t k = 0; k < depth; k++) {
         const VECTOR *b = (const VECTOR *)(strip + k * strip_row);
+        if (a_row == 1 && a_column * sizeof(T) > 256) __builtin_prefetch(a + k * a_column + 64 / sizeof(T), 0, 2);
         MG_UNROLL for (int i = 0; i < rows; i++) {
             const T x = a[i * a_row + k * a_column];
             sums[i][0] += x * b[0];
@@ -220,8 +221,9 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
     const int64_t most_depth = mg_block(k, MG_DEPTH, 1), most_rows = mg_block(m, MG_BLOCK_ROWS, MG_TILE_ROWS);
     const int64_t whole = n - n % (2 * LANES), bytes = sizeof(T);
     const int odd_rows = m % MG_TILE_ROWS;
-    /* Long strides thrash the caches, so a transposed A is copied into one panel for each tile. */
-    const int copies_a = a_row == 1 && a_column * most_depth * bytes > 32768 && n > 4 * LANES;
+    /* Long strides thrash the caches, whole pages most of all. So a transposed A that many strips will meet is
+       copied into one panel for each tile. */
+    const int copies_a = a_row == 1 && a_column * most_depth * bytes > 32768 && n > (a_column * bytes % 4096 ? 16 : 4) * LANES;
     const int reads_b_in_place = b_column == 1 && (m <= MG_TILE_ROWS || b_row * most_depth * bytes <= 32768 ||
                                                    (m <= 64 && b_row * bytes % 256 != 0));
     const int looks_ahead = !is_packed && k * n * bytes > 131072 && (b_column == 1 || b_row == 1);

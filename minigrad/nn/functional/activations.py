@@ -109,7 +109,7 @@ def gumbel_softmax(logits: TensorLike, tau: TensorLike = 1.0, hard: bool = False
 
 def _gelu_gate(x: Tensor) -> Tensor:
     """`(1 + tanh(u)) / 2`, as `sigmoid(2 * u)`."""
-    return (x * (2 * GELU_LINEAR + 2 * GELU_CUBIC * (x * x))).sigmoid()
+    return (x * (2 * GELU_LINEAR + 2 * GELU_CUBIC * x * x)).sigmoid()
 
 
 def _gelu_rule(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
