@@ -1,16 +1,24 @@
-/* Just enough of CUDA to run a kernel's text on the CPU, one thread after the other. It includes no
+/* Just enough of CUDA to run a kernel's text on the CPU, the last block first. It includes no
    standard header, as NVRTC has none. */
 #define __global__
 #define __device__
 #define __forceinline__ inline
+#define __noinline__
 #define __shared__ static
 
 static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
-static int barriers;
 
-/* Threads run from the last to the first. That stands in for a barrier as long as a thread reads only
-   what later ones wrote; the launcher makes sure that all of a block's threads met the same barriers. */
-static void __syncthreads() { barriers++; }
+extern "C" void fiber_wait(int state); /* in fibers.c */
+extern "C" int run_block(void (*kernel)(void **), void **arguments, int threads, unsigned *thread_index);
+
+static void __syncthreads() { fiber_wait(2); }
+template <class T> static T __shfl_xor_sync(unsigned, T value, int mask) {
+    static T offered[32];
+    offered[threadIdx.x % 32] = value, fiber_wait(1);
+    value = offered[threadIdx.x % 32 ^ mask], fiber_wait(1);
+    return value;
+}
+template <class T> static void atomicMax(T *place, T value) { *place = value > *place ? value : *place; }
 template <class T> static void atomicAdd(T *place, T value) { *place += value; }
 static float __int_as_float(int bits) { float x; __builtin_memcpy(&x, &bits, 4); return x; }
 
@@ -30,17 +38,10 @@ static inline double fma(double x, double y, double z) { return __builtin_fma(x,
 
 /* As cuLaunchKernel takes them: `arguments` points to each argument's bytes. */
 #define LAUNCHER(name, ...) \
-    extern "C" int launch_##name(unsigned blocks, unsigned threads, void **arguments) { \
+    extern "C" int launch_##name(unsigned blocks, unsigned threads, void **given) { \
         gridDim.x = blocks, blockDim.x = threads; \
-        for (blockIdx.x = blocks; blockIdx.x--;) { \
-            int expected = -1; \
-            for (threadIdx.x = threads; threadIdx.x--;) { \
-                barriers = 0; \
-                name(__VA_ARGS__); \
-                if (expected >= 0 && barriers != expected) return 1; \
-                expected = barriers; \
-            } \
-        } \
+        for (blockIdx.x = blocks; blockIdx.x--;) \
+            if (run_block([](void **arguments) { name(__VA_ARGS__); }, given, threads, &threadIdx.x)) return 1; \
         return 0; \
     }
 struct Argument {

@@ -10,15 +10,24 @@ from pathlib import Path
 HEADER = Path(__file__).with_name("emulation.h").read_text()
 
 
-def _gxx(flags, text):
-    done = subprocess.run(["g++", "-x", "c++", "-", *flags], input=text, capture_output=True, text=True)
+def _gxx(flags, text, language="c++"):
+    done = subprocess.run(["g++", "-x", language, "-", *flags], input=text, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[:3000]
     return done.stdout
+
+
+@functools.cache
+def _load_fibers():
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-shared", "-fPIC", "-O1", "-fcf-protection=none", "-o", f"{folder}/fibers.so"]
+        _gxx(flags, Path(__file__).with_name("fibers.c").read_text(), "c")
+        return ctypes.CDLL(f"{folder}/fibers.so", ctypes.RTLD_GLOBAL)
 
 
 @functools.lru_cache(8)
 def build(source):
     """The library, and how many parameters each kernel has."""
+    _load_fibers()
     expanded = source.replace("MG_KERNEL void", "__global__ void")
     kernels = {
         name: len(parameters.split(",")) for name, parameters in re.findall(r"__global__ void (\w+)\((.*?)\)", expanded)
@@ -32,9 +41,8 @@ def build(source):
         return ctypes.CDLL(f"{folder}/kernels.so"), kernels
 
 
-def launch(source, name, blocks, threads, arguments):
+def launch(library, kernels, name, blocks, threads, arguments):
     """`arguments` holds the bytes of each one."""
-    library, kernels = build(source)
     assert len(arguments) == kernels[name]
     assert 0 < blocks < 2**31 and 0 < threads <= 1024
     buffers = [ctypes.create_string_buffer(argument) for argument in arguments]

@@ -4,9 +4,12 @@ Like CuPy, it refuses to mix with NumPy arrays, wraps indices that are out of ra
 scalars, and lacks some keywords and dtypes. Where CuPy is slow or undefined it does the worst: it refuses an
 array that is not on the current GPU, fills `empty` with garbage, lets the *first* repeated index win, and
 refuses a copy between stretches that overlap. It sorts floats by their bits, and casts as a GPU does.
+While a graph is being captured, it refuses all but launches on that stream, and runs none of those.
 """
 
 import contextlib
+import ctypes
+import functools
 import math
 import operator
 import statistics
@@ -19,10 +22,12 @@ from collections import Counter
 
 import numpy as np
 
-from tests.gpu import emulation
+from minigrad.compiler.cuda import cublas
+from tests.gpu import emulation, fake_cublas
 
 GPUS = 2
-traffic = Counter()  # copies "to host" and "to GPU", and kernel "launches"
+# Copies "to host" and "to GPU"; kernel "launches" and cuBLAS's "products"; "graphs", and what went "one by one".
+traffic = Counter()
 sources = {}  # all CUDA that was compiled, with its options
 _exported = weakref.WeakValueDictionary()  # by address: the arrays that another library may hold
 _emulating = threading.Lock()  # the emulation keeps its thread numbers in globals
@@ -31,6 +36,7 @@ _emulating = threading.Lock()  # the emulation keeps its thread numbers in globa
 class _State(threading.local):
     device = 0
     linalg = "ignore"
+    capture = None  # the stream, and the work that has been put on it
 
 
 _state = _State()
@@ -52,12 +58,63 @@ class Device:
         pass
 
 
+def _outside_a_capture():
+    if _state.capture:
+        raise CUDARuntimeError("cudaErrorStreamCaptureUnsupported")
+
+
+def _enqueue(kind, stream, work):
+    def counted():
+        traffic[kind] += 1
+        work()
+
+    if _state.capture and _state.capture[0] == stream:
+        _state.capture[1].append(counted)
+    else:
+        _outside_a_capture()
+        if kind != "graphs":
+            traffic["one by one"] += 1
+        counted()
+
+
+class Stream:
+    def __init__(self, non_blocking=False):
+        self.ptr = id(self) if non_blocking else 0
+
+    def begin_capture(self):
+        assert self.ptr, "a stream that waits for the default one would stop other threads"
+        _outside_a_capture()
+        _state.capture = self.ptr, []
+
+    def end_capture(self):
+        (_, works), _state.capture = _state.capture, None
+        return Graph(works)
+
+
+class Graph:
+    def __init__(self, works):
+        self._works, self._device = works, _state.device
+
+    def launch(self, stream=None):
+        assert self._device == _state.device
+        _enqueue("graphs", stream.ptr, lambda: [work() for work in self._works])
+
+
 class MemoryPointer:
     def __init__(self, memory, ptr, device):
         self._memory, self.ptr, self._device = memory, ptr, device
 
     def __add__(self, offset):
         return MemoryPointer(self._memory, self.ptr + offset, self._device)
+
+    def copy_from_host(self, mem, size):
+        _outside_a_capture()
+        assert self._device == _state.device and self.ptr + size <= self._memory.ctypes.data + self._memory.nbytes
+        traffic["to GPU"] += 1
+        ctypes.memmove(self.ptr, mem, size)
+
+    def copy_from_host_async(self, mem, size, stream=None):
+        self.copy_from_host(mem, size)
 
 
 def _root(array):
@@ -97,6 +154,7 @@ def _lifted(name, function, *keywords):
     def lifted(*args, **kwargs):
         if unknown := kwargs.keys() - set(keywords):
             raise TypeError(f"{name} got an unexpected keyword argument {unknown.pop()!r}")
+        _outside_a_capture()
         with np.errstate(all="ignore"):
             result = function(*_unwrap(args), **{key: _unwrap(value) for key, value in kwargs.items()})
         if kwargs.get("out") is not None:
@@ -157,6 +215,7 @@ class ndarray:
         return getattr(cupy, ufunc.__name__)(*inputs, **keywords) if method == "__call__" else NotImplemented
 
     def get(self, order="C"):
+        _outside_a_capture()
         traffic["to host"] += 1
         return np.array(self._array, order=order)
 
@@ -228,6 +287,7 @@ def _asarray(a, dtype=None, order=None):
         return a if same is a._array else _wrap(same)
     if hasattr(a, "__cuda_array_interface__"):  # it lands on the current GPU, wherever it was
         return _wrap(_exported[a.__cuda_array_interface__["data"][0]]._array)
+    _outside_a_capture()
     traffic["to GPU"] += 1
     return _wrap(np.array(a, dtype, order=order))
 
@@ -292,16 +352,25 @@ def errstate(*, linalg):
 
 class RawModule:
     def __init__(self, code, *, options=()):
-        self._code = code
+        self._code, self._library = code, None
         sources[code] = options
 
-    def get_function(self, name):
-        assert name in emulation.build(self._code)[1]
+    def compile(self):
+        self._library = self._library or emulation.build(self._code)
 
-        def kernel(grid, block, args):
-            traffic["launches"] += 1
-            with _emulating:
-                emulation.launch(self._code, name, *grid, *block, [_as_bytes(argument) for argument in args])
+    def get_function(self, name):
+        self.compile()
+        library = self._library
+        assert name in library[1]
+
+        def kernel(grid, block, args, stream=None):
+            arguments = [_as_bytes(argument) for argument in args]  # a graph keeps them as they are now
+
+            def launch():
+                with _emulating:
+                    emulation.launch(*library, name, *grid, *block, arguments)
+
+            _enqueue("launches", stream.ptr if stream else 0, launch)
 
         return kernel
 
@@ -367,7 +436,7 @@ cupy = _module(
     may_share_memory=lambda a, b: np.may_share_memory(a._array, b._array),
     nan=math.nan,
     RawModule=RawModule,
-    cuda=_module("cupy.cuda", Device=Device, runtime=_runtime),
+    cuda=_module("cupy.cuda", Device=Device, Stream=Stream, get_current_stream=Stream, runtime=_runtime),
     linalg=_module("cupy.linalg", **{name: _lifted(f"linalg.{name}", *entry) for name, entry in _LINALG.items()}),
 )
 cupy.add, cupy.maximum = _with_at(np.add, cupy.add), _with_at(np.maximum, cupy.maximum)
@@ -405,3 +474,5 @@ MODULES = {
 def install():
     globals()["__name__"] = "cupy"  # so that mg.jit trusts this code as it does CuPy's
     sys.modules.update(MODULES)
+    library = fake_cublas.library(lambda: _state.device, functools.partial(_enqueue, "products"))
+    cublas._library = lambda: library

@@ -98,7 +98,7 @@ def test_a_compiled_step_copies_only_its_flag_to_the_host():
     stand_in.traffic.clear()
     step(x, 0.2)
     assert stand_in.traffic["to host"] == 1
-    assert stand_in.traffic["to GPU"] <= 4  # scalars: the rate, the decay and the random state
+    assert stand_in.traffic["to GPU"] == 1
     assert "through cuBLAS" in step.source() and 'extern "C" __global__' in step.source()
 
 
@@ -107,7 +107,7 @@ def test_the_updates_are_one_launch_each():
     stand_in.traffic.clear()
     optim.adamw_update(w, grad, m, v, optim.AdamParams(0.1, 0.9, 0.999, 1e-8, 0, 1))
     optim.sgd_update(w, grad, 0.1)
-    assert stand_in.traffic == {"launches": 2}
+    assert stand_in.traffic == {"launches": 2, "one by one": 2}
 
 
 def every_kind_of_kernel(inputs, whole):
@@ -120,6 +120,11 @@ def every_kind_of_kernel(inputs, whole):
         y[[1, 1]] = x[:2]
         results += [y, x.at[[0, 0]].add(x[0]), x @ x.T, x.max(0), x.min(), x.cumsum(1), x.relu(), abs(x) * x]
         results += [x // 3, x % 3, x**x, x.sign(), -x] if x.dtype != bool else []
+    a = inputs[0][0].detach()[:, :2]
+    results += [mg.linalg.inv(a), mg.linalg.cholesky(a), mg.linalg.det(a), *mg.linalg.slogdet(a)]
+    results += [mg.while_loop(lambda x: x.sum() < 9, lambda x: x + x[x.argmax(0)], a, max_steps=5)]
+    long = mg.broadcast_to(a[:, :1], (2, 600)).copy()
+    results += [long.cumsum(1), long[:, :40] @ long[:, :40].T]
     return results, mg.broadcast_to(inputs[0][0], (99_999, 2, 3)).sum(0)
 
 
@@ -142,8 +147,8 @@ def test_every_kind_of_kernel_compiles_with_nvrtc(tmp_path):
     inputs = [[leaf(x, dtype, GPU) for x in row.inputs()] for dtype in ("float32", "float64") for row in ROWS]
     whole = [mg.ones((2, 2), dtype, GPU) for dtype in ("bool", "int8", "int32", "int64", "uint8", "uint64")]
     source = mg.jit(every_kind_of_kernel).source(inputs, whole)
-    kinds = set(re.findall(r"MG_KERNEL void ([a-z]+)_", source))
-    assert kinds == {"loop", "matmul", "gather", "scatter", "move", "zero", "running", "check"}
+    kinds = set(re.findall(r"PART void ([a-z]+)_", source))
+    assert kinds == {"loop", "matmul", "gather", "scatter", "move", "zero", "scan", "check", "matrix", "turns"}
     (tmp_path / "sources.json").write_text(
         json.dumps([source, prelude() + in_place.source(kernels._adamw, 6, 4, mg.float32)])
     )
@@ -178,7 +183,14 @@ def test_cupy_has_every_name_and_keyword_that_the_stand_in_offers():
         "add.at",
         "maximum.at",
         "cuda.Device.synchronize",
+        "RawModule.compile",
         "RawModule.get_function",
+        "cuda.get_current_stream",
+        "cuda.Stream.begin_capture",
+        "cuda.Stream.end_capture",
+        "cuda.Graph.launch",
+        "cuda.MemoryPointer.copy_from_host",
+        "cuda.MemoryPointer.copy_from_host_async",
     ]
     others += [f"cuda.runtime.{name}" for name in vars(stand_in.cupy.cuda.runtime) if not name.startswith("_")]
     others += [f"ndarray.{name}" for name in vars(stand_in.ndarray) if not name.startswith("_")]

@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import cast
 
 from minigrad.compiler import moves
 from minigrad.compiler.buffers import Op
 from minigrad.compiler.c_text import Kernel, block, c_type, literal, subscript
+from minigrad.compiler.cuda import matrices
 from minigrad.compiler.cuda.loops import loop_kernel
-from minigrad.compiler.cuda.threads import CudaKernel
+from minigrad.compiler.cuda.products import is_large, product_kernels
+from minigrad.compiler.cuda.threads import BLOCK, CudaKernel, counters
 from minigrad.compiler.fuse import Step, is_loop
 from minigrad.compiler.loop_body import in_c
 from minigrad.compiler.patches import PATCH, patch_kernels
 from minigrad.ops import families
+from minigrad.ops.cumulative import CUMSUM
 
-# A product with more multiplications than this, or longer sums, is worth a call of cuBLAS.
-SMALL_PRODUCT, SMALL_DEPTH = 1 << 22, 256
+LONG_LINE = 2 * BLOCK  # terms. A whole block shares a running sum that is longer.
 
 
 def has_kernel(op: Op) -> bool:
-    """If not, the op runs through CuPy."""
-    if op.family is families.CONTRACTION and op.output.dtype.kind == "f" and op.output.buffer.size:
-        depth = op.inputs[0].shape[-1]
-        return depth <= SMALL_DEPTH and depth * op.output.buffer.size <= SMALL_PRODUCT
-    return "cuda" in op.family.kernels
+    """If not, the op runs through cuBLAS or CuPy."""
+    if op.family is families.MATRIX:
+        return matrices.is_small_enough(op)
+    return "cuda" in op.family.kernels and not is_large(op)
 
 
 def kernels_for(step: Step) -> list[CudaKernel]:
@@ -33,49 +35,50 @@ def kernels_for(step: Step) -> list[CudaKernel]:
     return [cast(CudaKernel, kernel) for kernel in kernels if kernel.body]
 
 
-def _product(op: Op) -> list[Kernel]:
-    (a, b), out = op.inputs, op.output
-    if not a.shape[-1] or not out.buffer.size:
-        return [moves.zero(CudaKernel, out.buffer)]
-    kernel, last = CudaKernel("matmul", f"{a.shape} @ {b.shape}", [out.buffer]), len(out.shape) - 1
-    left, right = a.layout.strides_over(out.shape), b.layout.strides_over(out.shape)
-    x = kernel.read(a, f"{subscript(left[:last])} + {left[last]} * k")
-    y = kernel.read(b, f"{subscript((*right[: last - 1], 0, right[last]))} + {right[last - 1]} * k")
-    term = {"f": f"fma({x}, {y}, total)", "b": f"total | ({x} & {y})"}.get(out.dtype.kind, f"total + {x} * {y}")
-    body = [
-        f"{c_type(out.dtype)} total = 0;",
-        f"for (int64_t k = 0; k < {a.shape[-1]}; k++) total = {term};",
-        f"{kernel.pointer(out.buffer)}[MG_THREAD] = total;",
-    ]
-    kernel.body = kernel.each(out.shape, body)
-    return [kernel]
-
-
 def _running_total(op: Op) -> list[Kernel]:
     (x,), out, (axis,) = op.inputs, op.output, op.axes
-    kernel = CudaKernel("running", f"{op.primitive.name} along axis {axis} of {x.shape}", [out.buffer])
-    if out.buffer.size:
-        turn = [
-            f"const {c_type(x.dtype)} x = {kernel.read(x, subscript(x.layout.strides))};",
-            f"total = i{axis} ? {in_c(op, 'total', 'x')} : x;",
-            f"{kernel.pointer(out.buffer)}[{subscript(out.layout.strides)}] = total;",
-        ]
-        line = block(f"for (int64_t i{axis} = 0; i{axis} < {x.shape[axis]}; i{axis}++)", turn)
-        others = [i for i in range(len(x.shape)) if i != axis]
-        kernel.body = kernel.across(others, [x.shape[i] for i in others], [f"{c_type(x.dtype)} total = 0;", *line])
+    kernel = CudaKernel("scan", f"{op.primitive.name} along axis {axis} of {x.shape}", [out.buffer])
+    if not out.buffer.size:
+        return [kernel]
+    element, length, i = c_type(x.dtype), x.shape[axis], f"i{axis}"
+    others = [other for other in range(len(x.shape)) if other != axis]
+    sizes, term = [x.shape[other] for other in others], kernel.read(x, subscript(x.layout.strides))
+    turn = [
+        f"const {element} x = {term};",
+        f"total = {i} ? {in_c(op, 'total', 'x')} : x;",
+        f"{kernel.pointer(out.buffer)}[{subscript(out.layout.strides)}] = total;",
+    ]
+    # A product is never taken in stretches: one could overflow, where a zero before it keeps the whole finite.
+    if op.primitive is not CUMSUM or length <= LONG_LINE or math.prod(sizes) >= length:
+        line = block(f"for (int64_t {i} = 0; {i} < {length}; {i}++)", turn)
+        kernel.body, kernel.effort = kernel.across(others, sizes, [f"{element} total = 0;", *line]), -(-length // 16)
+        return [kernel]
+    share = -(-length // BLOCK)
+    stretch = f"for (int64_t {i} = start; {i} < mg_min(start + {share}, {length}); {i}++)"
+    kernel.blocks, kernel.effort, kernel.cooperates = math.prod(sizes), 4 + share // 8, True
+    kernel.body = [
+        *counters("block", others, sizes),
+        f"const int64_t start = (int64_t)threadIdx.x * {share};",
+        f"{element} *totals = ({element} *)mg_shared, total = 0;",
+        f"{stretch} total += {term};",
+        "totals[threadIdx.x] = total, total = 0;",
+        "__syncthreads();",
+        "for (int k = 0; k < threadIdx.x; k++) total += totals[k];",
+        *block(stretch, turn),
+    ]
     return [kernel]
 
 
 def _check(op: Op) -> list[Kernel]:
-    """Copies its input. For a bad value it raises the flag, and passes on one that is safe to index with."""
+    """Copies its input. It reports a bad value, raises the flag, and passes on one that is safe to index with."""
     (x,), out = op.inputs, op.output
-    kernel = CudaKernel("check", f"range check over {x.shape}", [out.buffer], extra={"int *failed": "flag"})
+    kernel = CudaKernel("check", f"range check over {x.shape}", [out.buffer], can_fail=True)
     if out.buffer.size:
         low, high = (literal(op.attrs[end], x.dtype) for end in ("low", "high"))
         body = [
             f"const {c_type(x.dtype)} x = {kernel.read(x, subscript(x.layout.strides))};",
             f"const bool is_inside = x >= {low} && x <= {high};",
-            "if (!is_inside) *failed = 1;",
+            "if (!is_inside) mg_report(flag, report, MG_THREAD, x);",
             f"{kernel.pointer(out.buffer)}[MG_THREAD] = is_inside ? x : {low};",
         ]
         kernel.body = kernel.each(x.shape, body)
@@ -83,10 +86,11 @@ def _check(op: Op) -> list[Kernel]:
 
 
 families.ELEMENTWISE.kernels["cuda"] = families.REDUCTION.kernels["cuda"] = loop_kernel  # these take a whole step
-families.CONTRACTION.kernels["cuda"] = _product
+families.CONTRACTION.kernels["cuda"] = product_kernels
 families.JOIN.kernels["cuda"] = partial(moves.join, CudaKernel)
 families.GATHER.kernels["cuda"] = partial(moves.gather, CudaKernel)
 families.SCATTER.kernels["cuda"] = partial(moves.scatter, CudaKernel)
 PATCH.family.kernels["cuda"] = partial(patch_kernels, CudaKernel)
 families.CUMULATIVE.kernels["cuda"] = _running_total
 families.CHECK.kernels["cuda"] = _check
+families.MATRIX.kernels["cuda"] = matrices.factorisation

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from minigrad.compiler.buffers import Kind, Op, Value
 from minigrad.compiler.c_text import block, local_type, subscript
-from minigrad.compiler.cuda.threads import BLOCK, CudaKernel, counters
-from minigrad.compiler.fuse import Step, folding_step, loop_shape
+from minigrad.compiler.cuda.threads import BLOCK, WARP, CudaKernel, counters
+from minigrad.compiler.fuse import Step, folding_step, loop_shape, output_strides
 from minigrad.compiler.loop_body import Loop, clear, describe, fold, identity, lane_type, loop_of, reductions
 from minigrad.ops.copies import COPY
 
-LONG = 64 * BLOCK  # terms. Several teams share a reduction that is longer.
+FULL_CARD = 1024 * BLOCK  # threads: about as many as the largest GPUs run at once
+FEWEST_TERMS = 8  # for each thread, where several teams share a reduction
 
 
 def split_long_reductions(steps: list[Step]) -> list[Step]:
@@ -22,13 +23,28 @@ def split_long_reductions(steps: list[Step]) -> list[Step]:
         result.append(step)
         for op in reductions(step):
             out = op.output
-            teams = min(op.inputs[0].layout.size // max(out.buffer.size, 1) // LONG, 1024)
+            teams = _shares(op)
             if teams > 1 and out.buffer.device.kind == "cuda":
                 shares = Value.new(Kind.TEMPORARY, (teams, out.buffer.size), out.dtype, device=out.buffer.device)
                 result.append(folding_step(op, shares))
                 step.outputs = [shares.buffer if buffer is out.buffer else buffer for buffer in step.outputs]
                 op.output, op.attrs = Value(shares.buffer, out.layout), op.attrs | {"teams": teams}
     return result
+
+
+def _shares(op: Op) -> int:
+    """Enough to fill the card, if there is work for so many."""
+    terms, outputs = op.inputs[0].layout.size, op.output.buffer.size
+    if terms < 64 * BLOCK:
+        return 1
+    is_along_rows = not output_strides(op)[-1]
+    threads = outputs * _largest_team(is_along_rows, outputs)
+    return min(FULL_CARD // threads, terms // (threads * FEWEST_TERMS))
+
+
+def _largest_team(is_along_rows: bool, outputs: int) -> int:
+    """Neighbouring threads read neighbouring elements: they are one team if the last axis is folded, else several."""
+    return BLOCK if is_along_rows or outputs < 8 else BLOCK // 8
 
 
 def loop_kernel(step: Step) -> CudaKernel:
@@ -54,36 +70,36 @@ def _reduce(kernel: CudaKernel, loop: Loop) -> list[str]:
     kept, folded = ([axis for axis, stride in enumerate(strides) if bool(stride) is wanted] for wanted in (True, False))
     outputs, length = (math.prod(shape[axis] for axis in axes) for axes in (kept, folded))
     shares = next(iter(terms)).attrs.get("teams", 1)
-    # Neighbouring threads read neighbouring elements: they are one team if the last axis is folded, else several.
     is_along_rows = len(shape) - 1 in folded
-    size = min(
-        1 << (-(-length // (4 * shares)) - 1).bit_length(), BLOCK if is_along_rows or outputs < 8 else BLOCK // 8
-    )
-    teams = BLOCK // size
-    kernel.blocks = -(-outputs * shares // teams)
+    size = min(1 << (-(-length // (4 * shares)) - 1).bit_length(), _largest_team(is_along_rows, outputs))
+    teams, each = BLOCK // size, -(-length // (size * shares))
+    kernel.blocks, kernel.effort, kernel.cooperates = -(-outputs * shares // teams), -(-each // 8), size > 1
     member, team, gap = ("% {0}", "/ {0}", 1) if is_along_rows else ("/ {1}", "% {1}", teams)
+    # The members in one warp trade totals until all have the same. Then the first takes one from each other warp.
+    span, far = gap * size, max(gap, WARP)
 
-    start, inside, publish, finish = [], list(body), [], []
+    start, inside, finish = [], list(body), []
     for number, (op, term) in enumerate(terms.items()):
-        element = local_type(lane_type(op, length))
-        start += [f"__shared__ {element} totals{number}[{BLOCK}];", f"{element} total{number} = {identity(op)};"]
-        inside.append(fold(op, f"total{number}", term))
-        publish.append(f"totals{number}[threadIdx.x] = total{number};")
-        theirs = f"totals{number}[threadIdx.x + {gap} * k]"
-        finish += [
-            f"for (int k = 1; k < {size}; k++) {fold(op, f'total{number}', theirs)}",
-            f"{kernel.pointer(op.output.buffer)}[share * {outputs} + {subscript(strides)}] = total{number};",
-        ]
+        element, total = local_type(lane_type(op, each)), f"total{number}"
+        start.append(f"{element} {total} = {identity(op)};")
+        inside.append(fold(op, total, term))
+        if gap < min(span, WARP):
+            trade = [f"const {element} other = __shfl_xor_sync(0xFFFFFFFF, {total}, k);", fold(op, total, "other")]
+            finish += block(f"for (int k = {gap}; k < {min(span, WARP)}; k *= 2)", trade)
+        if far < span:
+            totals = f"(({element} *)mg_shared)"
+            finish += ["__syncthreads();"] * bool(number) + [f"{totals}[threadIdx.x] = {total};", "__syncthreads();"]
+            theirs = fold(op, total, f"{totals}[threadIdx.x + k]")
+            finish.append(f"if (!member) for (int k = {far}; k < {span}; k += {far}) {theirs}")
+        place = f"{kernel.pointer(op.output.buffer)}[share * {outputs} + {subscript(strides)}]"
+        finish.append(f"if (!member && share < {shares}) {place} = {total};")
     turns = f"for (int64_t term = share * {size} + member; term < {length}; term += {size * shares})"
     return [
         f"const int member = threadIdx.x {member.format(size, teams)};",
-        f"const int64_t team = (int64_t)blockIdx.x * {teams} + threadIdx.x {team.format(size, teams)};",
+        f"const int64_t team = (int64_t)block * {teams} + threadIdx.x {team.format(size, teams)};",
         f"const int64_t share = team / {outputs}, output = team % {outputs};",
         *counters("output", kept, [shape[axis] for axis in kept]),
         *start,
         *block(f"if (share < {shares}) {turns}", [*counters("term", folded, [shape[a] for a in folded]), *inside]),
-        *publish,
-        "__syncthreads();",
-        f"if (member || share >= {shares}) return;",
         *finish,
     ]

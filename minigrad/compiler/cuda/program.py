@@ -9,22 +9,27 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from minigrad.compiler.bodies import Body
 from minigrad.compiler.buffers import Boundary, Buffer, Given, Kind, Op, Value, with_callbacks
-from minigrad.compiler.cuda.emit import Launch, Listing, ReadFlag, Stage, Turns
+from minigrad.compiler.cuda import cublas
+from minigrad.compiler.cuda.emit import Launch, Listing, Places, Stage, Turns
+from minigrad.compiler.cuda.graphs import Enqueue, Replay
+from minigrad.compiler.cuda.matrices import FAILURES
+from minigrad.compiler.cuda.placing import FEW
+from minigrad.compiler.cuda.products import Gemm
+from minigrad.compiler.cuda.tasks import ReadFlag, is_mail
 from minigrad.compiler.cuda.threads import BLOCK, compile_module
-from minigrad.compiler.memory import Use, plan_memory
-from minigrad.core import CPU, Array, Device, run_on, sums
-from minigrad.core.arrays import receive, strided, to_host
+from minigrad.core import CPU, QUIET, Array, Device, run_on
+from minigrad.core.arrays import address, to_host
 from minigrad.core.locks import new_lock
 from minigrad.ops import families
 
 Memory = dict[Buffer, Array]
-Action = Callable[[Any, Memory], object]  # (xp, memory); a true result says that a check has failed
+Action = Callable[[Memory], object]
 
 
 class CudaProgram:
@@ -35,125 +40,192 @@ class CudaProgram:
         self.source = self.listing.source
 
     def build(self) -> bool:
-        steps = (step for steps in self.listing.plans for step in steps)
-        devices = {value.buffer.device for step in steps for op in step.ops for value in (*op.inputs, *op.outputs)}
-        self.modules = {device: run_on(device, compile_module, self.source) for device in devices - {CPU}}
+        self.modules = {device: run_on(device, compile_module, self.source) for device in self.listing.places}
+        for device, module in self.modules.items():  # now, since `wait=False` builds in another thread
+            run_on(device, lambda xp, module: module.compile(), module)
         return True
 
     def bind(self, given: Given) -> CudaCall:
         return CudaCall(self, given)
 
 
+class Arena:
+    """One GPU's memory for a call, and the host's copy of its mail."""
+
+    def __init__(self, xp: Any, places: Places, known: Memory) -> None:
+        self.places, self.space = places, xp.empty(places.size, "uint8")
+        image = np.zeros(places.prepared, "uint8")
+        for buffer, offset in places.offsets.items():
+            if buffer.kind is Kind.CONSTANT:
+                np.ndarray(buffer.size, buffer.dtype, image, offset)[...] = known[buffer]
+        self.space.data.copy_from_host(image.ctypes.data, image.size)
+
+        self._mail = np.zeros(places.mail.stop, "uint8")
+        self._mail_address, self._unsent = self._mail.ctypes.data, list[int]()  # the ends of each changed stretch
+        self.reports = xp.ndarray((places.mail.start // 8,), "uint64", self.space.data)
+        self.flag = self.reports[0]
+        for buffer in places.addresses.keys() & known.keys():
+            self.point(buffer, known[buffer])
+
+    def view(self, xp: Any, buffer: Buffer) -> Array:
+        return xp.ndarray((buffer.size,), buffer.dtype, self.space.data + self.places.offsets[buffer])
+
+    def post(self, buffer: Buffer, values: np.ndarray) -> None:
+        self._write(self.places.offsets[buffer], values, buffer.dtype)
+
+    def point(self, buffer: Buffer, array: Array) -> None:
+        if buffer in self.places.addresses:
+            self._write(self.places.addresses[buffer], np.uint64(array.data.ptr), np.uint64)
+
+    def _write(self, offset: int, values: Any, dtype: Any) -> None:
+        np.ndarray(values.shape, dtype, self._mail, offset)[...] = values
+        self._unsent += offset, offset + values.nbytes
+
+    def send(self, xp: Any) -> None:
+        """CUDA has taken its own copy of unpinned memory when this returns, so the next mail may be written."""
+        if self._unsent:
+            start, stop, stream = min(self._unsent), max(self._unsent), xp.cuda.get_current_stream()
+            (self.space.data + start).copy_from_host_async(self._mail_address + start, stop - start, stream)
+            self._unsent.clear()
+
+
 class CudaCall:
     """A program with one recording's state and constants."""
 
     def __init__(self, program: CudaProgram, given: Given) -> None:
-        self._listing, self._boundary, self._given = program.listing, program.boundary, given
-        ops = (op for steps in self._listing.plans for step in steps for op in step.ops)
-        buffers = {value.buffer: None for op in ops for value in (*op.inputs, *op.outputs)}
-        self._turns = [0] * len(self._listing.plans)
-        self._memory: Memory = {buffer: buffer.array for buffer in buffers if buffer.array is not None}
-        self._memory.update(pair for pair in zip(program.boundary.given, given.arrays) if pair[0] in buffers)
-        self._flags: dict[Device, Array] = {}
-        self._modules = program.modules
-        for device in self._modules:
-            run_on(device, self._set_up, device)
-        self._run = self._runner(self._listing.stages)
+        listing, self._boundary = program.listing, program.boundary
+        self._memory: Memory = {buffer: buffer.array for buffer in listing.buffers if buffer.array is not None}
+        self._memory.update(zip(program.boundary.given, given.arrays))
+        for buffer in (*listing.buffers, *self._boundary.inputs, *self._boundary.asked):
+            if buffer.device is CPU and buffer.kind in (Kind.TEMPORARY, Kind.HOST) and buffer.size <= FEW:
+                self._memory[buffer] = np.empty(buffer.size, buffer.dtype)
+        self._arenas = {
+            device: run_on(device, Arena, places, self._memory) for device, places in listing.places.items()
+        }
+        self._run = _Linker(program, given, self._memory, self._arenas).link(listing.stages)
         self._lock = new_lock()  # its calls share the arenas
 
-    def _set_up(self, xp: Any, device: Device) -> None:
-        for steps in self._listing.plans:
-            arena = plan_memory([Use(s.inputs, [b for b in s.outputs if b.device is device]) for s in steps])
-            space = xp.empty(arena.size, "uint8")
-            for buffer, offset in arena.offsets.items():
-                self._memory[buffer] = xp.ndarray((buffer.size,), buffer.dtype, space.data + offset)
-        for buffer, array in self._memory.items():
-            if buffer.kind is Kind.CONSTANT and buffer.device is device:
-                self._memory[buffer] = receive(xp, array)
-        self._flags[device] = xp.zeros(1, "int32")
-
-    def _runner(self, stages: list[Stage]) -> Callable[[Memory], None]:
-        runs = [
-            (device, [run_on(device, self._prepare, stage) for stage in group])
-            for device, group in itertools.groupby(stages, _device_of)
-        ]
-
-        def run(memory: Memory) -> None:
-            for device, actions in runs:
-                if run_on(device, _until_failure, actions, memory):
-                    self._raise_failure(stages, [action for _, actions in runs for action in actions], memory)
-
-        return run
-
-    def _repeat(self, body: Body, run: Callable[[Memory], None], xp: Any, memory: Memory) -> None:
-        _allocate_on_host([stack for _, stack in body.stacks], memory)
-        for turn in itertools.islice(itertools.count(), body.length):
-            self._turns[body.depth] = turn
-            if body.stops and not to_host(body.carries[1].last.view(memory)):
-                break
-            run(memory)
-
-    def _prepare(self, xp: Any, stage: Stage) -> Action:
-        if isinstance(stage, Turns):
-            return partial(self._repeat, stage.body, self._runner(stage.stages))
-        if isinstance(stage, ReadFlag):
-            flag = self._flags[stage.device]
-            return lambda xp, memory: flag.item()
-        if isinstance(stage, Op):
-            op = with_callbacks(stage, self._given)
-            return lambda xp, memory: _run_op(xp, op, memory, self._turns)
-        kernel, grid = self._modules[stage.device].get_function(stage.name), (stage.blocks,)
-        # Most pointers are the same on every call.
-        varying = [(i, *place) for i, place in enumerate(stage.arguments) if place[0] not in self._memory]
-        arguments = [_from(self._memory[b], offset) if b in self._memory else None for b, offset in stage.arguments]
-        arguments += [self._flags[stage.device]] if stage.check else []
-
-        def launch(xp: Any, memory: Memory) -> None:
-            passed = arguments.copy()
-            for position, buffer, offset in varying:
-                root, start = buffer.located(self._turns)
-                passed[position] = _from(memory[root], start + offset)
-            kernel(grid, (BLOCK,), tuple(passed))
-
-        return launch
-
     def __call__(self, inputs: Sequence[Any]) -> list[Array]:
-        boundary = self._boundary
-        given = list(zip(boundary.inputs + boundary.asked, inputs))
+        boundary, arenas = self._boundary, self._arenas
         with self._lock:
             memory = self._memory.copy()
-            for buffer, value in given:
-                memory[buffer] = run_on(buffer.device, _dense, value, buffer)
-            for result in boundary.results:
-                memory[result.buffer] = run_on(result.buffer.device, _empty, result.shape, result.buffer)
+            for buffer, value in zip(boundary.inputs + boundary.asked, inputs):
+                arena = arenas.get(buffer.device)
+                if buffer.kind is Kind.HOST and arena and buffer in arena.places.offsets:
+                    arena.post(buffer, run_on(CPU, _dense, value, buffer))
+                elif buffer.device is CPU and buffer in memory:
+                    memory[buffer][...] = run_on(CPU, _dense, value, buffer).ravel()
+                else:
+                    memory[buffer] = run_on(buffer.device, _dense, value, buffer)
+                    if arena:
+                        arena.point(buffer, memory[buffer])
+            for buffer, layout in boundary.results:
+                memory[buffer] = run_on(buffer.device, _empty, layout.shape, buffer)
+                if buffer.device in arenas:
+                    arenas[buffer.device].point(buffer, memory[buffer])
             try:
                 self._run(memory)
             except BaseException:
-                self._lower_flags()
+                for device, arena in arenas.items():
+                    run_on(device, lambda xp, reports: reports.fill(0), arena.reports)
                 raise
         return [memory[result.buffer] for result in boundary.results]
 
-    def _lower_flags(self) -> None:
-        for device, flag in self._flags.items():
-            run_on(device, lambda xp, flag: flag.fill(0), flag)
 
-    def _raise_failure(self, stages: list[Stage], actions: list[Action], memory: Memory) -> NoReturn:
-        """The flag does not say what was wrong. Nothing has changed yet, so go again, and check as plain mode does."""
-        self._lower_flags()
-        last_read = max(i for i, stage in enumerate(stages) if isinstance(stage, ReadFlag))
-        for stage, action in zip(stages[:last_read], actions):
-            if isinstance(stage, Launch) and stage.check:
-                with_callbacks(stage.check, self._given).forward(lambda value: value.view(memory, self._turns))
-            run_on(_device_of(stage), action, memory)
-        raise RuntimeError("A range check failed on the GPU, but passed when it was repeated.")
+class _Linker:
+    """It turns stages into functions of a call's memory, and does ahead of the calls all that it can."""
+
+    def __init__(self, program: CudaProgram, given: Given, memory: Memory, arenas: dict[Device, Arena]) -> None:
+        self._program, self._given, self._memory, self._arenas = program, given, memory, arenas
+        self._turns = [0] * program.listing.depth
+
+    def link(self, stages: list[Stage]) -> Action:
+        actions: list[Action] = []
+        for device, group in itertools.groupby(stages, _gpu_of):
+            if device is None:
+                actions += map(self._on_host, group)
+            else:
+                replay = Replay([run_on(device, self._on_gpu, device, stage) for stage in group])
+                actions.append(partial(run_on, device, partial(_replay, self._arenas[device], replay)))
+
+        def run(memory: Memory) -> None:
+            for action in actions:
+                action(memory)
+
+        return run
+
+    def _on_gpu(self, xp: Any, device: Device, stage: Launch | Gemm) -> Enqueue:
+        if isinstance(stage, Launch):
+            kernel, space = self._program.modules[device].get_function(stage.name), self._arenas[device].space
+            return lambda stream: kernel((stage.blocks,), (BLOCK,), (space,), stream=stream)
+        values = (*stage.op.inputs, stage.op.output)
+        self._make_views(values)
+        places = [value.buffer.located(self._turns) for value in values]
+        addresses = [address(self._memory[root]) + offset * root.dtype.itemsize for root, offset in places]
+        return partial(cublas.multiply, cublas.handle_of(device), stage, addresses)
+
+    def _make_views(self, values: Sequence[Value]) -> None:
+        """Most of an arena is known only to the kernels."""
+        for root in (value.buffer.located(self._turns)[0] for value in values):
+            if (arena := self._arenas.get(root.device)) and root in arena.places.offsets:
+                self._memory[root] = run_on(root.device, arena.view, root)
+
+    def _on_host(self, stage: Stage) -> Action:
+        if isinstance(stage, ReadFlag):
+            return partial(self._read_flag, self._arenas[stage.device])
+        if isinstance(stage, Turns):
+            self._make_views([carry.last for carry in stage.body.carries[1:2]])
+            return partial(self._repeat, stage.body, self.link(stage.stages))
+        assert isinstance(stage, Op)
+        op, values = with_callbacks(stage, self._given), (*stage.inputs, *stage.outputs)
+        if is_mail(op):
+            buffer, arena = op.output.buffer, self._arenas[op.output.buffer.device]
+            return lambda memory: arena.post(buffer, self._view(memory, op.inputs[0]))
+        self._make_views(values)
+        is_fixed = all(buffer.device is CPU and buffer in self._memory for buffer, _ in values)
+        if is_fixed and op.family is families.ELEMENTWISE:
+            *inputs, out = (value.view(self._memory) for value in values)
+            forward = partial(op.primitive.forward, np, *inputs, **op.attrs)
+            return lambda memory: out.__setitem__(..., QUIET.copy().run(forward))
+        return partial(self._run_op, op)
+
+    def _view(self, memory: Memory, value: Value) -> Array:
+        """Numbers in the mail are sent first."""
+        if arena := self._arenas.get(value.buffer.device):
+            run_on(value.buffer.device, arena.send)
+        return value.view(memory, self._turns)
+
+    def _run_op(self, op: Op, memory: Memory) -> None:
+        _allocate_on_host(op.outputs, memory)
+        op.run(partial(self._view, memory))
+
+    def _repeat(self, body: Body, run: Action, memory: Memory) -> None:
+        _allocate_on_host([stack for _, stack in body.stacks], memory)
+        for turn in itertools.islice(itertools.count(), body.length):
+            self._turns[body.depth] = turn
+            if body.stops and not to_host(self._view(memory, body.carries[1].last)):
+                break
+            run(memory)
+
+    def _read_flag(self, arena: Arena, memory: Memory) -> None:
+        if not arena.flag.item():
+            return
+        halves = to_host(arena.reports)[1:].reshape(-1, 2)
+        first = np.flatnonzero(halves[:, 0])[0]
+        check = with_callbacks(self._program.listing.checks[first], self._given)
+        if check.family is families.MATRIX:
+            raise np.linalg.LinAlgError(FAILURES[check.primitive.name])
+        raise check.attrs["error"](halves[first].astype("uint32").view(check.output.dtype)[0].item())
 
 
-def _device_of(stage: Stage) -> Device:
-    return stage.output.buffer.device if isinstance(stage, Op) else CPU if isinstance(stage, Turns) else stage.device
+def _gpu_of(stage: Stage) -> Device | None:
+    """Whose stream it goes on, if it needs nothing else from the host."""
+    return stage.device if isinstance(stage, Launch) else stage.op.output.buffer.device if type(stage) is Gemm else None
 
 
-def _from(array: Array, offset: int) -> Array:
-    return strided(array, (1,), (1,), offset) if offset else array
+def _replay(arena: Arena, replay: Replay, xp: Any, memory: Memory) -> None:
+    arena.send(xp)
+    replay(xp)
 
 
 def _dense(xp: Any, value: Any, buffer: Buffer) -> Array:
@@ -164,20 +236,7 @@ def _empty(xp: Any, shape: tuple[int, ...], buffer: Buffer) -> Array:
     return xp.empty(shape, buffer.dtype)
 
 
-def _until_failure(xp: Any, actions: list[Action], memory: Memory) -> bool:
-    return any(action(xp, memory) for action in actions)
-
-
 def _allocate_on_host(values: Sequence[Value], memory: Memory) -> None:
     for buffer, _ in values:
         if buffer.device is CPU and buffer.whole is None and buffer not in memory:
             memory[buffer] = np.empty(buffer.size, buffer.dtype)
-
-
-def _run_op(xp: Any, op: Op, memory: Memory, turns: Sequence[int]) -> None:
-    _allocate_on_host(op.outputs, memory)
-    if xp is not np and op.family is families.CONTRACTION and not sums.stretch_of(*op.inputs):
-        a, b, into = (value.view(memory, turns) for value in (*op.inputs, op.output))
-        xp.matmul(a, b, out=into)
-    else:
-        op.run(lambda value: value.view(memory, turns))

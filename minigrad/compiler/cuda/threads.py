@@ -10,7 +10,7 @@ from typing import Any
 from minigrad.compiler.buffers import Value
 from minigrad.compiler.c_text import Kernel, handwritten, nest
 
-BLOCK = 256  # threads
+BLOCK, WARP = 256, 32  # threads
 # Without fused multiply-add, arithmetic rounds as on the CPU, so random draws have the same bits.
 OPTIONS = ("--fmad=false",)
 
@@ -37,7 +37,12 @@ def counters(number: str, axes: Sequence[int], sizes: Sequence[int]) -> list[str
 
 @dataclass
 class CudaKernel(Kernel):
+    """A part of a kernel: see `emit.py`."""
+
     blocks: int = 0
+    effort: int = 1  # how long one block takes, where a simple one takes 1
+    cooperates: bool = False  # whether its threads exchange values, so that a barrier has to follow
+    can_fail: bool = False  # then it is passed the `flag`, and a place for its `report`
 
     def each(self, shape: Sequence[int], body: Sequence[str]) -> list[str]:
         return self.across(range(len(shape)), shape, body)
@@ -53,5 +58,6 @@ class CudaKernel(Kernel):
         if add and values.dtype.kind == "f":
             return self.each(shape, [f"atomicAdd(&{element}, {value});"])
         # One thread takes all the indices in turn, so that the last write wins.
+        self.effort = -(-math.prod(shape[:index_axes]) // 16)
         in_turn = nest(shape[:index_axes], [f"{element} {'+=' if add else '='} {value};"])
         return self.across(range(index_axes, len(shape)), shape[index_axes:], in_turn)

@@ -1,0 +1,58 @@
+/* Factorisations of one small matrix by one thread, in place and in doubles. The loops unroll, so that the matrix
+   lives in registers. As in LAPACK, only a pivot that is exactly zero makes it singular, and a NaN just spreads. */
+#define MG_EACH(i, start, end) _Pragma("unroll") for (int i = start; i < end; i++)
+
+/* Makes `a` upper triangular by steps on rows, and takes them on the column `b` too. Returns the determinant's sign. */
+template <int n> MG_INLINE double mg_det_sign(double *a, double *b) {
+    double sign = 1, held;
+    MG_EACH(k, 0, n) {
+        MG_EACH(i, k + 1, n) if (fabs(a[i * n + k]) > fabs(a[k * n + k])) {
+            MG_EACH(j, k, n) held = a[i * n + j], a[i * n + j] = a[k * n + j], a[k * n + j] = held;
+            held = b[i], b[i] = b[k], b[k] = held, sign = -sign;
+        }
+        if (a[k * n + k] == 0) return 0;
+        sign = a[k * n + k] < 0 ? -sign : sign;
+        MG_EACH(i, k + 1, n) {
+            const double factor = a[i * n + k] / a[k * n + k];
+            MG_EACH(j, k + 1, n) a[i * n + j] -= factor * a[k * n + j];
+            b[i] -= factor * b[k];
+        }
+    }
+    return sign;
+}
+
+template <int n> MG_INLINE double mg_log_of_diagonal(const double *a) {
+    double total = 0;
+    MG_EACH(k, 0, n) total += log(fabs(a[k * n + k]));
+    return total;
+}
+
+template <int n> MG_INLINE double mg_log_det(double *a, double *b) {
+    return mg_det_sign<n>(a, b) ? mg_log_of_diagonal<n>(a) : -INFINITY;
+}
+
+/* Through logarithms, so that no partial product overflows. */
+template <int n> MG_INLINE double mg_det(double *a, double *b) {
+    const double sign = mg_det_sign<n>(a, b);
+    return sign ? sign * exp(mg_log_of_diagonal<n>(a)) : 0;
+}
+
+template <int n> MG_INLINE bool mg_solve(double *a, double *b) {
+    if (!mg_det_sign<n>(a, b)) return false;
+    MG_EACH(step, 0, n) {
+        const int k = n - 1 - step;
+        b[k] /= a[k * n + k];
+        MG_EACH(i, 0, k) b[i] -= a[i * n + k] * b[k];
+    }
+    return true;
+}
+
+template <int n> MG_INLINE bool mg_cholesky(double *a) {
+    MG_EACH(i, 0, n) MG_EACH(j, 0, i + 1) {
+        double rest = a[i * n + j];
+        MG_EACH(k, 0, j) rest -= a[i * n + k] * a[j * n + k];
+        if (i == j && rest <= 0) return false;
+        a[j * n + i] = 0, a[i * n + j] = i == j ? sqrt(rest) : rest / a[j * n + j];
+    }
+    return true;
+}

@@ -1,0 +1,51 @@
+/* Runs the threads of one block in turn, each on a stack of its own, so that they can wait for each other.
+   A warp goes as far as it can before the next starts, so a missing barrier shows as a wrong number. */
+#include <ucontext.h>
+
+enum { MOST = 1024, WARP = 32, STACK = 1 << 16 };
+enum { READY, AT_SHUFFLE, AT_BARRIER, DONE };
+
+static struct { void *place[5]; int state; } fibers[MOST];
+static char stacks[MOST][STACK];
+static void *scheduler[5], **arguments;
+static void (*kernel)(void **);
+static int running, started;
+
+/* These jumps make no system call, unlike swapcontext. They must not be in the function that set their target. */
+static __attribute__((noinline)) void jump(void **place) { __builtin_longjmp(place, 1); }
+
+void fiber_wait(int state) {
+    fibers[running].state = state;
+    if (!__builtin_setjmp(fibers[running].place)) jump(scheduler);
+}
+
+static void serve(void) {
+    for (;;) kernel(arguments), fiber_wait(DONE);
+}
+
+static __attribute__((noinline)) void resume(int thread) {
+    static ucontext_t first;
+    running = thread;
+    if (__builtin_setjmp(scheduler)) return;
+    if (thread < started) jump(fibers[thread].place);
+    started++, getcontext(&first);
+    first.uc_stack.ss_sp = stacks[thread], first.uc_stack.ss_size = STACK - 64 * (thread % 64);
+    makecontext(&first, serve, 0), setcontext(&first);
+}
+
+/* Returns 1 if some threads wait where others never come. */
+int run_block(void (*function)(void **), void **given, int threads, unsigned *thread_index) {
+    kernel = function, arguments = given;
+    do {
+        for (int first = 0; first < threads; first += WARP) {
+            do {
+                for (int t = first; t < first + WARP && t < threads; t++) {
+                    *thread_index = t, resume(t);
+                    if (fibers[t].state != fibers[first].state) return started = 0, 1;
+                }
+            } while (fibers[first].state == AT_SHUFFLE);
+            if (fibers[first].state != fibers[0].state) return started = 0, 1;
+        }
+    } while (fibers[0].state != DONE);
+    return 0;
+}
