@@ -46,8 +46,10 @@ bench: peers
 	$(BIN)/python benchmarks/compare.py --loops
 	$(BIN)/python benchmarks/compare.py
 
+# The peers must be built for CUDA: `.venv/bin/pip install 'jax[cuda13]'`, and PyTorch's default wheel.
 bench-gpu: peers
 	$(BIN)/python benchmarks/compare.py --device cuda
+	$(BIN)/python benchmarks/compare.py --device cuda --loops
 
 # The manual, as a site in site/.
 docs: .venv/.docs

@@ -19,6 +19,7 @@ import minigrad as mg
 
 CONTENDERS = ["minigrad-jit", "minigrad", "jax-jit", "torch", "torch-fused", "torch-compile"]
 LOOP_CONTENDERS = ["minigrad-jit", "minigrad-nn", "jax-jit", "jax-unroll"]
+ON_A_GPU = ["torch", "torch-graph"]  # these join either list
 Runs = dict[str, list[dict[str, float]]]  # for each contender, its rounds
 
 
@@ -116,12 +117,12 @@ def draw(results: dict[str, Runs], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=networks.SUITES, default="standard", help="which sizes")
-    parser.add_argument("--loops", action="store_true", help="the workloads with loops, against JAX on the CPU")
+    parser.add_argument("--loops", action="store_true", help="the workloads with loops and transforms")
     parser.add_argument("--workloads", nargs="+", choices=[*networks.STANDARD, *loop_workloads.STANDARD])
-    parser.add_argument("--contenders", nargs="+", choices=sorted({*CONTENDERS, *LOOP_CONTENDERS}))
+    parser.add_argument("--contenders", nargs="+", choices=sorted({*CONTENDERS, *LOOP_CONTENDERS, *ON_A_GPU}))
     parser.add_argument("--rounds", type=int, default=5, help="the contenders take turns this many times")
     parser.add_argument("--sizes", type=json.loads, default={}, help='changes to the sizes, as in {"batch": 100}')
-    parser.add_argument("--device", default="cpu", help="cpu, or a GPU such as cuda; there, JAX sits out")
+    parser.add_argument("--device", default="cpu", help="cpu, or a GPU such as cuda, for which the peers must be built")
     parser.add_argument("--chart", help="also draw the step times into this picture")
     args = parser.parse_args()
     try:
@@ -130,11 +131,11 @@ def main() -> None:
         raise SystemExit(error) from None
     kind, known = (loop_workloads, LOOP_CONTENDERS) if args.loops else (networks, CONTENDERS)
     names = args.workloads or list(kind.STANDARD)
-    contenders = args.contenders or [name for name in known if on_cpu or name != "jax-jit"]
+    known = known if on_cpu else list(dict.fromkeys(known + ON_A_GPU))
+    contenders = args.contenders or known
     if strangers := {*names, *contenders, args.suite} - {*kind.STANDARD, *known, *kind.SUITES}:
-        parser.error(f"{', '.join(sorted(strangers))} cannot be run {'with' if args.loops else 'without'} --loops")
-    if args.loops and not on_cpu:
-        parser.error("--loops runs on the CPU only")
+        way = f"{'with' if args.loops else 'without'} --loops on {args.device}"
+        parser.error(f"{', '.join(sorted(strangers))} cannot be run {way}")
     sizes = {name: kind.STANDARD[name] | kind.SUITES[args.suite][name] | args.sizes for name in names}
     results = {}
     for name in sizes:

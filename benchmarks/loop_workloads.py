@@ -1,6 +1,6 @@
 """One contender on one workload with a loop or a transform: an Adam step, or for `epoch` many, called from Python.
 
-minigrad and JAX run the same source. `compare.py --loops` starts this in a process of its own for each contender.
+All run the same source. `compare.py --loops` starts this in a process of its own for each contender.
 """
 
 import functools
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from networks import Sizes
-from workloads import LR, SECONDS, peak_megabytes
+from workloads import LR, SECONDS, as_cuda_graph, peak_megabytes, start_jax, start_torch
 
 STANDARD: dict[str, Sizes] = {
     "epoch": {"steps": 500, "batch": 32, "widths": [2, 16, 16, 2]},
@@ -118,16 +118,16 @@ def problem(name: str, s: Sizes, xp: Any, scan: Any, vmap: Any, jvp: Any) -> Pro
     return start, (x, y), {"epoch": error, "node": error_of_path, "ensemble": error_of_all}[name]
 
 
-def with_minigrad(name: str, s: Sizes, mode: str) -> Callable[[], float]:
+def with_minigrad(name: str, s: Sizes, mode: str, device: str) -> Callable[[], float]:
     """The mode "nn" takes an epoch with `for_each`, and keeps an ensemble in an `nn.Ensemble`."""
     import minigrad as mg
 
     start, arrays, loss = problem(name, s, mg, mg.scan, mg.vmap, mg.jvp)
-    params, data = mg.tree.map(lambda x: mg.tensor(x, requires_grad=True), start), list(map(mg.tensor, arrays))
-    opt = mg.optim.AdamConfig().init()
+    params = mg.tree.map(lambda x: mg.tensor(x, requires_grad=True, device=device), start)
+    data, opt = [mg.tensor(x, device=device) for x in arrays], mg.optim.AdamConfig().init()
     if (mode, name) == ("nn", "ensemble"):
         layers = [layer for pair in itertools.pairwise(s["widths"]) for layer in (mg.nn.Linear(*pair), mg.nn.Tanh())]
-        params = mg.nn.Ensemble([mg.nn.Sequential(*layers[:-1])] * s["models"])
+        params = mg.nn.Ensemble([mg.nn.Sequential(*layers[:-1])] * s["models"]).to(device)
         for param, value in zip(params.parameters(), mg.tree.leaves(start)):
             param.assign(value.mT if value.ndim == 3 else value)
 
@@ -143,16 +143,17 @@ def with_minigrad(name: str, s: Sizes, mode: str) -> Callable[[], float]:
     if name != "epoch":
         return lambda: step(*data).item()
     if mode == "nn":
-        loader = mg.data.DataLoader(*(x.reshape(-1, x.shape[-1]) for x in arrays), batch_size=s["batch"])
+        loader = mg.data.DataLoader(*(x.reshape(-1, x.shape[-1]) for x in arrays), batch_size=s["batch"], device=device)
         return lambda: step.for_each(loader)[-1].item()
     epoch = mg.jit(lambda *data: mg.scan(lambda _, batch: (None, step(*batch)), None, data)[1][-1])
     return lambda: epoch(*data).item()
 
 
-def with_jax(name: str, s: Sizes, mode: str) -> Callable[[], float]:
+def with_jax(name: str, s: Sizes, mode: str, device: str) -> Callable[[], float]:
     import jax
     import optax
 
+    start_jax(device)
     jax.config.update("jax_enable_x64", name in ("ode", "kalman"))
     scan = functools.partial(jax.lax.scan, unroll=4 if mode == "unroll" else 1)
     start, arrays, loss = problem(name, s, jax.numpy, scan, jax.vmap, jax.jvp)
@@ -176,9 +177,45 @@ def with_jax(name: str, s: Sizes, mode: str) -> Callable[[], float]:
     return call
 
 
-def measure(contender: str, name: str, sizes_as_json: str, *unused: str) -> dict[str, float]:
+def with_torch(name: str, s: Sizes, mode: str, device: str) -> Callable[[], float]:
+    """Its loops are Python's. The mode "graph" replays them, but for kalman's, whose `solve` waits for the GPU."""
+    import torch
+
+    def scan(f: Any, carry: Any, xs: Any, length: int = 0) -> Any:
+        ys = []
+        for x in [None] * length if xs is None else xs:
+            carry, y = f(carry, x)
+            ys.append(y)
+        return carry, torch.stack(ys)
+
+    def as_parameters(x: Any) -> Any:
+        if isinstance(x, list):
+            return list(map(as_parameters, x))
+        leaves.append(torch.tensor(x, device=device, requires_grad=True))
+        return leaves[-1]
+
+    start_torch(device)
+    start, arrays, loss = problem(name, s, torch, scan, torch.vmap, torch.func.jvp)
+    leaves, is_graph = list[Any](), mode == "graph" and name != "kalman"
+    params, data = as_parameters(start), [torch.tensor(x, device=device) for x in arrays]
+    opt = torch.optim.Adam(leaves, LR, fused=bool(mode) or None, capturable=is_graph)
+
+    def step(*batch: Any) -> Any:
+        opt.zero_grad()
+        value = loss(params, *batch)
+        value.backward()
+        opt.step()
+        return value.detach()
+
+    run = as_cuda_graph(step, leaves, opt) if is_graph else step
+    batches = list(zip(*data)) if name == "epoch" else [data]
+    return lambda: [run(*batch) for batch in batches][-1].item()
+
+
+def measure(contender: str, name: str, sizes_as_json: str, unused_weights: str, device: str) -> dict[str, float]:
     framework, _, mode = contender.partition("-")
-    call = {"minigrad": with_minigrad, "jax": with_jax}[framework](name, json.loads(sizes_as_json), mode)
+    build = {"minigrad": with_minigrad, "jax": with_jax, "torch": with_torch}[framework]
+    call = build(name, json.loads(sizes_as_json), mode, device)
     times, losses, deadline = list[float](), list[float](), float("inf")
     while len(times) < 8 or time.perf_counter() < deadline:
         start = time.perf_counter()

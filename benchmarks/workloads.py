@@ -34,15 +34,68 @@ def with_minigrad(name: str, sizes: networks.Sizes, weights: Weights, mode: str,
     return mg.jit(step) if mode == "jit" else step, lambda array: mg.tensor(array, device=device)
 
 
-def with_torch(name: str, sizes: networks.Sizes, weights: Weights, mode: str, device: str) -> Contender:
+def as_cuda_graph(step: Callable[..., Any], params: list[Any], opt: Any) -> Callable[..., Any]:
+    """PyTorch's whole step as one CUDA graph. The first call captures it, and undoes the steps that warm it up."""
+    import torch
+
+    graph, inputs, outputs = torch.cuda.CUDAGraph(), list[Any](), list[Any]()
+
+    def capture() -> None:
+        start, stream = [param.detach().clone() for param in params], torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                step(*inputs)
+        torch.cuda.synchronize()
+        opt.zero_grad()
+        with torch.cuda.graph(graph):
+            outputs.append(step(*inputs))
+        for param, value in zip(params, start):
+            param.detach().copy_(value)
+            for moment in opt.state[param].values():
+                moment.zero_()
+
+    def replay(*batch: Any) -> Any:
+        if not inputs:
+            inputs.extend(x.clone() for x in batch)
+            capture()
+        for fixed, x in zip(inputs, batch):
+            fixed.copy_(x)
+        graph.replay()
+        return outputs[0]
+
+    return replay
+
+
+def start_jax(device: str) -> None:
+    """Left alone, JAX takes any GPU, or falls back to the CPU, and rounds the inputs of a GPU's products to TF32."""
+    import jax
+
+    kind, _, index = device.partition(":")
+    jax.config.update("jax_platforms", "cpu" if kind == "cpu" else "cuda,cpu")
+    if kind != "cpu":
+        jax.config.update("jax_default_device", jax.devices(kind)[int(index or 0)])
+        jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def start_torch(device: str) -> None:
     import torch
 
     torch.backends.cudnn.allow_tf32 = False  # the others compute in full float32 too
+    if device.startswith("cuda:"):
+        torch.cuda.set_device(device)
+
+
+def with_torch(name: str, sizes: networks.Sizes, weights: Weights, mode: str, device: str) -> Contender:
+    import torch
+
+    start_torch(device)
     model = networks.as_module(name, sizes, torch).to(device)
     model.load_state_dict({path: torch.from_numpy(array) for path, array in weights.items()})
     layout = torch.channels_last if mode and "side" in sizes else torch.contiguous_format
     model = model.to(memory_format=layout) if "side" in sizes else model
-    opt = torch.optim.AdamW(model.parameters(), LR, weight_decay=WEIGHT_DECAY, fused=bool(mode) or None)
+    params = list(model.parameters())
+    opt = torch.optim.AdamW(params, LR, weight_decay=WEIGHT_DECAY, fused=bool(mode) or None, capturable=mode == "graph")
 
     def plain_loss(x: Any, y: Any) -> Any:
         return torch.nn.functional.cross_entropy(model(x), y)
@@ -56,13 +109,15 @@ def with_torch(name: str, sizes: networks.Sizes, weights: Weights, mode: str, de
         opt.step()
         return loss.detach()
 
-    return step, lambda x: torch.from_numpy(x).to(device, memory_format=layout if x.ndim == 4 else None)
+    run = as_cuda_graph(step, params, opt) if mode == "graph" else step
+    return run, lambda x: torch.from_numpy(x).to(device, memory_format=layout if x.ndim == 4 else None)
 
 
 def with_jax(name: str, sizes: networks.Sizes, weights: Weights, mode: str, device: str) -> Contender:
     import jax
     import optax
 
+    start_jax(device)
     weights = {path: array for path, array in weights.items() if "running_" not in path and array.ndim}
     params = {path: jax.numpy.asarray(networks.in_jax_layout(path, array)) for path, array in weights.items()}
     opt = optax.adamw(LR, weight_decay=WEIGHT_DECAY)
