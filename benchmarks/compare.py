@@ -130,13 +130,13 @@ def main() -> None:
     except mg.DeviceError as error:
         raise SystemExit(error) from None
     kind, known = (loop_workloads, LOOP_CONTENDERS) if args.loops else (networks, CONTENDERS)
-    names = args.workloads or list(kind.STANDARD)
+    names = args.workloads or list(kind.SUITES.get(args.suite, kind.STANDARD))
     known = known if on_cpu else list(dict.fromkeys(known + ON_A_GPU))
     contenders = args.contenders or known
     if strangers := {*names, *contenders, args.suite} - {*kind.STANDARD, *known, *kind.SUITES}:
         way = f"{'with' if args.loops else 'without'} --loops on {args.device}"
         parser.error(f"{', '.join(sorted(strangers))} cannot be run {way}")
-    sizes = {name: kind.STANDARD[name] | kind.SUITES[args.suite][name] | args.sizes for name in names}
+    sizes = {name: kind.STANDARD[name] | kind.SUITES[args.suite].get(name, {}) | args.sizes for name in names}
     results = {}
     for name in sizes:
         print(f"Timing {name}: {sizes[name]}", file=sys.stderr)

@@ -38,6 +38,16 @@ SUITES: dict[str, dict[str, Sizes]] = {
         "lstm": {"hidden": 1280},
         "resnet": {"channels": [3, 160, 320, 640]},
     },
+    "resnet-18": {
+        # At a fine-tuning rate. At the usual one, rounding alone parts even PyTorch's variants within four steps.
+        "resnet": {
+            "batch": 16,
+            "side": 224,
+            "channels": [3, *sorted([64, 128, 256, 512] * 2)],
+            "shrinks": True,
+            "lr": 1e-5,
+        },
+    },
 }
 
 
@@ -64,7 +74,9 @@ def operations(name: str, s: Sizes) -> int:
         gates = s["steps"] * s["hidden"] * (4 if name == "lstm" else 1)
         first, rest = gates * s["inputs"], s["hidden"] * (gates + s["classes"])
     elif name == "resnet":
-        first, rest, side = 9 * s["channels"][0] * s["channels"][1] * s["side"] ** 2, 0, s["side"]
+        size, stride = _stem(s)
+        first = s["channels"][0] * s["channels"][1] * (size * -(-s["side"] // stride)) ** 2
+        rest, side = 0, -(-s["side"] // stride**2)
         for a, b, stride in _stages(s):
             side = -(-side // stride)
             rest += b * side**2 * (9 * a + 9 * b + a * (a != b))
@@ -80,6 +92,11 @@ def operations(name: str, s: Sizes) -> int:
 
 def _features(s: Sizes) -> int:
     return s["channels"][-1] * (s["side"] // 2 ** (len(s["channels"]) - 1)) ** 2
+
+
+def _stem(s: Sizes) -> tuple[int, int]:
+    """The size and stride of a ResNet's first convolution. One that `shrinks` large images then pools them too."""
+    return (7, 2) if s.get("shrinks") else (3, 1)
 
 
 def _stages(s: Sizes) -> list[tuple[int, int, int]]:
@@ -149,7 +166,8 @@ def as_module(name: str, s: Sizes, lib: Any) -> Any:
     if name in ("rnn", "lstm", "gpt"):
         return Recurrent() if name == "rnn" else Reader() if name == "lstm" else GPT(s["width"])
     if name == "resnet":
-        body = normalised(*s["channels"][:2]), nn.ReLU(), *itertools.starmap(Residual, _stages(s))
+        after = nn.Sequential(nn.ReLU(), *[nn.MaxPool2d(3, 2, 1)] * s.get("shrinks", False))
+        body = normalised(*s["channels"][:2], *_stem(s)), after, *itertools.starmap(Residual, _stages(s))
         return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(s["channels"][-1], s["classes"]))
     layers = []
     if name == "cnn":
@@ -203,7 +221,11 @@ def in_jax(name: str, s: Sizes, weights: dict[str, Any], x: Any) -> Any:
                 jax.nn.standardize(x, (0, 1, 2), epsilon=1e-5) * weights[f"{path}.1.weight"] + weights[f"{path}.1.bias"]
             )
 
-        x = jax.nn.relu(normalised("0", x.transpose(0, 2, 3, 1)))
+        x = jax.nn.relu(normalised("0", x.transpose(0, 2, 3, 1), _stem(s)[1]))
+        if s.get("shrinks"):
+            x = jax.lax.reduce_window(
+                x, -np.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), [(0, 0), (1, 1), (1, 1), (0, 0)]
+            )
         for i, (a, b, stride) in enumerate(_stages(s), 2):
             inner = normalised(f"{i}.second", jax.nn.relu(normalised(f"{i}.first", x, stride)))
             x = jax.nn.relu(inner + (x if a == b else normalised(f"{i}.skip", x, stride)))

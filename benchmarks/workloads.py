@@ -25,10 +25,11 @@ def with_minigrad(name: str, sizes: networks.Sizes, weights: Weights, mode: str,
 
     model, opt = networks.as_module(name, sizes, mg).to(device), mg.optim.AdamWConfig(weight_decay=WEIGHT_DECAY).init()
     model.load_state_dict(weights)
+    lr = sizes.get("lr", LR)
 
     def step(x: Any, y: Any) -> Any:
         loss = mg.nn.functional.cross_entropy(model(x), y)
-        opt.step(LR, model, loss.backward())
+        opt.step(lr, model, loss.backward())
         return loss
 
     return mg.jit(step) if mode == "jit" else step, lambda array: mg.tensor(array, device=device)
@@ -94,8 +95,8 @@ def with_torch(name: str, sizes: networks.Sizes, weights: Weights, mode: str, de
     model.load_state_dict({path: torch.from_numpy(array) for path, array in weights.items()})
     layout = torch.channels_last if mode and "side" in sizes else torch.contiguous_format
     model = model.to(memory_format=layout) if "side" in sizes else model
-    params = list(model.parameters())
-    opt = torch.optim.AdamW(params, LR, weight_decay=WEIGHT_DECAY, fused=bool(mode) or None, capturable=mode == "graph")
+    params, lr = list(model.parameters()), sizes.get("lr", LR)
+    opt = torch.optim.AdamW(params, lr, weight_decay=WEIGHT_DECAY, fused=bool(mode) or None, capturable=mode == "graph")
 
     def plain_loss(x: Any, y: Any) -> Any:
         return torch.nn.functional.cross_entropy(model(x), y)
@@ -120,7 +121,7 @@ def with_jax(name: str, sizes: networks.Sizes, weights: Weights, mode: str, devi
     start_jax(device)
     weights = {path: array for path, array in weights.items() if "running_" not in path and array.ndim}
     params = {path: jax.numpy.asarray(networks.in_jax_layout(path, array)) for path, array in weights.items()}
-    opt = optax.adamw(LR, weight_decay=WEIGHT_DECAY)
+    opt = optax.adamw(sizes.get("lr", LR), weight_decay=WEIGHT_DECAY)
 
     def loss_of(params: Any, x: Any, y: Any) -> Any:
         return optax.softmax_cross_entropy_with_integer_labels(networks.in_jax(name, sizes, params, x), y).mean()
