@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from minigrad.compiler.buffers import Buffer, Kind, Op, Value, copy_into
-from minigrad.core import Primitive
+from minigrad.compiler.buffers import CROSSING, Buffer, Kind, Op, Value, copy_into
+from minigrad.core import Device, Primitive
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
 from minigrad.ops.basics import ADD
+from minigrad.ops.copies import COPY
 
 LOOP = Primitive("loop", families.LOOP, None)
 
@@ -111,6 +112,18 @@ def all_ops(ops: list[Op]) -> Iterator[Op]:
         yield op
         if body := body_of(op):
             yield from all_ops(body.ops)
+
+
+def move_to(device: Device, ops: list[Op]) -> None:
+    """Put all that the ops touch on one device, where a transfer is just a copy."""
+    for op in all_ops(ops):
+        values = [*op.inputs, *op.outputs]
+        if body := body_of(op):
+            values += [*body.results, *(carry.held for carry in body.carries)]
+        for buffer in (*(value.buffer for value in values), *(body.rows if body else ())):
+            buffer.device = device
+        if op.primitive is CROSSING:
+            op.primitive, op.attrs = COPY, {"dtype": op.output.dtype}
 
 
 def can_fail(op: Op) -> bool:

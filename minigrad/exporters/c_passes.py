@@ -9,11 +9,12 @@ from dataclasses import replace
 import numpy as np
 
 from minigrad.compiler.backends import simplified
-from minigrad.compiler.bodies import all_ops, body_of, everywhere
+from minigrad.compiler.bodies import all_ops, body_of, everywhere, move_to
 from minigrad.compiler.buffers import Boundary, Kind, Op
 from minigrad.compiler.c_text import c_type
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.simplify import drop_unused
+from minigrad.core import CPU
 from minigrad.core.primitive import PRIMITIVES
 from minigrad.exporters.c_products import lay_out_products
 from minigrad.exporters.traces import Traced
@@ -28,6 +29,7 @@ _WRAPPING = {"add": "+", "sum": "+", "cumsum": "+", "subtract": "-", "multiply":
 def lowered(traced: Traced) -> tuple[list[Op], Boundary]:
     """The state has its first values as its arrays. What no call changes of it is constant."""
     ops, boundary = lower(traced.graph, traced.sources, is_portable=True)
+    move_to(CPU, ops)  # a file knows no devices
     for buffer, (var, data) in zip(boundary.given, traced.state.items()):
         buffer.array, buffer.kind = data.reshape(-1), Kind.STATE if var in traced.graph.updates else Kind.CONSTANT
     ops = everywhere(lay_out_products, simplified(_fold_constants(drop_unused(ops))))

@@ -60,7 +60,7 @@ def _for_any_batch(subject: Subject, traced: Traced, given: Block) -> Block:
             return given
         resized = copy.copy(subject)
         resized.examples = [
-            Tensor(x.numpy()[np.arange(n) % rows], x.dtype, requires_grad=x.requires_grad)
+            Tensor(x.numpy()[np.arange(n) % rows], x.dtype, x.device, requires_grad=x.requires_grad)
             if x.shape[:1] == (rows,)
             else x
             for x in subject.examples

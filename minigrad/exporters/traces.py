@@ -14,7 +14,8 @@ from minigrad.capture.jitted import unwrapped
 from minigrad.capture.origins import LocatingTracer
 from minigrad.capture.progress import Progress
 from minigrad.capture.runs import Choices, Run
-from minigrad.core import CPU, Tensor, float64, trees
+from minigrad.core import CPU, Array, Tensor, float64, trees
+from minigrad.core.arrays import address, to_host
 from minigrad.core.errors import JitError, ShapeError, user_line
 from minigrad.core.slots import is_scalar, set_scalar
 from minigrad.graph.graphs import Call, Graph, Var
@@ -41,6 +42,7 @@ class Traced:
     inputs: dict[Var, str]  # the arguments in order, with their names. Those may be any text, and may repeat.
     outputs: list[str]  # a name for each of the graph's
     state: dict[Var, np.ndarray]  # weights, buffers and so on, each in the shape of its `Var`, which has its name
+    addresses: list[int]  # where the state lives, on whichever device
     line: str  # of the call of `mg.export`
 
     @property
@@ -110,16 +112,10 @@ class Subject:
         describe(returned, leaves)
         variables = dict(zip(stand_ins, result.vars))
         graph.outputs = [variables[x] if isinstance(x, Tensor) else _constant(graph, x) for x in leaves]
-        for var in [*graph.inputs, *graph.outputs]:
-            if var.device.kind != "cpu":
-                raise JitError(
-                    f"mg.export needs the model and its inputs on the CPU, but '{var.name}' is on {var.device}.",
-                    "Move them there first, with .to('cpu').",
-                    f"{self.line}:",
-                )
         _name_by_path(run)
-        state = {var: flat.reshape(var.shape) for var, flat in sources.state.items()}
-        traced = Traced(graph, dict(zip(sources.arguments, self._names)), _paths(returned, "output"), state, self.line)
+        state = {var: _on_host(flat).reshape(var.shape) for var, flat in sources.state.items()}
+        inputs, addresses = dict(zip(sources.arguments, self._names)), list(map(address, sources.state.values()))
+        traced = Traced(graph, inputs, _paths(returned, "output"), state, addresses, self.line)
         for var, name in traced.inputs.items():
             if var in graph.updates:
                 raise traced.refusal(
@@ -148,6 +144,10 @@ class _ExportTracer(LocatingTracer):
 def calls_in(graph: Graph) -> list[Call]:
     """With those in the bodies of its loops."""
     return [call for each in Outline(graph).graphs for call in each.calls]
+
+
+def _on_host(array: Array) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else to_host(array)
 
 
 def _as_input(leaf: Any) -> Tensor:
@@ -199,7 +199,7 @@ def _essence(traced: Traced) -> object:
     """It is equal for two traces only if they compute the same from the same state."""
     outline = Outline(traced.graph)
     constants = [data.tobytes() for data in outline.constants.values()]
-    return outline.key, constants, [data.ctypes.data for data in traced.state.values()]
+    return outline.key, constants, traced.addresses
 
 
 def _changes_python(changes: list[Watch]) -> JitError:

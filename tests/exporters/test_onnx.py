@@ -423,3 +423,12 @@ def test_a_refusal_leaves_an_earlier_file_and_the_package_is_named(tmp_path, mon
     with pytest.raises(ImportError, match="pip install onnx"):
         mg.export(mg.sin, (mg.ones(2),), path)
     assert path.read_text() == "earlier" and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_model_on_a_gpu_gives_the_file_that_it_gives_on_the_cpu(gpu, tmp_path):
+    model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.TransformerEncoderLayer(4, 2, 8)).eval()
+    files = []
+    for device in ("cpu", gpu):
+        mg.export(model.to(device), (mg.ones((3, 2, 6), device=device),), tmp_path / "a.onnx", dynamic_batch=True)
+        files.append((tmp_path / "a.onnx").read_bytes())
+    assert files[0] == files[1]

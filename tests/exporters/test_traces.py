@@ -9,6 +9,8 @@ import pytest
 import minigrad as mg
 from minigrad import nn, optim
 from minigrad.exporters.traces import Subject
+from tests.exporters.programs import exported
+from tests.helpers import assert_close
 
 X = mg.tensor([[1.0, 2.0]])
 
@@ -179,6 +181,19 @@ def test_bad_arguments(arguments, error, words, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_model_on_a_gpu_is_refused(gpu, tmp_path):
-    with pytest.raises(mg.JitError, match=r"\.to\('cpu'\)"):
-        mg.export(nn.Linear(2, 1).to(gpu), (X.to(gpu),), tmp_path / "a.c")
+def test_a_training_step_on_a_gpu_exports_to_c_and_follows_the_python_one(gpu, tmp_path):
+    model = nn.Sequential(nn.Linear(2, 5), nn.BatchNorm1d(5), nn.Dropout(), nn.Linear(5, 2)).to(gpu)
+    opt, x = optim.AdamConfig(epsilon=1e-3).init(), mg.random.normal((3, 4, 2), device=gpu)
+
+    def epoch(x, lr):
+        def turn(_, batch):
+            loss = nn.functional.cross_entropy(model(batch), [0, 1, 1, 0])
+            opt.step(lr, model, loss.backward())
+            return None, loss.to("cpu")
+
+        return mg.scan(turn, None, x)[1]
+
+    calls = exported(epoch, (x, 0.1), tmp_path).run([(x, 0.1), (x, 0.05)])
+    for (status, (losses,)), lr in zip(calls, (0.1, 0.05)):
+        assert status == 0
+        assert_close(losses, epoch(x, lr), 1e-4)
