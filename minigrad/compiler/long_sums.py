@@ -9,7 +9,7 @@ import numpy as np
 
 from minigrad.compiler.buffers import Kind, Op, Value, copy_into
 from minigrad.compiler.moves import are_apart, destinations
-from minigrad.core import DType, Primitive, float32, float64, sums
+from minigrad.core import CPU, DType, Primitive, float32, float64, sums
 from minigrad.graph.layouts import Layout
 from minigrad.ops.basics import ADD, MATMUL, SUM
 from minigrad.ops.copies import COPY
@@ -50,7 +50,7 @@ def widen_long_sums(ops: list[Op]) -> list[Op]:
 
 def _terms_in_a_row(op: Op) -> int:
     first = op.inputs[0]
-    if op.primitive is SUM:
+    if op.primitive is SUM and first.buffer.device is CPU:  # a GPU adds up in a tree, and may be slow at doubles
         return sums.terms_in_a_row(first.shape, op.axes, first.layout.strides == Layout.dense(first.shape).strides)
     if op.primitive is CUMSUM:
         return first.shape[op.axes[0]]

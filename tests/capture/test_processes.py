@@ -153,9 +153,9 @@ def test_writing_row_after_row_copies_the_buffer_once():
     assert sum(op.output.buffer.size == 100 * 50 for op in ops) <= 3
 
 
-def test_the_report_gives_the_causes_and_the_time_and_takes_no_step():
+def test_the_report_gives_the_causes_and_the_time_and_takes_no_step(device):
     model = nn.Sequential({"<b>wide": nn.Linear(300, 300), "act": nn.ReLU(), "narrow": nn.Linear(300, 1)})
-    opt = optim.SGDConfig().init()
+    model, opt = model.to(device), optim.SGDConfig().init()
 
     @mg.jit
     def step(x):
@@ -163,10 +163,10 @@ def test_the_report_gives_the_causes_and_the_time_and_takes_no_step():
         opt.step(0.1, model, loss.backward())
 
     assert str(step.report()) == "mg.jit(step): 0 calls, 0 recordings, 0 compiles."
-    step(mg.ones((2, 300)))
+    step(mg.ones((2, 300), device=device))
     model.eval()
     for _ in range(3):
-        step(mg.ones((64, 300)))
+        step(mg.ones((64, 300), device=device))
     before, report = model.state_dict(), step.report()
     assert repr(step) == "<mg.jit(step): 4 calls, 2 recordings, 2 compiles>"
     for words in ("the first call", "'x' was (2, 300) and now is (64, 300)", "Linear(300, 300)", "(optimizer)"):

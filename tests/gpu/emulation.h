@@ -19,6 +19,7 @@ template <class T> static T __shfl_xor_sync(unsigned, T value, int mask) {
     return value;
 }
 template <class T> static void atomicMax(T *place, T value) { *place = value > *place ? value : *place; }
+template <class T> static void atomicAnd(T *place, T value) { *place &= value; }
 template <class T> static void atomicAdd(T *place, T value) { *place += value; }
 static float __int_as_float(int bits) { float x; __builtin_memcpy(&x, &bits, 4); return x; }
 

@@ -1,4 +1,4 @@
-"""The three functions of cuBLAS that minigrad calls, with their C signatures, on NumPy."""
+"""The four functions of cuBLAS that minigrad calls, with their C signatures, on NumPy."""
 
 import ctypes
 import types
@@ -19,14 +19,18 @@ def _view(address, dtype, shape, steps):
 
 def library(current_device, enqueue):
     """`enqueue(stream, work)` does the work, or adds it to the graph that is being captured."""
-    streams = {}
+    streams, workspaces = {}, {}
 
     def create(handle):
         handle[0] = 1 + current_device()
         return 0
 
     def set_stream(handle, stream):
-        streams[handle] = stream or 0
+        streams[handle], workspaces[handle] = stream or 0, None
+        return 0
+
+    def set_workspace(handle, address, size):
+        workspaces[handle] = _view(address, np.dtype("uint8"), (size,), (1,))
         return 0
 
     def gemm(handle, turns_a, turns_b, m, n, k, alpha, *rest):
@@ -40,9 +44,12 @@ def library(current_device, enqueue):
             stacks.append(
                 _view(address, dtype, (count, *shape), (stride, *((leading, 1) if is_turned else (1, leading))))
             )
+        if (workspace := workspaces[handle]) is None:  # the real one would put an allocation into the graph
+            return INVALID_VALUE
         scale, keep = (_view(number, dtype, (1,), (1,)).item() for number in (alpha, beta))
 
         def work():
+            workspace[:256] = workspace[-256:] = 0xF7
             with np.errstate(all="ignore"):
                 stacks[2][...] = scale * (stacks[0] @ stacks[1]) + (keep * stacks[2] if keep else 0)
 
@@ -52,5 +59,6 @@ def library(current_device, enqueue):
     return types.SimpleNamespace(
         cublasCreate_v2=ctypes.CFUNCTYPE(c_int, POINTER(c_void_p))(create),
         cublasSetStream_v2=ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)(set_stream),
+        cublasSetWorkspace_v2=ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, ctypes.c_size_t)(set_workspace),
         cublasGemmStridedBatchedEx=ctypes.CFUNCTYPE(c_int, *_GEMM)(gemm),
     )

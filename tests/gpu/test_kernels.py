@@ -108,3 +108,20 @@ def test_a_loop_with_no_bound_ends_or_fails_or_is_stopped_by_ctrl_c(gpu):
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.2, _thread.interrupt_main).start()
         count(end, mg.tensor(0, device=gpu))
+
+
+def test_many_repeated_indices_are_written_side_by_side_and_the_last_wins(gpu):
+    def write(x, rows, values):
+        y = x.copy()
+        y[::-1, 1:][rows] = values
+        y[rows[::2], 0] = values[::2, 1]
+        return y
+
+    rng, step = np.random.default_rng(0), mg.jit(write)
+    for _ in range(3):
+        arrays = rng.normal(size=(90, 4)), rng.integers(-90, 90, 300), rng.normal(size=(300, 3))
+        assert_same(step(*(mg.tensor(x, device=gpu) for x in arrays)), write(*arrays))
+    for dtype in ("int8", "int32", "int64"):
+        add = mg.jit(lambda x, rows: x.at[rows].add(-1))
+        totals = add(mg.zeros(90, dtype, gpu), mg.tensor(arrays[1], device=gpu))
+        assert totals.tolist() == (-np.bincount(arrays[1] % 90, minlength=90)).tolist()

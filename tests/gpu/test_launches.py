@@ -87,6 +87,17 @@ def test_a_small_loop_is_one_kernel_and_a_large_one_a_graph_for_each_turn():
     assert (large["graphs"], large["products"], large["to host"]) == (20, 20, 0)
 
 
+def test_a_loop_of_training_steps_never_waits_for_its_step_count_or_its_random_state():
+    def turn(_, x):
+        opt.step(0.1, model, model(x).sum().backward())
+        return None, None
+
+    model, opt = nn.Sequential(nn.Dropout(), nn.Linear(3, 3), nn.Dropout()).to(GPU), optim.AdamConfig().init()
+    traffic = traffic_of(mg.jit(lambda xs: mg.scan(turn, None, xs)), mg.ones((7, 2, 3), device=GPU))
+    assert (traffic["to GPU"], traffic["graphs"], traffic["one by one"], traffic["to host"]) == (1, 1, 0, 0)
+    assert opt.step_count == 3 * 7
+
+
 def test_a_capture_that_fails_warns_once_and_gives_the_same_numbers(monkeypatch):
     def refuse(stream):
         stand_in._state.capture = None

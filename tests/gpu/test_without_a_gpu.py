@@ -125,6 +125,7 @@ def every_kind_of_kernel(inputs, whole):
     results += [mg.while_loop(lambda x: x.sum() < 9, lambda x: x + x[x.argmax(0)], a, max_steps=5)]
     long = mg.broadcast_to(a[:, :1], (2, 600)).copy()
     results += [long.cumsum(1), long[:, :40] @ long[:, :40].T]
+    results += [long.at[:, long[0].astype("int64")].set(1)]
     return results, mg.broadcast_to(inputs[0][0], (99_999, 2, 3)).sum(0)
 
 

@@ -6,16 +6,17 @@ import ctypes
 import functools
 import importlib
 from collections.abc import Sequence
-from ctypes import c_int, c_longlong, c_void_p
+from ctypes import c_int, c_longlong, c_size_t, c_void_p
 from typing import Any
 
 from minigrad.compiler.cuda.products import Gemm
-from minigrad.core import Device
+from minigrad.core import Array, Device
 from minigrad.core.locks import new_lock
 
 # By the size of an element: its C type, its cudaDataType, and the cublasComputeType that rounds no input.
 _TYPES: dict[int, tuple[Any, int, int]] = {4: (ctypes.c_float, 0, 68), 8: (ctypes.c_double, 1, 70)}
 _ANY_ALGORITHM = -1
+WORKSPACE = 4 << 20  # bytes
 _lock = new_lock()  # a handle has one stream at a time
 
 
@@ -37,7 +38,7 @@ def handle_of(device: Device) -> c_void_p:
     return handle
 
 
-def multiply(handle: c_void_p, gemm: Gemm, addresses: Sequence[int], stream: Any) -> None:
+def multiply(handle: c_void_p, workspace: Array, gemm: Gemm, addresses: Sequence[int], stream: Any) -> None:
     """cuBLAS stores by columns, so it sees each matrix transposed, and is asked for `b.T @ a.T`."""
     (*_, rows, columns), width = gemm.op.output.shape, gemm.op.output.dtype.itemsize
     number, data_type, compute_type = _TYPES[width]
@@ -49,5 +50,7 @@ def multiply(handle: c_void_p, gemm: Gemm, addresses: Sequence[int], stream: Any
     sizes, one, zero = (columns, rows, gemm.op.inputs[0].shape[-1]), ctypes.byref(number(1)), ctypes.byref(number(0))
     arguments = *forms, *sizes, one, *b, *a, zero, *out, gemm.batch, compute_type, _ANY_ALGORITHM
     with _lock:
-        _call("cublasSetStream_v2", handle, c_void_p(stream.ptr))
+        _call("cublasSetStream_v2", handle, c_void_p(stream.ptr))  # which forgets the workspace
+        if hasattr(_library(), "cublasSetWorkspace_v2"):  # with none, cuBLAS may allocate in each replay
+            _call("cublasSetWorkspace_v2", handle, c_void_p(workspace.data.ptr), c_size_t(workspace.size))
         _call("cublasGemmStridedBatchedEx", handle, *arguments)

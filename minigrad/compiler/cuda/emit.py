@@ -29,6 +29,7 @@ class Launch(NamedTuple):
     device: Device
     name: str
     blocks: int
+    works: Sequence[Work]
 
 
 class Turns(NamedTuple):
@@ -134,7 +135,7 @@ class Listing:
         heaviest = max(works, key=lambda work: effort([work]))
         name = f"{heaviest.kind if isinstance(heaviest, CudaKernel) else 'loop'}_kernel_{len(self._functions)}"
         self._functions.append(block(f"MG_KERNEL void {name}(char *arena)", lines))
-        return Launch(device, name, blocks)
+        return Launch(device, name, blocks, works)
 
     def _side_by_side(self, device: Device, works: Sequence[Work]) -> Launch:
         lines, start = list[str](), 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -31,8 +32,8 @@ def has_kernel(op: Op) -> bool:
 
 def kernels_for(step: Step) -> list[CudaKernel]:
     op, rule = step.ops[0], step.ops[0].family.kernels["cuda"]
-    kernels = [rule(step)] if is_loop(op) else rule(op)
-    return [cast(CudaKernel, kernel) for kernel in kernels if kernel.body]
+    kernels = cast(list[CudaKernel], [rule(step)] if is_loop(op) else rule(op))
+    return [replace(each, ops=step.ops) for kernel in kernels for each in (*kernel.before, kernel) if each.body]
 
 
 def _running_total(op: Op) -> list[Kernel]:

@@ -30,6 +30,7 @@ from minigrad.ops import families
 
 Memory = dict[Buffer, Array]
 Action = Callable[[Memory], object]
+Watch = Callable[[Stage, Action], Action]  # it wraps each stage, and then there are no graphs
 
 
 class CudaProgram:
@@ -45,8 +46,8 @@ class CudaProgram:
             run_on(device, lambda xp, module: module.compile(), module)
         return True
 
-    def bind(self, given: Given) -> CudaCall:
-        return CudaCall(self, given)
+    def bind(self, given: Given, watch: Watch | None = None) -> CudaCall:
+        return CudaCall(self, given, watch)
 
 
 class Arena:
@@ -92,7 +93,7 @@ class Arena:
 class CudaCall:
     """A program with one recording's state and constants."""
 
-    def __init__(self, program: CudaProgram, given: Given) -> None:
+    def __init__(self, program: CudaProgram, given: Given, watch: Watch | None) -> None:
         listing, self._boundary = program.listing, program.boundary
         self._memory: Memory = {buffer: buffer.array for buffer in listing.buffers if buffer.array is not None}
         self._memory.update(zip(program.boundary.given, given.arrays))
@@ -102,7 +103,7 @@ class CudaCall:
         self._arenas = {
             device: run_on(device, Arena, places, self._memory) for device, places in listing.places.items()
         }
-        self._run = _Linker(program, given, self._memory, self._arenas).link(listing.stages)
+        self._run = _Linker(program, given, self._memory, self._arenas, watch).link(listing.stages)
         self._lock = new_lock()  # its calls share the arenas
 
     def __call__(self, inputs: Sequence[Any]) -> list[Array]:
@@ -135,24 +136,33 @@ class CudaCall:
 class _Linker:
     """It turns stages into functions of a call's memory, and does ahead of the calls all that it can."""
 
-    def __init__(self, program: CudaProgram, given: Given, memory: Memory, arenas: dict[Device, Arena]) -> None:
-        self._program, self._given, self._memory, self._arenas = program, given, memory, arenas
-        self._turns = [0] * program.listing.depth
+    def __init__(
+        self, program: CudaProgram, given: Given, memory: Memory, arenas: dict[Device, Arena], watch: Watch | None
+    ) -> None:
+        self._program, self._given, self._memory, self._arenas, self._watch = program, given, memory, arenas, watch
+        self._turns, self._workspaces = [0] * program.listing.depth, dict[Device, Array]()
 
     def link(self, stages: list[Stage]) -> Action:
         actions: list[Action] = []
         for device, group in itertools.groupby(stages, _gpu_of):
-            if device is None:
+            if self._watch:
+                actions += [self._watch(stage, self._action(device, [stage])) for stage in group]
+            elif device is None:
                 actions += map(self._on_host, group)
             else:
-                replay = Replay([run_on(device, self._on_gpu, device, stage) for stage in group])
-                actions.append(partial(run_on, device, partial(_replay, self._arenas[device], replay)))
+                actions.append(self._action(device, list(group)))
 
         def run(memory: Memory) -> None:
             for action in actions:
                 action(memory)
 
         return run
+
+    def _action(self, device: Device | None, stages: list[Stage]) -> Action:
+        if device is None:
+            return self._on_host(*stages)
+        replay = Replay([run_on(device, self._on_gpu, device, stage) for stage in stages])
+        return partial(run_on, device, partial(_replay, self._arenas[device], replay))
 
     def _on_gpu(self, xp: Any, device: Device, stage: Launch | Gemm) -> Enqueue:
         if isinstance(stage, Launch):
@@ -162,7 +172,9 @@ class _Linker:
         self._make_views(values)
         places = [value.buffer.located(self._turns) for value in values]
         addresses = [address(self._memory[root]) + offset * root.dtype.itemsize for root, offset in places]
-        return partial(cublas.multiply, cublas.handle_of(device), stage, addresses)
+        if device not in self._workspaces:
+            self._workspaces[device] = xp.empty(cublas.WORKSPACE, "uint8")
+        return partial(cublas.multiply, cublas.handle_of(device), self._workspaces[device], stage, addresses)
 
     def _make_views(self, values: Sequence[Value]) -> None:
         """Most of an arena is known only to the kernels."""

@@ -101,6 +101,7 @@ class Planner:
             steps += [*(Step([copy_into(c.start, c.last)], [c.last.buffer]) for c in carries), step]
         levels = _in_levels(self._tasks(steps, is_outermost=body is None))
         own = {buffer for step in steps for op in step.ops for buffer, _ in op.outputs}.difference(self.mail)
+        own.update(b for level in levels for w in works_of(level) if isinstance(w, CudaKernel) for b in w.scratch)
         return levels, _plan_memory(levels, own)
 
     def _tasks(self, steps: list[Step], is_outermost: bool) -> list[Task]:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from minigrad.compiler.buffers import Value
-from minigrad.compiler.c_text import Kernel, handwritten, nest
+from minigrad.compiler.buffers import Buffer, Kind, Op, Value
+from minigrad.compiler.c_text import Kernel, c_type, handwritten, nest
+from minigrad.core import as_dtype
 
 BLOCK, WARP = 256, 32  # threads
+FEW_INDICES = 64  # One thread writes at so many in turn, so that the last of equal ones wins.
 # Without fused multiply-add, arithmetic rounds as on the CPU, so random draws have the same bits.
 OPTIONS = ("--fmad=false",)
 
@@ -43,6 +45,9 @@ class CudaKernel(Kernel):
     effort: int = 1  # how long one block takes, where a simple one takes 1
     cooperates: bool = False  # whether its threads exchange values, so that a barrier has to follow
     can_fail: bool = False  # then it is passed the `flag`, and a place for its `report`
+    before: Sequence[CudaKernel] = ()  # parts that prepare its `scratch`, one after another
+    scratch: Sequence[Buffer] = ()
+    ops: Sequence[Op] = ()  # those that it computes, for reports
 
     def each(self, shape: Sequence[int], body: Sequence[str]) -> list[str]:
         return self.across(range(len(shape)), shape, body)
@@ -54,10 +59,23 @@ class CudaKernel(Kernel):
         return [f"if (MG_THREAD >= {count}) return;", *counters("MG_THREAD", axes, sizes), *body]
 
     def scatter(self, values: Value, index_axes: int, element: str, value: str, add: bool) -> list[str]:
-        shape = values.shape
-        if add and values.dtype.kind == "f":
-            return self.each(shape, [f"atomicAdd(&{element}, {value});"])
-        # One thread takes all the indices in turn, so that the last write wins.
+        shape, dtype = values.shape, values.dtype
+        if add and dtype.itemsize >= 4:  # integers wrap around alike, and CUDA has the unsigned ones
+            kind = c_type(dtype) if dtype.kind == "f" else f"uint{8 * dtype.itemsize}_t"
+            return self.each(shape, [f"atomicAdd(({kind} *)&{element}, ({kind}){value});"])
+        if not add and math.prod(shape[:index_axes]) > FEW_INDICES:
+            return self._last_wins(shape, element, value)
         self.effort = -(-math.prod(shape[:index_axes]) // 16)
         in_turn = nest(shape[:index_axes], [f"{element} {'+=' if add else '='} {value};"])
         return self.across(range(index_axes, len(shape)), shape[index_axes:], in_turn)
+
+    def _last_wins(self, shape: Sequence[int], element: str, value: str) -> list[str]:
+        """Each thread bids for its element with its own number, and the highest writes."""
+        (out,), bits = self.writes, 32 if math.prod(shape) <= 2**32 else 64
+        bids = Buffer(Kind.TEMPORARY, out.size, as_dtype(f"uint{bits}"), "bids", device=out.device)
+        self.writes, self.scratch = [out, bids], [bids]
+        bid = f"{self.pointer(bids)}[&{element} - {self.pointer(out)}]"
+        rounds = f"atomicAnd(&{bid}, (uint{bits}_t)0);", f"atomicMax(&{bid}, (uint{bits}_t)MG_THREAD);"
+        bodies = [self.each(shape, [line]) for line in rounds]
+        self.before = [replace(self, body=body) for body in bodies]
+        return self.each(shape, [f"if ({bid} == MG_THREAD) {element} = {value};"])
