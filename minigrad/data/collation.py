@@ -10,10 +10,10 @@ import numpy as np
 
 from minigrad.core import Tensor, trees
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.data.reading import Target, as_array, refuse_masked
+from minigrad.data.reading import Target, as_array
 from minigrad.ops.creation import full
 from minigrad.ops.joining import concatenate
-from minigrad.ops.operands import TensorLike, as_tensor, common_dtype, device_of
+from minigrad.ops.operands import TensorLike, as_tensor, common_dtype, device_of, refuse_masked
 
 _NUMBERS = (int, float, np.number, np.bool_)
 

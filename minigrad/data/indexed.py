@@ -12,7 +12,8 @@ import numpy as np
 from minigrad import random
 from minigrad.core import Tensor
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.data.reading import as_array, read_rows, refuse_masked
+from minigrad.data.reading import as_array, read_rows
+from minigrad.ops.operands import refuse_masked
 
 Item = TypeVar("Item", covariant=True)
 

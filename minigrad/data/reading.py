@@ -11,6 +11,7 @@ import numpy as np
 
 from minigrad.core import Device, DType, Tensor
 from minigrad.core.errors import DTypeError, ShapeError
+from minigrad.ops.operands import refuse_masked
 
 _LET_NAN_IN = "or pass check_nan=False."
 
@@ -55,15 +56,6 @@ def as_array(name: str, value: Any) -> np.ndarray:
     except ValueError:
         cure = "Pad them to one length, as collate_fn=mg.data.pad_sequence does for each batch."
         raise ShapeError(f"The rows of {name} differ in length.", cure) from None
-
-
-def refuse_masked(name: str, value: Any) -> None:
-    if isinstance(value, (list, tuple)):
-        if not {int, float}.issuperset(map(type, value)):
-            for part in value:
-                refuse_masked(name, part)
-    elif np.ma.is_masked(value):
-        raise ValueError(f"{name} has masked values. Fill them in with .filled(value).")
 
 
 def read_rows(name: str, source: Any, target: Target | None = None) -> np.ndarray:

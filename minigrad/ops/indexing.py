@@ -18,7 +18,7 @@ from minigrad.ops.copies import copy, to
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.logic import where
 from minigrad.ops.moves import GATHER, SLICE
-from minigrad.ops.operands import Proxy, as_tensor
+from minigrad.ops.operands import Proxy, as_tensor, refuse_masked
 from minigrad.ops.views import broadcast_to, moveaxis, reshape
 
 _BASIC = (int, slice, NoneType, EllipsisType)
@@ -185,6 +185,7 @@ def _read_item(item: Any) -> Any:
     if isinstance(item, np.integer) and not isinstance(item, Proxy):
         return int(item)
     if not isinstance(item, (Tensor, Proxy)):
+        refuse_masked("This index", item)
         is_empty_list = isinstance(item, (list, tuple, range)) and not np.size(item)
         item = np.asarray(item, int64 if is_empty_list else None)
     if item.dtype.kind not in "biu":

@@ -92,7 +92,18 @@ def _holds_tensors(value: object) -> bool:
     return nested or any(issubclass(kind, (Tensor, Proxy)) for kind in types)
 
 
+def refuse_masked(name: str, value: Any) -> None:
+    """`np.asarray` would drop the mask, and give whatever lies under it."""
+    if isinstance(value, (list, tuple)):
+        if not {int, float, bool, np.ndarray}.issuperset(map(type, value)):
+            for part in value:
+                refuse_masked(name, part)
+    elif type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked values. Fill them in with .filled(value).")
+
+
 def _host_array(value: Any) -> np.ndarray:
+    refuse_masked("This array", value)
     try:
         array = np.asarray(value)
     except ValueError as error:

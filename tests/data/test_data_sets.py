@@ -316,6 +316,15 @@ MASKED = np.ma.masked_equal([[1, 2], [3, 4]], 4)
         lambda: TensorDataset(MASKED),
         lambda: pad_sequence(MASKED),
         lambda: WeightedRandomSampler(MASKED[1], 1),
+        lambda: mg.tensor(MASKED),
+        lambda: mg.tensor([[1.0, np.ma.masked]]),
+        lambda: mg.ones(2) * MASKED,
+        lambda: mg.ones(5)[MASKED],
+        lambda: mg.zeros((2, 2)).assign(MASKED),
+        lambda: mg.nn.Linear(2, 1)(MASKED),
+        lambda: mg.jit(mg.nn.Linear(2, 1))(MASKED),
+        lambda: mg.grad(mg.sum)(MASKED / 2),
+        lambda: mg.vmap(mg.sum)(MASKED),
     ],
 )
 def test_a_mask_is_never_dropped(use):
