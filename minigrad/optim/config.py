@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import dataclasses
 import functools
+import re
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -115,8 +116,13 @@ class OptimizerConfig(BaseRule):
         """A training config holds the optimizer's among other things."""
         kind = data.get("kind")
         rule = _RULES.get(kind, cls) if cls is OptimizerConfig and isinstance(kind, str) else cls
-        is_inside = isinstance(data.get("optimizer"), dict) and "optimizer" not in _field_names(rule)
-        return data["optimizer"] if is_inside else data
+        others = [key for key, value in data.items() if isinstance(value, dict) and key not in _field_names(rule)]
+        if "optimizer" in others:
+            return data["optimizer"]
+        if likely := [key for key in others if re.search(r"(?i)optim|(\b|_)opt(\b|_)", key)]:
+            choices = " or ".join(f"key={brief(key)}" for key in likely[:4])
+            raise ConfigError("it looks like a training config, but has no 'optimizer'.", f"Pass {choices}.")
+        return data
 
     @classmethod
     def _class_for(cls, kind: Any, data: dict[str, Any]) -> type[Self]:

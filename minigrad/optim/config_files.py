@@ -19,6 +19,7 @@ MAX_DEPTH = 16
 _SLIPS = {
     r"(,\s*)?[}\]]": "JSON allows no comma before a closing bracket, and no empty value",
     r"//|/\*|#": "JSON has no comments",
+    "```": "Remove the lines of backticks, which are Markdown's",
     r"True|False|None": "Write true, false and null",
     "['\u2018\u2019\u201c\u201d]": 'Use straight double quotes: "',
     r"[.+]\d|\.\D": "Write a number as in 0.5 or 1e-3",
@@ -80,22 +81,22 @@ class JsonConfig:
             file.write(text + "\n")
 
     @classmethod
-    def load(cls, path: FilePath) -> Self:
-        """Read a JSON file. Fields that it leaves out take their defaults."""
+    def load(cls, path: FilePath, *, key: str | None = None) -> Self:
+        """Read a JSON file, or only what it has under `key`. Fields that it leaves out take their defaults."""
         with open(os.path.expanduser(path), "rb") as file:
-            return cls._load(file.read(MAX_BYTES + 1), f"'{os.fspath(path)}'")
+            return cls._load(file.read(MAX_BYTES + 1), f"'{os.fspath(path)}'", key)
 
     @classmethod
-    def load_binary(cls, data: bytes) -> Self:
+    def load_binary(cls, data: bytes, *, key: str | None = None) -> Self:
         """As `load`, from a file's bytes."""
         if not isinstance(data, (bytes, bytearray, memoryview)):
             raise TypeError(f"load_binary takes bytes, not {type(data).__name__}. Use .encode(), or load(path).")
-        return cls._load(bytes(data[: MAX_BYTES + 1]), "these bytes")
+        return cls._load(bytes(data[: MAX_BYTES + 1]), "these bytes", key)
 
     @classmethod
-    def _load(cls, content: bytes, source: str) -> Self:
+    def _load(cls, content: bytes, source: str, key: str | None) -> Self:
         try:
-            data = cls._own_part(_parse(content))
+            data = cls._own_part(_parse(content)) if key is None else _part(_parse(content), key)
             version = check_whole("version", unquoted(data.pop("version", VERSION)), Range(1))
             if version > VERSION:
                 raise ConfigError(f"version is {version}, and this minigrad reads up to {VERSION}.", "Upgrade it.")
@@ -127,6 +128,13 @@ def refuse_unknown_keys(owner: str, data: dict[str, Any], known: Collection[str]
         if key not in known:
             choices = [*known, *(word for word in ("kind", "version") if word[:2] == key[:2].lower())]
             raise ConfigError(f"{owner} has no field {brief(key)}.", suggest(key, choices))
+
+
+def _part(data: dict[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(data.get(key), dict):
+        parts = [name for name, value in data.items() if isinstance(value, dict)]
+        raise ConfigError(f"it has no object under {brief(key)}.", suggest(key, parts) if parts else "Leave out key=.")
+    return data[key]
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

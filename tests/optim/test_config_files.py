@@ -89,6 +89,20 @@ def test_each_of_burns_rules_loads_alone_and_from_a_training_config(text, expect
             assert Base.load_binary(content) == expected
 
 
+def test_a_training_config_may_have_several_optimizers(tmp_path):
+    parts = {"model": {"width": 8}, "optimizer_gen": {"beta_1": 0.5}, "optimizer_disc": {"beta_1": 0.25}, "seed": 1}
+    (path := tmp_path / "gan.json").write_text(json.dumps(parts))
+    assert optim.AdamConfig.load(path, key="optimizer_gen") == optim.AdamConfig(0.5)
+    assert optim.AdamConfig.load_binary(path.read_bytes(), key="optimizer_disc") == optim.AdamConfig(0.25)
+    for key, message in [
+        (None, "Pass key='optimizer_gen' or key='optimizer_disc'"),
+        ("optimiser_gen", "Did you mean 'optimizer_gen'"),
+        ("seed", "no object under 'seed'"),
+    ]:
+        with pytest.raises(optim.ConfigError, match=message):
+            optim.AdamConfig.load(path, key=key)
+
+
 @pytest.mark.parametrize("kind", ["RmsPropConfig", " RMSPropConfig\t", "rmsprop", "RMS_PROP"])
 def test_a_kind_may_be_spelt_loosely_and_values_may_stand_in_quotes(kind):
     fields = {"alpha": " .95", "epsilon": "1E-5", "centered": "true", "weight_decay": "5e-2", "version": "1"}
@@ -136,6 +150,7 @@ def test_burns_other_spellings():
         ('{"centered": True}', "true, false"),
         ("{'alpha': 0.5}", "double quotes"),
         ('{"alpha": 0.5 // fast\n}', "no comments"),
+        ("```json\n{}\n```", "backticks"),
         ("[]", "one JSON object"),
         ("", "empty"),
         ("[" * 500_000, "nested"),
