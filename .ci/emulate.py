@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 ROOT = Path(__file__).resolve().parent.parent
 NEEDED = [*tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"], "pytest"]
@@ -43,8 +44,16 @@ int ProcessPrng(void *bytes, unsigned long long count) { return SystemFunction03
 def run(*command: str | Path, text: str = "") -> None:
     if shutil.which(command[0]) is None:
         raise SystemExit(f"{command[0]} is not installed.\n\n{__doc__}")
-    if status := subprocess.run(command, input=text, text=True, cwd=ROOT).returncode:
-        raise SystemExit(status)
+    # Through pipes, since Python does not start under wine if its output goes straight to a file.
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, cwd=ROOT, bufsize=0) as process:
+        assert process.stdin and process.stdout
+        process.stdin.write(text.encode())
+        process.stdin.close()
+        while said := process.stdout.read(4096):
+            sys.stdout.buffer.write(said)
+            sys.stdout.flush()
+    if process.returncode:
+        raise SystemExit(process.returncode)
 
 
 def install(home: Path, conda_platform: str, wheel_platform: str, site: str, *more: str) -> None:
