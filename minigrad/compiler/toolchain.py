@@ -139,6 +139,7 @@ def _run(commands: list[list[str]], scratch: str) -> None:
         processes = []
         for command in commands:
             process = stack.enter_context(subprocess.Popen(command, creationflags=windows.NO_CONSOLE, **options))
+            stack.callback(process.wait)  # which Popen leaves out after Ctrl-C, and the files stay in use until then
             stack.callback(process.kill)
             stack.enter_context(windows.tied_to_this_block(process))
             processes.append(process)
