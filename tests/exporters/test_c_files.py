@@ -14,7 +14,7 @@ from minigrad.exporters.c_names import function_name
 from minigrad.nn import functional as F
 from tests.exporters.models import EXAMPLES, HOLDERS, LAYERS, build, with_a_numpy_op
 from tests.exporters.programs import LANGUAGES, SANITIZED, Program, compile_with, exported
-from tests.helpers import assert_close, leaf
+from tests.helpers import ROOT, assert_close, leaf
 from tests.op_table import ROWS
 from tests.transforms import random_loops
 
@@ -45,6 +45,12 @@ def assert_no_warning(source):
 
 def test_the_table_has_every_layer():
     assert {name for name in nn.__all__ if isinstance(getattr(nn, name), type)} == {*LAYERS, *HOLDERS}
+
+
+def test_the_table_has_every_example():
+    like_the_digits = {"distributed", "multi_device", "optimizers", "ship"}
+    no_module, refused = {"linear_regression", "scalar_graph"}, {"custom"}
+    assert {path.stem for path in ROOT.glob("examples/*.py")} == {*EXAMPLES, *like_the_digits, *no_module, *refused}
 
 
 def test_every_layer(tmp_path):
