@@ -167,7 +167,11 @@ def as_module(name: str, s: Sizes, lib: Any) -> Any:
         return Recurrent() if name == "rnn" else Reader() if name == "lstm" else GPT(s["width"])
     if name == "resnet":
         after = nn.Sequential(nn.ReLU(), *[nn.MaxPool2d(3, 2, 1)] * s.get("shrinks", False))
-        body = normalised(*s["channels"][:2], *_stem(s)), after, *itertools.starmap(Residual, _stages(s))
+        body = (
+            normalised(s["channels"][0], s["channels"][1], *_stem(s)),
+            after,
+            *itertools.starmap(Residual, _stages(s)),
+        )
         return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(s["channels"][-1], s["classes"]))
     layers = []
     if name == "cnn":

@@ -176,7 +176,7 @@ class Methods:
         return self.shape[0]
 
     def __iter__(self: Any) -> Iterator[Tensor]:
-        return (self[i] for i in range(len(self)))
+        return map(self.__getitem__, range(len(self)))
 
     def __contains__(self: Any, value: TensorLike) -> bool:
         return bool((self == value).any())

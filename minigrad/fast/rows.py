@@ -128,10 +128,15 @@ def cross_entropy(xp: Any, logits: Array, labels: Array, *smoothing: Array, igno
     weights = np.exp(shifted, shifted)
     totals = dot(weights, filled(classes, 1.0, logits.dtype))
     losses = np.log(totals) - picked
-    count = 1 if reduction == "sum" else rows if counted is None else max(1, int(np.count_nonzero(counted)))
-    loss = np.add.reduce(losses if counted is None else losses * counted) / count
-    is_right = math.isfinite(loss) and 0 <= spread <= 1
-    return (np.asarray(loss), (weights, totals, places, counted, count, spread)) if is_right else None
+    losses = losses if counted is None else losses * counted
+    count = 1 if reduction != "mean" else rows if counted is None else max(1, int(np.count_nonzero(counted)))
+    loss = np.add.reduce(losses) / count
+    saved = weights, totals, places, counted, count, spread
+    return (
+        (losses if reduction == "none" else np.asarray(loss), saved)
+        if math.isfinite(loss) and 0 <= spread <= 1
+        else None
+    )
 
 
 @functools.lru_cache(8)
@@ -141,14 +146,14 @@ def _row_starts(rows: int, classes: int) -> Array:
 
 def cross_entropy_vjp(needs: Sequence[bool], g: Array, out: Array, saved: Any, *inputs: Array, **attrs: Any) -> Any:
     weights, totals, places, counted, count, spread = saved
-    share = float(g) / count
+    share = g if g.ndim else float(g) / count
     grad = weights * (share / totals)[:, None]
     grad.reshape(-1)[places] -= share * (1 - spread)
     if spread:
-        grad -= share * spread / grad.shape[1]
+        grad -= np.reshape(share * spread / grad.shape[1], (-1, 1)).astype(grad.dtype)
     if counted is not None:
         grad *= counted[:, None]
-    return [grad, None, None][: len(inputs)] if math.isfinite(share) else None
+    return [grad, None, None][: len(inputs)] if math.isfinite(share.sum() if g.ndim else share) else None
 
 
 register(LINEAR, "numpy", linear, linear_vjp)

@@ -10,18 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import Tensor, apply, bool_, current, int64
+from minigrad.core import Tensor, apply, bool_, current, int64, mode, put_on_tape
 from minigrad.core.errors import DeviceError, ShapeError
-from minigrad.core.slots import is_scalar
+from minigrad.core.slots import array_of, is_scalar
 from minigrad.ops.checks import check_range
 from minigrad.ops.copies import copy, to
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.logic import where
-from minigrad.ops.moves import GATHER, SLICE
+from minigrad.ops.moves import ELEMENT, GATHER, SLICE
 from minigrad.ops.operands import Proxy, as_tensor, refuse_masked
 from minigrad.ops.views import broadcast_to, moveaxis, reshape
 
 _BASIC = (int, slice, NoneType, EllipsisType)
+_ENDS = {int, NoneType}
 
 
 @dataclass(slots=True)
@@ -59,9 +60,14 @@ class Window:
 
 def getitem(x: Tensor, key: Any) -> Tensor:
     """`x[key]`. Where an index repeats, its gradients add up."""
-    if _is_simple(x.shape, key := key if isinstance(key, tuple) else (key,)):
-        view = apply(SLICE, x, key=(*key, ...))
-        return view if view.ndim else copy(view)
+    array = array_of(x)
+    if (type(key) is int and array.ndim and -array.shape[0] <= key < array.shape[0]) or _is_simple(array.shape, key):
+        key = (*key, ...) if type(key) is tuple else (key, ...)
+        if mode.interpreter is not None or type(array) is not np.ndarray:
+            view = apply(SLICE, x, key=key)
+            return view if view.ndim else copy(view)
+        part = array[key]  # for scalar code, `apply` would be most of the cost
+        return put_on_tape(SLICE if part.ndim else ELEMENT, (x,), {"key": key}, part if part.ndim else part.copy())
     selection = select(x, key)
     if selection.indices:
         out = selection.to_place(apply(GATHER, selection.view, *selection.indices))
@@ -72,13 +78,18 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     return selection.view if selection.view.ndim else selection.view.copy()
 
 
-def _is_simple(shape: tuple[int, ...], key: tuple[Any, ...]) -> bool:
-    """Whether the key is only `:` and integers in range. A loop over time steps uses those, as does scalar code."""
-    for item, size in zip(key, shape):
+def _is_simple(shape: tuple[int, ...], key: Any) -> bool:
+    """Whether the key is only slices and integers in range. A loop over time steps uses those, as does scalar code."""
+    for item, size in zip(key := key if type(key) is tuple else (key,), shape):
         if type(item) is int:
             if not -size <= item < size:
                 return False
-        elif type(item) is not slice or not item.start is item.stop is item.step is None:
+        elif (
+            type(item) is not slice
+            or item.step is not None
+            or type(item.start) not in _ENDS
+            or type(item.stop) not in _ENDS
+        ):
             return False
     return len(key) <= len(shape)
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array, Primitive, Tensor, apply, current, define, each, sums
+from minigrad.core import Array, Primitive, Tensor, apply, current, define, each, mode, put_on_tape, sums
 from minigrad.core.arrays import add_at, set_at
 from minigrad.core.errors import ShapeError
+from minigrad.core.slots import array_of
 from minigrad.ops import families
 from minigrad.ops.axes import along, one_axis
 
@@ -78,6 +80,8 @@ SLICE = define(
     reads_inputs=False,
     batch=lambda batch, op, x, key: apply(op, batch.stacked(x), key=(slice(None), *key)),
 )
+# A slice and its copy as one node, for scalar code in plain mode. No interpreter meets it.
+ELEMENT = replace(SLICE, family=families.OPAQUE, forward=lambda xp, x, key: x[key].copy())
 # The indices have one shape, are known to be in range, and apply to the leading axes.
 GATHER = define(
     "gather",
@@ -126,13 +130,27 @@ def side_by_side(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 def stacked(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     """`stack`, for tensors of one dtype."""
-    shape = parts[0].shape
-    for position, part in enumerate(parts):
-        if part.shape != shape:
+    shape, device, arrays = array_of(parts[0]).shape, parts[0].device, []
+    for part in parts:
+        if (array := array_of(part)).shape != shape:
+            position = [part.shape == shape for part in parts].index(False)
             raise ShapeError(
                 f"stack needs equal shapes, but tensor 0 has {shape} and tensor {position} has {part.shape}."
             )
+        if type(array) is np.ndarray and part.device is device:
+            arrays.append(array)
     axis = 0 if type(axis) is int and not axis else one_axis("stack", axis, shape, added=1)
-    before = (slice(None),) * axis
-    keys = [(*before, position, ...) for position in range(len(parts))]
-    return apply(JOIN, *parts, keys=keys, shape=(*shape[:axis], len(parts), *shape[axis:]), add=False)
+    attrs = (_usual_stacking if len(parts) <= 64 else _stacking)(len(parts), shape, axis)
+    if (
+        not axis and len(arrays) == len(parts) and mode.interpreter is None
+    ):  # for scalar code, `apply` is most of the cost
+        return put_on_tape(JOIN, tuple(parts), attrs, np.array(arrays, order="C"))
+    return apply(JOIN, *parts, **attrs)
+
+
+def _stacking(count: int, shape: tuple[int, ...], axis: int) -> dict[str, Any]:
+    keys = [(*(slice(None),) * axis, position, ...) for position in range(count)]
+    return {"keys": keys, "shape": (*shape[:axis], count, *shape[axis:]), "add": False}
+
+
+_usual_stacking = functools.lru_cache(64)(_stacking)

@@ -14,7 +14,7 @@ from minigrad.ops.basics import MATMUL
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.moves import stacked
 from minigrad.ops.operands import TensorLike, promote
-from minigrad.ops.views import moveaxis, reshape, squeeze
+from minigrad.ops.views import RESHAPE, moveaxis, reshape
 
 __all__ = ["cross", "dot", "kron", "matmul", "outer", "tensordot", "vecdot"]
 
@@ -34,10 +34,11 @@ def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
             f"{b.shape[-min(b.ndim, 2)]} differ.",
             "Does one of them need .mT?",
         )
-    if b.ndim == 1:
-        return squeeze(matmul(a, b[:, None]), -1)
-    if a.ndim == 1:
-        return squeeze(matmul(a[None], b), -2)
+    if a.ndim == 1 or b.ndim == 1:
+        shape = (*a.shape[:-1], *b.shape[:-2], *b.shape[1:][-1:])
+        a = apply(RESHAPE, a, shape=(1, *a.shape)) if a.ndim == 1 else a
+        b = apply(RESHAPE, b, shape=(*b.shape, 1)) if b.ndim == 1 else b
+        return apply(RESHAPE, apply(MATMUL, a, b) if a.ndim == b.ndim else matmul(a, b), shape=shape)
     if a.ndim > 2 and b.ndim == 2:  # one tall product is faster, and so is its gradient for b
         rows = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
         return reshape(apply(MATMUL, rows, b), (*a.shape[:-1], b.shape[1]))

@@ -135,12 +135,20 @@ def test_windows_of_random_shapes(seed, answered):
 
 @pytest.mark.parametrize(
     "options",
-    [{"reduction": "sum"}, {"label_smoothing": 0}, {"label_smoothing": 0.2, "ignore_index": 1}, {"ignore_index": 2}],
+    [
+        {"reduction": "sum"},
+        {"label_smoothing": 0},
+        {"label_smoothing": 0.2, "ignore_index": 1},
+        {"ignore_index": 2},
+        {"reduction": "none", "label_smoothing": 0.1},
+        {"weight": [0.5, 0.0, 3.0]},
+    ],
 )
 def test_the_other_options_of_cross_entropy(options, answered):
     ignored, logits = options.get("ignore_index", -100), np.random.default_rng(0).normal(size=(2, 2, 3))
+    seed = [2.0, -1.0, 0.0, 0.5]
     for labels in ([[0, 2], [1, 2]], [[0, ignored], [1, 2]], [[ignored] * 2] * 2):
-        assert_equals_definition(lambda x: F.cross_entropy(x, np.array(labels), axis=-1, **options), [logits], [2.0])  # noqa: B023
+        assert_equals_definition(lambda x: F.cross_entropy(x, np.array(labels), axis=-1, **options), [logits], seed)  # noqa: B023
     assert answered["cross_entropy", "backward"] == 3
     assert F.cross_entropy(leaf(logits[0], "float32"), np.array([0, ignored]), **options).dtype == "float32"
 
@@ -190,3 +198,9 @@ def test_the_mode_may_change_between_forward_and_backward(row):
     for got in results:
         for a, b in zip(got, expected, strict=True):
             assert_close(a, b, 1e-10)
+
+
+def test_class_weights_scale_each_rows_loss_and_the_count():
+    logits, labels = np.log([[0.5, 0.25, 0.25], [0.1, 0.1, 0.8], [1e-9, 0.5, 0.5]]), np.array([0, 2, -100])
+    loss = F.cross_entropy(logits, labels, [1.0, 7.0, 3.0])
+    assert loss.item() == pytest.approx(-(np.log(0.5) + 3 * np.log(0.8)) / 4)

@@ -93,3 +93,20 @@ def test_an_index_out_of_range_raises(run, index, device):
 def test_bad_keys(key, message):
     with pytest.raises(IndexError, match=message):
         mg.ones((3, 3))[key]
+
+
+def test_one_element_is_a_value_and_a_row_is_a_view():
+    x = mg.tensor([[1.0, 2.0], [3.0, 4.0]])
+    element, (row, _), part, both = x[0, 1], x, x[:1, 1:], mg.stack([x[0], x[1]])
+    x[0, 1] = 9.0
+    assert (element.item(), row.tolist(), part.tolist(), both.tolist()) == (2, [1, 9], [[9]], [[1, 2], [3, 4]])
+    element += 5
+    assert x.tolist() == [[1, 9], [3, 4]]
+
+
+def test_elements_and_their_stack_have_second_derivatives():
+    def f(u):
+        a, b = u
+        return mg.stack([a * a * b, u[-1] ** 3]).sum()
+
+    assert mg.hessian(f)(mg.tensor([2.0, 3.0])).tolist() == [[6, 4], [4, 18]]

@@ -18,6 +18,7 @@ from minigrad.ops.axes import one_axis, takes_axis
 from minigrad.ops.checks import check_range
 from minigrad.ops.creation import arange
 from minigrad.ops.elementwise import chain
+from minigrad.ops.logic import where
 from minigrad.ops.moves import GATHER
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import moveaxis
@@ -50,14 +51,22 @@ def cross_entropy(
         warn("cross_entropy applies softmax itself, but got a softmax's output. Pass it the raw scores.")
     if isinstance(target, np.ndarray) and target.dtype.kind in "iu":
         target = as_tensor(target, None, logits.device)
-    is_usual = weight is None and reduction in ("mean", "sum") and isinstance(label_smoothing, (int, float))
+    is_usual = isinstance(label_smoothing, (int, float)) and (weight is None or label_smoothing == 0)
     has_labels = isinstance(target, Tensor) and target.dtype == int64 and target.shape == logits.shape[:-1]
     if is_usual and has_labels and (axis in (None, 1, -1) if logits.ndim == 2 else logits.ndim > 2 and axis == -1):
         rows: list[Any] = [logits, target]
         if logits.ndim > 2:
             rows = [logits.reshape(rows[1].size, logits.shape[-1]), rows[1].ravel()]
         rows += [as_tensor(label_smoothing, logits.dtype, logits.device)] if label_smoothing != 0 else []
-        return apply(CROSS_ENTROPY, *rows, ignore_index=ignore_index, reduction=reduction)
+        if weight is None and reduction in ("mean", "sum"):
+            return apply(CROSS_ENTROPY, *rows, ignore_index=ignore_index, reduction=reduction)
+        labels: Any = target
+        losses = apply(CROSS_ENTROPY, *rows, ignore_index=ignore_index, reduction="none").reshape(labels.shape)
+        if weight is None:
+            return reduced(losses, reduction)
+        counted = labels != ignore_index
+        shares = where(counted, _class_weights("cross_entropy", weight, logits, -1)[labels * counted], 0)
+        return reduced(chain(shares, losses), reduction, shares)
     return _class_loss(
         "cross_entropy", log_softmax, logits, target, weight, ignore_index, reduction, label_smoothing, axis
     )
@@ -96,10 +105,7 @@ def _class_loss(
         target = as_tensor(target, logits.dtype if is_soft else None, logits.device)
     class_axis = _class_axis(name, logits, target, axis)
     classes = logits.shape[class_axis]
-    if weight is not None:
-        weight = as_tensor(weight, logits.dtype, logits.device)
-        if weight.shape != (classes,):
-            raise ShapeError(f"{name} needs one weight for each of {classes} classes, not {weight.shape}.")
+    weight = None if weight is None else _class_weights(name, weight, logits, class_axis)
     smoothing = None
     if not isinstance(label_smoothing, (int, float)) or label_smoothing != 0:
         smoothing = check_range(as_tensor(label_smoothing, logits.dtype, logits.device), 0, 1, _bad_smoothing)
@@ -125,6 +131,13 @@ def _class_loss(
         losses = chain(1 - smoothing, losses) + chain(smoothing, costs.mean(-1))
     counts = counted.astype(logits.dtype)
     return reduced(chain(counts, losses), reduction, counts if weight is None else counts * weight[labels])
+
+
+def _class_weights(name: str, weight: TensorLike, logits: Tensor, axis: int) -> Tensor:
+    weight, classes = as_tensor(weight, logits.dtype, logits.device), logits.shape[axis]
+    if weight.shape != (classes,):
+        raise ShapeError(f"{name} needs one weight for each of {classes} classes, not {weight.shape}.")
+    return weight
 
 
 def _of_rows(logits: Tensor, labels: Tensor, smoothing: Any = 0.0, *, ignore_index: int, reduction: str) -> Tensor:
