@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -51,7 +52,11 @@ def loop_shape(op: Op) -> tuple[int, ...]:
 
 def loop_strides(op: Op, layout: Layout) -> tuple[int, ...]:
     """How an operand of `op` moves along each axis of the loop."""
-    shape = full_shape(op)
+    return _strides(full_shape(op), layout)
+
+
+@functools.lru_cache(1024)
+def _strides(shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
     return tuple(stride for size, stride in zip(shape, layout.strides_over(shape)) if size != 1)
 
 

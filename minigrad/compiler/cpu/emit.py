@@ -19,6 +19,7 @@ from minigrad.ops import families
 
 # Compilers slow down badly on very long functions.
 CALLS_PER_FUNCTION = 200
+CALLERS_WORTH_A_UNIT = 50_000  # characters
 KERNELS_PER_UNIT = 16  # fewer do not pay for starting another compiler
 FIRST_SLOT = 3
 PAUSE_AFTER = 20_000_000  # cycles, by an estimate that may be ten times too low
@@ -220,7 +221,10 @@ def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -
         lines.insert(0, '#define MG_KERNEL __attribute__((noinline, visibility("hidden")))')
         functions = sorted(functions, key=lambda function: function[0].kind)  # so that each gets its share of products
         listing.units = ["\n".join([*lines, *_definitions(functions[i::count])]) for i in range(count)]
-        listing.units[-1] += "\n".join([*(f"{head};" for _, head in functions), *end])
+        callers = "\n".join([*(f"{head};" for _, head in functions), *end])
+        if len(callers) > CALLERS_WORTH_A_UNIT:
+            listing.units.append("\n".join([*lines, ""]))
+        listing.units[-1] += callers
     return listing
 
 
