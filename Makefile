@@ -4,6 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(INSTALL_FLAGS)
 # Two workers fill two cores, and the idle threads of NumPy and PyTorch would only spin against them.
 PYTEST := OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
+FASTEST := --contenders minigrad-jit jax-jit torch-fused
 
 .PHONY: demo test test-all test-gpu test-windows test-arm lint bench bench-gpu docs notebook package extras peers cuda-check
 
@@ -36,8 +37,10 @@ lint: .venv/.dev
 
 bench: peers
 	$(BIN)/python benchmarks/compare.py --suite odd --rounds 3
-	$(BIN)/python benchmarks/compare.py --suite batch-x10 --rounds 3 --contenders minigrad-jit minigrad
-	$(BIN)/python benchmarks/compare.py --suite width-x10 --rounds 3 --contenders minigrad-jit minigrad
+	$(BIN)/python benchmarks/compare.py --suite batch-x10 --rounds 3 $(FASTEST)
+	$(BIN)/python benchmarks/compare.py --suite width-x10 --rounds 3 $(FASTEST)
+	$(BIN)/python benchmarks/compare.py --suite resnet-18 --rounds 3 --contenders minigrad-jit torch torch-fused
+	$(BIN)/python benchmarks/plain_costs.py
 	$(BIN)/python benchmarks/small_costs.py
 	$(BIN)/python benchmarks/rules.py
 	$(BIN)/python benchmarks/exported.py

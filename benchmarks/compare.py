@@ -57,6 +57,12 @@ def arithmetic_rate() -> float:
     return 2 * 2000**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=10))
 
 
+def rounded(number: float) -> str:
+    """To two significant figures, which is all that the noise allows."""
+    short = float(f"{number:.2g}")
+    return f"{short:,.{max(0, 1 - math.floor(math.log10(short)))}f}"
+
+
 def print_table(title: str, rows: dict[str, list[str]], names: list[str]) -> None:
     lines = [[title, *names], ["---"] * (len(names) + 1), *([label, *cells] for label, cells in rows.items())]
     print("", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
@@ -66,19 +72,16 @@ def report(title: str, results: dict[str, Runs], limits: dict[str, float]) -> No
     names, times = list(results), [step_times(runs) for runs in results.values()]
     contenders = list(times[0])
 
-    def each(cell: str) -> dict[str, list[str]]:
-        return {
-            contender: [
-                cell.format(median=step[contender], least=min(steps), most=max(steps), cold=runs[0], warm=runs[-1])
-                for step, runs in zip(times, (results[name][contender] for name in names))
-                if (steps := [run["step_us"] for run in runs])
-            ]
-            for contender in contenders
-        }
+    def each(key: str, cell: str) -> dict[str, list[str]]:
+        def text(figures: list[float]) -> str:
+            chosen = statistics.median(figures), min(figures), max(figures), figures[0], figures[-1]
+            return cell.format(**dict(zip(["median", "least", "most", "cold", "warm"], map(rounded, chosen))))
 
-    print_table(f"{title}: µs a step (range)", each("{median:,.0f} ({least:,.0f}-{most:,.0f})"), names)
-    print_table("first call, s: cold / cached", each("{cold[first_s]:.2f} / {warm[first_s]:.2f}"), names)
-    print_table("peak memory, MB", each("{warm[peak_mb]:,.0f}"), names)
+        return {who: [text([run[key] for run in results[name][who]]) for name in names] for who in contenders}
+
+    print_table(f"{title}: µs a step (range)", each("step_us", "{median} ({least}-{most})"), names)
+    print_table("first call, s: cold / cached", each("first_s", "{cold} / {warm}"), names)
+    print_table("peak memory, MB", each("peak_mb", "{warm}"), names)
     ratios, peers = {}, [name for name in contenders if not name.startswith("minigrad")]
     for label, ours, theirs in [
         ("`mg.jit` over the fastest peer", "minigrad-jit", peers),
@@ -88,7 +91,7 @@ def report(title: str, results: dict[str, Runs], limits: dict[str, float]) -> No
         ("plain over PyTorch's default", "minigrad", ["torch"]),
     ]:
         if theirs and {ours, *theirs} <= set(contenders):
-            ratios[label] = [f"{min(step[name] for name in theirs) / step[ours]:.2f}" for step in times]
+            ratios[label] = [rounded(min(step[name] for name in theirs) / step[ours]) for step in times]
     if limits and "minigrad-jit" in contenders:
         shares = [f"{limits[name] / step['minigrad-jit']:.0%}" for name, step in zip(names, times)]
         ratios["`mg.jit`'s share of the arithmetic limit"] = shares
@@ -98,9 +101,12 @@ def report(title: str, results: dict[str, Runs], limits: dict[str, float]) -> No
 def draw(results: dict[str, Runs], path: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 2.9), layout="constrained")
+    figure = Figure(figsize=(12, 2.6 * (rows := -(-len(results) // 4))), layout="constrained")
     figure.suptitle("Time for one training step: shorter is better. Lines span the rounds.")
-    for axes, (name, runs) in zip(figure.subplots(1, len(results), sharey=True, squeeze=False)[0], results.items()):
+    panels = list(figure.subplots(rows, min(4, len(results)), sharey=True, squeeze=False).flat)
+    for spare in panels[len(results) :]:
+        spare.remove()
+    for axes, (name, runs) in zip(panels, results.items()):
         step = step_times(runs)
         unit, scale = ("ms", 1e-3) if min(step.values()) > 500 else ("µs", 1.0)
         colours = [{"minigrad-jit": "#d9480f", "minigrad": "#ffa94d"}.get(contender, "0.7") for contender in step]
@@ -108,7 +114,7 @@ def draw(results: dict[str, Runs], path: str) -> None:
         for row, (contender, rounds) in enumerate(runs.items()):
             times = [run["step_us"] * scale for run in rounds]
             axes.plot([min(times), max(times)], [row, row], color="0.2", linewidth=1)
-            axes.annotate(f" {step[contender] * scale:,.{unit == 'ms':d}f}", (max(times), row), va="center", size=9)
+            axes.annotate(f" {rounded(step[contender] * scale)}", (max(times), row), va="center", size=9)
         axes.set(title=name, xlabel=unit, xlim=(0, 1.3 * axes.get_xlim()[1]), ylim=(len(step) - 0.5, -0.5))
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=90)
