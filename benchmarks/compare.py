@@ -35,7 +35,7 @@ def race(name: str, sizes: networks.Sizes, contenders: list[str], rounds: int, d
             weights = {path: x.numpy() for path, x in networks.as_module(name, sizes, mg).state_dict().items()}
             np.savez(f"{folder}/weights.npz", allow_pickle=False, **weights)
         for contender in contenders * rounds:
-            environment["MINIGRAD_CACHE_DIR"] = f"{folder}/{contender}"
+            environment["MINIGRAD_CACHE_DIR"] = environment["CUPY_CACHE_DIR"] = f"{folder}/{contender}"
             command = [sys.executable, script, contender, name, json.dumps(sizes), f"{folder}/weights.npz", device]
             done = subprocess.run(command, env=environment, capture_output=True, text=True)
             if done.returncode:
