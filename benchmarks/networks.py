@@ -16,6 +16,8 @@ STANDARD: dict[str, Sizes] = {
     "lstm": {"batch": 32, "steps": 100, "inputs": 32, "hidden": 128, "classes": 10},
     "resnet": {"batch": 32, "side": 32, "channels": [3, 16, 32, 64], "classes": 10},
 }
+# At the usual rate, rounding alone parts the losses of a large ResNet in four steps, even among PyTorch's variants.
+FINE_TUNING = 1e-5
 # Each suite is a set of changes to the standard sizes.
 SUITES: dict[str, dict[str, Sizes]] = {
     "standard": {name: {} for name in STANDARD},
@@ -36,16 +38,15 @@ SUITES: dict[str, dict[str, Sizes]] = {
         "cnn": {"channels": [1, 160, 320]},
         "gpt": {"width": 1280},
         "lstm": {"hidden": 1280},
-        "resnet": {"channels": [3, 160, 320, 640]},
+        "resnet": {"channels": [3, 160, 320, 640], "lr": FINE_TUNING},
     },
     "resnet-18": {
-        # At a fine-tuning rate. At the usual one, rounding alone parts even PyTorch's variants within four steps.
         "resnet": {
             "batch": 16,
             "side": 224,
             "channels": [3, *sorted([64, 128, 256, 512] * 2)],
             "shrinks": True,
-            "lr": 1e-5,
+            "lr": FINE_TUNING,
         },
     },
 }

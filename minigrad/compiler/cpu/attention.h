@@ -31,7 +31,7 @@ MG_INLINE void TYPED(mg_dots)(mg_head h, int64_t reach, int64_t count, int64_t d
     TYPED(mg_transpose)(count, depth, rows, row, strip, BLOCK);
     for (int64_t i = 0; scale != 1 && i < depth * BLOCK; i++) strip[i] *= scale;
     TYPED(mg_strip)(reach, h.keys % MG_TILE_ROWS, BLOCK, depth, keys, MG_TILE_ROWS * key_row, key_row, 1, strip, BLOCK, out,
-                    BLOCK, 0, 0, 0, 0);
+                    BLOCK, 0, 0, 0, 0, 0);
 }
 
 /* Row `lane` of `out` is the sum of the rows of `keys`, each times weights[key][lane]; scaled. */
@@ -39,7 +39,7 @@ MG_INLINE void TYPED(mg_mix)(int64_t reach, int64_t count, int64_t width, const 
                              T scale, T *restrict strip, T *out) {
     for (int64_t j = 0; j < reach; j += MG_DEPTH)
         TYPED(mg_strip)(width, width % MG_TILE_ROWS, BLOCK, mg_min(MG_DEPTH, reach - j), keys + j * key_row, MG_TILE_ROWS, 1,
-                        key_row, weights + j * BLOCK, BLOCK, strip, BLOCK, j > 0, 0, 0, 0);
+                        key_row, weights + j * BLOCK, BLOCK, strip, BLOCK, j > 0, 0, 0, 0, 0);
     for (int64_t i = 0; scale != 1 && i < width * BLOCK; i++) strip[i] *= scale;
     TYPED(mg_transpose)(width, count, strip, BLOCK, out, width);
 }
@@ -53,7 +53,7 @@ MG_INLINE void TYPED(mg_credit)(mg_head h, int64_t reach, int64_t count, int64_t
         TYPED(mg_pack_strip)(count, columns, rows + (j), row, 1, strip);                                         \
         for (int64_t i = 0; scale != 1 && i < count * pitch; i++) strip[i] *= scale;                             \
         TYPED(mg_strip)(reach, h.keys % MG_TILE_ROWS, columns, count, weights, MG_TILE_ROWS * BLOCK, BLOCK, 1,   \
-                        strip, pitch, out + (j), width, 1, 0, 0, 0);                                             \
+                        strip, pitch, out + (j), width, 1, 0, 0, 0, 0);                                          \
     } while (0)
     for (int64_t j = 0; j + BLOCK <= width; j += BLOCK) COLUMNS(j, BLOCK);
     if (width % BLOCK) COLUMNS(width / BLOCK * BLOCK, width % BLOCK);

@@ -116,8 +116,10 @@ MG_INLINE void TYPED(mg_pack)(int64_t k, int64_t n, const T *b, int64_t b_row, i
     if (whole < n) TYPED(mg_pack_strip)(k, n - whole, b + whole * b_column, b_row, b_column, strips + whole * k);
 }
 
+/* Meanwhile the `next` strip comes from memory, from its `line` on: so many `lines` for each `stretch` of terms. */
 MG_INLINE void TYPED(mg_tile)(int rows, int columns, int64_t depth, const T *a, int64_t a_row, int64_t a_column,
-                              const T *strip, int64_t strip_row, T *c, int64_t c_row, int add) {
+                              const T *strip, int64_t strip_row, T *c, int64_t c_row, int add,
+                              const T *next, int64_t line, int lines, int64_t stretch, int64_t b_row, int64_t b_column) {
     MG_CONTRACT
     const int vectors = columns > LANES ? 2 : 1;
     VECTOR sums[MG_TILE_ROWS][2];
@@ -125,13 +127,19 @@ MG_INLINE void TYPED(mg_tile)(int rows, int columns, int64_t depth, const T *a, 
         sums[i][0] = sums[i][1] = (VECTOR){0};
         if (depth >= 32) __builtin_prefetch(c + i * c_row, 1);
     }
-    for (int64_t k = 0; k < depth; k++) {
-        const VECTOR *b = (const VECTOR *)(strip + k * strip_row);
-        if (a_row == 1 && a_column * sizeof(T) > 256) __builtin_prefetch(a + k * a_column + 64 / sizeof(T), 0, 2);
-        MG_UNROLL for (int i = 0; i < rows; i++) {
-            const T x = a[i * a_row + k * a_column];
-            sums[i][0] += x * b[0];
-            if (vectors == 2) sums[i][1] += x * b[1];
+    for (int64_t start = 0; start < depth; start += stretch) {
+        for (int n = 0; next && n < lines && line < depth; n++, line++) {
+            const T *place = next + (b_column == 1 ? line * b_row : line % columns * b_column + line / columns * columns);
+            for (int j = 64 / sizeof(T) - 1; j < columns; j += 64 / sizeof(T)) __builtin_prefetch(place + j, 0, 2);
+        }
+        for (int64_t k = start; k < mg_min(start + stretch, depth); k++) {
+            const VECTOR *b = (const VECTOR *)(strip + k * strip_row);
+            if (a_row == 1 && a_column * sizeof(T) > 256) __builtin_prefetch(a + k * a_column + 64 / sizeof(T), 0, 2);
+            MG_UNROLL for (int i = 0; i < rows; i++) {
+                const T x = a[i * a_row + k * a_column];
+                sums[i][0] += x * b[0];
+                if (vectors == 2) sums[i][1] += x * b[1];
+            }
         }
     }
     MG_UNROLL for (int i = 0; i < rows; i++) {
@@ -151,19 +159,18 @@ MG_INLINE void TYPED(mg_tile)(int rows, int columns, int64_t depth, const T *a, 
 }
 
 /* Rows of A times one strip. A tile's rows start `a_tile` after those of the one before.
-   Meanwhile the `next` strip, if there is one, comes from memory a few lines at a time. */
+   The tiles share the fetching of the `next` strip, if there is one. If they are few, each has too much to ask for at once. */
 MG_INLINE void TYPED(mg_strip)(int64_t rows, int odd_rows, int columns, int64_t depth, const T *a, int64_t a_tile,
                                int64_t a_row, int64_t a_column, const T *strip, int64_t strip_row, T *c, int64_t c_row,
-                               int add, const T *next, int64_t b_row, int64_t b_column) {
-    const int64_t lines = mg_min(16, depth * MG_TILE_ROWS / rows + 1);
+                               int add, const T *next, int are_few, int64_t b_row, int64_t b_column) {
+    const int64_t stretch = are_few ? 16 : depth, lines = (stretch * MG_TILE_ROWS + rows - 1) / rows;
     for (int64_t line = 0; rows >= MG_TILE_ROWS; rows -= MG_TILE_ROWS, a += a_tile, c += MG_TILE_ROWS * c_row) {
-        for (const int64_t end = mg_min(line + lines, depth); next && line < end; line++) {
-            const T *place = next + (b_column == 1 ? line * b_row : line % columns * b_column + line / columns * columns);
-            for (int j = 64 / sizeof(T) - 1; j < columns; j += 64 / sizeof(T)) __builtin_prefetch(place + j, 0, 2);
-        }
-        TYPED(mg_tile)(MG_TILE_ROWS, columns, depth, a, a_row, a_column, strip, strip_row, c, c_row, add);
+        TYPED(mg_tile)(MG_TILE_ROWS, columns, depth, a, a_row, a_column, strip, strip_row, c, c_row, add, next, line, lines,
+                       stretch, b_row, b_column);
+        line += lines * ((depth + stretch - 1) / stretch);
     }
-    if (odd_rows && rows) TYPED(mg_tile)(odd_rows, columns, depth, a, a_row, a_column, strip, strip_row, c, c_row, add);
+    if (odd_rows && rows)
+        TYPED(mg_tile)(odd_rows, columns, depth, a, a_row, a_column, strip, strip_row, c, c_row, add, 0, 0, 0, depth, 0, 0);
 }
 
 /* Lane i of the result is the sum of the lanes of sums[i]. */
@@ -261,7 +268,8 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
             right = strip;                                                                                    \
         }                                                                                                     \
         TYPED(mg_strip)(rows, odd_rows, columns, depth, left, tile_step, row_step, column_step, right,        \
-                        right_row, c + i * c_row + (j), c_row, k > most_depth && p > 0, next, b_row, b_column); \
+                        right_row, c + i * c_row + (j), c_row, k > most_depth && p > 0, next,                \
+                        looks_ahead && m < 128, b_row, b_column);                                             \
     } while (0)
             for (int64_t j = 0; j < whole; j += 2 * LANES)
                 MG_STRIP(j, 2 * LANES, reads_b_in_place, looks_ahead && j + 2 * LANES < whole);
