@@ -15,6 +15,9 @@ X, V = mg.ones((2, 3)), mg.tensor([1.0, 2.0, 3.0])
 
 @pytest.mark.sampled(every=4)
 def test_neighbours_and_signs_are_numpys_to_the_bit(run, device):
+    def is_subnormal(x):
+        return (x != 0) & (abs(x) < np.finfo(x.dtype).smallest_normal)
+
     pairs = []
     for dtype in (np.float32, np.float64):
         info = np.finfo(dtype)
@@ -30,7 +33,11 @@ def test_neighbours_and_signs_are_numpys_to_the_bit(run, device):
     for pair, results in zip(pairs, got):
         for name, out in zip(names, results):
             with np.errstate(all="ignore"):
-                assert_same(out.numpy().view("uint8"), getattr(np, name)(*pair).view("uint8"))
+                found, expected = out.numpy(), getattr(np, name)(*pair)
+            if device != "cpu" and found.dtype == np.float32:  # CuPy flushes their subnormals to zero
+                is_flushed = is_subnormal(pair[0]) | is_subnormal(expected)
+                found, expected = found[~is_flushed], expected[~is_flushed]
+            assert_same(found.view("uint8"), expected.view("uint8"))
     assert mg.isnan(mg.nextafter([NAN, 1.0, INF], [1.0, NAN, NAN])).all()
     assert mg.signbit([-0.0, 0.0, -INF, 1e-45, NAN]).tolist() == [True, False, True, False, False]
 
