@@ -19,7 +19,11 @@ def positions(name: str, xp: Any, x: Array, axis: tuple[int, ...]) -> Any:
     before, after = x.shape[: axis[0]], x.shape[axis[-1] + 1 :]
     if xp is not np or x.nbytes <= PART_BYTES:
         lines = x if len(axis) == 1 else x.reshape(*before, math.prod(x.shape[i] for i in axis), *after)
-        return xp.asarray(getattr(lines, name)(axis[0]), order="C"), ()
+        best = getattr(lines, name)(axis[0])
+        if xp is not np and x.dtype.kind == "f":  # of several NaNs, CuPy finds any one
+            is_nan = lines != lines
+            best = xp.where(is_nan.max(axis[0]), is_nan.argmax(axis[0]), best)
+        return xp.asarray(best, order="C"), ()
     out = np.empty(before + after, np.int64)
     _fill(name, np.moveaxis(x, axis, range(-len(axis), 0)), out)
     return out, ()

@@ -264,12 +264,20 @@ def _argsort(x, axis, kind):
     return np.argsort(x, axis, kind)
 
 
+def _position(name, x, axis):
+    """Of several NaNs, it gives the last."""
+    is_nan = np.flip(x != x, axis)
+    return np.where(is_nan.any(axis), x.shape[axis] - 1 - is_nan.argmax(axis), getattr(x, name)(axis))
+
+
+for _name in ("argmax", "argmin"):
+    setattr(ndarray, _name, _lifted(f"ndarray.{_name}", functools.partial(_position, _name)))
 ndarray.astype = _lifted("ndarray.astype", _astype, "order", "copy")
 _COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
 for _name, _keywords in {
     **dict.fromkeys(["prod", "max", "min", "all"], ("axis", "keepdims")),
     "sum": ("axis", "keepdims", "dtype"),
-    **dict.fromkeys(["reshape", "transpose", "swapaxes", "copy", "dot", "cumsum", "cumprod", "argmax", "argmin"], ()),
+    **dict.fromkeys(["reshape", "transpose", "swapaxes", "copy", "dot", "cumsum", "cumprod"], ()),
 }.items():
     setattr(ndarray, _name, _lifted(f"ndarray.{_name}", getattr(np.ndarray, _name), *_keywords))
 _BITWISE = ["and", "or", "xor", "rshift", "invert"]
