@@ -37,8 +37,8 @@ def widen_long_sums(ops: list[Op]) -> list[Op]:
         elif op.output.dtype == float32 and op.primitive is MATMUL and op.inputs[0].shape[-1] > sums.DEEP_PRODUCT:
             stretch = sums.DEEP_PRODUCT // 4
             count, rest = divmod(op.inputs[0].shape[-1], stretch)
-            parts = emit(MATMUL, _stretches(op, 0, count, stretch), (count, *shape), float32)
-            last = emit(MATMUL, _stretches(op, count * stretch, 1, rest), (1, *shape), float32)
+            parts = emit(MATMUL, stretches(op, 0, count, stretch), (count, *shape), float32)
+            last = emit(MATMUL, stretches(op, count * stretch, 1, rest), (1, *shape), float32)
             halves = [emit(SUM, [widened(x)], shape, float64, axis=(0,), keepdims=False) for x in (parts, last)]
             total = emit(ADD, halves, shape, float64)
         else:
@@ -66,7 +66,7 @@ def _most_repeats(index: Value, size: int) -> int:
     return np.bincount(index.layout.view(index.buffer.array).ravel() % size).max()
 
 
-def _stretches(op: Op, start: int, count: int, length: int) -> list[Value]:
+def stretches(op: Op, start: int, count: int, length: int) -> list[Value]:
     """Both sides of a product, with `count` stretches of the inner axis as a new first axis."""
     sides = []
     for (buffer, (shape, strides, offset)), axis in zip(op.inputs, (-1, -2)):
