@@ -126,6 +126,11 @@ class CuPy:
         whole = self.rint((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0)))
         return self.where(b == 0, a / b, self.copysign(whole, a / b))
 
+    def exp2(self, x: Any) -> Any:
+        """CuPy's is `pow(2, x)`, which may miss a whole power of 2 by a digit. Random draws rely on those."""
+        whole = self.rint(self.minimum(self.maximum(x, -4096), 4096))
+        return self.ldexp(self._cupy.exp2(x - whole), whole.astype("int32"))
+
     def argsort(self, x: Any, axis: int, kind: str) -> Any:
         """CuPy sorts a line by its bits, which puts a NaN with its sign set first, and may part the two zeros."""
         keys = self.where(x != x, self.nan, x + 0) if x.dtype.kind == "f" else x

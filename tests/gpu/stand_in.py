@@ -403,12 +403,14 @@ def _module(name, **members):
 
 
 _UFUNCS = """abs add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_or bitwise_xor ceil
-copysign cos cosh divide equal exp exp2 expm1 floor fmod greater_equal hypot isfinite less less_equal log log10 log1p
+copysign cos cosh divide equal exp expm1 floor fmod greater_equal hypot isfinite less less_equal log log10 log1p
 log2 logaddexp matmul maximum minimum multiply negative not_equal power rint sign sin sinh sqrt subtract tan tanh"""
 _FUNCTIONS = {
     **{name: (getattr(np, name), "out") for name in _UFUNCS.split()},
     **{name: (getattr(np, name), "dtype") for name in ("zeros", "eye", "arange")},
     "where": (np.where,),
+    "ldexp": (np.ldexp,),
+    "exp2": (lambda x: np.where(x < -1, np.nextafter(np.exp2(x), 0), np.exp2(x)),),  # CUDA's pow is a digit off
     "count_nonzero": (np.count_nonzero,),
     "concatenate": (np.concatenate, "axis"),
     "argsort": (_argsort, "axis", "kind"),
