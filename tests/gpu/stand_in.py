@@ -264,8 +264,9 @@ def _argsort(x, axis, kind):
     return np.argsort(x, axis, kind)
 
 
-def _position(name, x, axis):
+def _position(name, x, axis=None):
     """Of several NaNs, it gives the last."""
+    x, axis = (x.ravel(), 0) if axis is None else (x, axis)
     is_nan = np.flip(x != x, axis)
     return np.where(is_nan.any(axis), x.shape[axis] - 1 - is_nan.argmax(axis), getattr(x, name)(axis))
 
