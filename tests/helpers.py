@@ -25,7 +25,7 @@ def peer(name):
     """Import a test-only peer. Without it the test is skipped, except in `make test-all`."""
     if not wants_peers:
         pytest.skip(f"`make test-all` runs the tests that need {name}", allow_module_level=True)
-    if importlib.util.find_spec(name) is None and not os.environ.get("MINIGRAD_REQUIRE_PEERS"):
+    if importlib.util.find_spec(name.partition(".")[0]) is None and not os.environ.get("MINIGRAD_REQUIRE_PEERS"):
         pytest.skip(f"{name} is not installed; `make test-all` installs it", allow_module_level=True)
     return importlib.import_module(name)
 

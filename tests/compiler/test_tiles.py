@@ -113,6 +113,7 @@ def test_a_call_allocates_nothing_but_its_results():
     step = mg.jit(lambda x, y: opt.step(0.1, model, F.cross_entropy(model(x), y).backward()) and None)
     x, y = mg.ones((200, 300)), mg.zeros(200, "int64")
     step(x, y)
+    step(x, y)  # the first replay writes out its test of the arguments, once
     tracemalloc.start()
     step(x, y)
     peak = tracemalloc.get_traced_memory()[1]
