@@ -131,12 +131,9 @@ def cross_entropy(xp: Any, logits: Array, labels: Array, *smoothing: Array, igno
     losses = losses if counted is None else losses * counted
     count = 1 if reduction != "mean" else rows if counted is None else max(1, int(np.count_nonzero(counted)))
     loss = np.add.reduce(losses) / count
-    saved = weights, totals, places, counted, count, spread
-    return (
-        (losses if reduction == "none" else np.asarray(loss), saved)
-        if math.isfinite(loss) and 0 <= spread <= 1
-        else None
-    )
+    if not (math.isfinite(loss) and 0 <= spread <= 1):
+        return None
+    return losses if reduction == "none" else np.asarray(loss), (weights, totals, places, counted, count, spread)
 
 
 @functools.lru_cache(8)

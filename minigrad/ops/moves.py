@@ -131,9 +131,8 @@ def side_by_side(parts: Sequence[Tensor], axis: int) -> Tensor:
 def stacked(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     """`stack`, for tensors of one dtype."""
     shape, device, arrays = array_of(parts[0]).shape, parts[0].device, []
-    for part in parts:
+    for position, part in enumerate(parts):
         if (array := array_of(part)).shape != shape:
-            position = [part.shape == shape for part in parts].index(False)
             raise ShapeError(
                 f"stack needs equal shapes, but tensor 0 has {shape} and tensor {position} has {part.shape}."
             )
@@ -141,9 +140,8 @@ def stacked(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
             arrays.append(array)
     axis = 0 if type(axis) is int and not axis else one_axis("stack", axis, shape, added=1)
     attrs = (_usual_stacking if len(parts) <= 64 else _stacking)(len(parts), shape, axis)
-    if (
-        not axis and len(arrays) == len(parts) and mode.interpreter is None
-    ):  # for scalar code, `apply` is most of the cost
+    # For scalar code, `apply` is most of the cost.
+    if not axis and len(arrays) == len(parts) and mode.interpreter is None:
         return put_on_tape(JOIN, tuple(parts), attrs, np.array(arrays, order="C"))
     return apply(JOIN, *parts, **attrs)
 
