@@ -20,6 +20,7 @@ from minigrad.capture.shortcuts import shortcut_for
 from minigrad.capture.signatures import Signature
 from minigrad.core import Tensor, mode
 from minigrad.core.errors import JitError, warn
+from minigrad.watching.watches import MISSING
 
 if TYPE_CHECKING:
     from minigrad.transforms.signatures import Derivative
@@ -53,11 +54,8 @@ class Jitted(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         usual = self._usual
-        if usual is not None and not kwargs and (leaves := usual.leaves_of(args)) is not None:
-            values = usual.values_for(leaves)
-            if type(values) is list:
-                self._recorder.history.calls += 1
-                return usual.replay(values)
+        if usual is not None and not kwargs and (result := usual.shortcut(usual, args)) is not MISSING:
+            return result
         # An enclosing jit records this function too, and an enclosing transform needs its ops one by one.
         if mode.interpreter is not None or mode.differentiating:
             return self.__wrapped__(*args, **kwargs)
@@ -78,7 +76,8 @@ class Jitted(Generic[P, R]):
                 recording, values, lambda: self.__wrapped__(*args, **kwargs), lambda: recording.replay(values)
             )
         if not (kwargs or self._signature.has_static):
-            recording.leaves_of, self._usual = recording.leaves_of or shortcut_for(key[0], args), recording
+            recording.shortcut = recording.shortcut or shortcut_for(recording, self._recorder.history, key[0], args)
+            self._usual = recording
         return recording.replay(values)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, list[Any], Recording | None, Any]:

@@ -20,7 +20,6 @@ from minigrad.compiler.toolchain import CannotBuild
 from minigrad.core import Array, Tensor, note_change
 from minigrad.core.slots import (
     array_of,
-    base_of,
     mark_owners_written,
     mark_written,
     mention,
@@ -68,11 +67,11 @@ class Recording:
         self.outline, self.state = Outline(self.graph), set(tracer.state)
         self.used_at, self.answers = 0, tracer.answers()
         self.call: Any = None
-        self.leaves_of: Any = None  # a `Shortcut`, once it has been replayed
+        self.shortcut: Any = None  # once it has been replayed
         self._code: Code | None = None
-        self._inputs = [(place, place in run.free.values()) for place in run.inputs.places]
-        self._asks, self._has_schedule = list(self.sources.host.values()), tracer.asks_a_schedule
-        self._switches: Sequence[Callable[[list[Any]], object]] = ()
+        self.inputs = [(place, place in run.free.values()) for place in run.inputs.places]
+        self.asks, self._has_schedule = list(self.sources.host.values()), tracer.asks_a_schedule
+        self.switches: Sequence[Callable[[list[Any]], object]] = ()
         self.example = self.inputs_from(run.inputs.formulas.values) if run.reach else None  # for `report`
         if verdict is None:
             self._guard(run)
@@ -82,66 +81,64 @@ class Recording:
     def _guard(self, run: Run) -> None:
         arguments, tracer, reach = run.arguments, run.tracer, run.reach
         assert reach is not None
-        leaves, self._switches = arguments.leaves, run.switches()
+        leaves, self.switches = arguments.leaves, run.switches()
         source = Source("a tensor", reach.root.line, True)
         watches = run.watches + [w for x in tracer.state if x not in reach.tensors for w in tensor_watches(source, x)]
         for x, traced in tracer.state.items():
             if traced.memory.home in tracer.fixed:
                 watches.append(Watch(source._replace(label=mention(x)), partial(written_at, x), role=Role.CONTENTS))
-        self._changed = Guards(watch for watch in watches if watch.role is not Role.LOG).changed
-        self._formulas = run.inputs.formulas.finish([*run.inputs.places, *self.result.places])
+        self.guards = Guards(watch for watch in watches if watch.role is not Role.LOG)
+        self.formulas = run.inputs.formulas.finish([*run.inputs.places, *self.result.places])
 
         self._real = run.real and operator.itemgetter(*run.real, run.real[0])
         self._real_values = self._real and self._real(leaves)
         self._real_names = {i: (arguments.name_of(i), leaves[i]) for i in run.real[:16]}
         # A tensor that the function also finds by itself, or whose id it uses, has to be the same one next time.
         self._known = [*(reach.seen.values() if reach.compares_identity else reach.tensors), *tracer.state]
-        self._reached = set(map(id, [*self._known, *self.sharing.written_state]))
+        self.reached = set(map(id, [*self._known, *self.sharing.written_state]))
         own = {i for x, i in run.free.items() if x in reach.tensors or x.id in self.result.ints}
         self._pins: list[Any] = [(i, id, id(leaves[i]), leaves[i]) for i in own]
         self._pins += [(i, array_of, array_of(leaves[i]), None) for i in run.choices.as_state]
         self._pins += [(run.free[x], read, read(x), None) for x, read in tracer.dependencies if x in run.free]
         others = [i for i, leaf in enumerate(leaves) if kind_of(leaf) in ("tensor", "array")]
-        self._strangers = [i for i in others if id(leaves[i]) not in self._reached]
+        self.strangers = [i for i in others if id(leaves[i]) not in self.reached]
         specs = [part for part in parts(arguments.spec) if part[0] in LEAF_TAGS]
         counts = Counter(specs[i] for i in others)
-        self._alike = [i for i in others if counts[specs[i]] > 1]
-        self._aliases = _aliases(leaves, self._alike)
-        self._free = list(run.free.values())
+        self.alike = [i for i in others if counts[specs[i]] > 1]
+        self._aliases = _aliases(leaves, self.alike)
+        self.free = list(run.free.values())
         self._map_keys = reach.integer_keys.union(*map(keys_of, filter(is_gradients, parts(arguments.spec))))
         self._looked_up = self._ids_in_maps(leaves)
-        is_special = self._real or self._pins or self._alike or self._map_keys or self.sharing.written_arguments
-        self._is_ordinary = not (is_special or (reach.compares_identity and self._strangers != self._free))
+        is_special = self._real or self._pins or self._map_keys or self.sharing.written_arguments
+        # If so, any tensors and arrays fit that are apart from each other and from all that it has reached.
+        self.is_ordinary = not is_special and self._aliases == self.alike
 
     def values_for(self, leaves: list[Any]) -> list[Any] | str:
         """What `replay` needs for a call with the same description, or why this recording cannot serve it."""
-        is_ordinary = self._is_ordinary
-        for i in self._free:  # the usual case is new tensors that own their memory
-            is_ordinary = is_ordinary and base_of(leaves[i]) is None and id(leaves[i]) not in self._reached
-        if not is_ordinary and (why := self._misfit(leaves)):
+        if why := self.misfit(leaves):
             return why
-        if (watch := self._changed()) is not None:
+        if (watch := self.guards.changed()) is not None:
             return f"{watch.source.line}: {watch.source.label} has changed"
-        return leaves if self._formulas is None else self._formulas(leaves)
+        return leaves if self.formulas is None else self.formulas(leaves)
 
-    def _misfit(self, leaves: list[Any]) -> str | None:
+    def misfit(self, leaves: list[Any]) -> str | None:
         if self._real and not same(self._real(leaves), self._real_values):
             names = [name for i, (name, value) in self._real_names.items() if not same(leaves[i], value)]
             return f"the argument '{names[0]}' has another value" if names else "an argument has another value"
         for i, read, value, _ in self._pins:
             if (now := read(leaves[i])) is not value and not same(now, value):
                 return "it depends on which tensor is passed, and gets another"
-        for i in self._strangers:
-            if id(leaves[i]) in self._reached:
+        for i in self.strangers:
+            if id(leaves[i]) in self.reached:
                 return "it is passed a tensor that it also finds by itself"
-        if self._alike and _aliases(leaves, self._alike) != self._aliases:
+        if self.alike and _aliases(leaves, self.alike) != self._aliases:
             return "it is passed one tensor twice, or no longer is"
         if self._map_keys and self._ids_in_maps(leaves) != self._looked_up:
             return "it looks a tensor up by id, and gets another"
         return "an argument shares memory with a tensor that it changes" if self.sharing.entangled(leaves) else None
 
     def _ids_in_maps(self, leaves: list[Any]) -> dict[int, int]:
-        return {i: leaves[i].id for i in self._free if leaves[i].id in self._map_keys}
+        return {i: leaves[i].id for i in self.free if leaves[i].id in self._map_keys}
 
     # Its code
 
@@ -166,6 +163,8 @@ class Recording:
                     raise code.problem
                 if code.is_built:
                     self.call = code.program.bind(code.given(self.sources, self.outline))
+                    if self.verdict is None and (bridge := getattr(code.program, "bridge", None)):
+                        self.guards.use(bridge.test_for)
             except CannotBuild as problem:
                 code.problem = problem.with_traceback(None)
                 problem.warn()
@@ -174,16 +173,16 @@ class Recording:
     # Replaying
 
     def inputs_from(self, values: list[Any]) -> list[Any]:
-        return [array_of(values[place]) if is_tensor else values[place] for place, is_tensor in self._inputs]
+        return [array_of(values[place]) if is_tensor else values[place] for place, is_tensor in self.inputs]
 
     def replay(self, values: list[Any]) -> Any:
         inputs = []
-        for place, is_tensor in self._inputs:
+        for place, is_tensor in self.inputs:
             inputs.append(array_of(values[place]) if is_tensor else values[place])
-        for ask in self._asks:
+        for ask in self.asks:
             inputs.append(ask())
         outputs = self.result.wrap(self.call(inputs))
-        for switch in self._switches:
+        for switch in self.switches:
             switch(values)
             note_change()
         self.date_writes(values)
@@ -196,10 +195,10 @@ class Recording:
 
     def can_repeat(self, batch: list[Tensor], leaves: list[Any]) -> bool:
         """Whether a call leaves nothing for Python to do, or to look at again, before that for the next batch."""
-        is_first = leaves[0] is batch[0] and self._inputs[: len(batch)] == [(i, True) for i in range(len(batch))]
+        is_first = leaves[0] is batch[0] and self.inputs[: len(batch)] == [(i, True) for i in range(len(batch))]
         return (
             is_first
-            and not (self.result.has_numbers or self.result.logs or self._switches)
+            and not (self.result.has_numbers or self.result.logs or self.switches)
             and hasattr(self.call, "repeat")
         )
 
@@ -207,7 +206,7 @@ class Recording:
         """`replay` with each row of `stacks` as the first leaves. `done[0]` counts the calls that end."""
         others = self.inputs_from(values)[len(stacks) :]
         try:
-            arrays = self.call.repeat(stacks, others, self._asks, self._has_schedule, done)
+            arrays = self.call.repeat(stacks, others, self.asks, self._has_schedule, done)
         finally:
             if done[0]:
                 self.date_writes(values)

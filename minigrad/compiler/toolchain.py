@@ -14,8 +14,8 @@ import sys
 import sysconfig
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 from minigrad.compiler import background, cache, compilers, windows
@@ -55,27 +55,49 @@ class CannotBuild(Exception):
 
 
 _warned: set[str] = set()
+_asked_to_load: set[str] = set()  # sources
 
 
-def find_compiler() -> Compiler:
+def find_compiler(flags: Sequence[str] = ()) -> Compiler:
     if isinstance(compiler := compilers.find(), str):
         raise CannotBuild(compiler)
-    return compiler
+    return compiler._replace(command=(*compiler.command, *flags))
 
 
 def build(source: str, flags: Sequence[str] = (), units: Sequence[str] = ()) -> tuple[bytes, bool]:
     """The compiled source, and whether the cache lacked it. `units` are its pieces, to compile side by side."""
-    plain = find_compiler()
-    compiler = plain._replace(command=(*plain.command, *flags))
+    compiler = find_compiler(flags)
     if (library := cache.fetch(key := cache_key(source, compiler))) is not None:
         return library, False
     if compilers.is_zig(compiler.command):
-        _prepare_zig(plain)
+        _prepare_zig(find_compiler())
     units = [source] if background.is_current() else units or [source]
     library = _in_scratch_folder(functools.partial(_compile, units, compiler))
     with background.before_exit:
         cache.store(key, library)
     return library, True
+
+
+@contextmanager
+def meanwhile(libraries: Sequence[tuple[str, Sequence[str]]]) -> Iterator[None]:
+    """Compile sources with their flags into the cache while the block runs. What that misses, `load` compiles."""
+    with ExitStack() as stack:
+        started = []
+        for source, flags in libraries:
+            if source in _asked_to_load or background.is_current() or not cache.folder():
+                continue
+            if cache.fetch(key := cache_key(source, compiler := find_compiler(flags))) is None:
+                with suppress(OSError, CannotBuild):
+                    if compilers.is_zig(compiler.command):
+                        _prepare_zig(find_compiler())
+                    scratch = stack.enter_context(background.scratch_folder(tempfile.gettempdir()))
+                    command = _linking(_write([source], scratch), compiler, scratch)
+                    started.append((key, scratch, stack.enter_context(_started(command, scratch))))
+        yield
+        for key, scratch, process in started:
+            with suppress(OSError, CannotBuild):
+                _wait_for(process)
+                cache.store(key, _read(scratch))
 
 
 def open_library(library: bytes) -> ctypes.CDLL:
@@ -92,6 +114,7 @@ def close_library(library: ctypes.CDLL) -> None:
 
 def load(source: str, flags: Sequence[str] = (), quietly: bool = False) -> ctypes.CDLL | None:
     """A library that stays loaded. If that cannot be had, warn, unless `quietly`, and return `None`."""
+    _asked_to_load.add(source)
     try:
         return open_library(build(source, flags)[0])
     except CannotBuild as problem:
@@ -129,30 +152,35 @@ def _prepare_zig(compiler: Compiler) -> None:
 
 
 def _run(commands: list[list[str]], scratch: str) -> None:
-    """Side by side. If the wait is interrupted, they are ended."""
+    """Side by side."""
+    with ExitStack() as stack:
+        for process in [stack.enter_context(_started(command, scratch)) for command in commands]:
+            _wait_for(process)
+
+
+@contextmanager
+def _started(command: list[str], scratch: str) -> Iterator[subprocess.Popen[bytes]]:
+    """The process ends with the block."""
     folders = dict.fromkeys(["TMPDIR", "TMP", "TEMP", "ZIG_LOCAL_CACHE_DIR"], scratch)
     options: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     options |= {"env": os.environ | folders, "process_group": background.process_group()}
-    if compilers.is_zig(commands[0]) and os.path.isabs(commands[0][0]):
+    if compilers.is_zig(command) and os.path.isabs(command[0]):
         options["cwd"] = scratch  # from each folder above its own, it would build its libraries anew
     with ExitStack() as stack:
-        processes = []
-        for command in commands:
-            process = stack.enter_context(subprocess.Popen(command, creationflags=windows.NO_CONSOLE, **options))
-            stack.callback(process.wait)  # which Popen leaves out after Ctrl-C, and the files stay in use until then
-            stack.callback(process.kill)
-            stack.enter_context(windows.tied_to_this_block(process))
-            processes.append(process)
-        complaints = [_wait_for(process) for process in processes]
-    for process, complaint in zip(processes, complaints):
-        if process.returncode:
-            raise CannotBuild(complaint.strip()[:1000] or f"it ended with status {process.returncode}")
+        process = stack.enter_context(subprocess.Popen(command, creationflags=windows.NO_CONSOLE, **options))
+        stack.callback(process.wait)  # which Popen leaves out after Ctrl-C, and the files stay in use until then
+        stack.callback(process.kill)
+        stack.enter_context(windows.tied_to_this_block(process))
+        yield process
 
 
-def _wait_for(process: subprocess.Popen[bytes]) -> str:
-    while True:
+def _wait_for(process: subprocess.Popen[bytes]) -> None:
+    complaint = None
+    while complaint is None:
         with suppress(subprocess.TimeoutExpired):
-            return process.communicate(timeout=windows.LONGEST_WAIT)[1].decode(errors="replace")
+            complaint = process.communicate(timeout=windows.LONGEST_WAIT)[1].decode(errors="replace")
+    if process.returncode:
+        raise CannotBuild(complaint.strip()[:1000] or f"it ended with status {process.returncode}")
 
 
 def _in_scratch_folder(work: Callable[[str], R]) -> R:
@@ -169,17 +197,30 @@ def _in_scratch_folder(work: Callable[[str], R]) -> R:
 
 
 def _compile(units: Sequence[str], compiler: Compiler, scratch: str) -> bytes:
-    output, inputs = os.path.join(scratch, _LIBRARY), [os.path.join(scratch, f"unit{i}.c") for i in range(len(units))]
-    for path, unit in zip(inputs, units):
-        with open(path, "wb") as file:
-            file.write(unit.encode())
+    inputs = _write(units, scratch)
     if len(units) > 1:
         _run([[*compiler.command, "-c", path, "-o", f"{path}.o"] for path in inputs], scratch)
         inputs = [f"{path}.o" for path in inputs]
-    _run([[*compiler.command, "-shared", *inputs, "-o", output, "-lm"]], scratch)
-    if not os.path.exists(output):
+    _run([_linking(inputs, compiler, scratch)], scratch)
+    return _read(scratch)
+
+
+def _write(units: Sequence[str], scratch: str) -> list[str]:
+    paths = [os.path.join(scratch, f"unit{i}.c") for i in range(len(units))]
+    for path, unit in zip(paths, units):
+        with open(path, "wb") as file:
+            file.write(unit.encode())
+    return paths
+
+
+def _linking(inputs: list[str], compiler: Compiler, scratch: str) -> list[str]:
+    return [*compiler.command, "-shared", *inputs, "-o", os.path.join(scratch, _LIBRARY), "-lm"]
+
+
+def _read(scratch: str) -> bytes:
+    if not os.path.exists(path := os.path.join(scratch, _LIBRARY)):
         raise CannotBuild("It wrote no library.")
-    with open(output, "rb") as file:
+    with open(path, "rb") as file:
         return file.read()
 
 

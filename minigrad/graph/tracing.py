@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from types import NoneType
 from typing import Any, NoReturn
 
@@ -185,7 +185,9 @@ class Tracer(Interpreter):
     def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> Tensor:
         self.asks_a_schedule |= source is not None
         var = Var((), float64, CPU)
-        if counter is None or source is None:
+        if source is None:  # it has nothing to consult, so one answer will do
+            self.sources.host[var] = cache(lambda: compute(0))
+        elif counter is None:
             self.sources.host[var] = lambda: compute(0)
         elif (memory := self._traced(counter).memory).writes and self.has_loops:  # they may have counted any number
             return ask_host(compute, counter)

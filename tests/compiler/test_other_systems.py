@@ -40,6 +40,7 @@ def sources():
     layers = mg.grad(lambda x: F.scaled_dot_product_attention(*[depthwise(wide(x))] * 3, is_causal=True).sum())
     direct = mg.jit(layers).source(mg.ones((2, 16, 20, 20)))
     found = {"pool": handwritten("cpu/pool.c"), "step": steps[0], "timed": timed, "update": update, "direct": direct}
+    found["bridge"] = handwritten("cpu/bridge.c")
     for header in (ROOT / "minigrad/compiler").rglob("*.h"):
         assert any(header.read_text(encoding="utf-8").strip() in source for source in found.values()), header.name
     return found

@@ -83,7 +83,7 @@ def test_several_processes_fill_one_cache_at_once(folder):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         runs = list(pool.map(lambda _: python("-c", PROGRAM), range(4)))
     assert {(done.stdout, done.stderr) for done in runs} == {("27.0\n", "")}
-    assert len(list(folder.iterdir())) == 1
+    assert len(list(folder.iterdir())) == 2  # the step and the bridge
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "cc -include no-such-header.h"])

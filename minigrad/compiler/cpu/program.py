@@ -14,7 +14,7 @@ import numpy as np
 from minigrad.compiler import toolchain
 from minigrad.compiler.bodies import everywhere
 from minigrad.compiler.buffers import Boundary, Buffer, Callback, Given, Kind, Op, Value
-from minigrad.compiler.cpu import threads
+from minigrad.compiler.cpu import bridge, threads
 from minigrad.compiler.cpu.deep_products import split_deep_products
 from minigrad.compiler.cpu.emit import FIRST_SLOT, emit
 from minigrad.compiler.cpu.packing import pack_weights
@@ -23,14 +23,14 @@ from minigrad.compiler.memory import ALIGNMENT
 from minigrad.core.locks import new_lock
 from minigrad.graph.tracing import ASK
 
-_pointer_at, _HEAD = ctypes.c_void_p.from_address, object.__basicsize__
+_pointer_at = ctypes.c_void_p.from_address
 _DENSE_AND_ALIGNED = 0x101
 
 
 def _address(array: np.ndarray) -> Any:
-    """As `array.ctypes.data`, in a tenth of the time. NumPy's binary interface puts it after the object's head."""
+    """As `array.ctypes.data`, in a tenth of the time."""
     assert isinstance(array, np.ndarray)
-    return _pointer_at(id(array) + _HEAD).value
+    return _pointer_at(id(array) + bridge.DATA_AT).value
 
 
 class CpuProgram:
@@ -43,8 +43,10 @@ class CpuProgram:
         self._loaded: Callable[[], _Library | None] = type(None)
 
     def build(self) -> bool:
-        self._binary, is_new = toolchain.build(self.source, units=self.listing.units)
-        self.pool = threads.pool() if self.listing.threads > 1 else None
+        has_threads = self.listing.threads > 1
+        with toolchain.meanwhile([bridge.LIBRARY, *[threads.POOL] * has_threads]):
+            self._binary, is_new = toolchain.build(self.source, units=self.listing.units)
+        self.bridge, self.pool = bridge.load(), threads.pool() if has_threads else None
         return is_new
 
     def bind(self, given: Given) -> CpuCall:
@@ -97,22 +99,29 @@ class CpuCall:
         self._arrays = [(i, x, slots[x]) for i, x in enumerate(inputs) if x in slots and x not in numbers]
         self._asked = [numbers[buffer] for buffer in boundary.asked]
         self._results = [(v.shape, v.dtype, slots.get(v.buffer, -1)) for v in boundary.results]
+        self._begin: Callable[[Sequence[Any], list[np.ndarray]], int | None] = lambda inputs, results: None
+        if program.bridge:
+            arrays = [(i, slot) for i, _, slot in self._arrays]
+            results = [((shape, dtype), slot % len(self._pointers)) for shape, dtype, slot in self._results]
+            self._begin = program.bridge.starter(self._step, self._pointers, self._numbers, arrays, results)
 
     def __del__(self) -> None:
         self.library.spare_arenas.extend([self._space] if hasattr(self, "_space") else [])
 
     def __call__(self, inputs: Sequence[Any]) -> list[np.ndarray]:
-        pointers, results = self._pointers, []
+        results: list[np.ndarray] = []
         with self._lock:
-            dense = self._point_at(inputs)
-            for shape, dtype, slot in self._results:
-                results.append(result := np.empty(shape, dtype))
-                pointers[slot] = _address(result)
-            if status := self._step(pointers, 0):
-                passed = self._passed(dense)
+            if (status := self._begin(inputs, results)) is None:
+                inputs = self._point_at(inputs)
+                for shape, dtype, slot in self._results:
+                    results.append(result := np.empty(shape, dtype))
+                    self._pointers[slot] = _address(result)
+                status = self._step(self._pointers, 0)
+            if status:
+                passed = self._passed(inputs)
                 while status:
                     self._attend(status, passed)
-                    status = self._step(pointers, status)
+                    status = self._step(self._pointers, status)
         return results
 
     def repeat(

@@ -13,6 +13,7 @@ from minigrad.compiler import toolchain
 from minigrad.compiler.c_text import handwritten
 
 MOST = 64
+POOL = handwritten("cpu/pool.c"), ["-pthread"] * (sys.platform != "win32")
 
 
 def count() -> int:
@@ -52,5 +53,5 @@ def _text(path: Path) -> str:
 @functools.cache
 def pool() -> int | None:
     """The address of the function in pool.c that runs a region's parts. Without it they run in turn."""
-    library = toolchain.load(handwritten("cpu/pool.c"), ["-pthread"] * (sys.platform != "win32"), quietly=True)
+    library = toolchain.load(*POOL, quietly=True)
     return None if library is None else ctypes.cast(library.mg_run_parts, ctypes.c_void_p).value

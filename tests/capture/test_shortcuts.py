@@ -1,0 +1,163 @@
+"""From the third call on, a call takes a shortcut, and part of that is in C. Neither may change what it does."""
+
+import ctypes
+import gc
+import sys
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad import nn, optim
+from minigrad.capture.jitted import Jitted
+from minigrad.compiler import toolchain
+from minigrad.compiler.cpu import bridge
+from minigrad.watching.watches import Source, growth_watch, key_watch
+from tests.helpers import assert_close
+
+
+@pytest.fixture(params=["in C", "in Python"])
+def either_way(request, monkeypatch):
+    assert bridge.load() is not None
+    if request.param == "in Python":
+        monkeypatch.setattr(bridge, "load", lambda: None)
+
+
+def settled(function, *args):
+    step = mg.jit(function)
+    for _ in range(3):
+        step(*args)
+    return step
+
+
+def test_tensors_arrays_numbers_and_tuples_of_them_take_it(either_way, monkeypatch):
+    def f(pair, array, gain, name):
+        return pair[0] * np.cos(gain) + array, (None, pair[1] * gain)
+
+    def arguments(n):
+        return (mg.full(2, n), mg.arange(9.0)[3:5] + n), np.full(4, n, "float32")[::2], n, "text"
+
+    step = settled(f, *arguments(1.0))
+    monkeypatch.setattr(Jitted, "_find", None)
+    (first, (nothing, second)), expected = step(*arguments(2.0)), f(*arguments(2.0))
+    assert_close([first, second], [expected[0], expected[1][1]], 1e-6)
+    assert nothing is None and repr(step).startswith("<mg.jit(f): 4 calls")
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda: (mg.ones(3), mg.ones(1)),
+        lambda: (mg.ones(2, "int64"), mg.ones(2)),
+        lambda: [mg.ones(2), mg.ones(2)],
+        lambda: (mg.ones(2), mg.ones(2), mg.ones(2)),
+        lambda: (mg.ones(2), np.ones(2)),
+        lambda: (mg.ones(2), 2.0),
+        lambda: (mg.ones(2),) * 2,
+        lambda: (mg.ones(2, requires_grad=True), mg.ones(2)),
+    ],
+)
+def test_other_arguments_do_not(other):
+    def f(xs):
+        return sum(xs) + (xs[0] is xs[1]) + 2 * isinstance(xs, list) + 4 * xs[0].requires_grad
+
+    got, expected = settled(f, (mg.ones(2), mg.ones(2)))(other()), f(other())
+    assert (got.tolist(), got.dtype) == (expected.tolist(), expected.dtype)
+
+
+@pytest.mark.parametrize("passed", [lambda w: w, lambda w: w[::-1]])
+def test_an_argument_in_the_memory_that_is_written_does_not(passed):
+    def outcome(wrap):
+        w = mg.arange(4.0)
+        step = wrap(lambda x: w.assign(w + 1).sum() * 0 + x)
+        return [step(x).tolist() for x in (*[mg.ones(4)] * 3, passed(w))]
+
+    assert outcome(mg.jit) == outcome(lambda f: f)
+
+
+@pytest.mark.parametrize("count", [1, 70])
+def test_it_dates_its_writes(count):
+    ws = [mg.ones(1, requires_grad=True) for _ in range(count)]
+    step = settled(mg.no_grad()(lambda: [w.assign(w * 2) for w in ws] and None))
+    losses = [(w * w).sum() for w in ws]
+    assert step() is None
+    for loss in losses:
+        with pytest.raises(mg.TapeError):
+            loss.backward()
+
+
+def test_a_result_has_no_tape_and_a_failed_check_changes_nothing(either_way):
+    w = mg.ones(3, requires_grad=True)
+    opt = optim.SGDConfig().init()
+    step = settled(lambda i: (loss := w[i].sum(), opt.step(0.25, [w], loss.backward()))[0], mg.tensor([1]))
+    with pytest.raises(mg.TapeError, match="no tape"):
+        step(mg.tensor([1])).backward()
+    with pytest.raises(IndexError, match="7"):
+        step(mg.tensor([7]))
+    assert w.tolist() == [1, 0, 1]
+
+
+def test_calls_keep_nothing_and_a_function_goes_without_the_collector():
+    model, x = nn.Linear(2, 2), mg.ones((4, 2))
+    step, gain = settled(lambda x, gain: model(x) * gain, x, 0.5), float("0.25")
+    watched = [x._data, gain, None, True, np.ndarray, model]
+    gc.disable()
+    try:
+        before = list(map(sys.getrefcount, watched))
+        results = [weakref.ref(step(x, gain)._data) for _ in range(1000)]
+        assert not any(result() is not None for result in results)
+        del results
+        assert np.abs(np.subtract(list(map(sys.getrefcount, watched)), before)).max() < 100
+        call = weakref.ref(step._usual.call)
+        step._usual = None
+        step._recorder.variants.clear()
+        step._recorder.last = step._recorder.last_watched = None
+        assert call() is None
+    finally:
+        gc.enable()
+
+
+def test_other_threads_run_during_a_step():
+    """This one waits, with no Python in it, for what only another thread can do."""
+    step = toolchain.load(
+        "int step(volatile int **memory) { *memory[0] = 1; while (*memory[0] < 2) {} return 7; }"
+    ).step
+    flag = np.zeros(1, np.intc)
+
+    def answer():
+        while not flag[0]:
+            time.sleep(0.001)
+        flag[0] = 2
+
+    threading.Thread(target=answer).start()
+    assert bridge.load().starter(step, (ctypes.c_void_p * 1)(), [], [(0, 0)], [])([flag], []) == 7
+
+
+def test_the_c_agrees_with_python_on_dicts_that_change_at_random():
+    random, source = np.random.default_rng(0), Source("", "")
+    keys, values = [f"key{i}" for i in range(12)], [object(), object()]
+    for mapping in ({}, vars(type("Box", (), {})())):  # an instance shares its keys with its class
+        for _ in range(150):
+            watches = [growth_watch(source, mapping), key_watch(source, mapping, keys[random.integers(12)])]
+            tests = [bridge.load().test_for([watch.read], [watch.value]) for watch in watches]
+            for key in [keys[i] for i in random.integers(12, size=20)]:
+                if (choice := random.integers(40)) < 20:
+                    mapping.pop(key, None)
+                elif choice < 39:
+                    mapping[key] = values[choice % 2]
+                else:
+                    mapping.clear()
+                assert [test() for test in tests] == [watch.read() is watch.value for watch in watches]
+
+
+def test_an_error_in_a_read_comes_through_the_c():
+    with pytest.raises(ZeroDivisionError):
+        bridge.load().test_for([lambda: 1 / 0], [None])()
+
+
+def test_arrays_of_another_layout_leave_the_c_unused(monkeypatch):
+    monkeypatch.setattr(bridge, "_FLAGS_AT", bridge._FLAGS_AT - 8)
+    assert bridge.load.__wrapped__() is None
