@@ -66,8 +66,8 @@ def layer_norm(x, weight, bias):
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * weight + bias
 
 
-def attention(q, k, v):
-    return softmax(np.where(np.tri(2, 3), q @ k.mT / np.sqrt(2), -np.inf), -1) @ v
+def attention(q, k, v, bias=0):
+    return softmax(np.where(np.tri(2, 3), q @ k.mT / np.sqrt(2) + bias, -np.inf), -1) @ v
 
 
 def convolution(x, weight, bias):
@@ -256,6 +256,20 @@ ROWS = [
         ((2, 2, 2), (2, 3, 2), (2, 3, 1)),
     ),
     Row(
+        "masked_attention",
+        lambda q, k, v, bias: F.scaled_dot_product_attention(q, k, v, bias, is_causal=True),
+        attention,
+        ((2, 2, 2), (2, 3, 2), (2, 3, 1), (2, 3)),
+    ),
+    Row(
+        "batch_norm",
+        lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True),
+        lambda x, w, b: (
+            layer_norm(x.swapaxes(0, 1).reshape(2, 6), w[:, None], b[:, None]).reshape(2, 2, 3).swapaxes(0, 1)
+        ),
+        ((2, 2, 3), (2,), (2,)),
+    ),
+    Row(
         "cross_entropy",
         lambda x: F.cross_entropy(x, mg.tensor([2, 0], device=x.device)),
         lambda x: -np.log(softmax(x, 1)[[0, 1], [2, 0]]).mean(),
@@ -269,6 +283,7 @@ ROWS = [
         ((2, 2, 2), (2, 1, 3), (1,)),
     ),
     Row("max_pool", lambda x: F.max_pool2d(x, (2, 3)), lambda x: x.reshape(1, 2, 2, 2, 3).max((2, 4)), ((1, 4, 6),)),
+    Row("sum_pool", lambda x: F.avg_pool2d(x, (2, 3)), lambda x: x.reshape(1, 2, 2, 2, 3).mean((2, 4)), ((1, 4, 6),)),
     Row(
         "gamma_quantile",
         lambda x: apply(GAMMA_QUANTILE, x + 0.5, mg.tensor(log_median(x), device=x.device)),

@@ -37,6 +37,34 @@ def dot(a: Array, b: Array) -> Array:
     return sums.product(np, a.reshape(-1, len(b)), b.reshape(len(b), -1)).reshape(a.shape[:-1] + b.shape[1:])
 
 
+def row_sums(x: Array, scale: float = 1.0) -> Array:
+    size = x.shape[-1]
+    return dot(x.reshape(-1, size), filled(size, scale, x.dtype)).reshape(*x.shape[:-1], 1)
+
+
+def row_dots(a: Array, b: Array) -> Array:
+    is_short = a.shape[-1] <= sums.SHORT_PRODUCT
+    return np.einsum("...i,...i->...", a, b)[..., None] if is_short else row_sums(a * b)
+
+
+def channel_sums(x: Array) -> Array:
+    """The sum for each channel of (batch, channels, pixels)."""
+    return dot(filled(len(x), 1.0, x.dtype), x.reshape(len(x), -1)).reshape(x.shape[1:]).sum(1)
+
+
+def copy_lines(into: Array, source: Array) -> None:
+    """`into[...] = source`. NumPy takes twice as long over a short last axis as over one element of that many bytes."""
+    if into.size and into.strides[-1] == source.strides[-1] == into.itemsize:
+        line = _line_type(into.shape[-1] * into.itemsize)
+        into, source = into.view(line), source.view(line)
+    into[...] = source
+
+
+@functools.lru_cache(256)
+def _line_type(size: int) -> np.dtype[Any]:
+    return np.dtype((np.void, size))
+
+
 def blocks(*arrays: Array) -> list[tuple[Array, ...]]:
     """Matching stretches of the arrays, then scratch space, all small enough to stay in the cache."""
     first, length = arrays[0], 24_576

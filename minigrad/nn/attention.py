@@ -8,7 +8,7 @@ from minigrad.autodiff.models import Parameter
 from minigrad.core import DeviceLike, DTypeLike, Tensor
 from minigrad.core.errors import ShapeError
 from minigrad.nn import functional as F
-from minigrad.nn.functional.attention import causal, masked
+from minigrad.nn.functional.attention import as_mask, attend, causal, masked
 from minigrad.nn.init import xavier_normal_, xavier_uniform_
 from minigrad.nn.layers import Linear
 from minigrad.nn.module import Module
@@ -100,13 +100,13 @@ class MultiheadAttention(Module):
             for x, weight, bias in zip((q, k, v), weights, biases)
         )
 
-        is_usual = attn_mask is None and key_padding_mask is None and self.bias_k is None and not self.add_zero_attn
-        if is_usual and not need_weights:
-            mixed = F.scaled_dot_product_attention(q, k, v, None, self.dropout if self.training else 0.0, is_causal)
+        masks = self._masks(q, k, attn_mask, key_padding_mask, rank)
+        if not need_weights and self.bias_k is None and not self.add_zero_attn:
+            mixed = attend(q, k, v, masks, self.dropout if self.training else 0.0, is_causal, None)
             return self._joined(mixed, rank), None
 
         q = q / math.sqrt(size)
-        scores = self._masked(q @ k.mT, attn_mask, key_padding_mask, rank)
+        scores = masked(q @ k.mT, masks)
         scores = causal(scores) if is_causal else scores
         # The optional extra keys, a learnt one and one of zeros, come last and are never masked.
         if self.bias_k is not None and self.bias_v is not None:
@@ -126,18 +126,23 @@ class MultiheadAttention(Module):
         out = self.out_proj(heads.swapaxes(1, 2).reshape(len(heads), heads.shape[2], self.embed_dim))
         return out[0] if rank == 2 else out if self.batch_first else out.swapaxes(0, 1)
 
-    def _masked(self, scores: Tensor, attn_mask: TensorLike | None, padding: TensorLike | None, rank: int) -> Tensor:
-        batch, heads, length, keys = scores.shape
+    def _masks(
+        self, q: Tensor, k: Tensor, attn_mask: TensorLike | None, padding: TensorLike | None, rank: int
+    ) -> list[Tensor]:
+        """As `masked` takes them: True means "may attend"."""
+        batch, heads, length, keys = full = (*q.shape[:3], k.shape[2])
+        masks = []
         for name, mask, shapes in (
-            ("attn_mask", attn_mask, {(length, keys): (length, keys), (batch * heads, length, keys): scores.shape}),
+            ("attn_mask", attn_mask, {(length, keys): (length, keys), (batch * heads, length, keys): full}),
             ("key_padding_mask", padding, {(batch, keys)[3 - rank :]: (batch, 1, 1, keys)}),
         ):
             if mask is not None:
-                mask = as_tensor(mask, device=scores.device)
+                mask = as_tensor(mask, device=q.device)
                 if mask.shape not in shapes:
                     raise ShapeError(f"{name} must have shape {' or '.join(map(str, shapes))}, not {mask.shape}.")
-                scores = masked(scores, mask.reshape(shapes[mask.shape]), true_hides=True)
-        return scores
+                mask = as_mask(mask.reshape(shapes[mask.shape]), q, full)
+                masks.append(mask if mask.dtype.kind == "f" else ~mask)
+        return masks
 
 
 class RotaryEmbedding(Module):

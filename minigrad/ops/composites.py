@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from minigrad.core import Primitive, Tensor, define, mode, no_grad, put_on_tape
+from minigrad.core import Primitive, Tensor, define, mode, no_grad, put_on_tape, wrap
 from minigrad.core.arrays import dense
 from minigrad.core.fast_forms import FORMS, attempt
 from minigrad.core.slots import array_of
@@ -15,13 +15,17 @@ def composite(name: str, definition: Any, vjp: Any = None, *, is_optional: bool 
     """Define a composite. In plain mode a fast form runs it if there is one, and otherwise its definition does.
 
     With `is_optional`, `vjp` only saves time, so `mg.definitions_only` shows the single ops instead.
+    A fast form may give several results, if the definition lets a gradient through the first alone.
     """
 
     def run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
         device = inputs[0].device
         form = FORMS["numpy" if device.kind == "cpu" else "cupy"].get(primitive) if mode.fast else None
         if form is not None and (result := attempt(form.forward, device, inputs, attrs)) is not None:
-            return put_on_tape(primitive, inputs, attrs, result[0], result[1])
+            data, saved = result
+            if type(data) is not tuple:
+                return put_on_tape(primitive, inputs, attrs, data, saved)
+            return put_on_tape(primitive, inputs, attrs, data[0], saved), *(wrap(each, device) for each in data[1:])
         if primitive.is_transparent or (is_optional and not mode.fast):
             return definition(*inputs, **attrs)
         with no_grad():

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import builtins
+import math
 from typing import Any
 
-from minigrad.core import Tensor
+import numpy as np
+
+from minigrad.core import Array, Tensor
 from minigrad.habits.hooks import advised
 from minigrad.ops.elementwise import Unary, chain, elementwise, run, unary
 from minigrad.ops.logic import where
@@ -29,6 +32,13 @@ def _flat(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
     return chain(0, g)
 
 
+def _relu(xp: Any, x: Array) -> Array:
+    zero = x.dtype.type(0)
+    if x.size > 8192 and xp is np and x.dtype.kind == "f":  # against a number, `clip` is three times as fast
+        return x.clip(zero, x.dtype.type(math.inf))
+    return xp.maximum(x, zero)
+
+
 _STEP: Any = {"floating": False, "reads_inputs": False}
 sign: Unary = unary(
     "sign", "-1, 0 or 1.", "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}", _flat, bools=False, **_STEP
@@ -41,7 +51,7 @@ relu: Unary = unary(
     "`x` where it is positive, else 0. The gradient at 0 is 0, and NaN stays NaN.",
     "{0} < 0 ? 0 : {0}",
     lambda g, out, x: _stepwise(g, sign(out)),
-    forward=lambda xp, x: xp.maximum(x, x.dtype.type(0)),
+    forward=_relu,
     **_STEP,
 )
 relu = advised(relu)  # for PyTorch's inplace=

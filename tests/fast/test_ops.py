@@ -10,7 +10,7 @@ import minigrad as mg
 from minigrad import nn
 from minigrad.core.fast_forms import FORMS, FastForm
 from minigrad.core.primitive import PRIMITIVES, Primitive
-from minigrad.fast import images
+from minigrad.fast import convolutions, pools
 from minigrad.nn import functional as F
 from tests.helpers import assert_close, leaf
 from tests.op_table import ROWS
@@ -75,7 +75,7 @@ def test_it_is_the_forms_result_that_comes_out(row, monkeypatch):
 
     def forward(*args, **attrs):
         result, saved = form.forward(*args, **attrs)
-        return np.asarray(result + 1), saved
+        return (result[0] + 1, *result[1:]) if type(result) is tuple else np.asarray(result + 1), saved
 
     def backward(*args, **attrs):
         return [part if part is None else part + 1 for part in form.backward(*args, **attrs)]
@@ -109,28 +109,100 @@ def test_the_forms_for_a_gpu(name, gpu, monkeypatch):
     assert (getattr(mg, name)(x, 1).tolist(), calls) == (expected, [1])
 
 
-def test_a_convolution_over_several_chunks(monkeypatch, answered):
-    monkeypatch.setattr(images, "CHUNK_BYTES", 20_000)
-    rng = np.random.default_rng(0)
-    arrays = [rng.normal(size=shape) for shape in [(7, 2, 6, 5), (3, 2, 3, 2), (3,)]]
-    assert_equals_definition(lambda *xs: F.conv2d(*xs, padding=(2, 1), dilation=(1, 2)), arrays, rng.normal(size=99))
-    assert answered["convolution", "forward"] == answered["convolution", "backward"] == 1
-
-
 def test_a_gelu_over_several_blocks(answered):
     rng = np.random.default_rng(0)
     assert_equals_definition(lambda x: F.gelu(x, "tanh"), [rng.normal(size=(7, 9001))], rng.normal(size=99))
     assert answered["tanh_gelu", "forward"] == answered["tanh_gelu", "backward"] == 1
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_windows_of_random_shapes(seed, answered):
+def assert_holds_for_extremes(function, arrays, rng):
+    """First as they are, and then with one value of the inputs or of the gradient spoilt."""
+    arrays = [*arrays, rng.normal(size=99) * (rng.random(99) < 0.8)]
+    assert_equals_definition(function, arrays[:-1], arrays[-1])
+    for extreme in (np.inf, -np.inf, np.nan):
+        spoilt = [array.copy() for array in arrays]
+        array = spoilt[rng.integers(len(arrays))]
+        array.flat[rng.integers(array.size)] = extreme
+        assert_equals_definition(function, spoilt[:-1], spoilt[-1])
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_convolutions_of_random_shapes(seed, answered, monkeypatch):
+    rng, count = np.random.default_rng(seed), 1 + bool(seed % 4)
+    for name, choices in (
+        ("CHUNK_BYTES", [100, 20_000]),
+        ("SMALL_PRODUCT", [1, 10**6]),
+        ("NARROW", [1]),
+        ("WIDE", [20]),
+    ):
+        monkeypatch.setattr(convolutions, name, int(rng.choice(choices)))
+    kernel, stride, gap, padding = rng.integers([[1], [1], [1], [0]], [[5], [5], [4], [4]], (4, count)).tolist()
+    groups, inputs, outputs = int(rng.integers(1, 4)), rng.choice([1, 2, 8]), rng.choice([1, 3, 8])
+    batch, weight = [(), (1,), (5,)][seed % 3], rng.normal(size=(groups * outputs, inputs, *kernel))
+    sizes = [max(1, g * (k - 1) + 1 - 2 * p) + rng.integers(7) for k, g, p in zip(kernel, gap, padding)]
+    slide, spread = (F.conv1d, F.conv_transpose1d) if count == 1 else (F.conv2d, F.conv_transpose2d)
+    arrays = [rng.normal(size=(*batch, groups * inputs, *sizes)), weight, rng.normal(size=groups * outputs)]
+    assert_holds_for_extremes(lambda *xs: slide(*xs, stride, padding, gap, groups), arrays, rng)
+    shape = slide(*arrays, stride, padding, gap, groups).shape
+    extra = [int((n + 2 * p - g * (k - 1) - 1) % s) for n, p, g, k, s in zip(sizes, padding, gap, kernel, stride)]
+    arrays = [rng.normal(size=shape), weight, rng.normal(size=groups * inputs)]
+    assert_holds_for_extremes(lambda *xs: spread(*xs, stride, padding, extra, groups, gap), arrays, rng)
+    assert answered["convolution", "backward"] and answered["transposed_convolution", "backward"]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_pools_of_random_shapes(seed, answered, monkeypatch):
+    rng, count = np.random.default_rng(seed), 1 + bool(seed % 4)
+    monkeypatch.setattr(pools, "CHUNK_BYTES", int(rng.choice([1, 10_000])))
+    kernel, stride, gap = rng.integers(1, [[8], [5], [3]], (3, count)).tolist()
+    kernel[0] += 1
+    padding, ceil = [int(rng.integers(size // 2 + 1)) for size in kernel], bool(rng.integers(2))
+    x = rng.normal(size=(*[(3,), (2, 5)][seed % 2], *rng.integers(15, [20, 70][seed % 5 == 1], count))).round()  # ties
+    largest, mean = (F.max_pool1d, F.avg_pool1d) if count == 1 else (F.max_pool2d, F.avg_pool2d)
+    assert_holds_for_extremes(lambda x: largest(x, kernel, stride, padding, gap, ceil), [x], rng)
+    assert_holds_for_extremes(lambda x: mean(x, kernel, stride, padding, ceil, seed % 3 == 0), [x], rng)
+    assert answered["max_pool", "backward"] and answered["sum_pool", "backward"]
+
+
+def test_a_pool_that_is_wider_than_its_image_or_meets_only_minus_infinity():
+    x = np.random.default_rng(0).normal(size=(9, 4, 2)).round()
+    assert_equals_definition(lambda x: F.max_pool2d(x, 5, 1, 2), [x], np.arange(7.0))
+    assert_equals_definition(lambda x: F.max_pool2d(x, 2, 1, 1), [np.where(x < 1, -np.inf, x)], np.arange(7.0))
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (1, 2, 7), (3, 1, 4, 2), (1100, 2)])
+def test_batch_norm_and_its_running_statistics(shape, answered):
+    def function(x, *affine):
+        mean, variance = mg.zeros(shape[1], "float64"), mg.ones(shape[1], "float64")
+        out = F.batch_norm(x, mean, variance, *affine, training=True)
+        return mg.concatenate([out.ravel(), mean, variance])
+
+    rng = np.random.default_rng(0)
+    for count in (0, 1, 2, 2):
+        assert_holds_for_extremes(function, [rng.normal(30, size=shape), *rng.normal(size=(count, shape[1]))], rng)
+    assert answered["batch_norm", "backward"] >= 4
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_attention_with_random_masks_and_dropout(seed, answered):
     rng = np.random.default_rng(seed)
-    kernel, stride, gap, padding = rng.integers([[2], [1], [1], [0]], [[5], [4], [3], [2]], (4, 2)).tolist()
-    arrays = [rng.normal(size=shape) for shape in [(2, 2, *rng.integers(8, 13, 2)), (3, 2, *kernel), (3,)]]
-    assert_equals_definition(lambda *xs: F.conv2d(*xs, stride, padding, gap), arrays, rng.normal(size=99))
-    assert_equals_definition(lambda x: F.max_pool2d(x, kernel, stride, padding, gap), [arrays[0].round()], arrays[2])
-    assert (answered["convolution", "backward"], answered["max_pool", "backward"]) == (1, 2)
+    queries, keys, depth, width = rng.integers(1, 6, 4)
+    arrays = [rng.normal(size=(2, 3, *shape)) for shape in [(queries, depth), (keys, depth), (keys, width)]]
+    shape = [(keys,), (queries, keys), (2, 1, 1, keys), (2, 3, queries, keys)][seed % 4]
+    allowed, p, is_causal = rng.random(shape) < 0.5, rng.choice([0, 0.4]), rng.choice([False, True])
+
+    def function(q, k, v, mask=allowed):
+        mg.seed(0)
+        return F.scaled_dot_product_attention(q, k, v, mask, float(p), is_causal)
+
+    assert_holds_for_extremes(function, arrays, rng)
+    assert_holds_for_extremes(function, [*arrays, np.where(allowed, rng.normal(size=shape), -np.inf)], rng)
+    assert answered["masked_attention", "backward"] >= 2
+
+
+def test_a_large_relu():
+    x = np.resize([-np.inf, -1, 0, 2, np.inf, np.nan], 10_000)
+    np.testing.assert_array_equal(mg.relu(x).numpy(), np.resize([0, 0, 0, 2, np.inf, np.nan], 10_000))
 
 
 @pytest.mark.parametrize(
@@ -142,6 +214,9 @@ def test_windows_of_random_shapes(seed, answered):
         {"ignore_index": 2},
         {"reduction": "none", "label_smoothing": 0.1},
         {"weight": [0.5, 0.0, 3.0]},
+        {"weight": [0.5, 0.0, 3.0], "label_smoothing": 0.3},
+        {"weight": [0.0, 2.0, 0.0], "label_smoothing": 0.3, "ignore_index": 1},
+        {"weight": [0.5, 2.0, 3.0], "label_smoothing": 1, "reduction": "none"},
     ],
 )
 def test_the_other_options_of_cross_entropy(options, answered):
@@ -151,6 +226,16 @@ def test_the_other_options_of_cross_entropy(options, answered):
         assert_equals_definition(lambda x: F.cross_entropy(x, np.array(labels), axis=-1, **options), [logits], seed)  # noqa: B023
     assert answered["cross_entropy", "backward"] == 3
     assert F.cross_entropy(leaf(logits[0], "float32"), np.array([0, ignored]), **options).dtype == "float32"
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_class_weights_with_extreme_values(seed):
+    rng = np.random.default_rng(seed)
+    labels, logits, weight = np.array([*rng.integers(4, size=4), -100]), rng.normal(size=(5, 4)), rng.random(4)
+    options = {"reduction": ["mean", "sum", "none"][seed % 3], "label_smoothing": 0.1 * (seed % 2)}
+    assert_holds_for_extremes(lambda x, w: F.cross_entropy(x, labels, w, **options), [logits, weight], rng)
+    weight[seed % 4] = [0, np.inf, np.nan][seed // 6]
+    assert_holds_for_extremes(lambda x: F.cross_entropy(x, labels, weight, **options), [logits], rng)
 
 
 def test_the_exact_gelu_in_float32():
@@ -166,6 +251,13 @@ def test_the_exact_gelu_in_float32():
 def test_the_librarys_layers_reach_the_forms(answered):
     nn.TransformerEncoderLayer(4, 2, 8, 0.0, "gelu", bias=False)(mg.ones((3, 2, 4))).sum().backward()
     assert [answered[name, "backward"] for name in ("attention", "gelu", "layer_norm")] == [1, 1, 2]
+    x, hidden = mg.ones((3, 2, 4)), np.eye(3, dtype=bool)
+    nn.TransformerDecoderLayer(4, 2, 8)(x, x, hidden, tgt_key_padding_mask=hidden[:2]).sum().backward()
+    assert answered["masked_attention", "backward"] == 2
+    layers = nn.Conv2d(2, 4, 3, 2, 1, groups=2, padding_mode="reflect"), nn.BatchNorm2d(4), nn.ConvTranspose2d(4, 2, 3)
+    nn.Sequential(*layers, nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2))(mg.ones((2, 2, 8, 8))).sum().backward()
+    for name in ("convolution", "batch_norm", "transposed_convolution", "max_pool", "sum_pool"):
+        assert answered[name, "backward"] == 1
 
 
 def test_pooling_gives_a_tie_to_the_first_in_reading_order(run):

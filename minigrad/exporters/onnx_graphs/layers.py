@@ -114,16 +114,14 @@ def _transposed_convolution(
     return _slid("ConvTranspose", call, x, weight, bias, window, pads=_pads(crops), output_padding=extra, group=groups)
 
 
-def _max_pool(call: Call, x: Value, axis: int, window: Window, count: int) -> Value:
-    """minigrad pools one axis at a time. Two that follow each other become one op."""
-    no_batch = [0] * (axis == 1)
-    axes = range(2 - len(no_batch), len(call.inputs[0].shape))
-    settings = zip(("kernel_shape", "strides", "dilations"), window)
-    attrs = {name: [size if i == axis else 1 for i in axes] for name, (size,) in settings}
-    x = unsqueeze(x, no_batch)
-    if (before := x.source) and before.kind == "MaxPool" and all(before.attrs[name][axis - 2] == 1 for name in attrs):
-        x, attrs = before.inputs[0], {name: list(map(max, sizes, before.attrs[name])) for name, sizes in attrs.items()}
-    return squeeze(add_node("MaxPool", [x], [x.dtype], **attrs).outputs[0], no_batch)
+def _max_pool(call: Call, x: Value, window: Window, widths: Any) -> Value:
+    ndim = len(call.inputs[0].shape)
+    if any(map(any, widths)):  # ONNX Runtime's own padding is the lowest number, rather than -inf
+        before, after = zip(*[(0, 0)] * (ndim - len(widths)), *widths)
+        x = padded(x, before, after, -np.inf)
+    no_batch = [0] * (ndim == len(widths) + 1)
+    attrs = {"kernel_shape": window.kernel, "strides": window.stride, "dilations": window.dilation}
+    return squeeze(add_node("MaxPool", [unsqueeze(x, no_batch)], [x.dtype], **attrs).outputs[0], no_batch)
 
 
 def _attention(call: Call, q: Value, k: Value, v: Value, scale: float, is_causal: bool) -> Value | None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +12,8 @@ from minigrad.autodiff.by_definition import transparent
 from minigrad.core import Tensor, apply, float64
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.nn.functional.activations import softmax
-from minigrad.nn.functional.dense import dropout
-from minigrad.ops.elementwise import broadcast_shapes
+from minigrad.nn.functional.dense import dropout_factors
+from minigrad.ops.elementwise import broadcast_shapes, chain
 from minigrad.ops.joining import concatenate, split, stack
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
@@ -21,19 +23,24 @@ from minigrad.ops.views import broadcasts_to
 __all__ = ["rotary_embedding", "scaled_dot_product_attention"]
 
 
-def masked(scores: Tensor, mask: TensorLike, true_hides: bool = False) -> Tensor:
-    """Add a float mask to the scores, or set those that a bool mask rules out to -inf."""
+def as_mask(mask: TensorLike, q: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Bools, or floats of the queries' dtype, that fit scores of this shape."""
     is_float = as_tensor(mask).dtype.kind == "f"
-    mask = as_tensor(mask, scores.dtype if is_float else None, scores.device)
+    mask = as_tensor(mask, q.dtype if is_float else None, q.device)
     if mask.dtype.kind in "iu":
         raise DTypeError(
             "An attention mask is bools, or floats to add to the scores.", "For 0s and 1s, use .astype(bool)."
         )
-    if not broadcasts_to(mask.shape, scores.shape):
-        raise ShapeError(f"An attention mask of shape {mask.shape} does not broadcast to the scores, {scores.shape}.")
-    if is_float:
-        return scores + mask
-    return where(mask, -math.inf, scores) if true_hides else where(mask, scores, -math.inf)
+    if not broadcasts_to(mask.shape, shape):
+        raise ShapeError(f"An attention mask of shape {mask.shape} does not broadcast to the scores, {shape}.")
+    return mask
+
+
+def masked(scores: Tensor, masks: Sequence[Tensor]) -> Tensor:
+    """Add each float mask to the scores, and set those that a bool mask rules out to -inf."""
+    for mask in masks:
+        scores = scores + mask if mask.dtype.kind == "f" else where(mask, scores, -math.inf)
+    return scores
 
 
 def causal(scores: Tensor) -> Tensor:
@@ -43,14 +50,31 @@ def causal(scores: Tensor) -> Tensor:
 
 
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, is_causal: bool, mask: TensorLike | None = None, p: float = 0.0
+    q: Tensor, k: Tensor, v: Tensor, *masks: Tensor, scale: float, is_causal: bool, drops: bool = False
 ) -> Tensor:
-    scores = (q * scale) @ k.mT
-    scores = scores if mask is None else masked(scores, mask)
-    return dropout(softmax(causal(scores) if is_causal else scores), p) @ v
+    """With `drops`, the last mask holds dropout's factors."""
+    scores = masked((q * scale) @ k.mT, masks[: len(masks) - drops])
+    weights = softmax(causal(scores) if is_causal else scores)
+    return (chain(masks[-1], weights) if drops else weights) @ v
 
 
-ATTENTION = transparent("attention", _attention)
+# Two ops, so that a back end can have a form for the first alone.
+ATTENTION, MASKED_ATTENTION = transparent("attention", _attention), transparent("masked_attention", _attention)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, masks: Sequence[TensorLike], p: float, is_causal: bool, scale: Any
+) -> Tensor:
+    """Attention under any number of masks, for queries, keys and values that are known to fit."""
+    shape = (*np.broadcast_shapes(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2])
+    inputs = [q, k, v, *(as_mask(mask, q, shape) for mask in masks)]
+    scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
+    attrs: dict[str, Any] = {"scale": scale, "is_causal": bool(is_causal)}
+    if (factors := dropout_factors(shape, p, q)) is not None:
+        inputs, attrs["drops"] = [*inputs, factors], True
+    if type(scale) is not float:
+        return _attention(*inputs, **attrs)
+    return apply(ATTENTION if len(inputs) == 3 else MASKED_ATTENTION, *inputs, **attrs)
 
 
 def scaled_dot_product_attention(
@@ -74,10 +98,7 @@ def scaled_dot_product_attention(
     if enable_gqa:
         k, v = (repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     broadcast_shapes(shapes, q.shape[:-2], k.shape[:-2], v.shape[:-2])
-    scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
-    if attn_mask is None and type(scale) is float and isinstance(dropout_p, (int, float)) and dropout_p == 0:
-        return apply(ATTENTION, q, k, v, scale=scale, is_causal=bool(is_causal))
-    return _attention(q, k, v, scale, is_causal, attn_mask, dropout_p)
+    return attend(q, k, v, [] if attn_mask is None else [attn_mask], dropout_p, is_causal, scale)
 
 
 def rotary_embedding(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from minigrad.ops.axes import one_axis, takes_axis
 from minigrad.ops.checks import check_range
 from minigrad.ops.creation import arange
 from minigrad.ops.elementwise import chain
-from minigrad.ops.logic import where
 from minigrad.ops.moves import GATHER
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import moveaxis
@@ -51,22 +50,18 @@ def cross_entropy(
         warn("cross_entropy applies softmax itself, but got a softmax's output. Pass it the raw scores.")
     if isinstance(target, np.ndarray) and target.dtype.kind in "iu":
         target = as_tensor(target, None, logits.device)
-    is_usual = isinstance(label_smoothing, (int, float)) and (weight is None or label_smoothing == 0)
     has_labels = isinstance(target, Tensor) and target.dtype == int64 and target.shape == logits.shape[:-1]
-    if is_usual and has_labels and (axis in (None, 1, -1) if logits.ndim == 2 else logits.ndim > 2 and axis == -1):
+    is_last = axis in (None, 1, -1) if logits.ndim == 2 else logits.ndim > 2 and axis == -1
+    if has_labels and is_last and isinstance(label_smoothing, (int, float)):
         rows: list[Any] = [logits, target]
         if logits.ndim > 2:
             rows = [logits.reshape(rows[1].size, logits.shape[-1]), rows[1].ravel()]
+        rows += [] if weight is None else [_class_weights("cross_entropy", weight, logits, -1)]
         rows += [as_tensor(label_smoothing, logits.dtype, logits.device)] if label_smoothing != 0 else []
-        if weight is None and reduction in ("mean", "sum"):
+        if reduction in ("mean", "sum"):
             return apply(CROSS_ENTROPY, *rows, ignore_index=ignore_index, reduction=reduction)
-        labels: Any = target
-        losses = apply(CROSS_ENTROPY, *rows, ignore_index=ignore_index, reduction="none").reshape(labels.shape)
-        if weight is None:
-            return reduced(losses, reduction)
-        counted = labels != ignore_index
-        shares = where(counted, _class_weights("cross_entropy", weight, logits, -1)[labels * counted], 0)
-        return reduced(chain(shares, losses), reduction, shares)
+        losses = apply(CROSS_ENTROPY, *rows, ignore_index=ignore_index, reduction="none")
+        return reduced(losses.reshape(logits.shape[:-1]), reduction)
     return _class_loss(
         "cross_entropy", log_softmax, logits, target, weight, ignore_index, reduction, label_smoothing, axis
     )
@@ -140,8 +135,16 @@ def _class_weights(name: str, weight: TensorLike, logits: Tensor, axis: int) -> 
     return weight
 
 
-def _of_rows(logits: Tensor, labels: Tensor, smoothing: Any = 0.0, *, ignore_index: int, reduction: str) -> Tensor:
-    return _class_loss("cross_entropy", log_softmax, logits, labels, None, ignore_index, reduction, smoothing, 1)
+def weight_and_smoothing(options: Sequence[Any]) -> tuple[Any, Any]:
+    """The optional inputs of `CROSS_ENTROPY`, a vector and a number, or `None` for each that is left out."""
+    by_ndim = {option.ndim: option for option in options}
+    return by_ndim.get(1), by_ndim.get(0)
+
+
+def _of_rows(logits: Tensor, labels: Tensor, *options: Tensor, ignore_index: int, reduction: str) -> Tensor:
+    weight, smoothing = weight_and_smoothing(options)
+    smoothing = 0.0 if smoothing is None else smoothing
+    return _class_loss("cross_entropy", log_softmax, logits, labels, weight, ignore_index, reduction, smoothing, 1)
 
 
 CROSS_ENTROPY = transparent("cross_entropy", _of_rows)

@@ -135,20 +135,20 @@ def convolve_transposed(
     crops, extra = padding_widths(name, padding, window), per_axis("output_padding", output_padding, count, least=0)
     if any(n >= max(step, gap) for n, step, gap in zip(extra, window.stride, window.dilation)):
         raise ShapeError(f"{name}'s output_padding {extra} must be less than its stride or its dilation.")
-    sizes = _spread_sizes(x, window, extra)
+    sizes = spread_sizes(x.shape, window, extra)
     if 0 in x.shape[-count:] or any(size <= sum(crop) for size, crop in zip(sizes, crops)):
         raise ShapeError(f"{name} has no output left for shape {x.shape} after padding={padding}.")
     biases = [] if bias is None else [bias]
     return apply(TRANSPOSED_CONVOLUTION, x, weight, *biases, window=window, crops=crops, extra=extra, groups=groups)
 
 
-def _spread_sizes(x: Tensor, window: Window, extra: Sizes) -> list[int]:
-    settings = zip(x.shape[-len(extra) :], window.stride, window.span, extra)
+def spread_sizes(shape: Sizes, window: Window, extra: Sizes) -> list[int]:
+    settings = zip(shape[-len(extra) :], window.stride, window.span, extra)
     return [(n - 1) * step + span + more for n, step, span, more in settings]
 
 
 def _spread(x: Tensor, weight: Tensor, *bias: Tensor, window: Window, crops: Any, extra: Sizes, groups: int) -> Tensor:
-    count, sizes = len(extra), _spread_sizes(x, window, extra)
+    count, sizes = len(extra), spread_sizes(x.shape, window, extra)
     batch, positions, per_group = x.shape[: -count - 1], x.shape[-count:], len(weight) // groups
     kernels = weight.reshape(groups, per_group, math.prod(weight.shape[1:])).mT
     columns = kernels @ x.reshape(*batch, groups, per_group, math.prod(positions))

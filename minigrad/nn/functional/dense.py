@@ -75,11 +75,17 @@ def dropout2d(input: TensorLike, p: float = 0.5, training: bool = True) -> Tenso
 
 
 def _drop(x: Tensor, draws: tuple[int, ...], p: float, training: bool) -> Tensor:
-    if not training or (isinstance(p, (int, float)) and p == 0):
-        return x
-    dropped = random.bernoulli(p, draws, dtype=bool, device=x.device)
+    factors = dropout_factors(draws, p, x) if training else None
+    return x if factors is None else chain(factors, x)
+
+
+def dropout_factors(shape: tuple[int, ...], p: float, like: Tensor) -> Tensor | None:
+    """A new draw of what dropout multiplies by, unless it drops nothing."""
+    if isinstance(p, (int, float)) and p == 0:
+        return None
+    dropped = random.bernoulli(p, shape, dtype=bool, device=like.device)
     scale = 1 / (1 - p + (p == 1))  # finite for p = 1 too, with no branch on a compiled step's argument
-    return chain((~dropped).astype(x.dtype) * scale, x)
+    return (~dropped).astype(like.dtype) * scale
 
 
 def _checked_ids(name: str, input: TensorLike, count: int, device: Device | None) -> Tensor:

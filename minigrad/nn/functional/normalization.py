@@ -162,23 +162,41 @@ def _by_channel(
             switch = "training" if is_batch else "use_input_stats"
             raise ValueError(f"{name} needs running statistics, unless {switch}=True.")
         return _by_gain(x - mean, 0, variance, eps, scale, shift)
-    axes = (*[0] * is_batch, *range(2, x.ndim))
-    count = math.prod(x.shape[axis] for axis in axes)
+    count = math.prod(x.shape[2:]) * (len(x) if is_batch else 1)
     if count < 2:
         raise ShapeError(
             f"{name} needs more than one value for each channel in training, but got shape {x.shape}.",
             "Call model.eval() to predict, or give the loader drop_last=True." if is_batch else "Use a larger input.",
         )
+    if is_batch and type(eps) is float:
+        scale = ones((x.shape[1], *[1] * (x.ndim - 2)), x.dtype, x.device) if scale is None else scale
+        shift = zeros(scale.shape, x.dtype, x.device) if shift is None else shift
+        out, mean, variance = apply(BATCH_NORM, x, scale, shift, eps=eps)
+    else:
+        out, mean, variance = _measured(x, scale, shift, eps, is_batch)
+    with no_grad():
+        for running, seen in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+            if running is not None and len(x):
+                running.assign((1 - momentum) * running + momentum * (seen if is_batch else seen.mean(0)).ravel())
+    return out
+
+
+def _measured(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, is_batch: bool = True
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` normalised by its own mean and variance; and those two, off the tape."""
+    axes = (*[0] * is_batch, *range(2, x.ndim))
     with no_grad():
         rough = x.mean(axes, keepdims=True)
     x = x - rough  # what is left of the mean is tiny, so the variance loses nothing to it
     rest = x.mean(axes, keepdims=True)
     variance = (x.square().mean(axes, keepdims=True) - rest.square()).clip(0)
+    out = _by_gain(x, rest, variance, eps, weight, bias)
     with no_grad():
-        for running, seen in ((running_mean, rough + rest), (running_var, variance * (count / (count - 1)))):
-            if running is not None and len(x):
-                running.assign((1 - momentum) * running + momentum * (seen if is_batch else seen.mean(0)).ravel())
-    return _by_gain(x, rest, variance, eps, scale, shift)
+        return out, rough + rest, variance.copy()
+
+
+BATCH_NORM = transparent("batch_norm", _measured)
 
 
 def _by_gain(x: Tensor, mean: Any, variance: Tensor, eps: float, weight: Tensor | None, bias: Tensor | None) -> Tensor:

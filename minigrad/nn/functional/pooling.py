@@ -26,12 +26,23 @@ __all__ = ["adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool2d", 
 __all__ += ["max_pool1d", "max_pool2d"]
 
 
-def _running_maximum(x: Tensor, axis: int, window: Window, count: int) -> Tensor:
-    first, *rest = (x[along(axis, key)] for _, key in window.keys((count,)))
-    return functools.reduce(lambda a, b: run(MAXIMUM, a, b, tie=1.0), rest, first) if rest else first.copy()
+def _maxima(x: Tensor, window: Window, widths: Sequence[tuple[int, int]]) -> Tensor:
+    positions, x = window.positions("max_pool", x.shape, widths), padded(x, widths, fill=-math.inf)
+    # One axis at a time, and the last one first, so that of equal values the first in reading order wins.
+    for axis in range(-1, -len(widths) - 1, -1):
+        keys = Window(*((sizes[axis],) for sizes in window)).keys((positions[axis],))
+        first, *rest = (x[along(x.ndim + axis, key)] for _, key in keys)
+        x = functools.reduce(lambda a, b: run(MAXIMUM, a, b, tie=1.0), rest, first) if rest else first.copy()
+    return x
 
 
-MAX_POOL = transparent("max_pool", _running_maximum)
+def _totals(x: Tensor, window: Window, widths: Sequence[tuple[int, int]]) -> Tensor:
+    wide = padded(cast(x, sums.running_type(x.dtype, math.prod(window.kernel))), widths)
+    first, *rest = (wide[key] for key in window.keys(window.positions("sum_pool", x.shape, widths)))
+    return cast(sum(rest, first), x.dtype) if rest else first.copy()
+
+
+MAX_POOL, SUM_POOL = transparent("max_pool", _maxima), transparent("sum_pool", _totals)
 
 
 class _Pool:
@@ -69,13 +80,7 @@ class _Pool:
         return [x[key] for key in self.window.keys(self.positions)]
 
     def max(self, return_indices: bool) -> Tensor | tuple[Tensor, Tensor]:
-        out = padded(self.x, self.widths, fill=-math.inf)
-        # One axis at a time, and the last one first, so that of equal values the first in reading order wins.
-        for axis in range(-1, -len(self.padding) - 1, -1):
-            window, count = Window(*((sizes[axis],) for sizes in self.window)), self.positions[axis]
-            used = (count - 1) * window.stride[0] + window.span[0]
-            out = out if used == out.shape[axis] else out[along(out.ndim + axis, slice(used))]
-            out = apply(MAX_POOL, out, axis=out.ndim + axis, window=window, count=count)
+        out = apply(MAX_POOL, self.x, window=self.window, widths=tuple(self.widths))
         if not return_indices:
             return out
         parts = self.parts(self.x, -math.inf)
@@ -92,8 +97,7 @@ class _Pool:
         for size, n, kernel, step, places in zip(sizes, self.padding, *self.window[:2], self.positions):
             starts, margin = np.arange(places) * step - n, n if count_include_pad else 0
             counts = np.multiply.outer(counts, np.minimum(starts + kernel, size + margin) - np.maximum(starts, -margin))
-        first, *rest = self.parts(cast(self.x, sums.running_type(self.x.dtype, math.prod(self.window.kernel))), 0)
-        return cast(sum(rest, first), self.x.dtype) / (divisor or counts)
+        return apply(SUM_POOL, self.x, window=self.window, widths=tuple(self.widths)) / (divisor or counts)
 
 
 def max_pool1d(
