@@ -33,11 +33,12 @@ class LocatingTracer(Tracer):
         self._caller, self._unrolling = sys._getframe(1), Unrolling(progress)
         self._ticks, self._origins, self._behind = list[int](), list[Origin](), list[Origin]()
         self._layers: dict[tuple[int, ...], tuple[str, str, list[Module]]] = {}
+        self._update: tuple[Any, Origin] | None = None  # the outermost frame of an optimizer, if that may still run
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__()
         self.locate = type(None)
-        del self._caller, self._unrolling
+        del self._caller, self._unrolling, self._update
 
     def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
         if not (position := bisect.bisect(self._ticks, node.id)):
@@ -56,17 +57,28 @@ class LocatingTracer(Tracer):
 
     def _on_the_stack(self) -> Origin:
         frame: FrameType | None = sys._getframe()
-        line, modules, is_update = "", list[Module](), False
+        if self._update:  # most ops are an optimizer's, and this search is much quicker than the next
+            update, origin = self._update
+            while frame and frame is not update:
+                frame = frame.f_back
+            if frame:
+                return origin
+        frame, update, self._update = sys._getframe(), None, None
+        line, modules = "", list[Module]()
         while frame and frame is not self._caller:
             code = frame.f_code
-            is_update = is_update or code.co_filename.startswith(_OPTIMIZERS)
-            if not (line or code.co_filename.startswith(PACKAGE_FOLDER)):
+            if code.co_filename.startswith(_OPTIMIZERS):
+                update, line = frame, ""
+            elif not (line or code.co_filename.startswith(PACKAGE_FOLDER)):
                 line = f"{code.co_filename}:{frame.f_lineno}"
             if code.co_name == "forward" and isinstance(owner := frame.f_locals.get("self"), Module):
                 modules[:0] = [owner] * (not modules or modules[0] is not owner)
             frame = frame.f_back
-        if is_update or not modules:
-            return Origin("(optimizer)" if is_update else "(no layer)", "", line)
+        if update:
+            self._update = update, Origin("(optimizer)", "", line)
+            return self._update[1]
+        if not modules:
+            return Origin("(no layer)", "", line)
         if (key := tuple(map(id, modules))) not in self._layers:
             self._layers[key] = path_of(modules) or "(model)", title_of(modules[-1]), modules
         return Origin(*self._layers[key][:2], line)

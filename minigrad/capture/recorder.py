@@ -22,6 +22,8 @@ from minigrad.capture.proxies import NeedsRealValue
 from minigrad.capture.replay import Recording, Sharing
 from minigrad.capture.results import Survivors, with_own_memory
 from minigrad.capture.runs import KINDS, Choices, Run, kind_of
+from minigrad.compiler import compilers
+from minigrad.compiler.codes import collector_paused
 from minigrad.core.errors import JitError
 from minigrad.core.locks import new_lock
 from minigrad.graph.tracing import Tracer
@@ -82,7 +84,8 @@ class Recorder:
         elif not is_watched and latest and not self._is_worth_tracing(latest):
             result, verdict = self.plainly(*arguments[:2]), latest.verdict
         else:
-            result = self._take(variant, arguments, why, is_watched)
+            with compilers.asking_early() if self.options.wait and history.calls == 1 else nullcontext():
+                result = self._take(variant, arguments, why, is_watched)
             verdict = variant.watched.verdict if variant.watched else None
         history.missed(key, why, verdict, latest.verdict if latest else None, self.options.wait or not is_new)
         return result
@@ -190,7 +193,7 @@ class Recorder:
         while True:
             tracer = LocatingTracer(progress) if progress else Tracer()
             tracer.asks_at_once = asks
-            with progress.of("recording") if progress else nullcontext():
+            with progress.of("recording") if progress else nullcontext(), collector_paused():
                 run = Run(self.function, arguments, choices, tracer, is_watched=progress is not None)
             real, error = run.kinds_to_make_real(), run.error
             sharing = Sharing(run)

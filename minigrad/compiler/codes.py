@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
@@ -65,7 +67,8 @@ class Code:
     def program(self) -> Program:
         with self._lock:
             if self._unlowered:
-                self._program = make_program(*lower(*self._unlowered[0]))
+                with nullcontext() if background.is_current() else collector_paused():
+                    self._program = make_program(*lower(*self._unlowered[0]))
                 self._unlowered = []
         return self._program
 
@@ -81,6 +84,18 @@ class Code:
                 if not (isinstance(error, toolchain.CannotBuild) or background.is_current()):
                     raise
                 self.problem, self.status[0] = error, "failed"
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many objects and few cycles. Collecting would take a tenth of its time, and find nothing."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def find_code(graph: Graph, sources: Sources, outline: Outline) -> Code:

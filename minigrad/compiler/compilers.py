@@ -10,8 +10,9 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
 
 from minigrad.compiler import windows
 
@@ -20,6 +21,10 @@ FLAGS = "-std=gnu11 -O2 -ftree-vectorize -fPIC -fwrapv -ffp-contract=off -fno-ma
 # The first that the compiler accepts says "for this processor".
 TARGETS = ("-march=native -mprefer-vector-width=512", "-mcpu=native", "")
 _UNALIGNED = "-Wa,-muse-unaligned-vector-move"
+_LIST_MACROS = ("-dM", "-E", "-include", "math.h", "-x", "c", "-")  # some compilers come without headers
+
+_settings_met: set[tuple[str, str, str]] = set()
+_asked_early: dict[tuple[object, ...], subprocess.Popen[str]] = {}  # by the asking process's id and the command
 
 
 class Compiler(NamedTuple):
@@ -46,14 +51,29 @@ def settings() -> tuple[str, str, str]:
 
 def find() -> Compiler | str:
     """The compiler, or why there is none."""
-    return _find(*settings())
+    _settings_met.add(now := settings())
+    return _find(*now)
+
+
+@contextmanager
+def asking_early() -> Iterator[None]:
+    """The likely compiler answers `find`'s question while the block is busy with something else."""
+    with ExitStack() as stack:
+        if (now := settings()) not in _settings_met:
+            _settings_met.add(now)
+            with suppress(ValueError, IndexError, OSError):  # `find` will say what is wrong
+                command = [*_command(_programs(now[0])[0], TARGETS[0], words_of(now[1])), *_LIST_MACROS]
+                _asked_early[key := (os.getpid(), *command)] = process = stack.enter_context(_start(command))
+                stack.callback(process.kill)
+                stack.callback(_asked_early.pop, key, None)
+        yield
 
 
 @functools.cache
 def _find(chosen: str, extra_flags: str, path: str) -> Compiler | str:
     """`path` only keys the memo."""
     try:
-        flags, programs = words_of(extra_flags), [words_of(chosen)] if chosen else _installed()
+        flags, programs = words_of(extra_flags), _programs(chosen)
     except ValueError as error:
         return f"CC or MINIGRAD_CFLAGS cannot be read: {error}."
     problems = []
@@ -76,6 +96,10 @@ def words_of(text: str) -> list[str]:
     return list(lexer)
 
 
+def _programs(chosen: str) -> list[list[str]]:
+    return [words_of(chosen)] if chosen else _installed()
+
+
 def _installed() -> list[list[str]]:
     programs = [[name] for name in ("cc", "gcc", "clang") if (path := shutil.which(name)) and not _is_stub(path)]
     if (package := importlib.util.find_spec("ziglang")) and package.origin:
@@ -91,10 +115,14 @@ def _is_stub(path: str) -> bool:
     return False
 
 
+def _command(program: list[str], target: str, extra_flags: list[str]) -> list[str]:
+    return [*program, *FLAGS.split(), *target.split(), *extra_flags]
+
+
 def _set_up(program: list[str], extra_flags: list[str]) -> Compiler:
     for target in TARGETS:
-        command = [*program, *FLAGS.split(), *target.split(), *extra_flags]
-        done = _ask([*command, "-dM", "-E", "-x", "c", "-"], "#include <math.h>\n")  # some come without headers
+        command = _command(program, target, extra_flags)
+        done = _ask([*command, *_LIST_MACROS])
         if not done.returncode:
             break
     else:
@@ -116,10 +144,18 @@ def _set_up(program: list[str], extra_flags: list[str]) -> Compiler:
     return compiler._replace(command=(*command,))
 
 
-def _ask(command: list[str], source: str = "") -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        command, input=source, capture_output=True, encoding="utf-8", errors="replace", creationflags=windows.NO_CONSOLE
-    )
+def _start(command: list[str]) -> subprocess.Popen[str]:
+    pipes: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, encoding="utf-8", errors="replace", creationflags=windows.NO_CONSOLE, **pipes)
+
+
+def _ask(command: list[str]) -> subprocess.CompletedProcess[str]:
+    with _asked_early.pop((os.getpid(), *command), None) or _start(command) as process:
+        try:
+            output = process.communicate()
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(command, process.returncode, *output)
 
 
 def _succeeds(command: list[str]) -> bool:

@@ -126,6 +126,18 @@ _PRETENDS = (
 )
 
 
+def _unfollowed(function: Callable[..., Any], *args: Any) -> Any:
+    """Call code that reads nothing of the user's. It takes a third of the time with no one following its lines."""
+    follower = sys.gettrace()
+    if not getattr(follower, "may_look_away", False):
+        return function(*args)
+    try:
+        sys.settrace(None)
+        return function(*args)
+    finally:
+        sys.settrace(follower)
+
+
 class Tracer(Interpreter):
     """`locate` gives each call its origin."""
 
@@ -174,9 +186,13 @@ class Tracer(Interpreter):
         frame = sys._getframe(1)
         while frame.f_back and frame.f_code.co_filename.startswith(_OPS_FOLDER):
             frame = frame.f_back
-        var = Var(array.shape, dtype, device, "", (id(frame.f_code), frame.f_lasti))
-        self.graph.constants[var] = np.array(array, dtype, order="C")
-        return self.made(wrap(self._fresh(var), device))
+        return _unfollowed(
+            self._constant, array, Var(array.shape, dtype, device, "", (id(frame.f_code), frame.f_lasti))
+        )
+
+    def _constant(self, array: np.ndarray, var: Var) -> Tensor:
+        self.graph.constants[var] = np.array(array, var.dtype, order="C")
+        return self.made(wrap(self._fresh(var), var.device))
 
     def made(self, tensor: Tensor) -> Tensor:
         self.tensors.append(weakref.ref(tensor))
@@ -273,6 +289,11 @@ class Tracer(Interpreter):
     # Ops
 
     def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+        if primitive.family.shape is None and not primitive.family.is_view:  # it may run a definition, or users' code
+            return self._apply(primitive, inputs, attrs)
+        return _unfollowed(self._apply, primitive, inputs, attrs)
+
+    def _apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
         traced = [self._traced(x) for x in inputs]
         values, family = [self._value(x) for x in traced], primitive.family
         data: Any

@@ -25,13 +25,18 @@ def following(reach: Reach) -> Iterator[None]:
     collecting: set[int] = set()
 
     def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
-        theirs = None
-        if previous is not None:
-            theirs = previous(frame, event, argument)
-            sys.settrace(on_call)  # coverage.py has put itself back
-        if id(code := frame.f_code) in trusted or mode.interpreter is None or importing or get_ident() in collecting:
+        """Nearly all calls end here, so it is kept short."""
+        return None if id(frame.f_code) in trusted or mode.interpreter is None else on_new_call(frame, None)
+
+    def beside_previous(frame: FrameType, event: Any, argument: Any) -> Any:
+        theirs = previous and previous(frame, event, argument)
+        sys.settrace(beside_previous)  # coverage.py has put itself back
+        return theirs if id(frame.f_code) in trusted or mode.interpreter is None else on_new_call(frame, theirs)
+
+    def on_new_call(frame: FrameType, theirs: Any) -> Any:
+        if importing or get_ident() in collecting:
             return theirs
-        module = str(frame.f_globals.get("__name__"))
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if code.co_filename.startswith("<frozen importlib"):  # a module's code runs once in any mode
             importing.append(frame)
         elif trust.is_pure(module) or (module, code.co_name) == ("threading", "RLock") or _serves_a_library(frame):
@@ -59,16 +64,20 @@ def following(reach: Reach) -> Iterator[None]:
     def after(phase: str, info: object) -> None:
         collecting.difference_update([get_ident()] * (phase == "stop"))
 
+    # The tracer may switch this off for its own work. From Python 3.12 on, switching costs more than it saves.
+    is_alone = previous is None or getattr(previous, "may_look_away", False)
+    follower = on_call if previous is None else beside_previous
+    vars(follower)["may_look_away"] = is_alone and sys.version_info < (3, 12)
     gc.callbacks.insert(0, before)
     gc.callbacks.append(after)
-    sys.settrace(on_call)
+    sys.settrace(follower)
     try:
         yield
     finally:
         gc.callbacks.remove(before)
         gc.callbacks.remove(after)
         reach.on_doubt = bool
-        if sys.gettrace() is on_call or (sys.gettrace() is None and sys.exception()):  # Python drops one that raises
+        if sys.gettrace() is follower or (sys.gettrace() is None and sys.exception()):  # Python drops one that raises
             sys.settrace(previous)
         else:
             reach.doubt(reach.root, "starts or stops a debugger")

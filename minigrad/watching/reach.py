@@ -58,6 +58,7 @@ class Reach(Values):
         self._followed: set[tuple[int, object, Path, bool]] = set()
         self._sources: dict[int, Source] = {}  # of the holders
         self._ran: dict[int, types.CodeType] = {}
+        self._computes_names: dict[tuple[int, str], bool] = {}  # for each trusted code object that has run
         self._waiting: dict[int, list[Callable[[], None]]] = defaultdict(list)  # for a code object to run
         self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)  # by the id of their code
         self._cells: dict[int, list[tuple[Read, Source]]] = defaultdict(list)
@@ -81,6 +82,18 @@ class Reach(Values):
         Returns whether its later calls can tell nothing more.
         """
         code, package = frame.f_code, trust.package_of(frame.f_globals.get("__name__"))
+        if (key := (id(code), package)) not in self._computes_names:
+            self._computes_names[key] = package == "minigrad" and computes_names(code)
+            self._read_as_library(code, package, frame.f_globals)
+        if not self._computes_names[key]:
+            return True
+        for holder in frame.f_locals.values():  # as a recurrent layer finds its weights
+            for name, value in list((_attributes(holder) or {}).items()) if id(holder) in self._sources else ():
+                if isinstance(value, Tensor) or (type(value) in (int, float) and not isinstance(holder, ModuleBase)):
+                    self._read_attribute(self._sources[id(holder)], holder, name, (), self.root.line, "")
+        return False
+
+    def _read_as_library(self, code: types.CodeType, package: str, variables: dict[str, Any]) -> None:
         self.enter(code)
         for name in attributes_in(code):
             self._ask(name, (), self.root.line, package)
@@ -88,15 +101,8 @@ class Reach(Values):
             self.read_any_attribute(self.root, trees.Rule)
         if package == "minigrad" and code.co_name == "forward":  # users patch the functions that layers call
             for read in (read for line in lines_of(code).values() for read in line.reads):
-                if read.root == "global" and isinstance(frame.f_globals.get(read.name), types.ModuleType):
-                    self._follow(Source(read.name, self.root.line), frame.f_globals[read.name], read.path)
-        if package != "minigrad" or not computes_names(code):
-            return True
-        for holder in frame.f_locals.values():  # as a recurrent layer finds its weights
-            for name, value in list((_attributes(holder) or {}).items()) if id(holder) in self._sources else ():
-                if isinstance(value, Tensor) or (type(value) in (int, float) and not isinstance(holder, ModuleBase)):
-                    self._read_attribute(self._sources[id(holder)], holder, name, (), self.root.line, "")
-        return False
+                if read.root == "global" and isinstance(variables.get(read.name), types.ModuleType):
+                    self._follow(Source(read.name, self.root.line), variables[read.name], read.path)
 
     def at_line(self, frame: types.FrameType) -> None:
         code, number = frame.f_code, frame.f_lineno

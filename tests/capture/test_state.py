@@ -1,6 +1,7 @@
 """However Python state reaches a step, the compiled step gives the plain numbers."""
 
 import math
+import sys
 import warnings
 
 import einops
@@ -83,3 +84,16 @@ def test_the_length_of_a_large_dict_is_watched_without_its_contents():
     assert (f(mg.ones(())).item(), python_runs(f)) == (50_000, 1)
     vocab["new"] = None
     assert f(mg.ones(())).item() == 50_001
+
+
+def test_a_debugger_sees_all_of_a_recording_and_state_is_watched_beside_it():
+    seen, before, gains = set(), sys.gettrace(), [2.0]
+    f = mg.jit(lambda x: (x + 1) * gains[0])
+    sys.settrace(debugger := lambda frame, *_: seen.add(frame.f_code.co_name))
+    try:
+        f(mg.ones(()))
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(before)
+    gains[0] = 3.0
+    assert {"<lambda>", "_emit"} <= seen and f(mg.ones(())).item() == 6

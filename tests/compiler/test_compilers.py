@@ -1,5 +1,6 @@
 """Which compiler is chosen, and what `python -m minigrad` says."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -100,3 +101,22 @@ def test_the_self_check_outlives_code_that_crashes(tmp_path, monkeypatch):
     monkeypatch.setenv("MINIGRAD_CFLAGS", f"-O0 -include '{tmp_path / 'crash.h'}'")
     with pytest.raises(self_check._Problem, match="ended with status -.*CC to another"):
         self_check._step()
+
+
+def test_a_first_call_asks_the_compiler_once_and_before_it_has_recorded(install, tmp_path):
+    install("cc", f'case "$*" in *-dM*) echo >> {tmp_path}/asked;; esac; {WORKS}')
+
+    def f(x):
+        assert compilers._asked_early
+        return x + 1
+
+    assert mg.jit(f)(mg.zeros(())).item() == 1
+    assert (tmp_path / "asked").read_text() == "\n" and not compilers._asked_early
+
+
+def test_a_first_call_that_fails_ends_the_question_and_restarts_the_collector(install):
+    install("cc", "while :; do :; done")
+    asked = []
+    with pytest.raises(ZeroDivisionError):
+        mg.jit(lambda: asked.extend(compilers._asked_early.values()) or 1 / 0, frozen=True)()
+    assert gc.isenabled() and not compilers._asked_early and [process.returncode for process in asked] == [-9]
