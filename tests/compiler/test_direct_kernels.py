@@ -33,6 +33,19 @@ def depthwise(seed, dtype):
     return convolution(seed, dtype, depthwise=True)
 
 
+def in_tiles(seed, dtype):
+    """Winograd's method takes it in float32."""
+    rng = np.random.default_rng(seed)
+    (inputs, outputs), padding = rng.choice([12, 16, 21, 45, 70], 2), rng.integers(0, 3, 2).tolist()
+    batch = [(), (1,), (3,), (4,), (6,)][seed % 5]
+    shapes = (*batch, inputs, *rng.integers(4, 24, 2)), (outputs, inputs, 3, 3)
+
+    def function(x, weight):
+        return with_gradients(F.conv2d(x, weight, padding=padding), x, weight)
+
+    return function, [mg.tensor(rng.normal(size=s), dtype, requires_grad=True) for s in shapes]
+
+
 def attention(seed, dtype):
     rng = np.random.default_rng(seed)
     (queries, keys), (depth, width) = rng.choice([13, 32, 50, 64, 77, 300], 2), rng.choice([1, 5, 16, 32, 45, 70], 2)
@@ -48,7 +61,7 @@ def attention(seed, dtype):
     ]
 
 
-KINDS = convolution, depthwise, attention
+KINDS = convolution, depthwise, in_tiles, attention
 
 
 def with_gradients(out, *inputs):
@@ -84,6 +97,38 @@ def test_random_shapes_and_options(kind, dtype, seeds, tolerance):
 
 def compare_one_of_each():
     compare([kind(9, "float32") for kind in KINDS], 1e-5)
+
+
+@pytest.mark.parametrize(("inputs", "stride"), [(128, 1), (192, 2)])
+def test_a_large_filter_gets_its_gradient_in_bands(inputs, stride):
+    def function(x, weight):
+        return with_gradients(F.conv2d(x, weight, stride=stride, padding=1), x, weight)
+
+    shapes = (3, inputs, 5, 6), (20, inputs, 3, 3)
+    compare([(function, [mg.tensor(mg.random.normal(shape), requires_grad=True) for shape in shapes])], 1e-5)
+
+
+def test_tiles_keep_infinities_and_nans_where_they_belong():
+    def function(x, weight, grad):
+        out, pull_back = mg.vjp(lambda *both: F.conv2d(*both, padding=1), x, weight)
+        return out, *pull_back(grad)
+
+    rng, compiled = np.random.default_rng(0), mg.jit(function)
+    for trial in range(36):
+        inputs = [rng.normal(size=s).astype("float32") for s in [(2, 13, 5, 7), (40, 13, 3, 3), (2, 40, 5, 7)]]
+        inputs[trial % 3].flat[rng.integers(inputs[trial % 3].size)] = (np.inf, -np.inf, np.nan, 1e3)[trial % 4]
+        with mg.definitions_only():
+            expected = function(*map(mg.tensor, inputs))
+        for got, right in zip(compiled(*map(mg.tensor, inputs)), expected):
+            np.testing.assert_allclose(got.numpy(), right.numpy(), atol=2e-3)
+    assert "mg_convolve_tiles_float(" in compiled.source()
+
+
+def test_tiles_round_no_worse_than_plain_sums():
+    x, weight = mg.random.normal((2, 64, 20, 20)).relu(), mg.random.normal((64, 64, 3, 3))
+    right = F.conv2d(x.astype("float64"), weight.astype("float64"))
+    tiles, plain = ((each(x, weight) - right).std() for each in (mg.jit(F.conv2d), F.conv2d))
+    assert tiles < 2 * plain
 
 
 def test_attention_takes_memory_in_line_with_the_context():

@@ -10,6 +10,11 @@
 typedef struct { int64_t channels, pitch, height, width, top, left, padded_height, padded_width; } mg_image;
 typedef struct { int64_t height, width, y_step, x_step, y_gap, x_gap; } mg_window;
 typedef struct { int64_t count, a, b; } mg_level; /* one loop of a sum, and its steps through both factors */
+
+/* The blocks of `pitch` channels, each with its `first` and its `width` as a constant. */
+#define MG_EACH_BLOCK(pitch, call)                                                         \
+    for (int64_t first = 0, width = BLOCK; first + BLOCK <= (pitch); first += BLOCK) call; \
+    for (int64_t width = BLOCK / 2, first = (pitch) - width, once = (pitch) % BLOCK; once; once = 0) call
 #endif
 #define LANES TYPED(MG_LANES)
 #define VECTOR TYPED(mg_vector)
@@ -45,10 +50,12 @@ MG_INLINE void TYPED(mg_pack_filters)(int64_t taps, int64_t depth, int64_t depth
     }
 }
 
-/* From [tap][input][output] to the weight's own order. */
-MG_INLINE void TYPED(mg_unpack_filters)(int64_t taps, int64_t inputs, int64_t outputs, int64_t pitch, const T *from, T *to) {
+/* From [band of inputs][tap][input within the band][output] to the weight's own order. */
+MG_INLINE void TYPED(mg_unpack_filters)(int64_t taps, int64_t inputs, int64_t band, int64_t outputs, int64_t pitch, const T *from,
+                                        T *to) {
     for (int64_t c = 0; c < inputs; c++)
-        TYPED(mg_transpose)(taps, outputs, from + c * pitch, inputs * pitch, to + c * taps, inputs * taps);
+        TYPED(mg_transpose)(taps, outputs, from + (c / band * taps * band + c % band) * pitch, band * pitch, to + c * taps,
+                            inputs * taps);
 }
 
 MG_INLINE void TYPED(mg_sums)(int rows, int vectors, mg_level outer, mg_level middle, mg_level inner, const T *a,
@@ -85,11 +92,6 @@ MG_INLINE void TYPED(mg_panel)(int64_t rows, int64_t width, mg_level outer, mg_l
                            c + (rows - odd) * c_row + j, c_row, add);
     }
 }
-
-/* The blocks of `pitch` channels, each with its `first` and its `width` as a constant. */
-#define MG_EACH_BLOCK(pitch, call)                                                  \
-    for (int64_t first = 0, width = BLOCK; first + BLOCK <= (pitch); first += BLOCK) call; \
-    for (int64_t width = BLOCK / 2, first = (pitch) - width, once = (pitch) % BLOCK; once; once = 0) call
 
 MG_INLINE void TYPED(mg_convolve_block)(int64_t width, mg_image x, mg_image y, mg_window w, const T *in, const T *filters,
                                         T *out) {
@@ -131,7 +133,7 @@ MG_INLINE void TYPED(mg_spread)(mg_image x, mg_image y, mg_window w, const T *gr
 MG_INLINE void TYPED(mg_correlate_block)(int64_t width, int64_t images, mg_image x, mg_image y, mg_window w, const T *in,
                                          const T *grad, T *out) {
     const int64_t line = x.padded_width * x.pitch, columns = mg_min(y.width, MG_SHORT_SUM), lines = MG_SHORT_SUM / columns;
-    const int64_t joined = w.x_gap == 1 ? w.width : 1; /* taps whose channels follow each other */
+    const int64_t joined = w.x_gap == 1 && x.channels == x.pitch ? w.width : 1; /* taps whose channels follow each other */
     const mg_level batch = {images, x.padded_height * line, y.height * y.width * y.pitch};
     for (int64_t row = 0; row < y.height; row += lines)
         for (int64_t column = 0; column < y.width; column += columns) {
@@ -206,7 +208,6 @@ MG_INLINE void TYPED(mg_pack_depthwise)(int64_t taps, mg_image y, const T *from,
 #undef AT
 #undef UNDER
 #undef TAPS
-#undef MG_EACH_BLOCK
 #undef BLOCK
 #undef VECTOR
 #undef LANES

@@ -1,4 +1,4 @@
-"""Convolution and its two gradients as direct kernels, which are in `convolution.h`. Each works on one image."""
+"""Convolution and its two gradients as calls of the kernels in `convolution.h` and `winograd.h`."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from minigrad.compiler.buffers import Value
 from minigrad.compiler.cpu import direct
-from minigrad.compiler.cpu.packing import WIDEST
-from minigrad.core import CPU
+from minigrad.compiler.cpu.packing import LARGEST, WIDEST
+from minigrad.core import CPU, float32
 from minigrad.core.fast_forms import register
 from minigrad.core.sums import SHORT_PRODUCT, SHORT_SUM
 from minigrad.graph.graphs import Var
@@ -19,6 +19,8 @@ from minigrad.ops.basics import ADD, SUM
 # With fewer outputs a vector would be mostly padding; with fewer terms the copies would cost more than columns do.
 LEAST_OUTPUTS, LEAST_TERMS = 8, 32
 MOST_TAPS = 49  # in a depthwise filter, as in the header
+BANDS, LEAST_BANDS = (64, 48, 32), 4  # a large filter's gradient is computed for so many inputs at a time
+LEAST_FOR_TILES = 12  # channels on both sides. With fewer, making the planes costs what they save.
 
 
 class Window(NamedTuple):
@@ -50,6 +52,8 @@ class Image(NamedTuple):
 
 
 class _Convolution:
+    """Images go in and out with their channels last. `x` and `y` are how the input and the result then lie."""
+
     def __init__(self, lowering: Any, x: Value, weight: Value, window: Any, widths: Any, groups: int) -> None:
         self._lowering, self._dtype, count = lowering, x.dtype, len(widths)
         ones = (1,) * (2 - count)  # a sequence is an image of one row
@@ -76,9 +80,12 @@ class _Convolution:
         slices = slices or (self.images if batched else 1)
         inputs = [x if x.is_whole else self._lowering.copy(x) for x in inputs]
         inputs[:batched] = [_shaped(x, (slices, x.buffer.size // slices)) for x in inputs[:batched]]
-        is_copy = len(inputs) == 1
-        cycles = size // 2 if is_copy else self.cycles * self.images // slices
-        return direct.call(self._lowering, direct.CONVOLUTION, function, sizes, inputs, (slices, size), batched, cycles)
+        return self._on_slices(function, sizes, inputs, (slices, size), batched)
+
+    def _on_slices(self, function: str, sizes: Any, inputs: list[Value], shape: tuple[int, int], batched: int) -> Value:
+        header = direct.WINOGRAD if function.endswith(("_tiles", "_planes")) else direct.CONVOLUTION
+        cycles = shape[1] // 2 if len(inputs) == 1 else self.cycles * self.images // shape[0]
+        return direct.call(self._lowering, header, function, sizes, inputs, shape, batched, cycles)
 
     def channels_last(self, x: Value, image: Image) -> Value:
         return self.call("channels_last", (image,), [x], image.padded_size, 1)
@@ -96,48 +103,120 @@ class _Convolution:
         shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
         return self._lowering.emit(SUM, [x], {"axis": axes, "keepdims": False}, Var(shape, x.dtype, CPU))[0]
 
+    def together(self, most: int) -> int:
+        """How many images go into one call. It leaves at least two calls, for the threads."""
+        return next(n for n in range(max(1, min(most, self.images // 2)), 0, -1) if self.images % n == 0)
+
+    def convolved(self, x: Value, weight: Value) -> tuple[Value, Image]:
+        filters = self.packed(weight, self.x.channels, self.taps, self.y, self.x.channels * self.taps)
+        sizes = self.x, self.y, self.window
+        return self.call(f"convolve{self.kind}", sizes, [x, filters], self.y.padded_size, 1), self.y
+
+    def spread(self, grad: Value, weight: Value) -> tuple[Value, Image]:
+        wide = self.x._replace(pitch=self.in_vectors(self.x.channels))
+        filters = self.packed(weight, self.y.channels, self.x.channels * self.taps, wide, self.taps)
+        return self.call(f"spread{self.kind}", (wide, self.y, self.window), [grad, filters], wide.padded_size, 1), wide
+
+    def correlation(self, images: int, x: Image) -> tuple[str, Any]:
+        return f"correlate{self.kind}", (images, x, self.y, self.window)
+
+    def filter_gradient(self, x: Value, grad: Value) -> Value:
+        """Threads take their own images; or their own inputs, where a total for each would outweigh the images."""
+        inputs, pixels = self.inputs, self.y.height * self.y.width
+        bands = [n for n in BANDS if inputs % n == 0 and inputs >= LEAST_BANDS * n]
+        band = bands[0] if bands and self.images * pixels <= SHORT_SUM**2 else inputs
+        size = self.taps * band * self.y.pitch
+        if band < inputs:
+            starts = Value(x.buffer, Layout((inputs // band, band), (band, 1)))
+            function, sizes = self.correlation(self.images, self.x._replace(channels=band))
+            total = self._on_slices(function, sizes, [starts, grad], (inputs // band, size), 1)
+        else:
+            together = self.together(SHORT_SUM // pixels)  # small images, to spare partial sums
+            parts = self.call(*self.correlation(together, self.x), [x, grad], size, 2, self.images // together)
+            total = self.total(parts, (0,))
+        sizes = self.taps, inputs, band, self.y.channels, self.y.pitch
+        return self.call("unpack_filters", sizes, [total], self.taps * inputs * self.y.channels)
+
+
+class _InTiles(_Convolution):
+    """By Winograd's method. Here the input's gradient is a convolution too, so the result's gradient is padded for it."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        x, y = self.x, self.y
+        self.x = self._in_tiles(x, x.top, x.left, _even(y.height) + 2, _even(y.width) + 2)
+        top, left = 2 - x.top, 2 - x.left
+        height, width = max(_even(x.height) + 2, top + _even(y.height)), max(_even(x.width) + 2, left + _even(y.width))
+        self.y, self.cycles = self._in_tiles(y, top, left, height, width), self.cycles // 2
+
+    def _in_tiles(self, image: Image, top: int, left: int, height: int, width: int) -> Image:
+        return Image(
+            image.channels, self.in_vectors(image.channels), image.height, image.width, top, left, height, width
+        )
+
+    def _through_planes(self, x: Value, weight: Value, is_flipped: bool) -> tuple[Value, Image]:
+        source, out = (self.y, self.x) if is_flipped else (self.x, self.y)
+        out = self._in_tiles(out, 0, 0, _even(out.height), _even(out.width))
+        steps = (self.taps, self.inputs * self.taps)[:: -1 if is_flipped else 1]
+        filters = self.packed(weight, source.channels, steps[0], out, steps[1])
+        size = 16 * (source.channels + 3) * out.pitch  # with room to keep the planes apart
+        planes = self.call("filter_planes", (source.channels, out.pitch, int(is_flipped)), [filters], size)
+        is_large = 4 * size > LARGEST // 4  # then small images had better share each reading of the filters
+        together = self.together(SHORT_SUM // (out.padded_height * out.padded_width) * is_large)
+        sizes, inputs = (together, int(is_flipped), source, out), [x, planes, filters]
+        return self.call("convolve_tiles", sizes, inputs, together * out.padded_size, 1, self.images // together), out
+
+    def convolved(self, x: Value, weight: Value) -> tuple[Value, Image]:
+        return self._through_planes(x, weight, is_flipped=False)
+
+    def spread(self, grad: Value, weight: Value) -> tuple[Value, Image]:
+        return self._through_planes(grad, weight, is_flipped=True)
+
+    def correlation(self, images: int, x: Image) -> tuple[str, Any]:
+        return "correlate_tiles", (images, x, self.y)
+
+
+def _even(size: int) -> int:
+    return size + size % 2
+
 
 def _shaped(x: Value, shape: tuple[int, ...]) -> Value:
     return Value(x.buffer, Layout.dense(shape))
 
 
-def _suits(lowering: Any, x: Value, weight: Value, groups: int) -> bool:
-    terms = math.prod(weight.shape[1:])
-    if not (lowering.is_on_cpu and x.layout.size and weight.shape[0] >= LEAST_OUTPUTS):
-        return False
+def _planned(lowering: Any, x: Value, weight: Value, window: Any, widths: Any, groups: int) -> _Convolution | None:
+    """None leaves it to the definition."""
+    (outputs, inputs), terms = weight.shape[:2], math.prod(weight.shape[1:])
     if groups > 1:
-        return weight.shape[:2] == (groups, 1) and terms <= MOST_TAPS
-    return terms >= LEAST_TERMS and max(weight.shape[:2]) <= 2 * SHORT_PRODUCT
+        suits = (outputs, inputs) == (groups, 1) and terms <= MOST_TAPS
+    else:
+        suits = terms >= LEAST_TERMS and max(outputs, inputs) <= 2 * SHORT_PRODUCT
+    if not (suits and lowering.is_on_cpu and x.layout.size and outputs >= LEAST_OUTPUTS):
+        return None
+    c = _Convolution(lowering, x, weight, window, widths, groups)
+    has_tiles = c.window == (3, 3, 1, 1, 1, 1) and max(map(max, widths)) <= 2 and min(c.y.height, c.y.width) > 1
+    if has_tiles and x.dtype == float32 and min(outputs, inputs) >= LEAST_FOR_TILES:  # float64 is chosen for its digits
+        return _InTiles(lowering, x, weight, window, widths, groups)
+    return c
 
 
 def _forward(lowering: Any, x: Value, weight: Value, *bias: Value, window: Any, widths: Any, groups: int) -> Any:
-    if not _suits(lowering, x, weight, groups):
+    if not (c := _planned(lowering, x, weight, window, widths, groups)):
         return None
-    c = _Convolution(lowering, x, weight, window, widths, groups)
-    filters = c.packed(weight, c.x.channels, c.taps, c.y, c.x.channels * c.taps)
-    out = c.call(f"convolve{c.kind}", (c.x, c.y, c.window), [c.channels_last(x, c.x), filters], c.y.padded_size, 1)
     shape = (*x.shape[: -len(widths) - 1], c.y.channels, *(c.y.height, c.y.width)[-len(widths) :])
-    out = c.channels_first(out, c.y, shape)
+    out = c.channels_first(*c.convolved(c.channels_last(x, c.x), weight), shape)
     return lowering.emit(ADD, [out, *bias], {}, Var(shape, x.dtype, CPU)) if bias else [out]
 
 
 def _backward(lowering: Any, x: Value, weight: Value, *rest: Value, wanted: Sequence[bool], attrs: Any) -> Any:
-    if not _suits(lowering, x, weight, attrs["groups"]):
+    if not (c := _planned(lowering, x, weight, **attrs)):
         return None
-    c, g, grads = _Convolution(lowering, x, weight, **attrs), rest[-1], []
+    g, grads = rest[-1], []
     turned = c.channels_last(g, c.y)
     if wanted[0]:
-        wide = c.x._replace(pitch=c.in_vectors(c.x.channels))
-        filters = c.packed(weight, c.y.channels, c.x.channels * c.taps, wide, c.taps)
-        spread = c.call(f"spread{c.kind}", (wide, c.y, c.window), [turned, filters], wide.padded_size, 1)
-        grads.append(c.channels_first(spread, wide, x.shape))
+        grads.append(c.channels_first(*c.spread(turned, weight), x.shape))
     if wanted[1]:
-        most = max(1, min(SHORT_SUM // (c.y.height * c.y.width), c.images // 2))
-        together = next(n for n in range(most, 0, -1) if c.images % n == 0)  # small images, to spare partial sums
-        inputs, size = [c.channels_last(x, c.x), turned], c.taps * c.inputs * c.y.pitch
-        parts = c.call(f"correlate{c.kind}", (together, c.x, c.y, c.window), inputs, size, 2, c.images // together)
-        sizes = c.taps, c.inputs, c.y.channels, c.y.pitch
-        grads.append(_shaped(c.call("unpack_filters", sizes, [c.total(parts, (0,))], weight.layout.size), weight.shape))
+        grads.append(_shaped(c.filter_gradient(c.channels_last(x, c.x), turned), weight.shape))
     if wanted[2:] == (True,):
         channel_axis = len(g.shape) - len(attrs["widths"]) - 1
         grads.append(_shaped(c.total(g, tuple(i for i in range(len(g.shape)) if i != channel_axis)), rest[0].shape))

@@ -13,7 +13,12 @@ from minigrad.ops import families
 
 DIRECT = Family("direct", None, families.OPAQUE.batch)
 # Each is named as its header.
-CONVOLUTION, ATTENTION = Primitive("convolution", DIRECT, None), Primitive("attention", DIRECT, None)
+CONVOLUTION, WINOGRAD, ATTENTION = (Primitive(name, DIRECT, None) for name in ("convolution", "winograd", "attention"))
+
+
+def headers_for(op: Op) -> list[str]:
+    """Those that a product or a direct op needs, each after the ones that it builds on."""
+    return ["matmul", *["convolution"] * (op.primitive is WINOGRAD), *[op.primitive.name] * (op.family is DIRECT)]
 
 
 def call(

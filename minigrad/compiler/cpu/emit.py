@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from minigrad.compiler.buffers import Buffer, Op
 from minigrad.compiler.c_text import Kernel, block, c_type, handwritten, identifier, nest
-from minigrad.compiler.cpu.direct import DIRECT
+from minigrad.compiler.cpu.direct import DIRECT, headers_for
 from minigrad.compiler.cpu.kernels import has_kernel, kernels_for
 from minigrad.compiler.cpu.plans import Plan, Repeat
 from minigrad.compiler.cpu.shares import COUNTERS_APART
@@ -89,7 +89,7 @@ class _Emitter:
         op, calls = step.ops[0], []
         self.has_matrices |= op.family is families.MATRIX
         if op.family in (families.CONTRACTION, DIRECT) and not step.is_scalar:
-            for header in ("matmul", op.primitive.name if op.family is DIRECT else "matmul"):
+            for header in headers_for(op):
                 self.headers[header, c_type(op.output.dtype)] = None
         for kernel in kernels_for(step):
             if op.family is families.CHECK:

@@ -50,6 +50,14 @@ MG_INLINE int64_t mg_block(int64_t total, int64_t most, int64_t unit) {
     const int64_t blocks = (total + most - 1) / most;
     return ((total + blocks - 1) / blocks + unit - 1) / unit * unit;
 }
+
+/* Working memory that would overflow a small stack. A kernel that needs it is long beside a call of malloc. */
+MG_INLINE void *mg_room(int64_t bytes) {
+    void *const room = __builtin_malloc(bytes + 64);
+    if (!room) __builtin_abort();
+    return room;
+}
+MG_INLINE void *mg_aligned(void *room) { return __builtin_assume_aligned((char *)room + -(uintptr_t)room % 64, 64); }
 #endif
 #define LANES TYPED(MG_LANES)
 #define WIDTH(columns) ((columns) > LANES ? 2 * LANES : LANES)
@@ -236,10 +244,8 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
     const int looks_ahead = !is_packed && k * n * bytes > 131072 && (b_column == 1 || b_row == 1);
     const int64_t tile_step = MG_TILE_ROWS * (copies_a ? most_depth : a_row);
     const int64_t row_step = copies_a ? 1 : a_row, column_step = copies_a ? MG_TILE_ROWS : a_column;
-    /* The panels would overflow a small stack, and a product that needs them is long beside a call of malloc. */
-    char *const room = copies_a ? __builtin_malloc(most_rows * most_depth * bytes + 64) : 0;
-    if (copies_a && !room) __builtin_abort();
-    T *const panels = copies_a ? __builtin_assume_aligned(room + -(uintptr_t)room % 64, 64) : 0;
+    void *const room = copies_a ? mg_room(most_rows * most_depth * bytes) : 0;
+    T *const panels = copies_a ? mg_aligned(room) : 0;
 
     for (int64_t i = 0; i < m; i += most_rows) {
         for (int64_t p = 0; p < k; p += most_depth) {
