@@ -10,11 +10,14 @@ import numpy as np
 from minigrad.compiler.buffers import Buffer, Op
 from minigrad.compiler.c_text import Kernel, Strides, literal, local_type, merge_axes, subscript
 from minigrad.compiler.fuse import Step, loop_shape, loop_strides, output_strides
-from minigrad.core import DType, float64
+from minigrad.core import DType, Primitive, float64
 from minigrad.graph.graphs import Call
 from minigrad.ops import families
 from minigrad.ops.basics import SUM
 from minigrad.ops.copies import COPY
+
+# It stores each input at one of its `offsets`. Its output is where the first goes, so this one is not whole.
+PLACE = Primitive("join", families.ELEMENTWISE, None)
 
 
 class Loop(NamedTuple):
@@ -59,6 +62,10 @@ def loop_of(kernel: Kernel, step: Step) -> Loop:
             terms[op] = names[0]
             continue
         index = subscript(merged[output_strides(op)])
+        if op.primitive is PLACE:
+            stores += [f"{kernel.pointer(out)}[{at} + {index}] = {x};" for at, x in zip(op.attrs["offsets"], names)]
+            computed[out] = names[0]
+            continue
         if op.primitive is COPY and op.inputs[0].dtype == out.dtype:
             name = names[0]
         else:
@@ -91,7 +98,7 @@ def _stored(expression: str, buffer: Buffer) -> str:
 
 def identity(op: Op) -> str:
     """The value that a reduction starts from. For integers, an infinity is the end of their range."""
-    dtype, start = op.output.dtype, op.primitive.identity
+    dtype, start = op.output.dtype, 0 if op.family is families.CONTRACTION else op.primitive.identity
     if dtype.kind != "f" and math.isinf(start):
         start = start > 0 if dtype.kind == "b" else np.iinfo(dtype).max if start > 0 else np.iinfo(dtype).min
     return literal(start, dtype)

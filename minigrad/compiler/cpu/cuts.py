@@ -16,6 +16,8 @@ from minigrad.ops import families
 
 Axes = list[int | None]  # for each input of an op and then its output: the axis that is cut, if any
 
+LARGEST_TOTAL, MOST_TOTALS = 32 * 1024, 16  # bytes, and about how many parts of a region each keep one
+
 
 @dataclass
 class Cut:
@@ -102,11 +104,23 @@ def _product_cut(op: Op, axis: int, threads: int) -> Cut:
     by_rows: dict[Op, Axes] = {op: [len(a.shape) - 2, None, last - 1]}
     if op.primitive is PACKED_MATMUL:
         return Cut(rows, by_rows, least=48, shared_bytes=b.buffer.size * b.dtype.itemsize)
+    if _is_deep(op):
+        return Cut(a.shape[-1], {op: [1, 0, None]}, least=32)
     # Each tile packs for itself what they all read, so the tiles are few and the smaller side is shared.
     is_row_major = a.layout.strides[-1] == 1
     if columns > rows and (is_row_major or rows < 24 * threads):
         return Cut(columns, {op: [None, len(b.shape) - 1, last]}, multiple=STRIP, least=64 if is_row_major else columns)
     return Cut(rows, by_rows, least=64 if a.shape[-1] <= 256 else 128)
+
+
+def _is_deep(product: Op) -> bool:
+    """Whether it is a small weight's gradient over a long batch. Cut along that, it joins the region of the rows."""
+    (a, b), out = product.inputs, product.output
+    if len(out.shape) != 2 or out.layout.size * out.dtype.itemsize > LARGEST_TOTAL:
+        return False
+    (rows, depth), columns = a.shape, b.shape[1]
+    is_over_a_batch = (a.layout.strides[1], b.layout.strides[0]) == (rows, columns)
+    return is_over_a_batch and depth >= 64 and MOST_TOTALS * rows * columns <= depth * (rows + columns)
 
 
 def is_in_order(layout: Layout, length: int, whole: Value, axis: int | None = None) -> bool:
@@ -141,10 +155,12 @@ def tile_of(step: Step, cut: Cut, pitch: int, length: int, stand_in: Callable[[B
             values.append(Value(stand_in(buffer, stride * pitch, stride * length), layout))
         *inputs, output = values
         attrs = op.attrs | {"per_tile": op.output.buffer.size // cut.length * pitch}
+        if op.family is families.CONTRACTION:
+            attrs["add"] = axes[-1] is None
         if op.family is families.JOIN:
             attrs["into"] = shortened_places(op, length)
         ops.append(Op(op.primitive, tuple(inputs), attrs, output))
         if op.output.buffer in step.outputs:
             outputs.append(output.buffer)
-    accumulates = any(op.family is families.REDUCTION and axes[-1] is None for op, axes in cut.axes.items())
+    accumulates = any(axes[-1] is None for axes in cut.axes.values())
     return replace(step, ops=ops, outputs=outputs, accumulates=accumulates)

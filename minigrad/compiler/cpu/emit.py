@@ -165,7 +165,7 @@ class _Emitter:
         self.regions += 1
         self.listing.threads = max(self.listing.threads, region.threads)
         body = []
-        for op in (op for step in region.tile if step.accumulates for op in reductions(step)):
+        for op in (op for step in region.tile if step.accumulates for op in reductions(step) or step.ops):
             kernel = Kernel("start", f"the start of a {op.primitive.name}", [op.output.buffer])
             kernel.body = nest([op.output.buffer.size], [clear(kernel, op)])
             body.append(f"{self.call(kernel)};")

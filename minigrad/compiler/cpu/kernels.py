@@ -9,7 +9,7 @@ from minigrad.compiler.buffers import Op, Value
 from minigrad.compiler.c_text import Kernel, c_type, literal, nest, subscript
 from minigrad.compiler.cpu import lines
 from minigrad.compiler.cpu.loops import loop_kernel
-from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL, is_narrow
+from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL, function_for
 from minigrad.compiler.cpu.scalars import scalar_kernel
 from minigrad.compiler.fuse import Step, is_loop
 from minigrad.compiler.loop_body import in_c
@@ -49,14 +49,19 @@ def _product(op: Op) -> list[Kernel]:
     kernel = Kernel("matmul", f"{a.shape} @ {(*b.shape[:-2], depth, columns)}", [out.buffer])
     kernel.declaration = "MG_PRODUCT_KERNEL void"
 
-    def matrix(value: Value) -> str:
+    def start(value: Value) -> str:
         step = subscript(value.layout.strides_over(out.shape)[:-2])
-        start = kernel.pointer(value.buffer, value.layout.offset) + ("" if step == "0" else f" + {step}")
-        return f"{start}, {value.layout.strides[-2]}, {value.layout.strides[-1]}"
+        return kernel.pointer(value.buffer, value.layout.offset) + ("" if step == "0" else f" + {step}")
 
-    name, packing = ("narrow", "") if is_narrow(op) else ("matmul", f"{int(op.primitive is PACKED_MATMUL)}, ")
-    operands = f"{matrix(a)}, {matrix(b)}, {packing}{matrix(out).rpartition(',')[0]}"
-    kernel.body = nest(batch, [f"mg_{name}_{element}({rows}, {columns}, {depth}, {operands});"])
+    (a_row, a_column), (b_row, b_column) = a.layout.strides[-2:], b.layout.strides[-2:]
+    left, right, result = start(a), start(b), (start(out), out.layout.strides[-2])
+    is_packed, adds = int(op.primitive is PACKED_MATMUL), int(op.attrs.get("add", False))
+    operands = {
+        "matmul": (left, a_row, a_column, right, b_row, b_column, is_packed, *result, adds),
+        "narrow": (left, a_column, right, b_row, b_column, *result, adds),
+        "inner": (left, a_row, right, b_column, *result),
+    }[name := function_for(op)]
+    kernel.body = nest(batch, [f"mg_{name}_{element}({rows}, {columns}, {depth}, {', '.join(map(str, operands))});"])
     return [kernel]
 
 

@@ -45,6 +45,28 @@
 #define MG_SHUFFLE(mask_type, a, b, ...) __builtin_shuffle(a, b, (mask_type){__VA_ARGS__})
 #endif
 
+/* Stores the first `count` lanes of a vector, or adds them to what is there. */
+#define MG_PUT(type, vector, to, count, add)                                     \
+    do {                                                                         \
+        type total = (vector);                                                   \
+        if ((count) * sizeof(T) < sizeof(type)) { MG_PUT_PART(type, to, count, add); break; } \
+        if (add) total += *(type *)(to);                                         \
+        *(type *)(to) = total;                                                   \
+    } while (0)
+#ifdef __AVX512VL__
+#define MG_PUT_PART(type, to, count, add)                                                       \
+    const uint16_t mask = (1u << (count) * sizeof(T) / 4) - 1;                                  \
+    type old;                                                                                   \
+    if (add) { __asm__("vmovups %1, %0%{%2%}%{z%}" : "=v"(old) : "m"(*(to)), "Yk"(mask) : "memory"); total += old; } \
+    __asm__ volatile("vmovups %1, %0%{%2%}" : "+m"(*(to)) : "v"(total), "Yk"(mask) : "memory")
+#else /* Without the empty statement, gcc would keep the vector in memory all through the loop that sums it. */
+#define MG_PUT_PART(type, to, count, add)                                  \
+    type copy = total;                                                     \
+    __asm__("" : "+m"(copy));                                              \
+    if (add) for (int l = 0; l < (count); l++) (to)[l] += ((T *)&copy)[l]; \
+    else memcpy(to, &copy, (count) * sizeof(T))
+#endif
+
 /* The size of equal blocks, each a multiple of `unit` and at most `most`, that cover `total`. */
 MG_INLINE int64_t mg_block(int64_t total, int64_t most, int64_t unit) {
     const int64_t blocks = (total + most - 1) / most;
@@ -62,11 +84,13 @@ MG_INLINE void *mg_aligned(void *room) { return __builtin_assume_aligned((char *
 #define LANES TYPED(MG_LANES)
 #define WIDTH(columns) ((columns) > LANES ? 2 * LANES : LANES)
 #define VECTOR TYPED(mg_vector)
+#define HALF TYPED(mg_half)
 #define FOUR TYPED(mg_four)
 #define WHOLE TYPED(mg_whole)
 #define MASK TYPED(mg_mask)
 
 typedef T VECTOR __attribute__((vector_size(MG_VECTOR_BYTES), aligned(sizeof(T)), may_alias));
+typedef T HALF __attribute__((vector_size(MG_VECTOR_BYTES / 2), aligned(sizeof(T)), may_alias));
 typedef T FOUR __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T)), may_alias));
 typedef __typeof__(_Generic((T)0, float: (int32_t)0, default: (int64_t)0)) WHOLE;
 typedef WHOLE MASK __attribute__((vector_size(MG_VECTOR_BYTES)));
@@ -129,10 +153,13 @@ MG_INLINE void TYPED(mg_tile)(int rows, int columns, int64_t depth, const T *a, 
                               const T *strip, int64_t strip_row, T *c, int64_t c_row, int add,
                               const T *next, int64_t line, int lines, int64_t stretch, int64_t b_row, int64_t b_column) {
     MG_CONTRACT
-    const int vectors = columns > LANES ? 2 : 1;
+    /* Some processors take two turns over 64 bytes, so a last vector that is half padding is half as long. */
+    const int has_half = MG_VECTOR_BYTES == 64 && (columns - 1) % LANES < LANES / 2;
+    const int vectors = (columns > LANES ? 2 : 1) - has_half;
     VECTOR sums[MG_TILE_ROWS][2];
+    HALF halves[MG_TILE_ROWS];
     MG_UNROLL for (int i = 0; i < rows; i++) {
-        sums[i][0] = sums[i][1] = (VECTOR){0};
+        sums[i][0] = sums[i][1] = (VECTOR){0}, halves[i] = (HALF){0};
         if (depth >= 32) __builtin_prefetch(c + i * c_row, 1);
     }
     for (int64_t start = 0; start < depth; start += stretch) {
@@ -145,24 +172,15 @@ MG_INLINE void TYPED(mg_tile)(int rows, int columns, int64_t depth, const T *a, 
             if (a_row == 1 && a_column * sizeof(T) > 256) __builtin_prefetch(a + k * a_column + 64 / sizeof(T), 0, 2);
             MG_UNROLL for (int i = 0; i < rows; i++) {
                 const T x = a[i * a_row + k * a_column];
-                sums[i][0] += x * b[0];
+                if (vectors) sums[i][0] += x * b[0];
                 if (vectors == 2) sums[i][1] += x * b[1];
+                if (has_half) halves[i] += x * *(const HALF *)(b + vectors);
             }
         }
     }
     MG_UNROLL for (int i = 0; i < rows; i++) {
-        MG_UNROLL for (int v = 0; v < vectors; v++) {
-            const int count = mg_min(LANES, columns - v * LANES);
-            T *to = c + i * c_row + v * LANES;
-            VECTOR total = sums[i][v], old = {0};
-            if (count == LANES) {
-                if (add) total += *(VECTOR *)to;
-                *(VECTOR *)to = total;
-                continue;
-            }
-            if (add) memcpy(&old, to, count * sizeof(T)), total += old;
-            memcpy(to, &total, count * sizeof(T));
-        }
+        MG_UNROLL for (int v = 0; v < vectors; v++) MG_PUT(VECTOR, sums[i][v], c + i * c_row + v * LANES, columns - v * LANES, add);
+        if (has_half) MG_PUT(HALF, halves[i], c + i * c_row + vectors * LANES, columns - vectors * LANES, add);
     }
 }
 
@@ -190,48 +208,58 @@ MG_INLINE VECTOR TYPED(mg_totals)(VECTOR *sums) {
     return sums[0];
 }
 
-/* C = A B for so few columns that a strip would be mostly padding. Here a vector holds a part of a column of C.
-   Either A's columns are dense, and at least a vector long; or its rows and B's columns are. */
-MG_INLINE void TYPED(mg_narrow)(int64_t m, int n, int64_t k, const T *a, int64_t a_row, int64_t a_column,
-                                const T *b, int64_t b_row, int64_t b_column, T *c, int64_t c_row) {
+/* C = A B, where A's rows and B's columns are dense and at least a vector long, and there is too little else to pay
+   for turning one side. A vector holds terms of one sum, and a tile has as many sums as a vector has lanes. */
+MG_INLINE void TYPED(mg_inner)(int64_t m, int64_t n, int64_t k, const T *a, int64_t a_row, const T *b, int64_t b_column, T *c,
+                              int64_t c_row) {
     MG_CONTRACT
-    const int rows = mg_min(m, LANES), overlapping = k % LANES ? rows : 0;
+    const int columns = mg_block(n, m < 3 ? LANES / m : LANES > 8 ? 4 : 2, 1), rows = mg_block(m, LANES / columns, 1);
     MASK is_new; /* the last vector of a row steps back, and so overlaps the one before */
     for (int l = 0; l < LANES; l++) is_new[l] = l < LANES - k % LANES ? 0 : -1;
-    for (int64_t start = 0; start < m; start += LANES) {
-        const int64_t i = MG_STRETCH(start, rows, m);
-        VECTOR columns[MG_NARROW], sums[LANES > MG_NARROW ? LANES : MG_NARROW];
-        if (a_column == 1) {
-            for (int j = 0; j < n; j++) {
-                const T *left = a + i * a_row, *right = b + j * b_column;
-                _Pragma("GCC unroll 16") for (int l = 0; l < LANES; l++) sums[l] = (VECTOR){0};
-                for (int64_t p = 0; p + LANES <= k; p += LANES)
-                    _Pragma("GCC unroll 16") for (int l = 0; l < rows; l++)
-                        sums[l] += *(const VECTOR *)(left + l * a_row + p) * *(const VECTOR *)(right + p);
-                _Pragma("GCC unroll 16") for (int l = 0; l < overlapping; l++) {
-                    const VECTOR last = *(const VECTOR *)(left + l * a_row + k - LANES) * *(const VECTOR *)(right + k - LANES);
-                    sums[l] += (VECTOR)((MASK)last & is_new);
-                }
-                columns[j] = TYPED(mg_totals)(sums);
-            }
-        } else { /* odd and even terms apart, or each would wait for the one before */
-            MG_UNROLL for (int j = 0; j < n; j++) columns[j] = sums[j] = (VECTOR){0};
-            for (int64_t p = 0; p < k; p += 2)
-                MG_UNROLL for (int j = 0; j < n; j++) {
-                    const T *left = a + i + p * a_column, *right = b + p * b_row + j * b_column;
-                    columns[j] += *(const VECTOR *)left * right[0];
-                    if (k % 2 == 0 || p + 1 < k) sums[j] += *(const VECTOR *)(left + a_column) * right[b_row];
-                }
-            MG_UNROLL for (int j = 0; j < n; j++) columns[j] += sums[j];
+    for (int64_t top = 0; top < m; top += rows)
+        _Pragma("GCC unroll 1") for (int64_t first = 0; first < n; first += columns) {
+            const int64_t i = MG_STRETCH(top, rows, m), j = MG_STRETCH(first, columns, n);
+            VECTOR sums[LANES];
+#define MG_EACH_SUM _Pragma("GCC unroll 16") for (int l = 0; l < rows * columns; l++)
+#define MG_TERMS(p) (*(const VECTOR *)(a + (i + l / columns) * a_row + (p)) * *(const VECTOR *)(b + (j + l % columns) * b_column + (p)))
+            _Pragma("GCC unroll 16") for (int l = 0; l < LANES; l++) sums[l] = (VECTOR){0};
+            for (int64_t p = 0; p + LANES <= k; p += LANES) MG_EACH_SUM sums[l] += MG_TERMS(p);
+            if (k % LANES) MG_EACH_SUM sums[l] += (VECTOR)((MASK)MG_TERMS(k - LANES) & is_new);
+            const VECTOR totals = TYPED(mg_totals)(sums);
+            MG_EACH_SUM c[(i + l / columns) * c_row + j + l % columns] = totals[l];
+#undef MG_TERMS
+#undef MG_EACH_SUM
         }
-        for (int l = 0; l < rows; l++)
-            MG_UNROLL for (int j = 0; j < n; j++) c[(i + l) * c_row + j] = columns[j][l];
+}
+
+/* C = A B for so few columns that a strip would be mostly padding. A's columns are dense and at least a vector long,
+   and a vector holds a part of a column of C. */
+MG_INLINE void TYPED(mg_narrow)(int64_t m, int n, int64_t k, const T *a, int64_t a_column, const T *b, int64_t b_row,
+                                int64_t b_column, T *c, int64_t c_row, int add) {
+    MG_CONTRACT
+    for (int64_t start = 0; start < m; start += LANES) {
+        const int64_t i = MG_STRETCH(start, LANES, m);
+        VECTOR even[MG_NARROW], odd[MG_NARROW]; /* terms apart, or each would wait for the one before */
+        MG_UNROLL for (int j = 0; j < n; j++) even[j] = odd[j] = (VECTOR){0};
+        for (int64_t p = 0; p < k; p += 2)
+            MG_UNROLL for (int j = 0; j < n; j++) {
+                const T *left = a + i + p * a_column, *right = b + p * b_row + j * b_column;
+                even[j] += *(const VECTOR *)left * right[0];
+                if (k % 2 == 0 || p + 1 < k) odd[j] += *(const VECTOR *)(left + a_column) * right[b_row];
+            }
+        VECTOR columns[MG_NARROW];
+        MG_UNROLL for (int j = 0; j < n; j++) columns[j] = even[j] + odd[j];
+        for (int l = add ? start - i : 0; l < LANES; l++)
+            MG_UNROLL for (int j = 0; j < n; j++) {
+                T *to = c + (i + l) * c_row + j;
+                *to = add ? *to + columns[j][l] : columns[j][l];
+            }
     }
 }
 
-/* C = A B, where A is m by k and B is k by n, with any strides; or B comes from mg_pack. */
+/* C = A B, where A is m by k and B is k by n, with any strides; or B comes from mg_pack. With `add`, C gains it. */
 MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int64_t a_row, int64_t a_column,
-                                const T *b, int64_t b_row, int64_t b_column, int is_packed, T *c, int64_t c_row) {
+                                const T *b, int64_t b_row, int64_t b_column, int is_packed, T *c, int64_t c_row, int add) {
     T strip[MG_DEPTH * 2 * LANES] __attribute__((aligned(64)));
     const int64_t most_depth = mg_block(k, MG_DEPTH, 1), most_rows = mg_block(m, MG_BLOCK_ROWS, MG_TILE_ROWS);
     const int64_t whole = n - n % (2 * LANES), bytes = sizeof(T);
@@ -274,7 +302,7 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
             right = strip;                                                                                    \
         }                                                                                                     \
         TYPED(mg_strip)(rows, odd_rows, columns, depth, left, tile_step, row_step, column_step, right,        \
-                        right_row, c + i * c_row + (j), c_row, k > most_depth && p > 0, next,                \
+                        right_row, c + i * c_row + (j), c_row, add || (k > most_depth && p > 0), next,       \
                         looks_ahead && m < 128, b_row, b_column);                                             \
     } while (0)
             for (int64_t j = 0; j < whole; j += 2 * LANES)
@@ -289,6 +317,7 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
 #undef MASK
 #undef WHOLE
 #undef FOUR
+#undef HALF
 #undef VECTOR
 #undef WIDTH
 #undef LANES

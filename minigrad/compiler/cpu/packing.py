@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
+from functools import partial
+
+from minigrad.compiler.bodies import everywhere
 from minigrad.compiler.buffers import Kind, Op, Value, copy_into, transposed
 from minigrad.compiler.cpu.scalars import SMALL, statements
 from minigrad.core import Primitive
@@ -11,6 +16,7 @@ from minigrad.ops.basics import MATMUL
 
 STRIP = 32  # columns; a multiple of the strip that matmul.h takes on every target
 NARROW, WIDEST = 4, 64  # columns, as in matmul.h; and the bytes of a vector on any target
+FEW_ROWS = 8
 LARGEST = 512 * 1024  # bytes. A larger matrix leaves the cache anyway, so the product packs it as it goes.
 
 
@@ -23,6 +29,14 @@ PACKED_MATMUL = Primitive("matmul", families.CONTRACTION, _only_in_c)
 
 
 def pack_weights(ops: list[Op]) -> list[Op]:
+    products, rows = [op for op in ops if op.primitive is MATMUL], Counter[Value]()
+    for op in products:
+        rows[op.inputs[1]] += math.prod(op.output.shape[:-1])
+    seldom = {op for op in products if rows[op.inputs[1]] <= FEW_ROWS}  # as in predicting for one input
+    return everywhere(partial(_packed, seldom), ops)
+
+
+def _packed(seldom: set[Op], ops: list[Op]) -> list[Op]:
     packed: dict[tuple[Value, bool], Value] = {}
     result = []
 
@@ -35,23 +49,35 @@ def pack_weights(ops: list[Op]) -> list[Op]:
         return packed[b, by_columns]
 
     for op in ops:
-        if op.primitive is MATMUL and op.output.dtype.kind == "f" and statements(op) > SMALL and not is_narrow(op):
+        if op.primitive is MATMUL and op.output.dtype.kind == "f" and statements(op) > SMALL:
             a, b = op.inputs
-            if is_narrow(op, b_row=1):
+            is_narrow = b.shape[-1] <= NARROW
+            if is_narrow and b.layout.strides[-2] != 1 and _has_dense_rows(a):
                 op = Op(MATMUL, (a, transposed(laid_out(b, by_columns=True))), {}, op.output)
-            elif _is_worth_packing(a, b):
+            elif op not in seldom and _is_worth_packing(a, b) and not (is_narrow and _has_dense_rows(a)):
                 op = Op(PACKED_MATMUL, (a, laid_out(b, by_columns=False)), {}, op.output)
         result.append(op)
     return result
 
 
-def is_narrow(op: Op, b_row: int | None = None) -> bool:
-    """Whether `mg_narrow` of matmul.h takes this product; or would, if that were the stride of its right side."""
-    a, b = op.inputs
-    (rows, depth), (a_row, a_column), lanes = a.shape[-2:], a.layout.strides[-2:], WIDEST // a.dtype.itemsize
-    if op.primitive is not MATMUL or b.shape[-1] > NARROW or depth > SHORT_PRODUCT:
-        return False
-    return depth >= lanes and (b_row or b.layout.strides[-2]) == 1 if a_column == 1 else a_row == 1 and rows >= lanes
+def function_for(product: Op) -> str:
+    """Which of matmul.h's takes it: "inner", "narrow" or "matmul"."""
+    a, b = product.inputs
+    (rows, depth), columns, lanes = a.shape[-2:], b.shape[-1], WIDEST // a.dtype.itemsize
+    if product.primitive is not MATMUL:
+        return "matmul"
+    if _has_dense_rows(a) and b.layout.strides[-2] == 1 and not product.attrs.get("add"):
+        is_thin = rows <= FEW_ROWS and depth >= 2 * lanes * rows
+        is_small_and_long = max(rows // 2, columns // 4) <= FEW_ROWS and depth >= 16 * lanes and depth % lanes == 0
+        if columns <= NARROW or is_thin or is_small_and_long:
+            return "inner"
+    is_narrow = columns <= NARROW and a.layout.strides[-2] == 1 and rows >= lanes and depth <= SHORT_PRODUCT
+    return "narrow" if is_narrow else "matmul"
+
+
+def _has_dense_rows(a: Value) -> bool:
+    """Of a length for `mg_inner`: a vector at least, and few enough terms for each of four lanes."""
+    return a.layout.strides[-1] == 1 and WIDEST // a.dtype.itemsize <= a.shape[-1] <= 4 * SHORT_PRODUCT
 
 
 def _is_worth_packing(a: Value, b: Value) -> bool:

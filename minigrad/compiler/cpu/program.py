@@ -12,10 +12,8 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler import toolchain
-from minigrad.compiler.bodies import everywhere
 from minigrad.compiler.buffers import Boundary, Buffer, Callback, Given, Kind, Op, Value
 from minigrad.compiler.cpu import bridge, threads
-from minigrad.compiler.cpu.deep_products import split_deep_products
 from minigrad.compiler.cpu.emit import FIRST_SLOT, emit
 from minigrad.compiler.cpu.packing import pack_weights
 from minigrad.compiler.cpu.plans import make_plan
@@ -37,7 +35,7 @@ class CpuProgram:
     """Implements `minigrad.compiler.backends.Program`."""
 
     def __init__(self, ops: list[Op], boundary: Boundary, is_timed: bool = False) -> None:
-        plan, self.arena, _ = make_plan(everywhere(pack_weights, split_deep_products(ops)), threads.count())
+        plan, self.arena, _ = make_plan(pack_weights(ops), threads.count())
         self.listing, self.boundary = emit(plan, self.arena, min(threads.count(), 8), is_timed), boundary
         self.source = self.listing.source
         self._loaded: Callable[[], _Library | None] = type(None)

@@ -10,14 +10,16 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 from minigrad.compiler.bodies import can_fail
 from minigrad.compiler.buffers import Buffer
 from minigrad.compiler.cpu.cuts import Cut, cycles, find_cut
 from minigrad.compiler.cpu.kernels import has_kernel
-from minigrad.compiler.cpu.packing import PACK
+from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL
 from minigrad.compiler.fuse import Step
+from minigrad.ops.basics import MATMUL
 
 TILE_BYTES = 192 * 1024  # what one step should touch on one tile, to stay in the second cache
 LIGHT = 4_000  # cycles: a step that takes fewer starts no region
@@ -105,8 +107,15 @@ def find_regions(steps: list[Step], threads: int) -> list[Step | Region]:
             waits_for[later] += 1
     fallible = {step for step in steps if can_fail(step.ops[0]) or not has_kernel(step.ops[0])}
 
+    products = {step: cut for step, cut in cuts.items() if cut and step.ops[0].primitive in (MATMUL, PACKED_MATMUL)}
+    work = Counter[int]()
+    for step, cut in products.items():
+        work[cut.length] += cycles(step)
+
     def is_heavy(step: Step) -> bool:
-        return cuts[step] is not None and cycles(step) >= LIGHT
+        """Alone; or as one of many products on a batch, as in a Python loop over time."""
+        is_one_of_many = step in products and work[products[step].length] >= SHORT // 2
+        return is_one_of_many or (cuts[step] is not None and cycles(step) >= LIGHT)
 
     def entry(step: Step) -> tuple[int, int]:
         """Whatever could hold up a region goes before it: the steps that start none, then packing."""

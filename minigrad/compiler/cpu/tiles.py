@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from minigrad.compiler.buffers import Buffer, Kind, Value
+from minigrad.compiler.buffers import Buffer, Kind, Op, Value
 from minigrad.compiler.cpu.cuts import tile_of
 from minigrad.compiler.cpu.regions import Region
 from minigrad.compiler.fuse import Step, folding_step
-from minigrad.compiler.loop_body import reductions
 from minigrad.compiler.memory import ALIGNMENT, plan_memory
 from minigrad.core import as_dtype, float64
 from minigrad.graph.layouts import Layout
-from minigrad.ops.basics import SUM
+from minigrad.ops.basics import MATMUL, SUM
 
 PARTS_PER_THREAD = 8
 
@@ -85,12 +84,10 @@ def _cut(region: Region, readers: Counter[Buffer]) -> list[Step | Tiled]:
 
 
 def _running_totals(region: Region, parts: int) -> tuple[dict[Buffer, Buffer], list[Step]]:
-    """For a reduction across the tiles, each part keeps a total of its own. A last step folds them, in order."""
+    """For a reduction or product across the tiles, each part keeps its own total. A last step folds them, in order."""
     totals, folds = {}, []
-    for step, cut in region.cuts.items():
-        for op in reductions(step):
-            if cut.axes[op][-1] is not None:
-                continue
+    for cut in region.cuts.values():
+        for op in (op for op, axes in cut.axes.items() if axes[-1] is None):
             out = op.output
             is_long_sum = op.primitive is SUM and out.dtype.kind == "f" and out.buffer.size < 8
             dtype = float64 if is_long_sum else out.dtype
@@ -100,5 +97,6 @@ def _running_totals(region: Region, parts: int) -> tuple[dict[Buffer, Buffer], l
                 Kind.PART, out.buffer.size, dtype, whole=whole, step=pitch * dtype.itemsize, counter="part"
             )
             rows = Value(whole, Layout.of((parts, out.buffer.size), (pitch, 1)))
-            folds.append(folding_step(op, rows))
+            adding = Op(SUM, (), {"keepdims": False}, out)
+            folds.append(folding_step(adding if op.primitive is MATMUL else op, rows))
     return totals, folds
