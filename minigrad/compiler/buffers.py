@@ -102,7 +102,7 @@ class Op:
     primitive: Primitive
     inputs: tuple[Value, ...]
     attrs: dict[str, Any]
-    output: Value  # always whole
+    output: Value  # whole, but for `PLACE`
     more: tuple[Value, ...] = ()  # further outputs, of a loop or of an op that runs through NumPy or CuPy
 
     @property

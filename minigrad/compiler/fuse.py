@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import heapq
 from collections import defaultdict
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 from minigrad.compiler.buffers import Buffer, Kind, Op, Value
@@ -23,7 +24,7 @@ class Step:
     ops: list[Op]
     outputs: list[Buffer] = field(default_factory=list)  # those that must reach memory
     commits: bool = False  # runs only when nothing can fail any more
-    accumulates: bool = False  # its reductions go on from what their outputs hold
+    accumulates: bool = False  # its reductions, or its product, go on from what their outputs hold
     is_scalar: bool = False  # its ops are small and of any family, and are written out element by element
     unblocks: set[Step] = field(default_factory=set)  # the steps that must come after it
 
@@ -76,7 +77,7 @@ def _in_step(writer: Op, reader: Op, value: Value) -> bool:
         writer.family is families.ELEMENTWISE
         and is_loop(reader)
         and loop_shape(writer) == loop_shape(reader)
-        and value.layout.offset == 0
+        and value.layout.offset == writer.output.layout.offset
         and loop_strides(reader, value.layout) == output_strides(writer)
     )
 
@@ -128,7 +129,7 @@ def _groups(ops: list[Op], after: dict[Op, dict[Op, bool]]) -> list[list[Op]]:
     return list(groups.values())
 
 
-def _split(group: list[Op]) -> list[Step]:
+def _split(group: list[Op], breaks: Container[Op]) -> list[Step]:
     """Cut a group where it grows too big, or where a reduction needs other axes than the one before."""
     steps = [Step([])]
     inside: set[Buffer] = set()
@@ -137,7 +138,7 @@ def _split(group: list[Op]) -> list[Step]:
     for op in group:
         reads = {value for value in op.inputs if value.buffer not in inside and value.buffer.size > 1}
         own_axes = output_strides(op) if op.family is families.REDUCTION else None
-        clashes = None not in (axes, own_axes) and axes != own_axes
+        clashes = op in breaks or (None not in (axes, own_axes) and axes != own_axes)
         if steps[-1].ops and (len(steps[-1].ops) == MAX_OPS or len(inputs | reads) > MAX_INPUTS or clashes):
             steps.append(Step([], commits=steps[-1].commits))
             inside, inputs, axes = set(), set(), None
@@ -149,10 +150,13 @@ def _split(group: list[Op]) -> list[Step]:
     return steps
 
 
-def fuse(ops: list[Op]) -> list[Step]:
-    """The ops as steps: near to the recorded order, but with every store after every check."""
+def fuse(ops: list[Op], breaks: Callable[[list[Op]], Container[Op]] = lambda group: ()) -> list[Step]:
+    """The ops as steps: near to the recorded order, but with every store after every check.
+
+    `breaks` picks those of a group that a back end wants to start a new loop.
+    """
     after = _successors(ops)
-    steps = [step for group in _groups(ops, after) for step in _split(group)]
+    steps = [step for group in _groups(ops, after) for step in _split(group, breaks(group))]
     step_of = {op: step for step in steps for op in step.ops}
     position = {op: i for i, op in enumerate(ops)}
 

@@ -107,6 +107,48 @@ def test_rows_of_every_short_length():
             assert_close(a, b)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_loop_writes_its_results_straight_into_a_join(monkeypatch, threads):
+    cut_finely(monkeypatch, threads)
+
+    def joins(x):
+        a, b = x.exp(), x * x[0]
+        side_by_side, in_turn = mg.concatenate([a, b, a + b], 1), mg.stack([b, a], -1)
+        return (
+            side_by_side[:, :19] * 2,
+            side_by_side[:, 19:38] + 1,
+            in_turn,
+            mg.concatenate([a, b]),
+            mg.stack([a > b] * 2, 1),
+        )
+
+    x, compiled = mg.random.normal((7, 19)), mg.jit(joins)
+    for got, expected in zip(compiled(x), joins(x), strict=True):
+        assert_close(got, expected, 1e-5)
+    assert ", join" in compiled.source()
+
+
+def test_a_function_runs_over_short_rows_as_over_one():
+    x = mg.random.normal((45, 3))
+    compiled = mg.jit(lambda x: (x - x[:, :1]).exp().sum(1))
+    assert_close(compiled(x), np.exp(x.numpy() - x.numpy()[:, :1]).sum(1), 1e-5)
+    assert "/* exp over" in compiled.source()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_products_of_few_rows_need_no_packing(dtype):
+    rng = np.random.default_rng(0)
+    sizes = [(1, 45, 37), (2, 70, 5), (3, 100, 11), (7, 250, 19), (16, 256, 9), (13, 272, 27)]
+    pairs = [(rng.normal(size=(m, k)).astype(dtype), rng.normal(size=(n, k)).astype(dtype)) for m, k, n in sizes]
+    for _, b in pairs:
+        b[0, -17], b[1, -1] = np.inf, np.nan  # the first is in two vectors, which overlap
+    compiled = mg.jit(lambda pairs: [a @ b.T for a, b in pairs])
+    for got, (a, b) in zip(compiled([tuple(map(mg.tensor, pair)) for pair in pairs]), pairs):
+        with np.errstate(invalid="ignore"):
+            assert_close(got, (a[:, None] * b).sum(-1), 1e-4)
+    assert compiled.source().count("    mg_inner_") >= 4
+
+
 @pytest.mark.slow
 def test_a_call_allocates_nothing_but_its_results():
     model, opt = nn.Sequential(nn.Linear(300, 300), nn.ReLU(), nn.Linear(300, 5)), optim.AdamWConfig().init()

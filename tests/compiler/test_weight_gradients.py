@@ -47,4 +47,7 @@ def test_a_weight_that_a_python_loop_uses_again_and_again(monkeypatch, batch, wi
 def test_a_loops_terms_become_one_product_and_one_sum():
     layer, x = nn.Linear(5, 5), mg.ones((3, 5))
     found = names(simplified(ops_of(lambda: list(nn.Sequential(*[layer] * 10)(x).backward(x).values()))))
-    assert (found.count("matmul"), found.count("sum")) == (10 + 9 + 1, 2)  # the sum goes over the turns, then the rows
+    assert (found.count("matmul"), found.count("sum")) == (
+        9 + 9 + 1,
+        2,
+    )  # no output is wanted, and a sum has two stages

@@ -139,7 +139,7 @@ class _Convolution:
 
 
 class _InTiles(_Convolution):
-    """By Winograd's method. Here the input's gradient is a convolution too, so the result's gradient is padded for it."""
+    """By Winograd's method. The input's gradient is then a convolution too, for which `y` is padded."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

@@ -6,8 +6,10 @@ import math
 
 from minigrad.compiler.buffers import Op
 from minigrad.compiler.c_text import Kernel, block, local_type, nest, subscript
-from minigrad.compiler.fuse import Step, loop_shape
+from minigrad.compiler.fuse import Step, loop_shape, loop_strides, output_strides
 from minigrad.compiler.loop_body import Loop, clear, describe, fold, identity, lane_type, loop_of, reductions
+from minigrad.graph.layouts import Layout
+from minigrad.ops import families
 
 # A reduction keeps several running values. They do not depend on each other, so the loop
 # vectorises without letting the compiler reorder additions. Long rows take more of them.
@@ -24,11 +26,31 @@ def loop_kernel(step: Step) -> Kernel:
         kernel.body = _reduce(kernel, step, loop)
     elif len(loop.shape) > 1 and 4 < (length := loop.shape[-1]) < LONG_ROW and length % 8 and _may_repeat(step, loop):
         lanes = "MG_FLOATS" if length > 16 else 8 if length > 8 else 4
-        counter = f"const int64_t i{len(loop.shape) - 1} = MG_STRETCH(start, {lanes}, {length}) + k;"
-        kernel.body = nest(loop.shape[:-1], _stretches(length, lanes, counter, loop.body))
+        kernel.body = nest(loop.shape[:-1], _stretches(length, lanes, f"i{len(loop.shape) - 1}", loop.body))
     else:
         kernel.body = nest(loop.shape, loop.body)
     return kernel
+
+
+def around_functions(group: list[Op]) -> set[Op]:
+    """Where to break a loop whose rows fill vectors badly, so that exp and its kin run over all the rows as one."""
+    calls = [i for i, op in enumerate(group) if families.calls_a_function(op.primitive)]
+    if not calls or len(shape := loop_shape(group[0])) < 2 or math.prod(shape) <= 2 * LANES:
+        return set()
+    dense = Layout.dense(shape).strides
+    flat = [
+        output_strides(op) == dense
+        and all(loop_strides(op, x.layout) == dense or x.buffer.size == 1 for x in op.inputs)
+        for op in group
+    ]
+    first, end = calls[0], calls[-1] + 1
+    lanes = LANES if shape[-1] > LANES else LANES // 2
+    if not all(flat[first:end]) or -shape[-1] % lanes < shape[-1] / 3:
+        return set()
+    return {
+        *[group[first]] * (not all(flat[:first])),
+        *[op for op, is_flat in zip(group[end:], flat[end:]) if not is_flat][:1],
+    }
 
 
 def _may_repeat(step: Step, loop: Loop) -> bool:
@@ -37,8 +59,9 @@ def _may_repeat(step: Step, loop: Loop) -> bool:
 
 
 def _stretches(length: int, lanes: object, counter: str, body: list[str]) -> list[str]:
-    stretch = block(f"MG_LANES for (int k = 0; k < {lanes}; k++)", [counter, *body])
-    return block(f"for (int64_t start = 0; start < {length}; start += {lanes})", stretch)
+    """The counter moves by itself. Were it a sum with `k`, gcc could fetch the elements one by one."""
+    head = f"for (int64_t k = 0, {counter} = MG_STRETCH(start, {lanes}, {length}); k < {lanes}; k++, {counter}++)"
+    return block(f"for (int64_t start = 0; start < {length}; start += {lanes})", block(f"MG_LANES {head}", body))
 
 
 def _start(kernel: Kernel, step: Step) -> list[str]:
@@ -62,7 +85,7 @@ def _reduce(kernel: Kernel, step: Step, loop: Loop) -> list[str]:
         name, dtype = f"lanes{number}", lane_type(op, math.prod(shape[outer:]) // lanes)
         before += [f"{local_type(dtype)} {name}[{lanes}];", _over(lanes, f"{name}[k] = {identity(op)};")]
         if overlaps:  # what the stretch before has counted must not count again
-            is_new = f"k >= (int)(start - MG_STRETCH(start, {lanes}, {length}))"
+            is_new = f"(int)k >= (int)(start - MG_STRETCH(start, {lanes}, {length}))"
             inside.append(f"const {local_type(op.inputs[0].dtype)} term{number} = {is_new} ? {term} : {identity(op)};")
         inside.append(fold(op, f"{name}[k]", f"term{number}" if overlaps else term))
         after += _fold_lanes(op, name, lanes)
@@ -70,9 +93,9 @@ def _reduce(kernel: Kernel, step: Step, loop: Loop) -> list[str]:
 
     last, whole = f"i{len(shape) - 1}", length - length % lanes
     if overlaps:
-        row = _stretches(length, lanes, f"const int64_t {last} = MG_STRETCH(start, {lanes}, {length}) + k;", inside)
+        row = _stretches(length, lanes, last, inside)
     else:
-        row = _stretches(whole, lanes, f"const int64_t {last} = start + k;", inside)
+        row = _stretches(whole, lanes, last, inside)
         if whole < length:
             row += block(
                 f"for (int k = 0; k < {length - whole}; k++)", [f"const int64_t {last} = {whole} + k;", *inside]

@@ -8,7 +8,9 @@ from typing import TypeAlias
 from minigrad.compiler.bodies import Body
 from minigrad.compiler.buffers import Buffer, Kind, Op
 from minigrad.compiler.cpu.cuts import cycles
+from minigrad.compiler.cpu.loops import around_functions
 from minigrad.compiler.cpu.overwrites import overwrite_in_place
+from minigrad.compiler.cpu.placing import place_parts
 from minigrad.compiler.cpu.regions import find_regions
 from minigrad.compiler.cpu.scalars import gather_scalars
 from minigrad.compiler.cpu.shares import SHARED, share_loops
@@ -33,7 +35,7 @@ class Repeat:
 
 def make_plan(ops: list[Op], threads: int, is_body: bool = False) -> tuple[Plan, Arena, int]:
     """The plan, its memory, and about how many cycles it takes."""
-    steps = fuse(share_loops(ops, threads))
+    steps = fuse(place_parts(share_loops(ops, threads)), around_functions)
     if is_body:
         steps = gather_scalars(steps)
         for step in steps:
