@@ -16,13 +16,14 @@ from minigrad.capture.arguments import NUMBER_TYPES, Spec, children
 from minigrad.capture.history import History
 from minigrad.capture.replay import Recording
 from minigrad.core import Tensor, mode, tick
-from minigrad.core.slots import is_scalar, mark_owners_written
+from minigrad.core.slots import is_scalar, mark_owners_written, node_of
+from minigrad.watching.values import slots_of
 from minigrad.watching.watches import MISSING
 
 # From the recording and the arguments to the result, or to `MISSING` if nothing has been done.
 Shortcut = Callable[[Recording, tuple[Any, ...]], Any]
 
-MOST_WRITTEN_OUT = 64  # arguments, or tensors that the step writes to
+MOST_WRITTEN_OUT = 64  # arguments, results, or tensors that the step writes to
 
 # What `describe` compares. Reading a tensor's slots takes a third of the time of calling for them.
 _IS_TENSOR = (
@@ -56,7 +57,8 @@ def _compiled(source: str) -> CodeType:
 
 class _Writer:
     def __init__(self) -> None:
-        self.names: dict[str, Any] = {"Tensor": Tensor, "ndarray": np.ndarray, "MISSING": MISSING, "tick": tick}
+        self.names: dict[str, Any] = {"Tensor": Tensor, "ndarray": np.ndarray, "MISSING": MISSING}
+        self.names |= {"tick": tick, "new": object.__new__}
         self.lines: list[str] = []
         self._leaves: list[str] = []
 
@@ -125,11 +127,24 @@ class _Writer:
             self.lines.append(f"{self.name(mark_owners_written)}({self.name(tuple(written))})")
         elif written:
             self.lines.append("".join(f"{self.name(x)}._written_at = " for x in written) + "tick()")
-        if result.is_plain:
-            outputs = [f"{self.name(wrap)}(arrays[{i}], {self.name(device)})" for i, wrap, device in result.outputs]
+        if result.is_plain and len(result.outputs) <= MOST_WRITTEN_OUT:
+            outputs = [self._wrapped(f"arrays[{i}]", wrap(None, device)) for i, wrap, device in result.outputs]
             self.lines.append(f"return {self._plain_result(result.spec, iter(outputs))}")
         else:
             self.lines.append(f"return recording.result.build(recording.result.wrap(arrays), {values})")
+
+    def _wrapped(self, array: str, sample: Tensor) -> str:
+        """A new tensor like `sample`, around that array."""
+        self.lines.append("now = tick()")
+        node = node_of(sample) and self._copy_of(node_of(sample), id="now", output=array)
+        return self._copy_of(sample, id="now", _data=array, _node=str(node))
+
+    def _copy_of(self, sample: Any, **slots: str) -> str:
+        made = f"made_{len(self.lines)}"
+        self.lines.append(f"{made} = new({self.name(type(sample))})")
+        for slot in slots_of(type(sample)):
+            self.lines.append(f"{made}.{slot} = {slots.get(slot) or self.name(getattr(sample, slot))}")
+        return made
 
     def _plain_result(self, spec: Spec, outputs: Any) -> str:
         if spec[0] == "tree":

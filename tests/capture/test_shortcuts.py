@@ -15,6 +15,7 @@ from minigrad import nn, optim
 from minigrad.capture.jitted import Jitted
 from minigrad.compiler import toolchain
 from minigrad.compiler.cpu import bridge
+from minigrad.watching.values import slots_of
 from minigrad.watching.watches import Source, growth_watch, key_watch
 from tests.helpers import assert_close
 
@@ -98,6 +99,20 @@ def test_a_result_has_no_tape_and_a_failed_check_changes_nothing(either_way):
     with pytest.raises(IndexError, match="7"):
         step(mg.tensor([7]))
     assert w.tolist() == [1, 0, 1]
+
+
+def test_its_results_are_made_as_the_other_calls_are():
+    w = mg.ones(2, requires_grad=True)
+    step = mg.jit(lambda: (w * 2, w.detach() + 1))
+    (_, slow, *quick), before = [step() for _ in range(4)], mg.ones(())
+    ids = [x.id for pair in (*quick, (before,)) for x in pair]
+    assert ids == sorted(set(ids))
+    for got, expected in zip(quick[0], slow):
+        for slot in {*slots_of(mg.Tensor)} - {"id", "_data", "_node"}:
+            assert getattr(got, slot) is getattr(expected, slot)
+        assert got.tolist() == expected.tolist() and not np.shares_memory(got._data, quick[1][0]._data)
+    taped, untaped = quick[0]
+    assert (taped._node.id, untaped._node) == (taped.id, None) and taped._node.output is taped._data
 
 
 def test_calls_keep_nothing_and_a_function_goes_without_the_collector():
