@@ -11,7 +11,8 @@ import minigrad as mg
 from minigrad.nn import functional as F
 
 ROUNDS = 25
-SCALAR_CODE = ["u[0]", "m[1]", "m[1, 2]", "u[1:]", "lib.stack([a, b])", "a * b", "2.0 * a", "lib.sin(a)", "m @ u"]
+SCALAR_CODE = ["u[0]", "m[1]", "m[1, 2]", "u[1:]", "lib.stack([a, b])", "lib.concatenate([u, u])"]
+SCALAR_CODE += ["a * b", "2.0 * a", "lib.sin(a)", "m @ u", "u.sum()", "m.reshape(9)"]
 
 
 def best_times(timers: list[timeit.Timer], calls: int) -> list[float]:
@@ -36,19 +37,38 @@ def options() -> dict[str, list[timeit.Timer]]:
         return F.layer_norm(x, gain, *rest)
 
     usual_conv, usual_loss = both_ways(conv, small, filters), both_ways(loss, rows)
+    usual_pool, usual_norm = both_ways(partial(F.max_pool2d, kernel_size=2), large), both_ways(norm, rows, gain, gain)
     usual_attention = both_ways(partial(attend, is_causal=True), *heads)
     return {
         "the exact GELU": [both_ways(F.gelu, rows), both_ways(partial(F.gelu, approximate="tanh"), rows)],
         "a convolution with a stride of 2": [both_ways(partial(conv, stride=2), large, filters), usual_conv],
         "with a dilation of 2": [both_ways(partial(conv, dilation=2, padding=2), small, filters), usual_conv],
-        "a 3 by 3 pool that overlaps, which compares twice as much": [
-            both_ways(lambda x, n=n: F.max_pool2d(x, n, 2, n - 2), large) for n in (3, 2)
+        "with no padding": [both_ways(F.conv2d, (64, 16, 16, 16), filters), usual_conv],
+        "with reflected padding": [
+            both_ways(lambda x, w: F.conv2d(F.pad(x, (1, 1, 1, 1), "reflect"), w), small, filters),
+            usual_conv,
         ],
-        "layer norm without a bias": [both_ways(norm, rows, gain), both_ways(norm, rows, gain, gain)],
+        "with two groups": [both_ways(partial(conv, groups=2), (64, 32, 14, 14), filters), usual_conv],
+        "transposed": [both_ways(partial(F.conv_transpose2d, padding=1), (64, 32, 14, 14), filters), usual_conv],
+        "a 3 by 3 pool that overlaps, which compares twice as much": [
+            both_ways(lambda x: F.max_pool2d(x, 3, 2, 1), large),
+            usual_pool,
+        ],
+        "an average pool": [both_ways(lambda x: F.avg_pool2d(x, 2), large), usual_pool],
+        "layer norm without a bias": [both_ways(norm, rows, gain), usual_norm],
+        "RMS norm": [both_ways(lambda x, w: F.rms_norm(x, gain, w), rows, gain), usual_norm],
+        "batch norm": [
+            both_ways(lambda x, w, b: F.batch_norm(x, None, None, w, b, True), rows, gain, gain),
+            usual_norm,
+        ],
+        "group norm": [both_ways(lambda x, w, b: F.group_norm(x, 8, w, b), (12, 512, 8, 8), gain, gain), usual_norm],
         'cross-entropy with `reduction="sum"`': [both_ways(partial(loss, reduction="sum"), rows), usual_loss],
         "with label smoothing": [both_ways(partial(loss, label_smoothing=0.1), rows), usual_loss],
         'with `reduction="none"`': [both_ways(partial(loss, reduction="none"), rows), usual_loss],
         "with class weights": [both_ways(partial(loss, weight=mg.ones(512)), rows), usual_loss],
+        "with ignored labels": [both_ways(partial(loss, ignore_index=0), rows), usual_loss],
+        "with probabilities for a target": [both_ways(partial(loss, target=mg.ones(rows) / 512), rows), usual_loss],
+        "attention with dropout": [both_ways(partial(attend, is_causal=True, dropout_p=0.1), *heads), usual_attention],
         "attention with a mask": [both_ways(partial(attend, attn_mask=mask), *heads), usual_attention],
     }
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy import asarray, generic  # a quarter of the cost of `np.`, which counts in `compute`
 
 from minigrad.core.device import QUIET, Array, Device, run_on
 from minigrad.core.primitive import Primitive
@@ -14,18 +15,18 @@ from minigrad.core.primitive import Primitive
 
 def compute(primitive: Primitive, device: Device, arrays: Sequence[Array], attrs: dict[str, Any]) -> Array:
     """The op's forward. What is not a view comes out dense, so that views of it alias alike in every mode."""
-    if device.kind == "cpu":
-        data = QUIET.copy().run(primitive.forward, np, *arrays, **attrs)
-    else:
+    if device.kind != "cpu":
         data = run_on(device, primitive.forward, *arrays, **attrs)
-    if primitive.family.is_view or type(data) is tuple or (data.ndim and data.flags.c_contiguous):
-        return data
-    return dense(device, data)
+    elif primitive.family.is_view:  # it has nothing to warn of
+        return primitive.forward(np, arrays[0], **attrs)
+    else:
+        data = QUIET.copy().run(primitive.forward, np, *arrays, **attrs)
+    if isinstance(data, generic):
+        return asarray(data)
+    return data if primitive.family.is_view or type(data) is tuple or data.flags.c_contiguous else dense(device, data)
 
 
 def dense(device: Device, data: Array) -> Array:
-    if isinstance(data, np.generic):
-        return np.asarray(data)
     return data if data.flags.c_contiguous else run_on(device, clone, data)
 
 
@@ -71,8 +72,7 @@ def clone(xp: Any, array: Array) -> Array:
 
 def has_nan(array: np.ndarray) -> bool:
     """A sum of squares is NaN only if a term is, and BLAS finds it in one quick pass."""
-    flat = array.ravel()
-    return math.isnan(flat.dot(flat))
+    return math.isnan((flat := array.ravel()).dot(flat) if array.ndim else array)
 
 
 def address(array: Array) -> int:

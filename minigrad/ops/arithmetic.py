@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from minigrad.core import Tensor
-from minigrad.ops.basics import MULTIPLY, multiply
+from minigrad.ops.basics import multiply
 from minigrad.ops.checks import check_range
-from minigrad.ops.elementwise import Binary, Unary, binary, chain, elementwise, refuse_bools, run, run_promoted, unary
+from minigrad.ops.elementwise import Binary, Unary, binary, chain, elementwise, refuse_bools, run_promoted, unary
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, common_dtype, promote
 
@@ -58,7 +58,7 @@ POWER = elementwise(
 
 def square(x: TensorLike) -> Tensor:
     """`x * x`."""
-    return run(MULTIPLY, x, x)
+    return multiply(x, x)
 
 
 def reciprocal(x: TensorLike) -> Tensor:

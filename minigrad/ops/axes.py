@@ -18,7 +18,9 @@ def takes_axis(function: F) -> F:
 
 def integers(value: Any, what: str) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
-    is_sequence = isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0
+    if type(value) is int:
+        return (value,)
+    is_sequence = type(value) is tuple or (isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0)
     try:
         return tuple(map(operator.index, value if is_sequence else [value]))
     except TypeError:
@@ -27,7 +29,7 @@ def integers(value: Any, what: str) -> tuple[int, ...]:
 
 def as_shape(shape: ShapeLike) -> tuple[int, ...]:
     sizes = integers(shape, "A shape")
-    if any(size < 0 for size in sizes):
+    if sizes and min(sizes) < 0:
         raise ShapeError(f"A shape cannot have negative sizes, but got {sizes}.")
     return sizes
 
@@ -45,6 +47,8 @@ def some_axes(name: str, axis: Axes, shape: tuple[int, ...], added: int = 0) -> 
     """Several different axes counted from the front; `None` means all."""
     if axis is None:
         return tuple(range(len(shape)))
+    if type(axis) is int:
+        return (one_axis(name, axis, shape, added),)
     axes = tuple(one_axis(name, a, shape, added) for a in integers(axis, "An axis"))
     if len(set(axes)) < len(axes):
         raise ShapeError(f"{name} got the same axis twice in {axis}.")

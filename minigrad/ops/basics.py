@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from minigrad.core import Primitive, Tensor, apply, define, each, sums
 from minigrad.ops import families
-from minigrad.ops.elementwise import chain, run
+from minigrad.ops.elementwise import chain, run_pair
 from minigrad.ops.operands import TensorLike
 from minigrad.ops.views import broadcast_to, with_axes_kept
 
@@ -49,12 +49,12 @@ MATMUL: Primitive = define(
 
 def add(x1: TensorLike, x2: TensorLike) -> Tensor:
     """`x1 + x2`."""
-    return run(ADD, x1, x2)  # this makes the operands tensors of one dtype, and calls `apply`
+    return run_pair(ADD, x1, x2)  # this makes the operands tensors of one dtype, and calls `apply`
 
 
 def multiply(x1: TensorLike, x2: TensorLike) -> Tensor:
     """`x1 * x2`."""
-    return run(MULTIPLY, x1, x2)
+    return run_pair(MULTIPLY, x1, x2)
 
 
 def sum_to(grad: Tensor, shape: tuple[int, ...]) -> Tensor:

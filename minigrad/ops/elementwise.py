@@ -12,7 +12,7 @@ from minigrad.core.arrays import has_nan
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.slots import are_alike, set_scalar
 from minigrad.ops import families
-from minigrad.ops.operands import TensorLike, all_scalars, common_dtype, promote
+from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, promote
 
 Unary: TypeAlias = Callable[[TensorLike], Tensor]
 Binary: TypeAlias = Callable[[TensorLike, TensorLike], Tensor]
@@ -33,6 +33,8 @@ def unary(name: str, doc: str, *entry: Any, floating: bool = True, bools: bool =
     primitive = elementwise(name, *entry, **fields)
 
     def function(x: TensorLike) -> Tensor:
+        if are_alike((x,)):
+            return apply(primitive, x)  # type: ignore[arg-type]
         if not bools:
             refuse_bools(name, x)
         return run(primitive, x, floating=floating)
@@ -45,9 +47,7 @@ def binary(name: str, doc: str, *entry: Any, floating: bool = True, bools: bool 
     primitive = elementwise(name, *entry, **fields)
 
     def function(x1: TensorLike, x2: TensorLike) -> Tensor:
-        if not bools:
-            refuse_bools(name, x1, x2)
-        return run(primitive, x1, x2, floating=floating)
+        return run_pair(primitive, x1, x2, floating, bools)
 
     return _published(function, name, doc)
 
@@ -75,8 +75,24 @@ def broadcast_shapes(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 def run(primitive: Primitive, *operands: Any, floating: bool = False, **attrs: Any) -> Tensor:
     """Apply an element-wise primitive to operands of any kind. With `floating`, integers become floats."""
-    inputs = operands if are_alike(operands) else promote(*operands, floating=floating)
-    return run_promoted(primitive, operands, inputs, attrs)
+    return run_promoted(primitive, operands, promote(*operands, floating=floating), attrs)
+
+
+def run_pair(primitive: Primitive, a: Any, b: Any, floating: bool = False, bools: bool = True) -> Tensor:
+    """`run` for two operands, with no promotion in the usual cases. Without `bools`, it refuses two of those."""
+    if not are_alike((a, b)):
+        if type(a) in (float, int) and are_alike((b,)):
+            return apply(primitive, as_tensor(a, b.dtype, b.device), b)
+        if type(b) in (float, int) and are_alike((a,)):
+            return apply(primitive, a, as_tensor(b, a.dtype, a.device))
+        if not bools:
+            refuse_bools(primitive.name, a, b)
+        return run(primitive, a, b, floating=floating)
+    try:
+        return apply(primitive, a, b)
+    except ValueError:
+        broadcast_shapes(primitive.name, a.shape, b.shape)  # says it better, if that was the cause
+        raise
 
 
 def run_promoted(
@@ -87,7 +103,7 @@ def run_promoted(
     except ValueError:
         broadcast_shapes(primitive.name, *(x.shape for x in inputs))  # says it better, if that was the cause
         raise
-    if inputs is not operands and not out.ndim:
+    if not out.ndim:
         set_scalar(out, all_scalars(operands))
     return out
 
@@ -97,7 +113,7 @@ def chain(g: TensorLike, slope: TensorLike) -> Tensor:
 
     So the branch that `where(x > 0, log(x), 0)` did not take cannot spoil the gradient.
     """
-    return run(CHAIN, g, slope)
+    return run_pair(CHAIN, g, slope)
 
 
 def _chain(xp: Any, g: Array, slope: Array) -> Array:

@@ -9,6 +9,7 @@ from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from minigrad.core import Tensor, apply, bool_, current, int64, mode, put_on_tape
 from minigrad.core.errors import DeviceError, ShapeError
@@ -60,14 +61,14 @@ class Window:
 
 def getitem(x: Tensor, key: Any) -> Tensor:
     """`x[key]`. Where an index repeats, its gradients add up."""
-    array = array_of(x)
-    if (type(key) is int and array.ndim and -array.shape[0] <= key < array.shape[0]) or _is_simple(array.shape, key):
-        key = (*key, ...) if type(key) is tuple else (key, ...)
-        if mode.interpreter is not None or type(array) is not np.ndarray:
-            view = apply(SLICE, x, key=key)
+    shape = (array := array_of(x)).shape
+    if simple := (key, ...) if type(key) is int and shape and -shape[0] <= key < shape[0] else _simple(shape, key):
+        if mode.interpreter is not None or type(array) is not ndarray:
+            view = apply(SLICE, x, key=simple)
             return view if view.ndim else copy(view)
-        part = array[key]  # for scalar code, `apply` would be most of the cost
-        return put_on_tape(SLICE if part.ndim else ELEMENT, (x,), {"key": key}, part if part.ndim else part.copy())
+        if (part := array[simple]).ndim:  # for scalar code, `apply` would add a third to the cost
+            return put_on_tape(SLICE, (x,), {"key": simple}, part)
+        return put_on_tape(ELEMENT, (x,), {"key": simple}, part.copy())
     selection = select(x, key)
     if selection.indices:
         out = selection.to_place(apply(GATHER, selection.view, *selection.indices))
@@ -78,20 +79,26 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     return selection.view if selection.view.ndim else selection.view.copy()
 
 
-def _is_simple(shape: tuple[int, ...], key: Any) -> bool:
-    """Whether the key is only slices and integers in range. A loop over time steps uses those, as does scalar code."""
-    for item, size in zip(key := key if type(key) is tuple else (key,), shape):
+def _simple(shape: tuple[int, ...], key: Any) -> tuple[Any, ...] | None:
+    """The key as `SLICE` takes it, if it is only plain slices, `None`, `...` and integers in range."""
+    key = key if type(key) is tuple else (key,)
+    axis, ndim, is_open = 0, len(shape), False
+    for item in key:
         if type(item) is int:
-            if not -size <= item < size:
-                return False
-        elif (
-            type(item) is not slice
-            or item.step is not None
-            or type(item.start) not in _ENDS
-            or type(item.stop) not in _ENDS
-        ):
-            return False
-    return len(key) <= len(shape)
+            if axis >= ndim or not -shape[axis] <= item < shape[axis]:
+                return None
+        elif type(item) is slice:
+            if item.step is not None or type(item.start) not in _ENDS or type(item.stop) not in _ENDS:
+                return None
+        elif item is None:
+            continue
+        elif item is ... and not is_open and (spare := ndim - sum(x is not None for x in key) + 1) >= 0:
+            axis, is_open = axis + spare, True
+            continue
+        else:
+            return None
+        axis += 1
+    return None if axis > ndim else key if is_open else (*key, ...)
 
 
 def select(x: Tensor, key: Any) -> Selection:

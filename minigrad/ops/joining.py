@@ -32,19 +32,7 @@ def concatenate(arrays: Iterable[TensorLike], axis: int | None = 0) -> Tensor:
     parts = _parts("concatenate", arrays)
     if axis is None:
         parts, axis = [ravel(part) for part in parts], 0
-    return _joined("concatenate", parts, axis)
-
-
-def _joined(name: str, parts: Sequence[Tensor], axis: int) -> Tensor:
-    first = parts[0].shape
-    axis = one_axis(name, axis, first)
-    for position, part in enumerate(parts):
-        if part.ndim != len(first) or any(a != b for i, (a, b) in enumerate(zip(part.shape, first)) if i != axis):
-            raise ShapeError(
-                f"{name} needs shapes that differ only in axis {axis}, "
-                f"but tensor 0 has {first} and tensor {position} has {part.shape}."
-            )
-    return side_by_side(parts, axis)
+    return side_by_side(parts, axis, "concatenate")
 
 
 @takes_axis
@@ -56,18 +44,18 @@ def stack(arrays: Iterable[TensorLike], axis: int = 0) -> Tensor:
 def hstack(tup: Iterable[TensorLike]) -> Tensor:
     """Join side by side: along axis 1, or vectors end to end."""
     parts = [atleast_1d(part) for part in _parts("hstack", tup)]
-    return _joined("hstack", parts, min(parts[0].ndim - 1, 1))
+    return side_by_side(parts, min(parts[0].ndim - 1, 1), "hstack")
 
 
 def vstack(tup: Iterable[TensorLike]) -> Tensor:
     """Join along axis 0, with each vector as a row."""
-    return _joined("vstack", [atleast_2d(part) for part in _parts("vstack", tup)], 0)
+    return side_by_side([atleast_2d(part) for part in _parts("vstack", tup)], 0, "vstack")
 
 
 def column_stack(tup: Iterable[TensorLike]) -> Tensor:
     """Join along axis 1, with each vector as a column."""
     parts = [part if part.ndim > 1 else part.reshape(part.size, 1) for part in _parts("column_stack", tup)]
-    return _joined("column_stack", parts, 1)
+    return side_by_side(parts, 1, "column_stack")
 
 
 @takes_axis

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -63,12 +64,17 @@ def _zeros_like(x: Tensor) -> Tensor:
 
 
 def _join(xp: Any, *parts: Array, keys: Sequence[Any], shape: tuple[int, ...], add: bool) -> Array:
-    out = (xp.zeros if add else xp.empty)(shape, sums.running_type(parts[0].dtype, len(parts) * add))
-    for key, part in zip(keys, parts):
-        if add:
-            out[key] += part
-        else:
+    if not add:
+        out = xp.empty(shape, parts[0].dtype)
+        for key, part in zip(keys, parts):
             out[key] = part
+        return out
+    out = xp.zeros(shape, sums.running_type(parts[0].dtype, len(parts)))
+    for key, part in zip(keys, parts):
+        if len(parts) == 1:  # a copy is quicker
+            out[key] = part
+        else:
+            out[key] += part
     return out.astype(parts[0].dtype, copy=False)
 
 
@@ -115,40 +121,46 @@ JOIN = define(
     "join",
     families.JOIN,
     _join,
-    vjp=lambda needs, g, out, *parts, keys, **attrs: [g[key] if need else None for key, need in zip(keys, needs)],
+    vjp=lambda needs, g, out, *parts, keys, **attrs: [
+        apply(SLICE, g, key=key) if needed else None for key, needed in zip(keys, needs)
+    ],
     reads_inputs=False,
 )
 
 
-def side_by_side(parts: Sequence[Tensor], axis: int) -> Tensor:
-    """`concatenate`, for parts that are known to fit."""
-    shape, keys, end = parts[0].shape, [], 0
-    for part in parts:
-        keys.append(along(axis, slice(end, end := end + part.shape[axis])))
-    return apply(JOIN, *parts, keys=keys, shape=(*shape[:axis], end, *shape[axis + 1 :]), add=False)
+def side_by_side(parts: Sequence[Tensor], axis: int, name: str = "concatenate") -> Tensor:
+    """`concatenate`, for tensors of one dtype."""
+    shapes = [array_of(part).shape for part in parts]
+    layout = _usual_layout if len(parts) <= 64 else _layout
+    return apply(JOIN, *parts, **layout(name, operator.index(axis), False, *shapes))
 
 
 def stacked(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     """`stack`, for tensors of one dtype."""
-    shape, device, arrays = array_of(parts[0]).shape, parts[0].device, []
-    for position, part in enumerate(parts):
-        if (array := array_of(part)).shape != shape:
-            raise ShapeError(
-                f"stack needs equal shapes, but tensor 0 has {shape} and tensor {position} has {part.shape}."
-            )
+    device, shapes, arrays = parts[0].device, [], []
+    for part in parts:
+        shapes.append((array := array_of(part)).shape)
         if type(array) is np.ndarray and part.device is device:
             arrays.append(array)
-    axis = 0 if type(axis) is int and not axis else one_axis("stack", axis, shape, added=1)
-    attrs = (_usual_stacking if len(parts) <= 64 else _stacking)(len(parts), shape, axis)
+    attrs = (_usual_layout if len(parts) <= 64 else _layout)("stack", axis := operator.index(axis), True, *shapes)
     # For scalar code, `apply` is most of the cost.
     if not axis and len(arrays) == len(parts) and mode.interpreter is None:
         return put_on_tape(JOIN, tuple(parts), attrs, np.array(arrays, order="C"))
     return apply(JOIN, *parts, **attrs)
 
 
-def _stacking(count: int, shape: tuple[int, ...], axis: int) -> dict[str, Any]:
-    keys = [(*(slice(None),) * axis, position, ...) for position in range(count)]
-    return {"keys": keys, "shape": (*shape[:axis], count, *shape[axis:]), "add": False}
+def _layout(name: str, axis: int, is_new: bool, *shapes: tuple[int, ...]) -> dict[str, Any]:
+    """The attributes of a join of such parts along a new axis or an old one, if they fit."""
+    first, keys, end = shapes[0], list[Any](), 0
+    axis = one_axis(name, axis, first, added=is_new)
+    before, after = first[:axis], first[axis + (not is_new) :]
+    for position, shape in enumerate(shapes):
+        if len(shape) != len(first) or shape[:axis] != before or shape[axis + (not is_new) :] != after:
+            wanted = "equal shapes" if is_new else f"shapes that differ only in axis {axis}"
+            raise ShapeError(f"{name} needs {wanted}, but tensor 0 has {first} and tensor {position} has {shape}.")
+        start, end = end, end + (1 if is_new else shape[axis])
+        keys.append((*along(axis, start), ...) if is_new else along(axis, slice(start, end)))
+    return {"keys": keys, "shape": (*before, end, *after), "add": False}
 
 
-_usual_stacking = functools.lru_cache(64)(_stacking)
+_usual_layout = functools.lru_cache(64)(_layout)

@@ -46,7 +46,7 @@ TensorLike: TypeAlias = "Tensor | ArrayLike | Proxy"
 def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | None = None) -> Tensor:
     """`value` as a tensor of `dtype`. Anything but a tensor is copied, onto `device`."""
     if isinstance(value, Tensor):
-        if is_scalar(value) and device is not None:
+        if device is not None and is_scalar(value):
             value = copies.to(value, device)
         return value if dtype is None or dtype is value.dtype else copies.cast(value, dtype)
     if isinstance(value, Proxy):

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from minigrad.core import Tensor, apply
+from minigrad.core import Tensor, apply, each, mode, sums
 from minigrad.core.errors import ShapeError
+from minigrad.core.slots import are_alike
+from minigrad.ops import families
 from minigrad.ops.axes import ShapeLike, one_axis, some_axes, takes_axis
 from minigrad.ops.basics import MATMUL
 from minigrad.ops.elementwise import broadcast_shapes
@@ -19,21 +23,44 @@ from minigrad.ops.views import RESHAPE, moveaxis, reshape
 __all__ = ["cross", "dot", "kron", "matmul", "outer", "tensordot", "vecdot"]
 
 
+def _outer(a: Tensor, b: Tensor) -> Tensor:
+    return (apply(RESHAPE, a, shape=(*a.shape, 1)) if a.ndim and b.ndim else a) * b
+
+
+# A product with a vector as one node rather than three or four, in plain mode. No interpreter meets it.
+WITH_A_VECTOR = replace(
+    MATMUL,
+    family=families.OPAQUE,
+    forward=lambda xp, a, b: a.dot(b),
+    vjp=each(
+        lambda g, out, a, b: _outer(g, b) if b.ndim == 1 else b @ g,
+        lambda g, out, a, b: _outer(a, g) if a.ndim == 1 else g @ a,
+    ),
+)
+
+
 def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
     """`x1 @ x2`. Leading axes broadcast; a 1-D operand is a row on the left and a column on the right.
 
     >>> (mg.ones((5, 2, 3)) @ mg.ones(3)).shape
     (5, 2)
     """
-    a, b = promote(x1, x2)
-    if not a.ndim or not b.ndim:
-        raise ShapeError(f"matmul got shapes {a.shape} and {b.shape}.", "To scale by a number, use *.")
-    if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+    a: Any
+    b: Any
+    a, b = (x1, x2) if are_alike((x1, x2)) else promote(x1, x2)
+    left, right = a.shape, b.shape
+    if not left or not right:
+        raise ShapeError(f"matmul got shapes {left} and {right}.", "To scale by a number, use *.")
+    if left[-1] != (depth := right[-2 if len(right) > 1 else 0]):
         raise ShapeError(
-            f"matmul got shapes {a.shape} and {b.shape}, whose inner sizes {a.shape[-1]} and "
-            f"{b.shape[-min(b.ndim, 2)]} differ.",
+            f"matmul got shapes {left} and {right}, whose inner sizes {left[-1]} and {depth} differ.",
             "Does one of them need .mT?",
         )
+    if len(left) == 2 == len(right):
+        return apply(MATMUL, a, b)
+    is_plain = mode.interpreter is None and mode.fast and a.device.kind == "cpu"
+    if len(left) + len(right) < 4 and depth <= sums.SHORT_PRODUCT and is_plain:
+        return apply(WITH_A_VECTOR, a, b)
     if a.ndim == 1 or b.ndim == 1:
         shape = (*a.shape[:-1], *b.shape[:-2], *b.shape[1:][-1:])
         a = apply(RESHAPE, a, shape=(1, *a.shape)) if a.ndim == 1 else a

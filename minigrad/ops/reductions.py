@@ -79,8 +79,10 @@ def sum(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, kee
 def widened(a: TensorLike, dtype: DTypeLike | None) -> tuple[Tensor, DType]:
     """`a` in the dtype that totals are kept in, and the dtype of the result."""
     a = as_tensor(a, None if dtype is None else as_dtype(dtype))
-    wide = a if a.dtype.kind == "f" else cast(a, as_dtype("uint64") if a.dtype.kind == "u" else int64)
-    return wide, wide.dtype if dtype is None else a.dtype
+    if (own := a.dtype).kind == "f":
+        return a, own
+    wide = cast(a, as_dtype("uint64") if own.kind == "u" else int64)
+    return wide, wide.dtype if dtype is None else own
 
 
 def _count(name: str, a: Tensor, axis: Axes) -> int:

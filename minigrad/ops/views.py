@@ -65,11 +65,11 @@ def reshape(a: TensorLike, shape: ShapeLike, *, copy: bool | None = None) -> Ten
     It shares the memory of `a` where it can. With `copy=True` it never does, and `copy=False` raises if it cannot.
     """
     a, asked = as_tensor(a), integers(shape, "A shape")
-    sizes = asked
-    if asked.count(-1) == 1 and (known := -math.prod(asked)) > 0:
-        sizes = tuple(a.size // known if size == -1 else size for size in asked)
-    if math.prod(sizes) != a.size or any(size < 0 for size in sizes):
-        raise ShapeError(f"Cannot reshape {a.shape}, which has {a.size} elements, to {asked}.")
+    sizes, count = asked, a.size
+    if -1 in asked and (known := -math.prod(asked)) > 0 and asked.count(-1) == 1:
+        sizes = (*asked[: (place := asked.index(-1))], count // known, *asked[place + 1 :])
+    if math.prod(sizes) != count or (sizes and min(sizes) < 0):
+        raise ShapeError(f"Cannot reshape {a.shape}, which has {count} elements, to {asked}.")
     out = apply(RESHAPE, a.copy() if copy else a, shape=sizes)
     if copy is False and a.size:
         host_only("reshape with copy=False, since the compiler lays memory out as it likes", "Leave out copy=False.")
@@ -126,8 +126,8 @@ def transpose_method(a: Tensor, *axes: Axes) -> Tensor:
 def swapaxes(a: TensorLike, axis1: int, axis2: int) -> Tensor:
     """Two axes exchanged."""
     a = as_tensor(a)
-    order = list(range(a.ndim))
-    i, j = one_axis("swapaxes", axis1, a.shape), one_axis("swapaxes", axis2, a.shape)
+    order = list(range(len(shape := a.shape)))
+    i, j = one_axis("swapaxes", axis1, shape), one_axis("swapaxes", axis2, shape)
     order[i], order[j] = j, i
     return apply(TRANSPOSE, a, axes=tuple(order))
 
