@@ -49,7 +49,10 @@ def options() -> dict[str, list[timeit.Timer]]:
             usual_conv,
         ],
         "with two groups": [both_ways(partial(conv, groups=2), (64, 32, 14, 14), filters), usual_conv],
-        "transposed": [both_ways(partial(F.conv_transpose2d, padding=1), (64, 32, 14, 14), filters), usual_conv],
+        "a transposed convolution": [
+            both_ways(partial(F.conv_transpose2d, padding=1), (64, 32, 14, 14), filters),
+            usual_conv,
+        ],
         "a 3 by 3 pool that overlaps, which compares twice as much": [
             both_ways(lambda x: F.max_pool2d(x, 3, 2, 1), large),
             usual_pool,

@@ -264,7 +264,19 @@ ROWS = [
         ((2, 2, 2), (2, 3, 2), (2, 3, 1), (2, 3)),
     ),
     Row(
-        "batch_norm",
+        "rms_norm",
+        lambda x, w: F.rms_norm(x, 3, w, 1e-5),
+        lambda x, w: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * w,
+        ((2, 2, 3), (3,)),
+    ),
+    Row(
+        "group_norm",
+        lambda x, w, b: F.group_norm(x, 2, w, b),
+        lambda x, w, b: layer_norm(x.reshape(2, 2, 4), 1, 0).reshape(x.shape) * w[:, None] + b[:, None],
+        ((2, 4, 2), (4,), (4,)),
+    ),
+    Row(
+        "channel_norm",
         lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True),
         lambda x, w, b: (
             layer_norm(x.swapaxes(0, 1).reshape(2, 6), w[:, None], b[:, None]).reshape(2, 2, 3).swapaxes(0, 1)

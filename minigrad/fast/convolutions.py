@@ -32,11 +32,14 @@ class _Axis(NamedTuple):
     stride: int
 
 
+_POINT = _Axis(range(1), 1)
+
+
 def _axes(window: Window, widths: Sequence[tuple[int, int]]) -> list[_Axis]:
     """Down and across. A sequence is an image of one row."""
     settings = zip(*window, widths)
     axes = [_Axis(range(-before, size * gap - before, gap), stride) for size, stride, gap, (before, _) in settings]
-    return [_Axis(range(1), 1), *axes][-2:]
+    return [_POINT, *axes][-2:]
 
 
 def _images(x: Array, groups: int, count: int) -> Array:
@@ -78,20 +81,26 @@ def _columns(x: Array, y: Array, down: _Axis, across: _Axis) -> Iterator[tuple[A
     Each row of `x` is copied once for each offset across. The matrix of an output row is then a run of neighbouring
     rows, so the offsets down need no copies: the matrices overlap in memory (Cho and Brand, 2017).
     """
+    if down == across == _POINT and x.shape[3:] == y.shape[3:] and y.flags.c_contiguous and y[0, 0, 0].size >= NARROW:
+        # A 1 by 1 filter needs no copies: take each whole image for a row.
+        yield y.reshape(*y.shape[:3], 1, -1).swapaxes(0, 1), x.reshape(*x.shape[:3], -1).swapaxes(0, 1)
+        return
     (groups, channels, height, width), step, lines = x.shape[1:], _chunk(x, y, down, across), np.empty((0,) * 6)
     gap = down.offsets.step if len(down.offsets) > 1 else down.stride
     sets = gap // math.gcd(gap, down.stride)  # with a dilation, each set of output rows reads rows of its own
     hop = down.stride * sets // gap
-    spans = [_inside(offset, across.stride, y.shape[4], width) for offset in across.offsets]
+    taps = [divmod(offset, across.stride) for offset in across.offsets]
+    spans = [(r, *_inside(shift, 1, y.shape[4], len(range(r, width, across.stride)))) for shift, r in taps]
     for first, start in itertools.product(range(min(sets, y.shape[3])), range(0, len(x), step)):
         part = _by_rows(y[start : start + step, :, :, first::sets])
         rows = (part.shape[1] - 1) * hop + len(down.offsets)
         places, wanted = _inside(down.offsets[0] + first * down.stride, gap, rows, height)
         if not start or lines.shape[4] != part.shape[3]:
             lines = np.zeros((groups, rows, len(spans), channels, *part.shape[3:]), x.dtype)
-        pixels = _by_rows(x[start : start + step, :, :, wanted])
-        for i, (into, taken) in enumerate(spans):
-            copy_lines(lines[:, places, i, ..., into], pixels[..., taken])
+        pixels = x[start : start + step, :, :, wanted]  # a stride is slow, so each remainder is dealt out just once
+        dealt = {r: _by_rows(np.ascontiguousarray(pixels[..., r :: across.stride])) for r in {r for _, r in taps}}
+        for i, (r, into, taken) in enumerate(spans):
+            copy_lines(lines[:, places, i, ..., into], dealt[r][..., taken])
         depth, length = len(spans) * channels, math.prod(part.shape[3:])
         shape = (*part.shape[:2], len(down.offsets) * depth, length)
         yield part, strided(lines, shape, (lines[0].size, hop * depth * length, length, 1))
@@ -117,11 +126,24 @@ def _reversed(axis: _Axis, first: int) -> tuple[list[int], _Axis]:
 
 def _spread(y: Array, filters: Array, x: Array, axes: Sequence[_Axis]) -> None:
     """Put the transposed convolution of `y` into the zeros of `x`: a plain one for each remainder of the strides."""
+    if x.shape[2] < 8 and 4 * x.shape[2] <= y.shape[2]:
+        _spread_thin(y, filters, x, *axes)
+        return
     for firsts in itertools.product(*(range(min(axis.stride, size)) for axis, size in zip(axes, x.shape[3:]))):
         (rows, down), (columns, across) = map(_reversed, axes, firsts)
         part = x[..., firsts[0] :: axes[0].stride, firsts[1] :: axes[1].stride]
         if rows and columns:
             _slide(y, filters[:, :, rows][:, :, :, columns].swapaxes(1, 4), part, (down, across))
+
+
+def _spread_thin(y: Array, filters: Array, x: Array, down: _Axis, across: _Axis) -> None:
+    """Into so few channels, it is quicker to multiply first, and then to add each offset's share in its place."""
+    shares = sums.product(np, filters.reshape(*filters.shape[:2], -1).mT, y.reshape(*y.shape[:3], -1))
+    shares = shares.reshape(*y.shape[:2], *filters.shape[2:], *y.shape[3:])
+    for (i, top), (j, left) in itertools.product(enumerate(down.offsets), enumerate(across.offsets)):
+        rows, into_rows = _inside(top, down.stride, y.shape[3], x.shape[3])
+        columns, into_columns = _inside(left, across.stride, y.shape[4], x.shape[4])
+        x[..., into_rows, into_columns] += shares[:, :, i, j, :, rows, columns]
 
 
 def _for_weight(x: Array, y: Array, weight: Array, axes: Sequence[_Axis]) -> Array:
@@ -131,7 +153,8 @@ def _for_weight(x: Array, y: Array, weight: Array, axes: Sequence[_Axis]) -> Arr
     depth = inputs if inputs >= 8 and inputs * outputs <= SMALL_RESULT else weight.size // (groups * outputs)
     band = max(1, 4 * CHUNK_BYTES // weight.nbytes)  # each row gives a whole weight's worth of products
     for part, columns in _columns(x, y, *axes):
-        copy_lines(rows := np.empty(part.shape, y.dtype), part)
+        if not (rows := part)[0, 0].flags.c_contiguous:
+            copy_lines(rows := np.empty(part.shape, y.dtype), part)
         columns = columns.reshape(*part.shape[:2], -1, depth, columns.shape[-1])
         rows = rows.reshape(*part.shape[:2], 1, outputs, -1).mT
         bands = (slice(start, start + band) for start in range(0, part.shape[1], band))

@@ -1,9 +1,8 @@
-"""Linear, softmax, attention and cross-entropy."""
+"""Linear, softmax and attention."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,6 @@ from minigrad.core.fast_forms import register
 from minigrad.fast.scratch import dot, filled, keep_freed_memory, row_dots, unless_nan
 from minigrad.nn.functional.activations import LOG_SOFTMAX, SOFTMAX
 from minigrad.nn.functional.attention import ATTENTION, MASKED_ATTENTION
-from minigrad.nn.functional.classification import CROSS_ENTROPY, weight_and_smoothing
 from minigrad.nn.functional.dense import LINEAR
 
 
@@ -85,72 +83,8 @@ def attention_vjp(
     return unless_nan(for_q, scores @ scaled, kept @ g, *(scores.mT if needed else None for needed in needs[3:]))
 
 
-def cross_entropy(xp: Any, logits: Array, labels: Array, *options: Array, ignore_index: int, reduction: str) -> Any:
-    """A bad label, or a bad smoothing, is the definition's business."""
-    (rows, classes), counted = logits.shape, None
-    weight, smoothing = weight_and_smoothing(options) if options else (None, None)
-    unsigned, starts, ones = labels.view("uint64"), _row_starts(rows, classes), filled(classes, 1.0, logits.dtype)
-    if unsigned[unsigned.argmax()] >= classes or 0 <= ignore_index < classes:
-        labels = labels * (counted := labels != ignore_index)
-        if labels.view("uint64").max() >= classes:
-            return None
-    places = starts + labels
-    shifted = np.subtract(logits, logits.take(starts + logits.argmax(1))[:, None], order="C")
-    # A row's target is `own` at its label, on top of `even`, and `mass` in all.
-    count, own, even = rows if counted is None else int(np.count_nonzero(counted)), 1.0, None
-    picked = shifted.take(places)
-    if weight is not None:
-        if not math.isfinite(weight.dot(weight)):
-            return None
-        own = weight.take(labels)
-        count, picked = float(np.add.reduce(own if counted is None else own * counted)), picked * own
-    mass = own
-    if smoothing is not None:
-        if not 0 <= (spread := float(smoothing)) <= 1:
-            return None
-        own, even = own * (1 - spread), (ones if weight is None else weight) * (spread / classes)
-        mass, picked = own + even.sum(), picked * (1 - spread) + dot(shifted, even)
-    chances = np.exp(shifted, shifted)
-    totals = dot(chances, ones)
-    losses = (np.log(totals) * mass if options else np.log(totals)) - picked
-    losses = losses if counted is None else losses * counted
-    count = (count or 1) if reduction == "mean" else 1
-    if not math.isfinite(loss := np.add.reduce(losses) / count):
-        return None
-    return losses if reduction == "none" else np.asarray(loss), (
-        chances,
-        totals,
-        places,
-        counted,
-        count,
-        own,
-        even,
-        mass,
-    )
-
-
-@functools.lru_cache(8)
-def _row_starts(rows: int, classes: int) -> Array:
-    return np.arange(0, rows * classes, classes)
-
-
-def cross_entropy_vjp(needs: Sequence[bool], g: Array, out: Array, saved: Any, *inputs: Array, **attrs: Any) -> Any:
-    chances, totals, places, counted, count, own, even, mass = saved
-    share = g if g.ndim else float(g) / count
-    if True in needs[1:] or not math.isfinite(share.sum() if g.ndim else share):
-        return None
-    grad = chances * (share * mass / totals)[:, None]
-    grad.reshape(-1)[places] -= share * own
-    if even is not None:
-        grad -= (share[:, None] if g.ndim else share) * even
-    if counted is not None:
-        grad[~counted] = 0
-    return [grad, *[None] * (len(inputs) - 1)]
-
-
 register(LINEAR, "numpy", linear, linear_vjp)
 register(SOFTMAX, "numpy", softmax)
 register(LOG_SOFTMAX, "numpy", functools.partial(softmax, log=True))
 register(ATTENTION, "numpy", attention, attention_vjp)
 register(MASKED_ATTENTION, "numpy", attention, attention_vjp)
-register(CROSS_ENTROPY, "numpy", cross_entropy, cross_entropy_vjp)

@@ -17,6 +17,8 @@ from minigrad.ops.views import broadcast_to, expand_dims, ravel
 
 __all__ = ["pad", "repeat", "tile"]
 
+_THIN_BORDER = 8  # lines. So few are quicker to slice one by one than the whole is to gather.
+
 
 def tile(A: TensorLike, reps: ShapeLike) -> Tensor:
     """The whole tensor, repeated `reps` times along each axis."""
@@ -77,7 +79,13 @@ def pad(
             )
             x = concatenate([before, x, after], axis)
         elif x.shape[axis]:
-            x = x[along(axis, np.pad(np.arange(x.shape[axis]), width, mode))]  # type: ignore[call-overload]
+            places = np.pad(np.arange(x.shape[axis]), width, mode)  # type: ignore[call-overload]
+            if sum(width) > _THIN_BORDER:
+                x = x[along(axis, places)]
+            else:
+                border = np.delete(places, slice(width[0], -width[1] or None)).tolist()
+                lines = [x[along(axis, slice(i, i + 1))] for i in border]
+                x = concatenate([*lines[: width[0]], x, *lines[width[0] :]], axis)
         else:
             raise ShapeError(f"pad cannot extend the empty axis {axis} of shape {x.shape} in mode {mode!r}.")
     return x

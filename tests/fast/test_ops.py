@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -137,6 +138,8 @@ def test_convolutions_of_random_shapes(seed, answered, monkeypatch):
     ):
         monkeypatch.setattr(convolutions, name, int(rng.choice(choices)))
     kernel, stride, gap, padding = rng.integers([[1], [1], [1], [0]], [[5], [5], [4], [4]], (4, count)).tolist()
+    if seed % 5 == 0:  # 1 by 1
+        kernel, stride, padding = [1] * count, [1 + (seed % 15 == 0)] * count, [0] * count
     groups, inputs, outputs = int(rng.integers(1, 4)), rng.choice([1, 2, 8]), rng.choice([1, 3, 8])
     batch, weight = [(), (1,), (5,)][seed % 3], rng.normal(size=(groups * outputs, inputs, *kernel))
     sizes = [max(1, g * (k - 1) + 1 - 2 * p) + rng.integers(7) for k, g, p in zip(kernel, gap, padding)]
@@ -170,17 +173,26 @@ def test_a_pool_that_is_wider_than_its_image_or_meets_only_minus_infinity():
     assert_equals_definition(lambda x: F.max_pool2d(x, 2, 1, 1), [np.where(x < 1, -np.inf, x)], np.arange(7.0))
 
 
-@pytest.mark.parametrize("shape", [(5, 3), (1, 2, 7), (3, 1, 4, 2), (1100, 2)])
-def test_batch_norm_and_its_running_statistics(shape, answered):
-    def function(x, *affine):
-        mean, variance = mg.zeros(shape[1], "float64"), mg.ones(shape[1], "float64")
-        out = F.batch_norm(x, mean, variance, *affine, training=True)
-        return mg.concatenate([out.ravel(), mean, variance])
+def with_statistics(norm, x, *affine):
+    mean, variance = mg.zeros(x.shape[1], "float64"), mg.ones(x.shape[1], "float64")
+    return mg.concatenate([norm(x, mean, variance, *affine, *[None] * (2 - len(affine)), True).ravel(), mean, variance])
 
-    rng = np.random.default_rng(0)
+
+NORMS = {
+    "batch": ("channel_norm", partial(with_statistics, F.batch_norm)),
+    "instance": ("channel_norm", lambda x, *affine: with_statistics(F.instance_norm, mg.stack([x, -x], 2), *affine)),
+    "group": ("group_norm", lambda x, *affine: F.group_norm(x, 1 + (x.shape[1] % 2 == 0), *affine)),
+    "rms": ("rms_norm", lambda x, w=None, b=0: F.rms_norm(x.swapaxes(1, -1), x.shape[1], w) + b),
+}
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (1, 6, 7), (3, 1, 4, 2), (1100, 4), (2, 4, 1100)])
+@pytest.mark.parametrize("kind", NORMS)
+def test_norms_and_their_running_statistics(kind, shape, answered):
+    (name, function), rng = NORMS[kind], np.random.default_rng(0)
     for count in (0, 1, 2, 2):
         assert_holds_for_extremes(function, [rng.normal(30, size=shape), *rng.normal(size=(count, shape[1]))], rng)
-    assert answered["batch_norm", "backward"] >= 4
+    assert answered[name, "backward"] >= 4
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -229,11 +241,15 @@ def test_the_other_options_of_cross_entropy(options, answered):
 
 
 @pytest.mark.parametrize("seed", range(18))
-def test_class_weights_with_extreme_values(seed):
+@pytest.mark.parametrize("is_soft", [False, True])
+def test_class_weights_and_probabilities_with_extreme_values(seed, is_soft, answered):
     rng = np.random.default_rng(seed)
     labels, logits, weight = np.array([*rng.integers(4, size=4), -100]), rng.normal(size=(5, 4)), rng.random(4)
+    labels = mg.tensor(rng.random((5, 4)).round(1) if is_soft else labels)
     options = {"reduction": ["mean", "sum", "none"][seed % 3], "label_smoothing": 0.1 * (seed % 2)}
     assert_holds_for_extremes(lambda x, w: F.cross_entropy(x, labels, w, **options), [logits, weight], rng)
+    assert_holds_for_extremes(lambda x: F.cross_entropy(x, labels, **options), [logits], rng)
+    assert answered["cross_entropy", "backward"]
     weight[seed % 4] = [0, np.inf, np.nan][seed // 6]
     assert_holds_for_extremes(lambda x: F.cross_entropy(x, labels, weight, **options), [logits], rng)
 
@@ -256,7 +272,7 @@ def test_the_librarys_layers_reach_the_forms(answered):
     assert answered["masked_attention", "backward"] == 2
     layers = nn.Conv2d(2, 4, 3, 2, 1, groups=2, padding_mode="reflect"), nn.BatchNorm2d(4), nn.ConvTranspose2d(4, 2, 3)
     nn.Sequential(*layers, nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2))(mg.ones((2, 2, 8, 8))).sum().backward()
-    for name in ("convolution", "batch_norm", "transposed_convolution", "max_pool", "sum_pool"):
+    for name in ("convolution", "channel_norm", "transposed_convolution", "max_pool", "sum_pool"):
         assert answered[name, "backward"] == 1
 
 

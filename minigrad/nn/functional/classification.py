@@ -11,7 +11,7 @@ import numpy as np
 from minigrad.autodiff.by_definition import transparent
 from minigrad.core import Tensor, apply, int64
 from minigrad.core.errors import DTypeError, LabelError, ShapeError, warn
-from minigrad.core.slots import node_of
+from minigrad.core.slots import fits, node_of
 from minigrad.nn.functional.activations import SOFTMAX, log_softmax
 from minigrad.nn.functional.losses import reduced
 from minigrad.ops.axes import one_axis, takes_axis
@@ -50,12 +50,11 @@ def cross_entropy(
         warn("cross_entropy applies softmax itself, but got a softmax's output. Pass it the raw scores.")
     if isinstance(target, np.ndarray) and target.dtype.kind in "iu":
         target = as_tensor(target, None, logits.device)
-    has_labels = isinstance(target, Tensor) and target.dtype == int64 and target.shape == logits.shape[:-1]
     is_last = axis in (None, 1, -1) if logits.ndim == 2 else logits.ndim > 2 and axis == -1
-    if has_labels and is_last and isinstance(label_smoothing, (int, float)):
+    if is_last and isinstance(label_smoothing, (int, float)) and _fits(target, logits):
         rows: list[Any] = [logits, target]
         if logits.ndim > 2:
-            rows = [logits.reshape(rows[1].size, logits.shape[-1]), rows[1].ravel()]
+            rows = [x.reshape(math.prod(logits.shape[:-1]), *x.shape[logits.ndim - 1 :]) for x in rows]
         rows += [] if weight is None else [_class_weights("cross_entropy", weight, logits, -1)]
         rows += [as_tensor(label_smoothing, logits.dtype, logits.device)] if label_smoothing != 0 else []
         if reduction in ("mean", "sum"):
@@ -65,6 +64,13 @@ def cross_entropy(
     return _class_loss(
         "cross_entropy", log_softmax, logits, target, weight, ignore_index, reduction, label_smoothing, axis
     )
+
+
+def _fits(target: TensorLike, logits: Tensor) -> bool:
+    """Whether it is labels or probabilities for the last axis, which need no conversion."""
+    if not isinstance(target, Tensor):
+        return False
+    return target.shape == logits.shape[:-1] if target.dtype == int64 else fits(target, logits)
 
 
 @takes_axis
@@ -141,10 +147,10 @@ def weight_and_smoothing(options: Sequence[Any]) -> tuple[Any, Any]:
     return by_ndim.get(1), by_ndim.get(0)
 
 
-def _of_rows(logits: Tensor, labels: Tensor, *options: Tensor, ignore_index: int, reduction: str) -> Tensor:
+def _of_rows(logits: Tensor, target: Tensor, *options: Tensor, ignore_index: int, reduction: str) -> Tensor:
     weight, smoothing = weight_and_smoothing(options)
     smoothing = 0.0 if smoothing is None else smoothing
-    return _class_loss("cross_entropy", log_softmax, logits, labels, weight, ignore_index, reduction, smoothing, 1)
+    return _class_loss("cross_entropy", log_softmax, logits, target, weight, ignore_index, reduction, smoothing, 1)
 
 
 CROSS_ENTROPY = transparent("cross_entropy", _of_rows)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from minigrad.autodiff.by_definition import transparent
-from minigrad.core import Tensor, apply, no_grad
+from minigrad.core import Primitive, Tensor, apply, no_grad
 from minigrad.core.errors import ShapeError
 from minigrad.linalg import norm
 from minigrad.ops.axes import Axes, ShapeLike, as_shape, takes_axis
@@ -36,32 +38,40 @@ def _operands(
     return x, checked
 
 
-def _moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` less its mean, the mean, and the variance."""
+def _normalised(
+    op: Primitive, x: Tensor, shape: tuple[int, ...], affine: list[Tensor | None], eps: float, **attrs: Any
+) -> Any:
+    """Apply a norm, with ones and zeros of `shape` for a missing weight and bias. A varying `eps` is no attribute."""
+    filled = [make(shape, x.dtype, x.device) if given is None else given for given, make in zip(affine, (ones, zeros))]
+    return (partial(apply, op) if type(eps) is float else op.definition)(x, *filled, eps=eps, **attrs)
+
+
+def _moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """`x` less its mean, and the variance."""
     with no_grad():
         rough = x.mean(axes, keepdims=True)
     x = x - rough  # a second pass removes the first one's rounding, which matters far from zero
-    rest = x.mean(axes, keepdims=True)
-    centred = x - rest
-    return centred, rough + rest, centred.square().mean(axes, keepdims=True)
+    centred = x - x.mean(axes, keepdims=True)
+    return centred, centred.square().mean(axes, keepdims=True)
 
 
-def _scaled(centred: Tensor, variance: Tensor, eps: float, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
-    out = centred * (1 / (variance + eps).sqrt())
-    out = out if weight is None else out * weight
-    return out if bias is None else out + bias
+def _scaled(centred: Tensor, variance: Tensor, eps: float) -> Tensor:
+    return centred * (1 / (variance + eps).sqrt())
 
 
-def _last_axes(name: str, x: Tensor, normalized_shape: ShapeLike) -> tuple[int, ...]:
+def _last_sizes(name: str, x: Tensor, normalized_shape: ShapeLike) -> tuple[int, ...]:
     shape = as_shape(normalized_shape)
     if not shape or x.shape[-len(shape) :] != shape:
         raise ShapeError(f"{name} needs an input whose last axes are {shape}, but got shape {x.shape}.")
-    return tuple(range(-len(shape), 0))
+    return shape
+
+
+def _per_channel(x: Tensor) -> tuple[int, ...]:
+    return (x.shape[1], *[1] * (x.ndim - 2))
 
 
 def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    centred, _, variance = _moments(x, tuple(range(-weight.ndim, 0)))
-    return _scaled(centred, variance, eps, weight, bias)
+    return _scaled(*_moments(x, tuple(range(-weight.ndim, 0))), eps) * weight + bias
 
 
 LAYER_NORM = transparent("layer_norm", _layer_norm)
@@ -76,22 +86,31 @@ def layer_norm(
 ) -> Tensor:
     """Give the last axes mean 0 and variance 1, then scale and shift them (Ba et al., 2016)."""
     x, affine = _operands("layer_norm", input, slice(-len(as_shape(normalized_shape)), None), weight, bias)
-    axes, (scale, shift) = _last_axes("layer_norm", x, normalized_shape), affine
-    if type(eps) is float:
-        scale = ones(x.shape[-len(axes) :], x.dtype, x.device) if scale is None else scale
-        shift = zeros(scale.shape, x.dtype, x.device) if shift is None else shift
-        return apply(LAYER_NORM, x, scale, shift, eps=eps)
-    centred, _, variance = _moments(x, axes)
-    return _scaled(centred, variance, eps, scale, shift)
+    return _normalised(LAYER_NORM, x, _last_sizes("layer_norm", x, normalized_shape), affine, eps)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _scaled(x, x.square().mean(tuple(range(-weight.ndim, 0)), keepdims=True), eps) * weight
+
+
+RMS_NORM = transparent("rms_norm", _rms_norm)
 
 
 def rms_norm(
     input: TensorLike, normalized_shape: ShapeLike, weight: TensorLike | None = None, eps: float | None = None
 ) -> Tensor:
     """Divide the last axes by their root mean square (Zhang and Sennrich, 2019). `eps` defaults to the dtype's."""
-    x, (scale,) = _operands("rms_norm", input, slice(-len(as_shape(normalized_shape)), None), weight)
-    power = x.square().mean(_last_axes("rms_norm", x, normalized_shape), keepdims=True)
-    return _scaled(x, power, float(np.finfo(x.dtype).eps) if eps is None else eps, scale)
+    x, affine = _operands("rms_norm", input, slice(-len(as_shape(normalized_shape)), None), weight)
+    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    return _normalised(RMS_NORM, x, _last_sizes("rms_norm", x, normalized_shape), affine, eps)
+
+
+def _group_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, groups: int) -> Tensor:
+    centred, variance = _moments(x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups), (2,))
+    return _scaled(centred, variance, eps).reshape(x.shape) * weight + bias
+
+
+GROUP_NORM = transparent("group_norm", _group_norm)
 
 
 def group_norm(
@@ -102,13 +121,10 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalise each example of `(batch, channels, ...)` within groups of channels (Wu and He, 2018)."""
-    x, (scale, shift) = _operands("group_norm", input, slice(1, 2), weight, bias)
+    x, affine = _operands("group_norm", input, slice(1, 2), weight, bias)
     if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
         raise ShapeError(f"group_norm cannot split axis 1 of shape {x.shape} into {num_groups} groups.")
-    centred, _, variance = _moments(x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups), (2,))
-    out = _scaled(centred, variance, eps, None).reshape(x.shape)
-    out = out if scale is None else out * scale
-    return out if shift is None else out + shift
+    return _normalised(GROUP_NORM, x, _per_channel(x), affine, eps, groups=operator.index(num_groups))
 
 
 def batch_norm(
@@ -168,12 +184,7 @@ def _by_channel(
             f"{name} needs more than one value for each channel in training, but got shape {x.shape}.",
             "Call model.eval() to predict, or give the loader drop_last=True." if is_batch else "Use a larger input.",
         )
-    if is_batch and type(eps) is float:
-        scale = ones((x.shape[1], *[1] * (x.ndim - 2)), x.dtype, x.device) if scale is None else scale
-        shift = zeros(scale.shape, x.dtype, x.device) if shift is None else shift
-        out, mean, variance = apply(BATCH_NORM, x, scale, shift, eps=eps)
-    else:
-        out, mean, variance = _measured(x, scale, shift, eps, is_batch)
+    out, mean, variance = _normalised(CHANNEL_NORM, x, _per_channel(x), [scale, shift], eps, is_batch=is_batch)
     with no_grad():
         for running, seen in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
             if running is not None and len(x):
@@ -181,9 +192,7 @@ def _by_channel(
     return out
 
 
-def _measured(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, is_batch: bool = True
-) -> tuple[Tensor, Tensor, Tensor]:
+def _measured(x: Tensor, weight: Tensor, bias: Tensor, eps: float, is_batch: bool) -> tuple[Tensor, Tensor, Tensor]:
     """`x` normalised by its own mean and variance; and those two, off the tape."""
     axes = (*[0] * is_batch, *range(2, x.ndim))
     with no_grad():
@@ -196,7 +205,7 @@ def _measured(
         return out, rough + rest, variance.copy()
 
 
-BATCH_NORM = transparent("batch_norm", _measured)
+CHANNEL_NORM = transparent("channel_norm", _measured)
 
 
 def _by_gain(x: Tensor, mean: Any, variance: Tensor, eps: float, weight: Tensor | None, bias: Tensor | None) -> Tensor:
