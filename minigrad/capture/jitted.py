@@ -16,8 +16,10 @@ from minigrad.capture.recorder import Options, Recorder
 from minigrad.capture.replay import Recording
 from minigrad.capture.report import Report, report_on, summary_of
 from minigrad.capture.results import with_own_memory
-from minigrad.capture.shortcuts import shortcut_for
+from minigrad.capture.shortcuts import no_shortcut, shortcut_for
 from minigrad.capture.signatures import Signature
+from minigrad.compiler.cpu import bridge
+from minigrad.compiler.cpu.program import CpuCall
 from minigrad.core import Tensor, mode
 from minigrad.core.errors import JitError, warn
 from minigrad.watching.watches import MISSING
@@ -30,6 +32,7 @@ Q = ParamSpec("Q")
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 
+BRIDGE_AFTER = 16  # calls. With fewer, nobody would miss the microseconds that it saves.
 _NO_KEYWORDS = describe({}, [])
 
 
@@ -56,6 +59,9 @@ class Jitted(Generic[P, R]):
         usual = self._usual
         if usual is not None and not kwargs and (result := usual.shortcut(usual, args)) is not MISSING:
             return result
+        return self._call(args, kwargs)
+
+    def _call(self, args: Any, kwargs: Any) -> R:
         # An enclosing jit records this function too, and an enclosing transform needs its ops one by one.
         if mode.interpreter is not None or mode.differentiating:
             return self.__wrapped__(*args, **kwargs)
@@ -75,10 +81,19 @@ class Jitted(Generic[P, R]):
             return run_both(
                 recording, values, lambda: self.__wrapped__(*args, **kwargs), lambda: recording.replay(values)
             )
-        if not (kwargs or self._signature.has_static):
-            recording.shortcut = recording.shortcut or shortcut_for(recording, self._recorder.history, key[0], args)
-            self._usual = recording
+        if recording.shortcut is None and self._recorder.history.calls >= BRIDGE_AFTER:
+            self._speed_up(recording, key, args)
+        self._usual = recording if recording.shortcut else None
         return recording.replay(values)
+
+    def _speed_up(self, recording: Recording, key: Spec, args: tuple[Any, ...]) -> None:
+        # A step for a GPU needs no C compiler, so it never waits for one.
+        if loaded := bridge.load(wait=self._options.wait and isinstance(recording.call, CpuCall)):
+            recording.take_up(loaded)
+            if key[1] or self._signature.has_static:
+                recording.shortcut = no_shortcut
+            else:
+                recording.shortcut = shortcut_for(loaded, recording, self._recorder.history, key[0], args)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, list[Any], Recording | None, Any]:
         """The description, the leaves, and a recording with its values; or else why the latest does not fit."""

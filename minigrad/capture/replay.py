@@ -16,6 +16,7 @@ from minigrad.capture.results import Survivors
 from minigrad.capture.runs import Run, Verdict, kind_of
 from minigrad.compiler import background
 from minigrad.compiler.codes import Code, find_code
+from minigrad.compiler.cpu.bridge import Bridge
 from minigrad.compiler.toolchain import CannotBuild
 from minigrad.core import Array, Tensor, note_change
 from minigrad.core.slots import (
@@ -67,7 +68,8 @@ class Recording:
         self.outline, self.state = Outline(self.graph), set(tracer.state)
         self.used_at, self.answers = 0, tracer.answers()
         self.call: Any = None
-        self.shortcut: Any = None  # once it has been replayed
+        self.run: Any = None  # `call`, or the same in C
+        self.shortcut: Any = None  # once it has taken up the bridge
         self._code: Code | None = None
         self.inputs = [(place, place in run.free.values()) for place in run.inputs.places]
         self.asks, self._has_schedule = list(self.sources.host.values()), tracer.asks_a_schedule
@@ -101,12 +103,12 @@ class Recording:
         self._pins += [(i, array_of, array_of(leaves[i]), None) for i in run.choices.as_state]
         self._pins += [(run.free[x], read, read(x), None) for x, read in tracer.dependencies if x in run.free]
         others = [i for i, leaf in enumerate(leaves) if kind_of(leaf) in ("tensor", "array")]
-        self.strangers = [i for i in others if id(leaves[i]) not in self.reached]
+        self._strangers = [i for i in others if id(leaves[i]) not in self.reached]
         specs = [part for part in parts(arguments.spec) if part[0] in LEAF_TAGS]
         counts = Counter(specs[i] for i in others)
         self.alike = [i for i in others if counts[specs[i]] > 1]
         self._aliases = _aliases(leaves, self.alike)
-        self.free = list(run.free.values())
+        self._free = list(run.free.values())
         self._map_keys = reach.integer_keys.union(*map(keys_of, filter(is_gradients, parts(arguments.spec))))
         self._looked_up = self._ids_in_maps(leaves)
         is_special = self._real or self._pins or self._map_keys or self.sharing.written_arguments
@@ -115,20 +117,20 @@ class Recording:
 
     def values_for(self, leaves: list[Any]) -> list[Any] | str:
         """What `replay` needs for a call with the same description, or why this recording cannot serve it."""
-        if why := self.misfit(leaves):
+        if why := self._misfit(leaves):
             return why
         if (watch := self.guards.changed()) is not None:
             return f"{watch.source.line}: {watch.source.label} has changed"
         return leaves if self.formulas is None else self.formulas(leaves)
 
-    def misfit(self, leaves: list[Any]) -> str | None:
+    def _misfit(self, leaves: list[Any]) -> str | None:
         if self._real and not same(self._real(leaves), self._real_values):
             names = [name for i, (name, value) in self._real_names.items() if not same(leaves[i], value)]
             return f"the argument '{names[0]}' has another value" if names else "an argument has another value"
         for i, read, value, _ in self._pins:
             if (now := read(leaves[i])) is not value and not same(now, value):
                 return "it depends on which tensor is passed, and gets another"
-        for i in self.strangers:
+        for i in self._strangers:
             if id(leaves[i]) in self.reached:
                 return "it is passed a tensor that it also finds by itself"
         if self.alike and _aliases(leaves, self.alike) != self._aliases:
@@ -138,7 +140,7 @@ class Recording:
         return "an argument shares memory with a tensor that it changes" if self.sharing.entangled(leaves) else None
 
     def _ids_in_maps(self, leaves: list[Any]) -> dict[int, int]:
-        return {i: leaves[i].id for i in self.free if leaves[i].id in self._map_keys}
+        return {i: leaves[i].id for i in self._free if leaves[i].id in self._map_keys}
 
     # Its code
 
@@ -162,13 +164,16 @@ class Recording:
                 if code.problem:
                     raise code.problem
                 if code.is_built:
-                    self.call = code.program.bind(code.given(self.sources, self.outline))
-                    if self.verdict is None and (bridge := getattr(code.program, "bridge", None)):
-                        self.guards.use(bridge.test_for)
+                    self.call = self.run = code.program.bind(code.given(self.sources, self.outline))
             except CannotBuild as problem:
                 code.problem = problem.with_traceback(None)
                 problem.warn()
         return self.call is not None
+
+    def take_up(self, bridge: Bridge) -> None:
+        """From now on, C tests the guards and starts the step."""
+        self.guards.use(bridge)
+        self.run = self.call.in_c(bridge) if hasattr(self.call, "in_c") else self.call
 
     # Replaying
 
@@ -181,7 +186,7 @@ class Recording:
             inputs.append(array_of(values[place]) if is_tensor else values[place])
         for ask in self.asks:
             inputs.append(ask())
-        outputs = self.result.wrap(self.call(inputs))
+        outputs = self.result.wrap(self.run(inputs))
         for switch in self.switches:
             switch(values)
             note_change()

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.capture.arguments import NUMBER_TYPES, Spec, describe, is_gradients, objects_in, parts, rebuild
+from minigrad.capture.arguments import NUMBER_TYPES, describe, is_gradients, objects_in, parts, rebuild
 from minigrad.capture.proxies import StandIn
 from minigrad.core import Array, Device, Node, Primitive, Tensor, trees, wrap
 from minigrad.core.errors import TapeError
@@ -50,7 +50,7 @@ class Result:
     ) -> None:
         self.logs, leaves = [log for log, _ in logs], list[Any]()
         returned = (returned, *(entries for _, entries in logs)) if logs else returned
-        self.spec = describe(returned, leaves)
+        self._spec = describe(returned, leaves)
         tensors = [x._tensor if isinstance(x, StandIn) and x._place is None else x for x in leaves]
         position = {x: i for i, x in enumerate(dict.fromkeys(x for x in tensors if isinstance(x, Tensor)))}
         self.vars = list(map(tracer.value_of, position))
@@ -59,37 +59,35 @@ class Result:
         self.has_numbers = any(isinstance(leaf, NUMBERS) for leaf in trees.leaves(returned))
 
         others = [x for x in leaves if not isinstance(x, (Tensor, StandIn, np.ndarray, *NUMBER_TYPES))]
-        whole = [*objects_in(self.spec), *others]
+        whole = [*objects_in(self._spec), *others]
         self.ints = {x for x in (*whole, *leaves) if type(x) is int}
         self.new_object = next((type(x).__name__ for x in whole if not _lasts(x, lasting)), None)
 
         self._makers = [_maker(leaf, x, position, lasting) for leaf, x in zip(leaves, tensors)]
-        self.outputs = [(i, _wrap_with_node if x.requires_grad else wrap, x.device) for x, i in position.items()]
-        # Whether it has only tuples, `None` and tensors, each of which is the next output.
-        self.is_plain = not logs and len(position) == len(leaves) and all(map(_is_plain, parts(self.spec)))
-        self._is_one_tensor = isinstance(returned, Tensor)
+        self._outputs = [(i, _wrap_with_node if x.requires_grad else wrap, x.device) for x, i in position.items()]
+        self._is_flat = not logs and type(returned) is tuple and list(map(id, returned)) == list(map(id, position))
+        self._is_nothing = returned is None
+        self.is_one_tensor = isinstance(returned, Tensor)
         self._argument_ids, self._output_ids = dict[int, int](), dict[int, int]()
-        if any(map(is_gradients, parts(self.spec))):
+        if any(map(is_gradients, parts(self._spec))):
             self._argument_ids = {x.id: i for i, x in enumerate(arguments) if isinstance(x, Tensor)}
             self._output_ids = {x.id: i for x, i in position.items() if x.id > tracer.started_at}
 
     def wrap(self, arrays: Sequence[Array]) -> list[Tensor]:
-        return [wrapper(arrays[i], device) for i, wrapper, device in self.outputs]
+        return [wrapper(arrays[i], device) for i, wrapper, device in self._outputs]
 
     def build(self, outputs: list[Tensor], values: list[Any]) -> Any:
-        if self._is_one_tensor:
+        if self.is_one_tensor:
             return outputs[0]
+        if self._is_flat or self._is_nothing:
+            return tuple(outputs) if self._is_flat else None
         made = iter([make(outputs, values) for make in self._makers])
         ids = {old: values[i].id for old, i in self._argument_ids.items()}
         ids.update({old: outputs[i].id for old, i in self._output_ids.items()})
-        result = rebuild(self.spec, made, lambda old: ids.get(old, old))
+        result = rebuild(self._spec, made, lambda old: ids.get(old, old))
         for log, entries in zip(self.logs, result[1:] if self.logs else ()):
             log.extend(entries)
         return result[0] if self.logs else result
-
-
-def _is_plain(part: Spec) -> bool:
-    return part[0] == "tensor" or part[:2] in (("tree", tuple), ("value", type(None)))
 
 
 def _lasts(value: Any, lasting: Container[int]) -> bool:

@@ -79,22 +79,19 @@ def build(source: str, flags: Sequence[str] = (), units: Sequence[str] = ()) -> 
 
 
 @contextmanager
-def meanwhile(libraries: Sequence[tuple[str, Sequence[str]]]) -> Iterator[None]:
-    """Compile sources with their flags into the cache while the block runs. What that misses, `load` compiles."""
+def meanwhile(source: str, flags: Sequence[str]) -> Iterator[None]:
+    """Compile into the cache while the block runs. If that fails, `load` will try for itself."""
     with ExitStack() as stack:
-        started = []
-        for source, flags in libraries:
-            if source in _asked_to_load or background.is_current() or not cache.folder():
-                continue
-            if cache.fetch(key := cache_key(source, compiler := find_compiler(flags))) is None:
-                with suppress(OSError, CannotBuild):
-                    if compilers.is_zig(compiler.command):
-                        _prepare_zig(find_compiler())
-                    scratch = stack.enter_context(background.scratch_folder(tempfile.gettempdir()))
-                    command = _linking(_write([source], scratch), compiler, scratch)
-                    started.append((key, scratch, stack.enter_context(_started(command, scratch))))
+        process, compiler = None, find_compiler(flags)
+        is_wanted = source not in _asked_to_load and not background.is_current() and cache.folder()
+        if is_wanted and cache.fetch(key := cache_key(source, compiler)) is None:
+            with suppress(OSError, CannotBuild):
+                if compilers.is_zig(compiler.command):
+                    _prepare_zig(find_compiler())
+                scratch = stack.enter_context(background.scratch_folder(tempfile.gettempdir()))
+                process = stack.enter_context(_started(_linking(_write([source], scratch), compiler, scratch), scratch))
         yield
-        for key, scratch, process in started:
+        if process:
             with suppress(OSError, CannotBuild):
                 _wait_for(process)
                 cache.store(key, _read(scratch))

@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import chain
 from operator import call, is_
 from typing import Any
 
 from minigrad.core import Tensor, count_changes
 from minigrad.watching.watches import Role, Watch
 
-# From reads and their values, to a test that each still gives that very object.
-TestFor = Callable[[list[Callable[[], Any]], list[Any]], Callable[[], bool]]
+Test = Callable[[], bool]
 
 
-def _test_in_python(reads: list[Callable[[], Any]], values: list[Any]) -> Callable[[], bool]:
-    return lambda: all(map(is_, map(call, reads), values))
+class Tests:
+    """The two kinds of test that guards are made of. A subclass has them in C."""
+
+    def for_reads(self, reads: list[Callable[[], Any]], values: list[Any]) -> Test:
+        """Whether each of `reads` still gives that very value."""
+        return lambda: all(map(is_, map(call, reads), values))
+
+    def for_dicts(self, dicts: list[dict[str, Any]]) -> Test:
+        """Whether each still holds the very objects that it does now."""
+
+        def contents() -> list[Any]:
+            return [*chain.from_iterable(dicts), *chain.from_iterable(map(dict.values, dicts))]
+
+        sizes, before = list(map(len, dicts)), contents()
+        return lambda: list(map(len, dicts)) == sizes and all(map(is_, contents(), before))
 
 
 class _Group:
@@ -22,26 +35,22 @@ class _Group:
 
     def __init__(self, watches: list[Watch]) -> None:
         self._quick = [w for w in watches if w.role is Role.VARIABLE or (type(w.value) is int and w.value <= 256)]
-        self._others = list(filter({*watches}.difference(self._quick).__contains__, watches))
-        self.use(_test_in_python)
+        self.others = list(filter({*watches}.difference(self._quick).__contains__, watches))
 
-    def use(self, test_for: TestFor) -> None:
-        self._test_for = test_for
-        self._are_same = test_for([watch.read for watch in self._quick], [watch.value for watch in self._quick])
+    def use(self, tests: Tests) -> None:
+        self._tests, self._reads = tests, [watch.read for watch in self._quick]
+        self.are_same = tests.for_reads(self._reads, [watch.value for watch in self._quick])
 
     def changed(self) -> Watch | None:
         try:
-            is_same = self._are_same()
+            is_same = self.are_same()
         except ValueError:  # a closure's variable has been deleted
             is_same = False
-        if is_same and not self._others:
-            return None
-        for watch in self._others if is_same else self._quick + self._others:
+        for watch in self.others if is_same else self._quick + self.others:
             if not watch.holds():
                 return watch
         if not is_same:  # equal numbers, in other objects
-            reads = [watch.read for watch in self._quick]
-            self._are_same = self._test_for(reads, list(map(call, reads)))
+            self.are_same = self._tests.for_reads(self._reads, list(map(call, self._reads)))
         return None
 
 
@@ -54,23 +63,25 @@ class Guards:
         self._owned = _Group([watch for watch in watches if watch.owner is not None])
         owners = {id(watch.owner): watch.owner for watch in watches if not isinstance(watch.owner, Tensor)}
         self._spaces = [vars(owner) for owner in owners.values() if hasattr(owner, "__dict__")]
-        self._copies: list[dict[str, Any]] = []
-        self._checked_at = -1
+        self.use(Tests())
 
-    def use(self, test_for: TestFor) -> None:
-        """Take up a quicker way to test by identity."""
-        self._always.use(test_for)
-        self._owned.use(test_for)
+    def use(self, tests: Tests) -> None:
+        self._tests, self._checked_at = tests, -1
+        self._are_spaces_same: Test = lambda: False
+        self._always.use(tests)
+        self._owned.use(tests)
 
     def changed(self) -> Watch | None:
         """The first watch that no longer holds."""
-        if (watch := self._always.changed()) is not None:
-            return watch
-        try:  # a write straight into `__dict__` is not counted
-            if self._checked_at == (changes := count_changes()) and self._spaces == self._copies:
-                return None
-        except Exception:  # it put in something that does not compare, such as an array
-            pass
-        if (watch := self._owned.changed()) is None:
-            self._checked_at, self._copies = changes, list(map(dict, self._spaces))
+        always, changes = self._always, count_changes()
+        are_spaces_same = self._are_spaces_same()  # a write straight into `__dict__` is not counted
+        if are_spaces_same and changes == self._checked_at:
+            try:
+                return None if not always.others and always.are_same() else always.changed()
+            except ValueError:
+                return always.changed()
+        if (watch := always.changed() or self._owned.changed()) is None:
+            self._checked_at = changes
+            if not are_spaces_same:
+                self._are_spaces_same = self._tests.for_dicts(self._spaces)
         return watch

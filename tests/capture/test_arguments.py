@@ -130,7 +130,7 @@ def interpreted(recording, wait):
         arrays = graph.run([given[var] for var in graph.inputs])
         return [np.array(array) for array in arrays[: len(graph.outputs)]]
 
-    recording.call = call
+    recording.call = recording.run = call
     return True
 
 

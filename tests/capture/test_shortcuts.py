@@ -1,20 +1,22 @@
-"""From the third call on, a call takes a shortcut, and part of that is in C. Neither may change what it does."""
+"""Once a function has been called a few times, its usual call takes a shortcut in C. That may change nothing."""
 
-import ctypes
 import gc
 import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
+from minigrad.capture import jitted
 from minigrad.capture.jitted import Jitted
 from minigrad.compiler import toolchain
 from minigrad.compiler.cpu import bridge
+from minigrad.watching import guards
 from minigrad.watching.values import slots_of
 from minigrad.watching.watches import Source, growth_watch, key_watch
 from tests.helpers import assert_close
@@ -24,7 +26,7 @@ from tests.helpers import assert_close
 def either_way(request, monkeypatch):
     assert bridge.load() is not None
     if request.param == "in Python":
-        monkeypatch.setattr(bridge, "load", lambda: None)
+        monkeypatch.setattr(bridge, "load", lambda wait: None)
 
 
 def settled(function, *args):
@@ -34,7 +36,7 @@ def settled(function, *args):
     return step
 
 
-def test_tensors_arrays_numbers_and_tuples_of_them_take_it(either_way, monkeypatch):
+def test_tensors_arrays_numbers_and_tuples_of_them_take_it(monkeypatch):
     def f(pair, array, gain, name):
         return pair[0] * np.cos(gain) + array, (None, pair[1] * gain)
 
@@ -137,10 +139,9 @@ def test_calls_keep_nothing_and_a_function_goes_without_the_collector():
 
 def test_other_threads_run_during_a_step():
     """This one waits, with no Python in it, for what only another thread can do."""
-    step = toolchain.load(
-        "int step(volatile int **memory) { *memory[0] = 1; while (*memory[0] < 2) {} return 7; }"
-    ).step
-    flag = np.zeros(1, np.intc)
+    source = "int step(volatile int **memory) { *memory[0] = 1; while (*memory[0] < 2) {} return 0; }"
+    call, flag = settled(lambda x: x + 1, mg.ones(1))._usual.call, np.zeros(1, np.intc)
+    call._step, call._pointers[0] = toolchain.load(source).step, flag.ctypes.data
 
     def answer():
         while not flag[0]:
@@ -148,7 +149,48 @@ def test_other_threads_run_during_a_step():
         flag[0] = 2
 
     threading.Thread(target=answer).start()
-    assert bridge.load().starter(step, (ctypes.c_void_p * 1)(), [], [(0, 0)], [])([flag], []) == 7
+    call.in_c(bridge.load())([np.ones(1, "float32")])
+    assert flag[0] == 2
+
+
+def test_threads_that_share_a_step_take_turns_even_after_a_failure():
+    total, table = mg.zeros(()), mg.arange(1000.0)
+    step = settled(lambda i, gain: total.assign(total + 1) * 0 + (table * gain)[i], mg.tensor(0), 1.0)
+    with pytest.raises(IndexError):
+        step(mg.tensor(1000), 1.0)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda i: step(mg.tensor(i), float(i)).item(), range(1000)))
+    assert results == [i * i for i in range(1000)] and total.item() == 1003
+
+
+def test_the_modes_count():
+    w = mg.ones(1, requires_grad=True)
+    step = settled(lambda x: w * x, x := mg.ones(1))
+    assert mg.grad(lambda x: step(x).sum())(x).tolist() == [1]
+    with mg.no_grad():
+        assert not step(x).requires_grad
+    assert step(x).requires_grad
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_the_c_is_loaded_only_for_a_function_that_is_called_often(monkeypatch, wait):
+    monkeypatch.setattr(bridge, "_loader", bridge._Loader())
+    monkeypatch.setattr(jitted, "BRIDGE_AFTER", 8)
+    step, x, end = mg.jit(mg.exp, wait=wait), mg.zeros(1), time.monotonic() + 60
+    assert [step(x).item() for _ in range(7)] == [1] * 7 and not bridge._loader.has_tried
+    while step(x).item() == 1 and not step._usual and not wait and time.monotonic() < end:
+        time.sleep(0.01)
+    monkeypatch.setattr(Jitted, "_find", None)
+    assert step(x).item() == 1
+
+
+def test_a_step_on_any_device_takes_it(device, monkeypatch):
+    step = settled(lambda x: x.sum(), mg.ones(2, device=device))
+    with monkeypatch.context() as patch:
+        patch.setattr(Jitted, "_find", None)
+        result = step(mg.full(2, 4.0, device=device))
+    assert (result.item(), result.device) == (8, mg.Device(device))
+    assert step(mg.ones(3, device=device)).item() == step(mg.ones(3, device="cpu:1")).item() == 3
 
 
 def test_the_c_agrees_with_python_on_dicts_that_change_at_random():
@@ -157,7 +199,11 @@ def test_the_c_agrees_with_python_on_dicts_that_change_at_random():
     for mapping in ({}, vars(type("Box", (), {})())):  # an instance shares its keys with its class
         for _ in range(150):
             watches = [growth_watch(source, mapping), key_watch(source, mapping, keys[random.integers(12)])]
-            tests = [bridge.load().test_for([watch.read], [watch.value]) for watch in watches]
+            tests = [bridge.load().for_reads([watch.read], [watch.value]) for watch in watches]
+            whole, items = (
+                [each.for_dicts([{"a": 1}, mapping]) for each in (bridge.load(), guards.Tests())],
+                [*mapping.items()],
+            )
             for key in [keys[i] for i in random.integers(12, size=20)]:
                 if (choice := random.integers(40)) < 20:
                     mapping.pop(key, None)
@@ -166,13 +212,15 @@ def test_the_c_agrees_with_python_on_dicts_that_change_at_random():
                 else:
                     mapping.clear()
                 assert [test() for test in tests] == [watch.read() is watch.value for watch in watches]
+                assert [test() for test in whole] == [[*mapping.items()] == items] * 2
 
 
 def test_an_error_in_a_read_comes_through_the_c():
     with pytest.raises(ZeroDivisionError):
-        bridge.load().test_for([lambda: 1 / 0], [None])()
+        bridge.load().for_reads([lambda: 1 / 0], [None])()
 
 
 def test_arrays_of_another_layout_leave_the_c_unused(monkeypatch):
-    monkeypatch.setattr(bridge, "_FLAGS_AT", bridge._FLAGS_AT - 8)
-    assert bridge.load.__wrapped__() is None
+    monkeypatch.setattr(bridge, "HEAD", bridge.HEAD - 8)
+    (loader := bridge._Loader()).load()
+    assert loader.has_tried and loader.bridge is None

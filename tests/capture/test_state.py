@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
+from minigrad.compiler.cpu import bridge
 from tests.capture.state_table import LIBRARIES, PRELUDE, UNPROVEN, WATCHED
 from tests.helpers import assert_close, peer, python_runs
 
@@ -43,6 +44,13 @@ def compare(row, folder):
 def test_a_change_is_seen_and_no_change_costs_nothing(row, tmp_path):
     runs, messages = compare(row, tmp_path)
     assert (runs <= 4, messages) == (True, [])
+
+
+@pytest.mark.parametrize("row", WATCHED[1::2], ids=lambda row: f"{row[1]}; {row[2]}")
+@pytest.mark.sampled(every=4)
+def test_guards_in_python_see_it_too(row, tmp_path, monkeypatch):
+    monkeypatch.setattr(bridge, "load", lambda wait: None)
+    assert compare(row, tmp_path)[0] <= 4
 
 
 @pytest.mark.parametrize("row", UNPROVEN, ids=lambda row: row[1])

@@ -130,10 +130,10 @@ def test_ctrl_c_ends_a_compiler_and_its_children(tmp_path):
 def test_a_later_process_removes_the_libraries_that_one_had_loaded_at_its_end(scratch):
     program = "import minigrad as mg; step = mg.jit(mg.exp); step(mg.ones(2))"
     python("-c", program, TMPDIR=scratch)
-    for folder in (left := list(scratch.iterdir())):
-        os.utime(folder, (0, 0))
+    (left,) = scratch.iterdir()
+    os.utime(left, (0, 0))
     python("-c", program, TMPDIR=scratch)
-    assert left and not any(folder.exists() for folder in left)
+    assert not left.exists()
 
 
 @away_from_linux

@@ -83,7 +83,7 @@ def test_several_processes_fill_one_cache_at_once(folder):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         runs = list(pool.map(lambda _: python("-c", PROGRAM), range(4)))
     assert {(done.stdout, done.stderr) for done in runs} == {("27.0\n", "")}
-    assert len(list(folder.iterdir())) == 2  # the step and the bridge
+    assert len(list(folder.iterdir())) == 1
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "cc -include no-such-header.h"])
@@ -101,7 +101,7 @@ def test_with_no_working_compiler_there_is_one_warning_and_the_right_numbers(fol
 
 def test_what_is_compiled_meanwhile_is_in_the_cache_and_a_failure_there_does_no_harm(compiles):
     good, bad = "int seven(void) { return SEVEN; }", "This is no C."
-    with toolchain.meanwhile([(bad, []), (good, ["-DSEVEN=7"])]):
+    with toolchain.meanwhile(bad, []), toolchain.meanwhile(good, ["-DSEVEN=7"]):
         assert works()
     assert (toolchain.load(good, ["-DSEVEN=7"]).seven(), len(compiles)) == (7, 1)
     assert toolchain.load(bad, quietly=True) is None

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections import ChainMap, deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,9 @@ _DENSE_AND_ALIGNED = 0x101
 
 
 def _address(array: np.ndarray) -> Any:
-    """As `array.ctypes.data`, in a tenth of the time."""
+    """As `array.ctypes.data`, in a tenth of the time. NumPy's binary interface puts it after the object's head."""
     assert isinstance(array, np.ndarray)
-    return _pointer_at(id(array) + bridge.DATA_AT).value
+    return _pointer_at(id(array) + bridge.HEAD).value
 
 
 class CpuProgram:
@@ -42,9 +43,9 @@ class CpuProgram:
 
     def build(self) -> bool:
         has_threads = self.listing.threads > 1
-        with toolchain.meanwhile([bridge.LIBRARY, *[threads.POOL] * has_threads]):
+        with toolchain.meanwhile(*threads.POOL) if has_threads else nullcontext():
             self._binary, is_new = toolchain.build(self.source, units=self.listing.units)
-        self.bridge, self.pool = bridge.load(), threads.pool() if has_threads else None
+        self.pool = threads.pool() if has_threads else None
         return is_new
 
     def bind(self, given: Given) -> CpuCall:
@@ -97,30 +98,38 @@ class CpuCall:
         self._arrays = [(i, x, slots[x]) for i, x in enumerate(inputs) if x in slots and x not in numbers]
         self._asked = [numbers[buffer] for buffer in boundary.asked]
         self._results = [(v.shape, v.dtype, slots.get(v.buffer, -1)) for v in boundary.results]
-        self._begin: Callable[[Sequence[Any], list[np.ndarray]], int | None] = lambda inputs, results: None
-        if program.bridge:
-            arrays = [(i, slot) for i, _, slot in self._arrays]
-            results = [((shape, dtype), slot % len(self._pointers)) for shape, dtype, slot in self._results]
-            self._begin = program.bridge.starter(self._step, self._pointers, self._numbers, arrays, results)
 
     def __del__(self) -> None:
         self.library.spare_arenas.extend([self._space] if hasattr(self, "_space") else [])
 
     def __call__(self, inputs: Sequence[Any]) -> list[np.ndarray]:
-        results: list[np.ndarray] = []
+        results = []
         with self._lock:
-            if (status := self._begin(inputs, results)) is None:
-                inputs = self._point_at(inputs)
-                for shape, dtype, slot in self._results:
-                    results.append(result := np.empty(shape, dtype))
-                    self._pointers[slot] = _address(result)
-                status = self._step(self._pointers, 0)
-            if status:
-                passed = self._passed(inputs)
-                while status:
-                    self._attend(status, passed)
-                    status = self._step(self._pointers, status)
+            dense = self._point_at(inputs)
+            for shape, dtype, slot in self._results:
+                results.append(result := np.empty(shape, dtype))
+                self._pointers[slot] = _address(result)
+            if status := self._step(self._pointers, 0):
+                self._go_on(dense, status)
         return results
+
+    def in_c(self, loaded: bridge.Bridge) -> Callable[[list[Any]], list[np.ndarray]]:
+        """The same function, with less around the step."""
+        table = bridge.Table(  # a `struct step` of bridge.c
+            bridge.address_of(self._step),
+            ctypes.addressof(self._pointers),
+            *map(bridge.Object, (self, self._go_on, self._lock.acquire, self._lock.release, np.empty, 0)),
+            [(i, bridge.Object(number)) for i, number in self._numbers],
+            [(i, slot) for i, _, slot in self._arrays],
+            [(bridge.Object((shape, dtype)), slot % len(self._pointers)) for shape, dtype, slot in self._results],
+        )
+        return loaded.function("run", table)
+
+    def _go_on(self, inputs: Sequence[Any], status: int) -> None:
+        passed = self._passed(inputs)
+        while status:
+            self._attend(status, passed)
+            status = self._step(self._pointers, status)
 
     def repeat(
         self,
