@@ -7,6 +7,7 @@ import pytest
 
 import minigrad as mg
 from minigrad.nn import functional as F
+from minigrad.nn.functional.attention import attend
 from tests.helpers import assert_close
 
 
@@ -61,7 +62,22 @@ def attention(seed, dtype):
     ]
 
 
-KINDS = convolution, depthwise, in_tiles, attention
+def masked_attention(seed, dtype):
+    rng = np.random.default_rng(seed)
+    queries, keys, depth = rng.choice([13, 32, 50, 77]), (50, 517, 77)[seed % 3], rng.choice([5, 16, 45])
+    shape = [(queries, keys), (2, 1, 1, keys), (2, 3, queries, keys), (queries, 1), (keys,)][seed % 5]
+    hiding, adding = rng.random(shape) < 0.7, np.where(rng.random(shape[-1:]) < 0.2, -np.inf, rng.normal(size=shape))
+    masks = [mg.tensor(hiding), mg.tensor(adding, dtype)][:: 1 if seed % 2 else -1][: 1 + (seed % 4 < 2)]
+
+    def function(q, k, v):
+        return with_gradients(attend(q, k, v, masks, 0.0, keys < 512, None), q, k, v)
+
+    return function, [
+        mg.tensor(rng.normal(size=(2, 3, n, depth)), dtype, requires_grad=True) for n in (queries, keys, keys)
+    ]
+
+
+KINDS = convolution, depthwise, in_tiles, attention, masked_attention
 
 
 def with_gradients(out, *inputs):
@@ -131,9 +147,25 @@ def test_tiles_round_no_worse_than_plain_sums():
     assert tiles < 2 * plain
 
 
-def test_attention_takes_memory_in_line_with_the_context():
+@pytest.mark.parametrize("wild", [np.nan, np.inf])
+def test_a_wild_mask_reaches_what_a_causal_one_hides(wild):
+    x, mask = mg.random.normal((70, 4)), mg.zeros((70, 70)).at[3, 2].set(wild)
+
+    def function(q, k, v):
+        return with_gradients(F.scaled_dot_product_attention(q, k, v, mask, is_causal=True), q, k, v)
+
+    inputs = [mg.tensor(x + i, requires_grad=True) for i in range(3)]
+    with mg.definitions_only():
+        expected = function(*inputs)
+    for got, right in zip(mg.jit(function)(*inputs), expected):
+        assert_close(got, right, 1e-4)
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_attention_takes_memory_in_line_with_the_context(is_padded):
     def temporaries(length):
-        source = mg.jit(mg.grad(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True).sum())).source
+        mask = mg.arange(length) < 900 if is_padded else None
+        source = mg.jit(mg.grad(lambda x: F.scaled_dot_product_attention(x, x, x, mask, is_causal=True).sum())).source
         return int(re.search(r"share (\d+) bytes", source(mg.ones((2, length, 8))))[1])
 
     assert temporaries(10_000) <= 11 * temporaries(1_000)

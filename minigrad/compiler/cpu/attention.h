@@ -3,8 +3,13 @@
 #ifndef MG_TAME
 #define MG_TAME 1e15f /* sums of products of such numbers stay finite */
 typedef struct { int64_t queries, keys, depth, width, is_causal, q, k, v, g; } mg_head;
+/* A mask has a row of T for each query, so many elements apart. */
+enum { MG_ABSENT, MG_ADDS, MG_HIDES };
+typedef struct { int64_t kind, row; } mg_masking;
 #endif
 #define BLOCK (2 * TYPED(MG_LANES))
+#define MASKINGS mg_masking first_masking, mg_masking second_masking
+#define MASKS const T *first_mask, const T *second_mask
 #define EACH_LANE MG_LANES for (int l = 0; l < BLOCK; l++)
 
 MG_INLINE int TYPED(mg_is_tame)(int64_t rows, int64_t columns, const T *x, int64_t x_row, T scale) {
@@ -18,6 +23,13 @@ MG_INLINE int TYPED(mg_is_tame)(int64_t rows, int64_t columns, const T *x, int64
 MG_INLINE int TYPED(mg_may_skip)(mg_head h, T scale, const T *q, const T *k, const T *v) {
     return h.is_causal && h.keys > BLOCK && TYPED(mg_is_tame)(h.queries, h.depth, q, h.q, scale) &&
            TYPED(mg_is_tame)(h.keys, h.depth, k, h.k, 1) && TYPED(mg_is_tame)(h.keys, h.width, v, h.v, 1);
+}
+
+MG_INLINE int TYPED(mg_adds_tamely)(mg_head h, mg_masking m, const T *mask) {
+    int is_wild = 0;
+    for (int64_t i = 0; m.kind == MG_ADDS && i < (m.row ? h.queries : 1); i++)
+        for (int64_t j = 0; j < h.keys; j++) is_wild |= !(mask[i * m.row + j] < MG_TAME);
+    return !is_wild;
 }
 
 MG_INLINE int64_t TYPED(mg_reach)(mg_head h, int64_t first, int skips) {
@@ -78,6 +90,20 @@ MG_INLINE void TYPED(mg_hide)(mg_head h, int64_t first, int64_t reach, T value, 
     }
 #define AT(table) table[j * BLOCK + l]
 
+/* A block of a mask's rows, laid out as the scores are. */
+MG_INLINE void TYPED(mg_turn_mask)(mg_masking m, const T *mask, int64_t first, int64_t count, int64_t reach, T *table) {
+    if (m.kind == MG_ABSENT) return;
+    if (m.row && count < BLOCK) memset(table, 0, reach * BLOCK * sizeof(T));
+    if (m.row) TYPED(mg_transpose)(count, reach, mask + first * m.row, m.row, table, BLOCK);
+    for (int64_t j = 0; !m.row && j < reach; j++) EACH_LANE AT(table) = mask[j];
+}
+
+/* What a mask does to the scores, or on the way back to their gradient. */
+MG_INLINE void TYPED(mg_apply_mask)(mg_masking m, int is_back, int64_t reach, const T *restrict mask, T *restrict scores) {
+    for (int64_t i = 0; m.kind == MG_ADDS && !is_back && i < reach * BLOCK; i++) scores[i] += mask[i];
+    for (int64_t i = 0; m.kind == MG_HIDES && i < reach * BLOCK; i++) scores[i] = mask[i] ? scores[i] : is_back ? 0 : -INFINITY;
+}
+
 /* As `softmax`, in place. */
 MG_INLINE void TYPED(mg_weigh)(mg_head h, int64_t first, int64_t reach, T *restrict scores) {
     T most[BLOCK], total[BLOCK];
@@ -97,39 +123,49 @@ MG_INLINE void TYPED(mg_weigh_back)(mg_head h, int64_t first, int64_t reach, con
     TYPED(mg_hide)(h, first, reach, 0, grad);
 }
 
-#define ROOM(tables)                                                                                           \
-    const int64_t strip_size = (h.depth + h.width + BLOCK) * BLOCK;                                            \
-    char *const room = __builtin_malloc((strip_size + (tables) * h.keys * BLOCK) * sizeof(T) + 64);            \
-    if (!room) __builtin_abort();                                                                              \
-    T *const strip = __builtin_assume_aligned(room + -(uintptr_t)room % 64, 64), *const weights = strip + strip_size
+#define ROOM(tables)                                                                                               \
+    const int64_t strip_size = (h.depth + h.width + BLOCK) * BLOCK, table = h.keys * BLOCK;                        \
+    void *const room = mg_room((strip_size + (tables + !!first_masking.kind + !!second_masking.kind) * table) * sizeof(T)); \
+    T *const strip = mg_aligned(room), *const weights = strip + strip_size;                                        \
+    T *const first_table = weights + tables * table, *const second_table = first_table + !!first_masking.kind * table
+#define MAY_SKIP                                                                                     \
+    (TYPED(mg_may_skip)(h, scale, q, k, v) && TYPED(mg_adds_tamely)(h, first_masking, first_mask) && \
+     TYPED(mg_adds_tamely)(h, second_masking, second_mask))
+#define FIND_WEIGHTS                                                                                \
+    TYPED(mg_dots)(h, reach, count, h.depth, k, h.k, q + first * h.q, h.q, scale, strip, weights); \
+    TYPED(mg_turn_mask)(first_masking, first_mask, first, count, reach, first_table);               \
+    TYPED(mg_turn_mask)(second_masking, second_mask, first, count, reach, second_table);            \
+    TYPED(mg_apply_mask)(first_masking, 0, reach, first_table, weights);                            \
+    TYPED(mg_apply_mask)(second_masking, 0, reach, second_table, weights);                          \
+    TYPED(mg_weigh)(h, first, reach, weights)
 #define EACH_BLOCK                                                                     \
     for (int64_t first = 0, count, reach; first < h.queries &&                         \
          (count = h.queries % BLOCK ? mg_min(BLOCK, h.queries - first) : BLOCK, reach = TYPED(mg_reach)(h, first, skips)); \
          first += BLOCK)
 
-MG_INLINE void TYPED(mg_attend)(mg_head h, T scale, const T *q, const T *k, const T *v, T *out) {
+MG_INLINE void TYPED(mg_attend)(mg_head h, MASKINGS, T scale, const T *q, const T *k, const T *v, MASKS, T *out) {
     ROOM(1);
-    const int skips = TYPED(mg_may_skip)(h, scale, q, k, v);
+    const int skips = MAY_SKIP;
     EACH_BLOCK {
-        TYPED(mg_dots)(h, reach, count, h.depth, k, h.k, q + first * h.q, h.q, scale, strip, weights);
-        TYPED(mg_weigh)(h, first, reach, weights);
+        FIND_WEIGHTS;
         TYPED(mg_mix)(reach, count, h.width, v, h.v, weights, 1, strip, out + first * h.width);
     }
     __builtin_free(room);
 }
 
 /* `out` gets the gradients of q, k and v, one after the other. The weights are worked out again. */
-MG_INLINE void TYPED(mg_attend_back)(mg_head h, T scale, const T *q, const T *k, const T *v, const T *g, T *out) {
+MG_INLINE void TYPED(mg_attend_back)(mg_head h, MASKINGS, T scale, const T *q, const T *k, const T *v, MASKS, const T *g, T *out) {
     ROOM(2);
     T *const grad = weights + h.keys * BLOCK, *const of_k = out + h.queries * h.depth, *const of_v = of_k + h.keys * h.depth;
-    const int skips = TYPED(mg_may_skip)(h, scale, q, k, v) && TYPED(mg_is_tame)(h.queries, h.width, g, h.g, 1);
+    const int skips = MAY_SKIP && TYPED(mg_is_tame)(h.queries, h.width, g, h.g, 1);
     memset(of_k, 0, h.keys * (h.depth + h.width) * sizeof(T));
     EACH_BLOCK {
-        TYPED(mg_dots)(h, reach, count, h.depth, k, h.k, q + first * h.q, h.q, scale, strip, weights);
-        TYPED(mg_weigh)(h, first, reach, weights);
+        FIND_WEIGHTS;
         TYPED(mg_credit)(h, reach, count, h.width, g + first * h.g, h.g, weights, 1, strip, of_v);
         TYPED(mg_dots)(h, reach, count, h.width, v, h.v, g + first * h.g, h.g, 1, strip, grad);
         TYPED(mg_weigh_back)(h, first, reach, weights, grad);
+        TYPED(mg_apply_mask)(first_masking, 1, reach, first_table, grad);
+        TYPED(mg_apply_mask)(second_masking, 1, reach, second_table, grad);
         TYPED(mg_credit)(h, reach, count, h.depth, q + first * h.q, h.q, grad, scale, strip, of_k);
         TYPED(mg_mix)(reach, count, h.depth, k, h.k, grad, scale, strip, out + first * h.depth);
     }
@@ -137,7 +173,11 @@ MG_INLINE void TYPED(mg_attend_back)(mg_head h, T scale, const T *q, const T *k,
 }
 
 #undef EACH_BLOCK
+#undef FIND_WEIGHTS
+#undef MAY_SKIP
 #undef ROOM
+#undef MASKS
+#undef MASKINGS
 #undef AT
 #undef SUM_OVER_KEYS
 #undef EACH_LANE
