@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from minigrad.compiler.bodies import all_ops, everywhere
 from minigrad.compiler.buffers import Boundary, Given, Op
 from minigrad.compiler.cpu.gathered_sums import gather_sums
+from minigrad.compiler.cpu.sunk_products import sink_products
 from minigrad.compiler.long_sums import widen_long_sums
 from minigrad.compiler.patches import gather_patches
 from minigrad.compiler.simplify import drop_unused, share_repeats, turn_products
@@ -29,7 +30,7 @@ def simplified(ops: list[Op]) -> list[Op]:
     """After the passes that every back end takes."""
     ops = everywhere(sink_sums, drop_unused(share_repeats(ops)))
     ops = drop_unused(everywhere(turn_products, ops))
-    ops = drop_unused(gather_sums(ops)) if (is_on_cpu := _is_on_cpu(ops)) else ops
+    ops = drop_unused(gather_sums(sink_products(ops))) if (is_on_cpu := _is_on_cpu(ops)) else ops
     return drop_unused(gather_patches(everywhere(widen_long_sums, ops), in_place=is_on_cpu))
 
 

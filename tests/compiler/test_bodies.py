@@ -213,3 +213,18 @@ def test_sorting_is_stable_with_nan_last(shape):
         return [xp.argsort(y, axis, **options) for y in (x, x.T[::-1] > 0) for axis in range(x.ndim)]
 
     mg.tree.map(assert_same, mg.jit(lambda x: orders(mg, x))(mg.tensor(x)), orders(np, x, kind="stable"))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_product_that_widens_the_inputs_moves_into_the_loop(bias):
+    layer = mg.nn.GRU(5, 30, bias=bias, bidirectional=True, dtype="float64")
+    x = mg.random.normal((90, 17, 5), dtype="float64")
+
+    def run(x):
+        outputs, _ = layer(x)
+        return outputs, *map(outputs.sin().sum().backward().__getitem__, layer.parameters())
+
+    compiled = mg.jit(run)
+    for got, expected in zip(compiled(x), run(x)):
+        assert_close(got, expected, 1e-9)
+    assert re.search(r"\((17|8), 5\) @ \(5, 90\)", compiled.source())
