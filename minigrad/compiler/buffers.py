@@ -27,6 +27,9 @@ class Kind(enum.Enum):
     PART = enum.auto()  # the stretch of another buffer that one tile, one thread or one turn works on
 
 
+_LASTING = Kind.STATE, Kind.ARGUMENT
+
+
 @dataclass(eq=False, slots=True)
 class Buffer:
     """Flat memory. One op at most writes it."""
@@ -121,7 +124,7 @@ class Op:
     @property
     def is_store(self) -> bool:
         """Whether it changes something that outlives the call."""
-        return self.output.buffer.kind in (Kind.STATE, Kind.ARGUMENT)
+        return self.output.buffer.kind in _LASTING
 
     def forward(self, view: Callable[[Value], Array]) -> Any:
         """Compute the output as plain mode would, with NumPy or CuPy."""

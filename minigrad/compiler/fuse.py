@@ -43,12 +43,13 @@ def folding_step(reduction: Op, partial_results: Value) -> Step:
 
 
 def is_loop(op: Op) -> bool:
-    return op.family in (families.ELEMENTWISE, families.REDUCTION)
+    return op.primitive.family in (families.ELEMENTWISE, families.REDUCTION)
 
 
 def loop_shape(op: Op) -> tuple[int, ...]:
     """What the op iterates over, without the axes of size 1."""
-    return tuple(size for size in full_shape(op) if size != 1)
+    shape = full_shape(op)
+    return tuple([size for size in shape if size != 1]) if 1 in shape else shape
 
 
 def loop_strides(op: Op, layout: Layout) -> tuple[int, ...]:
@@ -68,7 +69,7 @@ def output_strides(op: Op) -> tuple[int, ...]:
 
 
 def full_shape(op: Op) -> tuple[int, ...]:
-    return op.inputs[0].shape if op.family is families.REDUCTION else op.output.shape
+    return (op.inputs[0] if op.primitive.family is families.REDUCTION else op.output).layout.shape
 
 
 def _in_step(writer: Op, reader: Op, value: Value) -> bool:

@@ -46,10 +46,12 @@ def drop_unused(ops: list[Op], wanted: Iterable[Value] = ()) -> list[Op]:
     needed = {value.buffer for value in wanted}
     kept = []
     for op in reversed(ops):
-        is_needed = any(buffer in needed or buffer.kind is not Kind.TEMPORARY for buffer, _ in op.outputs)
+        is_needed = op.output.buffer in needed or any(
+            buffer in needed or buffer.kind is not Kind.TEMPORARY for buffer, _ in op.outputs
+        )
         if is_needed or any(each.family is families.CHECK for each in all_ops([op])):
             kept.append(_trimmed(body, needed).as_op() if (body := body_of(op)) else op)
-            needed.update(value.buffer for value in kept[-1].inputs)
+            needed.update([buffer for buffer, _ in kept[-1].inputs])
     return kept[::-1]
 
 

@@ -4,6 +4,7 @@
 #ifndef MG_MOST_ROWS
 #define MG_MOST_ROWS(vectors) (MG_TILE_ROWS == 8 ? 20 - 4 * (vectors) : 10 - 2 * (vectors)) /* to fill the registers */
 #define MG_UNROLL_ROWS _Pragma("GCC unroll 16")
+#define MG_FOR_ALL_SIZES static __attribute__((noinline, unused)) /* compiled once, as little time is spent in it */
 #define MG_MOST_TAPS 49  /* in a depthwise filter */
 #define MG_SHORT_SUM 256 /* terms in one running total, or a long float32 sum would drift */
 
@@ -39,7 +40,7 @@ MG_INLINE void TYPED(mg_channels_first)(mg_image x, const T *from, T *to) {
 }
 
 /* To [block][tap][channel that is summed over][channel within the block]. */
-MG_INLINE void TYPED(mg_pack_filters)(int64_t taps, int64_t depth, int64_t depth_step, int64_t columns, int64_t column_step,
+MG_FOR_ALL_SIZES void TYPED(mg_pack_filters)(int64_t taps, int64_t depth, int64_t depth_step, int64_t columns, int64_t column_step,
                                       int64_t pitch, const T *from, T *to) {
     if (columns < pitch) memset(to, 0, taps * depth * pitch * sizeof(T));
     for (int64_t first = 0; first < columns; first += BLOCK) {
@@ -51,7 +52,7 @@ MG_INLINE void TYPED(mg_pack_filters)(int64_t taps, int64_t depth, int64_t depth
 }
 
 /* From [band of inputs][tap][input within the band][output] to the weight's own order. */
-MG_INLINE void TYPED(mg_unpack_filters)(int64_t taps, int64_t inputs, int64_t band, int64_t outputs, int64_t pitch, const T *from,
+MG_FOR_ALL_SIZES void TYPED(mg_unpack_filters)(int64_t taps, int64_t inputs, int64_t band, int64_t outputs, int64_t pitch, const T *from,
                                         T *to) {
     for (int64_t c = 0; c < inputs; c++)
         TYPED(mg_transpose)(taps, outputs, from + (c / band * taps * band + c % band) * pitch, band * pitch, to + c * taps,

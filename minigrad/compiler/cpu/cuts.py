@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -124,14 +125,20 @@ def _is_deep(product: Op) -> bool:
 
 
 def is_in_order(layout: Layout, length: int, whole: Value, axis: int | None = None) -> bool:
+    return _is_in_order(layout, length, whole.buffer.size, axis)
+
+
+@functools.lru_cache(1024)
+def _is_in_order(layout: Layout, length: int, total: int, axis: int | None) -> bool:
     axis = _leading(layout.shape) if axis is None else axis
-    if axis is None or layout.shape[axis] != length or layout.strides[axis] * length != whole.buffer.size:
+    if axis is None or layout.shape[axis] != length or layout.strides[axis] * length != total:
         return False
     reaches = [(size - 1) * stride for i, (size, stride) in enumerate(zip(*layout[:2])) if i != axis]
     lowest, highest = sum(min(0, reach) for reach in reaches), sum(max(0, reach) for reach in reaches)
     return layout.offset + lowest >= 0 and layout.offset + highest < layout.strides[axis]
 
 
+@functools.lru_cache(1024)
 def shortened(layout: Layout, axis: int, length: int) -> Layout:
     return Layout.of((*layout.shape[:axis], length, *layout.shape[axis + 1 :]), layout.strides, layout.offset)
 

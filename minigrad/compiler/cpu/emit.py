@@ -219,13 +219,21 @@ def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -
     )
     if count > 1:
         lines.insert(0, '#define MG_KERNEL __attribute__((noinline, visibility("hidden")))')
-        functions = sorted(functions, key=lambda function: function[0].kind)  # so that each gets its share of products
-        listing.units = ["\n".join([*lines, *_definitions(functions[i::count])]) for i in range(count)]
         callers = "\n".join([*(f"{head};" for _, head in functions), *end])
-        if len(callers) > CALLERS_WORTH_A_UNIT:
-            listing.units.append("\n".join([*lines, ""]))
+        is_apart = len(callers) > CALLERS_WORTH_A_UNIT
+        units: list[list[tuple[Kernel, str]]] = [[] for _ in range(count + is_apart)]
+        efforts = [0] * (count - 1) + [0 if is_apart else len(emitter.callers)]
+        for function in sorted(functions, key=lambda function: -_effort(function[0])):
+            units[lightest := efforts.index(min(efforts))].append(function)
+            efforts[lightest] += _effort(function[0])
+        listing.units = ["\n".join([*lines, *_definitions(unit), ""]) for unit in units]
         listing.units[-1] += callers
     return listing
+
+
+def _effort(kernel: Kernel) -> int:
+    """For the compiler, in lines. A product is many more than it shows."""
+    return 10 + len(kernel.body) + 60 * ("PRODUCT" in kernel.declaration)
 
 
 def _definitions(functions: list[tuple[Kernel, str]]) -> list[str]:

@@ -47,7 +47,7 @@ class Region:
             is_changed = buffer in self.written or buffer in step.outputs
             if is_changed and buffer in self.in_order and not (in_order and self.in_order[buffer]):
                 return False
-        touched = {*step.inputs, *step.outputs}
+        touched, own_cycles = {*step.inputs, *step.outputs}, cycles(step)
         size = sum(buffer.size * buffer.dtype.itemsize for buffer in touched if cut.in_order[buffer])
         own_most = max(cut.length // cut.least, min(self.threads, cut.length))
         if cut.shared_bytes:  # reading that again is fine where the region moves much more anyway
@@ -56,14 +56,14 @@ class Region:
         most = min(self.most, own_most, units)
         if self.cuts:
             sides = [(self.units, self.most, self.wanted)]
-            if cycles(step) >= LIGHT:
+            if own_cycles >= LIGHT:
                 sides.append((cut.length, min(own_most, cut.length), size // TILE_BYTES))
             for its_units, its_most, its_wanted in sides:
                 too_few = most < min(its_most, max(self.threads, its_wanted // 4))
                 if too_few or self._imbalance(units) > max(1.2, self._imbalance(its_units)):
                     return False
         self.cuts[step], self.units, self.most, self.wanted = cut, units, most, wanted
-        self.bytes, self.cycles = self.bytes + size, self.cycles + cycles(step)
+        self.bytes, self.cycles = self.bytes + size, self.cycles + own_cycles
         self.written.update(step.outputs)
         for buffer, in_order in cut.in_order.items():
             self.in_order[buffer] = in_order and self.in_order.get(buffer, True)

@@ -33,7 +33,7 @@ MG_INLINE void TYPED(mg_input_planes)(mg_image x, const T *from, T *to, int64_t 
 }
 
 /* From the order of mg_pack_filters to the same with 16 planes for the 9 taps. */
-MG_INLINE void TYPED(mg_filter_planes)(int64_t depth, int64_t pitch, int is_flipped, const T *from, T *to) {
+MG_FOR_ALL_SIZES void TYPED(mg_filter_planes)(int64_t depth, int64_t pitch, int is_flipped, const T *from, T *to) {
     for (int64_t first = 0; first < pitch; first += BLOCK, from += 9 * depth * BLOCK, to += 16 * PLANE(depth * BLOCK)) {
         const int64_t size = depth * mg_min(BLOCK, pitch - first), plane = PLANE(size);
         for (int64_t k = 0; k < size; k += LANES) {
@@ -53,7 +53,7 @@ MG_INLINE void TYPED(mg_filter_planes)(int64_t depth, int64_t pitch, int is_flip
 }
 
 /* Differences turn an infinity into NaN. So a result that is not finite is summed again, the plain way. */
-static __attribute__((cold, noinline, unused)) void TYPED(mg_sum_again)(T *result, mg_level outer, mg_level middle,
+MG_FOR_ALL_SIZES __attribute__((cold)) void TYPED(mg_sum_again)(T *result, mg_level outer, mg_level middle,
                                                                        mg_level inner, const T *a, const T *b) {
     if (isfinite(*result)) return;
     T sum = 0;
@@ -71,7 +71,7 @@ MG_INLINE int TYPED(mg_has_nan)(VECTOR v) {
 }
 
 /* With flipped filters x is a gradient, whose padding takes no part: not even as 0 times an infinite weight. */
-static __attribute__((cold, noinline, unused)) void TYPED(mg_convolve_again)(int64_t images, int is_flipped, mg_image x, mg_image y,
+MG_FOR_ALL_SIZES __attribute__((cold)) void TYPED(mg_convolve_again)(int64_t images, int is_flipped, mg_image x, mg_image y,
                                                                             const T *in, const T *filters, T *out) {
     const int64_t line = x.padded_width * x.pitch;
     for (int64_t place = 0; place < images * y.height * y.width; place++) {
@@ -161,6 +161,32 @@ MG_INLINE void TYPED(mg_correlate_planes)(int64_t width, int64_t start, int64_t 
                         totals + p * PLANE(x.channels * width), width, start > 0);
 }
 
+/* The way from filters to planes, backwards, to [tap][input][output]. Returns whether any is not finite. */
+MG_FOR_ALL_SIZES int TYPED(mg_filters_from_planes)(int64_t channels, int64_t pitch, const T *totals, T *out) {
+    const int64_t block = 16 * PLANE(channels * BLOCK), size = channels * pitch;
+    VECTOR zeros = {0};
+    for (int64_t first = 0; first < pitch; first += BLOCK) {
+        const int64_t width = mg_min(BLOCK, pitch - first), step = PLANE(channels * width);
+        for (int64_t c = 0; c < channels; c++)
+            _Pragma("GCC unroll 1") for (int64_t k = 0; k < width; k += LANES) {
+                const T *from = totals + first / BLOCK * block + c * width + k;
+                VECTOR v[3][4];
+                EACH(j, 4) {
+                    const VECTOR b = AT(from + (4 + j) * step), d = AT(from + (8 + j) * step), half = (b + d) / 2;
+                    v[0][j] = half + AT(from + j * step), v[1][j] = (b - d) / 2, v[2][j] = half - AT(from + (12 + j) * step);
+                }
+                EACH(i, 3) {
+                    T *to = out + 3 * i * size + c * pitch + first + k;
+                    const VECTOR half = (v[i][1] + v[i][2]) / 2, left = half + v[i][0], right = half - v[i][3];
+                    const VECTOR middle = (v[i][1] - v[i][2]) / 2;
+                    AT(to) = left, AT(to + size) = middle, AT(to + 2 * size) = right;
+                    zeros += (left + middle + right) * 0;
+                }
+            }
+    }
+    return TYPED(mg_has_nan)(zeros);
+}
+
 /* As mg_correlate. */
 MG_INLINE void TYPED(mg_correlate_tiles)(int64_t images, mg_image x, mg_image y, const T *in, const T *grad, T *out) {
     const int64_t tiles = images * TILES(y), chunk = mg_block(tiles, MOST_TILES, 1), input_pitch = (x.channels + LANES - 1) / LANES * LANES;
@@ -176,30 +202,11 @@ MG_INLINE void TYPED(mg_correlate_tiles)(int64_t images, mg_image x, mg_image y,
         MG_EACH_BLOCK(y.pitch, TYPED(mg_correlate_planes)(width, start, count, x, y, inputs, input_pitch, input_plane, grad + first,
                                                           grads, plane, totals + first / BLOCK * block));
     }
-    VECTOR zeros = {0};
-    for (int64_t first = 0; first < y.pitch; first += BLOCK) {
-        const int64_t width = mg_min(BLOCK, y.pitch - first), step = PLANE(x.channels * width);
-        for (int64_t c = 0; c < x.channels; c++)
-            _Pragma("GCC unroll 1") for (int64_t k = 0; k < width; k += LANES) {
-                const T *from = totals + first / BLOCK * block + c * width + k;
-                VECTOR v[3][4];
-                EACH(j, 4) {
-                    const VECTOR b = AT(from + (4 + j) * step), d = AT(from + (8 + j) * step), half = (b + d) / 2;
-                    v[0][j] = half + AT(from + j * step), v[1][j] = (b - d) / 2, v[2][j] = half - AT(from + (12 + j) * step);
-                }
-                EACH(i, 3) {
-                    T *to = out + 3 * i * size + c * y.pitch + first + k;
-                    const VECTOR half = (v[i][1] + v[i][2]) / 2, left = half + v[i][0], right = half - v[i][3];
-                    const VECTOR middle = (v[i][1] - v[i][2]) / 2;
-                    AT(to) = left, AT(to + size) = middle, AT(to + 2 * size) = right;
-                    zeros += (left + middle + right) * 0;
-                }
-            }
-    }
+    const int has_nan = TYPED(mg_filters_from_planes)(x.channels, y.pitch, totals, out);
     __builtin_free(room);
     const int64_t line = x.padded_width * x.pitch, grad_line = y.padded_width * y.pitch;
     const mg_level batch = {images, x.padded_height * line, y.padded_height * grad_line};
-    for (int64_t i = TYPED(mg_has_nan)(zeros) ? 0 : 9 * size; i < 9 * size; i++)
+    for (int64_t i = has_nan ? 0 : 9 * size; i < 9 * size; i++)
         TYPED(mg_sum_again)(out + i, batch, (mg_level){y.height, line, grad_line}, (mg_level){y.width, x.pitch, y.pitch},
                             in + i / size / 3 * line + i / size % 3 * x.pitch + i % size / y.pitch, grad + i % y.pitch);
 }
