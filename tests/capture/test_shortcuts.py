@@ -184,15 +184,6 @@ def test_the_c_is_loaded_only_for_a_function_that_is_called_often(monkeypatch, w
     assert step(x).item() == 1
 
 
-def test_a_step_on_any_device_takes_it(device, monkeypatch):
-    step = settled(lambda x: x.sum(), mg.ones(2, device=device))
-    with monkeypatch.context() as patch:
-        patch.setattr(Jitted, "_find", None)
-        result = step(mg.full(2, 4.0, device=device))
-    assert (result.item(), result.device) == (8, mg.Device(device))
-    assert step(mg.ones(3, device=device)).item() == step(mg.ones(3, device="cpu:1")).item() == 3
-
-
 def test_the_c_agrees_with_python_on_dicts_that_change_at_random():
     random, source = np.random.default_rng(0), Source("", "")
     keys, values = [f"key{i}" for i in range(12)], [object(), object()]

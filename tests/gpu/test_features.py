@@ -84,3 +84,13 @@ def test_what_has_a_direct_kernel_on_the_cpu_falls_back_to_its_definition(gpu, i
     if not is_split:
         source = mg.jit(everything).source(*on_cpu)
         assert "convolution.h" in source and "attention.h" in source
+
+
+def test_a_step_on_any_device_takes_the_shortcut(device, monkeypatch):
+    step = mg.jit(lambda x: x.sum())
+    assert [step(mg.ones(2, device=device)).item() for _ in range(3)] == [2] * 3
+    with monkeypatch.context() as patch:
+        patch.setattr(type(step), "_find", None)
+        result = step(mg.full(2, 4.0, device=device))
+    assert (result.item(), result.device) == (8, mg.Device(device))
+    assert step(mg.ones(3, device=device)).item() == step(mg.ones(3, device="cpu:1")).item() == 3
