@@ -12,13 +12,20 @@ typedef struct { int64_t channels, pitch, height, width, top, left, padded_heigh
 typedef struct { int64_t height, width, y_step, x_step, y_gap, x_gap; } mg_window;
 typedef struct { int64_t count, a, b; } mg_level; /* one loop of a sum, and its steps through both factors */
 
-/* The blocks of `pitch` channels, each with its `first` and its `width` as a constant. */
-#define MG_EACH_BLOCK(pitch, call)                                                         \
-    for (int64_t first = 0, width = BLOCK; first + BLOCK <= (pitch); first += BLOCK) call; \
-    for (int64_t width = BLOCK / 2, first = (pitch) - width, once = (pitch) % BLOCK; once; once = 0) call
+/* The blocks of an image's channels, each from `first` on, with its `columns` padded to its `width`: both constants. */
+#define MG_EACH_BLOCK(image, call)                                                                                    \
+    for (int64_t first = 0, columns = BLOCK, width = BLOCK; first + BLOCK <= (image).channels; first += BLOCK) call;  \
+    for (int64_t columns = (image).channels % BLOCK, first = (image).channels - columns, width = (image).pitch - first, \
+         is_due = columns; is_due; is_due = 0) call
+
+/* The strips of so many columns, each from `j` on and `count` wide. */
+#define MG_EACH_STRIP(columns, call)                                                                           \
+    for (int64_t j = 0, count = 2 * LANES; j + 2 * LANES <= (columns); j += 2 * LANES) call;            \
+    for (int64_t count = (columns) % (2 * LANES), j = (columns) - count, is_due = count; is_due; is_due = 0) call
 #endif
 #define LANES TYPED(MG_LANES)
 #define VECTOR TYPED(mg_vector)
+#define HALF TYPED(mg_half)
 #define BLOCK (int64_t)(128 / sizeof(T)) /* channels whose filters are packed together */
 
 MG_INLINE void TYPED(mg_channels_last)(mg_image x, const T *from, T *to) {
@@ -59,42 +66,48 @@ MG_FOR_ALL_SIZES void TYPED(mg_unpack_filters)(int64_t taps, int64_t inputs, int
                             inputs * taps);
 }
 
-MG_INLINE void TYPED(mg_sums)(int rows, int vectors, mg_level outer, mg_level middle, mg_level inner, const T *a,
+/* So many `columns` of C, which are at most two vectors. It fills the last of those up. */
+MG_INLINE void TYPED(mg_sums)(int rows, int columns, mg_level outer, mg_level middle, mg_level inner, const T *a,
                               int64_t a_row, const T *b, T *c, int64_t c_row, int add) {
     MG_CONTRACT
+    const int has_half = MG_ENDS_IN_HALF(columns), vectors = (columns > LANES ? 2 : 1) - has_half;
     VECTOR sums[16][2];
-    MG_UNROLL_ROWS for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (VECTOR){0};
+    HALF halves[16];
+    MG_UNROLL_ROWS for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (VECTOR){0}, halves[r] = (HALF){0};
     for (int64_t i = 0; i < outer.count; i++)
         for (int64_t j = 0; j < middle.count; j++) {
             const T *left = a + i * outer.a + j * middle.a, *right = b + i * outer.b + j * middle.b;
             _Pragma("GCC unroll 1") for (int64_t k = 0; k < inner.count; k++, left += inner.a, right += inner.b)
                 MG_UNROLL_ROWS for (int r = 0; r < rows; r++) {
-                    sums[r][0] += left[r * a_row] * ((const VECTOR *)right)[0];
+                    if (vectors) sums[r][0] += left[r * a_row] * ((const VECTOR *)right)[0];
                     if (vectors == 2) sums[r][1] += left[r * a_row] * ((const VECTOR *)right)[1];
+                    if (has_half) halves[r] += left[r * a_row] * *(const HALF *)(right + vectors * LANES);
                 }
         }
-    MG_UNROLL_ROWS for (int r = 0; r < rows; r++)
-        MG_UNROLL for (int v = 0; v < vectors; v++) {
-            VECTOR *to = (VECTOR *)(c + r * c_row) + v;
-            if (add) sums[r][v] += *to;
-            *to = sums[r][v];
-        }
-}
-
-/* Row r of C is, or gains, the sum over the three levels of A's row r times `width` columns of B. */
-MG_INLINE void TYPED(mg_panel)(int64_t rows, int64_t width, mg_level outer, mg_level middle, mg_level inner, const T *a,
-                               int64_t a_row, const T *b, T *c, int64_t c_row, int add) {
-    const int vectors = width > LANES ? 2 : 1, most = (int)mg_block(rows, MG_MOST_ROWS(vectors), 1), odd = (int)(rows % most);
-    for (int64_t j = 0; j < width; j += vectors * LANES) {
-        for (int64_t r = 0; r < rows - odd; r += most)
-            TYPED(mg_sums)(most, vectors, outer, middle, inner, a + r * a_row, a_row, b + j, c + r * c_row + j, c_row, add);
-        if (odd)
-            TYPED(mg_sums)(odd, vectors, outer, middle, inner, a + (rows - odd) * a_row, a_row, b + j,
-                           c + (rows - odd) * c_row + j, c_row, add);
+    MG_UNROLL_ROWS for (int r = 0; r < rows; r++) {
+        T *to = c + r * c_row;
+        MG_UNROLL for (int v = 0; v < vectors; v++) MG_PUT_ALL(VECTOR, sums[r][v], to + v * LANES, add);
+        if (has_half) MG_PUT_ALL(HALF, halves[r], to + vectors * LANES, add);
+        if (has_half && !add) *(HALF *)(to + vectors * LANES + LANES / 2) = (HALF){0};
     }
 }
 
-MG_INLINE void TYPED(mg_convolve_block)(int64_t width, mg_image x, mg_image y, mg_window w, const T *in, const T *filters,
+MG_INLINE void TYPED(mg_rows)(int64_t rows, int columns, mg_level outer, mg_level middle, mg_level inner, const T *a,
+                              int64_t a_row, const T *b, T *c, int64_t c_row, int add) {
+    const int most = (int)mg_block(rows, MG_MOST_ROWS(columns > LANES ? 2 : 1), 1), odd = (int)(rows % most);
+    for (int64_t r = 0; r < rows - odd; r += most)
+        TYPED(mg_sums)(most, columns, outer, middle, inner, a + r * a_row, a_row, b, c + r * c_row, c_row, add);
+    if (odd)
+        TYPED(mg_sums)(odd, columns, outer, middle, inner, a + (rows - odd) * a_row, a_row, b, c + (rows - odd) * c_row, c_row, add);
+}
+
+/* Row r of C is, or gains, the sum over the three levels of A's row r times so many columns of B. */
+MG_INLINE void TYPED(mg_panel)(int64_t rows, int64_t columns, mg_level outer, mg_level middle, mg_level inner,
+                               const T *a, int64_t a_row, const T *b, T *c, int64_t c_row, int add) {
+    MG_EACH_STRIP(columns, TYPED(mg_rows)(rows, count, outer, middle, inner, a, a_row, b + j, c + j, c_row, add));
+}
+
+MG_INLINE void TYPED(mg_convolve_block)(int64_t columns, int64_t width, mg_image x, mg_image y, mg_window w, const T *in, const T *filters,
                                         T *out) {
     const int64_t line = x.padded_width * x.pitch, taps = w.height * w.width;
     const int by_tap = taps * x.channels > 4 * MG_SHORT_SUM;
@@ -102,23 +115,23 @@ MG_INLINE void TYPED(mg_convolve_block)(int64_t width, mg_image x, mg_image y, m
     const mg_level across = {by_tap ? 1 : w.width, w.x_gap * x.pitch, x.channels * width}, deep = {x.channels, 1, width};
     for (int64_t row = 0; row < y.height; row++)
         for (int64_t tap = 0; tap < (by_tap ? taps : 1); tap++)
-            TYPED(mg_panel)(y.width, width, down, across, deep,
+            TYPED(mg_panel)(y.width, columns, down, across, deep,
                             in + row * w.y_step * line + tap / w.width * down.a + tap % w.width * across.a,
                             w.x_step * x.pitch, filters + tap * across.b, out + row * y.width * y.pitch, y.pitch, tap > 0);
 }
 
 MG_INLINE void TYPED(mg_convolve)(mg_image x, mg_image y, mg_window w, const T *in, const T *filters, T *out) {
-    MG_EACH_BLOCK(y.pitch, TYPED(mg_convolve_block)(width, x, y, w, in, filters + first * w.height * w.width * x.channels,
+    MG_EACH_BLOCK(y, TYPED(mg_convolve_block)(columns, width, x, y, w, in, filters + first * w.height * w.width * x.channels,
                                                     out + first));
 }
 
-MG_INLINE void TYPED(mg_spread_block)(int64_t width, mg_image x, mg_image y, mg_window w, const T *grad, const T *filters,
+MG_INLINE void TYPED(mg_spread_block)(int64_t columns, int64_t width, mg_image x, mg_image y, mg_window w, const T *grad, const T *filters,
                                       T *out) {
     const mg_level once = {1, 0, 0}, deep = {y.channels, 1, width};
     for (int64_t row = 0; row < y.height; row++)
         for (int64_t i = 0; i < w.height; i++)
             _Pragma("GCC unroll 1") for (int64_t j = 0; j < w.width; j++)
-                TYPED(mg_panel)(y.width, width, once, once, deep, grad + row * y.width * y.pitch, y.pitch,
+                TYPED(mg_panel)(y.width, columns, once, once, deep, grad + row * y.width * y.pitch, y.pitch,
                                 filters + (i * w.width + j) * y.channels * width,
                                 out + ((row * w.y_step + i * w.y_gap) * x.padded_width + j * w.x_gap) * x.pitch,
                                 w.x_step * x.pitch, 1);
@@ -127,21 +140,21 @@ MG_INLINE void TYPED(mg_spread_block)(int64_t width, mg_image x, mg_image y, mg_
 /* The gradient of the padded input: each output adds its filters back where its window lay. */
 MG_INLINE void TYPED(mg_spread)(mg_image x, mg_image y, mg_window w, const T *grad, const T *filters, T *out) {
     memset(out, 0, x.padded_height * x.padded_width * x.pitch * sizeof(T));
-    MG_EACH_BLOCK(x.pitch, TYPED(mg_spread_block)(width, x, y, w, grad, filters + first * w.height * w.width * y.channels,
+    MG_EACH_BLOCK(x, TYPED(mg_spread_block)(columns, width, x, y, w, grad, filters + first * w.height * w.width * y.channels,
                                                   out + first));
 }
 
-MG_INLINE void TYPED(mg_correlate_block)(int64_t width, int64_t images, mg_image x, mg_image y, mg_window w, const T *in,
+MG_INLINE void TYPED(mg_correlate_block)(int64_t columns, int64_t images, mg_image x, mg_image y, mg_window w, const T *in,
                                          const T *grad, T *out) {
-    const int64_t line = x.padded_width * x.pitch, columns = mg_min(y.width, MG_SHORT_SUM), lines = MG_SHORT_SUM / columns;
+    const int64_t line = x.padded_width * x.pitch, stretch = mg_min(y.width, MG_SHORT_SUM), lines = MG_SHORT_SUM / stretch;
     const int64_t joined = w.x_gap == 1 && x.channels == x.pitch ? w.width : 1; /* taps whose channels follow each other */
     const mg_level batch = {images, x.padded_height * line, y.height * y.width * y.pitch};
     for (int64_t row = 0; row < y.height; row += lines)
-        for (int64_t column = 0; column < y.width; column += columns) {
+        for (int64_t column = 0; column < y.width; column += stretch) {
             const mg_level down = {mg_min(lines, y.height - row), w.y_step * line, y.width * y.pitch};
-            const mg_level across = {mg_min(columns, y.width - column), w.x_step * x.pitch, y.pitch};
+            const mg_level across = {mg_min(stretch, y.width - column), w.x_step * x.pitch, y.pitch};
             _Pragma("GCC unroll 1") for (int64_t tap = 0; tap < w.height * w.width; tap += joined)
-                TYPED(mg_panel)(joined * x.channels, width, batch, down, across,
+                TYPED(mg_panel)(joined * x.channels, columns, batch, down, across,
                                 in + row * down.a + column * across.a + tap / w.width * w.y_gap * line +
                                     tap % w.width * w.x_gap * x.pitch,
                                 1, grad + row * down.b + column * across.b, out + tap * x.channels * y.pitch, y.pitch, 1);
@@ -151,7 +164,7 @@ MG_INLINE void TYPED(mg_correlate_block)(int64_t width, int64_t images, mg_image
 /* The gradient of the filters from a few images, as [tap][input][output]. */
 MG_INLINE void TYPED(mg_correlate)(int64_t images, mg_image x, mg_image y, mg_window w, const T *in, const T *grad, T *out) {
     memset(out, 0, w.height * w.width * x.channels * y.pitch * sizeof(T));
-    MG_EACH_BLOCK(y.pitch, TYPED(mg_correlate_block)(width, images, x, y, w, in, grad + first, out + first));
+    MG_EACH_BLOCK(y, TYPED(mg_correlate_block)(columns, images, x, y, w, in, grad + first, out + first));
 }
 
 /* In a depthwise convolution each channel has one filter of its own. Those lie as [tap][channel]. */
@@ -210,6 +223,7 @@ MG_INLINE void TYPED(mg_pack_depthwise)(int64_t taps, mg_image y, const T *from,
 #undef UNDER
 #undef TAPS
 #undef BLOCK
+#undef HALF
 #undef VECTOR
 #undef LANES
 #undef TYPED

@@ -32,6 +32,8 @@
 #define MG_EVERY_OTHER_16(o) MG_EVERY_OTHER_8(o), MG_EVERY_OTHER_8(o + 16)
 #define MG_JOINED(a, b) a##b
 #define MG_NAMED(a, b) MG_JOINED(a, b)
+/* Some processors take two turns over 64 bytes, so a last vector that would be half padding is half as long. */
+#define MG_ENDS_IN_HALF(columns) (MG_VECTOR_BYTES == 64 && ((columns) - 1) % LANES < LANES / 2)
 #define MG_UNROLL _Pragma("GCC unroll 8")
 
 /* Everywhere else a * b + c rounds twice, as in plain mode. Here it may be one instruction. */
@@ -45,13 +47,14 @@
 #define MG_SHUFFLE(mask_type, a, b, ...) __builtin_shuffle(a, b, (mask_type){__VA_ARGS__})
 #endif
 
-/* Stores the first `count` lanes of a vector, or adds them to what is there. */
-#define MG_PUT(type, vector, to, count, add)                                     \
-    do {                                                                         \
-        type total = (vector);                                                   \
-        if ((count) * sizeof(T) < sizeof(type)) { MG_PUT_PART(type, to, count, add); break; } \
-        if (add) total += *(type *)(to);                                         \
-        *(type *)(to) = total;                                                   \
+/* They store a vector or its first `count` lanes, or add them to what is there. */
+#define MG_PUT_ALL(type, vector, to, add) \
+    do { type sum = (vector); if (add) sum += *(type *)(to); *(type *)(to) = sum; } while (0)
+#define MG_PUT(type, vector, to, count, add)                                         \
+    do {                                                                             \
+        type total = (vector);                                                       \
+        if ((count) * sizeof(T) >= sizeof(type)) MG_PUT_ALL(type, total, to, add);   \
+        else { MG_PUT_PART(type, to, count, add); }                                  \
     } while (0)
 #ifdef __AVX512VL__
 #define MG_PUT_PART(type, to, count, add)                                                       \
@@ -153,9 +156,7 @@ MG_INLINE void TYPED(mg_tile)(int rows, int columns, int64_t depth, const T *a, 
                               const T *strip, int64_t strip_row, T *c, int64_t c_row, int add,
                               const T *next, int64_t line, int lines, int64_t stretch, int64_t b_row, int64_t b_column) {
     MG_CONTRACT
-    /* Some processors take two turns over 64 bytes, so a last vector that is half padding is half as long. */
-    const int has_half = MG_VECTOR_BYTES == 64 && (columns - 1) % LANES < LANES / 2;
-    const int vectors = (columns > LANES ? 2 : 1) - has_half;
+    const int has_half = MG_ENDS_IN_HALF(columns), vectors = (columns > LANES ? 2 : 1) - has_half;
     VECTOR sums[MG_TILE_ROWS][2];
     HALF halves[MG_TILE_ROWS];
     MG_UNROLL for (int i = 0; i < rows; i++) {

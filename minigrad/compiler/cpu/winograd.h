@@ -91,19 +91,18 @@ MG_FOR_ALL_SIZES __attribute__((cold)) void TYPED(mg_convolve_again)(int64_t ima
     }
 }
 
-/* One block of output channels for `count` tiles from `start` on. `zeros` turns to NaN if an output is not finite. */
-MG_INLINE void TYPED(mg_convolve_planes)(int64_t width, int rows, int64_t start, int64_t count, mg_image x, mg_image y,
+/* One block of output channels for so many `tiles` from `start` on. `zeros` turns to NaN if an output is not finite. */
+MG_INLINE void TYPED(mg_convolve_planes)(int64_t columns, int64_t width, int rows, int64_t start, int64_t tiles, mg_image x, mg_image y,
                                          const T *inputs, int64_t input_plane, const T *filters, T *sums, int64_t plane,
                                          T *out, VECTOR *zeros) {
-    const int vectors = width > LANES ? 2 : 1;
     const mg_level once = {1, 0, 0}, deep = {x.channels, 1, width};
-    _Pragma("GCC unroll 1") for (int p = 0; p < 16; p++)
-        for (int64_t j = 0; j < width; j += vectors * LANES)
-            _Pragma("GCC unroll 1") for (int64_t t = 0; t < count; t += rows)
-                TYPED(mg_sums)(rows, vectors, once, once, deep, inputs + p * input_plane + t * x.pitch, x.pitch,
-                               filters + p * PLANE(x.channels * width) + j, sums + p * plane + t * width + j, width, 0);
-    for (int64_t t = 0; t < count; t++)
-        _Pragma("GCC unroll 1") for (int64_t c = 0; c < width; c += LANES) {
+    _Pragma("GCC unroll 1") for (int p = 0; p < 16; p++) {
+        MG_EACH_STRIP(columns, for (int64_t t = 0; t < tiles; t += rows)
+            TYPED(mg_sums)(rows, count, once, once, deep, inputs + p * input_plane + t * x.pitch, x.pitch,
+                           filters + p * PLANE(x.channels * width) + j, sums + p * plane + t * width + j, width, 0));
+    }
+    for (int64_t t = 0; t < tiles; t++)
+        _Pragma("GCC unroll 1") for (int64_t c = 0; c < columns; c += LANES) {
             const T *from = sums + t * width + c;
             T *to = out + TYPED(mg_tile_start)(y, y, start + t) + c;
             VECTOR v[2][4], all = {0};
@@ -132,7 +131,7 @@ MG_INLINE void TYPED(mg_convolve_tiles)(int64_t images, int is_flipped, mg_image
         const int64_t count = mg_min(chunk, tiles - start);
         for (int64_t t = 0; t < (count + rows - 1) / rows * rows; t++) /* the last tile fills up the registers' rows */
             TYPED(mg_input_planes)(x, in + TYPED(mg_tile_start)(x, y, mg_min(start + t, tiles - 1)), inputs + t * x.pitch, input_plane);
-        MG_EACH_BLOCK(y.pitch, TYPED(mg_convolve_planes)(width, rows, start, count, x, y, inputs, input_plane,
+        MG_EACH_BLOCK(y, TYPED(mg_convolve_planes)(columns, width, rows, start, count, x, y, inputs, input_plane,
                                                          planes + first / BLOCK * 16 * PLANE(x.channels * BLOCK), sums, plane,
                                                          out + first, &zeros));
     }
@@ -141,11 +140,11 @@ MG_INLINE void TYPED(mg_convolve_tiles)(int64_t images, int is_flipped, mg_image
 }
 
 /* The way from the planes to the outputs, backwards; then the planes' products, summed over the tiles. */
-MG_INLINE void TYPED(mg_correlate_planes)(int64_t width, int64_t start, int64_t count, mg_image x, mg_image y, const T *inputs,
+MG_INLINE void TYPED(mg_correlate_planes)(int64_t columns, int64_t width, int64_t start, int64_t count, mg_image x, mg_image y, const T *inputs,
                                           int64_t input_pitch, int64_t input_plane, const T *grad, T *grads, int64_t plane,
                                           T *totals) {
     for (int64_t t = 0; t < count; t++)
-        _Pragma("GCC unroll 1") for (int64_t c = 0; c < width; c += LANES) {
+        _Pragma("GCC unroll 1") for (int64_t c = 0; c < columns; c += LANES) {
             const T *from = grad + TYPED(mg_tile_start)(y, y, start + t) + c, *below = from + y.padded_width * y.pitch;
             const VECTOR a = AT(from), b = AT(from + y.pitch), d = AT(below), e = AT(below + y.pitch);
             const VECTOR left[4] = {a, a + d, a - d, d}, right[4] = {b, b + e, b - e, e}; /* the last ones' signs come later */
@@ -157,18 +156,19 @@ MG_INLINE void TYPED(mg_correlate_planes)(int64_t width, int64_t start, int64_t 
         }
     const mg_level once = {1, 0, 0}, deep = {count, input_pitch, width};
     _Pragma("GCC unroll 1") for (int p = 0; p < 16; p++)
-        TYPED(mg_panel)(x.channels, width, once, once, deep, inputs + p * input_plane, 1, grads + p * plane,
+        TYPED(mg_panel)(x.channels, columns, once, once, deep, inputs + p * input_plane, 1, grads + p * plane,
                         totals + p * PLANE(x.channels * width), width, start > 0);
 }
 
 /* The way from filters to planes, backwards, to [tap][input][output]. Returns whether any is not finite. */
-MG_FOR_ALL_SIZES int TYPED(mg_filters_from_planes)(int64_t channels, int64_t pitch, const T *totals, T *out) {
+MG_FOR_ALL_SIZES int TYPED(mg_filters_from_planes)(int64_t channels, int64_t outputs, int64_t pitch, const T *totals, T *out) {
+    if (outputs < pitch) memset(out, 0, 9 * channels * pitch * sizeof(T));
     const int64_t block = 16 * PLANE(channels * BLOCK), size = channels * pitch;
     VECTOR zeros = {0};
     for (int64_t first = 0; first < pitch; first += BLOCK) {
         const int64_t width = mg_min(BLOCK, pitch - first), step = PLANE(channels * width);
         for (int64_t c = 0; c < channels; c++)
-            _Pragma("GCC unroll 1") for (int64_t k = 0; k < width; k += LANES) {
+            _Pragma("GCC unroll 1") for (int64_t k = 0; k < mg_min(width, outputs - first); k += LANES) {
                 const T *from = totals + first / BLOCK * block + c * width + k;
                 VECTOR v[3][4];
                 EACH(j, 4) {
@@ -199,10 +199,10 @@ MG_INLINE void TYPED(mg_correlate_tiles)(int64_t images, mg_image x, mg_image y,
         const int64_t count = mg_min(chunk, tiles - start);
         for (int64_t t = 0; t < count; t++)
             TYPED(mg_input_planes)(x, in + TYPED(mg_tile_start)(x, y, start + t), inputs + t * input_pitch, input_plane);
-        MG_EACH_BLOCK(y.pitch, TYPED(mg_correlate_planes)(width, start, count, x, y, inputs, input_pitch, input_plane, grad + first,
+        MG_EACH_BLOCK(y, TYPED(mg_correlate_planes)(columns, width, start, count, x, y, inputs, input_pitch, input_plane, grad + first,
                                                           grads, plane, totals + first / BLOCK * block));
     }
-    const int has_nan = TYPED(mg_filters_from_planes)(x.channels, y.pitch, totals, out);
+    const int has_nan = TYPED(mg_filters_from_planes)(x.channels, y.channels, y.pitch, totals, out);
     __builtin_free(room);
     const int64_t line = x.padded_width * x.pitch, grad_line = y.padded_width * y.pitch;
     const mg_level batch = {images, x.padded_height * line, y.padded_height * grad_line};
