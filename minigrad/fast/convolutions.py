@@ -81,9 +81,11 @@ def _columns(x: Array, y: Array, down: _Axis, across: _Axis) -> Iterator[tuple[A
     Each row of `x` is copied once for each offset across. The matrix of an output row is then a run of neighbouring
     rows, so the offsets down need no copies: the matrices overlap in memory (Cho and Brand, 2017).
     """
-    if down == across == _POINT and x.shape[3:] == y.shape[3:] and y.flags.c_contiguous and y[0, 0, 0].size >= NARROW:
-        # A 1 by 1 filter needs no copies: take each whole image for a row.
-        yield y.reshape(*y.shape[:3], 1, -1).swapaxes(0, 1), x.reshape(*x.shape[:3], -1).swapaxes(0, 1)
+    is_point = down.offsets == across.offsets == range(1)
+    under = x[..., :: down.stride, :: across.stride]
+    if is_point and under.shape[3:] == y.shape[3:] and y.flags.c_contiguous and y[0, 0, 0].size >= NARROW:
+        # A 1 by 1 filter needs no columns: take each whole image for a row.
+        yield y.reshape(*y.shape[:3], 1, -1).swapaxes(0, 1), under.reshape(*x.shape[:3], -1).swapaxes(0, 1)
         return
     (groups, channels, height, width), step, lines = x.shape[1:], _chunk(x, y, down, across), np.empty((0,) * 6)
     gap = down.offsets.step if len(down.offsets) > 1 else down.stride

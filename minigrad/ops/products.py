@@ -31,7 +31,7 @@ def _outer(a: Tensor, b: Tensor) -> Tensor:
 WITH_A_VECTOR = replace(
     MATMUL,
     family=families.OPAQUE,
-    forward=lambda xp, a, b: a.dot(b),
+    forward=lambda xp, a, b: a @ b,  # `dot` takes one element for a scale, and makes 0 of 0 times NaN
     vjp=each(
         lambda g, out, a, b: _outer(g, b) if b.ndim == 1 else b @ g,
         lambda g, out, a, b: _outer(a, g) if a.ndim == 1 else g @ a,

@@ -215,3 +215,10 @@ def test_a_check_on_values_survives_compiling():
     assert step(V).tolist() == [1, 2, 3]
     with pytest.raises(ValueError, match="rising order"):
         step(-V)
+
+
+@pytest.mark.parametrize("wild", [np.nan, np.inf])
+@pytest.mark.parametrize("depth", [1, 2, 40])
+def test_a_product_with_a_vector_of_zeros_keeps_a_nan(depth, wild):
+    matrix, zeros = mg.full((3, depth), wild), mg.zeros(depth)
+    assert all(mg.isnan(product).all() for product in (matrix @ zeros, zeros @ matrix.T, zeros @ matrix[0]))
