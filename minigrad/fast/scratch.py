@@ -33,7 +33,7 @@ def filled(size: int, value: float, dtype: np.dtype[Any]) -> np.ndarray:
 def dot(a: Array, b: Array) -> Array:
     """`a.dot(b)` for vectors and matrices, with the care that a long sum needs."""
     if len(b) <= sums.SHORT_PRODUCT:
-        return a.dot(b)
+        return a.dot(b) if a.size > 1 < b.size else a @ b  # `dot` makes 0 of a lone 0 times NaN
     return sums.product(np, a.reshape(-1, len(b)), b.reshape(len(b), -1)).reshape(a.shape[:-1] + b.shape[1:])
 
 

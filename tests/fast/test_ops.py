@@ -312,3 +312,9 @@ def test_class_weights_scale_each_rows_loss_and_the_count():
     logits, labels = np.log([[0.5, 0.25, 0.25], [0.1, 0.1, 0.8], [1e-9, 0.5, 0.5]]), np.array([0, 2, -100])
     loss = F.cross_entropy(logits, labels, [1.0, 7.0, 3.0])
     assert loss.item() == pytest.approx(-(np.log(0.5) + 3 * np.log(0.8)) / 4)
+
+
+@pytest.mark.parametrize("wild", [np.nan, np.inf])
+def test_a_lone_zero_does_not_hide_a_wild_number(wild):
+    assert mg.isnan(F.linear(mg.zeros((1, 1)), mg.full((3, 1), wild))).all()
+    assert mg.isnan(F.linear(mg.full((3, 1), wild), mg.zeros((1, 1)))).all()
