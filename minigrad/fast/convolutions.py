@@ -69,6 +69,8 @@ def _chunk(x: Array, y: Array, down: _Axis, across: _Axis) -> int:
     (groups, inputs, height), (outputs, rows, width) = x.shape[1:4], y.shape[2:]
     inputs *= len(across.offsets)
     most = CHUNK_BYTES // (groups * (inputs * height + outputs * rows) * width * x.itemsize)
+    if rows == 1:  # a sequence has no rows to share the Python around one small product
+        return max(1, most)
     columns = SMALL_PRODUCT // (inputs * len(down.offsets) * outputs)
     if columns < max(NARROW, width):
         return max(1, WIDE // width)

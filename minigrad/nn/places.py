@@ -46,7 +46,7 @@ def path_of(modules: Sequence[Module]) -> str:
 
 
 def _find(child: Module, parent: Module) -> str | None:
-    members = itertools.chain(parent.named_children(), parent.named_modules())
+    members = (member for walk in (parent.named_children, parent.named_modules) for member in walk())
     return next((path for path, member in members if member is child), None)
 
 
