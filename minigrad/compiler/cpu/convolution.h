@@ -3,7 +3,7 @@
    Channels that fill vectors are padded to a multiple of 64 bytes. It comes after matmul.h. */
 #ifndef MG_MOST_ROWS
 #define MG_MOST_ROWS(vectors) (MG_TILE_ROWS == 8 ? 20 - 4 * (vectors) : 10 - 2 * (vectors)) /* to fill the registers */
-#define MG_UNROLL_ROWS _Pragma("GCC unroll 16")
+#define MG_UNROLL_ROWS MG_UNROLL_UP_TO(16)
 #define MG_FOR_ALL_SIZES static __attribute__((noinline, unused)) /* compiled once, as little time is spent in it */
 #define MG_MOST_TAPS 49  /* in a depthwise filter */
 #define MG_SHORT_SUM 256 /* terms in one running total, or a long float32 sum would drift */
@@ -180,7 +180,7 @@ MG_INLINE void TYPED(mg_convolve_depthwise)(mg_image x, mg_image y, mg_window w,
         for (int64_t c = 0; c < y.pitch; c += LANES)
             for (int64_t column = 0; column < y.width; column++) {
                 VECTOR sum = {0};
-                _Pragma("GCC unroll 49") for (int tap = 0; tap < TAPS; tap++) sum += UNDER(in, row, column, tap) * AT(filters, tap);
+                MG_UNROLL_UP_TO(49) for (int tap = 0; tap < TAPS; tap++) sum += UNDER(in, row, column, tap) * AT(filters, tap);
                 AT(out, row * y.width + column) = sum;
             }
 }
@@ -206,11 +206,11 @@ MG_INLINE void TYPED(mg_correlate_depthwise)(int64_t images, mg_image x, mg_imag
             for (int64_t c = 0; c < y.pitch; c += LANES)
                 for (int64_t start = 0; start < y.width; start += MG_SHORT_SUM) {
                     VECTOR sums[MG_MOST_TAPS];
-                    _Pragma("GCC unroll 49") for (int tap = 0; tap < TAPS; tap++) sums[tap] = (VECTOR){0};
+                    MG_UNROLL_UP_TO(49) for (int tap = 0; tap < TAPS; tap++) sums[tap] = (VECTOR){0};
                     for (int64_t column = start; column < mg_min(start + MG_SHORT_SUM, y.width); column++)
-                        _Pragma("GCC unroll 49") for (int tap = 0; tap < TAPS; tap++)
+                        MG_UNROLL_UP_TO(49) for (int tap = 0; tap < TAPS; tap++)
                             sums[tap] += UNDER(in, row, column, tap) * AT(grad, row * y.width + column);
-                    _Pragma("GCC unroll 49") for (int tap = 0; tap < TAPS; tap++) AT(out, tap) += sums[tap];
+                    MG_UNROLL_UP_TO(49) for (int tap = 0; tap < TAPS; tap++) AT(out, tap) += sums[tap];
                 }
 }
 

@@ -34,7 +34,17 @@
 #define MG_NAMED(a, b) MG_JOINED(a, b)
 /* Some processors take two turns over 64 bytes, so a last vector that would be half padding is half as long. */
 #define MG_ENDS_IN_HALF(columns) (MG_VECTOR_BYTES == 64 && ((columns) - 1) % LANES < LANES / 2)
-#define MG_UNROLL _Pragma("GCC unroll 8")
+
+/* Writes out a loop whose count is a constant after inlining, so that what it indexes can live in registers.
+   Given a number, clang would unroll before it knew the count, and leave a loop for the remainder. */
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define MG_UNROLL_UP_TO(most) _Pragma("clang loop unroll(full)")
+#else
+#define MG_PRAGMA(text) _Pragma(#text)
+#define MG_UNROLL_UP_TO(most) MG_PRAGMA(GCC unroll most)
+#endif
+#define MG_UNROLL MG_UNROLL_UP_TO(8)
 
 /* Everywhere else a * b + c rounds twice, as in plain mode. Here it may be one instruction. */
 #ifdef __clang__
@@ -221,9 +231,9 @@ MG_INLINE void TYPED(mg_inner)(int64_t m, int64_t n, int64_t k, const T *a, int6
         _Pragma("GCC unroll 1") for (int64_t first = 0; first < n; first += columns) {
             const int64_t i = MG_STRETCH(top, rows, m), j = MG_STRETCH(first, columns, n);
             VECTOR sums[LANES];
-#define MG_EACH_SUM _Pragma("GCC unroll 16") for (int l = 0; l < rows * columns; l++)
+#define MG_EACH_SUM MG_UNROLL_UP_TO(16) for (int l = 0; l < rows * columns; l++)
 #define MG_TERMS(p) (*(const VECTOR *)(a + (i + l / columns) * a_row + (p)) * *(const VECTOR *)(b + (j + l % columns) * b_column + (p)))
-            _Pragma("GCC unroll 16") for (int l = 0; l < LANES; l++) sums[l] = (VECTOR){0};
+            MG_UNROLL_UP_TO(16) for (int l = 0; l < LANES; l++) sums[l] = (VECTOR){0};
             for (int64_t p = 0; p + LANES <= k; p += LANES) MG_EACH_SUM sums[l] += MG_TERMS(p);
             if (k % LANES) MG_EACH_SUM sums[l] += (VECTOR)((MASK)MG_TERMS(k - LANES) & is_new);
             const VECTOR totals = TYPED(mg_totals)(sums);
