@@ -69,7 +69,6 @@ MG_FOR_ALL_SIZES void TYPED(mg_unpack_filters)(int64_t taps, int64_t inputs, int
 /* So many `columns` of C, which are at most two vectors. It fills the last of those up. */
 MG_INLINE void TYPED(mg_sums)(int rows, int columns, mg_level outer, mg_level middle, mg_level inner, const T *a,
                               int64_t a_row, const T *b, T *c, int64_t c_row, int add) {
-    MG_CONTRACT
     const int has_half = MG_ENDS_IN_HALF(columns), vectors = (columns > LANES ? 2 : 1) - has_half;
     VECTOR sums[16][2];
     HALF halves[16];
@@ -78,11 +77,7 @@ MG_INLINE void TYPED(mg_sums)(int rows, int columns, mg_level outer, mg_level mi
         for (int64_t j = 0; j < middle.count; j++) {
             const T *left = a + i * outer.a + j * middle.a, *right = b + i * outer.b + j * middle.b;
             _Pragma("GCC unroll 1") for (int64_t k = 0; k < inner.count; k++, left += inner.a, right += inner.b)
-                MG_UNROLL_ROWS for (int r = 0; r < rows; r++) {
-                    if (vectors) sums[r][0] += left[r * a_row] * ((const VECTOR *)right)[0];
-                    if (vectors == 2) sums[r][1] += left[r * a_row] * ((const VECTOR *)right)[1];
-                    if (has_half) halves[r] += left[r * a_row] * *(const HALF *)(right + vectors * LANES);
-                }
+                TYPED(mg_add_term)(rows, columns, left, a_row, right, sums, halves);
         }
     MG_UNROLL_ROWS for (int r = 0; r < rows; r++) {
         T *to = c + r * c_row;

@@ -57,6 +57,18 @@
 #define MG_SHUFFLE(mask_type, a, b, ...) __builtin_shuffle(a, b, (mask_type){__VA_ARGS__})
 #endif
 
+/* Adds a number times a vector to a sum. With only 16 registers, gcc would shuffle the sums between them and load
+   the vector again for each row, so it is told the instruction. */
+#if MG_VECTOR_BYTES == 32 && defined(__FMA__) && !defined(__clang__)
+#define MG_INSTRUCTION_float "vfmadd231ps %2, %1, %0"
+#define MG_INSTRUCTION_double "vfmadd231pd %2, %1, %0"
+#define MG_GAIN(sum, x, vector) __asm__(TYPED(MG_INSTRUCTION) : "+x"(sum) : "x"((x) - (VECTOR){0}), "x"(vector))
+#define MG_TERMS_AT_ONCE 4 /* a core that runs two threads is short of instructions before it is short of arithmetic */
+#else
+#define MG_GAIN(sum, x, vector) sum += (x) * (vector)
+#define MG_TERMS_AT_ONCE 1
+#endif
+
 /* They store a vector or its first `count` lanes, or add them to what is there. */
 #define MG_PUT_ALL(type, vector, to, add) \
     do { type sum = (vector); if (add) sum += *(type *)(to); *(type *)(to) = sum; } while (0)
@@ -161,12 +173,24 @@ MG_INLINE void TYPED(mg_pack)(int64_t k, int64_t n, const T *b, int64_t b_row, i
     if (whole < n) TYPED(mg_pack_strip)(k, n - whole, b + whole * b_column, b_row, b_column, strips + whole * k);
 }
 
+/* The sums of a tile gain a column of A times a row of B, which is at most two vectors. */
+MG_INLINE void TYPED(mg_add_term)(int rows, int columns, const T *a, int64_t a_row, const T *b, VECTOR (*sums)[2], HALF *halves) {
+    MG_CONTRACT
+    const int has_half = MG_ENDS_IN_HALF(columns), vectors = (columns > LANES ? 2 : 1) - has_half;
+    MG_UNROLL_UP_TO(16) for (int i = 0; i < rows; i++) {
+        const T x = a[i * a_row];
+        if (vectors) MG_GAIN(sums[i][0], x, ((const VECTOR *)b)[0]);
+        if (vectors == 2) MG_GAIN(sums[i][1], x, ((const VECTOR *)b)[1]);
+        if (has_half) halves[i] += x * *(const HALF *)(b + vectors * LANES);
+    }
+}
+
 /* Meanwhile the `next` strip comes from memory, from its `line` on: so many `lines` for each `stretch` of terms. */
 MG_INLINE void TYPED(mg_tile)(int rows, int columns, int64_t depth, const T *a, int64_t a_row, int64_t a_column,
                               const T *strip, int64_t strip_row, T *c, int64_t c_row, int add,
                               const T *next, int64_t line, int lines, int64_t stretch, int64_t b_row, int64_t b_column) {
-    MG_CONTRACT
     const int has_half = MG_ENDS_IN_HALF(columns), vectors = (columns > LANES ? 2 : 1) - has_half;
+    const int is_hot = MG_TERMS_AT_ONCE > 1 && rows == MG_TILE_ROWS && vectors == 2;
     VECTOR sums[MG_TILE_ROWS][2];
     HALF halves[MG_TILE_ROWS];
     MG_UNROLL for (int i = 0; i < rows; i++) {
@@ -178,16 +202,16 @@ MG_INLINE void TYPED(mg_tile)(int rows, int columns, int64_t depth, const T *a, 
             const T *place = next + (b_column == 1 ? line * b_row : line % columns * b_column + line / columns * columns);
             for (int j = 64 / sizeof(T) - 1; j < columns; j += 64 / sizeof(T)) __builtin_prefetch(place + j, 0, 2);
         }
-        for (int64_t k = start; k < mg_min(start + stretch, depth); k++) {
-            const VECTOR *b = (const VECTOR *)(strip + k * strip_row);
-            if (a_row == 1 && a_column * sizeof(T) > 256) __builtin_prefetch(a + k * a_column + 64 / sizeof(T), 0, 2);
-            MG_UNROLL for (int i = 0; i < rows; i++) {
-                const T x = a[i * a_row + k * a_column];
-                if (vectors) sums[i][0] += x * b[0];
-                if (vectors == 2) sums[i][1] += x * b[1];
-                if (has_half) halves[i] += x * *(const HALF *)(b + vectors);
-            }
-        }
+#define MG_TERM(k)                                                                                                      \
+    do {                                                                                                                \
+        if (a_row == 1 && a_column * sizeof(T) > 256) __builtin_prefetch(a + (k) * a_column + 64 / sizeof(T), 0, 2);    \
+        TYPED(mg_add_term)(rows, columns, a + (k) * a_column, a_row, strip + (k) * strip_row, sums, halves);            \
+    } while (0)
+        const int64_t count = mg_min(stretch, depth - start), grouped = is_hot ? count - count % MG_TERMS_AT_ONCE : 0;
+        for (int64_t k = start; k < start + grouped; k += MG_TERMS_AT_ONCE)
+            MG_UNROLL for (int term = 0; term < MG_TERMS_AT_ONCE; term++) MG_TERM(k + term);
+        for (int64_t k = start + grouped; k < start + count; k++) MG_TERM(k);
+#undef MG_TERM
     }
     MG_UNROLL for (int i = 0; i < rows; i++) {
         MG_UNROLL for (int v = 0; v < vectors; v++) MG_PUT(VECTOR, sums[i][v], c + i * c_row + v * LANES, columns - v * LANES, add);
@@ -275,9 +299,9 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
     const int64_t most_depth = mg_block(k, MG_DEPTH, 1), most_rows = mg_block(m, MG_BLOCK_ROWS, MG_TILE_ROWS);
     const int64_t whole = n - n % (2 * LANES), bytes = sizeof(T);
     const int odd_rows = m % MG_TILE_ROWS;
-    /* Long strides thrash the caches, whole pages most of all. So a transposed A that many strips will meet is
-       copied into one panel for each tile. */
-    const int copies_a = a_row == 1 && a_column * most_depth * bytes > 32768 && n > (a_column * bytes % 4096 ? 16 : 4) * LANES;
+    /* Long strides thrash the caches, multiples of half a page most of all. So a transposed A that many strips
+       will meet is copied into one panel for each tile. */
+    const int copies_a = a_row == 1 && a_column * most_depth * bytes > 32768 && n > (a_column * bytes % 2048 ? 16 : 4) * LANES;
     const int reads_b_in_place = b_column == 1 && (m <= MG_TILE_ROWS || b_row * most_depth * bytes <= 32768 ||
                                                    (m <= 64 && b_row * bytes % 256 != 0));
     const int looks_ahead = !is_packed && k * n * bytes > 131072 && (b_column == 1 || b_row == 1);
