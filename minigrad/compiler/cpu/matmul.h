@@ -63,7 +63,7 @@
 #define MG_INSTRUCTION_float "vfmadd231ps %2, %1, %0"
 #define MG_INSTRUCTION_double "vfmadd231pd %2, %1, %0"
 #define MG_GAIN(sum, x, vector) __asm__(TYPED(MG_INSTRUCTION) : "+x"(sum) : "x"((x) - (VECTOR){0}), "x"(vector))
-#define MG_TERMS_AT_ONCE 4 /* a core that runs two threads is short of instructions before it is short of arithmetic */
+#define MG_TERMS_AT_ONCE 2 /* a core that runs two threads is short of instructions before it is short of arithmetic */
 #else
 #define MG_GAIN(sum, x, vector) sum += (x) * (vector)
 #define MG_TERMS_AT_ONCE 1
@@ -190,7 +190,7 @@ MG_INLINE void TYPED(mg_tile)(int rows, int columns, int64_t depth, const T *a, 
                               const T *strip, int64_t strip_row, T *c, int64_t c_row, int add,
                               const T *next, int64_t line, int lines, int64_t stretch, int64_t b_row, int64_t b_column) {
     const int has_half = MG_ENDS_IN_HALF(columns), vectors = (columns > LANES ? 2 : 1) - has_half;
-    const int is_hot = MG_TERMS_AT_ONCE > 1 && rows == MG_TILE_ROWS && vectors == 2;
+    const int is_hot = MG_TERMS_AT_ONCE > 1 && rows == MG_TILE_ROWS && vectors == 2 && depth > 32;
     VECTOR sums[MG_TILE_ROWS][2];
     HALF halves[MG_TILE_ROWS];
     MG_UNROLL for (int i = 0; i < rows; i++) {
