@@ -106,6 +106,7 @@ class Kernel:
     declaration: str = "MG_KERNEL void"
     extra: dict[str, str] = field(default_factory=dict)  # more parameters, each with what the caller passes
     arguments: dict[tuple[Buffer, int], str] = field(default_factory=dict)  # (buffer, offset) -> parameter
+    inlined_lines: int = 0  # what a header's function adds to the compiler's work, roughly
 
     def each(self, shape: Sequence[int], body: Sequence[str]) -> list[str]:
         """`body` for every index of `shape`, in any order. On a GPU each gets a thread."""

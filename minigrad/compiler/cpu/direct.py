@@ -43,6 +43,7 @@ def _kernel(op: Op) -> list[Kernel]:
     function, sizes, batched = (op.attrs[name] for name in ("function", "sizes", "batched"))
     kernel = Kernel(function, f"{function.replace('_', ' ')}, from {op.primitive.name}.h", [op.output.buffer])
     kernel.declaration, arguments, batch = "MG_PRODUCT_KERNEL void", [], op.output.shape[:-1]
+    kernel.inlined_lines = 500 if op.primitive is ATTENTION else 250
     for i, size in enumerate(sizes):
         arguments.append(f"s{i}" if isinstance(size, tuple) else str(size))
         if isinstance(size, tuple):

@@ -21,6 +21,8 @@ from minigrad.ops import families
 CALLS_PER_FUNCTION = 200
 CALLERS_WORTH_A_UNIT = 50_000  # characters
 KERNELS_PER_UNIT = 16  # fewer do not pay for starting another compiler
+# The callers only work out addresses. In a unit with no kernels, gcc can do as well in half the time.
+LIGHTLY = '#ifndef __clang__\n#pragma GCC optimize("Og")\n#endif\n'
 FIRST_SLOT = 3
 PAUSE_AFTER = 20_000_000  # cycles, by an estimate that may be ten times too low
 
@@ -227,13 +229,13 @@ def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -
             units[lightest := efforts.index(min(efforts))].append(function)
             efforts[lightest] += _effort(function[0])
         listing.units = ["\n".join([*lines, *_definitions(unit), ""]) for unit in units]
-        listing.units[-1] += callers
+        listing.units[-1] += LIGHTLY * is_apart + callers
     return listing
 
 
 def _effort(kernel: Kernel) -> int:
-    """For the compiler, in lines. A product is many more than it shows."""
-    return 10 + len(kernel.body) + 60 * ("PRODUCT" in kernel.declaration)
+    """For the compiler, in lines."""
+    return 10 + len(kernel.body) + kernel.inlined_lines
 
 
 def _definitions(functions: list[tuple[Kernel, str]]) -> list[str]:

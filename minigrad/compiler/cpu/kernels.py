@@ -47,7 +47,7 @@ def _product(op: Op) -> list[Kernel]:
     if not depth or not out.buffer.size:
         return [moves.zero(Kernel, out.buffer)]
     kernel = Kernel("matmul", f"{a.shape} @ {(*b.shape[:-2], depth, columns)}", [out.buffer])
-    kernel.declaration = "MG_PRODUCT_KERNEL void"
+    kernel.declaration, kernel.inlined_lines = "MG_PRODUCT_KERNEL void", 100
 
     def start(value: Value) -> str:
         step = subscript(value.layout.strides_over(out.shape)[:-2])
