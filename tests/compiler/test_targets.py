@@ -1,6 +1,7 @@
 """The generated C with other compilers, for other processors, and under the sanitizers."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -69,6 +70,25 @@ def test_the_c_cross_compiles(monkeypatch, tmp_path, compiler, target):
         ]
         done = subprocess.run([*command, "-o", tmp_path / "step.so"], input=source, text=True, capture_output=True)
         assert done.returncode == 0, done.stderr[:2000]
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize("layer", ["product", "convolution"])
+def test_a_tile_keeps_its_sums_in_registers(compiler, layer):
+    require(compiler)
+    if os.uname().machine != "x86_64":
+        pytest.skip("this compiler is not for x86-64")
+    if layer == "product":
+        source = mg.jit(lambda a, b: a @ b @ b.T).source(mg.ones((28, 64)), mg.ones((64, 32)))
+    else:
+        source = mg.jit(mg.nn.functional.conv2d).source(mg.ones((1, 16, 16, 16)), mg.ones((32, 16, 5, 5)))
+    command = [compiler, *compilers.FLAGS.split(), "-march=haswell", "-S", "-o", "-", "-x", "c", "-"]
+    assembly = subprocess.check_output(command, input=source, text=True)
+    stretches = [text for text in re.split(r"\n(?:\.L\w+:|\tj\w+)", assembly) if "vfmadd" in text]
+    sums = [
+        set(re.findall(r"vfmadd\w+\s.*(%ymm\d+)", text)) for text in stretches if not re.search(r"ymm\d+, \S*\(", text)
+    ]
+    assert max(map(len, sums), default=0) >= 11, "no loop adds to a tile's vectors without storing them"
 
 
 SANITIZED = """

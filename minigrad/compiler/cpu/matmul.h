@@ -104,7 +104,8 @@ MG_INLINE void *mg_room(int64_t bytes) {
     if (!room) __builtin_abort();
     return room;
 }
-MG_INLINE void *mg_aligned(void *room) { return __builtin_assume_aligned((char *)room + -(uintptr_t)room % 64, 64); }
+/* No __builtin_assume_aligned: it gains nothing, and clang 14 takes seconds over it. */
+MG_INLINE void *mg_aligned(void *room) { return (char *)room + -(uintptr_t)room % 64; }
 #endif
 #define LANES TYPED(MG_LANES)
 #define WIDTH(columns) ((columns) > LANES ? 2 * LANES : LANES)
