@@ -313,6 +313,13 @@ ROWS = [
         ((5,),),
     ),
     Row(
+        "fraction",
+        lambda x: apply(random.FRACTION, (x * 8).astype("int64") * (2**48 + 1)),
+        lambda x: np.floor(x * 8) * (2**48 + 1) / 2**53,
+        ((5,),),
+        positive=True,
+    ),
+    Row(
         "gaussian",
         lambda u, v: apply(random.GAUSSIAN, mg.tensor(u, "float64") / 2, mg.tensor(v, "float64") / 2),
         lambda u, v: np.sqrt(-2 * np.log1p(-u / 2)) * np.sin(np.pi * (v / 2 - 0.5)),

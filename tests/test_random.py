@@ -6,6 +6,7 @@ import pytest
 import minigrad as mg
 from minigrad import random
 from tests.helpers import assert_close, assert_same, leaf, peer
+from tests.op_table import splitmix64
 
 N = 100_000
 
@@ -26,6 +27,17 @@ def test_compiled_draws_are_fresh_and_have_the_same_bits():
     for plain, compiled in zip(*results):
         assert_same(compiled, plain)
     assert (results[1][0] != results[1][9]).all()
+
+
+@pytest.mark.parametrize("run", [lambda f: f, mg.jit], ids=["plain", "compiled"])
+def test_a_draw_uses_all_53_bits_of_the_generator(run):
+    exact = np.array([(z >> 11) / 2**53 for z in splitmix64(77, 100)])
+    random.generator.assign(77)
+    assert_same(run(lambda: random.uniform(100, dtype="float64"))(), exact)
+    draw = run(lambda p: random.bernoulli(p, dtype=bool))
+    for chances in (exact, np.nextafter(exact, 1), np.nextafter(exact, 0), 0 * exact, 0 * exact + 1):
+        random.generator.assign(77)
+        assert_same(draw(mg.tensor(chances, "float64")), exact < chances)
 
 
 def test_seeding_repeats_and_leaves_numpy_alone():

@@ -40,6 +40,11 @@ MG_INLINE int64_t mg_random_bits(uint64_t state, uint64_t position) {
     return (int64_t)((z ^ (z >> 31)) >> 11);
 }
 
+/* Over 2^53. In halves, since few processors turn a vector of 64-bit integers into doubles. */
+MG_INLINE double mg_fraction(int64_t bits) {
+    return (int32_t)((uint64_t)bits >> 26) * (1.0 / (1 << 27)) + (int32_t)(bits & 0x3FFFFFF) * (1.0 / (1 << 27) / (1 << 26));
+}
+
 /* These two take the same steps as their forwards in ops/special.py. */
 MG_FUNCTION double mg_erfinv(double y) {
     const double size = fabs(y), logarithm = log1p(-size * size), middle = 4.33 + logarithm / 2;

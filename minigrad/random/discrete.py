@@ -17,6 +17,7 @@ from minigrad.ops.exponentials import log
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor, device_of
 from minigrad.ops.ordering import argsort
+from minigrad.ops.piecewise import ceil
 from minigrad.ops.taking import take
 from minigrad.random.settings import LARGEST, SMALLEST, finish, setting, shape_for
 from minigrad.random.stream import first_accepted, next_bits, unit
@@ -61,7 +62,8 @@ def bernoulli(
     device, dtype = Device(device or device_of([p])), float32 if dtype is None else as_dtype(dtype)
     shape = as_tensor(p).shape if shape is None else as_shape(shape)
     p = setting("p", p, shape, device, 0, 1, "between 0 and 1")
-    return finish(unit(shape, device) < p, dtype, requires_grad)
+    below = ceil(p * 2.0**53).astype(int64)  # as `unit(shape, device) < p`, with no draw turned into a float
+    return finish(next_bits(shape, device) < below, dtype, requires_grad)
 
 
 @takes_axis

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.core import Array, Device, Tensor, apply, current, define, mode
-from minigrad.core.dtypes import float64, int64
+from minigrad.core.dtypes import int64
 from minigrad.core.locks import new_lock
 from minigrad.core.slots import set_name
 from minigrad.ops import families, views
@@ -35,6 +35,8 @@ def _mix(xp: Any, state: Array, position: Array) -> Array:
 
 # The top 53 bits of the generator's output, `position` steps after `state`.
 RANDOM_BITS = elementwise("random_bits", "mg_random_bits({0}, {1})", forward=_mix)
+# Those bits over 2**53.
+FRACTION = elementwise("fraction", "mg_fraction({0})", forward=lambda xp, bits: bits * 2.0**-53)
 # 1, 2, 3, ... in `shape`. Its input only says on which device.
 POSITIONS = define(
     "positions",
@@ -81,7 +83,7 @@ def shuffled(n: int, key: int) -> np.ndarray:
 
 def unit(shape: tuple[int, ...], device: Device) -> Tensor:
     """Uniform doubles in [0, 1)."""
-    return next_bits(shape, device).astype(float64) * 2.0**-53
+    return apply(FRACTION, next_bits(shape, device))
 
 
 def first_accepted(candidates: Tensor, is_accepted: Tensor, otherwise: Tensor | float) -> Tensor:
