@@ -1,5 +1,6 @@
 """Packing, regions and tiles: what they do to a step, and that they change no result."""
 
+import functools
 import tracemalloc
 
 import numpy as np
@@ -31,6 +32,25 @@ def test_a_weight_is_packed_once_however_often_it_is_used():
     layer, x = nn.Linear(8, 8), mg.ones((4, 8))
     ops = pack_weights(ops_of(lambda: [layer(layer(layer(x)))]))
     assert [op.primitive for op in ops].count(PACK) == 1
+
+
+@pytest.mark.parametrize(("rows", "width", "dtype"), [(1, 371, "float32"), (13, 417, "float32"), (5, 289, "float64")])
+@pytest.mark.parametrize("has_loop", [False, True])
+def test_a_large_weight_is_packed_only_for_many_products(monkeypatch, rows, width, dtype, has_loop):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=(rows, width)), rng.normal(size=(width, width)) / width**0.5
+    inputs = mg.tensor(x, dtype), mg.tensor(w, dtype)
+
+    def power(x, w, turns=9):
+        if has_loop:
+            return mg.scan(lambda x, _: (x @ w.T, None), x, length=turns)[0]
+        return functools.reduce(mg.matmul, [x, *[w.T] * turns])
+
+    compiled = mg.jit(power)
+    assert_close(compiled(*inputs), x @ np.linalg.matrix_power(w.T, 9), 1e-4)
+    assert "in strips */" in compiled.source()
+    assert "in strips */" not in mg.jit(functools.partial(power, turns=2)).source(*inputs)
 
 
 def test_a_product_its_bias_and_a_softmax_share_their_tiles():
@@ -155,7 +175,7 @@ def test_a_call_allocates_nothing_but_its_results():
     model, opt = nn.Sequential(nn.Linear(300, 300), nn.ReLU(), nn.Linear(300, 5)), optim.AdamWConfig().init()
     step = mg.jit(lambda x, y: opt.step(0.1, model, F.cross_entropy(model(x), y).backward()) and None)
     x, y = mg.ones((200, 300)), mg.zeros(200, "int64")
-    for _ in range(jitted.BRIDGE_AFTER):  # the last of these makes the table for the bridge, once
+    for _ in range(jitted.BRIDGE_AFTER + 1):  # the last two set the bridge up
         step(x, y)
     tracemalloc.start()
     step(x, y)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from minigrad.compiler.buffers import Buffer, Op, Value
 from minigrad.compiler.cpu.direct import DIRECT
-from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL, STRIP
+from minigrad.compiler.cpu.packing import LARGEST, PACK, PACKED_MATMUL, STRIP
 from minigrad.compiler.fuse import Step, full_shape, is_loop
 from minigrad.compiler.moves import destinations
 from minigrad.graph.layouts import Layout
@@ -104,7 +104,9 @@ def _product_cut(op: Op, axis: int, threads: int) -> Cut:
         return Cut(shape[axis], {op: [_along(shape, axis, a), _along(shape, axis, b), axis]})
     by_rows: dict[Op, Axes] = {op: [len(a.shape) - 2, None, last - 1]}
     if op.primitive is PACKED_MATMUL:
-        return Cut(rows, by_rows, least=48, shared_bytes=b.buffer.size * b.dtype.itemsize)
+        if (size := b.buffer.size * b.dtype.itemsize) > LARGEST and rows < 48 * threads and columns > rows:
+            return Cut(columns, {op: [None, 0, last]}, multiple=STRIP, least=64)
+        return Cut(rows, by_rows, least=48, shared_bytes=size)
     if _is_deep(op):
         return Cut(a.shape[-1], {op: [1, 0, None]}, least=32)
     # Each tile packs for itself what they all read, so the tiles are few and the smaller side is shared.

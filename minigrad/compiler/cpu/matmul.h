@@ -305,7 +305,7 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
     const int copies_a = a_row == 1 && a_column * most_depth * bytes > 32768 && n > (a_column * bytes % 2048 ? 16 : 4) * LANES;
     const int reads_b_in_place = b_column == 1 && (m <= MG_TILE_ROWS || b_row * most_depth * bytes <= 32768 ||
                                                    (m <= 64 && b_row * bytes % 256 != 0));
-    const int looks_ahead = !is_packed && k * n * bytes > 131072 && (b_column == 1 || b_row == 1);
+    const int looks_ahead = is_packed ? k * n * bytes > 524288 : k * n * bytes > 131072 && (b_column == 1 || b_row == 1);
     const int64_t tile_step = MG_TILE_ROWS * (copies_a ? most_depth : a_row);
     const int64_t row_step = copies_a ? 1 : a_row, column_step = copies_a ? MG_TILE_ROWS : a_column;
     void *const room = copies_a ? mg_room(most_rows * most_depth * bytes) : 0;
@@ -331,15 +331,15 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
 #define MG_STRIP(j, columns, in_place, has_next)                                                              \
     do {                                                                                                      \
         const T *right = is_packed ? b + (j) * k + p * WIDTH(columns) : b + p * b_row + (j) * b_column;       \
-        const T *next = (has_next) ? right + (columns) * b_column : 0;                                        \
+        const T *next = (has_next) ? right + (columns) * (is_packed ? k : b_column) : 0;                      \
         const int64_t right_row = !is_packed && (in_place) ? b_row : WIDTH(columns);                          \
         if (!is_packed && !(in_place)) {                                                                      \
             TYPED(mg_pack_strip)(depth, columns, right, b_row, b_column, strip);                              \
             right = strip;                                                                                    \
         }                                                                                                     \
         TYPED(mg_strip)(rows, odd_rows, columns, depth, left, tile_step, row_step, column_step, right,        \
-                        right_row, c + i * c_row + (j), c_row, add || (k > most_depth && p > 0), next,       \
-                        looks_ahead && m < 128, b_row, b_column);                                             \
+                        right_row, c + i * c_row + (j), c_row, add || (k > most_depth && p > 0), next,        \
+                        looks_ahead && m < 128, is_packed ? 2 * LANES : b_row, is_packed ? 1 : b_column);     \
     } while (0)
             for (int64_t j = 0; j < whole; j += 2 * LANES)
                 MG_STRIP(j, 2 * LANES, reads_b_in_place, looks_ahead && j + 2 * LANES < whole);

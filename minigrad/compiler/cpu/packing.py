@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from functools import partial
 
-from minigrad.compiler.bodies import everywhere
+from minigrad.compiler.bodies import body_of, everywhere
 from minigrad.compiler.buffers import Kind, Op, Value, copy_into, transposed
 from minigrad.compiler.cpu.scalars import SMALL, statements
 from minigrad.core import Primitive
@@ -17,7 +17,8 @@ from minigrad.ops.basics import MATMUL
 STRIP = 32  # columns; a multiple of the strip that matmul.h takes on every target
 NARROW, WIDEST = 4, 64  # columns, as in matmul.h; and the bytes of a vector on any target
 FEW_ROWS = 8
-LARGEST = 512 * 1024  # bytes. A larger matrix leaves the cache anyway, so the product packs it as it goes.
+LARGEST = 512 * 1024  # bytes. A larger matrix leaves the cache anyway, so the product packs it as it goes,
+MANY_READINGS = 6  # unless there are so many products to share the cost.
 
 
 def _only_in_c(*args: object) -> None:
@@ -33,10 +34,22 @@ def pack_weights(ops: list[Op]) -> list[Op]:
     for op in products:
         rows[op.inputs[1]] += math.prod(op.output.shape[:-1])
     seldom = {op for op in products if rows[op.inputs[1]] <= FEW_ROWS}  # as in predicting for one input
-    return everywhere(partial(_packed, seldom), ops)
+    often = {b for b, count in _readings(ops).items() if count >= MANY_READINGS}
+    return everywhere(partial(_packed, seldom, often), ops)
 
 
-def _packed(seldom: set[Op], ops: list[Op]) -> list[Op]:
+def _readings(ops: list[Op]) -> Counter[Value]:
+    """How many products have each matrix on their right, counting every turn of a loop that leaves it as it is."""
+    counts = Counter(op.inputs[1] for op in ops if op.primitive is MATMUL)
+    for op in ops:
+        if body := body_of(op):
+            fixed = {x.buffer for x in op.inputs}
+            for b, count in _readings(body.ops).items():
+                counts[b] += count * (body.length or MANY_READINGS) if b.buffer in fixed else count
+    return counts
+
+
+def _packed(seldom: set[Op], often: set[Value], ops: list[Op]) -> list[Op]:
     packed: dict[tuple[Value, bool], Value] = {}
     result = []
 
@@ -54,7 +67,7 @@ def _packed(seldom: set[Op], ops: list[Op]) -> list[Op]:
             is_narrow = b.shape[-1] <= NARROW
             if is_narrow and b.layout.strides[-2] != 1 and _has_dense_rows(a):
                 op = Op(MATMUL, (a, transposed(laid_out(b, by_columns=True))), {}, op.output)
-            elif op not in seldom and _is_worth_packing(a, b) and not (is_narrow and _has_dense_rows(a)):
+            elif op not in seldom and _is_worth_packing(a, b, b in often) and not (is_narrow and _has_dense_rows(a)):
                 op = Op(PACKED_MATMUL, (a, laid_out(b, by_columns=False)), {}, op.output)
         result.append(op)
     return result
@@ -80,7 +93,7 @@ def _has_dense_rows(a: Value) -> bool:
     return a.layout.strides[-1] == 1 and WIDEST // a.dtype.itemsize <= a.shape[-1] <= 4 * SHORT_PRODUCT
 
 
-def _is_worth_packing(a: Value, b: Value) -> bool:
+def _is_worth_packing(a: Value, b: Value, is_often_read: bool) -> bool:
     """Rows of activations times a matrix of weights. With `a` transposed, both sides are as new as each other."""
-    is_small = 0 < b.layout.size * b.dtype.itemsize <= LARGEST
+    is_small = 0 < b.layout.size * b.dtype.itemsize <= (math.inf if is_often_read else LARGEST)
     return len(b.shape) == 2 and is_small and a.layout.strides[-1] in (0, 1)
