@@ -55,7 +55,7 @@ def _terms_in_a_row(op: Op) -> int:
     if op.primitive is CUMSUM:
         return first.shape[op.axes[0]]
     if op.primitive is SCATTER and op.attrs["add"]:
-        return min(map(_most_repeats, op.inputs[1:], op.output.shape))
+        return min(map(_most_repeats, op.inputs[1:], op.output.shape[op.attrs.get("outer", 0) :]))
     is_long_join = op.primitive is JOIN and op.attrs["add"] and len(op.inputs) > sums.SHORT_SUM
     return len(op.inputs) if is_long_join and not are_apart(destinations(op), op.output.buffer.size) else 0
 

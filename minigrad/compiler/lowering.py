@@ -11,6 +11,7 @@ import numpy as np
 from minigrad.compiler.bodies import Body, Carry
 from minigrad.compiler.buffers import CROSSING, Boundary, Buffer, Callback, Kind, Op, Value, copy_into, physical
 from minigrad.compiler.cpu import attention, convolution  # noqa: F401  they register their forms
+from minigrad.compiler.cpu.inner_indices import lower_in_order
 from minigrad.core import CPU, Device, Primitive
 from minigrad.core.fast_forms import FORMS
 from minigrad.graph.graphs import Call, Graph, Var
@@ -19,7 +20,7 @@ from minigrad.graph.loops import Loop
 from minigrad.graph.tracing import Sources
 from minigrad.ops import families
 from minigrad.ops.copies import COPY, TRANSFER
-from minigrad.ops.moves import PUT
+from minigrad.ops.moves import GATHER, PUT, SCATTER
 
 _SHARED_CONSTANT = 1 << 20  # elements. Up to this size, equal constants get one buffer, so ops on them can merge.
 
@@ -107,6 +108,9 @@ class Lowering:
             return [self.copy(first)]
         if primitive is TRANSFER and first.buffer.array is not None:  # it goes there once, not on every call
             return [self.constant(first.layout.view(first.buffer.array).copy(), out.device)]
+        is_indexing = primitive in (GATHER, SCATTER) and self.is_on_cpu and not self.is_portable
+        if is_indexing and (value := lower_in_order(self, primitive, inputs, attrs, out.shape)):
+            return [value]
         if primitive.family in _NEED_AN_EXPRESSION and primitive.kernel is None:
             primitive = replace(primitive, family=families.OPAQUE)
         return self.emit(CROSSING if primitive is TRANSFER else primitive, inputs, attrs, *call.outputs)

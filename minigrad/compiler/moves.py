@@ -54,14 +54,16 @@ def are_apart(places: list[Layout], size: int) -> bool:
     return np.count_nonzero(covered) == sum(into.size for into in places)
 
 
-def indexed(kernel: Kernel, table: Value, indices: Sequence[Value], rows: Value) -> tuple[str, str]:
+def indexed(kernel: Kernel, table: Value, indices: Sequence[Value], rows: Value, outer: int = 0) -> tuple[str, str]:
     """One element of `table[*indices]` and the matching one of `rows`, in a loop over the shape of `rows`."""
-    count, depth = len(indices), len(indices[0].shape)
+    count, depth, strides = outer + len(indices), outer + len(indices[0].shape), table.layout.strides
     places = [
-        f"mg_wrap({kernel.read(index, subscript(index.layout.strides))}, {size}) * {stride}"
-        for index, size, stride in zip(indices, table.shape, table.layout.strides)
+        f"mg_wrap({kernel.read(index, subscript(index.layout.strides, outer))}, {size}) * {stride}"
+        for index, size, stride in zip(indices, table.shape[outer:], strides[outer:])
     ]
-    element = kernel.read(table, " + ".join([*places, subscript(table.layout.strides[count:], depth)]))
+    element = kernel.read(
+        table, " + ".join([*places, subscript((*strides[:outer], *[0] * (depth - outer), *strides[count:]))])
+    )
     return element, kernel.read(rows, subscript(rows.layout.strides))
 
 
@@ -69,7 +71,7 @@ def gather(kind: type[Kernel], op: Op) -> list[Kernel]:
     table, *indices = op.inputs
     kernel = kind("gather", f"gather of {op.output.shape} in {table.shape}", [op.output.buffer])
     if op.output.buffer.size and table.layout.size:
-        element, row = indexed(kernel, table, indices, op.output)
+        element, row = indexed(kernel, table, indices, op.output, op.attrs.get("outer", 0))
         kernel.body = kernel.each(op.output.shape, [f"{row} = {element};"])
     return [kernel]
 
@@ -85,6 +87,6 @@ def scatter(kind: type[Kernel], op: Op) -> list[Kernel]:
         return [*start, move(kind, values, out, table.layout, "=")]
     kernel = kind("scatter", f"scatter of {values.shape} in {table.shape}", [out])
     if values.layout.size and table.layout.size:
-        element, row = indexed(kernel, table, indices, values)
+        element, row = indexed(kernel, table, indices, values, op.attrs.get("outer", 0))
         kernel.body = kernel.scatter(values, len(indices[0].shape), element, row, add)
     return [*start, kernel]

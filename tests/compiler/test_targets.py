@@ -97,6 +97,7 @@ from tests.compiler.training import NETWORKS, cut_finely, train
 from tests.random_graphs import random_program
 from tests.capture.test_for_each import Run
 from tests.compiler.test_direct_kernels import compare_one_of_each
+from tests.compiler.test_inner_indices import compare_some
 from tests.helpers import leaf
 from tests.transforms.random_loops import Program, derivatives
 cut_finely(pytest.MonkeyPatch(), threads=2)
@@ -109,6 +110,7 @@ for seed in (1, 2, 16):
     loops = Program(seed, mg)
     mg.jit(derivatives(loops))(*map(leaf, loops.inputs))
 compare_one_of_each()
+compare_some(0)
 run = Run()
 run.step.for_each(run.loader)
 print(len(NETWORKS))

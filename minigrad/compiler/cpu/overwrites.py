@@ -50,7 +50,13 @@ def _as_overwrite(op: Op, made: dict[Buffer, Op]) -> Op | None:
         if scatter and scatter.primitive is COPY and scatter.inputs[0].is_whole and scatter.output.dtype.itemsize == 8:
             scatter = made.get(scatter.inputs[0].buffer) if scatter.output.dtype.kind == "f" else None  # a wide total
         is_whole = term.is_whole and term.shape == old.shape == op.output.shape
-        if scatter and scatter.primitive is SCATTER and scatter.attrs["add"] and is_whole:
+        if (
+            scatter
+            and scatter.primitive is SCATTER
+            and scatter.attrs["add"]
+            and "outer" not in scatter.attrs
+            and is_whole
+        ):
             attrs = {"into": scatter.output.layout, "add": True, "in_place": True}
             return Op(OVERWRITE, (old, *scatter.inputs), attrs, op.output)
     return None

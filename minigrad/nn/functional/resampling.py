@@ -77,7 +77,8 @@ def _linear(x: Tensor, axis: int, size: int, step: float, align_corners: bool | 
     places = np.linspace(0, last, size) if align_corners else ((np.arange(size) + 0.5) * step - 0.5).clip(0, last)
     low = places.astype(int)
     share = (places - low).reshape(-1, *[1] * (x.ndim - 1 - axis))
-    return chain(1 - share, x[along(axis, low)]) + chain(share, x[along(axis, np.minimum(low + 1, last))])
+    pairs = x[along(axis, np.stack([low, np.minimum(low + 1, last)]))]
+    return chain(1 - share, pairs[along(axis, 0)]) + chain(share, pairs[along(axis, 1)])
 
 
 def interpolate(
