@@ -138,6 +138,7 @@ def _set_up(program: list[str], extra_flags: list[str]) -> Compiler:
     elif not compiler.macro("__clang__"):
         command.append("-fvect-cost-model=dynamic")  # at -O2, it would skip loops that are no multiple of a vector
         command.append("-fno-tree-pre")  # it carries comparisons across branches, so a chain of maxima stays scalar
+        command.append("-fno-thread-jumps")  # it joins the branches of two choices, which then cannot become masks
         if compiler.macro("_WIN32"):  # there gcc does not align the stack for AVX, but writes code as if it did
             can_cope = _succeeds([*command, _UNALIGNED, "-c", "-x", "c", "-", "-o", os.devnull])
             command += ["-static", _UNALIGNED if can_cope else "-mno-avx"]  # Python won't look for gcc's own DLLs

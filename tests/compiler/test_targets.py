@@ -8,8 +8,10 @@ import subprocess
 import pytest
 
 import minigrad as mg
+from minigrad import optim
 from minigrad.compiler import compilers, toolchain
 from minigrad.compiler.c_text import handwritten
+from minigrad.nn import functional as F
 from tests.compiler.test_bodies import filtered
 from tests.compiler.test_direct_kernels import compare_one_of_each
 from tests.compiler.training import NETWORKS, cut_finely, train
@@ -74,21 +76,49 @@ def test_the_c_cross_compiles(monkeypatch, tmp_path, compiler, target):
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 @pytest.mark.parametrize("layer", ["product", "convolution"])
-def test_a_tile_keeps_its_sums_in_registers(compiler, layer):
+def test_a_tile_keeps_its_sums_in_registers(monkeypatch, compiler, layer):
     require(compiler)
     if os.uname().machine != "x86_64":
         pytest.skip("this compiler is not for x86-64")
+    monkeypatch.setenv("CC", compiler)
     if layer == "product":
-        source = mg.jit(lambda a, b: a @ b @ b.T).source(mg.ones((28, 64)), mg.ones((64, 32)))
+        source = mg.jit(lambda a, b: a @ b @ b.T).source(mg.ones((28, 512)), mg.ones((512, 400)))
     else:
-        source = mg.jit(mg.nn.functional.conv2d).source(mg.ones((1, 16, 16, 16)), mg.ones((32, 16, 5, 5)))
-    command = [compiler, *compilers.FLAGS.split(), "-march=haswell", "-S", "-o", "-", "-x", "c", "-"]
+        source = mg.jit(F.conv2d).source(mg.ones((1, 16, 16, 16)), mg.ones((32, 16, 5, 5)))
+    command = [*compilers.find().command, "-march=haswell", "-S", "-o", "-", "-x", "c", "-"]
     assembly = subprocess.check_output(command, input=source, text=True)
     stretches = [text for text in re.split(r"\n(?:\.L\w+:|\tj\w+)", assembly) if "vfmadd" in text]
     sums = [
         set(re.findall(r"vfmadd\w+\s.*(%ymm\d+)", text)) for text in stretches if not re.search(r"ymm\d+, \S*\(", text)
     ]
     assert max(map(len, sums), default=0) >= 11, "no loop adds to a tile's vectors without storing them"
+
+
+def test_gcc_turns_the_usual_layers_losses_and_rules_into_vectors(monkeypatch):
+    require("gcc")
+    if os.uname().machine != "x86_64":
+        pytest.skip("this gcc is not for x86-64")
+    monkeypatch.setenv("CC", "gcc")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    target = mg.full((32, 64), 0.5)
+    layers = [F.elu, F.gelu, F.glu, F.hardswish, F.logsigmoid, F.silu, F.softplus, lambda x: abs(x) ** 1.5]
+    layers += [lambda x: F.dropout(x, 0.1), lambda x: x * mg.random.normal(x.shape), F.normalize]
+    layers += [lambda x: F.kl_div(x, target, reduction="sum"), lambda x: F.binary_cross_entropy_with_logits(x, target)]
+    rules = [optim.AdamWConfig(), optim.RAdamConfig(), optim.RMSPropConfig(), optim.LionConfig(), optim.NAdamConfig()]
+    parts = [(f, mg.ones((32, 64), requires_grad=True), rules[i % 5].init()) for i, f in enumerate(layers)]
+
+    def step(lr):
+        for f, x, opt in parts:
+            opt.step(lr, [x], (f(x) ** 2).sum().backward())
+
+    source = mg.jit(step).source(0.1)
+    command = [*compilers.find().command, "-march=haswell", "-S", "-o", "-", "-x", "c", "-"]
+    assembly = subprocess.check_output(command, input=source, text=True)
+    loops = re.findall(r"/\* (.*) over \(32, \d+\) \*/\nMG_KERNEL void (loop_\d+)", source)
+    assert len(loops) >= len(layers)
+    for ops, name in loops:
+        code = re.search(rf"(?ms)^{name}\b[\w.]*:.*?cfi_endproc", assembly)[0]
+        assert "multiply" not in ops or re.search(r"vmulp[sd]\s.*ymm", code), ops
 
 
 SANITIZED = """

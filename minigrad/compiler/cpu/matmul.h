@@ -53,7 +53,8 @@
 #define MG_SHUFFLE(mask_type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define MG_CONTRACT
-#define MG_PRODUCT_KERNEL MG_KERNEL __attribute__((optimize("fp-contract=fast")))
+/* Fused loops do better without jump threading, but a tile that may add to C would then spill its sums. */
+#define MG_PRODUCT_KERNEL MG_KERNEL __attribute__((optimize("fp-contract=fast", "thread-jumps")))
 #define MG_SHUFFLE(mask_type, a, b, ...) __builtin_shuffle(a, b, (mask_type){__VA_ARGS__})
 #endif
 

@@ -158,10 +158,13 @@ MG_INLINE double mg_tanh(double x) {
     return copysign(e / (e + 2), x);
 }
 
+/* What depends on y alone is a mask of bits. As a choice, gcc could not use vectors where y stays the same. */
 MG_INLINE float mg_powf(float x, float y) {
-    const float power = (float)mg_exp(y * mg_log(fabsf(x))), size = ((y == 0) | (fabsf(x) == 1)) ? 1.0f : power;
-    const int is_whole = y == rintf(y), is_odd = is_whole & (y / 2 != rintf(y / 2));
-    return ((x < 0) & (x > -INFINITY) & !is_whole) ? NAN : is_odd ? copysignf(size, x) : size;
+    const uint32_t is_zero = -(uint32_t)(y == 0), is_whole = -(uint32_t)(y == rintf(y)), is_even = -(uint32_t)(y / 2 == rintf(y / 2));
+    const float base = mg_float((mg_bits(fabsf(x)) & ~is_zero) | (mg_bits(1) & is_zero));
+    const float power = (float)mg_exp(y * mg_log(base)), size = base == 1 ? 1.0f : power;
+    const uint32_t nan = -(uint32_t)((x < 0) & (x > -INFINITY)) & ~is_whole & 0x7FC00000u;
+    return mg_float(mg_bits(size) | nan | (mg_bits(x) & is_whole & ~is_even & 0x80000000u));
 }
 
 #undef erf
