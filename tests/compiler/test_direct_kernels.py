@@ -47,6 +47,19 @@ def in_tiles(seed, dtype):
     return function, [mg.tensor(rng.normal(size=s), dtype, requires_grad=True) for s in shapes]
 
 
+def pointwise(seed, dtype):
+    rng = np.random.default_rng(seed)
+    count, (inputs, outputs) = 1 + (seed % 4 > 0), rng.choice([32, 45, 70, 128], 2) - [0, 24 * (seed % 2)]
+    batch = [(), (1,), (3,), (4,), (6,)][seed % 5]
+    shapes = [(*batch, inputs, *rng.integers(1, 10, count)), (outputs, inputs, *[1] * count), (outputs,)]
+
+    def function(x, weight, bias):
+        turned = weight.swapaxes(0, 1).copy().swapaxes(0, 1) if seed % 3 else weight
+        return with_gradients((F.conv1d, F.conv2d)[count - 1](x, turned, bias), x, weight, bias)
+
+    return function, [mg.tensor(rng.normal(size=s), dtype, requires_grad=True) for s in shapes]
+
+
 def attention(seed, dtype):
     rng = np.random.default_rng(seed)
     (queries, keys), (depth, width) = rng.choice([13, 32, 50, 64, 77, 300], 2), rng.choice([1, 5, 16, 32, 45, 70], 2)
@@ -77,7 +90,7 @@ def masked_attention(seed, dtype):
     ]
 
 
-KINDS = convolution, depthwise, in_tiles, attention, masked_attention
+KINDS = convolution, depthwise, in_tiles, pointwise, attention, masked_attention
 
 
 def with_gradients(out, *inputs):
@@ -122,6 +135,13 @@ def test_a_large_filter_gets_its_gradient_in_bands(inputs, stride):
 
     shapes = (3, inputs, 5, 6), (20, inputs, 3, 3)
     compare([(function, [mg.tensor(mg.random.normal(shape), requires_grad=True) for shape in shapes])], 1e-5)
+
+
+def test_a_large_image_is_not_turned_for_filters_of_one_pixel():
+    x, weight = mg.random.normal((3, 40, 11, 13)), mg.random.normal((24, 40, 1, 1))
+    compiled = mg.jit(F.conv2d)
+    assert_close(compiled(x, weight), np.einsum("nchw,oc->nohw", x.numpy(), weight.numpy()[..., 0, 0]), 1e-4)
+    assert "mg_channels_last" not in compiled.source()
 
 
 def test_tiles_keep_infinities_and_nans_where_they_belong():

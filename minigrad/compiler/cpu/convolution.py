@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from minigrad.compiler.buffers import Value
+from minigrad.compiler.buffers import Value, transposed
 from minigrad.compiler.cpu import direct
 from minigrad.compiler.cpu.packing import LARGEST, WIDEST
 from minigrad.core import CPU, float32
@@ -14,13 +14,14 @@ from minigrad.core.fast_forms import register
 from minigrad.core.sums import SHORT_PRODUCT, SHORT_SUM
 from minigrad.graph.graphs import Var
 from minigrad.graph.layouts import Layout
-from minigrad.ops.basics import ADD, SUM
+from minigrad.ops.basics import ADD, MATMUL, SUM
 
 # With fewer outputs a vector would be mostly padding; with fewer terms the copies would cost more than columns do.
 LEAST_OUTPUTS, LEAST_TERMS = 8, 32
 MOST_TAPS = 49  # in a depthwise filter, as in the header
 BANDS, LEAST_BANDS = (64, 48, 32), 4  # a large filter's gradient is computed for so many inputs at a time
 LEAST_FOR_TILES = 12  # channels on both sides. With fewer, making the planes costs what they save.
+LEAST_PIXELS = 100  # for an image to make a product of its own
 
 
 class Window(NamedTuple):
@@ -176,6 +177,29 @@ class _InTiles(_Convolution):
         return "correlate_tiles", (images, x, self.y)
 
 
+class _Pointwise(_Convolution):
+    """Filters of 1 by 1 make a linear layer, whose rows are the pixels of all the images."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.y = self.y._replace(pitch=self.y.channels)
+
+    def _product(self, a: Value, b: Value) -> Value:
+        return self._lowering.emit(MATMUL, [a, b], {}, Var((a.shape[0], b.shape[1]), a.dtype, CPU))[0]
+
+    def _matrix(self, x: Value, columns: int) -> Value:
+        return _shaped(x if x.is_whole else self._lowering.copy(x), (x.layout.size // columns, columns))
+
+    def convolved(self, x: Value, weight: Value) -> tuple[Value, Image]:
+        return self._product(self._matrix(x, self.inputs), transposed(self._matrix(weight, self.inputs))), self.y
+
+    def spread(self, grad: Value, weight: Value) -> tuple[Value, Image]:
+        return self._product(self._matrix(grad, self.y.channels), self._matrix(weight, self.inputs)), self.x
+
+    def filter_gradient(self, x: Value, grad: Value) -> Value:
+        return self._product(transposed(self._matrix(grad, self.y.channels)), self._matrix(x, self.inputs))
+
+
 def _even(size: int) -> int:
     return size + size % 2
 
@@ -194,6 +218,11 @@ def _planned(lowering: Any, x: Value, weight: Value, window: Any, widths: Any, g
     if not (suits and lowering.is_on_cpu and x.layout.size and outputs >= LEAST_OUTPUTS):
         return None
     c = _Convolution(lowering, x, weight, window, widths, groups)
+    if groups == 1 and c.window == (1,) * 6 and not any(map(any, widths)):
+        # Large images are already the right side of a product. Small ones would each read all the filters.
+        pixels = c.y.height * c.y.width
+        is_large = pixels >= max(LEAST_PIXELS, outputs * inputs / (2 * (outputs + inputs)))
+        return None if is_large else _Pointwise(lowering, x, weight, window, widths, groups)
     has_tiles = c.window == (3, 3, 1, 1, 1, 1) and max(map(max, widths)) <= 2 and min(c.y.height, c.y.width) > 1
     if has_tiles and x.dtype == float32 and min(outputs, inputs) >= LEAST_FOR_TILES:  # float64 is chosen for its digits
         return _InTiles(lowering, x, weight, window, widths, groups)
