@@ -29,7 +29,6 @@ def test_compiled_draws_are_fresh_and_have_the_same_bits():
     assert (results[1][0] != results[1][9]).all()
 
 
-@pytest.mark.parametrize("run", [lambda f: f, mg.jit], ids=["plain", "compiled"])
 def test_a_draw_uses_all_53_bits_of_the_generator(run):
     exact = np.array([(z >> 11) / 2**53 for z in splitmix64(77, 100)])
     random.generator.assign(77)

@@ -100,7 +100,7 @@ class Lowering:
             form = forms.get(primitive) or forms.get(primitive.name)  # a derivative is defined on first use
             return (form and form.forward(self, *inputs, **attrs)) or self.inline(call.body, inputs)
         if primitive is STRIDED:
-            return [Value((first if first.is_whole else self.copy(first)).buffer, attrs["layout"])]
+            return [Value(self.whole(first).buffer, attrs["layout"])]
         if primitive.family.is_view:
             layout = view_layout(primitive, first.layout, attrs)
             return [Value(first.buffer, layout) if layout else Value(self.copy(first).buffer, Layout.dense(out.shape))]
@@ -145,6 +145,10 @@ class Lowering:
 
     def copy(self, value: Value) -> Value:
         return self.emit(COPY, [value], {"dtype": value.dtype}, Var(value.shape, value.dtype, value.buffer.device))[0]
+
+    def whole(self, value: Value) -> Value:
+        """The same elements as all of a buffer, in order."""
+        return value if value.is_whole else self.copy(value)
 
     def constant(self, data: np.ndarray, device: Device) -> Value:
         buffer = Buffer(Kind.CONSTANT, data.size, data.dtype, "constant", data.reshape(-1), physical(device))

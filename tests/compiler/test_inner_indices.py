@@ -57,9 +57,8 @@ def test_a_loop_adds_up_the_gradient_of_columns_that_each_turn_picks(monkeypatch
     x, picks = rng.normal(size=(rows, 5)), rng.integers(5, size=(turns, 3))
 
     def total(x, picks):
-        return mg.scan(lambda sums, pick: (sums + x[:, pick] ** 2, None), mg.zeros((rows, 3), "float64"), picks)[
-            0
-        ].sum()
+        last, _ = mg.scan(lambda sums, pick: (sums + x[:, pick] ** 2, None), mg.zeros((rows, 3), "float64"), picks)
+        return last.sum()
 
     grad = mg.jit(mg.grad(total))(mg.tensor(x, "float64"), mg.tensor(picks))
     assert_close(grad, 2 * x * np.bincount(picks.ravel(), minlength=5), 1e-12)

@@ -74,19 +74,27 @@ def test_the_c_cross_compiles(monkeypatch, tmp_path, compiler, target):
         assert done.returncode == 0, done.stderr[:2000]
 
 
+def use_for_x86(monkeypatch, compiler):
+    require(compiler)
+    if os.uname().machine != "x86_64":
+        pytest.skip(f"this {compiler} is not for x86-64")
+    monkeypatch.setenv("CC", compiler)
+
+
+def in_avx2(source):
+    command = [*compilers.find().command, "-march=haswell", "-S", "-o", "-", "-x", "c", "-"]
+    return subprocess.check_output(command, input=source, text=True)
+
+
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 @pytest.mark.parametrize("layer", ["product", "convolution"])
 def test_a_tile_keeps_its_sums_in_registers(monkeypatch, compiler, layer):
-    require(compiler)
-    if os.uname().machine != "x86_64":
-        pytest.skip("this compiler is not for x86-64")
-    monkeypatch.setenv("CC", compiler)
+    use_for_x86(monkeypatch, compiler)
     if layer == "product":
         source = mg.jit(lambda a, b: a @ b @ b.T).source(mg.ones((28, 512)), mg.ones((512, 400)))
     else:
         source = mg.jit(F.conv2d).source(mg.ones((1, 16, 16, 16)), mg.ones((32, 16, 5, 5)))
-    command = [*compilers.find().command, "-march=haswell", "-S", "-o", "-", "-x", "c", "-"]
-    assembly = subprocess.check_output(command, input=source, text=True)
+    assembly = in_avx2(source)
     stretches = [text for text in re.split(r"\n(?:\.L\w+:|\tj\w+)", assembly) if "vfmadd" in text]
     sums = [
         set(re.findall(r"vfmadd\w+\s.*(%ymm\d+)", text)) for text in stretches if not re.search(r"ymm\d+, \S*\(", text)
@@ -95,10 +103,7 @@ def test_a_tile_keeps_its_sums_in_registers(monkeypatch, compiler, layer):
 
 
 def test_gcc_turns_the_usual_layers_losses_and_rules_into_vectors(monkeypatch):
-    require("gcc")
-    if os.uname().machine != "x86_64":
-        pytest.skip("this gcc is not for x86-64")
-    monkeypatch.setenv("CC", "gcc")
+    use_for_x86(monkeypatch, "gcc")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     target = mg.full((32, 64), 0.5)
     layers = [F.elu, F.gelu, F.glu, F.hardswish, F.logsigmoid, F.silu, F.softplus, lambda x: abs(x) ** 1.5]
@@ -112,8 +117,7 @@ def test_gcc_turns_the_usual_layers_losses_and_rules_into_vectors(monkeypatch):
             opt.step(lr, [x], (f(x) ** 2).sum().backward())
 
     source = mg.jit(step).source(0.1)
-    command = [*compilers.find().command, "-march=haswell", "-S", "-o", "-", "-x", "c", "-"]
-    assembly = subprocess.check_output(command, input=source, text=True)
+    assembly = in_avx2(source)
     loops = re.findall(r"/\* (.*) over \(32, \d+\) \*/\nMG_KERNEL void (loop_\d+)", source)
     assert len(loops) >= len(layers)
     for ops, name in loops:

@@ -79,7 +79,7 @@ class _Convolution:
     ) -> Value:
         """`size` is that of the result for one slice."""
         slices = slices or (self.images if batched else 1)
-        inputs = [x if x.is_whole else self._lowering.copy(x) for x in inputs]
+        inputs = [self._lowering.whole(x) for x in inputs]
         inputs[:batched] = [_shaped(x, (slices, x.buffer.size // slices)) for x in inputs[:batched]]
         return self._on_slices(function, sizes, inputs, (slices, size), batched)
 
@@ -188,7 +188,7 @@ class _Pointwise(_Convolution):
         return self._lowering.emit(MATMUL, [a, b], {}, Var((a.shape[0], b.shape[1]), a.dtype, CPU))[0]
 
     def _matrix(self, x: Value, columns: int) -> Value:
-        return _shaped(x if x.is_whole else self._lowering.copy(x), (x.layout.size // columns, columns))
+        return _shaped(self._lowering.whole(x), (x.layout.size // columns, columns))
 
     def convolved(self, x: Value, weight: Value) -> tuple[Value, Image]:
         return self._product(self._matrix(x, self.inputs), transposed(self._matrix(weight, self.inputs))), self.y

@@ -75,7 +75,7 @@ def find_cut(step: Step, threads: int) -> Cut | None:
         cut = Cut(op.inputs[0].shape[1], {op: [1, 0]}, multiple=STRIP)
     elif op.family is families.CONTRACTION and op.output.dtype.kind == "f" and op.inputs[0].shape[-1]:
         cut = _product_cut(op, axis, threads)
-    elif "outer" in op.attrs:  # of a gather or a scatter
+    elif op.family in (families.GATHER, families.SCATTER) and "outer" in op.attrs:
         cut = Cut(shape[0], {op: [0, *[None] * (len(op.inputs) - 1), 0]})
     elif op.family is families.GATHER and axis < len(op.inputs[1].shape):
         cut = Cut(shape[axis], {op: [None, *[axis] * len(op.inputs)]})

@@ -15,6 +15,7 @@ from minigrad.core import CPU, Primitive
 from minigrad.graph.graphs import Var
 from minigrad.graph.layouts import Layout
 from minigrad.ops.moves import GATHER
+from minigrad.ops.views import inverse_order
 
 MOST_GROWTH = 4  # a scatter into a larger table keeps the table's own order, which its readers expect
 
@@ -36,9 +37,9 @@ def lower_in_order(
     source, result = ([*(n + i for i in outer), *range(n), *(n + i for i in inner)] for n in (before, after))
     out = Var(tuple(shape[axis] for axis in result), x.dtype, CPU)
     (made,) = lowering.emit(primitive, [_permuted(x, source), *indices], attrs | {"outer": len(outer)}, out)
-    return _permuted(made, [result.index(axis) for axis in range(len(shape))])
+    return _permuted(made, inverse_order(tuple(result)))
 
 
-def _permuted(x: Value, axes: list[int]) -> Value:
+def _permuted(x: Value, axes: Sequence[int]) -> Value:
     shape, strides = (tuple(each[axis] for axis in axes) for each in x.layout[:2])
     return Value(x.buffer, Layout(shape, strides, x.layout.offset))

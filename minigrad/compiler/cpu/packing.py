@@ -95,5 +95,6 @@ def _has_dense_rows(a: Value) -> bool:
 
 def _is_worth_packing(a: Value, b: Value, is_often_read: bool) -> bool:
     """Rows of activations times a matrix of weights. With `a` transposed, both sides are as new as each other."""
-    is_small = 0 < b.layout.size * b.dtype.itemsize <= (math.inf if is_often_read else LARGEST)
-    return len(b.shape) == 2 and is_small and a.layout.strides[-1] in (0, 1)
+    size = b.layout.size * b.dtype.itemsize
+    pays = size > 0 and (size <= LARGEST or is_often_read)
+    return len(b.shape) == 2 and pays and a.layout.strides[-1] in (0, 1)
