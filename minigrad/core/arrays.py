@@ -87,6 +87,19 @@ def root_array(array: Array) -> Array:
     return array
 
 
+def memory_around(array: Array) -> Array:
+    """All the memory that `array` is a view of, as a flat array of the same dtype.
+
+    The owner may have another dtype, as when bytes from a file are viewed as floats. Only its extent counts.
+    """
+    root = root_array(array)
+    skipped = (address(array) - address(root)) % array.itemsize  # bytes before the first whole element
+    shape = ((root.nbytes - skipped) // array.itemsize,)
+    if isinstance(array, np.ndarray):
+        return np.ndarray(shape, array.dtype, root.ravel("K"), skipped)
+    return type(array)(shape, array.dtype, root.data + skipped)
+
+
 def strided(memory: Array, shape: tuple[int, ...], strides: Sequence[int], offset: int = 0) -> Array:
     """A view of a dense array's memory. Strides and offset count elements."""
     steps = tuple(stride * memory.itemsize for stride in strides)

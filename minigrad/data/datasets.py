@@ -15,6 +15,8 @@ Folder: TypeAlias = str | os.PathLike[str]
 
 _BUNDLED = Path(__file__).parent / "bundled"
 _DEBIAN_FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
+# `read_idx` reads the first two kinds, and says how to unpack the others.
+_ENDINGS = ("", ".gz", ".xz", ".bz2", ".zst", ".zip")
 _FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 
 
@@ -56,7 +58,7 @@ def mnist(folder: Folder) -> tuple[Split, Split]:
 
 def _find(folder: Path, name: str) -> Path | None:
     # Unpacking tools and mirrors vary the name, or make a folder of it; torchvision adds raw/.
-    spellings = [stem + ending for stem in (name, name.replace("-idx", ".idx")) for ending in ("", ".gz")]
+    spellings = [stem + ending for stem in (name, name.replace("-idx", ".idx")) for ending in _ENDINGS]
     places = (folder, folder / name, folder / "raw")
     return next((place / file for place in places for file in spellings if (place / file).is_file()), None)
 

@@ -14,6 +14,15 @@ import numpy as np
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _CHUNK = 1 << 20
 _BEST_GZIP_RATIO = 1032  # deflate cannot pack more bytes than this into one
+# By a file's first two bytes: what it is, and what to do with it.
+_OTHER_FORMATS = {
+    b"PK": "a zip archive: unpack it",
+    b"7z": "a 7-Zip archive: unpack it",
+    b"\x1f\x8b": "gzipped twice: unpack it once",
+    b"\xfd7": "compressed with xz: unpack it with `xz -d`",
+    b"BZ": "compressed with bzip2: unpack it with `bzip2 -d`",
+    b"\x28\xb5": "compressed with Zstandard: unpack it with `zstd -d`",
+}
 
 
 def read_idx(path: str | os.PathLike[str]) -> np.ndarray:
@@ -21,6 +30,8 @@ def read_idx(path: str | os.PathLike[str]) -> np.ndarray:
 
     A file that does not hold just what its header claims raises `ValueError` before the array is made.
     """
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"Cannot read '{os.fspath(path)}' as IDX: it is a folder. Add the name of a file.")
     with open(path, "rb") as file:
         file_size = os.fstat(file.fileno()).st_size
         is_gzip = file.read(2) == b"\x1f\x8b"
@@ -39,7 +50,7 @@ def _read(stream: io.BufferedIOBase, file_size: int) -> np.ndarray:
     if len(magic) < 4:
         raise ValueError("it is empty, or truncated inside its header")
     if magic[:2] != b"\0\0" or magic[2] not in _DTYPES or magic[3] > 32:
-        kind = {b"PK": "a zip archive: unpack it", b"\x1f\x8b": "gzipped twice: unpack it once"}.get(magic[:2])
+        kind = _OTHER_FORMATS.get(magic[:2])
         raise ValueError(f"it is {kind}" if kind else f"it starts with {magic!r}, which is no IDX header")
     sizes = stream.read(4 * magic[3])
     if len(sizes) < 4 * magic[3]:

@@ -6,15 +6,30 @@ import json
 import os
 from pathlib import Path, PureWindowsPath
 
-from minigrad.core import Tensor, host_only
+from minigrad.core import Tensor
 from minigrad.core.errors import CheckpointError
 from minigrad.files import tensor_files
 from minigrad.files.atomic import FilePath
 
+_NAMES_IN_A_FOLDER = ("model.safetensors", "model.safetensors.index.json")
+
+
+def weights_file(path: FilePath) -> FilePath:
+    """`path` itself; or, if that is a model's folder, the file of weights or the index in it."""
+    folder = Path(os.path.expanduser(path))
+    if not folder.is_dir():
+        return path
+    for name in _NAMES_IN_A_FOLDER:
+        if (folder / name).is_file():
+            return folder / name
+    raise IsADirectoryError(
+        f"Cannot load '{os.fspath(path)}': it is a folder, with no {' or '.join(_NAMES_IN_A_FOLDER)} in it. "
+        "Pass the path of the .safetensors file, or of the JSON index of a sharded model."
+    )
+
 
 def find_index(path: FilePath) -> Path | None:
     """`path`, if it is an index and not a file of tensors."""
-    host_only("loading a file", "Load it outside the function.")
     with open(index := Path(os.path.expanduser(path)), "rb") as file:
         return index if tensor_files.is_json(file.read(64)) else None
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias, TypeGuard, cast
 
 import numpy as np
 
-from minigrad.core import CPU, Tensor, host_only, wrap
+from minigrad.core import CPU, Tensor, as_dtype, bool_, float32, host_only, wrap
 from minigrad.core.errors import CheckpointError
 from minigrad.core.slots import array_of
 from minigrad.files.atomic import FilePath, replacing
@@ -22,7 +22,7 @@ File: TypeAlias = FilePath | BinaryIO
 VERSION = 1
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 _BLANK = "0" * 64  # stands in the checksum's place while the file is hashed
-_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "BOOL": "?"}
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "BOOL": "u1"}  # any byte but 0 is true
 _DTYPES |= {f"{sign}{bits}": f"<{sign.lower()}{bits // 8}" for sign in "IU" for bits in (8, 16, 32, 64)}
 
 
@@ -91,6 +91,8 @@ def read(path: File) -> Contents:
     This reads the format by hand: the library cannot give NumPy bfloat16, and maps a second copy into memory.
     """
     host_only("loading a file", "Load it outside the function.")
+    if is_path(path) and os.path.isdir(os.path.expanduser(path)):
+        raise IsADirectoryError(f"Cannot load {describe(path)}: it is a folder. Add the name of the file in it.")
     try:
         if not is_path(path):  # it may be a stream that cannot seek
             return _read(io.BytesIO(data := cast(BinaryIO, path).read()), len(data))
@@ -126,12 +128,13 @@ def _read(file: io.BufferedIOBase, size: int) -> Contents:
     digest = hashlib.sha256(start[:8] + header.replace(_entry(checksum), _entry(_BLANK)))
     tensors = {}
     for entry in entries:
-        data = np.empty(entry.length, np.uint8)
-        if file.readinto(data.data) != entry.length:
+        stored = np.empty(entry.shape, _DTYPES[entry.dtype])
+        its_bytes = stored.reshape(-1).view(np.uint8).data
+        if file.readinto(its_bytes) != entry.length:
             raise CheckpointError("it was truncated while it was being read.")
         if is_ours:
-            digest.update(data.data)
-        tensors[entry.name] = wrap(_decoded(data, entry), CPU)
+            digest.update(its_bytes)
+        tensors[entry.name] = wrap(_decoded(stored, entry.dtype), CPU)
     if is_ours and digest.hexdigest() != checksum:
         raise CheckpointError("it is damaged: its contents do not match its checksum.", "Use an earlier copy.")
     return Contents(metadata.get("minigrad.kind"), tensors, metadata)
@@ -193,11 +196,11 @@ def _parse_header(header: bytes) -> tuple[dict[str, str], list[_Entry]]:
     return metadata, sorted(entries)
 
 
-def _decoded(data: np.ndarray, entry: _Entry) -> np.ndarray:
-    array = data.view(_DTYPES[entry.dtype])
-    if entry.dtype == "BF16":  # the upper half of a float32
-        array = np.left_shift(array, 16, dtype=np.uint32).view(np.float32)
-    elif entry.dtype == "BOOL":
-        array = data != 0
-    native = np.float32 if entry.dtype == "F16" else array.dtype.newbyteorder("=")
-    return array.astype(native, copy=False).reshape(entry.shape)
+def _decoded(stored: np.ndarray, kind: str) -> np.ndarray:
+    """The stored values in a dtype that tensors have, and in this machine's byte order."""
+    if kind == "BF16":  # the upper half of a float32
+        widened = np.empty(stored.shape, float32)
+        np.left_shift(stored, 16, out=widened.view(np.uint32), dtype=np.uint32)
+        return widened
+    dtype = {"F16": float32, "BOOL": bool_}.get(kind) or as_dtype(stored.dtype)
+    return stored.astype(dtype, copy=False)

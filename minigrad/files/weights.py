@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from minigrad.autodiff.models import Model, saved_tensors
-from minigrad.core import Tensor
+from minigrad.core import Tensor, host_only
 from minigrad.core.errors import CheckpointError, StateMismatchError
 from minigrad.core.slots import set_result
 from minigrad.files import sharded, tensor_files
@@ -25,7 +25,11 @@ def read_weights(path: File) -> dict[str, Tensor]:
     >>> {name: x.shape for name, x in mg.read_weights(io.BytesIO(file.getvalue())).items()}
     {'weight': (2, 3)}
     """
-    index = sharded.find_index(path) if tensor_files.is_path(path) else None
+    host_only("loading a file", "Load it outside the function.")
+    index = None
+    if tensor_files.is_path(path):
+        path = sharded.weights_file(path)
+        index = sharded.find_index(path)
     kind, tensors = tensor_files.read(path)[:2] if index is None else (None, sharded.read(index))
     prefix = MODEL_PREFIX if kind == "checkpoint" else ""
     return {name.removeprefix(prefix): set_result(x, False) for name, x in tensors.items() if name.startswith(prefix)}

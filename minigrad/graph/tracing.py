@@ -34,7 +34,7 @@ from minigrad.core import (
     trees,
     wrap,
 )
-from minigrad.core.arrays import compute, receive, root_array, set_at, strided, to_host
+from minigrad.core.arrays import compute, memory_around, receive, root_array, set_at, to_host
 from minigrad.core.dtypes import DType, as_dtype, float64
 from minigrad.core.errors import PACKAGE_FOLDER, JitError, user_line
 from minigrad.core.slots import (
@@ -266,15 +266,22 @@ class Tracer(Interpreter):
             return data
         known = self._arguments.get(tensor) or self.state.get(tensor)
         if known is None:
-            root = data.refuse() if isinstance(data, AbstractArray) else root_array(data)
-            layout = Layout.within(data, root)
-            if id(root) not in self._lasting:  # views that were taken before the call share one Memory too
-                var = Var(data.shape if layout.is_all_of(root.size) else (root.size,), root.dtype, tensor.device)
-                flat = root.ravel("K") if isinstance(root, np.ndarray) else strided(root, (root.size,), (1,))
-                memory = self._lasting[id(root)] = self._input(var, "tensor", Layout.dense(var.shape).view(flat)).memory
-                memory.home, self.sources.state[var] = var, flat
-            known = self.state[tensor] = TracedArray(self._lasting[id(root)], layout, None)
+            if isinstance(data, AbstractArray):
+                data.refuse()
+            known = self.state[tensor] = self._add_state(data, tensor.device)
         return known
+
+    def _add_state(self, data: Array, device: Device) -> TracedArray:
+        """Make the memory behind a real tensor an input. Views that were taken before the call share that input."""
+        flat = memory_around(data)
+        layout = Layout.within(data, flat)
+        key = id(root_array(data)), flat.dtype
+        if key not in self._lasting:
+            var = Var(data.shape if layout.is_all_of(flat.size) else flat.shape, as_dtype(flat.dtype), device)
+            memory = self._input(var, "tensor", Layout.dense(var.shape).view(flat)).memory
+            memory.home = var
+            self._lasting[key], self.sources.state[var] = memory, flat
+        return TracedArray(self._lasting[key], layout, None)
 
     def _value(self, traced: TracedArray) -> Var:
         """The tensor's value now. After a write through any view of its memory, it is read from that again."""
