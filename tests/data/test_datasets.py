@@ -1,4 +1,5 @@
 import gzip
+import lzma
 import os
 import struct
 import tracemalloc
@@ -61,6 +62,7 @@ NOISE = np.random.default_rng(0).integers(256, size=200_000).astype("uint8")
         (gzipped(idx(NOISE))[:-8] + bytes(8), "truncated or damaged"),
         (b"<html>404</html>", "no IDX header"),
         (b"PK\3\4", "zip"),
+        (lzma.compress(idx(NOISE[:10])), "xz -d"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -129,6 +129,16 @@ def test_a_sharded_model_loads_from_its_index(sharded, encoding):
         mg.load_checkpoint(index)
 
 
+def test_a_model_loads_from_its_folder(sharded):
+    state, index, places = sharded
+    model = nn.Linear(2, 3)
+    with pytest.raises(IsADirectoryError, match="no model.safetensors or model.safetensors.index.json"):
+        model.load_weights(index.parent)
+    index.write_text(json.dumps({"weight_map": places}))
+    model.load_weights(index.parent)
+    mg.tree.map(assert_same, dict(model.state_dict()), state)
+
+
 @pytest.mark.parametrize(
     ("bias", "message"),
     [
