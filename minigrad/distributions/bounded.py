@@ -18,6 +18,7 @@ from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.special import digamma, lgamma
 from minigrad.random.gammas import gamma_shares
+from minigrad.random.stirling import LARGE, gamma_entropy, log_gamma_term
 
 
 class Uniform(Distribution):
@@ -112,11 +113,21 @@ class Dirichlet(Distribution):
         a = self.concentration
         return (chain(a - 1, logs) - lgamma(a)).sum(-1) + lgamma(a.sum(-1))
 
+    def _log_density(self, x: Tensor, logs: Tensor) -> Tensor:
+        """`_from_logs(logs)` for the shares `x`, in a form that keeps its digits where the concentration is large."""
+        a = self.concentration
+        total = a.sum(-1, keepdims=True)
+        terms = log_gamma_term(a, total * x) - logs
+        rearranged = terms.sum(-1) + (total * (x.sum(-1, keepdims=True) - 1) - log_gamma_term(total, total))[..., 0]
+        return where((total[..., 0] > LARGE) & (x > 0).all(-1), rearranged, self._from_logs(logs))
+
     def _log_prob(self, x: Tensor) -> Tensor:
-        return self._from_logs(x.log())
+        return self._log_density(x, x.log())
 
     def _entropy(self) -> Tensor:
-        return -self._from_logs(self._mean_logs())
+        a = self.concentration
+        total = a.sum(-1)
+        return gamma_entropy(a).sum(-1) - gamma_entropy(total) - (a.shape[-1] - 1) * digamma(total)
 
 
 class Beta(Distribution):
@@ -156,7 +167,7 @@ class Beta(Distribution):
         return random.beta(self.concentration1, self.concentration0, shape, dtype=self._dtype)
 
     def _log_prob(self, x: Tensor) -> Tensor:
-        return self._pair()._from_logs(stack([x.log(), (-x).log1p()], -1))
+        return self._pair()._log_density(stack([x, 1 - x], -1), stack([x.log(), (-x).log1p()], -1))
 
     def _entropy(self) -> Tensor:
         return self._pair()._entropy()

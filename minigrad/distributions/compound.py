@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
@@ -10,7 +11,8 @@ from minigrad.core.errors import ShapeError
 from minigrad.distributions.base import Distribution, over_last
 from minigrad.distributions.discrete import Categorical
 from minigrad.ops.axes import ShapeLike
-from minigrad.ops.elementwise import broadcast_shapes
+from minigrad.ops.elementwise import broadcast_shapes, chain
+from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike
 from minigrad.ops.reductions import logsumexp
 from minigrad.ops.taking import take_along_axis
@@ -123,8 +125,9 @@ class MixtureSameFamily(Distribution):
         return expand_dims(x, -1 - self._event_ndim)
 
     def _averaged(self, values: Tensor) -> Tensor:
-        weights = self.mixture_distribution._log_probs().exp()
-        return (weights.reshape(weights.shape + (1,) * self._event_ndim) * values).sum(-1 - self._event_ndim)
+        weights = self.mixture_distribution._shares()
+        # With `chain`, a component of weight 0 adds nothing, even if its value is infinite.
+        return chain(weights.reshape(weights.shape + (1,) * self._event_ndim), values).sum(-1 - self._event_ndim)
 
     def _is_possible(self, x: Tensor) -> Tensor:
         return self.component_distribution._is_possible(self._for_each(x)).any(-1)
@@ -137,7 +140,14 @@ class MixtureSameFamily(Distribution):
 
     def _log_prob(self, x: Tensor) -> Tensor:
         each = self.component_distribution._unchecked().log_prob(self._for_each(x))  # some may rule it out
-        return logsumexp(each + self.mixture_distribution._log_probs(), -1)
+        if self.mixture_distribution._kind == "logits":
+            return logsumexp(each + self.mixture_distribution._log_probs(), -1)
+        # A weight of 0 has a slope, which its logarithm would lose. So those components are added as factors.
+        weights = self.mixture_distribution._shares()
+        is_zero = weights == 0
+        others = logsumexp(where(is_zero, -math.inf, each + where(is_zero, 1, weights).log()), -1, keepdims=True)
+        ratios = where(others == -math.inf, 0, each - others).exp()
+        return others[..., 0] + chain(where(is_zero, weights, 0), ratios).sum(-1).log1p()
 
     def _cdf(self, x: Tensor) -> Tensor:
         return self._averaged(self.component_distribution.cdf(self._for_each(x)))

@@ -17,6 +17,7 @@ from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.special import lgamma
 from minigrad.ops.taking import take_along_axis
+from minigrad.random.stirling import LARGE, log_gamma_term
 
 _USE_LOGITS = "For a net's raw output, write logits=."
 _CHANCE, _WEIGHT = SHARE._replace(cure=_USE_LOGITS), NOT_NEGATIVE._replace(cure=_USE_LOGITS)
@@ -166,9 +167,13 @@ class Categorical(_Classes):
     def _draw(self, shape: tuple[int, ...]) -> Tensor:
         return random.categorical(logits=self.logits, shape=shape)
 
+    def _shares(self) -> Tensor:
+        """The probabilities, normalised anew, since `tree.map` may have changed what was given."""
+        given = self._given
+        return given / given.sum(-1, keepdims=True) if self._kind == "probs" else log_softmax(given).exp()
+
     def _log_probs(self) -> Tensor:
-        given = self._given  # normalised anew, since `tree.map` may have changed it
-        return (given / given.sum(-1, keepdims=True)).log() if self._kind == "probs" else log_softmax(given)
+        return self._shares().log() if self._kind == "probs" else log_softmax(self._given)
 
     def _log_prob(self, x: Tensor) -> Tensor:
         is_class = self._is_possible(x)
@@ -206,4 +211,7 @@ class Poisson(_Whole):
         return as_tensor(random.poisson(self.rate, shape), self._dtype)
 
     def _log_prob(self, x: Tensor) -> Tensor:
-        return chain(x, self.rate.log()) - self.rate - lgamma(x + 1)
+        direct = chain(x, self.rate.log()) - self.rate - lgamma(x + 1)
+        is_large = (x > LARGE) & (self.rate > 0)
+        count, rate = where(is_large, x, 1), where(is_large, self.rate, 1)
+        return where(is_large, log_gamma_term(count, rate) - count.log(), direct)

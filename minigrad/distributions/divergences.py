@@ -17,13 +17,14 @@ from minigrad.distributions.discrete import Bernoulli, Categorical, Poisson, exp
 from minigrad.distributions.half_line import Exponential, Gamma, LogNormal
 from minigrad.distributions.multivariate import MultivariateNormal, log_determinant, times
 from minigrad.distributions.parameters import spread
-from minigrad.distributions.whole_line import LOG_ROOT_TAU, Laplace, Normal
+from minigrad.distributions.whole_line import Laplace, Normal
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.elementwise import broadcast_shapes, chain
 from minigrad.ops.joining import stack
 from minigrad.ops.logic import where
 from minigrad.ops.operands import as_tensor, common_dtype
 from minigrad.ops.special import digamma, erf, lgamma
+from minigrad.random.stirling import LOG_ROOT_TAU, deviance, digamma_less_log, gamma_entropy, log_gamma_term
 
 
 def _normals(p: Normal | LogNormal, q: Normal | LogNormal) -> Tensor:
@@ -57,13 +58,27 @@ def _classes(p: Bernoulli | Categorical, q: Bernoulli | Categorical) -> Tensor:
     return expected(ours, ours - where(ours == -math.inf, 0, theirs))
 
 
+def _gamma_gap(a: Tensor, b: Tensor, mean: Tensor) -> Tensor:
+    """The divergence of a gamma distribution of concentration `a` and this `mean` from the standard one of `b`.
+
+    It is put together from terms that keep their digits where the concentrations are large.
+    """
+    return a.log() - gamma_entropy(a) - log_gamma_term(b, mean) - (b - 1) * digamma_less_log(a)
+
+
+def _gammas(p: Gamma, q: Gamma) -> Tensor:
+    return _gamma_gap(p.concentration, q.concentration, q.rate * p.mean)
+
+
 def _dirichlets(p: Dirichlet, q: Dirichlet) -> Tensor:
-    logs = p._mean_logs()
-    return p._from_logs(logs) - q._from_logs(logs)
+    """Gamma draws are their shares times their sum, and the two are independent. So the divergences subtract."""
+    a, b = p.concentration, q.concentration
+    ours, theirs = a.sum(-1, keepdims=True), b.sum(-1, keepdims=True)
+    return _gamma_gap(a, b, theirs * (a / ours)).sum(-1) - _gamma_gap(ours, theirs, theirs)[..., 0]
 
 
 def _poissons(p: Poisson, q: Poisson) -> Tensor:
-    return where(p.rate == 0, 0, p.rate * (p.rate / q.rate).log()) - p.rate + q.rate
+    return where(p.rate == 0, q.rate - p.rate, deviance(where(p.rate == 0, 1, p.rate), q.rate))
 
 
 def _mean_log_between(low: Tensor, high: Tensor) -> Tensor:
@@ -127,6 +142,7 @@ _FORMULAS: list[tuple[Any, Any, Callable[[Any, Any], Tensor]]] = [
     (Normal, Laplace, _normal_to_laplace),
     (Bernoulli, Bernoulli, _classes),
     (Categorical, Categorical, _classes),
+    (Gamma, Gamma, _gammas),
     (Dirichlet, Dirichlet, _dirichlets),
     (Beta, Beta, lambda p, q: _dirichlets(p._pair(), q._pair())),
     (Poisson, Poisson, _poissons),

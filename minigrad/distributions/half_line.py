@@ -13,8 +13,9 @@ from minigrad.ops.creation import zeros_like
 from minigrad.ops.elementwise import chain
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
-from minigrad.ops.special import digamma, lgamma
+from minigrad.ops.special import lgamma
 from minigrad.random.gammas import share_below
+from minigrad.random.stirling import LARGE, gamma_entropy, log_gamma_term
 
 
 class _FromZero(Distribution):
@@ -135,7 +136,9 @@ class Gamma(_FromZero):
 
     def _log_prob(self, x: Tensor) -> Tensor:
         a, z = self.concentration, self.rate * x
-        return where(z == math.inf, -math.inf, a * self.rate.log() + chain(a - 1, x.log()) - z - lgamma(a))
+        direct = a * self.rate.log() + chain(a - 1, x.log()) - z - lgamma(a)
+        is_large = (a > LARGE) & (z > 0)
+        return where(z == math.inf, -math.inf, where(is_large, log_gamma_term(a, z) - x.log(), direct))
 
     def _cdf(self, x: Tensor) -> Tensor:
         z = self.rate * x
@@ -143,5 +146,4 @@ class Gamma(_FromZero):
         return where(is_end, z > 0, share_below(self.concentration, where(is_end, 1, z).log()))
 
     def _entropy(self) -> Tensor:
-        a = self.concentration
-        return a - self.rate.log() + lgamma(a) + (1 - a) * digamma(a)
+        return gamma_entropy(self.concentration) - self.rate.log()

@@ -9,12 +9,12 @@ from minigrad.core import Tensor, no_grad
 from minigrad.core.errors import ShapeError
 from minigrad.distributions.base import Distribution
 from minigrad.distributions.parameters import FINITE, require, spread, the_one_given
-from minigrad.distributions.whole_line import LOG_ROOT_TAU
 from minigrad.linalg.shared import identity
 from minigrad.ops.diagonals import tril, triu
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.operands import TensorLike, promote
 from minigrad.ops.ordering import flip
+from minigrad.random.stirling import LOG_ROOT_TAU
 
 
 def _inverse(lower: Tensor) -> Tensor:

@@ -11,15 +11,35 @@ from minigrad.distributions.parameters import FINITE, POSITIVE
 from minigrad.ops.arithmetic import sqrt
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
-from minigrad.ops.special import digamma, erfc, erfinv, lgamma
+from minigrad.ops.special import erfc, erfinv
 from minigrad.random import exact
+from minigrad.random.stirling import LOG_ROOT_TAU, digamma_half_step, log_half_step
 from minigrad.random.stream import unit
 
-LOG_ROOT_TAU = math.log(2 * math.pi) / 2
+_FAR_TAIL = 1e-4  # a share below which `2 * share - 1` has lost too many digits
 
 
 def standard_exponential(shape: tuple[int, ...], device: Device) -> Tensor:
     return exact.exponential(unit(shape, device), sqrt)
+
+
+def _log_lower_tail(z: Tensor) -> Tensor:
+    """The logarithm of the standard normal's cdf. Below -30, where that is about to underflow, it is a series."""
+    inverse = 1 / z.square()
+    series = inverse * (-1 + inverse * (3 + inverse * (-15 + inverse * 105)))
+    far = -z.square() / 2 - (-z).log() - LOG_ROOT_TAU + series.log1p()
+    return where(z < -30, far, (erfc(z.clip(-30) * -math.sqrt(0.5)) / 2).log())
+
+
+def _lower_quantile(share: Tensor) -> Tensor:
+    """The standard normal's quantile for a small `share`: an estimate, and three of Newton's steps."""
+    log_share = share.log()
+    size = (-2 * log_share).sqrt()
+    z = (size.log() + LOG_ROOT_TAU) / size - size
+    for _ in range(3):
+        log_tail = _log_lower_tail(z)
+        z = z - (log_tail - log_share) * (log_tail + z.square() / 2 + LOG_ROOT_TAU).exp()
+    return z
 
 
 class _Shifted(Distribution):
@@ -71,7 +91,9 @@ class Normal(_Shifted):
         return erfc(self._standardised(x) * -math.sqrt(0.5)) / 2
 
     def _icdf(self, share: Tensor) -> Tensor:
-        return self._placed(math.sqrt(2) * erfinv(2 * share - 1))
+        is_far = (share > 0) & (share < _FAR_TAIL)
+        far = _lower_quantile(where(is_far, share, _FAR_TAIL))
+        return self._placed(where(is_far, far, math.sqrt(2) * erfinv(2 * share - 1)))
 
     def _entropy(self) -> Tensor:
         return self.scale.log() + (LOG_ROOT_TAU + 0.5)
@@ -133,11 +155,14 @@ class StudentT(_Shifted):
 
     def _log_width(self) -> Tensor:
         """Minus the logarithm of the density at its peak."""
-        return self.scale.log() + (math.pi * self.df).log() / 2 + lgamma(self.df / 2) - lgamma((self.df + 1) / 2)
+        return self.scale.log() + LOG_ROOT_TAU - log_half_step(self.df / 2)
 
     def _log_prob(self, x: Tensor) -> Tensor:
-        return -(self.df + 1) / 2 * (self._standardised(x).square() / self.df).log1p() - self._log_width()
+        z = self._standardised(x) / self.df.sqrt()
+        is_far = abs(z) > 1e100  # its square could overflow
+        log_fall = where(is_far, 2 * abs(where(is_far, z, 1)).log(), where(is_far, 0, z).square().log1p())
+        return -(self.df + 1) / 2 * log_fall - self._log_width()
 
     def _entropy(self) -> Tensor:
         half = self.df / 2
-        return (half + 0.5) * (digamma(half + 0.5) - digamma(half)) + self._log_width()
+        return (half + 0.5) * digamma_half_step(half) + self._log_width()

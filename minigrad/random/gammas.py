@@ -11,6 +11,7 @@ from minigrad.ops.logic import where
 from minigrad.ops.piecewise import maximum
 from minigrad.ops.special import digamma, lgamma
 from minigrad.random import exact
+from minigrad.random.stirling import LARGE, log_gamma_term
 from minigrad.random.stream import first_accepted, unit
 
 _TRIES = 8  # each is accepted 95 times in 100, or more
@@ -40,7 +41,8 @@ def _quadrature(a: Tensor, log_z: Tensor, is_upper: Tensor) -> tuple[Tensor, Ten
 def share_below(a: Tensor, log_z: Tensor) -> Tensor:
     """The share of the standard gamma distribution that is below `z`."""
     a, log_z = a[..., None], log_z[..., None]
-    is_upper, factor = log_z.clip(0) > digamma(a), (a * log_z - log_z.exp() - lgamma(a)).exp()
+    is_upper, z = log_z.clip(0) > digamma(a), log_z.exp()
+    factor = where(a > LARGE, log_gamma_term(a, z), a * log_z - z - lgamma(a)).exp()
     by_series = factor * _series(a, log_z)[0].sum(-1, keepdims=True)
     by_quadrature = is_upper - factor * _quadrature(a, log_z, is_upper)[1].sum(-1, keepdims=True)
     return where(log_z < 0, by_series, by_quadrature)[..., 0]
