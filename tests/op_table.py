@@ -190,6 +190,7 @@ ROWS = [
     *(like_numpy(name, TWO) for name in ("floor_divide", "remainder", "equal", "not_equal", "less", "less_equal")),
     like_numpy("power", TWO, positive=True),
     like_numpy("isfinite"),
+    like_numpy("signbit"),
     both("tan", lambda x: np.tan(x / 2), (2, 3)),
     both("power", lambda x: x**4, (2, 3)),
     both("minimum", lambda x: x.clip(-0.5, 1.0), (3, 4)),

@@ -317,3 +317,28 @@ X = np.ones((2, 3))
 def test_bad_arguments(action, message):
     with pytest.raises((ValueError, TypeError), match=message):
         action()
+
+
+@pytest.mark.parametrize("rows", [3000, 100_000])
+def test_a_long_line_in_float32_is_fitted(rows):
+    x = np.arange(rows, dtype="float32") * (3000 / rows)
+    design, y = mg.tensor(np.stack([np.ones_like(x), x], 1)), mg.tensor(500 + 2 * x)
+    for fitted in (mg.linalg.lstsq(design, y)[0], mg.linalg.pinv(design) @ y):
+        np.testing.assert_allclose(fitted, [500, 2], 1e-3)
+
+
+ONE_TRIANGLE = {
+    "cholesky": np.linalg.cholesky,
+    "cholesky, upper": lambda a: np.linalg.cholesky(a, upper=True),
+    "eigvalsh": np.linalg.eigvalsh,
+    "eigh, upper": lambda a: np.linalg.eigh(a, "U")[0],
+    "svd": lambda a: np.linalg.svd(a, compute_uv=False, hermitian=True),
+    "pinv": lambda a: np.linalg.pinv(a, hermitian=True),
+    "matrix_rank": lambda a: np.linalg.matrix_rank(a - np.diag([3, 1]), hermitian=True),
+}
+
+
+@pytest.mark.parametrize("name", ONE_TRIANGLE)
+def test_numpys_function_reads_the_triangle_of_a_tensor_that_it_reads_of_an_array(name):
+    matrix = np.array([[4.0, -1.0], [2.0, 5.0]])
+    assert_close(ONE_TRIANGLE[name](mg.tensor(matrix)), ONE_TRIANGLE[name](matrix))

@@ -13,9 +13,12 @@ from minigrad.linalg.shared import matrices, thin_svd
 from minigrad.linalg.spectra import svd, svdvals
 from minigrad.ops import families
 from minigrad.ops.checks import check_range
+from minigrad.ops.copies import cast
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
+
+_ROUNDINGS = 2  # how many units in the last place an element of a matrix is taken to be off by
 
 
 def _pinv(xp: Any, a: Array, kept: Array) -> Array:
@@ -46,10 +49,28 @@ def _counted(name: str, a: Tensor, s: Tensor, tolerance: TensorLike | None, is_r
         return ~(s <= limit[..., None] * (s[..., :1] if is_relative else 1))
 
 
+def _worth_inverting(name: str, a: Tensor, rtol: TensorLike | None) -> Tensor:
+    """Which of the singular values of `a` are above `rtol`; or, with none, above what rounding alone could make.
+
+    In float32, a cutoff in proportion to the largest value would drop real ones, as soon as the columns differ in
+    scale. Rounding moves each element in proportion to itself, so it can make only `abs(a) @ abs(v)` times epsilon.
+    """
+    a = a.detach()
+    if rtol is not None or a.dtype == float64:
+        return _counted(name, a, svdvals(a), rtol)
+    wide = (a if a.shape[-2] >= a.shape[-1] else a.mT).astype(float64)
+    _, s, vt = svd(wide, full_matrices=False)
+    noise = (abs(wide) @ abs(vt).mT).square().sum(-2).sqrt() * (_ROUNDINGS * float(np.finfo(a.dtype).eps))
+    return _counted(name, wide, s, None) & ~(s <= noise)
+
+
 def matrix_rank(
     A: TensorLike, tol: TensorLike | None = None, hermitian: bool = False, *, rtol: TensorLike | None = None
 ) -> Tensor:
-    """How many singular values are above `tol`, or above `rtol` times the largest. The default is that of `pinv`."""
+    """How many singular values are above `tol`, or above `rtol` times the largest.
+
+    The default is NumPy's: the dtype's epsilon times the longer side.
+    """
     (a,) = promote(A, floating=True)
     if tol is not None and rtol is not None:
         raise ValueError("matrix_rank takes tol or rtol, not both.")
@@ -74,14 +95,14 @@ def pinv(
 ) -> Tensor:
     """The pseudo-inverse. At a deficient rank, the gradient is for changes that keep the rank.
 
-    Singular values up to `rtol` times the largest count as zero; NumPy also spells it `rcond`. The default is the
-    dtype's epsilon times the longer side. `hermitian` is NumPy's hint, and changes nothing.
+    Singular values up to `rtol` times the largest count as zero; NumPy also spells it `rcond`. By default, those
+    do that rounding the elements could have made. `hermitian` is NumPy's hint, and changes nothing.
     """
     a = matrices("pinv", a)
     if rcond is not None and rtol is not None:
         raise ValueError("pinv takes rcond or rtol, not both.")
     rtol = rcond if rtol is None else rtol
-    return _inverse(a, _counted("pinv", a, svdvals(a.detach()), rtol), rtol is not None)
+    return _inverse(a, _worth_inverting("pinv", a, rtol), rtol is not None)
 
 
 class LstsqResult(NamedTuple):
@@ -104,10 +125,12 @@ def lstsq(a: TensorLike, b: TensorLike, rcond: TensorLike | None = None) -> Lsts
         raise ShapeError(f"lstsq got shapes {a.shape} and {b.shape}: b needs as many rows as a.")
     broadcast_shapes(f"lstsq of {a.shape} and {b.shape}", a.shape[:-2], b.shape[:-2])
     if isinstance(rcond, (int, float)) and rcond < 0:  # NumPy's old way to say "epsilon"
-        rcond = float(np.finfo(a.dtype).eps)
+        rcond = float(np.finfo(float64).eps) if a.dtype == float64 else None
     s, columns = svdvals(a), b[:, None] if b.ndim == 1 else b
-    is_kept = _counted("lstsq", a, s, rcond)
+    is_kept = _counted("lstsq", a, s, rcond) if a.dtype == float64 else _worth_inverting("lstsq", a, rcond)
+    # In doubles, as NumPy does, since a product with the inverse loses as many digits as the matrix is ill-conditioned.
+    dtype, a, columns = a.dtype, cast(a, float64), cast(columns, float64)
     x = _inverse(a, is_kept, rcond is not None) @ columns
     errors = (a @ x - columns).square().sum(-2)
     errors = errors if a.shape[-2] > a.shape[-1] else errors[..., :0]
-    return LstsqResult(x[..., 0] if b.ndim == 1 else x, errors, is_kept.sum(-1), s)
+    return LstsqResult(cast(x[..., 0] if b.ndim == 1 else x, dtype), cast(errors, dtype), is_kept.sum(-1), s)

@@ -84,9 +84,15 @@ def _decompose(primitive: Primitive, a: Tensor, with_vectors: bool) -> Any:
 
 
 def _symmetric(name: str, a: TensorLike, triangle: str | None) -> Tensor:
+    if triangle is not None:
+        return from_triangle(name, a, triangle)
     a = square(name, a)
-    if triangle is None:
-        return a / 2 + a.mT / 2
+    return a / 2 + a.mT / 2
+
+
+def from_triangle(name: str, a: TensorLike, triangle: str) -> Tensor:
+    """The symmetric matrix that has the lower ("L") or the upper ("U") triangle of `a`."""
+    a = square(name, a)
     if triangle not in ("L", "U", "l", "u"):
         raise ValueError(f"{name}'s UPLO is 'L' or 'U', not {triangle!r}.")
     a = a if triangle.upper() == "L" else a.mT

@@ -7,12 +7,15 @@ import math
 import numpy as np
 
 from minigrad.core import Tensor
-from minigrad.ops.elementwise import broadcast_shapes
+from minigrad.ops.elementwise import broadcast_shapes, elementwise, run
 from minigrad.ops.logic import isfinite, isnan, where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
-from minigrad.ops.trigonometry import arctan2
 
 __all__ = ["allclose", "copysign", "nan_to_num", "nextafter", "signbit", "trunc"]
+
+SIGNBIT = elementwise(
+    "signbit", "copysign(1.0, (double)({0})) < 0", forward=lambda xp, x: xp.copysign(x.dtype.type(1), x) < 0
+)
 
 
 def trunc(x: TensorLike) -> Tensor:
@@ -22,8 +25,8 @@ def trunc(x: TensorLike) -> Tensor:
 
 
 def signbit(x: TensorLike) -> Tensor:
-    """Where `x` is negative, or is -0.0. Every NaN counts as positive."""
-    return arctan2(x, -1) < 0  # the angle is -pi at -0.0, and pi at 0.0
+    """Where the sign of `x` is negative: also at -0.0, and at a NaN that has that sign."""
+    return run(SIGNBIT, x, floating=True)
 
 
 def copysign(x1: TensorLike, x2: TensorLike) -> Tensor:

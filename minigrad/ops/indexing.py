@@ -232,7 +232,8 @@ def _index_tensors(x: Tensor, axis: int, item: Any) -> list[Tensor]:
     if item.dtype != bool_:
         index = as_tensor(item, int64, x.device)
         return [check_range(index, -shape[axis], shape[axis] - 1, lambda bad: _out_of_range(bad, axis, shape))]
-    if item.shape != shape[axis : axis + item.ndim]:
+    # As in NumPy, an axis of a mask that has no elements fits any.
+    if any(own not in (0, size) for own, size in zip(item.shape, shape[axis:])):
         raise IndexError(f"A mask of shape {item.shape} does not fit shape {shape} from axis {axis} on.")
     if not isinstance(item, np.ndarray):
         action = "x[mask] with a mask that changes, since the shape depends on its values"

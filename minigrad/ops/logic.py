@@ -25,7 +25,7 @@ BITWISE_AND = elementwise("bitwise_and", "{0} & {1}")
 BITWISE_OR = elementwise("bitwise_or", "{0} | {1}")
 BITWISE_XOR = elementwise("bitwise_xor", "{0} ^ {1}")
 ISFINITE = elementwise("isfinite", "{0} - {0} == 0")
-WHERE = elementwise(
+WHERE: Primitive = elementwise(
     "where",
     "{0} ? {1} : {2}",
     lambda g, out, condition, x, y: None,

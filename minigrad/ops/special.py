@@ -13,6 +13,7 @@ from minigrad.core import Array, Primitive, Tensor, float64
 from minigrad.ops import piecewise
 from minigrad.ops.elementwise import Unary, chain, elementwise, run, unary
 from minigrad.ops.exponentials import exp
+from minigrad.ops.floats import signbit
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, promote
 
@@ -148,4 +149,5 @@ def digamma(x: TensorLike) -> Tensor:
     is_negative = x < 0
     angle = where(is_negative, math.pi * (x - piecewise.round(x)), 1)
     reflection = where(angle == 0, math.nan, math.pi * angle.cos() / angle.sin())
-    return run(POLYGAMMA, where(is_negative, 1 - x, x), order=0) - where(is_negative, reflection, 0)
+    out = run(POLYGAMMA, where(is_negative, 1 - x, x), order=0) - where(is_negative, reflection, 0)
+    return where((x == 0) & signbit(x), -out, out)  # the pole at 0, from the left

@@ -222,3 +222,17 @@ def test_a_check_on_values_survives_compiling():
 def test_a_product_with_a_vector_of_zeros_keeps_a_nan(depth, wild):
     matrix, zeros = mg.full((3, depth), wild), mg.zeros(depth)
     assert all(mg.isnan(product).all() for product in (matrix @ zeros, zeros @ matrix.T, zeros @ matrix[0]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_sign_of_a_zero_and_of_a_nan(dtype, run):
+    x = np.copysign([np.nan, np.nan, 0, 0, np.inf], [-1, 1, -1, 1, -1]).astype(dtype)
+    negative, signs, poles = run(lambda x: (mg.signbit(x), mg.copysign(1, x), mg.digamma(x[2:4])))(mg.tensor(x))
+    assert negative.tolist() == [True, False, True, False, True]
+    assert signs.tolist() == [-1, 1, -1, 1, -1]
+    assert poles.tolist() == [np.inf, -np.inf]
+
+
+@pytest.mark.parametrize("key", [np.zeros(0, bool), (slice(None), np.zeros(0, bool)), np.zeros((0, 0), bool)])
+def test_an_empty_mask_selects_nothing_as_in_numpy(key):
+    assert mg.zeros((2, 3))[key].shape == np.zeros((2, 3))[key].shape

@@ -152,6 +152,7 @@ RULES: dict[str, Callable[..., Value]] = {
     "rint": _own_for("Round", "f4 f8"),
     "sqrt": sqrt,
     "hypot": _hypot,
+    "signbit": _is_negative,  # ONNX cannot read the sign of a NaN
     "exp": exp,
     "exp2": lambda x: op("Pow", 2, x),
     "expm1": _expm1,
