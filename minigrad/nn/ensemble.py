@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
+import functools
 import operator
+import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.autodiff.derived_classes import class_from, recipe_of
 from minigrad.autodiff.models import Parameter, StackedParameter, buffer_names, tensors_of
 from minigrad.core import Tensor, host_only, no_grad, trees
 from minigrad.core.errors import ShapeError, TapeError
@@ -21,6 +24,7 @@ from minigrad.ops.creation import zeros
 from minigrad.ops.joining import stack
 from minigrad.ops.operands import Proxy, as_tensor
 from minigrad.transforms.batching import map_axes, vmap
+from minigrad.transforms.rebinding import Rebinding
 from minigrad.transforms.substitution import with_substitutes
 
 __all__ = ["Ensemble"]
@@ -29,9 +33,34 @@ _NOT_TAKEN_OVER = ("forward", "_hooks", "_pre_hooks")  # a member's are for its 
 
 
 class _Members(NamedTuple):
-    kind: type[Module]
+    recipe: Any  # of their class
     size: int
     attributes: dict[str, Any]  # those not taken over
+
+
+class _Rewriting(Rebinding):
+    """Changes the methods that a member keeps in attributes, which are bound to the ensemble in its place.
+
+    `pickle` would look such a method up by its name, and the ensemble's class has none, or another `forward`.
+    So an ensemble holds them as partials, and a member that is taken out of it gets its methods back.
+    """
+
+    def __init__(self, owner: Module) -> None:
+        super().__init__({}, is_for_one_call=False)
+        self._owner = owner
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(self._owner, Ensemble):
+            if isinstance(value, types.MethodType) and value.__self__ is self._owner:
+                return functools.partial(value.__func__, self._owner)
+        elif type(value) is functools.partial and list(map(id, value.args)) == [id(self._owner)] and not value.keywords:
+            return types.MethodType(value.func, self._owner)
+        return super().__call__(value)
+
+    def apply(self) -> Module:
+        for module in self._owner.modules():
+            vars(module).update({name: self(value) for name, value in vars(module).items()})
+        return self._owner
 
 
 class Ensemble(Module):
@@ -64,7 +93,8 @@ class Ensemble(Module):
         attributes = copy.deepcopy(vars(members[0]), memo)
         left = {name: attributes.pop(name) for name in _NOT_TAKEN_OVER if name in attributes}
         vars(self).update(attributes)
-        self._ensemble = _Members(type(members[0]), len(members), left)
+        self._ensemble = _Members(recipe_of(type(members[0])), len(members), left)
+        _Rewriting(self).apply()
 
     def __len__(self) -> int:
         return self._ensemble.size
@@ -79,7 +109,7 @@ class Ensemble(Module):
             raise IndexError(f"There is no member {index} in an ensemble of {len(self)}.")
         with no_grad():
             memo = {id(x): _like(x, x[index], Parameter) for x in self._stacks()}
-        return _into_member(copy.deepcopy(self, memo))
+        return _Rewriting(_into_member(copy.deepcopy(self, memo))).apply()
 
     def forward(self, *inputs: Any, in_axes: Any = None, **shared: Any) -> Any:
         """The members' outputs, stacked. All get the same inputs, except along `in_axes`, which is as in `mg.vmap`."""
@@ -116,7 +146,7 @@ class Ensemble(Module):
         return list(dict.fromkeys(tensors.values()))
 
     def extra_repr(self) -> str:
-        return f"{len(self)} x {self._ensemble.kind.__name__}"
+        return f"{len(self)} x {class_from(self._ensemble.recipe).__name__}"
 
 
 def _tensors(module: Module) -> list[Tensor]:
@@ -131,11 +161,11 @@ def _like(model: Tensor, values: Tensor, kind: type[Parameter]) -> Tensor:
 
 def _into_member(twin: Ensemble) -> Module:
     """Give a copy of an ensemble, which holds one member's tensors, the class of a member."""
-    kind, _, attributes = vars(twin).pop("_ensemble")
+    recipe, _, attributes = vars(twin).pop("_ensemble")
     for name in _NOT_TAKEN_OVER:
         vars(twin).pop(name, None)
     vars(twin).update(attributes)
-    object.__setattr__(twin, "__class__", kind)
+    object.__setattr__(twin, "__class__", class_from(recipe))
     return twin
 
 

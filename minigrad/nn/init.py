@@ -1,4 +1,7 @@
-"""Initialising weights in place. Each function returns its tensor; names and defaults are PyTorch's."""
+"""Initialising weights in place. Each function returns its tensor; names and defaults are PyTorch's.
+
+In an ensemble, each member's weight is drawn as that of a lone layer would be.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,10 @@ import math
 import numpy as np
 
 from minigrad import random
-from minigrad.autodiff.models import Parameter
+from minigrad.autodiff.models import Parameter, count_members
 from minigrad.core import DeviceLike, DTypeLike, Tensor
 from minigrad.core.errors import ShapeError
+from minigrad.core.slots import owner_of
 from minigrad.ops.special import erfinv
 
 __all__ = [
@@ -85,13 +89,18 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     return gains[nonlinearity]
 
 
+def _member_axes(tensor: Tensor) -> int:
+    """1 for a weight of an ensemble, or a part of one, whose first axis counts the members; and otherwise 0."""
+    owner = owner_of(tensor)
+    return int(tensor.ndim == owner.ndim and count_members(owner) > 0)
+
+
 def _fans(tensor: Tensor) -> dict[str, int]:
-    if tensor.ndim < 2:
-        raise ShapeError(
-            f"This scheme needs a weight with two axes or more, not {tensor.shape}.", "For a bias, use zeros_."
-        )
-    window = math.prod(tensor.shape[2:])
-    return {"fan_in": max(tensor.shape[1] * window, 1), "fan_out": max(tensor.shape[0] * window, 1)}
+    shape = tensor.shape[_member_axes(tensor) :]
+    if len(shape) < 2:
+        raise ShapeError(f"This scheme needs a weight with two axes or more, not {shape}.", "For a bias, use zeros_.")
+    window = math.prod(shape[2:])
+    return {"fan_in": max(shape[1] * window, 1), "fan_out": max(shape[0] * window, 1)}
 
 
 def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
@@ -125,7 +134,13 @@ def kaiming_uniform_(tensor: Tensor, a: float = 0.0, mode: str = "fan_in", nonli
 def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
     """Orthonormal rows, or columns if there are fewer of those (Saxe et al., 2014). Later axes count as one."""
     _fans(tensor)
-    rows, columns = len(tensor), math.prod(tensor.shape[1:])
+    is_stacked = _member_axes(tensor)
+    rows, *others = tensor.shape[is_stacked:]
+    matrices = [_orthogonal(rows, math.prod(others)) for _ in range(len(tensor) if is_stacked else 1)]
+    return tensor.assign(gain * np.reshape(matrices, tensor.shape))
+
+
+def _orthogonal(rows: int, columns: int) -> np.ndarray:
     q, r = np.linalg.qr(random.normal((max(rows, columns), min(rows, columns)), dtype="float64").numpy())
     q *= np.sign(np.diag(r))  # without this, QR favours some orientations
-    return tensor.assign(gain * (q if rows >= columns else q.T).reshape(tensor.shape))
+    return q if rows >= columns else q.T

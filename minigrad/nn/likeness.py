@@ -17,6 +17,7 @@ import numpy as np
 from minigrad.autodiff.models import Parameter, walk
 from minigrad.core import Tensor, trees
 from minigrad.core.trees import join_path
+from minigrad.core.wrappers import Wrapper
 from minigrad.nn.containers import ParameterDict
 from minigrad.nn.module import Hook, Module
 
@@ -52,7 +53,7 @@ def _facts(member: Module) -> dict[str, Any]:
         if id(value) in own and holder is not None:
             raise ValueError(
                 f"'{holder}' holds on to a layer or a weight of its module, so every member would use the same one. "
-                "Use a method or a layer in place of the closure, partial or object."
+                "Use a method or a layer in place of the closure or object."
             )
         if id(value) in seen:  # a tie, or a circle
             yield path, _Words(f"the same as '{seen[id(value)][0]}'")
@@ -99,11 +100,15 @@ def _taken_apart(value: Any) -> tuple[Any, Any, bool]:
         return value.__func__, [("__self__", value.__self__)], isinstance(value.__self__, Module)
     if isinstance(value, Hook):
         return Hook, [("function", value.function)], False
+    if isinstance(value, Wrapper):
+        kind, *options = value.recipe()
+        return kind, [("function", value.__wrapped__), ("(options)", options)], True
     if isinstance(value, types.FunctionType) and not _is_global(value):  # each member may have made its own
         cells = zip(value.__code__.co_freevars, (cell.cell_contents for cell in value.__closure__ or ()))
         return value.__code__, [*cells, ("defaults", (value.__defaults__, value.__kwdefaults__))], False
     if isinstance(value, functools.partial):
-        return type(value), [("func", value.func), ("args", value.args), ("keywords", value.keywords)], False
+        parts = [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
+        return type(value), parts, type(value) is functools.partial
     is_plain = hasattr(value, "__dict__") and not any("__eq__" in vars(base) for base in type(value).__mro__[:-1])
     if is_plain and not isinstance(value, (type, types.FunctionType, types.ModuleType, enum.Enum)):
         return type(value), vars(value).items(), False

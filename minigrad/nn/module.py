@@ -16,6 +16,7 @@ from minigrad.files.loading import UnmatchedKeys, load_values
 from minigrad.habits.hooks import advised
 from minigrad.ops import writes
 from minigrad.ops.operands import TensorLike
+from minigrad.transforms.rebinding import Rebinding
 
 if TYPE_CHECKING:
     from minigrad.files.tensor_files import File
@@ -42,6 +43,16 @@ class Hook(Tracked):
             setattr(module, self._attribute, tuple(h for h in getattr(module, self._attribute) if h is not self))
             if not getattr(module, self._attribute):
                 delattr(module, self._attribute)  # just as it was, so what mg.jit recorded before still holds
+
+    def __rebound__(self, rebound: Rebinding) -> Hook:
+        """For a copy of the module, since the function may be one of its methods or a closure over its layers."""
+        old = vars(self).get("function")  # a hook that is still being copied has none yet
+        function = rebound(old)
+        if function is old:
+            return self
+        twin = copy.copy(self)
+        twin.function = function
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_module": self._module()}
@@ -111,6 +122,20 @@ class Module(ModuleBase):
             if (changed := hook.function(self, args, output)) is not None:
                 output = changed
         return output
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
+        """The default copy. But that shares closures with the original, so those over its layers are made anew."""
+        is_outermost = "minigrad modules" not in memo
+        copied = memo.setdefault("minigrad modules", [])
+        twin = copy._reconstruct(self, memo, *self.__reduce_ex__(4))  # type: ignore[attr-defined]
+        copied.append(twin)
+        if is_outermost:
+            del memo["minigrad modules"]
+            copies = {key: x for key, x in memo.items() if isinstance(x, (Module, Tensor))}
+            rebound = Rebinding(copies, is_for_one_call=False)
+            for module in copied:
+                vars(module).update({name: rebound(value) for name, value in vars(module).items()})
+        return twin
 
     def register_forward_hook(self, hook: Callable[[Any, tuple[Any, ...], Any], Any]) -> Hook:
         """Call `hook(module, args, output)` after each forward. What it returns, unless None, replaces the output."""

@@ -6,18 +6,19 @@ the weight is never stale, whether in a copy of the layer, an ensemble or a comp
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 from minigrad import random
+from minigrad.autodiff.derived_classes import derived_class
 from minigrad.autodiff.models import Parameter, count_members
 from minigrad.core import Tensor, host_only, no_grad
 from minigrad.nn.convolution import ConvTranspose1d, ConvTranspose2d
 from minigrad.nn.functional import normalize
 from minigrad.nn.module import Module
 from minigrad.ops.axes import one_axis, takes_axis
+from minigrad.ops.logic import where
 from minigrad.ops.views import moveaxis
 
 __all__ = ["spectral_norm", "weight_norm"]
@@ -50,7 +51,7 @@ class _WeightNorm(_Norm):
     def weight(self, module: Module) -> Tensor:
         g, v = self.parts(module, "g", "v")
         length = self.length(v)
-        return v * (g.reshape(length.shape) / length)
+        return v * (g.reshape(length.shape) / where(length == 0, 1, length))
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,12 @@ class _SpectralNorm(_Norm):
         with no_grad():
             matrix = self.matrix(weight)
             for _ in range(times):
-                v.assign(normalize(u @ matrix, axis=0, eps=self.eps))
-                u.assign(normalize(matrix @ v, axis=0, eps=self.eps))
+                self._turn(v, u @ matrix)
+                self._turn(u, matrix @ v)
+
+    def _turn(self, vector: Tensor, towards: Tensor) -> None:
+        """A weight of zeros shows no direction. The vector then stays, since from zero it would never come back."""
+        vector.assign(where(abs(towards).max() > self.eps, normalize(towards, axis=0, eps=self.eps), vector))
 
     def before_forward(self, module: Module) -> None:
         if module.training:
@@ -81,6 +86,7 @@ class _SpectralNorm(_Norm):
         weight, u, v = self.parts(module, "orig", "u", "v")
         # Copies, since another forward pass may come before this one's backward pass.
         largest = u.detach()[..., None, :] @ (self.matrix(weight) @ v.detach()[..., None])
+        largest = where(largest == 0, 1, largest)  # a weight of zeros stays one
         return weight / largest.reshape(*largest.shape[:-2], *[1] * self.rank)
 
 
@@ -101,16 +107,14 @@ def _norms(module: Module) -> dict[str, Any]:
     return vars(module).get("_norms", {})
 
 
-@functools.cache  # the members of an ensemble must be of one class
-def _subclass(kind: Any, names: tuple[str, ...]) -> Any:
+def _members_for(kind: Any, name: str) -> dict[str, Any]:
+    """Those of the subclass of `kind` in which the weight `name` is computed."""
+
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        for norm in _norms(self).values():
-            norm.before_forward(self)
+        _norms(self)[name].before_forward(self)
         return kind.forward(self, *args, **kwargs)
 
-    members: dict[str, Any] = {name: _Computed(name) for name in names}
-    members |= {"forward": forward, "__module__": kind.__module__, "__doc__": kind.__doc__}
-    return type(kind.__name__, (kind,), members)
+    return {name: _Computed(name), "forward": forward}
 
 
 def _parameter(caller: str, module: Module, name: str, suffixes: list[str]) -> Parameter:
@@ -133,9 +137,9 @@ def _install(module: Module, norm: _Norm, **parameters: Parameter) -> None:
     delattr(module, norm.name)
     for suffix, parameter in parameters.items():
         setattr(module, f"{norm.name}_{suffix}", parameter)
-    kind = type(module).__base__ if _norms(module) else type(module)
     vars(module)["_norms"] = {**_norms(module), norm.name: norm}
-    module.__class__ = _subclass(kind, tuple(_norms(module)))
+    kind: Any = type(module)
+    module.__class__ = derived_class(_members_for, kind, norm.name)
 
 
 @takes_axis
@@ -150,6 +154,8 @@ def weight_norm(module: M, name: str = "weight", axis: int | None = 0) -> M:
     v = _parameter("weight_norm", module, name, ["g", "v"])
     norm = _WeightNorm(name, v.ndim, None if axis is None else one_axis("weight_norm", axis, v.shape) - v.ndim)
     length = norm.length(v.detach())
+    if (length == 0).any():  # zeros have no direction, and with none neither `g` nor `v` would get a gradient
+        v.assign(where(length == 0, random.normal(v.shape, dtype=v.dtype, device=v.device), v.detach()))
     _install(module, norm, g=Parameter(length.reshape(()) if axis is None else length, v.requires_grad), v=v)
     return module
 

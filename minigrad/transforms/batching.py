@@ -6,7 +6,6 @@ inside `vmap` walks the examples' nodes, and one outside walks the batch's.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
@@ -19,6 +18,7 @@ from minigrad.core import AbstractArray, Interpreter, Primitive, Tensor, apply, 
 from minigrad.core.errors import ShapeError, TapeError
 from minigrad.core.slots import array_of, set_needs_grad
 from minigrad.core.trees import Shell
+from minigrad.core.wrappers import transformed
 from minigrad.ops.axes import one_axis
 from minigrad.ops.joining import stack
 from minigrad.ops.operands import as_tensor
@@ -131,7 +131,6 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     (8, 1, 3)
     """
 
-    @functools.wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
         if isinstance(in_axes, (list, tuple)) and len(in_axes) != len(args):
             raise ValueError(f"vmap got in_axes for {len(in_axes)} arguments, but was called with {len(args)}.")
@@ -161,7 +160,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
         return map_axes(unwrap, out_axes, result)
 
-    return mapped
+    return transformed(mapped, vmap, f, in_axes, out_axes)
 
 
 class _Stack:

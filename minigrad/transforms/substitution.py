@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import operator
-import types
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from minigrad.autodiff.models import ModuleBase, tensors_of, walk
-from minigrad.core import Tensor, trees
+from minigrad.core import Tensor
 from minigrad.core.errors import StateMismatchError, warn
 from minigrad.core.slots import name_of, set_name
 from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.transforms.rebinding import Rebinding
 
 M = TypeVar("M", bound=ModuleBase)
 
@@ -28,17 +27,7 @@ def with_substitutes(module: M, substitutes: Mapping[Tensor, Tensor]) -> M:
         copies[id(original)] = set_name(substitute, name_of(original))
     modules = list({id(item): item for _, item, _ in walk(module) if isinstance(item, ModuleBase)}.values())
     copies.update({id(each): object.__new__(type(each)) for each in modules})
-
-    def translate(value: Any, above: tuple[int, ...] = ()) -> Any:
-        if id(value) in copies:
-            return copies[id(value)]
-        if isinstance(value, types.MethodType) and id(value.__self__) in copies:
-            return types.MethodType(value.__func__, copies[id(value.__self__)])
-        if id(value) in above or (level := trees.split(value)) is None:
-            return value
-        new = [translate(child, (*above, id(value))) for child in level[1]]
-        return value if all(map(operator.is_, level[1], new)) else trees.join(level[0], new)
-
+    translate = Rebinding(copies, is_for_one_call=True)
     for each in modules:
         vars(copies[id(each)]).update({name: translate(value) for name, value in vars(each).items()})
     return copies[id(module)]

@@ -479,7 +479,7 @@ def scaling(factor):
         (lambda: [Holder(mg.random.normal(2)) for _ in range(2)], "register_buffer"),
         (lambda: [Holder({"a": np.ones(2) * i}) for i in range(2)], "value.a"),
         (lambda: [Holder(make=lambda self: lambda x: self.layer(x))] * 2, "'value' holds on to a layer"),
-        (lambda: [Holder(make=lambda self: mg.grad(self.forward))] * 2, "'value' holds on to a layer"),
+        (lambda: [Holder(make=lambda self: mg.grad(lambda x: self.layer(x)))] * 2, "'value.function' holds on to a"),
         (lambda: [nn.Sequential(one := matrix(), one), nn.Sequential(matrix(), matrix())], "the same as '0'"),
         (lambda: [], "list of one or more modules"),
         (net, "list of one or more modules"),
@@ -546,3 +546,17 @@ def test_what_an_ensemble_cannot_keep_for_each_member_is_refused():
     ensemble.bias = nn.Parameter(mg.zeros(2))
     with pytest.raises(mg.ShapeError, match="'bias' was put into this ensemble later"):
         ensemble(X)
+
+
+@pytest.mark.parametrize("name", ["kaiming_normal_", "kaiming_uniform_", "xavier_normal_", "xavier_uniform_"])
+def test_init_gives_each_member_the_scale_of_a_lone_layer(name):
+    ensemble = nn.Ensemble(nn.Conv1d(30, 50, 3) for _ in range(4))
+    getattr(nn.init, name)(ensemble.weight)
+    variance = 2 / 90 if name.startswith("kaiming") else 2 / (90 + 150)
+    np.testing.assert_allclose(ensemble.weight.detach().var((1, 2, 3)), variance, 0.1)
+
+
+def test_orthogonal_init_makes_each_member_orthogonal():
+    weight = nn.Ensemble(nn.Linear(5, 3) for _ in range(4)).weight
+    nn.init.orthogonal_(weight)
+    assert_close(weight @ weight.mT, np.tile(np.eye(3), (4, 1, 1)), 1e-5)

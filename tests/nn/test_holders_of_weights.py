@@ -136,3 +136,13 @@ def test_pretrained_embeddings_are_a_copy_and_draw_no_numbers():
 def test_errors(action, error, message):
     with pytest.raises(error, match=message):
         action()
+
+
+@pytest.mark.parametrize("wrap", [weight_norm, spectral_norm])
+def test_a_normalised_weight_of_zeros_stays_zero_and_can_be_trained(wrap):
+    layer, x = nn.Linear(3, 2), mg.random.normal((8, 3))
+    layer.weight.assign(0)
+    assert_same(wrap(layer).weight, mg.zeros((2, 3)))
+    for _ in range(3):
+        optim.SGDConfig().init().step(0.1, layer, (layer(x) - x[:, :2]).square().mean().backward())
+    assert mg.isfinite(layer.weight).all() and layer.weight.any()
