@@ -42,7 +42,8 @@ def literal(number: float, dtype: DType) -> str:
         whole = int(number)
         return f"({c_type(dtype)}){whole if abs(whole) < 2**31 else f'0x{whole % 2**64:X}u'}"
     if not math.isfinite(number):
-        return f"(({c_type(dtype)}){'NAN' if math.isnan(number) else '-INFINITY' if number < 0 else 'INFINITY'})"
+        sign = "-" if math.copysign(1, number) < 0 else ""
+        return f"(({c_type(dtype)}){sign}{'NAN' if math.isnan(number) else 'INFINITY'})"
     text = repr(float(number)) if dtype.itemsize == 8 else np.format_float_scientific(np.float32(number))
     text = text if dtype.itemsize == 8 else f"{float(text)!r}f"
     return f"({text})" if text.startswith("-") else text
@@ -95,6 +96,9 @@ def merge_axes(shape: Sequence[int], operands: Sequence[Strides]) -> tuple[list[
     return sizes, {strides: tuple(strides[axis] for axis in kept) for strides in operands}
 
 
+ROOM = "<room>"  # in `Kernel.extra`: the caller passes the working memory of its thread
+
+
 @dataclass
 class Kernel:
     """A C function and one call of it. The text names no buffer, so equal kernels are emitted once."""
@@ -107,6 +111,16 @@ class Kernel:
     extra: dict[str, str] = field(default_factory=dict)  # more parameters, each with what the caller passes
     arguments: dict[tuple[Buffer, int], str] = field(default_factory=dict)  # (buffer, offset) -> parameter
     inlined_lines: int = 0  # what a header's function adds to the compiler's work, roughly
+    room: int = 0  # the bytes of working memory that it needs, which are too many for a small stack
+
+    def room_for(self, size: int, dtype: DType) -> str:
+        """The parameter that points at working memory for so many elements.
+
+        That memory is set aside with the rest before the step starts, so a step cannot run out of it halfway.
+        """
+        self.room = size * dtype.itemsize
+        self.extra[f"{c_type(dtype)} *restrict room"] = ROOM
+        return "room"
 
     def each(self, shape: Sequence[int], body: Sequence[str]) -> list[str]:
         """`body` for every index of `shape`, in any order. On a GPU each gets a thread."""

@@ -50,12 +50,23 @@ def plan_memory(steps: Sequence[UsesMemory]) -> Arena:
     return Arena(offsets, size)
 
 
+def out_of_memory(size: int) -> MemoryError:
+    return MemoryError(
+        f"This compiled function needs {size / 2**30:,.1f} GB for its temporaries, and cannot get that much. "
+        "Use a smaller batch or a shorter sequence, or mg.remat. If it differentiates a while_loop, lower max_steps: "
+        "memory is set aside for that many turns."
+    )
+
+
 def _padded(buffer: Buffer) -> int:
     return max(1, -(-buffer.size * buffer.dtype.itemsize // ALIGNMENT)) * ALIGNMENT
 
 
 def _take(free: list[tuple[int, int]], length: int) -> int:
-    i, (start, end) = next((i, gap) for i, gap in enumerate(free) if gap[1] - gap[0] >= length)
+    i = next((i for i, (start, end) in enumerate(free) if end - start >= length), None)
+    if i is None:
+        raise out_of_memory(length)
+    start, end = free[i]
     free[i : i + 1] = [(start + length, end)] if start + length < end else []
     return start
 

@@ -43,25 +43,36 @@ def share_repeats(ops: list[Op], same: dict[Buffer, Buffer] | None = None) -> li
 
 def drop_unused(ops: list[Op], wanted: Iterable[Value] = ()) -> list[Op]:
     """Keep results, stores, checks and what is `wanted`, and what they need."""
+    return _needed_ops(ops, wanted, {})
+
+
+def _needed_ops(ops: list[Op], wanted: Iterable[Value], trimmed: dict[object, Op]) -> list[Op]:
+    """`trimmed` remembers each loop, since a body is gone through several times, and so are the bodies inside it."""
     needed = {value.buffer for value in wanted}
     kept = []
     for op in reversed(ops):
         is_needed = op.output.buffer in needed or any(
             buffer in needed or buffer.kind is not Kind.TEMPORARY for buffer, _ in op.outputs
         )
-        if is_needed or any(each.family is families.CHECK for each in all_ops([op])):
-            kept.append(_trimmed(body, needed).as_op() if (body := body_of(op)) else op)
-            needed.update([buffer for buffer, _ in kept[-1].inputs])
+        if not (is_needed or any(each.family is families.CHECK for each in all_ops([op]))):
+            continue
+        if body := body_of(op):
+            key = op, *(buffer in needed for buffer, _ in op.outputs)
+            if key not in trimmed:
+                trimmed[key] = _trimmed(body, needed, trimmed).as_op()
+            op = trimmed[key]
+        kept.append(op)
+        needed.update([buffer for buffer, _ in op.inputs])
     return kept[::-1]
 
 
-def _trimmed(body: Body, needed: set[Buffer]) -> Body:
+def _trimmed(body: Body, needed: set[Buffer], inner: dict[object, Op]) -> Body:
     """With just the stacks that are read later, and the carries that are read later or by a turn."""
     stacks = [(y, stack) for y, stack in body.stacks if stack.buffer in needed]
     read = {carry.held.buffer for i, carry in enumerate(body.carries) if carry.last.buffer in needed or i <= body.stops}
     while True:
         trimmed = replace(body, carries=[carry for carry in body.carries if carry.held.buffer in read], stacks=stacks)
-        ops = drop_unused(body.ops, trimmed.results)
+        ops = _needed_ops(body.ops, trimmed.results, inner)
         read.update(value.buffer for value in (*trimmed.results, *(value for op in ops for value in op.inputs)))
         if sum(carry.held.buffer in read for carry in body.carries) == len(trimmed.carries):
             return replace(trimmed, ops=ops, rows=[row for row in body.rows if row in read])

@@ -216,3 +216,30 @@ def test_in_a_loop_that_threads_share():
         return mg.scan(lambda x, _: (F.conv2d(x, weight, padding=1).tanh(), None), x, length=3)[0].mean()
 
     assert_close(mg.jit(mg.grad(loss))(weight), mg.grad(loss)(weight), 1e-5)
+
+
+@pytest.mark.parametrize("mask", ["PixelCNN's", "one input channel", "one weight"])
+@pytest.mark.parametrize(("channels", "size"), [(16, 8), (45, 13)])
+def test_nothing_passes_a_weight_of_zero_in_either_direction(channels, size, mask):
+    """The first calls have no zero, so the compiled step must look at the weights each time."""
+    rng = np.random.default_rng(0)
+    x, seed = (rng.normal(size=(2, channels, size, size)).astype("float32") for _ in range(2))
+    weight = rng.normal(size=(channels, channels, 3, 3)).astype("float32")
+
+    @mg.jit
+    def both_ways(x, seed, weight):
+        out, pull_back = mg.vjp(lambda x: F.conv2d(x, weight, padding=1), x)
+        return out, *pull_back(seed)
+
+    def run(x, seed):
+        return [each.numpy() for each in both_ways(mg.tensor(x), mg.tensor(seed), mg.tensor(weight))]
+
+    run(x, seed)
+    hidden = {"PixelCNN's": np.s_[:, :, 1:], "one input channel": np.s_[:, 3], "one weight": np.s_[3, 3, 0, 0]}
+    weight[hidden[mask]] = 0
+    spike = np.zeros_like(x)
+    spike[:, 3, 4, 4] = 1e9
+    probe, taps = mg.tensor(spike, "float64"), mg.tensor(abs(weight), "float64")
+    reached = F.conv2d(probe, taps, padding=1), F.conv_transpose2d(probe, taps, padding=1)
+    for before, after, moved in zip(run(x, seed), run(x + spike, seed + spike), reached):
+        assert ((before == after) == (moved.numpy() == 0)).all()

@@ -123,10 +123,10 @@ MG_INLINE void TYPED(mg_weigh_back)(mg_head h, int64_t first, int64_t reach, con
     TYPED(mg_hide)(h, first, reach, 0, grad);
 }
 
-#define ROOM(tables)                                                                                               \
-    const int64_t strip_size = (h.depth + h.width + BLOCK) * BLOCK, table = h.keys * BLOCK;                        \
-    void *const room = mg_room((strip_size + (tables + !!first_masking.kind + !!second_masking.kind) * table) * sizeof(T)); \
-    T *const strip = mg_aligned(room), *const weights = strip + strip_size;                                        \
+/* `room` holds a strip, and then so many tables and one for each mask. attention.py sets it aside. */
+#define ROOM(tables)                                                                        \
+    const int64_t strip_size = (h.depth + h.width + BLOCK) * BLOCK, table = h.keys * BLOCK; \
+    T *const strip = room, *const weights = strip + strip_size;                             \
     T *const first_table = weights + tables * table, *const second_table = first_table + !!first_masking.kind * table
 #define MAY_SKIP                                                                                     \
     (TYPED(mg_may_skip)(h, scale, q, k, v) && TYPED(mg_adds_tamely)(h, first_masking, first_mask) && \
@@ -143,18 +143,18 @@ MG_INLINE void TYPED(mg_weigh_back)(mg_head h, int64_t first, int64_t reach, con
          (count = h.queries % BLOCK ? mg_min(BLOCK, h.queries - first) : BLOCK, reach = TYPED(mg_reach)(h, first, skips)); \
          first += BLOCK)
 
-MG_INLINE void TYPED(mg_attend)(mg_head h, MASKINGS, T scale, const T *q, const T *k, const T *v, MASKS, T *out) {
+MG_INLINE void TYPED(mg_attend)(mg_head h, MASKINGS, T scale, const T *q, const T *k, const T *v, MASKS, T *out, T *room) {
     ROOM(1);
     const int skips = MAY_SKIP;
     EACH_BLOCK {
         FIND_WEIGHTS;
         TYPED(mg_mix)(reach, count, h.width, v, h.v, weights, 1, strip, out + first * h.width);
     }
-    __builtin_free(room);
 }
 
 /* `out` gets the gradients of q, k and v, one after the other. The weights are worked out again. */
-MG_INLINE void TYPED(mg_attend_back)(mg_head h, MASKINGS, T scale, const T *q, const T *k, const T *v, MASKS, const T *g, T *out) {
+MG_INLINE void TYPED(mg_attend_back)(mg_head h, MASKINGS, T scale, const T *q, const T *k, const T *v, MASKS, const T *g, T *out,
+                                     T *room) {
     ROOM(2);
     T *const grad = weights + h.keys * BLOCK, *const of_k = out + h.queries * h.depth, *const of_v = of_k + h.keys * h.depth;
     const int skips = MAY_SKIP && TYPED(mg_is_tame)(h.queries, h.width, g, h.g, 1);
@@ -169,7 +169,6 @@ MG_INLINE void TYPED(mg_attend_back)(mg_head h, MASKINGS, T scale, const T *q, c
         TYPED(mg_credit)(h, reach, count, h.depth, q + first * h.q, h.q, grad, scale, strip, of_k);
         TYPED(mg_mix)(reach, count, h.depth, k, h.k, grad, scale, strip, out + first * h.depth);
     }
-    __builtin_free(room);
 }
 
 #undef EACH_BLOCK

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from minigrad.compiler.buffers import Value
 from minigrad.compiler.c_text import literal
 from minigrad.compiler.cpu import direct
+from minigrad.compiler.cpu.packing import WIDEST
 from minigrad.core import CPU
 from minigrad.core.fast_forms import register
 from minigrad.core.sums import SHORT_SUM
@@ -74,7 +75,9 @@ def _run(
     *starts, size = itertools.accumulate(map(math.prod, shapes), initial=0)
     cycles = queries * keys * (depth + width + 32) * (2 if is_forward else 5) // 32
     sizes = head, *maskings, literal(scale, q.dtype)
-    out = direct.call(lowering, direct.ATTENTION, function, sizes, inputs, (*batch, size), len(inputs), cycles)
+    block = 2 * WIDEST // q.dtype.itemsize  # of queries, on the widest target
+    room = (depth + width + block + keys * ((1 if is_forward else 2) + len(masks))) * block
+    out = direct.call(lowering, direct.ATTENTION, function, sizes, inputs, (*batch, size), len(inputs), cycles, room)
     return [
         Value(out.buffer, Layout.of((*batch, *shape), (*out.layout.strides[:-1], shape[1], 1), start))
         for shape, start in zip(shapes, starts)

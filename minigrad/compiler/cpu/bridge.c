@@ -56,7 +56,7 @@ static void *table_of(object *self) { return ARRAY(mg_PyTuple_GetItem(self, 0))-
 
 /* Guards */
 
-enum { END, KEY, LAST_KEY, ATTRIBUTE, READ };
+enum { END, KEY, LAST_KEY, NAMES, ATTRIBUTE, READ };
 struct term { word kind; object *holder, *key, *expected; word position; };
 
 /* The term's position is a hint. If the key is not the last from there on, the dict is walked from its start. */
@@ -70,12 +70,24 @@ static int is_last(struct term *term) {
     return key == term->expected;
 }
 
+/* Whether a dict's keys are the very objects in a tuple, in that order. */
+static int has_names(object *dict, object *names) {
+    const word count = mg_PyTuple_Size(names);
+    object *key;
+    word at = 0, i = 0;
+    for (; mg_PyDict_Next(dict, &at, &key, 0); i++)
+        if (i == count || key != mg_PyTuple_GetItem(names, i)) return 0;
+    return i == count;
+}
+
 /* Whether each term still gives the very object that it did. */
 static object *hold(object *self, object *nothing) {
     for (struct term *term = table_of(self); term->kind != END; term++) {
         object *now;
         if (term->kind == LAST_KEY) {
             now = is_last(term) ? term->expected : 0;
+        } else if (term->kind == NAMES) {
+            now = has_names(term->holder, term->key) ? term->expected : 0;
         } else if (term->kind == KEY) { /* a key that has to be missing expects null */
             if (!(now = mg_PyDict_GetItemWithError(term->holder, term->key)) && mg_PyErr_Occurred()) return 0;
         } else {

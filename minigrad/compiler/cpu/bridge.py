@@ -15,10 +15,10 @@ from minigrad.compiler import background, toolchain
 from minigrad.compiler.c_text import handwritten
 from minigrad.core.locks import new_lock
 from minigrad.watching.guards import Test, Tests
-from minigrad.watching.watches import MISSING, last_key
+from minigrad.watching.watches import MISSING, has_names, last_key
 
 HEAD = object.__basicsize__
-_END, _KEY, _LAST_KEY, _ATTRIBUTE, _READ = range(5)
+_END, _KEY, _LAST_KEY, _NAMES, _ATTRIBUTE, _READ = range(6)
 _ALWAYS_THERE = ("cell_contents", "__code__", "__mro__")  # so `getattr` needs no default
 
 
@@ -86,6 +86,8 @@ def _term(read: Any, value: Any) -> tuple[int, Object, Object | None, Object | N
             return _KEY, Object(mapping), Object(operands[0]), None if value is MISSING else Object(value)
         if function is last_key and type(operands[0]) is dict and value is not None:
             return _LAST_KEY, Object(operands[0]), None, Object(value)
+        if function is has_names and type(operands[0]) is dict and value is True:
+            return _NAMES, Object(operands[0]), Object(tuple(operands[1])), Object(value)
         if function is getattr and operands[1] in _ALWAYS_THERE and value is not MISSING:
             return _ATTRIBUTE, Object(operands[0]), Object(operands[1]), Object(value)
     return _READ, Object(read), None, Object(value)

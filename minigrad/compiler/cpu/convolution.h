@@ -4,7 +4,7 @@
 #ifndef MG_MOST_ROWS
 #define MG_MOST_ROWS(vectors) (MG_TILE_ROWS == 8 ? 20 - 4 * (vectors) : 10 - 2 * (vectors)) /* to fill the registers */
 #define MG_UNROLL_ROWS MG_UNROLL_UP_TO(16)
-#define MG_FOR_ALL_SIZES static __attribute__((noinline, unused)) /* compiled once, as little time is spent in it */
+#define MG_FOR_ALL_SIZES static MG_APART __attribute__((unused)) /* compiled once, as little time is spent in it */
 #define MG_MOST_TAPS 49  /* in a depthwise filter */
 #define MG_SHORT_SUM 256 /* terms in one running total, or a long float32 sum would drift */
 

@@ -21,6 +21,10 @@ LEAST_OUTPUTS, LEAST_TERMS = 8, 32
 MOST_TAPS = 49  # in a depthwise filter, as in the header
 BANDS, LEAST_BANDS = (64, 48, 32), 4  # a large filter's gradient is computed for so many inputs at a time
 LEAST_FOR_TILES = 12  # channels on both sides. With fewer, making the planes costs what they save.
+# These are as in winograd.h, for float32 on the widest target.
+MOST_TILES, MOST_ROWS = 64, 16  # the tiles that it takes at a time, and how many more may fill up its registers
+BLOCK = 32  # channels
+PLANE_PADDING, LINE = 48, 16  # the elements that keep two planes apart, and those of a cache line
 LEAST_PIXELS = 100  # for an image to make a product of its own
 
 
@@ -86,7 +90,8 @@ class _Convolution:
     def _on_slices(self, function: str, sizes: Any, inputs: list[Value], shape: tuple[int, int], batched: int) -> Value:
         header = direct.WINOGRAD if function.endswith(("_tiles", "_planes")) else direct.CONVOLUTION
         cycles = shape[1] // 2 if len(inputs) == 1 else self.cycles * self.images // shape[0]
-        return direct.call(self._lowering, header, function, sizes, inputs, shape, batched, cycles)
+        room = _room_for_planes(function, *sizes[-2:]) if function.endswith("_tiles") else 0
+        return direct.call(self._lowering, header, function, sizes, inputs, shape, batched, cycles, room)
 
     def channels_last(self, x: Value, image: Image) -> Value:
         return self.call("channels_last", (image,), [x], image.padded_size, 1)
@@ -161,7 +166,8 @@ class _InTiles(_Convolution):
         steps = (self.taps, self.inputs * self.taps)[:: -1 if is_flipped else 1]
         filters = self.packed(weight, source.channels, steps[0], out, steps[1])
         size = 16 * (source.channels + 3) * out.pitch  # with room to keep the planes apart
-        planes = self.call("filter_planes", (source.channels, out.pitch, int(is_flipped)), [filters], size)
+        sizes: Any = source.channels, out.channels, out.pitch, int(is_flipped)
+        planes = self.call("filter_planes", sizes, [filters], LINE + size)
         is_large = 4 * size > LARGEST // 4  # then small images had better share each reading of the filters
         together = self.together(SHORT_SUM // (out.padded_height * out.padded_width) * is_large)
         sizes, inputs = (together, int(is_flipped), source, out), [x, planes, filters]
@@ -198,6 +204,14 @@ class _Pointwise(_Convolution):
 
     def filter_gradient(self, x: Value, grad: Value) -> Value:
         return self._product(transposed(self._matrix(grad, self.y.channels)), self._matrix(x, self.inputs))
+
+
+def _room_for_planes(function: str, x: Image, y: Image) -> int:
+    """The elements of working memory that a function of `winograd.h` needs, on any target."""
+    size = 16 * ((MOST_TILES + MOST_ROWS) * (x.pitch + BLOCK) + 2 * PLANE_PADDING)
+    if function == "correlate_tiles":  # it also keeps the planes of the filters' gradient
+        size += 16 * -(-y.pitch // BLOCK) * (x.channels * BLOCK + PLANE_PADDING)
+    return size
 
 
 def _even(size: int) -> int:

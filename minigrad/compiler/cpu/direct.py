@@ -30,12 +30,14 @@ def call(
     shape: tuple[int, ...],
     batched: int,
     cycles: int,
+    room: int = 0,
 ) -> Value:
     """`mg_{function}(*sizes, *inputs, output)`, which takes so many `cycles`, for each row of a result of this shape.
 
     The first `batched` inputs start with the same axes as the result. A size may be a named tuple, for a struct.
+    If the function needs `room` for so many elements, that is its last argument.
     """
-    attrs = {"function": function, "sizes": tuple(sizes), "batched": batched, "cycles": cycles}
+    attrs = {"function": function, "sizes": tuple(sizes), "batched": batched, "cycles": cycles, "room": room}
     return lowering.emit(header, inputs, attrs, Var(shape, inputs[0].dtype, CPU))[0]
 
 
@@ -51,6 +53,8 @@ def _kernel(op: Op) -> list[Kernel]:
     for i, x in enumerate((*op.inputs, op.output)):
         step = subscript(x.layout.strides[: len(batch)] if i < batched or x is op.output else ())
         arguments.append(kernel.pointer(x.buffer, x.layout.offset) + f" + {step}" * (step != "0"))
+    if op.attrs["room"]:
+        arguments.append(kernel.room_for(op.attrs["room"], op.output.dtype))
     kernel.body += nest(batch, [f"mg_{function}_{c_type(op.output.dtype)}({', '.join(arguments)});"])
     return [kernel]
 

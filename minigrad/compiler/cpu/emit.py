@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from minigrad.compiler.buffers import Buffer, Op
-from minigrad.compiler.c_text import Kernel, block, c_type, handwritten, identifier, nest
+from minigrad.compiler.c_text import ROOM, Kernel, block, c_type, handwritten, identifier, nest
 from minigrad.compiler.cpu.direct import DIRECT, headers_for
 from minigrad.compiler.cpu.kernels import has_kernel, kernels_for
 from minigrad.compiler.cpu.plans import Plan, Repeat
@@ -13,7 +13,7 @@ from minigrad.compiler.cpu.shares import COUNTERS_APART
 from minigrad.compiler.cpu.tiles import Tiled
 from minigrad.compiler.fuse import Step
 from minigrad.compiler.loop_body import clear, reductions
-from minigrad.compiler.memory import Arena
+from minigrad.compiler.memory import ALIGNMENT, Arena
 from minigrad.compiler.moves import move
 from minigrad.ops import families
 
@@ -42,6 +42,7 @@ class Listing:
     pauses: list[Op | None] = field(default_factory=list)  # an op for NumPy, or just a chance for Ctrl-C
     counters: int = 1
     threads: int = 1
+    room: int = 0  # the bytes of working memory for each thread, which follow the temporaries in the arena
     units: list[str] = field(default_factory=list)  # the same source in pieces that compile side by side
     timed: list[list[Op]] = field(default_factory=list)  # the ops behind each pair of numbers in `mg_times`
 
@@ -56,6 +57,7 @@ class _Emitter:
         self.callers: list[str] = []
         self.calls: list[str] = []
         self.regions = self.stages = 0
+        self.share, self.is_in_a_region = 0, False  # these say which thread runs the calls that are emitted now
         self.has_matrices = False
         self.headers: dict[tuple[str, str], None] = {}  # in order, each with the element type that it is for
 
@@ -85,7 +87,10 @@ class _Emitter:
             head = f"{kernel.declaration} {self.kernels[text]}({kernel.parameters()})"
             self.functions.append((kernel, head))
         arguments = [self.name(buffer) + (f" + {offset}" if offset else "") for buffer, offset in kernel.arguments]
-        return f"{self.kernels[text]}({', '.join([*arguments, *kernel.extra.values()])})"
+        self.listing.room = max(self.listing.room, -(-kernel.room // ALIGNMENT) * ALIGNMENT)
+        room = f"room_of({self.share}{' + thread' if self.is_in_a_region else ''})"
+        arguments += [room if value == ROOM else value for value in kernel.extra.values()]
+        return f"{self.kernels[text]}({', '.join(arguments)})"
 
     def calls_for(self, step: Step) -> list[str]:
         op, calls = step.ops[0], []
@@ -149,7 +154,9 @@ class _Emitter:
         lines, count = [], len(repeat.shares)
         for part, (body, plan) in enumerate(repeat.shares):
             turn, first_stretch = f"turn[{body.depth}]", self.stages
+            self.share = part
             self.control(plan)  # only stretches, none of which can fail
+            self.share = 0
             calls = [f"stretch_{number}(memory);" for number in range(first_stretch, self.stages)]
             head = f"for ({turn} = {first}; {turn} < mg_min({first} + {turns}, {body.length}); {turn}++)"
             lines += block(f"if (part == {part})", block(head, calls))
@@ -183,7 +190,9 @@ class _Emitter:
         )
 
     def _tile(self, name: str, steps: list[Step]) -> list[str]:
+        self.is_in_a_region = True
         calls, lines = [call for step in steps for call in self.calls_for(step)], []
+        self.is_in_a_region = False
         for start in range(0, len(calls), CALLS_PER_FUNCTION):
             head = f"MG_KERNEL void {name}_{start}(void *const *memory, int part, int thread, int64_t tile)"
             self.callers += [*block(head, calls[start : start + CALLS_PER_FUNCTION]), ""]
@@ -212,6 +221,10 @@ def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -
     for header, element in emitter.headers:
         lines += [f"#define T {element}", f"#define TYPED(name) name##_{element}", handwritten(f"cpu/{header}.h")]
     end = [f"/* Buffers. The temporaries share {arena.size} bytes. */", "#define turn ((int64_t *)memory[2])"]
+    if emitter.listing.room:
+        end += [
+            f"#define room_of(n) ((void *)((char *)memory[0] + {arena.size} + (int64_t){emitter.listing.room} * (n)))"
+        ]
     end += [f"#define MG_TIMERS {len(emitter.listing.timed)}", handwritten("cpu/timers.h")] * is_timed
     end += [*emitter.defines, "", *emitter.callers, handwritten("cpu/calls.h")]
     listing, functions = emitter.listing, emitter.functions
@@ -220,7 +233,7 @@ def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -
         compilers, (len(functions) + sum(len(kernel.body) for kernel, _ in functions) // 200) // KERNELS_PER_UNIT
     )
     if count > 1:
-        lines.insert(0, '#define MG_KERNEL __attribute__((noinline, visibility("hidden")))')
+        lines.insert(0, '#define MG_KERNEL MG_APART __attribute__((visibility("hidden")))')
         callers = "\n".join([*(f"{head};" for _, head in functions), *end])
         is_apart = len(callers) > CALLERS_WORTH_A_UNIT
         units: list[list[tuple[Kernel, str]]] = [[] for _ in range(count + is_apart)]

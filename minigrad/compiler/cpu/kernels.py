@@ -16,6 +16,8 @@ from minigrad.compiler.loop_body import in_c
 from minigrad.compiler.patches import PATCH, patch_kernels
 from minigrad.ops import families
 
+_BLOCK_ROWS, _TILE_ROWS, _DEPTH = 192, 8, 256  # the most that matmul.h takes at a time, on any target
+
 
 def has_kernel(op: Op) -> bool:
     """If not, the op runs through NumPy."""
@@ -56,8 +58,11 @@ def _product(op: Op) -> list[Kernel]:
     (a_row, a_column), (b_row, b_column) = a.layout.strides[-2:], b.layout.strides[-2:]
     left, right, result = start(a), start(b), (start(out), out.layout.strides[-2])
     is_packed, adds = int(op.primitive is PACKED_MATMUL), int(op.attrs.get("add", False))
+    panels = "0"
+    if function_for(op) == "matmul" and a_row == 1:
+        panels = kernel.room_for((min(rows, _BLOCK_ROWS) + _TILE_ROWS) * min(depth, _DEPTH), out.dtype)
     operands = {
-        "matmul": (left, a_row, a_column, right, b_row, b_column, is_packed, *result, adds),
+        "matmul": (left, a_row, a_column, right, b_row, b_column, is_packed, *result, adds, panels),
         "narrow": (left, a_column, right, b_row, b_column, *result, adds),
         "inner": (left, a_row, right, b_column, *result),
     }[name := function_for(op)]

@@ -99,14 +99,6 @@ MG_INLINE int64_t mg_block(int64_t total, int64_t most, int64_t unit) {
     return ((total + blocks - 1) / blocks + unit - 1) / unit * unit;
 }
 
-/* Working memory that would overflow a small stack. A kernel that needs it is long beside a call of malloc. */
-MG_INLINE void *mg_room(int64_t bytes) {
-    void *const room = __builtin_malloc(bytes + 64);
-    if (!room) __builtin_abort();
-    return room;
-}
-/* No __builtin_assume_aligned: it gains nothing, and clang 14 takes seconds over it. */
-MG_INLINE void *mg_aligned(void *room) { return (char *)room + -(uintptr_t)room % 64; }
 #endif
 #define LANES TYPED(MG_LANES)
 #define WIDTH(columns) ((columns) > LANES ? 2 * LANES : LANES)
@@ -294,9 +286,11 @@ MG_INLINE void TYPED(mg_narrow)(int64_t m, int n, int64_t k, const T *a, int64_t
     }
 }
 
-/* C = A B, where A is m by k and B is k by n, with any strides; or B comes from mg_pack. With `add`, C gains it. */
+/* C = A B, where A is m by k and B is k by n, with any strides; or B comes from mg_pack. With `add`, C gains it.
+   If A is transposed, `panels` has room for a block of it. */
 MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int64_t a_row, int64_t a_column,
-                                const T *b, int64_t b_row, int64_t b_column, int is_packed, T *c, int64_t c_row, int add) {
+                                const T *b, int64_t b_row, int64_t b_column, int is_packed, T *c, int64_t c_row, int add,
+                                T *panels) {
     T strip[MG_DEPTH * 2 * LANES] __attribute__((aligned(64)));
     const int64_t most_depth = mg_block(k, MG_DEPTH, 1), most_rows = mg_block(m, MG_BLOCK_ROWS, MG_TILE_ROWS);
     const int64_t whole = n - n % (2 * LANES), bytes = sizeof(T);
@@ -309,8 +303,6 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
     const int looks_ahead = is_packed ? k * n * bytes > 524288 : k * n * bytes > 131072 && (b_column == 1 || b_row == 1);
     const int64_t tile_step = MG_TILE_ROWS * (copies_a ? most_depth : a_row);
     const int64_t row_step = copies_a ? 1 : a_row, column_step = copies_a ? MG_TILE_ROWS : a_column;
-    void *const room = copies_a ? mg_room(most_rows * most_depth * bytes) : 0;
-    T *const panels = copies_a ? mg_aligned(room) : 0;
 
     for (int64_t i = 0; i < m; i += most_rows) {
         for (int64_t p = 0; p < k; p += most_depth) {
@@ -347,7 +339,6 @@ MG_INLINE void TYPED(mg_matmul)(int64_t m, int64_t n, int64_t k, const T *a, int
             if (whole < n) MG_STRIP(whole, n - whole, 0, 0);
         }
     }
-    if (copies_a) __builtin_free(room);
 }
 
 #undef MG_STRIP

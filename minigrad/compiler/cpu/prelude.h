@@ -5,8 +5,15 @@
 
 #define MG_INLINE static inline __attribute__((always_inline))
 #define MG_FUNCTION static inline
+/* GCC 12 may address an array from a null base inside a loop. Its analysis across functions then takes the function for
+   one that writes nothing, and drops the call. So that analysis is turned off too. */
+#if defined(__clang__) || __GNUC__ < 8
+#define MG_APART __attribute__((noinline))
+#else
+#define MG_APART __attribute__((noipa))
+#endif
 #ifndef MG_KERNEL
-#define MG_KERNEL static __attribute__((noinline))
+#define MG_KERNEL static MG_APART
 #endif
 
 #define MG_BY_TYPE(name, a) \

@@ -18,7 +18,7 @@ from minigrad.compiler.cpu import bridge, threads
 from minigrad.compiler.cpu.emit import FIRST_SLOT, emit
 from minigrad.compiler.cpu.packing import pack_weights
 from minigrad.compiler.cpu.plans import make_plan
-from minigrad.compiler.memory import ALIGNMENT
+from minigrad.compiler.memory import ALIGNMENT, out_of_memory
 from minigrad.core.locks import new_lock
 from minigrad.graph.tracing import ASK
 
@@ -30,6 +30,13 @@ def _address(array: np.ndarray) -> Any:
     """As `array.ctypes.data`, in a tenth of the time. NumPy's binary interface puts it after the object's head."""
     assert isinstance(array, np.ndarray)
     return _pointer_at(id(array) + bridge.HEAD).value
+
+
+def _allocated(size: int) -> np.ndarray:
+    try:
+        return np.empty(size + ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise out_of_memory(size) from None
 
 
 class CpuProgram:
@@ -79,7 +86,7 @@ class CpuCall:
         try:
             self._space = library.spare_arenas.pop()
         except IndexError:
-            self._space = np.empty(program.arena.size + ALIGNMENT, np.uint8)
+            self._space = _allocated(program.arena.size + program.listing.room * program.listing.threads)
         self._start = -_address(self._space) % ALIGNMENT
 
         inputs = boundary.inputs + boundary.asked

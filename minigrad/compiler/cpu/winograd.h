@@ -1,15 +1,18 @@
 /* Convolution with 3 by 3 filters in 16 products for each 2 by 2 outputs, where the plain way takes 36 (Winograd's
    F(2x2, 3x3); Lavin and Gray, 2016). Inputs and filters go into 16 planes by sums and differences, each plane is a
    matrix product over the channels, and sums of the planes give the outputs. It comes after convolution.h.
-   Images are padded to whole tiles and whole vectors. */
+   Images are padded to whole tiles and whole vectors. convolution.py sets aside the `room` for the planes. */
 #define LANES TYPED(MG_LANES)
 #define VECTOR TYPED(mg_vector)
 #define BLOCK (int64_t)(128 / sizeof(T))
 #define AT(place) (*(VECTOR *)(place))
 #define EACH(i, count) MG_UNROLL for (int i = 0; i < (count); i++)
 #define PLANE(size) ((size) / (2 * LANES) * 2 * LANES + 3 * LANES) /* an odd count of vectors, to spread over the cache */
+#define LINE (int64_t)(64 / sizeof(T))
 #define MOST_TILES 64 /* that go through the planes at a time */
 #define TILES(y) (((y).height + 1) / 2 * (((y).width + 1) / 2))
+
+typedef int32_t TYPED(mg_counts) __attribute__((vector_size(MG_VECTOR_BYTES))); /* T is float */
 
 /* Where a tile of the result y starts in the images x, if their padding counts. */
 MG_INLINE int64_t TYPED(mg_tile_start)(mg_image x, mg_image y, uint32_t tile) {
@@ -32,8 +35,12 @@ MG_INLINE void TYPED(mg_input_planes)(mg_image x, const T *from, T *to, int64_t 
     }
 }
 
-/* From the order of mg_pack_filters to the same with 16 planes for the 9 taps. */
-MG_FOR_ALL_SIZES void TYPED(mg_filter_planes)(int64_t depth, int64_t pitch, int is_flipped, const T *from, T *to) {
+/* From the order of mg_pack_filters to the same with 16 planes for the 9 taps. They start one cache line into `to`,
+   whose first element says whether any weight is zero. */
+MG_FOR_ALL_SIZES void TYPED(mg_filter_planes)(int64_t depth, int64_t columns, int64_t pitch, int is_flipped, const T *from, T *to) {
+    T *const has_zero = to;
+    TYPED(mg_counts) zeros = {0}; /* a comparison gives -1 where it holds */
+    to += LINE;
     for (int64_t first = 0; first < pitch; first += BLOCK, from += 9 * depth * BLOCK, to += 16 * PLANE(depth * BLOCK)) {
         const int64_t size = depth * mg_min(BLOCK, pitch - first), plane = PLANE(size);
         for (int64_t k = 0; k < size; k += LANES) {
@@ -41,6 +48,7 @@ MG_FOR_ALL_SIZES void TYPED(mg_filter_planes)(int64_t depth, int64_t pitch, int 
 #define TAP(n) AT(from + k + (is_flipped ? 8 - (n) : (n)) * size)
             EACH(i, 3) {
                 const VECTOR a = TAP(3 * i), b = TAP(3 * i + 1), c = TAP(3 * i + 2);
+                zeros -= (a == 0) + (b == 0) + (c == 0);
                 u[i][0] = a, u[i][1] = (a + c + b) / 2, u[i][2] = (a + c - b) / 2, u[i][3] = c;
             }
 #undef TAP
@@ -50,6 +58,9 @@ MG_FOR_ALL_SIZES void TYPED(mg_filter_planes)(int64_t depth, int64_t pitch, int 
             }
         }
     }
+    int64_t count = 0;
+    for (int l = 0; l < LANES; l++) count += zeros[l];
+    *has_zero = count > 9 * depth * (pitch - columns); /* the padding has that many */
 }
 
 /* Differences turn an infinity into NaN. So a result that is not finite is summed again, the plain way. */
@@ -119,13 +130,46 @@ MG_INLINE void TYPED(mg_convolve_planes)(int64_t columns, int64_t width, int row
         }
 }
 
+/* The planes mix a filter's taps, so rounding would let a little through a weight of zero, as in a masked filter.
+   Such filters go the plain way, where a zero stays a zero. Returns whether an output is not finite. */
+MG_FOR_ALL_SIZES int TYPED(mg_convolve_by_taps)(int64_t images, int is_flipped, mg_image x, mg_image y, const T *in,
+                                                const T *filters, T *out) {
+    const int64_t line = x.padded_width * x.pitch;
+    VECTOR zeros = {0};
+    for (int64_t row = 0; row < images * y.padded_height; row++) {
+        const T *from = in + (row / y.padded_height * x.padded_height + row % y.padded_height) * line;
+        T *to = out + row * y.padded_width * y.pitch;
+        for (int64_t c = 0; c < y.pitch;) {
+            const int64_t first = c / BLOCK * BLOCK, width = mg_min(BLOCK, y.pitch - first), tap = width * x.channels;
+            const int64_t step = is_flipped ? -tap : tap, is_wide = y.pitch - c >= 2 * LANES;
+            const T *taps = filters + 9 * first * x.channels + c - first + (is_flipped ? 8 * tap : 0);
+            const mg_level down = {3, line, 3 * step}, across = {3, x.pitch, step}, deep = {x.channels, 1, width};
+#define PIXELS(count, columns) \
+    TYPED(mg_sums)(count, columns, down, across, deep, from + j * x.pitch, x.pitch, taps, to + j * y.pitch + c, y.pitch, 0)
+            int64_t j = 0; /* the width is even */
+            for (; is_wide && j + 4 <= y.padded_width; j += 4) PIXELS(4, 2 * LANES);
+            for (; is_wide && j < y.padded_width; j += 2) PIXELS(2, 2 * LANES);
+            for (; j < y.padded_width; j += 2) PIXELS(2, LANES);
+#undef PIXELS
+            c += is_wide ? 2 * LANES : LANES;
+        }
+        for (int64_t i = 0; i < y.padded_width * y.pitch; i += LANES) zeros += AT(to + i) * 0;
+    }
+    return TYPED(mg_has_nan)(zeros);
+}
+
 MG_INLINE void TYPED(mg_convolve_tiles)(int64_t images, int is_flipped, mg_image x, mg_image y, const T *in,
-                                        const T *planes, const T *filters, T *out) {
+                                        const T *planes, const T *filters, T *out, T *room) {
+    if (planes[0]) {
+        if (TYPED(mg_convolve_by_taps)(images, is_flipped, x, y, in, filters, out))
+            TYPED(mg_convolve_again)(images, is_flipped, x, y, in, filters, out);
+        return;
+    }
+    planes += LINE;
     const int64_t tiles = images * TILES(y), rows = mg_block(tiles, MG_MOST_ROWS(y.pitch > LANES ? 2 : 1), 1);
     const int64_t chunk = mg_block(tiles, MOST_TILES, rows), input_plane = PLANE(chunk * x.pitch);
     const int64_t plane = PLANE(chunk * mg_min(BLOCK, y.pitch));
-    void *const room = mg_room(16 * (input_plane + plane) * sizeof(T));
-    T *const inputs = mg_aligned(room), *const sums = inputs + 16 * input_plane;
+    T *const inputs = room, *const sums = inputs + 16 * input_plane;
     VECTOR zeros = {0};
     for (int64_t start = 0; start < tiles; start += chunk) {
         const int64_t count = mg_min(chunk, tiles - start);
@@ -135,7 +179,6 @@ MG_INLINE void TYPED(mg_convolve_tiles)(int64_t images, int is_flipped, mg_image
                                                          planes + first / BLOCK * 16 * PLANE(x.channels * BLOCK), sums, plane,
                                                          out + first, &zeros));
     }
-    __builtin_free(room);
     if (TYPED(mg_has_nan)(zeros)) TYPED(mg_convolve_again)(images, is_flipped, x, y, in, filters, out);
 }
 
@@ -188,12 +231,11 @@ MG_FOR_ALL_SIZES int TYPED(mg_filters_from_planes)(int64_t channels, int64_t out
 }
 
 /* As mg_correlate. */
-MG_INLINE void TYPED(mg_correlate_tiles)(int64_t images, mg_image x, mg_image y, const T *in, const T *grad, T *out) {
+MG_INLINE void TYPED(mg_correlate_tiles)(int64_t images, mg_image x, mg_image y, const T *in, const T *grad, T *out, T *room) {
     const int64_t tiles = images * TILES(y), chunk = mg_block(tiles, MOST_TILES, 1), input_pitch = (x.channels + LANES - 1) / LANES * LANES;
     const int64_t input_plane = PLANE(chunk * input_pitch), plane = PLANE(chunk * mg_min(BLOCK, y.pitch));
     const int64_t block = 16 * PLANE(x.channels * BLOCK), size = x.channels * y.pitch;
-    void *const room = mg_room((16 * (input_plane + plane) + (y.pitch + BLOCK - 1) / BLOCK * block) * sizeof(T));
-    T *const inputs = mg_aligned(room), *const grads = inputs + 16 * input_plane, *const totals = grads + 16 * plane;
+    T *const inputs = room, *const grads = inputs + 16 * input_plane, *const totals = grads + 16 * plane;
     grad += (y.top * y.padded_width + y.left) * y.pitch;
     for (int64_t start = 0; start < tiles; start += chunk) {
         const int64_t count = mg_min(chunk, tiles - start);
@@ -203,7 +245,6 @@ MG_INLINE void TYPED(mg_correlate_tiles)(int64_t images, mg_image x, mg_image y,
                                                           grads, plane, totals + first / BLOCK * block));
     }
     const int has_nan = TYPED(mg_filters_from_planes)(x.channels, y.channels, y.pitch, totals, out);
-    __builtin_free(room);
     const int64_t line = x.padded_width * x.pitch, grad_line = y.padded_width * y.pitch;
     const mg_level batch = {images, x.padded_height * line, y.padded_height * grad_line};
     for (int64_t i = has_nan ? 0 : 9 * size; i < 9 * size; i++)
@@ -213,6 +254,7 @@ MG_INLINE void TYPED(mg_correlate_tiles)(int64_t images, mg_image x, mg_image y,
 
 #undef TILES
 #undef MOST_TILES
+#undef LINE
 #undef PLANE
 #undef EACH
 #undef AT
