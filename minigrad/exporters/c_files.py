@@ -25,6 +25,7 @@ from minigrad.nn.module import Module
 from minigrad.ops import families
 
 _IN_A_LINE, _AT_A_TIME = 8, 1 << 16  # numbers
+_SIGNATURE = "Exported by minigrad."  # at the top of a header
 
 
 def write(subject: Subject, path: Path, dynamic_batch: bool) -> None:
@@ -41,6 +42,7 @@ def write(subject: Subject, path: Path, dynamic_batch: bool) -> None:
                 "Write it in tensor ops; or compute it outside the function, and pass the result in.",
                 op.output.buffer.origin,
             )
+    _refuse_to_replace(path.with_suffix(".h"))
     if traced.graph.updates and isinstance(subject.function, Module) and subject.function.training:
         warn("This module is in training mode, so each call of the C draws or changes state. To predict, .eval() it.")
     file = _File(function_name(path.stem), traced, ops, boundary)
@@ -48,6 +50,19 @@ def write(subject: Subject, path: Path, dynamic_batch: bool) -> None:
         Path(header).write_text(file.header(), encoding="ascii", newline="\n")
         with open(source, "w", encoding="ascii", newline="\n") as out:
             out.writelines(f"{part}\n" for part in file.source())
+
+
+def _refuse_to_replace(header: Path) -> None:
+    """The user has named only the source file, and may have a header of that name for something else."""
+    if not os.path.isfile(found := os.path.expanduser(header)):
+        return
+    with open(found, "rb") as file:
+        start = file.read(200)
+    if start and _SIGNATURE.encode() not in start:
+        raise FileExistsError(
+            f"mg.export would write the header '{header}', but there is a file of that name that it did not write. "
+            "Export under another name, or move that file away."
+        )
 
 
 class _File:
@@ -72,7 +87,7 @@ class _File:
             for kind in (Kind.CONSTANT, Kind.STATE)
         )
         scratch = sum(size * dtype.itemsize for dtype, size in steps.scratch.items())
-        notes = ["Exported by minigrad. Each pointer is to a dense array in row-major order, and no output may overlap"]
+        notes = [f"{_SIGNATURE} Each pointer is to a dense array in row-major order, and no output may overlap"]
         notes += ["another array.", ""]
         for name, shape in self._shapes.items():
             notes.append(f"  {name:{width}}  {''.join(f'[{size}]' for size in shape) or 'one number'}")

@@ -12,10 +12,11 @@ import numpy as np
 
 from minigrad.core import Tensor, sums
 from minigrad.core.dtypes import float32, float64
-from minigrad.core.errors import ShapeError
+from minigrad.core.errors import JitError, ShapeError
 from minigrad.exporters.onnx_graphs.batches import merge, paired
 from minigrad.exporters.onnx_graphs.nodes import Block, Unsupported, Value, add_node, adding_to, bodies_of
 from minigrad.exporters.onnx_graphs.translation import translate
+from minigrad.exporters.size_uses import first_decision, noting_uses
 from minigrad.exporters.traces import Subject, Traced
 from minigrad.files.atomic import replacing
 
@@ -58,15 +59,8 @@ def _for_any_batch(subject: Subject, traced: Traced, given: Block) -> Block:
     def at(n: int) -> Block | None:
         if n == rows:
             return given
-        resized = copy.copy(subject)
-        resized.examples = [
-            Tensor(x.numpy()[np.arange(n) % rows], x.dtype, x.device, requires_grad=x.requires_grad)
-            if x.shape[:1] == (rows,)
-            else x
-            for x in subject.examples
-        ]
         try:
-            other = resized.trace()
+            other = _resized(subject, rows, n).trace()
         except (ValueError, IndexError, ArithmeticError, AssertionError) as error:
             if n == 1:  # as with batch statistics. The file need not work where the function does not.
                 return None
@@ -82,9 +76,41 @@ def _for_any_batch(subject: Subject, traced: Traced, given: Block) -> Block:
         for n in sorted({*_SMALL_BATCHES, rows, large} - {1}):
             blocks[n] = at(n)
             paired(blocks[2], blocks[n])  # at once, since a Python loop over many rows is slow to trace
-        return merge(blocks, at(1))
+        merged = merge(blocks, at(1))
     except Unsupported as error:
         raise traced.refusal(*error.args) from None
+    _refuse_decisions(subject, rows, list(blocks))
+    return merged
+
+
+def _resized(subject: Subject, rows: int, n: int) -> Subject:
+    """With `n` rows in each input that has so many `rows`."""
+    resized = copy.copy(subject)
+    resized.examples = [
+        Tensor(x.numpy()[np.arange(n) % rows], x.dtype, x.device, requires_grad=x.requires_grad)
+        if x.shape[:1] == (rows,)
+        else x
+        for x in subject.examples
+    ]
+    return resized
+
+
+def _refuse_decisions(subject: Subject, rows: int, sizes: list[int]) -> None:
+    uses = {}
+    for n in sizes:
+        resized = _resized(subject, rows, n)
+        with noting_uses() as uses[n]:
+            resized.run_python()
+        if not uses[sizes[0]]:  # the usual case
+            return
+    if use := first_decision(uses):
+        raise JitError(
+            "mg.export cannot write a function whose Python compares, rounds or limits the batch size, "
+            "since a file could not follow that at every size.",
+            "Take len(x) only as a size or a factor, or compare it in tensor ops: mg.minimum(mg.tensor(len(x)), 8192). "
+            "Or export without dynamic_batch.",
+            f"{use.line}:",
+        )
 
 
 def _widen_long_sums(block: Block) -> None:

@@ -13,7 +13,11 @@
 #ifdef __GNUC__
 #define MG_INLINE static inline __attribute__((always_inline, unused))
 #define MG_FUNCTION static inline __attribute__((unused))
+#if defined(__clang__) || __GNUC__ < 8
 #define MG_KERNEL static __attribute__((noinline))
+#else /* GCC 12's analysis across functions can take a kernel for one that writes nothing, and drop its call */
+#define MG_KERNEL static __attribute__((noipa))
+#endif
 /* Comparisons are the model's own, or are written once for all types. Some cannot fail. */
 #pragma GCC diagnostic ignored "-Wtautological-compare"
 #pragma GCC diagnostic ignored "-Wtype-limits"

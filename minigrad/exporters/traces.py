@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from minigrad.autodiff.gradient_maps import Gradients
 from minigrad.capture.arguments import Arguments, Static, describe, rebuild
 from minigrad.capture.jitted import unwrapped
 from minigrad.capture.origins import LocatingTracer
@@ -23,7 +24,7 @@ from minigrad.graph.outlines import Outline
 from minigrad.graph.tracing import ASK, Sources
 from minigrad.nn.module import Module
 from minigrad.ops.operands import scalar
-from minigrad.watching.watches import Watch
+from minigrad.watching.watches import Watch, most_telling
 
 ONLY_A_RATE = "Make the rate an argument of the function, and compute it in the program that calls the file."
 _KEEP_IN_A_TENSOR = (
@@ -82,6 +83,11 @@ class Subject:
                     raise _changes_python(again or changes)
             return traced
 
+    def run_python(self) -> None:
+        """Run the function's Python once, and keep nothing of it."""
+        with ExitStack() as undoing:
+            self._run([_with_rows(x, None) for x in self.examples], undoing)
+
     def _run(self, inputs: list[Tensor], undoing: ExitStack) -> Run:
         args, nothing = rebuild(self._spec, iter(inputs)), describe({}, [])
         names = self._signature.named(self._spec, nothing, ())
@@ -107,8 +113,9 @@ class Subject:
     def _finish(self, run: Run) -> Traced:
         tracer, result = run.tracer, run.result
         graph, sources = tracer.finish([]), tracer.sources
-        stand_ins = result.wrap([np.broadcast_to(np.zeros((), var.dtype), var.shape) for var in result.vars])
+        stand_ins = result.wrap([np.broadcast_to(np.ones((), var.dtype), var.shape) for var in result.vars])
         returned, leaves = result.build(stand_ins, run.arguments.leaves), list[Any]()
+        returned = trees.map(_without_flags, returned, is_leaf=_is_whole)
         describe(returned, leaves)
         variables = dict(zip(stand_ins, result.vars))
         graph.outputs = [variables[x] if isinstance(x, Tensor) else _constant(graph, x) for x in leaves]
@@ -148,6 +155,15 @@ def calls_in(graph: Graph) -> list[Call]:
 
 def _on_host(array: Array) -> np.ndarray:
     return array if isinstance(array, np.ndarray) else to_host(array)
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, Gradients) or trees.is_settings(value)
+
+
+def _without_flags(value: Any) -> Any:
+    """A file has the same outputs in every call, so a gradient that a branch leaves out comes as zeros."""
+    return type(value)({key: value[key] for key in value}) if isinstance(value, Gradients) else value
 
 
 def _as_input(leaf: Any) -> Tensor:
@@ -203,7 +219,7 @@ def _essence(traced: Traced) -> object:
 
 
 def _changes_python(changes: list[Watch]) -> JitError:
-    source = min((watch.source for watch in changes), key=lambda s: (s.is_ours, "attributes of" in s.label))
+    source = most_telling(changes).source
     return _cannot_follow(f"{source.line}: it changes {source.label}", _KEEP_IN_A_TENSOR)
 
 

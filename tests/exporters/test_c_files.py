@@ -258,3 +258,13 @@ def test_an_op_of_numpys_is_refused_with_its_line_and_old_files_stay(tmp_path):
 def test_a_module_in_training_mode_gets_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="training mode"):
         mg.export(nn.Dropout(), (mg.ones(2),), tmp_path / "model.c")
+
+
+def test_a_header_is_replaced_only_if_an_export_wrote_it(tmp_path):
+    for _ in range(2):
+        mg.export(nn.Linear(2, 2), (mg.ones(2),), tmp_path / "model.c")
+    (tmp_path / "net.h").write_text("int net_open(void);\n")
+    with pytest.raises(FileExistsError, match="net.h.*did not write"):
+        mg.export(nn.Linear(2, 2), (mg.ones(2),), tmp_path / "net.c")
+    assert (tmp_path / "net.h").read_text() == "int net_open(void);\n"
+    assert not (tmp_path / "net.c").exists()

@@ -238,6 +238,14 @@ def test_nan_ties_and_masked_rows_in_reductions(export):
     export(f, x).agrees(x)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_pools_keep_nan_and_infinities(dtype, export):
+    x = normal(2, 2, 6, 6, dtype=dtype)
+    x[0, 0, :2, :2], x[0, 1, 0, 0], x[0, 1, 3, 3], x[1, 0, 2, 2] = -np.inf, np.nan, np.nan, np.inf
+    pools = [nn.MaxPool2d(2), nn.MaxPool2d(3, 1, 1), nn.AdaptiveMaxPool2d(3), nn.AvgPool2d(2)]
+    export(lambda x: [*(pool(x) for pool in pools), nn.MaxPool1d(2)(x[0])], x).agrees(x)
+
+
 def test_a_long_sum_does_not_drift(export):
     x = np.full((1_000_000, 2), 0.3, "float32")
     for got in export(lambda x: (x.mean(0), x.cumsum(0)[-1] / len(x)), x[:2], dynamic_batch=True)(x):
@@ -343,6 +351,7 @@ FOLLOWED = {
     "slices": lambda x: (x[-1], x[::-1], x[:10], x[::2], x[len(x) - 1], mg.concatenate([x, x]), mg.sort(x, 0)),
     "a single row apart": lambda x: x * 2 if len(x) == 1 else x - x.mean(0),
     "a factor for a single row": lambda x: x / max(len(x) - 1, 1),
+    "checks of shapes": lambda x: x.reshape(x.size // len(x), -1) if len(x) > 0 and x.shape[1] % 3 == 0 else x,
     "vmap": mg.vmap(lambda row: mg.grad(lambda r: (r * r.sum()).tanh().sum())(row)),
 }
 
@@ -372,6 +381,15 @@ def test_an_input_with_another_first_axis_keeps_it(export):
         (lambda x: x * (len(x) % 2), "by no simple rule"),
         (lambda x: x[:8].mean(0), "by no simple rule"),
         (lambda x: x[:, 0] * np.cos(np.arange(len(x))), "by no simple rule"),
+        (lambda x: x / min(len(x), 8192), "limits the batch size"),
+        (lambda x: x * 2 if x.shape[0] == 7 else x * 3, "limits the batch size"),
+        (lambda x: x * (len(x) % 7 == 0), "limits the batch size"),
+        (lambda x: x * (1 + x.size // 100_000), "limits the batch size"),
+        (lambda x: x * max(1 / len(x), 1e-5), "limits the batch size"),
+        (lambda x: x / np.minimum(len(x), 9000), "limits the batch size"),
+        (lambda x: x / np.clip(len(x), 1, 9000), "limits the batch size"),
+        (lambda x: x[:9000].mean(0), "limits the batch size"),
+        (lambda x: x.T[..., -9000:].mean(1), "limits the batch size"),
     ],
 )
 def test_a_dependence_on_the_batch_size_is_never_baked_in(f, words, refusal):

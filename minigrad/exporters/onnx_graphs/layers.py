@@ -121,7 +121,15 @@ def _max_pool(call: Call, x: Value, window: Window, widths: Any) -> Value:
         x = padded(x, before, after, -np.inf)
     no_batch = [0] * (ndim == len(widths) + 1)
     attrs = {"kernel_shape": window.kernel, "strides": window.stride, "dilations": window.dilation}
-    return squeeze(add_node("MaxPool", [unsqueeze(x, no_batch)], [x.dtype], **attrs).outputs[0], no_batch)
+
+    def pooled(values: Value) -> Value:
+        return squeeze(add_node("MaxPool", [unsqueeze(values, no_batch)], [values.dtype], **attrs).outputs[0], no_batch)
+
+    if x.dtype.kind != "f":
+        return pooled(x)
+    # ONNX Runtime passes over a NaN, and gives the lowest number for a window of -inf. A second pool finds both.
+    rank = pooled(where(isnan(x), 2, (x > -np.inf).astype(float32)))
+    return where(rank.equals(2), np.nan, where(rank.equals(0), -np.inf, pooled(x)))
 
 
 def _attention(call: Call, q: Value, k: Value, v: Value, scale: float, is_causal: bool) -> Value | None:
