@@ -71,7 +71,8 @@ def test_a_private_name_stays_in_its_part():
         return name.startswith("_") and not name.endswith("__")
 
     defined = {
-        part: {"_replace", "_fields", "_getframe", "_at_fork_reinit", "_handle", "_name"} for part in LEVEL
+        part: {"_replace", "_fields", "_getframe", "_at_fork_reinit", "_handle", "_name", "_reconstruct"}
+        for part in LEVEL
     }  # Python's own
     for module, nodes in NODES.items():
         for node in nodes:

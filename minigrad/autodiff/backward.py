@@ -3,34 +3,45 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from minigrad.autodiff.conditions import Conditions, set_only_if
+from minigrad.autodiff.annotations import Cotangent, annotations_for
+from minigrad.autodiff.conditions import Conditional
 from minigrad.autodiff.gradient_maps import Gradients
 from minigrad.autodiff.pruning import unfreed_inputs
+from minigrad.autodiff.singularities import Facts
 from minigrad.autodiff.sweep import pull_back, sweep
 from minigrad.autodiff.totals import Total, pieces_before, whole
 from minigrad.core import Node, Tensor, current, mode, using
 from minigrad.core.errors import DeviceError, JitError, ShapeError, TapeError
 from minigrad.core.fast_forms import FORMS, attempt_backward
-from minigrad.core.slots import fits, mention, node_of, node_or_leaf, owner_of, written_at
+from minigrad.core.slots import fits, is_mapped, mention, node_of, node_or_leaf, owner_of, unmapped, written_at
 from minigrad.ops import copies, views
 from minigrad.ops.operands import TensorLike, as_tensor
 
 
-def gradients(
-    seeds: Iterable[tuple[Tensor, Tensor]],
+def cotangents(
+    seeds: Sequence[tuple[Tensor, Tensor | Cotangent]],
     keep: Container[Node | None] = (),
     within: Container[Node | Tensor] | None = None,
     free: bool = False,
-    conditions: Conditions | None = None,
-) -> dict[Node | Tensor, Tensor]:
-    """The gradients of the leaves and of the nodes in `keep`. If `within` is given, nothing else is visited."""
-    kept: dict[Node | Tensor, Tensor] = {}
+    facts: Mapping[Node | Tensor, Facts] = {},
+) -> Mapping[Node | Tensor, Tensor | Cotangent]:
+    """The gradients of the leaves and of the nodes in `keep`. If `within` is given, nothing else is visited.
+
+    Where the tape needs annotations, each gradient comes as a `Cotangent`. It always does if `facts` are given,
+    as they are for the inputs of a loop's body.
+    """
+    kept: dict[Node | Tensor, Any] = {}
     stack, started_at = current(), current().started_at
     forms = FORMS["numpy"] if mode.fast and not mode.grad and not stack.watches_derivatives else {}
+    annotations = annotations_for(seeds, keep, within, facts)
+
+    def derivative(node: Node, inputs: Sequence[Tensor], needs: list[bool], grad: Tensor) -> Sequence[Any]:
+        form = forms.get(node.primitive)
+        return (form and attempt_backward(form, node, needs, grad)) or pull_back(node, inputs, needs, grad)
 
     def visit(node: Node, total: Any) -> Iterable[tuple[Tensor, Any]]:
         inputs, needs = _saved_inputs(node, started_at), node.needs
@@ -38,20 +49,37 @@ def gradients(
             needs = [needed and node_or_leaf(x) in within for x, needed in zip(inputs, needs)]
         if type(total) is Total and node not in keep and (pieces := pieces_before(node, total)):
             pairs: Any = [(inputs[0], piece) for piece in pieces]
+            if annotations:
+                annotations.pass_through_view(node)
         else:
             grad = whole(total) if type(total) is Total else total
+            if annotations:
+                grad = annotations.arrive(node, grad)
             if node in keep:
-                kept[node] = grad
-            form = forms.get(node.primitive)
-            parts: Any = form and attempt_backward(form, node, needs, grad)
-            parts = parts or stack.pull_back(node, grad, partial(pull_back, node, inputs, needs, grad))
-            pairs = itertools.compress(zip(inputs, parts), needs)
+                kept[node] = annotations.cotangent(node, grad) if annotations else grad
+            rule = partial(derivative, node, inputs, needs, grad)
+            if annotations:
+                rule = partial(annotations.pull_back, node, needs, grad, rule)
+            pairs = itertools.compress(zip(inputs, stack.pull_back(node, grad, rule)), needs)
         if free:
             node.inputs, node.output, node.saved, node.attrs = None, None, None, {}
-        return pairs if conditions is None else conditions.follow(node, pairs)
+        return pairs
 
-    leaves = sweep(seeds if conditions is None else conditions.follow(None, seeds), visit)
-    return kept | leaves
+    if annotations is None:
+        leaves = sweep(seeds, visit)  # type: ignore[arg-type]
+        return kept | leaves
+    leaves = sweep([annotations.start(x, seed) for x, seed in seeds], visit)
+    return kept | {leaf: annotations.cotangent(leaf, annotations.arrive(leaf, grad)) for leaf, grad in leaves.items()}
+
+
+def gradients(
+    seeds: Sequence[tuple[Tensor, Tensor]],
+    keep: Container[Node | None] = (),
+    within: Container[Node | Tensor] | None = None,
+) -> dict[Node | Tensor, Tensor]:
+    """Just the values of `cotangents`. A gradient that a compiled branch leaves out is zeros."""
+    found = cotangents(seeds, keep, within)
+    return {source: grad.values if isinstance(grad, Cotangent) else grad for source, grad in found.items()}
 
 
 def backward(
@@ -59,11 +87,14 @@ def backward(
 ) -> Gradients:
     """See `Tensor.backward`."""
     grads: dict[int, Tensor] = {}
+    flags: dict[int, Tensor] = {}
     with using(grad=create_graph):
         seeds, kept = [(root, _first_gradient(root, seed))], {node_of(tensor) for tensor in keep}
-        conditions = None if current().values_known else Conditions()
-        found = gradients(seeds, kept, None, not (retain_graph or create_graph), conditions)
-        for source, grad in found.items():
+        for source, grad in cotangents(seeds, kept, free=not (retain_graph or create_graph)).items():
+            if isinstance(grad, Cotangent):
+                grad, present, _ = grad
+                if present is not None:  # under `vmap`, a map has the same keys for all the examples
+                    flags[source.id] = unmapped(present).any() if is_mapped(present) else present
             if isinstance(source, Node):
                 grads[source.id] = grad
             elif source.id in grads:
@@ -74,10 +105,7 @@ def backward(
             else:
                 grads[source.id] = grad if fits(grad, source) else copies.cast(grad, source.dtype).to(source.device)
         grads = _separated(grads)
-        for source, flag in (conditions or {}).items():
-            if source in found:
-                set_only_if(grads[source.id], flag)
-        return Gradients(grads)
+        return Gradients(grads | {key: Conditional(grads[key], present) for key, present in flags.items()})
 
 
 def _first_gradient(root: Tensor, seed: TensorLike | None) -> Tensor:

@@ -38,7 +38,7 @@ PICK = Primitive(
 )
 
 
-def _picked(bundle: Tensor) -> tuple[Tensor, ...]:
+def results_of(bundle: Tensor) -> tuple[Tensor, ...]:
     return tuple(put_on_tape(PICK, (bundle,), {"position": i}, data) for i, data in array_of(bundle).items.items())
 
 
@@ -48,9 +48,11 @@ def put_all_on_tape(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dic
         return put_on_tape(primitive, inputs, attrs, data)
 
     def vjp(needs: Sequence[bool], g: Tensor, out: Tensor, *inputs: Tensor, **attrs: Any) -> Sequence[Any]:
-        results, arrived = _picked(out), array_of(g).items
-        skips = primitive.spans_devices  # it holds a graph, and leaves out the results that get nothing
+        results, arrived = results_of(out), array_of(g).items
+        skips = primitive.spans_devices  # its rule takes `None` for a result that gets nothing
         grads = tuple(arrived.get(i) if skips or i in arrived else zeros_like(x) for i, x in enumerate(results))
         return primitive.vjp(needs, grads, results, *inputs, **attrs)
 
-    return _picked(put_on_tape(replace(primitive, vjp=vjp), inputs, attrs, Bundle(dict(enumerate(data)))))
+    # A loop keeps its own rule, which takes more than gradients: see `annotations.py`.
+    bundled = primitive if "loop" in attrs else replace(primitive, vjp=vjp)
+    return results_of(put_on_tape(bundled, inputs, attrs, Bundle(dict(enumerate(data)))))

@@ -10,13 +10,24 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn, TypeAlias
 
-from minigrad.autodiff.conditions import only_if, set_only_if
+from minigrad.autodiff.conditions import (
+    Conditional,
+    Entry,
+    assume_present,
+    changed,
+    either,
+    entry_of,
+    parts_of,
+    resolved,
+    zero_unless,
+)
 from minigrad.autodiff.models import Model, ModuleBase, named_parameters, walk
 from minigrad.core import Device, DeviceLike, Tensor, trees
 from minigrad.core.by_id import ById
 from minigrad.core.errors import DeviceError, ShapeError
-from minigrad.core.slots import mention
+from minigrad.core.slots import fits, mention
 from minigrad.core.trees import Shell
+from minigrad.ops.logic import where
 from minigrad.ops.operands import Proxy, TensorLike, as_tensor, scalar
 
 __all__ = ["GradAdaptor", "Gradients", "GradientsParams", "MultiGradientsParams"]
@@ -42,7 +53,7 @@ class _Arithmetic:
 
     def _each(self, change: Callable[[Tensor], Tensor]) -> Any:
         grads = self._as_one()
-        return _like(grads)({key: set_only_if(change(grad), only_if(grad)) for key, grad in grads._grads.items()})
+        return _like(grads)({key: changed(entry, change) for key, entry in entries_of(grads).items()})
 
     def _scaled(self, op: Callable[[Tensor, Tensor], Tensor], factor: Any) -> Any:
         if not isinstance(factor, (numbers.Real, Tensor, Proxy)) and getattr(factor, "shape", None) != ():
@@ -60,8 +71,8 @@ class _Arithmetic:
         if not isinstance(other, _Arithmetic):
             return NotImplemented
         ours, theirs = self._as_one(), other._as_one()
-        keys = ours._grads | theirs._grads
-        return _like(ours, theirs)({key: _sum(key, ours.get(key), theirs.get(key)) for key in keys})
+        first, second = entries_of(ours), entries_of(theirs)
+        return _like(ours, theirs)({key: _sum(key, first.get(key), second.get(key)) for key in first | second})
 
     __radd__ = __add__
 
@@ -88,14 +99,22 @@ def _like(*maps: Gradients) -> type[Gradients]:
     return GradientsParams if any(isinstance(grads, GradientsParams) for grads in maps) else Gradients
 
 
-def _sum(key: int, a: Tensor | None, b: Tensor | None) -> Tensor:
-    if a is None or b is None:
-        alone: Any = b if a is None else a
-        return set_only_if(alone.copy(), only_if(alone))
+def _sum(key: int, first: Entry | None, second: Entry | None) -> Entry:
+    if first is None or second is None:
+        alone: Any = second if first is None else first
+        return changed(alone, Tensor.copy)
+    (a, has_a), (b, has_b) = parts_of(first), parts_of(second)
     if a.shape != b.shape:
         raise ShapeError(f"Id {key} has gradients of the shapes {a.shape} and {b.shape}, which cannot be added.")
-    first, second = only_if(a), only_if(b)
-    return set_only_if(a + b, None if first is None or second is None else first | second)
+    return entry_of(a + b, either(has_a, has_b))
+
+
+def entries_of(grads: Gradients) -> dict[int, Entry]:
+    """What the map holds, for code that handles a `Conditional`. The map's own methods assume that one exists."""
+    entries = grads._grads
+    if Conditional not in map(type, entries.values()):
+        return entries
+    return {key: known for key, entry in entries.items() if (known := resolved(entry)) is not None}
 
 
 def _names_of(ids: Iterable[int]) -> dict[int, str]:
@@ -120,30 +139,47 @@ class Gradients(_Arithmetic, Mapping["Key", "Tensor"]):
     tensor([4.5, 4.5])
     """
 
-    def __init__(self, grads: Mapping[int, Tensor] | None = None) -> None:
-        self._grads = dict(grads or {})
+    def __init__(self, grads: Mapping[int, Tensor | Conditional] | None = None) -> None:
+        self._grads: dict[int, Entry] = dict(entries_of(grads) if isinstance(grads, Gradients) else grads or {})
+
+    def _read(self, key: int) -> Tensor | None:
+        entry = self._grads.get(key)
+        if isinstance(entry, Conditional):
+            known = resolved(entry)
+            return None if known is None else assume_present(known)
+        return entry
+
+    def _keys(self) -> list[int]:
+        return [key for key in self._grads if self._read(key) is not None]
 
     def __getitem__(self, key: Key) -> Tensor:
-        try:
-            return self._grads[id_of(key)]
-        except KeyError:
+        grad = self._read(id_of(key))
+        if grad is None:
             name = mention(key) if isinstance(key, Tensor) else f"id {key}"
             raise KeyError(
                 f"No gradient for {name}: it was not used, has requires_grad=False, "
                 "or is a result that was not listed in backward(keep=...)."
-            ) from None
+            )
+        return grad
+
+    def get(self, key: Key, default: Any = None) -> Any:
+        """The gradient for `key`, or `default` if there is none."""
+        entry = resolved(self._grads.get(id_of(key)))
+        if isinstance(entry, Conditional) and isinstance(default, Tensor) and fits(default, entry.values):
+            return where(entry.present.to(default.device), entry.values, default)
+        return default if entry is None else assume_present(entry)
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, (Tensor, numbers.Integral)) and id_of(key) in self._grads  # type: ignore[arg-type]
+        return isinstance(key, (Tensor, numbers.Integral)) and self._read(id_of(key)) is not None  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._grads)
+        return iter(self._keys())
 
     def __len__(self) -> int:
-        return len(self._grads)
+        return len(self._keys())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_grads": ById(self._grads)}
+        return vars(self) | {"_grads": ById(entries_of(self))}
 
     def __setitem__(self, key: Key, grad: TensorLike) -> None:
         raise TypeError("Gradients are read-only. Make a map that can be edited: grads = mg.GradientsParams(grads).")
@@ -152,8 +188,9 @@ class Gradients(_Arithmetic, Mapping["Key", "Tensor"]):
         return self
 
     def __repr__(self) -> str:
-        names = _names_of(self._grads)
-        lines = [f"{names.get(key, key)!r}: shape {getattr(self[key], 'shape', '?')}" for key in sorted(self._grads)]
+        values = {key: parts_of(entry)[0] for key, entry in entries_of(self).items()}
+        names = _names_of(values)
+        lines = [f"{names.get(key, key)!r}: shape {getattr(values[key], 'shape', '?')}" for key in sorted(values)]
         inside = ", ".join(lines) if len(lines) < 4 else "".join(f"\n  {line}," for line in lines) + "\n"
         return f"{type(self).__name__}({{{inside}}})"
 
@@ -164,7 +201,8 @@ class GradientsParams(Gradients):
     @classmethod
     def from_grads(cls, grads: Gradients, module: Model) -> GradientsParams:
         """The part of `grads` that belongs to the parameters of `module`."""
-        return cls({param.id: grads[param] for _, param in named_parameters(module) if param in grads})
+        entries = entries_of(grads)
+        return cls({param.id: entries[param.id] for _, param in named_parameters(module) if param.id in entries})
 
     def register(self, id: Key, grad: TensorLike) -> None:
         """Set the gradient for `id`, replacing any earlier one."""
@@ -183,11 +221,13 @@ class GradientsParams(Gradients):
 
     def remove(self, id: Key) -> Tensor | None:
         """Take the gradient for `id` out of the map, and return it if there was one."""
-        return self._grads.pop(id_of(id), None)
+        grad = self._read(id_of(id))
+        self._grads.pop(id_of(id), None)
+        return grad
 
     def to_device(self, device: DeviceLike) -> GradientsParams:
         """A new map with every gradient on `device`."""
-        return GradientsParams({key: grad.to(device) for key, grad in self._grads.items()})
+        return GradientsParams(self._each(lambda grad: grad.to(device)))
 
 
 class MultiGradientsParams(_Arithmetic):
@@ -204,7 +244,8 @@ class MultiGradientsParams(_Arithmetic):
             if not (isinstance(shard, (tuple, list)) and len(shard) == 2 and isinstance(shard[0], Gradients)):
                 raise TypeError("MultiGradientsParams takes a list of (GradientsParams, device) pairs.")
             grads, device = shard[0], Device(shard[1])
-            if stray := {str(grad.device) for grad in grads.values()} - {str(device)}:
+            devices = {str(parts_of(entry)[0].device) for entry in entries_of(grads).values()}
+            if stray := devices - {str(device)}:
                 raise DeviceError(
                     f"Shard {len(self.shards)} is listed under '{device}' but has gradients on '{min(stray)}'.",
                     f"List it under that device, or move it with .to_device('{device}').",
@@ -218,28 +259,29 @@ class MultiGradientsParams(_Arithmetic):
                 raise ValueError(f"Weights are shard sizes: finite, not negative, not all 0. Got {self.weights}.")
 
     def _as_one(self) -> Gradients:
-        source = GradAdaptor(self)
-        return GradientsParams({key: taken[0] for key in source.ids() if (taken := source.remove(key))})
+        keys = dict.fromkeys(key for grads, _ in self.shards for key in grads._grads)
+        return GradientsParams({key: entry for key in keys if (entry := self._combine(key)) is not None})
 
     def __repr__(self) -> str:
         shards = ", ".join(f"({grads!r}, '{device}')" for grads, device in self.shards)
         return f"{type(self).__name__}([{shards}], weights={self.weights})"
 
-    def _combine(self, key: int) -> Tensor | None:
+    def _combine(self, key: int) -> Entry | None:
         home = min((device for _, device in self.shards), key=lambda d: (d.kind, d.index), default="cpu")
-        total = None
+        total, present = None, None
         for position, (grads, device) in enumerate(self.shards):
-            if key not in grads:
+            if (entry := resolved(grads._grads.get(key))) is None:
                 continue
-            part = grads[key].to(home)
+            part, is_there = parts_of(entry)
+            part = part.to(home)
             if total is not None and part.shape != total.shape:
                 raise ShapeError(f"Id {key} has a gradient of shape {part.shape} on '{device}', not {total.shape}.")
             if self.weights is not None:
                 share = self.weights[position] / sum(self.weights)
                 # An empty shard's mean is NaN, and must not count at all.
                 part = part * share if share else as_tensor(0, part.dtype, part.device) * (part > 0)
-            total = part if total is None else total + part
-        return total
+            total, present = (part, is_there) if total is None else (total + part, either(present, is_there))
+        return None if total is None else entry_of(total, present)
 
 
 AnyGradients: TypeAlias = "Gradients | MultiGradientsParams | GradAdaptor"
@@ -272,13 +314,26 @@ class GradAdaptor:
 
     def remove(self, id: Key) -> tuple[Tensor, Device] | None:
         """The gradient for `id` and its device the first time, and `None` after that."""
-        key = id if type(id) is int else id_of(id)
-        if key in self._taken:
+        entry = take_entry(self, id if type(id) is int else id_of(id))
+        if entry is None:
             return None
-        source = self._source
-        grad = source._grads.get(key) if isinstance(source, Gradients) else source._combine(key)
-        self._taken.add(key)
-        return None if grad is None else (grad, grad.device)
+        grad = assume_present(entry)
+        return grad, grad.device
+
+
+def take_entry(grads: GradAdaptor, key: int) -> Entry | None:
+    """`GradAdaptor.remove`, for code that handles a `Conditional`."""
+    if key in grads._taken:
+        return None
+    source = grads._source
+    entry = resolved(source._grads.get(key)) if isinstance(source, Gradients) else source._combine(key)
+    grads._taken.add(key)
+    return entry
+
+
+def take_all(grads: GradAdaptor) -> dict[int, Entry]:
+    """The entries of all the ids that have not been removed yet."""
+    return {key: entry for key, entry in entries_of(grads._source._as_one()).items() if key not in grads._taken}
 
 
 def _shards_around(shell: Shell, maps: list[Any]) -> MultiGradientsParams:
@@ -292,11 +347,37 @@ def _split_shards(tree: MultiGradientsParams) -> tuple[range, list[Gradients], A
     return range(len(devices)), [grads for grads, _ in tree.shards], (devices, tree.weights)
 
 
+class _Flags(dict[int, Tensor]):
+    """The flags of a map's conditional gradients. They are no leaves, so `mg.tree.map` passes them on as they are."""
+
+    def __eq__(self, other: object) -> bool:
+        """Two maps with the same keys are nested alike."""
+        return other is None or isinstance(other, _Flags)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def _split_map(tree: Gradients) -> tuple[tuple[int, ...], list[Tensor], _Flags | None]:
+    entries = entries_of(tree)
+    flags = _Flags({key: entry.present for key, entry in entries.items() if isinstance(entry, Conditional)})
+    return tuple(entries), [parts_of(entry)[0] for entry in entries.values()], flags or None
+
+
+def _map_around(shell: Shell, grads: list[Any]) -> Gradients:
+    entries = dict(zip(shell.keys, grads))
+    for key, present in (shell.extra or {}).items():
+        values = entries[key]
+        if isinstance(values, Tensor):
+            entries[key] = Conditional(zero_unless(present, values), present)
+        else:
+            assume_present(Conditional(values, present))
+    return shell.kind(entries)
+
+
+def _with_sure_keys(tree: Gradients) -> Gradients:
+    return type(tree)({key: tree[key] for key in tree})
+
+
 trees.set_rule(MultiGradientsParams, trees.Rule(_split_shards, _shards_around))
-trees.set_rule(
-    Gradients,
-    trees.Rule(
-        lambda tree: (tuple(tree), [*tree.values()], None),
-        lambda shell, grads: shell.kind(dict(zip(shell.keys, grads))),
-    ),
-)
+trees.set_rule(Gradients, trees.Rule(_split_map, _map_around, _with_sure_keys))

@@ -94,7 +94,7 @@ def memory_around(array: Array) -> Array:
     """
     root = root_array(array)
     skipped = (address(array) - address(root)) % array.itemsize  # bytes before the first whole element
-    shape = ((root.nbytes - skipped) // array.itemsize,)
+    shape = ((root.size * root.itemsize - skipped) // array.itemsize,)
     if isinstance(array, np.ndarray):
         return np.ndarray(shape, array.dtype, root.ravel("K"), skipped)
     return type(array)(shape, array.dtype, root.data + skipped)

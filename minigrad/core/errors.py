@@ -62,6 +62,15 @@ class JitError(MinigradError, RuntimeError):
         self.noted.get([]).append(self)
 
 
+class NeedsEagerMode(JitError):
+    """A call that compiled code cannot take. If nothing has changed yet, `mg.jit` runs it in eager mode instead."""
+
+    def __init__(self, cause: str = "", cure: str = "", line: str = "", is_repeatable: bool = False) -> None:
+        super().__init__(f"This call cannot run as compiled code: {cause}.", cure, f"{line}:")
+        self.cause = f"{line}: {cause}"
+        self.is_repeatable = is_repeatable  # whether it came before anything that could not be taken back
+
+
 class AnomalyError(MinigradError, FloatingPointError, RuntimeError):
     """A NaN or an infinity that `mg.detect_anomaly` traced to its op. It is a RuntimeError too, as in PyTorch."""
 

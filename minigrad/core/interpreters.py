@@ -6,6 +6,7 @@ Stateful code does not ask which are there. It calls `current()`, whose methods 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
@@ -26,6 +27,8 @@ class Plain:
     values_known = True  # whether a tensor's values can be read
     watches_derivatives = False  # whether the ops inside a derivative must go through the stack one by one
     is_mapping = False  # whether a `vmap` is running
+    is_followed = True  # whether the guards of `mg.jit` cover the Python that runs now
+    trusts_python_state = True  # whether a loop's body may use Python state that cannot be watched
     started_at = 0  # a backward sweep cannot go through a node that is older than this tick
 
     def constant(self, array: np.ndarray, dtype: DType, device: Device) -> Tensor:
@@ -45,6 +48,11 @@ class Plain:
         """`a - b` for two integers whose values are not known, if that is."""
         return None
 
+    def least(self, tensor: Tensor) -> float:
+        """A number that no element of `tensor` is below, as far as that is known at no cost."""
+        data = tensor._data
+        return float(data.item()) if type(data) is np.ndarray and data.size == 1 else -math.inf
+
     def pretend_view(self, copy: Tensor, base: Tensor) -> None:
         """Announce that plain mode would have a view of `base` here."""
 
@@ -59,6 +67,9 @@ class Plain:
         """Called for each node of a backward sweep. It must return `derivative()`, the inputs' gradients."""
         return derivative()
 
+    def gave_nan(self, node: Node, places: Tensor) -> None:
+        """Announce that a gradient gets NaN at `places`, since a zero has met the infinite slope of `node`."""
+
     def per_example(self, draw: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
         """`draw(batch shape)`, with other numbers for each example that is being mapped over."""
         return draw(())
@@ -69,6 +80,20 @@ class Plain:
 
     def host_only(self, action: str, cure: str) -> None:
         """Announce an action that only Python can take, and that compiled code could not repeat."""
+
+    def note_users_op(self) -> None:
+        """Announce an op whose forward is the user's Python."""
+
+    def for_compiled_code(self, compute: Callable[[int], float], source: object) -> Callable[[int], float]:
+        """The `compute` of `from_host`, in the form in which compiled code is to call it."""
+        return compute
+
+    def note_assumption(self) -> None:
+        """Announce a check whose failure sends the call back to eager mode."""
+
+    def can_start_again(self) -> bool:
+        """Whether all that the traced function has done so far could be taken back."""
+        return False
 
     def depends_on(self, tensor: Tensor, read: Callable[[Tensor], object]) -> None:
         """Announce that what happens next depends on `read(tensor)`, such as its id."""
@@ -135,7 +160,6 @@ class AbstractArray:
 
     __slots__ = ()
     is_mapped = False  # whether it stands for many examples
-    only_if: Any = None  # for a gradient: see `autodiff/conditions.py`
 
     def refuse(self) -> NoReturn:
         raise NotImplementedError

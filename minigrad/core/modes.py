@@ -19,7 +19,7 @@ class _Mode(threading.local):
         self.fast = True  # whether fast forms may run
         self.interpreter: Any = None  # the top of the stack: see `interpreters.py`
         self.differentiating = 0  # inside `mg.grad` and its kin, the tick at which the outermost began
-        self.stream: Any = None  # a replica's own random state, so that timing plays no part in its draws
+        self.stream: Any = None  # the random state of a replica or of a loader's iterable, which have their own
 
 
 mode = _Mode()

@@ -19,6 +19,15 @@ class Tracked:
         note_change()
 
 
+class Revision:
+    """Stands for the layout of some state that `mg.jit` does not watch, such as an optimizer's table of tensors.
+
+    The owner replaces it whenever that layout changes. A compiled step that has read it is then traced again.
+    """
+
+    __slots__ = ()
+
+
 def count_changes() -> int:
     return _changes
 

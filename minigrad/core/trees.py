@@ -25,6 +25,8 @@ class Shell(NamedTuple):
 class Rule(NamedTuple):
     split: Callable[[Any], tuple[Sequence[Any], Sequence[Any], Any]]  # to the keys, the children and the extra
     join: Callable[[Shell, list[Any]], Any]
+    # For a tree whose keys compiled code decides, as a gradient map's may be: one whose keys are sure.
+    settle: Callable[[Any], Any] | None = None
 
 
 _RULES: dict[type, Rule | None] = {}  # each holds for subclasses too
@@ -172,12 +174,20 @@ def map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) ->
     return join(level[0], [map(f, *row, is_leaf=is_leaf) for row in rows])
 
 
-def leaves(tree: Any, *, is_leaf: IsLeaf = None) -> list[Any]:
-    """The leaves, in order. A dict's come in the order of its keys.
+def settled(tree: Any, is_leaf: IsLeaf = None) -> Any:
+    """`tree`, for code that counts on which leaves it has. See `Rule.settle`."""
+    if (level := split(tree, is_leaf)) is None:
+        return tree
+    shell, children = level
+    rule = rule_for(shell.kind)
+    if rule is not None and rule.settle is not None:
+        return tree if shell.extra is None else rule.settle(tree)
+    new = [settled(child, is_leaf) for child in children]
+    return tree if all(a is b for a, b in zip(new, children)) else join(shell, new)
 
-    >>> mg.tree.leaves({"w": 1, "rest": (2, None, [3])})
-    [1, 2, 3]
-    """
+
+def leaves(tree: Any, *, is_leaf: IsLeaf = None) -> list[Any]:
+    """The leaves, in order."""
     level = split(tree, is_leaf)
     return [tree] if level is None else [leaf for child in level[1] for leaf in leaves(child, is_leaf=is_leaf)]
 

@@ -15,15 +15,15 @@ import numpy as np
 
 from minigrad.autodiff.bundles import Bundle
 from minigrad.autodiff.models import Parameter
-from minigrad.core import Device, Node, Primitive, Tensor, apply, host_only, no_grad, trees, wrap
-from minigrad.core.errors import AnomalyError, user_line, warn
+from minigrad.core import Device, Node, Primitive, Tensor, apply, host_only, trees, wrap
+from minigrad.core.errors import AnomalyError, user_line
 from minigrad.core.slots import mention, name_of, node_of, node_or_leaf, owner_of, unmapped
-from minigrad.explain.chance_zeros import ChanceZeros
 from minigrad.explain.probing import Observer, values_of
 from minigrad.explain.tapes import op_node, source_of
 from minigrad.nn.module import Module
 from minigrad.nn.places import path_of, running_modules, title_of
 from minigrad.ops import families
+from minigrad.ops.elementwise import UNKNOWN_SLOPE
 from minigrad.ops.logic import where
 
 _CARRIERS = (families.ELEMENTWISE, families.VIEW, families.GATHER, families.SCATTER, families.JOIN)
@@ -35,6 +35,13 @@ _CURES = {
     "divide": "Keep the divisor away from 0, as in a / (b + 1e-8).",
     "exp": "exp overflows above 88 in float32. Subtract the maximum first, or use softmax or logsumexp.",
     "power": "A negative base needs a whole exponent, and a base of 0 an exponent of at least 1.",
+}
+_AWAY_FROM_THE_POINT = {
+    "sqrt": "Or add a little under the root: sqrt(x + 1e-12), or sqrt((x * x).sum() + 1e-12) for a norm.",
+    "power": "Or add a little to the base: (x + 1e-12) ** p.",
+    "log": "Or keep the input above 0: log(x + 1e-12).",
+    "divide": "Or keep the divisor away from 0: a / (b + 1e-8).",
+    "exp": "For log(1 + exp(x)), write F.softplus(x); for the log of a sum, mg.logsumexp.",
 }
 _OVERFLOW = "If the inputs are huge, training has diverged: lower the learning rate, or clip the gradients."
 
@@ -80,8 +87,6 @@ class _Detector(Observer):
         self._origins: dict[int, _Origin] = {}  # of the tensors that hold bad values
         self._gradients: dict[int, _Origin] = {}  # of the bad gradients on their way to a node
         self._loose: dict[int, tuple[Tensor, _Origin]] = {}  # bad results that no op has used yet
-        self._zeros = ChanceZeros()
-        self._doubts: dict[int, _Origin] = {}  # of the gradients whose own derivatives would be wrong
         self._deriving: list[_Site | None] = []  # of the ops whose derivatives are running
 
     def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
@@ -165,21 +170,19 @@ class _Detector(Observer):
         if self._deriving:
             return self.rest.pull_back(node, grad, derivative)
         incoming = values_of(grad)
-        if node.id in self._doubts:
-            self._fail(self._doubts[node.id])
         if (origin := self._origins.get(node.id)) and origin.kind != "gradient":
             is_bad = ~np.isfinite(values_of(wrap(node.output, grad.device)))
             if (is_bad & (incoming != 0)).any():
                 self._fail(origin)  # the loss depends on it
-        self._deriving.append(site := self._site_of(node, grad.device))
+        site = self._site_of(node, grad.device)
+        _remember(self._sites, node.id, site)  # `gave_nan` may need it once the node has been freed
+        if node.primitive is UNKNOWN_SLOPE and incoming.any():
+            self._fail(_indeterminate(node, site))
+        self._deriving.append(site)
         try:
             parts = self.rest.pull_back(node, grad, derivative)
-            with no_grad():
-                order = self._zeros.hidden_order(node, grad, parts)
         finally:
             self._deriving.pop()
-        if order:
-            self._doubt(node, site, order, parts)
 
         origin = self._gradients.pop(node.id, None)
         sent = [
@@ -201,15 +204,9 @@ class _Detector(Observer):
             _remember(self._origins, tensor.id, origin)
         return parts
 
-    def _doubt(self, node: Node, site: _Site | None, order: int, parts: Sequence[Any]) -> None:
-        what = "The gradient" if order == 1 else "A second derivative"
-        event = f"{what} of {node.primitive.name} met 0 * infinity and took it for 0, which may be wrong."
-        cure = "Leave out a root that is squared again: write (x * x).sum() for norm(x) ** 2. Or start away from 0."
-        origin = _Origin("gradient", node.id, event, site, [cure])
-        if order == 1:  # it is often right, as in the distance of two equal points, squared
-            warn(str(origin), RuntimeWarning)
-        for part in filter(lambda part: part is not None, parts):
-            self._doubts[part.id] = self._doubts[unmapped(part).id] = origin
+    def gave_nan(self, node: Node, places: Tensor) -> None:
+        if values_of(places).any():
+            self._fail(_indeterminate(node, self._sites.get(node.id)))
 
     def _blame_derivative(self, node: Node, site: _Site | None, incoming: np.ndarray, values: np.ndarray) -> _Origin:
         name, arrays = node.primitive.name, [values_of(x) for x in node.inputs or ()]
@@ -231,6 +228,18 @@ class _Detector(Observer):
         self._loose.clear()
         self._gradients.clear()
         raise AnomalyError(str(origin))
+
+
+def _indeterminate(node: Node, site: _Site | None) -> _Origin:
+    """For a zero that has met an infinite slope."""
+    if node.primitive is UNKNOWN_SLOPE:
+        event = "A second derivative met 0 * infinity at a root, a norm or an abs of 0, so it is NaN."
+        name = "sqrt"
+    else:
+        name = node.primitive.name
+        event = f"The gradient of {name} met 0 * infinity, so it is NaN: a later op is flat where {name} is steep."
+    cure = _AWAY_FROM_THE_POINT.get(name, "Keep the input away from the point where the slope is infinite.")
+    return _Origin("gradient", node.id, event, site, [f"Simplify the formula, so that the two ops cancel. {cure}"])
 
 
 def _here() -> _Site:
@@ -265,7 +274,7 @@ def detect_anomaly() -> Iterator[None]:
 
     The error names the op, the line and the layer. A value that `where` or `clip` throws away raises
     nothing, and neither does a -inf mask. Jitted functions run plain here, and every op is slower.
-    Where 0 * infinity was taken for 0, as in `norm(x) ** 2` at 0, a second derivative raises too.
+    Where a derivative is 0 * infinity, as for `cos(sqrt(x))` at 0, it names the op with the infinite slope.
 
     >>> x = mg.tensor([0.0, 4.0], requires_grad=True)
     >>> try:

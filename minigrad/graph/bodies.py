@@ -104,7 +104,13 @@ class _BodyTracer(Tracer):
     def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> Any:
         if source is None or counter is None:
             return self.rest.from_host(compute, None, source)
-        return ask_host(compute, counter)
+        return ask_host(self.rest.for_compiled_code(compute, source), counter)
+
+    def note_assumption(self) -> None:
+        self.rest.note_assumption()
+
+    def note_users_op(self) -> None:
+        self.rest.note_users_op()
 
     def host_only(self, action: str, cure: str) -> NoReturn:
         self.rest.host_only(action, cure)

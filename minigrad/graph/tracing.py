@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from minigrad.autodiff.bundles import put_all_on_tape
+from minigrad.autodiff.singularities import is_users
 from minigrad.core import (
     CPU,
     AbstractArray,
@@ -22,6 +23,7 @@ from minigrad.core import (
     Device,
     Family,
     Interpreter,
+    Node,
     Primitive,
     Tensor,
     apply,
@@ -75,12 +77,12 @@ class Memory:
 class TracedArray(AbstractArray):
     """What a tensor holds while it is traced. `var` is its value, as of the memory's first `writes` writes."""
 
-    __slots__ = ("dtype", "layout", "memory", "ndim", "only_if", "shape", "size", "var", "writes")
+    __slots__ = ("dtype", "layout", "memory", "ndim", "shape", "size", "var", "writes")
 
     def __init__(self, memory: Memory, layout: Layout, var: Var | None) -> None:
         self.memory, self.layout, self.var, self.writes = memory, layout, var, memory.writes
         self.shape, self.ndim, self.size = layout.shape, len(layout.shape), layout.size
-        self.dtype, self.only_if = memory.current.dtype, None
+        self.dtype = memory.current.dtype
 
     def refuse(self) -> NoReturn:
         raise JitError(
@@ -150,7 +152,8 @@ class Tracer(Interpreter):
         self.dependencies: set[tuple[Tensor, Callable[[Tensor], object]]] = set()
         self.fixed: dict[Var, tuple[str, str]] = {}  # inputs whose values the graph rests on, and the refusal if not
         self.tensors: list[weakref.ref[Tensor]] = []  # all that it has made
-        self.asks_a_schedule = self.has_loops = self.has_run_users_ops = False
+        self.has_loops = self.has_run_users_ops = False
+        self.makes_assumptions = False  # whether a check may send a call back to eager mode
         self.asks_at_once = False  # whether schedules are asked where plain mode asks them, for this call
         self.has_refused = False  # even if the function caught the error
         self.locate, self.known_shapes = locate, dict[object, Any]()
@@ -199,7 +202,8 @@ class Tracer(Interpreter):
         return tensor
 
     def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> Tensor:
-        self.asks_a_schedule |= source is not None
+        if source is not None:
+            compute = self.for_compiled_code(compute, source)
         var = Var((), float64, CPU)
         if source is None:  # it has nothing to consult, so one answer will do
             self.sources.host[var] = cache(lambda: compute(0))
@@ -213,6 +217,12 @@ class Tracer(Interpreter):
         with lasting():
             answer = np.asarray(self.sources.host[var](), float64) if self.asks_at_once else None
         return scalar(wrap(self._input(var, "rate", answer), CPU))
+
+    def note_assumption(self) -> None:
+        self.makes_assumptions = True
+
+    def note_users_op(self) -> None:
+        self.has_run_users_ops = True
 
     def answers(self) -> list[Array]:
         """This call's values from the host."""
@@ -242,6 +252,15 @@ class Tracer(Interpreter):
         if is_mapped(a) or is_mapped(b):
             return None
         return difference(self.value_of(a), self.value_of(b), self.graph, self._producers)
+
+    def least(self, tensor: Tensor) -> float:
+        data = array_of(tensor)
+        is_own = type(data) is TracedArray and data.memory.tracer is self
+        values = self.graph.constants.get(data.memory.current) if is_own else None
+        return float(values.min()) if values is not None and values.size else -math.inf
+
+    def gave_nan(self, node: Node, places: Tensor) -> None:
+        """An observer below would find no values."""
 
     def pretend_view(self, copy: Tensor, base: Tensor) -> None:
         memory = self._traced(unmapped(base)).memory
@@ -332,6 +351,8 @@ class Tracer(Interpreter):
         if call.primitive.family is families.LOOP:
             is_tuple, results, self.has_loops = True, call.attrs["loop"].results, True
         elif definition is None:
+            if is_users(call.primitive):
+                self.note_users_op()
             is_tuple, results = self._run_for_shapes(call, inputs)
         else:
             if (body := _bodies.get(key := (call.primitive, frozen(call.attrs), *map(type_of, inputs)))) is None:
@@ -347,7 +368,6 @@ class Tracer(Interpreter):
 
     def _run_for_shapes(self, call: Call, inputs: tuple[Tensor, ...]) -> tuple[bool, list[Var]]:
         out = self._run_on_samples(call)
-        self.has_run_users_ops |= call.primitive.run is not None and not call.primitive.spans_devices
         self._outcomes[call] = arrays = out if type(out) is tuple else (out,)
         return type(out) is tuple, [Var(array.shape, array.dtype, inputs[0].device) for array in arrays]
 

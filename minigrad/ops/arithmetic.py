@@ -9,9 +9,10 @@ import numpy as np
 from minigrad.core import Tensor
 from minigrad.ops.basics import multiply
 from minigrad.ops.checks import check_range
-from minigrad.ops.elementwise import Binary, Unary, binary, chain, elementwise, refuse_bools, run_promoted, unary
+from minigrad.ops.elementwise import Binary, Unary, binary, chain, elementwise, refuse_bools, run, run_promoted, unary
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, common_dtype, promote
+from minigrad.ops.squared_roots import is_scaled_root, may_hold_zero
 
 __all__ = ["divide", "floor_divide", "negative", "power", "reciprocal", "remainder", "sqrt", "square", "subtract"]
 
@@ -74,7 +75,16 @@ def power(x1: TensorLike, x2: TensorLike) -> Tensor:
     base, exponent = promote(x1, x2)
     if exponent.dtype.kind == "i":
         exponent = check_range(exponent, 0, np.iinfo(exponent.dtype).max, _negative_power)
+    if is_scaled_root(base) and may_hold_zero(base):
+        return _power_of_root(base, exponent)
     return run_promoted(POWER, (x1, x2), (base, exponent), {})
+
+
+def _power_of_root(base: Tensor, exponent: Tensor) -> Tensor:
+    """Where the root is zero, a power of 2 or more goes by way of its square, whose derivatives are exact."""
+    is_squared = (base == 0) & (exponent >= 2)
+    from_square = run(POWER, where(is_squared, square(base), 1), exponent / 2)
+    return where(is_squared, from_square, run(POWER, where(is_squared, 1, base), exponent))
 
 
 def _negative_power(exponent: int) -> Exception:

@@ -10,6 +10,7 @@ from minigrad.core import Primitive, Tensor, apply, define, each, sums
 from minigrad.ops import families
 from minigrad.ops.elementwise import chain, run_pair
 from minigrad.ops.operands import TensorLike
+from minigrad.ops.squared_roots import exact_at_zero
 from minigrad.ops.views import broadcast_to, with_axes_kept
 
 __all__ = ["add", "multiply"]
@@ -54,7 +55,7 @@ def add(x1: TensorLike, x2: TensorLike) -> Tensor:
 
 def multiply(x1: TensorLike, x2: TensorLike) -> Tensor:
     """`x1 * x2`."""
-    return run_pair(MULTIPLY, x1, x2)
+    return exact_at_zero(run_pair(MULTIPLY, x1, x2))  # that changes nothing, unless this is a root times itself
 
 
 def sum_to(grad: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from minigrad.core import Device, DeviceLike, DType, DTypeLike, Tensor, apply, as_dtype, define, each, run_on
+from minigrad.core import Device, DeviceLike, DType, DTypeLike, Primitive, Tensor, apply, as_dtype, define, each, run_on
 from minigrad.core.arrays import convert, receive
 from minigrad.ops import families
 
-COPY = define(
+COPY: Primitive = define(
     "copy",
     families.ELEMENTWISE,
     forward=convert,

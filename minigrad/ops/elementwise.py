@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +14,7 @@ from minigrad.core.arrays import has_nan
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.slots import are_alike, set_scalar
 from minigrad.ops import families
+from minigrad.ops.copies import COPY
 from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, promote
 
 Unary: TypeAlias = Callable[[TensorLike], Tensor]
@@ -112,6 +115,7 @@ def chain(g: TensorLike, slope: TensorLike) -> Tensor:
     """The chain rule's `g * slope`, except that a zero `g` gives zero even if the slope is infinite or NaN.
 
     So the branch that `where(x > 0, log(x), 0)` did not take cannot spoil the gradient.
+    Where zero is not the right answer, the sweep puts NaN in its place: see `autodiff/chance_zeros.py`.
     """
     return run_pair(CHAIN, g, slope)
 
@@ -129,3 +133,5 @@ CHAIN = elementwise(
     lambda g, out, a, b: chain(a, g),
     forward=_chain,
 )
+# A copy whose derivative is NaN. The sweep puts it into a gradient that is right, but whose own slope is not known.
+UNKNOWN_SLOPE = replace(COPY, vjp=each(lambda g, out, x, dtype: chain(g, math.nan)))

@@ -4,20 +4,31 @@ from __future__ import annotations
 
 import copy
 import numbers
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from functools import reduce
+from typing import Any, NamedTuple, Self, TypeVar
 
-from minigrad.autodiff.conditions import only_if
-from minigrad.autodiff.gradient_maps import AnyGradients, GradAdaptor, Gradients, MultiGradientsParams, id_of
+from minigrad.autodiff.conditions import Conditional
+from minigrad.autodiff.gradient_maps import (
+    AnyGradients,
+    GradAdaptor,
+    Gradients,
+    MultiGradientsParams,
+    id_of,
+    take_entry,
+)
 from minigrad.autodiff.models import Model, StackedParameter, named_parameters, paired_leaves, paths_by_id
 from minigrad.core import Device, DType, Tensor, Tracked, current, host_only, int64, lasting, no_grad
 from minigrad.core.by_id import ById
 from minigrad.core.errors import MinigradError, ShapeError, StateMismatchError
 from minigrad.core.slots import array_of, fits, set_name
+from minigrad.core.tracking import Revision
 from minigrad.files.loading import prepare_load, require_version
 from minigrad.habits.advice import for_attribute
 from minigrad.ops import writes
+from minigrad.ops.checks import check_range
 from minigrad.ops.operands import as_tensor
 from minigrad.ops.writes import to_the_end
 from minigrad.optim.base_rule import BaseRule, State
@@ -66,7 +77,7 @@ class OptimizerAdaptor(Tracked):
         self._memories = ById[_Memory]()
         self._notes, self._schedule_state = Notes(), ScheduleState()
         self._latest_rate = LatestRate()
-        self._rebuilt = object()  # replaced along with any state tensor, for the sake of compiled steps
+        self._revision = Revision()  # of `_memories`
         self._count = set_name(Tensor(0, int64), "step_count")
 
     @property
@@ -113,10 +124,9 @@ class OptimizerAdaptor(Tracked):
 
     @no_grad()
     def _step(self, lr: Rate, model: Model, grads: Any, ascend: bool = False) -> list[Tensor]:
-        params, found = match_gradients(model, grads)
+        params, found, flags = match_gradients(model, grads)
         refuse_to_lose_gradient("An optimizer's step", *found.values())
         groups, stack = assign_groups(self._groups, model), current()
-        flags = {} if stack.values_known else {path: only_if(grad) for path, grad in found.items()}
         if ascend:
             found = {path: -grad for path, grad in found.items()}
         rate, found = self._rate_and_clipped(lr, params, found, groups)
@@ -171,7 +181,7 @@ class OptimizerAdaptor(Tracked):
                         memory.state.restart_unused(name, fresh)
         self._memories[param.id] = _Memory(state, config, param.dtype, param.device)
         if memory:
-            self._rebuilt = object()
+            self._revision = Revision()
         return state
 
     # Saving and restoring
@@ -234,7 +244,7 @@ class OptimizerAdaptor(Tracked):
             self._latest_rate.set(saved.get("last_lr"))
             others = {key: memory for key, memory in self._memories.items() if key not in paths}
             if (others | memories).keys() != self._memories.keys():
-                self._rebuilt = object()
+                self._revision = Revision()
             self._memories = ById(others | memories)
 
         return commit
@@ -272,9 +282,17 @@ def count_parameters(model: Model) -> str:
     return f"{sum(sizes):,} parameters in {len(sizes)} tensor{'s' * (len(sizes) != 1)}"
 
 
-def match_gradients(model: Model, given: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The parameters to update and their gradients, both by path."""
-    params, found, matched = {}, {}, False
+class Matched(NamedTuple):
+    """The parameters to update and their gradients, by path."""
+
+    params: dict[str, Tensor]
+    grads: dict[str, Tensor]
+    flags: dict[str, Tensor]  # whether the gradient exists, for those where compiled code decides that
+
+
+def match_gradients(model: Model, given: Any) -> Matched:
+    params, found, flags = {}, {}, {}
+    is_sure = False  # whether some gradient belongs to the model in every call
     everything, ignore_freezing = named_parameters(model), False
     if not isinstance(given, (Gradients, MultiGradientsParams, GradAdaptor)):
         sums: dict[int, Tensor] = {}
@@ -285,20 +303,30 @@ def match_gradients(model: Model, given: Any) -> tuple[dict[str, Tensor], dict[s
         ignore_freezing = all(type(param) is Tensor and not param.requires_grad for _, param in everything)
     grads = GradAdaptor(given)
     for path, param in everything:
-        taken = grads.remove(param.id)
-        matched = matched or taken is not None
-        if taken is None or not (param.requires_grad or ignore_freezing):
+        grad = take_entry(grads, param.id)
+        if grad is None:
             continue
-        grad = taken[0]
+        if isinstance(grad, Conditional):
+            grad, flags[path] = grad
+        else:
+            is_sure = True
+        if not (param.requires_grad or ignore_freezing):
+            continue
         if not fits(grad, param):
             if grad.shape != param.shape:
                 raise ShapeError(f"'{path}' has shape {param.shape}, but its gradient has shape {grad.shape}.")
             grad = as_tensor(grad, param.dtype).to(param.device)
         params[path], found[path] = param, grad
-    if not matched:
-        raise NoGradientsError(
-            "None of these gradients belongs to a parameter of this model.",
-            "Are they from another model or a deepcopy? Is every parameter frozen, or are the weights plain tensors "
-            "instead of nn.Parameter?",
-        )
-    return params, found
+    if not is_sure:
+        if not flags:
+            raise _no_gradients()
+        check_range(reduce(operator.or_, flags.values()).astype(int64), 1, 1, _no_gradients)
+    return Matched(params, found, flags)
+
+
+def _no_gradients(*value: object) -> Exception:
+    return NoGradientsError(
+        "None of these gradients belongs to a parameter of this model.",
+        "Are they from another model or a deepcopy? Is every parameter frozen, or are the weights plain tensors "
+        "instead of nn.Parameter?",
+    )

@@ -16,6 +16,7 @@ from minigrad.ops.writes import to_the_end
 from minigrad.optim.adaptor import count_parameters, model_to_hold
 from minigrad.optim.clipping import GradientClippingConfig
 from minigrad.optim.config import OptimizerConfig, With
+from minigrad.optim.formulas import users_functions
 from minigrad.optim.groups import Selector
 from minigrad.optim.latest_rate import LastRate
 from minigrad.optim.members import require_members
@@ -55,8 +56,8 @@ class BoundOptimizer(Tracked):
             tensor = self._own_rates = (
                 own.assign(lr) if own is not None and len(own) == len(lr) else Tensor(lr, float64)
             )
-        # A compiled step asks for the rate before each call. It has room for one or for several, so this then differs.
-        self._source = tensor if tensor is not None else "several" if is_several(lr) else "one"
+        # A compiled step asks for the rate before each call. It is recorded for one kind of rate, which this names.
+        self._source = tensor if tensor is not None else (is_several(lr), bool(users_functions(lr)))
         self._adaptor._schedule_state.meet(lr)
 
     def _checked(self, lr: Any) -> Any:
@@ -69,6 +70,9 @@ class BoundOptimizer(Tracked):
             if param.requires_grad:
                 require_members(len(lr), "lr", path, param)
         return lr
+
+    def __schedule_parts__(self) -> list[Any]:
+        return [self._lr]
 
     def _rate_at(self, step: int) -> Any:
         return value_at(self._lr, step)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Self
 
-from minigrad.autodiff.gradient_maps import AnyGradients, GradAdaptor
+from minigrad.autodiff.conditions import parts_of
+from minigrad.autodiff.gradient_maps import AnyGradients, GradAdaptor, take_all
 from minigrad.autodiff.models import Model, count_members, named_parameters
 from minigrad.core import Tensor, float32, float64, no_grad
 from minigrad.core.errors import MinigradError
@@ -99,12 +100,12 @@ def global_norm(grads: AnyGradients, model: Model | None = None) -> Tensor:
     >>> optim.global_norm((w * [3, 4]).sum().backward())
     tensor(5.)
     """
-    source = GradAdaptor(grads)
+    entries = take_all(GradAdaptor(grads))
     if model is None:
-        sizes = dict.fromkeys(source.ids(), 0)
+        sizes = dict.fromkeys(entries, 0)
     else:
         sizes = {param.id: count_members(param) for _, param in named_parameters(model)}
-    found = {key: taken[0] for key in sizes if (taken := source.remove(key))}
+    found = {key: parts_of(entries[key])[0] for key in sizes if key in entries}  # an absent one is zeros
     if not found:
         return Tensor(0.0)
     size, *others = {sizes[key] for key in found}

@@ -25,6 +25,9 @@ class Formula(Advisable):
     def __call__(self, step: int) -> float:
         return self._rate(step)
 
+    def __schedule_parts__(self) -> list[Any]:
+        return list(self.parts)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _made_again, self._made_by
 
@@ -61,3 +64,14 @@ def described(make: Callable[P, Schedule]) -> Callable[P, Schedule]:
         return formula
 
     return make_formula
+
+
+def users_functions(lr: object) -> list[Callable[..., Any]]:
+    """The functions of the user's that asking this rate would run."""
+    if hasattr(lr, "__schedule_parts__"):
+        lr = lr.__schedule_parts__()
+    elif hasattr(holder := getattr(lr, "__self__", None), "__schedule_parts__"):  # a bound optimizer's method
+        return users_functions(holder)
+    if isinstance(lr, (list, tuple)):
+        return [function for part in lr for function in users_functions(part)]
+    return [lr] if callable(lr) else []

@@ -198,7 +198,7 @@ class _Problem:
         loss, grads = result if isinstance(result, tuple) else (result, None)
         if not isinstance(loss, Tensor):
             raise TypeError(f"The closure must return the loss as a tensor, not {type(loss).__name__}.")
-        _, found = match_gradients(self.params, loss.backward() if grads is None else grads)
+        found = match_gradients(self.params, loss.backward() if grads is None else grads).grads
         with no_grad():
             parts = [found[str(i)] if str(i) in found else zeros_like(param) for i, param in enumerate(self.params)]
         return loss.detach(), self._flat(parts)

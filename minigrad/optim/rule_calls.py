@@ -55,7 +55,7 @@ class Update(NamedTuple):
     state: State
     flush: bool  # whether subnormal numbers in the state become zero
     is_settled: bool  # whether the config is likely to serve the next step too, so that preparing for it pays
-    only_if: Tensor | None = None  # whether there is a gradient at all, if a compiled branch decides that
+    present: Tensor | None = None  # whether there is a gradient at all, if a compiled branch decides that
 
     def assignments(self, rate: float | Tensor) -> list[tuple[Tensor, Tensor]]:
         targets, lr = [self.param, *self.state.values()], scalar(rate if self.scale == 1 else rate * self.scale)
@@ -106,5 +106,5 @@ def apply_updates(updates: list[Update], rate: float | Tensor, count: Tensor, no
 
 
 def _if_due(update: Update, rate: float | Tensor) -> list[tuple[Tensor, Tensor]]:
-    pairs, flag = update.assignments(rate), update.only_if
+    pairs, flag = update.assignments(rate), update.present
     return pairs if flag is None else [(old, where(flag.to(old.device), new, old)) for old, new in pairs]

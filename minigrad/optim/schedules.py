@@ -227,6 +227,9 @@ class reduce_on_plateau:
     def __call__(self, step: int) -> float:
         return self._current
 
+    def __schedule_parts__(self) -> list[Schedule]:
+        return [] if type(self).__call__ is reduce_on_plateau.__call__ else [partial(self.__call__)]
+
     def __repr__(self) -> str:
         settings = f"mode={'min' if self._sign > 0 else 'max'!r}, factor={self._factor}, patience={self._patience}"
         return f"{type(self).__name__}(lr={self._first_lr}, {settings}, now {self._current:g})"

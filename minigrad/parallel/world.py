@@ -110,7 +110,7 @@ class World:
         def describe() -> tuple[list[str], Any]:
             params.update(sorted(named_parameters(model)))  # by path, since ids differ between processes
             if _checked_weight(weight, grads) and not (isinstance(grads, Gradients) and not grads):
-                found.update(match_gradients(model, grads)[1])
+                found.update(match_gradients(model, grads).grads)
             is_new = _ids(params.values()) not in self._compared
             report = {
                 "weight": float(weight),

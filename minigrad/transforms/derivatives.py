@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 
@@ -13,6 +12,7 @@ from minigrad.autodiff.pruning import between, fresh_input
 from minigrad.core import Tensor, float32, mode, tick, trees, using
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.slots import node_of, node_or_leaf
+from minigrad.core.wrappers import transformed
 from minigrad.ops.creation import eye, ones_like, zeros_like
 from minigrad.ops.operands import as_tensor
 from minigrad.transforms.batching import vmap
@@ -145,7 +145,6 @@ def value_and_grad(f: Callable[..., R], argnums: Argnums, has_aux: bool = False)
 def value_and_grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
     """As `grad`, but the function returns `(value, gradient)`, or `((value, aux), gradient)`."""
 
-    @functools.wraps(f, updated=())
     def both(*args: Any, **kwargs: Any) -> Any:
         linear = _linearize(f, argnums, has_aux, args, kwargs)
         out = linear.outputs
@@ -158,7 +157,7 @@ def value_and_grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = 
         grads = linear.pull_back(ones_like(out))
         return (linear.value, linear.aux) if has_aux else linear.value, grads[0] if isinstance(argnums, int) else grads
 
-    return both
+    return transformed(both, value_and_grad, f, argnums, has_aux)
 
 
 @overload
@@ -178,12 +177,11 @@ def grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> 
     """
     both = value_and_grad(f, argnums, has_aux)
 
-    @functools.wraps(f, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
         value, grads = both(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
-    return gradient
+    return transformed(gradient, grad, f, argnums, has_aux)
 
 
 @overload
@@ -193,7 +191,6 @@ def jacobian(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False)
 def jacobian(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
     """The function that gives all of the first derivatives of `f`, in the shape `output.shape + input.shape`."""
 
-    @functools.wraps(f, updated=())
     def derivatives(*args: Any, **kwargs: Any) -> Any:
         linear = _linearize(f, argnums, has_aux, args, kwargs)
         outputs, structure = trees.flatten(linear.outputs)
@@ -210,7 +207,7 @@ def jacobian(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False)
         blocks = trees.unflatten(structure, [block(position, out) for position, out in enumerate(outputs)])
         return (blocks, linear.aux) if has_aux else blocks
 
-    return derivatives
+    return transformed(derivatives, jacobian, f, argnums, has_aux)
 
 
 @overload

@@ -7,12 +7,13 @@ from dataclasses import replace
 from itertools import compress
 from typing import Any
 
+from minigrad.autodiff.annotations import Cotangent
 from minigrad.autodiff.bundles import put_all_on_tape
-from minigrad.autodiff.conditions import set_only_if
+from minigrad.autodiff.singularities import Facts, Hazard
 from minigrad.core import Primitive, Tensor, apply, current, int64, mode, no_grad, sums, using, wrap
 from minigrad.core.errors import JitError
 from minigrad.core.slots import array_of, is_scalar, name_of, set_scalar
-from minigrad.graph.bodies import Turn, trace_turn
+from minigrad.graph.bodies import Turn
 from minigrad.graph.evaluation import apply_loop, evaluate
 from minigrad.graph.graphs import Call, Graph
 from minigrad.graph.loops import Loop
@@ -26,7 +27,8 @@ from minigrad.ops.moves import GATHER
 from minigrad.ops.views import broadcast_to
 from minigrad.ops.writes import write_all
 from minigrad.transforms.batching import vmap
-from minigrad.transforms.derivatives import vjp
+from minigrad.transforms.body_effects import trace_body
+from minigrad.transforms.graph_derivatives import Packing, added, pull_back_through
 
 Tensors = list[Tensor]
 _CHECKED_COPY = replace(COPY, name="a loop or remat", reads_inputs=True)
@@ -63,7 +65,8 @@ def traced_loop(
         new, ys = turn(held[1:], rows)
         return [held[0] + 1, *new], ys
 
-    body, carry, moving, written, shared, outputs = trace_turn(counting, [zeros((), int64), *carry], xs)
+    trace = trace_body(counting, [zeros((), int64), *carry], xs, length, carry[0] if stops else None)
+    body, carry, moving, written, shared, outputs = trace
     carries = len(moving) + len(written)
     generators = {moving.index(i + 1) for i in streams}
     generators |= {i for i, x in enumerate(written, len(moving)) if x is mode.stream or name_of(x) == "random_state"}
@@ -121,66 +124,116 @@ def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]
     return put_all_on_tape(primitive, inputs, attrs, tuple(map(array_of, (*held, *stacks))))
 
 
-def pull_back_through(
-    graph: Graph, inputs: Sequence[Tensor], wanted: list[int], seeds: dict[int, Tensor], known: Any = None
-) -> dict[int, Tensor]:
-    """Run `graph` again. From the gradients of some outputs, those of the `wanted` inputs; both by position."""
-
-    def again(*chosen: Tensor) -> Tensors:
-        replaced = dict(zip(wanted, chosen))
-        outputs = evaluate(graph, [replaced.get(i, x) for i, x in enumerate(inputs)], known)
-        return [outputs[i] for i in seeds]
-
-    _, pull_back = vjp(again, *(inputs[i] for i in wanted))
-    return dict(zip(wanted, pull_back(list(seeds.values()))))
-
-
-def _vjp(needs: Sequence[bool], grads: Any, results: Tensors, *inputs: Tensor, loop: Loop) -> list[Tensor | None]:
+class _Backward:
     """A loop the other way. It carries the carries' gradients, and the totals for what every turn reads."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        needs: Sequence[bool],
+        grads: Sequence[Cotangent | None],
+        results: Tensors,
+        inputs: Sequence[Tensor],
+        facts: Sequence[Facts],
+    ) -> None:
+        self.loop, self.grads, self.inputs = loop, grads, inputs
+        body, carries, rows = loop.body, loop.carries, loop.carries + loop.rows
+        live = loop.reached(needs, on_tape=True) & loop.reaching([g is not None for g in grads])
+        inside = loop.facts(facts)
+        # By position: the inputs that may get a gradient, with their facts; and those again by their roles.
+        self.wanted = {i: inside[var] for i, var in enumerate(body.inputs) if var in live}
+        self.carried = [i for i in self.wanted if i < carries]
+        self.sliced = [i for i in self.wanted if carries <= i < rows]
+        self.summed = [i for i in self.wanted if i >= rows]
+        self.seeded = {i: g for i, g in enumerate(grads) if i >= carries and g is not None and body.outputs[i] in live}
+        self.saved = {var: x for var, x in zip(body.outputs[carries:], results[carries:]) if var in loop.saved}
+        self.marked_rows = [i for i, g in self.seeded.items() if g.live is not None]
+        # What each turn reads a row of.
+        self.stacks = [*self.saved.values(), *inputs[carries:rows], *(g.values for g in self.seeded.values())]
+        self.stacks += [self.seeded[i].live for i in self.marked_rows]  # type: ignore[misc]
+        self.is_traced = loop.stops or not loop.length or not current().values_known
+        self.reached: set[int] = set()  # the inputs that a turn has had a gradient for
+
+        sure = loop.surely_reaching([g is not None and g.present is None for g in grads])
+        self.unsure = [i for i in self.wanted if body.inputs[i] not in sure]
+        # Whether any gradient exists may depend on whether the carries have one.
+        flagged = {*self.unsure, *self.carried} if self.unsure else set()
+        hazards = ~Hazard.NONE if mode.grad else ~Hazard.KINK
+        self.packing = Packing(flagged, {i for i, its_facts in self.wanted.items() if its_facts.hazards & hazards})
+
+    def first(self) -> Tensors:
+        """The carries of the backward loop at its start."""
+        held = [x for i in self.carried for x in self.packing.pack(i, self.grads[i], self.inputs[i])]
+        for i in self.summed:
+            total = zeros_like(self.inputs[i], sums.running_type(self.inputs[i].dtype, self.loop.length or 0))
+            held += self.packing.pack(i, None, total)
+        return held
+
+    def turn(self, held: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
+        loop, packing, from_held, from_row = self.loop, self.packing, iter(held), iter(row)
+        known = {var: next(from_row) for var in self.saved}
+        given = [known[var] for var in loop.body.inputs[: loop.carries]]
+        given += [next(from_row) for _ in range(loop.rows)]
+        given += self.inputs[len(given) :]
+        seeds = {i: packing.unpack(i, from_held) for i in self.carried}
+        seeds |= {i: Cotangent(next(from_row), g.present) for i, g in self.seeded.items()}
+        seeds |= {i: seeds[i]._replace(live=next(from_row)) for i in self.marked_rows}
+
+        found = pull_back_through(loop.body, given, self.wanted, seeds, known if self.is_traced else None)
+        self.reached.update(found)
+        new = [x for i in self.carried for x in packing.pack(i, found.get(i), given[i])]
+        for i in self.summed:
+            total = added(packing.unpack(i, from_held), found.get(i))
+            new += packing.pack(i, total, total.values)
+        return new, [x for i in self.sliced for x in packing.pack(i, found.get(i), given[i])]
+
+    def turn_by_number(self, held: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
+        """For a loop that stops by itself. The first two carries say whether a turn is left, and how many are."""
+        i = held[1] - 1
+        row = [x[0] if self.loop.length == 1 else apply(GATHER, x, i.to(x.device)) for x in self.stacks]
+        new, _ = self.turn(held[2:], row)
+        return [i > 0, i, *new], []
+
+    def gradients(self, last: Tensors) -> list[Cotangent | None]:
+        """Those of the loop's inputs, from the last carries and the stacks of the backward loop."""
+        found: list[Cotangent | None] = [None] * len(self.inputs)
+        parts = iter(last)
+        for i in self.carried + self.summed + self.sliced:
+            values, present, live = self.packing.unpack(i, parts)
+            if i not in self.unsure:
+                present = None
+            elif present is not None and i in self.sliced:
+                present = present.any()
+            if i in self.reached or i in self.carried:
+                found[i] = Cotangent(values.astype(self.inputs[i].dtype), present, live)
+        return found
+
+
+def _vjp(
+    needs: Sequence[bool],
+    grads: Sequence[Cotangent | None],
+    results: Tensors,
+    *inputs: Tensor,
+    loop: Loop,
+    facts: Sequence[Facts],
+) -> list[Cotangent | None]:
     if loop.length is None:
         raise JitError(
             "To differentiate a compiled loop, its turns are saved, so their number needs a limit.",
             "Pass max_steps to mg.while_loop, or give mg.fori_loop integers as its bounds.",
         )
-    body, carries, rows, length = loop.body, loop.carries, loop.carries + loop.rows, loop.length
     for x, var in zip(results, loop.results):
         x.device = var.device
-    live = loop.reached(needs, on_tape=True) & loop.reaching([g is not None for g in grads])
-    wanted = [i for i, var in enumerate(body.inputs) if var in live]
-    carried, summed = [i for i in wanted if i < carries], [i for i in wanted if i >= rows]
-    sliced = [i for i in wanted if carries <= i < rows]
-    seeded = [i for i in range(carries, len(grads)) if grads[i] is not None and body.outputs[i] in live]
-    saved = {var: x for var, x in zip(body.outputs[carries:], results[carries:]) if var in loop.saved}
-    stacks = [*saved.values(), *inputs[carries:rows], *(grads[i] for i in seeded)]
-    is_traced = loop.stops or not length or not current().values_known
-
-    def turn(held: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
-        known, end = dict(zip(saved, row)), len(saved) + loop.rows
-        given = [*(known[var] for var in body.inputs[:carries]), *row[len(saved) : end], *inputs[rows:]]
-        seeds = dict(zip(carried + seeded, [*held[: len(carried)], *row[end:]]))
-        found = pull_back_through(body, given, wanted, seeds, known if is_traced else None)
-        totals = [total + found[i] for i, total in zip(summed, held[len(carried) :])]
-        return [found[i] for i in carried] + totals, [found[i] for i in sliced]
-
-    def turn_by_number(held: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
-        i = held[1] - 1
-        new, _ = turn(held[2:], [x[0] if length == 1 else apply(GATHER, x, i.to(x.device)) for x in stacks])
-        return [i > 0, i, *new], []
-
-    first = [zeros_like(inputs[i]) if grads[i] is None else grads[i] for i in carried]
-    first += [zeros_like(inputs[i], sums.running_type(inputs[i].dtype, length)) for i in summed]
-    if not wanted:
+    backward = _Backward(loop, needs, grads, results, inputs, facts)
+    if not backward.wanted:
         return [None] * len(inputs)
     if loop.stops:
-        has_run = results[0] > 0
-        (_, _, *last), _ = traced_loop(turn_by_number, [has_run, results[0], *first], [], length, stops=True)
-    else:
-        held, ys = (traced_loop if is_traced else python_loop)(turn, first, stacks, length, not loop.reverse)
-        last = held + ys
-    found = {i: grad.astype(inputs[i].dtype) for i, grad in zip(carried + summed + sliced, last)}
-    for i in summed if loop.stops else ():
-        set_only_if(found[i], has_run)
-    return [found.get(i) for i in range(len(inputs))]
+        first = [results[0] > 0, results[0], *backward.first()]
+        held, _ = traced_loop(backward.turn_by_number, first, [], loop.length, stops=True)
+        return backward.gradients(held[2:])
+    run = traced_loop if backward.is_traced else python_loop
+    held, stacks = run(backward.turn, backward.first(), backward.stacks, loop.length, not loop.reverse)
+    return backward.gradients(held + stacks)
 
 
 def _batch(batch: Batch, op: Primitive, *inputs: Tensor, loop: Loop) -> tuple[Tensor, ...]:

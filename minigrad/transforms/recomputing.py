@@ -6,21 +6,25 @@ turn that saves nothing.
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from minigrad.autodiff.annotations import Cotangent
 from minigrad.autodiff.bundles import put_all_on_tape
+from minigrad.autodiff.derived_classes import derived_class
 from minigrad.autodiff.models import ModuleBase
+from minigrad.autodiff.singularities import Facts
 from minigrad.core import Interpreter, Primitive, Tensor, apply, current, mode, no_grad, tick, trees, using
 from minigrad.core.slots import array_of, is_scalar, needs_grad, node_of, owner_of, set_scalar
+from minigrad.core.wrappers import transformed
 from minigrad.graph.evaluation import evaluate
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.loops import Loop
 from minigrad.ops import families
 from minigrad.ops.copies import COPY, TRANSFER
-from minigrad.transforms.loop_op import Tensors, before_writes, pull_back_through, traced_loop
+from minigrad.transforms.graph_derivatives import pull_back_through
+from minigrad.transforms.loop_op import Tensors, before_writes, traced_loop
 
 __all__ = ["remat"]
 
@@ -40,11 +44,10 @@ def remat(f: F) -> F:
     if not callable(f):
         raise TypeError(f"remat takes a function or a module, not {type(f).__name__}. Write mg.remat(f)(x).")
     if isinstance(f, ModuleBase):
-        twin = object.__new__(_recomputing_class(type(f)))
+        twin = object.__new__(derived_class(_members_for, type(f)))
         object.__setattr__(twin, "__dict__", f.__dict__)
         return twin
 
-    @functools.wraps(f, updated=())
     def recomputing(*args: Any, **kwargs: Any) -> Any:
         is_traced = not current().values_known or current().is_mapping
         is_observed = not (is_traced or isinstance(mode.interpreter, _Notes | None))  # debugging tools need the tape
@@ -60,20 +63,12 @@ def remat(f: F) -> F:
         leaves = [set_scalar(next(results), is_scalar(x)) if isinstance(x, Tensor) else x for x in returned[0]]
         return trees.unflatten(returned[1], leaves)
 
-    return recomputing  # type: ignore[return-value]
+    return transformed(recomputing, remat, f)
 
 
-@functools.cache
-def _recomputing_class(kind: Any) -> Any:
-    def reduce(self: Any) -> tuple[Any, ...]:  # pickle cannot find this class by its name
-        return _blank, (kind,), self.__getstate__()
-
-    members = {"__call__": remat(kind.__call__), "__reduce__": reduce, "__module__": kind.__module__}
-    return type(f"Remat{kind.__name__}", (kind,), members)
-
-
-def _blank(kind: Any) -> Any:
-    return kind.__new__(_recomputing_class(kind))
+def _members_for(kind: Any) -> dict[str, Any]:
+    """Those of the subclass of `kind` whose calls are recomputed."""
+    return {"__name__": f"Remat{kind.__name__}", "__call__": remat(kind.__call__)}
 
 
 def _traced(block: Callable[[], Tensors]) -> Tensors:
@@ -165,9 +160,16 @@ def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]
     return _on_tape(primitive, inputs, attrs, values)
 
 
-def _vjp(needs: Sequence[bool], grads: Any, out: Any, *inputs: Tensor, loop: Loop) -> list[Tensor | None]:
+def _vjp(
+    needs: Sequence[bool],
+    grads: Sequence[Cotangent | None],
+    out: Any,
+    *inputs: Tensor,
+    loop: Loop,
+    facts: Sequence[Facts],
+) -> list[Cotangent | None]:
     reached = loop.reaching([g is not None for g in grads])
-    wanted = [i for i, var in enumerate(loop.body.inputs) if needs[i] and var in reached]
+    wanted = {i: facts[i] for i, var in enumerate(loop.body.inputs) if needs[i] and var in reached}
     found = pull_back_through(loop.body, inputs, wanted, {i: g for i, g in enumerate(grads) if g is not None})
     return [found.get(i) for i in range(len(inputs))]
 

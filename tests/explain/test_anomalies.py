@@ -134,29 +134,29 @@ def test_inside_jit_it_says_where_it_belongs():
         mg.jit(mg.detect_anomaly()(mg.exp))(mg.ones(2))
 
 
-SQUARED_POINTS = {
-    "norm": lambda x: mg.linalg.norm(x) ** 2,
-    "norm times itself": lambda x: (lambda size: size * size)(2 * mg.linalg.norm(x)),
-    "norm of one row": lambda x: mg.linalg.norm(mg.stack([x, x + 1]), axis=1).square().sum(),
-    "abs": lambda x: (abs(x) ** 2).sum(),
-    "std": lambda x: x.std() ** 2,
-    "hypot": lambda x: mg.hypot(x[0], x[1]) ** 2,
-}
+@pytest.mark.parametrize("root", [mg.linalg.norm, mg.std, lambda x: abs(x).sum(), lambda x: mg.hypot(x[0], x[1])])
+def test_a_second_derivative_that_is_zero_times_infinity(root):
+    def function(x):
+        return root(x).cos()
 
-
-@pytest.mark.parametrize("name", SQUARED_POINTS)
-def test_a_second_derivative_that_zero_has_hidden(name):
-    function = SQUARED_POINTS[name]
     with mg.detect_anomaly():
-        assert mg.grad(function)(mg.zeros(2)).shape == (2,)  # that one is right
+        assert mg.grad(function)(mg.zeros(2)).tolist() == [0, 0]
         assert mg.hessian(function)(mg.tensor([1.0, 3.0])).any()
-    with pytest.raises(mg.AnomalyError, match=r"second derivative .* 0 \* infinity"), mg.detect_anomaly():
+        mg.hessian(lambda x: mg.linalg.norm(x) ** 2)(mg.zeros(2))
+    message = r"(?s)second derivative met 0 \* infinity.*test_anomalies.py:\d+.*add a little"
+    with pytest.raises(mg.AnomalyError, match=message), mg.detect_anomaly():
         mg.hessian(function)(mg.zeros(2))
 
 
-def test_a_first_derivative_that_zero_may_have_hidden():
-    with pytest.warns(RuntimeWarning, match=r"gradient of sqrt met 0 \* infinity"), mg.detect_anomaly():
-        mg.grad(lambda x: (x.sqrt() ** 2).sum())(mg.tensor([0.0, 1.0]))
+@pytest.mark.parametrize("transform", [lambda f: f, mg.vmap])
+def test_a_first_derivative_that_is_zero_times_infinity_names_the_steep_op_and_its_line(transform):
+    def function(x):
+        logarithm = mg.log(2 * x)
+        return logarithm.exp()
+
+    message = r"(?s)gradient of log met 0 \* infinity.*logarithm = mg.log\(2 \* x\).*log\(x \+ 1e-12\)"
+    with pytest.raises(mg.AnomalyError, match=message), mg.detect_anomaly():
+        transform(mg.grad(lambda x: function(x).sum()))(mg.tensor([0.0, 1.0]))
 
 
 @pytest.mark.parametrize(
