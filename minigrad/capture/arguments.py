@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from minigrad.autodiff.gradient_maps import Gradients
+from minigrad.autodiff.gradient_maps import Gradients, entries_of
 from minigrad.core import Device, Tensor, trees
 from minigrad.core.slots import needs_grad, node_of, type_of
 from minigrad.core.trees import Shell
@@ -85,7 +85,9 @@ def describe(value: Any, leaves: list[Any] | None) -> Spec:
             return "array", value.shape, value.dtype, kind
         if issubclass(kind, (Tensor, Proxy)):
             leaves.append(value)
-            return ("number", kind) if issubclass(kind, Proxy) else (*type_of(value), kind, _gradient_role(value))
+            if issubclass(kind, Proxy):
+                return "number", kind
+            return *type_of(value), kind, _gradient_role(value), bool(getattr(value, "__dict__", None))
     if issubclass(kind, _BY_VALUE):
         return _static(value)
     if kind is Static:
@@ -106,6 +108,9 @@ def _gradient_role(tensor: Tensor) -> str | None:
 def _split(value: Any) -> tuple[Shell, Sequence[Any]] | None:
     if type(value) is slice:
         return Shell(slice, range(3)), (value.start, value.stop, value.step)
+    if isinstance(value, Gradients):  # the flag of a conditional gradient is a leaf here, as it differs between calls
+        entries = entries_of(value)
+        return Shell(type(value), tuple(entries)), list(entries.values())
     return trees.split(value, trees.is_settings)
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,6 +20,20 @@ from minigrad.ops.operands import as_tensor
 Finder = Callable[[list[Tensor]], tuple[Recording, list[Any]] | None]
 
 
+class Run(Protocol):
+    """What a loader's `__runs__` yields, for as long as its pass has batches left."""
+
+    @property
+    def owners(self) -> set[Tensor]:
+        """The tensors that hold its data."""
+
+    def read(self, most: int | None) -> tuple[Tensor, ...]:
+        """A stack of the next batches, all of one size. With `None`, as many as suit the cache."""
+
+    def serve(self, count: int) -> None:
+        """Tell the loader that so many of them have been handed out."""
+
+
 def for_each(step: Callable[..., Any], find: Finder | None, count: Callable[[int], None], loader: Iterable[Any]) -> Any:
     """`count` is told of the calls that C makes by itself."""
     # A subclass that changes what is yielded has no runs to offer.
@@ -27,7 +41,7 @@ def for_each(step: Callable[..., Any], find: Finder | None, count: Callable[[int
     if find is None or "__runs__" not in iterates or (runs := iterates["__runs__"](loader)) is None:
         parts = [_as_run(step(*_checked(batch))) for batch in loader]
     else:
-        parts = [part for run in runs for part in _take(step, find, count, *run)]
+        parts = [_take(step, find, count, run) for run in runs]
     return trees.map(_joined, *parts) if parts else zeros(0)
 
 
@@ -39,31 +53,25 @@ def _checked(batch: Any) -> Any:
     return batch
 
 
-def _take(
-    step: Callable[..., Any],
-    find: Finder,
-    count: Callable[[int], None],
-    run: tuple[Tensor, ...],
-    serve: Callable[[int], None],
-) -> Iterator[Any]:
-    """The results for a stack of batches. `serve(n)` tells the loader that `n` of them have been handed out."""
-    for first in range(len(run[0])):
-        batch = [set_result(wrap(array_of(x)[first], x.device), False) for x in run]
-        if not (all(x.device.kind == "cpu" for x in run) and (found := find(batch))):
-            serve(first + 1)
-            yield _as_run(step(*batch))
-            continue
-        done, has_failed = np.zeros(1, np.int64), False
-        try:
-            result = found[0].replay_many(found[1], [array_of(x)[first:] for x in run], done)
-        except Exception:
-            has_failed = True
-            raise
-        finally:
-            count(int(done[0]))
-            serve(first + int(done[0]) + has_failed)
-        yield result
-        return
+def _take(step: Callable[..., Any], find: Finder, count: Callable[[int], None], run: Run) -> Any:
+    """The results for the loader's next batch, and for as many after it as C can take by itself."""
+    first = run.read(1)
+    batch = [set_result(wrap(array_of(x)[0], x.device), False) for x in first]
+    found = find(batch) if all(x.device.kind == "cpu" for x in batch) else None
+    if found is None or not run.owners.isdisjoint(found[0].written_owners(found[1])):
+        # Python, or the step itself, may change the data. So no batch is read before the one ahead of it has run.
+        run.serve(1)
+        return _as_run(step(*batch))
+    recording, values = found
+    done, has_failed = np.zeros(1, np.int64), False
+    try:
+        return recording.replay_many(values, list(map(array_of, run.read(None))), done)
+    except Exception:
+        has_failed = True
+        raise
+    finally:
+        count(int(done[0]))
+        run.serve(int(done[0]) + has_failed)
 
 
 def _as_run(result: Any) -> Any:

@@ -11,6 +11,7 @@ from minigrad.capture.runs import Verdict
 from minigrad.core.errors import warn
 
 WARN_AFTER = 6  # calls in a row that no recording has fitted
+WARN_AFTER_FALLBACKS = 20
 MOST_EVENTS = 20
 
 
@@ -28,6 +29,7 @@ class History:
         self.name, self.events = name, deque[Event](maxlen=MOST_EVENTS)
         self.calls = self.reruns = self.recordings = self.plain = self.compiles = 0
         self.unproven = 0  # runs in a row that could serve only their own call
+        self._fallbacks = 0  # calls that compiled code has left to eager mode
         self._streak, self._missed_at, self._has_warned = 0, 0, False
         self._names: dict[str, Spec] | None = None
         self._streams: set[int] = set()
@@ -59,6 +61,17 @@ class History:
             code = recording.code.status if is_new_code else None
             self.events.append(
                 Event(self.calls, why, len(recording.graph.calls), seconds, verdict and verdict.cause, code)
+            )
+
+    def fell_back(self, cause: str, cure: str) -> None:
+        """Now and then that costs little, so the warning waits until it has become common."""
+        self._fallbacks += 1
+        if not self._has_warned and self._fallbacks >= WARN_AFTER_FALLBACKS and 10 * self._fallbacks > self.calls:
+            self._has_warned = True
+            warn(
+                f"mg.jit has run {self._fallbacks} of {self.calls} calls of {self.name} in eager mode, which is right "
+                f"but slow. {cause}. {cure}",
+                RuntimeWarning,
             )
 
     def missed(self, key: Spec, why: str, verdict: Verdict | None, previous: Verdict | None, is_slow: bool) -> None:

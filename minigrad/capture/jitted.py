@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -21,7 +19,8 @@ from minigrad.capture.signatures import Signature
 from minigrad.compiler.cpu import bridge
 from minigrad.compiler.cpu.program import CpuCall
 from minigrad.core import Tensor, mode
-from minigrad.core.errors import JitError, warn
+from minigrad.core.errors import JitError, NeedsEagerMode, warn
+from minigrad.core.wrappers import Wrapper, under_the_name_of
 from minigrad.watching.watches import MISSING
 
 if TYPE_CHECKING:
@@ -36,7 +35,7 @@ BRIDGE_AFTER = 16  # calls. With fewer, nobody would miss the microseconds that 
 _NO_KEYWORDS = describe({}, [])
 
 
-class Jitted(Generic[P, R]):
+class Jitted(Wrapper, Generic[P, R]):
     """A function that runs as generated C or CUDA. See `jit`."""
 
     # Slots are state of our own, which the guards of an enclosing jitted function must not watch.
@@ -57,9 +56,14 @@ class Jitted(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         usual = self._usual
-        if usual is not None and not kwargs and (result := usual.shortcut(usual, args)) is not MISSING:
-            return result
-        return self._call(args, kwargs)
+        try:
+            if usual is not None and not kwargs and (result := usual.shortcut(usual, args)) is not MISSING:
+                return result
+        except NeedsEagerMode as error:
+            failure = error
+        else:
+            return self._call(args, kwargs)
+        return self._recorder.instead_of_compiled_code(failure, args, kwargs)
 
     def _call(self, args: Any, kwargs: Any) -> R:
         # An enclosing jit records this function too, and an enclosing transform needs its ops one by one.
@@ -77,6 +81,13 @@ class Jitted(Generic[P, R]):
             return self._recorder.call(key, self._arguments(args, kwargs, key, leaves), values)
         if recording.call is None and not recording.load(self._options.wait):
             return self._recorder.plainly(args, kwargs)
+        try:
+            return self._replay(recording, key, values, args, kwargs)
+        except NeedsEagerMode as error:
+            failure = error
+        return self._recorder.instead_of_compiled_code(failure, args, kwargs)
+
+    def _replay(self, recording: Recording, key: Spec, values: list[Any], args: Any, kwargs: Any) -> R:
         if self._options.check:
             return run_both(
                 recording, values, lambda: self.__wrapped__(*args, **kwargs), lambda: recording.replay(values)
@@ -172,19 +183,16 @@ class Jitted(Generic[P, R]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(_OfInstance(self, instance), instance)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Jitted[P, R]:
-        return Jitted(copy.deepcopy(self.__wrapped__, memo), self._options)
+    def recipe(self) -> tuple[Any, ...]:
+        return Jitted, self._options
+
+    def for_one_call(self, function: Any) -> Any:
+        return function  # recording it would take longer than the call
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if _under_the_name_of(self.__wrapped__) is self:
+        if under_the_name_of(self.__wrapped__) is self:
             return _from_handle, (self._handle,)
         return Jitted, (self.__wrapped__, self._options)
-
-
-def _under_the_name_of(function: Any) -> Any:
-    module = sys.modules.get(getattr(function, "__module__", ""))
-    names = getattr(function, "__qualname__", "").split(".")
-    return functools.reduce(lambda found, name: getattr(found, name, None), names, module)
 
 
 def _handle_of(function: Any, options: Options) -> Callable[[], tuple[Any, Options]]:
@@ -200,7 +208,7 @@ def _handle_of(function: Any, options: Options) -> Callable[[], tuple[Any, Optio
 
 def _from_handle(handle: Callable[[], tuple[Any, Options]]) -> Jitted[Any, Any]:
     function, options = handle()
-    found = _under_the_name_of(function)
+    found = under_the_name_of(function)
     return found if isinstance(found, Jitted) and found.__wrapped__ is function else Jitted(function, options)
 
 

@@ -21,10 +21,10 @@ from minigrad.capture.progress import Progress
 from minigrad.capture.proxies import NeedsRealValue
 from minigrad.capture.replay import Recording, Sharing
 from minigrad.capture.results import Survivors, with_own_memory
-from minigrad.capture.runs import KINDS, Choices, Run, kind_of
+from minigrad.capture.runs import KINDS, Choices, Run, Verdict, kind_of
 from minigrad.compiler import compilers
 from minigrad.compiler.codes import collector_paused
-from minigrad.core.errors import JitError
+from minigrad.core.errors import JitError, NeedsEagerMode
 from minigrad.core.locks import new_lock
 from minigrad.graph.tracing import Tracer
 
@@ -52,6 +52,7 @@ class Variant:
     varying: frozenset[int] = frozenset()
     survivors: int | None = None
     is_doubted: bool = False  # if so, the function gets its arguments as they are
+    only_eager: Verdict | None = None  # why its calls cannot be traced at all
 
     @property
     def is_due_for_watching(self) -> bool:
@@ -69,6 +70,7 @@ class Recorder:
         self._real: dict[str, str] = {}
         self._compiled: set[int] = set()  # the hashes of structures
         self._structure, self._new_structures = 0, 0  # the latest, and how many in a row have been new
+        self._forgotten: set[int] = set()  # for each recording that `_forget_replaced` has dropped, a hash of its state
         self._lock = new_lock()
 
     def call(self, key: Spec, arguments: Arguments, why: str | None) -> Any:
@@ -79,20 +81,32 @@ class Recorder:
         why = why or history.why_new(arguments, variant.watched)
         latest = variant.watched
         is_watched = variant.is_due_for_watching or not latest or bool(latest.sharing.entangled(arguments.leaves))
-        if is_new and self._new_in_a_row > 2 and (history.unproven > 1 or not self.options.wait):
+        verdict: Verdict | None
+        if variant.only_eager:
+            result, verdict = self.plainly(*arguments[:2]), variant.only_eager
+        elif is_new and self._new_in_a_row > 2 and (history.unproven > 1 or not self.options.wait):
             result, verdict = self.plainly(*arguments[:2]), self.last.verdict if self.last else None
         elif not is_watched and latest and not self._is_worth_tracing(latest):
             result, verdict = self.plainly(*arguments[:2]), latest.verdict
         else:
             with compilers.asking_early() if self.options.wait and history.calls == 1 else nullcontext():
                 result = self._take(variant, arguments, why, is_watched)
-            verdict = variant.watched.verdict if variant.watched else None
-        history.missed(key, why, verdict, latest.verdict if latest else None, self.options.wait or not is_new)
+            verdict = variant.only_eager or (variant.watched.verdict if variant.watched else None)
+            if is_watched:
+                self._forget_replaced(key, variant)
+        previous = (latest.verdict if latest else None) or (variant.only_eager if variant.misses > 1 else None)
+        history.missed(key, why, verdict, previous, self.options.wait or not is_new)
         return result
+
+    def instead_of_compiled_code(self, error: NeedsEagerMode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Take a call in eager mode, after compiled code has given up on it and changed nothing."""
+        self.history.fell_back(error.cause, error.cure)
+        return self.plainly(args, kwargs)
 
     def _is_worth_tracing(self, latest: Recording) -> bool:
         return (
             self._new_structures <= 2
+            and not latest.may_need_eager_mode  # what an unwatched run has changed could not be taken back
             and latest.work_for_each_op > WORK_WORTH_TRACING
             and latest.load(self.options.wait)
         )
@@ -103,7 +117,15 @@ class Recorder:
 
     def _take(self, variant: Variant, arguments: Arguments, why: str, is_watched: bool) -> Any:
         started, progress = time.perf_counter(), Progress(self.history.name)
-        run, recording, survivors = self._record(variant, arguments, progress if is_watched else None, takes_step=True)
+        try:
+            run, recording, survivors = self._record(variant, arguments, progress if is_watched else None, True)
+        except NeedsEagerMode as error:
+            if not error.is_repeatable:
+                raise
+            variant.only_eager = Verdict(error.cause, error.cure)
+            return self.plainly(*arguments[:2])
+        if recording.may_need_eager_mode and not run.can_undo:  # a later call could fail, with no way back
+            variant.only_eager = recording.verdict
         try:
             recorded, tracer, values = time.perf_counter(), run.tracer, run.inputs.formulas.values
             values[: len(arguments.leaves)] = arguments.leaves
@@ -116,7 +138,8 @@ class Recorder:
 
             def step() -> Any:
                 inputs = recording.inputs_from(values)
-                arrays = recording.call(inputs + recording.answers) if is_compiled else tracer.run_now()
+                with recording.lock:
+                    arrays = recording.call(inputs + recording.answers) if is_compiled else tracer.run_now()
                 recording.date_writes(values)
                 outputs = recording.result.wrap(arrays)
                 if survivors:
@@ -128,11 +151,15 @@ class Recorder:
                 return step()
             run.undo()
             return run_both(recording, values, lambda: self.function(*arguments.args, **arguments.kwargs), step)
-        except BaseException:
+        except BaseException as error:
             run.undo()  # as after a replay that fails
-            raise
+            if not (isinstance(error, NeedsEagerMode) and run.can_undo):
+                raise
+            failure = error.with_traceback(None)
         finally:
+            recording.end_first_call()
             run.close()
+        return self.instead_of_compiled_code(failure, *arguments[:2])
 
     def _is_worth_compiling(self, recording: Recording, tracer: Tracer) -> bool:
         if recording.verdict is None:
@@ -211,6 +238,8 @@ class Recorder:
                 error = _too_late(real)
             if error is None:
                 return run, sharing
+            if isinstance(error, NeedsEagerMode):
+                error.is_repeatable |= run.can_undo
             run.fail(error)
             run.close()
             try:
@@ -226,6 +255,32 @@ class Recorder:
                     del self.variants[old]
             return self.variants.setdefault(key, Variant())
 
+    def _forget_replaced(self, key: Spec, variant: Variant) -> None:
+        """Drop the recordings for a model or an optimizer that has been replaced, since they keep its tensors alive.
+
+        A program may also go back and forth between several models. So those that come back once are kept from then on.
+        """
+        new = variant.watched
+        if new is None:
+            return
+        new.has_returned = _fingerprint(new) in self._forgotten
+
+        def is_dropped(old: Recording | None, has_other_objects: bool) -> bool:
+            if old is None or old is new or old.has_returned or old.state <= new.state:
+                return False
+            if not (has_other_objects or (old.verdict is None and old.is_for_replaced_objects())):
+                return False
+            if len(self._forgotten) < 100 * MAX_RECORDINGS:
+                self._forgotten.add(_fingerprint(old))
+            return True
+
+        with self._lock:
+            for other_key, other in list(self.variants.items()):
+                has_other_objects = other_key != key and _without_objects(other_key) == _without_objects(key)
+                other.recordings = [old for old in other.recordings if not is_dropped(old, has_other_objects)]
+                if is_dropped(other.watched, has_other_objects) and not other.recordings:
+                    del self.variants[other_key]
+
     def _keep(self, variant: Variant, recording: Recording) -> None:
         with self._lock:
             recording.used_at, variant.recordings = self.history.calls, [recording, *variant.recordings]
@@ -236,6 +291,17 @@ class Recorder:
                 oldest.recordings = [each for i, each in enumerate(oldest.recordings) if i != -position]
                 if not oldest.recordings:
                     del self.variants[key]
+
+
+def _fingerprint(recording: Recording) -> int:
+    return hash(frozenset(tensor.id for tensor in recording.state))
+
+
+def _without_objects(key: Any) -> Any:
+    """A description of a call, apart from which objects were passed whole."""
+    if type(key) is not tuple:
+        return key
+    return "object" if key and type(key[0]) is str and key[0] == "object" else tuple(map(_without_objects, key))
 
 
 def _too_late(real: dict[str, str]) -> JitError:

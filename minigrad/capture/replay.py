@@ -6,6 +6,7 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,8 @@ from minigrad.core.slots import (
 )
 from minigrad.graph.outlines import Outline
 from minigrad.graph.questions import work_of
+from minigrad.random import stream
+from minigrad.watching import trust
 from minigrad.watching.guards import Guards
 from minigrad.watching.watches import Role, Source, Watch, same, tensor_watches
 
@@ -72,7 +75,15 @@ class Recording:
         self.shortcut: Any = None  # once it has taken up the bridge
         self._code: Code | None = None
         self.inputs = [(place, place in run.free.values()) for place in run.inputs.places]
-        self.asks, self._has_schedule = list(self.sources.host.values()), tracer.asks_a_schedule
+        self.asks, self.schedules = list(self.sources.host.values()), run.schedules
+        self._has_users_ops = tracer.has_run_users_ops
+        asks_in_a_loop = self.schedules.has_users_code and tracer.has_loops
+        self.may_need_eager_mode = tracer.makes_assumptions or asks_in_a_loop  # in the middle of its compiled code
+        if asks_in_a_loop:  # on this first call, the Python has run already
+            self.schedules.guards = Guards(watch.renewed() for watch in run.watches)
+        self.has_returned = False  # whether its tensors had been replaced by others once, and have come back
+        draws = stream.generator in sharing.written_state
+        self.lock: AbstractContextManager[object] = stream.lock if draws else nullcontext()
         self.switches: Sequence[Callable[[list[Any]], object]] = ()
         self.example = self.inputs_from(run.inputs.formulas.values) if run.reach else None  # for `report`
         if verdict is None:
@@ -114,6 +125,13 @@ class Recording:
         is_special = self._real or self._pins or self._map_keys or self.sharing.written_arguments
         # If so, any tensors and arrays fit that are apart from each other and from all that it has reached.
         self.is_ordinary = not is_special and self._aliases == self.alike
+
+    def end_first_call(self) -> None:
+        self.schedules.guards = self.guards if self.verdict is None else None
+
+    def is_for_replaced_objects(self) -> bool:
+        """Whether a variable that it has read has been given another object since, such as a new model."""
+        return any(w.role is not Role.NAMES and not trust.is_constant(w.value) for w in self.guards.all_changed())
 
     def values_for(self, leaves: list[Any]) -> list[Any] | str:
         """What `replay` needs for a call with the same description, or why this recording cannot serve it."""
@@ -164,7 +182,8 @@ class Recording:
                 if code.problem:
                     raise code.problem
                 if code.is_built:
-                    self.call = self.run = code.program.bind(code.given(self.sources, self.outline))
+                    call = code.program.bind(code.given(self.sources, self.outline))
+                    self.run, self.call = self._locked(call), call
             except CannotBuild as problem:
                 code.problem = problem.with_traceback(None)
                 problem.warn()
@@ -173,7 +192,16 @@ class Recording:
     def take_up(self, bridge: Bridge) -> None:
         """From now on, C tests the guards and starts the step."""
         self.guards.use(bridge)
-        self.run = self.call.in_c(bridge) if hasattr(self.call, "in_c") else self.call
+        self.run = self._locked(self.call.in_c(bridge) if hasattr(self.call, "in_c") else self.call)
+
+    def _locked(self, run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        lock = self.lock
+
+        def run_with_the_lock(inputs: list[Any]) -> Any:
+            with lock:
+                return run(inputs)
+
+        return run if isinstance(lock, nullcontext) else run_with_the_lock
 
     # Replaying
 
@@ -198,20 +226,27 @@ class Recording:
         for i in self.sharing.written_arguments:
             mark_written(values[i])
 
+    def written_owners(self, values: list[Any]) -> set[Tensor]:
+        """The tensors whose memory a call changes."""
+        return self.sharing.written_state | {owner_of(values[i]) for i in self.sharing.written_arguments}
+
     def can_repeat(self, batch: list[Tensor], leaves: list[Any]) -> bool:
         """Whether a call leaves nothing for Python to do, or to look at again, before that for the next batch."""
         is_first = leaves[0] is batch[0] and self.inputs[: len(batch)] == [(i, True) for i in range(len(batch))]
         return (
             is_first
             and not (self.result.has_numbers or self.result.logs or self.switches)
+            and not (self._has_users_ops or self.may_need_eager_mode)
             and hasattr(self.call, "repeat")
+            and self.schedules.are_pure()
         )
 
     def replay_many(self, values: list[Any], stacks: list[Array], done: np.ndarray) -> Any:
         """`replay` with each row of `stacks` as the first leaves. `done[0]` counts the calls that end."""
         others = self.inputs_from(values)[len(stacks) :]
         try:
-            arrays = self.call.repeat(stacks, others, self.asks, self._has_schedule, done)
+            with self.lock:
+                arrays = self.call.repeat(stacks, others, self.asks, bool(self.schedules.sources), done)
         finally:
             if done[0]:
                 self.date_writes(values)

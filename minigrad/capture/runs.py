@@ -15,6 +15,7 @@ from minigrad.capture.arguments import NUMBER_TYPES, Arguments, describe, object
 from minigrad.capture.array_proxies import ArrayProxy
 from minigrad.capture.proxies import Inputs, NeedsRealValue, NumberProxy, StandIn
 from minigrad.capture.results import Result
+from minigrad.capture.schedules import Schedules
 from minigrad.core import AbstractArray, Tensor, note_change, trees
 from minigrad.core.errors import JitError, user_line
 from minigrad.core.slots import array_of, needs_grad, set_needs_grad
@@ -22,8 +23,8 @@ from minigrad.graph.tracing import TracedArray, Tracer
 from minigrad.ops.operands import Proxy
 from minigrad.watching.following import following
 from minigrad.watching.reach import Reach
-from minigrad.watching.values import watches_of_container
-from minigrad.watching.watches import Role, Source, Watch
+from minigrad.watching.values import has_own_attributes, is_users_tensor, watches_of_container
+from minigrad.watching.watches import Role, Source, Watch, most_telling
 
 KINDS = ("int", "float", "array")
 _KEEP_IN_A_TENSOR = (
@@ -70,6 +71,12 @@ class Run:
         self.error: BaseException | None = None
         self.has_stopped_in_time = False
         self._containers: list[Watch] = []
+        self.schedules = Schedules()
+        vars(tracer).update(
+            trusts_python_state=choices.is_frozen,
+            can_start_again=lambda: self.can_undo,
+            for_compiled_code=self.schedules.for_compiled_code,
+        )
         try:
             self._call(function)
         except BaseException as error:
@@ -201,7 +208,7 @@ class Run:
         if self.reach is None:
             return Verdict("", "")
         if changes := [watch for watch in self.changes() if not _is_flag(watch)]:
-            source = min((watch.source for watch in changes), key=lambda s: (s.is_ours, "attributes of" in s.label))
+            source = most_telling(changes).source
             return Verdict(f"{source.line}: it changes {source.label}", _KEEP_IN_A_TENSOR, source.is_ours)
         if self.reach.doubts and not self.choices.is_frozen:
             source, problem, is_volatile = self.reach.doubts[0]
@@ -273,4 +280,8 @@ def _reach_from(function: Any, arguments: Arguments) -> Reach:
     for name, spec in arguments.names.items():
         for value in objects_in(spec):
             reach.visit(root._replace(label=value.__name__ if isinstance(value, type) else name), value)
+    for position, leaf in enumerate(arguments.leaves):
+        if isinstance(leaf, Tensor) and is_users_tensor(leaf):  # its attributes are Python state like any other
+            source = root._replace(label=arguments.name_of(position))
+            reach.visit(source, leaf if has_own_attributes(leaf) else type(leaf))
     return reach

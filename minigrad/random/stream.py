@@ -21,7 +21,7 @@ from minigrad.ops.logic import where
 
 GAMMA = 0x9E3779B97F4A7C15
 generator = set_name(Tensor(int.from_bytes(os.urandom(8)), "uint64"), "random_state")
-_lock = new_lock()
+lock = new_lock()  # held from reading the generator's state to moving it on, so that no two threads draw alike
 
 
 def _mix(xp: Any, state: Array, position: Array) -> Array:
@@ -55,7 +55,14 @@ def seed(n: int) -> None:
     True
     """
     # Hashed, so that neighbouring seeds start far apart in the generator's one long cycle.
-    generator.assign(int.from_bytes(hashlib.sha256(str(operator.index(n)).encode()).digest()[:8]))
+    start = int.from_bytes(hashlib.sha256(str(operator.index(n)).encode()).digest()[:8])
+    with lock:
+        _state().assign(start)
+
+
+def _state() -> Tensor:
+    """The generator, unless this thread has a stream of its own for now."""
+    return generator if mode.stream is None else mode.stream
 
 
 def bits_after(state: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -63,10 +70,10 @@ def bits_after(state: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def next_bits(shape: tuple[int, ...], device: Device) -> Tensor:
-    state = generator if mode.stream is None else mode.stream
+    state = _state()
 
     def draw(batch: tuple[int, ...]) -> Tensor:
-        with _lock if state is generator else nullcontext():
+        with lock if state is generator else nullcontext():
             bits = bits_after(state.to(device), (*batch, *shape))
             state.assign(state + math.prod((*batch, *shape)) * GAMMA % 2**64)
         return bits

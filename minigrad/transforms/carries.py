@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import Tensor, bool_, float64, int64, trees
+from minigrad.core import Tensor, bool_, current, float64, int64, trees
 from minigrad.core.errors import DeviceError, DTypeError, ShapeError
 from minigrad.core.slots import fits, is_result, is_scalar, node_of, owner_of, set_scalar
 from minigrad.ops.operands import Proxy, as_tensor, scalar
@@ -29,11 +29,16 @@ def snapshot(x: Tensor) -> Tensor:
     return x if node_of(owner_of(x)) else set_scalar(x.copy(), is_scalar(x))
 
 
+def _with_sure_leaves(tree: Any) -> Any:
+    """A loop passes on only tensors, so a gradient map that goes through one must know its keys."""
+    return tree if current().values_known else trees.settled(tree)
+
+
 class Flat:
     """A tree's tensors. Its other leaves, such as modules, are part of its shape."""
 
     def __init__(self, tree: Any) -> None:
-        leaves, self._structure = trees.flatten(tree)
+        leaves, self._structure = trees.flatten(_with_sure_leaves(tree))
         self._leaves = list(map(as_value, leaves))
         self.tensors: list[Tensor] = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
 
@@ -48,6 +53,7 @@ class Flat:
 
     def matching(self, tree: Any, context: str) -> list[Tensor]:
         """The tensors of a tree that has to be nested as this one is."""
+        tree = _with_sure_leaves(tree)
         leaves, structure = trees.flatten(tree)
         if structure != self._structure:  # a list may still stand for a tuple, and a dict have another order
             count, leaves = len(leaves), []

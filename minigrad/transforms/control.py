@@ -19,6 +19,8 @@ from minigrad.watching.bodies import call_body
 
 __all__ = ["cond", "fori_loop", "scan", "while_loop"]
 
+_MOST_STEPS = 2**63 - 1  # what the counter of a compiled loop can hold
+
 
 class StepLimitError(MinigradError, RuntimeError):
     """A loop that has taken `max_steps` turns, and would go on."""
@@ -125,7 +127,9 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     >>> mg.while_loop(lambda x: x < 100, lambda x: x * 2, mg.tensor(3.0))
     tensor(192.)
     """
-    carry, limit = Carry("while_loop", init), None if max_steps is None else _whole("max_steps", max_steps)
+    carry, limit = Carry("while_loop", init), None
+    if max_steps is not None:
+        limit = min(_whole("max_steps", max_steps), _MOST_STEPS)
 
     def advance(held: Tensors) -> Tensors:
         return carry.next(held, call_body(body, carry.around(held)))

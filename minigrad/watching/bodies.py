@@ -1,52 +1,77 @@
-"""The body of a compiled loop or branch is recorded once, so its Python must be the same in every turn."""
+"""The body of a compiled loop or branch is recorded once, so what its Python does to Python state must be known."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
-
-from minigrad.core import Tensor, current, trees
-from minigrad.core.errors import JitError, user_line
-from minigrad.ops.operands import Proxy
+from minigrad.core import AbstractArray, Tensor, current, note_change, trees
+from minigrad.core.errors import JitError, NeedsEagerMode, user_line
+from minigrad.core.slots import array_of
 from minigrad.watching.following import following
 from minigrad.watching.reach import Reach
-from minigrad.watching.watches import MISSING, Role, Source, Watch
+from minigrad.watching.watches import Source, Watch
+
+ONLY_ONCE = "but its Python runs only once, to be recorded."
+_changes: ContextVar[list[Watch]] = ContextVar("changes")
+
+
+@contextmanager
+def noting_changes(changes: list[Watch]) -> Iterator[None]:
+    """In this block, `call_body` appends to `changes` each place that the body has changed."""
+    token = _changes.set(changes)
+    try:
+        yield
+    finally:
+        _changes.reset(token)
+
+
+def take_back(changes: list[Watch]) -> None:
+    for watch in reversed(changes):
+        watch.undo()
+    note_change()
 
 
 def call_body(f: Callable[..., Any], *args: Any) -> Any:
-    """`f(*args)`. If that is traced, it may not change what a later turn would read."""
-    if current().values_known:
+    """`f(*args)`. If that is traced, it may use only Python state that can be watched."""
+    stack = current()
+    if stack.values_known:
         return f(*args)
     reach = Reach(Source("the body", user_line()))
-    reach.visit(reach.root, (f, [leaf for leaf in trees.leaves(args) if not isinstance(leaf, (Tensor, np.ndarray))]))
-    with following(reach):
-        result = f(*args)
-    watches, doubts = reach.watches, reach.doubts
-    vars(reach).clear()  # it is full of cycles, and must not keep the body's tensors alive
-    once = "but its Python runs only once, to be recorded."
-    for watch in watches:
-        if not (watch.holds() or _is_harmless(watch)):
-            verb = "appends to" if watch.role is Role.LOG else "sets"
-            raise JitError(
-                f"The body of a compiled loop or branch {verb} '{watch.source.label}', {once}",
-                "Put the value into the carry, or return it.",
-                f"{watch.source.line}:",
-            )
-    for source, _, is_volatile in doubts:
+    reach.has_limits = False  # each place is compared only once, so its size does not matter
+    can_start_again = stack.can_start_again()
+
+    def refuse_doubt() -> None:
+        """It is called before the doubtful value has been used."""
+        source, problem, is_volatile = reach.doubts[-1]
         if is_volatile:
             raise JitError(
-                f"The body of a compiled loop or branch takes a value from {source.label}, {once}",
+                f"The body of a compiled loop or branch takes a value from {source.label}, {ONLY_ONCE}",
                 "Use mg.random, or make the values beforehand and pass them as xs.",
                 f"{source.line}:",
             )
+        if not stack.trusts_python_state:
+            raise NeedsEagerMode(
+                f"the body of a loop or branch uses {source.label}, which {problem}",
+                "Read the value outside the body; or give mg.jit frozen=True if it never changes.",
+                source.line,
+                is_repeatable=can_start_again,
+            )
+
+    outside = [leaf for leaf in trees.leaves(args) if not _is_traced(leaf)]
+    reach.visit(reach.root, (f, outside))
+    if reach.doubts:
+        refuse_doubt()
+    reach.on_doubt = refuse_doubt
+    with following(reach):
+        result = f(*args)
+    changes = [watch for watch in reach.watches if not (watch.source.is_cache or watch.holds())]
+    _changes.get([]).extend(changes)
+    vars(reach).clear()  # it is full of cycles, and must not keep the body's tensors alive
     return result
 
 
-def _is_harmless(watch: Watch) -> bool:
-    """A flag of minigrad's own, or a cache that has been filled."""
-    if watch.source.is_ours or watch.source.label.startswith("the attributes of"):
-        return True
-    is_new = watch.value is None or watch.value is MISSING
-    return is_new and not trees.holds(watch.read(), lambda leaf: isinstance(leaf, (Tensor, Proxy, int, float)))
+def _is_traced(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and isinstance(array_of(leaf), AbstractArray)

@@ -21,7 +21,7 @@ def following(reach: Reach) -> Iterator[None]:
 
     What runs with no interpreter on the stack is left out: that is done once, or done again by every replay.
     """
-    previous, importing, trusted = sys.gettrace(), list[FrameType](), dict[int, object]()
+    previous, left_out, trusted = sys.gettrace(), list[FrameType](), dict[int, object]()
     collecting: set[int] = set()
 
     def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
@@ -34,11 +34,12 @@ def following(reach: Reach) -> Iterator[None]:
         return theirs if id(frame.f_code) in trusted or mode.interpreter is None else on_new_call(frame, theirs)
 
     def on_new_call(frame: FrameType, theirs: Any) -> Any:
-        if importing or get_ident() in collecting:
+        if left_out or get_ident() in collecting or not mode.interpreter.is_followed:
             return theirs
-        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if code.co_filename.startswith("<frozen importlib"):  # a module's code runs once in any mode
-            importing.append(frame)
+        code, module = frame.f_code, trust.module_of(frame.f_globals)
+        # A module's code runs once in any mode, and a stream such as a notebook's only shows what is printed.
+        if code.co_filename.startswith("<frozen importlib") or _is_output(frame):
+            left_out.append(frame)
         elif trust.is_pure(module) or (module, code.co_name) == ("threading", "RLock") or _serves_a_library(frame):
             if reach.enter_library(frame) and trust.is_pure(module):
                 trusted[id(code)] = code
@@ -49,10 +50,10 @@ def following(reach: Reach) -> Iterator[None]:
         def on_line(frame: FrameType, event: Any, argument: Any) -> Any:
             nonlocal theirs
             theirs = theirs and (theirs(frame, event, argument) or theirs)
-            if not importing and event == "line":
+            if not left_out and event == "line":
                 reach.at_line(frame)
-            elif importing and event == "return":
-                importing.clear()
+            elif left_out and event == "return":
+                left_out.clear()
             return on_line
 
         return on_line
@@ -83,10 +84,17 @@ def following(reach: Reach) -> Iterator[None]:
             reach.doubt(reach.root, "starts or stops a debugger")
 
 
+def _is_output(frame: FrameType) -> bool:
+    if frame.f_code.co_name not in ("write", "flush"):
+        return False
+    stream = frame.f_locals.get("self")
+    return stream is not None and (stream is sys.stdout or stream is sys.stderr)
+
+
 def _serves_a_library(frame: FrameType | None) -> bool:
     """Whether this is the standard library, at work for code that is trusted."""
     depth = 0
-    while frame and trust.is_standard(module := str(frame.f_globals.get("__name__"))):
+    while frame and trust.is_standard(module := trust.module_of(frame.f_globals)):
         if trust.is_volatile(module):
             return False
         frame, depth = frame.f_back, depth + 1

@@ -34,7 +34,8 @@ class _Group:
     """Most watches hold by identity, and those are tested all at once."""
 
     def __init__(self, watches: list[Watch]) -> None:
-        self._quick = [w for w in watches if w.role is Role.VARIABLE or (type(w.value) is int and w.value <= 256)]
+        by_identity = Role.VARIABLE, Role.NAMES
+        self._quick = [w for w in watches if w.role in by_identity or (type(w.value) is int and w.value <= 256)]
         self.others = list(filter({*watches}.difference(self._quick).__contains__, watches))
 
     def use(self, tests: Tests) -> None:
@@ -58,7 +59,7 @@ class Guards:
     """What an object owns is looked at only once some object has changed."""
 
     def __init__(self, watches: Iterable[Watch]) -> None:
-        watches = list(watches)
+        self._watches = watches = list(watches)
         self._always = _Group([watch for watch in watches if watch.owner is None])
         self._owned = _Group([watch for watch in watches if watch.owner is not None])
         owners = {id(watch.owner): watch.owner for watch in watches if not isinstance(watch.owner, Tensor)}
@@ -70,6 +71,13 @@ class Guards:
         self._are_spaces_same: Test = lambda: False
         self._always.use(tests)
         self._owned.use(tests)
+
+    def all_changed(self) -> list[Watch]:
+        return [watch for watch in self._watches if not watch.holds()]
+
+    def undo(self) -> None:
+        for watch in reversed(self._watches):
+            watch.undo()
 
     def changed(self) -> Watch | None:
         """The first watch that no longer holds."""

@@ -17,11 +17,20 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.autodiff.models import ModuleBase, Parameter, buffer_names
+from minigrad.autodiff.models import ModuleBase, buffer_names, members
 from minigrad.core import Tensor, Tracked, trees
 from minigrad.core.errors import user_line
 from minigrad.watching import trust
-from minigrad.watching.bytecode import Path, Read, attributes_in, attributes_in_format, computes_names, lines_of
+from minigrad.watching.bytecode import (
+    Path,
+    Read,
+    attributes_in,
+    attributes_in_format,
+    computes_names,
+    has_open_field,
+    lines_of,
+)
+from minigrad.watching.layers import member_watches, names_holding_members
 from minigrad.watching.values import Values, slots_of
 from minigrad.watching.watches import (
     MISSING,
@@ -30,8 +39,8 @@ from minigrad.watching.watches import (
     Watch,
     class_watch,
     dict_of_class,
-    growth_watch,
     key_watch,
+    names_watch,
     size_watch,
     slot_watch,
 )
@@ -81,7 +90,7 @@ class Reach(Values):
 
         Returns whether its later calls can tell nothing more.
         """
-        code, package = frame.f_code, trust.package_of(frame.f_globals.get("__name__"))
+        code, package = frame.f_code, trust.package_of(trust.module_of(frame.f_globals))
         if (key := (id(code), package)) not in self._computes_names:
             self._computes_names[key] = package == "minigrad" and computes_names(code)
             self._read_as_library(code, package, frame.f_globals)
@@ -97,6 +106,9 @@ class Reach(Values):
         self.enter(code)
         for name in attributes_in(code):
             self._ask(name, (), self.root.line, package)
+        if changing := trust.changing_value_in(code, variables):
+            source = Source(f"{variables.get('__name__')}.{code.co_qualname}", user_line())
+            self.doubt(source, f"uses {changing}, which may give something else on each call", changing != "open")
         if (package, code.co_name) in _TAKE_TREES_APART:
             self.read_any_attribute(self.root, trees.Rule)
         if package == "minigrad" and code.co_name == "forward":  # users patch the functions that layers call
@@ -109,10 +121,13 @@ class Reach(Values):
         if (key := (id(code), number, id(frame.f_globals))) in self._lines or not (line := lines_of(code).get(number)):
             return
         place = user_line(frame)
+        if line.unknown:
+            self.doubt(Source("this line", place), f"has {line.unknown}, which minigrad does not know in this Python")
         is_users = place == f"{code.co_filename}:{number}"
         for name in line.typed:
             if name or is_users:
-                self.typed.setdefault(type(frame.f_locals.get(name)) if name else object, place)
+                is_bound = name is not None and name in frame.f_locals
+                self.typed.setdefault(type(frame.f_locals[str(name)]) if is_bound else object, place)
         if not line.typed:  # else this line is looked at each time
             self._lines.add(key)
         self.compares_identity |= line.compares_identity
@@ -144,6 +159,8 @@ class Reach(Values):
     def add_text(self, source: Source, text: str) -> None:
         for name in attributes_in_format(text):
             self._ask(name, (), source.line)
+        if has_open_field(text):
+            self.read_any_attribute(source)
 
     # Places
 
@@ -159,7 +176,7 @@ class Reach(Values):
         kind, (step, key) = type(value), path[0] if path else (None, None)
         if step == "attribute" and issubclass(kind, types.ModuleType) and key != "__dict__":
             source = source.at(f".{key}")
-            if trust.is_pure(value.__name__):
+            if trust.is_pure(trust.module_of(vars(value))):
                 getattr(value, str(key), None)  # it may load on first use
             found = self._watch(vars(value), key, partial(key_watch, source))
             if found is MISSING:
@@ -181,7 +198,7 @@ class Reach(Values):
     # Functions
 
     def add_function(self, source: Source, function: types.FunctionType) -> None:
-        module = function.__globals__.get("__name__")
+        module = trust.module_of(function.__globals__)
         if not trust.is_pure(module):
             self._functions[id(function.__code__)].append(function)
             self._once_it_runs(function.__code__, partial(self._watch_function, source, function))
@@ -202,7 +219,7 @@ class Reach(Values):
                 read, write = partial(getattr, function, name), partial(setattr, function, name)
                 self.watches.append(Watch(source.at(f".{name}"), read, write))
                 self.visit(source.at(f".{name}"), read())
-        self.watches.append(growth_watch(source, vars(function)))
+        self.watches.append(names_watch(source, function, vars(function)))
         for cell, at in self._cells[id(function.__code__)].copy():
             self._read_cell(function, cell, at)
 
@@ -218,11 +235,13 @@ class Reach(Values):
         if issubclass(kind, type):
             self._add_class(source, holder)
         elif not issubclass(kind, (types.ModuleType, types.FunctionType)):
-            names += slots_of(kind)
+            ours = slots_of(Tensor) if issubclass(kind, Tensor) else []  # `tensor_watches` covers those
+            names += [name for name in slots_of(kind) if name not in ours]
             self._add_instance(source, holder, attributes)
         may_gain = _may_gain_attributes(holder) if issubclass(kind, type) else attributes is not None
-        if may_gain and _owner(holder) is None:
-            self.watches.append(growth_watch(source, attributes))
+        if may_gain and not _is_library_module(holder):  # a library gains names as it loads its parts on first use
+            self.watches.append(names_watch(source, holder, attributes))
+            self.watches[-1].owner = _owner(holder)
         unwatched = () if issubclass(kind, type) else getattr(kind, "__unwatched__", ())
         for name in names:
             if isinstance(name, str) and name not in _BOOKKEEPING and name not in unwatched:
@@ -240,13 +259,11 @@ class Reach(Values):
             self.watches.append(Watch(source, partial(object.__getattribute__, holder, "__dict__"), owner=owner))
         self.watches.append(Watch(source._replace(label=f"the class of {source.label}"), partial(type, holder)))
         self.watches[-1].owner = owner
-        if owner is not None and attributes is not None:
-            keys = source._replace(label=f"the attributes of {source.label}", is_ours=True)
-            self.watches.append(Watch(keys, partial(_outline, attributes), role=Role.CONTENTS, owner=owner))
         if isinstance(holder, ModuleBase):  # parameters() finds its layers without naming them
-            for name, value in list(attributes.items()):
-                if name in buffer_names(holder) or trees.holds(value, _is_member):
+            for name in [*buffer_names(holder), *names_holding_members(holder)]:
+                if name in attributes:
                     self._read_attribute(source, holder, name, (), source.line, "minigrad")
+            self._once_it_runs(members.__code__, lambda: self.watches.extend(member_watches(source, holder)))
 
     def _add_class(self, source: Source, kind: type) -> None:
         """Python calls a method such as `__getitem__` without naming it, so a method counts once it runs."""
@@ -276,8 +293,7 @@ class Reach(Values):
                     self._reflect(reached, holder, name)
 
     def _reflect(self, source: Source, holder: Any, name: str) -> None:
-        is_space = isinstance(holder, (type, types.ModuleType))
-        is_library = is_space and trust.is_pure(holder.__module__ if isinstance(holder, type) else holder.__name__)
+        is_library = trust.is_pure_class(holder) if isinstance(holder, type) else _is_library_module(holder)
         is_internal = name.startswith("__") or (
             name[0] == "_" and trust.package_of(type(holder).__module__) == "minigrad"
         )
@@ -315,18 +331,14 @@ def _attributes(holder: Any) -> Any:
         return None
 
 
+def _is_library_module(holder: Any) -> bool:
+    return isinstance(holder, types.ModuleType) and trust.is_pure(trust.module_of(vars(holder)))
+
+
 def _owner(holder: Any) -> Any:
     """The holder, if an ordinary assignment to one of its attributes is counted or refused."""
     is_frozen = getattr(vars(type(holder)).get("__dataclass_params__"), "frozen", False)
     return holder if is_frozen or isinstance(holder, Tracked) else None
-
-
-def _is_member(value: object) -> bool:
-    return isinstance(value, (ModuleBase, Parameter))
-
-
-def _outline(attributes: dict[str, Any]) -> tuple[Any, ...]:
-    return (*attributes, *filter(_is_member, attributes.values()))
 
 
 def _may_gain_attributes(kind: type) -> bool:
@@ -344,9 +356,7 @@ def _belongs_to(package: str, holder: Any, name: str) -> bool:
             return False
     if package == "minigrad" and issubclass(kind, ModuleBase) and kind is not holder:
         return (
-            name in _named_by_our_bases(kind)
-            or name in buffer_names(holder)
-            or trees.holds(vars(holder).get(name), _is_member)
+            name in _named_by_our_bases(kind) or name in buffer_names(holder) or name in names_holding_members(holder)
         )
     return any(trust.package_of(base.__module__) == package for base in kind.__mro__)
 

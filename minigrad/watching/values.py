@@ -55,6 +55,7 @@ class Values:
         self.watches: list[Watch] = []
         self.doubts: list[Doubt] = []
         self.on_doubt: Callable[[], object] = bool  # it is called before what is doubted has been used
+        self.has_limits = True  # whether a value that is too large to compare on each call is a doubt
         self.tensors: dict[Tensor, Source] = {}
         self.integer_keys: set[int] = set()
         self.seen: dict[int, object] = {}
@@ -77,7 +78,7 @@ class Values:
             elif id(value) not in self.seen and not trust.is_constant(value):
                 self.seen[id(value)] = value
                 self._visit(source, value)
-            if len(self.seen) > 10 * MOST_ITEMS:
+            if self.has_limits and len(self.seen) > 10 * MOST_ITEMS:
                 self.doubt(source, "is one of too many values to watch")
                 self._pending.clear()
         self._is_walking = False
@@ -99,6 +100,9 @@ class Values:
         if issubclass(kind, Tensor):
             self.tensors[value] = source
             self.watches += tensor_watches(source, value)
+            if is_users_tensor(value):
+                self.add_holder(source, value)
+                self.visit(source._replace(label=kind.__name__), kind)
         elif issubclass(kind, Proxy) or kind.__name__ in ("_lru_list_elem", "_tuplegetter"):
             pass
         elif kind is Primitive:
@@ -107,7 +111,8 @@ class Values:
             self.add_function(source, value)
         elif kind in _LINKS:
             for part in gc.get_referents(value):
-                self.visit(source._replace(is_ours=True) if kind is _CACHED and type(part) is dict else source, part)
+                is_table = kind is _CACHED and type(part) is dict
+                self.visit(source._replace(is_ours=True, is_cache=True) if is_table else source, part)
         elif kind in (weakref.ref, weakref.KeyedRef):
             self.watches.append(Watch(source, value))
             self.visit(source, value())
@@ -139,13 +144,14 @@ class Values:
             self._call(source, kind)
         elif str(kind.__module__).startswith("minigrad.habits"):  # it holds only advice
             return
-        elif trust.package_of(kind.__module__) == "minigrad" or not trust.is_pure(kind.__module__):
+        elif trust.package_of(kind.__module__) == "minigrad" or not trust.is_pure_class(kind):
             self.add_holder(source, kind)
             for other in (*kind.__bases__, type(kind)):
                 self.visit(source._replace(label=other.__name__), other)
 
     def watch_bytes(self, source: Source, read: Callable[[], Any]) -> None:
-        if (values := read()) is not None and getattr(values, "nbytes", 0) > MOST_BYTES:
+        values = read()
+        if self.has_limits and getattr(values, "nbytes", 0) > MOST_BYTES:
             self.doubt(source, f"is too large to compare on each call, at over {MOST_BYTES >> 20} MB")
         elif isinstance(values, np.ndarray) and values.dtype.kind in "OmMT":
             self.doubt(source, f"is an array of {values.dtype}")
@@ -174,7 +180,7 @@ class Values:
             self.visit(source._replace(label=kind.__name__), kind)
 
     def _visit_items(self, source: Source, container: Any, base: Any) -> None:
-        if base in _CONTAINERS and base.__len__(container) > MOST_ITEMS:
+        if self.has_limits and base in _CONTAINERS and base.__len__(container) > MOST_ITEMS:
             self.doubt(source, f"is too large to compare on each call, at over {MOST_ITEMS:,} items")
             return
         if base in _CONTAINERS:
@@ -189,8 +195,17 @@ class Values:
                 self.visit(source.at(f"[{key!r}]" if type(key) in (int, str) else "[...]"), item)
 
 
+def is_users_tensor(x: Tensor) -> bool:
+    """Whether it is of a user's subclass, which may have attributes of its own."""
+    return trust.package_of(type(x).__module__) != "minigrad"
+
+
+def has_own_attributes(x: Tensor) -> bool:
+    return bool(getattr(x, "__dict__", None)) or len(slots_of(type(x))) > len(slots_of(Tensor))
+
+
 def _is_compiled_function(kind: type) -> bool:
-    return trust.package_of(kind.__module__).startswith(("numpy", "cython")) and trust.is_written_in_c(kind)
+    return trust.package_of(kind.__module__).startswith(("numpy", "cython", "_cython")) and trust.is_written_in_c(kind)
 
 
 def watches_of_container(source: Source, container: Any) -> list[Watch]:

@@ -6,8 +6,9 @@ import contextlib
 import enum
 import gc
 import operator
+import types
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -26,14 +27,16 @@ class Source(NamedTuple):
     label: str
     line: str  # `file:number`
     is_ours: bool = False  # whether it was minigrad's own code that asked for it
+    is_cache: bool = False  # whether it lies in the table of a function under `functools.lru_cache`
 
     def at(self, suffix: str) -> Source:
-        return Source(self.label + suffix, self.line, self.is_ours)
+        return Source(self.label + suffix, self.line, self.is_ours, self.is_cache)
 
 
 class Role(enum.Enum):
     VARIABLE = enum.auto()
     CONTENTS = enum.auto()  # or a size, or anything else that is read anew each time
+    NAMES = enum.auto()  # which attributes an object has
     LOG = enum.auto()  # the length of a list that is only appended to
 
 
@@ -61,6 +64,10 @@ class Watch:
 
     def note(self) -> None:
         self.value = self.read()
+
+    def renewed(self) -> Watch:
+        """A watch on the same place, for what it holds now."""
+        return replace(self)
 
     def holds(self) -> bool:
         try:
@@ -140,10 +147,22 @@ def last_key(mapping: dict[Any, Any]) -> Any:
     return next(mapping.__reversed__(), None)
 
 
-def growth_watch(source: Source, attributes: dict[str, Any]) -> Watch:
-    """A new attribute becomes the last."""
-    read = partial(last_key, attributes) if attributes else attributes.__len__
-    return Watch(source._replace(label=f"the attributes of {source.label}"), read)
+def has_names(attributes: dict[str, Any], names: list[str]) -> bool:
+    return list(attributes) == names
+
+
+def names_watch(source: Source, holder: Any, attributes: dict[str, Any]) -> Watch:
+    """Whether `holder` still has the same attributes, in the same order."""
+    names = list(attributes)
+
+    def remove_new(was: object) -> None:
+        for name in set(attributes).difference(names):
+            _set_attribute(holder, name, MISSING)
+
+    # A class or a module has too many names to compare on each call. A new one is its last.
+    is_large = isinstance(holder, (type, types.ModuleType)) and names
+    read = partial(last_key, attributes) if is_large else partial(has_names, attributes, names)
+    return Watch(source._replace(label=f"the attributes of {source.label}"), read, remove_new, Role.NAMES)
 
 
 def contents_watch(source: Source, container: Any, base: Any, owner: object = None) -> Watch:
@@ -171,3 +190,8 @@ def tensor_watches(source: Source, x: Tensor) -> list[Watch]:
             Source(f"requires_grad of {name}", line, True), partial(needs_grad, x), partial(set_needs_grad, x), owner=x
         ),
     ]
+
+
+def most_telling(changes: list[Watch]) -> Watch:
+    """Of several places that have changed, the one that a message should name."""
+    return min(changes, key=lambda watch: (watch.source.is_ours, watch.role is Role.NAMES))

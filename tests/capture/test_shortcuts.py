@@ -18,7 +18,7 @@ from minigrad.compiler import toolchain
 from minigrad.compiler.cpu import bridge
 from minigrad.watching import guards
 from minigrad.watching.values import slots_of
-from minigrad.watching.watches import Source, growth_watch, key_watch
+from minigrad.watching.watches import Source, key_watch, names_watch
 from tests.helpers import assert_close
 
 
@@ -189,7 +189,8 @@ def test_the_c_agrees_with_python_on_dicts_that_change_at_random():
     keys, values = [f"key{i}" for i in range(12)], [object(), object()]
     for mapping in ({}, vars(type("Box", (), {})())):  # an instance shares its keys with its class
         for _ in range(150):
-            watches = [growth_watch(source, mapping), key_watch(source, mapping, keys[random.integers(12)])]
+            watches = [names_watch(source, holder, mapping) for holder in (object(), object)]  # an instance, a class
+            watches.append(key_watch(source, mapping, keys[random.integers(12)]))
             tests = [bridge.load().for_reads([watch.read], [watch.value]) for watch in watches]
             whole, items = (
                 [each.for_dicts([{"a": 1}, mapping]) for each in (bridge.load(), guards.Tests())],
