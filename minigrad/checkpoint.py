@@ -12,13 +12,14 @@ import numpy as np
 from minigrad import random
 from minigrad.autodiff.models import Model, saved_tensors
 from minigrad.core import Tensor, trees
-from minigrad.core.errors import CheckpointError, StateMismatchError
+from minigrad.core.errors import CheckpointError, StateMismatchError, warn
 from minigrad.data.loader import DataLoader
 from minigrad.files import tensor_files
 from minigrad.files.loading import prepare_load
 from minigrad.files.tensor_files import File
 from minigrad.files.weights import MODEL_PREFIX
 from minigrad.ops.writes import to_the_end
+from minigrad.optim.accumulator import GradientsAccumulator, half_filled_accumulators
 from minigrad.optim.schedule_state import ScheduleState
 
 
@@ -31,7 +32,14 @@ class _Optimizer(Protocol):
 
 Optimizers: TypeAlias = _Optimizer | Mapping[str, _Optimizer] | None
 Loaders: TypeAlias = DataLoader | Mapping[str, DataLoader] | None
-_PARTS: dict[str, Any] = {"model": bool, "optimizers": dict, "loaders": dict, "schedule": list | None, "extra": object}
+Accumulators: TypeAlias = GradientsAccumulator | Mapping[str, GradientsAccumulator] | None
+_PARTS_WITH_TENSORS = ("optimizers", "loaders", "accumulators")
+_PARTS: dict[str, Any] = {
+    "model": bool,
+    **dict.fromkeys(_PARTS_WITH_TENSORS, dict),
+    "schedule": list | None,
+    "extra": object,
+}
 
 
 def save_checkpoint(
@@ -42,13 +50,15 @@ def save_checkpoint(
     loader: Loaders = None,
     schedule: Callable[[int], float] | None = None,
     extra: Any = None,
+    accumulator: Accumulators = None,
 ) -> None:
     """Write what is given, and the random state, to one safetensors file, atomically.
 
     For several networks, `model` and `optimizer` are dicts with the same keys. `extra` is any JSON
     data. `schedule` is needed only for a `reduce_on_plateau` that the optimizer does not get directly.
+    `accumulator` keeps the micro-batches since the last step. It goes with `model` as an optimizer does.
     """
-    write_checkpoint(path, model, optimizer, loader, schedule, extra, {})
+    write_checkpoint(path, model, optimizer, loader, schedule, extra, {}, accumulator)
 
 
 def write_checkpoint(
@@ -59,6 +69,7 @@ def write_checkpoint(
     schedule: Callable[[int], float] | None,
     extra: Any,
     more: Mapping[str, Tensor],
+    accumulator: Accumulators = None,
 ) -> None:
     """`save_checkpoint`, with `more` tensors that `load_checkpoint` passes over."""
     weights = {} if model is None else saved_tensors(model)
@@ -66,8 +77,14 @@ def write_checkpoint(
     tensors.update(more, random=random.generator)
     optimizers = {
         key: _without_tensors(opt.__saved_state__(its_model), f"optimizer/{key}".rstrip("/"), tensors)
-        for key, opt, its_model in _paired(optimizer, model)
+        for key, opt, its_model in _paired("optimizer", optimizer, model)
     }
+    accumulators = {
+        key: _without_tensors(each.__saved_state__(its_model), f"accumulator/{key}".rstrip("/"), tensors)
+        for key, each, its_model in _paired("accumulator", accumulator, model)
+    }
+    if model is not None and optimizers:
+        _warn_of_lost_micro_batches(model, accumulator)
     state = {
         "model": model is not None,
         "optimizers": optimizers,
@@ -75,7 +92,18 @@ def write_checkpoint(
         "schedule": None if schedule is None else ScheduleState(schedule).export(),
         "extra": _as_json("extra", extra),
     }
+    if accumulators:
+        state["accumulators"] = accumulators
     tensor_files.write(path, "checkpoint", tensors, {"minigrad.state": json.dumps(state)})
+
+
+def _warn_of_lost_micro_batches(model: Model, accumulator: Accumulators) -> None:
+    given = _by_key("accumulator", accumulator).values()
+    if any(each not in given for each in half_filled_accumulators(model)):
+        warn(
+            "A GradientsAccumulator holds gradients of this model, which a resumed run would lose. "
+            "Pass it as accumulator= to save_checkpoint and load_checkpoint, or save right after a step."
+        )
 
 
 def _position(loader: DataLoader, key: str, tensors: dict[str, Tensor]) -> Any:
@@ -94,12 +122,13 @@ def load_checkpoint(
     loader: Loaders = None,
     schedule: Callable[[int], float] | None = None,
     random_state: bool = True,
+    accumulator: Accumulators = None,
 ) -> Any:
     """Restore what is given, and the random state unless told not to. Returns the `extra` that was saved.
 
     If the file is damaged or anything does not fit, this raises `CheckpointError` and changes nothing.
     """
-    checked = check_checkpoint(path, model, optimizer, loader, schedule)
+    checked = check_checkpoint(path, model, optimizer, loader, schedule, accumulator)
     reseed = [partial(random.generator.assign, checked.tensors["random"])] if random_state else []
     to_the_end([*checked.commits, *reseed])
     return checked.extra
@@ -115,10 +144,16 @@ class Checked(NamedTuple):
 
 
 def check_checkpoint(
-    path: File, model: Model | None, optimizer: Optimizers, loader: Loaders, schedule: Callable[[int], float] | None
+    path: File,
+    model: Model | None,
+    optimizer: Optimizers,
+    loader: Loaders,
+    schedule: Callable[[int], float] | None,
+    accumulator: Accumulators = None,
 ) -> Checked:
     """The half of `load_checkpoint` that can fail. It changes nothing."""
-    pairs, loaders = _paired(optimizer, model), _by_key("loader", loader)
+    pairs, loaders = _paired("optimizer", optimizer, model), _by_key("loader", loader)
+    accumulators = _paired("accumulator", accumulator, model)
     kind, tensors, metadata = tensor_files.read(path)
     if kind != "checkpoint":
         raise CheckpointError(
@@ -142,6 +177,11 @@ def check_checkpoint(
     for key, opt, its_model in pairs:
         saved = state["optimizers"].get(key)
         check(_name("optimizer", key, state["optimizers"]), saved, opt.__prepare_load__, its_model)
+    for key, each, its_model in accumulators:
+        saved = state["accumulators"].get(key)
+        check(_name("accumulator", key, state["accumulators"]), saved, each.__prepare_load__, its_model)
+    if pairs and not accumulators and any(map(_has_sums, state["accumulators"].values())):
+        problems.append("it was saved between two steps, with gradients in an accumulator: pass accumulator= too")
     for key, each in loaders.items():
         saved = trees.map(lambda x: x.tolist() if isinstance(x, Tensor) else x, state["loaders"].get(key))
         check(_name("loader", key, state["loaders"]), saved, each.__prepare_load__)
@@ -150,6 +190,10 @@ def check_checkpoint(
     if problems:
         raise CheckpointError(StateMismatchError(problems).problem, context=context)
     return Checked(commits, tensors, state["extra"], metadata["minigrad.sha256"])
+
+
+def _has_sums(accumulator: Any) -> bool:
+    return isinstance(accumulator, dict) and bool(accumulator.get("sums"))
 
 
 def _read_state(metadata: Mapping[str, str], tensors: Mapping[str, Tensor], context: str) -> dict[str, Any]:
@@ -168,9 +212,10 @@ def _read_state(metadata: Mapping[str, str], tensors: Mapping[str, Tensor], cont
     try:
         state = json.loads(metadata.get("minigrad.state", ""))
         require(isinstance(state, dict), "its state is not a JSON object")
+        state.setdefault("accumulators", {})  # it is written only if there are some
         for key, kind in _PARTS.items():
             require(key in state and isinstance(state[key], kind), f"its state has no valid '{key}'")
-        parts = {key: trees.map(resolve, state[key], is_leaf=_is_reference) for key in ("optimizers", "loaders")}
+        parts = {key: trees.map(resolve, state[key], is_leaf=_is_reference) for key in _PARTS_WITH_TENSORS}
     except CheckpointError:
         raise
     except (ValueError, RecursionError):
@@ -204,16 +249,19 @@ def _by_key(name: str, value: Any) -> dict[str, Any]:
     return found
 
 
-def _paired(optimizer: Optimizers, model: Model | None) -> list[tuple[str, Any, Any]]:
-    """Each optimizer with its key and with the model whose paths name its state."""
-    optimizers = _by_key("optimizer", optimizer)
-    if optimizers and model is None:
-        raise TypeError("An optimizer's state is stored by the paths in its model, so pass model= too.")
-    if not isinstance(optimizer, Mapping):
-        return [(key, opt, model) for key, opt in optimizers.items()]
-    if not isinstance(model, Mapping) or not optimizers.keys() <= model.keys():
-        raise ValueError(f"optimizer= has the keys {list(optimizers)}, so model= must be a dict that has them too.")
-    return [(key, opt, model[key]) for key, opt in optimizers.items()]
+def _paired(name: str, given: Optimizers, model: Model | None) -> list[tuple[str, Any, Any]]:
+    """Each optimizer or accumulator, with its key and with the model whose paths name its state."""
+    found = _by_key(name, given)
+    for each in found.values():
+        if isinstance(each, GradientsAccumulator) != (name == "accumulator"):
+            raise TypeError(f"{name}= takes a minigrad {name}, or a dict of them by name, not {type(each).__name__}.")
+    if found and model is None:
+        raise TypeError(f"An {name}'s state is stored by the paths in its model, so pass model= too.")
+    if not isinstance(given, Mapping):
+        return [(key, each, model) for key, each in found.items()]
+    if not isinstance(model, Mapping) or not found.keys() <= model.keys():
+        raise ValueError(f"{name}= has the keys {list(found)}, so model= must be a dict that has them too.")
+    return [(key, each, model[key]) for key, each in found.items()]
 
 
 def _name(kind: str, key: str, saved: Mapping[str, Any]) -> str:

@@ -16,6 +16,7 @@ from minigrad.data.reading import as_array, read_rows
 from minigrad.ops.operands import refuse_masked
 
 Item = TypeVar("Item", covariant=True)
+_ROUNDING = 1e-12
 
 
 class Dataset(Generic[Item]):
@@ -90,7 +91,8 @@ def random_split(dataset: Any, lengths: Sequence[float]) -> list[Subset]:
     total, shares = len(dataset), list(lengths)
     is_valid = all(isinstance(share, numbers.Real) and share >= 0 for share in shares)
     if is_valid and math.isclose(sum(shares), 1):
-        sizes = [math.floor(total * share) for share in shares]
+        # 100 * 0.58 is 57.99999999999999, so a product is rounded a little before it is cut off.
+        sizes = [math.floor(total * share * (1 + _ROUNDING)) for share in shares]
         takers = [part for part, share in enumerate(shares) if share]
         for turn in range(total - sum(sizes)):
             sizes[takers[turn % len(takers)]] += 1

@@ -6,7 +6,7 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from functools import partial
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ from minigrad import random
 from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, as_dtype, host_only
 from minigrad.core.errors import DTypeError, StateMismatchError
 from minigrad.data.indexed import checked_indices
+from minigrad.data.provenance import Provenance
 from minigrad.data.reading import Target
 from minigrad.data.samplers import WeightedRandomSampler
 from minigrad.data.sources import Arrays, CollateFn, Items, Stream, source_for
@@ -39,7 +40,7 @@ class DataLoader:
     [[0, 1], [2, 3], [4]]
     """
 
-    __unwatched__ = ("_key", "_served", "_resumes")  # a step may reach its loader, but cannot loop over it
+    __unwatched__ = ("_key", "_served", "_resumes", "_provenance")  # a step may reach its loader, but not loop over it
 
     def __init__(
         self,
@@ -72,6 +73,7 @@ class DataLoader:
         self._key: Key = 0  # gives the order of the pass under way
         self._served: int | None = None  # that pass's batches so far, or None between passes
         self._resumes = False
+        self._provenance = Provenance(self._parts())
         if drop_last and not self._stream and 0 < (rows := self._items_in_a_pass()) < batch_size:
             raise ValueError(f"drop_last would drop all {rows} rows. Use a batch_size below {batch_size}.")
 
@@ -96,6 +98,9 @@ class DataLoader:
         """The data set or iterable that was given. Arrays come as a `TensorDataset`."""
         return self._source.dataset
 
+    def _parts(self) -> list[Any]:
+        return self._source.parts
+
     def _items_in_a_pass(self) -> int:
         counted = self.sampler if self.sampler is not None else self._stream.iterable if self._stream else self._source
         if not isinstance(counted, Sized):
@@ -111,10 +116,18 @@ class DataLoader:
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         first, key = self._begin()
-        for number, batch in self._streamed(first, key) if self._stream else self._indexed(first, key):
+        batches = self._streamed(first, key) if self._stream else self._indexed(first, key)
+        # Looking at other generators takes as long as a small batch does, so only the start of a pass is watched.
+        with self._provenance.noting_draws() if self._runs_users_code() else nullcontext():
+            start = list(itertools.islice(batches, 1))
+        self._provenance.check_resumed(self._parts())
+        for number, batch in itertools.chain(start, batches):
             self._serve(key, number, 1)
             yield batch
         self.epoch, self._served = self.epoch + 1, None
+
+    def _runs_users_code(self) -> bool:
+        return bool(self._stream) or not isinstance(self._source, Arrays)
 
     def _indexed(self, first: int, key: Key) -> Iterator[tuple[int, tuple[Any, ...]]]:
         source = self._source.for_a_pass()
@@ -133,7 +146,11 @@ class DataLoader:
             return source.batch(checked_indices("The sampler", group[span], len(source)))
 
         for number, group in self._stream.groups(key, self.batch_size):
+            if number == first - 1:
+                self._provenance.note_item(group[-1])
+                self._provenance.check_resumed(self._parts())
             if number >= first and (len(group) == self.batch_size or not self.drop_last):
+                self._provenance.note_item(group[-1])
                 yield number, self._batch(read, self._span(0, len(group)))
         if number < 0 and self.epoch and not first and isinstance(self._stream.iterable, Iterator):
             raise RuntimeError(
@@ -141,25 +158,17 @@ class DataLoader:
                 "Make a new loader for each pass, or pass an object whose __iter__ starts afresh."
             )
 
-    def __runs__(self) -> Iterator[tuple[tuple[Tensor, ...], Callable[[int], None]]] | None:
+    def __runs__(self) -> Iterator[_Run] | None:
         return None if self._stream or not isinstance(self._source.for_a_pass(), Arrays) else self._runs()
 
-    def _runs(self) -> Iterator[tuple[tuple[Tensor, ...], Callable[[int], None]]]:
-        """One pass, as stacks of equal batches. With each comes a function to tell how many of them were taken."""
+    def _runs(self) -> Iterator[_Run]:
+        """One pass for `for_each`, which takes one or more batches each time that it gets the run."""
         (first, key), source = self._begin(), self._source.for_a_pass()
         assert isinstance(source, Arrays)
-        order, items = self._order(key, len(source))
-        most = max(1, _RUN_BYTES // max(1, self.batch_size * sum(array[:1].nbytes for array in source.arrays)))
-        while first < self._batches_in(items):
-            count, span = min(most, items // self.batch_size - first) or 1, self._span(first, items)  # or the short one
-            places = np.add.outer(self.batch_size * np.arange(count), np.arange(span.start, span.stop))
-            rows = places if order is None else order[places]
-            try:
-                run = source.batch(rows)
-            except ValueError:  # some batch fails its check. Those before it are still due, one at a time.
-                run, count, most = None, 1, 1
-            yield run or tuple(x[None] for x in source.batch(rows[0])), partial(self._serve, key, first)
-            first += count
+        self._provenance.check_resumed(self._parts())
+        run = _Run(self, source, key, first)
+        while run.next < self._batches_in(run.items):
+            yield run
         self.epoch, self._served = self.epoch + 1, None
 
     def _begin(self) -> tuple[int, Key]:
@@ -174,7 +183,8 @@ class DataLoader:
     def _new_key(self) -> Key:
         if self._stream or self.sampler is None:
             return random.integers(0, 2**40).item()
-        indices = itertools.islice(self.sampler, self._items_in_a_pass())
+        with self._provenance.noting_draws():
+            indices = list(itertools.islice(self.sampler, self._items_in_a_pass()))
         return checked_indices("The sampler", indices, len(self._source)).tolist()
 
     def _order(self, key: Key, rows: int) -> tuple[np.ndarray | None, int]:
@@ -196,7 +206,9 @@ class DataLoader:
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, as JSON data."""
         key = self._key if isinstance(self._key, int) else 0 if self._served is None else list(self._key)
-        return {"version": 1, **settings_of(self), "epoch": self.epoch, "key": key, "served": self._served}
+        position = {"epoch": self.epoch, "key": key, "served": self._served}
+        data = self._provenance.state(self._parts(), self.sampler)
+        return {"version": 1, **settings_of(self), **position, "data": data}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to a saved position. The next loop over the loader finishes the pass that was under way."""
@@ -214,10 +226,13 @@ class DataLoader:
             problems.append("the loader's position is not valid")
         if self._stream and self._stream.cannot_restart and position != (self.epoch, self._key, self._served):
             problems.append("the loader has begun to read an iterator, which cannot go back: make a new loader")
+        problems = problems or self._provenance.problems(state.get("data"), self._parts())
         if problems:
             raise StateMismatchError(problems)
+        load_provenance = self._provenance.prepare_load(state.get("data"), is_in_a_pass=served is not None)
 
         def commit() -> None:
+            load_provenance()
             self.epoch, self._served, self._resumes = epoch, served, True
             self._key = list(key) if isinstance(key, list) else key
 
@@ -245,6 +260,33 @@ class DataLoader:
         parts += [f"sampler={type(self.sampler).__name__}"] * (self.sampler is not None)
         parts += [f"epoch={self.epoch}"] + [f"at batch {self._served}"] * (self._served is not None)
         return f"{type(self).__name__}({', '.join(parts)})"
+
+
+class _Run:
+    """A pass over arrays, read as stacks of equal batches. It implements `minigrad.capture.epochs.Run`."""
+
+    def __init__(self, loader: DataLoader, source: Arrays, key: Key, first: int) -> None:
+        self._loader, self._source, self._key = loader, source, key
+        self._order, self.items = loader._order(key, len(source))
+        self.next = first  # the number of the next batch
+        self.owners = source.owners
+        row_bytes = sum(array[:1].nbytes for array in source.arrays)
+        self._most = max(1, _RUN_BYTES // max(1, loader.batch_size * row_bytes))
+
+    def read(self, most: int | None) -> tuple[Tensor, ...]:
+        size, span = self._loader.batch_size, self._loader._span(self.next, self.items)
+        count = min(most or self._most, self.items // size - self.next) or 1  # or the short one at the end
+        places = np.add.outer(size * np.arange(count), np.arange(span.start, span.stop))
+        rows = places if self._order is None else self._order[places]
+        try:
+            return self._source.batch(rows)
+        except ValueError:  # some batch fails its check. Those before it are still due, one at a time.
+            self._most = 1
+        return tuple(x[None] for x in self._source.batch(rows[0]))
+
+    def serve(self, count: int) -> None:
+        self._loader._serve(self._key, self.next, count)
+        self.next += count
 
 
 def settings_of(loader: DataLoader) -> dict[str, Any]:

@@ -12,10 +12,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad import random
-from minigrad.core import Tensor, trees
+from minigrad.core import Tensor, trees, using
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.slots import array_of
+from minigrad.core.slots import array_of, owner_of, written_at
 from minigrad.data.collation import collate, collate_with
 from minigrad.data.indexed import Dataset, TensorDataset, arrays_behind, common_length
 from minigrad.data.reading import Target, as_array, is_memory_map, read_rows
@@ -26,20 +25,40 @@ _SEQUENCES = (list, tuple, range, deque, array.array, bytearray, memoryview)
 
 
 class Arrays:
-    """Rows of arrays. Those at the places in `unchecked` are checked a batch at a time."""
+    """Rows of arrays, which have been read from `sources`. Those at the places in `unchecked` are checked by batch."""
 
     def __init__(self, arrays: list[np.ndarray], sources: Sequence[Any], target: Target, unchecked: list[int]) -> None:
-        self.arrays, self._target, self._unchecked = arrays, target, unchecked
+        self._target, self._unchecked = target, set(unchecked)
         self._devices = [target.device_for(source) for source in sources]
         self._rows = common_length("DataLoader's arrays", arrays)
+        self._tensors = {i: x for i, x in enumerate(sources) if isinstance(x, Tensor)}
+        self._arrays = arrays
+        self._read_at = {i: written_at(x) for i, x in self._tensors.items()}
         self.subset: np.ndarray | None = None
 
     def __len__(self) -> int:
         return self._rows if self.subset is None else len(self.subset)
 
     @property
+    def arrays(self) -> list[np.ndarray]:
+        """With the values that the tensors among the sources have now."""
+        for i, x in self._tensors.items():
+            if written_at(x) != self._read_at[i]:
+                self._arrays[i], self._read_at[i] = _values_of(x), written_at(x)
+                self._unchecked.add(i)
+        return self._arrays
+
+    @property
+    def owners(self) -> set[Tensor]:
+        return set(map(owner_of, self._tensors.values()))
+
+    @property
+    def parts(self) -> list[Any]:
+        return list(self.arrays)
+
+    @property
     def dataset(self) -> Any:
-        return TensorDataset(*self.arrays)
+        return TensorDataset(*(self._tensors.get(i, array) for i, array in enumerate(self._arrays)))
 
     def for_a_pass(self) -> Arrays:
         return self
@@ -51,6 +70,11 @@ class Arrays:
             numbers = range(self._rows)[rows] if isinstance(rows, slice) else rows
             self._target.check(f"DataLoader's array {i}", parts[i], lambda row: f"row {numbers[row]}")  # noqa: B023
         return tuple(map(self._target.tensor, parts, self._devices))
+
+
+def _values_of(x: Tensor) -> np.ndarray:
+    """On the CPU, the tensor's own memory."""
+    return array_of(x) if x.device.kind == "cpu" else x.numpy()
 
 
 def _rows_of(array: np.ndarray, rows: Rows) -> np.ndarray:
@@ -72,6 +96,10 @@ class Items:
     def dataset(self) -> Any:
         return self._datasets[0] if len(self._datasets) == 1 else self
 
+    @property
+    def parts(self) -> list[Any]:
+        return list(self._datasets)
+
     def __getitem__(self, index: int) -> Any:
         items = tuple(dataset[index] for dataset in self._datasets)
         return items if len(items) > 1 else items[0]
@@ -81,7 +109,7 @@ class Items:
         if self._collate_fn or not (found := arrays_behind(self.dataset)):
             return self
         arrays = [
-            array_of(x) if isinstance(x, Tensor) and x.device.kind == "cpu" else read_rows(f"DataLoader's array {i}", x)
+            _values_of(x) if isinstance(x, Tensor) else read_rows(f"DataLoader's array {i}", x)
             for i, x in enumerate(found[0])
         ]
         source = Arrays(arrays, found[0], self._target, list(range(len(arrays))))
@@ -112,12 +140,13 @@ class Stream:
     place again, and gives every rank the same items.
     """
 
-    __unwatched__ = ("_groups",)
+    __unwatched__ = ("_groups", "_random_state")
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self.iterable = iterable
         # A class of the user's may be its own iterator, and still start afresh in __iter__.
         self.reads_once = isinstance(iterable, Iterator) and not isinstance(type(iterable).__iter__, types.FunctionType)
+        self._random_state = Tensor(0, "uint64")
         self._groups: Iterator[tuple[int, list[Any]]] | None = None
 
     @property
@@ -134,12 +163,9 @@ class Stream:
     def _read(self, state: int, size: int) -> Iterator[list[Any]]:
         items = itertools.chain.from_iterable([self.iterable])  # so that __iter__ too runs with those numbers
         while True:
-            outer = random.generator.item()
-            try:
-                random.generator.assign(state)
-                group, state = list(itertools.islice(items, size)), random.generator.item()
-            finally:
-                random.generator.assign(outer)
+            with using(stream=self._random_state.assign(state)):
+                group = list(itertools.islice(items, size))
+            state = self._random_state.item()
             if not group:
                 return
             yield group
@@ -181,6 +207,8 @@ def _as_rows(name: str, source: Any, has_collate_fn: bool, target: Target) -> np
             if _has_parts(source[0]):
                 return None
             raise
+    if isinstance(source, Tensor) and source.ndim:
+        return _values_of(source)
     is_array = isinstance(source, (np.ndarray, Tensor)) or hasattr(source, "__dlpack__") or hasattr(source, "to_numpy")
     if is_array and has_collate_fn:  # which may want text, so any dtype will do
         return as_array(name, source) if getattr(source, "ndim", 1) else read_rows(name, source)

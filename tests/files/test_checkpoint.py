@@ -278,7 +278,8 @@ def test_a_file_that_holds_its_checksum_but_no_whole_state_is_a_checkpoint_error
     opts["b"].step(lambda: (models["b"][0] ** 4).sum())
     plateau.step(1)
     next(iter(loader := mg.data.DataLoader([1, 2], batch_size=1, sampler=[1, 0])))
-    parts = {"model": models, "optimizer": opts, "loader": loader, "schedule": plateau}
+    (accumulator := optim.GradientsAccumulator()).accumulate(models, models["a"][0].sum().backward(), weight=2)
+    parts = {"model": models, "optimizer": opts, "loader": loader, "schedule": plateau, "accumulator": accumulator}
     mg.save_checkpoint(tmp_path / "run", **parts)
     _, tensors, metadata = tensor_files.read(tmp_path / "run")
     whole = {"minigrad.state": metadata["minigrad.state"]}
