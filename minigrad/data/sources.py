@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad.core import Tensor, trees, using
+from minigrad.core import CPU, Device, Tensor, trees, using, wrap
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.slots import array_of, owner_of, written_at
+from minigrad.core.slots import array_of, owner_of, set_result, written_at
 from minigrad.data.collation import collate, collate_with
 from minigrad.data.indexed import Dataset, TensorDataset, arrays_behind, common_length
 from minigrad.data.reading import Target, as_array, is_memory_map, read_rows
@@ -69,7 +69,14 @@ class Arrays:
         for i in self._unchecked:
             numbers = range(self._rows)[rows] if isinstance(rows, slice) else rows
             self._target.check(f"DataLoader's array {i}", parts[i], lambda row: f"row {numbers[row]}")  # noqa: B023
-        return tuple(map(self._target.tensor, parts, self._devices))
+        return tuple(map(self._tensor, parts, self._devices))
+
+    def _tensor(self, part: np.ndarray, device: Device) -> Tensor:
+        """Rows that have been gathered are a copy already, and need no second one."""
+        is_own = type(part) is np.ndarray and part.flags.owndata and part.flags.c_contiguous
+        if is_own and part.dtype == self._target.dtype and device is CPU:
+            return set_result(wrap(part, CPU), False)
+        return self._target.tensor(part, device)
 
 
 def _values_of(x: Tensor) -> np.ndarray:
