@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.autodiff.pruning import is_dead_end
 from minigrad.capture.arguments import NUMBER_TYPES, describe, is_gradients, objects_in, parts, rebuild
 from minigrad.capture.proxies import StandIn
 from minigrad.core import Array, Device, Node, Primitive, Tensor, trees, wrap
@@ -115,7 +116,8 @@ class Survivors:
         """`expected` is their number in the last run. If it is known, only young garbage is collected."""
         for reference in reversed(tracer.tensors):  # a tape would keep all its inputs alive
             if (x := reference()) is not None and (node := node_of(x)):
-                set_values(x, array_of(x), Node(node.id, _COMPILED, (), [], {}, None), base_of(x))
+                primitive = node.primitive if is_dead_end(node) else _COMPILED
+                set_values(x, array_of(x), Node(node.id, primitive, (), [], {}, None), base_of(x))
         x = node = None
         if len(_alive(tracer)) not in (0, expected):
             gc.collect(2 if expected is None else 1)

@@ -25,7 +25,7 @@ from minigrad.ops.joining import stack
 from minigrad.ops.operands import Proxy, as_tensor
 from minigrad.transforms.batching import map_axes, vmap
 from minigrad.transforms.rebinding import Rebinding
-from minigrad.transforms.substitution import with_substitutes
+from minigrad.transforms.substitution import ShallowCopy
 
 __all__ = ["Ensemble"]
 
@@ -121,7 +121,7 @@ class Ensemble(Module):
 
         def run_one(tensors: list[Tensor], inputs: tuple[Any, ...]) -> tuple[Any, list[Tensor]]:
             rows = {whole: set_result(x, False) for whole, x in zip(stacks, tensors)}  # state, as a lone module's is
-            member = _into_member(with_substitutes(self, rows))
+            member = _into_member(ShallowCopy(self, rows).module)
             layers = [(ours, its, dict(vars(its))) for ours, its in zip(self.modules(), member.modules())]
             output = member(*inputs, **shared)
             rebound.extend(buffer for layer in layers for buffer in _keep_attributes(*layer))

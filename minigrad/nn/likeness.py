@@ -86,7 +86,7 @@ def _is_global(function: types.FunctionType) -> bool:
 
 
 def _taken_apart(value: Any) -> tuple[Any, Any, bool]:
-    """What `value` is, its parts by name, and whether `with_substitutes` looks into it."""
+    """What `value` is, its parts by name, and whether a `ShallowCopy` looks into it."""
     if isinstance(value, Module):
         ordered = Parameter if isinstance(value, ParameterDict) else Module  # a forward may loop over these
         layers = [name for name, part in vars(value).items() if isinstance(part, ordered)]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 from minigrad.autodiff.backward import gradients
 from minigrad.autodiff.gradient_maps import GradientsParams
 from minigrad.autodiff.models import ModuleBase
-from minigrad.autodiff.pruning import between, fresh_input
+from minigrad.autodiff.pruning import between, fresh_input, without_history
 from minigrad.core import Tensor, float32, mode, tick, trees, using
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.slots import node_of, node_or_leaf
@@ -16,7 +16,7 @@ from minigrad.core.wrappers import transformed
 from minigrad.ops.creation import eye, ones_like, zeros_like
 from minigrad.ops.operands import as_tensor
 from minigrad.transforms.batching import vmap
-from minigrad.transforms.substitution import with_substitutes
+from minigrad.transforms.substitution import ShallowCopy
 
 if TYPE_CHECKING:
     from minigrad.transforms.signatures import Gradient, GradientAndAux, Hessian, ValueAndGradient
@@ -43,6 +43,7 @@ class _Linearized:
         since = tick()
         # `inputs` is nested as the gradients will be; there, a module is a map of its trainable parameters.
         self.inputs = trees.map(self._track, tuple(primals))
+        self._copies: list[ShallowCopy[Any]] = []
         arguments = trees.map(self._argument, tuple(primals), self.inputs)
         with using(grad=True, differentiating=mode.differentiating or since):
             result = f(*arguments)
@@ -53,6 +54,8 @@ class _Linearized:
         self._within, reads_outside = between(
             trees.leaves(self.inputs), trees.leaves((self.outputs, aux), is_leaf=trees.is_settings), since
         )
+        for copy in self._copies:
+            copy.hand_back(without_history)
         # Only if something outside may differentiate our results do they need a tape.
         self.is_taped = reads_outside and mode.grad
         self.value, self.aux = trees.map(self._released, (self.outputs, aux), is_leaf=trees.is_settings)
@@ -63,13 +66,12 @@ class _Linearized:
             return _fresh(leaf)
         return GradientsParams({param.id: _fresh(param) for _, param in leaf.named_parameters() if param.requires_grad})
 
-    @staticmethod
-    def _argument(leaf: Any, tracked: Any) -> Any:
+    def _argument(self, leaf: Any, tracked: Any) -> Any:
         if not isinstance(leaf, ModuleBase):
             return tracked
-        return with_substitutes(
-            leaf, {param: tracked[param] for _, param in leaf.named_parameters() if param in tracked}
-        )
+        substitutes: dict[Tensor, Tensor] = {p: tracked[p] for _, p in leaf.named_parameters() if p in tracked}
+        self._copies.append(ShallowCopy(leaf, substitutes))
+        return self._copies[-1].module
 
     def _released(self, leaf: Any) -> Any:
         return leaf.detach() if isinstance(leaf, Tensor) and not self.is_taped else leaf
