@@ -14,12 +14,14 @@ from minigrad import random
 from minigrad.autodiff.derived_classes import derived_class
 from minigrad.autodiff.models import Parameter, count_members
 from minigrad.core import Tensor, host_only, no_grad
+from minigrad.core.slots import set_name
 from minigrad.nn.convolution import ConvTranspose1d, ConvTranspose2d
 from minigrad.nn.functional import normalize
 from minigrad.nn.module import Module
 from minigrad.ops.axes import one_axis, takes_axis
 from minigrad.ops.logic import where
 from minigrad.ops.views import moveaxis
+from minigrad.ops.writes import ComputedName
 
 __all__ = ["spectral_norm", "weight_norm"]
 __path__: list[str] = []  # so that importing PyTorch's `utils.rnn` reaches the table of habits
@@ -97,7 +99,10 @@ class _Computed:
         self.name = name
 
     def __get__(self, module: Module | None, kind: type) -> Any:
-        return self if module is None else _norms(module)[self.name].weight(module)
+        if module is None:
+            return self
+        weight = _norms(module)[self.name].weight(module)
+        return set_name(weight, ComputedName(f"{kind.__name__}.{self.name}"))
 
     def __set__(self, module: Module, value: object) -> NoReturn:
         raise AttributeError(f"'{self.name}' is computed from other parameters now. Set it before it is normalised.")

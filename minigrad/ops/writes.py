@@ -10,7 +10,17 @@ from typing import Any
 
 from minigrad.core import Device, DType, Tensor, current, host_only, mode, no_grad, note_change
 from minigrad.core.errors import DeviceError, DTypeError, ShapeError, TapeError
-from minigrad.core.slots import array_of, is_mapped, is_result, mark_written, mention, node_of, owner_of, set_memory
+from minigrad.core.slots import (
+    array_of,
+    is_mapped,
+    is_result,
+    mark_written,
+    mention,
+    name_of,
+    node_of,
+    owner_of,
+    set_memory,
+)
 from minigrad.ops import indexing, logic, views
 from minigrad.ops.operands import TensorLike, as_tensor
 
@@ -29,7 +39,18 @@ def move(target: Tensor, dtype: DType, device: Device) -> None:
         note_change()
 
 
+class ComputedName(str):
+    """The name of a tensor that is computed anew whenever it is read, so that a write to it would be lost."""
+
+    __slots__ = ()
+
+
 def _values_for(target: Tensor, value: TensorLike) -> Tensor:
+    if isinstance(name_of(owner_of(target)), ComputedName) and is_result(owner_of(target)):
+        raise TapeError(
+            f"{mention(target)} is computed from other parameters, so writing to it would not change the layer.",
+            "Set the weight before it is normalised, or write to the parameters that it is computed from.",
+        )
     if node_of(target) is not None or node_of(owner_of(target)) is not None:
         raise TapeError(
             "Cannot write into a result that is on the tape.",

@@ -84,6 +84,20 @@ def test_weight_norm_leaves_the_layer_as_it_was_and_its_weight_is_never_stale():
     assert not weight_norm(nn.Linear(3, 2).freeze()).weight_g.requires_grad
 
 
+@pytest.mark.parametrize("wrap", [weight_norm, spectral_norm])
+@pytest.mark.parametrize(
+    "write", [nn.init.zeros_, nn.init.xavier_normal_, lambda w: w.__setitem__(0, 1), lambda w: w.T[0].assign(1)]
+)
+def test_a_write_to_a_computed_weight_is_refused_and_not_lost(wrap, write):
+    layer = wrap(nn.Linear(3, 2))
+    with mg.no_grad(), pytest.raises(RuntimeError, match=r"'Linear.weight' is computed from other parameters"):
+        write(layer.weight)
+    with pytest.raises(RuntimeError, match="computed from other parameters"):
+        write(layer.freeze().weight)
+    for duplicate in (layer.weight.copy(), layer.weight.detach(), copy.deepcopy(layer.weight)):
+        assert not nn.init.zeros_(duplicate).any()
+
+
 def test_spectral_norm_starts_with_a_largest_singular_value_of_one():
     layer = nn.Linear(3, 3)
     layer.weight.assign(np.diag([1, -4, 2]))
