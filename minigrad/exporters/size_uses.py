@@ -27,6 +27,7 @@ _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 # What NumPy's functions that are not smooth come down to.
 _UFUNCS = dict.fromkeys(["minimum", "maximum", "fmin", "fmax", "less", "less_equal", "greater", "greater_equal"], "lt")
 _UFUNCS |= {"equal": "eq", "not_equal": "eq", "remainder": "mod", "fmod": "mod", "floor_divide": "floordiv"}
+_ROUNDING_UFUNCS = ("floor", "ceil", "rint", "trunc")
 
 
 class Use(NamedTuple):
@@ -65,6 +66,8 @@ class _Noting:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if ufunc.__name__ in _UFUNCS and len(inputs) == 2:
             self._note(_UFUNCS[ufunc.__name__], *inputs)
+        if ufunc.__name__ in _ROUNDING_UFUNCS:
+            self._note("floordiv", inputs[0], 1)
         return self._result(getattr(ufunc, method)(*map(_plain, inputs), **options))
 
     def clip(self, low: Any = None, high: Any = None, **options: Any) -> Any:
@@ -98,6 +101,20 @@ class _Int(_Noting, int):
 
 class _Float(_Noting, float):
     __hash__ = float.__hash__
+
+
+def _rounding(name: str) -> Callable[..., Any]:
+    """`int(0.001 * len(x))` moves in steps, as a floor division does."""
+
+    def method(self: _Float, *digits: int) -> Any:
+        self._note("floordiv", self, 1)
+        return getattr(float, name)(_plain(self), *digits)
+
+    return method
+
+
+for _name in ("__int__", "__floor__", "__ceil__", "__round__", "__trunc__"):
+    setattr(_Float, _name, _rounding(_name))
 
 
 def _noting(value: Any) -> Any:
