@@ -35,7 +35,7 @@ def test_the_code_in_the_docs_runs_and_its_assertions_hold(page, tmp_path):
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         prose = re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8"))
         for target in re.findall(r"\]\((?!https:)([^)#]+)", prose):
             assert (page.parent / target).exists(), (page.name, target)
