@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad.core import CPU, Device, Tensor, trees, using, wrap
+from minigrad.core import CPU, Device, Tensor, as_dtype, trees, using, wrap
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.slots import array_of, owner_of, set_result, written_at
 from minigrad.data.collation import collate, collate_with
@@ -75,7 +75,8 @@ class Arrays:
         """Rows that have been gathered are a copy already, and need no second one."""
         is_own = type(part) is np.ndarray and part.flags.owndata and part.flags.c_contiguous
         if is_own and part.dtype == self._target.dtype and device is CPU:
-            return set_result(wrap(part, CPU), False)
+            # An unpickled array has a copy of its dtype, and minigrad compares dtypes by identity.
+            return set_result(wrap(part.view(as_dtype(part.dtype)), CPU), False)
         return self._target.tensor(part, device)
 
 
