@@ -1,4 +1,4 @@
-"""What an error calls a function of NumPy's or SciPy's: the name that the user wrote."""
+"""Who has handed a tensor to NumPy, and what an error calls that function: the name that the user wrote."""
 
 from __future__ import annotations
 
@@ -11,6 +11,10 @@ from typing import Any
 import numpy as np
 
 _LIBRARIES = ("numpy", "scipy")
+# Their code calls NumPy's functions on whatever it is given, and counts on getting arrays back.
+_WRITTEN_FOR_ARRAYS = ("scipy.", "matplotlib.", "mpl_toolkits.", "numpy.testing.")
+# These draw or compare the values, so nothing that they return could carry a gradient.
+_ONLY_LOOK = ("matplotlib.pyplot.", "matplotlib.axes.", "matplotlib.lines.", "mpl_toolkits.", "numpy.testing.")
 
 
 def name_of_call(function: Any) -> str:
@@ -33,10 +37,7 @@ def public_name(function: Any) -> str:
 
 def library_call() -> str | None:
     """If NumPy's or SciPy's own Python code led here, the function by which the user entered it."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and _package(frame) == "minigrad":
-        frame = frame.f_back
-    entry = None
+    frame, entry = _caller(), None
     while frame and _package(frame) in _LIBRARIES:
         entry, frame = frame, frame.f_back
     if entry is None:
@@ -57,8 +58,37 @@ def library_call() -> str | None:
     return f"{code.co_name} in {_as_written(_public_part(entry.f_globals['__name__']))}"
 
 
+def caller_needs_arrays() -> bool:
+    """Whether the code that has called NumPy is part of a library that knows nothing of tensors."""
+    frame = _caller()
+    return frame is not None and _module(frame).startswith(_WRITTEN_FOR_ARRAYS)
+
+
+def caller_only_looks(*also: str) -> bool:
+    """Whether the user has called a function that plots or compares, or one from the packages in `also`."""
+    frame = _caller()
+    while frame and _module(frame).startswith((*_WRITTEN_FOR_ARRAYS, "numpy.", "minigrad.ops.interop.")):
+        if _module(frame).startswith((*_ONLY_LOOK, *also)):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _caller() -> FrameType | None:
+    """The innermost frame that is not minigrad's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _package(frame) == "minigrad":
+        frame = frame.f_back
+    return frame
+
+
+def _module(frame: FrameType) -> str:
+    """Its module's name, with a dot at the end, so that a package is a prefix of itself and of its modules."""
+    return f"{frame.f_globals.get('__name__')}."
+
+
 def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+    return _module(frame).partition(".")[0]
 
 
 def _public_part(module: str) -> str:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import Tensor, current, host_only, mode, no_grad, trees
+from minigrad.core import Node, Tensor, current, host_only, mode, no_grad, trees
 from minigrad.core.errors import DTypeError, TapeError
-from minigrad.core.slots import is_mapped
+from minigrad.core.slots import is_mapped, node_of
 from minigrad.habits.advice import for_foreign_function
-from minigrad.ops.foreign_names import library_call, name_of_call
+from minigrad.ops.foreign_names import caller_needs_arrays, caller_only_looks, library_call, name_of_call
 from minigrad.ops.operands import Proxy
 
 # Our op for each NumPy function; the package's `__init__` fills it in from its public names.
@@ -43,7 +43,7 @@ def to_array(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> np.
     if is_mapped(tensor) and (name := library_call()):
         raise _no_batch(name)
     array = tensor.numpy()
-    if tensor.requires_grad and mode.grad:
+    if _would_lose_a_gradient(tensor):
         if name := library_call():
             raise _no_derivative(name)
         raise TapeError(
@@ -51,6 +51,27 @@ def to_array(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> np.
             "Use a minigrad function (mg.stack for a list of tensors), or .numpy() if you want just the values.",
         )
     return array if dtype is None else array.astype(dtype, copy=False)
+
+
+def _would_lose_a_gradient(tensor: Tensor) -> bool:
+    if not (tensor.requires_grad and mode.grad):
+        return False
+    # A solver asks its function for numbers. Only an enclosing `mg.grad` could want the derivative of its answer.
+    solvers = [] if mode.differentiating else ["scipy.optimize."]
+    return not caller_only_looks(*solvers) and _leads_to_a_leaf(tensor)
+
+
+def _leads_to_a_leaf(tensor: Tensor) -> bool:
+    """Whether `backward` could give a gradient. It cannot if the tape has been freed, or ends at compiled code."""
+    pending, seen = [tensor], set[Node]()
+    while pending:
+        node = node_of(pending.pop())
+        if node is None:
+            return True
+        if node not in seen:
+            seen.add(node)
+            pending += [x for x, is_needed in zip(node.inputs or (), node.needs) if is_needed]
+    return False
 
 
 def to_dlpack(tensor: Tensor, *, copy: bool | None = None, **options: Any) -> Any:
@@ -76,6 +97,9 @@ def call_function(tensor: Tensor, function: Any, types: Any, args: Any, kwargs: 
     if function in _METADATA:
         args, kwargs = trees.map(_without_values, (args, kwargs))
         return function(*args, **kwargs)
+    if caller_needs_arrays() and _can_do_without_tensors((args, kwargs)):
+        args, kwargs = trees.map(lambda x: x.numpy() if isinstance(x, Tensor) else x, (args, kwargs))
+        return function(*args, **kwargs)
     ours, reason = COUNTERPARTS.get(function), ""
     if function is np.allclose and current().values_known and not current().is_mapping:
         ours = None  # NumPy's own gives a Python bool, and looks across devices
@@ -95,6 +119,12 @@ def call_function(tensor: Tensor, function: Any, types: Any, args: Any, kwargs: 
         is_batch = any(isinstance(x, Tensor) and is_mapped(x) for x in trees.leaves((args, kwargs)))
         raise (_no_batch if is_batch else _no_derivative)(name_of_call(function), reason) from None
     return function(*args, **kwargs)
+
+
+def _can_do_without_tensors(arguments: Any) -> bool:
+    """Whether the values of these tensors are all that there is to them."""
+    tensors = [x for x in trees.leaves(arguments) if isinstance(x, Tensor)]
+    return current().values_known and not any(is_mapped(x) or _would_lose_a_gradient(x) for x in tensors)
 
 
 def _misfit(ours: Callable[..., Any], args: Any, kwargs: dict[str, Any], function: Any) -> str:
