@@ -48,7 +48,7 @@ class Jitted(Wrapper, Generic[P, R]):
             raise TypeError(
                 f"mg.jit takes a function, not {type(function).__name__}. Write mg.jit(f), not mg.jit(f())."
             )
-        functools.update_wrapper(self, function, updated=())
+        super().__init__(function)
         self._options, self._signature = options, Signature(function, options.static_argnums, options.static_argnames)
         self._recorder = Recorder(function, getattr(function, "__name__", type(function).__name__), options)
         self._handle = _handle_of(function, options)
@@ -182,6 +182,9 @@ class Jitted(Wrapper, Generic[P, R]):
     def __get__(self: Jitted[Concatenate[Any, Q], T], instance: object, owner: type | None = None) -> Jitted[Q, T]: ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(_OfInstance(self, instance), instance)
+
+    def become(self, newer: Self) -> None:
+        Jitted.__init__(self, newer.__wrapped__, newer._options)
 
     def recipe(self) -> tuple[Any, ...]:
         return Jitted, self._options

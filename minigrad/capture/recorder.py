@@ -27,6 +27,7 @@ from minigrad.compiler.codes import collector_paused
 from minigrad.core.errors import JitError, NeedsEagerMode
 from minigrad.core.locks import new_lock
 from minigrad.graph.tracing import Tracer
+from minigrad.watching import following
 
 MAX_RECORDINGS = 32
 WORK_WORTH_TRACING = 60_000  # elements for each op
@@ -84,6 +85,8 @@ class Recorder:
         verdict: Verdict | None
         if variant.only_eager:
             result, verdict = self.plainly(*arguments[:2]), variant.only_eager
+        elif obstacle := following.obstacle():
+            result, verdict = self.plainly(*arguments[:2]), Verdict(*obstacle)
         elif is_new and self._new_in_a_row > 2 and (history.unproven > 1 or not self.options.wait):
             result, verdict = self.plainly(*arguments[:2]), self.last.verdict if self.last else None
         elif not is_watched and latest and not self._is_worth_tracing(latest):

@@ -207,6 +207,8 @@ class Run:
     def verdict(self) -> Verdict | None:
         if self.reach is None:
             return Verdict("", "")
+        if self.reach.obstacle:  # even a frozen function has to be followed, for flags such as `training`
+            return Verdict(*self.reach.obstacle)
         if changes := [watch for watch in self.changes() if not _is_flag(watch)]:
             source = most_telling(changes).source
             return Verdict(f"{source.line}: it changes {source.label}", _KEEP_IN_A_TENSOR, source.is_ours)

@@ -10,7 +10,9 @@ import functools
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
+
+from minigrad.core import autoreload
 
 
 class Wrapper:
@@ -18,6 +20,14 @@ class Wrapper:
 
     __slots__ = ()
     __wrapped__: Any
+
+    def __init__(self, function: Any) -> None:
+        functools.update_wrapper(self, function, updated=())
+        autoreload.teach(Wrapper)
+
+    def become(self, newer: Self) -> None:
+        """Behave as `newer` from now on. It is the same definition, from a module that has been reloaded."""
+        raise NotImplementedError
 
     def recipe(self) -> tuple[Any, ...]:
         """`(make, *options)`, such that `make(function, *options)` is a wrapper like this one."""
@@ -42,8 +52,11 @@ class Transformed(Wrapper):
     __slots__ = ("__dict__", "__weakref__", "_options", "_run", "_transform")
 
     def __init__(self, run: Callable[..., Any], transform: Callable[..., Any], function: Any, *options: Any) -> None:
-        functools.update_wrapper(self, function, updated=())
+        super().__init__(function)
         self._run, self._transform, self._options = run, transform, options
+
+    def become(self, newer: Self) -> None:
+        Transformed.__init__(self, newer._run, newer._transform, newer.__wrapped__, *newer._options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(*args, **kwargs)

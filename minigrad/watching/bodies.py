@@ -67,6 +67,8 @@ def call_body(f: Callable[..., Any], *args: Any) -> Any:
     reach.on_doubt = refuse_doubt
     with following(reach):
         result = f(*args)
+    if reach.obstacle:
+        refuse_doubt()
     changes = [watch for watch in reach.watches if not (watch.source.is_cache or watch.holds())]
     _changes.get([]).extend(changes)
     vars(reach).clear()  # it is full of cycles, and must not keep the body's tensors alive

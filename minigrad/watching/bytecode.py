@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import functools
 import re
-import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 from types import CodeType
@@ -91,7 +90,7 @@ def _lines_of(code: CodeType, *position: object) -> dict[int, Line]:
         line.compares_with_bool |= kind == "IS_OP" and type(steps[i - 1].argval) is bool
         line.reads_any_attribute |= kind == "MATCH_CLASS"
         line.makes_text |= kind.startswith("FORMAT_") or (kind in _ROOTS and name in ("repr", "str", "format"))
-        if kind not in opcodes.KNOWN or sys.version_info[:2] > opcodes.NEWEST_PYTHON:
+        if kind not in opcodes.KNOWN:
             line.unknown = kind
         for text in _texts_in(name) if step.opcode in dis.hasconst else ():
             line.reads += [Read("attribute", each) for each in attributes_in_format(text)]

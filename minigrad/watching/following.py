@@ -1,18 +1,46 @@
-"""Following a thread's Python from line to line, as a debugger does, and beside one."""
+"""Following a thread's Python from line to line, as a debugger does, and beside one.
+
+Python has one trace function for each thread, and one for each frame. Debuggers and coverage tools want the same
+two, so the follower passes every event on to the tool that was there before it. If a tool takes either place back,
+lines run unseen. The follower then says that it has lost track, and the run is not replayed.
+"""
 
 from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import get_ident
 from types import FrameType
 from typing import Any
 
 from minigrad.core import mode
-from minigrad.watching import trust
-from minigrad.watching.reach import Reach
+from minigrad.watching import opcodes, trust
+from minigrad.watching.reach import Obstacle, Reach
+
+_PDB = Obstacle("pdb is running, and hides the lines that it watches", "Clear its breakpoints, and continue.")
+_LOST_TRACK = Obstacle("a debugger has started, stopped or paused in it", "Remove the breakpoint once you are done.")
+
+
+def obstacle() -> Obstacle | None:
+    """What keeps any function from being followed at this moment."""
+    if sys.version_info[:2] > opcodes.NEWEST_PYTHON:
+        running, newest = (".".join(map(str, version[:2])) for version in (sys.version_info, opcodes.NEWEST_PYTHON))
+        return Obstacle(
+            f"This minigrad does not know what the instructions of Python {running} read",
+            f"Upgrade minigrad, or use Python {newest}.",
+        )
+    # From Python 3.14 on, pdb gets its events from sys.monitoring, and still overwrites each frame's trace function.
+    monitoring = getattr(sys, "monitoring", None)
+    if monitoring is not None and monitoring.get_tool(monitoring.DEBUGGER_ID) == "bdbtracer":
+        return _PDB
+    return None
+
+
+def _real_settrace() -> Callable[[Any], None]:
+    """pydevd, the debugger of VS Code and PyCharm, replaces `sys.settrace` with a function that complains."""
+    return getattr(sys.modules.get("pydevd_tracing"), "_original_settrace", sys.settrace)
 
 
 @contextmanager
@@ -21,8 +49,13 @@ def following(reach: Reach) -> Iterator[None]:
 
     What runs with no interpreter on the stack is left out: that is done once, or done again by every replay.
     """
-    previous, left_out, trusted = sys.gettrace(), list[FrameType](), dict[int, object]()
-    collecting: set[int] = set()
+    if found := obstacle():
+        reach.lose_track(found)
+    settrace, previous = _real_settrace(), sys.gettrace()
+    trusted: dict[int, object] = {}  # code objects by their ids
+    left_out: list[FrameType] = []  # the frame, if any, until whose return nothing is followed
+    unfinished: set[FrameType] = set()  # the followed frames whose return has not been seen
+    collecting: set[int] = set()  # the threads in which the garbage collector is running
 
     def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
         """Nearly all calls end here, so it is kept short."""
@@ -30,13 +63,17 @@ def following(reach: Reach) -> Iterator[None]:
 
     def beside_previous(frame: FrameType, event: Any, argument: Any) -> Any:
         theirs = previous and previous(frame, event, argument)
-        sys.settrace(beside_previous)  # coverage.py has put itself back
+        if sys.gettrace() is not beside_previous:  # coverage.py and pydevd put themselves back
+            settrace(beside_previous)
         return theirs if id(frame.f_code) in trusted or mode.interpreter is None else on_new_call(frame, theirs)
 
     def on_new_call(frame: FrameType, theirs: Any) -> Any:
         if left_out or get_ident() in collecting or not mode.interpreter.is_followed:
             return theirs
         code, module = frame.f_code, trust.module_of(frame.f_globals)
+        if module == "bdb" and code.co_name == "set_trace":  # from here on, pdb needs the trace functions for itself
+            settrace(None)
+            return None
         # A module's code runs once in any mode, and a stream such as a notebook's only shows what is printed.
         if code.co_filename.startswith("<frozen importlib") or _is_output(frame):
             left_out.append(frame)
@@ -50,12 +87,15 @@ def following(reach: Reach) -> Iterator[None]:
         def on_line(frame: FrameType, event: Any, argument: Any) -> Any:
             nonlocal theirs
             theirs = theirs and (theirs(frame, event, argument) or theirs)
-            if not left_out and event == "line":
-                reach.at_line(frame)
-            elif left_out and event == "return":
+            if event == "return":
+                unfinished.discard(frame)
                 left_out.clear()
+            elif event == "line" and not left_out:
+                reach.at_line(frame)
             return on_line
 
+        unfinished.add(frame)
+        frame.f_trace_lines = True  # coverage.py switches them off in the files that it does not measure
         return on_line
 
     # The garbage collector runs other people's callbacks and finalizers, at any moment.
@@ -66,22 +106,27 @@ def following(reach: Reach) -> Iterator[None]:
         collecting.difference_update([get_ident()] * (phase == "stop"))
 
     # The tracer may switch this off for its own work. From Python 3.12 on, switching costs more than it saves.
-    is_alone = previous is None or getattr(previous, "may_look_away", False)
+    is_alone = settrace is sys.settrace and (previous is None or getattr(previous, "may_look_away", False))
     follower = on_call if previous is None else beside_previous
     vars(follower)["may_look_away"] = is_alone and sys.version_info < (3, 12)
     gc.callbacks.insert(0, before)
     gc.callbacks.append(after)
-    sys.settrace(follower)
+    settrace(follower)
     try:
         yield
     finally:
         gc.callbacks.remove(before)
         gc.callbacks.remove(after)
         reach.on_doubt = bool
-        if sys.gettrace() is follower or (sys.gettrace() is None and sys.exception()):  # Python drops one that raises
-            sys.settrace(previous)
+        if sys.gettrace() is None and sys.exception():  # Python drops a trace function that raises
+            settrace(previous)
+        elif sys.gettrace() is not follower:
+            reach.lose_track(_LOST_TRACK)
         else:
-            reach.doubt(reach.root, "starts or stops a debugger")
+            settrace(previous)
+            if unfinished:
+                reach.lose_track(_LOST_TRACK)
+        unfinished.clear()
 
 
 def _is_output(frame: FrameType) -> bool:

@@ -13,7 +13,7 @@ import types
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,10 +55,18 @@ _BOOKKEEPING = {"__dict__", "__weakref__", "__class__", "__doc__", "__module__",
 _BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__annotations__", "_abc_impl"}
 
 
+class Obstacle(NamedTuple):
+    """Why the lines of a function cannot be followed."""
+
+    cause: str
+    cure: str
+
+
 class Reach(Values):
     def __init__(self, root: Source) -> None:
         super().__init__()
         self.root = root
+        self.obstacle: Obstacle | None = None
         # What no stand-in can answer as the real value would: `type(x)`, by the class of `x` if known, and `is True`.
         self.typed: dict[type, str] = {}
         self.compares_with_bool, self.compares_identity = "", False
@@ -79,6 +87,11 @@ class Reach(Values):
         self.add_holder(root._replace(label="Tensor"), Tensor)
 
     # What runs
+
+    def lose_track(self, obstacle: Obstacle) -> None:
+        """Note that lines may run unseen, so that nothing is known of what they read or change."""
+        self.obstacle = obstacle
+        self.doubt(self.root, f"cannot be followed. {obstacle.cause}")
 
     def enter(self, code: types.CodeType) -> None:
         self._ran[id(code)] = code

@@ -36,7 +36,6 @@ _CONSTANTS |= {re.Pattern, types.CodeType, datetime.timedelta, types.GenericAlia
 _CONSTANTS |= {types.MemberDescriptorType, types.GetSetDescriptorType, np.finfo, np.iinfo}
 _IN_C = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _IS_HEAP_TYPE = 1 << 9
-_STANDARD_LIBRARY = os.path.realpath(os.path.dirname(os.__file__))
 _OWN_PACKAGES = {"minigrad", "numpy"}  # they have been imported under these names, so nothing else can have them
 _OUTPUT = ("logging", "warnings")
 
@@ -68,8 +67,19 @@ def _is_in_the_standard_library(path: str | None) -> bool:
     """A module with no file is built in. Links are followed, since Homebrew and conda put some in the way."""
     if path is None:
         return True
-    folders = (_STANDARD_LIBRARY, os.path.realpath(sysconfig.get_config_var("DESTSHARED") or _STANDARD_LIBRARY))
-    return os.path.realpath(path).startswith(tuple(x + os.sep for x in folders)) and not _is_installed(path)
+    return os.path.realpath(path).startswith(_standard_folders()) and not _is_installed(path)
+
+
+@functools.cache
+def _standard_folders() -> tuple[str, ...]:
+    """Where the standard library's files really are."""
+    folders = [
+        os.path.dirname(os.__file__),
+        os.path.dirname(os.path.realpath(os.__file__)),  # some package managers link each file by itself
+        sysconfig.get_config_var("DESTSHARED"),  # the modules that are written in C
+        os.path.join(sys.base_exec_prefix, "DLLs"),  # the same, on Windows
+    ]
+    return tuple(os.path.realpath(folder) + os.sep for folder in folders if folder)
 
 
 def is_standard(module: str) -> bool:
