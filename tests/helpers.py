@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,16 @@ def peer(name):
     if importlib.util.find_spec(name.partition(".")[0]) is None and not os.environ.get("MINIGRAD_REQUIRE_PEERS"):
         pytest.skip(f"{name} is not installed; `make test-all` installs it", allow_module_level=True)
     return importlib.import_module(name)
+
+
+def lacking(what):
+    """Skip this test, because the machine lacks something that it needs."""
+    pytest.skip(f"this machine lacks {what}", allow_module_level=True)
+
+
+def program(name):
+    """The path of a program. Without it the test is skipped."""
+    return shutil.which(name) or lacking(name)
 
 
 def leaf(values, dtype="float64", device=None):

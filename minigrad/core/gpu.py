@@ -13,6 +13,7 @@ import numpy as np
 from minigrad.core.errors import DeviceError
 
 _SPECIAL = ("erf", "erfc", "erfinv", "gammaln")  # CuPy keeps these where SciPy does
+_OLDEST_FOR_CUDA_13 = 75  # the compute capability of Turing
 
 
 @functools.cache
@@ -22,7 +23,10 @@ def _survey() -> tuple[int, str, str]:
         import cupy
     except ImportError as error:
         cause = "is not installed" if error.name == "cupy" else f"is installed, but does not import ({error})"
-        cure = "Run `pip install 'cupy-cuda13x[ctk]'`, or with cupy-cuda12x if nvidia-smi shows CUDA 12."
+        cure = (
+            "Run `pip install 'cupy-cuda13x[ctk]'`. Take cupy-cuda12x instead if nvidia-smi shows CUDA 12, "
+            "or if the card is from before 2018, such as a GTX 1080, a P100 or a V100."
+        )
         return 0, f"CuPy {cause}.", cure
     runtime, look = cupy.cuda.runtime, "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
     try:
@@ -44,12 +48,38 @@ def _fault(index: int) -> tuple[str, str] | None:
         xp.run(index, lambda xp: xp.arange(2))
     except Exception as error:  # from the loader, the compiler or the driver, each with its own types
         version, cause = xp.cuda.runtime.runtimeGetVersion() // 1000, " ".join(str(error).split())[:500]
+        if version >= 13 and (capability := _compute_capability(xp, index)) < _OLDEST_FOR_CUDA_13:
+            return (
+                f"its compute capability is {capability / 10}, and CUDA {version} needs {_OLDEST_FOR_CUDA_13 / 10}.",
+                f"Run `pip uninstall cupy-cuda{version}x`, then `pip install 'cupy-cuda12x[ctk]'`. "
+                "The driver can stay, whichever version nvidia-smi shows.",
+            )
         return (
             f"CuPy cannot compile and run a kernel on it ({type(error).__name__}: {cause}).",
             f"If a CUDA library or header is missing, run `pip install 'cupy-cuda{version}x[ctk]'`. "
             f"Otherwise check in nvidia-smi that the GPU is free, and that CUDA {version} supports it.",
         )
     return None
+
+
+def _compute_capability(xp: CuPy, index: int) -> float:
+    """Ten times the version of the card's architecture, or infinity if the driver will not say."""
+    try:
+        return int(xp.cuda.Device(index).compute_capability)
+    except xp.cuda.runtime.CUDARuntimeError:
+        return math.inf
+
+
+def on_current_streams(indices: Sequence[int], job: Callable[[], Any]) -> Callable[[], Any]:
+    """Make `job` use this thread's streams on those GPUs, in whichever thread it runs. Each thread has its own."""
+    streams = {index: require(index).run(index, lambda xp: xp.cuda.get_current_stream()) for index in indices}
+
+    def run() -> Any:
+        for index, stream in streams.items():
+            require(index).run(index, lambda xp, stream: stream.use(), stream)
+        return job()
+
+    return run
 
 
 def usable() -> list[int]:
@@ -105,12 +135,16 @@ class CuPy:
         if isinstance(array, np.ndarray):
             return self.asarray(np.array(array, order="C"))  # from a copy, as CuPy may read it later
         out = self.empty(array.shape, array.dtype)
-        with self.cuda.Device(array.device.id) as source:
+        with self.cuda.Device(array.device.id):
             array = self.asarray(array, order="C")
-            source.synchronize()  # GPUs do not wait for each other
+            self.wait()  # GPUs do not wait for each other
         self.copyto(out, array)
-        out.device.synchronize()
+        self.wait()
         return out
+
+    def wait(self) -> None:
+        """Wait for the current stream. To wait for the whole GPU is illegal while any thread captures a graph on it."""
+        self.cuda.get_current_stream().synchronize()
 
     def remainder(self, a: Any, b: Any) -> Any:
         """CuPy's is `a - floor(a / b) * b`, which loses digits and infinities."""

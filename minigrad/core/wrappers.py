@@ -10,7 +10,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from minigrad.core import autoreload
 
@@ -22,7 +22,7 @@ class Wrapper:
     __wrapped__: Any
 
     def __init__(self, function: Any) -> None:
-        functools.update_wrapper(self, function, updated=())
+        functools.update_wrapper(cast(Any, self), function, updated=())
         autoreload.teach(Wrapper)
 
     def become(self, newer: Self) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from minigrad.core import Device, DeviceLike, host_only, mode, no_grad, using
+from minigrad.core import Device, DeviceLike, gpu, host_only, mode, no_grad, using
 from minigrad.core.errors import DeviceError, TapeError
 from minigrad.core.slots import written_at
+from minigrad.core.system import IN_A_BROWSER
 from minigrad.files.loading import load_values
 from minigrad.nn.module import Module
 from minigrad.ops.joining import stack
@@ -88,14 +89,15 @@ class Replicas:
         return result
 
     def _all_at_once(self, jobs: list[Callable[[], Any]]) -> list[Any]:
-        # Whatever records or watches this thread must see the replicas' ops too.
-        if mode.interpreter is not None or not mode.fast:
+        # Whatever records or watches this thread must see the replicas' ops too. A browser has no other threads.
+        if mode.interpreter is not None or not mode.fast or IN_A_BROWSER:
             return [job() for job in jobs]
         from concurrent.futures import ThreadPoolExecutor, wait
 
         # A device keeps its thread, because GPU libraries set themselves up once for each.
         self._workers = self._workers or [ThreadPoolExecutor(1, f"minigrad-{device}") for device in self._devices]
-        futures = [worker.submit(job) for worker, job in zip(self._workers, jobs)]
+        gpus = [device.index for device in self._devices if device.kind == "cuda"]
+        futures = [worker.submit(gpu.on_current_streams(gpus, job)) for worker, job in zip(self._workers, jobs)]
         try:
             return [future.result() for future in futures]
         finally:

@@ -283,7 +283,8 @@ def test_autoreload_updates_every_decorated_function(changes, tmp_path):
         cell("%load_ext autoreload\\n%autoreload 2")
         cell("from library import *\\nnet, in_a_list = Net(), [jitted]")
         cell("outer, of_net = mg.jit(lambda x: jitted(x)), mg.jit(net)")
-        names = "jitted calls_plain slope nested gains_a_decorator loses_a_decorator net.method outer of_net in_a_list[0]"
+        names = "jitted calls_plain slope nested gains_a_decorator loses_a_decorator"
+        names += " net.method outer of_net in_a_list[0]"
         for version in range(3):
             save(version)
             cell(f"print([f(mg.ones(())).item() for f in [{{names.replace(' ', ',')}}] * 2])")

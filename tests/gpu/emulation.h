@@ -8,8 +8,10 @@
 
 static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
 
-extern "C" void fiber_wait(int state); /* in fibers.c */
-extern "C" int run_block(void (*kernel)(void **), void **arguments, int threads, unsigned *thread_index);
+/* The functions of fibers.c. They are handed over at run time, since each system links libraries in its own way. */
+static void (*fiber_wait)(int state);
+static int (*run_block)(void (*kernel)(void **), void **arguments, int threads, unsigned *thread_index);
+extern "C" void use_fibers(decltype(fiber_wait) wait, decltype(run_block) run) { fiber_wait = wait, run_block = run; }
 
 static void __syncthreads() { fiber_wait(2); }
 template <class T> static T __shfl_xor_sync(unsigned, T value, int mask) {

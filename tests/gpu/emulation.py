@@ -1,4 +1,4 @@
-"""Runs CUDA text on the CPU, under g++."""
+"""Runs CUDA text on the CPU, under g++. On a machine that cannot, the tests that need it are skipped."""
 
 import ctypes
 import functools
@@ -7,27 +7,43 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from tests.helpers import lacking, program
+
 HEADER = Path(__file__).with_name("emulation.h").read_text()
+FIBERS = Path(__file__).with_name("fibers.c").read_text()
+# Two threads pass a barrier. It is a program of its own, since a system whose stacks cannot be switched would crash.
+PROBE = """
+static unsigned passed;
+static void count(void **unused) { fiber_wait(AT_BARRIER), passed++; }
+int main(void) { unsigned thread; return run_block(count, 0, 2, &thread) || passed != 2; }
+"""
 
 
 def _gxx(flags, text, language="c++"):
-    done = subprocess.run(["g++", "-x", language, "-", *flags], input=text, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[:3000]
-    return done.stdout
+    return subprocess.run([program("g++"), "-x", language, "-", *flags], input=text, capture_output=True, text=True)
+
+
+def _load(flags, text, language="c++"):
+    with tempfile.TemporaryDirectory() as folder:
+        done = _gxx(["-shared", "-fPIC", "-w", *flags, "-o", f"{folder}/library.so"], text, language)
+        assert done.returncode == 0, done.stderr[:3000]
+        return ctypes.CDLL(f"{folder}/library.so")
 
 
 @functools.cache
 def _load_fibers():
+    """The library, or None if fibers do not work here."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-shared", "-fPIC", "-O1", "-fcf-protection=none", "-o", f"{folder}/fibers.so"]
-        _gxx(flags, Path(__file__).with_name("fibers.c").read_text(), "c")
-        return ctypes.CDLL(f"{folder}/fibers.so", ctypes.RTLD_GLOBAL)
+        probe = f"{folder}/probe"
+        if _gxx(["-O1", "-o", probe], FIBERS + PROBE, "c").returncode or subprocess.run([probe]).returncode:
+            return None
+    return _load(["-O1"], FIBERS, "c")
 
 
 @functools.lru_cache(8)
 def build(source):
     """The library, and how many parameters each kernel has."""
-    _load_fibers()
+    fibers = _load_fibers() or lacking("ucontext, with which the tests run CUDA's threads on the CPU")
     expanded = source.replace("MG_KERNEL void", "__global__ void")
     kernels = {
         name: len(parameters.split(",")) for name, parameters in re.findall(r"__global__ void (\w+)\((.*?)\)", expanded)
@@ -35,10 +51,9 @@ def build(source):
     launchers = [
         f"LAUNCHER({name}, {', '.join(f'ARGUMENT({i})' for i in range(count))})" for name, count in kernels.items()
     ]
-    with tempfile.TemporaryDirectory() as folder:
-        flags = ["-shared", "-fPIC", "-w", "-fno-builtin", "-ffp-contract=off", "-o", f"{folder}/kernels.so"]
-        _gxx(flags, "\n".join([HEADER, source, *launchers]))
-        return ctypes.CDLL(f"{folder}/kernels.so"), kernels
+    library = _load(["-std=gnu++17", "-fno-builtin", "-ffp-contract=off"], "\n".join([HEADER, source, *launchers]))
+    library.use_fibers(fibers.fiber_wait, fibers.run_block)
+    return library, kernels
 
 
 def launch(library, kernels, name, blocks, threads, arguments):

@@ -1,22 +1,24 @@
 /* Runs the threads of one block in turn, each on a stack of its own, so that they can wait for each other.
    A warp goes as far as it can before the next starts, so a missing barrier shows as a wrong number. */
+#define _XOPEN_SOURCE 700 /* macOS declares ucontext only with this */
+#undef _FORTIFY_SOURCE    /* its longjmp refuses to change stacks */
+#include <setjmp.h>
 #include <ucontext.h>
 
 enum { MOST = 1024, WARP = 32, STACK = 1 << 16 };
 enum { READY, AT_SHUFFLE, AT_BARRIER, DONE };
 
-static struct { void *place[5]; int state; } fibers[MOST];
-static char stacks[MOST][STACK];
-static void *scheduler[5], **arguments;
+static struct { jmp_buf place; int state; } fibers[MOST];
+static _Alignas(16) char stacks[MOST][STACK];
+static jmp_buf scheduler;
+static void **arguments;
 static void (*kernel)(void **);
 static int running, started;
 
-/* These jumps make no system call, unlike swapcontext. They must not be in the function that set their target. */
-static __attribute__((noinline)) void jump(void **place) { __builtin_longjmp(place, 1); }
-
+/* _setjmp and _longjmp make no system call, unlike swapcontext. */
 void fiber_wait(int state) {
     fibers[running].state = state;
-    if (!__builtin_setjmp(fibers[running].place)) jump(scheduler);
+    if (!_setjmp(fibers[running].place)) _longjmp(scheduler, 1);
 }
 
 static void serve(void) {
@@ -26,8 +28,8 @@ static void serve(void) {
 static __attribute__((noinline)) void resume(int thread) {
     static ucontext_t first;
     running = thread;
-    if (__builtin_setjmp(scheduler)) return;
-    if (thread < started) jump(fibers[thread].place);
+    if (_setjmp(scheduler)) return;
+    if (thread < started) _longjmp(fibers[thread].place, 1);
     started++, getcontext(&first);
     first.uc_stack.ss_sp = stacks[thread], first.uc_stack.ss_size = STACK - 64 * (thread % 64);
     makecontext(&first, serve, 0), setcontext(&first);

@@ -5,6 +5,10 @@ scalars, and lacks some keywords and dtypes. Where CuPy is slow or undefined it 
 array that is not on the current GPU, fills `empty` with garbage, lets the *first* repeated index win, and
 refuses a copy between stretches that overlap. It sorts floats by their bits, and casts as a GPU does.
 While a graph is being captured, it refuses all but launches on that stream, and runs none of those.
+No thread may synchronise that GPU meanwhile.
+
+All work is done at once, but the stand-in keeps count of what a real GPU might not have finished. It refuses a kernel
+or an upload on memory that another stream may still be using, and an upload from memory that is not pinned.
 """
 
 import contextlib
@@ -37,12 +41,24 @@ class _State(threading.local):
     device = 0
     linalg = "ignore"
     capture = None  # the stream, and the work that has been put on it
+    running_on = None  # the stream whose work is being done
+
+    def __init__(self):
+        self.streams = {}  # the current one on each GPU
 
 
 _state = _State()
+_streams = weakref.WeakValueDictionary()  # by handle; the default ones all have the handle 0, and are not here
+_capturing = {}  # the GPU of each stream that is being captured, in any thread
+_finished = Counter()  # for each stream, how much of its work the host has waited for
+_last_use = {}  # by the id of a block of GPU memory: the stream, and the number of its work that used the block
+_pinned = {}  # by address: the stream and the number of the upload that reads from there, if any
+freed_too_early = []  # the addresses of pinned memory that was let go before its upload was known to be over
 
 
 class Device:
+    compute_capability = "80"
+
     def __init__(self, device):
         assert 0 <= device < GPUS
         self.id = device
@@ -55,7 +71,11 @@ class Device:
         _state.device = self._before
 
     def synchronize(self):
-        pass
+        if self.id in _capturing.values():
+            raise CUDARuntimeError("cudaErrorStreamCaptureUnsupported")
+        for stream in [_default_streams[self.id], *_streams.values()]:
+            if stream.device_id == self.id:
+                stream.synchronize()
 
 
 def _outside_a_capture():
@@ -74,21 +94,96 @@ def _enqueue(kind, stream, work):
         _outside_a_capture()
         if kind != "graphs":
             traffic["one by one"] += 1
+        _state.running_on = (_streams[stream] if stream else _default_streams[_state.device]).advance()
         counted()
+
+
+def _use(memory, stream):
+    """Note that the stream's latest work uses this memory, which no unfinished work on another stream may do."""
+    if id(memory) not in _last_use:
+        weakref.finalize(memory, _last_use.pop, id(memory))
+    other, number = _last_use.get(id(memory), (stream, 0))
+    if max(stream.follows[other], _finished[other]) < number:
+        raise RuntimeError("Two streams use the same memory, and neither waits for the other.")
+    _last_use[id(memory)] = stream, stream.follows[stream]
+
+
+class Event:
+    """It is done only once the host has waited for it, which is as late as on any GPU."""
+
+    def __init__(self, follows):
+        self.follows = follows
+
+    @property
+    def done(self):
+        return all(_finished[stream] >= number for stream, number in self.follows.items())
+
+    def synchronize(self):
+        for stream, number in self.follows.items():
+            _finished[stream] = max(_finished[stream], number)
 
 
 class Stream:
     def __init__(self, non_blocking=False):
-        self.ptr = id(self) if non_blocking else 0
+        self.ptr, self.device_id = id(self) if non_blocking else 0, _state.device
+        self.follows = Counter()  # for each stream, how much of its work comes before this stream's next
+        if self.ptr:
+            _streams[self.ptr] = self
+
+    def use(self):
+        assert self.device_id == _state.device
+        _state.streams[self.device_id] = self
+
+    def advance(self):
+        self.follows[self] += 1
+        return self
+
+    def record(self):
+        assert self.device_id == _state.device
+        return Event(self.follows.copy())
+
+    def wait_event(self, event):
+        self.follows |= event.follows
+
+    def synchronize(self):
+        _outside_a_capture()
+        Event(self.follows.copy()).synchronize()
 
     def begin_capture(self):
         assert self.ptr, "a stream that waits for the default one would stop other threads"
         _outside_a_capture()
         _state.capture = self.ptr, []
+        _capturing[self] = self.device_id
 
     def end_capture(self):
         (_, works), _state.capture = _state.capture, None
+        del _capturing[self]
         return Graph(works)
+
+
+def _default_stream(index):
+    with Device(index):
+        return Stream()
+
+
+_default_streams = [_default_stream(index) for index in range(GPUS)]
+
+
+def get_current_stream():
+    return _state.streams.get(_state.device, _default_streams[_state.device])
+
+
+class PinnedMemory(bytearray):
+    def __init__(self, size):
+        super().__init__(size)
+        self.ptr = np.frombuffer(self, "uint8").ctypes.data
+        _pinned[self.ptr] = None, 0
+
+    def __del__(self):
+        if _pinned is not None:  # Python clears a module's variables as it exits
+            stream, number = _pinned.pop(self.ptr)
+            if _finished[stream] < number:
+                freed_too_early.append(self.ptr)
 
 
 class Graph:
@@ -107,14 +202,14 @@ class MemoryPointer:
     def __add__(self, offset):
         return MemoryPointer(self._memory, self.ptr + offset, self._device)
 
-    def copy_from_host(self, mem, size):
+    def copy_from_host_async(self, mem, size, stream):
         _outside_a_capture()
         assert self._device == _state.device and self.ptr + size <= self._memory.ctypes.data + self._memory.nbytes
+        assert mem in _pinned, "an asynchronous copy needs pinned memory"
+        _use(self._memory, stream.advance())
+        _pinned[mem] = stream, stream.follows[stream]
         traffic["to GPU"] += 1
         ctypes.memmove(self.ptr, mem, size)
-
-    def copy_from_host_async(self, mem, size, stream=None):
-        self.copy_from_host(mem, size)
 
 
 def _root(array):
@@ -215,7 +310,8 @@ class ndarray:
         return getattr(cupy, ufunc.__name__)(*inputs, **keywords) if method == "__call__" else NotImplemented
 
     def get(self, order="C"):
-        _outside_a_capture()
+        with Device(self._device):
+            get_current_stream().synchronize()
         traffic["to host"] += 1
         return np.array(self._array, order=order)
 
@@ -375,11 +471,15 @@ class RawModule:
         def kernel(grid, block, args, stream=None):
             arguments = [_as_bytes(argument) for argument in args]  # a graph keeps them as they are now
 
+            blocks = [_root(argument._array) for argument in args if isinstance(argument, ndarray)]
+
             def launch():
+                for memory in blocks:
+                    _use(memory, _state.running_on)
                 with _emulating:
                     emulation.launch(*library, name, *grid, *block, arguments)
 
-            _enqueue("launches", stream.ptr if stream else 0, launch)
+            _enqueue("launches", (stream or get_current_stream()).ptr, launch)
 
         return kernel
 
@@ -447,7 +547,14 @@ cupy = _module(
     may_share_memory=lambda a, b: np.may_share_memory(a._array, b._array),
     nan=math.nan,
     RawModule=RawModule,
-    cuda=_module("cupy.cuda", Device=Device, Stream=Stream, get_current_stream=Stream, runtime=_runtime),
+    cuda=_module(
+        "cupy.cuda",
+        Device=Device,
+        Stream=Stream,
+        get_current_stream=get_current_stream,
+        alloc_pinned_memory=PinnedMemory,
+        runtime=_runtime,
+    ),
     linalg=_module("cupy.linalg", **{name: _lifted(f"linalg.{name}", *entry) for name, entry in _LINALG.items()}),
 )
 cupy.add, cupy.maximum = _with_at(np.add, cupy.add), _with_at(np.maximum, cupy.maximum)

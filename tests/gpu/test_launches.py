@@ -99,8 +99,10 @@ def test_a_loop_of_training_steps_never_waits_for_its_step_count_or_its_random_s
 
 
 def test_a_capture_that_fails_warns_once_and_gives_the_same_numbers(monkeypatch):
+    end_capture = stand_in.Stream.end_capture
+
     def refuse(stream):
-        stand_in._state.capture = None
+        end_capture(stream)
         raise stand_in.CUDARuntimeError("cudaErrorStreamCaptureInvalidated")
 
     monkeypatch.setattr(stand_in.Stream, "end_capture", refuse)

@@ -12,6 +12,7 @@ import pytest
 import minigrad as mg
 from minigrad import nn, optim
 from minigrad.compiler import in_place
+from minigrad.compiler.cuda import cublas
 from minigrad.compiler.cuda.threads import OPTIONS, prelude
 from minigrad.core import gpu
 from minigrad.nn import functional as F
@@ -69,6 +70,26 @@ def test_a_gpu_that_cannot_compile_is_not_listed_and_says_why(monkeypatch, broke
     assert mg.devices() == ["cpu", *(f"cuda:{i}" for i in {0, 1} - broken)]
     with pytest.raises(mg.DeviceError, match=r"(?s)'cuda:0'.*libnvrtc.*pip install 'cupy-cuda13x\[ctk\]'"):
         mg.ones(1, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("capability", "cure"), [("61", r"is 6.1, and CUDA 13 needs 7.5.*install 'cupy-cuda12x"), ("75", "GPU is free")]
+)
+def test_a_card_that_is_too_old_for_cuda_13_is_sent_to_cuda_12(monkeypatch, capability, cure):
+    def arange(count):
+        raise RuntimeError("NVRTC_ERROR_INVALID_OPTION")
+
+    monkeypatch.setattr(gpu, "_fault", gpu._fault.__wrapped__)
+    monkeypatch.setattr(gpu._module(), "arange", arange)
+    monkeypatch.setattr(stand_in.Device, "compute_capability", capability)
+    with pytest.raises(mg.DeviceError, match=f"(?s){cure}"):
+        mg.ones(1, device="cuda")
+
+
+@pytest.mark.parametrize(("capability", "mebibytes"), [("80", 4), ("90", 32), ("100", 32)])
+def test_cublas_gets_the_workspace_that_is_advised_for_the_card(monkeypatch, capability, mebibytes):
+    monkeypatch.setattr(stand_in.Device, "compute_capability", capability)
+    assert cublas.new_workspace(stand_in.cupy, mg.Device("cuda")).size == mebibytes << 20
 
 
 def test_a_plain_update_sends_its_rate_once_and_never_waits():
@@ -190,7 +211,11 @@ def test_cupy_has_every_name_and_keyword_that_the_stand_in_offers():
         "cuda.Stream.begin_capture",
         "cuda.Stream.end_capture",
         "cuda.Graph.launch",
-        "cuda.MemoryPointer.copy_from_host",
+        "cuda.Device.compute_capability",
+        "cuda.alloc_pinned_memory",
+        "cuda.Event.done",
+        "cuda.Event.synchronize",
+        *(f"cuda.Stream.{name}" for name in ("use", "record", "wait_event", "synchronize")),
         "cuda.MemoryPointer.copy_from_host_async",
     ]
     others += [f"cuda.runtime.{name}" for name in vars(stand_in.cupy.cuda.runtime) if not name.startswith("_")]

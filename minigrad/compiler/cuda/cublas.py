@@ -16,7 +16,7 @@ from minigrad.core.locks import new_lock
 # By the size of an element: its C type, its cudaDataType, and the cublasComputeType that rounds no input.
 _TYPES: dict[int, tuple[Any, int, int]] = {4: (ctypes.c_float, 0, 68), 8: (ctypes.c_double, 1, 70)}
 _ANY_ALGORITHM = -1
-WORKSPACE = 4 << 20  # bytes
+_HOPPER = 90  # its compute capability
 _lock = new_lock()  # a handle has one stream at a time
 
 
@@ -36,6 +36,12 @@ def handle_of(device: Device) -> c_void_p:
     """Call it with that GPU current, and outside a capture."""
     _call("cublasCreate_v2", ctypes.byref(handle := c_void_p()))
     return handle
+
+
+def new_workspace(xp: Any, device: Device) -> Array:
+    """Scratch memory of the size that NVIDIA advises. With less, cuBLAS passes over its fastest kernels."""
+    mebibytes = 32 if int(xp.cuda.Device(device.index).compute_capability) >= _HOPPER else 4
+    return xp.empty(mebibytes << 20, "uint8")
 
 
 def multiply(handle: c_void_p, workspace: Array, gemm: Gemm, addresses: Sequence[int], stream: Any) -> None:

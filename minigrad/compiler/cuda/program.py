@@ -23,6 +23,7 @@ from minigrad.compiler.cuda.placing import FEW
 from minigrad.compiler.cuda.products import Gemm
 from minigrad.compiler.cuda.tasks import ReadFlag, is_mail
 from minigrad.compiler.cuda.threads import BLOCK, compile_module
+from minigrad.compiler.cuda.uploads import upload
 from minigrad.core import CPU, QUIET, Array, Device, run_on
 from minigrad.core.arrays import address, to_host
 from minigrad.core.locks import new_lock
@@ -51,18 +52,23 @@ class CudaProgram:
 
 
 class Arena:
-    """One GPU's memory for a call, and the host's copy of its mail."""
+    """One GPU's memory for a call, and the host's copy of its mail.
+
+    An arena belongs to the stream that was current when it was made. A call on any other stream starts after the
+    work on that one, which in turn waits for the call. So no two calls use the memory at once.
+    """
 
     def __init__(self, xp: Any, places: Places, known: Memory) -> None:
         self.places, self.space = places, xp.empty(places.size, "uint8")
+        self._stream = xp.cuda.get_current_stream()
         image = np.zeros(places.prepared, "uint8")
         for buffer, offset in places.offsets.items():
             if buffer.kind is Kind.CONSTANT:
                 np.ndarray(buffer.size, buffer.dtype, image, offset)[...] = known[buffer]
-        self.space.data.copy_from_host(image.ctypes.data, image.size)
+        upload(xp, self.space.data, image)
 
         self._mail = np.zeros(places.mail.stop, "uint8")
-        self._mail_address, self._unsent = self._mail.ctypes.data, list[int]()  # the ends of each changed stretch
+        self._unsent = list[int]()  # the ends of each changed stretch
         self.reports = xp.ndarray((places.mail.start // 8,), "uint64", self.space.data)
         self.flag = self.reports[0]
         for buffer in places.addresses.keys() & known.keys():
@@ -83,11 +89,20 @@ class Arena:
         self._unsent += offset, offset + values.nbytes
 
     def send(self, xp: Any) -> None:
-        """CUDA has taken its own copy of unpinned memory when this returns, so the next mail may be written."""
         if self._unsent:
-            start, stop, stream = min(self._unsent), max(self._unsent), xp.cuda.get_current_stream()
-            (self.space.data + start).copy_from_host_async(self._mail_address + start, stop - start, stream)
+            start, stop = min(self._unsent), max(self._unsent)
+            upload(xp, self.space.data + start, self._mail[start:stop])
             self._unsent.clear()
+
+    def start_call(self, xp: Any) -> None:
+        current = xp.cuda.get_current_stream()
+        if current.ptr != self._stream.ptr:
+            current.wait_event(self._stream.record())
+
+    def end_call(self, xp: Any) -> None:
+        current = xp.cuda.get_current_stream()
+        if current.ptr != self._stream.ptr:
+            self._stream.wait_event(current.record())
 
 
 class CudaCall:
@@ -124,12 +139,17 @@ class CudaCall:
                 memory[buffer] = run_on(buffer.device, _empty, layout.shape, buffer)
                 if buffer.device in arenas:
                     arenas[buffer.device].point(buffer, memory[buffer])
+            for device, arena in arenas.items():
+                run_on(device, arena.start_call)
             try:
                 self._run(memory)
             except BaseException:
                 for device, arena in arenas.items():
                     run_on(device, lambda xp, reports: reports.fill(0), arena.reports)
                 raise
+            finally:
+                for device, arena in arenas.items():
+                    run_on(device, arena.end_call)
         return [memory[result.buffer] for result in boundary.results]
 
 
@@ -173,7 +193,7 @@ class _Linker:
         places = [value.buffer.located(self._turns) for value in values]
         addresses = [address(self._memory[root]) + offset * root.dtype.itemsize for root, offset in places]
         if device not in self._workspaces:
-            self._workspaces[device] = xp.empty(cublas.WORKSPACE, "uint8")
+            self._workspaces[device] = cublas.new_workspace(xp, device)
         return partial(cublas.multiply, cublas.handle_of(device), self._workspaces[device], stage, addresses)
 
     def _make_views(self, values: Sequence[Value]) -> None:

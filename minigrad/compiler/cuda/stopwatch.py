@@ -20,7 +20,7 @@ class Stopwatch:
 
     def wait(self) -> None:
         for gpu in self._gpus:
-            run_on(gpu, lambda xp, index: xp.cuda.Device(index).synchronize(), gpu.index)
+            run_on(gpu, lambda xp: xp.wait())
 
     def watch(self, stage: Stage, action: Action) -> Action:
         if isinstance(stage, Turns):  # its own stages are watched
