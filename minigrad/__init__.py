@@ -23,8 +23,9 @@ from minigrad.core.errors import *
 from minigrad.core.modes import *
 from minigrad.core.tensors import Tensor as Tensor
 from minigrad.habits import hooks as _habits
-from minigrad.linalg import as_numpy as _as_numpy
+from minigrad.linalg import as_numpy as _as_numpy_linalg
 from minigrad.ops import array_api as _array_api
+from minigrad.ops import as_numpy as _as_numpy
 from minigrad.ops import einops_backend as _einops_backend
 from minigrad.ops import interop as _interop
 from minigrad.ops.arithmetic import *
@@ -96,7 +97,8 @@ _fast_forms.ON_DEMAND["update_elements"] = "minigrad.compiler.in_place"
 _LOADED = {name: value for name, value in globals().items() if name[0] != "_" and not isinstance(value, type(nn))}
 _interop.stand_in_for_numpy(_LOADED | {"amax": _LOADED["max"], "amin": _LOADED["min"], "around": _LOADED["round"]})
 _interop.stand_in_for_numpy({name: getattr(linalg, name) for name in linalg.__all__}, _numpy.linalg)
-_interop.stand_in_for_numpy(_as_numpy.FUNCTIONS, _numpy.linalg)
+_interop.stand_in_for_numpy(_as_numpy.FUNCTIONS)
+_interop.stand_in_for_numpy(_as_numpy_linalg.FUNCTIONS, _numpy.linalg)
 _einops_backend.install()
 
 

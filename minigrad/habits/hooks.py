@@ -129,6 +129,7 @@ def _add_advice(error: TypeError, function: Any, args: tuple[Any, ...], kwargs: 
         error.reword(error.problem, cure, error.context)
     else:
         problem = str(error).replace(f"{function.__qualname__}()", f"{name}()")  # not a private base's __init__
+        problem = problem.partition(". Did you mean")[0]  # Python's own guess, from 3.13 on, may contradict the cure
         error.args = (f"{problem.rstrip('.')}. {cure}".replace(" \n", "\n"),)
 
 

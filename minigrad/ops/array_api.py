@@ -23,7 +23,7 @@ __all__ = ["acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_
 __all__ += ["bool", "can_cast", "e", "finfo", "iinfo", "inf", "isdtype", "nan", "newaxis", "pi", "result_type"]
 __all__ += ["conj", "imag", "permute_dims", "positive", "real"]
 
-VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _DTYPES = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64")
 
 newaxis, bool = None, bool_
@@ -72,7 +72,12 @@ def iinfo(type: DTypeLike | Tensor, /) -> np.iinfo[Any]:
 
 def isdtype(dtype: DTypeLike, kind: DType | str | tuple[DType | str, ...]) -> builtins.bool:
     """Whether `dtype` is of `kind`: a dtype, a name such as "real floating" or "integral", or a tuple of those."""
-    return np.isdtype(as_dtype(dtype), kind)
+    dtype = as_dtype(dtype)
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, each) for each in kind)
+    if isinstance(kind, np.dtype):  # the standard allows a dtype here, and NumPy has deprecated that
+        return dtype == kind
+    return np.isdtype(dtype, kind)
 
 
 def can_cast(from_: DTypeLike | Tensor, to: DTypeLike) -> builtins.bool:
@@ -105,8 +110,8 @@ class NamespaceInfo:
     def default_device(self) -> Device:
         return CPU
 
-    def devices(self) -> list[Device]:
-        return devices()
+    def devices(self) -> tuple[Device, ...]:
+        return tuple(devices())
 
     def default_dtypes(self, *, device: DeviceLike | None = None) -> dict[str, DType | None]:
         return {"real floating": float32, "complex floating": None, "integral": int64, "indexing": int64}

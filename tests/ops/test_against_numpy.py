@@ -21,13 +21,13 @@ def updated(x, key, values, add):
 
 # What NumPy lacks, in NumPy's terms.
 REFERENCE = types.SimpleNamespace(
-    **{name: getattr(np, name) for name in mg.__all__ if name in vars(np)},
     erf=np.vectorize(math.erf, otypes=[float]),
     relu=lambda x: np.maximum(x, 0),
     sigmoid=lambda x: 1 / (1 + np.exp(-x)),
     logsumexp=lambda x, axis, keepdims: np.log(np.exp(x).sum(axis, keepdims=keepdims)),
     top_k=lambda x, k, axis: [np.take(f(x, axis), -1 - np.arange(k), axis) for f in (np.sort, np.argsort)],
 )
+vars(REFERENCE).update({name: getattr(np, name) for name in mg.__all__ if name in vars(np).keys() - vars(REFERENCE)})
 REFERENCE.linalg = np.linalg
 ROWS = {}
 

@@ -6,7 +6,7 @@ import pytest
 import minigrad as mg
 from tests.helpers import assert_close, assert_same, leaf, peer, python, value_and_gradients
 
-# The main namespace of the standard's 2024.12 edition, less the two complex dtypes.
+# The main namespace of the standard's 2025.12 edition, less the two complex dtypes.
 STANDARD = """e inf nan newaxis pi bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64 arange
 asarray empty empty_like eye from_dlpack full full_like linspace meshgrid ones ones_like tril triu zeros zeros_like
 astype can_cast finfo iinfo isdtype result_type abs acos acosh add asin asinh atan atan2 atanh bitwise_and
@@ -17,7 +17,7 @@ not_equal positive pow real reciprocal remainder round sign signbit sin sinh squ
 take take_along_axis matmul matrix_transpose tensordot vecdot broadcast_arrays broadcast_to concat expand_dims flip
 moveaxis permute_dims repeat reshape roll squeeze stack tile unstack argmax argmin count_nonzero nonzero
 searchsorted where unique_all unique_counts unique_inverse unique_values argsort sort cumulative_prod cumulative_sum
-max mean min prod std sum var all any diff"""
+max mean min prod std sum var all any diff isin broadcast_shapes"""
 
 
 def test_the_namespace_is_minigrad_and_has_every_name():
@@ -29,7 +29,7 @@ def test_the_namespace_is_minigrad_and_has_every_name():
         np.testing.assert_equal(
             getattr(mg, name), np.dtype(name) if name[-1].isdigit() or name == "bool" else getattr(np, name)
         )
-    with pytest.raises(ValueError, match="up to 2024.12"):
+    with pytest.raises(ValueError, match="up to 2025.12"):
         mg.ones(1).__array_namespace__(api_version="2099.12")
 
 

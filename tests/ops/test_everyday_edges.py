@@ -236,3 +236,24 @@ def test_the_sign_of_a_zero_and_of_a_nan(dtype, run):
 @pytest.mark.parametrize("key", [np.zeros(0, bool), (slice(None), np.zeros(0, bool)), np.zeros((0, 0), bool)])
 def test_an_empty_mask_selects_nothing_as_in_numpy(key):
     assert mg.zeros((2, 3))[key].shape == np.zeros((2, 3))[key].shape
+
+
+@pytest.mark.skipif(not hasattr(np, "top_k"), reason="this NumPy has no top_k, and does not sort in falling order")
+@pytest.mark.parametrize("axis", [0, -1, None])
+def test_numpys_own_functions_put_nan_where_they_do_for_an_array(run, axis):
+    values = np.array([[3, np.nan, 1, 5], [-np.inf, 2, np.nan, np.inf], [0, -7, 4, 6]])
+
+    def orderings(x):
+        return [
+            np.sort(x, axis, descending=True),
+            np.argsort(x, axis, descending=True, stable=True),
+            np.argsort(x > 2, axis, descending=True, stable=True),
+            *np.top_k(x, 2, axis=axis),
+            *np.top_k(x, 2, axis=axis, mode="smallest"),
+        ]
+
+    for got, expected in zip(run(orderings)(mg.tensor(values)), orderings(values)):
+        assert isinstance(got, mg.Tensor)
+        np.testing.assert_array_equal(got, expected)
+    slope = mg.grad(lambda x: np.top_k(x, 2)[0].sum())(mg.tensor(values[0]))
+    assert slope.tolist() == [1, 0, 0, 1]

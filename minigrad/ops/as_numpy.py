@@ -1,0 +1,45 @@
+"""What NumPy's functions do with a tensor, where that is not what the function of the same name here does.
+
+In falling order, NumPy puts NaN last. minigrad's own functions count NaN as the largest value, as PyTorch's do.
+"""
+
+from __future__ import annotations
+
+from minigrad.core import Tensor
+from minigrad.core.errors import ShapeError
+from minigrad.ops import ordering
+from minigrad.ops.axes import along, one_axis
+from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.taking import take_along_axis
+from minigrad.ops.views import ravel
+
+
+def argsort(
+    a: TensorLike, axis: int | None = -1, *, stable: bool | None = None, descending: bool | None = False
+) -> Tensor:
+    x = as_tensor(a)
+    if descending and x.dtype.kind == "f":
+        return ordering.argsort(-x.detach(), axis)  # NaN stays NaN, which comes last in rising order
+    return ordering.argsort(x, axis, descending=bool(descending))
+
+
+def sort(
+    a: TensorLike, axis: int | None = -1, *, stable: bool | None = None, descending: bool | None = False
+) -> Tensor:
+    return take_along_axis(a, argsort(a, axis, descending=descending), axis)
+
+
+def top_k(
+    a: TensorLike, k: int, /, *, axis: int | None = -1, mode: str = "largest", sorted: bool = True
+) -> ordering.TopK:
+    if mode not in ("largest", "smallest"):
+        raise ValueError(f"np.top_k's mode is 'largest' or 'smallest', not {mode!r}.")
+    x = ravel(a) if axis is None else as_tensor(a)
+    axis = one_axis("top_k", axis or 0, x.shape)
+    if not 0 <= k <= x.shape[axis]:
+        raise ShapeError(f"top_k cannot take {k} values from axis {axis} of shape {x.shape}.")
+    order = argsort(x, axis, descending=mode == "largest")[along(axis, slice(k))]
+    return ordering.TopK(take_along_axis(x, order, axis), order)
+
+
+FUNCTIONS = {function.__name__: function for function in (argsort, sort, top_k)}
