@@ -57,17 +57,39 @@ def fetch(key: str) -> bytes | None:
 
 
 def store(key: str, library: bytes) -> None:
+    if (place := folder()) is not None:
+        with contextlib.suppress(OSError):
+            _write(place, key, _checksum(key, library) + library)
+
+
+def loadable_copy(library: bytes) -> str | None:
+    """The path of a lasting file that holds just this library. It is only ever replaced whole, never rewritten."""
     if (place := folder()) is None:
-        return
-    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=place) as scratch:
+        return None
+    place, name = os.path.join(place, "loadable"), hashlib.sha256(library).hexdigest()
+    path = os.path.join(place, name + _SUFFIX)
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if file.read() == library:
+            return path
+    try:
+        os.makedirs(place, mode=0o700, exist_ok=True)
+        _write(place, name, library)
+    except OSError:
+        return None
+    return path
+
+
+def _write(place: str, name: str, content: bytes) -> None:
+    """Add an entry to a folder, and drop the oldest ones if it then has too many."""
+    with tempfile.TemporaryDirectory(dir=place) as scratch:
         draft = os.path.join(scratch, "draft")
         with open(draft, "wb") as file:
-            file.write(_checksum(key, library) + library)
+            file.write(content)
         os.chmod(draft, 0o600)
-        os.replace(draft, os.path.join(place, key + _SUFFIX))  # other processes see all of it or none
-        if len(found := entries(place)) > MAX_ENTRIES:
-            for entry in sorted(found, key=lambda entry: entry.stat().st_mtime)[:-MAX_ENTRIES]:
-                os.unlink(entry.path)
+        os.replace(draft, os.path.join(place, name + _SUFFIX))  # other processes see all of it or none
+    if len(found := entries(place)) > MAX_ENTRIES:
+        for entry in sorted(found, key=lambda entry: entry.stat().st_mtime)[:-MAX_ENTRIES]:
+            os.unlink(entry.path)
 
 
 def entries(place: str) -> list[os.DirEntry[str]]:

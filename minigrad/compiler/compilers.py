@@ -10,11 +10,13 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from minigrad.compiler import windows
+from minigrad.core.system import IN_A_BROWSER
 
 # No -ffast-math and no contraction: NaN, infinity and rounding must be as in plain mode.
 FLAGS = "-std=gnu11 -O2 -ftree-vectorize -fPIC -fwrapv -ffp-contract=off -fno-math-errno -fno-trapping-math"
@@ -22,6 +24,8 @@ FLAGS = "-std=gnu11 -O2 -ftree-vectorize -fPIC -fwrapv -ffp-contract=off -fno-ma
 TARGETS = ("-march=native -mprefer-vector-width=512", "-mcpu=native", "")
 _UNALIGNED = "-Wa,-muse-unaligned-vector-move"
 _LIST_MACROS = ("-dM", "-E", "-include", "math.h", "-x", "c", "-")  # some compilers come without headers
+# For each processor, the macro by which a compiler says that it makes code for it, and the names that systems give it.
+_PROCESSORS = {"x86_64": ("__x86_64__", {"x86_64", "amd64"}), "arm64": ("__aarch64__", {"arm64", "aarch64"})}
 
 _settings_met: set[tuple[str, str, str]] = set()
 _asked_early: dict[tuple[object, ...], subprocess.Popen[str]] = {}  # by the asking process's id and the command
@@ -72,6 +76,8 @@ def asking_early() -> Iterator[None]:
 @functools.cache
 def _find(chosen: str, extra_flags: str, path: str) -> Compiler | str:
     """`path` only keys the memo."""
+    if IN_A_BROWSER:
+        return "A browser cannot run one."
     try:
         flags, programs = words_of(extra_flags), _programs(chosen)
     except ValueError as error:
@@ -133,6 +139,11 @@ def _set_up(program: list[str], extra_flags: list[str]) -> Compiler:
         raise _Unusable(f"it is not a gcc or clang for {bits} bits, which this Python needs")
     if bool(compiler.macro("_WIN32")) != (sys.platform == "win32"):
         raise _Unusable("it makes code for another system")
+    needed, made = python_processor(), _processor_of(compiler)
+    if needed and made != needed:
+        if sys.platform == "darwin" and compiler.macro("__apple_build_version__") and "-arch" not in program:
+            return _set_up([*program, "-arch", needed], extra_flags)  # Apple's clang can serve a Python under Rosetta
+        raise _Unusable(f"it makes code for {made or 'another processor'}, but this Python is built for {needed}")
     if is_zig(command):
         command.append("-g0")
     elif not compiler.macro("__clang__"):
@@ -143,6 +154,18 @@ def _set_up(program: list[str], extra_flags: list[str]) -> Compiler:
             can_cope = _succeeds([*command, _UNALIGNED, "-c", "-x", "c", "-", "-o", os.devnull])
             command += ["-static", _UNALIGNED if can_cope else "-mno-avx"]  # Python won't look for gcc's own DLLs
     return compiler._replace(command=(*command,))
+
+
+def python_processor() -> str | None:
+    """What this Python is built for, if it is x86_64 or arm64. Under emulation that is not the machine's processor."""
+    name = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else os.uname().machine
+    if sys.maxsize < 2**32:
+        return None
+    return next((processor for processor, (_, names) in _PROCESSORS.items() if name in names), None)
+
+
+def _processor_of(compiler: Compiler) -> str | None:
+    return next((processor for processor, (macro, _) in _PROCESSORS.items() if compiler.macro(macro)), None)
 
 
 def _start(command: list[str]) -> subprocess.Popen[str]:

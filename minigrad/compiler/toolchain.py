@@ -21,12 +21,15 @@ from typing import Any, TypeVar
 from minigrad.compiler import background, cache, compilers, windows
 from minigrad.compiler.compilers import Compiler
 from minigrad.core.errors import warn
+from minigrad.core.system import IN_A_BROWSER
 
 R = TypeVar("R")
 
 INSTALL = 'Run `pip install ".[compiler]"` in minigrad\'s folder or `pip install ziglang` anywhere, and restart Python.'
 PATIENCE = 3.0  # seconds
 _LIBRARY = "step.dll" if sys.platform == "win32" else "step.so"
+# macOS scans each file for malware when it is first loaded, so there a library is loaded from the same file each time.
+REUSES_FILES = sys.platform == "darwin"
 
 
 class CannotBuild(Exception):
@@ -38,6 +41,9 @@ class CannotBuild(Exception):
         if isinstance(self.__cause__, OSError):
             return "minigrad cannot write and load code in a temporary folder", "Set TMPDIR to one that allows it."
         chosen, flags, _ = compilers.settings()
+        if "this Python is built for" in str(self):
+            cure = "Set CC to a compiler for that processor, or unset it." if chosen else INSTALL
+            return "minigrad's C compiler is for another processor than Python is", cure
         if chosen:
             return f"minigrad has no working C compiler (CC is '{chosen}')", "Set CC to gcc or clang, or unset it."
         if flags:
@@ -48,6 +54,8 @@ class CannotBuild(Exception):
 
     def warn(self) -> None:
         """Once for each compiler, or for each other cause."""
+        if IN_A_BROWSER:  # where nothing can be done about it
+            return
         cause, cure = self.cause_and_cure()
         if cause not in _warned:
             _warned.add(cause)
@@ -98,6 +106,9 @@ def meanwhile(source: str, flags: Sequence[str]) -> Iterator[None]:
 
 
 def open_library(library: bytes) -> ctypes.CDLL:
+    if REUSES_FILES and (path := cache.loadable_copy(library)):
+        with suppress(OSError):
+            return ctypes.CDLL(path)
     return _in_scratch_folder(functools.partial(_open, library))
 
 

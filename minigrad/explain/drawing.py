@@ -11,6 +11,7 @@ from minigrad.autodiff.models import Parameter
 from minigrad.core import Tensor, host_only, lasting
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import name_of, node_of
+from minigrad.core.system import IN_A_BROWSER
 from minigrad.explain.folding import Box, fold
 from minigrad.explain.tapes import Names, inputs_of, key_of, op_of, owners_of, read_tape
 from minigrad.files.atomic import FilePath
@@ -37,6 +38,8 @@ class Drawing(str):
     def _render(self, kind: str) -> bytes:
         import subprocess
 
+        if IN_A_BROWSER:
+            raise RuntimeError(f"Making a .{kind} needs Graphviz, which a browser cannot run. Save a .dot file.")
         try:
             done = subprocess.run(["dot", f"-T{kind}"], input=self.encode(), capture_output=True)
         except FileNotFoundError:

@@ -36,9 +36,11 @@ def _import_mpi() -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # mpi4py raises the second if it finds no MPI library
+        library = "impi_rt" if sys.platform == "win32" else "mpich"  # Intel's; the mpich package is empty on Windows
         raise ImportError(
             f"parallel.World needs mpi4py and an MPI library, and could not load them: {error}\n"
-            "In your clone of minigrad, run `pip install '.[mpi]'`. If the machine has no MPI, add `pip install mpich`."
+            'In your clone of minigrad, run `pip install ".[mpi]"`. '
+            f"If the machine has no MPI, add `pip install {library}`."
         ) from error
     return MPI
 

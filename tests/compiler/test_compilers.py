@@ -67,6 +67,31 @@ def test_a_macs_stubs_are_never_run(install, monkeypatch, has_tools):
         assert compilers._installed() == [["cc"], ["gcc"], ["clang"]] * has_tools
 
 
+def for_the_other_processor(*more_macros):
+    """The script of a compiler that claims to make code for Arm on x86, and for x86 on Arm."""
+    ours, other = ("__x86_64__", "__aarch64__")[:: 1 if compilers.python_processor() == "x86_64" else -1]
+    macros = [f"-U{ours}", *(f"-D{macro}" for macro in (other, *more_macros))]
+    return WORKS.replace('"$@"', " ".join(["-dM -E -x c /dev/null", *macros]))
+
+
+def test_a_compiler_for_another_processor_is_passed_over_or_named(install, capsys):
+    install("cc", for_the_other_processor())
+    with pytest.warns(RuntimeWarning, match=f"another processor.*ziglang.*built for {compilers.python_processor()}"):
+        assert mg.jit(mg.exp)(mg.zeros(())).item() == 1
+    assert self_check.main() == 1
+    assert "another processor" in rows(capsys.readouterr().out)["Compiler"]
+    install("zig", f"shift; {WORKS}")
+    assert compilers.is_zig(compilers.find().command)
+
+
+def test_apples_clang_is_told_which_processor_python_is_built_for(install, monkeypatch):
+    foreign = for_the_other_processor("__apple_build_version__")
+    install("cc", f'[ "$1" = -arch ] && shift 2 && {WORKS}\n{foreign}')
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        assert compilers.find().command[:3] == ("cc", "-arch", compilers.python_processor())
+
+
 def test_a_slow_first_link_by_zig_is_explained_once(install, monkeypatch, capsys):
     install("zig", f"shift; {WORKS}")
     monkeypatch.setattr(toolchain, "PATIENCE", 0)

@@ -204,3 +204,40 @@ def test_a_containers_quota_is_found_in_either_version_and_at_any_depth(tmp_path
         (path := Path(os.path.normpath(tmp_path / "sys/fs/cgroup" / name))).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text and f"{text}\n")
     assert threads._container_limit(tmp_path) == limit
+
+
+@pytest.mark.parametrize(
+    ("levels", "count"),
+    [({"Performance": 6, "Efficiency": 4}, 6), ({"Super": 4, "Performance": 6}, 10), ({}, 10)],
+)
+def test_a_macs_efficiency_cores_get_no_thread(monkeypatch, levels, count):
+    settings = {"hw.nperflevels": len(levels).to_bytes(4, "little")} if levels else {}
+    for level, (name, cores) in enumerate(levels.items()):
+        settings[f"hw.perflevel{level}.name"] = name.encode() + b"\0"
+        settings[f"hw.perflevel{level}.logicalcpu"] = cores.to_bytes(4, "little")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(10), raising=False)
+    monkeypatch.setattr(threads, "_container_limit", lambda: threads.MOST)
+    monkeypatch.setattr(threads, "_sysctl", lambda name: settings.get(name, b""))
+    monkeypatch.setattr(threads, "_efficiency_cores", threads._efficiency_cores.__wrapped__)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        assert threads.count() == count
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it is for macOS, for which Linux can stand in")
+def test_a_mac_loads_a_library_from_the_same_file_each_time_unless_that_is_damaged(scratch, monkeypatch):
+    monkeypatch.setattr(toolchain, "REUSES_FILES", True)
+    binary, _ = toolchain.build("int seven(void) { return 7; }")
+
+    def load():
+        library = toolchain.open_library(binary)
+        assert library.seven() == 7
+        toolchain.close_library(library)
+        status = os.stat(library._name)
+        return Path(library._name), status.st_ino, status.st_mtime_ns
+
+    path, *_ = first = load()
+    assert load() == first
+    path.write_bytes(binary[:100])
+    assert load()[0].read_bytes() == binary

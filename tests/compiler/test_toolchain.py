@@ -2,6 +2,7 @@ import concurrent.futures
 import shutil
 import stat
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -27,7 +28,7 @@ def works(size=2):
 
 def test_the_cache_is_private_and_saves_the_second_compile(folder, compiles):
     assert works() and works() and works(3)
-    assert len(compiles) == len(list(folder.iterdir())) == 2
+    assert len(compiles) == len(cache.entries(folder)) == 2
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700 or sys.platform == "win32"
 
 
@@ -43,7 +44,7 @@ def test_the_key_covers_source_flags_compiler_and_processor(monkeypatch):
 def test_a_damaged_entry_is_rebuilt(folder, compiles, damage):
     running = mg.jit(lambda x: x * 2)
     running(mg.ones(2))
-    (entry,) = folder.iterdir()
+    (entry,) = map(Path, cache.entries(folder))
     entry.write_bytes(damage(entry.read_bytes()))
     assert works() and works() and running(mg.ones(2)).tolist() == [2, 2]
     assert len(compiles) == 2
@@ -51,7 +52,7 @@ def test_a_damaged_entry_is_rebuilt(folder, compiles, damage):
 
 def test_an_entry_under_another_key_is_not_run(folder):
     assert works(2) and works(3)
-    first, second = folder.iterdir()
+    first, second = map(Path, cache.entries(folder))
     shutil.copy(first, second)
     assert works(2) and works(3)
 
@@ -61,13 +62,13 @@ def test_a_folder_that_others_can_write_to_is_not_used(folder):
     folder.mkdir()
     folder.chmod(0o777)
     assert works()
-    assert not list(folder.iterdir())
+    assert not cache.entries(folder)
 
 
 def test_the_cache_is_bounded(folder, monkeypatch):
     monkeypatch.setattr(cache, "MAX_ENTRIES", 2)
     assert all(map(works, range(2, 6)))
-    assert len(list(folder.iterdir())) == 2
+    assert len(cache.entries(folder)) == 2
 
 
 def test_a_home_that_cannot_be_written_does_no_harm(tmp_path):
@@ -83,7 +84,7 @@ def test_several_processes_fill_one_cache_at_once(folder):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         runs = list(pool.map(lambda _: python("-c", PROGRAM), range(4)))
     assert {(done.stdout, done.stderr) for done in runs} == {("27.0\n", "")}
-    assert len(list(folder.iterdir())) == 1
+    assert len(cache.entries(folder)) == 1
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "cc -include no-such-header.h"])

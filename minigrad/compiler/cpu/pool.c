@@ -50,7 +50,12 @@ static void lock(bed *b) { pthread_mutex_lock(&b->lock); }
 static void unlock(bed *b) { pthread_mutex_unlock(&b->lock); }
 static void sleep_in(bed *b) { pthread_cond_wait(&b->wake, &b->lock); }
 static void wake(bed *b) { pthread_cond_signal(&b->wake); }
+#ifdef __APPLE__
+/* There sched_yield lowers the thread's priority for some milliseconds, which is longer than most steps take. */
+static void offer_core(void) {}
+#else
 static void offer_core(void) { sched_yield(); }
+#endif
 
 static int64_t now(void) {
     struct timespec time;

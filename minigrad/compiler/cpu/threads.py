@@ -17,12 +17,33 @@ POOL = handwritten("cpu/pool.c"), ["-pthread"] * (sys.platform != "win32")
 
 
 def count() -> int:
-    """`OMP_NUM_THREADS` if it is set; else the cores that this process may use."""
+    """`OMP_NUM_THREADS` if it is set; else the cores that this process may use, less a Mac's efficiency cores."""
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if asked.isascii() and asked.isdigit() and int(asked[:9]):
         return min(int(asked[:9]), MOST)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if sys.platform == "darwin":
+        cores = max(cores - _efficiency_cores(), 1)
     return min(cores, _container_limit(), MOST)
+
+
+@functools.cache
+def _efficiency_cores() -> int:
+    """Apple's slow cores. Every parallel loop would end with the fast ones waiting for them."""
+    levels = int.from_bytes(_sysctl("hw.nperflevels"), "little")
+    return sum(
+        int.from_bytes(_sysctl(f"hw.perflevel{level}.logicalcpu"), "little")
+        for level in range(levels)
+        if _sysctl(f"hw.perflevel{level}.name").startswith(b"Efficiency")
+    )
+
+
+def _sysctl(name: str) -> bytes:
+    """The bytes of one of macOS's settings, or none if this Mac lacks it."""
+    value = ctypes.create_string_buffer(64)
+    size = ctypes.c_size_t(len(value))
+    has_failed = ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return b"" if has_failed else value.raw[: size.value]
 
 
 @functools.cache
