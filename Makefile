@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(IN
 PYTEST := OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
 FASTEST := --contenders minigrad-jit jax-jit torch-fused
 
-.PHONY: demo test test-all test-gpu test-windows test-arm lint bench bench-gpu docs notebook package extras peers cuda-check
+.PHONY: demo test test-all test-gpu test-windows test-arm test-browser test-newest lint bench bench-gpu docs notebook package extras peers cuda-check
 
 demo: .venv/.base
 	@$(BIN)/python examples/digits.py
@@ -29,6 +29,14 @@ test-windows: .venv/.compiler
 
 test-arm: .venv/.base
 	$(BIN)/python .ci/emulate.py arm
+
+# Pyodide, the Python of JupyterLite, under Node. It needs node and npm.
+test-browser: .venv/.dev
+	$(BIN)/python .ci/check_browser.py
+
+# `make demo` and `make test` in a copy of the checkout, on the newest Python that can be had.
+test-newest: .venv/.base
+	$(BIN)/python .ci/check_newest_python.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

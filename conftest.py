@@ -14,6 +14,7 @@ from minigrad.compiler import codes, toolchain
 from minigrad.compiler.cpu import bridge
 from tests import helpers
 from tests.gpu import stand_in
+from tests.lacking import skip_for_what_is_lacking  # noqa: F401
 
 
 def pytest_addoption(parser):

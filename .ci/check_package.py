@@ -1,6 +1,6 @@
 """Install minigrad in three ways, each in an empty environment outside the checkout, and use it there.
 
-The same three environments cover the oldest dependencies that we declare, the newest, and the newest Python at hand.
+The wheel's environment has the oldest dependencies that we declare, and runs the tests that lean on them.
 """
 
 import os
@@ -15,18 +15,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-# The tests that lean hardest on NumPy's behaviour and, for guards and a rule's fast form, on Python's bytecode.
-QUICK_TESTS = [
-    "tests/core/test_tensors.py",
-    "tests/ops/test_indexing.py",
-    "tests/autodiff/test_gradients.py",
-    "tests/test_random.py",
-    "tests/nn/test_module.py",
-    "tests/files/test_weights.py",
-    "tests/capture/test_contract.py",
-    "tests/core/test_trees.py",
-    "tests/fast/test_rules.py",
-]
+# The tests that lean hardest on NumPy's and safetensors' behaviour.
+TESTS = ["tests/ops", "tests/core", "tests/fast", "tests/autodiff", "tests/files", "tests/nn/test_module.py"]
+TESTS += ["tests/test_random.py", "tests/test_linalg.py", "tests/capture/test_contract.py"]
 # Neither the checkout nor a forced compiler setting may leak in.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "MINIGRAD_"))}
 
@@ -38,32 +29,16 @@ def run(*command: str | Path, cwd: Path, **variables: str) -> str:
     return done.stdout.strip()
 
 
-def newest_python() -> str:
-    """The newest released Python on the PATH or under pyenv."""
-    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-    candidates = [sys.executable, *(shutil.which(f"python3.{minor}") for minor in range(sys.version_info.minor, 30))]
-    candidates += map(str, pyenv.glob("versions/3.[1-9][0-9].*/bin/python"))
-    versions = {}
-    for python in filter(None, candidates):
-        # A pyenv shim is on the PATH even when it cannot run.
-        answer = subprocess.run([python, "--version"], capture_output=True, text=True).stdout
-        if match := re.fullmatch(r"Python 3\.(\d+)\.(\d+)\n", answer):
-            versions[int(match[1]), int(match[2])] = python
-    if max(versions)[0] <= (oldest := int(PROJECT["requires-python"].removeprefix(">=3."))):
-        raise SystemExit(f"This check needs a Python newer than 3.{oldest}, on the PATH as python3.N or under pyenv.")
-    return versions[max(versions)]
-
-
 def files_of(package: Path) -> set[Path]:
     files = (path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     return {path.relative_to(package) for path in files if not path.name.startswith(".")}
 
 
-def check(folder: Path, base_python: str, requirements: list[str], tests: list[str]) -> str:
+def check(folder: Path, requirements: list[str], tests: list[str]) -> str:
     folder.mkdir()
     python = folder / "venv/bin/python"
     install = (sys.executable, "-m", "pip", "--python", python, "install", "--no-compile")
-    run(base_python, "-m", "venv", "--without-pip", "venv", cwd=folder)
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=folder)
     run(*install, *requirements, cwd=folder)
 
     (installed,) = folder.glob("venv/lib/*/site-packages/minigrad")
@@ -81,12 +56,11 @@ def check(folder: Path, base_python: str, requirements: list[str], tests: list[s
         shutil.copytree(ROOT / "tests", folder / "tests", ignore=shutil.ignore_patterns("__pycache__"))
         for name in ("conftest.py", "pyproject.toml"):
             shutil.copy(ROOT / name, folder)
-        report += f"; {run(python, '-m', 'pytest', '-q', *tests, cwd=folder).splitlines()[-1]}"
+        report += f"; {run(python, '-m', 'pytest', '-q', '--quick', *tests, cwd=folder).splitlines()[-1]}"
     return report
 
 
 def main(scratch: Path) -> None:
-    newest = newest_python()
     # A repository of the working tree, so that uncommitted changes are checked too.
     git = ("git", "--git-dir", scratch / "repo.git", "--work-tree", ROOT)
     run("git", "init", "--bare", "repo.git", cwd=scratch)
@@ -98,9 +72,9 @@ def main(scratch: Path) -> None:
     oldest = [requirement.replace(">=", "==") for requirement in PROJECT["dependencies"]]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = [
-            pool.submit(check, scratch / "wheel", sys.executable, [str(wheel), *oldest], QUICK_TESTS),
-            pool.submit(check, scratch / "sdist", newest, [str(sdist)], QUICK_TESTS),
-            pool.submit(check, scratch / "git", sys.executable, [f"git+{(scratch / 'repo.git').as_uri()}"], []),
+            pool.submit(check, scratch / "wheel", [str(wheel), *oldest], TESTS),
+            pool.submit(check, scratch / "sdist", [str(sdist)], []),
+            pool.submit(check, scratch / "git", [f"git+{(scratch / 'repo.git').as_uri()}"], []),
         ]
         for job in jobs:
             print(job.result())

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import math
 import os
 import platform
 import subprocess
 import sys
+import sysconfig
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +20,9 @@ import minigrad as mg
 from minigrad import nn, optim
 from minigrad.compiler import cache, compilers, toolchain
 from minigrad.compiler.cpu import threads
+from minigrad.core.system import IN_A_BROWSER
 from minigrad.nn import functional as F
+from minigrad.watching import following
 
 _VECTORS = {"__AVX512F__": "512 bits (AVX-512)", "__AVX2__": "256 bits (AVX2)", "__AVX__": "256 bits (AVX)"}
 _VECTORS |= {"__SSE2__": "128 bits (SSE2)", "__ARM_NEON": "128 bits (NEON)"}
@@ -27,6 +31,13 @@ _SETTINGS = ("CC", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES", "MINIGRAD_CFLAGS",
 
 class _Problem(Exception):
     """What is wrong, and its cure."""
+
+
+def _python() -> str:
+    text = f"{platform.python_version()} at {sys.executable}"
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        text += "\nIt is free-threaded, so each call of a compiled step starts in Python, and takes a little longer."
+    return text
 
 
 def _packages() -> str:
@@ -87,6 +98,24 @@ def _gpus() -> str:
     return ", ".join(map(str, mg.devices()[1:]))
 
 
+def _tracing() -> str:
+    if obstacle := following.obstacle():
+        raise _Problem(f"{obstacle.cause}, so mg.jit runs a function's Python on every call.", obstacle.cure)
+    return "mg.jit can follow this Python"
+
+
+def _replay() -> str:
+    """In this process, since a debugger or a coverage tool would not follow into another."""
+    step = mg.jit(mg.grad(lambda x: (x * math.sqrt(2)).sum()))
+    step(mg.ones(2))
+    last = step._recorder.last
+    if last is None or last.verdict:
+        cause = last.verdict.cause if last and last.verdict else "nothing was recorded"
+        cure = "Run it with no debugger. If that does not help, please report this output."
+        raise _Problem(f"mg.jit would run a plain function's Python on every call: {cause}.", cure)
+    return "a compiled step's later calls skip its Python"
+
+
 def _losses(wrap: Callable[[Any], Any] = lambda step: step) -> list[float]:
     mg.seed(0)
     model, opt = nn.Sequential(nn.Linear(200, 300), nn.Tanh(), nn.Linear(300, 10)), optim.SGDConfig().init()
@@ -103,6 +132,11 @@ def _losses(wrap: Callable[[Any], Any] = lambda step: step) -> list[float]:
 
 def _compare() -> None:
     np.testing.assert_allclose(_losses(mg.jit), _losses(), rtol=1e-4)
+
+
+def _step_without_compiling() -> str:
+    first, *_, last = _losses()
+    return f"the loss goes from {first:.3f} to {last:.3f} in plain mode"
 
 
 def _step() -> str:
@@ -129,22 +163,31 @@ def _show(name: str, check: Callable[[], str]) -> bool:
     return is_well
 
 
+def _compiling() -> list[bool]:
+    """The checks of mg.jit. Each is left out if it needs one that has failed."""
+    if IN_A_BROWSER:
+        _show("Compiler", lambda: "a browser has none, so mg.jit runs on NumPy: the same numbers, more slowly")
+        return [_show("Step", _step_without_compiling)]
+    results = [_show("Cache", _cache), _show("GPUs", _gpus)]
+    can_trace, can_compile = _show("Tracing", _tracing), _show("Compiler", _compiler)
+    if can_compile:
+        results += [_show("Vectors", _vectors), _show("Threads", _threads)]
+    if not (can_trace and can_compile):
+        _show("Step", _step_without_compiling)
+        return [False]
+    return [*results, _show("Step", _step) and _show("Replay", _replay)]
+
+
 def main() -> int:
     settings = ", ".join(f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ)
     results = [
         _show("minigrad", lambda: f"{mg.__version__} in {mg.__path__[0]}"),
-        _show("Python", lambda: f"{platform.python_version()} at {sys.executable}"),
+        _show("Python", _python),
         _show("System", lambda: f"{platform.platform(terse=True)}, {platform.machine()}"),
         _show("Packages", _packages),
         _show("Settings", lambda: settings or "none"),
-        _show("Cache", _cache),
-        _show("GPUs", _gpus),
-        can_compile := _show("Compiler", _compiler),
+        *_compiling(),
     ]
-    if can_compile:
-        results += [_show("Vectors", _vectors), _show("Threads", _threads), _show("Step", _step)]
-    else:
-        results += [_show("Step", lambda: "the loss goes from {:.3f} to {:.3f} in plain mode".format(*_losses()[::2]))]
     print("Everything works." if all(results) else "Something failed: see above.")
     return 0 if all(results) else 1
 

@@ -6,12 +6,15 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import minigrad as mg
+from minigrad.compiler import compilers
+from minigrad.compiler.cpu import bridge
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.simplify import drop_unused, share_repeats
 from minigrad.graph.tracing import Tracer
@@ -36,9 +39,23 @@ def lacking(what):
     pytest.skip(f"this machine lacks {what}", allow_module_level=True)
 
 
-def program(name):
+def program_path(name):
     """The path of a program. Without it the test is skipped."""
     return shutil.which(name) or lacking(name)
+
+
+def need_a_compiler():
+    if isinstance(compilers.find(), str):
+        lacking("a C compiler")
+
+
+def the_bridge():
+    """The C that tests a step's guards and starts it. Without it the test is skipped."""
+    need_a_compiler()
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        lacking("the global interpreter lock, on which the bridge relies")
+    assert bridge.load() is not None
+    return bridge.load()
 
 
 def leaf(values, dtype="float64", device=None):
@@ -55,8 +72,14 @@ def assert_close(got, expected, tolerance=1e-12):
     np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)
 
 
+def as_on_64_bits(expected, dtype):
+    """In a browser, NumPy's default integer is int32. minigrad's is int64 everywhere."""
+    return expected.astype(dtype) if (expected.dtype, dtype) == (np.int_, np.int64) else expected
+
+
 def assert_same(got, expected):
-    np.testing.assert_array_equal(values(got), values(expected), strict=True)
+    got = values(got)
+    np.testing.assert_array_equal(got, as_on_64_bits(values(expected), got.dtype), strict=True)
 
 
 def value_and_gradients(function):
@@ -79,6 +102,8 @@ def python(*arguments, **environment):
         cwd=ROOT,
         env={**os.environ, **{name: str(value) for name, value in environment.items()}},
     )
+    if "CannotBuild" in done.stderr + done.stdout or "no working C compiler" in done.stderr:
+        need_a_compiler()
     assert done.returncode == 0, done.stderr
     return done
 

@@ -16,9 +16,9 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          # The last is the default. The package check finds the newer one by itself.
+          # The last is the default. `make test-newest` finds the newer one by itself.
           python-version: |
-            3.13
+            3.x
             3.11
       - run: .ci/run
 
@@ -38,8 +38,10 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.13"
+          python-version: "3.x"
       - run: python -m pip install ".[compiler]" pytest
       - run: python -m minigrad
       - run: python -W error examples/digits.py
       - run: python -m pytest -q tests/compiler/test_platforms.py tests/compiler/test_toolchain.py
+      - run: make demo test
+        if: runner.os != 'Windows' && matrix.cc == ''

@@ -29,7 +29,6 @@ from minigrad.core.slots import (
     owner_of,
     written_at,
 )
-from minigrad.core.system import IN_A_BROWSER
 from minigrad.graph.outlines import Outline
 from minigrad.graph.questions import work_of
 from minigrad.random import stream
@@ -175,7 +174,7 @@ class Recording:
 
     def load(self, wait: bool) -> bool:
         """Whether it can be replayed now."""
-        if self.call is None and not IN_A_BROWSER:
+        if self.call is None:
             code = self.code
             if not (code.is_built or code.problem):
                 code.build() if wait else background.submit(code.build)

@@ -17,6 +17,7 @@ from minigrad.compiler.buffers import Given
 from minigrad.compiler.cpu import threads
 from minigrad.compiler.lowering import lower
 from minigrad.core.locks import new_lock
+from minigrad.core.system import IN_A_BROWSER
 from minigrad.graph.graphs import Graph, Var
 from minigrad.graph.outlines import Outline
 from minigrad.graph.tracing import Sources
@@ -46,6 +47,8 @@ class Code:
         self._fixed = {i: data.tobytes() for i, (_, data) in enumerate(constants) if i not in free}
         self.is_built, self.status = False, ["not ready"]  # in a list, so that a report can follow it without the code
         self.problem: Exception | None = None
+        if IN_A_BROWSER:  # known at once, so no time goes on the passes, and no thread is started
+            self.problem, self.status[0] = toolchain.CannotBuild(compilers.find()), "no compiler in a browser"
         self._unlowered = [(graph, sources, self.groups_in(outline), outline.callbacks)]
         self._lock = new_lock()
 

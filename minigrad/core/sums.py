@@ -14,6 +14,7 @@ import numpy as np
 
 from minigrad.core.device import Array
 from minigrad.core.dtypes import DType, float32, float64
+from minigrad.core.system import IN_A_BROWSER
 
 SHORT_SUM = 256  # terms. So many in a row are right to 1e-5.
 SHORT_PRODUCT = 1024  # BLAS keeps several running totals, or blocks of them
@@ -45,6 +46,8 @@ def stretch_of(a: Array, b: Array) -> int:
         return 0
     rows, columns = a.shape[-2], b.shape[-1]
     is_wide = min(rows, columns) >= 8 and rows * columns * depth > 1 << 21
+    if is_wide and IN_A_BROWSER:  # NumPy has no BLAS there, and keeps one running total
+        return SHORT_PRODUCT
     return SHORT_SUM if not is_wide else DEEP_PRODUCT // 4 * (depth > DEEP_PRODUCT)
 
 

@@ -52,10 +52,13 @@ def as_array(name: str, value: Any) -> np.ndarray:
         return value.numpy()
     refuse_masked(name, value)
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except ValueError:
         cure = "Pad them to one length, as collate_fn=mg.data.pad_sequence does for each batch."
         raise ShapeError(f"The rows of {name} differ in length.", cure) from None
+    if isinstance(value, (int, list, tuple, range)) and array.dtype == np.int_:
+        return array.astype(np.int64, copy=False)  # in a browser, NumPy reads Python's ints as int32
+    return array
 
 
 def read_rows(name: str, source: Any, target: Target | None = None) -> np.ndarray:

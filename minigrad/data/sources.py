@@ -88,7 +88,7 @@ def _values_of(x: Tensor) -> np.ndarray:
 def _rows_of(array: np.ndarray, rows: Rows) -> np.ndarray:
     """`take` is faster than indexing, but would first copy the whole of an array that is not dense."""
     is_dense = array.flags.c_contiguous and array.flags.aligned
-    return array.take(rows, 0) if isinstance(rows, np.ndarray) and is_dense else array[rows]
+    return array.take(rows.astype(np.intp, copy=False), 0) if isinstance(rows, np.ndarray) and is_dense else array[rows]
 
 
 class Items:

@@ -23,10 +23,10 @@ def positions(name: str, xp: Any, x: Array, axis: tuple[int, ...]) -> Any:
         if xp is not np and x.dtype.kind == "f":  # of several NaNs, CuPy finds any one
             is_nan = lines != lines
             best = xp.where(is_nan.max(axis[0]), is_nan.argmax(axis[0]), best)
-        return xp.asarray(best, order="C"), ()
-    out = np.empty(before + after, np.int64)
+        return xp.asarray(best, np.int64, order="C"), ()
+    out = np.empty(before + after, np.intp)
     _fill(name, np.moveaxis(x, axis, range(-len(axis), 0)), out)
-    return out, ()
+    return out.astype(np.int64, copy=False), ()
 
 
 def _fill(name: str, x: np.ndarray, out: np.ndarray) -> None:

@@ -39,6 +39,7 @@ def cross_entropy(xp: Any, logits: Array, target: Array, *options: Array, ignore
             target, count = target * (counted := target != ignore_index), int(np.count_nonzero(counted))
             if target.view("uint64").max() >= classes:
                 return None
+        target = target.astype(np.intp, copy=False)  # `take` refuses int64 in a browser
         picked = shifted.take(places := starts + target)
         if weight is not None:
             own = mass = weight.take(target)

@@ -152,6 +152,8 @@ def arange(
     if step == 0:
         raise ValueError("arange needs a step that is not 0.")
     values = np.arange(0, start, step) if stop is None else np.arange(start, stop, step)
+    if values.dtype.kind == "i":
+        values = values.astype("int64", copy=False)  # in a browser, NumPy gives int32
     return Tensor(values, _float_unless(dtype) if values.dtype.kind == "f" else dtype, device, requires_grad)
 
 

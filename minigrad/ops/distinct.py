@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core import Tensor
+from minigrad.core import Tensor, int64
 from minigrad.ops.axes import one_axis, takes_axis
 from minigrad.ops.logic import values_for_shape
 from minigrad.ops.operands import TensorLike, as_tensor
@@ -37,7 +37,7 @@ def _distinct(name: str, a: TensorLike, axis: int | None = None, equal_nan: bool
     axis = None if axis is None else one_axis(name, axis, x.shape)
     values = values_for_shape(name, x, "Do this outside the function, or count with mg.bincount and a minlength.")
     _, *found = np.unique(values, True, True, True, axis, equal_nan=equal_nan)
-    first, inverse, counts = (as_tensor(array, device=x.device) for array in found)
+    first, inverse, counts = (as_tensor(array, int64, x.device) for array in found)
     return UniqueAll(take(x, first, axis), first, inverse, counts)
 
 

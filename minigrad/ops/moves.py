@@ -48,7 +48,8 @@ def _scattered(pieces: list[Piece]) -> Tensor:
 def _scatter(xp: Any, values: Array, *indices: Array, shape: tuple[int, ...], add: bool) -> Array:
     repeats = indices[0].size * add
     if xp is np and repeats > sums.SHORT_SUM:  # a large table is worth keeping in float32, if that will do
-        repeats = min(np.bincount((index % size).ravel()).max() for index, size in zip(indices, shape))
+        places = [(index % size).ravel().astype(np.intp, copy=False) for index, size in zip(indices, shape)]
+        repeats = min(np.bincount(each).max() for each in places)
     out = xp.zeros(shape, dtype := sums.running_type(values.dtype, repeats))
     (add_at if add else set_at)(xp, out, indices, values.astype(dtype, copy=False))
     return out.astype(values.dtype, copy=False)

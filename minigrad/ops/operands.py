@@ -136,6 +136,8 @@ def _own_dtype(value: Any, array: np.ndarray | None = None) -> DType:
         return np.dtype(value.__cuda_array_interface__["typestr"])
     else:
         dtype = (_host_array(value) if array is None else array).dtype
+    if dtype is not int64 and dtype == np.int_ and _is_python_data(value):
+        return int64  # in a browser, NumPy reads Python's ints as int32
     return float32 if dtype.kind == "f" and _is_python_data(value) else dtype
 
 

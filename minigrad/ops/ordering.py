@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core import Tensor, apply, define
+from minigrad.core import Array, Tensor, apply, define
 from minigrad.core.errors import ShapeError
 from minigrad.ops import families
 from minigrad.ops.axes import Axes, ShapeLike, along, integers, one_axis, some_axes, takes_axis
@@ -18,7 +18,12 @@ from minigrad.ops.views import ravel
 
 __all__ = ["argsort", "flip", "roll", "sort", "top_k"]
 
-ARGSORT = define("argsort", families.SORT, lambda xp, x, axis: xp.argsort(x, axis=axis, kind="stable"), axes=("axis",))
+
+def _argsort(xp: Any, x: Array, axis: int) -> Array:
+    return xp.argsort(x, axis=axis, kind="stable").astype("int64", copy=False)  # in a browser, NumPy gives int32
+
+
+ARGSORT = define("argsort", families.SORT, _argsort, axes=("axis",))
 
 
 @takes_axis

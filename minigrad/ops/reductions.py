@@ -61,7 +61,7 @@ def _first_position_of(extreme: Callable[..., Tensor], x: Tensor, axis: tuple[in
 def _first_match(x: Tensor, best: Tensor, axes: tuple[int, ...], steps: list[int], start: int, none: int) -> Tensor:
     """Positions are sums of one offset for each axis. Compiled, the loop adds those up, and stores none."""
     offsets = [np.arange(x.shape[i]).reshape(-1, *[1] * (x.ndim - i - 1)) * step for i, step in zip(axes, steps)]
-    positions = views.broadcast_to(as_tensor(offsets[0] + start, device=x.device), x.shape)
+    positions = views.broadcast_to(as_tensor(offsets[0] + start, int64, x.device), x.shape)
     return min(where((x == best) | isnan(x), builtins.sum(offsets[1:], positions), none), axes)
 
 

@@ -39,7 +39,7 @@ def _erf(xp: Any, x: Array) -> Array:
         return xp.erf(x)
     size = xp.minimum(xp.abs(x), 6)
     nearest = xp.rint(xp.fmax(size, 0) * _ERF_STEPS)
-    offset, entry, total = size - nearest / _ERF_STEPS, nearest.astype("int64"), 0
+    offset, entry, total = size - nearest / _ERF_STEPS, nearest.astype(np.intp), 0
     for row in _erf_table()[: 4 if x.dtype.itemsize == 4 else 8][::-1]:
         total = total * offset + xp.asarray(row, x.dtype).take(entry)
     return xp.copysign(total, x)

@@ -11,7 +11,9 @@ polar = mg.custom_op(
     lambda g, out, x, y: (g[0] * x / out[0] - g[1] * out[1] / x, g[0] * y / out[0] + g[1] / x),
 )
 # Results of other shapes and dtypes
-peak = mg.custom_op(lambda x: (x.max(), x.argmax(), x * 2), lambda g, out, x: g[0] * (x == out[0]) + 2 * g[2])
+peak = mg.custom_op(
+    lambda x: (x.max(), x.argmax().astype("int64"), x * 2), lambda g, out, x: g[0] * (x == out[0]) + 2 * g[2]
+)
 
 
 def by_ops(x, y):

@@ -16,7 +16,7 @@ import minigrad as mg
 from minigrad import nn, optim
 from minigrad.capture import recorder
 from minigrad.nn import functional as F
-from tests.helpers import assert_close, assert_same, leaf, python_runs
+from tests.helpers import assert_close, assert_same, leaf, need_a_compiler, python_runs
 
 SCALE = 1.0
 
@@ -337,6 +337,7 @@ def test_methods_modules_partials_and_nested_jitted_functions():
 
 
 def test_threads_can_share_a_function():
+    need_a_compiler()  # now, since another thread could not skip the test
     f, results = mg.jit(lambda x: (x @ x).sum()), {}
 
     def work(n):

@@ -134,7 +134,7 @@ def test_a_full_temporary_folder_falls_back_on_the_cache_and_is_named_if_that_is
     )
     monkeypatch.setenv("CC", f"sh {compiler}")
     monkeypatch.setenv("ROOM", str(cache))
-    assert mg.jit(mg.exp)(mg.zeros(())).item() == len(list(cache.iterdir())) == 1
+    assert mg.jit(mg.exp)(mg.zeros(())).item() == len(list(cache.glob("*.mglib"))) == 1
     monkeypatch.setenv("ROOM", "nowhere")
     with pytest.warns(RuntimeWarning, match="has room to compile in"):
         assert mg.jit(mg.cos)(mg.zeros(())).item() == 1

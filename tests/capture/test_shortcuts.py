@@ -19,13 +19,14 @@ from minigrad.compiler.cpu import bridge
 from minigrad.watching import guards
 from minigrad.watching.values import slots_of
 from minigrad.watching.watches import Source, key_watch, names_watch
-from tests.helpers import assert_close
+from tests.helpers import assert_close, the_bridge
 
 
 @pytest.fixture(params=["in C", "in Python"])
 def either_way(request, monkeypatch):
-    assert bridge.load() is not None
-    if request.param == "in Python":
+    if request.param == "in C":
+        the_bridge()
+    else:
         monkeypatch.setattr(bridge, "load", lambda wait: None)
 
 
@@ -37,6 +38,8 @@ def settled(function, *args):
 
 
 def test_tensors_arrays_numbers_and_tuples_of_them_take_it(monkeypatch):
+    the_bridge()
+
     def f(pair, array, gain, name):
         return pair[0] * np.cos(gain) + array, (None, pair[1] * gain)
 
@@ -118,6 +121,7 @@ def test_its_results_are_made_as_the_other_calls_are():
 
 
 def test_calls_keep_nothing_and_a_function_goes_without_the_collector():
+    the_bridge()
     model, x = nn.Linear(2, 2), mg.ones((4, 2))
     step, gain = settled(lambda x, gain: model(x) * gain, x, 0.5), float("0.25")
     watched = [x._data, gain, None, True, np.ndarray, model]
@@ -139,6 +143,7 @@ def test_calls_keep_nothing_and_a_function_goes_without_the_collector():
 
 def test_other_threads_run_during_a_step():
     """This one waits, with no Python in it, for what only another thread can do."""
+    the_bridge()
     source = "int step(volatile int **memory) { *memory[0] = 1; while (*memory[0] < 2) {} return 0; }"
     call, flag = settled(lambda x: x + 1, mg.ones(1))._usual.call, np.zeros(1, np.intc)
     call._step, call._pointers[0] = toolchain.load(source).step, flag.ctypes.data
@@ -149,7 +154,7 @@ def test_other_threads_run_during_a_step():
         flag[0] = 2
 
     threading.Thread(target=answer).start()
-    call.in_c(bridge.load())([np.ones(1, "float32")])
+    call.in_c(the_bridge())([np.ones(1, "float32")])
     assert flag[0] == 2
 
 
@@ -174,6 +179,7 @@ def test_the_modes_count():
 
 @pytest.mark.parametrize("wait", [True, False])
 def test_the_c_is_loaded_only_for_a_function_that_is_called_often(monkeypatch, wait):
+    the_bridge()
     monkeypatch.setattr(bridge, "_loader", bridge._Loader())
     monkeypatch.setattr(jitted, "BRIDGE_AFTER", 8)
     step, x, end = mg.jit(mg.exp, wait=wait), mg.zeros(1), time.monotonic() + 60
@@ -191,9 +197,9 @@ def test_the_c_agrees_with_python_on_dicts_that_change_at_random():
         for _ in range(150):
             watches = [names_watch(source, holder, mapping) for holder in (object(), object)]  # an instance, a class
             watches.append(key_watch(source, mapping, keys[random.integers(12)]))
-            tests = [bridge.load().for_reads([watch.read], [watch.value]) for watch in watches]
+            tests = [the_bridge().for_reads([watch.read], [watch.value]) for watch in watches]
             whole, items = (
-                [each.for_dicts([{"a": 1}, mapping]) for each in (bridge.load(), guards.Tests())],
+                [each.for_dicts([{"a": 1}, mapping]) for each in (the_bridge(), guards.Tests())],
                 [*mapping.items()],
             )
             for key in [keys[i] for i in random.integers(12, size=20)]:
@@ -209,7 +215,7 @@ def test_the_c_agrees_with_python_on_dicts_that_change_at_random():
 
 def test_an_error_in_a_read_comes_through_the_c():
     with pytest.raises(ZeroDivisionError):
-        bridge.load().for_reads([lambda: 1 / 0], [None])()
+        the_bridge().for_reads([lambda: 1 / 0], [None])()
 
 
 def test_arrays_of_another_layout_leave_the_c_unused(monkeypatch):

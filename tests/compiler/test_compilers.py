@@ -11,6 +11,7 @@ import pytest
 import minigrad as mg
 from minigrad import __main__ as self_check
 from minigrad.compiler import compilers, toolchain
+from minigrad.watching import opcodes
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32" or not shutil.which("cc"), reason="its compilers wrap cc in sh")
@@ -110,6 +111,22 @@ def test_the_self_check_passes_here():
     said = rows(done.stdout)
     assert mg.__version__ in said["minigrad"] and "numpy 2" in said["Packages"] and "bits" in said["Vectors"]
     assert os.environ["MINIGRAD_CACHE_DIR"] in said["Cache"] and "compiled" in said["Step"] and said["Threads"]
+    assert "skip its Python" in said["Replay"]
+
+
+def test_the_self_check_names_a_python_that_is_too_new(monkeypatch, capsys):
+    monkeypatch.setattr(opcodes, "NEWEST_PYTHON", (3, 10))
+    assert self_check.main() == 1
+    said = capsys.readouterr().out
+    assert "instructions of Python 3." in rows(said)["Tracing"] and "Upgrade minigrad" in said
+    assert said.count("FAILED") == 1 and "plain mode" in rows(said)["Step"]
+
+
+def test_the_self_check_says_why_a_step_is_not_replayed(monkeypatch):
+    assert self_check._replay()
+    monkeypatch.setattr(self_check.math, "sqrt", lambda x: os.getpid())
+    with pytest.raises(self_check._Problem, match="on every call.*getpid"):
+        self_check._replay()
 
 
 def test_the_self_check_gives_a_cure_for_each_failure(install, tmp_path, capsys):

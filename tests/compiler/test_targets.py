@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -15,22 +14,16 @@ from minigrad.nn import functional as F
 from tests.compiler.test_bodies import filtered
 from tests.compiler.test_direct_kernels import compare_one_of_each
 from tests.compiler.training import NETWORKS, cut_finely, train
-from tests.helpers import assert_close, python
+from tests.helpers import assert_close, program_path, python
 from tests.random_graphs import random_program
 from tests.transforms.test_loops import assert_like_python
-
-
-def require(program):
-    if not shutil.which(program) and not os.environ.get("MINIGRAD_REQUIRE_PEERS"):
-        pytest.skip(f"{program} is not installed")
-
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(("compiler", "flags"), [("clang", ""), ("gcc", "-march=x86-64"), ("gcc", "-march=haswell")])
 def test_other_compilers_and_targets_give_the_same_numbers(monkeypatch, compiler, flags):
-    require(compiler)
+    program_path(compiler)
     if flags and (os.uname().machine != "x86_64" or "avx2" not in toolchain._processor()):
         pytest.skip(f"{flags} cannot run here")
     monkeypatch.setenv("CC", compiler)
@@ -50,7 +43,7 @@ def test_other_compilers_and_targets_give_the_same_numbers(monkeypatch, compiler
     ("compiler", "target"), [("aarch64-linux-gnu-gcc", "-march=armv8-a"), ("gcc", "-march=icelake-server")]
 )
 def test_the_c_cross_compiles(monkeypatch, tmp_path, compiler, target):
-    require(compiler)
+    program_path(compiler)
     if compiler == "gcc" and os.uname().machine != "x86_64":
         pytest.skip("this gcc is not for x86-64")
     cut_finely(monkeypatch, threads=2)
@@ -75,7 +68,7 @@ def test_the_c_cross_compiles(monkeypatch, tmp_path, compiler, target):
 
 
 def use_for_x86(monkeypatch, compiler):
-    require(compiler)
+    program_path(compiler)
     if os.uname().machine != "x86_64":
         pytest.skip(f"this {compiler} is not for x86-64")
     monkeypatch.setenv("CC", compiler)
@@ -152,7 +145,7 @@ print(len(NETWORKS))
 
 
 def test_the_c_is_clean_under_the_address_and_undefined_behaviour_sanitizers():
-    require("gcc")
+    program_path("gcc")
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     if not os.path.isabs(runtime):
         pytest.skip("gcc has no sanitizer runtime here")

@@ -1,13 +1,14 @@
 """Building exported C into a program, and calling it."""
 
+import functools
 import re
-import shutil
 import subprocess
+import tempfile
 
 import numpy as np
-import pytest
 
 import minigrad as mg
+from tests.helpers import lacking, program_path
 
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -36,9 +37,17 @@ int main(void) {{
 """
 
 
+@functools.cache
+def has_sanitizers(compiler):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [compiler, *SANITIZED, "-x", "c", "-", "-o", f"{folder}/empty"]
+        return not subprocess.run(command, input=b"int main(void) { return 0; }", capture_output=True).returncode
+
+
 def compile_with(compiler, *arguments):
-    if not shutil.which(compiler):
-        pytest.skip(f"{compiler} is not installed")
+    program_path(compiler)
+    if SANITIZED[0] in arguments and not has_sanitizers(compiler):
+        lacking(f"the sanitizers' libraries for {compiler}")
     done = subprocess.run(
         [compiler, *LANGUAGES[compiler], *STRICT, *map(str, arguments)], capture_output=True, text=True
     )

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.helpers import lacking, program
+from tests.helpers import lacking, program_path
 
 HEADER = Path(__file__).with_name("emulation.h").read_text()
 FIBERS = Path(__file__).with_name("fibers.c").read_text()
@@ -20,7 +20,9 @@ int main(void) { unsigned thread; return run_block(count, 0, 2, &thread) || pass
 
 
 def _gxx(flags, text, language="c++"):
-    return subprocess.run([program("g++"), "-x", language, "-", *flags], input=text, capture_output=True, text=True)
+    return subprocess.run(
+        [program_path("g++"), "-x", language, "-", *flags], input=text, capture_output=True, text=True
+    )
 
 
 def _load(flags, text, language="c++"):

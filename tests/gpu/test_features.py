@@ -10,7 +10,7 @@ import pytest
 import minigrad as mg
 from minigrad import nn, optim
 from minigrad.nn import functional as F
-from tests.helpers import assert_close, assert_same, python_runs
+from tests.helpers import assert_close, assert_same, need_a_compiler, python_runs, the_bridge
 
 
 @mg.jit
@@ -59,6 +59,7 @@ def test_a_call_need_not_wait_for_the_compiler(gpu):
 
 
 def test_threads_may_share_a_step(gpu):
+    need_a_compiler()  # now, since another thread could not skip the test
     step, found = mg.jit(lambda x, n: (x * n).sum(0).sum()), {}
 
     def work(n):
@@ -87,6 +88,7 @@ def test_what_has_a_direct_kernel_on_the_cpu_falls_back_to_its_definition(gpu, i
 
 
 def test_a_step_on_any_device_takes_the_shortcut(device, monkeypatch):
+    the_bridge()
     step = mg.jit(lambda x: x.sum())
     assert [step(mg.ones(2, device=device)).item() for _ in range(3)] == [2] * 3
     with monkeypatch.context() as patch:

@@ -3,7 +3,7 @@
 import numpy as np
 
 import minigrad as mg
-from tests.helpers import leaf
+from tests.helpers import as_on_64_bits, leaf
 
 
 class Case:
@@ -69,6 +69,7 @@ class Trial:
     def check(self, outputs, grads):
         tolerance = 1e-11 if self.dtype == "float64" else 1e-4
         for a, b in zip(outputs, self.outputs, strict=True):
+            b = as_on_64_bits(b, a.dtype)
             assert (a.shape, a.dtype) == (b.shape, self.dtype if b.dtype.kind == "f" else b.dtype), self.name
             np.testing.assert_allclose(a.numpy(), b, tolerance, tolerance, err_msg=self.name)
         terms = np.concatenate([(grad.numpy() * d).ravel() for grad, d in zip(grads, self.directions)])

@@ -82,7 +82,7 @@ def test_mpi4py_is_imported_only_by_world_and_its_absence_names_the_cure():
         except ImportError as error:
             print(error)
     """
-    assert "pip install '.[mpi]'" in python("-c", script).stdout
+    assert 'pip install ".[mpi]"' in python("-c", script).stdout
 
 
 @pytest.mark.slow

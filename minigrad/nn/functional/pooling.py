@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.autodiff.by_definition import transparent
-from minigrad.core import Tensor, apply, no_grad, sums
+from minigrad.core import Tensor, apply, int64, no_grad, sums
 from minigrad.core.errors import ShapeError
 from minigrad.nn.functional.windows import Sizes, Window, padded, per_axis, require_images
 from minigrad.ops.axes import ShapeLike, along
@@ -85,7 +85,7 @@ class _Pool:
             return out
         parts = self.parts(self.x, -math.inf)
         plane = self.x.shape[-len(self.padding) :]
-        places = self.parts(as_tensor(np.arange(math.prod(plane)).reshape(plane), device=out.device), -1)
+        places = self.parts(as_tensor(np.arange(math.prod(plane)).reshape(plane), int64, out.device), -1)
         indices = places[-1]
         for part, place in zip(parts[::-1], places[::-1]):
             indices = where(((part == out) | isnan(part)) & (place >= 0), place, indices)
@@ -205,6 +205,6 @@ def adaptive_max_pool2d(
     places = (rows[:, None, :, None] * width + columns[:, None]).reshape(math.prod(cells), -1)
     flat = x.reshape(*leading, height * width)
     with no_grad():
-        indices = as_tensor(places, device=x.device)[np.arange(len(places)), flat[..., places].argmax(-1)]
+        indices = as_tensor(places, int64, x.device)[np.arange(len(places)), flat[..., places].argmax(-1)]
     out = take_along_axis(flat, indices).reshape(*leading, *cells)
     return (out, indices.reshape(out.shape)) if return_indices else out
