@@ -1,5 +1,6 @@
 """Set-up shared by the tests and by the examples in docstrings."""
 
+import gc
 import itertools
 import os
 import signal
@@ -47,6 +48,12 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if {"device", "gpu"} & set(getattr(item, "fixturenames", ()))]
     if config.getoption("quick"):
         items[:] = _quick(items)
+
+
+def pytest_collection_finish():
+    """Many tests run the garbage collector, which would go through all the collected tests each time."""
+    gc.collect()
+    gc.freeze()
 
 
 def _quick(items):

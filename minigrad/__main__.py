@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -107,12 +108,11 @@ def _tracing() -> str:
 def _replay() -> str:
     """In this process, since a debugger or a coverage tool would not follow into another."""
     step = mg.jit(mg.grad(lambda x: (x * math.sqrt(2)).sum()))
-    step(mg.ones(2))
-    last = step._recorder.last
-    if last is None or last.verdict:
-        cause = last.verdict.cause if last and last.verdict else "nothing was recorded"
-        cure = "Run it with no debugger. If that does not help, please report this output."
-        raise _Problem(f"mg.jit would run a plain function's Python on every call: {cause}.", cure)
+    with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught:
+        for _ in range(4):
+            step(mg.ones(2))
+    if caught:
+        raise _Problem(str(caught[0].message), "Run it with no debugger. If that does not help, report this output.")
     return "a compiled step's later calls skip its Python"
 
 

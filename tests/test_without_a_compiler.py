@@ -82,7 +82,8 @@ def test_indices_and_pythons_ints_have_64_bits():
     indices += [F.adaptive_max_pool2d(x[None], (1, 3), return_indices=True)[1], mg.random.permutation(3)]
     counts = [(x > 1).sum(), mg.count_nonzero(x), mg.bincount([1]), mg.cumsum(x > 1)]
     batches = [*next(iter(mg.data.DataLoader([1, 2], batch_size=2))), mg.data.pad_sequence([[1], [2, 3]])]
-    assert [each.dtype for each in made + indices + counts + batches] == [mg.int64] * 24
+    for number, each in enumerate(made + indices + counts + batches):
+        assert each.dtype == mg.int64, number
     assert (mg.tensor(2**20) * 2**20).item() == 2**40
 
 

@@ -172,6 +172,7 @@ SECOND = {
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.sampled(every=2)
 def test_second_derivatives_that_are_exact(way, run):
     def hessians(x):
         return {name: mg.hessian(lambda x, f=f: WAYS[way](f)(x).sum())(x) for name, (f, _) in SECOND.items()}

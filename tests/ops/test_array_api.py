@@ -166,7 +166,7 @@ def named(call, name):
         (np.fft.fft, r"np\.fft\.fft\b"),
         (np.linalg.eig, r"np\.linalg\.eig\b"),
         (np.corrcoef, r"np\.corrcoef\b"),
-        (np.emath.sqrt, r"np\.lib\.scimath\.sqrt\b"),
+        (np.emath.sqrt, r"np\.lib\.(scimath|_scimath_impl)\.sqrt\b"),  # NumPy 2.1 gives it the second name
         (np.frompyfunc(abs, 1, 1), "the ufunc 'abs"),
         (lambda x: np.sum(x, initial=1), r"np\.sum\b.*'initial'"),
         (lambda x: np.exp(x, dtype=float), r"np\.exp\b.*'dtype'"),

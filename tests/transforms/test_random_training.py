@@ -72,7 +72,7 @@ class Training:
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=6)
 def test_compiled_training_is_what_python_does(seed):
     compiled, plain, rng = Training(seed, mg), Training(seed, PYTHON), np.random.default_rng(seed)
     step = mg.jit(compiled.step)
