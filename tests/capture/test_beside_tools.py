@@ -83,7 +83,7 @@ def under_pdb(program, commands):
 
 def test_a_breakpoint_of_pdb_does_not_make_a_step_stale(program):
     program.write_text(PROGRAM.replace("results = ", "breakpoint(); results = "))
-    done = under_pdb(program, [f"break {LINE_OF_THE_READ}"])
+    done = under_pdb(program, [f"break {program}:{LINE_OF_THE_READ}"])
     assert RIGHT in done.stdout, done.stderr
     assert "-> return x * gain" in done.stdout
 
