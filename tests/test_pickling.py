@@ -13,7 +13,7 @@ from minigrad import nn, optim
 from minigrad.core import by_id
 from minigrad.optim import schedules
 from tests.exporters import models
-from tests.helpers import ROOT, assert_same, leaf
+from tests.helpers import ROOT, assert_same, leaf, need_a_compiler
 
 X = np.linspace(-1, 1, 12, dtype="float32").reshape(6, 2)
 
@@ -277,6 +277,7 @@ if __name__ == "__main__":
 
 
 def test_a_run_goes_on_in_a_worker_and_comes_back(tmp_path, monkeypatch):
+    need_a_compiler()
     (script := tmp_path / "script.py").write_text(SCRIPT)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     done = subprocess.run([sys.executable, "-W", "error", script], capture_output=True, text=True)

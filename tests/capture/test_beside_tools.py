@@ -12,7 +12,7 @@ import pytest
 import minigrad as mg
 from minigrad import nn, optim
 from minigrad.watching import opcodes
-from tests.helpers import ROOT, assert_close, python, python_runs
+from tests.helpers import ROOT, assert_close, need_a_compiler, python, python_runs
 
 # It reads state in a function that it calls, and uses the standard library in the ways that a usual step does.
 PROGRAM = """\
@@ -49,6 +49,7 @@ def program(tmp_path):
 @pytest.mark.skipif(sys.platform == "win32", reason="making a link needs a privilege on Windows")
 def test_an_installation_behind_a_link_replays(what, program, tmp_path):
     """Homebrew points `sys.base_prefix` at a link. An environment is started through one if its folder has moved."""
+    need_a_compiler()
     link = tmp_path / "link"
     link.symlink_to(getattr(sys, what))
     interpreter = sys.executable
