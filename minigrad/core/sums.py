@@ -47,7 +47,7 @@ def stretch_of(a: Array, b: Array) -> int:
     rows, columns = a.shape[-2], b.shape[-1]
     is_wide = min(rows, columns) >= 8 and rows * columns * depth > 1 << 21
     if is_wide and IN_A_BROWSER:  # NumPy has no BLAS there, and keeps one running total
-        return SHORT_PRODUCT
+        return 2 * SHORT_SUM
     return SHORT_SUM if not is_wide else DEEP_PRODUCT // 4 * (depth > DEEP_PRODUCT)
 
 
