@@ -36,7 +36,7 @@ def frozen(value: Any) -> Any:
     kind = type(value)
     if kind in _AS_THEY_ARE or isinstance(value, (np.dtype, np.integer)):
         return value
-    if kind is tuple or kind is list:
+    if kind is list or isinstance(value, tuple):  # a named tuple too, such as a convolution's window
         return tuple([item if type(item) is int else frozen(item) for item in value])
     if kind is dict:
         return dict, *value, *map(frozen, value.values())
