@@ -9,6 +9,7 @@ import numpy as _numpy
 from minigrad import methods as _methods  # noqa: F401  first, since it gives Tensor its methods
 
 # isort: split
+from minigrad import eager as _eager  # noqa: F401  it registers its kernels
 from minigrad import fast as _fast  # noqa: F401  it registers its forms
 from minigrad import linalg as linalg
 from minigrad import nn as nn

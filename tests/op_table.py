@@ -13,6 +13,7 @@ from minigrad import linalg, random
 from minigrad.core.dispatch import apply
 from minigrad.linalg.systems import COFACTORS
 from minigrad.nn import functional as F
+from minigrad.nn.recurrent import RECURRENCE, _tanh_step
 from minigrad.ops import checks
 from minigrad.ops.elementwise import chain
 from minigrad.ops.moves import SCATTER
@@ -68,6 +69,17 @@ def layer_norm(x, weight, bias):
 
 def attention(q, k, v, bias=0):
     return softmax(np.where(np.tri(2, 3), q @ k.mT / np.sqrt(2) + bias, -np.inf), -1) @ v
+
+
+def recurrence(x, h, from_input, from_hidden):
+    is_real = mg.ones((2, 2, 1), "bool", x.device)
+    return apply(RECURRENCE, x, is_real, h, from_input, from_hidden, advance=_tanh_step, states=1)
+
+
+def two_steps(x, h, from_input, from_hidden):
+    first = np.tanh(x[:, 0] @ from_input.T + h @ from_hidden.T)
+    second = np.tanh(x[:, 1] @ from_input.T + first @ from_hidden.T)
+    return np.stack([first, second, second], 1)
 
 
 def convolution(x, weight, bias):
@@ -290,6 +302,7 @@ ROWS = [
         lambda x: -np.log(softmax(x, 1)[[0, 1], [2, 0]]).mean(),
         ONE,
     ),
+    Row("recurrence", recurrence, two_steps, ((2, 2, 3), (2, 2), (2, 3), (2, 2))),
     Row("convolution", partial(F.conv2d, padding=(1, 0)), convolution, ((2, 2, 2, 3), (2, 2, 2, 2), (2,))),
     Row(
         "transposed_convolution",

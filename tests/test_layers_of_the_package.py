@@ -20,7 +20,7 @@ LAYERS = [
     "nn optim",
     "fast distributions",
     "compiler",
-    "capture",
+    "capture eager",
     "data explain exporters testing",
     "checkpoint",
     "parallel",

@@ -16,7 +16,7 @@ from minigrad.autodiff.sweep import pull_back, sweep
 from minigrad.autodiff.totals import Total, pieces_before, whole
 from minigrad.core import Node, Tensor, current, mode, using
 from minigrad.core.errors import DeviceError, JitError, ShapeError, TapeError
-from minigrad.core.fast_forms import FORMS, attempt_backward
+from minigrad.core.fast_forms import attempt_backward
 from minigrad.core.slots import fits, is_mapped, mention, node_of, node_or_leaf, owner_of, unmapped, written_at
 from minigrad.ops import copies, views
 from minigrad.ops.operands import TensorLike, as_tensor
@@ -36,12 +36,11 @@ def cotangents(
     """
     kept: dict[Node | Tensor, Any] = {}
     stack, started_at = current(), current().started_at
-    forms = FORMS["numpy"] if mode.fast and not mode.grad and not stack.watches_derivatives else {}
+    may_be_fast = mode.fast and not mode.grad and not stack.watches_derivatives
     annotations = annotations_for(seeds, keep, within, facts)
 
     def derivative(node: Node, inputs: Sequence[Tensor], needs: list[bool], grad: Tensor) -> Sequence[Any]:
-        form = forms.get(node.primitive)
-        return (form and attempt_backward(form, node, needs, grad)) or pull_back(node, inputs, needs, grad)
+        return (may_be_fast and attempt_backward(node, needs, grad)) or pull_back(node, inputs, needs, grad)
 
     def visit(node: Node, total: Any) -> Iterable[tuple[Tensor, Any]]:
         inputs, needs = _saved_inputs(node, started_at), node.needs

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 
 from minigrad.core.errors import PACKAGE_FOLDER
-from minigrad.core.system import IN_A_BROWSER
+from minigrad.core.system import IN_A_BROWSER, is_watched
 
 PATIENCE, PULSE = 3.0, 0.5  # seconds
 UNROLLED = 1000  # ops that a Python loop has to record before it is named
@@ -30,8 +30,7 @@ class Progress:
 
     @contextmanager
     def of(self, phase: str) -> Iterator[None]:
-        is_watched = sys.stderr and (sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"))
-        if IN_A_BROWSER or not is_watched:
+        if IN_A_BROWSER or not is_watched():
             yield
             return
         ended = threading.Event()

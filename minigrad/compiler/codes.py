@@ -107,9 +107,9 @@ def find_code(graph: Graph, sources: Sources, outline: Outline) -> Code:
     with _lock:
         code = _latest.get(key)
         if code is None:
-            code = _latest[key] = Code(graph, sources, outline, _likely_to_vary(outline), set())
+            code = _latest[key] = Code(graph, sources, outline, likely_to_vary(outline), set())
         elif misfits := code.misfits(outline):
-            free = _likely_to_vary(outline) | code.free | misfits
+            free = likely_to_vary(outline) | code.free | misfits
             code = _latest[key] = Code(graph, sources, outline, free, code.loners | misfits)
         _latest.move_to_end(key)
         while len(_latest) > MOST_STRUCTURES:
@@ -124,7 +124,7 @@ class _Key(tuple[Hashable, ...]):
         return vars(self).get("hash") or vars(self).setdefault("hash", super().__hash__())
 
 
-def _likely_to_vary(outline: Outline) -> set[int]:
+def likely_to_vary(outline: Outline) -> set[int]:
     """The floats, but for those that let the compiler leave out work. Any other constant is freed once it varies."""
     factors: set[Var] = set()
     sent: set[Var] = set()

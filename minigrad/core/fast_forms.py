@@ -27,6 +27,26 @@ class FastForm(NamedTuple):
     backward: Any = None
 
 
+class KernelForm(NamedTuple):
+    """An op's compiled kernels for eager mode on the CPU. They are asked before its NumPy form, and may decline too.
+
+    If `suits(*tensors, **attrs)` holds, `forward(needs, *arrays, **attrs)` returns the result and what to save.
+    `backward` is as in `FastForm`. With no `forward`, it follows the op's own.
+    """
+
+    forward: Any
+    backward: Any
+    least_size: int  # of the first input or the gradient. A smaller op does not even ask.
+    suits: Any = None
+
+
+class FromKernel(NamedTuple):
+    """What a node has saved if a kernel has made its result."""
+
+    saved: Any
+
+
+KERNELS: dict[object, KernelForm] = {}
 FORMS: dict[str, dict[object, FastForm]] = {"numpy": {}, "cupy": {}, "c": {}, "cuda": {}}
 ON_DEMAND: dict[str, str] = {}  # by a definition's name: the module that registers its forms
 
@@ -48,15 +68,43 @@ def attempt(forward: Any, device: Device, inputs: Sequence[Tensor], attrs: dict[
     return run_on(device, forward, *arrays, **attrs)
 
 
-def attempt_backward(form: FastForm, node: Node, needs: list[bool], grad: Tensor) -> list[Tensor | None] | None:
-    """The gradients of a node's inputs, unless the form needs what only its own forward would have saved."""
+def may_use_kernels(device: Device) -> bool:
+    """Whether an op on this device would be offered to its kernels now."""
+    return mode.fast and mode.interpreter is None and device.kind == "cpu"
+
+
+def attempt_kernel(kernel: KernelForm, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Any:
+    """As `attempt`."""
+    if inputs[0].device.kind != "cpu" or not (all(x.size for x in inputs) and kernel.suits(*inputs, **attrs)):
+        return None
+    arrays, needs = [x._data for x in inputs], [x._requires_grad and mode.grad for x in inputs]
+    result = QUIET.copy().run(kernel.forward, needs, *arrays, **attrs)
+    return result and (result[0], FromKernel(result[1]))
+
+
+def attempt_backward(node: Node, needs: list[bool], grad: Tensor) -> list[Tensor | None] | None:
+    """The gradients of a node's inputs from a kernel or a NumPy form, if one of them takes the node."""
+    saved, kernel = node.saved, KERNELS.get(node.primitive)
+    if type(saved) is FromKernel and kernel:
+        return _run_backward(kernel.backward, node, needs, grad, saved.saved)
+    if kernel and not kernel.forward and grad._data.size >= kernel.least_size:
+        grads = _run_backward(kernel.backward, node, needs, grad, None)
+        if grads is not None:
+            return grads
+    form = FORMS["numpy"].get(node.primitive)
+    if form is None or form.backward is None or (form.forward and saved is None):  # it needs what its forward saves
+        return None
+    return _run_backward(form.backward, node, needs, grad, saved)
+
+
+def _run_backward(backward: Any, node: Node, needs: list[bool], grad: Tensor, saved: Any) -> Any:
     device, arrays = grad.device, []
     for x in node.inputs or ():
         arrays.append(x._data)
-    if form.backward is None or device.kind != "cpu" or not arrays[0].ndim or (form.forward and node.saved is None):
+    if device.kind != "cpu" or not (arrays[0].ndim or grad.ndim):
         return None
-    parts = QUIET.copy().run(form.backward, needs, grad._data, node.output, node.saved, *arrays, **node.attrs)
-    return parts and [None if part is None else wrap(np.ascontiguousarray(part), device) for part in parts]
+    parts = QUIET.copy().run(backward, needs, grad._data, node.output, saved, *arrays, **node.attrs)
+    return parts and [None if part is None else wrap(np.asarray(part, order="C"), device) for part in parts]
 
 
 def fast_form(definition: Callable[..., Any], backend: str) -> Any:

@@ -18,7 +18,7 @@ import numpy as np
 
 from minigrad.core import QUIET, Array, DType, Tensor, float64, int64, run_on, wrap
 from minigrad.core.arrays import receive
-from minigrad.core.fast_forms import register
+from minigrad.core.fast_forms import FORMS, register
 from minigrad.core.slots import array_of, dating_calls, owner_of, set_scalar, type_of
 from minigrad.fast.recipes import FOLDS, Calls, Recipe, Step, recipe_of
 from minigrad.fast.scratch import keep_freed_memory
@@ -32,6 +32,7 @@ from minigrad.optim.rule_calls import Update, apply_updates
 
 SMALL = 8192  # elements. Up to this size, copying a parameter costs less than giving it calls of its own.
 BLOCK = 24_576
+WORTH_A_KERNEL = 1 << 14  # elements
 MOST_PLANS = 16  # for one optimizer; each set of parameters that it steps has its own
 MOST_RULES = 64
 _TRACES: dict[Any, Any] = {}
@@ -90,6 +91,7 @@ class _Plan:
         self.before: Calls = []  # these change no parameter and no state
         self.writes: Calls = []
         self.gaps: list[tuple[int, int, int]] = []  # a write, its argument, and the gradient that goes there
+        self.jobs: list[tuple[Any, int]] = []  # the kernels among the writes, each with the gradient that it reads
         self._scratch: dict[tuple[int, DType, int], Array] = {}
 
         batches: dict[tuple[Recipe, float], list[list[_Member]]] = {}
@@ -156,6 +158,8 @@ class _Plan:
         numbers |= {step.out: np.empty((), step.call.outputs[0].dtype) for step in on_numbers}
         steps = recipe.steps if recipe.has_folds else [step for step in recipe.steps if step.out in recipe.whole]
         self.before += [] if recipe.has_folds else _calls(on_numbers, numbers)
+        if not recipe.has_folds and self._add_kernel(recipe, numbers, member):
+            return
         elsewhere = [(i, out) for i, out in outputs if i != out and i in recipe.whole]
         for start in range(0, size, length):
             block, room = slice(start, min(start + length, size)), max(length, BLOCK)
@@ -171,6 +175,20 @@ class _Plan:
                 self.gaps += [(len(self.writes), i, member.position) for i, x in enumerate(call) if x is block]
                 self.writes.append(call)
         self.writes += [(numbers[i].__setitem__, ..., numbers[out]) for i, out in outputs if i in numbers]
+
+    def _add_kernel(self, recipe: Recipe, numbers: dict[int, Array], member: _Member) -> bool:
+        """In place of the blocks, if the parameter is worth a compile and there is a compiler."""
+        if member.targets[0].size < WORTH_A_KERNEL:
+            return False
+        whole = {i: x.reshape(-1) for i, x in enumerate(member.targets, 2) if i in recipe.whole}
+        registers = {1: whole[2], **whole, **numbers}  # the parameter holds the place of each step's gradient
+        if (job := FORMS["numpy"]["large_update"].forward(recipe, registers)) is None:
+            return False
+        self.jobs.append((job, member.position))
+        self.writes.append((job.run, job.address))
+        outputs = enumerate(recipe.outputs, 2)
+        self.writes += [(numbers[i].__setitem__, ..., numbers[out]) for i, out in outputs if i in numbers]
+        return True
 
     def holds(self) -> bool:
         return all(map(Proof.holds, self.proofs.values())) and all(map(_are_equal, self.alike))
@@ -192,6 +210,9 @@ class _Plan:
             values = graph.run([sent[key], grads[i], *map(array_of, targets)])
             pairs += [(target, wrap(value, device)) for target, value in zip(targets, values)]
 
+        for job, position in self.jobs:
+            grads[position] = np.require(grads[position], requirements=("C_CONTIGUOUS", "ALIGNED"))
+            job.point_at(0, grads[position])
         calls = [*self.writes, (np.add, array_of(count), _ONE, array_of(count)), *dating_calls([count, *self.params])]
         for index, argument, position in self.gaps:
             call, grads[position] = list(calls[index]), grads[position].reshape(-1)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from minigrad.core import DeviceLike, DTypeLike, Tensor
+from minigrad.autodiff.by_definition import transparent
+from minigrad.core import DeviceLike, DTypeLike, Tensor, apply, bool_
 from minigrad.core.errors import ShapeError
+from minigrad.core.fast_forms import may_use_kernels
+from minigrad.core.slots import are_alike
 from minigrad.nn import functional as F
 from minigrad.nn.functional.lengths import steps_within
 from minigrad.nn.init import default_parameter
 from minigrad.nn.module import Module
-from minigrad.ops.creation import zeros
+from minigrad.ops.creation import ones, zeros
 from minigrad.ops.joining import concatenate, split, stack
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor, common_dtype
@@ -20,6 +22,89 @@ from minigrad.ops.operands import TensorLike, as_tensor, common_dtype
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
 
 State = TypeVar("State")  # as the caller sees it
+# One step of a cell: the new state, from the projections of the input and of `h`, and from the old state.
+Advance = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
+LEAST_FOR_ONE_OP = 8192  # steps times sequences times units. A smaller layer is not worth compiling in eager mode.
+
+
+def _tanh_step(from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
+    return [(from_input + from_hidden).tanh()]
+
+
+def _relu_step(from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
+    return [(from_input + from_hidden).relu()]
+
+
+def _lstm_step(from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
+    admit, forget, candidate, release = split(from_input + from_hidden, 4, -1)
+    c = forget.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
+    return [release.sigmoid() * c.tanh(), c]
+
+
+def _gru_step(from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
+    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = split(from_input, 3, -1), split(from_hidden, 3, -1)
+    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+    return [new + (x_keep + h_keep).sigmoid() * (state[0] - new)]
+
+
+class Weights(NamedTuple):
+    """Those of one layer in one direction."""
+
+    weight_ih: Tensor
+    weight_hh: Tensor
+    bias_ih: Tensor | None = None
+    bias_hh: Tensor | None = None
+    weight_hr: Tensor | None = None  # an LSTM's projection of `h`
+
+
+def over_steps(
+    advance: Advance, x: Tensor, is_real: Tensor | None, first: list[Tensor], weights: Weights, reverse: bool = False
+) -> tuple[list[Tensor], Tensor]:
+    """The last state and each step's output, for `x` of shape `(steps, batch, inputs)`. Padding changes no state."""
+    from minigrad.transforms.control import scan  # on first use, for the sake of `import minigrad`
+
+    def step(old: list[Tensor], now: tuple[Tensor, Tensor | None]) -> tuple[list[Tensor], Tensor]:
+        from_input, is_real = now
+        state = advance(from_input, F.linear(old[0], weights.weight_hh, weights.bias_hh), old)
+        if weights.weight_hr is not None:
+            state[0] = as_tensor(F.linear(state[0], weights.weight_hr), state[0].dtype)
+        if is_real is None:
+            return state, state[0]
+        return [where(is_real, *pair) for pair in zip(state, old)], where(is_real, state[0], 0)
+
+    from_inputs = F.linear(x, weights.weight_ih, weights.bias_ih)  # all steps' inputs in one product
+    dtype = common_dtype([from_inputs, weights.weight_hh])
+    return scan(step, [as_tensor(part, dtype) for part in first], (from_inputs, is_real), reverse=reverse)
+
+
+def _recurrence(x: Tensor, is_real: Tensor, *rest: Tensor, advance: Advance, states: int) -> Tensor:
+    """`over_steps` with the batch first. The last state follows the outputs, as if it were further steps."""
+    first, weights = list(rest[:states]), Weights(*rest[states:])
+    state, outputs = over_steps(advance, x.swapaxes(0, 1), is_real.swapaxes(0, 1), first, weights)
+    return concatenate([outputs, stack(state)]).swapaxes(0, 1)
+
+
+# As one op, a whole layer can run on kernels in eager mode.
+RECURRENCE = transparent("recurrence", _recurrence)
+
+
+def _as_one_op(
+    advance: Advance, x: Tensor, is_real: Tensor | None, first: list[Tensor], weights: Weights, reverse: bool
+) -> tuple[list[Tensor], Tensor]:
+    """The same as `over_steps`."""
+    steps, order = len(x), slice(None, None, -1 if reverse else 1)
+    is_real = ones((*x.shape[:2], 1), bool_, x.device) if is_real is None else is_real
+    inputs = [x[order].swapaxes(0, 1), is_real[order].swapaxes(0, 1), *first]
+    inputs += [weight for weight in weights if weight is not None]
+    packed = apply(RECURRENCE, *inputs, advance=advance, states=len(first)).swapaxes(0, 1)
+    return [packed[steps + i] for i in range(len(first))], packed[:steps][order]
+
+
+def _suits_one_op(x: Tensor, first: list[Tensor], weights: Weights) -> bool:
+    if not may_use_kernels(x.device) or x.ndim != 3 or len(x) * first[0].size < LEAST_FOR_ONE_OP:
+        return False
+    is_usual = weights.weight_hr is None and (weights.bias_ih is None) == (weights.bias_hh is None)
+    return is_usual and are_alike([x, *first, *(weight for weight in weights if weight is not None)])
 
 
 class _Recurrent(Module):
@@ -30,7 +115,7 @@ class _Recurrent(Module):
     hidden_size: int
     proj_size = 0  # if set, an LSTM's h is projected down to this size
 
-    def _advance(self, from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
+    def _cell_step(self) -> Advance:
         raise NotImplementedError
 
     def _make_weights(
@@ -89,27 +174,22 @@ class _Elman(_Recurrent):
             raise ValueError(f"nonlinearity is 'tanh' or 'relu', not {nonlinearity!r}.")
         self.nonlinearity = nonlinearity
 
-    def _advance(self, from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
-        total = from_input + from_hidden
-        return [total.tanh() if self.nonlinearity == "tanh" else total.relu()]
+    def _cell_step(self) -> Advance:
+        return _tanh_step if self.nonlinearity == "tanh" else _relu_step
 
 
 class _LongShortTerm(_Recurrent):
     _gates, _states = 4, 2
 
-    def _advance(self, from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
-        admit, forget, candidate, release = split(from_input + from_hidden, 4, -1)
-        c = forget.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
-        return [release.sigmoid() * c.tanh(), c]
+    def _cell_step(self) -> Advance:
+        return _lstm_step
 
 
 class _Gated(_Recurrent):
     _gates = 3
 
-    def _advance(self, from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
-        (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = split(from_input, 3, -1), split(from_hidden, 3, -1)
-        new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
-        return [new + (x_keep + h_keep).sigmoid() * (state[0] - new)]
+    def _cell_step(self) -> Advance:
+        return _gru_step
 
 
 class _Cell(_Recurrent, Generic[State]):
@@ -127,7 +207,7 @@ class _Cell(_Recurrent, Generic[State]):
     def forward(self, input: TensorLike, hx: Any = None) -> State:
         x = self._read_input(input, (1, 2), "batch")
         state = self._read_state(hx, x.shape[:-1], x)
-        return self._as_result(self._advance(self._project(x, "ih"), self._project(state[0], "hh"), state))
+        return self._as_result(self._cell_step()(self._project(x, "ih"), self._project(state[0], "hh"), state))
 
 
 class RNNCell(_Elman, _Cell[Tensor]):
@@ -184,22 +264,15 @@ class _Layers(_Recurrent, Generic[State]):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
 
-    def _step(self, suffix: str, old: list[Tensor], now: tuple[Tensor, Tensor | None]) -> tuple[list[Tensor], Tensor]:
-        from_input, is_real = now
-        state = self._advance(from_input, self._project(old[0], "hh" + suffix), old)
-        if self.proj_size:
-            state[0] = as_tensor(F.linear(state[0], getattr(self, "weight_hr" + suffix)), state[0].dtype)
-        if is_real is None:
-            return state, state[0]
-        return [where(is_real, *pair) for pair in zip(state, old)], where(is_real, state[0], 0)
+    def _weights(self, suffix: str) -> Weights:
+        names = Weights._fields if self.proj_size else Weights._fields[:-1]
+        return Weights(*(getattr(self, name + suffix) for name in names))
 
     def forward(self, input: TensorLike, hx: Any = None, *, lengths: TensorLike | None = None) -> tuple[Tensor, State]:
         """The last layer's output at every step, and each layer's and direction's final state.
 
         `lengths` counts the real steps of each sequence. The padding after them is not read, and its outputs are 0.
         """
-        from minigrad.transforms.control import scan  # on first use, for the sake of `import minigrad`
-
         x = self._read_input(input, (2, 3), "batch, steps" if self.batch_first else "steps, batch")
         is_swapped = self.batch_first and x.ndim == 3
         x = x.swapaxes(0, 1) if is_swapped else x
@@ -212,12 +285,9 @@ class _Layers(_Recurrent, Generic[State]):
         for layer in range(self.num_layers):
             x, directions = F.dropout(x, self.dropout, self.training and layer > 0), []
             for suffix in self._suffixes(layer):
-                from_inputs = self._project(x, "ih" + suffix)  # all steps' inputs in one product
-                dtype = common_dtype([from_inputs, getattr(self, "weight_hh" + suffix)])
-                first = [as_tensor(part[len(finals)], dtype) for part in initial]
-                state, outputs = scan(
-                    partial(self._step, suffix), first, (from_inputs, is_real), reverse=suffix.endswith("reverse")
-                )
+                first, weights = [part[len(finals)] for part in initial], self._weights(suffix)
+                run = _as_one_op if _suits_one_op(x, first, weights) else over_steps
+                state, outputs = run(self._cell_step(), x, is_real, first, weights, suffix.endswith("reverse"))
                 directions.append(outputs)
                 finals.append(state)
             x = concatenate(directions, -1) if self.bidirectional else directions[0]

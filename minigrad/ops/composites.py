@@ -6,22 +6,27 @@ from typing import Any
 
 from minigrad.core import Primitive, Tensor, define, mode, no_grad, put_on_tape, wrap
 from minigrad.core.arrays import dense
-from minigrad.core.fast_forms import FORMS, attempt
+from minigrad.core.fast_forms import FORMS, KERNELS, attempt, attempt_kernel
 from minigrad.core.slots import array_of
 from minigrad.ops import families
 
 
 def composite(name: str, definition: Any, vjp: Any = None, *, is_optional: bool = False, **fields: Any) -> Primitive:
-    """Define a composite. In plain mode a fast form runs it if there is one, and otherwise its definition does.
+    """Define a composite. In plain mode a kernel or a NumPy form runs it if one can, and otherwise its definition.
 
     With `is_optional`, `vjp` only saves time, so `mg.definitions_only` shows the single ops instead.
     A fast form may give several results, if the definition lets a gradient through the first alone.
     """
 
     def run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
-        device = inputs[0].device
-        form = FORMS["numpy" if device.kind == "cpu" else "cupy"].get(primitive) if mode.fast else None
-        if form is not None and (result := attempt(form.forward, device, inputs, attrs)) is not None:
+        device, result = inputs[0].device, None
+        if mode.fast:
+            kernel = KERNELS.get(primitive)
+            if kernel is not None and array_of(inputs[0]).size >= kernel.least_size:
+                result = attempt_kernel(kernel, inputs, attrs)
+            if result is None and (form := FORMS["numpy" if device.kind == "cpu" else "cupy"].get(primitive)):
+                result = attempt(form.forward, device, inputs, attrs)
+        if result is not None:
             data, saved = result
             if type(data) is not tuple:
                 return put_on_tape(primitive, inputs, attrs, data, saved)

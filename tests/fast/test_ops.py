@@ -9,7 +9,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.core.fast_forms import FORMS, FastForm
+from minigrad.core.fast_forms import FORMS, KERNELS, FastForm
 from minigrad.core.primitive import PRIMITIVES, Primitive
 from minigrad.fast import convolutions, pools
 from minigrad.nn import functional as F
@@ -110,7 +110,8 @@ def test_the_forms_for_a_gpu(name, gpu, monkeypatch):
     assert (getattr(mg, name)(x, 1).tolist(), calls) == (expected, [1])
 
 
-def test_a_gelu_over_several_blocks(answered):
+def test_a_gelu_over_several_blocks(answered, monkeypatch):
+    monkeypatch.delitem(KERNELS, PRIMITIVES["tanh_gelu"])  # as with no compiler
     rng = np.random.default_rng(0)
     assert_equals_definition(lambda x: F.gelu(x, "tanh"), [rng.normal(size=(7, 9001))], rng.normal(size=99))
     assert answered["tanh_gelu", "forward"] == answered["tanh_gelu", "backward"] == 1

@@ -23,10 +23,10 @@ from minigrad.core.locks import new_lock
 from minigrad.graph.tracing import ASK
 
 _pointer_at = ctypes.c_void_p.from_address
-_DENSE_AND_ALIGNED = 0x101
+DENSE_AND_ALIGNED = 0x101
 
 
-def _address(array: np.ndarray) -> Any:
+def address_of(array: np.ndarray) -> Any:
     """As `array.ctypes.data`, in a tenth of the time. NumPy's binary interface puts it after the object's head."""
     assert isinstance(array, np.ndarray)
     return _pointer_at(id(array) + bridge.HEAD).value
@@ -42,9 +42,12 @@ def _allocated(size: int) -> np.ndarray:
 class CpuProgram:
     """Implements `minigrad.compiler.backends.Program`."""
 
-    def __init__(self, ops: list[Op], boundary: Boundary, is_timed: bool = False) -> None:
-        plan, self.arena, _ = make_plan(pack_weights(ops), threads.count())
-        self.listing, self.boundary = emit(plan, self.arena, min(threads.count(), 8), is_timed), boundary
+    def __init__(
+        self, ops: list[Op], boundary: Boundary, is_timed: bool = False, most_threads: int = threads.MOST
+    ) -> None:
+        count = min(threads.count(), most_threads)
+        plan, self.arena, _ = make_plan(pack_weights(ops), count)
+        self.listing, self.boundary = emit(plan, self.arena, min(count, 8), is_timed), boundary
         self.source = self.listing.source
         self._loaded: Callable[[], _Library | None] = type(None)
 
@@ -87,18 +90,18 @@ class CpuCall:
             self._space = library.spare_arenas.pop()
         except IndexError:
             self._space = _allocated(program.arena.size + program.listing.room * program.listing.threads)
-        self._start = -_address(self._space) % ALIGNMENT
+        self._start = -address_of(self._space) % ALIGNMENT
 
         inputs = boundary.inputs + boundary.asked
         numbers = {buffer: np.empty(1, buffer.dtype) for buffer in inputs if buffer.kind is Kind.HOST}
         self._memory = numbers | dict(zip(boundary.given, given.arrays))
         # Buffers that the code never mentions share one spare pointer, at the end.
         self._pointers = (ctypes.c_void_p * (FIRST_SLOT + len(slots) + 1))(
-            _address(self._space) + self._start, program.pool, _address(self._turns)
+            address_of(self._space) + self._start, program.pool, address_of(self._turns)
         )
         for buffer, slot in slots.items():
             if (array := self._memory.get(buffer, buffer.array)) is not None:
-                self._memory[buffer], self._pointers[slot] = array, _address(array)
+                self._memory[buffer], self._pointers[slot] = array, address_of(array)
         self._views: dict[Value, np.ndarray] = {}
         self._inputs = [(buffer, slots.get(buffer, -1)) for buffer in inputs]
         self._numbers = [(i, numbers[buffer]) for i, buffer in enumerate(inputs) if buffer in numbers]
@@ -115,7 +118,7 @@ class CpuCall:
             dense = self._point_at(inputs)
             for shape, dtype, slot in self._results:
                 results.append(result := np.empty(shape, dtype))
-                self._pointers[slot] = _address(result)
+                self._pointers[slot] = address_of(result)
             if status := self._step(self._pointers, 0):
                 self._go_on(dense, status)
         return results
@@ -156,11 +159,11 @@ class CpuCall:
         slots = [slot for _, slot in self._inputs[: len(stacks)]] + [slot for _, _, slot in self._results]
         moving = [(slot, array) for slot, array in zip(slots, stacks + results) if slot >= 0]
         moves = np.array([(slot, array.nbytes // count) for slot, array in moving], np.int64)
-        counter, table, status, taken = _address(done), _address(moves), 0, 0
+        counter, table, status, taken = address_of(done), address_of(moves), 0, 0
         with self._lock:
             passed = self._passed(self._point_at(inputs))
             for (_, _, slot), array in zip(self._results, results):
-                self._pointers[slot] = _address(array)
+                self._pointers[slot] = address_of(array)
             while taken < count:
                 for number, ask in host if varies and taken and not status else ():
                     number[0] = ask()
@@ -180,9 +183,9 @@ class CpuCall:
         for i, number in self._numbers:
             number[0] = inputs[i]
         for i, _, slot in self._arrays:
-            if (array := inputs[i]).flags.num & _DENSE_AND_ALIGNED != _DENSE_AND_ALIGNED:
+            if (array := inputs[i]).flags.num & DENSE_AND_ALIGNED != DENSE_AND_ALIGNED:
                 inputs = [*inputs[:i], array := array.copy(), *inputs[i + 1 :]]
-            self._pointers[slot] = _address(array)
+            self._pointers[slot] = address_of(array)
         return inputs
 
     def _passed(self, inputs: Sequence[Any]) -> dict[Buffer, np.ndarray]:

@@ -1,0 +1,107 @@
+"""Which calls run on a compiled kernel. All the others run on NumPy.
+
+The choice follows from the op and its inputs' shapes and kinds alone, never from timing or from what the cache holds.
+The two ways round differently, so a run would otherwise not repeat or resume bit for bit.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from minigrad.autodiff.models import Parameter
+from minigrad.core import PRIMITIVES, Primitive, Tensor
+from minigrad.core.fast_forms import KERNELS, KernelForm, register
+from minigrad.nn.functional.activations import GELU, TANH_GELU
+from minigrad.nn.functional.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION
+from minigrad.nn.functional.dense import LINEAR
+from minigrad.nn.functional.normalization import CHANNEL_NORM, GROUP_NORM, LAYER_NORM, RMS_NORM
+from minigrad.nn.functional.pooling import MAX_POOL, SUM_POOL
+from minigrad.nn.recurrent import RECURRENCE
+from minigrad.ops import families
+
+LARGE = 1 << 15  # elements. With fewer, NumPy is nearly as quick, and a compile would never pay.
+LARGE_PRODUCT = 1 << 20  # multiplications. From about here on, NumPy's BLAS uses several threads.
+LEAST_VECTORS = 64  # in the input of a linear layer
+LARGEST_SIDE = 512  # of an image
+# Every tile reads all of a layer's weights. With more than these, one large product in NumPy is quicker.
+LARGEST_WEIGHT, LARGEST_RECURRENCE = 1 << 18, 1 << 21
+# NumPy takes one pass at most for the derivatives of these.
+_TRIVIAL = ("add", "subtract", "negative", "copy", "transfer", "sign", "floor", "ceil", "rint", "floor_divide")
+
+
+def _later(module: str, name: str) -> Callable[..., Any]:
+    """A function of this package. Its module, and the compiler with it, is imported when it is first called."""
+    found: list[Callable[..., Any]] = []
+
+    def call(*args: Any, **attrs: Any) -> Any:
+        if not found:
+            found.append(getattr(importlib.import_module(f"minigrad.eager.{module}"), name))
+        return found[0](*args, **attrs)
+
+    return call
+
+
+def _route(op: Primitive, module: str, name: str, suits: Callable[..., bool], least_size: int = LARGE) -> None:
+    """Send the calls that `suits` accepts to the function `name`, and their derivatives to `name_vjp`."""
+    forward, backward = (partial(_later(module, each), op) for each in (name, f"{name}_vjp"))
+    KERNELS[op] = KernelForm(forward, backward, least_size, suits)
+
+
+def _always(*inputs: Tensor, **attrs: Any) -> bool:
+    return True
+
+
+def _has_a_fixed_width(x: Tensor, weight: Tensor, *bias: Tensor, **attrs: Any) -> bool:
+    """A kernel serves one width. A parameter keeps its own, but any other weight may have a new one at each step."""
+    return isinstance(weight, Parameter)
+
+
+def _are_square_images(x: Tensor, *weights: Tensor, **attrs: Any) -> bool:
+    """A kernel serves one size of image. Sequences, and pictures that were not cut to a square, come in many sizes."""
+    return x.ndim == 4 and 1 < x.shape[2] == x.shape[3] <= LARGEST_SIDE
+
+
+def _suits_a_pool(x: Tensor, widths: Any, **attrs: Any) -> bool:
+    return _are_square_images(x) and len(widths) == 2
+
+
+def _suits_a_convolution(x: Tensor, weight: Tensor, *bias: Tensor, **attrs: Any) -> bool:
+    if not (_are_square_images(x) and weight.ndim == 4 and weight.size <= LARGEST_WEIGHT):
+        return False
+    return x.size // x.shape[1] * max(x.shape[1], *weight.shape[:2]) >= LARGE
+
+
+def _suits_a_linear_layer(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
+    """NumPy's product is as quick as ours, but its threads and ours would fight for the cores."""
+    if len(x) < LEAST_VECTORS or len(x) * weight.size < LARGE_PRODUCT or not _has_a_fixed_width(x, weight):
+        return False
+    return weight.size <= min(LARGEST_WEIGHT, len(x) * sum(weight.shape))
+
+
+def _suits_a_recurrence(*inputs: Tensor, states: int, **attrs: Any) -> bool:
+    """The layer has already checked that it is large enough."""
+    return sum(weight.size for weight in inputs[2 + states :]) <= LARGEST_RECURRENCE
+
+
+for _op in (GELU, TANH_GELU):
+    _route(_op, "layers", "elementwise", _always)
+for _op in (LAYER_NORM, RMS_NORM):
+    _route(_op, "layers", "on_last_axes", _has_a_fixed_width)
+for _op in (MAX_POOL, SUM_POOL):
+    _route(_op, "layers", "on_last_axes", _suits_a_pool)
+for _op in (CONVOLUTION, TRANSPOSED_CONVOLUTION):
+    _route(_op, "layers", "weighted", _suits_a_convolution, least_size=1024)
+for _op in (CHANNEL_NORM, GROUP_NORM):
+    _route(_op, "channel_norms", "normalise", _are_square_images)
+_route(LINEAR, "layers", "weighted", _suits_a_linear_layer, least_size=2048)
+_route(RECURRENCE, "recurrence", "recur", _suits_a_recurrence, least_size=0)
+
+# An element-wise op's forward is one pass in NumPy too, but its derivative takes several.
+for _op in list(PRIMITIVES.values()):
+    if _op.family is families.ELEMENTWISE and _op.vjp and _op.name not in _TRIVIAL:
+        KERNELS[_op] = KernelForm(None, partial(_later("layers", "elementwise_vjp"), _op), LARGE)
+
+register("large_update", "numpy", _later("updates", "job_for"))

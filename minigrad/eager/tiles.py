@@ -1,0 +1,209 @@
+"""A graph that is compiled for one tile, and then run over any number of rows.
+
+The compiler writes every size into its C as a literal. A kernel for a whole batch would therefore be compiled again
+for each batch size. But most ops treat each row, or each example, by itself. So their kernel is compiled for a *tile*
+of a few rows, and `tiles.c` calls it for one tile after another, on several threads.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import enum
+import functools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.compiler import toolchain
+from minigrad.compiler.backends import simplified
+from minigrad.compiler.buffers import Buffer
+from minigrad.compiler.codes import collector_paused, likely_to_vary
+from minigrad.compiler.cpu import threads
+from minigrad.compiler.cpu.emit import FIRST_SLOT
+from minigrad.compiler.cpu.program import DENSE_AND_ALIGNED, CpuProgram, address_of
+from minigrad.compiler.lowering import lower
+from minigrad.compiler.memory import ALIGNMENT
+from minigrad.core.locks import new_lock
+from minigrad.graph.graphs import Graph
+from minigrad.graph.outlines import Outline
+from minigrad.graph.tracing import Sources
+
+MOST_PARTS = 32
+FLAT_TILE = 2048  # the elements in a tile of an element-wise op
+TILE_ELEMENTS = 4096  # about so many make a tile of short rows, such as a layer norm's
+# These say where the fields lie in the `job` and in each `operand` of tiles.c.
+_JOB_FIELDS, _OPERAND_FIELDS = 12, 8
+_TILE_STEP, _ROW_STEP = 2, 6
+_READ, _WRITTEN = 1, 2
+_LEAST_ROW_TO_STAGE = 128  # bytes. NumPy is quicker to close the gaps between shorter rows.
+
+
+class Role(enum.Enum):
+    """How the tiles share one of a graph's inputs or outputs."""
+
+    ROWS = enum.auto()  # each tile takes its own rows, along axis 0
+    SHARED = enum.auto()  # every tile reads all of it, as of a weight
+    PER_TILE = enum.auto()  # axis 0 counts tiles: what a forward kernel saves for its backward kernel
+    TOTAL = enum.auto()  # axis 0 counts parts, and each tile adds to its own part's entry
+
+
+class Job(NamedTuple):
+    """A call of a kernel, ready to be made: `run(address)`. That gives 0, unless a check in the kernel fails."""
+
+    run: Callable[[int], int]
+    address: int
+    table: np.ndarray  # what lies at that address
+    arrays: list[np.ndarray]  # the inputs and the outputs
+    keeps: object  # the other memory that the call uses
+
+    def point_at(self, position: int, array: np.ndarray) -> None:
+        """Give the next call another input, which must be dense and outlive the call."""
+        self.table[_JOB_FIELDS + position * _OPERAND_FIELDS] = address_of(array)
+
+
+@functools.cache
+def _driver() -> Any:
+    source = Path(__file__).with_name("tiles.c").read_text(encoding="utf-8")
+    run = toolchain.open_library(toolchain.build(source)[0]).mg_run_tiles
+    run.argtypes = [ctypes.c_void_p]
+    return run
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+class TileProgram:
+    """`roles` has an entry for each input of the graph, and then for each output. The graph may write to its inputs."""
+
+    def __init__(self, graph: Graph, roles: Sequence[Role], tile_rows: int) -> None:
+        self.tile_rows, self._roles = tile_rows, list(roles)
+        # Most floats become inputs, so that a new `eps` or `momentum` finds the same code in the cache.
+        outline = Outline(graph)
+        constants = list(outline.constants.items())
+        free = [constants[i] for i in sorted(likely_to_vary(outline))]
+        with collector_paused():
+            ops, boundary = lower(graph, Sources(list(graph.inputs)), [[var] for var, _ in free], outline.callbacks)
+            self._program = CpuProgram(simplified(ops), boundary, most_threads=1)
+
+        listing = self._program.listing
+        self.needs_numpy = any(listing.pauses)  # for an op that has no kernel, which no thread could wait for
+        self._constants = {buffer: buffer.array for buffer in listing.slots if buffer.array is not None}
+        self._constants |= {buffer: data for buffer, (_, data) in zip(boundary.given, free)}
+        self._buffers = [*boundary.inputs, *(value.buffer for value in boundary.results)]
+        self._accesses = [_READ | _WRITTEN * (var in graph.updates) for var in graph.inputs]
+        self._accesses += [_WRITTEN] * len(graph.outputs)
+        self._results = [(var.shape, var.dtype, role) for var, role in zip(graph.outputs, roles[len(graph.inputs) :])]
+        self.is_loaded, self._lock = False, new_lock()
+
+    @property
+    def source(self) -> str:
+        return self._program.source
+
+    def load(self) -> None:
+        """Compile, unless the cache on disk has the code. Raises `toolchain.CannotBuild`."""
+        with self._lock:
+            if self.is_loaded:
+                return
+            library = toolchain.open_library(toolchain.build(self.source)[0])
+            weakref.finalize(self, toolchain.close_library, library).atexit = False
+            self._job = self._blank_job(ctypes.cast(library.mg_step, ctypes.c_void_p).value or 0)
+            self._run, self.is_loaded = _driver(), True
+
+    def load_quietly(self) -> None:
+        """For another thread. If it fails, `load` will try again, and say why."""
+        with contextlib.suppress(toolchain.CannotBuild):
+            self.load()
+
+    def _blank_job(self, kernel: int) -> list[int]:
+        """The `job` of tiles.c, with zeros for what differs from call to call."""
+        listing = self._program.listing
+        unused_slot = FIRST_SLOT + len(listing.slots)  # for the arrays that the kernel never looks at
+        pointers = _aligned(self._program.arena.size + listing.room)
+        counters = pointers + 8 * (unused_slot + 1)
+        end = _aligned(counters + 8 * listing.counters)
+
+        operands: list[int] = []
+        for buffer, role, access in zip(self._buffers, self._roles, self._accesses):
+            slot, size = listing.slots.get(buffer, unused_slot), _bytes_of(buffer)
+            if role is Role.ROWS:
+                row_bytes = size // self.tile_rows
+                operands += [0, slot, size, 0, access, row_bytes, row_bytes, end]
+                end += _aligned(size)
+            else:
+                operands += [0, slot, size * (role is Role.PER_TILE), size * (role is Role.TOTAL), 0, 0, 0, 0]
+        for buffer, array in self._constants.items():
+            operands += [address_of(array), listing.slots.get(buffer, unused_slot), 0, 0, 0, 0, 0, 0]
+
+        self._scratch_bytes = end
+        count = len(operands) // _OPERAND_FIELDS
+        return [0, 0, 0, 0, 0, kernel, self.tile_rows, end, pointers, counters, 0, count, *operands]
+
+    def __call__(self, rows: int, parts: int, arrays: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        """The outputs, or None if a check has failed. `arrays` are the inputs, and then any outputs to fill."""
+        job = self.prepare(rows, parts, arrays)
+        return None if job.run(job.address) else job.arrays[len(job.arrays) - len(self._results) :]
+
+    def prepare(self, rows: int, parts: int, given: Sequence[np.ndarray]) -> Job:
+        arrays, job, tiles = list(given), self._job.copy(), -(-rows // self.tile_rows)
+        for shape, dtype, role in self._results[len(self._results) - len(self._roles) + len(arrays) :]:
+            arrays.append(np.empty((rows, *shape[1:]) if role is Role.ROWS else (tiles, *shape), dtype))
+
+        for i, array in enumerate(arrays):
+            operand = _JOB_FIELDS + i * _OPERAND_FIELDS
+            if array.flags.num & DENSE_AND_ALIGNED != DENSE_AND_ALIGNED:
+                if self._roles[i] is Role.ROWS and _has_dense_rows(array, must_stay=self._accesses[i] != _READ):
+                    job[operand + _ROW_STEP] = array.strides[0]
+                    job[operand + _TILE_STEP] = array.strides[0] * self.tile_rows
+                else:
+                    array = arrays[i] = array.copy()
+            job[operand] = address_of(array)
+
+        workers = min(threads.count(), parts) if parts > 1 else 1
+        pool = threads.pool() if workers > 1 else None
+        scratch = np.empty(workers * self._scratch_bytes + ALIGNMENT, np.uint8)
+        job[:5] = rows, _aligned(address_of(scratch)), parts, workers, pool or 0
+        table = np.array(job, np.int64)
+        return Job(self._run, address_of(table), table, arrays, (self, scratch))
+
+
+def program_for(graph: Graph, roles: Sequence[Role], tile_rows: int) -> TileProgram | None:
+    """None if the graph has an op for which the compiler has no kernel."""
+    program = TileProgram(graph, roles, tile_rows)
+    return None if program.needs_numpy else program
+
+
+def _bytes_of(buffer: Buffer) -> int:
+    return buffer.size * buffer.dtype.itemsize
+
+
+def _has_dense_rows(array: np.ndarray, must_stay: bool) -> bool:
+    row = array[0, ...]
+    return row.flags.c_contiguous and array.flags.aligned and (must_stay or row.nbytes >= _LEAST_ROW_TO_STAGE)
+
+
+def count_parts(rows: int, tile_rows: int, most: float = MOST_PARTS) -> int:
+    """A power of two, so that it divides well among threads. It does not depend on how many threads there are."""
+    limit = min(math.ceil(rows / tile_rows), most, MOST_PARTS)
+    return 1 << max(int(limit).bit_length() - 1, 0)
+
+
+def rows_in_a_tile(row_size: int) -> int:
+    """For an op with no weights to prepare."""
+    return max(1, TILE_ELEMENTS // row_size)
+
+
+@functools.lru_cache(256)
+def best_tile(rows: int, choices: tuple[int, ...], set_up: float) -> int:
+    """Every tile prepares the weights anew, at the cost of `set_up` rows. But the last tile is filled up with zeros."""
+
+    def cost(tile_rows: int) -> float:
+        tiles = math.ceil(rows / tile_rows)
+        return (tiles + tiles % 2) * (tile_rows + set_up)  # two threads can share only an even number
+
+    return min(choices, key=cost)

@@ -1,0 +1,24 @@
+from collections import Counter
+
+import pytest
+
+from minigrad.core.fast_forms import KERNELS
+
+
+@pytest.fixture
+def answered(monkeypatch):
+    """How often each op's kernels have given a result, rather than declined."""
+    counts = Counter()
+
+    def counted(key, function):
+        def part(*args, **attrs):
+            result = function(*args, **attrs)
+            counts[key] += result is not None
+            return result
+
+        return function and part
+
+    for op, kernel in KERNELS.items():
+        parts = {name: counted((op.name, name), getattr(kernel, name)) for name in ("forward", "backward")}
+        monkeypatch.setitem(KERNELS, op, kernel._replace(**parts))
+    return counts
