@@ -69,11 +69,11 @@ class Totals:
     """The gradients of shared inputs, such as weights, to which every tile adds. Each part has totals of its own."""
 
     def __init__(self, like: Arrays, parts: int, tiles: int) -> None:
-        self._like, self._parts = like, parts
+        self._like, self.parts = like, parts
         self.types = [(x.shape, sums.running_type(x.dtype, -(-tiles // parts))) for x in like]
 
     def start(self) -> list[np.ndarray]:
-        self._arrays = [np.zeros((self._parts, *shape), dtype) for shape, dtype in self.types]
+        self._arrays = [np.zeros((self.parts, *shape), dtype) for shape, dtype in self.types]
         return self._arrays
 
     def finish(self) -> list[np.ndarray]:

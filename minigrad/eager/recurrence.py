@@ -23,6 +23,7 @@ from minigrad.eager.tiles import Role, TileProgram, best_tile, count_parts, prog
 from minigrad.nn.recurrent import Weights, over_steps
 
 CHUNK = 8  # steps
+MOST_IN_TOTALS = 1 << 20  # elements. Each part adds up the weights' gradients by itself.
 SEQUENCES_IN_A_TILE = (1, 2, 4, 8, 12, 16)
 
 
@@ -56,7 +57,8 @@ def _has_rows(inputs: Sequence[Any], states: int) -> list[bool]:
 
 def _totals(inputs: Sequence[np.ndarray], wanted: Sequence[bool], states: int, tile_rows: int, chunks: int) -> Totals:
     batch, weights = len(inputs[0]), list(itertools.compress(inputs[2 + states :], wanted[2 + states :]))
-    return Totals(weights, count_parts(batch, tile_rows, 8), chunks * math.ceil(batch / tile_rows))
+    most_parts = max(2, MOST_IN_TOTALS / max(1, sum(weight.size for weight in weights)))
+    return Totals(weights, count_parts(batch, tile_rows, most_parts), chunks * math.ceil(batch / tile_rows))
 
 
 def _kernels(
@@ -148,12 +150,12 @@ def recur_vjp(
         return None
 
     for_x = np.empty((batch, len(chunks) * CHUNK, x.shape[2]), x.dtype) if wanted[0] else None
-    for_state, parts = [g[:, steps + i] for i in range(states)], count_parts(batch, tile_rows, 8)
+    for_state = [g[:, steps + i] for i in range(states)]
     for_weights = totals.start()
     for number, (inputs, residuals) in reversed(list(enumerate(chunks))):
         seeds = [_chunk_of(g[:, :steps], number * CHUNK), *for_state]
         places = [] if for_x is None else [_chunk_of(for_x, number * CHUNK)]
-        results: Any = kernels.backward(batch, parts, [*inputs, *seeds, *for_weights, *residuals, *places])
+        results: Any = kernels.backward(batch, totals.parts, [*inputs, *seeds, *for_weights, *residuals, *places])
         for_state = results[len(places) :]
     by_rows = for_state if for_x is None else [for_x[:, :steps], *for_state]
     return in_order(wanted, _has_rows(first, states), by_rows, totals.finish())

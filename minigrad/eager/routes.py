@@ -7,6 +7,7 @@ The two ways round differently, so a run would otherwise not repeat or resume bi
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,15 +20,16 @@ from minigrad.nn.functional.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTI
 from minigrad.nn.functional.dense import LINEAR
 from minigrad.nn.functional.normalization import CHANNEL_NORM, GROUP_NORM, LAYER_NORM, RMS_NORM
 from minigrad.nn.functional.pooling import MAX_POOL, SUM_POOL
+from minigrad.nn.functional.windows import Window
 from minigrad.nn.recurrent import RECURRENCE
 from minigrad.ops import families
 
 LARGE = 1 << 15  # elements. With fewer, NumPy is nearly as quick, and a compile would never pay.
-LARGE_PRODUCT = 1 << 20  # multiplications. From about here on, NumPy's BLAS uses several threads.
+LARGE_PRODUCT = 1 << 21  # multiplications
 LEAST_VECTORS = 64  # in the input of a linear layer
-LARGEST_SIDE = 512  # of an image
-# Every tile reads all of a layer's weights. With more than these, one large product in NumPy is quicker.
-LARGEST_WEIGHT, LARGEST_RECURRENCE = 1 << 18, 1 << 21
+LEAST_SIDE, LARGEST_SIDE = 3, 512  # of an image
+LARGEST_WINDOW = 81  # elements. A definition may be written out for each one, which takes long to compile.
+LARGEST_WEIGHT = 1 << 22  # elements. Each thread keeps a prepared copy of it, and a gradient of its own.
 # NumPy takes one pass at most for the derivatives of these.
 _TRIVIAL = ("add", "subtract", "negative", "copy", "transfer", "sign", "floor", "ceil", "rint", "floor_divide")
 
@@ -61,29 +63,32 @@ def _has_a_fixed_width(x: Tensor, weight: Tensor, *bias: Tensor, **attrs: Any) -
 
 def _are_square_images(x: Tensor, *weights: Tensor, **attrs: Any) -> bool:
     """A kernel serves one size of image. Sequences, and pictures that were not cut to a square, come in many sizes."""
-    return x.ndim == 4 and 1 < x.shape[2] == x.shape[3] <= LARGEST_SIDE
+    return x.ndim == 4 and LEAST_SIDE <= x.shape[2] == x.shape[3] <= LARGEST_SIDE
 
 
-def _suits_a_pool(x: Tensor, widths: Any, **attrs: Any) -> bool:
-    return _are_square_images(x) and len(widths) == 2
+def _is_a_small_plane(window: Window) -> bool:
+    return len(window.kernel) == 2 and math.prod(window.kernel) <= LARGEST_WINDOW
 
 
-def _suits_a_convolution(x: Tensor, weight: Tensor, *bias: Tensor, **attrs: Any) -> bool:
-    if not (_are_square_images(x) and weight.ndim == 4 and weight.size <= LARGEST_WEIGHT):
+def _suits_a_pool(x: Tensor, window: Window, **attrs: Any) -> bool:
+    return _are_square_images(x) and _is_a_small_plane(window)
+
+
+def _suits_a_convolution(x: Tensor, weight: Tensor, *bias: Tensor, window: Window, **attrs: Any) -> bool:
+    if not (_are_square_images(x) and _is_a_small_plane(window) and weight.size <= LARGEST_WEIGHT):
         return False
     return x.size // x.shape[1] * max(x.shape[1], *weight.shape[:2]) >= LARGE
 
 
 def _suits_a_linear_layer(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
-    """NumPy's product is as quick as ours, but its threads and ours would fight for the cores."""
-    if len(x) < LEAST_VECTORS or len(x) * weight.size < LARGE_PRODUCT or not _has_a_fixed_width(x, weight):
-        return False
-    return weight.size <= min(LARGEST_WEIGHT, len(x) * sum(weight.shape))
+    """NumPy's product is nearly as quick as ours. But its threads go on spinning, and take the cores from ours."""
+    is_large = len(x) >= LEAST_VECTORS and len(x) * weight.size >= LARGE_PRODUCT
+    return is_large and weight.size <= LARGEST_WEIGHT and _has_a_fixed_width(x, weight)
 
 
 def _suits_a_recurrence(*inputs: Tensor, states: int, **attrs: Any) -> bool:
     """The layer has already checked that it is large enough."""
-    return sum(weight.size for weight in inputs[2 + states :]) <= LARGEST_RECURRENCE
+    return sum(weight.size for weight in inputs[2 + states :]) <= LARGEST_WEIGHT
 
 
 for _op in (GELU, TANH_GELU):
@@ -102,6 +107,6 @@ _route(RECURRENCE, "recurrence", "recur", _suits_a_recurrence, least_size=0)
 # An element-wise op's forward is one pass in NumPy too, but its derivative takes several.
 for _op in list(PRIMITIVES.values()):
     if _op.family is families.ELEMENTWISE and _op.vjp and _op.name not in _TRIVIAL:
-        KERNELS[_op] = KernelForm(None, partial(_later("layers", "elementwise_vjp"), _op), LARGE)
+        KERNELS[_op] = KernelForm(None, partial(_later("layers", "elementwise_vjp"), _op), 2 * LARGE)
 
 register("large_update", "numpy", _later("updates", "job_for"))

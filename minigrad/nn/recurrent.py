@@ -24,7 +24,8 @@ __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
 State = TypeVar("State")  # as the caller sees it
 # One step of a cell: the new state, from the projections of the input and of `h`, and from the old state.
 Advance = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
-LEAST_FOR_ONE_OP = 8192  # steps times sequences times units. A smaller layer is not worth compiling in eager mode.
+# In eager mode, a layer is worth compiling from so many steps on, and from so many outputs in all.
+LEAST_STEPS, LEAST_OUTPUTS = 4, 8192
 
 
 def _tanh_step(from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
@@ -101,7 +102,9 @@ def _as_one_op(
 
 
 def _suits_one_op(x: Tensor, first: list[Tensor], weights: Weights) -> bool:
-    if not may_use_kernels(x.device) or x.ndim != 3 or len(x) * first[0].size < LEAST_FOR_ONE_OP:
+    if not may_use_kernels(x.device) or x.ndim != 3:
+        return False
+    if len(x) < LEAST_STEPS or len(x) * first[0].size < LEAST_OUTPUTS:
         return False
     is_usual = weights.weight_hr is None and (weights.bias_ih is None) == (weights.bias_hh is None)
     return is_usual and are_alike([x, *first, *(weight for weight in weights if weight is not None)])

@@ -7,20 +7,20 @@ import minigrad as mg
 from minigrad import nn, optim
 from minigrad.core.fast_forms import KERNELS
 from minigrad.eager import cache
-from minigrad.eager.routes import LARGE
 from minigrad.nn import functional as F
 from tests.helpers import RULES, assert_close, leaf
 from tests.op_table import ROWS
 
+LARGE = 70_000
 # No size is a multiple of its tile, so the last tile is always filled up.
 LAYERS = {
-    "linear": ("linear", lambda: nn.Linear(45, 131), (203, 45)),
+    "linear": ("linear", lambda: nn.Linear(45, 131), (403, 45)),
     "convolution": ("convolution", lambda: nn.Conv2d(13, 21, 3, padding=1), (7, 13, 19, 19)),
     "layer norm": ("layer_norm", lambda: nn.LayerNorm(90), (7, 53, 90)),
     "batch norm": ("channel_norm", lambda: nn.BatchNorm2d(13), (7, 13, 19, 19)),
     "max pool": ("max_pool", lambda: nn.MaxPool2d(3, 2, 1), (7, 13, 19, 19)),
     "gelu": ("gelu", nn.GELU, (3, 11_003)),
-    "linear with no bias": ("linear", lambda: nn.Linear(300, 7, bias=False), (5, 101, 300)),
+    "linear with no bias": ("linear", lambda: nn.Linear(300, 7, bias=False), (5, 301, 300)),
     "one image": ("convolution", lambda: nn.Conv2d(3, 9, 5, stride=2, bias=False), (1, 3, 77, 77)),
     "dilated groups": (
         "convolution",
@@ -29,7 +29,7 @@ LAYERS = {
     ),
     "depthwise": ("convolution", lambda: nn.Conv2d(20, 20, 3, groups=20), (9, 20, 15, 15)),
     "pointwise": ("convolution", lambda: nn.Conv2d(40, 33, 1), (37, 40, 5, 5)),
-    "many tiles": ("convolution", lambda: nn.Conv2d(1, 2, 2), (9001, 1, 2, 2)),
+    "many tiles": ("convolution", lambda: nn.Conv2d(1, 2, 2), (9001, 1, 3, 3)),
     "transposed": ("transposed_convolution", lambda: nn.ConvTranspose2d(13, 6, 4, 2, 1), (7, 13, 19, 19)),
     "layer norm of two axes": ("layer_norm", lambda: nn.LayerNorm((5, 7)), (1001, 5, 7)),
     "rms norm": ("rms_norm", lambda: nn.RMSNorm(5001), (7, 5001)),
@@ -120,7 +120,7 @@ def test_a_recurrent_layer_runs_on_kernels_with_a_state_and_with_lengths(name, d
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [RECURRENT["lstm"], lambda: nn.Sequential(nn.Linear(5, 3000), nn.LayerNorm(3000))])
+@pytest.mark.parametrize("make", [RECURRENT["lstm"], lambda: nn.Sequential(nn.Linear(5, 300), nn.LayerNorm(300))])
 def test_a_second_derivative_and_a_mapped_one_go_through_a_kernels_result(make):
     def derivatives():
         mg.seed(0)
