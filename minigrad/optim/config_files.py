@@ -146,31 +146,39 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+def _depth(data: Any) -> int:
+    if not isinstance(data, (dict, list)):
+        return 0
+    return 1 + max(map(_depth, data.values() if isinstance(data, dict) else data), default=0)
+
+
+def _not_json(error: json.JSONDecodeError) -> ConfigError:
+    if not error.doc.strip():
+        return ConfigError("it is empty.", "For all the defaults, write {}.")
+    line = error.doc.split("\n")[error.lineno - 1][max(0, error.colno - 40) : error.colno + 40].strip()
+    slip = next((f"{cure}." for pattern, cure in _SLIPS.items() if re.match(pattern, error.doc[error.pos :])), "")
+    return ConfigError(
+        f"it is not valid JSON at line {error.lineno}, column {error.colno} ({line!r}): {error.msg}.", slip
+    )
+
+
 def _parse(content: bytes) -> dict[str, Any]:
     if len(content) > MAX_BYTES:
         raise ConfigError("it is over 1 MB, which no config is.")
     try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        raise ConfigError("it is not text in UTF-8 or UTF-16.") from None
-    text = re.sub("\r\n?", "\n", text).lstrip("\ufeff").rstrip("\0\x1a")
-    if not text.strip():
-        raise ConfigError("it is empty.", "For all the defaults, write {}.")
-    depth = 0
-    for token in re.finditer(r'"(?:[^"\\]|\\.)*+"?|[][{}]', text):  # before the parser, which recurses
-        depth += (token[0] in "[{") - (token[0] in "]}")
-        if depth > MAX_DEPTH:
-            raise ConfigError(f"it is nested more than {MAX_DEPTH} deep, which no config is.")
-    try:
         # Python refuses to read very long integers; as floats, they fail the range check by name.
         data = json.loads(
-            text, object_pairs_hook=_without_duplicates, parse_int=lambda n: int(n) if len(n) < 20 else float(n)
+            content, object_pairs_hook=_without_duplicates, parse_int=lambda n: int(n) if len(n) < 20 else float(n)
         )
+        is_too_deep = _depth(data) > MAX_DEPTH
+    except UnicodeDecodeError:
+        raise ConfigError("it is not text in UTF-8 or UTF-16.") from None
     except json.JSONDecodeError as error:
-        line = text.split("\n")[error.lineno - 1][max(0, error.colno - 40) : error.colno + 40].strip()
-        slip = next((f"{cure}." for pattern, cure in _SLIPS.items() if re.match(pattern, text[error.pos :])), "")
-        where = f"line {error.lineno}, column {error.colno}"
-        raise ConfigError(f"it is not valid JSON at {where} ({line!r}): {error.msg}.", slip) from None
+        raise _not_json(error) from None
+    except RecursionError:
+        is_too_deep = True
+    if is_too_deep:
+        raise ConfigError(f"it is nested more than {MAX_DEPTH} deep, which no config is.")
     if not isinstance(data, dict):
         raise ConfigError(f"it must be one JSON object, in braces, not {brief(data)}.")
     return data
