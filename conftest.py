@@ -11,7 +11,7 @@ import pytest
 
 import minigrad as mg
 from minigrad.capture import jitted
-from minigrad.compiler import codes, toolchain
+from minigrad.compiler import codes, pipeline, toolchain, verifier
 from minigrad.compiler.cpu import bridge
 from tests import helpers
 from tests.gpu import stand_in
@@ -26,6 +26,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and tests send it
     helpers.wants_peers = not config.getoption("quick")
+    if not config.getoption("quick"):
+        pipeline.observers.append(verifier.verify)
     if config.getoption("device") is None:
         stand_in.install()
         return

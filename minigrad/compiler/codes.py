@@ -12,10 +12,10 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 
 from minigrad.compiler import background, compilers, toolchain
-from minigrad.compiler.backends import Program, make_program
 from minigrad.compiler.buffers import Given
 from minigrad.compiler.cpu import threads
 from minigrad.compiler.lowering import lower
+from minigrad.compiler.pipeline import Program, make_program
 from minigrad.core.locks import new_lock
 from minigrad.core.system import IN_A_BROWSER
 from minigrad.graph.graphs import Graph, Var

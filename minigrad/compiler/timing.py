@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.backends import make_program
 from minigrad.compiler.buffers import Given, Op
 from minigrad.compiler.codes import find_code
 from minigrad.compiler.cpu.program import CpuProgram
 from minigrad.compiler.lowering import lower
+from minigrad.compiler.pipeline import make_program
 from minigrad.compiler.toolchain import CannotBuild
 from minigrad.core import CPU, run_on
 from minigrad.core.arrays import clone, set_at

@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from minigrad.compiler.backends import simplified
 from minigrad.compiler.bodies import all_ops, body_of, everywhere, move_to
 from minigrad.compiler.buffers import Boundary, Kind, Op
 from minigrad.compiler.c_text import c_type
 from minigrad.compiler.lowering import lower
-from minigrad.compiler.simplify import drop_unused
+from minigrad.compiler.pipeline import C_PASSES, DROP_UNUSED, Pass, run_passes
 from minigrad.core import CPU
 from minigrad.core.primitive import PRIMITIVES
 from minigrad.exporters.c_products import lay_out_products
@@ -32,12 +32,24 @@ def lowered(traced: Traced) -> tuple[list[Op], Boundary]:
     move_to(CPU, ops)  # a file knows no devices
     for buffer, (var, data) in zip(boundary.given, traced.state.items()):
         buffer.array, buffer.kind = data.reshape(-1), Kind.STATE if var in traced.graph.updates else Kind.CONSTANT
-    ops = everywhere(lay_out_products, simplified(_fold_constants(drop_unused(ops))))
-    ops = drop_unused(_fold_constants(ops))
+    fold_constants = Pass("compute what rests on constants alone", _fold_constants)
+    passes = [
+        DROP_UNUSED,
+        fold_constants,
+        *C_PASSES,
+        Pass("lay out the operands of products", partial(everywhere, lay_out_products)),
+        fold_constants,
+        DROP_UNUSED,
+        Pass("write each op in portable C", _with_portable_expressions),
+    ]
+    return run_passes(passes, ops), boundary
+
+
+def _with_portable_expressions(ops: list[Op]) -> list[Op]:
     for op in all_ops(ops):
         if op.primitive.kernel:
             op.attrs = op.attrs | {"expression": _portable_expression(op)}
-    return ops, boundary
+    return ops
 
 
 def _fold_constants(ops: list[Op]) -> list[Op]:

@@ -8,9 +8,9 @@ import pytest
 import minigrad as mg
 from minigrad import nn
 from minigrad.compiler import compilers, in_place
-from minigrad.compiler.backends import make_program
 from minigrad.compiler.c_text import handwritten
 from minigrad.compiler.lowering import lower
+from minigrad.compiler.pipeline import make_program
 from minigrad.nn import functional as F
 from minigrad.optim import kernels
 from tests.compiler.test_bodies import filtered

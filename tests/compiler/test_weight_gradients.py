@@ -5,7 +5,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.compiler.backends import simplified
+from minigrad.compiler.pipeline import C_PASSES, run_passes
 from tests.compiler.training import cut_finely
 from tests.helpers import assert_close, names, ops_of
 
@@ -46,7 +46,7 @@ def test_a_weight_that_a_python_loop_uses_again_and_again(monkeypatch, batch, wi
 
 def test_a_loops_terms_become_one_product_and_one_sum():
     layer, x = nn.Linear(5, 5), mg.ones((3, 5))
-    found = names(simplified(ops_of(lambda: list(nn.Sequential(*[layer] * 10)(x).backward(x).values()))))
+    found = names(run_passes(C_PASSES, ops_of(lambda: list(nn.Sequential(*[layer] * 10)(x).backward(x).values()))))
     assert (found.count("matmul"), found.count("sum")) == (
         9 + 9 + 1,
         2,

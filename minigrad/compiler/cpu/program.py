@@ -16,7 +16,6 @@ from minigrad.compiler import toolchain
 from minigrad.compiler.buffers import Boundary, Buffer, Callback, Given, Kind, Op, Value
 from minigrad.compiler.cpu import bridge, threads
 from minigrad.compiler.cpu.emit import FIRST_SLOT, emit
-from minigrad.compiler.cpu.packing import pack_weights
 from minigrad.compiler.cpu.plans import make_plan
 from minigrad.compiler.memory import ALIGNMENT, out_of_memory
 from minigrad.core.locks import new_lock
@@ -40,13 +39,13 @@ def _allocated(size: int) -> np.ndarray:
 
 
 class CpuProgram:
-    """Implements `minigrad.compiler.backends.Program`."""
+    """Implements `minigrad.compiler.pipeline.Program`."""
 
     def __init__(
         self, ops: list[Op], boundary: Boundary, is_timed: bool = False, most_threads: int = threads.MOST
     ) -> None:
         count = min(threads.count(), most_threads)
-        plan, self.arena, _ = make_plan(pack_weights(ops), count)
+        plan, self.arena, _ = make_plan(ops, count)
         self.listing, self.boundary = emit(plan, self.arena, min(count, 8), is_timed), boundary
         self.source = self.listing.source
         self._loaded: Callable[[], _Library | None] = type(None)

@@ -13,7 +13,6 @@ from typing import NamedTuple, TypeAlias
 from minigrad.compiler.bodies import Body
 from minigrad.compiler.buffers import Buffer, Kind, Op
 from minigrad.compiler.c_text import block, c_type, handwritten, identifier
-from minigrad.compiler.cuda.placing import move_numbers_into_loops
 from minigrad.compiler.cuda.products import Gemm
 from minigrad.compiler.cuda.tasks import Level, Loop, Planner, ReadFlag, Work, effort, every_task, is_mail, works_of
 from minigrad.compiler.cuda.threads import CudaKernel, prelude
@@ -75,7 +74,7 @@ class Places:
 class Listing:
     def __init__(self, ops: list[Op]) -> None:
         self._planner = planner = Planner()
-        levels, arenas = planner.plan(move_numbers_into_loops(ops))
+        levels, arenas = planner.plan(ops)
         loops = [work for task in every_task(levels) for work in task.works if isinstance(work, Loop)]
         self.checks, self.depth = planner.checks, 1 + max((loop.body.depth for loop in loops), default=0)
         self.buffers = list({buffer: None for task in every_task(levels) for buffer in task.reads + task.writes})

@@ -35,7 +35,7 @@ Watch = Callable[[Stage, Action], Action]  # it wraps each stage, and then there
 
 
 class CudaProgram:
-    """Implements `minigrad.compiler.backends.Program`."""
+    """Implements `minigrad.compiler.pipeline.Program`."""
 
     def __init__(self, ops: list[Op], boundary: Boundary) -> None:
         self.listing, self.boundary = Listing(ops), boundary

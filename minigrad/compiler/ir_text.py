@@ -1,0 +1,81 @@
+"""Lowered ops as text, one to a line, as in `t1: float32[4, 2] = matmul(argument0[4, 3], weight[3, 2 by 1, 3])`.
+
+The numbers after "by" are the strides of a value that is not read in order.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from minigrad.compiler.bodies import Body, body_of
+from minigrad.compiler.buffers import Buffer, Kind, Op, Value
+from minigrad.graph.layouts import Layout
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self._names: dict[Buffer, str] = {}
+        self._counts = Counter[str]()
+
+    def name(self, buffer: Buffer) -> str:
+        if buffer not in self._names:
+            self._names[buffer] = self._new_name(buffer)
+        return self._names[buffer]
+
+    def _new_name(self, buffer: Buffer) -> str:
+        if buffer.whole is not None:  # the carry of a loop, or the row that an iteration reads
+            return f"row_of({self.name(buffer.whole)})" if buffer.step else self.name(buffer.whole)
+        if buffer.kind is Kind.CONSTANT and buffer.array is not None and buffer.size == 1:
+            return str(buffer.array[0])
+        stem = "t" if buffer.kind is Kind.TEMPORARY else buffer.name or buffer.kind.name.lower()
+        number = self._counts[stem]
+        self._counts[stem] += 1
+        return stem if buffer.kind is Kind.STATE and not number else f"{stem}{number}"
+
+    def value(self, value: Value) -> str:
+        shape, strides, offset = value.layout
+        text = _listed(shape)
+        if strides != Layout.dense(shape).strides:
+            text += f" by {_listed(strides)}"
+        if offset:
+            text = f"{text} from {offset}".lstrip()
+        return f"{self.name(value.buffer)}[{text}]" if text else self.name(value.buffer)
+
+    def lines(self, ops: list[Op]) -> list[str]:
+        lines = []
+        for op in ops:
+            body = body_of(op)
+            lines += self._loop(body) if body else [self._op(op)]
+        return lines
+
+    def _op(self, op: Op) -> str:
+        arguments = [self.value(x) for x in op.inputs]
+        arguments += [f"{name}={value}" for name, value in op.attrs.items() if _is_worth_showing(name, value)]
+        outputs = ", ".join(f"{self.name(x.buffer)}: {x.dtype}[{_listed(x.shape)}]" for x in op.outputs)
+        return f"{outputs} = {op.primitive.name}({', '.join(arguments)})"
+
+    def _loop(self, body: Body) -> list[str]:
+        before = [f"{self.name(carry.last.buffer)} = {self.value(carry.start)}" for carry in body.carries]
+        head = "loop" if body.length is None else f"loop {body.length} times"
+        if body.reverse:
+            head += ", backwards"
+        if body.stops:
+            head += f", while {self.name(body.carries[1].last.buffer)}"
+        inside = self.lines(body.ops)
+        inside += [f"row_of({self.name(stack.buffer)}) = {self.value(y)}" for y, stack in body.stacks]
+        inside += [f"next {self.name(carry.last.buffer)} = {self.value(carry.new)}" for carry in body.carries]
+        return [*before, f"{head}:", *(f"    {line}" for line in inside)]
+
+
+def _listed(numbers: tuple[int, ...]) -> str:
+    return ", ".join(map(str, numbers))
+
+
+def _is_worth_showing(name: str, value: Any) -> bool:
+    """The result's type already shows the dtype, and a callback would show only its address."""
+    return name != "dtype" and not callable(value)
+
+
+def as_text(ops: list[Op]) -> str:
+    return "\n".join(_Writer().lines(ops))
