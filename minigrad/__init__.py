@@ -16,6 +16,7 @@ from minigrad import nn as nn
 from minigrad import random as random
 from minigrad import tree as tree
 from minigrad.autodiff.custom import *
+from minigrad.autodiff.grad_adaptor import *
 from minigrad.autodiff.gradient_maps import *
 from minigrad.core import fast_forms as _fast_forms
 from minigrad.core.device import *

@@ -10,7 +10,8 @@ from tests.helpers import ROOT
 
 MANUAL = (ROOT / "docs/internals.md").read_text(encoding="utf-8")
 FIRST_READ = ["core/tensors.py", "core/primitive.py", "core/dispatch.py", "ops/basics.py", "autodiff/sweep.py"]
-FIRST_READ = [ROOT / "minigrad" / name for name in [*FIRST_READ, "optim/rules/sgd.py"]]
+FIRST_READ += ["autodiff/visits.py", "autodiff/grad_adaptor.py", "optim/adaptor.py", "optim/rules/sgd.py"]
+FIRST_READ = [ROOT / "minigrad" / name for name in FIRST_READ]
 AT_IMPORT = ("define", "each")  # these build the table of ops
 
 
@@ -24,6 +25,21 @@ def train():
         losses.append((error * error).sum())
         opt.step(0.0001, [w1, b1, w2, gain, net], losses[-1].backward())
     assert losses[-1] < losses[0]
+
+
+def use_the_options():
+    """What the plainest step leaves out: slices, a kept gradient, mg.grad, a group, and several devices."""
+    w = mg.ones((2, 2), requires_grad=True)
+    doubled = 2 * w
+    grads = doubled.T[0].sum().backward(keep=[doubled])
+    assert grads[doubled].tolist() == mg.grad(lambda x: x[:, 0].sum())(w).tolist() == [[1, 0], [1, 0]]
+    both = mg.GradAdaptor(
+        mg.MultiGradientsParams([(grads, "cpu"), (mg.tree.map(lambda g: g.to("cpu:1"), grads), "cpu:1")])
+    )
+    assert optim.global_norm(both) > 0
+    optim.SGDConfig().init().add_group("0", lr_scale=0.25).step(1.0, [w], both)
+    assert w.tolist() == [[0, 1], [0, 1]]
+    assert w.id in both.ids() and both.remove(w) and not both.remove(w)
 
 
 def must_run(path):
@@ -53,6 +69,7 @@ def test_every_line_runs_when_a_small_net_trains():
     try:
         with mg.definitions_only():
             train()
+            use_the_options()
     finally:
         sys.settrace(before)
     missed = []
@@ -65,7 +82,7 @@ def test_every_line_runs_when_a_small_net_trains():
 
 
 def test_it_is_short():
-    assert sum(len(path.read_text(encoding="utf-8").splitlines()) for path in FIRST_READ) <= 500
+    assert sum(len(path.read_text(encoding="utf-8").splitlines()) for path in FIRST_READ) <= 650
 
 
 def test_the_manual_lists_these_files():

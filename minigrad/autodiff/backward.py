@@ -1,23 +1,21 @@
-"""`backward`: the sweep with its bookkeeping. It checks, keeps and frees nodes, and lets fast forms step in."""
+"""`backward`: starting a sweep from its seeds, and turning what reaches the leaves into a gradient map."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from minigrad.autodiff.annotations import Cotangent, annotations_for
+from minigrad.autodiff.annotations import Annotations, Cotangent, annotations_for
 from minigrad.autodiff.conditions import Conditional
 from minigrad.autodiff.gradient_maps import Gradients
-from minigrad.autodiff.pruning import unfreed_inputs
 from minigrad.autodiff.singularities import Facts
-from minigrad.autodiff.sweep import pull_back, sweep
-from minigrad.autodiff.totals import Total, pieces_before, whole
-from minigrad.core import Node, Tensor, current, mode, using
-from minigrad.core.errors import DeviceError, JitError, ShapeError, TapeError
-from minigrad.core.fast_forms import attempt_backward
-from minigrad.core.slots import fits, is_mapped, mention, node_of, node_or_leaf, owner_of, unmapped, written_at
+from minigrad.autodiff.sweep import sweep
+from minigrad.autodiff.totals import Part
+from minigrad.autodiff.visits import Parts, Visitor
+from minigrad.core import Node, Tensor, using
+from minigrad.core.errors import DeviceError, ShapeError, TapeError
+from minigrad.core.slots import fits, is_mapped, mention, node_of, owner_of, unmapped
 from minigrad.ops import copies, views
 from minigrad.ops.operands import TensorLike, as_tensor
 
@@ -34,41 +32,37 @@ def cotangents(
     Where the tape needs annotations, each gradient comes as a `Cotangent`. It always does if `facts` are given,
     as they are for the inputs of a loop's body.
     """
-    kept: dict[Node | Tensor, Any] = {}
-    stack, started_at = current(), current().started_at
-    may_be_fast = mode.fast and not mode.grad and not stack.watches_derivatives
     annotations = annotations_for(seeds, keep, within, facts)
-
-    def derivative(node: Node, inputs: Sequence[Tensor], needs: list[bool], grad: Tensor) -> Sequence[Any]:
-        return (may_be_fast and attempt_backward(node, needs, grad)) or pull_back(node, inputs, needs, grad)
-
-    def visit(node: Node, total: Any) -> Iterable[tuple[Tensor, Any]]:
-        inputs, needs = _saved_inputs(node, started_at), node.needs
-        if within is not None:
-            needs = [needed and node_or_leaf(x) in within for x, needed in zip(inputs, needs)]
-        if type(total) is Total and node not in keep and (pieces := pieces_before(node, total)):
-            pairs: Any = [(inputs[0], piece) for piece in pieces]
-            if annotations:
-                annotations.pass_through_view(node)
-        else:
-            grad = whole(total) if type(total) is Total else total
-            if annotations:
-                grad = annotations.arrive(node, grad)
-            if node in keep:
-                kept[node] = annotations.cotangent(node, grad) if annotations else grad
-            rule = partial(derivative, node, inputs, needs, grad)
-            if annotations:
-                rule = partial(annotations.pull_back, node, needs, grad, rule)
-            pairs = itertools.compress(zip(inputs, stack.pull_back(node, grad, rule)), needs)
-        if free:
-            node.inputs, node.output, node.saved, node.attrs = None, None, None, {}
-        return pairs
-
     if annotations is None:
-        leaves = sweep(seeds, visit)  # type: ignore[arg-type]
-        return kept | leaves
-    leaves = sweep([annotations.start(x, seed) for x, seed in seeds], visit)
-    return kept | {leaf: annotations.cotangent(leaf, annotations.arrive(leaf, grad)) for leaf, grad in leaves.items()}
+        visitor = Visitor(keep, within, free)
+        leaves = sweep(seeds, visitor.visit)  # type: ignore[arg-type]
+        return visitor.kept | leaves
+    annotated = _AnnotatedVisitor(annotations, keep, within, free)
+    leaves = sweep([annotations.start(x, seed) for x, seed in seeds], annotated.visit)
+    found = {leaf: annotations.cotangent(leaf, annotations.arrive(leaf, grad)) for leaf, grad in leaves.items()}
+    return annotated.cotangents | found
+
+
+class _AnnotatedVisitor(Visitor):
+    """For the few tapes on which more than the gradients has to travel."""
+
+    def __init__(self, annotations: Annotations, *settings: Any) -> None:
+        super().__init__(*settings)
+        self._annotations = annotations
+        self.cotangents: dict[Node | Tensor, Cotangent] = {}  # in place of `kept`
+
+    def pass_on(self, view: Node, source: Tensor, pieces: Sequence[Part]) -> list[tuple[Tensor, Part]]:
+        self._annotations.pass_through_view(view)
+        return super().pass_on(view, source, pieces)
+
+    def apply_rule(self, node: Node, needs: list[bool], grad: Tensor) -> Parts:
+        grad = self._annotations.arrive(node, grad)
+        if node in self.keep:
+            self.cotangents[node] = self._annotations.cotangent(node, grad)
+        return super().apply_rule(node, needs, grad)
+
+    def derivative(self, node: Node, needs: list[bool], grad: Tensor) -> Parts:
+        return self._annotations.pull_back(node, needs, grad, partial(super().derivative, node, needs, grad))
 
 
 def gradients(
@@ -127,25 +121,6 @@ def _first_gradient(root: Tensor, seed: TensorLike | None) -> Tensor:
     if grad.device is not root.device:
         raise DeviceError(f"The seed is on '{grad.device}'.", f"Move it with .to('{root.device}').")
     return copies.copy(grad)
-
-
-def _saved_inputs(node: Node, started_at: int) -> tuple[Tensor, ...]:
-    """The node's inputs, provided that they still are what the op saw."""
-    inputs = node.inputs or unfreed_inputs(node)
-    if node.id < started_at:
-        raise JitError(
-            "backward() inside mg.jit reached a result that was computed outside it.",
-            "Compute that inside the function, or .detach() it.",
-        )
-    if node.primitive.reads_inputs:
-        for tensor in inputs:
-            if written_at(tensor) > node.id:
-                raise TapeError(
-                    f"The gradient of {node.primitive.name} needs the values that {mention(tensor)} had in the "
-                    "forward pass, but it has been changed since.",
-                    "Call backward() before the optimizer step or assignment, or run the forward pass again.",
-                )
-    return inputs
 
 
 def _separated(grads: dict[int, Tensor]) -> dict[int, Tensor]:

@@ -1,4 +1,4 @@
-"""Gradient maps: what `backward` returns, and how an optimizer reads one device's or several."""
+"""Gradient maps: what `backward` returns on one device, and the maps of several devices together."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from minigrad.core.trees import Shell
 from minigrad.ops.logic import where
 from minigrad.ops.operands import Proxy, TensorLike, as_tensor, scalar
 
-__all__ = ["GradAdaptor", "Gradients", "GradientsParams", "MultiGradientsParams"]
+__all__ = ["Gradients", "GradientsParams", "MultiGradientsParams"]
 
 Key: TypeAlias = "Tensor | int"
 
@@ -282,58 +282,6 @@ class MultiGradientsParams(_Arithmetic):
                 part = part * share if share else as_tensor(0, part.dtype, part.device) * (part > 0)
             total, present = (part, is_there) if total is None else (total + part, either(present, is_there))
         return None if total is None else entry_of(total, present)
-
-
-AnyGradients: TypeAlias = "Gradients | MultiGradientsParams | GradAdaptor"
-
-
-class GradAdaptor:
-    """One way to read any gradient map, and the only way that optimizers do. The map stays whole.
-
-    >>> w = mg.ones(1, requires_grad=True)
-    >>> grads = GradAdaptor((2 * w).sum().backward())
-    >>> grads.remove(w), grads.remove(w)
-    ((tensor([2.]), Device('cpu:0')), None)
-    """
-
-    def __init__(self, grads: AnyGradients) -> None:
-        source: Any = grads._source if isinstance(grads, GradAdaptor) else grads
-        if not isinstance(source, (Gradients, MultiGradientsParams)):
-            raise TypeError(
-                "Expected the gradients that loss.backward() returns, a GradientsParams or a "
-                f"MultiGradientsParams, but got {type(grads).__name__}."
-            )
-        self._source: Gradients | MultiGradientsParams = source
-        self._taken: set[int] = set(grads._taken) if isinstance(grads, GradAdaptor) else set()
-
-    def ids(self) -> list[int]:
-        """The ids whose gradients have not been removed yet."""
-        source = self._source
-        maps = [source] if isinstance(source, Gradients) else [grads for grads, _ in source.shards]
-        return [key for key in dict.fromkeys(key for grads in maps for key in grads) if key not in self._taken]
-
-    def remove(self, id: Key) -> tuple[Tensor, Device] | None:
-        """The gradient for `id` and its device the first time, and `None` after that."""
-        entry = take_entry(self, id if type(id) is int else id_of(id))
-        if entry is None:
-            return None
-        grad = assume_present(entry)
-        return grad, grad.device
-
-
-def take_entry(grads: GradAdaptor, key: int) -> Entry | None:
-    """`GradAdaptor.remove`, for code that handles a `Conditional`."""
-    if key in grads._taken:
-        return None
-    source = grads._source
-    entry = resolved(source._grads.get(key)) if isinstance(source, Gradients) else source._combine(key)
-    grads._taken.add(key)
-    return entry
-
-
-def take_all(grads: GradAdaptor) -> dict[int, Entry]:
-    """The entries of all the ids that have not been removed yet."""
-    return {key: entry for key, entry in entries_of(grads._source._as_one()).items() if key not in grads._taken}
 
 
 def _shards_around(shell: Shell, maps: list[Any]) -> MultiGradientsParams:

@@ -11,6 +11,9 @@ from minigrad.ops.basics import ADD
 from minigrad.ops.moves import Piece
 from minigrad.ops.views import RESHAPE, TRANSPOSE, inverse_order, reshape, transpose
 
+# A gradient on its way to a tensor: all of it, or the gradient of a slice with the place where it belongs.
+Part = Tensor | Piece
+
 
 class Total:
     """A gradient that has come in several parts."""
@@ -21,7 +24,7 @@ class Total:
         self.dense, self.pieces, self.count = first, list[Piece](), 1
         self.carried: Tensor | None = None  # in doubles: the earlier stretches of a long sum of float32
 
-    def add(self, part: Tensor | Piece) -> None:
+    def add(self, part: Part) -> None:
         if isinstance(part, Piece):
             self.pieces.append(part)
         elif self.dense is None:
@@ -39,7 +42,7 @@ def _sum(a: Tensor, b: Tensor) -> Tensor:
     return wrap(QUIET.copy().run(np.add, array_of(a), array_of(b), order="C"), CPU)  # the same, with no dispatch
 
 
-def add_up(total: Total | Tensor | None, part: Tensor | Piece) -> Total | Tensor:
+def add_up(total: Total | Tensor | None, part: Part) -> Total | Tensor:
     if total is None and not isinstance(part, Piece):
         return part
     if not isinstance(total, Total):

@@ -7,4 +7,4 @@ declines a case that it would get wrong, such as a NaN where `chain` gives zero.
 from minigrad.core.fast_forms import ON_DEMAND
 from minigrad.fast import convolutions, elements, extremes, losses, norms, pools, rows  # noqa: F401
 
-ON_DEMAND["apply_updates"] = "minigrad.fast.updates"  # `minigrad.optim` loads on first use
+ON_DEMAND["assignments_of"] = "minigrad.fast.updates"  # `minigrad.optim` loads on first use

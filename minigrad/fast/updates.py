@@ -28,7 +28,7 @@ from minigrad.graph.tracing import graph_of
 from minigrad.ops.creation import zeros
 from minigrad.ops.writes import to_the_end, write
 from minigrad.optim.members import StackedUpdate
-from minigrad.optim.rule_calls import Update, apply_updates
+from minigrad.optim.rule_calls import Update, assignments_of
 
 SMALL = 8192  # elements. Up to this size, copying a parameter costs less than giving it calls of its own.
 BLOCK = 24_576
@@ -253,4 +253,4 @@ def _apply_updates(updates: list[Update], rate: float | Tensor, count: Tensor, n
     return True
 
 
-register(apply_updates, "numpy", _apply_updates)
+register(assignments_of, "numpy", _apply_updates)

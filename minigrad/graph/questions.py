@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.ops import families
 
+_FASTER_AS_A_WHOLE = 8  # a composite's kernel, beside the single ops of its definition
 _ELEMENTS_IN_AN_OP = 20_000
 
 
@@ -53,14 +54,14 @@ def difference(a: Var, b: Var, graph: Graph, producers: Mapping[Var, Call]) -> i
 
 
 def work_of(graph: Graph, op_cost: int = 0) -> float:
-    """Roughly how long NumPy takes for it, counted in elements. Ops in loops count too, since tracing sees one turn."""
+    """Roughly how long eager mode takes for it, counted in elements. Ops in loops count too, since tracing sees one turn."""
     total = 0.0
     for call in graph.calls:
         if call.primitive.family is families.LOOP:
             loop = call.attrs["loop"]
             total += (math.inf if loop.length is None else loop.length) * work_of(loop.body, _ELEMENTS_IN_AN_OP)
         elif call.body is not None:
-            total += work_of(call.body) + op_cost
+            total += work_of(call.body) / _FASTER_AS_A_WHOLE + op_cost
         elif not call.primitive.family.is_view:
             total += math.prod(call.outputs[0].shape) + op_cost
     return total

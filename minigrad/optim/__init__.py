@@ -1,6 +1,7 @@
 """Optimizers. A config is the rule for one tensor; the adaptor applies it to a whole model."""
 
-from minigrad.autodiff.gradient_maps import GradAdaptor, Gradients, GradientsParams, MultiGradientsParams
+from minigrad.autodiff.grad_adaptor import GradAdaptor
+from minigrad.autodiff.gradient_maps import Gradients, GradientsParams, MultiGradientsParams
 from minigrad.habits import hooks as _habits
 from minigrad.optim import schedules
 from minigrad.optim.accumulator import GradientsAccumulator

@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from minigrad.autodiff.conditions import Conditional, resolved
-from minigrad.autodiff.gradient_maps import AnyGradients, GradientsParams, id_of
+from minigrad.autodiff.grad_adaptor import AnyGradients
+from minigrad.autodiff.gradient_maps import GradientsParams, id_of
 from minigrad.autodiff.models import Model, named_parameters, paths_by_id
 from minigrad.core import DType, Tensor, Tracked, bool_, current, float64, host_only, int64, lasting, no_grad
 from minigrad.core.by_id import ById
@@ -25,7 +26,7 @@ from minigrad.ops.elementwise import chain
 from minigrad.ops.logic import where
 from minigrad.ops.operands import as_tensor, scalar
 from minigrad.ops.writes import write_all
-from minigrad.optim.adaptor import match_gradients
+from minigrad.optim.matching import match_gradients
 from minigrad.optim.rates import refuse_to_lose_gradient
 
 # What a round of micro-batches has had so far.

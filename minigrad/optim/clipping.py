@@ -9,7 +9,7 @@ from functools import reduce
 from typing import Any, Self
 
 from minigrad.autodiff.conditions import parts_of
-from minigrad.autodiff.gradient_maps import AnyGradients, GradAdaptor, take_all
+from minigrad.autodiff.grad_adaptor import AnyGradients, GradAdaptor, take_all
 from minigrad.autodiff.models import Model, count_members, named_parameters
 from minigrad.core import Tensor, float32, float64, no_grad
 from minigrad.core.errors import MinigradError

@@ -17,9 +17,9 @@ from minigrad.core.errors import StateMismatchError
 from minigrad.files.loading import is_list_of, require_version
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.writes import to_the_end
-from minigrad.optim.adaptor import count_parameters, match_gradients, model_to_hold
 from minigrad.optim.clipping import NonFiniteGradientError
 from minigrad.optim.line_search import Trial, strong_wolfe
+from minigrad.optim.matching import count_parameters, match_gradients, model_to_hold
 from minigrad.optim.validation import NOT_NEGATIVE, POSITIVE, ConfigError, Range, check_whole
 
 _PROBES_PER_SEARCH = 25

@@ -8,12 +8,10 @@ import numpy as np
 
 from minigrad.core import Tensor, float64, no_grad
 from minigrad.core.errors import ShapeError
-from minigrad.core.fast_forms import fast_form
 from minigrad.core.slots import is_scalar, owner_of, set_name, set_scalar
 from minigrad.ops.logic import where
 from minigrad.ops.operands import as_tensor, scalar
 from minigrad.ops.views import alias
-from minigrad.ops.writes import write_all
 from minigrad.optim.base_rule import BaseRule, State
 
 
@@ -98,11 +96,13 @@ class Notes(dict[Any, Any]):
         return Notes, ()
 
 
-def apply_updates(updates: list[Update], rate: float | Tensor, count: Tensor, notes: Notes) -> None:
-    """Make all the updates and count the step, or do nothing. A fast form takes the same, and says if it did."""
-    form = fast_form(apply_updates, "numpy")
-    if not (form and form(updates, rate, count, notes)):
-        write_all([*(pair for update in updates for pair in _if_due(update, rate)), (count, count + 1)])
+def assignments_of(updates: list[Update], rate: float | Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each parameter and each entry of its state, with its new value.
+
+    Its fast form also takes the step count and the optimizer's `Notes`. It writes the values, counts the step, and
+    says whether it did.
+    """
+    return [pair for update in updates for pair in _if_due(update, rate)]
 
 
 def _if_due(update: Update, rate: float | Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from minigrad import random
-from minigrad.autodiff.gradient_maps import AnyGradients, Gradients, GradientsParams
+from minigrad.autodiff.grad_adaptor import AnyGradients
+from minigrad.autodiff.gradient_maps import Gradients, GradientsParams
 from minigrad.autodiff.models import Model, named_parameters, saved_tensors
 from minigrad.checkpoint import Checked, Loaders, Optimizers, check_checkpoint, write_checkpoint
 from minigrad.core import Tensor, float32, host_only, no_grad
@@ -21,7 +22,7 @@ from minigrad.data.loader import DataLoader, settings_of
 from minigrad.files.atomic import FilePath
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.writes import to_the_end
-from minigrad.optim.adaptor import match_gradients
+from minigrad.optim.matching import match_gradients
 from minigrad.parallel.channel import connect
 from minigrad.parallel.sharded_loader import ShardedLoader
 from minigrad.parallel.streams import branches
