@@ -54,7 +54,10 @@ def difference(a: Var, b: Var, graph: Graph, producers: Mapping[Var, Call]) -> i
 
 
 def work_of(graph: Graph, op_cost: int = 0) -> float:
-    """Roughly how long eager mode takes for it, counted in elements. Ops in loops count too, since tracing sees one turn."""
+    """Roughly how long eager mode takes for it, counted in elements.
+
+    The Python of the ops in a loop counts too, since tracing sees only one iteration.
+    """
     total = 0.0
     for call in graph.calls:
         if call.primitive.family is families.LOOP:
