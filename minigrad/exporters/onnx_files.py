@@ -23,7 +23,7 @@ from minigrad.files.atomic import replacing
 try:
     import onnx
 except ImportError:  # `write` says so. Tools import every module, and must be able to.
-    onnx = None  # type: ignore[assignment]
+    onnx = None
 
 _OPSET, _NEWER_OPS = 18, {"Gelu": 20, "Attention": 23}  # a file asks for no more than it needs
 _MOST_BYTES = 2**31 - 2**20  # Protocol Buffers' limit, less some room for the nodes
