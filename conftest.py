@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.capture import jitted
 from minigrad.compiler import codes, pipeline, toolchain, verifier
 from minigrad.compiler.cpu import bridge
 from tests import helpers
@@ -76,7 +75,7 @@ def _quick(items):
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_and_names(tmp_path_factory, doctest_namespace):
     os.environ["MINIGRAD_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
-    jitted.BRIDGE_AFTER = 3  # so that a test's second call replays in Python, and its fourth in C
+    bridge.AFTER_CALLS = 3  # so that a test's second call replays in Python, and its fourth in C
     bridge.load()  # now, or its entry would turn up in the cache of whichever test compiles first
     doctest_namespace.update(mg=mg, nn=mg.nn, optim=mg.optim, F=mg.nn.functional, np=np)
 

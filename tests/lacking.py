@@ -8,6 +8,7 @@ import threading
 
 import pytest
 
+from minigrad.capture.budget import CompileBudget
 from minigrad.capture.replay import Recording
 from minigrad.compiler import compilers, toolchain
 from minigrad.core.system import IN_A_BROWSER
@@ -25,6 +26,7 @@ def skip_for_what_is_lacking(request, monkeypatch):
     if HAS_A_COMPILER or request.node.get_closest_marker("needs_no_compiler"):
         return
     monkeypatch.setattr(Recording, "load", _skipping("a C compiler"))
+    monkeypatch.setattr(CompileBudget, "load", _skipping("a C compiler"))
     monkeypatch.setattr(toolchain, "find_compiler", _skipping("a C compiler"))
     if IN_A_BROWSER:
         monkeypatch.setattr(threading.Thread, "start", _skipping("threads"))

@@ -13,10 +13,11 @@ from minigrad.autodiff.singularities import Facts
 from minigrad.autodiff.sweep import sweep
 from minigrad.autodiff.totals import Part
 from minigrad.autodiff.visits import Parts, Visitor
-from minigrad.core import Node, Tensor, using
+from minigrad.core import Node, Tensor, current, using
 from minigrad.core.errors import DeviceError, ShapeError, TapeError
-from minigrad.core.slots import fits, is_mapped, mention, node_of, owner_of, unmapped
+from minigrad.core.slots import fits, is_mapped, mention, node_of, node_or_leaf, owner_of, unmapped
 from minigrad.ops import copies, views
+from minigrad.ops.creation import zeros_like
 from minigrad.ops.operands import TensorLike, as_tensor
 
 
@@ -75,10 +76,25 @@ def gradients(
     return {source: grad.values if isinstance(grad, Cotangent) else grad for source, grad in found.items()}
 
 
+def gradients_for(
+    inputs: Sequence[Tensor], seeds: Sequence[tuple[Tensor, Tensor]], within: Container[Node | Tensor]
+) -> list[Tensor]:
+    """One gradient for each input, in memory of its own. An input that the seeds do not reach gets zeros."""
+    found = gradients(seeds, {node_of(x) for x in inputs}, within)
+    return [found[source].copy() if (source := node_or_leaf(x)) in found else zeros_like(x) for x in inputs]
+
+
 def backward(
     root: Tensor, seed: TensorLike | None, keep: Iterable[Tensor], retain_graph: bool, create_graph: bool
 ) -> Gradients:
     """See `Tensor.backward`."""
+    return current().as_one_event(gradient_map, root, seed, keep, retain_graph, create_graph)
+
+
+def gradient_map(
+    root: Tensor, seed: TensorLike | None, keep: Iterable[Tensor], retain_graph: bool, create_graph: bool
+) -> Gradients:
+    """Sweep from `root`, and file the gradient of each leaf under its id."""
     grads: dict[int, Tensor] = {}
     flags: dict[int, Tensor] = {}
     with using(grad=create_graph):

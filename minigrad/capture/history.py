@@ -52,16 +52,20 @@ class History:
                     return f"the argument '{name}' was {_in_words(a)} and now is {_in_words(b)}"
         return "its arguments or the grad mode have changed"
 
-    def ran(self, recording: Recording, why: str, is_watched: bool, seconds: float, is_new_code: bool) -> None:
+    def ran(self, recording: Recording, why: str, seconds: float, is_new_code: bool) -> None:
         verdict = recording.verdict
         self.recordings += verdict is None
         self.reruns += verdict is not None
         self.compiles += is_new_code
-        if verdict is None or is_new_code or (is_watched and verdict.cause != why):
+        if verdict is None or is_new_code or verdict.cause != why:
             code = recording.code.status if is_new_code else None
             self.events.append(
                 Event(self.calls, why, len(recording.graph.calls), seconds, verdict and verdict.cause, code)
             )
+
+    def compiled_a_rerun(self, why: str, ops: int, seconds: float, code: list[str]) -> None:
+        self.compiles += 1
+        self.events.append(Event(self.calls, why, ops, seconds, "", code))
 
     def fell_back(self, cause: str, cure: str) -> None:
         """Now and then that costs little, so the warning waits until it has become common."""

@@ -31,7 +31,6 @@ Q = ParamSpec("Q")
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 
-BRIDGE_AFTER = 16  # calls. With fewer, nobody would miss the microseconds that it saves.
 _NO_KEYWORDS = describe({}, [])
 
 
@@ -92,7 +91,7 @@ class Jitted(Wrapper, Generic[P, R]):
             return run_both(
                 recording, values, lambda: self.__wrapped__(*args, **kwargs), lambda: recording.replay(values)
             )
-        if recording.shortcut is None and self._recorder.history.calls >= BRIDGE_AFTER:
+        if recording.shortcut is None and self._recorder.history.calls >= bridge.AFTER_CALLS:
             self._speed_up(recording, key, args)
         self._usual = recording if recording.shortcut else None
         return recording.replay(values)
@@ -168,10 +167,7 @@ class Jitted(Wrapper, Generic[P, R]):
 
         It compiles the latest recording with timers, and runs that on copies of the state.
         """
-        last = self._recorder.last
-        return report_on(
-            self._recorder.history, last if last and last.example is not None else self._recorder.last_watched
-        )
+        return report_on(self._recorder.history, self._recorder.last)
 
     def __repr__(self) -> str:
         return f"<mg.jit({self._recorder.history.name}): {summary_of(self._recorder.history)}>"

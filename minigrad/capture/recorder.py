@@ -1,8 +1,7 @@
 """What happens when no recording fits a call: the Python runs again, which is always right.
 
-Watching it costs several times as much, and is the way to a recording. So a function that keeps missing is watched
-ever more rarely. In between, its graph finds the compiled code. It runs plainly if that graph keeps changing, or
-is so light that NumPy is done before tracing would be.
+Watching it costs a hundred times as much, and is the way to a recording. So a function that keeps missing is watched
+ever more rarely. In between it is rerun (`reruns.py`), or runs in eager mode if its ops keep changing.
 """
 
 from __future__ import annotations
@@ -11,27 +10,31 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from minigrad.capture.arguments import Arguments, Spec
+from minigrad.capture.budget import CompileBudget
 from minigrad.capture.crosscheck import run_both
 from minigrad.capture.history import History
 from minigrad.capture.origins import LocatingTracer
 from minigrad.capture.progress import Progress
 from minigrad.capture.proxies import NeedsRealValue
 from minigrad.capture.replay import Recording, Sharing
+from minigrad.capture.reruns import Reruns
 from minigrad.capture.results import Survivors, with_own_memory
 from minigrad.capture.runs import KINDS, Choices, Run, Verdict, kind_of
 from minigrad.compiler import compilers
 from minigrad.compiler.codes import collector_paused
 from minigrad.core.errors import JitError, NeedsEagerMode
 from minigrad.core.locks import new_lock
+from minigrad.graph.questions import work_of
 from minigrad.graph.tracing import Tracer
 from minigrad.watching import following
 
 MAX_RECORDINGS = 32
-WORK_WORTH_TRACING = 60_000  # elements for each op
-MOST_STRUCTURES = 8  # that are compiled for runs which serve one call, unless they come twice in a row
+LONGEST_UNWATCHED = 4**7  # calls
+WORK_WORTH_A_COMPILE = 10**8  # elements. With fewer, NumPy is done before a compiler would be.
 
 
 class Options(NamedTuple):
@@ -46,19 +49,20 @@ class Options(NamedTuple):
 class Variant:
     """All that is known of the calls with one description."""
 
+    reruns: Reruns
     recordings: list[Recording] = field(default_factory=list)
     misses: int = 0  # in a row
     watched: Recording | None = None  # the latest that was
     ints: dict[int, Any] = field(default_factory=dict)  # as they were then
     varying: frozenset[int] = frozenset()
-    survivors: int | None = None
     is_doubted: bool = False  # if so, the function gets its arguments as they are
     only_eager: Verdict | None = None  # why its calls cannot be traced at all
 
     @property
     def is_due_for_watching(self) -> bool:
         patience = 3 if self.watched is None or self.watched.verdict else 8
-        return self.misses <= patience or self.misses.bit_count() == 1 or self.misses % 128 == 0
+        is_a_power_of_four = self.misses.bit_count() == 1 and self.misses.bit_length() % 2 == 1
+        return self.misses <= patience or is_a_power_of_four or self.misses % LONGEST_UNWATCHED == 0
 
 
 class Recorder:
@@ -66,11 +70,9 @@ class Recorder:
         self.function, self.options, self.history = function, options, History(name)
         self.variants: dict[Spec, Variant] = {}
         self.last: Recording | None = None
-        self.last_watched: Recording | None = None
         self._new_in_a_row = 0  # descriptions
         self._real: dict[str, str] = {}
-        self._compiled: set[int] = set()  # the hashes of structures
-        self._structure, self._new_structures = 0, 0  # the latest, and how many in a row have been new
+        self._budget = CompileBudget(options.wait)
         self._forgotten: set[int] = set()  # for each recording that `_forget_replaced` has dropped, a hash of its state
         self._lock = new_lock()
 
@@ -89,14 +91,15 @@ class Recorder:
             result, verdict = self.plainly(*arguments[:2]), Verdict(*obstacle)
         elif is_new and self._new_in_a_row > 2 and (history.unproven > 1 or not self.options.wait):
             result, verdict = self.plainly(*arguments[:2]), self.last.verdict if self.last else None
-        elif not is_watched and latest and not self._is_worth_tracing(latest):
-            result, verdict = self.plainly(*arguments[:2]), latest.verdict
+        elif latest and not is_watched:
+            result, verdict = self._rerun(variant.reruns, latest, arguments, why), latest.verdict
         else:
+            if variant.misses > MAX_RECORDINGS:  # they are of no use, and every call tests their guards
+                variant.recordings = []
             with compilers.asking_early() if self.options.wait and history.calls == 1 else nullcontext():
-                result = self._take(variant, arguments, why, is_watched)
+                result = self._take(variant, arguments, why)
             verdict = variant.only_eager or (variant.watched.verdict if variant.watched else None)
-            if is_watched:
-                self._forget_replaced(key, variant)
+            self._forget_replaced(key, variant)
         previous = (latest.verdict if latest else None) or (variant.only_eager if variant.misses > 1 else None)
         history.missed(key, why, verdict, previous, self.options.wait or not is_new)
         return result
@@ -106,22 +109,19 @@ class Recorder:
         self.history.fell_back(error.cause, error.cure)
         return self.plainly(args, kwargs)
 
-    def _is_worth_tracing(self, latest: Recording) -> bool:
-        return (
-            self._new_structures <= 2
-            and not latest.may_need_eager_mode  # what an unwatched run has changed could not be taken back
-            and latest.work_for_each_op > WORK_WORTH_TRACING
-            and latest.load(self.options.wait)
-        )
+    def _rerun(self, reruns: Reruns, latest: Recording, arguments: Arguments, why: str) -> Any:
+        if not reruns.are_worth_it:
+            return self.plainly(*arguments[:2])
+        return reruns.run(partial(self.function, *arguments.args, **arguments.kwargs), arguments.leaves, latest, why)
 
     def plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.history.plain += 1
         return with_own_memory(self.function(*args, **kwargs))
 
-    def _take(self, variant: Variant, arguments: Arguments, why: str, is_watched: bool) -> Any:
+    def _take(self, variant: Variant, arguments: Arguments, why: str) -> Any:
         started, progress = time.perf_counter(), Progress(self.history.name)
         try:
-            run, recording, survivors = self._record(variant, arguments, progress if is_watched else None, True)
+            run, recording, survivors = self._record(variant, arguments, progress, takes_step=True)
         except NeedsEagerMode as error:
             if not error.is_repeatable:
                 raise
@@ -137,7 +137,8 @@ class Recorder:
                 is_new_code = not recording.code.is_built
                 with progress.of("compiling") if is_new_code else nullcontext():
                     is_compiled = recording.load(self.options.wait)
-            self.history.ran(recording, why, is_watched, recorded - started, is_new_code)
+                self._budget.note_outcome(recording.code, is_compiled)
+            self.history.ran(recording, why, recorded - started, is_new_code)
 
             def step() -> Any:
                 inputs = recording.inputs_from(values)
@@ -146,7 +147,7 @@ class Recorder:
                 recording.date_writes(values)
                 outputs = recording.result.wrap(arrays)
                 if survivors:
-                    survivors.fill(arrays[len(outputs) :], dict(zip(recording.sources.arguments, inputs)))
+                    survivors.fill(arrays[len(outputs) :], recording.sources, inputs)
                     outputs = [survivors.itself(x(), output) for x, output in zip(recording.result.tensors, outputs)]
                 return recording.result.build(outputs, values)
 
@@ -169,15 +170,10 @@ class Recorder:
             return True
         if tracer.has_run_users_ops:  # they have run once, in the Python state of that moment
             return False
-        structure, previous = hash(recording.outline.key), self._structure
-        is_known = structure == previous or structure in self._compiled
-        self._structure, self._new_structures = structure, 0 if is_known else self._new_structures + 1
-        is_worth_it = is_known or (self._new_structures <= 2 and len(self._compiled) < MOST_STRUCTURES)
-        if recording.work_for_each_op <= WORK_WORTH_TRACING:  # the first may be the only one that changes anything
-            is_worth_it = structure in self._compiled or not self._compiled
-        if is_worth_it:
-            self._compiled.update([structure] * (len(self._compiled) < MAX_RECORDINGS))
-        return is_worth_it
+        # Such a run is seldom watched, and the reruns in between may have another graph, with no stand-ins.
+        if work_of(recording.graph) < WORK_WORTH_A_COMPILE:
+            return self._budget.has_allowed(recording.outline)
+        return self._budget.allows(recording.outline)
 
     def preview(self, key: Spec, arguments: Arguments) -> Recording:
         """The recording for a call, with no step taken."""
@@ -188,43 +184,39 @@ class Recorder:
         return recording
 
     def _record(
-        self, variant: Variant, arguments: Arguments, progress: Progress | None, takes_step: bool
+        self, variant: Variant, arguments: Arguments, progress: Progress, takes_step: bool
     ) -> tuple[Run, Recording, Survivors | None]:
         choices = Choices(self._real | dict.fromkeys(KINDS * variant.is_doubted, ""), is_frozen=self.options.frozen)
-        if progress:
-            ints = {i: leaf for i, leaf in enumerate(arguments.leaves) if kind_of(leaf) == "int"}
-            if variant.watched and variant.watched.verdict is None:
-                changed = {i for i, value in ints.items() if value != variant.ints[i]}
-                variant.varying |= arguments.with_their_lists(changed)
-                choices.ints = variant.varying
-            variant.ints = ints
+        ints = {i: leaf for i, leaf in enumerate(arguments.leaves) if kind_of(leaf) == "int"}
+        if variant.watched and variant.watched.verdict is None:
+            changed = {i for i, value in ints.items() if value != variant.ints[i]}
+            variant.varying |= arguments.with_their_lists(changed)
+            choices.ints = variant.varying
+        variant.ints = ints
         run, sharing = self._run(arguments, choices, progress, takes_step)
         try:
             verdict, survivors = run.verdict(), None
             if verdict or self.options.frozen:
-                survivors = Survivors(run.tracer, None if progress else variant.survivors or 0)
-                variant.survivors = len(survivors.tensors)
+                survivors = Survivors(run.tracer)
+                survivors.collect_garbage(generation=2)
             recording = Recording(run, sharing, verdict, survivors)
         except BaseException as error:
             run.fail(error)
             raise
-        self.last = recording
-        if progress:
-            variant.watched = self.last_watched = recording
-            variant.is_doubted = bool(verdict and run.reach and run.reach.doubts)
+        variant.watched = self.last = recording
+        variant.reruns.start_afresh(recording)
+        variant.is_doubted = bool(verdict and run.reach.doubts)
         if verdict is None:
             self._keep(variant, recording)
         return run, recording, survivors
 
-    def _run(
-        self, arguments: Arguments, choices: Choices, progress: Progress | None, asks: bool
-    ) -> tuple[Run, Sharing]:
+    def _run(self, arguments: Arguments, choices: Choices, progress: Progress, asks: bool) -> tuple[Run, Sharing]:
         """Run the Python until it has been handed its arguments in a way that suits it."""
         while True:
-            tracer = LocatingTracer(progress) if progress else Tracer()
+            tracer = LocatingTracer(progress)
             tracer.asks_at_once = asks
-            with progress.of("recording") if progress else nullcontext(), collector_paused():
-                run = Run(self.function, arguments, choices, tracer, is_watched=progress is not None)
+            with progress.of("recording"), collector_paused():
+                run = Run(self.function, arguments, choices, tracer)
             real, error = run.kinds_to_make_real(), run.error
             sharing = Sharing(run)
             entangled = [] if error or real else sharing.entangled(arguments.leaves)
@@ -256,7 +248,8 @@ class Recorder:
                 idle = [old for old, variant in self.variants.items() if not variant.recordings]
                 for old in idle[:-MAX_RECORDINGS]:
                     del self.variants[old]
-            return self.variants.setdefault(key, Variant())
+                self.variants[key] = Variant(Reruns(self._budget, self.history, self.options.frozen))
+            return self.variants[key]
 
     def _forget_replaced(self, key: Spec, variant: Variant) -> None:
         """Drop the recordings for a model or an optimizer that has been replaced, since they keep its tensors alive.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,12 +12,11 @@ from typing import Any
 import numpy as np
 
 from minigrad.capture.arguments import LEAF_TAGS, is_gradients, keys_of, parts
+from minigrad.capture.budget import load
 from minigrad.capture.results import Survivors
 from minigrad.capture.runs import Run, Verdict, kind_of
-from minigrad.compiler import background
 from minigrad.compiler.codes import Code, find_code
 from minigrad.compiler.cpu.bridge import Bridge
-from minigrad.compiler.toolchain import CannotBuild
 from minigrad.core import Array, Tensor, note_change
 from minigrad.core.slots import (
     array_of,
@@ -30,7 +28,6 @@ from minigrad.core.slots import (
     written_at,
 )
 from minigrad.graph.outlines import Outline
-from minigrad.graph.questions import work_of
 from minigrad.random import stream
 from minigrad.watching import trust
 from minigrad.watching.guards import Guards
@@ -67,7 +64,7 @@ class Recording:
     def __init__(self, run: Run, sharing: Sharing, verdict: Verdict | None, survivors: Survivors | None) -> None:
         tracer, self.result, self.sharing, self.verdict = run.tracer, run.result, sharing, verdict
         self.graph, self.sources = tracer.finish([]), tracer.sources
-        self.graph.outputs = [*self.result.vars, *(survivors.vars if survivors else ())]
+        self.graph.outputs = [*self.result.vars, *(survivors.outputs() if survivors else ())]
         self.outline, self.state = Outline(self.graph), set(tracer.state)
         self.used_at, self.answers = 0, tracer.answers()
         self.call: Any = None
@@ -85,7 +82,7 @@ class Recording:
         draws = stream.generator in sharing.written_state
         self.lock: AbstractContextManager[object] = stream.lock if draws else nullcontext()
         self.switches: Sequence[Callable[[list[Any]], object]] = ()
-        self.example = self.inputs_from(run.inputs.formulas.values) if run.reach else None  # for `report`
+        self.example = self.inputs_from(run.inputs.formulas.values)  # for `report`
         if verdict is None:
             self._guard(run)
 
@@ -93,7 +90,6 @@ class Recording:
 
     def _guard(self, run: Run) -> None:
         arguments, tracer, reach = run.arguments, run.tracer, run.reach
-        assert reach is not None
         leaves, self.switches = arguments.leaves, run.switches()
         source = Source("a tensor", reach.root.line, True)
         watches = run.watches + [w for x in tracer.state if x not in reach.tensors for w in tensor_watches(source, x)]
@@ -168,25 +164,12 @@ class Recording:
             self._code = find_code(self.graph, self.sources, self.outline)
         return self._code
 
-    @functools.cached_property
-    def work_for_each_op(self) -> float:
-        return work_of(self.graph) / max(1, len(self.graph.calls))
-
     def load(self, wait: bool) -> bool:
         """Whether it can be replayed now."""
         if self.call is None:
-            code = self.code
-            if not (code.is_built or code.problem):
-                code.build() if wait else background.submit(code.build)
-            try:
-                if code.problem:
-                    raise code.problem
-                if code.is_built:
-                    call = code.program.bind(code.given(self.sources, self.outline))
-                    self.run, self.call = self._locked(call), call
-            except CannotBuild as problem:
-                code.problem = problem.with_traceback(None)
-                problem.warn()
+            call = load(self.code, self.sources, self.outline, wait)
+            if call is not None:
+                self.run, self.call = self._locked(call), call
         return self.call is not None
 
     def take_up(self, bridge: Bridge) -> None:

@@ -17,7 +17,7 @@ from minigrad.core import Array, Device, Node, Primitive, Tensor, trees, wrap
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import array_of, base_of, is_result, node_of, owner_of, set_values, written_at
 from minigrad.graph.graphs import Var
-from minigrad.graph.tracing import TracedArray, Tracer
+from minigrad.graph.tracing import Memory, Sources, TracedArray, Tracer
 from minigrad.ops import families
 from minigrad.watching import trust
 
@@ -112,26 +112,44 @@ def _maker(leaf: Any, tensor: Any, position: dict[Tensor, int], lasting: Contain
 class Survivors:
     """The tensors of a run that something still holds. The graph gets an output for the memory of each."""
 
-    def __init__(self, tracer: Tracer, expected: int | None) -> None:
-        """`expected` is their number in the last run. If it is known, only young garbage is collected."""
+    def __init__(self, tracer: Tracer) -> None:
         for reference in reversed(tracer.tensors):  # a tape would keep all its inputs alive
             if (x := reference()) is not None and (node := node_of(x)):
                 primitive = node.primitive if is_dead_end(node) else _COMPILED
                 set_values(x, array_of(x), Node(node.id, primitive, (), [], {}, None), base_of(x))
         x = node = None
-        if len(_alive(tracer)) not in (0, expected):
-            gc.collect(2 if expected is None else 1)
-        self.tensors, self._state = _alive(tracer), tracer.sources.state
-        memories = dict.fromkeys(array_of(x).memory for x in self.tensors)
-        self._memories = [memory for memory in memories if memory.home not in self._state]
-        self.vars: list[Var] = [tracer.whole(memory) for memory in self._memories]
+        self._tracer = tracer
+        self._look()
 
-    def fill(self, arrays: Sequence[Array], arguments: dict[Var, Array]) -> None:
+    def _look(self) -> None:
+        self.tensors: dict[Tensor, None] = {}
+        for x in map(operator.call, self._tracer.tensors):
+            if x is not None and type(data := array_of(x)) is TracedArray and data.memory.tracer is self._tracer:
+                self.tensors[x] = None
+        self.memories = tuple({array_of(x).memory: None for x in self.tensors})
+
+    def collect_garbage(self, generation: int) -> None:
+        """Some may be held only by cycles that nothing else reaches."""
+        if self.tensors:
+            self.tensors = {}
+            gc.collect(generation)
+            self._look()
+
+    def outputs(self) -> list[Var]:
+        """The values that the graph has to give for them. Views of the state need none."""
+        return [self._tracer.whole(memory) for memory in self._computed(self._tracer.sources)]
+
+    def _computed(self, sources: Sources) -> list[Memory]:
+        return [memory for memory in self.memories if memory.home not in sources.state]
+
+    def fill(self, arrays: Sequence[Array], sources: Sources, arguments: Sequence[Array]) -> None:
         """Views share memory as in plain mode: with each other, with the state, and with the arguments."""
-        whole = dict(zip(self._memories, arrays))
+        whole = dict(zip(self._computed(sources), arrays))
         for x in self.tensors:
             traced, base = array_of(x), base_of(x)
-            memory = self._state.get(home := traced.memory.home, arguments.get(home))
+            home, memory = traced.memory.home, None
+            if home is not None:
+                memory = sources.state[home] if home in sources.state else arguments[sources.arguments.index(home)]
             is_shared = memory is not None and memory.flags.c_contiguous
             data = traced.layout.view(memory if is_shared else whole[traced.memory])
             if node := node_of(x):
@@ -145,18 +163,15 @@ class Survivors:
         )
 
 
-def _alive(tracer: Tracer) -> dict[Tensor, None]:
-    tensors = [x for x in map(operator.call, tracer.tensors) if x is not None]
-    return {x: None for x in tensors if type(data := array_of(x)) is TracedArray and data.memory.tracer is tracer}
-
-
 def with_own_memory(result: Any) -> Any:
     """A plain function's result, with copies of the tensors that a later step could change."""
+    if type(result) is Tensor:  # the usual case, which needs no taking apart
+        return result.copy() if _may_change(result) else result
     leaves: list[Any] = []
     spec = describe(result, leaves)
-    copies = {
-        x: x.copy()
-        for x in leaves
-        if isinstance(x, Tensor) and (owner_of(x) is not x or written_at(x) or not is_result(x))
-    }
+    copies = {x: x.copy() for x in leaves if isinstance(x, Tensor) and _may_change(x)}
     return rebuild(spec, (copies.get(x, x) if isinstance(x, Tensor) else x for x in leaves)) if copies else result
+
+
+def _may_change(x: Tensor) -> bool:
+    return owner_of(x) is not x or written_at(x) > 0 or not is_result(x)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -59,12 +58,12 @@ def kind_of(leaf: Any) -> str:
 
 
 class Run:
-    """No tensor has changed, but the Python around it may have. If it `is_watched`, that can be taken back."""
+    """No tensor has changed, but the Python around it may have. Mostly that can be taken back."""
 
-    def __init__(self, function: Any, arguments: Arguments, choices: Choices, tracer: Tracer, is_watched: bool) -> None:
+    def __init__(self, function: Any, arguments: Arguments, choices: Choices, tracer: Tracer) -> None:
         self.arguments, self.choices, self.tracer = arguments, choices, tracer
         self.inputs = Inputs(tracer, arguments.leaves)
-        self.reach = _reach_from(function, arguments) if is_watched else None
+        self.reach = _reach_from(function, arguments)
         self.free: dict[Tensor, int] = {}  # the tensors that are inputs of the graph
         self.real: list[int] = []  # the numbers and arrays that go as they are
         self.kinds: set[str] = set()  # of the others
@@ -92,18 +91,18 @@ class Run:
         copies: list[Watch] = []
         source = Source("a list, dict or dataclass among the arguments", _first_line(function))
         for container, is_copy in containers[:-2]:  # the last two are ours: the keywords, and the pair
-            if type(container) is not tuple and (is_copy or self.reach):
+            if type(container) is not tuple:
                 (copies if is_copy else self._containers).extend(watches_of_container(source, container))
         self._needed_grad = {x: needs_grad(x) for x in leaves if isinstance(x, Tensor)}
 
-        if self.reach and self.kinds and not self.choices.is_frozen:
+        if self.kinds and not self.choices.is_frozen:
             self.reach.on_doubt = self._start_again
             if self.reach.doubts:
                 self._start_again()
 
         token = JitError.noted.set(refusals := list[JitError]())
         try:
-            with self.tracer, following(self.reach) if self.reach else nullcontext():
+            with self.tracer, following(self.reach):
                 returned = function(*args, **kwargs)
         finally:
             JitError.noted.reset(token)
@@ -113,7 +112,7 @@ class Run:
             held = trees.leaves([container for container, is_copy in containers[:-2] if is_copy])
             kinds = {kind for x in held if isinstance(x, StandIn) for kind in x._kinds}
             self.inputs.wants_real.update(dict.fromkeys(kinds or self.kinds, source.line))
-        self.result = Result(returned, self._take_logs(), self.tracer, leaves, self.reach.seen if self.reach else ())
+        self.result = Result(returned, self._take_logs(), self.tracer, leaves, self.reach.seen)
 
     def _start_again(self) -> None:
         """From here on nothing could be put back, should a stand-in fail. And no replay will come of this run."""
@@ -123,7 +122,7 @@ class Run:
     def _take_logs(self) -> list[tuple[list[Any], list[Any]]]:
         """If all that the function has done is append new values to lists, those count as results."""
         changes = [watch for watch in self.changes() if not _is_flag(watch)]
-        if self.reach is None or self.reach.doubts or any(watch.role is not Role.LOG for watch in changes):
+        if self.reach.doubts or any(watch.role is not Role.LOG for watch in changes):
             return []
         logs = [(log := watch.read.__self__, log[watch.value :]) for watch in changes]  # type: ignore[attr-defined]
         entries, leaves, containers = [new for _, new in logs], list[Any](), list[Any]()
@@ -165,30 +164,29 @@ class Run:
             return dict.fromkeys(KINDS, "")
         if wanted or not self.kinds or not isinstance(self.error, Exception | None):
             return wanted
-        line = reach.root.line if reach else user_line()
+        line = reach.root.line
         if self.error is not None:
             if self.inputs.looked_at and "read-only" in str(self.error):
                 return {"array": self.inputs.looked_at}
             is_suspect = "int" in self.kinds or isinstance(self.error, (TypeError, AttributeError, BufferError))
             wanted = {next(kind for kind in KINDS if kind in self.kinds): line} if is_suspect else {}
         elif any(proxy() is not None for proxy in self.inputs.proxies):
-            gc.collect(2 if reach else 1)
+            gc.collect()
             escaped = [x for proxy in self.inputs.proxies if (x := proxy()) is not None]
             wanted = {kind: line for x in escaped for kind in x._kinds}
-        if reach:
-            for kind, line in reach.typed.items():
-                suspects = {ArrayProxy: ["array"], NumberProxy: ["int", "float"], object: KINDS}.get(kind, ())
-                wanted.update(dict.fromkeys(suspects, line))
-            if reach.compares_with_bool and self.inputs.has_bools:
-                wanted.update(dict.fromkeys(KINDS, reach.compares_with_bool))
-            arrays = [leaf for leaf in self.arguments.leaves if kind_of(leaf) == "array" and id(leaf) in reach.seen]
-            if arrays and (reach.compares_identity or self.changes()):
-                wanted["array"] = reach.root.line
+        for kind, line in reach.typed.items():
+            suspects = {ArrayProxy: ["array"], NumberProxy: ["int", "float"], object: KINDS}.get(kind, ())
+            wanted.update(dict.fromkeys(suspects, line))
+        if reach.compares_with_bool and self.inputs.has_bools:
+            wanted.update(dict.fromkeys(KINDS, reach.compares_with_bool))
+        arrays = [leaf for leaf in self.arguments.leaves if kind_of(leaf) == "array" and id(leaf) in reach.seen]
+        if arrays and (reach.compares_identity or self.changes()):
+            wanted["array"] = reach.root.line
         return {kind: line for kind, line in wanted.items() if kind in self.kinds}
 
     @property
     def watches(self) -> list[Watch]:
-        watches = self.reach.watches if self.reach else []
+        watches = self.reach.watches
         if not self.choices.is_frozen:
             return watches
         return [watch for watch in watches if watch.source.is_ours or watch.source.label.endswith(".training")]
@@ -205,8 +203,6 @@ class Run:
         ]
 
     def verdict(self) -> Verdict | None:
-        if self.reach is None:
-            return Verdict("", "")
         if self.reach.obstacle:  # even a frozen function has to be followed, for flags such as `training`
             return Verdict(*self.reach.obstacle)
         if changes := [watch for watch in self.changes() if not _is_flag(watch)]:
@@ -226,10 +222,10 @@ class Run:
 
     @property
     def can_undo(self) -> bool:
-        return self.reach is not None and (self.has_stopped_in_time or self.choices.is_frozen or not self.reach.doubts)
+        return self.has_stopped_in_time or self.choices.is_frozen or not self.reach.doubts
 
     def undo(self, only_if: Callable[[Watch], bool] = bool) -> None:
-        for watch in reversed([*(self.reach.watches if self.reach else ()), *self._containers]):
+        for watch in reversed([*self.reach.watches, *self._containers]):
             if only_if(watch):
                 watch.undo()
         for x, needed in getattr(self, "_needed_grad", {}).items():
@@ -245,7 +241,7 @@ class Run:
 
     def close(self) -> None:
         """Let go of all that the run has seen, without waiting for the garbage collector."""
-        for part in (self.tracer, self.reach or self.tracer, self.inputs):
+        for part in (self.tracer, self.reach, self.inputs):
             vars(part).clear()
         self.inputs.is_open, self.error = False, None
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from minigrad.core.dtypes import DType
 from minigrad.core.modes import mode, using
 from minigrad.core.primitive import Primitive
 from minigrad.core.tensors import Node, Tensor, wrap
+
+R = TypeVar("R")
 
 
 class Plain:
@@ -66,6 +68,10 @@ class Plain:
     def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
         """Called for each node of a backward sweep. It must return `derivative()`, the inputs' gradients."""
         return derivative()
+
+    def as_one_event(self, function: Callable[..., R], *args: Any) -> R:
+        """`function(*args)`, for a sweep or an update. `mg.jit` skips it where it knows the ops that it would apply."""
+        return function(*args)
 
     def gave_nan(self, node: Node, places: Tensor) -> None:
         """Announce that a gradient gets NaN at `places`, since a zero has met the infinite slope of `node`."""
@@ -131,6 +137,10 @@ class Interpreter:
 
     def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
         return apply(primitive, *inputs, **attrs)
+
+    def as_one_event(self, function: Callable[..., R], *args: Any) -> R:
+        """It is not left to the interpreter below, since this one has to see the ops."""
+        return function(*args)
 
     def looks_inside(self, inputs: tuple[Tensor, ...]) -> bool:
         """Whether it wants the single ops of a composite that has these inputs."""

@@ -93,12 +93,11 @@ class Subject:
         names = self._signature.named(self._spec, nothing, ())
         arguments = Arguments(args, {}, ("tree", tuple, None, None, self._spec, nothing), inputs, names)
         tracer = _ExportTracer(Progress(""))
-        run = Run(self.function, arguments, Choices({}, is_frozen=self._is_frozen), tracer, is_watched=True)
+        run = Run(self.function, arguments, Choices({}, is_frozen=self._is_frozen), tracer)
         undoing.callback(run.close)
         undoing.callback(run.undo)
         if run.error is not None:
             raise run.error
-        assert run.reach is not None
         if run.result.logs:
             raise _cannot_follow(f"{run.reach.root.line}: it changes a list, by appending to it", _KEEP_IN_A_TENSOR)
         if run.reach.doubts and not self._is_frozen:

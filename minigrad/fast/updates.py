@@ -28,7 +28,7 @@ from minigrad.graph.tracing import graph_of
 from minigrad.ops.creation import zeros
 from minigrad.ops.writes import to_the_end, write
 from minigrad.optim.members import StackedUpdate
-from minigrad.optim.rule_calls import Update, assignments_of
+from minigrad.optim.rule_calls import WHAT_A_STEP_CALLS, Update, assignments_of
 
 SMALL = 8192  # elements. Up to this size, copying a parameter costs less than giving it calls of its own.
 BLOCK = 24_576
@@ -36,7 +36,6 @@ WORTH_A_KERNEL = 1 << 14  # elements
 MOST_PLANS = 16  # for one optimizer; each set of parameters that it steps has its own
 MOST_RULES = 64
 _TRACES: dict[Any, Any] = {}
-_WHAT_A_STEP_CALLS = ("update", "weight_decay", "decoupled_weight_decay", "_members")
 _ONE = np.ones((), int64)
 
 
@@ -81,7 +80,7 @@ class _Plan:
         self.kept = [(update.state, array_of(update.param)) for update in updates]  # their ids are the plan's key
         self.params = {update.param for update in updates}
         configs = {id(update.config): update.config for update in updates if update.is_settled}
-        self.proofs = {key: Proof(config, _WHAT_A_STEP_CALLS) for key, config in configs.items()}
+        self.proofs = {key: Proof(config, WHAT_A_STEP_CALLS) for key, config in configs.items()}
         traces = {key: _traces_of(configs[key], proof) for key, proof in self.proofs.items() if proof.is_found}
         self.rates = {update.scale: np.empty(()) for update in updates if not isinstance(update, StackedUpdate)}
         self.by_definition: list[int] = []

@@ -69,8 +69,7 @@ class OptimizerAdaptor(OptimizerState):
         updates = self._updates(matched, clipped, groups)
         both_at_once = fast_form(assignments_of, "numpy")
         if not (both_at_once and both_at_once(updates, rate, self._count, self._notes)):
-            assignments = assignments_of(updates, rate)
-            write_all([*assignments, (self._count, self._count + 1)])
+            current().as_one_event(update_and_commit, updates, rate, self._count)
         self._latest_rate.set(rate)
         return list(matched.params.values())
 
@@ -92,3 +91,9 @@ class OptimizerAdaptor(OptimizerState):
             present = matched.flags.get(path)
             updates.append(kind(config, scale, path, param, grads[path], state, flush, is_settled, present))
         return updates
+
+
+def update_and_commit(updates: list[Update], rate: float | Tensor, count: Tensor) -> None:
+    """Stages 4 and 5. Every new value is worked out before the first is written."""
+    assignments = assignments_of(updates, rate)
+    write_all([*assignments, (count, count + 1)])

@@ -14,6 +14,8 @@ from minigrad.ops.operands import as_tensor, scalar
 from minigrad.ops.views import alias
 from minigrad.optim.base_rule import BaseRule, State
 
+WHAT_A_STEP_CALLS = ("update", "weight_decay", "decoupled_weight_decay", "_members")  # of a config
+
 
 @no_grad()
 def fresh_state(config: BaseRule, path: str, param: Tensor) -> State:

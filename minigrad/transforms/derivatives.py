@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 
-from minigrad.autodiff.backward import gradients
+from minigrad.autodiff.backward import gradients_for
 from minigrad.autodiff.gradient_maps import GradientsParams
 from minigrad.autodiff.models import ModuleBase
 from minigrad.autodiff.pruning import between, fresh_input, without_history
-from minigrad.core import Tensor, float32, mode, tick, trees, using
+from minigrad.core import Tensor, current, float32, mode, tick, trees, using
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.slots import node_of, node_or_leaf
+from minigrad.core.slots import node_or_leaf
 from minigrad.core.wrappers import transformed
 from minigrad.ops.creation import eye, ones_like, zeros_like
 from minigrad.ops.operands import as_tensor
@@ -88,10 +88,8 @@ class _Linearized:
 
         trees.map(add_seed, self.outputs, cotangents)
         with using(grad=mode.grad and (self.is_taped or any(seed.requires_grad for _, seed in seeds))):
-            found = gradients(seeds, {node_of(x) for x in trees.leaves(self.inputs)}, self._within)
-            return trees.map(
-                lambda x: found[key].copy() if (key := node_or_leaf(x)) in found else zeros_like(x), self.inputs
-            )
+            grads = iter(current().as_one_event(gradients_for, trees.leaves(self.inputs), seeds, self._within))
+        return trees.map(lambda x: next(grads), self.inputs)
 
 
 @overload

@@ -125,7 +125,7 @@ def test_a_graph_that_keeps_growing_is_not_compiled_each_time(compiles):
     seen = []
     f = mg.jit(lambda x: seen.append(x * 1) or mg.stack(seen).sum())
     assert [f(mg.ones(())).item() for _ in range(40)] == list(range(1, 41))
-    assert len(compiles) == 1
+    assert not compiles
 
 
 def test_a_schedule_and_a_custom_op_see_python_state_as_it_was_at_their_line():

@@ -12,7 +12,6 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.capture import jitted
 from minigrad.capture.jitted import Jitted
 from minigrad.compiler import toolchain
 from minigrad.compiler.cpu import bridge
@@ -181,7 +180,7 @@ def test_the_modes_count():
 def test_the_c_is_loaded_only_for_a_function_that_is_called_often(monkeypatch, wait):
     the_bridge()
     monkeypatch.setattr(bridge, "_loader", bridge._Loader())
-    monkeypatch.setattr(jitted, "BRIDGE_AFTER", 8)
+    monkeypatch.setattr(bridge, "AFTER_CALLS", 8)
     step, x, end = mg.jit(mg.exp, wait=wait), mg.zeros(1), time.monotonic() + 60
     assert [step(x).item() for _ in range(7)] == [1] * 7 and not bridge._loader.has_tried
     while step(x).item() == 1 and not step._usual and not wait and time.monotonic() < end:

@@ -8,8 +8,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.capture import jitted
-from minigrad.compiler.cpu import regions
+from minigrad.compiler.cpu import bridge, regions
 from minigrad.compiler.cpu.packing import PACK, pack_weights
 from minigrad.compiler.cpu.tiles import Tiled, cut_regions
 from minigrad.compiler.fuse import fuse
@@ -175,7 +174,7 @@ def test_a_call_allocates_nothing_but_its_results():
     model, opt = nn.Sequential(nn.Linear(300, 300), nn.ReLU(), nn.Linear(300, 5)), optim.AdamWConfig().init()
     step = mg.jit(lambda x, y: opt.step(0.1, model, F.cross_entropy(model(x), y).backward()) and None)
     x, y = mg.ones((200, 300)), mg.zeros(200, "int64")
-    for _ in range(jitted.BRIDGE_AFTER + 1):  # the last two set the bridge up
+    for _ in range(bridge.AFTER_CALLS + 1):  # the last two set the bridge up
         step(x, y)
     tracemalloc.start()
     step(x, y)

@@ -17,6 +17,7 @@ from minigrad.core.locks import new_lock
 from minigrad.watching.guards import Test, Tests
 from minigrad.watching.watches import MISSING, has_names, last_key
 
+AFTER_CALLS = 16  # of a function. With fewer, nobody would miss the microseconds that the bridge saves.
 HEAD = object.__basicsize__
 _END, _KEY, _LAST_KEY, _NAMES, _ATTRIBUTE, _READ = range(6)
 _ALWAYS_THERE = ("cell_contents", "__code__", "__mro__")  # so `getattr` needs no default
