@@ -18,7 +18,6 @@ from minigrad import tree as tree
 from minigrad.autodiff.custom import *
 from minigrad.autodiff.grad_adaptor import *
 from minigrad.autodiff.gradient_maps import *
-from minigrad.core import fast_forms as _fast_forms
 from minigrad.core.device import *
 from minigrad.core.dtypes import *
 from minigrad.core.errors import *
@@ -95,7 +94,6 @@ _ON_DEMAND = {
     "jit": "capture.jitted",
     "export": "exporters.formats",
 }
-_fast_forms.ON_DEMAND["update_elements"] = "minigrad.compiler.in_place"
 _LOADED = {name: value for name, value in globals().items() if name[0] != "_" and not isinstance(value, type(nn))}
 _interop.stand_in_for_numpy(_LOADED | {"amax": _LOADED["max"], "amin": _LOADED["min"], "around": _LOADED["round"]})
 _interop.stand_in_for_numpy({name: getattr(linalg, name) for name in linalg.__all__}, _numpy.linalg)

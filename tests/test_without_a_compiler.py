@@ -6,6 +6,7 @@
 import subprocess
 import sys
 import threading
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ import pytest
 import minigrad as mg
 from minigrad import __main__ as self_check
 from minigrad import nn, optim, parallel
-from minigrad.compiler import compilers, in_place
+from minigrad.compiler import compilers
+from minigrad.eager import cache
 from minigrad.nn import functional as F
 from tests.helpers import assert_close
 
@@ -29,7 +31,7 @@ def _as_in_a_browser(monkeypatch):
         if name.startswith("minigrad") and "IN_A_BROWSER" in vars(module):
             monkeypatch.setattr(module, "IN_A_BROWSER", True)
     monkeypatch.setattr(compilers, "_find", compilers._find.__wrapped__)
-    monkeypatch.setattr(in_place, "_compiled", in_place._compiled.__wrapped__)
+    monkeypatch.setattr(cache, "_kernels", OrderedDict())
     monkeypatch.setattr(threading.Thread, "start", refuse)
     monkeypatch.setattr(subprocess.Popen, "__init__", refuse)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from minigrad.autodiff.models import Parameter
 from minigrad.core import PRIMITIVES, Primitive, Tensor
-from minigrad.core.fast_forms import KERNELS, KernelForm, register
+from minigrad.core.fast_forms import KERNELS, ON_DEMAND, KernelForm, register
 from minigrad.nn.functional.activations import GELU, TANH_GELU
 from minigrad.nn.functional.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION
 from minigrad.nn.functional.dense import LINEAR
@@ -110,3 +110,4 @@ for _op in list(PRIMITIVES.values()):
         KERNELS[_op] = KernelForm(None, partial(_later("layers", "elementwise_vjp"), _op), 2 * LARGE)
 
 register("large_update", "numpy", _later("updates", "job_for"))
+ON_DEMAND["update_elements"] = "minigrad.eager.single_updates"  # `minigrad.optim` loads on first use

@@ -7,12 +7,11 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.compiler import compilers, in_place
+from minigrad.compiler import compilers
 from minigrad.compiler.c_text import handwritten
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.pipeline import make_program
 from minigrad.nn import functional as F
-from minigrad.optim import kernels
 from tests.compiler.test_bodies import filtered
 from tests.compiler.training import cut_finely, train
 from tests.exporters.models import build
@@ -35,12 +34,12 @@ def sources():
         train("dense", lambda f: lambda *args: steps or steps.append(mg.jit(f).source(*args)), "float32")
     loops = traced(lambda: [mg.grad(filtered)(*[mg.ones((2, 2), "float64")] * 2)])
     timed = make_program(*lower(*loops), is_timed=True).source
-    update = handwritten("cpu/prelude.h") + handwritten("scalars.h") + in_place.source(kernels._adamw, 6, 4, mg.float32)
     wide, depthwise = nn.Conv2d(16, 16, 3), nn.Conv2d(16, 16, 3, groups=16)
     layers = mg.grad(lambda x: F.scaled_dot_product_attention(*[depthwise(wide(x))] * 3, is_causal=True).sum())
     direct = mg.jit(layers).source(mg.ones((2, 16, 20, 20)))
-    found = {"pool": handwritten("cpu/pool.c"), "step": steps[0], "timed": timed, "update": update, "direct": direct}
+    found = {"pool": handwritten("cpu/pool.c"), "step": steps[0], "timed": timed, "direct": direct}
     found["bridge"] = handwritten("cpu/bridge.c")
+    found["tiles"] = (ROOT / "minigrad/eager/tiles.c").read_text(encoding="utf-8")
     for header in (ROOT / "minigrad/compiler").rglob("*.h"):
         assert any(header.read_text(encoding="utf-8").strip() in source for source in found.values()), header.name
     return found

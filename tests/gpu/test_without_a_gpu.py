@@ -11,9 +11,8 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.compiler import in_place
-from minigrad.compiler.cuda import cublas
-from minigrad.compiler.cuda.threads import OPTIONS, prelude
+from minigrad.compiler.cuda import cublas, updates
+from minigrad.compiler.cuda.threads import OPTIONS
 from minigrad.core import gpu
 from minigrad.nn import functional as F
 from minigrad.optim import kernels
@@ -171,9 +170,7 @@ def test_every_kind_of_kernel_compiles_with_nvrtc(tmp_path):
     source = mg.jit(every_kind_of_kernel).source(inputs, whole)
     kinds = set(re.findall(r"PART void ([a-z]+)_", source))
     assert kinds == {"loop", "matmul", "gather", "scatter", "move", "zero", "scan", "check", "matrix", "turns"}
-    (tmp_path / "sources.json").write_text(
-        json.dumps([source, prelude() + in_place.source(kernels._adamw, 6, 4, mg.float32)])
-    )
+    (tmp_path / "sources.json").write_text(json.dumps([source, updates.source(kernels._adamw, 6, 4, mg.float32)]))
     sizes = python("-c", NVRTC, tmp_path / "sources.json", "--gpu-architecture=sm_80", *OPTIONS).stdout.split()
     assert len(sizes) == 2 and all(map(int, sizes))
 
