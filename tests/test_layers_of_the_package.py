@@ -59,6 +59,13 @@ def test_no_files_import_each_other_in_a_circle():
     assert set(order) == set(FILES)
 
 
+def test_the_compilers_shared_passes_import_no_target():
+    drivers = {"minigrad.compiler.pipeline", "minigrad.compiler.codes", "minigrad.compiler.timing"}
+    shared = [module for module in FILES if module.rpartition(".")[0] == "minigrad.compiler" and module not in drivers]
+    targets = tuple(f"minigrad.compiler.{target}." for target in ("cpu", "cuda", "portable"))
+    assert [(module, other) for module in shared for other in imports_of(module) if other.startswith(targets)] == []
+
+
 def test_layers_and_optimizers_never_name_the_recorder():
     for module, text in TEXT.items():
         if part_of(module) in ("nn", "optim"):

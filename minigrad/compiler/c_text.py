@@ -16,6 +16,9 @@ from minigrad.core import DType
 
 Strides = tuple[int, ...]
 
+# These hold the scalar functions that are the same in C and in CUDA.
+SCALAR_HEADERS = ("functions/indices.h", "functions/division.h", "functions/random.h", "functions/special.h")
+
 
 @functools.cache
 def handwritten(path: str) -> str:

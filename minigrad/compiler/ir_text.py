@@ -10,10 +10,13 @@ from typing import Any
 
 from minigrad.compiler.bodies import Body, body_of
 from minigrad.compiler.buffers import Buffer, Kind, Op, Value
+from minigrad.compiler.c_text import indent
 from minigrad.graph.layouts import Layout
 
 
-class _Writer:
+class OpWriter:
+    """It gives each buffer a name when it first meets it."""
+
     def __init__(self) -> None:
         self._names: dict[Buffer, str] = {}
         self._counts = Counter[str]()
@@ -57,15 +60,18 @@ class _Writer:
 
     def _loop(self, body: Body) -> list[str]:
         before = [f"{self.name(carry.last.buffer)} = {self.value(carry.start)}" for carry in body.carries]
+        inside = self.lines(body.ops)
+        inside += [f"row_of({self.name(stack.buffer)}) = {self.value(y)}" for y, stack in body.stacks]
+        inside += [f"next {self.name(carry.last.buffer)} = {self.value(carry.new)}" for carry in body.carries]
+        return [*before, self.head_of(body), *indent(inside)]
+
+    def head_of(self, body: Body) -> str:
         head = "loop" if body.length is None else f"loop {body.length} times"
         if body.reverse:
             head += ", backwards"
         if body.stops:
             head += f", while {self.name(body.carries[1].last.buffer)}"
-        inside = self.lines(body.ops)
-        inside += [f"row_of({self.name(stack.buffer)}) = {self.value(y)}" for y, stack in body.stacks]
-        inside += [f"next {self.name(carry.last.buffer)} = {self.value(carry.new)}" for carry in body.carries]
-        return [*before, f"{head}:", *(f"    {line}" for line in inside)]
+        return f"{head}:"
 
 
 def _listed(numbers: tuple[int, ...]) -> str:
@@ -78,4 +84,4 @@ def _is_worth_showing(name: str, value: Any) -> bool:
 
 
 def as_text(ops: list[Op]) -> str:
-    return "\n".join(_Writer().lines(ops))
+    return "\n".join(OpWriter().lines(ops))

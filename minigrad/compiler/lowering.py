@@ -10,8 +10,6 @@ import numpy as np
 
 from minigrad.compiler.bodies import Body, Carry
 from minigrad.compiler.buffers import CROSSING, Boundary, Buffer, Callback, Kind, Op, Value, copy_into, physical
-from minigrad.compiler.cpu import attention, convolution  # noqa: F401  they register their forms
-from minigrad.compiler.cpu.inner_indices import lower_in_order
 from minigrad.core import CPU, Device, Primitive
 from minigrad.core.fast_forms import FORMS
 from minigrad.graph.graphs import Call, Graph, Var
@@ -20,7 +18,7 @@ from minigrad.graph.loops import Loop
 from minigrad.graph.tracing import Sources
 from minigrad.ops import families
 from minigrad.ops.copies import COPY, TRANSFER
-from minigrad.ops.moves import GATHER, PUT, SCATTER
+from minigrad.ops.moves import PUT
 
 _SHARED_CONSTANT = 1 << 20  # elements. Up to this size, equal constants get one buffer, so ops on them can merge.
 
@@ -60,7 +58,11 @@ def lower(
 
 
 class Lowering:
-    """A composite's form for "c" or "cuda" is `forward(lowering, *values, **attrs)`, and returns its results."""
+    """A target may register its own form of an op, which returns the op's results, or None to decline.
+
+    A composite's form is `forward(lowering, *values, **attrs)`.
+    Any other op's is `forward(lowering, values, attrs, shape of the result)`.
+    """
 
     is_portable = False  # then no form is used, since each rests on its back end's headers
 
@@ -108,9 +110,9 @@ class Lowering:
             return [self.copy(first)]
         if primitive is TRANSFER and first.buffer.array is not None:  # it goes there once, not on every call
             return [self.constant(first.layout.view(first.buffer.array).copy(), out.device)]
-        is_indexing = primitive in (GATHER, SCATTER) and self.is_on_cpu and not self.is_portable
-        if is_indexing and (value := lower_in_order(self, primitive, inputs, attrs, out.shape)):
-            return [value]
+        form = FORMS["c"].get(primitive) if self.is_on_cpu and not self.is_portable else None
+        if form and (values := form.forward(self, inputs, attrs, out.shape)):
+            return values
         if primitive.family in _NEED_AN_EXPRESSION and primitive.kernel is None:
             primitive = replace(primitive, family=families.OPAQUE)
         return self.emit(CROSSING if primitive is TRANSFER else primitive, inputs, attrs, *call.outputs)

@@ -1,6 +1,13 @@
-"""The compiler from end to end: a graph is lowered to ops, a target's passes rewrite those, and they become code.
+"""The compiler from end to end.
 
-With `MINIGRAD_SHOW_IR=1`, the ops are printed after each pass that changes them.
+A graph is lowered to ops. A target's passes rewrite those. They are then fused into kernels and put in order, which
+gives a plan, and the plan is written out as code. There are three targets:
+
+- C for this processor, for `mg.jit` and for eager mode's kernels;
+- CUDA, for `mg.jit` on a GPU;
+- portable C, for `mg.export`.
+
+With `MINIGRAD_SHOW_IR=1`, the ops are printed after each pass that changes them, and so is a plan for C.
 """
 
 from __future__ import annotations
@@ -13,16 +20,26 @@ from typing import Any, NamedTuple, Protocol
 
 from minigrad.compiler.bodies import all_ops, everywhere
 from minigrad.compiler.buffers import Boundary, Given, Op
+from minigrad.compiler.cpu import attention, convolution, inner_indices, threads  # noqa: F401  three register forms
+from minigrad.compiler.cpu.emit import emit
 from minigrad.compiler.cpu.gathered_sums import gather_sums
 from minigrad.compiler.cpu.packing import pack_weights
+from minigrad.compiler.cpu.plan_text import plan_as_text
+from minigrad.compiler.cpu.plans import Plan, make_plan
 from minigrad.compiler.cpu.program import CpuProgram
 from minigrad.compiler.cpu.sunk_products import sink_products
 from minigrad.compiler.ir_text import as_text
 from minigrad.compiler.long_sums import widen_long_sums
 from minigrad.compiler.patches import gather_patches
+from minigrad.compiler.portable.expressions import with_portable_expressions
+from minigrad.compiler.portable.folding import fold_constants
+from minigrad.compiler.portable.plans import make_portable_plan
+from minigrad.compiler.portable.products import lay_out_products
 from minigrad.compiler.simplify import drop_unused, share_repeats, turn_products
 from minigrad.compiler.sunk_sums import sink_sums
 from minigrad.core import CPU, Array
+
+MOST_COMPILERS = 8  # that work on one source at once
 
 
 class Pass(NamedTuple):
@@ -45,7 +62,7 @@ _FIRST = [
     Pass("turn products to read along the rows", partial(everywhere, turn_products)),
     DROP_UNUSED,
 ]
-# These suit any C, so the exporter takes them too.
+# Both kinds of C take these.
 C_PASSES = [
     *_FIRST,
     Pass("move a widening product into its loop", sink_products),
@@ -56,6 +73,16 @@ C_PASSES = [
     DROP_UNUSED,
 ]
 CPU_PASSES = [*C_PASSES, Pass("pack the weights of products", pack_weights)]
+_FOLD_CONSTANTS = Pass("compute what rests on constants alone", fold_constants)  # an exported file's weights are known
+PORTABLE_PASSES = [
+    DROP_UNUSED,
+    _FOLD_CONSTANTS,
+    *C_PASSES,
+    Pass("lay out the operands of products", partial(everywhere, lay_out_products)),
+    _FOLD_CONSTANTS,
+    DROP_UNUSED,
+    Pass("write each op in portable C", with_portable_expressions),
+]
 CUDA_PASSES = [
     *_FIRST,
     _WIDEN_SUMS,
@@ -69,12 +96,21 @@ observers: list[Callable[[str, list[Op]], object]] = []
 
 
 def run_passes(passes: Sequence[Pass], ops: list[Op]) -> list[Op]:
-    watching = [*observers, _printer()] if os.environ.get("MINIGRAD_SHOW_IR", "0") not in ("", "0") else observers
+    watching = [*observers, _printer()] if _is_shown() else observers
     for name, rewrite in [Pass("lower the graph", list), *passes]:
         ops = rewrite(ops)
         for observe in watching:
             observe(name, ops)
     return ops
+
+
+def _is_shown() -> bool:
+    return os.environ.get("MINIGRAD_SHOW_IR", "0") not in ("", "0")
+
+
+def _show_plan(plan: Plan) -> None:
+    if _is_shown():
+        print(f"# fuse the ops into kernels\n{plan_as_text(plan)}\n", file=sys.stderr)
 
 
 def _printer() -> Callable[[str, list[Op]], None]:
@@ -100,12 +136,29 @@ class Program(Protocol):
 
 
 def make_program(ops: list[Op], boundary: Boundary, is_timed: bool = False) -> Program:
-    """The program for the devices that these lowered ops use. It fuses them, plans their memory and writes the code."""
+    """The program for the devices that these lowered ops use."""
     if _is_on_cpu(ops) or _is_on_cpu(drop_unused(ops)):
-        return CpuProgram(run_passes(CPU_PASSES, ops), boundary, is_timed)
+        return make_cpu_program(ops, boundary, is_timed)
     from minigrad.compiler.cuda.program import CudaProgram
 
     return CudaProgram(run_passes(CUDA_PASSES, ops), boundary)
+
+
+def make_cpu_program(
+    ops: list[Op], boundary: Boundary, is_timed: bool = False, most_threads: int = threads.MOST
+) -> CpuProgram:
+    count = min(threads.count(), most_threads)
+    plan, arena, _ = make_plan(run_passes(CPU_PASSES, ops), count)
+    _show_plan(plan)
+    listing = emit(plan, arena, min(count, MOST_COMPILERS), is_timed)
+    return CpuProgram(listing, arena, boundary)
+
+
+def plan_for_export(ops: list[Op]) -> Plan:
+    """The ops must have been through `PORTABLE_PASSES`. `portable/emit.py` writes the plan out."""
+    plan = make_portable_plan(ops)
+    _show_plan(plan)
+    return plan
 
 
 def _is_on_cpu(ops: list[Op]) -> bool:

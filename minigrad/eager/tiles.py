@@ -24,10 +24,10 @@ from minigrad.compiler.buffers import Buffer
 from minigrad.compiler.codes import collector_paused, likely_to_vary
 from minigrad.compiler.cpu import threads
 from minigrad.compiler.cpu.emit import FIRST_SLOT
-from minigrad.compiler.cpu.program import DENSE_AND_ALIGNED, CpuProgram, address_of
+from minigrad.compiler.cpu.program import DENSE_AND_ALIGNED, address_of
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.memory import ALIGNMENT
-from minigrad.compiler.pipeline import CPU_PASSES, run_passes
+from minigrad.compiler.pipeline import make_cpu_program
 from minigrad.core.locks import new_lock
 from minigrad.graph.graphs import Graph
 from minigrad.graph.outlines import Outline
@@ -89,7 +89,7 @@ class TileProgram:
         free = [constants[i] for i in sorted(likely_to_vary(outline))]
         with collector_paused():
             ops, boundary = lower(graph, Sources(list(graph.inputs)), [[var] for var, _ in free], outline.callbacks)
-            self._program = CpuProgram(run_passes(CPU_PASSES, ops), boundary, most_threads=1)
+            self._program = make_cpu_program(ops, boundary, most_threads=1)
 
         listing = self._program.listing
         self.needs_numpy = any(listing.pauses)  # for an op that has no kernel, which no thread could wait for

@@ -11,14 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
-from minigrad.compiler.bodies import all_ops
+from minigrad.compiler.bodies import all_ops, move_to
 from minigrad.compiler.buffers import Boundary, Buffer, Kind, Op
 from minigrad.compiler.c_text import block, c_type, literal
+from minigrad.compiler.lowering import lower
+from minigrad.compiler.pipeline import PORTABLE_PASSES, plan_for_export, run_passes
+from minigrad.compiler.portable.emit import FunctionBody, has_c, place_of, scratch_name
+from minigrad.compiler.portable.names import distinct, function_name, in_comment
+from minigrad.compiler.portable.preamble import preamble
+from minigrad.core import CPU
 from minigrad.core.errors import warn
-from minigrad.exporters.c_excerpts import preamble
-from minigrad.exporters.c_names import distinct, function_name, in_comment
-from minigrad.exporters.c_passes import lowered
-from minigrad.exporters.c_steps import Steps, has_c, place_of, scratch_name
 from minigrad.exporters.traces import Subject, Traced
 from minigrad.files.atomic import replacing
 from minigrad.nn.module import Module
@@ -34,7 +36,8 @@ def write(subject: Subject, path: Path, dynamic_batch: bool) -> None:
             "A C file has fixed shapes, so dynamic_batch is only for .onnx. Export a batch of one, and loop in C."
         )
     traced = subject.trace()
-    ops, boundary = lowered(traced)
+    ops, boundary = _lowered(traced)
+    ops = run_passes(PORTABLE_PASSES, ops)
     for op in all_ops(ops):
         if not has_c(op):
             raise traced.refusal(
@@ -50,6 +53,16 @@ def write(subject: Subject, path: Path, dynamic_batch: bool) -> None:
         Path(header).write_text(file.header(), encoding="ascii", newline="\n")
         with open(source, "w", encoding="ascii", newline="\n") as out:
             out.writelines(f"{part}\n" for part in file.source())
+
+
+def _lowered(traced: Traced) -> tuple[list[Op], Boundary]:
+    """The state has its first values as its arrays. What no call changes of it is constant."""
+    ops, boundary = lower(traced.graph, traced.sources, is_portable=True)
+    move_to(CPU, ops)  # a file knows no devices
+    for buffer, (var, data) in zip(boundary.given, traced.state.items()):
+        buffer.array = data.reshape(-1)
+        buffer.kind = Kind.STATE if var in traced.graph.updates else Kind.CONSTANT
+    return ops, boundary
 
 
 def _refuse_to_replace(header: Path) -> None:
@@ -78,15 +91,16 @@ class _File:
         ]
         self._shapes = dict(zip(names, (var.shape for var in (*traced.inputs, *traced.graph.outputs))))
         self._name, self._head = name, f"int {name}({', '.join(declared) or 'void'})"
-        self._steps = Steps(ops, parameters)
+        self._preamble = preamble(ops)
+        self._body = FunctionBody(plan_for_export(ops), parameters)
 
     def header(self) -> str:
-        steps, width = self._steps, max(map(len, self._shapes), default=0)
+        body, width = self._body, max(map(len, self._shapes), default=0)
         fixed, state = (
-            sum(buffer.size * buffer.dtype.itemsize for buffer in steps.arrays if buffer.kind is kind)
+            sum(buffer.size * buffer.dtype.itemsize for buffer in body.arrays if buffer.kind is kind)
             for kind in (Kind.CONSTANT, Kind.STATE)
         )
-        scratch = sum(size * dtype.itemsize for dtype, size in steps.scratch.items())
+        scratch = sum(size * dtype.itemsize for dtype, size in body.scratch.items())
         notes = [f"{_SIGNATURE} Each pointer is to a dense array in row-major order, and no output may overlap"]
         notes += ["another array.", ""]
         for name, shape in self._shapes.items():
@@ -96,14 +110,14 @@ class _File:
             f"Its memory is static: {fixed:,} bytes of constants, {scratch:,} of scratch, and {state:,} of state",
         ]
         notes += ["that lasts from call to call. So only one call may run at a time.", ""]
-        if steps.checks:
+        if body.checks:
             notes += [
                 "It returns 0, or the number of a failed check. Then the state is as it was, and the outputs mean"
             ]
             notes += ["nothing.", ""]
-        for number, op in enumerate(steps.checks, 1):
+        for number, op in enumerate(body.checks, 1):
             notes += textwrap.wrap(_meaning(op), 110, initial_indent=f"{number:3}  ", subsequent_indent=" " * 5)
-        notes += [] if steps.checks else ["It returns 0, as it has nothing to check."]
+        notes += [] if body.checks else ["It returns 0, as it has nothing to check."]
         guard = f"MG_EXPORTED_{self._name}_H"
         lines = ["/*", *(f" * {note}".rstrip() for note in notes), " */", f"#ifndef {guard}", f"#define {guard}", ""]
         lines += ["#include <stdbool.h>", "#include <stdint.h>", "", *self._with_c_linkage(), f"{self._head};"]
@@ -113,20 +127,20 @@ class _File:
         return ["#ifdef __cplusplus", 'extern "C"', "#endif"]
 
     def source(self) -> Iterator[str]:
-        steps, code = self._steps, []
-        for name, kernel in steps.kernels.values():
+        body, code = self._body, []
+        for name, kernel in body.kernels.values():
             head = f"{kernel.declaration} {name}({kernel.parameters()})"
             code += [f"/* {kernel.comment} */", *block(head, kernel.body), ""]
         yield "/* Exported by minigrad. Its header says how to call it. Read it from the end: the function, its memory,"
         yield "   then its kernels. */"
-        yield from (preamble("\n".join(code)), "", *code)
-        for buffer, name in steps.arrays.items():
+        yield from (self._preamble, *code)
+        for buffer, name in body.arrays.items():
             yield from _array(buffer, name)
-        for dtype, size in steps.scratch.items():
+        for dtype, size in body.scratch.items():
             yield f"static {c_type(dtype)} {scratch_name(dtype)}[{size}] MG_ALIGNED;"
-        unused = [f"(void){name};" for name in steps.unused.values()]
+        unused = [f"(void){name};" for name in body.unused.values()]
         yield from ("", *self._with_c_linkage(), f"{self._head};", "")
-        yield from block(self._head, [*unused, *steps.statements, "return 0;"])
+        yield from block(self._head, [*unused, *body.statements, "return 0;"])
 
 
 def _meaning(check: Op) -> str:

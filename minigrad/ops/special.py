@@ -54,7 +54,7 @@ def _erfc(xp: Any, x: Array) -> Array:
 
 
 def _erfinv(xp: Any, y: Array) -> Array:
-    """Winitzki's estimate, then three of Halley's steps. `mg_erfinv` in scalars.h does the same."""
+    """Winitzki's estimate, then three of Halley's steps. `mg_erfinv` in special.h does the same."""
     if xp is not np:
         return xp.erfinv(y)
     size = np.abs(y).astype(float64)
@@ -72,7 +72,7 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B2
 
 
 def _polygamma(xp: Any, x: Array, order: int) -> Array:
-    """A derivative of digamma, for x >= 0, as `mg_polygamma` in scalars.h has it.
+    """A derivative of digamma, for x >= 0, as `mg_polygamma` in special.h has it.
 
     It is a sum of (x + k) ** -(order + 1) over all k: ten terms, and Euler and Maclaurin's series for the rest.
     """

@@ -40,7 +40,7 @@ def sources():
     found = {"pool": handwritten("cpu/pool.c"), "step": steps[0], "timed": timed, "direct": direct}
     found["bridge"] = handwritten("cpu/bridge.c")
     found["tiles"] = (ROOT / "minigrad/eager/tiles.c").read_text(encoding="utf-8")
-    for header in (ROOT / "minigrad/compiler").rglob("*.h"):
+    for header in [*ROOT.glob("minigrad/compiler/cpu/*.h"), *ROOT.glob("minigrad/compiler/functions/*.h")]:
         assert any(header.read_text(encoding="utf-8").strip() in source for source in found.values()), header.name
     return found
 

@@ -20,7 +20,21 @@ def test_the_stages_print_as_the_manual_shows(monkeypatch, capsys):
     said = capsys.readouterr().err
     (shown,) = re.findall(r"(?s)```text\n(# lower the graph.*?)```", (ROOT / "docs/internals.md").read_text("utf-8"))
     assert said.startswith(shown)
-    assert re.findall(r"(?m)^# ([^:\n]*)", said)[1:] == [each.name for each in pipeline.CPU_PASSES]
+    assert re.findall(r"(?m)^# ([^:\n]*)", said)[1:-1] == [each.name for each in pipeline.CPU_PASSES]
+    assert re.search(r"# fuse the ops into kernels\nkernel:\n    .*exp.*\n    .*add", said)
+
+
+def test_the_plan_shows_tiles(monkeypatch, capsys):
+    monkeypatch.setenv("MINIGRAD_SHOW_IR", "1")
+    mg.jit(lambda x, w: (x @ w).tanh() @ w).source(mg.ones((4096, 64)), mg.ones((64, 64)))
+    assert re.search(r"for each of \d+ tiles.*:\n    kernel:\n        .*matmul", capsys.readouterr().err)
+
+
+def test_an_export_goes_through_the_pipeline(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("MINIGRAD_SHOW_IR", "1")
+    mg.export(lambda x: x.exp(), (mg.ones(3),), tmp_path / "f.c")
+    stages = re.findall(r"(?m)^# ([^:\n]*)", capsys.readouterr().err)
+    assert stages == ["lower the graph", *(each.name for each in pipeline.PORTABLE_PASSES), "fuse the ops into kernels"]
 
 
 def test_a_loop_prints_its_body_indented(monkeypatch, capsys):

@@ -10,7 +10,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.exporters.c_names import function_name
+from minigrad.compiler.portable.names import function_name
 from minigrad.nn import functional as F
 from tests.exporters.models import EXAMPLES, HOLDERS, LAYERS, build, with_a_numpy_op
 from tests.exporters.programs import LANGUAGES, SANITIZED, Program, compile_with, exported

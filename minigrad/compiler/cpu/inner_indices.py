@@ -8,21 +8,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from minigrad.compiler.buffers import Value
 from minigrad.core import CPU, Primitive
+from minigrad.core.fast_forms import register
 from minigrad.graph.graphs import Var
 from minigrad.graph.layouts import Layout
-from minigrad.ops.moves import GATHER
+from minigrad.ops.moves import GATHER, SCATTER
 from minigrad.ops.views import inverse_order
 
 MOST_GROWTH = 4  # a scatter into a larger table keeps the table's own order, which its readers expect
 
 
-def lower_in_order(
-    lowering: Any, primitive: Primitive, inputs: Sequence[Value], attrs: dict[str, Any], shape: tuple[int, ...]
-) -> Value | None:
+def _lower_in_order(
+    primitive: Primitive, lowering: Any, inputs: Sequence[Value], attrs: dict[str, Any], shape: tuple[int, ...]
+) -> list[Value] | None:
     """The result of a gather or a scatter as a view, unless the usual order is as good."""
     x, *indices = inputs
     table, rows = len(indices), len(indices[0].shape)  # how many leading axes each has
@@ -37,9 +39,13 @@ def lower_in_order(
     source, result = ([*(n + i for i in outer), *range(n), *(n + i for i in inner)] for n in (before, after))
     out = Var(tuple(shape[axis] for axis in result), x.dtype, CPU)
     (made,) = lowering.emit(primitive, [_permuted(x, source), *indices], attrs | {"outer": len(outer)}, out)
-    return _permuted(made, inverse_order(tuple(result)))
+    return [_permuted(made, inverse_order(tuple(result)))]
 
 
 def _permuted(x: Value, axes: Sequence[int]) -> Value:
     shape, strides = (tuple(each[axis] for axis in axes) for each in x.layout[:2])
     return Value(x.buffer, Layout(shape, strides, x.layout.offset))
+
+
+register(GATHER, "c", partial(_lower_in_order, GATHER))
+register(SCATTER, "c", partial(_lower_in_order, SCATTER))

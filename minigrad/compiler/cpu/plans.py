@@ -37,9 +37,7 @@ def make_plan(ops: list[Op], threads: int, is_body: bool = False) -> tuple[Plan,
     """The plan, its memory, and about how many cycles it takes."""
     steps = fuse(place_parts(share_loops(ops, threads)), around_functions)
     if is_body:
-        steps = gather_scalars(steps)
-        for step in steps:
-            step.commits = False  # nothing outside sees a carry before the loop has ended
+        steps = as_a_body(steps)
     plan: Plan = []
     inner: dict[Buffer, Arena] = {}
     for item in cut_regions(find_regions(steps, threads)):
@@ -54,3 +52,11 @@ def make_plan(ops: list[Op], threads: int, is_body: bool = False) -> tuple[Plan,
             repeat.shares.append((body, turn))
             repeat.outputs.append(scratch)
     return plan, nest_arenas(plan_memory(plan), inner), sum(map(cycles, steps))
+
+
+def as_a_body(steps: list[Step]) -> list[Step]:
+    """The steps of one iteration of a loop. Those on small tensors are joined into one."""
+    steps = gather_scalars(steps)
+    for step in steps:
+        step.commits = False  # nothing outside sees a carry before the loop has ended
+    return steps

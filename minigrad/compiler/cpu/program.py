@@ -1,4 +1,4 @@
-"""A graph taken through the CPU's passes, and run."""
+"""Building the C that was generated for a graph, and running it."""
 
 from __future__ import annotations
 
@@ -15,9 +15,8 @@ import numpy as np
 from minigrad.compiler import toolchain
 from minigrad.compiler.buffers import Boundary, Buffer, Callback, Given, Kind, Op, Value
 from minigrad.compiler.cpu import bridge, threads
-from minigrad.compiler.cpu.emit import FIRST_SLOT, emit
-from minigrad.compiler.cpu.plans import make_plan
-from minigrad.compiler.memory import ALIGNMENT, out_of_memory
+from minigrad.compiler.cpu.emit import FIRST_SLOT, Listing
+from minigrad.compiler.memory import ALIGNMENT, Arena, out_of_memory
 from minigrad.core.locks import new_lock
 from minigrad.graph.tracing import ASK
 
@@ -41,13 +40,9 @@ def _allocated(size: int) -> np.ndarray:
 class CpuProgram:
     """Implements `minigrad.compiler.pipeline.Program`."""
 
-    def __init__(
-        self, ops: list[Op], boundary: Boundary, is_timed: bool = False, most_threads: int = threads.MOST
-    ) -> None:
-        count = min(threads.count(), most_threads)
-        plan, self.arena, _ = make_plan(ops, count)
-        self.listing, self.boundary = emit(plan, self.arena, min(count, 8), is_timed), boundary
-        self.source = self.listing.source
+    def __init__(self, listing: Listing, arena: Arena, boundary: Boundary) -> None:
+        self.listing, self.arena, self.boundary = listing, arena, boundary
+        self.source = listing.source
         self._loaded: Callable[[], _Library | None] = type(None)
 
     def build(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from minigrad.compiler.buffers import Buffer, Kind, Op, Value
-from minigrad.compiler.c_text import Kernel, c_type, handwritten, nest
+from minigrad.compiler.c_text import SCALAR_HEADERS, Kernel, c_type, handwritten, nest
 from minigrad.core import as_dtype
 
 BLOCK, WARP = 256, 32  # threads
@@ -18,7 +18,7 @@ OPTIONS = ("--fmad=false",)
 
 
 def prelude() -> str:
-    return "\n".join(map(handwritten, ("cuda/prelude.cuh", "scalars.h", "cuda/overloads.cuh")))
+    return "\n".join(map(handwritten, ("cuda/prelude.cuh", *SCALAR_HEADERS, "cuda/overloads.cuh")))
 
 
 def compile_module(xp: Any, source: str) -> Any:

@@ -3,33 +3,21 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
 
-from minigrad.compiler.bodies import Body, body_of
+from minigrad.compiler.bodies import Body
 from minigrad.compiler.buffers import Buffer, Kind, Op
 from minigrad.compiler.c_text import Kernel, block
 from minigrad.compiler.cpu import lines
 from minigrad.compiler.cpu.kernels import kernels_for
-from minigrad.compiler.cpu.overwrites import overwrite_in_place
-from minigrad.compiler.cpu.regions import find_regions
-from minigrad.compiler.cpu.scalars import gather_scalars
-from minigrad.compiler.fuse import Step, fuse
+from minigrad.compiler.cpu.plans import Plan, Repeat
+from minigrad.compiler.fuse import Step
 from minigrad.compiler.memory import Use, plan_memory
 from minigrad.compiler.moves import move
+from minigrad.compiler.portable.names import distinct, in_comment
+from minigrad.compiler.portable.products import product_kernel
 from minigrad.core import DType
-from minigrad.exporters.c_names import distinct, in_comment
-from minigrad.exporters.c_products import product_kernel
 from minigrad.ops import families
-
-Plan: TypeAlias = "list[Step | _Loop]"
-
-
-class _Loop(NamedTuple):
-    step: Step
-    body: Body
-    turn: Plan
 
 
 def has_c(op: Op) -> bool:
@@ -38,32 +26,18 @@ def has_c(op: Op) -> bool:
     return op.family is families.LOOP or "c" in op.family.kernels
 
 
-def _plan(ops: list[Op], is_body: bool = False) -> Plan:
-    plan: Plan = []
-    steps = fuse(ops)
-    if is_body:  # gathering leaves the steps out of order
-        steps = gather_scalars(steps)
-        for step in steps:
-            step.commits = False
-        steps = [step for item in find_regions(steps, 1) for step in ([item] if isinstance(item, Step) else item.cuts)]
-    for step in steps:
-        body = body_of(step.ops[0])
-        plan.append(_Loop(step, body, _plan(overwrite_in_place(body).with_stores(), True)) if body else step)
-    return plan
-
-
 def _uses(plan: Plan) -> Iterator[Use]:
     for item in plan:
-        step = item if isinstance(item, Step) else item.step
-        yield Use(step.inputs, step.outputs)
-        if isinstance(item, _Loop):  # what it reads and gives has to last through all its turns
-            yield from (*_uses(item.turn), Use([*step.inputs, *step.outputs], []))
+        yield Use(item.inputs, item.outputs)
+        if isinstance(item, Repeat):
+            yield from _uses(item.shares[0][1])
+            yield Use([*item.inputs, *item.outputs], [])  # these have to last through all the iterations
 
 
-class Steps:
+class FunctionBody:
     """`parameters` names the buffers that the caller brings."""
 
-    def __init__(self, ops: list[Op], parameters: dict[Buffer, str]) -> None:
+    def __init__(self, plan: Plan, parameters: dict[Buffer, str]) -> None:
         self.kernels: dict[tuple[str, ...], tuple[str, Kernel]] = {}  # each distinct one, with its name
         self.arrays: dict[Buffer, str] = {}  # the constants and the state
         self.scratch: dict[DType, int] = {}  # elements. Each type has its own, since C lets no two share memory.
@@ -71,7 +45,7 @@ class Steps:
         self.unused = dict(parameters)
         self._parameters, self._taken, self._origin = parameters, set[str](), ""
         self._offsets: dict[Buffer, int] = {}
-        uses = list(_uses(plan := _plan(ops)))
+        uses = list(_uses(plan))
         for dtype in dict.fromkeys(buffer.dtype for use in uses for buffer in use.outputs):
             own = [Use(use.inputs, [buffer for buffer in use.outputs if buffer.dtype == dtype]) for use in uses]
             self._offsets |= plan_memory(own).offsets
@@ -80,9 +54,10 @@ class Steps:
     def _statements(self, plan: Plan) -> list[str]:
         statements = []
         for item in plan:
-            if isinstance(item, _Loop):
-                statements += self._loop(item.body, item.turn)
+            if isinstance(item, Repeat):
+                statements += self._loop(*item.shares[0])
                 continue
+            assert isinstance(item, Step), "A portable plan has no tiles."
             if (origin := place_of(item.ops[0])) not in ("", self._origin):
                 statements.append(f"/* {origin} */")
                 self._origin = origin
@@ -152,16 +127,4 @@ def _kernels(step: Step) -> list[Kernel]:
         kernels = op.family.kernels["c"](op, storage="static ")
     else:
         kernels = kernels_for(step)
-    return [_tidied(kernel) for kernel in kernels if kernel.body]
-
-
-def _tidied(kernel: Kernel) -> Kernel:
-    """Without the variables that nothing reads, of which a compiler would warn."""
-    read, kept = set[str](), []
-    for line in reversed(kernel.body):
-        declared = re.match(r" *const \w+ ([ixv]\d+) = (.*)", line)
-        if not declared or declared[1] in read:
-            read.update(re.findall(r"\w+", declared[2] if declared else line))
-            kept.append(line)
-    kernel.body = [f"(void){name};" for name in kernel.arguments.values() if name not in read] + kept[::-1]
-    return kernel
+    return [kernel for kernel in kernels if kernel.body]

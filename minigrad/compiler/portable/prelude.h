@@ -21,6 +21,9 @@
 /* Comparisons are the model's own, or are written once for all types. Some cannot fail. */
 #pragma GCC diagnostic ignored "-Wtautological-compare"
 #pragma GCC diagnostic ignored "-Wtype-limits"
+/* A kernel may name a value that its result turns out not to need. The compiler drops it. */
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+#pragma GCC diagnostic ignored "-Wunused-variable"
 #else
 #define MG_INLINE static inline
 #define MG_FUNCTION static inline

@@ -1,0 +1,30 @@
+/* These follow Python's rules where C's differ: division rounds down, and a remainder has the divisor's sign.
+   An integer divided by 0 is 0, as in NumPy. */
+#define MG_FLOAT_DIVISION(T)                                                  \
+    MG_FUNCTION T mg_remainder_##T(T a, T b) {                                \
+        const T r = fmod(a, b);                                               \
+        return r == 0 ? copysign((T)0, b) : (r < 0) != (b < 0) ? r + b : r;   \
+    }                                                                         \
+    MG_FUNCTION T mg_floor_divide_##T(T a, T b) {                             \
+        if (b == 0) return a / b;                                             \
+        const T r = fmod(a, b), q = (a - r) / b - (r != 0 && (r < 0) != (b < 0)); \
+        return q == 0 ? copysign((T)0, a / b) : floor(q) + (q - floor(q) > (T)0.5); \
+    }
+MG_FLOAT_DIVISION(float)
+MG_FLOAT_DIVISION(double)
+
+MG_FUNCTION int64_t mg_remainder_signed(int64_t a, int64_t b) {
+    const int64_t r = b == 0 || b == -1 ? 0 : a % b;
+    return r != 0 && (r < 0) != (b < 0) ? r + b : r;
+}
+MG_FUNCTION int64_t mg_floor_divide_signed(int64_t a, int64_t b) {
+    return b == 0 ? 0 : b == -1 ? -a : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+MG_FUNCTION uint64_t mg_remainder_unsigned(uint64_t a, uint64_t b) { return b ? a % b : 0; }
+MG_FUNCTION uint64_t mg_floor_divide_unsigned(uint64_t a, uint64_t b) { return b ? a / b : 0; }
+
+MG_FUNCTION uint64_t mg_integer_power(uint64_t base, uint64_t exponent) {
+    uint64_t result = 1;
+    for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
+    return result;
+}

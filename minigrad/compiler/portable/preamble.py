@@ -1,0 +1,24 @@
+"""The handwritten headers that an exported file starts with. It gets only those that its ops need."""
+
+from __future__ import annotations
+
+from minigrad.compiler.bodies import all_ops
+from minigrad.compiler.buffers import Op
+from minigrad.compiler.c_text import c_type, handwritten
+from minigrad.compiler.portable.expressions import headers_of_expression
+from minigrad.ops import families
+
+
+def preamble(ops: list[Op]) -> str:
+    headers, elements_of_products = set[str](), set[str]()
+    for op in all_ops(ops):
+        headers |= headers_of_expression(op)
+        if op.family is families.MATRIX:
+            headers.add("cpu/matrices.h")
+        if op.family is families.CONTRACTION and op.attrs.get("form"):
+            elements_of_products.add(c_type(op.output.dtype))
+
+    paths = ["portable/prelude.h", "functions/indices.h", "cpu/lanes.h", *sorted(headers)]
+    texts = [handwritten(path) for path in paths]
+    texts += [handwritten("portable/products.h").replace("ELEMENT", each) for each in sorted(elements_of_products)]
+    return "\n".join(texts)
