@@ -170,6 +170,10 @@ class Recorder:
             return True
         if tracer.has_run_users_ops:  # they have run once, in the Python state of that moment
             return False
+        # A first call often changes state only to set it up. It must round as the replays after it do,
+        # because it takes the place of one of them in a run that resumes from a checkpoint.
+        if self.history.calls <= 1:
+            return True
         # Such a run is seldom watched, and the reruns in between may have another graph, with no stand-ins.
         if work_of(recording.graph) < WORK_WORTH_A_COMPILE:
             return self._budget.has_allowed(recording.outline)

@@ -34,7 +34,7 @@ def test_a_logged_loss_and_a_hooks_activations(device, compiles):
 
     for got, expected in zip(train(mg.jit), train(lambda f: f)):
         assert_close(got, expected, 1e-9)
-    assert len(compiles) <= 1
+    assert len(compiles) <= 2  # the first call, with stand-ins for its arguments, and the reruns
 
 
 @pytest.mark.parametrize("check", [False, True])
@@ -73,7 +73,7 @@ def test_a_heavy_step_reuses_its_code_when_its_python_runs_again():
         return box.last[-1]
 
     assert [step(np.full(1, 2.0 * i), 0.5).item() for i in range(12)] == [(i + 2) / 2 + i for i in range(12)]
-    assert (box.last[0].item(), len(codes._latest), step._recorder.history.plain) == (17.5, 1, 0)
+    assert (box.last[0].item(), len(codes._latest), step._recorder.history.plain) == (17.5, 2, 0)  # first call, reruns
 
 
 def test_a_cached_mask_is_made_once_and_then_costs_nothing(recwarn):
@@ -125,7 +125,7 @@ def test_a_graph_that_keeps_growing_is_not_compiled_each_time(compiles):
     seen = []
     f = mg.jit(lambda x: seen.append(x * 1) or mg.stack(seen).sum())
     assert [f(mg.ones(())).item() for _ in range(40)] == list(range(1, 41))
-    assert not compiles
+    assert len(compiles) == 1
 
 
 def test_a_schedule_and_a_custom_op_see_python_state_as_it_was_at_their_line():

@@ -85,7 +85,21 @@ def test_a_step_with_a_counter_traces_nothing_once_it_has_settled(gradient, trac
         return (losses, list(model.parameters()), opt.step_count, opt.last_lr), step
 
     assert same_both_ways(program).plain == 0
-    assert len(compiles) == 1
+    assert len(compiles) == (1 if gradient is by_backward else 2)  # the first call may have code of its own
+
+
+def test_a_first_call_that_sets_up_state_rounds_as_the_later_calls_do():
+    cache, weight = {}, mg.random.normal((64, 64))
+
+    @mg.jit
+    def step(x):
+        if "scale" not in cache:
+            cache["scale"] = 0.3
+        return mg.tanh(x @ weight * cache["scale"]).exp().sum(axis=0)
+
+    x = mg.random.normal((50, 64))
+    first, *later = (step(x).tolist() for _ in range(4))
+    assert later == [first] * 3
 
 
 def test_on_a_gpu(gpu):
@@ -279,7 +293,7 @@ def test_ops_that_keep_changing_end_in_eager_mode(compiles, traced_ops):
         return data[state.n : state.n + 2].sum()
 
     assert [step().item() for _ in range(300)] == [2 * n + 1 for n in range(1, 301)]
-    assert not compiles and len(traced_ops) < 100
+    assert len(compiles) == 1 and len(traced_ops) < 100
 
 
 @pytest.mark.slow
