@@ -18,11 +18,12 @@ Part = Tensor | Piece
 class Total:
     """A gradient that has come in several parts."""
 
-    __slots__ = ("carried", "count", "dense", "pieces")
+    __slots__ = ("carried", "count", "dense", "memory", "pieces")
 
     def __init__(self, first: Tensor | None) -> None:
         self.dense, self.pieces, self.count = first, list[Piece](), 1
         self.carried: Tensor | None = None  # in doubles: the earlier stretches of a long sum of float32
+        self.memory: np.ndarray | None = None  # that of `dense`, once no other tensor can see it
 
     def add(self, part: Part) -> None:
         if isinstance(part, Piece):
@@ -31,15 +32,19 @@ class Total:
             self.dense = part
         elif (count := self.count + 1) % SHORT_SUM == 0 and part.dtype == float32:
             self.carried, self.dense = self.dense.astype(float64) + (0 if self.carried is None else self.carried), part
+            self.count, self.memory = count, None
+        elif self.memory is not None and self.memory.dtype is (values := array_of(part)).dtype:
+            QUIET.copy().run(np.add, self.memory, values, self.memory)
             self.count = count
         else:
-            self.dense, self.count = _sum(self.dense, part), count
+            self.dense, self.count = self._sum(self.dense, part), count
 
-
-def _sum(a: Tensor, b: Tensor) -> Tensor:
-    if mode.grad or mode.interpreter is not None or not mode.fast or a.device is not CPU or not a.ndim:
-        return apply(ADD, a, b)
-    return wrap(QUIET.copy().run(np.add, array_of(a), array_of(b), order="C"), CPU)  # the same, with no dispatch
+    def _sum(self, a: Tensor, b: Tensor) -> Tensor:
+        if mode.grad or mode.interpreter is not None or not mode.fast or a.device is not CPU or not a.ndim:
+            return apply(ADD, a, b)
+        # No tape and no interpreter needs to see this sum, so the later parts can be added to it in place.
+        self.memory = QUIET.copy().run(np.add, array_of(a), array_of(b), order="C")
+        return wrap(self.memory, CPU)
 
 
 def add_up(total: Total | Tensor | None, part: Part) -> Total | Tensor:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import asarray
 
 from minigrad.core.device import QUIET, Device, run_on
 from minigrad.core.modes import mode
@@ -101,10 +102,15 @@ def _run_backward(backward: Any, node: Node, needs: list[bool], grad: Tensor, sa
     device, arrays = grad.device, []
     for x in node.inputs or ():
         arrays.append(x._data)
-    if device.kind != "cpu" or not (arrays[0].ndim or grad.ndim):
+    if device.kind != "cpu" or not (arrays[0].ndim or grad._data.ndim):
         return None
     parts = QUIET.copy().run(backward, needs, grad._data, node.output, saved, *arrays, **node.attrs)
-    return parts and [None if part is None else wrap(np.asarray(part, order="C"), device) for part in parts]
+    if not parts:
+        return None
+    grads: list[Tensor | None] = []
+    for part in parts:
+        grads.append(None if part is None else wrap(asarray(part, None, "C"), device))
+    return grads
 
 
 def fast_form(definition: Callable[..., Any], backend: str) -> Any:

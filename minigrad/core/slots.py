@@ -26,11 +26,12 @@ def node_or_leaf(tensor: Tensor) -> Node | Tensor:
 
 def are_alike(operands: Sequence[Any]) -> bool:
     """Whether they are ordinary tensors of one float dtype, which is the usual case, and needs no promotion."""
-    dtype = None
+    if not (operands and isinstance(operands[0], Tensor)):
+        return False
+    dtype = operands[0]._data.dtype
     for x in operands:
-        if not isinstance(x, Tensor) or x._is_scalar or (dtype is not None and x._data.dtype is not dtype):
+        if not isinstance(x, Tensor) or x._is_scalar or x._data.dtype is not dtype:
             return False
-        dtype = x._data.dtype
     return dtype is float32 or dtype is float64
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -64,18 +66,41 @@ def _zeros_like(x: Tensor) -> Tensor:
     return current().constant(np.zeros(x.shape), x.dtype, x.device)
 
 
+def _are_apart(keys: Sequence[Any]) -> bool:
+    """Whether the keys differ along one axis alone, and plainly take other places there, as those of `split` do."""
+    if len(set(map(len, keys))) > 1:
+        return False
+    differing = [items for items in zip(*keys) if items.count(items[0]) < len(items)]
+    if len(differing) != 1:
+        return False
+    spans: list[tuple[float, float]] = []
+    for item in differing[0]:
+        if type(item) is int:
+            spans.append((item, item + 1))
+        elif type(item) is slice and item.step in (None, 1):
+            spans.append((item.start or 0, math.inf if item.stop is None else item.stop))
+        else:
+            return False
+    spans.sort()
+    counts_from_the_end = any(start < 0 or stop < 0 for start, stop in spans)
+    return not counts_from_the_end and all(stop <= start for (_, stop), (start, _) in itertools.pairwise(spans))
+
+
 def _join(xp: Any, *parts: Array, keys: Sequence[Any], shape: tuple[int, ...], add: bool) -> Array:
     if not add:
         out = xp.empty(shape, parts[0].dtype)
         for key, part in zip(keys, parts):
             out[key] = part
         return out
+    if len(parts) == 1 or (parts[0].size > 1000 and _are_apart(keys)):  # copying is several times quicker than adding
+        has_gaps = sum(part.size for part in parts) < math.prod(shape)
+        out = (xp.zeros if has_gaps else xp.empty)(shape, parts[0].dtype)
+        for key, part in zip(keys, parts):
+            out[key] = part
+        return out
     out = xp.zeros(shape, sums.running_type(parts[0].dtype, len(parts)))
     for key, part in zip(keys, parts):
-        if len(parts) == 1:  # a copy is quicker
-            out[key] = part
-        else:
-            out[key] += part
+        out[key] += part
     return out.astype(parts[0].dtype, copy=False)
 
 

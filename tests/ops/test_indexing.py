@@ -110,3 +110,30 @@ def test_elements_and_their_stack_have_second_derivatives():
         return mg.stack([a * a * b, u[-1] ** 3]).sum()
 
     assert mg.hessian(f)(mg.tensor([2.0, 3.0])).tolist() == [[6, 4], [4, 18]]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        [0, 1, 2, 3],
+        [0, 2],
+        [3, -1],
+        [1, 1],
+        [np.s_[:2], np.s_[2:]],
+        [np.s_[:3], np.s_[2:]],
+        [np.s_[:-1], np.s_[1:]],
+        [np.s_[::2], np.s_[1:2], np.s_[2:3]],
+        [np.s_[0], np.s_[:, :1500]],
+        [np.s_[0, :1500], np.s_[0, 1499:], np.s_[1, :1500]],
+        [np.s_[None, 0], np.s_[0, None]],
+        [np.s_[..., 1], np.s_[1, ...]],
+        [np.s_[1], np.s_[1:2], np.s_[3]],
+    ],
+    ids=str,
+)
+def test_the_gradients_of_large_slices_add_up_whether_or_not_they_overlap(keys):
+    x, expected = mg.zeros((4, 3000), requires_grad=True), np.zeros((4, 3000))
+    for key in keys:
+        expected[key] += 1
+    for order in (keys, keys[::-1]):
+        np.testing.assert_array_equal(sum(x[key].sum() for key in order).backward()[x], expected)
