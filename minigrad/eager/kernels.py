@@ -41,9 +41,8 @@ def roles_of(has_rows: Sequence[bool]) -> list[Role]:
 
 
 def _parts_for(arrays: Arrays, tile_rows: int, most: float) -> int:
-    return count_parts(
-        len(arrays[0]), tile_rows, min(most, max(x.size for x in arrays) * len(arrays) / WORK_FOR_A_PART)
-    )
+    work = max([x.size for x in arrays]) * len(arrays)
+    return count_parts(len(arrays[0]), tile_rows, min(most, work / WORK_FOR_A_PART))
 
 
 def run_on_rows(
@@ -72,12 +71,15 @@ class Totals:
         self._like, self.parts = like, parts
         self.types = [(x.shape, sums.running_type(x.dtype, -(-tiles // parts))) for x in like]
 
-    def start(self) -> list[np.ndarray]:
-        self._arrays = [np.zeros((self.parts, *shape), dtype) for shape, dtype in self.types]
-        return self._arrays
+    def allocate(self) -> list[np.ndarray]:
+        """Memory that the first call of the kernel must clear. Its last call must be given `sums`."""
+        totals = [np.empty((self.parts, *shape), dtype) for shape, dtype in self.types]
+        self.sums = [np.empty(shape, dtype) for shape, dtype in self.types] if self.parts > 1 else []
+        self._results = self.sums or [total[0, ...] for total in totals]
+        return totals
 
-    def finish(self) -> list[np.ndarray]:
-        return [np.asarray(np.add.reduce(total), x.dtype) for total, x in zip(self._arrays, self._like)]
+    def results(self) -> list[np.ndarray]:
+        return [np.asarray(total, x.dtype) for total, x in zip(self._results, self._like)]
 
 
 def add_to_totals(totals: Sequence[Tensor], grads: Sequence[Tensor], has_rows: Sequence[bool]) -> list[Tensor]:
@@ -121,5 +123,7 @@ def gradients_on_rows(
         return program_for(graph, roles, tile_rows)
 
     program = cached((key, tuple(needs), *types), f"the derivative of {key[0]}", make)
-    by_rows = None if program is None else program(rows, parts, [*arrays, *totals.start()])
-    return None if by_rows is None else in_order(needs, input_has_rows, by_rows, totals.finish())
+    if program is None:
+        return None
+    by_rows = program(rows, parts, [*arrays, *totals.allocate()], clears=True, sums=totals.sums)
+    return None if by_rows is None else in_order(needs, input_has_rows, by_rows, totals.results())

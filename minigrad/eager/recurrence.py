@@ -151,11 +151,13 @@ def recur_vjp(
 
     for_x = np.empty((batch, len(chunks) * CHUNK, x.shape[2]), x.dtype) if wanted[0] else None
     for_state = [g[:, steps + i] for i in range(states)]
-    for_weights = totals.start()
+    for_weights = totals.allocate()
     for number, (inputs, residuals) in reversed(list(enumerate(chunks))):
         seeds = [_chunk_of(g[:, :steps], number * CHUNK), *for_state]
         places = [] if for_x is None else [_chunk_of(for_x, number * CHUNK)]
-        results: Any = kernels.backward(batch, totals.parts, [*inputs, *seeds, *for_weights, *residuals, *places])
+        arrays = [*inputs, *seeds, *for_weights, *residuals, *places]
+        sums = totals.sums if number == 0 else ()
+        results: Any = kernels.backward(batch, totals.parts, arrays, clears=number == len(chunks) - 1, sums=sums)
         for_state = results[len(places) :]
     by_rows = for_state if for_x is None else [for_x[:, :steps], *for_state]
-    return in_order(wanted, _has_rows(first, states), by_rows, totals.finish())
+    return in_order(wanted, _has_rows(first, states), by_rows, totals.results())

@@ -16,6 +16,7 @@ from minigrad.autodiff.models import Parameter
 from minigrad.core import PRIMITIVES, Primitive, Tensor
 from minigrad.core.fast_forms import KERNELS, ON_DEMAND, KernelForm, register
 from minigrad.nn.functional.activations import GELU, TANH_GELU
+from minigrad.nn.functional.attention import ATTENTION, MASKED_ATTENTION
 from minigrad.nn.functional.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION
 from minigrad.nn.functional.dense import LINEAR
 from minigrad.nn.functional.normalization import CHANNEL_NORM, GROUP_NORM, LAYER_NORM, RMS_NORM
@@ -27,6 +28,7 @@ from minigrad.ops import families
 LARGE = 1 << 15  # elements. With fewer, NumPy is nearly as quick, and a compile would never pay.
 LARGE_PRODUCT = 1 << 21  # multiplications
 LEAST_VECTORS = 64  # in the input of a linear layer
+LEAST_QUERIES, LARGEST_HEAD = 12, 256  # as in a compiled step
 LEAST_SIDE, LARGEST_SIDE = 3, 512  # of an image
 LARGEST_WINDOW = 81  # elements. A definition may be written out for each one, which takes long to compile.
 LARGEST_WEIGHT = 1 << 22  # elements. Each thread keeps a prepared copy of it, and a gradient of its own.
@@ -86,6 +88,16 @@ def _suits_a_linear_layer(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
     return is_large and weight.size <= LARGEST_WEIGHT and _has_a_fixed_width(x, weight)
 
 
+def _suits_attention(q: Tensor, k: Tensor, v: Tensor, *masks: Tensor, drops: bool = False, **attrs: Any) -> bool:
+    """The kernel has no dropout, and gives no gradient for a mask."""
+    if drops or len(masks) > 2 or any(mask.requires_grad for mask in masks):
+        return False
+    if q.ndim not in (3, 4) or not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+        return False
+    is_large = q.shape[-2] >= LEAST_QUERIES and 4 * q.size * k.shape[-2] >= LARGE_PRODUCT
+    return is_large and max(q.shape[-1], v.shape[-1]) <= LARGEST_HEAD
+
+
 def _suits_a_recurrence(*inputs: Tensor, states: int, **attrs: Any) -> bool:
     """The layer has already checked that it is large enough."""
     return sum(weight.size for weight in inputs[2 + states :]) <= LARGEST_WEIGHT
@@ -101,6 +113,8 @@ for _op in (CONVOLUTION, TRANSPOSED_CONVOLUTION):
     _route(_op, "layers", "weighted", _suits_a_convolution, least_size=1024)
 for _op in (CHANNEL_NORM, GROUP_NORM):
     _route(_op, "channel_norms", "normalise", _are_square_images)
+for _op in (ATTENTION, MASKED_ATTENTION):
+    _route(_op, "attention", "attend", _suits_attention, least_size=1024)
 _route(LINEAR, "layers", "weighted", _suits_a_linear_layer, least_size=2048)
 _route(RECURRENCE, "recurrence", "recur", _suits_a_recurrence, least_size=0)
 

@@ -16,10 +16,12 @@ typedef struct {
     int64_t access;    /* READ, WRITTEN or both for an array with rows, and 0 for any other */
     int64_t row_bytes, row_step;
     int64_t staging; /* the place in a thread's scratch memory for a copy of one tile */
+    int64_t element_bytes;
+    int64_t sum; /* for a total: the address at which the parts' entries are added up in the end, or 0 */
 } operand;
 
 typedef struct {
-    int64_t rows, scratch, parts, threads, pool, kernel;
+    int64_t rows, scratch, parts, threads, pool, clears_totals, kernel;
     int64_t tile_rows, scratch_bytes; /* a thread's scratch memory starts with the kernel's arena */
     int64_t pointers, counters;       /* where the kernel's table of pointers and its loop counters lie in that */
     int64_t has_failed, operand_count;
@@ -77,14 +79,45 @@ static void run_part(void *given, int part, int thread) {
     void **memory = (void **)(scratch + work->pointers);
     memory[0] = scratch, memory[1] = 0, memory[2] = scratch + work->counters;
 
+    for (const operand *x = work->operands; work->clears_totals && x < work->operands + work->operand_count; x++)
+        if (x->part_step) memset((char *)(intptr_t)x->address + part * x->part_step, 0, x->part_step);
+
     const int64_t tiles = (work->rows + work->tile_rows - 1) / work->tile_rows;
     for (int64_t tile = tiles * part / work->parts; tile < tiles * (part + 1) / work->parts; tile++)
         run_tile(work, scratch, tile, part);
 }
 
+/* One stretch of the elements of a total. The parts are always added in the same order. */
+#define ADD_UP(T)                                                                         \
+    do {                                                                                  \
+        const T *restrict entries = (const T *)(intptr_t)x->address;                      \
+        T *restrict sum = (T *)(intptr_t)x->sum;                                          \
+        for (int64_t i = start; i < end; i++) sum[i] = entries[i] + entries[size + i];    \
+        for (int64_t other = 2; other < work->parts; other++)                             \
+            for (int64_t i = start; i < end; i++) sum[i] += entries[other * size + i];    \
+    } while (0)
+
+static void add_up_totals(void *given, int part, int thread) {
+    const job *work = given;
+    for (const operand *x = work->operands; x < work->operands + work->operand_count; x++) {
+        if (!x->sum) continue;
+        const int64_t size = x->part_step / x->element_bytes;
+        const int64_t start = size * part / work->parts, end = size * (part + 1) / work->parts;
+        if (x->element_bytes == sizeof(float)) ADD_UP(float);
+        else ADD_UP(double);
+    }
+}
+
+static void for_each_part(region *function, job *work) {
+    if (work->pool) ((thread_pool *)(intptr_t)work->pool)(function, work, (int)work->parts, (int)work->threads);
+    else for (int part = 0; part < work->parts; part++) function(work, part, 0);
+}
+
 /* Returns 1 if a check in the kernel has failed. */
 int mg_run_tiles(job *work) {
-    if (work->pool) ((thread_pool *)(intptr_t)work->pool)(run_part, work, (int)work->parts, (int)work->threads);
-    else for (int part = 0; part < work->parts; part++) run_part(work, part, 0);
+    for_each_part(run_part, work);
+    int has_sums = 0;
+    for (int64_t i = 0; i < work->operand_count; i++) has_sums |= work->operands[i].sum != 0;
+    if (has_sums) for_each_part(add_up_totals, work);
     return (int)work->has_failed;
 }

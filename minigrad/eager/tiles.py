@@ -7,12 +7,11 @@ of a few rows, and `tiles.c` calls it for one tile after another, on several thr
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import enum
 import functools
 import math
-import weakref
+from array import array as Table
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +27,7 @@ from minigrad.compiler.cpu.program import DENSE_AND_ALIGNED, address_of
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.memory import ALIGNMENT
 from minigrad.compiler.pipeline import make_cpu_program
-from minigrad.core.locks import new_lock
+from minigrad.eager.libraries import Library
 from minigrad.graph.graphs import Graph
 from minigrad.graph.outlines import Outline
 from minigrad.graph.tracing import Sources
@@ -37,8 +36,8 @@ MOST_PARTS = 32
 FLAT_TILE = 2048  # the elements in a tile of an element-wise op
 TILE_ELEMENTS = 4096  # about so many make a tile of short rows, such as a layer norm's
 # These say where the fields lie in the `job` and in each `operand` of tiles.c.
-_JOB_FIELDS, _OPERAND_FIELDS = 12, 8
-_TILE_STEP, _ROW_STEP = 2, 6
+_JOB_FIELDS, _OPERAND_FIELDS = 13, 10
+_TILE_STEP, _ROW_STEP, _SUM = 2, 6, 9
 _READ, _WRITTEN = 1, 2
 _LEAST_ROW_TO_STAGE = 128  # bytes. NumPy is quicker to close the gaps between shorter rows.
 
@@ -57,7 +56,7 @@ class Job(NamedTuple):
 
     run: Callable[[int], int]
     address: int
-    table: np.ndarray  # what lies at that address
+    table: Table[int]  # what lies at that address
     arrays: list[np.ndarray]  # the inputs and the outputs
     keeps: object  # the other memory that the call uses
 
@@ -74,15 +73,16 @@ def _driver() -> Any:
     return run
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-class TileProgram:
+class TileProgram(Library):
     """`roles` has an entry for each input of the graph, and then for each output. The graph may write to its inputs."""
 
     def __init__(self, graph: Graph, roles: Sequence[Role], tile_rows: int) -> None:
         self.tile_rows, self._roles = tile_rows, list(roles)
+        self._totals = [i for i, role in enumerate(roles) if role is Role.TOTAL]
         # Most floats become inputs, so that a new `eps` or `momentum` finds the same code in the cache.
         outline = Outline(graph)
         constants = list(outline.constants.items())
@@ -99,34 +99,19 @@ class TileProgram:
         self._accesses = [_READ | _WRITTEN * (var in graph.updates) for var in graph.inputs]
         self._accesses += [_WRITTEN] * len(graph.outputs)
         self._results = [(var.shape, var.dtype, role) for var, role in zip(graph.outputs, roles[len(graph.inputs) :])]
-        self.is_loaded, self._lock = False, new_lock()
+        super().__init__(self._program.source)
 
-    @property
-    def source(self) -> str:
-        return self._program.source
+    def bind(self, library: ctypes.CDLL) -> None:
+        self._job = self._blank_job(ctypes.cast(library.mg_step, ctypes.c_void_p).value or 0)
+        self._run = _driver()
 
-    def load(self) -> None:
-        """Compile, unless the cache on disk has the code. Raises `toolchain.CannotBuild`."""
-        with self._lock:
-            if self.is_loaded:
-                return
-            library = toolchain.open_library(toolchain.build(self.source)[0])
-            weakref.finalize(self, toolchain.close_library, library).atexit = False
-            self._job = self._blank_job(ctypes.cast(library.mg_step, ctypes.c_void_p).value or 0)
-            self._run, self.is_loaded = _driver(), True
-
-    def load_quietly(self) -> None:
-        """For another thread. If it fails, `load` will try again, and say why."""
-        with contextlib.suppress(toolchain.CannotBuild):
-            self.load()
-
-    def _blank_job(self, kernel: int) -> list[int]:
+    def _blank_job(self, kernel: int) -> Table[int]:
         """The `job` of tiles.c, with zeros for what differs from call to call."""
         listing = self._program.listing
         unused_slot = FIRST_SLOT + len(listing.slots)  # for the arrays that the kernel never looks at
-        pointers = _aligned(self._program.arena.size + listing.room)
+        pointers = aligned(self._program.arena.size + listing.room)
         counters = pointers + 8 * (unused_slot + 1)
-        end = _aligned(counters + 8 * listing.counters)
+        end = aligned(counters + 8 * listing.counters)
 
         operands: list[int] = []
         for buffer, role, access in zip(self._buffers, self._roles, self._accesses):
@@ -134,23 +119,31 @@ class TileProgram:
             if role is Role.ROWS:
                 row_bytes = size // self.tile_rows
                 operands += [0, slot, size, 0, access, row_bytes, row_bytes, end]
-                end += _aligned(size)
+                end += aligned(size)
             else:
                 operands += [0, slot, size * (role is Role.PER_TILE), size * (role is Role.TOTAL), 0, 0, 0, 0]
+            operands += [buffer.dtype.itemsize, 0]
         for buffer, array in self._constants.items():
-            operands += [address_of(array), listing.slots.get(buffer, unused_slot), 0, 0, 0, 0, 0, 0]
+            operands += [address_of(array), listing.slots.get(buffer, unused_slot), *[0] * (_OPERAND_FIELDS - 2)]
 
         self._scratch_bytes = end
         count = len(operands) // _OPERAND_FIELDS
-        return [0, 0, 0, 0, 0, kernel, self.tile_rows, end, pointers, counters, 0, count, *operands]
+        return Table("q", [0, 0, 0, 0, 0, 0, kernel, self.tile_rows, end, pointers, counters, 0, count, *operands])
 
-    def __call__(self, rows: int, parts: int, arrays: Sequence[np.ndarray]) -> list[np.ndarray] | None:
-        """The outputs, or None if a check has failed. `arrays` are the inputs, and then any outputs to fill."""
-        job = self.prepare(rows, parts, arrays)
+    def __call__(
+        self, rows: int, parts: int, arrays: Sequence[np.ndarray], clears: bool = False, sums: Sequence[np.ndarray] = ()
+    ) -> list[np.ndarray] | None:
+        """The outputs, or None if a check has failed. `arrays` are the inputs, and then any outputs to fill.
+
+        With `clears`, the totals start from zero. `sums` may have an array for each total, to add up its parts in.
+        """
+        job = self.prepare(rows, parts, arrays, clears, sums)
         return None if job.run(job.address) else job.arrays[len(job.arrays) - len(self._results) :]
 
-    def prepare(self, rows: int, parts: int, given: Sequence[np.ndarray]) -> Job:
-        arrays, job, tiles = list(given), self._job.copy(), -(-rows // self.tile_rows)
+    def prepare(
+        self, rows: int, parts: int, given: Sequence[np.ndarray], clears: bool = False, sums: Sequence[np.ndarray] = ()
+    ) -> Job:
+        arrays, job, tiles = list(given), self._job[:], -(-rows // self.tile_rows)
         for shape, dtype, role in self._results[len(self._results) - len(self._roles) + len(arrays) :]:
             arrays.append(np.empty((rows, *shape[1:]) if role is Role.ROWS else (tiles, *shape), dtype))
 
@@ -163,13 +156,15 @@ class TileProgram:
                 else:
                     array = arrays[i] = array.copy()
             job[operand] = address_of(array)
+        for i, array in zip(self._totals, sums):
+            job[_JOB_FIELDS + i * _OPERAND_FIELDS + _SUM] = address_of(array)
 
-        workers = min(threads.count(), parts) if parts > 1 else 1
+        workers = min(self.most_threads, parts)
         pool = threads.pool() if workers > 1 else None
         scratch = np.empty(workers * self._scratch_bytes + ALIGNMENT, np.uint8)
-        job[:5] = rows, _aligned(address_of(scratch)), parts, workers, pool or 0
-        table = np.array(job, np.int64)
-        return Job(self._run, address_of(table), table, arrays, (self, scratch))
+        job[0], job[1], job[2] = rows, aligned(address_of(scratch)), parts
+        job[3], job[4], job[5] = workers, pool or 0, clears
+        return Job(self._run, job.buffer_info()[0], job, arrays, (self, scratch))
 
 
 def program_for(graph: Graph, roles: Sequence[Role], tile_rows: int) -> TileProgram | None:

@@ -44,7 +44,9 @@ WAYS += [pytest.param(name, "float64", marks=pytest.mark.slow) for name in LAYER
 
 
 def test_every_op_with_a_forward_kernel_has_a_case():
-    assert {op for op, *_ in LAYERS.values()} | {"recurrence"} == {op.name for op in KERNELS if KERNELS[op].forward}
+    with_tests_of_their_own = {"recurrence", "attention", "masked_attention"}
+    tested = {op for op, *_ in LAYERS.values()} | with_tests_of_their_own
+    assert tested == {op.name for op in KERNELS if KERNELS[op].forward}
 
 
 def outcome(make, x, dtype, *args, **kwargs):

@@ -11,7 +11,7 @@ from minigrad.compiler.buffers import Value
 from minigrad.compiler.c_text import literal
 from minigrad.compiler.cpu import direct
 from minigrad.compiler.cpu.packing import WIDEST
-from minigrad.core import CPU
+from minigrad.core import CPU, DType
 from minigrad.core.fast_forms import register
 from minigrad.core.sums import SHORT_SUM
 from minigrad.graph.graphs import Var
@@ -43,6 +43,16 @@ class Masking(NamedTuple):
     row: int
 
 
+def kind_of_mask(dtype: DType) -> str:
+    return "MG_ADDS" if dtype.kind == "f" else "MG_HIDES"
+
+
+def room_for_a_head(keys: int, depth: int, width: int, masks: int, is_forward: bool, dtype: DType) -> int:
+    """The elements of working memory that `ROOM` in attention.h divides up."""
+    block = 2 * WIDEST // dtype.itemsize  # of queries, on the widest target
+    return (depth + width + block + keys * ((1 if is_forward else 2) + masks)) * block
+
+
 def _as_rows(lowering: Any, mask: Value, q: Value, keys: int) -> Value:
     """With a dense row of floats for each query of each head. What it shares among them stays shared."""
     shape = (*mask.shape[:-1], keys)
@@ -68,15 +78,14 @@ def _run(
     rows = [x.layout.strides[-2] for x in (*inputs[:3], inputs[-1])]
     head, is_forward = Head(queries, keys, depth, width, int(is_causal), *rows), len(inputs) == 3
     tables = [_as_rows(lowering, mask, q, keys) for mask in masks]
-    kinds = ["MG_ADDS" if mask.dtype.kind == "f" else "MG_HIDES" for mask in masks]
+    kinds = [kind_of_mask(mask.dtype) for mask in masks]
     maskings = [*map(Masking, kinds, (x.layout.strides[-2] for x in tables)), *[Masking("MG_ABSENT", 0)] * 2][:2]
     function, inputs = "attend" if is_forward else "attend_back", [*inputs[:3], *[*tables, *inputs][:2], *inputs[3:]]
     shapes = [(queries, width)] if is_forward else [x.shape[-2:] for x in (q, k, v)]
     *starts, size = itertools.accumulate(map(math.prod, shapes), initial=0)
     cycles = queries * keys * (depth + width + 32) * (2 if is_forward else 5) // 32
     sizes = head, *maskings, literal(scale, q.dtype)
-    block = 2 * WIDEST // q.dtype.itemsize  # of queries, on the widest target
-    room = (depth + width + block + keys * ((1 if is_forward else 2) + len(masks))) * block
+    room = room_for_a_head(keys, depth, width, len(masks), is_forward, q.dtype)
     out = direct.call(lowering, direct.ATTENTION, function, sizes, inputs, (*batch, size), len(inputs), cycles, room)
     return [
         Value(out.buffer, Layout.of((*batch, *shape), (*out.layout.strides[:-1], shape[1], 1), start))

@@ -212,6 +212,15 @@ class _Emitter:
         return lines
 
 
+def for_element_type(element: str) -> list[str]:
+    return [f"#define T {element}", f"#define TYPED(name) name##_{element}"]
+
+
+def typed_header(name: str, element: str) -> list[str]:
+    """A handwritten header whose functions are for any element type, made for this one."""
+    return [*for_element_type(element), handwritten(f"cpu/{name}.h")]
+
+
 def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -> Listing:
     emitter = _Emitter(arena, is_timed)
     steps = ["int failed;", "int64_t cycles = 0;", *block("switch (resume)", ["case 0:;", *emitter.control(plan)])]
@@ -220,7 +229,7 @@ def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -
     lines += map(handwritten, ALWAYS_INCLUDED)
     lines += [handwritten("cpu/matrices.h")] if emitter.has_matrices else []
     for header, element in emitter.headers:
-        lines += [f"#define T {element}", f"#define TYPED(name) name##_{element}", handwritten(f"cpu/{header}.h")]
+        lines += typed_header(header, element)
     end = [f"/* Buffers. The temporaries share {arena.size} bytes. */", "#define turn ((int64_t *)memory[2])"]
     if emitter.listing.room:
         end += [

@@ -1,0 +1,112 @@
+"""Attention in eager mode, on the compiler's own kernel for one head. `attention.c` runs that for a whole batch."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minigrad.compiler.c_text import c_type, handwritten
+from minigrad.compiler.cpu import threads
+from minigrad.compiler.cpu.attention import kind_of_mask, room_for_a_head
+from minigrad.compiler.cpu.emit import ALWAYS_INCLUDED, for_element_type, typed_header
+from minigrad.compiler.cpu.program import address_of
+from minigrad.compiler.memory import ALIGNMENT
+from minigrad.core import DType, Primitive
+from minigrad.eager import cache
+from minigrad.eager.libraries import Library
+from minigrad.eager.tiles import MOST_PARTS, aligned
+
+Array = np.ndarray
+
+_JOB = struct.Struct("37qd")  # the `job` of attention.c
+
+
+class HeadKernel(Library):
+    """The forward or the backward kernel for one dtype, one size of head, and certain kinds of masks."""
+
+    def __init__(self, dtype: DType, depth: int, width: int, masks: Sequence[str], is_backward: bool) -> None:
+        first_mask, second_mask = [*masks, "MG_ABSENT", "MG_ABSENT"][:2]
+        settings = {"DEPTH": depth, "WIDTH": width, "IS_BACKWARD": int(is_backward)}
+        lines = [*map(handwritten, ALWAYS_INCLUDED)]
+        lines += [*typed_header("matmul", c_type(dtype)), *typed_header("attention", c_type(dtype))]
+        lines += [f"#define {name} {value}" for name, value in settings.items()]
+        lines += [f"#define FIRST_MASK {first_mask}", f"#define SECOND_MASK {second_mask}"]
+        lines += [*for_element_type(c_type(dtype)), Path(__file__).with_suffix(".c").read_text(encoding="utf-8")]
+        super().__init__("\n".join(lines))
+
+    def bind(self, library: ctypes.CDLL) -> None:
+        self.run = library.mg_run_heads
+        self.run.argtypes, self.run.restype = [ctypes.c_char_p], None
+
+
+def _kernel(q: Array, v: Array, masks: Sequence[Array], is_backward: bool) -> HeadKernel | None:
+    settings = q.dtype, q.shape[-1], v.shape[-1], tuple(kind_of_mask(mask.dtype) for mask in masks), is_backward
+    name = "the derivative of attention" if is_backward else "attention"
+    return cache.cached(("attention", *settings), name, partial(HeadKernel, *settings))
+
+
+def _with_dense_rows(x: Array) -> Array:
+    """As `(batch, heads, rows, columns)`. The heads are usually views of one projection, and need no copy."""
+    x = x if x.strides[-1] == x.itemsize and x.flags.aligned else x.copy()
+    return x if x.ndim == 4 else x[None]
+
+
+def _as_table(mask: Array, q: Array, keys: int) -> Array:
+    """A row of floats for each query of each head. What the mask shares among them stays shared."""
+    rows = np.empty((*mask.shape[:-1], keys), q.dtype)
+    rows[...] = mask
+    return np.broadcast_to(rows, (*q.shape[:-1], keys))
+
+
+def _run(
+    kernel: HeadKernel, inputs: Sequence[Array], masks: Sequence[Array], results: list[Array], attrs: dict[str, Any]
+) -> None:
+    """`inputs` are q, k and v; and on the way back, the gradient."""
+    q, k, v, *seed = map(_with_dense_rows, inputs)
+    (batch, heads, queries, depth), (keys, width) = q.shape, v.shape[2:]
+    tables = [_as_table(mask, q, keys) for mask in masks]
+    operands = [q, k, v, *[*tables, q, q][:2], seed[0] if seed else q]  # q holds the place of what is absent
+
+    size = room_for_a_head(keys, depth, width, len(masks), not seed, q.dtype)
+    if seed:
+        size += aligned(queries * depth + keys * (depth + width))
+    parts = min(batch * heads, MOST_PARTS)
+    workers = min(kernel.most_threads, parts)
+    scratch = np.empty(workers * aligned(size) + ALIGNMENT, q.dtype)
+    pool = threads.pool() if workers > 1 else None
+
+    job = [batch, heads, queries, keys, attrs["is_causal"], pool or 0, workers, parts]
+    job += [aligned(address_of(scratch)), aligned(size)]
+    for x in operands:
+        job += [address_of(x), *[stride // x.itemsize for stride in x.strides[:3]]]
+    job += [*map(address_of, results), 0, 0][:3]
+    kernel.run(_JOB.pack(*job, attrs["scale"]))
+
+
+def attend(op: Primitive, needs: Sequence[bool], q: Array, k: Array, v: Array, *masks: Array, **attrs: Any) -> Any:
+    made_before = cache.count_made()
+    if (kernel := _kernel(q, v, masks, is_backward=False)) is None:
+        return None
+    if cache.count_made() != made_before and any(needs):
+        cache.ahead_of_time(partial(_kernel, q, v, masks, is_backward=True))
+    out = np.empty((*q.shape[:-1], v.shape[-1]), q.dtype)
+    _run(kernel, [q, k, v], masks, [out], attrs)
+    return out, None
+
+
+def attend_vjp(
+    op: Primitive, needs: Sequence[bool], g: Array, out: Array, saved: None, *inputs: Array, **attrs: Any
+) -> Any:
+    """Nothing was saved: it is quicker to work out the weights again than to fetch them from memory."""
+    q, k, v, *masks = inputs
+    if (kernel := _kernel(q, v, masks, is_backward=True)) is None:
+        return None
+    grads = [np.empty(x.shape, x.dtype) for x in (q, k, v)]
+    _run(kernel, [q, k, v, g], masks, grads, attrs)
+    return [*grads, *[None] * len(masks)]
