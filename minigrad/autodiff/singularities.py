@@ -52,6 +52,7 @@ _HAZARDS = {
     **dict.fromkeys(["exp", "exp2", "expm1", "sinh", "cosh"], Hazard.OVERFLOW),
 }
 MAY_BE_SINGULAR = frozenset(_HAZARDS)
+SINGULAR_AT_INFINITY = frozenset(name for name, hazard in _HAZARDS.items() if not hazard & FINITE)
 
 # The slopes of these ops are constant, at least piece by piece. So where one is zero, it is zero nearby too.
 _STRAIGHT = {"add", "subtract", "negative", "copy", "transfer", "check_range", "where", "sum", "cumsum", "sum_pool"}
@@ -128,7 +129,9 @@ def facts_after(primitive: Primitive, inputs: Sequence[Facts], is_square: bool, 
     for x in inputs:
         inherited |= x.hazards
     if inherited and not (is_straight(primitive) or primitive.name in ("multiply", "chain")):
-        inherited &= hidden_by(primitive) & ~Hazard.OVERFLOW
+        # A layer, such as `linear` or `gelu`, may grow as its input does, and so hand a pole on to the next op.
+        may_grow = primitive.family is families.COMPOSITE or primitive.name == "logaddexp"
+        inherited &= (hidden_by(primitive) | (Hazard.POLE if may_grow else Hazard.NONE)) & ~Hazard.OVERFLOW
     own = own_hazard(primitive, inputs) if may_be_singular else Hazard.NONE
     return Facts(True, _least(primitive, inputs, is_square), inherited | own)
 
