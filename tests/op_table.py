@@ -13,6 +13,7 @@ from minigrad import linalg, random
 from minigrad.core.dispatch import apply
 from minigrad.linalg.systems import COFACTORS
 from minigrad.nn import functional as F
+from minigrad.nn.functional.fusing import FUSED
 from minigrad.nn.recurrent import RECURRENCE, _tanh_step
 from minigrad.ops import checks
 from minigrad.ops.elementwise import chain
@@ -302,6 +303,7 @@ ROWS = [
         lambda x: -np.log(softmax(x, 1)[[0, 1], [2, 0]]).mean(),
         ONE,
     ),
+    Row("fused", lambda x, y: apply(FUSED, x, y, function=mg.multiply), np.multiply, ((2, 3), (2, 3))),
     Row("recurrence", recurrence, two_steps, ((2, 2, 3), (2, 2), (2, 3), (2, 2))),
     Row("convolution", partial(F.conv2d, padding=(1, 0)), convolution, ((2, 2, 2, 3), (2, 2, 2, 2), (2,))),
     Row(

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad.autodiff.bundles import PICK
-from minigrad.autodiff.singularities import MAY_BE_SINGULAR, Facts, facts_after, singular_places
+from minigrad.autodiff.singularities import MAY_BE_SINGULAR, SINGULAR_AT_INFINITY, Facts, facts_after, singular_places
 from minigrad.core import Node, Tensor, current, mode, wrap
+from minigrad.core.arrays import is_all_finite
 from minigrad.core.slots import array_of, node_of, node_or_leaf, unmapped
 from minigrad.ops import families
 from minigrad.ops.elementwise import UNKNOWN_SLOPE
@@ -62,6 +63,8 @@ def _is_regular(node: Node) -> bool:
             return False
         if node.primitive.name == "power":  # under `vmap`, the stacks of its two inputs may not broadcast
             return bool(arrays[0].all())
+    if node.primitive.name in SINGULAR_AT_INFINITY and is_all_finite(out):
+        return True
     return not np.count_nonzero(singular_places(node.primitive, out, arrays))
 
 

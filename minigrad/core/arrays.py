@@ -75,6 +75,11 @@ def has_nan(array: np.ndarray) -> bool:
     return math.isnan((flat := array.ravel()).dot(flat) if array.ndim else array)
 
 
+def is_all_finite(array: np.ndarray) -> bool:
+    """As `has_nan`, it takes one quick pass. It may also be false for numbers whose squares overflow."""
+    return math.isfinite(QUIET.copy().run((flat := array.ravel()).dot, flat))
+
+
 def address(array: Array) -> int:
     """Where the first element is."""
     return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr

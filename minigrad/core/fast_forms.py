@@ -47,6 +47,7 @@ class FromKernel(NamedTuple):
     saved: Any
 
 
+MANY_ELEMENTS = 1 << 16  # From this size on, element-wise ops run on kernels.
 KERNELS: dict[object, KernelForm] = {}
 FORMS: dict[str, dict[object, FastForm]] = {"numpy": {}, "cupy": {}, "c": {}, "cuda": {}}
 ON_DEMAND: dict[str, str] = {}  # by a definition's name: the module that registers its forms

@@ -40,19 +40,28 @@ def roles_of(has_rows: Sequence[bool]) -> list[Role]:
     return [Role.ROWS if is_cut else Role.SHARED for is_cut in has_rows]
 
 
-def _parts_for(arrays: Arrays, tile_rows: int, most: float) -> int:
+def _parts_for(arrays: Arrays, rows: int, tile_rows: int, most: float) -> int:
     work = max([x.size for x in arrays]) * len(arrays)
-    return count_parts(len(arrays[0]), tile_rows, min(most, work / WORK_FOR_A_PART))
+    return count_parts(rows, tile_rows, min(most, work / WORK_FOR_A_PART))
 
 
 def run_on_rows(
-    key: tuple[Any, ...], function: Callable[..., Any], arrays: Arrays, has_rows: Sequence[bool], tile_rows: int
+    key: tuple[Any, ...],
+    function: Callable[..., Any],
+    arrays: Arrays,
+    has_rows: Sequence[bool],
+    tile_rows: int,
+    width: int | None = None,
 ) -> list[np.ndarray] | None:
     """`function(*tensors)`, each row of whose results depends only on that row of the inputs that have rows.
 
-    `key` stands for the function, and starts with its name. The first array has rows. None means that NumPy must do it.
+    `key` stands for the function, and starts with its name. None means that NumPy must do it.
+    With `width`, the function sees each row filled up with zeros to that length.
+    It must then have one result, which is like its first input.
     """
     types = tile_types(arrays, has_rows, tile_rows)
+    if width is not None:
+        types = [((tile_rows, width) if is_cut else shape, dtype) for (shape, dtype), is_cut in zip(types, has_rows)]
 
     def make() -> TileProgram | None:
         graph = trace(function, types)
@@ -61,7 +70,9 @@ def run_on_rows(
     program = cached((key, *types), key[0], make)
     if program is None:
         return None
-    return program(len(arrays[0]), _parts_for(arrays, tile_rows, np.inf), arrays)
+    rows = len(arrays[has_rows.index(True)])
+    parts = _parts_for(arrays, rows, tile_rows, np.inf)
+    return program(rows, parts, arrays) if width is None else program.on_short_rows(rows, parts, arrays)
 
 
 class Totals:
@@ -108,7 +119,7 @@ def gradients_on_rows(
 ) -> list[Any] | None:
     """`vjp(needs, g, out, *inputs)` for a function as in `run_on_rows`. `arrays` are `g`, `out` and the inputs."""
     rows, inputs, input_has_rows = len(arrays[0]), arrays[2:], has_rows[2:]
-    parts = _parts_for(arrays, tile_rows, most_parts)
+    parts = _parts_for(arrays, rows, tile_rows, most_parts)
     shared = [x for x, needed, is_cut in zip(inputs, needs, input_has_rows) if needed and not is_cut]
     totals = Totals(shared, parts, -(-rows // tile_rows))
     types = tile_types(arrays, has_rows, tile_rows) + totals.types

@@ -12,11 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import Primitive, apply
+from minigrad.core import Primitive, Tensor, apply
+from minigrad.core.arrays import is_all_finite
 from minigrad.eager import cache
 from minigrad.eager.kernels import gradients_on_rows, run_on_rows
 from minigrad.eager.tiles import FLAT_TILE, best_tile, rows_in_a_tile
 from minigrad.graph.outlines import frozen
+from minigrad.nn.functional.activations import LOG_SOFTMAX
+from minigrad.ops.logic import where
 
 Array = np.ndarray
 Needs = Sequence[bool]
@@ -80,9 +83,51 @@ def elementwise_vjp(
 
 
 @_with_derivative(elementwise_vjp)
-def elementwise(op: Primitive, x: Array) -> Array | None:
-    out = _forward(op, [_flat(x)], FLAT_TILE, {})
-    return None if out is None else out.reshape(x.shape)
+def elementwise(op: Primitive, *inputs: Array, **attrs: Any) -> Array | None:
+    arrays = [_flat(x) for x in inputs]
+    has_rows, key = [x.ndim == 1 for x in arrays], (op.name, frozen(attrs))
+    found = run_on_rows(key, partial(apply, op, **attrs), arrays, has_rows, FLAT_TILE)
+    return None if found is None else found[0].reshape(max((x.shape for x in inputs), key=len))
+
+
+def fused(op: Primitive, needs: Needs, *inputs: Array, **attrs: Any) -> Any:
+    """With an infinity in an input, the single ops go on the tape, where the sweep can follow what becomes of it."""
+    return elementwise(op, needs, *inputs, **attrs) if all(map(is_all_finite, inputs)) else None
+
+
+fused_vjp = elementwise_vjp
+
+
+# Softmax and log-softmax over the last axis. A kernel serves all the lengths that round up to its width.
+
+
+def _width_for(length: int) -> int:
+    """A power of two. For long rows, where the padding costs more, it may also be three quarters of one."""
+    width = max(16, 1 << (length - 1).bit_length())
+    return width // 4 * 3 if width > 128 and length <= width // 4 * 3 else width
+
+
+def _on_padded_rows(key: str, function: Callable[..., Tensor], *arrays: Array) -> Array | None:
+    """`function(*rows, is_real)`, where the rows are filled up with zeros, and `is_real` says how far they go."""
+    length = arrays[0].shape[-1]
+    width, rows = _width_for(length), [x.reshape(-1, length) for x in arrays]
+    inputs, has_rows = [*rows, np.arange(width) < length], [*[True] * len(rows), False]
+    found = run_on_rows((key,), function, inputs, has_rows, rows_in_a_tile(width), width)
+    return None if found is None else found[0].reshape(arrays[0].shape)
+
+
+def softmax_vjp(op: Primitive, needs: Needs, g: Array, out: Array, saved: None, x: Array, axis: int) -> Any:
+    def rule(g: Tensor, out: Tensor, is_real: Tensor) -> Tensor:
+        out = where(is_real, out, -math.inf) if op is LOG_SOFTMAX else out
+        return op.vjp([True], g, out, out, axis=1)[0]  # neither rule reads the op's input
+
+    grad = _on_padded_rows(f"the derivative of {op.name}", rule, g, out)
+    return None if grad is None else [grad]
+
+
+@_with_derivative(softmax_vjp)
+def softmax(op: Primitive, x: Array, axis: int) -> Array | None:
+    return _on_padded_rows(op.name, lambda x, is_real: apply(op, where(is_real, x, -math.inf), axis=1), x)
 
 
 # Norms of the last axes, and pools. A row is what is normalised together, or one channel of one image.

@@ -14,21 +14,24 @@ from typing import Any
 
 from minigrad.autodiff.models import Parameter
 from minigrad.core import PRIMITIVES, Primitive, Tensor
-from minigrad.core.fast_forms import KERNELS, ON_DEMAND, KernelForm, register
-from minigrad.nn.functional.activations import GELU, TANH_GELU
+from minigrad.core.fast_forms import KERNELS, MANY_ELEMENTS, ON_DEMAND, KernelForm, register
+from minigrad.nn.functional.activations import GELU, LOG_SOFTMAX, SOFTMAX, TANH_GELU
 from minigrad.nn.functional.attention import ATTENTION, MASKED_ATTENTION
 from minigrad.nn.functional.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION
 from minigrad.nn.functional.dense import LINEAR
+from minigrad.nn.functional.fusing import FUSED
 from minigrad.nn.functional.normalization import CHANNEL_NORM, GROUP_NORM, LAYER_NORM, RMS_NORM
 from minigrad.nn.functional.pooling import MAX_POOL, SUM_POOL
 from minigrad.nn.functional.windows import Window
 from minigrad.nn.recurrent import RECURRENCE
 from minigrad.ops import families
+from minigrad.ops.elementwise import on_a_kernel_if_large
 
 LARGE = 1 << 15  # elements. With fewer, NumPy is nearly as quick, and a compile would never pay.
 LARGE_PRODUCT = 1 << 21  # multiplications
 LEAST_VECTORS = 64  # in the input of a linear layer
 LEAST_QUERIES, LARGEST_HEAD = 12, 256  # as in a compiled step
+LEAST_CLASSES, MOST_CLASSES = 8, 1 << 17  # in a row of a softmax
 LEAST_SIDE, LARGEST_SIDE = 3, 512  # of an image
 LARGEST_WINDOW = 81  # elements. A definition may be written out for each one, which takes long to compile.
 LARGEST_WEIGHT = 1 << 22  # elements. Each thread keeps a prepared copy of it, and a gradient of its own.
@@ -56,6 +59,15 @@ def _route(op: Primitive, module: str, name: str, suits: Callable[..., bool], le
 
 def _always(*inputs: Tensor, **attrs: Any) -> bool:
     return True
+
+
+def _need_no_broadcast(*inputs: Tensor, **attrs: Any) -> bool:
+    """But for single numbers."""
+    return len({x.shape for x in inputs} - {()}) == 1 and all(x.dtype == inputs[0].dtype for x in inputs)
+
+
+def _is_along_rows(x: Tensor, axis: int) -> bool:
+    return axis == x.ndim - 1 and LEAST_CLASSES <= x.shape[axis] <= MOST_CLASSES
 
 
 def _has_a_fixed_width(x: Tensor, weight: Tensor, *bias: Tensor, **attrs: Any) -> bool:
@@ -105,6 +117,9 @@ def _suits_a_recurrence(*inputs: Tensor, states: int, **attrs: Any) -> bool:
 
 for _op in (GELU, TANH_GELU):
     _route(_op, "layers", "elementwise", _always)
+_route(FUSED, "layers", "fused", _always)
+for _op in (SOFTMAX, LOG_SOFTMAX):
+    _route(_op, "layers", "softmax", _is_along_rows, MANY_ELEMENTS)
 for _op in (LAYER_NORM, RMS_NORM):
     _route(_op, "layers", "on_last_axes", _has_a_fixed_width)
 for _op in (MAX_POOL, SUM_POOL):
@@ -118,10 +133,12 @@ for _op in (ATTENTION, MASKED_ATTENTION):
 _route(LINEAR, "layers", "weighted", _suits_a_linear_layer, least_size=2048)
 _route(RECURRENCE, "recurrence", "recur", _suits_a_recurrence, least_size=0)
 
-# An element-wise op's forward is one pass in NumPy too, but its derivative takes several.
+# Most element-wise ops are one quick pass in NumPy too, but their derivatives take several.
 for _op in list(PRIMITIVES.values()):
-    if _op.family is families.ELEMENTWISE and _op.vjp and _op.name not in _TRIVIAL:
-        KERNELS[_op] = KernelForm(None, partial(_later("layers", "elementwise_vjp"), _op), 2 * LARGE)
+    if _op.run is on_a_kernel_if_large:
+        _route(_op, "layers", "elementwise", _need_no_broadcast, MANY_ELEMENTS)
+    elif _op.family is families.ELEMENTWISE and _op.vjp and _op.name not in _TRIVIAL:
+        KERNELS[_op] = KernelForm(None, partial(_later("layers", "elementwise_vjp"), _op), MANY_ELEMENTS)
 
 register("large_update", "numpy", _later("updates", "job_for"))
 ON_DEMAND["update_elements"] = "minigrad.eager.single_updates"  # `minigrad.optim` loads on first use

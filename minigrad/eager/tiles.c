@@ -16,6 +16,7 @@ typedef struct {
     int64_t access;    /* READ, WRITTEN or both for an array with rows, and 0 for any other */
     int64_t row_bytes, row_step;
     int64_t staging; /* the place in a thread's scratch memory for a copy of one tile */
+    int64_t staged_row_bytes; /* the length of a row for the kernel, which may be more than `row_bytes` */
     int64_t element_bytes;
     int64_t sum; /* for a total: the address at which the parts' entries are added up in the end, or 0 */
 } operand;
@@ -34,7 +35,7 @@ typedef void thread_pool(region *, void *job, int parts, int threads);
 
 /* The kernel needs whole tiles with no gaps. Any other goes through a copy, which zeros fill up. */
 static int is_staged(const job *work, const operand *x, int64_t rows) {
-    return x->access && (rows < work->tile_rows || x->row_step != x->row_bytes);
+    return x->access && (rows < work->tile_rows || x->row_step != x->row_bytes || x->row_bytes != x->staged_row_bytes);
 }
 
 static void copy_rows(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t rows, int64_t bytes) {
@@ -53,8 +54,9 @@ static void run_tile(job *work, char *scratch, int64_t tile, int part) {
         if (is_staged(work, x, rows)) {
             char *copy = scratch + x->staging;
             if (x->access & READ) {
-                copy_rows(copy, x->row_bytes, share, x->row_step, rows, x->row_bytes);
-                memset(copy + rows * x->row_bytes, 0, (work->tile_rows - rows) * x->row_bytes);
+                const int64_t filled = x->row_bytes == x->staged_row_bytes ? rows : 0;
+                memset(copy + filled * x->staged_row_bytes, 0, (work->tile_rows - filled) * x->staged_row_bytes);
+                copy_rows(copy, x->staged_row_bytes, share, x->row_step, rows, x->row_bytes);
             }
             share = copy;
         }
@@ -69,7 +71,7 @@ static void run_tile(job *work, char *scratch, int64_t tile, int part) {
     for (const operand *x = work->operands; x < end; x++) {
         char *share = (char *)(intptr_t)x->address + tile * x->tile_step;
         if (x->access & WRITTEN && is_staged(work, x, rows))
-            copy_rows(share, x->row_step, scratch + x->staging, x->row_bytes, rows, x->row_bytes);
+            copy_rows(share, x->row_step, scratch + x->staging, x->staged_row_bytes, rows, x->row_bytes);
     }
 }
 

@@ -36,8 +36,8 @@ MOST_PARTS = 32
 FLAT_TILE = 2048  # the elements in a tile of an element-wise op
 TILE_ELEMENTS = 4096  # about so many make a tile of short rows, such as a layer norm's
 # These say where the fields lie in the `job` and in each `operand` of tiles.c.
-_JOB_FIELDS, _OPERAND_FIELDS = 13, 10
-_TILE_STEP, _ROW_STEP, _SUM = 2, 6, 9
+_JOB_FIELDS, _OPERAND_FIELDS = 13, 11
+_TILE_STEP, _ROW_BYTES, _ROW_STEP, _SUM = 2, 5, 6, 10
 _READ, _WRITTEN = 1, 2
 _LEAST_ROW_TO_STAGE = 128  # bytes. NumPy is quicker to close the gaps between shorter rows.
 
@@ -118,10 +118,10 @@ class TileProgram(Library):
             slot, size = listing.slots.get(buffer, unused_slot), _bytes_of(buffer)
             if role is Role.ROWS:
                 row_bytes = size // self.tile_rows
-                operands += [0, slot, size, 0, access, row_bytes, row_bytes, end]
+                operands += [0, slot, size, 0, access, row_bytes, row_bytes, end, row_bytes]
                 end += aligned(size)
             else:
-                operands += [0, slot, size * (role is Role.PER_TILE), size * (role is Role.TOTAL), 0, 0, 0, 0]
+                operands += [0, slot, size * (role is Role.PER_TILE), size * (role is Role.TOTAL), *[0] * 5]
             operands += [buffer.dtype.itemsize, 0]
         for buffer, array in self._constants.items():
             operands += [address_of(array), listing.slots.get(buffer, unused_slot), *[0] * (_OPERAND_FIELDS - 2)]
@@ -139,6 +139,17 @@ class TileProgram(Library):
         """
         job = self.prepare(rows, parts, arrays, clears, sums)
         return None if job.run(job.address) else job.arrays[len(job.arrays) - len(self._results) :]
+
+    def on_short_rows(self, rows: int, parts: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        """For rows that may be shorter than the kernel's own. There is one output, which is like the first input."""
+        out = np.empty(inputs[0].shape, inputs[0].dtype)
+        job = self.prepare(rows, parts, [*map(np.ascontiguousarray, inputs), out])
+        for i, (array, role) in enumerate(zip(job.arrays, self._roles)):
+            if role is Role.ROWS:
+                operand, row_bytes = _JOB_FIELDS + i * _OPERAND_FIELDS, array.nbytes // rows
+                job.table[operand + _ROW_BYTES] = job.table[operand + _ROW_STEP] = row_bytes
+                job.table[operand + _TILE_STEP] = row_bytes * self.tile_rows
+        return None if job.run(job.address) else [out]
 
     def prepare(
         self, rows: int, parts: int, given: Sequence[np.ndarray], clears: bool = False, sums: Sequence[np.ndarray] = ()

@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad.core import Array, Primitive, Tensor, apply, bool_, define, each
-from minigrad.core.arrays import has_nan
+from minigrad.core import Array, Primitive, Tensor, apply, bool_, define, each, mode, put_on_tape
+from minigrad.core.arrays import compute, has_nan
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.slots import are_alike, set_scalar
+from minigrad.core.fast_forms import KERNELS, MANY_ELEMENTS, attempt_kernel
+from minigrad.core.slots import are_alike, array_of, set_scalar
 from minigrad.ops import families
 from minigrad.ops.copies import COPY
 from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, promote
@@ -29,6 +30,17 @@ def elementwise(name: str, kernel: str, *rules: Callable[..., Any], forward: Any
     """
     forward = forward or (lambda xp, *arrays, **attrs: getattr(xp, name)(*arrays))
     return define(name, families.ELEMENTWISE, forward, vjp=each(*rules) if rules else None, kernel=kernel, **fields)
+
+
+def on_a_kernel_if_large(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Tensor:
+    """The `run` of a function that takes NumPy several times as long as it takes generated C, such as `exp`."""
+    device, arrays = inputs[0].device, []
+    for x in inputs:
+        arrays.append(array_of(x))
+    is_large = arrays[0].size >= MANY_ELEMENTS or arrays[-1].size >= MANY_ELEMENTS
+    if is_large and mode.fast and (result := attempt_kernel(KERNELS[primitive], inputs, attrs)):
+        return put_on_tape(primitive, inputs, attrs, *result)
+    return put_on_tape(primitive, inputs, attrs, compute(primitive, device, arrays, attrs))
 
 
 def unary(name: str, doc: str, *entry: Any, floating: bool = True, bools: bool = True, **fields: Any) -> Unary:

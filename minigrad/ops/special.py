@@ -11,7 +11,7 @@ import numpy as np
 
 from minigrad.core import Array, Primitive, Tensor, float64
 from minigrad.ops import piecewise
-from minigrad.ops.elementwise import Unary, chain, elementwise, run, unary
+from minigrad.ops.elementwise import Unary, chain, elementwise, on_a_kernel_if_large, run, unary
 from minigrad.ops.exponentials import exp
 from minigrad.ops.floats import signbit
 from minigrad.ops.logic import where
@@ -111,7 +111,12 @@ def _lgamma(xp: Any, x: Array) -> Array:
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 erf: Unary = unary(
-    "erf", "The error function.", "erf({0})", lambda g, out, x: chain(g, _ERF_SLOPE * exp(-x * x)), forward=_erf
+    "erf",
+    "The error function.",
+    "erf({0})",
+    lambda g, out, x: chain(g, _ERF_SLOPE * exp(-x * x)),
+    forward=_erf,
+    run=on_a_kernel_if_large,
 )
 erfc: Unary = unary(
     "erfc",

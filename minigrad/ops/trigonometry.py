@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from minigrad.core import Tensor
-from minigrad.ops.elementwise import Binary, Unary, binary, chain, unary
+from minigrad.ops.elementwise import Binary, Unary, binary, chain, on_a_kernel_if_large, unary
 from minigrad.ops.logic import where
 
 __all__ = ["arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh"]
@@ -15,15 +15,24 @@ def _over_length(part: Tensor, length: Tensor) -> Tensor:
     return where(length == 0, 0, part / length)
 
 
-sin: Unary = unary("sin", "The sine of `x` radians.", "sin({0})", lambda g, out, x: chain(g, cos(x)))
-cos: Unary = unary("cos", "The cosine of `x` radians.", "cos({0})", lambda g, out, x: chain(g, -sin(x)))
+sin: Unary = unary(
+    "sin", "The sine of `x` radians.", "sin({0})", lambda g, out, x: chain(g, cos(x)), run=on_a_kernel_if_large
+)
+cos: Unary = unary(
+    "cos", "The cosine of `x` radians.", "cos({0})", lambda g, out, x: chain(g, -sin(x)), run=on_a_kernel_if_large
+)
 tan: Unary = unary(
     "tan", "The tangent of `x` radians.", "tan({0})", lambda g, out, x: chain(g, 1 + out * out), reads_inputs=False
 )
 sinh: Unary = unary("sinh", "The hyperbolic sine.", "sinh({0})", lambda g, out, x: chain(g, cosh(x)))
 cosh: Unary = unary("cosh", "The hyperbolic cosine.", "cosh({0})", lambda g, out, x: chain(g, sinh(x)))
 tanh: Unary = unary(
-    "tanh", "The hyperbolic tangent.", "tanh({0})", lambda g, out, x: chain(g, 1 - out * out), reads_inputs=False
+    "tanh",
+    "The hyperbolic tangent.",
+    "tanh({0})",
+    lambda g, out, x: chain(g, 1 - out * out),
+    reads_inputs=False,
+    run=on_a_kernel_if_large,
 )
 hypot: Binary = binary(
     "hypot",

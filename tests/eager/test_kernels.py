@@ -1,5 +1,7 @@
 """Large ops run on compiled kernels in eager mode, and give what their definitions give."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from minigrad import nn, optim
 from minigrad.core.fast_forms import KERNELS
 from minigrad.eager import cache
 from minigrad.nn import functional as F
+from minigrad.ops.families import ELEMENTWISE as ELEMENTWISE_OPS
 from tests.helpers import RULES, assert_close, leaf
 from tests.op_table import ROWS
 
@@ -36,15 +39,25 @@ LAYERS = {
     "group norm": ("group_norm", lambda: nn.GroupNorm(3, 12), (9, 12, 19, 19)),
     "instance norm": ("channel_norm", lambda: nn.InstanceNorm2d(13, affine=True), (7, 13, 19, 19)),
     "mean pool": ("sum_pool", lambda: nn.AvgPool2d(2), (7, 13, 19, 19)),
+    "softmax": ("softmax", lambda: nn.Softmax(-1), (7, 53, 190)),
+    "softmax of long rows": ("softmax", lambda: nn.Softmax(-1), (7, 12_288)),
+    "log softmax": ("log_softmax", lambda: nn.LogSoftmax(-1), (7001, 10)),
+    "silu": ("fused", nn.SiLU, (3, 23_003)),
+    "leaky relu": ("fused", lambda: nn.LeakyReLU(0.2), (3, 23_003)),
+    "elu": ("fused", lambda: nn.ELU(0.7), (3, 23_003)),
+    "softplus": ("fused", lambda: nn.Softplus(3, 4), (3, 23_003)),
     "tanh gelu": ("tanh_gelu", lambda: nn.GELU("tanh"), (3, 11_003)),
 }
+COSTLY = {"exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "sin": np.sin, "cos": np.cos}
+COSTLY |= {"tanh": np.tanh, "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)), "erf": np.vectorize(math.erf)}
+COSTLY |= {"logaddexp": lambda x: np.logaddexp(0.5, x)}
 QUICK = list(LAYERS)[:6]
 WAYS = [pytest.param(name, "float32", marks=[] if name in QUICK else pytest.mark.slow) for name in LAYERS]
 WAYS += [pytest.param(name, "float64", marks=pytest.mark.slow) for name in LAYERS]
 
 
 def test_every_op_with_a_forward_kernel_has_a_case():
-    with_tests_of_their_own = {"recurrence", "attention", "masked_attention"}
+    with_tests_of_their_own = {"recurrence", "attention", "masked_attention", *COSTLY}
     tested = {op for op, *_ in LAYERS.values()} | with_tests_of_their_own
     assert tested == {op.name for op in KERNELS if KERNELS[op].forward}
 
@@ -80,7 +93,9 @@ def test_a_layer_runs_on_kernels_and_equals_its_definition(name, dtype, answered
 
 
 @pytest.mark.parametrize("wild", [np.nan, np.inf])
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize(
+    "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in ("softmax", "log softmax", "elu"))]
+)
 def test_a_nan_or_an_infinity_reaches_what_it_does_in_the_definition(name, wild):
     _, make, shape = LAYERS[name]
     x = np.random.default_rng(0).normal(size=shape)
@@ -139,7 +154,7 @@ def test_a_second_derivative_and_a_mapped_one_go_through_a_kernels_result(make):
         assert_close(got, wanted, 1e-8)
 
 
-ELEMENTWISE = [row for row in ROWS if row.primitive in {op.name for op in KERNELS if not KERNELS[op].forward}]
+ELEMENTWISE = [row for row in ROWS if row.primitive in {op.name for op in KERNELS if op.family is ELEMENTWISE_OPS}]
 
 
 @pytest.mark.sampled(every=12)
@@ -160,6 +175,52 @@ def test_the_derivative_of_a_large_elementwise_op_equals_its_definition(row):
         expected = gradients()
     for got, wanted in zip(gradients(), expected, strict=True):
         np.testing.assert_allclose(got, wanted, 1e-9, 1e-12)
+
+
+@pytest.mark.sampled(every=10)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", COSTLY)
+def test_a_costly_function_runs_on_a_kernel_and_is_right_to_a_few_last_digits(name, dtype, answered):
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=LARGE) * 10.0 ** rng.integers(-9, 3, LARGE)).astype(dtype)
+    x[:7] = 0, -0.0, np.inf, -np.inf, np.nan, 1, -1
+    got = mg.logaddexp(0.5, mg.tensor(x)) if name == "logaddexp" else getattr(mg, name)(mg.tensor(x))
+    with np.errstate(all="ignore"):
+        expected = COSTLY[name](x.astype("float64")).astype(dtype)
+    np.testing.assert_allclose(got, expected, 50 * np.finfo(dtype).eps, 4 * np.finfo(dtype).tiny, strict=True)
+    assert answered[name, "forward"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [F.softmax, F.log_softmax])
+def test_a_softmax_with_masked_scores_has_few_kernels_for_all_lengths(function, monkeypatch):
+    monkeypatch.setattr(cache, "_kernels", type(cache._kernels)())
+    rng = np.random.default_rng(0)
+
+    def results(x):
+        out = function(x)
+        return out.numpy(), out.backward(np.cos(np.arange(x.size)).reshape(x.shape))[x].numpy()
+
+    for length in (33, 47, 63, 64):
+        x = np.where(rng.random((2100, length)) < 0.3, -np.inf, rng.normal(size=(2100, length)) - 50)
+        x[5] = -np.inf
+        with mg.definitions_only():
+            expected = results(leaf(x))
+        for got, wanted in zip(results(leaf(x)), expected):
+            np.testing.assert_allclose(got, wanted, 1e-11, 1e-13)
+    assert len(cache._kernels) == 2
+
+
+@pytest.mark.slow
+def test_a_large_logistic_loss_is_one_op_with_gradients_of_two_orders(answered):
+    x, y = leaf(np.linspace(-30, 30, LARGE)), leaf(np.linspace(0, 1, LARGE))
+    chances = 1 / (1 + np.exp(-x.numpy()))
+    grads = F.binary_cross_entropy_with_logits(x, y, reduction="sum").backward()
+    assert_close(grads[x], chances - y.numpy())
+    assert_close(grads[y], -x.numpy())
+    assert answered["fused", "backward"] == 1
+    slopes = F.binary_cross_entropy_with_logits(x, y, reduction="sum").backward(create_graph=True)[x]
+    assert_close(slopes.sum().backward()[x], chances * (1 - chances))
 
 
 def test_a_single_number_gets_the_sum_of_its_gradients(answered):

@@ -9,6 +9,7 @@ import numpy as np
 from minigrad import random
 from minigrad.core import Primitive, Tensor, apply, each, float64
 from minigrad.core.errors import ShapeError
+from minigrad.nn.functional.fusing import fused
 from minigrad.ops import families
 from minigrad.ops.axes import one_axis, takes_axis
 from minigrad.ops.checks import check_range
@@ -138,28 +139,46 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
     return apply(GELU if approximate == "none" else TANH_GELU, x)
 
 
+def _silu(x: Tensor) -> Tensor:
+    return chain(x.sigmoid(), x)
+
+
 def silu(input: TensorLike) -> Tensor:
     """`x * sigmoid(x)`."""
     (x,) = promote(input, floating=True)
-    return chain(x.sigmoid(), x)
+    return fused(_silu, x)
+
+
+def _leaky_relu(x: Tensor, negative_slope: float) -> Tensor:
+    return where(x > 0, x, chain(negative_slope, x))
 
 
 def leaky_relu(input: TensorLike, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, else `negative_slope * x`."""
     (x,) = promote(input, floating=True)
-    return where(x > 0, x, chain(negative_slope, x))
+    if type(negative_slope) in (int, float) and negative_slope == 0:
+        return _leaky_relu(x, negative_slope)  # the sweep must see that this is flat, and no curve at its lowest
+    return fused(_leaky_relu, x, numbers=(negative_slope,))
+
+
+def _elu(x: Tensor, alpha: float) -> Tensor:
+    return where(x > 0, x, alpha * x.expm1())
 
 
 def elu(input: TensorLike, alpha: float = 1.0) -> Tensor:
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
     (x,) = promote(input, floating=True)
-    return where(x > 0, x, alpha * x.expm1())
+    return fused(_elu, x, numbers=(alpha,))
+
+
+def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
+    return where(beta * x > threshold, x, logaddexp(beta * x, 0) / beta)
 
 
 def softplus(input: TensorLike, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
     (x,) = promote(input, floating=True)
-    return where(beta * x > threshold, x, logaddexp(beta * x, 0) / beta)
+    return fused(_softplus, x, numbers=(beta, threshold))
 
 
 def selu(input: TensorLike) -> Tensor:

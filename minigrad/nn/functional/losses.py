@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from minigrad.core import PRIMITIVES, Tensor
 from minigrad.core.errors import ShapeError, warn
 from minigrad.core.slots import node_of
+from minigrad.nn.functional.fusing import fused
 from minigrad.ops.checks import check_range
 from minigrad.ops.elementwise import chain
 from minigrad.ops.exponentials import logaddexp
@@ -129,6 +130,11 @@ def binary_cross_entropy(
     return reduced(_weighted(name, -(y * p.log().clip(-100) + (1 - y) * (-p).log1p().clip(-100)), weight), reduction)
 
 
+def _logistic_losses(x: Tensor, y: Tensor, pos_weight: TensorLike | None = None) -> Tensor:
+    for_ones = _weighted("binary_cross_entropy_with_logits", chain(y, logaddexp(0, -x)), pos_weight)
+    return for_ones + chain(1 - y, logaddexp(0, x))
+
+
 def binary_cross_entropy_with_logits(
     input: TensorLike,
     target: TensorLike,
@@ -143,7 +149,7 @@ def binary_cross_entropy_with_logits(
     if (node := node_of(x)) and node.primitive is PRIMITIVES["sigmoid"]:
         warn(f"{name} applies sigmoid itself, but got a sigmoid's output. Pass it the raw scores.")
     y = _probabilities(name, "targets", y, "Use the labels 0 and 1.")
-    losses = _weighted(name, chain(y, logaddexp(0, -x)), pos_weight) + chain(1 - y, logaddexp(0, x))
+    losses = fused(_logistic_losses, x, y) if pos_weight is None else _logistic_losses(x, y, pos_weight)
     return reduced(_weighted(name, losses, weight), reduction)
 
 
