@@ -4,12 +4,14 @@ import os
 import resource
 import tempfile
 import time
+import timeit
 import types
 import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import networks
 import numpy as np
 
 import minigrad as mg
@@ -59,6 +61,26 @@ def warm_up(wrap: Wrap, model: nn.Module, shape: tuple[int, ...], calls: int) ->
         step()
 
 
+def settled_steps(name: str) -> list[float]:
+    """The median µs of a plain and a jitted step with a counter, once all is compiled. The two take turns."""
+    sizes = networks.STANDARD[name]
+    x, y = map(mg.tensor, next(networks.batches(name, sizes, 1)))
+
+    def with_a_counter() -> Callable[[mg.Tensor, mg.Tensor], None]:
+        model, opt = networks.as_module(name, sizes, mg), optim.AdamWConfig().init()
+        state = types.SimpleNamespace(n=0)
+
+        def step(x: mg.Tensor, y: mg.Tensor) -> None:
+            state.n += 1
+            opt.step(1e-3 * min(state.n / 10_000, 1), model, F.cross_entropy(model(x), y).backward())
+
+        return step
+
+    steps = [partial(step, x, y) for step in (with_a_counter(), mg.jit(with_a_counter()))]
+    rounds = [[timeit.timeit(step, number=20) / 20 for step in steps] for _ in range(40)]
+    return (np.median(rounds[5:], 0) * 1e6).tolist()
+
+
 def sample(wrap: Wrap) -> None:
     model = nn.Sequential(nn.Embedding(50, 64), nn.TransformerEncoderLayer(64, 4, 128, 0.0), nn.Linear(64, 50))
     predict, tokens = wrap(mg.no_grad()(lambda x: model(x)[0, -1].argmax())), [0]
@@ -96,3 +118,8 @@ if __name__ == "__main__":
     }
     for label, (job, compiled) in jobs.items():
         print(f"| {label} | {seconds(partial(job, lambda f: f)):.2f} | {seconds(partial(job, compiled)):.2f} |")
+    os.environ.pop("MINIGRAD_CACHE_DIR")
+    print("\n| µs a settled step, with a counter | plain | `mg.jit` | speed-up |\n|---|---|---|---|")
+    for name in ("tiny", "cnn"):
+        plain, jitted = settled_steps(name)
+        print(f"| {name} | {plain:,.0f} | {jitted:,.0f} | {plain / jitted:.1f} |")

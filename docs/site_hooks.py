@@ -62,7 +62,7 @@ class Reference(griffe.Extension):
 
 
 def is_lent(member: griffe.Object | griffe.Alias) -> bool:
-    is_property = member.parent.name == "Methods" and "property" in member.labels
+    is_property = member.parent.name in ("Methods", "OptimizerState") and "property" in member.labels
     return member.is_function or is_property or member.parent.name == "BaseRule"
 
 

@@ -30,7 +30,6 @@ class Visitor:
         self.kept: dict[Node | Tensor, Tensor] = {}
         self._stack = current()
         self._started_at = self._stack.started_at
-        self._is_unobserved = mode.interpreter is None
         # A kernel or a NumPy form leaves no tape, and shows no single ops to an observer.
         self._may_be_fast = mode.fast and not mode.grad and not self._stack.watches_derivatives
 
@@ -57,8 +56,6 @@ class Visitor:
     def apply_rule(self, node: Node, needs: list[bool], grad: Tensor) -> Parts:
         if node in self.keep:
             self.kept[node] = grad
-        if self._is_unobserved:
-            return self.derivative(node, needs, grad)
         return self._stack.pull_back(node, grad, partial(self.derivative, node, needs, grad))
 
     def derivative(self, node: Node, needs: list[bool], grad: Tensor) -> Parts:

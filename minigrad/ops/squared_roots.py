@@ -76,11 +76,14 @@ def is_scaled_root(x: Tensor, depth: int = _DEPTH) -> bool:
     node = node_of(x)
     if node is None or node.primitive.name not in _LEADS_TO_A_ROOT or not depth:
         return False
-    inputs = _inputs_of(node)
     if node.primitive.name in _ROOTS:
-        return bool(inputs)
-    candidates = inputs if node.primitive is PRIMITIVES["multiply"] else inputs[:1]
-    return any(is_scaled_root(candidate, depth - 1) for candidate in candidates)
+        return bool(_inputs_of(node))
+    # Every product asks this, so the costlier check comes last.
+    inputs = node.inputs or ()
+    for candidate in inputs if node.primitive is PRIMITIVES["multiply"] else inputs[:1]:
+        if is_scaled_root(candidate, depth - 1):
+            return bool(_inputs_of(node))
+    return False
 
 
 def may_hold_zero(x: Tensor) -> bool:
