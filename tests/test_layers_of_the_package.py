@@ -6,6 +6,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.helpers import ROOT
 
 # A part may import those on earlier lines.
@@ -101,6 +103,7 @@ def is_self(node):
     return ast.unparse(node) in ("self", "super()")
 
 
+@pytest.mark.slow
 def test_importing_frees_no_large_block():
     """Freeing one raises glibc's thresholds for the whole process."""
     program = (

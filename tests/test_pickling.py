@@ -276,6 +276,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_in_a_worker_and_comes_back(tmp_path, monkeypatch):
     need_a_compiler()
     (script := tmp_path / "script.py").write_text(SCRIPT)

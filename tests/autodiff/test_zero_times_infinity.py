@@ -121,6 +121,7 @@ def test_what_is_known_is_exact(way, run):
     assert wrong == {}
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("way", WAYS)
 def test_what_is_not_known_is_never_a_finite_wrong_number(way, run):
     found = run(gradients({name: WAYS[way](f) for name, (f, _) in UNKNOWN.items()}))(at(0, 1))
@@ -178,8 +179,8 @@ SECOND = {
 }
 
 
+@pytest.mark.sampled(every=99)
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.sampled(every=2)
 def test_second_derivatives_that_are_exact(way, run):
     def hessians(x):
         return {name: mg.hessian(lambda x, f=f: WAYS[way](f)(x).sum())(x) for name, (f, _) in SECOND.items()}

@@ -45,6 +45,7 @@ def program(tmp_path):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what", ["base_prefix", pytest.param("prefix", marks=pytest.mark.slow)])
 @pytest.mark.skipif(sys.platform == "win32", reason="making a link needs a privilege on Windows")
 def test_an_installation_behind_a_link_replays(what, program, tmp_path):

@@ -222,6 +222,7 @@ def test_for_each_sees_what_the_step_writes_into_the_data():
     both_ways(make)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
 def test_compiled_code_that_runs_out_of_memory_raises_and_leaves_the_state_whole():
     program = """

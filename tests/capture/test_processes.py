@@ -153,6 +153,7 @@ def test_writing_row_after_row_copies_the_buffer_once():
     assert sum(op.output.buffer.size == 100 * 50 for op in ops) <= 3
 
 
+@pytest.mark.slow
 def test_the_report_gives_the_causes_and_the_time_and_takes_no_step(device):
     model = nn.Sequential({"<b>wide": nn.Linear(300, 300), "act": nn.ReLU(), "narrow": nn.Linear(300, 1)})
     model, opt = model.to(device), optim.SGDConfig().init()

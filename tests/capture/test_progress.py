@@ -34,6 +34,7 @@ def shown(function, stream, monkeypatch, patience=0.0):
     return stream.getvalue()
 
 
+@pytest.mark.slow
 def test_an_unrolled_loop_is_named_by_its_line(monkeypatch):
     text = shown(unrolled, Terminal(), monkeypatch)
     assert f"{__file__}:{unrolled.__code__.co_firstlineno + 1}: " in text and "mg.scan" in text

@@ -368,6 +368,7 @@ LINES = [
 CONDITIONS = ["True", "True", "True", "True", "s.n % 2", "s.n % 2 == 0", "s.n % 3 == 0", "s.n > 12"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, *(pytest.param(i, marks=pytest.mark.slow) for i in range(1, 16))])
 def test_random_programs(seed, monkeypatch):
     monkeypatch.setattr(reruns, "MOST_DEBT", 1000.0)

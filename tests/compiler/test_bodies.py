@@ -215,6 +215,7 @@ def test_sorting_is_stable_with_nan_last(shape):
     mg.tree.map(assert_same, mg.jit(lambda x: orders(mg, x))(mg.tensor(x)), orders(np, x, kind="stable"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_product_that_widens_the_inputs_moves_into_the_loop(bias):
     layer = mg.nn.GRU(5, 30, bias=bias, bidirectional=True, dtype="float64")

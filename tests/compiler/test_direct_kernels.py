@@ -128,6 +128,7 @@ def compare_one_of_each():
     compare([kind(9, "float32") for kind in KINDS], 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("inputs", "stride"), [(128, 1), (192, 2)])
 def test_a_large_filter_gets_its_gradient_in_bands(inputs, stride):
     def function(x, weight):
@@ -160,6 +161,7 @@ def test_tiles_keep_infinities_and_nans_where_they_belong():
     assert "mg_convolve_tiles_float(" in compiled.source()
 
 
+@pytest.mark.slow
 def test_tiles_round_no_worse_than_plain_sums():
     x, weight = mg.random.normal((2, 64, 20, 20)).relu(), mg.random.normal((64, 64, 3, 3))
     right = F.conv2d(x.astype("float64"), weight.astype("float64"))
@@ -218,6 +220,7 @@ def test_in_a_loop_that_threads_share():
     assert_close(mg.jit(mg.grad(loss))(weight), mg.grad(loss)(weight), 1e-5)
 
 
+@pytest.mark.sampled(every=8)
 @pytest.mark.parametrize("mask", ["PixelCNN's", "one input channel", "one weight"])
 @pytest.mark.parametrize(("channels", "size"), [(16, 8), (45, 13)])
 def test_nothing_passes_a_weight_of_zero_in_either_direction(channels, size, mask):

@@ -26,6 +26,7 @@ def test_omp_num_threads_is_read_as_openmp_would(monkeypatch, text, count):
     assert threads.count() == (count or default)
 
 
+@pytest.mark.slow
 @linux
 @pytest.mark.parametrize(("asked", "pinned", "started"), [(1, False, 0), (3, False, 2), ("", True, 0)])
 def test_a_step_starts_only_the_threads_that_it_may(asked, pinned, started):

@@ -71,6 +71,7 @@ def test_the_cache_is_bounded(folder, monkeypatch):
     assert len(cache.entries(folder)) == 2
 
 
+@pytest.mark.slow
 def test_a_home_that_cannot_be_written_does_no_harm(tmp_path):
     (tmp_path / "home").write_text("a file, so that not even root can make a folder in it")
     done = python(

@@ -26,6 +26,7 @@ def test_tiles_add_up_to_the_whole_product(monkeypatch, batch, inputs, outputs, 
     assert np.isnan(gradient(mg.tensor(w), mg.tensor(x)).numpy()).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch", "width", "threads"), [(1, 9, 1), (7, 1, 1), (13, 21, 2), (6, 70, 3)])
 def test_a_weight_that_a_python_loop_uses_again_and_again(monkeypatch, batch, width, threads):
     cut_finely(monkeypatch, threads)

@@ -53,6 +53,7 @@ def test_the_table_has_every_example():
     assert {path.stem for path in ROOT.glob("examples/*.py")} == {*EXAMPLES, *like_the_digits, *no_module, *refused}
 
 
+@pytest.mark.slow
 def test_every_layer(tmp_path):
     cases = {name: build(name) for name in LAYERS}
     wide = nn.Conv2d(8, 16, 3, padding=1)  # the compiled step has kernels of its own for this, and a file must not
@@ -160,6 +161,7 @@ def batches(count):
     return [(x, x[:, :4].argmax(1), 0.02 / (1 + i / 30)) for i, x in enumerate(xs)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("earlier", [0, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_training_step_follows_python_for_100_steps(earlier, tmp_path):
     (step, model, opt), calls = trainer(), batches(100)

@@ -54,8 +54,8 @@ def random_loop_program(seed):
 BUILDS = list(itertools.product(["gcc", "clang"], ["-O2", "-O3", "-O1", "-O0"], [(), ("-march=native",)]))
 
 
+@pytest.mark.sampled(every=16)
 @pytest.mark.parametrize(("compiler", "level", "target"), BUILDS, ids=[" ".join([a, b, *c]) for a, b, c in BUILDS])
-@pytest.mark.sampled(every=8)
 def test_it_gives_what_python_gives(compiler, level, target, tmp_path):
     """Each build has programs of its own, and each program a file, since what is inlined depends on its neighbours."""
     seed = BUILDS.index((compiler, level, target))

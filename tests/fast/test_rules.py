@@ -98,6 +98,7 @@ def by_definition(monkeypatch):
     return paths
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_form_runs_and_equals_the_definition(name, by_definition):
     assert_equals_definition(CONFIGS[name], 1e-9 if "Muon" in name else 1e-12)

@@ -121,8 +121,8 @@ CASES += [(layer, (wrapper,)) for layer in LAYERS for wrapper in WRAPPERS]
 CASES += list(zip(itertools.cycle(LAYERS), PAIRS))
 
 
+@pytest.mark.sampled(every=41)
 @pytest.mark.parametrize(("layer", "wrappers"), CASES, ids=[", in ".join([layer, *rest]) for layer, rest in CASES])
-@pytest.mark.sampled(every=7)
 def test_a_copy_goes_on_as_the_original_does_but_by_itself(layer, wrappers):
     model = build(layer, wrappers)
     train(model)

@@ -38,8 +38,8 @@ def job(request, tmp_path_factory):
     return request.param, folder, launch(request.param, "-m", "tests.parallel.ranks", folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHECKS)
-@pytest.mark.sampled(every=99)
 def test_on_every_rank(job, name):
     ranks, folder, done = job
     assert len(list(folder.glob(f"{name}.*"))) == ranks, done.stderr

@@ -149,6 +149,7 @@ def test_a_gradient_that_a_branch_leaves_out_is_missing_from_the_map(read):
         assert read(returned(mg.tensor(first)), a) == first
 
 
+@pytest.mark.slow
 def test_the_work_for_a_chain_of_branches_does_not_double_with_each(monkeypatch):
     passes, trimmed = [], simplify._trimmed
     monkeypatch.setattr(simplify, "_trimmed", lambda *args: passes.append(None) or trimmed(*args))

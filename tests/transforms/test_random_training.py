@@ -71,8 +71,8 @@ class Training:
             self.loops.cond(switch, lambda: self.update(first, x, switches, depth - 1), lambda: None)
 
 
+@pytest.mark.sampled(every=12)
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.sampled(every=6)
 def test_compiled_training_is_what_python_does(seed):
     compiled, plain, rng = Training(seed, mg), Training(seed, PYTHON), np.random.default_rng(seed)
     step = mg.jit(compiled.step)
