@@ -88,11 +88,16 @@ def _kernels(
             return Kernels(forward, None) if forward else None
         both = trace(with_gradients, types + seed_types + total_types)
         first, second = split_at_seeds(both, inputs=len(types), results=len(seed_types))
-        residuals = [Role.PER_TILE] * (len(first.outputs) - len(results))
-        forward = program_for(first, roles + results + residuals, tile_rows)
-        roles += results + [Role.TOTAL] * len(total_types) + residuals + [Role.ROWS] * len(second.outputs)
-        backward = program_for(second, roles, tile_rows)
-        return Kernels(forward, backward) if forward and backward else None
+        outputs, residuals = first.outputs[: len(results)], first.outputs[len(results) :]
+        later_roles = results + [Role.TOTAL] * len(total_types) + [Role.PER_TILE] * len(residuals)
+        backward = program_for(second, roles + later_roles + [Role.ROWS] * len(second.outputs), tile_rows)
+        if backward is None:
+            return None
+        # The backward loop is handed all that the forward one had, and only the compiler sees what it does not use.
+        residuals = list(itertools.compress(residuals, backward.drop_unread_residuals()))
+        first.outputs = outputs + residuals
+        forward = program_for(first, roles + results + [Role.PER_TILE] * len(residuals), tile_rows)
+        return Kernels(forward, backward) if forward else None
 
     return cached((advance, *wanted, *types, *total_types), "a recurrent layer", make)
 

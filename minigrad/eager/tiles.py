@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
+import itertools
 import math
 from array import array as Table
 from collections.abc import Callable, Sequence
@@ -82,7 +83,6 @@ class TileProgram(Library):
 
     def __init__(self, graph: Graph, roles: Sequence[Role], tile_rows: int) -> None:
         self.tile_rows, self._roles = tile_rows, list(roles)
-        self._totals = [i for i, role in enumerate(roles) if role is Role.TOTAL]
         # Most floats become inputs, so that a new `eps` or `momentum` finds the same code in the cache.
         outline = Outline(graph)
         constants = list(outline.constants.items())
@@ -101,8 +101,20 @@ class TileProgram(Library):
         self._results = [(var.shape, var.dtype, role) for var, role in zip(graph.outputs, roles[len(graph.inputs) :])]
         super().__init__(self._program.source)
 
+    def drop_unread_residuals(self) -> list[bool]:
+        """Take no `PER_TILE` input that the compiled code never reads. Returns whether each one has stayed."""
+        stays = [
+            role is not Role.PER_TILE or x in self._program.listing.slots for role, x in zip(self._roles, self._buffers)
+        ]
+        found = [stay for stay, role in zip(stays, self._roles) if role is Role.PER_TILE]
+        self._roles = list(itertools.compress(self._roles, stays))
+        self._buffers = list(itertools.compress(self._buffers, stays))
+        self._accesses = list(itertools.compress(self._accesses, stays))
+        return found
+
     def bind(self, library: ctypes.CDLL) -> None:
         self._job = self._blank_job(ctypes.cast(library.mg_step, ctypes.c_void_p).value or 0)
+        self._totals = [i for i, role in enumerate(self._roles) if role is Role.TOTAL]
         self._run = _driver()
 
     def _blank_job(self, kernel: int) -> Table[int]:
