@@ -23,7 +23,7 @@ class Library:
         with self._lock:
             if self.is_loaded:
                 return
-            library = toolchain.open_library(toolchain.build(self.source)[0])
+            library = toolchain.open_library(self.build())
             weakref.finalize(self, toolchain.close_library, library).atexit = False
             self.bind(library)
             self.is_loaded = True
@@ -32,6 +32,9 @@ class Library:
         """For another thread. If it fails, `load` will try again, and say why."""
         with contextlib.suppress(toolchain.CannotBuild):
             self.load()
+
+    def build(self) -> bytes:
+        return toolchain.build(self.source)[0]
 
     def bind(self, library: ctypes.CDLL) -> None:
         """Look up the library's functions."""

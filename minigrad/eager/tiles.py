@@ -36,6 +36,7 @@ from minigrad.graph.tracing import Sources
 MOST_PARTS = 32
 FLAT_TILE = 2048  # the elements in a tile of an element-wise op
 TILE_ELEMENTS = 4096  # about so many make a tile of short rows, such as a layer norm's
+_DRIVER = Path(__file__).with_name("tiles.c").read_text(encoding="utf-8")
 # These say where the fields lie in the `job` and in each `operand` of tiles.c.
 _JOB_FIELDS, _OPERAND_FIELDS = 13, 11
 _TILE_STEP, _ROW_BYTES, _ROW_STEP, _SUM = 2, 5, 6, 10
@@ -68,8 +69,7 @@ class Job(NamedTuple):
 
 @functools.cache
 def _driver() -> Any:
-    source = Path(__file__).with_name("tiles.c").read_text(encoding="utf-8")
-    run = toolchain.open_library(toolchain.build(source)[0]).mg_run_tiles
+    run = toolchain.open_library(toolchain.build(_DRIVER)[0]).mg_run_tiles
     run.argtypes = [ctypes.c_void_p]
     return run
 
@@ -111,6 +111,13 @@ class TileProgram(Library):
         self._buffers = list(itertools.compress(self._buffers, stays))
         self._accesses = list(itertools.compress(self._accesses, stays))
         return found
+
+    def build(self) -> bytes:
+        if _driver.cache_info().currsize:
+            return super().build()
+        # The first kernel also needs the loop over its tiles, and the threads. All three compile side by side.
+        with toolchain.meanwhile(_DRIVER, ()), toolchain.meanwhile(*threads.POOL):
+            return super().build()
 
     def bind(self, library: ctypes.CDLL) -> None:
         self._job = self._blank_job(ctypes.cast(library.mg_step, ctypes.c_void_p).value or 0)
