@@ -15,6 +15,7 @@ from typing import Any
 from minigrad.autodiff.models import Parameter
 from minigrad.core import PRIMITIVES, Primitive, Tensor
 from minigrad.core.fast_forms import KERNELS, MANY_ELEMENTS, ON_DEMAND, KernelForm, register
+from minigrad.core.slots import are_alike
 from minigrad.nn.functional.activations import GELU, LOG_SOFTMAX, SOFTMAX, TANH_GELU
 from minigrad.nn.functional.attention import ATTENTION, MASKED_ATTENTION
 from minigrad.nn.functional.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION
@@ -63,7 +64,7 @@ def _always(*inputs: Tensor, **attrs: Any) -> bool:
 
 def _need_no_broadcast(*inputs: Tensor, **attrs: Any) -> bool:
     """But for single numbers."""
-    return len({x.shape for x in inputs} - {()}) == 1 and all(x.dtype == inputs[0].dtype for x in inputs)
+    return are_alike(inputs) and len({x.shape for x in inputs} - {()}) == 1
 
 
 def _is_along_rows(x: Tensor, axis: int) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from minigrad.core import Array, Tensor
 from minigrad.habits.hooks import advised
-from minigrad.ops.elementwise import Unary, chain, elementwise, run, unary
+from minigrad.ops.elementwise import Unary, chain, elementwise, on_a_kernel_if_large, run, unary
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
 
@@ -52,6 +52,7 @@ relu: Unary = unary(
     "{0} < 0 ? 0 : {0}",
     lambda g, out, x: _stepwise(g, sign(out)),
     forward=_relu,
+    run=on_a_kernel_if_large,  # for the threads' sake: each finds its rows in its own cache, where a layer left them
     **_STEP,
 )
 relu = advised(relu)  # for PyTorch's inplace=

@@ -50,7 +50,7 @@ LAYERS = {
 }
 COSTLY = {"exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "sin": np.sin, "cos": np.cos}
 COSTLY |= {"tanh": np.tanh, "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)), "erf": np.vectorize(math.erf)}
-COSTLY |= {"logaddexp": lambda x: np.logaddexp(0.5, x)}
+COSTLY |= {"logaddexp": lambda x: np.logaddexp(0.5, x), "relu": lambda x: np.maximum(x, 0)}
 QUICK = list(LAYERS)[:6]
 WAYS = [pytest.param(name, "float32", marks=[] if name in QUICK else pytest.mark.slow) for name in LAYERS]
 WAYS += [pytest.param(name, "float64", marks=pytest.mark.slow) for name in LAYERS]
