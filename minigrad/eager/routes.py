@@ -31,6 +31,7 @@ from minigrad.ops.elementwise import on_a_kernel_if_large
 LARGE = 1 << 15  # elements. With fewer, NumPy is nearly as quick, and a compile would never pay.
 LARGE_PRODUCT = 1 << 21  # multiplications
 LEAST_VECTORS = 64  # in the input of a linear layer
+FLATTENED_IMAGE = 1024  # features. A linear layer this wide usually follows convolutions, which need the cores.
 LEAST_QUERIES, LARGEST_HEAD = 12, 256  # as in a compiled step
 LEAST_CLASSES, MOST_CLASSES = 8, 1 << 17  # in a row of a softmax
 LEAST_SIDE, LARGEST_SIDE = 3, 512  # of an image
@@ -97,7 +98,8 @@ def _suits_a_convolution(x: Tensor, weight: Tensor, *bias: Tensor, window: Windo
 
 def _suits_a_linear_layer(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
     """NumPy's product is nearly as quick as ours. But its threads go on spinning, and take the cores from ours."""
-    is_large = len(x) >= LEAST_VECTORS and len(x) * weight.size >= LARGE_PRODUCT
+    least_vectors = LEAST_VECTORS // 2 if x.shape[1] >= FLATTENED_IMAGE else LEAST_VECTORS
+    is_large = len(x) >= least_vectors and len(x) * weight.size >= LARGE_PRODUCT
     return is_large and weight.size <= LARGEST_WEIGHT and _has_a_fixed_width(x, weight)
 
 

@@ -14,6 +14,7 @@ from minigrad.core import Array, sums
 from minigrad.core.arrays import has_nan
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+WAKES_THREADS, WORTH_THREADS = 1 << 19, 1 << 21  # multiplications in one of OpenBLAS's products
 
 
 def unless_nan(*grads: Array | None) -> Sequence[Array | None] | None:
@@ -35,6 +36,31 @@ def dot(a: Array, b: Array) -> Array:
     if len(b) <= sums.SHORT_PRODUCT:
         return a.dot(b) if a.size > 1 < b.size else a @ b  # `dot` makes 0 of a lone 0 times NaN
     return sums.product(np, a.reshape(-1, len(b)), b.reshape(len(b), -1)).reshape(a.shape[:-1] + b.shape[1:])
+
+
+def calm_dot(a: Array, b: Array) -> Array:
+    """`dot` for two matrices. A product of middling size is cut into pieces that BLAS does on one thread.
+
+    Its other threads would save little. But once woken, they spin for a long time, on the cores that our kernels need.
+    """
+    work = a.size * b.shape[1]
+    if work < WAKES_THREADS and 1 < len(b) <= sums.SHORT_PRODUCT:  # the usual case, with no further call
+        return a.dot(b)
+    if not WAKES_THREADS <= work < WORTH_THREADS:
+        return dot(a, b)
+    (rows, depth), columns, pieces = a.shape, b.shape[1], work // WAKES_THREADS + 1
+    if depth > max(rows, columns):
+        step = min(depth // pieces, sums.SHORT_PRODUCT)
+        parts = [a[:, i : i + step] @ b[i : i + step] for i in range(0, depth, step)]
+        return np.add.reduce(parts, dtype=np.float64).astype(a.dtype)
+    out = np.empty((rows, columns), a.dtype)
+    step = max(rows, columns) // pieces
+    for i in range(0, max(rows, columns), step):
+        if rows > columns:
+            np.matmul(a[i : i + step], b, out[i : i + step])
+        else:
+            np.matmul(a, b[:, i : i + step], out[:, i : i + step])
+    return out
 
 
 def row_sums(x: Array, scale: float = 1.0) -> Array:

@@ -319,3 +319,16 @@ def test_class_weights_scale_each_rows_loss_and_the_count():
 def test_a_lone_zero_does_not_hide_a_wild_number(wild):
     assert mg.isnan(F.linear(mg.zeros((1, 1)), mg.full((3, 1), wild))).all()
     assert mg.isnan(F.linear(mg.full((3, 1), wild), mg.zeros((1, 1)))).all()
+
+
+@pytest.mark.parametrize("shape", [(37, 2205, 13), (1500, 31, 17), (9, 70, 1111), (100, 100, 100), (1, 1500, 500)])
+def test_a_linear_layer_of_middling_size_is_right_though_its_products_go_in_pieces(shape):
+    rows, inputs, outputs = shape
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=size) for size in [(rows, inputs), (outputs, inputs), (rows, outputs)]]
+    x, weight, seed = (mg.tensor(each, "float32", requires_grad=True) for each in arrays)
+    out = F.linear(x, weight)
+    grads = out.backward(seed.detach())
+    np.testing.assert_allclose(out.numpy(), arrays[0] @ arrays[1].T, 0, 1e-3)
+    np.testing.assert_allclose(grads[x], arrays[2] @ arrays[1], 0, 1e-3)
+    np.testing.assert_allclose(grads[weight], arrays[2].T @ arrays[0], 0, 1e-3)
