@@ -15,7 +15,7 @@ from typing import Any
 from minigrad.autodiff.models import Parameter
 from minigrad.core import PRIMITIVES, Primitive, Tensor
 from minigrad.core.fast_forms import KERNELS, MANY_ELEMENTS, ON_DEMAND, KernelForm, register
-from minigrad.core.slots import are_alike
+from minigrad.core.slots import are_alike, owner_of
 from minigrad.nn.functional.activations import GELU, LOG_SOFTMAX, SOFTMAX, TANH_GELU
 from minigrad.nn.functional.attention import ATTENTION, MASKED_ATTENTION
 from minigrad.nn.functional.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION
@@ -73,8 +73,12 @@ def _is_along_rows(x: Tensor, axis: int) -> bool:
 
 
 def _has_a_fixed_width(x: Tensor, weight: Tensor, *bias: Tensor, **attrs: Any) -> bool:
-    """A kernel serves one width. A parameter keeps its own, but any other weight may have a new one at each step."""
-    return isinstance(weight, Parameter)
+    """A kernel serves one width. A parameter keeps its own, but any other weight may have a new one at each step.
+
+    A third of a parameter counts too, since attention keeps its three projections in one.
+    """
+    owner = owner_of(weight)
+    return isinstance(owner, Parameter) and owner.size in (weight.size, 3 * weight.size)
 
 
 def _are_square_images(x: Tensor, *weights: Tensor, **attrs: Any) -> bool:

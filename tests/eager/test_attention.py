@@ -88,6 +88,19 @@ def test_a_layer_with_two_masks(answered):
     assert answered["masked_attention", "backward"] == 1
 
 
+@pytest.mark.slow
+def test_the_three_projections_run_on_kernels(answered):
+    layer, x = nn.MultiheadAttention(96, 4), mg.random.normal((40, 8, 96))
+
+    def gradient():
+        return layer(x, x, x)[0].square().sum().backward()[layer.in_proj_weight]
+
+    with mg.definitions_only():
+        expected = gradient()
+    np.testing.assert_allclose(gradient(), expected, 0, 1e-4)
+    assert answered["linear", "backward"] == 4
+
+
 def test_a_mask_that_is_trained_gets_its_gradient(answered):
     q, k, v = map(mg.tensor, heads(30, 30))
     bias = mg.zeros((30, 30), dtype=q.dtype, requires_grad=True)
