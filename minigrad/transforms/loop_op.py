@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 from typing import Any
 
 from minigrad.autodiff.annotations import Cotangent
 from minigrad.autodiff.bundles import put_all_on_tape
-from minigrad.autodiff.singularities import Facts, Hazard
+from minigrad.autodiff.singularities import Facts, Hazard, hidden_by
 from minigrad.core import Primitive, Tensor, apply, current, int64, mode, no_grad, sums, using, wrap
 from minigrad.core.errors import JitError
 from minigrad.core.slots import array_of, is_scalar, name_of, set_scalar
 from minigrad.graph.bodies import Turn
 from minigrad.graph.evaluation import apply_loop, evaluate
-from minigrad.graph.graphs import Call, Graph
+from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.loops import Loop
 from minigrad.ops import families
 from minigrad.ops.copies import COPY
@@ -159,6 +159,8 @@ class _Backward:
         # Whether any gradient exists may depend on whether the carries have one.
         flagged = {*self.unsure, *self.carried} if self.unsure else set()
         hazards = ~Hazard.NONE if mode.grad else ~Hazard.KINK
+        if not any(g is not None and g.live is not None for g in grads) and not _may_hide_an_overflow(body, inside):
+            hazards &= ~Hazard.OVERFLOW  # no turn could get a mark for one, and carrying marks takes time
         self.packing = Packing(flagged, {i for i, its_facts in self.wanted.items() if its_facts.hazards & hazards})
 
     def first(self) -> Tensors:
@@ -207,6 +209,15 @@ class _Backward:
             if i in self.reached or i in self.carried:
                 found[i] = Cotangent(values.astype(self.inputs[i].dtype), present, live)
         return found
+
+
+def _may_hide_an_overflow(body: Graph, facts: Mapping[Var, Facts]) -> bool:
+    """Whether an op that could do so, as `log` does in `log(1 + exp(x))`, reads a value that may have overflowed."""
+    for call in body.calls:
+        reads_one = any(Hazard.OVERFLOW in facts.get(x, Facts()).hazards for x in call.inputs)
+        if "loop" in call.attrs or (reads_one and Hazard.OVERFLOW in hidden_by(call.primitive)):
+            return True
+    return False
 
 
 def _vjp(

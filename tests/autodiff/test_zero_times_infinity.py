@@ -144,6 +144,17 @@ def test_the_zero_and_the_slope_may_lie_on_two_sides_of_a_loop(block, run):
     np.testing.assert_array_equal(slopes, [np.nan] * 3 + [0] * 3)
 
 
+def test_an_overflow_and_its_logarithm_may_lie_on_two_sides_of_a_loop(run):
+    functions = {
+        "the logarithm inside": lambda x: through_scan(mg.log)(1 + mg.exp(1000 * (1 - x))),
+        "both outside": lambda x: mg.log(through_scan(lambda y: y + 1)(mg.exp(1000 * (1 - x)))),
+        "the overflow inside": lambda x: mg.log(through_scan(lambda y: 1 + mg.exp(y))(1000 * (1 - x))),
+    }
+    for name, grad in run(gradients(functions))(at(0, 1)).items():
+        assert np.isnan(grad[0].item()) or grad[0].item() == -1000, name
+        assert_close(grad[1], -500)
+
+
 def test_one_turn_may_flatten_what_the_one_before_has_made_steep(run):
     def f(x):
         return mg.scan(lambda carry, _: ((carry[1].cos(), carry[0].sqrt()), None), (x, x + 1), length=2)[0][0]
