@@ -12,7 +12,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.A
 parser.add_argument("--epochs", type=int, default=150, help="passes over the training set")
 parser.add_argument("--lr", type=float, default=3e-3, help="the first epoch's learning rate")
 parser.add_argument("--seed", type=int, default=0, help="for the weights, the dropout and the shuffling")
-parser.add_argument("--no-jit", action="store_true", help="run op by op on NumPy, instead of as generated C")
+parser.add_argument("--no-jit", action="store_true", help="run op by op, instead of as one compiled step")
 parser.add_argument("--source", action="store_true", help="print the generated C instead of training")
 parser.add_argument("--device", default="cpu", help="where to train, such as cpu or cuda")
 args = parser.parse_args()

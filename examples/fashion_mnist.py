@@ -16,7 +16,7 @@ parser.add_argument("--epochs", type=int, default=10, help="passes over the trai
 parser.add_argument("--batch-size", type=int, default=128, help="pictures in one step")
 parser.add_argument("--lr", type=float, default=2e-3, help="the first step's learning rate")
 parser.add_argument("--seed", type=int, default=0, help="for the weights and the shuffling")
-parser.add_argument("--no-jit", action="store_true", help="run op by op on NumPy, instead of as generated C")
+parser.add_argument("--no-jit", action="store_true", help="run op by op, instead of as one compiled step")
 parser.add_argument("--device", default="cpu", help="where to train, such as cpu or cuda")
 args = parser.parse_args()
 if args.epochs < 1:
