@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
 from collections.abc import Collection
 from typing import Any, Self
 
+from minigrad.core.system import IN_A_BROWSER
 from minigrad.files.atomic import FilePath, replacing
 from minigrad.optim.validation import ConfigError, Range, brief, check_whole, suggest
 
@@ -152,6 +154,11 @@ def _depth(data: Any) -> int:
     return 1 + max(map(_depth, data.values() if isinstance(data, dict) else data), default=0)
 
 
+def _most_open_brackets(content: bytes) -> int:
+    """A rough depth, for which nothing has to be parsed."""
+    return max(itertools.accumulate((byte in b"[{") - (byte in b"]}") for byte in content), default=0)
+
+
 def _not_json(error: json.JSONDecodeError) -> ConfigError:
     if not error.doc.strip():
         return ConfigError("it is empty.", "For all the defaults, write {}.")
@@ -165,6 +172,9 @@ def _not_json(error: json.JSONDecodeError) -> ConfigError:
 def _parse(content: bytes) -> dict[str, Any]:
     if len(content) > MAX_BYTES:
         raise ConfigError("it is over 1 MB, which no config is.")
+    too_deep = ConfigError(f"it is nested more than {MAX_DEPTH} deep, which no config is.")
+    if IN_A_BROWSER and _most_open_brackets(content) > 500:  # there, a stack overflow ends Python for good
+        raise too_deep
     try:
         # Python refuses to read very long integers; as floats, they fail the range check by name.
         data = json.loads(
@@ -178,7 +188,7 @@ def _parse(content: bytes) -> dict[str, Any]:
     except RecursionError:
         is_too_deep = True
     if is_too_deep:
-        raise ConfigError(f"it is nested more than {MAX_DEPTH} deep, which no config is.")
+        raise too_deep
     if not isinstance(data, dict):
         raise ConfigError(f"it must be one JSON object, in braces, not {brief(data)}.")
     return data
