@@ -19,6 +19,7 @@ from minigrad.compiler.cpu.program import address_of
 from minigrad.compiler.memory import ALIGNMENT
 from minigrad.core import DType, Primitive
 from minigrad.eager import cache
+from minigrad.eager.layers import with_derivative
 from minigrad.eager.libraries import Library
 from minigrad.eager.tiles import MOST_PARTS, aligned
 
@@ -89,17 +90,6 @@ def _run(
     kernel.run(_JOB.pack(*job, attrs["scale"]))
 
 
-def attend(op: Primitive, needs: Sequence[bool], q: Array, k: Array, v: Array, *masks: Array, **attrs: Any) -> Any:
-    made_before = cache.count_made()
-    if (kernel := _kernel(q, v, masks, is_backward=False)) is None:
-        return None
-    if cache.count_made() != made_before and any(needs):
-        cache.ahead_of_time(partial(_kernel, q, v, masks, is_backward=True))
-    out = np.empty((*q.shape[:-1], v.shape[-1]), q.dtype)
-    _run(kernel, [q, k, v], masks, [out], attrs)
-    return out, None
-
-
 def attend_vjp(
     op: Primitive, needs: Sequence[bool], g: Array, out: Array, saved: None, *inputs: Array, **attrs: Any
 ) -> Any:
@@ -110,3 +100,12 @@ def attend_vjp(
     grads = [np.empty(x.shape, x.dtype) for x in (q, k, v)]
     _run(kernel, [q, k, v, g], masks, grads, attrs)
     return [*grads, *[None] * len(masks)]
+
+
+@with_derivative(attend_vjp)
+def attend(op: Primitive, q: Array, k: Array, v: Array, *masks: Array, **attrs: Any) -> Array | None:
+    if (kernel := _kernel(q, v, masks, is_backward=False)) is None:
+        return None
+    out = np.empty((*q.shape[:-1], v.shape[-1]), q.dtype)
+    _run(kernel, [q, k, v], masks, [out], attrs)
+    return out

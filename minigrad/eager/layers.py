@@ -43,7 +43,7 @@ def _backward(
     return gradients_on_rows(key, vjp, needs, arrays, has_rows, tile_rows, most_parts)
 
 
-def _with_derivative(backward: Callable[..., Any]) -> Callable[[Callable[..., Array | None]], Callable[..., Any]]:
+def with_derivative(backward: Callable[..., Any]) -> Callable[[Callable[..., Array | None]], Callable[..., Any]]:
     """Make a kernel's `forward` from a function that gives the op's result.
 
     When that has had to compile, the derivative is compiled in the background, beside the net's later layers.
@@ -82,7 +82,7 @@ def elementwise_vjp(
     return grads and [None if grad is None else grad.reshape(x.shape) for grad, x in zip(grads, inputs)]
 
 
-@_with_derivative(elementwise_vjp)
+@with_derivative(elementwise_vjp)
 def elementwise(op: Primitive, *inputs: Array, **attrs: Any) -> Array | None:
     arrays = [_flat(x) for x in inputs]
     has_rows, key = [x.ndim == 1 for x in arrays], (op.name, frozen(attrs))
@@ -125,7 +125,7 @@ def softmax_vjp(op: Primitive, needs: Needs, g: Array, out: Array, saved: None, 
     return None if grad is None else [grad]
 
 
-@_with_derivative(softmax_vjp)
+@with_derivative(softmax_vjp)
 def softmax(op: Primitive, x: Array, axis: int) -> Array | None:
     return _on_padded_rows(op.name, lambda x, is_real: apply(op, where(is_real, x, -math.inf), axis=1), x)
 
@@ -148,7 +148,7 @@ def on_last_axes_vjp(
     return grads
 
 
-@_with_derivative(on_last_axes_vjp)
+@with_derivative(on_last_axes_vjp)
 def on_last_axes(op: Primitive, x: Array, *weights: Array, **attrs: Any) -> Array | None:
     rows = _as_rows(x, weights, attrs)
     out = _forward(op, [rows, *weights], rows_in_a_tile(rows[0].size), attrs)
@@ -172,6 +172,6 @@ def weighted_vjp(
     return _backward(op, needs, [g, out, x, *weights], _tile_for(x), attrs, most_parts)
 
 
-@_with_derivative(weighted_vjp)
+@with_derivative(weighted_vjp)
 def weighted(op: Primitive, x: Array, *weights: Array, **attrs: Any) -> Array | None:
     return _forward(op, [x, *weights], _tile_for(x), attrs)

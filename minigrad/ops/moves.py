@@ -19,6 +19,8 @@ from minigrad.core.slots import array_of
 from minigrad.ops import families
 from minigrad.ops.axes import along, one_axis
 
+_WORTH_COMPARING_KEYS = 1000  # elements in a part. Smaller parts are added up sooner than their keys are compared.
+
 
 @dataclass(slots=True)
 class Piece:
@@ -67,7 +69,10 @@ def _zeros_like(x: Tensor) -> Tensor:
 
 
 def _are_apart(keys: Sequence[Any]) -> bool:
-    """Whether the keys differ along one axis alone, and plainly take other places there, as those of `split` do."""
+    """Whether the keys surely do not overlap, as those of `split` do not. In doubt, the answer is no.
+
+    They must differ along one axis alone, and select separate ranges of it, counted from its start.
+    """
     if len(set(map(len, keys))) > 1:
         return False
     differing = [items for items in zip(*keys) if items.count(items[0]) < len(items)]
@@ -87,13 +92,9 @@ def _are_apart(keys: Sequence[Any]) -> bool:
 
 
 def _join(xp: Any, *parts: Array, keys: Sequence[Any], shape: tuple[int, ...], add: bool) -> Array:
-    if not add:
-        out = xp.empty(shape, parts[0].dtype)
-        for key, part in zip(keys, parts):
-            out[key] = part
-        return out
-    if len(parts) == 1 or (parts[0].size > 1000 and _are_apart(keys)):  # copying is several times quicker than adding
-        has_gaps = sum(part.size for part in parts) < math.prod(shape)
+    # Copying is several times quicker than adding, and gives the same where no two parts overlap.
+    if not add or len(parts) == 1 or (parts[0].size > _WORTH_COMPARING_KEYS and _are_apart(keys)):
+        has_gaps = add and sum(part.size for part in parts) < math.prod(shape)
         out = (xp.zeros if has_gaps else xp.empty)(shape, parts[0].dtype)
         for key, part in zip(keys, parts):
             out[key] = part
