@@ -23,7 +23,7 @@ class Total:
     def __init__(self, first: Tensor | None) -> None:
         self.dense, self.pieces, self.count = first, list[Piece](), 1
         self.carried: Tensor | None = None  # in doubles: the earlier stretches of a long sum of float32
-        self.memory: np.ndarray | None = None  # that of `dense`, once no other tensor can see it
+        self.memory: np.ndarray | None = None  # the array of `dense`, if `_sum` made it and so may overwrite it
 
     def add(self, part: Part) -> None:
         if isinstance(part, Piece):

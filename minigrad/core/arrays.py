@@ -13,7 +13,7 @@ from minigrad.core.device import QUIET, Array, Device, run_on
 from minigrad.core.primitive import Primitive
 
 # For more doubles than this, BLAS wakes its threads, which then spin on the cores that our kernels need.
-_CALM_DOT = 10_000
+_MOST_DOUBLES_FOR_A_DOT = 10_000
 
 
 def compute(primitive: Primitive, device: Device, arrays: Sequence[Array], attrs: dict[str, Any]) -> Array:
@@ -75,14 +75,14 @@ def clone(xp: Any, array: Array) -> Array:
 
 def has_nan(array: np.ndarray) -> bool:
     """A sum of squares is NaN only if a term is, and BLAS finds it in one quick pass."""
-    if array.size > _CALM_DOT and array.itemsize == 8:
+    if array.size > _MOST_DOUBLES_FOR_A_DOT and array.itemsize == 8:
         return math.isnan(array.max())
     return math.isnan((flat := array.ravel()).dot(flat) if array.ndim else array)
 
 
 def is_all_finite(array: np.ndarray) -> bool:
     """As `has_nan`, it takes one quick pass. It may also be false for numbers whose squares overflow."""
-    if array.size > _CALM_DOT and array.itemsize == 8:
+    if array.size > _MOST_DOUBLES_FOR_A_DOT and array.itemsize == 8:
         return math.isfinite(array.max()) and math.isfinite(array.min())
     return math.isfinite(QUIET.copy().run((flat := array.ravel()).dot, flat))
 

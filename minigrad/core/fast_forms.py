@@ -109,7 +109,7 @@ def _run_backward(backward: Any, node: Node, needs: list[bool], grad: Tensor, sa
     if not parts:
         return None
     grads: list[Tensor | None] = []
-    for part in parts:
+    for part in parts:  # in Python 3.11 a comprehension costs a call, and this runs for every node
         grads.append(None if part is None else wrap(asarray(part, None, "C"), device))
     return grads
 

@@ -12,7 +12,7 @@ from minigrad.core.locks import new_lock
 
 
 class Library:
-    """It is compiled when it is first loaded, and closed when the cache of kernels drops it."""
+    """A shared library of one kernel. The first `load` compiles it, and it is closed once nothing refers to it."""
 
     def __init__(self, source: str) -> None:
         self.source, self.is_loaded, self._lock = source, False, new_lock()

@@ -32,7 +32,8 @@ LARGE = 1 << 15  # elements. With fewer, NumPy is nearly as quick, and a compile
 LARGE_PRODUCT = 1 << 21  # multiplications
 LEAST_VECTORS = 64  # in the input of a linear layer
 FLATTENED_IMAGE = 1024  # features. A linear layer this wide usually follows convolutions, which need the cores.
-LEAST_QUERIES, LARGEST_HEAD = 12, 256  # as in a compiled step
+LEAST_QUERIES = 12  # in one head of attention. With fewer, the kernel's vectors would be mostly padding.
+LARGEST_HEAD = 256  # features
 LEAST_CLASSES, MOST_CLASSES = 8, 1 << 17  # in a row of a softmax
 LEAST_SIDE, LARGEST_SIDE = 3, 512  # of an image
 LARGEST_WINDOW = 81  # elements. A definition may be written out for each one, which takes long to compile.
@@ -64,7 +65,7 @@ def _always(*inputs: Tensor, **attrs: Any) -> bool:
 
 
 def _need_no_broadcast(*inputs: Tensor, **attrs: Any) -> bool:
-    """But for single numbers."""
+    """Whether the inputs are floats of one dtype and one shape. Some of them may be single numbers instead."""
     return are_alike(inputs) and len({x.shape for x in inputs} - {()}) == 1
 
 

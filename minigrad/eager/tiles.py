@@ -37,9 +37,6 @@ MOST_PARTS = 32
 FLAT_TILE = 2048  # the elements in a tile of an element-wise op
 TILE_ELEMENTS = 4096  # about so many make a tile of short rows, such as a layer norm's
 _DRIVER = Path(__file__).with_name("tiles.c").read_text(encoding="utf-8")
-# These say where the fields lie in the `job` and in each `operand` of tiles.c.
-_JOB_FIELDS, _OPERAND_FIELDS = 13, 11
-_TILE_STEP, _ROW_BYTES, _ROW_STEP, _SUM = 2, 5, 6, 10
 _READ, _WRITTEN = 1, 2
 _LEAST_ROW_TO_STAGE = 128  # bytes. NumPy is quicker to close the gaps between shorter rows.
 
@@ -51,6 +48,27 @@ class Role(enum.Enum):
     SHARED = enum.auto()  # every tile reads all of it, as of a weight
     PER_TILE = enum.auto()  # axis 0 counts tiles: what a forward kernel saves for its backward kernel
     TOTAL = enum.auto()  # axis 0 counts parts, and each tile adds to its own part's entry
+
+
+class _Operand(NamedTuple):
+    """The `operand` of tiles.c, which says what each field means."""
+
+    address: int
+    slot: int
+    tile_step: int = 0
+    part_step: int = 0
+    access: int = 0
+    row_bytes: int = 0
+    row_step: int = 0
+    staging: int = 0
+    staged_row_bytes: int = 0
+    element_bytes: int = 0
+    sum: int = 0
+
+
+# The `job` of tiles.c is a table of integers: its own fields, and then those of each operand.
+_JOB_FIELDS, _OPERAND_FIELDS = 13, len(_Operand._fields)
+_TILE_STEP, _ROW_BYTES, _ROW_STEP, _SUM = map(_Operand._fields.index, ("tile_step", "row_bytes", "row_step", "sum"))
 
 
 class Job(NamedTuple):
@@ -102,7 +120,10 @@ class TileProgram(Library):
         super().__init__(self._program.source)
 
     def drop_unread_residuals(self) -> list[bool]:
-        """Take no `PER_TILE` input that the compiled code never reads. Returns whether each one has stayed."""
+        """Drop the residuals, which are the `PER_TILE` inputs, that the compiled code never reads.
+
+        The result says for each residual whether it is still an input.
+        """
         stays = [
             role is not Role.PER_TILE or x in self._program.listing.slots for role, x in zip(self._roles, self._buffers)
         ]
@@ -135,15 +156,19 @@ class TileProgram(Library):
         operands: list[int] = []
         for buffer, role, access in zip(self._buffers, self._roles, self._accesses):
             slot, size = listing.slots.get(buffer, unused_slot), _bytes_of(buffer)
+            operand = _Operand(address=0, slot=slot, element_bytes=buffer.dtype.itemsize)
             if role is Role.ROWS:
                 row_bytes = size // self.tile_rows
-                operands += [0, slot, size, 0, access, row_bytes, row_bytes, end, row_bytes]
+                operand = operand._replace(row_bytes=row_bytes, row_step=row_bytes, staged_row_bytes=row_bytes)
+                operand = operand._replace(tile_step=size, access=access, staging=end)
                 end += aligned(size)
-            else:
-                operands += [0, slot, size * (role is Role.PER_TILE), size * (role is Role.TOTAL), *[0] * 5]
-            operands += [buffer.dtype.itemsize, 0]
+            elif role is Role.PER_TILE:
+                operand = operand._replace(tile_step=size)
+            elif role is Role.TOTAL:
+                operand = operand._replace(part_step=size)
+            operands += operand
         for buffer, array in self._constants.items():
-            operands += [address_of(array), listing.slots.get(buffer, unused_slot), *[0] * (_OPERAND_FIELDS - 2)]
+            operands += _Operand(address_of(array), listing.slots.get(buffer, unused_slot))
 
         self._scratch_bytes = end
         count = len(operands) // _OPERAND_FIELDS

@@ -11,14 +11,14 @@ import numpy as np
 from minigrad.core import Array, DType, sums
 from minigrad.core.arrays import has_nan
 from minigrad.core.fast_forms import register
-from minigrad.fast.scratch import calm_dot, dot, filled, keep_freed_memory, row_dots, unless_nan
+from minigrad.fast.scratch import dot, filled, keep_freed_memory, matrix_product, row_dots, unless_nan
 from minigrad.nn.functional.activations import LOG_SOFTMAX, SOFTMAX
 from minigrad.nn.functional.attention import ATTENTION, MASKED_ATTENTION
 from minigrad.nn.functional.dense import LINEAR
 
 
 def linear(xp: Any, x: Array, weight: Array, *bias: Array) -> Any:
-    out = calm_dot(x, weight.T)
+    out = matrix_product(x, weight.T)
     if out.size > 8192:
         keep_freed_memory()
     if bias:
@@ -27,7 +27,7 @@ def linear(xp: Any, x: Array, weight: Array, *bias: Array) -> Any:
 
 
 def linear_vjp(needs: Sequence[bool], g: Array, out: Array, saved: Any, x: Array, weight: Array, *bias: Array) -> Any:
-    grads = [calm_dot(g, weight) if needs[0] else None, calm_dot(g.T, x) if needs[1] else None]
+    grads = [matrix_product(g, weight) if needs[0] else None, matrix_product(g.T, x) if needs[1] else None]
     if bias:
         grads.append(dot(filled(len(g), 1.0, g.dtype), g) if needs[2] else None)
     return grads

@@ -38,7 +38,7 @@ def dot(a: Array, b: Array) -> Array:
     return sums.product(np, a.reshape(-1, len(b)), b.reshape(len(b), -1)).reshape(a.shape[:-1] + b.shape[1:])
 
 
-def calm_dot(a: Array, b: Array) -> Array:
+def matrix_product(a: Array, b: Array) -> Array:
     """`dot` for two matrices. A product of middling size is cut into pieces that BLAS does on one thread.
 
     Its other threads would save little. But once woken, they spin for a long time, on the cores that our kernels need.
@@ -48,8 +48,9 @@ def calm_dot(a: Array, b: Array) -> Array:
         return a.dot(b)
     if not WAKES_THREADS <= work < WORTH_THREADS:
         return dot(a, b)
-    (rows, depth), columns, pieces = a.shape, b.shape[1], work // WAKES_THREADS + 1
-    if depth > max(rows, columns):
+    (rows, depth), columns = a.shape, b.shape[1]
+    pieces = work // WAKES_THREADS + 1
+    if depth > max(rows, columns):  # the longest of the three axes is the one to cut
         step = min(depth // pieces, sums.SHORT_PRODUCT)
         parts = [a[:, i : i + step] @ b[i : i + step] for i in range(0, depth, step)]
         return np.add.reduce(parts, dtype=np.float64).astype(a.dtype)

@@ -33,7 +33,7 @@ def elementwise(name: str, kernel: str, *rules: Callable[..., Any], forward: Any
 
 
 def on_a_kernel_if_large(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Tensor:
-    """The `run` of a function that takes NumPy several times as long as it takes generated C, such as `exp`."""
+    """Run an op such as `exp` on a compiled kernel if an input is large, and otherwise on its array module."""
     device, arrays = inputs[0].device, []
     for x in inputs:
         arrays.append(array_of(x))

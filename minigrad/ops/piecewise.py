@@ -52,7 +52,8 @@ relu: Unary = unary(
     "{0} < 0 ? 0 : {0}",
     lambda g, out, x: _stepwise(g, sign(out)),
     forward=_relu,
-    run=on_a_kernel_if_large,  # for the threads' sake: each finds its rows in its own cache, where a layer left them
+    # NumPy is quick at this too. But a kernel's threads find their rows in their own caches, where a layer left them.
+    run=on_a_kernel_if_large,
     **_STEP,
 )
 relu = advised(relu)  # for PyTorch's inplace=

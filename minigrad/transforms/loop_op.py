@@ -212,7 +212,10 @@ class _Backward:
 
 
 def _may_hide_an_overflow(body: Graph, facts: Mapping[Var, Facts]) -> bool:
-    """Whether an op that could do so, as `log` does in `log(1 + exp(x))`, reads a value that may have overflowed."""
+    """Whether an op in the body may turn an overflow into a slope of zero, as `log` does in `log(1 + exp(x))`.
+
+    An inner loop is not searched, and is assumed to have such an op.
+    """
     for call in body.calls:
         reads_one = any(Hazard.OVERFLOW in facts.get(x, Facts()).hazards for x in call.inputs)
         if "loop" in call.attrs or (reads_one and Hazard.OVERFLOW in hidden_by(call.primitive)):

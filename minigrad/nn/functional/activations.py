@@ -157,7 +157,8 @@ def leaky_relu(input: TensorLike, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, else `negative_slope * x`."""
     (x,) = promote(input, floating=True)
     if type(negative_slope) in (int, float) and negative_slope == 0:
-        return _leaky_relu(x, negative_slope)  # the sweep must see that this is flat, and no curve at its lowest
+        # This is `relu`. The sweep lets its zero slope cancel an infinite one only if it sees the single ops.
+        return _leaky_relu(x, negative_slope)
     return fused(_leaky_relu, x, numbers=(negative_slope,))
 
 
