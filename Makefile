@@ -49,7 +49,7 @@ bench: peers
 	$(BIN)/python benchmarks/compare.py --suite width-x10 --rounds 3 $(FASTEST)
 	$(BIN)/python benchmarks/compare.py --suite resnet-18 --rounds 3 --contenders minigrad-jit torch torch-fused
 	$(BIN)/python benchmarks/eager_programs.py
-	$(BIN)/python benchmarks/plain_costs.py
+	$(BIN)/python benchmarks/eager_costs.py
 	$(BIN)/python benchmarks/small_costs.py
 	$(BIN)/python benchmarks/rules.py
 	$(BIN)/python benchmarks/exported.py

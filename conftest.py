@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.compiler import codes, pipeline, toolchain, verifier
+from minigrad.compiler import code_cache, pipeline, toolchain, verifier
 from minigrad.compiler.cpu import bridge
 from tests import helpers
-from tests.gpu import stand_in
+from tests.gpu import mock_cupy
 from tests.lacking import skip_for_what_is_lacking  # noqa: F401
 
 
@@ -28,7 +28,7 @@ def pytest_configure(config):
     if not config.getoption("quick"):
         pipeline.observers.append(verifier.verify)
     if config.getoption("device") is None:
-        stand_in.install()
+        mock_cupy.install()
         return
     try:
         mg.zeros(1, device=config.getoption("device"))
@@ -66,7 +66,7 @@ def _quick(items):
             continue
         if (
             "run" not in item.fixturenames
-            or item.callspec.params["run"] == "plain"
+            or item.callspec.params["run"] == "eager"
             or next(compiles[item.path]) % 8 == 0
         ):
             yield item
@@ -88,10 +88,10 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _no_code_from_other_tests():
     """A test that changes the compiler's settings must not be served what was made before."""
-    codes._latest.clear()
+    code_cache._latest.clear()
 
 
-@pytest.fixture(params=["plain", "compiled"])
+@pytest.fixture(params=["eager", "compiled"])
 def run(request):
     """A decorator that leaves a function as it is in one test, and compiles it in the other."""
     return mg.jit if request.param == "compiled" else lambda function: function

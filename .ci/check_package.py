@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 # The tests that lean hardest on NumPy's and safetensors' behaviour.
-TESTS = ["tests/ops", "tests/core", "tests/fast", "tests/autodiff", "tests/files", "tests/nn/test_module.py"]
+TESTS = ["tests/ops", "tests/core", "tests/numpy_kernels", "tests/autodiff", "tests/files", "tests/nn/test_module.py"]
 TESTS += ["tests/test_random.py", "tests/test_linalg.py", "tests/capture/test_contract.py"]
 # Neither the checkout nor a forced compiler setting may leak in.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "MINIGRAD_"))}

@@ -15,7 +15,7 @@ from subprocess import PIPE, STDOUT
 
 ROOT = Path(__file__).resolve().parent.parent
 NEEDED = [*tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"], "pytest"]
-TESTS = ["tests/compiler/test_platforms.py", "tests/compiler/test_toolchain.py", "tests/capture/test_shortcuts.py"]
+TESTS = ["tests/compiler/test_platforms.py", "tests/compiler/test_toolchain.py", "tests/capture/test_fast_dispatch.py"]
 PYTHON = "3.11"  # in later ones, the platform module asks Windows something that wine 8 cannot answer
 
 # Wine 8 cannot run zig.exe, so Windows's Python calls Linux's zig through this, and zig compiles for Windows.

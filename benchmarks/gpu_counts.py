@@ -28,21 +28,21 @@ def call_of(name: str) -> Callable[[], float]:
 
 def main() -> None:
     sys.path.insert(0, str(Path(__file__).parents[1]))
-    from tests.gpu import emulation, stand_in
+    from tests.gpu import emulation, mock_cupy
 
     def skip(*launch: Any) -> None:
         """The counts do not depend on what the kernels compute, and emulating them would take long."""
 
-    stand_in.install()  # type: ignore[no-untyped-call]
+    mock_cupy.install()  # type: ignore[no-untyped-call]
     emulation.launch = skip
     rows = {}
     for name in (*networks.STANDARD, *loop_workloads.STANDARD):
         call = call_of(name)
         for _ in range(3):  # the third only replays
-            stand_in.traffic.clear()
+            mock_cupy.traffic.clear()
             call()
-        stand_in.traffic["to host"] -= 1  # the benchmark's own reading of the loss
-        rows[name] = [str(stand_in.traffic[kind]) for kind in COLUMNS]
+        mock_cupy.traffic["to host"] -= 1  # the benchmark's own reading of the loss
+        rows[name] = [str(mock_cupy.traffic[kind]) for kind in COLUMNS]
     print_table("One call", rows, list(COLUMNS.values()))
 
 

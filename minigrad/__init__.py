@@ -10,9 +10,9 @@ from minigrad import methods as _methods  # noqa: F401  first, since it gives Te
 
 # isort: split
 from minigrad import eager as _eager  # noqa: F401  it registers its kernels
-from minigrad import fast as _fast  # noqa: F401  it registers its forms
 from minigrad import linalg as linalg
 from minigrad import nn as nn
+from minigrad import numpy_kernels as _fast  # noqa: F401  it registers its forms
 from minigrad import random as random
 from minigrad import tree as tree
 from minigrad.autodiff.custom import *
@@ -23,7 +23,6 @@ from minigrad.core.dtypes import *
 from minigrad.core.errors import *
 from minigrad.core.modes import *
 from minigrad.core.tensors import Tensor as Tensor
-from minigrad.habits import hooks as _habits
 from minigrad.linalg import as_numpy as _as_numpy_linalg
 from minigrad.ops import array_api as _array_api
 from minigrad.ops import as_numpy as _as_numpy
@@ -35,9 +34,8 @@ from minigrad.ops.basics import *
 from minigrad.ops.creation import *
 from minigrad.ops.cumulative import *
 from minigrad.ops.diagonals import *
-from minigrad.ops.distinct import *
 from minigrad.ops.dynamic_slices import *
-from minigrad.ops.einstein import *
+from minigrad.ops.einstein_summation import *
 from minigrad.ops.exponentials import *
 from minigrad.ops.floats import *
 from minigrad.ops.grids import *
@@ -55,7 +53,9 @@ from minigrad.ops.special import *
 from minigrad.ops.statistics import *
 from minigrad.ops.taking import *
 from minigrad.ops.trigonometry import *
+from minigrad.ops.unique_elements import *
 from minigrad.ops.views import *
+from minigrad.porting import hooks as _habits
 from minigrad.random import seed as seed
 from minigrad.transforms.batching import vmap as vmap
 from minigrad.transforms.derivatives import *
@@ -78,7 +78,7 @@ if _typing.TYPE_CHECKING:
     from minigrad.exporters.formats import export as export
     from minigrad.files.weights import read_weights as read_weights
     from minigrad.transforms.control import *
-    from minigrad.transforms.recomputing import *
+    from minigrad.transforms.rematerialisation import *
 
 __version__ = "0.1.0"
 __array_api_version__, __array_namespace_info__ = _array_api.VERSIONS[-1], _array_api.NamespaceInfo
@@ -90,15 +90,17 @@ _ON_DEMAND = {
     **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "checkpoint"),
     **dict.fromkeys(["cond", "fori_loop", "scan", "while_loop"], "transforms.control"),
     "read_weights": "files.weights",
-    "remat": "transforms.recomputing",
+    "remat": "transforms.rematerialisation",
     "jit": "capture.jitted",
     "export": "exporters.formats",
 }
 _LOADED = {name: value for name, value in globals().items() if name[0] != "_" and not isinstance(value, type(nn))}
-_interop.stand_in_for_numpy(_LOADED | {"amax": _LOADED["max"], "amin": _LOADED["min"], "around": _LOADED["round"]})
-_interop.stand_in_for_numpy({name: getattr(linalg, name) for name in linalg.__all__}, _numpy.linalg)
-_interop.stand_in_for_numpy(_as_numpy.FUNCTIONS)
-_interop.stand_in_for_numpy(_as_numpy_linalg.FUNCTIONS, _numpy.linalg)
+_interop.override_numpy_functions(
+    _LOADED | {"amax": _LOADED["max"], "amin": _LOADED["min"], "around": _LOADED["round"]}
+)
+_interop.override_numpy_functions({name: getattr(linalg, name) for name in linalg.__all__}, _numpy.linalg)
+_interop.override_numpy_functions(_as_numpy.FUNCTIONS)
+_interop.override_numpy_functions(_as_numpy_linalg.FUNCTIONS, _numpy.linalg)
 _einops_backend.install()
 
 

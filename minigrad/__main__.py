@@ -19,11 +19,11 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.compiler import cache, compilers, toolchain
+from minigrad.compiler import compilers, disk_cache, toolchain
 from minigrad.compiler.cpu import threads
 from minigrad.core.system import IN_A_BROWSER
+from minigrad.guards import line_tracer
 from minigrad.nn import functional as F
-from minigrad.watching import following
 
 _VECTORS = {"__AVX512F__": "512 bits (AVX-512)", "__AVX2__": "256 bits (AVX2)", "__AVX__": "256 bits (AVX)"}
 _VECTORS |= {"__SSE2__": "128 bits (SSE2)", "__ARM_NEON": "128 bits (NEON)"}
@@ -80,12 +80,12 @@ def _threads() -> str:
 
 
 def _cache() -> str:
-    if (folder := cache.folder()) is None or not cache.can_store():
-        place = cache.wanted_folder() or "A folder in the home folder"
+    if (folder := disk_cache.folder()) is None or not disk_cache.can_store():
+        place = disk_cache.wanted_folder() or "A folder in the home folder"
         problem = f"{place} cannot be written, or others can write to it, so every run compiles again."
         raise _Problem(problem, "Set MINIGRAD_CACHE_DIR to a folder that only you can write to.")
-    sizes = [entry.stat().st_size for entry in cache.entries(folder)]
-    return f"{folder} ({len(sizes):,} of {cache.MAX_ENTRIES:,} libraries, {sum(sizes) / 1e6:.1f} MB)"
+    sizes = [entry.stat().st_size for entry in disk_cache.entries(folder)]
+    return f"{folder} ({len(sizes):,} of {disk_cache.MAX_ENTRIES:,} libraries, {sum(sizes) / 1e6:.1f} MB)"
 
 
 def _gpus() -> str:
@@ -100,7 +100,7 @@ def _gpus() -> str:
 
 
 def _tracing() -> str:
-    if obstacle := following.obstacle():
+    if obstacle := line_tracer.obstacle():
         raise _Problem(f"{obstacle.cause}, so mg.jit runs a function's Python on every call.", obstacle.cure)
     return "mg.jit can follow this Python"
 
@@ -136,7 +136,7 @@ def _compare() -> None:
 
 def _step_without_compiling() -> str:
     first, *_, last = _losses()
-    return f"the loss goes from {first:.3f} to {last:.3f} in plain mode"
+    return f"the loss goes from {first:.3f} to {last:.3f} in eager mode"
 
 
 def _step() -> str:
@@ -148,7 +148,7 @@ def _step() -> str:
     if done.returncode:
         cure = "Set MINIGRAD_CFLAGS=-O1, or on x86 -march=x86-64; or set CC to another compiler."
         raise _Problem(f"It ended with status {done.returncode}. {done.stderr.strip()[-600:]}", cure)
-    return f"a compiled training step gives plain mode's losses ({time.perf_counter() - started:.1f} s)"
+    return f"a compiled training step gives eager mode's losses ({time.perf_counter() - started:.1f} s)"
 
 
 def _show(name: str, check: Callable[[], str]) -> bool:

@@ -15,9 +15,9 @@ from minigrad.autodiff.gradient_maps import Gradients
 from minigrad.core import AbstractArray, Device, DeviceLike, Tensor, current, host_only, no_grad, note_change, wrap
 from minigrad.core.arrays import to_host
 from minigrad.core.attached import Attached
-from minigrad.core.by_id import PICKLE_MEMO, note_copy
 from minigrad.core.dtypes import DTypeLike, as_dtype
 from minigrad.core.errors import DTypeError, ShapeError, TapeError
+from minigrad.core.id_maps import PICKLE_MEMO, note_copy
 from minigrad.core.slots import (
     array_of,
     is_scalar,
@@ -29,12 +29,10 @@ from minigrad.core.slots import (
     set_result,
     set_scalar,
 )
-from minigrad.habits.hooks import advise_on_attributes, advised
 from minigrad.ops import (
     arithmetic,
     array_api,
     basics,
-    changed_copies,
     copies,
     cumulative,
     diagonals,
@@ -54,7 +52,9 @@ from minigrad.ops import (
     views,
     writes,
 )
+from minigrad.ops.at import Updater
 from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.porting.hooks import advise_on_attributes, advised
 
 
 def _reflected(op: Callable[[TensorLike, TensorLike], Tensor]) -> Callable[[Tensor, TensorLike], Tensor]:
@@ -259,9 +259,9 @@ class Methods:
     __array_namespace__, to_device, nonzero = array_api.namespace, copies.to_device, logic.nonzero
 
     @property
-    def at(self: Any) -> changed_copies.Updater:
+    def at(self: Any) -> Updater:
         """`x.at[key].set(v)`, `add`, `multiply`, `max` and `min`: changed copies, differentiable in `x` and `v`."""
-        return changed_copies.Updater(self)
+        return Updater(self)
 
     @property
     def T(self: Any) -> Tensor:
@@ -281,4 +281,4 @@ for _name, _member in vars(Methods).items():
         _member.__qualname__ = f"Tensor.{_name}"  # as Python's own errors will name it
 
 advise_on_attributes(Tensor, "tensor")
-advise_on_attributes(changed_copies.Updater, "at")
+advise_on_attributes(Updater, "at")

@@ -130,5 +130,5 @@ def namespaces(space):
 
 def python_runs(jitted):
     """How many calls have run the function's Python."""
-    history = jitted._recorder.history
-    return history.recordings + history.reruns + history.plain
+    history = jitted._trace_cache.history
+    return history.cached_traces + history.reruns + history.eager_calls

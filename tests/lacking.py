@@ -8,8 +8,8 @@ import threading
 
 import pytest
 
-from minigrad.capture.budget import CompileBudget
-from minigrad.capture.replay import Recording
+from minigrad.capture.cached_trace import CachedTrace
+from minigrad.capture.compile_budget import CompileBudget
 from minigrad.compiler import compilers, toolchain
 from minigrad.core.system import IN_A_BROWSER
 from tests.helpers import lacking
@@ -25,7 +25,7 @@ def _skipping(what):
 def skip_for_what_is_lacking(request, monkeypatch):
     if HAS_A_COMPILER or request.node.get_closest_marker("needs_no_compiler"):
         return
-    monkeypatch.setattr(Recording, "load", _skipping("a C compiler"))
+    monkeypatch.setattr(CachedTrace, "load", _skipping("a C compiler"))
     monkeypatch.setattr(CompileBudget, "load", _skipping("a C compiler"))
     monkeypatch.setattr(toolchain, "find_compiler", _skipping("a C compiler"))
     if IN_A_BROWSER:

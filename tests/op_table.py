@@ -16,8 +16,8 @@ from minigrad.nn import functional as F
 from minigrad.nn.functional.fusing import FUSED
 from minigrad.nn.recurrent import RECURRENCE, _tanh_step
 from minigrad.ops import checks
+from minigrad.ops.data_movement import SCATTER
 from minigrad.ops.elementwise import chain
-from minigrad.ops.moves import SCATTER
 from minigrad.random.gammas import GAMMA_QUANTILE
 
 

@@ -13,14 +13,14 @@ from tests.helpers import ROOT
 # A part may import those on earlier lines.
 LAYERS = [
     "core",
-    "habits",
+    "porting",
     "ops tree text",
     "autodiff",
     "methods",
-    "graph watching",
+    "graph guards",
     "transforms random linalg files",
     "nn optim",
-    "fast distributions",
+    "numpy_kernels distributions",
     "compiler",
     "capture eager",
     "data explain exporters testing",
@@ -62,16 +62,16 @@ def test_no_files_import_each_other_in_a_circle():
 
 
 def test_the_compilers_shared_passes_import_no_target():
-    drivers = {"minigrad.compiler.pipeline", "minigrad.compiler.codes", "minigrad.compiler.timing"}
+    drivers = {"minigrad.compiler.pipeline", "minigrad.compiler.code_cache", "minigrad.compiler.timing"}
     shared = [module for module in FILES if module.rpartition(".")[0] == "minigrad.compiler" and module not in drivers]
     targets = tuple(f"minigrad.compiler.{target}." for target in ("cpu", "cuda", "portable"))
     assert [(module, other) for module in shared for other in imports_of(module) if other.startswith(targets)] == []
 
 
-def test_layers_and_optimizers_never_name_the_recorder():
+def test_layers_and_optimizers_never_name_the_tracer():
     for module, text in TEXT.items():
         if part_of(module) in ("nn", "optim"):
-            assert not re.search(r"(?i)recorder|recording|\btracer|mode\.interpreter|in_jit", text), module
+            assert not re.search(r"(?i)trace_?cache|cached_?trace|\btracer|mode\.interpreter|in_jit", text), module
             assert "graph" not in map(part_of, imports_of(module))
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.core import by_id
+from minigrad.core import id_maps
 from minigrad.optim import schedules
 from tests.exporters import models
 from tests.helpers import ROOT, assert_same, leaf, need_a_compiler
@@ -29,7 +29,7 @@ def send(request, monkeypatch):
     def round_trip(value):
         with monkeypatch.context() as patch:
             if request.param == "elsewhere":
-                patch.setattr(by_id, "_RUN", b"another")
+                patch.setattr(id_maps, "_RUN", b"another")
             data = pickle.dumps(value)
         return pickle.loads(data)
 
@@ -159,7 +159,7 @@ def test_an_optimizer_alone_serves_the_same_model_but_no_stranger_with_its_ids(m
     opt.step(1.0, [w], [mg.ones(1)])
     data = pickle.dumps(opt)
     assert pickle.loads(data).step(1.0, [w], [mg.ones(1)])[0].item() == -2.5
-    monkeypatch.setattr(by_id, "_RUN", b"another")
+    monkeypatch.setattr(id_maps, "_RUN", b"another")
     with pytest.warns(UserWarning, match="pickled without some of its parameters"):
         assert pickle.loads(data).step(1.0, [w], [mg.ones(1)])[0].item() == -3.5
 

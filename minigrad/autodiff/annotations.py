@@ -1,7 +1,7 @@
 """What a backward sweep carries beside the gradients, on the few tapes that need it.
 
-There are two such things: whether a gradient exists at all (`conditions.py`), and which of its zeros are zeros by
-chance (`chance_zeros.py`). A loop's derivative is a sweep inside a sweep, so it takes and returns all three as one
+There are two such things: whether a gradient exists at all (`conditional_gradients.py`), and which of its zeros are zeros by
+chance (`zero_times_infinity.py`). A loop's derivative is a sweep inside a sweep, so it takes and returns all three as one
 `Cotangent`.
 """
 
@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from minigrad.autodiff.bundles import results_of
-from minigrad.autodiff.chance_zeros import ChanceZeros
-from minigrad.autodiff.conditions import Flag, both, either, zero_unless
+from minigrad.autodiff.conditional_gradients import Flag, both, either, zero_unless
+from minigrad.autodiff.multiple_outputs import results_of
 from minigrad.autodiff.singularities import Facts
-from minigrad.autodiff.tape_facts import Source, TapeFacts, survey
+from minigrad.autodiff.tape_survey import Source, TapeFacts, survey
+from minigrad.autodiff.zero_times_infinity import ChanceZeros
 from minigrad.core import Node, Tensor, wrap
 from minigrad.core.slots import array_of, node_or_leaf
 from minigrad.ops import families

@@ -6,12 +6,12 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from minigrad.autodiff.accumulation import Part
 from minigrad.autodiff.annotations import Annotations, Cotangent, annotations_for
-from minigrad.autodiff.conditions import Conditional
+from minigrad.autodiff.conditional_gradients import Conditional
 from minigrad.autodiff.gradient_maps import Gradients
 from minigrad.autodiff.singularities import Facts
 from minigrad.autodiff.sweep import sweep
-from minigrad.autodiff.totals import Part
 from minigrad.autodiff.visits import Parts, Visitor
 from minigrad.core import Node, Tensor, current, using
 from minigrad.core.errors import DeviceError, ShapeError, TapeError

@@ -33,7 +33,7 @@ def results_and_gradients(
     return results, [found[key] if (key := node_or_leaf(x)) in found else zeros_like(x) for x in variables]
 
 
-def transparent(name: str, definition: Callable[..., Any]) -> Primitive:
+def inlined_composite(name: str, definition: Callable[..., Any]) -> Primitive:
     """Define a composite with no derivative of its own. Without a fast form, its single ops go on the tape.
 
     A node of it is differentiated by running the definition again. That is one more composite, `name_vjp`, so a
@@ -46,8 +46,8 @@ def transparent(name: str, definition: Callable[..., Any]) -> Primitive:
 
     def vjp(needs: Sequence[bool], g: Any, out: Any, *inputs: Tensor, **attrs: Any) -> list[Tensor | None]:
         with _defining:  # on first use, since it has a derivative in turn
-            derivative = PRIMITIVES.get(f"{name}_vjp") or transparent(f"{name}_vjp", pulled_back)
+            derivative = PRIMITIVES.get(f"{name}_vjp") or inlined_composite(f"{name}_vjp", pulled_back)
         grads = iter(apply(derivative, *inputs, *trees.leaves(g), wanted=tuple(needs), attrs=attrs))
         return [next(grads) if needed else None for needed in needs]
 
-    return composite(name, definition, vjp, is_transparent=True)
+    return composite(name, definition, vjp, is_inlined=True)

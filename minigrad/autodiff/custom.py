@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad.autodiff.bundles import put_all_on_tape
+from minigrad.autodiff.multiple_outputs import put_all_on_tape
 from minigrad.core import Array, Primitive, Tensor, apply, as_dtype
 from minigrad.core.arrays import compute
 from minigrad.core.errors import ShapeError, TapeError

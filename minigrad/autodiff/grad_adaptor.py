@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
-from minigrad.autodiff.conditions import Entry, assume_present, resolved
+from minigrad.autodiff.conditional_gradients import Entry, assume_present, resolved
 from minigrad.autodiff.gradient_maps import Gradients, Key, MultiGradientsParams, entries_of, id_of
 from minigrad.core import Device, Tensor
 

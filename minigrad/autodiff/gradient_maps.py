@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn, TypeAlias
 
-from minigrad.autodiff.conditions import (
+from minigrad.autodiff.conditional_gradients import (
     Conditional,
     Entry,
     assume_present,
@@ -23,8 +23,8 @@ from minigrad.autodiff.conditions import (
 )
 from minigrad.autodiff.models import Model, ModuleBase, named_parameters, walk
 from minigrad.core import Device, DeviceLike, Tensor, trees
-from minigrad.core.by_id import ById
 from minigrad.core.errors import DeviceError, ShapeError
+from minigrad.core.id_maps import ById
 from minigrad.core.slots import fits, mention
 from minigrad.core.trees import Shell
 from minigrad.ops.logic import where

@@ -1,6 +1,6 @@
 """Which ops have an infinite slope somewhere, and which tensors have come through such a point.
 
-This is worked out from the ops alone, so it holds for compiled code too. `chance_zeros.py` uses it to leave the
+This is worked out from the ops alone, so it holds for compiled code too. `zero_times_infinity.py` uses it to leave the
 great majority of ops, which have no such point behind them, alone.
 """
 
@@ -66,13 +66,13 @@ _EXPONENTIAL = {"exp", "exp2", "expm1", "sigmoid", "tanh", "erf", "erfc", "logad
 _NEVER_NEGATIVE = {"sqrt", "abs", "hypot", "relu", "exp", "exp2", "cosh", "sigmoid", "erfc", "softmax", "gaussian"}
 
 
-def is_users(primitive: Primitive) -> bool:
+def is_custom_op(primitive: Primitive) -> bool:
     """Whether it is a `custom_op`, whose name says nothing of what it does."""
     return primitive.family is families.OPAQUE and primitive.run is not None and not primitive.spans_devices
 
 
 def is_straight(primitive: Primitive) -> bool:
-    return (primitive.name in _STRAIGHT and not is_users(primitive)) or primitive.family in _MOVES
+    return (primitive.name in _STRAIGHT and not is_custom_op(primitive)) or primitive.family in _MOVES
 
 
 def own_hazard(primitive: Primitive, inputs: Sequence[Facts]) -> Hazard:
@@ -112,7 +112,7 @@ def singular_places(primitive: Primitive, out: Any, inputs: Sequence[Any]) -> An
 
 def hidden_by(primitive: Primitive) -> Hazard:
     """The hazards that a zero in the slope of this curved op could hide."""
-    if is_users(primitive):
+    if is_custom_op(primitive):
         return ~Hazard.OVERFLOW
     if primitive.name in _EXPONENTIAL or primitive.family is families.COMPOSITE:
         return FINITE | Hazard.LOG
@@ -138,7 +138,7 @@ def facts_after(primitive: Primitive, inputs: Sequence[Facts], is_square: bool, 
 
 def _least(primitive: Primitive, inputs: Sequence[Facts], is_square: bool) -> float:
     name, bounds = primitive.name, [x.least for x in inputs]
-    if is_users(primitive):
+    if is_custom_op(primitive):
         return -math.inf
     if name in _NEVER_NEGATIVE or (name == "multiply" and is_square):
         return 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterable, Sequence
 
-from minigrad.autodiff.totals import Part, Total, add_up, whole
+from minigrad.autodiff.accumulation import Part, Total, add_up, whole
 from minigrad.core import Node, Tensor, wrap
 from minigrad.core.slots import node_or_leaf
 from minigrad.ops.basics import sum_to

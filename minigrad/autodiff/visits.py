@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Container, Iterable, Sequence
 from functools import partial
 
+from minigrad.autodiff.accumulation import Part, Total, pieces_before, whole
 from minigrad.autodiff.pruning import unfreed_inputs
 from minigrad.autodiff.sweep import pull_back
-from minigrad.autodiff.totals import Part, Total, pieces_before, whole
 from minigrad.core import Node, Tensor, current, mode
 from minigrad.core.errors import JitError, TapeError
-from minigrad.core.fast_forms import attempt_backward
+from minigrad.core.kernel_registry import attempt_backward
 from minigrad.core.slots import mention, node_or_leaf, written_at
 
 Parts = Sequence[Part | None]  # the gradient of each input of a node, or None if it needs none
@@ -31,7 +31,7 @@ class Visitor:
         self._stack = current()
         self._started_at = self._stack.started_at
         # A kernel or a NumPy form leaves no tape, and shows no single ops to an observer.
-        self._may_be_fast = mode.fast and not mode.grad and not self._stack.watches_derivatives
+        self._may_be_fast = mode.use_kernels and not mode.grad and not self._stack.observes_derivatives
 
     def visit(self, node: Node, total: Total | Tensor) -> Pairs:
         """From all that has arrived at a node, its inputs with their gradients."""

@@ -1,1 +1,1 @@
-"""`mg.jit`: which arguments a recording fits, whether the Python around it has changed, and its replay."""
+"""`mg.jit`: which arguments a trace fits, whether the Python around it has changed, and its replay."""

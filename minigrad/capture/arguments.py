@@ -1,7 +1,7 @@
 """Taking nested arguments and results apart into leaves and a description, and putting them together.
 
 A leaf (a tensor, an array or a number) may differ from call to call. The description holds all the
-rest and can be hashed, so it selects among the recordings.
+rest and can be hashed, so it selects among the traces.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ from minigrad.autodiff.gradient_maps import Gradients, entries_of
 from minigrad.core import Device, Tensor, trees
 from minigrad.core.slots import needs_grad, node_of, type_of
 from minigrad.core.trees import Shell
-from minigrad.graph.outlines import Identity
+from minigrad.graph.cache_key import Identity
+from minigrad.guards.trust import package_of
 from minigrad.ops.operands import Proxy
-from minigrad.watching.trust import package_of
 
 Spec: TypeAlias = tuple[Any, ...]  # a tag, then what that tag needs
 

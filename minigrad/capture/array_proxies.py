@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.capture.proxies import ARITHMETIC, StandIn, attribute_of, derive, is_our_call, operands_in
-from minigrad.core import Tensor, float64, lasting
+from minigrad.capture.proxies import ARITHMETIC, ArgumentProxy, attribute_of, derive, is_our_call, operands_in
+from minigrad.core import Tensor, float64, outside_trace
 from minigrad.core.errors import user_line
 
 _SAME_IN_OPS = {"T", "mT", "astype", "copy", "flatten", "ravel", "reshape", "squeeze", "swapaxes", "transpose"}
@@ -36,7 +36,7 @@ _BEYOND_VALUES = {"base", "ctypes", "data", "dump", "flags", "flat", "resize", "
 _PURE_ELSEWHERE = _IN_OPS | {"values", "to_numpy", "numpy", "detach", "cpu", "float", "double", "long", "view", "size"}
 
 
-class ArrayProxy(StandIn):
+class ArrayProxy(ArgumentProxy):
     """One that has been indexed with a tensor has no value in Python, only in the graph."""
 
     __hash__ = None  # type: ignore[assignment]
@@ -56,9 +56,9 @@ class ArrayProxy(StandIn):
             raise AttributeError(name)
         if name in ("shape", "dtype", "ndim") or (name == "size" and (self._is_numpys or is_our_call())):
             array = self.tensor if self._place is None else self._array if is_our_call() else self._value
-            with lasting():
+            with outside_trace():
                 return getattr(array, name)
-        with lasting():  # a missing one raises
+        with outside_trace():  # a missing one raises
             getattr(self._value_type if self._place is None else self._value, name)
         if self._inputs.is_open and (name in _BEYOND_VALUES or not (self._is_numpys or name in _PURE_ELSEWHERE)):
             self._unsupported()
@@ -111,4 +111,4 @@ def _in_place(name: str) -> Callable[..., Any]:
 
 for _name in ARITHMETIC:
     setattr(ArrayProxy, f"__i{_name}__", _in_place(f"i{_name}"))
-StandIn.for_arrays = ArrayProxy
+ArgumentProxy.for_arrays = ArrayProxy

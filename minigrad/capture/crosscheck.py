@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 
 from minigrad.capture.arguments import describe, parts
-from minigrad.capture.replay import Recording
+from minigrad.capture.cached_trace import CachedTrace
 from minigrad.core import QUIET, Tensor, run_on
 from minigrad.core.arrays import receive, set_at
 from minigrad.core.errors import JitError
 from minigrad.core.slots import array_of, mention, owner_of
 
 
-def run_both(recording: Recording, leaves: list[Any], plain: Callable[[], Any], compiled: Callable[[], Any]) -> Any:
+def run_both(
+    cached_trace: CachedTrace, leaves: list[Any], plain: Callable[[], Any], compiled: Callable[[], Any]
+) -> Any:
     """Take the step both ways from the same state. The compiled one counts, unless they differ."""
     tensors = [
-        *{owner_of(tensor) for tensor in recording.state},
-        *(leaves[i] for i in recording.sharing.written_arguments),
+        *{owner_of(tensor) for tensor in cached_trace.state},
+        *(leaves[i] for i in cached_trace.sharing.written_arguments),
     ]
     start = [tensor.numpy() for tensor in tensors]
 
@@ -29,7 +31,7 @@ def run_both(recording: Recording, leaves: list[Any], plain: Callable[[], Any], 
             run_on(tensor.device, set_at, array_of(tensor), (), run_on(tensor.device, receive, array))
         return reached
 
-    logs = [(log, len(log)) for log in recording.result.logs]
+    logs = [(log, len(log)) for log in cached_trace.result.logs]
     try:
         expected = _flatten(plain())
     finally:
@@ -45,7 +47,7 @@ def run_both(recording: Recording, leaves: list[Any], plain: Callable[[], Any], 
         rewind()
         raise JitError(
             f"The compiled function and the plain one disagree: {difference}.",
-            "With frozen=True, a counter or other Python state is read only while recording: pass its value in as an "
+            "With frozen=True, a counter or other Python state is read only while tracing: pass its value in as an "
             "argument. Otherwise the step magnifies rounding, or this is a fault in minigrad.",
         )
     return result
@@ -54,8 +56,8 @@ def run_both(recording: Recording, leaves: list[Any], plain: Callable[[], Any], 
 def _flatten(result: Any) -> tuple[list[Any], list[np.ndarray]]:
     leaves: list[Any] = []
     spec = describe(result, leaves)
-    outline = [part if part[0] == "value" else None for part in parts(spec)]
-    return outline, [leaf.numpy() if isinstance(leaf, Tensor) else np.array(leaf) for leaf in leaves]
+    graph_key = [part if part[0] == "value" else None for part in parts(spec)]
+    return graph_key, [leaf.numpy() if isinstance(leaf, Tensor) else np.array(leaf) for leaf in leaves]
 
 
 def _gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:

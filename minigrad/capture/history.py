@@ -6,11 +6,11 @@ from collections import deque
 from typing import NamedTuple
 
 from minigrad.capture.arguments import Arguments, Spec, children, parts
-from minigrad.capture.replay import Recording
-from minigrad.capture.runs import Verdict
+from minigrad.capture.cached_trace import CachedTrace
+from minigrad.capture.trace_attempt import NoReplayReason
 from minigrad.core.errors import warn
 
-WARN_AFTER = 6  # calls in a row that no recording has fitted
+WARN_AFTER = 6  # calls in a row that no trace has fitted
 WARN_AFTER_FALLBACKS = 20
 MOST_EVENTS = 20
 
@@ -27,7 +27,7 @@ class Event(NamedTuple):
 class History:
     def __init__(self, name: str) -> None:
         self.name, self.events = name, deque[Event](maxlen=MOST_EVENTS)
-        self.calls = self.reruns = self.recordings = self.plain = self.compiles = 0
+        self.calls = self.reruns = self.cached_traces = self.eager_calls = self.compiles = 0
         self.unproven = 0  # runs in a row that could serve only their own call
         self._fallbacks = 0  # calls that compiled code has left to eager mode
         self._streak, self._missed_at, self._has_warned = 0, 0, False
@@ -38,7 +38,7 @@ class History:
     def has_just_missed(self) -> bool:
         return self._missed_at == self.calls - 1
 
-    def why_new(self, arguments: Arguments, watched: Recording | None) -> str:
+    def why_new(self, arguments: Arguments, watched: CachedTrace | None) -> str:
         before, self._names = self._names, arguments.names
         if watched and watched.verdict:
             return watched.verdict.cause
@@ -52,15 +52,15 @@ class History:
                     return f"the argument '{name}' was {_in_words(a)} and now is {_in_words(b)}"
         return "its arguments or the grad mode have changed"
 
-    def ran(self, recording: Recording, why: str, seconds: float, is_new_code: bool) -> None:
-        verdict = recording.verdict
-        self.recordings += verdict is None
+    def ran(self, cached_trace: CachedTrace, why: str, seconds: float, is_new_code: bool) -> None:
+        verdict = cached_trace.verdict
+        self.cached_traces += verdict is None
         self.reruns += verdict is not None
         self.compiles += is_new_code
         if verdict is None or is_new_code or verdict.cause != why:
-            code = recording.code.status if is_new_code else None
+            code = cached_trace.code.status if is_new_code else None
             self.events.append(
-                Event(self.calls, why, len(recording.graph.calls), seconds, verdict and verdict.cause, code)
+                Event(self.calls, why, len(cached_trace.graph.calls), seconds, verdict and verdict.cause, code)
             )
 
     def compiled_a_rerun(self, why: str, ops: int, seconds: float, code: list[str]) -> None:
@@ -78,7 +78,9 @@ class History:
                 RuntimeWarning,
             )
 
-    def missed(self, key: Spec, why: str, verdict: Verdict | None, previous: Verdict | None, is_slow: bool) -> None:
+    def missed(
+        self, key: Spec, why: str, verdict: NoReplayReason | None, previous: NoReplayReason | None, is_slow: bool
+    ) -> None:
         """`previous` is the verdict on the run before this one that had the same description."""
         is_new_replica = key[-1] not in self._streams  # each needs its own recording
         self._streams.update([key[-1]] * (len(self._streams) < 1024))

@@ -1,4 +1,4 @@
-"""`mg.jit`: picking the recording that fits a call."""
+"""`mg.jit`: picking the trace that fits a call."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from minigrad.capture.arguments import Arguments, Spec, describe
+from minigrad.capture.batch_loop import for_each
+from minigrad.capture.cached_trace import CachedTrace
 from minigrad.capture.crosscheck import run_both
-from minigrad.capture.epochs import for_each
-from minigrad.capture.recorder import Options, Recorder
-from minigrad.capture.replay import Recording
+from minigrad.capture.fast_dispatch import no_shortcut, shortcut_for
 from minigrad.capture.report import Report, report_on, summary_of
 from minigrad.capture.results import with_own_memory
-from minigrad.capture.shortcuts import no_shortcut, shortcut_for
 from minigrad.capture.signatures import Signature
+from minigrad.capture.trace_cache import Options, TraceCache
 from minigrad.compiler.cpu import bridge
 from minigrad.compiler.cpu.program import CpuCall
 from minigrad.core import Tensor, mode
 from minigrad.core.errors import JitError, NeedsEagerMode, warn
 from minigrad.core.wrappers import Wrapper, under_the_name_of
-from minigrad.watching.watches import MISSING
+from minigrad.guards.guard_kinds import MISSING
 
 if TYPE_CHECKING:
     from minigrad.transforms.signatures import Derivative
@@ -38,8 +38,8 @@ class Jitted(Wrapper, Generic[P, R]):
     """A function that runs as generated C or CUDA. See `jit`."""
 
     # Slots are state of our own, which the guards of an enclosing jitted function must not watch.
-    __slots__ = ("__dict__", "__weakref__", "_handle", "_options", "_recorder", "_signature", "_usual")
-    __unwatched__ = __slots__
+    __slots__ = ("__dict__", "__weakref__", "_handle", "_options", "_signature", "_trace_cache", "_usual")
+    __unguarded__ = __slots__
     __wrapped__: Callable[P, R]
 
     def __init__(self, function: Callable[P, R], options: Options) -> None:
@@ -49,9 +49,9 @@ class Jitted(Wrapper, Generic[P, R]):
             )
         super().__init__(function)
         self._options, self._signature = options, Signature(function, options.static_argnums, options.static_argnames)
-        self._recorder = Recorder(function, getattr(function, "__name__", type(function).__name__), options)
+        self._trace_cache = TraceCache(function, getattr(function, "__name__", type(function).__name__), options)
         self._handle = _handle_of(function, options)
-        self._usual: Recording | None = None  # the one that the latest call has replayed
+        self._usual: CachedTrace | None = None  # the one that the latest call has replayed
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         usual = self._usual
@@ -62,63 +62,65 @@ class Jitted(Wrapper, Generic[P, R]):
             failure = error
         else:
             return self._call(args, kwargs)
-        return self._recorder.instead_of_compiled_code(failure, args, kwargs)
+        return self._trace_cache.instead_of_compiled_code(failure, args, kwargs)
 
     def _call(self, args: Any, kwargs: Any) -> R:
         # An enclosing jit records this function too, and an enclosing transform needs its ops one by one.
         if mode.interpreter is not None or mode.differentiating:
             return self.__wrapped__(*args, **kwargs)
-        if not mode.fast:
+        if not mode.use_kernels:
             return with_own_memory(self.__wrapped__(*args, **kwargs))
-        self._recorder.history.calls += 1
+        self._trace_cache.history.calls += 1
         try:
-            key, leaves, recording, values = self._find(args, kwargs)
+            key, leaves, cached_trace, values = self._find(args, kwargs)
         except RecursionError:
             warn("An argument holds itself, so mg.jit runs the plain function. Pass just the tensors.", RuntimeWarning)
-            return self._recorder.plainly(args, kwargs)
-        if recording is None:
-            return self._recorder.call(key, self._arguments(args, kwargs, key, leaves), values)
-        if recording.call is None and not recording.load(self._options.wait):
-            return self._recorder.plainly(args, kwargs)
+            return self._trace_cache.plainly(args, kwargs)
+        if cached_trace is None:
+            return self._trace_cache.call(key, self._arguments(args, kwargs, key, leaves), values)
+        if cached_trace.call is None and not cached_trace.load(self._options.wait):
+            return self._trace_cache.plainly(args, kwargs)
         try:
-            return self._replay(recording, key, values, args, kwargs)
+            return self._replay(cached_trace, key, values, args, kwargs)
         except NeedsEagerMode as error:
             failure = error
-        return self._recorder.instead_of_compiled_code(failure, args, kwargs)
+        return self._trace_cache.instead_of_compiled_code(failure, args, kwargs)
 
-    def _replay(self, recording: Recording, key: Spec, values: list[Any], args: Any, kwargs: Any) -> R:
+    def _replay(self, cached_trace: CachedTrace, key: Spec, values: list[Any], args: Any, kwargs: Any) -> R:
         if self._options.check:
             return run_both(
-                recording, values, lambda: self.__wrapped__(*args, **kwargs), lambda: recording.replay(values)
+                cached_trace, values, lambda: self.__wrapped__(*args, **kwargs), lambda: cached_trace.replay(values)
             )
-        if recording.shortcut is None and self._recorder.history.calls >= bridge.AFTER_CALLS:
-            self._speed_up(recording, key, args)
-        self._usual = recording if recording.shortcut else None
-        return recording.replay(values)
+        if cached_trace.shortcut is None and self._trace_cache.history.calls >= bridge.AFTER_CALLS:
+            self._speed_up(cached_trace, key, args)
+        self._usual = cached_trace if cached_trace.shortcut else None
+        return cached_trace.replay(values)
 
-    def _speed_up(self, recording: Recording, key: Spec, args: tuple[Any, ...]) -> None:
+    def _speed_up(self, cached_trace: CachedTrace, key: Spec, args: tuple[Any, ...]) -> None:
         # A step for a GPU needs no C compiler, so it never waits for one.
-        if loaded := bridge.load(wait=self._options.wait and isinstance(recording.call, CpuCall)):
-            recording.take_up(loaded)
+        if loaded := bridge.load(wait=self._options.wait and isinstance(cached_trace.call, CpuCall)):
+            cached_trace.take_up(loaded)
             if key[1] or self._signature.has_static:
-                recording.shortcut = no_shortcut
+                cached_trace.shortcut = no_shortcut
             else:
-                recording.shortcut = shortcut_for(loaded, recording, self._recorder.history, key[0], args)
+                cached_trace.shortcut = shortcut_for(loaded, cached_trace, self._trace_cache.history, key[0], args)
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, list[Any], Recording | None, Any]:
-        """The description, the leaves, and a recording with its values; or else why the latest does not fit."""
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, list[Any], CachedTrace | None, Any]:
+        """The description, the leaves, and a trace with its values; or else why the latest does not fit."""
         if self._signature.has_static:
             args, kwargs = self._signature.marked(args, kwargs)
         leaves: list[Any] = []
-        stream, recorder, why, self._usual = mode.stream, self._recorder, None, None
+        stream, recorder, why, self._usual = mode.stream, self._trace_cache, None, None
         key = describe(args, leaves), describe(kwargs, leaves) if kwargs else None, mode.grad, stream and stream.id
         if (variant := recorder.variants.get(key)) is not None:
-            for recording in variant.recordings:
-                if type(values := recording.values_for(leaves)) is list:
+            for cached_trace in variant.cached_traces:
+                if type(values := cached_trace.values_for(leaves)) is list:
                     if why:
-                        variant.recordings = sorted(variant.recordings, key=lambda other: other is not recording)
-                    variant.misses, recording.used_at, recorder.last = 0, recorder.history.calls, recording
-                    return key, leaves, recording, values
+                        variant.cached_traces = sorted(
+                            variant.cached_traces, key=lambda other: other is not cached_trace
+                        )
+                    variant.misses, cached_trace.used_at, recorder.last = 0, recorder.history.calls, cached_trace
+                    return key, leaves, cached_trace, values
                 why = why or values
         return key, leaves, None, why
 
@@ -138,39 +140,41 @@ class Jitted(Wrapper, Generic[P, R]):
         return self._for_each((), loader, args, kwargs)
 
     def _for_each(self, first: tuple[Any, ...], loader: Iterable[Any], args: tuple[Any, ...], kwargs: Any) -> Any:
-        def find(batch: list[Tensor]) -> tuple[Recording, list[Any]] | None:
-            _, leaves, recording, values = self._find((*first, *batch, *args), kwargs)
-            if recording and recording.load(self._options.wait) and recording.can_repeat(batch, leaves):
-                return recording, values
+        def find(batch: list[Tensor]) -> tuple[CachedTrace, list[Any]] | None:
+            _, leaves, cached_trace, values = self._find((*first, *batch, *args), kwargs)
+            if cached_trace and cached_trace.load(self._options.wait) and cached_trace.can_repeat(batch, leaves):
+                return cached_trace, values
             return None
 
         def count(calls: int) -> None:
-            self._recorder.history.calls += calls
+            self._trace_cache.history.calls += calls
 
-        is_native = mode.interpreter is None and not mode.differentiating and mode.fast and not self._options.check
+        is_native = (
+            mode.interpreter is None and not mode.differentiating and mode.use_kernels and not self._options.check
+        )
         return for_each(
             lambda *batch: self(*first, *batch, *args, **kwargs), find if is_native else None, count, loader
         )
 
     def source(self, /, *args: Any, **kwargs: Any) -> str:
         """The code of the latest call; or, given arguments, the code for those, without taking a step."""
-        recording = self._recorder.last
+        cached_trace = self._trace_cache.last
         if args or kwargs:
-            key, leaves, recording, _ = self._find(args, kwargs)
-            recording = recording or self._recorder.preview(key, self._arguments(args, kwargs, key, leaves))
-        if recording is None:
+            key, leaves, cached_trace, _ = self._find(args, kwargs)
+            cached_trace = cached_trace or self._trace_cache.preview(key, self._arguments(args, kwargs, key, leaves))
+        if cached_trace is None:
             raise JitError("Nothing has been recorded yet.", "Call the function first, or pass source() its arguments.")
-        return recording.code.program.source
+        return cached_trace.code.program.source
 
     def report(self) -> Report:
         """What has been recorded and compiled and why, and where the time of a call goes, by layer and by line.
 
-        It compiles the latest recording with timers, and runs that on copies of the state.
+        It compiles the latest trace with timers, and runs that on copies of the state.
         """
-        return report_on(self._recorder.history, self._recorder.last)
+        return report_on(self._trace_cache.history, self._trace_cache.last)
 
     def __repr__(self) -> str:
-        return f"<mg.jit({self._recorder.history.name}): {summary_of(self._recorder.history)}>"
+        return f"<mg.jit({self._trace_cache.history.name}): {summary_of(self._trace_cache.history)}>"
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -277,10 +281,10 @@ def jit(
     """Record `function` (forward, backward and optimizer step together) and run it as generated C.
 
     It does what the plain function does, or raises and says why; only output, such as a `print`, is not repeated.
-    Where a recording may no longer hold, the Python runs again, and the compiled code is reused.
+    Where a trace may no longer hold, the Python runs again, and the compiled code is reused.
 
-    Python may branch on the floats in `static_argnums` and `static_argnames`: each value gets a recording.
-    `frozen=True` reads other Python state only while recording. `wait=False` runs calls plainly until their code is
+    Python may branch on the floats in `static_argnums` and `static_argnames`: each value gets a trace.
+    `frozen=True` reads other Python state only while tracing. `wait=False` runs calls plainly until their code is
     ready. `check=True` runs the plain function beside each replay, and raises if they differ.
 
     >>> w = mg.tensor([1.0, 2.0], requires_grad=True)

@@ -1,4 +1,4 @@
-"""Which layer and which line each op of a recording comes from."""
+"""Which layer and which line each op of a trace comes from."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from minigrad.core import Node, Tensor, tick
 from minigrad.core.errors import PACKAGE_FOLDER
 from minigrad.graph.tracing import Tracer
 from minigrad.nn.module import Module
-from minigrad.nn.places import path_of, title_of
+from minigrad.nn.module_paths import path_of, title_of
 
 _OPTIMIZERS = f"{PACKAGE_FOLDER}optim"
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 
 from minigrad.core.errors import PACKAGE_FOLDER
-from minigrad.core.system import IN_A_BROWSER, is_watched
+from minigrad.core.system import IN_A_BROWSER, is_interactive
 
 PATIENCE, PULSE = 3.0, 0.5  # seconds
 UNROLLED = 1000  # ops that a Python loop has to record before it is named
@@ -30,7 +30,7 @@ class Progress:
 
     @contextmanager
     def of(self, phase: str) -> Iterator[None]:
-        if IN_A_BROWSER or not is_watched():
+        if IN_A_BROWSER or not is_interactive():
             yield
             return
         ended = threading.Event()

@@ -1,7 +1,7 @@
 """Stand-ins for the numbers among a jitted function's arguments, and what they share with those for arrays.
 
 Python itself computes with their values, and notes each step, so they follow its rules to the bit. A value enters
-the graph where it meets a tensor. Where Python reads one, the recording holds for as long as it would read the same.
+the graph where it meets a tensor. Where Python reads one, the trace holds for as long as it would read the same.
 """
 
 from __future__ import annotations
@@ -17,15 +17,15 @@ from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
+from minigrad.capture.argument_expressions import Formulas
 from minigrad.capture.arguments import NUMBER_TYPES, as_array
-from minigrad.capture.formulas import Formulas
-from minigrad.core import CPU, DType, Tensor, as_dtype, float64, lasting, trees, wrap
+from minigrad.core import CPU, DType, Tensor, as_dtype, float64, outside_trace, trees, wrap
 from minigrad.core.errors import JitError, user_line
 from minigrad.graph.tracing import Tracer
+from minigrad.guards import trust
 from minigrad.ops.copies import astype
 from minigrad.ops.interop import COUNTERPARTS, call_function, call_ufunc
 from minigrad.ops.operands import Proxy, as_tensor
-from minigrad.watching import trust
 
 Kinds = frozenset[str]  # of the arguments that a value comes from: "int", "float" or "array"
 _SCALARS = NUMBER_TYPES | {bool, np.bool_}
@@ -60,7 +60,7 @@ class Inputs:
     def __init__(self, tracer: Tracer, leaves: list[Any]) -> None:
         self.tracer, self.formulas, self.is_open = tracer, Formulas(leaves), True
         self.places: list[int] = []  # for each argument of the graph
-        self.proxies: list[weakref.ref[StandIn]] = []
+        self.proxies: list[weakref.ref[ArgumentProxy]] = []
         self.wants_real: dict[str, str] = {}  # the kinds that no stand-in can serve, each with the line
         self.has_bools = False
         self.looked_at = ""  # the line at which an array's values have gone out of sight
@@ -83,18 +83,18 @@ class Inputs:
             return kind(self.stand_in(row, kinds) for row in rows)
         if trust.is_constant(value):
             return self.read(lambda value: value, [place], kinds)
-        with lasting():
+        with outside_trace():
             is_array = as_array(value) is not None
         if not is_array:
             self.give_up(kinds)
-        return StandIn.for_arrays(self, place, kinds, tensor)
+        return ArgumentProxy.for_arrays(self, place, kinds, tensor)
 
     def read(self, function: Callable[..., Any], places: list[int], kinds: Kinds) -> Any:
         return self.formulas.values[self.formulas.step(function, places, _why(kinds), is_read=True)]
 
     def place_of(self, value: Any, kinds: Kinds) -> int:
         kind = type(value)
-        if issubclass(kind, StandIn):
+        if issubclass(kind, ArgumentProxy):
             return value._place if value._inputs is self else self.formulas.constant(value._value)
         if kind in (tuple, list, slice):
             items = [self.place_of(item, kinds) for item in _items(value)]
@@ -127,7 +127,7 @@ def operands_in(value: Any) -> Iterator[Any]:
 def _real(value: Any) -> Any:
     if (kind := type(value)) in (tuple, list, slice):
         return slice(*map(_real, _items(value))) if kind is slice else kind(map(_real, value))
-    return value._value if issubclass(kind, StandIn) else value
+    return value._value if issubclass(kind, ArgumentProxy) else value
 
 
 def is_our_call() -> bool:
@@ -148,13 +148,15 @@ def derive(
     if kwargs:
         function, args = partial(_with_keywords, function, tuple(kwargs)), (*args, *kwargs.values())
     operands = list(operands_in(args))
-    proxies = [x for x in operands if issubclass(type(x), StandIn)]
+    proxies = [x for x in operands if issubclass(type(x), ArgumentProxy)]
     if not (live := [x for x in proxies if x._inputs.is_open]):
         return function(*_real(args))
     inputs, kinds = live[0]._inputs, frozenset().union(*(x._kinds for x in live))
     if any(x._place is None for x in live) or any(isinstance(x, Tensor) for x in operands):
         out = in_ops() if in_ops else inputs.give_up(kinds)
-        return trees.map(lambda x: StandIn.for_arrays(inputs, None, kinds, x) if isinstance(x, Tensor) else x, out)
+        return trees.map(
+            lambda x: ArgumentProxy.for_arrays(inputs, None, kinds, x) if isinstance(x, Tensor) else x, out
+        )
     try:
         place = inputs.formulas.step(function, [inputs.place_of(x, kinds) for x in args], _why(kinds))
     except Exception:  # it may have tried to write. If not, the real values raise the same.
@@ -193,13 +195,13 @@ def _ufunc_in_ops(ufunc: np.ufunc, *operands: Any) -> Tensor:
     return COUNTERPARTS[ufunc](inputs[0], *exponent)
 
 
-class StandIn(Proxy):
-    for_arrays: ClassVar[Callable[..., StandIn]]
+class ArgumentProxy(Proxy):
+    for_arrays: ClassVar[Callable[..., ArgumentProxy]]
 
     def __init__(self, inputs: Inputs, place: int | None, kinds: Kinds, tensor: Tensor | None) -> None:
         self._inputs, self._place, self._kinds, self._tensor = inputs, place, kinds, tensor
         self._value: Any = None if place is None else inputs.formulas.values[place]
-        with lasting():
+        with outside_trace():
             self._array: Any = None if place is None else np.asarray(self._value)
         self._value_type = type(self._value) if place is not None else np.ndarray
         self._is_numpys = self._value_type is np.ndarray or self._value_type in _SCALARS
@@ -218,7 +220,7 @@ class StandIn(Proxy):
     def in_dtype(self, dtype: DType) -> Tensor:
         if not self._inputs.is_open and self._place is not None:
             return as_tensor(self._value, dtype)
-        if self._value_type is int:  # so that one that does not fit raises, as in plain mode
+        if self._value_type is int:  # so that one that does not fit raises, as in eager mode
             return astype(self._converted(float64 if dtype.kind == "f" else dtype), dtype)
         is_half = self._tensor is None and self._array.dtype == np.float16
         return astype(self._converted(dtype) if is_half else self.tensor, dtype)
@@ -243,7 +245,7 @@ class StandIn(Proxy):
     def _number(self, function: Callable[..., Any]) -> Any:
         if "float" in self._kinds and self._inputs.is_open and self._place is not None and not is_our_call():
             raise JitError(
-                f"{user_line()}: mg.jit cannot record reading the value of a float argument, which may differ from "
+                f"{user_line()}: mg.jit cannot trace reading the value of a float argument, which may differ from "
                 "call to call.",
                 "Use arithmetic, NumPy's functions and mg.where on it; or name it in static_argnums or "
                 "static_argnames, which records once for each value.",
@@ -256,7 +258,7 @@ class StandIn(Proxy):
     def _takes(self, other: Any) -> bool:
         kind = type(other)
         is_sequence = kind in (list, tuple) and not self.is_number
-        return is_sequence or kind in _SCALARS or issubclass(kind, (StandIn, np.ndarray, np.generic, complex))
+        return is_sequence or kind in _SCALARS or issubclass(kind, (ArgumentProxy, np.ndarray, np.generic, complex))
 
     def __bool__(self) -> bool:
         return self._number(bool)
@@ -310,7 +312,7 @@ class StandIn(Proxy):
 def _operator(name: str, is_reflected: bool = False) -> Callable[..., Any]:
     function, ufunc = getattr(operator, f"__{name}__"), getattr(np, _UFUNCS.get(name, name))
 
-    def method(self: StandIn, *other: Any) -> Any:
+    def method(self: ArgumentProxy, *other: Any) -> Any:
         if not all(map(self._takes, other)):
             return NotImplemented
         operands = (*other, self) if is_reflected else (self, *other)
@@ -320,16 +322,16 @@ def _operator(name: str, is_reflected: bool = False) -> Callable[..., Any]:
 
 
 for _name in (*ARITHMETIC, "lt", "gt", "le", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
-    setattr(StandIn, f"__{_name}__", _operator(_name))
+    setattr(ArgumentProxy, f"__{_name}__", _operator(_name))
 for _name in ARITHMETIC:
-    setattr(StandIn, f"__r{_name}__", _operator(_name, is_reflected=True))
+    setattr(ArgumentProxy, f"__r{_name}__", _operator(_name, is_reflected=True))
 
 
 def _method(function: Any) -> Callable[..., Any]:
     return lambda *args: derive(function, args)
 
 
-class NumberProxy(StandIn):
+class NumberProxy(ArgumentProxy):
     __round__, __floor__, __ceil__, __trunc__ = map(_method, (round, math.floor, math.ceil, math.trunc))
     __divmod__, __rdivmod__ = _method(divmod), _method(lambda self, other: divmod(other, self))
     __copy__ = __deepcopy__ = lambda self, *memo: self
@@ -355,14 +357,14 @@ class NumberProxy(StandIn):
         return attribute_of(self, name)
 
 
-def attribute_of(proxy: StandIn, name: str, in_ops: Any = None, is_same_in_ops: bool = False) -> Any:
+def attribute_of(proxy: ArgumentProxy, name: str, in_ops: Any = None, is_same_in_ops: bool = False) -> Any:
     """`in_ops` takes a method's arguments."""
 
     def method(*args: Any, **kwargs: Any) -> Any:
         ops = in_ops and partial(in_ops, *args, **kwargs)
         return derive(lambda x, *a, **k: getattr(x, name)(*a, **k), (proxy, *args), kwargs, ops, is_same_in_ops)
 
-    with lasting():
+    with outside_trace():
         if callable(getattr(proxy._value_type if proxy._place is None else proxy._value, name)):
             return method
     return derive(operator.attrgetter(name), (proxy,), None, in_ops, is_same_in_ops)

@@ -8,9 +8,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from minigrad.capture.cached_trace import CachedTrace
 from minigrad.capture.history import Event, History
 from minigrad.capture.origins import Origin
-from minigrad.capture.replay import Recording
 from minigrad.compiler.timing import time_ops
 from minigrad.text import counted, escaped, html_table, printable, text_table
 
@@ -31,14 +31,16 @@ class Report:
         return "".join(f"<p>{escaped(part)}</p>" if isinstance(part, str) else html_table(*part) for part in self.parts)
 
 
-def report_on(history: History, recording: Recording | None) -> Report:
+def report_on(history: History, cached_trace: CachedTrace | None) -> Report:
     parts: list[Any] = [f"mg.jit({history.name}): {summary_of(history)}."]
     if history.events:
         heading = ["Call", "Why the Python ran", "Ops", "Python", "Code", "Serves later calls"]
         parts.append(([heading, *map(_event_row, history.events)], [0, 2, 3]))
-    if recording is None or not recording.graph.calls:
+    if cached_trace is None or not cached_trace.graph.calls:
         return Report(parts)
-    timing = time_ops(recording.graph, recording.sources, recording.outline, recording.example, recording.answers)
+    timing = time_ops(
+        cached_trace.graph, cached_trace.sources, cached_trace.graph_key, cached_trace.example, cached_trace.answers
+    )
     if isinstance(timing, str):
         return Report([*parts, f"Nothing was timed: {timing}."])
     whole, shares = timing
@@ -57,7 +59,7 @@ def report_on(history: History, recording: Recording | None) -> Report:
     return Report(
         [
             *parts,
-            f"The compiled code of the latest recording takes {_duration(whole)} a call. Fused ops share their time.",
+            f"The compiled code of the latest trace takes {_duration(whole)} a call. Fused ops share their time.",
             ([["Path", "Layer", "Forward", "Backward", "Share"], *layers], [2, 3, 4]),
             ([["Line", "Source", "Time", "Share"], *lines[:MOST_LINES]], [2, 3]),
         ]
@@ -65,10 +67,10 @@ def report_on(history: History, recording: Recording | None) -> Report:
 
 
 def summary_of(history: History) -> str:
-    slow = [(history.reruns, "ran the Python again"), (history.plain, "ran plainly")]
+    slow = [(history.reruns, "ran the Python again"), (history.eager_calls, "ran eagerly")]
     counts = [
         counted(history.calls, "call"),
-        counted(history.recordings, "recording"),
+        counted(history.cached_traces, "trace"),
         counted(history.compiles, "compile"),
     ]
     return ", ".join([*counts, *(f"{count:,} {what}" for count, what in slow if count)])

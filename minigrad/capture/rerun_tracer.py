@@ -1,4 +1,4 @@
-"""The tracer for a function whose Python has to run on every call. It remembers its answers: see `events.py`.
+"""The tracer for a function whose Python has to run on every call. It remembers its answers: see `event_tree.py`.
 
 While a call repeats an earlier one, this tracer is *following*: it compares each request with the tree of events, and
 builds no graph. At the first request that differs it restores a checkpoint, and goes on as an ordinary tracer.
@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.autodiff.bundles import put_all_on_tape
 from minigrad.autodiff.models import Parameter
-from minigrad.capture.events import Change, Checkpoint, Container, Event
+from minigrad.autodiff.multiple_outputs import put_all_on_tape
+from minigrad.capture.event_tree import Change, Checkpoint, Container, Event
 from minigrad.core import (
     CPU,
     AbstractArray,
@@ -27,7 +27,7 @@ from minigrad.core import (
     Node,
     Primitive,
     Tensor,
-    lasting,
+    outside_trace,
     put_on_tape,
     tick,
     wrap,
@@ -45,9 +45,9 @@ from minigrad.core.slots import (
     unmapped,
     written_at,
 )
+from minigrad.graph.cache_key import Identity, frozen
 from minigrad.graph.graphs import Graph, Var
 from minigrad.graph.layouts import Layout
-from minigrad.graph.outlines import Identity, frozen
 from minigrad.graph.tracing import Memory, Sources, TracedArray, Tracer
 
 NO_ANSWER: Any = object()
@@ -297,7 +297,7 @@ class RerunTracer(Tracer):
             self.host_values.append(compute(0))
         else:
             ask = self.for_compiled_code(compute, source)
-            with lasting():
+            with outside_trace():
                 self.host_values.append(ask(0 if counter is None else int(array_of(counter)) + earlier))
         return self.made(set_scalar(wrap(traced, CPU), True))
 
@@ -328,12 +328,12 @@ class RerunTracer(Tracer):
     def difference(self, a: Tensor, b: Tensor) -> int | None:
         return None if is_mapped(a) or is_mapped(b) else self._question(Tracer.difference, a, b)
 
-    def pretend_view(self, copy: Tensor, base: Tensor) -> None:
+    def note_eager_view(self, copy: Tensor, base: Tensor) -> None:
         self._question(RerunTracer._pretend_view, unmapped(copy), unmapped(base))
 
     def _pretend_view(self, copy: Tensor, base: Tensor) -> None:
         with self._noting_changes(self._traced(copy).memory, "pretends"):
-            super().pretend_view(copy, base)
+            super().note_eager_view(copy, base)
 
     def _value(self, traced: TracedArray) -> Var:
         with self._noting_changes(traced, "var", "writes"):
@@ -363,9 +363,9 @@ class RerunTracer(Tracer):
         self.stop_remembering()
         super().note_assumption()
 
-    def note_users_op(self) -> None:
+    def note_custom_op(self) -> None:
         self.stop_remembering()
-        super().note_users_op()
+        super().note_custom_op()
 
 
 def _settings_of(attrs: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Running a function's Python again, unwatched, for a call that no recording fits.
+"""Running a function's Python again, unwatched, for a call that no trace fits.
 
 The function gets its real arguments. Its ops are only compared with those of earlier calls, and when it returns,
 compiled code does their work. `rerun_tracer.py` has the comparing.
@@ -12,22 +12,22 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-from minigrad.capture.budget import CompileBudget
+from minigrad.capture.cached_trace import CachedTrace
+from minigrad.capture.compile_budget import CompileBudget
+from minigrad.capture.grouped_events import TracerOfSteps
 from minigrad.capture.history import History
 from minigrad.capture.progress import Progress
-from minigrad.capture.replay import Recording
-from minigrad.capture.results import Survivors, with_own_memory
-from minigrad.capture.schedules import Schedules
-from minigrad.capture.whole_events import TracerOfSteps
-from minigrad.compiler.codes import find_code
+from minigrad.capture.results import EscapedTensors, with_own_memory
+from minigrad.capture.schedule_callbacks import Schedules
+from minigrad.compiler.code_cache import find_code
 from minigrad.compiler.cpu import bridge
 from minigrad.compiler.cpu.program import CpuCall
 from minigrad.core import Array, Tensor
 from minigrad.core.arrays import root_array
 from minigrad.core.errors import JitError
+from minigrad.graph.analysis import work_of
+from minigrad.graph.cache_key import GraphKey
 from minigrad.graph.graphs import Graph, Var
-from minigrad.graph.outlines import Outline
-from minigrad.graph.questions import work_of
 from minigrad.graph.tracing import Sources
 from minigrad.random import stream
 
@@ -59,7 +59,7 @@ class Reruns:
         self._debt = 0.0
         self._is_heavy = False  # whether the latest call had so much compiled work that it paid for its own trace
 
-    def start_afresh(self, watched: Recording) -> None:
+    def start_afresh(self, watched: CachedTrace) -> None:
         """Forget the tree, which may hold the tensors of a model that has been replaced, and allow a few traces."""
         self._idle.clear()
         self._debt = min(self._debt, MOST_DEBT - 2)
@@ -71,7 +71,7 @@ class Reruns:
     def are_worth_it(self) -> bool:
         return self._suits_the_function and (self._debt < MOST_DEBT or self._is_heavy) and self._budget.can_run_code
 
-    def run(self, call: Callable[[], Any], leaves: list[Any], watched: Recording, why: str) -> Any:
+    def run(self, call: Callable[[], Any], leaves: list[Any], watched: CachedTrace, why: str) -> Any:
         # No other thread gets this tracer meanwhile. Nor does a later call if this one fails and leaves tensors behind.
         try:
             tracer = self._idle.pop()
@@ -92,13 +92,13 @@ class Reruns:
         self._history.reruns += 1
         return with_own_memory(returned)
 
-    def _new_tracer(self, watched: Recording) -> TracerOfSteps:
+    def _new_tracer(self, watched: CachedTrace) -> TracerOfSteps:
         tracer = TracerOfSteps(watched.state, watched.sharing.written_state, self._varying_constants)
         vars(tracer).update(trusts_python_state=self._is_frozen, for_compiled_code=_ask_with_care)
         return tracer
 
     def _take_the_step(self, tracer: TracerOfSteps, why: str, started: float) -> None:
-        survivors = Survivors(tracer)
+        survivors = EscapedTensors(tracer)
         ending = tracer.last.endings.get(survivors.memories) if tracer.is_following else None
         if ending is None:
             survivors.collect_garbage(generation=1)
@@ -119,21 +119,21 @@ class Reruns:
             arrays = ending.call(inputs)
         survivors.fill(arrays, ending.sources, inputs)
 
-    def _finish_the_trace(self, tracer: TracerOfSteps, survivors: Survivors, why: str, started: float) -> Ending:
+    def _finish_the_trace(self, tracer: TracerOfSteps, survivors: EscapedTensors, why: str, started: float) -> Ending:
         tracer.catch_up()
         graph, sources = tracer.finish([]), tracer.sources
         graph.outputs = survivors.outputs()
         tracer.note_written(tracer.written)
         _refuse_shared_memory(graph, sources, tracer.arguments)
         writes_an_argument = not graph.updates.keys().isdisjoint(sources.arguments)
-        outline = Outline(graph)
+        graph_key = GraphKey(graph)
 
         call = None
-        if not tracer.has_run_users_ops and self._budget.allows(outline):  # such ops have run once already
-            seconds, code = time.perf_counter() - started, find_code(graph, sources, outline)
+        if not tracer.has_run_users_ops and self._budget.allows(graph_key):  # such ops have run once already
+            seconds, code = time.perf_counter() - started, find_code(graph, sources, graph_key)
             is_new = not code.is_built
             with Progress(self._history.name).of("compiling") if is_new else nullcontext():
-                call = self._budget.load(code, sources, outline)
+                call = self._budget.load(code, sources, graph_key)
             if is_new:
                 self._history.compiled_a_rerun(why, len(graph.calls), seconds, code.status)
 

@@ -12,17 +12,17 @@ import numpy as np
 
 from minigrad.autodiff.pruning import is_dead_end
 from minigrad.capture.arguments import NUMBER_TYPES, describe, is_gradients, objects_in, parts, rebuild
-from minigrad.capture.proxies import StandIn
+from minigrad.capture.proxies import ArgumentProxy
 from minigrad.core import Array, Device, Node, Primitive, Tensor, trees, wrap
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import array_of, base_of, is_result, node_of, owner_of, set_values, written_at
 from minigrad.graph.graphs import Var
 from minigrad.graph.tracing import Memory, Sources, TracedArray, Tracer
+from minigrad.guards import trust
 from minigrad.ops import families
-from minigrad.watching import trust
 
 Logs = list[tuple[list[Any], list[Any]]]  # lists, each with what a call appends to it
-NUMBERS = (int, float, np.ndarray, np.generic, StandIn)  # the results that `for_each` has to turn into tensors
+NUMBERS = (int, float, np.ndarray, np.generic, ArgumentProxy)  # the results that `for_each` has to turn into tensors
 
 
 def _no_tape(*args: object) -> Any:
@@ -47,24 +47,24 @@ class Result:
     """It holds no traced tensor, so those that are still alive afterwards are held by something else."""
 
     def __init__(
-        self, returned: Any, logs: Logs, tracer: Tracer, arguments: Sequence[Any], lasting: Container[int]
+        self, returned: Any, logs: Logs, tracer: Tracer, arguments: Sequence[Any], outside_trace: Container[int]
     ) -> None:
         self.logs, leaves = [log for log, _ in logs], list[Any]()
         returned = (returned, *(entries for _, entries in logs)) if logs else returned
         self._spec = describe(returned, leaves)
-        tensors = [x._tensor if isinstance(x, StandIn) and x._place is None else x for x in leaves]
+        tensors = [x._tensor if isinstance(x, ArgumentProxy) and x._place is None else x for x in leaves]
         position = {x: i for i, x in enumerate(dict.fromkeys(x for x in tensors if isinstance(x, Tensor)))}
         self.vars = list(map(tracer.value_of, position))
         self.tensors = list(map(weakref.ref, position))
-        self.places = [x._place for x in leaves if isinstance(x, StandIn) and x._place is not None]
+        self.places = [x._place for x in leaves if isinstance(x, ArgumentProxy) and x._place is not None]
         self.has_numbers = any(isinstance(leaf, NUMBERS) for leaf in trees.leaves(returned))
 
-        others = [x for x in leaves if not isinstance(x, (Tensor, StandIn, np.ndarray, *NUMBER_TYPES))]
+        others = [x for x in leaves if not isinstance(x, (Tensor, ArgumentProxy, np.ndarray, *NUMBER_TYPES))]
         whole = [*objects_in(self._spec), *others]
         self.ints = {x for x in (*whole, *leaves) if type(x) is int}
-        self.new_object = next((type(x).__name__ for x in whole if not _lasts(x, lasting)), None)
+        self.new_object = next((type(x).__name__ for x in whole if not _lasts(x, outside_trace)), None)
 
-        self._makers = [_maker(leaf, x, position, lasting) for leaf, x in zip(leaves, tensors)]
+        self._makers = [_maker(leaf, x, position, outside_trace) for leaf, x in zip(leaves, tensors)]
         self._outputs = [(i, _wrap_with_node if x.requires_grad else wrap, x.device) for x, i in position.items()]
         self._is_flat = not logs and type(returned) is tuple and list(map(id, returned)) == list(map(id, position))
         self._is_nothing = returned is None
@@ -91,25 +91,25 @@ class Result:
         return result[0] if self.logs else result
 
 
-def _lasts(value: Any, lasting: Container[int]) -> bool:
+def _lasts(value: Any, outside_trace: Container[int]) -> bool:
     """Whether every call could return this very object."""
     is_shared = isinstance(value, type) or type(value).__module__ == "enum" or trust.is_constant(value)
     is_ours = trust.package_of(getattr(value, "__module__", None)) == "minigrad" and hasattr(value, "__code__")
-    return is_shared or id(value) in lasting or (is_ours and not value.__closure__)
+    return is_shared or id(value) in outside_trace or (is_ours and not value.__closure__)
 
 
-def _maker(leaf: Any, tensor: Any, position: dict[Tensor, int], lasting: Container[int]) -> Callable[..., Any]:
+def _maker(leaf: Any, tensor: Any, position: dict[Tensor, int], outside_trace: Container[int]) -> Callable[..., Any]:
     if isinstance(tensor, Tensor):
         i = position[tensor]
         return (lambda outputs, _: outputs[i]) if leaf is tensor else (lambda outputs, _: outputs[i].numpy()[()])
-    if isinstance(leaf, StandIn):
+    if isinstance(leaf, ArgumentProxy):
         place = leaf._place
         return lambda _, values: values[place]
-    constant, is_new_array = leaf, isinstance(leaf, np.ndarray) and id(leaf) not in lasting
+    constant, is_new_array = leaf, isinstance(leaf, np.ndarray) and id(leaf) not in outside_trace
     return lambda *_: constant.copy() if is_new_array else constant
 
 
-class Survivors:
+class EscapedTensors:
     """The tensors of a run that something still holds. The graph gets an output for the memory of each."""
 
     def __init__(self, tracer: Tracer) -> None:
@@ -143,7 +143,7 @@ class Survivors:
         return [memory for memory in self.memories if memory.home not in sources.state]
 
     def fill(self, arrays: Sequence[Array], sources: Sources, arguments: Sequence[Array]) -> None:
-        """Views share memory as in plain mode: with each other, with the state, and with the arguments."""
+        """Views share memory as in eager mode: with each other, with the state, and with the arguments."""
         whole = dict(zip(self._computed(sources), arrays))
         for x in self.tensors:
             traced, base = array_of(x), base_of(x)

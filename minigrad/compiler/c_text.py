@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from minigrad.compiler.buffers import Buffer, Kind, Value
+from minigrad.compiler.ir import Buffer, Kind, Value
 from minigrad.core import DType
 
 Strides = tuple[int, ...]
@@ -99,11 +99,11 @@ def merge_axes(shape: Sequence[int], operands: Sequence[Strides]) -> tuple[list[
     return sizes, {strides: tuple(strides[axis] for axis in kept) for strides in operands}
 
 
-ROOM = "<room>"  # in `Kernel.extra`: the caller passes the working memory of its thread
+ROOM = "<room>"  # in `KernelSource.extra`: the caller passes the working memory of its thread
 
 
 @dataclass
-class Kernel:
+class KernelSource:
     """A C function and one call of it. The text names no buffer, so equal kernels are emitted once."""
 
     kind: str

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from minigrad.compiler import windows
 from minigrad.core.system import IN_A_BROWSER
 
-# No -ffast-math and no contraction: NaN, infinity and rounding must be as in plain mode.
+# No -ffast-math and no contraction: NaN, infinity and rounding must be as in eager mode.
 FLAGS = "-std=gnu11 -O2 -ftree-vectorize -fPIC -fwrapv -ffp-contract=off -fno-math-errno -fno-trapping-math"
 # The first that the compiler accepts says "for this processor".
 TARGETS = ("-march=native -mprefer-vector-width=512", "-mcpu=native", "")

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
-from minigrad.compiler.buffers import Buffer, Kind, Op, Value
+from minigrad.compiler.ir import Buffer, Kind, Op, Value
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
 from minigrad.ops.families import reduced_shape
@@ -18,7 +18,7 @@ MAX_OPS, MAX_INPUTS = 96, 16
 
 
 @dataclass(eq=False)
-class Step:
+class FusedKernel:
     """One fused loop, or one op of another family."""
 
     ops: list[Op]
@@ -26,7 +26,7 @@ class Step:
     commits: bool = False  # runs only when nothing can fail any more
     accumulates: bool = False  # its reductions, or its product, go on from what their outputs hold
     is_scalar: bool = False  # its ops are small and of any family, and are written out element by element
-    unblocks: set[Step] = field(default_factory=set)  # the steps that must come after it
+    unblocks: set[FusedKernel] = field(default_factory=set)  # the steps that must come after it
 
     @property
     def inputs(self) -> list[Buffer]:
@@ -34,12 +34,12 @@ class Step:
         return [value.buffer for op in self.ops for value in op.inputs if value.buffer not in inside]
 
 
-def folding_step(reduction: Op, partial_results: Value) -> Step:
+def folding_step(reduction: Op, partial_results: Value) -> FusedKernel:
     """The step that finishes a reduction that was done in parts, from one row of results for each part."""
     out = reduction.output.buffer
     flat = Value(out, Layout.dense((out.size,)))
     attrs = {**reduction.attrs, reduction.primitive.axes[0]: (0,), "teams": 1}
-    return Step([Op(reduction.primitive, (partial_results,), attrs, flat)], [out])
+    return FusedKernel([Op(reduction.primitive, (partial_results,), attrs, flat)], [out])
 
 
 def is_loop(op: Op) -> bool:
@@ -130,9 +130,9 @@ def _groups(ops: list[Op], after: dict[Op, dict[Op, bool]]) -> list[list[Op]]:
     return list(groups.values())
 
 
-def _split(group: list[Op], breaks: Container[Op]) -> list[Step]:
+def _split(group: list[Op], breaks: Container[Op]) -> list[FusedKernel]:
     """Cut a group where it grows too big, or where a reduction needs other axes than the one before."""
-    steps = [Step([])]
+    steps = [FusedKernel([])]
     inside: set[Buffer] = set()
     inputs: set[Value] = set()
     axes = None
@@ -141,7 +141,7 @@ def _split(group: list[Op], breaks: Container[Op]) -> list[Step]:
         own_axes = output_strides(op) if op.family is families.REDUCTION else None
         clashes = op in breaks or (None not in (axes, own_axes) and axes != own_axes)
         if steps[-1].ops and (len(steps[-1].ops) == MAX_OPS or len(inputs | reads) > MAX_INPUTS or clashes):
-            steps.append(Step([], commits=steps[-1].commits))
+            steps.append(FusedKernel([], commits=steps[-1].commits))
             inside, inputs, axes = set(), set(), None
         steps[-1].ops.append(op)
         steps[-1].commits |= op.is_store
@@ -151,7 +151,7 @@ def _split(group: list[Op], breaks: Container[Op]) -> list[Step]:
     return steps
 
 
-def fuse(ops: list[Op], breaks: Callable[[list[Op]], Container[Op]] = lambda group: ()) -> list[Step]:
+def fuse(ops: list[Op], breaks: Callable[[list[Op]], Container[Op]] = lambda group: ()) -> list[FusedKernel]:
     """The ops as steps: near to the recorded order, but with every store after every check.
 
     `breaks` picks those of a group that a back end wants to start a new loop.
@@ -175,7 +175,7 @@ def fuse(ops: list[Op], breaks: Callable[[list[Op]], Container[Op]] = lambda gro
             or any(step_of[later] is not step and _reads(later, op) for later in after[op])
         ]
 
-    def entry(step: Step) -> tuple[bool, int, Step]:
+    def entry(step: FusedKernel) -> tuple[bool, int, FusedKernel]:
         return step.commits, position[step.ops[-1]], step
 
     ready = sorted(entry(step) for step in steps if not waits_for[step])

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from minigrad.compiler.bodies import Body, body_of
-from minigrad.compiler.buffers import Buffer, Kind, Op, Value
 from minigrad.compiler.c_text import indent
+from minigrad.compiler.ir import Buffer, Kind, Op, Value
+from minigrad.compiler.lowered_loops import Body, body_of
 from minigrad.graph.layouts import Layout
 
 

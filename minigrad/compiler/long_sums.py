@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.buffers import Kind, Op, Value, copy_into
-from minigrad.compiler.moves import are_apart, destinations
+from minigrad.compiler.data_movement import are_apart, destinations
+from minigrad.compiler.ir import Kind, Op, Value, copy_into
 from minigrad.core import CPU, DType, Primitive, float32, float64, sums
 from minigrad.graph.layouts import Layout
 from minigrad.ops.basics import ADD, MATMUL, SUM
 from minigrad.ops.copies import COPY
 from minigrad.ops.cumulative import CUMSUM
-from minigrad.ops.moves import JOIN, SCATTER
+from minigrad.ops.data_movement import JOIN, SCATTER
 
 
 def widen_long_sums(ops: list[Op]) -> list[Op]:

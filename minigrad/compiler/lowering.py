@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.bodies import Body, Carry
-from minigrad.compiler.buffers import CROSSING, Boundary, Buffer, Callback, Kind, Op, Value, copy_into, physical
+from minigrad.compiler.ir import CROSSING, Boundary, Buffer, Callback, Kind, Op, Value, copy_into, physical
+from minigrad.compiler.lowered_loops import Body, CarriedBuffer
 from minigrad.core import CPU, Device, Primitive
-from minigrad.core.fast_forms import FORMS
+from minigrad.core.kernel_registry import BACKEND_KERNELS
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.layouts import OVERWRITE, STRIDED, Layout, view_layout
 from minigrad.graph.loops import Loop
 from minigrad.graph.tracing import Sources
 from minigrad.ops import families
 from minigrad.ops.copies import COPY, TRANSFER
-from minigrad.ops.moves import PUT
+from minigrad.ops.data_movement import PUT
 
 _SHARED_CONSTANT = 1 << 20  # elements. Up to this size, equal constants get one buffer, so ops on them can merge.
 
@@ -98,7 +98,7 @@ class Lowering:
         if primitive is PUT:
             primitive, attrs = OVERWRITE, {"into": Layout.dense(out.shape)}
         if call.body is not None:
-            forms = FORMS["c" if first.buffer.device is CPU else "cuda"]
+            forms = BACKEND_KERNELS["c" if first.buffer.device is CPU else "cuda"]
             form = forms.get(primitive) or forms.get(primitive.name)  # a derivative is defined on first use
             return (form and form.forward(self, *inputs, **attrs)) or self.inline(call.body, inputs)
         if primitive is STRIDED:
@@ -110,7 +110,7 @@ class Lowering:
             return [self.copy(first)]
         if primitive is TRANSFER and first.buffer.array is not None:  # it goes there once, not on every call
             return [self.constant(first.layout.view(first.buffer.array).copy(), out.device)]
-        form = FORMS["c"].get(primitive) if self.is_on_cpu and not self.is_portable else None
+        form = BACKEND_KERNELS["c"].get(primitive) if self.is_on_cpu and not self.is_portable else None
         if form and (values := form.forward(self, inputs, attrs, out.shape)):
             return values
         if primitive.family in _NEED_AN_EXPRESSION and primitive.kernel is None:
@@ -123,7 +123,7 @@ class Lowering:
         if loop.length == 0:
             return inputs[:count] + [self.constant(np.empty(x.shape, x.dtype), x.buffer.device) for x in stacks]
         moving = [i for i in range(count) if graph.outputs[i] is not graph.inputs[i] or i <= loop.stops]
-        carries = {i: Carry.of(inputs[i]) for i in moving}
+        carries = {i: CarriedBuffer.of(inputs[i]) for i in moving}
         body = Body([], [], [], [], loop.length, loop.reverse, loop.stops, self._depth)
         xs = [body.row_of(stack, Kind.ARGUMENT) for stack in inputs[count:rows]]
         body.rows.extend(x.buffer for x, stack in zip(xs, inputs[count:]) if x.buffer is not stack.buffer)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from minigrad.compiler.buffers import Buffer, Kind
+from minigrad.compiler.ir import Buffer, Kind
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 

@@ -18,25 +18,25 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from minigrad.compiler.bodies import all_ops, everywhere
-from minigrad.compiler.buffers import Boundary, Given, Op
 from minigrad.compiler.cpu import attention, convolution, inner_indices, threads  # noqa: F401  three register forms
 from minigrad.compiler.cpu.emit import emit
-from minigrad.compiler.cpu.gathered_sums import gather_sums
+from minigrad.compiler.cpu.merge_weight_gradients import gather_sums
 from minigrad.compiler.cpu.packing import pack_weights
 from minigrad.compiler.cpu.plan_text import plan_as_text
 from minigrad.compiler.cpu.plans import Plan, make_plan
+from minigrad.compiler.cpu.product_into_loop import sink_products
 from minigrad.compiler.cpu.program import CpuProgram
-from minigrad.compiler.cpu.sunk_products import sink_products
+from minigrad.compiler.in_place_writes import gather_patches
+from minigrad.compiler.ir import Boundary, Given, Op
 from minigrad.compiler.ir_text import as_text
 from minigrad.compiler.long_sums import widen_long_sums
-from minigrad.compiler.patches import gather_patches
+from minigrad.compiler.lowered_loops import all_ops, everywhere
 from minigrad.compiler.portable.expressions import with_portable_expressions
 from minigrad.compiler.portable.folding import fold_constants
 from minigrad.compiler.portable.plans import make_portable_plan
 from minigrad.compiler.portable.products import lay_out_products
 from minigrad.compiler.simplify import drop_unused, share_repeats, turn_products
-from minigrad.compiler.sunk_sums import sink_sums
+from minigrad.compiler.sum_after_loop import sink_sums
 from minigrad.core import CPU, Array
 
 MOST_COMPILERS = 8  # that work on one source at once
@@ -48,7 +48,7 @@ class Pass(NamedTuple):
 
 
 def _move_counters(ops: list[Op]) -> list[Op]:
-    from minigrad.compiler.cuda.placing import move_numbers_into_loops  # the CUDA back end loads on first use
+    from minigrad.compiler.cuda.scalars_to_gpu import move_numbers_into_loops  # the CUDA back end loads on first use
 
     return move_numbers_into_loops(ops)
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from minigrad.compiler.bodies import Body, all_ops, body_of
-from minigrad.compiler.buffers import CROSSING, Buffer, Kind, Op, Value, copy_into, transposed
+from minigrad.compiler.ir import CROSSING, Buffer, Kind, Op, Value, copy_into, transposed
+from minigrad.compiler.lowered_loops import Body, all_ops, body_of
 from minigrad.ops import families
 from minigrad.ops.basics import MATMUL
 

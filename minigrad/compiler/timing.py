@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.buffers import Given, Op
-from minigrad.compiler.codes import find_code
+from minigrad.compiler.code_cache import find_code
 from minigrad.compiler.cpu.program import CpuProgram
+from minigrad.compiler.ir import Given, Op
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.pipeline import make_program
 from minigrad.compiler.toolchain import CannotBuild
 from minigrad.core import CPU, run_on
 from minigrad.core.arrays import clone, set_at
+from minigrad.graph.cache_key import GraphKey
 from minigrad.graph.graphs import Graph
-from minigrad.graph.outlines import Outline
 from minigrad.graph.tracing import Sources
 from minigrad.ops import families
 
@@ -28,15 +28,15 @@ Measured = tuple[list[float], list[tuple[list[Op], float]]]  # the seconds of ea
 
 
 def time_ops(
-    graph: Graph, sources: Sources, outline: Outline, inputs: Any, answers: Sequence[Any]
+    graph: Graph, sources: Sources, graph_key: GraphKey, inputs: Any, answers: Sequence[Any]
 ) -> tuple[float, dict[Any, float]] | str:
     """The seconds of a call, and the share of each origin; or why they cannot be had."""
-    (code := find_code(graph, sources, outline)).build()
-    state, constants = list(sources.state.values()), code.given(sources, outline).arrays[len(sources.state) :]
+    (code := find_code(graph, sources, graph_key)).build()
+    state, constants = list(sources.state.values()), code.given(sources, graph_key).arrays[len(sources.state) :]
     devices = [CPU if var in sources.numbers else var.device for var in (*sources.state, *sources.arguments)]
     originals = [run_on(device, lambda xp, x: xp.asarray(x), x) for device, x in zip(devices, [*state, *inputs])]
     copies = [run_on(device, clone, array) for device, array in zip(devices, originals)]
-    given, passed = Given(copies[: len(state)] + constants, outline.callbacks), [*copies[len(state) :], *answers]
+    given, passed = Given(copies[: len(state)] + constants, graph_key.callbacks), [*copies[len(state) :], *answers]
 
     def seconds_of(call: Any, wait: Callable[[], None] = lambda: None) -> list[float]:
         times: list[float] = []
@@ -52,7 +52,7 @@ def time_ops(
 
     try:
         if isinstance(code.program, CpuProgram):
-            timed = make_program(*lower(graph, sources, code.groups_in(outline), outline.callbacks), True)
+            timed = make_program(*lower(graph, sources, code.groups_in(graph_key), graph_key.callbacks), True)
             times, spent = _on_cpu(code.program, timed, given, seconds_of)
         else:
             times, spent = _on_gpu(code.program, given, seconds_of)

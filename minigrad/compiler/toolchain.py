@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
-from minigrad.compiler import background, cache, compilers, windows
+from minigrad.compiler import background, compilers, disk_cache, windows
 from minigrad.compiler.compilers import Compiler
 from minigrad.core.errors import warn
 from minigrad.core.system import IN_A_BROWSER
@@ -75,14 +75,14 @@ def find_compiler(flags: Sequence[str] = ()) -> Compiler:
 def build(source: str, flags: Sequence[str] = (), units: Sequence[str] = ()) -> tuple[bytes, bool]:
     """The compiled source, and whether the cache lacked it. `units` are its pieces, to compile side by side."""
     compiler = find_compiler(flags)
-    if (library := cache.fetch(key := cache_key(source, compiler))) is not None:
+    if (library := disk_cache.fetch(key := cache_key(source, compiler))) is not None:
         return library, False
     if compilers.is_zig(compiler.command):
         _prepare_zig(find_compiler())
     units = [source] if background.is_current() else units or [source]
     library = _in_scratch_folder(functools.partial(_compile, units, compiler))
     with background.before_exit:
-        cache.store(key, library)
+        disk_cache.store(key, library)
     return library, True
 
 
@@ -91,8 +91,8 @@ def meanwhile(source: str, flags: Sequence[str]) -> Iterator[None]:
     """Compile into the cache while the block runs. If that fails, `load` will try for itself."""
     with ExitStack() as stack:
         process, compiler = None, find_compiler(flags)
-        is_wanted = source not in _asked_to_load and not background.is_current() and cache.folder()
-        if is_wanted and cache.fetch(key := cache_key(source, compiler)) is None:
+        is_wanted = source not in _asked_to_load and not background.is_current() and disk_cache.folder()
+        if is_wanted and disk_cache.fetch(key := cache_key(source, compiler)) is None:
             with suppress(OSError, CannotBuild):
                 if compilers.is_zig(compiler.command):
                     _prepare_zig(find_compiler())
@@ -102,11 +102,11 @@ def meanwhile(source: str, flags: Sequence[str]) -> Iterator[None]:
         if process:
             with suppress(OSError, CannotBuild):
                 _wait_for(process)
-                cache.store(key, _read(scratch))
+                disk_cache.store(key, _read(scratch))
 
 
 def open_library(library: bytes) -> ctypes.CDLL:
-    if REUSES_FILES and (path := cache.loadable_copy(library)):
+    if REUSES_FILES and (path := disk_cache.loadable_copy(library)):
         with suppress(OSError):
             return ctypes.CDLL(path)
     return _in_scratch_folder(functools.partial(_open, library))
@@ -194,7 +194,7 @@ def _wait_for(process: subprocess.Popen[bytes]) -> None:
 def _in_scratch_folder(work: Callable[[str], R]) -> R:
     """Try the system's temporary folder, then the cache's: either may be full, or not allow execution."""
     problem: Exception | None = None
-    for folder in (tempfile.gettempdir, cache.folder):
+    for folder in (tempfile.gettempdir, disk_cache.folder):
         try:
             if place := folder():
                 with background.scratch_folder(place) as scratch:

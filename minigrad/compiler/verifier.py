@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from minigrad.compiler.bodies import Body, body_of
-from minigrad.compiler.buffers import Buffer, Kind, Op, Value
+from minigrad.compiler.ir import Buffer, Kind, Op, Value
 from minigrad.compiler.ir_text import as_text
+from minigrad.compiler.lowered_loops import Body, body_of
 from minigrad.ops import families
 
 

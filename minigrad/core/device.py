@@ -10,8 +10,8 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from minigrad.core import gpu
-from minigrad.core.advisable import Advisable
 from minigrad.core.errors import DeviceError
+from minigrad.core.hint_base import Advisable
 
 __all__ = ["Device", "devices"]
 

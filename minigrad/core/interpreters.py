@@ -23,11 +23,11 @@ from minigrad.core.tensors import Node, Tensor, wrap
 R = TypeVar("R")
 
 
-class Plain:
+class EagerMode:
     """What an empty stack does."""
 
     values_known = True  # whether a tensor's values can be read
-    watches_derivatives = False  # whether the ops inside a derivative must go through the stack one by one
+    observes_derivatives = False  # whether the ops inside a derivative must go through the stack one by one
     is_mapping = False  # whether a `vmap` is running
     is_followed = True  # whether the guards of `mg.jit` cover the Python that runs now
     trusts_python_state = True  # whether a loop's body may use Python state that cannot be watched
@@ -55,8 +55,8 @@ class Plain:
         data = tensor._data
         return float(data.item()) if type(data) is np.ndarray and data.size == 1 else -math.inf
 
-    def pretend_view(self, copy: Tensor, base: Tensor) -> None:
-        """Announce that plain mode would have a view of `base` here."""
+    def note_eager_view(self, copy: Tensor, base: Tensor) -> None:
+        """Announce that eager mode would have a view of `base` here."""
 
     def sample(self, tensor: Tensor) -> Array:
         """Values that the tensor has in this call, for finding the shape of an op's result."""
@@ -87,7 +87,7 @@ class Plain:
     def host_only(self, action: str, cure: str) -> None:
         """Announce an action that only Python can take, and that compiled code could not repeat."""
 
-    def note_users_op(self) -> None:
+    def note_custom_op(self) -> None:
         """Announce an op whose forward is the user's Python."""
 
     def for_compiled_code(self, compute: Callable[[int], float], source: object) -> Callable[[int], float]:
@@ -108,11 +108,11 @@ class Plain:
         """Announce that the attributes of `holder` are about to change."""
 
 
-_PLAIN = Plain()
+_EAGER_MODE = EagerMode()
 
 
 class Interpreter:
-    """A `with` block puts one on the stack. What it does not define of `Plain`'s, it leaves to the one below."""
+    """A `with` block puts one on the stack. What it does not define of `EagerMode`'s, it leaves to the one below."""
 
     below: Interpreter | None = None
 
@@ -124,10 +124,10 @@ class Interpreter:
         mode.interpreter = self.below
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.below or _PLAIN, name)
+        return getattr(self.below or _EAGER_MODE, name)
 
     def __call__(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
-        if primitive.is_transparent and self.looks_inside(inputs):
+        if primitive.is_inlined and self.looks_inside(inputs):
             return primitive.definition(*inputs, **attrs)
         try:
             mode.interpreter = self.below
@@ -147,20 +147,20 @@ class Interpreter:
         return False
 
     @property
-    def rest(self) -> Plain:
+    def rest(self) -> EagerMode:
         """The stack below this one."""
-        return self.below or _PLAIN  # type: ignore[return-value]
+        return self.below or _EAGER_MODE  # type: ignore[return-value]
 
 
-def current() -> Plain:
-    return mode.interpreter or _PLAIN
+def current() -> EagerMode:
+    return mode.interpreter or _EAGER_MODE
 
 
 def host_only(action: str, cure: str) -> None:
     current().host_only(action, cure)
 
 
-def lasting() -> using:
+def outside_trace() -> using:
     """A block for making state that outlives the call, such as an optimizer's. No interpreter sees it."""
     return using(interpreter=None)
 

@@ -16,7 +16,7 @@ R = TypeVar("R")
 class _Mode(threading.local):
     def __init__(self) -> None:  # once in each thread
         self.grad = True  # whether ops go on the tape
-        self.fast = True  # whether fast forms may run
+        self.use_kernels = True  # whether fast forms may run
         self.interpreter: Any = None  # the top of the stack: see `interpreters.py`
         self.differentiating = 0  # inside `mg.grad` and its kin, the tick at which the outermost began
         self.stream: Any = None  # the random state of a replica or of a loader's iterable, which have their own
@@ -100,4 +100,4 @@ class definitions_only(_Switch):
     The numbers are the same, up to rounding. Works as a `with` block and as a decorator.
     """
 
-    _setting, _value = "fast", False
+    _setting, _value = "use_kernels", False

@@ -39,7 +39,7 @@ class Primitive:
     run: Callable[..., Any] | None = None  # for an op that is more than a forward: a composite, or a user's own
     definition: Any = None  # a composite's, in tensor ops
     spans_devices: bool = False  # whether its inputs may be on several
-    is_transparent: bool = False  # whether the definition may stand in for the op, derivative and all
+    is_inlined: bool = False  # whether the definition may stand in for the op, derivative and all
 
 
 PRIMITIVES: dict[str, Primitive] = {}

@@ -79,7 +79,7 @@ def mark_owners_written(owners: Iterable[Tensor]) -> None:
         x._written_at = date
 
 
-def dating_calls(tensors: Iterable[Tensor]) -> list[tuple[Any, ...]]:
+def version_bump_calls(tensors: Iterable[Tensor]) -> list[tuple[Any, ...]]:
     """`mark_written` for each, as a function and its arguments, with no Python in it."""
     now = tick()
     return [(setattr, x if x._base is None else x._base, "_written_at", now) for x in tensors]

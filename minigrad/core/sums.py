@@ -40,7 +40,7 @@ def running_type(dtype: DType, terms: int) -> DType:
     return float64 if terms > SHORT_SUM and dtype == float32 else dtype
 
 
-def stretch_of(a: Array, b: Array) -> int:
+def product_segment_length(a: Array, b: Array) -> int:
     """How much of the inner axis one product of these matrices may cover; 0 for all of it."""
     if (depth := a.shape[-1]) <= SHORT_PRODUCT or a.dtype != float32:
         return 0
@@ -53,7 +53,7 @@ def stretch_of(a: Array, b: Array) -> int:
 
 def product(xp: Any, a: Array, b: Array) -> Array:
     """`a @ b`, for two axes or more."""
-    if not (stretch := stretch_of(a, b)):
+    if not (stretch := product_segment_length(a, b)):
         return xp.matmul(a, b)
     count = a.shape[-1] // stretch
     end = count * stretch

@@ -6,6 +6,6 @@ import sys
 IN_A_BROWSER = sys.platform == "emscripten"
 
 
-def is_watched() -> bool:
+def is_interactive() -> bool:
     """Whether someone sees what is written to stderr as it comes, in a terminal or a notebook."""
     return bool(sys.stderr) and (sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"))

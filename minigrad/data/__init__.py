@@ -7,7 +7,7 @@ from minigrad.data.idx import read_idx
 from minigrad.data.indexed import Dataset, Subset, TensorDataset, random_split
 from minigrad.data.loader import DataLoader
 from minigrad.data.samplers import WeightedRandomSampler
-from minigrad.habits import hooks as _habits
+from minigrad.porting import hooks as _habits
 
 __all__ = [
     "DataLoader",

@@ -40,7 +40,7 @@ class DataLoader:
     [[0, 1], [2, 3], [4]]
     """
 
-    __unwatched__ = ("_key", "_served", "_resumes", "_provenance")  # a step may reach its loader, but not loop over it
+    __unguarded__ = ("_key", "_served", "_resumes", "_provenance")  # a step may reach its loader, but not loop over it
 
     def __init__(
         self,
@@ -263,7 +263,7 @@ class DataLoader:
 
 
 class _Run:
-    """A pass over arrays, read as stacks of equal batches. It implements `minigrad.capture.epochs.Run`."""
+    """A pass over arrays, read as stacks of equal batches. It implements `minigrad.capture.batch_loop.Run`."""
 
     def __init__(self, loader: DataLoader, source: Arrays, key: Key, first: int) -> None:
         self._loader, self._source, self._key = loader, source, key

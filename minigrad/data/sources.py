@@ -148,7 +148,7 @@ class Stream:
     place again, and gives every rank the same items.
     """
 
-    __unwatched__ = ("_groups", "_random_state")
+    __unguarded__ = ("_groups", "_random_state")
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self.iterable = iterable

@@ -10,14 +10,14 @@ import numpy as np
 
 from minigrad.core import Tensor, float64, trees
 from minigrad.core.errors import ShapeError
+from minigrad.distributions.all_reals import Laplace, Normal
 from minigrad.distributions.base import Distribution, over_last
 from minigrad.distributions.bounded import Beta, Dirichlet, Uniform
 from minigrad.distributions.compound import Independent
 from minigrad.distributions.discrete import Bernoulli, Categorical, Poisson, expected
-from minigrad.distributions.half_line import Exponential, Gamma, LogNormal
 from minigrad.distributions.multivariate import MultivariateNormal, log_determinant, times
 from minigrad.distributions.parameters import spread
-from minigrad.distributions.whole_line import Laplace, Normal
+from minigrad.distributions.positive_reals import Exponential, Gamma, LogNormal
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.elementwise import broadcast_shapes, chain
 from minigrad.ops.joining import stack

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 from minigrad.compiler import background, toolchain
 from minigrad.core.locks import new_lock
 from minigrad.eager import notices
-from minigrad.fast.scratch import keep_freed_memory
+from minigrad.numpy_kernels.scratch import keep_freed_memory
 
 MOST_KERNELS = 512
 

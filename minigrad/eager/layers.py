@@ -1,6 +1,6 @@
 """The ops whose kernels are traced from their own definitions, and what counts as a row for each.
 
-Each public function here is the `forward` or the `backward` of a `KernelForm`, with the op as its first argument.
+Each public function here is the `forward` or the `backward` of a `CompiledKernel`, with the op as its first argument.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from minigrad.core.arrays import is_all_finite
 from minigrad.eager import cache
 from minigrad.eager.kernels import gradients_on_rows, run_on_rows
 from minigrad.eager.tiles import FLAT_TILE, best_tile, rows_in_a_tile
-from minigrad.graph.outlines import frozen
+from minigrad.graph.cache_key import frozen
 from minigrad.nn.functional.activations import LOG_SOFTMAX
 from minigrad.ops.logic import where
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from minigrad.compiler.toolchain import CannotBuild
-from minigrad.core.system import IN_A_BROWSER, is_watched
+from minigrad.core.system import IN_A_BROWSER, is_interactive
 
 QUIET_SECONDS = 0.5  # of compiling, before anything is shown
 SECONDS_WORTH_A_COMPILER = 20.0  # of running large ops without one
@@ -25,7 +25,7 @@ _has_offered_the_cure = False
 def compiling(name: str) -> Iterator[None]:
     """A net's first step compiles many small kernels. A terminal or a notebook shows each one while it is made."""
     global _seconds_compiling
-    line = f"minigrad: compiling {name}" if _seconds_compiling > QUIET_SECONDS and is_watched() else ""
+    line = f"minigrad: compiling {name}" if _seconds_compiling > QUIET_SECONDS and is_interactive() else ""
     started = time.monotonic()
     if line:
         print(line, end="", file=sys.stderr, flush=True)

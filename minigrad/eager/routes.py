@@ -14,7 +14,7 @@ from typing import Any
 
 from minigrad.autodiff.models import Parameter
 from minigrad.core import PRIMITIVES, Primitive, Tensor
-from minigrad.core.fast_forms import KERNELS, MANY_ELEMENTS, ON_DEMAND, KernelForm, register
+from minigrad.core.kernel_registry import COMPILED_KERNELS, MANY_ELEMENTS, ON_DEMAND, CompiledKernel, register
 from minigrad.core.slots import are_alike, owner_of
 from minigrad.nn.functional.activations import GELU, LOG_SOFTMAX, SOFTMAX, TANH_GELU
 from minigrad.nn.functional.attention import ATTENTION, MASKED_ATTENTION
@@ -57,7 +57,7 @@ def _later(module: str, name: str) -> Callable[..., Any]:
 def _route(op: Primitive, module: str, name: str, suits: Callable[..., bool], least_size: int = LARGE) -> None:
     """Send the calls that `suits` accepts to the function `name`, and their derivatives to `name_vjp`."""
     forward, backward = (partial(_later(module, each), op) for each in (name, f"{name}_vjp"))
-    KERNELS[op] = KernelForm(forward, backward, least_size, suits)
+    COMPILED_KERNELS[op] = CompiledKernel(forward, backward, least_size, suits)
 
 
 def _always(*inputs: Tensor, **attrs: Any) -> bool:
@@ -146,7 +146,7 @@ for _op in list(PRIMITIVES.values()):
     if _op.run is on_a_kernel_if_large:
         _route(_op, "layers", "elementwise", _need_no_broadcast, MANY_ELEMENTS)
     elif _op.family is families.ELEMENTWISE and _op.vjp and _op.name not in _TRIVIAL:
-        KERNELS[_op] = KernelForm(None, partial(_later("layers", "elementwise_vjp"), _op), MANY_ELEMENTS)
+        COMPILED_KERNELS[_op] = CompiledKernel(None, partial(_later("layers", "elementwise_vjp"), _op), MANY_ELEMENTS)
 
 register("large_update", "numpy", _later("updates", "job_for"))
 ON_DEMAND["update_elements"] = "minigrad.eager.single_updates"  # `minigrad.optim` loads on first use

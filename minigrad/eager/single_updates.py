@@ -8,7 +8,7 @@ import numpy as np
 
 from minigrad.compiler.cuda import updates as on_a_gpu
 from minigrad.core import Array, Tensor, float64, run_on
-from minigrad.core.fast_forms import register
+from minigrad.core.kernel_registry import register
 from minigrad.core.slots import array_of, mark_written, owner_of, set_scalar
 from minigrad.eager.cache import cached
 from minigrad.eager.kernels import WORK_FOR_A_PART, roles_of, trace

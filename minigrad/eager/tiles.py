@@ -20,17 +20,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.compiler import toolchain
-from minigrad.compiler.buffers import Buffer
-from minigrad.compiler.codes import collector_paused, likely_to_vary
+from minigrad.compiler.code_cache import collector_paused, likely_to_vary
 from minigrad.compiler.cpu import threads
 from minigrad.compiler.cpu.emit import FIRST_SLOT
 from minigrad.compiler.cpu.program import DENSE_AND_ALIGNED, address_of
+from minigrad.compiler.ir import Buffer
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.memory import ALIGNMENT
 from minigrad.compiler.pipeline import make_cpu_program
 from minigrad.eager.libraries import Library
+from minigrad.graph.cache_key import GraphKey
 from minigrad.graph.graphs import Graph
-from minigrad.graph.outlines import Outline
 from minigrad.graph.tracing import Sources
 
 MOST_PARTS = 32
@@ -102,11 +102,11 @@ class TileProgram(Library):
     def __init__(self, graph: Graph, roles: Sequence[Role], tile_rows: int) -> None:
         self.tile_rows, self._roles = tile_rows, list(roles)
         # Most floats become inputs, so that a new `eps` or `momentum` finds the same code in the cache.
-        outline = Outline(graph)
-        constants = list(outline.constants.items())
-        free = [constants[i] for i in sorted(likely_to_vary(outline))]
+        graph_key = GraphKey(graph)
+        constants = list(graph_key.constants.items())
+        free = [constants[i] for i in sorted(likely_to_vary(graph_key))]
         with collector_paused():
-            ops, boundary = lower(graph, Sources(list(graph.inputs)), [[var] for var, _ in free], outline.callbacks)
+            ops, boundary = lower(graph, Sources(list(graph.inputs)), [[var] for var, _ in free], graph_key.callbacks)
             self._program = make_cpu_program(ops, boundary, most_threads=1)
 
         listing = self._program.listing

@@ -10,12 +10,12 @@ from minigrad.core import CPU
 from minigrad.eager.cache import cached
 from minigrad.eager.kernels import WORK_FOR_A_PART, roles_of
 from minigrad.eager.tiles import FLAT_TILE, Job, count_parts, program_for
-from minigrad.fast.recipes import Recipe
+from minigrad.graph.cache_key import GraphKey
 from minigrad.graph.graphs import Call, Graph, Var
-from minigrad.graph.outlines import Outline
+from minigrad.numpy_kernels.flat_programs import FlatProgram
 
 
-def _graph_of(recipe: Recipe, registers: Mapping[int, np.ndarray]) -> Graph:
+def _graph_of(recipe: FlatProgram, registers: Mapping[int, np.ndarray]) -> Graph:
     """The recipe's steps on whole values, for one tile. Each of `registers` is an input."""
     inputs = {i: Var((FLAT_TILE,) * (i in recipe.whole), x.dtype, CPU) for i, x in registers.items()}
     graph, values = Graph(list(inputs.values())), dict(inputs)
@@ -29,11 +29,11 @@ def _graph_of(recipe: Recipe, registers: Mapping[int, np.ndarray]) -> Graph:
     return graph
 
 
-def job_for(recipe: Recipe, registers: Mapping[int, np.ndarray]) -> Job | None:
+def job_for(recipe: FlatProgram, registers: Mapping[int, np.ndarray]) -> Job | None:
     """The call that writes the new values into those `registers` that are targets. Register 1 is the gradient."""
     graph, arrays = _graph_of(recipe, registers), list(registers.values())
     roles = roles_of([i in recipe.whole for i in registers])
-    program = cached(Outline(graph).key, "an optimizer's update", lambda: program_for(graph, roles, FLAT_TILE))
+    program = cached(GraphKey(graph).key, "an optimizer's update", lambda: program_for(graph, roles, FLAT_TILE))
     if program is None:
         return None
     size = registers[1].size

@@ -4,7 +4,7 @@ from minigrad.explain.anomalies import detect_anomaly
 from minigrad.explain.diagnosis import Diagnosis, diagnose
 from minigrad.explain.drawing import Drawing, draw
 from minigrad.explain.monitor import Monitor
-from minigrad.explain.overview import Summary, summary
+from minigrad.explain.summary_table import Summary, summary
 from minigrad.explain.symptoms import Finding
 
 __all__ = ["Diagnosis", "Drawing", "Finding", "Monitor", "Summary", "detect_anomaly", "diagnose", "draw", "summary"]

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from minigrad.autodiff.bundles import Bundle
 from minigrad.autodiff.models import Parameter
+from minigrad.autodiff.multiple_outputs import Bundle
 from minigrad.core import Device, Node, Primitive, Tensor, apply, host_only, trees, wrap
 from minigrad.core.errors import AnomalyError, user_line
 from minigrad.core.slots import mention, name_of, node_of, node_or_leaf, owner_of, unmapped
 from minigrad.explain.probing import Observer, values_of
 from minigrad.explain.tapes import op_node, source_of
 from minigrad.nn.module import Module
-from minigrad.nn.places import path_of, running_modules, title_of
+from minigrad.nn.module_paths import path_of, running_modules, title_of
 from minigrad.ops import families
 from minigrad.ops.elementwise import UNKNOWN_SLOPE
 from minigrad.ops.logic import where

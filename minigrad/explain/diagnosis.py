@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from minigrad.core import Tensor, enable_grad, host_only, lasting
+from minigrad.core import Tensor, enable_grad, host_only, outside_trace
 from minigrad.core.errors import ShapeError
 from minigrad.explain.evidence import Evidence
 from minigrad.explain.probing import require_module, unchanged
@@ -68,8 +68,8 @@ def diagnose(model: Module, loss: Tensor | Callable[[], Tensor]) -> Diagnosis:
     ['missing_activation']
     """
     require_module("mg.diagnose", model)
-    host_only("mg.diagnose", "Call it outside the function, on a loss that the plain model computes.")
-    with lasting(), unchanged(model) if callable(loss) else nullcontext():
+    host_only("mg.diagnose", "Call it outside the function, on a loss that the eager model computes.")
+    with outside_trace(), unchanged(model) if callable(loss) else nullcontext():
         if callable(loss):
             with enable_grad():
                 loss = loss()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from minigrad.autodiff.models import Parameter
-from minigrad.core import Tensor, host_only, lasting
+from minigrad.core import Tensor, host_only, outside_trace
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import name_of, node_of
 from minigrad.core.system import IN_A_BROWSER
@@ -16,7 +16,7 @@ from minigrad.explain.folding import Box, fold
 from minigrad.explain.tapes import Names, inputs_of, key_of, op_of, owners_of, read_tape
 from minigrad.files.atomic import FilePath
 from minigrad.nn.module import Module
-from minigrad.nn.places import title_of
+from minigrad.nn.module_paths import title_of
 from minigrad.text import counted, printable
 
 _LEAF, _CONSTANT, _OP, _MODULE = "#cfe3f7", "#eeeeee", "#ffffff", "#fde9c4"
@@ -81,7 +81,7 @@ def draw(tensor: Tensor, names: Module | Mapping[str, Tensor] | None = None, *, 
         raise TypeError("mg.draw's names is a model, or a dict from names to tensors such as {'w': w}.")
     if max_nodes < 1:
         raise ValueError(f"max_nodes must be at least 1, but got {max_nodes}.")
-    host_only("mg.draw", "Draw a result of the plain function.")
+    host_only("mg.draw", "Draw a result that was computed without mg.jit.")
     leaves, results = read_tape("mg.draw", tensor)
     known = Names([names] if isinstance(names, Module) else owners_of(leaves))
     labels = {key: " = ".join(paths) for key, paths in known.paths.items()}
@@ -98,7 +98,7 @@ def _shown(box: Box) -> Tensor:
 def _scalar_gradients(root: Tensor, boxes: list[Box]) -> Mapping[int, Tensor]:
     scalars = [x for x in map(_shown, boxes) if x.size == 1 and x.requires_grad]
     if root.size == 1 and scalars:
-        with lasting(), suppress(TapeError):  # after an optimizer step, the graph is still worth seeing
+        with outside_trace(), suppress(TapeError):  # after an optimizer step, the graph is still worth seeing
             grads = root.backward(keep=scalars, retain_graph=True)
             return {x.id: grads[x] for x in scalars if x in grads}
     return {}

@@ -22,7 +22,7 @@ from minigrad.core.errors import (
 )
 from minigrad.explain.probing import tensors_in
 from minigrad.nn.module import Module
-from minigrad.nn.places import path_of, running_modules, title_of
+from minigrad.nn.module_paths import path_of, running_modules, title_of
 from minigrad.ops.operands import Proxy
 
 _TUPLE = "Recurrent and attention layers return a tuple: unpack it, as in `x, _ = lstm(x)`, and pass on x."

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from minigrad.autodiff.bundles import Bundle
+from minigrad.autodiff.multiple_outputs import Bundle
 from minigrad.core import Interpreter, Tensor, trees, wrap
 from minigrad.core.slots import array_of, unmapped
 from minigrad.nn.module import Module
@@ -17,7 +17,7 @@ from minigrad.ops.undo import Undo
 class Observer(Interpreter):
     """Sees every op and every derivative, and changes none. Under one, jitted functions run op by op."""
 
-    watches_derivatives = True
+    observes_derivatives = True
 
     def looks_inside(self, inputs: tuple[Tensor, ...]) -> bool:
         return True

@@ -6,8 +6,8 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from minigrad.autodiff.bundles import PICK
 from minigrad.autodiff.models import Parameter, walk
+from minigrad.autodiff.multiple_outputs import PICK
 from minigrad.core import Node, Tensor
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import node_of, node_or_leaf
@@ -63,7 +63,7 @@ def read_tape(caller: str, root: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         if op_of(tensor) == "mg.jit":
             raise TapeError(
                 f"{caller} needs the tape behind this tensor, but a result of mg.jit has none.",
-                "Compute it with the plain function.",
+                "Compute it without mg.jit.",
             )
         for x in inputs_of(tensor):
             if key_of(x) not in found:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from minigrad.compiler.bodies import all_ops, move_to
-from minigrad.compiler.buffers import Boundary, Buffer, Kind, Op
 from minigrad.compiler.c_text import block, c_type, literal
+from minigrad.compiler.ir import Boundary, Buffer, Kind, Op
+from minigrad.compiler.lowered_loops import all_ops, move_to
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.pipeline import PORTABLE_PASSES, plan_for_export, run_passes
 from minigrad.compiler.portable.emit import FunctionBody, has_c, place_of, scratch_name

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.core import Tensor
-from minigrad.watching import trust
+from minigrad.guards import trust
 
 _SMOOTH = ("add", "sub", "mul", "truediv", "pow")
 _STEPWISE = ("floordiv", "mod", "and", "or", "xor", "rshift")

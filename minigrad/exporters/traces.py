@@ -14,17 +14,17 @@ from minigrad.capture.arguments import Arguments, Static, describe, rebuild
 from minigrad.capture.jitted import unwrapped
 from minigrad.capture.origins import LocatingTracer
 from minigrad.capture.progress import Progress
-from minigrad.capture.runs import Choices, Run
+from minigrad.capture.trace_attempt import Choices, TraceAttempt
 from minigrad.core import CPU, Array, Tensor, float64, trees
 from minigrad.core.arrays import address, to_host
 from minigrad.core.errors import JitError, ShapeError, user_line
 from minigrad.core.slots import is_scalar, set_scalar
+from minigrad.graph.cache_key import GraphKey
 from minigrad.graph.graphs import Call, Graph, Var
-from minigrad.graph.outlines import Outline
 from minigrad.graph.tracing import ASK, Sources
+from minigrad.guards.guard_kinds import Guard, most_telling
 from minigrad.nn.module import Module
 from minigrad.ops.operands import scalar
-from minigrad.watching.watches import Watch, most_telling
 
 ONLY_A_RATE = "Make the rate an argument of the function, and compute it in the program that calls the file."
 _KEEP_IN_A_TENSOR = (
@@ -88,28 +88,28 @@ class Subject:
         with ExitStack() as undoing:
             self._run([_with_rows(x, None) for x in self.examples], undoing)
 
-    def _run(self, inputs: list[Tensor], undoing: ExitStack) -> Run:
+    def _run(self, inputs: list[Tensor], undoing: ExitStack) -> TraceAttempt:
         args, nothing = rebuild(self._spec, iter(inputs)), describe({}, [])
         names = self._signature.named(self._spec, nothing, ())
         arguments = Arguments(args, {}, ("tree", tuple, None, None, self._spec, nothing), inputs, names)
         tracer = _ExportTracer(Progress(""))
-        run = Run(self.function, arguments, Choices({}, is_frozen=self._is_frozen), tracer)
+        run = TraceAttempt(self.function, arguments, Choices({}, is_frozen=self._is_frozen), tracer)
         undoing.callback(run.close)
         undoing.callback(run.undo)
         if run.error is not None:
             raise run.error
         if run.result.logs:
-            raise _cannot_follow(f"{run.reach.root.line}: it changes a list, by appending to it", _KEEP_IN_A_TENSOR)
-        if run.reach.doubts and not self._is_frozen:
-            source, problem, is_volatile = run.reach.doubts[0]
+            raise _cannot_follow(f"{run.read_set.root.line}: it changes a list, by appending to it", _KEEP_IN_A_TENSOR)
+        if run.read_set.doubts and not self._is_frozen:
+            source, problem, is_volatile = run.read_set.doubts[0]
             cure = _TAKE_OUTSIDE if is_volatile else _PASS_IT_IN
             raise _cannot_follow(f"{source.line}: {source.label} {problem}", cure)
         if run.result.new_object:
             cure = "Return tensors in a tuple, a dict or a dataclass, or register the class with mg.tree.register."
-            raise _cannot_follow(f"{run.reach.root.line}: it returns a new {run.result.new_object}", cure)
+            raise _cannot_follow(f"{run.read_set.root.line}: it returns a new {run.result.new_object}", cure)
         return run
 
-    def _finish(self, run: Run) -> Traced:
+    def _finish(self, run: TraceAttempt) -> Traced:
         tracer, result = run.tracer, run.result
         graph, sources = tracer.finish([]), tracer.sources
         stand_ins = result.wrap([np.broadcast_to(np.ones((), var.dtype), var.shape) for var in result.vars])
@@ -139,7 +139,7 @@ class _ExportTracer(LocatingTracer):
         self.has_refused = True
         if any(map(is_scalar, self._arguments)):
             cure += " A number among the arguments is an input: to fix it instead, use functools.partial."
-        raise JitError(f"mg.export cannot record {action}.", cure, f"{user_line()}:")
+        raise JitError(f"mg.export cannot trace {action}.", cure, f"{user_line()}:")
 
     def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> Tensor:
         if source is not None:
@@ -149,7 +149,7 @@ class _ExportTracer(LocatingTracer):
 
 def calls_in(graph: Graph) -> list[Call]:
     """With those in the bodies of its loops."""
-    return [call for each in Outline(graph).graphs for call in each.calls]
+    return [call for each in GraphKey(graph).graphs for call in each.calls]
 
 
 def _on_host(array: Array) -> np.ndarray:
@@ -201,9 +201,9 @@ def _constant(graph: Graph, value: Any) -> Var:
     return var
 
 
-def _name_by_path(run: Run) -> None:
+def _name_by_path(run: TraceAttempt) -> None:
     """A tensor of a module gets its path in the outermost one."""
-    modules = [x for x in run.reach.seen.values() if isinstance(x, Module)] if run.reach else []
+    modules = [x for x in run.read_set.seen.values() if isinstance(x, Module)] if run.read_set else []
     for module in sorted(modules, key=lambda module: len(list(module.modules()))):
         for path, tensor in (*module.named_parameters(), *module.named_buffers()):
             if (traced := run.tracer.state.get(tensor)) and traced.memory.home:
@@ -212,12 +212,12 @@ def _name_by_path(run: Run) -> None:
 
 def _essence(traced: Traced) -> object:
     """It is equal for two traces only if they compute the same from the same state."""
-    outline = Outline(traced.graph)
-    constants = [data.tobytes() for data in outline.constants.values()]
-    return outline.key, constants, traced.addresses
+    graph_key = GraphKey(traced.graph)
+    constants = [data.tobytes() for data in graph_key.constants.values()]
+    return graph_key.key, constants, traced.addresses
 
 
-def _changes_python(changes: list[Watch]) -> JitError:
+def _changes_python(changes: list[Guard]) -> JitError:
     source = most_telling(changes).source
     return _cannot_follow(f"{source.line}: it changes {source.label}", _KEEP_IN_A_TENSOR)
 

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from minigrad.autodiff.bundles import put_all_on_tape
-from minigrad.autodiff.singularities import is_users
+from minigrad.autodiff.multiple_outputs import put_all_on_tape
+from minigrad.autodiff.singularities import is_custom_op
 from minigrad.core import (
     CPU,
     AbstractArray,
@@ -27,9 +27,9 @@ from minigrad.core import (
     Primitive,
     Tensor,
     apply,
-    lasting,
     mode,
     no_grad,
+    outside_trace,
     require,
     run_on,
     tick,
@@ -52,10 +52,10 @@ from minigrad.core.slots import (
     unmapped,
     written_at,
 )
+from minigrad.graph.analysis import difference, roots_of
+from minigrad.graph.cache_key import frozen
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.layouts import OVERWRITE, STRIDED, Layout, view_layout
-from minigrad.graph.outlines import frozen
-from minigrad.graph.questions import difference, roots_of
 from minigrad.ops import families
 from minigrad.ops.copies import TRANSFER
 from minigrad.ops.operands import scalar
@@ -70,8 +70,8 @@ class Memory:
     current: Var
     home: Var | None = None  # the input that it started as, if it outlives the call
     writes: int = 0
-    is_choice: bool = False  # whether it is a copy of one of two tensors, where plain mode has that tensor itself
-    pretends: tuple[Memory, int] | None = None  # if plain mode has a view here: of what, and after how many writes
+    is_choice: bool = False  # whether it is a copy of one of two tensors, where eager mode has that tensor itself
+    pretends: tuple[Memory, int] | None = None  # if eager mode has a view here: of what, and after how many writes
 
 
 class TracedArray(AbstractArray):
@@ -143,7 +143,7 @@ def _unfollowed(function: Callable[..., Any], *args: Any) -> Any:
 class Tracer(Interpreter):
     """`locate` gives each call its origin."""
 
-    values_known, watches_derivatives = False, True
+    values_known, observes_derivatives = False, True
 
     def __init__(self, locate: Callable[[], object] = NoneType) -> None:
         self.started_at, self.graph, self.sources = tick(), Graph(), Sources()
@@ -154,7 +154,7 @@ class Tracer(Interpreter):
         self.tensors: list[weakref.ref[Tensor]] = []  # all that it has made
         self.has_loops = self.has_run_users_ops = False
         self.makes_assumptions = False  # whether a check may send a call back to eager mode
-        self.asks_at_once = False  # whether schedules are asked where plain mode asks them, for this call
+        self.asks_at_once = False  # whether schedules are asked where eager mode asks them, for this call
         self.has_refused = False  # even if the function caught the error
         self.locate, self.known_shapes = locate, dict[object, Any]()
         self._arguments: dict[Tensor, TracedArray] = {}
@@ -214,14 +214,14 @@ class Tracer(Interpreter):
         else:
             count, earlier = array_of(counter), memory.writes  # steps earlier in the same call
             self.sources.host[var] = lambda: compute(int(count) + earlier)
-        with lasting():
+        with outside_trace():
             answer = np.asarray(self.sources.host[var](), float64) if self.asks_at_once else None
         return scalar(wrap(self._input(var, "rate", answer), CPU))
 
     def note_assumption(self) -> None:
         self.makes_assumptions = True
 
-    def note_users_op(self) -> None:
+    def note_custom_op(self) -> None:
         self.has_run_users_ops = True
 
     def answers(self) -> list[Array]:
@@ -230,7 +230,7 @@ class Tracer(Interpreter):
 
     def host_only(self, action: str, cure: str) -> NoReturn:
         self.has_refused = True
-        raise JitError(f"mg.jit cannot record {action}.", cure, f"{user_line()}:")
+        raise JitError(f"mg.jit cannot trace {action}.", cure, f"{user_line()}:")
 
     def depends_on(self, tensor: Tensor, read: Callable[[Tensor], object]) -> None:
         real = [x for x in (tensor, owner_of(tensor)) if not isinstance(array_of(x), AbstractArray)]
@@ -241,7 +241,7 @@ class Tracer(Interpreter):
         for var in [None] if roots is None else roots - self.graph.constants.keys():
             if var is None or not self._can_stay_fixed(var, action, cure):
                 self.host_only(action, cure)
-            self.fixed[var] = f"{user_line()}: mg.jit cannot record {action}.", cure
+            self.fixed[var] = f"{user_line()}: mg.jit cannot trace {action}.", cure
         return to_host(self.sample(tensor))
 
     def _can_stay_fixed(self, var: Var, action: str, cure: str) -> bool:
@@ -262,7 +262,7 @@ class Tracer(Interpreter):
     def gave_nan(self, node: Node, places: Tensor) -> None:
         """An observer below would find no values."""
 
-    def pretend_view(self, copy: Tensor, base: Tensor) -> None:
+    def note_eager_view(self, copy: Tensor, base: Tensor) -> None:
         memory = self._traced(unmapped(base)).memory
         self._traced(unmapped(copy)).memory.pretends = memory.pretends or (memory, memory.writes)
 
@@ -351,8 +351,8 @@ class Tracer(Interpreter):
         if call.primitive.family is families.LOOP:
             is_tuple, results, self.has_loops = True, call.attrs["loop"].results, True
         elif definition is None:
-            if is_users(call.primitive):
-                self.note_users_op()
+            if is_custom_op(call.primitive):
+                self.note_custom_op()
             is_tuple, results = self._run_for_shapes(call, inputs)
         else:
             if (body := _bodies.get(key := (call.primitive, frozen(call.attrs), *map(type_of, inputs)))) is None:
@@ -390,7 +390,7 @@ class Tracer(Interpreter):
 
     def _sample(self, wanted: Var) -> Array:
         samples, pending = self._samples, [wanted]
-        with lasting():
+        with outside_trace():
             while pending:
                 if (var := pending.pop()) in samples:
                     continue
@@ -481,7 +481,7 @@ def graph_of(function: Callable[..., Any], examples: Sequence[Tensor]) -> Graph:
     inputs = [set_scalar(wrap(array_of(x), x.device), is_scalar(x)) for x in examples]
     for x in inputs:
         tracer.add_argument(array_of(x), x.device, x)
-    with lasting(), no_grad(), tracer:
+    with outside_trace(), no_grad(), tracer:
         result = contextvars.Context().run(function, *inputs)  # a refusal here is not the jitted function's
     graph = tracer.finish(trees.leaves(result))
     graph.returns_tuple = type(result) is tuple

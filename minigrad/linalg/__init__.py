@@ -1,11 +1,11 @@
 """Norms and matrix factorisations, as in `np.linalg`. Leading axes are batches."""
 
+from minigrad.linalg.eigh_and_svd import eigh, eigvalsh, svd, svdvals
 from minigrad.linalg.least_squares import lstsq, matrix_rank, pinv
 from minigrad.linalg.norms import matrix_norm, norm, vector_norm
-from minigrad.linalg.orthogonal import qr
 from minigrad.linalg.powers import matrix_exp, matrix_power
 from minigrad.linalg.products import cross, diagonal, outer, trace
-from minigrad.linalg.spectra import eigh, eigvalsh, svd, svdvals
+from minigrad.linalg.qr_factorisation import qr
 from minigrad.linalg.systems import cholesky, det, inv, slogdet, solve, solve_triangular
 from minigrad.ops.products import matmul, tensordot, vecdot
 from minigrad.ops.views import matrix_transpose

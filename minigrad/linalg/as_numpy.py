@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 from minigrad.core import Tensor
-from minigrad.linalg import least_squares, spectra, systems
-from minigrad.linalg.spectra import from_triangle
+from minigrad.linalg import eigh_and_svd, least_squares, systems
+from minigrad.linalg.eigh_and_svd import from_triangle
 from minigrad.ops.operands import TensorLike
 
 
@@ -17,16 +17,16 @@ def cholesky(a: TensorLike, /, *, upper: bool = False) -> Tensor:
     return systems.cholesky(from_triangle("cholesky", a, "U" if upper else "L"), upper=upper)
 
 
-def eigh(a: TensorLike, UPLO: str = "L") -> spectra.EighResult:
-    return spectra.eigh(a, UPLO)
+def eigh(a: TensorLike, UPLO: str = "L") -> eigh_and_svd.EighResult:
+    return eigh_and_svd.eigh(a, UPLO)
 
 
 def eigvalsh(a: TensorLike, UPLO: str = "L") -> Tensor:
-    return spectra.eigvalsh(a, UPLO)
+    return eigh_and_svd.eigvalsh(a, UPLO)
 
 
 def svd(a: TensorLike, full_matrices: bool = True, compute_uv: Any = True, hermitian: bool = False) -> Any:
-    return spectra.svd(_as_read("svd", a, hermitian), full_matrices, compute_uv)
+    return eigh_and_svd.svd(_as_read("svd", a, hermitian), full_matrices, compute_uv)
 
 
 def pinv(a: TensorLike, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Tensor:

@@ -9,8 +9,8 @@ import numpy as np
 
 from minigrad.core import Array, Tensor, apply, define, float64, no_grad
 from minigrad.core.errors import ShapeError
+from minigrad.linalg.eigh_and_svd import svd, svdvals
 from minigrad.linalg.shared import matrices, thin_svd
-from minigrad.linalg.spectra import svd, svdvals
 from minigrad.ops import families
 from minigrad.ops.checks import check_range
 from minigrad.ops.copies import cast

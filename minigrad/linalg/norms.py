@@ -6,8 +6,8 @@ import math
 
 from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError
+from minigrad.linalg.eigh_and_svd import svdvals
 from minigrad.linalg.shared import matrices
-from minigrad.linalg.spectra import svdvals
 from minigrad.ops.axes import Axes, some_axes, takes_axis
 from minigrad.ops.logic import isfinite, where
 from minigrad.ops.operands import TensorLike, promote

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from minigrad.core import Array, Primitive, Tensor, apply, define
 from minigrad.core.errors import ShapeError
-from minigrad.habits.hooks import advised
 from minigrad.linalg.shared import factorisation, identity, square, thin_svd
 from minigrad.ops import families
 from minigrad.ops.diagonals import tril, triu
@@ -14,6 +13,7 @@ from minigrad.ops.elementwise import broadcast_shapes, chain
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, promote
 from minigrad.ops.ordering import flip
+from minigrad.porting.hooks import advised
 
 
 def _cofactors(xp: Any, a: Array) -> Array:

@@ -17,8 +17,8 @@ from minigrad.core import Tensor, host_only, no_grad, trees
 from minigrad.core.errors import ShapeError, TapeError
 from minigrad.core.slots import fits, name_of, set_name, set_result, unmapped
 from minigrad.nn.containers import Sequential
-from minigrad.nn.likeness import require_alike
 from minigrad.nn.module import Module
+from minigrad.nn.same_architecture import require_alike
 from minigrad.ops.axes import one_axis
 from minigrad.ops.creation import zeros
 from minigrad.ops.joining import stack

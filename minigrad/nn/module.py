@@ -13,9 +13,9 @@ from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, Tracked, as_dty
 from minigrad.core.errors import DTypeError
 from minigrad.core.slots import name_of, set_name
 from minigrad.files.loading import UnmatchedKeys, load_values
-from minigrad.habits.hooks import advised
 from minigrad.ops import writes
 from minigrad.ops.operands import TensorLike
+from minigrad.porting.hooks import advised
 from minigrad.transforms.rebinding import Rebinding
 
 if TYPE_CHECKING:

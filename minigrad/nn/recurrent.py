@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from minigrad.autodiff.by_definition import transparent
+from minigrad.autodiff.by_definition import inlined_composite
 from minigrad.core import DeviceLike, DTypeLike, Tensor, apply, bool_
 from minigrad.core.errors import ShapeError
-from minigrad.core.fast_forms import may_use_kernels
+from minigrad.core.kernel_registry import may_use_kernels
 from minigrad.core.slots import are_alike
 from minigrad.nn import functional as F
 from minigrad.nn.functional.lengths import steps_within
@@ -86,7 +86,7 @@ def _recurrence(x: Tensor, is_real: Tensor, *rest: Tensor, advance: Advance, sta
 
 
 # As one op, a whole layer can run on kernels in eager mode.
-RECURRENCE = transparent("recurrence", _recurrence)
+RECURRENCE = inlined_composite("recurrence", _recurrence)
 
 
 def _as_one_op(

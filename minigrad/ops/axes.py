@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from minigrad.core.errors import AxisError, ShapeError
-from minigrad.habits.hooks import F, advised
+from minigrad.porting.hooks import F, advised
 
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]

@@ -8,12 +8,12 @@ import numpy as np
 
 from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError
-from minigrad.habits.hooks import advised
 from minigrad.ops.axes import one_axis
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.repeats import pad
 from minigrad.ops.views import moveaxis
+from minigrad.porting.hooks import advised
 
 __all__ = ["diag", "diagonal", "trace", "tril", "triu"]
 

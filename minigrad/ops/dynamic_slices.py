@@ -11,8 +11,8 @@ from minigrad.core import Tensor, apply, int64
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.ops.axes import ShapeLike, integers
 from minigrad.ops.checks import check_range
+from minigrad.ops.data_movement import GATHER, PUT
 from minigrad.ops.logic import where
-from minigrad.ops.moves import GATHER, PUT
 from minigrad.ops.operands import Proxy, TensorLike, as_tensor, promote
 from minigrad.ops.views import broadcast_to
 

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from minigrad.core import Tensor
-from minigrad.ops import creation, einstein, joining, repeats, views
+from minigrad.ops import creation, einstein_summation, joining, repeats, views
 
 _MODULE = "einops._backends"
 
@@ -22,7 +22,11 @@ def _backend(base: Any) -> type:
     class MinigradBackend(base):  # type: ignore[misc]
         framework_name = "minigrad"
         from_numpy, to_numpy = staticmethod(creation.tensor), staticmethod(Tensor.numpy)
-        arange, tile, einsum = staticmethod(creation.arange), staticmethod(repeats.tile), staticmethod(einstein.einsum)
+        arange, tile, einsum = (
+            staticmethod(creation.arange),
+            staticmethod(repeats.tile),
+            staticmethod(einstein_summation.einsum),
+        )
         stack_on_zeroth_dimension, concat = staticmethod(joining.stack), staticmethod(joining.concatenate)
         add_axis = staticmethod(views.expand_dims)
 

@@ -12,7 +12,7 @@ import numpy as np
 from minigrad.core import Array, Primitive, Tensor, apply, bool_, define, each, mode, put_on_tape
 from minigrad.core.arrays import compute, has_nan
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.fast_forms import KERNELS, MANY_ELEMENTS, attempt_kernel
+from minigrad.core.kernel_registry import COMPILED_KERNELS, MANY_ELEMENTS, attempt_kernel
 from minigrad.core.slots import are_alike, array_of, set_scalar
 from minigrad.ops import families
 from minigrad.ops.copies import COPY
@@ -38,7 +38,7 @@ def on_a_kernel_if_large(primitive: Primitive, inputs: tuple[Tensor, ...], attrs
     for x in inputs:
         arrays.append(array_of(x))
     is_large = arrays[0].size >= MANY_ELEMENTS or arrays[-1].size >= MANY_ELEMENTS
-    if is_large and mode.fast and (result := attempt_kernel(KERNELS[primitive], inputs, attrs)):
+    if is_large and mode.use_kernels and (result := attempt_kernel(COMPILED_KERNELS[primitive], inputs, attrs)):
         return put_on_tape(primitive, inputs, attrs, *result)
     return put_on_tape(primitive, inputs, attrs, compute(primitive, device, arrays, attrs))
 
@@ -127,7 +127,7 @@ def chain(g: TensorLike, slope: TensorLike) -> Tensor:
     """The chain rule's `g * slope`, except that a zero `g` gives zero even if the slope is infinite or NaN.
 
     So the branch that `where(x > 0, log(x), 0)` did not take cannot spoil the gradient.
-    Where zero is not the right answer, the sweep puts NaN in its place: see `autodiff/chance_zeros.py`.
+    Where zero is not the right answer, the sweep puts NaN in its place: see `autodiff/zero_times_infinity.py`.
     """
     return run_pair(CHAIN, g, slope)
 

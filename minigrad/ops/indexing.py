@@ -16,9 +16,9 @@ from minigrad.core.errors import DeviceError, ShapeError
 from minigrad.core.slots import array_of, is_scalar
 from minigrad.ops.checks import check_range
 from minigrad.ops.copies import copy, to
+from minigrad.ops.data_movement import ELEMENT, GATHER, SLICE
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.logic import where
-from minigrad.ops.moves import ELEMENT, GATHER, SLICE
 from minigrad.ops.operands import Proxy, as_tensor, refuse_masked
 from minigrad.ops.views import broadcast_to, moveaxis, reshape
 
@@ -33,7 +33,7 @@ class Selection:
     view: Tensor
     indices: Sequence[Tensor] = ()
     place: int = 0
-    is_view: bool = False  # whether plain mode, which knows the indices' values, would make a view
+    is_view: bool = False  # whether eager mode, which knows the indices' values, would make a view
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,7 +73,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     if selection.indices:
         out = selection.to_place(apply(GATHER, selection.view, *selection.indices))
         if selection.is_view and out.ndim:
-            current().pretend_view(out, x)
+            current().note_eager_view(out, x)
         return out
     # One element is a value, as in NumPy: it does not follow later writes.
     return selection.view if selection.view.ndim else selection.view.copy()

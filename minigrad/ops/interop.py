@@ -12,9 +12,9 @@ import numpy as np
 from minigrad.core import Node, Tensor, current, host_only, mode, no_grad, trees
 from minigrad.core.errors import DTypeError, TapeError
 from minigrad.core.slots import is_mapped, node_of
-from minigrad.habits.advice import for_foreign_function
-from minigrad.ops.foreign_names import caller_needs_arrays, caller_only_looks, library_call, name_of_call
+from minigrad.ops.numpy_callers import caller_needs_arrays, caller_only_looks, library_call, name_of_call
 from minigrad.ops.operands import Proxy
+from minigrad.porting.advice import for_foreign_function
 
 # Our op for each NumPy function; the package's `__init__` fills it in from its public names.
 COUNTERPARTS: dict[Any, Callable[..., Any]] = {}
@@ -24,7 +24,7 @@ _QUESTIONS = {np.allclose, np.isclose, np.array_equal}
 _METADATA = {np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj}
 
 
-def stand_in_for_numpy(ops: dict[str, Any], namespace: Any = np) -> None:
+def override_numpy_functions(ops: dict[str, Any], namespace: Any = np) -> None:
     """Send each NumPy function to the op of the same name."""
     for name, op in ops.items():
         if inspect.isfunction(op) and name in vars(namespace):

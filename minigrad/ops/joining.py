@@ -11,8 +11,8 @@ from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError, warn
 from minigrad.core.slots import are_alike
 from minigrad.ops.axes import ShapeLike, along, integers, one_axis, takes_axis
+from minigrad.ops.data_movement import side_by_side, stacked
 from minigrad.ops.grids import atleast_1d, atleast_2d
-from minigrad.ops.moves import side_by_side, stacked
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import ravel
 

@@ -12,7 +12,7 @@ from minigrad.core.dtypes import DType, as_dtype, float32, float64, int64
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.slots import is_scalar, set_scalar
 from minigrad.ops import copies
-from minigrad.ops.moves import stacked
+from minigrad.ops.data_movement import stacked
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -36,7 +36,7 @@ class Proxy:
 
 
 def settled(value: Any) -> Any:
-    """For an int argument, its value, which the recording then holds for. Anything else stays as it is."""
+    """For an int argument, its value, which the trace then holds for. Anything else stays as it is."""
     return value.settled() if isinstance(value, Proxy) else value
 
 

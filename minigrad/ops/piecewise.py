@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from minigrad.core import Array, Tensor
-from minigrad.habits.hooks import advised
 from minigrad.ops.elementwise import Unary, chain, elementwise, on_a_kernel_if_large, run, unary
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.porting.hooks import advised
 
 __all__ = ["abs", "ceil", "clip", "floor", "maximum", "minimum", "relu", "round", "sign"]
 

@@ -15,8 +15,8 @@ from minigrad.core.slots import are_alike
 from minigrad.ops import families
 from minigrad.ops.axes import ShapeLike, one_axis, some_axes, takes_axis
 from minigrad.ops.basics import MATMUL
+from minigrad.ops.data_movement import stacked
 from minigrad.ops.elementwise import broadcast_shapes
-from minigrad.ops.moves import stacked
 from minigrad.ops.operands import TensorLike, promote
 from minigrad.ops.views import RESHAPE, moveaxis, reshape
 
@@ -27,7 +27,7 @@ def _outer(a: Tensor, b: Tensor) -> Tensor:
     return (apply(RESHAPE, a, shape=(*a.shape, 1)) if a.ndim and b.ndim else a) * b
 
 
-# A product with a vector as one node rather than three or four, in plain mode. No interpreter meets it.
+# A product with a vector as one node rather than three or four, in eager mode. No interpreter meets it.
 WITH_A_VECTOR = replace(
     MATMUL,
     family=families.OPAQUE,
@@ -58,7 +58,7 @@ def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
         )
     if len(left) == 2 == len(right):
         return apply(MATMUL, a, b)
-    is_plain = mode.interpreter is None and mode.fast and a.device.kind == "cpu"
+    is_plain = mode.interpreter is None and mode.use_kernels and a.device.kind == "cpu"
     if len(left) + len(right) < 4 and depth <= sums.SHORT_PRODUCT and is_plain:
         return apply(WITH_A_VECTOR, a, b)
     if a.ndim == 1 or b.ndim == 1:

@@ -10,8 +10,8 @@ import numpy as np
 from minigrad.core import Tensor, apply
 from minigrad.core.errors import ShapeError
 from minigrad.ops.axes import ShapeLike, along, as_shape, one_axis, takes_axis
+from minigrad.ops.data_movement import JOIN
 from minigrad.ops.joining import concatenate
-from minigrad.ops.moves import JOIN
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.views import broadcast_to, expand_dims, ravel
 

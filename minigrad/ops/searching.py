@@ -11,9 +11,9 @@ from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.slots import is_mapped
 from minigrad.ops.axes import Axes, takes_axis
 from minigrad.ops.checks import check_range
+from minigrad.ops.data_movement import GATHER, SCATTER
 from minigrad.ops.grids import on_one_device
 from minigrad.ops.logic import comparable, isnan, values_for_shape, where
-from minigrad.ops.moves import GATHER, SCATTER
 from minigrad.ops.operands import Proxy, TensorLike, as_tensor, promote
 from minigrad.ops.ordering import sort
 from minigrad.ops.views import broadcast_to

@@ -2,7 +2,6 @@
 
 from minigrad.autodiff.grad_adaptor import GradAdaptor
 from minigrad.autodiff.gradient_maps import Gradients, GradientsParams, MultiGradientsParams
-from minigrad.habits import hooks as _habits
 from minigrad.optim import schedules
 from minigrad.optim.accumulator import GradientsAccumulator
 from minigrad.optim.adaptor import OptimizerAdaptor
@@ -11,7 +10,6 @@ from minigrad.optim.base_rule import State
 from minigrad.optim.bound import SDG, SGD, Adam, AdamW, RMSprop
 from minigrad.optim.clipping import GradientClippingConfig, global_norm
 from minigrad.optim.config import OptimizerConfig, WeightDecayConfig
-from minigrad.optim.formulas import Formula as _Formula
 from minigrad.optim.kernels import AdamParams, adamw_update, sgd_update
 from minigrad.optim.lbfgs import LBFGS
 from minigrad.optim.member_configs import per_member
@@ -26,7 +24,9 @@ from minigrad.optim.rules.nadam import NAdamConfig
 from minigrad.optim.rules.radam import RAdamConfig
 from minigrad.optim.rules.rmsprop import RMSPropConfig
 from minigrad.optim.rules.sgd import SGDConfig
+from minigrad.optim.schedule_formulas import Formula as _Formula
 from minigrad.optim.validation import ConfigError, hyperparameter
+from minigrad.porting import hooks as _habits
 
 __all__ = [
     "LBFGS",

@@ -8,15 +8,15 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from minigrad.autodiff.conditions import Conditional, resolved
+from minigrad.autodiff.conditional_gradients import Conditional, resolved
 from minigrad.autodiff.grad_adaptor import AnyGradients
 from minigrad.autodiff.gradient_maps import GradientsParams, id_of
 from minigrad.autodiff.models import Model, named_parameters, paths_by_id
-from minigrad.core import DType, Tensor, Tracked, bool_, current, float64, host_only, int64, lasting, no_grad
-from minigrad.core.by_id import ById
+from minigrad.core import DType, Tensor, Tracked, bool_, current, float64, host_only, int64, no_grad, outside_trace
+from minigrad.core.change_tracking import Revision
 from minigrad.core.errors import StateMismatchError
+from minigrad.core.id_maps import ById
 from minigrad.core.slots import array_of
-from minigrad.core.tracking import Revision
 from minigrad.files.loading import require_version
 from minigrad.ops import writes
 from minigrad.ops.checks import check_range
@@ -52,7 +52,7 @@ class GradientsAccumulator(Tracked):
     tensor(4.)
     """
 
-    __unwatched__ = ("_sums",)
+    __unguarded__ = ("_sums",)
 
     def __init__(self) -> None:
         host_only("making an accumulator", "Make it once, outside the function.")
@@ -86,7 +86,7 @@ class GradientsAccumulator(Tracked):
     def _sum_for(self, param: Tensor) -> _Sum:
         current().depends_on(param, id_of)
         known = self._sums.claim(param.id)
-        with lasting():
+        with outside_trace():
             _in_use.add(self)
             if known and known.dtype == param.dtype and known.total.device is param.device:
                 return known

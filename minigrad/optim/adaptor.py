@@ -8,13 +8,13 @@ from minigrad.autodiff.grad_adaptor import AnyGradients
 from minigrad.autodiff.gradient_maps import id_of
 from minigrad.autodiff.models import Model, StackedParameter, named_parameters
 from minigrad.core import Tensor, current, host_only, no_grad
-from minigrad.core.fast_forms import fast_form
+from minigrad.core.kernel_registry import kernel_for
 from minigrad.core.slots import array_of
 from minigrad.ops.writes import write_all
 from minigrad.optim.base_rule import BaseRule
+from minigrad.optim.ensemble_updates import StackedUpdate
 from minigrad.optim.groups import Group, Selector, assign_groups
 from minigrad.optim.matching import Matched, match_gradients
-from minigrad.optim.members import StackedUpdate
 from minigrad.optim.rates import Rate, refuse_to_lose_gradient
 from minigrad.optim.rates_and_limits import rate_and_clipped
 from minigrad.optim.rule_calls import Update, assignments_of
@@ -67,7 +67,7 @@ class OptimizerAdaptor(OptimizerState):
 
         # 4. Let the update rule work out the new values. 5. Commit all of them, or after an error none.
         updates = self._updates(matched, clipped, groups)
-        both_at_once = fast_form(assignments_of, "numpy")
+        both_at_once = kernel_for(assignments_of, "numpy")
         if not (both_at_once and both_at_once(updates, rate, self._count, self._notes)):
             current().as_one_event(update_and_commit, updates, rate, self._count)
         self._latest_rate.set(rate)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 from minigrad.core import Tensor, int64
-from minigrad.habits.hooks import missing_attribute
 from minigrad.ops.operands import scalar
 from minigrad.optim.clipping import GradientClippingConfig
 from minigrad.optim.config_files import JsonConfig
 from minigrad.optim.validation import suggest
+from minigrad.porting.hooks import missing_attribute
 
 State: TypeAlias = dict[str, Tensor]
 

@@ -11,20 +11,20 @@ from minigrad.autodiff.grad_adaptor import AnyGradients
 from minigrad.autodiff.models import Model, named_parameters
 from minigrad.core import Tensor, Tracked, float64, host_only
 from minigrad.core.errors import ShapeError, StateMismatchError
-from minigrad.habits.hooks import missing_attribute
 from minigrad.ops.writes import to_the_end
 from minigrad.optim.clipping import GradientClippingConfig
 from minigrad.optim.config import OptimizerConfig, With
-from minigrad.optim.formulas import users_functions
+from minigrad.optim.ensemble_updates import require_members
 from minigrad.optim.groups import Selector
 from minigrad.optim.latest_rate import LastRate
 from minigrad.optim.matching import count_parameters, model_to_hold
-from minigrad.optim.members import require_members
 from minigrad.optim.rates import Rate, checked_rates, is_scheduled, is_several, value_at
 from minigrad.optim.rules.adam import AdamConfig, AdamWConfig
 from minigrad.optim.rules.rmsprop import RMSPropConfig
 from minigrad.optim.rules.sgd import SGDConfig
+from minigrad.optim.schedule_formulas import users_functions
 from minigrad.optim.validation import NOT_NEGATIVE, ConfigError, check_flag, name_of_function
+from minigrad.porting.hooks import missing_attribute
 
 
 class BoundOptimizer(Tracked):

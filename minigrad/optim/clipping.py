@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Self
 
-from minigrad.autodiff.conditions import parts_of
+from minigrad.autodiff.conditional_gradients import parts_of
 from minigrad.autodiff.grad_adaptor import AnyGradients, GradAdaptor, take_all
 from minigrad.autodiff.models import Model, count_members, named_parameters
 from minigrad.core import Tensor, float32, float64, no_grad

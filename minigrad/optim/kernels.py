@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from minigrad.core import Tensor, no_grad
 from minigrad.core.errors import DeviceError, DTypeError, ShapeError, TapeError
-from minigrad.core.fast_forms import fast_form
+from minigrad.core.kernel_registry import kernel_for
 from minigrad.core.slots import node_of, owner_of
 from minigrad.ops.operands import TensorLike, as_tensor, scalar
 from minigrad.ops.writes import write_all
@@ -119,6 +119,6 @@ def _sgd(lr: Tensor, grad: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
 
 def update_elements(formula: Any, numbers: list[float | Tensor], grad: Tensor, *targets: Tensor) -> None:
     """Write `formula(*numbers, grad, *targets)` into the targets. A fast form takes the same, and says if it did."""
-    form = fast_form(update_elements, "c" if grad.device.kind == "cpu" else "cuda")
+    form = kernel_for(update_elements, "c" if grad.device.kind == "cpu" else "cuda")
     if not (form and form(formula, numbers, grad, *targets)):
         write_all(zip(targets, formula(*map(scalar, numbers), grad, *targets)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from minigrad.core import CPU, Tensor, float64, lasting
+from minigrad.core import CPU, Tensor, float64, outside_trace
 from minigrad.core.slots import is_mapped, set_name
 from minigrad.ops.creation import zeros
 from minigrad.ops.operands import as_tensor
@@ -27,7 +27,7 @@ class LatestRate:
         if is_mapped(value):  # each example of a vmap has its own, and none outlives it
             return
         if value.ndim:
-            with lasting():
+            with outside_trace():
                 vector = self._vectors.setdefault(len(value), zeros(len(value), float64))
             write(vector, value.to(CPU))
             value = as_tensor(-len(value), float64, CPU)

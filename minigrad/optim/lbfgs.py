@@ -12,8 +12,8 @@ import numpy as np
 
 from minigrad.autodiff.models import Model, count_members, named_parameters, paths_by_id
 from minigrad.core import CPU, QUIET, Array, Tensor, current, enable_grad, host_only, no_grad, wrap
-from minigrad.core.advisable import Advisable
 from minigrad.core.errors import StateMismatchError
+from minigrad.core.hint_base import Advisable
 from minigrad.files.loading import is_list_of, require_version
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.writes import to_the_end

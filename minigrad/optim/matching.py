@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import Any, NamedTuple
 
-from minigrad.autodiff.conditions import Conditional
+from minigrad.autodiff.conditional_gradients import Conditional
 from minigrad.autodiff.grad_adaptor import GradAdaptor, take_entry
 from minigrad.autodiff.gradient_maps import Gradients, MultiGradientsParams
 from minigrad.autodiff.models import Model, named_parameters, paired_leaves
 from minigrad.core import Tensor, int64
 from minigrad.core.errors import MinigradError, ShapeError
 from minigrad.core.slots import fits
-from minigrad.habits.advice import for_attribute
 from minigrad.ops.checks import check_range
 from minigrad.ops.operands import as_tensor
+from minigrad.porting.advice import for_attribute
 
 
 class NoGradientsError(MinigradError, ValueError, RuntimeError):

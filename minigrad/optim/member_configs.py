@@ -78,13 +78,13 @@ class PerMember(OptimizerConfig):
 def _require_only_numbers_differ(name: str, values: tuple[Any, ...]) -> None:
     """None may stand in for a number or for a clipping, and means that it is off."""
 
-    def outline(value: Any) -> Any:
+    def graph_key(value: Any) -> Any:
         return trees.map(lambda x: float if isinstance(x, numbers.Real) and not isinstance(x, bool) else x, value)
 
-    is_optional = name == "grad_clipping" or any(outline(value) is float for value in values)
+    is_optional = name == "grad_clipping" or any(graph_key(value) is float for value in values)
     (first, a), *others = [pair for pair in enumerate(values) if pair[1] is not None or not is_optional] or [(0, None)]
     for number, b in others:
-        if a is not b and (outline(a) == outline(b)) is not True:
+        if a is not b and (graph_key(a) == graph_key(b)) is not True:
             raise ConfigError(
                 f"Only numbers may differ in per_member, but {name} is {a!r} in config {first} and {b!r} in {number}.",
                 f"Give all the same {name}, or make an ensemble and an optimizer for each.",

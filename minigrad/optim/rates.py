@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad.core import Tensor, current, float64, lasting, mode
+from minigrad.core import Tensor, current, float64, mode, outside_trace
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import array_of
 from minigrad.ops.checks import check_range
@@ -75,7 +75,7 @@ def rates_at(lr: Any, count: Tensor, meet: Callable[[Any], None]) -> float | Ten
         meet(lr)
         return value_at(lr, step)
 
-    with lasting():
+    with outside_trace():
         first = ask(int(array_of(count)))
         first = checked_rates(first) if is_several(first) else _checked(first)
     if current().values_known:

@@ -6,8 +6,8 @@ from minigrad.autodiff.models import StackedParameter
 from minigrad.core import Tensor
 from minigrad.optim.base_rule import BaseRule
 from minigrad.optim.clipping import clip_all
+from minigrad.optim.ensemble_updates import clip_members, require_members
 from minigrad.optim.groups import Group
-from minigrad.optim.members import clip_members, require_members
 from minigrad.optim.rates import Rate, rate_at, rates_at
 from minigrad.optim.state import OptimizerState
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from minigrad.core.errors import StateMismatchError
 from minigrad.files.loading import is_list_of
-from minigrad.optim.formulas import Formula
+from minigrad.optim.schedule_formulas import Formula
 from minigrad.optim.schedules import reduce_on_plateau
 
 

@@ -15,8 +15,8 @@ from functools import partial
 from typing import Literal, SupportsFloat
 
 from minigrad.core import host_only
-from minigrad.optim.formulas import Formula, described
 from minigrad.optim.rates import Schedule
+from minigrad.optim.schedule_formulas import Formula, described
 from minigrad.optim.validation import FRACTION, NOT_NEGATIVE, POSITIVE, ConfigError, Range, check_value, check_whole
 
 __all__ = [

@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from minigrad.autodiff.models import Model, named_parameters, paths_by_id
-from minigrad.core import Device, DType, Tensor, Tracked, current, host_only, int64, lasting
-from minigrad.core.by_id import ById
+from minigrad.core import Device, DType, Tensor, Tracked, current, host_only, int64, outside_trace
+from minigrad.core.change_tracking import Revision
 from minigrad.core.errors import StateMismatchError
+from minigrad.core.id_maps import ById
 from minigrad.core.slots import set_name
-from minigrad.core.tracking import Revision
 from minigrad.files.loading import prepare_load, require_version
 from minigrad.ops import writes
 from minigrad.ops.writes import to_the_end
 from minigrad.optim.base_rule import BaseRule, State
+from minigrad.optim.ensemble_updates import StackedState, first_state
 from minigrad.optim.groups import Group, assign_groups
 from minigrad.optim.latest_rate import LastRate, LatestRate
-from minigrad.optim.members import StackedState, first_state
 from minigrad.optim.rule_calls import Notes
 from minigrad.optim.schedule_state import ScheduleState
 
@@ -38,7 +38,7 @@ class _Memory:
 class OptimizerState(Tracked):
     """The base of `OptimizerAdaptor`: its settings, each parameter's state by id, and the count of its steps."""
 
-    __unwatched__ = ("_memories", "_notes", "_schedule_state", "_latest_rate")
+    __unguarded__ = ("_memories", "_notes", "_schedule_state", "_latest_rate")
 
     def __init__(self, config: BaseRule) -> None:
         host_only("making an optimizer", "Make it once, outside the function.")
@@ -80,7 +80,7 @@ class OptimizerState(Tracked):
         if memory and memory.config is config and memory.dtype is param.dtype and memory.device is param.device:
             return memory.state
 
-        with lasting():
+        with outside_trace():
             state = first_state(config, path, param)
             for name, fresh in state.items():
                 if memory and memory.config._rule is config._rule and name in memory.state:

@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minigrad.autodiff.models import buffer_names
-from minigrad.core import Device, Tensor, lasting, no_grad
+from minigrad.core import Device, Tensor, no_grad, outside_trace
 from minigrad.nn.module import Module
 
 Path: TypeAlias = tuple[object, ...]
 
-_PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
+_EAGER_MODE = frozenset({bool, int, float, str, bytes, type(None)})
 _NOT_COPIED = (type, types.FunctionType, types.MethodType, types.ModuleType)
 
 
@@ -29,7 +29,7 @@ class Survey:
         self._visit((), model)
 
     def _visit(self, path: Path, value: Any) -> None:
-        if type(value) in _PLAIN:
+        if type(value) in _EAGER_MODE:
             self.facts.append((path, type(value), value))
             return
         self.facts.append((path, id(value)))
@@ -52,7 +52,7 @@ class Survey:
             self._visit_items(path, vars(value))
 
     def _visit_items(self, path: Path, items: dict[Any, Any]) -> None:
-        if _PLAIN.issuperset(map(type, items.values())):  # keeps a long vocabulary cheap
+        if _EAGER_MODE.issuperset(map(type, items.values())):  # keeps a long vocabulary cheap
             self.facts.append(dict(items))
             return
         for key, item in items.items():
@@ -67,7 +67,7 @@ class Mirror:
         self._fork(model, Survey(model))
 
     def _fork(self, model: Module, survey: Survey) -> None:
-        with lasting():
+        with outside_trace():
             self.forks = [model.fork(device) for device in self._devices]
         self._survey, self._fork_surveys = survey, [Survey(fork) for fork in self.forks]
 

@@ -36,7 +36,7 @@ class Replicas:
     """
 
     # All of these follow from the model, so mg.jit need only watch that.
-    __unwatched__ = ("_mirror", "_streams", "_workers")
+    __unguarded__ = ("_mirror", "_streams", "_workers")
 
     def __init__(self, model: Module, devices: Iterable[DeviceLike]) -> None:
         host_only("making replicas", "Make them once, outside the function.")
@@ -90,7 +90,7 @@ class Replicas:
 
     def _all_at_once(self, jobs: list[Callable[[], Any]]) -> list[Any]:
         # Whatever records or watches this thread must see the replicas' ops too. A browser has no other threads.
-        if mode.interpreter is not None or not mode.fast or IN_A_BROWSER:
+        if mode.interpreter is not None or not mode.use_kernels or IN_A_BROWSER:
             return [job() for job in jobs]
         from concurrent.futures import ThreadPoolExecutor, wait
 

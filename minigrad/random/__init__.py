@@ -5,8 +5,8 @@ A draw is made of ops that round the same everywhere, so it gives the same bits 
 
 from minigrad.random.continuous import beta, gamma, normal, uniform
 from minigrad.random.discrete import bernoulli, categorical, choice, integers, permutation, poisson
-from minigrad.random.exact import GAUSSIAN as GAUSSIAN
-from minigrad.random.exact import box_muller as box_muller
+from minigrad.random.portable_maths import GAUSSIAN as GAUSSIAN
+from minigrad.random.portable_maths import box_muller as box_muller
 from minigrad.random.stream import FRACTION as FRACTION
 from minigrad.random.stream import GAMMA as GAMMA
 from minigrad.random.stream import POSITIONS as POSITIONS

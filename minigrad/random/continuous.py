@@ -9,8 +9,8 @@ from minigrad.ops import logic, views
 from minigrad.ops.axes import ShapeLike, as_shape
 from minigrad.ops.joining import stack
 from minigrad.ops.operands import TensorLike, as_tensor, device_of
-from minigrad.random.exact import GAUSSIAN
 from minigrad.random.gammas import gamma_shares, standard_gamma
+from minigrad.random.portable_maths import GAUSSIAN
 from minigrad.random.settings import LARGEST, SMALLEST, finish, float_dtype, setting, shape_for
 from minigrad.random.stream import unit
 

@@ -10,7 +10,7 @@ from minigrad.ops.elementwise import chain, elementwise
 from minigrad.ops.logic import where
 from minigrad.ops.piecewise import maximum
 from minigrad.ops.special import digamma, lgamma
-from minigrad.random import exact
+from minigrad.random import portable_maths
 from minigrad.random.stirling import LARGE, log_gamma_term
 from minigrad.random.stream import first_accepted, unit
 
@@ -81,11 +81,11 @@ def _factors(a: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     with no_grad():
         tries, device = (_TRIES, *shape), a.device
         d = where(a < 1, a + 1, a) - 1 / 3
-        x = apply(exact.GAUSSIAN, unit(tries, device), unit(tries, device))
+        x = apply(portable_maths.GAUSSIAN, unit(tries, device), unit(tries, device))
         v = (1 + x / sqrt(9 * d)) ** 3
         is_accepted = (v > 0) & (unit(tries, device).log() < x * x / 2 + d * (1 - v + where(v > 0, v, 1).log()))
         size = d * first_accepted(v, is_accepted, 1)
-        shrink = where(a < 1, -exact.exponential(unit(shape, device), sqrt) / maximum(a, 1e-100), 0)
+        shrink = where(a < 1, -portable_maths.exponential(unit(shape, device), sqrt) / maximum(a, 1e-100), 0)
     if a.requires_grad:
         log_z = size.log() + shrink
         size = size * (apply(GAMMA_QUANTILE, a, log_z) - log_z).exp()  # times exactly 1
@@ -94,12 +94,12 @@ def _factors(a: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
 
 def standard_gamma(a: Tensor, shape: tuple[int, ...]) -> Tensor:
     size, shrink = _factors(a, shape)
-    return size * exact.exp(shrink)
+    return size * portable_maths.exp(shrink)
 
 
 def gamma_shares(a: Tensor, shape: tuple[int, ...], dtype: DType) -> Tensor:
     """Draws divided by their sum along the last axis. None rounds to 0 or 1 in `dtype`."""
     size, shrink = _factors(a, shape)
-    draws, limits = size * exact.exp(shrink - shrink.max(-1, keepdims=True)), np.finfo(dtype)
+    draws, limits = size * portable_maths.exp(shrink - shrink.max(-1, keepdims=True)), np.finfo(dtype)
     # A running sum adds in the same order when compiled.
     return (draws / draws.cumsum(-1)[..., -1:]).clip(float(limits.tiny), 1 - float(limits.epsneg))

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 import numpy as np
 
-from minigrad.autodiff.bundles import put_all_on_tape
 from minigrad.autodiff.models import ModuleBase
+from minigrad.autodiff.multiple_outputs import put_all_on_tape
 from minigrad.core import AbstractArray, Interpreter, Primitive, Tensor, apply, trees, using, wrap
 from minigrad.core.errors import ShapeError, TapeError
 from minigrad.core.slots import array_of, set_needs_grad
@@ -54,7 +54,7 @@ class MappedArray(AbstractArray):
 class _Mapper(Interpreter):
     """One running `vmap`. To the families' rules, it is a `Batch`."""
 
-    watches_derivatives = is_mapping = True
+    observes_derivatives = is_mapping = True
 
     def __init__(self, size: int) -> None:
         self.size = size

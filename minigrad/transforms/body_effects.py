@@ -13,30 +13,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from minigrad.core import AbstractArray, Tensor, current, tick, trees
+from minigrad.core.change_tracking import Revision
 from minigrad.core.errors import JitError
 from minigrad.core.slots import array_of, unmapped
-from minigrad.core.tracking import Revision
-from minigrad.graph.bodies import Trace, Turn, trace_turn
-from minigrad.graph.outlines import Outline
+from minigrad.graph.cache_key import GraphKey
+from minigrad.graph.loop_tracing import BodyTrace, Iteration, trace_iteration
+from minigrad.guards.guard_kinds import Guard, Role, most_telling
+from minigrad.guards.loop_bodies import ONLY_ONCE, noting_changes, take_back
 from minigrad.ops.checks import assume
-from minigrad.watching.bodies import ONLY_ONCE, noting_changes, take_back
-from minigrad.watching.watches import Role, Watch, most_telling
 
 _MOST_REVISIONS = 3  # how often a body is traced again for new state of an optimizer or an accumulator
 
 
 def trace_body(
-    turn: Turn, carry: Sequence[Tensor], stacks: Sequence[Tensor], length: int | None, runs: Tensor | None
-) -> Trace:
-    """`trace_turn`, for a loop of at most `length` turns. If it may take none, `runs` says whether it takes any."""
+    iteration: Iteration, carry: Sequence[Tensor], stacks: Sequence[Tensor], length: int | None, runs: Tensor | None
+) -> BodyTrace:
+    """`trace_iteration`, for a loop of at most `length` turns. If it may take none, `runs` says whether it takes any."""
     since = tick()
-    trace, changes = _trace_once(turn, carry, stacks)
+    trace, changes = _trace_once(iteration, carry, stacks)
     if not changes:
         return trace
     if kept := [watch for watch in changes if trees.holds(watch.read(), _is_traced)]:
         take_back(changes)
         raise _refusal(kept)
-    later, again = _trace_once(turn, carry, stacks)
+    later, again = _trace_once(iteration, carry, stacks)
     if again:
         take_back(changes + again)
         raise _refusal(again)
@@ -52,11 +52,13 @@ def trace_body(
     return trace
 
 
-def _trace_once(turn: Turn, carry: Sequence[Tensor], stacks: Sequence[Tensor]) -> tuple[Trace, list[Watch]]:
+def _trace_once(
+    iteration: Iteration, carry: Sequence[Tensor], stacks: Sequence[Tensor]
+) -> tuple[BodyTrace, list[Guard]]:
     """The trace, and what the body has changed of the user's state. Each pass over the body starts afresh."""
-    changes: list[Watch] = []
+    changes: list[Guard] = []
 
-    def users_changes() -> list[Watch]:
+    def users_changes() -> list[Guard]:
         return [watch for watch in changes if not isinstance(watch.value, Revision)]
 
     def noted_turn(held: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -64,16 +66,16 @@ def _trace_once(turn: Turn, carry: Sequence[Tensor], stacks: Sequence[Tensor]) -
             take_back(users_changes())
             changes.clear()
         with noting_changes(changes):
-            return turn(held, rows)
+            return iteration(held, rows)
 
     for _ in range(_MOST_REVISIONS):
-        trace = trace_turn(noted_turn, carry, stacks)
+        trace = trace_iteration(noted_turn, carry, stacks)
         if len(users_changes()) == len(changes):
             break
     return trace, changes
 
 
-def _keep_if_it_runs(changes: list[Watch], runs: Tensor, is_branch: bool) -> None:
+def _keep_if_it_runs(changes: list[Guard], runs: Tensor, is_branch: bool) -> None:
     what = most_telling(changes).source.label
     cure = "Make that change outside the compiled function."
     if current().values_known:
@@ -86,19 +88,19 @@ def _keep_if_it_runs(changes: list[Watch], runs: Tensor, is_branch: bool) -> Non
         assume(runs, f"a loop that would change {what} takes no turn", cure)
 
 
-def _essence(trace: Trace, since: int) -> object:
+def _essence(trace: BodyTrace, since: int) -> object:
     """It is equal for two traces only if they compute the same from the same tensors."""
-    outline = Outline(trace.body)
-    constants = [data.tobytes() for data in outline.constants.values()]
+    graph_key = GraphKey(trace.body)
+    constants = [data.tobytes() for data in graph_key.constants.values()]
     captured = [id(x) for x in (*trace.written, *trace.shared) if x.id < since]
-    return outline.key, constants, captured, [call.is_taped for call in trace.body.calls]
+    return graph_key.key, constants, captured, [call.is_taped for call in trace.body.calls]
 
 
 def _is_traced(value: object) -> bool:
     return isinstance(value, Tensor) and isinstance(array_of(value), AbstractArray)
 
 
-def _refusal(changes: list[Watch]) -> JitError:
+def _refusal(changes: list[Guard]) -> JitError:
     watch = most_telling(changes)
     verb = "appends to" if watch.role is Role.LOG else "sets"
     return JitError(

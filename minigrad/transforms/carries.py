@@ -62,7 +62,9 @@ class Flat:
             except ValueError as error:
                 raise TypeError(f"{context} {error}") from None
             if count != len(leaves) or any(trees.split(leaf) for leaf in leaves):
-                raise TypeError(f"{context} One is {_outline(self.around(self.tensors))}, the other {_outline(tree)}.")
+                raise TypeError(
+                    f"{context} One is {_graph_key(self.around(self.tensors))}, the other {_graph_key(tree)}."
+                )
         found = []
         for own, leaf in zip(self._leaves, map(as_value, leaves)):
             if isinstance(own, Tensor) and isinstance(leaf, Tensor):
@@ -86,7 +88,7 @@ class Flat:
         raise kind(problem.format(self.paths()[position], *words), cure)
 
 
-def _outline(tree: Any) -> str:
+def _graph_key(tree: Any) -> str:
     return repr(trees.map(lambda leaf: ..., tree)).replace("Ellipsis", "...")
 
 

@@ -1,4 +1,4 @@
-"""Loops and branches that `mg.jit` compiles as such. In plain mode they are Python's own."""
+"""Loops and branches that `mg.jit` compiles as such. In eager mode they are Python's own."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from minigrad.core import Tensor, bool_, current, int64, tick, trees
 from minigrad.core.errors import DTypeError, MinigradError, ShapeError
 from minigrad.core.slots import is_mapped, is_scalar, owner_of, set_scalar, unmapped
 from minigrad.graph.tracing import forbid_writes
+from minigrad.guards.loop_bodies import call_body
 from minigrad.ops.checks import check_range
 from minigrad.ops.logic import where
 from minigrad.ops.operands import Proxy, TensorLike, as_tensor, scalar, settled
 from minigrad.transforms.carries import Carry, Flat, snapshot
 from minigrad.transforms.loop_op import Tensors, python_loop, traced_loop
-from minigrad.watching.bodies import call_body
 
 __all__ = ["cond", "fori_loop", "scan", "while_loop"]
 
@@ -41,7 +41,7 @@ def scan(
     length = _length(xs, stacks, length)
     is_plain = current().values_known and length > 0
 
-    def turn(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+    def iteration(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
         result = call_body(f, carry.around(held), stacks.around(rows))
         if not (isinstance(result, (tuple, list)) and len(result) == 2):
             raise TypeError("The body of scan must return a pair: (carry, y). With nothing to stack, y is None.")
@@ -50,7 +50,9 @@ def scan(
         ys = outputs[0].matching(result[1], "The body of scan must return a y that is nested alike in every turn.")
         return carry.next(held, result[0]), list(map(snapshot, ys))
 
-    held, ys = (python_loop if is_plain else traced_loop)(turn, carry.tensors, stacks.tensors, length, bool(reverse))
+    held, ys = (python_loop if is_plain else traced_loop)(
+        iteration, carry.tensors, stacks.tensors, length, bool(reverse)
+    )
     return carry.last(held), outputs[0].around(ys)
 
 
@@ -143,22 +145,22 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
 def _repeat(
     test: Callable[[Tensors], Tensor], advance: Callable[[Tensors], Tensors], first: Tensors, limit: int | None
 ) -> Tensors:
-    def turn(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+    def iteration(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
         return [set_scalar(test(new := advance(held[1:])), False), *new], []
 
     def too_long(value: object) -> Exception:
         return StepLimitError(
-            f"while_loop has taken max_steps={limit} turns, and its condition still holds.",
+            f"while_loop has taken max_steps={limit} iterations, and its condition still holds.",
             "Raise max_steps, or count the turns in the carry and end the loop by the condition.",
         )
 
-    held, turns = [set_scalar(test(first), False), *first], 0
+    held, iterations = [set_scalar(test(first), False), *first], 0
     if not current().values_known:
-        held, _ = traced_loop(turn, held, [], limit, stops=True)
-    while current().values_known and turns != limit and _holds_for_any(held[0]):
+        held, _ = traced_loop(iteration, held, [], limit, stops=True)
+    while current().values_known and iterations != limit and _holds_for_any(held[0]):
         # Under `vmap`, a turn is one op, which leaves out the examples that have stopped.
-        held, _ = turn(held, []) if _is_known(held[0]) else traced_loop(turn, held, [], 1, stops=True)
-        turns += 1
+        held, _ = iteration(held, []) if _is_known(held[0]) else traced_loop(iteration, held, [], 1, stops=True)
+        iterations += 1
     if limit is not None:
         check_range(held[0].astype(int64), 0, 0, too_long)
     return held[1:]
@@ -193,13 +195,13 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
     def branch(side: int, f: Callable[..., Any], is_taken: Tensor) -> Tensors:
         """A loop of one turn, or of none."""
 
-        def turn(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+        def iteration(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
             result = call(f)
             context = "The branches of cond must return trees that are nested alike; if only effects matter, None."
             returned[side] = returned[0].matching(result, context) if side else Flat(result)
             return [~held[0]], returned[1] if side else returned[0].tensors
 
-        return [y[0] for y in traced_loop(turn, [is_taken], [], 1, stops=True)[1]]
+        return [y[0] for y in traced_loop(iteration, [is_taken], [], 1, stops=True)[1]]
 
     pairs, chosen = zip(branch(0, true_fn, truth), branch(1, false_fn, ~truth)), []
     for i, (a, b, (if_true, if_false)) in enumerate(zip(returned[0].tensors, returned[1], pairs)):

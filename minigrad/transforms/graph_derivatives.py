@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from minigrad.autodiff.annotations import Cotangent
 from minigrad.autodiff.backward import cotangents
-from minigrad.autodiff.conditions import either
+from minigrad.autodiff.conditional_gradients import either
 from minigrad.autodiff.pruning import between, fresh_input
 from minigrad.autodiff.singularities import Facts
 from minigrad.core import CPU, Tensor, bool_, mode, tick, using

@@ -8,22 +8,22 @@ from itertools import compress
 from typing import Any
 
 from minigrad.autodiff.annotations import Cotangent
-from minigrad.autodiff.bundles import put_all_on_tape
+from minigrad.autodiff.multiple_outputs import put_all_on_tape
 from minigrad.autodiff.singularities import Facts, Hazard, hidden_by
 from minigrad.core import Primitive, Tensor, apply, current, int64, mode, no_grad, sums, using, wrap
 from minigrad.core.errors import JitError
 from minigrad.core.slots import array_of, is_scalar, name_of, set_scalar
-from minigrad.graph.bodies import Turn
 from minigrad.graph.evaluation import apply_loop, evaluate
 from minigrad.graph.graphs import Call, Graph, Var
+from minigrad.graph.loop_tracing import Iteration
 from minigrad.graph.loops import Loop
 from minigrad.ops import families
 from minigrad.ops.copies import COPY
 from minigrad.ops.creation import arange, zeros, zeros_like
+from minigrad.ops.data_movement import GATHER
 from minigrad.ops.families import Batch
 from minigrad.ops.joining import stack
 from minigrad.ops.logic import where
-from minigrad.ops.moves import GATHER
 from minigrad.ops.views import broadcast_to
 from minigrad.ops.writes import write_all
 from minigrad.transforms.batching import vmap
@@ -39,17 +39,19 @@ def before_writes(x: Tensor) -> Tensor:
     return set_scalar(apply(_CHECKED_COPY if x.requires_grad else COPY, x, dtype=x.dtype), is_scalar(x))
 
 
-def python_loop(turn: Turn, carry: Tensors, xs: Tensors, length: int, reverse: bool) -> tuple[Tensors, Tensors]:
+def python_loop(
+    iteration: Iteration, carry: Tensors, xs: Tensors, length: int, reverse: bool
+) -> tuple[Tensors, Tensors]:
     """What a loop of at least one turn means."""
     order, ys = -1 if reverse else 1, []
     for i in range(length)[::order]:
-        carry, y = turn(carry, [x[i] for x in xs])
+        carry, y = iteration(carry, [x[i] for x in xs])
         ys.append(y)
     return carry, [stack(column) for column in zip(*ys[::order])]
 
 
 def traced_loop(
-    turn: Turn,
+    iteration: Iteration,
     carry: Tensors,
     xs: Tensors,
     length: int | None,
@@ -62,7 +64,7 @@ def traced_loop(
     """`python_loop` as one op. With `stops`, it ends once the first carry is false."""
 
     def counting(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
-        new, ys = turn(held[1:], rows)
+        new, ys = iteration(held[1:], rows)
         return [held[0] + 1, *new], ys
 
     trace = trace_body(counting, [zeros((), int64), *carry], xs, length, carry[0] if stops else None)
@@ -111,12 +113,12 @@ def _is_costly(call: Call) -> bool:
 
 def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
     loop: Loop = attrs["loop"]
-    carries, rows, turns = loop.carries, loop.carries + loop.rows, 0
+    carries, rows, iterations = loop.carries, loop.carries + loop.rows, 0
     with no_grad():
         held = [x.copy() for x in inputs[:carries]]
         stacks = [zeros(var.shape, var.dtype, var.device) for var in loop.results[carries:]]
-        while turns != loop.length and (not loop.stops or held[1]):
-            i, turns = -1 - turns if loop.reverse else turns, turns + 1
+        while iterations != loop.length and (not loop.stops or held[1]):
+            i, iterations = -1 - iterations if loop.reverse else iterations, iterations + 1
             results = evaluate(loop.body, [*held, *(x[i] for x in inputs[carries:rows]), *inputs[rows:]])
             held = [x.copy() for x in results[:carries]]
             for whole, y in zip(stacks, results[carries:]):
@@ -171,7 +173,7 @@ class _Backward:
             held += self.packing.pack(i, None, total)
         return held
 
-    def turn(self, held: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
+    def iteration(self, held: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
         loop, packing, from_held, from_row = self.loop, self.packing, iter(held), iter(row)
         known = {var: next(from_row) for var in self.saved}
         given = [known[var] for var in loop.body.inputs[: loop.carries]]
@@ -193,7 +195,7 @@ class _Backward:
         """For a loop that stops by itself. The first two carries say whether a turn is left, and how many are."""
         i = held[1] - 1
         row = [x[0] if self.loop.length == 1 else apply(GATHER, x, i.to(x.device)) for x in self.stacks]
-        new, _ = self.turn(held[2:], row)
+        new, _ = self.iteration(held[2:], row)
         return [i > 0, i, *new], []
 
     def gradients(self, last: Tensors) -> list[Cotangent | None]:
@@ -246,7 +248,7 @@ def _vjp(
         held, _ = traced_loop(backward.turn_by_number, first, [], loop.length, stops=True)
         return backward.gradients(held[2:])
     run = traced_loop if backward.is_traced else python_loop
-    held, stacks = run(backward.turn, backward.first(), backward.stacks, loop.length, not loop.reverse)
+    held, stacks = run(backward.iteration, backward.first(), backward.stacks, loop.length, not loop.reverse)
     return backward.gradients(held + stacks)
 
 
@@ -259,7 +261,7 @@ def _batch(batch: Batch, op: Primitive, *inputs: Tensor, loop: Loop) -> tuple[Te
     in_axes, out_axes = ([0 if flag else None for flag in flags] for flags in (mapped, results_mapped))
     one_turn = vmap(lambda *example: evaluate(body, example), in_axes, out_axes)
 
-    def turn(held: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
+    def iteration(held: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
         held = held[loop.stops :]
         values = [*held, *row, *given[rows:]]
         if is_uneven := loop.stops and mapped[1]:
@@ -275,7 +277,7 @@ def _batch(batch: Batch, op: Primitive, *inputs: Tensor, loop: Loop) -> tuple[Te
     first = [wrap(array_of(x), x.device) if is_scalar(x) and not x.requires_grad else x for x in given[:carries]]
     xs = [x.swapaxes(0, 1) if flag else x for x, flag in zip(given[carries:rows], mapped[carries:])]
     last, ys = traced_loop(
-        turn,
+        iteration,
         [first[1].any(), *first] if loop.stops else first,
         xs,
         loop.length,

@@ -24,7 +24,7 @@ _CELL = "def make():\n  g = 2.0\n  def get(): return g\n  def put(v):\n    nonlo
 _LAYER = "class Net(nn.Module):\n  gain = 2.0\n  def forward(self, x): return x * self.gain\nnet = Net()"
 _LINEAR = "net = nn.Sequential(nn.Linear(1, 1), nn.ReLU()); net[0].weight.assign(1); net[0].bias.assign(1)"
 
-# A recording serves these for as long as nothing changes.
+# A trace serves these for as long as nothing changes.
 WATCHED = [
     # Variables
     ("g = 2.0", "g", "g = n"),

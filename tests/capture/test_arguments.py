@@ -116,13 +116,13 @@ INTS = [
 @pytest.mark.parametrize("function", INTS)
 @pytest.mark.sampled(every=4)
 def test_any_use_of_an_int_gives_the_plain_result(function, quietly, monkeypatch):
-    monkeypatch.setattr("minigrad.capture.replay.Recording.load", interpreted)
+    monkeypatch.setattr("minigrad.capture.cached_trace.CachedTrace.load", interpreted)
     compare(function, [1, 2, 3, 0, -1, 5, 9, 2, np.int64(1), np.int64(2), True])
 
 
-def interpreted(recording, wait):
+def interpreted(cached_trace, wait):
     """In place of compiling each of many graphs that only read."""
-    graph, sources = recording.graph, recording.sources
+    graph, sources = cached_trace.graph, cached_trace.sources
     state = {var: array.reshape(var.shape) for var, array in sources.state.items()}
 
     def call(inputs):
@@ -130,7 +130,7 @@ def interpreted(recording, wait):
         arrays = graph.run([given[var] for var in graph.inputs])
         return [np.array(array) for array in arrays[: len(graph.outputs)]]
 
-    recording.call = recording.run = call
+    cached_trace.call = cached_trace.run = call
     return True
 
 
@@ -169,7 +169,7 @@ ANY_USE = [
 
 @pytest.mark.parametrize("function", ANY_USE)
 def test_any_use_of_an_array_gives_the_plain_result(function, quietly, monkeypatch):
-    monkeypatch.setattr("minigrad.capture.replay.Recording.load", interpreted)
+    monkeypatch.setattr("minigrad.capture.cached_trace.CachedTrace.load", interpreted)
     compare(function, [PIXELS, PIXELS // 2, PIXELS // 3, PIXELS // 4, PIXELS // 5, PIXELS.astype("float16")])
 
 
@@ -184,11 +184,11 @@ FLOATS = [
 
 @pytest.mark.parametrize("function", FLOATS)
 def test_a_float_is_a_float(function, quietly, monkeypatch):
-    monkeypatch.setattr("minigrad.capture.replay.Recording.load", interpreted)
+    monkeypatch.setattr("minigrad.capture.cached_trace.CachedTrace.load", interpreted)
     compare(function, [0.5, 0.25, 0.0, np.float32(0.5), np.float64(0.125)])
 
 
-def test_identity_is_as_in_plain_mode(quietly):
+def test_identity_is_as_in_eager_mode(quietly):
     a, b, p = mg.ones(2), mg.ones(2), nn.Parameter(np.ones(2, "float32"))
     known = {a: 5}
 
@@ -220,7 +220,7 @@ def test_a_dataclass_keeps_what_post_init_adds():
     assert [f(Batch(np.full(2, value))).tolist() for value in (1.0, 3.0)] == [[1, 1], [3, 3]]
 
 
-def test_containers_among_the_arguments_are_changed_as_in_plain_mode():
+def test_containers_among_the_arguments_are_changed_as_in_eager_mode():
     @mg.jit
     def step(x, cache, stats):
         cache.append(x * 2)

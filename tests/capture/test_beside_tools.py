@@ -11,7 +11,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.watching import opcodes
+from minigrad.guards import opcodes
 from tests.helpers import ROOT, assert_close, need_a_compiler, python, python_runs
 
 # It reads state in a function that it calls, and uses the standard library in the ways that a usual step does.

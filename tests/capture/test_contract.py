@@ -14,7 +14,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.capture import recorder
+from minigrad.capture import trace_cache
 from minigrad.nn import functional as F
 from tests.helpers import assert_close, assert_same, leaf, need_a_compiler, python_runs
 
@@ -62,9 +62,9 @@ def test_floats_and_arrays_keep_their_own_arithmetic():
 def test_recompiling_on_every_call_warns_with_the_cause_and_the_cache_is_bounded():
     f = mg.jit(lambda x, epoch: x + 1)
     with pytest.warns(RuntimeWarning, match="'epoch' was the str '4' and now is the str '5'") as caught:
-        for epoch in range(recorder.MAX_RECORDINGS + 5):
+        for epoch in range(trace_cache.MAX_TRACES + 5):
             f(mg.ones(1), str(epoch))
-    assert (len(caught), len(f._recorder.variants)) == (1, recorder.MAX_RECORDINGS)
+    assert (len(caught), len(f._trace_cache.variants)) == (1, trace_cache.MAX_TRACES)
 
     args = argparse.Namespace(lr=0.0)
     g = mg.jit(lambda x: x + 0 * args.lr)

@@ -14,7 +14,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.watching import opcodes
+from minigrad.guards import opcodes
 from tests.helpers import assert_close, python, python_runs
 
 pytestmark = pytest.mark.filterwarnings("ignore:mg.jit:RuntimeWarning")  # about running the Python often
@@ -52,7 +52,7 @@ def test_a_layer_that_is_put_somewhere_later(name):
     assert_follows(lambda: sum((p * p).sum() for p in model.parameters()), lambda: change(model.extras))
 
 
-class Plain:
+class EagerMode:
     pass
 
 
@@ -61,7 +61,7 @@ class Tagged(nn.Parameter):
 
 
 HOLDERS = {
-    "an object": Plain,
+    "an object": EagerMode,
     "a namespace": types.SimpleNamespace,
     "a module": nn.Identity,
     "a tensor's subclass": lambda: Tagged(mg.ones(1)),
@@ -124,7 +124,7 @@ READS = {
 
 @pytest.mark.parametrize("read", READS)
 def test_an_attribute_that_no_bytecode_names(read):
-    settings = Plain()
+    settings = EagerMode()
     settings.factor = 1
     assert_follows(lambda: mg.ones(()) * READS[read](settings), lambda: setattr(settings, "factor", 5))
 

@@ -8,7 +8,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.capture.replay import Recording
+from minigrad.capture.cached_trace import CachedTrace
 from minigrad.data import loader as loader_module
 from minigrad.nn import functional as F
 from tests.helpers import assert_same
@@ -57,7 +57,7 @@ def test_it_equals_the_loop(lr, device, monkeypatch):
 @pytest.mark.slow
 def test_python_takes_no_part_in_the_steps(monkeypatch):
     run = Run()
-    monkeypatch.setattr(Recording, "replay", None)
+    monkeypatch.setattr(CachedTrace, "replay", None)
     assert len(run.step.for_each(run.loader)["loss"]) == run.opt.step_count == 9
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.compiler import codes
+from minigrad.compiler import code_cache
 from minigrad.nn import functional as F
 from tests.helpers import assert_close, leaf, python_runs
 
@@ -73,7 +73,11 @@ def test_a_heavy_step_reuses_its_code_when_its_python_runs_again():
         return box.last[-1]
 
     assert [step(np.full(1, 2.0 * i), 0.5).item() for i in range(12)] == [(i + 2) / 2 + i for i in range(12)]
-    assert (box.last[0].item(), len(codes._latest), step._recorder.history.plain) == (17.5, 2, 0)  # first call, reruns
+    assert (box.last[0].item(), len(code_cache._latest), step._trace_cache.history.eager_calls) == (
+        17.5,
+        2,
+        0,
+    )  # first call, reruns
 
 
 def test_a_cached_mask_is_made_once_and_then_costs_nothing(recwarn):
@@ -92,7 +96,7 @@ def test_a_returned_object_is_new_on_each_call():
     assert [(each.doubled.item(), each.get().item()) for each in results] == [(2 * i, i) for i in range(5)]
 
 
-def test_views_share_memory_afterwards_as_in_plain_mode(run):
+def test_views_share_memory_afterwards_as_in_eager_mode(run):
     state, given, box = mg.zeros((2, 2)), mg.zeros(3), types.SimpleNamespace()
 
     @run

@@ -11,8 +11,8 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.compiler import codes, toolchain
-from minigrad.compiler.patches import gather_patches
+from minigrad.compiler import code_cache, toolchain
+from minigrad.compiler.in_place_writes import gather_patches
 from minigrad.compiler.simplify import drop_unused
 from tests.helpers import assert_close, ops_of, python, python_runs
 
@@ -123,7 +123,7 @@ def test_an_int_that_always_changes_leaves_nothing_behind(function, compiles):
         if i in (4000, 8999):
             gc.collect()
             counts.append(len(gc.get_objects()))
-    assert (counts[1] - counts[0] < 100, len(compiles) <= 2, len(codes._latest) <= 2) == (True, True, True)
+    assert (counts[1] - counts[0] < 100, len(compiles) <= 2, len(code_cache._latest) <= 2) == (True, True, True)
 
 
 def test_a_full_temporary_folder_falls_back_on_the_cache_and_is_named_if_that_is_full(tmp_path, monkeypatch):
@@ -163,13 +163,13 @@ def test_the_report_gives_the_causes_and_the_time_and_takes_no_step(device):
         loss = model(x).mean()
         opt.step(0.1, model, loss.backward())
 
-    assert str(step.report()) == "mg.jit(step): 0 calls, 0 recordings, 0 compiles."
+    assert str(step.report()) == "mg.jit(step): 0 calls, 0 traces, 0 compiles."
     step(mg.ones((2, 300), device=device))
     model.eval()
     for _ in range(3):
         step(mg.ones((64, 300), device=device))
     before, report = model.state_dict(), step.report()
-    assert repr(step) == "<mg.jit(step): 4 calls, 2 recordings, 2 compiles>"
+    assert repr(step) == "<mg.jit(step): 4 calls, 2 traces, 2 compiles>"
     for words in ("the first call", "'x' was (2, 300) and now is (64, 300)", "Linear(300, 300)", "(optimizer)"):
         assert words in str(report)
     assert "loss = model(x).mean()" in str(report) and "&lt;b&gt;wide" in report._repr_html_()

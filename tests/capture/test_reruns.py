@@ -37,7 +37,7 @@ def same_both_ways(program):
     got, step = program(mg.jit)
     for a, b in zip(mg.tree.leaves(got), mg.tree.leaves(expected), strict=True):
         assert_close(a, b, 1e-9)
-    return step._recorder.history
+    return step._trace_cache.history
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_a_step_with_a_counter_traces_nothing_once_it_has_settled(gradient, trac
         assert not traced_ops
         return (losses, list(model.parameters()), opt.step_count, opt.last_lr), step
 
-    assert same_both_ways(program).plain == 0
+    assert same_both_ways(program).eager_calls == 0
     assert len(compiles) == (1 if gradient is by_backward else 2)  # the first call may have code of its own
 
 
@@ -116,7 +116,7 @@ def test_on_a_gpu(gpu):
 
         return ([step(*batch(i, gpu)) for i in range(9)], list(model.parameters())), step
 
-    assert same_both_ways(program).plain == 0
+    assert same_both_ways(program).eager_calls == 0
 
 
 @pytest.mark.slow

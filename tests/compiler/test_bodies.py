@@ -9,9 +9,9 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.compiler.bodies import all_ops, body_of, everywhere
-from minigrad.compiler.cpu import emit, shares
-from minigrad.compiler.sunk_sums import sink_sums
+from minigrad.compiler.cpu import emit, parallel_loops
+from minigrad.compiler.lowered_loops import all_ops, body_of, everywhere
+from minigrad.compiler.sum_after_loop import sink_sums
 from minigrad.nn import functional as F
 from tests.helpers import assert_close, assert_same, leaf, names, ops_of
 from tests.transforms.random_loops import PYTHON
@@ -31,7 +31,7 @@ def source_of(function, *shapes):
 
 
 def test_the_code_does_not_grow_with_the_turns_and_never_leaves_for_numpy():
-    short, long = (source_of(mg.grad(filtered), (2, 2), (turns, 2)) for turns in (20, 10_000))
+    short, long = (source_of(mg.grad(filtered), (2, 2), (iterations, 2)) for iterations in (20, 10_000))
     assert long.count("\n") < 1.2 * short.count("\n")
     assert "through NumPy" not in long and "mg_matmul" not in long
 
@@ -51,10 +51,10 @@ def test_a_turn_of_small_ops_is_one_kernel():
         return y + 0.1 * mg.stack([y[1], -mg.sin(y[0])]) @ mg.eye(2, dtype="float64"), y.sum()
 
     source = source_of(lambda y: mg.scan(swing, y, length=100), (2,))
-    turn = re.search(r"turn\[0\] \+= 1\) \{\s+if \(\(failed = (\w+)", source)[1]
+    iteration = re.search(r"iteration\[0\] \+= 1\) \{\s+if \(\(failed = (\w+)", source)[1]
     assert re.fullmatch(
         r"\s+scalars_\d+\(.*\);\s+return 0;\s",
-        source.partition(f"int {turn}(void *const *memory) {{")[2].partition("}")[0],
+        source.partition(f"int {iteration}(void *const *memory) {{")[2].partition("}")[0],
     )
 
 
@@ -99,8 +99,8 @@ def test_a_weights_gradient_is_one_product_after_the_loop(reverse):
 @pytest.mark.slow
 def test_threads_share_a_loop_only_where_its_rows_are_apart(mix, is_shared, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
-    monkeypatch.setattr(shares, "CYCLES_PER_THREAD", 1)
-    monkeypatch.setattr(shares, "MOST_WHOLE", 1 if is_shared is None else shares.MOST_WHOLE)
+    monkeypatch.setattr(parallel_loops, "CYCLES_PER_THREAD", 1)
+    monkeypatch.setattr(parallel_loops, "MOST_WHOLE", 1 if is_shared is None else parallel_loops.MOST_WHOLE)
     monkeypatch.setattr(emit, "PAUSE_AFTER", 5000)
     w, xs = mg.random.normal((13, 13), dtype="float64") / 4, mg.random.normal((7, 13, 13), dtype="float64")
 
@@ -145,8 +145,8 @@ def test_a_buffer_is_filled_in_place_with_the_right_values(change, request):
 
     x, compiled = mg.random.normal((40, 2), dtype="float64"), mg.jit(mg.value_and_grad(fill))
     mg.tree.map(assert_close, compiled(x), mg.value_and_grad(fill)(x, PYTHON))
-    turn = mg.jit(fill).source(x).partition("int stretch_1(")[2].partition("}")[0]
-    assert ("move_" in turn) == (request.node.callspec.id == "read later")
+    iteration = mg.jit(fill).source(x).partition("int stretch_1(")[2].partition("}")[0]
+    assert ("move_" in iteration) == (request.node.callspec.id == "read later")
 
 
 def test_ctrl_c_stops_a_loop_that_never_ends_and_leaves_whole_state():

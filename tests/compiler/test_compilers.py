@@ -11,7 +11,7 @@ import pytest
 import minigrad as mg
 from minigrad import __main__ as self_check
 from minigrad.compiler import compilers, toolchain
-from minigrad.watching import opcodes
+from minigrad.guards import opcodes
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32" or not shutil.which("cc"), reason="its compilers wrap cc in sh")
@@ -119,7 +119,7 @@ def test_the_self_check_names_a_python_that_is_too_new(monkeypatch, capsys):
     assert self_check.main() == 1
     said = capsys.readouterr().out
     assert "instructions of Python 3." in rows(said)["Tracing"] and "Upgrade minigrad" in said
-    assert said.count("FAILED") == 1 and "plain mode" in rows(said)["Step"]
+    assert said.count("FAILED") == 1 and "eager mode" in rows(said)["Step"]
 
 
 def test_the_self_check_says_why_a_step_is_not_replayed(monkeypatch):
@@ -134,7 +134,7 @@ def test_the_self_check_gives_a_cure_for_each_failure(install, tmp_path, capsys)
     assert self_check.main() == 1
     said = capsys.readouterr().out
     assert "Set MINIGRAD_CACHE_DIR" in said and ".[compiler]" in said and said.count("FAILED") == 2
-    assert "cuda:1" in rows(said)["GPUs"] and "plain mode" in rows(said)["Step"]
+    assert "cuda:1" in rows(said)["GPUs"] and "eager mode" in rows(said)["Step"]
 
 
 @pytest.mark.slow

@@ -97,7 +97,7 @@ def test_long_float32_sums_stay_accurate(device):
     assert_close([t.item() for t in sums(mg.full((1_000_000, 3), 0.1, device=device))], [3e5, 2e5, 1.5e5], 1e-6)
 
 
-def test_elementwise_arithmetic_rounds_as_in_plain_mode():
+def test_elementwise_arithmetic_rounds_as_in_eager_mode():
     def spread(a, b):
         return a * b + a, (a * b - b * a).sqrt(), a / b - 0.1
 

@@ -50,11 +50,11 @@ def test_random_keys_give_numpys_values_and_gradients(monkeypatch, seed):
     compare_some(seed)
 
 
-@pytest.mark.parametrize(("rows", "turns"), [(2, 3), (64, 400)])
-def test_a_loop_adds_up_the_gradient_of_columns_that_each_turn_picks(monkeypatch, rows, turns):
+@pytest.mark.parametrize(("rows", "iterations"), [(2, 3), (64, 400)])
+def test_a_loop_adds_up_the_gradient_of_columns_that_each_turn_picks(monkeypatch, rows, iterations):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     rng = np.random.default_rng(0)
-    x, picks = rng.normal(size=(rows, 5)), rng.integers(5, size=(turns, 3))
+    x, picks = rng.normal(size=(rows, 5)), rng.integers(5, size=(iterations, 3))
 
     def total(x, picks):
         last, _ = mg.scan(lambda sums, pick: (sums + x[:, pick] ** 2, None), mg.zeros((rows, 3), "float64"), picks)

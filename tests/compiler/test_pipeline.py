@@ -7,8 +7,8 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.compiler import codes, pipeline
-from minigrad.compiler.buffers import Value
+from minigrad.compiler import code_cache, pipeline
+from minigrad.compiler.ir import Value
 from minigrad.compiler.verifier import verify
 from minigrad.graph.layouts import Layout
 from tests.helpers import ROOT, ops_of
@@ -68,4 +68,4 @@ def test_a_second_net_with_a_convolution_finds_the_code_of_the_first():
     for _ in range(2):
         net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.MaxPool2d(2))
         mg.jit(net).source(mg.ones((1, 1, 6, 6)))
-    assert len(codes._latest) == 1
+    assert len(code_cache._latest) == 1

@@ -15,7 +15,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.compiler import cache, compilers, toolchain
+from minigrad.compiler import compilers, disk_cache, toolchain
 from minigrad.compiler.cpu import threads
 from tests.compiler.training import NETWORKS, cut_finely, train
 from tests.exporters.test_c_files import batches, trainer
@@ -37,7 +37,7 @@ def scratch(tmp_path, monkeypatch):
 
 @away_from_linux
 @pytest.mark.parametrize("name", NETWORKS)
-def test_training_on_several_threads_gives_plain_modes_numbers(name, monkeypatch):
+def test_training_on_several_threads_gives_eager_modes_numbers(name, monkeypatch):
     cut_finely(monkeypatch, threads=3)
     for got, expected in zip(train(name, mg.jit, "float32"), train(name, lambda f: f, "float32")):
         assert_close(got, expected, 1e-4)
@@ -75,7 +75,7 @@ def test_odd_paths_work_and_an_unloaded_library_leaves_no_file(scratch):
     step = mg.jit(lambda x: (x * 2).sum())
     assert step.for_each(mg.data.DataLoader(np.arange(4.0), batch_size=2)).tolist() == [2, 10]
     assert "a call" in str(step.report())
-    assert len(cache.entries(cache.folder())) == 2
+    assert len(disk_cache.entries(disk_cache.folder())) == 2
     del step
     gc.collect()
     assert not list(scratch.iterdir())
@@ -139,9 +139,9 @@ def test_a_later_process_removes_the_libraries_that_one_had_loaded_at_its_end(sc
 @away_from_linux
 def test_a_compile_in_the_background_is_taken_up(scratch):
     step, end = mg.jit(mg.exp, wait=False), time.monotonic() + 120
-    while step(mg.zeros(3)).tolist() == [1] * 3 and not step._recorder.last.call and time.monotonic() < end:
+    while step(mg.zeros(3)).tolist() == [1] * 3 and not step._trace_cache.last.call and time.monotonic() < end:
         time.sleep(0.05)
-    assert step._recorder.last.call and step(mg.zeros(3)).tolist() == [1] * 3
+    assert step._trace_cache.last.call and step(mg.zeros(3)).tolist() == [1] * 3
 
 
 def test_a_save_replaces_a_file_that_is_open_for_a_moment(tmp_path):

@@ -10,7 +10,7 @@ import minigrad as mg
 from minigrad import nn, optim
 from minigrad.compiler.cpu import bridge, regions
 from minigrad.compiler.cpu.packing import PACK, pack_weights
-from minigrad.compiler.cpu.tiles import Tiled, cut_regions
+from minigrad.compiler.cpu.region_tiles import Tiled, cut_regions
 from minigrad.compiler.fuse import fuse
 from minigrad.compiler.memory import plan_memory
 from minigrad.nn import functional as F
@@ -41,15 +41,15 @@ def test_a_large_weight_is_packed_only_for_many_products(monkeypatch, rows, widt
     x, w = rng.normal(size=(rows, width)), rng.normal(size=(width, width)) / width**0.5
     inputs = mg.tensor(x, dtype), mg.tensor(w, dtype)
 
-    def power(x, w, turns=9):
+    def power(x, w, iterations=9):
         if has_loop:
-            return mg.scan(lambda x, _: (x @ w.T, None), x, length=turns)[0]
-        return functools.reduce(mg.matmul, [x, *[w.T] * turns])
+            return mg.scan(lambda x, _: (x @ w.T, None), x, length=iterations)[0]
+        return functools.reduce(mg.matmul, [x, *[w.T] * iterations])
 
     compiled = mg.jit(power)
     assert_close(compiled(*inputs), x @ np.linalg.matrix_power(w.T, 9), 1e-4)
     assert "in strips */" in compiled.source()
-    assert "in strips */" not in mg.jit(functools.partial(power, turns=2)).source(*inputs)
+    assert "in strips */" not in mg.jit(functools.partial(power, iterations=2)).source(*inputs)
 
 
 def test_a_product_its_bias_and_a_softmax_share_their_tiles():
@@ -90,7 +90,7 @@ def test_random_graphs_cut_as_finely_as_can_be(monkeypatch, seed):
 @pytest.mark.parametrize("finely", [False, True])
 @pytest.mark.parametrize("name", NETWORKS)
 @pytest.mark.sampled(every=6)
-def test_networks_of_odd_sizes_train_as_in_plain_mode_and_repeat_exactly(monkeypatch, name, finely):
+def test_networks_of_odd_sizes_train_as_in_eager_mode_and_repeat_exactly(monkeypatch, name, finely):
     if finely:
         cut_finely(monkeypatch, threads=3)
     compiled = train(name, mg.jit)

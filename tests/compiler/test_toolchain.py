@@ -8,7 +8,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import optim
-from minigrad.compiler import cache, codes, toolchain
+from minigrad.compiler import code_cache, disk_cache, toolchain
 from tests.helpers import assert_close, leaf, python
 
 PROGRAM = "import minigrad as mg; print(mg.jit(lambda x: (x @ x).sum())(mg.ones((3, 3))).item())"
@@ -22,13 +22,13 @@ def folder(tmp_path, monkeypatch):
 
 def works(size=2):
     """As a new process would find it: with nothing in memory."""
-    codes._latest.clear()
+    code_cache._latest.clear()
     return mg.jit(lambda x: x * 2)(mg.ones(size)).tolist() == [2] * size
 
 
 def test_the_cache_is_private_and_saves_the_second_compile(folder, compiles):
     assert works() and works() and works(3)
-    assert len(compiles) == len(cache.entries(folder)) == 2
+    assert len(compiles) == len(disk_cache.entries(folder)) == 2
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700 or sys.platform == "win32"
 
 
@@ -44,7 +44,7 @@ def test_the_key_covers_source_flags_compiler_and_processor(monkeypatch):
 def test_a_damaged_entry_is_rebuilt(folder, compiles, damage):
     running = mg.jit(lambda x: x * 2)
     running(mg.ones(2))
-    (entry,) = map(Path, cache.entries(folder))
+    (entry,) = map(Path, disk_cache.entries(folder))
     entry.write_bytes(damage(entry.read_bytes()))
     assert works() and works() and running(mg.ones(2)).tolist() == [2, 2]
     assert len(compiles) == 2
@@ -52,7 +52,7 @@ def test_a_damaged_entry_is_rebuilt(folder, compiles, damage):
 
 def test_an_entry_under_another_key_is_not_run(folder):
     assert works(2) and works(3)
-    first, second = map(Path, cache.entries(folder))
+    first, second = map(Path, disk_cache.entries(folder))
     shutil.copy(first, second)
     assert works(2) and works(3)
 
@@ -62,13 +62,13 @@ def test_a_folder_that_others_can_write_to_is_not_used(folder):
     folder.mkdir()
     folder.chmod(0o777)
     assert works()
-    assert not cache.entries(folder)
+    assert not disk_cache.entries(folder)
 
 
 def test_the_cache_is_bounded(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_ENTRIES", 2)
+    monkeypatch.setattr(disk_cache, "MAX_ENTRIES", 2)
     assert all(map(works, range(2, 6)))
-    assert len(cache.entries(folder)) == 2
+    assert len(disk_cache.entries(folder)) == 2
 
 
 @pytest.mark.slow
@@ -85,7 +85,7 @@ def test_several_processes_fill_one_cache_at_once(folder):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         runs = list(pool.map(lambda _: python("-c", PROGRAM), range(4)))
     assert {(done.stdout, done.stderr) for done in runs} == {("27.0\n", "")}
-    assert len(cache.entries(folder)) == 1
+    assert len(disk_cache.entries(folder)) == 1
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "cc -include no-such-header.h"])

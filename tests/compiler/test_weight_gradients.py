@@ -35,8 +35,8 @@ def test_a_weight_that_a_python_loop_uses_again_and_again(monkeypatch, batch, wi
     inputs = [mg.tensor(rng.normal(size=shape) / width**0.5, "float64") for shape in shapes]
 
     def loss(weight, bias, h):
-        for turn in range(20):  # both ways round, and beside terms of other kinds
-            h = (h @ (weight.T if turn % 2 else weight) + bias).tanh()
+        for iteration in range(20):  # both ways round, and beside terms of other kinds
+            h = (h @ (weight.T if iteration % 2 else weight) + bias).tanh()
         return (h[:1] @ weight).sum() + h.sum() + (weight**2).sum()
 
     gradient = mg.grad(loss, (0, 1))

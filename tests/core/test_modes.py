@@ -38,12 +38,12 @@ def test_enable_grad_undoes_no_grad(run):
 def test_a_switch_ends_with_its_block_and_stays_in_its_thread(switch):
     seen = []
     with pytest.raises(KeyError), switch():
-        thread = threading.Thread(target=lambda: seen.append((mode.grad, mode.fast)))
+        thread = threading.Thread(target=lambda: seen.append((mode.grad, mode.use_kernels)))
         thread.start()
         thread.join()
-        assert not (mode.grad and mode.fast)
+        assert not (mode.grad and mode.use_kernels)
         raise KeyError
-    assert seen == [(mode.grad, mode.fast)] == [(True, True)]
+    assert seen == [(mode.grad, mode.use_kernels)] == [(True, True)]
 
 
 def test_definitions_only_runs_a_jitted_functions_python(capsys):
@@ -117,9 +117,9 @@ def test_an_anomaly_is_found_on_either_side_of_vmap(order):
 def test_replicas_work_in_the_callers_mode(block):
     seen = []
     with block():
-        expected = mode.fast, mode.interpreter
+        expected = mode.use_kernels, mode.interpreter
         Replicas(nn.Linear(1, 1), ["cpu:0", "cpu:1"]).run(
-            lambda model, x: seen.append((mode.fast, mode.interpreter)) or model(x).mean(), mg.ones((2, 1))
+            lambda model, x: seen.append((mode.use_kernels, mode.interpreter)) or model(x).mean(), mg.ones((2, 1))
         )
     assert seen == [expected] * 2
 
@@ -137,7 +137,7 @@ def test_importing_leaves_the_allocator_alone():
     script = """
 import minigrad as mg
 from minigrad import optim
-from minigrad.fast.scratch import keep_freed_memory
+from minigrad.numpy_kernels.scratch import keep_freed_memory
 mg.jit, mg.ones(3) * 2
 print(keep_freed_memory.cache_info().misses)
 """

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import minigrad as mg
-from minigrad.capture.replay import Recording
+from minigrad.capture.cached_trace import CachedTrace
 from minigrad.data import DataLoader, Dataset, Subset, TensorDataset, WeightedRandomSampler, pad_sequence, random_split
 from tests.helpers import assert_close, assert_same, leaf, peer
 
@@ -242,8 +242,8 @@ def test_a_position_that_does_not_fit_is_refused():
 
 @pytest.mark.slow
 def test_for_each_is_the_loop_for_every_kind_and_rows_of_arrays_go_in_runs(monkeypatch):
-    runs, replay_many = collections.Counter(), Recording.replay_many
-    monkeypatch.setattr(Recording, "replay_many", lambda *args: (runs.update([kind]), replay_many(*args))[1])
+    runs, replay_many = collections.Counter(), CachedTrace.replay_many
+    monkeypatch.setattr(CachedTrace, "replay_many", lambda *args: (runs.update([kind]), replay_many(*args))[1])
     step = mg.jit(lambda x, y: (mg.tree.leaves(x)[0].sum(1) * y).sum() + mg.random.uniform())
     for kind in KINDS:
         first, second = KINDS[kind](), KINDS[kind]()

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from minigrad.core.fast_forms import KERNELS
+from minigrad.core.kernel_registry import COMPILED_KERNELS
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def answered(monkeypatch):
 
         return function and part
 
-    for op, kernel in KERNELS.items():
+    for op, kernel in COMPILED_KERNELS.items():
         parts = {name: counted((op.name, name), getattr(kernel, name)) for name in ("forward", "backward")}
-        monkeypatch.setitem(KERNELS, op, kernel._replace(**parts))
+        monkeypatch.setitem(COMPILED_KERNELS, op, kernel._replace(**parts))
     return counts

@@ -7,7 +7,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.core.fast_forms import KERNELS
+from minigrad.core.kernel_registry import COMPILED_KERNELS
 from minigrad.eager import cache
 from minigrad.nn import functional as F
 from minigrad.ops.families import ELEMENTWISE as ELEMENTWISE_OPS
@@ -59,7 +59,7 @@ WAYS += [pytest.param(name, "float64", marks=pytest.mark.slow) for name in LAYER
 def test_every_op_with_a_forward_kernel_has_a_case():
     with_tests_of_their_own = {"recurrence", "attention", "masked_attention", *COSTLY}
     tested = {op for op, *_ in LAYERS.values()} | with_tests_of_their_own
-    assert tested == {op.name for op in KERNELS if KERNELS[op].forward}
+    assert tested == {op.name for op in COMPILED_KERNELS if COMPILED_KERNELS[op].forward}
 
 
 def outcome(make, x, dtype, *args, **kwargs):
@@ -154,7 +154,9 @@ def test_a_second_derivative_and_a_mapped_one_go_through_a_kernels_result(make):
         assert_close(got, wanted, 1e-8)
 
 
-ELEMENTWISE = [row for row in ROWS if row.primitive in {op.name for op in KERNELS if op.family is ELEMENTWISE_OPS}]
+ELEMENTWISE = [
+    row for row in ROWS if row.primitive in {op.name for op in COMPILED_KERNELS if op.family is ELEMENTWISE_OPS}
+]
 
 
 @pytest.mark.sampled(every=12)

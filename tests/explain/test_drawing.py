@@ -110,7 +110,7 @@ def test_errors():
         mg.draw(nn.ReLU())
     with pytest.raises(TypeError, match="dict from names"):
         mg.draw(y, {y: "y"})
-    with pytest.raises(mg.TapeError, match="plain function"):
+    with pytest.raises(mg.TapeError, match="without mg.jit"):
         mg.draw(mg.jit(mg.exp)(leaf(1.0)))
     y.backward()
     with pytest.raises(mg.TapeError, match="freed.*retain_graph=True"):

@@ -312,13 +312,15 @@ def test_scans(export):
     cell = nn.GRUCell(3, 2)
 
     def f(x):
-        def turn(h, row):
+        def iteration(h, row):
             inner = mg.fori_loop(0, 3, lambda i, total: total * 0.5 + row[:, i, None], h)
             return cell(row, inner), {"h": h, "top": row.argmax(1)}
 
-        over_time = [mg.scan(turn, mg.zeros((len(x), 2)), x.swapaxes(0, 1), reverse=back) for back in (False, True)]
+        over_time = [
+            mg.scan(iteration, mg.zeros((len(x), 2)), x.swapaxes(0, 1), reverse=back) for back in (False, True)
+        ]
         over_rows = mg.scan(lambda total, row: (total + row, total), mg.zeros((4, 3)), x)
-        return over_time, over_rows, mg.scan(turn, x[:, 0, :2], x.swapaxes(0, 1)[:0]), mg.remat(cell)(x[:, 0])
+        return over_time, over_rows, mg.scan(iteration, x[:, 0, :2], x.swapaxes(0, 1)[:0]), mg.remat(cell)(x[:, 0])
 
     file = export(f, normal(2, 4, 3), dynamic_batch=True).agrees(normal(6, 4, 3)).agrees(normal(1, 4, 3))
     assert "Loop" in file.kinds

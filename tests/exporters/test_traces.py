@@ -107,8 +107,8 @@ def iterating():
         (lambda: scheduled(in_a_loop=True), "a schedule"),
         (stateless(lambda x: x * time.time()), "time"),
         (stateless(lambda x: x + np.random.rand()), "random"),
-        (stateless(lambda x: x if x.sum() > 0 else -x), "mg.export cannot record"),
-        (stateless(lambda x: x[x > 1]), "mg.export cannot record"),
+        (stateless(lambda x: x if x.sum() > 0 else -x), "mg.export cannot trace"),
+        (stateless(lambda x: x[x > 1]), "mg.export cannot trace"),
         (stateless(lambda x: x.assign(x + 1)), "changes its argument 'x'"),
     ],
 )
@@ -186,12 +186,12 @@ def test_a_training_step_on_a_gpu_exports_to_c_and_follows_the_python_one(gpu, t
     opt, x = optim.AdamConfig(epsilon=1e-3).init(), mg.random.normal((3, 4, 2), device=gpu)
 
     def epoch(x, lr):
-        def turn(_, batch):
+        def iteration(_, batch):
             loss = nn.functional.cross_entropy(model(batch), [0, 1, 1, 0])
             opt.step(lr, model, loss.backward())
             return None, loss.to("cpu")
 
-        return mg.scan(turn, None, x)[1]
+        return mg.scan(iteration, None, x)[1]
 
     calls = exported(epoch, (x, 0.1), tmp_path).run([(x, 0.1), (x, 0.05)])
     for (status, (losses,)), lr in zip(calls, (0.1, 0.05)):

@@ -76,12 +76,12 @@ def test_a_loop_of_training_steps_equals_the_python_loop_and_fails_whole(gpu, wi
         model = nn.Sequential(nn.Dropout(0.2), nn.Linear(width, 2)).astype("float64").to(device)
         opt = optim.AdamConfig().init()
 
-        def turn(_, batch):
+        def iteration(_, batch):
             loss = F.cross_entropy(model(batch[0]), batch[1])
             opt.step(0.01, model, loss.backward())
             return None, loss
 
-        epoch = run(lambda x, y: mg.scan(turn, None, (x, y))[1])
+        epoch = run(lambda x, y: mg.scan(iteration, None, (x, y))[1])
         losses = [epoch(mg.tensor(x, device=device), mg.tensor(y, device=device)) for _ in range(2)]
         return model, opt, epoch, losses
 
@@ -89,7 +89,7 @@ def test_a_loop_of_training_steps_equals_the_python_loop_and_fails_whole(gpu, wi
     model, opt, epoch, losses = train(mg.jit, gpu)
     for got, same in zip(losses, expected):
         assert_close(got, same, 1e-9)
-    assert ("turns {" in epoch.source()) == (width == 300)
+    assert ("iterations {" in epoch.source()) == (width == 300)
 
     before, draw, y[1, 2] = model[1].weight.numpy(), random.generator.item(), 9
     with pytest.raises(IndexError, match="label 9"):

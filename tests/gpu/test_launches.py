@@ -5,9 +5,9 @@ import pytest
 
 import minigrad as mg
 from minigrad import linalg, nn, optim
-from minigrad.compiler.cuda import graphs
+from minigrad.compiler.cuda import cuda_graphs
 from minigrad.nn import functional as F
-from tests.gpu import stand_in
+from tests.gpu import mock_cupy
 from tests.helpers import assert_close
 
 GPU = "cuda:1"
@@ -16,9 +16,9 @@ GPU = "cuda:1"
 def traffic_of(step, *args):
     """In the third call, which is the first that only replays."""
     for _ in range(3):
-        stand_in.traffic.clear()
+        mock_cupy.traffic.clear()
         step(*args)
-    return stand_in.traffic.copy()
+    return mock_cupy.traffic.copy()
 
 
 def training(model, loss_of):
@@ -77,36 +77,36 @@ def test_a_batched_product_is_one_call_of_cublas_with_no_copy():
 
 
 def test_a_small_loop_is_one_kernel_and_a_large_one_a_graph_for_each_turn():
-    def turns(body):
+    def iterations(body):
         return mg.jit(lambda x: mg.scan(lambda h, _: (body(h), None), x, length=20)[0])
 
     w = mg.eye(300, device=GPU)
-    small = traffic_of(turns(lambda h: linalg.solve(h, h @ h)), mg.eye(3, device=GPU))
+    small = traffic_of(iterations(lambda h: linalg.solve(h, h @ h)), mg.eye(3, device=GPU))
     assert small["launches"] <= 3 and small["to host"] <= 1
-    large = traffic_of(turns(lambda h: mg.tanh(h @ w)), w[:2])
+    large = traffic_of(iterations(lambda h: mg.tanh(h @ w)), w[:2])
     assert (large["graphs"], large["products"], large["to host"]) == (20, 20, 0)
 
 
 def test_a_loop_of_training_steps_never_waits_for_its_step_count_or_its_random_state():
-    def turn(_, x):
+    def iteration(_, x):
         opt.step(0.1, model, model(x).sum().backward())
         return None, None
 
     model, opt = nn.Sequential(nn.Dropout(), nn.Linear(3, 3), nn.Dropout()).to(GPU), optim.AdamConfig().init()
-    traffic = traffic_of(mg.jit(lambda xs: mg.scan(turn, None, xs)), mg.ones((7, 2, 3), device=GPU))
+    traffic = traffic_of(mg.jit(lambda xs: mg.scan(iteration, None, xs)), mg.ones((7, 2, 3), device=GPU))
     assert (traffic["to GPU"], traffic["graphs"], traffic["one by one"], traffic["to host"]) == (1, 1, 0, 0)
     assert opt.step_count == 3 * 7
 
 
 def test_a_capture_that_fails_warns_once_and_gives_the_same_numbers(monkeypatch):
-    end_capture = stand_in.Stream.end_capture
+    end_capture = mock_cupy.Stream.end_capture
 
     def refuse(stream):
         end_capture(stream)
-        raise stand_in.CUDARuntimeError("cudaErrorStreamCaptureInvalidated")
+        raise mock_cupy.CUDARuntimeError("cudaErrorStreamCaptureInvalidated")
 
-    monkeypatch.setattr(stand_in.Stream, "end_capture", refuse)
-    graphs._warn_once.cache_clear()
+    monkeypatch.setattr(mock_cupy.Stream, "end_capture", refuse)
+    cuda_graphs._warn_once.cache_clear()
     x, total = mg.ones((2, 300), device=GPU), mg.zeros((2, 2), device=GPU)
     steps = [mg.jit(lambda x: total.assign(total + x @ x.T)) for _ in range(2)]
     with pytest.warns(RuntimeWarning, match="could not be captured.*Invalidated") as caught:
@@ -119,25 +119,25 @@ def test_ctrl_c_between_two_turns_changes_nothing(monkeypatch):
     def interrupt(graph, stream):
         raise KeyboardInterrupt
 
-    def turn(_, x):
+    def iteration(_, x):
         opt.step(1, [w], ((x @ w) ** 2).sum().backward())
         return None, None
 
     w, opt = mg.ones((300, 2), device=GPU, requires_grad=True), optim.SGDConfig().init()
-    step = mg.jit(lambda xs: mg.scan(turn, None, xs))
+    step = mg.jit(lambda xs: mg.scan(iteration, None, xs))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stand_in.Graph, "launch", interrupt)
+        patch.setattr(mock_cupy.Graph, "launch", interrupt)
         step(mg.ones((4, 2, 300), device=GPU))
     assert opt.step_count == 0 and (w == 1).all()
 
 
 def test_the_stand_in_refuses_all_but_launches_during_a_capture():
-    cupy = stand_in.cupy
+    cupy = mock_cupy.cupy
     x, stream = cupy.arange(3), cupy.cuda.Stream(non_blocking=True)
     stream.begin_capture()
     try:
         for mistake in (x.get, x.copy, lambda: cupy.empty(1), lambda: cupy.asarray(np.ones(1))):
-            with pytest.raises(stand_in.CUDARuntimeError):
+            with pytest.raises(mock_cupy.CUDARuntimeError):
                 mistake()
     finally:
         stream.end_capture()

@@ -10,10 +10,10 @@ import pytest
 import minigrad as mg
 from minigrad import nn, parallel
 from minigrad.compiler.cuda import program, uploads
-from tests.gpu import stand_in
+from tests.gpu import mock_cupy
 from tests.helpers import assert_close
 
-cuda = stand_in.cupy.cuda
+cuda = mock_cupy.cupy.cuda
 
 
 @contextlib.contextmanager
@@ -40,7 +40,7 @@ def capturing_in_another_thread():
 def test_the_stand_in_refuses_to_synchronise_a_gpu_on_which_any_thread_captures():
     with capturing_in_another_thread():
         cuda.Device(1).synchronize()
-        with pytest.raises(stand_in.CUDARuntimeError):
+        with pytest.raises(mock_cupy.CUDARuntimeError):
             cuda.Device(0).synchronize()
     cuda.Device(0).synchronize()
 
@@ -59,8 +59,8 @@ def test_an_upload_keeps_its_memory_until_it_is_over_and_does_not_pin_without_li
     calls = 3 * uploads.MOST_IN_FLIGHT
     for i in range(calls):
         step(np.full(2, i, "float32"))
-    assert len(stand_in._pinned) == uploads.MOST_IN_FLIGHT
-    assert stand_in.freed_too_early == []
+    assert len(mock_cupy._pinned) == uploads.MOST_IN_FLIGHT
+    assert mock_cupy.freed_too_early == []
     assert_close(total, np.full(2, sum(range(calls))))
 
 

@@ -12,11 +12,11 @@ import pytest
 import minigrad as mg
 from minigrad import nn, optim
 from minigrad.compiler.cuda import cublas, updates
-from minigrad.compiler.cuda.threads import OPTIONS
+from minigrad.compiler.cuda.thread_mapping import OPTIONS
 from minigrad.core import gpu
 from minigrad.nn import functional as F
 from minigrad.optim import kernels
-from tests.gpu import stand_in
+from tests.gpu import mock_cupy
 from tests.helpers import leaf, python
 from tests.op_table import ROWS
 
@@ -28,7 +28,7 @@ needs_cupy = pytest.mark.skipif(
 
 
 def refuse():
-    raise stand_in.CUDARuntimeError("cudaErrorNoDevice")
+    raise mock_cupy.CUDARuntimeError("cudaErrorNoDevice")
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_a_missing_gpu_is_explained_by_its_true_cause(run, monkeypatch, change, 
     if change is None:
         monkeypatch.setitem(sys.modules, "cupy", None)
     for name, function in (change or {}).items():
-        monkeypatch.setattr(stand_in.cupy.cuda.runtime, name, function)
+        monkeypatch.setattr(mock_cupy.cupy.cuda.runtime, name, function)
     model = nn.Linear(1, 1)
     assert mg.devices() == ["cpu"]
     for action in (
@@ -61,7 +61,7 @@ def test_a_missing_gpu_is_explained_by_its_true_cause(run, monkeypatch, change, 
 @pytest.mark.parametrize("broken", [{0}, {0, 1}])
 def test_a_gpu_that_cannot_compile_is_not_listed_and_says_why(monkeypatch, broken):
     def arange(count):
-        if stand_in.cupy.zeros(1).device.id in broken:
+        if mock_cupy.cupy.zeros(1).device.id in broken:
             raise RuntimeError('Failure finding "libnvrtc.so.13"')
 
     monkeypatch.setattr(gpu, "_fault", gpu._fault.__wrapped__)
@@ -80,24 +80,24 @@ def test_a_card_that_is_too_old_for_cuda_13_is_sent_to_cuda_12(monkeypatch, capa
 
     monkeypatch.setattr(gpu, "_fault", gpu._fault.__wrapped__)
     monkeypatch.setattr(gpu._module(), "arange", arange)
-    monkeypatch.setattr(stand_in.Device, "compute_capability", capability)
+    monkeypatch.setattr(mock_cupy.Device, "compute_capability", capability)
     with pytest.raises(mg.DeviceError, match=f"(?s){cure}"):
         mg.ones(1, device="cuda")
 
 
 @pytest.mark.parametrize(("capability", "mebibytes"), [("80", 4), ("90", 32), ("100", 32)])
 def test_cublas_gets_the_workspace_that_is_advised_for_the_card(monkeypatch, capability, mebibytes):
-    monkeypatch.setattr(stand_in.Device, "compute_capability", capability)
-    assert cublas.new_workspace(stand_in.cupy, mg.Device("cuda")).size == mebibytes << 20
+    monkeypatch.setattr(mock_cupy.Device, "compute_capability", capability)
+    assert cublas.new_workspace(mock_cupy.cupy, mg.Device("cuda")).size == mebibytes << 20
 
 
 def test_a_plain_update_sends_its_rate_once_and_never_waits():
     model, opt = nn.Linear(3, 3).to(GPU), optim.AdamWConfig().init()
     for _ in range(2):
         grads = model(mg.ones(3, device=GPU)).sum().backward()
-        stand_in.traffic.clear()
+        mock_cupy.traffic.clear()
         opt.step(0.1, model, grads)
-    assert stand_in.traffic == {"to GPU": 1}
+    assert mock_cupy.traffic == {"to GPU": 1}
 
 
 @needs_cupy
@@ -115,19 +115,19 @@ def test_a_compiled_step_copies_only_its_flag_to_the_host():
     step = mg.jit(lambda x, lr: opt.step(lr, model, F.cross_entropy(model(x), x).backward()) and None)
     x = mg.arange(9, device=GPU)
     step(x, 0.1)
-    stand_in.traffic.clear()
+    mock_cupy.traffic.clear()
     step(x, 0.2)
-    assert stand_in.traffic["to host"] == 1
-    assert stand_in.traffic["to GPU"] == 1
+    assert mock_cupy.traffic["to host"] == 1
+    assert mock_cupy.traffic["to GPU"] == 1
     assert "through cuBLAS" in step.source() and 'extern "C" __global__' in step.source()
 
 
 def test_the_updates_are_one_launch_each():
     w, m, v, grad = (mg.ones(1000, device=GPU) for _ in range(4))
-    stand_in.traffic.clear()
+    mock_cupy.traffic.clear()
     optim.adamw_update(w, grad, m, v, optim.AdamParams(0.1, 0.9, 0.999, 1e-8, 0, 1))
     optim.sgd_update(w, grad, 0.1)
-    assert stand_in.traffic == {"launches": 2, "one by one": 2}
+    assert mock_cupy.traffic == {"launches": 2, "one by one": 2}
 
 
 def every_kind_of_kernel(inputs, whole):
@@ -169,7 +169,7 @@ def test_every_kind_of_kernel_compiles_with_nvrtc(tmp_path):
     whole = [mg.ones((2, 2), dtype, GPU) for dtype in ("bool", "int8", "int32", "int64", "uint8", "uint64")]
     source = mg.jit(every_kind_of_kernel).source(inputs, whole)
     kinds = set(re.findall(r"PART void ([a-z]+)_", source))
-    assert kinds == {"loop", "matmul", "gather", "scatter", "move", "zero", "scan", "check", "matrix", "turns"}
+    assert kinds == {"loop", "matmul", "gather", "scatter", "move", "zero", "scan", "check", "matrix", "iterations"}
     (tmp_path / "sources.json").write_text(json.dumps([source, updates.source(kernels._adamw, 6, 4, mg.float32)]))
     sizes = python("-c", NVRTC, tmp_path / "sources.json", "--gpu-architecture=sm_80", *OPTIONS).stdout.split()
     assert len(sizes) == 2 and all(map(int, sizes))
@@ -215,14 +215,14 @@ def test_cupy_has_every_name_and_keyword_that_the_stand_in_offers():
         *(f"cuda.Stream.{name}" for name in ("use", "record", "wait_event", "synchronize")),
         "cuda.MemoryPointer.copy_from_host_async",
     ]
-    others += [f"cuda.runtime.{name}" for name in vars(stand_in.cupy.cuda.runtime) if not name.startswith("_")]
-    others += [f"ndarray.{name}" for name in vars(stand_in.ndarray) if not name.startswith("_")]
-    offered = dict.fromkeys(others, ()) | stand_in.KEYWORDS | {"cupyx.errstate": ["linalg"]}
+    others += [f"cuda.runtime.{name}" for name in vars(mock_cupy.cupy.cuda.runtime) if not name.startswith("_")]
+    others += [f"ndarray.{name}" for name in vars(mock_cupy.ndarray) if not name.startswith("_")]
+    offered = dict.fromkeys(others, ()) | mock_cupy.KEYWORDS | {"cupyx.errstate": ["linalg"]}
     assert python("-c", SIGNATURES, json.dumps(offered)).stdout == ""
 
 
 def test_the_stand_in_refuses_what_a_gpu_would_get_wrong():
-    cupy = stand_in.cupy
+    cupy = mock_cupy.cupy
     with cupy.cuda.Device(1):
         x = cupy.arange(3)
         assert x[cupy.asarray(np.array([5]))].item() == 2

@@ -5,7 +5,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.core.fast_forms import FORMS, FastForm
+from minigrad.core.kernel_registry import BACKEND_KERNELS, BackendKernel
 from minigrad.core.primitive import PRIMITIVES
 from minigrad.graph.tracing import graph_of
 from minigrad.nn import functional as F
@@ -70,5 +70,5 @@ def test_a_back_ends_form_takes_the_place_of_a_body(declines, monkeypatch):
     def exponentials(lowering, x, **attrs):
         return None if declines else lowering.inline(graph_of(mg.exp, [mg.tensor(X)]), [x])
 
-    monkeypatch.setitem(FORMS["c"], PRIMITIVES["softmax"], FastForm(exponentials))
+    monkeypatch.setitem(BACKEND_KERNELS["c"], PRIMITIVES["softmax"], BackendKernel(exponentials))
     assert_close(mg.jit(F.softmax)(mg.tensor(X)), np.exp(X) / (np.exp(X).sum(1, keepdims=True) if declines else 1))

@@ -144,7 +144,7 @@ def test_other_lengths_need_no_new_recording_and_are_still_checked():
     layer, x = nn.RNN(2, 3), mg.random.normal((4, 2, 2))
     final = mg.jit(lambda lengths: layer(x, lengths=lengths)[1][0])
     sources = set()
-    for a, b in [(1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (3, 1), (4, 1), (4, 4)]:  # six recordings would warn
+    for a, b in [(1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (3, 1), (4, 1), (4, 4)]:  # six traces would warn
         assert_close(final(mg.tensor([a, b])), mg.concatenate([layer(x[:a, 0])[1], layer(x[:b, 1])[1]]), 1e-6)
         sources.add(final.source())
     assert len(sources) == 1

@@ -152,7 +152,7 @@ def test_einops_finds_tensors_whichever_is_imported_first(imports):
 def named(call, name):
     with pytest.raises(RuntimeError, match=f"cannot differentiate this call of {name}"):
         call(leaf([[0.5, 0.2], [0.1, 0.9]]))
-    with pytest.raises(RuntimeError, match=f"cannot record this call of {name}"):
+    with pytest.raises(RuntimeError, match=f"cannot trace this call of {name}"):
         mg.jit(lambda x: call(x))(mg.ones((2, 2)))
     with pytest.raises(RuntimeError, match=f"vmap cannot map this call of {name}"):
         mg.vmap(lambda x: call(x))(mg.ones((3, 2, 2)))

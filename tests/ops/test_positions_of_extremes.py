@@ -46,4 +46,4 @@ def test_twenty_megabytes_take_no_more_memory_than_max_does(run):
         finally:
             tracemalloc.stop()
 
-    assert peak("max") + 2e6 > peak("argmax")  # the recording itself takes a little
+    assert peak("max") + 2e6 > peak("argmax")  # the trace itself takes a little

@@ -291,4 +291,4 @@ def test_a_jitted_draw_uses_the_stream_of_the_replica_that_calls_it():
     def noise():
         return mg.random.normal(1)
 
-    assert draws(mg.jit(noise)) == draws(noise)  # with no warning about eight recordings
+    assert draws(mg.jit(noise)) == draws(noise)  # with no warning about eight traces

@@ -96,7 +96,7 @@ class Program:
         return x * loss.detach().tanh() + self.layer.bias.detach()
 
     def loop(self, rng, x, w, depth):
-        seeds, turns, loops = rng.integers(1 << 30, size=2), choose(rng, [0, 1, 2, 3, 3]), self.loops
+        seeds, iterations, loops = rng.integers(1 << 30, size=2), choose(rng, [0, 1, 2, 3, 3]), self.loops
 
         def first(x):
             return self.block(seeds[0], x, w, depth)
@@ -108,14 +108,14 @@ class Program:
                     new, (old, count) = first(carry["x"] + row[0]), carry["rest"]
                     return {"x": (new + old) / 2, "rest": (carry["x"], count + 1)}, [new * row[1], count]
 
-                xs = mg.stack([w[0] * k for k in range(3)])[:turns], x.ravel()[:3][:turns] * 2
+                xs = mg.stack([w[0] * k for k in range(3)])[:iterations], x.ravel()[:3][:iterations] * 2
                 init = {"x": x, "rest": (mg.zeros_like(x), 0)}
                 carry, ys = loops.scan(body, init, xs, reverse=bool(rng.integers(2)))
-                return carry["x"] + (ys[0][0] + (ys[0][-1] * ys[1][-1].to(x.device)).tanh() if turns else 0) / 3
+                return carry["x"] + (ys[0][0] + (ys[0][-1] * ys[1][-1].to(x.device)).tanh() if iterations else 0) / 3
             case 2:
-                return loops.fori_loop(1, 1 + turns, lambda i, y: first(y) + w[i % self.width] * i / 7, x)
+                return loops.fori_loop(1, 1 + iterations, lambda i, y: first(y) + w[i % self.width] * i / 7, x)
             case 3:
-                end = turns + (x.sum() > 0).astype("int64")
+                end = iterations + (x.sum() > 0).astype("int64")
                 return loops.while_loop(lambda c: c[0] < end, lambda c: (c[0] + 1, first(c[1])), (0, x), 5)[1]
             case 4:
                 return loops.cond(x[0, 0] > w[0, 0], first, lambda y: self.block(seeds[1], y, w, depth), x)

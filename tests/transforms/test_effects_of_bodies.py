@@ -96,10 +96,10 @@ def test_a_loop_whose_turns_would_differ_is_refused_and_leaves_nothing_behind(ki
 def test_a_table_that_is_filled_on_first_use_is_no_obstacle():
     tables = {}
 
-    def turn(carry, _):
+    def iteration(carry, _):
         return carry * tables.setdefault("factor", np.float32(2)), None
 
-    assert mg.jit(lambda x: mg.scan(turn, x, length=3)[0])(mg.tensor(1.0)) == 8
+    assert mg.jit(lambda x: mg.scan(iteration, x, length=3)[0])(mg.tensor(1.0)) == 8
 
 
 def test_a_loop_that_takes_no_turn_changes_nothing():

@@ -224,7 +224,7 @@ def test_a_custom_op_runs_in_each_turn(run):
         (lambda c: {"h": c["h"], "n": "0"}, TypeError, "Only tensors, arrays and numbers"),
     ],
 )
-@pytest.mark.parametrize("wrap", [lambda f: f, mg.jit], ids=["plain", "compiled"])
+@pytest.mark.parametrize("wrap", [lambda f: f, mg.jit], ids=["eager", "compiled"])
 def test_a_carry_must_stay_as_it_is(body, kind, words, wrap):
     init = {"h": mg.ones(2), "n": 0}
     for loop in (
@@ -306,7 +306,7 @@ def test_what_cannot_be_compiled_says_why_and_changes_nothing(function, kind, wo
 def test_running_past_max_steps_raises(run, device):
     double = run(lambda x: mg.while_loop(lambda x: x < 100, lambda x: 2 * x, x, max_steps=3))
     assert double(mg.tensor(20.0, device=device)).item() == 160
-    with pytest.raises(RuntimeError, match="max_steps=3 turns, and its condition still holds"):
+    with pytest.raises(RuntimeError, match="max_steps=3 iterations, and its condition still holds"):
         double(mg.tensor(10.0, device=device))
 
 
@@ -338,7 +338,7 @@ def test_remat_draws_the_same_numbers_again_and_changes_buffers_once(run):
     mg.tree.map(assert_close, outcome(mg.remat), outcome(lambda module: module))
 
 
-def test_in_plain_mode_a_block_under_remat_may_do_anything():
+def test_in_eager_mode_a_block_under_remat_may_do_anything():
     class Block(nn.Module):
         def __init__(self):
             self.layer = nn.Linear(2, 2)

@@ -48,8 +48,10 @@ class Training:
             case 4:
                 return self.loops.remat(inner)(x)
             case 5:  # whether the body runs at all depends on the switch
-                turns = 2 * switch.astype("int64")
-                return self.loops.while_loop(lambda c: c[0] < turns, lambda c: (c[0] + 1, inner(c[1])), (0, x), 2)[1]
+                iterations = 2 * switch.astype("int64")
+                return self.loops.while_loop(lambda c: c[0] < iterations, lambda c: (c[0] + 1, inner(c[1])), (0, x), 2)[
+                    1
+                ]
         return self.layers[int(rng.integers(1, 6))](x).tanh()
 
     def update(self, seed, x, switches, depth):

@@ -7,12 +7,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from minigrad.compiler.buffers import Value
 from minigrad.compiler.c_text import literal
-from minigrad.compiler.cpu import direct
+from minigrad.compiler.cpu import handwritten_kernels
 from minigrad.compiler.cpu.packing import WIDEST
+from minigrad.compiler.ir import Value
 from minigrad.core import CPU, DType
-from minigrad.core.fast_forms import register
+from minigrad.core.kernel_registry import register
 from minigrad.core.sums import SHORT_SUM
 from minigrad.graph.graphs import Var
 from minigrad.graph.layouts import Layout
@@ -86,7 +86,9 @@ def _run(
     cycles = queries * keys * (depth + width + 32) * (2 if is_forward else 5) // 32
     sizes = head, *maskings, literal(scale, q.dtype)
     room = room_for_a_head(keys, depth, width, len(masks), is_forward, q.dtype)
-    out = direct.call(lowering, direct.ATTENTION, function, sizes, inputs, (*batch, size), len(inputs), cycles, room)
+    out = handwritten_kernels.call(
+        lowering, handwritten_kernels.ATTENTION, function, sizes, inputs, (*batch, size), len(inputs), cycles, room
+    )
     return [
         Value(out.buffer, Layout.of((*batch, *shape), (*out.layout.strides[:-1], shape[1], 1), start))
         for shape, start in zip(shapes, starts)

@@ -169,7 +169,7 @@ static object *run(object *self, object *inputs) {
     return has_ended ? results : (mg_Py_DecRef(results), (object *)0);
 }
 
-/* A whole call. See capture/shortcuts.py for what the fields hold. */
+/* A whole call. See capture/fast_dispatch.py for what the fields hold. */
 
 enum { SAME, TUPLE, NUMBER, NUMPY_ARRAY, TENSOR };
 struct argument { word kind; object *expected; word size, *sizes; object *shape, *dtype, *device, *is_scalar; };
@@ -244,7 +244,7 @@ static int take_apart(const struct shortcut *s, struct walk *walk, object *x) {
     return !mg_PyList_SetItem(walk->leaves, walk->count++, held(x));
 }
 
-/* As `Recording.values_for`, from the arguments. Null, with no error, if the recording does not fit them. */
+/* As `CachedTrace.values_for`, from the arguments. Null, with no error, if the trace does not fit them. */
 static object *values_for(const struct shortcut *s, object *recording, object *args) {
     struct walk walk = {s->argument, mg_PyList_New(s->leaves), 0, s->reached != 0};
     object *values = 0, *modes = walk.leaves ? mg_PyObject_GetAttr(s->mode, s->dict_name) : 0;
@@ -295,7 +295,7 @@ static object *wrap(const struct shortcut *s, object *sample, object *array) {
     return mg_Py_DecRef(id), mg_Py_DecRef(node), tensor;
 }
 
-/* As `Recording.replay`. */
+/* As `CachedTrace.replay`. */
 static object *replay(const struct shortcut *s, object *values) {
     object *arrays = arrays_from(s, values), *now = arrays ? mg_PyObject_CallNoArgs(s->tick) : 0;
     for (word i = 0; now && i < s->writes; i++) put(s->written[i], s->at.written_at, now);
@@ -306,7 +306,7 @@ static object *replay(const struct shortcut *s, object *values) {
     return mg_Py_DecRef(arrays), mg_Py_DecRef(now), mg_Py_DecRef(outputs), result;
 }
 
-/* From the recording and a tuple of arguments to the result, or to `missing` if nothing has been done. */
+/* From the trace and a tuple of arguments to the result, or to `missing` if nothing has been done. */
 static object *shortcut(object *self, object *const *given, word count) {
     const struct shortcut *s = table_of(self);
     object *values = count == 2 ? values_for(s, given[0], given[1]) : 0;

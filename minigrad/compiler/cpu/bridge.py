@@ -14,8 +14,8 @@ import numpy as np
 from minigrad.compiler import background, toolchain
 from minigrad.compiler.c_text import handwritten
 from minigrad.core.locks import new_lock
-from minigrad.watching.guards import Test, Tests
-from minigrad.watching.watches import MISSING, has_names, last_key
+from minigrad.guards.guard_kinds import MISSING, has_names, last_key
+from minigrad.guards.guard_set import Test, Tests
 
 AFTER_CALLS = 16  # of a function. With fewer, nobody would miss the microseconds that the bridge saves.
 HEAD = object.__basicsize__

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from minigrad.compiler.buffers import Value, transposed
-from minigrad.compiler.cpu import direct
+from minigrad.compiler.cpu import handwritten_kernels
 from minigrad.compiler.cpu.packing import LARGEST, WIDEST
+from minigrad.compiler.ir import Value, transposed
 from minigrad.core import CPU, float32
-from minigrad.core.fast_forms import register
+from minigrad.core.kernel_registry import register
 from minigrad.core.sums import SHORT_PRODUCT, SHORT_SUM
 from minigrad.graph.graphs import Var
 from minigrad.graph.layouts import Layout
@@ -88,10 +88,14 @@ class _Convolution:
         return self._on_slices(function, sizes, inputs, (slices, size), batched)
 
     def _on_slices(self, function: str, sizes: Any, inputs: list[Value], shape: tuple[int, int], batched: int) -> Value:
-        header = direct.WINOGRAD if function.endswith(("_tiles", "_planes")) else direct.CONVOLUTION
+        header = (
+            handwritten_kernels.WINOGRAD
+            if function.endswith(("_tiles", "_planes"))
+            else handwritten_kernels.CONVOLUTION
+        )
         cycles = shape[1] // 2 if len(inputs) == 1 else self.cycles * self.images // shape[0]
         room = _room_for_planes(function, *sizes[-2:]) if function.endswith("_tiles") else 0
-        return direct.call(self._lowering, header, function, sizes, inputs, shape, batched, cycles, room)
+        return handwritten_kernels.call(self._lowering, header, function, sizes, inputs, shape, batched, cycles, room)
 
     def channels_last(self, x: Value, image: Image) -> Value:
         return self.call("channels_last", (image,), [x], image.padded_size, 1)

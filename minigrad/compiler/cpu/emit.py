@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from minigrad.compiler.buffers import Buffer, Op
-from minigrad.compiler.c_text import ROOM, SCALAR_HEADERS, Kernel, block, c_type, handwritten, identifier, nest
-from minigrad.compiler.cpu.direct import DIRECT, headers_for
+from minigrad.compiler.c_text import ROOM, SCALAR_HEADERS, KernelSource, block, c_type, handwritten, identifier, nest
+from minigrad.compiler.cpu.handwritten_kernels import DIRECT, headers_for
 from minigrad.compiler.cpu.kernels import has_kernel, kernels_for
+from minigrad.compiler.cpu.parallel_loops import COUNTERS_APART
 from minigrad.compiler.cpu.plans import Plan, Repeat
-from minigrad.compiler.cpu.shares import COUNTERS_APART
-from minigrad.compiler.cpu.tiles import Tiled
-from minigrad.compiler.fuse import Step
-from minigrad.compiler.loop_body import clear, reductions
+from minigrad.compiler.cpu.region_tiles import Tiled
+from minigrad.compiler.data_movement import move
+from minigrad.compiler.fuse import FusedKernel
+from minigrad.compiler.fused_loop_body import clear, reductions
+from minigrad.compiler.ir import Buffer, Op
 from minigrad.compiler.memory import ALIGNMENT, Arena
-from minigrad.compiler.moves import move
 from minigrad.ops import families
 
 # Compilers slow down badly on very long functions.
@@ -54,7 +54,7 @@ class _Emitter:
         self.names: dict[Buffer, str] = {}
         self.defines: list[str] = []
         self.kernels: dict[tuple[str, ...], str] = {}
-        self.functions: list[tuple[Kernel, str]] = []  # with its head
+        self.functions: list[tuple[KernelSource, str]] = []  # with its head
         self.callers: list[str] = []
         self.calls: list[str] = []
         self.regions = self.stages = 0
@@ -68,9 +68,7 @@ class _Emitter:
                 whole, counter = self.name(buffer.whole), buffer.counter
                 offset = f" + {buffer.start}" * bool(buffer.start)
                 if buffer.step:
-                    offset += (
-                        f" + (int64_t){buffer.step} * {counter if isinstance(counter, str) else f'turn[{counter}]'}"
-                    )
+                    offset += f" + (int64_t){buffer.step} * {counter if isinstance(counter, str) else f'iteration[{counter}]'}"
                 name, place = f"w{len(self.names)}_{whole}", f"((char *){whole}{offset})"
             elif buffer in self.arena.offsets:
                 name, place = f"t{len(self.names)}", f"((char *)memory[0] + {self.arena.offsets[buffer]})"
@@ -81,7 +79,7 @@ class _Emitter:
             self.defines.append(f"#define {name} (({c_type(buffer.dtype)} *){place})")
         return self.names[buffer]
 
-    def call(self, kernel: Kernel) -> str:
+    def call(self, kernel: KernelSource) -> str:
         text = (kernel.parameters(), *kernel.body)
         if text not in self.kernels:
             self.kernels[text] = f"{kernel.kind}_{len(self.kernels)}"
@@ -93,7 +91,7 @@ class _Emitter:
         arguments += [room if value == ROOM else value for value in kernel.extra.values()]
         return f"{self.kernels[text]}({', '.join(arguments)})"
 
-    def calls_for(self, step: Step) -> list[str]:
+    def calls_for(self, step: FusedKernel) -> list[str]:
         op, calls = step.ops[0], []
         self.has_matrices |= op.family is families.MATRIX
         if op.family in (families.CONTRACTION, DIRECT) and not step.is_scalar:
@@ -138,28 +136,31 @@ class _Emitter:
     def loop(self, repeat: Repeat) -> list[str]:
         for body, _ in repeat.shares:
             self.listing.counters = max(self.listing.counters, body.depth + 1)
-            starts = (move(Kernel, start, last.buffer, last.layout, "=") for start, _, _, last in body.carries)
+            starts = (move(KernelSource, start, last.buffer, last.layout, "=") for start, _, _, last in body.carries)
             self.calls += [f"{self.call(kernel)};" for kernel in starts if kernel.body]
         before, (body, plan), cost = self.end_stretch(), repeat.shares[0], repeat.cycles + 10
         if len(repeat.shares) == 1:
-            turn, turns, inside = f"turn[{body.depth}]", 1, self.control(plan)
+            iteration, iterations, inside = f"iteration[{body.depth}]", 1, self.control(plan)
         else:  # the threads meet only to pause
-            turn, turns = f"turn[{body.depth - COUNTERS_APART}]", min(PAUSE_AFTER // cost + 1, body.length or 0)
-            inside = [self._shared_turns(repeat, turn, turns)]
-        tests = [f"{turn} < {body.length}"] * (body.length is not None)
+            iteration, iterations = (
+                f"iteration[{body.depth - COUNTERS_APART}]",
+                min(PAUSE_AFTER // cost + 1, body.length or 0),
+            )
+            inside = [self._shared_turns(repeat, iteration, iterations)]
+        tests = [f"{iteration} < {body.length}"] * (body.length is not None)
         tests += [f"*{self.name(body.carries[1].last.buffer)}"] if body.stops else []
-        inside += block(f"if ((cycles += {cost * turns}) > {PAUSE_AFTER})", self.pause(None))
-        return before + block(f"for ({turn} = 0; {' && '.join(tests)}; {turn} += {turns})", inside)
+        inside += block(f"if ((cycles += {cost * iterations}) > {PAUSE_AFTER})", self.pause(None))
+        return before + block(f"for ({iteration} = 0; {' && '.join(tests)}; {iteration} += {iterations})", inside)
 
-    def _shared_turns(self, repeat: Repeat, first: str, turns: int) -> str:
+    def _shared_turns(self, repeat: Repeat, first: str, iterations: int) -> str:
         lines, count = [], len(repeat.shares)
         for part, (body, plan) in enumerate(repeat.shares):
-            turn, first_stretch = f"turn[{body.depth}]", self.stages
+            iteration, first_stretch = f"iteration[{body.depth}]", self.stages
             self.share = part
             self.control(plan)  # only stretches, none of which can fail
             self.share = 0
             calls = [f"stretch_{number}(memory);" for number in range(first_stretch, self.stages)]
-            head = f"for ({turn} = {first}; {turn} < mg_min({first} + {turns}, {body.length}); {turn}++)"
+            head = f"for ({iteration} = {first}; {iteration} < mg_min({first} + {iterations}, {body.length}); {iteration}++)"
             lines += block(f"if (part == {part})", block(head, calls))
         name, self.regions = f"region_{self.regions}", self.regions + 1
         self.listing.threads = max(self.listing.threads, count)
@@ -176,7 +177,7 @@ class _Emitter:
         self.listing.threads = max(self.listing.threads, region.threads)
         body = []
         for op in (op for step in region.tile if step.accumulates for op in reductions(step) or step.ops):
-            kernel = Kernel("start", f"the start of a {op.primitive.name}", [op.output.buffer])
+            kernel = KernelSource("start", f"the start of a {op.primitive.name}", [op.output.buffer])
             kernel.body = nest([op.output.buffer.size], [clear(kernel, op)])
             body.append(f"{self.call(kernel)};")
         tile = self._tile(f"{name}_tile", region.tile)
@@ -190,7 +191,7 @@ class _Emitter:
             f"mg_in_parts({name}, memory, {parts}, {region.threads});" if parts > 1 else f"{name}(memory, 0, 0);"
         )
 
-    def _tile(self, name: str, steps: list[Step]) -> list[str]:
+    def _tile(self, name: str, steps: list[FusedKernel]) -> list[str]:
         self.is_in_a_region = True
         calls, lines = [call for step in steps for call in self.calls_for(step)], []
         self.is_in_a_region = False
@@ -230,7 +231,7 @@ def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -
     lines += [handwritten("cpu/matrices.h")] if emitter.has_matrices else []
     for header, element in emitter.headers:
         lines += typed_header(header, element)
-    end = [f"/* Buffers. The temporaries share {arena.size} bytes. */", "#define turn ((int64_t *)memory[2])"]
+    end = [f"/* Buffers. The temporaries share {arena.size} bytes. */", "#define iteration ((int64_t *)memory[2])"]
     if emitter.listing.room:
         end += [
             f"#define room_of(n) ((void *)((char *)memory[0] + {arena.size} + (int64_t){emitter.listing.room} * (n)))"
@@ -246,7 +247,7 @@ def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -
         lines.insert(0, '#define MG_KERNEL MG_APART __attribute__((visibility("hidden")))')
         callers = "\n".join([*(f"{head};" for _, head in functions), *end])
         is_apart = len(callers) > CALLERS_WORTH_A_UNIT
-        units: list[list[tuple[Kernel, str]]] = [[] for _ in range(count + is_apart)]
+        units: list[list[tuple[KernelSource, str]]] = [[] for _ in range(count + is_apart)]
         efforts = [0] * (count - 1) + [0 if is_apart else len(emitter.callers)]
         for function in sorted(functions, key=lambda function: -_effort(function[0])):
             units[lightest := efforts.index(min(efforts))].append(function)
@@ -256,10 +257,10 @@ def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -
     return listing
 
 
-def _effort(kernel: Kernel) -> int:
+def _effort(kernel: KernelSource) -> int:
     """For the compiler, in lines."""
     return 10 + len(kernel.body) + kernel.inlined_lines
 
 
-def _definitions(functions: list[tuple[Kernel, str]]) -> list[str]:
+def _definitions(functions: list[tuple[KernelSource, str]]) -> list[str]:
     return [line for kernel, head in functions for line in (f"/* {kernel.comment} */", *block(head, kernel.body), "")]

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from minigrad.compiler.buffers import Value
+from minigrad.compiler.ir import Value
 from minigrad.core import CPU, Primitive
-from minigrad.core.fast_forms import register
+from minigrad.core.kernel_registry import register
 from minigrad.graph.graphs import Var
 from minigrad.graph.layouts import Layout
-from minigrad.ops.moves import GATHER, SCATTER
+from minigrad.ops.data_movement import GATHER, SCATTER
 from minigrad.ops.views import inverse_order
 
 MOST_GROWTH = 4  # a scatter into a larger table keeps the table's own order, which its readers expect

@@ -46,7 +46,7 @@
 #endif
 #define MG_UNROLL MG_UNROLL_UP_TO(8)
 
-/* Everywhere else a * b + c rounds twice, as in plain mode. Here it may be one instruction. */
+/* Everywhere else a * b + c rounds twice, as in eager mode. Here it may be one instruction. */
 #ifdef __clang__
 #define MG_CONTRACT _Pragma("clang fp contract(fast)")
 #define MG_PRODUCT_KERNEL MG_KERNEL

@@ -2,7 +2,7 @@
    so that for the smallest the loops unroll and the matrix lives in registers.
 
    Each op leaves its result in `out`, which has m columns. It returns 1 instead if the matrix is not finite, or so
-   nearly singular that rounding decides. NumPy then has the last word, as in plain mode. */
+   nearly singular that rounding decides. NumPy then has the last word, as in eager mode. */
 #define MG_EACH(i, start, end) _Pragma("GCC unroll 4") for (int i = start; i < end; i++)
 #define MG_CANCELLED 1e-12 /* what is left of a pivot, as a share of the terms that made it */
 

@@ -6,9 +6,9 @@ import math
 from collections import Counter
 from functools import partial
 
-from minigrad.compiler.bodies import body_of, everywhere
-from minigrad.compiler.buffers import Kind, Op, Value, copy_into, transposed
-from minigrad.compiler.cpu.scalars import SMALL, statements
+from minigrad.compiler.cpu.scalarisation import SMALL, statements
+from minigrad.compiler.ir import Kind, Op, Value, copy_into, transposed
+from minigrad.compiler.lowered_loops import body_of, everywhere
 from minigrad.core import Primitive
 from minigrad.core.sums import SHORT_PRODUCT
 from minigrad.ops import families

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from minigrad.compiler.c_text import indent
 from minigrad.compiler.cpu.plans import Plan, Repeat
-from minigrad.compiler.cpu.tiles import Tiled
+from minigrad.compiler.cpu.region_tiles import Tiled
 from minigrad.compiler.ir_text import OpWriter
 
 

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler import toolchain
-from minigrad.compiler.buffers import Boundary, Buffer, Callback, Given, Kind, Op, Value
 from minigrad.compiler.cpu import bridge, threads
 from minigrad.compiler.cpu.emit import FIRST_SLOT, Listing
+from minigrad.compiler.ir import Boundary, Buffer, Callback, Given, Kind, Op, Value
 from minigrad.compiler.memory import ALIGNMENT, Arena, out_of_memory
 from minigrad.core.locks import new_lock
 from minigrad.graph.tracing import ASK
@@ -71,14 +71,14 @@ class _Library:
 
 
 class CpuCall:
-    """A program with one recording's state and constants."""
+    """A program with one trace's state and constants."""
 
     def __init__(self, program: CpuProgram, library: _Library, given: Given) -> None:
         self._listing, self._arena, self._given = program.listing, program.arena, given
         self.library, self._step = library, library.step
         self.pauses: dict[Op, float] | None = None  # if given, it gets the seconds that NumPy takes for each op
         boundary, slots = program.boundary, program.listing.slots
-        self._turns: Any = np.zeros(program.listing.counters, np.int64)
+        self._iterations: Any = np.zeros(program.listing.counters, np.int64)
         self._lock = new_lock()  # its calls share one arena
         try:
             self._space = library.spare_arenas.pop()
@@ -91,7 +91,7 @@ class CpuCall:
         self._memory = numbers | dict(zip(boundary.given, given.arrays))
         # Buffers that the code never mentions share one spare pointer, at the end.
         self._pointers = (ctypes.c_void_p * (FIRST_SLOT + len(slots) + 1))(
-            address_of(self._space) + self._start, program.pool, address_of(self._turns)
+            address_of(self._space) + self._start, program.pool, address_of(self._iterations)
         )
         for buffer, slot in slots.items():
             if (array := self._memory.get(buffer, buffer.array)) is not None:
@@ -190,10 +190,10 @@ class CpuCall:
 
         def view(value: Value) -> np.ndarray:
             if value not in self._views:
-                if (root := value.buffer.located(self._turns)[0]) in self._arena.offsets:
+                if (root := value.buffer.located(self._iterations)[0]) in self._arena.offsets:
                     offset = self._start + self._arena.offsets[root]
                     self._memory[root] = np.ndarray(root.size, root.dtype, self._space, offset)
-                array = value.view(ChainMap(passed, self._memory), self._turns)
+                array = value.view(ChainMap(passed, self._memory), self._iterations)
                 if not value.buffer.stays_put:
                     return array
                 self._views[value] = array

@@ -13,12 +13,12 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from minigrad.compiler.bodies import can_fail
-from minigrad.compiler.buffers import Buffer
-from minigrad.compiler.cpu.cuts import Cut, cycles, find_cut
 from minigrad.compiler.cpu.kernels import has_kernel
 from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL
-from minigrad.compiler.fuse import Step
+from minigrad.compiler.cpu.tiling import Cut, cycles, find_cut
+from minigrad.compiler.fuse import FusedKernel
+from minigrad.compiler.ir import Buffer
+from minigrad.compiler.lowered_loops import can_fail
 from minigrad.ops.basics import MATMUL
 
 TILE_BYTES = 192 * 1024  # what one step should touch on one tile, to stay in the second cache
@@ -30,7 +30,7 @@ CYCLES_PER_THREAD = 15_000  # less work does not pay for handing it over
 @dataclass(eq=False)
 class Region:
     threads: int
-    cuts: dict[Step, Cut] = field(default_factory=dict)
+    cuts: dict[FusedKernel, Cut] = field(default_factory=dict)
     units: int = 0  # the most tiles that every step can be cut into
     most: int = 1 << 62  # the most that they all run well in
     wanted: int = 1  # as many as the cache asks for
@@ -39,7 +39,7 @@ class Region:
     in_order: dict[Buffer, bool] = field(default_factory=dict)
     written: set[Buffer] = field(default_factory=set)
 
-    def take(self, step: Step, cut: Cut | None) -> bool:
+    def take(self, step: FusedKernel, cut: Cut | None) -> bool:
         """Add the step, unless a tile would read what another writes, or the tiles would suit it badly."""
         if cut is None or (self.cuts and (cut.multiple > 1 or self.multiple > 1)):
             return False
@@ -97,7 +97,7 @@ class Region:
         return length, min(threads, -(-self.units // length))
 
 
-def find_regions(steps: list[Step], threads: int) -> list[Step | Region]:
+def find_regions(steps: list[FusedKernel], threads: int) -> list[FusedKernel | Region]:
     """The steps in a new order, in which each region goes on for as long as it can."""
     position = {step: i for i, step in enumerate(steps)}
     cuts = {step: find_cut(step, threads) for step in steps}
@@ -112,16 +112,16 @@ def find_regions(steps: list[Step], threads: int) -> list[Step | Region]:
     for step, cut in products.items():
         work[cut.length] += cycles(step)
 
-    def is_heavy(step: Step) -> bool:
+    def is_heavy(step: FusedKernel) -> bool:
         """Alone; or as one of many products on a batch, as in a Python loop over time."""
         is_one_of_many = step in products and work[products[step].length] >= SHORT // 2
         return is_one_of_many or (cuts[step] is not None and cycles(step) >= LIGHT)
 
-    def entry(step: Step) -> tuple[int, int]:
+    def entry(step: FusedKernel) -> tuple[int, int]:
         """Whatever could hold up a region goes before it: the steps that start none, then packing."""
         return 0 if not is_heavy(step) else 1 if step.ops[0].primitive is PACK else 2, position[step]
 
-    def finish(step: Step) -> list[Step]:
+    def finish(step: FusedKernel) -> list[FusedKernel]:
         fallible.discard(step)
         for later in step.unblocks:
             waits_for[later] -= 1
@@ -129,7 +129,7 @@ def find_regions(steps: list[Step], threads: int) -> list[Step | Region]:
 
     ready = sorted(entry(step) for step in steps if not waits_for[step])
     held: list[tuple[int, int]] = []  # stores, for as long as something can fail
-    result: list[Step | Region] = []
+    result: list[FusedKernel | Region] = []
     while ready or held:
         if held and not fallible:
             ready, held = sorted(ready + held), []
@@ -159,5 +159,5 @@ def find_regions(steps: list[Step], threads: int) -> list[Step | Region]:
     return result
 
 
-def _feeds(step: Step, region: Region) -> bool:
+def _feeds(step: FusedKernel, region: Region) -> bool:
     return any(buffer in region.written for later in step.unblocks for buffer in later.inputs)

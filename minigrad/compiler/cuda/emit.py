@@ -10,12 +10,22 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from minigrad.compiler.bodies import Body
-from minigrad.compiler.buffers import Buffer, Kind, Op
 from minigrad.compiler.c_text import block, c_type, handwritten, identifier
 from minigrad.compiler.cuda.products import Gemm
-from minigrad.compiler.cuda.tasks import Level, Loop, Planner, ReadFlag, Work, effort, every_task, is_mail, works_of
-from minigrad.compiler.cuda.threads import CudaKernel, prelude
+from minigrad.compiler.cuda.tasks import (
+    Level,
+    LoopTask,
+    Planner,
+    ReadFlag,
+    Work,
+    effort,
+    every_task,
+    is_upload,
+    works_of,
+)
+from minigrad.compiler.cuda.thread_mapping import CudaKernelSource, prelude
+from minigrad.compiler.ir import Buffer, Kind, Op
+from minigrad.compiler.lowered_loops import Body
 from minigrad.compiler.memory import Arena
 from minigrad.core import CPU, Device
 
@@ -31,14 +41,14 @@ class Launch(NamedTuple):
     works: Sequence[Work]
 
 
-class Turns(NamedTuple):
+class Iterations(NamedTuple):
     """A loop that the host drives."""
 
     body: Body
     stages: list[Stage]
 
 
-Stage: TypeAlias = Launch | Gemm | ReadFlag | Turns | Op
+Stage: TypeAlias = Launch | Gemm | ReadFlag | Iterations | Op
 
 
 class Places:
@@ -75,7 +85,7 @@ class Listing:
     def __init__(self, ops: list[Op]) -> None:
         self._planner = planner = Planner()
         levels, arenas = planner.plan(ops)
-        loops = [work for task in every_task(levels) for work in task.works if isinstance(work, Loop)]
+        loops = [work for task in every_task(levels) for work in task.works if isinstance(work, LoopTask)]
         self.checks, self.depth = planner.checks, 1 + max((loop.body.depth for loop in loops), default=0)
         self.buffers = list({buffer: None for task in every_task(levels) for buffer in task.reads + task.writes})
         self.places = {
@@ -83,7 +93,7 @@ class Listing:
             for device in dict.fromkeys(buffer.device for buffer in self.buffers)
             if device is not CPU
         }
-        self._parts: dict[tuple[str, ...], tuple[str, CudaKernel]] = {}
+        self._parts: dict[tuple[str, ...], tuple[str, CudaKernelSource]] = {}
         self._calls: Counter[str] = Counter()
         self._functions: list[list[str]] = []
         self._numbers: dict[Buffer, int] = {}
@@ -122,8 +132,8 @@ class Listing:
                 stages.append(self._side_by_side(device, parts[start : start + MOST_SIDE_BY_SIDE]))
             for work in works if len(parts) < len(works) else ():
                 end_light_levels()
-                if device is CPU and isinstance(work, Loop):
-                    stages.append(Turns(work.body, self._stages(work.levels)))
+                if device is CPU and isinstance(work, LoopTask):
+                    stages.append(Iterations(work.body, self._stages(work.levels)))
                 elif isinstance(work, (Gemm, ReadFlag, Op)):
                     stages.append(work)
         end_light_levels()
@@ -132,7 +142,7 @@ class Listing:
     def _launch(self, device: Device, works: Sequence[Work], lines: list[str], blocks: int) -> Launch:
         """A profiler shows the kernel under the kind of its heaviest part."""
         heaviest = max(works, key=lambda work: effort([work]))
-        name = f"{heaviest.kind if isinstance(heaviest, CudaKernel) else 'loop'}_kernel_{len(self._functions)}"
+        name = f"{heaviest.kind if isinstance(heaviest, CudaKernelSource) else 'loop'}_kernel_{len(self._functions)}"
         self._functions.append(block(f"MG_KERNEL void {name}(char *arena)", lines))
         return Launch(device, name, blocks, works)
 
@@ -159,9 +169,9 @@ class Listing:
     def _call(self, work: Work, which: str, depths: set[int]) -> list[str]:
         if isinstance(work, ReadFlag):
             return ["if (mg_is_set((uint64_t *)arena)) return;"]
-        if isinstance(work, Loop):
+        if isinstance(work, LoopTask):
             return self._loop(work, depths)
-        assert isinstance(work, CudaKernel)
+        assert isinstance(work, CudaKernelSource)
         name, _ = self._parts.setdefault((work.parameters(), *work.body), (f"{work.kind}_{len(self._parts)}", work))
         self._calls[name] += 1
         pointers = [self._pointer(buffer, offset, depths) for buffer, offset in work.arguments]
@@ -169,12 +179,12 @@ class Listing:
         call = f"{name}({', '.join([which, *pointers, *work.extra.values()])}); /* {names} */"
         return [call, "__syncthreads();"] if work.cooperates else [call]
 
-    def _loop(self, loop: Loop, depths: set[int]) -> list[str]:
+    def _loop(self, loop: LoopTask, depths: set[int]) -> list[str]:
         """The outermost is a function of its own, so that a failed check can leave all of it, and nothing else."""
-        body, turn = loop.body, f"turn{loop.body.depth}"
-        tests = [f"{turn} < {body.length}"] if body.length is not None else []
+        body, iteration = loop.body, f"iteration{loop.body.depth}"
+        tests = [f"{iteration} < {body.length}"] if body.length is not None else []
         tests += [f"mg_is_set({self._pointer(body.carries[1].last.buffer, 0, depths)})"] if body.stops else []
-        head = f"for (int64_t {turn} = 0; {' && '.join(tests)}; {turn}++)"
+        head = f"for (int64_t {iteration} = 0; {' && '.join(tests)}; {iteration}++)"
         lines = block(head, self._in_one_block(loop.levels, depths | {body.depth}))
         if depths:
             return lines
@@ -187,7 +197,7 @@ class Listing:
         offset *= buffer.dtype.itemsize
         while buffer.whole is not None:
             if buffer.step and buffer.counter in depths:
-                terms.append(f"{buffer.step} * turn{buffer.counter}")
+                terms.append(f"{buffer.step} * iteration{buffer.counter}")
             elif buffer.step:
                 counter = self._planner.counters[buffer.device, int(buffer.counter)]
                 terms.append(f"{buffer.step} * MG_WORD({places.offsets[counter]})")
@@ -204,15 +214,21 @@ class Listing:
         for stage in stages:
             if isinstance(stage, Launch):
                 lines.append(f"{stage.device}: {stage.name} in {stage.blocks} blocks")
-            elif isinstance(stage, Turns):
-                lines += block(f"up to {stage.body.length or 'any number of'} turns", self._summary(stage.stages))
+            elif isinstance(stage, Iterations):
+                lines += block(f"up to {stage.body.length or 'any number of'} iterations", self._summary(stage.stages))
             elif isinstance(stage, ReadFlag):
                 lines.append(f"{stage.device}: read the flag, and raise if a check has failed")
             else:
                 op = stage.op if isinstance(stage, Gemm) else stage
                 out, inputs = op.output.buffer, ", ".join(self._name(value.buffer) for value in op.inputs)
                 way = (
-                    "NumPy" if out.device is CPU else "the mail" if is_mail(op) else "CuPy" if op is stage else "cuBLAS"
+                    "NumPy"
+                    if out.device is CPU
+                    else "the mail"
+                    if is_upload(op)
+                    else "CuPy"
+                    if op is stage
+                    else "cuBLAS"
                 )
                 lines.append(
                     f"{out.device}: {self._name(out)} = {identifier(op.primitive.name)}({inputs}) through {way}"
@@ -221,4 +237,4 @@ class Listing:
 
 
 def _blocks(work: Work) -> int:
-    return work.blocks if isinstance(work, CudaKernel) else 1
+    return work.blocks if isinstance(work, CudaKernelSource) else 1

@@ -7,16 +7,16 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from minigrad.compiler import moves
-from minigrad.compiler.buffers import Op
-from minigrad.compiler.c_text import Kernel, block, c_type, literal, subscript
+from minigrad.compiler import data_movement
+from minigrad.compiler.c_text import KernelSource, block, c_type, literal, subscript
 from minigrad.compiler.cuda import matrices
-from minigrad.compiler.cuda.loops import loop_kernel
+from minigrad.compiler.cuda.fused_loops import loop_kernel
 from minigrad.compiler.cuda.products import is_large, product_kernels
-from minigrad.compiler.cuda.threads import BLOCK, CudaKernel, counters
-from minigrad.compiler.fuse import Step, is_loop
-from minigrad.compiler.loop_body import in_c
-from minigrad.compiler.patches import PATCH, patch_kernels
+from minigrad.compiler.cuda.thread_mapping import BLOCK, CudaKernelSource, counters
+from minigrad.compiler.fuse import FusedKernel, is_loop
+from minigrad.compiler.fused_loop_body import in_c
+from minigrad.compiler.in_place_writes import PATCH, patch_kernels
+from minigrad.compiler.ir import Op
 from minigrad.ops import families
 from minigrad.ops.cumulative import CUMSUM
 
@@ -30,28 +30,28 @@ def has_kernel(op: Op) -> bool:
     return "cuda" in op.family.kernels and not is_large(op)
 
 
-def kernels_for(step: Step) -> list[CudaKernel]:
+def kernels_for(step: FusedKernel) -> list[CudaKernelSource]:
     op, rule = step.ops[0], step.ops[0].family.kernels["cuda"]
-    kernels = cast(list[CudaKernel], [rule(step)] if is_loop(op) else rule(op))
+    kernels = cast(list[CudaKernelSource], [rule(step)] if is_loop(op) else rule(op))
     return [replace(each, ops=step.ops) for kernel in kernels for each in (*kernel.before, kernel) if each.body]
 
 
-def _running_total(op: Op) -> list[Kernel]:
+def _running_total(op: Op) -> list[KernelSource]:
     (x,), out, (axis,) = op.inputs, op.output, op.axes
-    kernel = CudaKernel("scan", f"{op.primitive.name} along axis {axis} of {x.shape}", [out.buffer])
+    kernel = CudaKernelSource("scan", f"{op.primitive.name} along axis {axis} of {x.shape}", [out.buffer])
     if not out.buffer.size:
         return [kernel]
     element, length, i = c_type(x.dtype), x.shape[axis], f"i{axis}"
     others = [other for other in range(len(x.shape)) if other != axis]
     sizes, term = [x.shape[other] for other in others], kernel.read(x, subscript(x.layout.strides))
-    turn = [
+    iteration = [
         f"const {element} x = {term};",
         f"total = {i} ? {in_c(op, 'total', 'x')} : x;",
         f"{kernel.pointer(out.buffer)}[{subscript(out.layout.strides)}] = total;",
     ]
     # A product is never taken in stretches: one could overflow, where a zero before it keeps the whole finite.
     if op.primitive is not CUMSUM or length <= LONG_LINE or math.prod(sizes) >= length:
-        line = block(f"for (int64_t {i} = 0; {i} < {length}; {i}++)", turn)
+        line = block(f"for (int64_t {i} = 0; {i} < {length}; {i}++)", iteration)
         kernel.body, kernel.effort = kernel.across(others, sizes, [f"{element} total = 0;", *line]), -(-length // 16)
         return [kernel]
     share = -(-length // BLOCK)
@@ -65,15 +65,15 @@ def _running_total(op: Op) -> list[Kernel]:
         "totals[threadIdx.x] = total, total = 0;",
         "__syncthreads();",
         "for (int k = 0; k < threadIdx.x; k++) total += totals[k];",
-        *block(stretch, turn),
+        *block(stretch, iteration),
     ]
     return [kernel]
 
 
-def _check(op: Op) -> list[Kernel]:
+def _check(op: Op) -> list[KernelSource]:
     """Copies its input. It reports a bad value, raises the flag, and passes on one that is safe to index with."""
     (x,), out = op.inputs, op.output
-    kernel = CudaKernel("check", f"range check over {x.shape}", [out.buffer], can_fail=True)
+    kernel = CudaKernelSource("check", f"range check over {x.shape}", [out.buffer], can_fail=True)
     if out.buffer.size:
         low, high = (literal(op.attrs[end], x.dtype) for end in ("low", "high"))
         body = [
@@ -88,10 +88,10 @@ def _check(op: Op) -> list[Kernel]:
 
 families.ELEMENTWISE.kernels["cuda"] = families.REDUCTION.kernels["cuda"] = loop_kernel  # these take a whole step
 families.CONTRACTION.kernels["cuda"] = product_kernels
-families.JOIN.kernels["cuda"] = partial(moves.join, CudaKernel)
-families.GATHER.kernels["cuda"] = partial(moves.gather, CudaKernel)
-families.SCATTER.kernels["cuda"] = partial(moves.scatter, CudaKernel)
-PATCH.family.kernels["cuda"] = partial(patch_kernels, CudaKernel)
+families.JOIN.kernels["cuda"] = partial(data_movement.join, CudaKernelSource)
+families.GATHER.kernels["cuda"] = partial(data_movement.gather, CudaKernelSource)
+families.SCATTER.kernels["cuda"] = partial(data_movement.scatter, CudaKernelSource)
+PATCH.family.kernels["cuda"] = partial(patch_kernels, CudaKernelSource)
 families.CUMULATIVE.kernels["cuda"] = _running_total
 families.CHECK.kernels["cuda"] = _check
 families.MATRIX.kernels["cuda"] = matrices.factorisation

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from minigrad.compiler.buffers import Op
-from minigrad.compiler.c_text import Kernel, nest, subscript
-from minigrad.compiler.cuda.threads import CudaKernel
+from minigrad.compiler.c_text import KernelSource, nest, subscript
+from minigrad.compiler.cuda.thread_mapping import CudaKernelSource
+from minigrad.compiler.ir import Op
 
 LARGEST_MATRIX = 8  # rows
 # Those of matrices.cuh, with what NumPy says when each fails.
@@ -16,10 +16,10 @@ def is_small_enough(op: Op) -> bool:
     return op.primitive.name in FACTORISATIONS and 0 < op.inputs[0].shape[-1] <= LARGEST_MATRIX
 
 
-def factorisation(op: Op) -> list[Kernel]:
+def factorisation(op: Op) -> list[KernelSource]:
     """Each column of a solution gets a thread, which factorises the matrix for itself."""
     a, out, name, n = op.inputs[0], op.output, op.primitive.name, op.inputs[0].shape[-1]
-    kernel = CudaKernel("matrix", f"{name} of {a.shape}", [out.buffer], effort=n, can_fail=name in FAILURES)
+    kernel = CudaKernelSource("matrix", f"{name} of {a.shape}", [out.buffer], effort=n, can_fail=name in FAILURES)
     if not out.buffer.size:
         return []
     batch = out.shape[:-2] if kernel.can_fail else out.shape

@@ -6,11 +6,11 @@ import itertools
 import math
 from typing import NamedTuple
 
-from minigrad.compiler import moves
-from minigrad.compiler.buffers import Kind, Op, Value, copy_into
-from minigrad.compiler.c_text import Kernel, block, c_type, merge_axes, subscript
-from minigrad.compiler.cuda.threads import CudaKernel, counters
-from minigrad.compiler.fuse import Step
+from minigrad.compiler import data_movement
+from minigrad.compiler.c_text import KernelSource, block, c_type, merge_axes, subscript
+from minigrad.compiler.cuda.thread_mapping import CudaKernelSource, counters
+from minigrad.compiler.fuse import FusedKernel
+from minigrad.compiler.ir import Kind, Op, Value, copy_into
 from minigrad.core import CPU, sums
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
@@ -46,12 +46,12 @@ def is_large(op: Op) -> bool:
     return depth > SMALL_DEPTH or depth * op.output.buffer.size > SMALL_PRODUCT
 
 
-def product_kernels(op: Op) -> list[Kernel]:
+def product_kernels(op: Op) -> list[KernelSource]:
     (a, b), out = op.inputs, op.output
     (*batch, rows, columns), depth, last = out.shape, a.shape[-1], len(out.shape) - 1
     if not depth or not out.buffer.size:
-        return [moves.zero(CudaKernel, out.buffer)]
-    kernel, element = CudaKernel("matmul", f"{a.shape} @ {b.shape}", [out.buffer]), c_type(out.dtype)
+        return [data_movement.zero(CudaKernelSource, out.buffer)]
+    kernel, element = CudaKernelSource("matmul", f"{a.shape} @ {b.shape}", [out.buffer]), c_type(out.dtype)
     left, right = a.layout.strides_over(out.shape), b.layout.strides_over(out.shape)
     kernel.effort = -(-depth // (2 * TILE))
 
@@ -97,15 +97,15 @@ def product_kernels(op: Op) -> list[Kernel]:
     return [kernel]
 
 
-def fit_large_products(steps: list[Step]) -> list[Step]:
+def fit_large_products(steps: list[FusedKernel]) -> list[FusedKernel]:
     """A graph fixes the addresses that cuBLAS gets. So what moves, or lies in a way that it cannot read, is copied."""
-    result: list[Step] = []
+    result: list[FusedKernel] = []
     copies: dict[Value, Value] = {}
 
     def copied(value: Value) -> Value:
         if value not in copies:
             copies[value] = Value.new(Kind.TEMPORARY, value.shape, value.dtype, device=value.buffer.device)
-            result.append(Step([copy_into(value, copies[value])], [copies[value].buffer]))
+            result.append(FusedKernel([copy_into(value, copies[value])], [copies[value].buffer]))
         return copies[value]
 
     def readable(value: Value) -> Value:
@@ -122,7 +122,7 @@ def fit_large_products(steps: list[Step]) -> list[Step]:
         op, out = step.ops[0], step.ops[0].output
         if not is_large(op) or out.buffer.device is CPU:
             result.append(step)
-        elif sums.stretch_of(*op.inputs):
+        elif sums.product_segment_length(*op.inputs):
             result.append(_as_reduction(op))
         else:
             if math.prod(sorted(_batch_axes(op)[0])[:-1]) > MOST_CALLS:
@@ -130,8 +130,8 @@ def fit_large_products(steps: list[Step]) -> list[Step]:
             op.inputs = tuple(map(readable, op.inputs))
             if not out.buffer.stays_put:
                 op.output = Value.new(Kind.TEMPORARY, out.shape, out.dtype, device=out.buffer.device)
-            result.append(Step([op], [op.output.buffer]))
-            result += [Step([copy_into(op.output, out)], [out.buffer])] if op.output is not out else []
+            result.append(FusedKernel([op], [op.output.buffer]))
+            result += [FusedKernel([copy_into(op.output, out)], [out.buffer])] if op.output is not out else []
     return result
 
 
@@ -173,7 +173,7 @@ def _batch_axes(op: Op) -> tuple[list[int], list[tuple[int, ...]]]:
     return sizes, [merged[a], merged[b], merged[out]]
 
 
-def _as_reduction(op: Op) -> Step:
+def _as_reduction(op: Op) -> FusedKernel:
     """One loop that multiplies and adds up, so that the long sums are as accurate as any others."""
     out, depth = op.output, op.inputs[0].shape[-1]
     larger = max((0, 1), key=lambda i: op.inputs[i].layout.size)
@@ -185,4 +185,4 @@ def _as_reduction(op: Op) -> Step:
         factors.append(Value(buffer, Layout.of(shape, (*strides[:axis], step, *strides[axis:]), layout.offset)))
     terms = Value.new(Kind.TEMPORARY, shape, out.dtype, device=out.buffer.device)
     ops = [Op(MULTIPLY, tuple(factors), {}, terms), Op(SUM, (terms,), {"axis": (axis,), "keepdims": False}, out)]
-    return Step(ops, [out.buffer])
+    return FusedKernel(ops, [out.buffer])

@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.bodies import Body
-from minigrad.compiler.buffers import Boundary, Buffer, Given, Kind, Op, Value, with_callbacks
 from minigrad.compiler.cuda import cublas
-from minigrad.compiler.cuda.emit import Launch, Listing, Places, Stage, Turns
-from minigrad.compiler.cuda.graphs import Enqueue, Replay
+from minigrad.compiler.cuda.cuda_graphs import Enqueue, Replay
+from minigrad.compiler.cuda.emit import Iterations, Launch, Listing, Places, Stage
 from minigrad.compiler.cuda.matrices import FAILURES
-from minigrad.compiler.cuda.placing import FEW
 from minigrad.compiler.cuda.products import Gemm
-from minigrad.compiler.cuda.tasks import ReadFlag, is_mail
-from minigrad.compiler.cuda.threads import BLOCK, compile_module
+from minigrad.compiler.cuda.scalars_to_gpu import FEW
+from minigrad.compiler.cuda.tasks import ReadFlag, is_upload
+from minigrad.compiler.cuda.thread_mapping import BLOCK, compile_module
 from minigrad.compiler.cuda.uploads import upload
+from minigrad.compiler.ir import Boundary, Buffer, Given, Kind, Op, Value, with_callbacks
+from minigrad.compiler.lowered_loops import Body
 from minigrad.core import CPU, QUIET, Array, Device, run_on
 from minigrad.core.arrays import address, to_host
 from minigrad.core.locks import new_lock
@@ -31,7 +31,7 @@ from minigrad.ops import families
 
 Memory = dict[Buffer, Array]
 Action = Callable[[Memory], object]
-Watch = Callable[[Stage, Action], Action]  # it wraps each stage, and then there are no graphs
+Guard = Callable[[Stage, Action], Action]  # it wraps each stage, and then there are no graphs
 
 
 class CudaProgram:
@@ -47,7 +47,7 @@ class CudaProgram:
             run_on(device, lambda xp, module: module.compile(), module)
         return True
 
-    def bind(self, given: Given, watch: Watch | None = None) -> CudaCall:
+    def bind(self, given: Given, watch: Guard | None = None) -> CudaCall:
         return CudaCall(self, given, watch)
 
 
@@ -106,9 +106,9 @@ class Arena:
 
 
 class CudaCall:
-    """A program with one recording's state and constants."""
+    """A program with one trace's state and constants."""
 
-    def __init__(self, program: CudaProgram, given: Given, watch: Watch | None) -> None:
+    def __init__(self, program: CudaProgram, given: Given, watch: Guard | None) -> None:
         listing, self._boundary = program.listing, program.boundary
         self._memory: Memory = {buffer: buffer.array for buffer in listing.buffers if buffer.array is not None}
         self._memory.update(zip(program.boundary.given, given.arrays))
@@ -157,10 +157,10 @@ class _Linker:
     """It turns stages into functions of a call's memory, and does ahead of the calls all that it can."""
 
     def __init__(
-        self, program: CudaProgram, given: Given, memory: Memory, arenas: dict[Device, Arena], watch: Watch | None
+        self, program: CudaProgram, given: Given, memory: Memory, arenas: dict[Device, Arena], watch: Guard | None
     ) -> None:
         self._program, self._given, self._memory, self._arenas, self._watch = program, given, memory, arenas, watch
-        self._turns, self._workspaces = [0] * program.listing.depth, dict[Device, Array]()
+        self._iterations, self._workspaces = [0] * program.listing.depth, dict[Device, Array]()
 
     def link(self, stages: list[Stage]) -> Action:
         actions: list[Action] = []
@@ -190,7 +190,7 @@ class _Linker:
             return lambda stream: kernel((stage.blocks,), (BLOCK,), (space,), stream=stream)
         values = (*stage.op.inputs, stage.op.output)
         self._make_views(values)
-        places = [value.buffer.located(self._turns) for value in values]
+        places = [value.buffer.located(self._iterations) for value in values]
         addresses = [address(self._memory[root]) + offset * root.dtype.itemsize for root, offset in places]
         if device not in self._workspaces:
             self._workspaces[device] = cublas.new_workspace(xp, device)
@@ -198,19 +198,19 @@ class _Linker:
 
     def _make_views(self, values: Sequence[Value]) -> None:
         """Most of an arena is known only to the kernels."""
-        for root in (value.buffer.located(self._turns)[0] for value in values):
+        for root in (value.buffer.located(self._iterations)[0] for value in values):
             if (arena := self._arenas.get(root.device)) and root in arena.places.offsets:
                 self._memory[root] = run_on(root.device, arena.view, root)
 
     def _on_host(self, stage: Stage) -> Action:
         if isinstance(stage, ReadFlag):
             return partial(self._read_flag, self._arenas[stage.device])
-        if isinstance(stage, Turns):
+        if isinstance(stage, Iterations):
             self._make_views([carry.last for carry in stage.body.carries[1:2]])
             return partial(self._repeat, stage.body, self.link(stage.stages))
         assert isinstance(stage, Op)
         op, values = with_callbacks(stage, self._given), (*stage.inputs, *stage.outputs)
-        if is_mail(op):
+        if is_upload(op):
             buffer, arena = op.output.buffer, self._arenas[op.output.buffer.device]
             return lambda memory: arena.post(buffer, self._view(memory, op.inputs[0]))
         self._make_views(values)
@@ -225,7 +225,7 @@ class _Linker:
         """Numbers in the mail are sent first."""
         if arena := self._arenas.get(value.buffer.device):
             run_on(value.buffer.device, arena.send)
-        return value.view(memory, self._turns)
+        return value.view(memory, self._iterations)
 
     def _run_op(self, op: Op, memory: Memory) -> None:
         _allocate_on_host(op.outputs, memory)
@@ -233,8 +233,8 @@ class _Linker:
 
     def _repeat(self, body: Body, run: Action, memory: Memory) -> None:
         _allocate_on_host([stack for _, stack in body.stacks], memory)
-        for turn in itertools.islice(itertools.count(), body.length):
-            self._turns[body.depth] = turn
+        for iteration in itertools.islice(itertools.count(), body.length):
+            self._iterations[body.depth] = iteration
             if body.stops and not to_host(self._view(memory, body.carries[1].last)):
                 break
             run(memory)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
-from minigrad.compiler.buffers import Op
-from minigrad.compiler.cuda.emit import Launch, Stage, Turns
+from minigrad.compiler.cuda.emit import Iterations, Launch, Stage
 from minigrad.compiler.cuda.products import Gemm
 from minigrad.compiler.cuda.program import Action, CudaProgram, Memory
-from minigrad.compiler.cuda.tasks import Loop, Work, effort, works_of
-from minigrad.compiler.cuda.threads import CudaKernel
+from minigrad.compiler.cuda.tasks import LoopTask, Work, effort, works_of
+from minigrad.compiler.cuda.thread_mapping import CudaKernelSource
+from minigrad.compiler.ir import Op
 from minigrad.core import run_on
 
 
@@ -23,7 +23,7 @@ class Stopwatch:
             run_on(gpu, lambda xp: xp.wait())
 
     def watch(self, stage: Stage, action: Action) -> Action:
-        if isinstance(stage, Turns):  # its own stages are watched
+        if isinstance(stage, Iterations):  # its own stages are watched
             return action
         self._stages.append((stage, times := list[float]()))
 
@@ -43,12 +43,12 @@ class Stopwatch:
             yield from ((list(ops), seconds * weight / total) for ops, weight in parts if ops)
 
 
-def _parts(works: Iterable[Work | Stage], turns: int = 1) -> Iterator[tuple[Sequence[Op], int]]:
+def _parts(works: Iterable[Work | Stage], iterations: int = 1) -> Iterator[tuple[Sequence[Op], int]]:
     for work in works:
-        if isinstance(work, Loop):
+        if isinstance(work, LoopTask):
             for level in work.levels:
-                yield from _parts(works_of(level), turns * (work.body.length or 1))
-        elif isinstance(work, CudaKernel):
-            yield work.ops, turns * max(effort([work]), 1)
+                yield from _parts(works_of(level), iterations * (work.body.length or 1))
+        elif isinstance(work, CudaKernelSource):
+            yield work.ops, iterations * max(effort([work]), 1)
         elif isinstance(work, (Gemm, Op)):
             yield [work.op if isinstance(work, Gemm) else work], 1

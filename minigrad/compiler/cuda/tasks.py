@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from minigrad.compiler import moves
-from minigrad.compiler.bodies import Body, body_of
-from minigrad.compiler.buffers import CROSSING, Buffer, Kind, Op, copy_into
+from minigrad.compiler import data_movement
+from minigrad.compiler.cuda.fused_loops import split_long_reductions
 from minigrad.compiler.cuda.kernels import has_kernel, kernels_for
-from minigrad.compiler.cuda.loops import split_long_reductions
 from minigrad.compiler.cuda.products import Gemm, fit_large_products, gemms, is_large
-from minigrad.compiler.cuda.threads import CudaKernel
-from minigrad.compiler.fuse import Step, fuse
+from minigrad.compiler.cuda.thread_mapping import CudaKernelSource
+from minigrad.compiler.fuse import FusedKernel, fuse
+from minigrad.compiler.ir import CROSSING, Buffer, Kind, Op, copy_into
+from minigrad.compiler.lowered_loops import Body, body_of
 from minigrad.compiler.memory import Arena, Use, nest_arenas, plan_memory
 from minigrad.core import CPU, Device, as_dtype, int64
 from minigrad.ops import families
@@ -32,7 +32,7 @@ class ReadFlag(NamedTuple):
 
 
 @dataclass(eq=False)
-class Loop:
+class LoopTask:
     """In a GPU's task, one block takes all of its turns. In the CPU's, the host drives it."""
 
     body: Body
@@ -40,7 +40,7 @@ class Loop:
     arenas: dict[Buffer, Arena]  # for each GPU: the memory set aside for the body's temporaries, and their places
 
 
-Work: TypeAlias = CudaKernel | Gemm | Loop | ReadFlag | Op  # an op runs through CuPy or NumPy
+Work: TypeAlias = CudaKernelSource | Gemm | LoopTask | ReadFlag | Op  # an op runs through CuPy or NumPy
 
 
 class When(enum.Enum):
@@ -74,16 +74,16 @@ def works_of(level: Level) -> list[Work]:
 def every_task(levels: list[Level]) -> Iterator[Task]:
     for task in (task for level in levels for task in level):
         yield task
-        if isinstance(loop := task.works[0], Loop):
+        if isinstance(loop := task.works[0], LoopTask):
             yield from every_task(loop.levels)
 
 
 def effort(works: Iterable[Work]) -> int:
     """How long one block would take over all of them, in units of a simple part. A loop counts as one."""
-    return sum(work.blocks * work.effort if isinstance(work, CudaKernel) else 1 for work in works)
+    return sum(work.blocks * work.effort if isinstance(work, CudaKernelSource) else 1 for work in works)
 
 
-def is_mail(op: Op) -> bool:
+def is_upload(op: Op) -> bool:
     """Whether it brings a GPU values from the host. All those travel in one copy."""
     return op.primitive is CROSSING and op.inputs[0].buffer.device is CPU and op.output.buffer.kind is Kind.TEMPORARY
 
@@ -98,13 +98,13 @@ class Planner:
         steps = []
         for step in split_long_reductions(fit_large_products(fuse(ops))):
             carries = inner.carries if (inner := body_of(step.ops[0])) else []
-            steps += [*(Step([copy_into(c.start, c.last)], [c.last.buffer]) for c in carries), step]
+            steps += [*(FusedKernel([copy_into(c.start, c.last)], [c.last.buffer]) for c in carries), step]
         levels = _in_levels(self._tasks(steps, is_outermost=body is None))
         own = {buffer for step in steps for op in step.ops for buffer, _ in op.outputs}.difference(self.mail)
-        own.update(b for level in levels for w in works_of(level) if isinstance(w, CudaKernel) for b in w.scratch)
+        own.update(b for level in levels for w in works_of(level) if isinstance(w, CudaKernelSource) for b in w.scratch)
         return levels, _plan_memory(levels, own)
 
-    def _tasks(self, steps: list[Step], is_outermost: bool) -> list[Task]:
+    def _tasks(self, steps: list[FusedKernel], is_outermost: bool) -> list[Task]:
         tasks: list[Task] = []
         unread: dict[Device, None] = {}  # the flags that a check may have raised
 
@@ -131,7 +131,7 @@ class Planner:
         read_flags()
         return tasks
 
-    def _step(self, step: Step) -> list[Task]:
+    def _step(self, step: FusedKernel) -> list[Task]:
         op, device = step.ops[0], step.ops[0].output.buffer.device
         reads = [buffer for op in step.ops for buffer, _ in op.inputs]
         writes = [buffer for op in step.ops for buffer, _ in op.outputs]
@@ -141,9 +141,9 @@ class Planner:
             task = Task([*step.ops], CPU, [*map(root_of, reads)], [*map(root_of, writes)])
             if op.family in (families.OPAQUE, families.MATRIX) and op.primitive is not CROSSING:
                 task.when = When.ALONE
-            elif is_mail(op) or all(buffer.device is CPU for buffer in reads + writes):
+            elif is_upload(op) or all(buffer.device is CPU for buffer in reads + writes):
                 task.when = When.EARLY
-                self.mail += writes * is_mail(op)
+                self.mail += writes * is_upload(op)
             return [task]
         kernels = kernels_for(step)
         if kernels and kernels[0].can_fail:
@@ -153,7 +153,9 @@ class Planner:
             }
             self.checks.append(op)
         groups = [[kernel] for kernel in kernels]
-        if op.family is families.JOIN and moves.are_apart(moves.destinations(op), op.output.buffer.size):
+        if op.family is families.JOIN and data_movement.are_apart(
+            data_movement.destinations(op), op.output.buffer.size
+        ):
             groups = [[kernel for kernel in kernels if kernel.kind == kind] for kind in ("zero", "move")]
         return [
             self._task([*group], device, [b for kernel in group for b, _ in kernel.arguments], group[0].writes)
@@ -188,9 +190,9 @@ class Planner:
             and all(task.device is device and not isinstance(task.works[0], Gemm) for task in busy)
             and sum(effort(works_of(level)) for level in levels) <= LIGHT_LEVEL * (len(levels) + 1)
         )
-        loop = Loop(body, levels, scratch)
+        loop = LoopTask(body, levels, scratch)
         if is_one_block and body.length is None:
-            stretch = Task([Loop(replace(body, length=STRETCH), levels, {})], device, reads, writes)
+            stretch = Task([LoopTask(replace(body, length=STRETCH), levels, {})], device, reads, writes)
             loop.levels = [[stretch], *[[Task([ReadFlag(device)], CPU, [], [])]] * (busy != inside)]
             return [Task([loop], CPU, reads, writes, When.ALONE)]
         if is_one_block:
@@ -208,7 +210,7 @@ def moving(buffer: Buffer) -> Iterator[Buffer]:
 
 
 def _count(counter: Buffer, change: str) -> Task:
-    kernel = CudaKernel("loop", "the running turn", [counter])
+    kernel = CudaKernelSource("loop", "the running turn", [counter])
     kernel.body = kernel.each([], [f"{kernel.pointer(counter)}[0] {change};"])
     return Task([kernel], counter.device, [counter], [counter])
 
@@ -240,7 +242,7 @@ def _in_levels(tasks: list[Task]) -> list[Level]:
 
 
 def _plan_memory(levels: list[Level], own: set[Buffer]) -> dict[Device, Arena]:
-    loops = [work for level in levels for work in works_of(level) if isinstance(work, Loop)]
+    loops = [work for level in levels for work in works_of(level) if isinstance(work, LoopTask)]
     inner = {scratch: arena for loop in loops for scratch, arena in loop.arenas.items()}
     own, uses = {buffer for buffer in (*own, *inner) if buffer.kind is Kind.TEMPORARY}, []
     for level in levels:

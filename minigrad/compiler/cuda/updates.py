@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler.c_text import c_type, literal
-from minigrad.compiler.cuda.threads import BLOCK, compile_module, prelude
-from minigrad.compiler.loop_body import in_c
+from minigrad.compiler.cuda.thread_mapping import BLOCK, compile_module, prelude
+from minigrad.compiler.fused_loop_body import in_c
 from minigrad.core import Array, DType
 from minigrad.graph.tracing import graph_of
 from minigrad.ops.creation import zeros

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from minigrad.compiler.bodies import Body
-from minigrad.compiler.buffers import Buffer, Kind, Op
-from minigrad.compiler.c_text import Kernel, block
-from minigrad.compiler.cpu import lines
+from minigrad.compiler.c_text import KernelSource, block
+from minigrad.compiler.cpu import factorise_and_sort
 from minigrad.compiler.cpu.kernels import kernels_for
 from minigrad.compiler.cpu.plans import Plan, Repeat
-from minigrad.compiler.fuse import Step
+from minigrad.compiler.data_movement import move
+from minigrad.compiler.fuse import FusedKernel
+from minigrad.compiler.ir import Buffer, Kind, Op
+from minigrad.compiler.lowered_loops import Body
 from minigrad.compiler.memory import Use, plan_memory
-from minigrad.compiler.moves import move
 from minigrad.compiler.portable.names import distinct, in_comment
 from minigrad.compiler.portable.products import product_kernel
 from minigrad.core import DType
@@ -22,7 +22,7 @@ from minigrad.ops import families
 
 def has_c(op: Op) -> bool:
     if op.family is families.MATRIX:
-        return op.primitive.name in lines.FACTORISATIONS and 0 not in op.inputs[-1].shape[-2:]
+        return op.primitive.name in factorise_and_sort.FACTORISATIONS and 0 not in op.inputs[-1].shape[-2:]
     return op.family is families.LOOP or "c" in op.family.kernels
 
 
@@ -38,7 +38,7 @@ class FunctionBody:
     """`parameters` names the buffers that the caller brings."""
 
     def __init__(self, plan: Plan, parameters: dict[Buffer, str]) -> None:
-        self.kernels: dict[tuple[str, ...], tuple[str, Kernel]] = {}  # each distinct one, with its name
+        self.kernels: dict[tuple[str, ...], tuple[str, KernelSource]] = {}  # each distinct one, with its name
         self.arrays: dict[Buffer, str] = {}  # the constants and the state
         self.scratch: dict[DType, int] = {}  # elements. Each type has its own, since C lets no two share memory.
         self.checks: list[Op] = []
@@ -57,7 +57,7 @@ class FunctionBody:
             if isinstance(item, Repeat):
                 statements += self._loop(*item.shares[0])
                 continue
-            assert isinstance(item, Step), "A portable plan has no tiles."
+            assert isinstance(item, FusedKernel), "A portable plan has no tiles."
             if (origin := place_of(item.ops[0])) not in ("", self._origin):
                 statements.append(f"/* {origin} */")
                 self._origin = origin
@@ -69,19 +69,19 @@ class FunctionBody:
                     statements.append(f"{self._call(kernel)};")
         return statements
 
-    def _loop(self, body: Body, turn: Plan) -> list[str]:
-        starts = (move(Kernel, start, last.buffer, last.layout, "=") for start, _, _, last in body.carries)
-        before, counter = [f"{self._call(kernel)};" for kernel in starts if kernel.body], f"turn{body.depth}"
+    def _loop(self, body: Body, iteration: Plan) -> list[str]:
+        starts = (move(KernelSource, start, last.buffer, last.layout, "=") for start, _, _, last in body.carries)
+        before, counter = [f"{self._call(kernel)};" for kernel in starts if kernel.body], f"iteration{body.depth}"
         tests = [f"{counter} < {body.length}"] * (body.length is not None)
         tests += [f"*({self._address(body.carries[1].last.buffer, 0)})"] if body.stops else []
-        inside = self._statements(turn)
+        inside = self._statements(iteration)
         is_counted = body.length is not None or any(counter in line for line in inside)
         head = (
             f"for (int64_t {counter} = 0; {' && '.join(tests)}; {counter}++)" if is_counted else f"while ({tests[0]})"
         )
         return before + block(head, inside)
 
-    def _call(self, kernel: Kernel) -> str:
+    def _call(self, kernel: KernelSource) -> str:
         text = (kernel.parameters(), *kernel.body)
         name, _ = self.kernels.setdefault(text, (f"mg_{kernel.kind}_{len(self.kernels)}", kernel))
         return f"{name}({', '.join(self._address(*argument) for argument in kernel.arguments)})"
@@ -89,7 +89,7 @@ class FunctionBody:
     def _address(self, buffer: Buffer, offset: int) -> str:
         terms, width = [], buffer.dtype.itemsize
         while buffer.whole is not None:
-            terms += [f"{buffer.step // width} * turn{buffer.counter}"] * bool(buffer.step)
+            terms += [f"{buffer.step // width} * iteration{buffer.counter}"] * bool(buffer.step)
             buffer, offset = buffer.whole, offset + buffer.start // width
         if buffer.kind is Kind.TEMPORARY:
             name, start = scratch_name(buffer.dtype), self._offsets[buffer] // width
@@ -119,7 +119,7 @@ def place_of(op: Op) -> str:
     return in_comment(", ".join(filter(None, [layer, "backward" * origin.is_backward, os.path.basename(origin.line)])))
 
 
-def _kernels(step: Step) -> list[Kernel]:
+def _kernels(step: FusedKernel) -> list[KernelSource]:
     op = step.ops[0]
     if op.family is families.CONTRACTION and not step.is_scalar:
         kernels = [product_kernel(op)]

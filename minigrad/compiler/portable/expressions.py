@@ -6,9 +6,9 @@ import re
 
 import numpy as np
 
-from minigrad.compiler.bodies import all_ops
-from minigrad.compiler.buffers import Op
 from minigrad.compiler.c_text import c_type
+from minigrad.compiler.ir import Op
+from minigrad.compiler.lowered_loops import all_ops
 from minigrad.core import DType
 from minigrad.ops import families
 

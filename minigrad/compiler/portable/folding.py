@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from minigrad.compiler.bodies import body_of
-from minigrad.compiler.buffers import Kind, Op
+from minigrad.compiler.ir import Kind, Op
+from minigrad.compiler.lowered_loops import body_of
 from minigrad.core.primitive import PRIMITIVES
 
 ALWAYS_FOLDED = 256  # elements. A larger result is kept only if it is no larger than what it is made from.

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from minigrad.compiler.bodies import body_of
-from minigrad.compiler.buffers import Op
-from minigrad.compiler.cpu.overwrites import overwrite_in_place
+from minigrad.compiler.cpu.in_place_carries import overwrite_in_place
 from minigrad.compiler.cpu.plans import Plan, Repeat, as_a_body
 from minigrad.compiler.cpu.regions import find_regions
-from minigrad.compiler.fuse import Step, fuse
+from minigrad.compiler.fuse import FusedKernel, fuse
+from minigrad.compiler.ir import Op
+from minigrad.compiler.lowered_loops import body_of
 
 
 def make_portable_plan(ops: list[Op], is_body: bool = False) -> Plan:
@@ -24,6 +24,8 @@ def make_portable_plan(ops: list[Op], is_body: bool = False) -> Plan:
     return plan
 
 
-def _in_order(steps: list[Step]) -> list[Step]:
+def _in_order(steps: list[FusedKernel]) -> list[FusedKernel]:
     """Gathering a body's small steps leaves them out of order. The search for regions sorts them again."""
-    return [step for item in find_regions(steps, 1) for step in ([item] if isinstance(item, Step) else item.cuts)]
+    return [
+        step for item in find_regions(steps, 1) for step in ([item] if isinstance(item, FusedKernel) else item.cuts)
+    ]

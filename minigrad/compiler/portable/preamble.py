@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from minigrad.compiler.bodies import all_ops
-from minigrad.compiler.buffers import Op
 from minigrad.compiler.c_text import c_type, handwritten
+from minigrad.compiler.ir import Op
+from minigrad.compiler.lowered_loops import all_ops
 from minigrad.compiler.portable.expressions import headers_of_expression
 from minigrad.ops import families
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from minigrad.compiler import moves
-from minigrad.compiler.buffers import Kind, Op, Value, copy_into, transposed
-from minigrad.compiler.c_text import Kernel, block, c_type, nest, subscript
+from minigrad.compiler import data_movement
+from minigrad.compiler.c_text import KernelSource, block, c_type, nest, subscript
+from minigrad.compiler.ir import Kind, Op, Value, copy_into, transposed
 from minigrad.ops.basics import MATMUL
 
 LANES = 16  # the most that a vector has on any target
@@ -44,12 +44,12 @@ def lay_out_products(ops: list[Op]) -> list[Op]:
     return result
 
 
-def product_kernel(op: Op) -> Kernel:
+def product_kernel(op: Op) -> KernelSource:
     (a, b), out, form = op.inputs, op.output, op.attrs.get("form")
     (*batch, rows, columns), depth = out.shape, a.shape[-1]
     if not depth or not out.buffer.size:
-        return moves.zero(Kernel, out.buffer)
-    kernel = Kernel("matmul", f"{a.shape} @ {b.shape}", [out.buffer], declaration="MG_PRODUCT_KERNEL void")
+        return data_movement.zero(KernelSource, out.buffer)
+    kernel = KernelSource("matmul", f"{a.shape} @ {b.shape}", [out.buffer], declaration="MG_PRODUCT_KERNEL void")
     if not form:
         kernel.body = _in_plain_loops(kernel, a, b, out)
         return kernel
@@ -65,7 +65,7 @@ def product_kernel(op: Op) -> Kernel:
     return kernel
 
 
-def _in_plain_loops(kernel: Kernel, a: Value, b: Value, out: Value) -> list[str]:
+def _in_plain_loops(kernel: KernelSource, a: Value, b: Value, out: Value) -> list[str]:
     left, right = (x.layout.strides_over(out.shape)[:-2] for x in (a, b))
     x = kernel.read(a, subscript((*left, a.layout.strides[-2], 0, a.layout.strides[-1])))
     y = kernel.read(b, subscript((*right, 0, *b.layout.strides[:-3:-1])))

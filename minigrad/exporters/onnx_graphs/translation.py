@@ -163,13 +163,13 @@ class _Walk:
         inner, outer = [body.outputs[i] for i in kept], [call.outputs[i] for i in kept]
         first, stacks, shared = given[:carries], given[carries : carries + loop.rows], given[carries + loop.rows :]
 
-        def turn(held: Sequence[Value], number: Value) -> list[Value]:
+        def iteration(held: Sequence[Value], number: Value) -> list[Value]:
             row = -1 - number if loop.reverse else number
             results, checks = self.graph(body, [*held, *(op("Gather", x, row) for x in stacks), *shared], inner, origin)
             return [_after(checks, results[0]), *results[1:]]
 
         def once() -> list[Value]:
-            return [x if i < carries else unsqueeze(x, [0]) for i, x in enumerate(turn(first, ints(0)))]
+            return [x if i < carries else unsqueeze(x, [0]) for i, x in enumerate(iteration(first, ints(0)))]
 
         def never() -> list[Value]:
             return [*first, *(zeros(var.shape, var.dtype) for var in outer[carries:])]
@@ -185,7 +185,7 @@ class _Walk:
         else:
             held = [Value(var.dtype, shape=[None] * len(var.shape)) for var in inner[:carries]]
             with adding_to(Block([number := Value(int64), goes_on := Value(bool_), *held])) as block:
-                new = turn(held, number)
+                new = iteration(held, number)
                 block.outputs = [_output(new[1] if loop.stops else goes_on, ()), *_outputs(new, inner)]
             bounds = ints(2**63 - 1 if length is None else length), first[1] if loop.stops else constant(True)
             results = add_node("Loop", [*bounds, *first], [var.dtype for var in outer], body=block).outputs

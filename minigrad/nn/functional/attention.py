@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.autodiff.by_definition import transparent
+from minigrad.autodiff.by_definition import inlined_composite
 from minigrad.core import Tensor, apply, float64
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.nn.functional.activations import softmax
@@ -59,7 +59,10 @@ def _attention(
 
 
 # Two ops, so that a back end can have a form for the first alone.
-ATTENTION, MASKED_ATTENTION = transparent("attention", _attention), transparent("masked_attention", _attention)
+ATTENTION, MASKED_ATTENTION = (
+    inlined_composite("attention", _attention),
+    inlined_composite("masked_attention", _attention),
+)
 
 
 def attend(

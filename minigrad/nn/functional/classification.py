@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.autodiff.by_definition import transparent
+from minigrad.autodiff.by_definition import inlined_composite
 from minigrad.core import Tensor, apply, int64
 from minigrad.core.errors import DTypeError, LabelError, ShapeError, warn
 from minigrad.core.slots import fits, node_of
@@ -17,8 +17,8 @@ from minigrad.nn.functional.losses import reduced
 from minigrad.ops.axes import one_axis, takes_axis
 from minigrad.ops.checks import check_range
 from minigrad.ops.creation import arange
+from minigrad.ops.data_movement import GATHER
 from minigrad.ops.elementwise import chain
-from minigrad.ops.moves import GATHER
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import moveaxis
 
@@ -153,7 +153,7 @@ def _of_rows(logits: Tensor, target: Tensor, *options: Tensor, ignore_index: int
     return _class_loss("cross_entropy", log_softmax, logits, target, weight, ignore_index, reduction, smoothing, 1)
 
 
-CROSS_ENTROPY = transparent("cross_entropy", _of_rows)
+CROSS_ENTROPY = inlined_composite("cross_entropy", _of_rows)
 
 
 def _pick(values: Tensor, labels: Tensor) -> Tensor:

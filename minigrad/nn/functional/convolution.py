@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from minigrad.autodiff.by_definition import transparent
+from minigrad.autodiff.by_definition import inlined_composite
 from minigrad.core import Tensor, apply
 from minigrad.core.errors import CHECK_THE_LAYER_BEFORE, ShapeError
 from minigrad.nn.functional.windows import Sizes, Window, padded, per_axis, require_images
 from minigrad.ops.axes import ShapeLike, along
+from minigrad.ops.data_movement import JOIN
 from minigrad.ops.joining import stack
-from minigrad.ops.moves import JOIN
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 
 __all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"]
@@ -85,7 +85,7 @@ def _slide(x: Tensor, weight: Tensor, *bias: Tensor, window: Window, widths: Any
     return out + bias[0] if bias else out
 
 
-CONVOLUTION = transparent("convolution", _slide)
+CONVOLUTION = inlined_composite("convolution", _slide)
 
 
 def conv1d(
@@ -160,7 +160,7 @@ def _spread(x: Tensor, weight: Tensor, *bias: Tensor, window: Window, crops: Any
     return out + bias[0] if bias else out
 
 
-TRANSPOSED_CONVOLUTION = transparent("transposed_convolution", _spread)
+TRANSPOSED_CONVOLUTION = inlined_composite("transposed_convolution", _spread)
 
 
 def conv_transpose1d(

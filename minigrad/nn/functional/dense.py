@@ -13,9 +13,9 @@ from minigrad.core.errors import CHECK_THE_LAYER_BEFORE, DTypeError, LabelError,
 from minigrad.core.slots import are_alike
 from minigrad.ops.checks import check_range
 from minigrad.ops.composites import composite
+from minigrad.ops.data_movement import GATHER
 from minigrad.ops.elementwise import chain
 from minigrad.ops.logic import where
-from minigrad.ops.moves import GATHER
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.views import RESHAPE
 

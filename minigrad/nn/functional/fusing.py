@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.autodiff.by_definition import transparent
+from minigrad.autodiff.by_definition import inlined_composite
 from minigrad.core import Tensor, apply
-from minigrad.core.fast_forms import MANY_ELEMENTS, may_use_kernels
+from minigrad.core.kernel_registry import MANY_ELEMENTS, may_use_kernels
 from minigrad.core.slots import are_alike
 from minigrad.ops.operands import as_tensor
 
-FUSED = transparent("fused", lambda *inputs, function: function(*inputs))
+FUSED = inlined_composite("fused", lambda *inputs, function: function(*inputs))
 
 
 def fused(function: Callable[..., Tensor], *tensors: Tensor, numbers: tuple[Any, ...] = ()) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.autodiff.by_definition import transparent
+from minigrad.autodiff.by_definition import inlined_composite
 from minigrad.core import Primitive, Tensor, apply, no_grad
 from minigrad.core.errors import ShapeError
 from minigrad.linalg import norm
@@ -74,7 +74,7 @@ def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     return _scaled(*_moments(x, tuple(range(-weight.ndim, 0))), eps) * weight + bias
 
 
-LAYER_NORM = transparent("layer_norm", _layer_norm)
+LAYER_NORM = inlined_composite("layer_norm", _layer_norm)
 
 
 def layer_norm(
@@ -93,7 +93,7 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _scaled(x, x.square().mean(tuple(range(-weight.ndim, 0)), keepdims=True), eps) * weight
 
 
-RMS_NORM = transparent("rms_norm", _rms_norm)
+RMS_NORM = inlined_composite("rms_norm", _rms_norm)
 
 
 def rms_norm(
@@ -110,7 +110,7 @@ def _group_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, groups: int
     return _scaled(centred, variance, eps).reshape(x.shape) * weight + bias
 
 
-GROUP_NORM = transparent("group_norm", _group_norm)
+GROUP_NORM = inlined_composite("group_norm", _group_norm)
 
 
 def group_norm(
@@ -205,7 +205,7 @@ def _measured(x: Tensor, weight: Tensor, bias: Tensor, eps: float, is_batch: boo
         return out, rough + rest, variance.copy()
 
 
-CHANNEL_NORM = transparent("channel_norm", _measured)
+CHANNEL_NORM = inlined_composite("channel_norm", _measured)
 
 
 def _by_gain(x: Tensor, mean: Any, variance: Tensor, eps: float, weight: Tensor | None, bias: Tensor | None) -> Tensor:

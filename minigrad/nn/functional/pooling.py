@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.autodiff.by_definition import transparent
+from minigrad.autodiff.by_definition import inlined_composite
 from minigrad.core import Tensor, apply, int64, no_grad, sums
 from minigrad.core.errors import ShapeError
 from minigrad.nn.functional.windows import Sizes, Window, padded, per_axis, require_images
@@ -42,7 +42,7 @@ def _totals(x: Tensor, window: Window, widths: Sequence[tuple[int, int]]) -> Ten
     return cast(sum(rest, first), x.dtype) if rest else first.copy()
 
 
-MAX_POOL, SUM_POOL = transparent("max_pool", _maxima), transparent("sum_pool", _totals)
+MAX_POOL, SUM_POOL = inlined_composite("max_pool", _maxima), inlined_composite("sum_pool", _totals)
 
 
 class _Pool:

@@ -1,0 +1,53 @@
+"""The positions of extremes. NumPy first copies an array that it cannot read in order, so it gets small parts."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from minigrad.core import Array
+from minigrad.core.kernel_registry import register
+from minigrad.ops.reductions import ARGMAX, ARGMIN
+
+PART_BYTES = 1 << 17
+
+
+def positions(name: str, xp: Any, x: Array, axis: tuple[int, ...]) -> Any:
+    before, after = x.shape[: axis[0]], x.shape[axis[-1] + 1 :]
+    if xp is not np or x.nbytes <= PART_BYTES:
+        lines = x if len(axis) == 1 else x.reshape(*before, math.prod(x.shape[i] for i in axis), *after)
+        best = getattr(lines, name)(axis[0])
+        if xp is not np and x.dtype.kind == "f":  # of several NaNs, CuPy finds any one
+            is_nan = lines != lines
+            best = xp.where(is_nan.max(axis[0]), is_nan.argmax(axis[0]), best)
+        return xp.asarray(best, np.int64, order="C"), ()
+    out = np.empty(before + after, np.intp)
+    _fill(name, np.moveaxis(x, axis, range(-len(axis), 0)), out)
+    return out.astype(np.int64, copy=False), ()
+
+
+def _fill(name: str, x: np.ndarray, out: np.ndarray) -> None:
+    """The leading axes of `x` are those of `out`, and the rest are searched."""
+    if x.nbytes <= PART_BYTES or (x.flags.c_contiguous and x.flags.writeable):
+        getattr(x.reshape(*out.shape, -1), name)(-1, out)
+        return
+    axis = next(i for i, size in enumerate(x.shape) if size > 1)
+    halves = np.array_split(x, 2, axis)
+    if axis < out.ndim:
+        for half, part in zip(halves, np.array_split(out, 2, axis)):
+            _fill(name, half, part)
+        return
+    found = []
+    for half in halves:
+        _fill(name, half, out)
+        found.append(out.item())
+    second_wins = getattr(np, name)([half.flat[place] for half, place in zip(halves, found)])
+    out[...] = halves[0].size + found[1] if second_wins else found[0]
+
+
+for _backend in ("numpy", "cupy"):
+    register(ARGMAX, _backend, partial(positions, "argmax"))
+    register(ARGMIN, _backend, partial(positions, "argmin"))

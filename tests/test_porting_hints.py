@@ -1,0 +1,309 @@
+"""Each habit fails with its line, and the line does what the habit does at home.
+
+`python -m tests.test_porting_hints` copies the table into the docs.
+"""
+
+import abc
+import ast
+import dataclasses
+import itertools
+import pickle
+import re
+import rlcompleter
+import traceback
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad import nn, optim
+from minigrad.nn import functional as F
+from minigrad.porting import advice
+from tests.helpers import ROOT, namespaces, peer, values
+
+PAGE, MARK = (
+    ROOT / "docs/coming_from.md",
+    "<!-- From here on, `python -m tests.test_porting_hints` writes the page. -->\n",
+)
+RNG = np.random.default_rng(0)
+SHAPES = {"x": (4, 3), "y": (4, 3), "z": (2, 3, 4), "images": (2, 3, 4, 4), "weight": (2, 3)}
+ARRAYS = {name: 2 * RNG.standard_normal(shape, "float32") for name, shape in SHAPES.items()}
+ARRAYS |= {
+    "v": np.float32([-1.0, 0.5, 2.0]),
+    "a": np.float32([[2, 0.5, 0.1], [0.5, 1, 0.2], [0.1, 0.2, 1.5]]),
+    "p": RNG.dirichlet([2, 3, 9], 4).astype("float32"),
+    "mask": ARRAYS["x"] > 0,
+    "idx": np.array([[2], [0], [1], [2]]),
+    "rows": np.array([3, 0, 3, 1]),
+}
+ARRAYS["y"][0, 0] = ARRAYS["x"][0, 0]  # so that < and <= differ
+BY_SECTION = {name: list(group) for name, group in itertools.groupby(advice.HINTS, lambda habit: habit.section)}
+sections = pytest.mark.parametrize("section", BY_SECTION)
+
+
+def names_for(library, tensor):
+    """What the rows' words stand for, in PyTorch or minigrad."""
+    names = {name: tensor(array.copy()) for name, array in ARRAYS.items()}
+    w, model = tensor(ARRAYS["x"].copy(), requires_grad=True), library.nn.Linear(3, 2)
+    model.load_state_dict({"weight": names["weight"], "bias": names["v"][:2]})
+    h = w * 2
+    names |= {"w": w, "h": h, "loss": (h * h).sum(), "model": model, "lr": 0.1, "array": ARRAYS["x"]}
+    names |= {"f": library.sin, "g": lambda x: (x * x * x).sum(), "nn": library.nn, "F": library.nn.functional}
+    return names | {"optim": library.optim, "torch": library, "D": library.distributions, "device": w.device}
+
+
+def ours(path=None):
+    names = names_for(mg, mg.tensor)
+    config, model = optim.SGDConfig(weight_decay=0.5), names["model"]
+    names |= {"config": config, "opt": config.init(), "scheduler": optim.schedules.constant(0.1)}
+    names |= {"grads": model(names["x"]).sum().backward(), "dataset": mg.data.TensorDataset(names["x"])}
+    return names | {"mg": mg, "jax": mg, "np": mg, "data": mg.data, "key": 0, "path": path}
+
+
+def theirs(habit, path=None):
+    first = habit.typed.partition(".")[0]
+    if first == "jax" or habit.typed.startswith("x.at[") or "block_until" in habit.typed:
+        jax = peer("jax")
+        peer("jax.scipy.special")
+        names = {name: jax.numpy.asarray(array) for name, array in ARRAYS.items()}
+        return names | {"jax": jax, "f": jax.numpy.sin, "key": jax.random.key(0)}
+    if first in ("np", "scipy") or ".fill(" in habit.typed:
+        names = {name: array.copy() for name, array in ARRAYS.items()}
+        return names | {"np": np, "scipy": peer("scipy")}
+    torch = peer("torch")
+    peer("torch.utils.checkpoint")
+    names = names_for(torch, torch.tensor)
+    names["loss"].backward(retain_graph=True)
+    opt = torch.optim.SGD(names["model"].parameters(), 0.1, 0.9, weight_decay=0.5)
+    names |= {"opt": opt, "scheduler": torch.optim.lr_scheduler.ConstantLR(opt, 1.0), "path": path}
+    return names | {"data": torch.utils.data, "dataset": torch.utils.data.TensorDataset(names["x"])}
+
+
+def run(code, names):
+    """The value of the last statement, or of the variable that it assigns."""
+    *first, last = ast.parse(code).body
+    exec(compile(ast.Module(first + [last] * (not isinstance(last, ast.Expr)), []), code, "exec"), names)
+    result = last.value if isinstance(last, ast.Expr) else getattr(last, "target", None) or last.targets[0]
+    return eval(ast.unparse(result), names)
+
+
+class Runs(nn.Module):
+    def forward(self, code, names):
+        return run(code, names)
+
+
+@sections
+def test_a_habit_fails_with_its_line(section):
+    for habit in BY_SECTION[section]:
+        names, expected = ours(), f"`{habit.line}`"
+        if section == "SciPy" and habit.typed.startswith("scipy"):
+            names = {name: mg.tensor(ARRAYS[name], requires_grad=True) for name in "xpav"} | {"scipy": peer("scipy")}
+        elif section == "Keywords":
+            expected = "Write {}= instead of {}=.".format(*re.findall(r"(\w+)=", habit.line + habit.typed))
+        elif section == "Checked by the function itself":
+            expected = re.findall(r"\.(\w+)\(", habit.line)[-1]
+        with pytest.raises((AttributeError, TypeError, mg.TapeError, mg.ShapeError, mg.DeviceError)) as caught:
+            (Runs() if "forward" in section else run)(habit.typed, names)
+        shown = "".join(traceback.format_exception(caught.value, limit=0))
+        assert expected in str(caught.value) and "Did you mean" not in shown, habit.typed
+
+
+@sections
+def test_a_line_runs(section, tmp_path):
+    for habit in BY_SECTION[section]:
+        run(habit.line, ours(tmp_path / "weights"))
+
+
+# These have no value to compare: the habit needs a GPU, is typed only in minigrad, or gives less or more than ours.
+NOT_AT_HOME = (
+    r"cuda\(|Config\(|config\.|epsilon=|model\.(device|summary|flatten_p)|random\.integers|data\.pad_seq|at\[0\]\.mul\("
+)
+OTHER_VALUE = (
+    r'"lr"|backends|to_sparse|empty|last_lr|half|bfloat16|cuda\.|gradcheck|clip_grad|pack_padded|requires_grad_|Buffer'
+)
+
+
+def leaves(value):
+    if isinstance(value, (tuple, list)):
+        return [leaf for part in value for leaf in leaves(part)]
+    return [values(value.detach() if hasattr(value, "detach") else value)]
+
+
+def is_numbers(value):
+    if isinstance(value, (tuple, list)):
+        return all(map(is_numbers, value))
+    return isinstance(value, (int, float)) or (hasattr(value, "__array__") and not isinstance(value, type))
+
+
+def rates(scheduler, opt):
+    for _ in range(10):
+        yield opt.param_groups[0]["lr"]
+        opt.step()
+        scheduler.step(*[1.0] * ("Plateau" in type(scheduler).__name__))
+
+
+@pytest.mark.parametrize("section", [name for name in BY_SECTION if "Random" not in name and "draws" not in name])
+@pytest.mark.filterwarnings("ignore")
+def test_a_line_gives_what_the_habit_gives_at_home(section, tmp_path):
+    for habit in BY_SECTION[section]:
+        if re.search(NOT_AT_HOME, habit.typed):
+            continue
+        home, here = theirs(habit, tmp_path / "theirs"), ours(tmp_path / "ours")
+        expected = run(habit.typed.replace("torch.compile(f)", "f"), home)  # which would take a minute
+        got = run(habit.line, here)
+        if "lr_scheduler" in habit.typed:
+            np.testing.assert_allclose(
+                list(map(got, range(10))), list(rates(expected, home["opt"])), err_msg=habit.typed
+            )
+        elif is_numbers(expected) and not re.search(OTHER_VALUE, habit.typed):
+            for a, b in zip(leaves(got), leaves(expected), strict=True):
+                assert a.shape == b.shape and a.dtype.kind == b.dtype.kind, habit.typed
+                assert section != "Types and devices" or a.dtype == b.dtype, habit.typed
+                np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6, err_msg=habit.typed)
+
+
+@pytest.mark.parametrize("section", ["Random numbers", "Arguments of draws"])
+def test_a_line_draws_as_the_habit_does_at_home(section):
+    peer("torch").manual_seed(0)
+    np.random.seed(0)
+    for habit in BY_SECTION[section]:
+        if "mg.seed" in habit.line or "shuffle" in habit.typed or re.search(NOT_AT_HOME, habit.typed):
+            continue
+        home, here, pairs = theirs(habit), ours(), []
+        for turn in range(60):
+            home |= {"key": home["jax"].random.key(turn)} if "jax" in home else {}
+            pairs.append([leaves(run(habit.line, here))[0], leaves(run(habit.typed, home))[0].copy()])
+        got, expected = map(np.array, zip(*pairs))
+        assert got.shape == expected.shape and got.dtype.kind == expected.dtype.kind, habit.typed
+        assert abs(got.mean() - expected.mean()) < 0.35 * expected.std(), habit.typed
+        assert 0.75 < got.std() / expected.std() < 1.33, habit.typed
+
+
+@pytest.mark.parametrize("name", ["clip_grad_norm_", "clip_grad_value_"])
+def test_the_advised_clipping_is_pytorchs(name):
+    (habit,) = [habit for habit in advice.HINTS if name in habit.typed]
+    home, here = theirs(habit), ours()
+    run(habit.typed, home)
+    sgd = optim.SGDConfig(grad_clipping=run(habit.line, here).grad_clipping).init()
+    sgd.step(1.0, [here["w"]], here["loss"].backward())
+    np.testing.assert_allclose(here["w"].numpy(), ARRAYS["x"] - home["w"].grad.numpy(), atol=1e-5)
+
+
+def test_a_hook_on_a_gradient_is_a_custom_op():
+    (habit,) = [habit for habit in advice.HINTS if "register_hook" in habit.typed]
+    names = ours()
+    np.testing.assert_allclose((3 * run(habit.line, names)).sum().backward()[names["w"]], 2 * np.sin(3), rtol=1e-6)
+
+
+def test_no_habit_is_an_attribute_or_a_completion():
+    names = ours()
+    holders = [("tensor", names["x"]), ("tensor", names["model"].weight), ("at", names["x"].at[0])]
+    holders += [(kind, names[kind]) for kind in ("model", "opt", "config", "scheduler", "device")]
+    holders += [("opt", optim.Adam(names["model"])), ("opt", optim.LBFGS(names["model"]))]
+    for kind, holder in holders:
+        lacking = advice.attributes_of(kind).keys() - {"max"}
+        completer = rlcompleter.Completer({"it": holder})
+        offered = {word[3:].rstrip("()") for word in completer.attr_matches("it.")}
+        assert lacking and not lacking & {*offered, *dir(holder), *dir(type(holder))}
+        for name in lacking:
+            assert not hasattr(holder, name) and not hasattr(type(holder), name)
+            with pytest.raises(AttributeError, match="write `"):
+                getattr(holder, name)
+    assert not {"cat", "randn", "clip_grad_norm_", "lr_scheduler"} & {n for m in namespaces(mg) for n in dir(m)}
+
+
+def test_tensors_and_modules_keep_pythons_fast_paths():
+    for cls in (mg.Tensor, nn.Parameter, nn.Module, optim.OptimizerAdaptor, type(optim.schedules.constant(1))):
+        assert type(cls) is type and not hasattr(cls, "__getattr__")
+    assert not hasattr(mg.ones(1), "__dict__")
+
+
+def test_a_module_may_have_any_of_those_names():
+    class Mixin(abc.ABC):  # noqa: B024
+        def cuda(self):
+            return "mixed in"
+
+    @dataclasses.dataclass(eq=False)
+    class Net(nn.Module, Mixin):
+        device: str
+
+        def __getattr__(self, name):
+            return "made up" if name == "cpu" else object.__getattribute__(self, name)
+
+    net = Net("mine")
+    net.register_buffer("half", mg.ones(1))
+    net.add_module("summary", nn.ReLU())
+    assert (net.device, net.cuda(), net.cpu, net.half.item()) == ("mine", "mixed in", "made up", 1)
+
+
+@pytest.mark.parametrize(
+    ("code", "error", "message"),
+    [
+        ("from minigrad import cat", ImportError, r"mg.concatenate\("),
+        ("from minigrad.nn.utils import clip_grad_norm_", ImportError, "global_norm"),
+        ("from minigrad import nothing", ImportError, "cannot import"),
+        ("from minigrad.utils.data import DataLoader", ModuleNotFoundError, "mg.data.DataLoader"),
+        ("from minigrad.optim.lr_scheduler import StepLR", ModuleNotFoundError, "schedules.step"),
+        ("from minigrad.nn.utils.rnn import pad_sequence", ModuleNotFoundError, "mg.data.pad_sequence"),
+        ("from minigrad.distributions.normal import Normal", ModuleNotFoundError, "from minigrad.distributions"),
+        ("import minigrad.nothing", ModuleNotFoundError, "'minigrad.nothing'$"),
+        ("mg.zeros(2, 3, dtype=mg.int64)", TypeError, r"mg.zeros\(\(2, 3\)\)"),
+        ("mg.ones(1, 2, 3, 4, 5)", TypeError, r"mg.ones\(\(2, 3\)\)"),
+        ("mg.max(x, dim=1)", TypeError, r"no \[0\]"),
+        ("model.to(dtype=mg.float64)", TypeError, "A module has astype"),
+        ("model.to('cpu', non_blocking=True)", TypeError, r'write `x.to\("cpu"\)`'),
+        ("mg.clamp(x, 0, 1)", AttributeError, r"x.clip\(0, 1\)"),
+        ("F.softmax(x, dim=1)", TypeError, "Write axis= instead of dim=.$"),
+        ("mg.roll(x, shifts=1, dims=0)", TypeError, "Write axis= instead of dims=. Write shift= instead of shifts=.$"),
+        ("optim.AdamWConfig(lr=1, betas=(0, 0), eps=1)", TypeError, r"(?s)epsilon=.*beta1=.*step\(0.1"),
+        ("mg.random.uniform(0, 1)", TypeError, "low=-1"),
+        # What is no habit keeps its own message.
+        ("x.nothing", AttributeError, "'nothing'$"),
+        ("mg.nothing", AttributeError, "'nothing'$"),
+        ("x.sum(nothing=1)", TypeError, "'nothing'$"),
+        ("x.sum(1, 'text')", mg.DTypeError, "^[^`]*$"),
+        ("x.cumsum(0, keepdim=True)", TypeError, "'keepdim'$"),
+    ],
+)
+def test_kin_of_a_habit_get_its_line_and_other_mistakes_do_not(code, error, message):
+    with pytest.raises(error, match=message):
+        exec(code, ours())
+
+
+def test_a_habit_gets_its_line_in_a_transform_too():
+    for transform in (mg.jit, mg.vmap, mg.grad):
+        with pytest.raises(AttributeError, match="astype"):
+            transform(lambda x: x.float())(mg.ones(2))
+
+
+def test_a_numpy_function_with_no_derivative_gets_its_line():
+    with pytest.raises(mg.TapeError, match=r"call of np.percentile\. .*mg.quantile"):
+        np.percentile(ours()["w"], 90)
+
+
+def test_functional_call_warns_of_pytorchs_tuple_of_arguments():
+    model, x = nn.Linear(3, 2), mg.ones((4, 3))
+    with pytest.warns(UserWarning, match=r"Write x, not \(x,\)"):
+        mg.functional_call(model, {}, (x,))
+    assert mg.functional_call(nn.Linear(1, 2), {}, (1.0,)).shape == (2,)
+
+
+def test_an_advised_function_is_still_itself():
+    assert pickle.loads(pickle.dumps(mg.random.normal)) is mg.random.normal and F.relu is mg.relu
+
+
+def tables():
+    for section, group in itertools.groupby(advice.rows(), lambda row: row[0]):
+        yield f"\n### {section}\n\n| Habit | In minigrad | Note |\n|---|---|---|\n"
+        for _, (name, *others), typed, line, note in group:
+            word = re.search(r"\w*\{\}\w*|$", typed)[0]
+            also = f"Likewise {', '.join(f'`{word.format(other)}`' for other in others)}. " if others else ""
+            yield f"| `{typed.replace('{}', name)}` | `{line.replace('{}', name)}` | {(also + note).strip()} |\n"
+
+
+def test_the_docs_hold_the_table():
+    assert PAGE.read_text(encoding="utf-8").partition(MARK)[2] == "".join(tables())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "".join(tables()), encoding="utf-8")
