@@ -69,7 +69,7 @@ docs: .venv/.docs
 
 # Edit docs/tutorial.md, not its notebook. A test keeps the two in step.
 notebook: .venv/.dev
-	$(BIN)/jupytext --to ipynb --update docs/tutorial.md
+	$(BIN)/python docs/make_notebook.py
 
 package: .venv/.dev
 	$(BIN)/python .ci/check_package.py

@@ -1,9 +1,14 @@
 site_name: minigrad
 site_description: Automatic differentiation, neural networks and optimizers, small enough to read
 use_directory_urls: false  # so that site/index.html also works straight from the disk
-hooks: [docs/site_hooks.py]
+hooks:
+  - docs/hooks/source_pages.py
+  - docs/hooks/maths.py
+  - docs/hooks/cross_references.py
+  - docs/hooks/tutorial_outputs.py
 exclude_docs: |
-  site_hooks.py
+  hooks/
+  make_notebook.py
   __pycache__/
   *.safetensors
 not_in_nav: /source/
@@ -23,6 +28,7 @@ extra_css: [site.css]
 markdown_extensions:
   - pymdownx.highlight: {noclasses: true}
   - pymdownx.superfences
+  - pymdownx.arithmatex: {generic: true}
   - toc: {permalink: true}
 
 plugins:
@@ -32,8 +38,10 @@ plugins:
         python:
           paths: [.]
           options:
-            docstring_style: null
-            extensions: ["docs/site_hooks.py:Reference"]
+            docstring_style: google
+            docstring_section_style: list
+            signature_crossrefs: true
+            extensions: ["docs/hooks/reference.py:Reference"]
             filters: public
             show_root_toc_entry: false
             show_source: false
@@ -48,6 +56,7 @@ nav:
   - index.md
   - Learn:
       - tutorial.md
+      - backpropagation.md
       - examples.md
       - coming_from.md
       - debugging.md
@@ -67,6 +76,8 @@ nav:
       - shipping.md
   - Look inside:
       - internals.md
+      - architecture.md
+      - compiler.md
       - extending.md
       - performance.md
       - limits.md

@@ -46,9 +46,11 @@ def test_the_notebook_is_the_tutorial_and_runs(tmp_path, monkeypatch):
     page, notebook = (jupytext.read(ROOT / f"docs/tutorial.{kind}") for kind in ("md", "ipynb"))
     cells = [[(cell.cell_type, cell.source) for cell in each.cells] for each in (page, notebook)]
     assert cells[0] == cells[1], "Edit docs/tutorial.md, and then run `make notebook`."
+    saved_outputs = [bool(cell.get("outputs")) for cell in notebook.cells]
 
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     nbclient.execute(notebook, cwd=tmp_path)
+    assert [bool(cell.get("outputs")) for cell in notebook.cells] == saved_outputs, "Run `make notebook`."
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
     assert any("<table" in output.get("data", {}).get("text/html", "") for output in outputs)
