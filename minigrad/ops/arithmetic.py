@@ -1,4 +1,9 @@
-"""Subtraction, division and powers. Addition and multiplication are in `basics.py`."""
+"""Subtraction, division and powers. Addition and multiplication are in `basics.py`.
+
+`unary` and `binary` (see `elementwise.py`) make a function from its name, its docstring, its C expression and one
+derivative rule for each input. A derivative rule gets `g`, the gradient of the result `out`, and multiplies it by the
+slope with `chain`.
+"""
 
 from __future__ import annotations
 
@@ -16,76 +21,104 @@ from minigrad.ops.squared_roots import is_scaled_root, may_hold_zero
 
 __all__ = ["divide", "floor_divide", "negative", "power", "reciprocal", "remainder", "sqrt", "square", "subtract"]
 
-_WHOLE: Any = {"floating": False, "bools": False}  # integers stay integers, and bools are refused
+# With these options, integer operands stay integers, and bools are refused.
+_KEEPS_INTEGERS: Any = {"floating": False, "bools": False}
 
-negative: Unary = unary("negative", "`-x`.", "-{0}", lambda g, out, x: -g, reads_inputs=False, **_WHOLE)
+negative: Unary = unary(
+    "negative", "Return `-x`, element by element.", "-{0}", lambda g, out, x: -g, reads_inputs=False, **_KEEPS_INTEGERS
+)
 subtract: Binary = binary(
-    "subtract", "`x1 - x2`.", "{0} - {1}", lambda g, out, a, b: g, lambda g, out, a, b: -g, reads_inputs=False, **_WHOLE
+    "subtract",
+    "Return `x1 - x2`, element by element. The shapes broadcast.",
+    "{0} - {1}",
+    lambda g, out, a, b: g,
+    lambda g, out, a, b: -g,
+    reads_inputs=False,
+    **_KEEPS_INTEGERS,
 )
 divide: Binary = binary(
     "divide",
-    "`x1 / x2`. Integers give float32.",
+    "Return `x1 / x2`, element by element. The shapes broadcast, and integers give float32.",
     "{0} / {1}",
     lambda g, out, a, b: chain(g, 1 / b),
-    lambda g, out, a, b: chain(g, -out / b),
+    lambda g, out, a, b: chain(g, -out / b),  # d(a / b)/db = -a / b**2 = -out / b
 )
 floor_divide: Binary = binary(
     "floor_divide",
-    "`x1 // x2`, rounded towards minus infinity.",
+    "Return `x1 // x2`: the quotient, rounded towards minus infinity. Its gradient is 0, even at the jumps.",
     "mg_floor_divide({0}, {1})",
     lambda g, out, a, b: chain(0, g),
     lambda g, out, a, b: chain(0, g),
     reads_inputs=False,
-    **_WHOLE,
+    **_KEEPS_INTEGERS,
 )
 remainder: Binary = binary(
     "remainder",
-    "`x1 % x2`, with the sign of `x2`.",
+    "Return `x1 % x2`, which has the sign of `x2`. The slope is 1 for `x1`, and `-(x1 // x2)` for `x2`.",
     "mg_remainder({0}, {1})",
     lambda g, out, a, b: g,
-    lambda g, out, a, b: chain(g, -(a // b)),
-    **_WHOLE,
+    lambda g, out, a, b: chain(g, -(a // b)),  # a % b = a - b * (a // b), and a // b is flat
+    **_KEEPS_INTEGERS,
 )
-sqrt: Unary = unary("sqrt", "The square root.", "sqrt({0})", lambda g, out, x: chain(g, 0.5 / out), reads_inputs=False)
+sqrt: Unary = unary(
+    "sqrt",
+    "Return the square root of each element. The slope is `0.5 / sqrt(x)`, which is infinite at 0.",
+    "sqrt({0})",
+    lambda g, out, x: chain(g, 0.5 / out),
+    reads_inputs=False,
+)
 POWER = elementwise(
     "power",
     "pow({0}, {1})",
-    # 0 ** 0 and 0 ** b are flat, though the general formulas give 0 * inf there.
+    # d(a**b)/da = b * a**(b - 1). At a = b = 0 the slope is 0, but the formula gives 0 * inf, so 0 * 0**1 is used.
     lambda g, out, a, b: chain(g, b * a ** where((a == 0) & (b == 0), 1, b - 1)),
+    # d(a**b)/db = a**b * log(a). At a = 0 the slope is 0, but log(a) is infinite, so log(1) is used instead.
     lambda g, out, a, b: chain(g, chain(where(a == 0, 1, a).log(), out)),
     integer_kernel="mg_integer_power({0}, {1})",
 )
 
 
 def square(x: TensorLike) -> Tensor:
-    """`x * x`."""
+    """Return `x * x`, element by element."""
     return multiply(x, x)
 
 
 def reciprocal(x: TensorLike) -> Tensor:
-    """`1 / x`."""
+    """Return `1 / x`, element by element. Integers give float32."""
     return divide(1, x)
 
 
 def power(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 ** x2`."""
+    """Return `x1 ** x2`, element by element. The shapes broadcast.
+
+    The slope is `x2 * x1 ** (x2 - 1)` for the base, and `x1 ** x2 * log(x1)` for the exponent. Where the base is 0, the
+    exponent gets a gradient of 0, and so does the base if the exponent is 0 too. An integer cannot be raised to a
+    negative integer power.
+    """
+    # The commonest powers are computed by simpler ops.
     if type(x2) in (int, float) and x2 in (2, 3, 0.5) and common_dtype([x1]).kind == "f":
-        return sqrt(x1) if x2 == 0.5 else square(x1) if x2 == 2 else multiply(square(x1), x1)
+        if x2 == 0.5:
+            return sqrt(x1)
+        return square(x1) if x2 == 2 else multiply(square(x1), x1)
     refuse_bools("power", x1, x2)
     base, exponent = promote(x1, x2)
     if exponent.dtype.kind == "i":
-        exponent = check_range(exponent, 0, np.iinfo(exponent.dtype).max, _negative_power)
+        exponent = check_range(exponent, 0, np.iinfo(exponent.dtype).max, _negative_power_error)
     if is_scaled_root(base) and may_hold_zero(base):
         return _power_of_root(base, exponent)
     return run_promoted(POWER, (x1, x2), (base, exponent), {})
 
 
 def _power_of_root(base: Tensor, exponent: Tensor) -> Tensor:
-    """Where the root is zero, a power of 2 or more goes by way of its square, whose derivatives are exact."""
+    """Return `base ** exponent` for a base such as `sqrt(x)`, with exact derivatives where the base is zero.
+
+    There the chain rule would give 0 times infinity. So for an exponent of 2 or more, those elements are computed as
+    `square(base) ** (exponent / 2)`, since the square of a root has exact derivatives (see `squared_roots.py`).
+    """
     is_squared = (base == 0) & (exponent >= 2)
     from_square = run(POWER, where(is_squared, square(base), 1), exponent / 2)
     return where(is_squared, from_square, run(POWER, where(is_squared, 1, base), exponent))
 
 
-def _negative_power(exponent: int) -> Exception:
+def _negative_power_error(exponent: int) -> Exception:
     return ValueError(f"An integer cannot be raised to the power {exponent}. Make the base a float.")

@@ -1,6 +1,7 @@
-"""What the Python array API standard asks for beyond the ops: its spellings, its constants and questions on dtypes.
+"""The names that the Python array API standard asks for beyond the ops: aliases, constants and questions about dtypes.
 
-NumPy has all these names too. `minigrad` itself is the namespace.
+The standard lets code such as einops work with any array library. That code asks a tensor for its *namespace*, the
+module that holds the standard's functions, and here the namespace is `minigrad` itself. NumPy has these names too.
 """
 
 from __future__ import annotations
@@ -23,32 +24,44 @@ __all__ = ["acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_
 __all__ += ["bool", "can_cast", "e", "finfo", "iinfo", "inf", "isdtype", "nan", "newaxis", "pi", "result_type"]
 __all__ += ["conj", "imag", "permute_dims", "positive", "real"]
 
+# The editions of the standard that minigrad follows, oldest first.
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _DTYPES = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64")
 
-newaxis, bool = None, bool_
-acos, asin, atan, atan2 = trigonometry.arccos, trigonometry.arcsin, trigonometry.arctan, trigonometry.arctan2
-acosh, asinh, atanh = trigonometry.arccosh, trigonometry.arcsinh, trigonometry.arctanh
-bitwise_invert, concat, permute_dims, pow = logic.invert, joining.concatenate, views.transpose, arithmetic.power
+newaxis = None
+bool = bool_  # this hides Python's own `bool`, which the rest of the file calls `builtins.bool`
+
+# These are the standard's names for ops that minigrad defines under NumPy's older names.
+acos = trigonometry.arccos
+asin = trigonometry.arcsin
+atan = trigonometry.arctan
+atan2 = trigonometry.arctan2
+acosh = trigonometry.arccosh
+asinh = trigonometry.arcsinh
+atanh = trigonometry.arctanh
+bitwise_invert = logic.invert
+concat = joining.concatenate
+permute_dims = views.transpose
+pow = arithmetic.power
 
 
 def positive(x: TensorLike) -> Tensor:
-    """`+x`, which is a copy."""
+    """Return `+x`, which is a copy of `x`."""
     return as_tensor(x).copy()
 
 
 def conj(x: TensorLike) -> Tensor:
-    """A copy, as every tensor is real."""
+    """Return the complex conjugate. Tensors hold only real numbers, so this is a copy of `x`."""
     return as_tensor(x).copy()
 
 
 def real(val: TensorLike) -> Tensor:
-    """The tensor itself, as every tensor is real."""
+    """Return the real part. Tensors hold only real numbers, so this is the tensor itself."""
     return as_tensor(val)
 
 
 def imag(val: TensorLike) -> Tensor:
-    """Zeros, as every tensor is real."""
+    """Return the imaginary part. Tensors hold only real numbers, so this is a tensor of zeros."""
     return zeros_like(val)
 
 
@@ -57,36 +70,46 @@ def _dtype_of(x: DTypeLike | Tensor) -> DType:
 
 
 def finfo(type: DTypeLike | Tensor, /) -> np.finfo[Any]:
-    """The `eps`, `max`, `min`, `smallest_normal` and `bits` of a float dtype, or of a tensor's."""
-    if (dtype := _dtype_of(type)).kind != "f":
+    """Return the limits of a float dtype, or of a tensor's dtype: `eps`, `max`, `min`, `smallest_normal` and `bits`."""
+    dtype = _dtype_of(type)
+    if dtype.kind != "f":
         raise DTypeError(f"finfo is for floats, not {dtype}.", "For integers, use mg.iinfo.")
     return np.finfo(dtype)
 
 
 def iinfo(type: DTypeLike | Tensor, /) -> np.iinfo[Any]:
-    """The `max`, `min` and `bits` of an integer dtype, or of a tensor's."""
-    if (dtype := _dtype_of(type)).kind not in "iu":
+    """Return the limits of an integer dtype, or of a tensor's dtype: `max`, `min` and `bits`."""
+    dtype = _dtype_of(type)
+    if dtype.kind not in "iu":
         raise DTypeError(f"iinfo is for integers, not {dtype}.", "For floats, use mg.finfo.")
     return np.iinfo(dtype)
 
 
 def isdtype(dtype: DTypeLike, kind: DType | str | tuple[DType | str, ...]) -> builtins.bool:
-    """Whether `dtype` is of `kind`: a dtype, a name such as "real floating" or "integral", or a tuple of those."""
+    """Return whether `dtype` is of the given `kind`.
+
+    `kind` is a dtype, the name of a group such as "real floating" or "integral", or a tuple of which any may match.
+    """
     dtype = as_dtype(dtype)
     if isinstance(kind, tuple):
         return any(isdtype(dtype, each) for each in kind)
-    if isinstance(kind, np.dtype):  # the standard allows a dtype here, and NumPy has deprecated that
+    if isinstance(kind, np.dtype):  # the standard allows a dtype as the kind, but NumPy has deprecated doing so
         return dtype == kind
     return np.isdtype(dtype, kind)
 
 
 def can_cast(from_: DTypeLike | Tensor, to: DTypeLike) -> builtins.bool:
-    """Whether `to` holds every value of the first dtype, by NumPy's rule for safe casts."""
+    """Return whether the dtype `to` can hold every value of the dtype `from_`, as NumPy judges a "safe" cast."""
     return np.can_cast(_dtype_of(from_), as_dtype(to))
 
 
 def result_type(*arrays_and_dtypes: TensorLike | DTypeLike) -> DType:
-    """The dtype in which minigrad adds such operands. A dtype stands for a tensor of it."""
+    """Return the dtype in which minigrad would add these operands. A dtype counts as a tensor of that dtype.
+
+    Examples:
+        >>> mg.result_type(mg.int64, mg.float32)
+        dtype('float32')
+    """
     if not arrays_and_dtypes:
         raise TypeError("result_type needs at least one tensor or dtype.")
     return common_dtype(
@@ -95,14 +118,14 @@ def result_type(*arrays_and_dtypes: TensorLike | DTypeLike) -> DType:
 
 
 def namespace(x: Tensor, /, *, api_version: str | None = None) -> Any:
-    """The module whose functions work on this tensor: `minigrad`."""
+    """Return the module whose functions work on this tensor, `minigrad`. This is `Tensor.__array_namespace__`."""
     if api_version is not None and api_version not in VERSIONS:
         raise ValueError(f"minigrad follows the array API standard up to {VERSIONS[-1]}, not {api_version!r}.")
     return sys.modules["minigrad"]
 
 
 class NamespaceInfo:
-    """What code that is written for any array library can ask about this one."""
+    """Answers the standard's questions about minigrad's features, devices and dtypes: `__array_namespace_info__`."""
 
     def capabilities(self) -> dict[str, Any]:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}

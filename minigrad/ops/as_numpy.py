@@ -1,6 +1,7 @@
-"""What NumPy's functions do with a tensor, where that is not what the function of the same name here does.
+"""The versions of `argsort`, `sort` and `top_k` that run when NumPy's function of that name is called on a tensor.
 
-In falling order, NumPy puts NaN last. minigrad's own functions count NaN as the largest value, as PyTorch's do.
+Usually `np.f(tensor)` just calls `mg.f` (see `interop.py`), but these three differ. In descending order NumPy puts NaN
+last, whereas minigrad's own functions count NaN as the largest value and put it first, as PyTorch's do.
 """
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ def argsort(
 ) -> Tensor:
     x = as_tensor(a)
     if descending and x.dtype.kind == "f":
-        return ordering.argsort(-x.detach(), axis)  # NaN stays NaN, which comes last in rising order
+        # Sort the negated values in ascending order. NaN stays NaN, and so comes last.
+        return ordering.argsort(-x.detach(), axis)
     return ordering.argsort(x, axis, descending=bool(descending))
 
 
@@ -42,4 +44,5 @@ def top_k(
     return ordering.TopK(take_along_axis(x, order, axis), order)
 
 
+# `minigrad/__init__.py` registers these over minigrad's own functions of the same names.
 FUNCTIONS = {function.__name__: function for function in (argsort, sort, top_k)}

@@ -1,4 +1,10 @@
-"""`x.at[key].set(v)`, `.add(v)` and their kin: indexed writes that return a new tensor, so they differentiate."""
+"""`x.at[key].set(values)` and its relatives: indexed updates that return a new tensor, and leave `x` unchanged.
+
+Unlike `x[key] = values`, these updates are ordinary ops, so gradients flow through them to both `x` and `values`.
+
+They all work on `x` flattened to a vector. The key becomes `places`, a vector of positions in the flattened `x`, with
+one value for each position. Most of the work is for keys that select the same position more than once.
+"""
 
 from __future__ import annotations
 
@@ -22,10 +28,13 @@ from minigrad.ops.views import broadcast_to, broadcasts_to, ravel
 
 
 class Updater(Advisable):
-    """What `x.at` and `x.at[key]` are.
+    """The object that `x.at` and `x.at[key]` return. Each of its methods returns an updated copy of `x`.
 
-    >>> mg.zeros(3).at[[0, 2, 2]].add([1, 2, 3])
-    tensor([1., 0., 5.])
+    The key is anything that `x[key]` accepts, and the values are broadcast to the shape of `x[key]`.
+
+    Examples:
+        >>> mg.zeros(3).at[[0, 2, 2]].add([1, 2, 3])
+        tensor([1., 0., 5.])
     """
 
     def __init__(self, x: Tensor, key: Any = ...) -> None:
@@ -35,52 +44,69 @@ class Updater(Advisable):
         return Updater(self._x, key)
 
     def add(self, values: TensorLike) -> Tensor:
-        """`x`, with `values` added at the key. Where an index repeats, all its values are added."""
+        """Return a copy of `x` with `values` added at the key. If an index repeats, all of its values are added."""
         x, values = promote(self._x, values)
-        if not values.ndim and (mask := as_mask(x, self._key)) is not None:
+        # One value under a mask needs only `where`. No shape then depends on the mask, so the update can be compiled.
+        mask = None if values.ndim else as_mask(x, self._key)
+        if mask is not None:
             return where(mask, x + values, x)
-        places, values = self._flat(values)
+        places, values = self._places_and_values(values)
         return x + apply(SCATTER, values, places, shape=(x.size,), add=True).reshape(x.shape)
 
     def set(self, values: TensorLike) -> Tensor:
-        """`x`, with `values` at the key. Where an index repeats, the last value wins and gets the gradient."""
+        """Return a copy of `x` with `values` at the key.
+
+        If an index repeats, its last value is the one that is stored and that gets the gradient.
+        """
         x, values = promote(self._x, values)
-        if not values.ndim and (mask := as_mask(x, self._key)) is not None:
+        mask = None if values.ndim else as_mask(x, self._key)
+        if mask is not None:
             return where(mask, values, x)
-        places, values = self._flat(values)
+        places, values = self._places_and_values(values)
         if not places.size:
-            return x + values.sum().astype(x.dtype)  # an empty sum: it keeps `values` on the tape
+            # Nothing is selected. Adding the empty sum changes no value, but keeps `values` on the tape.
+            return x + values.sum().astype(x.dtype)
         if not self._may_repeat():
-            return apply(PUT, ravel(x), values, places).reshape(x.shape)  # which a compiled loop does in place
+            # A compiled loop can do a PUT in place, without copying `x`.
+            return apply(PUT, ravel(x), values, places).reshape(x.shape)
         is_hit, last = _last_at_each_place(x, places, values)
         return where(is_hit, last, x)
 
     def multiply(self, values: TensorLike) -> Tensor:
-        """`x`, multiplied by `values` at the key. Where an index repeats, all its values are factors."""
+        """Return a copy of `x` multiplied by `values` at the key. If an index repeats, all its values are factors."""
         return self._combine(multiply, values)
 
     def max(self, values: TensorLike) -> Tensor:
-        """`x`, raised to `values` at the key where they are larger. NaN wins, and ties share the gradient."""
+        """Return a copy of `x` that holds, at the key, the larger of `x` and `values`.
+
+        A NaN counts as the largest value. Values that tie for the largest share the gradient equally.
+        """
         return self._combine(maximum, values)
 
     def min(self, values: TensorLike) -> Tensor:
-        """`x`, lowered to `values` at the key where they are smaller. NaN wins, and ties share the gradient."""
+        """Return a copy of `x` that holds, at the key, the smaller of `x` and `values`.
+
+        A NaN counts as the smallest value. Values that tie for the smallest share the gradient equally.
+        """
         return self._combine(minimum, values)
 
     def _combine(self, op: Callable[[Tensor, Tensor], Tensor], values: TensorLike) -> Tensor:
+        """Return a copy of `x` with `op(x[key], values)` at the key. `op` is `multiply`, `maximum` or `minimum`."""
         x, values = promote(self._x, values)
-        if not values.ndim and (mask := as_mask(x, self._key)) is not None:
+        mask = None if values.ndim else as_mask(x, self._key)
+        if mask is not None:
             return where(mask, op(x, values), x)
-        places, flat = self._flat(values)
+        places, flat = self._places_and_values(values)
         if not places.size or not self._may_repeat():
             return self.set(op(x[self._key], values))
-        return _products(x, places, flat) if op is multiply else _extremes(op, x, places, flat)
+        return _scatter_product(x, places, flat) if op is multiply else _scatter_extreme(op, x, places, flat)
 
     def _may_repeat(self) -> bool:
-        return not all(map(_picks_once, self._key if isinstance(self._key, tuple) else (self._key,)))
+        """Return whether the key could select some element more than once."""
+        return not all(map(_cannot_repeat, self._key if isinstance(self._key, tuple) else (self._key,)))
 
-    def _flat(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The flat positions that the key selects, and a value for each."""
+    def _places_and_values(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Return two vectors: the positions in the flattened `x` that the key selects, and the value for each."""
         x = self._x
         places = as_tensor(np.arange(x.size).reshape(x.shape), device=x.device)[self._key]
         if not broadcasts_to(values.shape, places.shape):
@@ -90,42 +116,60 @@ class Updater(Advisable):
         return ravel(places), ravel(broadcast_to(values, places.shape))
 
 
-def _picks_once(item: Any) -> bool:
+def _cannot_repeat(item: Any) -> bool:
+    """Return whether this entry of a key is of a kind that never selects a position twice, unlike an index array."""
     return item is None or item is ... or isinstance(item, (int, slice)) or getattr(item, "shape", None) == ()
 
 
 def _last_at_each_place(x: Tensor, places: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """In the shape of `x`: whether any of the values goes there, and the last that does."""
+    """Return two tensors shaped like `x`: whether any value goes to each element, and the last value that does."""
+    # The values are numbered from 1. The last number that is written to an element stays, and 0 means that none was.
     numbers = as_tensor(np.arange(1, places.size + 1), device=x.device)
     winner = apply(SCATTER, numbers, places, shape=(x.size,), add=False).reshape(x.shape)
     return winner > 0, apply(GATHER, values, winner - 1)
 
 
-def _products(x: Tensor, places: Tensor, factors: Tensor) -> Tensor:
-    """Sorted by place, each factor takes in twice as many before it in each round. Nothing divides by a zero."""
+def _scatter_product(x: Tensor, places: Tensor, factors: Tensor) -> Tensor:
+    """Return `x` multiplied by `factors` at `places`, where a place may occur many times.
+
+    Sorting brings the factors for each place together. A running product within each such group then leaves the whole
+    product in the group's last element. Nothing is divided, so the gradient is right even if a factor is zero.
+    """
     order = argsort(places)
-    places, factors, reach = places[order], factors[order], 1
-    while reach < len(places):
-        earlier = where(places[reach:] == places[:-reach], factors[:-reach], True)
-        factors, reach = concatenate([factors[:reach], factors[reach:] * earlier]), 2 * reach
+    places, factors = places[order], factors[order]
+    # Each element holds the product of up to `span` factors of its group, and each round doubles the span.
+    # `True` serves as a 1 that does not change the dtype.
+    span = 1
+    while span < len(places):
+        earlier = where(places[span:] == places[:-span], factors[:-span], True)
+        factors = concatenate([factors[:span], factors[span:] * earlier])
+        span *= 2
     is_hit, product = _last_at_each_place(x, places, factors)
     return x * where(is_hit, product, True)
 
 
-def _extremes(op: Callable[[Tensor, Tensor], Tensor], x: Tensor, places: Tensor, values: Tensor) -> Tensor:
-    """The best value comes last in the order, as does NaN."""
+def _scatter_extreme(op: Callable[[Tensor, Tensor], Tensor], x: Tensor, places: Tensor, values: Tensor) -> Tensor:
+    """Return `x` combined with `values` at `places` by `op`, which is `maximum` or `minimum`. A place may repeat.
+
+    The values are sorted so that the best one, or a NaN, comes last. The last value for each place is then its winner.
+    """
     is_float = x.dtype.kind == "f"
-    order = argsort(values if op is maximum else -values if is_float else ~values)
+    if op is maximum:
+        order = argsort(values)
+    else:
+        order = argsort(-values if is_float else ~values)  # `~` reverses the order of unsigned integers and bools too
     is_hit, best = _last_at_each_place(x, places[order], values[order])
     out = where(is_hit, op(x, best), x)
     if not is_float:
         return out
 
-    # To share the gradient, add the mean of the tied values' distances from the winner. That is zero.
+    # So far, one winner would get the whole gradient. To share it, add the mean of (tied value - winner) at each place.
+    # That mean is zero, so the result stays the same, but its slope moves an equal share to each of the tied values.
     def total(terms: Tensor) -> Tensor:
         return apply(SCATTER, terms, places, shape=(x.size,), add=True).reshape(x.shape)
 
     winners = ravel(out)[places]
-    is_tied, stays = (values == winners) & isfinite(values), (x == out) & isfinite(x)
-    distances = total(where(is_tied, values - winners, 0)) + where(stays, x - out, 0)
-    return out + distances / maximum(total(is_tied.astype("int64")) + stays, 1)
+    is_tied = (values == winners) & isfinite(values)
+    x_is_tied = (x == out) & isfinite(x)
+    distances = total(where(is_tied, values - winners, 0)) + where(x_is_tied, x - out, 0)
+    return out + distances / maximum(total(is_tied.astype("int64")) + x_is_tied, 1)

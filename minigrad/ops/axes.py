@@ -1,4 +1,7 @@
-"""Reading `axis` and `shape` arguments."""
+"""Checking and normalising the `axis` and `shape` arguments of ops.
+
+Where a function here takes a `name`, it is the name of the op that the user called, for use in error messages.
+"""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -7,17 +10,17 @@ from typing import Any, TypeAlias
 from minigrad.core.errors import AxisError, ShapeError
 from minigrad.porting.hooks import F, advised
 
-Axes: TypeAlias = int | Sequence[int] | None
+Axes: TypeAlias = int | Sequence[int] | None  # None means every axis
 ShapeLike: TypeAlias = int | Sequence[int]
 
 
 def takes_axis(function: F) -> F:
-    """Answer PyTorch's `dim=` and `keepdim=` with the word to use instead."""
+    """Decorate an op so that PyTorch's `dim=` or `keepdim=` raises an error that names the keyword to use instead."""
     return advised(function)
 
 
 def integers(value: Any, what: str) -> tuple[int, ...]:
-    """One integer or a sequence of them, as a tuple."""
+    """Return one integer, or a sequence of integers, as a tuple. An error message calls the value `what`."""
     if type(value) is int:
         return (value,)
     is_sequence = type(value) is tuple or (isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0)
@@ -28,6 +31,7 @@ def integers(value: Any, what: str) -> tuple[int, ...]:
 
 
 def as_shape(shape: ShapeLike) -> tuple[int, ...]:
+    """Return `shape` as a tuple of sizes, none of which may be negative."""
     sizes = integers(shape, "A shape")
     if sizes and min(sizes) < 0:
         raise ShapeError(f"A shape cannot have negative sizes, but got {sizes}.")
@@ -35,7 +39,10 @@ def as_shape(shape: ShapeLike) -> tuple[int, ...]:
 
 
 def one_axis(name: str, axis: int, shape: tuple[int, ...], added: int = 0) -> int:
-    """`axis` counted from the front, in `shape` once `added` more axes are put in."""
+    """Return `axis` as a number that is not negative, after checking that a tensor of `shape` has such an axis.
+
+    For an op that inserts axes, such as `stack`, `added` is how many it inserts, and `axis` refers to the result.
+    """
     ndim = len(shape) + added
     if not -ndim <= operator.index(axis) < ndim:
         choices = f"Use {-ndim} to {ndim - 1}." if ndim else "It is a single number."
@@ -44,7 +51,7 @@ def one_axis(name: str, axis: int, shape: tuple[int, ...], added: int = 0) -> in
 
 
 def some_axes(name: str, axis: Axes, shape: tuple[int, ...], added: int = 0) -> tuple[int, ...]:
-    """Several different axes counted from the front; `None` means all."""
+    """Do what `one_axis` does for each of several different axes, and return a tuple. `None` means every axis."""
     if axis is None:
         return tuple(range(len(shape)))
     if type(axis) is int:
@@ -56,5 +63,5 @@ def some_axes(name: str, axis: Axes, shape: tuple[int, ...], added: int = 0) -> 
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:
-    """The key that applies `index` to one axis, counted from the front."""
+    """Return the key that applies `index` to one axis: `x[along(2, i)]` is `x[:, :, i]`. `axis` cannot be negative."""
     return (*[slice(None)] * axis, index)

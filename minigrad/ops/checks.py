@@ -1,4 +1,8 @@
-"""Checks on values. They are ops, so they survive compilation."""
+"""Checks on the values of tensors, such as that an index is in range.
+
+A Python `if` cannot look at a tensor's values while `mg.jit` traces a function. So these checks are ops: they become
+part of the compiled code, and run on every call.
+"""
 
 from __future__ import annotations
 
@@ -25,15 +29,19 @@ CHECK_RANGE = define(
 
 
 def check_range(x: Tensor, low: float, high: float, error: Callable[[Any], Exception]) -> Tensor:
-    """`x`, if all of it lies in `[low, high]`; else raise `error(the first value that does not)`."""
+    """Return a copy of `x`, after checking that all of its values lie from `low` to `high`, both included.
+
+    If some do not, the exception `error(value)` is raised, for the first such value.
+    """
     return set_scalar(apply(CHECK_RANGE, x, low=low, high=high, error=error), is_scalar(x))
 
 
-def assume(condition: Tensor, cause: str, cure: str) -> None:
-    """Let the trace go on as if `condition` held. A call in which it does not runs in eager mode instead.
+def assume(condition: Tensor, cause: str, remedy: str) -> None:
+    """Let `mg.jit` go on tracing as if `condition` held. A call in which it does not hold runs in eager mode instead.
 
-    `cause` says why that call cannot be compiled, and `cure` what to write so that it can.
+    Both strings go into the message for such a call: `cause` says why the call cannot be compiled, and `remedy` says
+    what the user could write so that it can.
     """
     line = user_line()
     current().note_assumption()
-    check_range(condition.astype(int64), 1, 1, lambda value: NeedsEagerMode(cause, cure, line))
+    check_range(condition.astype(int64), 1, 1, lambda value: NeedsEagerMode(cause, remedy, line))

@@ -1,7 +1,19 @@
-"""Composites: ops that are short for other ops, such as a convolution. Their definitions say what they compute."""
+"""Composites: ops, such as a convolution or a softmax, that are defined by a function written in simpler ops.
+
+That function, the *definition*, says what the op computes, and every mode can fall back on it. Giving the whole
+computation a name lets faster code take its place: a *kernel* that computes the same result in fewer passes over
+memory. Kernels are registered elsewhere, in `eager/` (compiled) and `numpy_kernels/` (written with arrays).
+
+For example, `reductions.py` defines argmax in terms of `max`, `where` and `min`, which the compiler understands:
+
+    ARGMAX = composite("argmax", lambda x, axis: _first_position_of(max, x, axis), axes=("axis",))
+
+In eager mode, a kernel in `numpy_kernels/extremes.py` computes it with NumPy's own argmax instead.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from minigrad.core import Primitive, Tensor, define, mode, no_grad, put_on_tape, wrap
@@ -11,28 +23,49 @@ from minigrad.core.slots import array_of
 from minigrad.ops import families
 
 
-def composite(name: str, definition: Any, vjp: Any = None, *, is_optional: bool = False, **fields: Any) -> Primitive:
-    """Define a composite. In eager mode a kernel or a NumPy form runs it if one can, and otherwise its definition.
+def composite(
+    name: str,
+    definition: Callable[..., Any],
+    vjp: Callable[..., Any] | None = None,
+    *,
+    is_optional: bool = False,
+    **fields: Any,
+) -> Primitive:
+    """Define a composite op, and return its primitive.
 
-    With `is_optional`, `vjp` only saves time, so `mg.definitions_only` shows the single ops instead.
-    A fast form may give several results, if the definition lets a gradient through the first alone.
+    In eager mode the op tries a compiled kernel, then a NumPy or CuPy kernel, and then its definition. A kernel may
+    decline any call. It may also return several results, provided that the definition lets a gradient through only the
+    first.
+
+    Args:
+        name: The op's name.
+        definition: The function `definition(*inputs, **attrs)` that computes the result with tensor ops.
+        vjp: The derivative (vector-Jacobian product) of the whole op, or None if the op has no derivative.
+        is_optional: Whether `vjp` exists only to save time. If so, then inside `mg.definitions_only` the ops of the
+            definition are recorded on the tape one by one, and `vjp` is not used.
+        fields: Further fields of the `Primitive`.
     """
 
     def run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
-        device, result = inputs[0].device, None
+        device = inputs[0].device
+        result = None
         if mode.use_kernels:
             kernel = COMPILED_KERNELS.get(primitive)
             if kernel is not None and array_of(inputs[0]).size >= kernel.least_size:
                 result = attempt_kernel(kernel, inputs, attrs)
-            if result is None and (form := BACKEND_KERNELS["numpy" if device.kind == "cpu" else "cupy"].get(primitive)):
-                result = attempt(form.forward, device, inputs, attrs)
+            if result is None:
+                array_kernel = BACKEND_KERNELS["numpy" if device.kind == "cpu" else "cupy"].get(primitive)
+                if array_kernel:
+                    result = attempt(array_kernel.forward, device, inputs, attrs)
         if result is not None:
-            data, saved = result
+            data, saved = result  # `saved` is whatever the kernel keeps for its derivative
             if type(data) is not tuple:
                 return put_on_tape(primitive, inputs, attrs, data, saved)
             return put_on_tape(primitive, inputs, attrs, data[0], saved), *(wrap(each, device) for each in data[1:])
+        # No kernel took the call. Either the ops of the definition go on the tape one by one...
         if primitive.is_inlined or (is_optional and not mode.use_kernels):
             return definition(*inputs, **attrs)
+        # ...or they stay off the tape, and the composite is recorded as one node, whose derivative is `vjp`.
         with no_grad():
             out = definition(*inputs, **attrs)
         return put_on_tape(primitive, inputs, attrs, dense(device, array_of(out)))

@@ -1,4 +1,7 @@
-"""Copies of a tensor: as it is, in another dtype, or on another device."""
+"""Copying a tensor: unchanged, into another dtype, or onto another device. Gradients flow back through each copy.
+
+`copy`, `astype`, `to` and `to_device` become methods of `Tensor`.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from minigrad.core import Device, DeviceLike, DType, DTypeLike, Primitive, Tenso
 from minigrad.core.arrays import convert, receive
 from minigrad.ops import families
 
+# A copy into the attribute `dtype`. Its derivative converts the gradient `g` back to the dtype of the input.
 COPY: Primitive = define(
     "copy",
     families.ELEMENTWISE,
@@ -14,6 +18,7 @@ COPY: Primitive = define(
     reads_inputs=False,
     kernel="{0}",
 )
+# A copy onto the attribute `device`. Its derivative sends the gradient back to the device of the input.
 TRANSFER = define(
     "transfer",
     families.ELEMENTWISE,
@@ -26,24 +31,30 @@ TRANSFER = define(
 
 
 def copy(x: Tensor) -> Tensor:
-    """A copy that stays on the tape."""
+    """Return a copy with memory of its own. Gradients flow through it, unlike through `detach`."""
     return apply(COPY, x, dtype=x.dtype)
 
 
 def astype(x: Tensor, dtype: DTypeLike, *, copy: bool = True, device: DeviceLike | None = None) -> Tensor:
-    """A copy in `dtype`, unless `copy` is off and nothing changes. The gradient comes back in the dtype of `x`."""
+    """Return a copy of `x` in `dtype`, and on `device` if one is given. The gradient of `x` keeps the dtype of `x`.
+
+    With `copy=False`, `x` itself is returned if it already has that dtype and is on that device.
+    """
     out = apply(COPY, x, dtype=as_dtype(dtype)) if copy else cast(x, as_dtype(dtype))
     return out if device is None else to(out, device)
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    """As `astype`, but with no copy where the dtype is right already."""
+    """Return `x` in `dtype`. No copy is made if `x` has that dtype already."""
     return x if x.dtype == dtype else apply(COPY, x, dtype=dtype)
 
 
 def to(x: Tensor, device: DeviceLike) -> Tensor:
-    """`x` itself if it is on `device`, else a copy there. The gradient travels back."""
-    if device is x.device or (target := Device(device)) is x.device:
+    """Return `x` itself if it is on `device`, and otherwise a copy there. The gradient is sent back to `x`'s device."""
+    if device is x.device:
+        return x
+    target = Device(device)
+    if target is x.device:
         return x
     out = apply(TRANSFER, x, device=target)
     out.device = target
@@ -51,7 +62,7 @@ def to(x: Tensor, device: DeviceLike) -> Tensor:
 
 
 def to_device(x: Tensor, device: DeviceLike, /, *, stream: None = None) -> Tensor:
-    """`x.to(device)`, as the array API standard spells it."""
+    """Return `x.to(device)`. This is the array API standard's name for that method."""
     if stream is not None:
         raise ValueError("minigrad has no streams. Leave out stream=.")
     return to(x, device)

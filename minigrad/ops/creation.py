@@ -1,4 +1,8 @@
-"""Making tensors, from data or from a shape, in a given `dtype` and on a given `device`."""
+"""Making tensors, either from data (`tensor`, `asarray`, `array`) or from a shape (`zeros`, `arange`, `eye`, ...).
+
+Most of these functions take a `dtype`, a `device` and `requires_grad`, which mean what they do in `tensor`. A *leaf* is
+a tensor with no history on the tape: gradients can be computed for it, but do not flow back through it.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +23,19 @@ __all__ += ["array", "asarray", "astype", "empty", "empty_like", "zeros", "zeros
 def tensor(
     data: TensorLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool = False
 ) -> Tensor:
-    """A new leaf with a copy of `data`. Python floats give float32, ints int64; arrays keep their dtype.
+    """Return a new tensor that holds a copy of `data`. It is a leaf, so no gradient flows back to `data`.
 
-    >>> mg.tensor([[1, 2], [3, 4]], dtype="float64")
-    tensor([[1., 2.],
-            [3., 4.]], dtype=float64)
+    Args:
+        data: A number, a nested list of numbers, a NumPy array or a tensor.
+        dtype: The type of the elements. By default, Python floats give float32, Python ints give int64, and an array
+            or a tensor keeps its dtype.
+        device: Where the tensor is stored, such as "cpu" or "cuda". By default it is where `data` is.
+        requires_grad: Whether `backward` should compute a gradient for this tensor.
+
+    Examples:
+        >>> mg.tensor([[1, 2], [3, 4]], dtype="float64")
+        tensor([[1., 2.],
+                [3., 4.]], dtype=float64)
     """
     return Tensor(data, dtype, device, requires_grad)
 
@@ -31,7 +43,11 @@ def tensor(
 def asarray(
     obj: TensorLike, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None, copy: bool | None = None
 ) -> Tensor:
-    """`obj` as a tensor, which stays on the tape. A tensor that already fits is returned as it is, unless `copy`."""
+    """Return `obj` as a tensor, copying it only if necessary. Gradients flow back to `obj`, unlike with `mg.tensor`.
+
+    A tensor that already has the right dtype and device is returned as it is. With `copy=True` a copy is always made,
+    and with `copy=False` it is an error if a copy is needed.
+    """
     out = as_tensor(obj, None if dtype is None else as_dtype(dtype), Device(device) if device else None)
     out = copies.to(out, device or out.device)
     if out is obj and not copy:
@@ -39,6 +55,7 @@ def asarray(
     if copy is False:
         raise ValueError("Only a tensor of the right dtype and device needs no copy. Leave out copy=False.")
     out = copies.copy(out) if out is obj else out
+    # A copy that is off the tape counts as made from data, so that `+=` changes it in place (see `writes.augmented`).
     return set_result(out, out.requires_grad)
 
 
@@ -50,19 +67,21 @@ def array(
     copy: bool | None = True,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A copy of `object`. Unlike `mg.tensor` it stays on the tape, so a matrix can be written out from tensors.
+    """Return a tensor with a copy of `object`, which may be a nested list that holds tensors.
 
-    With `requires_grad` it is a new leaf.
+    Unlike with `mg.tensor`, gradients flow back to those tensors, so a matrix can be written out entry by entry. With
+    `requires_grad=True` the result is a new leaf instead. `copy` is as for `mg.asarray`.
 
-    >>> t = mg.tensor(2.0, requires_grad=True)
-    >>> mg.array([[t, 1], [0, t * t]]).sum().backward()[t]
-    tensor(5.)
+    Examples:
+        >>> t = mg.tensor(2.0, requires_grad=True)
+        >>> mg.array([[t, 1], [0, t * t]]).sum().backward()[t]
+        tensor(5.)
     """
     return Tensor(object, dtype, device, True) if requires_grad else asarray(object, dtype, device=device, copy=copy)
 
 
 def astype(x: TensorLike, dtype: DTypeLike, *, copy: bool = True, device: DeviceLike | None = None) -> Tensor:
-    """`x.astype(dtype)`."""
+    """Return a copy of `x` in `dtype`. With `copy=False`, a tensor that needs no change is returned as it is."""
     return asarray(x, as_dtype(dtype), device=device, copy=copy or None)
 
 
@@ -73,14 +92,15 @@ def full(
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A tensor filled with `fill_value`."""
+    """Return a tensor of `shape` filled with `fill_value`. By default it has the dtype that `mg.tensor` would give."""
     if mode.grad and isinstance(fill_value, Tensor) and fill_value.requires_grad:
         raise TapeError("full would lose the gradient of its fill value.", "Use mg.broadcast_to(value, shape).")
     value = as_tensor(fill_value, None if dtype is None else as_dtype(dtype), Device(device) if device else None)
     return Tensor(broadcast_to(value, shape), device=device, requires_grad=requires_grad)
 
 
-def _float_unless(dtype: DTypeLike | None) -> DTypeLike:
+def _dtype_or_float32(dtype: DTypeLike | None) -> DTypeLike:
+    """Return `dtype`, or float32 if it is None. An int here means that the user wrote `zeros(2, 3)`, as in PyTorch."""
     if isinstance(dtype, int):
         raise TypeError("The shape is one argument, as in NumPy: write zeros((2, 3)), not zeros(2, 3).")
     return float32 if dtype is None else dtype
@@ -89,15 +109,15 @@ def _float_unless(dtype: DTypeLike | None) -> DTypeLike:
 def zeros(
     shape: ShapeLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool = False
 ) -> Tensor:
-    """A tensor of zeros, in float32 by default."""
-    return full(shape, 0, _float_unless(dtype), device, requires_grad)
+    """Return a tensor of zeros, in float32 by default. The shape is one argument, as in `mg.zeros((2, 3))`."""
+    return full(shape, 0, _dtype_or_float32(dtype), device, requires_grad)
 
 
 def ones(
     shape: ShapeLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool = False
 ) -> Tensor:
-    """A tensor of ones, in float32 by default."""
-    return full(shape, 1, _float_unless(dtype), device, requires_grad)
+    """Return a tensor of ones, in float32 by default. The shape is one argument, as in `mg.ones((2, 3))`."""
+    return full(shape, 1, _dtype_or_float32(dtype), device, requires_grad)
 
 
 def full_like(
@@ -107,7 +127,7 @@ def full_like(
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """`fill_value` in the shape of `a`, and by default in its dtype and on its device."""
+    """Return a tensor filled with `fill_value` that has the shape of `a`, and by default its dtype and device."""
     a = as_tensor(a)
     return full(a.shape, fill_value, a.dtype if dtype is None else dtype, device or a.device, requires_grad)
 
@@ -115,28 +135,28 @@ def full_like(
 def zeros_like(
     a: TensorLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool = False
 ) -> Tensor:
-    """Zeros in the shape of `a`, and by default in its dtype and on its device."""
+    """Return a tensor of zeros that has the shape of `a`, and by default its dtype and device."""
     return full_like(a, 0, dtype, device, requires_grad)
 
 
 def ones_like(
     a: TensorLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool = False
 ) -> Tensor:
-    """Ones in the shape of `a`, and by default in its dtype and on its device."""
+    """Return a tensor of ones that has the shape of `a`, and by default its dtype and device."""
     return full_like(a, 1, dtype, device, requires_grad)
 
 
 def empty(
     shape: ShapeLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool = False
 ) -> Tensor:
-    """A tensor to fill in. It holds zeros, so that a run repeats."""
+    """Return a tensor that is meant to be filled in. Unlike NumPy's, it holds zeros, so that runs are repeatable."""
     return zeros(shape, dtype, device, requires_grad)
 
 
 def empty_like(
     prototype: TensorLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool = False
 ) -> Tensor:
-    """A tensor to fill in, as `zeros_like` makes it."""
+    """Return a tensor that is meant to be filled in. It holds zeros, exactly as from `mg.zeros_like(prototype)`."""
     return zeros_like(prototype, dtype, device, requires_grad)
 
 
@@ -148,13 +168,20 @@ def arange(
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Evenly spaced values that stop short of `stop`: int64 for integer arguments, else float32."""
+    """Return the values from `start` up to but not including `stop`, `step` apart. `arange(n)` counts from 0 to n - 1.
+
+    By default the dtype is int64 if the arguments are all integers, and otherwise float32.
+
+    Examples:
+        >>> mg.arange(1, 7, 2)
+        tensor([1, 3, 5])
+    """
     if step == 0:
         raise ValueError("arange needs a step that is not 0.")
     values = np.arange(0, start, step) if stop is None else np.arange(start, stop, step)
     if values.dtype.kind == "i":
         values = values.astype("int64", copy=False)  # in a browser, NumPy gives int32
-    return Tensor(values, _float_unless(dtype) if values.dtype.kind == "f" else dtype, device, requires_grad)
+    return Tensor(values, _dtype_or_float32(dtype) if values.dtype.kind == "f" else dtype, device, requires_grad)
 
 
 def linspace(
@@ -166,8 +193,13 @@ def linspace(
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """`num` evenly spaced values from `start` to `stop`."""
-    values = np.linspace(np.asarray(start), np.asarray(stop), num, endpoint, dtype=as_dtype(_float_unless(dtype)))
+    """Return `num` evenly spaced values from `start` to `stop`. With `endpoint=False` they stop one step short.
+
+    Examples:
+        >>> mg.linspace(0, 1, 3)
+        tensor([0. , 0.5, 1. ])
+    """
+    values = np.linspace(np.asarray(start), np.asarray(stop), num, endpoint, dtype=as_dtype(_dtype_or_float32(dtype)))
     return Tensor(values, None, device, requires_grad)
 
 
@@ -179,12 +211,15 @@ def eye(
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """An `N` by `M` matrix with ones on diagonal `k`."""
-    return Tensor(np.eye(N, M, k, dtype=bool), _float_unless(dtype), device, requires_grad)
+    """Return an `N` by `M` matrix with ones on one diagonal and zeros elsewhere. By default it is the identity.
+
+    `M` defaults to `N`. `k` chooses the diagonal: 0 is the main one, 1 is just above it, and -1 is just below it.
+    """
+    return Tensor(np.eye(N, M, k, dtype=bool), _dtype_or_float32(dtype), device, requires_grad)
 
 
 def from_dlpack(x: object, /, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:
-    """A copy of another library's array, such as a PyTorch tensor or a JAX array."""
+    """Return a copy of an array from another library that supports DLPack, such as a PyTorch tensor or a JAX array."""
     if not hasattr(x, "__dlpack__"):
         raise TypeError(f"A {type(x).__name__} does not support DLPack. Use mg.tensor.")
     if copy is False:

@@ -1,4 +1,18 @@
-"""The ops that only move elements: slices, gathers, scatters and joins. Indexing and stacking are made of them."""
+"""The primitives that only move elements about. Indexing, stacking, concatenating and padding are made of them.
+
+    SLICE      x[key], for a key of slices and ints: a view of the same memory
+    GATHER     x[indices], for integer tensors: a copy of the selected elements
+    SCATTER    zeros, with out[indices] += values
+    PUT        a copy of x, with out[indices] = values
+    JOIN       a new tensor, with out[keys[i]] = parts[i] for each part
+
+They are each other's derivatives, since a gradient goes back to wherever its element came from. The gradient of a
+gather is a scatter, and that of a scatter is a gather. Slices and joins are paired in the same way.
+
+In each definition, `forward` computes on arrays with the array module `xp`, which is NumPy or CuPy. `vjp`, the
+vector-Jacobian product, turns `g`, the gradient of the result, into the gradients of the inputs. `batch` is the op's
+batching rule for `mg.vmap` (see `families.py`).
+"""
 
 from __future__ import annotations
 
@@ -19,48 +33,65 @@ from minigrad.core.slots import array_of
 from minigrad.ops import families
 from minigrad.ops.axes import along, one_axis
 
-_WORTH_COMPARING_KEYS = 1000  # elements in a part. Smaller parts are added up sooner than their keys are compared.
+# `_join` checks whether its parts overlap only if a part has more elements than this. For smaller parts, adding them up
+# is quicker than comparing their keys.
+_WORTH_COMPARING_KEYS = 1000
+# The attributes of a join are cached if it has at most this many parts.
+_MOST_PARTS_TO_CACHE = 64
 
 
 @dataclass(slots=True)
 class Piece:
-    """A gradient that is `values` at `place`, and zero in the rest of the shape `within`.
+    """A sparse gradient: it is `values` at `place`, and zero in the rest of a tensor whose shape is `within`.
 
-    The sweep hands all of a tensor's pieces to `assemble` at once, so indexing in a loop stays linear.
+    The derivative of `x[i]` returns a piece, rather than a tensor as large as `x` that is nearly all zeros. The
+    backward sweep collects all the pieces for `x`, and hands them to `assemble` at once. So a loop that reads each of
+    the n elements of `x` has a backward pass that takes time proportional to n, and not to n squared.
+
+    If `x` is itself a reshape or a transpose, its pieces are passed further back without being assembled (see
+    `autodiff/accumulation.py`). `views` then lists the steps that undo those ops.
     """
 
-    values: Tensor
-    within: tuple[int, ...]
+    values: Tensor  # the part of the gradient that is not zero
+    within: tuple[int, ...]  # the shape of the tensor that was indexed
     place: Any  # a slice's key, or a list of index tensors
-    assemble: Callable[[list[Piece]], Tensor]
-    shape: tuple[int, ...]  # `within`, once it has been through the views
-    views: tuple[tuple[Callable[[Tensor, Any], Tensor], Any], ...] = ()  # still to be applied, after `assemble`
+    assemble: Callable[[list[Piece]], Tensor]  # adds up pieces of this kind into one tensor of shape `within`
+    shape: tuple[int, ...]  # the shape of the finished gradient, after `views` have been applied
+    views: tuple[tuple[Callable[[Tensor, Any], Tensor], Any], ...] = ()  # (function, argument), to apply in order
 
 
-def _joined(pieces: list[Piece]) -> Tensor:
+def _assemble_slices(pieces: list[Piece]) -> Tensor:
+    """Add up the gradients of several slices of one tensor, with a single JOIN."""
     return apply(JOIN, *(p.values for p in pieces), keys=[p.place for p in pieces], shape=pieces[0].within, add=True)
 
 
-def _scattered(pieces: list[Piece]) -> Tensor:
-    shape, values, indices = pieces[0].within, pieces[0].values, pieces[0].place
+def _assemble_gathers(pieces: list[Piece]) -> Tensor:
+    """Add up the gradients of several gathers from one tensor, with a single SCATTER."""
+    shape = pieces[0].within
+    values, indices = pieces[0].values, pieces[0].place
     if len(pieces) > 1:
-        values = side_by_side([p.values.reshape(p.place[0].size, *shape[len(indices) :]) for p in pieces], 0)
-        indices = [side_by_side([p.place[i].ravel() for p in pieces], 0) for i in range(len(indices))]
+        values = concatenated([p.values.reshape(p.place[0].size, *shape[len(indices) :]) for p in pieces], 0)
+        indices = [concatenated([p.place[i].ravel() for p in pieces], 0) for i in range(len(indices))]
     return apply(SCATTER, values, *indices, shape=shape, add=True)
 
 
 def _scatter(xp: Any, values: Array, *indices: Array, shape: tuple[int, ...], add: bool) -> Array:
-    repeats = indices[0].size * add
-    if xp is np and repeats > sums.SHORT_SUM:  # a large table is worth keeping in float32, if that will do
+    """The forward of SCATTER. If many float32 values may land on one element, they are added up in float64."""
+    # `repeats` is an upper bound on the number of values that are added into one element.
+    repeats = indices[0].size if add else 0
+    if xp is np and repeats > sums.SHORT_SUM:
+        # Counting gives a tighter bound. That is worth the time if it lets a large result stay in float32.
         places = [(index % size).ravel().astype(np.intp, copy=False) for index, size in zip(indices, shape)]
         repeats = min(np.bincount(each).max() for each in places)
-    out = xp.zeros(shape, dtype := sums.running_type(values.dtype, repeats))
+    dtype = sums.running_type(values.dtype, repeats)
+    out = xp.zeros(shape, dtype)
     (add_at if add else set_at)(xp, out, indices, values.astype(dtype, copy=False))
     return out.astype(values.dtype, copy=False)
 
 
 def _put(xp: Any, x: Array, values: Array, *indices: Array) -> Array:
-    set_at(xp, out := x.copy(), indices, values)
+    out = x.copy()
+    set_at(xp, out, indices, values)
     return out
 
 
@@ -68,10 +99,11 @@ def _zeros_like(x: Tensor) -> Tensor:
     return current().constant(np.zeros(x.shape), x.dtype, x.device)
 
 
-def _are_apart(keys: Sequence[Any]) -> bool:
-    """Whether the keys surely do not overlap, as those of `split` do not. In doubt, the answer is no.
+def _are_disjoint(keys: Sequence[Any]) -> bool:
+    """Return True if the slices that `keys` select certainly do not overlap, like the parts that `split` makes.
 
-    They must differ along one axis alone, and select separate ranges of it, counted from its start.
+    Only a simple case is recognised: the keys differ along just one axis, where they select separate ranges that are
+    counted from the start of the axis. In any other case the answer is False.
     """
     if len(set(map(len, keys))) > 1:
         return False
@@ -92,8 +124,9 @@ def _are_apart(keys: Sequence[Any]) -> bool:
 
 
 def _join(xp: Any, *parts: Array, keys: Sequence[Any], shape: tuple[int, ...], add: bool) -> Array:
+    """The forward of JOIN."""
     # Copying is several times quicker than adding, and gives the same where no two parts overlap.
-    if not add or len(parts) == 1 or (parts[0].size > _WORTH_COMPARING_KEYS and _are_apart(keys)):
+    if not add or len(parts) == 1 or (parts[0].size > _WORTH_COMPARING_KEYS and _are_disjoint(keys)):
         has_gaps = add and sum(part.size for part in parts) < math.prod(shape)
         out = (xp.zeros if has_gaps else xp.empty)(shape, parts[0].dtype)
         for key, part in zip(keys, parts):
@@ -109,21 +142,24 @@ SLICE = define(
     "slice",
     families.VIEW,
     forward=lambda xp, x, key: x[key],
-    vjp=each(lambda g, out, x, key: Piece(g, x.shape, key, _joined, x.shape)),
+    vjp=each(lambda g, out, x, key: Piece(g, x.shape, key, _assemble_slices, x.shape)),
     reads_inputs=False,
     batch=lambda batch, op, x, key: apply(op, batch.stacked(x), key=(slice(None), *key)),
 )
-# A slice and its copy as one node, for scalar code in eager mode. No interpreter meets it.
+# `x[key]` for a single element: a slice and its copy, as one node on the tape. It speeds up code that works on single
+# numbers. Only eager mode uses it, so `mg.jit` and `mg.vmap` never see it.
 ELEMENT = replace(SLICE, family=families.OPAQUE, forward=lambda xp, x, key: x[key].copy())
-# The indices have one shape, are known to be in range, and apply to the leading axes.
+# The indices all have one shape, have already been checked to be in range, and apply to the leading axes.
 GATHER = define(
     "gather",
     families.GATHER,
     forward=lambda xp, x, *indices: x[indices] if indices[0].ndim else x[indices].copy(),
-    vjp=each(lambda g, out, x, *indices: Piece(g, x.shape, list(indices), _scattered, x.shape)),
-    reads_inputs=False,  # the indices are private copies, made by the range check
+    vjp=each(lambda g, out, x, *indices: Piece(g, x.shape, list(indices), _assemble_gathers, x.shape)),
+    # The derivative does read the indices, but they are the range check's private copies, which no write can change.
+    reads_inputs=False,
 )
-# Without `add`, the last of several writes to one place wins. That form is used on integers only.
+# Without the attribute `add`, values are stored rather than added, and the last of several for one place wins. That
+# variant is used only on integers, so the derivative need not handle it.
 SCATTER = define(
     "scatter",
     families.SCATTER,
@@ -131,7 +167,8 @@ SCATTER = define(
     vjp=each(lambda g, out, values, *indices, **attrs: apply(GATHER, g, *indices)),
     reads_inputs=False,
 )
-# A copy of the first input, with the second at the indices. No place comes twice.
+# A copy of the first input, with the second input stored at the indices. No place may be selected twice.
+# The elements that were overwritten get no gradient.
 PUT: Primitive = define(
     "put",
     families.SCATTER,
@@ -143,7 +180,8 @@ PUT: Primitive = define(
     reads_inputs=False,
     batch=lambda batch, op, x, new, *places: apply(op, batch.stacked(x), batch.stacked(new), *batch.numbered(places)),
 )
-# Part i goes to out[keys[i]]. With `add` the slices may overlap or leave gaps; without, they tile.
+# Part i goes to out[keys[i]]. With the attribute `add`, the slices may overlap, in which case they add up, or leave
+# gaps, which are zero. Without it, they must cover the result exactly.
 JOIN = define(
     "join",
     families.JOIN,
@@ -155,39 +193,50 @@ JOIN = define(
 )
 
 
-def side_by_side(parts: Sequence[Tensor], axis: int, name: str = "concatenate") -> Tensor:
-    """`concatenate`, for tensors of one dtype."""
+def concatenated(parts: Sequence[Tensor], axis: int, name: str = "concatenate") -> Tensor:
+    """Concatenate tensors that already have one dtype. An error message calls the op `name`."""
     shapes = [array_of(part).shape for part in parts]
-    layout = _usual_layout if len(parts) <= 64 else _layout
-    return apply(JOIN, *parts, **layout(name, operator.index(axis), False, *shapes))
+    join_attrs = _cached_join_attrs if len(parts) <= _MOST_PARTS_TO_CACHE else _join_attrs
+    return apply(JOIN, *parts, **join_attrs(name, operator.index(axis), False, *shapes))
 
 
 def stacked(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """`stack`, for tensors of one dtype."""
-    device, shapes, arrays = parts[0].device, [], []
+    """Stack tensors that already have one dtype along a new axis."""
+    device = parts[0].device
+    shapes, arrays = [], []
     for part in parts:
-        shapes.append((array := array_of(part)).shape)
+        array = array_of(part)
+        shapes.append(array.shape)
         if type(array) is np.ndarray and part.device is device:
             arrays.append(array)
-    attrs = (_usual_layout if len(parts) <= 64 else _layout)("stack", axis := operator.index(axis), True, *shapes)
-    # For scalar code, `apply` is most of the cost.
+    axis = operator.index(axis)
+    join_attrs = _cached_join_attrs if len(parts) <= _MOST_PARTS_TO_CACHE else _join_attrs
+    attrs = join_attrs("stack", axis, True, *shapes)
+    # This fast path, for NumPy arrays in eager mode, skips `apply`, which is most of the cost when the parts are tiny.
     if not axis and len(arrays) == len(parts) and mode.interpreter is None:
         return put_on_tape(JOIN, tuple(parts), attrs, np.array(arrays, order="C"))
     return apply(JOIN, *parts, **attrs)
 
 
-def _layout(name: str, axis: int, is_new: bool, *shapes: tuple[int, ...]) -> dict[str, Any]:
-    """The attributes of a join of such parts along a new axis or an old one, if they fit."""
-    first, keys, end = shapes[0], list[Any](), 0
-    axis = one_axis(name, axis, first, added=is_new)
-    before, after = first[:axis], first[axis + (not is_new) :]
+def _join_attrs(name: str, axis: int, is_new_axis: bool, *shapes: tuple[int, ...]) -> dict[str, Any]:
+    """Return the attributes of the JOIN of parts that have these `shapes`, or raise an error if they do not fit.
+
+    With `is_new_axis` the parts are stacked along a new axis, and otherwise concatenated along an existing one.
+    """
+    first = shapes[0]
+    axis = one_axis(name, axis, first, added=is_new_axis)
+    next_axis = axis if is_new_axis else axis + 1  # the first of a part's axes that come after the joined one
+    before, after = first[:axis], first[next_axis:]
+    keys: list[tuple[Any, ...]] = []
+    end = 0
     for position, shape in enumerate(shapes):
-        if len(shape) != len(first) or shape[:axis] != before or shape[axis + (not is_new) :] != after:
-            wanted = "equal shapes" if is_new else f"shapes that differ only in axis {axis}"
+        if len(shape) != len(first) or shape[:axis] != before or shape[next_axis:] != after:
+            wanted = "equal shapes" if is_new_axis else f"shapes that differ only in axis {axis}"
             raise ShapeError(f"{name} needs {wanted}, but tensor 0 has {first} and tensor {position} has {shape}.")
-        start, end = end, end + (1 if is_new else shape[axis])
-        keys.append((*along(axis, start), ...) if is_new else along(axis, slice(start, end)))
+        start = end
+        end += 1 if is_new_axis else shape[axis]
+        keys.append((*along(axis, start), ...) if is_new_axis else along(axis, slice(start, end)))
     return {"keys": keys, "shape": (*before, end, *after), "add": False}
 
 
-_usual_layout = functools.lru_cache(64)(_layout)
+_cached_join_attrs = functools.lru_cache(64)(_join_attrs)

@@ -1,4 +1,7 @@
-"""Diagonals, and the triangles beside them."""
+"""The diagonals of matrices, and the triangles above and below them.
+
+Diagonal 0 is the main diagonal. Positive numbers count the diagonals above it, and negative numbers those below.
+"""
 
 from __future__ import annotations
 
@@ -18,29 +21,49 @@ from minigrad.porting.hooks import advised
 __all__ = ["diag", "diagonal", "trace", "tril", "triu"]
 
 
-def _below(name: str, m: TensorLike, k: int) -> tuple[Tensor, Tensor]:
+def _with_lower_mask(name: str, m: TensorLike, k: int) -> tuple[Tensor, Tensor]:
+    """Return `m` as a tensor, and a mask that is true on and below diagonal `k`."""
     x = as_tensor(m)
     if not x.ndim:
         raise ShapeError(f"{name} needs a matrix, but got shape ().")
-    rows, columns = (x.shape * 2)[-2:]
+    # As in NumPy, a vector counts as a square matrix with that vector in every row.
+    rows, columns = x.shape[-2:] if x.ndim > 1 else (x.size, x.size)
     return x, as_tensor(np.arange(columns), device=x.device) <= np.arange(rows)[:, None] + operator.index(k)
 
 
 def tril(m: TensorLike, k: int = 0) -> Tensor:
-    """Zeros above diagonal `k` of the last two axes."""
-    x, below = _below("tril", m, k)
-    return where(below, x, False)
+    """Return the lower triangle of `m`: a copy with zeros above diagonal `k` of the last two axes.
+
+    `k` is 0 for the main diagonal, positive above it and negative below it.
+
+    Examples:
+        >>> mg.tril([[1, 2], [3, 4]])
+        tensor([[1, 0],
+                [3, 4]])
+    """
+    x, below = _with_lower_mask("tril", m, k)
+    return where(below, x, False)  # `False` is a zero that does not change the dtype
 
 
 def triu(m: TensorLike, k: int = 0) -> Tensor:
-    """Zeros below diagonal `k` of the last two axes."""
-    x, below = _below("triu", m, k - 1)
+    """Return the upper triangle of `m`: a copy with zeros below diagonal `k` of the last two axes.
+
+    `k` is 0 for the main diagonal, positive above it and negative below it.
+    """
+    x, below = _with_lower_mask("triu", m, k - 1)
     return where(below, False, x)
 
 
 @advised
 def diagonal(a: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-    """The elements `[i, i + offset]` of two axes, as a new last axis."""
+    """Return a copy of the elements `a[i, i + offset]`.
+
+    The two indices apply to `axis1` and `axis2`. Those axes are removed, and the diagonal becomes a new last axis.
+
+    Examples:
+        >>> mg.diagonal([[1, 2], [3, 4]])
+        tensor([1, 4])
+    """
     x = as_tensor(a)
     first, second = one_axis("diagonal", axis1, x.shape), one_axis("diagonal", axis2, x.shape)
     if first == second:
@@ -50,15 +73,25 @@ def diagonal(a: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> 
 
 
 def trace(a: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-    """The sum along a diagonal."""
+    """Return the sum of the elements `a[i, i + offset]`, where the two indices apply to `axis1` and `axis2`."""
     return diagonal(a, offset, axis1, axis2).sum(-1)
 
 
 def diag(v: TensorLike, k: int = 0) -> Tensor:
-    """From a vector, the matrix with it on diagonal `k`; from a matrix, that diagonal."""
+    """Return the matrix that has the vector `v` on diagonal `k`. If `v` is a matrix, return its diagonal `k` instead.
+
+    `k` is 0 for the main diagonal, positive above it and negative below it.
+
+    Examples:
+        >>> mg.diag([1, 2])
+        tensor([[1, 0],
+                [0, 2]])
+    """
     x = as_tensor(v)
     if x.ndim not in (1, 2):
         raise ShapeError(f"diag needs a vector or a matrix, but got shape {x.shape}.", "Use diagonal.")
     if x.ndim == 2:
         return diagonal(x, k)
-    return pad(where(np.eye(len(x), dtype=bool), x, False), [(max(-k, 0), max(k, 0)), (max(k, 0), max(-k, 0))])
+    on_main_diagonal = where(np.eye(len(x), dtype=bool), x, False)
+    above, below = max(k, 0), max(-k, 0)
+    return pad(on_main_diagonal, [(below, above), (above, below)])

@@ -1,4 +1,8 @@
-"""Slices of a fixed size, whose starts are tensors and so may change from turn to turn of a compiled loop."""
+"""Slices that have a fixed size, but whose starts are tensors.
+
+Compiled code needs to know every shape in advance, but not where a slice starts. So the start may differ from call to
+call, or from one iteration of a compiled loop to the next.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +24,16 @@ __all__ = ["dynamic_slice", "dynamic_update_slice"]
 
 
 def dynamic_slice(x: TensorLike, starts: Sequence[TensorLike] | TensorLike, sizes: ShapeLike) -> Tensor:
-    """A copy of `x[start : start + size]`, with one of each for every axis.
+    """Return a copy of `x[start : start + size]`, with a start and a size for every axis.
 
-    A negative start counts from the end. A slice that does not lie within `x` raises.
+    Args:
+        x: The tensor to read.
+        starts: One integer or 0-d integer tensor for each axis. A negative start counts from the end.
+        sizes: The shape of the result. It is an error if the slice does not lie wholly within `x`.
 
-    >>> mg.dynamic_slice(mg.arange(6), [mg.tensor(2)], [3])
-    tensor([2, 3, 4])
+    Examples:
+        >>> mg.dynamic_slice(mg.arange(6), [mg.tensor(2)], [3])
+        tensor([2, 3, 4])
     """
     x = as_tensor(x)
     indices = _indices("dynamic_slice", x, starts, integers(sizes, "A size"))
@@ -33,10 +41,13 @@ def dynamic_slice(x: TensorLike, starts: Sequence[TensorLike] | TensorLike, size
 
 
 def dynamic_update_slice(x: TensorLike, update: TensorLike, starts: Sequence[TensorLike] | TensorLike) -> Tensor:
-    """A copy of `x` with `update` in the place that `dynamic_slice` would read.
+    """Return a copy of `x` in which `update` replaces the slice that begins at `starts`.
 
-    >>> mg.dynamic_update_slice(mg.zeros(4), [1.0, 2.0], [mg.tensor(1)])
-    tensor([0., 1., 2., 0.])
+    `starts` is as for `mg.dynamic_slice`, and the slice has the shape of `update`. Both `x` and `update` get gradients.
+
+    Examples:
+        >>> mg.dynamic_update_slice(mg.zeros(4), [1.0, 2.0], [mg.tensor(1)])
+        tensor([0., 1., 2., 0.])
     """
     x, update = promote(x, update)
     indices = _indices("dynamic_update_slice", x, starts, update.shape)
@@ -44,28 +55,35 @@ def dynamic_update_slice(x: TensorLike, update: TensorLike, starts: Sequence[Ten
 
 
 def _indices(name: str, x: Tensor, starts: Any, sizes: tuple[int, ...]) -> list[Tensor]:
-    """Checked indices for the leading axes, as far as the last that is not taken whole."""
-    is_one = not isinstance(starts, (list, tuple)) and not as_tensor(starts).ndim
-    starts = [starts] if is_one else list(starts)
+    """Return index tensors that select the slice, after checking that it is in range.
+
+    Trailing axes that the slice takes whole need no index, so the list is empty if the slice is all of `x`.
+    """
+    is_single_start = not isinstance(starts, (list, tuple)) and not as_tensor(starts).ndim
+    starts = [starts] if is_single_start else list(starts)
     if not len(starts) == len(sizes) == x.ndim or not all(0 <= size <= n for size, n in zip(sizes, x.shape)):
         raise ShapeError(
             f"{name} got {len(starts)} starts and a slice of shape {sizes} for shape {x.shape}.",
             "Give one start for each axis, and a slice with as many axes that is no larger.",
         )
-    firsts = [_checked(name, x, axis, start, size) for axis, (start, size) in enumerate(zip(starts, sizes))]
-    shape = sizes[: max((axis + 1 for axis in range(x.ndim) if sizes[axis] != x.shape[axis]), default=0)]
+    firsts = [_checked_start(name, x, axis, start, size) for axis, (start, size) in enumerate(zip(starts, sizes))]
+    indexed_axes = max((axis + 1 for axis in range(x.ndim) if sizes[axis] != x.shape[axis]), default=0)
+    shape = sizes[:indexed_axes]
     return [broadcast_to(first + steps, shape) for first, steps in zip(firsts, np.indices(shape, sparse=True))]
 
 
-def _checked(name: str, x: Tensor, axis: int, start: Any, size: int) -> Tensor:
-    first, length = as_tensor(start, device=x.device), x.shape[axis]
+def _checked_start(name: str, x: Tensor, axis: int, start: Any, size: int) -> Tensor:
+    """Return one axis's `start` as an int64 tensor counted from the front, after checking that the slice fits."""
+    first = as_tensor(start, device=x.device)
+    length = x.shape[axis]
     if first.ndim or first.dtype.kind not in "iu":
         raise DTypeError(f"A start of {name} must be one integer, not {first.dtype} of shape {first.shape}.")
     if isinstance(start, (Tensor, Proxy)):
         first = first.astype(int64).to(x.device)
         first = where(first < 0, first + length, first)
     else:
-        first = as_tensor(int(start) + length * (int(start) < 0), int64, x.device)
+        position = int(start)
+        first = as_tensor(position + length if position < 0 else position, int64, x.device)
 
     def error(bad: int) -> Exception:
         return IndexError(f"{name} is out of range: {bad}:{bad + size} does not lie within axis {axis} of {x.shape}.")

@@ -1,6 +1,8 @@
-"""Lets `einops.rearrange` and its kin take tensors, whichever package is imported first. It never imports einops.
+"""Lets the functions of the einops package, such as `einops.rearrange`, take tensors.
 
-einops finds its back ends among the subclasses of one class, so ours can be defined only once that has loaded.
+einops finds its back ends by looking at the subclasses of its `AbstractBackend`, so minigrad's back end can be defined
+only after einops has loaded. minigrad never imports einops itself. Instead `install`, which runs when minigrad is
+imported, defines the back end at once if einops is already loaded, and otherwise leaves a hook that does so later.
 """
 
 from __future__ import annotations
@@ -14,20 +16,24 @@ from typing import Any
 from minigrad.core import Tensor
 from minigrad.ops import creation, einstein_summation, joining, repeats, views
 
+# The module of einops that defines `AbstractBackend`.
 _MODULE = "einops._backends"
 
 
-@functools.cache  # which also keeps the class alive: its base refers to it only weakly
+# The cache also keeps the class alive, since a base class holds only weak references to its subclasses.
+@functools.cache
 def _backend(base: Any) -> type:
+    """Define minigrad's back end as a subclass of `base`. Its attributes are the operations that einops asks for."""
+
     class MinigradBackend(base):  # type: ignore[misc]
         framework_name = "minigrad"
-        from_numpy, to_numpy = staticmethod(creation.tensor), staticmethod(Tensor.numpy)
-        arange, tile, einsum = (
-            staticmethod(creation.arange),
-            staticmethod(repeats.tile),
-            staticmethod(einstein_summation.einsum),
-        )
-        stack_on_zeroth_dimension, concat = staticmethod(joining.stack), staticmethod(joining.concatenate)
+        from_numpy = staticmethod(creation.tensor)
+        to_numpy = staticmethod(Tensor.numpy)
+        arange = staticmethod(creation.arange)
+        tile = staticmethod(repeats.tile)
+        einsum = staticmethod(einstein_summation.einsum)
+        stack_on_zeroth_dimension = staticmethod(joining.stack)
+        concat = staticmethod(joining.concatenate)
         add_axis = staticmethod(views.expand_dims)
 
         def is_appropriate_type(self, tensor: object) -> bool:
@@ -40,12 +46,16 @@ def _backend(base: Any) -> type:
 
 
 def _register(module: ModuleType | None) -> None:
-    if module is not None and hasattr(module, "AbstractBackend"):  # einops must load, whatever it becomes
+    # If a later version of einops has no such class, do nothing, rather than break its import.
+    if module is not None and hasattr(module, "AbstractBackend"):
         _backend(module.AbstractBackend)
 
 
 class _WhenEinopsLoads:
-    """A finder that leaves every import to the others, and for one module adds a step after loading."""
+    """An import hook for `sys.meta_path`, which registers the back end just after einops's back end module has run.
+
+    It loads nothing itself: it asks Python's other finders for the module, and wraps the loader that they return.
+    """
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != _MODULE:
@@ -64,6 +74,7 @@ class _WhenEinopsLoads:
 
 
 def install() -> None:
+    """Make einops accept tensors, whether it has been imported already or is imported later."""
     if _MODULE in sys.modules:
         _register(sys.modules[_MODULE])
     else:

@@ -1,9 +1,20 @@
-"""`einsum`, as diagonals, sums and batched matrix products."""
+"""`einsum`, built from diagonals, sums and batched matrix products, so that it needs no derivative rule of its own.
+
+In `einsum("bij,bjk->bik", x, y)`, each letter is a *label* for an axis. The operands are multiplied with equal labels
+lined up, and the labels that are missing from the output are summed over. A *term* is a tensor with its labels.
+
+1. A label that repeats within one term, as in "ii", becomes a diagonal.
+2. A label that only one term has, and that is not in the output, is summed away.
+3. Two terms at a time are multiplied, until one is left. Each such product is a batched matrix product: in the example,
+   `b` is the batch, `i` the rows, `k` the columns, and `j` the inner axis that is summed.
+4. The last term is transposed into the order of the output.
+"""
 
 from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from minigrad.core import Tensor
@@ -14,35 +25,48 @@ from minigrad.ops.views import squeeze, transpose
 
 __all__ = ["einsum"]
 
-Label: TypeAlias = str | int  # a letter, or an axis of the ellipsis counted from its end
-Term: TypeAlias = tuple[Tensor, list[Label]]
+# A label is a letter, or a negative number for an axis that "..." stands for: -1 is the last such axis.
+Label: TypeAlias = str | int
+Term: TypeAlias = tuple[Tensor, list[Label]]  # a tensor, and the label of each of its axes
 
 
 def einsum(subscripts: str, *operands: TensorLike, optimize: object = True) -> Tensor:
-    """Einstein summation. The pair with the smallest result is always multiplied first, whatever `optimize` says.
+    r"""Return a sum of products that is written in Einstein's index notation.
 
-    >>> mg.einsum("bij,bjk->bik", mg.ones((5, 2, 3)), mg.ones((5, 3, 4))).shape
-    (5, 2, 4)
+    For example, "ij,jk->ik" is the matrix product $C_{ik} = \sum_j A_{ij} B_{jk}$, "ii->" is the trace, and "ij->ji" is
+    the transpose.
+
+    Args:
+        subscripts: A letter for each axis of each operand, with commas between operands, and then "->" and the letters
+            of the result. Letters that are not in the result are summed over, and "..." stands for any further axes.
+            Without "->", the result has the letters that occur just once, in alphabetical order.
+        operands: The tensors to multiply. An axis of size 1 broadcasts.
+        optimize: Ignored, and accepted for compatibility with NumPy. Of several operands, the two whose product is
+            smallest are always multiplied first.
+
+    Examples:
+        >>> mg.einsum("i,i->", [1, 2], [10, 100])
+        tensor(210)
+        >>> mg.einsum("bij,bjk->bik", mg.ones((5, 2, 3)), mg.ones((5, 3, 4))).shape
+        (5, 2, 4)
     """
     if not isinstance(subscripts, str) or not operands:
         raise TypeError("einsum takes a string and then the tensors, as in einsum('ij,jk->ik', a, b).")
     tensors = promote(*operands)
     problem = f"einsum({subscripts!r}) of shapes {', '.join(str(x.shape) for x in tensors)}"
     inputs, output = _parse(subscripts, [x.ndim for x in tensors], problem)
-    sizes: dict[Label, int] = {}
-    for x, labels in zip(tensors, inputs):
-        for label, size in zip(labels, x.shape):
-            if size != x.shape[labels.index(label)] or (size != 1 and sizes.get(label, 1) not in (1, size)):
-                raise ShapeError(f"{problem}: the sizes for '{label if isinstance(label, str) else '...'}' differ.")
-            sizes[label] = sizes.get(label, 1) if size == 1 else size
+    sizes = _label_sizes(tensors, inputs, problem)
 
     terms = [_simplified(x, labels, sizes) for x, labels in zip(tensors, inputs)]
 
     def needed_without(*left_out: int) -> set[Label]:
+        """Return the labels that the output has, or that some term has other than those numbered in `left_out`."""
         return set(output).union(*(labels for i, (_, labels) in enumerate(terms) if i not in left_out))
 
     def result_size(pair: tuple[int, int]) -> int:
-        return math.prod(sizes[label] for label in {*terms[pair[0]][1], *terms[pair[1]][1]} & needed_without(*pair))
+        """Return the number of elements in the product of the two terms that are numbered in `pair`."""
+        (_, first_labels), (_, second_labels) = terms[pair[0]], terms[pair[1]]
+        return math.prod(sizes[label] for label in {*first_labels, *second_labels} & needed_without(*pair))
 
     terms = [_summed(term, needed_without(i)) for i, term in enumerate(terms)]
     while len(terms) > 1:
@@ -53,7 +77,26 @@ def einsum(subscripts: str, *operands: TensorLike, optimize: object = True) -> T
     return transpose(x, [labels.index(label) for label in output])
 
 
+def _label_sizes(tensors: Sequence[Tensor], inputs: list[list[Label]], problem: str) -> dict[Label, int]:
+    """Return the size of each label's axis, after checking that the tensors agree on it."""
+    sizes: dict[Label, int] = {}
+    for x, labels in zip(tensors, inputs):
+        for label, size in zip(labels, x.shape):
+            known = sizes.get(label, 1)
+            # A size of 1 broadcasts between two tensors, but not between two axes of one tensor.
+            differs_within = size != x.shape[labels.index(label)]
+            differs_between = size != 1 and known not in (1, size)
+            if differs_within or differs_between:
+                raise ShapeError(f"{problem}: the sizes for '{label if isinstance(label, str) else '...'}' differ.")
+            sizes[label] = known if size == 1 else size
+    return sizes
+
+
 def _parse(subscripts: str, ranks: list[int], problem: str) -> tuple[list[list[Label]], list[Label]]:
+    """Return the labels of each operand, and the labels of the output.
+
+    `ranks` holds each operand's number of axes, and `problem` is the start of any error message.
+    """
     left, arrow, right = subscripts.replace(" ", "").partition("->")
     words = left.split(",")
     if len(words) != len(ranks):
@@ -61,24 +104,28 @@ def _parse(subscripts: str, ranks: list[int], problem: str) -> tuple[list[list[L
     if not all(re.fullmatch(r"[A-Za-z]*(\.\.\.[A-Za-z]*)?", word) for word in (*words, right)):
         raise ShapeError(f"{problem}: each term is letters, with at most one '...'.")
 
-    def labels_of(word: str, dots: int) -> list[Label]:
+    def labels_of(word: str, ellipsis_rank: int) -> list[Label]:
         before, ellipsis, after = word.partition("...")
-        return [*before, *(range(-dots, 0) if ellipsis else ()), *after]
+        return [*before, *(range(-ellipsis_rank, 0) if ellipsis else ()), *after]
 
-    spare = [rank - len(word.replace("...", "")) for word, rank in zip(words, ranks)]
-    inputs = [labels_of(word, dots) for word, dots in zip(words, spare)]
+    # This is the number of axes that "..." has to stand for in each operand.
+    ellipsis_ranks = [rank - len(word.replace("...", "")) for word, rank in zip(words, ranks)]
+    inputs = [labels_of(word, ellipsis_rank) for word, ellipsis_rank in zip(words, ellipsis_ranks)]
     if list(map(len, inputs)) != ranks:
         raise ShapeError(f"{problem}: each tensor needs one letter for each axis.")
     if not arrow:
         right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
-    output = labels_of(right, max(spare))
-    if len(set(output)) < len(output) or not set(output) <= set().union(*inputs) or (max(spare) and "..." not in right):
+    output = labels_of(right, max(ellipsis_ranks))
+    has_repeats = len(set(output)) < len(output)
+    has_unknown_labels = not set(output) <= set().union(*inputs)
+    drops_ellipsis = max(ellipsis_ranks) and "..." not in right
+    if has_repeats or has_unknown_labels or drops_ellipsis:
         raise ShapeError(f"{problem}: the output takes the inputs' letters, each once, and their '...'.")
     return inputs, output
 
 
 def _simplified(x: Tensor, labels: list[Label], sizes: dict[Label, int]) -> Term:
-    """Take a diagonal for each repeated label, and drop the axes that only broadcast."""
+    """Return the term for `x`, with a diagonal taken for each repeated label, and without axes that only broadcast."""
     while repeated := [label for label in labels if labels.count(label) > 1]:
         first, second, *_ = (i for i, label in enumerate(labels) if label == repeated[0])
         x = diagonal(x, 0, first, second)
@@ -88,20 +135,27 @@ def _simplified(x: Tensor, labels: list[Label], sizes: dict[Label, int]) -> Term
 
 
 def _summed(term: Term, needed: set[Label]) -> Term:
+    """Return `term` summed over each axis whose label is not `needed`."""
     x, labels = term
     axes = [i for i, label in enumerate(labels) if label not in needed]
     return x.sum(axes, x.dtype) if axes else x, [label for label in labels if label in needed]
 
 
 def _multiplied(a: Term, b: Term, needed: set[Label], sizes: dict[Label, int]) -> Term:
-    batch = [label for label in a[1] if label in b[1] and label in needed]
-    inner = [label for label in a[1] if label in b[1] and label not in needed]
-    rows, columns = ([label for label in term[1] if label not in batch + inner] for term in (a, b))
+    """Return the product of two terms, summed over the labels that they share and that are not `needed` later."""
+    (_, a_labels), (_, b_labels) = a, b
+    batch = [label for label in a_labels if label in b_labels and label in needed]
+    inner = [label for label in a_labels if label in b_labels and label not in needed]
+    rows = [label for label in a_labels if label not in b_labels]
+    columns = [label for label in b_labels if label not in a_labels]
 
     def as_matrices(term: Term, *groups: list[Label]) -> Tensor:
-        ordered = transpose(term[0], [term[1].index(label) for group in groups for label in group])
+        """Return the term's tensor with one axis for each group of labels."""
+        x, own_labels = term
+        ordered = transpose(x, [own_labels.index(label) for group in groups for label in group])
         return ordered.reshape([math.prod(sizes[label] for label in group) for group in groups])
 
     left, right = as_matrices(a, batch, rows, inner), as_matrices(b, batch, inner, columns)
+    product = left @ right if inner else left * right
     labels = batch + rows + columns
-    return (left @ right if inner else left * right).reshape([sizes[label] for label in labels]), labels
+    return product.reshape([sizes[label] for label in labels]), labels

@@ -1,4 +1,15 @@
-"""What element-wise ops share: how they are defined, promoted and broadcast."""
+"""The helpers that define and run element-wise ops, and `chain`, the product that their derivative rules use.
+
+`elementwise` defines a primitive, and `unary` and `binary` also make its public function. So this defines `mg.sin`:
+
+    sin = unary("sin", "Return the sine.", "sin({0})", lambda g, out, x: chain(g, cos(x)))
+
+The arguments are the name, the docstring, the op as a C expression, and a derivative rule for each input. A derivative
+rule takes `g`, the gradient of the result, then the result `out` and the inputs, and returns one input's gradient.
+
+`run` and `run_pair` apply such a primitive to whatever the user has passed. They first *promote* the operands, which
+means converting them to tensors of one dtype (see `operands.py`).
+"""
 
 from __future__ import annotations
 
@@ -18,67 +29,97 @@ from minigrad.ops import families
 from minigrad.ops.copies import COPY
 from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, promote
 
+# The types of the public functions that `unary` and `binary` return.
 Unary: TypeAlias = Callable[[TensorLike], Tensor]
 Binary: TypeAlias = Callable[[TensorLike, TensorLike], Tensor]
 
 
 def elementwise(name: str, kernel: str, *rules: Callable[..., Any], forward: Any = None, **fields: Any) -> Primitive:
-    """Define an element-wise op from its C expression and one derivative rule for each input.
+    """Define an element-wise primitive, and return it.
 
-    In the expression, `{0}` is the first input and `{slope}` an attribute. The forward is the array module's
-    function of the same name, unless one is given.
+    Args:
+        name: The op's name.
+        kernel: The C expression for one element. In it, `{0}` is the first input, `{1}` is the second, and a name in
+            braces, such as `{slope}`, is the attribute of that name.
+        rules: One derivative rule for each input, or none if the op has no derivative.
+        forward: The function `forward(xp, *arrays, **attrs)` that computes the result. By default it is the function
+            called `name` in the array module `xp`, which is NumPy or CuPy.
+        fields: Further fields of the `Primitive`.
     """
     forward = forward or (lambda xp, *arrays, **attrs: getattr(xp, name)(*arrays))
     return define(name, families.ELEMENTWISE, forward, vjp=each(*rules) if rules else None, kernel=kernel, **fields)
 
 
 def on_a_kernel_if_large(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Tensor:
-    """Run an op such as `exp` on a compiled kernel if an input is large, and otherwise on its array module."""
+    """Run an op such as `exp` on a compiled kernel if an input is large, and otherwise with NumPy or CuPy.
+
+    An op opts in by giving this function as its `run` field, which `apply` calls in eager mode.
+    """
     device, arrays = inputs[0].device, []
     for x in inputs:
         arrays.append(array_of(x))
     is_large = arrays[0].size >= MANY_ELEMENTS or arrays[-1].size >= MANY_ELEMENTS
-    if is_large and mode.use_kernels and (result := attempt_kernel(COMPILED_KERNELS[primitive], inputs, attrs)):
-        return put_on_tape(primitive, inputs, attrs, *result)
+    if is_large and mode.use_kernels:
+        result = attempt_kernel(COMPILED_KERNELS[primitive], inputs, attrs)
+        if result:  # a kernel may decline the call
+            return put_on_tape(primitive, inputs, attrs, *result)
     return put_on_tape(primitive, inputs, attrs, compute(primitive, device, arrays, attrs))
 
 
-def unary(name: str, doc: str, *entry: Any, floating: bool = True, bools: bool = True, **fields: Any) -> Unary:
-    """Define an element-wise op, and return its public function. With `floating`, integers become floats."""
-    primitive = elementwise(name, *entry, **fields)
+def unary(
+    name: str, doc: str, *kernel_and_rules: Any, floating: bool = True, bools: bool = True, **fields: Any
+) -> Unary:
+    """Define an element-wise op of one operand, and return its public function.
+
+    Args:
+        name: The name of the op and of the function.
+        doc: The function's docstring.
+        kernel_and_rules: The C expression and then the derivative rule, as for `elementwise`.
+        floating: Whether integers and bools are converted to floats first.
+        bools: Whether an operand of bools is accepted.
+        fields: Further keyword arguments for `elementwise`.
+    """
+    primitive = elementwise(name, *kernel_and_rules, **fields)
 
     def function(x: TensorLike) -> Tensor:
+        # This is the fast path: an ordinary float tensor needs no promotion.
         if are_alike((x,)):
             return apply(primitive, x)  # type: ignore[arg-type]
         if not bools:
             refuse_bools(name, x)
         return run(primitive, x, floating=floating)
 
-    return _published(function, name, doc)
+    return _as_public_function(function, name, doc)
 
 
-def binary(name: str, doc: str, *entry: Any, floating: bool = True, bools: bool = True, **fields: Any) -> Binary:
-    """As `unary`, for two operands."""
-    primitive = elementwise(name, *entry, **fields)
+def binary(
+    name: str, doc: str, *kernel_and_rules: Any, floating: bool = True, bools: bool = True, **fields: Any
+) -> Binary:
+    """Define an element-wise op of two operands, and return its public function. The arguments are as for `unary`."""
+    primitive = elementwise(name, *kernel_and_rules, **fields)
 
     def function(x1: TensorLike, x2: TensorLike) -> Tensor:
         return run_pair(primitive, x1, x2, floating, bools)
 
-    return _published(function, name, doc)
+    return _as_public_function(function, name, doc)
 
 
-def _published(function: Any, name: str, doc: str) -> Any:
+def _as_public_function(function: Any, name: str, doc: str) -> Any:
+    """Give `function` the name, module and docstring that `help` and the API reference should show."""
     function.__name__ = function.__qualname__ = name
-    function.__module__, function.__doc__ = "minigrad", doc
+    function.__module__ = "minigrad"
+    function.__doc__ = doc
     return function
 
 
 def refuse_bools(name: str, *operands: TensorLike) -> None:
+    """Raise an error if the operands of the op called `name` are all bools."""
     if getattr(operands[0], "dtype", bool_) == bool_ and common_dtype(operands) == bool_:
         raise DTypeError(f"{name} is not defined for bools.", "Use ~, & and ^, or convert with .astype('int64').")
 
 
 def broadcast_shapes(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape that `shapes` broadcast to, or raise an error that names the op as `name`."""
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
@@ -89,12 +130,16 @@ def broadcast_shapes(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def run(primitive: Primitive, *operands: Any, floating: bool = False, **attrs: Any) -> Tensor:
-    """Apply an element-wise primitive to operands of any kind. With `floating`, integers become floats."""
+    """Promote the operands and apply an element-wise primitive. With `floating`, integers and bools become floats."""
     return run_promoted(primitive, operands, promote(*operands, floating=floating), attrs)
 
 
 def run_pair(primitive: Primitive, a: Any, b: Any, floating: bool = False, bools: bool = True) -> Tensor:
-    """`run` for two operands, with no promotion in the usual cases. Without `bools`, it refuses two of those."""
+    """Do what `run` does for two operands, but skip the general promotion in the usual cases, for speed.
+
+    The usual cases are two float tensors of one dtype, which `are_alike` tests for, and a float tensor with a Python
+    number. If `bools` is false, two operands of bools are an error.
+    """
     if not are_alike((a, b)):
         if type(a) in (float, int) and are_alike((b,)):
             return apply(primitive, as_tensor(a, b.dtype, b.device), b)
@@ -106,17 +151,23 @@ def run_pair(primitive: Primitive, a: Any, b: Any, floating: bool = False, bools
     try:
         return apply(primitive, a, b)
     except ValueError:
-        broadcast_shapes(primitive.name, a.shape, b.shape)  # says it better, if that was the cause
+        # If the shapes were the cause, this raises a clearer error than NumPy's.
+        broadcast_shapes(primitive.name, a.shape, b.shape)
         raise
 
 
 def run_promoted(
     primitive: Primitive, operands: Sequence[TensorLike], inputs: Sequence[Tensor], attrs: dict[str, Any]
 ) -> Tensor:
+    """Apply an element-wise primitive to `inputs`, which are the user's `operands` after promotion.
+
+    If the operands were only weak scalars and Python numbers, the result is a weak scalar too (see `operands.py`).
+    """
     try:
         out = apply(primitive, *inputs, **attrs)
     except ValueError:
-        broadcast_shapes(primitive.name, *(x.shape for x in inputs))  # says it better, if that was the cause
+        # If the shapes were the cause, this raises a clearer error than NumPy's.
+        broadcast_shapes(primitive.name, *(x.shape for x in inputs))
         raise
     if not out.ndim:
         set_scalar(out, all_scalars(operands))
@@ -124,18 +175,22 @@ def run_promoted(
 
 
 def chain(g: TensorLike, slope: TensorLike) -> Tensor:
-    """The chain rule's `g * slope`, except that a zero `g` gives zero even if the slope is infinite or NaN.
+    """Return the chain rule's `g * slope`, except that a zero `g` gives zero even if the slope is infinite or NaN.
 
-    So the branch that `where(x > 0, log(x), 0)` did not take cannot spoil the gradient.
-    Where zero is not the right answer, the sweep puts NaN in its place: see `autodiff/zero_times_infinity.py`.
+    In `where(x > 0, log(x), 0)` at x = 0, the branch `log(x)` gets a zero gradient and has an infinite slope. An
+    ordinary product would be NaN, so a branch that was not taken would spoil the gradient. In the rare cases where zero
+    is not the right answer, the backward sweep puts NaN in its place: see `autodiff/zero_times_infinity.py`.
     """
     return run_pair(CHAIN, g, slope)
 
 
 def _chain(xp: Any, g: Array, slope: Array) -> Array:
     product = xp.multiply(g, slope)
-    is_fine = xp is np and not has_nan(product)  # on a GPU, looking would cost more than it saves
-    return product if is_fine else xp.where(g == 0, product.dtype.type(0), product)
+    # Zero times infinity shows up as NaN, so a product with no NaN is right already. On a GPU, looking for a NaN would
+    # cost more than it saves.
+    if xp is np and not has_nan(product):
+        return product
+    return xp.where(g == 0, product.dtype.type(0), product)
 
 
 CHAIN = elementwise(
@@ -145,5 +200,6 @@ CHAIN = elementwise(
     lambda g, out, a, b: chain(a, g),
     forward=_chain,
 )
-# A copy whose derivative is NaN. The sweep puts it into a gradient that is right, but whose own slope is not known.
+# A copy whose derivative is NaN. The backward sweep puts it into a gradient whose value is right but whose own slope is
+# not known, so that differentiating the gradient again gives NaN rather than a wrong number.
 UNKNOWN_SLOPE = replace(COPY, vjp=each(lambda g, out, x, dtype: chain(g, math.nan)))

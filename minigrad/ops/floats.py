@@ -1,4 +1,4 @@
-"""What is particular to floating point: the sign of zero, neighbouring numbers, NaN and closeness."""
+"""Ops that deal with the details of floating point: the sign of zero, neighbouring floats, NaN and closeness."""
 
 from __future__ import annotations
 
@@ -13,40 +13,46 @@ from minigrad.ops.operands import TensorLike, as_tensor, promote
 
 __all__ = ["allclose", "copysign", "nan_to_num", "nextafter", "signbit", "trunc"]
 
+# `x < 0` would miss the sign of -0.0 and of NaN, so the sign is first copied onto a 1.
 SIGNBIT = elementwise(
     "signbit", "copysign(1.0, (double)({0})) < 0", forward=lambda xp, x: xp.copysign(x.dtype.type(1), x) < 0
 )
 
 
 def trunc(x: TensorLike) -> Tensor:
-    """Round towards zero."""
+    """Return `x` rounded towards zero. The gradient is 0."""
     x = as_tensor(x)
     return where(x < 0, x.ceil(), x.floor()) if x.dtype.kind == "f" else x.copy()
 
 
 def signbit(x: TensorLike) -> Tensor:
-    """Where the sign of `x` is negative: also at -0.0, and at a NaN that has that sign."""
+    """Return bools that say where `x` has a minus sign. Unlike `x < 0`, this includes -0.0 and a NaN with that sign."""
     return run(SIGNBIT, x, floating=True)
 
 
 def copysign(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """The size of `x1` with the sign of `x2`, as `signbit` reads it."""
+    """Return the magnitude of `x1` with the sign of `x2`, where -0.0 counts as negative. Only `x1` gets a gradient."""
     size, sign = promote(x1, x2, floating=True)
     broadcast_shapes("copysign", size.shape, sign.shape)
     return where(signbit(size) == signbit(sign), size, -size)
 
 
 def nextafter(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """The float next to `x1` on the way to `x2`. The gradient is that of `x1`."""
+    """Return the float that comes next after `x1` in the direction of `x2`. The gradient goes to `x1` alone."""
     x, goal = promote(x1, x2, floating=True)
     broadcast_shapes("nextafter", x.shape, goal.shape)
-    info, size, goal = np.finfo(x.dtype), x.detach().abs(), goal.detach()
-    unit, least_normal = float(info.eps) / 2, float(info.smallest_normal)
-    # A step of just over half the gap rounds to the neighbour. Where that step would underflow, scale up first;
-    # and among the smallest numbers, all gaps are equal.
+    info = np.finfo(x.dtype)
+    size = x.detach().abs()
+    goal = goal.detach()
+    unit = float(info.eps) / 2  # the largest relative error of one rounding
+    least_normal = float(info.smallest_normal)
+
+    # Adding just over half the gap between two floats rounds to the neighbour. For tiny numbers such a step would
+    # underflow, so they are scaled up first. Among the very smallest numbers all gaps are equal, and so is the step.
     scale = where(size < least_normal / unit, 1 / unit, as_tensor(1, x.dtype, x.device))
     step = where(size < 2 * least_normal, float(info.smallest_subnormal) / unit, size * scale * (unit + 2 * unit**2))
     moved = (x * scale + where(goal > x, step, -step)) / scale
+    # A result of zero keeps the sign of `x`, and the neighbour of an infinity is the largest float.
     moved = where(isfinite(x), copysign(moved, where(x == 0, goal, x)), x.sign() * float(info.max))
     return where(x == goal, copysign(x, goal), where(isnan(goal), math.nan, moved))
 
@@ -54,7 +60,15 @@ def nextafter(x1: TensorLike, x2: TensorLike) -> Tensor:
 def nan_to_num(
     x: TensorLike, copy: bool = True, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
-    """NaN replaced by `nan`, and the infinities by default by the largest floats. What is replaced gets no gradient."""
+    """Return a copy of `x` with NaN and the infinities replaced by numbers. Replaced elements get a gradient of 0.
+
+    Args:
+        x: The tensor.
+        copy: Must be True. It is accepted for compatibility with NumPy.
+        nan: The replacement for NaN.
+        posinf: The replacement for +inf. By default it is the largest float of the dtype.
+        neginf: The replacement for -inf. By default it is the most negative float of the dtype.
+    """
     if copy is not True:
         raise ValueError("nan_to_num always returns a copy. Write x = mg.nan_to_num(x, nan=value).")
     x = as_tensor(x)
@@ -66,8 +80,14 @@ def nan_to_num(
 
 
 def allclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
-    """Whether `abs(a - b) <= atol + rtol * abs(b)` everywhere. The answer is a 0-d tensor, so that it compiles."""
+    """Return whether `abs(a - b) <= atol + rtol * abs(b)` holds for every element.
+
+    An infinity is close only to the same infinity, and NaN is close to NaN only with `equal_nan`. The answer is a 0-d
+    tensor rather than a Python bool, so that `mg.jit` can compile the call.
+    """
     x, y = (z if z.dtype.kind == "f" else z.astype("float64") for z in promote(a, b))
     broadcast_shapes("allclose", x.shape, y.shape)
     close = (x == y) | (((x - y).abs() <= atol + rtol * y.abs()) & isfinite(y))
-    return (close | (isnan(x) & isnan(y)) if equal_nan else close).all()
+    if equal_nan:
+        close = close | (isnan(x) & isnan(y))
+    return close.all()

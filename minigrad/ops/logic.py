@@ -1,4 +1,9 @@
-"""Comparisons, logic, `where` and `nonzero`."""
+"""Comparisons, bitwise and logical ops, `where` and `nonzero`.
+
+All of these work element by element and broadcast their operands, except `nonzero`. Only `where` has a derivative,
+since the others return bools or integers. `elementwise` defines a primitive from its name, its C expression and any
+derivative rules (see `elementwise.py`).
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,7 @@ LESS_EQUAL = elementwise("less_equal", "{0} <= {1}")
 BITWISE_AND = elementwise("bitwise_and", "{0} & {1}")
 BITWISE_OR = elementwise("bitwise_or", "{0} | {1}")
 BITWISE_XOR = elementwise("bitwise_xor", "{0} ^ {1}")
-ISFINITE = elementwise("isfinite", "{0} - {0} == 0")
+ISFINITE = elementwise("isfinite", "{0} - {0} == 0")  # x - x is NaN if x is infinite or NaN
 WHERE: Primitive = elementwise(
     "where",
     "{0} ? {1} : {2}",
@@ -35,11 +40,13 @@ WHERE: Primitive = elementwise(
 
 
 def comparable(*operands: TensorLike) -> list[Tensor]:
-    """The operands as tensors of the dtype that they are compared in."""
+    """Return the operands as tensors of the dtype in which they are to be compared."""
     dtype = common_dtype(operands)
     if not any(isinstance(x, Tensor) and x.dtype.kind == "f" and not is_scalar(x) for x in operands):
-        # Nothing is stored in this dtype, so take one that holds both sides: uint8 < 300 is fine.
-        dtype = {"f": float64, "i": int64, "u": dtype if dtype.itemsize == 8 else int64, "b": bool_}[dtype.kind]
+        # The result holds only bools, so a wide dtype costs little, and can hold both sides: uint8 values can be
+        # compared with 300.
+        unsigned = dtype if dtype.itemsize == 8 else int64
+        dtype = {"f": float64, "i": int64, "u": unsigned, "b": bool_}[dtype.kind]
     device = device_of(operands)
     return [as_tensor(x, dtype, device) for x in operands]
 
@@ -49,47 +56,47 @@ def _compare(primitive: Primitive, *operands: TensorLike) -> Tensor:
 
 
 def equal(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 == x2`."""
+    """Return `x1 == x2`, element by element, as bools."""
     return _compare(EQUAL, x1, x2)
 
 
 def not_equal(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 != x2`."""
+    """Return `x1 != x2`, element by element, as bools."""
     return _compare(NOT_EQUAL, x1, x2)
 
 
 def less(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 < x2`."""
+    """Return `x1 < x2`, element by element, as bools."""
     return _compare(LESS, x1, x2)
 
 
 def less_equal(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 <= x2`."""
+    """Return `x1 <= x2`, element by element, as bools."""
     return _compare(LESS_EQUAL, x1, x2)
 
 
 def greater(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 > x2`."""
+    """Return `x1 > x2`, element by element, as bools."""
     return _compare(LESS, x2, x1)
 
 
 def greater_equal(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 >= x2`."""
+    """Return `x1 >= x2`, element by element, as bools."""
     return _compare(LESS_EQUAL, x2, x1)
 
 
 def isnan(x: TensorLike) -> Tensor:
-    """Where `x` is NaN."""
-    return not_equal(x, x)
+    """Return bools that say where `x` is NaN."""
+    return not_equal(x, x)  # only NaN differs from itself
 
 
 def isinf(x: TensorLike) -> Tensor:
-    """Where `x` is infinite."""
+    """Return bools that say where `x` is +inf or -inf."""
     return equal(x, x) & ~isfinite(x)
 
 
 def isfinite(x: TensorLike) -> Tensor:
-    """Where `x` is neither infinite nor NaN."""
+    """Return bools that say where `x` is neither infinite nor NaN."""
     return run(ISFINITE, x)
 
 
@@ -101,24 +108,25 @@ def _bitwise(primitive: Primitive, x1: TensorLike, x2: TensorLike) -> Tensor:
 
 
 def bitwise_and(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 & x2`."""
+    """Return `x1 & x2`, element by element, for bools or integers."""
     return _bitwise(BITWISE_AND, x1, x2)
 
 
 def bitwise_or(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 | x2`."""
+    """Return `x1 | x2`, element by element, for bools or integers."""
     return _bitwise(BITWISE_OR, x1, x2)
 
 
 def bitwise_xor(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 ^ x2`."""
+    """Return `x1 ^ x2`, element by element, for bools or integers."""
     return _bitwise(BITWISE_XOR, x1, x2)
 
 
 def invert(x: TensorLike) -> Tensor:
-    """`~x`."""
+    """Return `~x`: the opposite of each bool, or each integer with all its bits flipped."""
     dtype = common_dtype([x])
-    return bitwise_xor(x, {"b": True, "u": 256**dtype.itemsize - 1}.get(dtype.kind, -1))
+    all_bits_set = {"b": True, "u": 256**dtype.itemsize - 1}.get(dtype.kind, -1)
+    return bitwise_xor(x, all_bits_set)
 
 
 def _logical(primitive: Primitive, x1: TensorLike, x2: TensorLike) -> Tensor:
@@ -127,44 +135,55 @@ def _logical(primitive: Primitive, x1: TensorLike, x2: TensorLike) -> Tensor:
 
 
 def logical_not(x: TensorLike) -> Tensor:
-    """Where `x` is zero."""
+    """Return bools that say where `x` is zero or False."""
     return equal(x, False)
 
 
 def logical_and(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """Where both are non-zero."""
+    """Return bools that say where both `x1` and `x2` are non-zero."""
     return _logical(BITWISE_AND, x1, x2)
 
 
 def logical_or(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """Where either is non-zero."""
+    """Return bools that say where at least one of `x1` and `x2` is non-zero."""
     return _logical(BITWISE_OR, x1, x2)
 
 
 def logical_xor(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """Where just one is non-zero."""
+    """Return bools that say where exactly one of `x1` and `x2` is non-zero."""
     return _logical(BITWISE_XOR, x1, x2)
 
 
-def values_for_shape(name: str, x: Tensor, cure: str) -> np.ndarray:
-    """The values of `x`, for an op whose result's shape depends on them."""
-    host_only(f"{name}, whose shape depends on the values", cure)
+def values_for_shape(name: str, x: Tensor, remedy: str) -> np.ndarray:
+    """Return the values of `x` as an array, for an op called `name` whose result's shape depends on those values.
+
+    Neither `mg.jit` nor `mg.vmap` can handle such an op. Their error messages suggest the `remedy`.
+    """
+    host_only(f"{name}, whose shape depends on the values", remedy)
     if is_mapped(x):
-        raise ShapeError(f"mg.vmap cannot map {name}, whose shape would differ from example to example.", cure)
+        raise ShapeError(f"mg.vmap cannot map {name}, whose shape would differ from example to example.", remedy)
     return x.numpy()
 
 
-def _places(name: str, a: TensorLike) -> tuple[Tensor, ...]:
+def _nonzero(name: str, a: TensorLike) -> tuple[Tensor, ...]:
     x = as_tensor(a, bool_)
     if not x.ndim:
         raise ShapeError(f"{name} needs at least one axis, but got shape ().", "Use mg.atleast_1d.")
     mask = values_for_shape(name, x, "Keep the mask, and use mg.where(mask, x, 0).")
-    return tuple(as_tensor(places, int64, x.device) for places in mask.nonzero())
+    return tuple(as_tensor(indices, int64, x.device) for indices in mask.nonzero())
 
 
 def nonzero(a: TensorLike) -> tuple[Tensor, ...]:
-    """The indices of the values that are not zero: one vector for each axis, where PyTorch gives a matrix."""
-    return _places("nonzero", a)
+    """Return the indices of the non-zero elements, as a tuple with one vector for each axis, as in NumPy.
+
+    PyTorch returns one matrix instead. The length of the vectors depends on the values, so this function does not work
+    under `mg.jit` or `mg.vmap`.
+
+    Examples:
+        >>> mg.nonzero([[0, 7], [8, 9]])
+        (tensor([0, 1, 1]), tensor([1, 0, 1]))
+    """
+    return _nonzero("nonzero", a)
 
 
 @overload
@@ -174,20 +193,24 @@ def where(condition: TensorLike) -> tuple[Tensor, ...]: ...
 def where(
     condition: TensorLike, x: TensorLike | None = None, y: TensorLike | None = None
 ) -> Tensor | tuple[Tensor, ...]:
-    """`x` where `condition` holds and `y` elsewhere. The branch not taken gets no gradient.
+    """Return `x` where `condition` is true, and `y` elsewhere. The three shapes broadcast.
 
-    With neither, it is `nonzero(condition)`.
+    Each element's gradient goes to the branch that was taken. The other branch gets zero, even where its own slope is
+    infinite or NaN, like that of `log` at 0 in the example. Without `x` and `y`, this is `mg.nonzero(condition)`.
 
-    >>> x = mg.tensor([0.0, 2.0], requires_grad=True)
-    >>> mg.where(x > 0, mg.log(x), 3 * x).sum().backward()[x]
-    tensor([3. , 0.5])
+    Examples:
+        >>> x = mg.tensor([0.0, 2.0], requires_grad=True)
+        >>> mg.where(x > 0, mg.log(x), 3 * x).sum().backward()[x]
+        tensor([3. , 0.5])
     """
     if x is None or y is None:
         if x is not y:
             raise ValueError("where needs both x and y, or neither.")
-        return _places("where(condition)", condition)
+        return _nonzero("where(condition)", condition)
     operands = (condition, x, y)
-    # The condition has no say in the dtype, except that scalars stay doubles only if it is one too.
+    # The condition has no say in the dtype, with one exception. Weak scalars (see `operands.py`) stay in float64 only
+    # if the condition is a weak scalar too. Otherwise `np.False_` takes the condition's place, as an operand that is
+    # not weak.
     dtype = common_dtype(operands if all_scalars(operands) else (x, y, np.False_))
     device = device_of(operands)
     inputs = [as_tensor(condition, bool_, device), as_tensor(x, dtype, device), as_tensor(y, dtype, device)]

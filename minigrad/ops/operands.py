@@ -1,4 +1,22 @@
-"""Turning what users pass (tensors, arrays, lists, numbers) into tensors of the right dtype."""
+"""Turning the operands that users pass (tensors, arrays, lists, numbers) into tensors of the right dtype and device.
+
+A primitive needs inputs of one dtype, so the public ops first call `promote`, or `as_tensor` for a single operand.
+Choosing that dtype is called *promotion*. Unlike NumPy, minigrad lets the float tensors alone decide, so that a float32
+model does not slip into float64 by meeting a NumPy array:
+
+>>> (mg.ones(2) * np.ones(2, "float64")).dtype
+dtype('float32')
+>>> (mg.ones(2) * mg.ones(2, "float64")).dtype
+dtype('float64')
+
+Python numbers are *weak*: they take on the dtype of the tensor that they meet. A *weak scalar*, made by `scalar`, is a
+0-d tensor that behaves in the same way; `is_scalar` tests for it. Arithmetic among weak scalars and Python numbers
+runs in 64 bits, and gives another weak scalar:
+
+>>> rate = 1 - scalar(0.1)
+>>> rate.dtype, (rate * mg.ones(2)).dtype
+(dtype('float64'), dtype('float32'))
+"""
 
 from __future__ import annotations
 
@@ -19,32 +37,43 @@ if TYPE_CHECKING:
 
 
 class Proxy:
-    """Stands for a number or an array whose values will come later, as an argument of a jitted function does.
+    """The base class of what a function receives in place of a number or an array while `mg.jit` traces it.
 
-    Ops treat it as they would the number or array, and `tensor` stands for those values.
+    The real values differ from call to call, so they are an input of the compiled code. Ops treat a proxy as they would
+    treat the number or array. The subclasses are in `capture/`.
     """
 
-    tensor: Tensor
-    is_number: bool  # whether it is one of Python's own
-    is_index: bool = False  # whether it is an int, which Python can compute with and compare
+    tensor: Tensor  # the traced tensor that represents the values
+    is_number: bool  # whether the proxy replaces a Python number, rather than something of NumPy's
+    is_index: bool = False  # whether it replaces an int, which Python code can still compute with and compare
 
     def in_dtype(self, dtype: DType) -> Tensor:
+        """Return the values as a tensor of `dtype`."""
         return copies.astype(self.tensor, dtype)
 
     def settled(self) -> Any:
+        """Return the real value if this is the proxy of an int, and otherwise the proxy: see the function `settled`."""
         return self
 
 
 def settled(value: Any) -> Any:
-    """For an int argument, its value, which the trace then holds for. Anything else stays as it is."""
+    """Replace the proxy of an int argument by the int itself. Return any other `value` unchanged.
+
+    The trace is then valid only for calls that pass the same int.
+    """
     return value.settled() if isinstance(value, Proxy) else value
 
 
+# Anything that an op accepts as an operand.
 TensorLike: TypeAlias = "Tensor | ArrayLike | Proxy"
 
 
 def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | None = None) -> Tensor:
-    """`value` as a tensor of `dtype`. Anything but a tensor is copied, onto `device`."""
+    """Return `value` as a tensor of `dtype`, or of its own dtype if none is given.
+
+    A tensor that has the right dtype is returned as it is, and stays on its device unless it is a weak scalar.
+    Any other value is copied onto `device`.
+    """
     if isinstance(value, Tensor):
         if device is not None and is_scalar(value):
             value = copies.to(value, device)
@@ -53,6 +82,7 @@ def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | No
         dtype = dtype or as_dtype(_own_dtype(value))
         return copies.to(value.in_dtype(dtype), device or CPU)
 
+    # This is a fast path for a Python number, such as the 2 in `x * 2`. QUIET silences NumPy's warning on overflow.
     if (
         type(value) in (float, int)
         and dtype is not None
@@ -68,16 +98,20 @@ def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | No
 
     if hasattr(value, "__cuda_array_interface__"):
         return _from_gpu(value, dtype, device)
-    array = _host_array(float(value) if type(value) is int and dtype is not None and dtype.kind == "f" else value)
+    if type(value) is int and dtype is not None and dtype.kind == "f":
+        array = _host_array(float(value))  # the int may be too large for any of NumPy's integer types
+    else:
+        array = _host_array(value)
     dtype = dtype or as_dtype(_own_dtype(value, array))
     device = device or CPU
     if dtype.kind in "iu" and type(value) is int:
-        array = np.asarray(value, dtype)  # raises if it does not fit, where a cast would wrap around
+        # NumPy raises an error here if the int does not fit, whereas a cast would silently wrap around.
+        array = np.asarray(value, dtype)
     return current().constant(array, dtype, device)
 
 
 def _from_gpu(value: Any, dtype: DType | None, device: Device | None) -> Tensor:
-    """A copy of a CuPy array, or of another library's array on a GPU."""
+    """Return a tensor with a copy of a CuPy array, or of another library's array on a GPU."""
     host_only("reading another library's GPU array", "Make it a tensor outside the function, with mg.tensor.")
     array = gpu.adopt(value)
     source = wrap(array, Device(f"cuda:{array.device.id}"))
@@ -85,6 +119,7 @@ def _from_gpu(value: Any, dtype: DType | None, device: Device | None) -> Tensor:
 
 
 def _holds_tensors(value: object) -> bool:
+    """Return whether `value` is a list or a tuple that contains a tensor or a proxy, at any depth."""
     if not isinstance(value, (list, tuple)):
         return False
     types = set(map(type, value))
@@ -93,7 +128,10 @@ def _holds_tensors(value: object) -> bool:
 
 
 def refuse_masked(name: str, value: Any) -> None:
-    """`np.asarray` would drop the mask, and give whatever lies under it."""
+    """Raise an error if `value` is, or contains, a NumPy masked array with masked elements. The error calls it `name`.
+
+    `np.asarray` would drop the mask, and silently use the values that the mask hides.
+    """
     if isinstance(value, (list, tuple)):
         if not {int, float, bool, np.ndarray}.issuperset(map(type, value)):
             for part in value:
@@ -103,6 +141,7 @@ def refuse_masked(name: str, value: Any) -> None:
 
 
 def _host_array(value: Any) -> np.ndarray:
+    """Return `value` as a NumPy array of floats, integers or bools, or raise an error that says why it is not one."""
     refuse_masked("This array", value)
     try:
         array = np.asarray(value)
@@ -117,7 +156,7 @@ def _host_array(value: Any) -> np.ndarray:
 
 
 def _is_python_data(value: Any) -> bool:
-    """Whether `value` is Python numbers, which have no dtype of their own."""
+    """Return whether `value` is a Python number or a nested list of them. Such data has no dtype of its own."""
     while isinstance(value, (list, tuple)) and value:
         value = value[0]
     if isinstance(value, Proxy):
@@ -126,6 +165,10 @@ def _is_python_data(value: Any) -> bool:
 
 
 def _own_dtype(value: Any, array: np.ndarray | None = None) -> DType:
+    """Return the dtype of `value` before promotion. Python floats count as float32, and Python ints as int64.
+
+    A caller that has already converted `value` to an array can pass that `array`, to save a second conversion.
+    """
     if isinstance(value, Tensor):
         return value.dtype
     if array is None and _holds_tensors(value):
@@ -142,62 +185,83 @@ def _own_dtype(value: Any, array: np.ndarray | None = None) -> DType:
 
 
 def common_dtype(operands: Sequence[TensorLike], floating: bool = False) -> DType:
-    """The dtype in which an op on `operands` computes; with `floating`, never an integer type.
+    """Return the dtype in which an op on `operands` computes. With `floating`, it is always a float dtype.
 
-    Float tensors decide among themselves, and everything else follows them.
+    1. If there are float tensors, other than weak scalars, it is the widest of their dtypes.
+    2. Otherwise, if some operand is a float or `floating` is set, it is float32. It is float64 instead if an operand is
+       a float64 array, or if the operands are just weak scalars and Python numbers.
+    3. Integers and bools are promoted as in NumPy. Python ints and weak int64 scalars have no say, except that they
+       turn bools into int64.
     """
-    floats = [x.dtype for x in operands if _is_full_tensor(x) and x.dtype.kind == "f"]  # type: ignore[union-attr]
+    floats = [x.dtype for x in operands if _is_strong_tensor(x) and x.dtype.kind == "f"]  # type: ignore[union-attr]
     if floats:
         return float64 if float64 in floats else float32
     dtypes = [_own_dtype(x) for x in operands]
     floats = [d for d, x in zip(dtypes, operands) if d.kind == "f" and not isinstance(x, Tensor)]
     if floating or any(d.kind == "f" for d in dtypes):
         return float64 if float64 in floats or all_scalars(operands) else float32
-    sized = [d for d, x in zip(dtypes, operands) if not (type(x) is int or (d == int64 and _acts_as_number(x)))]
-    dtype = np.result_type(*sized) if sized else int64
-    return int64 if dtype.kind == "b" and len(sized) < len(dtypes) else as_dtype(dtype)
+    strong = [d for d, x in zip(dtypes, operands) if not (type(x) is int or (d == int64 and _acts_as_number(x)))]
+    dtype = np.result_type(*strong) if strong else int64
+    return int64 if dtype.kind == "b" and len(strong) < len(dtypes) else as_dtype(dtype)
 
 
 def _acts_as_number(value: object) -> bool:
+    """Return whether `value` is a weak scalar, or the proxy of a Python number."""
     return is_scalar(value) if isinstance(value, Tensor) else isinstance(value, Proxy) and value.is_number
 
 
-def _is_full_tensor(value: object) -> bool:
+def _is_strong_tensor(value: object) -> bool:
+    """Return whether `value` is an ordinary tensor, rather than a weak scalar."""
     return isinstance(value, Tensor) and not is_scalar(value)
 
 
 def all_scalars(operands: Sequence[TensorLike]) -> bool:
-    """Whether the operands are scalar tensors (see `scalar`), perhaps with Python numbers."""
+    """Return whether some operand is a weak scalar, and all the others are weak scalars or Python numbers."""
     found = False
     for x in operands:
         is_number = isinstance(x, (int, float)) or (isinstance(x, Proxy) and x.is_number)
-        if not is_number and not (found := isinstance(x, Tensor) and is_scalar(x)):
+        if is_number:
+            continue
+        if not (isinstance(x, Tensor) and is_scalar(x)):
             return False
+        found = True
     return found
 
 
 def device_of(operands: Sequence[TensorLike]) -> Device:
-    """Where an op runs. Scalars follow other tensors, and among themselves go to a GPU, never from one."""
-    found = [x for x in operands if isinstance(x, Tensor)]
-    return min(found, key=lambda x: (is_scalar(x), is_scalar(x) and x.device.kind == "cpu")).device if found else CPU
+    """Return the device on which an op on `operands` runs.
+
+    It is the device of the first ordinary tensor. Failing that, it is the device of a weak scalar, with a GPU preferred
+    to the CPU so that no scalar has to be fetched from a GPU. If no operand is a tensor, it is the CPU.
+    """
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    if not tensors:
+        return CPU
+    return min(tensors, key=lambda x: (is_scalar(x), is_scalar(x) and x.device.kind == "cpu")).device
 
 
 def promote(*operands: TensorLike, floating: bool = False) -> Sequence[Tensor]:
-    """The operands as tensors of one dtype."""
+    """Return the operands as tensors of their `common_dtype`. With `floating`, integers and bools become floats."""
     first: Any = operands[0]
     last: Any = operands[-1]
     if len(operands) <= 2:  # the usual cases come first, for speed
-        if _decides(first, last):
+        if _decides_dtype(first, last):
             return (first,) if len(operands) == 1 else (first, as_tensor(last, first.dtype, first.device))
-        if _decides(last, first):
+        if _decides_dtype(last, first):
             return as_tensor(first, last.dtype, last.device), last
     dtype, device = common_dtype(operands, floating), device_of(operands)
     return [as_tensor(x, dtype, device) for x in operands]
 
 
-def _decides(x: Any, other: Any) -> bool:
-    """Whether `x` is a float tensor whose dtype and device `other` takes."""
-    if not isinstance(x, Tensor) or (dtype := x.dtype).kind != "f":
+def _decides_dtype(x: Any, other: Any) -> bool:
+    """Return whether `x` is a float tensor whose dtype and device `other` simply takes on.
+
+    This is a quick test for the usual cases of `common_dtype` and `device_of`. It may say no where they would agree.
+    """
+    if not isinstance(x, Tensor):
+        return False
+    dtype = x.dtype
+    if dtype.kind != "f":
         return False
     if not isinstance(other, Tensor):
         return not is_scalar(x) or (dtype is float64 and type(other) in (int, float))
@@ -207,9 +271,9 @@ def _decides(x: Any, other: Any) -> bool:
 
 
 def scalar(value: TensorLike, dtype: DType = float64) -> Tensor:
-    """A 0-d tensor that acts like a Python number: 64 bits wide until it meets an ordinary tensor.
+    """Return a weak scalar: a 0-d tensor that, like a Python number, is 64 bits wide until it meets an ordinary tensor.
 
-    Learning rates and step counts are such scalars, so `1 - beta ** step` is computed in doubles
-    and still does not turn a float32 parameter into float64.
+    Learning rates and step counts are weak scalars, so `1 - beta ** step` is computed in float64 and still does not
+    turn a float32 parameter into float64.
     """
     return set_scalar(copies.copy(as_tensor(value, dtype)), True)

@@ -1,4 +1,8 @@
-"""Putting elements in another order: flipped, rolled or sorted."""
+"""Putting elements in another order: flipped, rolled or sorted.
+
+The only primitive here is ARGSORT, which finds indices and has no derivative. `sort` and `top_k` read the values at
+those indices, so each gradient goes back to the element that its value came from.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,7 @@ ARGSORT = define("argsort", families.SORT, _argsort, axes=("axis",))
 
 @takes_axis
 def flip(m: TensorLike, axis: Axes = None) -> Tensor:
-    """The elements in reverse order along `axis`, or along every axis."""
+    """Return a view of `m` with the elements in reverse order along `axis`. By default every axis is reversed."""
     x = as_tensor(m)
     axes = some_axes("flip", axis, x.shape)
     return x[tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]
@@ -36,7 +40,15 @@ def flip(m: TensorLike, axis: Axes = None) -> Tensor:
 
 @takes_axis
 def roll(a: TensorLike, shift: ShapeLike, axis: Axes = None) -> Tensor:
-    """Shift along `axis`, bringing what falls off the end round to the start."""
+    """Return `a` with its elements moved `shift` places along `axis`. Those that fall off the end return at the start.
+
+    `shift` and `axis` may be tuples, to roll several axes. With no axis, the elements move through the flattened
+    tensor.
+
+    Examples:
+        >>> mg.roll([1, 2, 3, 4], 1)
+        tensor([4, 1, 2, 3])
+    """
     x = as_tensor(a)
     if axis is None:
         return roll(ravel(x), shift, 0).reshape(x.shape)
@@ -51,31 +63,53 @@ def roll(a: TensorLike, shift: ShapeLike, axis: Axes = None) -> Tensor:
 
 @takes_axis
 def argsort(a: TensorLike, axis: int | None = -1, *, descending: bool = False, stable: bool | None = True) -> Tensor:
-    """The positions that would sort `a`. Equal values keep their order, whatever `stable` says."""
+    """Return the indices that would sort `a` along `axis`. With `axis=None`, the tensor is flattened first.
+
+    NaN counts as the largest value. The sort is always stable, whatever `stable` says: equal values keep their order.
+
+    Examples:
+        >>> mg.argsort([30, 10, 20])
+        tensor([1, 2, 0])
+    """
     a = ravel(a) if axis is None else as_tensor(a)
     axis = one_axis("argsort", axis or 0, a.shape)
     if descending:
+        # Reversing the ascending order would also reverse equal values. Flipping the input first cancels that out.
         return a.shape[axis] - 1 - flip(apply(ARGSORT, flip(a, axis), axis=axis), axis)
     return apply(ARGSORT, a, axis=axis)
 
 
 @takes_axis
 def sort(a: TensorLike, axis: int | None = -1, *, descending: bool = False, stable: bool | None = True) -> Tensor:
-    """The values in rising order, or with `descending` in falling order. NaN counts as the largest."""
+    """Return the values of `a` sorted along `axis`, in ascending order unless `descending` is set.
+
+    NaN counts as the largest value. Each value's gradient goes back to the element that the value came from, and equal
+    values keep their order, whatever `stable` says. With `axis=None`, the tensor is flattened first.
+    """
     return take_along_axis(a, argsort(a, axis, descending=descending), axis)
 
 
 class TopK(NamedTuple):
+    """The result of `mg.top_k`: the largest `values`, and their `indices` along the axis."""
+
     values: Tensor
     indices: Tensor
 
 
 @takes_axis
 def top_k(a: TensorLike, k: int, axis: int = -1) -> TopK:
-    """The `k` largest values along `axis`, largest first, and their positions. Of equal ones, the first wins."""
+    """Return the `k` largest values along `axis`, largest first, and their indices, as a pair `(values, indices)`.
+
+    Among equal values the earliest is chosen first, and only the chosen elements get a gradient.
+
+    Examples:
+        >>> mg.top_k([1, 9, 5], 2)
+        TopK(values=tensor([9, 5]), indices=tensor([1, 2]))
+    """
     x = as_tensor(a)
     axis = one_axis("top_k", axis, x.shape)
     if not 0 <= operator.index(k) <= x.shape[axis]:
         raise ShapeError(f"top_k cannot take {k} values from axis {axis} of shape {x.shape}.")
+    # These are the first `k` indices of a descending `argsort`: see there for why the input is flipped.
     order = x.shape[axis] - 1 - flip(argsort(flip(x, axis), axis), axis)[along(axis, slice(k))]
     return TopK(take_along_axis(x, order, axis), order)

@@ -1,4 +1,8 @@
-"""Products of vectors and matrices."""
+"""Products of vectors and matrices: `matmul`, `dot`, `tensordot`, `outer`, `vecdot`, `cross` and `kron`.
+
+These functions check the shapes, and rearrange their operands for the primitives in `basics.py`, which supply the
+derivatives.
+"""
 
 from __future__ import annotations
 
@@ -24,14 +28,17 @@ __all__ = ["cross", "dot", "kron", "matmul", "outer", "tensordot", "vecdot"]
 
 
 def _outer(a: Tensor, b: Tensor) -> Tensor:
+    """Return the outer product of two vectors, or the ordinary product if either operand is a single number."""
     return (apply(RESHAPE, a, shape=(*a.shape, 1)) if a.ndim and b.ndim else a) * b
 
 
-# A product with a vector as one node rather than three or four, in eager mode. No interpreter meets it.
+# `a @ b` where one operand is a vector, and the other is a vector or a matrix. It is one node on the tape, where
+# reshaping for MATMUL would take three or four. Only eager mode uses it, so `mg.jit` and `mg.vmap` never see it.
 WITH_A_VECTOR = replace(
     MATMUL,
     family=families.OPAQUE,
-    forward=lambda xp, a, b: a @ b,  # `dot` takes one element for a scale, and makes 0 of 0 times NaN
+    # NumPy's `dot` will not do: it treats a vector of one element as a scale factor, and then 0 times NaN gives 0.
+    forward=lambda xp, a, b: a @ b,
     vjp=each(
         lambda g, out, a, b: _outer(g, b) if b.ndim == 1 else b @ g,
         lambda g, out, a, b: _outer(a, g) if a.ndim == 1 else g @ a,
@@ -40,10 +47,20 @@ WITH_A_VECTOR = replace(
 
 
 def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1 @ x2`. Leading axes broadcast; a 1-D operand is a row on the left and a column on the right.
+    """Return the matrix product `x1 @ x2`.
 
-    >>> (mg.ones((5, 2, 3)) @ mg.ones(3)).shape
-    (5, 2)
+    The last two axes of each operand hold the matrices, and any axes before them broadcast. A vector counts as a row on
+    the left and as a column on the right, and that extra axis is left out of the result.
+
+    For matrices $A$ and $B$, if $G$ is the gradient of $AB$, then $A$ gets the gradient $G B^T$ and $B$ gets $A^T G$.
+
+    Shapes:
+        - Inputs: `(..., n, k)` and `(..., k, m)`.
+        - Output: `(..., n, m)`.
+
+    Examples:
+        >>> (mg.ones((5, 2, 3)) @ mg.ones(3)).shape
+        (5, 2)
     """
     a: Any
     b: Any
@@ -51,22 +68,26 @@ def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
     left, right = a.shape, b.shape
     if not left or not right:
         raise ShapeError(f"matmul got shapes {left} and {right}.", "To scale by a number, use *.")
-    if left[-1] != (depth := right[-2 if len(right) > 1 else 0]):
+    depth = right[-2] if len(right) > 1 else right[0]
+    if left[-1] != depth:
         raise ShapeError(
             f"matmul got shapes {left} and {right}, whose inner sizes {left[-1]} and {depth} differ.",
             "Does one of them need .mT?",
         )
     if len(left) == 2 == len(right):
         return apply(MATMUL, a, b)
-    is_plain = mode.interpreter is None and mode.use_kernels and a.device.kind == "cpu"
-    if len(left) + len(right) < 4 and depth <= sums.SHORT_PRODUCT and is_plain:
+    is_eager_on_cpu = mode.interpreter is None and mode.use_kernels and a.device.kind == "cpu"
+    # A product over a long inner axis goes to MATMUL instead, which takes care to limit rounding.
+    if len(left) + len(right) < 4 and depth <= sums.SHORT_PRODUCT and is_eager_on_cpu:
         return apply(WITH_A_VECTOR, a, b)
     if a.ndim == 1 or b.ndim == 1:
+        # Make the vector a matrix, multiply, and then reshape the result to drop the added axis.
         shape = (*a.shape[:-1], *b.shape[:-2], *b.shape[1:][-1:])
         a = apply(RESHAPE, a, shape=(1, *a.shape)) if a.ndim == 1 else a
         b = apply(RESHAPE, b, shape=(*b.shape, 1)) if b.ndim == 1 else b
         return apply(RESHAPE, apply(MATMUL, a, b) if a.ndim == b.ndim else matmul(a, b), shape=shape)
-    if a.ndim > 2 and b.ndim == 2:  # one tall product is faster, and so is its gradient for b
+    # Multiplying all the rows of the batch as one tall matrix is faster, and so is the gradient for `b`.
+    if a.ndim > 2 and b.ndim == 2:
         rows = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
         return reshape(apply(MATMUL, rows, b), (*a.shape[:-1], b.shape[1]))
     if b.ndim > 2:
@@ -75,7 +96,18 @@ def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
 
 
 def tensordot(a: TensorLike, b: TensorLike, axes: int | Sequence[ShapeLike] = 2) -> Tensor:
-    """Sum products over the last `axes` axes of `a` and the first of `b`, or over two lists of axes."""
+    """Multiply `a` and `b`, and sum over pairs of their axes. The result has the other axes of `a`, and then of `b`.
+
+    Args:
+        a: The first tensor.
+        b: The second tensor.
+        axes: Either a number n, to pair the last n axes of `a` with the first n of `b`, or two lists of axes, one for
+            `a` and one for `b`.
+
+    Examples:
+        >>> mg.tensordot(mg.ones((2, 3, 4)), mg.ones((3, 4, 5))).shape
+        (2, 5)
+    """
     a, b = promote(a, b)
     if isinstance(axes, (int, np.integer)):
         if not 0 <= axes <= min(a.ndim, b.ndim):
@@ -86,12 +118,18 @@ def tensordot(a: TensorLike, b: TensorLike, axes: int | Sequence[ShapeLike] = 2)
     if summed != [b.shape[i] for i in right]:
         raise ShapeError(f"tensordot cannot pair axes {left} of shape {a.shape} with axes {right} of shape {b.shape}.")
     a, b = moveaxis(a, left, range(-len(left), 0)), moveaxis(b, right, range(len(right)))
-    rows, depth, columns = a.shape[: a.ndim - len(left)], math.prod(summed), b.shape[len(right) :]
+    rows = a.shape[: a.ndim - len(left)]
+    depth = math.prod(summed)
+    columns = b.shape[len(right) :]
     return reshape(reshape(a, (math.prod(rows), depth)) @ reshape(b, (depth, math.prod(columns))), rows + columns)
 
 
 def dot(a: TensorLike, b: TensorLike) -> Tensor:
-    """Sum products over the last axis of `a` and the last but one of `b`, or its only one."""
+    """Return the dot product of two vectors, or the matrix product of two matrices.
+
+    In general, as in NumPy, it sums over the last axis of `a` and the last but one of `b`, or the only axis of a vector
+    `b`. If either operand is a single number, the result is `a * b`.
+    """
     a, b = promote(a, b)
     if not a.ndim or not b.ndim:
         return a * b
@@ -101,15 +139,16 @@ def dot(a: TensorLike, b: TensorLike) -> Tensor:
 
 
 def outer(a: TensorLike, b: TensorLike) -> Tensor:
-    """Each element of `a` times each of `b`, as a matrix."""
+    """Return the matrix whose element `[i, j]` is `a[i] * b[j]`. The operands are flattened first."""
     a, b = promote(a, b)
     return a.ravel()[:, None] * b.ravel()
 
 
 def _vectors(name: str, x1: TensorLike, x2: TensorLike, axis1: int, axis2: int) -> tuple[Tensor, Tensor]:
-    """Both operands with their vectors along the last axis. The other axes are known to broadcast."""
+    """Return both operands with their vectors moved to the last axis, after checking that their shapes fit together."""
     x1, x2 = promote(x1, x2)
-    a, b = moveaxis(x1, one_axis(name, axis1, x1.shape), -1), moveaxis(x2, one_axis(name, axis2, x2.shape), -1)
+    a = moveaxis(x1, one_axis(name, axis1, x1.shape), -1)
+    b = moveaxis(x2, one_axis(name, axis2, x2.shape), -1)
     if a.shape[-1] != b.shape[-1]:
         raise ShapeError(
             f"{name} got shapes {x1.shape} and {x2.shape}, whose vectors have {a.shape[-1]} and {b.shape[-1]} elements."
@@ -120,7 +159,7 @@ def _vectors(name: str, x1: TensorLike, x2: TensorLike, axis1: int, axis2: int) 
 
 @takes_axis
 def vecdot(x1: TensorLike, x2: TensorLike, *, axis: int = -1) -> Tensor:
-    """The dot products of the vectors along `axis`. The other axes broadcast."""
+    """Return the dot products of the vectors that lie along `axis`. The other axes broadcast."""
     a, b = _vectors("vecdot", x1, x2, axis, axis)
     return (a * b).sum(-1, a.dtype)
 
@@ -129,7 +168,15 @@ def vecdot(x1: TensorLike, x2: TensorLike, *, axis: int = -1) -> Tensor:
 def cross(
     a: TensorLike, b: TensorLike, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
 ) -> Tensor:
-    """The cross products of vectors of 3 elements. `axis` says where they lie in `a`, `b` and the result alike."""
+    """Return the cross products of vectors that have 3 elements. The other axes broadcast.
+
+    `axisa`, `axisb` and `axisc` say along which axis the vectors lie in `a`, in `b` and in the result. `axis` sets all
+    three at once.
+
+    Examples:
+        >>> mg.cross([1, 0, 0], [0, 1, 0])
+        tensor([0, 0, 1])
+    """
     if axis is not None:
         axisa = axisb = axisc = axis
     u, v = _vectors("cross", a, b, axisa, axisb)
@@ -143,8 +190,16 @@ def cross(
 
 
 def kron(a: TensorLike, b: TensorLike) -> Tensor:
-    """The Kronecker product: a copy of `b` for each element of `a`, scaled by it."""
+    """Return the Kronecker product, in which each element of `a` is replaced by a block: that element times `b`.
+
+    Examples:
+        >>> mg.kron([1, 10], [1, 2, 3])
+        tensor([ 1,  2,  3, 10, 20, 30])
+    """
     a, b = promote(a, b)
-    pairs = list(zip((1,) * (b.ndim - a.ndim) + a.shape, (1,) * (a.ndim - b.ndim) + b.shape))
-    blocks = reshape(a, [n for m, _ in pairs for n in (m, 1)]) * reshape(b, [m for _, n in pairs for m in (1, n)])
-    return reshape(blocks, [m * n for m, n in pairs])
+    a_shape = (1,) * (b.ndim - a.ndim) + a.shape
+    b_shape = (1,) * (a.ndim - b.ndim) + b.shape
+    # Interleave the axes. For matrices, (m, 1, n, 1) times (1, p, 1, q) is (m, p, n, q), which becomes (m * p, n * q).
+    a_spread = reshape(a, [n for size in a_shape for n in (size, 1)])
+    b_spread = reshape(b, [n for size in b_shape for n in (1, size)])
+    return reshape(a_spread * b_spread, [m * n for m, n in zip(a_shape, b_shape)])

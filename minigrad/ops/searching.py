@@ -1,4 +1,7 @@
-"""Finding values among others, and counting them."""
+"""Finding values among other values (`searchsorted`, `isin`), and counting them (`count_nonzero`, `bincount`).
+
+These are written in tensor ops, rather than as calls to NumPy, so that they work under `mg.jit` and `mg.vmap`.
+"""
 
 from __future__ import annotations
 
@@ -20,55 +23,90 @@ from minigrad.ops.views import broadcast_to
 
 __all__ = ["bincount", "count_nonzero", "isin", "searchsorted"]
 
+# Up to this many test elements, `isin` compares every pair. With more, it sorts them and does a binary search.
+_MOST_TO_COMPARE = 16
+
 
 def searchsorted(a: TensorLike, v: TensorLike, side: str = "left", sorter: TensorLike | None = None) -> Tensor:
-    """Where each of `v` would go in the rising vector `a`: before its equals, or with `side="right"` after them."""
+    """Return, for each value in `v`, the index at which it could be inserted into the sorted vector `a`.
+
+    Args:
+        a: A vector in ascending order, with any NaN at the end.
+        v: The values to look up, in any shape.
+        side: Whether a value goes before the elements that equal it ("left") or after them ("right").
+        sorter: If `a` is not sorted, the indices that would sort it, as from `mg.argsort`.
+
+    Examples:
+        >>> mg.searchsorted([10, 20, 30], [20, 25])
+        tensor([1, 2])
+    """
     if side not in ("left", "right"):
         raise ValueError(f"searchsorted's side is 'left' or 'right', not {side!r}.")
     table, values = comparable(a, v)
     if table.ndim != 1:
         raise ShapeError(f"searchsorted looks in a vector, but got shape {table.shape}.", "For a batch, use mg.vmap.")
     if sorter is not None:
-        if (order := as_tensor(sorter, device=table.device)).shape != table.shape:
+        order = as_tensor(sorter, device=table.device)
+        if order.shape != table.shape:
             raise ShapeError(f"searchsorted got a sorter of shape {order.shape} for shape {table.shape}.")
         table = table[order]
 
-    def precedes(places: Tensor) -> Tensor:  # NaN sorts last
+    def precedes(places: Tensor) -> Tensor:
+        """Return whether the table's element at each place belongs before the matching value. NaN sorts last."""
         found = apply(GATHER, table, places)
-        return (found <= values) | isnan(values) if side == "right" else ~((found >= values) | isnan(found))
+        if side == "right":
+            return (found <= values) | isnan(values)
+        return ~((found >= values) | isnan(found))
 
-    # A binary search for all the values at once. Each answer lies between `low` and `low + span`.
-    low, span = broadcast_to(as_tensor(0, int64, table.device), values.shape).copy(), len(table)
+    # This is a binary search for all the values at once. Each answer lies from `low` to `low + span`. The span is the
+    # same for every value, so the number of rounds does not depend on the data.
+    low = broadcast_to(as_tensor(0, int64, table.device), values.shape).copy()
+    span = len(table)
     while span:
         half = span - span // 2
-        low, span = where(precedes(low + (half - 1)), low + max(span - half, 1), low), half if span > 1 else 0
+        low = where(precedes(low + (half - 1)), low + max(span - half, 1), low)
+        span = half if span > 1 else 0
     return low
 
 
 def isin(element: TensorLike, test_elements: TensorLike, *, invert: bool = False) -> Tensor:
-    """Where `element` equals one of `test_elements`, or with `invert` none."""
+    """Return bools, in the shape of `element`, that say which of its values occur in `test_elements`.
+
+    With `invert`, they say which values do not occur.
+
+    Examples:
+        >>> mg.isin([1, 2, 3], [3, 1])
+        tensor([ True, False,  True])
+    """
     values, table = comparable(element, test_elements)
-    if table.size <= 16:
+    if table.size <= _MOST_TO_COMPARE:
         found = (values[..., None] == table.ravel()).any(-1)
     else:
         table = sort(table, None)
+        # Leaving the last element out of the search keeps every index in range.
         found = table[searchsorted(table[:-1], values)] == values
     return ~found if invert else found
 
 
 @takes_axis
 def count_nonzero(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """How many values are not zero."""
+    """Return the number of non-zero elements, along `axis` or in the whole tensor."""
     return as_tensor(a, bool_).sum(axis, keepdims=keepdims)
 
 
 def bincount(x: TensorLike, weights: TensorLike | None = None, minlength: int = 0) -> Tensor:
-    """How often 0, 1, 2 and so on occur in `x`, or the sum of each one's `weights`.
+    """Return a vector whose element `i` counts how often `i` occurs in `x`.
 
-    Under `mg.jit` and `mg.vmap` the length must be known: give a `minlength` that exceeds every value, or it raises.
+    Args:
+        x: A vector of integers that are not negative.
+        weights: A weight for each element of `x`. The result then holds sums of weights rather than counts, and is
+            differentiable in the weights.
+        minlength: The least length of the result, which is otherwise `max(x) + 1`. Under `mg.jit` and `mg.vmap` the
+            length must be known in advance, so `minlength` must then exceed every value, or an error is raised.
 
-    >>> mg.bincount([0, 2, 2], minlength=4)
-    tensor([1, 0, 2, 0])
+    Examples:
+        >>> mg.bincount([0, 2, 2], minlength=4)
+        tensor([1, 0, 2, 0])
     """
     labels, terms = on_one_device(x, 1 if weights is None else weights)
     if labels.dtype.kind == "f" and labels.size:
@@ -76,13 +114,16 @@ def bincount(x: TensorLike, weights: TensorLike | None = None, minlength: int = 
     if labels.ndim != 1 or (weights is not None and terms.shape != labels.shape):
         got = f"shape {labels.shape}" if weights is None else f"shapes {labels.shape} and {terms.shape}"
         raise ShapeError(f"bincount needs a vector, and perhaps a weight for each element, but got {got}.")
-    if (length := operator.index(minlength)) < 0:
+    length = operator.index(minlength)
+    if length < 0:
         raise ValueError(f"bincount's minlength cannot be negative, but is {length}.")
+    # Lengthen the result to fit the largest label. Under `mg.jit` and `mg.vmap` a tensor's labels cannot be read, so
+    # there `minlength` is trusted if it was given, and the labels are checked against it below.
     if not isinstance(x, (Tensor, Proxy)):
         length = max(length, int(np.max(np.asarray(x), initial=0)) + 1 if labels.size else 0)
     elif labels.size and not (length and (is_mapped(labels) or not current().values_known)):
-        cure = "Give it a minlength that exceeds every value."
-        length = max(length, int(values_for_shape("bincount", labels.max(), cure)) + 1)
+        remedy = "Give it a minlength that exceeds every value."
+        length = max(length, int(values_for_shape("bincount", labels.max(), remedy)) + 1)
 
     def outside(label: int) -> Exception:
         if label < 0:

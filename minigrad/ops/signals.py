@@ -1,4 +1,7 @@
-"""Functions that are known by their samples: differences, integrals, interpolation and convolution."""
+"""Ops on a function that is known only by its samples: differences, integrals, interpolation and convolution.
+
+They are all written in other tensor ops, which supply their derivatives.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +24,29 @@ from minigrad.ops.views import broadcast_to, moveaxis
 
 __all__ = ["convolve", "diff", "interp", "trapezoid"]
 
-PRODUCTS_AT_ONCE = 1 << 22  # `convolve` takes a long kernel in parts, so as to hold no more than this
+# `convolve` works through a long filter in parts, so that it holds no more than about this many products at once.
+PRODUCTS_AT_ONCE = 1 << 22
+# `interp` refuses a shorter period than this, which is just above the smallest normal float32.
+_SHORTEST_PERIOD = 1e-37
 
 
 @takes_axis
 def diff(
     a: TensorLike, n: int = 1, axis: int = -1, prepend: TensorLike | None = None, append: TensorLike | None = None
 ) -> Tensor:
-    """Each element less the one before it, `n` times over. `prepend` and `append` are first joined on."""
+    """Return the differences between neighbours along `axis`: `a[i + 1] - a[i]`. For bools, whether they differ.
+
+    Args:
+        a: The values.
+        n: How many times to take differences. Each time, the axis gets shorter by one.
+        axis: The axis along which the neighbours lie.
+        prepend: A number or a tensor to join on before `a`, ahead of taking the differences.
+        append: A number or a tensor to join on after `a`.
+
+    Examples:
+        >>> mg.diff([1, 4, 9])
+        tensor([3, 5])
+    """
     if operator.index(n) < 0:
         raise ValueError(f"diff cannot take {n} differences.")
     x = as_tensor(a)
@@ -45,26 +63,42 @@ def diff(
 
 @takes_axis
 def trapezoid(y: TensorLike, x: TensorLike | None = None, dx: TensorLike = 1.0, axis: int = -1) -> Tensor:
-    """The integral of `y` by the trapezoidal rule, for samples at the places `x`, or else `dx` apart."""
+    """Return the integral of the samples `y` along `axis`, by the trapezoidal rule.
+
+    Args:
+        y: The values of the function.
+        x: The points at which the function was sampled: a vector, or a tensor that broadcasts against `y`.
+        dx: The distance between samples, which is used if `x` is not given.
+        axis: The axis along which the samples lie.
+
+    Examples:
+        >>> mg.trapezoid([0.0, 1.0, 2.0])
+        tensor(2.)
+    """
     heights, widths = promote(y, dx if x is None else x, floating=True)
     problem = f"trapezoid of shapes {heights.shape} and {widths.shape}"
-    last = one_axis("trapezoid", axis, heights.shape) - heights.ndim
+    # The axis is counted from the end, as a negative number, so that it is the same axis in shapes that broadcast.
+    from_end = one_axis("trapezoid", axis, heights.shape) - heights.ndim
     if x is not None:
-        widths = widths.reshape(widths.size, *[1] * (-1 - last)) if widths.ndim == 1 else widths
-        if widths.ndim < -last or widths.shape[last] != heights.shape[last]:
+        widths = widths.reshape(widths.size, *[1] * (-1 - from_end)) if widths.ndim == 1 else widths
+        if widths.ndim < -from_end or widths.shape[from_end] != heights.shape[from_end]:
             raise ShapeError(f"{problem} needs one place for each sample along axis {axis}.")
-        widths = diff(widths, axis=last)
-    heights = moveaxis(heights, last, 0)
-    sums = moveaxis(heights[1:] + heights[:-1], 0, last)
+        widths = diff(widths, axis=from_end)
+    heights = moveaxis(heights, from_end, 0)
+    sums = moveaxis(heights[1:] + heights[:-1], 0, from_end)
     broadcast_shapes(problem, sums.shape, widths.shape)
-    return (widths * sums).sum(last) / 2
+    return (widths * sums).sum(from_end) / 2
 
 
-def between(low: Tensor, high: Tensor, share: Tensor) -> Tensor:
-    """The point at `share` of the way from `low` to `high`. It is exact at both ends, and if they are equal."""
+def between(low: Tensor, high: Tensor, fraction: Tensor) -> Tensor:
+    """Return the point that is `fraction` of the way from `low` to `high`.
+
+    Measuring from the nearer end makes the result exact at both ends, and when the ends are equal. If the gap between
+    the ends is not finite, their weighted sum is used instead.
+    """
     gap = high - low
-    from_nearer_end = where(share < 0.5, low + share * gap, high - (1 - share) * gap)
-    return where(isfinite(gap), from_nearer_end, chain(1 - share, low) + chain(share, high))
+    from_nearer_end = where(fraction < 0.5, low + fraction * gap, high - (1 - fraction) * gap)
+    return where(isfinite(gap), from_nearer_end, chain(1 - fraction, low) + chain(fraction, high))
 
 
 def interp(
@@ -75,28 +109,43 @@ def interp(
     right: TensorLike | None = None,
     period: float | None = None,
 ) -> Tensor:
-    """At `x`, the straight lines through the points `(xp, fp)`. It is differentiable in all three.
+    """Return the values at `x` of the function that joins the points `(xp, fp)` by straight lines.
 
-    `xp` must not fall. Outside it the result is `left` or `right`, by default the nearest of `fp`. With a `period`,
-    the places lie on a circle, in any order.
+    The result is differentiable in `x`, `xp` and `fp`. Exactly at one of the points, the slope for `x` is that of the
+    line to the right, or for the last point that of the line to the left.
 
-    >>> mg.interp([0.5, 3.0], [0.0, 1.0], [10.0, 20.0])
-    tensor([15., 20.])
+    Args:
+        x: Where to evaluate the function, in any shape.
+        xp: The x coordinates of the points, in ascending order.
+        fp: The y coordinates of the points.
+        left: The result for `x` below all of `xp`. By default it is the first of `fp`.
+        right: The result for `x` above all of `xp`. By default it is the last of `fp`.
+        period: If given, the function repeats with this period, as a function of an angle does. `xp` may then be in any
+            order, and `left` and `right` are ignored.
+
+    Examples:
+        >>> mg.interp([0.5, 3.0], [0.0, 1.0], [10.0, 20.0])
+        tensor([15., 20.])
     """
     at, places, values = promote(x, xp, fp, floating=True)
     if places.ndim != 1 or places.shape != values.shape or not places.size:
         raise ShapeError(f"interp needs xp and fp of one shape (n,) with n > 0, not {places.shape} and {values.shape}.")
     if period is not None:
-        length = check_range(as_tensor(period, at.dtype, at.device).abs(), 1e-37, math.inf, _no_period)
-        at, order = at % length, argsort(places := places % length)
-        places, values, left, right = places[order], values[order], None, None
+        length = as_tensor(period, at.dtype, at.device).abs()
+        length = check_range(length, _SHORTEST_PERIOD, math.inf, _period_error)
+        # Bring everything into one period, and then repeat the nearest point beyond each end of it.
+        at = at % length
+        places = places % length
+        order = argsort(places)
+        places, values = places[order], values[order]
+        left = right = None
         places = concatenate([places[-1:] - length, places, places[:1] + length])
         values = concatenate([values[-1:], values, values[:1]])
-    check_range((places[1:] < places[:-1]).sum(), 0, 0, _falling)
+    check_range((places[1:] < places[:-1]).sum(), 0, 0, _unsorted_error)
     if len(places) == 1:
         inside = broadcast_to(values[0], at.shape)
     else:
-        start = searchsorted(places[1:-1], at, "right")
+        start = searchsorted(places[1:-1], at, "right")  # the point at which each value's line starts
         low, high = places[start], places[start + 1]
         inside = between(values[start], values[start + 1], where(low == high, 1, (at - low) / (high - low)))
         inside = where(isnan(at), math.nan, inside)
@@ -104,37 +153,57 @@ def interp(
     return where(at > places[-1], values[-1] if right is None else right, inside)
 
 
-def _no_period(period: float) -> Exception:
+def _period_error(period: float) -> Exception:
     return ValueError(f"interp cannot have a period of {period}.")
 
 
-def _falling(count: int) -> Exception:
+def _unsorted_error(count: int) -> Exception:
     return ValueError(f"interp needs xp in rising order, but it falls at {count} of its steps. Sort xp and fp by xp.")
 
 
 def convolve(a: TensorLike, v: TensorLike, mode: str = "full") -> Tensor:
-    """The convolution of two vectors: wherever they overlap, as long as the longer ("same"), or only "valid" places.
+    r"""Return the convolution of two vectors, whose element $n$ is $\sum_m a_m v_{n - m}$.
 
-    >>> mg.convolve([1, 2, 3], [1, 10])
-    tensor([ 1, 12, 23, 30])
+    For batches and channels, as in a neural network, use `F.conv1d`.
+
+    Args:
+        a: The first vector.
+        v: The second vector.
+        mode: Which elements to return. "full" gives one for every shift at which the vectors overlap, and "valid" only
+            those at which the shorter lies wholly within the longer. "same" gives the middle of the full result, as
+            long as the longer vector.
+
+    Examples:
+        >>> mg.convolve([1, 2, 3], [1, 10])
+        tensor([ 1, 12, 23, 30])
     """
     if mode not in ("full", "same", "valid"):
         raise ValueError(f"convolve's mode is 'full', 'same' or 'valid', not {mode!r}.")
-    kernel, signal = vectors = atleast_1d(*promote(a, v))
-    if any(x.ndim != 1 or not x.size for x in vectors):
-        problem = f"convolve needs two vectors that are not empty, but got shapes {kernel.shape} and {signal.shape}."
+    first, second = atleast_1d(*promote(a, v))
+    if any(x.ndim != 1 or not x.size for x in (first, second)):
+        problem = f"convolve needs two vectors that are not empty, but got shapes {first.shape} and {second.shape}."
         raise ShapeError(problem, "For batches and channels, use F.conv1d.")
-    kernel, signal = sorted(vectors, key=len)
-    taps, length = len(kernel), len(signal)
-    step = max(PRODUCTS_AT_ONCE // (length + taps), 1)
-    total = _overlaps(signal, kernel[:step], 0, taps)
-    for start in range(step, taps, step):
-        total = total + _overlaps(signal, kernel[start : start + step], start, taps)
+    # Convolution is symmetric, so the shorter vector can serve as the filter. Its elements are called taps.
+    weights, signal = sorted((first, second), key=len)
+    taps, length = len(weights), len(signal)
+    taps_at_once = max(PRODUCTS_AT_ONCE // (length + taps), 1)
+    total = _convolve_part(signal, weights[:taps_at_once], 0, taps)
+    for start in range(taps_at_once, taps, taps_at_once):
+        total = total + _convolve_part(signal, weights[start : start + taps_at_once], start, taps)
     skipped = {"full": 0, "same": (taps - 1) // 2, "valid": taps - 1}[mode]
-    return total[skipped : skipped + length if mode == "same" else len(total) - skipped]
+    end = skipped + length if mode == "same" else len(total) - skipped
+    return total[skipped:end]
 
 
-def _overlaps(signal: Tensor, part: Tensor, start: int, taps: int) -> Tensor:
-    """What one part of a kernel adds. Read as rows that are one shorter, each row starts one place later."""
-    rows, width = pad(part[:, None] * signal, [(0, 0), (start, taps - start)]), len(signal) + taps - 1
+def _convolve_part(signal: Tensor, part: Tensor, start: int, taps: int) -> Tensor:
+    """Return what `part` adds to the full convolution. `part` begins at index `start` of a filter of length `taps`.
+
+    Row i is `part[i] * signal`, padded with zeros, and has to be shifted i places to the right before the rows are
+    summed. Reading the same elements back as rows that are one shorter does exactly that:
+
+        a b 0 0    becomes    a b 0
+        c d 0 0               0 c d
+    """
+    rows = pad(part[:, None] * signal, [(0, 0), (start, taps - start)])
+    width = len(signal) + taps - 1
     return rows.ravel()[: len(part) * width].reshape(len(part), width).sum(0, signal.dtype)

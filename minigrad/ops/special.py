@@ -1,4 +1,9 @@
-"""The special functions of statistics, which NumPy lacks."""
+"""The special functions of statistics, which NumPy lacks: the error function, the gamma function and their relatives.
+
+The first half of the file computes them on arrays, in the array module `xp`. If that is CuPy it mostly has them
+already, and if it is NumPy they are approximated here. The second half defines the ops with `unary` (see
+`elementwise.py`), from a name, a docstring, a C expression and a derivative rule.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +24,20 @@ from minigrad.ops.operands import TensorLike, promote
 
 __all__ = ["digamma", "erf", "erfc", "erfinv", "lgamma"]
 
-_ERF_STEPS = 128  # table entries per unit, up to 6, beyond which erf is 1
+# The table for erf has _ERF_STEPS entries per unit of x, from 0 up to _ERF_LIMIT. Beyond that, erf rounds to 1.
+_ERF_STEPS = 128
+_ERF_LIMIT = 6
+# Above about this argument, lgamma is too large for float64.
+_LGAMMA_OVERFLOWS = 2.5e305
 
 
 @functools.cache
 def _erf_table() -> np.ndarray:
-    """Taylor coefficients at each entry. The derivatives of erf are Hermite polynomials times a Gaussian."""
-    x = np.arange(6 * _ERF_STEPS + 1) / _ERF_STEPS
+    """Return the Taylor coefficients of erf around each point of a grid, with one row for each order from 0 to 7.
+
+    Derivative n + 1 of erf is (-1)**n * H_n(x) * exp(-x**2) * 2 / sqrt(pi), where H_n is a Hermite polynomial.
+    """
+    x = np.arange(_ERF_LIMIT * _ERF_STEPS + 1) / _ERF_STEPS
     slopes = [
         (-1) ** n * np.polynomial.hermite.hermval(x, [0] * n + [1]) * np.exp(-x * x) / math.factorial(n + 1)
         for n in range(7)
@@ -34,18 +46,22 @@ def _erf_table() -> np.ndarray:
 
 
 def _erf(xp: Any, x: Array) -> Array:
-    """NumPy has no erf, so step from the nearest entry of a table."""
+    """Compute erf from its Taylor series around the nearest point in the table."""
     if xp is not np:
         return xp.erf(x)
-    size = xp.minimum(xp.abs(x), 6)
-    nearest = xp.rint(xp.fmax(size, 0) * _ERF_STEPS)
-    offset, entry, total = size - nearest / _ERF_STEPS, nearest.astype(np.intp), 0
-    for row in _erf_table()[: 4 if x.dtype.itemsize == 4 else 8][::-1]:
+    size = xp.minimum(xp.abs(x), _ERF_LIMIT)
+    nearest = xp.rint(xp.fmax(size, 0) * _ERF_STEPS)  # fmax turns NaN into 0, so that it is a valid index
+    offset = size - nearest / _ERF_STEPS
+    entry = nearest.astype(np.intp)
+    terms = 4 if x.dtype.itemsize == 4 else 8  # float32 needs fewer terms than float64
+    total = 0
+    for row in _erf_table()[:terms][::-1]:  # Horner's method, from the highest order down
         total = total * offset + xp.asarray(row, x.dtype).take(entry)
     return xp.copysign(total, x)
 
 
 def _from_math(function: Callable[[float], float], x: Array) -> Array:
+    """Apply a function from Python's `math` module to each element of `x`, and return a float64 array."""
     return np.fromiter(map(function, x.ravel().tolist()), float64, x.size).reshape(x.shape)
 
 
@@ -54,34 +70,45 @@ def _erfc(xp: Any, x: Array) -> Array:
 
 
 def _erfinv(xp: Any, y: Array) -> Array:
-    """Winitzki's estimate, then three of Halley's steps. `mg_erfinv` in special.h does the same."""
+    """Solve erf(x) = y, by three steps of Halley's method from Winitzki's approximation.
+
+    `mg_erfinv` in the compiler's special.h does the same in C.
+    """
     if xp is not np:
         return xp.erfinv(y)
     size = np.abs(y).astype(float64)
+    # Winitzki's formula has the constant a = 0.147, and 4.33 is 2 / (pi * a).
     log = np.log1p(-size * size)
     middle = 4.33 + log / 2
     x = np.sqrt(np.sqrt(middle * middle - log / 0.147) - middle)
     for _ in range(3):
-        excess = np.where(size < 0.5, _erf(np, x) - size, 1 - size - _erfc(np, x))  # whichever does not cancel
-        step = excess * math.sqrt(math.pi) / 2 * np.exp(x * x)
+        # This is erf(x) - |y|. Near 1 that difference would lose digits, so there it is computed from erfc.
+        excess = np.where(size < 0.5, _erf(np, x) - size, 1 - size - _erfc(np, x))
+        step = excess * math.sqrt(math.pi) / 2 * np.exp(x * x)  # Newton's step, which the next line corrects
         x = x - step / (1 + x * step)
     return np.copysign(np.where(size == 1, np.inf, x), y).astype(y.dtype)
 
 
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B2, B4, ...
+# The Bernoulli numbers B2, B4, ..., B14.
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
+# The number of terms that `_polygamma` adds up directly, before it estimates the rest.
+_DIRECT_TERMS = 10
 
 
 def _polygamma(xp: Any, x: Array, order: int) -> Array:
-    """A derivative of digamma, for x >= 0, as `mg_polygamma` in special.h has it.
+    """Compute derivative number `order` of digamma, for x >= 0. `mg_polygamma` in special.h does the same in C.
 
-    It is a sum of (x + k) ** -(order + 1) over all k: ten terms, and Euler and Maclaurin's series for the rest.
+    Up to a constant factor, it is the sum of (x + k) ** -(order + 1) over k = 0, 1, 2, ... The first terms are added
+    directly, and the Euler-Maclaurin formula gives the rest. For order 0, digamma itself, that sum diverges, and a
+    logarithm takes the place of the formula's integral.
     """
     wide = x.astype(float64)
-    total = sum((1 / (wide + k)) ** (order + 1) for k in range(10))
-    inverse = 1 / (wide + 10)
+    total = sum((1 / (wide + k)) ** (order + 1) for k in range(_DIRECT_TERMS))
+    inverse = 1 / (wide + _DIRECT_TERMS)
     power = inverse**order
-    total = total + power * inverse / 2 + (power / order if order else -xp.log(wide + 10))
-    square, factor = inverse * inverse, (order + 1) / 2
+    total = total + power * inverse / 2 + (power / order if order else -xp.log(wide + _DIRECT_TERMS))
+    square = inverse * inverse
+    factor = (order + 1) / 2
     for j, number in enumerate(_BERNOULLI, 1):
         power = power * square
         total = total + number * factor * power
@@ -91,28 +118,34 @@ def _polygamma(xp: Any, x: Array, order: int) -> Array:
 
 @functools.cache
 def _lgamma_series() -> list[float]:
-    """Taylor's coefficients around 2, the highest first."""
+    """Return the Taylor coefficients of lgamma around 2, from the highest order down to the constant, which is 0."""
     return [float(_polygamma(np, np.array(2.0), n)) / math.factorial(n + 1) for n in range(18)][::-1] + [0]
 
 
 def _lgamma(xp: Any, x: Array) -> Array:
-    """Python's, which raises where the result is infinite, and has few digits near the zeros at 1 and 2."""
+    """Compute lgamma with Python's `math.lgamma`, and make up for its two faults.
+
+    It raises an error where the result is infinite, and it has few correct digits near its zeros at 1 and 2.
+    """
     if xp is not np:
         return xp.gammaln(x)
     wide = x.astype(float64)
     whole = np.rint(wide)
-    is_infinite = ((wide == whole) & (wide <= 0)) | (wide > 2.5e305)
+    is_infinite = ((wide == whole) & (wide <= 0)) | (wide > _LGAMMA_OVERFLOWS)
     out = np.where(is_infinite, np.inf, _from_math(math.lgamma, np.where(is_infinite, 1, wide)))
-    if (is_near := (np.abs(wide - whole) < 0.25) & (np.abs(whole - 1.5) < 1)).any():
-        offset = (wide - whole)[is_near]
-        out[is_near] = np.polyval(_lgamma_series(), offset) - np.where(whole[is_near] == 1, np.log1p(offset), 0)
+    is_near_1_or_2 = (np.abs(wide - whole) < 0.25) & (np.abs(whole - 1.5) < 1)
+    if is_near_1_or_2.any():
+        # The series around 2 serves around 1 too, since lgamma(1 + d) = lgamma(2 + d) - log(1 + d).
+        offset = (wide - whole)[is_near_1_or_2]
+        series = np.polyval(_lgamma_series(), offset)
+        out[is_near_1_or_2] = series - np.where(whole[is_near_1_or_2] == 1, np.log1p(offset), 0)
     return out.astype(x.dtype)
 
 
-_ERF_SLOPE = 2 / math.sqrt(math.pi)
+_ERF_SLOPE = 2 / math.sqrt(math.pi)  # the slope of erf at 0
 erf: Unary = unary(
     "erf",
-    "The error function.",
+    "Return the error function, which rises from -1 to 1. The slope is `2 / sqrt(pi) * exp(-x ** 2)`.",
     "erf({0})",
     lambda g, out, x: chain(g, _ERF_SLOPE * exp(-x * x)),
     forward=_erf,
@@ -120,26 +153,27 @@ erf: Unary = unary(
 )
 erfc: Unary = unary(
     "erfc",
-    "`1 - erf(x)`, accurate for large `x`.",
+    "Return `1 - erf(x)`, without the loss of digits that the subtraction would cause for large `x`.",
     "erfc({0})",
     lambda g, out, x: chain(g, -_ERF_SLOPE * exp(-x * x)),
     forward=_erfc,
 )
 erfinv: Unary = unary(
     "erfinv",
-    "The inverse of `erf`: infinite at -1 and 1, and NaN beyond.",
+    "Return the inverse of `mg.erf`. It is infinite at -1 and 1, and NaN beyond them.",
     "mg_erfinv({0})",
-    lambda g, out, x: chain(g, exp(out * out) / _ERF_SLOPE),
+    lambda g, out, x: chain(g, exp(out * out) / _ERF_SLOPE),  # 1 / (the slope of erf at `out`)
     forward=_erfinv,
     reads_inputs=False,
 )
 lgamma: Unary = unary(
     "lgamma",
-    "`log(abs(gamma(x)))`, so `lgamma(n + 1)` is the logarithm of `n` factorial.",
+    "Return `log(abs(gamma(x)))`, so that `lgamma(n + 1)` is the logarithm of n factorial. The slope is `mg.digamma`.",
     "lgamma({0})",
     lambda g, out, x: chain(g, digamma(x)),
     forward=_lgamma,
 )
+# Derivative number `order` of digamma. Its own derivative is the next order, so lgamma has derivatives of every order.
 POLYGAMMA: Primitive = elementwise(
     "polygamma",
     "mg_polygamma({0}, {order})",
@@ -149,10 +183,13 @@ POLYGAMMA: Primitive = elementwise(
 
 
 def digamma(x: TensorLike) -> Tensor:
-    """The derivative of `lgamma`. It is NaN at the negative integers."""
+    """Return the derivative of `mg.lgamma`. It is NaN at the negative integers, and infinite at 0."""
     (x,) = promote(x, floating=True)
+    # POLYGAMMA needs x >= 0. For negative x, the reflection formula gives digamma(x) = digamma(1 - x) - pi / tan(pi *
+    # x).
     is_negative = x < 0
     angle = where(is_negative, math.pi * (x - piecewise.round(x)), 1)
     reflection = where(angle == 0, math.nan, math.pi * angle.cos() / angle.sin())
     out = run(POLYGAMMA, where(is_negative, 1 - x, x), order=0) - where(is_negative, reflection, 0)
-    return where((x == 0) & signbit(x), -out, out)  # the pole at 0, from the left
+    # At -0.0 the pole is approached from the left, where the limit is +inf rather than -inf.
+    return where((x == 0) & signbit(x), -out, out)

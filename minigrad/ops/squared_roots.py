@@ -1,14 +1,22 @@
 """Exact derivatives for the square of a root, a norm or an absolute value.
 
-At x = 0, the chain rule turns the slope of `sqrt(x) ** 2` into 0 * infinity, though the function is just `x`.
-So wherever a squared root is zero, the square is computed from what lies under the root:
+At x = 0, the chain rule turns the slope of `sqrt(x) ** 2` into 0 * infinity, though the function is just `x`. This
+matters in practice, because `norm(a - b) ** 2` is a common way to write a squared distance. So wherever a squared root
+is zero, the square is computed from what lies under the root:
 
     sqrt(x) ** 2          becomes   x
     abs(x) ** 2           becomes   x * x
     (sqrt(x) / s) ** 2    becomes   x / s / s
 
-The values stay the same. Only the tape changes, so derivatives of every order follow.
-The tape is also how a root is recognised, so nothing here runs unless a gradient is being recorded.
+>>> mg.grad(lambda x: mg.sqrt(x) ** 2)(mg.tensor(0.0))
+tensor(1.)
+
+The values stay the same. Only the tape changes, so derivatives of every order come out right. `multiply` passes each of
+its results to `exact_at_zero`, which recognises a root by looking back along the tape. So nothing here has any effect
+unless a gradient is being recorded.
+
+In this file a *root* is the result of `sqrt`, `abs` or `hypot`. Two tensors are *twins* if they are one tensor, or were
+computed by the same ops from the same inputs, like the two factors of `abs(x - 1) * abs(x - 1)`.
 """
 
 from __future__ import annotations
@@ -25,45 +33,50 @@ from minigrad.ops.copies import cast
 from minigrad.ops.elementwise import UNKNOWN_SLOPE
 from minigrad.ops.logic import WHERE, equal, where
 
-# The same op as `where`. The backward sweep knows this one for a square that is smooth at zero.
+# This is the same op as `where`, but a separate object. By it the backward sweep recognises a square that is smooth at
+# zero (see `autodiff/zero_times_infinity.py`).
 EXACT_SQUARE = replace(WHERE)
 
+# The names of the ops that give a root, and of the ops that may scale or rearrange a root on the way to its square.
 _ROOTS = {"sqrt", "abs", "hypot"}
 _SCALINGS = {"multiply", "divide", "negative"}
 _MOVES = {"reshape", "transpose", "broadcast_to", "slice", "gather", "copy"}
 _LEADS_TO_A_ROOT = _ROOTS | _SCALINGS | _MOVES
-_DEPTH = 4  # how many ops may lie between a root and its square
-_DEPTH_OF_TWINS = 10  # how many ops of a root that is written twice are compared
+_DEPTH = 4  # how many ops back from a product to look for a root
+_DEPTH_OF_TWINS = 10  # how many ops back to compare two roots, to see whether they are twins
 
-Pairs = list[tuple[Tensor, Tensor]]
+# Pairs of constants, one from the history of each of two twins. The twins are equal only if each pair is.
+ConstantPairs = list[tuple[Tensor, Tensor]]
 
 
 def exact_at_zero(product: Tensor) -> Tensor:
-    """`product`, which `multiply` has just made. If it squares a root, the same values with an exact tape."""
+    """Return `product`, the result of a `multiply`, or if it squares a root, equal values with exact derivatives."""
     node = node_of(product)
     if node is None or node.inputs is None:
         return product
     a, b = node.inputs
     if not (is_scaled_root(b) and is_scaled_root(a)):
         return product
+    # Take both operands apart into factors and divisors, and look for a root that occurs in both.
     factors, divisors = _factors_of(a)
-    others, other_divisors = _factors_of(b)
-    match = _shared_root(factors, others)
+    other_factors, other_divisors = _factors_of(b)
+    match = _shared_root(factors, other_factors)
     if match is None:
         return product
     root, twin, constants = match
-    factors, others = _without(factors, root), _without(others, twin)
+    factors, other_factors = _without(factors, root), _without(other_factors, twin)
     if not may_hold_zero(root):
         return product
 
     exact = _square_of(root)
-    for factor in factors + others:
+    for factor in factors + other_factors:
         exact = exact * factor
     for divisor in divisors + other_divisors:
         exact = exact / divisor
-    # No gradient may go back through the root where it is zero, so the ordinary product leaves those places out.
+    # The result is `exact` where the root is zero, and the ordinary product elsewhere. No gradient may go back through
+    # the root where it is zero, so the operands of the ordinary product are masked there too.
     is_zero = equal(root, 0)
-    for ours, theirs in constants:  # the two roots are one only if these agree
+    for ours, theirs in constants:  # the two roots are equal only if these constants are
         is_zero = is_zero & equal(ours, theirs).all()
     ordinary = apply(node.primitive, where(is_zero, 0, a), where(is_zero, 0, b))
     choice = WHERE if constants else EXACT_SQUARE
@@ -72,13 +85,14 @@ def exact_at_zero(product: Tensor) -> Tensor:
 
 
 def is_scaled_root(x: Tensor, depth: int = _DEPTH) -> bool:
-    """Whether `x` is a root, perhaps after it has been moved, or multiplied or divided by something else."""
+    """Return whether the tape shows that `x` is a root, perhaps after being rearranged, negated or scaled."""
     node = node_of(x)
     if node is None or node.primitive.name not in _LEADS_TO_A_ROOT or not depth:
         return False
     if node.primitive.name in _ROOTS:
         return bool(_inputs_of(node))
-    # Every product asks this, so the costlier check comes last.
+    # Either operand of a multiplication may be the root, but only the first input of the other ops. Every product runs
+    # this function, so the costlier check, `_inputs_of`, comes last.
     inputs = node.inputs or ()
     for candidate in inputs if node.primitive is PRIMITIVES["multiply"] else inputs[:1]:
         if is_scaled_root(candidate, depth - 1):
@@ -87,28 +101,34 @@ def is_scaled_root(x: Tensor, depth: int = _DEPTH) -> bool:
 
 
 def may_hold_zero(x: Tensor) -> bool:
-    """False if the values of `x` are at hand, and none of them is zero."""
+    """Return whether some element of `x` may be zero. It is False only if the values are at hand, and none is zero."""
     data = array_of(unmapped(x))
     return not (current().values_known and isinstance(data, np.ndarray) and data.all())
 
 
 def _inputs_of(node: Node) -> tuple[Tensor, ...]:
-    """The inputs of `node`, or none if a new op could not use them in the place of its result."""
+    """Return the inputs of `node`, or an empty tuple if it is not safe to compute with them in place of its result."""
     inputs = node.inputs
+    # The node may have been freed, or be older than the trace that is running.
     if not inputs or node.id < current().started_at:
         return ()
-    is_foreign = node.primitive.family is families.OPAQUE and node.primitive.run is not None  # a `custom_op`, say
-    if is_foreign or node.primitive is UNKNOWN_SLOPE:  # the name of these does not say what they do
+    # The name of a user's `custom_op` does not say what the op does. Nor does that of UNKNOWN_SLOPE, which is "copy".
+    is_custom = node.primitive.family is families.OPAQUE and node.primitive.run is not None
+    if is_custom or node.primitive is UNKNOWN_SLOPE:
         return ()
+    # An input that has been written in place since the op ran no longer holds the values that the op saw.
     if any(written_at(x) > node.id for x in inputs):
         return ()
-    # `mg.grad` marks its variables with a reshape that changes nothing. A gradient must not go around one.
+    # `mg.grad` marks each of its variables with a reshape that changes nothing. A gradient must not bypass that mark.
     is_alias = node.primitive.name == "reshape" and node.attrs["shape"] == inputs[0].shape
     return () if is_alias else inputs
 
 
 def _factors_of(x: Tensor, depth: int = _DEPTH) -> tuple[list[Tensor | int], list[Tensor]]:
-    """The factors whose product is `x`, once it has been divided by the divisors, which come second."""
+    """Return `(factors, divisors)`, such that `x` is the product of the factors divided by each of the divisors.
+
+    Only products and quotients that lead to a root are taken apart. A negation becomes the factor -1.
+    """
     node = node_of(x)
     if node is None or node.primitive.name not in _SCALINGS or not is_scaled_root(x, depth):
         return [x], []
@@ -122,10 +142,15 @@ def _factors_of(x: Tensor, depth: int = _DEPTH) -> tuple[list[Tensor | int], lis
     return factors + more_factors, divisors + more_divisors
 
 
-def _shared_root(factors: list[Tensor | int], others: list[Tensor | int]) -> tuple[Tensor, Tensor, Pairs] | None:
-    """A root among `factors` and its twin among `others`, with the constants that must agree for them to be equal."""
-    for root, twin in itertools.product(factors, others):
-        constants: Pairs = []
+def _shared_root(
+    factors: list[Tensor | int], other_factors: list[Tensor | int]
+) -> tuple[Tensor, Tensor, ConstantPairs] | None:
+    """Return `(root, twin, constants)` for a root among `factors` that has a twin among `other_factors`, or None.
+
+    The two are equal if each pair in `constants` is.
+    """
+    for root, twin in itertools.product(factors, other_factors):
+        constants: ConstantPairs = []
         if isinstance(root, int) or isinstance(twin, int):
             continue
         if is_scaled_root(root) and _are_twins(root, twin, constants, _DEPTH_OF_TWINS):
@@ -134,14 +159,16 @@ def _shared_root(factors: list[Tensor | int], others: list[Tensor | int]) -> tup
 
 
 def _without(factors: list[Tensor | int], root: Tensor) -> list[Tensor | int]:
+    """Return `factors` with one occurrence of `root` removed. `list.remove` would compare the tensors' values."""
     position = next(i for i, factor in enumerate(factors) if factor is root)
     return factors[:position] + factors[position + 1 :]
 
 
-def _are_twins(a: Tensor, b: Tensor, constants: Pairs, depth: int) -> bool:
-    """Whether they are one tensor, or the same ops on the same variables, as in `abs(x - 1) * abs(x - 1)`.
+def _are_twins(a: Tensor, b: Tensor, constants: ConstantPairs, depth: int) -> bool:
+    """Return whether `a` and `b` are one tensor, or come from the same ops on the same variables.
 
-    Constants may have no values yet, so each two that correspond are added to `constants`.
+    The values of constants may not be known yet, under `mg.jit`. So they are not compared here: each pair of
+    corresponding constants is appended to `constants`, for the caller to compare with tensor ops.
     """
     if a is b:
         return True
@@ -158,7 +185,7 @@ def _are_twins(a: Tensor, b: Tensor, constants: Pairs, depth: int) -> bool:
 
 
 def _square_of(root: Tensor) -> Tensor:
-    """`root * root`, from what lies under it."""
+    """Return `root * root`, computed from what lies under the root."""
     node = node_of(root)
     assert node is not None
     under, *others = _inputs_of(node)
@@ -168,6 +195,7 @@ def _square_of(root: Tensor) -> Tensor:
         return under * under
     if node.primitive.name == "hypot":
         return under * under + others[0] * others[0]
+    # Square first, and rearrange afterwards. The product `under * under` passes through `exact_at_zero` too.
     if node.primitive.name in _MOVES:
         return apply(node.primitive, under * under, *others, **node.attrs)
     return root * root

@@ -1,4 +1,7 @@
-"""Summaries of a sample beyond the mean and the variance: quantiles, weighted means and covariances."""
+"""Summaries of a sample beyond the mean and the variance: quantiles, weighted means and covariances.
+
+They are all written in other tensor ops, which supply their derivatives.
+"""
 
 from __future__ import annotations
 
@@ -29,56 +32,77 @@ __all__ = ["average", "cov", "median", "nanmean", "quantile"]
 def quantile(
     a: TensorLike, q: TensorLike, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
 ) -> Tensor:
-    """The value below which the share `q` of `a` lies, or NaN if there is one. The axes of `q` come first.
+    """Return the value below which the fraction `q` of the values in `a` lies. If any value is NaN, the result is NaN.
 
-    `method` is any of NumPy's. With "linear", `q` may be a tensor, and has a gradient.
+    The gradient goes to the one or two elements of `a` that the result is taken from.
 
-    >>> mg.quantile([4.0, 1.0, 2.0], [0.25, 1.0])
-    tensor([1.5, 4. ])
+    Args:
+        a: The values.
+        q: A fraction from 0 to 1, or several. The axes of `q` come first in the result.
+        axis: The axis or the tuple of axes to reduce. By default, all of them.
+        method: What to return when the quantile falls between two values. Any of NumPy's methods may be named. With
+            "linear", which interpolates, `q` may be a tensor and gets a gradient.
+        keepdims: Whether the reduced axes stay in the result with size 1.
+
+    Examples:
+        >>> mg.quantile([4.0, 1.0, 2.0], [0.25, 1.0])
+        tensor([1.5, 4. ])
     """
     return _quantile("quantile", as_tensor(a), q, axis, method, keepdims)
 
 
 @takes_axis
 def median(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The middle value, or NaN if there is one. Of an even count it is the mean of two; PyTorch takes the lower."""
+    """Return the middle value over `axis`, or of all the elements. If any value is NaN, the result is NaN.
+
+    For an even number of values it is the mean of the middle two, and each gets half of the gradient. This follows
+    NumPy; PyTorch takes the lower of the two.
+    """
     return _quantile("median", as_tensor(a), 0.5, axis, "linear", keepdims)
 
 
 def _quantile(name: str, x: Tensor, q: TensorLike, axis: Axes, method: str, keepdims: bool) -> Tensor:
     axes = some_axes(name, axis, x.shape)
-    count, shape = math.prod(x.shape[i] for i in axes), reduced_shape(x.shape, axes, keepdims)
+    count = math.prod(x.shape[i] for i in axes)
+    shape = reduced_shape(x.shape, axes, keepdims)
     ranks = _ranks(q, max(count, 1), method, x)
     if not count:
-        return broadcast_to(x.mean(axes, keepdims=keepdims), ranks.shape + shape).copy()  # NaN, as the mean is
+        # A quantile of no values is NaN, which is what their mean gives.
+        return broadcast_to(x.mean(axes, keepdims=keepdims), ranks.shape + shape).copy()
     if ranks.dtype.kind == "f":
         (x,) = promote(x, floating=True)
     columns = moveaxis(x, axes, range(len(axes))).reshape(count, *shape)
     order = argsort(columns, 0)
 
     def ranked(rank: Tensor) -> Tensor:
+        """Return the values that would be at the positions `rank` if each column were sorted."""
         return take_along_axis(columns, order[rank.ravel()], 0).reshape(rank.shape + shape)
 
     if ranks.dtype.kind == "f":
         lower = ranks.astype(int64).clip(max=max(count - 2, 0))
-        share = (ranks - lower).astype(x.dtype).reshape(ranks.shape + (1,) * len(shape))
-        out = between(ranked(lower), ranked((lower + 1).clip(max=count - 1)), share)
+        fraction = (ranks - lower).astype(x.dtype).reshape(ranks.shape + (1,) * len(shape))
+        out = between(ranked(lower), ranked((lower + 1).clip(max=count - 1)), fraction)
     else:
         out = ranked(ranks)
     return where(isnan(columns).any(0), math.nan, out) if x.dtype.kind == "f" else out
 
 
 def _ranks(q: TensorLike, count: int, method: str, like: Tensor) -> Tensor:
-    """Where each quantile lies among `count` sorted values. Methods that never go between two give integers."""
+    """Return the position of each quantile among `count` sorted values, on the device of `like`.
+
+    Position 1.5 is halfway between the values at 1 and 2. Methods that never interpolate give integers.
+    """
     if method == "linear":
-        return check_range(as_tensor(q, float64, like.device), 0, 1, _not_a_share) * (count - 1)
-    shares = np.asarray(q, float64)
-    if (outside := shares[~((shares >= 0) & (shares <= 1))]).size:
-        raise _not_a_share(outside[0])
-    return as_tensor(np.quantile(np.arange(count), shares, method=method), device=like.device)  # type: ignore[call-overload]
+        return check_range(as_tensor(q, float64, like.device), 0, 1, _fraction_error) * (count - 1)
+    fractions = np.asarray(q, float64)
+    outside = fractions[~((fractions >= 0) & (fractions <= 1))]
+    if outside.size:
+        raise _fraction_error(outside[0])
+    # A quantile of the numbers 0, 1, 2, ... is its own position, so NumPy can work out the positions for any method.
+    return as_tensor(np.quantile(np.arange(count), fractions, method=method), device=like.device)  # type: ignore[call-overload]
 
 
-def _not_a_share(q: float) -> Exception:
+def _fraction_error(q: float) -> Exception:
     return ValueError(f"quantile needs q from 0 to 1, but got {q}. Divide a percentage by 100.")
 
 
@@ -91,30 +115,48 @@ def average(
     *,
     keepdims: bool = False,
 ) -> Any:
-    """The mean with `weights`, which have the shape of `a` or of its `axis`. `returned` adds the weights' sum."""
+    """Return the weighted mean `sum(a * weights) / sum(weights)`, over `axis` or over all the elements.
+
+    Args:
+        a: The values.
+        axis: The axis or the tuple of axes to reduce. By default, all of them.
+        weights: A tensor with the shape of `a`, or with the sizes of just the axes in `axis`. By default all the
+            weights are 1. It is an error if they add up to zero.
+        returned: Whether to return the pair `(mean, sum of the weights)`.
+        keepdims: Whether the reduced axes stay in the result with size 1.
+
+    Examples:
+        >>> mg.average([1.0, 5.0], weights=[3.0, 1.0])
+        tensor(2.)
+    """
     x, w = promote(a, 1.0 if weights is None else weights, floating=True)
     axes = some_axes("average", axis, x.shape)
     if weights is not None and w.shape != x.shape:
         if axis is None or w.shape != tuple(x.shape[i] for i in axes):
             raise ShapeError(f"average needs weights in the shape {x.shape}, or that of axis={axis}, not {w.shape}.")
+        # Put the axes of the weights in the order that they have in `x`, and give them size 1 along the other axes.
         w = w.transpose(inverse_order(tuple(map(sorted(axes).index, axes))))
         w = w.reshape([size if i in axes else 1 for i, size in enumerate(x.shape)])
     total = broadcast_to(w, x.shape).sum(axes, keepdims=keepdims)
     if weights is not None:
-        check_range((total == 0).sum(), 0, 0, _no_weight)
+        check_range((total == 0).sum(), 0, 0, _zero_weight_error)
     out = (x * w).sum(axes, keepdims=keepdims) / total
     return (out, total) if returned else out
 
 
-def _no_weight(count: int) -> Exception:
+def _zero_weight_error(count: int) -> Exception:
     return ZeroDivisionError("The weights add up to zero, so there is no average.")
 
 
 @takes_axis
 def nanmean(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
-    """The mean of the values that are not NaN, or NaN if all are. A NaN gets no gradient."""
+    """Return the mean of the values that are not NaN, or NaN if they all are. A NaN gets a gradient of 0.
+
+    The arguments are as for `mg.mean`.
+    """
     (x,) = promote(as_tensor(a, None if dtype is None else as_dtype(dtype)), floating=True)
-    axes, known = some_axes("nanmean", axis, x.shape), ~isnan(x)
+    axes = some_axes("nanmean", axis, x.shape)
+    known = ~isnan(x)
     return where(known, x, 0).sum(axes, keepdims=keepdims) / known.sum(axes, keepdims=keepdims)
 
 
@@ -127,10 +169,21 @@ def cov(
     fweights: TensorLike | None = None,
     aweights: TensorLike | None = None,
 ) -> Tensor:
-    """The covariances of the variables in the rows of `m` and `y`, or without `rowvar` in their columns.
+    """Return the covariance matrix of several variables, estimated from observations of them.
 
-    It divides by the count less `ddof`, which is 1, or 0 with `bias`. An observation counts `fweights` times, and
-    `aweights` says how reliable it is.
+    Args:
+        m: A matrix with one row for each variable and one column for each observation, or a vector for one variable.
+        y: More variables, laid out like `m`.
+        rowvar: If false, the variables are in the columns and the observations in the rows.
+        bias: Whether to divide by the number of observations n, rather than by n - 1.
+        ddof: If given, the divisor is n - `ddof`, whatever `bias` says.
+        fweights: For each observation, the whole number of times that it counts.
+        aweights: For each observation, a relative weight that says how reliable it is.
+
+    Examples:
+        >>> mg.cov([[0.0, 1.0, 2.0], [4.0, 2.0, 0.0]])
+        tensor([[ 1., -2.],
+                [-2.,  4.]])
     """
     data = promote(*(part for part in (m, y) if part is not None), floating=True)
     tables = [atleast_2d(part if rowvar else part.T) for part in data]
@@ -142,17 +195,21 @@ def cov(
     weights = _observation_weights("fweights", fweights, x) * reliability
     total = weights.sum()
     if fweights is not None or aweights is not None:
-        check_range((total == 0).sum(), 0, 0, _no_weight)
+        check_range((total == 0).sum(), 0, 0, _zero_weight_error)
     deviations = x - (x * weights).sum(1, keepdims=True) / total
-    lost = (0 if bias else 1) if ddof is None else operator.index(ddof)
-    freedom = (total - lost * (weights * reliability).sum() / total).clip(0)
+    if ddof is None:
+        ddof = 0 if bias else 1
+    # These are the degrees of freedom. If all the weights are 1, they come to n - ddof.
+    freedom = (total - operator.index(ddof) * (weights * reliability).sum() / total).clip(0)
     return ((deviations * weights) @ deviations.T / freedom).squeeze()
 
 
 def _observation_weights(name: str, weights: TensorLike | None, x: Tensor) -> Tensor:
+    """Return the `cov` argument called `name` as a checked vector of one weight per column of `x`, 1 by default."""
     if weights is None:
         return broadcast_to(as_tensor(1, x.dtype, x.device), x.shape[1])
-    if (w := as_tensor(weights, x.dtype, x.device)).shape != x.shape[1:]:
+    w = as_tensor(weights, x.dtype, x.device)
+    if w.shape != x.shape[1:]:
         raise ShapeError(f"cov needs {name} of shape {x.shape[1:]}, one for each observation, but got {w.shape}.")
     if name == "fweights":
         check_range(w % 1, 0, 0, lambda part: TypeError("cov's fweights are whole counts. For others, use aweights."))

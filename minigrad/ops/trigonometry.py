@@ -1,4 +1,9 @@
-"""The trigonometric and hyperbolic functions, and their inverses. Angles are in radians."""
+"""The trigonometric and hyperbolic functions, and their inverses. Angles are in radians.
+
+`unary` and `binary` (see `elementwise.py`) make a function from its name, its docstring, its C expression and one
+derivative rule for each input. A derivative rule gets `g`, the gradient of the result `out`, and multiplies it by the
+slope with `chain`. Some slopes have `(1 - x) * (1 + x)` for `1 - x**2`, which would lose digits near 1 and -1.
+"""
 
 from __future__ import annotations
 
@@ -11,24 +16,42 @@ __all__ += ["cos", "cosh", "hypot", "sin", "sinh", "tan", "tanh"]
 
 
 def _over_length(part: Tensor, length: Tensor) -> Tensor:
-    """`part / length`, and 0 at the origin."""
+    """Return `part / length`, but 0 where the length is 0."""
     return where(length == 0, 0, part / length)
 
 
+def _over_squared_length(part: Tensor, length: Tensor) -> Tensor:
+    """Return `part / length**2`, but 0 where the length is 0. Dividing twice avoids a square that could overflow."""
+    once = where(length == 0, 0, part / length)
+    return where(length == 0, 0, once / length)
+
+
 sin: Unary = unary(
-    "sin", "The sine of `x` radians.", "sin({0})", lambda g, out, x: chain(g, cos(x)), run=on_a_kernel_if_large
+    "sin",
+    "Return the sine of each element, for angles in radians.",
+    "sin({0})",
+    lambda g, out, x: chain(g, cos(x)),
+    run=on_a_kernel_if_large,
 )
 cos: Unary = unary(
-    "cos", "The cosine of `x` radians.", "cos({0})", lambda g, out, x: chain(g, -sin(x)), run=on_a_kernel_if_large
+    "cos",
+    "Return the cosine of each element, for angles in radians.",
+    "cos({0})",
+    lambda g, out, x: chain(g, -sin(x)),
+    run=on_a_kernel_if_large,
 )
 tan: Unary = unary(
-    "tan", "The tangent of `x` radians.", "tan({0})", lambda g, out, x: chain(g, 1 + out * out), reads_inputs=False
+    "tan",
+    "Return the tangent of each element, for angles in radians. The slope is `1 + tan(x) ** 2`.",
+    "tan({0})",
+    lambda g, out, x: chain(g, 1 + out * out),
+    reads_inputs=False,
 )
-sinh: Unary = unary("sinh", "The hyperbolic sine.", "sinh({0})", lambda g, out, x: chain(g, cosh(x)))
-cosh: Unary = unary("cosh", "The hyperbolic cosine.", "cosh({0})", lambda g, out, x: chain(g, sinh(x)))
+sinh: Unary = unary("sinh", "Return the hyperbolic sine.", "sinh({0})", lambda g, out, x: chain(g, cosh(x)))
+cosh: Unary = unary("cosh", "Return the hyperbolic cosine.", "cosh({0})", lambda g, out, x: chain(g, sinh(x)))
 tanh: Unary = unary(
     "tanh",
-    "The hyperbolic tangent.",
+    "Return the hyperbolic tangent, which rises from -1 to 1. The slope is `1 - tanh(x) ** 2`.",
     "tanh({0})",
     lambda g, out, x: chain(g, 1 - out * out),
     reads_inputs=False,
@@ -36,39 +59,58 @@ tanh: Unary = unary(
 )
 hypot: Binary = binary(
     "hypot",
-    "The length of the vector `(x1, x2)`, with no overflow. At the origin, the gradient is 0.",
+    """Return `sqrt(x1 ** 2 + x2 ** 2)`, computed so that the squares do not overflow.
+
+    The slope for each operand is that operand divided by the result. At the origin it is taken to be 0.
+    """,
     "hypot({0}, {1})",
     lambda g, out, a, b: chain(g, _over_length(a, out)),
     lambda g, out, a, b: chain(g, _over_length(b, out)),
 )
 arcsin: Unary = unary(
-    "arcsin", "The inverse sine, in radians.", "asin({0})", lambda g, out, x: chain(g, 1 / ((1 - x) * (1 + x)).sqrt())
+    "arcsin",
+    "Return the inverse sine, in radians. The slope is `1 / sqrt(1 - x ** 2)`, which is infinite at -1 and 1.",
+    "asin({0})",
+    lambda g, out, x: chain(g, 1 / ((1 - x) * (1 + x)).sqrt()),
 )
 arccos: Unary = unary(
     "arccos",
-    "The inverse cosine, in radians.",
+    "Return the inverse cosine, in radians. The slope is `-1 / sqrt(1 - x ** 2)`, which is infinite at -1 and 1.",
     "acos({0})",
     lambda g, out, x: chain(g, -1 / ((1 - x) * (1 + x)).sqrt()),
 )
 arctan: Unary = unary(
-    "arctan", "The inverse tangent, in radians.", "atan({0})", lambda g, out, x: chain(g, 1 / (1 + x * x))
+    "arctan",
+    "Return the inverse tangent, in radians. The slope is `1 / (1 + x ** 2)`.",
+    "atan({0})",
+    lambda g, out, x: chain(g, 1 / (1 + x * x)),
 )
 arcsinh: Unary = unary(
-    "arcsinh", "The inverse hyperbolic sine.", "asinh({0})", lambda g, out, x: chain(g, 1 / hypot(x, 1))
+    "arcsinh",
+    "Return the inverse hyperbolic sine. The slope is `1 / sqrt(x ** 2 + 1)`.",
+    "asinh({0})",
+    lambda g, out, x: chain(g, 1 / hypot(x, 1)),
 )
 arccosh: Unary = unary(
     "arccosh",
-    "The inverse hyperbolic cosine.",
+    "Return the inverse hyperbolic cosine, for `x` of 1 or more. The slope is `1 / sqrt(x ** 2 - 1)`.",
     "acosh({0})",
     lambda g, out, x: chain(g, 1 / ((x - 1).sqrt() * (x + 1).sqrt())),
 )
 arctanh: Unary = unary(
-    "arctanh", "The inverse hyperbolic tangent.", "atanh({0})", lambda g, out, x: chain(g, 1 / ((1 - x) * (1 + x)))
+    "arctanh",
+    "Return the inverse hyperbolic tangent, for `x` from -1 to 1. The slope is `1 / (1 - x ** 2)`.",
+    "atanh({0})",
+    lambda g, out, x: chain(g, 1 / ((1 - x) * (1 + x))),
 )
 arctan2: Binary = binary(
     "arctan2",
-    "The angle of the point at height `x1` and abscissa `x2`. At the origin, the gradient is 0.",
+    """Return the angle of the point `(x2, x1)` from the x axis, in radians from -pi to pi. Note that y comes first.
+
+    At the origin there is no derivative, and the gradient is taken to be 0.
+    """,
     "atan2({0}, {1})",
-    lambda g, out, y, x: chain(g, _over_length(_over_length(x, r := hypot(y, x)), r)),
-    lambda g, out, y, x: chain(g, _over_length(_over_length(-y, r := hypot(y, x)), r)),
+    # The slopes are x / r**2 for y, and -y / r**2 for x, where r = hypot(y, x).
+    lambda g, out, y, x: chain(g, _over_squared_length(x, hypot(y, x))),
+    lambda g, out, y, x: chain(g, _over_squared_length(-y, hypot(y, x))),
 )

@@ -1,4 +1,8 @@
-"""The distinct values of a tensor. How many there are depends on the values, so none of this compiles or maps."""
+"""Finding the distinct values of a tensor.
+
+The shape of the result depends on the values, so none of these functions works under `mg.jit` or `mg.vmap`. The four
+`unique_` functions are the array API standard's versions of NumPy's `unique`.
+"""
 
 from __future__ import annotations
 
@@ -16,27 +20,36 @@ __all__ = ["unique", "unique_all", "unique_counts", "unique_inverse", "unique_va
 
 
 class UniqueAll(NamedTuple):
-    values: Tensor
-    indices: Tensor
-    inverse_indices: Tensor
-    counts: Tensor
+    """The result of `mg.unique_all`."""
+
+    values: Tensor  # the distinct values, in ascending order
+    indices: Tensor  # where each of them first occurs in the flattened input
+    inverse_indices: Tensor  # for each element of the input, the index of its value in `values`
+    counts: Tensor  # how often each of the values occurs
 
 
 class UniqueCounts(NamedTuple):
+    """The result of `mg.unique_counts`. The fields are as in `UniqueAll`."""
+
     values: Tensor
     counts: Tensor
 
 
 class UniqueInverse(NamedTuple):
+    """The result of `mg.unique_inverse`. The fields are as in `UniqueAll`."""
+
     values: Tensor
     inverse_indices: Tensor
 
 
 def _distinct(name: str, a: TensorLike, axis: int | None = None, equal_nan: bool = False) -> UniqueAll:
+    """Let NumPy find the indices, and then take the values from the tensor itself, so that it gets gradients."""
     x = as_tensor(a)
     axis = None if axis is None else one_axis(name, axis, x.shape)
     values = values_for_shape(name, x, "Do this outside the function, or count with mg.bincount and a minlength.")
-    _, *found = np.unique(values, True, True, True, axis, equal_nan=equal_nan)
+    _, *found = np.unique(
+        values, return_index=True, return_inverse=True, return_counts=True, axis=axis, equal_nan=equal_nan
+    )
     first, inverse, counts = (as_tensor(array, int64, x.device) for array in found)
     return UniqueAll(take(x, first, axis), first, inverse, counts)
 
@@ -51,12 +64,22 @@ def unique(
     *,
     equal_nan: bool = True,
 ) -> Any:
-    """The distinct values, or slices along `axis`, in rising order. The first of each gets the gradient.
+    """Return the distinct values of `ar` in ascending order. The first occurrence of each value gets its gradient.
 
-    The flags make it a tuple, which adds where each first occurs, which of them each element is, and their counts.
+    If any `return_` flag is set, the result is a tuple of the values and whatever was asked for, in the order below.
+    This function does not work under `mg.jit` or `mg.vmap`, since the size of the result depends on the values.
 
-    >>> mg.unique([5, 3, 5], return_counts=True)
-    (tensor([3, 5]), tensor([1, 2]))
+    Args:
+        ar: The tensor to examine.
+        return_index: Whether to return the index at which each value first occurs.
+        return_inverse: Whether to return, for each element of `ar`, the index of its value in the result.
+        return_counts: Whether to return how often each value occurs.
+        axis: If given, whole slices along this axis are compared, such as the rows for axis 0.
+        equal_nan: Whether all NaNs count as one value.
+
+    Examples:
+        >>> mg.unique([5, 3, 5], return_counts=True)
+        (tensor([3, 5]), tensor([1, 2]))
     """
     values, *more = _distinct("unique", ar, axis, equal_nan)
     asked = [part for part, wanted in zip(more, (return_index, return_inverse, return_counts)) if wanted]
@@ -64,22 +87,28 @@ def unique(
 
 
 def unique_all(x: TensorLike) -> UniqueAll:
-    """All that `unique` can return, by name. As in the other `unique_` functions, each NaN is distinct."""
+    """Return all that `mg.unique` can, as a named tuple `(values, indices, inverse_indices, counts)`.
+
+    Each NaN counts as a distinct value.
+    """
     return _distinct("unique_all", x)
 
 
 def unique_counts(x: TensorLike) -> UniqueCounts:
-    """The distinct values, and how often each occurs."""
+    """Return a named tuple `(values, counts)`: the distinct values, and how often each occurs. Each NaN is distinct."""
     found = _distinct("unique_counts", x)
     return UniqueCounts(found.values, found.counts)
 
 
 def unique_inverse(x: TensorLike) -> UniqueInverse:
-    """The distinct values, and which of them each element is."""
+    """Return a named tuple `(values, inverse_indices)` such that `values[inverse_indices]` rebuilds `x`.
+
+    The values are the distinct values in ascending order. Each NaN counts as a distinct value.
+    """
     found = _distinct("unique_inverse", x)
     return UniqueInverse(found.values, found.inverse_indices)
 
 
 def unique_values(x: TensorLike) -> Tensor:
-    """The distinct values, in rising order."""
+    """Return the distinct values of `x` in ascending order. Each NaN counts as a distinct value."""
     return _distinct("unique_values", x).values

@@ -1,4 +1,9 @@
-"""Ops that read the same memory in another shape or order."""
+"""Views: ops whose result shares its input's memory, and only reads it in another shape or order.
+
+Every function here comes down to one of three primitives: RESHAPE, TRANSPOSE and BROADCAST. The derivative rule of each
+(`vjp`, for vector-Jacobian product) puts `g`, the gradient of the result, back into the layout of the input. The
+batching rule (`batch`) does the same op for `mg.vmap`, on a stack that has the examples along an extra first axis.
+"""
 
 from __future__ import annotations
 
@@ -39,35 +44,53 @@ BROADCAST = define(
     "broadcast_to",
     families.VIEW,
     forward=lambda xp, x, shape: xp.broadcast_to(x, shape),
-    vjp=each(lambda g, out, x, shape: g),  # the sweep sums it down to the shape of x
+    # The backward sweep sums any gradient down to the shape of its input, so there is nothing to do here.
+    vjp=each(lambda g, out, x, shape: g),
     reads_inputs=False,
     batch=lambda batch, op, x, shape: apply(op, batch.aligned(x, len(shape)), shape=(batch.size, *shape)),
 )
 
 
 def inverse_order(axes: tuple[int, ...]) -> tuple[int, ...]:
-    """The transpose that undoes the one by `axes`."""
+    """Return the order of axes that undoes a transpose by `axes`."""
     return tuple(map(axes.index, range(len(axes))))
 
 
 def with_axes_kept(reduced: Tensor, x: Tensor, axis: tuple[int, ...]) -> Tensor:
+    """Reshape `reduced`, a reduction of `x` over `axis`, as `keepdims=True` would, so that it broadcasts with `x`."""
     return apply(RESHAPE, reduced, shape=reduced_shape(x.shape, axis, keepdims=True))
 
 
 def alias(x: Tensor) -> Tensor:
-    """Another tensor on the same memory. It is a result, so `+=` on it only rebinds."""
+    """Return a new tensor that shares the memory of `x`, but has its own id and its own node on the tape.
+
+    The alias is the result of an op, so `+=` on it makes a new tensor rather than writing to `x` (see `writes.py`).
+    """
     return apply(RESHAPE, x, shape=x.shape)
 
 
 def reshape(a: TensorLike, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
-    """The same elements in another shape. One size may be -1, for whatever is left.
+    """Return the elements of `a`, in the same order, in a new shape.
 
-    It shares the memory of `a` where it can. With `copy=True` it never does, and `copy=False` raises if it cannot.
+    Args:
+        a: The tensor to reshape.
+        shape: The new shape. One size may be -1, and is then worked out from the number of elements.
+        copy: By default the result shares the memory of `a` if it can. With True it never does, and with False it is an
+            error if it cannot.
+
+    Examples:
+        >>> mg.reshape(mg.arange(6), (2, -1))
+        tensor([[0, 1, 2],
+                [3, 4, 5]])
     """
-    a, asked = as_tensor(a), integers(shape, "A shape")
-    sizes, count = asked, a.size
-    if -1 in asked and (known := -math.prod(asked)) > 0 and asked.count(-1) == 1:
-        sizes = (*asked[: (place := asked.index(-1))], count // known, *asked[place + 1 :])
+    a = as_tensor(a)
+    sizes = asked = integers(shape, "A shape")
+    count = a.size
+    if -1 in asked:
+        known = -math.prod(asked)  # the product of the other sizes
+        if known > 0 and asked.count(-1) == 1:
+            place = asked.index(-1)
+            sizes = (*asked[:place], count // known, *asked[place + 1 :])
     if math.prod(sizes) != count or (sizes and min(sizes) < 0):
         raise ShapeError(f"Cannot reshape {a.shape}, which has {count} elements, to {asked}.")
     out = apply(RESHAPE, a.copy() if copy else a, shape=sizes)
@@ -79,22 +102,23 @@ def reshape(a: TensorLike, shape: ShapeLike, *, copy: bool | None = None) -> Ten
 
 
 def reshape_method(a: Tensor, *sizes: ShapeLike, shape: ShapeLike | None = None) -> Tensor:
-    """`x.reshape(2, 3)` or `x.reshape((2, 3))`."""
+    """Return the tensor in a new shape, as `mg.reshape` does. Write `x.reshape(2, 3)` or `x.reshape((2, 3))`."""
     return reshape(a, _one_or_many(sizes) if shape is None else shape)
 
 
 def _one_or_many(arguments: tuple[Any, ...]) -> Any:
+    """Return the only argument if there is one, and otherwise the tuple, so that `f(2, 3)` means `f((2, 3))`."""
     return arguments[0] if len(arguments) == 1 else arguments
 
 
 def ravel(a: TensorLike) -> Tensor:
-    """All elements in one axis."""
+    """Return all the elements of `a` as one vector, which shares the memory of `a` if it can."""
     a = as_tensor(a)
     return reshape(a, a.size)
 
 
 def flatten(a: Tensor, *args: object, **kwargs: object) -> Tensor:
-    """A copy of all elements in one axis."""
+    """Return a copy of all the elements as one vector. As in NumPy, and unlike in PyTorch, it takes no axes."""
     if args or kwargs:
         raise TypeError(
             "flatten() takes no axes, as in NumPy. To keep the batch, use x.reshape(len(x), -1); "
@@ -105,7 +129,14 @@ def flatten(a: Tensor, *args: object, **kwargs: object) -> Tensor:
 
 @takes_axis
 def transpose(a: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
-    """The axes in the order given, or reversed."""
+    """Return a view of `a` whose axis `i` is axis `axes[i]` of `a`. By default, the order of the axes is reversed.
+
+    This is PyTorch's `permute`. To exchange two axes, use `mg.swapaxes`.
+
+    Examples:
+        >>> mg.transpose(mg.zeros((2, 3, 4)), (2, 0, 1)).shape
+        (4, 2, 3)
+    """
     a = as_tensor(a)
     order = some_axes("transpose", axes, a.shape)
     if len(order) != a.ndim:
@@ -117,23 +148,25 @@ def transpose(a: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
 
 
 def transpose_method(a: Tensor, *axes: Axes) -> Tensor:
-    """`x.transpose(2, 0, 1)`, `x.transpose((2, 0, 1))` or `x.transpose()`."""
+    """Reorder the axes, as `mg.transpose` does. Write `x.transpose(2, 0, 1)`, or give a tuple, or give no axes."""
+    # In PyTorch these calls would exchange the two axes, which is probably what the user meant.
     if len(axes) == 2 == a.ndim and axes in ((0, 1), (-2, -1), (0, -1), (-2, 1)):
         warn(f"x.transpose{axes} keeps the axes as they are, as in NumPy. To exchange them, use x.swapaxes{axes}.")
     return transpose(a, _one_or_many(axes) if axes else None)
 
 
 def swapaxes(a: TensorLike, axis1: int, axis2: int) -> Tensor:
-    """Two axes exchanged."""
+    """Return a view of `a` with the two axes exchanged."""
     a = as_tensor(a)
-    order = list(range(len(shape := a.shape)))
+    shape = a.shape
+    order = list(range(len(shape)))
     i, j = one_axis("swapaxes", axis1, shape), one_axis("swapaxes", axis2, shape)
     order[i], order[j] = j, i
     return apply(TRANSPOSE, a, axes=tuple(order))
 
 
 def matrix_transpose(x: TensorLike) -> Tensor:
-    """The last two axes exchanged, as by `x.mT`."""
+    """Return a view of `x` with the last two axes exchanged, which transposes each matrix of a batch. It is `x.mT`."""
     x = as_tensor(x)
     if x.ndim < 2:
         raise ShapeError(f"matrix_transpose needs at least two axes, but got shape {x.shape}.")
@@ -141,7 +174,14 @@ def matrix_transpose(x: TensorLike) -> Tensor:
 
 
 def moveaxis(a: TensorLike, source: ShapeLike, destination: ShapeLike) -> Tensor:
-    """The axes in `source` moved to `destination`, with the others in their old order."""
+    """Return a view of `a` with the axes in `source` moved to the positions in `destination`.
+
+    The other axes keep their order.
+
+    Examples:
+        >>> mg.moveaxis(mg.zeros((2, 3, 4)), 0, -1).shape
+        (3, 4, 2)
+    """
     a = as_tensor(a)
     old, new = some_axes("moveaxis", source, a.shape), some_axes("moveaxis", destination, a.shape)
     if len(old) != len(new):
@@ -154,7 +194,7 @@ def moveaxis(a: TensorLike, source: ShapeLike, destination: ShapeLike) -> Tensor
 
 @takes_axis
 def squeeze(a: TensorLike, axis: Axes = None) -> Tensor:
-    """Without the given axes of size 1, or without all such axes."""
+    """Return a view of `a` without the axes in `axis`, which must have size 1. By default, all axes of size 1 go."""
     a = as_tensor(a)
     axes = some_axes("squeeze", axis, a.shape)
     if axis is not None and any(a.shape[i] != 1 for i in axes):
@@ -164,19 +204,29 @@ def squeeze(a: TensorLike, axis: Axes = None) -> Tensor:
 
 @takes_axis
 def expand_dims(a: TensorLike, axis: ShapeLike = 0) -> Tensor:
-    """With new axes of size 1, at the places that `axis` has in the result."""
+    """Return a view of `a` with new axes of size 1. `axis` gives their positions in the result.
+
+    Examples:
+        >>> mg.expand_dims(mg.zeros((2, 3)), 1).shape
+        (2, 1, 3)
+    """
     a = as_tensor(a)
     ndim = a.ndim + len(integers(axis, "An axis"))
-    axes, sizes = some_axes("expand_dims", axis, a.shape, ndim - a.ndim), iter(a.shape)
+    axes = some_axes("expand_dims", axis, a.shape, ndim - a.ndim)
+    sizes = iter(a.shape)
     return apply(RESHAPE, a, shape=tuple(1 if i in axes else next(sizes) for i in range(ndim)))
 
 
 def broadcasts_to(small: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Return whether a tensor of the shape `small` can be broadcast to `shape`."""
     return len(small) <= len(shape) and all(a in (1, b) for a, b in zip(small[::-1], shape[::-1]))
 
 
 def broadcast_to(array: TensorLike, shape: ShapeLike) -> Tensor:
-    """A read-only view that repeats `array` to fill `shape`."""
+    """Return a read-only view that repeats `array` to fill `shape`, without copying it.
+
+    The gradient of each element of `array` is the sum of the gradients of its repeats.
+    """
     array, shape = as_tensor(array), as_shape(shape)
     if not broadcasts_to(array.shape, shape):
         raise ShapeError(f"Cannot broadcast shape {array.shape} to {shape}.")
