@@ -1,4 +1,7 @@
-"""Every op against NumPy, over seeded random shapes and arguments. Gradients are NumPy's finite differences."""
+"""The basic ops against NumPy, on seeded random shapes and arguments. Gradients are checked by finite differences.
+
+`trials.py` explains the rows of the table. In a row, `f` is the op from NumPy or minigrad, and `c` is the `Case`.
+"""
 
 import math
 import types
@@ -12,14 +15,18 @@ from tests.ops.trials import Trial, check_compiled
 
 
 def updated(x, key, values, add):
+    """Return a copy of the tensor or array `x` with `values` set, or added, at `key`."""
     if isinstance(x, mg.Tensor):
         return x.at[key].add(values) if add else x.at[key].set(values)
     x = x.copy()
-    np.add.at(x, key, values) if add else x.__setitem__(key, values)
+    if add:
+        np.add.at(x, key, values)
+    else:
+        x[key] = values
     return x
 
 
-# What NumPy lacks, in NumPy's terms.
+# The reference library is NumPy, plus these definitions of the ops that NumPy lacks.
 REFERENCE = types.SimpleNamespace(
     erf=np.vectorize(math.erf, otypes=[float]),
     relu=lambda x: np.maximum(x, 0),
@@ -33,11 +40,12 @@ ROWS = {}
 
 
 def rows(names, make):
+    """Add a row `make(f, c)` for each op in `names`. A name such as "take:modes" adds a second row for one op."""
     for name in names.split():
-        ROWS[name] = lambda lib, c, name=name: make(eval_name(lib, name), c)
+        ROWS[name] = lambda lib, c, name=name: make(op_named(lib, name), c)
 
 
-def eval_name(lib, name):
+def op_named(lib, name):
     return getattr(lib.linalg, name[7:]) if name.startswith("linalg.") else getattr(lib, name.partition(":")[0])
 
 

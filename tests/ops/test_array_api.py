@@ -150,6 +150,7 @@ def test_einops_finds_tensors_whichever_is_imported_first(imports):
 
 
 def named(call, name):
+    """Assert that the errors from `call` mention `name`: with a gradient, under `mg.jit` and under `mg.vmap`."""
     with pytest.raises(RuntimeError, match=f"cannot differentiate this call of {name}"):
         call(leaf([[0.5, 0.2], [0.1, 0.9]]))
     with pytest.raises(RuntimeError, match=f"cannot trace this call of {name}"):

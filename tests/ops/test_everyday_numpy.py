@@ -1,4 +1,7 @@
-"""The ops that are made of other ops, against NumPy: plain, through `np.`, mapped and compiled, on each device."""
+"""The ops that are built from other ops, against NumPy: in eager mode, through `np.`, under vmap and compiled.
+
+`trials.py` explains the rows of the table. In a row, `f` is the op from NumPy or minigrad, and `c` is the `Case`.
+"""
 
 import numpy as np
 import pytest
@@ -9,11 +12,12 @@ from tests.helpers import assert_close
 from tests.ops import test_against_numpy
 from tests.ops.trials import Case, Trial, check_compiled
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for empty and infinite values
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy warns of empty and infinite values
 ROWS = {}
 
 
 def rows(names, make):
+    """Add a row `make(f, c)` for each op in `names`. A name such as "where:alone" adds a second row for one op."""
     for name in names.split():
         ROWS[name] = lambda lib, c, name=name: make(getattr(lib, name.partition(":")[0]), c)
 
@@ -23,6 +27,7 @@ def whole(x, dtype="int64"):
 
 
 def with_holes(c, x):
+    """Return `x` with some of its elements replaced by NaN or an infinity."""
     return np.where(c.rng.random(x.shape) < 0.3, c.rng.choice([np.nan, np.nan, np.inf, -np.inf], x.shape), x)
 
 
@@ -79,7 +84,9 @@ def distinct(f, c):
     return f(c.pick(x, whole(x)), *flags, axis=c.pick(None, c.axis(x)))
 
 
-def indexed(name, ufunc):
+def at_row(name, ufunc):
+    """Add the row for the method `name` of `x.at[key]`, whose reference is NumPy's `ufunc.at`."""
+
     def row(lib, c):
         x = c.x(least=1, empty=False)
         keys = 0, slice(None, None, -2), [0, -1, 0, 0, 0], (..., [0, 0]), c.rng.random(x.shape) < 0.5, slice(0), []
@@ -95,7 +102,9 @@ def indexed(name, ufunc):
     ROWS[f"at.{name}"] = row
 
 
-def falling(name):
+def descending_row(name):
+    """Add the row for `sort` or `argsort` in descending order."""
+
     def row(lib, c):
         x = np.floor(c.x(least=1)) if name == "argsort" else c.x(least=1)
         axis = c.pick(None, c.axis(x), c.axis(x))
@@ -167,12 +176,13 @@ rows("searchsorted:sorter", lambda f, c: f(x := c.x([9]), c.x(), sorter=np.argso
 rows("isin", lambda f, c: f(*(with_holes(c, np.floor(9 * x)) for x in (c.x(), c.x())), invert=c.pick(False, True)))
 rows("bincount", counts)
 for _name, _ufunc in {"max": np.maximum, "min": np.minimum, "multiply": np.multiply}.items():
-    indexed(_name, _ufunc)
-falling("sort")
-falling("argsort")
+    at_row(_name, _ufunc)
+descending_row("sort")
+descending_row("argsort")
+# The shapes of the results so far do not depend on the values, so these rows also run under `mg.jit` and `mg.vmap`.
 STATIC = list(ROWS)
 
-# Their shapes depend on the values.
+# The shapes of these results depend on the values.
 rows("nonzero where:alone", lambda f, c: f(np.floor(c.x(least=1))))
 rows("bincount:open", lambda f, c: f(whole(c.x([c.pick(0, 9)], 0, 9)), minlength=c.pick(0, 3)))
 rows("unique", distinct)

@@ -1,4 +1,4 @@
-"""Kinks, poles, infinities and NaN, plain and compiled."""
+"""Values and gradients at kinks, poles, infinities and NaN, in eager mode and compiled."""
 
 import math
 
@@ -11,6 +11,7 @@ from tests.helpers import assert_close, leaf, value_and_gradients
 
 INF, NAN = np.inf, np.nan
 
+# Each case is a function, its input, and the expected gradient of the sum of its result.
 GRADIENTS = {
     "max shares": (mg.max, [1, 3, 3], [0, 0.5, 0.5]),
     "min shares": (mg.min, [1, 1, 3], [0.5, 0.5, 0]),

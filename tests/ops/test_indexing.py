@@ -1,3 +1,5 @@
+"""Reading, differentiating and writing `x[key]`, compared with NumPy for every kind of key."""
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ SHAPE = (3, 4, 2, 3)
 
 
 def random_key(rng):
-    """A key that NumPy accepts for SHAPE."""
+    """Return a random key that NumPy accepts for an array of SHAPE."""
     while True:
         key, axis = [], 0
         while axis < len(SHAPE) and rng.random() < 0.85:
@@ -37,6 +39,7 @@ def random_key(rng):
 
 
 def read_and_write(x, keys):
+    """For each key, return `x[key]`, the gradient of its weighted sum, and a copy of `x` with the weights at `key`."""
     results = []
     for key in keys:
         picked = x[key]

@@ -1,4 +1,7 @@
-"""A long sum of float32 is right to 1e-5, in whichever op or gradient it hides. Added in a row, each is far off."""
+"""Long float32 sums are accurate to 1e-5, in every op and gradient that contains one.
+
+Each case here would be far off if its terms were simply added one after another in float32.
+"""
 
 import numpy as np
 import pytest
@@ -18,7 +21,7 @@ def assert_all_near(got, expected):
 
 
 def gradient(function, shape, device, fill=0.0):
-    """A function of `x` that gives the gradient of the sum of `function(x, w)` for a `w` of this shape."""
+    """Return a function of `x` that gives the gradient of `function(x, w).sum()` for a parameter `w` of this shape."""
     w = leaf(np.full(shape, fill), "float32", device)
     return lambda x: function(x, w).sum().backward()[w]
 
@@ -31,6 +34,7 @@ def test_the_gradient_of_a_bias(run):
     assert_all_near(run(gradient(lambda x, b: (x + b).mean(), 4, "cpu"))(mg.zeros((1_000_000, 4))), 0.25)
 
 
+# Each case is a function of a tensor of shape (N, 2) filled with 0.3, and the value expected in its result.
 FORWARD = {
     "sum": (lambda x: x.sum(0), N * THIRD),
     "sum of all": (lambda x: x.sum(), 2 * N * THIRD),
@@ -64,6 +68,7 @@ def test_a_deep_product_of_wide_matrices(run):
     assert_all_near(run(lambda x: x.T @ x)(mg.full((1_000_003, 8), 0.3)), 1_000_003 * THIRD**2)
 
 
+# Each case is a function of that tensor and of a parameter, the parameter's shape, and its expected gradient.
 BACKWARD = {
     "broadcast": (lambda x, w: x * w, (2,), N * THIRD),
     "embedding": (lambda x, w: F.embedding(np.zeros(N, int), w) * x, (1, 2), N * THIRD),

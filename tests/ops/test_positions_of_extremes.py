@@ -1,4 +1,4 @@
-"""argmax and argmin of long axes: the right place, in no more memory than max takes."""
+"""On long axes, argmax and argmin find the right index, and use no more memory than max does."""
 
 import tracemalloc
 
@@ -8,6 +8,7 @@ import pytest
 import minigrad as mg
 from tests.helpers import assert_same
 
+# Each case is a way to view a long vector, and the axis to search.
 VIEWS = [
     (lambda x: x, None),
     (lambda x: x[3:], None),

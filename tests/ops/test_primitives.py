@@ -1,3 +1,5 @@
+"""Every primitive's values, and its first and second derivatives, using its row in `tests/op_table.py`."""
+
 from contextlib import nullcontext
 
 import numpy as np
@@ -21,6 +23,8 @@ def test_every_primitive_has_a_row():
 
 
 class Seen(Interpreter):
+    """An interpreter that notes the name of each primitive that runs."""
+
     def __init__(self):
         self.ops = set()
 
@@ -40,18 +44,19 @@ def test_a_row_runs_its_primitive_and_matches_its_reference(row, device, definit
 
 
 def score(out):
-    """A scalar that weighs each element differently, and bends, so second derivatives run through the rule."""
+    """Reduce `out` to a number that weighs each element differently. It is curved, to exercise second derivatives."""
     weights = np.cos(np.arange(out.size) + 1.0).reshape(out.shape)
     return (np.sin(out / 3) * weights).sum()
 
 
 def slope(row, inputs):
-    """The gradient of the score along a fixed direction, kept on the tape."""
+    """Return the score's slope in a fixed direction, kept on the tape so that it can be differentiated again."""
     grads = score(row.function(*inputs)).backward(create_graph=True)
     return sum((grads[x] * np.sin(np.arange(x.size) + 2.0).reshape(x.shape)).sum() for x in inputs)
 
 
 def finite_differences(function, arrays, step=1e-6):
+    """Yield the gradient of `function(arrays)` for each of the arrays, by central differences."""
     for position, array in enumerate(arrays):
         grad = np.zeros(array.shape)
         for index in np.ndindex(array.shape):
@@ -82,7 +87,7 @@ def test_second_derivative_matches_finite_differences(row):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-11), ("float32", 1e-4)])
 @pytest.mark.slow
-def test_compiled_values_and_both_derivatives_equal_plain(dtype, tolerance, device):
+def test_compiled_values_and_both_derivatives_equal_those_of_eager_mode(dtype, tolerance, device):
     def everything(all_inputs):
         results = []
         for row, inputs in zip(ROWS, all_inputs):

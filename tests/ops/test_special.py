@@ -33,7 +33,7 @@ def test_values_match_scipy(run, dtype, tolerance):
 
 
 def test_lgamma_keeps_its_digits_at_its_zeros(run):
-    """SciPy's does not, so this is the start of Taylor's series."""
+    """SciPy loses digits there, so the reference is the start of the Taylor series."""
     t = np.array([2.0**-50, -(2.0**-40), 2.0**-30])
     near_one = -np.euler_gamma * t + np.pi**2 / 12 * t * t
     np.testing.assert_allclose(run(mg.lgamma)(np.stack([1 + t, 2 + t])), [near_one, near_one + np.log1p(t)], 1e-14)

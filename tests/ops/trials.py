@@ -1,4 +1,9 @@
-"""A row of a table is `row(lib, case)`: one call with random arguments, which runs on NumPy and on minigrad alike."""
+"""Compares ops with NumPy on random arguments, for `test_against_numpy.py` and `test_everyday_numpy.py`.
+
+Those files each hold a table of *rows*. A row is a function `row(lib, case)` that makes one call of an op. `lib` is
+NumPy or minigrad, and `case` is a `Case`, from which the row draws its arguments. A `Trial` runs a row with the same
+seed on both libraries, and compares the values and the gradients.
+"""
 
 import numpy as np
 
@@ -7,18 +12,27 @@ from tests.helpers import as_on_64_bits, leaf
 
 
 class Case:
-    """Gives a row its random arguments, and its inputs: made on the first run, and handed in on later ones."""
+    """A seeded source of random arguments for a row.
+
+    Without `inputs`, it makes new arrays for the row, and lists them in `made`. With `inputs`, it hands those out
+    instead, in order, so that the same call can be repeated on tensors or on slightly changed arrays.
+    """
 
     def __init__(self, seed, inputs=None):
-        self.rng, self.given, self.made = np.random.default_rng(seed), inputs and list(inputs), []
+        self.rng = np.random.default_rng(seed)
+        self.given = inputs and list(inputs)
+        self.made = []
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
 
     def shape(self, least=0, most=3, empty=True):
-        return tuple(self.pick(*[0] * empty, 1, 2, 2, 3, 3, 4, 5) for _ in range(self.rng.integers(least, most + 1)))
+        """Return a shape of `least` to `most` axes. With `empty`, a size may be 0."""
+        sizes = (0, 1, 2, 2, 3, 3, 4, 5) if empty else (1, 2, 2, 3, 3, 4, 5)
+        return tuple(self.pick(*sizes) for _ in range(self.rng.integers(least, most + 1)))
 
     def x(self, shape=None, low=-2.0, high=2.0, **options):
+        """Return the next input, in a random memory layout. Its values lie from `low` to `high`, exact in float32."""
         shape = self.shape(**options) if shape is None else tuple(shape)
         layout = self.pick("dense", "transposed", "strided")
         stored = {"dense": shape, "transposed": shape[::-1], "strided": (*shape, 2)}[layout]
@@ -27,6 +41,7 @@ class Case:
         return {"dense": x, "transposed": x.T, "strided": x[..., 1] if layout == "strided" else x}[layout]
 
     def pair(self, **options):
+        """Return two inputs whose shapes broadcast together."""
         shape = self.shape()
         cut = [[self.pick(1, size, size) for size in shape][self.pick(0, 0, 1) :] for _ in range(2)]
         return self.x(cut[0], **options), self.x(cut[1], **options)
@@ -38,23 +53,33 @@ class Case:
         return self.pick(None, self.axis(x), tuple(i - x.ndim for i in range(x.ndim) if self.pick(0, 1)))
 
     def matrices(self):
+        """Return a batch of square matrices that are far from singular."""
         n = self.pick(1, 2, 4)
         return self.x((*self.shape(most=2), n, n), -0.4, 0.4) + 2 * np.eye(n, dtype="float32")
 
 
 class Trial:
-    """One seeded case of a row. NumPy gives its values, and by finite differences its slope in a random direction."""
+    """One seeded case of a row, with the results that `reference`, which is NumPy or like it, gives for that case.
+
+    To check gradients, the outputs are reduced to one number, the *score*. Finite differences on the reference give the
+    score's slope in a random direction, and minigrad's gradients must give the same slope.
+    """
 
     def __init__(self, name, row, number, reference, device):
-        self.name, self.row, self.seed = f"{name} {number}", row, [number, *name.encode()]
+        self.name = f"{name} {number}"
+        self.row = row
+        self.seed = [number, *name.encode()]
         self.dtype = ("float64", "float32")[number % 2]
-        self.outputs, _ = self.outputs_and_score(reference, case := Case(self.seed))
+        case = Case(self.seed)
+        self.outputs, _ = self.outputs_and_score(reference, case)
         self.directions = [np.random.default_rng(number).normal(size=x.shape) for x in case.made]
         moved = ([np.asarray(x + step * d) for x, d in zip(case.made, self.directions)] for step in (1e-7, -1e-7))
         above, below = (self.outputs_and_score(reference, Case(self.seed, inputs))[1] for inputs in moved)
-        self.slope, self.inputs = (above - below) / 2e-7, [leaf(x, self.dtype, device) for x in case.made]
+        self.slope = (above - below) / 2e-7
+        self.inputs = [leaf(x, self.dtype, device) for x in case.made]
 
     def outputs_and_score(self, lib, case):
+        """Run the row, and return its outputs and the score: a weighted sum of the outputs that are floats."""
         outputs = self.row(lib, case)
         outputs = list(outputs) if isinstance(outputs, (list, tuple)) else [outputs]
         outputs = [out if isinstance(out, mg.Tensor) else np.asarray(out) for out in outputs]
@@ -62,11 +87,13 @@ class Trial:
         return outputs, sum((out * np.cos(np.arange(out.size)).reshape(out.shape)).sum() for out in floats)
 
     def run(self, inputs, lib=mg):
+        """Run the row on the tensors `inputs`, and return its outputs and the score's gradient for each input."""
         outputs, score = self.outputs_and_score(lib, Case(self.seed, inputs))
         grads = score.backward() if getattr(score, "requires_grad", False) else {}
         return outputs, [grads.get(x, mg.zeros_like(x)) for x in inputs]
 
     def check(self, outputs, grads):
+        """Assert that what `run` returned agrees with the reference."""
         tolerance = 1e-11 if self.dtype == "float64" else 1e-4
         for a, b in zip(outputs, self.outputs, strict=True):
             b = as_on_64_bits(b, a.dtype)
@@ -78,7 +105,7 @@ class Trial:
 
 
 def check_compiled(trials):
-    """All in one function, since each compile takes a while."""
+    """Check the trials under `mg.jit`. They share one compiled function, since each compilation takes a while."""
     step = mg.jit(lambda inputs: [trial.run(each) for trial, each in zip(trials, inputs)])
     for trial, results in zip(trials, step([trial.inputs for trial in trials]), strict=True):
         trial.check(*results)
