@@ -1,4 +1,19 @@
-"""minigrad: automatic differentiation, neural networks and optimizers, with a compiled training step."""
+"""minigrad: automatic differentiation, neural networks and optimizers, with a compiled training step.
+
+Import it as `import minigrad as mg`. Tensors behave like NumPy's arrays, and most of NumPy's functions are here under
+the same names. `Tensor.backward` and `mg.grad` compute gradients, `mg.nn` has the layers and losses, `mg.optim` has
+the optimizers, and `mg.jit` compiles a whole training step.
+
+Examples:
+    >>> w = mg.tensor([1.0, 2.0], requires_grad=True)
+    >>> grads = (w * w).sum().backward()
+    >>> grads[w]
+    tensor([2., 4.])
+"""
+
+# To read the source, start with the packages `core`, `ops`, `autodiff`, `nn` and `optim`, in that order. The
+# `__init__.py` of each has a map of its files, and docs/internals.md follows one training step through all of them.
+# This file only gathers the public names. Whatever else it imports gets a leading underscore, to stay out of `mg`.
 
 import importlib as _importlib
 import sys as _sys
@@ -6,13 +21,13 @@ import typing as _typing
 
 import numpy as _numpy
 
-from minigrad import methods as _methods  # noqa: F401  first, since it gives Tensor its methods
+from minigrad import methods as _methods  # noqa: F401  this comes first, since it gives Tensor its methods
 
 # isort: split
-from minigrad import eager as _eager  # noqa: F401  it registers its kernels
+from minigrad import eager as _eager  # noqa: F401  importing it registers the compiled kernels
 from minigrad import linalg as linalg
 from minigrad import nn as nn
-from minigrad import numpy_kernels as _fast  # noqa: F401  it registers its forms
+from minigrad import numpy_kernels as _numpy_kernels  # noqa: F401  importing it registers the NumPy kernels
 from minigrad import random as random
 from minigrad import tree as tree
 from minigrad.autodiff.custom import *
@@ -55,7 +70,7 @@ from minigrad.ops.taking import *
 from minigrad.ops.trigonometry import *
 from minigrad.ops.unique_elements import *
 from minigrad.ops.views import *
-from minigrad.porting import hooks as _habits
+from minigrad.porting import hooks as _porting_hooks
 from minigrad.random import seed as seed
 from minigrad.transforms.batching import vmap as vmap
 from minigrad.transforms.derivatives import *
@@ -81,9 +96,11 @@ if _typing.TYPE_CHECKING:
     from minigrad.transforms.rematerialisation import *
 
 __version__ = "0.1.0"
-__array_api_version__, __array_namespace_info__ = _array_api.VERSIONS[-1], _array_api.NamespaceInfo
+__array_api_version__ = _array_api.VERSIONS[-1]
+__array_namespace_info__ = _array_api.NamespaceInfo
 
-# These load on first use, which halves the time of `import minigrad`.
+# These names are imported on first use, which halves the time of `import minigrad`. Each maps to the module that
+# defines it, or to None if the name is itself a module.
 _ON_DEMAND = {
     **dict.fromkeys(["data", "distributions", "explain", "optim", "parallel", "testing"]),
     **dict.fromkeys(["detect_anomaly", "diagnose", "draw", "summary"], "explain"),
@@ -94,7 +111,10 @@ _ON_DEMAND = {
     "jit": "capture.jitted",
     "export": "exporters.formats",
 }
+# The public names that have been imported above, apart from modules.
 _LOADED = {name: value for name, value in globals().items() if name[0] != "_" and not isinstance(value, type(nn))}
+
+# Make NumPy's own functions, such as `np.sum(tensor)`, call minigrad's, so that gradients flow through them.
 _interop.override_numpy_functions(
     _LOADED | {"amax": _LOADED["max"], "amin": _LOADED["min"], "around": _LOADED["round"]}
 )
@@ -117,14 +137,20 @@ if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name):
         if name not in _ON_DEMAND:
-            raise _habits.missing_name(__name__, name)
-        globals()[name] = getattr(_load(_ON_DEMAND[name]), name) if _ON_DEMAND[name] else _load(name)
-        return globals()[name]
+            raise _porting_hooks.missing_name(__name__, name)
+        module = _ON_DEMAND[name]
+        value = getattr(_load(module), name) if module else _load(name)
+        globals()[name] = value  # the next lookup then finds the name without this function
+        return value
 
 
+# Improve error messages. An error inside a model names the layer that raised it. And code that was written for another
+# framework, such as `model.cuda()`, gets a porting hint that says what to write in minigrad.
 nn.module.ON_FAILURE.append(lambda *failure: _load("explain.layer_errors").name_the_layer(*failure))
-nn.module.ON_FAILURE.append(_habits.advise_on_size)
-_habits.advise_on_attributes(nn.Module, "model")
-_habits.advise_on_attributes(_LOADED["Device"], "device")
-_sys.meta_path.append(_habits.ImportAdviser())
-_habits.advise_on_names(*(space.__name__ for space in (nn, nn.functional, nn.init, nn.utils, random, tree)), __name__)
+nn.module.ON_FAILURE.append(_porting_hooks.advise_on_size)
+_porting_hooks.advise_on_attributes(nn.Module, "model")
+_porting_hooks.advise_on_attributes(_LOADED["Device"], "device")
+_sys.meta_path.append(_porting_hooks.ImportAdviser())
+_porting_hooks.advise_on_names(
+    *(space.__name__ for space in (nn, nn.functional, nn.init, nn.utils, random, tree)), __name__
+)

@@ -1,4 +1,9 @@
-"""Tensor's methods. Most are ops, so they are attached last, once every op is there."""
+"""The methods and operators of `Tensor`.
+
+Most of them call ops, and the ops import `Tensor`, so they cannot be defined in `core/tensors.py`. They are written
+here in the class `Methods`, and the last lines of this file copy them onto `Attached`, the base class of `Tensor`.
+In every method, `self` is a tensor.
+"""
 
 from __future__ import annotations
 
@@ -58,23 +63,29 @@ from minigrad.porting.hooks import advise_on_attributes, advised
 
 
 def _reflected(op: Callable[[TensorLike, TensorLike], Tensor]) -> Callable[[Tensor, TensorLike], Tensor]:
+    """Return `op` with its operands swapped, for a method such as `__rsub__`, which Python calls for `2 - x`."""
     return lambda self, other: op(other, self)
 
 
 def _traits(x: Tensor) -> tuple[Any, ...]:
-    return type(x), x.id, x.dtype.name, x.device, x.requires_grad and node_of(x) is None, name_of(x), is_scalar(x)
+    """Return all that `_twin` needs to copy `x`, apart from the values. Only a leaf's copy requires a gradient."""
+    requires_grad = x.requires_grad and node_of(x) is None
+    return type(x), x.id, x.dtype.name, x.device, requires_grad, name_of(x), is_scalar(x)
 
 
 def _twin(values: TensorLike, memo: dict[Any, Any], kind: type[Tensor], *traits: Any) -> Tensor:
-    """What a deep copy or a pickle makes of a tensor: a leaf with a fresh id and memory of its own."""
+    """Return a deep copy of a tensor: a leaf with a new id and memory of its own. Pickles name this function."""
     old_id, dtype, device, requires_grad, name, acts_as_number = traits
-    twin = object.__new__(kind)
-    Tensor.__init__(twin, values, dtype, device, requires_grad)
-    note_copy(old_id, twin.id, memo)
-    return set_scalar(set_name(twin, name), acts_as_number)
+    new = object.__new__(kind)
+    Tensor.__init__(new, values, dtype, device, requires_grad)
+    note_copy(old_id, new.id, memo)  # lets an optimizer that is copied along follow the new id
+    set_name(new, name)
+    return set_scalar(new, acts_as_number)
 
 
 class Methods:
+    """The methods of `Tensor`. This class has no instances of its own."""
+
     def __init__(
         self: Any,
         data: TensorLike,
@@ -82,6 +93,15 @@ class Methods:
         device: DeviceLike | None = None,
         requires_grad: bool = False,
     ) -> None:
+        """Create a leaf tensor that holds a copy of `data`. `mg.tensor` is the usual way to call this.
+
+        Args:
+            data: A number, nested lists of numbers, an array or another tensor.
+            dtype: The element type. By default an array or a tensor keeps its own, Python floats become float32, and
+                Python ints become int64.
+            device: Where to store the values. By default they stay where `data` is, which for Python data is the CPU.
+            requires_grad: Whether `backward` computes a gradient for this tensor. Only floats can have one.
+        """
         dtype = None if dtype is None else as_dtype(dtype)
         device = None if device is None else Device(device)
         with no_grad() if isinstance(data, Tensor) else nullcontext():
@@ -89,14 +109,15 @@ class Methods:
             source = copies.to(source, device or source.device)
             if source is data:
                 source = copies.copy(source)
-        if source.requires_grad:
+        if source.requires_grad:  # this can happen only if `data` is a list that holds tensors
             raise TapeError("A new tensor would lose the gradients of those in this list.", "Use mg.stack.")
         current().made(wrap(array_of(source), source.device, blank=self))
-        set_result(self, False).requires_grad = requires_grad
+        set_result(self, False)
+        self.requires_grad = requires_grad
 
     @property
     def requires_grad(self: Any) -> bool:
-        """Whether gradients flow to this tensor. It can be set on a leaf."""
+        """Whether gradients flow back to this tensor. It can be set only on a leaf, not on a result on the tape."""
         return needs_grad(self)
 
     @requires_grad.setter
@@ -108,7 +129,7 @@ class Methods:
         if self.dtype.kind != "f":
             raise DTypeError(f"Only floats have gradients, not {self.dtype}.", "Write 1.0 for 1, or pass a dtype.")
         set_needs_grad(self, bool(value))
-        note_change()
+        note_change()  # makes `mg.jit` check its guards, since a compiled step depends on which tensors are trained
 
     def backward(
         self: Any,
@@ -118,19 +139,46 @@ class Methods:
         retain_graph: bool = False,
         create_graph: bool = False,
     ) -> Gradients:
-        """The gradients of this tensor for every leaf it depends on, and for the results in `keep`.
+        """Differentiate this tensor with respect to every leaf that it was computed from and that requires a gradient.
 
-        A non-scalar needs `seed`, the gradient to start from. The tape is freed unless
-        `retain_graph` is set, or `create_graph`, which makes the gradients differentiable in turn.
+        The gradients are returned. They are not stored in the tensors, so there is nothing to zero between steps.
+
+        Args:
+            seed: The gradient to start from, with this tensor's shape. The result is then the gradient of
+                `(self * seed).sum()`, with `seed` held constant. A tensor with one element needs no seed.
+            keep: Intermediate results whose gradients should be returned too.
+            retain_graph: Whether to keep the tape, so that `backward` can go through it again. By default it is freed.
+            create_graph: Whether to record the backward pass itself on the tape, so that the gradients can be
+                differentiated again. This also keeps the tape.
+
+        Returns:
+            A `Gradients` map, which is indexed by a tensor or by its id.
+
+        Examples:
+            >>> x = mg.tensor(2.0, requires_grad=True)
+            >>> (x**3).backward()[x]
+            tensor(12.)
+
+            A second derivative:
+
+            >>> slope = (x**4).backward(create_graph=True)[x]
+            >>> slope.backward()[x]
+            tensor(48.)
         """
         return backward(self, seed, [keep] if isinstance(keep, Tensor) else keep, retain_graph, create_graph)
 
     def detach(self: Any) -> Tensor:
-        """A copy that is off the tape."""
+        """Return a copy that is not on the tape, so that no gradient flows back through it.
+
+        Examples:
+            >>> x = mg.tensor(3.0, requires_grad=True)
+            >>> (x * x.detach()).backward()[x]
+            tensor(3.)
+        """
         return Tensor(self)
 
     def numpy(self: Any) -> np.ndarray:
-        """A copy of the values, as a NumPy array."""
+        """Return a copy of the values as a NumPy array, from any device. No gradient flows through the copy."""
         host_only(
             "reading a tensor's value (.item(), .numpy(), `if t > 0`), since it differs from call to call",
             "Return the tensor and read it outside. Choose with mg.where or mg.cond, and write & and | for and and or.",
@@ -138,7 +186,7 @@ class Methods:
         return to_host(array_of(self))
 
     def item(self: Any) -> Any:
-        """The only element, as a Python number."""
+        """Return the value of a tensor that has exactly one element, as a Python number."""
         if self.size != 1:
             raise ShapeError(
                 f"A tensor of shape {self.shape} is not one number.",
@@ -147,6 +195,7 @@ class Methods:
         return self.numpy().item()
 
     def tolist(self: Any) -> Any:
+        """Return the values as nested Python lists, or as one number if the tensor has no axes."""
         return self.numpy().tolist()
 
     def __bool__(self: Any) -> bool:
@@ -212,9 +261,9 @@ class Methods:
     def __ne__(self: Any, other: Any) -> Tensor:  # type: ignore[override]
         return logic.not_equal(self, other) if interop.is_numeric(other) else NotImplemented
 
-    __hash__ = object.__hash__
+    __hash__ = object.__hash__  # `==` compares elements, but as a dict key a tensor stands for itself
 
-    # The rest is a table: every method below is the function of the same name.
+    # The rest is a table. Each method is a function from `ops/`, which takes the tensor as its first argument.
     __add__, __radd__ = basics.add, _reflected(basics.add)
     __sub__, __rsub__ = arithmetic.subtract, _reflected(arithmetic.subtract)
     __mul__, __rmul__ = basics.multiply, _reflected(basics.multiply)
@@ -231,6 +280,7 @@ class Methods:
     __lt__, __le__, __gt__, __ge__ = logic.less, logic.less_equal, logic.greater, logic.greater_equal
     __neg__, __pos__, __abs__, __invert__ = arithmetic.negative, copies.copy, piecewise.abs, logic.invert
 
+    # Augmented assignment such as `x += y`, indexing, and the protocols through which NumPy calls minigrad.
     __iadd__, __isub__ = writes.augmented(basics.add), writes.augmented(arithmetic.subtract)
     __imul__, __itruediv__ = writes.augmented(basics.multiply), writes.augmented(arithmetic.divide)
     __ifloordiv__, __imod__ = writes.augmented(arithmetic.floor_divide), writes.augmented(arithmetic.remainder)
@@ -241,6 +291,7 @@ class Methods:
     __getitem__, __setitem__, assign = indexing.getitem, writes.setitem, writes.assign
     __array__, __array_ufunc__, __array_function__ = interop.to_array, interop.call_ufunc, interop.call_function
 
+    # The named methods: `x.sum(0)` is `mg.sum(x, 0)`.
     astype, to, copy = copies.astype, advised(copies.to), copies.copy
     abs, sign, square, sqrt = piecewise.abs, piecewise.sign, arithmetic.square, arithmetic.sqrt
     exp, log, sin, cos = exponentials.exp, exponentials.log, trigonometry.sin, trigonometry.cos
@@ -260,25 +311,35 @@ class Methods:
 
     @property
     def at(self: Any) -> Updater:
-        """`x.at[key].set(v)`, `add`, `multiply`, `max` and `min`: changed copies, differentiable in `x` and `v`."""
+        """Makes a copy in which some elements are changed: `x.at[key].set(v)`. The tensor `x` stays as it is.
+
+        In place of `set`, there are also `add`, `multiply`, `max` and `min`. Unlike `x[key] = v`, all of them are
+        differentiable with respect to both `x` and `v`.
+
+        Examples:
+            >>> mg.zeros(3).at[1].set(5)
+            tensor([0., 5., 0.])
+        """
         return Updater(self)
 
     @property
     def T(self: Any) -> Tensor:
-        """The axes in reverse order."""
+        """The transpose: a view with all the axes in reverse order."""
         return views.transpose(self)
 
     @property
     def mT(self: Any) -> Tensor:
-        """The last two axes swapped."""
+        """The matrix transpose: a view with the last two axes swapped, which transposes each matrix in a batch."""
         return views.swapaxes(self, -1, -2)
 
 
+# Give `Tensor` the methods, by copying them onto its base class.
 for _name, _member in vars(Methods).items():
     if _name not in ("__module__", "__doc__", "__dict__", "__weakref__"):
         setattr(Attached, _name, _member)
     if inspect.isfunction(_member) and _member.__qualname__.startswith("Methods."):
-        _member.__qualname__ = f"Tensor.{_name}"  # as Python's own errors will name it
+        _member.__qualname__ = f"Tensor.{_name}"  # Python's errors about wrong arguments show this name
 
+# An attribute from another framework, such as `x.grad`, raises an error that says what to write in minigrad.
 advise_on_attributes(Tensor, "tensor")
 advise_on_attributes(Updater, "at")

@@ -1,7 +1,8 @@
-"""Nested values, as every part of minigrad takes and returns them.
+"""Functions on trees: values that are nested to any depth, such as a dict of lists of tensors.
 
-Lists, tuples, named tuples, dicts and their subclasses, dataclasses and gradient maps are trees, and `None` is an
-empty one. Anything else is a leaf, a module too.
+Every part of minigrad takes and returns nested values in the same way. Lists, tuples, named tuples, dicts, their
+subclasses, dataclasses and gradient maps are containers, and `None` is an empty container. Any other value is a
+*leaf*, even a module. `mg.tree.register` makes a class of your own a container.
 """
 
 from typing import Any
@@ -13,19 +14,36 @@ __all__ = ["flatten", "leaves", "map", "register", "unflatten"]
 
 
 def leaves(tree: Any, *, is_leaf: IsLeaf = None) -> list[Any]:
-    """The leaves, in order. A dict's come in the order of its keys.
+    """Return the leaves of `tree` as a list, depth first. The values of a dict come in the dict's own order.
 
-    >>> mg.tree.leaves({"w": 1, "rest": (2, None, [3])})
-    [1, 2, 3]
+    Args:
+        tree: Any value.
+        is_leaf: If given, a container for which `is_leaf(container)` is true counts as one leaf.
+
+    Examples:
+        >>> mg.tree.leaves({"w": 1, "rest": (2, None, [3])})
+        [1, 2, 3]
     """
-    return trees.leaves(_with_sure_leaves(tree, is_leaf), is_leaf=is_leaf)
+    return trees.leaves(_with_certain_leaves(tree, is_leaf), is_leaf=is_leaf)
 
 
 def flatten(tree: Any, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
-    """The leaves, and the structure that `unflatten` can put them or others back into."""
-    return trees.flatten(_with_sure_leaves(tree, is_leaf), is_leaf=is_leaf)
+    """Return the leaves of `tree` and its structure. `mg.tree.unflatten` builds a tree from such a pair.
+
+    Args:
+        tree: Any value.
+        is_leaf: If given, a container for which `is_leaf(container)` is true counts as one leaf.
+
+    Examples:
+        >>> leaves, structure = mg.tree.flatten({"a": 1, "b": (2, 3)})
+        >>> leaves
+        [1, 2, 3]
+        >>> mg.tree.unflatten(structure, [10 * leaf for leaf in leaves])
+        {'a': 10, 'b': (20, 30)}
+    """
+    return trees.flatten(_with_certain_leaves(tree, is_leaf), is_leaf=is_leaf)
 
 
-def _with_sure_leaves(tree: Any, is_leaf: IsLeaf) -> Any:
-    """Under `mg.jit`, a branch may decide which gradients a map has."""
+def _with_certain_leaves(tree: Any, is_leaf: IsLeaf) -> Any:
+    """Under `mg.jit`, a branch may decide which gradients a map has. Fix its keys before listing its leaves."""
     return tree if current().values_known else trees.settled(tree, is_leaf)

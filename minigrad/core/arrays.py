@@ -1,4 +1,9 @@
-"""Computing on arrays, and the few things that are spelt one way for NumPy's and another for CuPy's."""
+"""Helpers that work on raw arrays, below the level of tensors.
+
+`compute` runs an op's forward function for `apply`. Most of the other functions hide a difference between NumPy and
+CuPy. Their argument `xp` is the array module of the device that is running: NumPy, or the class `CuPy` of `gpu.py`.
+An array is *dense* if it is C-contiguous: its elements lie in memory in row-major order, with no gaps.
+"""
 
 from __future__ import annotations
 
@@ -7,49 +12,58 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy import asarray, generic  # a quarter of the cost of `np.`, which counts in `compute`
+from numpy import asarray, generic  # looking up `np.asarray` costs four times as much, and `compute` runs for every op
 
 from minigrad.core.device import QUIET, Array, Device, run_on
 from minigrad.core.primitive import Primitive
 
-# For more doubles than this, BLAS wakes its threads, which then spin on the cores that our kernels need.
+# For a dot product of more float64 elements than this, BLAS wakes its threads. Those then keep spinning on the cores
+# that minigrad's own kernels need, so a larger array is checked without BLAS.
 _MOST_DOUBLES_FOR_A_DOT = 10_000
 
 
 def compute(primitive: Primitive, device: Device, arrays: Sequence[Array], attrs: dict[str, Any]) -> Array:
-    """The op's forward. What is not a view comes out dense, so that views of it alias alike in every mode."""
+    """Run the op's forward function on the inputs' arrays, and return the result's array.
+
+    Unless the op is a view, its result is made dense. The layout decides whether a later reshape shares memory or
+    copies, so it must be the same in eager mode and in compiled code.
+    """
     if device.kind != "cpu":
         data = run_on(device, primitive.forward, *arrays, **attrs)
-    elif primitive.family.is_view:  # it has nothing to warn of
+    elif primitive.family.is_view:  # a view does no arithmetic, so there are no warnings to silence
         return primitive.forward(np, arrays[0], **attrs)
     else:
         data = QUIET.copy().run(primitive.forward, np, *arrays, **attrs)
-    if isinstance(data, generic):
+    if isinstance(data, generic):  # NumPy returns a scalar in place of a 0-d array
         return asarray(data)
-    return data if primitive.family.is_view or type(data) is tuple or data.flags.c_contiguous else dense(device, data)
+    if primitive.family.is_view or type(data) is tuple or data.flags.c_contiguous:  # a tuple holds several results
+        return data
+    return dense(device, data)
 
 
 def dense(device: Device, data: Array) -> Array:
+    """Return the array itself if it is dense, and otherwise a dense copy."""
     return data if data.flags.c_contiguous else run_on(device, clone, data)
 
 
 def to_host(array: Array) -> np.ndarray:
-    """A new NumPy array with the same values."""
+    """Return a copy of any device's array, as a dense NumPy array."""
     return np.array(array, order="C") if isinstance(array, (np.ndarray, np.generic)) else array.get(order="C")
 
 
 def receive(xp: Any, array: Array) -> Array:
-    """A dense copy of any device's array, on the device that is running."""
+    """Return a dense copy of any device's array, on the device that `xp` is running on."""
     return to_host(array) if xp is np else xp.receive(array)
 
 
 def add_at(xp: Any, out: Array, indices: Sequence[Array], values: Array) -> None:
-    """`out[*indices] += values`, where a repeated index adds each of its values."""
-    if xp is np and len(indices) == 1 < out.ndim and out.flags.c_contiguous and out.size:
-        # NumPy is several times faster on single elements than on rows.
-        width = out.size // len(out)
-        places = (indices[0] * width)[..., None] + np.arange(width)
-        np.add.at(out.reshape(-1), places.ravel(), np.broadcast_to(values, indices[0].shape + out.shape[1:]).ravel())
+    """Do `out[*indices] += values` in place. An index that occurs several times adds each of its values."""
+    if xp is np and len(indices) == 1 and out.ndim > 1 and out.flags.c_contiguous and out.size:
+        # `np.add.at` is several times faster on single elements than on whole rows, so index the flattened array.
+        row_size = out.size // len(out)
+        flat_indices = (indices[0] * row_size)[..., None] + np.arange(row_size)
+        flat_values = np.broadcast_to(values, indices[0].shape + out.shape[1:]).ravel()
+        np.add.at(out.reshape(-1), flat_indices.ravel(), flat_values)
     elif xp is np:
         np.add.at(out, tuple(indices), values)
     else:
@@ -57,7 +71,7 @@ def add_at(xp: Any, out: Array, indices: Sequence[Array], values: Array) -> None
 
 
 def set_at(xp: Any, out: Array, indices: Sequence[Array], values: Array) -> None:
-    """`out[*indices] = values`, where a repeated index takes its last value."""
+    """Do `out[*indices] = values` in place. An index that occurs several times gets the last of its values."""
     if xp is np:
         out[tuple(indices) or ...] = values
     else:
@@ -65,44 +79,57 @@ def set_at(xp: Any, out: Array, indices: Sequence[Array], values: Array) -> None
 
 
 def convert(xp: Any, x: Array, dtype: np.dtype[Any]) -> Array:
-    """A dense copy in that dtype."""
+    """Return a dense copy of `x` with the given dtype."""
     return x.astype(dtype, order="C") if xp is np else xp.convert(x, dtype)
 
 
 def clone(xp: Any, array: Array) -> Array:
+    """Return a dense copy. The unused `xp` lets this function be passed to `run_on`."""
     return array.copy()
 
 
 def has_nan(array: np.ndarray) -> bool:
-    """A sum of squares is NaN only if a term is, and BLAS finds it in one quick pass."""
+    """Return whether any element is NaN.
+
+    A sum of squares is NaN only if one of its terms is, and BLAS computes that sum in one quick pass.
+    """
     if array.size > _MOST_DOUBLES_FOR_A_DOT and array.itemsize == 8:
         return math.isnan(array.max())
-    return math.isnan((flat := array.ravel()).dot(flat) if array.ndim else array)
+    if not array.ndim:
+        return math.isnan(array)
+    flat = array.ravel()
+    return math.isnan(flat.dot(flat))
 
 
 def is_all_finite(array: np.ndarray) -> bool:
-    """As `has_nan`, it takes one quick pass. It may also be false for numbers whose squares overflow."""
+    """Return true only if no element is NaN or infinite.
+
+    Like `has_nan`, this looks at the sum of squares. So it may also return false for finite numbers whose squares
+    overflow.
+    """
     if array.size > _MOST_DOUBLES_FOR_A_DOT and array.itemsize == 8:
         return math.isfinite(array.max()) and math.isfinite(array.min())
-    return math.isfinite(QUIET.copy().run((flat := array.ravel()).dot, flat))
+    flat = array.ravel()
+    return math.isfinite(QUIET.copy().run(flat.dot, flat))
 
 
 def address(array: Array) -> int:
-    """Where the first element is."""
+    """Return the memory address of the first element."""
     return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
 
 
 def root_array(array: Array) -> Array:
-    """The array that owns the memory."""
+    """Return the array that owns the memory which `array` is a view of, or `array` itself if it is no view."""
     while isinstance(array.base, np.ndarray if isinstance(array, np.ndarray) else type(array)):
         array = array.base
     return array
 
 
 def memory_around(array: Array) -> Array:
-    """All the memory that `array` is a view of, as a flat array of the same dtype.
+    """Return all the memory that `array` is a view of, as a flat array with the dtype of `array`.
 
-    The owner may have another dtype, as when bytes from a file are viewed as floats. Only its extent counts.
+    The owner of the memory may have another dtype, as when the bytes of a file are viewed as floats. Only the owner's
+    address and length are used.
     """
     root = root_array(array)
     skipped = (address(array) - address(root)) % array.itemsize  # bytes before the first whole element
@@ -113,8 +140,8 @@ def memory_around(array: Array) -> Array:
 
 
 def strided(memory: Array, shape: tuple[int, ...], strides: Sequence[int], offset: int = 0) -> Array:
-    """A view of a dense array's memory. Strides and offset count elements."""
-    steps = tuple(stride * memory.itemsize for stride in strides)
+    """Return a view into the dense array `memory`. `strides` and `offset` count elements, not bytes."""
+    byte_strides = tuple(stride * memory.itemsize for stride in strides)
     if isinstance(memory, np.ndarray):
-        return np.ndarray(shape, memory.dtype, memory, offset * memory.itemsize, steps)
-    return type(memory)(shape, memory.dtype, memory.data + offset * memory.itemsize, steps)
+        return np.ndarray(shape, memory.dtype, memory, offset * memory.itemsize, byte_strides)
+    return type(memory)(shape, memory.dtype, memory.data + offset * memory.itemsize, byte_strides)

@@ -1,4 +1,4 @@
-# What editors and type checkers see in place of the bare class.
+# Editors and type checkers read this stub instead of attached.py, so they see the methods that are added at run time.
 from minigrad.methods import Methods
 
 class Attached(Methods): ...

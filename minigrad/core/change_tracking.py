@@ -1,16 +1,25 @@
-"""Objects that count their changes, so that `mg.jit` can tell at once that there was none."""
+"""One global counter of changes to modules and similar objects.
+
+Before `mg.jit` reuses compiled code, its *guards* check that the Python state which the function read is still the
+same. Checking every attribute of every layer on each call would be slow. So modules inherit from `Tracked`, and
+raise the counter whenever an attribute is set. While the counter stands still, the guards can skip those objects.
+"""
 
 from __future__ import annotations
 
-from typing import Any
-
-_changes = 0  # on the class, each change would empty the method caches of all its subclasses
+# The counter is a global rather than a class attribute, because each write to an attribute of `Tracked` would empty
+# Python's method caches for all its subclasses.
+_changes = 0
 
 
 class Tracked:
-    """`__unguarded__` names the attributes that no compiled step depends on, in any class."""
+    """A base class that counts every assignment to an attribute, and every deletion, as a change.
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    Any class, whether or not it inherits from this one, may also list attributes in `__unguarded__`. The guards of
+    `mg.jit` ignore those attributes, so no compiled step may depend on them.
+    """
+
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         note_change()
 
@@ -20,19 +29,21 @@ class Tracked:
 
 
 class Revision:
-    """Stands for the layout of some state that `mg.jit` does not watch, such as an optimizer's table of tensors.
+    """A token that `mg.jit` guards in place of some unguarded state, such as an optimizer's table of tensors.
 
-    The owner replaces it whenever that layout changes. A compiled step that has read it is then traced again.
+    The owner of the state replaces the token with a new `Revision()` whenever the layout of the state changes. A
+    compiled step that has read the old token then fails its guard, and is traced again.
     """
 
     __slots__ = ()
 
 
 def count_changes() -> int:
+    """Return the number of changes so far. If two calls return the same number, nothing tracked changed in between."""
     return _changes
 
 
 def note_change() -> None:
-    """For a change that does not go through an attribute of a `Tracked` object."""
+    """Count one change. Call this directly for a change that does not set an attribute of a `Tracked` object."""
     global _changes
     _changes += 1

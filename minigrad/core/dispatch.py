@@ -1,4 +1,4 @@
-"""`apply`: the one place where an op runs and goes on the tape."""
+"""`apply`, the one place where an op runs and is recorded on the tape. `a * b` ends in `apply(MULTIPLY, a, b)`."""
 
 from __future__ import annotations
 
@@ -13,30 +13,36 @@ from minigrad.core.tensors import Node, Tensor, wrap
 
 
 def apply(primitive: Primitive, /, *inputs: Tensor, **attrs: Any) -> Tensor:
-    """Run an op on tensors. `attrs` are its other arguments, such as an axis."""
-    device, arrays = inputs[0].device, []
+    """Run an op on tensors and return its result. `attrs` are the op's other arguments, such as an axis."""
+    device = inputs[0].device
+    arrays = []
     for x in inputs:
         if x.device is not device and not primitive.spans_devices:
             problem = f"{primitive.name} got tensors on '{device}' and '{x.device}'."
             raise DeviceError(problem, f"Move one with .to('{device}').")
         arrays.append(x._data)
-    # An interpreter, such as `mg.jit` or `mg.vmap`, takes over every op. A composite runs its definition.
-    other = mode.interpreter or primitive.run
-    if other is not None:
-        return other(primitive, inputs, attrs)
-    return put_on_tape(primitive, inputs, attrs, compute(primitive, device, arrays, attrs))
+    # Inside `mg.jit` or `mg.vmap`, an interpreter handles every op (see `interpreters.py`). And an op that is defined
+    # in terms of other ops, such as a convolution, brings its own `run`. An ordinary op in eager mode has neither.
+    handler = mode.interpreter or primitive.run
+    if handler is not None:
+        return handler(primitive, inputs, attrs)
+    data = compute(primitive, device, arrays, attrs)  # calls `primitive.forward`
+    return put_on_tape(primitive, inputs, attrs, data)
 
 
 def put_on_tape(
     primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any], data: Array, saved: Any = None
 ) -> Tensor:
-    """The op's result as a tensor. It gets a node if a gradient will have to pass through it."""
-    first, needs = inputs[0], []
+    """Wrap the op's result `data` in a tensor, and give that tensor a node if a gradient may have to pass through."""
+    needs = []
     for x in inputs:
         needs.append(x._requires_grad)
+    first = inputs[0]
     out = wrap(data, first.device)
-    if primitive.family.is_view:
+    if primitive.family.is_view:  # remember who owns the memory, so that a write through any view is noticed
         out._base = first if first._base is None else first._base
+    # Only floats have gradients, and `mode.grad` is false inside `mg.no_grad()`.
     if True in needs and mode.grad and data.dtype.kind == "f":
-        out._node, out._requires_grad = Node(out.id, primitive, inputs, needs, attrs, data, saved), True
+        out._node = Node(out.id, primitive, inputs, needs, attrs, data, saved)
+        out._requires_grad = True
     return out

@@ -1,4 +1,4 @@
-"""The element types that a tensor can hold."""
+"""The element types that a tensor can hold. They are NumPy's own dtype objects."""
 
 from typing import Any, TypeAlias
 
@@ -25,13 +25,14 @@ bool_: DType = np.dtype("bool")
 
 
 def as_dtype(spec: DTypeLike) -> DType:
-    """The supported dtype that `spec` names, in this machine's byte order."""
+    """Return the dtype that `spec` names, in this machine's byte order. Raise if a tensor cannot hold that dtype."""
     try:
         dtype = np.dtype(spec)
     except TypeError:
         raise DTypeError(f"{spec!r} is not a dtype.", "Use float32, float64, an integer type or bool.") from None
+    # NumPy's kinds are "b" for bool, "i" and "u" for signed and unsigned integers, and "f" for floats.
     if dtype.kind in "biu" or (dtype.kind == "f" and dtype.itemsize in (4, 8)):
-        return np.dtype(dtype.str[1:])
+        return np.dtype(dtype.str[1:])  # the first character, as in ">f4", is the byte order
     if dtype.kind == "f":
         raise DTypeError(f"minigrad does not compute in {dtype}.", "Use float32: pass dtype='float32'.")
     raise DTypeError(f"A tensor holds float32, float64, integers or bool, not {dtype}.", "Convert the data first.")

@@ -1,4 +1,8 @@
-"""minigrad's exceptions, and the helpers that point a message at the user's own line."""
+"""minigrad's exceptions, and the helpers that point a message at the user's own line of code.
+
+Each exception also inherits from the built-in exceptions that a user would expect, so `except ValueError` catches a
+`ShapeError`.
+"""
 
 import os
 import sys
@@ -12,49 +16,60 @@ import numpy as np
 __all__ = ["AnomalyError", "CheckpointError", "DTypeError", "DeviceError", "JitError", "ShapeError", "TapeError"]
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# The starts of the file names of the standard library and of NumPy, whose frames are not the user's code either.
 _LIBRARIES = ("<frozen", *(os.path.dirname(path) + os.sep for path in (os.__file__, os.path.dirname(np.__file__))))
-CHECK_THE_LAYER_BEFORE = "Check the layer before."  # all the cure that a function can give, since it sees no layers
+# The advice for an input of the wrong size. A function such as `F.linear` sees no layers, so it cannot be more precise.
+# `explain/layer_errors.py` recognises this text, and replaces it if it can tell more.
+CHECK_THE_LAYER_BEFORE = "Check the layer before."
 
 
 class MinigradError(Exception):
-    """An error in up to three parts: the `context` that it happened in, the `problem`, and its `cure`."""
+    """The base class of minigrad's exceptions. The message has up to three parts, which are also attributes.
+
+    Attributes:
+        context: Where the error happened, such as a layer or a line. It comes first in the message.
+        problem: What went wrong.
+        cure: What the user can do about it.
+    """
 
     def __init__(self, problem: str = "", cure: str = "", context: str = "") -> None:
         self.reword(problem, cure, context)
 
     def reword(self, problem: str, cure: str, context: str) -> None:
+        """Replace the parts of the message. A caller that knows more, such as the layer's name, can improve it."""
         self.problem, self.cure, self.context = problem, cure, context
         self.args = (" ".join(str(part) for part in (context, problem, cure) if part),)
 
 
 class ShapeError(MinigradError, ValueError):
-    """Shapes that do not fit together."""
+    """Raised when the shapes of tensors do not fit together, or do not fit the operation."""
 
 
 class AxisError(ShapeError, IndexError):
-    """An axis that the tensor does not have."""
+    """Raised for an axis that the tensor does not have."""
 
 
 class LabelError(MinigradError, IndexError, ValueError):
-    """A class label that the logits have no column for."""
+    """Raised for a class label that the logits have no column for."""
 
 
 class DeviceError(MinigradError, ValueError):
-    """A device that does not exist, or tensors on different devices."""
+    """Raised for a device that does not exist or does not work, and for an op on tensors on different devices."""
 
 
 class DTypeError(MinigradError, TypeError, ValueError):
-    """An element type that minigrad, or one of its ops, does not support."""
+    """Raised for an element type that minigrad, or one of its ops, does not support."""
 
 
 class TapeError(MinigradError, RuntimeError):
-    """A use of the tape that would give a wrong gradient, or none."""
+    """Raised when a gradient would be wrong or missing, as after a tensor that `backward` needs was overwritten."""
 
 
 class JitError(MinigradError, RuntimeError):
-    """Something that a compiled function cannot do the way the plain one does."""
+    """Raised when a function under `mg.jit` does something that compiled code cannot do the way eager mode does."""
 
-    # Those made in this thread while a function is recorded. The function may catch one, but must not go on.
+    # While `mg.jit` traces a function, every JitError that this thread creates is added to this list. So the trace
+    # fails even if the function catches the error and carries on.
     noted: ClassVar[ContextVar[list["JitError"]]] = ContextVar("refusals")
 
     def __init__(self, problem: str = "", cure: str = "", context: str = "") -> None:
@@ -63,20 +78,27 @@ class JitError(MinigradError, RuntimeError):
 
 
 class NeedsEagerMode(JitError):
-    """A call that compiled code cannot take. If nothing has changed yet, `mg.jit` runs it in eager mode instead."""
+    """Raised when compiled code cannot handle one call. If nothing has changed yet, `mg.jit` runs the call eagerly.
+
+    Args:
+        cause: Why this call cannot run as compiled code, as a clause.
+        cure: What the user could write instead.
+        line: The user's line, as `file:line`.
+        is_repeatable: Whether all that the call has done so far can be undone, so that it is safe to start again.
+    """
 
     def __init__(self, cause: str = "", cure: str = "", line: str = "", is_repeatable: bool = False) -> None:
         super().__init__(f"This call cannot run as compiled code: {cause}.", cure, f"{line}:")
         self.cause = f"{line}: {cause}"
-        self.is_repeatable = is_repeatable  # whether it came before anything that could not be taken back
+        self.is_repeatable = is_repeatable
 
 
 class AnomalyError(MinigradError, FloatingPointError, RuntimeError):
-    """A NaN or an infinity that `mg.detect_anomaly` traced to its op. It is a RuntimeError too, as in PyTorch."""
+    """Raised by `mg.detect_anomaly` for the op that made a NaN or an infinity. It is a RuntimeError, as in PyTorch."""
 
 
 class StateMismatchError(ShapeError, RuntimeError):
-    """Saved values that do not fit what they are loaded into. It is a RuntimeError too, as in PyTorch."""
+    """Raised when saved values do not fit the object that loads them. It is a RuntimeError too, as in PyTorch."""
 
     def __init__(self, problems: list[str]) -> None:
         super().__init__("These values do not fit, so none was loaded:\n  " + "\n  ".join(problems))
@@ -87,28 +109,34 @@ class StateMismatchError(ShapeError, RuntimeError):
 
 
 class CheckpointError(MinigradError, ValueError):
-    """A weights or checkpoint file that is damaged, of another kind, or does not fit."""
+    """Raised for a weights file or a checkpoint that is damaged, is in another format, or does not fit the model."""
 
 
 def _user_frame(start: FrameType) -> tuple[FrameType, int]:
-    """The innermost frame outside minigrad and, if there is one, outside the libraries. With how far up it is."""
-    outside, depth = [], 1
+    """Return the innermost frame of the user's code, and its depth on the stack, where `start` has the depth 1.
+
+    If all the frames belong to minigrad, NumPy or the standard library, return the innermost frame outside minigrad.
+    """
+    library_frames = []
+    depth = 1
     frame: FrameType | None = start
     while frame:
-        if not (path := frame.f_code.co_filename).startswith(PACKAGE_FOLDER):
+        path = frame.f_code.co_filename
+        if not path.startswith(PACKAGE_FOLDER):
             if not path.startswith(_LIBRARIES):
                 return frame, depth
-            outside.append((frame, depth))
-        frame, depth = frame.f_back, depth + 1
-    return outside[0] if outside else (start, 1)
+            library_frames.append((frame, depth))
+        frame = frame.f_back
+        depth += 1
+    return library_frames[0] if library_frames else (start, 1)
 
 
 def user_line(start: FrameType | None = None) -> str:
-    """`file:line` of the innermost caller that is the user's."""
+    """Return the line of the user's code that is running, as `file:line`. The search begins at the frame `start`."""
     frame, _ = _user_frame(start or sys._getframe())
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warn at the innermost caller that is the user's."""
+    """Issue a warning that points at the user's own line, however deep inside minigrad this call is."""
     warnings.warn(message, category, stacklevel=_user_frame(sys._getframe())[1])

@@ -1,7 +1,12 @@
-"""Room for `habits` to answer the attributes that a class lacks."""
+"""A base class for the classes that give porting hints.
+
+A porting hint is the advice in an AttributeError for a name from another framework, such as `tensor.grad`.
+`porting/hooks.py` adds the hints to a class by giving it one more base class at run time. Python allows that only if
+the class already has a base other than `object`, so a class that has no such base inherits from `Advisable`.
+"""
 
 
 class Advisable:
-    """A base for a class that has no other, since Python lets only a class with a base gain one more."""
+    """An empty base class, which lets `porting.hooks.advise_on_attributes` add a second base later."""
 
     __slots__ = ()

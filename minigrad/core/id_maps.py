@@ -1,37 +1,56 @@
-"""Maps from tensor ids. A deep copy or a pickle gives each tensor a new id, and a map that goes along must follow."""
+"""A dict keyed by tensor id that stays correct when it is copied or pickled together with the tensors.
+
+An optimizer keeps each parameter's state under that parameter's id. But `copy.deepcopy((model, opt))` gives every
+copied parameter a new id, so the keys of the copied optimizer must change to match. Pickling has the same problem.
+
+The tensors and the dict may be copied in either order, so they meet in the *memo*, the scratch dict that all the
+objects of one deep copy share. Each copied tensor reports its old and new id there, by calling `note_copy`. Each
+copied `ById` applies the reports so far, and registers a callback for the reports still to come.
+"""
 
 from __future__ import annotations
 
 import copy
 import os
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from minigrad.core.errors import warn
 from minigrad.core.tensors import tick
 
 V = TypeVar("V")
-_RUN = os.urandom(16)  # with the process's number, it says whose ids these are
+# Ids are unique only within one process. This random token and the process id together identify the process.
+_RUN = os.urandom(16)
 
 
 class _Memo:
+    """An object that is unpickled as an empty dict."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ()
 
 
-# A pickle stores an object once, so all that mention this one get the same new dict, as deepcopy's hooks do.
+# Pickle gives its hooks no memo, so this object provides one. A pickle stores each object only once. Therefore all the
+# tensors and maps in one pickle that refer to this object receive the same new dict when they are loaded.
 PICKLE_MEMO = _Memo()
 
 
 class ById(dict[int, V]):
-    """In a deep copy, an entry moves to the copy of its tensor, whichever of the two is copied first."""
+    """A dict from tensor id to a value. In a deep copy or a pickle, each entry moves to the id of the copied tensor."""
 
     def __init__(self, *entries: Any) -> None:
         super().__init__(*entries)
+        # Old id -> new id, for each entry that has moved to a copied tensor and has not been claimed since.
         self._moved: dict[int, int] = {}
-        self._awaited: dict[int, int] = {}  # another process's ids, and the unused ones that their entries are under
+        # For a map from another process: old id -> temporary key, for each entry whose tensor has not been loaded.
+        self._awaited: dict[int, int] = {}
 
     def claim(self, key: int) -> V | None:
-        """As `get`. But if the entry has followed a copy that has not used it yet, the original takes it back."""
+        """Return the entry for a tensor that is about to be used, or `None` if there is no entry.
+
+        An entry may have moved to a copy of its tensor, although the caller goes on with the original. So whichever
+        of the two tensors claims the entry first gets it.
+        """
         if self._moved:
             if key not in self and key in self._moved:
                 self[key] = self.pop(self._moved[key])
@@ -44,11 +63,12 @@ class ById(dict[int, V]):
             )
         return self.get(key)
 
-    def _follow(self, old: int, new: int) -> None:
+    def _move_to_copy(self, old: int, new: int) -> None:
         if old in self:
-            self[new], self._moved[old] = self.pop(old), new
+            self[new] = self.pop(old)
+            self._moved[old] = new
 
-    def _arrive(self, old: int, new: int) -> None:
+    def _move_to_loaded_tensor(self, old: int, new: int) -> None:
         if old in self._awaited:
             self[new] = self.pop(self._awaited.pop(old))
 
@@ -60,21 +80,32 @@ class ById(dict[int, V]):
 
 
 def _rebuilt(entries: dict[int, V], memo: dict[Any, Any], process: tuple[bytes, int]) -> ById[V]:
-    twin = ById[V](entries)
-    follow = twin._follow
-    if process != (_RUN, os.getpid()):  # here, those ids are other tensors'
-        awaited = {key: tick() for key in entries}
-        twin = ById[V]({awaited[key]: value for key, value in entries.items()})
-        twin._awaited, follow = awaited, twin._arrive
-    new_ids, followers = memo.setdefault("minigrad ids", ({}, []))
-    followers.append(follow)
-    for key in filter(new_ids.__contains__, entries):
-        follow(key, new_ids[key])
-    return twin
+    """Return the copy of a `ById`. The keys of `entries` are ids from `process`. Pickles name this function."""
+    if process == (_RUN, os.getpid()):
+        new_map = ById[V](entries)
+        move_entry = new_map._move_to_copy
+    else:
+        # In this process, the old ids may belong to unrelated tensors. So park each entry under an unused id.
+        temporary_keys = {key: tick() for key in entries}
+        new_map = ById[V]({temporary_keys[key]: value for key, value in entries.items()})
+        new_map._awaited = temporary_keys
+        move_entry = new_map._move_to_loaded_tensor
+    new_ids, callbacks = _ids_and_callbacks(memo)
+    callbacks.append(move_entry)
+    for key in entries:
+        if key in new_ids:
+            move_entry(key, new_ids[key])
+    return new_map
 
 
 def note_copy(old: int, new: int, memo: dict[Any, Any]) -> None:
-    new_ids, followers = memo.setdefault("minigrad ids", ({}, []))
+    """Tell the maps in this deep copy or pickle that the tensor with the id `old` now has a copy with the id `new`."""
+    new_ids, callbacks = _ids_and_callbacks(memo)
     new_ids.setdefault(old, new)
-    for follow in followers:
-        follow(old, new)
+    for move_entry in callbacks:
+        move_entry(old, new)
+
+
+def _ids_and_callbacks(memo: dict[Any, Any]) -> tuple[dict[int, int], list[Callable[[int, int], None]]]:
+    """Return the new id of each tensor that has been copied so far, and the callback of each map that has been."""
+    return memo.setdefault("minigrad ids", ({}, []))

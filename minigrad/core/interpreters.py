@@ -1,7 +1,26 @@
-"""The stack of interpreters. `mg.jit`, `mg.vmap`, the observers and undo are each one, and nest by one rule:
+"""Interpreters: objects that take over `apply`, and so change what an op does for the length of a `with` block.
 
-the top one gets every op, and while it handles that, the ops that it applies go to those below.
-Stateful code does not ask which are there. It calls `current()`, whose methods work in every mode.
+`mg.jit` uses an interpreter that adds each op to a graph instead of running it. `mg.vmap` uses one that applies each
+op to a whole stack of examples, and `mg.detect_anomaly` one that inspects each result. This one prints the ops:
+
+    >>> class Printer(Interpreter):
+    ...     def apply(self, primitive, inputs, attrs):
+    ...         print(primitive.name)
+    ...         return apply(primitive, *inputs, **attrs)
+    >>> x = mg.ones(2)
+    >>> with Printer():
+    ...     y = x * x + x
+    multiply
+    add
+
+Interpreters nest, so each thread has a stack of them, whose top is `mode.interpreter`. The top interpreter gets every
+op. While it handles that op, it is taken off the stack, so any op that it applies goes to the interpreter below. That
+is why `Printer` does not call itself for ever. With an empty stack, the op simply runs: this is *eager mode*.
+
+Some things are not ops, but an interpreter must still know of them: writing into a tensor, reading a value into
+Python, asking a schedule for the learning rate. For these there are *hooks*, the attributes and methods of
+`EagerMode`. Code such as an optimizer never asks which interpreters are active. It calls a hook on `current()`, and
+the topmost interpreter that defines the hook answers. If no interpreter defines it, `EagerMode` answers.
 """
 
 from __future__ import annotations
@@ -24,100 +43,146 @@ R = TypeVar("R")
 
 
 class EagerMode:
-    """What an empty stack does."""
+    """All the hooks that an interpreter may override, each with its behaviour in eager mode.
 
-    values_known = True  # whether a tensor's values can be read
-    observes_derivatives = False  # whether the ops inside a derivative must go through the stack one by one
-    is_mapping = False  # whether a `vmap` is running
-    is_followed = True  # whether the guards of `mg.jit` cover the Python that runs now
-    trusts_python_state = True  # whether a loop's body may use Python state that cannot be watched
-    started_at = 0  # a backward sweep cannot go through a node that is older than this tick
+    Most hooks exist for the *tracer*, the interpreter of `mg.jit`, so in eager mode many of them do nothing. The
+    arguments `action` and `cure` are the two halves of a possible error message: what the code is doing, and what the
+    user could write instead. The *host* is the Python program, as opposed to the compiled code that it calls.
+    """
+
+    # Whether the values of tensors can be read. They cannot while a function is being traced.
+    values_known = True
+    # Whether the interpreter must see each op inside a derivative rule, which rules out backward kernels.
+    observes_derivatives = False
+    # Whether the code is running inside `mg.vmap`.
+    is_mapping = False
+    # Whether the guards of `mg.jit` should cover the Python that is running. Guards are the checks that decide if
+    # compiled code can be reused. A schedule needs no guards, since it is called again on every call.
+    is_followed = True
+    # Whether the body of a loop such as `mg.scan` may read Python state that the guards cannot check.
+    trusts_python_state = True
+    # The tick at which the trace began. A backward sweep cannot go through a node that is older than that.
+    started_at = 0
 
     def constant(self, array: np.ndarray, dtype: DType, device: Device) -> Tensor:
-        """A tensor of data that comes from Python."""
-        array = np.asarray(array).astype(dtype, order="C")  # np.array would keep an unpickled copy of the dtype
+        """Return a new tensor that holds a copy of data from Python."""
+        # `np.array(array, dtype)` could keep an equal but distinct dtype object, such as an unpickled one. The package
+        # compares dtypes with `is`, so use `astype`.
+        array = np.asarray(array).astype(dtype, order="C")
         return wrap(array if device.kind == "cpu" else run_on(device, receive, array), device)
 
     def made(self, tensor: Tensor) -> Tensor:
-        """Announce a tensor that has taken over an op's result."""
+        """Report a tensor that was wrapped around an op's result outside `apply`, and return that tensor.
+
+        The tracer keeps a list of all the tensors that hold traced values, since some may outlive the trace.
+        """
         return tensor
 
     def fixed_values(self, tensor: Tensor, action: str, cure: str) -> np.ndarray:
-        """The values, for an action that compiled code can take only if they stay as they are."""
+        """Return the tensor's values, for an `action` that can be compiled only if they are the same in every call.
+
+        An example is indexing with a boolean mask, where the values decide the shape of the result.
+        """
         return tensor.numpy()
 
     def difference(self, a: Tensor, b: Tensor) -> int | None:
-        """`a - b` for two integers whose values are not known, if that is."""
+        """Return `a - b` for two traced integers if that is the same in every call, and otherwise `None`.
+
+        For example, the slice `x[i : i + 3]` has the length 3, whatever the value of `i`.
+        """
         return None
 
     def least(self, tensor: Tensor) -> float:
-        """A number that no element of `tensor` is below, as far as that is known at no cost."""
+        """Return a lower bound on the tensor's elements, or minus infinity if finding a bound would take any work."""
         data = tensor._data
         return float(data.item()) if type(data) is np.ndarray and data.size == 1 else -math.inf
 
     def note_eager_view(self, copy: Tensor, base: Tensor) -> None:
-        """Announce that eager mode would have a view of `base` here."""
+        """Report that `copy` is a copy of a part of `base`, where eager mode would have given a view of `base`."""
 
     def sample(self, tensor: Tensor) -> Array:
-        """Values that the tensor has in this call, for finding the shape of an op's result."""
+        """Return the tensor's values in the current call, so that an op can be run to find the shape of its result."""
         return tensor._data
 
     def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
+        """Write in place: `target[*indices] = values`. With no indices, overwrite all of `target`."""
         run_on(target.device, set_at, target._data, [index._data for index in indices], values._data)
 
     def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
-        """Called for each node of a backward sweep. It must return `derivative()`, the inputs' gradients."""
+        """Return `derivative()`, the gradients of the node's inputs. The backward sweep calls this for each node.
+
+        A debugging tool overrides this hook to look at `grad`, the gradient of the node's result, or at the answer.
+        """
         return derivative()
 
     def as_one_event(self, function: Callable[..., R], *args: Any) -> R:
-        """`function(*args)`, for a sweep or an update. `mg.jit` skips it where it knows the ops that it would apply."""
+        """Return `function(*args)`, where `function` is a whole backward sweep or a whole optimizer update.
+
+        When `mg.jit` runs a step's Python again, it may already know which ops the function would apply. It then
+        skips the call. See `capture/grouped_events.py`.
+        """
         return function(*args)
 
     def gave_nan(self, node: Node, places: Tensor) -> None:
-        """Announce that a gradient gets NaN at `places`, since a zero has met the infinite slope of `node`."""
+        """Report that a gradient becomes NaN where `places` is true, since a zero met the infinite slope of `node`."""
 
     def per_example(self, draw: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
-        """`draw(batch shape)`, with other numbers for each example that is being mapped over."""
+        """Return random numbers that differ between the examples of each enclosing `mg.vmap`.
+
+        `draw(batch_shape)` must return one draw for each example. Outside `mg.vmap`, the batch shape is `()`.
+        """
         return draw(())
 
     def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> float | Tensor:
-        """`compute(counter's value)`, asked anew on every call. `source` is the user's object that it consults."""
+        """Return a number that Python must compute afresh on every call, such as a scheduled learning rate.
+
+        The number is `compute(value of counter)`, or `compute(0)` without a counter. The tracer returns a tensor that
+        stands for the number. `source` is the user's object that `compute` consults, such as the schedule, or `None`.
+        """
         return compute(0 if counter is None else int(counter._data))
 
     def host_only(self, action: str, cure: str) -> None:
-        """Announce an action that only Python can take, and that compiled code could not repeat."""
+        """Report an `action` that compiled code could not repeat, such as `.item()`. The tracer raises an error."""
 
     def note_custom_op(self) -> None:
-        """Announce an op whose forward is the user's Python."""
+        """Report an op whose forward function is the user's own Python, from `mg.custom_op`."""
 
     def for_compiled_code(self, compute: Callable[[int], float], source: object) -> Callable[[int], float]:
-        """The `compute` of `from_host`, in the form in which compiled code is to call it."""
+        """Return the function that compiled code should call in place of the `compute` that `from_host` was given.
+
+        `mg.jit` wraps `compute`, in order to notice a schedule that changes the state which the step reads.
+        """
         return compute
 
     def note_assumption(self) -> None:
-        """Announce a check whose failure sends the call back to eager mode."""
+        """Report a run-time check that the trace relies on. A call that fails the check runs in eager mode instead."""
 
     def can_start_again(self) -> bool:
-        """Whether all that the traced function has done so far could be taken back."""
+        """Return whether all that the traced function has done so far could be undone, to run it again eagerly."""
         return False
 
     def depends_on(self, tensor: Tensor, read: Callable[[Tensor], object]) -> None:
-        """Announce that what happens next depends on `read(tensor)`, such as its id."""
+        """Report that the ops to come depend on `read(tensor)`, such as the id. The trace holds only for that value."""
 
     def changing(self, holder: object) -> None:
-        """Announce that the attributes of `holder` are about to change."""
+        """Report that the attributes of `holder` are about to change, so that an interpreter can restore them later."""
 
 
 _EAGER_MODE = EagerMode()
 
 
 class Interpreter:
-    """A `with` block puts one on the stack. What it does not define of `EagerMode`'s, it leaves to the one below."""
+    """The base class of interpreters. A `with` block pushes the interpreter onto this thread's stack.
 
-    below: Interpreter | None = None
+    A subclass overrides `apply`, and any hooks of `EagerMode` that it cares about. The other hooks are looked up on
+    the interpreter below.
+    """
+
+    below: Interpreter | None = None  # the next interpreter down the stack
 
     def __enter__(self) -> Self:
-        self.below, mode.interpreter = mode.interpreter, self
+        self.below = mode.interpreter
+        mode.interpreter = self
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -127,6 +192,7 @@ class Interpreter:
         return getattr(self.below or _EAGER_MODE, name)
 
     def __call__(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+        """Take one op from `dispatch.apply`, and step off the stack while `self.apply` handles it."""
         if primitive.is_inlined and self.looks_inside(inputs):
             return primitive.definition(*inputs, **attrs)
         try:
@@ -136,48 +202,58 @@ class Interpreter:
             mode.interpreter = self
 
     def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+        """Handle one op, and return its result. By default, the op goes unchanged to the interpreter below."""
         return apply(primitive, *inputs, **attrs)
 
     def as_one_event(self, function: Callable[..., R], *args: Any) -> R:
-        """It is not left to the interpreter below, since this one has to see the ops."""
+        """Call the function. An interpreter below must not skip the call, since this interpreter has to see the ops."""
         return function(*args)
 
     def looks_inside(self, inputs: tuple[Tensor, ...]) -> bool:
-        """Whether it wants the single ops of a composite that has these inputs."""
+        """Return whether an inlined composite with these inputs should reach `apply` as the ops of its definition."""
         return False
 
     @property
     def rest(self) -> EagerMode:
-        """The stack below this one."""
+        """The rest of the stack, below this interpreter. An overriding hook passes a call on with `self.rest.hook`."""
         return self.below or _EAGER_MODE  # type: ignore[return-value]
 
 
 def current() -> EagerMode:
+    """Return the object to call hooks on: the top interpreter, or an `EagerMode` if the stack is empty."""
     return mode.interpreter or _EAGER_MODE
 
 
 def host_only(action: str, cure: str) -> None:
+    """Raise a `JitError` if a function is being traced, since compiled code could not repeat `action`."""
     current().host_only(action, cure)
 
 
 def outside_trace() -> using:
-    """A block for making state that outlives the call, such as an optimizer's. No interpreter sees it."""
+    """Return a `with` block that hides its ops from all interpreters.
+
+    Use it to create state that must outlive the traced call, such as an optimizer's momentum.
+    """
     return using(interpreter=None)
 
 
 class AbstractArray:
-    """What an interpreter puts in a tensor in place of an array. Any use of its values ends in `refuse`."""
+    """The base class of the placeholders that a tensor may hold in place of a real array, as it does in a trace.
+
+    A placeholder has a shape and a dtype, but no values. Any attempt to use the values calls `refuse`.
+    """
 
     __slots__ = ()
-    is_mapped = False  # whether it stands for many examples
+    is_mapped = False  # whether this placeholder stands for all the examples of a `mg.vmap`
 
     def refuse(self) -> NoReturn:
+        """Raise an error that tells the user why the values cannot be read."""
         raise NotImplementedError
 
-    def _used(self, *args: object, **kwargs: object) -> NoReturn:
+    def _refuse_any_arguments(self, *args: object, **kwargs: object) -> NoReturn:
         self.refuse()
 
-    __array__ = __array_ufunc__ = __array_function__ = __getitem__ = __setitem__ = __matmul__ = _used
+    __array__ = __array_ufunc__ = __array_function__ = __getitem__ = __setitem__ = __matmul__ = _refuse_any_arguments
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):

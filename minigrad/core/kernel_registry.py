@@ -1,6 +1,25 @@
-"""Fast forms: quicker ways to get what a definition gives. They register from outside, and may always decline.
+"""The registry of kernels: faster implementations of ops, which give the same results as the ops' definitions.
 
-The back ends are "numpy" and "cupy" in eager mode, and "c" and "cuda" for generated code.
+An op such as layer norm is defined once, in tensor ops, for clarity. Running that definition takes many passes over
+the data. So another package may register a kernel for the op, and the definition does not need to know. A kernel may
+*decline* any call by returning `None`, so it has to handle only the cases that it is good at. Eager mode tries:
+
+1. A `CompiledKernel`: generated C for large inputs on the CPU. These come from `minigrad/eager/`.
+2. A `BackendKernel`: a function on NumPy or CuPy arrays. These come from `minigrad/numpy_kernels/`.
+3. The op's definition, or in the backward pass its derivative rule.
+
+For example, a NumPy kernel for a composite op `SQUARE` that handles only float32 would be:
+
+    def forward(xp, x):
+        return (x * x, ()) if x.dtype == "float32" else None  # the result, and what to save for `backward`
+
+    def backward(needs, g, out, saved, x):
+        return [2 * g * x]
+
+    register(SQUARE, "numpy", forward, backward)
+
+The forward kernels are called from `ops/composites.py`, and the backward kernels from `autodiff/visits.py`. Inside
+`mg.definitions_only()`, no kernel runs.
 """
 
 from __future__ import annotations
@@ -18,10 +37,13 @@ from minigrad.core.tensors import Node, Tensor, wrap
 
 
 class BackendKernel(NamedTuple):
-    """For an op in eager mode, each is as the op's own, but on arrays, and returns `None` to decline.
+    """An op's kernels for one back end. Both work on arrays rather than tensors, and may return `None` to decline.
 
-    `forward(xp, *arrays, **attrs)` returns the result and what to save, which must not be `None`.
-    `backward(needs, g, out, saved, *arrays, **attrs)` returns the gradients.
+    Attributes:
+        forward: `forward(xp, *arrays, **attrs)` returns a pair: the result, and whatever `backward` will need. The
+            second item is stored in `Node.saved`, and must not be `None`.
+        backward: `backward(needs, g, out, saved, *arrays, **attrs)` returns a gradient for each input, given the
+            gradient `g` of the result `out`. `needs` says which inputs need a gradient.
     """
 
     forward: Any = None
@@ -29,37 +51,53 @@ class BackendKernel(NamedTuple):
 
 
 class CompiledKernel(NamedTuple):
-    """An op's compiled kernels for eager mode on the CPU. They are asked before its NumPy form, and may decline too.
+    """An op's compiled kernels, for eager mode on the CPU. They are tried before its NumPy kernels, and may decline.
 
-    If `suits(*tensors, **attrs)` holds, `forward(needs, *arrays, **attrs)` returns the result and what to save.
-    `backward` is as in `BackendKernel`. With no `forward`, it follows the op's own.
+    Attributes:
+        forward: `forward(needs, *arrays, **attrs)` returns the result and what to save. If this field is `None`, only
+            the backward pass has a compiled kernel, which then gets `None` for `saved`.
+        backward: The same as in `BackendKernel`.
+        least_size: The fewest elements for which the kernel is tried. What counts is the size of the first input,
+            or, if there is no `forward`, the size of the gradient.
+        suits: `suits(*tensors, **attrs)` returns whether `forward` should be tried for this call.
     """
 
     forward: Any
     backward: Any
-    least_size: int  # of the first input or the gradient. A smaller op does not even ask.
+    least_size: int
     suits: Any = None
 
 
-class FromKernel(NamedTuple):
-    """What a node has saved if a kernel has made its result."""
+class _SavedByCompiledKernel(NamedTuple):
+    """Wraps what a compiled forward kernel has saved, so that the matching backward kernel is the one to get it."""
 
     saved: Any
 
 
-MANY_ELEMENTS = 1 << 16  # From this size on, element-wise ops run on kernels.
+# An element-wise op runs on a compiled kernel if it has at least this many elements.
+MANY_ELEMENTS = 1 << 16
 COMPILED_KERNELS: dict[object, CompiledKernel] = {}
+# The back ends "numpy" and "cupy" hold functions on arrays, for eager mode. "c" and "cuda" hold generated code.
 BACKEND_KERNELS: dict[str, dict[object, BackendKernel]] = {"numpy": {}, "cupy": {}, "c": {}, "cuda": {}}
-ON_DEMAND: dict[str, str] = {}  # by a definition's name: the module that registers its forms
+# Some kernels are imported only on first use. This maps a function's name to the module that registers its kernels.
+ON_DEMAND: dict[str, str] = {}
 
 
 def register(definition: object, backend: str, forward: Any = None, backward: Any = None) -> None:
-    """`definition` is an op, or a function whose docstring says what its forms take and return."""
+    """Register the kernels of `definition` for one back end.
+
+    `definition` is usually a `Primitive`, whose kernels are as `BackendKernel` describes. It may also be an ordinary
+    function, such as an optimizer's update, whose docstring then says what its kernels take and return. The compiler
+    also registers kernels for "c" here, some of them under the name of a composite.
+    """
     BACKEND_KERNELS[backend][definition] = BackendKernel(forward, backward)
 
 
 def attempt(forward: Any, device: Device, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Any:
-    """Run the forward of an op's form. None takes an empty input."""
+    """Run the `forward` of a `BackendKernel`. Return `(result, saved)`, or `None` if the kernel declines.
+
+    A call with an empty input is declined here, so that no kernel has to handle that case.
+    """
     arrays = []
     for x in inputs:
         if not x._data.size:
@@ -71,51 +109,64 @@ def attempt(forward: Any, device: Device, inputs: Sequence[Tensor], attrs: dict[
 
 
 def may_use_kernels(device: Device) -> bool:
-    """Whether an op on this device would be offered to its kernels now."""
+    """Return whether an op on this device would be offered to its compiled kernels, in the current mode."""
     return mode.use_kernels and mode.interpreter is None and device.kind == "cpu"
 
 
 def attempt_kernel(kernel: CompiledKernel, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Any:
-    """As `attempt`."""
-    if inputs[0].device.kind != "cpu" or not (all(x.size for x in inputs) and kernel.suits(*inputs, **attrs)):
+    """Run the `forward` of a `CompiledKernel`. Return `(result, saved)`, or `None` if the kernel declines."""
+    if inputs[0].device.kind != "cpu" or not all(x.size for x in inputs) or not kernel.suits(*inputs, **attrs):
         return None
-    arrays, needs = [x._data for x in inputs], [x._requires_grad and mode.grad for x in inputs]
+    arrays = [x._data for x in inputs]
+    needs = [x._requires_grad and mode.grad for x in inputs]
     result = QUIET.copy().run(kernel.forward, needs, *arrays, **attrs)
-    return result and (result[0], FromKernel(result[1]))
+    if not result:
+        return result
+    return result[0], _SavedByCompiledKernel(result[1])
 
 
 def attempt_backward(node: Node, needs: list[bool], grad: Tensor) -> list[Tensor | None] | None:
-    """The gradients of a node's inputs from a kernel or a NumPy form, if one of them takes the node."""
-    saved, kernel = node.saved, COMPILED_KERNELS.get(node.primitive)
-    if type(saved) is FromKernel and kernel:
-        return _run_backward(kernel.backward, node, needs, grad, saved.saved)
-    if kernel and not kernel.forward and grad._data.size >= kernel.least_size:
-        grads = _run_backward(kernel.backward, node, needs, grad, None)
+    """Return the gradients of the node's inputs from a backward kernel, or `None` if no kernel takes the node."""
+    saved = node.saved
+    compiled = COMPILED_KERNELS.get(node.primitive)
+    if type(saved) is _SavedByCompiledKernel and compiled:
+        return _run_backward(compiled.backward, node, needs, grad, saved.saved)
+    if compiled and not compiled.forward and grad._data.size >= compiled.least_size:
+        grads = _run_backward(compiled.backward, node, needs, grad, None)
         if grads is not None:
             return grads
-    form = BACKEND_KERNELS["numpy"].get(node.primitive)
-    if form is None or form.backward is None or (form.forward and saved is None):  # it needs what its forward saves
+
+    numpy_kernel = BACKEND_KERNELS["numpy"].get(node.primitive)
+    if numpy_kernel is None or numpy_kernel.backward is None:
         return None
-    return _run_backward(form.backward, node, needs, grad, saved)
+    if numpy_kernel.forward and saved is None:  # the forward kernel did not run, so it has saved nothing
+        return None
+    return _run_backward(numpy_kernel.backward, node, needs, grad, saved)
 
 
-def _run_backward(backward: Any, node: Node, needs: list[bool], grad: Tensor, saved: Any) -> Any:
-    device, arrays = grad.device, []
+def _run_backward(backward: Any, node: Node, needs: list[bool], grad: Tensor, saved: Any) -> list[Tensor | None] | None:
+    """Call a backward kernel on the node's arrays, and wrap its gradients in tensors. Return `None` if it declines."""
+    device = grad.device
+    arrays = []
     for x in node.inputs or ():
         arrays.append(x._data)
+    # Backward kernels run only on the CPU, and not for an op from a single number to a single number.
     if device.kind != "cpu" or not (arrays[0].ndim or grad._data.ndim):
         return None
-    parts = QUIET.copy().run(backward, needs, grad._data, node.output, saved, *arrays, **node.attrs)
-    if not parts:
+    grad_arrays = QUIET.copy().run(backward, needs, grad._data, node.output, saved, *arrays, **node.attrs)
+    if not grad_arrays:
         return None
     grads: list[Tensor | None] = []
-    for part in parts:  # in Python 3.11 a comprehension costs a call, and this runs for every node
-        grads.append(None if part is None else wrap(asarray(part, None, "C"), device))
+    for array in grad_arrays:  # in Python 3.11 a comprehension costs a function call, and this runs for every node
+        grads.append(None if array is None else wrap(asarray(array, None, "C"), device))
     return grads
 
 
 def kernel_for(definition: Callable[..., Any], backend: str) -> Any:
-    """The form of a function, if there is one, and no interpreter needs to see its ops and writes."""
+    """Return the kernel that is registered for an ordinary function, or `None` if the function itself must run.
+
+    The function must run whenever an interpreter is active, because the interpreter has to see its ops and writes.
+    """
     if mode.interpreter is not None or not mode.use_kernels:
         return None
     if definition not in BACKEND_KERNELS[backend] and definition.__name__ in ON_DEMAND:

@@ -1,4 +1,4 @@
-"""Each thread's settings, and the blocks that change them."""
+"""Each thread's settings, such as whether ops are recorded on the tape, and the `with` blocks that change them."""
 
 from __future__ import annotations
 
@@ -14,19 +14,24 @@ R = TypeVar("R")
 
 
 class _Mode(threading.local):
-    def __init__(self) -> None:  # once in each thread
-        self.grad = True  # whether ops go on the tape
-        self.use_kernels = True  # whether fast forms may run
-        self.interpreter: Any = None  # the top of the stack: see `interpreters.py`
-        self.differentiating = 0  # inside `mg.grad` and its kin, the tick at which the outermost began
-        self.stream: Any = None  # the random state of a replica or of a loader's iterable, which have their own
+    """The settings. Each thread sees its own values, and starts with the defaults."""
+
+    def __init__(self) -> None:  # this runs once in each thread
+        self.grad = True  # whether ops are recorded on the tape
+        self.use_kernels = True  # whether kernels may replace definitions: see `kernel_registry.py`
+        self.interpreter: Any = None  # the top of the stack of interpreters: see `interpreters.py`
+        # Inside `mg.grad` and the other derivative transforms, the tick at which the outermost one began. Otherwise 0.
+        self.differentiating = 0
+        # The state that random numbers are drawn from, if it is not the global one. Each replica of a model has its
+        # own state, and so does the iterable that a data loader reads.
+        self.stream: Any = None
 
 
 mode = _Mode()
 
 
 class using:
-    """Change this thread's settings for the length of a block."""
+    """A `with` block that changes some of this thread's settings, as in `with using(grad=False, interpreter=None):`."""
 
     def __init__(self, **settings: Any) -> None:
         self._settings = settings
@@ -40,13 +45,13 @@ class using:
 
 
 class _Switch:
-    """A `with` block and a decorator in one, which gives one setting one value."""
+    """The base class of `no_grad` and the like. Each gives one setting one value, for a block or a function."""
 
-    _setting: ClassVar[str]
+    _setting: ClassVar[str]  # the name of an attribute of `mode`
     _value: ClassVar[bool]
 
     def __init__(self) -> None:
-        self._before: list[bool] = []
+        self._before: list[bool] = []  # a stack, since one instance may be entered again inside its own block
 
     def __enter__(self) -> None:
         self._before.append(getattr(mode, self._setting))
@@ -71,33 +76,47 @@ class _Switch:
 
 
 class no_grad(_Switch):
-    """Keep ops off the tape in this thread. Works as a `with` block and as a decorator.
+    """Stop recording ops on the tape in this thread. Use it as a `with` block, or as the decorator `@mg.no_grad()`.
 
-    >>> w = mg.ones(2, requires_grad=True)
-    >>> with mg.no_grad():
-    ...     w -= 0.5
-    >>> w.tolist()
-    [0.5, 0.5]
+    Results that are computed inside do not require gradients, which saves time and memory when a model is only
+    evaluated. It is also the way to change a parameter in place.
+
+    Examples:
+        >>> w = mg.ones(2, requires_grad=True)
+        >>> with mg.no_grad():
+        ...     w -= 0.5
+        >>> w.tolist()
+        [0.5, 0.5]
     """
 
-    _setting, _value = "grad", False
+    _setting = "grad"
+    _value = False
 
 
 class enable_grad(_Switch):
-    """Undo `no_grad` for a block or a function.
+    """Record ops on the tape again, inside `mg.no_grad`. Use it as a `with` block, or as a decorator.
 
-    >>> with mg.no_grad(), mg.enable_grad():
-    ...     (mg.ones(2, requires_grad=True) * 2).requires_grad
-    True
+    Examples:
+        >>> with mg.no_grad(), mg.enable_grad():
+        ...     (mg.ones(2, requires_grad=True) * 2).requires_grad
+        True
     """
 
-    _setting, _value = "grad", True
+    _setting = "grad"
+    _value = True
 
 
 class definitions_only(_Switch):
-    """Turn every fast form off in this thread, `mg.jit` included, so that a debugger steps through the definitions.
+    """Turn off `mg.jit` and every fast kernel in this thread, so that a debugger can step through the readable code.
 
-    The numbers are the same, up to rounding. Works as a `with` block and as a decorator.
+    Normally a layer or an optimizer may run a kernel in place of its definition in tensor ops. Inside this block, the
+    definition always runs. The results are the same, up to rounding. Use it as a `with` block, or as a decorator.
+
+    Examples:
+        >>> with mg.definitions_only():
+        ...     F.softmax(mg.zeros(2))
+        tensor([0.5, 0.5])
     """
 
-    _setting, _value = "use_kernels", False
+    _setting = "use_kernels"
+    _value = False

@@ -1,4 +1,8 @@
-"""An op is one entry in a table: its forward, its derivative, and what else other parts need to know of it."""
+"""The table of ops. Each op, such as `add` or `matmul`, is one `Primitive`: a forward function and a derivative rule.
+
+The derivative rule is a *vjp* (vector-Jacobian product): it turns the gradient of the op's result into the gradients
+of the op's inputs. For `out = a * b`, it turns the gradient `g` of `out` into `g * b` for `a` and `g * a` for `b`.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +13,13 @@ from typing import Any
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """The rules that ops of one kind share, such as all the reductions. They are in `ops/families.py`."""
+    """What all the ops of one kind, such as the reductions, have in common. The families are in `ops/families.py`."""
 
     name: str
-    shape: Callable[..., Any] | None  # for `mg.jit`: the result's shape and dtype, from those of the inputs
-    batch: Callable[..., Any]  # for `mg.vmap`: the op on a whole stack of examples
+    shape: Callable[..., Any] | None  # for `mg.jit`: finds the result's shape and dtype without running the op
+    batch: Callable[..., Any]  # the batching rule, for `mg.vmap`: applies the op to a whole stack of examples
     is_view: bool = False  # whether the result shares the first input's memory
-    kernels: dict[str, Callable[..., Any]] = field(default_factory=dict)  # the compiler adds "c" and "cuda"
+    kernels: dict[str, Callable[..., Any]] = field(default_factory=dict)  # code generators, under "c" and "cuda"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -24,36 +28,38 @@ class Primitive:
 
     name: str
     family: Family
-    # forward(xp, *arrays, **attrs) computes the result. `xp` is NumPy, or CuPy on a GPU.
+    # forward(xp, *arrays, **attrs) computes the result. `xp` is the array module: NumPy, or CuPy on a GPU.
+    # `attrs` are the op's arguments that are not tensors, such as an axis.
     forward: Any
-    # vjp(needs, g, out, *inputs, **attrs) turns `g`, the gradient of the result, into one for each input that needs
-    # one. It is written in tensor ops, so it can be differentiated and compiled in turn.
+    # vjp(needs, g, out, *inputs, **attrs) returns a gradient for each input, given the gradient `g` of the result
+    # `out`. It may skip input i if `needs[i]` is false. It uses tensor ops, so it can be differentiated and compiled.
     vjp: Any = None
 
-    reads_inputs: bool = True  # whether `vjp` needs the inputs' values, or just their shapes
-    axes: tuple[str, ...] = ()  # the names of the attributes that hold an axis or a tuple of them
-    batch: Callable[..., Any] | None = None  # in place of the family's rule
-    kernel: str | None = None  # a C expression for one element, or for one step of a reduction
-    integer_kernel: str | None = None  # the same for integers, where it differs
-    identity: float = 0  # what a reduction starts from
-    run: Callable[..., Any] | None = None  # for an op that is more than a forward: a composite, or a user's own
-    definition: Any = None  # a composite's, in tensor ops
-    spans_devices: bool = False  # whether its inputs may be on several
-    is_inlined: bool = False  # whether the definition may stand in for the op, derivative and all
+    reads_inputs: bool = True  # whether `vjp` needs the inputs' values, and not just their shapes
+    axes: tuple[str, ...] = ()  # the names of the `attrs` that hold an axis or a tuple of axes
+    batch: Callable[..., Any] | None = None  # a batching rule to use instead of the family's
+    kernel: str | None = None  # a C expression that computes one element, or takes one more term into a reduction
+    integer_kernel: str | None = None  # the C expression for integers, if it differs
+    identity: float = 0  # the value that a reduction starts from, such as 0 for a sum
+    # A *composite*, such as a convolution, is an op whose `definition` is a function written in other tensor ops.
+    definition: Any = None
+    is_inlined: bool = False  # whether the ops of `definition` may go on the tape one by one, in place of this op
+    run: Callable[..., Any] | None = None  # if set, `apply` just calls run(primitive, inputs, attrs), as for composites
+    spans_devices: bool = False  # whether the inputs may be on different devices, as a loop's may
 
 
 PRIMITIVES: dict[str, Primitive] = {}
 
 
 def define(name: str, family: Family, forward: Any, **fields: Any) -> Primitive:
-    """Add an op to the table."""
+    """Add an op to the table, and return it. `fields` are the other fields of `Primitive`."""
     assert name not in PRIMITIVES, name
     PRIMITIVES[name] = Primitive(name, family, forward, **fields)
     return PRIMITIVES[name]
 
 
 def each(*rules: Callable[..., Any]) -> Callable[..., list[Any]]:
-    """Make a vjp from one `rule(g, out, *inputs, **attrs)` for each input. Only the needed ones run."""
+    """Build a vjp from one function per input: `rules[i](g, out, *inputs, **attrs)` returns the gradient of input i."""
 
     def vjp(needs: Sequence[bool], *args: Any, **attrs: Any) -> list[Any]:
         return [rule(*args, **attrs) if needed else None for rule, needed in zip(rules, needs)]

@@ -1,4 +1,8 @@
-"""How the rest of minigrad reaches into a tensor. These are functions, so that the class shows users none of it."""
+"""Functions through which the rest of minigrad reads and writes a tensor's private fields.
+
+They are functions rather than methods so that users do not see them on `Tensor`. `tensors.py` describes the fields.
+The setters check nothing, and most of them return the tensor, so that calls can be nested.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +24,18 @@ is_scalar: Callable[[Tensor], bool] = attrgetter("_is_scalar")
 
 
 def node_or_leaf(tensor: Tensor) -> Node | Tensor:
-    """What stands for a tensor on the tape. Several tensors may share a node, and forks share an id."""
+    """Return the key under which a sweep collects the tensor's gradient: its node, or the tensor itself for a leaf.
+
+    The id would not do as a key. Several tensors may share one node, and `Module.fork` makes copies that share an id.
+    """
     return tensor._node or tensor
 
 
 def are_alike(operands: Sequence[Any]) -> bool:
-    """Whether they are ordinary tensors of one float dtype, which is the usual case, and needs no promotion."""
+    """Return whether the operands are all tensors of the same float dtype, and none acts as a Python number.
+
+    This is the usual case, in which an op can skip the promotion of dtypes.
+    """
     if not (operands and isinstance(operands[0], Tensor)):
         return False
     dtype = operands[0]._data.dtype
@@ -36,56 +46,63 @@ def are_alike(operands: Sequence[Any]) -> bool:
 
 
 def fits(x: Tensor, other: Tensor) -> bool:
-    """Whether they have one shape, one dtype and one device."""
+    """Return whether two tensors have the same shape, dtype and device."""
     a, b = x._data, other._data
     return a.dtype is b.dtype and x.device is other.device and a.shape == b.shape
 
 
 def type_of(x: Tensor) -> tuple[Any, ...]:
-    """All that selects the code for an op on `x`. It can be hashed, and quickly."""
+    """Return a cache key that holds everything about `x` that decides which code an op on `x` runs."""
     return "tensor", x._data.shape, x._data.dtype, id(x.device), x._is_scalar
 
 
 def is_mapped(tensor: Tensor) -> bool:
-    """Whether it stands for all the examples of a `vmap`."""
+    """Return whether the tensor is inside `mg.vmap`, and stands for a whole stack of examples."""
     return getattr(tensor._data, "is_mapped", False)
 
 
 def unmapped(tensor: Tensor) -> Tensor:
-    """The stack of all the examples that `tensor` stands for, or itself if it is not mapped."""
+    """Return the stack of examples that a tensor in `mg.vmap` stands for. Any other tensor is returned as is."""
     while is_mapped(tensor):
         tensor = tensor._data.stacked
     return tensor
 
 
 def owner_of(tensor: Tensor) -> Tensor:
-    """The tensor whose memory this one uses: itself, unless it is a view."""
+    """Return the tensor that owns the memory: the base of a view, and otherwise the tensor itself."""
     return tensor if tensor._base is None else tensor._base
 
 
 def written_at(tensor: Tensor) -> int:
+    """Return the tick of the last in-place write to the tensor's memory, through any view, or 0 if there was none."""
     return (tensor if tensor._base is None else tensor._base)._written_at
 
 
 def mark_written(*tensors: Tensor, date: int | None = None) -> None:
+    """Record an in-place write to the tensors' memory, so that `backward` can refuse values that have changed."""
     date = tick() if date is None else date
     for x in tensors:
         (x if x._base is None else x._base)._written_at = date
 
 
 def mark_owners_written(owners: Iterable[Tensor]) -> None:
+    """Do the same as `mark_written`, but faster, for tensors that are known not to be views."""
     date = tick()
     for x in owners:
         x._written_at = date
 
 
 def version_bump_calls(tensors: Iterable[Tensor]) -> list[tuple[Any, ...]]:
-    """`mark_written` for each, as a function and its arguments, with no Python in it."""
+    """Return the work of `mark_written` as a list of `(function, *arguments)`, to be called later.
+
+    Each function is built in, so making those calls runs no Python code.
+    """
     now = tick()
     return [(setattr, x if x._base is None else x._base, "_written_at", now) for x in tensors]
 
 
 def mention(tensor: Tensor) -> str:
+    """Return a phrase for the tensor in an error message: its name in a module, or else its id and its shape."""
     owner = owner_of(tensor)
     return f"'{owner._name}'" if owner._name else f"tensor {owner.id} of shape {owner.shape}"
 
@@ -111,10 +128,11 @@ def set_needs_grad(tensor: Tensor, value: bool) -> Tensor:
 
 
 def set_values(tensor: Tensor, data: Array, node: Node | None, base: Tensor | None) -> None:
-    """For a tensor that outlives the trace that made it."""
+    """Replace the tensor's array, node and base. A tensor that outlives its trace gets its real values this way."""
     tensor._data, tensor._node, tensor._base = data, node, base
 
 
 def set_memory(tensor: Tensor, data: Array, device: Device) -> None:
+    """Give the tensor a new array of its own, perhaps on another device. This counts as an in-place write."""
     tensor._data, tensor.device, tensor._base = data, device, None
     mark_written(tensor)

@@ -1,11 +1,12 @@
-"""Where this Python is running, for the few places that have to know."""
+"""Facts about where this Python is running: in a browser or not, and with or without a person watching."""
 
 import sys
 
-# Pyodide, the Python of JupyterLite. It starts no threads and no other programs, so it has no C compiler either.
+# Whether this is Pyodide, the Python of JupyterLite. It can start neither threads nor other programs, so it has no C
+# compiler either.
 IN_A_BROWSER = sys.platform == "emscripten"
 
 
 def is_interactive() -> bool:
-    """Whether someone sees what is written to stderr as it comes, in a terminal or a notebook."""
+    """Return whether stderr is a terminal or a notebook, where someone sees the output as it is written."""
     return bool(sys.stderr) and (sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"))

@@ -1,4 +1,8 @@
-"""The tensor, and the node that remembers which op made it. The tape is nothing but these nodes."""
+"""The tensor, and the node that remembers which op made it.
+
+Each node points at the tensors that its op took, and those point at their own nodes. This web of nodes is called
+the *tape*: there is no separate list of ops. A tensor that has no node, such as a parameter, is a *leaf*.
+"""
 
 from __future__ import annotations
 
@@ -11,28 +15,30 @@ from minigrad.core.device import Array, Device
 from minigrad.core.dtypes import DType
 from minigrad.core.primitive import Primitive
 
-# One clock gives the ids and dates in-place writes. So an op's inputs are always older than its result.
+# `tick()` returns 1, 2, 3 and so on. Every new tensor takes the next tick as its id, and every in-place write takes
+# one as its date. So an op's result has a larger id than its inputs, and a later write has a larger date than both.
 tick = itertools.count(1).__next__
 
 
-class Tensor(Attached):
-    """An n-dimensional array that behaves as NumPy's and remembers how it was computed.
+class Tensor(Attached):  # the methods and operators are in `minigrad/methods.py`
+    """An n-dimensional array that behaves like NumPy's and remembers how it was computed.
 
-    >>> x = mg.tensor([1.0, 2.0], requires_grad=True)
-    >>> (x * x).sum().backward()[x]
-    tensor([2., 4.])
+    Examples:
+        >>> x = mg.tensor([1.0, 2.0], requires_grad=True)
+        >>> (x * x).sum().backward()[x]
+        tensor([2., 4.])
     """
 
-    id: int
+    id: int  # the key under which `backward` returns this tensor's gradient
     device: Device
-    _data: Array
+    _data: Array  # the values: a NumPy array, or a CuPy array on a GPU
     _requires_grad: bool
-    _node: Node | None  # the op that made it, if that is on the tape. A tensor with none is a leaf.
-    _base: Tensor | None  # for a view, the tensor that owns the memory
-    _written_at: int  # the tick of the last in-place write
-    _is_result: bool  # made by an op, rather than from data
-    _is_scalar: bool  # acts as a Python number does: see `ops.operands.scalar`
-    _name: str | None  # a path in a module, for messages
+    _node: Node | None  # the op that made this tensor, or None for a leaf
+    _base: Tensor | None  # if this tensor is a view (a slice, say), the tensor that owns the memory
+    _written_at: int  # the tick of the last in-place write, or 0 if there was none
+    _is_result: bool  # whether an op made this tensor, rather than the user from data
+    _is_scalar: bool  # whether it takes on the other operand's dtype, like a Python number: see `ops.operands.scalar`
+    _name: str | None  # a parameter's path in its module, such as "0.weight", for error messages
     __slots__ = (
         *("id", "device", "_data", "_requires_grad", "_node", "_base"),
         *("_written_at", "_is_result", "_is_scalar", "_name", "__weakref__"),
@@ -40,39 +46,45 @@ class Tensor(Attached):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._data.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._data.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements. As in NumPy, this is an attribute and not a method."""
         return self._data.size
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements, as a NumPy dtype."""
         return self._data.dtype
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Node:
-    """One op on the tape. It holds its result's array and not the tensor, so that there are no cycles."""
+    """One op on the tape, with all that the backward pass needs to differentiate it."""
 
-    id: int  # the result's
+    id: int  # the id of the op's result
     primitive: Primitive
     inputs: tuple[Tensor, ...] | None  # None once a backward pass has freed the node
-    needs: list[bool]  # which inputs needed a gradient when the op ran
-    attrs: dict[str, Any]  # the op's other arguments, such as an axis
-    output: Array
-    saved: Any = None  # what a fast form keeps for its derivative
+    needs: list[bool]  # for each input, whether it required a gradient when the op ran
+    attrs: dict[str, Any]  # the op's arguments that are not tensors, such as an axis
+    output: Array  # the result's array. Holding the result's tensor would make a reference cycle.
+    saved: Any = None  # intermediate values that a kernel (see `kernel_registry.py`) keeps for its backward pass
 
 
 def wrap(data: Array, device: Device, node: Node | None = None, blank: Tensor | None = None) -> Tensor:
-    """A tensor around `data` itself, with no copy and no checks. `blank` is an instance to fill in."""
+    """Return a tensor that holds `data`, with no copy and no checks. `Tensor.__init__` passes itself as `blank`."""
     tensor = object.__new__(Tensor) if blank is None else blank
-    tensor.id, tensor._data, tensor.device = tick(), data, device
+    tensor.id = tick()
+    tensor._data, tensor.device = data, device
     tensor._node, tensor._requires_grad = node, node is not None
     tensor._base = tensor._name = None
-    tensor._is_result, tensor._is_scalar, tensor._written_at = True, False, 0
+    tensor._is_result, tensor._is_scalar = True, False
+    tensor._written_at = 0
     return tensor

@@ -1,4 +1,21 @@
-"""Trees: nested containers. `split` and `join` are the one rule for them, and every walk is built on those two."""
+"""Trees: containers nested to any depth, such as a dict of lists of tensors.
+
+Transforms, `mg.jit`, modules, optimizers and checkpoints all accept nested values, and all take them apart with this
+file. `minigrad/tree.py` exports the public part as `mg.tree`. Lists, tuples, dicts, dataclasses and their subclasses
+are containers, and `None` is a container with nothing in it. Any other value is a *leaf*. (This is unrelated to the
+leaves of the tape.)
+
+Every walk over a tree is built on two functions. `split` opens the outermost container, and returns its *children*
+and a `Shell`, which describes the container without them. `join` builds such a container around new children:
+
+    >>> shell, children = split({"w": 1, "rest": [2, 3]})
+    >>> shell.kind, shell.keys, children
+    (<class 'dict'>, ('w', 'rest'), [1, [2, 3]])
+    >>> join(shell, ["a", "b"])
+    {'w': 'a', 'rest': 'b'}
+
+Each type of container has a `Rule`, which holds the code that splits and joins it.
+"""
 
 from __future__ import annotations
 
@@ -11,26 +28,34 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+# An optional test that stops a walk early: a container for which it returns true is treated as a leaf.
 IsLeaf: TypeAlias = Callable[[Any], bool] | None
+# What a `Rule` splits a container into: the keys, the children, and the value for `Shell.extra`.
+_KeysChildrenExtra: TypeAlias = tuple[Sequence[Any], Sequence[Any], Any]
 
 
 class Shell(NamedTuple):
-    """One level of a tree, without its children."""
+    """The description of one container, without its children."""
 
-    kind: type
-    keys: Sequence[Any]  # one for each child: a range for a sequence, else a tuple
-    extra: Any = None  # whatever else it takes to build another
+    kind: type  # the container's class
+    keys: Sequence[Any]  # one key for each child: a range for a sequence, and otherwise a tuple
+    extra: Any = None  # anything else that is needed to rebuild the container, such as a defaultdict's factory
 
 
 class Rule(NamedTuple):
-    split: Callable[[Any], tuple[Sequence[Any], Sequence[Any], Any]]  # to the keys, the children and the extra
+    """How to take one type of container apart, and how to put it together again."""
+
+    split: Callable[[Any], _KeysChildrenExtra]
     join: Callable[[Shell, list[Any]], Any]
-    # For a tree whose keys compiled code decides, as a gradient map's may be: one whose keys are sure.
+    # Under `mg.jit`, a gradient map may have keys that exist only in the calls that take a certain branch. For such a
+    # container, `settle` returns a version whose keys are certain. See `settled`.
     settle: Callable[[Any], Any] | None = None
 
 
-_RULES: dict[type, Rule | None] = {}  # each holds for subclasses too
+# The classes that were given to `set_rule`. An entry also applies to the subclasses.
+_REGISTERED: dict[type, Rule | None] = {}
 _SEQUENCE = Rule(lambda tree: (range(len(tree)), tree, None), lambda shell, children: shell.kind(children))
+# These entries apply only to the exact types. Their subclasses go through `_split_object`.
 _BUILT_IN = {
     list: _SEQUENCE,
     tuple: _SEQUENCE,
@@ -40,201 +65,309 @@ _BUILT_IN = {
 
 
 def set_rule(kind: type, rule: Rule | None) -> None:
-    """With `None`, instances are leaves even if they are dataclasses or containers too."""
-    _RULES[kind] = rule
+    """Set how a class and its subclasses are split. `None` makes them leaves, even if they are dataclasses or lists."""
+    _REGISTERED[kind] = rule
     _find_rule.cache_clear()
 
 
 @functools.lru_cache(1024)
 def _find_rule(kind: type) -> Rule | None:
+    """Return the `Rule` for a class, or `None` if its instances are leaves."""
     for base in kind.__mro__:
-        if base in _RULES:
-            return _RULES[base]
-    is_tree = issubclass(kind, (list, tuple, dict)) or dataclasses.is_dataclass(kind)
-    return _BUILT_IN.get(kind, Rule(_split_object, _join_object) if is_tree else None)
+        if base in _REGISTERED:
+            return _REGISTERED[base]
+    if kind in _BUILT_IN:
+        return _BUILT_IN[kind]
+    if issubclass(kind, (list, tuple, dict)) or dataclasses.is_dataclass(kind):
+        return Rule(_split_object, _join_object)
+    return None
 
 
 rule_for: Callable[[type], Rule | None] = _find_rule
 
 
-def _split_object(tree: Any) -> tuple[Sequence[Any], Sequence[Any], Any]:
-    """A dataclass, or a subclass of a container. Beyond its fields, an attribute is a child if it holds arrays."""
-    is_sequence, attributes = isinstance(tree, (list, tuple)), dict(getattr(tree, "__dict__", {}))
-    items = dict(enumerate(tree) if is_sequence else tree.items() if isinstance(tree, dict) else ())
-    names = [] if isinstance(tree, (list, tuple, dict)) else [spec.name for spec in dataclasses.fields(tree)]
-    echoes = tuple(name for name, value in attributes.items() if name in items and items[name] is value)
-    others = {name: value for name, value in attributes.items() if name not in names and name not in echoes}
-    names = [name for name in names if hasattr(tree, name)]
-    names += [name for name, value in others.items() if holds(value, _is_array)]
+def _split_object(tree: Any) -> _KeysChildrenExtra:
+    """Split a dataclass, or an instance of a subclass of list, tuple or dict.
+
+    The children are the container's items or the dataclass's fields, followed by any other attributes that hold
+    arrays. The remaining attributes are *settings*, which a rebuilt object gets unchanged.
+
+    The `extra` has three parts: the number of items, the names of the attributes that merely repeat an item (as in a
+    dict that offers `d["x"]` as `d.x` too), and the settings as `(name, value)` pairs.
+    """
+    is_sequence = isinstance(tree, (list, tuple))
+    attributes = dict(getattr(tree, "__dict__", {}))
+    items: dict[Any, Any] = {}
+    fields = []
+    if is_sequence:
+        items = dict(enumerate(tree))
+    elif isinstance(tree, dict):
+        items = dict(tree.items())
+    else:
+        fields = [field.name for field in dataclasses.fields(tree)]
+
+    item_aliases = tuple(name for name, value in attributes.items() if name in items and items[name] is value)
+    others = {name: value for name, value in attributes.items() if name not in fields and name not in item_aliases}
+    child_names = [name for name in fields if hasattr(tree, name)]
+    child_names += [name for name, value in others.items() if holds(value, _is_array)]
     if isinstance(tree, defaultdict):
         others["default_factory"] = tree.default_factory
-    extra = len(items), echoes, tuple(pair for pair in others.items() if pair[0] not in names)
-    keys = range(len(items)) if is_sequence and not names else (*items, *names)
-    return keys, [*items.values(), *(getattr(tree, name) for name in names)], extra
+    settings = tuple((name, value) for name, value in others.items() if name not in child_names)
+
+    keys = range(len(items)) if is_sequence and not child_names else (*items, *child_names)
+    children = [*items.values(), *(getattr(tree, name) for name in child_names)]
+    return keys, children, (len(items), item_aliases, settings)
 
 
 def _join_object(shell: Shell, children: list[Any]) -> Any:
-    """No constructor runs, since it may take other arguments, or check or convert them."""
+    """Rebuild what `_split_object` took apart.
+
+    The class's own constructor is bypassed, since it may take other arguments, or may check or convert them.
+    """
     kind: Any = shell.kind
-    count, echoes, settings = shell.extra
-    items = dict(zip(shell.keys, children[:count]))
+    item_count, item_aliases, settings = shell.extra
+    items = dict(zip(shell.keys, children[:item_count]))
     if issubclass(kind, tuple):
-        tree = (tuple if isinstance(kind.__new__, types.FunctionType) else kind).__new__(kind, children[:count])
+        # A `__new__` that is written in Python, as a named tuple's is, counts as a constructor. A built-in subclass of
+        # tuple can be created only by its own `__new__`.
+        creator = tuple if isinstance(kind.__new__, types.FunctionType) else kind
+        tree = creator.__new__(kind, children[:item_count])
     elif issubclass(kind, list):
-        list.extend(tree := list.__new__(kind), children[:count])
+        tree = list.__new__(kind)
+        list.extend(tree, children[:item_count])
     else:
         base: Any = next(base for base in (OrderedDict, dict, object) if issubclass(kind, base))
         tree = base.__new__(kind)
         for key, item in items.items():
             base.__setitem__(tree, key, item)
-    for name, value in (*settings, *zip(shell.keys[count:], children[count:]), *((key, items[key]) for key in echoes)):
-        object.__setattr__(tree, name, value)
+
+    attributes = [*settings, *zip(shell.keys[item_count:], children[item_count:])]
+    for name in item_aliases:
+        attributes.append((name, items[name]))
+    for name, value in attributes:
+        object.__setattr__(tree, name, value)  # this works on a frozen dataclass too
     return tree
 
 
 def holds(value: Any, test: Callable[[Any], bool], depth: int = 6) -> bool:
-    """Whether a leaf near the top of `value` passes `test`. It is safe on an object that holds itself."""
-    if (rule := rule_for(type(value))) is None:
+    """Return whether any leaf of `value` passes `test`.
+
+    The search goes only `depth` levels down, so it ends even if an object contains itself.
+    """
+    rule = rule_for(type(value))
+    if rule is None:
         return test(value)
+    # `_split_object` calls this function with no limit on the depth, so its containers are opened by hand here.
     if rule.split is not _split_object:
         inside = rule.split(value)[1]
     elif isinstance(value, (list, tuple, dict)):
-        inside = [*(value.values() if isinstance(value, dict) else value), *getattr(value, "__dict__", {}).values()]
+        items = value.values() if isinstance(value, dict) else value
+        inside = [*items, *getattr(value, "__dict__", {}).values()]
     else:
-        inside = [getattr(value, name, None) for name in {*value.__dataclass_fields__, *getattr(value, "__dict__", ())}]
+        names = {*value.__dataclass_fields__, *getattr(value, "__dict__", ())}
+        inside = [getattr(value, name, None) for name in names]
     return depth > 0 and any(holds(child, test, depth - 1) for child in inside)
 
 
 def _is_array(value: object) -> bool:
+    """Return whether the value is a tensor, an array that follows NumPy's protocol, or a NumPy float."""
     return hasattr(type(value), "__array_function__") or isinstance(value, np.floating)
 
 
 def is_settings(value: object) -> bool:
-    """Whether this is a user's own class with no array in it, such as a config. It is passed on whole."""
-    kind, rule = type(value), rule_for(type(value))
-    is_standard = kind in (OrderedDict, defaultdict, Counter) or hasattr(kind, "_fields")
+    """Return whether the value is a user's own dataclass or container class with no array in it, such as a config.
+
+    Transforms use this function as `is_leaf`, so that they pass such an object on whole instead of rebuilding it.
+    """
+    kind = type(value)
+    rule = rule_for(kind)
+    is_standard = kind in (OrderedDict, defaultdict, Counter) or hasattr(kind, "_fields")  # named tuples have `_fields`
     return rule is not None and rule.split is _split_object and not is_standard and not holds(value, _is_array)
 
 
 def split(tree: Any, is_leaf: IsLeaf = None) -> tuple[Shell, Sequence[Any]] | None:
-    """The top level of `tree` and its children, or `None` for a leaf."""
-    if (is_leaf and is_leaf(tree)) or (rule := rule_for(type(tree))) is None:
+    """Open the outermost container of `tree`, and return its shell and its children. Return `None` for a leaf."""
+    if is_leaf and is_leaf(tree):
+        return None
+    rule = rule_for(type(tree))
+    if rule is None:
         return None
     keys, children, extra = rule.split(tree)
     return Shell(type(tree), keys, extra), children
 
 
 def join(shell: Shell, children: list[Any]) -> Any:
+    """Build the container that `shell` describes, with these children. This is the inverse of `split`."""
     rule = rule_for(shell.kind)
     assert rule is not None
     return rule.join(shell, children)
 
 
 def children_like(shell: Shell, other: Any) -> Sequence[Any]:
-    """The children of `other`, in the order of the keys of `shell`. A list matches a tuple, and any map a dict."""
-    theirs, children = split(other) or (Shell(type(other), range(-1, 0)), ())
-    is_registered = any(base in _RULES for base in shell.kind.__mro__) and shell.extra is not None
-    if type(theirs.keys) is type(shell.keys) and not (is_registered and theirs.extra != shell.extra):
-        if theirs.keys == shell.keys:
+    """Return the children of `other` in the order of the keys of `shell`. Raise if the two containers do not match.
+
+    Only the keys have to match, and not the classes. So a list matches a tuple, and any kind of map matches a dict.
+    For a registered class, the `extra` has to be equal too.
+    """
+    # A leaf gets keys that no container has, so that it matches nothing.
+    other_shell, children = split(other) or (Shell(type(other), range(-1, 0)), ())
+    extra_matters = any(base in _REGISTERED for base in shell.kind.__mro__) and shell.extra is not None
+    if type(other_shell.keys) is type(shell.keys) and not (extra_matters and other_shell.extra != shell.extra):
+        if other_shell.keys == shell.keys:
             return children
-        if set(theirs.keys) == set(shell.keys):
-            by_key = dict(zip(theirs.keys, children))
+        if set(other_shell.keys) == set(shell.keys):
+            by_key = dict(zip(other_shell.keys, children))
             return [by_key[key] for key in shell.keys]
-    got = _in_words(theirs) if rule_for(type(other)) else f"a {type(other).__name__}"
-    raise ValueError(f"Expected something nested like {_in_words(shell)}, but got {got}.")
+    got = _describe(other_shell) if rule_for(type(other)) else f"a {type(other).__name__}"
+    raise ValueError(f"Expected something nested like {_describe(shell)}, but got {got}.")
 
 
-def _in_words(shell: Shell) -> str:
+def _describe(shell: Shell) -> str:
+    """Return a phrase for an error message, such as "a list of 2"."""
     size = f"of {len(shell.keys)}" if isinstance(shell.keys, range) else f"with the keys {list(shell.keys)}"
     return f"a {shell.kind.__name__} {size}"
 
 
 def join_path(prefix: str, name: object) -> str:
+    """Add one key to a dotted path: "layers" and 0 give "layers.0"."""
     return f"{prefix}.{name}" if prefix else str(name)
 
 
 def map_with_paths(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None, path: str = "") -> Any:
-    """As `map`, with each leaf's path, such as `layers.0`, as the first argument."""
-    if (level := split(tree, is_leaf)) is None:
+    """Do the same as `map`, but pass each leaf's path, such as "layers.0", to `f` as its first argument."""
+    level = split(tree, is_leaf)
+    if level is None:
         return f(path, tree, *rest)
     shell, children = level
+    # A `None` in `tree` has no leaves, so it matches anything in the other trees.
     rows = zip(shell.keys, children, *(children_like(shell, other) for other in rest if tree is not None))
     return join(shell, [map_with_paths(f, *row, is_leaf=is_leaf, path=join_path(path, key)) for key, *row in rows])
 
 
 def map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
-    """`tree` with `f(leaf, *the matching parts of rest)` for each leaf. `is_leaf` can stop the walk early.
+    """Apply `f` to each leaf of `tree`, and return the results in a new tree that is nested in the same way.
 
-    >>> mg.tree.map(lambda w, g: w - 0.5 * g, {"a": 1.0, "b": [2.0]}, {"a": 2.0, "b": [2.0]})
-    {'a': 0.0, 'b': [1.0]}
+    Args:
+        f: Called as `f(leaf, *others)`, where `others` are the values at the same place in the trees of `rest`.
+        tree: The tree whose nesting the result gets.
+        *rest: More trees, each nested like `tree` down to the leaves of `tree`. Dicts are matched by key.
+        is_leaf: If given, a container for which `is_leaf(container)` is true is passed to `f` whole.
+
+    Examples:
+        >>> mg.tree.map(lambda w, g: w - 0.5 * g, {"a": 1.0, "b": [2.0]}, {"a": 2.0, "b": [2.0]})
+        {'a': 0.0, 'b': [1.0]}
     """
-    if (level := split(tree, is_leaf)) is None:
+    level = split(tree, is_leaf)
+    if level is None:
         return f(tree, *rest)
-    rows = zip(level[1], *(children_like(level[0], other) for other in rest if tree is not None))
-    return join(level[0], [map(f, *row, is_leaf=is_leaf) for row in rows])
+    shell, children = level
+    # A `None` in `tree` has no leaves, so it matches anything in the other trees.
+    rows = zip(children, *(children_like(shell, other) for other in rest if tree is not None))
+    return join(shell, [map(f, *row, is_leaf=is_leaf) for row in rows])
 
 
 def settled(tree: Any, is_leaf: IsLeaf = None) -> Any:
-    """`tree`, for code that counts on which leaves it has. See `Rule.settle`."""
-    if (level := split(tree, is_leaf)) is None:
+    """Return `tree` with every gradient map in it replaced by a map whose keys are certain.
+
+    Under `mg.jit`, a branch may decide at run time whether a gradient exists. Code that depends on which leaves a
+    tree has, as by listing them, calls this function first. The trace then assumes that all those gradients exist,
+    and a call in which one is missing runs in eager mode. See `autodiff/conditional_gradients.py`.
+    """
+    level = split(tree, is_leaf)
+    if level is None:
         return tree
     shell, children = level
     rule = rule_for(shell.kind)
     if rule is not None and rule.settle is not None:
-        return tree if shell.extra is None else rule.settle(tree)
-    new = [settled(child, is_leaf) for child in children]
-    return tree if all(a is b for a, b in zip(new, children)) else join(shell, new)
+        return tree if shell.extra is None else rule.settle(tree)  # a map has an `extra` only if a key is uncertain
+    new_children = [settled(child, is_leaf) for child in children]
+    is_unchanged = all(new is old for new, old in zip(new_children, children))
+    return tree if is_unchanged else join(shell, new_children)
 
 
 def leaves(tree: Any, *, is_leaf: IsLeaf = None) -> list[Any]:
-    """The leaves, in order."""
+    """Return the leaves of `tree`, depth first."""
     level = split(tree, is_leaf)
-    return [tree] if level is None else [leaf for child in level[1] for leaf in leaves(child, is_leaf=is_leaf)]
+    if level is None:
+        return [tree]
+    _, children = level
+    found = []
+    for child in children:
+        found += leaves(child, is_leaf=is_leaf)
+    return found
 
 
 class Structure(NamedTuple):
-    """A tree without its leaves. Those of two trees that are nested alike are equal."""
+    """How a tree is nested, without its leaves. Two trees that are nested alike have equal structures."""
 
-    shell: Shell | None  # None for a leaf
+    shell: Shell | None  # the outermost container, or None if the tree is a single leaf
     children: tuple[Structure, ...] = ()
     num_leaves: int = 1
 
 
 def flatten(tree: Any, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
-    """The leaves, and the structure that `unflatten` can put them or others back into."""
-    if (level := split(tree, is_leaf)) is None:
+    """Return the leaves of `tree` and its structure, from which `unflatten` can rebuild it."""
+    level = split(tree, is_leaf)
+    if level is None:
         return [tree], Structure(None)
-    parts = [flatten(child, is_leaf=is_leaf) for child in level[1]]
-    found = [leaf for its_leaves, _ in parts for leaf in its_leaves]
-    return found, Structure(level[0], tuple(structure for _, structure in parts), len(found))
+    shell, children = level
+    found, structures = [], []
+    for child in children:
+        child_leaves, child_structure = flatten(child, is_leaf=is_leaf)
+        found += child_leaves
+        structures.append(child_structure)
+    return found, Structure(shell, tuple(structures), len(found))
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
-    """The tree with this structure and these leaves.
+    """Build a tree from a structure that `mg.tree.flatten` returned, and one value for each of its leaves.
 
-    >>> mg.tree.unflatten(mg.tree.flatten({"a": 1, "b": (2, 3)})[1], "xyz")
-    {'a': 'x', 'b': ('y', 'z')}
+    Examples:
+        >>> _, structure = mg.tree.flatten({"a": 1, "b": (2, 3)})
+        >>> mg.tree.unflatten(structure, ["x", "y", "z"])
+        {'a': 'x', 'b': ('y', 'z')}
     """
     if not isinstance(structure, Structure):
         raise TypeError("unflatten takes the structure that flatten returns, and then the leaves.")
-    if len(leaves := list(leaves)) != structure.num_leaves:
+    leaves = list(leaves)
+    if len(leaves) != structure.num_leaves:
         raise ValueError(f"This structure has {structure.num_leaves} leaves, but unflatten got {len(leaves)}.")
-    return _filled(structure, iter(leaves))
+    return _build(structure, iter(leaves))
 
 
-def _filled(structure: Structure, supply: Iterator[Any]) -> Any:
+def _build(structure: Structure, remaining_leaves: Iterator[Any]) -> Any:
     shell, children, _ = structure
-    return next(supply) if shell is None else join(shell, [_filled(child, supply) for child in children])
+    if shell is None:
+        return next(remaining_leaves)
+    return join(shell, [_build(child, remaining_leaves) for child in children])
 
 
 def register(
     cls: type, flatten: Callable[[Any], tuple[Iterable[Any], Hashable]], unflatten: Callable[[Any, Any], Any]
 ) -> None:
-    """Make `cls` a tree. `flatten(x)` returns `(children, extra)`, and `unflatten(extra, children)` builds one."""
+    """Make a class of your own a container, so that `mg.tree`, `mg.grad`, `mg.jit` and the rest look inside it.
+
+    Dataclasses and subclasses of list, tuple and dict are containers already.
+
+    Args:
+        cls: The class. Its subclasses become containers too.
+        flatten: `flatten(x)` returns a pair: a list or tuple of the children of `x`, and a hashable `extra`. The
+            `extra` holds anything else that is needed to rebuild `x`, and may be `None`.
+        unflatten: `unflatten(extra, children)` builds an instance from a tuple of children.
+
+    Examples:
+        >>> class Length:
+        ...     def __init__(self, value, unit):
+        ...         self.value, self.unit = value, unit
+        >>> mg.tree.register(Length, lambda x: ([x.value], x.unit), lambda unit, children: Length(*children, unit))
+        >>> doubled = mg.tree.map(lambda value: 2 * value, Length(3, "m"))
+        >>> doubled.value, doubled.unit
+        (6, 'm')
+    """
     if not (isinstance(cls, type) and callable(flatten) and callable(unflatten)) or cls in (*_BUILT_IN, object):
         raise TypeError(f"register takes a class of your own and two functions, but got {cls!r} first.")
 
-    def take_apart(tree: Any) -> tuple[Sequence[Any], Sequence[Any], Any]:
+    def take_apart(tree: Any) -> _KeysChildrenExtra:
         parts = flatten(tree)
         if not (isinstance(parts, tuple) and len(parts) == 2 and isinstance(parts[0], (list, tuple, Iterator))):
             raise TypeError(f"The flatten of {cls.__name__} must return a pair: (a list of children, extra or None).")

@@ -1,6 +1,8 @@
-"""Functions that wrap another, such as `mg.remat(f)`, as objects that say what they hold.
+"""The objects that transforms return, such as `mg.remat(f)` and `mg.jit(f)`.
 
-A closure would hide `f`. If `f` is a method of a module, a copy of that module would then still run the original.
+A transform could return a closure, but a closure hides `f`. Suppose that a module stores `mg.remat(self.block)`, where
+`block` is a method. A deep copy of the module would share that closure, and so still run the *original* module's
+method. A `Wrapper` exposes its function and its options instead, so that it can be rebuilt around the copied method.
 """
 
 from __future__ import annotations
@@ -16,30 +18,30 @@ from minigrad.core import autoreload
 
 
 class Wrapper:
-    """What `copy`, `pickle` and `mg.functional_call` need of any such object."""
+    """The base class of transformed functions. It offers what `copy`, `pickle` and `mg.functional_call` need."""
 
     __slots__ = ()
-    __wrapped__: Any
+    __wrapped__: Any  # the function that was transformed
 
     def __init__(self, function: Any) -> None:
         functools.update_wrapper(cast(Any, self), function, updated=())
-        autoreload.teach(Wrapper)
+        autoreload.register_wrapper_class(Wrapper)
 
     def become(self, newer: Self) -> None:
-        """Behave as `newer` from now on. It is the same definition, from a module that has been reloaded."""
+        """Change this wrapper in place to behave like `newer`, its new version from a module that was reloaded."""
         raise NotImplementedError
 
     def recipe(self) -> tuple[Any, ...]:
-        """`(make, *options)`, such that `make(function, *options)` is a wrapper like this one."""
+        """Return `(make, *options)`, such that `make(function, *options)` is a wrapper like this one."""
         raise NotImplementedError
 
     def around(self, function: Any) -> Any:
-        """The same wrapper around another function."""
+        """Return a wrapper with the same transform and options, around another function."""
         make, *options = self.recipe()
         return make(function, *options)
 
     def for_one_call(self, function: Any) -> Any:
-        """As `around`, for a wrapper that will be called just once."""
+        """Do the same as `around`, for a wrapper that will be called only once. A subclass may save work then."""
         return self.around(function)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -47,13 +49,15 @@ class Wrapper:
 
 
 class Transformed(Wrapper):
-    """`transform(function, *options)`, which does its work by calling `run`."""
+    """The result of `transform(function, *options)`. Calling it calls `run`, the closure that does the work."""
 
     __slots__ = ("__dict__", "__weakref__", "_options", "_run", "_transform")
 
     def __init__(self, run: Callable[..., Any], transform: Callable[..., Any], function: Any, *options: Any) -> None:
         super().__init__(function)
-        self._run, self._transform, self._options = run, transform, options
+        self._run = run
+        self._transform = transform
+        self._options = options
 
     def become(self, newer: Self) -> None:
         Transformed.__init__(self, newer._run, newer._transform, newer.__wrapped__, *newer._options)
@@ -65,10 +69,13 @@ class Transformed(Wrapper):
         return self._transform, *self._options
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """Bind to an instance as a plain function does, so that a transform can decorate a method."""
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        if under_the_name_of(self) is self:  # it is a decorator's result, and the function has lost its name to it
+        # Pickle finds a function by its name. If the transform was used as a decorator, that name leads to this
+        # wrapper and no longer to the function, so pickle the wrapper itself by name.
+        if under_the_name_of(self) is self:
             return vars(self)["__qualname__"]
         return self._transform, (self.__wrapped__, *self._options)
 
@@ -77,12 +84,15 @@ class Transformed(Wrapper):
 
 
 def transformed(run: Callable[..., Any], transform: Callable[..., Any], function: Any, *options: Any) -> Any:
-    """A `Transformed`, which type checkers take for whatever the transform says that it returns."""
+    """Return a `Transformed`, typed as `Any` so that each transform can declare a precise return type of its own."""
     return Transformed(run, transform, function, *options)
 
 
 def under_the_name_of(function: Any) -> Any:
-    """What its module has under the function's name."""
+    """Return the object that is found in the function's module under the function's name, or `None`.
+
+    For a decorated function, that object is the decorator's result and not the function.
+    """
     found = sys.modules.get(getattr(function, "__module__", ""))
     for name in getattr(function, "__qualname__", "").split("."):
         found = getattr(found, name, None)

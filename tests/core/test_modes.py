@@ -1,4 +1,4 @@
-"""The switches, and the stack of interpreters."""
+"""The blocks that change a thread's mode, such as `mg.no_grad`, and the stack of interpreters."""
 
 import contextlib
 import itertools
@@ -56,6 +56,8 @@ def test_definitions_only_runs_a_jitted_functions_python(capsys):
 
 
 class Log(Interpreter):
+    """An interpreter that appends a line to `lines` for each op, and then passes the op down the stack."""
+
     def __init__(self, label, lines):
         self.label, self.lines = label, lines
 
@@ -78,6 +80,8 @@ def test_an_op_goes_from_the_top_of_the_stack_to_the_bottom():
 
 
 def inside(block):
+    """Return a decorator that runs a function inside `with block():`."""
+
     def wrap(function):
         def wrapped(x):
             with block():

@@ -1,3 +1,5 @@
+"""Tensors: how they are created, which dtype a result gets, in-place writes and views, and the errors for misuse."""
+
 import copy
 
 import numpy as np
@@ -35,7 +37,7 @@ def test_creation(make, expected):
     assert_same(make(), expected)
 
 
-def test_every_maker_takes_the_same_keywords():
+def test_every_creation_function_takes_the_same_keywords():
     like = mg.ones(2)
     makers = [(mg.tensor, [1]), (mg.zeros, 2), (mg.ones, 2), (mg.full, 2, 1), (mg.arange, 2), (mg.linspace, 0, 1)]
     makers += [(mg.eye, 2), (mg.zeros_like, like), (mg.ones_like, like), (mg.full_like, like, 3)]
@@ -48,9 +50,16 @@ def test_every_maker_takes_the_same_keywords():
 
 
 def test_float32_never_creeps_to_float64(run):
-    def mixed(t, whole, array, number):
-        results = [np.float64(2) * t, np.ones((2, 2)) @ t, t.mean(), t / whole, whole * t, t + array, array - t]
-        return [*results, t**number, t * [1.0, 2.0], mg.where(whole > 1, t, 0.5), t * (array / 3), mg.stack([t, array])]
+    def mixed(t, integers, array, number):
+        results = [np.float64(2) * t, np.ones((2, 2)) @ t, t.mean(), t / integers, integers * t, t + array, array - t]
+        return [
+            *results,
+            t**number,
+            t * [1.0, 2.0],
+            mg.where(integers > 1, t, 0.5),
+            t * (array / 3),
+            mg.stack([t, array]),
+        ]
 
     for out in run(mixed)(leaf([1, 2], "float32"), mg.tensor([1, 2]), np.ones(2), 0.3):
         assert isinstance(out, mg.Tensor)
@@ -59,10 +68,12 @@ def test_float32_never_creeps_to_float64(run):
 
 
 def test_other_promotions():
-    whole, small = mg.tensor([1, 2]), mg.tensor([200], "uint8")
+    integers, small = mg.tensor([1, 2]), mg.tensor([200], "uint8")
     assert (mg.ones(1) + mg.ones(1, "float64")).dtype == "float64"
-    assert {(whole / 2).dtype, (whole * 0.5).dtype, mg.exp(whole).dtype, whole.mean().dtype} == {mg.float32}
-    assert {(whole // 2).dtype, (whole**2).dtype, (whole > 1).sum().dtype, ((whole > 1) + 1).dtype} == {mg.int64}
+    assert {(integers / 2).dtype, (integers * 0.5).dtype, mg.exp(integers).dtype, integers.mean().dtype} == {mg.float32}
+    assert {(integers // 2).dtype, (integers**2).dtype, (integers > 1).sum().dtype, ((integers > 1) + 1).dtype} == {
+        mg.int64
+    }
     assert_same(small + 1, np.uint8([201]))
     assert (small < 300).item()
     assert (mg.tensor(2**24 + 1) > 2.0**24).item()
@@ -92,7 +103,7 @@ def test_bools_follow_numpy(run):
         assert_same(got, expected)
 
 
-def test_what_is_handed_out_never_changes():
+def test_copies_do_not_follow_later_writes():
     source = np.ones(2)
     x = mg.tensor(source)
     copies = [x.numpy(), x.detach(), np.asarray(x), x.astype("float64"), x.flatten(), copy.copy(x), x[0]]
@@ -188,7 +199,7 @@ def subtract_in_place(x):
         (lambda: mg.ones(1) & mg.ones(1), TypeError, "brackets"),
     ],
 )
-def test_errors_name_the_cause_or_the_cure(action, error, message):
+def test_errors_name_the_cause_or_the_fix(action, error, message):
     with pytest.raises(error, match=message):
         action()
 

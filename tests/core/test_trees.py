@@ -1,4 +1,4 @@
-"""One rule for nested values, in `mg.tree` and in every function that takes them."""
+"""Every kind of container is handled in the same way, by `mg.tree` and by each function that takes nested values."""
 
 import dataclasses
 from collections import OrderedDict, defaultdict
@@ -30,7 +30,7 @@ class Frozen:
 
 
 class Named(dict):
-    def __init__(self, a, b):  # not dict's own arguments
+    def __init__(self, a, b):  # the arguments differ from dict's, so a rebuilt tree must bypass this
         super().__init__(a=a, b=b)
 
 
@@ -59,6 +59,7 @@ KINDS = {
 
 @pytest.fixture(params=KINDS)
 def make(request):
+    """A function that puts two values into a container. Each test runs once for each kind of container."""
     return KINDS[request.param]
 
 
@@ -94,15 +95,15 @@ def test_vmap(make):
     )
 
 
-def test_jit_records_once(make, capsys):
+def test_jit_traces_once(make, capsys):
     @mg.jit
     def swapped(tree):
-        print("recorded")
+        print("traced")
         return make(*reversed(mg.tree.leaves(tree)))
 
     for i in range(3):
         assert_tree(swapped(make(mg.tensor(1.0 * i), mg.tensor(5.0))), make(5, i))
-    assert capsys.readouterr().out == "recorded\n"
+    assert capsys.readouterr().out == "traced\n"
 
 
 def test_replicas(make):
@@ -144,7 +145,7 @@ def test_a_gradient_map_is_a_tree():
     assert halved[w].tolist() == [1, 2]
 
 
-def test_what_a_subclass_keeps_beside_its_items():
+def test_extra_attributes_are_mapped_if_they_hold_arrays_and_are_otherwise_kept():
     @dataclasses.dataclass
     class Scaled:
         x: object
@@ -166,7 +167,7 @@ def test_dicts_match_by_key_and_none_is_empty():
     assert mg.tree.leaves([[1, 2], (3,)], is_leaf=lambda x: isinstance(x, tuple)) == [1, 2, (3,)]
 
 
-def test_mistakes():
+def test_trees_that_do_not_match_raise_clear_errors():
     with pytest.raises(ValueError, match=r"like a dict with the keys \['a'\], but got a dict with the keys \['b'\]"):
         mg.tree.map(max, {"a": 1}, {"b": 1})
     with pytest.raises(ValueError, match="like a list of 2, but got a list of 1"):
