@@ -1,4 +1,13 @@
-"""Adding up the gradients that arrive at one tensor. Those of slices stay small until they are needed."""
+"""Adds up the gradients that the backward sweep sends to one tensor.
+
+A tensor that was used several times gets one *part* of its gradient from each use. `add_up` collects the parts in a
+`Total`, and `whole` returns their sum.
+
+The gradient that a slice `x[i]` sends to `x` is zero everywhere except in row `i`. If a loop took all n rows, and
+each row's gradient were padded to the size of `x`, the backward pass would take time proportional to n squared. So
+such a part stays a `Piece`, which holds just the row's gradient and its position. `whole` writes all the pieces into
+one buffer at the end.
+"""
 
 from __future__ import annotations
 
@@ -11,43 +20,56 @@ from minigrad.ops.basics import ADD
 from minigrad.ops.data_movement import Piece
 from minigrad.ops.views import RESHAPE, TRANSPOSE, inverse_order, reshape, transpose
 
-# A gradient on its way to a tensor: all of it, or the gradient of a slice with the place where it belongs.
+# The gradient from one use of a tensor: either a full-size tensor, or a `Piece` if that use took a slice.
 Part = Tensor | Piece
 
 
 class Total:
-    """A gradient that has come in several parts."""
+    """The running sum of the parts of one gradient. Its value is `dense`, plus `earlier`, plus all the `pieces`."""
 
-    __slots__ = ("carried", "count", "dense", "memory", "pieces")
+    __slots__ = ("buffer", "count", "dense", "earlier", "pieces")
 
     def __init__(self, first: Tensor | None) -> None:
-        self.dense, self.pieces, self.count = first, list[Piece](), 1
-        self.carried: Tensor | None = None  # in doubles: the earlier stretches of a long sum of float32
-        self.memory: np.ndarray | None = None  # the array of `dense`, if `_sum` made it and so may overwrite it
+        self.dense = first  # the sum of the full-size parts
+        self.count = 1  # how many full-size parts there have been, once `dense` is set
+        self.pieces: list[Piece] = []
+        # A long float32 sum loses accuracy (see `core/sums.py`). So after every `SHORT_SUM` parts, `dense` moves into
+        # this float64 total and starts again.
+        self.earlier: Tensor | None = None
+        # The array of `dense`, if `_sum` allocated it. Nobody else holds that array, so it may be overwritten.
+        self.buffer: np.ndarray | None = None
 
     def add(self, part: Part) -> None:
         if isinstance(part, Piece):
             self.pieces.append(part)
-        elif self.dense is None:
+            return
+        if self.dense is None:
             self.dense = part
-        elif (count := self.count + 1) % SHORT_SUM == 0 and part.dtype == float32:
-            self.carried, self.dense = self.dense.astype(float64) + (0 if self.carried is None else self.carried), part
-            self.count, self.memory = count, None
-        elif self.memory is not None and self.memory.dtype is (values := array_of(part)).dtype:
-            QUIET.copy().run(np.add, self.memory, values, self.memory)
-            self.count = count
+            return
+        self.count += 1
+        if self.count % SHORT_SUM == 0 and part.dtype == float32:
+            self.earlier = self.dense.astype(float64) + (0 if self.earlier is None else self.earlier)
+            self.dense = part
+            self.buffer = None
+        elif self.buffer is not None and self.buffer.dtype is (values := array_of(part)).dtype:
+            QUIET.copy().run(np.add, self.buffer, values, self.buffer)  # buffer += values, without NumPy's warnings
         else:
-            self.dense, self.count = self._sum(self.dense, part), count
+            self.dense = self._sum(self.dense, part)
 
     def _sum(self, a: Tensor, b: Tensor) -> Tensor:
+        """Return `a + b`, if possible in a buffer to which the later parts can be added in place."""
         if mode.grad or mode.interpreter is not None or not mode.use_kernels or a.device is not CPU or not a.ndim:
             return apply(ADD, a, b)
-        # No tape and no interpreter needs to see this sum, so the later parts can be added to it in place.
-        self.memory = QUIET.copy().run(np.add, array_of(a), array_of(b), order="C")
-        return wrap(self.memory, CPU)
+        # Neither the tape nor an interpreter needs to see this sum, so it can bypass `apply`.
+        self.buffer = QUIET.copy().run(np.add, array_of(a), array_of(b), order="C")
+        return wrap(self.buffer, CPU)
 
 
 def add_up(total: Total | Tensor | None, part: Part) -> Total | Tensor:
+    """Add `part` to `total`, and return the new total. `None` means that nothing has arrived yet.
+
+    Most tensors are used only once. To keep that case cheap, a single full-size part serves as its own total.
+    """
     if total is None and not isinstance(part, Piece):
         return part
     if not isinstance(total, Total):
@@ -57,24 +79,29 @@ def add_up(total: Total | Tensor | None, part: Part) -> Total | Tensor:
 
 
 def whole(total: Total | Tensor) -> Tensor:
-    """The sum as one tensor. However many pieces there are, those of one kind share one buffer."""
+    """Return the finished sum as one tensor. Call this only once for each `Total`, since it adds the pieces in."""
     if not isinstance(total, Total):
         return total
-    kinds: dict[object, list[Piece]] = {}
+    # Pieces can share one buffer if they come from the same kind of indexing into the same view of the tensor.
+    groups: dict[object, list[Piece]] = {}
     for piece in total.pieces:
-        indices = len(piece.place) if isinstance(piece.place, list) else 0
-        kinds.setdefault((piece.assemble, indices, piece.within, piece.views), []).append(piece)
-    for alike in kinds.values():
-        part = alike[0].assemble(alike)
-        for view, argument in alike[0].views:
+        index_count = len(piece.place) if isinstance(piece.place, list) else 0
+        groups.setdefault((piece.assemble, index_count, piece.within, piece.views), []).append(piece)
+    for group in groups.values():
+        part = group[0].assemble(group)
+        for view, argument in group[0].views:  # the reshapes and transposes that `pieces_through_view` put off
             part = view(part, argument)
         total.add(part)
     assert total.dense is not None
-    return total.dense if total.carried is None else (total.carried + total.dense).astype(float32)
+    return total.dense if total.earlier is None else (total.earlier + total.dense).astype(float32)
 
 
-def pieces_before(node: Node, total: Total) -> list[Piece]:
-    """If the gradient of a transpose or a reshape is all pieces, the same pieces for its input; otherwise none."""
+def pieces_through_view(node: Node, total: Total) -> list[Piece]:
+    """Pass a gradient that consists only of pieces back through a reshape or a transpose, and keep it in pieces.
+
+    This keeps a loop over `x.T[i]` as cheap as a loop over `x[i]`. Each returned piece belongs to the node's input,
+    and notes the view that will undo the op after assembly. For any other node or gradient, the list is empty.
+    """
     if total.dense is not None or not node.inputs or node.primitive not in (TRANSPOSE, RESHAPE):
         return []
     shape = node.inputs[0].shape

@@ -1,4 +1,12 @@
-"""`backward`: starting a sweep from its seeds, and turning what reaches the leaves into a gradient map."""
+"""The ways to start a backward sweep. Each runs `sweep` with a `Visitor`, and packs up what reaches the leaves.
+
+- `backward` is `Tensor.backward`. It checks the seed, and returns a `Gradients` map from tensor id to gradient.
+- `gradients` and `gradients_for` serve transforms such as `mg.grad`, which want the gradients of given inputs.
+- `cotangents` does the work for all of them. It also chooses between the ordinary sweep and the rare one that needs
+  annotations (see `annotations.py`).
+
+A *seed* is a gradient to start from. A tensor's *source* is its node, or the tensor itself if it is a leaf.
+"""
 
 from __future__ import annotations
 
@@ -28,10 +36,17 @@ def cotangents(
     free: bool = False,
     facts: Mapping[Node | Tensor, Facts] = {},
 ) -> Mapping[Node | Tensor, Tensor | Cotangent]:
-    """The gradients of the leaves and of the nodes in `keep`. If `within` is given, nothing else is visited.
+    """Run one sweep, and return the gradients of the leaves and of the nodes in `keep`, by source.
 
-    Where the tape needs annotations, each gradient comes as a `Cotangent`. It always does if `facts` are given,
-    as they are for the inputs of a loop's body.
+    If the tape needs annotations, each gradient comes as a `Cotangent`, and otherwise as a plain tensor.
+
+    Args:
+        seeds: Pairs of a tensor and its gradient.
+        keep: The nodes whose gradients are wanted too.
+        within: If given, the only nodes and leaves to visit. See `pruning.py`.
+        free: Whether to free each node after visiting it.
+        facts: For the sweep over a loop's body, what is known about the body's inputs. Giving any facts turns the
+            annotations on.
     """
     annotations = annotations_for(seeds, keep, within, facts)
     if annotations is None:
@@ -45,22 +60,22 @@ def cotangents(
 
 
 class _AnnotatedVisitor(Visitor):
-    """For the few tapes on which more than the gradients has to travel."""
+    """A `Visitor` that also reports each visit to the `Annotations`, which move along with the gradients."""
 
     def __init__(self, annotations: Annotations, *settings: Any) -> None:
         super().__init__(*settings)
         self._annotations = annotations
-        self.cotangents: dict[Node | Tensor, Cotangent] = {}  # in place of `kept`
+        self.cotangents: dict[Node | Tensor, Cotangent] = {}  # the annotated gradients of the nodes in `keep`
 
-    def pass_on(self, view: Node, source: Tensor, pieces: Sequence[Part]) -> list[tuple[Tensor, Part]]:
+    def pass_pieces(self, view: Node, source: Tensor, pieces: Sequence[Part]) -> list[tuple[Tensor, Part]]:
         self._annotations.pass_through_view(view)
-        return super().pass_on(view, source, pieces)
+        return super().pass_pieces(view, source, pieces)
 
-    def apply_rule(self, node: Node, needs: list[bool], grad: Tensor) -> Parts:
+    def input_gradients(self, node: Node, needs: list[bool], grad: Tensor) -> Parts:
         grad = self._annotations.arrive(node, grad)
         if node in self.keep:
             self.cotangents[node] = self._annotations.cotangent(node, grad)
-        return super().apply_rule(node, needs, grad)
+        return super().input_gradients(node, needs, grad)
 
     def derivative(self, node: Node, needs: list[bool], grad: Tensor) -> Parts:
         return self._annotations.pull_back(node, needs, grad, partial(super().derivative, node, needs, grad))
@@ -71,7 +86,7 @@ def gradients(
     keep: Container[Node | None] = (),
     within: Container[Node | Tensor] | None = None,
 ) -> dict[Node | Tensor, Tensor]:
-    """Just the values of `cotangents`. A gradient that a compiled branch leaves out is zeros."""
+    """Return the same as `cotangents`, without annotations. A gradient that a compiled branch leaves out is zeros."""
     found = cotangents(seeds, keep, within)
     return {source: grad.values if isinstance(grad, Cotangent) else grad for source, grad in found.items()}
 
@@ -79,45 +94,55 @@ def gradients(
 def gradients_for(
     inputs: Sequence[Tensor], seeds: Sequence[tuple[Tensor, Tensor]], within: Container[Node | Tensor]
 ) -> list[Tensor]:
-    """One gradient for each input, in memory of its own. An input that the seeds do not reach gets zeros."""
+    """Return one gradient for each input, in memory of its own. An input that the sweep does not reach gets zeros."""
     found = gradients(seeds, {node_of(x) for x in inputs}, within)
-    return [found[source].copy() if (source := node_or_leaf(x)) in found else zeros_like(x) for x in inputs]
+    grads = []
+    for x in inputs:
+        source = node_or_leaf(x)
+        grads.append(found[source].copy() if source in found else zeros_like(x))
+    return grads
 
 
 def backward(
     root: Tensor, seed: TensorLike | None, keep: Iterable[Tensor], retain_graph: bool, create_graph: bool
 ) -> Gradients:
-    """See `Tensor.backward`."""
+    """Do the work of `Tensor.backward`, which describes the arguments. `root` is the tensor to differentiate."""
     return current().as_one_event(gradient_map, root, seed, keep, retain_graph, create_graph)
 
 
 def gradient_map(
     root: Tensor, seed: TensorLike | None, keep: Iterable[Tensor], retain_graph: bool, create_graph: bool
 ) -> Gradients:
-    """Sweep from `root`, and file the gradient of each leaf under its id."""
+    """Sweep back from `root`, and return the gradient of each leaf, and of each tensor in `keep`, under its id."""
     grads: dict[int, Tensor] = {}
-    flags: dict[int, Tensor] = {}
+    flags: dict[int, Tensor] = {}  # for each gradient that a compiled branch may leave out, whether it exists
+    # Derivative rules are made of ordinary ops. So with `create_graph`, they are recorded on the tape like any others.
     with using(grad=create_graph):
-        seeds, kept = [(root, _first_gradient(root, seed))], {node_of(tensor) for tensor in keep}
-        for source, grad in cotangents(seeds, kept, free=not (retain_graph or create_graph)).items():
+        seeds = [(root, _checked_seed(root, seed))]
+        kept_nodes = {node_of(tensor) for tensor in keep}
+        for source, grad in cotangents(seeds, kept_nodes, free=not (retain_graph or create_graph)).items():
             if isinstance(grad, Cotangent):
                 grad, present, _ = grad
-                if present is not None:  # under `vmap`, a map has the same keys for all the examples
+                if present is not None:
+                    # Under `mg.vmap`, all the examples share one map. It has the gradient if any example does.
                     flags[source.id] = unmapped(present).any() if is_mapped(present) else present
             if isinstance(source, Node):
                 grads[source.id] = grad
-            elif source.id in grads:
+            elif source.id in grads:  # `Module.fork` makes copies of parameters that keep the ids of the originals
                 raise TapeError(
                     f"This backward pass reached two tensors with one id: {mention(source)} and its fork.",
                     "Call backward once per replica, and join the results in a MultiGradientsParams.",
                 )
+            elif fits(grad, source):
+                grads[source.id] = grad
             else:
-                grads[source.id] = grad if fits(grad, source) else copies.cast(grad, source.dtype).to(source.device)
-        grads = _separated(grads)
+                grads[source.id] = copies.cast(grad, source.dtype).to(source.device)
+        grads = _with_own_memory(grads)
         return Gradients(grads | {key: Conditional(grads[key], present) for key, present in flags.items()})
 
 
-def _first_gradient(root: Tensor, seed: TensorLike | None) -> Tensor:
+def _checked_seed(root: Tensor, seed: TensorLike | None) -> Tensor:
+    """Return the gradient that the sweep starts from: a copy of the user's seed, or by default 1."""
     if not root.requires_grad:
         raise TapeError(
             "This tensor has no gradients: nothing it was computed from has requires_grad=True, "
@@ -139,8 +164,11 @@ def _first_gradient(root: Tensor, seed: TensorLike | None) -> Tensor:
     return copies.copy(grad)
 
 
-def _separated(grads: dict[int, Tensor]) -> dict[int, Tensor]:
-    """Give each gradient memory of its own: `a + b` hands one tensor to both `a` and `b`."""
+def _with_own_memory(grads: dict[int, Tensor]) -> dict[int, Tensor]:
+    """Copy each gradient that is a view or is shared, so that a write to one gradient cannot change another.
+
+    For example, the derivative rule of `a + b` hands the same tensor to both `a` and `b`.
+    """
     seen: set[int] = set()
     for key, grad in grads.items():
         if owner_of(grad) is not grad or grad.id in seen:

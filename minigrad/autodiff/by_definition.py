@@ -1,4 +1,9 @@
-"""Composites that take their derivative from their definition too."""
+"""Composite ops that have no derivative rule of their own, and are differentiated through their definitions.
+
+A *composite* is an op that is defined as a function of other tensor ops (see `ops/composites.py`). Some composites
+come with a hand-written vjp (vector-Jacobian product, the derivative rule). `inlined_composite` derives one instead:
+it runs the definition on the tape, and sweeps back over that tape.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +20,18 @@ from minigrad.core.slots import node_of, node_or_leaf
 from minigrad.ops.composites import composite
 from minigrad.ops.creation import zeros_like
 
+# Keeps two threads from defining the same `<name>_vjp` op at once.
 _defining = new_lock()
 
 
 def results_and_gradients(
     function: Callable[..., Any], inputs: Sequence[Tensor], wanted: Sequence[bool], seeds: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The function's results, and the gradient of each input that is `wanted`, given `seeds` for the results."""
+    """Run `function(*inputs)` on the tape, and differentiate it.
+
+    `seeds` holds a gradient for each of the function's results, and `wanted` says for each input whether to compute its
+    gradient. Return the list of the results, and the list of the wanted gradients.
+    """
     since = tick()
     with enable_grad():
         fresh = [fresh_input(x) if needed else x for x, needed in zip(inputs, wanted)]
@@ -30,23 +40,32 @@ def results_and_gradients(
     within, _ = between(variables, results, since)
     pairs = [(out, seed) for out, seed in zip(results, seeds) if node_or_leaf(out) in within]
     found = gradients(pairs, {node_of(x) for x in variables}, within)
-    return results, [found[key] if (key := node_or_leaf(x)) in found else zeros_like(x) for x in variables]
+    grads = []
+    for x in variables:
+        source = node_or_leaf(x)
+        grads.append(found[source] if source in found else zeros_like(x))
+    return results, grads
 
 
 def inlined_composite(name: str, definition: Callable[..., Any]) -> Primitive:
-    """Define a composite with no derivative of its own. Without a fast form, its single ops go on the tape.
+    """Define a composite op whose derivative follows from `definition`, and return the op.
 
-    A node of it is differentiated by running the definition again. That is one more composite, `name_vjp`, so a
-    graph holds it whole too. The compiler merges the repeated ops with those of the forward pass.
+    If no kernel runs the op in eager mode, it is *inlined*: the ops of its definition go on the tape one by one, each
+    with its own vjp. But after a kernel, or in a trace, the op is a single node. The vjp of that node runs the
+    definition again and differentiates it. That work is itself a composite, named `<name>_vjp`, so a graph holds it
+    as one op too. The compiler merges the repeated ops with those of the forward pass.
     """
 
-    def pulled_back(*tensors: Tensor, wanted: tuple[bool, ...], attrs: dict[str, Any]) -> tuple[Tensor, ...]:
+    def definition_of_vjp(*tensors: Tensor, wanted: tuple[bool, ...], attrs: dict[str, Any]) -> tuple[Tensor, ...]:
+        """Return the wanted gradients. `tensors` are the op's inputs, followed by the gradients of its results."""
         inputs, seeds = tensors[: len(wanted)], tensors[len(wanted) :]
-        return tuple(results_and_gradients(partial(definition, **attrs), inputs, wanted, seeds)[1])
+        _, grads = results_and_gradients(partial(definition, **attrs), inputs, wanted, seeds)
+        return tuple(grads)
 
     def vjp(needs: Sequence[bool], g: Any, out: Any, *inputs: Tensor, **attrs: Any) -> list[Tensor | None]:
-        with _defining:  # on first use, since it has a derivative in turn
-            derivative = PRIMITIVES.get(f"{name}_vjp") or inlined_composite(f"{name}_vjp", pulled_back)
+        # The derivative op is defined only on first use. It has a derivative op of its own, and so on without end.
+        with _defining:
+            derivative = PRIMITIVES.get(f"{name}_vjp") or inlined_composite(f"{name}_vjp", definition_of_vjp)
         grads = iter(apply(derivative, *inputs, *trees.leaves(g), wanted=tuple(needs), attrs=attrs))
         return [next(grads) if needed else None for needed in needs]
 

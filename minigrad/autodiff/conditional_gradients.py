@@ -1,8 +1,14 @@
 """Gradients that exist in some calls and not in others, because a compiled branch or loop decides.
 
-In eager mode, a parameter that only the branch not taken uses gets no gradient, and optimizers leave it alone.
-Compiled code has one shape for all calls. So there, such a gradient is a pair: its values, and a flag that says
-whether it exists. The pair travels through the sweep, the loops and the gradient maps, up to the optimizer.
+Take `loss = mg.cond(flag, lambda: 2 * a, lambda: 3 * b)`. In eager mode, if `flag` is true, `b` is never used. It is
+then absent from the gradient map, and the optimizer leaves it alone. That differs from a gradient of zero, with which
+momentum and weight decay would still move `b`.
+
+Under `mg.jit`, the same compiled code serves both values of `flag`, so the map must have entries for both `a` and
+`b`. To keep the meaning of eager mode, each such entry is a `Conditional`: the gradient's values, and a *flag* that
+says at run time whether the gradient exists. Here, `a` gets `Conditional(2, flag)` if `flag` is true, and
+`Conditional(0, flag)` if it is false. The pair travels through the sweep, through loops and through the gradient maps
+to the optimizer, which updates the parameter only if the flag is true.
 """
 
 from __future__ import annotations
@@ -15,61 +21,73 @@ from minigrad.core.slots import array_of
 from minigrad.ops.checks import assume
 from minigrad.ops.logic import where
 
-# A bool on the CPU that says whether a gradient exists. `None` means that it does in every call.
+# A 0-d bool tensor on the CPU that says whether a gradient exists. `None` means that it exists in every call.
 Flag: TypeAlias = Tensor | None
 
 
 class Conditional(NamedTuple):
-    """A gradient that exists only if `present` holds. Otherwise its `values` are zeros."""
+    """A gradient that exists only if `present` is true. If `present` is false, `values` is all zeros."""
 
     values: Tensor
     present: Tensor
 
 
+# What a gradient map holds under one id.
 Entry: TypeAlias = Tensor | Conditional
 
 
 def both(a: Flag, b: Flag) -> Flag:
+    """Return the flag that is true if both flags are."""
     if a is None or a is b:
         return b
     return a if b is None else a & b
 
 
 def either(a: Flag, b: Flag) -> Flag:
+    """Return the flag that is true if at least one of the flags is."""
     if a is None or b is None:
         return None
     return a if a is b else a | b
 
 
 def zero_unless(present: Flag, values: Tensor) -> Tensor:
+    """Return `values` if the flag is true, and otherwise zeros, even where `values` is NaN or infinite."""
     if present is None:
         return values
     return where(present.to(values.device), values, values.dtype.type(0))
 
 
 def entry_of(values: Tensor, present: Flag) -> Entry:
+    """Pack a gradient and its flag into an `Entry`."""
     return values if present is None else Conditional(values, present)
 
 
 def parts_of(entry: Entry) -> tuple[Tensor, Flag]:
+    """Unpack an `Entry` into the gradient and its flag."""
     return entry if isinstance(entry, Conditional) else (entry, None)
 
 
 def changed(entry: Entry, change: Callable[[Tensor], Tensor]) -> Entry:
-    """The entry with `change` applied to its values. It exists in the same calls."""
+    """Return a new entry whose values are `change(values)`, and which exists in the same calls as the old entry."""
     values, present = parts_of(entry)
     return entry_of(zero_unless(present, change(values)), present)
 
 
 def resolved(entry: Entry | None) -> Entry | None:
-    """Once the flag has a value, as it does after the call, the gradient is simply there or not."""
+    """Replace a `Conditional` whose flag can be read by its values, or by `None` if the flag is false.
+
+    The flag can be read once the compiled call has returned. During the trace, the entry is returned unchanged.
+    """
     if not isinstance(entry, Conditional) or isinstance(array_of(entry.present), AbstractArray):
         return entry
     return entry.values if array_of(entry.present) else None
 
 
 def assume_present(entry: Entry) -> Tensor:
-    """The values, for Python code that would do something else if there were none."""
+    """Return the entry's values, for Python code that cannot handle a flag, such as `grads[w]`.
+
+    The trace goes on as if the gradient existed. A call in which it does not exist runs in eager mode instead.
+    """
     values, present = parts_of(entry)
     if present is not None:
         assume(

@@ -1,6 +1,8 @@
-"""Subclasses that are made while the program runs, as `mg.remat` and `weight_norm` make them of a module's class.
+"""Subclasses that are created while the program runs, and whose instances can still be pickled.
 
-Pickle finds a class by its name, and these have none. So each keeps the recipe that makes it again.
+`mg.remat` and `weight_norm` change what a module does by deriving a new subclass from the module's class. Pickle finds
+a class by importing its name, which fails for a class that no file defines. So each derived class keeps a `Recipe`,
+and a pickle stores that recipe, from which the class is created again on loading.
 """
 
 from __future__ import annotations
@@ -11,14 +13,20 @@ from typing import Any, NamedTuple
 
 
 class Recipe(NamedTuple):
+    """The arguments of one call of `derived_class`, in a form that can be pickled."""
+
     members_for: Callable[..., dict[str, Any]]
-    base: type | Recipe
+    base: type | Recipe  # a recipe, if the base is a derived class too
     arguments: tuple[Hashable, ...]
 
 
-@functools.cache  # the members of an ensemble must be of one class
+# The cache makes equal arguments give the very same class, since the models in an ensemble must all have one class.
+@functools.cache
 def derived_class(members_for: Callable[..., dict[str, Any]], base: Any, *arguments: Hashable) -> Any:
-    """The subclass of `base` that has the members `members_for(base, *arguments)`. Those may include its `__name__`."""
+    """Return a subclass of `base`, with the methods and attributes in the dict `members_for(base, *arguments)`.
+
+    The subclass has the name of `base`, unless that dict has a `__name__`.
+    """
     recipe = Recipe(members_for, recipe_of(base), arguments)
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
@@ -30,16 +38,18 @@ def derived_class(members_for: Callable[..., dict[str, Any]], base: Any, *argume
 
 
 def recipe_of(kind: type) -> type | Recipe:
-    """What can be pickled in the place of a class."""
+    """Return what to pickle in place of a class: the recipe of a derived class, or else the class itself."""
     return vars(kind).get("__recipe__", kind)
 
 
 def class_from(recipe: type | Recipe) -> Any:
+    """Return the class that `recipe_of` gave this recipe for."""
     if isinstance(recipe, type):
         return recipe
     return derived_class(recipe.members_for, class_from(recipe.base), *recipe.arguments)
 
 
 def _blank(recipe: type | Recipe) -> Any:
+    """Return an instance with no attributes, for pickle to fill in. Pickles name this function."""
     kind = class_from(recipe)
     return kind.__new__(kind)

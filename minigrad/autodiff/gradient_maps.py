@@ -1,4 +1,13 @@
-"""Gradient maps: what `backward` returns on one device, and the maps of several devices together."""
+"""Gradient maps, which hold gradients under the ids of their tensors.
+
+- `Gradients` is the read-only map that `backward` returns.
+- `GradientsParams` is a map that can be edited.
+- `MultiGradientsParams` holds one map, called a *shard*, from each of several devices.
+
+What a map stores under an id is an *entry*. That is nearly always a plain tensor. But under `mg.jit`, a gradient may
+exist only if a branch is taken, and its entry is then a `Conditional` (see `conditional_gradients.py`). Arithmetic on
+maps carries such entries along. Reading one with `grads[w]` makes the trace assume that the gradient exists.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +45,7 @@ Key: TypeAlias = "Tensor | int"
 
 
 def id_of(key: Key) -> int:
+    """Return the id that a key stands for. A key is a tensor or a tensor's id."""
     if isinstance(key, Tensor):
         return key.id
     if isinstance(key, numbers.Integral):
@@ -44,35 +54,41 @@ def id_of(key: Key) -> int:
 
 
 class _Arithmetic:
-    """Sums, differences and multiples of maps. Each is a new map, and a missing gradient counts as zero."""
+    """The operators of the maps: sums, differences and multiples. A missing gradient counts as zero."""
 
-    __array_ufunc__ = None  # so that NumPy's numbers leave `number * grads` to the map
+    __array_ufunc__ = None  # makes a NumPy number leave `number * grads` to this class's `__rmul__`
 
     def _as_one(self) -> Gradients:
+        """Return the gradients as a single map, with the shards of several devices combined."""
         raise NotImplementedError
 
-    def _each(self, change: Callable[[Tensor], Tensor]) -> Any:
+    def _map_values(self, change: Callable[[Tensor], Tensor]) -> Any:
+        """Return a new map with `change` applied to each gradient."""
         grads = self._as_one()
-        return _like(grads)({key: changed(entry, change) for key, entry in entries_of(grads).items()})
+        return _result_class(grads)({key: changed(entry, change) for key, entry in entries_of(grads).items()})
 
     def _scaled(self, op: Callable[[Tensor, Tensor], Tensor], factor: Any) -> Any:
+        """Return a new map with `op(gradient, factor)` for each gradient. `factor` must be a single number."""
         if not isinstance(factor, (numbers.Real, Tensor, Proxy)) and getattr(factor, "shape", None) != ():
             raise TypeError(
                 f"A gradient map is scaled by one number, not by a {type(factor).__name__}. "
                 "For other arithmetic, use mg.tree.map(f, grads, ...)."
             )
-        if (number := scalar(factor)).ndim:
+        number = scalar(factor)
+        if number.ndim:
             raise ShapeError(f"A gradient map is scaled by one number, not by a tensor of shape {number.shape}.")
-        return self._each(lambda grad: op(grad, number))
+        return self._map_values(lambda grad: op(grad, number))
 
     def __add__(self, other: Gradients | MultiGradientsParams | int) -> Gradients:
-        if isinstance(other, int) and other == 0:  # where Python's sum starts
-            return self._each(Tensor.copy)
+        if isinstance(other, int) and other == 0:  # Python's `sum(maps)` starts by adding 0
+            return self._map_values(Tensor.copy)
         if not isinstance(other, _Arithmetic):
             return NotImplemented
         ours, theirs = self._as_one(), other._as_one()
         first, second = entries_of(ours), entries_of(theirs)
-        return _like(ours, theirs)({key: _sum(key, first.get(key), second.get(key)) for key in first | second})
+        return _result_class(ours, theirs)(
+            {key: _add_entries(key, first.get(key), second.get(key)) for key in first | second}
+        )
 
     __radd__ = __add__
 
@@ -80,7 +96,7 @@ class _Arithmetic:
         return self + -other if isinstance(other, _Arithmetic) else NotImplemented
 
     def __neg__(self) -> Gradients:
-        return self._each(operator.neg)
+        return self._map_values(operator.neg)
 
     def __mul__(self, factor: float | Tensor) -> Gradients:
         return self._scaled(operator.mul, factor)
@@ -91,58 +107,90 @@ class _Arithmetic:
         return self._scaled(operator.truediv, divisor)
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        """NumPy would read the map as a list of its ids."""
+        """Refuse to become an array. NumPy would otherwise read the map as a list of its ids."""
         raise TypeError("A gradient map is not an array. Read grads[w], or to scale it by a tensor write grads * s.")
 
 
-def _like(*maps: Gradients) -> type[Gradients]:
+def _result_class(*maps: Gradients) -> type[Gradients]:
+    """Return the class for the result of arithmetic on these maps. It can be edited if any of them can."""
     return GradientsParams if any(isinstance(grads, GradientsParams) for grads in maps) else Gradients
 
 
-def _sum(key: int, first: Entry | None, second: Entry | None) -> Entry:
+def _add_entries(key: int, first: Entry | None, second: Entry | None) -> Entry:
+    """Return the sum of two entries, of which one may be missing. The sum never shares memory with either."""
     if first is None or second is None:
         alone: Any = second if first is None else first
         return changed(alone, Tensor.copy)
-    (a, has_a), (b, has_b) = parts_of(first), parts_of(second)
+    a, has_a = parts_of(first)
+    b, has_b = parts_of(second)
     if a.shape != b.shape:
         raise ShapeError(f"Id {key} has gradients of the shapes {a.shape} and {b.shape}, which cannot be added.")
     return entry_of(a + b, either(has_a, has_b))
 
 
 def entries_of(grads: Gradients) -> dict[int, Entry]:
-    """What the map holds, for code that handles a `Conditional`. The map's own methods assume that one exists."""
+    """Return the map's entries by id, for code that can handle a `Conditional`. Do not change the returned dict.
+
+    The map's own methods would instead assume that each conditional gradient exists.
+    """
     entries = grads._grads
     if Conditional not in map(type, entries.values()):
         return entries
-    return {key: known for key, entry in entries.items() if (known := resolved(entry)) is not None}
+    remaining = {}
+    for key, entry in entries.items():
+        known = resolved(entry)
+        if known is not None:
+            remaining[key] = known
+    return remaining
 
 
 def _names_of(ids: Iterable[int]) -> dict[int, str]:
-    """A map holds only ids, so that no step pays for names. To print it, look through the living modules."""
-    wanted, walks = set(ids), []
+    """Return the path of each parameter among `ids`, such as "0.weight", for printing a map.
+
+    A map holds only ids, so that a training step spends no time on names. This function therefore has to search all the
+    modules that are alive.
+    """
+    wanted = set(ids)
+    walks = []
     for module in [x for x in gc.get_objects() if issubclass(type(x), ModuleBase)]:
         with suppress(Exception):  # a broken module elsewhere is no reason not to print
             walks.append(walk(module))
-    # The largest module comes last, so a parameter gets its path in the whole model.
-    found = (entry for entries in sorted(walks, key=len) for entry in reversed(entries))
-    return {x.id: path for path, x, _ in found if isinstance(x, Tensor) and x.id in wanted}
+    # A later path overwrites an earlier one. So each parameter ends up with its first path in the largest module that
+    # holds it, which is the whole model.
+    names = {}
+    for entries in sorted(walks, key=len):
+        for path, x, _ in reversed(entries):
+            if isinstance(x, Tensor) and x.id in wanted:
+                names[x.id] = path
+    return names
 
 
 class Gradients(_Arithmetic, Mapping["Key", "Tensor"]):
-    """A read-only map from tensor id to gradient. A tensor that was not used is absent, not zero.
+    """A read-only map from tensors to their gradients, as `Tensor.backward` returns it.
 
-    >>> w, unused = mg.ones(2, requires_grad=True), mg.ones(2, requires_grad=True)
-    >>> grads = (3 * w).sum().backward()
-    >>> grads[w], w.id in grads, grads.get(unused)
-    (tensor([3., 3.]), True, None)
-    >>> (grads + 0.5 * grads)[w]
-    tensor([4.5, 4.5])
+    Look a gradient up by its tensor, `grads[w]`, or by that tensor's id. Iterating gives the ids. A tensor that was
+    not used in computing the loss is absent from the map, which differs from a zero gradient: optimizers skip it.
+
+    Maps can be added, subtracted, negated, and multiplied or divided by a number. Each operation returns a new map, and
+    treats a missing gradient as zero. For any other function of the gradients, use `mg.tree.map`.
+
+    Args:
+        grads: Another gradient map, or a dict from tensor id to gradient. By default the map is empty.
+
+    Examples:
+        >>> w, unused = mg.ones(2, requires_grad=True), mg.ones(2, requires_grad=True)
+        >>> grads = (3 * w).sum().backward()
+        >>> grads[w], w.id in grads, grads.get(unused)
+        (tensor([3., 3.]), True, None)
+        >>> (grads + 0.5 * grads)[w]
+        tensor([4.5, 4.5])
     """
 
     def __init__(self, grads: Mapping[int, Tensor | Conditional] | None = None) -> None:
         self._grads: dict[int, Entry] = dict(entries_of(grads) if isinstance(grads, Gradients) else grads or {})
 
     def _read(self, key: int) -> Tensor | None:
+        """Return the gradient for an id, or `None`. In a trace, assume that a conditional gradient exists."""
         entry = self._grads.get(key)
         if isinstance(entry, Conditional):
             known = resolved(entry)
@@ -163,7 +211,11 @@ class Gradients(_Arithmetic, Mapping["Key", "Tensor"]):
         return grad
 
     def get(self, key: Key, default: Any = None) -> Any:
-        """The gradient for `key`, or `default` if there is none."""
+        """Return the gradient for a tensor or an id, or `default` if the map has none.
+
+        Under `mg.jit`, a branch may decide whether the gradient exists. Compiled code can make that choice if
+        `default` is a tensor with the gradient's shape, dtype and device, as in `grads.get(w, mg.zeros_like(w))`.
+        """
         entry = resolved(self._grads.get(id_of(key)))
         if isinstance(entry, Conditional) and isinstance(default, Tensor) and fits(default, entry.values):
             return where(entry.present.to(default.device), entry.values, default)
@@ -179,6 +231,7 @@ class Gradients(_Arithmetic, Mapping["Key", "Tensor"]):
         return len(self._keys())
 
     def __getstate__(self) -> dict[str, Any]:
+        """In a deep copy or a pickle, make each gradient follow its tensor to that tensor's new id."""
         return vars(self) | {"_grads": ById(entries_of(self))}
 
     def __setitem__(self, key: Key, grad: TensorLike) -> None:
@@ -196,16 +249,33 @@ class Gradients(_Arithmetic, Mapping["Key", "Tensor"]):
 
 
 class GradientsParams(Gradients):
-    """The gradients of one device's parameters. It reads as `Gradients` does, and can be edited."""
+    """A map of the gradients of parameters on one device. It is read like `Gradients`, and can also be edited.
+
+    Args:
+        grads: Another gradient map, or a dict from tensor id to gradient. By default the map is empty.
+
+    Examples:
+        >>> w = mg.ones(2, requires_grad=True)
+        >>> grads = mg.GradientsParams((3 * w).sum().backward())
+        >>> grads[w] = grads[w] + 1
+        >>> grads[w]
+        tensor([4., 4.])
+        >>> del grads[w]
+        >>> len(grads)
+        0
+    """
 
     @classmethod
     def from_grads(cls, grads: Gradients, module: Model) -> GradientsParams:
-        """The part of `grads` that belongs to the parameters of `module`."""
+        """Return a new map with only those gradients in `grads` that belong to the parameters of `module`."""
         entries = entries_of(grads)
         return cls({param.id: entries[param.id] for _, param in named_parameters(module) if param.id in entries})
 
     def register(self, id: Key, grad: TensorLike) -> None:
-        """Set the gradient for `id`, replacing any earlier one."""
+        """Set the gradient for a tensor or an id, replacing any earlier gradient. `grads[id] = grad` does the same.
+
+        If `id` is a tensor, `grad` must have that tensor's shape, and is converted to that tensor's dtype.
+        """
         if isinstance(id, Tensor):
             grad = as_tensor(grad, id.dtype, id.device)
             if grad.shape != id.shape:
@@ -220,22 +290,41 @@ class GradientsParams(Gradients):
         self.remove(key)
 
     def remove(self, id: Key) -> Tensor | None:
-        """Take the gradient for `id` out of the map, and return it if there was one."""
+        """Remove the gradient for a tensor or an id from the map, and return it. Return `None` if there was none."""
         grad = self._read(id_of(id))
         self._grads.pop(id_of(id), None)
         return grad
 
     def to_device(self, device: DeviceLike) -> GradientsParams:
-        """A new map with every gradient on `device`."""
-        return GradientsParams(self._each(lambda grad: grad.to(device)))
+        """Return a new map with every gradient on `device`."""
+        return GradientsParams(self._map_values(lambda grad: grad.to(device)))
 
 
 class MultiGradientsParams(_Arithmetic):
-    """The gradients that several devices computed, as `(grads, device)` pairs.
+    r"""The gradients that several devices computed, each from its own shard of a batch.
 
-    An id's gradient is the sum over the devices. With `weights` (the shards' sizes) it is the
-    weighted mean, in which a missing gradient counts as zero. It is formed on the lowest-numbered
-    device listed, whichever devices happen to hold it.
+    An optimizer reads this object as a single map. A parameter's gradient $g$ is the sum of its gradients $g_k$ in the
+    shards, or, with weights $n_k$, their weighted mean:
+
+    $$
+    g = \sum_k g_k \qquad \text{or} \qquad g = \frac{\sum_k n_k g_k}{\sum_k n_k}
+    $$
+
+    A shard that has no gradient for the parameter counts as zero. The result is formed on the lowest-numbered device in
+    `shards`, whichever devices hold a gradient for that parameter.
+
+    Args:
+        shards: Pairs of a gradient map and the device that its gradients are on.
+        weights: The number of examples in each shard. If each shard's loss is a mean over its examples, these weights
+            give the gradient of the mean over the whole batch.
+
+    Examples:
+        >>> w = mg.ones(1, requires_grad=True)
+        >>> first = (2 * w).sum().backward()
+        >>> second = mg.GradientsParams((6 * w).sum().backward()).to_device("cpu:1")
+        >>> both = mg.MultiGradientsParams([(first, "cpu:0"), (second, "cpu:1")], weights=[3, 1])
+        >>> mg.GradAdaptor(both).remove(w)
+        (tensor([3.]), Device('cpu:0'))
     """
 
     def __init__(self, shards: Iterable[tuple[Gradients, DeviceLike]], weights: Iterable[float] | None = None) -> None:
@@ -243,11 +332,13 @@ class MultiGradientsParams(_Arithmetic):
         for shard in shards:
             if not (isinstance(shard, (tuple, list)) and len(shard) == 2 and isinstance(shard[0], Gradients)):
                 raise TypeError("MultiGradientsParams takes a list of (GradientsParams, device) pairs.")
-            grads, device = shard[0], Device(shard[1])
+            grads = shard[0]
+            device = Device(shard[1])
             devices = {str(parts_of(entry)[0].device) for entry in entries_of(grads).values()}
-            if stray := devices - {str(device)}:
+            other_devices = devices - {str(device)}
+            if other_devices:
                 raise DeviceError(
-                    f"Shard {len(self.shards)} is listed under '{device}' but has gradients on '{min(stray)}'.",
+                    f"Shard {len(self.shards)} is listed under '{device}' but has gradients on '{min(other_devices)}'.",
                     f"List it under that device, or move it with .to_device('{device}').",
                 )
             self.shards.append((grads, device))
@@ -260,34 +351,55 @@ class MultiGradientsParams(_Arithmetic):
 
     def _as_one(self) -> Gradients:
         keys = dict.fromkeys(key for grads, _ in self.shards for key in grads._grads)
-        return GradientsParams({key: entry for key in keys if (entry := self._combine(key)) is not None})
+        combined = {}
+        for key in keys:
+            entry = self._combine(key)
+            if entry is not None:
+                combined[key] = entry
+        return GradientsParams(combined)
 
     def __repr__(self) -> str:
         shards = ", ".join(f"({grads!r}, '{device}')" for grads, device in self.shards)
         return f"{type(self).__name__}([{shards}], weights={self.weights})"
 
     def _combine(self, key: int) -> Entry | None:
-        home = min((device for _, device in self.shards), key=lambda d: (d.kind, d.index), default="cpu")
-        total, present = None, None
+        """Return the sum or the weighted mean of the shards' gradients for one id, or `None` if no shard has any."""
+        target = min((device for _, device in self.shards), key=lambda d: (d.kind, d.index), default="cpu")
+        total = None
+        present = None  # the flag of `total`
         for position, (grads, device) in enumerate(self.shards):
-            if (entry := resolved(grads._grads.get(key))) is None:
+            entry = resolved(grads._grads.get(key))
+            if entry is None:
                 continue
-            part, is_there = parts_of(entry)
-            part = part.to(home)
+            part, part_is_present = parts_of(entry)
+            part = part.to(target)
             if total is not None and part.shape != total.shape:
                 raise ShapeError(f"Id {key} has a gradient of shape {part.shape} on '{device}', not {total.shape}.")
             if self.weights is not None:
                 share = self.weights[position] / sum(self.weights)
-                # An empty shard's mean is NaN, and must not count at all.
-                part = part * share if share else as_tensor(0, part.dtype, part.device) * (part > 0)
-            total, present = (part, is_there) if total is None else (total + part, either(present, is_there))
+                if share:
+                    part = part * share
+                else:
+                    # The mean over an empty shard is NaN, and 0 * NaN is still NaN. So make zeros from a comparison.
+                    part = as_tensor(0, part.dtype, part.device) * (part > 0)
+            if total is None:
+                total, present = part, part_is_present
+            else:
+                total = total + part
+                present = either(present, part_is_present)
         return None if total is None else entry_of(total, present)
 
 
-def _shards_around(shell: Shell, maps: list[Any]) -> MultiGradientsParams:
-    shards = MultiGradientsParams([])
-    shards.shards, shards.weights = list(zip(maps, shell.extra[0])), shell.extra[1]
-    return shards
+# The rest of this file makes the maps into trees (see `core/trees.py`), whose leaves are the gradients.
+
+
+def _join_shards(shell: Shell, maps: list[Any]) -> MultiGradientsParams:
+    """Rebuild a `MultiGradientsParams` without the constructor's checks, since the new leaves may be anything."""
+    devices, weights = shell.extra
+    joined = MultiGradientsParams([])
+    joined.shards = list(zip(maps, devices))
+    joined.weights = weights
+    return joined
 
 
 def _split_shards(tree: MultiGradientsParams) -> tuple[range, list[Gradients], Any]:
@@ -296,10 +408,13 @@ def _split_shards(tree: MultiGradientsParams) -> tuple[range, list[Gradients], A
 
 
 class _Flags(dict[int, Tensor]):
-    """The flags of a map's conditional gradients. They are no leaves, so `mg.tree.map` passes them on as they are."""
+    """The flags of a map's conditional gradients, by id.
+
+    They are stored in `Shell.extra` rather than as leaves, so `mg.tree.map` passes them on unchanged.
+    """
 
     def __eq__(self, other: object) -> bool:
-        """Two maps with the same keys are nested alike."""
+        """Ignore the flags in comparisons, so that two maps with the same keys count as nested alike."""
         return other is None or isinstance(other, _Flags)
 
     def __ne__(self, other: object) -> bool:
@@ -312,20 +427,22 @@ def _split_map(tree: Gradients) -> tuple[tuple[int, ...], list[Tensor], _Flags |
     return tuple(entries), [parts_of(entry)[0] for entry in entries.values()], flags or None
 
 
-def _map_around(shell: Shell, grads: list[Any]) -> Gradients:
+def _join_map(shell: Shell, grads: list[Any]) -> Gradients:
+    """Rebuild a map around new values, and give each conditional gradient its flag again."""
     entries = dict(zip(shell.keys, grads))
     for key, present in (shell.extra or {}).items():
         values = entries[key]
         if isinstance(values, Tensor):
             entries[key] = Conditional(zero_unless(present, values), present)
-        else:
+        else:  # only a tensor can carry a flag
             assume_present(Conditional(values, present))
     return shell.kind(entries)
 
 
-def _with_sure_keys(tree: Gradients) -> Gradients:
+def _with_certain_keys(tree: Gradients) -> Gradients:
+    """Return the map without flags. Reading each gradient makes the trace assume that the gradient exists."""
     return type(tree)({key: tree[key] for key in tree})
 
 
-trees.set_rule(MultiGradientsParams, trees.Rule(_split_shards, _shards_around))
-trees.set_rule(Gradients, trees.Rule(_split_map, _map_around, _with_sure_keys))
+trees.set_rule(MultiGradientsParams, trees.Rule(_split_shards, _join_shards))
+trees.set_rule(Gradients, trees.Rule(_split_map, _join_map, _with_certain_keys))

@@ -1,7 +1,15 @@
-"""Ops with several results.
+"""Ops with several results, such as an SVD or a loop.
 
-On the tape, such an op has one node whose result is a bundle, and each real result is picked from that by a node
-of its own. So the sweep gathers all their gradients before it comes to the op.
+A node on the tape has just one result, but the derivative rule of such an op needs the gradients of all its results
+at once. So the op gets one node, whose result is a `Bundle` of all the arrays. Each tensor that the user sees is then
+picked out of the bundle by a `PICK` node. For `a, b = op(x)`, the tape is:
+
+    x --- op --- bundle --+-- pick 0 --- a
+                          +-- pick 1 --- b
+
+The picks are newer than the op, so the sweep visits them first. Each pick sends its gradient to the bundle as a
+`Piece`, just as a slice does. When the sweep comes to the op, it assembles those pieces into a bundle of gradients,
+and the op's derivative rule runs once. The sweep itself needs no special case.
 """
 
 from __future__ import annotations
@@ -18,41 +26,58 @@ from minigrad.ops.data_movement import Piece
 
 
 class Bundle(AbstractArray):
-    """The arrays of an op's results. In a gradient, the tensors that have arrived for them, by position."""
+    """Several values that take the place of one array inside a tensor. `items` maps each position to its value.
 
-    shape, ndim, size, dtype = (), 0, 1, float64
+    In the forward pass, the values are the arrays of an op's results. In the backward pass, they are the gradients
+    of those results, as tensors, and a result that got no gradient is missing.
+    """
+
+    # A bundle poses as a single float, so that `put_on_tape` gives it a node and the sweep leaves its shape alone.
+    shape = ()
+    ndim = 0
+    size = 1
+    dtype = float64
 
     def __init__(self, items: dict[int, Any]) -> None:
         self.items = items
 
 
-def _bundled(pieces: list[Piece]) -> Tensor:
+def _bundle_gradients(pieces: list[Piece]) -> Tensor:
+    """Assemble the pieces that the picks have sent. The `place` of each piece is the position of its result."""
     grads: dict[int, Tensor] = {}
     for piece in pieces:
         grads[piece.place] = grads[piece.place] + piece.values if piece.place in grads else piece.values
     return wrap(Bundle(grads), pieces[0].values.device)
 
 
-PICK = Primitive(
-    "pick", families.OPAQUE, None, each(lambda g, out, bundle, position: Piece(g, (), position, _bundled, ())), False
-)
+def _gradient_of_pick(g: Tensor, out: Tensor, bundle: Tensor, position: int) -> Piece:
+    return Piece(g, (), position, _bundle_gradients, ())
+
+
+PICK = Primitive("pick", families.OPAQUE, forward=None, vjp=each(_gradient_of_pick), reads_inputs=False)
 
 
 def results_of(bundle: Tensor) -> tuple[Tensor, ...]:
+    """Return a tensor for each array in the bundle. A `PICK` node links each tensor to the bundle."""
     return tuple(put_on_tape(PICK, (bundle,), {"position": i}, data) for i, data in array_of(bundle).items.items())
 
 
 def put_all_on_tape(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any], data: Any) -> Any:
-    """As `put_on_tape`, but a tuple of arrays gives a tuple of tensors. Then `vjp` gets tuples as `g` and `out`."""
+    """Do the same as `put_on_tape`, except that `data` may be a tuple of arrays, which gives a tuple of tensors.
+
+    The op's vjp then gets tuples for its arguments `g` and `out`. A result that got no gradient has zeros in `g`.
+    """
     if type(data) is not tuple:
         return put_on_tape(primitive, inputs, attrs, data)
 
-    def vjp(needs: Sequence[bool], g: Tensor, out: Tensor, *inputs: Tensor, **attrs: Any) -> Sequence[Any]:
-        results, arrived = results_of(out), array_of(g).items
-        skips = primitive.spans_devices  # its rule takes `None` for a result that gets nothing
-        grads = tuple(arrived.get(i) if skips or i in arrived else zeros_like(x) for i, x in enumerate(results))
+    def vjp_of_bundle(needs: Sequence[bool], g: Tensor, out: Tensor, *inputs: Tensor, **attrs: Any) -> Sequence[Any]:
+        results = results_of(out)
+        arrived = array_of(g).items
+        # `spans_devices` has a second meaning here: the vjp of such an op takes `None` in place of those zeros.
+        takes_none = primitive.spans_devices
+        grads = tuple(arrived.get(i) if takes_none or i in arrived else zeros_like(x) for i, x in enumerate(results))
         return primitive.vjp(needs, grads, results, *inputs, **attrs)
 
-    # A loop keeps its own rule, which takes more than gradients: see `annotations.py`.
-    bundled = primitive if "loop" in attrs else replace(primitive, vjp=vjp)
+    # A loop keeps its own vjp, which takes annotated gradients. `annotations.py` unpacks the bundle for it.
+    bundled = primitive if "loop" in attrs else replace(primitive, vjp=vjp_of_bundle)
     return results_of(put_on_tape(bundled, inputs, attrs, Bundle(dict(enumerate(data)))))

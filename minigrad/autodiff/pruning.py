@@ -1,4 +1,16 @@
-"""Finding the part of the tape that a derivative for some inputs has to visit."""
+"""Finds the part of the tape that lies between a function's inputs and its outputs, for `mg.grad` and its relatives.
+
+`loss.backward()` visits the whole tape behind the loss. But `mg.grad(f)(x)` wants only the gradient of `x`. Suppose
+that `f(x)` is `(x * w.exp()).sum()`, where `w` is a parameter:
+
+    x ----------- multiply --- sum
+    w --- exp ---/
+
+The gradient of `x` passes through `sum` and `multiply`, so visiting `exp` would be wasted work. `between` returns the
+set of nodes and leaves that matter, and the sweep takes that set as its argument `within`.
+
+This file also cuts a tensor off from its tape, when a module has stored that tensor during such a call.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +24,11 @@ from minigrad.ops.views import alias
 
 
 def fresh_input(x: Tensor) -> Tensor:
-    """`x` behind a node or as a leaf of its own, so that nested derivatives cannot be confused."""
+    """Return a new tensor with the values of `x`, to serve as the variable of one derivative.
+
+    The new tensor has a node of its own if `x` is on the tape, and is otherwise a new leaf. Either way, uses of `x`
+    itself do not count as uses of the variable. So nested derivatives with respect to one `x` cannot be confused.
+    """
     return set_needs_grad(alias(x), True)
 
 
@@ -23,33 +39,46 @@ def _history_is_gone(*args: object) -> NoReturn:
     )
 
 
+# The op of a dead end: a node that has no inputs, and raises an error if a gradient reaches it.
 _STORED = Primitive("a tensor that was stored under mg.grad", families.OPAQUE, _history_is_gone, _history_is_gone)
 
 
 def without_history(leaf: Any) -> Any:
-    """A result as it can be kept after its derivative has been taken.
+    """Return a copy of a tensor in which a dead end replaces the tape. Anything that has no node is returned as is.
 
-    A plain `detach` would do for a hidden state. But a cached function of the weights would then pass for a constant.
+    This is for a tensor that a module stores during `mg.grad`. A plain `detach` would be right for a hidden state.
+    But if the tensor caches a function of the weights, the next call would take it for a constant, and silently get
+    wrong gradients. The dead end raises an error instead.
     """
     if not isinstance(leaf, Tensor) or node_of(leaf) is None:
         return leaf
     kept = leaf.detach()
-    set_values(kept, array_of(kept), Node(kept.id, _STORED, (), [], {}, array_of(kept)), None)
+    dead_end = Node(kept.id, _STORED, inputs=(), needs=[], attrs={}, output=array_of(kept))
+    set_values(kept, array_of(kept), dead_end, None)
     return set_needs_grad(kept, True)
 
 
 def is_dead_end(node: Node) -> bool:
-    """Whether the node comes from `without_history`."""
+    """Return whether the node was made by `without_history`."""
     return node.primitive is _STORED
 
 
 def between(inputs: list[Tensor], outputs: list[Any], since: int) -> tuple[set[Node | Tensor], bool]:
-    """The part of the tape between the inputs and the outputs, and whether they need any other gradient.
+    """Find the part of the tape that leads from `inputs` to `outputs`.
 
-    The inputs were made after the tick `since`, so older nodes cannot depend on them.
+    Args:
+        inputs: The variables of the derivative, from `fresh_input`.
+        outputs: The function's results. Those that are not tensors, or require no gradient, are ignored.
+        since: A tick from before the inputs were made. No older node can depend on them, so the search stops there.
+
+    Returns:
+        The inputs' own nodes or leaves, with every node on a path from an input to an output. Then whether any other
+        tensor that requires a gradient lies behind the inputs or the outputs, as `w` does in the example above.
     """
     within: set[Node | Tensor] = {node_or_leaf(x) for x in inputs}
     reads_outside = any(node_of(x) for x in inputs)
+
+    # Walk back from the outputs, and collect every node that they depend on.
     nodes: set[Node] = set()
     pending = [out for out in outputs if isinstance(out, Tensor) and out.requires_grad]
     while pending:
@@ -64,6 +93,8 @@ def between(inputs: list[Tensor], outputs: list[Any], since: int) -> tuple[set[N
             continue
         nodes.add(node)
         pending += [x for x, needed in zip(unfreed_inputs(node), node.needs) if needed]
+
+    # Then walk forward, from the oldest of those nodes, and keep each node that depends on an input.
     for node in sorted(nodes, key=lambda node: node.id):
         if any(node_or_leaf(x) in within for x in node.inputs or ()):
             within.add(node)
@@ -71,6 +102,7 @@ def between(inputs: list[Tensor], outputs: list[Any], since: int) -> tuple[set[N
 
 
 def unfreed_inputs(node: Node) -> tuple[Tensor, ...]:
+    """Return the node's inputs, or raise an error if an earlier backward pass has freed them."""
     if node.inputs is None:
         raise TapeError(
             "An earlier backward() freed this part of the tape.",

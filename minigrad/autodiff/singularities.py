@@ -1,7 +1,21 @@
-"""Which ops have an infinite slope somewhere, and which tensors have come through such a point.
+"""Which ops have an infinite slope somewhere, and which tensors may have come through such a point.
 
-This is worked out from the ops alone, so it holds for compiled code too. `zero_times_infinity.py` uses it to leave the
-great majority of ops, which have no such point behind them, alone.
+`zero_times_infinity.py` explains the problem, so read its opening first. Its remedy costs extra work in the backward
+pass, and the great majority of ops have no infinite slope behind them. This file lets it skip those ops.
+
+Each tensor on the tape gets `Facts`, which `facts_after` works out from the facts of the op's inputs. They depend only
+on the ops and on constants, not on the data, so they hold in compiled code too. The main fact is a set of *hazards*:
+the kinds of singular point that the tensor may have come through. For an `x` that requires a gradient:
+
+    x                  no hazard
+    sqrt(x)            ROOT, since the slope is infinite at x = 0
+    2 * sqrt(x) + 1    ROOT, inherited from the input
+    sqrt(x * x)        only KINK, since x * x is never negative
+    sqrt(x * x + 1)    no hazard, since x * x + 1 is at least 1
+
+An op is *piecewise linear* if its slope is constant piece by piece, as for `add`, `relu` or indexing. Where such a
+slope is zero, it is zero nearby too. Any other op is *curved*. The slope of a curved op may be zero at a single point,
+and that zero then *hides* an infinite slope further back: the product of the two could be anything.
 """
 
 from __future__ import annotations
@@ -17,30 +31,31 @@ from minigrad.ops.elementwise import UNKNOWN_SLOPE
 
 
 class Hazard(enum.Flag):
-    """A kind of point at which the chain rule can end in 0 * infinity."""
+    """A kind of singular point, at which the chain rule can end in 0 * infinity. `|` combines hazards into a set."""
 
     NONE = 0
     ROOT = enum.auto()  # the value is finite and the slope is not: sqrt(x) at 0
     KINK = enum.auto()  # the slope jumps, which matters only to a second derivative: abs(x) or a norm at 0
-    UNKNOWN = enum.auto()  # a gradient whose own derivative cannot be known
-    LOG = enum.auto()  # the value grows without bound, slowly: log(x) at 0
+    UNKNOWN = enum.auto()  # the tensor is a gradient whose own derivative cannot be known: see `UNKNOWN_SLOPE`
+    LOG = enum.auto()  # the value grows without bound, but slowly: log(x) at 0
     POLE = enum.auto()  # the value grows without bound, as a power does: 1 / x at 0
     OVERFLOW = enum.auto()  # the value is too large for its dtype: exp(100) in float32
 
 
-FINITE = Hazard.ROOT | Hazard.KINK | Hazard.UNKNOWN  # those at which the value is finite
+# The hazards at which the op's value stays finite. At the other three, the value is infinite.
+FINITE = Hazard.ROOT | Hazard.KINK | Hazard.UNKNOWN
 
 
 class Facts(NamedTuple):
-    """What is known of a tensor before its values are."""
+    """What is known about a tensor without looking at the data."""
 
-    varies: bool = False  # whether a gradient flows through it
-    least: float = -math.inf  # no element is smaller
-    hazards: Hazard = Hazard.NONE  # of the ops that it has come through
+    varies: bool = False  # whether a gradient flows through the tensor
+    least: float = -math.inf  # a lower bound on its elements
+    hazards: Hazard = Hazard.NONE  # the hazards of the ops that it was computed by, as far as they still matter
 
 
 _LOGS = {"log", "log2", "log10", "log1p"}
-# The hazard of each op that has one. It lies at the op's first input, but for `divide`.
+# The hazards of each op that has any. `singular_input` says which input they concern.
 _HAZARDS = {
     "sqrt": Hazard.ROOT,
     "power": Hazard.ROOT | Hazard.POLE,
@@ -52,41 +67,46 @@ _HAZARDS = {
     **dict.fromkeys(["exp", "exp2", "expm1", "sinh", "cosh"], Hazard.OVERFLOW),
 }
 MAY_BE_SINGULAR = frozenset(_HAZARDS)
-SINGULAR_AT_INFINITY = frozenset(name for name, hazard in _HAZARDS.items() if not hazard & FINITE)
+# These ops are singular only where their result is infinite.
+SINGULAR_IF_INFINITE = frozenset(name for name, hazard in _HAZARDS.items() if not hazard & FINITE)
 
-# The slopes of these ops are constant, at least piece by piece. So where one is zero, it is zero nearby too.
-_STRAIGHT = {"add", "subtract", "negative", "copy", "transfer", "check_range", "where", "sum", "cumsum", "sum_pool"}
-_STRAIGHT |= {"maximum", "minimum", "max", "min", "max_pool", "relu", "abs", "sign", "floor", "ceil", "rint"}
-_STRAIGHT |= {"floor_divide", "remainder", "slice"}
-_MOVES = (families.VIEW, families.GATHER, families.SCATTER, families.JOIN)
-# These are straight in each input, while the others stay as they are.
+_PIECEWISE_LINEAR = {"add", "subtract", "negative", "copy", "transfer", "check_range", "where", "slice"}
+_PIECEWISE_LINEAR |= {"sum", "cumsum", "sum_pool", "maximum", "minimum", "max", "min", "max_pool", "relu", "abs"}
+_PIECEWISE_LINEAR |= {"sign", "floor", "ceil", "rint", "floor_divide", "remainder"}
+# The ops of these families only move elements around, so they are linear too.
+_DATA_MOVEMENT = (families.VIEW, families.GATHER, families.SCATTER, families.JOIN)
+# A product is linear in each input while the other inputs are held fixed. (`chain` is the `g * slope` of a vjp.)
 PRODUCTS = {"multiply", "chain", "matmul", "linear", "convolution", "transposed_convolution"}
-# Towards infinity, the slopes of these fall faster than any power. So they beat a pole: exp(-1 / x) is flat at 0.
+# Where these ops flatten out towards infinity, their slopes fall faster than any power. So their zero slope rightly
+# cancels a pole: exp(-1 / x) is flat as x falls to 0.
 _EXPONENTIAL = {"exp", "exp2", "expm1", "sigmoid", "tanh", "erf", "erfc", "logaddexp"}
 _NEVER_NEGATIVE = {"sqrt", "abs", "hypot", "relu", "exp", "exp2", "cosh", "sigmoid", "erfc", "softmax", "gaussian"}
 
 
 def is_custom_op(primitive: Primitive) -> bool:
-    """Whether it is a `custom_op`, whose name says nothing of what it does."""
+    """Return whether the op comes from `mg.custom_op`. The user chose its name, so the tables above do not apply."""
+    # `mg.remat` is opaque and has a `run` as well, but it spans devices.
     return primitive.family is families.OPAQUE and primitive.run is not None and not primitive.spans_devices
 
 
-def is_straight(primitive: Primitive) -> bool:
-    return (primitive.name in _STRAIGHT and not is_custom_op(primitive)) or primitive.family in _MOVES
+def is_piecewise_linear(primitive: Primitive) -> bool:
+    return (primitive.name in _PIECEWISE_LINEAR and not is_custom_op(primitive)) or primitive.family in _DATA_MOVEMENT
 
 
 def own_hazard(primitive: Primitive, inputs: Sequence[Facts]) -> Hazard:
-    """The hazard that the op itself adds."""
+    """Return the hazard that the op itself adds, given the facts of its inputs."""
     if primitive is UNKNOWN_SLOPE:
         return Hazard.UNKNOWN
     name = primitive.name
     if name not in _HAZARDS or primitive.family is not families.ELEMENTWISE:
         return Hazard.NONE
     x = inputs[singular_input(primitive)]
-    if not (x.varies or name == "hypot") or (name == "power" and inputs[1].least >= 1):
+    if not x.varies and name != "hypot":  # hypot has its kink in both inputs, so the other one may vary
         return Hazard.NONE
-    # An input that cannot be negative is at its minimum when it is zero. Its own slope is zero there, and that of
-    # the whole function is too, if it has one. This is what makes a distance between equal points safe.
+    if name == "power" and inputs[1].least >= 1:  # x ** p has a finite slope at 0 if p >= 1
+        return Hazard.NONE
+    # An input that cannot be negative is at its minimum when it is zero. So its own slope is zero there, and the slope
+    # of the whole function is zero too, if it has one. This is what makes the distance between equal points safe.
     if name in ("sqrt", "power") and x.least >= 0:
         return Hazard.KINK if x.least == 0 else Hazard.NONE
     if (name in _LOGS or name == "divide") and x.least >= 0:
@@ -95,11 +115,12 @@ def own_hazard(primitive: Primitive, inputs: Sequence[Facts]) -> Hazard:
 
 
 def singular_input(primitive: Primitive) -> int:
+    """Return the position of the input in which the op can be singular: the divisor, or else the first input."""
     return 1 if primitive.name == "divide" else 0
 
 
 def singular_places(primitive: Primitive, out: Any, inputs: Sequence[Any]) -> Any:
-    """Where an op that has a hazard is at that point. It takes tensors or arrays."""
+    """Return a mask of the elements at which an op with a hazard is at its singular point. Takes tensors or arrays."""
     name = primitive.name
     if primitive is UNKNOWN_SLOPE or name in ("sqrt", "abs", "hypot"):
         return out == 0
@@ -111,33 +132,47 @@ def singular_places(primitive: Primitive, out: Any, inputs: Sequence[Any]) -> An
 
 
 def hidden_by(primitive: Primitive) -> Hazard:
-    """The hazards that a zero in the slope of this curved op could hide."""
+    """Return the hazards that a zero slope of this curved op could hide. With any other hazard, zero is right."""
     if is_custom_op(primitive):
         return ~Hazard.OVERFLOW
     if primitive.name in _EXPONENTIAL or primitive.family is families.COMPOSITE:
         return FINITE | Hazard.LOG
     if primitive.name in _LOGS or primitive.name in ("sqrt", "arcsinh"):
-        return ~Hazard.NONE  # only these rise for ever, however flat they get: log(exp(x)) has the slope 1
+        # Only these ops keep rising however flat they get, so only they can undo an overflow. log(exp(x)) has the
+        # slope 1, although the slope of log is zero at infinity.
+        return ~Hazard.NONE
     return ~Hazard.OVERFLOW
 
 
 def facts_after(primitive: Primitive, inputs: Sequence[Facts], is_square: bool, may_be_singular: bool = True) -> Facts:
-    """The facts of an op's result. `is_square` says that it has one tensor as both of its inputs."""
+    """Return the facts of an op's result.
+
+    Args:
+        primitive: The op.
+        inputs: The facts of its inputs.
+        is_square: Whether both inputs are the same tensor, as in `x * x`.
+        may_be_singular: False if the op's values are known, and show that it is not at a singular point.
+    """
     if not any(x.varies for x in inputs):
-        return Facts(False, _least(primitive, inputs, is_square))
+        return Facts(varies=False, least=_lower_bound(primitive, inputs, is_square))
     inherited = Hazard.NONE
     for x in inputs:
         inherited |= x.hazards
-    if inherited and not (is_straight(primitive) or primitive.name in ("multiply", "chain")):
-        # A layer, such as `linear` or `gelu`, may grow as its input does, and so hand a pole on to the next op.
-        may_grow = primitive.family is families.COMPOSITE or primitive.name == "logaddexp"
-        inherited &= (hidden_by(primitive) | (Hazard.POLE if may_grow else Hazard.NONE)) & ~Hazard.OVERFLOW
+    if inherited and not (is_piecewise_linear(primitive) or primitive.name in ("multiply", "chain")):
+        # A curved op hands on only the hazards that it could hide, and never an overflow. But a layer such as `linear`
+        # or `gelu` may grow as fast as its input does, and so hand a pole on to the next op.
+        handed_on = hidden_by(primitive)
+        if primitive.family is families.COMPOSITE or primitive.name == "logaddexp":
+            handed_on |= Hazard.POLE
+        inherited &= handed_on & ~Hazard.OVERFLOW
     own = own_hazard(primitive, inputs) if may_be_singular else Hazard.NONE
-    return Facts(True, _least(primitive, inputs, is_square), inherited | own)
+    return Facts(varies=True, least=_lower_bound(primitive, inputs, is_square), hazards=inherited | own)
 
 
-def _least(primitive: Primitive, inputs: Sequence[Facts], is_square: bool) -> float:
-    name, bounds = primitive.name, [x.least for x in inputs]
+def _lower_bound(primitive: Primitive, inputs: Sequence[Facts], is_square: bool) -> float:
+    """Return a lower bound on the elements of an op's result, or minus infinity if none is known."""
+    name = primitive.name
+    bounds = [x.least for x in inputs]
     if is_custom_op(primitive):
         return -math.inf
     if name in _NEVER_NEGATIVE or (name == "multiply" and is_square):
@@ -147,7 +182,7 @@ def _least(primitive: Primitive, inputs: Sequence[Facts], is_square: bool) -> fl
     if name == "maximum":
         return max(bounds)
     if name in ("where", "minimum"):
-        return min(bounds[-2:])
+        return min(bounds[-2:])  # this leaves out the condition of `where`
     if name in ("copy", "transfer", "check_range", "slice", "gather", "max", "min") or primitive.family.is_view:
         return bounds[0]
     if name in ("multiply", "divide", "join", "sum", "cumsum") and min(bounds) >= 0:

@@ -1,4 +1,4 @@
-"""What the backward sweep does at each node: check it, apply its derivative rule, and free it."""
+"""What the backward sweep does at each node: check the saved inputs, apply the derivative rule, and free the node."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Container, Iterable, Sequence
 from functools import partial
 
-from minigrad.autodiff.accumulation import Part, Total, pieces_before, whole
+from minigrad.autodiff.accumulation import Part, Total, pieces_through_view, whole
 from minigrad.autodiff.pruning import unfreed_inputs
 from minigrad.autodiff.sweep import pull_back
 from minigrad.core import Node, Tensor, current, mode
@@ -14,58 +14,67 @@ from minigrad.core.errors import JitError, TapeError
 from minigrad.core.kernel_registry import attempt_backward
 from minigrad.core.slots import mention, node_or_leaf, written_at
 
-Parts = Sequence[Part | None]  # the gradient of each input of a node, or None if it needs none
-Pairs = Iterable[tuple[Tensor, Part | None]]  # inputs with their gradients
+Parts = Sequence[Part | None]  # the gradient of each input of a node, or None for an input that needs no gradient
+Pairs = Iterable[tuple[Tensor, Part | None]]  # a node's inputs, each with its gradient
 
 
 class Visitor:
-    """Visits the nodes of one sweep.
+    """Visits the nodes of one sweep. `backward.py` passes its method `visit` to `sweep`.
 
-    The gradients of the nodes in `keep` end up in `kept`. If `within` is given, the sweep goes nowhere else.
-    With `free`, each node lets go of its tensors once it has been visited.
+    Args:
+        keep: The nodes whose gradients the caller wants, besides those of the leaves. They are collected in `kept`.
+        within: If given, the only nodes and leaves that get a gradient. See `pruning.py`.
+        free: Whether each node drops its tensors once it has been visited, which releases their memory.
     """
 
     def __init__(self, keep: Container[Node | None], within: Container[Node | Tensor] | None, free: bool) -> None:
         self.keep, self.within, self.free = keep, within, free
         self.kept: dict[Node | Tensor, Tensor] = {}
-        self._stack = current()
-        self._started_at = self._stack.started_at
-        # A kernel or a NumPy form leaves no tape, and shows no single ops to an observer.
-        self._may_be_fast = mode.use_kernels and not mode.grad and not self._stack.observes_derivatives
+        self._interpreter = current()  # such as the tracer of `mg.jit`. In eager mode, its hooks change nothing.
+        self._started_at = self._interpreter.started_at
+        # A backward kernel is a shortcut that works on arrays. It records nothing for a second derivative, and a
+        # debugging tool cannot see the ops inside it, so it is used only when neither matters.
+        self._may_use_kernels = mode.use_kernels and not mode.grad and not self._interpreter.observes_derivatives
 
     def visit(self, node: Node, total: Total | Tensor) -> Pairs:
-        """From all that has arrived at a node, its inputs with their gradients."""
-        inputs, needs = _saved_inputs(node, self._started_at), node.needs
+        """Given the gradient of the node's result, return each input that needs a gradient, paired with it."""
+        inputs = _checked_inputs(node, self._started_at)
+        needs = node.needs
         if self.within is not None:
             needs = [needed and node_or_leaf(x) in self.within for x, needed in zip(inputs, needs)]
 
-        if type(total) is Total and node not in self.keep and (pieces := pieces_before(node, total)):
-            pairs: Pairs = self.pass_on(node, inputs[0], pieces)
+        # As a shortcut, the small gradients of slices pass through a reshape or a transpose without being padded
+        # to full size (see `accumulation.py`). Any other gradient takes the `else` branch.
+        pieces = pieces_through_view(node, total) if type(total) is Total and node not in self.keep else None
+        if pieces:
+            pairs: Pairs = self.pass_pieces(node, inputs[0], pieces)
         else:
             grad = whole(total) if isinstance(total, Total) else total
-            pairs = itertools.compress(zip(inputs, self.apply_rule(node, needs, grad)), needs)
+            pairs = itertools.compress(zip(inputs, self.input_gradients(node, needs, grad)), needs)
 
         if self.free:
-            node.inputs, node.output, node.saved, node.attrs = None, None, None, {}
+            node.inputs = node.output = node.saved = None
+            node.attrs = {}
         return pairs
 
-    def pass_on(self, view: Node, source: Tensor, pieces: Sequence[Part]) -> list[tuple[Tensor, Part]]:
-        """The gradients of slices go through a reshape or a transpose as they are, so that they stay small."""
+    def pass_pieces(self, view: Node, source: Tensor, pieces: Sequence[Part]) -> list[tuple[Tensor, Part]]:
+        """Hand the gradients of slices on to `source`, the input of the reshape or transpose `view`."""
         return [(source, piece) for piece in pieces]
 
-    def apply_rule(self, node: Node, needs: list[bool], grad: Tensor) -> Parts:
+    def input_gradients(self, node: Node, needs: list[bool], grad: Tensor) -> Parts:
+        """Call `derivative` by way of the interpreter, so that a tool such as `mg.detect_anomaly` sees the result."""
         if node in self.keep:
             self.kept[node] = grad
-        return self._stack.pull_back(node, grad, partial(self.derivative, node, needs, grad))
+        return self._interpreter.pull_back(node, grad, partial(self.derivative, node, needs, grad))
 
     def derivative(self, node: Node, needs: list[bool], grad: Tensor) -> Parts:
-        """The op's derivative rule, unless a quicker way gives the same."""
-        quick = attempt_backward(node, needs, grad) if self._may_be_fast else None
-        return quick or pull_back(node, node.inputs or (), needs, grad)
+        """Return the inputs' gradients from a backward kernel if the op has one, or else from its derivative rule."""
+        from_kernel = attempt_backward(node, needs, grad) if self._may_use_kernels else None
+        return from_kernel or pull_back(node, node.inputs or (), needs, grad)
 
 
-def _saved_inputs(node: Node, started_at: int) -> tuple[Tensor, ...]:
-    """The node's inputs, provided that they still are what the op saw."""
+def _checked_inputs(node: Node, started_at: int) -> tuple[Tensor, ...]:
+    """Return the node's inputs. Raise if they were freed or overwritten, or if the node is older than a jit trace."""
     inputs = node.inputs or unfreed_inputs(node)
     if node.id < started_at:
         raise JitError(
@@ -74,7 +83,7 @@ def _saved_inputs(node: Node, started_at: int) -> tuple[Tensor, ...]:
         )
     if node.primitive.reads_inputs:
         for tensor in inputs:
-            if written_at(tensor) > node.id:
+            if written_at(tensor) > node.id:  # ids and the dates of writes come from one counter
                 raise TapeError(
                     f"The gradient of {node.primitive.name} needs the values that {mention(tensor)} had in the "
                     "forward pass, but it has been changed since.",

@@ -1,3 +1,5 @@
+"""The gradient maps and `GradAdaptor`: reading, editing, arithmetic, and combining the shards of several devices."""
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from tests.helpers import assert_close, leaf
 
 
 def shard(device, **grads):
+    """Return a `(map, device)` pair. Each keyword is one character and an id: `_1=2.0` gives id 1 the gradient 2."""
     params = mg.GradientsParams()
     for key, grad in grads.items():
         params.register(int(key[1:]), mg.tensor(grad, device=device))

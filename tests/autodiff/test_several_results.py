@@ -10,13 +10,14 @@ polar = mg.custom_op(
     lambda x, y: ((x * x + y * y) ** 0.5, y / x),
     lambda g, out, x, y: (g[0] * x / out[0] - g[1] * out[1] / x, g[0] * y / out[0] + g[1] / x),
 )
-# Results of other shapes and dtypes
+# The results of this op differ in shape and in dtype.
 peak = mg.custom_op(
     lambda x: (x.max(), x.argmax().astype("int64"), x * 2), lambda g, out, x: g[0] * (x == out[0]) + 2 * g[2]
 )
 
 
 def by_ops(x, y):
+    """Compute the same as `polar`, from built-in ops."""
     return (x * x + y * y).sqrt(), y / x
 
 
@@ -75,7 +76,7 @@ def test_used_as_one_tensor_the_results_are_their_stack():
     assert (out.shape, (out * 2).tolist(), out.sum().backward()[x].item()) == ((2,), [6, 18], 7)
 
 
-def test_the_explainers_follow_it():
+def test_draw_and_detect_anomaly_handle_several_results():
     radius, slope = polar(leaf(3.0), leaf(4.0))
     assert "lambda" in mg.draw(radius + slope)
     with pytest.raises(mg.AnomalyError, match="made an infinity"), np.errstate(all="ignore"), mg.detect_anomaly():

@@ -1,3 +1,5 @@
+"""`backward` and the tape: adding up gradients, seeds, freeing, higher derivatives, and overwritten tensors."""
+
 import gc
 import threading
 import tracemalloc
@@ -121,7 +123,7 @@ def test_memory_stays_flat_without_the_collector_even_if_losses_are_kept():
     finally:
         tracemalloc.stop()
         gc.enable()
-    assert growth < 1000 * 1000  # the loss objects alone; one step's activations are 64 kB
+    assert growth < 1000 * 1000  # room for the losses, but not for each step's 64 kB of activations
 
 
 def test_slicing_in_a_loop_makes_one_full_size_gradient():
@@ -202,6 +204,6 @@ def test_a_custom_op_differentiates_twice(run):
 @pytest.mark.parametrize(
     ("vjp", "message"), [(lambda g, out, a, b: g, "1 gradients for 2"), (lambda g, out, a, b: (g, g), "Sum it")]
 )
-def test_a_custom_ops_rule_is_checked(vjp, message):
+def test_a_custom_ops_vjp_is_checked(vjp, message):
     with pytest.raises((RuntimeError, ValueError), match=message):
         mg.custom_op(np.add, vjp)(leaf([1, 2]), leaf(3)).sum().backward()

@@ -1,4 +1,7 @@
-"""Where a zero gradient meets an infinite slope, the answer is the true one or NaN. Expected values are by hand."""
+"""Where a zero gradient meets an infinite slope, the answer must be the true derivative or NaN, never a wrong number.
+
+The expected values come from calculus, not from another implementation.
+"""
 
 import math
 
@@ -15,6 +18,7 @@ POINTS = np.array([[0.0, 1.0], [2.0, 1.0]])
 
 
 def through_scan(f):
+    """Return `f` as the body of a loop with one iteration."""
     return lambda x: mg.scan(lambda carry, _: (f(carry), None), x, length=1)[0]
 
 
@@ -23,10 +27,11 @@ def matern(r):
 
 
 def gaps(x):
+    """Return the differences between all pairs of rows. Those on the diagonal are zero."""
     return x[:, None] - x
 
 
-# Each is a function of x = (0, 1), with the gradient of its sum.
+# Functions whose gradient must be exact at x = (0, 1), each with the gradient of its sum.
 EXACT = {
     "a root squared": (lambda x: mg.sqrt(x) ** 2, [1, 1]),
     "a root times another of the same": (lambda x: mg.sqrt(x) * x**0.5, [1, 1]),
@@ -66,7 +71,7 @@ EXACT = {
     "a Matern kernel of a product": (lambda x: matern(mg.sqrt((x - MASK) @ MIXING @ (x - MASK))), [0, 0]),
     "a Matern kernel with weights": (lambda x: matern(mg.sqrt((mg.tensor(MIXING[1]) * (x - MASK) ** 2).sum())), [0, 0]),
 }
-# Those that no rule can know, with the true slope at x = 0.
+# Functions whose slope at x = 0 the chain rule cannot find, each with that true slope.
 UNKNOWN = {
     "exp of log": (lambda x: mg.exp(mg.log(x)), 1),
     "cos of a root": (lambda x: mg.sqrt(x).cos(), -0.5),
@@ -96,6 +101,7 @@ UNKNOWN = {
     "behind a sum": (lambda x: mg.sqrt(x[:1]).sum().sin() ** 2, 1),
     "a user's op": (lambda x: mg.custom_op(np.cos, lambda g, out, x: -g * x.sin())(mg.sqrt(x)), -0.5),
 }
+# Ways to wrap a function that must not change its gradient.
 WAYS = {
     "as it is": lambda f: f,
     "in remat": mg.remat,
@@ -106,7 +112,7 @@ WAYS = {
 
 
 def gradients(functions):
-    """They share one function, since compiling takes the time."""
+    """Return one function that computes the gradients of all the `functions`, so that they share one slow compile."""
     return lambda x: {name: mg.grad(lambda x, f=f: f(x).sum())(x) for name, f in functions.items()}
 
 
@@ -155,7 +161,7 @@ def test_an_overflow_and_its_logarithm_may_lie_on_two_sides_of_a_loop(run):
         assert_close(grad[1], -500)
 
 
-def test_one_turn_may_flatten_what_the_one_before_has_made_steep(run):
+def test_one_iteration_may_flatten_what_the_one_before_has_made_steep(run):
     def f(x):
         return mg.scan(lambda carry, _: ((carry[1].cos(), carry[0].sqrt()), None), (x, x + 1), length=2)[0][0]
 
@@ -170,8 +176,8 @@ def test_the_other_gradients_stay_right(run):
     assert mg.isnan(of_x).tolist() == [True, False] and of_y.tolist() == [0, 1]
 
 
-# Each is a function of x = (0, 0), with its Hessian.
 EYE = np.eye(2)
+# Functions whose second derivatives must be exact at x = (0, 0), each with the Hessian of its sum.
 SECOND = {
     "norm": (lambda x: mg.linalg.norm(x) ** 2, 2 * EYE),
     "a multiple of a norm": (lambda x: (2 * mg.linalg.norm(x)).square(), 8 * EYE),
@@ -228,7 +234,7 @@ def test_forces_with_each_atoms_distance_to_itself_masked_can_be_trained(run):
         return grads[x], grads[net[0].weight]
 
     x = mg.tensor(POINTS, requires_grad=True)
-    for got, expected in zip(run(lambda x: both(x, 0.0))(x), both(x, 1.0)):  # the shift takes it off the kink
+    for got, expected in zip(run(lambda x: both(x, 0.0))(x), both(x, 1.0)):  # the shift avoids sqrt(0)
         assert_close(got, expected)
 
 
