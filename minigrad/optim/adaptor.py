@@ -1,4 +1,8 @@
-"""An optimizer's step: everything about it except the update rule, which is the maths for one tensor."""
+"""An optimizer's step. The maths for one tensor is the update rule of a config; this file does all the rest.
+
+`current()` is whatever runs the ops: eager mode, or `mg.jit` while it traces a function in order to compile it. Its
+`changing`, `depends_on` and `as_one_event`, like `host_only`, only inform such tools: skip them on a first reading.
+"""
 
 from __future__ import annotations
 
@@ -21,79 +25,90 @@ from minigrad.optim.rule_calls import Update, assignments_of
 from minigrad.optim.state import OptimizerState
 
 M = TypeVar("M", bound=Model)
-_FLUSH_EVERY = 64  # steps
+_FLUSH_EVERY = 64  # the number of steps between flushes of tiny numbers from the state: see `_updates`
 
 
 class OptimizerAdaptor(OptimizerState):
-    """Applies a rule to every parameter of a model, and keeps the rule's state by parameter id.
+    """The optimizer that `config.init()` returns. It applies the config's update rule to each parameter of a model.
 
-    >>> w = mg.tensor(1.0, requires_grad=True)
-    >>> optim.SGDConfig().init().step(0.1, [w], (2 * w).backward())
-    [tensor(0.8, requires_grad=True)]
+    Args:
+        config: The hyperparameters and the update rule, such as an `optim.SGDConfig`.
+
+    Examples:
+        >>> w = mg.tensor(1.0, requires_grad=True)
+        >>> optim.SGDConfig().init().step(0.1, [w], (2 * w).backward())
+        [tensor(0.8, requires_grad=True)]
     """
 
     def add_group(self, selector: Selector, config: BaseRule | None = None, lr_scale: float = 1.0) -> Self:
-        """Give some parameters their own rule or rate, and return the optimizer.
+        """Give some parameters their own config, or multiply their learning rate by `lr_scale`. Return the optimizer.
 
-        `selector` is a glob on the path, such as `"*.bias"`, or a function of `(path, parameter)`.
-        The last group that matches wins, and a step raises if one matches nothing.
+        `selector` is a glob on the parameter's path, such as `"*.bias"`, or a function of `(path, parameter)`.
+        The last group that matches a parameter wins. A step raises if some group matches no parameter.
         """
         host_only("adding a group", "Add it outside the function.")
         self._groups = (*self._groups, Group(selector, config, lr_scale))
         return self
 
     def step(self, lr: Rate, model: M, grads: AnyGradients | M) -> M:
-        """Update `model` (a module, or a list or dict of leaves) in place, and return it.
+        """Update `model` (a module, or a list or dict of leaf tensors) in place from `grads`, and return the model.
 
-        `lr` is a number, a scalar tensor, or a function of the step number; for an `nn.Ensemble`, it may hold
-        one rate for each member. A parameter that is frozen or has no gradient is left alone, state and all.
-        If this raises, nothing has changed.
+        The learning rate `lr` is a number, a scalar tensor, or a function of the step number. For an `nn.Ensemble`,
+        it may hold one rate for each member. A parameter that is frozen or has no gradient is left alone, and so is
+        its state, such as its momentum. If this raises, nothing has changed.
         """
         self._step(lr, model, grads)
         return model
 
     @no_grad()
     def _step(self, lr: Rate, model: Model, grads: Any, ascend: bool = False) -> list[Tensor]:
-        # 1. Find the parameters, and the groups that have a rule or a rate of their own.
-        parameters, groups = named_parameters(model), assign_groups(self._groups, model)
+        """Take one step, uphill if `ascend` is set, and return the parameters that it updated."""
+        # 1. Find the parameters, and the groups that have a config or a learning rate of their own.
+        parameters = named_parameters(model)
+        groups = assign_groups(self._groups, model)
 
-        # 2. Take each parameter's gradient by its id, through a `GradAdaptor`.
+        # 2. Look up each parameter's gradient by the parameter's id.
         matched = match_gradients(model, grads, parameters)
+        # No derivative can pass through a step's writes, so this raises if `mg.grad` is trying to take one.
         refuse_to_lose_gradient("An optimizer's step", *matched.grads.values())
-        found = {path: -grad for path, grad in matched.grads.items()} if ascend else matched.grads
+        signed_grads = {path: -grad for path, grad in matched.grads.items()} if ascend else matched.grads
 
-        # 3. Ask for this step's rate, and clip the gradients.
-        rate, clipped = rate_and_clipped(self, lr, matched.params, found, groups)
+        # 3. Work out this step's learning rate, and clip the gradients.
+        rate, clipped = rate_and_clipped(self, lr, matched.params, signed_grads, groups)
 
-        # 4. Let the update rule work out the new values. 5. Commit all of them, or after an error none.
+        # 4. Let the update rule work out the new values. 5. Write all of them, or none if there was an error.
+        # A NumPy kernel does both stages faster, but it may be missing or decline. `update_and_commit` defines them.
         updates = self._updates(matched, clipped, groups)
-        both_at_once = kernel_for(assignments_of, "numpy")
-        if not (both_at_once and both_at_once(updates, rate, self._count, self._notes)):
+        kernel = kernel_for(assignments_of, "numpy")
+        if not (kernel and kernel(updates, rate, self._count, self._kernel_cache)):
             current().as_one_event(update_and_commit, updates, rate, self._count)
         self._latest_rate.set(rate)
         return list(matched.params.values())
 
     def _updates(self, matched: Matched, grads: dict[str, Tensor], groups: dict[int, Group]) -> list[Update]:
-        """For each parameter, all that its update rule needs. Its state is made at its first step."""
-        stack, updates = current(), []
-        stack.changing(self)
-        # Now and then, tiny numbers in the state become zero. Compiled code cannot read the count, and does it always.
-        flush = not stack.values_known or int(array_of(self._count)) % _FLUSH_EVERY == _FLUSH_EVERY - 1
+        """Gather what the update rule needs for each parameter. A parameter's state is created at its first step."""
+        interpreter = current()
+        interpreter.changing(self)
+        # Some processors are very slow on subnormal (tiny) floats, so those in the state are regularly set to zero.
+        # While `mg.jit` traces, the step count has no value to test, so compiled code flushes at every step.
+        flush = not interpreter.values_known or int(array_of(self._count)) % _FLUSH_EVERY == _FLUSH_EVERY - 1
+        updates = []
         for path, param in matched.params.items():
-            stack.depends_on(param, id_of)
+            interpreter.depends_on(param, id_of)
             group = groups.get(param.id)
             config = (group and group.config) or self.config
             scale = group.lr_scale if group else 1.0
-            memory = self._memories.claim(param.id)
-            is_settled = memory is None or memory.config is config
+            entry = self._state_table.claim(param.id)  # this is None at the parameter's first step
+            is_same_config = entry is None or entry.config is config
             state = self._state_of(path, param, config)
-            kind = StackedUpdate if type(param) is StackedParameter else Update  # an ensemble's members lie stacked
-            present = matched.flags.get(path)
-            updates.append(kind(config, scale, path, param, grads[path], state, flush, is_settled, present))
+            # A parameter of an `nn.Ensemble` stacks the values of all its members, which are updated separately.
+            kind = StackedUpdate if type(param) is StackedParameter else Update
+            present = matched.present_flags.get(path)  # None, unless only compiled code knows if there is a gradient
+            updates.append(kind(config, scale, path, param, grads[path], state, flush, is_same_config, present))
         return updates
 
 
 def update_and_commit(updates: list[Update], rate: float | Tensor, count: Tensor) -> None:
-    """Stages 4 and 5. Every new value is worked out before the first is written."""
+    """Do stages 4 and 5 of a step, and count the step. Every new value is worked out before the first is written."""
     assignments = assignments_of(updates, rate)
     write_all([*assignments, (count, count + 1)])

@@ -1,4 +1,4 @@
-"""An exponential moving average of a model's weights."""
+"""`ExponentialMovingAverage`, a copy of a model whose weights are a moving average of the model's own."""
 
 from __future__ import annotations
 
@@ -18,18 +18,33 @@ M = TypeVar("M", bound=Model)
 
 
 class ExponentialMovingAverage(Tracked, Generic[M]):
-    """Keeps `model`, a frozen copy whose weights follow `average = decay * average + (1 - decay) * weight`.
+    r"""Keeps a frozen copy of a model, whose weights are a moving average of the model's weights during training.
 
-    It starts at the present weights. Buffers are copied, not averaged. To save it, put `.model` in
-    a checkpoint's dict of models.
+    The average smooths out the noise of single steps. Each call of `update` moves the average $a$ of each parameter
+    $\theta$ towards it:
 
-    >>> net = nn.Linear(1, 1)
-    >>> _ = net.bias.assign(0)
-    >>> ema = optim.ExponentialMovingAverage(net, decay=0.75)
-    >>> _ = net.bias.assign(1)
-    >>> ema.update(net)
-    >>> ema.model.bias
-    tensor([0.25])
+    $$
+    a \leftarrow d a + (1 - d) \theta
+    $$
+
+    The average starts at the present weights. Buffers, such as a batch norm's running mean, are copied and not
+    averaged. To save the average, put its `model` in a checkpoint's dict of models.
+
+    Args:
+        model: The model to follow.
+        decay: $d$, the share of the average that each update keeps, from 0 to 1.
+
+    Attributes:
+        model: The averaged copy, which can be called like the original.
+
+    Examples:
+        >>> net = nn.Linear(1, 1)
+        >>> _ = net.bias.assign(0)
+        >>> ema = optim.ExponentialMovingAverage(net, decay=0.75)
+        >>> _ = net.bias.assign(1)
+        >>> ema.update(net)
+        >>> ema.model.bias  # 0.75 * 0 + 0.25 * 1
+        tensor([0.25])
     """
 
     def __init__(self, model: M, decay: float = 0.999) -> None:
@@ -42,14 +57,19 @@ class ExponentialMovingAverage(Tracked, Generic[M]):
     @no_grad()
     def update(self, model: M) -> None:
         """Move the average towards the weights of `model`. Call it after each optimizer step."""
-        averages, sources, parameters = saved_tensors(self.model), saved_tensors(model), paths_by_id(self.model)
-        shapes = [{path: tensor.shape for path, tensor in side.items()} for side in (averages, sources)]
-        if odd := sorted({path for path, _ in shapes[0].items() ^ shapes[1].items()}):
-            raise StateMismatchError([f"'{path}' is not as it was when the average was made" for path in odd])
+        averages = saved_tensors(self.model)
+        sources = saved_tensors(model)
+        parameter_ids = paths_by_id(self.model)
+        average_shapes = {(path, tensor.shape) for path, tensor in averages.items()}
+        source_shapes = {(path, tensor.shape) for path, tensor in sources.items()}
+        if changed := sorted({path for path, _ in average_shapes ^ source_shapes}):
+            raise StateMismatchError([f"'{path}' is not as it was when the average was made" for path in changed])
+        # A tied tensor has several paths, but must be updated only once.
+        path_of = {tensor: path for path, tensor in averages.items()}
         pairs = []
-        for average, path in {tensor: path for path, tensor in averages.items()}.items():  # a tied one counts once
+        for average, path in path_of.items():
             source = cast(sources[path].to(average.device), average.dtype)
-            is_averaged = average.id in parameters and average.dtype.kind == "f"
+            is_averaged = average.id in parameter_ids and average.dtype.kind == "f"
             pairs.append((average, self._blend(average, source) if is_averaged else source))
         write_all(pairs)
 
@@ -57,6 +77,11 @@ class ExponentialMovingAverage(Tracked, Generic[M]):
         return f"{type(self).__name__}({type(self.model).__name__}, decay={self.decay})"
 
     def _blend(self, average: Tensor, source: Tensor) -> Tensor:
-        """The first form leaves equal values exactly as they are, and the second is right for infinities."""
-        gap, share = source - average, 1 - self.decay
+        """Return `decay * average + (1 - decay) * source`.
+
+        The usual form, `average + share * gap`, leaves the average exactly as it is when the two are equal. But it can
+        give NaN when a value is infinite, so there the direct form is used. `chain` is a product in which 0 * inf is 0.
+        """
+        gap = source - average
+        share = 1 - self.decay
         return where(isfinite(gap), average + share * gap, chain(self.decay, average) + chain(share, source))

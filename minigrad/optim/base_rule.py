@@ -1,4 +1,9 @@
-"""What the adaptor needs of a rule. `OptimizerConfig` adds validation and files."""
+"""`BaseRule`: what `OptimizerAdaptor` needs of a config in order to take a step.
+
+A config holds an optimizer's hyperparameters and its update rule, which is the maths for one tensor. Users and the
+built-in optimizers subclass `OptimizerConfig` (in `config.py`), which adds validation, loading and `init()`. The two
+classes are separate because `init()` imports the adaptor, and the adaptor imports this file.
+"""
 
 from __future__ import annotations
 
@@ -14,50 +19,65 @@ from minigrad.optim.config_files import JsonConfig
 from minigrad.optim.validation import suggest
 from minigrad.porting.hooks import missing_attribute
 
+# What an optimizer keeps for one parameter between steps, by name, as in {"step": ..., "velocity": ...}.
 State: TypeAlias = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class BaseRule(JsonConfig):
+    """The update rule's two methods, `init_state` and `update`, and the two hyperparameters that every config has."""
+
     weight_decay: float | None = field(default=None, kw_only=True)
     grad_clipping: GradientClippingConfig | None = field(default=None, kw_only=True)
 
-    # False: the adaptor adds `weight_decay * param` to the gradient. True: `update` applies the decay.
+    # If this is False, the adaptor adds `weight_decay * param` to the gradient. If it is True, the gradient is left
+    # alone, and `update` must apply the decay itself, usually by calling `decayed`.
     decoupled_weight_decay = False
 
     @property
-    def _members(self) -> tuple[BaseRule, ...]:
-        """The configs that `per_member` was given. Any other config serves every member."""
+    def _member_configs(self) -> tuple[BaseRule, ...]:
+        """The config of each member of an ensemble, if this config came from `per_member`. Otherwise it is empty."""
         return ()
 
     @property
-    def _rule(self) -> type[BaseRule]:
-        return type(self._members[0] if self._members else self)
+    def _rule_class(self) -> type[BaseRule]:
+        """The class whose `update` will run. For a `per_member` config, that is the class of the members' configs."""
+        return type(self._member_configs[0] if self._member_configs else self)
 
     def init_state(self, param: Tensor) -> State:
-        """What the rule remembers about `param` before its first step."""
+        """Return the state of `param` before its first step: a dict of the tensors that `update` keeps for it."""
         return {}
 
     def update(self, lr: Tensor, param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
-        """The parameter and its state after one step, written in tensor ops and changing nothing.
+        """Return the parameter and its state after one step. It uses only tensor ops, and changes nothing in place.
 
-        `lr`, and 0-d integers in `state`, act like Python numbers: they compute in 64 bits until
-        they meet a tensor, and then take its dtype.
+        `lr`, and any 0-d integer in `state`, act like Python numbers: arithmetic among them is done in 64 bits, and
+        the result takes the dtype of the first ordinary tensor that it is combined with.
+
+        Args:
+            lr: The learning rate, as a 0-d tensor.
+            param: The parameter's present value.
+            grad: Its gradient. The optimizer has already clipped it, and added any weight decay that is not decoupled.
+            state: What `init_state` or the previous `update` returned. The new state must have the same keys.
         """
         raise NotImplementedError(f"{type(self).__name__} needs update(self, lr, param, grad, state).")
 
     def decayed(self, lr: Tensor, param: Tensor) -> Tensor:
-        """`param` shrunk by `lr * weight_decay` if the decay is decoupled, for `update` to start from."""
-        return param * (1 - lr * self.weight_decay) if self.decoupled_weight_decay and self.weight_decay else param
+        """Return `param * (1 - lr * weight_decay)` if the weight decay is decoupled, and otherwise `param` itself."""
+        if self.decoupled_weight_decay and self.weight_decay:
+            return param * (1 - lr * self.weight_decay)
+        return param
 
     def __getattr__(self, name: str) -> Callable[[Any], Self]:
+        """Make the `with_<field>` methods on demand. Each returns a copy of the config with that field replaced."""
         fields = [spec.name for spec in dataclasses.fields(self)]
-        if name.startswith("with_") and name[5:] in fields:
-            return lambda value: dataclasses.replace(self, **{name[5:]: value})
+        field_name = name.removeprefix("with_")
+        if name.startswith("with_") and field_name in fields:
+            return lambda value: dataclasses.replace(self, **{field_name: value})
         hint = "" if name.startswith("_") else suggest(name, fields + [f"with_{field}" for field in fields])
         raise missing_attribute(type(self), "config", name, hint)
 
 
 def step_count() -> Tensor:
-    """A counter for a rule's state. An integer, since float32 stops counting at 2**24."""
+    """Return a step counter for a parameter's state. It is an integer, since float32 stops counting at 2**24."""
     return scalar(0, int64)

@@ -1,4 +1,12 @@
-"""Stepping an ensemble: what is done for one model, mapped over the members."""
+"""An optimizer's step for an `nn.Ensemble`: what is done for one model, done for all the members at once by `vmap`.
+
+An ensemble's members are models of one architecture. Each of its parameters is "stacked": three `nn.Linear(4, 2)` have
+one weight of shape (3, 2, 4), whose "row" i belongs to member i. Gradients and state are stacked in the same way.
+Clipping and the update rule must see one member at a time, or else a norm, for example, would mix the members.
+
+`optim.per_member` may also give each member its own hyperparameters. `over_members` handles that, and the rest of the
+file applies it to clipping (`clip_members`) and to the update rule (`StackedUpdate`).
+"""
 
 from __future__ import annotations
 
@@ -16,15 +24,16 @@ from minigrad.ops.joining import concatenate, stack
 from minigrad.ops.operands import as_tensor
 from minigrad.ops.views import alias, broadcast_to
 from minigrad.optim.base_rule import BaseRule, State
-from minigrad.optim.clipping import clip_all
-from minigrad.optim.rule_calls import Update, fresh_state
+from minigrad.optim.clipping import GradientClippingConfig, clip_all
+from minigrad.optim.rule_calls import Update, call_init_state
 from minigrad.optim.validation import ConfigError
 from minigrad.transforms.batching import vmap
 
 
 def require_members(count: int, what: str, path: str, param: Tensor) -> None:
-    """`what` has `count` entries, and must have one for each member that `param` holds."""
-    if not (size := count_members(param)):
+    """Raise unless `param` is in an ensemble of `count` members. `what` names what has `count` entries."""
+    size = count_members(param)
+    if not size:
         raise ConfigError(
             f"{what} is for the {count} members of an ensemble, but '{path}' is not in an nn.Ensemble.",
             "Step what is outside an ensemble with an optimizer of its own, with one config and one rate.",
@@ -36,7 +45,11 @@ def require_members(count: int, what: str, path: str, param: Tensor) -> None:
 
 
 class _NotZero(Tensor):
-    """A number that differs from member to member and is 0 for none, so that `if self.momentum:` has an answer."""
+    """A hyperparameter that differs from member to member, and is 0 for none of them.
+
+    Inside `vmap`, an ordinary tensor cannot be tested with `if`. This class is always true, so that an update rule can
+    still ask `if self.momentum:`.
+    """
 
     __slots__ = ()
 
@@ -45,38 +58,51 @@ class _NotZero(Tensor):
 
 
 def over_members(function: Callable[..., Any], settings: Sequence[Any], stacks: list[Tensor]) -> list[Tensor]:
-    """`function(a member's settings, its rows of the stacks)` for all members, stacked. Settings are trees.
+    """Call `function(a member's settings, its rows of the stacks)` for every member, and stack the results.
 
-    Floats that differ are mapped over. Code may branch on anything else, and on a float being 0, so members that
-    differ in those are mapped apart.
+    `settings` has an entry for each member, or a single entry for all. An entry is a tree (nested containers), such as
+    a config. Floats that differ among the members become tensors that `vmap` maps over. But `function` may branch on
+    any other setting, and on whether a float is 0, so members that differ in those ways cannot share one `vmap`. They
+    are split into groups that can. For example, the momenta (0, 0.8, 0.9) make one group of member 0, and another of
+    members 1 and 2.
     """
     if all(each is settings[0] for each in settings):
         return vmap(lambda rows: function(settings[0], rows))(stacks)
     flat = [trees.flatten(each) for each in settings]
-    branches = [(structure, list(map(_branch_on, leaves))) for leaves, structure in flat]
-    teams: dict[int, list[int]] = {}
-    for member, branch in enumerate(branches):
-        teams.setdefault(branches.index(branch), []).append(member)
+    branch_keys = [(structure, list(map(_branch_key, leaves))) for leaves, structure in flat]
+    groups: dict[int, list[int]] = {}  # the members of each group, by its first member
+    for member, key in enumerate(branch_keys):
+        groups.setdefault(branch_keys.index(key), []).append(member)
 
-    def run(team: list[int], stacks: list[Tensor]) -> list[Tensor]:
-        (leaves, structure), columns = flat[team[0]], enumerate(zip(*(flat[member][0] for member in team)))
-        differing = {i: column for i, column in columns if isinstance(column[0], float) and len(set(column)) > 1}
+    def run_group(members: list[int], stacks: list[Tensor]) -> list[Tensor]:
+        leaves, structure = flat[members[0]]
+        # A column holds every member's value of one leaf of the settings.
+        columns = zip(*(flat[member][0] for member in members))
+        differing = {
+            i: as_tensor(column, float64, stacks[0].device)
+            for i, column in enumerate(columns)
+            if isinstance(column[0], float) and len(set(column)) > 1
+        }
 
-        def run_one(numbers: dict[int, Tensor], rows: list[Tensor]) -> Any:
+        def run_member(numbers: dict[int, Tensor], rows: list[Tensor]) -> Any:
             for number in numbers.values():
-                set_scalar(number, True).__class__ = _NotZero
-            return function(trees.unflatten(structure, (numbers.get(i, x) for i, x in enumerate(leaves))), rows)
+                set_scalar(number, True)  # it acts like the Python float that it replaces
+                number.__class__ = _NotZero
+            own_leaves = (numbers.get(i, leaf) for i, leaf in enumerate(leaves))
+            return function(trees.unflatten(structure, own_leaves), rows)
 
-        return vmap(run_one)({i: as_tensor(x, float64, stacks[0].device) for i, x in differing.items()}, stacks)
+        return vmap(run_member)(differing, stacks)
 
-    if len(teams) == 1:
-        return run(teams[0], stacks)
-    results = [run(team, [x[np.array(team)] for x in stacks]) for team in teams.values()]
-    order = np.argsort(np.concatenate(list(teams.values())))
+    if len(groups) == 1:
+        return run_group(groups[0], stacks)
+    results = [run_group(members, [x[np.array(members)] for x in stacks]) for members in groups.values()]
+    # The results come group by group, so put their rows back in the members' order.
+    order = np.argsort(np.concatenate(list(groups.values())))
     return [concatenate(parts)[order] for parts in zip(*results)]
 
 
-def _branch_on(leaf: Any) -> Any:
+def _branch_key(leaf: object) -> object:
+    """Return all that code may branch on in one setting. Members with equal keys take the same branches."""
     if isinstance(leaf, float):
         return float, leaf == 0
     return (type(leaf), leaf) if isinstance(leaf, (int, str, frozenset)) else id(leaf)
@@ -85,53 +111,72 @@ def _branch_on(leaf: Any) -> Any:
 def clip_members(
     root: BaseRule, configs: Mapping[str, BaseRule], params: Mapping[str, Tensor], grads: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """`clip_all` for each member, and once more for what is in no ensemble. `configs` are the groups', by path."""
+    """Return the gradients by path, clipped by `clip_all` for each member separately.
 
-    def limits(config: BaseRule, path: str) -> list[Any]:
-        found = [each.grad_clipping for each in config._members or [config]]
+    The parameters that are in no ensemble are clipped together, as one more model. `root` is the optimizer's own
+    config, and `configs` has the configs of parameter groups, by path.
+    """
+
+    def limits_of(config: BaseRule, path: str) -> list[GradientClippingConfig | None]:
+        """Return the clipping that `config` sets for each member of the parameter at `path`."""
+        found = [each.grad_clipping for each in config._member_configs or [config]]
         if len(set(found)) == 1:
             return found[:1] * (count_members(params[path]) or 1)
         require_members(len(found), "per_member's grad_clipping", path, params[path])
         return found
 
-    def clip_one(settings: Any, rows: list[Tensor]) -> list[Tensor]:
-        return list(clip_all(settings[0], dict(zip(paths, settings[1:])), dict(zip(paths, rows))).values())
+    def clip_one(limits: Sequence[GradientClippingConfig | None], rows: list[Tensor]) -> list[Tensor]:
+        """Clip one member's gradients. `limits` has the root's limit, and then one for each of the loop's `paths`."""
+        root_limit, *own_limits = limits
+        return list(clip_all(root_limit, dict(zip(paths, own_limits)), dict(zip(paths, rows))).values())
 
     clipped = dict(grads)
+    # Only parameters with the same number of members can share a `vmap`. The size 0 means that they are in no ensemble.
     for size in dict.fromkeys(map(count_members, params.values())):
         paths = [path for path, param in params.items() if count_members(param) == size]
-        own = [limits(configs[path], path) if path in configs else [None] * (size or 1) for path in paths]
-        settings, stacks = list(zip(limits(root, paths[0]), *own)), [grads[path] for path in paths]
-        if any(map(any, settings)):
-            settings = settings[:1] if len(set(settings)) == 1 else settings
-            clipped.update(
-                zip(paths, over_members(clip_one, settings, stacks) if size else clip_one(settings[0], stacks))
-            )
+        own = [limits_of(configs[path], path) if path in configs else [None] * (size or 1) for path in paths]
+        limits_by_member = list(zip(limits_of(root, paths[0]), *own))
+        stacks = [grads[path] for path in paths]
+        if not any(any(limits) for limits in limits_by_member):
+            continue
+        if len(set(limits_by_member)) == 1:
+            limits_by_member = limits_by_member[:1]
+        results = over_members(clip_one, limits_by_member, stacks) if size else clip_one(limits_by_member[0], stacks)
+        clipped.update(zip(paths, results))
     return clipped
 
 
 class StackedState(dict[str, Tensor]):
-    """The members' states, stacked. An entry is marked as a scalar if it is one in each member."""
+    """The state of an ensemble's parameter: each entry stacks the members' tensors of that name.
 
-    names: list[frozenset[str]]  # the entries that each member uses: SGD without momentum has no velocity
+    An entry that is a scalar for each member, such as a step count, keeps its mark as a scalar although it has an axis.
+    `StackedUpdate` passes that mark on to the rows.
+    """
+
+    # The names of the entries that each member uses. They may differ: SGD without momentum has no velocity.
+    names: list[frozenset[str]]
 
     def restart_unused(self, name: str, fresh: Tensor) -> None:
-        """At a change of config, a member that had no use for an entry starts it afresh."""
+        """At a change of config, reset an entry to `fresh` for the members that have not been using it."""
         if unused := [member for member, names in enumerate(self.names) if name not in names]:
             alias(self[name])[unused] = alias(fresh)[unused]
 
 
 @no_grad()
-def first_state(config: BaseRule, path: str, param: Tensor) -> State:
-    """`fresh_state`, of each member if `param` is in an ensemble."""
-    if config._members:
-        require_members(len(config._members), "per_member", path, param)
-    if not (size := count_members(param)):
-        return fresh_state(config, path, param)
-    states = [fresh_state(each, path, param[i]) for i, each in enumerate(config._members or [config] * size)]
+def initial_state(config: BaseRule, path: str, param: Tensor) -> State:
+    """Return the parameter's state before its first step. For an ensemble's parameter, it is a `StackedState`."""
+    if config._member_configs:
+        require_members(len(config._member_configs), "per_member", path, param)
+    size = count_members(param)
+    if not size:
+        return call_init_state(config, path, param)
+    member_configs = config._member_configs or [config] * size
+    states = [call_init_state(each, path, param[i]) for i, each in enumerate(member_configs)]
     stacked = StackedState()
     stacked.names = [frozenset(state) for state in states]
-    for name, like in {name: tensor for state in states for name, tensor in state.items()}.items():
+    # Take an example of each entry that any member uses. A member that does not use the entry gets zeros like it.
+    examples = {name: tensor for state in states for name, tensor in state.items()}
+    for name, like in examples.items():
         rows = [state[name] if name in state else zeros_like(like) for state in states]
         if not all(row.shape == like.shape and row.dtype == like.dtype for row in rows):
             problem = f"The state '{name}' of '{path}' differs in shape or dtype from member to member."
@@ -142,23 +187,31 @@ def first_state(config: BaseRule, path: str, param: Tensor) -> State:
 
 
 class StackedUpdate(Update):
-    """The update of a parameter of an ensemble. Its `lr` has a rate for each member."""
+    """The `Update` of an ensemble's parameter. The `lr` of its `new_values` is a vector with a rate for each member."""
 
     def assignments(self, rate: float | Tensor) -> list[tuple[Tensor, Tensor]]:
-        targets, rates = [self.param, *self.state.values()], broadcast_to(as_tensor(rate, float64), len(self.param))
-        return list(zip(targets, self.new_values(rates.to(self.param.device) * self.scale, self.grad, *targets)))
+        targets = [self.param, *self.state.values()]
+        rates = broadcast_to(as_tensor(rate, float64), len(self.param))
+        lr = rates.to(self.param.device) * self.scale
+        return list(zip(targets, self.new_values(lr, self.grad, *targets)))
 
     def new_values(self, lr: Tensor, grad: Tensor, *targets: Tensor) -> list[Tensor]:
         def update_one(settings: tuple[BaseRule, frozenset[str]], rows: list[Tensor]) -> list[Tensor]:
-            (config, names), (lr, grad, param, *rest) = settings, rows
-            state = {name: set_scalar(x, is_scalar(like)) for name, x, like in zip(self.state, rest, targets[1:])}
-            used = {name: x for name, x in state.items() if name in names}
-            lone = Update(*self)._replace(config=config, state=used)
-            param, *rest = lone.new_values(set_scalar(lr, True), grad, param, *used.values())
-            return [param, *(state | dict(zip(used, rest))).values()]
+            """Return one member's new parameter and state. The entries that it does not use stay as they are."""
+            config, used_names = settings
+            lr, grad, param, *state_rows = rows
+            state = {
+                name: set_scalar(row, is_scalar(stacked))
+                for name, row, stacked in zip(self.state, state_rows, targets[1:])
+            }
+            used = {name: row for name, row in state.items() if name in used_names}
+            member_update = Update(*self)._replace(config=config, state=used)
+            new_param, *new_used = member_update.new_values(set_scalar(lr, True), grad, param, *used.values())
+            new_state = state | dict(zip(used, new_used))
+            return [new_param, *new_state.values()]
 
         assert isinstance(self.state, StackedState)
-        settings = list(zip(self.config._members or [self.config], self.state.names))
+        settings = list(zip(self.config._member_configs or [self.config], self.state.names))
         try:
             return over_members(update_one, settings, [alias(x) for x in (lr, grad, *targets)])
         except (TapeError, JitError) as error:

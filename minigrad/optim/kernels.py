@@ -1,9 +1,14 @@
-"""The kernel form: one update of one tensor, in place and in one pass, with no optimizer around it."""
+"""`adamw_update` and `sgd_update`, which update one tensor in place, with no optimizer around them.
+
+They are for users who keep the state themselves. Each checks its arguments and hands a formula to `update_elements`,
+which can run that formula as a kernel: compiled code that makes one pass over the elements.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import types
+from collections.abc import Callable
 from typing import Any, Self
 
 from minigrad.core import Tensor, no_grad
@@ -16,6 +21,7 @@ from minigrad.optim.rates import rate_at, refuse_to_lose_gradient
 from minigrad.optim.rules.adam import AdamWConfig
 from minigrad.optim.validation import DECAY_RATE, NOT_NEGATIVE, ConfigError, Range
 
+# The fields of `AdamParams` in the struct's order, each with its allowed range.
 _RANGES = {
     "lr": NOT_NEGATIVE,
     "beta1": DECAY_RATE,
@@ -27,12 +33,21 @@ _RANGES = {
 
 
 class AdamParams(ctypes.Structure):
-    """The settings of one AdamW step as a 32-byte C struct: six float32, then two of zero padding.
+    r"""The hyperparameters of one `optim.adamw_update`, as a 32-byte C struct: six float32, then two of zero padding.
 
-    `t` counts steps from 1. The values are checked when `adamw_update` uses them.
+    The values are checked when `optim.adamw_update` uses them, whose equations show what each one does.
 
-    >>> len(optim.AdamParams(1e-3, 0.9, 0.999, 1e-8, 0.01, 1).to_bytes())
-    32
+    Args:
+        lr: The learning rate $\eta$.
+        beta1: $\beta_1$, the share of the gradient's moving average that the step keeps, in $[0, 1)$.
+        beta2: $\beta_2$, the share of the squared gradient's moving average that the step keeps, in $[0, 1)$.
+        eps: $\epsilon$, which keeps the denominator away from zero.
+        weight_decay: $\lambda$, the strength of the decoupled weight decay.
+        t: The number of this step, counted from 1.
+
+    Examples:
+        >>> len(optim.AdamParams(1e-3, 0.9, 0.999, 1e-8, 0.01, 1).to_bytes())
+        32
     """
 
     _fields_ = (*((name, ctypes.c_float) for name in _RANGES), ("_padding", ctypes.c_float * 2))
@@ -43,10 +58,12 @@ class AdamParams(ctypes.Structure):
 
     @classmethod
     def zeroed(cls) -> Self:
+        """Return a struct whose fields are all 0, to be filled in."""
         return cls(0, 0, 0, 0, 0, 0)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
+        """Return the struct whose 32 bytes are `data`, as `to_bytes` gave them."""
         if len(data) != ctypes.sizeof(cls):
             raise ConfigError(f"AdamParams is {ctypes.sizeof(cls)} bytes, but got {len(data)}.")
         if any(data[cls._padding.offset :]):
@@ -54,6 +71,7 @@ class AdamParams(ctypes.Structure):
         return cls.from_buffer_copy(data)
 
     def to_bytes(self) -> bytes:
+        """Return the struct's 32 bytes, in this machine's byte order."""
         return bytes(self)
 
     def __eq__(self, other: object) -> bool:
@@ -67,7 +85,37 @@ class AdamParams(ctypes.Structure):
 
 @no_grad()
 def adamw_update(weight: Tensor, grad: TensorLike, m: Tensor, v: Tensor, params: AdamParams) -> None:
-    """One AdamW step on `weight` and its two moments, `m` and `v`."""
+    r"""Take one AdamW step on one tensor, changing `weight`, `m` and `v` in place.
+
+    $$
+    \begin{aligned}
+    m &\leftarrow \beta_1 m + (1 - \beta_1) g \\
+    v &\leftarrow \beta_2 v + (1 - \beta_2) g^2 \\
+    \theta &\leftarrow (1 - \eta \lambda) \theta
+    - \eta \frac{m / (1 - \beta_1^t)}{\sqrt{v / (1 - \beta_2^t)} + \epsilon}
+    \end{aligned}
+    $$
+
+    Args:
+        weight: $\theta$, a leaf tensor of floats.
+        grad: Its gradient $g$.
+        m: The moving average of the gradient. Start it at zero.
+        v: The moving average of the squared gradient. Start it at zero.
+        params: An `optim.AdamParams` with the learning rate $\eta$, $\beta_1$, $\beta_2$, $\epsilon$, the weight decay
+            $\lambda$ and the step number $t$. The caller advances $t$.
+
+    Shapes:
+        - `weight`, `grad`, `m` and `v` all have the same shape, dtype and device.
+
+    Examples:
+        >>> w, m, v = mg.ones(1), mg.zeros(1), mg.zeros(1)
+        >>> optim.adamw_update(w, [2.0], m, v, optim.AdamParams(0.25, 0.5, 0.75, eps=0, weight_decay=0, t=1))
+        >>> w.item(), m.item(), v.item()
+        (0.75, 1.0, 1.0)
+
+    References:
+        Loshchilov and Hutter (2019), "Decoupled Weight Decay Regularization".
+    """
     for name, allowed in _RANGES.items():
         allowed.check(f"AdamParams.{name}", getattr(params, name))
     grad = _checked_gradient(grad, weight=weight, m=m, v=v)
@@ -76,14 +124,32 @@ def adamw_update(weight: Tensor, grad: TensorLike, m: Tensor, v: Tensor, params:
 
 @no_grad()
 def sgd_update(weight: Tensor, grad: TensorLike, lr: float) -> None:
-    """`weight -= lr * grad`."""
+    r"""Take one step of gradient descent on one tensor, changing `weight` in place.
+
+    $$
+    \theta \leftarrow \theta - \eta g
+    $$
+
+    Args:
+        weight: $\theta$, a leaf tensor of floats.
+        grad: Its gradient $g$, of the same shape.
+        lr: The learning rate $\eta$. It cannot be a schedule, since nothing counts the steps.
+
+    Examples:
+        >>> w = mg.tensor([1.0, 2.0])
+        >>> optim.sgd_update(w, [2.0, 4.0], lr=0.25)
+        >>> w.tolist()
+        [0.5, 1.0]
+    """
     if callable(lr):
         raise TypeError("sgd_update keeps no step count, so lr must be a number. Use optim.SGD for a schedule.")
-    rate, grad = rate_at(lr, None), _checked_gradient(grad, weight=weight)
+    rate = rate_at(lr, None)
+    grad = _checked_gradient(grad, weight=weight)
     update_elements(_sgd, [rate], grad, weight)
 
 
 def _checked_gradient(grad: TensorLike, **targets: Tensor) -> Tensor:
+    """Return `grad` as a tensor. Raise unless the `targets` are distinct float leaves that match it and each other."""
     weight = targets["weight"]
     refuse_to_lose_gradient("An update", grad)
     for name, tensor in targets.items():
@@ -105,11 +171,13 @@ def _checked_gradient(grad: TensorLike, **targets: Tensor) -> Tensor:
 
 
 def _adamw(*inputs: Tensor) -> tuple[Tensor, ...]:
+    """Return the new `(weight, m, v)`, worked out by `AdamWConfig.update` so that the maths is written only once."""
     lr, beta1, beta2, eps, decay, t, grad, weight, m, v = inputs
-    # A config takes only Python numbers, and with those each new setting would cost a compile.
-    rule: Any = types.SimpleNamespace(beta1=beta1, beta2=beta2, epsilon=eps, amsgrad=False)
-    rule.decayed = lambda lr, weight: weight * (1 - lr * decay)
-    weight, state = AdamWConfig.update(rule, lr, weight, grad, {"step": t - 1, "m": m, "v": v})
+    # A real config takes only Python numbers, which would become constants of the kernel, so each new setting would
+    # cost a compile. This namespace acts as the config, with tensors for its hyperparameters.
+    config: Any = types.SimpleNamespace(beta1=beta1, beta2=beta2, epsilon=eps, amsgrad=False)
+    config.decayed = lambda lr, weight: weight * (1 - lr * decay)
+    weight, state = AdamWConfig.update(config, lr, weight, grad, {"step": t - 1, "m": m, "v": v})
     return weight, state["m"], state["v"]
 
 
@@ -117,8 +185,14 @@ def _sgd(lr: Tensor, grad: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     return (weight - lr * grad,)
 
 
-def update_elements(formula: Any, numbers: list[float | Tensor], grad: Tensor, *targets: Tensor) -> None:
-    """Write `formula(*numbers, grad, *targets)` into the targets. A fast form takes the same, and says if it did."""
-    form = kernel_for(update_elements, "c" if grad.device.kind == "cpu" else "cuda")
-    if not (form and form(formula, numbers, grad, *targets)):
+def update_elements(
+    formula: Callable[..., tuple[Tensor, ...]], numbers: list[float | Tensor], grad: Tensor, *targets: Tensor
+) -> None:
+    """Write the results of `formula(*numbers, grad, *targets)` into the `targets`.
+
+    `eager/single_updates.py` registers kernels for this function. A kernel takes the same arguments, and returns True
+    if it did the update. If there is none, or it declines, the formula runs as ordinary tensor ops.
+    """
+    kernel = kernel_for(update_elements, "c" if grad.device.kind == "cpu" else "cuda")
+    if not (kernel and kernel(formula, numbers, grad, *targets)):
         write_all(zip(targets, formula(*map(scalar, numbers), grad, *targets)))

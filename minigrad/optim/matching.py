@@ -1,4 +1,9 @@
-"""Which parameters an optimizer holds, and which gradient belongs to each."""
+"""Finding the gradient that belongs to each parameter of a model.
+
+`loss.backward()` returns gradients by tensor id, and `mg.grad` returns them nested in the same way as the model.
+`match_gradients` accepts both, for an optimizer's step and for `GradientsAccumulator`. This file also has the helpers
+for optimizers that hold their own parameters, such as `optim.Adam` and `optim.LBFGS`.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +26,11 @@ from minigrad.porting.advice import for_attribute
 
 
 class NoGradientsError(MinigradError, ValueError, RuntimeError):
-    """Gradients of which none belongs to the parameters."""
+    """Raised when none of the gradients that were given belongs to a parameter of the model."""
 
 
 def model_to_hold(params: Model) -> Model:
-    """`params` in a form that an optimizer can keep and walk at every step."""
+    """Return `params` in a form that an optimizer can walk at every step: an iterator becomes a list."""
     model = list(params) if isinstance(params, Iterator) else params
     if isinstance(model, list) and any(map(_is_pytorchs_group, model)):
         raise TypeError(f"Pass the model itself, and add groups after. {for_attribute('opt', 'add_param_group')}")
@@ -35,12 +40,15 @@ def model_to_hold(params: Model) -> Model:
 
 
 def _is_pytorchs_group(item: object) -> bool:
+    """Return whether `item` looks like one of PyTorch's parameter groups, such as `{"params": ..., "lr": 0.1}`."""
     return isinstance(item, dict) and "params" in item and any(isinstance(x, numbers.Real) for x in item.values())
 
 
 def count_parameters(model: Model) -> str:
+    """Return a phrase for a repr, such as "9 parameters in 2 tensors"."""
     sizes = [param.size for _, param in named_parameters(model)]
-    return f"{sum(sizes):,} parameters in {len(sizes)} tensor{'s' * (len(sizes) != 1)}"
+    noun = "tensor" if len(sizes) == 1 else "tensors"
+    return f"{sum(sizes):,} parameters in {len(sizes)} {noun}"
 
 
 class Matched(NamedTuple):
@@ -48,42 +56,62 @@ class Matched(NamedTuple):
 
     params: dict[str, Tensor]
     grads: dict[str, Tensor]
-    flags: dict[str, Tensor]  # whether the gradient exists, for those where compiled code decides that
+    # Under `mg.jit`, a branch of `mg.cond` may decide whether a parameter gets a gradient at all. Each such parameter
+    # has a boolean tensor here, which says whether it did.
+    present_flags: dict[str, Tensor]
 
 
-def match_gradients(model: Model, given: Any, everything: list[tuple[str, Tensor]] | None = None) -> Matched:
-    """`everything` is the model's named parameters, if the caller has found them already."""
-    params, found, flags = {}, {}, {}
-    is_sure = False  # whether some gradient belongs to the model in every call
-    everything, ignore_freezing = named_parameters(model) if everything is None else everything, False
+def match_gradients(model: Model, given: Any, parameters: list[tuple[str, Tensor]] | None = None) -> Matched:
+    """Pair each parameter with its gradient, and leave out the parameters that are frozen or have none.
+
+    Each gradient is converted to its parameter's dtype and device. If no gradient belongs to the model, this raises.
+
+    Args:
+        model: The model whose parameters are wanted.
+        given: The gradients, either by tensor id or nested in the same way as the model.
+        parameters: `named_parameters(model)`, if the caller has it already.
+    """
+    if parameters is None:
+        parameters = named_parameters(model)
+    ignore_freezing = False
     if not isinstance(given, (Gradients, MultiGradientsParams, GradAdaptor)):
+        # The gradients are nested as the model is. A tied parameter appears at several places, which are added up.
         sums: dict[int, Tensor] = {}
         for key, part in paired_leaves(model, given):
             sums[key] = sums[key] + part if key in sums else part
         given = Gradients(sums)
-        # mg.grad needs no requires_grad, so plain tensors that all lack it are not frozen.
-        ignore_freezing = all(type(param) is Tensor and not param.requires_grad for _, param in everything)
-    grads = GradAdaptor(given)
-    for path, param in everything:
-        grad = take_entry(grads, param.id)
+        # `mg.grad` works without `requires_grad`. So if all are plain tensors without it, they do not count as frozen.
+        ignore_freezing = all(type(param) is Tensor and not param.requires_grad for _, param in parameters)
+
+    source = GradAdaptor(given)
+    params: dict[str, Tensor] = {}
+    grads: dict[str, Tensor] = {}
+    present_flags: dict[str, Tensor] = {}
+    has_unconditional_gradient = False
+    for path, param in parameters:
+        grad = take_entry(source, param.id)
         if grad is None:
             continue
         if isinstance(grad, Conditional):
-            grad, flags[path] = grad
+            grad, present_flags[path] = grad
         else:
-            is_sure = True
+            has_unconditional_gradient = True
         if not (param.requires_grad or ignore_freezing):
             continue
         if not fits(grad, param):
             if grad.shape != param.shape:
                 raise ShapeError(f"'{path}' has shape {param.shape}, but its gradient has shape {grad.shape}.")
             grad = as_tensor(grad, param.dtype).to(param.device)
-        params[path], found[path] = param, grad
-    if not is_sure:
-        if not flags:
+        params[path] = param
+        grads[path] = grad
+
+    if not has_unconditional_gradient:
+        if not present_flags:
             raise _no_gradients()
-        check_range(reduce(operator.or_, flags.values()).astype(int64), 1, 1, _no_gradients)
-    return Matched(params, found, flags)
+        # Only the compiled code will know whether any gradient is present, so the check has to be an op.
+        any_present = reduce(operator.or_, present_flags.values())
+        check_range(any_present.astype(int64), 1, 1, _no_gradients)
+    return Matched(params, grads, present_flags)
 
 
 def _no_gradients(*value: object) -> Exception:

@@ -1,4 +1,12 @@
-"""The forms that a learning rate can take."""
+"""Turning the `lr` that a user passes to a step into a checked learning rate.
+
+`lr` may be a number, a scalar tensor, or a schedule, which is a function from the step number to a rate. For an
+`nn.Ensemble`, it may also have one rate for each member, that is, for each of the ensemble's models.
+
+In eager mode the result is simply a number, or a vector for the members. While `mg.jit` traces a step, the rate must
+not become a constant of the compiled code, since each new rate would then need a compile. So the rate is fetched with
+`from_host`, which makes it an input that Python (the host) supplies before each call.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +26,22 @@ from minigrad.ops.operands import Proxy, as_tensor, scalar
 from minigrad.optim.validation import NOT_NEGATIVE, ConfigError, brief
 
 Schedule: TypeAlias = Callable[[int], float]
-# The last three hold a rate for each member of an ensemble.
+# The last three forms give a rate for each member of an ensemble: a list, an array, or a schedule that returns several.
 Rate: TypeAlias = float | Tensor | Schedule | Sequence[float | Schedule] | np.ndarray | Callable[[int], Any]
+
 _ONLY_FOR_ENSEMBLES = "Several rates need an nn.Ensemble, and a schedule that gives several must do so from the start."
 
 
 def refuse_to_lose_gradient(action: str, *values: object) -> None:
-    """Inside `mg.grad` and its kin, a write in place would make the derivative silently zero."""
-    for value in values if mode.differentiating else ():
+    """Raise if a transform such as `mg.grad` is differentiating through any of the `values`.
+
+    The `action`, such as an optimizer's step, writes in place. No derivative passes through a write, so without this
+    error the derivative would silently be zero.
+    """
+    if not mode.differentiating:
+        return
+    for value in values:
+        # Ids rise with time, so this asks whether the tensor was made after the outermost transform began.
         if isinstance(value, Tensor) and value.requires_grad and value.id > mode.differentiating:
             raise TapeError(
                 f"{action} writes in place, so no derivative can pass through it to the rate or the gradients.",
@@ -34,10 +50,14 @@ def refuse_to_lose_gradient(action: str, *values: object) -> None:
             )
 
 
-def rate_at(lr: Rate, count: Tensor | None, meet: Callable[[Any], None] = lambda schedule: None) -> float | Tensor:
-    """The checked rate for the step after `count` steps: a float, or a scalar tensor if its value is not known yet.
+def rate_at(lr: Rate, count: Tensor | None, attach: Callable[[Any], None] = lambda schedule: None) -> float | Tensor:
+    """Return the checked rate for the next step: a float, or a scalar tensor while `mg.jit` traces.
 
-    `meet` is shown a schedule each time before it is asked.
+    Args:
+        lr: A number, a scalar tensor or a schedule.
+        count: The number of steps so far, which a schedule is called with.
+        attach: A function that is given the schedule before each call of it, so that the optimizer can restore the
+            schedule's saved state. See `ScheduleState.attach`.
     """
     if isinstance(lr, (Tensor, Proxy)):
         refuse_to_lose_gradient("An optimizer's step", lr)
@@ -46,48 +66,59 @@ def rate_at(lr: Rate, count: Tensor | None, meet: Callable[[Any], None] = lambda
             raise ConfigError(f"lr must be one number, but has shape {rate.shape}.", _ONLY_FOR_ENSEMBLES)
         if current().values_known:
             return _checked(rate.item())
+        # The value is not known yet, so the check has to be an op that the compiled code runs.
         return check_range(scalar(rate.reshape(())), 0, sys.float_info.max, _bad_rate)
 
     def ask(step: int) -> float:
         if not callable(lr):
             return _checked(lr)
-        meet(lr)
+        attach(lr)
         return _checked(lr(step))
 
-    # A number comes from the host too, so that a new one does not change any generated code.
+    # A plain number goes through `from_host` too, so that a different number does not change the generated code.
     return current().from_host(ask, count, lr if callable(lr) else None)
 
 
-def rates_at(lr: Any, count: Tensor, meet: Callable[[Any], None]) -> float | Tensor:
-    """`rate_at` for an ensemble: if `lr` has a rate for each member, a vector of doubles."""
-    if not is_scheduled(lr):
-        if not is_several(lr):
-            return rate_at(lr, count, meet)
-        parts = lr if isinstance(lr, (list, tuple)) else [lr]
-        refuse_to_lose_gradient("An optimizer's step", *parts)
-        is_given = current().values_known or not any(isinstance(part, (Tensor, Proxy)) for part in parts)
-        rates = as_tensor(checked_rates(lr) if is_given else lr, float64)
-        if rates.ndim != 1:
-            raise ConfigError(f"lr must be one number or one for each member, but has shape {rates.shape}.")
-        return rates if is_given else check_range(rates, 0, sys.float_info.max, _bad_rate)
+def rates_at(lr: Any, count: Tensor, attach: Callable[[Any], None]) -> float | Tensor:
+    """Do as `rate_at` does, for an ensemble. If `lr` has a rate for each member, return them as a float64 vector."""
+    if is_scheduled(lr):
+        return _scheduled_rates(lr, count, attach)
+    if not is_per_member(lr):
+        return rate_at(lr, count, attach)
+    parts = lr if isinstance(lr, (list, tuple)) else [lr]
+    refuse_to_lose_gradient("An optimizer's step", *parts)
+    can_check_now = current().values_known or not any(isinstance(part, (Tensor, Proxy)) for part in parts)
+    rates = as_tensor(checked_rates(lr) if can_check_now else lr, float64)
+    if rates.ndim != 1:
+        raise ConfigError(f"lr must be one number or one for each member, but has shape {rates.shape}.")
+    return rates if can_check_now else check_range(rates, 0, sys.float_info.max, _bad_rate)
+
+
+def _scheduled_rates(lr: Any, count: Tensor, attach: Callable[[Any], None]) -> float | Tensor:
+    """Do as `rates_at` does, when `lr` is a schedule or a list with a schedule in it."""
 
     def ask(step: int) -> Any:
-        meet(lr)
+        attach(lr)
         return value_at(lr, step)
 
+    # Only calling a schedule shows whether it gives one rate or several, so it is called even during a trace.
     with outside_trace():
         first = ask(int(array_of(count)))
-        first = checked_rates(first) if is_several(first) else _checked(first)
+        first = checked_rates(first) if is_per_member(first) else _checked(first)
     if current().values_known:
         return as_tensor(first, float64) if isinstance(first, tuple) else first
     if not isinstance(first, tuple):
         return current().from_host(lambda step: _checked(ask(step)), count, lr)
+
+    # `from_host` fetches one number at a time, so it is used once for each member. The schedule is still called only
+    # once a step, for member 0, and its rates are kept here by step number for the other members.
     latest: dict[int, tuple[float, ...]] = {}
 
     def ask_for(member: int, step: int) -> float:
-        if member == 0 or step not in latest:  # the schedule is asked once for all the members
+        if member == 0 or step not in latest:
             latest.clear()
-            rates = checked_rates(value) if is_several(value := ask(step)) else (_checked(value),) * len(first)
+            value = ask(step)
+            rates = checked_rates(value) if is_per_member(value) else (_checked(value),) * len(first)
             if len(rates) != len(first):
                 raise ConfigError(f"lr has {len(rates)} rates, but the ensemble has {len(first)} members.")
             latest[step] = rates
@@ -96,31 +127,35 @@ def rates_at(lr: Any, count: Tensor, meet: Callable[[Any], None]) -> float | Ten
     return stack([current().from_host(partial(ask_for, member), count, lr) for member in range(len(first))])
 
 
-def is_several(lr: object) -> bool:
+def is_per_member(lr: object) -> bool:
+    """Return whether `lr` is a list, a tuple or an array with axes, and so holds a rate for each member."""
     return isinstance(lr, (list, tuple)) or getattr(lr, "ndim", 0) > 0
 
 
 def is_scheduled(lr: object) -> bool:
-    """Whether `lr` is a schedule, or a list with one in it."""
+    """Return whether `lr` is a schedule, or a list with a schedule in it."""
     return callable(lr) or (isinstance(lr, (list, tuple)) and any(map(callable, lr)))
 
 
 def value_at(lr: Any, step: int) -> Any:
+    """Return `lr` with each schedule in it replaced by its value at `step`. Nothing is checked."""
     if isinstance(lr, (list, tuple)):
         return [each(step) if callable(each) else each for each in lr]
     return lr(step) if callable(lr) else lr
 
 
 def checked_rates(values: Any) -> tuple[float, ...]:
+    """Return a list or a vector of rates as a tuple of floats, or raise if any is not a valid rate."""
     if getattr(values, "ndim", 1) != 1:
         raise ConfigError(f"lr must be one number or one for each member, but has shape {values.shape}.")
     return tuple(map(_checked, values.tolist() if hasattr(values, "tolist") else values))
 
 
 def _checked(value: object) -> float:
-    if type(value) is float and 0 <= value <= sys.float_info.max:
+    """Return one rate as a float, or raise unless it is a finite number that is not negative."""
+    if type(value) is float and 0 <= value <= sys.float_info.max:  # the usual case, kept quick
         return value
-    if is_several(value):
+    if is_per_member(value):
         raise ConfigError(f"lr must be a number, not {brief(value)}.", _ONLY_FOR_ENSEMBLES)
     refuse_to_lose_gradient("An optimizer's step", value)
     return NOT_NEGATIVE.check("lr", value.item() if getattr(value, "shape", None) == () else value)  # type: ignore[attr-defined]

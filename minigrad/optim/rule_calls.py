@@ -1,4 +1,13 @@
-"""Calling rules on parameters, and holding them to their contract."""
+"""Calling a config's update rule (`init_state` and `update`) on a parameter, and checking what it returns.
+
+`OptimizerAdaptor` makes one `Update` for each parameter, and `assignments_of` turns those into the values to write.
+Users write update rules too, so nothing is taken on trust: an update rule cannot change a parameter by accident, and a
+result of the wrong form raises before anything has been written.
+
+A "scalar" here is a 0-d tensor that acts like a Python number: it computes in 64 bits, but does not widen the tensors
+that it is combined with. An `alias` is a new tensor on the same memory, on which `+=` rebinds the name and does not
+write.
+"""
 
 from __future__ import annotations
 
@@ -14,99 +23,125 @@ from minigrad.ops.operands import as_tensor, scalar
 from minigrad.ops.views import alias
 from minigrad.optim.base_rule import BaseRule, State
 
-WHAT_A_STEP_CALLS = ("update", "weight_decay", "decoupled_weight_decay", "_members")  # of a config
+# The attributes of a config that `Update.new_values` uses. If `graph/purity.py` can prove that they depend on nothing
+# but their arguments and constants, one trace of the update rule serves every step.
+WHAT_A_STEP_CALLS = ("update", "weight_decay", "decoupled_weight_decay", "_member_configs")
 
 
 @no_grad()
-def fresh_state(config: BaseRule, path: str, param: Tensor) -> State:
+def call_init_state(config: BaseRule, path: str, param: Tensor) -> State:
+    """Return `config.init_state(param)` as new tensors, each named after the parameter, as in "0.weight.m"."""
     try:
-        first = config.init_state(alias(param))
+        initial = config.init_state(alias(param))
     except ShapeError as error:
         raise ShapeError(error.problem, error.cure, f"Parameter '{path}':") from None
-    if not isinstance(first, dict):
-        raise TypeError(f"{type(config).__name__}.init_state must return a dict, not {type(first).__name__}.")
-    state = {name: _owned(value, param) for name, value in first.items()}
+    if not isinstance(initial, dict):
+        raise TypeError(f"{type(config).__name__}.init_state must return a dict, not {type(initial).__name__}.")
+    state = {name: _as_state_tensor(value, param) for name, value in initial.items()}
     for name, tensor in state.items():
         set_name(tensor, f"{path}.{name}")
     return state
 
 
-def _owned(value: Any, param: Tensor) -> Tensor:
-    """An entry of `init_state` as a tensor of the adaptor's own. Numbers and counts become scalars."""
+def _as_state_tensor(value: Any, param: Tensor) -> Tensor:
+    """Copy one value from `init_state` into a tensor that only the optimizer holds. Numbers and counts are scalars."""
     is_number = isinstance(value, (int, float))
     tensor = Tensor(value, float64 if isinstance(value, float) else None, param.device)
     is_count = not tensor.ndim and tensor.dtype.kind == "i"
-    return set_scalar(tensor, is_number or is_count or (isinstance(value, Tensor) and is_scalar(value)))
+    was_scalar = isinstance(value, Tensor) and is_scalar(value)
+    return set_scalar(tensor, is_number or is_count or was_scalar)
 
 
 def _without_subnormals(value: Tensor) -> Tensor:
-    """A dead unit's momentum decays into the subnormal numbers and stays, and some processors crawl on those."""
+    """Return `value` with zeros in place of subnormal numbers, which in float32 are those below about 1e-38.
+
+    The momentum of a unit whose gradient stays zero decays into the subnormal numbers and stays there, and some
+    processors are very slow on those.
+    """
     return where(abs(value) < float(np.finfo(value.dtype).tiny), 0, value)
 
 
 class Update(NamedTuple):
-    """One parameter's part in a step."""
+    """All that is needed to update one parameter in one step."""
 
     config: BaseRule
-    scale: float  # of the rate
+    scale: float  # the `lr_scale` of the parameter's group, or 1
     path: str
     param: Tensor
     grad: Tensor
     state: State
-    flush: bool  # whether subnormal numbers in the state become zero
-    is_settled: bool  # whether the config is likely to serve the next step too, so that preparing for it pays
-    present: Tensor | None = None  # whether there is a gradient at all, if a compiled branch decides that
+    flush: bool  # whether to set subnormal numbers in the new state to zero
+    # This is False if the config has been replaced since the parameter's previous step. It may then be replaced again,
+    # so tracing its update rule for reuse would not pay.
+    is_settled: bool
+    # Under `mg.jit`, a branch of `mg.cond` may decide whether there is a gradient at all. This boolean then says so.
+    present: Tensor | None = None
 
     def assignments(self, rate: float | Tensor) -> list[tuple[Tensor, Tensor]]:
-        targets, lr = [self.param, *self.state.values()], scalar(rate if self.scale == 1 else rate * self.scale)
+        """Return a `(target, new value)` pair for the parameter, and one for each tensor of its state."""
+        targets = [self.param, *self.state.values()]
+        lr = scalar(rate if self.scale == 1 else rate * self.scale)
         return list(zip(targets, self.new_values(lr, self.grad, *targets)))
 
     def new_values(self, lr: Tensor, grad: Tensor, *targets: Tensor) -> list[Tensor]:
-        """Run the rule on the parameter and its state, and check what it returns."""
-        config, rule = self.config, f"{type(self.config).__name__}.update"
-        # The rule gets views, so that `param -= ...` in it only rebinds.
+        """Run the update rule, check what it returns, and return the new value of each of the `targets`.
+
+        The `targets` are the parameter and then the tensors of its state. They are arguments, although this object
+        holds them too, so that the method can be traced as a function of its tensors.
+        """
+        config = self.config
+        method = f"{type(config).__name__}.update"
+        # The update rule gets aliases, so that `param -= ...` in it rebinds the name and leaves the parameter alone.
         grad, param, *state = (set_scalar(alias(x), is_scalar(x)) for x in (grad, *targets))
         if config.weight_decay and not config.decoupled_weight_decay:
             grad = grad + config.weight_decay * param
         result = config.update(lr, param, grad, dict(zip(self.state, state)))
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise TypeError(f"{rule} must return (new parameter, dict of new state), not {type(result).__name__}.")
-        if result[1].keys() != self.state.keys():
-            raise ValueError(f"{rule} returned the state {list(result[1])}, but init_state made {list(self.state)}.")
+            raise TypeError(f"{method} must return (new parameter, dict of new state), not {type(result).__name__}.")
+        new_param, new_state = result
+        if new_state.keys() != self.state.keys():
+            raise ValueError(f"{method} returned the state {list(new_state)}, but init_state made {list(self.state)}.")
 
-        values, returned = [], [result[0], *(result[1][key] for key in self.state)]
+        returned = [new_param, *(new_state[key] for key in self.state)]
+        values = []
         for name, target, new in zip([self.path, *self.state], targets, returned):
             value = as_tensor(new, target.dtype, target.device)
             if value.shape != target.shape:
-                raise ShapeError(f"{rule} turned '{name}' from shape {target.shape} into {value.shape}.")
+                raise ShapeError(f"{method} turned '{name}' from shape {target.shape} into {value.shape}.")
             if target.dtype.kind != "f" and as_tensor(new).dtype.kind == "f":
                 raise TypeError(
-                    f"{rule} returned floats for '{name}', which init_state made an integer. Start it at 0.0."
+                    f"{method} returned floats for '{name}', which init_state made an integer. Start it at 0.0."
                 )
-            if self.flush and target is not targets[0] and target.ndim and target.dtype.kind == "f":
+            is_state = target is not targets[0]
+            if self.flush and is_state and target.ndim and target.dtype.kind == "f":
                 value = _without_subnormals(value)
-            # A rule may hand back what it was given, such as the old parameter, which is about to change.
+            # An update rule may return one of its inputs, for example to keep the old parameter in the state. That
+            # memory is about to be overwritten, so the value must be copied.
             is_alias = any(owner_of(value) is owner_of(other) for other in targets)
             values.append(value.copy() if is_alias else value)
         return values
 
 
-class Notes(dict[Any, Any]):
-    """Where a fast form keeps what it has prepared for one optimizer. A copy starts afresh."""
+class KernelCache(dict[Any, Any]):
+    """Where the kernel of `assignments_of` keeps its plans for one optimizer. A copy or a pickle of it is empty."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Notes, ()
+        return KernelCache, ()
 
 
 def assignments_of(updates: list[Update], rate: float | Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Each parameter and each entry of its state, with its new value.
+    """Return a `(target, new value)` pair for each parameter, and for each tensor of its state. Nothing is written.
 
-    Its fast form also takes the step count and the optimizer's `Notes`. It writes the values, counts the step, and
-    says whether it did.
+    `numpy_kernels/updates.py` registers a faster kernel for this function, which also does the writing. It is called
+    as `kernel(updates, rate, step count, KernelCache)`. It writes the new values, counts the step and returns True,
+    or else it declines and returns False.
     """
-    return [pair for update in updates for pair in _if_due(update, rate)]
+    return [pair for update in updates for pair in _assignments_if_present(update, rate)]
 
 
-def _if_due(update: Update, rate: float | Tensor) -> list[tuple[Tensor, Tensor]]:
-    pairs, flag = update.assignments(rate), update.present
-    return pairs if flag is None else [(old, where(flag.to(old.device), new, old)) for old, new in pairs]
+def _assignments_if_present(update: Update, rate: float | Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Return the update's assignments, made to keep the old values if the gradient turns out to be absent."""
+    pairs = update.assignments(rate)
+    if update.present is None:
+        return pairs
+    return [(old, where(update.present.to(old.device), new, old)) for old, new in pairs]

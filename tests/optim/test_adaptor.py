@@ -1,3 +1,5 @@
+"""An optimizer's step: its results, its state, clipping, learning rates, errors, and a user's own update rule."""
+
 from dataclasses import dataclass
 
 import numpy as np
@@ -182,7 +184,7 @@ def test_gradients_that_do_not_fit_are_errors():
 
 @dataclass(frozen=True)
 class Lagging(optim.OptimizerConfig):
-    """A student's rule that hands back its inputs, uses `-=`, and counts."""
+    """A student's update rule, which returns one of its inputs, uses `-=`, and counts its steps in a Python int."""
 
     decay: float = 0.1
 

@@ -1,4 +1,4 @@
-"""The rules that PyTorch lacks, for 100 float64 steps."""
+"""The update rules that PyTorch lacks follow Optax, or their paper, for 100 float64 steps."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Each rule, in every combination of its options, follows PyTorch for 100 float64 steps."""
+"""Each update rule, in every combination of its options, follows PyTorch for 100 float64 steps."""
 
 import itertools
 
@@ -50,7 +50,7 @@ def rate(step):
 
 
 def clip(grads, clipping):
-    """By the formula, since PyTorch's own clipping adds an epsilon."""
+    """Clip by the exact formula, since PyTorch's own clipping adds an epsilon."""
     if clipping is None or clipping.kind == "value":
         return [g.clamp(-clipping.threshold, clipping.threshold) if clipping else g for g in grads]
     norms = [g.norm() if clipping.kind == "norm" else torch.cat([h.ravel() for h in grads]).norm() for g in grads]

@@ -1,3 +1,5 @@
+"""Optimizers in PyTorch's style, such as `optim.SGD`, which hold their parameters and their learning rate."""
+
 import pytest
 
 from minigrad import nn, optim

@@ -1,3 +1,5 @@
+"""The hyperparameters of configs: their defaults, their ranges and the `with_<field>` methods."""
+
 import dataclasses
 
 import numpy as np

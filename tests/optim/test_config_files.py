@@ -1,3 +1,5 @@
+"""Saving and loading configs as JSON, including files that Burn writes and files that people edit by hand."""
+
 import json
 from dataclasses import dataclass
 
@@ -85,7 +87,7 @@ def test_each_of_burns_rules_loads_alone_and_from_a_training_config(text, expect
     training = f'{{"model": {{"hidden_size": 8}}, "optimizer": {text}, "learning_rate": 1e-4, "version": "2b"}}'
     for content in (text.encode(), training.encode()):
         assert type(expected).load_binary(content) == expected
-        if type(expected) is not optim.AdamConfig:  # whose fields other rules have too
+        if type(expected) is not optim.AdamConfig:  # other configs have all of Adam's fields too
             assert Base.load_binary(content) == expected
 
 

@@ -1,3 +1,5 @@
+"""`adamw_update` and `sgd_update`, which update one tensor in place, and the struct `AdamParams`."""
+
 import struct
 
 import numpy as np

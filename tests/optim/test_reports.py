@@ -1,4 +1,4 @@
-"""What optimizers and schedules tell about themselves."""
+"""What optimizers and schedules report about themselves: `last_lr` and their reprs."""
 
 import copy
 

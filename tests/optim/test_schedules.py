@@ -1,3 +1,5 @@
+"""Learning-rate schedules give the same rates as PyTorch's and Optax's, in eager mode and compiled."""
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ from tests.helpers import assert_close, leaf, peer, python_runs
 
 
 def rates_applied(run, schedule, after_step=lambda step: None):
-    """The rates that 100 steps really use."""
+    """Return the learning rates that 100 steps of an optimizer really use."""
     w, opt = leaf(0), optim.SGDConfig().init()
 
     @run

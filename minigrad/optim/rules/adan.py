@@ -1,4 +1,7 @@
-"""Adan."""
+"""The update rule of Adan.
+
+`OptimizerAdaptor` calls `update` for each parameter, after it has clipped the gradient. `update` applies the decay.
+"""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
@@ -13,15 +16,48 @@ from minigrad.optim.validation import hyperparameter
 
 @dataclass(frozen=True)
 class AdanConfig(OptimizerConfig):
-    """Adaptive Nesterov momentum (Xie et al., 2022). As in Adam, a beta is the share kept: 1 less the paper's.
+    r"""Adan (adaptive Nesterov momentum), a relative of Adam that also averages the gradient's change between steps.
 
-    d = g - the previous g, and 0 on the first step
-    m = beta1 * m + (1 - beta1) * g
-    v = beta2 * v + (1 - beta2) * d
-    n = beta3 * n + (1 - beta3) * (g + beta2 * d)**2
-    w = (w - lr * (m_hat + beta2 * v_hat) / (sqrt(n_hat) + epsilon)) / (1 + lr * weight_decay)
+    $$
+    \begin{aligned}
+    d &= g - g_{\text{previous}} \quad \text{(on the first step, } d = 0 \text{)} \\
+    m &\leftarrow \beta_1 m + (1 - \beta_1) g \\
+    v &\leftarrow \beta_2 v + (1 - \beta_2) d \\
+    n &\leftarrow \beta_3 n + (1 - \beta_3) (g + \beta_2 d)^2 \\
+    \hat{m} &= \frac{m}{1 - \beta_1^t}, \quad \hat{v} = \frac{v}{1 - \beta_2^t}, \quad
+    \hat{n} = \frac{n}{1 - \beta_3^t} \\
+    \theta &\leftarrow \frac{1}{1 + \eta \lambda}
+    \left( \theta - \eta \frac{\hat{m} + \beta_2 \hat{v}}{\sqrt{\hat{n}} + \epsilon} \right)
+    \end{aligned}
+    $$
 
-    A hat is Adam's bias correction.
+    Here $\theta$ is a parameter, $g$ is its gradient, $\eta$ is the learning rate, and $t$ counts steps from 1.
+    As in Adam, each $\beta$ is the share of an average that a step keeps. The paper's $\beta$ is 1 minus that share.
+
+    Args:
+        beta1: $\beta_1$, the share of $m$ that each step keeps, in $[0, 1)$.
+        beta2: $\beta_2$, the share of $v$ that each step keeps, in $[0, 1)$.
+        beta3: $\beta_3$, the share of $n$ that each step keeps, in $[0, 1)$.
+        epsilon: $\epsilon$, which keeps the denominator away from zero.
+        weight_decay: $\lambda$, which shrinks the parameter directly and stays out of the state. None means 0.
+        grad_clipping: An `optim.GradientClippingConfig` that limits $g$ before anything else uses it, or None.
+
+    State:
+        - `m`, `v` and `n`: the three moving averages. Each has the parameter's shape, and starts at zero.
+        - `previous`: the gradient of the previous step, of the parameter's shape.
+        - `step`: the number of steps that this parameter has had, an integer of shape `()`.
+
+    Examples:
+        With a gradient of 2, the first step has $\hat{m} = 2$, $\hat{v} = 0$ and $\hat{n} = 4$. The weight becomes
+        $(1 - 0.1) / (1 + 0.1 \cdot 2)$.
+
+        >>> w = mg.tensor(1.0, requires_grad=True)
+        >>> _ = optim.AdanConfig(weight_decay=2).init().step(0.1, [w], (2 * w).backward())
+        >>> round(w.item(), 4)
+        0.75
+
+    References:
+        Xie et al. (2022), "Adan: Adaptive Nesterov Momentum Algorithm for Faster Optimizing Deep Models".
     """
 
     beta1: float = hyperparameter(0.98, at_least=0, below=1)
@@ -39,12 +75,14 @@ class AdanConfig(OptimizerConfig):
         m = self.beta1 * state["m"] + (1 - self.beta1) * grad
         v = self.beta2 * state["v"] + (1 - self.beta2) * d
         n = self.beta3 * state["n"] + (1 - self.beta3) * (grad + self.beta2 * d) ** 2
-        # The rate and the bias corrections are scalars, so they are folded in before they meet a tensor.
-        ahead = lr / (1 - self.beta1**t) * m + lr * self.beta2 / (1 - self.beta2**t) * v
-        moved = param - ahead / (n.sqrt() * (1 - self.beta3**t) ** -0.5 + self.epsilon)
-        moved = moved / (1 + lr * self.weight_decay) if self.weight_decay else moved
-        return moved, {"step": t, "m": m, "v": v, "n": n, "previous": grad}
+        # `lr` and the bias corrections are single numbers, so they are combined first, to save passes over the tensor.
+        numerator = lr / (1 - self.beta1**t) * m + lr * self.beta2 / (1 - self.beta2**t) * v
+        new_param = param - numerator / (n.sqrt() * (1 - self.beta3**t) ** -0.5 + self.epsilon)
+        if self.weight_decay:
+            new_param = new_param / (1 + lr * self.weight_decay)
+        return new_param, {"step": t, "m": m, "v": v, "n": n, "previous": grad}
 
+    # Each field has a `with_<field>` method, which is made on demand. These lines declare them for type checkers.
     if TYPE_CHECKING:
         with_beta1: ClassVar[With[float]]
         with_beta2: ClassVar[With[float]]
