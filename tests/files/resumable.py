@@ -1,4 +1,4 @@
-"""A training run with all that makes resuming hard. As a script, it resumes each run in a folder."""
+"""A training run with everything that makes resuming hard. As a script, it resumes each checkpoint in a folder."""
 
 import sys
 from pathlib import Path

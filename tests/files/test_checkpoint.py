@@ -1,3 +1,5 @@
+"""Checkpoints resume a run bit for bit, survive a crash while saving, and refuse a damaged or mismatched file."""
+
 import copy
 import json
 import os
@@ -153,7 +155,7 @@ def test_extra_and_the_random_state(tmp_path):
     [
         ({"model": nn.Linear(3, 2)}, r"(?s)'weight' has shape \(2, 2\).*'weight/m'"),
         ({"model": nn.Linear(2, 2, dtype="float64")}, "saved as float32"),
-        ({"optimizer": optim.SGDConfig().init()}, "AdamConfig, but its rule is SGDConfig"),
+        ({"optimizer": optim.SGDConfig().init()}, "AdamConfig, but its config is SGDConfig"),
         ({"optimizer": optim.AdamConfig(amsgrad=True).init()}, "'weight/v_max' is missing"),
         ({"loader": mg.data.DataLoader(np.arange(4), batch_size=3)}, "batch_size=2"),
         ({"loader": {"train": mg.data.DataLoader(np.arange(4), batch_size=2)}}, "without the loader 'train'"),

@@ -36,7 +36,7 @@ class Files:
 
 
 ROWS = np.arange(100.0)
-# Each makes the data as a script does at its start, from a seed that the checkpoint does not hold.
+# Each of these functions makes the data as a script does at its start, from a seed that the checkpoint does not hold.
 ORDERS = {
     "random_split": lambda rng: (mg.seed(int(rng.integers(99))), random_split(TensorDataset(ROWS), [80, 20])[0])[1],
     "a subset": lambda rng: Subset(TensorDataset(ROWS), rng.permutation(100)[:80]),
@@ -162,14 +162,14 @@ def assert_ends_with_the_mean_gradient(parts):
 
 def test_a_checkpoint_between_micro_batches_keeps_them(run):
     take_micro_batches(first := a_run(), run, most=3)
-    take_micro_batches(resumed := a_run(), run, most=1)  # what it holds is replaced
+    take_micro_batches(resumed := a_run(), run, most=1)  # the load must replace what this accumulates
     mg.load_checkpoint(saved(**first), **resumed)
     take_micro_batches(resumed, run)
     assert_ends_with_the_mean_gradient(resumed)
 
 
 def test_version_1_with_an_accumulator_and_notes_on_the_data_still_opens():
-    """The file is of `a_run`, after two micro-batches."""
+    """The stored file is a checkpoint of `a_run`, saved after two micro-batches."""
     path = ROOT / "tests/formats/checkpoint-v1-between-steps.safetensors"
     mg.load_checkpoint(path, **(resumed := a_run()))
     take_micro_batches(resumed)

@@ -1,3 +1,5 @@
+"""Files of weights: exchanging them with PyTorch, sharded models, file objects, and the files that are refused."""
+
 import io
 import json
 import os
@@ -172,7 +174,7 @@ def test_saving_keeps_links_and_permissions_and_names_a_missing_folder(tmp_path)
 
 
 class Pipe(io.RawIOBase):
-    """It cannot seek, and gives a few bytes at a time."""
+    """A stream that cannot seek, and gives only a few bytes at a time."""
 
     def __init__(self, data):
         self.data = io.BytesIO(data)
