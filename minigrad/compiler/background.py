@@ -1,4 +1,10 @@
-"""Compiling in a thread of its own, so that a process may end at any moment and leave nothing behind."""
+"""Compiling in a background thread, so that a program can go on running in the meantime.
+
+Python may exit at any moment, even in the middle of a compile, and must leave no compiler running and no files behind.
+So each background compile has a *sweeper*: a small shell process, in whose process group the compiler runs. When the
+compile is over, or when Python ends for any reason, the sweeper kills that group and deletes the scratch folder.
+Windows has no sweeper: see `windows.py`.
+"""
 
 from __future__ import annotations
 
@@ -16,50 +22,60 @@ from typing import Any
 from minigrad.core.locks import new_lock
 from minigrad.files.atomic import remove_abandoned
 
-# It waits for a line, or for this process to end, however that happens. Then it ends the compiler and tidies up.
+# The sweeper's script. `read` returns when Python sends a line, or when Python's end closes the pipe. The script then
+# ends the rest of its process group, and removes the folder `$0`, with a second try in case the first is too early.
 _SWEEPER = 'PATH=$PATH:/bin; trap "" TERM; read -r line; kill -TERM 0; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }'
-_PREFIX = "minigrad-compiling-"
+_PREFIX = "minigrad-compiling-"  # of the name of each scratch folder
 
-before_exit = new_lock()  # the process does not end while the worker holds this
-_queue = new_lock()
-_jobs: dict[weakref.WeakMethod[Callable[[], object]], None] = {}  # weak, since nobody may want one any more
-_worker: Any = None
-_sweeper: Any = None
+before_exit = new_lock()  # Python's exit waits while the worker thread holds this lock
+_jobs_lock = new_lock()
+# The jobs that are waiting, oldest first. The references are weak, so code that nobody wants any more is not compiled.
+_jobs: dict[weakref.WeakMethod[Callable[[], object]], None] = {}
+_worker: threading.Thread | None = None
+_sweeper: subprocess.Popen[bytes] | None = None
 
 
 def submit(job: Callable[[], object]) -> None:
-    """Have a method called soon. The one that was asked for last goes first."""
+    """Have the worker thread call the bound method `job` soon. The job that was submitted last runs first."""
     global _worker, _sweeper
-    with _queue:
-        _jobs.pop(key := weakref.WeakMethod(job), None)
+    with _jobs_lock:
+        key = weakref.WeakMethod(job)
+        _jobs.pop(key, None)  # a job that is submitted again becomes the newest
         _jobs[key] = None
-        if not (_worker and _worker.is_alive()):  # a forked child has neither
-            _sweeper, _worker = None, threading.Thread(target=_work, name="minigrad compiler", daemon=True)
+        # A forked child inherits these two variables, but neither the thread nor the sweeper is its own.
+        if not (_worker and _worker.is_alive()):
+            _sweeper = None
+            _worker = threading.Thread(target=_work, name="minigrad compiler", daemon=True)
             _worker.start()
 
 
 def _work() -> None:
+    """Run jobs until there are none left. This is all that the worker thread does."""
     global _worker
     while True:
-        with _queue:
+        with _jobs_lock:
             if not _jobs:
                 _worker = None
                 return
-            job = _jobs.popitem()[0]()
+            reference, _ = _jobs.popitem()
+            job = reference()
         if job is not None:
             job()
 
 
 def is_current() -> bool:
+    """Return whether the calling thread is the background worker."""
     return threading.current_thread() is _worker
 
 
 def process_group() -> int | None:
+    """Return the process group in which to start a compiler: the sweeper's in the background, and otherwise None."""
     return _sweeper.pid if _sweeper and is_current() else None
 
 
 @contextmanager
 def scratch_folder(place: str) -> Iterator[str]:
+    """Make a folder inside `place` to compile in, and remove it afterwards. In the background, a sweeper guards it."""
     global _sweeper
     with ExitStack() as stack:
         if sys.platform == "win32":
@@ -79,11 +95,12 @@ def scratch_folder(place: str) -> Iterator[str]:
 
 @functools.cache
 def _tidy_once(place: str) -> None:
-    """Windows cannot delete a library that is loaded, so a later process has to."""
+    """Remove the scratch folders of earlier processes. Windows does not let a process delete a loaded library."""
     remove_abandoned(place, _PREFIX)
 
 
 def _sweep() -> None:
+    """Tell the sweeper, if there is one, to clean up now, and wait until it has."""
     global _sweeper
     with before_exit, suppress(OSError):
         sweeper, _sweeper = _sweeper, None
@@ -94,5 +111,5 @@ def _sweep() -> None:
 @atexit.register
 def _stop() -> None:
     if _worker and _worker.is_alive():
-        before_exit.acquire()  # for good, so the worker starts nothing new
+        before_exit.acquire()  # this is never released, so the worker can start nothing new
         _sweep()

@@ -1,4 +1,9 @@
-"""Finding a C compiler: `CC`, or else the first that works of cc, gcc, clang and the ziglang package's."""
+"""Finds a C compiler that suits this Python, and chooses its flags. `toolchain.py` then runs that compiler.
+
+The compiler is the one that `CC` names, or else the first that works among cc, gcc, clang and the `ziglang` package.
+Each candidate is *probed*: it is asked to list its predefined macros, which show whether it works, what kind of
+compiler it is, and which processor and system it makes code for.
+"""
 
 from __future__ import annotations
 
@@ -18,24 +23,30 @@ from typing import Any, NamedTuple
 from minigrad.compiler import windows
 from minigrad.core.system import IN_A_BROWSER
 
-# No -ffast-math and no contraction: NaN, infinity and rounding must be as in eager mode.
+# There is no -ffast-math and no fused multiply-add, since NaN, infinity and rounding must be as in eager mode.
 FLAGS = "-std=gnu11 -O2 -ftree-vectorize -fPIC -fwrapv -ffp-contract=off -fno-math-errno -fno-trapping-math"
-# The first that the compiler accepts says "for this processor".
+# Ways to say "optimise for this very processor". The first that the compiler accepts is used.
 TARGETS = ("-march=native -mprefer-vector-width=512", "-mcpu=native", "")
+# This has the assembler use vector moves that do not need aligned memory.
 _UNALIGNED = "-Wa,-muse-unaligned-vector-move"
-_LIST_MACROS = ("-dM", "-E", "-include", "math.h", "-x", "c", "-")  # some compilers come without headers
+# The arguments of the probe. It includes math.h so that it fails for a compiler that was installed without headers.
+_LIST_MACROS = ("-dM", "-E", "-include", "math.h", "-x", "c", "-")
 # For each processor, the macro by which a compiler says that it makes code for it, and the names that systems give it.
 _PROCESSORS = {"x86_64": ("__x86_64__", {"x86_64", "amd64"}), "arm64": ("__aarch64__", {"arm64", "aarch64"})}
 
-_settings_met: set[tuple[str, str, str]] = set()
-_asked_early: dict[tuple[object, ...], subprocess.Popen[str]] = {}  # by the asking process's id and the command
+_settings_seen: set[tuple[str, str, str]] = set()  # the results of `settings` for which a search has been started
+# The probes that `asking_early` has started, by the id of the process that started them and by their command.
+_asked_early: dict[tuple[object, ...], subprocess.Popen[str]] = {}
 
 
 class Compiler(NamedTuple):
-    command: tuple[str, ...]
-    identity: str  # its version, its C library's and its target's features, as its predefined macros give them
+    """A working C compiler."""
+
+    command: tuple[str, ...]  # the program, with all its flags
+    identity: str  # its predefined macros, which give its version, its C library's version and its target's features
 
     def macro(self, name: str) -> str | None:
+        """Return the value of a predefined macro, or None if this compiler does not define it."""
         _, found, rest = self.identity.partition(f"#define {name} ")
         return rest.partition("\n")[0].strip('"') if found else None
 
@@ -45,29 +56,34 @@ def is_zig(command: Sequence[str]) -> bool:
 
 
 class _Unusable(Exception):
-    pass
+    """Raised with the reason why one candidate compiler cannot be used."""
 
 
 def settings() -> tuple[str, str, str]:
-    """What the environment says of the compiler."""
+    """Return the environment variables that decide which compiler is used: `CC`, `MINIGRAD_CFLAGS` and `PATH`."""
     return os.environ.get("CC", "").strip(), os.environ.get("MINIGRAD_CFLAGS", ""), os.environ.get("PATH", "")
 
 
 def find() -> Compiler | str:
-    """The compiler, or why there is none."""
-    _settings_met.add(now := settings())
-    return _find(*now)
+    """Return the compiler to use, or else a message that says why there is none."""
+    current = settings()
+    _settings_seen.add(current)
+    return _find(*current)
 
 
 @contextmanager
 def asking_early() -> Iterator[None]:
-    """The likely compiler answers `find`'s question while the block is busy with something else."""
+    """Probe the most likely compiler while the block does other work, so that `find` need not wait for the answer."""
     with ExitStack() as stack:
-        if (now := settings()) not in _settings_met:
-            _settings_met.add(now)
+        current = settings()
+        if current not in _settings_seen:
+            _settings_seen.add(current)
+            chosen, extra_flags, _ = current
             with suppress(ValueError, IndexError, OSError):  # `find` will say what is wrong
-                command = [*_command(_programs(now[0])[0], TARGETS[0], words_of(now[1])), *_LIST_MACROS]
-                _asked_early[key := (os.getpid(), *command)] = process = stack.enter_context(_start(command))
+                command = [*_command(_programs(chosen)[0], TARGETS[0], words_of(extra_flags)), *_LIST_MACROS]
+                process = stack.enter_context(_start(command))
+                key = (os.getpid(), *command)
+                _asked_early[key] = process
                 stack.callback(process.kill)
                 stack.callback(_asked_early.pop, key, None)
         yield
@@ -75,7 +91,7 @@ def asking_early() -> Iterator[None]:
 
 @functools.cache
 def _find(chosen: str, extra_flags: str, path: str) -> Compiler | str:
-    """`path` only keys the memo."""
+    """Do the work of `find`. `path` is a parameter only so that a change of `PATH` causes a new search."""
     if IN_A_BROWSER:
         return "A browser cannot run one."
     try:
@@ -92,7 +108,7 @@ def _find(chosen: str, extra_flags: str, path: str) -> Compiler | str:
 
 
 def words_of(text: str) -> list[str]:
-    """As a shell splits it, except that a program's path needs no quotes, and that Windows has no escapes."""
+    """Split a command as a shell does, except that a lone path needs no quotes, and Windows has no escapes."""
     if os.path.isfile(text) or (text and os.path.isfile(f"{text}.exe")):
         return [text]
     lexer = shlex.shlex(text, posix=True)
@@ -103,19 +119,25 @@ def words_of(text: str) -> list[str]:
 
 
 def _programs(chosen: str) -> list[list[str]]:
+    """Return the commands to try: the one that the user has chosen with `CC`, or else all that are installed."""
     return [words_of(chosen)] if chosen else _installed()
 
 
 def _installed() -> list[list[str]]:
-    programs = [[name] for name in ("cc", "gcc", "clang") if (path := shutil.which(name)) and not _is_stub(path)]
-    if (package := importlib.util.find_spec("ziglang")) and package.origin:
-        # What `python -m ziglang cc` runs, without a second Python's start-up.
+    programs = []
+    for name in ("cc", "gcc", "clang"):
+        path = shutil.which(name)
+        if path and not _is_stub(path):
+            programs.append([name])
+    package = importlib.util.find_spec("ziglang")
+    if package and package.origin:
+        # This is what `python -m ziglang cc` would run, but it saves starting a second Python.
         programs.append([os.path.join(os.path.dirname(package.origin), "zig"), "cc"])
     return programs
 
 
 def _is_stub(path: str) -> bool:
-    """A Mac with no developer tools has all three names, and each only opens a dialog."""
+    """Return whether this is a placeholder. With no developer tools, a Mac's cc, gcc and clang only open a dialog."""
     if sys.platform == "darwin" and os.path.dirname(path) == "/usr/bin":
         return not _succeeds(["/usr/bin/xcode-select", "--print-path"])
     return False
@@ -126,14 +148,8 @@ def _command(program: list[str], target: str, extra_flags: list[str]) -> list[st
 
 
 def _set_up(program: list[str], extra_flags: list[str]) -> Compiler:
-    for target in TARGETS:
-        command = _command(program, target, extra_flags)
-        done = _ask([*command, *_LIST_MACROS])
-        if not done.returncode:
-            break
-    else:
-        raise _Unusable(done.stderr.strip()[:1000] or f"it ended with status {done.returncode}")
-    compiler = Compiler((*command,), "\n".join(sorted(done.stdout.splitlines())))
+    """Probe one candidate, and return it with its flags. Raise `_Unusable` if this Python could not load its code."""
+    compiler = _probe(program, extra_flags)
     bits = 8 * ctypes.sizeof(ctypes.c_void_p)
     if compiler.macro("__SIZEOF_POINTER__") != str(bits // 8):
         raise _Unusable(f"it is not a gcc or clang for {bits} bits, which this Python needs")
@@ -142,22 +158,48 @@ def _set_up(program: list[str], extra_flags: list[str]) -> Compiler:
     needed, made = python_processor(), _processor_of(compiler)
     if needed and made != needed:
         if sys.platform == "darwin" and compiler.macro("__apple_build_version__") and "-arch" not in program:
-            return _set_up([*program, "-arch", needed], extra_flags)  # Apple's clang can serve a Python under Rosetta
+            # Apple's clang can make code for either processor, so it can serve a Python that runs under Rosetta.
+            return _set_up([*program, "-arch", needed], extra_flags)
         raise _Unusable(f"it makes code for {made or 'another processor'}, but this Python is built for {needed}")
+    return _with_own_flags(compiler)
+
+
+def _probe(program: list[str], extra_flags: list[str]) -> Compiler:
+    """Return the compiler with the first of `TARGETS` that it accepts, and with its predefined macros."""
+    for target in TARGETS:
+        command = _command(program, target, extra_flags)
+        done = _ask([*command, *_LIST_MACROS])
+        if not done.returncode:
+            return Compiler((*command,), "\n".join(sorted(done.stdout.splitlines())))
+    raise _Unusable(done.stderr.strip()[:1000] or f"it ended with status {done.returncode}")
+
+
+def _with_own_flags(compiler: Compiler) -> Compiler:
+    """Add the flags that only Zig or only gcc needs."""
+    command = list(compiler.command)
     if is_zig(command):
-        command.append("-g0")
+        command.append("-g0")  # no debugging information
     elif not compiler.macro("__clang__"):
-        command.append("-fvect-cost-model=dynamic")  # at -O2, it would skip loops that are no multiple of a vector
-        command.append("-fno-tree-pre")  # it carries comparisons across branches, so a chain of maxima stays scalar
-        command.append("-fno-thread-jumps")  # it joins the branches of two choices, which then cannot become masks
-        if compiler.macro("_WIN32"):  # there gcc does not align the stack for AVX, but writes code as if it did
+        # At -O2, gcc would not vectorise a loop whose length is not a multiple of a vector.
+        command.append("-fvect-cost-model=dynamic")
+        # This optimisation carries comparisons across branches, which keeps a chain of maxima from being vectorised.
+        command.append("-fno-tree-pre")
+        # This optimisation joins the branches of two choices, which then cannot become vector masks.
+        command.append("-fno-thread-jumps")
+        if compiler.macro("_WIN32"):
+            # On Windows, gcc does not align the stack for AVX, but writes code as if it did. Either the assembler
+            # makes up for that, or AVX has to be switched off.
             can_cope = _succeeds([*command, _UNALIGNED, "-c", "-x", "c", "-", "-o", os.devnull])
-            command += ["-static", _UNALIGNED if can_cope else "-mno-avx"]  # Python won't look for gcc's own DLLs
+            command.append("-static")  # since Python would not look for gcc's own DLLs
+            command.append(_UNALIGNED if can_cope else "-mno-avx")
     return compiler._replace(command=(*command,))
 
 
 def python_processor() -> str | None:
-    """What this Python is built for, if it is x86_64 or arm64. Under emulation that is not the machine's processor."""
+    """Return the processor that this Python is built for: "x86_64", "arm64", or None for any other.
+
+    Under emulation, that is not the machine's real processor.
+    """
     name = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else os.uname().machine
     if sys.maxsize < 2**32:
         return None
@@ -174,6 +216,7 @@ def _start(command: list[str]) -> subprocess.Popen[str]:
 
 
 def _ask(command: list[str]) -> subprocess.CompletedProcess[str]:
+    """Run a command to its end and return its output. If `asking_early` has started it already, use that process."""
     with _asked_early.pop((os.getpid(), *command), None) or _start(command) as process:
         try:
             output = process.communicate()

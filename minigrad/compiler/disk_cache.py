@@ -1,18 +1,25 @@
-"""Compiled libraries on disk. Whatever goes wrong here costs one compile, and nothing more."""
+"""The cache of compiled libraries on disk, which saves compiling the same source again in a later run of Python.
+
+`toolchain.py` makes the key of each entry, from the source, the compiler and the processor. The cache is only an
+optimisation: whatever goes wrong here, such as a damaged file or a full disk, costs one compile and raises no error.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import os
+import stat
 import sys
 import tempfile
 
-MAX_ENTRIES = 1000
-_SUFFIX = ".mglib"  # a checksum, then the library
+MAX_ENTRIES = 1000  # beyond this, the entries that have gone unused the longest are deleted
+_SUFFIX = ".mglib"  # an entry's file holds a checksum, followed by the library
+_CHECKSUM_BYTES = 32
 
 
 def wanted_folder() -> str | None:
+    """Return where the cache should be: `MINIGRAD_CACHE_DIR`, or else this system's usual place for a user's caches."""
     if path := os.environ.get("MINIGRAD_CACHE_DIR"):
         return os.path.abspath(path)
     if sys.platform == "win32":
@@ -20,11 +27,11 @@ def wanted_folder() -> str | None:
     else:
         home = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
     path = os.path.join(os.environ.get("XDG_CACHE_HOME") or home, "minigrad")
-    return path if os.path.isabs(path) else None  # or there is no home
+    return path if os.path.isabs(path) else None  # the path is still relative if the user has no home folder
 
 
 def folder() -> str | None:
-    """This user's cache folder, if it can be made and nobody else can write to it."""
+    """Return the cache's folder, creating it if needed. Return None if that fails, or if others can write to it."""
     if (path := wanted_folder()) is None:
         return None
     try:
@@ -32,10 +39,11 @@ def folder() -> str | None:
         status = os.stat(path)
     except OSError:
         return None
-    if sys.platform == "win32":  # which shows no owner here, and keeps a user's own folders private
+    if sys.platform == "win32":  # Windows reports no owner here, but it keeps a user's own folders private
         return path
     # Code from here gets executed, so a folder that others can write to is as good as none.
-    return path if status.st_uid == os.getuid() and not status.st_mode & 0o022 else None
+    others_can_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return path if status.st_uid == os.getuid() and not others_can_write else None
 
 
 def _checksum(key: str, library: bytes) -> bytes:
@@ -43,12 +51,13 @@ def _checksum(key: str, library: bytes) -> bytes:
 
 
 def fetch(key: str) -> bytes | None:
+    """Return the library that is stored under `key`, or None if it is missing or damaged."""
     if (place := folder()) is None:
         return None
     path = os.path.join(place, key + _SUFFIX)
     try:
         with open(path, "rb") as file:
-            checksum, library = file.read(32), file.read()
+            checksum, library = file.read(_CHECKSUM_BYTES), file.read()
     except OSError:
         return None
     with contextlib.suppress(OSError):
@@ -57,16 +66,21 @@ def fetch(key: str) -> bytes | None:
 
 
 def store(key: str, library: bytes) -> None:
+    """Store a library under `key`, if the cache can be written to."""
     if (place := folder()) is not None:
         with contextlib.suppress(OSError):
             _write(place, key, _checksum(key, library) + library)
 
 
 def loadable_copy(library: bytes) -> str | None:
-    """The path of a lasting file that holds just this library. It is only ever replaced whole, never rewritten."""
+    """Return the path of a permanent file that holds just this library, with no checksum, or None if that fails.
+
+    Such a file is only ever replaced whole, and never rewritten, since another process may have it loaded.
+    """
     if (place := folder()) is None:
         return None
-    place, name = os.path.join(place, "loadable"), hashlib.sha256(library).hexdigest()
+    place = os.path.join(place, "loadable")
+    name = hashlib.sha256(library).hexdigest()
     path = os.path.join(place, name + _SUFFIX)
     with contextlib.suppress(OSError), open(path, "rb") as file:
         if file.read() == library:
@@ -80,14 +94,15 @@ def loadable_copy(library: bytes) -> str | None:
 
 
 def _write(place: str, name: str, content: bytes) -> None:
-    """Add an entry to a folder, and drop the oldest ones if it then has too many."""
+    """Add an entry to a folder, and drop the oldest entries if the folder then has too many."""
     with tempfile.TemporaryDirectory(dir=place) as scratch:
         draft = os.path.join(scratch, "draft")
         with open(draft, "wb") as file:
             file.write(content)
         os.chmod(draft, 0o600)
-        os.replace(draft, os.path.join(place, name + _SUFFIX))  # other processes see all of it or none
-    if len(found := entries(place)) > MAX_ENTRIES:
+        os.replace(draft, os.path.join(place, name + _SUFFIX))  # so other processes never see half a file
+    found = entries(place)
+    if len(found) > MAX_ENTRIES:
         for entry in sorted(found, key=lambda entry: entry.stat().st_mtime)[:-MAX_ENTRIES]:
             os.unlink(entry.path)
 
@@ -97,5 +112,7 @@ def entries(place: str) -> list[os.DirEntry[str]]:
 
 
 def can_store() -> bool:
-    store("trial", library := os.urandom(8))
+    """Return whether the cache works, by storing some bytes and fetching them again."""
+    library = os.urandom(8)
+    store("trial", library)
     return fetch("trial") == library

@@ -1,4 +1,20 @@
-"""Fusion: element-wise ops and reductions over one shape share a loop, and the loops get an order."""
+"""Fusion: grouping ops into kernels, and choosing the order in which the kernels run. Every target calls `fuse`.
+
+NumPy runs each op as a loop of its own, and writes every intermediate result to memory. But element-wise ops and
+reductions over the same shape can share one loop, in which those results stay in registers. Take
+`(x - x.max(1, keepdims=True)).exp().sum(1)`:
+
+    ops                      kernels
+    m = max(x, axis=1)       for i, j:  m[i] = max(m[i], x[i, j])
+    d = subtract(x, m)
+    e = exp(d)
+    s = sum(e, axis=1)       for i, j:  s[i] += exp(x[i, j] - m[i])
+
+`d` and `e` never reach memory. The maximum cannot join the second loop, since `m[i]` is not known until the whole of
+row `i` has been read. An op of any other family, such as a matrix product, is a kernel by itself.
+
+In this file, "loop" means such a loop over elements, and not a lowered `mg.scan`.
+"""
 
 from __future__ import annotations
 
@@ -7,53 +23,75 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from minigrad.compiler.ir import Buffer, Kind, Op, Value
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
 from minigrad.ops.families import reduced_shape
 
-# Beyond these, a loop compiles slowly and keeps too many buffers alive.
-MAX_OPS, MAX_INPUTS = 96, 16
+# The limits on one fused loop. A larger loop compiles slowly, and keeps too many buffers alive.
+MAX_OPS = 96
+MAX_INPUTS = 16
+
+# `successors[a][b]` exists if op `b` must come after op `a`. It is True if the two ops may share a loop.
+_Successors: TypeAlias = dict[Op, dict[Op, bool]]
 
 
 @dataclass(eq=False)
 class FusedKernel:
-    """One fused loop, or one op of another family."""
+    """Ops that run together: either the ops of one fused loop, or a single op that cannot be fused."""
 
     ops: list[Op]
-    outputs: list[Buffer] = field(default_factory=list)  # those that must reach memory
-    commits: bool = False  # runs only when nothing can fail any more
-    accumulates: bool = False  # its reductions, or its product, go on from what their outputs hold
-    is_scalar: bool = False  # its ops are small and of any family, and are written out element by element
-    unblocks: set[FusedKernel] = field(default_factory=set)  # the steps that must come after it
+    # The buffers that the kernel must write to memory. The results of its other ops stay in registers.
+    outputs: list[Buffer] = field(default_factory=list)
+    # Whether the kernel changes state, or follows such a change. It may then run only after every check has passed.
+    commits: bool = False
+    # Whether the kernel's reductions, or its product, continue from what their outputs already hold.
+    accumulates: bool = False
+    # Whether the ops are tiny, and are written out element by element with no loop. They may then be of any family.
+    is_scalar: bool = False
+    # The kernels that must run after this kernel.
+    unblocks: set[FusedKernel] = field(default_factory=set)
 
     @property
     def inputs(self) -> list[Buffer]:
+        """The buffers that the kernel reads from memory."""
         inside = {op.output.buffer for op in self.ops if not op.is_store}
         return [value.buffer for op in self.ops for value in op.inputs if value.buffer not in inside]
 
 
 def folding_step(reduction: Op, partial_results: Value) -> FusedKernel:
-    """The step that finishes a reduction that was done in parts, from one row of results for each part."""
+    """Return the kernel that finishes a reduction which was split into parts, by combining the parts' results.
+
+    `partial_results` has one row for each part.
+    """
     out = reduction.output.buffer
     flat = Value(out, Layout.dense((out.size,)))
-    attrs = {**reduction.attrs, reduction.primitive.axes[0]: (0,), "teams": 1}
+    axis_attribute = reduction.primitive.axes[0]
+    # On a GPU, "teams" is the number of parts that a reduction is split into. This last reduction is not split.
+    attrs = {**reduction.attrs, axis_attribute: (0,), "teams": 1}
     return FusedKernel([Op(reduction.primitive, (partial_results,), attrs, flat)], [out])
 
 
 def is_loop(op: Op) -> bool:
+    """Return whether the op is a simple loop over elements, and so can be fused."""
     return op.primitive.family in (families.ELEMENTWISE, families.REDUCTION)
 
 
+def full_shape(op: Op) -> tuple[int, ...]:
+    """Return the shape that the op iterates over: that of a reduction's input, or of any other op's output."""
+    return (op.inputs[0] if op.primitive.family is families.REDUCTION else op.output).layout.shape
+
+
 def loop_shape(op: Op) -> tuple[int, ...]:
-    """What the op iterates over, without the axes of size 1."""
+    """Return the shape that the op iterates over, without the axes of size 1, which need no loop."""
     shape = full_shape(op)
     return tuple([size for size in shape if size != 1]) if 1 in shape else shape
 
 
 def loop_strides(op: Op, layout: Layout) -> tuple[int, ...]:
-    """How an operand of `op` moves along each axis of the loop."""
+    """Return the stride along each axis of `loop_shape(op)` for an operand that has this layout."""
     return _strides(full_shape(op), layout)
 
 
@@ -63,17 +101,60 @@ def _strides(shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
 
 
 def output_strides(op: Op) -> tuple[int, ...]:
+    """Return the stride of the op's output along each axis of its loop. It is 0 along the axes that are reduced."""
     if op.family is families.REDUCTION:
         return loop_strides(op, Layout.dense(reduced_shape(full_shape(op), op.axes, keepdims=True)))
     return loop_strides(op, op.output.layout)
 
 
-def full_shape(op: Op) -> tuple[int, ...]:
-    return (op.inputs[0] if op.primitive.family is families.REDUCTION else op.output).layout.shape
+def fuse(ops: list[Op], breaks: Callable[[list[Op]], Container[Op]] = lambda group: ()) -> list[FusedKernel]:
+    """Group the ops into kernels, and return those in the order in which they should run.
+
+    The order is close to that of the trace, but every store comes after every check. So a call that raises an error has
+    changed no state.
+
+    A target can split loops further with `breaks`. It is called with each group of ops that could share a loop, and
+    returns the ops at which a new loop should start.
+    """
+    successors = _successors(ops)
+    kernels = [kernel for group in _groups(ops, successors) for kernel in _split(group, breaks(group))]
+    _connect(kernels, successors)
+    return _in_order(kernels, ops)
 
 
-def _in_step(writer: Op, reader: Op, value: Value) -> bool:
-    """Whether, on each turn of one loop, `reader` touches just the element that `writer` does."""
+def _successors(ops: list[Op]) -> _Successors:
+    """Return, for each op, the ops that must come after it, and whether each of those may share its loop."""
+    writers = {buffer: op for op in ops for buffer, _ in op.outputs}
+    successors: _Successors = {op: {} for op in ops}
+    for op in ops:
+        for value in op.inputs:
+            writer = writers.get(value.buffer)
+            if writer is None:
+                continue
+            fusible = _touch_the_same_elements(writer, op, value)
+            if writer.is_store:
+                # The op wants the old value of the state, so it has to come before the store.
+                first, second = op, writer
+                fusible = fusible and op.family is families.ELEMENTWISE
+            else:
+                first, second = writer, op
+            successors[first][second] = fusible and successors[first].get(second, True)
+
+    # An op that works in place destroys its first input, so every other reader of that buffer has to come before it.
+    destroyers = {op.inputs[0].buffer: op for op in ops if op.attrs.get("in_place")}
+    if destroyers:
+        for op in ops:
+            for buffer, _ in op.inputs:
+                if buffer in destroyers and destroyers[buffer] is not op:
+                    successors[op][destroyers[buffer]] = False
+    return successors
+
+
+def _touch_the_same_elements(writer: Op, reader: Op, value: Value) -> bool:
+    """Return whether, in each iteration of a shared loop, `reader` would read just the element that `writer` writes.
+
+    `value` is the input through which `reader` reads the writer's buffer.
+    """
     return (
         writer.family is families.ELEMENTWISE
         and is_loop(reader)
@@ -83,112 +164,106 @@ def _in_step(writer: Op, reader: Op, value: Value) -> bool:
     )
 
 
-def _successors(ops: list[Op]) -> dict[Op, dict[Op, bool]]:
-    """For each op, those that must come after it, and whether they may share its loop."""
-    writers = {buffer: op for op in ops for buffer, _ in op.outputs}
-    after: dict[Op, dict[Op, bool]] = {op: {} for op in ops}
-    for op in ops:
-        for value in op.inputs:
-            if (writer := writers.get(value.buffer)) is None:
-                continue
-            fusible = _in_step(writer, op, value)
-            if writer.is_store:  # state is read before it is overwritten
-                first, second, fusible = op, writer, fusible and op.family is families.ELEMENTWISE
-            else:
-                first, second = writer, op
-            after[first][second] = fusible and after[first].get(second, True)
-    overwritten = {op.inputs[0].buffer: op for op in ops if op.attrs.get("in_place")}
-    for op in ops if overwritten else ():
-        after[op].update(
-            {overwritten[buffer]: False for buffer, _ in op.inputs if overwritten.get(buffer, op) is not op}
-        )
-    return after
+def _groups(ops: list[Op], successors: _Successors) -> list[list[Op]]:
+    """Return the groups of ops that may share a loop.
 
-
-def _groups(ops: list[Op], after: dict[Op, dict[Op, bool]]) -> list[list[Op]]:
-    """Give each op the latest stage it can have, then join neighbours in the same stage.
-
-    Only an edge that cannot fuse starts a new stage, so no two groups ever wait for each other.
+    Each op gets the latest *stage* that it can have. Ops with no successors are in stage 0. An op may be in the same
+    stage as a successor that it can be fused with, but must be in an earlier stage than any other successor. An op and
+    its successors in the same stage are then joined. Every dependency between two groups leads to a later stage, so no
+    two groups ever wait for each other.
     """
     stage: dict[Op, int] = {}
-    leader = {op: op for op in ops}
+    parent = {op: op for op in ops}  # a union-find forest, in which each tree is a group
 
-    def find(op: Op) -> Op:
-        while leader[op] is not op:
-            leader[op] = leader[leader[op]]
-            op = leader[op]
+    def root_of(op: Op) -> Op:
+        while parent[op] is not op:
+            parent[op] = parent[parent[op]]
+            op = parent[op]
         return op
 
     for op in reversed(ops):
-        stage[op] = min((stage[later] - (not fusible) for later, fusible in after[op].items()), default=0)
-        for later in after[op]:
+        limits = (stage[later] if fusible else stage[later] - 1 for later, fusible in successors[op].items())
+        stage[op] = min(limits, default=0)
+        for later in successors[op]:
             if stage[later] == stage[op]:
-                leader[find(op)] = find(later)
+                parent[root_of(op)] = root_of(later)
     groups = defaultdict(list)
     for op in ops:
-        groups[find(op)].append(op)
+        groups[root_of(op)].append(op)
     return list(groups.values())
 
 
 def _split(group: list[Op], breaks: Container[Op]) -> list[FusedKernel]:
-    """Cut a group where it grows too big, or where a reduction needs other axes than the one before."""
-    steps = [FusedKernel([])]
-    inside: set[Buffer] = set()
+    """Cut a group into kernels: at `breaks`, where a kernel is full, and between reductions over different axes."""
+    kernel = FusedKernel([])
+    kernels = [kernel]
+    # These three describe the kernel that is being filled.
+    computed: set[Buffer] = set()
     inputs: set[Value] = set()
-    axes = None
+    reduction_strides = None
     for op in group:
-        reads = {value for value in op.inputs if value.buffer not in inside and value.buffer.size > 1}
-        own_axes = output_strides(op) if op.family is families.REDUCTION else None
-        clashes = op in breaks or (None not in (axes, own_axes) and axes != own_axes)
-        if steps[-1].ops and (len(steps[-1].ops) == MAX_OPS or len(inputs | reads) > MAX_INPUTS or clashes):
-            steps.append(FusedKernel([], commits=steps[-1].commits))
-            inside, inputs, axes = set(), set(), None
-        steps[-1].ops.append(op)
-        steps[-1].commits |= op.is_store
-        inside.add(op.output.buffer)
+        reads = {value for value in op.inputs if value.buffer not in computed and value.buffer.size > 1}
+        strides = output_strides(op) if op.family is families.REDUCTION else None
+        reduces_other_axes = strides is not None and reduction_strides is not None and strides != reduction_strides
+        is_full = len(kernel.ops) == MAX_OPS or len(inputs | reads) > MAX_INPUTS
+        if kernel.ops and (is_full or reduces_other_axes or op in breaks):
+            kernel = FusedKernel([], commits=kernel.commits)
+            kernels.append(kernel)
+            computed, inputs = set(), set()
+            reduction_strides = None
+        kernel.ops.append(op)
+        kernel.commits |= op.is_store
+        computed.add(op.output.buffer)
         inputs |= reads
-        axes = axes if own_axes is None else own_axes
-    return steps
+        if strides is not None:
+            reduction_strides = strides
+    return kernels
 
 
-def fuse(ops: list[Op], breaks: Callable[[list[Op]], Container[Op]] = lambda group: ()) -> list[FusedKernel]:
-    """The ops as steps: near to the recorded order, but with every store after every check.
+def _connect(kernels: list[FusedKernel], successors: _Successors) -> None:
+    """Fill in `unblocks` and `outputs` for each kernel."""
+    kernel_of = {op: kernel for kernel in kernels for op in kernel.ops}
 
-    `breaks` picks those of a group that a back end wants to start a new loop.
-    """
-    after = _successors(ops)
-    steps = [step for group in _groups(ops, after) for step in _split(group, breaks(group))]
-    step_of = {op: step for step in steps for op in step.ops}
-    position = {op: i for i, op in enumerate(ops)}
+    def is_read_by_another_kernel(op: Op) -> bool:
+        return any(kernel_of[later] is not kernel_of[op] and _reads_output_of(later, op) for later in successors[op])
 
-    waits_for = dict.fromkeys(steps, 0)
-    for step in steps:
-        step.unblocks = {step_of[later] for op in step.ops for later in after[op]} - {step}
-        for later in step.unblocks:
-            waits_for[later] += 1
-        step.outputs = [
+    for kernel in kernels:
+        kernel.unblocks = {kernel_of[later] for op in kernel.ops for later in successors[op]} - {kernel}
+        kernel.outputs = [
             buffer
-            for op in step.ops
+            for op in kernel.ops
             for buffer, _ in op.outputs
-            if buffer.kind is not Kind.TEMPORARY
-            or not is_loop(op)
-            or any(step_of[later] is not step and _reads(later, op) for later in after[op])
+            if buffer.kind is not Kind.TEMPORARY or not is_loop(op) or is_read_by_another_kernel(op)
         ]
 
-    def entry(step: FusedKernel) -> tuple[bool, int, FusedKernel]:
-        return step.commits, position[step.ops[-1]], step
 
-    ready = sorted(entry(step) for step in steps if not waits_for[step])
+def _reads_output_of(successor: Op, op: Op) -> bool:
+    """Return whether a successor reads the op's output. A store may follow just because the op reads the old state."""
+    return not successor.is_store or any(value.buffer is op.output.buffer for value in successor.inputs)
+
+
+def _in_order(kernels: list[FusedKernel], ops: list[Op]) -> list[FusedKernel]:
+    """Sort the kernels so that each comes after all the kernels that it waits for.
+
+    Among the kernels that are ready, those that commit go last, and otherwise the order of `ops` decides.
+    """
+    position = {op: i for i, op in enumerate(ops)}
+    waits_for = dict.fromkeys(kernels, 0)
+    for kernel in kernels:
+        for later in kernel.unblocks:
+            waits_for[later] += 1
+
+    def heap_entry(kernel: FusedKernel) -> tuple[bool, int, FusedKernel]:
+        return kernel.commits, position[kernel.ops[-1]], kernel
+
+    ready = sorted(heap_entry(kernel) for kernel in kernels if not waits_for[kernel])
     ordered = []
     while ready:
-        ordered.append(heapq.heappop(ready)[-1])
-        for later in ordered[-1].unblocks:
+        _, _, kernel = heapq.heappop(ready)
+        ordered.append(kernel)
+        for later in kernel.unblocks:
             waits_for[later] -= 1
             if not waits_for[later]:
-                heapq.heappush(ready, entry(later))
-    assert len(ordered) == len(steps)
+                heapq.heappush(ready, heap_entry(later))
+    assert len(ordered) == len(kernels)
     return ordered
-
-
-def _reads(reader: Op, writer: Op) -> bool:
-    return not reader.is_store or any(value.buffer is writer.output.buffer for value in reader.inputs)

@@ -1,10 +1,23 @@
-"""A pass that makes a run of writes into one buffer take linear time, rather than copy it whole for each."""
+"""A pass that makes a series of writes into one tensor take linear time.
+
+A graph never changes a value, so `y[0] = a` is traced as an *overwrite*: an op that copies all of `y`, with new values
+in one part. Filling n rows in that way would copy the tensor n times. `gather_patches` merges such a chain of
+overwrites into one *patch* op, which copies the tensor once and then writes each piece:
+
+    before                                   after
+    t0 = overwrite(x, a, into=row 0)
+    t1 = overwrite(t0, b, into=row 1)        t1 = patch(x, a, b, pieces=[row 0, row 1])
+
+If the chain starts from a piece of state and is stored back into that same state, even the one copy is left out. The
+pass leaves the overwrites that it has bypassed for `drop_unused` to remove.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from minigrad.compiler import data_movement
 from minigrad.compiler.c_text import KernelSource
@@ -15,76 +28,115 @@ from minigrad.core.arrays import set_at
 from minigrad.graph.layouts import OVERWRITE, Layout, are_apart
 from minigrad.ops import families
 
+# One write of a patch, as `(into, start, stop)`. `into` is the part of the output that it writes. Among the patch's
+# inputs after the old tensor, `inputs[start]` has the new values, and `inputs[start + 1 : stop]` has any index arrays.
+Piece: TypeAlias = tuple[Layout, int, int]
 
-def _patch(xp: Any, old: Array, *inputs: Array, pieces: list[tuple[Layout, int, int]]) -> Array:
+
+def _patch(xp: Any, old: Array, *inputs: Array, pieces: list[Piece]) -> Array:
     out = old.copy()
     for into, start, stop in pieces:
         set_at(xp, into.view(out), inputs[start + 1 : stop], inputs[start])
     return out
 
 
-# Several overwrites in turn. A piece says where it goes, and which of the later inputs are its values and indices.
-# As a store, it has no first input.
+# Several overwrites, one after another. The first input is the old tensor, except in a patch that is a store, whose
+# output already holds the old values.
 PATCH = Primitive("patch", Family("patch", None, families.OPAQUE.batch), _patch)
 
 
-def patch_kernels(kind: type[KernelSource], op: Op) -> list[KernelSource]:
-    out, inputs = op.output, op.inputs[not op.is_store :]
-    kernels = [] if op.is_store else [data_movement.move(kind, op.inputs[0], out.buffer, out.layout, "=")]
+def patch_kernels(source_type: type[KernelSource], op: Op) -> list[KernelSource]:
+    """Return the code for a patch: a copy of the old tensor unless the patch is a store, and then each write."""
+    out = op.output
+    if op.is_store:
+        inputs = op.inputs
+        kernels = []
+    else:
+        inputs = op.inputs[1:]
+        kernels = [data_movement.move(source_type, op.inputs[0], out.buffer, out.layout, "=")]
     for into, start, stop in op.attrs["pieces"]:
-        kernels += data_movement.scatter(
-            kind, Op(OVERWRITE, (out, *inputs[start:stop]), {"into": into, "in_place": True}, out)
-        )
+        write = Op(OVERWRITE, (out, *inputs[start:stop]), {"into": into, "in_place": True}, out)
+        kernels += data_movement.scatter(source_type, write)
     return kernels
 
 
 def gather_patches(ops: list[Op], in_place: bool) -> list[Op]:
-    """With `in_place`, a store of a buffer that has changed in parts writes just those parts."""
-    writes: dict[Buffer, Op] = {}
-    forwarded = []
-    for op in ops:
-        if writes and not body_of(op):
-            op = replace(op, inputs=tuple(_at_its_source(value, writes) for value in op.inputs))
-        if op.primitive is OVERWRITE:
-            writes[op.output.buffer] = op
-        forwarded.append(op)
+    """Merge each chain of overwrites into one patch.
 
-    readers = Counter(value.buffer for op in forwarded for value in op.inputs)
-    inner = {op.inputs[0].buffer for op in writes.values() if op.inputs[0].is_whole}
-    inner = {buffer for buffer in inner if buffer in writes and readers[buffer] == 1}
-    stored, result = {op.output.buffer for op in forwarded if op.is_store}, []
-    for op in forwarded:
-        if op.output.buffer in writes and op.output.buffer not in inner and op.inputs[0].buffer in inner:
-            old, inputs, pieces = _run(op, writes, inner)
+    With `in_place`, a store of state that has changed only in some parts writes just those parts.
+    """
+    ops, overwrites = _bypass_overwrites(ops)
+
+    # A link is the output of an overwrite that nothing reads but the next overwrite, so it need never exist.
+    readers = Counter(value.buffer for op in ops for value in op.inputs)
+    overwritten = {op.inputs[0].buffer for op in overwrites.values() if op.inputs[0].is_whole}
+    links = {buffer for buffer in overwritten if buffer in overwrites and readers[buffer] == 1}
+
+    stored = {op.output.buffer for op in ops if op.is_store}
+    result = []
+    for op in ops:
+        ends_a_chain = op.output.buffer in overwrites and op.output.buffer not in links and op.inputs[0].buffer in links
+        if ends_a_chain:
+            old, inputs, pieces = _chain(op, overwrites, links)
             op = Op(PATCH, (old, *inputs), {"pieces": pieces}, op.output)
-        elif in_place and op.is_store and op.inputs[0].buffer in writes:
-            old, inputs, pieces = _run(writes[op.inputs[0].buffer], writes, writes.keys())
+        elif in_place and op.is_store and op.inputs[0].buffer in overwrites:
+            old, inputs, pieces = _chain(overwrites[op.inputs[0].buffer], overwrites, overwrites.keys())
+            # The new values must not be read from any state that this store or another store changes.
             if old.buffer is op.output.buffer and old.is_whole and stored.isdisjoint(x.buffer for x in inputs):
                 op = Op(PATCH, tuple(inputs), {"pieces": pieces}, op.output)
         result.append(op)
     return result
 
 
-def _run(last: Op, writes: dict[Buffer, Op], inner: Any) -> tuple[Value, list[Value], list[tuple[Layout, int, int]]]:
-    """What a run of overwrites starts from, and its inputs and pieces."""
-    run = [last]
-    while (old := run[-1].inputs[0]).buffer in inner and old.is_whole:
-        run.append(writes[old.buffer])
-    inputs: list[Value] = []
-    pieces = []
-    for op in reversed(run):
-        pieces.append((op.attrs["into"], len(inputs), len(inputs) + len(op.inputs) - 1))
-        inputs += op.inputs[1:]
-    return old, inputs, pieces
+def _bypass_overwrites(ops: list[Op]) -> tuple[list[Op], dict[Buffer, Op]]:
+    """Redirect reads past overwrites where possible, since a read in the middle of a chain would break the chain.
+
+    Return the new ops, and the overwrites among them by their output buffer.
+    """
+    overwrites: dict[Buffer, Op] = {}
+    result = []
+    for op in ops:
+        if overwrites and not body_of(op):
+            op = replace(op, inputs=tuple(_earliest_source(value, overwrites) for value in op.inputs))
+        if op.primitive is OVERWRITE:
+            overwrites[op.output.buffer] = op
+        result.append(op)
+    return result, overwrites
 
 
-def _at_its_source(value: Value, writes: dict[Buffer, Op]) -> Value:
-    """A part of a buffer, read from the write that filled it, or else from before the writes that missed it."""
-    while (op := writes.get(value.buffer)) and len(op.inputs) == 2 and not value.is_whole:
-        old, values = op.inputs
-        if op.attrs["into"] == value.layout and values.shape == value.shape:
-            return values
+def _earliest_source(value: Value, overwrites: dict[Buffer, Op]) -> Value:
+    """Follow a part of a buffer back through the overwrites, and return the earliest value with the same elements.
+
+    After `y[0] = a` and `y[1] = b`, reading `y[0]` gives `a`, and reading `y[2]` gives that row of the original `y`.
+    """
+    while value.buffer in overwrites:
+        op = overwrites[value.buffer]
+        has_indices = len(op.inputs) != 2
+        if has_indices or value.is_whole:
+            break
+        old, written = op.inputs
+        if op.attrs["into"] == value.layout and written.shape == value.shape:
+            return written
         if not (old.is_whole and are_apart(op.attrs["into"], value.layout)):
             break
         value = Value(old.buffer, value.layout)
     return value
+
+
+def _chain(last: Op, overwrites: dict[Buffer, Op], links: Container[Buffer]) -> tuple[Value, list[Value], list[Piece]]:
+    """Follow a chain of overwrites back from `last`, for as long as each one's old tensor is among the `links`.
+
+    Return the tensor that the chain starts from, and the other inputs and the pieces of the equivalent patch.
+    """
+    chain = [last]
+    old = last.inputs[0]
+    while old.buffer in links and old.is_whole:
+        chain.append(overwrites[old.buffer])
+        old = chain[-1].inputs[0]
+    inputs: list[Value] = []
+    pieces = []
+    for op in reversed(chain):
+        start = len(inputs)
+        inputs += op.inputs[1:]
+        pieces.append((op.attrs["into"], start, len(inputs)))
+    return old, inputs, pieces

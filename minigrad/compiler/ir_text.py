@@ -1,12 +1,14 @@
-"""Lowered ops as text, one to a line, as in `t1: float32[4, 2] = matmul(argument0[4, 3], weight[3, 2 by 1, 3])`.
+"""The IR as text, for `MINIGRAD_SHOW_IR=1` and for the verifier's messages. Each op takes one line:
 
-The numbers after "by" are the strides of a value that is not read in order.
+    t1: float32[4, 2] = matmul(argument0[4, 3], weight[3, 2 by 1, 3])
+
+The brackets hold a value's shape. The numbers after "by" are its strides, which are shown only if the value is not in
+row-major order, and a number after "from" is its offset. Temporaries are called `t0`, `t1` and so on.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 from minigrad.compiler.c_text import indent
 from minigrad.compiler.ir import Buffer, Kind, Op, Value
@@ -15,11 +17,11 @@ from minigrad.graph.layouts import Layout
 
 
 class OpWriter:
-    """It gives each buffer a name when it first meets it."""
+    """Writes ops as text. It names each buffer when it first meets that buffer, and keeps to that name."""
 
     def __init__(self) -> None:
         self._names: dict[Buffer, str] = {}
-        self._counts = Counter[str]()
+        self._counts = Counter[str]()  # how many names have been made from each stem
 
     def name(self, buffer: Buffer) -> str:
         if buffer not in self._names:
@@ -31,12 +33,13 @@ class OpWriter:
             return f"row_of({self.name(buffer.whole)})" if buffer.step else self.name(buffer.whole)
         if buffer.kind is Kind.CONSTANT and buffer.array is not None and buffer.size == 1:
             return str(buffer.array[0])
-        stem = "t" if buffer.kind is Kind.TEMPORARY else buffer.name or buffer.kind.name.lower()
+        stem = "t" if buffer.kind is Kind.TEMPORARY else (buffer.name or buffer.kind.name.lower())
         number = self._counts[stem]
         self._counts[stem] += 1
         return stem if buffer.kind is Kind.STATE and not number else f"{stem}{number}"
 
     def value(self, value: Value) -> str:
+        """Return a value as text, such as `weight[3, 2 by 1, 3]`."""
         shape, strides, offset = value.layout
         text = _listed(shape)
         if strides != Layout.dense(shape).strides:
@@ -46,6 +49,7 @@ class OpWriter:
         return f"{self.name(value.buffer)}[{text}]" if text else self.name(value.buffer)
 
     def lines(self, ops: list[Op]) -> list[str]:
+        """Return a line for each op. The body of a loop is indented below the loop's first line."""
         lines = []
         for op in ops:
             body = body_of(op)
@@ -61,11 +65,12 @@ class OpWriter:
     def _loop(self, body: Body) -> list[str]:
         before = [f"{self.name(carry.last.buffer)} = {self.value(carry.start)}" for carry in body.carries]
         inside = self.lines(body.ops)
-        inside += [f"row_of({self.name(stack.buffer)}) = {self.value(y)}" for y, stack in body.stacks]
+        inside += [f"row_of({self.name(stack.buffer)}) = {self.value(row)}" for row, stack in body.stacks]
         inside += [f"next {self.name(carry.last.buffer)} = {self.value(carry.new)}" for carry in body.carries]
         return [*before, self.head_of(body), *indent(inside)]
 
     def head_of(self, body: Body) -> str:
+        """Return the first line of a loop, such as "loop 5 times, backwards:"."""
         head = "loop" if body.length is None else f"loop {body.length} times"
         if body.reverse:
             head += ", backwards"
@@ -78,8 +83,8 @@ def _listed(numbers: tuple[int, ...]) -> str:
     return ", ".join(map(str, numbers))
 
 
-def _is_worth_showing(name: str, value: Any) -> bool:
-    """The result's type already shows the dtype, and a callback would show only its address."""
+def _is_worth_showing(name: str, value: object) -> bool:
+    """Leave out a dtype, which the result's type shows already, and a function, which prints as an address."""
     return name != "dtype" and not callable(value)
 
 

@@ -1,13 +1,17 @@
-"""The compiler from end to end.
+"""The compiler from end to end: the list of its passes, and the functions that run all its stages in order.
 
-A graph is lowered to ops. A target's passes rewrite those. They are then fused into kernels and put in order, which
-gives a plan, and the plan is written out as code. There are three targets:
+1. `lowering.py` translates a graph into a list of ops.
+2. The passes listed here rewrite that list, one after another.
+3. The ops are fused into kernels, and the kernels are put in order. The result is called a *plan*.
+4. The plan is written out as source code.
+
+There are three targets, each with its own list of passes:
 
 - C for this processor, for `mg.jit` and for eager mode's kernels;
 - CUDA, for `mg.jit` on a GPU;
 - portable C, for `mg.export`.
 
-With `MINIGRAD_SHOW_IR=1`, the ops are printed after each pass that changes them, and so is a plan for C.
+With `MINIGRAD_SHOW_IR=1`, the ops are printed after each pass that changes them. For C, the plan is printed too.
 """
 
 from __future__ import annotations
@@ -18,7 +22,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from minigrad.compiler.cpu import attention, convolution, inner_indices, threads  # noqa: F401  three register forms
+# Importing the first three of these modules registers their kernels with the lowering.
+from minigrad.compiler.cpu import attention, convolution, inner_indices, threads  # noqa: F401
 from minigrad.compiler.cpu.emit import emit
 from minigrad.compiler.cpu.merge_weight_gradients import gather_sums
 from minigrad.compiler.cpu.packing import pack_weights
@@ -35,15 +40,17 @@ from minigrad.compiler.portable.expressions import with_portable_expressions
 from minigrad.compiler.portable.folding import fold_constants
 from minigrad.compiler.portable.plans import make_portable_plan
 from minigrad.compiler.portable.products import lay_out_products
-from minigrad.compiler.simplify import drop_unused, share_repeats, turn_products
+from minigrad.compiler.simplify import drop_unused, share_repeats, transpose_products
 from minigrad.compiler.sum_after_loop import sink_sums
 from minigrad.core import CPU, Array
 
-MOST_COMPILERS = 8  # that work on one source at once
+MOST_COMPILERS = 8  # the most C compiler processes that work on the pieces of one source at once
 
 
 class Pass(NamedTuple):
-    name: str
+    """One rewriting of the ops, which must not change what they compute."""
+
+    name: str  # what `MINIGRAD_SHOW_IR` and the verifier call the pass
     rewrite: Callable[[list[Op]], list[Op]]
 
 
@@ -55,16 +62,17 @@ def _move_counters(ops: list[Op]) -> list[Op]:
 
 DROP_UNUSED = Pass("drop the ops that nothing needs", drop_unused)
 _WIDEN_SUMS = Pass("add up long sums in doubles", partial(everywhere, widen_long_sums))
-_FIRST = [
+# The passes that every target runs. `everywhere` applies a pass inside the bodies of loops too.
+_COMMON_PASSES = [
     Pass("compute each repeated op once", share_repeats),
     DROP_UNUSED,
     Pass("sum a weight's gradient after its loop", partial(everywhere, sink_sums)),
-    Pass("turn products to read along the rows", partial(everywhere, turn_products)),
+    Pass("transpose the products that are only read transposed", partial(everywhere, transpose_products)),
     DROP_UNUSED,
 ]
-# Both kinds of C take these.
+# The passes that C for this processor and portable C have in common.
 C_PASSES = [
-    *_FIRST,
+    *_COMMON_PASSES,
     Pass("move a widening product into its loop", sink_products),
     Pass("join the products for one weight's gradient", gather_sums),
     DROP_UNUSED,
@@ -73,7 +81,8 @@ C_PASSES = [
     DROP_UNUSED,
 ]
 CPU_PASSES = [*C_PASSES, Pass("pack the weights of products", pack_weights)]
-_FOLD_CONSTANTS = Pass("compute what rests on constants alone", fold_constants)  # an exported file's weights are known
+# Only an export folds constants, since there the weights are known at compile time.
+_FOLD_CONSTANTS = Pass("compute what depends only on constants", fold_constants)
 PORTABLE_PASSES = [
     DROP_UNUSED,
     _FOLD_CONSTANTS,
@@ -84,22 +93,23 @@ PORTABLE_PASSES = [
     Pass("write each op in portable C", with_portable_expressions),
 ]
 CUDA_PASSES = [
-    *_FIRST,
+    *_COMMON_PASSES,
     _WIDEN_SUMS,
     Pass("gather the writes to one buffer", partial(gather_patches, in_place=False)),
     DROP_UNUSED,
     Pass("move the counters of loops to the GPU", _move_counters),
 ]
 
-# Each is called with a stage's name and its ops. The tests put `verifier.verify` here.
+# Functions that are called after every pass, with its name and the ops. The tests put `verifier.verify` here.
 observers: list[Callable[[str, list[Op]], object]] = []
 
 
 def run_passes(passes: Sequence[Pass], ops: list[Op]) -> list[Op]:
-    watching = [*observers, _printer()] if _is_shown() else observers
+    """Apply the passes in order, and return the final ops. The observers see the ops as they arrive, too."""
+    all_observers = [*observers, _printer()] if _is_shown() else observers
     for name, rewrite in [Pass("lower the graph", list), *passes]:
         ops = rewrite(ops)
-        for observe in watching:
+        for observe in all_observers:
             observe(name, ops)
     return ops
 
@@ -114,6 +124,7 @@ def _show_plan(plan: Plan) -> None:
 
 
 def _printer() -> Callable[[str, list[Op]], None]:
+    """Return an observer that prints the ops after each pass, unless the pass has changed nothing."""
     last = ""
 
     def show(name: str, ops: list[Op]) -> None:
@@ -126,17 +137,26 @@ def _printer() -> Callable[[str, list[Op]], None]:
 
 
 class Program(Protocol):
-    source: str
+    """The generated code for one graph, on the CPU or on GPUs. Traces of the same structure share one program."""
+
+    source: str  # the text of the C or CUDA
 
     def build(self) -> bool:
-        """Compile, or raise `toolchain.CannotBuild`. False if the cache on disk had the code."""
+        """Compile the source, or raise `toolchain.CannotBuild`. Return False if the disk cache had the code."""
 
     def bind(self, given: Given) -> Callable[[Sequence[Any]], list[Array]]:
-        """A function of one array or number for each argument of the graph, and then for each value from the host."""
+        """Return a function that runs the program on one trace's state and constants.
+
+        That function takes a list: an array or a number for each argument of the graph, followed by each number that
+        Python supplies before a call. It returns the arrays of the results.
+        """
 
 
 def make_program(ops: list[Op], boundary: Boundary, is_timed: bool = False) -> Program:
-    """The program for the devices that these lowered ops use."""
+    """Run the compiler on lowered ops, and return the program for the devices that they use.
+
+    With `is_timed`, a program for the CPU also measures the time that each of its kernels takes.
+    """
     if _is_on_cpu(ops) or _is_on_cpu(drop_unused(ops)):
         return make_cpu_program(ops, boundary, is_timed)
     from minigrad.compiler.cuda.program import CudaProgram
@@ -147,6 +167,7 @@ def make_program(ops: list[Op], boundary: Boundary, is_timed: bool = False) -> P
 def make_cpu_program(
     ops: list[Op], boundary: Boundary, is_timed: bool = False, most_threads: int = threads.MOST
 ) -> CpuProgram:
+    """Run the compiler on ops that are all on the CPU. The program uses at most `most_threads` threads."""
     count = min(threads.count(), most_threads)
     plan, arena, _ = make_plan(run_passes(CPU_PASSES, ops), count)
     _show_plan(plan)
@@ -155,7 +176,7 @@ def make_cpu_program(
 
 
 def plan_for_export(ops: list[Op]) -> Plan:
-    """The ops must have been through `PORTABLE_PASSES`. `portable/emit.py` writes the plan out."""
+    """Return the plan for ops that have been through `PORTABLE_PASSES`. `portable/emit.py` writes it out as C."""
     plan = make_portable_plan(ops)
     _show_plan(plan)
     return plan

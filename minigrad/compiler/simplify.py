@@ -1,4 +1,15 @@
-"""Passes that remove work: repeats, ops whose outputs nobody uses, and reading across the rows."""
+"""Three passes that remove work: `share_repeats`, `drop_unused` and `transpose_products`.
+
+The first two are known elsewhere as common subexpression elimination and dead code elimination:
+
+    before                  after share_repeats      after drop_unused
+    t0 = exp(x)             t0 = exp(x)              t0 = exp(x)
+    t1 = exp(x)
+    t2 = sin(t1)            t2 = sin(t0)
+    result = add(t0, t1)    result = add(t0, t0)     result = add(t0, t0)
+
+The third transposes a matrix product whose result would otherwise be read across its rows, which is slow.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +23,14 @@ from minigrad.ops import families
 from minigrad.ops.basics import MATMUL
 
 
-def share_repeats(ops: list[Op], same: dict[Buffer, Buffer] | None = None) -> list[Op]:
-    """Compute each distinct op once. `same` gathers which buffers give way to which."""
-    first: dict[object, Buffer] = {}
-    renamed = {} if same is None else same
+def share_repeats(ops: list[Op], replacements: dict[Buffer, Buffer] | None = None) -> list[Op]:
+    """Compute each distinct op once: drop an op that repeats an earlier op, and read the earlier output instead.
+
+    `replacements` maps a buffer to the buffer that ops must read in its place. The pass adds an entry for each op that
+    it drops. A caller may also pass entries in, to redirect reads.
+    """
+    first_outputs: dict[object, Buffer] = {}  # by the primitive, inputs and attributes of the op
+    renamed = {} if replacements is None else replacements
 
     def rename(value: Value) -> Value:
         return Value(renamed.get(value.buffer, value.buffer), value.layout)
@@ -24,17 +39,21 @@ def share_repeats(ops: list[Op], same: dict[Buffer, Buffer] | None = None) -> li
     for op in ops:
         if body := body_of(op):
             inside = share_repeats(body.ops, renamed)
-            for row in body.rows:
-                row.whole = row.whole and renamed.get(row.whole, row.whole)
+            for window in body.rows:
+                if window.whole:
+                    window.whole = renamed.get(window.whole, window.whole)
             carries = [carry._replace(start=rename(carry.start), new=rename(carry.new)) for carry in body.carries]
-            stacks = [(rename(y), stack) for y, stack in body.stacks]
+            stacks = [(rename(row), stack) for row, stack in body.stacks]
             kept.append(replace(body, ops=inside, carries=carries, stacks=stacks).as_op())
             continue
-        inputs, out = tuple(map(rename, op.inputs)), op.output.buffer
-        is_known = op.family is not families.OPAQUE or op.primitive is CROSSING  # a user's forward may vary
-        if out.kind is Kind.TEMPORARY and is_known:
-            attrs = op.attrs | {"error": None} if op.family is families.CHECK else op.attrs  # the first one raises
-            renamed[out] = first.setdefault((op.primitive, inputs, repr(attrs)), out)
+        inputs = tuple(map(rename, op.inputs))
+        out = op.output.buffer
+        # An opaque op, such as a user's custom op, may give a different result each time.
+        is_repeatable = op.family is not families.OPAQUE or op.primitive is CROSSING
+        if out.kind is Kind.TEMPORARY and is_repeatable:
+            # Checks that differ only in their error count as equal, since the first of them would raise anyway.
+            attrs = op.attrs | {"error": None} if op.family is families.CHECK else op.attrs
+            renamed[out] = first_outputs.setdefault((op.primitive, inputs, repr(attrs)), out)
             if renamed[out] is not out:
                 continue
         kept.append(Op(op.primitive, inputs, op.attrs, op.output, op.more))
@@ -42,12 +61,16 @@ def share_repeats(ops: list[Op], same: dict[Buffer, Buffer] | None = None) -> li
 
 
 def drop_unused(ops: list[Op], wanted: Iterable[Value] = ()) -> list[Op]:
-    """Keep results, stores, checks and what is `wanted`, and what they need."""
+    """Keep only the results, the stores, the checks and the `wanted` values, and the ops that these depend on."""
     return _needed_ops(ops, wanted, {})
 
 
-def _needed_ops(ops: list[Op], wanted: Iterable[Value], trimmed: dict[object, Op]) -> list[Op]:
-    """`trimmed` remembers each loop, since a body is gone through several times, and so are the bodies inside it."""
+def _needed_ops(ops: list[Op], wanted: Iterable[Value], trimmed_loops: dict[object, Op]) -> list[Op]:
+    """Do the work of `drop_unused`, going from the last op to the first.
+
+    `trimmed_loops` caches the result for each loop. `_trimmed` goes through a body several times, so without the cache
+    the work would multiply with each level of nesting.
+    """
     needed = {value.buffer for value in wanted}
     kept = []
     for op in reversed(ops):
@@ -58,43 +81,59 @@ def _needed_ops(ops: list[Op], wanted: Iterable[Value], trimmed: dict[object, Op
             continue
         if body := body_of(op):
             key = op, *(buffer in needed for buffer, _ in op.outputs)
-            if key not in trimmed:
-                trimmed[key] = _trimmed(body, needed, trimmed).as_op()
-            op = trimmed[key]
+            if key not in trimmed_loops:
+                trimmed_loops[key] = _trimmed(body, needed, trimmed_loops).as_op()
+            op = trimmed_loops[key]
         kept.append(op)
         needed.update([buffer for buffer, _ in op.inputs])
     return kept[::-1]
 
 
-def _trimmed(body: Body, needed: set[Buffer], inner: dict[object, Op]) -> Body:
-    """With just the stacks that are read later, and the carries that are read later or by a turn."""
-    stacks = [(y, stack) for y, stack in body.stacks if stack.buffer in needed]
-    read = {carry.held.buffer for i, carry in enumerate(body.carries) if carry.last.buffer in needed or i <= body.stops}
+def _trimmed(body: Body, needed: set[Buffer], trimmed_loops: dict[object, Op]) -> Body:
+    """Return a loop's body without the stacks, carries and ops that contribute nothing to the `needed` buffers."""
+    stacks = [(row, stack) for row, stack in body.stacks if stack.buffer in needed]
+    controlling = 2 if body.stops else 1  # the counter, and perhaps the flag that says whether to go on
+    read = {carry.held.buffer for i, carry in enumerate(body.carries) if carry.last.buffer in needed or i < controlling}
+    # Computing one needed carry may read another carry, which is then needed too. So repeat until none is added.
     while True:
-        trimmed = replace(body, carries=[carry for carry in body.carries if carry.held.buffer in read], stacks=stacks)
-        ops = _needed_ops(body.ops, trimmed.results, inner)
-        read.update(value.buffer for value in (*trimmed.results, *(value for op in ops for value in op.inputs)))
-        if sum(carry.held.buffer in read for carry in body.carries) == len(trimmed.carries):
-            return replace(trimmed, ops=ops, rows=[row for row in body.rows if row in read])
+        carries = [carry for carry in body.carries if carry.held.buffer in read]
+        trimmed = replace(body, carries=carries, stacks=stacks)
+        trimmed = replace(trimmed, ops=_needed_ops(body.ops, trimmed.results, trimmed_loops))
+        read.update(value.buffer for value in trimmed.values_read)
+        if sum(carry.held.buffer in read for carry in body.carries) == len(carries):
+            return replace(trimmed, rows=[row for row in body.rows if row in read])
 
 
-def turn_products(ops: list[Op]) -> list[Op]:
-    """A weight's gradient `x.T @ g` that is only read transposed becomes `g.T @ x`, which is read in order."""
-    reads = defaultdict(set)
+def transpose_products(ops: list[Op]) -> list[Op]:
+    """Compute a product already transposed, if only element-wise ops read it, and they all read it transposed.
+
+    The usual case is the gradient of a linear layer's weight. `(x.T @ g).T` becomes `g.T @ x`, which the optimizer's
+    update then reads in the order of memory.
+    """
+    reads: defaultdict[Buffer, set[Value | None]] = defaultdict(set)  # None stands for a read by any other kind of op
     for op in ops:
         for value in op.inputs:
             reads[value.buffer].add(value if op.family is families.ELEMENTWISE else None)
-    turned: dict[Value, Value] = {}
+
+    replacements: dict[Value, Value] = {}
     result = []
     for op in ops:
-        is_gradient = op.primitive is MATMUL and op.inputs[0].layout.strides[-2] == op.inputs[1].layout.strides[-1] == 1
-        if is_gradient and reads[op.output.buffer] == {flipped := transposed(op.output)}:
-            turned[flipped] = new = Value.new(
-                Kind.TEMPORARY, flipped.shape, flipped.dtype, device=flipped.buffer.device
-            )
+        if _looks_like_a_weight_gradient(op) and reads[op.output.buffer] == {transposed(op.output)}:
+            old = transposed(op.output)
+            new = Value.new(Kind.TEMPORARY, old.shape, old.dtype, device=old.buffer.device)
             new.buffer.origin = op.output.buffer.origin
-            result.append(Op(MATMUL, tuple(map(transposed, op.inputs[::-1])), {}, new))
-            result.append(copy_into(transposed(new), op.output))  # in case a body returns it
+            replacements[old] = new
+            left, right = op.inputs
+            result.append(Op(MATMUL, (transposed(right), transposed(left)), {}, new))
+            # The old output may still be a result of a loop's body. If it is not, `drop_unused` removes this copy.
+            result.append(copy_into(transposed(new), op.output))
+        elif replacements:
+            result.append(replace(op, inputs=tuple(replacements.get(value, value) for value in op.inputs)))
         else:
-            result.append(replace(op, inputs=tuple(turned.get(value, value) for value in op.inputs)) if turned else op)
+            result.append(op)
     return result
+
+
+def _looks_like_a_weight_gradient(op: Op) -> bool:
+    """Return whether the op is `x.T @ g`, where both `x` and `g` are stored row by row."""
+    return op.primitive is MATMUL and op.inputs[0].layout.strides[-2] == op.inputs[1].layout.strides[-1] == 1

@@ -1,4 +1,8 @@
-"""Where the time of a compiled call goes. It is measured on copies of the state, so no step is taken."""
+"""Measures where the time of a compiled call goes, for the report of `mg.jit`.
+
+The time of each kernel is credited to the *origins* of its ops: the layers and lines of the user's program that they
+come from. The calls run on copies of the state and of the arguments, so measuring does not train the model.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ import numpy as np
 
 from minigrad.compiler.code_cache import find_code
 from minigrad.compiler.cpu.program import CpuProgram
-from minigrad.compiler.ir import Given, Op
+from minigrad.compiler.ir import Buffer, Given, Op
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.pipeline import make_program
 from minigrad.compiler.toolchain import CannotBuild
@@ -23,81 +27,106 @@ from minigrad.graph.graphs import Graph
 from minigrad.graph.tracing import Sources
 from minigrad.ops import families
 
-SECONDS, MOST_CALLS = 0.1, 200
-Measured = tuple[list[float], list[tuple[list[Op], float]]]  # the seconds of each call, and of each group of ops
+# A measurement repeats the call until it has taken this many seconds in all, within these limits on the repeats.
+SECONDS = 0.1
+FEWEST_CALLS, MOST_CALLS = 3, 200
+
+# The seconds of each whole call, and the seconds that were spent in each group of ops.
+Measured = tuple[list[float], list[tuple[list[Op], float]]]
 
 
 def time_ops(
     graph: Graph, sources: Sources, graph_key: GraphKey, inputs: Any, answers: Sequence[Any]
 ) -> tuple[float, dict[Any, float]] | str:
-    """The seconds of a call, and the share of each origin; or why they cannot be had."""
-    (code := find_code(graph, sources, graph_key)).build()
-    state, constants = list(sources.state.values()), code.given(sources, graph_key).arrays[len(sources.state) :]
+    """Return the median seconds of a call and each origin's fraction of the time, or else why it cannot be measured.
+
+    `inputs` holds the arrays and numbers for the graph's arguments. `answers` holds the numbers that Python supplies
+    before a call, such as a scheduled learning rate.
+    """
+    code = find_code(graph, sources, graph_key)
+    code.build()
+    state = list(sources.state.values())
+    constants = code.given(sources, graph_key).arrays[len(state) :]
     devices = [CPU if var in sources.numbers else var.device for var in (*sources.state, *sources.arguments)]
     originals = [run_on(device, lambda xp, x: xp.asarray(x), x) for device, x in zip(devices, [*state, *inputs])]
     copies = [run_on(device, clone, array) for device, array in zip(devices, originals)]
-    given, passed = Given(copies[: len(state)] + constants, graph_key.callbacks), [*copies[len(state) :], *answers]
+    given = Given(copies[: len(state)] + constants, graph_key.callbacks)
+    arguments = [*copies[len(state) :], *answers]
 
-    def seconds_of(call: Any, wait: Callable[[], None] = lambda: None) -> list[float]:
+    def time_calls(call: Callable[[Sequence[Any]], object], wait: Callable[[], None] = lambda: None) -> list[float]:
+        """Return the seconds of several calls, each from the same state. `wait` waits until the GPUs are idle."""
         times: list[float] = []
-        while len(times) < 3 or (sum(times) < SECONDS and len(times) < MOST_CALLS):
+        while len(times) < FEWEST_CALLS or (sum(times) < SECONDS and len(times) < MOST_CALLS):
             for device, copy, array in zip(devices, copies, originals):
                 run_on(device, set_at, copy, (), array)
             wait()
             started = time.perf_counter()
-            call(passed)
+            call(arguments)
             wait()
             times.append(time.perf_counter() - started)
         return times
 
     try:
         if isinstance(code.program, CpuProgram):
-            timed = make_program(*lower(graph, sources, code.groups_in(graph_key), graph_key.callbacks), True)
-            times, spent = _on_cpu(code.program, timed, given, seconds_of)
+            timed = make_program(*lower(graph, sources, code.groups_in(graph_key), graph_key.callbacks), is_timed=True)
+            times, spent = _measure_on_cpu(code.program, timed, given, time_calls)
         else:
-            times, spent = _on_gpu(code.program, given, seconds_of)
+            times, spent = _measure_on_gpu(code.program, given, time_calls)
     except CannotBuild:
         return "there is no working C compiler"
     except (IndexError, ValueError) as error:  # a check has failed
         return f"the step raises {error!r}"
-    shares: dict[Any, float] = defaultdict(float)
+
+    by_origin: dict[Any, float] = defaultdict(float)
     for ops, seconds in spent:
-        for op in (heavy := _heaviest(ops)):
-            shares[_origin_of(op)] += seconds / len(heavy)
-    return float(np.median(times)), {origin: seconds / sum(shares.values()) for origin, seconds in shares.items()}
+        responsible = _responsible_ops(ops)
+        for op in responsible:
+            by_origin[_origin_of(op)] += seconds / len(responsible)
+    total = sum(by_origin.values())
+    return float(np.median(times)), {origin: seconds / total for origin, seconds in by_origin.items()}
 
 
-def _on_cpu(program: Any, timed: Any, given: Given, seconds_of: Callable[..., list[float]]) -> Measured:
+def _measure_on_cpu(program: CpuProgram, timed: Any, given: Given, time_calls: Callable[..., list[float]]) -> Measured:
+    """Time whole calls with `program`, and single kernels with `timed`, which is the same program with timers in it."""
     timed.build()
-    times = seconds_of(program.bind(given))
+    times = time_calls(program.bind(given))
     call = timed.bind(given)
-    call.pauses = defaultdict(float)
-    seconds_of(call)
-    call.library.handle.mg_time_nothing()
-    counts = np.array((ctypes.c_int64 * 2 * (len(timed.listing.timed) + 1)).in_dll(call.library.handle, "mg_times"))
-    spent = np.maximum(counts[:-1, 0] - counts[:-1, 1] * counts[-1, 0] / counts[-1, 1], counts[:-1, 1]) * 1e-9
+    call.pauses = defaultdict(float)  # this collects the seconds of each op that runs through NumPy
+    time_calls(call)
+
+    # Each timer has a row of two numbers: its nanoseconds, and how often it ran. The last timer times empty code, which
+    # shows the cost of reading the clock. See `cpu/timers.h`.
+    library = call.library.handle
+    library.mg_time_nothing()
+    timers = np.array((ctypes.c_int64 * 2 * (len(timed.listing.timed) + 1)).in_dll(library, "mg_times"))
+    nanoseconds, runs = timers[:-1, 0], timers[:-1, 1]
+    overhead = runs * timers[-1, 0] / timers[-1, 1]
+    spent = np.maximum(nanoseconds - overhead, runs) * 1e-9  # at least a nanosecond for each run
     return times, [*zip(timed.listing.timed, spent), *(([op], seconds) for op, seconds in call.pauses.items())]
 
 
-def _on_gpu(program: Any, given: Given, seconds_of: Callable[..., list[float]]) -> Measured:
+def _measure_on_gpu(program: Any, given: Given, time_calls: Callable[..., list[float]]) -> Measured:
+    """Time whole calls of a `CudaProgram`, and then each of its launches by itself."""
     from minigrad.compiler.cuda.stopwatch import Stopwatch
 
-    stopwatch, call = Stopwatch(program), program.bind(given)
-    seconds_of(call, stopwatch.wait)  # these capture its graphs
-    times = seconds_of(call, stopwatch.wait)
-    seconds_of(program.bind(given, stopwatch.watch), stopwatch.wait)
+    stopwatch = Stopwatch(program)
+    call = program.bind(given)
+    time_calls(call, stopwatch.wait)  # the first calls capture the CUDA graphs, so their times are discarded
+    times = time_calls(call, stopwatch.wait)
+    time_calls(program.bind(given, stopwatch.wrap), stopwatch.wait)
     return times, list(stopwatch.spent())
 
 
-def _heaviest(ops: list[Op]) -> list[Op]:
+def _responsible_ops(ops: list[Op]) -> list[Op]:
+    """Return the ops that share a kernel's time. Ops with a known origin are preferred, and among those, products."""
     known = [op for op in ops if _origin_of(op)] or ops
     return [op for op in known if op.family is families.CONTRACTION] or known
 
 
 def _origin_of(op: Op) -> Any:
-    """An op that a pass has added counts for what it reads."""
+    """Return where an op comes from, or None. An op that a pass has added takes the origin of a value that it reads."""
     for value in (op.output, *op.inputs):
-        buffer: Any = value.buffer
+        buffer: Buffer | None = value.buffer
         while buffer and not buffer.origin:
             buffer = buffer.whole
         if buffer:

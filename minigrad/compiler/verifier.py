@@ -1,4 +1,8 @@
-"""The rules that lowered ops obey after every pass. A pass that breaks one would make C that reads the wrong memory."""
+"""Checks the invariants that the IR must satisfy after every pass. The tests run it, through `pipeline.observers`.
+
+A pass that broke an invariant would produce C that silently reads the wrong memory. The verifier turns such a mistake
+into an error that names the pass and the op.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +17,16 @@ from minigrad.ops import families
 
 
 def verify(stage: str, ops: list[Op]) -> None:
+    """Raise an `AssertionError` for the first op that breaks an invariant. `stage` names the pass that has just run."""
     for op, problem in _problems(ops, set()):
         raise AssertionError(f"After the pass '{stage}', this op {problem}:\n{as_text([op])}")
 
 
 def _problems(ops: list[Op], written: set[Buffer]) -> Iterator[tuple[Op, str]]:
-    """`written` has the temporaries that hold a value so far, and gains those that these ops write."""
+    """Yield each op that breaks an invariant, with a description of the problem.
+
+    `written` holds the temporaries that have a value so far. The buffers that these ops write are added to it.
+    """
     for op in ops:
         for value in op.inputs:
             if not _has_a_value(value.buffer, written):
@@ -53,9 +61,9 @@ def _has_a_value(buffer: Buffer, written: set[Buffer]) -> bool:
 
 def _is_in_bounds(value: Value) -> bool:
     shape, strides, offset = value.layout
-    reaches = [(size - 1) * stride for size, stride in zip(shape, strides)]
-    first = offset + sum(reach for reach in reaches if reach < 0)
-    last = offset + sum(reach for reach in reaches if reach > 0)
+    spans = [(size - 1) * stride for size, stride in zip(shape, strides)]  # negative along a reversed axis
+    first = offset + sum(span for span in spans if span < 0)
+    last = offset + sum(span for span in spans if span > 0)
     return 0 in shape or 0 <= first <= last < value.buffer.size
 
 

@@ -1,4 +1,4 @@
-"""Runs CUDA text on the CPU, under g++. On a machine that cannot, the tests that need it are skipped."""
+"""Runs CUDA source on the CPU, by compiling it with g++. Where that fails, the tests that need it are skipped."""
 
 import ctypes
 import functools
@@ -11,7 +11,8 @@ from tests.helpers import lacking, program_path
 
 HEADER = Path(__file__).with_name("emulation.h").read_text()
 FIBERS = Path(__file__).with_name("fibers.c").read_text()
-# Two threads pass a barrier. It is a program of its own, since a system whose stacks cannot be switched would crash.
+# A trial in which two threads pass a barrier. It runs as a separate program, since it crashes on a system that cannot
+# switch stacks.
 PROBE = """
 static unsigned passed;
 static void count(void **unused) { fiber_wait(AT_BARRIER), passed++; }
@@ -34,7 +35,7 @@ def _load(flags, text, language="c++"):
 
 @functools.cache
 def _load_fibers():
-    """The library, or None if fibers do not work here."""
+    """Return the library built from `fibers.c`, or None if fibers do not work on this system."""
     with tempfile.TemporaryDirectory() as folder:
         probe = f"{folder}/probe"
         if _gxx(["-O1", "-o", probe], FIBERS + PROBE, "c").returncode or subprocess.run([probe]).returncode:
@@ -44,7 +45,7 @@ def _load_fibers():
 
 @functools.lru_cache(8)
 def build(source):
-    """The library, and how many parameters each kernel has."""
+    """Compile CUDA source for the CPU. Return the library, and the number of parameters of each kernel by name."""
     fibers = _load_fibers() or lacking("ucontext, with which the tests run CUDA's threads on the CPU")
     expanded = source.replace("MG_KERNEL void", "__global__ void")
     kernels = {
@@ -59,7 +60,7 @@ def build(source):
 
 
 def launch(library, kernels, name, blocks, threads, arguments):
-    """`arguments` holds the bytes of each one."""
+    """Run the kernel called `name`. `arguments` holds the bytes of each of its arguments."""
     assert len(arguments) == kernels[name]
     assert 0 < blocks < 2**31 and 0 < threads <= 1024
     buffers = [ctypes.create_string_buffer(argument) for argument in arguments]

@@ -1,4 +1,4 @@
-/* Runs the threads of one block in turn, each on a stack of its own, so that they can wait for each other.
+/* Runs the threads of one block one at a time, each on a stack of its own, so that they can wait for each other.
    A warp goes as far as it can before the next starts, so a missing barrier shows as a wrong number. */
 #define _XOPEN_SOURCE 700 /* macOS declares ucontext only with this */
 #undef _FORTIFY_SOURCE    /* its longjmp refuses to change stacks */

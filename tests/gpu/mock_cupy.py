@@ -1,13 +1,19 @@
-"""A stand-in for CuPy with two GPUs. It holds NumPy data, offers only what minigrad needs, and is strict.
+"""A mock of CuPy with two GPUs, so that the GPU code can be tested on any machine.
 
-Like CuPy, it refuses to mix with NumPy arrays, wraps indices that are out of range, gives 0-d arrays for
-scalars, and lacks some keywords and dtypes. Where CuPy is slow or undefined it does the worst: it refuses an
-array that is not on the current GPU, fills `empty` with garbage, lets the *first* repeated index win, and
-refuses a copy between stretches that overlap. It sorts floats by their bits, and casts as a GPU does.
-While a graph is being captured, it refuses all but launches on that stream, and runs none of those.
-No thread may synchronise that GPU meanwhile.
+Its arrays hold NumPy data, and `emulation.py` runs its kernels. It offers only what minigrad needs, and it is strict,
+so that code which passes here is likely to work on a real GPU.
 
-All work is done at once, but the stand-in keeps count of what a real GPU might not have finished. It refuses a kernel
+Like CuPy, the mock refuses to mix its arrays with NumPy's, wraps indices that are out of range, gives 0-d arrays for
+scalars, and lacks some keywords and dtypes. It sorts floats by their bits, and casts as a GPU does.
+
+Where CuPy is slow or its behaviour is undefined, the mock does the worst. It refuses an array that is not on the
+current GPU, fills `empty` with garbage, lets the *first* of repeated indices win, and refuses a copy between ranges
+that overlap.
+
+While a CUDA graph is being captured, the mock refuses everything but launches on that stream, and runs none of those.
+No thread may synchronise that GPU in the meantime.
+
+All work is done at once, but the mock keeps count of what a real GPU might not have finished yet. It refuses a kernel
 or an upload on memory that another stream may still be using, and an upload from memory that is not pinned.
 """
 
@@ -27,10 +33,11 @@ from collections import Counter
 import numpy as np
 
 from minigrad.compiler.cuda import cublas
-from tests.gpu import emulation, fake_cublas
+from tests.gpu import emulation, mock_cublas
 
 GPUS = 2
-# Copies "to host" and "to GPU"; kernel "launches" and cuBLAS's "products"; "graphs", and what went "one by one".
+# Counts of the copies "to host" and "to GPU", of kernel "launches", of cuBLAS's "products", of launches of CUDA
+# "graphs", and of the launches and products that were enqueued "one by one", outside any graph.
 traffic = Counter()
 sources = {}  # all CUDA that was compiled, with its options
 _exported = weakref.WeakValueDictionary()  # by address: the arrays that another library may hold
@@ -44,11 +51,11 @@ class _State(threading.local):
     running_on = None  # the stream whose work is being done
 
     def __init__(self):
-        self.streams = {}  # the current one on each GPU
+        self.streams = {}  # the current stream on each GPU
 
 
 _state = _State()
-_streams = weakref.WeakValueDictionary()  # by handle; the default ones all have the handle 0, and are not here
+_streams = weakref.WeakValueDictionary()  # by handle; the default streams all have the handle 0, and are not here
 _capturing = {}  # the GPU of each stream that is being captured, in any thread
 _finished = Counter()  # for each stream, how much of its work the host has waited for
 _last_use = {}  # by the id of a block of GPU memory: the stream, and the number of its work that used the block
@@ -109,7 +116,7 @@ def _use(memory, stream):
 
 
 class Event:
-    """It is done only once the host has waited for it, which is as late as on any GPU."""
+    """A marker in a stream. It counts as done only once the host has waited for it, which is the worst case."""
 
     def __init__(self, follows):
         self.follows = follows
@@ -240,10 +247,11 @@ def _wrap(array, source=None):
     return out
 
 
-KEYWORDS = {}  # by name: what the stand-in lets through, for the test that holds it to the real package
+KEYWORDS = {}  # the keywords that the mock accepts for each function; a test compares them with the real CuPy's
 
 
 def _lifted(name, function, *keywords):
+    """Return a NumPy function as a function on the mock's arrays, which accepts only these keywords."""
     KEYWORDS[name] = keywords
 
     def lifted(*args, **kwargs):
@@ -263,7 +271,7 @@ def _lifted(name, function, *keywords):
 
 
 def _in_range(array, key):
-    """Index arrays wrap around, as on a GPU."""
+    """Return the key with its index arrays wrapped around into range, as they are on a GPU."""
     key = key if isinstance(key, tuple) else (key,)
     if not any(isinstance(item, np.ndarray) for item in key):
         return (*key, ...) if not any(item is ... for item in key) else key
@@ -341,7 +349,7 @@ class ndarray:
         elif isinstance(value, np.ndarray) and np.shares_memory(array[key], value):
             if array[key].__array_interface__ == value.__array_interface__:
                 return  # CuPy skips a copy of a view onto itself, as at the end of `x[key] += y`
-            raise RuntimeError("cudaMemcpyAsync between stretches that overlap")
+            raise RuntimeError("cudaMemcpyAsync between ranges that overlap")
         array[key] = value
 
     def fill(self, value):
@@ -361,7 +369,7 @@ def _argsort(x, axis, kind):
 
 
 def _position(name, x, axis=None):
-    """Of several NaNs, it gives the last."""
+    """Do `argmax` or `argmin`. Of several NaNs, the mock picks the last, whereas NumPy picks the first."""
     x, axis = (x.ravel(), 0) if axis is None else (x, axis)
     is_nan = np.flip(x != x, axis)
     return np.where(is_nan.any(axis), x.shape[axis] - 1 - is_nan.argmax(axis), getattr(x, name)(axis))
@@ -413,7 +421,7 @@ def _copyto(dst, src):
 
 
 def _broadcast_to(array, shape):
-    """CuPy has no read-only arrays."""
+    """Broadcast to a view that can be written to, since CuPy has no read-only arrays."""
     view = np.broadcast_to(array, shape)
     memory = _root(array).ravel("K")
     offset = view.ctypes.data - memory.ctypes.data if view.size else 0
@@ -431,7 +439,7 @@ def _with_at(ufunc, lifted):
 
 
 def _factorising(function):
-    """CuPy returns garbage for a bad matrix, unless it is told to raise."""
+    """Wrap a factorisation so that, as in CuPy, a bad matrix gives garbage unless `errstate` says to raise."""
 
     def checked(a, *b):
         if b and a.shape[:-1] != b[0].shape[:-1]:
@@ -566,7 +574,7 @@ def _erfinv(y):
     if not abs(y) < 1:
         return y * math.inf if abs(y) == 1 else math.nan
     x = -statistics.NormalDist().inv_cdf((1 - abs(y)) / 2) / math.sqrt(2)
-    if abs(y) < 0.5:  # a step of Newton's brings back the digits that 1 - y lost
+    if abs(y) < 0.5:  # a step of Newton's method brings back the digits that 1 - y lost
         x -= (math.erf(x) - abs(y)) * math.sqrt(math.pi) / 2 * math.exp(x * x)
     return math.copysign(x, y)
 
@@ -592,5 +600,5 @@ MODULES = {
 def install():
     globals()["__name__"] = "cupy"  # so that mg.jit trusts this code as it does CuPy's
     sys.modules.update(MODULES)
-    library = fake_cublas.library(lambda: _state.device, functools.partial(_enqueue, "products"))
+    library = mock_cublas.library(lambda: _state.device, functools.partial(_enqueue, "products"))
     cublas._library = lambda: library

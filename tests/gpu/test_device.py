@@ -1,4 +1,4 @@
-"""What is special about a GPU. These run on the stand-in, or with `--device cuda` on the real thing."""
+"""What is special about a GPU. These run on the mock, or with `--device cuda` on the real thing."""
 
 import types
 

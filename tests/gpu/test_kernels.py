@@ -1,4 +1,4 @@
-"""The forms that a GPU's kernels take, against NumPy. Each step runs one by one, then is captured, then replayed."""
+"""Each variant of a GPU's kernels, against NumPy. A step is launched kernel by kernel, then captured, then replayed."""
 
 import _thread
 import threading
@@ -9,13 +9,13 @@ import pytest
 
 import minigrad as mg
 from minigrad import linalg, nn, optim, random
-from minigrad.compiler.cuda.tasks import STRETCH
+from minigrad.compiler.cuda.tasks import ITERATIONS_PER_LAUNCH
 from minigrad.nn import functional as F
 from tests.helpers import assert_close, assert_same
 
 
 def agree(function, gpu, *shapes, reference=None):
-    """On fresh arguments in each call, and with the earlier results kept."""
+    """Check three calls against NumPy. Each has fresh arguments, and must leave the earlier results intact."""
     rng, step = np.random.default_rng(0), mg.jit(function)
     calls = [[rng.normal(size=shape) for shape in shapes] for _ in range(3)]
     results = [step(*(mg.tensor(x, device=gpu) for x in arrays)) for arrays in calls]
@@ -67,7 +67,7 @@ def test_a_singular_matrix_has_a_determinant_but_stops_a_step_that_solves(gpu):
     assert total.tolist() == [1, 4]
 
 
-@pytest.mark.parametrize("width", [4, 300], ids=["in one kernel", "turn by turn"])
+@pytest.mark.parametrize("width", [4, 300], ids=["in one kernel", "driven by the host"])
 def test_a_loop_of_training_steps_equals_the_python_loop_and_fails_whole(gpu, width):
     x, y = np.random.default_rng(0).normal(size=(3, 5, width)), np.arange(15).reshape(3, 5) % 2
 
@@ -99,10 +99,10 @@ def test_a_loop_of_training_steps_equals_the_python_loop_and_fails_whole(gpu, wi
 
 
 def test_a_loop_with_no_bound_ends_or_fails_or_is_stopped_by_ctrl_c(gpu):
-    table = mg.ones(STRETCH + 9, "int64", gpu)
+    table = mg.ones(ITERATIONS_PER_LAUNCH + 9, "int64", gpu)
     count = mg.jit(lambda end, by: mg.while_loop(lambda i: i < end, lambda i: i + by * table[i], 0 * end))
-    end = mg.tensor(STRETCH + 5, device=gpu)
-    assert count(end, mg.tensor(1, device=gpu)).item() == STRETCH + 5
+    end = mg.tensor(ITERATIONS_PER_LAUNCH + 5, device=gpu)
+    assert count(end, mg.tensor(1, device=gpu)).item() == ITERATIONS_PER_LAUNCH + 5
     with pytest.raises(IndexError):
         count(2 * end, mg.tensor(999, device=gpu))
     with pytest.raises(KeyboardInterrupt):

@@ -1,4 +1,4 @@
-"""What a compiled step costs the host, counted on the stand-in: graphs, kernels, copies and waits."""
+"""What a compiled step costs the host, counted on the mock: graphs, kernels, copies and waits."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ GPU = "cuda:1"
 
 
 def traffic_of(step, *args):
-    """In the third call, which is the first that only replays."""
+    """Return the mock's counts for the third call of a step, which is the first call that only replays."""
     for _ in range(3):
         mock_cupy.traffic.clear()
         step(*args)
@@ -76,7 +76,7 @@ def test_a_batched_product_is_one_call_of_cublas_with_no_copy():
     assert (traffic["products"], traffic["launches"]) == (1, 1)
 
 
-def test_a_small_loop_is_one_kernel_and_a_large_one_a_graph_for_each_turn():
+def test_a_small_loop_is_one_kernel_and_a_large_one_a_graph_for_each_iteration():
     def iterations(body):
         return mg.jit(lambda x: mg.scan(lambda h, _: (body(h), None), x, length=20)[0])
 
@@ -115,7 +115,7 @@ def test_a_capture_that_fails_warns_once_and_gives_the_same_numbers(monkeypatch)
     assert_close(total, np.full((2, 2), 6 * 300))
 
 
-def test_ctrl_c_between_two_turns_changes_nothing(monkeypatch):
+def test_ctrl_c_between_two_iterations_changes_nothing(monkeypatch):
     def interrupt(graph, stream):
         raise KeyboardInterrupt
 
@@ -131,7 +131,7 @@ def test_ctrl_c_between_two_turns_changes_nothing(monkeypatch):
     assert opt.step_count == 0 and (w == 1).all()
 
 
-def test_the_stand_in_refuses_all_but_launches_during_a_capture():
+def test_the_mock_refuses_all_but_launches_during_a_capture():
     cupy = mock_cupy.cupy
     x, stream = cupy.arange(3), cupy.cuda.Stream(non_blocking=True)
     stream.begin_capture()

@@ -37,7 +37,7 @@ def capturing_in_another_thread():
             thread.submit(stream.end_capture).result()
 
 
-def test_the_stand_in_refuses_to_synchronise_a_gpu_on_which_any_thread_captures():
+def test_the_mock_refuses_to_synchronise_a_gpu_on_which_any_thread_captures():
     with capturing_in_another_thread():
         cuda.Device(1).synchronize()
         with pytest.raises(mock_cupy.CUDARuntimeError):
@@ -81,8 +81,8 @@ def test_calls_on_the_users_own_streams_wait_for_each_other():
 
 
 @pytest.mark.parametrize("left_out", ["start_call", "end_call"])
-def test_the_stand_in_notices_two_streams_that_do_not_wait(monkeypatch, left_out):
-    monkeypatch.setattr(program.Arena, left_out, lambda self, xp: None)
+def test_the_mock_notices_two_streams_that_do_not_wait(monkeypatch, left_out):
+    monkeypatch.setattr(program.GpuArena, left_out, lambda self, xp: None)
     with pytest.raises(RuntimeError, match="neither waits"):
         calls_on_several_streams()
 

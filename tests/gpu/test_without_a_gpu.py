@@ -1,4 +1,4 @@
-"""What can be proved with no GPU: the errors, the traffic, real NVRTC, and the stand-in's likeness to CuPy."""
+"""What can be proved with no GPU: the errors, the traffic, real NVRTC, and the mock's likeness to CuPy."""
 
 import importlib.machinery
 import json
@@ -72,16 +72,16 @@ def test_a_gpu_that_cannot_compile_is_not_listed_and_says_why(monkeypatch, broke
 
 
 @pytest.mark.parametrize(
-    ("capability", "cure"), [("61", r"is 6.1, and CUDA 13 needs 7.5.*install 'cupy-cuda12x"), ("75", "GPU is free")]
+    ("capability", "remedy"), [("61", r"is 6.1, and CUDA 13 needs 7.5.*install 'cupy-cuda12x"), ("75", "GPU is free")]
 )
-def test_a_card_that_is_too_old_for_cuda_13_is_sent_to_cuda_12(monkeypatch, capability, cure):
+def test_a_card_that_is_too_old_for_cuda_13_is_sent_to_cuda_12(monkeypatch, capability, remedy):
     def arange(count):
         raise RuntimeError("NVRTC_ERROR_INVALID_OPTION")
 
     monkeypatch.setattr(gpu, "_fault", gpu._fault.__wrapped__)
     monkeypatch.setattr(gpu._module(), "arange", arange)
     monkeypatch.setattr(mock_cupy.Device, "compute_capability", capability)
-    with pytest.raises(mg.DeviceError, match=f"(?s){cure}"):
+    with pytest.raises(mg.DeviceError, match=f"(?s){remedy}"):
         mg.ones(1, device="cuda")
 
 
@@ -91,7 +91,7 @@ def test_cublas_gets_the_workspace_that_is_advised_for_the_card(monkeypatch, cap
     assert cublas.new_workspace(mock_cupy.cupy, mg.Device("cuda")).size == mebibytes << 20
 
 
-def test_a_plain_update_sends_its_rate_once_and_never_waits():
+def test_an_eager_update_sends_its_rate_once_and_never_waits():
     model, opt = nn.Linear(3, 3).to(GPU), optim.AdamWConfig().init()
     for _ in range(2):
         grads = model(mg.ones(3, device=GPU)).sum().backward()
@@ -194,7 +194,7 @@ for name, keywords in json.loads(sys.argv[1]).items():
 
 @needs_cupy
 @pytest.mark.slow
-def test_cupy_has_every_name_and_keyword_that_the_stand_in_offers():
+def test_cupy_has_every_name_and_keyword_that_the_mock_offers():
     others = [
         "copyto",
         "may_share_memory",
@@ -221,7 +221,7 @@ def test_cupy_has_every_name_and_keyword_that_the_stand_in_offers():
     assert python("-c", SIGNATURES, json.dumps(offered)).stdout == ""
 
 
-def test_the_stand_in_refuses_what_a_gpu_would_get_wrong():
+def test_the_mock_refuses_what_a_gpu_would_get_wrong():
     cupy = mock_cupy.cupy
     with cupy.cuda.Device(1):
         x = cupy.arange(3)

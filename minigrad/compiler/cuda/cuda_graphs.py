@@ -1,4 +1,8 @@
-"""A run of launches on one GPU, replayed as a CUDA graph."""
+"""Replays a series of launches on one GPU as a CUDA graph.
+
+Launching a small kernel from Python takes longer than running it. But CUDA can *capture* the launches that are put on a
+stream, without running them. The result is a CUDA graph, and a single call then launches the whole series again.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +12,20 @@ from typing import Any, TypeAlias
 
 from minigrad.core.errors import warn
 
-Enqueue: TypeAlias = Callable[[Any], object]  # it puts the same work on a stream every time
+# A function that puts work on the stream that it is given. The work must be exactly the same every time.
+Enqueue: TypeAlias = Callable[[Any], object]
 
 
 class Replay:
-    """The first run goes one by one, so that cuBLAS loads its kernels outside a capture. The second is captured."""
+    """A series of launches, which runs each time that this object is called.
+
+    The first call makes the launches one by one, so that cuBLAS can load its kernels outside a capture. The second call
+    captures them as a CUDA graph, and from then on that graph is launched.
+    """
 
     def __init__(self, launches: list[Enqueue]) -> None:
-        self._launches, self._runs = launches, 0
+        self._launches = launches
+        self._runs = 0
         self._graph: Any = None
 
     def __call__(self, xp: Any) -> None:
@@ -23,7 +33,7 @@ class Replay:
         if self._runs == 2 and len(self._launches) > 1:
             try:
                 self._graph = self._capture(xp)
-            except RuntimeError as error:  # nothing has run
+            except RuntimeError as error:  # a capture runs nothing, so it is safe to launch them one by one instead
                 _warn_once(str(error))
         stream = xp.cuda.get_current_stream()
         if self._graph is None:
@@ -36,7 +46,8 @@ class Replay:
             launch(stream)
 
     def _capture(self, xp: Any) -> Any:
-        stream = xp.cuda.Stream(non_blocking=True)  # so that other threads may go on using the default one
+        # A non-blocking stream lets other threads go on using the default stream during the capture.
+        stream = xp.cuda.Stream(non_blocking=True)
         stream.begin_capture()
         try:
             self._enqueue(stream)

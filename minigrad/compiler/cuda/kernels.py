@@ -1,4 +1,8 @@
-"""CUDA for each kind of step."""
+"""Chooses the function that writes the CUDA for each family of ops. The table is at the end of this file.
+
+Such a function returns *parts*: CUDA functions that `emit.py` later packs into kernels. The parts for running totals
+and for checks are written here, and the others in the files that this one imports.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from minigrad.compiler import data_movement
 from minigrad.compiler.c_text import KernelSource, block, c_type, literal, subscript
 from minigrad.compiler.cuda import matrices
 from minigrad.compiler.cuda.fused_loops import loop_kernel
-from minigrad.compiler.cuda.products import is_large, product_kernels
+from minigrad.compiler.cuda.products import is_large_product, product_kernels
 from minigrad.compiler.cuda.thread_mapping import BLOCK, CudaKernelSource, counters
 from minigrad.compiler.fuse import FusedKernel, is_loop
 from minigrad.compiler.fused_loop_body import in_c
@@ -20,58 +24,79 @@ from minigrad.compiler.ir import Op
 from minigrad.ops import families
 from minigrad.ops.cumulative import CUMSUM
 
-LONG_LINE = 2 * BLOCK  # terms. A whole block shares a running sum that is longer.
+# A running sum of more terms than this may be shared by the threads of a whole block.
+LONG_RUNNING_SUM = 2 * BLOCK
 
 
 def has_kernel(op: Op) -> bool:
-    """If not, the op runs through cuBLAS or CuPy."""
+    """Return whether CUDA can be generated for the op. If it cannot, the op runs through cuBLAS or CuPy."""
     if op.family is families.MATRIX:
         return matrices.is_small_enough(op)
-    return "cuda" in op.family.kernels and not is_large(op)
+    return "cuda" in op.family.kernels and not is_large_product(op)
 
 
-def kernels_for(step: FusedKernel) -> list[CudaKernelSource]:
-    op, rule = step.ops[0], step.ops[0].family.kernels["cuda"]
-    kernels = cast(list[CudaKernelSource], [rule(step)] if is_loop(op) else rule(op))
-    return [replace(each, ops=step.ops) for kernel in kernels for each in (*kernel.before, kernel) if each.body]
+def kernels_for(fused: FusedKernel) -> list[CudaKernelSource]:
+    """Return the parts that compute a fused kernel, in the order in which they must run. Empty parts are left out."""
+    op = fused.ops[0]
+    write_code = op.family.kernels["cuda"]
+    sources = cast(list[CudaKernelSource], [write_code(fused)] if is_loop(op) else write_code(op))
+    parts = [part for source in sources for part in (*source.before, source)]
+    return [replace(part, ops=fused.ops) for part in parts if part.body]
 
 
 def _running_total(op: Op) -> list[KernelSource]:
+    """Return the part for `cumsum` or `cumprod`. A *line* is the elements along the axis, for one index of the rest."""
     (x,), out, (axis,) = op.inputs, op.output, op.axes
     kernel = CudaKernelSource("scan", f"{op.primitive.name} along axis {axis} of {x.shape}", [out.buffer])
     if not out.buffer.size:
         return [kernel]
-    element, length, i = c_type(x.dtype), x.shape[axis], f"i{axis}"
-    others = [other for other in range(len(x.shape)) if other != axis]
-    sizes, term = [x.shape[other] for other in others], kernel.read(x, subscript(x.layout.strides))
+    element = c_type(x.dtype)
+    length = x.shape[axis]
+    i = f"i{axis}"
+    other_axes = [other for other in range(len(x.shape)) if other != axis]
+    other_sizes = [x.shape[other] for other in other_axes]
+    line_count = math.prod(other_sizes)
+    term = kernel.read(x, subscript(x.layout.strides))
     iteration = [
         f"const {element} x = {term};",
         f"total = {i} ? {in_c(op, 'total', 'x')} : x;",
         f"{kernel.pointer(out.buffer)}[{subscript(out.layout.strides)}] = total;",
     ]
-    # A product is never taken in stretches: one could overflow, where a zero before it keeps the whole finite.
-    if op.primitive is not CUMSUM or length <= LONG_LINE or math.prod(sizes) >= length:
-        line = block(f"for (int64_t {i} = 0; {i} < {length}; {i}++)", iteration)
-        kernel.body, kernel.effort = kernel.across(others, sizes, [f"{element} total = 0;", *line]), -(-length // 16)
+
+    # Usually one thread takes each line. A running product always does: a segment of it could overflow by itself, even
+    # though a zero earlier in the line keeps the true result finite.
+    if op.primitive is not CUMSUM or length <= LONG_RUNNING_SUM or line_count >= length:
+        along_line = block(f"for (int64_t {i} = 0; {i} < {length}; {i}++)", iteration)
+        kernel.body = kernel.across(other_axes, other_sizes, [f"{element} total = 0;", *along_line])
+        kernel.effort = -(-length // 16)
         return [kernel]
-    share = -(-length // BLOCK)
-    stretch = f"for (int64_t {i} = start; {i} < mg_min(start + {share}, {length}); {i}++)"
-    kernel.blocks, kernel.effort, kernel.cooperates = math.prod(sizes), 4 + share // 8, True
+
+    # For a few long lines, one block takes each line, and each thread takes a segment of it. A thread first sums its
+    # segment. It then goes through the segment again, starting from the sum of all the earlier segments.
+    segment_length = -(-length // BLOCK)
+    along_segment = f"for (int64_t {i} = start; {i} < mg_min(start + {segment_length}, {length}); {i}++)"
+    kernel.blocks = line_count
+    kernel.effort = 4 + segment_length // 8
+    kernel.cooperates = True
     kernel.body = [
-        *counters("block", others, sizes),
-        f"const int64_t start = (int64_t)threadIdx.x * {share};",
+        *counters("block", other_axes, other_sizes),
+        f"const int64_t start = (int64_t)threadIdx.x * {segment_length};",
         f"{element} *totals = ({element} *)mg_shared, total = 0;",
-        f"{stretch} total += {term};",
+        f"{along_segment} total += {term};",
         "totals[threadIdx.x] = total, total = 0;",
         "__syncthreads();",
         "for (int k = 0; k < threadIdx.x; k++) total += totals[k];",
-        *block(stretch, iteration),
+        *block(along_segment, iteration),
     ]
     return [kernel]
 
 
 def _check(op: Op) -> list[KernelSource]:
-    """Copies its input. It reports a bad value, raises the flag, and passes on one that is safe to index with."""
+    """Return the part for a range check, which copies its input to its output.
+
+    A value outside the range is reported, and sets the flag that the host reads later. Kernels go on running until
+    then, so the output gets a value that is safe to use as an index instead.
+    """
     (x,), out = op.inputs, op.output
     kernel = CudaKernelSource("check", f"range check over {x.shape}", [out.buffer], can_fail=True)
     if out.buffer.size:
@@ -86,7 +111,8 @@ def _check(op: Op) -> list[KernelSource]:
     return [kernel]
 
 
-families.ELEMENTWISE.kernels["cuda"] = families.REDUCTION.kernels["cuda"] = loop_kernel  # these take a whole step
+# `loop_kernel` takes a whole fused kernel and returns one part. The others take one op and return a list of parts.
+families.ELEMENTWISE.kernels["cuda"] = families.REDUCTION.kernels["cuda"] = loop_kernel
 families.CONTRACTION.kernels["cuda"] = product_kernels
 families.JOIN.kernels["cuda"] = partial(data_movement.join, CudaKernelSource)
 families.GATHER.kernels["cuda"] = partial(data_movement.gather, CudaKernelSource)

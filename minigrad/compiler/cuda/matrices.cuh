@@ -1,8 +1,10 @@
-/* Factorisations of one small matrix by one thread, in place and in doubles. The loops unroll, so that the matrix
-   lives in registers. As in LAPACK, only a pivot that is exactly zero makes it singular, and a NaN just spreads. */
+/* Factorisations of one small n by n matrix `a`, by one thread, in place and in doubles. The loops are unrolled, so
+   that the matrix can live in registers. As in LAPACK, a matrix counts as singular only if a pivot is exactly zero,
+   and a NaN is no error: it just spreads to the result. */
 #define MG_EACH(i, start, end) _Pragma("unroll") for (int i = start; i < end; i++)
 
-/* Makes `a` upper triangular by steps on rows, and takes them on the column `b` too. Returns the determinant's sign. */
+/* Gaussian elimination with partial pivoting: makes `a` upper triangular by row operations, and applies the same
+   operations to the column `b`. Returns the sign of the determinant, which is 0 if the matrix is singular. */
 template <int n> MG_INLINE double mg_det_sign(double *a, double *b) {
     double sign = 1, held;
     MG_EACH(k, 0, n) {
@@ -21,6 +23,7 @@ template <int n> MG_INLINE double mg_det_sign(double *a, double *b) {
     return sign;
 }
 
+/* The logarithm of the absolute value of the diagonal's product. */
 template <int n> MG_INLINE double mg_log_of_diagonal(const double *a) {
     double total = 0;
     MG_EACH(k, 0, n) total += log(fabs(a[k * n + k]));
@@ -31,12 +34,13 @@ template <int n> MG_INLINE double mg_log_det(double *a, double *b) {
     return mg_det_sign<n>(a, b) ? mg_log_of_diagonal<n>(a) : -INFINITY;
 }
 
-/* Through logarithms, so that no partial product overflows. */
+/* The determinant. It is computed through logarithms, so that no partial product overflows. */
 template <int n> MG_INLINE double mg_det(double *a, double *b) {
     const double sign = mg_det_sign<n>(a, b);
     return sign ? sign * exp(mg_log_of_diagonal<n>(a)) : 0;
 }
 
+/* Replaces `b` with the solution x of a x = b. Returns false if the matrix is singular. */
 template <int n> MG_INLINE bool mg_solve(double *a, double *b) {
     if (!mg_det_sign<n>(a, b)) return false;
     MG_EACH(step, 0, n) {
@@ -47,6 +51,7 @@ template <int n> MG_INLINE bool mg_solve(double *a, double *b) {
     return true;
 }
 
+/* Replaces `a` with its lower triangular Cholesky factor. Returns false if the matrix is not positive definite. */
 template <int n> MG_INLINE bool mg_cholesky(double *a) {
     MG_EACH(i, 0, n) MG_EACH(j, 0, i + 1) {
         double rest = a[i * n + j];

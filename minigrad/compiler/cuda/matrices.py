@@ -1,4 +1,7 @@
-"""Small systems, determinants and Cholesky's factor, each in one thread. cuSOLVER would make the host wait."""
+"""CUDA for `solve`, determinants and the Cholesky factor of small matrices, using the functions of `matrices.cuh`.
+
+One thread factorises each matrix. NVIDIA's library cuSOLVER could do that too, but it would make the host wait.
+"""
 
 from __future__ import annotations
 
@@ -6,35 +9,50 @@ from minigrad.compiler.c_text import KernelSource, nest, subscript
 from minigrad.compiler.cuda.thread_mapping import CudaKernelSource
 from minigrad.compiler.ir import Op
 
-LARGEST_MATRIX = 8  # rows
-# Those of matrices.cuh, with what NumPy says when each fails.
+LARGEST_MATRIX = 8  # rows; a larger matrix goes through CuPy
+# The ops that can fail, each with the message of NumPy's error.
 FAILURES = {"solve": "Singular matrix", "cholesky": "Matrix is not positive definite"}
+# All the ops that `matrices.cuh` has a function for.
 FACTORISATIONS = (*FAILURES, "det", "det_sign", "log_det")
 
 
 def is_small_enough(op: Op) -> bool:
+    """Return whether `factorisation` can write the code for this op."""
     return op.primitive.name in FACTORISATIONS and 0 < op.inputs[0].shape[-1] <= LARGEST_MATRIX
 
 
 def factorisation(op: Op) -> list[KernelSource]:
-    """Each column of a solution gets a thread, which factorises the matrix for itself."""
-    a, out, name, n = op.inputs[0], op.output, op.primitive.name, op.inputs[0].shape[-1]
-    kernel = CudaKernelSource("matrix", f"{name} of {a.shape}", [out.buffer], effort=n, can_fail=name in FAILURES)
+    """Return the part for an op on a batch of small matrices, in a list.
+
+    Each thread copies its matrix into the local array `a`, and works on it there. For `solve`, each column of the
+    solution gets a thread, which factorises the matrix for itself and keeps its column in `b`.
+    """
+    matrix, out = op.inputs[0], op.output
+    name = op.primitive.name
+    n = matrix.shape[-1]
+    kernel = CudaKernelSource("matrix", f"{name} of {matrix.shape}", [out.buffer], effort=n, can_fail=name in FAILURES)
     if not out.buffer.size:
         return []
-    batch = out.shape[:-2] if kernel.can_fail else out.shape
-    axes, row = list(range(len(batch))), len(batch)
-    entry, target = f"a[{n} * i{row} + i{row + 1}]", f"{kernel.pointer(out.buffer)}[{subscript(out.layout.strides)}]"
-    term, *right = (kernel.read(x, subscript(x.layout.strides_over((*batch, 0, 0)))) for x in op.inputs)
-    body = [f"double a[{n * n}], b[{n}] = {{}};", *nest((n, n), [f"{entry} = {term};"], row)]
-    report = "mg_report(flag, report, 0, 0);"
+    batch = out.shape[:-2] if name in ("solve", "cholesky") else out.shape  # a determinant is a single number
+    thread_axes = list(range(len(batch)))
+    row_axis, column_axis = len(batch), len(batch) + 1
+
+    in_a = f"a[{n} * i{row_axis} + i{column_axis}]"
+    in_b = f"b[i{row_axis}]"
+    in_output = f"{kernel.pointer(out.buffer)}[{subscript(out.layout.strides)}]"
+    in_inputs = [kernel.read(x, subscript(x.layout.strides_over((*batch, 0, 0)))) for x in op.inputs]
+    report_failure = "mg_report(flag, report, 0, 0);"
+
+    body = [f"double a[{n * n}], b[{n}] = {{}};", *nest((n, n), [f"{in_a} = {in_inputs[0]};"], row_axis)]
     if name == "solve":
-        axes.append(row + 1)
-        body += [*nest((n,), [f"b[i{row}] = {right[0]};"], row), f"if (!mg_solve<{n}>(a, b)) {report}"]
-        body += nest((n,), [f"{target} = b[i{row}];"], row)
+        thread_axes.append(column_axis)
+        body += nest((n,), [f"{in_b} = {in_inputs[1]};"], row_axis)
+        body.append(f"if (!mg_solve<{n}>(a, b)) {report_failure}")
+        body += nest((n,), [f"{in_output} = {in_b};"], row_axis)
     elif name == "cholesky":
-        body += [f"if (!mg_cholesky<{n}>(a)) {report}", *nest((n, n), [f"{target} = {entry};"], row)]
+        body.append(f"if (!mg_cholesky<{n}>(a)) {report_failure}")
+        body += nest((n, n), [f"{in_output} = {in_a};"], row_axis)
     else:
-        body.append(f"{target} = mg_{name}<{n}>(a, b);")
-    kernel.body = kernel.across(axes, [out.shape[axis] for axis in axes], body)
+        body.append(f"{in_output} = mg_{name}<{n}>(a, b);")
+    kernel.body = kernel.across(thread_axes, [out.shape[axis] for axis in thread_axes], body)
     return [kernel]

@@ -1,4 +1,5 @@
-/* C picks these by _Generic; C++ has overloads. */
+/* These choose the version of a function in division.h by the type of its arguments. The CPU's code does that with
+   _Generic, but CUDA is C++, which has overloads instead. */
 #define MG_BY_TYPE(name)                                                                 \
     MG_FUNCTION float name(float a, float b) { return name##_float(a, b); }              \
     MG_FUNCTION double name(double a, double b) { return name##_double(a, b); }          \

@@ -1,27 +1,33 @@
-/* A step's kernels are made of parts. A part is written for a grid of its own, and is told which block it is in. */
+/* Each kernel below calls one or more functions that are known as parts. A part is written as if it had a launch of its
+   own: its parameter `block` tells it which of its own blocks it is running, in place of blockIdx.x. */
 #define MG_PART static __device__ __forceinline__
-#define MG_COMMON_PART static __device__ __noinline__ /* called from many places, and compiled once */
+#define MG_COMMON_PART static __device__ __noinline__ /* for a part with many callers, so that it is compiled once */
 #undef MG_THREAD
 #define MG_THREAD ((uint64_t)block * blockDim.x + threadIdx.x)
-/* One part reads what another wrote in the same kernel, so nothing may come through the read-only cache. */
+/* A part may read what another part wrote in the same kernel. With `restrict`, the compiler could load that through
+   the read-only cache, which would miss the write. */
 #undef restrict
 #define restrict
 
-/* Memory outside the arena is found through an address that the host has put there. */
+/* The arena is this program's own memory on the GPU. MG_AT reads an address that the host has put there, of a tensor
+   that lies elsewhere. MG_WORD reads a loop's counter. */
 #define MG_AT(offset) (*(char *const *)(arena + offset))
 #define MG_WORD(offset) (*(int64_t *)(arena + offset))
 
-/* Room for two tiles of a product. Each part that uses it is followed by a barrier. */
+/* The memory that a block's threads share, which is enough for two tiles of a matrix product. Each part that uses it is
+   followed by a barrier. */
 __shared__ uint64_t mg_shared[2 * 16 * 17];
 
-/* The whole block reads a flag before any of it goes on, and perhaps changes that. */
+/* Reads a flag. The barrier ensures that all the block's threads have read it before any of them changes it. */
 template <class T> MG_INLINE bool mg_is_set(const volatile T *flag) {
     const bool is_set = *flag;
     __syncthreads();
     return is_set;
 }
 
-/* Keeps the bad value with the lowest position. Each half of it goes with that position, so the two agree. */
+/* Reports a value that has failed a check, and sets the flag. If several threads report, the lowest position wins.
+   An atomic operation takes only 64 bits, so each 32-bit half of the value goes into a word of its own, below a rank
+   that is higher for a lower position. Both words then end up with halves of the same value. */
 template <class T> MG_FUNCTION void mg_report(uint64_t *flag, uint64_t *halves, uint64_t position, T value) {
     union { uint64_t bits; T value; } both = {0};
     both.value = value;

@@ -1,4 +1,5 @@
-/* What generated CUDA starts with. NVRTC has the maths functions built in, but no standard headers. */
+/* All generated CUDA starts with these definitions. NVRTC, NVIDIA's run-time compiler, has the maths functions
+   built in, but it has no standard headers. */
 typedef signed char int8_t;
 typedef short int16_t;
 typedef int int32_t;

@@ -1,4 +1,13 @@
-"""Matrix products on a GPU. Small ones are tiled, thin deep ones are reductions, and the rest go to cuBLAS."""
+"""Matrix products on a GPU. There are three ways to compute one:
+
+- A small product gets generated code (`product_kernels`), so that it can share a launch with other work.
+- A float32 product whose inner axis is too long to add up accurately in one go becomes an element-wise multiplication
+  and a sum (`_as_reduction`). Usually such a product is thin: it has few rows or few columns.
+- Any other product goes to cuBLAS, NVIDIA's library, whose name for a product is GEMM (general matrix multiply).
+  `fit_large_products` prepares the operands, `gemms` describes the calls, and `cublas.py` makes them.
+
+The *depth* of a product is the length of its inner axis, which is the number of terms in each sum.
+"""
 
 from __future__ import annotations
 
@@ -16,30 +25,35 @@ from minigrad.graph.layouts import Layout
 from minigrad.ops import families
 from minigrad.ops.basics import MULTIPLY, SUM
 
-# A product with more multiplications than this, or longer sums, is worth a call of cuBLAS.
-SMALL_PRODUCT, SMALL_DEPTH = 1 << 22, 256
-TILE = 16  # its square is a block
-MOST_CALLS = 16  # of cuBLAS for one product, where the batch has axes that no one stride covers
+# A product with more multiplications than this, or with a greater depth, is worth a call of cuBLAS.
+SMALL_PRODUCT = 1 << 22
+SMALL_DEPTH = 256
+# One block computes a square tile of a small product with this side, with one thread for each element.
+TILE = 16
+# A call of cuBLAS can loop over only one batch axis, so further axes need several calls. A product that would need
+# more calls than this has its operands copied instead, which lets all its batch axes merge into one.
+MOST_CALLS = 16
 
 
-class Matrices(NamedTuple):
-    """A stack of them, as cuBLAS is told of it. All three numbers count elements."""
+class GemmOperand(NamedTuple):
+    """A stack of matrices, as it is described to cuBLAS. All three numbers count elements."""
 
-    is_transposed: bool
-    offset: int
-    leading: int
-    stride: int
+    is_transposed: bool  # whether each matrix is stored column by column
+    offset: int  # where in the buffer the first matrix starts
+    leading: int  # the distance between rows, or between columns if the matrix is transposed
+    stride: int  # the distance between matrices
 
 
 class Gemm(NamedTuple):
-    """One call of cuBLAS's strided product."""
+    """One call of cuBLAS, which multiplies `batch` pairs of matrices for the product `op`."""
 
     op: Op
     batch: int
-    operands: list[Matrices]  # the two inputs, and the output
+    operands: list[GemmOperand]  # the two inputs, and the output
 
 
-def is_large(op: Op) -> bool:
+def is_large_product(op: Op) -> bool:
+    """Return whether the op is a product of floats that is too large for the generated code."""
     if op.family is not families.CONTRACTION or op.output.dtype.kind != "f" or not op.output.buffer.size:
         return False
     depth = op.inputs[0].shape[-1]
@@ -47,58 +61,94 @@ def is_large(op: Op) -> bool:
 
 
 def product_kernels(op: Op) -> list[KernelSource]:
+    """Return the part for a small product, in a list."""
     (a, b), out = op.inputs, op.output
-    (*batch, rows, columns), depth, last = out.shape, a.shape[-1], len(out.shape) - 1
+    *batch, rows, columns = out.shape
+    depth = a.shape[-1]
     if not depth or not out.buffer.size:
         return [data_movement.zero(CudaKernelSource, out.buffer)]
-    kernel, element = CudaKernelSource("matmul", f"{a.shape} @ {b.shape}", [out.buffer]), c_type(out.dtype)
-    left, right = a.layout.strides_over(out.shape), b.layout.strides_over(out.shape)
+    kernel = CudaKernelSource("matmul", f"{a.shape} @ {b.shape}", [out.buffer])
     kernel.effort = -(-depth // (2 * TILE))
-
-    def read(value: Value, strides: tuple[int, ...], row: str, column: str) -> str:
-        return kernel.read(value, f"{subscript(strides[:-2])} + {strides[-2]} * ({row}) + {strides[-1]} * ({column})")
-
-    def add(x: str, y: str) -> str:
-        term = {"f": f"fma({x}, {y}, total)", "b": f"total | ({x} & {y})"}.get(out.dtype.kind, f"total + {x} * {y}")
-        return f"total = {term};"
-
-    if depth < TILE // 2 or (batch and rows * columns < TILE * TILE // 4):  # a tile would be mostly empty
-        step = add(read(a, left, f"i{last - 1}", "k"), read(b, right, "k", f"i{last}"))
-        body = [f"{element} total = 0;", f"for (int64_t k = 0; k < {depth}; k++) {step}"]
-        kernel.body = kernel.each(out.shape, [*body, f"{kernel.pointer(out.buffer)}[MG_THREAD] = total;"])
-        return [kernel]
-
-    def load(tile: str, value: Value, strides: tuple[int, ...], top: str, edge: str) -> str:
-        """Neighbouring threads take neighbouring elements, whichever way the matrix lies."""
-        i, j = ("x", "y") if abs(strides[-2]) == 1 else ("y", "x")
-        row, column, (height, width) = f"{top} + {i}", f"{edge} + {j}", value.shape[-2:]
-        is_inside = f"{row} < {height} && {column} < {width}"
-        return f"{tile}[{TILE + 1} * {i} + {j}] = {is_inside} ? {read(value, strides, row, column)} : 0;"
-
-    tiles = [*batch, -(-rows // TILE), -(-columns // TILE)]
-    kernel.blocks, kernel.cooperates = math.prod(tiles), True
-    stretch = [
-        "if (start) __syncthreads();",
-        load("left", a, left, "top", "start"),
-        load("right", b, right, "start", "edge"),
-        "__syncthreads();",
-        f"for (int k = 0; k < {min(TILE, depth)}; k++) "
-        + add(f"left[{TILE + 1} * y + k]", f"right[{TILE + 1} * k + x]"),
-    ]
-    place = f"{subscript(out.layout.strides[:-2])} + {columns} * (top + y) + edge + x"
-    kernel.body = [
-        *counters("block", range(last + 1), tiles),
-        f"const int64_t top = {TILE} * i{last - 1}, edge = {TILE} * i{last};",
-        f"const int x = threadIdx.x % {TILE}, y = threadIdx.x / {TILE};",
-        f"{element} *left = ({element} *)mg_shared, *right = left + {TILE * (TILE + 1)}, total = 0;",
-        *block(f"for (int64_t start = 0; start < {depth}; start += {TILE})", stretch),
-        f"if (top + y < {rows} && edge + x < {columns}) {kernel.pointer(out.buffer)}[{place}] = total;",
-    ]
+    tiles_would_be_mostly_empty = depth < TILE // 2 or (batch and rows * columns < TILE * TILE // 4)
+    kernel.body = _untiled(kernel, a, b, out) if tiles_would_be_mostly_empty else _tiled(kernel, a, b, out)
     return [kernel]
 
 
-def fit_large_products(steps: list[FusedKernel]) -> list[FusedKernel]:
-    """A graph fixes the addresses that cuBLAS gets. So what moves, or lies in a way that it cannot read, is copied."""
+def _untiled(kernel: CudaKernelSource, a: Value, b: Value, out: Value) -> list[str]:
+    """Return code in which each thread computes one element of the output, straight from the operands."""
+    row, column = f"i{len(out.shape) - 2}", f"i{len(out.shape) - 1}"
+    add_term = _multiply_add(out, _element(kernel, a, out, row, "k"), _element(kernel, b, out, "k", column))
+    body = [
+        f"{c_type(out.dtype)} total = 0;",
+        f"for (int64_t k = 0; k < {a.shape[-1]}; k++) {add_term}",
+        f"{kernel.pointer(out.buffer)}[MG_THREAD] = total;",
+    ]
+    return kernel.each(out.shape, body)
+
+
+def _tiled(kernel: CudaKernelSource, a: Value, b: Value, out: Value) -> list[str]:
+    """Return code in which each block computes one tile of the output, whose corner is at row `top` and column `edge`.
+
+    The block goes along the inner axis in segments. For each segment, its threads load one tile of each operand into
+    shared memory, and then all use those tiles. So each element is read once by a block, and not once by each thread.
+    """
+    *batch, rows, columns = out.shape
+    depth, last_axis, element = a.shape[-1], len(out.shape) - 1, c_type(out.dtype)
+    pitch = TILE + 1  # the distance between a tile's rows in shared memory; the padding avoids bank conflicts
+
+    def load(tile: str, value: Value, top: str, edge: str) -> str:
+        """Return the statement with which each thread loads one element of a tile, or 0 beyond the matrix's edge."""
+        # Neighbouring threads take neighbouring elements, whether the matrix is stored by rows or by columns.
+        i, j = ("x", "y") if abs(value.layout.strides[-2]) == 1 else ("y", "x")
+        row, column = f"{top} + {i}", f"{edge} + {j}"
+        height, width = value.shape[-2:]
+        is_inside = f"{row} < {height} && {column} < {width}"
+        return f"{tile}[{pitch} * {i} + {j}] = {is_inside} ? {_element(kernel, value, out, row, column)} : 0;"
+
+    tiles = [*batch, -(-rows // TILE), -(-columns // TILE)]
+    kernel.blocks = math.prod(tiles)
+    kernel.cooperates = True
+    add_term = _multiply_add(out, f"left[{pitch} * y + k]", f"right[{pitch} * k + x]")
+    segment = [
+        "if (start) __syncthreads();",
+        load("left", a, "top", "start"),
+        load("right", b, "start", "edge"),
+        "__syncthreads();",
+        f"for (int k = 0; k < {min(TILE, depth)}; k++) {add_term}",
+    ]
+    index = f"{subscript(out.layout.strides[:-2])} + {columns} * (top + y) + edge + x"
+    return [
+        *counters("block", range(last_axis + 1), tiles),
+        f"const int64_t top = {TILE} * i{last_axis - 1}, edge = {TILE} * i{last_axis};",
+        f"const int x = threadIdx.x % {TILE}, y = threadIdx.x / {TILE};",
+        f"{element} *left = ({element} *)mg_shared, *right = left + {TILE * pitch}, total = 0;",
+        *block(f"for (int64_t start = 0; start < {depth}; start += {TILE})", segment),
+        f"if (top + y < {rows} && edge + x < {columns}) {kernel.pointer(out.buffer)}[{index}] = total;",
+    ]
+
+
+def _element(kernel: CudaKernelSource, operand: Value, out: Value, row: str, column: str) -> str:
+    """Return a C expression for one element of an operand, in the current matrix of the batch."""
+    strides = operand.layout.strides_over(out.shape)
+    return kernel.read(operand, f"{subscript(strides[:-2])} + {strides[-2]} * ({row}) + {strides[-1]} * ({column})")
+
+
+def _multiply_add(out: Value, x: str, y: str) -> str:
+    """Return the statement that adds `x * y` to the variable `total`, in the dtype of `out`."""
+    if out.dtype.kind == "f":
+        return f"total = fma({x}, {y}, total);"
+    if out.dtype.kind == "b":
+        return f"total = total | ({x} & {y});"
+    return f"total = total + {x} * {y};"
+
+
+def fit_large_products(kernels: list[FusedKernel]) -> list[FusedKernel]:
+    """Prepare each large product on a GPU for cuBLAS, or else turn it into a reduction.
+
+    A CUDA graph replays a call of cuBLAS with the addresses that it had when it was captured. So an operand or output
+    whose address changes, between calls or between iterations, goes through a copy in the arena. So does an operand
+    whose strides cuBLAS cannot handle.
+    """
     result: list[FusedKernel] = []
     copies: dict[Value, Value] = {}
 
@@ -108,51 +158,65 @@ def fit_large_products(steps: list[FusedKernel]) -> list[FusedKernel]:
             result.append(FusedKernel([copy_into(value, copies[value])], [copies[value].buffer]))
         return copies[value]
 
-    def readable(value: Value) -> Value:
+    def readable_by_cublas(value: Value) -> Value:
         buffer, layout = value
-        if _form(layout) is None:
+        if _storage(layout) is None:
             return copied(value)
         if buffer.stays_put:
             return value
-        if buffer.whole is None and layout.size == buffer.size:  # one copy serves it and its transpose
+        if buffer.whole is None and layout.size == buffer.size:
+            # Copying the flat buffer lets one copy serve both a matrix and its transpose.
             return Value(copied(Value(buffer, Layout.dense((buffer.size,)))).buffer, layout)
         return copied(value)
 
-    for step in steps:
-        op, out = step.ops[0], step.ops[0].output
-        if not is_large(op) or out.buffer.device is CPU:
-            result.append(step)
+    for kernel in kernels:
+        op = kernel.ops[0]
+        out = op.output
+        if not is_large_product(op) or out.buffer.device is CPU:
+            result.append(kernel)
         elif sums.product_segment_length(*op.inputs):
             result.append(_as_reduction(op))
         else:
-            if math.prod(sorted(_batch_axes(op)[0])[:-1]) > MOST_CALLS:
-                op.inputs = tuple(copied(_over(value, out.shape[:-2])) for value in op.inputs)
-            op.inputs = tuple(map(readable, op.inputs))
+            batch_sizes, _ = _batch_axes(op)
+            calls = math.prod(sorted(batch_sizes)[:-1])
+            if calls > MOST_CALLS:
+                op.inputs = tuple(copied(_broadcast_to_batch(value, out.shape[:-2])) for value in op.inputs)
+            op.inputs = tuple(map(readable_by_cublas, op.inputs))
             if not out.buffer.stays_put:
                 op.output = Value.new(Kind.TEMPORARY, out.shape, out.dtype, device=out.buffer.device)
             result.append(FusedKernel([op], [op.output.buffer]))
-            result += [FusedKernel([copy_into(op.output, out)], [out.buffer])] if op.output is not out else []
+            if op.output is not out:
+                result.append(FusedKernel([copy_into(op.output, out)], [out.buffer]))
     return result
 
 
 def gemms(op: Op) -> list[Gemm]:
-    """The calls for a product that has been fitted. The longest axis of the batch is within each."""
-    sizes, steps = _batch_axes(op)
-    sizes, steps = [*sizes, 1], [(*strides, 0) for strides in steps]
-    axis, calls = sizes.index(max(sizes)), []
-    for index in itertools.product(*(range(1 if i == axis else size) for i, size in enumerate(sizes))):
+    """Return the calls of cuBLAS for a product that `fit_large_products` has prepared.
+
+    Each call covers the longest batch axis, and there is one call for each index along the other batch axes.
+    """
+    sizes, batch_strides = _batch_axes(op)
+    # An extra axis of size 1 ensures that there is a longest axis, even with no batch.
+    sizes = [*sizes, 1]
+    batch_strides = [(*strides, 0) for strides in batch_strides]
+    longest = sizes.index(max(sizes))
+    calls = []
+    for index in itertools.product(*(range(1 if axis == longest else size) for axis, size in enumerate(sizes))):
         operands = []
-        for (_, layout), strides in zip((*op.inputs, op.output), steps):
-            form, offset = _form(layout), layout.offset + sum(i * stride for i, stride in zip(index, strides))
-            assert form is not None
-            operands.append(Matrices(form[0], offset, form[1], strides[axis]))
-        calls.append(Gemm(op, sizes[axis], operands))
+        for (_, layout), strides in zip((*op.inputs, op.output), batch_strides):
+            storage = _storage(layout)
+            assert storage is not None
+            is_transposed, leading = storage
+            offset = layout.offset + sum(i * stride for i, stride in zip(index, strides))
+            operands.append(GemmOperand(is_transposed, offset, leading, strides[longest]))
+        calls.append(Gemm(op, sizes[longest], operands))
     return calls
 
 
-def _form(layout: Layout) -> tuple[bool, int] | None:
-    """Whether it is stored by columns, and the distance between its lines; if cuBLAS can read it."""
-    (rows, columns), (down, across) = layout.shape[-2:], layout.strides[-2:]
+def _storage(layout: Layout) -> tuple[bool, int] | None:
+    """Return `is_transposed` and `leading` of a `GemmOperand` with this layout, or None if cuBLAS cannot read it."""
+    rows, columns = layout.shape[-2:]
+    down, across = layout.strides[-2:]  # the strides to the next row and to the next column
     if min(layout.strides) < 0:
         return None
     if (across == 1 or columns == 1) and (columns <= down < 2**31 or rows == 1):
@@ -162,27 +226,33 @@ def _form(layout: Layout) -> tuple[bool, int] | None:
     return None
 
 
-def _over(value: Value, batch: tuple[int, ...]) -> Value:
+def _broadcast_to_batch(value: Value, batch: tuple[int, ...]) -> Value:
     shape = (*batch, *value.shape[-2:])
     return Value(value.buffer, Layout.of(shape, value.layout.strides_over(shape), value.layout.offset))
 
 
 def _batch_axes(op: Op) -> tuple[list[int], list[tuple[int, ...]]]:
+    """Return the sizes of a product's merged batch axes, and their strides in each input and in the output."""
     a, b, out = (value.layout.strides_over(op.output.shape)[:-2] for value in (*op.inputs, op.output))
     sizes, merged = merge_axes(op.output.shape[:-2], [out, a, b])
     return sizes, [merged[a], merged[b], merged[out]]
 
 
 def _as_reduction(op: Op) -> FusedKernel:
-    """One loop that multiplies and adds up, so that the long sums are as accurate as any others."""
-    out, depth = op.output, op.inputs[0].shape[-1]
-    larger = max((0, 1), key=lambda i: op.inputs[i].layout.size)
-    axis = len(out.shape) - (0 if op.inputs[larger].layout.strides[-1 - larger] == 1 else 2)  # it is read in order
-    shape, factors = (*out.shape[:axis], depth, *out.shape[axis:]), []
-    for (buffer, layout), inner in zip(op.inputs, (-1, -2)):
+    """Return a product as one fused loop that multiplies and sums, so that it is as accurate as any other long sum."""
+    (a, b), out = op.inputs, op.output
+    # The loop has the output's axes and the inner axis. The inner axis goes last if the larger operand is contiguous
+    # along it, and otherwise before the rows and columns, so that the larger operand is read in the order of memory.
+    inner_stride = a.layout.strides[-1] if a.layout.size >= b.layout.size else b.layout.strides[-2]
+    axis = len(out.shape) if inner_stride == 1 else len(out.shape) - 2
+    shape = (*out.shape[:axis], a.shape[-1], *out.shape[axis:])
+
+    factors = []
+    for (buffer, layout), inner_axis in zip(op.inputs, (-1, -2)):
         strides = list(layout.strides_over(out.shape))
-        step, strides[inner] = strides[inner], 0
-        factors.append(Value(buffer, Layout.of(shape, (*strides[:axis], step, *strides[axis:]), layout.offset)))
+        stride = strides[inner_axis]
+        strides[inner_axis] = 0  # `a` is the same for every column of the output, and `b` for every row
+        factors.append(Value(buffer, Layout.of(shape, (*strides[:axis], stride, *strides[axis:]), layout.offset)))
     terms = Value.new(Kind.TEMPORARY, shape, out.dtype, device=out.buffer.device)
     ops = [Op(MULTIPLY, tuple(factors), {}, terms), Op(SUM, (terms,), {"axis": (axis,), "keepdims": False}, out)]
     return FusedKernel(ops, [out.buffer])

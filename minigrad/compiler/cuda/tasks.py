@@ -1,4 +1,22 @@
-"""The fused steps as tasks, sorted into levels. The tasks of a level on a GPU need nothing from each other."""
+"""Schedules a program for GPUs: it turns fused kernels into *tasks*, and sorts the tasks into *levels*.
+
+A task is some work for one device, together with the buffers that it reads and writes. Each task goes into the earliest
+level that comes after all that it depends on. So the tasks of one level need nothing from each other, and `emit.py` can
+run them all in one launch. Two independent branches, for example, need only three levels for five kernels:
+
+    fused kernels         levels
+    a = x @ w1            1:  a = x @ w1     c = x @ w2
+    b = sum(a, 0)         2:  b = sum(a, 0)  d = sum(c, 0)
+    c = x @ w2            3:  e = b + d
+    d = sum(c, 0)
+    e = b + d
+
+The host has tasks too: running an op through NumPy or CuPy, driving a long loop, and reading the *flag*. A GPU cannot
+raise an exception, so a check that fails there sets a flag in the GPU's memory, and the host raises when it reads that.
+Reading makes the host wait for the GPU, so it is put off for as long as is safe.
+
+`__init__.py` defines the other terms: part, block, effort, arena and upload buffer.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +29,7 @@ from typing import NamedTuple, TypeAlias
 from minigrad.compiler import data_movement
 from minigrad.compiler.cuda.fused_loops import split_long_reductions
 from minigrad.compiler.cuda.kernels import has_kernel, kernels_for
-from minigrad.compiler.cuda.products import Gemm, fit_large_products, gemms, is_large
+from minigrad.compiler.cuda.products import Gemm, fit_large_products, gemms, is_large_product
 from minigrad.compiler.cuda.thread_mapping import CudaKernelSource
 from minigrad.compiler.fuse import FusedKernel, fuse
 from minigrad.compiler.ir import CROSSING, Buffer, Kind, Op, copy_into
@@ -20,50 +38,63 @@ from minigrad.compiler.memory import Arena, Use, nest_arenas, plan_memory
 from minigrad.core import CPU, Device, as_dtype, int64
 from minigrad.ops import families
 
-LARGE = 1 << 16  # elements. Making so many before their time would cost memory.
-LIGHT_LEVEL = 8  # the effort that one block may spend on the average level of a loop, to save its launches
-STRETCH = 4096  # turns. A loop with no bound comes back to the host after so many, so that Ctrl-C can stop it.
+# A temporary of more elements than this is not computed ahead of its place in the program, since that costs memory.
+LARGE_TEMPORARY = 1 << 16
+# A loop runs inside a single block, which saves all its launches, if its average level has at most this much effort.
+LIGHT_LEVEL = 8
+# A loop with no bound returns to the host after this many iterations, so that Ctrl-C can stop it.
+ITERATIONS_PER_LAUNCH = 4096
 
 
 class ReadFlag(NamedTuple):
-    """Stop if a check has failed."""
+    """The work of reading a GPU's flag, and stopping if a check has failed there."""
 
     device: Device
 
 
 @dataclass(eq=False)
-class LoopTask:
-    """In a GPU's task, one block takes all of its turns. In the CPU's, the host drives it."""
+class LoopWork:
+    """The work of running a loop, such as `mg.scan`.
+
+    If its task is on a GPU, one block runs all the iterations. If its task is on the CPU, the host drives the loop, and
+    launches the body's kernels in each iteration.
+    """
 
     body: Body
-    levels: list[Level]
-    arenas: dict[Buffer, Arena]  # for each GPU: the memory set aside for the body's temporaries, and their places
+    levels: list[Level]  # of one iteration
+    arenas: dict[Buffer, Arena]  # for each GPU: the scratch buffer for the body's temporaries, and their places in it
 
 
-Work: TypeAlias = CudaKernelSource | Gemm | LoopTask | ReadFlag | Op  # an op runs through CuPy or NumPy
+# One thing to do. A `CudaKernelSource` is a part, a `Gemm` is a call of cuBLAS, and an `Op` runs through CuPy or NumPy.
+Work: TypeAlias = CudaKernelSource | Gemm | LoopWork | ReadFlag | Op
 
 
 class When(enum.Enum):
-    EARLY = enum.auto()  # as soon as its inputs are there, even before a check is read
-    READY = enum.auto()  # the same, but after every check that was read before it
-    LATE = enum.auto()  # no earlier than any task before it
-    ALONE = enum.auto()  # after every task before it
+    """How far a task may move ahead of its place in the program. It always waits for its inputs."""
+
+    EARLY = enum.auto()  # it may run as soon as its inputs exist, even ahead of an earlier read of a flag
+    READY = enum.auto()  # it may run as soon as its inputs exist, but after every earlier read of a flag
+    LATE = enum.auto()  # it may share a level with earlier tasks, but may not run ahead of any of them
+    ALONE = enum.auto()  # it runs after every earlier task
 
 
 @dataclass(eq=False)
 class Task:
-    works: list[Work]  # the host does them in order, a GPU in any
-    device: Device  # that which runs them; the CPU for all that the host has to drive
-    reads: list[Buffer]
+    """Some work for one device, with what the scheduler needs to know about it."""
+
+    works: list[Work]  # the host does these in order, but a GPU may do them in any order
+    device: Device  # where they run; this is the CPU for everything that the host has to drive
+    reads: list[Buffer]  # these two lists name the buffers that hold the memory, and never a window into one
     writes: list[Buffer]
     when: When = When.READY
-    commits: bool = False
+    commits: bool = False  # whether it changes state, and so must wait for everything that can raise an error
 
 
 Level: TypeAlias = list[Task]
 
 
 def root_of(buffer: Buffer) -> Buffer:
+    """Return the buffer that holds a window's memory. Any other buffer is its own root."""
     return buffer if buffer.whole is None else root_of(buffer.whole)
 
 
@@ -72,188 +103,269 @@ def works_of(level: Level) -> list[Work]:
 
 
 def every_task(levels: list[Level]) -> Iterator[Task]:
-    for task in (task for level in levels for task in level):
-        yield task
-        if isinstance(loop := task.works[0], LoopTask):
-            yield from every_task(loop.levels)
+    """Yield the tasks of these levels, and also the tasks inside their loops."""
+    for level in levels:
+        for task in level:
+            yield task
+            work = task.works[0]
+            if isinstance(work, LoopWork):
+                yield from every_task(work.levels)
 
 
 def effort(works: Iterable[Work]) -> int:
-    """How long one block would take over all of them, in units of a simple part. A loop counts as one."""
+    """Estimate how long a single block would take to do all these works. Anything but a part counts as 1."""
     return sum(work.blocks * work.effort if isinstance(work, CudaKernelSource) else 1 for work in works)
 
 
 def is_upload(op: Op) -> bool:
-    """Whether it brings a GPU values from the host. All those travel in one copy."""
+    """Return whether the op sends values from the host to a GPU. Such values travel together, in the upload buffer."""
     return op.primitive is CROSSING and op.inputs[0].buffer.device is CPU and op.output.buffer.kind is Kind.TEMPORARY
 
 
 class Planner:
+    """Plans a whole program. It collects what `emit.py` must find room for in the arenas, besides the temporaries."""
+
     def __init__(self) -> None:
-        self.checks: list[Op] = []  # in the order of the program
-        self.mail: list[Buffer] = []
-        self.counters: dict[tuple[Device, int], Buffer] = {}  # the running turn of the loop at each depth
+        self.checks: list[Op] = []  # the ops on a GPU that can fail, in the order of the program
+        self.uploads: list[Buffer] = []  # the temporaries that arrive in the upload buffer
+        # The current iteration of the loop at each depth, on each GPU. It is kept in memory for a loop that the host
+        # drives, so that the body's launches are the same in every iteration.
+        self.counters: dict[tuple[Device, int], Buffer] = {}
 
     def plan(self, ops: list[Op], body: Body | None = None) -> tuple[list[Level], dict[Device, Arena]]:
-        steps = []
-        for step in split_long_reductions(fit_large_products(fuse(ops))):
-            carries = inner.carries if (inner := body_of(step.ops[0])) else []
-            steps += [*(FusedKernel([copy_into(c.start, c.last)], [c.last.buffer]) for c in carries), step]
-        levels = _in_levels(self._tasks(steps, is_outermost=body is None))
-        own = {buffer for step in steps for op in step.ops for buffer, _ in op.outputs}.difference(self.mail)
-        own.update(b for level in levels for w in works_of(level) if isinstance(w, CudaKernelSource) for b in w.scratch)
-        return levels, _plan_memory(levels, own)
+        """Return the levels for these ops, and each GPU's plan of memory. `body` is the ops' loop, if any."""
+        kernels = []
+        for kernel in split_long_reductions(fit_large_products(fuse(ops))):
+            if loop := body_of(kernel.ops[0]):  # its carries first need their starting values
+                kernels += [FusedKernel([copy_into(c.start, c.last)], [c.last.buffer]) for c in loop.carries]
+            kernels.append(kernel)
+        levels = _in_levels(self._tasks(kernels, is_outermost=body is None))
 
-    def _tasks(self, steps: list[FusedKernel], is_outermost: bool) -> list[Task]:
+        to_place = {buffer for kernel in kernels for op in kernel.ops for buffer, _ in op.outputs}
+        to_place.difference_update(self.uploads)
+        for level in levels:
+            for work in works_of(level):
+                if isinstance(work, CudaKernelSource):
+                    to_place.update(work.scratch)
+        return levels, _plan_memory(levels, to_place)
+
+    def _tasks(self, kernels: list[FusedKernel], is_outermost: bool) -> list[Task]:
+        """Return the tasks for these kernels in the order of the program, with reads of the flags where needed."""
         tasks: list[Task] = []
-        unread: dict[Device, None] = {}  # the flags that a check may have raised
+        unread: dict[Device, None] = {}  # an ordered set of the GPUs whose flag a check may have set
 
         def read_flags() -> None:
             tasks.extend(Task([ReadFlag(device)], CPU, [], [], When.ALONE) for device in unread)
             unread.clear()
 
-        for step in steps:
-            op, body = step.ops[0], body_of(step.ops[0])
-            new = self._loop(op, body) if body else self._step(step)
-            for task in new:
-                task.commits = step.commits and is_outermost
-            # A check that fails must stop the step before it changes anything, hands made-up values to other code,
-            # or waits for them to end a loop.
-            is_other_code = any(task.device is CPU and task.when is When.ALONE for task in new)
-            if is_other_code or (step.commits and is_outermost) or (body and body.length is None):
+        for fused in kernels:
+            op = fused.ops[0]
+            body = body_of(op)
+            new_tasks = self._tasks_for_loop(op, body) if body else self._tasks_for_kernel(fused)
+            commits = fused.commits and is_outermost
+            for task in new_tasks:
+                task.commits = commits
+            # After a check has failed, the GPU goes on with made-up values. The call must stop before those values
+            # change any state, are handed to other code, or are relied on to end a loop.
+            runs_other_code = any(task.device is CPU and task.when is When.ALONE for task in new_tasks)
+            if commits or runs_other_code or (body and body.length is None):
                 read_flags()
-            tasks += new
-            if self.checks[-1:] == [op]:
-                unread[new[0].device] = None
-            elif body and new[-1].device is not CPU and new[-1].when is When.ALONE:  # it may have left gaps
-                unread[new[-1].device] = None
+            tasks += new_tasks
+            if self.checks and self.checks[-1] is op:
+                unread[new_tasks[0].device] = None
+            elif body and new_tasks[-1].device is not CPU and new_tasks[-1].when is When.ALONE:
+                # This loop has a check inside it, so it may have stopped early and left its outputs incomplete.
+                unread[new_tasks[-1].device] = None
                 read_flags()
         read_flags()
         return tasks
 
-    def _step(self, step: FusedKernel) -> list[Task]:
-        op, device = step.ops[0], step.ops[0].output.buffer.device
-        reads = [buffer for op in step.ops for buffer, _ in op.inputs]
-        writes = [buffer for op in step.ops for buffer, _ in op.outputs]
-        if device is not CPU and is_large(op):
-            return [self._task([*gemms(op)], device, reads, writes)]
-        if device is CPU or not has_kernel(op):
-            task = Task([*step.ops], CPU, [*map(root_of, reads)], [*map(root_of, writes)])
-            if op.family in (families.OPAQUE, families.MATRIX) and op.primitive is not CROSSING:
-                task.when = When.ALONE
-            elif is_upload(op) or all(buffer.device is CPU for buffer in reads + writes):
-                task.when = When.EARLY
-                self.mail += writes * is_upload(op)
-            return [task]
-        kernels = kernels_for(step)
-        if kernels and kernels[0].can_fail:
-            kernels[0].extra = {
+    def _tasks_for_kernel(self, fused: FusedKernel) -> list[Task]:
+        """Return the tasks for a fused kernel that is not a loop with a body."""
+        first = fused.ops[0]
+        device = first.output.buffer.device
+        reads = [buffer for op in fused.ops for buffer, _ in op.inputs]
+        writes = [buffer for op in fused.ops for buffer, _ in op.outputs]
+        if device is not CPU and is_large_product(first):
+            return [self._gpu_task([*gemms(first)], device, reads, writes)]
+        if device is CPU or not has_kernel(first):
+            return [self._host_task(fused, reads, writes)]
+
+        parts = kernels_for(fused)
+        if parts and parts[0].can_fail:
+            # The arena starts with the flag, which is followed by a report of two words for each check.
+            parts[0].extra = {
                 "uint64_t *flag": "(uint64_t *)arena",
                 "uint64_t *report": f"(uint64_t *)arena + {1 + 2 * len(self.checks)}",
             }
-            self.checks.append(op)
-        groups = [[kernel] for kernel in kernels]
-        if op.family is families.JOIN and data_movement.are_apart(
-            data_movement.destinations(op), op.output.buffer.size
-        ):
-            groups = [[kernel for kernel in kernels if kernel.kind == kind] for kind in ("zero", "move")]
-        return [
-            self._task([*group], device, [b for kernel in group for b, _ in kernel.arguments], group[0].writes)
-            for group in groups
-            if group
-        ]
+            self.checks.append(first)
+        tasks = []
+        for group in _independent_groups(first, parts):
+            arguments = [buffer for part in group for buffer, _ in part.arguments]
+            tasks.append(self._gpu_task([*group], device, arguments, group[0].writes))
+        return tasks
 
-    def _task(self, works: list[Work], device: Device, reads: list[Buffer], writes: Iterable[Buffer]) -> Task:
-        counters = [self.counter(device, int(window.counter)) for buffer in reads for window in moving(buffer)]
+    def _host_task(self, fused: FusedKernel, reads: list[Buffer], writes: list[Buffer]) -> Task:
+        """Return the task that runs a kernel's ops through NumPy or CuPy."""
+        op = fused.ops[0]
+        task = Task([*fused.ops], CPU, [*map(root_of, reads)], [*map(root_of, writes)])
+        if op.family in (families.OPAQUE, families.MATRIX) and op.primitive is not CROSSING:
+            task.when = When.ALONE
+        elif is_upload(op):
+            task.when = When.EARLY
+            self.uploads += writes
+        elif all(buffer.device is CPU for buffer in reads + writes):
+            task.when = When.EARLY
+        return task
+
+    def _gpu_task(self, works: list[Work], device: Device, reads: list[Buffer], writes: Iterable[Buffer]) -> Task:
+        # To find a window that moves with a loop, the task has to read that loop's counter.
+        counters = [self.counter(device, int(window.counter)) for buffer in reads for window in _moving_windows(buffer)]
         task = Task(works, device, [*map(root_of, reads), *counters], [*map(root_of, writes)])
-        if any(buffer.kind is Kind.TEMPORARY and buffer.size > LARGE for buffer in writes):
+        if any(buffer.kind is Kind.TEMPORARY and buffer.size > LARGE_TEMPORARY for buffer in writes):
             task.when = When.LATE
         return task
 
     def counter(self, device: Device, depth: int) -> Buffer:
-        return self.counters.setdefault((device, depth), Buffer(Kind.STATE, 1, int64, "turn", device=device))
+        """Return the buffer on this GPU that holds the current iteration of the loop at this depth."""
+        return self.counters.setdefault((device, depth), Buffer(Kind.STATE, 1, int64, "iteration", device=device))
 
-    def _loop(self, op: Op, body: Body) -> list[Task]:
+    def _tasks_for_loop(self, op: Op, body: Body) -> list[Task]:
+        """Plan a loop's body, and decide whether one block of a GPU runs the whole loop, or the host drives it."""
         levels, arenas = self.plan(body.with_stores(), body)
         scratch = {
             Buffer(Kind.TEMPORARY, arena.size, as_dtype("uint8"), device=device): arena
             for device, arena in arenas.items()
         }
-        inside, device = list(every_task(levels)), op.output.buffer.device
-        read = {buffer for task in inside for buffer in task.reads}
-        counters = {place: counter for place, counter in self.counters.items() if counter in read}
+        loop = LoopWork(body, levels, scratch)
+        device = op.output.buffer.device
+
+        inside = list(every_task(levels))
+        read_inside = {buffer for task in inside for buffer in task.reads}
+        counters = {key: counter for key, counter in self.counters.items() if counter in read_inside}
         reads = [*(root_of(buffer) for buffer, _ in op.inputs), *counters.values()]
         writes = [*(root_of(buffer) for buffer, _ in op.outputs), *scratch]
-        busy = [task for task in inside if not isinstance(task.works[0], ReadFlag)]
-        is_one_block = (
+
+        computing = [task for task in inside if not isinstance(task.works[0], ReadFlag)]
+        has_checks = len(computing) < len(inside)
+        fits_one_block = (
             device is not CPU
-            and all(task.device is device and not isinstance(task.works[0], Gemm) for task in busy)
+            and all(task.device is device and not isinstance(task.works[0], Gemm) for task in computing)
             and sum(effort(works_of(level)) for level in levels) <= LIGHT_LEVEL * (len(levels) + 1)
         )
-        loop = LoopTask(body, levels, scratch)
-        if is_one_block and body.length is None:
-            stretch = Task([LoopTask(replace(body, length=STRETCH), levels, {})], device, reads, writes)
-            loop.levels = [[stretch], *[[Task([ReadFlag(device)], CPU, [], [])]] * (busy != inside)]
+        if fits_one_block and body.length is not None:
+            return [Task([loop], device, reads, writes, When.ALONE if has_checks else When.LATE)]
+        if fits_one_block:
+            # The loop has no bound, so the host drives an outer loop, in which each launch runs many iterations.
+            segment = LoopWork(replace(body, length=ITERATIONS_PER_LAUNCH), levels, {})
+            loop.levels = [[Task([segment], device, reads, writes)]]
+            if has_checks:
+                loop.levels.append([Task([ReadFlag(device)], CPU, [], [])])
             return [Task([loop], CPU, reads, writes, When.ALONE)]
-        if is_one_block:
-            return [Task([loop], device, reads, writes, When.LATE if busy == inside else When.ALONE)]
-        own = [counter for (_, depth), counter in counters.items() if depth == body.depth]
-        levels += [[_count(counter, "+= 1")] for counter in own if body.length != 1]
-        return [*(_count(counter, "= 0") for counter in own), Task([loop], CPU, reads, writes + own, When.ALONE)]
+
+        # The host drives the loop. Its counters are reset before it, and advanced at the end of each iteration.
+        own_counters = [counter for (_, depth), counter in counters.items() if depth == body.depth]
+        if body.length != 1:
+            loop.levels += [[_counter_task(counter, "+= 1")] for counter in own_counters]
+        resets = [_counter_task(counter, "= 0") for counter in own_counters]
+        return [*resets, Task([loop], CPU, reads, writes + own_counters, When.ALONE)]
 
 
-def moving(buffer: Buffer) -> Iterator[Buffer]:
-    """The windows, from this buffer down to its memory, that move with a loop's turns."""
-    if buffer.whole is not None:
-        yield from [buffer] if buffer.step else []
-        yield from moving(buffer.whole)
+def _independent_groups(op: Op, parts: list[CudaKernelSource]) -> list[list[CudaKernelSource]]:
+    """Split an op's parts into groups that must run in order, while the parts within a group may run side by side."""
+    if op.family is families.JOIN and data_movement.are_apart(data_movement.destinations(op), op.output.buffer.size):
+        groups = [[part for part in parts if part.kind == kind] for kind in ("zero", "move")]
+        return [group for group in groups if group]
+    return [[part] for part in parts]
 
 
-def _count(counter: Buffer, change: str) -> Task:
-    kernel = CudaKernelSource("loop", "the running turn", [counter])
-    kernel.body = kernel.each([], [f"{kernel.pointer(counter)}[0] {change};"])
-    return Task([kernel], counter.device, [counter], [counter])
+def _moving_windows(buffer: Buffer) -> Iterator[Buffer]:
+    """Yield each window that moves with a loop's iterations, on the way from this buffer down to its root."""
+    while buffer.whole is not None:
+        if buffer.step:
+            yield buffer
+        buffer = buffer.whole
+
+
+def _counter_task(counter: Buffer, change: str) -> Task:
+    """Return a task that changes a loop's counter on its GPU. `change` is C text, such as "+= 1"."""
+    part = CudaKernelSource("loop", "the current iteration", [counter])
+    part.body = part.each([], [f"{part.pointer(counter)}[0] {change};"])
+    return Task([part], counter.device, [counter], [counter])
+
+
+class _Slot(NamedTuple):
+    """A point in the schedule. In each round, the host does its tasks first, and then the GPUs run their levels."""
+
+    round: int
+    level: int  # 0 for the host's tasks, and 1 or more for the levels of the GPUs
 
 
 def _in_levels(tasks: list[Task]) -> list[Level]:
-    """Each task as early as it may be. A place is a round, and a level in it: 0 for the host, and then the GPUs'."""
-    Place = tuple[int, int]
-    written: dict[Buffer, Place] = {}
-    used: dict[Buffer, Place] = {}
-    latest = latest_on_host = checked = start = (0, 0)
-    levels: dict[tuple[int, bool, int, int], Level] = defaultdict(list)
+    """Give each task the earliest slot that it may have, and return the levels in the order in which they run.
+
+    All the tasks of a level are on one device. Each of the host's tasks is a level by itself.
+    """
+    start = _Slot(0, 0)
+    last_write: dict[Buffer, _Slot] = {}
+    last_use: dict[Buffer, _Slot] = {}  # whether a read or a write
+    latest = latest_on_host = last_flag_read = start
+    by_slot: dict[tuple[int, bool, int, int], Level] = defaultdict(list)
     for task in tasks:
-        after = max(
-            *(written.get(buffer, start) for buffer in task.reads),
-            *(used.get(buffer, start) for buffer in task.writes),
-            latest_on_host if task.commits else start,  # what the host does may raise
-            {When.EARLY: start, When.ALONE: latest}.get(task.when, checked),
-        )
-        after = max(after, (latest[0], max(latest[1] - 1, 0))) if task.when is When.LATE else after
-        place = (after[0] + (after[1] > 0), 0) if task.device is CPU else (after[0], after[1] + 1)
-        levels[place[0], task.device is not CPU, task.device.index, place[1]].append(task)
-        written.update(dict.fromkeys(task.writes, place))
-        used.update({buffer: max(place, used.get(buffer, start)) for buffer in task.reads + task.writes})
-        latest = max(latest, place)
-        latest_on_host = max(latest_on_host, place) if task.device is CPU else latest_on_host
-        checked = place if isinstance(task.works[0], ReadFlag) else checked
-    in_order = (levels[key] for key in sorted(levels))
-    return [each for level in in_order for each in ([[t] for t in level] if level[0].device is CPU else [level])]
+        limits = [last_write.get(buffer, start) for buffer in task.reads]
+        limits += [last_use.get(buffer, start) for buffer in task.writes]
+        if task.commits:
+            limits.append(latest_on_host)  # anything that the host does may raise an error
+        if task.when is When.ALONE:
+            limits.append(latest)
+        elif task.when is not When.EARLY:
+            limits.append(last_flag_read)
+        if task.when is When.LATE:
+            limits.append(_Slot(latest.round, max(latest.level - 1, 0)))  # so that it lands in the latest level
+        after = max(limits, default=start)
+
+        if task.device is not CPU:
+            slot = _Slot(after.round, after.level + 1)
+        elif after.level == 0:
+            slot = after  # the host does the tasks of one slot in order
+        else:
+            slot = _Slot(after.round + 1, 0)
+        by_slot[slot.round, task.device is not CPU, task.device.index, slot.level].append(task)
+
+        last_write.update(dict.fromkeys(task.writes, slot))
+        last_use.update({buffer: max(slot, last_use.get(buffer, start)) for buffer in task.reads + task.writes})
+        latest = max(latest, slot)
+        if task.device is CPU:
+            latest_on_host = max(latest_on_host, slot)
+        if isinstance(task.works[0], ReadFlag):
+            last_flag_read = slot
+
+    levels = []
+    for key in sorted(by_slot):
+        together = by_slot[key]
+        levels += [[task] for task in together] if together[0].device is CPU else [together]
+    return levels
 
 
-def _plan_memory(levels: list[Level], own: set[Buffer]) -> dict[Device, Arena]:
-    loops = [work for level in levels for work in works_of(level) if isinstance(work, LoopTask)]
+def _plan_memory(levels: list[Level], to_place: set[Buffer]) -> dict[Device, Arena]:
+    """Return a plan of memory for each GPU, which places the temporaries in `to_place` and those inside the loops.
+
+    The tasks of a level run at the same time, so a whole level counts as one use of memory.
+    """
+    loops = [work for level in levels for work in works_of(level) if isinstance(work, LoopWork)]
     inner = {scratch: arena for loop in loops for scratch, arena in loop.arenas.items()}
-    own, uses = {buffer for buffer in (*own, *inner) if buffer.kind is Kind.TEMPORARY}, []
+    unplaced = {buffer for buffer in (*to_place, *inner) if buffer.kind is Kind.TEMPORARY}
+    uses = []
     for level in levels:
         touched = list(dict.fromkeys(buffer for task in level for buffer in task.reads + task.writes))
-        uses.append(Use(touched, [buffer for buffer in touched if buffer in own]))
-        own.difference_update(touched)
-    return {
-        device: nest_arenas(
-            plan_memory([Use(use.inputs, [b for b in use.outputs if b.device is device]) for use in uses]),
-            {scratch: arena for scratch, arena in inner.items() if scratch.device is device},
-        )
-        for device in dict.fromkeys(buffer.device for use in uses for buffer in use.outputs)
-        if device is not CPU
-    }
+        # A buffer gets its place at the first level that touches it.
+        uses.append(Use(touched, [buffer for buffer in touched if buffer in unplaced]))
+        unplaced.difference_update(touched)
+
+    arenas = {}
+    for device in dict.fromkeys(buffer.device for use in uses for buffer in use.outputs):
+        if device is not CPU:
+            uses_here = [Use(use.inputs, [buffer for buffer in use.outputs if buffer.device is device]) for use in uses]
+            inner_here = {scratch: arena for scratch, arena in inner.items() if scratch.device is device}
+            arenas[device] = nest_arenas(plan_memory(uses_here), inner_here)
+    return arenas

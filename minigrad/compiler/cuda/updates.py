@@ -1,8 +1,14 @@
-"""`adamw_update` and `sgd_update` on a GPU: one launch for a tensor of any size, with the settings passed by value."""
+"""Eager mode's kernels for `adamw_update` and `sgd_update` on a GPU. `eager/single_updates.py` calls `launch`.
+
+The update's *formula* is a function of some numbers (its settings, such as the learning rate) and some tensors of one
+shape. It is traced, and each op of the trace becomes one line of CUDA. The size and the settings are parameters of the
+kernel, so the same code updates a tensor of any size in a single launch.
+"""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,8 +21,10 @@ from minigrad.graph.tracing import graph_of
 from minigrad.ops.creation import zeros
 from minigrad.ops.operands import scalar
 
-_MOST_BLOCKS = 2048  # so that a thread's bias corrections serve several elements
-_NUMBERS = 8  # in the struct, which has room to spare
+# With the blocks limited, each thread takes several elements of a large tensor. So what a thread computes from the
+# settings alone, such as Adam's bias corrections, serves all of those elements.
+_MOST_BLOCKS = 2048
+_NUMBERS = 8  # the length of the array of settings, which is more than any formula needs
 _KERNEL = """
 typedef struct {{ double values[{numbers}]; }} Numbers;
 MG_KERNEL void update({arrays}, int64_t size, Numbers numbers) {{
@@ -28,13 +36,17 @@ MG_KERNEL void update({arrays}, int64_t size, Numbers numbers) {{
 """
 
 
-def source(formula: Any, numbers: int, arrays: int, dtype: DType) -> str:
-    """The kernel for `formula`, which takes so many numbers and arrays. The first array is the gradient."""
+def source(formula: Callable[..., Any], numbers: int, arrays: int, dtype: DType) -> str:
+    """Return the CUDA for a formula that takes `numbers` numbers, followed by `arrays` tensors of this dtype.
+
+    The first tensor is the gradient. The formula's results are the new values of the other tensors.
+    """
     graph = graph_of(formula, [*[scalar(0.0)] * numbers, *[zeros(2, dtype)] * arrays])
-    places = [f"numbers.values[{i}]" for i in range(numbers)] + [f"a{i}[i]" for i in range(arrays)]
-    names = dict(zip(graph.inputs, places))
+    inputs = [f"numbers.values[{i}]" for i in range(numbers)] + [f"a{i}[i]" for i in range(arrays)]
+    names = dict(zip(graph.inputs, inputs))
     names |= {var: literal(data.item(), var.dtype) for var, data in graph.constants.items()}
 
+    # An op on the settings alone runs once, before the loop over the elements.
     on_numbers, on_elements = list[str](), list[str]()
     for call in graph.calls:
         (out,) = call.outputs
@@ -53,12 +65,12 @@ def source(formula: Any, numbers: int, arrays: int, dtype: DType) -> str:
 
 
 @functools.cache
-def _compiled(xp: Any, formula: Any, numbers: int, arrays: int, dtype: DType) -> Any:
+def _compiled(xp: Any, formula: Callable[..., Any], numbers: int, arrays: int, dtype: DType) -> Any:
     return compile_module(xp, source(formula, numbers, arrays, dtype))
 
 
-def launch(xp: Any, formula: Any, numbers: list[float], arrays: list[Array]) -> bool:
-    """Write the formula's results into all the arrays but the first. False means that it could not be compiled."""
+def launch(xp: Any, formula: Callable[..., Any], numbers: list[float], arrays: list[Array]) -> bool:
+    """Write the formula's results into all the arrays but the first. Return False if it could not be compiled."""
     module = _compiled(xp, formula, len(numbers), len(arrays), arrays[0].dtype)
     if module is None:
         return False

@@ -1,7 +1,8 @@
 """Copying bytes from the host to a GPU, in order with the current stream and without waiting for it.
 
-CUDA copies asynchronously only from pinned memory, and reads that memory at some later moment. So each upload gets a
-pinned buffer of its own, which is kept here until an event says that the copy is over.
+CUDA copies asynchronously only from *pinned* memory, which the operating system may not move or swap out, and it reads
+that memory at some later moment. So each upload gets a pinned buffer of its own. That buffer is kept here until an
+event, which is a marker in the stream, shows that the copy is over.
 """
 
 from __future__ import annotations
@@ -13,7 +14,9 @@ import numpy as np
 
 from minigrad.core.locks import new_lock
 
-MOST_IN_FLIGHT = 16  # a host that runs far ahead of the GPU would otherwise pin a batch for every step of its lead
+# The most uploads that may be unfinished. Without a limit, a host that runs far ahead of the GPU would hold a pinned
+# batch of data for every training step that it is ahead.
+MOST_IN_FLIGHT = 16
 
 _in_flight: deque[tuple[Any, Any]] = deque()  # each upload's event and its pinned buffer, the oldest first
 _lock = new_lock()
@@ -23,7 +26,7 @@ def upload(xp: Any, destination: Any, data: np.ndarray) -> None:
     """Copy an array of bytes to a pointer on the current GPU. The caller may change `data` at once."""
     if not data.size:
         return
-    pinned = xp.cuda.alloc_pinned_memory(data.size)  # from CuPy's pool, so it is cheap
+    pinned = xp.cuda.alloc_pinned_memory(data.size)  # this comes from CuPy's pool, so it is cheap
     np.frombuffer(pinned, "uint8", data.size)[...] = data
     stream = xp.cuda.get_current_stream()
     destination.copy_from_host_async(pinned.ptr, data.size, stream)
@@ -33,6 +36,7 @@ def upload(xp: Any, destination: Any, data: np.ndarray) -> None:
 
 
 def _release_finished() -> None:
+    """Let go of the pinned buffers whose copies are over. If too many uploads remain, wait for the oldest."""
     while _in_flight:
         event, _ = _in_flight[0]
         if len(_in_flight) > MOST_IN_FLIGHT:

@@ -1,5 +1,5 @@
-/* These follow Python's rules where C's differ: division rounds down, and a remainder has the divisor's sign.
-   An integer divided by 0 is 0, as in NumPy. */
+/* The operators // and %, and ** for integers. They follow Python where C differs: division rounds down, and a
+   remainder has the sign of the divisor. An integer divided by 0 gives 0, as in NumPy. */
 #define MG_FLOAT_DIVISION(T)                                                  \
     MG_FUNCTION T mg_remainder_##T(T a, T b) {                                \
         const T r = fmod(a, b);                                               \
@@ -13,6 +13,7 @@
 MG_FLOAT_DIVISION(float)
 MG_FLOAT_DIVISION(double)
 
+/* A divisor of -1 is a case of its own, since in C the smallest integer divided by -1 overflows. */
 MG_FUNCTION int64_t mg_remainder_signed(int64_t a, int64_t b) {
     const int64_t r = b == 0 || b == -1 ? 0 : a % b;
     return r != 0 && (r < 0) != (b < 0) ? r + b : r;
@@ -23,6 +24,7 @@ MG_FUNCTION int64_t mg_floor_divide_signed(int64_t a, int64_t b) {
 MG_FUNCTION uint64_t mg_remainder_unsigned(uint64_t a, uint64_t b) { return b ? a % b : 0; }
 MG_FUNCTION uint64_t mg_floor_divide_unsigned(uint64_t a, uint64_t b) { return b ? a / b : 0; }
 
+/* Raises to a power by repeated squaring. The result wraps around on overflow. */
 MG_FUNCTION uint64_t mg_integer_power(uint64_t base, uint64_t exponent) {
     uint64_t result = 1;
     for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;

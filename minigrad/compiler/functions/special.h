@@ -1,4 +1,7 @@
-/* These two take the same steps as their forwards in ops/special.py. */
+/* Special functions that the C library lacks. Both use the same method as their NumPy versions in ops/special.py. */
+
+/* The inverse of erf: Winitzki's estimate, refined by three steps of Halley's method.
+   The long number is sqrt(pi) / 2. */
 MG_FUNCTION double mg_erfinv(double y) {
     const double size = fabs(y), logarithm = log1p(-size * size), middle = 4.33 + logarithm / 2;
     double x = sqrt(sqrt(middle * middle - logarithm / 0.147) - middle);
@@ -9,6 +12,8 @@ MG_FUNCTION double mg_erfinv(double y) {
     return copysign(x, y);
 }
 
+/* The derivative of this order of the digamma function, for x >= 0. It is a multiple of the sum of
+   (x + k)^-(order + 1) over all k >= 0. Ten terms are added up, and the Euler-Maclaurin series gives the rest. */
 MG_FUNCTION double mg_polygamma(double x, int order) {
     const double bernoulli[] = {1. / 6, -1. / 30, 1. / 42, -1. / 30, 5. / 66, -691. / 2730, 7. / 6};
     double total = 0, inverse, power, factor = (order + 1) / 2.;

@@ -1,4 +1,7 @@
-"""The body of an exported function: the compiler's kernels, called in order on static memory."""
+"""Writes the body of an exported C function: calls of the compiler's kernels, in order, on static arrays.
+
+`exporters/c_files.py` puts that body into a file, together with the kernels and the arrays that it turns out to use.
+"""
 
 from __future__ import annotations
 
@@ -21,34 +24,53 @@ from minigrad.ops import families
 
 
 def has_c(op: Op) -> bool:
+    """Return whether the op can be written in C. `mg.jit` runs the other ops through NumPy, which an export cannot."""
     if op.family is families.MATRIX:
         return op.primitive.name in factorise_and_sort.FACTORISATIONS and 0 not in op.inputs[-1].shape[-2:]
     return op.family is families.LOOP or "c" in op.family.kernels
 
 
 def _uses(plan: Plan) -> Iterator[Use]:
+    """Yield what each kernel reads and writes, in order, including the kernels inside loops."""
     for item in plan:
         yield Use(item.inputs, item.outputs)
         if isinstance(item, Repeat):
-            yield from _uses(item.shares[0][1])
-            yield Use([*item.inputs, *item.outputs], [])  # these have to last through all the iterations
+            _, iteration = item.shares[0]
+            yield from _uses(iteration)
+            # A further use after the body keeps the loop's own buffers alive through all the iterations.
+            yield Use([*item.inputs, *item.outputs], [])
 
 
 class FunctionBody:
-    """`parameters` names the buffers that the caller brings."""
+    """The statements of an exported function, and all that the file has to define for them.
+
+    Args:
+        parameters: The name of the C parameter for each buffer that the function's caller passes in.
+
+    Attributes:
+        statements: The lines of the function's body.
+        kernels: The name and the source of each distinct kernel, keyed by its text.
+        arrays: The name of the static array for each constant and each piece of state.
+        scratch: For each dtype, the number of elements in the static array for its temporaries. Every dtype has an
+            array of its own, since C does not let values of different types share memory.
+        checks: The ops that can fail. The function returns the position of a failed check here, counted from 1.
+        unused: The parameters that no statement mentions.
+    """
 
     def __init__(self, plan: Plan, parameters: dict[Buffer, str]) -> None:
-        self.kernels: dict[tuple[str, ...], tuple[str, KernelSource]] = {}  # each distinct one, with its name
-        self.arrays: dict[Buffer, str] = {}  # the constants and the state
-        self.scratch: dict[DType, int] = {}  # elements. Each type has its own, since C lets no two share memory.
+        self.kernels: dict[tuple[str, ...], tuple[str, KernelSource]] = {}
+        self.arrays: dict[Buffer, str] = {}
+        self.scratch: dict[DType, int] = {}
         self.checks: list[Op] = []
         self.unused = dict(parameters)
-        self._parameters, self._taken, self._origin = parameters, set[str](), ""
-        self._offsets: dict[Buffer, int] = {}
+        self._parameters = parameters
+        self._array_names: set[str] = set()
+        self._last_origin = ""  # the text of the latest comment on where the ops come from
+        self._offsets: dict[Buffer, int] = {}  # of each temporary, in bytes, within the array for its dtype
         uses = list(_uses(plan))
         for dtype in dict.fromkeys(buffer.dtype for use in uses for buffer in use.outputs):
-            own = [Use(use.inputs, [buffer for buffer in use.outputs if buffer.dtype == dtype]) for use in uses]
-            self._offsets |= plan_memory(own).offsets
+            of_dtype = [Use(use.inputs, [buffer for buffer in use.outputs if buffer.dtype == dtype]) for use in uses]
+            self._offsets |= plan_memory(of_dtype).offsets
         self.statements = self._statements(plan)
 
     def _statements(self, plan: Plan) -> list[str]:
@@ -58,73 +80,106 @@ class FunctionBody:
                 statements += self._loop(*item.shares[0])
                 continue
             assert isinstance(item, FusedKernel), "A portable plan has no tiles."
-            if (origin := place_of(item.ops[0])) not in ("", self._origin):
+            origin = place_of(item.ops[0])
+            if origin and origin != self._last_origin:
                 statements.append(f"/* {origin} */")
-                self._origin = origin
-            for kernel in _kernels(item):
-                if kernel.declaration.endswith("int"):
+                self._last_origin = origin
+            for source in _sources(item):
+                can_fail = source.declaration.endswith("int")  # such a kernel returns a status
+                if can_fail:
                     self.checks.append(item.ops[0])
-                    statements.append(f"if ({self._call(kernel)}) return {len(self.checks)};")
+                    statements.append(f"if ({self._call(source)}) return {len(self.checks)};")
                 else:
-                    statements.append(f"{self._call(kernel)};")
+                    statements.append(f"{self._call(source)};")
         return statements
 
     def _loop(self, body: Body, iteration: Plan) -> list[str]:
+        """Return the statements that give a loop's carries their first values, followed by the loop itself."""
         starts = (move(KernelSource, start, last.buffer, last.layout, "=") for start, _, _, last in body.carries)
-        before, counter = [f"{self._call(kernel)};" for kernel in starts if kernel.body], f"iteration{body.depth}"
-        tests = [f"{counter} < {body.length}"] * (body.length is not None)
-        tests += [f"*({self._address(body.carries[1].last.buffer, 0)})"] if body.stops else []
+        before = [f"{self._call(source)};" for source in starts if source.body]
+        counter = f"iteration{body.depth}"
+        conditions = []
+        if body.length is not None:
+            conditions.append(f"{counter} < {body.length}")
+        if body.stops:
+            conditions.append(f"*({self._address(body.carries[1].last.buffer, 0)})")
         inside = self._statements(iteration)
-        is_counted = body.length is not None or any(counter in line for line in inside)
-        head = (
-            f"for (int64_t {counter} = 0; {' && '.join(tests)}; {counter}++)" if is_counted else f"while ({tests[0]})"
-        )
+        if body.length is not None or any(counter in line for line in inside):
+            head = f"for (int64_t {counter} = 0; {' && '.join(conditions)}; {counter}++)"
+        else:
+            head = f"while ({conditions[0]})"
         return before + block(head, inside)
 
-    def _call(self, kernel: KernelSource) -> str:
-        text = (kernel.parameters(), *kernel.body)
-        name, _ = self.kernels.setdefault(text, (f"mg_{kernel.kind}_{len(self.kernels)}", kernel))
-        return f"{name}({', '.join(self._address(*argument) for argument in kernel.arguments)})"
+    def _call(self, source: KernelSource) -> str:
+        """Return a call of this kernel, and add the kernel to `kernels` unless an equal one is there already."""
+        text = (source.parameters(), *source.body)
+        name, _ = self.kernels.setdefault(text, (f"mg_{source.kind}_{len(self.kernels)}", source))
+        return f"{name}({', '.join(self._address(*argument) for argument in source.arguments)})"
 
     def _address(self, buffer: Buffer, offset: int) -> str:
-        terms, width = [], buffer.dtype.itemsize
-        while buffer.whole is not None:
-            terms += [f"{buffer.step // width} * iteration{buffer.counter}"] * bool(buffer.step)
-            buffer, offset = buffer.whole, offset + buffer.start // width
+        """Return a C pointer to element `offset` of `buffer`, and note that the array behind it is needed."""
+        itemsize = buffer.dtype.itemsize
+        terms = []
+        while buffer.whole is not None:  # a window, which may move with the iterations of a loop
+            if buffer.step:
+                terms.append(f"{buffer.step // itemsize} * iteration{buffer.counter}")
+            offset += buffer.start // itemsize
+            buffer = buffer.whole
+
         if buffer.kind is Kind.TEMPORARY:
-            name, start = scratch_name(buffer.dtype), self._offsets[buffer] // width
+            name = scratch_name(buffer.dtype)
+            start = self._offsets[buffer] // itemsize
             self.scratch[buffer.dtype] = max(self.scratch.get(buffer.dtype, 1), start + buffer.size)
             offset += start
         elif buffer in self._parameters:
-            name = "(uint8_t *)" * (buffer.dtype.kind == "b") + self._parameters[buffer]
+            name = self._parameters[buffer]
+            if buffer.dtype.kind == "b":  # the caller passes `bool`, but kernels work on bytes
+                name = f"(uint8_t *){name}"
             self.unused.pop(buffer, None)
         else:
             if buffer not in self.arrays:
                 prefix = "mg_state" if buffer.kind is Kind.STATE else "mg_fixed"
-                self.arrays[buffer] = distinct(prefix, buffer.name, self._taken)
+                self.arrays[buffer] = distinct(prefix, buffer.name, self._array_names)
             name = self.arrays[buffer]
-        terms = [str(offset)] * bool(offset) + terms
-        return f"{name} + ({' + '.join(terms)})" if terms[1:] else " + ".join([name, *terms])
+
+        if offset:
+            terms.insert(0, str(offset))
+        return f"{name} + ({' + '.join(terms)})" if len(terms) > 1 else " + ".join([name, *terms])
 
 
 def scratch_name(dtype: DType) -> str:
+    """Return the name of the static array that holds the temporaries of this dtype."""
     return f"mg_{dtype.name}s"
 
 
 def place_of(op: Op) -> str:
-    """For a comment. It leaves out the folders, which are nobody else's business."""
-    if not (origin := op.output.buffer.origin):
+    """Return where the op comes from in the user's program, as text for a comment, or "" if that is not known.
+
+    A file is named without its folders, since the exported code may be passed on to other people.
+    """
+    origin = op.output.buffer.origin
+    if not origin:
         return ""
-    layer = f"{origin.path}: {origin.layer}" if origin.layer else "optimizer" * (origin.path == "(optimizer)")
-    return in_comment(", ".join(filter(None, [layer, "backward" * origin.is_backward, os.path.basename(origin.line)])))
+    phrases = []
+    if origin.layer:
+        phrases.append(f"{origin.path}: {origin.layer}")
+    elif origin.path == "(optimizer)":
+        phrases.append("optimizer")
+    if origin.is_backward:
+        phrases.append("backward")
+    if line := os.path.basename(origin.line):
+        phrases.append(line)
+    return in_comment(", ".join(phrases))
 
 
-def _kernels(step: FusedKernel) -> list[KernelSource]:
-    op = step.ops[0]
-    if op.family is families.CONTRACTION and not step.is_scalar:
-        kernels = [product_kernel(op)]
-    elif op.family in (families.MATRIX, families.SORT):  # of any size, so not on the stack
-        kernels = op.family.kernels["c"](op, storage="static ")
+def _sources(fused: FusedKernel) -> list[KernelSource]:
+    """Return the C functions for a fused kernel. Apart from products, they come from the CPU target."""
+    op = fused.ops[0]
+    if op.family is families.CONTRACTION and not fused.is_scalar:
+        sources = [product_kernel(op)]
+    elif op.family in (families.MATRIX, families.SORT):
+        # Their working memory can be of any size, so it must not be on the stack.
+        sources = op.family.kernels["c"](op, storage="static ")
     else:
-        kernels = kernels_for(step)
-    return [kernel for kernel in kernels if kernel.body]
+        sources = kernels_for(fused)
+    return [source for source in sources if source.body]

@@ -1,4 +1,14 @@
-"""Each op's expression as C that C++ accepts too, and the header for each function that it calls."""
+"""A pass that respells each op's C expression so that any C or C++ compiler accepts it, with any flags.
+
+An op's usual expression relies on the setting in which `mg.jit` compiles it. There `sin` picks its version by the type
+of its argument, and a flag makes signed integers wrap around on overflow. An exported file can count on neither:
+
+    op and dtype    usual expression    portable expression
+    sin, float32    sin({0})            sinf({0})
+    add, int32      {0} + {1}           (int32_t)((uint32_t){0} + (uint32_t){1})
+
+This file also knows which header defines each function that an expression calls.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +23,9 @@ from minigrad.core import DType
 from minigrad.ops import families
 
 _CALLED_FUNCTION = re.compile(r"\w+(?=\()")
-_WRITTEN_OUT = ("exp", "log", "tanh", "erf")  # in float32, by exponentials.h. The others are left to libm.
+# For float32, `cpu/exponentials.h` has minigrad's own versions of these functions. The others come from the C library.
+_OWN_VERSIONS = ("exp", "log", "tanh", "erf")
+# The operator of each op whose integers can overflow.
 _WRAPPING = {"add": "+", "sum": "+", "cumsum": "+", "subtract": "-", "multiply": "*", "prod": "*", "cumprod": "*"}
 _HEADER_OF = {
     "mg_remainder": "functions/division.h",
@@ -27,6 +39,7 @@ _HEADER_OF = {
 
 
 def with_portable_expressions(ops: list[Op]) -> list[Op]:
+    """Give each op that has a C expression the attribute "expression", which `in_c` then uses instead."""
     for op in all_ops(ops):
         if op.primitive.kernel:
             op.attrs = op.attrs | {"expression": _portable_expression(op)}
@@ -34,36 +47,44 @@ def with_portable_expressions(ops: list[Op]) -> list[Op]:
 
 
 def headers_of_expression(op: Op) -> set[str]:
+    """Return the paths of the headers that define the functions in the op's expression."""
     headers = set()
     for function in _CALLED_FUNCTION.findall(_template(op)):
         if function.startswith("mg_"):
             headers.add(_HEADER_OF[function])
-        elif function in _WRITTEN_OUT and op.inputs[-1].dtype == np.float32:
+        elif function in _OWN_VERSIONS and op.inputs[-1].dtype == np.float32:
             headers.add("cpu/exponentials.h")
     return headers
 
 
 def _template(op: Op) -> str:
-    is_float = op.inputs[-1].dtype.kind == "f"
-    return (not is_float and op.primitive.integer_kernel) or op.primitive.kernel or ""
+    """Return the op's usual C expression for its dtype, or "" if the op has none."""
+    if op.inputs[-1].dtype.kind != "f" and op.primitive.integer_kernel:
+        return op.primitive.integer_kernel
+    return op.primitive.kernel or ""
 
 
 def _portable_expression(op: Op) -> str:
-    """The op's C with no generic functions, which C++ lacks, and with integers that wrap under any flags."""
-    dtype, name, template = op.inputs[-1].dtype, op.primitive.name, _template(op)
+    """Return the op's expression with no type-generic functions, which C++ lacks, and with no signed overflow."""
+    dtype = op.inputs[-1].dtype
+    name = op.primitive.name
+    template = _template(op)
     if dtype.kind in "iu" and op.family is not families.CHECK:
-        own, unsigned = f"({c_type(op.output.dtype)})", f"(uint{max(32, 8 * dtype.itemsize)}_t)"
+        # C would promote a narrower type to a signed `int`, so the unsigned type has at least 32 bits.
+        to_unsigned = f"(uint{max(32, 8 * dtype.itemsize)}_t)"
+        to_result = f"({c_type(op.output.dtype)})"
         if name in _WRAPPING:
-            return f"{own}({unsigned}{{0}} {_WRAPPING[name]} {unsigned}{{1}})"
+            return f"{to_result}({to_unsigned}{{0}} {_WRAPPING[name]} {to_unsigned}{{1}})"
         if name in ("negative", "abs"):
-            return template.replace("-{0}", f"{own}(0 - {unsigned}{{0}})")
+            return template.replace("-{0}", f"{to_result}(0 - {to_unsigned}{{0}})")
     return _CALLED_FUNCTION.sub(lambda call: _typed_name(call[0], dtype), template)
 
 
 def _typed_name(function: str, dtype: DType) -> str:
+    """Return the name of the version of a function that takes this dtype, such as `sinf` for `sin` and float32."""
     if function in ("mg_remainder", "mg_floor_divide"):
         suffix = {"f": c_type(dtype), "u": "unsigned"}.get(dtype.kind, "signed")
         return f"{function}_{suffix}"
     if dtype != np.float32 or function.startswith("mg_"):
         return function
-    return f"mg_{function}f" if function in _WRITTEN_OUT else f"{function}f"
+    return f"mg_{function}f" if function in _OWN_VERSIONS else f"{function}f"

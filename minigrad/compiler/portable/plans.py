@@ -1,4 +1,7 @@
-"""The order of an exported function's kernels. It has one thread and no tiles, so each kernel runs whole."""
+"""Fuses the ops of an exported function into kernels, and puts those in order. The result is a `Plan`.
+
+This is a simpler version of `cpu/plans.py`. An export has one thread and no tiles, so each kernel runs whole.
+"""
 
 from __future__ import annotations
 
@@ -11,21 +14,27 @@ from minigrad.compiler.lowered_loops import body_of
 
 
 def make_portable_plan(ops: list[Op], is_body: bool = False) -> Plan:
-    steps = fuse(ops)
+    """Return the kernels and loops for these ops, in order. `is_body` says that the ops are one iteration of a loop."""
+    kernels = fuse(ops)
     if is_body:
-        steps = _in_order(as_a_body(steps))
+        kernels = _in_order(as_a_body(kernels))
     plan: Plan = []
-    for step in steps:
-        if body := body_of(step.ops[0]):
+    for kernel in kernels:
+        if body := body_of(kernel.ops[0]):
             inside = make_portable_plan(overwrite_in_place(body).with_stores(), is_body=True)
-            plan.append(Repeat([(body, inside)], 0, step.inputs, step.outputs))
+            plan.append(Repeat([(body, inside)], 0, kernel.inputs, kernel.outputs))
         else:
-            plan.append(step)
+            plan.append(kernel)
     return plan
 
 
-def _in_order(steps: list[FusedKernel]) -> list[FusedKernel]:
-    """Gathering a body's small steps leaves them out of order. The search for regions sorts them again."""
-    return [
-        step for item in find_regions(steps, 1) for step in ([item] if isinstance(item, FusedKernel) else item.cuts)
-    ]
+def _in_order(kernels: list[FusedKernel]) -> list[FusedKernel]:
+    """Sort kernels so that each comes after the kernels that it depends on.
+
+    `as_a_body` merges a body's small kernels, which leaves them out of order. The CPU target's search for regions
+    sorts kernels as it goes, so it is used here just for that, and the regions that it finds are taken apart again.
+    """
+    ordered: list[FusedKernel] = []
+    for item in find_regions(kernels, 1):
+        ordered += [item] if isinstance(item, FusedKernel) else item.cuts
+    return ordered

@@ -1,4 +1,4 @@
-"""The handwritten headers that an exported file starts with. It gets only those that its ops need."""
+"""Chooses the hand-written headers that an exported file starts with. A file gets only those that its ops need."""
 
 from __future__ import annotations
 
@@ -10,15 +10,17 @@ from minigrad.ops import families
 
 
 def preamble(ops: list[Op]) -> str:
-    headers, elements_of_products = set[str](), set[str]()
+    """Return the text of the headers that these ops need."""
+    headers, product_types = set[str](), set[str]()
     for op in all_ops(ops):
         headers |= headers_of_expression(op)
         if op.family is families.MATRIX:
             headers.add("cpu/matrices.h")
-        if op.family is families.CONTRACTION and op.attrs.get("form"):
-            elements_of_products.add(c_type(op.output.dtype))
+        if op.family is families.CONTRACTION and op.attrs.get("method"):
+            product_types.add(c_type(op.output.dtype))
 
     paths = ["portable/prelude.h", "functions/indices.h", "cpu/lanes.h", *sorted(headers)]
     texts = [handwritten(path) for path in paths]
-    texts += [handwritten("portable/products.h").replace("ELEMENT", each) for each in sorted(elements_of_products)]
+    # C has no templates, so `products.h` is included once for each type of element.
+    texts += [handwritten("portable/products.h").replace("ELEMENT", each) for each in sorted(product_types)]
     return "\n".join(texts)

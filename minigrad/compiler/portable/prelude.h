@@ -1,3 +1,5 @@
+/* The macros that the rest of this file is written in. They use the extensions of GCC and Clang where those exist,
+   and otherwise fall back to standard C. */
 #include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -15,10 +17,10 @@
 #define MG_FUNCTION static inline __attribute__((unused))
 #if defined(__clang__) || __GNUC__ < 8
 #define MG_KERNEL static __attribute__((noinline))
-#else /* GCC 12's analysis across functions can take a kernel for one that writes nothing, and drop its call */
+#else /* GCC 12's analysis across functions can wrongly decide that a kernel writes nothing, and drop its call */
 #define MG_KERNEL static __attribute__((noipa))
 #endif
-/* Comparisons are the model's own, or are written once for all types. Some cannot fail. */
+/* Some comparisons are always true, since they come from the model itself or are written once for all types. */
 #pragma GCC diagnostic ignored "-Wtautological-compare"
 #pragma GCC diagnostic ignored "-Wtype-limits"
 /* A kernel may name a value that its result turns out not to need. The compiler drops it. */
@@ -30,7 +32,7 @@
 #define MG_KERNEL static
 #endif
 
-/* Only a matrix product may round a * b + c once. */
+/* Only matrix products may use fused multiply-add, which rounds a * b + c once instead of twice. */
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC optimize("fp-contract=off", "no-trapping-math", "tree-vectorize")
 #define MG_PRODUCT_KERNEL MG_KERNEL __attribute__((optimize("fp-contract=fast")))
@@ -39,6 +41,7 @@
 #endif
 #define MG_FMA(a, b, c) ((a) * (b) + (c))
 
+/* The width of the processor's vector registers, if this compiler can use them. */
 #if defined(__GNUC__) && defined(__AVX512F__)
 #define MG_VECTOR_BYTES 64
 #elif defined(__GNUC__) && defined(__AVX__)
@@ -49,7 +52,7 @@
 #ifdef MG_VECTOR_BYTES
 #define MG_ALIGNED __attribute__((aligned(MG_VECTOR_BYTES)))
 #define MG_VECTOR(T) __attribute__((vector_size(MG_VECTOR_BYTES), aligned(sizeof(T)), may_alias))
-#else /* a vector is one number */
+#else /* with no vector registers, a "vector" is a single number */
 #define MG_ALIGNED
 #define MG_VECTOR(T)
 #endif
@@ -62,7 +65,7 @@
 #define MG_UNROLL
 #endif
 #if defined(MG_VECTOR_BYTES) && defined(__AVX__) && !defined(__clang__)
-#define MG_IN_REGISTER(x) __asm__("" : "+v"(x)) /* or GCC may load it again for each use */
+#define MG_IN_REGISTER(x) __asm__("" : "+v"(x)) /* without this, GCC may load x again for each use */
 #else
 #define MG_IN_REGISTER(x)
 #endif

@@ -1,15 +1,18 @@
-/* Matrix products of ELEMENT. They are inlined into each caller, where all sizes and strides are constants. */
+/* Matrix products C = A B of type ELEMENT, where A is m by k and B is k by n. A parameter such as `a_row` or
+   `a_column` is a stride: the number of elements from one row, or column, of that matrix to the next.
+   Kernels call mg_product or mg_dots. These are inlined into each caller, where all sizes and strides are constants. */
 typedef ELEMENT mg_vector_ELEMENT MG_VECTOR(ELEMENT);
 
+/* The number of elements in a vector. */
 enum { mg_lanes_ELEMENT = sizeof(mg_vector_ELEMENT) / sizeof(ELEMENT) };
 
-/* Up to 4 rows by 8 vectors of C, summed in registers. The last vector starts at column `last`. */
+/* Computes a tile of C, of up to 4 rows by 8 vectors, in registers. The last vector starts at column `last`. */
 MG_INLINE void mg_tile_ELEMENT(int rows, int vectors, long last, long k, const ELEMENT *a, long a_row, long a_column,
                                const ELEMENT *b, long b_row, ELEMENT *c, long c_row) {
     const mg_vector_ELEMENT zero = {0};
     mg_vector_ELEMENT sums[4][8], totals[4][8];
     MG_UNROLL for (int i = 0; i < rows; i++) MG_UNROLL for (int v = 0; v < vectors; v++) totals[i][v] = zero;
-    for (long start = 0; start < k; start += 256) { /* short sums round less */
+    for (long start = 0; start < k; start += 256) { /* summing in blocks keeps the rounding error small */
         const long end = k - start < 256 ? k : start + 256;
         MG_UNROLL for (int i = 0; i < rows; i++) MG_UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = zero;
         for (long p = start; p < end; p++) {
@@ -33,7 +36,8 @@ MG_INLINE void mg_tile_ELEMENT(int rows, int vectors, long last, long k, const E
             *(mg_vector_ELEMENT *)(c + i * c_row + (v + 1 < vectors ? v * mg_lanes_ELEMENT : last)) = totals[i][v];
 }
 
-/* All m rows of `width` columns of C. The last vector steps back, so that it is whole too. */
+/* Computes `width` columns of C, in all m rows. If the width is not a multiple of a vector, the last vector starts
+   early and overlaps the columns before it, so that no partial vector is needed. */
 MG_INLINE void mg_strip_ELEMENT(long m, long width, long k, const ELEMENT *a, long a_row, long a_column,
                                 const ELEMENT *b, long b_row, ELEMENT *c, long c_row) {
     const int vectors = (int)((width + mg_lanes_ELEMENT - 1) / mg_lanes_ELEMENT);
@@ -44,16 +48,16 @@ MG_INLINE void mg_strip_ELEMENT(long m, long width, long k, const ELEMENT *a, lo
         mg_tile_ELEMENT((int)(m % 4), vectors, last, k, a + whole * a_row, a_row, a_column, b, b_row, c + whole * c_row, c_row);
 }
 
-/* C = A B, where A is m by k and B is k by n. The rows of B are dense, and at least a vector long. */
+/* Computes C = A B in strips of columns. The rows of B must be contiguous, and at least a vector long. */
 MG_INLINE void mg_product_ELEMENT(long m, long n, long k, const ELEMENT *a, long a_row, long a_column,
                                   const ELEMENT *b, long b_row, ELEMENT *c) {
-    const long vectors = m == 1 ? 8 : m == 2 || sizeof(mg_vector_ELEMENT) == 64 ? 4 : 3; /* what the registers hold */
+    const long vectors = m == 1 ? 8 : m == 2 || sizeof(mg_vector_ELEMENT) == 64 ? 4 : 3; /* these fit in registers */
     const long width = vectors * mg_lanes_ELEMENT, whole = n - n % width;
     for (long j = 0; j < whole; j += width) mg_strip_ELEMENT(m, width, k, a, a_row, a_column, b + j, b_row, c + j, n);
     if (whole < n) mg_strip_ELEMENT(m, n - whole, k, a, a_row, a_column, b + whole, b_row, c + whole, n);
 }
 
-/* The dot products of `a` with up to 8 columns of B. */
+/* Computes the dot products of the row `a` with up to 8 columns of B. */
 MG_INLINE void mg_few_dots_ELEMENT(int columns, long k, const ELEMENT *a, const ELEMENT *b, long b_column, ELEMENT *c) {
     const long whole = k - k % mg_lanes_ELEMENT, block = 256 * mg_lanes_ELEMENT;
     const mg_vector_ELEMENT zero = {0};
@@ -77,7 +81,7 @@ MG_INLINE void mg_few_dots_ELEMENT(int columns, long k, const ELEMENT *a, const 
     }
 }
 
-/* C = A B, where the rows of A and the columns of B are dense. */
+/* Computes C = A B by dot products. The rows of A and the columns of B must be contiguous. */
 MG_INLINE void mg_dots_ELEMENT(long m, long n, long k, const ELEMENT *a, long a_row, const ELEMENT *b, long b_column,
                                ELEMENT *c) {
     const long whole = n - n % 8;

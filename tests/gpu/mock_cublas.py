@@ -1,4 +1,4 @@
-"""The four functions of cuBLAS that minigrad calls, with their C signatures, on NumPy."""
+"""A mock of the four functions of cuBLAS that minigrad calls. They have the real C signatures, and run on NumPy."""
 
 import ctypes
 import types
@@ -33,18 +33,18 @@ def library(current_device, enqueue):
         workspaces[handle] = _view(address, np.dtype("uint8"), (size,), (1,))
         return 0
 
-    def gemm(handle, turns_a, turns_b, m, n, k, alpha, *rest):
+    def gemm(handle, transposes_a, transposes_b, m, n, k, alpha, *rest):
         a, b, beta, c, (count, compute_type, _) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
         dtype, stacks = _TYPES.get((c[1], compute_type)), []
-        for (address, kind, leading, stride), is_turned, shape in zip(
-            (a, b, c), (turns_a, turns_b, 0), ((m, k), (k, n), (m, n))
+        for (address, kind, leading, stride), is_transposed, shape in zip(
+            (a, b, c), (transposes_a, transposes_b, 0), ((m, k), (k, n), (m, n))
         ):
-            if dtype is None or kind != c[1] or leading < shape[is_turned] or handle != 1 + current_device():
+            if dtype is None or kind != c[1] or leading < shape[is_transposed] or handle != 1 + current_device():
                 return INVALID_VALUE
             stacks.append(
-                _view(address, dtype, (count, *shape), (stride, *((leading, 1) if is_turned else (1, leading))))
+                _view(address, dtype, (count, *shape), (stride, *((leading, 1) if is_transposed else (1, leading))))
             )
-        if (workspace := workspaces[handle]) is None:  # the real one would put an allocation into the graph
+        if (workspace := workspaces[handle]) is None:  # the real cuBLAS would put an allocation into the graph
             return INVALID_VALUE
         scale, keep = (_view(number, dtype, (1,), (1,)).item() for number in (alpha, beta))
 
