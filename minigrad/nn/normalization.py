@@ -1,4 +1,16 @@
-"""Normalisation layers. Weights start at 1 and biases at 0."""
+"""Normalisation layers, which rescale activations so that their size stays steady during training.
+
+All but `RMSNorm` subtract a mean and divide by a standard deviation. They differ in which values share those
+statistics. For images of shape `(batch, channels, height, width)`:
+
+- `BatchNorm2d` takes them over the batch and the pixels, for each channel.
+- `InstanceNorm2d` takes them over the pixels, for each example and channel.
+- `GroupNorm` takes them over the pixels and a group of channels, for each example and group.
+- `LayerNorm` takes them over the last axes, for each index of the axes before those.
+
+A layer is called affine if it then multiplies by a learnt weight, which starts at 1, and adds a learnt bias, which
+starts at 0. The computation is in `functional/normalization.py`.
+"""
 
 from __future__ import annotations
 
@@ -16,15 +28,53 @@ __all__ = ["BatchNorm1d", "BatchNorm2d", "GroupNorm", "InstanceNorm1d", "Instanc
 
 
 class _Affine(Module):
+    """The base of all the normalisation layers, which makes their optional weight and bias."""
+
     def _make_weights(
-        self, shape: ShapeLike, weight: bool, bias: bool, device: DeviceLike | None, dtype: DTypeLike | None
+        self, shape: ShapeLike, has_weight: bool, has_bias: bool, device: DeviceLike | None, dtype: DTypeLike | None
     ) -> None:
-        self.weight = Parameter(ones(shape, dtype, device)) if weight else None
-        self.bias = Parameter(zeros(shape, dtype, device)) if weight and bias else None
+        """Set `weight` and `bias`, each to a parameter or to `None`. A layer with no weight has no bias either."""
+        self.weight = Parameter(ones(shape, dtype, device)) if has_weight else None
+        self.bias = Parameter(zeros(shape, dtype, device)) if has_weight and has_bias else None
 
 
 class LayerNorm(_Affine):
-    """Normalises the last axes, which have `normalized_shape`. See `F.layer_norm`."""
+    r"""Layer normalisation, which gives the features of each example a mean of 0 and a variance of 1.
+
+    With $x_1, \ldots, x_n$ the values in the last axes, and a learnt scale $\gamma$ and shift $\beta$ for each of them:
+
+    $$
+    y_i = \frac{x_i - \mu}{\sqrt{\sigma^2 + \epsilon}} \, \gamma_i + \beta_i, \qquad
+    \mu = \frac{1}{n} \sum_j x_j, \qquad
+    \sigma^2 = \frac{1}{n} \sum_j (x_j - \mu)^2
+    $$
+
+    The examples of a batch do not affect each other, and the layer does the same in training and in evaluation.
+
+    Args:
+        normalized_shape: The sizes of the last axes, which are normalised together. One number means the last axis
+            alone.
+        eps: A small number $\epsilon$ that is added to the variance, to avoid dividing by 0.
+        elementwise_affine: Whether the layer learns $\gamma$ and $\beta$.
+        bias: Whether the layer learns $\beta$, if `elementwise_affine` is set.
+        device: The device that holds the weights. By default it is the CPU.
+        dtype: The float dtype of the weights. By default it is float32.
+
+    Shapes:
+        - Input: `(..., *normalized_shape)`.
+        - Output: the same shape as the input.
+
+    Attributes:
+        weight: $\gamma$, of shape `normalized_shape`, or `None`. It starts at 1.
+        bias: $\beta$, of shape `normalized_shape`, or `None`. It starts at 0.
+
+    Examples:
+        >>> nn.LayerNorm(2)(mg.tensor([[1.0, 3.0], [50.0, 10.0]])).round(3).tolist()
+        [[-1.0, 1.0], [1.0, -1.0]]
+
+    References:
+        Ba, Kiros and Hinton (2016), "Layer Normalization".
+    """
 
     def __init__(
         self,
@@ -35,7 +85,8 @@ class LayerNorm(_Affine):
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.normalized_shape, self.eps = as_shape(normalized_shape), eps
+        self.normalized_shape = as_shape(normalized_shape)
+        self.eps = eps
         self._make_weights(normalized_shape, elementwise_affine, bias, device, dtype)
 
     def forward(self, x: TensorLike) -> Tensor:
@@ -43,7 +94,38 @@ class LayerNorm(_Affine):
 
 
 class RMSNorm(_Affine):
-    """Divides the last axes by their root mean square. See `F.rms_norm`."""
+    r"""Divides the features of each example by their root mean square.
+
+    It is a simpler `nn.LayerNorm`, which subtracts no mean and adds no bias. With $x_1, \ldots, x_n$ the values in the
+    last axes, and a learnt scale $\gamma$ for each of them:
+
+    $$
+    y_i = \frac{x_i}{\sqrt{\frac{1}{n} \sum_j x_j^2 + \epsilon}} \, \gamma_i
+    $$
+
+    Args:
+        normalized_shape: The sizes of the last axes, which are normalised together. One number means the last axis
+            alone.
+        eps: A small number $\epsilon$ that avoids dividing by 0. By default it is the machine epsilon of the dtype,
+            `np.finfo(dtype).eps`.
+        elementwise_affine: Whether the layer learns $\gamma$.
+        device: The device that holds the weights. By default it is the CPU.
+        dtype: The float dtype of the weights. By default it is float32.
+
+    Shapes:
+        - Input: `(..., *normalized_shape)`.
+        - Output: the same shape as the input.
+
+    Attributes:
+        weight: $\gamma$, of shape `normalized_shape`, or `None`. It starts at 1.
+
+    Examples:
+        >>> nn.RMSNorm(4)(mg.tensor([6.0, 0.0, 0.0, 0.0])).round(3).tolist()  # the root mean square is 3
+        [2.0, 0.0, 0.0, 0.0]
+
+    References:
+        Zhang and Sennrich (2019), "Root Mean Square Layer Normalization".
+    """
 
     def __init__(
         self,
@@ -53,7 +135,8 @@ class RMSNorm(_Affine):
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.normalized_shape, self.eps = as_shape(normalized_shape), eps
+        self.normalized_shape = as_shape(normalized_shape)
+        self.eps = eps
         self._make_weights(normalized_shape, elementwise_affine, False, device, dtype)
 
     def forward(self, x: TensorLike) -> Tensor:
@@ -61,7 +144,42 @@ class RMSNorm(_Affine):
 
 
 class GroupNorm(_Affine):
-    """Normalises each example within groups of channels. See `F.group_norm`."""
+    r"""Group normalisation, which normalises each example within groups of consecutive channels.
+
+    For example $n$, let $\mu_{n,g}$ and $\sigma^2_{n,g}$ be the mean and the variance of all the values in the channels
+    of group $g$. The variance divides by the number of values. Then, at each position $i$ of a channel $c$ in that
+    group:
+
+    $$
+    y_{n,c,i} = \frac{x_{n,c,i} - \mu_{n,g}}{\sqrt{\sigma^2_{n,g} + \epsilon}} \, \gamma_c + \beta_c
+    $$
+
+    Unlike batch normalisation, it does not depend on the size of the batch, and does the same in training and in
+    evaluation.
+
+    Args:
+        num_groups: The number of groups, which must divide `num_channels`.
+        num_channels: The number of channels in the input.
+        eps: A small number $\epsilon$ that is added to the variance, to avoid dividing by 0.
+        affine: Whether the layer learns a scale $\gamma$ and a shift $\beta$ for each channel.
+        device: The device that holds the weights. By default it is the CPU.
+        dtype: The float dtype of the weights. By default it is float32.
+
+    Shapes:
+        - Input: `(batch, num_channels, ...)`.
+        - Output: the same shape as the input.
+
+    Attributes:
+        weight: $\gamma$, of shape `(num_channels,)`, or `None`. It starts at 1.
+        bias: $\beta$, of shape `(num_channels,)`, or `None`. It starts at 0.
+
+    Examples:
+        >>> nn.GroupNorm(2, 4)(mg.tensor([[1.0, 3.0, 50.0, 10.0]])).round(3).tolist()
+        [[-1.0, 1.0, 1.0, -1.0]]
+
+    References:
+        Wu and He (2018), "Group Normalization".
+    """
 
     def __init__(
         self,
@@ -85,6 +203,12 @@ class GroupNorm(_Affine):
 
 
 class _RunningNorm(_Affine):
+    """The base of batch and instance normalisation, which can keep running averages of their statistics.
+
+    The averages are buffers, which training updates and evaluation uses. Without `track_running_stats`, all three
+    buffers are `None`.
+    """
+
     running_mean: Tensor | None
     running_var: Tensor | None
     num_batches_tracked: Tensor | None
@@ -113,38 +237,155 @@ class _RunningNorm(_Affine):
 
 
 class _BatchNorm(_RunningNorm):
-    _ranks: tuple[int, ...]
+    """The `forward` that `BatchNorm1d` and `BatchNorm2d` share."""
+
+    _ranks: tuple[int, ...]  # the numbers of axes that an input may have
 
     def forward(self, x: TensorLike) -> Tensor:
-        shape, seen = as_tensor(x).shape, self.num_batches_tracked
+        shape = as_tensor(x).shape
+        batches_seen = self.num_batches_tracked  # None if the layer keeps no running statistics
         if len(shape) not in self._ranks or shape[1] != self.num_features:
             raise ShapeError(
                 f"{type(self).__name__}({self.num_features}) needs {' or '.join(map(str, self._ranks))} axes, with "
                 f"{self.num_features} channels in axis 1, but got shape {shape}."
             )
-        # With no momentum, the running statistics are plain means over all the batches.
-        share = self.momentum if self.momentum is not None else 0.0 if seen is None else 1 / scalar(seen + 1)
-        training = self.training or seen is None
-        out = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, training, share, self.eps)
-        if self.training and seen is not None:
-            seen.assign(seen + 1)
+        momentum: float | Tensor
+        if self.momentum is not None:
+            momentum = self.momentum
+        elif batches_seen is None:
+            momentum = 0.0  # there are no running statistics to update
+        else:
+            # Giving the n-th batch a share of 1/n makes the running statistics plain means over all the batches.
+            momentum = 1 / scalar(batches_seen + 1)
+        use_batch_stats = self.training or batches_seen is None
+        out = F.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, use_batch_stats, momentum, self.eps
+        )
+        if self.training and batches_seen is not None:
+            batches_seen.assign(batches_seen + 1)
         return out
 
 
 class BatchNorm1d(_BatchNorm):
-    """Normalises each feature of `(batch, features)` or `(batch, features, length)`. See `F.batch_norm`."""
+    r"""Batch normalisation of vectors or sequences, which normalises each channel over the whole batch.
+
+    In training, the mean $\mu$ and the variance $\sigma^2$ of a channel are taken over its $n$ values, one from each
+    example and each position in the sequence. There must be at least two values.
+
+    $$
+    y = \frac{x - \mu}{\sqrt{\sigma^2 + \epsilon}} \, \gamma + \beta, \qquad
+    \mu = \frac{1}{n} \sum_i x_i, \qquad
+    \sigma^2 = \frac{1}{n} \sum_i (x_i - \mu)^2
+    $$
+
+    Each call in training also updates running estimates of the two statistics:
+
+    $$
+    \hat{\mu} \leftarrow (1 - m) \, \hat{\mu} + m \, \mu, \qquad
+    \hat{v} \leftarrow (1 - m) \, \hat{v} + m \, \frac{n}{n - 1} \, \sigma^2
+    $$
+
+    After `eval()`, the layer uses $\hat{\mu}$ and $\hat{v}$ in place of $\mu$ and $\sigma^2$, so an example's output
+    does not depend on the rest of its batch.
+
+    Args:
+        num_features: The number of channels, which is the size of the input's axis 1.
+        eps: A small number $\epsilon$ that is added to the variance, to avoid dividing by 0.
+        momentum: The share $m$ of the newest batch in the running estimates, from 0 to 1. With `None`, they are plain
+            means over all the batches so far.
+        affine: Whether the layer learns a scale $\gamma$ and a shift $\beta$ for each channel.
+        track_running_stats: Whether the layer keeps running estimates. Without them, it uses the batch's statistics in
+            evaluation too.
+        device: The device that holds the weights. By default it is the CPU.
+        dtype: The float dtype of the weights. By default it is float32.
+
+    Shapes:
+        - Input: `(batch, num_features)` or `(batch, num_features, length)`.
+        - Output: the same shape as the input.
+
+    Attributes:
+        weight: $\gamma$, of shape `(num_features,)`, or `None`. It starts at 1.
+        bias: $\beta$, of shape `(num_features,)`, or `None`. It starts at 0.
+        running_mean: The buffer $\hat{\mu}$, of shape `(num_features,)`, or `None`. It starts at 0.
+        running_var: The buffer $\hat{v}$, of shape `(num_features,)`, or `None`. It starts at 1.
+        num_batches_tracked: A buffer that counts the calls in training, or `None`.
+
+    Examples:
+        >>> norm = nn.BatchNorm1d(1, momentum=0.5)
+        >>> norm(mg.tensor([[2.0], [6.0]])).round(3).tolist()
+        [[-1.0], [1.0]]
+        >>> norm.running_mean.tolist()  # halfway from 0 to the batch's mean of 4
+        [2.0]
+
+    References:
+        Ioffe and Szegedy (2015), "Batch Normalization: Accelerating Deep Network Training by Reducing Internal
+        Covariate Shift".
+    """
 
     _ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
-    """Normalises each channel of `(batch, channels, height, width)`. See `F.batch_norm`."""
+    r"""Batch normalisation of images, which normalises each channel over the whole batch.
+
+    In training, the mean $\mu$ and the variance $\sigma^2$ of a channel are taken over its $n$ values, which are all
+    its pixels in all the images. There must be at least two values.
+
+    $$
+    y = \frac{x - \mu}{\sqrt{\sigma^2 + \epsilon}} \, \gamma + \beta, \qquad
+    \mu = \frac{1}{n} \sum_i x_i, \qquad
+    \sigma^2 = \frac{1}{n} \sum_i (x_i - \mu)^2
+    $$
+
+    Each call in training also updates running estimates of the two statistics:
+
+    $$
+    \hat{\mu} \leftarrow (1 - m) \, \hat{\mu} + m \, \mu, \qquad
+    \hat{v} \leftarrow (1 - m) \, \hat{v} + m \, \frac{n}{n - 1} \, \sigma^2
+    $$
+
+    After `eval()`, the layer uses $\hat{\mu}$ and $\hat{v}$ in place of $\mu$ and $\sigma^2$, so an example's output
+    does not depend on the rest of its batch.
+
+    Args:
+        num_features: The number of channels, which is the size of the input's axis 1.
+        eps: A small number $\epsilon$ that is added to the variance, to avoid dividing by 0.
+        momentum: The share $m$ of the newest batch in the running estimates, from 0 to 1. With `None`, they are plain
+            means over all the batches so far.
+        affine: Whether the layer learns a scale $\gamma$ and a shift $\beta$ for each channel.
+        track_running_stats: Whether the layer keeps running estimates. Without them, it uses the batch's statistics in
+            evaluation too.
+        device: The device that holds the weights. By default it is the CPU.
+        dtype: The float dtype of the weights. By default it is float32.
+
+    Shapes:
+        - Input: `(batch, num_features, height, width)`.
+        - Output: the same shape as the input.
+
+    Attributes:
+        weight: $\gamma$, of shape `(num_features,)`, or `None`. It starts at 1.
+        bias: $\beta$, of shape `(num_features,)`, or `None`. It starts at 0.
+        running_mean: The buffer $\hat{\mu}$, of shape `(num_features,)`, or `None`. It starts at 0.
+        running_var: The buffer $\hat{v}$, of shape `(num_features,)`, or `None`. It starts at 1.
+        num_batches_tracked: A buffer that counts the calls in training, or `None`.
+
+    Examples:
+        >>> images = mg.tensor([2.0, 6.0]).reshape(2, 1, 1, 1)  # two images of one pixel each
+        >>> nn.BatchNorm2d(1)(images).round(3).ravel().tolist()
+        [-1.0, 1.0]
+
+    References:
+        Ioffe and Szegedy (2015), "Batch Normalization: Accelerating Deep Network Training by Reducing Internal
+        Covariate Shift".
+    """
 
     _ranks = (4,)
 
 
 class _InstanceNorm(_RunningNorm):
-    _axes: int
+    """The constructor and the `forward` that `InstanceNorm1d` and `InstanceNorm2d` share."""
+
+    _spatial_axes: int  # how many axes follow the channel axis
 
     def __init__(
         self,
@@ -161,27 +402,120 @@ class _InstanceNorm(_RunningNorm):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
 
     def forward(self, x: TensorLike) -> Tensor:
+        # The input takes the dtype and the device of the layer's own tensors, if it has any.
         like = self.running_mean if self.weight is None else self.weight
         x = as_tensor(x) if like is None else as_tensor(x, like.dtype, like.device)
-        require_images(type(self).__name__, x, self._axes)
-        axis = x.ndim - self._axes - 1
-        if x.shape[axis] != self.num_features:
+        require_images(type(self).__name__, x, self._spatial_axes)
+        channel_axis = x.ndim - self._spatial_axes - 1
+        if x.shape[channel_axis] != self.num_features:
             raise ShapeError(
-                f"{type(self).__name__} needs {self.num_features} channels in axis {axis}, but got shape {x.shape}."
+                f"{type(self).__name__} needs {self.num_features} channels in axis {channel_axis}, "
+                f"but got shape {x.shape}."
             )
+        is_batched = channel_axis == 1
         state = (self.running_mean, self.running_var, self.weight, self.bias)
-        measures = self.training or self.running_mean is None
-        out = F.instance_norm(x if axis else x[None], *state, measures, self.momentum or 0.0, self.eps)
-        return out if axis else out[0]
+        use_input_stats = self.training or self.running_mean is None
+        out = F.instance_norm(x if is_batched else x[None], *state, use_input_stats, self.momentum or 0.0, self.eps)
+        return out if is_batched else out[0]
 
 
 class InstanceNorm1d(_InstanceNorm):
-    """Normalises each channel of each example in `(batch, channels, length)`. See `F.instance_norm`."""
+    r"""Instance normalisation of sequences, which normalises each channel of each sequence by itself.
 
-    _axes = 1
+    With $x_1, \ldots, x_n$ the values of one channel of one sequence, of which there must be at least two:
+
+    $$
+    y_i = \frac{x_i - \mu}{\sqrt{\sigma^2 + \epsilon}} \, \gamma + \beta, \qquad
+    \mu = \frac{1}{n} \sum_j x_j, \qquad
+    \sigma^2 = \frac{1}{n} \sum_j (x_j - \mu)^2
+    $$
+
+    By default the layer has no weights, and does the same in training and in evaluation. With `track_running_stats`,
+    each call in training updates running estimates from the means of the statistics over the batch, and evaluation uses
+    $\hat{\mu}$ and $\hat{v}$ in place of $\mu$ and $\sigma^2$:
+
+    $$
+    \hat{\mu} \leftarrow (1 - m) \, \hat{\mu} + m \, \mathrm{mean}(\mu), \qquad
+    \hat{v} \leftarrow (1 - m) \, \hat{v} + m \, \frac{n}{n - 1} \, \mathrm{mean}(\sigma^2)
+    $$
+
+    Args:
+        num_features: The number of channels.
+        eps: A small number $\epsilon$ that is added to the variance, to avoid dividing by 0.
+        momentum: The share $m$ of the newest batch in the running estimates, from 0 to 1. It cannot be `None` if the
+            layer keeps them.
+        affine: Whether the layer learns a scale $\gamma$ and a shift $\beta$ for each channel.
+        track_running_stats: Whether the layer keeps running estimates for evaluation.
+        device: The device that holds the weights. By default it is the CPU.
+        dtype: The float dtype of the weights. By default it is float32.
+
+    Shapes:
+        - Input: `(batch, num_features, length)`, or the same without the batch axis.
+        - Output: the same shape as the input.
+
+    Attributes:
+        weight: $\gamma$, of shape `(num_features,)`, or `None`. It starts at 1.
+        bias: $\beta$, of shape `(num_features,)`, or `None`. It starts at 0.
+        running_mean: The buffer $\hat{\mu}$, of shape `(num_features,)`, or `None`. It starts at 0.
+        running_var: The buffer $\hat{v}$, of shape `(num_features,)`, or `None`. It starts at 1.
+
+    Examples:
+        >>> nn.InstanceNorm1d(2)(mg.tensor([[1.0, 3.0], [50.0, 10.0]])).round(3).tolist()
+        [[-1.0, 1.0], [1.0, -1.0]]
+
+    References:
+        Ulyanov, Vedaldi and Lempitsky (2016), "Instance Normalization: The Missing Ingredient for Fast Stylization".
+    """
+
+    _spatial_axes = 1
 
 
 class InstanceNorm2d(_InstanceNorm):
-    """Normalises each channel of each image in `(batch, channels, height, width)`. See `F.instance_norm`."""
+    r"""Instance normalisation of images, which normalises each channel of each image by itself.
 
-    _axes = 2
+    With $x_1, \ldots, x_n$ the pixels of one channel of one image, of which there must be at least two:
+
+    $$
+    y_i = \frac{x_i - \mu}{\sqrt{\sigma^2 + \epsilon}} \, \gamma + \beta, \qquad
+    \mu = \frac{1}{n} \sum_j x_j, \qquad
+    \sigma^2 = \frac{1}{n} \sum_j (x_j - \mu)^2
+    $$
+
+    By default the layer has no weights, and does the same in training and in evaluation. With `track_running_stats`,
+    each call in training updates running estimates from the means of the statistics over the batch, and evaluation uses
+    $\hat{\mu}$ and $\hat{v}$ in place of $\mu$ and $\sigma^2$:
+
+    $$
+    \hat{\mu} \leftarrow (1 - m) \, \hat{\mu} + m \, \mathrm{mean}(\mu), \qquad
+    \hat{v} \leftarrow (1 - m) \, \hat{v} + m \, \frac{n}{n - 1} \, \mathrm{mean}(\sigma^2)
+    $$
+
+    Args:
+        num_features: The number of channels.
+        eps: A small number $\epsilon$ that is added to the variance, to avoid dividing by 0.
+        momentum: The share $m$ of the newest batch in the running estimates, from 0 to 1. It cannot be `None` if the
+            layer keeps them.
+        affine: Whether the layer learns a scale $\gamma$ and a shift $\beta$ for each channel.
+        track_running_stats: Whether the layer keeps running estimates for evaluation.
+        device: The device that holds the weights. By default it is the CPU.
+        dtype: The float dtype of the weights. By default it is float32.
+
+    Shapes:
+        - Input: `(batch, num_features, height, width)`, or the same without the batch axis.
+        - Output: the same shape as the input.
+
+    Attributes:
+        weight: $\gamma$, of shape `(num_features,)`, or `None`. It starts at 1.
+        bias: $\beta$, of shape `(num_features,)`, or `None`. It starts at 0.
+        running_mean: The buffer $\hat{\mu}$, of shape `(num_features,)`, or `None`. It starts at 0.
+        running_var: The buffer $\hat{v}$, of shape `(num_features,)`, or `None`. It starts at 1.
+
+    Examples:
+        >>> nn.InstanceNorm2d(1)(mg.tensor([[[0.0, 8.0], [8.0, 0.0]]])).round(3).tolist()
+        [[[-1.0, 1.0], [1.0, -1.0]]]
+
+    References:
+        Ulyanov, Vedaldi and Lempitsky (2016), "Instance Normalization: The Missing Ingredient for Fast Stylization".
+    """
+
+    _spatial_axes = 2
