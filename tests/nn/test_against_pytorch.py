@@ -1,3 +1,5 @@
+"""A small network, cross-entropy and interpolation give the same values and gradients as PyTorch's."""
+
 import itertools
 
 import numpy as np

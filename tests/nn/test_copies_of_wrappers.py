@@ -1,4 +1,8 @@
-"""Every wrapper of a module, alone and nested, crossed with every way to copy it. A copy runs its own weights."""
+"""A copy of a module runs its own weights and not the original's, however the module's layers are wrapped.
+
+Each wrapper, such as `mg.jit` or `mg.remat`, is tried alone and inside each other wrapper, with every way to copy a
+module.
+"""
 
 import copy
 import functools
@@ -19,7 +23,7 @@ X = mg.tensor(np.random.default_rng(0).normal(size=(3, 2)))
 
 
 class Holder(nn.Module):
-    """It reaches its layer through an attribute that `wrap` has made of one of its methods, or of the layer."""
+    """Calls its layer through an attribute: the result of `wrap` on one of its own methods, or on the layer."""
 
     def __init__(self, layer, wrap, wraps_the_layer=False):
         self.layer = layer
@@ -33,6 +37,8 @@ class Holder(nn.Module):
 
 
 class Decorated(nn.Module):
+    """Calls its layer through methods that are decorated in the class."""
+
     def __init__(self, layer):
         self.layer = layer
 
@@ -46,7 +52,7 @@ class Decorated(nn.Module):
 
 
 class Forces(nn.Module):
-    """Its result is a gradient of its layer's."""
+    """Returns a gradient of its layer's output, by way of an attribute that holds `mg.grad` of a method."""
 
     def __init__(self, layer):
         self.layer = layer
@@ -60,6 +66,8 @@ class Forces(nn.Module):
 
 
 class Committee(nn.Module):
+    """Returns the mean output of an ensemble."""
+
     def __init__(self, members):
         self.members = nn.Ensemble(members)
 
@@ -77,7 +85,7 @@ LAYERS = {
     "spectral_norm": lambda: spectral_norm(linear()),
     "both norms": lambda: spectral_norm(weight_norm(linear(), "bias", None)),
 }
-# Each is given a function that makes the module to wrap.
+# Each wrapper is given a function that makes the module to wrap.
 WRAPPERS = {
     "jit of a method": lambda make: Holder(make(), mg.jit),
     "jit of a layer": lambda make: Holder(make(), mg.jit, wraps_the_layer=True),
@@ -99,6 +107,7 @@ COPIES = {
 
 
 def build(layer, wrappers):
+    """Return the layer of this name inside the named wrappers, of which the first is the innermost."""
     make = LAYERS[layer]
     for name in wrappers:
         make = functools.partial(WRAPPERS[name], make)
@@ -106,7 +115,7 @@ def build(layer, wrappers):
 
 
 def train(model):
-    """The whole step is jitted, since a gradient passes a jitted layer only inside another jitted function."""
+    """Take one step. The whole step is jitted, since a gradient passes a jitted layer only inside `mg.jit`."""
     opt = optim.SGDConfig().init()
     mg.jit(lambda: opt.step(0.1, model, model(X).square().sum().backward()))()
 
@@ -152,7 +161,7 @@ def test_functional_call_runs_the_weights_that_it_is_given(layer, wrapper):
 
 
 class Pulled(nn.Linear):
-    """It keeps a transform of its own `forward`, which is also the name of an ensemble's method."""
+    """Keeps a transform of its own `forward` in an attribute. An ensemble has another method of that name."""
 
     def __init__(self):
         super().__init__(2, 1)

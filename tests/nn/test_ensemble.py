@@ -1,4 +1,4 @@
-"""Each member of an ensemble ends as it would have alone."""
+"""Each member of an `nn.Ensemble` ends its training with the weights that it would have reached alone."""
 
 import copy
 import dataclasses
@@ -56,7 +56,11 @@ def assert_members_are(ensemble, models):
 
 
 def check(configs, run=lambda f: f, make=net, lr=RATES, rates=RATES, device="cpu", init=lambda c: c.init(), steps=4):
-    """`configs` is a list with one for each member, or one for all."""
+    """Train an ensemble, train each of its models alone, and assert that they end with the same weights.
+
+    `configs` is a list with an optimizer config for each member, or one config for all. The ensemble is trained with
+    `lr`, and the separate models with `rates`.
+    """
     models, is_list = members(make, device), isinstance(configs, list)
     ensemble = train(nn.Ensemble(models), init(optim.per_member(configs) if is_list else configs), lr, run, steps)
     for model, config, rate in zip(models, configs if is_list else [configs] * 3, rates):
@@ -66,7 +70,7 @@ def check(configs, run=lambda f: f, make=net, lr=RATES, rates=RATES, device="cpu
 
 @dataclasses.dataclass(frozen=True)
 class TrustConfig(optim.OptimizerConfig):
-    """A rule with a norm, scalar state, a whole number, and state that only some settings have."""
+    """An update rule that uses a norm, scalar state, an integer setting, and state that only some settings have."""
 
     beta: float = 0.5
     period: int = 2
@@ -86,7 +90,7 @@ class TrustConfig(optim.OptimizerConfig):
 
 
 @pytest.mark.parametrize("rule", [*RULES, TrustConfig], ids=lambda rule: rule.__name__)
-def test_every_rule_with_all_its_numbers_differing(rule, run):
+def test_every_update_rule_with_all_its_numbers_differing(rule, run):
     base = rule(momentum=0.9, dampening=0.2) if rule is optim.SGDConfig else rule()
     numbers = {name: x or 0.1 for name, x in vars(base).items() if type(x) is float}
     configs = [
@@ -115,7 +119,7 @@ def test_one_config_serves_all_and_float32_stays_float32(rule, device):
     ],
 )
 @pytest.mark.sampled(every=3)
-def test_a_zero_or_a_whole_number_may_choose_another_path_through_the_rule(configs, run, device):
+def test_a_zero_or_a_whole_number_may_choose_another_path_through_the_update_rule(configs, run, device):
     check(configs, run, matrix, device=device)
 
 
@@ -154,7 +158,7 @@ def test_configs_can_change_along_the_way():
     assert_members_are(everyone[0][0], models)
 
 
-def test_a_members_rule_sees_a_change_in_what_it_reads(run):
+def test_a_members_update_rule_sees_a_change_in_what_it_reads(run):
     gain = 1.0
 
     class GainConfig(optim.OptimizerConfig):
@@ -208,14 +212,14 @@ def test_rates_as_an_argument_of_a_compiled_step(form):
 def test_a_bound_optimizer_follows_its_rates(kind, run):
     models = members(matrix)
     ensemble = nn.Ensemble(models)
-    opt, lone = kind(ensemble.parameters(), lr=RATES), [kind(model.parameters()) for model in models]
+    opt, separate_opts = kind(ensemble.parameters(), lr=RATES), [kind(model.parameters()) for model in models]
     assert opt.lr == tuple(RATES)
     step = run(lambda: opt.step(loss_of(ensemble).backward()) and None)
     for lr in (RATES, RATES[::-1], 0.05, FALLING, np.array(RATES)):
         opt.lr = lr
         step()
-        for i, (model, its) in enumerate(zip(models, lone)):
-            its.with_lr(lr if isinstance(lr, float) else lr[i]).step(loss_of(model).backward())
+        for i, (model, own_opt) in enumerate(zip(models, separate_opts)):
+            own_opt.with_lr(lr if isinstance(lr, float) else lr[i]).step(loss_of(model).backward())
     assert_members_are(ensemble, models)
 
 
@@ -451,6 +455,8 @@ def test_per_member_in_a_file(tmp_path):
 
 
 class Holder(nn.Module):
+    """A module with a layer and one more attribute, which is `value` or else the result of `make(self)`."""
+
     def __init__(self, value=None, make=None):
         self.layer = nn.Linear(3, 2)
         self.value = make(self) if make else value
@@ -493,6 +499,8 @@ def test_members_must_be_alike(make, message):
 
 @dataclasses.dataclass(frozen=True)
 class RootConfig(optim.OptimizerConfig):
+    """An update rule that calls `math.sqrt` on a setting, which fails when the setting differs among members."""
+
     beta: float = 0.5
 
     def update(self, lr, param, grad, state):
@@ -549,7 +557,7 @@ def test_what_an_ensemble_cannot_keep_for_each_member_is_refused():
 
 
 @pytest.mark.parametrize("name", ["kaiming_normal_", "kaiming_uniform_", "xavier_normal_", "xavier_uniform_"])
-def test_init_gives_each_member_the_scale_of_a_lone_layer(name):
+def test_init_gives_each_member_the_scale_of_a_single_layer(name):
     ensemble = nn.Ensemble(nn.Conv1d(30, 50, 3) for _ in range(4))
     getattr(nn.init, name)(ensemble.weight)
     variance = 2 / 90 if name.startswith("kaiming") else 2 / (90 + 150)

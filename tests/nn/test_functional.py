@@ -1,3 +1,5 @@
+"""Linear layers, dropout and cross-entropy: their edge cases, warnings and error messages."""
+
 import numpy as np
 import pytest
 

@@ -1,4 +1,4 @@
-"""Parameter containers and normalised weights: in copies, ensembles, summaries and higher derivatives."""
+"""Parameter containers and normalised weights work in copies, ensembles, summaries and higher derivatives."""
 
 import copy
 
@@ -13,7 +13,7 @@ from tests.helpers import assert_close, assert_same
 
 
 class Mixed(nn.Module):
-    """Images in, and through most kinds of layer."""
+    """A model that passes images through most kinds of layer, with normalised weights and parameter containers."""
 
     def __init__(self):
         self.images = nn.Sequential(

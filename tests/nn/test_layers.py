@@ -1,4 +1,4 @@
-"""What PyTorch cannot judge: our own behaviour, errors and initialisation."""
+"""What a comparison with PyTorch cannot check in the layers: minigrad's own features, errors and initialisation."""
 
 import math
 
@@ -140,7 +140,7 @@ def test_a_transformer_is_causal_by_a_flag_as_by_its_mask_and_starts_with_layers
 
 
 @pytest.mark.slow
-def test_other_lengths_need_no_new_recording_and_are_still_checked():
+def test_other_lengths_need_no_new_trace_and_are_still_checked():
     layer, x = nn.RNN(2, 3), mg.random.normal((4, 2, 2))
     final = mg.jit(lambda lengths: layer(x, lengths=lengths)[1][0])
     sources = set()

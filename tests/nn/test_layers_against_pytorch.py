@@ -1,4 +1,8 @@
-"""Every layer and loss takes PyTorch's weights, and matches its outputs, gradients and buffers."""
+"""Every layer and loss takes PyTorch's weights, and then matches PyTorch's outputs, gradients and buffers.
+
+The tables `LAYERS` and `FUNCTIONS` have a row for each name. A row is a function that takes a `Draw`, called `d`, and
+returns one random case as `(settings, inputs)`: the constructor's keyword arguments, and the arguments of the call.
+"""
 
 from functools import partial
 
@@ -15,6 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:ena
 
 
 class Draw:
+    """A seeded source of random settings and inputs for one test case."""
+
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
 
@@ -25,18 +31,22 @@ class Draw:
         return {name: self.pick(False, True) for name in names}
 
     def x(self, *shape):
+        """Return normal draws as float64. They are rounded to float32 first, so both dtypes hold them exactly."""
         return np.asarray(self.rng.normal(size=shape).astype("float32"), "float64")
 
     def p(self, *shape):
+        """Return random probabilities."""
         return 1 / (1 + np.exp(-self.x(*shape)))
 
     def any_shape(self):
         return self.pick((), (0, 2), (3,), (2, 5), (2, 1, 3))
 
     def sizes(self, count, *options):
+        """Return one of `options`, or a tuple of `count` of them, as for a kernel's size."""
         return self.pick(self.pick(*options), tuple(self.pick(*options) for _ in range(count)))
 
     def images(self, count, channels):
+        """Return an input with `count` spatial axes, with or without a batch axis."""
         return self.x(*self.pick((), (1,), (2,)), channels, *(self.pick(7, 8, 9) for _ in range(count)))
 
 
@@ -81,7 +91,7 @@ def resized(d):
     if sizes[0] > 3:
         settings = d.pick(settings, settings, {"scale_factor": 0.6}, {"size": 20})
     linear = {"mode": ("linear", "bilinear", "trilinear")[len(sizes) - 1], "align_corners": d.pick(None, False, True)}
-    # 1.1 leaves these sizes as they are. In mode "nearest", PyTorch's forward and backward then disagree.
+    # A factor of 1.1 leaves these sizes as they are. In mode "nearest", PyTorch's forward and backward then disagree.
     return d.pick(settings, settings | linear, settings | linear, {"scale_factor": 1.1} | linear), [
         d.x(d.pick(2, 2, 0), 1, *sizes)
     ]
@@ -107,6 +117,7 @@ def cell(d, states=1, **more):
 
 
 def masks(d, batch, queries, keys):
+    """Return a random `(attention mask, padding mask)`, of which either may be `None`."""
     hidden, padding = (
         d.rng.random(d.pick((queries, keys), (2 * (batch or (1,))[0], queries, keys))) < 0.4,
         d.rng.random((*batch, keys)) < 0.4,
@@ -124,6 +135,7 @@ def attention(d):
 
 
 def block(d):
+    """Return the settings of a transformer layer."""
     settings = {"d_model": 6, "nhead": 2, "dim_feedforward": 5, "dropout": 0.0, "activation": d.pick("relu", "gelu")}
     return settings | d.flags("batch_first", "norm_first", "bias")
 
@@ -133,7 +145,7 @@ def encoder(d):
 
 
 def source_and_target(d, settings):
-    """Inputs for `Transformer`, with 4 steps of source and 2 of target."""
+    """Return the inputs for a `Transformer`, with a source of 4 steps and a target of 2."""
     batch = d.pick((), (3,))
     source, target = (d.x(*batch, n, 6) if settings["batch_first"] else d.x(n, *batch, 6) for n in (4, 2))
     hidden, padding = zip(*(masks(d, batch, *sizes) for sizes in ((4, 4), (2, 2), (2, 4))))
@@ -296,23 +308,25 @@ FUNCTIONS = {
 
 
 def converted(value, convert):
+    """Apply `convert` to an array or to a tuple of arrays, and leave any other value as it is."""
     if isinstance(value, tuple) and isinstance(value[0], np.ndarray):
         return tuple(map(convert, value))
     return convert(np.asarray(value)) if isinstance(value, (np.ndarray, np.generic)) else value
 
 
 def score(outputs, convert):
+    """Reduce the float outputs to one number to differentiate, with a different weight for each element."""
     floats = [out for out in mg.tree.leaves(outputs) if "float" in str(out.dtype)]
     return sum((out * convert(np.cos(np.arange(np.prod(out.shape))).reshape(out.shape))).sum() for out in floats)
 
 
 def made(space, name, settings):
-    """A setting that is a function makes a layer."""
+    """Build the layer `name` of the namespace `space`. A setting that is a function is called to make a sublayer."""
     return getattr(space, name)(**{key: value(space) if callable(value) else value for key, value in settings.items()})
 
 
 def both_sides(name, number, dtype, device):
-    """Our side as a function to run, and what PyTorch gets."""
+    """Return case `number` of a row as `(a function that computes minigrad's results, PyTorch's results, dtype)`."""
     d = Draw([number, *name.encode()])
     settings, inputs = (LAYERS | FUNCTIONS)[name](d)
 
@@ -356,24 +370,25 @@ def both_sides(name, number, dtype, device):
 
 def test_every_layer_has_a_row():
     others = {"Module", "Parameter", "Sequential", "ModuleList", "ModuleDict", "RotaryEmbedding", "functional", "init"}
-    others.add("Ensemble")  # PyTorch has none; test_ensemble.py compares it with lone models
+    others.add("Ensemble")  # PyTorch has none; test_ensemble.py compares it with models that are trained alone
     others |= {"ParameterList", "ParameterDict", "utils"}  # they have tests of their own below
     assert set(nn.__all__) == set(LAYERS) | others
 
 
-# These take seconds to compile, and a Transformer runs all the code of its parts.
+# The number of cases to compile, for the layers that take seconds to compile. One `Transformer` is enough, since it
+# runs all the code of its parts.
 COMPILED_CASES = {"Transformer": 1, "TransformerEncoder": 0, "TransformerDecoder": 0, "TransformerDecoderLayer": 0}
 
 
 @pytest.mark.parametrize("name", LAYERS | FUNCTIONS)
 def test_outputs_gradients_and_buffers(name, device):
-    plain, compiled = (
+    eager, compiled = (
         [both_sides(name, number, ("float64", "float32")[number % 2], device) for number in range(count)]
         for count in ((8, COMPILED_CASES[name]) if name in COMPILED_CASES else (24, 2))
     )
     sides = [side for side, _, _ in compiled]
-    results = [side() for side, _, _ in plain] + mg.jit(lambda: [side() for side in sides])()
-    for got, (_, expected, dtype) in zip(results, plain + compiled, strict=True):
+    results = [side() for side, _, _ in eager] + mg.jit(lambda: [side() for side in sides])()
+    for got, (_, expected, dtype) in zip(results, eager + compiled, strict=True):
         for a, b in zip(got, expected, strict=True):
             assert a.dtype == (dtype if b.is_floating_point() else "int64")
             assert_close(a, b.detach(), 1e-10 if dtype == "float64" else 1e-4)
@@ -488,7 +503,7 @@ def test_holders_of_weights_have_pytorchs_keys():
     assert keys(nn, mg.ones) == keys(torch.nn, torch.ones)
 
 
-# Whole networks. One source builds each in both frameworks.
+# Whole networks. Each function builds its network in either framework, from that framework's `nn` and `F`.
 
 
 def cnn(nn, F):

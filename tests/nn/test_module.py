@@ -1,3 +1,5 @@
+"""`nn.Module` finds, copies, moves and loads the layers and tensors that it holds."""
+
 import copy
 
 import numpy as np
@@ -9,6 +11,8 @@ from tests.helpers import assert_same
 
 
 class Net(nn.Module):
+    """A module with layers in nested containers, a tied weight, a reference to a parent, and two buffers."""
+
     def __init__(self):
         super().__init__()
         self.layers = [nn.Linear(2, 2), {"last": (nn.Linear(2, 2, bias=False),)}]
