@@ -45,6 +45,7 @@ plugins:
             filters: public
             show_root_toc_entry: false
             show_source: false
+            show_bases: false  # most bases are private, and their members are shown under each subclass
             show_signature_annotations: true
             separate_signature: true
             merge_init_into_class: true

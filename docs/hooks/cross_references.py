@@ -23,6 +23,8 @@ def on_page_content(content: str, **_: object) -> str:
         # The autorefs plugin resolves this tag, and leaves a name that has no entry as it is.
         return f'<autoref identifier="{target}" optional>{match[0]}</autoref>' if target else match[0]
 
+    # In a signature, Griffe takes Python's `bool` for the dtype `mg.bool`.
+    content = re.sub(r'<autoref identifier="minigrad\.bool"[^>]*>(.*?)</autoref>', r"\1", content)
     return CODE.sub(linked, content)
 
 

@@ -23,8 +23,14 @@ def on_page_content(content: str, page: Page, **_: object) -> str:
         # The converter copies a command that it does not know into its output. A warning fails a strict build.
         for command in re.findall(r"\\[a-zA-Z]+", mathml):
             log.warning("%s: cannot render %s in %s", page.file.src_uri, command, latex)
-        return f'<{tag} class="maths">{mathml}</{tag}>'
+        return f'<{tag} class="maths">{spaced(mathml)}</{tag}>'
 
     if "$$" in re.sub(r"(?s)<code.*?</code>", "", content):
         log.warning("%s: a $$ formula is not rendered. It needs an empty line before and after it.", page.file.src_uri)
     return FORMULA.sub(rendered, content)
+
+
+def spaced(mathml: str) -> str:
+    """Give the converter's output LaTeX's spacing: a thin gap in `log x`, and none inside `|x|`."""
+    mathml = re.sub(r"(<mi>[a-z]{2,}</mi>)(?=<mi>)", r'\1<mspace width="0.17em"/>', mathml)
+    return mathml.replace('<mo stretchy="false">&#x0007C;', '<mo stretchy="false" lspace="0" rspace="0">&#x0007C;')

@@ -19,6 +19,16 @@ class Reference(griffe.Extension):
         if obj.docstring:
             obj.docstring.value = "\n\n".join(map(fenced, obj.docstring.value.split("\n\n")))
 
+    def on_attribute_instance(self, *, attr: griffe.Attribute, **_: object) -> None:
+        # A config's field is written `hyperparameter(0.9, below=1)`, and its default is the first of those arguments.
+        if isinstance(attr.value, griffe.ExprCall) and str(attr.value.function) == "hyperparameter":
+            attr.value = attr.value.arguments[0]
+
+    def on_class_members(self, *, cls: griffe.Class, **_: object) -> None:
+        # The reference takes a class's arguments from `__init__`, which a subclass of `float`, say, does not have.
+        if "__new__" in cls.members and "__init__" not in cls.members:
+            cls.set_member("__init__", griffe.Function("__init__", parameters=cls.members["__new__"].parameters))
+
     def on_module_members(self, *, mod: griffe.Module, **_: object) -> None:
         running = importlib.import_module(mod.path)
         if hasattr(running, "__all__"):
