@@ -1,4 +1,9 @@
-"""`step.for_each(loader)`: the compiled step, called batch after batch from C."""
+"""`step.for_each(loader)`: calls a jitted step on every batch of a data loader, where possible in a loop in C.
+
+For a small model, the Python between two steps can take longer than a step. So where the loader can hand over many
+batches at once, stacked into one array, C runs the compiled step on each row of that stack. Otherwise this file falls
+back on an ordinary Python loop. Either way the results of all the steps are stacked along a new first axis.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from minigrad.capture.cached_trace import CachedTrace
-from minigrad.capture.results import NUMBERS
+from minigrad.capture.results import NUMERIC_RESULTS
 from minigrad.core import Tensor, trees, wrap
 from minigrad.core.errors import ShapeError
 from minigrad.core.slots import array_of, set_result
@@ -16,36 +21,57 @@ from minigrad.ops.creation import zeros
 from minigrad.ops.joining import concatenate
 from minigrad.ops.operands import as_tensor
 
-# For a batch: a trace that can take a whole run of such steps, and its values.
-Finder = Callable[[list[Tensor]], tuple[CachedTrace, list[Any]] | None]
+# Given one batch, this returns a trace that C can repeat for many such batches, and the values that the trace's
+# `values_for` gave. It returns None if there is no such trace.
+TraceFinder = Callable[[list[Tensor]], tuple[CachedTrace, list[Any]] | None]
 
 
 class BatchSource(Protocol):
-    """What a loader's `__runs__` yields, for as long as its pass has batches left."""
+    """Hands out a loader's batches in stacks. A loader's `__runs__` yields one for as long as batches are left."""
 
     @property
     def owners(self) -> set[Tensor]:
-        """The tensors that hold its data."""
+        """The tensors whose memory holds the loader's data."""
 
     def read(self, most: int | None) -> tuple[Tensor, ...]:
-        """A stack of the next batches, all of one size. With `None`, as many as suit the cache."""
+        """Return up to `most` of the next batches, all of one size, stacked, without advancing the loader.
+
+        With None, the stack has as many batches as suit the processor's cache.
+        """
 
     def serve(self, count: int) -> None:
-        """Tell the loader that so many of them have been handed out."""
+        """Advance the loader past `count` batches."""
 
 
-def for_each(step: Callable[..., Any], find: Finder | None, count: Callable[[int], None], loader: Iterable[Any]) -> Any:
-    """`count` is told of the calls that C makes by itself."""
-    # A subclass that changes what is yielded has no runs to offer.
-    iterates: Any = next((vars(kind) for kind in type(loader).__mro__ if "__iter__" in vars(kind)), {})
-    if find is None or "__runs__" not in iterates or (runs := iterates["__runs__"](loader)) is None:
-        parts = [_as_run(step(*_checked(batch))) for batch in loader]
+def for_each(
+    step: Callable[..., Any], find_trace: TraceFinder | None, count_calls: Callable[[int], None], loader: Iterable[Any]
+) -> Any:
+    """Return the stacked results of `step(*batch)` for each batch of `loader`.
+
+    Args:
+        find_trace: Finds a trace for the loop in C. If it is None, every batch goes through `step`.
+        count_calls: Is told how many calls C has made by itself, which `step` has not counted.
+    """
+    sources = None if find_trace is None else _batch_sources(loader)
+    if find_trace is None or sources is None:
+        stacks = [_as_stack_of_one(step(*_checked(batch))) for batch in loader]
     else:
-        parts = [_take(step, find, count, run) for run in runs]
-    return trees.map(_joined, *parts) if parts else zeros(0)
+        stacks = [_run_next_batches(step, find_trace, count_calls, source) for source in sources]
+    return trees.map(_join_stacks, *stacks) if stacks else zeros(0)
 
 
-def _checked(batch: Any) -> Any:
+def _batch_sources(loader: Iterable[Any]) -> Iterable[BatchSource] | None:
+    """Return the result of the loader's `__runs__`, or None if the loader cannot hand out stacks of batches."""
+    # `__runs__` must come from the class that defines `__iter__`. A subclass that overrides only `__iter__` changes
+    # what is yielded, and the inherited `__runs__` would bypass that change.
+    for kind in type(loader).__mro__:
+        methods = vars(kind)
+        if "__iter__" in methods:
+            return methods["__runs__"](loader) if "__runs__" in methods else None
+    return None
+
+
+def _checked(batch: object) -> tuple[Any, ...] | list[Any]:
     if not isinstance(batch, (tuple, list)):
         raise TypeError(
             f"for_each calls step(*batch), so a batch is a tuple, not a {type(batch).__name__}. Yield (x,)."
@@ -53,41 +79,47 @@ def _checked(batch: Any) -> Any:
     return batch
 
 
-def _take(step: Callable[..., Any], find: Finder, count: Callable[[int], None], run: BatchSource) -> Any:
-    """The results for the loader's next batch, and for as many after it as C can take by itself."""
-    first = run.read(1)
-    batch = [set_result(wrap(array_of(x)[0], x.device), False) for x in first]
-    found = find(batch) if all(x.device.kind == "cpu" for x in batch) else None
-    if found is None or not run.owners.isdisjoint(found[0].written_owners(found[1])):
-        # Python, or the step itself, may change the data. So no batch is read before the one ahead of it has run.
-        run.serve(1)
-        return _as_run(step(*batch))
+def _run_next_batches(
+    step: Callable[..., Any], find_trace: TraceFinder, count_calls: Callable[[int], None], source: BatchSource
+) -> Any:
+    """Run the step on the next batch, and on as many more as C can take by itself. Return their stacked results."""
+    batch = [set_result(wrap(array_of(stack)[0], stack.device), False) for stack in source.read(1)]
+    found = find_trace(batch) if all(x.device.kind == "cpu" for x in batch) else None
+    if found is None or not source.owners.isdisjoint(found[0].written_owners(found[1])):
+        # The step's Python, or its compiled code, may change the data. So no batch is read ahead of its own step.
+        source.serve(1)
+        return _as_stack_of_one(step(*batch))
     cached_trace, values = found
-    done, has_failed = np.zeros(1, np.int64), False
+    finished = np.zeros(1, np.int64)  # C counts the calls here, so that the count is known after an error too
+    failed = 0  # a batch whose step fails has been handed out too, as in a Python loop
     try:
-        return cached_trace.replay_many(values, list(map(array_of, run.read(None))), done)
+        return cached_trace.replay_many(values, list(map(array_of, source.read(None))), finished)
     except Exception:
-        has_failed = True
+        failed = 1
         raise
     finally:
-        count(int(done[0]))
-        run.serve(int(done[0]) + has_failed)
+        count_calls(int(finished[0]))
+        source.serve(int(finished[0]) + failed)
 
 
-def _as_run(result: Any) -> Any:
+def _as_stack_of_one(result: Any) -> Any:
+    """Return one step's result with a new first axis on each tensor, array and number."""
     return trees.map(
-        lambda leaf: as_tensor(leaf)[None].copy() if isinstance(leaf, (Tensor, *NUMBERS)) else leaf, result
+        lambda leaf: as_tensor(leaf)[None].copy() if isinstance(leaf, (Tensor, *NUMERIC_RESULTS)) else leaf, result
     )
 
 
-def _joined(*parts: Any) -> Any:
-    if not isinstance(parts[0], Tensor):  # such as the model, which an optimizer's step returns
-        if any(part is not parts[0] and part != parts[0] for part in parts):
-            raise TypeError(f"for_each took every step, but cannot stack results that are a {type(parts[0]).__name__}.")
-        return parts[0]
-    if len(shapes := list(dict.fromkeys(part.shape[1:] for part in parts))) > 1:
+def _join_stacks(*stacks: Any) -> Any:
+    """Concatenate the stacks for one leaf of the result. A leaf that is not a tensor must be equal in every step."""
+    first = stacks[0]
+    if not isinstance(first, Tensor):  # such as the model, which an optimizer's step returns
+        if any(stack is not first and stack != first for stack in stacks):
+            raise TypeError(f"for_each took every step, but cannot stack results that are a {type(first).__name__}.")
+        return first
+    shapes = list(dict.fromkeys(stack.shape[1:] for stack in stacks))
+    if len(shapes) > 1:
         raise ShapeError(
             f"for_each took every step, but cannot stack results of the shapes {shapes[0]} and {shapes[1]}.",
             "Return a sum or a mean over the batch, or give the loader drop_last=True.",
         )
-    return concatenate(parts) if len(parts) > 1 else parts[0]
+    return concatenate(stacks) if len(stacks) > 1 else first

@@ -1,4 +1,15 @@
-"""Which graphs are compiled for a function whose traces do not last, so that it cannot compile without end."""
+"""Limits how often a function is compiled when its traces cannot be replayed.
+
+If a function's Python has to run on every call, its graph may be different every time:
+
+    def step(x):
+        seen.append(x)
+        return mg.stack(seen).sum()    # one more input on each call
+
+A compile takes far longer than a call, so compiling each of those graphs would be ruinous. `CompileBudget` therefore
+allows a graph to be compiled only when its structure comes a second time, and allows each function only a few
+structures. Any other graph is evaluated op by op. `trace_cache.py` and `reruns.py` consult the budget.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +22,21 @@ from minigrad.compiler.toolchain import CannotBuild
 from minigrad.graph.cache_key import GraphKey
 from minigrad.graph.tracing import Sources
 
-MOST_STRUCTURES = 12
+# How many structures of graph one function may compile, and how many recent graphs are remembered to spot a repeat.
+MAX_STRUCTURES = 12
 
 
 def load(code: Code, sources: Sources, graph_key: GraphKey, wait: bool) -> Any:
-    """The code, bound to one graph's state and constants. None if it is not ready, or cannot be built."""
+    """Return the compiled code as a function, bound to one graph's state and constants.
+
+    The code is built first if need be, in the background unless `wait`. The result is None if the code is not ready
+    yet. It is also None, after a warning, if the code cannot be built.
+    """
     if not (code.is_built or code.problem):
-        code.build() if wait else background.submit(code.build)
+        if wait:
+            code.build()
+        else:
+            background.submit(code.build)
     try:
         if code.problem:
             raise code.problem
@@ -29,27 +48,32 @@ def load(code: Code, sources: Sources, graph_key: GraphKey, wait: bool) -> Any:
 
 
 class CompileBudget:
-    """A graph is compiled when it comes a second time. The first time, NumPy runs it."""
+    """Decides which of one function's graphs are compiled. `wait` says whether a call waits for the compiler."""
 
     def __init__(self, wait: bool) -> None:
         self.wait = wait
-        self._allowed: set[int] = set()  # the hashes of structures
-        self._seen_lately = deque[int](maxlen=MOST_STRUCTURES)
-        self._awaited: Code | None = None  # the latest that could not be loaded
+        # Both of these hold the hashes of graph keys, which identify a graph's structure.
+        self._allowed: set[int] = set()
+        self._seen_lately = deque[int](maxlen=MAX_STRUCTURES)
+        # The code of the latest attempt to load, if that attempt failed.
+        self._awaited: Code | None = None
 
     def allows(self, graph_key: GraphKey) -> bool:
+        """Note that this graph has come, and return whether it may be compiled."""
         structure = hash(graph_key.key)
-        if structure in self._seen_lately and len(self._allowed) < MOST_STRUCTURES:
+        if structure in self._seen_lately and len(self._allowed) < MAX_STRUCTURES:
             self._allowed.add(structure)
         self._seen_lately.append(structure)
         return structure in self._allowed
 
     def has_allowed(self, graph_key: GraphKey) -> bool:
+        """Return whether this graph has been allowed before, without noting that it has come again."""
         return hash(graph_key.key) in self._allowed
 
     def load(self, code: Code, sources: Sources, graph_key: GraphKey) -> Any:
+        """Call this file's function `load`, and remember for `can_run_code` whether that worked."""
         call = load(code, sources, graph_key, self.wait)
-        self.note_outcome(code, call is not None)
+        self.note_outcome(code, is_loaded=call is not None)
         return call
 
     def note_outcome(self, code: Code, is_loaded: bool) -> None:
@@ -57,5 +81,5 @@ class CompileBudget:
 
     @property
     def can_run_code(self) -> bool:
-        """It is false with no compiler, and while one is at work in the background."""
+        """Whether compiled code is available. It is not if there is no compiler, or while one is still at work."""
         return self._awaited is None or (self._awaited.is_built and not self._awaited.problem)

@@ -1,13 +1,17 @@
-"""`mg.jit(f, check=True)`: running the plain function beside the compiled one."""
+"""`mg.jit(f, check=True)`: runs each call both in eager mode and as compiled code, and raises if the two disagree.
+
+The two ways round differently, so floats are compared with a tolerance. Both the results and the *state* are compared.
+The state is the tensors that the function finds by itself, such as parameters, and any arguments that it writes.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.capture.arguments import describe, parts
+from minigrad.capture.arguments import Spec, describe, parts
 from minigrad.capture.cached_trace import CachedTrace
 from minigrad.core import QUIET, Tensor, run_on
 from minigrad.core.arrays import receive, set_at
@@ -15,10 +19,33 @@ from minigrad.core.errors import JitError
 from minigrad.core.slots import array_of, mention, owner_of
 
 
+class _Tolerances(NamedTuple):
+    """How far the two ways may differ. Each number is a fraction of the quantity that its comment names."""
+
+    result: float  # the largest element of that result
+    step: float  # the distance by which the step has moved all the state
+    rounding: float  # the norm of that tensor of the state
+
+
+_FLOAT32 = _Tolerances(result=1e-4, step=2e-2, rounding=1e-6)
+_FLOAT64 = _Tolerances(result=1e-9, step=1e-7, rounding=1e-14)
+
+
+class _FlatResult(NamedTuple):
+    """A function's result, in a form that is easy to compare."""
+
+    python_values: list[Spec | None]  # for each part of the result, its description if it is a string or the like
+    arrays: list[np.ndarray]  # the tensors, arrays and numbers
+
+
 def run_both(
-    cached_trace: CachedTrace, leaves: list[Any], plain: Callable[[], Any], compiled: Callable[[], Any]
+    cached_trace: CachedTrace, leaves: list[Any], run_eagerly: Callable[[], Any], run_compiled: Callable[[], Any]
 ) -> Any:
-    """Take the step both ways from the same state. The compiled one counts, unless they differ."""
+    """Take the step both ways from the same state, and return the compiled result.
+
+    The state is left as the compiled code leaves it. If the two ways disagree, the state is put back as it was before
+    the call, and `JitError` is raised.
+    """
     tensors = [
         *{owner_of(tensor) for tensor in cached_trace.state},
         *(leaves[i] for i in cached_trace.sharing.written_arguments),
@@ -26,79 +53,93 @@ def run_both(
     start = [tensor.numpy() for tensor in tensors]
 
     def rewind() -> list[np.ndarray]:
+        """Put the state back as it was at the start, and return the values that it had reached."""
         reached = [tensor.numpy() for tensor in tensors]
         for tensor, array in zip(tensors, start):
             run_on(tensor.device, set_at, array_of(tensor), (), run_on(tensor.device, receive, array))
         return reached
 
-    logs = [(log, len(log)) for log in cached_trace.result.logs]
+    # Both ways append to the function's logs, so the entries from eager mode are removed again.
+    log_lengths = [(log, len(log)) for log in cached_trace.result.logs]
     try:
-        expected = _flatten(plain())
+        expected = _flatten(run_eagerly())
     finally:
-        for log, length in logs:
+        for log, length in log_lengths:
             del log[length:]
         expected_state = rewind()
-    result = compiled()
+    result = run_compiled()
     state = [tensor.numpy() for tensor in tensors]
-    difference = QUIET.copy().run(_results_differ, _flatten(result), expected) or QUIET.copy().run(
-        _states_differ, tensors, start, state, expected_state
-    )
+
+    # Under `QUIET`, NumPy does not warn about arithmetic on infinities and NaN.
+    difference = QUIET.copy().run(_difference_in_results, _flatten(result), expected)
+    if not difference:
+        difference = QUIET.copy().run(_difference_in_state, tensors, start, state, expected_state)
     if difference:
         rewind()
         raise JitError(
-            f"The compiled function and the plain one disagree: {difference}.",
+            f"The compiled function and eager mode disagree: {difference}.",
             "With frozen=True, a counter or other Python state is read only while tracing: pass its value in as an "
             "argument. Otherwise the step magnifies rounding, or this is a fault in minigrad.",
         )
     return result
 
 
-def _flatten(result: Any) -> tuple[list[Any], list[np.ndarray]]:
+def _flatten(result: object) -> _FlatResult:
     leaves: list[Any] = []
     spec = describe(result, leaves)
-    graph_key = [part if part[0] == "value" else None for part in parts(spec)]
-    return graph_key, [leaf.numpy() if isinstance(leaf, Tensor) else np.array(leaf) for leaf in leaves]
+    python_values = [part if part[0] == "value" else None for part in parts(spec)]
+    arrays = [leaf.numpy() if isinstance(leaf, Tensor) else np.array(leaf) for leaf in leaves]
+    return _FlatResult(python_values, arrays)
+
+
+def _tolerances_for(array: np.ndarray) -> _Tolerances:
+    return _FLOAT32 if array.itemsize == 4 else _FLOAT64
 
 
 def _gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """|a - b|: 0 where both are the same infinity or NaN, and infinite where only one is."""
-    gap = np.where((a == b) | ((a != a) & (b != b)), 0, np.abs(a.astype(float) - b))
+    """Return `abs(a - b)`. It is 0 where both are the same infinity or both are NaN, and infinite where only one is."""
+    are_both_nan = (a != a) & (b != b)
+    gap = np.where((a == b) | are_both_nan, 0, np.abs(a.astype(float) - b))
     return np.where(np.isnan(gap), np.inf, gap)
 
 
-def _finite(array: np.ndarray) -> np.ndarray:
+def _finite_magnitudes(array: np.ndarray) -> np.ndarray:
     return np.abs(array[np.isfinite(array)], dtype=float)
 
 
-def _results_differ(
-    got: tuple[list[Any], list[np.ndarray]], expected: tuple[list[Any], list[np.ndarray]]
-) -> str | None:
-    if got[0] != expected[0] or [a.shape for a in got[1]] != [b.shape for b in expected[1]]:
+def _difference_in_results(got: _FlatResult, expected: _FlatResult) -> str | None:
+    """Return a phrase that says how the results differ, or None if they agree."""
+    have_same_shapes = [a.shape for a in got.arrays] == [b.shape for b in expected.arrays]
+    if got.python_values != expected.python_values or not have_same_shapes:
         return "they return different Python values or shapes"
-    # A result that is zero but for rounding is measured against the others.
-    floor = 1e-2 * max((_finite(b).max(initial=1e-2) for b in expected[1] if b.dtype.kind == "f"), default=0)
-    for position, (a, b) in enumerate(zip(got[1], expected[1])):
+    # A result that is zero but for rounding has no scale of its own. So no result's scale is taken to be less than a
+    # hundredth of the largest result's.
+    scales = [_finite_magnitudes(b).max(initial=1e-2) for b in expected.arrays if b.dtype.kind == "f"]
+    least_scale = 1e-2 * max(scales, default=0)
+    for position, (a, b) in enumerate(zip(got.arrays, expected.arrays)):
         if b.dtype.kind == "f":
-            tolerance = (1e-4 if b.itemsize == 4 else 1e-9) * _finite(b).max(initial=floor)
+            tolerance = _tolerances_for(b).result * _finite_magnitudes(b).max(initial=least_scale)
             wrong = _gap(a, b) > tolerance
         else:
             wrong = a != b
         if wrong.any():
-            return f"result {position} holds {a[wrong][0]} compiled and {b[wrong][0]} plain"
+            return f"result {position} holds {a[wrong][0]} when compiled and {b[wrong][0]} in eager mode"
     return None
 
 
-def _states_differ(
+def _difference_in_state(
     tensors: list[Tensor], start: list[np.ndarray], got: list[np.ndarray], expected: list[np.ndarray]
 ) -> str | None:
-    # Adam turns a gradient that is pure rounding into a whole step, so single elements prove nothing.
-    # The difference is measured against how far the step moved all the state together.
+    """Return a phrase that names a tensor that the two ways leave with different values, or None if they agree."""
+    # Adam turns a gradient that is nothing but rounding error into a full-sized step, so single elements prove nothing.
+    # The difference is therefore measured against how far the step has moved all the state together.
     floats = [i for i, array in enumerate(start) if array.dtype.kind == "f"]
-    moved = np.linalg.norm([np.linalg.norm(_finite(expected[i] - start[i])) for i in floats])
+    moved = np.linalg.norm([np.linalg.norm(_finite_magnitudes(expected[i] - start[i])) for i in floats])
     for tensor, a, b in zip(tensors, got, expected):
         if b.dtype.kind == "f":
-            share, rounding = (2e-2, 1e-6) if b.itemsize == 4 else (1e-7, 1e-14)
-            differs = np.linalg.norm(_gap(a, b)) > share * moved + rounding * np.linalg.norm(_finite(b))
+            tolerances = _tolerances_for(b)
+            allowed = tolerances.step * moved + tolerances.rounding * np.linalg.norm(_finite_magnitudes(b))
+            differs = np.linalg.norm(_gap(a, b)) > allowed
         else:
             differs = (a != b).any()
         if differs:

@@ -1,19 +1,22 @@
-"""The tree of events that a function's earlier traces have gone through.
+"""The tree of events that a function's earlier reruns have gone through. `rerun_tracer.py` builds and walks it.
 
-An *event* is one request that Python makes of the tracer, such as an op, a constant or a write. Take this step:
+A *rerun* is a call of a jitted function whose Python has to run again, though its ops are probably those of an earlier
+call. An *event* is one request that the Python makes of the tracer, such as an op, a constant or a write. Take this
+step:
 
     def step(x):
         state.n += 1
         y = x * 2
         return y.sum() if state.n % 10 else y.max()
 
-Its two traces start alike, so the tree has one stem and two branches:
+Its calls go two ways, which start alike. So the tree has one stem and two branches:
 
     input x -> constant 2 -> multiply -+-> sum -> end
                                        +-> max -> end
 
-Each event holds the tracer's answer, and a checkpoint of the tracer as it was afterwards. So a later call can take its
-answers from the tree for as long as it stays on a branch, and go on from the checkpoint if it leaves.
+Each event holds the tracer's answer to the request, and a snapshot of the tracer as it was afterwards. A later call
+takes its answers from the tree, and builds no graph, for as long as it stays on a branch. If it leaves the tree, the
+tracer restores the snapshot of the last matching event, and goes on tracing from there.
 """
 
 from __future__ import annotations
@@ -23,25 +26,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-Container = list[Any] | dict[Any, Any]
+# One of the lists and dicts in which a tracer builds its graph. Items are only ever added at the end.
+GrowingContainer = list[Any] | dict[Any, Any]
 
 
-class Checkpoint(NamedTuple):
-    """A tracer's lists and dicts only grow, so their lengths say what they held at some time."""
+class TracerSnapshot(NamedTuple):
+    """What a tracer held at some moment. Its containers only grow, so noting their lengths is enough."""
 
-    containers: Sequence[Container]
+    containers: Sequence[GrowingContainer]
     lengths: Sequence[int]
 
-    def restore_into(self, empty: Sequence[Container]) -> None:
-        for new, old, length in zip(empty, self.containers, self.lengths):
+    def restore_into(self, empty_containers: Sequence[GrowingContainer]) -> None:
+        """Fill new containers with the items that the tracer's containers had at that moment."""
+        for new, old, length in zip(empty_containers, self.containers, self.lengths):
             if isinstance(new, dict) and isinstance(old, dict):
                 new.update(itertools.islice(old.items(), length))
             elif isinstance(new, list):
                 new.extend(itertools.islice(old, length))
 
 
-class Change(NamedTuple):
-    """A write to an attribute of a traced array or of its memory. All the branches share those objects."""
+class AttributeChange(NamedTuple):
+    """An assignment to an attribute of a `TracedArray` or of its `Memory`, such as an in-place write causes.
+
+    All the branches of the tree share those objects. So a call's changes are undone when the call ends, and are made
+    again when a later call restores a snapshot that includes them.
+    """
 
     holder: object
     name: str
@@ -51,8 +60,11 @@ class Change(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Event:
+    """One node of the tree: a request, the tracer's answer, and the requests that have come next."""
+
     key: tuple[Any, ...]  # all that the answer depends on, besides the earlier events
     answer: Any
-    checkpoint: Checkpoint
-    next: list[Event] = field(default_factory=list)
-    endings: dict[tuple[Any, ...], Any] = field(default_factory=dict)  # compiled code, for the calls that end here
+    snapshot: TracerSnapshot
+    children: list[Event] = field(default_factory=list)
+    # The compiled code for the calls that end here: an `Ending` of `reruns.py` for each set of tensors that they leave.
+    endings: dict[tuple[Any, ...], Any] = field(default_factory=dict)

@@ -1,6 +1,20 @@
-"""Most calls are like the one before. C takes those from the arguments to the result, by a table that is made here.
+"""Fast dispatch: lets C handle a whole call of a jitted function, from the arguments to the result.
 
-It hands what is not usual back to the trace's own methods.
+A small compiled step runs for a few microseconds. So it matters how long the Python around it takes to describe the
+arguments, look up a trace, check its guards and wrap the results. But most calls are just like the call before. So
+once a function has been called often enough, `jitted.py` first offers each call to a *shortcut* for the trace that it
+replayed last:
+
+    result = trace.shortcut(trace, args)
+    if result is MISSING:    # the call does not fit the trace, and nothing has been done
+        ...                  # take the ordinary way, in Python
+
+The shortcut is the function `shortcut` in `compiler/cpu/bridge.c`, which is compiled once and serves all traces. This
+file builds the table that tells it about one trace: what each argument must look like, where the inputs go, and what
+the results look like. For anything unusual, the table points back at the trace's own Python methods.
+
+The rows of the table must match the structs in `bridge.c` field for field. In a `Table`, `Object(x)` is a pointer to
+`x`, None is a null pointer, and a list of rows takes two fields: their number, and a pointer to them.
 """
 
 from __future__ import annotations
@@ -20,72 +34,102 @@ from minigrad.core.slots import is_scalar
 from minigrad.guards.guard_kinds import MISSING
 from minigrad.guards.value_guards import slots_of
 
-# From the trace and the arguments to the result, or to `MISSING` if nothing has been done.
+# Takes the trace and the positional arguments. Returns the call's result, or `MISSING` if it has done nothing.
 Shortcut = Callable[[CachedTrace, tuple[Any, ...]], Any]
 
+# The kinds of `struct argument`. `_SAME` means that the argument must be the very same object as before.
 _SAME, _TUPLE, _NUMBER, _NUMPY_ARRAY, _TENSOR = range(5)
 
 
 def no_shortcut(cached_trace: CachedTrace, args: tuple[Any, ...]) -> Any:
+    """The shortcut for a trace whose arguments C cannot check. It declines every call."""
     return MISSING
 
 
 def shortcut_for(
     bridge: Bridge, cached_trace: CachedTrace, history: History, spec: Spec, args: tuple[Any, ...]
 ) -> Shortcut:
-    """For arguments that have the description `spec`, as `args` do, while the modes are as now."""
-    if None in (arguments := list(_rows_for(spec, args))):
+    """Return a shortcut for calls whose arguments are like `args`, which has the description `spec`.
+
+    The shortcut declines a call unless the thread's settings, such as whether gradients are on, are as they are now.
+    """
+    argument_rows = list(_argument_rows(spec, args))
+    if None in argument_rows:
         return no_shortcut
-    result, is_quick = cached_trace.result, cached_trace.is_ordinary and cached_trace.formulas is None
-    table = Table(  # a `struct shortcut` of bridge.c
+    result, sharing = cached_trace.result, cached_trace.sharing
+    c_can_check_arguments = cached_trace.fits_any_distinct_leaves and cached_trace.compute_values is None
+    c_can_replay = not (cached_trace.flag_setters or sharing.written_arguments)
+    # An input is either a slot among the values and whether that holds a tensor, or a function that gives a number.
+    input_rows: list[Any] = [(slot, is_tensor, None) for slot, is_tensor in cached_trace.inputs]
+    input_rows += [(0, False, Object(callback)) for callback in cached_trace.host_callbacks]
+
+    table = Table(  # a `struct shortcut`
+        # Objects that the C needs, since it cannot make them by itself.
         *map(Object, (MISSING, False, list, 1, "__dict__", "shape", "dtype", "calls")),
+        # The object whose `calls` it counts up, the source of new ids, and the thread's settings with their values.
         *map(Object, (history, tick, mode)),
         items_of(mode.__dict__),
-        Object(cached_trace.reached) if is_quick else None,
+        # Checking a call. Given the ids that no argument may have, C checks the arguments and then asks the guards.
+        # Without those ids, or if its check fails, C leaves both to `values_for`.
+        Object(cached_trace.reached_ids) if c_can_check_arguments else None,
         Object(cached_trace.guards.changed),
         Object(CachedTrace.values_for),
-        Object(CachedTrace.replay) if cached_trace.switches or cached_trace.sharing.written_arguments else None,
+        # Replaying. Unless it is given `replay`, C calls `run` and wraps the arrays. `build` arranges several results.
+        None if c_can_replay else Object(CachedTrace.replay),
         Object(cached_trace.run),
         None if result.is_one_tensor else Object(result.build),
+        # The number of leaves, and whether any two of them could be one object.
         sum(part[0] in LEAF_TAGS for part in parts(spec)),
-        len(cached_trace.alike),
-        *_layouts(),
-        arguments,
-        [(*each, None) for each in cached_trace.inputs] + [(0, False, Object(ask)) for ask in cached_trace.asks],
-        [[Object(x)] for x in cached_trace.sharing.written_state],
-        [[Object(sample)] for sample in result.wrap([None] * len(result.vars))],
+        len(cached_trace.lookalike_positions),
+        *_memory_layouts(),
+        argument_rows,
+        input_rows,
+        # The tensors that C stamps as written after each call.
+        [[Object(x)] for x in sharing.written_state],
+        # For each output, a tensor with no data, which C copies to make the real result.
+        [[Object(template)] for template in result.wrap([None] * len(result.vars))],
     )
     return bridge.function("shortcut", table)
 
 
-def _rows_for(spec: Spec, value: Any) -> Iterator[tuple[Any, ...] | None]:
-    """A `struct argument` for `value` and for each part of it, with what `describe` compares. Or else `None`."""
-    tag, kind, unused = spec[0], type(value), [None] * 6
+def _argument_rows(spec: Spec, value: Any) -> Iterator[tuple[Any, ...] | None]:
+    """Yield a `struct argument` for `value`, and then for each item inside it. Yield None for what C cannot check.
+
+    A row holds what `describe` would compare. Its eight fields are the kind, the expected type or object, a tuple's
+    length or the number of axes, the sizes of the axes, the shape, the dtype, the device and `is_scalar`.
+    """
+    tag, kind = spec[0], type(value)
     if tag == "tree" and kind is tuple:
-        yield _TUPLE, Object(kind), len(value), *unused[1:]
+        yield _TUPLE, Object(kind), len(value), *[None] * 5
         for child, item in zip(children(spec), value):
-            yield from _rows_for(child, item)
+            yield from _argument_rows(child, item)
     elif tag == "value" or (tag == "object" and not hasattr(kind, "__array__")):
-        yield _SAME, Object(value), *unused
+        yield _SAME, Object(value), *[None] * 6
     elif tag == "number" and kind in NUMBER_TYPES:
-        yield _NUMBER, Object(kind), *unused
-    elif (tag, kind) == ("array", np.ndarray):
-        yield _NUMPY_ARRAY, Object(kind), *_type_of(value), None, None
-    elif (tag, kind) == ("tensor", Tensor) and not value.requires_grad:
-        yield _TENSOR, Object(kind), *_type_of(value), Object(value.device), Object(is_scalar(value))
+        yield _NUMBER, Object(kind), *[None] * 6
+    elif tag == "array" and kind is np.ndarray:
+        yield _NUMPY_ARRAY, Object(kind), *_shape_and_dtype(value), None, None
+    elif tag == "tensor" and kind is Tensor and not value.requires_grad:
+        yield _TENSOR, Object(kind), *_shape_and_dtype(value), Object(value.device), Object(is_scalar(value))
     else:
         yield None
 
 
-def _type_of(x: Any) -> tuple[Any, ...]:
+def _shape_and_dtype(x: Tensor | np.ndarray) -> tuple[Any, ...]:
+    """Return the four fields of a `struct argument` from the number of axes to the dtype. The list fills two."""
     return [[size] for size in x.shape], Object(x.shape), Object(x.dtype)
 
 
 @functools.cache
-def _layouts() -> list[Any]:
-    """Where the C finds the slots that it names, and then all the slots of both classes."""
-    named = ("id", "_data", "device", "_requires_grad", "_is_scalar", "_node", "_base", "_written_at")
-    items: list[Any] = [*(offset_of(Tensor, slot) for slot in named), offset_of(Node, "id"), offset_of(Node, "output")]
+def _memory_layouts() -> list[Any]:
+    """Return where a `Tensor` and a `Node` keep their `__slots__`, since C reads and copies those directly.
+
+    First come the byte offsets of the attributes that C uses by name. Then come both classes, each with the offsets of
+    all its attributes.
+    """
+    used_by_name = ("id", "_data", "device", "_requires_grad", "_is_scalar", "_node", "_base", "_written_at")
+    fields: list[Any] = [offset_of(Tensor, name) for name in used_by_name]
+    fields += offset_of(Node, "id"), offset_of(Node, "output")
     for kind in (Tensor, Node):
-        items += Object(kind), [[offset_of(kind, slot)] for slot in slots_of(kind)]
-    return items
+        fields += Object(kind), [[offset_of(kind, name)] for name in slots_of(kind)]
+    return fields

@@ -1,4 +1,14 @@
-"""`mg.jit`: picking the trace that fits a call."""
+"""`mg.jit`, and the `Jitted` object that it returns, which picks the cached trace that fits each call.
+
+A *trace* is the graph of tensor ops from one run of a function's Python, and to *replay* it is to run its compiled code
+in place of the function. A call goes through these stages, and stops at the first that can serve it:
+
+1. The C fast dispatch (`fast_dispatch.py`) tries the trace that the previous call replayed.
+2. `Jitted._find` splits the arguments into *leaves* (tensors, arrays and numbers) and a hashable *description* of all
+   the rest (`arguments.py`). It offers the call to each trace that is cached under that description, and the first
+   trace whose guards hold is replayed (`cached_trace.py`).
+3. No trace fits, so `TraceCache.call` runs the Python: to make a new trace, as a rerun, or in eager mode.
+"""
 
 from __future__ import annotations
 
@@ -35,10 +45,11 @@ _NO_KEYWORDS = describe({}, [])
 
 
 class Jitted(Wrapper, Generic[P, R]):
-    """A function that runs as generated C or CUDA. See `jit`."""
+    """A function that runs as generated C or CUDA. `mg.jit` makes one."""
 
-    # Slots are state of our own, which the guards of an enclosing jitted function must not watch.
-    __slots__ = ("__dict__", "__weakref__", "_handle", "_options", "_signature", "_trace_cache", "_usual")
+    # One jitted function may call another. The guards of the outer function must then ignore the caches of the inner
+    # one, which are kept in these slots.
+    __slots__ = ("__dict__", "__weakref__", "_handle", "_last_replayed", "_options", "_signature", "_trace_cache")
     __unguarded__ = __slots__
     __wrapped__: Callable[P, R]
 
@@ -48,43 +59,49 @@ class Jitted(Wrapper, Generic[P, R]):
                 f"mg.jit takes a function, not {type(function).__name__}. Write mg.jit(f), not mg.jit(f())."
             )
         super().__init__(function)
-        self._options, self._signature = options, Signature(function, options.static_argnums, options.static_argnames)
+        self._options = options
+        self._signature = Signature(function, options.static_argnums, options.static_argnames)
         self._trace_cache = TraceCache(function, getattr(function, "__name__", type(function).__name__), options)
         self._handle = _handle_of(function, options)
-        self._usual: CachedTrace | None = None  # the one that the latest call has replayed
+        # The trace that the latest call has replayed, if that trace has a shortcut in C.
+        self._last_replayed: CachedTrace | None = None
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        usual = self._usual
+        cached_trace = self._last_replayed
         try:
-            if usual is not None and not kwargs and (result := usual.shortcut(usual, args)) is not MISSING:
-                return result
+            if cached_trace is not None and not kwargs:
+                result = cached_trace.shortcut(cached_trace, args)
+                if result is not MISSING:
+                    return result
         except NeedsEagerMode as error:
             failure = error
         else:
             return self._call(args, kwargs)
-        return self._trace_cache.instead_of_compiled_code(failure, args, kwargs)
+        # This is outside the `except` block, so that an error in the eager call is not chained to `failure`.
+        return self._trace_cache.fall_back_to_eager_mode(failure, args, kwargs)
 
     def _call(self, args: Any, kwargs: Any) -> R:
-        # An enclosing jit records this function too, and an enclosing transform needs its ops one by one.
+        """Handle a call that the shortcut in C has not taken."""
+        # An enclosing `mg.jit` traces this function along with its own, and an enclosing transform must see each op.
         if mode.interpreter is not None or mode.differentiating:
             return self.__wrapped__(*args, **kwargs)
-        if not mode.use_kernels:
+        if not mode.use_kernels:  # under `mg.definitions_only()`
             return with_own_memory(self.__wrapped__(*args, **kwargs))
         self._trace_cache.history.calls += 1
         try:
-            key, leaves, cached_trace, values = self._find(args, kwargs)
+            key, leaves, cached_trace, values_or_reason = self._find(args, kwargs)
         except RecursionError:
-            warn("An argument holds itself, so mg.jit runs the plain function. Pass just the tensors.", RuntimeWarning)
-            return self._trace_cache.plainly(args, kwargs)
+            warn("An argument holds itself, so mg.jit runs in eager mode. Pass just the tensors.", RuntimeWarning)
+            return self._trace_cache.run_eagerly(args, kwargs)
         if cached_trace is None:
-            return self._trace_cache.call(key, self._arguments(args, kwargs, key, leaves), values)
-        if cached_trace.call is None and not cached_trace.load(self._options.wait):
-            return self._trace_cache.plainly(args, kwargs)
+            return self._trace_cache.call(key, self._arguments(args, kwargs, key, leaves), values_or_reason)
+        if cached_trace.call is None and not cached_trace.load(self._options.wait):  # there is no compiled code yet
+            return self._trace_cache.run_eagerly(args, kwargs)
         try:
-            return self._replay(cached_trace, key, values, args, kwargs)
+            return self._replay(cached_trace, key, values_or_reason, args, kwargs)
         except NeedsEagerMode as error:
             failure = error
-        return self._trace_cache.instead_of_compiled_code(failure, args, kwargs)
+        return self._trace_cache.fall_back_to_eager_mode(failure, args, kwargs)
 
     def _replay(self, cached_trace: CachedTrace, key: Spec, values: list[Any], args: Any, kwargs: Any) -> R:
         if self._options.check:
@@ -92,96 +109,132 @@ class Jitted(Wrapper, Generic[P, R]):
                 cached_trace, values, lambda: self.__wrapped__(*args, **kwargs), lambda: cached_trace.replay(values)
             )
         if cached_trace.shortcut is None and self._trace_cache.history.calls >= bridge.AFTER_CALLS:
-            self._speed_up(cached_trace, key, args)
-        self._usual = cached_trace if cached_trace.shortcut else None
+            self._add_shortcut(cached_trace, key, args)
+        self._last_replayed = cached_trace if cached_trace.shortcut else None
         return cached_trace.replay(values)
 
-    def _speed_up(self, cached_trace: CachedTrace, key: Spec, args: tuple[Any, ...]) -> None:
+    def _add_shortcut(self, cached_trace: CachedTrace, key: Spec, args: tuple[Any, ...]) -> None:
+        """Move as much of the trace's calls into C as is possible, if the C of `bridge.c` can be loaded."""
         # A step for a GPU needs no C compiler, so it never waits for one.
-        if loaded := bridge.load(wait=self._options.wait and isinstance(cached_trace.call, CpuCall)):
-            cached_trace.take_up(loaded)
-            if key[1] or self._signature.has_static:
-                cached_trace.shortcut = no_shortcut
-            else:
-                cached_trace.shortcut = shortcut_for(loaded, cached_trace, self._trace_cache.history, key[0], args)
+        loaded = bridge.load(wait=self._options.wait and isinstance(cached_trace.call, CpuCall))
+        if not loaded:
+            return
+        cached_trace.use_bridge(loaded)
+        args_spec, kwargs_spec = key[:2]
+        if kwargs_spec or self._signature.has_static:
+            cached_trace.shortcut = no_shortcut
+        else:
+            cached_trace.shortcut = shortcut_for(loaded, cached_trace, self._trace_cache.history, args_spec, args)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, list[Any], CachedTrace | None, Any]:
-        """The description, the leaves, and a trace with its values; or else why the latest does not fit."""
+        """Look for a cached trace that fits a call.
+
+        Returns:
+            The call's description, which is its key in the cache; the leaves of its arguments; the trace; and the
+            values to replay the trace with. If no trace fits, the last two are None and the reason why the most
+            recently used trace does not. That reason is None too if there was no trace to try.
+        """
         if self._signature.has_static:
             args, kwargs = self._signature.marked(args, kwargs)
+        self._last_replayed = None
+        cache = self._trace_cache
+        stream = mode.stream
         leaves: list[Any] = []
-        stream, recorder, why, self._usual = mode.stream, self._trace_cache, None, None
         key = describe(args, leaves), describe(kwargs, leaves) if kwargs else None, mode.grad, stream and stream.id
-        if (variant := recorder.variants.get(key)) is not None:
+        first_reason = None
+        variant = cache.variants.get(key)
+        if variant is not None:
             for cached_trace in variant.cached_traces:
-                if type(values := cached_trace.values_for(leaves)) is list:
-                    if why:
+                values_or_reason = cached_trace.values_for(leaves)
+                if type(values_or_reason) is list:
+                    if first_reason:  # move the trace to the front, so that the next call tries it first
                         variant.cached_traces = sorted(
                             variant.cached_traces, key=lambda other: other is not cached_trace
                         )
-                    variant.misses, cached_trace.used_at, recorder.last = 0, recorder.history.calls, cached_trace
-                    return key, leaves, cached_trace, values
-                why = why or values
-        return key, leaves, None, why
+                    variant.misses = 0
+                    cached_trace.used_at = cache.history.calls
+                    cache.last = cached_trace
+                    return key, leaves, cached_trace, values_or_reason
+                first_reason = first_reason or values_or_reason
+        return key, leaves, None, first_reason
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Spec, leaves: list[Any]) -> Arguments:
-        pair = key[0], key[1] or _NO_KEYWORDS
-        return Arguments(args, kwargs, ("tree", tuple, None, None, *pair), leaves, self._signature.named(*pair, kwargs))
+        args_spec = key[0]
+        kwargs_spec = key[1] or _NO_KEYWORDS
+        spec_of_pair = ("tree", tuple, None, None, args_spec, kwargs_spec)
+        return Arguments(args, kwargs, spec_of_pair, leaves, self._signature.named(args_spec, kwargs_spec, kwargs))
 
     def for_each(self, loader: Iterable[Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`[step(*batch, *args) for batch in loader]`, with the results stacked.
+        """Call the function on each batch of a loader, and return the results, stacked along a new first axis.
 
-        With a `DataLoader`, C goes from batch to batch by itself. The numbers are those of the loop, bit for bit.
+        This is the loop `[step(*batch, *args, **kwargs) for batch in loader]`, and gives the same numbers bit for bit.
+        But with a `data.DataLoader`, C goes from batch to batch by itself, which is quicker for a small step.
 
-        >>> loader = mg.data.DataLoader(np.arange(5.0), batch_size=2)
-        >>> mg.jit(lambda x, scale: scale * x.sum()).for_each(loader, 10.0)
-        tensor([10., 50., 40.])
+        Args:
+            loader: Any iterable of tuples.
+            args: Further arguments, which each call gets after the batch.
+            kwargs: Keyword arguments for each call.
+
+        Examples:
+            >>> loader = mg.data.DataLoader(np.arange(5.0), batch_size=2)
+            >>> mg.jit(lambda x, scale: scale * x.sum()).for_each(loader, 10.0)
+            tensor([10., 50., 40.])
         """
         return self._for_each((), loader, args, kwargs)
 
-    def _for_each(self, first: tuple[Any, ...], loader: Iterable[Any], args: tuple[Any, ...], kwargs: Any) -> Any:
-        def find(batch: list[Tensor]) -> tuple[CachedTrace, list[Any]] | None:
-            _, leaves, cached_trace, values = self._find((*first, *batch, *args), kwargs)
+    def _for_each(self, bound: tuple[Any, ...], loader: Iterable[Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+        """Do the work of `for_each`. `bound` goes before each batch: it holds the `self` of a jitted method."""
+
+        def step(*batch: Any) -> Any:
+            return self(*bound, *batch, *args, **kwargs)
+
+        def find_trace(batch: list[Tensor]) -> tuple[CachedTrace, list[Any]] | None:
+            _, leaves, cached_trace, values = self._find((*bound, *batch, *args), kwargs)
             if cached_trace and cached_trace.load(self._options.wait) and cached_trace.can_repeat(batch, leaves):
                 return cached_trace, values
             return None
 
-        def count(calls: int) -> None:
+        def count_calls(calls: int) -> None:
             self._trace_cache.history.calls += calls
 
-        is_native = (
-            mode.interpreter is None and not mode.differentiating and mode.use_kernels and not self._options.check
-        )
-        return for_each(
-            lambda *batch: self(*first, *batch, *args, **kwargs), find if is_native else None, count, loader
-        )
+        runs_compiled = mode.interpreter is None and not mode.differentiating and mode.use_kernels
+        can_loop_in_c = runs_compiled and not self._options.check
+        return for_each(step, find_trace if can_loop_in_c else None, count_calls, loader)
 
     def source(self, /, *args: Any, **kwargs: Any) -> str:
-        """The code of the latest call; or, given arguments, the code for those, without taking a step."""
+        """Return the generated C or CUDA of the latest call.
+
+        Given arguments, return the code for a call with those arguments instead. The function is traced if need be,
+        but no step is taken, so no tensor changes.
+        """
         cached_trace = self._trace_cache.last
         if args or kwargs:
             key, leaves, cached_trace, _ = self._find(args, kwargs)
             cached_trace = cached_trace or self._trace_cache.preview(key, self._arguments(args, kwargs, key, leaves))
         if cached_trace is None:
-            raise JitError("Nothing has been recorded yet.", "Call the function first, or pass source() its arguments.")
+            raise JitError("Nothing has been traced yet.", "Call the function first, or pass source() its arguments.")
         return cached_trace.code.program.source
 
     def report(self) -> Report:
-        """What has been recorded and compiled and why, and where the time of a call goes, by layer and by line.
+        """Return a report to print: what has been traced and compiled and why, and where the time of a call goes.
 
-        It compiles the latest trace with timers, and runs that on copies of the state.
+        The time is broken down by layer and by line. To measure it, the latest trace is compiled with timers, and runs
+        on copies of the parameters and other state, so no step is taken.
         """
         return report_on(self._trace_cache.history, self._trace_cache.last)
 
     def __repr__(self) -> str:
         return f"<mg.jit({self._trace_cache.history.name}): {summary_of(self._trace_cache.history)}>"
 
+    # `__get__` lets `@mg.jit` decorate a method.
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
     @overload
     def __get__(self: Jitted[Concatenate[Any, Q], T], instance: object, owner: type | None = None) -> Jitted[Q, T]: ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(_OfInstance(self, instance), instance)
+
+    # `Wrapper` describes the next three methods, which serve reloading, copying and `mg.functional_call`.
 
     def become(self, newer: Self) -> None:
         Jitted.__init__(self, newer.__wrapped__, newer._options)
@@ -190,16 +243,21 @@ class Jitted(Wrapper, Generic[P, R]):
         return Jitted, self._options
 
     def for_one_call(self, function: Any) -> Any:
-        return function  # recording it would take longer than the call
+        return function  # tracing the function would take longer than its one call
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if under_the_name_of(self.__wrapped__) is self:
+        if under_the_name_of(self.__wrapped__) is self:  # `mg.jit` was used as a decorator
             return _from_handle, (self._handle,)
         return Jitted, (self.__wrapped__, self._options)
 
 
 def _handle_of(function: Any, options: Options) -> Callable[[], tuple[Any, Options]]:
-    """Under `@mg.jit` a function loses its name. This has one for pickle, and cloudpickle can send it by value."""
+    """Return a small function that gives back `function` and `options`, and that can be pickled in their place.
+
+    Pickle saves a function by its name. But after `@mg.jit`, the name `step` means the `Jitted`, and the original
+    function has no name left. The handle is named `step._handle`, under which pickle finds it. And since the handle is
+    an ordinary function, cloudpickle can send it by value to a process that has no `step`.
+    """
 
     def handle() -> tuple[Any, Options]:
         return function, options
@@ -210,13 +268,18 @@ def _handle_of(function: Any, options: Options) -> Callable[[], tuple[Any, Optio
 
 
 def _from_handle(handle: Callable[[], tuple[Any, Options]]) -> Jitted[Any, Any]:
+    """Unpickle a decorated function: return the `Jitted` that its module has already, or else a new one."""
     function, options = handle()
     found = under_the_name_of(function)
     return found if isinstance(found, Jitted) and found.__wrapped__ is function else Jitted(function, options)
 
 
 class _OfInstance:
-    """The function inside a jitted method. A method passes attributes on to it, but not the instance."""
+    """The `__func__` of a bound jitted method, which also knows the instance.
+
+    Python passes `model.step.for_each` on to the method's `__func__`, but does not pass the instance along. `for_each`
+    needs the instance, so this class keeps it.
+    """
 
     __slots__ = ("__wrapped__", "_instance")
 
@@ -240,9 +303,15 @@ class _OfInstance:
 
 
 def unwrapped(function: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...], Signature, bool]:
-    """For any function, jitted or not: the plain one, all its arguments, which are static, and whether it is frozen."""
+    """Take `mg.jit` off a function, for `mg.export`. The function need not be jitted.
+
+    Returns:
+        The original function; `args`, with the instance in front for a jitted method; the `Signature`, which knows the
+        static arguments; and whether the function was jitted with `frozen=True`.
+    """
     if isinstance(getattr(function, "__func__", None), _OfInstance):
-        function, args = function.__func__.__wrapped__, (function.__self__, *args)
+        args = (function.__self__, *args)
+        function = function.__func__.__wrapped__
     if isinstance(function, Jitted):
         return function.__wrapped__, args, function._signature, function._options.frozen
     return function, args, Signature(function, (), ()), False
@@ -278,21 +347,40 @@ def jit(
     wait: bool = True,
     check: bool = False,
 ) -> Any:
-    """Record `function` (forward, backward and optimizer step together) and run it as generated C.
+    """Compile a function to C, or to CUDA on a GPU. It may hold a whole training step: forward, backward and update.
 
-    It does what the plain function does, or raises and says why; only output, such as a `print`, is not repeated.
-    Where a trace may no longer hold, the Python runs again, and the compiled code is reused.
+    The first call traces the function: its Python runs, and its tensor ops are collected into a graph and compiled.
+    Later calls run only the compiled code, with new values for the tensor, array and float arguments. If the shapes
+    change, or any Python variable that the function has read, the Python runs again. Compiled code is reused whenever
+    the ops turn out the same.
 
-    Python may branch on the floats in `static_argnums` and `static_argnames`: each value gets a trace.
-    `frozen=True` reads other Python state only while tracing. `wait=False` runs calls plainly until their code is
-    ready. `check=True` runs the plain function beside each replay, and raises if they differ.
+    The jitted function does what the original does, or raises `JitError` and says why. The one exception is output,
+    such as a `print`, which appears only when the Python runs.
 
-    >>> w = mg.tensor([1.0, 2.0], requires_grad=True)
-    >>> @mg.jit
-    ... def step(lr):
-    ...     w.assign(w - lr * (w * w).sum().backward()[w])
-    >>> step(0.25); step(0.25); w.tolist()
-    [0.25, 0.5]
+    Args:
+        function: The function or module to compile. Without it, `mg.jit` returns a decorator that has the options.
+        static_argnums: The positions of arguments that are fixed in the trace, so that each value gets a trace of its
+            own. Python may then branch on such an argument even if it is a float.
+        static_argnames: The same, by name.
+        frozen: Whether to read Python state, such as globals and attributes, only while tracing, and ignore later
+            changes to it. Changes to tensors, to `training` and to minigrad's own settings still take effect.
+        wait: Whether a call waits for the compiler. If not, calls run in eager mode until their code is ready.
+        check: Whether to run each compiled call in eager mode too, and raise `JitError` if the two disagree.
+
+    Returns:
+        A function with the same arguments, which also has the methods `for_each`, `source` and `report`.
+
+    Examples:
+        Each step of gradient descent on $w^2$ with a rate of 0.25 halves $w$:
+
+        >>> w = mg.tensor([1.0, 2.0], requires_grad=True)
+        >>> @mg.jit
+        ... def step(lr):
+        ...     w.assign(w - lr * (w * w).sum().backward()[w])
+        >>> step(0.25)
+        >>> step(0.25)
+        >>> w.tolist()
+        [0.25, 0.5]
     """
     options = Options(check, static_argnums, static_argnames, frozen, wait)
     return functools.partial(Jitted, options=options) if function is None else Jitted(function, options)

@@ -1,8 +1,18 @@
-"""The tracer for a function whose Python has to run on every call. It remembers its answers: see `event_tree.py`.
+"""The tracer for a function whose Python has to run on every call. It remembers its answers from call to call.
 
-While a call repeats an earlier one, this tracer is *following*: it compares each request with the tree of events, and
-builds no graph. At the first request that differs it restores a checkpoint, and goes on as an ordinary tracer.
-Either way the function's Python sees the same.
+The function's Python makes *requests* of a tracer: apply this op, make this constant, write into this tensor. An
+ordinary `Tracer` answers each by adding to a graph, which is slow. This tracer also keeps each request and its answer
+as an *event* in a tree (see `event_tree.py`). So nearly every method here has the same form:
+
+    key = ...                          # all that the answer depends on
+    answer = self.look_up(key)         # has an earlier call made the same request at this point?
+    if answer is NO_ANSWER:
+        answer = super().method(...)   # if not, trace it in the ordinary way
+        self.remember(key, answer)     # and add an event to the tree
+
+While a call repeats an earlier one, the tracer is *on the tree*, and builds no graph. At the first request that
+differs, it *catches up*: it restores the graph that the events so far would have built, and goes on as an ordinary
+tracer. The function's Python cannot tell the difference. `reruns.py` drives the tracer, and runs the compiled code.
 """
 
 from __future__ import annotations
@@ -16,7 +26,7 @@ import numpy as np
 
 from minigrad.autodiff.models import Parameter
 from minigrad.autodiff.multiple_outputs import put_all_on_tape
-from minigrad.capture.event_tree import Change, Checkpoint, Container, Event
+from minigrad.capture.event_tree import AttributeChange, Event, GrowingContainer, TracerSnapshot
 from minigrad.core import (
     CPU,
     AbstractArray,
@@ -50,84 +60,112 @@ from minigrad.graph.graphs import Graph, Var
 from minigrad.graph.layouts import Layout
 from minigrad.graph.tracing import Memory, Sources, TracedArray, Tracer
 
+# What `look_up` returns for a request that is not in the tree. None cannot serve, since it is a possible answer.
 NO_ANSWER: Any = object()
 
 
 class RerunTracer(Tracer):
-    """`steady` are the tensors that the function is likely to find in every call, such as a model's buffers.
+    """A tracer that serves many calls, each between `start` and `end`, and keeps their events in a tree.
 
-    Those are state, which compiled code uses where it lies, and so are parameters and all memory that is written.
-    Any other real tensor is an argument of the graph, so the next call may bring another in its place.
+    A real tensor that the function uses enters the graph in one of two ways. It may be *state*, whose memory the
+    compiled code is bound to. Or it may be an argument of the graph, so that the next call can bring another tensor in
+    its place. Parameters are state, as is all memory that is written, and so are the tensors in `likely_state`.
+
+    Args:
+        likely_state: The tensors that the function will probably use in every call, such as a model's buffers.
+        written: The tensors that the function is known to write.
+        varying_constants: The sites of the constants whose values have changed between calls, as `state.n / 100` does.
+            A *site* is (how many constants the call has made so far, shape, dtype). Such a constant becomes an argument
+            of the graph, so that its value does not take a call off the tree. The tracer adds to this set.
     """
 
-    def __init__(self, steady: Iterable[Tensor], written: Iterable[Tensor], varying: set[tuple[Any, ...]]) -> None:
+    def __init__(
+        self, likely_state: Iterable[Tensor], written: Iterable[Tensor], varying_constants: set[tuple[Any, ...]]
+    ) -> None:
         super().__init__()
         self.asks_at_once = True
-        self._steady = {id(array_of(x)): array_of(x) for x in steady}
+        self._likely_state = {id(array_of(x)): array_of(x) for x in likely_state}
         self._written_memory = weakref.WeakValueDictionary[int, Array]()
         self.note_written(written)
-        self._varying = varying  # the places of the constants that have changed from one call to another
-        self._constants: dict[tuple[Any, ...], bytes] = {}  # the latest value at each of the other places
-        self._changes: list[Change] = []
-        self._root = self.last = Event((), None, self._checkpoint())
-        self.is_following = True
+        self._varying_constants = varying_constants
+        self._latest_constants: dict[tuple[Any, ...], bytes] = {}  # for each site that has not varied, its value
+        self._attribute_changes: list[AttributeChange] = []
+        self._root = self.last_event = Event((), None, self._snapshot())
+        self.is_on_tree = True
 
     def note_written(self, tensors: Iterable[Tensor]) -> None:
+        """From here on, treat any tensor that shares memory with one of these as state."""
         roots = [root_array(array_of(x)) for x in tensors]
         self._written_memory.update({id(root): root for root in roots})
 
-    # One call
+    # The start and the end of a call
 
     def start(self) -> None:
-        self.started_at, self.last = tick(), self._root
-        self.is_following = True
-        self.is_remembering = True  # whether a request becomes an event now
-        self.is_repeatable = True  # whether all of the call so far is in the tree
-        self.has_only_own_nodes = True  # whether every node on the tape comes from one of this call's events
-        self.tensors, self.written = [], {}
-        self.arguments: list[Array] = []  # this call's values for the graph's arguments
+        """Begin a call, at the root of the tree."""
+        self.started_at = tick()
+        self.last_event = self._root
+        self.is_on_tree = True
+        # Whether a request that is made now becomes an event.
+        self.is_remembering = True
+        # Whether the tree holds all of this call so far, so that a later call could repeat it.
+        self.is_fully_remembered = True
+        # Whether every node on the tape comes from one of this call's events, and none from before the call.
+        self.has_only_own_nodes = True
+        self.tensors = []
+        self.written = {}
+        # This call's inputs for the compiled code: the graph's arguments, and the numbers from `from_host`.
+        self.arguments: list[Array] = []
         self.host_values: list[float] = []
-        self.tape: dict[Node | Tensor, int] = {}  # the nodes and the leaves, numbered in the order in which they came
-        self.real: dict[int, TracedArray] = {}  # by the id of a real array, what stands for it
+        # Nodes and ids are new in every call, so events refer to the tape's nodes and leaves by order of appearance.
+        self.tape_positions: dict[Node | Tensor, int] = {}
+        # By the id of each real array that this call has used, the traced array that stands for it.
+        self.traced_by_id: dict[int, TracedArray] = {}
         self._constant_count = 0
 
     def __exit__(self, *exception: object) -> None:
-        Interpreter.__exit__(self)  # the dates of the writes stay, unless `end` hears of a failure
+        # `Tracer.__exit__` is skipped, since it would unmark the written tensors. Here only a failure does that.
+        Interpreter.__exit__(self)
 
     def end(self, has_failed: bool) -> None:
-        """Let go of this call's tensors, and put the objects that the branches share back as they were made."""
-        if has_failed:  # no write has really happened
+        """Let go of this call's tensors, and put the objects that the tree's branches share back as they were made."""
+        if has_failed:  # the compiled code has written nothing, so give the tensors their old write stamps again
             for owner, date in self.written.items():
                 mark_written(owner, date=date)
-        self.arguments, self.written, self.tape, self.real = [], {}, {}, {}
-        if not self.is_following:
-            for holder, name, old, _ in reversed(self._changes):
+        self.arguments, self.written, self.tape_positions, self.traced_by_id = [], {}, {}, {}
+        if not self.is_on_tree:
+            for holder, name, old, _ in reversed(self._attribute_changes):
                 setattr(holder, name, old)
-            self._empty()
+            self._reset_graph()
 
-    def _empty(self) -> None:
-        self.graph, self.sources, self._changes = Graph(), Sources(), []
+    def _reset_graph(self) -> None:
+        """Start a new, empty graph. The old containers are replaced and not cleared, since snapshots refer to them."""
+        self.graph = Graph()
+        self.sources = Sources()
+        self._attribute_changes = []
         self.state, self._lasting, self._producers, self._samples, self._outcomes = {}, {}, {}, {}, {}
-        self.known_shapes, self.dependencies = {}, set()
+        self.known_shapes = {}
+        self.dependencies = set()
         self.has_loops = self.has_run_users_ops = self.makes_assumptions = False
 
-    def _containers(self) -> list[Container]:
+    def _containers(self) -> list[GrowingContainer]:
+        """Return the lists and dicts that a snapshot covers. `catch_up` derives the rest of the tracer from them."""
         graph, sources = self.graph, self.sources
-        of_the_graph: list[Container] = [graph.inputs, graph.constants, graph.calls]
-        return [*of_the_graph, sources.arguments, sources.state, sources.host, self.state, self._lasting, self._changes]
+        of_graph: list[GrowingContainer] = [graph.inputs, graph.constants, graph.calls]
+        of_sources: list[GrowingContainer] = [sources.arguments, sources.state, sources.host]
+        return [*of_graph, *of_sources, self.state, self._lasting, self._attribute_changes]
 
-    def _checkpoint(self) -> Checkpoint:
+    def _snapshot(self) -> TracerSnapshot:
         containers = self._containers()
-        return Checkpoint(containers, list(map(len, containers)))
+        return TracerSnapshot(containers, list(map(len, containers)))
 
     def catch_up(self) -> None:
-        """Become the tracer that would have traced all of this call's events so far."""
-        if not self.is_following:
+        """Leave the tree, and take on the graph that tracing all of this call's events so far would have built."""
+        if not self.is_on_tree:
             return
-        self.is_following = False
-        self._empty()
-        self.last.checkpoint.restore_into(self._containers())
-        for holder, name, _, new in self._changes:
+        self.is_on_tree = False
+        self._reset_graph()
+        self.last_event.snapshot.restore_into(self._containers())
+        for holder, name, _, new in self._attribute_changes:
             setattr(holder, name, new)
         self._producers = {var: call for call in self.graph.calls for var in call.outputs}
         self._samples = {var: Layout.dense(var.shape).view(flat) for var, flat in self.sources.state.items()}
@@ -135,77 +173,84 @@ class RerunTracer(Tracer):
         self._samples.update(zip(self.sources.host, map(np.asarray, self.host_values)))
 
     def stop_remembering(self) -> None:
-        """For a request whose answer might differ in a later call, even after the same events."""
+        """Trace the rest of this call without the tree, since a later call might get other answers from here on."""
         self.catch_up()
         self.is_remembering = False
-        self.is_repeatable = False
+        self.is_fully_remembered = False
 
     # Events
 
-    def follow(self, key: tuple[Any, ...]) -> Any:
-        """The remembered answer, or `NO_ANSWER`. Then the tracer has caught up, and must work it out."""
-        if self.is_following:
-            for event in self.last.next:
+    def look_up(self, key: tuple[Any, ...]) -> Any:
+        """Move to the next event that has this key, and return its answer.
+
+        If there is no such event, catch up and return `NO_ANSWER`. The caller must then work the answer out.
+        """
+        if self.is_on_tree:
+            for event in self.last_event.children:
                 if event.key == key:
-                    self.last = event
+                    self.last_event = event
                     return event.answer
             self.catch_up()
         return NO_ANSWER
 
     def remember(self, key: tuple[Any, ...], answer: Any) -> None:
+        """Add an event to the tree, after this call's latest event."""
         if self.is_remembering:
-            event = Event(key, answer, self._checkpoint())
-            self.last.next.append(event)
-            self.last = event
+            event = Event(key, answer, self._snapshot())
+            self.last_event.children.append(event)
+            self.last_event = event
 
     @contextmanager
     def inside_one_event(self) -> Iterator[None]:
-        """A block whose requests are traced, but get no events of their own."""
+        """Within this block, requests are traced but get no events, since they are parts of one larger event."""
         self.is_remembering = False
         try:
             yield
         except BaseException:
             self.stop_remembering()
             raise
-        self.is_remembering = self.is_repeatable
+        self.is_remembering = self.is_fully_remembered
 
-    def describe(self, x: Tensor) -> tuple[Any, ...]:
-        """All that a request can depend on of a tensor: its value, its place on the tape, and its kind."""
+    def key_of(self, x: Tensor) -> tuple[Any, ...]:
+        """Return all of a tensor that an answer can depend on: its traced array, its tape position, and `is_scalar`."""
         data = array_of(x)
         if type(data) is not TracedArray:
-            data = self.real.get(id(data)) or self._meet(x)
+            data = self.traced_by_id.get(id(data)) or self._add_real_tensor(x)
         if not needs_grad(x):
             return data, None, is_scalar(x)
         node = node_of(x)
-        place = self.tape.get(node or x)
-        if place is None:
-            place = self.tape[node or x] = len(self.tape)
+        position = self.tape_positions.get(node or x)
+        if position is None:
+            position = self.tape_positions[node or x] = len(self.tape_positions)
             self.has_only_own_nodes &= node is None
-        return data, place, is_scalar(x)
+        return data, position, is_scalar(x)
 
-    def _meet(self, x: Tensor, is_passed: bool = False) -> TracedArray:
-        """The event of finding a real tensor for the first time in this call."""
+    def _add_real_tensor(self, x: Tensor, is_passed: bool = False) -> TracedArray:
+        """Handle the event of using a real tensor for the first time in this call, and return its traced array.
+
+        `is_passed` says that the tensor is among the call's arguments. It is then state only if its memory is written.
+        """
         data = array_of(x)
         if type(data) is not np.ndarray and isinstance(data, AbstractArray):
             data.refuse()
-        is_state = not is_passed and (id(data) in self._steady or isinstance(x, Parameter))
+        is_state = not is_passed and (id(data) in self._likely_state or isinstance(x, Parameter))
         is_state = is_state or id(root_array(data)) in self._written_memory
         key = ("state", id(data)) if is_state else ("argument", data.shape, data.dtype, id(x.device))
-        answer = self.follow(key)
+        answer = self.look_up(key)
         if answer is NO_ANSWER:
-            # An event of the state keeps its array alive, so that no other can get that id.
+            # The key for state is an id, so the answer keeps the array alive, and no other array can get that id.
             answer = (self._as_state(x), data) if is_state else (self._as_argument(data, x.device), None)
             self.remember(key, answer)
         traced = answer[0]
         if not is_state:
             self.arguments.append(data)
-        self.real[id(data)] = traced
+        self.traced_by_id[id(data)] = traced
         return traced
 
     def pass_in(self, x: Tensor) -> None:
-        """Announce a tensor among the call's arguments."""
-        if id(array_of(x)) not in self.real:
-            self._meet(x, is_passed=True)
+        """Announce a tensor among the call's arguments, before the function runs."""
+        if id(array_of(x)) not in self.traced_by_id:
+            self._add_real_tensor(x, is_passed=True)
 
     def _as_state(self, x: Tensor) -> TracedArray:
         traced = self.state[x] = self._add_state(array_of(x), x.device)
@@ -213,29 +258,32 @@ class RerunTracer(Tracer):
 
     def _as_argument(self, data: Array, device: Device) -> TracedArray:
         traced = self.add_argument(data, device)
+        # The argument's memory outlives the call, so a write to it must become an update of the graph.
         traced.memory.home = home = traced.memory.current
         self._lasting[home] = traced.memory
         return traced
 
     def _traced(self, tensor: Tensor) -> TracedArray:
+        # `Tracer` calls this whenever it is about to work on the graph, so the graph has to exist.
         self.catch_up()
         data = array_of(tensor)
         if isinstance(data, AbstractArray):
             return super()._traced(tensor)
-        if id(data) not in self.real:
-            self.real[id(data)] = self._as_state(tensor)
-        return self.real[id(data)]
+        if id(data) not in self.traced_by_id:
+            self.traced_by_id[id(data)] = self._as_state(tensor)
+        return self.traced_by_id[id(data)]
 
-    # Requests that can be remembered
+    # Requests that can be remembered. `EagerMode`, in `core/interpreters.py`, says what each of them asks for.
 
     def __call__(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+        """Apply an op. The remembered answer is its traced array or arrays, from which new tensors are made."""
         if not self.is_remembering:
             return super().__call__(primitive, inputs, attrs)
-        settings = _settings_of(attrs) if attrs else None
-        key = primitive, settings, *map(self.describe, inputs)
-        data = self.follow(key)
+        attrs_key = _key_of_attrs(attrs) if attrs else None
+        key = primitive, attrs_key, *map(self.key_of, inputs)
+        data = self.look_up(key)
         if data is NO_ANSWER:
-            if _holds_an_object(settings):  # such as a loop's body, which is new in every call
+            if _is_keyed_by_identity(attrs_key):  # such as a loop's body, which is a new object in every call
                 self.stop_remembering()
             out = super().__call__(primitive, inputs, attrs)
             self.remember(key, tuple(map(array_of, out)) if type(out) is tuple else array_of(out))
@@ -245,32 +293,36 @@ class RerunTracer(Tracer):
             out = put_on_tape(primitive, inputs, attrs, data)
             self.tensors.append(weakref.ref(out))
         if type(out) is tuple:
-            self._number_several(out)
+            self._number_nodes_of_several(out)
         elif (node := node_of(out)) is not None:
-            self.tape[node] = len(self.tape)
+            self.tape_positions[node] = len(self.tape_positions)
         return out
 
-    def _number_several(self, results: tuple[Tensor, ...]) -> None:
-        """Each result has a node that picks it from a bundle, and the bundle has the op's node."""
-        for node in filter(None, map(node_of, results)):
-            for each in (*map(node_of, node.inputs or ()), node):
-                if each is not None:
-                    self.tape.setdefault(each, len(self.tape))
+    def _number_nodes_of_several(self, results: tuple[Tensor, ...]) -> None:
+        """Give tape positions to the nodes of an op with several results.
+
+        The op's own node belongs to one tensor that bundles the results. Each result has a further node, which picks
+        it out of that bundle.
+        """
+        for picking_node in filter(None, map(node_of, results)):
+            for node in (*map(node_of, picking_node.inputs or ()), picking_node):
+                if node is not None:
+                    self.tape_positions.setdefault(node, len(self.tape_positions))
 
     def constant(self, array: np.ndarray, dtype: DType, device: Device) -> Tensor:
         if not self.is_remembering:
             return super().constant(array, dtype, device)
         array = np.array(array, dtype, order="C")
         self._constant_count += 1
-        place = self._constant_count, array.shape, dtype
-        if place not in self._varying:
+        site = self._constant_count, array.shape, dtype
+        if site not in self._varying_constants:
             values = array.tobytes()
-            if self._constants.get(place, values) != values and device is CPU:
-                self._varying.add(place)
-            self._constants[place] = values
-        varies = place in self._varying and device is CPU
+            if self._latest_constants.get(site, values) != values and device is CPU:
+                self._varying_constants.add(site)
+            self._latest_constants[site] = values
+        varies = site in self._varying_constants and device is CPU
         key = "constant", array.shape, dtype, id(device), None if varies else array.tobytes()
-        traced = self.follow(key)
+        traced = self.look_up(key)
         if traced is NO_ANSWER:
             traced = self.add_argument(array, device) if varies else array_of(super().constant(array, dtype, device))
             self.remember(key, traced)
@@ -279,31 +331,34 @@ class RerunTracer(Tracer):
         return self.made(wrap(traced, device))
 
     def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> Tensor:
+        """Get a number from Python, such as a schedule's rate. Even on the tree, each call asks `compute` anew."""
         if not self.is_remembering:
-            self.stop_remembering()  # it may be inside a larger event, which could not ask again
+            self.stop_remembering()  # this may be inside a larger event, and a call that skips that would never ask
             return super().from_host(compute, counter, source)
         if source is None:
-            counter = None  # the answer does not depend on it
-        key = "host", counter is not None and self.describe(counter)
-        answer = self.follow(key)
+            counter = None  # with no schedule to consult, the number does not depend on the counter
+        key = "host", counter is not None and self.key_of(counter)
+        answer = self.look_up(key)
         if answer is NO_ANSWER:
-            earlier = 0 if counter is None else self._traced(counter).memory.writes  # steps in this same call
+            # The optimizer's steps earlier in this same call have not reached the counter's real memory yet.
+            earlier_steps = 0 if counter is None else self._traced(counter).memory.writes
             with self.inside_one_event():
                 out = super().from_host(compute, counter, source)
-            self.remember(key, (array_of(out), earlier))
+            self.remember(key, (array_of(out), earlier_steps))
             return out
-        traced, earlier = answer
+        traced, earlier_steps = answer
         if source is None:
             self.host_values.append(compute(0))
         else:
-            ask = self.for_compiled_code(compute, source)
+            callback = self.for_compiled_code(compute, source)
             with outside_trace():
-                self.host_values.append(ask(0 if counter is None else int(array_of(counter)) + earlier))
+                self.host_values.append(callback(0 if counter is None else int(array_of(counter)) + earlier_steps))
         return self.made(set_scalar(wrap(traced, CPU), True))
 
     def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
-        key = ("write", *map(self.describe, (target, values, *indices))) if self.is_remembering else ()
-        outlives_the_call = self.follow(key)
+        """Write in place. The remembered answer is whether the target's memory outlives the call."""
+        key = ("write", *map(self.key_of, (target, values, *indices))) if self.is_remembering else ()
+        outlives_the_call = self.look_up(key)
         if outlives_the_call is NO_ANSWER:
             memory = self._traced(target).memory
             with self._noting_changes(memory, "current", "writes"):
@@ -312,26 +367,26 @@ class RerunTracer(Tracer):
         elif outlives_the_call:
             self.written.setdefault(owner_of(target), written_at(target))
 
-    def _question(self, ask: Callable[..., Any], *tensors: Tensor) -> Any:
-        """For a method of `Tracer` whose answer follows from the events so far."""
-        key = (ask, *map(self.describe, tensors)) if self.is_remembering else ()
-        answer = self.follow(key)
+    def _call_remembered(self, method: Callable[..., Any], *tensors: Tensor) -> Any:
+        """Return `method(self, *tensors)` as an event. The answer must depend on nothing but the events so far."""
+        key = (method, *map(self.key_of, tensors)) if self.is_remembering else ()
+        answer = self.look_up(key)
         if answer is NO_ANSWER:
-            answer = ask(self, *tensors)
+            answer = method(self, *tensors)
             self.remember(key, answer)
         return answer
 
     def least(self, tensor: Tensor) -> float:
-        is_own = type(array_of(tensor)) is TracedArray
-        return self._question(Tracer.least, tensor) if is_own else -np.inf
+        is_traced = type(array_of(tensor)) is TracedArray
+        return self._call_remembered(Tracer.least, tensor) if is_traced else -np.inf
 
     def difference(self, a: Tensor, b: Tensor) -> int | None:
-        return None if is_mapped(a) or is_mapped(b) else self._question(Tracer.difference, a, b)
+        return None if is_mapped(a) or is_mapped(b) else self._call_remembered(Tracer.difference, a, b)
 
     def note_eager_view(self, copy: Tensor, base: Tensor) -> None:
-        self._question(RerunTracer._pretend_view, unmapped(copy), unmapped(base))
+        self._call_remembered(RerunTracer._trace_eager_view, unmapped(copy), unmapped(base))
 
-    def _pretend_view(self, copy: Tensor, base: Tensor) -> None:
+    def _trace_eager_view(self, copy: Tensor, base: Tensor) -> None:
         with self._noting_changes(self._traced(copy).memory, "pretends"):
             super().note_eager_view(copy, base)
 
@@ -341,19 +396,21 @@ class RerunTracer(Tracer):
 
     @contextmanager
     def _noting_changes(self, holder: Memory | TracedArray, *names: str) -> Iterator[None]:
+        """Note how this block changes the attributes `names` of `holder`, for `end` to undo and `catch_up` to redo."""
         before = [getattr(holder, name) for name in names]
         yield
         for name, old in zip(names, before):
-            if (new := getattr(holder, name)) is not old:
-                self._changes.append(Change(holder, name, old, new))
+            new = getattr(holder, name)
+            if new is not old:
+                self._attribute_changes.append(AttributeChange(holder, name, old, new))
 
     def depends_on(self, tensor: Tensor, read: Callable[[Tensor], object]) -> None:
-        """Python reads that again in every call."""
+        """Do nothing. The function's Python runs on every call, so it calls `read` again by itself."""
 
-    # Requests that cannot
+    # Requests that cannot be remembered, because what follows them depends on more than the events so far
 
     def fixed_values(self, tensor: Tensor, action: str, cure: str) -> np.ndarray:
-        return to_host(self.sample(tensor))  # the graph will serve only this call
+        return to_host(self.sample(tensor))  # the graph will serve only this call, so it may depend on any values
 
     def sample(self, tensor: Tensor) -> Array:
         self.stop_remembering()
@@ -368,14 +425,16 @@ class RerunTracer(Tracer):
         super().note_custom_op()
 
 
-def _settings_of(attrs: dict[str, Any]) -> Any:
-    """An op's attributes as a key. The function that words a check's error is new each time, but its code is not."""
+def _key_of_attrs(attrs: dict[str, Any]) -> Any:
+    """Return an op's attributes, such as its axis, in a form that can be compared between calls."""
     error = attrs.get("error")
     if error is None:
         return frozen(attrs)
+    # A check has a function that words its error. That function is a new object in each call, but its code is not.
     function = getattr(error, "func", error)
     return frozen(attrs | {"error": id(getattr(function, "__code__", function))})
 
 
-def _holds_an_object(settings: Any) -> bool:
-    return type(settings) is Identity or (type(settings) is tuple and any(map(_holds_an_object, settings)))
+def _is_keyed_by_identity(attrs_key: object) -> bool:
+    """Return whether any part of the key compares an object by its identity."""
+    return type(attrs_key) is Identity or (type(attrs_key) is tuple and any(map(_is_keyed_by_identity, attrs_key)))

@@ -1,4 +1,19 @@
-"""What a run hands back: its result, which each replay makes anew, and the tensors that outlive it in other ways."""
+"""What a traced call leaves behind: the value that it returns, and the tensors that outlive it in other ways.
+
+A tensor that is made while tracing has no values: it only names a variable of the graph. The values exist once the
+compiled code has run, and reach the user in one of two ways. Take this function:
+
+    def step(x):
+        hidden = model(x)
+        stats.hidden = hidden
+        return {"loss": hidden.mean()}
+
+- The loss is returned. A `ResultTemplate` remembers the form of the returned value, here a dict with one tensor, and
+  builds a new value of that form from the outputs of each replay.
+- `hidden` has *escaped*: `stats` still holds it after the call. `EscapedTensors` finds such tensors by seeing which of
+  the tracer's weak references are still alive. It adds an output to the graph for each, and afterwards puts the real
+  array into that very tensor object.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +36,10 @@ from minigrad.graph.tracing import Memory, Sources, TracedArray, Tracer
 from minigrad.guards import trust
 from minigrad.ops import families
 
-Logs = list[tuple[list[Any], list[Any]]]  # lists, each with what a call appends to it
-NUMBERS = (int, float, np.ndarray, np.generic, ArgumentProxy)  # the results that `for_each` has to turn into tensors
+# A *log* is a list that the function only appends to. Each log here is paired with the entries that one call appends.
+Logs = list[tuple[list[Any], list[Any]]]
+# The results that are not tensors, but that `for_each` turns into tensors in order to stack them.
+NUMERIC_RESULTS = (int, float, np.ndarray, np.generic, ArgumentProxy)
 
 
 def _no_tape(*args: object) -> Any:
@@ -33,145 +50,223 @@ def _no_tape(*args: object) -> Any:
     )
 
 
-# Stands behind a result that needed a gradient, so that backward raises instead of leaving it out.
+# A result that needs a gradient gets a node of this op, so that `backward` raises rather than silently stopping there.
 _COMPILED = Primitive("mg.jit", families.OPAQUE, _no_tape, _no_tape)
 
 
 def _wrap_with_node(array: Array, device: Device) -> Tensor:
-    tensor = wrap(array, device, node := Node(0, _COMPILED, (), [], {}, array))
+    node = Node(0, _COMPILED, (), [], {}, array)
+    tensor = wrap(array, device, node)
     node.id = tensor.id
     return tensor
 
 
-class Result:
-    """It holds no traced tensor, so those that are still alive afterwards are held by something else."""
+class ResultTemplate:
+    """The form of what a traced function has returned, from which each replay builds its own result.
+
+    The template holds no traced tensor, so any that is still alive after the call has escaped.
+
+    Args:
+        returned: What the function returned while it was traced.
+        logs: The lists that it appended to, with the new entries. Each replay appends entries of the same form.
+        arguments: The leaves of its arguments.
+        preexisting_ids: The ids of the objects that it found rather than made, which a replay may return as they are.
+
+    Attributes:
+        vars: The graph's variable for each distinct tensor in the result. These are the first outputs of the graph.
+        tensors: A weak reference to each of those tensors.
+        slots: Where the values of the proxies in the result are, among the values that `build` gets.
+        ints: The ints in the result, any of which may be the id of a tensor.
+        has_numbers: Whether the result holds any number or array.
+        new_object: The name of the type of an object that the function made and a replay could not, or else None.
+    """
 
     def __init__(
-        self, returned: Any, logs: Logs, tracer: Tracer, arguments: Sequence[Any], outside_trace: Container[int]
+        self, returned: Any, logs: Logs, tracer: Tracer, arguments: Sequence[Any], preexisting_ids: Container[int]
     ) -> None:
-        self.logs, leaves = [log for log, _ in logs], list[Any]()
-        returned = (returned, *(entries for _, entries in logs)) if logs else returned
+        self.logs = [log for log, _ in logs]
+        if logs:  # the new entries are treated as further results
+            returned = (returned, *(entries for _, entries in logs))
+        leaves: list[Any] = []
         self._spec = describe(returned, leaves)
-        tensors = [x._tensor if isinstance(x, ArgumentProxy) and x._place is None else x for x in leaves]
-        position = {x: i for i, x in enumerate(dict.fromkeys(x for x in tensors if isinstance(x, Tensor)))}
-        self.vars = list(map(tracer.value_of, position))
-        self.tensors = list(map(weakref.ref, position))
-        self.places = [x._place for x in leaves if isinstance(x, ArgumentProxy) and x._place is not None]
-        self.has_numbers = any(isinstance(leaf, NUMBERS) for leaf in trees.leaves(returned))
 
-        others = [x for x in leaves if not isinstance(x, (Tensor, ArgumentProxy, np.ndarray, *NUMBER_TYPES))]
-        whole = [*objects_in(self._spec), *others]
-        self.ints = {x for x in (*whole, *leaves) if type(x) is int}
-        self.new_object = next((type(x).__name__ for x in whole if not _lasts(x, outside_trace)), None)
+        # A proxy whose value exists only in the graph is computed as a tensor, and turned into an array afterwards.
+        as_tensors = [x._tensor if isinstance(x, ArgumentProxy) and x._slot is None else x for x in leaves]
+        distinct_tensors = dict.fromkeys(x for x in as_tensors if isinstance(x, Tensor))
+        output_index = {x: i for i, x in enumerate(distinct_tensors)}
+        self.vars = list(map(tracer.value_of, output_index))
+        self.tensors = list(map(weakref.ref, output_index))
+        self.slots = [x._slot for x in leaves if isinstance(x, ArgumentProxy) and x._slot is not None]
+        self.has_numbers = any(isinstance(leaf, NUMERIC_RESULTS) for leaf in trees.leaves(returned))
 
-        self._makers = [_maker(leaf, x, position, outside_trace) for leaf, x in zip(leaves, tensors)]
-        self._outputs = [(i, _wrap_with_node if x.requires_grad else wrap, x.device) for x, i in position.items()]
-        self._is_flat = not logs and type(returned) is tuple and list(map(id, returned)) == list(map(id, position))
-        self._is_nothing = returned is None
+        foreign_arrays = [x for x in leaves if not isinstance(x, (Tensor, ArgumentProxy, np.ndarray, *NUMBER_TYPES))]
+        objects = [*objects_in(self._spec), *foreign_arrays]
+        self.ints = {x for x in (*objects, *leaves) if type(x) is int}
+        self.new_object = next((type(x).__name__ for x in objects if not _can_return_again(x, preexisting_ids)), None)
+
+        self._leaf_makers = [_leaf_maker(leaf, x, output_index, preexisting_ids) for leaf, x in zip(leaves, as_tensors)]
+        self._outputs = [(i, _wrap_with_node if x.requires_grad else wrap, x.device) for x, i in output_index.items()]
+
+        # `build` is quicker for the three most common forms of result.
         self.is_one_tensor = isinstance(returned, Tensor)
-        self._argument_ids, self._output_ids = dict[int, int](), dict[int, int]()
+        self._is_tuple_of_outputs = (
+            not logs and type(returned) is tuple and list(map(id, returned)) == list(map(id, output_index))
+        )
+        self._is_none = returned is None
+
+        # A map of gradients is keyed by the ids of tensors, and arguments and outputs have new ids in each call.
+        self._argument_at_id: dict[int, int] = {}
+        self._output_at_id: dict[int, int] = {}
         if any(map(is_gradients, parts(self._spec))):
-            self._argument_ids = {x.id: i for i, x in enumerate(arguments) if isinstance(x, Tensor)}
-            self._output_ids = {x.id: i for x, i in position.items() if x.id > tracer.started_at}
+            self._argument_at_id = {x.id: i for i, x in enumerate(arguments) if isinstance(x, Tensor)}
+            self._output_at_id = {x.id: i for x, i in output_index.items() if x.id > tracer.started_at}
 
     def wrap(self, arrays: Sequence[Array]) -> list[Tensor]:
+        """Return a new tensor for each of `vars`, given the arrays that the compiled code has returned."""
         return [wrapper(arrays[i], device) for i, wrapper, device in self._outputs]
 
     def build(self, outputs: list[Tensor], values: list[Any]) -> Any:
+        """Return the function's result, and append to its logs.
+
+        `outputs` come from `wrap`. `values` are the leaves of the arguments, and then what Python computes from them.
+        """
         if self.is_one_tensor:
             return outputs[0]
-        if self._is_flat or self._is_nothing:
-            return tuple(outputs) if self._is_flat else None
-        made = iter([make(outputs, values) for make in self._makers])
-        ids = {old: values[i].id for old, i in self._argument_ids.items()}
-        ids.update({old: outputs[i].id for old, i in self._output_ids.items()})
-        result = rebuild(self._spec, made, lambda old: ids.get(old, old))
-        for log, entries in zip(self.logs, result[1:] if self.logs else ()):
+        if self._is_tuple_of_outputs:
+            return tuple(outputs)
+        if self._is_none:
+            return None
+        leaves = iter([make_leaf(outputs, values) for make_leaf in self._leaf_makers])
+        new_ids = {old: values[i].id for old, i in self._argument_at_id.items()}
+        new_ids.update({old: outputs[i].id for old, i in self._output_at_id.items()})
+        result = rebuild(self._spec, leaves, lambda old: new_ids.get(old, old))
+        if not self.logs:
+            return result
+        for log, entries in zip(self.logs, result[1:]):
             log.extend(entries)
-        return result[0] if self.logs else result
+        return result[0]
 
 
-def _lasts(value: Any, outside_trace: Container[int]) -> bool:
-    """Whether every call could return this very object."""
+def _can_return_again(value: Any, preexisting_ids: Container[int]) -> bool:
+    """Return whether every replay may return this very object, because the function has not made it anew."""
     is_shared = isinstance(value, type) or type(value).__module__ == "enum" or trust.is_constant(value)
-    is_ours = trust.package_of(getattr(value, "__module__", None)) == "minigrad" and hasattr(value, "__code__")
-    return is_shared or id(value) in outside_trace or (is_ours and not value.__closure__)
+    is_from_minigrad = trust.package_of(getattr(value, "__module__", None)) == "minigrad"
+    is_minigrad_function = is_from_minigrad and hasattr(value, "__code__")
+    return is_shared or id(value) in preexisting_ids or (is_minigrad_function and not value.__closure__)
 
 
-def _maker(leaf: Any, tensor: Any, position: dict[Tensor, int], outside_trace: Container[int]) -> Callable[..., Any]:
-    if isinstance(tensor, Tensor):
-        i = position[tensor]
-        return (lambda outputs, _: outputs[i]) if leaf is tensor else (lambda outputs, _: outputs[i].numpy()[()])
+def _leaf_maker(
+    leaf: Any, as_tensor: object, output_index: dict[Tensor, int], preexisting_ids: Container[int]
+) -> Callable[[list[Tensor], list[Any]], Any]:
+    """Return a function that makes one leaf of the result from the `outputs` and `values` of a replay.
+
+    `as_tensor` is the leaf itself, or the tensor of a proxy whose value exists only in the graph.
+    """
+    if isinstance(as_tensor, Tensor):
+        i = output_index[as_tensor]
+        if leaf is as_tensor:
+            return lambda outputs, values: outputs[i]
+        return lambda outputs, values: outputs[i].numpy()[()]  # `[()]` turns an array with no axes into a number
     if isinstance(leaf, ArgumentProxy):
-        place = leaf._place
-        return lambda _, values: values[place]
-    constant, is_new_array = leaf, isinstance(leaf, np.ndarray) and id(leaf) not in outside_trace
-    return lambda *_: constant.copy() if is_new_array else constant
+        slot: Any = leaf._slot
+        return lambda outputs, values: values[slot]
+    constant = leaf
+    is_new_array = isinstance(leaf, np.ndarray) and id(leaf) not in preexisting_ids
+    return lambda outputs, values: constant.copy() if is_new_array else constant
 
 
 class EscapedTensors:
-    """The tensors of a run that something still holds. The graph gets an output for the memory of each."""
+    """The tensors that a tracer has made, and that something still holds after the function has returned.
+
+    Attributes:
+        tensors: Those tensors, as the keys of a dict, which keeps their order.
+        memories: The distinct `Memory` objects behind them. A tensor and its views share one, and need one output.
+    """
 
     def __init__(self, tracer: Tracer) -> None:
-        for reference in reversed(tracer.tensors):  # a tape would keep all its inputs alive
-            if (x := reference()) is not None and (node := node_of(x)):
+        # A live tensor's node keeps all the tensors that it was computed from alive too. So first cut each live tensor
+        # off from the tape, starting with the newest, which frees the others.
+        for reference in reversed(tracer.tensors):
+            x = reference()
+            node = None if x is None else node_of(x)
+            if x is not None and node:
                 primitive = node.primitive if is_dead_end(node) else _COMPILED
                 set_values(x, array_of(x), Node(node.id, primitive, (), [], {}, None), base_of(x))
-        x = node = None
+        x = node = None  # these two variables must not keep anything alive either
         self._tracer = tracer
-        self._look()
+        self._find_live_tensors()
 
-    def _look(self) -> None:
+    def _find_live_tensors(self) -> None:
         self.tensors: dict[Tensor, None] = {}
         for x in map(operator.call, self._tracer.tensors):
-            if x is not None and type(data := array_of(x)) is TracedArray and data.memory.tracer is self._tracer:
-                self.tensors[x] = None
+            if x is not None:
+                data = array_of(x)
+                if type(data) is TracedArray and data.memory.tracer is self._tracer:
+                    self.tensors[x] = None
         self.memories = tuple({array_of(x).memory: None for x in self.tensors})
 
     def collect_garbage(self, generation: int) -> None:
-        """Some may be held only by cycles that nothing else reaches."""
+        """Run the garbage collector and look again, since only an unreachable cycle may be holding some tensors."""
         if self.tensors:
             self.tensors = {}
             gc.collect(generation)
-            self._look()
+            self._find_live_tensors()
 
     def outputs(self) -> list[Var]:
-        """The values that the graph has to give for them. Views of the state need none."""
-        return [self._tracer.whole(memory) for memory in self._computed(self._tracer.sources)]
+        """Return the variables that the graph must output for `fill`."""
+        return [self._tracer.whole(memory) for memory in self._memories_to_output(self._tracer.sources)]
 
-    def _computed(self, sources: Sources) -> list[Memory]:
+    def _memories_to_output(self, sources: Sources) -> list[Memory]:
+        # A view of the state, such as a row of a parameter, needs no output: it can view the real memory.
         return [memory for memory in self.memories if memory.home not in sources.state]
 
     def fill(self, arrays: Sequence[Array], sources: Sources, arguments: Sequence[Array]) -> None:
-        """Views share memory as in eager mode: with each other, with the state, and with the arguments."""
-        whole = dict(zip(self._computed(sources), arrays))
-        for x in self.tensors:
-            traced, base = array_of(x), base_of(x)
-            home, memory = traced.memory.home, None
-            if home is not None:
-                memory = sources.state[home] if home in sources.state else arguments[sources.arguments.index(home)]
-            is_shared = memory is not None and memory.flags.c_contiguous
-            data = traced.layout.view(memory if is_shared else whole[traced.memory])
-            if node := node_of(x):
-                node.output = data
-            set_values(x, data, node, base if is_shared or home is None else None)
+        """Give the escaped tensors their values, once the compiled code has run.
 
-    def itself(self, returned: Tensor | None, output: Tensor) -> Tensor:
-        """A result that is also kept elsewhere is that very tensor, unless it is a view."""
-        return (
-            returned if returned is not None and returned in self.tensors and owner_of(returned) is returned else output
-        )
+        `arrays` are the values of `outputs()`, and `arguments` are the inputs that the code was given. Views end up
+        sharing memory as in eager mode: with each other, with the state, and with the arguments.
+        """
+        computed = dict(zip(self._memories_to_output(sources), arrays))
+        for x in self.tensors:
+            traced = array_of(x)
+            home = traced.memory.home  # the graph's input that `x` is a view of, if there is one
+            real_memory = None
+            if home is not None:
+                real_memory = sources.state[home] if home in sources.state else arguments[sources.arguments.index(home)]
+            # A traced layout assumes dense memory, so a view of a strided argument has to use the graph's copy.
+            views_real_memory = real_memory is not None and real_memory.flags.c_contiguous
+            data = traced.layout.view(real_memory if views_real_memory else computed[traced.memory])
+            node = node_of(x)
+            if node:
+                node.output = data
+            set_values(x, data, node, base_of(x) if views_real_memory or home is None else None)
+
+    def original_or(self, returned: Tensor | None, output: Tensor) -> Tensor:
+        """Return the tensor that the function itself `returned`, if that has escaped and is not a view; else `output`.
+
+        This makes `step(x) is losses[-1]` true for a step that both appends its loss and returns it, as in eager mode.
+        """
+        if returned is not None and returned in self.tensors and owner_of(returned) is returned:
+            return returned
+        return output
 
 
 def with_own_memory(result: Any) -> Any:
-    """A plain function's result, with copies of the tensors that a later step could change."""
+    """Return a function's result, with a copy in place of each tensor that a later step could change.
+
+    The results of compiled code always have memory of their own. This gives the same guarantee for a call that has run
+    in eager mode or as a rerun, and that returns a parameter, say.
+    """
     if type(result) is Tensor:  # the usual case, which needs no taking apart
         return result.copy() if _may_change(result) else result
     leaves: list[Any] = []
     spec = describe(result, leaves)
     copies = {x: x.copy() for x in leaves if isinstance(x, Tensor) and _may_change(x)}
-    return rebuild(spec, (copies.get(x, x) if isinstance(x, Tensor) else x for x in leaves)) if copies else result
+    if not copies:
+        return result
+    return rebuild(spec, (copies.get(x, x) if isinstance(x, Tensor) else x for x in leaves))
 
 
 def _may_change(x: Tensor) -> bool:
+    """Return whether `x` is a view, has been written before, or is not an op's result (a parameter, say)."""
     return owner_of(x) is not x or written_at(x) > 0 or not is_result(x)

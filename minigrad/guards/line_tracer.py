@@ -1,8 +1,19 @@
-"""Following a thread's Python from line to line, as a debugger does, and beside one.
+"""Follows a running function from line to line, as a debugger does, and reports each line to a `ReadSet`.
 
-Python has one trace function for each thread, and one for each frame. Debuggers and coverage tools want the same
-two, so the follower passes every event on to the tool that was there before it. If a tool takes either place back,
-lines run unseen. The follower then says that it has lost track, and the run is not replayed.
+`mg.jit` must know which variables a function reads, including those in the helpers that it calls and on the branches
+that it takes. So while the function is traced, this file installs a hook with `sys.settrace`. Python calls that hook
+whenever a function starts. If the hook returns a second hook, Python calls the second before each line of the function:
+
+    def helper(x):
+        return x * scale        # 3. read_set.enter(helper's code), then read_set.at_line(frame)
+
+    def step(x):                # 1. read_set.enter(step's code)
+        y = helper(x)           # 2. read_set.at_line(frame)
+        return np.tanh(2) * y   # 4. read_set.at_line(frame). The lines inside a trusted library are not followed.
+
+Python has room for one such hook in each thread, and one in each frame. Debuggers and coverage tools want the same
+hooks, so every event is passed on to the tool that was there before. If a tool takes a hook back, lines run unseen.
+The read set is then told that it has lost track, and the trace is not reused for later calls.
 """
 
 from __future__ import annotations
@@ -12,7 +23,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import get_ident
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from minigrad.core import mode
@@ -24,14 +35,15 @@ _LOST_TRACK = Obstacle("a debugger has started, stopped or paused in it", "Remov
 
 
 def obstacle() -> Obstacle | None:
-    """What keeps any function from being followed at this moment."""
+    """Return the reason why no function's lines can be followed at this moment, or None if they can."""
     if sys.version_info[:2] > opcodes.NEWEST_PYTHON:
-        running, newest = (".".join(map(str, version[:2])) for version in (sys.version_info, opcodes.NEWEST_PYTHON))
+        running = ".".join(map(str, sys.version_info[:2]))
+        newest = ".".join(map(str, opcodes.NEWEST_PYTHON[:2]))
         return Obstacle(
             f"This minigrad does not know what the instructions of Python {running} read",
             f"Upgrade minigrad, or use Python {newest}.",
         )
-    # From Python 3.14 on, pdb gets its events from sys.monitoring, and still overwrites each frame's trace function.
+    # From Python 3.14 on, pdb gets its events from sys.monitoring, but still overwrites each frame's hook.
     monitoring = getattr(sys, "monitoring", None)
     if monitoring is not None and monitoring.get_tool(monitoring.DEBUGGER_ID) == "bdbtracer":
         return _PDB
@@ -39,108 +51,130 @@ def obstacle() -> Obstacle | None:
 
 
 def _real_settrace() -> Callable[[Any], None]:
-    """pydevd, the debugger of VS Code and PyCharm, replaces `sys.settrace` with a function that complains."""
+    """Return Python's own `sys.settrace`. pydevd, the debugger of VS Code and PyCharm, swaps in one that complains."""
     return getattr(sys.modules.get("pydevd_tracing"), "_original_settrace", sys.settrace)
 
 
 @contextmanager
-def following(read_set: ReadSet) -> Iterator[None]:
-    """Tell `read_set` of each function and line, before it runs.
+def follow_lines(read_set: ReadSet) -> Iterator[None]:
+    """Within this block, tell `read_set` of each function and each line just before it runs.
 
-    What runs with no interpreter on the stack is left out: that is done once, or done again by every replay.
+    Code that runs with no interpreter on the stack, as under `outside_trace()`, is left out. Such code either sets
+    something up once, or is run again by every replay of the trace, so it needs no guards.
     """
     if found := obstacle():
         read_set.lose_track(found)
-    settrace, previous = _real_settrace(), sys.gettrace()
-    trusted: dict[int, object] = {}  # code objects by their ids
-    left_out: list[FrameType] = []  # the frame, if any, until whose return nothing is followed
-    unfinished: set[FrameType] = set()  # the followed frames whose return has not been seen
-    collecting: set[int] = set()  # the threads in which the garbage collector is running
+    settrace = _real_settrace()
+    other_tool = sys.gettrace()  # the hook of a debugger or a coverage tool, if there is one
+    ignored_code: dict[int, CodeType] = {}  # by id, the trusted functions whose further calls can tell nothing new
+    skipped_frame: list[FrameType] = []  # holds at most one frame, until whose return nothing is followed
+    open_frames: set[FrameType] = set()  # the followed frames whose return has not been seen
+    collecting_threads: set[int] = set()  # the threads in which the garbage collector is running
 
-    def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
-        """Nearly all calls end here, so it is kept short."""
-        return None if id(frame.f_code) in trusted or mode.interpreter is None else on_new_call(frame, None)
+    def on_call(frame: FrameType, event: str, argument: object) -> Any:
+        """The thread's hook when no other tool has one. It runs for every Python call, so it is kept short."""
+        if id(frame.f_code) in ignored_code or mode.interpreter is None:
+            return None
+        return choose_frame_hook(frame, None)
 
-    def beside_previous(frame: FrameType, event: Any, argument: Any) -> Any:
-        theirs = previous and previous(frame, event, argument)
-        if sys.gettrace() is not beside_previous:  # coverage.py and pydevd put themselves back
-            settrace(beside_previous)
-        return theirs if id(frame.f_code) in trusted or mode.interpreter is None else on_new_call(frame, theirs)
+    def on_call_with_other_tool(frame: FrameType, event: Any, argument: object) -> Any:
+        """The thread's hook when it has displaced another tool's, which gets each event first."""
+        tools_hook = other_tool and other_tool(frame, event, argument)
+        if sys.gettrace() is not on_call_with_other_tool:  # coverage.py and pydevd reinstall themselves when called
+            settrace(on_call_with_other_tool)
+        if id(frame.f_code) in ignored_code or mode.interpreter is None:
+            return tools_hook
+        return choose_frame_hook(frame, tools_hook)
 
-    def on_new_call(frame: FrameType, theirs: Any) -> Any:
-        if left_out or get_ident() in collecting or not mode.interpreter.is_followed:
-            return theirs
-        code, module = frame.f_code, trust.module_of(frame.f_globals)
-        if module == "bdb" and code.co_name == "set_trace":  # from here on, pdb needs the trace functions for itself
+    def choose_frame_hook(frame: FrameType, tools_hook: Any) -> Any:
+        """Return the hook for the lines of a new frame. `tools_hook` is the one that the other tool wants, or None."""
+        if skipped_frame or get_ident() in collecting_threads or not mode.interpreter.is_followed:
+            return tools_hook
+        code = frame.f_code
+        module = trust.module_of(frame.f_globals)
+        if module == "bdb" and code.co_name == "set_trace":  # `breakpoint()`: from here on, pdb needs the hooks
             settrace(None)
             return None
-        # A module's code runs once in any mode, and a stream such as a notebook's only shows what is printed.
-        if code.co_filename.startswith("<frozen importlib") or _is_output(frame):
-            left_out.append(frame)
-        elif trust.is_pure(module) or (module, code.co_name) == ("threading", "RLock") or _serves_a_library(frame):
+        if code.co_filename.startswith("<frozen importlib") or _is_printing(frame):
+            # An import runs a module's code only once, in eager mode too. And an output stream that is written in
+            # Python, as a notebook's is, only shows what is printed. Neither needs guards.
+            skipped_frame.append(frame)
+        elif trust.is_pure(module) or (module, code.co_name) == ("threading", "RLock") or _serves_trusted_code(frame):
             if read_set.enter_library(frame) and trust.is_pure(module):
-                trusted[id(code)] = code
-            return theirs
+                ignored_code[id(code)] = code
+            return tools_hook
         else:
             read_set.enter(code)
 
-        def on_line(frame: FrameType, event: Any, argument: Any) -> Any:
-            nonlocal theirs
-            theirs = theirs and (theirs(frame, event, argument) or theirs)
+        def on_frame_event(frame: FrameType, event: str, argument: object) -> Any:
+            nonlocal tools_hook
+            if tools_hook:
+                tools_hook = tools_hook(frame, event, argument) or tools_hook
             if event == "return":
-                unfinished.discard(frame)
-                left_out.clear()
-            elif event == "line" and not left_out:
+                open_frames.discard(frame)
+                skipped_frame.clear()
+            elif event == "line" and not skipped_frame:
                 read_set.at_line(frame)
-            return on_line
+            return on_frame_event
 
-        unfinished.add(frame)
-        frame.f_trace_lines = True  # coverage.py switches them off in the files that it does not measure
-        return on_line
+        open_frames.add(frame)
+        frame.f_trace_lines = True  # coverage.py switches line events off in the files that it does not measure
+        return on_frame_event
 
-    # The garbage collector runs other people's callbacks and finalizers, at any moment.
-    def before(phase: str, info: object) -> None:
-        collecting.update([get_ident()] * (phase == "start"))
+    # The garbage collector may run unrelated callbacks and finalizers at any moment, and those must not be followed.
+    def before_collecting(phase: str, info: object) -> None:
+        if phase == "start":
+            collecting_threads.add(get_ident())
 
-    def after(phase: str, info: object) -> None:
-        collecting.difference_update([get_ident()] * (phase == "stop"))
+    def after_collecting(phase: str, info: object) -> None:
+        if phase == "stop":
+            collecting_threads.discard(get_ident())
 
-    # The tracer may switch this off for its own work. From Python 3.12 on, switching costs more than it saves.
-    is_alone = settrace is sys.settrace and (previous is None or getattr(previous, "may_look_away", False))
-    follower = on_call if previous is None else beside_previous
-    vars(follower)["may_look_away"] = is_alone and sys.version_info < (3, 12)
-    gc.callbacks.insert(0, before)
-    gc.callbacks.append(after)
-    settrace(follower)
+    # `may_look_away` allows `graph/tracing.py` to remove the hook while it does its own work, which is then quicker.
+    # That must not hide anything from another tool. And from Python 3.12 on, switching costs more than it saves.
+    is_only_tool = settrace is sys.settrace and (other_tool is None or getattr(other_tool, "may_look_away", False))
+    thread_hook = on_call if other_tool is None else on_call_with_other_tool
+    vars(thread_hook)["may_look_away"] = is_only_tool and sys.version_info < (3, 12)
+    gc.callbacks.insert(0, before_collecting)
+    gc.callbacks.append(after_collecting)
+    settrace(thread_hook)
     try:
         yield
     finally:
-        gc.callbacks.remove(before)
-        gc.callbacks.remove(after)
-        read_set.on_doubt = bool
-        if sys.gettrace() is None and sys.exception():  # Python drops a trace function that raises
-            settrace(previous)
-        elif sys.gettrace() is not follower:
+        gc.callbacks.remove(before_collecting)
+        gc.callbacks.remove(after_collecting)
+        read_set.on_unguardable_read = None
+        if sys.gettrace() is None and sys.exception():  # Python removes a hook that has raised
+            settrace(other_tool)
+        elif sys.gettrace() is not thread_hook:  # a tool has taken over the thread's hook
             read_set.lose_track(_LOST_TRACK)
         else:
-            settrace(previous)
-            if unfinished:
+            settrace(other_tool)
+            if open_frames:  # a tool has taken over a frame's hook
                 read_set.lose_track(_LOST_TRACK)
-        unfinished.clear()
+        open_frames.clear()
 
 
-def _is_output(frame: FrameType) -> bool:
+def _is_printing(frame: FrameType) -> bool:
+    """Return whether the frame runs the `write` or `flush` method of standard output or standard error."""
     if frame.f_code.co_name not in ("write", "flush"):
         return False
     stream = frame.f_locals.get("self")
     return stream is not None and (stream is sys.stdout or stream is sys.stderr)
 
 
-def _serves_a_library(frame: FrameType | None) -> bool:
-    """Whether this is the standard library, at work for code that is trusted."""
+def _serves_trusted_code(frame: FrameType | None) -> bool:
+    """Return whether the frame is in the standard library, and was called, perhaps indirectly, by a trusted library.
+
+    A module that draws random numbers or reads the clock never counts, whoever calls it.
+    """
     depth = 0
-    while frame and trust.is_standard(module := trust.module_of(frame.f_globals)):
+    while frame:
+        module = trust.module_of(frame.f_globals)
+        if not trust.is_standard(module):
+            return depth > 0 and trust.is_pure(module)
         if trust.is_volatile(module):
             return False
-        frame, depth = frame.f_back, depth + 1
-    return bool(depth and frame and trust.is_pure(module))
+        frame = frame.f_back
+        depth += 1
+    return False

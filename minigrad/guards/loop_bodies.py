@@ -1,4 +1,10 @@
-"""The body of a compiled loop or branch is recorded once, so what its Python does to Python state must be known."""
+"""Finds out what the body of a compiled loop or branch does to Python state.
+
+Under `mg.jit`, the body of `mg.scan`, `mg.cond` and the like is traced: its Python runs once, and compiled code
+repeats only its tensor ops. A body that counts its calls, or draws from `np.random`, would therefore silently differ
+from eager mode. `call_body` follows the body's lines, with a read set of its own, to catch both cases. It raises for
+a value that cannot be guarded, and reports each change to `transforms/body_effects.py`, which decides what to do.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +17,18 @@ from minigrad.core import AbstractArray, Tensor, current, note_change, trees
 from minigrad.core.errors import JitError, NeedsEagerMode, user_line
 from minigrad.core.slots import array_of
 from minigrad.guards.guard_kinds import Guard, Source
-from minigrad.guards.line_tracer import following
+from minigrad.guards.line_tracer import follow_lines
 from minigrad.guards.read_set import ReadSet
 
-ONLY_ONCE = "but its Python runs only once, to be recorded."
+# The end of each error message about a body.
+ONLY_ONCE = "but its Python runs only once, to be traced."
+# The list of the innermost `noting_changes` block.
 _changes: ContextVar[list[Guard]] = ContextVar("changes")
 
 
 @contextmanager
 def noting_changes(changes: list[Guard]) -> Iterator[None]:
-    """In this block, `call_body` appends to `changes` each place that the body has changed."""
+    """Within this block, `call_body` appends to `changes` the guard of each place that a body has changed."""
     token = _changes.set(changes)
     try:
         yield
@@ -29,22 +37,28 @@ def noting_changes(changes: list[Guard]) -> Iterator[None]:
 
 
 def take_back(changes: list[Guard]) -> None:
-    for watch in reversed(changes):
-        watch.undo()
+    """Undo the changes that `noting_changes` has collected, the latest first."""
+    for guard in reversed(changes):
+        guard.undo()
     note_change()
 
 
 def call_body(f: Callable[..., Any], *args: Any) -> Any:
-    """`f(*args)`. If that is traced, it may use only Python state that can be watched."""
-    stack = current()
-    if stack.values_known:
+    """Return `f(*args)`. While that is being traced, `f` may use only Python state that can be guarded.
+
+    Raises:
+        JitError: If `f` uses a source of ever new values, such as an iterator or `np.random`.
+        NeedsEagerMode: If `f` uses any other state that cannot be guarded, unless `mg.jit` has `frozen=True`.
+    """
+    interpreter = current()
+    if interpreter.values_known:  # nothing is being traced
         return f(*args)
     read_set = ReadSet(Source("the body", user_line()))
-    read_set.has_limits = False  # each place is compared only once, so its size does not matter
-    can_start_again = stack.can_start_again()
+    read_set.has_size_limits = False  # each place is compared only once, so its size does not matter
+    can_start_again = interpreter.can_start_again()
 
-    def refuse_doubt() -> None:
-        """It is called before the doubtful value has been used."""
+    def refuse_unguardable_read() -> None:
+        """Raise for the latest unguardable read. The read set calls this before the body has used the value."""
         source, problem, is_volatile = read_set.doubts[-1]
         if is_volatile:
             raise JitError(
@@ -52,7 +66,7 @@ def call_body(f: Callable[..., Any], *args: Any) -> Any:
                 "Use mg.random, or make the values beforehand and pass them as xs.",
                 f"{source.line}:",
             )
-        if not stack.trusts_python_state:
+        if not interpreter.trusts_python_state:
             raise NeedsEagerMode(
                 f"the body of a loop or branch uses {source.label}, which {problem}",
                 "Read the value outside the body; or give mg.jit frozen=True if it never changes.",
@@ -60,18 +74,18 @@ def call_body(f: Callable[..., Any], *args: Any) -> Any:
                 is_repeatable=can_start_again,
             )
 
-    outside = [leaf for leaf in trees.leaves(args) if not _is_traced(leaf)]
-    read_set.visit(read_set.root, (f, outside))
+    untraced_arguments = [leaf for leaf in trees.leaves(args) if not _is_traced(leaf)]
+    read_set.visit(read_set.root, (f, untraced_arguments))
     if read_set.doubts:
-        refuse_doubt()
-    read_set.on_doubt = refuse_doubt
-    with following(read_set):
+        refuse_unguardable_read()
+    read_set.on_unguardable_read = refuse_unguardable_read
+    with follow_lines(read_set):
         result = f(*args)
     if read_set.obstacle:
-        refuse_doubt()
-    changes = [watch for watch in read_set.watches if not (watch.source.is_cache or watch.holds())]
+        refuse_unguardable_read()
+    changes = [guard for guard in read_set.guards if not (guard.source.is_cache or guard.holds())]
     _changes.get([]).extend(changes)
-    vars(read_set).clear()  # it is full of cycles, and must not keep the body's tensors alive
+    vars(read_set).clear()  # the read set is full of reference cycles, which would keep the body's tensors alive
     return result
 
 

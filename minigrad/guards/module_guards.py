@@ -1,4 +1,9 @@
-"""Watching which layers and parameters a module holds. `parameters()` finds those without naming any attribute."""
+"""Guards on which layers and parameters an `nn.Module` holds. These are called the module's *members*.
+
+The read set guards the attributes that a function names. But `model.parameters()` finds members by searching all of a
+module's attributes, and the lists and dicts in them, without naming any. So `model.extras.append(nn.Linear(2, 2))`
+changes what a step does, even if no line mentions `extras`. `read_set.py` adds the guards made here to notice that.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +16,11 @@ from minigrad.autodiff.models import ModuleBase, Parameter, members
 from minigrad.core import trees
 from minigrad.guards.guard_kinds import Guard, Role, Source
 
-_SETTINGS = frozenset([int, float, bool, str, type(None)])
-_NEWEST = 64  # items of a container, which are looked at before every call
-_DEPTH = 8
+# Values of these types cannot hold a member, so the search skips them at once.
+_SIMPLE_TYPES = frozenset([int, float, bool, str, type(None)])
+# The search before each call looks at this many items at the end of a container, and this many levels deep.
+_NEWEST_ITEMS = 64
+_MAX_DEPTH = 8
 
 
 def is_member(value: object) -> bool:
@@ -21,46 +28,53 @@ def is_member(value: object) -> bool:
 
 
 def names_holding_members(module: ModuleBase) -> set[str]:
+    """Return the names of the attributes that are a layer or a parameter, or that have one inside."""
     return {path.partition(".")[0] for path, _ in members(module)}
 
 
-def member_watches(source: Source, module: ModuleBase) -> list[Guard]:
-    """Watches for a layer that is put where there was none, as into an empty list.
+def member_guards(source: Source, module: ModuleBase) -> list[Guard]:
+    """Return guards that fail when the module's members change, even when a layer is put into an empty list.
 
-    Such a list may as well be a vocabulary or a growing log, so it is searched whole only once some module has been
-    made or changed. Before other calls, only its newest items are.
+    A list with no layer in it may just as well be a vocabulary or a growing log, and too long to search often. So the
+    first guard, which searches everything, is checked only after some module has been made or changed. The second is
+    checked before every call, and looks only at the newest items.
     """
-    source = source._replace(label=f"the layers of {source.label}", is_ours=True)
-    watches = [Guard(source, partial(_layout, module), role=Role.CONTENTS, owner=module)]
-    if names := _without_members(module):
-        watches.append(Guard(source, partial(_has_gained_a_member, vars(module), names)))
-    return watches
+    source = source._replace(label=f"the layers of {source.label}", is_internal=True)
+    guards = [Guard(source, partial(_snapshot_of_members, module), role=Role.CONTENTS, owner=module)]
+    if names := _names_that_may_gain_members(module):
+        guards.append(Guard(source, partial(_has_gained_a_member, vars(module), names)))
+    return guards
 
 
-def _layout(module: ModuleBase) -> tuple[Any, ...]:
-    return *itertools.chain.from_iterable(members(module)), *_without_members(module)
+def _snapshot_of_members(module: ModuleBase) -> tuple[Any, ...]:
+    """Return one flat tuple of each member's path and the member, and then the names that may gain members."""
+    return *itertools.chain.from_iterable(members(module)), *_names_that_may_gain_members(module)
 
 
-def _without_members(module: ModuleBase) -> list[str]:
-    """The attributes that hold no layer, but could be given one with no assignment to the module."""
-    taken = names_holding_members(module) | {"_buffers"}
-    return [name for name, value in vars(module).items() if name not in taken and _may_gain_items(value, _DEPTH)]
+def _names_that_may_gain_members(module: ModuleBase) -> list[str]:
+    """Return the attributes that hold no member, but that could be given one without an assignment to the module."""
+    skipped = names_holding_members(module) | {"_buffers"}
+    return [name for name, value in vars(module).items() if name not in skipped and _may_gain_items(value, _MAX_DEPTH)]
 
 
-def _may_gain_items(value: Any, depth: int) -> bool:
+def _may_gain_items(value: object, depth: int) -> bool:
+    """Return whether `value` is or holds a mutable container. Beyond `depth` levels, any container counts."""
     if value is None or trees.rule_for(type(value)) is None:
         return False
-    is_fixed = isinstance(value, tuple) or getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
-    return not is_fixed or not depth or any(_may_gain_items(item, depth - 1) for item in _newest_items(value))
+    is_frozen_dataclass = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
+    is_immutable = isinstance(value, tuple) or is_frozen_dataclass
+    if not is_immutable or depth == 0:
+        return True
+    return any(_may_gain_items(item, depth - 1) for item in _newest_items(value))
 
 
 def _has_gained_a_member(attributes: dict[str, Any], names: list[str]) -> bool:
-    return _holds_member([attributes.get(name) for name in names], _DEPTH)
+    return _holds_member([attributes.get(name) for name in names], _MAX_DEPTH)
 
 
-def _holds_member(items: Iterable[Any], depth: int) -> bool:
+def _holds_member(items: Iterable[object], depth: int) -> bool:
     for item in items:
-        if type(item) in _SETTINGS:
+        if type(item) in _SIMPLE_TYPES:
             continue
         if is_member(item):
             return True
@@ -69,11 +83,12 @@ def _holds_member(items: Iterable[Any], depth: int) -> bool:
     return False
 
 
-def _newest_items(tree: Any) -> Iterable[Any]:
-    if type(tree) in (list, tuple):
-        return tree[-_NEWEST:]
-    if type(tree) is dict:
-        return itertools.islice(reversed(tree.values()), _NEWEST)
-    if hasattr(tree, "__dataclass_fields__") and hasattr(tree, "__dict__"):  # quicker than the tree's rule
-        return vars(tree).values()
-    return list(trees.split(tree)[1][-_NEWEST:])  # type: ignore[index]
+def _newest_items(container: Any) -> Iterable[Any]:
+    """Return the last items of a container, or all the fields of a dataclass."""
+    if type(container) in (list, tuple):
+        return container[-_NEWEST_ITEMS:]
+    if type(container) is dict:
+        return itertools.islice(reversed(container.values()), _NEWEST_ITEMS)
+    if hasattr(container, "__dataclass_fields__") and hasattr(container, "__dict__"):  # quicker than `trees.split`
+        return vars(container).values()
+    return list(trees.split(container)[1][-_NEWEST_ITEMS:])  # type: ignore[index]

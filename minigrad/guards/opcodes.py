@@ -1,6 +1,11 @@
-"""Python's instructions, sorted by what they can read. Any other makes `mg.jit` run the Python again."""
+"""The names of Python's bytecode instructions, grouped by what they can read. `bytecode.py` uses the groups.
 
-# In a later version, even an instruction that keeps its name may do something else.
+The lists cover every version of Python that minigrad supports. An instruction that is not listed might read anything,
+so `mg.jit` does not reuse the trace of a function that has one: it runs the function's Python on every call.
+"""
+
+# The newest Python that the lists describe. In a later one, even an instruction that keeps its name may do something
+# else, so `mg.jit` runs functions in eager mode there.
 NEWEST_PYTHON = (3, 15)
 
 
@@ -8,18 +13,18 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These name the place that they read or change.
+# These instructions name the global, the attribute or the module that they read or change.
 GLOBALS = _names("""
     DELETE_GLOBAL DELETE_NAME LOAD_FROM_DICT_OR_GLOBALS LOAD_GLOBAL LOAD_NAME STORE_GLOBAL STORE_NAME
 """)
 ATTRIBUTES = _names("DELETE_ATTR IMPORT_FROM LOAD_ATTR LOAD_METHOD LOAD_SUPER_ATTR STORE_ATTR")
 MODULES = _names("IMPORT_NAME")
 
-# Each of these pushes one value, and nothing else.
+# Each of these instructions pushes one value onto the interpreter's stack, and does nothing else.
 LOADS_A_VARIABLE = _names("LOAD_DEREF LOAD_FAST LOAD_FAST_BORROW LOAD_FAST_CHECK")
 LOADS_A_CONSTANT = _names("LOAD_COMMON_CONSTANT LOAD_CONST LOAD_SMALL_INT")
 
-# These touch only the frame's own variables, its constants, and values that are on its stack already.
+# These instructions touch only the frame's own variables, its constants, and values that are on its stack already.
 _OTHERS = _names("""
     ASYNC_GEN_WRAP BEFORE_ASYNC_WITH BEFORE_WITH BINARY_OP BINARY_SLICE BINARY_SUBSCR BUILD_CONST_KEY_MAP
     BUILD_INTERPOLATION BUILD_LIST BUILD_MAP BUILD_SET BUILD_SLICE BUILD_STRING BUILD_TEMPLATE BUILD_TUPLE CALL

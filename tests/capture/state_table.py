@@ -1,6 +1,8 @@
-"""Ways for Python state to reach a step. Each row is a set-up, an expression that the step reads, and a change.
+"""A table of the ways in which Python state can reach a jitted step, for `test_state.py`.
 
-The change runs between calls, with `n` another number each time. A row with no change changes by being read.
+Each row has three pieces of source text: a set-up, an expression that the step reads, and a change to the state. The
+change runs between calls, and `n` is a different number each time. If the change is None, merely evaluating the
+expression changes the state.
 """
 
 PRELUDE = """
@@ -24,8 +26,8 @@ _CELL = "def make():\n  g = 2.0\n  def get(): return g\n  def put(v):\n    nonlo
 _LAYER = "class Net(nn.Module):\n  gain = 2.0\n  def forward(self, x): return x * self.gain\nnet = Net()"
 _LINEAR = "net = nn.Sequential(nn.Linear(1, 1), nn.ReLU()); net[0].weight.assign(1); net[0].bias.assign(1)"
 
-# A trace serves these for as long as nothing changes.
-WATCHED = [
+# Guards cover this state, so one trace is replayed for as long as the state does not change.
+GUARDED = [
     # Variables
     ("g = 2.0", "g", "g = n"),
     ("g = 2", "g", "g = int(n)"),
@@ -182,8 +184,8 @@ WATCHED = [
     ("s = optim.schedules.exponential(2.0, 0.5)", "s(1)", "s = optim.schedules.exponential(n, 0.5)"),
 ]
 
-# For these the Python runs on every call.
-UNPROVEN = [
+# For this state, the step's Python has to run on every call.
+NOT_REPLAYABLE = [
     # State that the step changes
     ("k = 0\ndef f():\n  global k; k += 1\n  return min(k / 4, 1)", "f()", None),
     ("def f():\n  box.gain *= 0.5\n  return box.gain", "f()", None),
@@ -227,7 +229,7 @@ UNPROVEN = [
     ("d = dict.fromkeys(range(20_000), 2.0); k = 7", "d[k]", "d[7] = n"),
 ]
 
-# Which of the two these are depends on how the library is written.
+# Whether these steps can be replayed depends on how the library is written. Either way the numbers must be right.
 LIBRARIES = [
     ("c = dataclasses.make_dataclass('C', ['g'])(2.0)", "dataclasses.asdict(c)['g']", "c.g = n"),
     ("@functools.singledispatch\ndef f(x): return 2.0", "f(1)", "f.register(int, lambda x: n)"),

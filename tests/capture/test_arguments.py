@@ -1,4 +1,4 @@
-"""An argument behaves as what was passed, and numbers cost no compile."""
+"""An argument of a jitted function behaves like the value that was passed, and a new number needs no new compile."""
 
 import collections
 import copy
@@ -34,15 +34,17 @@ def assert_alike(got, expected):
 
 
 def outcome(function, value):
+    """Return the function's result on a copy of `value`, with that copy afterwards; or the type of the error."""
     mg.seed(0)
     try:
-        return function(value := copy.deepcopy(value)), value
+        value = copy.deepcopy(value)
+        return function(value), value
     except (ArithmeticError, IndexError, TypeError, ValueError) as error:
         return type(error)
 
 
 def compare(function, values):
-    """Returns the compiled function, which has been called on each value."""
+    """Check that the jitted function does what eager mode does for each value, and return the jitted function."""
     compiled = mg.jit(function)
     for value in values:
         assert_alike(outcome(compiled, value), outcome(function, value))
@@ -75,12 +77,12 @@ INDEX_OR_OPERAND = [
 
 @pytest.mark.parametrize("function", INDEX_OR_OPERAND)
 @pytest.mark.sampled(every=3)
-def test_an_int_that_is_only_an_index_or_an_operand_is_recorded_twice(function, compiles):
+def test_an_int_that_is_only_an_index_or_an_operand_is_traced_twice(function, compiles):
     assert python_runs(compare(function, [0, 1, 2, 3, 4, 2, 0, 3])) == 2
     assert len(compiles) <= 2
 
 
-def test_the_ints_of_a_list_vary_as_one(compiles):
+def test_once_one_int_of_a_list_has_varied_all_may_vary(compiles):
     step = mg.jit(lambda scale, tokens, axis: (scale * TABLE[mg.tensor(tokens)]).sum(axis))
     for tokens in ([0, 0, 0], [0, 0, 1], [0, 1, 2], [1, 2, 3], [2, 3, 0]):
         np.testing.assert_allclose(step(2, tokens, 0), 2 * TABLE.numpy()[tokens].sum(0), rtol=1e-6)
@@ -115,13 +117,13 @@ INTS = [
 
 @pytest.mark.parametrize("function", INTS)
 @pytest.mark.sampled(every=4)
-def test_any_use_of_an_int_gives_the_plain_result(function, quietly, monkeypatch):
+def test_any_use_of_an_int_gives_the_eager_result(function, quietly, monkeypatch):
     monkeypatch.setattr("minigrad.capture.cached_trace.CachedTrace.load", interpreted)
     compare(function, [1, 2, 3, 0, -1, 5, 9, 2, np.int64(1), np.int64(2), True])
 
 
 def interpreted(cached_trace, wait):
-    """In place of compiling each of many graphs that only read."""
+    """Replace `CachedTrace.load`, so that graphs are evaluated op by op. That saves compiles, but allows no writes."""
     graph, sources = cached_trace.graph, cached_trace.sources
     state = {var: array.reshape(var.shape) for var, array in sources.state.items()}
 
@@ -149,7 +151,7 @@ FAST_ARRAYS = [
 
 @pytest.mark.parametrize("function", FAST_ARRAYS)
 @pytest.mark.sampled(every=3)
-def test_an_array_follows_numpy_with_one_recording(function):
+def test_an_array_follows_numpy_with_one_trace(function):
     assert python_runs(compare(function, [PIXELS, PIXELS // 2, PIXELS[::-1]])) == 1
 
 
@@ -168,7 +170,7 @@ ANY_USE = [
 
 
 @pytest.mark.parametrize("function", ANY_USE)
-def test_any_use_of_an_array_gives_the_plain_result(function, quietly, monkeypatch):
+def test_any_use_of_an_array_gives_the_eager_result(function, quietly, monkeypatch):
     monkeypatch.setattr("minigrad.capture.cached_trace.CachedTrace.load", interpreted)
     compare(function, [PIXELS, PIXELS // 2, PIXELS // 3, PIXELS // 4, PIXELS // 5, PIXELS.astype("float16")])
 
@@ -235,7 +237,8 @@ def test_containers_among_the_arguments_are_changed_as_in_eager_mode():
 
 
 def test_an_argument_may_hold_itself():
-    (node := {"x": mg.ones(())}).update(root=node)
+    node = {"x": mg.ones(())}
+    node["root"] = node
     with pytest.warns(RuntimeWarning, match="holds itself"):
         assert mg.jit(lambda node: node["root"]["x"] * 2)(node).item() == 2
 
@@ -259,7 +262,7 @@ def compare_results(function, values):
     return compiled
 
 
-def test_static_arguments_select_a_recording():
+def test_static_arguments_select_a_trace():
     def f(x, gain, shift=0.0, *, power=1.0):
         return (x * gain if gain > 1 else x) + math.floor(shift) + int(power)
 
@@ -319,7 +322,7 @@ def test_rates_of_dropout_and_smoothing_may_be_arguments(compiles):
     assert len(compiles) == 1
 
 
-def test_constants_that_were_equal_may_part():
+def test_constants_that_were_equal_may_differ_later():
     def make(gains):
         return mg.jit(lambda x: mg.stack([x * gain for gain in gains]))
 

@@ -14,7 +14,7 @@ from minigrad import nn, optim
 from minigrad.guards import opcodes
 from tests.helpers import ROOT, assert_close, need_a_compiler, python, python_runs
 
-# It reads state in a function that it calls, and uses the standard library in the ways that a usual step does.
+# This step reads state in a function that it calls, and uses the standard library as a typical step does.
 PROGRAM = """\
 import math
 import minigrad as mg
@@ -104,7 +104,7 @@ def test_pdb_can_start_inside_a_step_and_stops_once_at_each_line(frozen, program
 
 
 class Editor:
-    """What VS Code does: it talks to debugpy's adapter in the Debug Adapter Protocol."""
+    """Plays the part of VS Code, which talks to debugpy's adapter in the Debug Adapter Protocol."""
 
     def __init__(self, adapter):
         self.adapter, self.requests, self.output, self.stops = adapter, 0, "", 0
@@ -116,7 +116,7 @@ class Editor:
         self.adapter.stdin.flush()
 
     def wait_for(self, name):
-        """At each breakpoint on the way, the user presses Continue."""
+        """Read messages until the event or reply `name`, and press Continue at each breakpoint on the way."""
         while True:
             length = int(self.adapter.stdout.readline().removeprefix(b"Content-Length:"))
             self.adapter.stdout.readline()
@@ -177,8 +177,8 @@ GAIN = 1.0
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_run_is_not_replayed_if_a_tool_has_taken_over_one_of_its_frames(frozen):
-    """A debugger does so to the callers of the frame in which it pauses."""
+def test_a_trace_is_not_replayed_if_a_tool_has_taken_over_one_of_its_frames(frozen):
+    """A debugger takes over the callers of the frame in which it pauses."""
 
     def tool(frame, event, argument):
         if frame.f_code.co_name == "paused_here":
@@ -227,14 +227,14 @@ LIBRARY = """\
 import minigrad as mg
 from minigrad import nn
 {constant}
-def plain(x):
+def undecorated(x):
     return x * {k}
 @mg.jit
 def jitted(x):
     return x * {k}
 @mg.jit
-def calls_plain(x):
-    return plain(x)
+def calls_undecorated(x):
+    return undecorated(x)
 @mg.grad
 def slope(x):
     return x * {k}
@@ -265,8 +265,9 @@ def test_autoreload_updates_every_decorated_function(changes, tmp_path):
     versions = []
     for k in (1, 5, 7):
         is_swapped = changes == "decorators too" and k == 5
-        decorators = {"added": "@mg.jit" * is_swapped, "removed": "@mg.jit" * (not is_swapped)}
-        versions.append(LIBRARY.format(k=k, constant=f"K = {k}" * (changes == "a constant too"), **decorators))
+        added, removed = ("@mg.jit", "") if is_swapped else ("", "@mg.jit")
+        constant = f"K = {k}" if changes == "a constant too" else ""
+        versions.append(LIBRARY.format(k=k, constant=constant, added=added, removed=removed))
     session = f"""
         import os, pathlib, sys, time
         from IPython.core.interactiveshell import InteractiveShell
@@ -285,7 +286,7 @@ def test_autoreload_updates_every_decorated_function(changes, tmp_path):
         cell("%load_ext autoreload\\n%autoreload 2")
         cell("from library import *\\nnet, in_a_list = Net(), [jitted]")
         cell("outer, of_net = mg.jit(lambda x: jitted(x)), mg.jit(net)")
-        names = "jitted calls_plain slope nested gains_a_decorator loses_a_decorator"
+        names = "jitted calls_undecorated slope nested gains_a_decorator loses_a_decorator"
         names += " net.method outer of_net in_a_list[0]"
         for version in range(3):
             save(version)

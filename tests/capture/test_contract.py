@@ -1,4 +1,4 @@
-"""A jitted function does what the plain one does, or raises and says why."""
+"""A jitted function does what it would do in eager mode, or raises and says why."""
 
 import argparse
 import collections
@@ -33,7 +33,7 @@ def test_tensors_arrays_gradient_maps_and_floats_are_run_time_inputs():
     assert python_runs(f) == 1
 
 
-def test_everything_else_selects_a_recording():
+def test_everything_else_selects_a_trace():
     f = mg.jit(lambda x, setting: (x * 2, setting))
     layer, x = nn.ReLU(), mg.ones(2)
     calls = [(x, 1), (x, 2), (x, True), (x, "a"), (x, None), (x, layer), (x, nn.ReLU()), (mg.ones(3), 1)]
@@ -190,13 +190,19 @@ def test_state_is_used_where_it_lives():
         model.register_buffer("average", mg.zeros(2, "float64"))
         saved = model.state_dict()
 
-        def plain():
+        def eager_step():
             opt.step(0.1, model, (model(x) ** 2).sum().backward())
             model.average *= 0.9
             model.average += 0.1 * model.bias.detach()
 
-        step = wrap(plain)
-        for between in (plain, lambda: model.bias.assign(3), plain, lambda: model.load_state_dict(saved), plain):
+        step = wrap(eager_step)
+        for between in (
+            eager_step,
+            lambda: model.bias.assign(3),
+            eager_step,
+            lambda: model.load_state_dict(saved),
+            eager_step,
+        ):
             step()
             between()
         return model.state_dict().values()
@@ -261,7 +267,7 @@ CHANGES = {
     "slots": lambda s: setattr(s.slotted, "gain", 2.0),
     "small array": lambda s: s.small.fill(3),
     "large array": lambda s: s.large.fill(3),
-    "the rule": lambda s: setattr(s.opt, "config", optim.AdamConfig()),
+    "the update rule": lambda s: setattr(s.opt, "config", optim.AdamConfig()),
 }
 
 
@@ -296,7 +302,7 @@ def test_a_change_takes_effect_on_the_next_call(change):
     assert got[1:] == expected[1:]
 
 
-def test_changes_that_do_not_matter_cost_no_recording():
+def test_changes_that_do_not_matter_cost_no_new_trace():
     model, args = Net(), argparse.Namespace(gain=2.0, epoch=0)
     model.history, model.seen = [], 0
     f = mg.jit(lambda x: model(x) * args.gain)
@@ -351,10 +357,10 @@ def test_threads_can_share_a_function():
     assert results == {n: {n * n * 64**3} for n in range(4)}
 
 
-# What cannot be recorded
+# What cannot be traced
 
 OUTSIDE = mg.ones(())
-UNRECORDABLE = [
+UNTRACEABLE = [
     lambda x, lr: x.sum().item(),
     lambda x, lr: 1 if x.sum() > 0 else 0,
     lambda x, lr: x.numpy(),
@@ -371,7 +377,7 @@ UNRECORDABLE = [
 ]
 
 
-@pytest.mark.parametrize("function", UNRECORDABLE)
+@pytest.mark.parametrize("function", UNTRACEABLE)
 def test_the_error_is_at_the_users_line(function):
     with pytest.raises(RuntimeError, match=f"test_contract.py:{function.__code__.co_firstlineno}: mg.jit cannot"):
         mg.jit(function)(mg.ones(2), 0.5)
@@ -470,7 +476,7 @@ def test_frozen_still_follows_tensors_and_the_mode():
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.sampled(every=2)
-def test_check_passes_an_honest_step_and_takes_it_once(dtype):
+def test_check_passes_a_correct_step_and_takes_it_once(dtype):
     def train(check):
         mg.seed(0)
         model, opt = Net().astype(dtype), optim.AdamWConfig().init()
@@ -489,7 +495,7 @@ def test_check_passes_an_honest_step_and_takes_it_once(dtype):
 # Ops with no kernel, and the source
 
 
-def test_a_custom_op_runs_through_numpy_between_stretches():
+def test_a_custom_op_runs_through_numpy_between_segments():
     def inverse(matrix):
         return np.linalg.inv(matrix)  # it would fail on made-up inputs such as ones
 

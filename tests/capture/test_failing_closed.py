@@ -1,4 +1,7 @@
-"""What the guards cannot vouch for makes the Python run again. In each test, eager mode gives the expected value."""
+"""The guards fail closed: if they cannot be sure that a trace still fits, the function's Python runs again.
+
+In each test, eager mode gives the expected value.
+"""
 
 import gc
 import importlib
@@ -20,8 +23,8 @@ from tests.helpers import assert_close, python, python_runs
 pytestmark = pytest.mark.filterwarnings("ignore:mg.jit:RuntimeWarning")  # about running the Python often
 
 
-def assert_follows(function, change):
-    """Five calls, so that the last are checked in C."""
+def assert_change_is_seen(function, change):
+    """Check that `change()` affects the jitted function as it does eager mode. Five calls come first, so C checks."""
     compiled = mg.jit(function)
     before = [compiled().item() for _ in range(5)][-1]
     change()
@@ -49,10 +52,10 @@ def test_a_layer_that_is_put_somewhere_later(name):
     make, change = NEW_LAYERS[name]
     model = a_layer()
     model.extras = make()
-    assert_follows(lambda: sum((p * p).sum() for p in model.parameters()), lambda: change(model.extras))
+    assert_change_is_seen(lambda: sum((p * p).sum() for p in model.parameters()), lambda: change(model.extras))
 
 
-class EagerMode:
+class PlainObject:
     pass
 
 
@@ -61,7 +64,7 @@ class Tagged(nn.Parameter):
 
 
 HOLDERS = {
-    "an object": EagerMode,
+    "an object": PlainObject,
     "a namespace": types.SimpleNamespace,
     "a module": nn.Identity,
     "a tensor's subclass": lambda: Tagged(mg.ones(1)),
@@ -84,20 +87,21 @@ CHANGES = {
 def test_an_attribute_of_any_object(kind, change):
     holder = HOLDERS[kind]()
     holder.old, holder.unread = 2.0, 0.0
-    assert_follows(
+    assert_change_is_seen(
         lambda: mg.ones(()) * getattr(holder, "old", 3.0) + 10 * getattr(holder, "new", 0.0),
         lambda: CHANGES[change](holder),
     )
 
 
 @pytest.mark.parametrize("name", ["_types", "_typing_of_mine", "colorsys", "scipy_like", "statistics"])
-def test_a_users_module_is_watched_whatever_its_name(name, tmp_path, monkeypatch):
+def test_a_users_module_is_guarded_whatever_its_name(name, tmp_path, monkeypatch):
     (tmp_path / f"{name}.py").write_text("class Settings:\n    scale = 1.0\ndef scale():\n    return Settings.scale\n")
     spec = importlib.util.spec_from_file_location(name, tmp_path / f"{name}.py")
-    monkeypatch.setitem(sys.modules, name, module := importlib.util.module_from_spec(spec))
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, name, module)
     spec.loader.exec_module(module)
-    assert_follows(lambda: mg.ones(()) * module.scale(), lambda: setattr(module.Settings, "scale", 2.0))
-    assert_follows(lambda: mg.ones(()) * module.Settings.scale, lambda: setattr(module.Settings, "scale", 3.0))
+    assert_change_is_seen(lambda: mg.ones(()) * module.scale(), lambda: setattr(module.Settings, "scale", 2.0))
+    assert_change_is_seen(lambda: mg.ones(()) * module.Settings.scale, lambda: setattr(module.Settings, "scale", 3.0))
 
 
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
@@ -124,9 +128,9 @@ READS = {
 
 @pytest.mark.parametrize("read", READS)
 def test_an_attribute_that_no_bytecode_names(read):
-    settings = EagerMode()
+    settings = PlainObject()
     settings.factor = 1
-    assert_follows(lambda: mg.ones(()) * READS[read](settings), lambda: setattr(settings, "factor", 5))
+    assert_change_is_seen(lambda: mg.ones(()) * READS[read](settings), lambda: setattr(settings, "factor", 5))
 
 
 def test_the_type_of_a_float_argument_in_a_generator_expression():
@@ -173,7 +177,7 @@ def test_a_model_that_has_been_replaced_is_freed():
 
 
 def both_ways(make):
-    """`make()` gives a step and its loader. Three passes of `for_each` must give what a Python loop gives."""
+    """Check three passes of `for_each` against a Python loop. `make()` returns a step and its loader."""
     step, loader = make()
     expected = mg.stack([step(*batch) for _ in range(3) for batch in loader])
     step, loader = make()

@@ -1,4 +1,4 @@
-"""Once a function has been called a few times, its usual call takes a shortcut in C. That may change nothing."""
+"""Once a function has been called a few times, C handles its usual calls. This shortcut must change no behaviour."""
 
 import gc
 import sys
@@ -29,14 +29,15 @@ def either_way(request, monkeypatch):
         monkeypatch.setattr(bridge, "load", lambda wait: None)
 
 
-def settled(function, *args):
+def warmed_up(function, *args):
+    """Return the jitted function after enough calls with `args` that the next such call takes the shortcut."""
     step = mg.jit(function)
     for _ in range(3):
         step(*args)
     return step
 
 
-def test_tensors_arrays_numbers_and_tuples_of_them_take_it(monkeypatch):
+def test_tensors_arrays_numbers_and_tuples_of_them_take_the_shortcut(monkeypatch):
     the_bridge()
 
     def f(pair, array, gain, name):
@@ -45,7 +46,7 @@ def test_tensors_arrays_numbers_and_tuples_of_them_take_it(monkeypatch):
     def arguments(n):
         return (mg.full(2, n), mg.arange(9.0)[3:5] + n), np.full(4, n, "float32")[::2], n, "text"
 
-    step = settled(f, *arguments(1.0))
+    step = warmed_up(f, *arguments(1.0))
     monkeypatch.setattr(Jitted, "_find", None)
     (first, (nothing, second)), expected = step(*arguments(2.0)), f(*arguments(2.0))
     assert_close([first, second], [expected[0], expected[1][1]], 1e-6)
@@ -65,16 +66,16 @@ def test_tensors_arrays_numbers_and_tuples_of_them_take_it(monkeypatch):
         lambda: (mg.ones(2, requires_grad=True), mg.ones(2)),
     ],
 )
-def test_other_arguments_do_not(other):
+def test_other_arguments_do_not_take_the_shortcut(other):
     def f(xs):
         return sum(xs) + (xs[0] is xs[1]) + 2 * isinstance(xs, list) + 4 * xs[0].requires_grad
 
-    got, expected = settled(f, (mg.ones(2), mg.ones(2)))(other()), f(other())
+    got, expected = warmed_up(f, (mg.ones(2), mg.ones(2)))(other()), f(other())
     assert (got.tolist(), got.dtype) == (expected.tolist(), expected.dtype)
 
 
 @pytest.mark.parametrize("passed", [lambda w: w, lambda w: w[::-1]])
-def test_an_argument_in_the_memory_that_is_written_does_not(passed):
+def test_an_argument_in_the_memory_that_is_written_does_not_take_the_shortcut(passed):
     def outcome(wrap):
         w = mg.arange(4.0)
         step = wrap(lambda x: w.assign(w + 1).sum() * 0 + x)
@@ -84,9 +85,9 @@ def test_an_argument_in_the_memory_that_is_written_does_not(passed):
 
 
 @pytest.mark.parametrize("count", [1, 70])
-def test_it_dates_its_writes(count):
+def test_the_shortcut_marks_the_tensors_that_it_writes(count):
     ws = [mg.ones(1, requires_grad=True) for _ in range(count)]
-    step = settled(mg.no_grad()(lambda: [w.assign(w * 2) for w in ws] and None))
+    step = warmed_up(mg.no_grad()(lambda: [w.assign(w * 2) for w in ws] and None))
     losses = [(w * w).sum() for w in ws]
     assert step() is None
     for loss in losses:
@@ -97,7 +98,7 @@ def test_it_dates_its_writes(count):
 def test_a_result_has_no_tape_and_a_failed_check_changes_nothing(either_way):
     w = mg.ones(3, requires_grad=True)
     opt = optim.SGDConfig().init()
-    step = settled(lambda i: (loss := w[i].sum(), opt.step(0.25, [w], loss.backward()))[0], mg.tensor([1]))
+    step = warmed_up(lambda i: (loss := w[i].sum(), opt.step(0.25, [w], loss.backward()))[0], mg.tensor([1]))
     with pytest.raises(mg.TapeError, match="no tape"):
         step(mg.tensor([1])).backward()
     with pytest.raises(IndexError, match="7"):
@@ -105,7 +106,7 @@ def test_a_result_has_no_tape_and_a_failed_check_changes_nothing(either_way):
     assert w.tolist() == [1, 0, 1]
 
 
-def test_its_results_are_made_as_the_other_calls_are():
+def test_the_shortcut_makes_results_like_those_of_other_calls():
     w = mg.ones(2, requires_grad=True)
     step = mg.jit(lambda: (w * 2, w.detach() + 1))
     (_, slow, *quick), before = [step() for _ in range(4)], mg.ones(())
@@ -119,32 +120,32 @@ def test_its_results_are_made_as_the_other_calls_are():
     assert (taped._node.id, untaped._node) == (taped.id, None) and taped._node.output is taped._data
 
 
-def test_calls_keep_nothing_and_a_function_goes_without_the_collector():
+def test_calls_keep_nothing_and_code_is_freed_without_the_garbage_collector():
     the_bridge()
     model, x = nn.Linear(2, 2), mg.ones((4, 2))
-    step, gain = settled(lambda x, gain: model(x) * gain, x, 0.5), float("0.25")
-    watched = [x._data, gain, None, True, np.ndarray, model]
+    step, gain = warmed_up(lambda x, gain: model(x) * gain, x, 0.5), float("0.25")
+    counted = [x._data, gain, None, True, np.ndarray, model]
     gc.disable()
     try:
-        before = list(map(sys.getrefcount, watched))
+        before = list(map(sys.getrefcount, counted))
         results = [weakref.ref(step(x, gain)._data) for _ in range(1000)]
         assert not any(result() is not None for result in results)
         del results
-        assert np.abs(np.subtract(list(map(sys.getrefcount, watched)), before)).max() < 100
-        call = weakref.ref(step._usual.call)
-        step._usual = None
+        assert np.abs(np.subtract(list(map(sys.getrefcount, counted)), before)).max() < 100
+        call = weakref.ref(step._last_replayed.call)
+        step._last_replayed = None
         step._trace_cache.variants.clear()
-        step._trace_cache.last = step._trace_cache.last_watched = None
+        step._trace_cache.last = None
         assert call() is None
     finally:
         gc.enable()
 
 
 def test_other_threads_run_during_a_step():
-    """This one waits, with no Python in it, for what only another thread can do."""
+    """The step's C waits for a flag that only another Python thread can set, so it must have released the GIL."""
     the_bridge()
     source = "int step(volatile int **memory) { *memory[0] = 1; while (*memory[0] < 2) {} return 0; }"
-    call, flag = settled(lambda x: x + 1, mg.ones(1))._usual.call, np.zeros(1, np.intc)
+    call, flag = warmed_up(lambda x: x + 1, mg.ones(1))._last_replayed.call, np.zeros(1, np.intc)
     call._step, call._pointers[0] = toolchain.load(source).step, flag.ctypes.data
 
     def answer():
@@ -157,9 +158,9 @@ def test_other_threads_run_during_a_step():
     assert flag[0] == 2
 
 
-def test_threads_that_share_a_step_take_turns_even_after_a_failure():
+def test_threads_that_share_a_step_run_one_at_a_time_even_after_a_failure():
     total, table = mg.zeros(()), mg.arange(1000.0)
-    step = settled(lambda i, gain: total.assign(total + 1) * 0 + (table * gain)[i], mg.tensor(0), 1.0)
+    step = warmed_up(lambda i, gain: total.assign(total + 1) * 0 + (table * gain)[i], mg.tensor(0), 1.0)
     with pytest.raises(IndexError):
         step(mg.tensor(1000), 1.0)
     with ThreadPoolExecutor(4) as pool:
@@ -167,9 +168,9 @@ def test_threads_that_share_a_step_take_turns_even_after_a_failure():
     assert results == [i * i for i in range(1000)] and total.item() == 1003
 
 
-def test_the_modes_count():
+def test_the_shortcut_respects_transforms_and_no_grad():
     w = mg.ones(1, requires_grad=True)
-    step = settled(lambda x: w * x, x := mg.ones(1))
+    step = warmed_up(lambda x: w * x, x := mg.ones(1))
     assert mg.grad(lambda x: step(x).sum())(x).tolist() == [1]
     with mg.no_grad():
         assert not step(x).requires_grad
@@ -183,7 +184,7 @@ def test_the_c_is_loaded_only_for_a_function_that_is_called_often(monkeypatch, w
     monkeypatch.setattr(bridge, "AFTER_CALLS", 8)
     step, x, end = mg.jit(mg.exp, wait=wait), mg.zeros(1), time.monotonic() + 60
     assert [step(x).item() for _ in range(7)] == [1] * 7 and not bridge._loader.has_tried
-    while step(x).item() == 1 and not step._usual and not wait and time.monotonic() < end:
+    while step(x).item() == 1 and not step._last_replayed and not wait and time.monotonic() < end:
         time.sleep(0.01)
     monkeypatch.setattr(Jitted, "_find", None)
     assert step(x).item() == 1
@@ -194,13 +195,11 @@ def test_the_c_agrees_with_python_on_dicts_that_change_at_random():
     keys, values = [f"key{i}" for i in range(12)], [object(), object()]
     for mapping in ({}, vars(type("Box", (), {})())):  # an instance shares its keys with its class
         for _ in range(150):
-            watches = [names_guard(source, holder, mapping) for holder in (object(), object)]  # an instance, a class
-            watches.append(key_guard(source, mapping, keys[random.integers(12)]))
-            tests = [the_bridge().for_reads([watch.read], [watch.value]) for watch in watches]
-            whole, items = (
-                [each.for_dicts([{"a": 1}, mapping]) for each in (the_bridge(), guard_set.Tests())],
-                [*mapping.items()],
-            )
+            guards = [names_guard(source, holder, mapping) for holder in (object(), object)]  # an instance, a class
+            guards.append(key_guard(source, mapping, keys[random.integers(12)]))
+            tests = [the_bridge().for_reads([guard.read], [guard.value]) for guard in guards]
+            dict_tests = [maker.for_dicts([{"a": 1}, mapping]) for maker in (the_bridge(), guard_set.Tests())]
+            items = [*mapping.items()]
             for key in [keys[i] for i in random.integers(12, size=20)]:
                 if (choice := random.integers(40)) < 20:
                     mapping.pop(key, None)
@@ -208,8 +207,8 @@ def test_the_c_agrees_with_python_on_dicts_that_change_at_random():
                     mapping[key] = values[choice % 2]
                 else:
                     mapping.clear()
-                assert [test() for test in tests] == [watch.read() is watch.value for watch in watches]
-                assert [test() for test in whole] == [[*mapping.items()] == items] * 2
+                assert [test() for test in tests] == [guard.read() is guard.value for guard in guards]
+                assert [test() for test in dict_tests] == [[*mapping.items()] == items] * 2
 
 
 def test_an_error_in_a_read_comes_through_the_c():

@@ -1,4 +1,4 @@
-"""`step.for_each(loader)` is the Python loop over the loader, bit for bit."""
+"""`step.for_each(loader)` gives the same results as a Python loop over the loader, bit for bit."""
 
 import signal
 import threading
@@ -14,7 +14,9 @@ from minigrad.nn import functional as F
 from tests.helpers import assert_same
 
 
-class Run:
+class Training:
+    """A small model with its optimizer and its loader. The row `bad_row`, if given, has an invalid label."""
+
     def __init__(self, lr=0.01, device="cpu", bad_row=None):
         mg.seed(0)
         rng = np.random.default_rng(0)
@@ -41,55 +43,59 @@ class Run:
 
 @pytest.mark.parametrize("lr", [0.01, optim.schedules.exponential(0.1, 0.9)], ids=["constant", "schedule"])
 @pytest.mark.sampled(every=4)
-def test_it_equals_the_loop(lr, device, monkeypatch):
+def test_for_each_equals_the_python_loop(lr, device, monkeypatch):
     monkeypatch.setattr(loader_module, "_RUN_BYTES", 400)  # three batches
 
     def outcome(epoch):
-        run = Run(lr, device)
-        run.model.eval()
-        return [epoch(run), epoch(run), run.outcome()]
+        training = Training(lr, device)
+        training.model.eval()
+        return [epoch(training), epoch(training), training.outcome()]
 
-    ours = outcome(lambda run: run.step.for_each(run.loader, 2.0))
+    ours = outcome(lambda training: training.step.for_each(training.loader, 2.0))
     assert ours[0]["loss"].shape == (9,)
-    mg.tree.map(assert_same, ours, outcome(lambda run: run.epoch_in_python(2.0)))
+    mg.tree.map(assert_same, ours, outcome(lambda training: training.epoch_in_python(2.0)))
 
 
 @pytest.mark.slow
 def test_python_takes_no_part_in_the_steps(monkeypatch):
-    run = Run()
+    training = Training()
     monkeypatch.setattr(CachedTrace, "replay", None)
-    assert len(run.step.for_each(run.loader)["loss"]) == run.opt.step_count == 9
+    assert len(training.step.for_each(training.loader)["loss"]) == training.opt.step_count == 9
 
 
 @pytest.mark.parametrize("batches", [0, 4], ids=["between passes", "within one"])
 @pytest.mark.slow
 def test_a_run_resumes_bit_for_bit(batches, tmp_path):
-    def files(run):
-        return {"model": run.model, "optimizer": run.opt, "loader": run.loader}
+    def files(training):
+        return {"model": training.model, "optimizer": training.opt, "loader": training.loader}
 
-    whole = Run(optim.schedules.exponential(0.1, 0.9))
+    whole = Training(optim.schedules.exponential(0.1, 0.9))
     for _ in range(3):
         whole.step.for_each(whole.loader)
-    expected, first = whole.outcome(), Run(whole.lr)
+    expected, first = whole.outcome(), Training(whole.lr)
     first.step.for_each(first.loader)
     for _, batch in zip(range(batches), first.loader):
         first.step(*batch)
     mg.save_checkpoint(tmp_path / "run.safetensors", **files(first))
-    second = Run(whole.lr)
+    second = Training(whole.lr)
     mg.load_checkpoint(tmp_path / "run.safetensors", **files(second))
     assert [len(second.step.for_each(second.loader)["loss"]) for _ in range(2)] == [9 - batches, 9]
     mg.tree.map(assert_same, second.outcome(), expected)
 
 
 @pytest.mark.slow
-def test_a_bad_batch_stops_it_where_the_loop_stops():
+def test_a_bad_batch_stops_for_each_where_the_loop_stops():
     def outcome(epoch):
         with pytest.raises(IndexError, match="9"):
-            epoch(run := Run(bad_row=27))
-        assert run.opt.step_count == 5
-        return run.outcome()
+            epoch(training := Training(bad_row=27))
+        assert training.opt.step_count == 5
+        return training.outcome()
 
-    mg.tree.map(assert_same, outcome(lambda run: run.step.for_each(run.loader)), outcome(Run.epoch_in_python))
+    mg.tree.map(
+        assert_same,
+        outcome(lambda training: training.step.for_each(training.loader)),
+        outcome(Training.epoch_in_python),
+    )
 
 
 @pytest.mark.slow
@@ -97,8 +103,8 @@ def test_ctrl_c_leaves_the_loader_at_the_steps_that_were_taken():
     count = mg.zeros((), "int64")
 
     @mg.jit
-    def step(turns):
-        count.assign(count + 1 + mg.while_loop(lambda n: n != 0, lambda n: n - 1, turns[0]))
+    def step(iterations):
+        count.assign(count + 1 + mg.while_loop(lambda n: n != 0, lambda n: n - 1, iterations[0]))
 
     step(mg.tensor([0]))
     loader = mg.data.DataLoader(np.array([5, 1, 2, -1, 3]), batch_size=1)
@@ -108,7 +114,7 @@ def test_ctrl_c_leaves_the_loader_at_the_steps_that_were_taken():
     assert count.item() - 1 == loader.state_dict()["served"] == 3
 
 
-def test_any_iterable_of_tuples_will_do_and_a_subclass_keeps_its_say():
+def test_any_iterable_of_tuples_will_do_and_a_subclass_keeps_its_own_iter():
     class Doubled(mg.data.DataLoader):
         def __iter__(self):
             return ((2 * x,) for (x,) in super().__iter__())

@@ -63,7 +63,7 @@ def read(path):
         return file.read()
 
 
-def test_recording_leaves_another_threads_draws_alone():
+def test_tracing_leaves_another_threads_draws_alone():
     np.random.seed(0)
     drawn, asked, done = [], threading.Event(), threading.Event()
     thread = threading.Thread(target=lambda: (asked.wait(), drawn.append(np.random.rand()), done.set()))
@@ -99,12 +99,13 @@ def test_a_fork_while_another_thread_is_in_the_step():
 
 
 def libraries():
+    """Return how many compiled steps this process has loaded."""
     gc.collect()
     return len({line.split()[-2] for line in read("/proc/self/maps").splitlines() if "/step.so" in line})
 
 
 @on_linux
-def test_a_library_goes_with_its_last_recording():
+def test_a_library_is_unloaded_with_its_last_trace():
     before = libraries()
     first, second = (mg.jit(lambda x, gain=gain: x * gain) for gain in (2.0, 3.0))
     assert (first(mg.ones(())).item(), second(mg.ones(())).item(), libraries()) == (2, 3, before + 1)

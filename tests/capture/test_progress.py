@@ -27,7 +27,8 @@ def unrolled(x):
 
 
 def shown(function, stream, monkeypatch, patience=0.0):
-    monkeypatch.setattr(progress, "PATIENCE", patience)
+    """Return what compiling the function twice prints on `stream`, if progress shows after `patience` seconds."""
+    monkeypatch.setattr(progress, "SECONDS_BEFORE_SHOWING", patience)
     monkeypatch.setattr(sys, "stderr", stream)
     for _ in range(2):  # a loop around the call is not the cause
         mg.jit(function)(mg.ones(2))

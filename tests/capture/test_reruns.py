@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:mg.jit (runs|has had to run) the
 
 @pytest.fixture(autouse=True)
 def rerun_even_a_few_ops(monkeypatch):
-    monkeypatch.setattr(reruns, "LEAST_OPS", 0)
+    monkeypatch.setattr(reruns, "MIN_OPS", 0)
 
 
 def eager(function):
@@ -30,7 +30,10 @@ def eager(function):
 
 
 def same_both_ways(program):
-    """`program(wrap)` returns a tree of results, and the function that it has wrapped."""
+    """Check that a program gives the same results with `mg.jit` as without, and return the jitted step's history.
+
+    `program(wrap)` returns a tree of results, and the step that it has wrapped.
+    """
     mg.seed(0)
     expected, _ = program(eager)
     mg.seed(0)
@@ -120,7 +123,7 @@ def test_on_a_gpu(gpu):
 
 
 @pytest.mark.slow
-def test_calls_that_take_turns_each_find_their_branch(traced_ops):
+def test_calls_that_alternate_each_find_their_branch(traced_ops):
     def program(wrap):
         model, opt, state = small_net(), optim.AdamConfig().init(), types.SimpleNamespace(n=0)
         total = optim.GradientsAccumulator()
@@ -251,7 +254,7 @@ def test_a_failed_call_changes_no_tensor_and_the_next_goes_on():
         left_behind.item()
 
 
-def test_a_rerun_dates_its_writes():
+def test_a_rerun_marks_the_tensors_that_it_writes():
     w, state = leaf([1.0, 2.0]), types.SimpleNamespace(n=0)
     opt = optim.SGDConfig().init()
 
@@ -371,7 +374,7 @@ CONDITIONS = ["True", "True", "True", "True", "s.n % 2", "s.n % 2 == 0", "s.n % 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, *(pytest.param(i, marks=pytest.mark.slow) for i in range(1, 16))])
 def test_random_programs(seed, monkeypatch):
-    monkeypatch.setattr(reruns, "MOST_DEBT", 1000.0)
+    monkeypatch.setattr(reruns, "MAX_DEBT", 1000.0)
     rng = random.Random(seed)
     lines = [f"    if {rng.choice(CONDITIONS)}: {rng.choice(LINES)}" for _ in range(10)]
     start = "def step(x):\n    s.n += 1\n    a, b, scratch = x * 1, x[0], mg.zeros_like(x)\n    view = scratch.T\n"

@@ -149,10 +149,10 @@ def test_closed_over(tensors):
 
 def test_as_the_rows_of_a_scan(tensors, run):
     def squares(x):
-        def turn(total, row):
+        def body(total, row):
             return 2 * total + row.astype("float64") * x[0].astype("float64"), None
 
-        return mg.scan(turn, mg.zeros(3, "float64"), x)[0]
+        return mg.scan(body, mg.zeros(3, "float64"), x)[0]
 
     assert_all(run(lambda: mg.tree.map(squares, tensors))(), tensors, lambda x: (2 * x[0] + x[1]) * x[0])
 

@@ -1,4 +1,4 @@
-"""However Python state reaches a step, the compiled step gives the plain numbers."""
+"""However Python state reaches a step, the compiled step gives the same numbers as eager mode."""
 
 import math
 import sys
@@ -10,29 +10,35 @@ import pytest
 
 import minigrad as mg
 from minigrad.compiler.cpu import bridge
-from tests.capture.state_table import LIBRARIES, PRELUDE, UNPROVEN, WATCHED
+from tests.capture.state_table import GUARDED, LIBRARIES, NOT_REPLAYABLE, PRELUDE
 from tests.helpers import assert_close, peer, python_runs
 
 _PRELUDE = compile(PRELUDE, "prelude.py", "exec")
 
 
 def outcomes(row, wrap, folder):
-    """Three calls, and twice more a change and two calls."""
-    (setup, expression, change), results = row, []
+    """Call a row's step seven times, with the row's change before the fourth call and the sixth.
+
+    Return the results, the step as `wrap` has wrapped it, and the warnings of `mg.jit`.
+    """
+    setup, expression, change = row
+    results = []
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        exec(_PRELUDE, space := {"__name__": "script", "folder": folder, "patch": patch, "peer": peer})
-        exec(compile(f"{setup}\ndef step(x): return x * ({expression})", "script.py", "exec"), space)
-        step = wrap(space["step"])
+        namespace = {"__name__": "script", "folder": folder, "patch": patch, "peer": peer}
+        exec(_PRELUDE, namespace)
+        exec(compile(f"{setup}\ndef step(x): return x * ({expression})", "script.py", "exec"), namespace)
+        step = wrap(namespace["step"])
         for n in (None, None, None, 4.0, None, 6.0, None):
             if n and change and not (n == 6 and change.startswith("del")):
-                space["n"] = n
-                exec(change, space)
+                namespace["n"] = n
+                exec(change, namespace)
             results.append(step(mg.ones(1)).item())
     return results, step, [str(warning.message) for warning in caught if "mg.jit" in str(warning.message)]
 
 
 def compare(row, folder):
+    """Check a row against eager mode. Return how often the jitted step's Python ran, and the warnings."""
     expected = outcomes(row, lambda f: f, folder)[0]
     got, step, messages = outcomes(row, mg.jit, folder)
     assert len(set(expected)) > 1
@@ -40,21 +46,21 @@ def compare(row, folder):
     return python_runs(step), messages
 
 
-@pytest.mark.parametrize("row", WATCHED, ids=lambda row: f"{row[1]}; {row[2]}")
+@pytest.mark.parametrize("row", GUARDED, ids=lambda row: f"{row[1]}; {row[2]}")
 def test_a_change_is_seen_and_no_change_costs_nothing(row, tmp_path):
     runs, messages = compare(row, tmp_path)
     assert (runs <= 4, messages) == (True, [])
 
 
-@pytest.mark.parametrize("row", WATCHED[1::2], ids=lambda row: f"{row[1]}; {row[2]}")
+@pytest.mark.parametrize("row", GUARDED[1::2], ids=lambda row: f"{row[1]}; {row[2]}")
 @pytest.mark.sampled(every=4)
-def test_guards_in_python_see_it_too(row, tmp_path, monkeypatch):
+def test_guards_that_run_in_python_see_the_change_too(row, tmp_path, monkeypatch):
     monkeypatch.setattr(bridge, "load", lambda wait: None)
     assert compare(row, tmp_path)[0] <= 4
 
 
-@pytest.mark.parametrize("row", UNPROVEN, ids=lambda row: row[1])
-def test_what_cannot_be_proved_runs_again_with_one_warning(row, tmp_path):
+@pytest.mark.parametrize("row", NOT_REPLAYABLE, ids=lambda row: row[1])
+def test_a_step_that_cannot_be_replayed_runs_again_with_one_warning(row, tmp_path):
     runs, (message,) = compare(row, tmp_path)
     assert runs == 7 and "script.py:" in message
 
@@ -84,7 +90,7 @@ def test_pure_library_code_stays_on_the_fast_path():
     assert python_runs(f) == 1
 
 
-def test_the_length_of_a_large_dict_is_watched_without_its_contents():
+def test_the_length_of_a_large_dict_is_guarded_without_its_contents():
     vocab = dict.fromkeys(range(50_000))
     f = mg.jit(lambda x: x * len(vocab))
     f(mg.ones(()))
@@ -94,7 +100,7 @@ def test_the_length_of_a_large_dict_is_watched_without_its_contents():
     assert f(mg.ones(())).item() == 50_001
 
 
-def test_a_debugger_sees_all_of_a_recording_and_state_is_watched_beside_it():
+def test_a_debugger_sees_all_of_a_trace_and_state_is_guarded_beside_it():
     seen, before, gains = set(), sys.gettrace(), [2.0]
     f = mg.jit(lambda x: (x + 1) * gains[0])
     sys.settrace(debugger := lambda frame, *_: seen.add(frame.f_code.co_name))

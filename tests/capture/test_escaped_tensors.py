@@ -1,4 +1,4 @@
-"""A tensor that outlives a compiled call has its value."""
+"""Escaped tensors: a tensor that a jitted function stores somewhere, rather than returning it, gets its value too."""
 
 import functools
 import types
@@ -34,7 +34,7 @@ def test_a_logged_loss_and_a_hooks_activations(device, compiles):
 
     for got, expected in zip(train(mg.jit), train(lambda f: f)):
         assert_close(got, expected, 1e-9)
-    assert len(compiles) <= 2  # the first call, with stand-ins for its arguments, and the reruns
+    assert len(compiles) <= 2  # the first call, with proxies for its arguments, and the reruns
 
 
 @pytest.mark.parametrize("check", [False, True])
@@ -73,11 +73,9 @@ def test_a_heavy_step_reuses_its_code_when_its_python_runs_again():
         return box.last[-1]
 
     assert [step(np.full(1, 2.0 * i), 0.5).item() for i in range(12)] == [(i + 2) / 2 + i for i in range(12)]
-    assert (box.last[0].item(), len(code_cache._latest), step._trace_cache.history.eager_calls) == (
-        17.5,
-        2,
-        0,
-    )  # first call, reruns
+    assert box.last[0].item() == 17.5
+    assert len(code_cache._latest) == 2  # the code of the first call, and that of the reruns
+    assert step._trace_cache.history.eager_calls == 0
 
 
 def test_a_cached_mask_is_made_once_and_then_costs_nothing(recwarn):
