@@ -191,7 +191,7 @@ def is_used_by_minigrad() -> bool:
     while True:
         module = str(frame.f_globals.get("__name__"))
         # Skip the proxies' own methods, and the frames of `abc` that `isinstance` goes through.
-        if not (module.endswith("proxies") or module == "abc"):
+        if module not in (__name__, "minigrad.capture.array_proxies", "abc"):
             return trust.package_of(module) == "minigrad"
         frame = frame.f_back
 

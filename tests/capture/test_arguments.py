@@ -377,3 +377,11 @@ def test_a_call_unlike_the_ones_before_is_not_taken_for_them():
         assert (got.dtype, has_tape) == (expected.dtype, needs_grad)
         assert got.item() == pytest.approx(expected.item())
     assert mg.grad(lambda x: step(x, *usual[1:])[0])(x).tolist() == [1, 5]
+
+
+@pytest.mark.parametrize("module_name", ["my_proxies", "proxies", "lab.array_proxies"])
+@pytest.mark.parametrize(("argument", "kind"), [(np.ones(2), np.ndarray), (0.5, float)])
+def test_a_users_module_sees_the_true_type_whatever_the_module_is_called(module_name, argument, kind):
+    names = {"__name__": module_name, "mg": mg, "kind": kind}
+    exec("def f(a): return mg.ones(()) * (2 if isinstance(a, kind) else 3)", names)
+    assert mg.jit(names["f"])(argument).item() == 2
