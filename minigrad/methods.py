@@ -235,7 +235,7 @@ class Methods:
 
     def __repr__(self: Any) -> str:
         if not current().values_known or isinstance(array_of(self), AbstractArray):
-            return f"tensor(<recorded by mg.jit or mg.vmap>, shape={self.shape}, dtype={self.dtype})"
+            return f"tensor(<traced by mg.jit or mg.vmap>, shape={self.shape}, dtype={self.dtype})"
         parts = [np.array2string(self.numpy(), separator=", ", prefix="tensor(")]
         if self.dtype.name not in ("float32", "int64", "bool"):
             parts.append(f"dtype={self.dtype}")

@@ -24,7 +24,7 @@ def on_page_content(content: str, **_: object) -> str:
         return f'<autoref identifier="{target}" optional>{match[0]}</autoref>' if target else match[0]
 
     # In a signature, Griffe takes Python's `bool` for the dtype `mg.bool`.
-    content = re.sub(r'<autoref identifier="minigrad\.bool"[^>]*>(.*?)</autoref>', r"\1", content)
+    content = re.sub(r'<autoref identifier="[\w.]*bool"[^>]*>(bool)</autoref>', r"\1", content)
     return CODE.sub(linked, content)
 
 

@@ -26,8 +26,9 @@ class Reference(griffe.Extension):
 
     def on_class_members(self, *, cls: griffe.Class, **_: object) -> None:
         # The reference takes a class's arguments from `__init__`, which a subclass of `float`, say, does not have.
-        if "__new__" in cls.members and "__init__" not in cls.members:
-            cls.set_member("__init__", griffe.Function("__init__", parameters=cls.members["__new__"].parameters))
+        new = cls.members.get("__new__")
+        if new and "__init__" not in cls.members and "args" not in new.parameters:
+            cls.set_member("__init__", griffe.Function("__init__", parameters=new.parameters))
 
     def on_module_members(self, *, mod: griffe.Module, **_: object) -> None:
         running = importlib.import_module(mod.path)

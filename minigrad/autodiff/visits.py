@@ -7,12 +7,11 @@ from collections.abc import Container, Iterable, Sequence
 from functools import partial
 
 from minigrad.autodiff.accumulation import Part, Total, pieces_through_view, whole
-from minigrad.autodiff.pruning import unfreed_inputs
+from minigrad.autodiff.saved_inputs import checked_inputs
 from minigrad.autodiff.sweep import pull_back
 from minigrad.core import Node, Tensor, current, mode
-from minigrad.core.errors import JitError, TapeError
 from minigrad.core.kernel_registry import attempt_backward
-from minigrad.core.slots import mention, node_or_leaf, written_at
+from minigrad.core.slots import node_or_leaf
 
 Parts = Sequence[Part | None]  # the gradient of each input of a node, or None for an input that needs no gradient
 Pairs = Iterable[tuple[Tensor, Part | None]]  # a node's inputs, each with its gradient
@@ -38,7 +37,7 @@ class Visitor:
 
     def visit(self, node: Node, total: Total | Tensor) -> Pairs:
         """Given the gradient of the node's result, return each input that needs a gradient, paired with it."""
-        inputs = _checked_inputs(node, self._started_at)
+        inputs = checked_inputs(node, self._started_at)  # raises if they were freed or overwritten
         needs = node.needs
         if self.within is not None:
             needs = [needed and node_or_leaf(x) in self.within for x, needed in zip(inputs, needs)]
@@ -71,22 +70,3 @@ class Visitor:
         """Return the inputs' gradients from a backward kernel if the op has one, or else from its derivative rule."""
         from_kernel = attempt_backward(node, needs, grad) if self._may_use_kernels else None
         return from_kernel or pull_back(node, node.inputs or (), needs, grad)
-
-
-def _checked_inputs(node: Node, started_at: int) -> tuple[Tensor, ...]:
-    """Return the node's inputs. Raise if they were freed or overwritten, or if the node is older than a jit trace."""
-    inputs = node.inputs or unfreed_inputs(node)
-    if node.id < started_at:
-        raise JitError(
-            "backward() inside mg.jit reached a result that was computed outside it.",
-            "Compute that inside the function, or .detach() it.",
-        )
-    if node.primitive.reads_inputs:
-        for tensor in inputs:
-            if written_at(tensor) > node.id:  # ids and the dates of writes come from one counter
-                raise TapeError(
-                    f"The gradient of {node.primitive.name} needs the values that {mention(tensor)} had in the "
-                    "forward pass, but it has been changed since.",
-                    "Call backward() before the optimizer step or assignment, or run the forward pass again.",
-                )
-    return inputs

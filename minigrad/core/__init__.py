@@ -3,7 +3,7 @@
 Start with these three files, which hold the whole forward pass:
 
 - `tensors.py`: `Tensor`, and `Node`, which remembers the op that made a tensor.
-- `primitive.py`: `Primitive`, the description of one op.
+- `primitive.py`: `Primitive`, the description of one op. `family.py` has what the ops of one kind share.
 - `dispatch.py`: `apply`.
 
 Then the ideas that the rest of the package builds on:
@@ -43,9 +43,10 @@ from minigrad.core.change_tracking import Tracked, count_changes, note_change
 from minigrad.core.device import CPU, QUIET, Array, Device, DeviceLike, require, run_on
 from minigrad.core.dispatch import apply, put_on_tape
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype, bool_, float32, float64, int64
+from minigrad.core.family import Family
 from minigrad.core.interpreters import AbstractArray, Interpreter, current, host_only, outside_trace
 from minigrad.core.modes import enable_grad, mode, no_grad, using
-from minigrad.core.primitive import PRIMITIVES, Family, Primitive, define, each
+from minigrad.core.primitive import PRIMITIVES, Primitive, define, each
 from minigrad.core.tensors import Node, Tensor, tick, wrap
 
 __all__ = ["CPU", "PRIMITIVES", "QUIET", "AbstractArray", "Array", "DType", "DTypeLike", "Device", "DeviceLike"]

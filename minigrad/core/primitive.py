@@ -7,19 +7,10 @@ of the op's inputs. For `out = a * b`, it turns the gradient `g` of `out` into `
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-
-@dataclass(frozen=True, eq=False)
-class Family:
-    """What all the ops of one kind, such as the reductions, have in common. The families are in `ops/families.py`."""
-
-    name: str
-    shape: Callable[..., Any] | None  # for `mg.jit`: finds the result's shape and dtype without running the op
-    batch: Callable[..., Any]  # the batching rule, for `mg.vmap`: applies the op to a whole stack of examples
-    is_view: bool = False  # whether the result shares the first input's memory
-    kernels: dict[str, Callable[..., Any]] = field(default_factory=dict)  # code generators, under "c" and "cuda"
+from minigrad.core.family import Family
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -27,7 +18,7 @@ class Primitive:
     """One op. To understand training, only the first four fields matter."""
 
     name: str
-    family: Family
+    family: Family  # the kind of op, such as element-wise or reduction
     # forward(xp, *arrays, **attrs) computes the result. `xp` is the array module: NumPy, or CuPy on a GPU.
     # `attrs` are the op's arguments that are not tensors, such as an axis.
     forward: Any

@@ -1,23 +1,21 @@
 """An optimizer's step. The maths for one tensor is the update rule of a config; this file does all the rest.
 
 `current()` is whatever runs the ops: eager mode, or `mg.jit` while it traces a function in order to compile it. Its
-`changing`, `depends_on` and `as_one_event`, like `host_only`, only inform such tools: skip them on a first reading.
+`changing`, `depends_on` and `as_one_event` only inform such tools: skip them on a first reading.
 """
 
 from __future__ import annotations
 
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from minigrad.autodiff.grad_adaptor import AnyGradients
 from minigrad.autodiff.gradient_maps import id_of
 from minigrad.autodiff.models import Model, StackedParameter, named_parameters
-from minigrad.core import Tensor, current, host_only, no_grad
+from minigrad.core import Tensor, current, no_grad
 from minigrad.core.kernel_registry import kernel_for
-from minigrad.core.slots import array_of
 from minigrad.ops.writes import write_all
-from minigrad.optim.base_rule import BaseRule
 from minigrad.optim.ensemble_updates import StackedUpdate
-from minigrad.optim.groups import Group, Selector, assign_groups
+from minigrad.optim.groups import Group, assign_groups
 from minigrad.optim.matching import Matched, match_gradients
 from minigrad.optim.rates import Rate, refuse_to_lose_gradient
 from minigrad.optim.rates_and_limits import rate_and_clipped
@@ -25,7 +23,6 @@ from minigrad.optim.rule_calls import Update, assignments_of
 from minigrad.optim.state import OptimizerState
 
 M = TypeVar("M", bound=Model)
-_FLUSH_EVERY = 64  # the number of steps between flushes of tiny numbers from the state: see `_updates`
 
 
 class OptimizerAdaptor(OptimizerState):
@@ -39,16 +36,6 @@ class OptimizerAdaptor(OptimizerState):
         >>> optim.SGDConfig().init().step(0.1, [w], (2 * w).backward())
         [tensor(0.8, requires_grad=True)]
     """
-
-    def add_group(self, selector: Selector, config: BaseRule | None = None, lr_scale: float = 1.0) -> Self:
-        """Give some parameters their own config, or multiply their learning rate by `lr_scale`. Return the optimizer.
-
-        `selector` is a glob on the parameter's path, such as `"*.bias"`, or a function of `(path, parameter)`.
-        The last group that matches a parameter wins. A step raises if some group matches no parameter.
-        """
-        host_only("adding a group", "Add it outside the function.")
-        self._groups = (*self._groups, Group(selector, config, lr_scale))
-        return self
 
     def step(self, lr: Rate, model: M, grads: AnyGradients | M) -> M:
         """Update `model` (a module, or a list or dict of leaf tensors) in place from `grads`, and return the model.
@@ -89,9 +76,7 @@ class OptimizerAdaptor(OptimizerState):
         """Gather what the update rule needs for each parameter. A parameter's state is created at its first step."""
         interpreter = current()
         interpreter.changing(self)
-        # Some processors are very slow on subnormal (tiny) floats, so those in the state are regularly set to zero.
-        # While `mg.jit` traces, the step count has no value to test, so compiled code flushes at every step.
-        flush = not interpreter.values_known or int(array_of(self._count)) % _FLUSH_EVERY == _FLUSH_EVERY - 1
+        flush = self._is_time_to_flush()
         updates = []
         for path, param in matched.params.items():
             interpreter.depends_on(param, id_of)

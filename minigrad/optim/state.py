@@ -12,23 +12,25 @@ import copy
 import numbers
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from minigrad.autodiff.models import Model, named_parameters, paths_by_id
 from minigrad.core import Device, DType, Tensor, Tracked, current, host_only, int64, outside_trace
 from minigrad.core.change_tracking import Revision
 from minigrad.core.errors import StateMismatchError
 from minigrad.core.id_maps import ById
-from minigrad.core.slots import set_name
+from minigrad.core.slots import array_of, set_name
 from minigrad.files.loading import prepare_load, require_version
 from minigrad.ops import writes
 from minigrad.ops.writes import to_the_end
 from minigrad.optim.base_rule import BaseRule, State
 from minigrad.optim.ensemble_updates import StackedState, initial_state
-from minigrad.optim.groups import Group, assign_groups
+from minigrad.optim.groups import Group, Selector, assign_groups
 from minigrad.optim.latest_rate import LastRate, LatestRate
 from minigrad.optim.rule_calls import KernelCache
 from minigrad.optim.schedule_state import ScheduleState
+
+_FLUSH_EVERY = 64  # the number of steps between flushes of tiny numbers from the state
 
 
 @dataclass
@@ -76,6 +78,16 @@ class OptimizerState(Tracked):
         """
         return self._latest_rate.get()
 
+    def add_group(self, selector: Selector, config: BaseRule | None = None, lr_scale: float = 1.0) -> Self:
+        """Give some parameters their own config, or multiply their learning rate by `lr_scale`. Return the optimizer.
+
+        `selector` is a glob on the parameter's path, such as `"*.bias"`, or a function of `(path, parameter)`.
+        The last group that matches a parameter wins. A step raises if some group matches no parameter.
+        """
+        host_only("adding a group", "Add it outside the function.")
+        self._groups = (*self._groups, Group(selector, config, lr_scale))
+        return self
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self._description())})"
 
@@ -87,6 +99,11 @@ class OptimizerState(Tracked):
         if current().values_known:
             parts += [f"step_count={self.step_count}", f"last_lr={self.last_lr}"]
         return parts
+
+    def _is_time_to_flush(self) -> bool:
+        """Return whether this step sets the state's subnormal (tiny) floats to zero. Those are slow on some CPUs."""
+        # While `mg.jit` traces, the step count has no value to test, so compiled code flushes at every step.
+        return not current().values_known or int(array_of(self._count)) % _FLUSH_EVERY == _FLUSH_EVERY - 1
 
     def _state_of(self, path: str, param: Tensor, config: BaseRule) -> State:
         """Return the parameter's state, which is created on first use.
