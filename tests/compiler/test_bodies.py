@@ -1,4 +1,4 @@
-"""The C for loops: what it holds, what moves out of a body, and the kernels that keep a loop out of NumPy."""
+"""Compiled loops, such as `mg.scan`: what their C holds, what moves out of a body, and what stays out of NumPy."""
 
 import re
 import signal
@@ -17,21 +17,23 @@ from tests.helpers import assert_close, assert_same, leaf, names, ops_of
 from tests.transforms.random_loops import PYTHON
 
 
-def filtered(a, seen):
+def kalman_like_cost(a, observations):
+    """Return the cost of a loop like a Kalman filter's, whose body factorises small matrices and sorts."""
+
     def advance(cov, y):
         cov = a @ cov @ a.T + mg.eye(2, dtype="float64")
         cost = y @ mg.linalg.solve(cov, y) + mg.linalg.slogdet(cov)[1] + mg.linalg.det(mg.linalg.cholesky(cov))
         return mg.linalg.inv(cov), cost + mg.top_k(cov.ravel(), 2).values.sum()
 
-    return mg.scan(advance, a, seen)[1].sum()
+    return mg.scan(advance, a, observations)[1].sum()
 
 
 def source_of(function, *shapes):
     return mg.jit(function).source(*(mg.ones(shape, "float64") for shape in shapes))
 
 
-def test_the_code_does_not_grow_with_the_turns_and_never_leaves_for_numpy():
-    short, long = (source_of(mg.grad(filtered), (2, 2), (iterations, 2)) for iterations in (20, 10_000))
+def test_the_code_does_not_grow_with_the_iterations_and_never_pauses_for_numpy():
+    short, long = (source_of(mg.grad(kalman_like_cost), (2, 2), (iterations, 2)) for iterations in (20, 10_000))
     assert long.count("\n") < 1.2 * short.count("\n")
     assert "through NumPy" not in long and "mg_matmul" not in long
 
@@ -46,27 +48,27 @@ def test_recurrent_layers_are_not_unrolled(layer):
     assert count(5) == count(200)
 
 
-def test_a_turn_of_small_ops_is_one_kernel():
-    def swing(y, _):
+def test_an_iteration_of_small_ops_is_one_kernel():
+    def pendulum(y, _):
         return y + 0.1 * mg.stack([y[1], -mg.sin(y[0])]) @ mg.eye(2, dtype="float64"), y.sum()
 
-    source = source_of(lambda y: mg.scan(swing, y, length=100), (2,))
-    iteration = re.search(r"iteration\[0\] \+= 1\) \{\s+if \(\(failed = (\w+)", source)[1]
+    source = source_of(lambda y: mg.scan(pendulum, y, length=100), (2,))
+    segment = re.search(r"iteration\[0\] \+= 1\) \{\s+if \(\(failed = (\w+)", source)[1]
     assert re.fullmatch(
         r"\s+scalars_\d+\(.*\);\s+return 0;\s",
-        source.partition(f"int {iteration}(void *const *memory) {{")[2].partition("}")[0],
+        source.partition(f"int {segment}(void *const *memory) {{")[2].partition("}")[0],
     )
 
 
-def test_what_is_the_same_in_every_turn_moves_out_unless_it_might_not_run():
+def test_what_is_the_same_in_every_iteration_moves_out_unless_it_might_not_run():
     w, i = mg.ones((3, 3)), mg.tensor(1)
 
-    def inside(loop):
+    def ops_left_inside(loop):
         ops = everywhere(lambda ops: ops, ops_of(lambda: [loop(lambda x: mg.tanh(x @ w.exp()) + w[i])]))
         return set(names(body_of(next(filter(body_of, ops))).ops)) & {"exp", "check_range", "tanh"}
 
-    assert inside(lambda f: mg.fori_loop(0, 5, lambda _, x: f(x), w)) == {"tanh"}
-    assert inside(lambda f: mg.while_loop(lambda x: x.sum() < 99, f, w)) == {"tanh", "check_range"}
+    assert ops_left_inside(lambda f: mg.fori_loop(0, 5, lambda _, x: f(x), w)) == {"tanh"}
+    assert ops_left_inside(lambda f: mg.while_loop(lambda x: x.sum() < 99, f, w)) == {"tanh", "check_range"}
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -97,11 +99,14 @@ def test_a_weights_gradient_is_one_product_after_the_loop(reverse):
     ],
 )
 @pytest.mark.slow
-def test_threads_share_a_loop_only_where_its_rows_are_apart(mix, is_shared, monkeypatch):
+def test_threads_share_a_loop_only_if_its_rows_are_independent(mix, is_shared, monkeypatch):
+    """Where `is_shared` is None, any amount of repeated work is allowed, and only the numbers are checked."""
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     monkeypatch.setattr(parallel_loops, "CYCLES_PER_THREAD", 1)
-    monkeypatch.setattr(parallel_loops, "MOST_WHOLE", 1 if is_shared is None else parallel_loops.MOST_WHOLE)
-    monkeypatch.setattr(emit, "PAUSE_AFTER", 5000)
+    monkeypatch.setattr(
+        parallel_loops, "MAX_REPEATED_WORK", 1 if is_shared is None else parallel_loops.MAX_REPEATED_WORK
+    )
+    monkeypatch.setattr(emit, "CYCLES_BETWEEN_PAUSES", 5000)
     w, xs = mg.random.normal((13, 13), dtype="float64") / 4, mg.random.normal((7, 13, 13), dtype="float64")
 
     def loss(w, xs, loops=mg):
@@ -120,7 +125,7 @@ def test_threads_share_a_loop_only_where_its_rows_are_apart(mix, is_shared, monk
     assert is_shared is None or ("if (part == 2)" in compiled.source()) == is_shared
 
 
-def test_a_float32_gradient_over_many_turns_stays_accurate():
+def test_a_float32_gradient_over_many_iterations_stays_accurate():
     slope = mg.grad(lambda w, xs: mg.scan(lambda total, x: (total + w * x, None), 0.0, xs)[0])
     assert_close(mg.jit(slope)(mg.tensor(1.0), mg.full(1_000_000, 0.1)) / 1e5, 1.0, 1e-6)
 
@@ -130,7 +135,7 @@ def test_a_float32_gradient_over_many_turns_stays_accurate():
     [
         lambda table, i, new: mg.dynamic_update_slice(table, new[None], [i, 0]),
         lambda table, i, new: table.at[i].set(new).at[i - 1, 0].add(new[1]),
-        lambda table, i, new: table.at[i].set(new) + 0 * table,  # the old one is needed afterwards
+        lambda table, i, new: table.at[i].set(new) + 0 * table,  # the old table is needed afterwards
     ],
     ids=["slice", "chain", "read later"],
 )
@@ -145,11 +150,11 @@ def test_a_buffer_is_filled_in_place_with_the_right_values(change, request):
 
     x, compiled = mg.random.normal((40, 2), dtype="float64"), mg.jit(mg.value_and_grad(fill))
     mg.tree.map(assert_close, compiled(x), mg.value_and_grad(fill)(x, PYTHON))
-    iteration = mg.jit(fill).source(x).partition("int stretch_1(")[2].partition("}")[0]
-    assert ("move_" in iteration) == (request.node.callspec.id == "read later")
+    loop_body = mg.jit(fill).source(x).partition("int stretch_1(")[2].partition("}")[0]
+    assert ("move_" in loop_body) == (request.node.callspec.id == "read later")
 
 
-def test_ctrl_c_stops_a_loop_that_never_ends_and_leaves_whole_state():
+def test_ctrl_c_stops_a_loop_that_never_ends_and_leaves_the_state_consistent():
     count = mg.zeros((), "int64")
 
     def body(x):
@@ -172,7 +177,7 @@ def test_ctrl_c_stops_a_loop_that_never_ends_and_leaves_whole_state():
 def test_factorisations_equal_numpys(n, dtype):
     rng = np.random.default_rng(n)
     a, b = rng.normal(size=(2, 3, n, n)).astype(dtype), rng.normal(size=(3, 2, n)).astype(dtype)
-    a[0, 0, 0, 0] = n == 1  # so that rows must change places
+    a[0, 0, 0, 0] = n == 1  # a zero pivot, so that rows must be swapped
 
     def everything(xp, a, b):
         square = a @ a.mT + xp.eye(n, dtype=dtype)
@@ -187,12 +192,12 @@ def test_factorisations_equal_numpys(n, dtype):
 
 
 @pytest.mark.slow
-def test_factorisations_at_the_edges():
+def test_factorisations_of_singular_and_extreme_matrices():
     sizes = mg.jit(lambda a: (mg.linalg.det(a), *mg.linalg.slogdet(a), mg.grad(mg.linalg.det)(a)))
     singular = mg.tensor([[1, 2, 0], [2, 4, 0], [0, 0, 3]], "float64")
     assert [x.item() for x in sizes(singular)[:3]] == [0, 0, -np.inf]
     assert_close(sizes(singular)[3], [[12, -6, 0], [-6, 3, 0], [0, 0, 0]])
-    for rows in np.random.default_rng(0).integers(-9, 9, (50, 2, 3)):  # singular, so rounding decides
+    for rows in np.random.default_rng(0).integers(-9, 9, (50, 2, 3)):  # singular, so rounding decides the result
         a = np.array([*rows, 2 * rows[0] - 3 * rows[1]], float)
         assert_same(mg.stack(sizes(mg.tensor(a))[1:3]), np.array(np.linalg.slogdet(a)))
     det, sign, log, _ = sizes(mg.tensor(np.diag([1e200, -1e200, 1e-300])))

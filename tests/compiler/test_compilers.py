@@ -1,4 +1,4 @@
-"""Which compiler is chosen, and what `python -m minigrad` says."""
+"""Which C compiler is chosen, and what the self-check `python -m minigrad` prints."""
 
 import gc
 import os
@@ -15,13 +15,14 @@ from minigrad.guards import opcodes
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32" or not shutil.which("cc"), reason="its compilers wrap cc in sh")
+# The shell scripts of two mock compilers: one passes its arguments on to the real cc, and the other fails.
 WORKS = f'PATH="{os.environ["PATH"]}" exec cc "$@"'
 FAILS = "echo math.h is missing >&2; exit 1"
 
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    """A machine with no compiler, and a function that gives it one."""
+    """Hide every compiler, and return a function that installs a shell script under a compiler's name."""
     (package := tmp_path / "ziglang").mkdir()
     (package / "__init__.py").touch()
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -43,7 +44,7 @@ def install(tmp_path, monkeypatch):
 
 def test_the_first_compiler_that_works_is_chosen(install, monkeypatch):
     for name in ("zig", "clang", "gcc", "cc"):
-        install(name, "shift; " * (name == "zig") + WORKS)
+        install(name, f"shift; {WORKS}" if name == "zig" else WORKS)  # Zig is called as `zig cc`
         assert os.path.basename(compilers.find().command[0]) == name
     install("cc", FAILS)
     install("gcc", "echo '#define __SIZEOF_POINTER__ 4'")
@@ -52,7 +53,7 @@ def test_the_first_compiler_that_works_is_chosen(install, monkeypatch):
     assert "for 64 bits" in compilers.find()
 
 
-def test_with_none_the_one_warning_gives_the_command(install):
+def test_with_no_compiler_one_warning_gives_the_command_to_install_one(install):
     install("gcc", FAILS)
     with pytest.warns(RuntimeWarning, match=r'pip install "\.\[compiler\]".*gcc: math.h is missing') as caught:
         assert [mg.jit(f)(mg.zeros(())).item() for f in (mg.exp, mg.cos)] == [1, 1]
@@ -65,12 +66,14 @@ def test_a_macs_stubs_are_never_run(install, monkeypatch, has_tools):
     monkeypatch.setattr(compilers, "_succeeds", lambda command: "xcode-select" in command[0] and has_tools)
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "darwin")
-        assert compilers._installed() == [["cc"], ["gcc"], ["clang"]] * has_tools
+        assert compilers._installed() == ([["cc"], ["gcc"], ["clang"]] if has_tools else [])
 
 
 def for_the_other_processor(*more_macros):
-    """The script of a compiler that claims to make code for Arm on x86, and for x86 on Arm."""
-    ours, other = ("__x86_64__", "__aarch64__")[:: 1 if compilers.python_processor() == "x86_64" else -1]
+    """Return the script of a compiler that claims to make code for Arm on x86, and for x86 on Arm."""
+    ours, other = "__x86_64__", "__aarch64__"
+    if compilers.python_processor() != "x86_64":
+        ours, other = other, ours
     macros = [f"-U{ours}", *(f"-D{macro}" for macro in (other, *more_macros))]
     return WORKS.replace('"$@"', " ".join(["-dM -E -x c /dev/null", *macros]))
 
@@ -101,6 +104,7 @@ def test_a_slow_first_link_by_zig_is_explained_once(install, monkeypatch, capsys
 
 
 def rows(text):
+    """Return the lines of the self-check's output as a dict, by their labels."""
     return {line[:10].strip(): line[10:] for line in text.splitlines()}
 
 
@@ -129,7 +133,7 @@ def test_the_self_check_says_why_a_step_is_not_replayed(monkeypatch):
         self_check._replay()
 
 
-def test_the_self_check_gives_a_cure_for_each_failure(install, tmp_path, capsys):
+def test_the_self_check_gives_a_fix_for_each_failure(install, tmp_path, capsys):
     (tmp_path / "cache").write_text("a file is in the way")
     assert self_check.main() == 1
     said = capsys.readouterr().out
@@ -145,7 +149,7 @@ def test_the_self_check_outlives_code_that_crashes(tmp_path, monkeypatch):
         self_check._step()
 
 
-def test_a_first_call_asks_the_compiler_once_and_before_it_has_recorded(install, tmp_path):
+def test_a_first_call_asks_the_compiler_once_and_before_tracing_ends(install, tmp_path):
     install("cc", f'case "$*" in *-dM*) echo >> {tmp_path}/asked;; esac; {WORKS}')
 
     def f(x):
@@ -156,7 +160,7 @@ def test_a_first_call_asks_the_compiler_once_and_before_it_has_recorded(install,
     assert (tmp_path / "asked").read_text() == "\n" and not compilers._asked_early
 
 
-def test_a_first_call_that_fails_ends_the_question_and_restarts_the_collector(install):
+def test_a_first_call_that_fails_kills_the_compiler_query_and_restarts_the_garbage_collector(install):
     install("cc", "while :; do :; done")
     asked = []
     with pytest.raises(ZeroDivisionError):

@@ -1,4 +1,8 @@
-"""The direct kernels for convolution and attention give what the definitions do."""
+"""The handwritten kernels for convolution and attention give the same results as the ops' definitions.
+
+Each function in `KINDS` makes a random case from a seed and a dtype. A case is a function, which returns an op's
+result and case_inputs gradients, together with the inputs for that function.
+"""
 
 import re
 
@@ -12,7 +16,7 @@ from tests.helpers import assert_close
 
 
 def convolution(seed, dtype, depthwise=False):
-    """A function for the result and all the gradients, and its inputs."""
+    """Return a case with a random size, stride, dilation and padding, in one or two dimensions."""
     rng = np.random.default_rng(seed)
     count, (inputs, outputs) = 1 + (seed % 4 > 0), rng.choice([16, 19, 33, 50], 2) - [0, 8 * (seed % 2)]
     kernel, stride, gap = rng.integers([[2], [1], [1]], [[4], [4], [3]], (3, count))
@@ -34,8 +38,8 @@ def depthwise(seed, dtype):
     return convolution(seed, dtype, depthwise=True)
 
 
-def in_tiles(seed, dtype):
-    """Winograd's method takes it in float32."""
+def winograd(seed, dtype):
+    """Return a case with 3 by 3 filters, which Winograd's method takes if the dtype is float32."""
     rng = np.random.default_rng(seed)
     (inputs, outputs), padding = rng.choice([12, 16, 21, 45, 70], 2), rng.integers(0, 3, 2).tolist()
     batch = [(), (1,), (3,), (4,), (6,)][seed % 5]
@@ -48,14 +52,15 @@ def in_tiles(seed, dtype):
 
 
 def pointwise(seed, dtype):
+    """Return a case with 1 by 1 filters."""
     rng = np.random.default_rng(seed)
     count, (inputs, outputs) = 1 + (seed % 4 > 0), rng.choice([32, 45, 70, 128], 2) - [0, 24 * (seed % 2)]
     batch = [(), (1,), (3,), (4,), (6,)][seed % 5]
     shapes = [(*batch, inputs, *rng.integers(1, 10, count)), (outputs, inputs, *[1] * count), (outputs,)]
 
     def function(x, weight, bias):
-        turned = weight.swapaxes(0, 1).copy().swapaxes(0, 1) if seed % 3 else weight
-        return with_gradients((F.conv1d, F.conv2d)[count - 1](x, turned, bias), x, weight, bias)
+        reordered = weight.swapaxes(0, 1).copy().swapaxes(0, 1) if seed % 3 else weight
+        return with_gradients((F.conv1d, F.conv2d)[count - 1](x, reordered, bias), x, weight, bias)
 
     return function, [mg.tensor(rng.normal(size=s), dtype, requires_grad=True) for s in shapes]
 
@@ -66,8 +71,8 @@ def attention(seed, dtype):
     batch = [(), (3,), (1, 4), (2, 3)][seed % 4]
 
     def function(*inputs):
-        turned = [x.mT.copy().mT if seed % 3 == i else x for i, x in enumerate(inputs)]
-        return with_gradients(F.scaled_dot_product_attention(*turned, is_causal=seed % 5 > 0), *inputs)
+        reordered = [x.mT.copy().mT if seed % 3 == i else x for i, x in enumerate(inputs)]
+        return with_gradients(F.scaled_dot_product_attention(*reordered, is_causal=seed % 5 > 0), *inputs)
 
     shapes = (queries, depth), (keys, depth), (keys, width)
     return function, [
@@ -76,6 +81,7 @@ def attention(seed, dtype):
 
 
 def masked_attention(seed, dtype):
+    """Return a case with a boolean mask, a mask that is added, or both."""
     rng = np.random.default_rng(seed)
     queries, keys, depth = rng.choice([13, 32, 50, 77]), (50, 517, 77)[seed % 3], rng.choice([5, 16, 45])
     shape = [(queries, keys), (2, 1, 1, keys), (2, 3, queries, keys), (queries, 1), (keys,)][seed % 5]
@@ -90,28 +96,31 @@ def masked_attention(seed, dtype):
     ]
 
 
-KINDS = convolution, depthwise, in_tiles, pointwise, attention, masked_attention
+KINDS = convolution, depthwise, winograd, pointwise, attention, masked_attention
 
 
 def with_gradients(out, *inputs):
+    """Return `out`, followed by the gradient of each input that requires one."""
     grads = out.backward(mg.cos(mg.arange(out.size).astype(out.dtype)).reshape(out.shape))
     return out, *(grads[x] for x in inputs if x is not None and x.requires_grad)
 
 
 def compare(cases, tolerance):
-    def everything(inputs):
-        return [function(*its) for (function, _), its in zip(cases, inputs)]
+    """Check the compiled cases against the definitions, and then again with a NaN or an infinity in each case."""
 
-    compiled, inputs = mg.jit(everything), [its for _, its in cases]
-    for spoil in (False, True):
-        for seed, its in enumerate(inputs if spoil else ()):
+    def everything(inputs):
+        return [function(*case_inputs) for (function, _), case_inputs in zip(cases, inputs)]
+
+    compiled, inputs = mg.jit(everything), [case_inputs for _, case_inputs in cases]
+    for has_non_finite in (False, True):
+        for seed, case_inputs in enumerate(inputs if has_non_finite else ()):
             with mg.no_grad():
-                its[seed % len(its)].reshape(-1)[-1 - seed] = (np.nan, np.inf, -np.inf)[seed // 2 % 3]
+                case_inputs[seed % len(case_inputs)].reshape(-1)[-1 - seed] = (np.nan, np.inf, -np.inf)[seed // 2 % 3]
         with mg.definitions_only():
             expected = everything(inputs)
-        for got, right in zip(mg.tree.leaves(compiled(inputs)), mg.tree.leaves(expected), strict=True):
-            scale = np.abs(np.nan_to_num(right.numpy(), posinf=0, neginf=0)).max() + 1
-            assert_close(got.numpy() / scale, right.numpy() / scale, tolerance)
+        for got, reference in zip(mg.tree.leaves(compiled(inputs)), mg.tree.leaves(expected), strict=True):
+            scale = np.abs(np.nan_to_num(reference.numpy(), posinf=0, neginf=0)).max() + 1
+            assert_close(got.numpy() / scale, reference.numpy() / scale, tolerance)
     assert compiled.source().count(".h */\nMG_PRODUCT_KERNEL") >= 2 * len(cases)
 
 
@@ -125,6 +134,7 @@ def test_random_shapes_and_options(kind, dtype, seeds, tolerance):
 
 
 def compare_one_of_each():
+    """Check one case of each kind. test_targets.py calls this under other compilers."""
     compare([kind(9, "float32") for kind in KINDS], 1e-5)
 
 
@@ -138,14 +148,14 @@ def test_a_large_filter_gets_its_gradient_in_bands(inputs, stride):
     compare([(function, [mg.tensor(mg.random.normal(shape), requires_grad=True) for shape in shapes])], 1e-5)
 
 
-def test_a_large_image_is_not_turned_for_filters_of_one_pixel():
+def test_a_large_image_keeps_its_layout_for_filters_of_one_pixel():
     x, weight = mg.random.normal((3, 40, 11, 13)), mg.random.normal((24, 40, 1, 1))
     compiled = mg.jit(F.conv2d)
     assert_close(compiled(x, weight), np.einsum("nchw,oc->nohw", x.numpy(), weight.numpy()[..., 0, 0]), 1e-4)
     assert "mg_channels_last" not in compiled.source()
 
 
-def test_tiles_keep_infinities_and_nans_where_they_belong():
+def test_winograd_keeps_infinities_and_nans_where_they_belong():
     def function(x, weight, grad):
         out, pull_back = mg.vjp(lambda *both: F.conv2d(*both, padding=1), x, weight)
         return out, *pull_back(grad)
@@ -156,22 +166,22 @@ def test_tiles_keep_infinities_and_nans_where_they_belong():
         inputs[trial % 3].flat[rng.integers(inputs[trial % 3].size)] = (np.inf, -np.inf, np.nan, 1e3)[trial % 4]
         with mg.definitions_only():
             expected = function(*map(mg.tensor, inputs))
-        for got, right in zip(compiled(*map(mg.tensor, inputs)), expected):
-            np.testing.assert_allclose(got.numpy(), right.numpy(), atol=2e-3)
+        for got, reference in zip(compiled(*map(mg.tensor, inputs)), expected):
+            np.testing.assert_allclose(got.numpy(), reference.numpy(), atol=2e-3)
     assert "mg_convolve_tiles_float(" in compiled.source()
 
 
 @pytest.mark.slow
-def test_tiles_round_no_worse_than_plain_sums():
+def test_winograd_rounds_less_than_twice_as_badly_as_direct_sums():
     x, weight = mg.random.normal((2, 64, 20, 20)).relu(), mg.random.normal((64, 64, 3, 3))
-    right = F.conv2d(x.astype("float64"), weight.astype("float64"))
-    tiles, plain = ((each(x, weight) - right).std() for each in (mg.jit(F.conv2d), F.conv2d))
-    assert tiles < 2 * plain
+    reference = F.conv2d(x.astype("float64"), weight.astype("float64"))
+    winograd_error, direct_error = ((each(x, weight) - reference).std() for each in (mg.jit(F.conv2d), F.conv2d))
+    assert winograd_error < 2 * direct_error
 
 
-@pytest.mark.parametrize("wild", [np.nan, np.inf])
-def test_a_wild_mask_reaches_what_a_causal_one_hides(wild):
-    x, mask = mg.random.normal((70, 4)), mg.zeros((70, 70)).at[3, 2].set(wild)
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_non_finite_mask_also_affects_the_keys_that_causal_attention_hides(value):
+    x, mask = mg.random.normal((70, 4)), mg.zeros((70, 70)).at[3, 2].set(value)
 
     def function(q, k, v):
         return with_gradients(F.scaled_dot_product_attention(q, k, v, mask, is_causal=True), q, k, v)
@@ -179,12 +189,12 @@ def test_a_wild_mask_reaches_what_a_causal_one_hides(wild):
     inputs = [mg.tensor(x + i, requires_grad=True) for i in range(3)]
     with mg.definitions_only():
         expected = function(*inputs)
-    for got, right in zip(mg.jit(function)(*inputs), expected):
-        assert_close(got, right, 1e-4)
+    for got, reference in zip(mg.jit(function)(*inputs), expected):
+        assert_close(got, reference, 1e-4)
 
 
 @pytest.mark.parametrize("is_padded", [False, True])
-def test_attention_takes_memory_in_line_with_the_context(is_padded):
+def test_attention_takes_memory_in_proportion_to_the_context(is_padded):
     def temporaries(length):
         mask = mg.arange(length) < 900 if is_padded else None
         source = mg.jit(mg.grad(lambda x: F.scaled_dot_product_attention(x, x, x, mask, is_causal=True).sum())).source
@@ -211,7 +221,7 @@ def test_long_sums_stay_accurate():
     assert_close(grad / (2 * 2998 * 0.3), np.ones(grad.shape), 1e-5)
 
 
-def test_in_a_loop_that_threads_share():
+def test_convolution_in_a_loop_that_threads_share():
     x, weight = mg.random.normal((8, 16, 8, 8)), mg.random.normal((16, 16, 3, 3)) / 12
 
     def loss(weight):
@@ -224,7 +234,7 @@ def test_in_a_loop_that_threads_share():
 @pytest.mark.parametrize("mask", ["PixelCNN's", "one input channel", "one weight"])
 @pytest.mark.parametrize(("channels", "size"), [(16, 8), (45, 13)])
 def test_nothing_passes_a_weight_of_zero_in_either_direction(channels, size, mask):
-    """The first calls have no zero, so the compiled step must look at the weights each time."""
+    """The first call has no weight of zero, so the compiled code must look at the weights in every call."""
     rng = np.random.default_rng(0)
     x, seed = (rng.normal(size=(2, channels, size, size)).astype("float32") for _ in range(2))
     weight = rng.normal(size=(channels, channels, 3, 3)).astype("float32")

@@ -1,4 +1,4 @@
-"""Compiled equals plain: on training runs, on random graphs, and kernel by kernel."""
+"""Compiled code gives the results of eager mode: on training runs, on random graphs, and kernel by kernel."""
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from tests.random_graphs import random_program
 
 
 def train(wrap, dtype, steps, device="cpu"):
+    """Train a small net with its step wrapped in `wrap`. Return each step's loss and gradients, then the weights."""
     mg.seed(1)
     model = nn.Sequential(nn.Linear(9, 37), nn.ReLU(), nn.Dropout(0.3), nn.Linear(37, 11), nn.Tanh(), nn.Linear(11, 5))
     model.astype(dtype).to(device)
@@ -50,9 +51,9 @@ def test_a_compiled_run_repeats_bit_for_bit():
 def test_random_graphs(seed, device):
     program, make_inputs = random_program(seed)
     compiled = mg.jit(program)
-    plain_inputs, compiled_inputs = make_inputs(), make_inputs(device)
+    eager_inputs, compiled_inputs = make_inputs(), make_inputs(device)
     for _ in range(2):  # the second call starts from what the first one wrote
-        got, expected = [*compiled(*compiled_inputs), *compiled_inputs], [*program(*plain_inputs), *plain_inputs]
+        got, expected = [*compiled(*compiled_inputs), *compiled_inputs], [*program(*eager_inputs), *eager_inputs]
         for a, b in zip(got, expected, strict=True):
             assert a.dtype == b.dtype
             assert_close(a, b, 1e-9)
@@ -98,11 +99,11 @@ def test_long_float32_sums_stay_accurate(device):
 
 
 def test_elementwise_arithmetic_rounds_as_in_eager_mode():
-    def spread(a, b):
+    def arithmetic(a, b):
         return a * b + a, (a * b - b * a).sqrt(), a / b - 0.1
 
     a, b = mg.random.normal(1000), mg.random.normal(1000)
-    for got, expected in zip(mg.jit(spread)(a, b), spread(a, b)):
+    for got, expected in zip(mg.jit(arithmetic)(a, b), arithmetic(a, b)):
         assert_same(got, expected)
 
 

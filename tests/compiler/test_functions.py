@@ -1,4 +1,4 @@
-"""The functions that the C has written out, so that they vectorise, against NumPy's in a wider type."""
+"""The vectorised maths functions of exponentials.h and functions.h, against NumPy's in a more precise dtype."""
 
 import itertools
 import math
@@ -9,10 +9,12 @@ import pytest
 import minigrad as mg
 
 EDGES = [0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 0.625, np.inf, -np.inf, np.nan, 1e-42, -1e-42, 2**24 - 1, -(2**25)]
+# These lie near the arguments at which exp overflows or underflows, in float32 and in float64.
 OVERFLOWS = [88.72, 88.73, -103.9, 709.78, 709.79, -745.1, -745.2]
 
 
 def assert_within_three_ulp(got, exact):
+    """Assert an error of at most 3 units in the last place, and the right signs, zeros, infinities and NaNs."""
     got, rounded = got.numpy(), exact.astype(got.dtype)
     is_ordinary, is_number = np.isfinite(rounded) & (exact != 0), ~np.isnan(rounded)
     np.testing.assert_array_equal(got[~is_ordinary], rounded[~is_ordinary])
@@ -21,7 +23,7 @@ def assert_within_three_ulp(got, exact):
 
 
 @pytest.fixture(autouse=True)
-def quietly():
+def ignore_float_warnings():
     with np.errstate(all="ignore"):
         yield
 
@@ -30,7 +32,8 @@ def quietly():
 @pytest.mark.sampled(every=4)
 def test_float32(name):
     every_kind = np.arange(0, 2**32, 2099, dtype="uint64").astype("uint32").view("float32")
-    near_zeros = [16367173 * 2.0**72, *np.arange(100_000) * np.pi / 2]  # the first is the nearest of all floats
+    # These lie near the zeros of sin and cos. The first is the float32 that comes nearest to one.
+    near_zeros = [16367173 * 2.0**72, *np.arange(100_000) * np.pi / 2]
     x = np.concatenate([every_kind, np.float32(EDGES + OVERFLOWS + near_zeros)])
     exact = (np.vectorize(math.erf) if name == "erf" else getattr(np, name))(x.astype("float64"))
     assert_within_three_ulp(mg.jit(getattr(mg, name))(x), exact)

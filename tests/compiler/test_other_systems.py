@@ -1,4 +1,4 @@
-"""The generated C compiles for Windows, macOS and Arm. `make extras` runs this, with Zig for their headers."""
+"""The generated C compiles for Windows, macOS and Arm. `make extras` runs this, and Zig is the cross-compiler."""
 
 import subprocess
 import sys
@@ -12,7 +12,7 @@ from minigrad.compiler.c_text import handwritten
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.pipeline import make_program
 from minigrad.nn import functional as F
-from tests.compiler.test_bodies import filtered
+from tests.compiler.test_bodies import kalman_like_cost
 from tests.compiler.training import cut_finely, train
 from tests.exporters.models import build
 from tests.exporters.programs import STRICT
@@ -27,12 +27,12 @@ TARGETS = ["x86_64-windows -march=haswell", "aarch64-windows", "aarch64-macos", 
 
 @pytest.fixture(scope="module")
 def sources():
-    """Between them they have every hand-written file."""
+    """Return some C sources, by name, which between them include every handwritten header."""
     steps = []
     with pytest.MonkeyPatch.context() as patch:
         cut_finely(patch, threads=2)
         train("dense", lambda f: lambda *args: steps or steps.append(mg.jit(f).source(*args)), "float32")
-    loops = traced(lambda: [mg.grad(filtered)(*[mg.ones((2, 2), "float64")] * 2)])
+    loops = traced(lambda: [mg.grad(kalman_like_cost)(*[mg.ones((2, 2), "float64")] * 2)])
     timed = make_program(*lower(*loops), is_timed=True).source
     wide, depthwise = nn.Conv2d(16, 16, 3), nn.Conv2d(16, 16, 3, groups=16)
     layers = mg.grad(lambda x: F.scaled_dot_product_attention(*[depthwise(wide(x))] * 3, is_causal=True).sum())

@@ -1,3 +1,5 @@
+"""The passes that all targets share: simplifying the ops, fusing them into kernels, and planning their memory."""
+
 import itertools
 
 import minigrad as mg
@@ -16,19 +18,21 @@ def test_views_repeats_and_unused_ops_cost_nothing():
 
 def test_elementwise_ops_and_their_reduction_share_a_loop():
     x = mg.ones((4, 8))
-    steps = fuse(ops_of(lambda: [((x * 2).tanh() + x[0]).sum(1)]))
-    assert names(steps[0].ops) == ["multiply", "tanh", "add", "sum"]
-    assert [buffer.size for buffer in steps[0].outputs] == [4]
+    kernels = fuse(ops_of(lambda: [((x * 2).tanh() + x[0]).sum(1)]))
+    assert names(kernels[0].ops) == ["multiply", "tanh", "add", "sum"]
+    assert [buffer.size for buffer in kernels[0].outputs] == [4]
 
 
 def test_adam_is_one_loop_for_each_parameter_after_the_last_check():
     model, opt = nn.Linear(7, 5, bias=False), optim.AdamWConfig().init()
-    steps = fuse(
+    kernels = fuse(
         ops_of(lambda: opt.step(0.1, model, F.cross_entropy(model(mg.ones((2, 7))), [0, 1]).backward()) and [])
     )
-    (update,) = [step for step in steps if "sqrt" in names(step.ops)]
+    (update,) = [kernel for kernel in kernels if "sqrt" in names(kernel.ops)]
     assert sorted(buffer.name for buffer in update.outputs) == ["weight", "weight.m", "weight.v"]
-    assert "check_range" in names(op for step in itertools.takewhile(lambda s: not s.commits, steps) for op in step.ops)
+    assert "check_range" in names(
+        op for kernel in itertools.takewhile(lambda s: not s.commits, kernels) for op in kernel.ops
+    )
 
 
 def test_a_deep_chain_reuses_its_memory():
@@ -47,10 +51,10 @@ def test_live_buffers_never_overlap():
     for seed in range(10):
         program, make_inputs = random_program(seed)
         inputs = make_inputs()
-        steps = fuse(ops_of(lambda: program(*inputs)))  # noqa: B023
-        offsets, uses = plan_memory(steps).offsets, {}
-        for i, step in enumerate(steps):
-            for buffer in {*step.inputs, *step.outputs} & offsets.keys():
+        kernels = fuse(ops_of(lambda: program(*inputs)))  # noqa: B023
+        offsets, uses = plan_memory(kernels).offsets, {}
+        for i, kernel in enumerate(kernels):
+            for buffer in {*kernel.inputs, *kernel.outputs} & offsets.keys():
                 uses.setdefault(buffer, []).append(i)
         for a, b in itertools.permutations(uses, 2):
             if uses[a][0] <= uses[b][0] <= uses[a][-1]:

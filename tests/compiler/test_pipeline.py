@@ -44,6 +44,7 @@ def test_a_loop_prints_its_body_indented(monkeypatch, capsys):
 
 
 def resized(op, shape, strides):
+    """Return the op with its only input read through another layout."""
     return dataclasses.replace(op, inputs=(Value(op.inputs[0].buffer, Layout(shape, strides)),))
 
 
@@ -64,7 +65,7 @@ def test_the_verifier_names_the_pass_that_has_broken_the_ops(monkeypatch, damage
         pipeline.run_passes([pipeline.Pass("spoil", damage)], ops)
 
 
-def test_a_second_net_with_a_convolution_finds_the_code_of_the_first():
+def test_a_second_net_with_a_convolution_reuses_the_code_of_the_first():
     for _ in range(2):
         net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.MaxPool2d(2))
         mg.jit(net).source(mg.ones((1, 1, 6, 6)))

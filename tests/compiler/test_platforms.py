@@ -23,12 +23,13 @@ from tests.helpers import assert_close, assert_same, python
 
 on_windows = pytest.mark.skipif(sys.platform != "win32", reason="it is for Windows")
 away_from_linux = pytest.mark.skipif(
-    sys.platform == "linux" and os.uname().machine == "x86_64", reason="here other files test it"
+    sys.platform == "linux" and os.uname().machine == "x86_64", reason="on this system, other files test the same"
 )
 
 
 @pytest.fixture
 def scratch(tmp_path, monkeypatch):
+    """Put temporary files and the cache in folders with awkward names, and return the folder for temporary files."""
     (folder := tmp_path / "Zoë's temporary files").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     monkeypatch.setenv("MINIGRAD_CACHE_DIR", str(tmp_path / "Zoë's cache"))
@@ -91,7 +92,7 @@ threading.Thread(target=lambda: print(step(a, a).min().item())).start()"""
     assert python("-c", program, OMP_NUM_THREADS=1).stdout == "256.0\n"
 
 
-def test_exp_and_its_kin_use_fused_multiply_add_wherever_there_is_one():
+def test_the_maths_functions_use_fused_multiply_add_wherever_there_is_one():
     compiler = compilers.find()
     source = mg.jit(mg.exp).source(mg.ones(2)) + "float residue(float x) { return MG_MAD(x, x, -(x * x)); }"
     (residue := toolchain.load(source).residue).restype = ctypes.c_float
@@ -127,7 +128,7 @@ def test_ctrl_c_ends_a_compiler_and_its_children(tmp_path):
 
 
 @on_windows
-def test_a_later_process_removes_the_libraries_that_one_had_loaded_at_its_end(scratch):
+def test_a_later_process_removes_the_libraries_that_an_earlier_one_left_loaded(scratch):
     program = "import minigrad as mg; step = mg.jit(mg.exp); step(mg.ones(2))"
     python("-c", program, TMPDIR=scratch)
     (left,) = scratch.iterdir()
@@ -137,7 +138,7 @@ def test_a_later_process_removes_the_libraries_that_one_had_loaded_at_its_end(sc
 
 
 @away_from_linux
-def test_a_compile_in_the_background_is_taken_up(scratch):
+def test_a_compile_in_the_background_is_used_once_it_is_ready(scratch):
     step, end = mg.jit(mg.exp, wait=False), time.monotonic() + 120
     while step(mg.zeros(3)).tolist() == [1] * 3 and not step._trace_cache.last.call and time.monotonic() < end:
         time.sleep(0.05)
@@ -225,7 +226,7 @@ def test_a_macs_efficiency_cores_get_no_thread(monkeypatch, levels, count):
         assert threads.count() == count
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it is for macOS, for which Linux can stand in")
+@pytest.mark.skipif(sys.platform == "win32", reason="it is for macOS, but it runs on Linux too")
 def test_a_mac_loads_a_library_from_the_same_file_each_time_unless_that_is_damaged(scratch, monkeypatch):
     monkeypatch.setattr(toolchain, "REUSES_FILES", True)
     binary, _ = toolchain.build("int seven(void) { return 7; }")

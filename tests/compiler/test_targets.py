@@ -11,7 +11,7 @@ from minigrad import optim
 from minigrad.compiler import compilers, toolchain
 from minigrad.compiler.c_text import handwritten
 from minigrad.nn import functional as F
-from tests.compiler.test_bodies import filtered
+from tests.compiler.test_bodies import kalman_like_cost
 from tests.compiler.test_direct_kernels import compare_one_of_each
 from tests.compiler.training import NETWORKS, cut_finely, train
 from tests.helpers import assert_close, program_path, python
@@ -49,7 +49,7 @@ def test_the_c_cross_compiles(monkeypatch, tmp_path, compiler, target):
     cut_finely(monkeypatch, threads=2)
     sources = [handwritten("cpu/pool.c")]
     train("attention", lambda f: lambda *args: sources.append(mg.jit(f).source(*args)), "float32")
-    loops = mg.jit(mg.grad(filtered)).source(*[mg.ones((2, 2), "float64")] * 2)
+    loops = mg.jit(mg.grad(kalman_like_cost)).source(*[mg.ones((2, 2), "float64")] * 2)
     for source in (*sources[:2], loops):
         command = [
             compiler,
@@ -68,49 +68,60 @@ def test_the_c_cross_compiles(monkeypatch, tmp_path, compiler, target):
 
 
 def use_for_x86(monkeypatch, compiler):
+    """Select this compiler, or skip the test if the compiler is missing or the machine is not x86-64."""
     program_path(compiler)
     if os.uname().machine != "x86_64":
         pytest.skip(f"this {compiler} is not for x86-64")
     monkeypatch.setenv("CC", compiler)
 
 
-def in_avx2(source):
+def avx2_assembly(source):
+    """Return the assembly that the source compiles to, for a processor with AVX2."""
     command = [*compilers.find().command, "-march=haswell", "-S", "-o", "-", "-x", "c", "-"]
     return subprocess.check_output(command, input=source, text=True)
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 @pytest.mark.parametrize("layer", ["product", "convolution"])
-def test_a_tile_keeps_its_sums_in_registers(monkeypatch, compiler, layer):
+def test_the_micro_kernel_keeps_its_sums_in_registers(monkeypatch, compiler, layer):
     use_for_x86(monkeypatch, compiler)
     if layer == "product":
         source = mg.jit(lambda a, b: a @ b @ b.T).source(mg.ones((28, 512)), mg.ones((512, 400)))
     else:
         source = mg.jit(F.conv2d).source(mg.ones((1, 16, 16, 16)), mg.ones((32, 16, 5, 5)))
-    assembly = in_avx2(source)
-    stretches = [text for text in re.split(r"\n(?:\.L\w+:|\tj\w+)", assembly) if "vfmadd" in text]
+    assembly = avx2_assembly(source)
+    basic_blocks = [text for text in re.split(r"\n(?:\.L\w+:|\tj\w+)", assembly) if "vfmadd" in text]
+    # For each basic block that stores no vector, find the registers that it adds products to.
     sums = [
-        set(re.findall(r"vfmadd\w+\s.*(%ymm\d+)", text)) for text in stretches if not re.search(r"ymm\d+, \S*\(", text)
+        set(re.findall(r"vfmadd\w+\s.*(%ymm\d+)", text))
+        for text in basic_blocks
+        if not re.search(r"ymm\d+, \S*\(", text)
     ]
     assert max(map(len, sums), default=0) >= 11, "no loop adds to a tile's vectors without storing them"
 
 
-def test_gcc_turns_the_usual_layers_losses_and_rules_into_vectors(monkeypatch):
+def test_gcc_vectorises_the_usual_layers_losses_and_update_rules(monkeypatch):
     use_for_x86(monkeypatch, "gcc")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     target = mg.full((32, 64), 0.5)
     layers = [F.elu, F.gelu, F.glu, F.hardswish, F.logsigmoid, F.silu, F.softplus, lambda x: abs(x) ** 1.5]
     layers += [lambda x: F.dropout(x, 0.1), lambda x: x * mg.random.normal(x.shape), F.normalize]
     layers += [lambda x: F.kl_div(x, target, reduction="sum"), lambda x: F.binary_cross_entropy_with_logits(x, target)]
-    rules = [optim.AdamWConfig(), optim.RAdamConfig(), optim.RMSPropConfig(), optim.LionConfig(), optim.NAdamConfig()]
-    parts = [(f, mg.ones((32, 64), requires_grad=True), rules[i % 5].init()) for i, f in enumerate(layers)]
+    optimizers = [
+        optim.AdamWConfig(),
+        optim.RAdamConfig(),
+        optim.RMSPropConfig(),
+        optim.LionConfig(),
+        optim.NAdamConfig(),
+    ]
+    parts = [(f, mg.ones((32, 64), requires_grad=True), optimizers[i % 5].init()) for i, f in enumerate(layers)]
 
     def step(lr):
         for f, x, opt in parts:
             opt.step(lr, [x], (f(x) ** 2).sum().backward())
 
     source = mg.jit(step).source(0.1)
-    assembly = in_avx2(source)
+    assembly = avx2_assembly(source)
     loops = re.findall(r"/\* (.*) over \(32, \d+\) \*/\nMG_KERNEL void (loop_\d+)", source)
     assert len(loops) >= len(layers)
     for ops, name in loops:

@@ -1,3 +1,5 @@
+"""The thread pool: how many threads it starts, and that forking or sharing it changes no result."""
+
 import concurrent.futures
 import os
 
@@ -30,7 +32,7 @@ def test_omp_num_threads_is_read_as_openmp_would(monkeypatch, text, count):
 @linux
 @pytest.mark.parametrize(("asked", "pinned", "started"), [(1, False, 0), (3, False, 2), ("", True, 0)])
 def test_a_step_starts_only_the_threads_that_it_may(asked, pinned, started):
-    pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])" * pinned
+    pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])" if pinned else ""
     code = f"{pin}{STEP}before = count(); assert step(x) == 1e6; print(count() - before)"
     assert python("-c", code, OMP_NUM_THREADS=asked).stdout == f"{started}\n"
 

@@ -1,4 +1,4 @@
-"""Packing, regions and tiles: what they do to a step, and that they change no result."""
+"""Packing, regions and tiles: how they arrange a program's kernels, and that they change no result."""
 
 import functools
 import tracemalloc
@@ -10,7 +10,7 @@ import minigrad as mg
 from minigrad import nn, optim
 from minigrad.compiler.cpu import bridge, regions
 from minigrad.compiler.cpu.packing import PACK, pack_weights
-from minigrad.compiler.cpu.region_tiles import Tiled, cut_regions
+from minigrad.compiler.cpu.region_tiles import TiledRegion, tile_regions
 from minigrad.compiler.fuse import fuse
 from minigrad.compiler.memory import plan_memory
 from minigrad.nn import functional as F
@@ -20,11 +20,14 @@ from tests.random_graphs import random_program
 
 
 def plan_of(function, threads=2):
-    return cut_regions(regions.find_regions(fuse(pack_weights(ops_of(function))), threads))
+    return tile_regions(regions.find_regions(fuse(pack_weights(ops_of(function))), threads))
 
 
-def tiled(plan):
-    return [[name for step in item.tile for name in names(step.ops)] for item in plan if isinstance(item, Tiled)]
+def ops_by_region(plan):
+    """Return the names of the ops in each tiled region of the plan."""
+    return [
+        [name for kernel in item.tile for name in names(kernel.ops)] for item in plan if isinstance(item, TiledRegion)
+    ]
 
 
 def test_a_weight_is_packed_once_however_often_it_is_used():
@@ -55,7 +58,7 @@ def test_a_large_weight_is_packed_only_for_many_products(monkeypatch, rows, widt
 def test_a_product_its_bias_and_a_softmax_share_their_tiles():
     layer, x = nn.Linear(64, 256), mg.ones((4096, 64))
     plan = plan_of(lambda: [F.softmax(layer(x).relu())])
-    (region,) = tiled(plan)
+    (region,) = ops_by_region(plan)
     assert {"matmul", "add", "relu", "max", "exp", "sum", "divide"} <= set(region)
     assert plan_memory(plan).size < 4096 * 256 * 4 / 2  # half of just one of its temporaries
 
@@ -68,12 +71,12 @@ def test_a_convolutions_columns_never_exist_for_the_whole_batch():
 
 def test_a_region_ends_where_one_tile_needs_anothers_results():
     x = mg.ones((512, 512))
-    assert tiled(plan_of(lambda: [x.exp() - x.exp().sum(0)])) == [["exp", "sum"], ["subtract", "copy"]]
+    assert ops_by_region(plan_of(lambda: [x.exp() - x.exp().sum(0)])) == [["exp", "sum"], ["subtract", "copy"]]
 
 
-def test_small_steps_stay_whole_and_on_one_thread():
+def test_small_kernels_stay_whole_and_on_one_thread():
     x = mg.ones((16, 16))
-    assert not tiled(plan_of(lambda: [(x @ x).tanh()]))
+    assert not ops_by_region(plan_of(lambda: [(x @ x).tanh()]))
 
 
 @pytest.mark.parametrize("seed", range(40, 64))
@@ -81,9 +84,9 @@ def test_small_steps_stay_whole_and_on_one_thread():
 def test_random_graphs_cut_as_finely_as_can_be(monkeypatch, seed):
     cut_finely(monkeypatch, threads=1 + seed % 3)
     program, make_inputs = random_program(seed)
-    compiled, plain_inputs, compiled_inputs = mg.jit(program), make_inputs(), make_inputs()
+    compiled, eager_inputs, compiled_inputs = mg.jit(program), make_inputs(), make_inputs()
     for _ in range(2):
-        for a, b in zip([*compiled(*compiled_inputs), *compiled_inputs], [*program(*plain_inputs), *plain_inputs]):
+        for a, b in zip([*compiled(*compiled_inputs), *compiled_inputs], [*program(*eager_inputs), *eager_inputs]):
             assert_close(a, b, 1e-9)
 
 
@@ -99,7 +102,7 @@ def test_networks_of_odd_sizes_train_as_in_eager_mode_and_repeat_exactly(monkeyp
         assert_close(got, expected, 1e-8)
 
 
-# The last pretends to have AVX-512, so that its tile sizes are tested on any processor.
+# The second case pretends to have AVX-512, so that its tile sizes are tested on any processor.
 @pytest.mark.parametrize("flags", ["", "-D__AVX512F__"])
 @pytest.mark.slow
 def test_large_products_in_every_layout(monkeypatch, flags):
@@ -133,11 +136,11 @@ def test_a_loop_writes_its_results_straight_into_a_join(monkeypatch, threads):
 
     def joins(x):
         a, b = x.exp(), x * x[0]
-        side_by_side, in_turn = mg.concatenate([a, b, a + b], 1), mg.stack([b, a], -1)
+        side_by_side, interleaved = mg.concatenate([a, b, a + b], 1), mg.stack([b, a], -1)
         return (
             side_by_side[:, :19] * 2,
             side_by_side[:, 19:38] + 1,
-            in_turn,
+            interleaved,
             mg.concatenate([a, b]),
             mg.stack([a > b] * 2, 1),
         )
@@ -148,7 +151,7 @@ def test_a_loop_writes_its_results_straight_into_a_join(monkeypatch, threads):
     assert ", join" in compiled.source()
 
 
-def test_a_function_runs_over_short_rows_as_over_one():
+def test_exp_over_short_rows_gets_a_loop_of_its_own():
     x = mg.random.normal((45, 3))
     compiled = mg.jit(lambda x: (x - x[:, :1]).exp().sum(1))
     assert_close(compiled(x), np.exp(x.numpy() - x.numpy()[:, :1]).sum(1), 1e-5)
@@ -161,7 +164,7 @@ def test_products_of_few_rows_need_no_packing(dtype):
     sizes = [(1, 45, 37), (2, 70, 5), (3, 100, 11), (7, 250, 19), (16, 256, 9), (13, 272, 27)]
     pairs = [(rng.normal(size=(m, k)).astype(dtype), rng.normal(size=(n, k)).astype(dtype)) for m, k, n in sizes]
     for _, b in pairs:
-        b[0, -17], b[1, -1] = np.inf, np.nan  # the first is in two vectors, which overlap
+        b[0, -17], b[1, -1] = np.inf, np.nan  # the infinity lies where two vectors overlap
     compiled = mg.jit(lambda pairs: [a @ b.T for a, b in pairs])
     for got, (a, b) in zip(compiled([tuple(map(mg.tensor, pair)) for pair in pairs]), pairs):
         with np.errstate(invalid="ignore"):
@@ -174,13 +177,13 @@ def test_a_call_allocates_nothing_but_its_results():
     model, opt = nn.Sequential(nn.Linear(300, 300), nn.ReLU(), nn.Linear(300, 5)), optim.AdamWConfig().init()
     step = mg.jit(lambda x, y: opt.step(0.1, model, F.cross_entropy(model(x), y).backward()) and None)
     x, y = mg.ones((200, 300)), mg.zeros(200, "int64")
-    for _ in range(bridge.AFTER_CALLS + 1):  # the last two set the bridge up
+    for _ in range(bridge.AFTER_CALLS + 1):  # the last two calls set up the C bridge
         step(x, y)
     tracemalloc.start()
     step(x, y)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 200 * 5 * 4  # not even the logits
+    assert peak < 200 * 5 * 4  # which is the size of the logits alone
 
 
 def test_a_dead_units_momentum_does_not_stay_subnormal(run):

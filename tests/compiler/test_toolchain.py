@@ -1,3 +1,5 @@
+"""Running the C compiler, the cache of compiled code on disk, and what happens when either of them fails."""
+
 import concurrent.futures
 import shutil
 import stat
@@ -21,7 +23,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def works(size=2):
-    """As a new process would find it: with nothing in memory."""
+    """Return whether a small function compiles and runs correctly with nothing in memory, as in a new process."""
     code_cache._latest.clear()
     return mg.jit(lambda x: x * 2)(mg.ones(size)).tolist() == [2] * size
 

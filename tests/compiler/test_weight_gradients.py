@@ -1,4 +1,4 @@
-"""A weight's gradient over a long batch, which tiles share; and over a Python loop, whose terms are gathered."""
+"""A weight's gradient: summed across the tiles of a long batch, or merged from the terms of a Python loop."""
 
 import numpy as np
 import pytest
@@ -35,7 +35,7 @@ def test_a_weight_that_a_python_loop_uses_again_and_again(monkeypatch, batch, wi
     inputs = [mg.tensor(rng.normal(size=shape) / width**0.5, "float64") for shape in shapes]
 
     def loss(weight, bias, h):
-        for iteration in range(20):  # both ways round, and beside terms of other kinds
+        for iteration in range(20):  # the weight is also used transposed, and outside the loop
             h = (h @ (weight.T if iteration % 2 else weight) + bias).tanh()
         return (h[:1] @ weight).sum() + h.sum() + (weight**2).sum()
 
@@ -48,7 +48,6 @@ def test_a_weight_that_a_python_loop_uses_again_and_again(monkeypatch, batch, wi
 def test_a_loops_terms_become_one_product_and_one_sum():
     layer, x = nn.Linear(5, 5), mg.ones((3, 5))
     found = names(run_passes(C_PASSES, ops_of(lambda: list(nn.Sequential(*[layer] * 10)(x).backward(x).values()))))
-    assert (found.count("matmul"), found.count("sum")) == (
-        9 + 9 + 1,
-        2,
-    )  # no output is wanted, and a sum has two stages
+    # Nine products go forwards, as the last output is not needed. Nine go backwards, and one gives the weight's
+    # gradient. The bias's gradient is summed in two stages.
+    assert (found.count("matmul"), found.count("sum")) == (9 + 9 + 1, 2)

@@ -25,6 +25,7 @@ def images():
     return nn.Sequential(*first, nn.Conv2d(7, 5, 3), nn.Tanh(), nn.Flatten(), nn.Linear(5 * 25, 5))
 
 
+# For each network: a function that builds it, and the shape of a batch.
 NETWORKS = {
     "dense": (lambda: nn.Sequential(nn.Linear(70, 131), nn.Dropout(), nn.Tanh(), nn.Linear(131, 5)), (101, 70)),
     "images": (images, (11, 2, 15, 15)),
@@ -33,7 +34,7 @@ NETWORKS = {
 
 
 def train(name, wrap, dtype="float64"):
-    """The losses of three steps, and the weights after them."""
+    """Train a network with its step wrapped in `wrap`. Return the losses of three steps, and the final weights."""
     mg.seed(0)
     build, shape = NETWORKS[name]
     model, opt, rng = build().astype(dtype), optim.SGDConfig(momentum=0.9).init(), np.random.default_rng(0)
@@ -49,7 +50,7 @@ def train(name, wrap, dtype="float64"):
 
 
 def cut_finely(monkeypatch, threads):
-    """Make every step worth cutting, however small."""
+    """Make the compiler cut every kernel into tiles and share them among threads, however small the kernel is."""
     monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
-    for name, value in {"TILE_BYTES": 256, "LIGHT": 0, "CYCLES_PER_THREAD": 1}.items():
+    for name, value in {"TILE_BYTES": 256, "LIGHT_KERNEL_CYCLES": 0, "CYCLES_PER_THREAD": 1}.items():
         monkeypatch.setattr(regions, name, value)

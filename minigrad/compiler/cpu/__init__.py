@@ -1,1 +1,35 @@
-"""The CPU back end: it packs weights, cuts steps into tiles for the caches and the threads, and writes C."""
+"""The CPU back end, which turns the lowered ops of a graph into C, and runs that C on several threads.
+
+`compiler/pipeline.py` drives it. The ops, buffers and values that it works on are defined in `compiler/ir.py`.
+
+Terms:
+
+- A **fused kernel** (`FusedKernel`) is a group of ops that run as one loop, or a single op such as a matrix product.
+  A `KernelSource` is the text of a C function that computes a fused kernel.
+- A **tile** is a block of a kernel's rows, small enough to stay in the cache.
+- A **region** is a run of kernels that are all applied to one tile before the next tile is begun.
+- A **part** is a run of a region's tiles that one thread takes at a time.
+- A **plan** lists kernels, regions and loops in the order in which they run.
+- A **carry** is a value that a loop, such as `mg.scan`, passes from one iteration to the next.
+- The **arena** is the one block of memory that holds all the temporary buffers.
+- A **window** is a buffer with no memory of its own, which points into another buffer, say at the current tile.
+- To **pack** a matrix is to copy it into the order in which the matrix product reads it.
+- A **lane** is one element of a vector register.
+
+The files, in reading order:
+
+1. Replacing ops while the graph is lowered: `convolution.py` and `attention.py` call handwritten C through
+   `handwritten_kernels.py`, and `inner_indices.py` reorders gathers and scatters.
+2. Passes that rewrite ops: `product_into_loop.py`, `merge_weight_gradients.py` and `packing.py`.
+3. Making the plan: `plans.py` drives `parallel_loops.py`, `fuse_concat.py`, `in_place_carries.py` and
+   `scalarisation.py`, and then `tiling.py`, `regions.py` and `region_tiles.py`. `plan_text.py` prints a plan.
+4. Writing C: `kernels.py`, `fused_loops.py` and `factorise_and_sort.py` write single kernels, and `emit.py` puts the
+   whole file together.
+5. Running it: `program.py` calls the compiled code, `threads.py` and `pool.c` provide the threads, and `bridge.py` and
+   `bridge.c` do in C the work that Python would do around each call.
+6. Handwritten headers that are pasted into the generated file: `prelude.h`, `lanes.h`, `calls.h` and `timers.h` are
+   support code, `exponentials.h` and `functions.h` hold vectorised maths, `matrices.h` holds small factorisations, and
+   `matmul.h` holds the matrix product, on which `convolution.h`, `winograd.h` and `attention.h` build.
+
+`sizes.py` has two small functions for rounding up, which several of these files use.
+"""

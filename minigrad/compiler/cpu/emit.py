@@ -1,15 +1,33 @@
-"""Putting the C file together: headers, each distinct kernel once, and the functions that call them."""
+"""Writing a plan out as one C file. `compiler/pipeline.py` calls `emit`, and `program.py` compiles and runs the result.
+
+The file has this layout:
+
+    ...                                                   the handwritten headers
+    MG_KERNEL void loop_0(const float *in0, float *out0)  each distinct kernel, once
+    #define t1 ((float *)((char *)memory[0] + 64))        a macro for the address of each buffer
+    int stretch_0(memory) { loop_0(m3_x, t1); ... }       the segments and regions, which call the kernels
+    int mg_step(memory, resume) { ... }                   the entry point, which holds the loops
+
+A **segment** is a run of kernel calls with no loop or pause among them. A **region** runs some kernels on one tile of
+rows after another, and threads share its tiles (see `regions.py`).
+
+The C never calls Python. When it needs NumPy to run an op, or a long loop should give Ctrl-C a chance, `mg_step`
+**pauses**: it returns a negative number. Python does the work and calls `mg_step` again with that number, and a
+`switch` jumps back to the place where it left off.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from minigrad.compiler.c_text import ROOM, SCALAR_HEADERS, KernelSource, block, c_type, handwritten, identifier, nest
-from minigrad.compiler.cpu.handwritten_kernels import DIRECT, headers_for
+from minigrad.compiler.cpu.handwritten_kernels import HANDWRITTEN, headers_for
 from minigrad.compiler.cpu.kernels import has_kernel, kernels_for
-from minigrad.compiler.cpu.parallel_loops import COUNTERS_APART
+from minigrad.compiler.cpu.parallel_loops import COUNTER_SPACING
 from minigrad.compiler.cpu.plans import Plan, Repeat
-from minigrad.compiler.cpu.region_tiles import Tiled
+from minigrad.compiler.cpu.region_tiles import TiledRegion
+from minigrad.compiler.cpu.sizes import round_up
 from minigrad.compiler.data_movement import move
 from minigrad.compiler.fuse import FusedKernel
 from minigrad.compiler.fused_loop_body import clear, reductions
@@ -17,250 +35,403 @@ from minigrad.compiler.ir import Buffer, Op
 from minigrad.compiler.memory import ALIGNMENT, Arena
 from minigrad.ops import families
 
-# Compilers slow down badly on very long functions.
+# A longer run of calls is split among several functions, since C compilers slow down badly on very long ones.
 CALLS_PER_FUNCTION = 200
-CALLERS_WORTH_A_UNIT = 50_000  # characters
-KERNELS_PER_UNIT = 16  # fewer do not pay for starting another compiler
-# The callers only work out addresses. In a unit with no kernels, gcc can do as well in half the time.
-LIGHTLY = '#ifndef __clang__\n#pragma GCC optimize("Og")\n#endif\n'
+# A large file is also split into units, which compile in parallel. Fewer kernels than this do not pay for a unit.
+KERNELS_PER_UNIT = 16
+# The functions that call the kernels get a unit to themselves if they have more characters than this.
+CALLER_CHARACTERS_FOR_A_UNIT = 50_000
+# Those functions only work out addresses, so with light optimisation gcc does as well on that unit in half the time.
+LIGHT_OPTIMISATION = '#ifndef __clang__\n#pragma GCC optimize("Og")\n#endif\n'
 ALWAYS_INCLUDED = ("cpu/prelude.h", "cpu/exponentials.h", "cpu/functions.h", "cpu/lanes.h", *SCALAR_HEADERS)
+# The index in `memory` of the first buffer's pointer. `Listing` says what comes before it.
 FIRST_SLOT = 3
-PAUSE_AFTER = 20_000_000  # cycles, by an estimate that may be ten times too low
+# A loop pauses for Ctrl-C after this many clock cycles, by an estimate that may be ten times too low.
+CYCLES_BETWEEN_PAUSES = 20_000_000
 
 
 @dataclass
 class Listing:
-    """C source, and how to run it.
+    """The C source of a program, and what a caller must know to run it.
 
-    The call is `int mg_step(void **memory, int resume)`. `memory[0]` is the arena, `memory[1]` the thread pool,
-    `memory[2]` the loops' counters, and `slots` says where the other buffers go. It returns 0 at the end, or `n` if
-    `checks[n - 1]` failed. With `-n` it pauses for `pauses[n - 1]`, and then goes on if it is called with that.
+    The entry point is `int mg_step(void **memory, int resume)`, and `resume` is 0 at the start of a call. `memory[0]`
+    points at the arena, which holds the temporaries, `memory[1]` at the thread pool, and `memory[2]` at the loops'
+    counters. The other slots of `memory` each point at one buffer. The function returns:
+
+    - 0 when it has finished;
+    - `n` if `checks[n - 1]` has failed;
+    - `-n` to pause for `pauses[n - 1]`. It carries on when it is called again with `resume = -n`.
+
+    Attributes:
+        source: The whole C file.
+        slots: The index in `memory` of each buffer that lies outside the arena.
+        checks: The ops that can fail, such as the check of an index's range.
+        pauses: For each pause, the op that NumPy must run, or None if it is only a chance for Ctrl-C.
+        counters: How many 64-bit counters `memory[2]` must hold.
+        threads: The most threads that the program uses at once.
+        room: The bytes of scratch memory that each thread needs. That memory follows the temporaries in the arena.
+        units: The same source in pieces that can compile in parallel, or nothing if the source is small.
+        timed: If the program is timed, the ops behind each row of `mg_times` (see timers.h).
     """
 
     source: str = ""
     slots: dict[Buffer, int] = field(default_factory=dict)
     checks: list[Op] = field(default_factory=list)
-    pauses: list[Op | None] = field(default_factory=list)  # an op for NumPy, or just a chance for Ctrl-C
+    pauses: list[Op | None] = field(default_factory=list)
     counters: int = 1
     threads: int = 1
-    room: int = 0  # the bytes of working memory for each thread, which follow the temporaries in the arena
-    units: list[str] = field(default_factory=list)  # the same source in pieces that compile side by side
-    timed: list[list[Op]] = field(default_factory=list)  # the ops behind each pair of numbers in `mg_times`
+    room: int = 0
+    units: list[str] = field(default_factory=list)
+    timed: list[list[Op]] = field(default_factory=list)
+
+
+class _Function(NamedTuple):
+    """A kernel that the file defines, with its full C signature."""
+
+    source: KernelSource
+    signature: str
+
+
+def _segment_name(number: int) -> str:
+    return f"stretch_{number}"
 
 
 class _Emitter:
+    """Walks through a plan, and collects the pieces of the C file.
+
+    Attributes:
+        buffer_names: The name of the macro for each buffer that has been used.
+        defines: The definitions of those macros.
+        kernel_names: The C name of each distinct kernel, by its text.
+        functions: Those kernels, in order.
+        callers: The lines of the finished segments and regions.
+        pending_calls: The calls of the segment that is being built.
+        region_count: How many regions have been numbered.
+        segment_count: How many segments have been numbered.
+        share: Inside a parallel loop, the number of the thread whose calls are being written. Otherwise 0.
+        is_in_a_region: Whether the calls that are being written can use the C variable `thread`.
+        has_factorisations: Whether the file needs matrices.h.
+        typed_headers: An ordered set of the `(header, element type)` pairs that the file needs.
+    """
+
     def __init__(self, arena: Arena, is_timed: bool) -> None:
-        self.arena, self.listing, self.is_timed = arena, Listing(), is_timed
-        self.names: dict[Buffer, str] = {}
+        self.arena = arena
+        self.is_timed = is_timed
+        self.listing = Listing()
+        self.buffer_names: dict[Buffer, str] = {}
         self.defines: list[str] = []
-        self.kernels: dict[tuple[str, ...], str] = {}
-        self.functions: list[tuple[KernelSource, str]] = []  # with its head
+        self.kernel_names: dict[tuple[str, ...], str] = {}
+        self.functions: list[_Function] = []
         self.callers: list[str] = []
-        self.calls: list[str] = []
-        self.regions = self.stages = 0
-        self.share, self.is_in_a_region = 0, False  # these say which thread runs the calls that are emitted now
-        self.has_matrices = False
-        self.headers: dict[tuple[str, str], None] = {}  # in order, each with the element type that it is for
+        self.pending_calls: list[str] = []
+        self.region_count = 0
+        self.segment_count = 0
+        self.share = 0
+        self.is_in_a_region = False
+        self.has_factorisations = False
+        self.typed_headers: dict[tuple[str, str], None] = {}
 
-    def name(self, buffer: Buffer) -> str:
-        if buffer not in self.names:
-            if buffer.whole is not None:
-                whole, counter = self.name(buffer.whole), buffer.counter
-                offset = f" + {buffer.start}" * bool(buffer.start)
-                if buffer.step:
-                    offset += f" + (int64_t){buffer.step} * {counter if isinstance(counter, str) else f'iteration[{counter}]'}"
-                name, place = f"w{len(self.names)}_{whole}", f"((char *){whole}{offset})"
-            elif buffer in self.arena.offsets:
-                name, place = f"t{len(self.names)}", f"((char *)memory[0] + {self.arena.offsets[buffer]})"
-            else:
-                slot = self.listing.slots[buffer] = len(self.listing.slots) + FIRST_SLOT
-                name, place = f"m{slot}_{identifier(buffer.name)}", f"memory[{slot}]"
-            self.names[buffer] = name
-            self.defines.append(f"#define {name} (({c_type(buffer.dtype)} *){place})")
-        return self.names[buffer]
+    def name_of(self, buffer: Buffer) -> str:
+        """Return the macro for the buffer's address, and define it on first use.
 
-    def call(self, kernel: KernelSource) -> str:
-        text = (kernel.parameters(), *kernel.body)
-        if text not in self.kernels:
-            self.kernels[text] = f"{kernel.kind}_{len(self.kernels)}"
-            head = f"{kernel.declaration} {self.kernels[text]}({kernel.parameters()})"
-            self.functions.append((kernel, head))
-        arguments = [self.name(buffer) + (f" + {offset}" if offset else "") for buffer, offset in kernel.arguments]
-        self.listing.room = max(self.listing.room, -(-kernel.room // ALIGNMENT) * ALIGNMENT)
-        room = f"room_of({self.share}{' + thread' if self.is_in_a_region else ''})"
-        arguments += [room if value == ROOM else value for value in kernel.extra.values()]
-        return f"{self.kernels[text]}({', '.join(arguments)})"
+        Its first letter is w for a window onto another buffer, t for a temporary, or m for a slot of `memory`.
+        """
+        if buffer in self.buffer_names:
+            return self.buffer_names[buffer]
+        if buffer.whole is not None:
+            whole = self.name_of(buffer.whole)
+            offset = f" + {buffer.start}" if buffer.start else ""
+            if buffer.step:
+                counter = buffer.counter if isinstance(buffer.counter, str) else f"iteration[{buffer.counter}]"
+                offset += f" + (int64_t){buffer.step} * {counter}"
+            name = f"w{len(self.buffer_names)}_{whole}"
+            address = f"((char *){whole}{offset})"
+        elif buffer in self.arena.offsets:
+            name = f"t{len(self.buffer_names)}"
+            address = f"((char *)memory[0] + {self.arena.offsets[buffer]})"
+        else:
+            slot = FIRST_SLOT + len(self.listing.slots)
+            self.listing.slots[buffer] = slot
+            name = f"m{slot}_{identifier(buffer.name)}"
+            address = f"memory[{slot}]"
+        self.buffer_names[buffer] = name
+        self.defines.append(f"#define {name} (({c_type(buffer.dtype)} *){address})")
+        return name
 
-    def calls_for(self, step: FusedKernel) -> list[str]:
-        op, calls = step.ops[0], []
-        self.has_matrices |= op.family is families.MATRIX
-        if op.family in (families.CONTRACTION, DIRECT) and not step.is_scalar:
+    def call(self, source: KernelSource) -> str:
+        """Return a C expression that calls the kernel. Add the kernel to the file, unless an equal one is there."""
+        text = (source.parameters(), *source.body)
+        if text not in self.kernel_names:
+            name = f"{source.kind}_{len(self.kernel_names)}"
+            self.kernel_names[text] = name
+            self.functions.append(_Function(source, f"{source.declaration} {name}({source.parameters()})"))
+        arguments = [self.name_of(buffer) + (f" + {offset}" if offset else "") for buffer, offset in source.arguments]
+        self.listing.room = max(self.listing.room, round_up(source.room, ALIGNMENT))
+        thread = f"{self.share} + thread" if self.is_in_a_region else f"{self.share}"
+        arguments += [f"room_of({thread})" if value == ROOM else value for value in source.extra.values()]
+        return f"{self.kernel_names[text]}({', '.join(arguments)})"
+
+    def calls_for(self, fused: FusedKernel) -> list[str]:
+        """Return the C statements that run a fused kernel, and note which headers they need."""
+        op = fused.ops[0]
+        if op.family is families.MATRIX:
+            self.has_factorisations = True
+        if op.family in (families.CONTRACTION, HANDWRITTEN) and not fused.is_scalar:
             for header in headers_for(op):
-                self.headers[header, c_type(op.output.dtype)] = None
-        for kernel in kernels_for(step):
+                self.typed_headers[header, c_type(op.output.dtype)] = None
+        calls = []
+        for source in kernels_for(fused):
             if op.family is families.CHECK:
                 self.listing.checks.append(op)
-                calls.append(f"if ({self.call(kernel)}) return {len(self.listing.checks)};")
+                calls.append(f"if ({self.call(source)}) return {len(self.listing.checks)};")
             else:
-                calls.append(f"{self.call(kernel)};")
+                calls.append(f"{self.call(source)};")
+        # The call of a factorisation becomes the condition of an `if`, so it cannot be wrapped in a timer.
         if self.is_timed and calls and op.family is not families.MATRIX:
-            self.listing.timed.append(step.ops)
+            self.listing.timed.append(fused.ops)
             return [f"MG_TIMED({len(self.listing.timed) - 1}, {' '.join(calls)})"]
         return calls
 
-    def control(self, plan: Plan) -> list[str]:
-        """The statements of `mg_step` for a plan. Between its loops and pauses, calls go into a stretch."""
+    def statements(self, plan: Plan) -> list[str]:
+        """Return the statements of `mg_step` for a plan: its loops, its pauses, and calls of the segments between."""
         lines = []
         for item in plan:
-            if isinstance(item, Tiled):
-                self.add_region(item)
+            if isinstance(item, TiledRegion):
+                self._add_region(item)
             elif isinstance(item, Repeat):
-                lines += self.loop(item)
-            elif has_kernel(op := item.ops[0]) and op.family is families.MATRIX:
-                for value in (*op.inputs, op.output):
-                    self.name(value.buffer)  # NumPy may need even those that the kernel has as literals
-                lines += self.end_stretch()
-                for call in self.calls_for(item):
-                    lines += block(f"if ({call[:-1]})", self.pause(op))
-            elif has_kernel(op):
-                self.calls += self.calls_for(item)
+                lines += self._loop(item)
+            elif not has_kernel(item.ops[0]):
+                lines += self._numpy_op(item.ops[0])
+            elif item.ops[0].family is families.MATRIX:
+                lines += self._factorisation(item)
             else:
-                lines += self.end_stretch()
-                inputs = ", ".join(self.name(value.buffer) for value in op.inputs)
-                call = f"{self.name(op.output.buffer)} = {identifier(op.primitive.name)}({inputs})"
-                self.callers += [f"/* Runs through NumPy, as it has no generated kernel: {call} */", ""]
-                lines += self.pause(op)
-                self.stages += 1
-        return lines + self.end_stretch()
+                self.pending_calls += self.calls_for(item)
+        return lines + self._end_segment()
 
-    def loop(self, repeat: Repeat) -> list[str]:
-        for body, _ in repeat.shares:
+    def _factorisation(self, fused: FusedKernel) -> list[str]:
+        """Return statements that try a factorisation in C, and pause for NumPy if the kernel gives up on the matrix."""
+        op = fused.ops[0]
+        # Every operand gets an address, since NumPy needs even the constants that the kernel has as literals.
+        for value in (*op.inputs, op.output):
+            self.name_of(value.buffer)
+        lines = self._end_segment()
+        for call in self.calls_for(fused):
+            lines += block(f"if ({call.removesuffix(';')})", self._pause(op))
+        return lines
+
+    def _numpy_op(self, op: Op) -> list[str]:
+        """Return statements that pause for NumPy to run the op. A comment that says so takes the place of a segment."""
+        lines = self._end_segment()
+        inputs = ", ".join(self.name_of(value.buffer) for value in op.inputs)
+        call = f"{self.name_of(op.output.buffer)} = {identifier(op.primitive.name)}({inputs})"
+        self.callers += [f"/* Runs through NumPy, as it has no generated kernel: {call} */", ""]
+        self.segment_count += 1
+        return lines + self._pause(op)
+
+    def _loop(self, loop: Repeat) -> list[str]:
+        """Return statements that give the carries their starting values, and then run the loop."""
+        for body, _ in loop.shares:
             self.listing.counters = max(self.listing.counters, body.depth + 1)
-            starts = (move(KernelSource, start, last.buffer, last.layout, "=") for start, _, _, last in body.carries)
-            self.calls += [f"{self.call(kernel)};" for kernel in starts if kernel.body]
-        before, (body, plan), cost = self.end_stretch(), repeat.shares[0], repeat.cycles + 10
-        if len(repeat.shares) == 1:
-            iteration, iterations, inside = f"iteration[{body.depth}]", 1, self.control(plan)
-        else:  # the threads meet only to pause
-            iteration, iterations = (
-                f"iteration[{body.depth - COUNTERS_APART}]",
-                min(PAUSE_AFTER // cost + 1, body.length or 0),
-            )
-            inside = [self._shared_turns(repeat, iteration, iterations)]
-        tests = [f"{iteration} < {body.length}"] * (body.length is not None)
-        tests += [f"*{self.name(body.carries[1].last.buffer)}"] if body.stops else []
-        inside += block(f"if ((cycles += {cost * iterations}) > {PAUSE_AFTER})", self.pause(None))
-        return before + block(f"for ({iteration} = 0; {' && '.join(tests)}; {iteration} += {iterations})", inside)
+            for carry in body.carries:
+                source = move(KernelSource, carry.start, carry.last.buffer, carry.last.layout, "=")
+                if source.body:
+                    self.pending_calls.append(f"{self.call(source)};")
+        before = self._end_segment()
 
-    def _shared_turns(self, repeat: Repeat, first: str, iterations: int) -> str:
-        lines, count = [], len(repeat.shares)
-        for part, (body, plan) in enumerate(repeat.shares):
-            iteration, first_stretch = f"iteration[{body.depth}]", self.stages
-            self.share = part
-            self.control(plan)  # only stretches, none of which can fail
+        body, plan = loop.shares[0]
+        iteration_cycles = loop.cycles + 10  # with a little for the loop itself
+        if len(loop.shares) == 1:
+            counter = f"iteration[{body.depth}]"
+            iterations_at_once = 1
+            inside = self.statements(plan)
+        else:
+            # The threads of a parallel loop meet only to pause, so each runs many iterations at once. They have
+            # counters of their own, and the loop's original counter says at which iteration they all start.
+            counter = f"iteration[{body.depth - COUNTER_SPACING}]"
+            iterations_at_once = min(CYCLES_BETWEEN_PAUSES // iteration_cycles + 1, body.length or 0)
+            inside = [self._parallel_iterations(loop, counter, iterations_at_once)]
+
+        conditions = []
+        if body.length is not None:
+            conditions.append(f"{counter} < {body.length}")
+        if body.stops:  # in a while loop, the second carry says whether to go on
+            conditions.append(f"*{self.name_of(body.carries[1].last.buffer)}")
+        is_time_to_pause = f"(cycles += {iteration_cycles * iterations_at_once}) > {CYCLES_BETWEEN_PAUSES}"
+        inside += block(f"if ({is_time_to_pause})", self._pause(None))
+        head = f"for ({counter} = 0; {' && '.join(conditions)}; {counter} += {iterations_at_once})"
+        return before + block(head, inside)
+
+    def _parallel_iterations(self, loop: Repeat, first: str, iterations: int) -> str:
+        """Return a statement in which each thread runs `iterations` iterations, from the counter `first` on."""
+        lines = []
+        for share, (body, plan) in enumerate(loop.shares):
+            # A thread's share of the loop has no inner loops, pauses or checks. So its statements are dropped, and
+            # its segments are called directly.
+            first_segment = self.segment_count
+            self.share = share
+            self.statements(plan)
             self.share = 0
-            calls = [f"stretch_{number}(memory);" for number in range(first_stretch, self.stages)]
-            head = f"for ({iteration} = {first}; {iteration} < mg_min({first} + {iterations}, {body.length}); {iteration}++)"
-            lines += block(f"if (part == {part})", block(head, calls))
-        name, self.regions = f"region_{self.regions}", self.regions + 1
-        self.listing.threads = max(self.listing.threads, count)
+            calls = [f"{_segment_name(number)}(memory);" for number in range(first_segment, self.segment_count)]
+            counter = f"iteration[{body.depth}]"
+            head = f"for ({counter} = {first}; {counter} < mg_min({first} + {iterations}, {body.length}); {counter}++)"
+            lines += block(f"if (part == {share})", block(head, calls))
+        threads = len(loop.shares)
+        name = self._new_region(threads)
         self.callers += [*block(f"MG_KERNEL void {name}(void *const *memory, int part, int thread)", lines), ""]
-        return f"mg_in_parts({name}, memory, {count}, {count});"
+        return f"mg_in_parts({name}, memory, {threads}, {threads});"
 
-    def pause(self, op: Op | None) -> list[str]:
+    def _pause(self, op: Op | None) -> list[str]:
+        """Return the statement that leaves `mg_step`, and the label at which the next call comes back in."""
         self.listing.pauses.append(op)
-        return [f"return -{len(self.listing.pauses)};", f"case -{len(self.listing.pauses)}:;"]
+        number = len(self.listing.pauses)
+        return [f"return -{number};", f"case -{number}:;"]
 
-    def add_region(self, region: Tiled) -> None:
-        name, count, parts = f"region_{self.regions}", region.count, region.parts
-        self.regions += 1
-        self.listing.threads = max(self.listing.threads, region.threads)
+    def _new_region(self, threads: int) -> str:
+        """Return the name for a new function whose parts run on this many threads."""
+        name = f"region_{self.region_count}"
+        self.region_count += 1
+        self.listing.threads = max(self.listing.threads, threads)
+        return name
+
+    def _add_region(self, region: TiledRegion) -> None:
+        """Write the function that runs one part (a run of tiles) of the region, and add a call to the segment."""
+        name = self._new_region(region.threads)
         body = []
-        for op in (op for step in region.tile if step.accumulates for op in reductions(step) or step.ops):
-            kernel = KernelSource("start", f"the start of a {op.primitive.name}", [op.output.buffer])
-            kernel.body = nest([op.output.buffer.size], [clear(kernel, op)])
-            body.append(f"{self.call(kernel)};")
-        tile = self._tile(f"{name}_tile", region.tile)
+        # A part starts by resetting its running totals, which belong to a kernel's reductions or else to its product.
+        for fused in region.tile:
+            if not fused.accumulates:
+                continue
+            for op in reductions(fused) or fused.ops:
+                source = KernelSource("start", f"the start of a {op.primitive.name}", [op.output.buffer])
+                source.body = nest([op.output.buffer.size], [clear(source, op)])
+                body.append(f"{self.call(source)};")
+
+        tile = self._tile_calls(f"{name}_tile", region.tile)
         if region.tail:
-            tail = self._tile(f"{name}_tail", region.tail)
-            tile = [*block(f"if (tile < {count - 1})", tile)[:-1], *block("} else", tail)]
-        first, end = (f"(int64_t){count} * {part} / {parts}" for part in ("part", "(part + 1)"))
+            tail = self._tile_calls(f"{name}_tail", region.tail)
+            tile = [*block(f"if (tile < {region.count - 1})", tile)[:-1], *block("} else", tail)]
+        first = f"(int64_t){region.count} * part / {region.parts}"
+        end = f"(int64_t){region.count} * (part + 1) / {region.parts}"
         body += block(f"for (int64_t tile = {first}; tile < {end}; tile++)", tile)
         self.callers += [*block(f"MG_KERNEL void {name}(void *const *memory, int part, int thread)", body), ""]
-        self.calls.append(
-            f"mg_in_parts({name}, memory, {parts}, {region.threads});" if parts > 1 else f"{name}(memory, 0, 0);"
-        )
+        if region.parts > 1:
+            self.pending_calls.append(f"mg_in_parts({name}, memory, {region.parts}, {region.threads});")
+        else:
+            self.pending_calls.append(f"{name}(memory, 0, 0);")
 
-    def _tile(self, name: str, steps: list[FusedKernel]) -> list[str]:
+    def _tile_calls(self, name: str, kernels: list[FusedKernel]) -> list[str]:
+        """Write the functions that run the kernels on one tile, and return the statements that call them."""
         self.is_in_a_region = True
-        calls, lines = [call for step in steps for call in self.calls_for(step)], []
+        calls = [call for fused in kernels for call in self.calls_for(fused)]
         self.is_in_a_region = False
+        lines = []
         for start in range(0, len(calls), CALLS_PER_FUNCTION):
             head = f"MG_KERNEL void {name}_{start}(void *const *memory, int part, int thread, int64_t tile)"
             self.callers += [*block(head, calls[start : start + CALLS_PER_FUNCTION]), ""]
             lines.append(f"{name}_{start}(memory, part, thread, tile);")
         return lines
 
-    def end_stretch(self) -> list[str]:
+    def _end_segment(self) -> list[str]:
+        """Write the pending calls out as one or more segments, and return the statements that call those."""
         lines = []
-        for start in range(0, len(self.calls), CALLS_PER_FUNCTION):
-            name, calls = f"stretch_{self.stages}", [*self.calls[start : start + CALLS_PER_FUNCTION], "return 0;"]
-            declaration = "MG_KERNEL" if len(calls) > 8 else "static"  # a short one may as well be inlined
+        for start in range(0, len(self.pending_calls), CALLS_PER_FUNCTION):
+            name = _segment_name(self.segment_count)
+            self.segment_count += 1
+            calls = [*self.pending_calls[start : start + CALLS_PER_FUNCTION], "return 0;"]
+            declaration = "MG_KERNEL" if len(calls) > 8 else "static"  # a short segment may as well be inlined
             self.callers += [*block(f"{declaration} int {name}(void *const *memory)", calls), ""]
             lines.append(f"if ((failed = {name}(memory))) return failed;")
-            self.stages += 1
-        self.calls = []
+        self.pending_calls = []
         return lines
 
 
 def for_element_type(element: str) -> list[str]:
+    """Return the macros that make C generic: `T` is the element type, and `TYPED(f)` is a name such as `f_float`."""
     return [f"#define T {element}", f"#define TYPED(name) name##_{element}"]
 
 
 def typed_header(name: str, element: str) -> list[str]:
-    """A handwritten header whose functions are for any element type, made for this one."""
+    """Return the text of a generic handwritten header, such as "matmul", set up for "float" or "double"."""
     return [*for_element_type(element), handwritten(f"cpu/{name}.h")]
 
 
 def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -> Listing:
+    """Return the C for a plan.
+
+    Args:
+        plan: What to run.
+        arena: Where the plan's temporaries lie.
+        compilers: How many C compilers may work on the source at once.
+        is_timed: Whether to wrap each kernel's call in a timer.
+    """
     emitter = _Emitter(arena, is_timed)
-    steps = ["int failed;", "int64_t cycles = 0;", *block("switch (resume)", ["case 0:;", *emitter.control(plan)])]
-    emitter.callers += [*block("int mg_step(void *const *memory, int resume)", [*steps, "return 0;"]), ""]
-    lines = ["/* Generated by minigrad. Read it from the end: the step, its buffers, then its kernels. */", ""]
-    lines += map(handwritten, ALWAYS_INCLUDED)
-    lines += [handwritten("cpu/matrices.h")] if emitter.has_matrices else []
-    for header, element in emitter.headers:
-        lines += typed_header(header, element)
-    end = [f"/* Buffers. The temporaries share {arena.size} bytes. */", "#define iteration ((int64_t *)memory[2])"]
-    if emitter.listing.room:
-        end += [
-            f"#define room_of(n) ((void *)((char *)memory[0] + {arena.size} + (int64_t){emitter.listing.room} * (n)))"
-        ]
-    end += [f"#define MG_TIMERS {len(emitter.listing.timed)}", handwritten("cpu/timers.h")] * is_timed
-    end += [*emitter.defines, "", *emitter.callers, handwritten("cpu/calls.h")]
-    listing, functions = emitter.listing, emitter.functions
-    listing.source = "\n".join([*lines, *_definitions(functions), *end])
-    count = min(
-        compilers, (len(functions) + sum(len(kernel.body) for kernel, _ in functions) // 200) // KERNELS_PER_UNIT
-    )
-    if count > 1:
-        lines.insert(0, '#define MG_KERNEL MG_APART __attribute__((visibility("hidden")))')
-        callers = "\n".join([*(f"{head};" for _, head in functions), *end])
-        is_apart = len(callers) > CALLERS_WORTH_A_UNIT
-        units: list[list[tuple[KernelSource, str]]] = [[] for _ in range(count + is_apart)]
-        efforts = [0] * (count - 1) + [0 if is_apart else len(emitter.callers)]
-        for function in sorted(functions, key=lambda function: -_effort(function[0])):
-            units[lightest := efforts.index(min(efforts))].append(function)
-            efforts[lightest] += _effort(function[0])
-        listing.units = ["\n".join([*lines, *_definitions(unit), ""]) for unit in units]
-        listing.units[-1] += LIGHTLY * is_apart + callers
+    listing = emitter.listing
+    switch = block("switch (resume)", ["case 0:;", *emitter.statements(plan)])
+    entry_point = ["int failed;", "int64_t cycles = 0;", *switch, "return 0;"]
+    emitter.callers += [*block("int mg_step(void *const *memory, int resume)", entry_point), ""]
+
+    top = ["/* Generated by minigrad. Read it from the end: the step, its buffers, then its kernels. */", ""]
+    top += map(handwritten, ALWAYS_INCLUDED)
+    if emitter.has_factorisations:
+        top.append(handwritten("cpu/matrices.h"))
+    for header, element in emitter.typed_headers:
+        top += typed_header(header, element)
+
+    bottom = [f"/* Buffers. The temporaries share {arena.size} bytes. */", "#define iteration ((int64_t *)memory[2])"]
+    if listing.room:
+        bottom.append(
+            f"#define room_of(n) ((void *)((char *)memory[0] + {arena.size} + (int64_t){listing.room} * (n)))"
+        )
+    if is_timed:
+        bottom += [f"#define MG_TIMERS {len(listing.timed)}", handwritten("cpu/timers.h")]
+    bottom += [*emitter.defines, "", *emitter.callers, handwritten("cpu/calls.h")]
+
+    listing.source = "\n".join([*top, *_definitions(emitter.functions), *bottom])
+    listing.units = _split_into_units(emitter, top, bottom, compilers)
     return listing
 
 
-def _effort(kernel: KernelSource) -> int:
-    """For the compiler, in lines."""
-    return 10 + len(kernel.body) + kernel.inlined_lines
+def _split_into_units(emitter: _Emitter, top: list[str], bottom: list[str], compilers: int) -> list[str]:
+    """Return the source as several files that take about equally long to compile, or no files if it is too small.
+
+    Each unit starts with the headers in `top`, and has some of the kernels. The last one ends with `bottom`, which
+    calls them all.
+    """
+    functions = emitter.functions
+    kernel_lines = sum(len(function.source.body) for function in functions)
+    size_in_kernels = len(functions) + kernel_lines // 200  # a long kernel counts as several
+    count = min(compilers, size_in_kernels // KERNELS_PER_UNIT)
+    if count <= 1:
+        return []
+
+    # Kernels cannot be static here, since they are called from another unit.
+    top = ['#define MG_KERNEL MG_NO_INLINE __attribute__((visibility("hidden")))', *top]
+    callers = "\n".join([*(f"{function.signature};" for function in functions), *bottom])
+    units: list[list[_Function]] = [[] for _ in range(count)]
+    efforts = [0] * count
+    if len(callers) > CALLER_CHARACTERS_FOR_A_UNIT:
+        units.append([])
+        callers = LIGHT_OPTIMISATION + callers
+    else:
+        efforts[-1] = len(emitter.callers)
+    # The largest kernels are placed first, each in the unit that has the least work so far.
+    for function in sorted(functions, key=lambda function: -_compile_effort(function.source)):
+        lightest = efforts.index(min(efforts))
+        units[lightest].append(function)
+        efforts[lightest] += _compile_effort(function.source)
+    texts = ["\n".join([*top, *_definitions(unit), ""]) for unit in units]
+    texts[-1] += callers
+    return texts
 
 
-def _definitions(functions: list[tuple[KernelSource, str]]) -> list[str]:
-    return [line for kernel, head in functions for line in (f"/* {kernel.comment} */", *block(head, kernel.body), "")]
+def _compile_effort(source: KernelSource) -> int:
+    """Return roughly how much work the kernel is for the C compiler, in lines."""
+    return 10 + len(source.body) + source.inlined_lines
+
+
+def _definitions(functions: list[_Function]) -> list[str]:
+    """Return the lines that define the kernels, each under its comment."""
+    lines = []
+    for source, signature in functions:
+        lines += [f"/* {source.comment} */", *block(signature, source.body), ""]
+    return lines

@@ -1,4 +1,19 @@
-"""C for a fused loop: any number of element-wise ops, and reductions that share their axes."""
+"""Writing the C for a fused loop: any number of element-wise ops, and reductions that share their axes.
+
+`compiler/fused_loop_body.py` writes the statements for one element. This file puts loops around them that the C
+compiler can vectorise. A row is processed in **chunks** of one or two vectors, whose elements are called **lanes**.
+
+A C compiler may not reorder additions of floats, so it cannot vectorise `total += x[i]`. A reduction therefore keeps
+one running value for each lane, and combines those at the end:
+
+    for (start = 0; start < length; start += 16)
+        for (k = 0; k < 16; k++) lanes[k] += x[start + k];
+
+If a short row is not a whole number of chunks, its last chunk steps back and overlaps the one before, since that is
+faster than finishing element by element. With chunks of 8, a row of 13 is covered by elements 0 to 7 and 5 to 12.
+
+`kernels.py` calls `loop_kernel`, and `plans.py` passes `breaks_around_functions` to `fuse`.
+"""
 
 from __future__ import annotations
 
@@ -11,107 +26,164 @@ from minigrad.compiler.ir import Op
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
 
-# A reduction keeps several running values. They do not depend on each other, so the loop
-# vectorises without letting the compiler reorder additions. Long rows take more of them.
-LANES, LONG_ROW = 16, 512
+# The usual number of running values in a reduction.
+LANES = 16
+# A row of at least this many elements gets twice as many running values, and its last chunk never overlaps.
+LONG_ROW = 512
 
 
-def loop_kernel(step: FusedKernel) -> KernelSource:
-    kernel = KernelSource("loop", describe(step), step.outputs)
-    if 0 in loop_shape(step.ops[0]):
-        kernel.body = _start(kernel, step)
-        return kernel
-    loop = loop_of(kernel, step)
+def loop_kernel(fused: FusedKernel) -> KernelSource:
+    """Return the C function for a fused loop."""
+    source = KernelSource("loop", describe(fused), fused.outputs)
+    if 0 in loop_shape(fused.ops[0]):
+        source.body = _clear_totals(source, fused)
+        return source
+    loop = loop_of(source, fused)
     if loop.terms:
-        kernel.body = _reduce(kernel, step, loop)
-    elif len(loop.shape) > 1 and 4 < (length := loop.shape[-1]) < LONG_ROW and length % 8 and _may_repeat(step, loop):
-        lanes = "MG_FLOATS" if length > 16 else 8 if length > 8 else 4
-        kernel.body = nest(loop.shape[:-1], _stretches(length, lanes, f"i{len(loop.shape) - 1}", loop.body))
+        source.body = _reduction_loops(source, fused, loop)
     else:
-        kernel.body = nest(loop.shape, loop.body)
-    return kernel
+        source.body = _elementwise_loops(fused, loop)
+    return source
 
 
-def around_functions(group: list[Op]) -> set[Op]:
-    """Where to break a loop whose rows fill vectors badly, so that exp and its kin run over all the rows as one."""
+def breaks_around_functions(group: list[Op]) -> set[Op]:
+    """Return the ops of a fusible group that should start a new loop, so that functions such as exp get their own.
+
+    In `exp(x - x[:, :1])` with rows of 3, the subtraction needs a loop over each row, and exp would then use 3 lanes of
+    each vector. In a separate loop, exp treats the whole array as one long row.
+    """
     calls = [i for i, op in enumerate(group) if families.calls_a_function(op.primitive)]
-    if not calls or len(shape := loop_shape(group[0])) < 2 or math.prod(shape) <= 2 * LANES:
+    if not calls:
         return set()
+    shape = loop_shape(group[0])
+    if len(shape) < 2 or math.prod(shape) <= 2 * LANES:
+        return set()
+
+    # An op is flat if it can treat its operands as one long row: each of them is contiguous, or is a single number.
     dense = Layout.dense(shape).strides
-    flat = [
+    is_flat = [
         output_strides(op) == dense
         and all(loop_strides(op, x.layout) == dense or x.buffer.size == 1 for x in op.inputs)
         for op in group
     ]
     first, end = calls[0], calls[-1] + 1
-    lanes = LANES if shape[-1] > LANES else LANES // 2
-    if not all(flat[first:end]) or -shape[-1] % lanes < shape[-1] / 3:
+    row_length = shape[-1]
+    lanes = LANES if row_length > LANES else LANES // 2
+    wasted_lanes = -row_length % lanes
+    if not all(is_flat[first:end]) or wasted_lanes < row_length / 3:
         return set()
-    return {
-        *[group[first]] * (not all(flat[:first])),
-        *[op for op, is_flat in zip(group[end:], flat[end:]) if not is_flat][:1],
-    }
+
+    breaks = set()
+    if not all(is_flat[:first]):
+        breaks.add(group[first])
+    for i in range(end, len(group)):
+        if not is_flat[i]:
+            breaks.add(group[i])
+            break
+    return breaks
 
 
-def _may_repeat(step: FusedKernel, loop: FusedLoop) -> bool:
-    """Whether a row can end in one more vector that overlaps the one before, instead of in slow single elements."""
-    return loop.is_dense and not any(op.is_store for op in step.ops)
+def _may_overlap(fused: FusedKernel, loop: FusedLoop) -> bool:
+    """Return whether a row's last chunk may overlap the chunk before, and so compute some elements twice.
+
+    That would be wrong for an op that updates state, such as `w -= lr * g`.
+    """
+    return loop.is_dense and not any(op.is_store for op in fused.ops)
 
 
-def _stretches(length: int, lanes: object, counter: str, body: list[str]) -> list[str]:
-    """The counter moves by itself. Were it a sum with `k`, gcc could fetch the elements one by one."""
-    head = f"for (int64_t k = 0, {counter} = MG_STRETCH(start, {lanes}, {length}); k < {lanes}; k++, {counter}++)"
+def _chunked_row(length: int, lanes: int | str, counter: str, body: list[str]) -> list[str]:
+    """Return loops that run `body` over a row in chunks. In `body`, `counter` is the element, and `k` is its lane."""
+    # The counter has its own increment. If it were written as a sum with `k`, gcc might load the elements singly.
+    head = f"for (int64_t k = 0, {counter} = MG_CHUNK_START(start, {lanes}, {length}); k < {lanes}; k++, {counter}++)"
     return block(f"for (int64_t start = 0; start < {length}; start += {lanes})", block(f"MG_LANES {head}", body))
 
 
-def _start(kernel: KernelSource, step: FusedKernel) -> list[str]:
-    if step.accumulates:
+def _elementwise_loops(fused: FusedKernel, loop: FusedLoop) -> list[str]:
+    """Return the loops for a kernel with no reductions. Only short rows of an awkward length need explicit chunks."""
+    if len(loop.shape) > 1:
+        length = loop.shape[-1]
+        if 4 < length < LONG_ROW and length % 8 and _may_overlap(fused, loop):
+            lanes: int | str
+            if length > 16:
+                lanes = "MG_FLOATS"  # 8 or 16, depending on the processor
+            elif length > 8:
+                lanes = 8
+            else:
+                lanes = 4
+            return nest(loop.shape[:-1], _chunked_row(length, lanes, f"i{len(loop.shape) - 1}", loop.body))
+    return nest(loop.shape, loop.body)
+
+
+def _clear_totals(source: KernelSource, fused: FusedKernel) -> list[str]:
+    """Return loops that set each reduction's output to its starting value, unless the kernel adds to earlier tiles."""
+    if fused.accumulates:
         return []
-    return [line for op in reductions(step) for line in nest([op.output.buffer.size], [clear(kernel, op)])]
+    return [line for op in reductions(fused) for line in nest([op.output.buffer.size], [clear(source, op)])]
 
 
-def _reduce(kernel: KernelSource, step: FusedKernel, loop: FusedLoop) -> list[str]:
-    shape, body, terms, kept, _ = loop
-    outer = max((axis + 1 for axis, stride in enumerate(kept) if stride), default=0)
-    targets = {op: f"{kernel.pointer(op.output.buffer)}[{subscript(kept)}]" for op in terms}
-    if outer == len(shape):  # the innermost axis stays, so whole rows are folded into the output
-        return _start(kernel, step) + nest(shape, body + [fold(op, targets[op], term) for op, term in terms.items()])
+def _reduction_lanes(length: int) -> int:
+    """Return how many running values a reduction keeps for a row of this length."""
+    if length >= LONG_ROW:
+        return 2 * LANES
+    if length >= LANES:
+        return LANES
+    return min(length, 8)
 
-    length, is_only_visit = shape[-1], all(kept[:outer]) and not step.accumulates
-    lanes = 2 * LANES if length >= LONG_ROW else LANES if length >= LANES else 8 if length >= 8 else length
-    overlaps = length % lanes and length < LONG_ROW and _may_repeat(step, loop)
+
+def _reduction_loops(source: KernelSource, fused: FusedKernel, loop: FusedLoop) -> list[str]:
+    """Return the loops for a kernel that has reductions."""
+    # `terms` names what each reduction takes in. `out_strides` is 0 along the axes that are reduced.
+    shape, body, terms, out_strides, _ = loop
+    # The first `outer` loops choose an element of the output, and the loops inside them are all reduced.
+    outer = max((axis + 1 for axis, stride in enumerate(out_strides) if stride), default=0)
+    targets = {op: f"{source.pointer(op.output.buffer)}[{subscript(out_strides)}]" for op in terms}
+    if outer == len(shape):
+        # The innermost axis is kept, as in `x.sum(0)`. Whole rows are added to the output, which vectorises as it is.
+        updates = [fold(op, targets[op], term) for op, term in terms.items()]
+        return _clear_totals(source, fused) + nest(shape, body + updates)
+
+    length = shape[-1]
+    lanes = _reduction_lanes(length)
+    overlaps = length % lanes and length < LONG_ROW and _may_overlap(fused, loop)
+    writes_each_output_once = all(out_strides[:outer]) and not fused.accumulates
     before, inside, after = [], list(body), []
     for number, (op, term) in enumerate(terms.items()):
-        name, dtype = f"lanes{number}", lane_type(op, math.prod(shape[outer:]) // lanes)
-        before += [f"{local_type(dtype)} {name}[{lanes}];", _over(lanes, f"{name}[k] = {identity(op)};")]
-        if overlaps:  # what the stretch before has counted must not count again
-            is_new = f"(int)k >= (int)(start - MG_STRETCH(start, {lanes}, {length}))"
+        running = f"lanes{number}"
+        dtype = lane_type(op, math.prod(shape[outer:]) // lanes)
+        before += [f"{local_type(dtype)} {running}[{lanes}];", _for_each_lane(lanes, f"{running}[k] = {identity(op)};")]
+        if overlaps:  # an element that the chunk before has counted must not count again
+            is_new = f"(int)k >= (int)(start - MG_CHUNK_START(start, {lanes}, {length}))"
             inside.append(f"const {local_type(op.inputs[0].dtype)} term{number} = {is_new} ? {term} : {identity(op)};")
-        inside.append(fold(op, f"{name}[k]", f"term{number}" if overlaps else term))
-        after += _fold_lanes(op, name, lanes)
-        after.append(f"{targets[op]} = {name}[0];" if is_only_visit else fold(op, targets[op], f"{name}[0]"))
+            term = f"term{number}"
+        inside.append(fold(op, f"{running}[k]", term))
+        after += _combine_lanes(op, running, lanes)
+        if writes_each_output_once:
+            after.append(f"{targets[op]} = {running}[0];")
+        else:
+            after.append(fold(op, targets[op], f"{running}[0]"))
 
-    last, whole = f"i{len(shape) - 1}", length - length % lanes
-    if overlaps:
-        row = _stretches(length, lanes, last, inside)
-    else:
-        row = _stretches(whole, lanes, last, inside)
-        if whole < length:
-            row += block(
-                f"for (int k = 0; k < {length - whole}; k++)", [f"const int64_t {last} = {whole} + k;", *inside]
-            )
-    rows = nest(shape[:outer], before + nest(shape[outer:-1], row, outer) + after)
-    return rows if is_only_visit else _start(kernel, step) + rows
+    counter = f"i{len(shape) - 1}"
+    in_chunks = length if overlaps else length - length % lanes
+    row = _chunked_row(in_chunks, lanes, counter, inside)
+    if in_chunks < length:  # the remaining elements go to the first lanes
+        head = f"for (int k = 0; k < {length - in_chunks}; k++)"
+        row += block(head, [f"const int64_t {counter} = {in_chunks} + k;", *inside])
+    loops = nest(shape[:outer], before + nest(shape[outer:-1], row, outer) + after)
+    return loops if writes_each_output_once else _clear_totals(source, fused) + loops
 
 
-def _over(count: int, statement: str) -> str:
+def _for_each_lane(count: int, statement: str) -> str:
     return f"for (int k = 0; k < {count}; k++) {statement}"
 
 
-def _fold_lanes(op: Op, name: str, lanes: int) -> list[str]:
-    """Fold one half onto the other until one value is left, which takes few dependent steps."""
+def _combine_lanes(op: Op, running: str, lanes: int) -> list[str]:
+    """Return statements that reduce the array `running` into its first element.
+
+    They fold the upper half onto the lower half again and again, so that few operations have to wait for each other.
+    """
     lines = []
     while lanes > 1:
-        half, lanes = lanes // 2, lanes - lanes // 2
-        lines.append(_over(half, fold(op, f"{name}[k]", f"{name}[k + {lanes}]")))
+        folded = lanes // 2
+        lanes -= folded
+        lines.append(_for_each_lane(folded, fold(op, f"{running}[k]", f"{running}[k + {lanes}]")))
     return lines

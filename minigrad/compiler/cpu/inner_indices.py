@@ -1,7 +1,16 @@
-"""Gathers and scatters along an inner axis, as in `x[:, :, index]`, in the order of the memory.
+"""Lowering gathers and scatters along an inner axis, as in `x[:, :, index]`, so that they follow the order of memory.
 
-Indexing moves that axis to the front, which would have the kernel cross the whole array for each index. With the
-attribute `outer`, so many axes stay in front of the indexed ones, in the table and in its rows alike.
+A gather indexes the first axes of its table. So `x[:, :, index]` is traced as a transpose that brings the last axis to
+the front, and then a gather. Done literally, that would cross the whole array once for each index:
+
+    for k: for i: for j: out[k, i, j] = x[i, j, index[k]]
+
+This file puts the loops over i and j back outside, and returns a transposed view of the result:
+
+    for i: for j: for k: out[i, j, k] = x[i, j, index[k]]
+
+The new op's attribute "outer" says how many axes come before the indexed ones, in its input and its output alike.
+Importing this file registers it with `compiler/lowering.py`.
 """
 
 from __future__ import annotations
@@ -12,6 +21,7 @@ from functools import partial
 from typing import Any
 
 from minigrad.compiler.ir import Value
+from minigrad.compiler.lowering import Lowering
 from minigrad.core import CPU, Primitive
 from minigrad.core.kernel_registry import register
 from minigrad.graph.graphs import Var
@@ -19,33 +29,52 @@ from minigrad.graph.layouts import Layout
 from minigrad.ops.data_movement import GATHER, SCATTER
 from minigrad.ops.views import inverse_order
 
-MOST_GROWTH = 4  # a scatter into a larger table keeps the table's own order, which its readers expect
+# If a scatter's result is more than this many times the size of its input, it keeps the order that its readers expect.
+MAX_SCATTER_GROWTH = 4
 
 
-def _lower_in_order(
-    primitive: Primitive, lowering: Any, inputs: Sequence[Value], attrs: dict[str, Any], shape: tuple[int, ...]
+def _lower_in_memory_order(
+    primitive: Primitive, lowering: Lowering, inputs: Sequence[Value], attrs: dict[str, Any], shape: tuple[int, ...]
 ) -> list[Value] | None:
-    """The result of a gather or a scatter as a view, unless the usual order is as good."""
+    """Emit a reordered gather or scatter whose result has this shape, or return None if the usual order is as good."""
     x, *indices = inputs
-    table, rows = len(indices), len(indices[0].shape)  # how many leading axes each has
-    before, after = (table, rows) if primitive is GATHER else (rows, table)
-    steps = [abs(stride) for stride in x.layout.strides]
-    if indices[0].layout.size < 2 or not (longest := max(steps[:before])):
+    # A gather turns the indexed axes of a table into the axes of the index arrays, and a scatter does the opposite.
+    # These are the leading axes. The axes after them pass through unchanged, and are counted from 0 below.
+    indexed_axes, index_axes = len(indices), len(indices[0].shape)
+    if primitive is GATHER:
+        leading_in, leading_out = indexed_axes, index_axes
+    else:
+        leading_in, leading_out = index_axes, indexed_axes
+    if indices[0].layout.size < 2:
         return None
-    outer = sorted((i for i, step in enumerate(steps[before:]) if step > longest), key=lambda i: -steps[before + i])
-    if not outer or (primitive is not GATHER and math.prod(shape) > MOST_GROWTH * x.layout.size):
+    strides = [abs(stride) for stride in x.layout.strides]
+    longest_leading_stride = max(strides[:leading_in])
+    if not longest_leading_stride:
         return None
-    inner = [i for i in range(len(steps) - before) if i not in outer]
-    source, result = ([*(n + i for i in outer), *range(n), *(n + i for i in inner)] for n in (before, after))
-    out = Var(tuple(shape[axis] for axis in result), x.dtype, CPU)
-    (made,) = lowering.emit(primitive, [_permuted(x, source), *indices], attrs | {"outer": len(outer)}, out)
-    return [_permuted(made, inverse_order(tuple(result)))]
+
+    # An axis belongs outside if it takes longer strides through memory than all the leading axes do.
+    other_strides = strides[leading_in:]
+    outer = [i for i, stride in enumerate(other_strides) if stride > longest_leading_stride]
+    outer.sort(key=lambda i: -other_strides[i])
+    if not outer or (primitive is not GATHER and math.prod(shape) > MAX_SCATTER_GROWTH * x.layout.size):
+        return None
+    inner = [i for i in range(len(other_strides)) if i not in outer]
+
+    def axis_order(leading: int) -> tuple[int, ...]:
+        return (*(leading + i for i in outer), *range(leading), *(leading + i for i in inner))
+
+    input_order, output_order = axis_order(leading_in), axis_order(leading_out)
+    out = Var(tuple(shape[axis] for axis in output_order), x.dtype, CPU)
+    (result,) = lowering.emit(primitive, [_permuted(x, input_order), *indices], attrs | {"outer": len(outer)}, out)
+    return [_permuted(result, inverse_order(output_order))]
 
 
 def _permuted(x: Value, axes: Sequence[int]) -> Value:
-    shape, strides = (tuple(each[axis] for axis in axes) for each in x.layout[:2])
+    """Return a view of `x.transpose(axes)`."""
+    shape = tuple(x.layout.shape[axis] for axis in axes)
+    strides = tuple(x.layout.strides[axis] for axis in axes)
     return Value(x.buffer, Layout(shape, strides, x.layout.offset))
 
 
-register(GATHER, "c", partial(_lower_in_order, GATHER))
-register(SCATTER, "c", partial(_lower_in_order, SCATTER))
+register(GATHER, "c", partial(_lower_in_memory_order, GATHER))
+register(SCATTER, "c", partial(_lower_in_memory_order, SCATTER))

@@ -1,4 +1,9 @@
-"""C for each kind of step."""
+"""Writing the C function for a fused kernel. `emit.py` and `portable/emit.py` call `kernels_for`.
+
+Each op belongs to a family, such as the element-wise ops or the gathers, and one writer serves a whole family. The
+table at the end of this file registers the writers. Those for matrix products, running totals and range checks are
+defined here.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,7 @@ from minigrad.compiler import data_movement
 from minigrad.compiler.c_text import KernelSource, c_type, literal, nest, subscript
 from minigrad.compiler.cpu import factorise_and_sort
 from minigrad.compiler.cpu.fused_loops import loop_kernel
-from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL, function_for
+from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL, product_function
 from minigrad.compiler.cpu.scalarisation import scalar_kernel
 from minigrad.compiler.fuse import FusedKernel, is_loop
 from minigrad.compiler.fused_loop_body import in_c
@@ -16,11 +21,14 @@ from minigrad.compiler.in_place_writes import PATCH, patch_kernels
 from minigrad.compiler.ir import Op, Value
 from minigrad.ops import families
 
-_BLOCK_ROWS, _TILE_ROWS, _DEPTH = 192, 8, 256  # the most that matmul.h takes at a time, on any target
+# The largest values that MG_BLOCK_ROWS, MG_TILE_ROWS and MG_DEPTH have in matmul.h, on any processor.
+_BLOCK_ROWS = 192
+_TILE_ROWS = 8
+_DEPTH = 256
 
 
 def has_kernel(op: Op) -> bool:
-    """If not, the op runs through NumPy."""
+    """Return whether the op can run in C. If it cannot, the compiled code pauses, and NumPy runs the op."""
     if op.family is families.CONTRACTION:
         return op.output.dtype.kind == "f"
     if op.family in (families.MATRIX, families.SORT):
@@ -28,76 +36,110 @@ def has_kernel(op: Op) -> bool:
     return "c" in op.family.kernels
 
 
-def kernels_for(step: FusedKernel) -> list[KernelSource]:
-    op, rule = step.ops[0], step.ops[0].family.kernels["c"]
-    kernels = [scalar_kernel(step)] if step.is_scalar else [rule(step)] if is_loop(op) else rule(op)
-    return [kernel for kernel in kernels if kernel.body]
+def kernels_for(fused: FusedKernel) -> list[KernelSource]:
+    """Return the C functions that compute a fused kernel, in order. An op with no elements may need none."""
+    op = fused.ops[0]
+    write = op.family.kernels["c"]
+    if fused.is_scalar:
+        sources = [scalar_kernel(fused)]
+    elif is_loop(op):
+        sources = [write(fused)]
+    else:
+        sources = write(op)
+    return [source for source in sources if source.body]
+
+
+def _pack(op: Op) -> KernelSource:
+    """Write a call of `mg_pack`, which copies a matrix into the order in which products read it (see packing.py)."""
+    (b,) = op.inputs
+    out = op.output
+    source = KernelSource("pack", f"{b.shape} in strips", [out.buffer])
+    strides = ", ".join(map(str, b.layout.strides))
+    matrix = source.pointer(b.buffer, b.layout.offset)
+    packed = source.pointer(out.buffer)
+    source.body = [f"mg_pack_{c_type(out.dtype)}({b.shape[0]}, {b.shape[1]}, {matrix}, {strides}, {packed});"]
+    return source
 
 
 def _product(op: Op) -> list[KernelSource]:
-    out, element = op.output, c_type(op.output.dtype)
+    """Write `a @ b` as a call of a function in matmul.h for each matrix of the batch."""
     if op.primitive is PACK:
-        (b,) = op.inputs
-        kernel = KernelSource("pack", f"{b.shape} in strips", [out.buffer])
-        sizes = ", ".join(map(str, b.layout.strides))
-        source, target = kernel.pointer(b.buffer, b.layout.offset), kernel.pointer(out.buffer)
-        kernel.body = [f"mg_pack_{element}({b.shape[0]}, {b.shape[1]}, {source}, {sizes}, {target});"]
-        return [kernel]
-
+        return [_pack(op)]
     a, b = op.inputs
-    (*batch, rows, columns), depth = out.shape, a.shape[-1]
+    out = op.output
+    *batch, rows, columns = out.shape
+    depth = a.shape[-1]
     if not depth or not out.buffer.size:
         return [data_movement.zero(KernelSource, out.buffer)]
-    kernel = KernelSource("matmul", f"{a.shape} @ {(*b.shape[:-2], depth, columns)}", [out.buffer])
-    kernel.declaration, kernel.inlined_lines = "MG_PRODUCT_KERNEL void", 100
+    source = KernelSource("matmul", f"{a.shape} @ {(*b.shape[:-2], depth, columns)}", [out.buffer])
+    source.declaration = "MG_PRODUCT_KERNEL void"
+    source.inlined_lines = 100
 
-    def start(value: Value) -> str:
-        step = subscript(value.layout.strides_over(out.shape)[:-2])
-        return kernel.pointer(value.buffer, value.layout.offset) + ("" if step == "0" else f" + {step}")
+    def current_matrix(value: Value) -> str:
+        """Return a pointer to the operand's matrix at the current index of the batch."""
+        offset = subscript(value.layout.strides_over(out.shape)[:-2])
+        return source.pointer(value.buffer, value.layout.offset) + ("" if offset == "0" else f" + {offset}")
 
-    (a_row, a_column), (b_row, b_column) = a.layout.strides[-2:], b.layout.strides[-2:]
-    left, right, result = start(a), start(b), (start(out), out.layout.strides[-2])
-    is_packed, adds = int(op.primitive is PACKED_MATMUL), int(op.attrs.get("add", False))
-    panels = "0"
-    if function_for(op) == "matmul" and a_row == 1:
-        panels = kernel.room_for((min(rows, _BLOCK_ROWS) + _TILE_ROWS) * min(depth, _DEPTH), out.dtype)
-    operands = {
-        "matmul": (left, a_row, a_column, right, b_row, b_column, is_packed, *result, adds, panels),
-        "narrow": (left, a_column, right, b_row, b_column, *result, adds),
-        "inner": (left, a_row, right, b_column, *result),
-    }[name := function_for(op)]
-    kernel.body = nest(batch, [f"mg_{name}_{element}({rows}, {columns}, {depth}, {', '.join(map(str, operands))});"])
-    return [kernel]
+    # As in matmul.h, `a_row` is the stride from one row of `a` to the next, and so on.
+    left, right, result = current_matrix(a), current_matrix(b), current_matrix(out)
+    a_row, a_column = a.layout.strides[-2:]
+    b_row, b_column = b.layout.strides[-2:]
+    out_row = out.layout.strides[-2]
+    adds = int(op.attrs.get("add", False))
+
+    function = product_function(op)
+    if function == "inner":
+        operands = [left, a_row, right, b_column, result, out_row]
+    elif function == "narrow":
+        operands = [left, a_column, right, b_row, b_column, result, out_row, adds]
+    else:
+        is_packed = int(op.primitive is PACKED_MATMUL)
+        panels = "0"
+        if a_row == 1:  # `a` is transposed, so the product may need scratch memory for a copy of one block of it
+            panels = source.room_for((min(rows, _BLOCK_ROWS) + _TILE_ROWS) * min(depth, _DEPTH), out.dtype)
+        operands = [left, a_row, a_column, right, b_row, b_column, is_packed, result, out_row, adds, panels]
+    arguments = ", ".join(map(str, [rows, columns, depth, *operands]))
+    source.body = nest(batch, [f"mg_{function}_{c_type(out.dtype)}({arguments});"])
+    return [source]
 
 
 def _running_total(op: Op) -> list[KernelSource]:
-    (x,), out, (axis,) = op.inputs, op.output, op.axes
-    kernel = KernelSource("running", f"{op.primitive.name} along axis {axis} of {x.shape}", [out.buffer])
+    """Write an op such as `cumsum`, in which each output combines the output before it with one more input."""
+    (x,) = op.inputs
+    (axis,) = op.axes
+    out = op.output
+    source = KernelSource("running", f"{op.primitive.name} along axis {axis} of {x.shape}", [out.buffer])
     if out.buffer.size:
-        target, index = kernel.pointer(out.buffer), subscript(out.layout.strides)
-        running = in_c(op, f"{target}[{index} - {out.layout.strides[axis]}]", "x")
-        element = f"const {c_type(x.dtype)} x = {kernel.read(x, subscript(x.layout.strides))};"
-        kernel.body = nest(x.shape, [element, f"{target}[{index}] = i{axis} ? {running} : x;"])
-    return [kernel]
+        target = source.pointer(out.buffer)
+        index = subscript(out.layout.strides)
+        combined = in_c(op, f"{target}[{index} - {out.layout.strides[axis]}]", "x")
+        load = f"const {c_type(x.dtype)} x = {source.read(x, subscript(x.layout.strides))};"
+        source.body = nest(x.shape, [load, f"{target}[{index}] = i{axis} ? {combined} : x;"])
+    return [source]
 
 
 def _check(op: Op) -> list[KernelSource]:
-    """Copies its input and returns 0; or returns 1, with the bad value first in the output."""
-    (x,), out = op.inputs, op.output
-    kernel = KernelSource("check", f"range check over {x.shape}", [out.buffer], declaration="MG_KERNEL int")
+    """Write a range check, which copies its input to its output and returns 0.
+
+    If a value is out of range, the kernel returns 1, and leaves that value first in the output for the error message.
+    """
+    (x,) = op.inputs
+    out = op.output
+    source = KernelSource("check", f"range check over {x.shape}", [out.buffer], declaration="MG_KERNEL int")
     if out.buffer.size:
         low, high = (literal(op.attrs[end], x.dtype) for end in ("low", "high"))
-        target = kernel.pointer(out.buffer)
+        target = source.pointer(out.buffer)
         body = [
-            f"const {c_type(x.dtype)} x = {kernel.read(x, subscript(x.layout.strides))};",
+            f"const {c_type(x.dtype)} x = {source.read(x, subscript(x.layout.strides))};",
             f"if (!(x >= {low} && x <= {high})) return {target}[0] = x, 1;",
             f"{target}[{subscript(out.layout.strides)}] = x;",
         ]
-        kernel.body = [*nest(x.shape, body), "return 0;"]
-    return [kernel]
+        source.body = [*nest(x.shape, body), "return 0;"]
+    return [source]
 
 
-families.ELEMENTWISE.kernels["c"] = families.REDUCTION.kernels["c"] = loop_kernel  # these take a whole step
+# The writer for loops takes a whole fused kernel and returns one function. The others take one op and return a list.
+families.ELEMENTWISE.kernels["c"] = families.REDUCTION.kernels["c"] = loop_kernel
 families.CONTRACTION.kernels["c"] = _product
 families.JOIN.kernels["c"] = partial(data_movement.join, KernelSource)
 families.GATHER.kernels["c"] = partial(data_movement.gather, KernelSource)

@@ -1,16 +1,22 @@
-/* Factorisations of small matrices, in place and in doubles, as NumPy's are. Sizes are constants in each caller,
-   so that for the smallest the loops unroll and the matrix lives in registers.
+/* Factorisations of small matrices. Like NumPy's, they work in doubles. factorise_and_sort.py writes the calls, in
+   which the sizes are constants, so that for the smallest matrices the loops unroll and the matrix stays in registers.
 
-   Each op leaves its result in `out`, which has m columns. It returns 1 instead if the matrix is not finite, or so
-   nearly singular that rounding decides. NumPy then has the last word, as in eager mode. */
+   The function for each op takes the n by n matrix `a`, which it may overwrite, and leaves its result in `out`, which
+   has m columns. It returns 0 on success. It gives up and returns 1 if the matrix is not finite, or is so nearly
+   singular that rounding would decide the result. Under mg.jit, NumPy then runs the op, so the outcome is that of eager
+   mode. */
 #define MG_EACH(i, start, end) _Pragma("GCC unroll 4") for (int i = start; i < end; i++)
-#define MG_CANCELLED 1e-12 /* what is left of a pivot, as a share of the terms that made it */
 
-/* Makes `a` upper triangular by steps on rows, and takes the same steps on the m columns of `b`.
-   Returns the sign of the determinant, or 0 if it is in doubt. */
+/* A pivot is trusted only if it is larger than this fraction of the terms that were summed to make it. */
+#define MG_MIN_PIVOT_RATIO 1e-12
+
+/* Gaussian elimination with partial pivoting. Row operations make `a` upper triangular, and their factors are stored
+   below its diagonal. The same operations are applied to `b`, which has m columns.
+   Returns the sign of the determinant, or 0 if a pivot cannot be trusted. */
 MG_INLINE double mg_eliminate(int n, double *a, int m, double *b) {
     double sign = 1;
     MG_EACH(k, 0, n) {
+        /* Swap rows until the largest entry of column k, on or below the diagonal, is the pivot. */
         MG_EACH(i, k + 1, n) {
             if (!(fabs(a[i * n + k]) > fabs(a[k * n + k]))) continue;
             MG_EACH(j, 0, n) { const double x = a[i * n + j]; a[i * n + j] = a[k * n + j], a[k * n + j] = x; }
@@ -19,7 +25,7 @@ MG_INLINE double mg_eliminate(int n, double *a, int m, double *b) {
         }
         double terms = fabs(a[k * n + k]);
         MG_EACH(i, 0, k) terms += fabs(a[k * n + i] * a[i * n + k]);
-        if (!(fabs(a[k * n + k]) > MG_CANCELLED * terms)) return 0;
+        if (!(fabs(a[k * n + k]) > MG_MIN_PIVOT_RATIO * terms)) return 0;
         sign = a[k * n + k] < 0 ? -sign : sign;
         MG_EACH(i, k + 1, n) {
             const double factor = a[i * n + k] /= a[k * n + k];
@@ -30,7 +36,8 @@ MG_INLINE double mg_eliminate(int n, double *a, int m, double *b) {
     return sign;
 }
 
-MG_INLINE void mg_substitute(int n, double *a, int m, double *b) {
+/* Solves a x = b for an upper triangular `a`, from the last row upwards, and leaves x in `b`. */
+MG_INLINE void mg_back_substitute(int n, double *a, int m, double *b) {
     MG_EACH(step, 0, n) {
         const int k = n - 1 - step;
         MG_EACH(j, 0, m) b[k * m + j] /= a[k * n + k];
@@ -38,28 +45,42 @@ MG_INLINE void mg_substitute(int n, double *a, int m, double *b) {
     }
 }
 
-/* 0 if it is in doubt, or if a partial product leaves the range of doubles. */
+/* Runs mg_eliminate, and returns the determinant. Returns 0 if a pivot cannot be trusted, or if the product of the
+   pivots overflows or underflows on the way. */
 MG_INLINE double mg_determinant(int n, double *a, int m, double *b) {
     double det = mg_eliminate(n, a, m, b);
     MG_EACH(k, 0, n) det = isnormal(det * a[k * n + k]) ? det * fabs(a[k * n + k]) : 0;
     return det;
 }
 
+/* Solves a x = b. `out` holds b at the start, and x at the end. */
 MG_INLINE int mg_solve(int n, double *a, int m, double *out) {
     if (!mg_eliminate(n, a, m, out)) return 1;
-    return mg_substitute(n, a, m, out), 0;
+    mg_back_substitute(n, a, m, out);
+    return 0;
 }
 
-MG_INLINE int mg_det(int n, double *a, int m, double *out) { return (void)m, !(*out = mg_determinant(n, a, 0, 0)); }
-MG_INLINE int mg_det_sign(int n, double *a, int m, double *out) { return (void)m, !(*out = mg_eliminate(n, a, 0, 0)); }
+MG_INLINE int mg_det(int n, double *a, int m, double *out) {
+    (void)m;
+    *out = mg_determinant(n, a, 0, 0);
+    return !*out;
+}
+
+MG_INLINE int mg_det_sign(int n, double *a, int m, double *out) {
+    (void)m;
+    *out = mg_eliminate(n, a, 0, 0);
+    return !*out;
+}
 
 MG_INLINE int mg_log_det(int n, double *a, int m, double *out) {
     (void)m;
     const double det = mg_determinant(n, a, 0, 0);
-    return *out = log(fabs(det)), !det;
+    *out = log(fabs(det));
+    return !det;
 }
 
-/* The determinant times the transposed inverse. */
+/* The matrix of cofactors, which is the gradient of the determinant, equals the determinant times the transposed
+   inverse. So this function transposes `a`, solves for the identity matrix, and scales the solution. */
 MG_INLINE int mg_cofactors(int n, double *a, int m, double *out) {
     (void)m;
     MG_EACH(i, 0, n) MG_EACH(j, 0, n) {
@@ -69,17 +90,18 @@ MG_INLINE int mg_cofactors(int n, double *a, int m, double *out) {
     }
     const double det = mg_determinant(n, a, n, out);
     if (!det) return 1;
-    mg_substitute(n, a, n, out);
+    mg_back_substitute(n, a, n, out);
     MG_EACH(i, 0, n * n) if (!isfinite(out[i] *= det)) return 1;
     return 0;
 }
 
+/* Finds the lower triangular L for which L L^T = a, one row after another. */
 MG_INLINE int mg_cholesky(int n, double *a, int m, double *out) {
     (void)m;
     MG_EACH(i, 0, n) MG_EACH(j, 0, n) {
         double rest = a[i * n + j];
         for (int k = 0; k < j && j <= i; k++) rest -= out[i * n + k] * out[j * n + k];
-        if (i == j && !(rest > MG_CANCELLED * fabs(a[i * n + i]))) return 1;
+        if (i == j && !(rest > MG_MIN_PIVOT_RATIO * fabs(a[i * n + i]))) return 1;
         out[i * n + j] = j > i ? 0 : j == i ? sqrt(rest) : rest / out[j * n + j];
     }
     return 0;

@@ -1,6 +1,16 @@
-"""A pass for a weight that a Python loop uses many times: the terms of its gradient become one product, or one sum.
+"""A pass that merges the terms of a gradient into one product or one sum, for a weight that a Python loop reuses.
 
-Their sides are joined row by row of the batch, so a tile of the batch finds its own share in one stretch.
+If a Python loop computes `x @ w` fifty times, the gradient of `w` is a sum of fifty small products:
+
+    x1.T @ g1 + x2.T @ g2 + ... + x50.T @ g50
+
+That equals the single, more efficient product `X.T @ G`, where `X` holds the rows of all the `x`s and `G` those of all
+the `g`s. The gradient of a bias, `g1.sum(0) + ... + g50.sum(0)`, is merged in the same way.
+
+The rows are interleaved: `X` starts with row 0 of every `x`, then has row 1 of every `x`, and so on. So the rows that
+belong to one tile of the batch are contiguous in `X`.
+
+`compiler/pipeline.py` runs this pass.
 """
 
 from __future__ import annotations
@@ -16,80 +26,115 @@ from minigrad.graph.layouts import Layout
 from minigrad.ops.basics import ADD, MATMUL, SUM
 from minigrad.ops.data_movement import JOIN
 
-FEWEST_TERMS = 8
-LARGEST = 64 << 20  # bytes of the joined sides, which all have to be kept until the last is known
+# Fewer terms than this are left as they are.
+MIN_TERMS = 8
+# The limit on the size of the joined operands, all of which have to be kept until the last one has been computed.
+MAX_JOINED_BYTES = 64 << 20
 
 
 def gather_sums(ops: list[Op]) -> list[Op]:
-    gatherer = _Gatherer(ops)
+    """Return the ops with each long sum of like terms merged. The old terms are left for a later pass to drop."""
+    merger = _Merger(ops)
     for op in ops:
-        is_total = op in gatherer.additions and gatherer.parents.get(op.output.buffer) not in gatherer.additions
-        if not (is_total and gatherer.gather(op)):
-            gatherer.ops.append(op)
-    return gatherer.ops
+        is_last_addition = op in merger.additions and merger.only_reader.get(op.output.buffer) not in merger.additions
+        if is_last_addition and merger.try_merge(op):
+            continue
+        merger.ops.append(op)
+    return merger.ops
 
 
-def _sides(term: Op) -> tuple[Value, ...]:
-    """With the batch first; or none, if it is no sum over a batch."""
+def _batch_operands(term: Op) -> tuple[Value, ...]:
+    """Return `(x, g)` for a term `x.T @ g`, `(g,)` for a term `g.sum(0)`, and `()` for anything else.
+
+    The operands must also have contiguous rows, and must not be empty.
+    """
+    operands: tuple[Value, ...] = ()
     if term.primitive is MATMUL and len(term.output.shape) == 2:
-        sides: tuple[Value, ...] = transposed(term.inputs[0]), term.inputs[1]
-    else:
-        sides = term.inputs if term.primitive is SUM and len(term.inputs[0].shape) == 2 and term.axes == (0,) else ()
-    return sides if all(x.layout.size and (x.shape[1] == 1 or x.layout.strides[1] == 1) for x in sides) else ()
+        operands = transposed(term.inputs[0]), term.inputs[1]
+    elif term.primitive is SUM and len(term.inputs[0].shape) == 2 and term.axes == (0,):
+        operands = term.inputs
+    are_usable = all(x.layout.size and (x.shape[1] == 1 or x.layout.strides[1] == 1) for x in operands)
+    return operands if are_usable else ()
 
 
-class _Gatherer:
+class _Merger:
+    """Builds the new list of ops.
+
+    Attributes:
+        ops: The new ops so far.
+        only_reader: For each buffer that is read just once, the op that reads it.
+        additions: The ops that add two whole float tensors of the same shape.
+    """
+
     def __init__(self, ops: list[Op]) -> None:
-        uses = Counter(x.buffer for op in ops for x in op.inputs)
-        self.ops, self._made, self._joins = list[Op](), {op.output.buffer: op for op in ops}, dict[object, Value]()
-        self.parents = {x.buffer: op for op in ops for x in op.inputs if uses[x.buffer] == 1}
+        reads = Counter(x.buffer for op in ops for x in op.inputs)
+        self.ops: list[Op] = []
+        self.only_reader = {x.buffer: op for op in ops for x in op.inputs if reads[x.buffer] == 1}
         self.additions = {
             op
             for op in ops
             if op.primitive is ADD and op.output.dtype.kind == "f"
             if all(x.is_whole and x.shape == op.output.shape for x in op.inputs)
         }
+        self._producer = {op.output.buffer: op for op in ops}
+        # A weight and its bias join the same gradients, so each join is remembered.
+        self._joins: dict[tuple[Value, ...], Value] = {}
 
-    def gather(self, total: Op) -> bool:
-        """Add ops that give this total in another way, if that pays. The old ones are then left unused."""
-        terms, alike, pending = [], defaultdict(list), list(total.inputs)
+    def try_merge(self, total: Op) -> bool:
+        """If it pays, append ops that compute the addition `total` from merged terms, and return True."""
+        first_new = len(self.ops)
+        terms = []
+        for shapes, group in self._terms_by_shape(total).items():
+            joined_bytes = len(group) * sum(rows * columns for rows, columns in shapes) * total.output.dtype.itemsize
+            if len(group) >= MIN_TERMS and 0 < joined_bytes <= MAX_JOINED_BYTES:
+                operands_of_each_term = [operands for _, operands in group]
+                joined = [self._interleave(parts) for parts in zip(*operands_of_each_term)]
+                terms.append(Value(self._sum_over_rows(*joined).buffer, total.output.layout))
+            else:
+                terms += [term for term, _ in group]
+        if len(self.ops) == first_new:
+            return False
+
+        new_total = reduce(lambda a, b: self._emit(ADD, (a, b), a.shape), terms)
+        self.ops.append(copy_into(new_total, total.output))
+        for op in self.ops[first_new:]:
+            op.output.buffer.origin = total.output.buffer.origin
+        return True
+
+    def _terms_by_shape(self, total: Op) -> dict[tuple[tuple[int, ...], ...], list[tuple[Value, tuple[Value, ...]]]]:
+        """Return a `(term, its operands)` pair for each term of a tree of additions, grouped by operand shapes."""
+        groups = defaultdict(list)
+        pending = list(total.inputs)
         while pending:
-            x = pending.pop()
-            op = self._made.get(x.buffer) if x.buffer in self.parents else None
+            term = pending.pop()
+            # A value that some other op reads too has to be computed anyway, so it is not taken apart.
+            op = self._producer.get(term.buffer) if term.buffer in self.only_reader else None
             if op in self.additions:
-                pending += [Value(each.buffer, x.layout) for each in op.inputs]
+                pending += [Value(each.buffer, term.layout) for each in op.inputs]
             else:
-                sides = _sides(op) if op else ()
-                alike[tuple(side.shape for side in sides)].append((x, sides))
-        count = len(self.ops)
-        for shapes, group in alike.items():
-            size = len(group) * sum(rows * columns for rows, columns in shapes) * total.output.dtype.itemsize
-            if len(group) >= FEWEST_TERMS and 0 < size <= LARGEST:
-                joined = [self._joined(side) for side in zip(*(sides for _, sides in group))]
-                terms.append(Value(self._summed(*joined).buffer, total.output.layout))
-            else:
-                terms += [x for x, _ in group]
-        if is_changed := len(self.ops) > count:
-            self.ops.append(copy_into(reduce(lambda *both: self._emit(ADD, both, both[0].shape), terms), total.output))
-            for op in self.ops[count:]:
-                op.output.buffer.origin = total.output.buffer.origin
-        return is_changed
+                operands = _batch_operands(op) if op else ()
+                groups[tuple(x.shape for x in operands)].append((term, operands))
+        return groups
 
-    def _joined(self, parts: tuple[Value, ...]) -> Value:
+    def _interleave(self, parts: tuple[Value, ...]) -> Value:
+        """Return `stack(parts, axis=1)`, of shape (rows, len(parts), columns)."""
         if parts not in self._joins:
-            (rows, columns), count = parts[0].shape, len(parts)
-            places = [Layout.of((rows, columns), (count * columns, 1), i * columns) for i in range(count)]
-            self._joins[parts] = self._emit(JOIN, parts, (rows, count, columns), into=places, add=False)
+            rows, columns = parts[0].shape
+            count = len(parts)
+            into = [Layout.of((rows, columns), (count * columns, 1), i * columns) for i in range(count)]
+            self._joins[parts] = self._emit(JOIN, parts, (rows, count, columns), into=into, add=False)
         return self._joins[parts]
 
-    def _summed(self, *sides: Value) -> Value:
-        rows, count, columns = sides[0].shape
-        if len(sides) == 1:
-            by_row = self._emit(SUM, sides, (rows, columns), axis=(1,), keepdims=False)
+    def _sum_over_rows(self, *operands: Value) -> Value:
+        """Return the sum of all the rows of one interleaved operand, or the product `X.T @ G` of two."""
+        rows, count, columns = operands[0].shape
+        if len(operands) == 1:
+            by_row = self._emit(SUM, operands, (rows, columns), axis=(1,), keepdims=False)
             return self._emit(SUM, [by_row], (columns,), axis=(0,), keepdims=False)
-        left, right = (Value(x.buffer, Layout.dense((rows * count, x.shape[2]))) for x in sides)
+        left, right = (Value(x.buffer, Layout.dense((rows * count, x.shape[2]))) for x in operands)
         return self._emit(MATMUL, [transposed(left), right], (columns, right.shape[1]))
 
     def _emit(self, primitive: Primitive, inputs: Sequence[Value], shape: tuple[int, ...], **attrs: Any) -> Value:
+        """Append an op whose result has this shape, and return that result."""
         self.ops.append(Op(primitive, tuple(inputs), attrs, Value.new(Kind.TEMPORARY, shape, inputs[0].dtype)))
         return self.ops[-1].output

@@ -1,4 +1,18 @@
-"""A pass that lays out the right side of a product once, where many rows or many products will read it."""
+"""A pass that packs the right-hand matrix of a product once, where many rows or many products will read it.
+
+To compute `a @ b`, `matmul.h` takes a few columns of `b` at a time, called a **strip**, and runs down all its rows.
+That is fastest if the strip is contiguous in memory. To **pack** `b` is to copy it, one strip after another. With
+strips of two columns:
+
+    b = [[0, 1, 2, 3],        is packed as        0 1 4 5 8 9   2 3 6 7 10 11
+         [4, 5, 6, 7],
+         [8, 9, 10, 11]]
+
+A product can pack each strip as it goes. But one weight is often read by every tile of a batch, or by every time step
+of a recurrent net. So this pass adds a `PACK` op, which runs once in each call, and has those products read its result.
+
+`compiler/pipeline.py` runs `pack_weights`, and `kernels.py` calls `product_function` to choose a product's C function.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +20,8 @@ import math
 from collections import Counter
 from functools import partial
 
-from minigrad.compiler.cpu.scalarisation import SMALL, statements
+from minigrad.compiler.cpu.scalarisation import SMALL_KERNEL_STATEMENTS, count_statements
+from minigrad.compiler.cpu.sizes import round_up
 from minigrad.compiler.ir import Kind, Op, Value, copy_into, transposed
 from minigrad.compiler.lowered_loops import body_of, everywhere
 from minigrad.core import Primitive
@@ -14,11 +29,18 @@ from minigrad.core.sums import SHORT_PRODUCT
 from minigrad.ops import families
 from minigrad.ops.basics import MATMUL
 
-STRIP = 32  # columns; a multiple of the strip that matmul.h takes on every target
-NARROW, WIDEST = 4, 64  # columns, as in matmul.h; and the bytes of a vector on any target
+# The width of a strip depends on the processor, but it always divides this number.
+STRIP_COLUMNS = 32
+# A product with at most this many columns is narrow. It equals MG_NARROW in matmul.h.
+NARROW_COLUMNS = 4
+# The size of the widest vector register on any processor.
+MAX_VECTOR_BYTES = 64
+# So few rows, as in a prediction for one input, do not pay for packing the matrix that they are multiplied by.
 FEW_ROWS = 8
-LARGEST = 512 * 1024  # bytes. A larger matrix leaves the cache anyway, so the product packs it as it goes,
-MANY_READINGS = 6  # unless there are so many products to share the cost.
+# A larger matrix leaves the cache anyway, so each product packs it strip by strip as it goes.
+CACHED_MATRIX_BYTES = 512 * 1024
+# Even a larger matrix is packed in advance if this many products share the cost.
+MANY_READS = 6
 
 
 def _only_in_c(*args: object) -> None:
@@ -26,75 +48,108 @@ def _only_in_c(*args: object) -> None:
 
 
 PACK = Primitive("pack", families.CONTRACTION, _only_in_c)
+# A product whose right-hand input is the result of `PACK`.
 PACKED_MATMUL = Primitive("matmul", families.CONTRACTION, _only_in_c)
 
 
 def pack_weights(ops: list[Op]) -> list[Op]:
-    products, rows = [op for op in ops if op.primitive is MATMUL], Counter[Value]()
+    """Return the ops with a `PACK` for each matrix that is worth packing, and with its products reading the copy."""
+    products = [op for op in ops if op.primitive is MATMUL]
+    rows_by_matrix = Counter[Value]()
     for op in products:
-        rows[op.inputs[1]] += math.prod(op.output.shape[:-1])
-    seldom = {op for op in products if rows[op.inputs[1]] <= FEW_ROWS}  # as in predicting for one input
-    often = {b for b, count in _readings(ops).items() if count >= MANY_READINGS}
-    return everywhere(partial(_packed, seldom, often), ops)
+        rows_by_matrix[op.inputs[1]] += math.prod(op.output.shape[:-1])
+    with_few_rows = {op for op in products if rows_by_matrix[op.inputs[1]] <= FEW_ROWS}
+    often_read = {b for b, count in _count_reads(ops).items() if count >= MANY_READS}
+    return everywhere(partial(_pack_operands, with_few_rows, often_read), ops)
 
 
-def _readings(ops: list[Op]) -> Counter[Value]:
-    """How many products have each matrix on their right, counting every turn of a loop that leaves it as it is."""
+def _count_reads(ops: list[Op]) -> Counter[Value]:
+    """Count the products that have each matrix on their right.
+
+    A product in a loop counts once for each iteration, if its matrix comes from outside the loop.
+    """
     counts = Counter(op.inputs[1] for op in ops if op.primitive is MATMUL)
     for op in ops:
         if body := body_of(op):
-            fixed = {x.buffer for x in op.inputs}
-            for b, count in _readings(body.ops).items():
-                counts[b] += count * (body.length or MANY_READINGS) if b.buffer in fixed else count
+            from_outside = {x.buffer for x in op.inputs}
+            iterations = body.length or MANY_READS  # a loop of unknown length is assumed to be long enough
+            for b, count in _count_reads(body.ops).items():
+                counts[b] += count * iterations if b.buffer in from_outside else count
     return counts
 
 
-def _packed(seldom: set[Op], often: set[Value], ops: list[Op]) -> list[Op]:
-    packed: dict[tuple[Value, bool], Value] = {}
+def _pack_operands(with_few_rows: set[Op], often_read: set[Value], ops: list[Op]) -> list[Op]:
+    """Rewrite one list of ops, which is the whole program or a loop's body.
+
+    Args:
+        with_few_rows: The products whose right-hand matrix meets too few rows in all to be worth packing.
+        often_read: The matrices that are worth packing whatever their size.
+        ops: The ops to rewrite.
+    """
+    copies: dict[tuple[Value, bool], Value] = {}
     result = []
 
-    def laid_out(b: Value, by_columns: bool) -> Value:
-        if (b, by_columns) not in packed:
-            shape = transposed(b).shape if by_columns else (-(-b.shape[1] // STRIP) * STRIP, b.shape[0])
-            new = packed[b, by_columns] = Value.new(Kind.TEMPORARY, shape, b.dtype)
-            new.buffer.origin = op.output.buffer.origin
-            result.append(copy_into(transposed(b), new) if by_columns else Op(PACK, (b,), {}, new))
-        return packed[b, by_columns]
+    def copy_for(product: Op, transpose: bool) -> Value:
+        """Return a transposed or a packed copy of the product's right-hand matrix. Each copy is made only once."""
+        b = product.inputs[1]
+        if (b, transpose) not in copies:
+            shape = transposed(b).shape if transpose else (round_up(b.shape[1], STRIP_COLUMNS), b.shape[0])
+            copy = Value.new(Kind.TEMPORARY, shape, b.dtype)
+            copy.buffer.origin = product.output.buffer.origin
+            result.append(copy_into(transposed(b), copy) if transpose else Op(PACK, (b,), {}, copy))
+            copies[b, transpose] = copy
+        return copies[b, transpose]
 
     for op in ops:
-        if op.primitive is MATMUL and op.output.dtype.kind == "f" and statements(op) > SMALL:
+        if op.primitive is MATMUL and op.output.dtype.kind == "f" and count_statements(op) > SMALL_KERNEL_STATEMENTS:
             a, b = op.inputs
-            is_narrow = b.shape[-1] <= NARROW
-            if is_narrow and b.layout.strides[-2] != 1 and _has_dense_rows(a):
-                op = Op(MATMUL, (a, transposed(laid_out(b, by_columns=True))), {}, op.output)
-            elif op not in seldom and _is_worth_packing(a, b, b in often) and not (is_narrow and _has_dense_rows(a)):
-                op = Op(PACKED_MATMUL, (a, laid_out(b, by_columns=False)), {}, op.output)
+            if b.shape[-1] <= NARROW_COLUMNS and _has_rows_for_dot_products(a):
+                # A strip would be mostly padding. Dot products do better, and they need the columns of `b` contiguous.
+                if b.layout.strides[-2] != 1:
+                    op = Op(MATMUL, (a, transposed(copy_for(op, transpose=True))), {}, op.output)
+            elif op not in with_few_rows and _is_worth_packing(a, b, b in often_read):
+                op = Op(PACKED_MATMUL, (a, copy_for(op, transpose=False)), {}, op.output)
         result.append(op)
     return result
 
 
-def function_for(product: Op) -> str:
-    """Which of matmul.h's takes it: "inner", "narrow" or "matmul"."""
+def product_function(product: Op) -> str:
+    """Return which function of matmul.h computes the product `a @ b`.
+
+    Returns:
+        "inner" for dot products of the rows of `a` with the columns of `b`, which need no packing; "narrow" for a
+        transposed `a` and a `b` with very few columns; or "matmul" for the general case.
+    """
     a, b = product.inputs
-    (rows, depth), columns, lanes = a.shape[-2:], b.shape[-1], WIDEST // a.dtype.itemsize
+    rows, depth = a.shape[-2:]
+    columns = b.shape[-1]
+    lanes = MAX_VECTOR_BYTES // a.dtype.itemsize
     if product.primitive is not MATMUL:
         return "matmul"
-    if _has_dense_rows(a) and b.layout.strides[-2] == 1 and not product.attrs.get("add"):
-        is_thin = rows <= FEW_ROWS and depth >= 2 * lanes * rows
-        is_small_and_long = max(rows // 2, columns // 4) <= FEW_ROWS and depth >= 16 * lanes and depth % lanes == 0
-        if columns <= NARROW or is_thin or is_small_and_long:
+    if _has_rows_for_dot_products(a) and b.layout.strides[-2] == 1 and not product.attrs.get("add"):
+        has_few_long_rows = rows <= FEW_ROWS and depth >= 2 * lanes * rows
+        has_few_long_sums = max(rows // 2, columns // 4) <= FEW_ROWS and depth >= 16 * lanes and depth % lanes == 0
+        if columns <= NARROW_COLUMNS or has_few_long_rows or has_few_long_sums:
             return "inner"
-    is_narrow = columns <= NARROW and a.layout.strides[-2] == 1 and rows >= lanes and depth <= SHORT_PRODUCT
-    return "narrow" if is_narrow else "matmul"
+    if columns <= NARROW_COLUMNS and a.layout.strides[-2] == 1 and rows >= lanes and depth <= SHORT_PRODUCT:
+        return "narrow"
+    return "matmul"
 
 
-def _has_dense_rows(a: Value) -> bool:
-    """Of a length for `mg_inner`: a vector at least, and few enough terms for each of four lanes."""
-    return a.layout.strides[-1] == 1 and WIDEST // a.dtype.itemsize <= a.shape[-1] <= 4 * SHORT_PRODUCT
+def _has_rows_for_dot_products(a: Value) -> bool:
+    """Return whether the rows of `a` suit `mg_inner`.
+
+    They must be contiguous and fill a vector. They must also be short enough to be summed accurately by a vector of
+    only four lanes, each of which keeps one running total.
+    """
+    return a.layout.strides[-1] == 1 and MAX_VECTOR_BYTES // a.dtype.itemsize <= a.shape[-1] <= 4 * SHORT_PRODUCT
 
 
 def _is_worth_packing(a: Value, b: Value, is_often_read: bool) -> bool:
-    """Rows of activations times a matrix of weights. With `a` transposed, both sides are as new as each other."""
+    """Return whether `a @ b` looks like rows of activations times a weight matrix that pays for its packing.
+
+    A transposed `a` suggests a weight's gradient, in which `b` is no weight, but was computed just now, as `a` was.
+    """
     size = b.layout.size * b.dtype.itemsize
-    pays = size > 0 and (size <= LARGEST or is_often_read)
+    pays = size > 0 and (size <= CACHED_MATRIX_BYTES or is_often_read)
     return len(b.shape) == 2 and pays and a.layout.strides[-1] in (0, 1)

@@ -1,18 +1,32 @@
-"""From ops to a plan: steps, regions and loops in their order, each loop with a plan of its own."""
+"""From a list of ops to a plan, which says what runs in which order. `emit.py` turns the plan into C.
+
+An item of a plan is a fused kernel, a region (kernels that run together on one tile of rows after another), or a loop
+such as `mg.scan`, whose body has a plan of its own. A recurrent net might get this plan:
+
+    kernel: pack the weights
+    loop 50 times:
+        kernel: matmul
+        kernel: add, tanh
+    for each of 8 tiles, on 2 threads:
+        kernel: matmul
+        kernel: add, max
+
+`compiler/pipeline.py` calls `make_plan`. Set `MINIGRAD_SHOW_IR=1` to have real plans printed.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from minigrad.compiler.cpu.fuse_concat import place_parts
-from minigrad.compiler.cpu.fused_loops import around_functions
+from minigrad.compiler.cpu.fuse_concat import fuse_concats
+from minigrad.compiler.cpu.fused_loops import breaks_around_functions
 from minigrad.compiler.cpu.in_place_carries import overwrite_in_place
-from minigrad.compiler.cpu.parallel_loops import SHARED, share_loops
-from minigrad.compiler.cpu.region_tiles import Tiled, cut_regions
+from minigrad.compiler.cpu.parallel_loops import PARALLEL_LOOP, parallelise_loops
+from minigrad.compiler.cpu.region_tiles import TiledRegion, tile_regions
 from minigrad.compiler.cpu.regions import find_regions
-from minigrad.compiler.cpu.scalarisation import gather_scalars
-from minigrad.compiler.cpu.tiling import cycles
+from minigrad.compiler.cpu.scalarisation import merge_small_kernels
+from minigrad.compiler.cpu.tiling import estimate_cycles
 from minigrad.compiler.fuse import FusedKernel, fuse
 from minigrad.compiler.ir import Buffer, Kind, Op
 from minigrad.compiler.lowered_loops import Body
@@ -20,43 +34,75 @@ from minigrad.compiler.memory import Arena, nest_arenas, plan_memory
 from minigrad.core import as_dtype
 from minigrad.ops import families
 
-Plan: TypeAlias = "list[FusedKernel | Tiled | Repeat]"
+Plan: TypeAlias = "list[FusedKernel | TiledRegion | Repeat]"
 
 
 @dataclass(eq=False)
 class Repeat:
-    """A loop. If threads share it, each has a body and a plan of its own."""
+    """A loop in a plan.
+
+    Attributes:
+        shares: The loop's body, with the plan for one iteration. If threads divide the rows of the batch among them
+            (see `parallel_loops.py`), there is one such pair for each thread.
+        cycles: A rough estimate of the time of one iteration, without any loops inside it.
+        inputs: The buffers that the loop reads from outside.
+        outputs: The buffers that it writes, including the memory for its bodies' temporaries.
+    """
 
     shares: list[tuple[Body, Plan]]
-    cycles: int  # of one turn, roughly, and without the loops inside
+    cycles: int
     inputs: list[Buffer]
     outputs: list[Buffer]
 
 
 def make_plan(ops: list[Op], threads: int, is_body: bool = False) -> tuple[Plan, Arena, int]:
-    """The plan, its memory, and about how many cycles it takes."""
-    steps = fuse(place_parts(share_loops(ops, threads)), around_functions)
+    """Return the plan for the ops, the places of its temporaries, and an estimate of its clock cycles.
+
+    `is_body` says that the ops are one iteration of a loop.
+    """
+    ops = parallelise_loops(ops, threads)
+    ops = fuse_concats(ops)
+    kernels = fuse(ops, breaks_around_functions)
     if is_body:
-        steps = as_a_body(steps)
+        kernels = as_a_body(kernels)
+
     plan: Plan = []
-    inner: dict[Buffer, Arena] = {}
-    for item in cut_regions(find_regions(steps, threads)):
-        if not (isinstance(item, FusedKernel) and (op := item.ops[0]).family is families.LOOP):
+    body_arenas: dict[Buffer, Arena] = {}
+    for item in tile_regions(find_regions(kernels, threads)):
+        if isinstance(item, FusedKernel) and item.ops[0].family is families.LOOP:
+            plan.append(_plan_loop(item, threads, body_arenas))
+        else:
             plan.append(item)
-            continue
-        plan.append(repeat := Repeat([], 0, item.inputs, item.outputs.copy()))
-        for body in op.attrs["shares"] if op.primitive is SHARED else [op.attrs["body"]]:
-            inside = overwrite_in_place(body).with_stores()
-            iteration, arena, repeat.cycles = make_plan(inside, 1 if op.primitive is SHARED else threads, is_body=True)
-            inner[scratch := Buffer(Kind.TEMPORARY, arena.size, as_dtype("uint8"))] = arena
-            repeat.shares.append((body, iteration))
-            repeat.outputs.append(scratch)
-    return plan, nest_arenas(plan_memory(plan), inner), sum(map(cycles, steps))
+    return plan, nest_arenas(plan_memory(plan), body_arenas), sum(map(estimate_cycles, kernels))
 
 
-def as_a_body(steps: list[FusedKernel]) -> list[FusedKernel]:
-    """The steps of one iteration of a loop. Those on small tensors are joined into one."""
-    steps = gather_scalars(steps)
-    for step in steps:
-        step.commits = False  # nothing outside sees a carry before the loop has ended
-    return steps
+def _plan_loop(kernel: FusedKernel, threads: int, body_arenas: dict[Buffer, Arena]) -> Repeat:
+    """Plan the loop that is the kernel's only op.
+
+    The temporaries of each body lie in one scratch buffer, which is added to `body_arenas` with their places in it.
+    """
+    op = kernel.ops[0]
+    if op.primitive is PARALLEL_LOOP:
+        bodies = op.attrs["shares"]
+        threads = 1  # each body already has a thread to itself
+    else:
+        bodies = [op.attrs["body"]]
+
+    loop = Repeat([], 0, kernel.inputs, kernel.outputs.copy())
+    for body in bodies:
+        body_ops = overwrite_in_place(body).with_stores()
+        body_plan, arena, loop.cycles = make_plan(body_ops, threads, is_body=True)
+        scratch = Buffer(Kind.TEMPORARY, arena.size, as_dtype("uint8"))
+        body_arenas[scratch] = arena
+        loop.shares.append((body, body_plan))
+        loop.outputs.append(scratch)
+    return loop
+
+
+def as_a_body(kernels: list[FusedKernel]) -> list[FusedKernel]:
+    """Prepare the kernels of one iteration of a loop, and merge neighbouring kernels on small tensors."""
+    kernels = merge_small_kernels(kernels)
+    for kernel in kernels:
+        # A write to a carry need not wait for the checks, as nothing outside sees a carry before the loop has ended.
+        kernel.commits = False
+    return kernels

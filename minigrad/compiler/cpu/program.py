@@ -1,4 +1,13 @@
-"""Building the C that was generated for a graph, and running it."""
+"""Compiling the C that was generated for a graph, and calling it.
+
+A `CpuProgram` is the code, which several traces may share. Its `bind` gives a `CpuCall`: the code together with one
+trace's state, constants and memory. `mg.jit` calls that object at each step.
+
+The C function `mg_step` finds its buffers through an array of pointers, whose entries are called **slots** (see
+`Listing` in emit.py). A call points the slots at the arguments and at new arrays for the results, and runs `mg_step`.
+That returns a **status**: 0 when it has finished, a positive number if a check has failed, and a negative number if it
+has paused so that Python can do something for it, such as run an op with NumPy.
+"""
 
 from __future__ import annotations
 
@@ -21,16 +30,23 @@ from minigrad.core.locks import new_lock
 from minigrad.graph.tracing import ASK
 
 _pointer_at = ctypes.c_void_p.from_address
+# The bits of `array.flags.num` that say that an array is C-contiguous and aligned.
 DENSE_AND_ALIGNED = 0x101
+# Buffers that the code never mentions have no slot. They share a spare one, at the end of the array of pointers.
+_SPARE_SLOT = -1
 
 
 def address_of(array: np.ndarray) -> Any:
-    """As `array.ctypes.data`, in a tenth of the time. NumPy's binary interface puts it after the object's head."""
+    """Return `array.ctypes.data`, in a tenth of the time.
+
+    NumPy's binary interface puts that pointer straight after the header that every Python object has.
+    """
     assert isinstance(array, np.ndarray)
     return _pointer_at(id(array) + bridge.HEAD).value
 
 
-def _allocated(size: int) -> np.ndarray:
+def _allocate_arena(size: int) -> np.ndarray:
+    """Return memory that holds `size` bytes from its first aligned address on."""
     try:
         return np.empty(size + ALIGNMENT, np.uint8)
     except MemoryError:
@@ -38,14 +54,25 @@ def _allocated(size: int) -> np.ndarray:
 
 
 class CpuProgram:
-    """Implements `minigrad.compiler.pipeline.Program`."""
+    """The generated C for one graph. It implements `minigrad.compiler.pipeline.Program`.
+
+    Attributes:
+        listing: The source, and how to call it.
+        arena: Where each temporary lies in the block of memory that they all share.
+        boundary: The buffers through which values enter and leave.
+        pool: After `build`, the address of the thread pool's function, or None if the code runs on one thread.
+    """
 
     def __init__(self, listing: Listing, arena: Arena, boundary: Boundary) -> None:
-        self.listing, self.arena, self.boundary = listing, arena, boundary
+        self.listing = listing
+        self.arena = arena
+        self.boundary = boundary
         self.source = listing.source
+        # A weak reference to the loaded library. At first it is a function that gives None, as a dead reference does.
         self._loaded: Callable[[], _Library | None] = type(None)
 
     def build(self) -> bool:
+        """Compile the source, and the thread pool if it is needed. Return False if the disk cache had the code."""
         has_threads = self.listing.threads > 1
         with toolchain.meanwhile(*threads.POOL) if has_threads else nullcontext():
             self._binary, is_new = toolchain.build(self.source, units=self.listing.units)
@@ -53,86 +80,117 @@ class CpuProgram:
         return is_new
 
     def bind(self, given: Given) -> CpuCall:
-        if (library := self._loaded()) is None:
-            self._loaded = weakref.ref(library := _Library(self._binary))
+        """Return a callable that runs this code on one trace's state and constants."""
+        library = self._loaded()
+        if library is None:
+            library = _Library(self._binary)
+            self._loaded = weakref.ref(library)
         return CpuCall(self, library, given)
 
 
 class _Library:
-    """Code in memory. It is unloaded along with the last recording that uses it."""
+    """Compiled code that has been loaded. It is unloaded along with the last trace that uses it.
+
+    Attributes:
+        step: The C function `mg_step`, which runs one call.
+        step_many: The C function `mg_steps` in calls.h, which runs many calls in a row.
+        spare_arenas: The arena of a `CpuCall` that is gone. Memory that has been used before is faster than new memory.
+    """
 
     def __init__(self, binary: bytes) -> None:
         self.handle = toolchain.open_library(binary)
         weakref.finalize(self, toolchain.close_library, self.handle).atexit = False
-        self.step, self.step_many = self.handle["mg_step"], self.handle["mg_steps"]
+        self.step = self.handle["mg_step"]
+        self.step_many = self.handle["mg_steps"]
         pointer, number = ctypes.c_void_p, ctypes.c_int
         self.step_many.argtypes = [pointer, number, pointer, ctypes.c_int64, pointer, number]
-        self.spare_arenas: deque[np.ndarray] = deque(maxlen=1)  # one that has been used is quicker than a new one
+        self.spare_arenas: deque[np.ndarray] = deque(maxlen=1)
 
 
 class CpuCall:
-    """A program with one trace's state and constants."""
+    """A compiled program that is bound to one trace's state and constants, and can be called.
+
+    Its inputs are an array or a number for each argument of the graph, followed by the host values: numbers that Python
+    supplies anew for each call, such as a scheduled learning rate.
+
+    Attributes:
+        library: The loaded code.
+        pauses: None, unless a profiler sets it to a dict, which then collects the seconds of each op that NumPy runs.
+    """
 
     def __init__(self, program: CpuProgram, library: _Library, given: Given) -> None:
-        self._listing, self._arena, self._given = program.listing, program.arena, given
-        self.library, self._step = library, library.step
-        self.pauses: dict[Op, float] | None = None  # if given, it gets the seconds that NumPy takes for each op
-        boundary, slots = program.boundary, program.listing.slots
-        self._iterations: Any = np.zeros(program.listing.counters, np.int64)
-        self._lock = new_lock()  # its calls share one arena
+        self._listing = program.listing
+        self._arena = program.arena
+        self._given = given
+        self.library = library
+        self._step = library.step
+        self.pauses: dict[Op, float] | None = None
+        boundary = program.boundary
+        slots = program.listing.slots
+        self._iterations: Any = np.zeros(program.listing.counters, np.int64)  # the counters of the loops
+        self._lock = new_lock()  # all calls use the same arena, so only one may run at a time
         try:
-            self._space = library.spare_arenas.pop()
+            self._arena_memory = library.spare_arenas.pop()
         except IndexError:
-            self._space = _allocated(program.arena.size + program.listing.room * program.listing.threads)
-        self._start = -address_of(self._space) % ALIGNMENT
+            self._arena_memory = _allocate_arena(program.arena.size + program.listing.room * program.listing.threads)
+        self._arena_start = -address_of(self._arena_memory) % ALIGNMENT
 
+        # Some slots are the same in every call: those of the state, of the constants, and of the inputs that are
+        # numbers, since each of those is copied into an array of one element.
         inputs = boundary.inputs + boundary.asked
         numbers = {buffer: np.empty(1, buffer.dtype) for buffer in inputs if buffer.kind is Kind.HOST}
         self._memory = numbers | dict(zip(boundary.given, given.arrays))
-        # Buffers that the code never mentions share one spare pointer, at the end.
         self._pointers = (ctypes.c_void_p * (FIRST_SLOT + len(slots) + 1))(
-            address_of(self._space) + self._start, program.pool, address_of(self._iterations)
+            address_of(self._arena_memory) + self._arena_start, program.pool, address_of(self._iterations)
         )
         for buffer, slot in slots.items():
-            if (array := self._memory.get(buffer, buffer.array)) is not None:
-                self._memory[buffer], self._pointers[slot] = array, address_of(array)
-        self._views: dict[Value, np.ndarray] = {}
-        self._inputs = [(buffer, slots.get(buffer, -1)) for buffer in inputs]
+            array = self._memory.get(buffer, buffer.array)
+            if array is not None:
+                self._memory[buffer] = array
+                self._pointers[slot] = address_of(array)
+        self._views: dict[Value, np.ndarray] = {}  # a cache for `_handle_status`
+
+        # These tables tell each call where its inputs and results go. `i` is a position among the inputs.
+        self._inputs = [(buffer, slots.get(buffer, _SPARE_SLOT)) for buffer in inputs]
         self._numbers = [(i, numbers[buffer]) for i, buffer in enumerate(inputs) if buffer in numbers]
         self._arrays = [(i, x, slots[x]) for i, x in enumerate(inputs) if x in slots and x not in numbers]
-        self._asked = [numbers[buffer] for buffer in boundary.asked]
-        self._results = [(v.shape, v.dtype, slots.get(v.buffer, -1)) for v in boundary.results]
+        self._host_values = [numbers[buffer] for buffer in boundary.asked]
+        self._results = [(x.shape, x.dtype, slots.get(x.buffer, _SPARE_SLOT)) for x in boundary.results]
 
     def __del__(self) -> None:
-        self.library.spare_arenas.extend([self._space] if hasattr(self, "_space") else [])
+        if hasattr(self, "_arena_memory"):  # it is missing if the allocation failed
+            self.library.spare_arenas.append(self._arena_memory)
 
     def __call__(self, inputs: Sequence[Any]) -> list[np.ndarray]:
         results = []
         with self._lock:
-            dense = self._point_at(inputs)
+            dense_inputs = self._point_at(inputs)
             for shape, dtype, slot in self._results:
-                results.append(result := np.empty(shape, dtype))
+                result = np.empty(shape, dtype)
+                results.append(result)
                 self._pointers[slot] = address_of(result)
-            if status := self._step(self._pointers, 0):
-                self._go_on(dense, status)
+            status = self._step(self._pointers, 0)
+            if status:
+                self._resume(dense_inputs, status)
         return results
 
     def in_c(self, loaded: bridge.Bridge) -> Callable[[list[Any]], list[np.ndarray]]:
-        """The same function, with less around the step."""
-        table = bridge.Table(  # a `struct step` of bridge.c
+        """Return a function that does what calling this object does, but with the work around `mg_step` done in C."""
+        table = bridge.Table(  # the fields of `struct step` in bridge.c
             bridge.address_of(self._step),
             ctypes.addressof(self._pointers),
-            *map(bridge.Object, (self, self._go_on, self._lock.acquire, self._lock.release, np.empty, 0)),
+            *map(bridge.Object, (self, self._resume, self._lock.acquire, self._lock.release, np.empty, 0)),
             [(i, bridge.Object(number)) for i, number in self._numbers],
             [(i, slot) for i, _, slot in self._arrays],
             [(bridge.Object((shape, dtype)), slot % len(self._pointers)) for shape, dtype, slot in self._results],
         )
         return loaded.function("run", table)
 
-    def _go_on(self, inputs: Sequence[Any], status: int) -> None:
-        passed = self._passed(inputs)
+    def _resume(self, inputs: Sequence[Any], status: int) -> None:
+        """Finish a call for which `mg_step` has returned a status other than 0."""
+        arguments = self._array_arguments(inputs)
         while status:
-            self._attend(status, passed)
+            self._handle_status(status, arguments)
             status = self._step(self._pointers, status)
 
     def repeat(
@@ -143,71 +201,97 @@ class CpuCall:
         varies: bool,
         done: np.ndarray,
     ) -> list[np.ndarray]:
-        """One call for each row of the first inputs, with the results stacked. `done[0]` counts those that end.
+        """Make one call for each row of `stacks`, with the loop in C, and return the stacked results.
 
-        `asks` give the values from the host, anew for each call if one of them `varies`.
+        Args:
+            stacks: The first inputs of all the calls, stacked along a new first axis.
+            others: The remaining arguments, which are the same in every call.
+            asks: The functions that give the host values.
+            varies: Whether the host values must be asked for again before each call.
+            done: An array whose one element counts the finished calls, so that the count survives an exception.
         """
-        count, host = len(stacks[0]), list(zip(self._asked, asks))
+        count = len(stacks[0])
+        host_values = list(zip(self._host_values, asks))
         inputs = [*stacks, *others, *(ask() for ask in asks)]
         results = [np.empty((count, *shape), dtype) for shape, dtype, _ in self._results]
-        slots = [slot for _, slot in self._inputs[: len(stacks)]] + [slot for _, _, slot in self._results]
-        moving = [(slot, array) for slot, array in zip(slots, stacks + results) if slot >= 0]
+
+        # After each call, the C moves the pointer of every stacked input and result on by the bytes of one row.
+        stacked_inputs = self._inputs[: len(stacks)]
+        slots = [slot for _, slot in stacked_inputs] + [slot for _, _, slot in self._results]
+        moving = [(slot, array) for slot, array in zip(slots, stacks + results) if slot != _SPARE_SLOT]
         moves = np.array([(slot, array.nbytes // count) for slot, array in moving], np.int64)
-        counter, table, status, taken = address_of(done), address_of(moves), 0, 0
+        done_address, moves_address = address_of(done), address_of(moves)
+
+        status = 0
+        finished = 0
         with self._lock:
-            passed = self._passed(self._point_at(inputs))
+            arguments = self._array_arguments(self._point_at(inputs))
             for (_, _, slot), array in zip(self._results, results):
                 self._pointers[slot] = address_of(array)
-            while taken < count:
-                for number, ask in host if varies and taken and not status else ():
-                    number[0] = ask()
+            while finished < count:
+                if varies and finished and not status:  # a new call begins, and it is not the first
+                    for number, ask in host_values:
+                        number[0] = ask()
+                stop_at = finished + 1 if varies else count
                 status = self.library.step_many(
-                    self._pointers, status, counter, taken + 1 if varies else count, table, len(moves)
+                    self._pointers, status, done_address, stop_at, moves_address, len(moves)
                 )
-                taken = done.item()
+                finished = done.item()
                 if status:
-                    rows = {
-                        buffer: passed[buffer][taken:] for buffer, _ in self._inputs[: len(stacks)] if buffer in passed
-                    }
-                    self._attend(status, passed | rows)
+                    rows = {buffer: arguments[buffer][finished:] for buffer, _ in stacked_inputs if buffer in arguments}
+                    self._handle_status(status, arguments | rows)
         return results
 
     def _point_at(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """The inputs, with the copies that were needed, which have to outlive the call."""
+        """Point the slots at the inputs, after copying any array that is not contiguous and aligned.
+
+        Return the inputs with those copies in place. The caller must keep them alive until the call has ended.
+        """
         for i, number in self._numbers:
             number[0] = inputs[i]
         for i, _, slot in self._arrays:
-            if (array := inputs[i]).flags.num & DENSE_AND_ALIGNED != DENSE_AND_ALIGNED:
-                inputs = [*inputs[:i], array := array.copy(), *inputs[i + 1 :]]
+            array = inputs[i]
+            if array.flags.num & DENSE_AND_ALIGNED != DENSE_AND_ALIGNED:
+                array = array.copy()
+                inputs = [*inputs[:i], array, *inputs[i + 1 :]]
             self._pointers[slot] = address_of(array)
         return inputs
 
-    def _passed(self, inputs: Sequence[Any]) -> dict[Buffer, np.ndarray]:
+    def _array_arguments(self, inputs: Sequence[Any]) -> dict[Buffer, np.ndarray]:
+        """Return the array that this call has brought for each argument's buffer."""
         return {buffer: inputs[i] for i, buffer, _ in self._arrays}
 
-    def _attend(self, status: int, passed: dict[Buffer, np.ndarray]) -> None:
-        """Raise for a failed check, or do what the C has paused for."""
+    def _handle_status(self, status: int, arguments: dict[Buffer, np.ndarray]) -> None:
+        """Raise the error of a failed check, or do the work that the C has paused for."""
 
         def view(value: Value) -> np.ndarray:
+            """Return a NumPy view of the memory that the C is using for this value at this moment."""
             if value not in self._views:
-                if (root := value.buffer.located(self._iterations)[0]) in self._arena.offsets:
-                    offset = self._start + self._arena.offsets[root]
-                    self._memory[root] = np.ndarray(root.size, root.dtype, self._space, offset)
-                array = value.view(ChainMap(passed, self._memory), self._iterations)
-                if not value.buffer.stays_put:
+                root = value.buffer.located(self._iterations)[0]
+                if root in self._arena.offsets:
+                    offset = self._arena_start + self._arena.offsets[root]
+                    self._memory[root] = np.ndarray(root.size, root.dtype, self._arena_memory, offset)
+                array = value.view(ChainMap(arguments, self._memory), self._iterations)
+                if not value.buffer.stays_put:  # its address changes between calls or iterations, so it is not cached
                     return array
                 self._views[value] = array
             return self._views[value]
 
         def callback(op: Op, name: str) -> Any:
-            return self._given.callbacks[f.number] if type(f := op.attrs[name]) is Callback else f
+            """Return the function in the op's attribute. A `Callback` there refers to a function of this trace."""
+            function = op.attrs[name]
+            return self._given.callbacks[function.number] if type(function) is Callback else function
 
         if status > 0:
             check = self._listing.checks[status - 1]
             raise callback(check, "error")(view(check.output).flat[0].item())
-        if (op := self._listing.pauses[-status - 1]) and op.primitive is ASK:  # in every turn, so it has to be quick
+        op = self._listing.pauses[-status - 1]
+        if op is None:  # the pause was only for Python to notice Ctrl-C
+            return
+        if op.primitive is ASK:
+            # A schedule inside a loop is asked in every iteration, so this avoids the overhead of `op.run`.
             view(op.output)[()] = callback(op, "compute")(view(op.inputs[0]).item())
-        elif op:
+        else:
             started = time.perf_counter()
             op.run(view)
             if self.pauses is not None:

@@ -1,4 +1,17 @@
-"""Turning a region into the steps of one tile, and giving each thread its own memory for them."""
+"""Turning each region into the kernels of one tile, and giving each thread its own memory for them.
+
+A region (see `regions.py`) is a run of kernels that all work on one block of rows, a tile, before the next. Suppose
+that it computes `h = x @ w`, `y = relu(h)` and `s = y.sum(0)`, and that later kernels read `y` and `s`. In a tile, each
+buffer is replaced by a **window**, which points into other memory at an offset that is worked out at run time:
+
+- `x` and `y` exist whole, and their windows move along them from tile to tile.
+- `h` never leaves the region, so it never exists whole. Its window points into scratch memory, where each thread has
+  room for one tile.
+- `s` is a sum across the tiles. The tiles are grouped into a fixed number of **parts**, and each part adds to a running
+  total of its own. A last kernel adds up those totals in order, so the result is the same whichever thread ran a part.
+
+`plans.py` calls `tile_regions`, and `emit.py` writes the loop over the tiles.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +19,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from minigrad.compiler.cpu.regions import Region
+from minigrad.compiler.cpu.sizes import ceil_div, round_up
 from minigrad.compiler.cpu.tiling import tile_of
 from minigrad.compiler.fuse import FusedKernel, folding_step
 from minigrad.compiler.ir import Buffer, Kind, Op, Value
@@ -14,12 +28,23 @@ from minigrad.core import as_dtype, float64
 from minigrad.graph.layouts import Layout
 from minigrad.ops.basics import MATMUL, SUM
 
+# A region has up to this many parts for each thread, so that a thread that finishes early can help the others.
 PARTS_PER_THREAD = 8
 
 
 @dataclass(eq=False)
-class Tiled:
-    """`count` tiles, in `parts` runs that `threads` share out. If there is a `tail`, that is the last tile."""
+class TiledRegion:
+    """A region that has been cut into tiles.
+
+    Attributes:
+        count: The number of tiles.
+        parts: The number of runs of tiles. A thread takes one run at a time.
+        threads: The number of threads that share the parts.
+        inputs: The whole buffers that the region reads, for planning memory.
+        outputs: The whole buffers that it writes, including its scratch memory.
+        tile: The kernels that compute one tile.
+        tail: The kernels for the last tile, if that is shorter than the others.
+    """
 
     count: int
     parts: int
@@ -30,73 +55,111 @@ class Tiled:
     tail: list[FusedKernel] = field(default_factory=list)
 
 
-def cut_regions(plan: list[FusedKernel | Region]) -> list[FusedKernel | Tiled]:
-    steps = [step for item in plan for step in (item.cuts if isinstance(item, Region) else [item])]
-    readers = Counter(buffer for step in steps for buffer in step.inputs)
-    return [part for item in plan for part in (_cut(item, readers) if isinstance(item, Region) else [item])]
+def tile_regions(plan: list[FusedKernel | Region]) -> list[FusedKernel | TiledRegion]:
+    """Return the plan with each region cut into tiles."""
+    reads = Counter[Buffer]()
+    for item in plan:
+        for kernel in item.cuts if isinstance(item, Region) else [item]:
+            reads.update(kernel.inputs)
+    result: list[FusedKernel | TiledRegion] = []
+    for item in plan:
+        result += _tile_region(item, reads) if isinstance(item, Region) else [item]
+    return result
 
 
-def _cut(region: Region, readers: Counter[Buffer]) -> list[FusedKernel | Tiled]:
-    length, threads = region.tiling()
-    if length >= region.units:
+def _tile_region(region: Region, reads: Counter[Buffer]) -> list[FusedKernel | TiledRegion]:
+    """Return the tiled region and the kernels that finish its sums; or just its kernels, if one tile covers them.
+
+    `reads` counts how often each buffer is read in the whole plan.
+    """
+    tile_units, threads = region.choose_tiling()
+    if tile_units >= region.units:
         return list(region.cuts)
-    count = -(-region.units // length)
+    count = ceil_div(region.units, tile_units)
     parts = 1 if threads == 1 else min(count, PARTS_PER_THREAD * threads)
-    inside = Counter(buffer for step in region.cuts for buffer in step.inputs)
-    # What never leaves the region needs room for just one tile in each thread.
-    private = {b for b in region.written if b.kind is Kind.TEMPORARY and region.in_order[b] and inside[b] == readers[b]}
-    totals, folds = _running_totals(region, parts)
-    scratch = Buffer(Kind.TEMPORARY, 0, as_dtype("uint8"))
-    outputs = [buffer for step in region.cuts for buffer in step.outputs if buffer not in private]
-    outputs = [totals[buffer].whole or buffer if buffer in totals else buffer for buffer in outputs]
-    tiled = Tiled(count, parts, threads, list(inside), [*outputs, scratch])
-    placed = []
 
-    def steps_on(units: int) -> list[FusedKernel]:
+    # A temporary that is read only inside the region is private: it needs room for just one tile in each thread.
+    reads_inside = Counter(buffer for kernel in region.cuts for buffer in kernel.inputs)
+    private = {
+        buffer
+        for buffer in region.written
+        if buffer.kind is Kind.TEMPORARY and region.in_order[buffer] and reads_inside[buffer] == reads[buffer]
+    }
+    totals, final_kernels = _running_totals(region, parts)
+    scratch = Buffer(Kind.TEMPORARY, 0, as_dtype("uint8"))
+
+    outputs = []
+    for kernel in region.cuts:
+        for buffer in kernel.outputs:
+            if buffer in private:
+                continue
+            if buffer in totals:  # the region writes the parts' totals, and a final kernel writes the buffer itself
+                buffer = totals[buffer].whole or buffer
+            outputs.append(buffer)
+    tiled = TiledRegion(count, parts, threads, list(reads_inside), [*outputs, scratch])
+    scratch_windows = []
+
+    def kernels_for_tile(units: int) -> list[FusedKernel]:
+        """Return the kernels for a tile of this many units, and lay out their private buffers in `scratch`."""
         windows: dict[tuple[Buffer, int], Buffer] = {}
 
-        def stand_in(buffer: Buffer, stride: int, size: int) -> Buffer:
-            if buffer in totals or not stride:
-                return totals.get(buffer, buffer)
-            kind = Kind.TEMPORARY if buffer in private else Kind.PART if buffer.kind is Kind.TEMPORARY else buffer.kind
+        def tile_buffer(buffer: Buffer, stride: int, size: int) -> Buffer:
+            if buffer in totals:
+                return totals[buffer]
+            if not stride:  # it is not cut
+                return buffer
+            # `plan_memory` finds a place for each buffer of the kind TEMPORARY, so only private ones keep that kind.
+            kind = Kind.PART if buffer.kind is Kind.TEMPORARY and buffer not in private else buffer.kind
             step = stride * buffer.dtype.itemsize
             window = Buffer(kind, size, buffer.dtype, whole=buffer, step=step, counter="tile", origin=buffer.origin)
             return windows.setdefault((buffer, stride), window)
 
-        steps = []
-        for step, cut in region.cuts.items():
-            slices = cut.length // region.units
-            steps.append(tile_of(step, cut, length * slices, units * slices, stand_in))
-        arena = plan_memory(steps)
+        kernels = []
+        for kernel, cut in region.cuts.items():
+            slices_per_unit = cut.length // region.units
+            kernels.append(tile_of(kernel, cut, tile_units * slices_per_unit, units * slices_per_unit, tile_buffer))
+        arena = plan_memory(kernels)
         scratch.size = max(scratch.size, arena.size)
         for window, offset in arena.offsets.items():
-            window.whole, window.start, window.counter = scratch, offset, "thread"
-            placed.append(window)
-        return steps
+            window.whole = scratch
+            window.start = offset
+            window.counter = "thread"
+            scratch_windows.append(window)
+        return kernels
 
-    tiled.tile = steps_on(length)
-    if region.units % length:
-        tiled.tail = steps_on(region.units % length)
-    for window in placed:
+    tiled.tile = kernels_for_tile(tile_units)
+    if region.units % tile_units:
+        tiled.tail = kernels_for_tile(region.units % tile_units)
+    # Up to here, `scratch.size` is what one thread needs. The threads' copies lie one after the other.
+    for window in scratch_windows:
         window.step = scratch.size
     scratch.size *= threads
-    return [tiled, *folds]
+    return [tiled, *final_kernels]
 
 
 def _running_totals(region: Region, parts: int) -> tuple[dict[Buffer, Buffer], list[FusedKernel]]:
-    """For a reduction or product across the tiles, each part keeps its own total. A last step folds them, in order."""
-    totals, folds = {}, []
+    """Give each part a running total of its own, for every reduction or product that sums across the tiles.
+
+    Returns:
+        For the output of each such op, the window onto the current part's total; and the kernels that combine the
+        parts' totals, in order, after the region.
+    """
+    totals, final_kernels = {}, []
     for cut in region.cuts.values():
-        for op in (op for op, axes in cut.axes.items() if axes[-1] is None):
+        for op, axes in cut.axes.items():
+            if axes[-1] is not None:
+                continue
             out = op.output
-            is_long_sum = op.primitive is SUM and out.dtype.kind == "f" and out.buffer.size < 8
+            size = out.buffer.size
+            # A sum with very few results has many terms in each, so its totals are kept in doubles.
+            is_long_sum = op.primitive is SUM and out.dtype.kind == "f" and size < 8
             dtype = float64 if is_long_sum else out.dtype
-            pitch = -(-out.buffer.size // ALIGNMENT) * ALIGNMENT  # no two threads write to one cache line
-            whole = Buffer(Kind.TEMPORARY, parts * pitch, dtype, origin=out.buffer.origin)
+            stride = round_up(size, ALIGNMENT)  # so that no two threads write to the same cache line
+            all_totals = Buffer(Kind.TEMPORARY, parts * stride, dtype, origin=out.buffer.origin)
             totals[out.buffer] = Buffer(
-                Kind.PART, out.buffer.size, dtype, whole=whole, step=pitch * dtype.itemsize, counter="part"
+                Kind.PART, size, dtype, whole=all_totals, step=stride * dtype.itemsize, counter="part"
             )
-            rows = Value(whole, Layout.of((parts, out.buffer.size), (pitch, 1)))
-            adding = Op(SUM, (), {"keepdims": False}, out)
-            folds.append(folding_step(adding if op.primitive is MATMUL else op, rows))
-    return totals, folds
+            row_per_part = Value(all_totals, Layout.of((parts, size), (stride, 1)))
+            reduction = Op(SUM, (), {"keepdims": False}, out) if op.primitive is MATMUL else op
+            final_kernels.append(folding_step(reduction, row_per_part))
+    return totals, final_kernels

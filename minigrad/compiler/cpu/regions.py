@@ -1,8 +1,20 @@
-"""Grouping steps into regions. A region runs all its steps on one tile before it moves to the next.
+"""Grouping fused kernels into regions. A region runs all its kernels on one tile of rows before it begins the next.
 
-So what one step writes, the next finds in the cache, and threads take their own tiles without waiting for
-each other. This one pass fuses a product with its bias and activation, and the passes of a softmax, a layer
-norm, an attention or a convolution.
+Take `softmax(relu(x @ w))` on 4,096 rows. If each kernel ran whole, its first rows would have left the cache before the
+next kernel read them. But a row of each result needs only the same row of the result before, so this order works too:
+
+    for rows in tiles:  # a few hundred rows each
+        h = x[rows] @ w
+        y[rows] = softmax(relu(h))
+
+What one kernel writes, the next finds in the cache, and threads can take different tiles without waiting for each
+other. This one pass thus fuses a product with its bias and activation, and the stages of a softmax, a layer norm, an
+attention or a convolution. A region ends where a row needs other rows, as in `h - h.mean(0)`.
+
+The kernels of a region may have different numbers of slices (see `tiling.py`), so a region counts in **units**, whose
+number divides them all. With kernels of 32 and of 320 slices there are 32 units, of 1 slice and of 10 slices.
+
+`plans.py` calls `find_regions`, and `region_tiles.py` then builds each region's tiles.
 """
 
 from __future__ import annotations
@@ -15,149 +27,223 @@ from dataclasses import dataclass, field
 
 from minigrad.compiler.cpu.kernels import has_kernel
 from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL
-from minigrad.compiler.cpu.tiling import Cut, cycles, find_cut
+from minigrad.compiler.cpu.sizes import ceil_div
+from minigrad.compiler.cpu.tiling import Cut, estimate_cycles, find_cut
 from minigrad.compiler.fuse import FusedKernel
 from minigrad.compiler.ir import Buffer
 from minigrad.compiler.lowered_loops import can_fail
 from minigrad.ops.basics import MATMUL
 
-TILE_BYTES = 192 * 1024  # what one step should touch on one tile, to stay in the second cache
-LIGHT = 4_000  # cycles: a step that takes fewer starts no region
-SHORT = 200_000  # cycles: a region that takes fewer also takes in unrelated steps
-CYCLES_PER_THREAD = 15_000  # less work does not pay for handing it over
+# One kernel should touch about this much memory on one tile, so that the tile stays in the L2 cache.
+TILE_BYTES = 192 * 1024
+# A kernel that takes fewer cycles is light: it may join a region, but it usually starts none.
+LIGHT_KERNEL_CYCLES = 4_000
+# A region that takes fewer cycles also takes in kernels that have nothing to do with it.
+SHORT_REGION_CYCLES = 200_000
+# Less work than this does not pay for handing it to another thread.
+CYCLES_PER_THREAD = 15_000
+# A region accepts tiles that make its busiest thread do up to this multiple of an even share of the work.
+TOLERATED_IMBALANCE = 1.2
 
 
 @dataclass(eq=False)
 class Region:
+    """A run of kernels that share their tiles. It starts empty and grows by `try_add`.
+
+    Attributes:
+        threads: The number of threads that are available.
+        cuts: The kernels in the order in which they run, each with its cut.
+        units: The largest number of equal pieces into which all of the kernels can be cut.
+        max_tiles: The largest number of tiles with which all of the kernels still run efficiently.
+        tiles_for_cache: The number of tiles that are needed for each to fit in the cache.
+        bytes: The size of the buffers that the kernels use in order, summed over the kernels.
+        cycles: The estimated time of all the kernels on one core.
+        in_order: For each buffer, whether in every kernel a tile touches only its own block of the buffer.
+        written: The buffers that the kernels write.
+    """
+
     threads: int
     cuts: dict[FusedKernel, Cut] = field(default_factory=dict)
-    units: int = 0  # the most tiles that every step can be cut into
-    most: int = 1 << 62  # the most that they all run well in
-    wanted: int = 1  # as many as the cache asks for
+    units: int = 0
+    max_tiles: int = 1 << 62
+    tiles_for_cache: int = 1
     bytes: int = 0
     cycles: int = 0
     in_order: dict[Buffer, bool] = field(default_factory=dict)
     written: set[Buffer] = field(default_factory=set)
 
-    def take(self, step: FusedKernel, cut: Cut | None) -> bool:
-        """Add the step, unless a tile would read what another writes, or the tiles would suit it badly."""
-        if cut is None or (self.cuts and (cut.multiple > 1 or self.multiple > 1)):
+    def try_add(self, kernel: FusedKernel, cut: Cut | None) -> bool:
+        """Add the kernel and return True, unless sharing tiles with it would be wrong or slow."""
+        if cut is None:
             return False
-        for buffer, in_order in cut.in_order.items():
-            is_changed = buffer in self.written or buffer in step.outputs
-            if is_changed and buffer in self.in_order and not (in_order and self.in_order[buffer]):
-                return False
-        touched, own_cycles = {*step.inputs, *step.outputs}, cycles(step)
-        size = sum(buffer.size * buffer.dtype.itemsize for buffer in touched if cut.in_order[buffer])
-        own_most = max(cut.length // cut.least, min(self.threads, cut.length))
-        if cut.shared_bytes:  # reading that again is fine where the region moves much more anyway
-            own_most = max(own_most, self.bytes // (2 * cut.shared_bytes))
-        units, wanted = math.gcd(self.units, cut.length), max(self.wanted, -(-size // TILE_BYTES))
-        most = min(self.most, own_most, units)
+        # A kernel whose tiles must be a multiple of some length has a region to itself.
+        if self.cuts and (cut.multiple > 1 or self.multiple > 1):
+            return False
+        if self._would_cross_tiles(kernel, cut):
+            return False
+
+        touched = {*kernel.inputs, *kernel.outputs}
+        kernel_bytes = sum(buffer.size * buffer.dtype.itemsize for buffer in touched if cut.in_order[buffer])
+        kernel_cycles = estimate_cycles(kernel)
+        kernel_max_tiles = max(cut.length // cut.min_slices, min(self.threads, cut.length))
+        if cut.shared_bytes:
+            # It does no harm that each tile rereads the shared operand, if the region moves much more memory anyway.
+            kernel_max_tiles = max(kernel_max_tiles, self.bytes // (2 * cut.shared_bytes))
+
+        units = math.gcd(self.units, cut.length)
+        max_tiles = min(self.max_tiles, kernel_max_tiles, units)
         if self.cuts:
-            sides = [(self.units, self.most, self.wanted)]
-            if own_cycles >= LIGHT:
-                sides.append((cut.length, min(own_most, cut.length), size // TILE_BYTES))
-            for its_units, its_most, its_wanted in sides:
-                too_few = most < min(its_most, max(self.threads, its_wanted // 4))
-                if too_few or self._imbalance(units) > max(1.2, self._imbalance(its_units)):
+            # Neither the region so far nor the new kernel, unless it is light, may do much worse than it would alone.
+            alone = [(self.units, self.max_tiles, self.tiles_for_cache)]
+            if kernel_cycles >= LIGHT_KERNEL_CYCLES:
+                alone.append((cut.length, min(kernel_max_tiles, cut.length), kernel_bytes // TILE_BYTES))
+            for units_alone, max_tiles_alone, tiles_for_cache_alone in alone:
+                has_too_few_tiles = max_tiles < min(max_tiles_alone, max(self.threads, tiles_for_cache_alone // 4))
+                if has_too_few_tiles or self._imbalance(units) > max(TOLERATED_IMBALANCE, self._imbalance(units_alone)):
                     return False
-        self.cuts[step], self.units, self.most, self.wanted = cut, units, most, wanted
-        self.bytes, self.cycles = self.bytes + size, self.cycles + own_cycles
-        self.written.update(step.outputs)
+
+        self.cuts[kernel] = cut
+        self.units = units
+        self.max_tiles = max_tiles
+        self.tiles_for_cache = max(self.tiles_for_cache, ceil_div(kernel_bytes, TILE_BYTES))
+        self.bytes += kernel_bytes
+        self.cycles += kernel_cycles
+        self.written.update(kernel.outputs)
         for buffer, in_order in cut.in_order.items():
             self.in_order[buffer] = in_order and self.in_order.get(buffer, True)
         return True
 
+    def _would_cross_tiles(self, kernel: FusedKernel, cut: Cut) -> bool:
+        """Return whether, with this kernel added, one tile could touch memory that another tile writes."""
+        for buffer, in_order in cut.in_order.items():
+            is_written = buffer in self.written or buffer in kernel.outputs
+            if is_written and buffer in self.in_order and not (in_order and self.in_order[buffer]):
+                return True
+        return False
+
     @property
     def multiple(self) -> int:
+        """The number of units in a tile must be a multiple of this."""
         return next(iter(self.cuts.values())).multiple
 
     def _imbalance(self, units: int) -> float:
-        return -(-units // self.threads) * self.threads / units
+        """Return the busiest thread's work over an even share, if the threads divide `units` units among them."""
+        return ceil_div(units, self.threads) * self.threads / units
 
-    def tiling(self) -> tuple[int, int]:
-        """How many units go in a tile, and how many threads share the tiles."""
-        shares = self.cycles // CYCLES_PER_THREAD
-        threads = max(1, min(self.threads, self.most, shares))
-        # With several each, a fast thread can help a slow one.
-        spare = min(4 * threads, shares // 2) if threads > 1 else 1
-        target = max(threads, min(max(self.wanted, spare), self.most))
+    def choose_tiling(self) -> tuple[int, int]:
+        """Return how many units go in a tile, and how many threads share the tiles."""
+        threads_worth_using = self.cycles // CYCLES_PER_THREAD
+        threads = max(1, min(self.threads, self.max_tiles, threads_worth_using))
+        # If each thread has several tiles, a fast thread can take some over from a slow one.
+        tiles_for_balance = min(4 * threads, threads_worth_using // 2) if threads > 1 else 1
+        target_tiles = max(threads, min(max(self.tiles_for_cache, tiles_for_balance), self.max_tiles))
 
         def cost(length: int) -> float:
-            tiles = -(-self.units // length)
-            ends = [min(self.units, i * tiles // threads * length) for i in range(threads + 1)]
-            slowest = max(end - start for start, end in itertools.pairwise(ends)) * threads / self.units
-            return (
-                slowest + 0.03 * abs(math.log2(tiles / target)) + 0.04 * bool(self.units % length)
-            )  # a tail is more code
+            """Score tiles of `length` units, chiefly by the busiest thread's work over an even share."""
+            tiles = ceil_div(self.units, length)
+            bounds = [min(self.units, i * tiles // threads * length) for i in range(threads + 1)]
+            imbalance = max(end - start for start, end in itertools.pairwise(bounds)) * threads / self.units
+            off_target_penalty = 0.03 * abs(math.log2(tiles / target_tiles))
+            tail_penalty = 0.04 if self.units % length else 0.0  # a shorter last tile needs code of its own
+            return imbalance + off_target_penalty + tail_penalty
 
-        counts = range(max(threads, target // 2), min(self.most, 2 * target + threads) + 1)
-        length = min((-(-self.units // (count * self.multiple)) * self.multiple for count in counts), key=cost)
-        return length, min(threads, -(-self.units // length))
+        tile_counts = range(max(threads, target_tiles // 2), min(self.max_tiles, 2 * target_tiles + threads) + 1)
+        lengths = [ceil_div(self.units, count * self.multiple) * self.multiple for count in tile_counts]
+        length = min(lengths, key=cost)
+        return length, min(threads, ceil_div(self.units, length))
 
 
-def find_regions(steps: list[FusedKernel], threads: int) -> list[FusedKernel | Region]:
-    """The steps in a new order, in which each region goes on for as long as it can."""
-    position = {step: i for i, step in enumerate(steps)}
-    cuts = {step: find_cut(step, threads) for step in steps}
-    waits_for = dict.fromkeys(steps, 0)
-    for step in steps:
-        for later in step.unblocks:
+def find_regions(kernels: list[FusedKernel], threads: int) -> list[FusedKernel | Region]:
+    """Return the kernels in a new order, with runs of them grouped into regions that are as long as they can be.
+
+    This is a topological sort. A kernel is ready once all the kernels that it waits for have been scheduled. A light
+    kernel is scheduled by itself. A heavy kernel starts a region, which then takes in every kernel that it makes ready
+    and that can share its tiles.
+    """
+    position = {kernel: i for i, kernel in enumerate(kernels)}
+    cuts = {kernel: find_cut(kernel, threads) for kernel in kernels}
+    waits_for = dict.fromkeys(kernels, 0)
+    for kernel in kernels:
+        for later in kernel.unblocks:
             waits_for[later] += 1
-    fallible = {step for step in steps if can_fail(step.ops[0]) or not has_kernel(step.ops[0])}
+    # These kernels may raise, and are not scheduled yet. A kernel that commits changes to the state must follow them
+    # all, so that a call that fails has changed nothing.
+    fallible = {kernel for kernel in kernels if can_fail(kernel.ops[0]) or not has_kernel(kernel.ops[0])}
 
-    products = {step: cut for step, cut in cuts.items() if cut and step.ops[0].primitive in (MATMUL, PACKED_MATMUL)}
-    work = Counter[int]()
-    for step, cut in products.items():
-        work[cut.length] += cycles(step)
+    products = {
+        kernel: cut for kernel, cut in cuts.items() if cut and kernel.ops[0].primitive in (MATMUL, PACKED_MATMUL)
+    }
+    product_cycles_by_length = Counter[int]()
+    for kernel, cut in products.items():
+        product_cycles_by_length[cut.length] += estimate_cycles(kernel)
 
-    def is_heavy(step: FusedKernel) -> bool:
-        """Alone; or as one of many products on a batch, as in a Python loop over time."""
-        is_one_of_many = step in products and work[products[step].length] >= SHORT // 2
-        return is_one_of_many or (cuts[step] is not None and cycles(step) >= LIGHT)
+    def is_heavy(kernel: FusedKernel) -> bool:
+        """Return whether the kernel should start a region.
 
-    def entry(step: FusedKernel) -> tuple[int, int]:
-        """Whatever could hold up a region goes before it: the steps that start none, then packing."""
-        return 0 if not is_heavy(step) else 1 if step.ops[0].primitive is PACK else 2, position[step]
+        A small product does so too if many others have the same batch size, as in a Python loop over time.
+        """
+        if kernel in products and product_cycles_by_length[products[kernel].length] >= SHORT_REGION_CYCLES // 2:
+            return True
+        return cuts[kernel] is not None and estimate_cycles(kernel) >= LIGHT_KERNEL_CYCLES
 
-    def finish(step: FusedKernel) -> list[FusedKernel]:
-        fallible.discard(step)
-        for later in step.unblocks:
+    def priority(kernel: FusedKernel) -> tuple[int, int]:
+        """Return the kernel's heap entry. Light kernels go first, then packing, since a region might wait for them."""
+        if not is_heavy(kernel):
+            return 0, position[kernel]
+        if kernel.ops[0].primitive is PACK:
+            return 1, position[kernel]
+        return 2, position[kernel]
+
+    def mark_scheduled(kernel: FusedKernel) -> list[FusedKernel]:
+        """Note that the kernel has its place, and return the kernels that this makes ready."""
+        fallible.discard(kernel)
+        for later in kernel.unblocks:
             waits_for[later] -= 1
-        return [later for later in step.unblocks if not waits_for[later]]
+        return [later for later in kernel.unblocks if not waits_for[later]]
 
-    ready = sorted(entry(step) for step in steps if not waits_for[step])
-    held: list[tuple[int, int]] = []  # stores, for as long as something can fail
-    result: list[FusedKernel | Region] = []
-    while ready or held:
-        if held and not fallible:
-            ready, held = sorted(ready + held), []
-        step = steps[heapq.heappop(ready)[1]]
-        if step.commits and fallible:
-            held.append(entry(step))
-            continue
-        if not is_heavy(step):
-            result.append(step)
-            for later in finish(step):
-                heapq.heappush(ready, entry(later))
-            continue
-        result.append(region := Region(threads))
-        candidates, refused = [position[step]], []
+    def grow_region(first: FusedKernel) -> Region:
+        """Return the region that starts with `first`. The kernels that it refuses go on the `ready` heap."""
+        region = Region(threads)
+        candidates = [position[first]]
+        refused = []
         while candidates:
-            step = steps[heapq.heappop(candidates)]
-            if (step.commits and fallible) or not region.take(step, cuts[step]):
-                refused.append(step)
+            kernel = kernels[heapq.heappop(candidates)]
+            if (kernel.commits and fallible) or not region.try_add(kernel, cuts[kernel]):
+                refused.append(kernel)
             else:
-                for later in finish(step):
+                for later in mark_scheduled(kernel):
                     heapq.heappush(candidates, position[later])
-            # A step that reads nothing of the region's may still be what its next one waits for, or just more work.
-            if not candidates and ready and (region.cycles < SHORT or _feeds(steps[ready[0][1]], region)):
-                candidates.append(heapq.heappop(ready)[1])
-        for step in refused:
-            heapq.heappush(ready, entry(step))
+            if not candidates and ready:
+                # The next ready kernel reads nothing from the region. Still, a short region can use more work, and
+                # the kernel may be what keeps a reader of the region's results waiting.
+                _, next_position = ready[0]
+                if region.cycles < SHORT_REGION_CYCLES or _unblocks_a_reader(kernels[next_position], region):
+                    heapq.heappop(ready)
+                    candidates.append(next_position)
+        for kernel in refused:
+            heapq.heappush(ready, priority(kernel))
+        return region
+
+    ready = sorted(priority(kernel) for kernel in kernels if not waits_for[kernel])
+    postponed: list[tuple[int, int]] = []  # kernels that commit, for as long as another kernel can fail
+    result: list[FusedKernel | Region] = []
+    while ready or postponed:
+        if postponed and not fallible:
+            ready = sorted(ready + postponed)
+            postponed = []
+        _, next_position = heapq.heappop(ready)
+        kernel = kernels[next_position]
+        if kernel.commits and fallible:
+            postponed.append(priority(kernel))
+        elif is_heavy(kernel):
+            result.append(grow_region(kernel))
+        else:
+            result.append(kernel)
+            for later in mark_scheduled(kernel):
+                heapq.heappush(ready, priority(later))
     return result
 
 
-def _feeds(step: FusedKernel, region: Region) -> bool:
-    return any(buffer in region.written for later in step.unblocks for buffer in later.inputs)
+def _unblocks_a_reader(kernel: FusedKernel, region: Region) -> bool:
+    """Return whether some kernel that waits for `kernel` also reads a result of the region."""
+    return any(buffer in region.written for later in kernel.unblocks for buffer in later.inputs)

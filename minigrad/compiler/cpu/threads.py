@@ -1,4 +1,7 @@
-"""How many threads a compiled step may use, and the pool that provides them."""
+"""How many threads compiled code may use, and the thread pool in `pool.c` that provides them.
+
+The compiler calls `count` before it divides up the work, and a program calls `pool` once it has been built.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,19 @@ from pathlib import Path, PurePosixPath
 from minigrad.compiler import toolchain
 from minigrad.compiler.c_text import handwritten
 
+# The most threads that are ever used. It equals MAX_THREADS in pool.c.
 MOST = 64
-POOL = handwritten("cpu/pool.c"), ["-pthread"] * (sys.platform != "win32")
+# The pool's source, and the flags that it is compiled with.
+POOL = handwritten("cpu/pool.c"), [] if sys.platform == "win32" else ["-pthread"]
 
 
 def count() -> int:
-    """`OMP_NUM_THREADS` if it is set; else the cores that this process may use, less a Mac's efficiency cores."""
+    """Return the number of threads to use.
+
+    That is `OMP_NUM_THREADS` if it is set. Otherwise it is the number of cores that this process may run on, without a
+    Mac's efficiency cores, and no more than a container's CPU quota allows.
+    """
+    # OpenMP allows a list of numbers, of which the first counts. Only nine digits are read, however many there are.
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if asked.isascii() and asked.isdigit() and int(asked[:9]):
         return min(int(asked[:9]), MOST)
@@ -29,7 +39,7 @@ def count() -> int:
 
 @functools.cache
 def _efficiency_cores() -> int:
-    """Apple's slow cores. Every parallel loop would end with the fast ones waiting for them."""
+    """Return how many slow cores this Mac has. If they were used, the fast cores would often wait for them."""
     levels = int.from_bytes(_sysctl("hw.nperflevels"), "little")
     return sum(
         int.from_bytes(_sysctl(f"hw.perflevel{level}.logicalcpu"), "little")
@@ -39,7 +49,7 @@ def _efficiency_cores() -> int:
 
 
 def _sysctl(name: str) -> bytes:
-    """The bytes of one of macOS's settings, or none if this Mac lacks it."""
+    """Return the bytes of one of macOS's system settings, or no bytes if this Mac lacks that setting."""
     value = ctypes.create_string_buffer(64)
     size = ctypes.c_size_t(len(value))
     has_failed = ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
@@ -48,8 +58,13 @@ def _sysctl(name: str) -> bytes:
 
 @functools.cache
 def _container_limit(system: Path = Path("/")) -> int:
-    """The tightest CPU quota of this process's control groups and of those around them, in version 1 or 2."""
+    """Return the number of cores that Linux's control groups (cgroups), as used by containers, allow this process.
+
+    A quota gives the CPU time that a group may use in each period, so 250000 in every 100000 is rounded up to 3 cores.
+    The tightest quota of the process's groups and their parents applies. `system` is the root of the file system.
+    """
     quotas = [MOST]
+    # Each line reads "id:controllers:group". Version 2 of cgroups leaves the controllers empty, and has other files.
     for line in _text(system / "proc/self/cgroup").splitlines() or ["0::/"]:
         controllers, _, name = line.partition(":")[2].partition(":")
         if controllers and "cpu" not in controllers.split(","):
@@ -59,12 +74,13 @@ def _container_limit(system: Path = Path("/")) -> int:
         for level in (group, *group.parents):  # a container may see its own group as the root
             folder = system / "sys/fs/cgroup" / controllers / level
             numbers = " ".join(_text(folder / file) for file in files).split()
-            if len(numbers) == 2 and all(n.isdigit() and int(n) for n in numbers):  # no quota is "max" or -1
+            if len(numbers) == 2 and all(n.isdigit() and int(n) for n in numbers):  # "max" or -1 means no quota
                 quotas.append(math.ceil(int(numbers[0]) / int(numbers[1])))
     return min(quotas)
 
 
 def _text(path: Path) -> str:
+    """Return the file's text, or an empty string if it cannot be read."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:
@@ -73,6 +89,9 @@ def _text(path: Path) -> str:
 
 @functools.cache
 def pool() -> int | None:
-    """The address of the function in pool.c that runs a region's parts. Without it they run in turn."""
+    """Return the address of `mg_run_parts` in pool.c, which shares out pieces of work among the threads.
+
+    Return None if the pool cannot be built. The generated code then runs the pieces one after another.
+    """
     library = toolchain.load(*POOL, quietly=True)
     return None if library is None else ctypes.cast(library.mg_run_parts, ctypes.c_void_p).value

@@ -1,13 +1,19 @@
-/* For step.report(): each kernel's nanoseconds and calls, summed over the threads. The last pair times nothing. */
+/* Timers for step.report(). emit.py includes this file only in a timed program, and compiler/timing.py reads them. */
+
+/* For each kernel: its nanoseconds and its number of calls, summed over the threads. The last row is for
+   mg_time_nothing. */
 int64_t mg_times[MG_TIMERS + 1][2];
 
-#ifdef _WIN32 /* declared here, since windows.h takes names that the kernels use */
+/* mg_now returns the time in nanoseconds. */
+#ifdef _WIN32
+/* These are declared by hand, since windows.h defines names that the kernels use too. */
 int __stdcall QueryPerformanceCounter(int64_t *);
 int __stdcall QueryPerformanceFrequency(int64_t *);
 
 static int64_t mg_now(void) {
     int64_t ticks, per_second;
-    QueryPerformanceCounter(&ticks), QueryPerformanceFrequency(&per_second);
+    QueryPerformanceCounter(&ticks);
+    QueryPerformanceFrequency(&per_second);
     return (int64_t)(1e9 * ticks / per_second);
 }
 #else
@@ -20,6 +26,7 @@ static int64_t mg_now(void) {
 }
 #endif
 
+/* Runs some statements, and adds their time to one row of mg_times. */
 #define MG_TIMED(timer, ...)                                                           \
     {                                                                                  \
         const int64_t started = mg_now();                                              \
@@ -28,6 +35,7 @@ static int64_t mg_now(void) {
         __atomic_fetch_add(&mg_times[timer][1], 1, __ATOMIC_RELAXED);                  \
     }
 
+/* Measures what a timer itself costs, so that this can be subtracted from the kernels' times. */
 void mg_time_nothing(void) {
     for (int i = 0; i < 100; i++) MG_TIMED(MG_TIMERS, )
 }
