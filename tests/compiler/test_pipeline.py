@@ -18,7 +18,7 @@ def test_the_stages_print_as_the_manual_shows(monkeypatch, capsys):
     monkeypatch.setenv("MINIGRAD_SHOW_IR", "1")
     mg.jit(lambda x: x.exp() + x.exp()).source(mg.ones(3))
     said = capsys.readouterr().err
-    (shown,) = re.findall(r"(?s)```text\n(# lower the graph.*?)```", (ROOT / "docs/internals.md").read_text("utf-8"))
+    (shown,) = re.findall(r"(?s)```text\n(# lower the graph.*?)```", (ROOT / "docs/compiler.md").read_text("utf-8"))
     assert said.startswith(shown)
     assert re.findall(r"(?m)^# ([^:\n]*)", said)[1:-1] == [each.name for each in pipeline.CPU_PASSES]
     assert re.search(r"# fuse the ops into kernels\nkernel:\n    .*exp.*\n    .*add", said)
