@@ -1,8 +1,17 @@
-"""Finding where a function's Python decides something by the batch size.
+"""Finding the places where a function's Python makes a decision from the batch size. `onnx_files.py` calls this.
 
-Python sees plain sizes, so a file with a free batch size comes from traces at a few of them. Those cannot show what
-`min(len(x), 8192)` or `if len(x) == 7` does at the others. So the function runs once more at each size, with sizes
-that note each comparison and each division that they take part in.
+An ONNX file for any batch size is pieced together from traces at a few sizes, such as 2, 3, 8 and 5120. In a trace,
+`len(x)` is an ordinary int, so the trace does not show what Python did with it. This function gives the same graph at
+all four sizes, and the file would be silently wrong for 7 rows:
+
+    def f(x):
+        return x * 2 if len(x) == 7 else x
+
+So the function runs once more at each size, while `len(x)`, `x.shape` and `x.size` return *observed numbers*. These
+behave as ints and floats, but they log a `Use` whenever the user's code compares or rounds them, and arithmetic on them
+gives observed numbers again. Here the four logs read 2 == 7, 3 == 7, 8 == 7 and 5120 == 7. `first_decision` sees that
+the left side passes the right side between two of the sizes, and reports the line. A test such as `len(x) > 0` is
+accepted, since its sides only move further apart.
 """
 
 from __future__ import annotations
@@ -21,147 +30,170 @@ import numpy as np
 from minigrad.core import Tensor
 from minigrad.guards import trust
 
+# Python's operators, by the names of their special methods. The result of a smooth operator changes gradually with
+# its operands, so it needs no logging. The results of the other two groups jump.
 _SMOOTH = ("add", "sub", "mul", "truediv", "pow")
 _STEPWISE = ("floordiv", "mod", "and", "or", "xor", "rshift")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-# What NumPy's functions that are not smooth come down to.
+# NumPy's functions whose results jump or have a kink, each with the Python operator that it is logged as.
 _UFUNCS = dict.fromkeys(["minimum", "maximum", "fmin", "fmax", "less", "less_equal", "greater", "greater_equal"], "lt")
 _UFUNCS |= {"equal": "eq", "not_equal": "eq", "remainder": "mod", "fmod": "mod", "floor_divide": "floordiv"}
 _ROUNDING_UFUNCS = ("floor", "ceil", "rint", "trunc")
 
 
 class Use(NamedTuple):
-    """An operation whose result does not follow its operands smoothly."""
+    """One comparison, rounding or slice in which a size took part."""
 
-    line: str
-    name: str
-    left: float
-    right: float
+    line: str  # the user's file and line
+    name: str  # the operator, such as "lt" or "floordiv", or else "slice"
+    left: float  # the left operand; for a slice, the size of the axis
+    right: float  # the right operand; for a slice, the magnitude of its start or stop
 
 
+# The log of the current run. It is set only inside `observing_size_uses`, and only for the thread that entered it.
 _uses: ContextVar[list[Use]] = ContextVar("uses")
 
 
-class _Noting:
-    """A size, or a number that has been computed from one."""
+class _Observed:
+    """A size, or a number computed from a size, which logs its uses. Its binary operators are added below."""
 
-    def _note(self, name: str, left: Any, right: Any) -> None:
-        if (line := _users_line()) and all(isinstance(x, (int, float, np.number)) for x in (left, right)):
-            _uses.get([]).append(Use(line, name, _plain(left), _plain(right)))
+    def _log(self, name: str, left: Any, right: Any) -> None:
+        """Log an operation, if the user's code performed it and both operands are numbers."""
+        line = _users_line()
+        if line and all(isinstance(x, (int, float, np.number)) for x in (left, right)):
+            _uses.get([]).append(Use(line, name, _unobserved(left), _unobserved(right)))
 
     def _result(self, value: Any) -> Any:
-        return _noting(value) if _users_line() else value
+        """Return the result of an operation, as an observed number if it goes to the user's code."""
+        return _observed(value) if _users_line() else value
 
     def __bool__(self) -> bool:
-        self._note("ne", self, 0)
-        return _plain(self) != 0
+        self._log("ne", self, 0)
+        return _unobserved(self) != 0
 
     def __neg__(self) -> Any:
-        return self._result(-_plain(self))
+        return self._result(-_unobserved(self))
 
     def __abs__(self) -> Any:
-        self._note("lt", self, 0)
-        return self._result(abs(_plain(self)))
+        self._log("lt", self, 0)
+        return self._result(abs(_unobserved(self)))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if ufunc.__name__ in _UFUNCS and len(inputs) == 2:
-            self._note(_UFUNCS[ufunc.__name__], *inputs)
+            self._log(_UFUNCS[ufunc.__name__], *inputs)
         if ufunc.__name__ in _ROUNDING_UFUNCS:
-            self._note("floordiv", inputs[0], 1)
-        return self._result(getattr(ufunc, method)(*map(_plain, inputs), **options))
+            self._log("floordiv", inputs[0], 1)
+        return self._result(getattr(ufunc, method)(*map(_unobserved, inputs), **options))
 
     def clip(self, low: Any = None, high: Any = None, **options: Any) -> Any:
-        """`np.clip` looks for this method."""
-        self._note("lt", self, low)
-        self._note("lt", self, high)
-        return self._result(np.clip(_plain(self), low, high))
+        """Log both bounds as comparisons, and clip the number. `np.clip` calls this method if its argument has it."""
+        self._log("lt", self, low)
+        self._log("lt", self, high)
+        return self._result(np.clip(_unobserved(self), low, high))
 
 
-def _method(name: str, is_reflected: bool) -> Callable[[Any, Any], Any]:
-    def method(self: _Noting, other: Any) -> Any:
+def _binary_operator(name: str, is_reflected: bool) -> Callable[[Any, Any], Any]:
+    """Return the special method for an operator: `__add__` for "add", or `__radd__` if `is_reflected`."""
+
+    def method(self: _Observed, other: Any) -> Any:
         if not isinstance(other, (int, float)):
             return NotImplemented
         left, right = (other, self) if is_reflected else (self, other)
         if name not in _SMOOTH:
-            self._note(name, left, right)
-        return self._result(getattr(operator, f"__{name}__")(_plain(left), _plain(right)))
+            self._log(name, left, right)
+        return self._result(getattr(operator, f"__{name}__")(_unobserved(left), _unobserved(right)))
 
     return method
 
 
 for _name in (*_SMOOTH, *_STEPWISE, *_COMPARISONS):
-    setattr(_Noting, f"__{_name}__", _method(_name, is_reflected=False))
+    setattr(_Observed, f"__{_name}__", _binary_operator(_name, is_reflected=False))
     if _name not in _COMPARISONS:
-        setattr(_Noting, f"__r{_name}__", _method(_name, is_reflected=True))
+        setattr(_Observed, f"__r{_name}__", _binary_operator(_name, is_reflected=True))
 
 
-class _Int(_Noting, int):
+class _ObservedInt(_Observed, int):
+    """An int that logs its uses."""
+
     __hash__ = int.__hash__
 
 
-class _Float(_Noting, float):
+class _ObservedFloat(_Observed, float):
+    """A float that logs its uses."""
+
     __hash__ = float.__hash__
 
 
-def _rounding(name: str) -> Callable[..., Any]:
-    """`int(0.001 * len(x))` moves in steps, as a floor division does."""
+def _rounding_method(name: str) -> Callable[..., Any]:
+    """Return a method such as `__int__` that logs the rounding as a floor division by 1.
 
-    def method(self: _Float, *digits: int) -> Any:
-        self._note("floordiv", self, 1)
-        return getattr(float, name)(_plain(self), *digits)
+    An expression such as `int(0.001 * len(x))` jumps as the size grows, just as a floor division does.
+    """
+
+    def method(self: _ObservedFloat, *digits: int) -> Any:
+        self._log("floordiv", self, 1)
+        return getattr(float, name)(_unobserved(self), *digits)
 
     return method
 
 
 for _name in ("__int__", "__floor__", "__ceil__", "__round__", "__trunc__"):
-    setattr(_Float, _name, _rounding(_name))
+    setattr(_ObservedFloat, _name, _rounding_method(_name))
 
 
-def _noting(value: Any) -> Any:
-    kind: Any = {int: _Int, float: _Float, np.float64: _Float}.get(type(value))
+def _observed(value: Any) -> Any:
+    """Return an int or a float as an observed number, and any other value unchanged."""
+    kind: Any = {int: _ObservedInt, float: _ObservedFloat, np.float64: _ObservedFloat}.get(type(value))
     return value if kind is None else kind(value)
 
 
-def _plain(value: Any) -> Any:
-    if not isinstance(value, _Noting):
+def _unobserved(value: Any) -> Any:
+    """Return an observed number as an ordinary int or float, without logging, and any other value unchanged."""
+    if not isinstance(value, _Observed):
         return value
     return int.__int__(value) if isinstance(value, int) else float.__float__(value)  # type: ignore[arg-type]
 
 
 def _users_line() -> str:
-    """The line that called into this file, unless that is a trusted library's, or another thread's."""
+    """Return "file:line" for the user's code that called into this module, or "" if the call should not be observed.
+
+    Calls from trusted libraries, such as minigrad itself and NumPy, are not observed, nor are calls from other threads.
+    """
     if _uses.get(None) is None:
         return ""
     frame: Any = sys._getframe()
-    while frame.f_globals is globals() or frame.f_code.co_name in ("_wrapfunc", "clip"):  # NumPy's way to `clip`
+    # Skip this module's own frames, and the two frames through which `np.clip` reaches `_Observed.clip`.
+    while frame.f_globals is globals() or frame.f_code.co_name in ("_wrapfunc", "clip"):
         frame = frame.f_back
     is_trusted = trust.is_pure(trust.module_of(frame.f_globals))
     return "" if is_trusted else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 @contextlib.contextmanager
-def noting_uses() -> Iterator[list[Use]]:
-    """In this block, the user's code gets sizes that note their uses.
+def observing_size_uses() -> Iterator[list[Use]]:
+    """Make tensors give observed numbers as their sizes inside the `with` block, and yield the list of their uses.
 
-    Python's `len` turns whatever it is given into a plain `int`, so it has to be replaced too.
+    This patches `Tensor.shape`, `Tensor.size` and indexing. It also replaces the built-in `len`, which would convert
+    the result of `Tensor.__len__` to an ordinary int.
     """
-    real_len, real = builtins.len, {name: getattr(Tensor, name) for name in ("shape", "size", "__getitem__")}
+    original_len = builtins.len
+    originals = {name: getattr(Tensor, name) for name in ("shape", "size", "__getitem__")}
 
-    def noting_len(value: Any) -> int:
-        length = real_len(value)
-        return _noting(length) if isinstance(value, Tensor) and _users_line() else length
+    def observed_len(value: Any) -> int:
+        length = original_len(value)
+        return _observed(length) if isinstance(value, Tensor) and _users_line() else length
 
     def shape(x: Tensor) -> tuple[int, ...]:
-        sizes = real["shape"].fget(x)
-        return tuple([_noting(size) for size in sizes]) if _users_line() else sizes
+        sizes = originals["shape"].fget(x)
+        return tuple([_observed(size) for size in sizes]) if _users_line() else sizes
 
     def size(x: Tensor) -> int:
-        return _noting(real["size"].fget(x)) if _users_line() else real["size"].fget(x)
+        return _observed(originals["size"].fget(x)) if _users_line() else originals["size"].fget(x)
 
     def getitem(x: Tensor, key: Any) -> Tensor:
         if line := _users_line():
-            _uses.get().extend(Use(line, "slice", *pair) for pair in _sizes_and_bounds(real["shape"].fget(x), key))
-        return real["__getitem__"](x, key)
+            _uses.get().extend(Use(line, "slice", *pair) for pair in _sizes_and_bounds(originals["shape"].fget(x), key))
+        return originals["__getitem__"](x, key)
 
     def install(new_len: Any, members: dict[str, Any]) -> None:
         vars(builtins)["len"] = new_len
@@ -170,26 +202,36 @@ def noting_uses() -> Iterator[list[Use]]:
 
     token = _uses.set([])
     try:
-        install(noting_len, {"shape": property(shape), "size": property(size), "__getitem__": getitem})
+        install(observed_len, {"shape": property(shape), "size": property(size), "__getitem__": getitem})
         yield _uses.get()
     finally:
         _uses.reset(token)
-        install(real_len, real)
-        del Tensor.__getitem__  # it inherits that one
+        install(original_len, originals)
+        # `Tensor` inherits this method, so remove the copy that `install` has just put on the class itself.
+        del Tensor.__getitem__
 
 
 def _sizes_and_bounds(shape: tuple[int, ...], key: Any) -> Iterator[tuple[int, int]]:
-    """For each end of a slice in `key`: the size of its axis, and how far along that the end lies."""
+    """Yield the size of the axis and the magnitude of the bound, for each integer start or stop of a slice in `key`.
+
+    A slice hides a comparison: `x[:8192]` keeps `min(len(x), 8192)` rows.
+    """
     items = [item for item in (key if isinstance(key, tuple) else (key,)) if item is not None]
-    gap = next((i for i, item in enumerate(items) if item is ...), len(items))
+    # Items after a `...` count their axes from the end.
+    ellipsis_at = next((i for i, item in enumerate(items) if item is ...), len(items))
     for i, item in enumerate(items):
-        axis = i if i < gap else i - len(items)
+        axis = i if i < ellipsis_at else i - len(items)
         if isinstance(item, slice) and -len(shape) <= axis < len(shape):
             yield from ((shape[axis], abs(int(end))) for end in (item.start, item.stop) if isinstance(end, int))
 
 
 def first_decision(uses_by_size: Mapping[int, list[Use]]) -> Use | None:
-    """The first use that may come out in another way at a size that has not been tried. The sizes rise."""
+    """Return the first use that might have another outcome at an untried batch size, or None if all are safe.
+
+    `uses_by_size` holds the log of one run for each batch size, in increasing order of size. The logs are compared
+    entry by entry. An entry is safe if every run reached it, and either its operands were the same in every run, so
+    that they do not depend on the batch, or `_holds_at_any_size` accepts it.
+    """
     for column in itertools.zip_longest(*uses_by_size.values()):
         uses = [use for use in column if use is not None]
         is_same_place = len(uses) == len(column) and len({use[:2] for use in uses}) == 1
@@ -199,14 +241,18 @@ def first_decision(uses_by_size: Mapping[int, list[Use]]) -> Use | None:
 
 
 def _holds_at_any_size(uses: list[Use]) -> bool:
+    """Return whether an operation looks safe at every batch size, given its uses at increasing sizes."""
     name = uses[0].name
-    if name in ("floordiv", "mod"):  # as in `x.size // len(x)`
+    # A division is safe if it is always exact, as `x.size // len(x)` is.
+    if name in ("floordiv", "mod"):
         return all(use.right and use.left % use.right == 0 for use in uses)
-    if name == "slice":  # an end that no size has passed would cut a larger batch short, unseen
+    # A fixed bound that no tried size exceeds would cut a larger batch short, and no trace would show that. So the
+    # largest size must exceed the bound, or the bound must grow too, or the axis must not grow at all.
+    if name == "slice":
         return uses[-1].left > uses[-1].right or uses[-1].right > uses[0].right or uses[-1].left == uses[0].left
     if name not in _COMPARISONS:
         return False
-    # The two sides must be equal at every size, or draw further apart as it grows.
+    # A comparison is safe if its answer never changes, and its two sides never move closer or cross as the size grows.
     gaps = [use.left - use.right for use in uses]
     answers = {getattr(operator, name)(use.left, use.right) for use in uses}
     is_steady = all(abs(a) <= abs(b) and a * b >= 0 for a, b in itertools.pairwise(gaps))

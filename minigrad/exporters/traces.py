@@ -1,4 +1,21 @@
-"""Tracing a function for a file. No Python runs beside a file, so one trace has to stand for every call."""
+"""Tracing a function for export, so that one trace stands for every call of the file. Both writers start here.
+
+To *trace* a function is to run its Python once and collect its tensor ops in a graph. `mg.jit` can trace again when a
+Python value that the function reads has changed. An exported file has no Python beside it, so a function whose next
+call might do something else has to be refused. Take this function:
+
+    def f(x):
+        counter["calls"] += 1
+        return x * counter["calls"]
+
+Its trace multiplies by 1, and so would every call of the file, while Python goes on to 2 and 3. Yet a change to a
+Python object can be harmless: a first call may fill a cache, or create an optimizer's state. So if the first trace
+changes anything, the function is traced again. It is accepted only if the second trace changes nothing more and gives
+the same graph. `f` fails that test.
+
+The *state* is the tensors that the function uses besides its arguments, such as weights. A *leaf* is a tensor, array or
+number inside nested arguments or results.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +43,8 @@ from minigrad.guards.guard_kinds import Guard, most_telling
 from minigrad.nn.module import Module
 from minigrad.ops.operands import scalar
 
-ONLY_A_RATE = "Make the rate an argument of the function, and compute it in the program that calls the file."
+# The remedies that the error messages suggest.
+_PASS_THE_RATE = "Make the rate an argument of the function, and compute it in the program that calls the file."
 _KEEP_IN_A_TENSOR = (
     "Do that outside the function, or keep the state in a tensor and .assign() to it. If it only fills a cache, call "
     "the function once first."
@@ -36,92 +54,137 @@ _PASS_IT_IN = "Pass the value in or make it a tensor; or, if it never changes, e
 
 
 @dataclass
-class Traced:
-    """A pure graph, with composites, views and loops still whole. Its inputs are the arguments and the state."""
+class ExportTrace:
+    """The result of tracing a function for export: a graph, and the names and values that a file needs with it.
 
-    graph: Graph  # its `updates` are the state that a call changes
-    inputs: dict[Var, str]  # the arguments in order, with their names. Those may be any text, and may repeat.
-    outputs: list[str]  # a name for each of the graph's
-    state: dict[Var, np.ndarray]  # weights, buffers and so on, each in the shape of its `Var`, which has its name
-    addresses: list[int]  # where the state lives, on whichever device
-    line: str  # of the call of `mg.export`
+    The graph has no side effects, and its inputs are the arguments and the state. It has not been lowered: loops, views
+    and composites (ops that are defined by simpler ops, such as softmax) are still single calls.
+    """
+
+    # `graph.updates` gives the new value of each part of the state that a call changes.
+    graph: Graph
+    # The arguments in order, with their names. A name may be any text, and two names may be equal.
+    inputs: dict[Var, str]
+    # A name for each of the graph's outputs.
+    outputs: list[str]
+    # The values of the weights, buffers and other state. Each array has the shape of its `Var`, which holds the name.
+    state: dict[Var, np.ndarray]
+    # The memory address of each part of the state, on its device. These show whether two traces use the same tensors.
+    addresses: list[int]
+    # The file and line of the call of `mg.export`, for errors that have no better line to blame.
+    line: str
 
     @property
     def sources(self) -> Sources:
+        """Where the values of the graph's inputs come from, in the form that the compiler takes."""
         return Sources(list(self.inputs), state={var: data.reshape(-1) for var, data in self.state.items()})
 
-    def refusal(self, what: str, cure: str, origin: Any = None) -> JitError:
-        """`origin` is a call's."""
+    def refusal(self, what: str, remedy: str, origin: Any = None) -> JitError:
+        """Return the error "mg.export cannot write `what`", with advice on what to do instead.
+
+        `origin` is the `origin` of the call that is at fault, which tells the user's line and the layer.
+        """
         layer = f" (in '{origin.path}', a {origin.layer})" if origin and origin.layer else ""
-        return JitError(f"mg.export cannot write {what}{layer}.", cure, f"{(origin and origin.line) or self.line}:")
+        line = origin.line if origin and origin.line else self.line
+        return JitError(f"mg.export cannot write {what}{layer}.", remedy, f"{line}:")
 
 
-class Subject:
-    """A function and its example inputs. A jitted one brings its static arguments and its `frozen`."""
+class FunctionToExport:
+    """A function and its example inputs, ready to be traced.
+
+    A function under `mg.jit` is unwrapped, but its static arguments and its `frozen` setting still apply. `examples`
+    holds a tensor for each leaf of the arguments, and these become the inputs of the file.
+    """
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self.function, args, self._signature, self._is_frozen = unwrapped(function, args)
-        self.line, leaves = user_line(), list[Any]()
+        self.line = user_line()
+        leaves: list[Any] = []
         marked, _ = self._signature.marked(args, {})
+        # `describe` appends the leaves to the list, and returns the structure from which `rebuild` restores the
+        # arguments.
         self._spec = describe(marked, leaves)
         self.examples = [_as_input(leaf) for leaf in leaves]
         names = self._signature.named(self._spec, describe({}, []), ())
-        self._names = [path for name, arg in zip(names, marked) for path in _paths(arg, name)]
+        self._names = [path for name, arg in zip(names, marked) for path in _leaf_paths(arg, name)]
 
-    def trace(self, batch: int | None = None) -> Traced:
-        """With `batch`, every input that has an axis is given that many rows, which repeat the example's."""
+    def trace(self, batch: int | None = None) -> ExportTrace:
+        """Trace the function, or raise a `JitError` if one trace cannot stand for every call.
+
+        If `batch` is given, each input that has an axis gets that many rows, by repeating the example's rows.
+        """
         inputs = [_with_rows(x, batch) for x in self.examples]
-        with ExitStack() as undoing:
-            run = self._run(inputs, undoing)
-            traced = self._finish(run)
-            if changes := run.changes():  # a cache or an optimizer's state may be new. Then all must be settled.
-                try:
-                    first, traced = traced, self._finish(run := self._run(inputs, undoing))
-                except JitError:
-                    raise _changes_python(changes) from None
-                if (again := run.changes()) or _essence(first) != _essence(traced):
-                    raise _changes_python(again or changes)
-            return traced
+        with ExitStack() as cleanup:
+            attempt = self._attempt(inputs, cleanup)
+            traced = self._finish(attempt)
+            changes = attempt.changes()
+            if not changes:
+                return traced
+            # The function changed a Python object. That is harmless if it was only setting up a cache or an
+            # optimizer's state, in which case a second trace changes nothing and gives the same graph.
+            try:
+                attempt = self._attempt(inputs, cleanup)
+                retraced = self._finish(attempt)
+            except JitError:
+                raise _changes_python(changes) from None
+            further_changes = attempt.changes()
+            if further_changes or _fingerprint(traced) != _fingerprint(retraced):
+                raise _changes_python(further_changes or changes)
+            return retraced
 
     def run_python(self) -> None:
-        """Run the function's Python once, and keep nothing of it."""
-        with ExitStack() as undoing:
-            self._run([_with_rows(x, None) for x in self.examples], undoing)
+        """Run the function's Python once and discard the trace, so that `size_uses.py` can observe the run."""
+        with ExitStack() as cleanup:
+            self._attempt([_with_rows(x, None) for x in self.examples], cleanup)
 
-    def _run(self, inputs: list[Tensor], undoing: ExitStack) -> TraceAttempt:
-        args, nothing = rebuild(self._spec, iter(inputs)), describe({}, [])
-        names = self._signature.named(self._spec, nothing, ())
-        arguments = Arguments(args, {}, ("tree", tuple, None, None, self._spec, nothing), inputs, names)
+    def _attempt(self, inputs: list[Tensor], cleanup: ExitStack) -> TraceAttempt:
+        """Run the function under the tracer, and refuse it if it did something in Python that a file cannot repeat.
+
+        The run's changes are undone when `cleanup` closes. Until then, a second run can see them.
+        """
+        args = rebuild(self._spec, iter(inputs))
+        no_kwargs = describe({}, [])
+        names = self._signature.named(self._spec, no_kwargs, ())
+        arguments = Arguments(args, {}, ("tree", tuple, None, None, self._spec, no_kwargs), inputs, names)
         tracer = _ExportTracer(Progress(""))
-        run = TraceAttempt(self.function, arguments, Choices({}, is_frozen=self._is_frozen), tracer)
-        undoing.callback(run.close)
-        undoing.callback(run.undo)
-        if run.error is not None:
-            raise run.error
-        if run.result.logs:
-            raise _cannot_follow(f"{run.read_set.root.line}: it changes a list, by appending to it", _KEEP_IN_A_TENSOR)
-        if run.read_set.doubts and not self._is_frozen:
-            source, problem, is_volatile = run.read_set.doubts[0]
-            cure = _TAKE_OUTSIDE if is_volatile else _PASS_IT_IN
-            raise _cannot_follow(f"{source.line}: {source.label} {problem}", cure)
-        if run.result.new_object:
-            cure = "Return tensors in a tuple, a dict or a dataclass, or register the class with mg.tree.register."
-            raise _cannot_follow(f"{run.read_set.root.line}: it returns a new {run.result.new_object}", cure)
-        return run
+        attempt = TraceAttempt(self.function, arguments, Choices({}, is_frozen=self._is_frozen), tracer)
+        cleanup.callback(attempt.close)
+        cleanup.callback(attempt.undo)
+        if attempt.error is not None:
+            raise attempt.error
+        if attempt.result.logs:
+            raise _cannot_follow(
+                f"{attempt.read_set.root.line}: it changes a list, by appending to it", _KEEP_IN_A_TENSOR
+            )
+        # An unguardable read is a read of a Python value whose changes minigrad cannot detect, such as the clock.
+        if attempt.read_set.doubts and not self._is_frozen:
+            source, problem, is_volatile = attempt.read_set.doubts[0]
+            remedy = _TAKE_OUTSIDE if is_volatile else _PASS_IT_IN
+            raise _cannot_follow(f"{source.line}: {source.label} {problem}", remedy)
+        if attempt.result.new_object:
+            remedy = "Return tensors in a tuple, a dict or a dataclass, or register the class with mg.tree.register."
+            raise _cannot_follow(f"{attempt.read_set.root.line}: it returns a new {attempt.result.new_object}", remedy)
+        return attempt
 
-    def _finish(self, run: TraceAttempt) -> Traced:
-        tracer, result = run.tracer, run.result
-        graph, sources = tracer.finish([]), tracer.sources
-        stand_ins = result.wrap([np.broadcast_to(np.ones((), var.dtype), var.shape) for var in result.vars])
-        returned, leaves = result.build(stand_ins, run.arguments.leaves), list[Any]()
-        returned = trees.map(_without_flags, returned, is_leaf=_is_whole)
+    def _finish(self, attempt: TraceAttempt) -> ExportTrace:
+        """Turn a completed run into an `ExportTrace`, or refuse a graph that no format can hold."""
+        tracer, result = attempt.tracer, attempt.result
+        graph = tracer.finish([])
+        sources = tracer.sources
+        # Rebuild the function's result with a proxy tensor in place of each traced value, and flatten it. This gives
+        # the outputs their order and their names, and includes any plain numbers and arrays that the function returned.
+        proxies = result.wrap([np.broadcast_to(np.ones((), var.dtype), var.shape) for var in result.vars])
+        returned = result.build(proxies, attempt.arguments.leaves)
+        returned = trees.map(_with_every_gradient, returned, is_leaf=_is_leaf_of_result)
+        leaves: list[Any] = []
         describe(returned, leaves)
-        variables = dict(zip(stand_ins, result.vars))
+        variables = dict(zip(proxies, result.vars))
         graph.outputs = [variables[x] if isinstance(x, Tensor) else _constant(graph, x) for x in leaves]
-        _name_by_path(run)
-        state = {var: _on_host(flat).reshape(var.shape) for var, flat in sources.state.items()}
-        inputs, addresses = dict(zip(sources.arguments, self._names)), list(map(address, sources.state.values()))
-        traced = Traced(graph, inputs, _paths(returned, "output"), state, addresses, self.line)
+        _name_by_path(attempt)
+        state = {var: _as_numpy(flat).reshape(var.shape) for var, flat in sources.state.items()}
+        inputs = dict(zip(sources.arguments, self._names))
+        addresses = list(map(address, sources.state.values()))
+        traced = ExportTrace(graph, inputs, _leaf_paths(returned, "output"), state, addresses, self.line)
         for var, name in traced.inputs.items():
             if var in graph.updates:
                 raise traced.refusal(
@@ -129,43 +192,53 @@ class Subject:
                     "Return the new value; or, to keep it between calls, let the function close over the tensor.",
                 )
         for call in calls_in(graph):
+            # This op calls back into Python at run time, for the value of a learning-rate schedule.
             if call.primitive is ASK:
-                raise traced.refusal("a schedule, which is Python", ONLY_A_RATE, call.origin)
+                raise traced.refusal("a schedule, which is Python", _PASS_THE_RATE, call.origin)
         return traced
 
 
 class _ExportTracer(LocatingTracer):
-    def host_only(self, action: str, cure: str) -> NoReturn:
+    """A tracer that refuses whatever would need Python while the file runs."""
+
+    def host_only(self, action: str, remedy: str) -> NoReturn:
+        """Refuse an action that needs a tensor's value in Python, such as `.item()`."""
         self.has_refused = True
         if any(map(is_scalar, self._arguments)):
-            cure += " A number among the arguments is an input: to fix it instead, use functools.partial."
-        raise JitError(f"mg.export cannot trace {action}.", cure, f"{user_line()}:")
+            remedy += " A number among the arguments is an input: to fix it instead, use functools.partial."
+        raise JitError(f"mg.export cannot trace {action}.", remedy, f"{user_line()}:")
 
     def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> Tensor:
+        """Return a number from Python as a constant. Refuse it if it comes from a schedule, which is `source`."""
         if source is not None:
-            raise JitError("mg.export cannot write a schedule, which is Python.", ONLY_A_RATE, f"{user_line()}:")
+            raise JitError("mg.export cannot write a schedule, which is Python.", _PASS_THE_RATE, f"{user_line()}:")
         return scalar(compute(0))
 
 
 def calls_in(graph: Graph) -> list[Call]:
-    """With those in the bodies of its loops."""
+    """Return all the calls of a graph, including the calls in the bodies of its loops."""
     return [call for each in GraphKey(graph).graphs for call in each.calls]
 
 
-def _on_host(array: Array) -> np.ndarray:
+def _as_numpy(array: Array) -> np.ndarray:
     return array if isinstance(array, np.ndarray) else to_host(array)
 
 
-def _is_whole(value: Any) -> bool:
+def _is_leaf_of_result(value: Any) -> bool:
+    """Return whether `trees.map` should pass this value on whole, instead of looking inside it."""
     return isinstance(value, Gradients) or trees.is_settings(value)
 
 
-def _without_flags(value: Any) -> Any:
-    """A file has the same outputs in every call, so a gradient that a branch leaves out comes as zeros."""
+def _with_every_gradient(value: Any) -> Any:
+    """Return `Gradients` without the flags that say which gradients are present, and any other value unchanged.
+
+    A file has the same outputs in every call, so a gradient that a branch leaves out is returned as zeros.
+    """
     return type(value)({key: value[key] for key in value}) if isinstance(value, Gradients) else value
 
 
 def _as_input(leaf: Any) -> Tensor:
+    """Return a leaf as a tensor. A Python number is marked as a scalar, so that it promotes dtypes as numbers do."""
     if isinstance(leaf, Tensor):
         return leaf
     if type(leaf) in (int, float):
@@ -175,7 +248,10 @@ def _as_input(leaf: Any) -> Tensor:
 
 
 def _with_rows(x: Tensor, batch: int | None) -> Tensor:
-    """A tensor of its own in any case, so that one that is passed twice gives two inputs."""
+    """Return a copy of `x`, with its rows repeated or cut to `batch` rows if `batch` is given.
+
+    Copying matters even without `batch`: a tensor that is passed as two arguments must become two inputs.
+    """
     data = x.numpy()
     if batch is not None and x.ndim:
         if not len(data):
@@ -184,43 +260,48 @@ def _with_rows(x: Tensor, batch: int | None) -> Tensor:
     return set_scalar(Tensor(data, x.dtype, x.device, requires_grad=x.requires_grad), is_scalar(x))
 
 
-def _paths(value: Any, path: str) -> list[str]:
-    """For each leaf that `describe` finds."""
-    describe(value, leaves := list[Any]())
+def _leaf_paths(value: Any, path: str) -> list[str]:
+    """Return a name for each leaf of `value`, such as "output.0" or "output.loss", in the order of `describe`."""
+    leaves: list[Any] = []
+    describe(value, leaves)
     if not leaves or leaves[0] is value:
         return [path] * len(leaves)
     if type(value) is Static or (level := trees.split(value)) is None:
         return [f"{path}.{i}" for i in range(len(leaves))]
     keys = getattr(value, "_fields", level[0].keys)
-    return [each for key, child in zip(keys, level[1]) for each in _paths(child, f"{path}.{key}")]
+    return [each for key, child in zip(keys, level[1]) for each in _leaf_paths(child, f"{path}.{key}")]
 
 
 def _constant(graph: Graph, value: Any) -> Var:
+    """Add a number or an array to the graph as a constant, and return its variable."""
     data = _as_input(value).numpy()
-    graph.constants[var := Var(data.shape, data.dtype, CPU)] = data
+    var = Var(data.shape, data.dtype, CPU)
+    graph.constants[var] = data
     return var
 
 
-def _name_by_path(run: TraceAttempt) -> None:
-    """A tensor of a module gets its path in the outermost one."""
-    modules = [x for x in run.read_set.seen.values() if isinstance(x, Module)] if run.read_set else []
+def _name_by_path(attempt: TraceAttempt) -> None:
+    """Name each parameter and buffer by its path, such as "0.weight", in the outermost module that holds it."""
+    modules = [x for x in attempt.read_set.seen.values() if isinstance(x, Module)] if attempt.read_set else []
+    # Larger modules come later, so their paths overwrite the paths given by their submodules.
     for module in sorted(modules, key=lambda module: len(list(module.modules()))):
         for path, tensor in (*module.named_parameters(), *module.named_buffers()):
-            if (traced := run.tracer.state.get(tensor)) and traced.memory.home:
+            if (traced := attempt.tracer.state.get(tensor)) and traced.memory.home:
                 traced.memory.home.name = path
 
 
-def _essence(traced: Traced) -> object:
-    """It is equal for two traces only if they compute the same from the same state."""
+def _fingerprint(traced: ExportTrace) -> object:
+    """Return a value that is equal for two traces only if they compute the same thing from the same state."""
     graph_key = GraphKey(traced.graph)
     constants = [data.tobytes() for data in graph_key.constants.values()]
     return graph_key.key, constants, traced.addresses
 
 
 def _changes_python(changes: list[Guard]) -> JitError:
+    """Return the error for a function that keeps changing Python objects. It names the most informative change."""
     source = most_telling(changes).source
     return _cannot_follow(f"{source.line}: it changes {source.label}", _KEEP_IN_A_TENSOR)
 
 
-def _cannot_follow(cause: str, cure: str) -> JitError:
-    return JitError(f"{cause}. An exported file cannot follow that.", cure)
+def _cannot_follow(cause: str, remedy: str) -> JitError:
+    return JitError(f"{cause}. An exported file cannot follow that.", remedy)

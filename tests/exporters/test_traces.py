@@ -8,7 +8,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.exporters.traces import Subject
+from minigrad.exporters.traces import FunctionToExport
 from tests.exporters.programs import exported
 from tests.helpers import assert_close
 
@@ -125,8 +125,8 @@ def test_numbers_are_inputs_unless_they_are_static():
         return sum(x * scale for _ in range(count))
 
     with pytest.raises(mg.JitError, match="functools.partial"):
-        Subject(f, (X, 0.5, 3)).trace()
-    traced = Subject(mg.jit(f, static_argnames="count"), (X, 0.5, 3, "sum")).trace()
+        FunctionToExport(f, (X, 0.5, 3)).trace()
+    traced = FunctionToExport(mg.jit(f, static_argnames="count"), (X, 0.5, 3, "sum")).trace()
     assert [(name, var.dtype) for var, name in traced.inputs.items()] == [("x", "float32"), ("scale", "float64")]
     (out,) = traced.graph.run([X.numpy(), np.array(2.0)])
     assert (out.tolist(), out.dtype) == ([[6, 12]], "float32")
@@ -140,11 +140,11 @@ def test_a_cache_that_is_filled_once_is_followed():
             masks[x.shape] = np.tri(*x.shape, dtype="float32")
         return x * masks[x.shape]
 
-    assert Subject(f, (X,)).trace().graph.run([X.numpy()])[0].tolist() == [[1, 0]]
+    assert FunctionToExport(f, (X,)).trace().graph.run([X.numpy()])[0].tolist() == [[1, 0]]
 
 
 def test_a_tensor_that_is_passed_twice_is_two_inputs_and_rows_repeat():
-    traced = Subject(lambda a, b: a - b, (X, X)).trace(batch=3)
+    traced = FunctionToExport(lambda a, b: a - b, (X, X)).trace(batch=3)
     assert traced.graph.run([np.full((3, 2), 5, "f"), np.ones((3, 2), "f")])[0].tolist() == [[4, 4]] * 3
 
 
@@ -158,7 +158,7 @@ def test_a_jitted_method_that_switches_modes_and_its_state_by_name():
         def predict(self, x):
             return self.eval().body(x)
 
-    traced = Subject((net := Net()).predict, (X,)).trace()
+    traced = FunctionToExport((net := Net()).predict, (X,)).trace()
     assert ([var.name for var in traced.state], traced.graph.updates) == (["body.0.weight", "body.0.bias"], {})
     assert net.training
 

@@ -1,4 +1,10 @@
-"""Reductions, products and the composites that ONNX has an op for. A rule that returns None leaves it to the body."""
+"""The ONNX translators for reductions, matrix products and layers such as convolution and attention.
+
+A *translator* adds the ONNX nodes for one minigrad op, and returns the result. `translation.py` finds it in
+`TRANSLATORS`, and passes it the traced call (for the shapes), the op's inputs as `Value`s, and the op's attributes. A
+translator returns None if ONNX's own op does not fit the call. The op's definition in simpler ops is then translated
+instead. Much of the code here makes NaN, -inf and large integers come out as they do in minigrad.
+"""
 
 from __future__ import annotations
 
@@ -34,14 +40,20 @@ from minigrad.ops.basics import ADD, MATMUL
 from minigrad.ops.logic import WHERE
 
 Axes = tuple[int, ...]
-_LOWEST = np.finfo(float32).min  # a usual mask. ONNX Runtime's Attention takes it for -inf, and a row of it for empty.
+# Masks often use the lowest float32. ONNX Runtime's Attention treats that number as -inf, and a row of it as fully
+# masked, where minigrad does not. So such masks are nudged up to the next float.
+_LOWEST = np.finfo(float32).min
 
 
-def _total(kind: str, running: Callable[..., Value], call: Call, x: Value, axis: Axes, keepdims: bool) -> Value:
+def _sum_or_product(
+    kind: str, running: Callable[..., Value], call: Call, x: Value, axis: Axes, keepdims: bool
+) -> Value:
+    """Translate a sum or a product. `running` is the translator of the cumulative version of the same op."""
     shape = call.inputs[0].shape
     if x.dtype.kind == "f" or 0 in shape:
         return reduce(kind, x, axis, keepdims, terms=math.prod(shape[i] for i in axis))
-    for i in axis:  # ONNX Runtime's reductions would round large integers, and its running totals do not
+    # ONNX Runtime's reductions round large integers, but its running totals are exact. So take the last running total.
+    for i in axis:
         x = sliced(running(call, x, i), len(shape), along(i, slice(-1, None)))
     return x if keepdims else squeeze(x, axis)
 
@@ -50,13 +62,14 @@ def _cumsum(call: Call, x: Value, axis: int) -> Value:
     return op("CumSum", x, ints(axis), terms=call.inputs[0].shape[axis])
 
 
-def _extreme(kind: str, call: Call, x: Value, axis: Axes, keepdims: bool) -> Value:
+def _max_or_min(kind: str, call: Call, x: Value, axis: Axes, keepdims: bool) -> Value:
+    """Translate max or min, so that a NaN among the values gives NaN, as in NumPy."""
     best = reduce(kind, x, axis, keepdims)
     return where(any_of(isnan(x), axis, keepdims), np.nan, best) if x.dtype.kind == "f" else best
 
 
-def _position(kind: str, call: Call, x: Value, axis: Axes) -> Value:
-    """The first NaN wins, as in NumPy."""
+def _argmax_or_argmin(kind: str, call: Call, x: Value, axis: Axes) -> Value:
+    """Translate argmax or argmin. If there is a NaN, the result is the position of the first NaN, as in NumPy."""
     shape, first = call.inputs[0].shape, axis[0]
     if len(axis) > 1:
         x = reshape(x, [*shape[:first], math.prod(shape[i] for i in axis), *shape[axis[-1] + 1 :]])
@@ -68,7 +81,7 @@ def _position(kind: str, call: Call, x: Value, axis: Axes) -> Value:
 
 
 def _argsort(call: Call, x: Value, axis: int) -> Value:
-    """TopK is stable. NaN goes last by a second sort."""
+    """Translate argsort as TopK, which is a stable sort. A second sort moves any NaNs to the end."""
     order = partial(op, "TopK", dtype=int64, axis=axis, largest=0)
     count = ints([call.inputs[0].shape[axis]])
     if x.dtype.kind != "f":
@@ -78,56 +91,71 @@ def _argsort(call: Call, x: Value, axis: int) -> Value:
 
 
 def _cumprod(call: Call, x: Value, axis: int) -> Value:
-    """Each round doubles the number of factors."""
+    """Translate a cumulative product, which ONNX lacks, in about log2(n) rounds.
+
+    Each round multiplies `x` by itself shifted by 1, 2, 4, ... places, which doubles the factors in each element.
+    """
     shape = call.inputs[0].shape
     axis %= len(shape)
     for shift in (1 << i for i in range((shape[axis] - 1).bit_length())):
         earlier = sliced(x, len(shape), along(axis, slice(-shift)))
-        x = x * padded(earlier, [shift * (i == axis) for i in range(len(shape))], [0] * len(shape), 1)
+        x = x * padded(earlier, [shift if i == axis else 0 for i in range(len(shape))], [0] * len(shape), 1)
     return x
 
 
 def _softmax(kind: str, if_all_masked: float, call: Call, x: Value, axis: int) -> Value:
+    """Translate softmax or log-softmax. A row that is all -inf gives `if_all_masked` instead of NaN."""
     return where(reduce("Max", x, [axis], True).equals(-np.inf), if_all_masked, op(kind, x, axis=axis))
 
 
-def _slid(kind: str, call: Call, x: Value, weight: Value, bias: Sequence[Value], window: Window, **attrs: Any) -> Value:
-    no_batch = [0] * (len(call.inputs[0].shape) == len(window.kernel) + 1)
+def _sliding_op(
+    kind: str, call: Call, x: Value, weight: Value, bias: Sequence[Value], window: Window, **attrs: Any
+) -> Value:
+    """Add a Conv or ConvTranspose node. ONNX needs a batch axis, so an input without one gets one for this op."""
+    added_axes = [0] if len(call.inputs[0].shape) == len(window.kernel) + 1 else []
     attrs |= {"kernel_shape": window.kernel, "strides": window.stride, "dilations": window.dilation}
     flat = [reshape(each, [-1]) for each in bias]
-    return squeeze(op(kind, unsqueeze(x, no_batch), weight, *flat, **attrs), no_batch)
+    return squeeze(op(kind, unsqueeze(x, added_axes), weight, *flat, **attrs), added_axes)
 
 
 def _pads(widths: Sequence[Sequence[int]]) -> list[int]:
+    """Return a (before, after) pair for each axis in ONNX's order: all the befores, and then all the afters."""
     return [width[side] for side in (0, 1) for width in widths]
 
 
 def _convolution(call: Call, x: Value, weight: Value, *bias: Value, window: Window, widths: Any, groups: int) -> Value:
-    return _slid("Conv", call, x, weight, bias, window, pads=_pads(widths), group=groups)
+    return _sliding_op("Conv", call, x, weight, bias, window, pads=_pads(widths), group=groups)
 
 
 def _transposed_convolution(
     call: Call, x: Value, weight: Value, *bias: Value, window: Window, crops: Any, extra: Axes, groups: int
 ) -> Value | None:
-    if any(n >= step for n, step in zip(extra, window.stride)):  # ONNX Runtime refuses that, whatever the dilation
+    # ONNX Runtime refuses an output padding as large as the stride, whatever the dilation.
+    if any(n >= stride for n, stride in zip(extra, window.stride)):
         return None
-    return _slid("ConvTranspose", call, x, weight, bias, window, pads=_pads(crops), output_padding=extra, group=groups)
+    return _sliding_op(
+        "ConvTranspose", call, x, weight, bias, window, pads=_pads(crops), output_padding=extra, group=groups
+    )
 
 
 def _max_pool(call: Call, x: Value, window: Window, widths: Any) -> Value:
     ndim = len(call.inputs[0].shape)
-    if any(map(any, widths)):  # ONNX Runtime's own padding is the lowest number, rather than -inf
+    # Pad here, since ONNX Runtime would pad with the lowest finite number rather than with -inf.
+    if any(map(any, widths)):
         before, after = zip(*[(0, 0)] * (ndim - len(widths)), *widths)
         x = padded(x, before, after, -np.inf)
-    no_batch = [0] * (ndim == len(widths) + 1)
+    added_axes = [0] if ndim == len(widths) + 1 else []  # ONNX needs a batch axis
     attrs = {"kernel_shape": window.kernel, "strides": window.stride, "dilations": window.dilation}
 
     def pooled(values: Value) -> Value:
-        return squeeze(add_node("MaxPool", [unsqueeze(values, no_batch)], [values.dtype], **attrs).outputs[0], no_batch)
+        return squeeze(
+            add_node("MaxPool", [unsqueeze(values, added_axes)], [values.dtype], **attrs).outputs[0], added_axes
+        )
 
     if x.dtype.kind != "f":
         return pooled(x)
-    # ONNX Runtime passes over a NaN, and gives the lowest number for a window of -inf. A second pool finds both.
+    # ONNX Runtime ignores a NaN, and gives the lowest finite number for a window that is all -inf. A second pool finds
+    # both cases, by ranking NaN as 2, -inf as 0 and any other number as 1.
     rank = pooled(where(isnan(x), 2, (x > -np.inf).astype(float32)))
     return where(rank.equals(2), np.nan, where(rank.equals(0), -np.inf, pooled(x)))
 
@@ -139,60 +167,84 @@ def _attention(call: Call, q: Value, k: Value, v: Value, scale: float, is_causal
 
 
 def _have_heads(shapes: Sequence[Axes]) -> bool:
-    """Attention takes (batch, heads, length, features), and does not broadcast."""
+    """Return whether the shapes suit ONNX's Attention, which takes (batch, heads, length, features).
+
+    That op does not broadcast, so the leading axes must agree. Empty inputs are ruled out too.
+    """
     return len({shape[:-2] for shape in shapes}) == 1 and 2 <= len(shapes[0]) <= 4 and all(map(all, shapes))
 
 
 def _attend(ndim: int, *inputs: Value, **attrs: Any) -> Value:
+    """Add an Attention node for queries, keys and values of `ndim` axes, and perhaps a mask. ONNX wants four axes."""
     missing = list(range(4 - ndim))
     return squeeze(op("Attention", *(unsqueeze(x, missing) for x in inputs[:3]), *inputs[3:], **attrs), missing)
 
 
 def spelt_out_attention(call: Call, producers: Mapping[Var, Call], values: Mapping[Var, Value]) -> Value | None:
-    """`softmax(q @ k.mT, with any masks) @ v` as one op. Layers with masks come so, as does a user's own."""
+    """Return one Attention op if the matmul `call` ends the pattern `softmax(q @ k.mT) @ v`, and otherwise None.
+
+    The scores may be masked before the softmax, by `where` or by an addition. Attention layers with masks are traced as
+    this pattern, and so is attention that a user writes by hand. `producers` gives the call that made each variable,
+    and `values` gives the ONNX values of the variables that have been translated so far.
+    """
 
     def made_by(var: Var, primitive: Any) -> Call | None:
-        return found if (found := producers.get(var)) and found.primitive is primitive else None
+        found = producers.get(var)
+        return found if found and found.primitive is primitive else None
 
-    def is_hidden(var: Var) -> bool:
-        return (data := values[var].data) is not None and not values[var].name and bool((data == -np.inf).all())
+    def is_minus_infinity(var: Var) -> bool:
+        data = values[var].data
+        return data is not None and not values[var].name and bool((data == -np.inf).all())
 
     weights, v = call.inputs
-    if not (softmax := made_by(weights, SOFTMAX)) or softmax.attrs["axis"] != len(v.shape) - 1 or v.dtype != float32:
+    softmax = made_by(weights, SOFTMAX)
+    if not softmax or softmax.attrs["axis"] != len(v.shape) - 1 or v.dtype != float32:
         return None
-    scores, masks = softmax.inputs[0], list[Value]()
+    # Walk back from the softmax to the product of the queries and keys. Each op on the way becomes a mask to be added.
+    scores = softmax.inputs[0]
+    masks: list[Value] = []
     while not (product := made_by(scores, MATMUL)):
-        if (step := made_by(scores, WHERE)) and any(hidden := list(map(is_hidden, step.inputs[1:]))):
-            scores, sides = step.inputs[1 + hidden[0]], [constant(0, float32), -np.inf][:: -1 if hidden[0] else 1]
-            masks.append(where(values[step.inputs[0]], *sides))
-        elif step := made_by(scores, ADD):
-            scores, added = step.inputs[0], values[step.inputs[1]]
+        masking = made_by(scores, WHERE)
+        if masking and is_minus_infinity(masking.inputs[1]):  # where(is_masked, -inf, scores)
+            scores = masking.inputs[2]
+            masks.append(where(values[masking.inputs[0]], -np.inf, constant(0, float32)))
+        elif masking and is_minus_infinity(masking.inputs[2]):  # where(is_allowed, scores, -inf)
+            scores = masking.inputs[1]
+            masks.append(where(values[masking.inputs[0]], constant(0, float32), -np.inf))
+        elif masking := made_by(scores, ADD):
+            scores, added = masking.inputs[0], values[masking.inputs[1]]
             masks.append(where(added.equals(_LOWEST), np.nextafter(_LOWEST, 0), added))
         else:
             return None
     q, keys = product.inputs
     if scores.shape != weights.shape or not _have_heads([q.shape, keys.shape, v.shape]):
         return None
-    ndim, mask = len(q.shape), [expand(sum(masks[1:], masks[0]), [1, 1, *scores.shape[-2:]])] if masks else []
+    ndim = len(q.shape)
+    mask = [expand(sum(masks[1:], masks[0]), [1, 1, *scores.shape[-2:]])] if masks else []
     k = op("Transpose", values[keys], perm=[*range(ndim - 2), ndim - 1, ndim - 2])
     out = _attend(ndim, values[q], k, values[v], *mask, scale=1.0)
     if not mask:
         return out
+    # A query for which every key is masked gives 0, as it does in minigrad.
     return where(squeeze(reduce("Max", mask[0], [-1], True), list(range(4 - ndim))).equals(-np.inf), 0, out)
 
 
-def _in_float32(rule: Callable[..., Value | None]) -> Callable[..., Value | None]:
-    """ONNX Runtime has no such op for doubles, or would round a setting."""
-    return lambda call, x, *others, **attrs: rule(call, x, *others, **attrs) if x.dtype == float32 else None
+def _only_in_float32(translator: Callable[..., Value | None]) -> Callable[..., Value | None]:
+    """Return a translator that declines every dtype but float32.
+
+    ONNX Runtime lacks these ops for float64, or would round one of their settings to float32.
+    """
+    return lambda call, x, *others, **attrs: translator(call, x, *others, **attrs) if x.dtype == float32 else None
 
 
-RULES: dict[str, Callable[..., Value | None]] = {
-    "sum": partial(_total, "Sum", _cumsum),
-    "prod": partial(_total, "Prod", _cumprod),
-    "max": partial(_extreme, "Max"),
-    "min": partial(_extreme, "Min"),
-    "argmax": partial(_position, "ArgMax"),
-    "argmin": partial(_position, "ArgMin"),
+# The translator of each op, by the op's name in minigrad.
+TRANSLATORS: dict[str, Callable[..., Value | None]] = {
+    "sum": partial(_sum_or_product, "Sum", _cumsum),
+    "prod": partial(_sum_or_product, "Prod", _cumprod),
+    "max": partial(_max_or_min, "Max"),
+    "min": partial(_max_or_min, "Min"),
+    "argmax": partial(_argmax_or_argmin, "ArgMax"),
+    "argmin": partial(_argmax_or_argmin, "ArgMin"),
     "argsort": _argsort,
     "cumsum": _cumsum,
     "cumprod": _cumprod,
@@ -201,13 +253,13 @@ RULES: dict[str, Callable[..., Value | None]] = {
     "softmax": partial(_softmax, "Softmax", 0),
     "log_softmax": partial(_softmax, "LogSoftmax", -np.inf),
     "max_pool": _max_pool,
-    "convolution": _in_float32(_convolution),
-    "transposed_convolution": _in_float32(_transposed_convolution),
-    "attention": _in_float32(_attention),
-    "det": _in_float32(lambda call, x: op("Det", x)),
-    "gelu": _in_float32(lambda call, x: op("Gelu", x)),
-    "tanh_gelu": _in_float32(lambda call, x: op("Gelu", x, approximate="tanh")),
-    "layer_norm": _in_float32(
+    "convolution": _only_in_float32(_convolution),
+    "transposed_convolution": _only_in_float32(_transposed_convolution),
+    "attention": _only_in_float32(_attention),
+    "det": _only_in_float32(lambda call, x: op("Det", x)),
+    "gelu": _only_in_float32(lambda call, x: op("Gelu", x)),
+    "tanh_gelu": _only_in_float32(lambda call, x: op("Gelu", x, approximate="tanh")),
+    "layer_norm": _only_in_float32(
         lambda call, *inputs, eps: op("LayerNormalization", *inputs, axis=-len(call.inputs[1].shape), epsilon=eps)
     ),
 }

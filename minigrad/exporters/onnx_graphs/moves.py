@@ -1,4 +1,12 @@
-"""Views, gathers, scatters and joins. Every size goes into a constant, where a free batch can replace it."""
+"""The ONNX translators for ops that only move elements: slices and other views, gathers, scatters and joins.
+
+A *translator* adds the ONNX nodes for one minigrad op, and returns the result. `translation.py` finds it in
+`TRANSLATORS`, and passes it the traced call (for the shapes), the op's inputs as `Value`s, and the op's attributes. A
+*key* is what stands between the brackets of `x[1:, None, 0]`.
+
+Sizes always go into constant inputs of the nodes, never into attributes, since `batches.py` can replace only a constant
+by a formula in the batch size.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +20,12 @@ from minigrad.graph.graphs import Call
 from minigrad.graph.layouts import Layout
 from minigrad.ops.axes import along
 
-_FAR = 2**63 - 1  # past either end
+# The largest int64. ONNX's Slice clamps its bounds, so this and its negative stand for the two ends of any axis.
+_FAR = 2**63 - 1
 
 
 def _per_axis(key: Any, ndim: int) -> list[Any]:
-    """A key with its `...` written out, and as many entries as axes, besides its `None`s."""
+    """Return a key as a list with its `...` written out, so that it has one item for each axis, besides any `None`s."""
     items = list(key) if isinstance(key, tuple) else [key]
     spare = [slice(None)] * (ndim - sum(item is not None and item is not ... for item in items))
     place = items.index(...) if ... in items else len(items)
@@ -24,14 +33,16 @@ def _per_axis(key: Any, ndim: int) -> list[Any]:
 
 
 def _added_and_dropped(items: list[Any]) -> tuple[list[int], list[int]]:
-    """The axes of the result that a key's `None`s add, and those of the input that its integers drop."""
+    """Return the axes of the result that a key's `None`s add, and the axes of the input that its integers drop."""
     kept = [item for item in items if item is None or type(item) is slice]
     read = [item for item in items if item is not None]
     return [i for i, item in enumerate(kept) if item is None], [i for i, x in enumerate(read) if type(x) is not slice]
 
 
 def sliced(x: Value, ndim: int, key: Any) -> Value:
-    items, cuts = _per_axis(key, ndim), []
+    """Return `x[key]`, for an `x` with `ndim` axes and a key of slices, integers, `None` and `...`."""
+    items = _per_axis(key, ndim)
+    cuts = []  # (start, stop, axis, step) for each axis that is sliced
     for axis, item in enumerate(item for item in items if item is not None):
         item = item if type(item) is slice else slice(item, item + 1 or None)
         if item != slice(None):
@@ -42,15 +53,18 @@ def sliced(x: Value, ndim: int, key: Any) -> Value:
             ]
             cuts.append((*ends, axis, step))
     added, dropped = _added_and_dropped(items)
-    return unsqueeze(squeeze(op("Slice", x, *map(ints, zip(*cuts))) if cuts else x, dropped), added)
+    if cuts:
+        x = op("Slice", x, *map(ints, zip(*cuts)))
+    return unsqueeze(squeeze(x, dropped), added)
 
 
 def padded(x: Value, before: Sequence[int], after: Sequence[int], *fill: float) -> Value:
+    """Return `x` with so many elements added before and after it on each axis. They are `fill` if given, or else 0."""
     return op("Pad", x, ints([*before, *after]), *fill)
 
 
 def _placed(part: Value, items: list[Any], shape: tuple[int, ...]) -> Value:
-    """Zeros, with `part` at a key."""
+    """Return zeros of this shape, with `part` at the key `items`. This is the reverse of slicing, done by padding."""
     added, dropped = _added_and_dropped(items)
     part = unsqueeze(squeeze(part, added), dropped)
     spans = [range(size)[item] for size, item in zip(shape, (item for item in items if item is not None))]
@@ -59,8 +73,10 @@ def _placed(part: Value, items: list[Any], shape: tuple[int, ...]) -> Value:
     for axis, span in enumerate(spans):
         if span.step < 0:
             part = sliced(part, len(shape), along(axis, slice(None, None, -1)))
-        if (gap := abs(span.step) - 1) > 0:  # zeros after each element, less those after the last
-            widths = [gap * (i == axis + 1) for i in range(len(shape) + 1)]
+        gap = abs(span.step) - 1
+        if gap > 0:
+            # Spread the elements out: put `gap` zeros after each, and then cut off the zeros after the last.
+            widths = [gap if i == axis + 1 else 0 for i in range(len(shape) + 1)]
             sizes[axis] *= gap + 1
             part = reshape(padded(unsqueeze(part, [axis + 1]), [0] * len(widths), widths), sizes)
             part = sliced(part, len(shape), along(axis, slice(-gap)))
@@ -70,62 +86,84 @@ def _placed(part: Value, items: list[Any], shape: tuple[int, ...]) -> Value:
 
 
 def _join(call: Call, *parts: Value, keys: Sequence[Any], shape: tuple[int, ...], add: bool) -> Value:
-    every = [_per_axis(key, len(shape)) for key in keys]
-    axes = {axis for items in every for axis, item in enumerate(items) if item != slice(None)}
-    if not add and len(axes) == 1:  # in order along one axis, as stack and concatenate give them
+    """Translate the op that builds an array of this shape by putting each part at its key, or adding it there."""
+    expanded_keys = [_per_axis(key, len(shape)) for key in keys]
+    axes = {axis for items in expanded_keys for axis, item in enumerate(items) if item != slice(None)}
+    # The parts lie in order along one axis, as they do for stack and concatenate, so one Concat joins them.
+    if not add and len(axes) == 1:
         (axis,) = axes
-        parts = tuple(unsqueeze(x, [axis] * (type(items[axis]) is not slice)) for x, items in zip(parts, every))
+        parts = tuple(
+            x if type(items[axis]) is slice else unsqueeze(x, [axis]) for x, items in zip(parts, expanded_keys)
+        )
         return op("Concat", *parts, axis=axis)
-    placed = [_placed(x, items, shape) for x, items, var in zip(parts, every, call.inputs) if 0 not in var.shape]
+    placed = [
+        _placed(x, items, shape) for x, items, var in zip(parts, expanded_keys, call.inputs) if 0 not in var.shape
+    ]
     return functools.reduce(Value.__add__, placed) if placed else zeros(shape, parts[0].dtype)
 
 
 def gathered(x: Value, *indices: Value) -> Value:
+    """Return `x[indices]`, with one array of indices for each of the leading axes."""
     if len(indices) == 1:
         return op("Gather", x, indices[0])
     return op("GatherND", x, op("Concat", *(unsqueeze(index, [-1]) for index in indices), axis=-1))
 
 
 def _scattered(x: Value, shape: Sequence[int], values: Value, indices: Sequence[Value], count: int, add: bool) -> Value:
-    """By ScatterElements, since ScatterND does not allow an index to repeat."""
-    rows, width = op("Mod", indices[0], shape[0]), math.prod(shape[len(indices) :])
+    """Return `x` with `values` written, or added, at the `count` positions that `indices` give on its leading axes.
+
+    ScatterND would be the natural op, but it does not allow an index to repeat. So `x` is reshaped to a table with the
+    indexed axes flattened into rows, and ScatterElements writes to the table. Mod wraps negative indices round.
+    """
+    rows = op("Mod", indices[0], shape[0])
+    width = math.prod(shape[len(indices) :])
     for index, size in zip(indices[1:], shape[1:]):
         rows = rows * size + op("Mod", index, size)
-    table, places = reshape(x, [math.prod(shape[: len(indices)]), width]), expand(reshape(rows, [-1, 1]), [1, width])
+    table = reshape(x, [math.prod(shape[: len(indices)]), width])
+    positions = expand(reshape(rows, [-1, 1]), [1, width])
     updates = reshape(values, [count, width])
-    return reshape(op("ScatterElements", table, places, updates, reduction="add" if add else "none"), shape)
+    return reshape(op("ScatterElements", table, positions, updates, reduction="add" if add else "none"), shape)
 
 
 def _put(call: Call, x: Value, values: Value, *indices: Value, add: bool = False) -> Value:
-    shape, places = call.outputs[0].shape, call.inputs[-1].shape
-    if 0 in places:
+    """Translate the op that returns a copy of `x` with `values` written, or added, at `x[indices]`."""
+    shape = call.outputs[0].shape
+    index_shape = call.inputs[-1].shape
+    if 0 in index_shape:
         return x
-    return _scattered(x, shape, expand(values, places + shape[len(indices) :]), indices, math.prod(places), add)
+    return _scattered(
+        x, shape, expand(values, index_shape + shape[len(indices) :]), indices, math.prod(index_shape), add
+    )
 
 
-def _places(layout: Layout) -> Value:
-    places = ints(layout.offset)
+def _flat_indices(layout: Layout) -> Value:
+    """Return the index of each element of a view in the underlying flat array, from the view's offset and strides."""
+    positions = ints(layout.offset)
     for size, stride in zip(layout.shape, layout.strides):
-        places = unsqueeze(places, [-1]) + op("Range", ints(0), size, 1) * stride
-    return places
+        positions = unsqueeze(positions, [-1]) + op("Range", ints(0), size, 1) * stride
+    return positions
 
 
 def _overwrite(call: Call, old: Value, values: Value, *indices: Value, into: Layout) -> Value:
+    """Translate a write through a view: return `old` with `values` in the view `into`, or at `indices` of that view."""
     shape = call.inputs[-1].shape + into.shape[len(indices) :] if indices else into.shape
     if 0 in shape:
         return old
-    places = gathered(_places(into), *indices) if indices else _places(into)
-    flat = op("ScatterElements", *(reshape(x, [-1]) for x in (old, places, expand(values, shape))))
+    positions = gathered(_flat_indices(into), *indices) if indices else _flat_indices(into)
+    flat = op("ScatterElements", *(reshape(x, [-1]) for x in (old, positions, expand(values, shape))))
     return reshape(flat, call.outputs[0].shape)
 
 
 def _strided(call: Call, x: Value, layout: Layout) -> Value:
-    if x.data is not None and x.name:  # a view of a weight is stored as one
+    """Translate a view of `x` that is given by an offset and strides."""
+    # A view of a weight is computed here and stored in the file as a weight, so it needs no nodes.
+    if x.data is not None and x.name:
         return Value(x.dtype, x.name, layout.view(x.data))
-    return gathered(reshape(x, [-1]), _places(layout))
+    return gathered(reshape(x, [-1]), _flat_indices(layout))
 
 
-RULES: dict[str, Callable[..., Value]] = {
+# The translator of each op, by the op's name in minigrad.
+TRANSLATORS: dict[str, Callable[..., Value]] = {
     "slice": lambda call, x, key: sliced(x, len(call.inputs[0].shape), key),
     "reshape": lambda call, x, shape: reshape(x, shape),
     "transpose": lambda call, x, axes: op("Transpose", x, perm=[axis % len(axes) for axis in axes]) if axes else x,

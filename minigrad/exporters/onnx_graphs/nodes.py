@@ -1,4 +1,11 @@
-"""ONNX's graphs as plain data, and values whose operators add nodes, so that a rule reads as a formula."""
+"""ONNX graphs as plain Python data, and the functions with which the rest of this package builds them.
+
+A `Block` is a list of `Node`s, and each node is one ONNX op that reads and produces `Value`s. Arithmetic on a `Value`
+computes nothing. It adds a node to the current block, so that the translation of an op reads like its formula:
+
+    with adding_to(Block()) as block:
+        y = 1 / (op("Exp", -x) + 1)  # adds the nodes Neg, Exp, Add and Div to the block
+"""
 
 from __future__ import annotations
 
@@ -14,16 +21,23 @@ from minigrad.core.dtypes import DType, bool_, int64
 
 
 class Unsupported(Exception):
-    """What cannot be written, and the cure. Whoever knows the user's line makes a refusal of it."""
+    """Raised for something that ONNX cannot express. Its arguments are a description and a remedy.
+
+    A caller that has the trace turns it into a `JitError`, with the user's line. `batches.py` adds a third argument,
+    the origin of the node that is at fault.
+    """
 
 
 @dataclass(eq=False, slots=True)
 class Value:
+    """A tensor in an ONNX graph: an input, a constant or a node's result. Its operators add nodes."""
+
     dtype: DType
-    name: str = ""  # a wish: the file makes it unique
-    data: np.ndarray | None = None  # a constant's
-    shape: Sequence[int | str | None] = ()  # of a graph's inputs and outputs
-    source: Node | None = None
+    name: str = ""  # the preferred name, which gets a suffix in the file if it is taken
+    data: np.ndarray | None = None  # the array, if the value is a constant; a constant with a name is a weight
+    # Only inputs and outputs of graphs have a shape. A size is a number, a name such as "batch", or None if unknown.
+    shape: Sequence[int | str | None] = ()
+    source: Node | None = None  # the node that computes the value
 
     def __add__(self, other: Any) -> Value:
         return op("Add", self, other)
@@ -82,32 +96,36 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Node:
-    kind: str
+    """One ONNX op in a graph."""
+
+    kind: str  # ONNX's name for the op, such as "Add"
     inputs: list[Value]
-    attrs: dict[str, Any]
+    attrs: dict[str, Any]  # the op's settings, such as an axis or the body of a loop
     outputs: list[Value]
-    origin: Any  # of the call that it comes from
-    terms: float = 0  # for a sum, how many
-    label: str = ""  # what a runtime prints if it fails
+    origin: Any  # the user's line and layer, from the traced call that this node translates
+    terms: float = 0  # for a sum, the number of terms, which is infinite if it depends on the batch size
+    label: str = ""  # a name for the node, which a runtime prints if the node fails
 
 
 @dataclass(eq=False)
 class Block:
-    """A graph, or the body of a loop or branch, which may read the values around it."""
+    """A whole graph, or the body of a loop or a branch. A body may also read the values of the blocks around it."""
 
     inputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
 
     def all_nodes(self) -> Iterator[Node]:
+        """Yield the nodes in order, each followed by the nodes of its bodies."""
         for node in self.nodes:
             yield node
             for body in bodies_of(node):
                 yield from body.all_nodes()
 
     def prune(self) -> set[Value]:
-        """Drop the nodes that no output needs. Returns the values that are read."""
-        needed, kept = set(self.outputs), []
+        """Drop the nodes that no output depends on, and return the values that are still needed."""
+        needed = set(self.outputs)
+        kept = []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs, *(body.prune() for body in bodies_of(node)))
@@ -117,26 +135,33 @@ class Block:
 
 
 def bodies_of(node: Node) -> list[Block]:
+    """Return the blocks inside a node: the body of a Loop, or the two branches of an If."""
     return [value for value in node.attrs.values() if isinstance(value, Block)]
 
 
-_place: ContextVar[tuple[Block, Any]] = ContextVar("place")
+# The block that new nodes are added to, and the origin that they are given. `adding_to` sets both.
+_destination: ContextVar[tuple[Block, Any]] = ContextVar("place")
 
 
 @contextmanager
 def adding_to(block: Block | None, origin: Any = None) -> Iterator[Block]:
-    """New nodes go to `block`, and come from `origin`. `None` leaves either as it is."""
-    outer, earlier = _place.get((Block(), None))
-    token = _place.set((block or outer, origin or earlier))
+    """Add new nodes to `block` inside the `with` statement, and give them `origin`.
+
+    Passing None for either argument keeps the setting of the enclosing `adding_to`.
+    """
+    outer, earlier = _destination.get((Block(), None))
+    token = _destination.set((block or outer, origin or earlier))
     try:
         yield block or outer
     finally:
-        _place.reset(token)
+        _destination.reset(token)
 
 
 def add_node(kind: str, inputs: Sequence[Value], dtypes: Sequence[DType], **attrs: Any) -> Node:
-    block, origin = _place.get()
-    block.nodes.append(node := Node(kind, list(inputs), attrs, [], origin))
+    """Add a node to the current block, with one output for each of `dtypes`, and return the node."""
+    block, origin = _destination.get()
+    node = Node(kind, list(inputs), attrs, [], origin)
+    block.nodes.append(node)
     node.outputs = [Value(dtype, source=node) for dtype in dtypes]
     return node
 
@@ -147,33 +172,47 @@ def constant(data: Any, dtype: DType | None = None, name: str = "") -> Value:
 
 
 def ints(values: Any) -> Value:
+    """Return an int64 constant, which is how ONNX takes shapes, axes and indices."""
     return constant(values, int64)
 
 
-# The integer types that ONNX, or its Runtime, has these ops for. The others go through int64.
-_INTEGERS = dict.fromkeys(["CumSum", "ReduceSum", "ReduceProd", "MatMul", "Neg"], "i4 i8")
-_INTEGERS |= dict.fromkeys(["ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "TopK", "Where", "Pad"], "i4 i8 u1")
-_INTEGERS |= dict.fromkeys(["Max", "Min"], "i4 i8 u1 u4 u8")
+# ONNX, or ONNX Runtime, supports these ops for only some integer types. The types are listed by their NumPy codes: "i4"
+# is int32, and "u1" is uint8. Other integers, and bools, are cast to int64 and back.
+_SUPPORTED_INTEGERS = dict.fromkeys(["CumSum", "ReduceSum", "ReduceProd", "MatMul", "Neg"], "i4 i8")
+_SUPPORTED_INTEGERS |= dict.fromkeys(["ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "TopK", "Where", "Pad"], "i4 i8 u1")
+_SUPPORTED_INTEGERS |= dict.fromkeys(["Max", "Min"], "i4 i8 u1 u4 u8")
+# These ops do not take bools, which are therefore cast to int64 and back.
 _NOT_FOR_BOOLS = {"Abs", "Add", "Mul", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "ScatterElements", "Sign"}
+# These ops depend on the order of the values, which a cast from uint64 to int64 would change.
 _ORDERING = {"ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "TopK"}
 
 
 def op(kind: str, *inputs: Any, dtype: DType | None = None, terms: int = 0, **attrs: Any) -> Value:
-    """One node, and its last result. Python numbers take the type of the first value, as the result does by default."""
-    own = next(x.dtype for x in inputs[kind == "Where" :] if isinstance(x, Value))
-    values = [x if isinstance(x, Value) else constant(x, own) for x in inputs]
-    is_missing = own.kind != "f" and own.str[1:] not in _INTEGERS.get(kind, own.str)
-    if is_missing or (own == bool_ and kind in _NOT_FOR_BOOLS):
-        if own == np.uint64 and kind in _ORDERING:
+    """Add a node of this kind, and return its last result. For TopK, that is the indices.
+
+    Python numbers among the inputs take the dtype of the first `Value`, and so does the result unless `dtype` is given.
+    If the op is not supported for that dtype, it is computed in int64. `terms` becomes `Node.terms`.
+    """
+    # The first input of Where is the condition, which stays a bool whatever the dtype of the other two.
+    first_operand = 1 if kind == "Where" else 0
+    operand_dtype = next(x.dtype for x in inputs[first_operand:] if isinstance(x, Value))
+    values = [x if isinstance(x, Value) else constant(x, operand_dtype) for x in inputs]
+    is_missing = operand_dtype.kind != "f" and operand_dtype.str[1:] not in _SUPPORTED_INTEGERS.get(
+        kind, operand_dtype.str
+    )
+    if is_missing or (operand_dtype == bool_ and kind in _NOT_FOR_BOOLS):
+        if operand_dtype == np.uint64 and kind in _ORDERING:
             raise Unsupported("an ordering of uint64, which ONNX Runtime lacks", "Use .astype('int64').")
-        wide = [x.astype(int64) if x.dtype == own and (i or kind != "Where") else x for i, x in enumerate(values)]
-        return op(kind, *wide, dtype=dtype, **attrs).astype(dtype or own)
-    node = add_node(kind, values, [own] * (kind == "TopK") + [dtype or own], **attrs)
+        wide = [x.astype(int64) if x.dtype == operand_dtype and i >= first_operand else x for i, x in enumerate(values)]
+        return op(kind, *wide, dtype=dtype, **attrs).astype(dtype or operand_dtype)
+    result_dtype = dtype or operand_dtype
+    node = add_node(kind, values, [operand_dtype, result_dtype] if kind == "TopK" else [result_dtype], **attrs)
     node.terms = terms
     return node.outputs[-1]
 
 
 def unary(kind: str) -> Callable[[Value], Value]:
+    """Return a function that applies the ONNX op `kind` to one value."""
     return lambda x: op(kind, x)
 
 
@@ -186,8 +225,10 @@ def isnan(x: Value) -> Value:
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
-    if x.name and x.data is not None and x.data.size in x.data.shape:  # a bias is stored as it is used
+    # A weight that is a vector, such as a bias, is stored in the shape in which it is used, and needs no node.
+    if x.name and x.data is not None and x.data.size in x.data.shape:
         return Value(x.dtype, x.name, x.data.reshape(shape))
+    # Without `allowzero`, ONNX reads a size of 0 as "keep the size of this axis".
     return op("Reshape", x, ints(shape), allowzero=int(0 in shape))
 
 
@@ -208,8 +249,10 @@ def zeros(shape: Sequence[int], dtype: DType) -> Value:
 
 
 def reduce(kind: str, x: Value, axis: Sequence[int], keepdims: bool, terms: int = 0) -> Value:
+    """Reduce `x` over the axes by "Sum", "Prod", "Max" or "Min". With no axes, return `x` unchanged."""
     return op(f"Reduce{kind}", x, ints(axis), keepdims=int(keepdims), terms=terms) if axis else x
 
 
 def any_of(mask: Value, axis: Sequence[int], keepdims: bool) -> Value:
+    """Return whether any element of a boolean mask is true, along the axes."""
     return reduce("Max", mask.astype(np.dtype("int32")), axis, keepdims).astype(bool_)
