@@ -1,4 +1,10 @@
-"""Train a small GPT on the characters of a text file, and let it write. Ctrl-C saves; the same command resumes."""
+"""Train a small GPT on the characters of a text file, and let it write. Ctrl-C saves; the same command resumes.
+
+This example teaches how a transformer language model works, and what a long training run needs: a warm-up, gradient
+clipping, gradients added up over several micro-batches, and checkpoints. The model learns to predict each character
+from the characters before it. To write, it draws a character from its prediction, and reads that character as its next
+input. A cache of the attention's keys and values saves it from reading the earlier characters again each time.
+"""
 
 import argparse
 import hashlib
@@ -28,8 +34,8 @@ parser.add_argument("--lr", type=float, default=4e-3, help="the highest learning
 parser.add_argument("--checkpoint", default="char_gpt.safetensors", help="where the run is saved and resumed from")
 parser.add_argument("--prompt", help="how the sample begins; without one, as the text does")
 parser.add_argument("--length", type=int, default=400, help="characters to write")
-parser.add_argument("--temperature", type=float, default=0.7, help="lower is safer, higher is wilder")
-parser.add_argument("--seed", type=int, default=0, help="for the weights, the passages and the sample")
+parser.add_argument("--temperature", type=float, default=0.7, help="lower gives more predictable text")
+parser.add_argument("--seed", type=int, default=0, help="random seed for the weights, the passages and the sample")
 parser.add_argument("--device", default="cpu", help="where to train, such as cpu or cuda")
 args = parser.parse_args()
 for name in ("steps", "batch_size", "accumulate", "context", "width", "heads", "layers", "lr", "temperature"):
@@ -40,69 +46,83 @@ if args.width % args.heads:
 if not Path(args.checkpoint).parent.is_dir():
     parser.error(f"--checkpoint must be in a folder that exists, not '{args.checkpoint}'")
 try:
-    mg.zeros((), device=args.device)
+    mg.zeros((), device=args.device)  # fail now, with a clear message, if the device is not available
 except mg.DeviceError as error:
     parser.error(str(error))
 
-Cache = list[mg.Tensor]  # one block's keys and values, each (batch, heads, context, features)
+# One block's keys and values for the characters read so far. Each has the shape (batch, heads, context, features).
+Cache = list[mg.Tensor]
 
 
 class Block(nn.Module):
-    """Attention lets each character look at the earlier ones; the MLP then works on each by itself."""
+    """A transformer block: attention lets each character look at earlier ones, and an MLP then works on each."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.mix = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.qkv = nn.Linear(width, 3 * width)  # computes the queries, keys and values together
+        self.mix = nn.Linear(width, width)  # combines the results of the heads
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
 
     def project(self, x: mg.Tensor) -> mg.Tensor:
-        """Queries, keys and values, stacked. Each is `(batch, heads, length, features)`."""
+        """Return the queries, keys and values, stacked. Each has the shape `(batch, heads, length, features)`."""
         batch, length, _ = x.shape
         return self.qkv(self.attention_norm(x)).reshape(batch, length, 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
 
-    def absorb(self, x: mg.Tensor, seen: mg.Tensor) -> mg.Tensor:
-        x = x + self.mix(seen.swapaxes(1, 2).reshape(x.shape))
+    def finish(self, x: mg.Tensor, attended: mg.Tensor) -> mg.Tensor:
+        """Finish the block: add the attention's result to `x`, and then add the MLP's result."""
+        x = x + self.mix(attended.swapaxes(1, 2).reshape(x.shape))
         return x + self.mlp(self.mlp_norm(x))
 
     def forward(self, x: mg.Tensor) -> mg.Tensor:
         q, k, v = self.project(x)
-        return self.absorb(x, F.scaled_dot_product_attention(q, k, v, is_causal=True))
+        return self.finish(x, F.scaled_dot_product_attention(q, k, v, is_causal=True))
 
     def read(self, x: mg.Tensor, at: mg.Tensor, cache: Cache) -> tuple[mg.Tensor, Cache]:
-        """`forward` for the one character at position `at`. The earlier ones' keys and values are in the cache."""
+        """Do what `forward` does, but for only the character at position `at`. Return the result and the updated cache.
+
+        The keys and values of the earlier characters come from `cache`.
+        """
         q, *new = self.project(x)
         # Compiled shapes are fixed, so the cache has its full size from the start, and a mask hides the unused part.
         k, v = (mg.dynamic_update_slice(old, row, (0, 0, at, 0)) for old, row in zip(cache, new))
         may_see = mg.arange(k.shape[2], device=x.device) <= at
-        return self.absorb(x, F.scaled_dot_product_attention(q, k, v, attn_mask=may_see)), [k, v]
+        return self.finish(x, F.scaled_dot_product_attention(q, k, v, attn_mask=may_see)), [k, v]
 
 
 class GPT(nn.Module):
+    """Embeddings of characters and positions, a stack of blocks, and a layer that scores the next character."""
+
     def __init__(self, characters: int, context: int, width: int, heads: int, layers: int) -> None:
         super().__init__()
         self.cache_shape = (heads, context, width // heads)
         self.character, self.position = nn.Embedding(characters, width), nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, characters, bias=False)
-        self.head.weight = self.character.weight  # tied: one matrix both reads and writes characters
+        # Tie the weights, so that one matrix both embeds the input characters and scores the output characters.
+        self.head.weight = self.character.weight
         for parameter in self.parameters():
             if parameter.ndim == 2:
                 nn.init.normal_(parameter, std=0.04)
 
     def forward(self, ids: mg.Tensor) -> mg.Tensor:
-        """From ids `(batch, length)` to scores for the next character, `(batch, length, characters)`."""
+        """Map ids `(batch, length)` to scores for the next character, `(batch, length, characters)`."""
         x = self.character(ids) + self.position.weight[: ids.shape[1]]
         return self.head(self.norm(self.blocks(x)))
 
     def empty_caches(self, batch: int) -> list[Cache]:
+        """Return a cache of zeros for each block."""
         empty = mg.zeros((batch, *self.cache_shape), device=self.position.weight.device)
         return [[empty, empty] for _ in self.blocks]
 
     def read(self, ids: mg.Tensor, at: mg.Tensor, caches: list[Cache]) -> tuple[mg.Tensor, list[Cache]]:
-        """From the ids `(batch,)` at position `at` to the scores `(batch, characters)` that `forward` gives there."""
-        x, filled = (self.character(ids) + self.position(at))[:, None], []
+        """Read one character of each sequence: the ids `(batch,)` at position `at`.
+
+        Return the scores `(batch, characters)` that `forward` would give at that position, and the updated caches.
+        """
+        x = (self.character(ids) + self.position(at))[:, None]
+        filled = []
         for block, cache in zip(self.blocks, caches):
             x, cache = block.read(x, at, cache)
             filled.append(cache)
@@ -110,7 +130,7 @@ class GPT(nn.Module):
 
 
 def read_text(path: str) -> str:
-    """The text of a UTF-8 file, without its byte-order mark, and with every kind of line ending as a newline."""
+    """Return the text of a UTF-8 file, without its byte-order mark, and with every line ending as a newline."""
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -120,12 +140,15 @@ def read_text(path: str) -> str:
         raise SystemExit(f"'{path}' is not UTF-8: see line {line}. Save it again with the encoding UTF-8.") from None
     if "\0" in text:
         raise SystemExit(f"'{path}' holds zero bytes, so it is UTF-16 or not text. Save it with the encoding UTF-8.")
-    return unicodedata.normalize("NFC", text)  # an accented letter is one character, however it was typed
+    # Normalising makes an accented letter one character, even if it was typed as a letter and a separate accent.
+    return unicodedata.normalize("NFC", text)
 
 
+# Read the text, and give each distinct character an id. The last tenth is held out, to measure the loss on unseen text.
 sources = sorted(Path(mg.__file__).parent.rglob("*.py"))
 text = "".join(read_text(str(path)) for path in (sources if args.text is None else [args.text]))
-if len(text) < (least := 10 * (args.context + 1)):
+least = 10 * (args.context + 1)  # the held-out tenth must hold one whole passage
+if len(text) < least:
     raise SystemExit(f"The text has {len(text)} characters, and needs {least}. Use more text or a smaller --context.")
 alphabet = sorted(set(text))
 id_of = {character: i for i, character in enumerate(alphabet)}
@@ -139,7 +162,7 @@ mg.seed(args.seed)
 sizes = {name: getattr(args, name) for name in ("context", "width", "heads", "layers")}
 model = GPT(len(alphabet), **sizes).to(args.device)
 config = optim.AdamWConfig(beta2=0.99, weight_decay=0.1, grad_clipping=optim.GradientClippingConfig.global_norm(1.0))
-# Biases and the norms' scales are not decayed: pulling them to zero only harms.
+# Weight decay is turned off for the biases and the norms' scales, since pulling those towards zero only does harm.
 opt = config.init().add_group(lambda path, p: p.ndim < 2, optim.AdamWConfig(beta2=0.99, weight_decay=None))
 warm = args.steps // 10
 schedule = optim.schedules.warmup(optim.schedules.cosine(args.lr, args.steps - warm, end=args.lr / 10), warm)
@@ -148,16 +171,18 @@ print(f"{len(text):,} characters of {len(alphabet)} kinds; {sum(p.size for p in 
 
 
 def passages(source: np.ndarray, starts: np.ndarray) -> mg.Tensor:
+    """Return a row of `context + 1` ids from each start: the inputs, and one more for the last label."""
     return mg.tensor(source[starts[:, None] + np.arange(args.context + 1)], device=args.device)
 
 
 def loss_on(batch: mg.Tensor) -> mg.Tensor:
-    """Each character's label is the one after it."""
+    """Return the mean loss of predicting each character of the passages from the characters before it."""
     return F.cross_entropy(model(batch[:, :-1]), batch[:, 1:], axis=-1)
 
 
 @mg.jit
 def accumulate(batch: mg.Tensor) -> mg.Tensor:
+    """Add one micro-batch's gradients to the accumulator, and return its loss. The weights do not change yet."""
     loss = loss_on(batch)
     accumulator.accumulate(model, loss.backward(), weight=len(batch))
     return loss
@@ -165,9 +190,11 @@ def accumulate(batch: mg.Tensor) -> mg.Tensor:
 
 @mg.jit
 def update() -> None:
+    """Update the weights with the accumulated gradients."""
     opt.step(schedule, model, accumulator.grads())
 
 
+# These facts are saved with the checkpoint, so that a run resumes only with the same sizes and the same text.
 run = {**sizes, "text": hashlib.sha256(text.encode()).hexdigest()}
 if Path(args.checkpoint).exists():
     afresh = "To start afresh, delete it or give another --checkpoint."
@@ -175,12 +202,13 @@ if Path(args.checkpoint).exists():
         saved = mg.load_checkpoint(args.checkpoint, random_state=False)
         if changed := [name for name in run if not isinstance(saved, dict) or saved.get(name) != run[name]]:
             raise SystemExit(f"'{args.checkpoint}' is from a run with different {', '.join(changed)}. {afresh}")
-        mg.load_checkpoint(args.checkpoint, model=model, optimizer=opt)  # with the random state, so the same passages
+        # This restores the random state too, so the run goes on with the passages that it would have drawn anyway.
+        mg.load_checkpoint(args.checkpoint, model=model, optimizer=opt)
     except (OSError, mg.CheckpointError) as error:
         raise SystemExit(f"{error} {afresh}") from None
     print(f"Resuming '{args.checkpoint}' at step {opt.step_count}")
 
-# Ctrl-C only raises a flag, so that what is saved is never half of an update.
+# Ctrl-C only sets a flag, which the loop reads between updates. So a checkpoint never holds half of an update.
 interrupted = threading.Event()
 usual_handler = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
 with tqdm(desc="training", total=max(args.steps, opt.step_count), initial=opt.step_count, unit="step") as progress:
@@ -201,25 +229,34 @@ signal.signal(signal.SIGINT, usual_handler)
 
 @mg.jit
 def fill(window: mg.Tensor, temperature: float) -> mg.Tensor:
-    """Go through a window of `context` ids, drawing one wherever it has -1. Returns the id drawn after each."""
+    """Read a window of `context` ids in order, and return the id that the model draws after each position.
 
-    def turn(carry: tuple[mg.Tensor, list[Cache]], row: tuple[mg.Tensor, mg.Tensor]) -> tuple[object, mg.Tensor]:
-        (drawn, caches), (at, given) = carry, row
+    Where the window holds -1, the model reads the id that it has just drawn, and so continues its own text.
+    """
+
+    def read_and_draw(
+        carry: tuple[mg.Tensor, list[Cache]], row: tuple[mg.Tensor, mg.Tensor]
+    ) -> tuple[object, mg.Tensor]:
+        drawn, caches = carry
+        at, given = row
         scores, caches = model.read(mg.where(given < 0, drawn, given)[None], at, caches)
         drawn = mg.random.categorical(logits=scores[0] / temperature)
         return (drawn, caches), drawn
 
-    return mg.scan(turn, (window[0], model.empty_caches(1)), (mg.arange(len(window), device=window.device), window))[1]
+    first_carry = window[0], model.empty_caches(1)
+    positions = mg.arange(len(window), device=window.device)
+    return mg.scan(read_and_draw, first_carry, (positions, window))[1]
 
 
 def write(start: list[int], length: int) -> list[int]:
-    """`start`, and then `length` more ids."""
-    written, known = list(start), start[-args.context :]
+    """Return the ids of `start`, followed by `length` more ids that the model writes."""
+    written = list(start)
+    known = start[-args.context :]
     while len(written) < len(start) + length:
         window = mg.tensor(known + [-1] * (args.context - len(known)), device=args.device)
         written += fill(window, args.temperature).tolist()[len(known) - 1 :]
-        # Positions are learned and absolute, so a cached key is wrong once its character moves. Instead of sliding,
-        # a full window jumps: its later half is read again from position 0, and the rest is free to be written.
+        # A cached key depends on its character's position, so the window cannot slide along one character at a time.
+        # Instead, a full window jumps: its later half is read again from position 0, which frees the rest for new text.
         known = written[-max(1, args.context // 2) :]
     return written[: len(start) + max(0, length)]
 

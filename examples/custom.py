@@ -1,4 +1,10 @@
-"""Write your own op and your own optimizer, check the op's gradient, and train with both. Needs matplotlib."""
+"""Write your own op and your own optimizer, check the op's gradient, and train with both. Needs matplotlib.
+
+This example teaches the two main ways to extend minigrad. An op is a forward function on arrays, and a derivative rule:
+its vector-Jacobian product (vjp), which turns the gradient of the output into the gradient of the input. Here the op is
+the bump exp(-x * x), and `gradcheck` compares its derivative rule with finite differences. An optimizer is a config
+class with an update rule for one tensor. Here it is Signum, which uses only the sign of the averaged gradient.
+"""
 
 import argparse
 from dataclasses import dataclass
@@ -14,7 +20,7 @@ from minigrad.nn import functional as F
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
 parser.add_argument("--steps", type=int, default=1500, help="steps, each on all the points")
 parser.add_argument("--lr", type=float, default=0.02, help="the first step's learning rate")
-parser.add_argument("--seed", type=int, default=0, help="for the weights and the noise")
+parser.add_argument("--seed", type=int, default=0, help="random seed for the weights and the noise")
 parser.add_argument("--device", default="cpu", help="where to train, such as cpu or cuda")
 parser.add_argument("--out", default="custom.png", help="where the picture goes")
 args = parser.parse_args()
@@ -23,7 +29,7 @@ if not (args.steps > 0 and args.lr > 0):
 if not Path(args.out).parent.is_dir() or Path(args.out).suffix not in (".png", ".svg", ".pdf"):
     parser.error(f"--out must be a .png, .svg or .pdf file in a folder that exists, not '{args.out}'")
 try:
-    mg.zeros((), device=args.device)
+    mg.zeros((), device=args.device)  # fail now, with a clear message, if the device is not available
 except mg.DeviceError as error:
     parser.error(str(error))
 try:
@@ -33,12 +39,15 @@ except ImportError:
 
 
 def bump_forward(x: np.ndarray) -> np.ndarray:
-    """An op's forward works on plain arrays."""
+    """Compute the op. A forward function works on NumPy arrays, not on tensors."""
     return np.exp(-x * x)
 
 
 def bump_vjp(g: mg.Tensor, out: mg.Tensor, x: mg.Tensor) -> mg.Tensor:
-    """Turn the output's gradient into the input's. It is written in tensor ops, so it has a gradient too."""
+    """Return the gradient of the input `x`, given the gradient `g` of the output `out`.
+
+    The derivative of exp(-x * x) is -2 * x * out. Writing that in tensor ops gives the op a second derivative too.
+    """
     return g * -2 * x * out
 
 
@@ -47,26 +56,30 @@ bump = mg.custom_op(bump_forward, bump_vjp)
 
 @dataclass(frozen=True)
 class SignumConfig(optim.OptimizerConfig):
-    """Move each weight by `lr`, against the sign of its averaged gradient."""
+    """Signum moves each weight by `lr`, against the sign of its averaged gradient."""
 
+    # The share of the running average that is kept at each step.
     beta: float = optim.hyperparameter(0.9, at_least=0, below=1)
 
     def init_state(self, param: mg.Tensor) -> optim.State:
+        """Return what the optimizer remembers about one parameter, before the first step."""
         return {"average": mg.zeros_like(param)}
 
     def update(
         self, lr: mg.Tensor, param: mg.Tensor, grad: mg.Tensor, state: optim.State
     ) -> tuple[mg.Tensor, optim.State]:
+        """Return the parameter's new value and its new state."""
         average = self.beta * state["average"] + (1 - self.beta) * grad
         return param - lr * average.sign(), {"average": average}
 
 
 class BumpNet(nn.Module):
-    """A sum of bumps, each with its own place, width and height."""
+    """A weighted sum of 16 bumps. `inner` learns the position and width of each bump, and `outer` its height."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.inner, self.outer = nn.Linear(1, 16), nn.Linear(16, 1)
+        self.inner = nn.Linear(1, 16)
+        self.outer = nn.Linear(16, 1)
 
     def forward(self, x: mg.Tensor) -> mg.Tensor:
         return self.outer(bump(self.inner(x)))
@@ -83,7 +96,8 @@ except AssertionError as error:
 x = mg.linspace(-3, 3, 200, device=args.device)[:, None]
 y = mg.sin(3 * x) + mg.random.normal(x.shape, std=0.1, device=args.device)
 model = BumpNet().to(args.device)
-# The base class brings `with_*`, files, clipping and groups, and the rule compiles as the built-in ones do.
+# The base class supplies the `with_*` methods, saving, gradient clipping and parameter groups. The update rule compiles
+# under mg.jit just as the built-in ones do.
 opt = SignumConfig().with_beta(0.95).init()
 schedule = optim.schedules.cosine(args.lr, args.steps)
 
@@ -97,6 +111,7 @@ def step() -> mg.Tensor:
 
 losses = [step().item() for _ in trange(args.steps, desc="training", unit="step")]
 
+# Draw the results.
 figure = Figure(figsize=(9, 3.6), layout="constrained")
 fit, curve = figure.subplots(1, 2, width_ratios=[3, 2])
 fit.plot(x.numpy(), y.numpy(), ".", label="data")

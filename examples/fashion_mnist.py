@@ -1,4 +1,10 @@
-"""Train a 784-256-128-10 network on Fashion-MNIST: 60,000 pictures of ten kinds of clothes."""
+"""Train a 784-256-128-10 network on Fashion-MNIST: 60,000 pictures of ten kinds of clothes.
+
+This example teaches how to train on a full-sized data set, with a learning-rate schedule of your own. A schedule is any
+function from the number of the step to a rate, and `opt.step` accepts it in place of a number. The network flattens
+each picture of 28 by 28 pixels, and passes it through three fully connected layers. Each epoch is timed, so --no-jit
+shows how much compiling gains.
+"""
 
 import argparse
 import math
@@ -15,14 +21,14 @@ parser.add_argument("--data", help="a folder with the four IDX files, if Debian'
 parser.add_argument("--epochs", type=int, default=10, help="passes over the training set")
 parser.add_argument("--batch-size", type=int, default=128, help="pictures in one step")
 parser.add_argument("--lr", type=float, default=2e-3, help="the first step's learning rate")
-parser.add_argument("--seed", type=int, default=0, help="for the weights and the shuffling")
-parser.add_argument("--no-jit", action="store_true", help="run op by op, instead of as one compiled step")
+parser.add_argument("--seed", type=int, default=0, help="random seed for the weights and the shuffling")
+parser.add_argument("--no-jit", action="store_true", help="run eagerly, op by op, instead of compiling")
 parser.add_argument("--device", default="cpu", help="where to train, such as cpu or cuda")
 args = parser.parse_args()
 if args.epochs < 1:
     parser.error("--epochs must be at least 1")
 try:
-    mg.zeros((), device=args.device)
+    mg.zeros((), device=args.device)  # fail now, with a clear message, if the device is not available
 except mg.DeviceError as error:
     parser.error(str(error))
 
@@ -38,23 +44,26 @@ opt = optim.AdamWConfig().init()
 
 
 def cosine_rate(step: int) -> float:
+    """Return the learning rate for a step. It falls from --lr to 0 along half a cosine wave."""
     return args.lr * (1 + math.cos(math.pi * step / (args.epochs * len(loader)))) / 2
 
 
-def plain_step(x: mg.Tensor, y: mg.Tensor) -> mg.Tensor:
+def eager_step(x: mg.Tensor, y: mg.Tensor) -> mg.Tensor:
+    """Take one training step on a batch, and return its loss."""
     loss = F.cross_entropy(model(x), y)
     opt.step(cosine_rate, model, loss.backward())
     return loss
 
 
-step = mg.jit(plain_step)
+step = mg.jit(eager_step)
 
 for epoch in range(1, args.epochs + 1):
     start = time.perf_counter()
     if args.no_jit:
-        losses = [plain_step(x, y).item() for x, y in tqdm(loader, desc=f"epoch {epoch}", unit="step", leave=False)]
+        losses = [eager_step(x, y).item() for x, y in tqdm(loader, desc=f"epoch {epoch}", unit="step", leave=False)]
     else:
-        losses = step.for_each(loader).tolist()  # the same loop, but C goes from batch to batch by itself
+        # for_each runs the same loop as above, but in C, without returning to Python between batches.
+        losses = step.for_each(loader).tolist()
     seconds = time.perf_counter() - start
     with mg.no_grad():
         accuracy = (model(mg.tensor(x_test, device=args.device)).argmax(axis=1) == y_test).mean()

@@ -1,4 +1,10 @@
-"""Fit a line by gradient descent, with no layers and no optimizer, and draw it. Needs matplotlib."""
+"""Fit a line by gradient descent, with no layers and no optimizer, and draw it. Needs matplotlib.
+
+This example teaches the training loop in its barest form. The data are noisy points around the line y = 2x - 1. Each
+step computes the mean squared error of the current line, calls `backward()` for the gradients of the slope and the
+intercept, and moves both a little way against their gradients. At the end, the result is compared with the exact
+least-squares line.
+"""
 
 import argparse
 from pathlib import Path
@@ -11,7 +17,7 @@ import minigrad as mg
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
 parser.add_argument("--steps", type=int, default=100, help="steps of gradient descent")
 parser.add_argument("--lr", type=float, default=0.05, help="the learning rate; try 0.8 to see it diverge")
-parser.add_argument("--seed", type=int, default=0, help="for the data")
+parser.add_argument("--seed", type=int, default=0, help="random seed for the data")
 parser.add_argument("--device", default="cpu", help="where to train, such as cpu or cuda")
 parser.add_argument("--out", default="linear_regression.png", help="where the picture goes")
 args = parser.parse_args()
@@ -20,7 +26,7 @@ if not (args.steps > 0 and args.lr > 0):
 if not Path(args.out).parent.is_dir() or Path(args.out).suffix not in (".png", ".svg", ".pdf"):
     parser.error(f"--out must be a .png, .svg or .pdf file in a folder that exists, not '{args.out}'")
 try:
-    mg.zeros((), device=args.device)
+    mg.zeros((), device=args.device)  # fail now, with a clear message, if the device is not available
 except mg.DeviceError as error:
     parser.error(str(error))
 try:
@@ -32,6 +38,7 @@ mg.seed(args.seed)
 x = mg.random.uniform(100, low=-2, high=2, device=args.device)
 y = 2 * x - 1 + mg.random.normal(100, std=0.5, device=args.device)
 
+# These are the two parameters. `requires_grad=True` asks minigrad to record the ops that use them.
 slope = mg.tensor(0.0, device=args.device, requires_grad=True)
 intercept = mg.tensor(0.0, device=args.device, requires_grad=True)
 
@@ -42,11 +49,14 @@ for _ in trange(args.steps, desc="training", unit="step"):
     lines.append((slope.item(), intercept.item()))
     if not np.isfinite(losses[-1]):
         raise SystemExit(f"The loss overflowed: each step overshoots the minimum. Use an --lr below {args.lr}.")
+    # backward() returns the gradients, which are looked up by tensor. There is nothing to reset between steps.
     grads = loss.backward()
-    with mg.no_grad():  # the update itself is not something to differentiate
+    # The update is not part of the loss, so it must not be recorded for differentiation.
+    with mg.no_grad():
         slope -= args.lr * grads[slope]
         intercept -= args.lr * grads[intercept]
 
+# Draw the results.
 figure = Figure(figsize=(9, 3.6), layout="constrained")
 fit, curve = figure.subplots(1, 2)
 ends = np.array([-2, 2])

@@ -1,4 +1,10 @@
-"""Find the rates of a predator-prey equation from noisy counts, by gradients through its solver. Needs matplotlib."""
+"""Find the rates of a predator-prey equation from noisy counts, by gradients through its solver. Needs matplotlib.
+
+This example teaches that any program of tensor ops can be differentiated, even a solver of ordinary differential
+equations. In the Lotka-Volterra equations, prey grow at the rate birth - predation * predators, and predators at the
+rate feeding * prey - death. Each training step solves the equations by the Runge-Kutta method, and compares the
+solution with the counts. The gradient flows back through the solver to the four rates and the two starting populations.
+"""
 
 import argparse
 from pathlib import Path
@@ -13,7 +19,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.A
 parser.add_argument("--steps", type=int, default=1000, help="steps, each of which solves the equation once")
 parser.add_argument("--lr", type=float, default=0.05, help="the first step's learning rate")
 parser.add_argument("--noise", type=float, default=0.1, help="the relative error of a count")
-parser.add_argument("--seed", type=int, default=0, help="for the noise")
+parser.add_argument("--seed", type=int, default=0, help="random seed for the noise")
 parser.add_argument("--device", default="cpu", help="where to train, such as cpu or cuda")
 parser.add_argument("--out", default="ode.png", help="where the picture goes")
 args = parser.parse_args()
@@ -22,7 +28,7 @@ if not (args.steps > 0 and args.lr > 0 and 0 <= args.noise <= 1):
 if not Path(args.out).parent.is_dir() or Path(args.out).suffix not in (".png", ".svg", ".pdf"):
     parser.error(f"--out must be a .png, .svg or .pdf file in a folder that exists, not '{args.out}'")
 try:
-    mg.zeros((), device=args.device)
+    mg.zeros((), device=args.device)  # fail now, with a clear message, if the device is not available
 except mg.DeviceError as error:
     parser.error(str(error))
 try:
@@ -30,12 +36,14 @@ try:
 except ImportError:
     raise SystemExit("This example draws with matplotlib. In the clone, run: pip install '.[plot]'") from None
 
+# The values that generate the data, and that the fit should recover.
 TRUE = {"birth": 1.1, "predation": 0.4, "death": 0.7, "feeding": 0.15, "first prey": 8.0, "first predators": 1.5}
-POINTS, DT = 120, 0.2
+POINTS = 120  # the number of times at which the animals are counted
+DT = 0.2  # the time between counts, which is also the step of the solver
 
 
 class LotkaVolterra(nn.Module):
-    """Prey breed and are eaten; predators feed and die."""
+    """A model whose parameters are the six values in `TRUE`, and whose forward pass solves the equations."""
 
     def __init__(self, values: list[float]) -> None:
         super().__init__()
@@ -43,20 +51,22 @@ class LotkaVolterra(nn.Module):
         self.logs = nn.Parameter(mg.tensor(values).log())
 
     def forward(self) -> mg.Tensor:
-        """The logarithms of both populations at each time, `(POINTS, 2)`."""
+        """Return the logarithms of both populations at each time, with shape `(POINTS, 2)`."""
         birth, predation, death, feeding = self.logs[:4].exp()
 
         def slope(u: mg.Tensor) -> mg.Tensor:
-            """The slope of a logarithm is the growth per animal."""
+            """Return du/dt for the log populations `u`. The slope of a logarithm is the growth rate per animal."""
             prey, predators = u.exp()
             return mg.stack([birth - predation * predators, feeding * prey - death])
 
         def runge_kutta(u: mg.Tensor, _: None) -> tuple[mg.Tensor, mg.Tensor]:
+            """Advance `u` by DT, with the classical fourth-order Runge-Kutta method."""
             k1 = slope(u)
             k2 = slope(u + DT / 2 * k1)
             k3 = slope(u + DT / 2 * k2)
             k4 = slope(u + DT * k3)
-            return u + DT / 6 * (k1 + 2 * k2 + 2 * k3 + k4), u  # what the next turn gets, and what is stacked
+            # mg.scan passes the first result to the next iteration, and stacks the second.
+            return u + DT / 6 * (k1 + 2 * k2 + 2 * k3 + k4), u
 
         # Under mg.jit, a Python loop would be compiled as POINTS copies of its body. A scan stays one loop.
         return mg.scan(runge_kutta, self.logs[4:], length=POINTS)[1]
@@ -74,13 +84,17 @@ schedule = optim.schedules.cosine(args.lr, args.steps)
 
 @mg.jit
 def step(horizon: float) -> mg.Tensor:
+    """Take one step on the counts up to the time `horizon`, and return the current estimates."""
     errors = ((model() - observed) ** 2).mean(axis=1)
-    is_used = times <= horizon  # a mask, since a slice of another length would be compiled anew
-    opt.step(schedule, model, ((errors * is_used).sum() / is_used.sum()).backward())
+    # Use a mask rather than a slice, since each new length of a slice would be compiled again.
+    is_used = times <= horizon
+    loss = (errors * is_used).sum() / is_used.sum()
+    opt.step(schedule, model, loss.backward())
     return model.logs.exp()
 
 
-# Fitted to all the cycles at once, a wrong period is a local minimum. So the fit takes in later times bit by bit.
+# A fit to all the cycles at once can get stuck at a wrong period, which is a local minimum. So the fit starts with the
+# earliest counts, and takes in later ones gradually.
 horizons = np.linspace(2, 2 * POINTS * DT, args.steps).tolist()
 history = [step(horizon).numpy() for horizon in tqdm(horizons, desc="fitting", unit="step")]
 with mg.no_grad():
@@ -88,6 +102,7 @@ with mg.no_grad():
 if not mg.isfinite(fitted).all():
     raise SystemExit(f"The fit diverged. Use an --lr below {args.lr:g}.")
 
+# Draw the results.
 figure = Figure(figsize=(10, 3.6), layout="constrained")
 counts, paths = figure.subplots(1, 2, width_ratios=[3, 2])
 t = times.numpy()

@@ -1,6 +1,8 @@
 """Train a digit reader, export it to C and to ONNX, and classify a digit from a ten-line C program.
 
-The ONNX half needs `pip install onnx onnxruntime`.
+This example teaches how to run a trained model without Python. `mg.export` runs the model once on an example input, and
+writes its ops and its weights to a file. A .c file needs only a C compiler. An .onnx file is in a standard format for
+models, which programs such as ONNX Runtime can run. The ONNX half needs `pip install onnx onnxruntime`.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import minigrad as mg
 from minigrad import nn, optim
 from minigrad.nn import functional as F
 
+# A C program that reads 64 pixels, calls the exported function `digits`, and prints the digit with the highest score.
 PROGRAM = r"""#include <stdio.h>
 #include "digits.h"
 int main(void) {
@@ -28,7 +31,7 @@ int main(void) {
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
 parser.add_argument("--epochs", type=int, default=150, help="passes over the training set")
-parser.add_argument("--seed", type=int, default=0, help="for the weights, the dropout and the shuffling")
+parser.add_argument("--seed", type=int, default=0, help="random seed for the weights, the dropout and the shuffling")
 parser.add_argument("--out", type=Path, default=Path("shipped"), help="the folder for the files")
 args = parser.parse_args()
 try:
@@ -52,16 +55,19 @@ def step(x: mg.Tensor, y: mg.Tensor, lr: float) -> mg.Tensor:
 loader = mg.data.DataLoader(x_train, y_train, batch_size=64, shuffle=True)
 for epoch in range(args.epochs):
     step.for_each(loader, 3e-3 * (1 - epoch / args.epochs))
-model.eval()  # or the dropout would be exported too
+# Switch to evaluation mode, or the dropout would be exported too.
+model.eval()
 print(f"minigrad: {(model(x_test).argmax(axis=1) == y_test).mean():.2%} of the test digits are right")
 
-# C has fixed shapes, so this file takes one digit at a time.
+# Exported C has the shapes of the example input, so this file takes one digit at a time.
 mg.export(model, (x_test[:1],), args.out / "digits.c")
 (args.out / "classify.c").write_text(PROGRAM)
 compilers = [[name] for name in ("cc", "gcc", "clang") if shutil.which(name)]
-compilers += [[sys.executable, "-m", "ziglang", "cc"]] if importlib.util.find_spec("ziglang") else []
+if importlib.util.find_spec("ziglang"):
+    compilers.append([sys.executable, "-m", "ziglang", "cc"])
 program = args.out.resolve() / ("classify.exe" if sys.platform == "win32" else "classify")
-for compiler in compilers:  # a new Mac has all three names, and none of them works
+# Try each compiler until one works. A new Mac has cc, gcc and clang on its path, although none of them can compile.
+for compiler in compilers:
     build = [*compiler, "-O2", "classify.c", "digits.c", "-o", program.name, "-lm"]
     if subprocess.run(build, cwd=args.out).returncode == 0:
         pixels = " ".join(map(str, x_test[0]))
@@ -74,6 +80,7 @@ else:
 if importlib.util.find_spec("onnx") and importlib.util.find_spec("onnxruntime"):
     import onnxruntime
 
+    # With dynamic_batch, the file accepts any number of digits at once.
     mg.export(model, (x_test[:1],), args.out / "digits.onnx", dynamic_batch=True)
     session = onnxruntime.InferenceSession(args.out / "digits.onnx")
     (scores,) = session.run(None, {"x": x_test})
