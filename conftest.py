@@ -23,7 +23,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and tests send it
+    # Some tests send SIGINT, which Python would ignore if a shell had started it as a background job.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     helpers.wants_peers = not config.getoption("quick")
     if not config.getoption("quick"):
         pipeline.observers.append(verifier.verify)
@@ -37,7 +38,10 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    """`device` is the CPU and then a GPU; `gpu` is only the GPU. The stand-in's is not the current one."""
+    """Run a test that takes `device` on the CPU and on a GPU, and a test that takes `gpu` on the GPU only.
+
+    Without --device, the GPU is the mock's "cuda:1", which is deliberately not the current device.
+    """
     real = metafunc.config.getoption("device")
     for name, devices in {"device": ["cpu", "cuda:1"], "gpu": ["cuda:1"]}.items():
         if name in metafunc.fixturenames:
@@ -52,13 +56,17 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    """Many tests run the garbage collector, which would go through all the collected tests each time."""
+    """Freeze the collected tests, or the many tests that run the garbage collector would scan them all each time."""
     gc.collect()
     gc.freeze()
 
 
 def _quick(items):
-    """Compiling takes most of the time, so of the tests that run both ways, each file compiles only a few."""
+    """Yield the tests that --quick runs: none that are slow, and only a sample of those marked `sampled`.
+
+    Compiling takes most of the time, so of the tests that run both eagerly and compiled, each file compiles one in
+    eight.
+    """
     cases, compiles = defaultdict(itertools.count), defaultdict(itertools.count)
     for item in items:
         sampled, case = item.get_closest_marker("sampled"), next(cases[item.nodeid.partition("[")[0]])
@@ -76,7 +84,8 @@ def _quick(items):
 def _own_cache_and_names(tmp_path_factory, doctest_namespace):
     os.environ["MINIGRAD_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     bridge.AFTER_CALLS = 3  # so that a test's second call replays in Python, and its fourth in C
-    bridge.load()  # now, or its entry would turn up in the cache of whichever test compiles first
+    # Build the bridge now, or its files would turn up in the cache of whichever test compiles first.
+    bridge.load()
     doctest_namespace.update(mg=mg, nn=mg.nn, optim=mg.optim, F=mg.nn.functional, np=np)
 
 
@@ -87,19 +96,19 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def _no_code_from_other_tests():
-    """A test that changes the compiler's settings must not be served what was made before."""
+    """Forget the code in memory, so that a test that changes the compiler's settings does not get older code."""
     code_cache._latest.clear()
 
 
 @pytest.fixture(params=["eager", "compiled"])
 def run(request):
-    """A decorator that leaves a function as it is in one test, and compiles it in the other."""
+    """Run the test twice: with a decorator that leaves a function in eager mode, and with `mg.jit`."""
     return mg.jit if request.param == "compiled" else lambda function: function
 
 
 @pytest.fixture
 def compiles(monkeypatch, tmp_path):
-    """A list that grows with each run of the C compiler, which starts from an empty cache."""
+    """Return a list that gains an item for each run of the C compiler. The test starts with an empty cache."""
     calls, compile_ = [], toolchain._compile
     monkeypatch.setenv("MINIGRAD_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(toolchain, "_compile", lambda *args: calls.append(None) or compile_(*args))

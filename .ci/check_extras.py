@@ -14,8 +14,9 @@ from pathlib import Path
 
 from check_package import PROJECT, ROOT, run
 
-FOR_DEVELOPERS = {"dev", "docs", "peers", "cuda-check"}  # the other make targets install and use these
-# Gigabytes that only a real GPU would load. They have to resolve, but are not fetched.
+# These extras are not checked here, since the other make targets install and use them.
+FOR_DEVELOPERS = {"dev", "docs", "peers", "cuda-check"}
+# These packages are gigabytes that only a real GPU would load. They must resolve, but they are not downloaded.
 NEEDS_A_GPU = re.compile(r"nvidia-(cublas|cufft|curand|cusolver|cusparse|nvjitlink)")
 
 ONNX = """
@@ -58,7 +59,7 @@ def expect(pattern: str, said: str) -> str:
 
 
 def compiler(env: Environment) -> str:
-    """With no system compiler on the path, the demo runs compiled: it would warn if it did not."""
+    """Check that the demo compiles with no system compiler on the path. It would warn if it could not."""
     nothing = {"PATH": str(env.interpreter.parent), "CC": ""}
     said = env.python("-W", "error", ROOT / "examples/digits.py", "--epochs=20", **nothing)
     expect("Zig", env.python("-m", "minigrad", **nothing))
@@ -75,7 +76,7 @@ def gpt2(env: Environment) -> str:
 
 
 def mpi(env: Environment) -> str:
-    env.install("mpich")  # users bring an MPI of their own
+    env.install("mpich")  # the extra installs no MPI, since users bring their own
     launch: list[str | Path] = [
         env.interpreter.with_name("mpiexec.gforker"),
         "-n",

@@ -14,13 +14,13 @@ CONDA_FORGE = ["--override-channels", "--channel", "conda-forge"]
 
 
 def version_of(text: str) -> tuple[int, ...] | None:
-    """None for a pre-release."""
+    """Return the version number in the text, or None for a pre-release."""
     match = re.fullmatch(r"3\.(\d+)\.(\d+)", text.strip().removeprefix("Python "))
     return (3, int(match[1]), int(match[2])) if match else None
 
 
 def installed() -> dict[tuple[int, ...], str]:
-    """The Pythons on the PATH and under pyenv."""
+    """Return the Pythons that are on the PATH or under pyenv, by version."""
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
     candidates = [sys.executable, *(shutil.which(f"python3.{minor}") for minor in range(sys.version_info.minor, 30))]
     candidates += map(str, pyenv.glob("versions/3.[1-9][0-9].*/bin/python"))
@@ -33,7 +33,7 @@ def installed() -> dict[tuple[int, ...], str]:
 
 
 def newest_python(scratch: Path) -> str:
-    """conda-forge's, if micromamba is there to fetch it and it is newer than any that is installed."""
+    """Return the newest Python: conda-forge's if micromamba can fetch a newer one, or else the newest installed."""
     pythons = installed()
     if shutil.which("micromamba"):
         solve = ["micromamba", "create", "--yes", "--prefix", str(scratch / "python"), *CONDA_FORGE, "python-gil"]
@@ -47,7 +47,7 @@ def newest_python(scratch: Path) -> str:
 
 
 def copy_checkout(copy: Path) -> None:
-    """What a clone would hold, with the changes that are not committed yet."""
+    """Copy the files that a clone would hold, including changes that are not committed yet."""
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0"):
         if (ROOT / name).is_file():

@@ -1,6 +1,6 @@
 """Install minigrad in three ways, each in an empty environment outside the checkout, and use it there.
 
-The wheel's environment has the oldest dependencies that we declare, and runs the tests that lean on them.
+The wheel's environment has the oldest dependencies that we declare, and runs the tests that depend most on them.
 """
 
 import os
@@ -15,10 +15,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-# The tests that lean hardest on NumPy's and safetensors' behaviour.
+# The tests that depend most on the behaviour of NumPy and safetensors.
 TESTS = ["tests/ops", "tests/core", "tests/numpy_kernels", "tests/autodiff", "tests/files", "tests/nn/test_module.py"]
 TESTS += ["tests/test_random.py", "tests/test_linalg.py", "tests/capture/test_contract.py"]
-# Neither the checkout nor a forced compiler setting may leak in.
+# Leave out the variables that could put the checkout on Python's path, or force one of minigrad's settings.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "MINIGRAD_"))}
 
 
@@ -52,7 +52,8 @@ def check(folder: Path, requirements: list[str], tests: list[str]) -> str:
     versions = "import numpy, sys; print('Python', sys.version.split()[0], 'and NumPy', numpy.__version__)"
     report = f"{folder.name}, with {run(python, '-c', versions, cwd=folder)}. {said}"
     if tests:
-        run(*install, "pytest", cwd=folder)  # only now, so that it cannot hide a missing dependency
+        # pytest is installed only now, so that its own dependencies cannot hide a dependency that we forgot to declare.
+        run(*install, "pytest", cwd=folder)
         shutil.copytree(ROOT / "tests", folder / "tests", ignore=shutil.ignore_patterns("__pycache__"))
         for name in ("conftest.py", "pyproject.toml"):
             shutil.copy(ROOT / name, folder)
@@ -61,7 +62,7 @@ def check(folder: Path, requirements: list[str], tests: list[str]) -> str:
 
 
 def main(scratch: Path) -> None:
-    # A repository of the working tree, so that uncommitted changes are checked too.
+    # Commit the working tree to a new repository, so that uncommitted changes are checked too.
     git = ("git", "--git-dir", scratch / "repo.git", "--work-tree", ROOT)
     run("git", "init", "--bare", "repo.git", cwd=scratch)
     run(*git, "add", "--all", cwd=ROOT)

@@ -16,9 +16,10 @@ from subprocess import PIPE, STDOUT
 ROOT = Path(__file__).resolve().parent.parent
 NEEDED = [*tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"], "pytest"]
 TESTS = ["tests/compiler/test_platforms.py", "tests/compiler/test_toolchain.py", "tests/capture/test_fast_dispatch.py"]
-PYTHON = "3.11"  # in later ones, the platform module asks Windows something that wine 8 cannot answer
+# In later versions of Python, the platform module makes a request to Windows that wine 8 cannot answer.
+PYTHON = "3.11"
 
-# Wine 8 cannot run zig.exe, so Windows's Python calls Linux's zig through this, and zig compiles for Windows.
+# Wine 8 cannot run zig.exe. So Windows's Python calls Linux's zig through this script, and zig compiles for Windows.
 BRIDGE = r"""
 import ctypes, os, sys
 unix = lambda word: word[2:].replace("\\", "/") if word[:2].upper() == "Z:" else word
@@ -34,7 +35,7 @@ for name in files:
     os.unlink(name)
 sys.exit(status)
 """
-# Nor does it have the library that safetensors gets random bytes from.
+# Wine 8 also lacks the library from which safetensors gets random bytes, so this C takes its place.
 RANDOM_BYTES = """
 unsigned char SystemFunction036(void *, unsigned long);
 int ProcessPrng(void *bytes, unsigned long long count) { return SystemFunction036(bytes, count); }
@@ -44,7 +45,7 @@ int ProcessPrng(void *bytes, unsigned long long count) { return SystemFunction03
 def run(*command: str | Path, text: str = "") -> None:
     if shutil.which(command[0]) is None:
         raise SystemExit(f"{command[0]} is not installed.\n\n{__doc__}")
-    # Through pipes, since Python does not start under wine if its output goes straight to a file.
+    # The output goes through pipes, since Python does not start under wine if its output goes straight to a file.
     with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, cwd=ROOT, bufsize=0) as process:
         assert process.stdin and process.stdout
         process.stdin.write(text.encode())
@@ -93,7 +94,7 @@ def arm(folder: Path) -> list[str | Path]:
     install(
         home := folder / "arm", "linux-aarch64", "manylinux_2_28_aarch64", "site", "--platform=manylinux2014_aarch64"
     )
-    # It passes for the interpreter, so that the processes that tests start are emulated too.
+    # This script poses as the interpreter, so that the processes that the tests start are emulated too.
     script = f'#!/bin/sh\nexec qemu-aarch64 -L /usr/aarch64-linux-gnu -0 "$0" "{home}/bin/python{PYTHON}" "$@"\n'
     (python := home / "bin/emulated").write_text(script, encoding="utf-8")
     python.chmod(0o755)

@@ -1,4 +1,7 @@
-"""What it costs under mg.jit when something changes: settings, an int, Python state, or the shapes."""
+"""Measure what `mg.jit` costs when something changes between calls: a setting, an int, Python state, or a shape.
+
+Each job runs in eager mode and under `mg.jit`, and the results are printed as Markdown tables.
+"""
 
 import os
 import resource
@@ -19,10 +22,12 @@ from minigrad import nn, optim
 from minigrad.nn import functional as F
 
 (X, Y), _ = mg.data.digits()
+# A decorator for the step: `mg.jit`, or for eager mode a function that returns the step unchanged.
 Wrap = Callable[[Any], Any]
 
 
 def seconds(function: Callable[[], object]) -> float:
+    """Return how long the function takes, starting from an empty cache of compiled code."""
     with tempfile.TemporaryDirectory() as os.environ["MINIGRAD_CACHE_DIR"]:
         started = time.perf_counter()
         function()
@@ -35,6 +40,7 @@ def sweep(wrap: Wrap) -> None:
 
 
 def trial(wrap: Wrap, number: int) -> None:
+    """Train a small net for 200 steps, with random settings that differ from trial to trial."""
     lr, decay, beta1, beta2, p, smoothing, limit = np.random.default_rng(number).uniform(0.05, 0.95, 7).tolist()
     model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Dropout(p), nn.Linear(32, 10))
     clipping = optim.GradientClippingConfig.global_norm(limit)
@@ -50,6 +56,7 @@ def trial(wrap: Wrap, number: int) -> None:
 
 
 def warm_up(wrap: Wrap, model: nn.Module, shape: tuple[int, ...], calls: int) -> None:
+    """Train with a learning rate that follows a counter in Python, so that every call changes Python state."""
     opt, state, x, y = optim.AdamConfig().init(), types.SimpleNamespace(n=0), mg.ones(shape), mg.arange(shape[0]) % 10
 
     @wrap
@@ -62,7 +69,7 @@ def warm_up(wrap: Wrap, model: nn.Module, shape: tuple[int, ...], calls: int) ->
 
 
 def settled_steps(name: str) -> list[float]:
-    """The median µs of a plain and a jitted step with a counter, once all is compiled. The two take turns."""
+    """Return the median µs of an eager and of a jitted step with a counter, once everything is compiled."""
     sizes = networks.STANDARD[name]
     x, y = map(mg.tensor, next(networks.batches(name, sizes, 1)))
 
@@ -82,6 +89,7 @@ def settled_steps(name: str) -> list[float]:
 
 
 def sample(wrap: Wrap) -> None:
+    """Generate 100 tokens. The input grows by one token each time, so every call has a new shape."""
     model = nn.Sequential(nn.Embedding(50, 64), nn.TransformerEncoderLayer(64, 4, 128, 0.0), nn.Linear(64, 50))
     predict, tokens = wrap(mg.no_grad()(lambda x: model(x)[0, -1].argmax())), [0]
     for _ in range(100):
@@ -89,12 +97,14 @@ def sample(wrap: Wrap) -> None:
 
 
 def footprint() -> str:
+    """Describe this process's peak memory, its number of memory mappings, and the size of the cache."""
     with open("/proc/self/maps", encoding="utf-8") as maps:
         peak, files = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, os.listdir(os.environ["MINIGRAD_CACHE_DIR"])
         return f"{peak / 1024:.1f} MB, {len(maps.readlines())} mappings, {len(files)} files in the cache"
 
 
 def changing_int() -> None:
+    """Call a jitted function with 100,000 different ints, to show whether its footprint keeps growing."""
     rows = mg.tensor(X)
     step = mg.jit(lambda i: rows[i % 1000 : i % 1000 + 32].sum() * i)
     for i in range(100_000):
@@ -106,7 +116,7 @@ def changing_int() -> None:
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "mg.jit")
     print(f"They took {seconds(changing_int):.1f} s.\n")
-    print("| seconds, with an empty cache | plain | `mg.jit` |\n|---|---|---|")
+    print("| seconds, with an empty cache | eager mode | `mg.jit` |\n|---|---|---|")
     mlp = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
     cnn = nn.Sequential(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten())
     cnn.append(nn.Linear(32 * 11 * 11, 10))
@@ -119,7 +129,7 @@ if __name__ == "__main__":
     for label, (job, compiled) in jobs.items():
         print(f"| {label} | {seconds(partial(job, lambda f: f)):.2f} | {seconds(partial(job, compiled)):.2f} |")
     os.environ.pop("MINIGRAD_CACHE_DIR")
-    print("\n| µs a settled step, with a counter | plain | `mg.jit` | speed-up |\n|---|---|---|---|")
+    print("\n| µs a step with a counter, once all is compiled | eager mode | `mg.jit` | speed-up |\n|---|---|---|---|")
     for name in ("tiny", "cnn"):
-        plain, jitted = settled_steps(name)
-        print(f"| {name} | {plain:,.0f} | {jitted:,.0f} | {plain / jitted:.1f} |")
+        eager, jitted = settled_steps(name)
+        print(f"| {name} | {eager:,.0f} | {jitted:,.0f} | {eager / jitted:.1f} |")

@@ -1,4 +1,4 @@
-"""Measure the extra memory and the time that saving and loading take. Linux only."""
+"""Measure the extra memory and the time that saving and loading weights and checkpoints take. Linux only."""
 
 import argparse
 import re
@@ -16,7 +16,8 @@ def megabytes(field: str) -> float:
 
 
 def measure(name: str, action: Callable[[], object], path: Path) -> None:
-    Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
+    # Writing 5 here makes Linux reset this process's peak memory, which it reports as VmHWM.
+    Path("/proc/self/clear_refs").write_text("5")
     before, start = megabytes("VmRSS"), time.perf_counter()
     action()
     seconds, extra, size = time.perf_counter() - start, megabytes("VmHWM") - before, path.stat().st_size / 2**20

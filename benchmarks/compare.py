@@ -1,4 +1,9 @@
-"""Time a training step in minigrad, PyTorch and JAX side by side, and print the tables as Markdown."""
+"""Time a training step in minigrad, PyTorch and JAX side by side, and print the tables as Markdown.
+
+A contender is a library in one mode, such as "minigrad" (eager mode) or "minigrad-jit". The peers are the contenders
+other than minigrad. A workload is a network from networks.py, or with --loops a problem from loop_workloads.py. In each
+round, every contender runs the workload once, in a process of its own.
+"""
 
 import argparse
 import json
@@ -19,12 +24,17 @@ import minigrad as mg
 
 CONTENDERS = ["minigrad-jit", "minigrad", "jax-jit", "torch", "torch-fused", "torch-compile"]
 LOOP_CONTENDERS = ["minigrad-jit", "minigrad-nn", "jax-jit", "jax-unroll"]
-ON_A_GPU = ["torch", "torch-graph"]  # these join either list
-Runs = dict[str, list[dict[str, float]]]  # for each contender, its rounds
+# On a GPU, these contenders are added to whichever of the two lists is in use.
+ON_A_GPU = ["torch", "torch-graph"]
+# For each contender, the figures that it measured in each round.
+Runs = dict[str, list[dict[str, float]]]
 
 
 def race(name: str, sizes: networks.Sizes, contenders: list[str], rounds: int, device: str) -> Runs:
-    """The contenders take turns, each in its own process. The caches start empty, so the first round is cold."""
+    """Run every contender on one workload for several rounds, and check that they all reach the same loss.
+
+    The caches of compiled code start empty, so only the first round includes compiling from scratch.
+    """
     runs: Runs = {contender: [] for contender in contenders}
     environment = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
     with tempfile.TemporaryDirectory() as folder:
@@ -52,13 +62,13 @@ def step_times(runs: Runs) -> dict[str, float]:
 
 
 def arithmetic_rate() -> float:
-    """Operations a second that NumPy reaches on a large product."""
+    """Return the floating-point operations per second that NumPy reaches on a large matrix product."""
     square = np.ones((2000, 2000), "float32")
     return 2 * 2000**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=10))
 
 
 def rounded(number: float) -> str:
-    """To two significant figures, which is all that the noise allows."""
+    """Format a number to two significant figures, since the timings are too noisy for more."""
     short = float(f"{number:.2g}")
     return f"{short:,.{max(0, 1 - math.floor(math.log10(short)))}f}"
 
@@ -69,6 +79,7 @@ def print_table(title: str, rows: dict[str, list[str]], names: list[str]) -> Non
 
 
 def report(title: str, results: dict[str, Runs], limits: dict[str, float]) -> None:
+    """Print the tables. `limits` gives the µs that each workload's matrix products would take at `arithmetic_rate`."""
     names, times = list(results), [step_times(runs) for runs in results.values()]
     contenders = list(times[0])
 
@@ -87,8 +98,8 @@ def report(title: str, results: dict[str, Runs], limits: dict[str, float]) -> No
         ("`mg.jit` over the fastest peer", "minigrad-jit", peers),
         ("with `for_each` and `nn.Ensemble`", "minigrad-nn", peers),
         ("`mg.jit` over PyTorch's default", "minigrad-jit", ["torch"]),
-        ("`mg.jit` over plain", "minigrad-jit", ["minigrad"]),
-        ("plain over PyTorch's default", "minigrad", ["torch"]),
+        ("`mg.jit` over eager mode", "minigrad-jit", ["minigrad"]),
+        ("eager mode over PyTorch's default", "minigrad", ["torch"]),
     ]:
         if theirs and {ours, *theirs} <= set(contenders):
             ratios[label] = [rounded(min(step[name] for name in theirs) / step[ours]) for step in times]
@@ -139,9 +150,9 @@ def main() -> None:
     names = args.workloads or list(kind.SUITES.get(args.suite, kind.STANDARD))
     known = known if on_cpu else list(dict.fromkeys(known + ON_A_GPU))
     contenders = args.contenders or known
-    if strangers := {*names, *contenders, args.suite} - {*kind.STANDARD, *known, *kind.SUITES}:
+    if unsupported := {*names, *contenders, args.suite} - {*kind.STANDARD, *known, *kind.SUITES}:
         way = f"{'with' if args.loops else 'without'} --loops on {args.device}"
-        parser.error(f"{', '.join(sorted(strangers))} cannot be run {way}")
+        parser.error(f"{', '.join(sorted(unsupported))} cannot be run {way}")
     sizes = {name: kind.STANDARD[name] | kind.SUITES[args.suite].get(name, {}) | args.sizes for name in names}
     results = {}
     for name in sizes:

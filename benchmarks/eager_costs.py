@@ -1,4 +1,4 @@
-"""Eager mode away from the benchmark's networks: a layer's other options, and scalar code beside PyTorch's."""
+"""Time eager mode on work that the benchmark's networks lack: other options of layers, and small ops beside PyTorch."""
 
 import timeit
 from collections.abc import Callable
@@ -16,18 +16,23 @@ SCALAR_CODE += ["a * b", "2.0 * a", "lib.sin(a)", "m @ u", "u.sum()", "m.reshape
 
 
 def best_times(timers: list[timeit.Timer], calls: int) -> list[float]:
-    """They take turns, so that a slow spell of the machine hits all alike."""
+    """Return each timer's best time per call. The timers alternate, so that a slow spell affects them all alike."""
     return [min(times) / calls for times in zip(*([timer.timeit(calls) for timer in timers] for _ in range(ROUNDS)))]
 
 
 def both_ways(layer: Callable[..., Any], *shapes: tuple[int, ...]) -> timeit.Timer:
+    """Return a timer for the forward and backward pass of a layer, on random inputs of these shapes."""
     inputs = [mg.tensor(mg.random.normal(shape), requires_grad=True) for shape in shapes]
     seed = mg.ones_like(layer(*inputs))
     return timeit.Timer(lambda: layer(*inputs).backward(seed))
 
 
 def options() -> dict[str, list[timeit.Timer]]:
-    """Each option, and then the benchmark's own on the same work: as many outputs, or for a pool as many inputs."""
+    """Return two timers for each option of a layer: the option, and the usual setting on the same amount of work.
+
+    The usual setting is the one in the benchmark's networks. The same work means as many outputs, or for a pool as many
+    inputs.
+    """
     rows, gain, filters, heads = (768, 512), (512,), (32, 16, 3, 3), [(12, 4, 64, 32)] * 3
     small, large = (64, 16, 14, 14), (64, 16, 28, 28)
     conv, loss = partial(F.conv2d, padding=1), partial(F.cross_entropy, target=mg.arange(768) % 512)

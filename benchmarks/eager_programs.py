@@ -1,6 +1,7 @@
-"""Course programs with no mg.jit in them, beside PyTorch's default: the time of a training step, and of the first.
+"""Time typical programs from a course in eager mode, beside PyTorch's default: a training step, and the first step.
 
-The last three change their sizes at every step. Each contender runs in a process of its own, and they take turns.
+The last three programs change their sizes at every step. Each contender (a library being timed) runs in a process of
+its own, and the contenders alternate.
 """
 
 import argparse

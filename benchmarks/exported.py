@@ -1,6 +1,6 @@
-"""One input through the digits net and the small CNN: the exported C beside ONNX Runtime, each on one thread.
+"""Time one input through the digits net and the small CNN, as exported C and in ONNX Runtime, each on one thread.
 
-Both are called from Python, with their arrays bound beforehand. `CC` picks the compiler.
+Both are called from Python, with their arrays bound beforehand. The environment variable `CC` picks the C compiler.
 """
 
 import ctypes
@@ -29,7 +29,7 @@ def block(channels_in: int, channels_out: int) -> nn.Module:
 
 
 def models() -> dict[str, tuple[nn.Module, tuple[int, ...]]]:
-    """Those of examples/digits.py and examples/cnn.py."""
+    """Return the models of examples/digits.py and examples/cnn.py, each with the shape of one input."""
     digits = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Dropout(0.3), nn.Linear(256, 10))
     head = nn.Sequential(nn.Flatten(), nn.Linear(32 * 7 * 7, 128, bias=False), nn.BatchNorm1d(128), nn.ReLU())
     cnn = nn.Sequential(block(1, 16), block(16, 32), head, nn.Linear(128, 10))
@@ -55,7 +55,8 @@ def in_onnx_runtime(path: Path, x: np.ndarray, y: np.ndarray) -> Callable[[], ob
 
 
 def seconds(call: Callable[[], object]) -> float:
-    call()  # the one before has had the cache
+    # One untimed call refills the processor's cache, which the previous contender has just used.
+    call()
     start = time.perf_counter()
     for _ in range(CALLS):
         call()
@@ -63,7 +64,7 @@ def seconds(call: Callable[[], object]) -> float:
 
 
 def measure(name: str, model: nn.Module, shape: tuple[int, ...], folder: Path) -> list[float]:
-    """The best of many rounds, in which the contenders take turns."""
+    """Check each way of running the model, and return its best time over many alternating rounds."""
     x = np.random.default_rng(0).random(shape, np.float32)
     expected = model(x).numpy()
     y, source, onnx_file = np.empty_like(expected), folder / f"{name}.c", folder / f"{name}.onnx"

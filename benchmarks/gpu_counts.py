@@ -1,4 +1,7 @@
-"""What one compiled call of each workload asks of a GPU. It counts on the tests' stand-in, so it needs none."""
+"""Count what one compiled call of each workload asks of a GPU: kernel launches, matrix products, copies and waits.
+
+The counting is done by the mock of CuPy that the tests use, so no GPU is needed.
+"""
 
 import sys
 from collections.abc import Callable
@@ -31,17 +34,19 @@ def main() -> None:
     from tests.gpu import emulation, mock_cupy
 
     def skip(*launch: Any) -> None:
-        """The counts do not depend on what the kernels compute, and emulating them would take long."""
+        """Skip a launch: the counts do not depend on what the kernels compute, and emulating them is slow."""
 
     mock_cupy.install()  # type: ignore[no-untyped-call]
     emulation.launch = skip
     rows = {}
     for name in (*networks.STANDARD, *loop_workloads.STANDARD):
         call = call_of(name)
-        for _ in range(3):  # the third only replays
+        # Keep the counts of the third call, which only replays code that is already compiled.
+        for _ in range(3):
             mock_cupy.traffic.clear()
             call()
-        mock_cupy.traffic["to host"] -= 1  # the benchmark's own reading of the loss
+        # Do not count the copy with which this benchmark itself reads the loss.
+        mock_cupy.traffic["to host"] -= 1
         rows[name] = [str(mock_cupy.traffic[kind]) for kind in COLUMNS]
     print_table("One call", rows, list(COLUMNS.values()))
 

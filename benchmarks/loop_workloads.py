@@ -1,6 +1,7 @@
-"""One contender on one workload with a loop or a transform: an Adam step, or for `epoch` many, called from Python.
+"""Time one contender (a library in one mode) on one workload that has a loop or a transform such as `vmap`.
 
-All run the same source. `compare.py --loops` starts this in a process of its own for each contender.
+What is timed is an Adam step that is called from Python, or many steps for the workload `epoch`. All the libraries run
+the same source for the loss. `compare.py --loops` starts this script in a separate process for each contender.
 """
 
 import functools
@@ -35,7 +36,8 @@ SUITES: dict[str, dict[str, Sizes]] = {
         "pinn": {"batch": 777, "widths": [2, 45, 21, 45, 1]},
     },
 }
-Problem = tuple[Any, tuple[np.ndarray, ...], Callable[..., Any]]  # the parameters, the data and loss(parameters, *data)
+# A workload: its parameters, its data, and the function loss(parameters, *data).
+Problem = tuple[Any, tuple[np.ndarray, ...], Callable[..., Any]]
 
 
 def mlp(xp: Any, layers: Any, x: Any) -> Any:
@@ -45,7 +47,7 @@ def mlp(xp: Any, layers: Any, x: Any) -> Any:
 
 
 def path(scan: Any, field: Callable[[Any], Any], start: Any, h: float, steps: int) -> Any:
-    """The states that the classical Runge-Kutta method goes through."""
+    """Return the states that the classical Runge-Kutta method passes through, with the step size `h`."""
 
     def advance(y: Any, _: None) -> Any:
         a = field(y)
@@ -103,7 +105,7 @@ def problem(name: str, s: Sizes, xp: Any, scan: Any, vmap: Any, jvp: Any) -> Pro
         return vmap(lambda one: error(one, x, y))(layers).sum()
 
     def residual(layers: Any, points: Any, along_t: Any, along_x: Any) -> Any:
-        """Of Burgers' equation."""
+        """Return the residual of Burgers' equation at the points."""
         u = functools.partial(mlp, xp, layers)
         value, u_t = jvp(u, (points,), (along_t,))
         u_x, u_xx = jvp(lambda z: jvp(u, (z,), (along_x,))[1], (points,), (along_x,))
@@ -119,7 +121,7 @@ def problem(name: str, s: Sizes, xp: Any, scan: Any, vmap: Any, jvp: Any) -> Pro
 
 
 def with_minigrad(name: str, s: Sizes, mode: str, device: str) -> Callable[[], float]:
-    """The mode "nn" takes an epoch with `for_each`, and keeps an ensemble in an `nn.Ensemble`."""
+    """Return the step in minigrad. The mode "nn" uses `for_each` for an epoch, and `nn.Ensemble` for an ensemble."""
     import minigrad as mg
 
     start, arrays, loss = problem(name, s, mg, mg.scan, mg.vmap, mg.jvp)
@@ -178,7 +180,10 @@ def with_jax(name: str, s: Sizes, mode: str, device: str) -> Callable[[], float]
 
 
 def with_torch(name: str, s: Sizes, mode: str, device: str) -> Callable[[], float]:
-    """Its loops are Python's. The mode "graph" replays them, but for kalman's, whose `solve` waits for the GPU."""
+    """Return the step in PyTorch, whose loops run in Python.
+
+    The mode "graph" replays the step as a CUDA graph, except for the Kalman filter, whose `solve` waits for the GPU.
+    """
     import torch
 
     def scan(f: Any, carry: Any, xs: Any, length: int = 0) -> Any:

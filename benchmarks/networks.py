@@ -1,4 +1,7 @@
-"""The networks and their sizes. One source builds each in minigrad and in PyTorch; JAX reads the same weights."""
+"""The networks that the benchmarks train, and their sizes.
+
+The same source builds each network in minigrad and in PyTorch, and the JAX version starts from the same weights.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -16,7 +19,8 @@ STANDARD: dict[str, Sizes] = {
     "lstm": {"batch": 32, "steps": 100, "inputs": 32, "hidden": 128, "classes": 10},
     "resnet": {"batch": 32, "side": 32, "channels": [3, 16, 32, 64], "classes": 10},
 }
-# At the usual rate, rounding alone parts the losses of a large ResNet in four steps, even among PyTorch's variants.
+# A lower learning rate for the large ResNets. At the usual rate, rounding errors alone make their losses disagree
+# within four steps, even between the modes of PyTorch, and compare.py checks that the losses agree.
 FINE_TUNING = 1e-5
 # Each suite is a set of changes to the standard sizes.
 SUITES: dict[str, dict[str, Sizes]] = {
@@ -67,7 +71,7 @@ def batches(name: str, s: Sizes, count: int) -> Iterator[tuple[Any, Any]]:
 
 
 def operations(name: str, s: Sizes) -> int:
-    """The floating-point operations in one step's matrix products. The data needs no gradient."""
+    """Return the floating-point operations in one step's matrix products, with no gradient for the input data."""
     if name == "gpt":
         width = s["width"]
         first, rest = 0, s["context"] * width * (s["layers"] * (12 * width + 2 * s["context"]) + s["classes"])
@@ -96,17 +100,20 @@ def _features(s: Sizes) -> int:
 
 
 def _stem(s: Sizes) -> tuple[int, int]:
-    """The size and stride of a ResNet's first convolution. One that `shrinks` large images then pools them too."""
+    """Return the size and stride of a ResNet's first convolution, which are larger if it `shrinks` its images.
+
+    Such a ResNet also pools the images after that convolution.
+    """
     return (7, 2) if s.get("shrinks") else (3, 1)
 
 
 def _stages(s: Sizes) -> list[tuple[int, int, int]]:
-    """The channels into and out of each residual block, and its stride."""
+    """Return the input channels, the output channels and the stride of each residual block."""
     return [(a, b, 1 if a == b else 2) for a, b in itertools.pairwise([s["channels"][1], *s["channels"][1:]])]
 
 
 def as_module(name: str, s: Sizes, lib: Any) -> Any:
-    """`lib` is minigrad or torch."""
+    """Build the network `name` with the sizes `s`, in the library `lib`, which is minigrad or torch."""
     nn, F = lib.nn, lib.nn.functional
 
     class Recurrent(nn.Module):  # type: ignore[name-defined, misc]
@@ -185,7 +192,7 @@ def as_module(name: str, s: Sizes, lib: Any) -> Any:
 
 
 def in_jax_layout(path: str, weight: np.ndarray) -> np.ndarray:
-    """JAX is fastest with the outputs last, and so are its images' channels."""
+    """Return a weight with its axes in the order that is fastest in JAX, where outputs and channels come last."""
     if weight.ndim == 4:
         return weight.transpose(2, 3, 1, 0)
     return weight if path in ("tokens.weight", "positions") else weight.T

@@ -1,4 +1,7 @@
-"""Time one plain `opt.step` for every rule, and for two that a student might write, as a multiple of AdamW's."""
+"""Time one eager `opt.step` for every update rule, as a multiple of AdamW's time.
+
+Besides the built-in update rules, there are two that a student might write: AdaBelief and LARS.
+"""
 
 import statistics
 import timeit
@@ -28,7 +31,7 @@ class AdaBeliefConfig(optim.OptimizerConfig):
 
 @dataclass(frozen=True)
 class LARSConfig(optim.OptimizerConfig):
-    """It takes two norms of each parameter."""
+    """An update rule that is not element-wise: it takes the norms of each parameter and of its gradient."""
 
     def init_state(self, param: mg.Tensor) -> optim.State:
         return {"velocity": mg.zeros_like(param)}

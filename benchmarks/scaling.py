@@ -1,4 +1,4 @@
-"""Time and peak memory of a plain forward and backward pass, at one size and at ten times that size."""
+"""Measure the time and peak memory of an eager forward and backward pass, at one size and at ten times that size."""
 
 import time
 import tracemalloc

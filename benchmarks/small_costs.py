@@ -1,4 +1,4 @@
-"""Two figures outside the training step: `adamw_update` beside PyTorch's fused AdamW, and the time to import."""
+"""Measure two costs outside the training step: `adamw_update` beside PyTorch's fused AdamW, and importing minigrad."""
 
 import os
 import statistics
@@ -27,7 +27,7 @@ step = torch.optim.AdamW([w], fused=True).step
 
 
 def seconds(program: str) -> float:
-    # Users have bytecode, as pip compiles it when it installs.
+    # Time the import with bytecode already compiled, as it is for users, since pip compiles it when it installs.
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
     return float(subprocess.check_output([sys.executable, "-c", program], env=environment))
 

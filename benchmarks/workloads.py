@@ -1,6 +1,6 @@
-"""One contender on one network: a whole AdamW training step in float32, called from Python.
+"""Time one contender (a library in one mode) on one network: a whole AdamW step in float32, called from Python.
 
-`compare.py` runs this in a process of its own for each contender. It prints its figures as JSON.
+`compare.py` starts this script in a separate process for each contender, and reads the figures that it prints as JSON.
 """
 
 import json
@@ -17,7 +17,8 @@ import numpy as np
 LR, WEIGHT_DECAY, BATCHES, SECONDS = 1e-3, 0.01, 8, 1.5
 
 Weights = dict[str, np.ndarray]
-Contender = tuple[Callable[[Any, Any], Any], Callable[[np.ndarray], Any]]  # the step, and how it takes an array
+# A training step, and the function that converts a NumPy array into an input for that step.
+Contender = tuple[Callable[[Any, Any], Any], Callable[[np.ndarray], Any]]
 
 
 def with_minigrad(name: str, sizes: networks.Sizes, weights: Weights, mode: str, device: str) -> Contender:
@@ -36,7 +37,7 @@ def with_minigrad(name: str, sizes: networks.Sizes, weights: Weights, mode: str,
 
 
 def as_cuda_graph(step: Callable[..., Any], params: list[Any], opt: Any) -> Callable[..., Any]:
-    """PyTorch's whole step as one CUDA graph. The first call captures it, and undoes the steps that warm it up."""
+    """Return PyTorch's whole step as one CUDA graph. The first call captures it, and undoes the warm-up steps."""
     import torch
 
     graph, inputs, outputs = torch.cuda.CUDAGraph(), list[Any](), list[Any]()
@@ -69,7 +70,10 @@ def as_cuda_graph(step: Callable[..., Any], params: list[Any], opt: Any) -> Call
 
 
 def start_jax(device: str) -> None:
-    """Left alone, JAX takes any GPU, or falls back to the CPU, and rounds the inputs of a GPU's products to TF32."""
+    """Make JAX use exactly this device, in full float32.
+
+    By default, JAX takes any GPU or falls back to the CPU, and on a GPU it rounds the inputs of products to TF32.
+    """
     import jax
 
     kind, _, index = device.partition(":")
@@ -82,7 +86,7 @@ def start_jax(device: str) -> None:
 def start_torch(device: str) -> None:
     import torch
 
-    torch.backends.cudnn.allow_tf32 = False  # the others compute in full float32 too
+    torch.backends.cudnn.allow_tf32 = False  # the other contenders compute in full float32 too
     if device.startswith("cuda:"):
         torch.cuda.set_device(device)
 
@@ -98,10 +102,10 @@ def with_torch(name: str, sizes: networks.Sizes, weights: Weights, mode: str, de
     params, lr = list(model.parameters()), sizes.get("lr", LR)
     opt = torch.optim.AdamW(params, lr, weight_decay=WEIGHT_DECAY, fused=bool(mode) or None, capturable=mode == "graph")
 
-    def plain_loss(x: Any, y: Any) -> Any:
+    def eager_loss(x: Any, y: Any) -> Any:
         return torch.nn.functional.cross_entropy(model(x), y)
 
-    loss_of = torch.compile(plain_loss) if mode == "compile" else plain_loss
+    loss_of = torch.compile(eager_loss) if mode == "compile" else eager_loss
 
     def step(x: Any, y: Any) -> Any:
         opt.zero_grad()
@@ -141,7 +145,8 @@ def with_jax(name: str, sizes: networks.Sizes, weights: Weights, mode: str, devi
 
 
 def peak_megabytes() -> float:
-    try:  # unlike ru_maxrss, this does not start from the parent's size
+    # Prefer Linux's own record of the peak memory, since ru_maxrss starts from the size of the parent process.
+    try:
         with open("/proc/self/status", encoding="ascii") as file:
             return next(int(line.split()[1]) for line in file if line.startswith("VmHWM")) / 2**10
     except OSError:
@@ -158,7 +163,8 @@ def measure(contender: str, name: str, sizes_as_json: str, weights_file: str, de
         start = time.perf_counter()
         for x, y in chosen:
             loss = step(x, y)
-        value = loss.item()  # waits for JAX or a GPU, which run ahead of Python
+        # Reading the loss waits for JAX or a GPU to finish, since both run ahead of Python.
+        value = loss.item()
         return (time.perf_counter() - start) / len(chosen), value
 
     first_call, _ = timed(batches[:1])

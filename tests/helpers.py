@@ -1,4 +1,4 @@
-"""What several test files need."""
+"""Helpers that several test files share: skipping tests, comparing results, and running Python in a new process."""
 
 import importlib.util
 import inspect
@@ -20,13 +20,17 @@ from minigrad.compiler.simplify import drop_unused, share_repeats
 from minigrad.graph.tracing import Tracer
 
 ROOT = Path(__file__).parent.parent
+# The config class of every built-in update rule.
 RULES = [getattr(mg.optim, name) for name in mg.optim.__all__ if name.endswith("Config")]
 RULES = [rule for rule in RULES if mg.optim.OptimizerConfig in rule.__mro__[1:]]
-wants_peers = True  # --quick turns it off
+wants_peers = True  # whether the tests against peers run; --quick turns them off
 
 
 def peer(name):
-    """Import a test-only peer. Without it the test is skipped, except in `make test-all`."""
+    """Import a peer: a library, such as PyTorch, that only the tests use, to compare with.
+
+    If the peer is not installed, the test is skipped, except in `make test-all`.
+    """
     if not wants_peers:
         pytest.skip(f"`make test-all` runs the tests that need {name}", allow_module_level=True)
     if importlib.util.find_spec(name.partition(".")[0]) is None and not os.environ.get("MINIGRAD_REQUIRE_PEERS"):
@@ -40,7 +44,7 @@ def lacking(what):
 
 
 def program_path(name):
-    """The path of a program. Without it the test is skipped."""
+    """Return the path of a program, or skip the test if the program is not installed."""
     return shutil.which(name) or lacking(name)
 
 
@@ -50,7 +54,7 @@ def need_a_compiler():
 
 
 def the_bridge():
-    """The C that tests a step's guards and starts it. Without it the test is skipped."""
+    """Return the bridge, the C extension that checks a step's guards and starts it, or skip the test without it."""
     need_a_compiler()
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         lacking("the global interpreter lock, on which the bridge relies")
@@ -73,7 +77,10 @@ def assert_close(got, expected, tolerance=1e-12):
 
 
 def as_on_64_bits(expected, dtype):
-    """In a browser, NumPy's default integer is int32. minigrad's is int64 everywhere."""
+    """Return `expected` as int64 if it has NumPy's default integer type and `dtype` is int64.
+
+    In a browser, NumPy's default integer is int32, while minigrad's is int64 everywhere.
+    """
     return expected.astype(dtype) if (expected.dtype, dtype) == (np.int_, np.int64) else expected
 
 
@@ -94,7 +101,7 @@ def value_and_gradients(function):
 
 
 def python(*arguments, **environment):
-    """Run Python in a process of its own, and return it once it has ended well."""
+    """Run Python in a new process, assert that it succeeds, and return the completed process."""
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         capture_output=True,
@@ -123,12 +130,12 @@ def names(ops):
 
 
 def namespaces(space):
-    """A module, and all the modules that can be reached from it through `__all__`."""
+    """Return a module, and all the modules that can be reached from it through `__all__`."""
     members = [getattr(space, name) for name in space.__all__]
     return [space, *(inner for member in members if inspect.ismodule(member) for inner in namespaces(member))]
 
 
 def python_runs(jitted):
-    """How many calls have run the function's Python."""
+    """Return how many calls of a jitted function have run its Python, rather than only replaying compiled code."""
     history = jitted._trace_cache.history
     return history.cached_traces + history.reruns + history.eager_calls

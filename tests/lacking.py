@@ -1,6 +1,6 @@
 """Skipping the tests that need what this machine cannot give: a C compiler, or in a browser threads and processes.
 
-Hundreds of tests need a compiler, so they carry no marks. Each is skipped at the moment when it asks for one.
+Hundreds of tests need a compiler, which is too many to mark. Instead, a test is skipped when it first asks for one.
 """
 
 import subprocess

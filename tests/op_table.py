@@ -1,4 +1,4 @@
-"""One row or more for every primitive. `test_primitives.py` fails if one is left out."""
+"""A table of test cases, with at least one row for every primitive. `test_primitives.py` fails if one is missing."""
 
 import math
 from collections.abc import Callable
@@ -24,12 +24,12 @@ from minigrad.random.gammas import GAMMA_QUANTILE
 class Row(NamedTuple):
     primitive: str
     function: Callable
-    reference: Callable  # the same on arrays, with no minigrad in it
+    reference: Callable  # computes the same result on arrays, without minigrad
     shapes: tuple
     positive: bool = False
 
     def inputs(self):
-        """Values that keep clear of 0, of whole numbers and of each other, where the kinks are."""
+        """Return inputs that stay away from 0, from whole numbers and from each other, where ops have their kinks."""
         rng = np.random.default_rng(list(self.primitive.encode()))
         sizes = [int(np.prod(shape)) for shape in self.shapes]
         grid = rng.permutation(np.linspace(0.15, 0.85, sum(sizes))) + rng.integers(2, size=sum(sizes))
@@ -52,7 +52,7 @@ def like_numpy(name, shapes=ONE, positive=False, **keywords):
 
 
 def both(primitive, function, *shapes):
-    """For code that reads the same on tensors and on arrays."""
+    """Return a row whose function is its own reference, because the same code works on tensors and on arrays."""
     return Row(primitive, function, function, shapes)
 
 
@@ -126,7 +126,7 @@ def cofactors(x):
 
 
 def signless_svd(x):
-    """All three parts, in a form that the signs of the vectors do not change."""
+    """Combine all three parts of an SVD into a result that does not depend on the signs of the singular vectors."""
     u, s, vt = np.linalg.svd(x, full_matrices=False)
     return np.concatenate([(u * u).ravel(), s, (vt * vt).ravel()])
 
@@ -161,7 +161,7 @@ def log_median_series():
 
 
 def log_median(x):
-    """For the concentration x + 0.5, on arrays or tensors."""
+    """Return the log of the gamma distribution's median for the concentration x + 0.5, on arrays or tensors."""
     t, last, before = np.log(x + 0.5), 0, 0
     for coefficient in log_median_series()[::-1]:
         last, before = float(coefficient) + 2 * t * last - before, last

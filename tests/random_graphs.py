@@ -55,7 +55,10 @@ def one_op(rng, a, b, state):
 
 
 def random_program(seed, length=60):
-    """A function, and a maker of its inputs: leaves, then one tensor that the function writes to."""
+    """Return a random function, and a function that makes its inputs.
+
+    The inputs are five tensors that require gradients, and then one tensor that the function writes to.
+    """
     rng = np.random.default_rng(seed)
     sizes = rng.choice([1, 2, 3, 5, 17, 67], size=3, p=[0.2, 0.2, 0.2, 0.2, 0.1, 0.1]) * (np.arange(3) != seed % 12)
     shapes = [tuple(np.where(rng.random(3) < 0.75, sizes, 1)[rng.integers(3) :]) for _ in range(4)]

@@ -18,7 +18,7 @@ from minigrad.data import datasets
 from tests.helpers import ROOT, RULES, assert_same, peer, python
 
 EXAMPLES = ROOT / "examples"
-# Those that train on one device. The ones for several are tested with mg.parallel.
+# The examples that train on one device. The examples for several devices are tested with mg.parallel.
 TRAINERS = ["cartpole", "char_gpt", "cnn", "custom", "digits", "fashion_mnist", "gpt2", "linear_regression", "moons"]
 TRAINERS += ["diffusion", "graph_net", "ode", "optimizers", "pinn", "sweep", "translation", "vae"]
 TINY_GPT = ["--context=8", "--width=16", "--heads=2", "--layers=1", "--length=40", "--device=cpu:1"]
@@ -128,7 +128,7 @@ def test_the_cnn_says_where_to_get_its_data(refusal):
 
 
 @pytest.mark.slow
-def test_the_optimizers_example_draws_every_rule(example, tmp_path):
+def test_the_optimizers_example_draws_every_update_rule(example, tmp_path):
     said = example("optimizers", "--steps=5", "--epochs=1", "--device=cpu:1").out
     assert all(rule.__name__.removesuffix("Config") in said for rule in RULES)
     assert is_picture(tmp_path / "optimizers.png")
@@ -205,7 +205,7 @@ def test_the_sweep_finds_a_good_setting(example, tmp_path):
     assert is_picture(tmp_path / "sweep.png")
 
 
-def test_a_custom_op_is_checked_and_a_custom_rule_trains_it(example, tmp_path):
+def test_a_custom_op_is_checked_and_a_custom_update_rule_trains_it(example, tmp_path):
     said = example("custom", "--device=cpu:1").out
     assert "order 2" in said and "the check fails" in said
     assert numbers(said)[-1] < 0.02
@@ -222,7 +222,7 @@ def test_the_character_gpt_needs_no_file(example):
 def test_the_character_gpt_scores_and_writes_through_its_cache_as_it_would_without(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "verse.txt").write_text(VERSE, encoding="utf-8")
-    flags = [*TINY_GPT, "--layers=2", "--steps=1", "--temperature=1e-9"]  # so cold that the likeliest is drawn
+    flags = [*TINY_GPT, "--layers=2", "--steps=1", "--temperature=1e-9"]  # so the likeliest is always drawn
     monkeypatch.setattr(sys, "argv", ["char_gpt.py", "verse.txt", *flags, "--length=0"])
     with mg.definitions_only():  # compiling the one training step would take most of the time
         gpt = runpy.run_path(str(EXAMPLES / "char_gpt.py"))
@@ -230,10 +230,10 @@ def test_the_character_gpt_scores_and_writes_through_its_cache_as_it_would_witho
 
     @mg.jit
     def cached(batch):
-        def turn(caches, row):
+        def read_one(caches, row):
             return model.read(*row, caches)[::-1]
 
-        return mg.scan(turn, model.empty_caches(2), (batch.T, mg.arange(8, device="cpu:1")))[1].swapaxes(0, 1)
+        return mg.scan(read_one, model.empty_caches(2), (batch.T, mg.arange(8, device="cpu:1")))[1].swapaxes(0, 1)
 
     with mg.no_grad():
         for parameter in model.parameters():  # large enough that every character and position matters
@@ -318,7 +318,7 @@ def test_gpt2_has_the_logits_and_the_greedy_text_of_transformers():
     with mg.no_grad(), torch.no_grad():
         expected = theirs(torch.tensor(ids)).logits.numpy()
         np.testing.assert_allclose(ours(mg.tensor(ids)).numpy(), expected, rtol=0, atol=1e-3)
-        # Ours goes through its cache, and theirs sees the whole text at once.
+        # minigrad's model writes through its cache, while the model of transformers sees the whole text at once.
         written = list(gpt2["generate"](ours, ids[0, :5].tolist(), 8, 1.0, 1))
         assert theirs(torch.tensor([[*ids[0, :5], *written]])).logits[0, 4:-1].argmax(-1).tolist() == written
     assert len(written) == 8

@@ -1,8 +1,8 @@
 """What runs inside Pyodide: the installation, `python -m minigrad`, the tutorial and the tests.
 
 JupyterLite gets NumPy, tqdm and safetensors from Pyodide's own distribution, which is on neither npm nor PyPI. So here
-the first two are PyPI's wheels, and `mock_safetensors.py` takes the third's place. Our requirements are held against
-the versions that the distribution lists.
+NumPy and tqdm are PyPI's wheels, and `mock_safetensors.py` takes the place of safetensors. minigrad's requirements are
+checked against the versions that the distribution lists.
 """
 
 import contextlib
@@ -62,7 +62,7 @@ def run_tutorial() -> None:
     with warnings.catch_warnings(action="error"), contextlib.redirect_stderr(Terminal()) as complaints:
         for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
             value = importlib.import_module("pyodide.code").eval_code(block, variables)
-            for way_to_show in ("__repr__", "_repr_html_", "_repr_svg_"):  # a notebook tries each
+            for way_to_show in ("__repr__", "_repr_html_", "_repr_svg_"):  # a notebook tries each of these
                 getattr(value, way_to_show, str)()
     assert complaints.getvalue() == "", complaints.getvalue()
     print("The tutorial has run from top to bottom.")
@@ -71,7 +71,7 @@ def run_tutorial() -> None:
 def run_tests(arguments: list[str]) -> None:
     import pytest
 
-    # In a copy, so that the tests import the package that was installed.
+    # Run the tests in a copy, so that they import the installed package rather than the checkout.
     shutil.copytree(CHECKOUT / "tests", "tests", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("conftest.py", "pyproject.toml"):
         shutil.copy(CHECKOUT / name, name)

@@ -28,11 +28,15 @@ def ids(high, *shape, low=0):
 
 
 def case(make, *inputs, call=None):
-    """`call(model, *inputs)` stands in for `model(*inputs)`."""
+    """Return a function that builds a model and its inputs for a batch of `n` rows.
+
+    If `call` is given, `call(model, *inputs)` is exported instead of `model(*inputs)`.
+    """
 
     def for_batch(n):
         model, rng = make(), np.random.default_rng(0)
-        for name, x in [*model.named_parameters(), *model.named_buffers()]:  # zeros and ones would hide a mix-up
+        # Add noise to the weights, since initial values of all zeros or all ones would hide a mix-up between them.
+        for name, x in [*model.named_parameters(), *model.named_buffers()]:
             if x.dtype.kind == "f":
                 noise = rng.uniform(0, 0.5, x.shape) if name.endswith("var") else rng.normal(0, 0.05, x.shape)
                 x.assign(x.numpy() + noise)
@@ -119,11 +123,11 @@ LAYERS |= {
     "Unflatten": layer(nn.Unflatten, 1, (2, 3), on=ROWS),
     "Upsample": layer(nn.Upsample, scale_factor=2, mode="bilinear", on=IMAGES),
 }
-HOLDERS = {"Module", "ModuleDict", "ModuleList", "Parameter", "ParameterDict", "ParameterList"}  # with no forward
+HOLDERS = {"Module", "ModuleDict", "ModuleList", "Parameter", "ParameterDict", "ParameterList"}  # these have no forward
 
 
 def from_example(file, *names, **args):
-    """The example's own imports, constants and these definitions, without its training."""
+    """Run an example's imports, its constants and the definitions in `names`, but not its training."""
     space = {"__name__": file, "args": SimpleNamespace(device="cpu", **args)}
     for node in ast.parse((path := ROOT / f"examples/{file}.py").read_text(encoding="utf-8")).body:
         targets = [x.id for target in getattr(node, "targets", ()) for x in ast.walk(target) if type(x) is ast.Name]

@@ -15,7 +15,7 @@ SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 LANGUAGES = {"gcc": ["-std=c99"], "clang": ["-std=c11"], "g++": ["-xc++", "-std=c++11"], "clang++": ["-xc++"]}
 DTYPES = {"float": "float32", "double": "float64"}
 
-# It reads the inputs of each call from stdin, and writes the status and the outputs. Each array has a block of its
+# The program reads each call's inputs from stdin, and writes its status and outputs. Each array has a block of its
 # own on the heap, so that the sanitizers see any access beyond it.
 MAIN = """
 #include <stdio.h>
@@ -55,7 +55,7 @@ def compile_with(compiler, *arguments):
 
 
 class Program:
-    """All that it knows of the function, it has from the header."""
+    """An exported function, built into a program. Everything that it knows of the function comes from the header."""
 
     def __init__(self, source, compiler="gcc", flags=("-O0", *SANITIZED)):
         header = source.with_suffix(".h").read_text()
@@ -80,7 +80,7 @@ class Program:
         compile_with(compiler, *flags, main, source, "-o", self.path, "-lm")
 
     def run(self, calls):
-        """In one process, the status and the outputs of each call."""
+        """Make all the calls in one process, and return the status and the outputs of each."""
         data = b""
         for args in calls:
             leaves = zip(mg.tree.leaves(args), self.types[: self.inputs], strict=True)

@@ -22,7 +22,7 @@ THROUGH_NUMPY = {"svd", "eigh", "qr", "reflections", "pinv", "matrix_exp"}
 
 
 def assert_like_python(cases, folder, tolerance=1e-4, **options):
-    """`cases` maps names to functions and their inputs. They share one file, since compiling takes the time."""
+    """Check the C of `cases`, which maps names to functions and inputs. They share a file, since compiling is slow."""
     functions, args = [f for f, _ in cases.values()], tuple(inputs for _, inputs in cases.values())
     program = exported(lambda *args: [f(*inputs) for f, inputs in zip(functions, args)], args, folder, **options)
     outputs = iter(program(*args))
@@ -56,7 +56,8 @@ def test_the_table_has_every_example():
 @pytest.mark.slow
 def test_every_layer(tmp_path):
     cases = {name: build(name) for name in LAYERS}
-    wide = nn.Conv2d(8, 16, 3, padding=1)  # the compiled step has kernels of its own for this, and a file must not
+    # mg.jit has special kernels for this convolution, which an exported file must not use.
+    wide = nn.Conv2d(8, 16, 3, padding=1)
     cases["wide"] = mg.value_and_grad(lambda x: F.gelu(wide(x)).sum()), [mg.random.normal((2, 8, 5, 5))]
     assert_like_python(cases, tmp_path)
     assert_no_warning(tmp_path / "model.c")
@@ -72,7 +73,7 @@ def test_every_op_that_has_c(tmp_path):
     cases = {
         f"{row.primitive} {i}": (row.function, [mg.tensor(x, "float32" if i % 2 else "float64") for x in row.inputs()])
         for i, row in enumerate(ROWS)
-        if row.primitive not in THROUGH_NUMPY and row.primitive != "gamma_quantile"  # whose row calls NumPy
+        if row.primitive not in THROUGH_NUMPY and row.primitive != "gamma_quantile"  # its row calls NumPy
     }
     assert_like_python(cases, tmp_path, compiler="clang++")
     assert_no_warning(tmp_path / "model.c")
@@ -174,7 +175,7 @@ def test_a_training_step_follows_python_for_100_steps(earlier, tmp_path):
     assert "const float *in_x, const int64_t *in_y, const double *in_lr" in (tmp_path / "model.h").read_text()
 
     x, y, lr = calls[0]
-    bad = [(x, y + 3, lr), (x, y, -lr), (x * np.nan, y, lr)]  # none of them may leave a trace
+    bad = [(x, y + 3, lr), (x, y, -lr), (x * np.nan, y, lr)]  # none of these calls may change the state
     results = program.run([*calls[:50], *bad, *calls[50:]])
     statuses = [status for status, _ in results[50:53]]
     for (status, outputs), call in zip(results[:50] + results[53:], calls, strict=True):

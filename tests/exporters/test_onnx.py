@@ -134,7 +134,7 @@ def test_attention_with_any_masks(leading, export):
             attend(allowed),
             attend(allowed[..., :1, :], is_causal=True),
             attend(k[..., :1].mT),
-            attend(mg.where(allowed, 0.0, np.finfo("float32").min)),  # and here it sees all alike
+            attend(mg.where(allowed, 0.0, np.finfo("float32").min)),  # here that query sees all keys equally
         )
 
     file = export(f, q, k, v, allowed).agrees(q, k, v, allowed)
@@ -336,7 +336,7 @@ def test_while_loops_branches_and_their_gradients(export):
 
     file = export(f, np.ones(3, "float32"), np.array(2))
     assert {"Loop", "If"} <= set(file.kinds)
-    for value, n in ((1, 2), (20, 0), (0.5, -9)):  # no turn at all; a branch that would fail, and is not taken
+    for value, n in ((1, 2), (20, 0), (0.5, -9)):  # includes no iterations, and an untaken branch that would fail
         file.agrees(np.full(3, value, "float32"), np.array(n))
     with pytest.raises(Exception, match="out of range at test_onnx.py"):
         file(np.zeros(3, "float32"), np.array(0))

@@ -61,6 +61,7 @@ def test_it_gives_what_python_gives(compiler, level, target, tmp_path):
     seed = BUILDS.index((compiler, level, target))
     rng = np.random.default_rng(seed)
     cases = {"loops": random_loop_program(seed), **{f"net {i}": random_net(rng) for i in range(3)}}
-    cases["pooling"] = nn.AdaptiveAvgPool2d(3), [mg.random.normal((2, 3, 9, 8))]  # gcc 12 once took it for pure
+    # gcc 12 has wrongly taken this layer's kernel for a pure function.
+    cases["pooling"] = nn.AdaptiveAvgPool2d(3), [mg.random.normal((2, 3, 9, 8))]
     for name, case in cases.items():
         assert_like_python({name: case}, tmp_path, compiler=compiler, flags=(level, *target))
