@@ -153,9 +153,8 @@ class FunctionToExport:
         if attempt.error is not None:
             raise attempt.error
         if attempt.result.logs:
-            raise _cannot_follow(
-                f"{attempt.read_set.root.line}: it changes a list, by appending to it", _KEEP_IN_A_TENSOR
-            )
+            cause = f"{attempt.read_set.root.line}: it changes a list, by appending to it"
+            raise _cannot_follow(cause, _KEEP_IN_A_TENSOR)
         # An unguardable read is a read of a Python value whose changes minigrad cannot detect, such as the clock.
         if attempt.read_set.doubts and not self._is_frozen:
             source, problem, is_volatile = attempt.read_set.doubts[0]
@@ -201,12 +200,12 @@ class FunctionToExport:
 class _ExportTracer(LocatingTracer):
     """A tracer that refuses whatever would need Python while the file runs."""
 
-    def host_only(self, action: str, remedy: str) -> NoReturn:
+    def host_only(self, action: str, cure: str) -> NoReturn:
         """Refuse an action that needs a tensor's value in Python, such as `.item()`."""
         self.has_refused = True
         if any(map(is_scalar, self._arguments)):
-            remedy += " A number among the arguments is an input: to fix it instead, use functools.partial."
-        raise JitError(f"mg.export cannot trace {action}.", remedy, f"{user_line()}:")
+            cure += " A number among the arguments is an input: to fix it instead, use functools.partial."
+        raise JitError(f"mg.export cannot trace {action}.", cure, f"{user_line()}:")
 
     def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> Tensor:
         """Return a number from Python as a constant. Refuse it if it comes from a schedule, which is `source`."""

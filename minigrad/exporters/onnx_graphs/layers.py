@@ -211,8 +211,9 @@ def spelt_out_attention(call: Call, producers: Mapping[Var, Call], values: Mappi
         elif masking and is_minus_infinity(masking.inputs[2]):  # where(is_allowed, scores, -inf)
             scores = masking.inputs[1]
             masks.append(where(values[masking.inputs[0]], constant(0, float32), -np.inf))
-        elif masking := made_by(scores, ADD):
-            scores, added = masking.inputs[0], values[masking.inputs[1]]
+        elif addition := made_by(scores, ADD):
+            scores = addition.inputs[0]
+            added = values[addition.inputs[1]]
             masks.append(where(added.equals(_LOWEST), np.nextafter(_LOWEST, 0), added))
         else:
             return None

@@ -7,8 +7,11 @@ module handles two kinds of op itself.
 Loops. `mg.scan`, `mg.while_loop` and `mg.cond` are all traced as loop ops. A loop's inputs are its *carries*, which
 each iteration hands to the next; then its *stacks*, of which each iteration reads one row; and then values that all
 iterations share. Its results are the final carries, and then new stacks with a row from each iteration. The first carry
-counts the iterations. If the loop can stop early, the second says whether to go on. So a running total, `mg.scan(lambda
-total, row: (total + row, total), start, xs)`, becomes in outline:
+counts the iterations. If the loop can stop early, the second says whether to go on. This running total:
+
+    mg.scan(lambda total, row: (total + row, total), start, xs)
+
+becomes, in outline:
 
     Loop(len(xs), True, count, start) with the body (i, goes_on, count, total):
         row = Gather(xs, i)
