@@ -1,4 +1,8 @@
-"""mg.distributions against PyTorch and SciPy, at the edges of their supports, and as trees."""
+"""Tests of `mg.distributions`: against PyTorch and SciPy, at the edges of the supports, and as trees of parameters.
+
+Most tests run over the table `CASES`, which has at least one row for each family. `peer` imports a library to compare
+with, and the `run` fixture runs a test's function once in eager mode and once compiled.
+"""
 
 import copy
 import itertools
@@ -15,6 +19,7 @@ INF, NAN = math.inf, math.nan
 
 
 def normal(*shape):
+    """Return fixed normal draws as doubles that float32 can hold exactly."""
     return np.random.default_rng([1, *shape]).normal(size=shape).astype("float32").astype("float64")
 
 
@@ -22,29 +27,39 @@ def positive(*shape):
     return abs(normal(*shape)) * 2 + 0.25
 
 
-def share(*shape):
+def fraction(*shape):
+    """Return fixed numbers strictly between 0 and 1. They are multiples of 1/64, and so exact in float32."""
     return np.ceil(32 / (1 + np.exp(normal(*shape)))) / 32 - 1 / 64
 
 
 def simplex(*shape):
-    parts = share(*shape, 2) / 2
+    """Return fixed vectors of three positive numbers that add up to 1."""
+    parts = fraction(*shape, 2) / 2
     return np.concatenate([parts, 1 - parts.sum(-1, keepdims=True)], -1)
 
 
-def whole(count, *shape):
+def labels(count, *shape):
+    """Return fixed whole numbers from 0 to `count - 1`, as doubles."""
     return np.random.default_rng(2).integers(count, size=shape).astype("float64")
 
 
-def definite(*shape):
+def positive_definite(*shape):
+    """Return fixed symmetric positive definite matrices of size 3 by 3."""
     root = np.round(normal(*shape, 3, 3) * 8) / 8
     return root @ root.mT + np.eye(3)
 
 
 def family(name, *keywords):
-    """A maker that takes the namespace and the parameters, the last of them by these keywords."""
-    return lambda lib, *args: getattr(lib, name)(
-        *args[: len(args) - len(keywords)], **dict(zip(keywords, args[len(args) - len(keywords) :]))
-    )
+    """Return a function `make(lib, *parameters)` that builds the family `name` from minigrad's or PyTorch's module.
+
+    The last parameters are passed by the names in `keywords`, and the others by position.
+    """
+
+    def make(lib, *args):
+        positional = len(args) - len(keywords)
+        return getattr(lib, name)(*args[:positional], **dict(zip(keywords, args[positional:])))
+
+    return make
 
 
 def mixture(lib, logits, loc, scale):
@@ -55,30 +70,39 @@ def vector_mixture(lib, probs, loc, scale):
     return lib.MixtureSameFamily(lib.Categorical(probs), lib.Independent(lib.Normal(loc, scale), 1))
 
 
-# A maker, parameters that have to broadcast, and values with an axis more.
-ROWS = {
+# Each row has a function that makes the distribution, its parameters, and values at which to evaluate it. The shapes
+# differ on purpose, so that the parameters and the values have to broadcast.
+CASES = {
     "Normal": (family("Normal"), [normal(3), positive(2, 1)], normal(4, 1, 3)),
-    "LogNormal": (family("LogNormal"), [normal(2, 3), share()], positive(4, 2, 1)),
-    "Uniform": (family("Uniform"), [-share(3), 1 + positive(2, 1)], share(4, 2, 3)),
+    "LogNormal": (family("LogNormal"), [normal(2, 3), fraction()], positive(4, 2, 1)),
+    "Uniform": (family("Uniform"), [-fraction(3), 1 + positive(2, 1)], fraction(4, 2, 3)),
     "Laplace": (family("Laplace"), [normal(), positive(2, 3)], normal(4, 1, 1)),
     "Exponential": (family("Exponential"), [positive(2, 3)], positive(4, 1, 3)),
     "Gamma": (family("Gamma"), [positive(2, 3), positive(3)], positive(4, 2, 1)),
-    "Beta": (family("Beta"), [positive(2, 1), 1 + positive(3)], share(4, 1, 3)),
+    "Beta": (family("Beta"), [positive(2, 1), 1 + positive(3)], fraction(4, 1, 3)),
     "Dirichlet": (family("Dirichlet"), [positive(2, 3) + np.eye(3)[0]], simplex(4, 1)),
     "StudentT": (family("StudentT"), [2 + positive(3), normal(2, 1), positive()], normal(4, 2, 3)),
-    "Bernoulli": (family("Bernoulli"), [share(2, 3)], whole(2, 4, 1, 3)),
-    "Bernoulli of logits": (family("Bernoulli", "logits"), [normal(2, 3)], whole(2, 4, 2, 1)),
-    "Categorical": (family("Categorical"), [positive(2, 3, 5)], whole(5, 4, 1, 3)),
-    "Categorical of logits": (family("Categorical", "logits"), [normal(2, 1, 5)], whole(5, 3)),
-    "Poisson": (family("Poisson"), [positive(2, 3)], whole(7, 4, 1, 3)),
-    "MultivariateNormal": (family("MultivariateNormal"), [normal(2, 3), definite()], normal(4, 1, 3)),
-    "of a precision": (family("MultivariateNormal", "precision_matrix"), [normal(3), definite(2)], normal(4, 2, 3)),
+    "Bernoulli": (family("Bernoulli"), [fraction(2, 3)], labels(2, 4, 1, 3)),
+    "Bernoulli of logits": (family("Bernoulli", "logits"), [normal(2, 3)], labels(2, 4, 2, 1)),
+    "Categorical": (family("Categorical"), [positive(2, 3, 5)], labels(5, 4, 1, 3)),
+    "Categorical of logits": (family("Categorical", "logits"), [normal(2, 1, 5)], labels(5, 3)),
+    "Poisson": (family("Poisson"), [positive(2, 3)], labels(7, 4, 1, 3)),
+    "MultivariateNormal": (family("MultivariateNormal"), [normal(2, 3), positive_definite()], normal(4, 1, 3)),
+    "of a precision": (
+        family("MultivariateNormal", "precision_matrix"),
+        [normal(3), positive_definite(2)],
+        normal(4, 2, 3),
+    ),
     "of a factor": (
         lambda lib, loc, a: lib.MultivariateNormal(loc, scale_tril=(mg if lib is D else peer("torch")).tril(a)),
-        [normal(2, 1, 3), definite(4)],
+        [normal(2, 1, 3), positive_definite(4)],
         normal(3),
     ),
-    "Independent": (lambda lib, a, b: lib.Independent(lib.Gamma(a, b), 2), [positive(2, 2, 3), share(3)], share(2, 3)),
+    "Independent": (
+        lambda lib, a, b: lib.Independent(lib.Gamma(a, b), 2),
+        [positive(2, 2, 3), fraction(3)],
+        fraction(2, 3),
+    ),
     "MixtureSameFamily": (mixture, [normal(5), normal(2, 5), positive(5)], normal(4, 1)),
     "of vectors": (vector_mixture, [positive(2, 5), normal(2, 5, 3), positive(3)], normal(4, 1, 3)),
 }
@@ -87,37 +111,39 @@ PROPERTIES += ["precision_matrix"]
 
 
 def results(d, x, u):
-    """All that `d` can tell, by name."""
-    asks = {name: lambda name=name: getattr(d, name) for name in PROPERTIES if hasattr(type(d), name)}
-    asks |= {"log_prob": lambda: d.log_prob(x), "cdf": lambda: d.cdf(x), "icdf": lambda: d.icdf(u)}
-    asks |= {"entropy": d.entropy, "perplexity": d.perplexity, "enumerate_support": d.enumerate_support}
+    """Return, by name, every property and method result that `d` has, at the values `x` and the probabilities `u`."""
+    queries = {name: lambda name=name: getattr(d, name) for name in PROPERTIES if hasattr(type(d), name)}
+    queries |= {"log_prob": lambda: d.log_prob(x), "cdf": lambda: d.cdf(x), "icdf": lambda: d.icdf(u)}
+    queries |= {"entropy": d.entropy, "perplexity": d.perplexity, "enumerate_support": d.enumerate_support}
     found = {}
-    for name, ask in asks.items():
+    for name, query in queries.items():
         try:
-            found[name] = ask()
+            found[name] = query()
         except NotImplementedError:
             continue
     return found
 
 
 def is_smooth(name):
+    """Return whether the gradient of the result called `name` can be compared with PyTorch's."""
     return name not in ("mode", "enumerate_support", "cdf")  # PyTorch cannot differentiate Gamma's cdf
 
 
 def weighted(out, convert=lambda x: x):
+    """Reduce `out` to a scalar with a different weight for each element, so that errors in a gradient do not cancel."""
     return (out * convert(np.cos(np.arange(math.prod(out.shape)) + 1.0).reshape(out.shape))).sum()
 
 
 def test_the_table_has_every_family():
-    assert set(ROWS) >= set(D.__all__) - {"kl_divergence"}
+    assert set(CASES) >= set(D.__all__) - {"kl_divergence"}
 
 
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name", CASES)
 def test_values_shapes_and_gradients_match_pytorch(name, device):
-    torch, (make, parameters, x) = peer("torch"), ROWS[name]
+    torch, (make, parameters, x) = peer("torch"), CASES[name]
     theirs = [torch.tensor(a, requires_grad=True) for a in parameters]
     reference = make(torch.distributions, *theirs)
-    u = share(*reference.batch_shape, *reference.event_shape)
+    u = fraction(*reference.batch_shape, *reference.event_shape)
     expected = results(reference, torch.tensor(x), torch.tensor(u))
     for dtype, tolerance in (("float64", 1e-8), ("float32", 2e-4))[: 2 if device == "cpu" else 1]:
         ours = [leaf(a, dtype, device) for a in parameters]
@@ -142,10 +168,10 @@ def test_values_shapes_and_gradients_match_pytorch(name, device):
                     assert_close(got, slope, 10 * tolerance)
 
 
-@pytest.mark.parametrize("name", [name for name in ROWS if name != "Dirichlet"])
+@pytest.mark.parametrize("name", [name for name in CASES if name != "Dirichlet"])
 @pytest.mark.sampled(every=4)
 def test_two_orders_of_derivatives_of_log_prob_and_cdf(name):
-    make, parameters, x = ROWS[name]
+    make, parameters, x = CASES[name]
     is_continuous = name.split()[0] not in ("Bernoulli", "Categorical", "Poisson")
 
     def function(*inputs):
@@ -153,27 +179,28 @@ def test_two_orders_of_derivatives_of_log_prob_and_cdf(name):
         has_cdf = name in ("Normal", "LogNormal", "Uniform", "Laplace", "Exponential", "Gamma", "MixtureSameFamily")
         return d.log_prob(value) + (d.cdf(value) if has_cdf else 0)
 
-    mg.testing.gradcheck(function, *parameters, *[x] * is_continuous, order=2)
+    values = [x] if is_continuous else []  # a discrete value has no derivative
+    mg.testing.gradcheck(function, *parameters, *values, order=2)
 
 
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name", CASES)
 @pytest.mark.sampled(every=4)
 def test_vmap_makes_takes_and_draws_from_distributions(name):
-    make, parameters, x = ROWS[name]
+    make, parameters, x = CASES[name]
     stacks = [mg.tensor(np.stack([a, a * 0.75])) for a in parameters]
     stacked = mg.vmap(lambda *a: make(D, *a))(*stacks)
-    mapped, draws = mg.vmap(lambda d: (results(d, x, share(*d.event_shape)), d.sample((5,))))(stacked)
+    mapped, draws = mg.vmap(lambda d: (results(d, x, fraction(*d.event_shape)), d.sample((5,))))(stacked)
     for i in range(2):
         d = make(D, *(a[i] for a in stacks))
         assert stacked.batch_shape == (2, *d.batch_shape) and draws[i].shape == d.sample(5).shape
-        for key, wanted in results(d, x, share(*d.event_shape)).items():
+        for key, wanted in results(d, x, fraction(*d.event_shape)).items():
             assert_close(mapped[key][i], wanted)
         assert_close(stacked.log_prob(mg.moveaxis(draws, 0, 1))[:, i], d.log_prob(draws[i]))
 
 
 @pytest.mark.slow
-def test_compiled_equals_plain(device):
-    rows = list(ROWS.values()) if device == "cpu" else [ROWS["Categorical"], ROWS["Normal"]]
+def test_compiled_equals_eager(device):
+    rows = list(CASES.values()) if device == "cpu" else [CASES["Categorical"], CASES["Normal"]]
 
     def everything(inputs):
         found = []
@@ -182,22 +209,27 @@ def test_compiled_equals_plain(device):
             draw = d.rsample() if d.has_rsample else d.sample()
             total = d.log_prob(draw)
             if not isinstance(d, (D.Poisson, D.MixtureSameFamily)):
-                total = total + (d.entropy() if isinstance(d, D.StudentT) else D.kl_divergence(d, shrunk(d)))
+                total = total + (d.entropy() if isinstance(d, D.StudentT) else D.kl_divergence(d, rescaled(d)))
             grads = total.sum().backward()
             found.append((draw, total, [grads[a] for a in parameters]))
         return found
 
     inputs = [[leaf(a, device=device) for a in parameters] for _, parameters, _ in rows]
-    outcomes = [(mg.seed(0), function(inputs))[1] for function in (mg.jit(everything), everything)]
+    outcomes = []
+    for function in (mg.jit(everything), everything):
+        mg.seed(0)
+        outcomes.append(function(inputs))
     mg.tree.map(lambda *pair: assert_close(*pair, 1e-9), *outcomes)
 
 
-def shrunk(d):
+def rescaled(d):
+    """Return a different distribution of the same family, whose support contains that of `d`."""
     return mg.tree.map(lambda x: x * (1.25 if isinstance(d, D.Uniform) else 0.75), d)
 
 
-KL_ROWS = {**ROWS, "inside": (family("Uniform"), [share(3) / 4, 0.5 + share(2, 1) / 2], None)}
-PAIRS = [(name, name) for name in ROWS if name not in ("StudentT", "MixtureSameFamily", "of vectors")]
+# "inside" is a uniform distribution within (0, 1), so its divergence from a beta or a gamma is finite.
+KL_CASES = {**CASES, "inside": (family("Uniform"), [fraction(3) / 4, 0.5 + fraction(2, 1) / 2], None)}
+PAIRS = [(name, name) for name in CASES if name not in ("StudentT", "MixtureSameFamily", "of vectors")]
 PAIRS += [("MultivariateNormal", "of a precision"), ("Bernoulli of logits", "Bernoulli"), ("Normal", "Laplace")]
 PAIRS += [("Bernoulli", "Poisson"), ("Poisson", "Bernoulli"), ("inside", "Beta"), ("inside", "Gamma")]
 PAIRS += [("inside", "Exponential"), ("inside", "Uniform"), ("Uniform", "inside")]
@@ -207,7 +239,7 @@ PAIRS += [(p, q) for p, q in itertools.product([*_CROSSED, "Laplace"], _CROSSED)
 
 @pytest.mark.parametrize(("first", "second"), PAIRS)
 def test_kl_divergence_matches_pytorch(first, second):
-    torch, (make_p, for_p, _), (make_q, for_q, _) = peer("torch"), KL_ROWS[first], KL_ROWS[second]
+    torch, (make_p, for_p, _), (make_q, for_q, _) = peer("torch"), KL_CASES[first], KL_CASES[second]
     arrays = [*for_p, *(a * (1.25 if second == "Uniform" else 0.875) for a in for_q)]
 
     def divergence(lib, inputs):
@@ -227,8 +259,8 @@ def test_kl_divergence_from_a_log_normal_is_its_integral(q):
 
 
 N = 20_000
-# Ours, and SciPy's name and arguments.
-LAWS = [
+# Each row has a function that makes a distribution, and SciPy's name and arguments for the same distribution.
+SCIPY_COUNTERPARTS = [
     (lambda: D.Normal(1, 2), "norm", (1, 2)),
     (lambda: D.LogNormal(1, 0.5), "lognorm", (0.5, 0, math.e)),
     (lambda: D.Uniform(-1, 3), "uniform", (-1, 4)),
@@ -241,13 +273,13 @@ LAWS = [
 ]
 
 
-@pytest.mark.parametrize(("make", "law", "arguments"), LAWS)
-def test_draws_pass_kolmogorov_smirnov(make, law, arguments):
-    assert peer("scipy.stats").kstest(make().sample((N,)).numpy(), law, arguments).pvalue > 0.001
+@pytest.mark.parametrize(("make", "scipy_name", "arguments"), SCIPY_COUNTERPARTS)
+def test_draws_pass_kolmogorov_smirnov(make, scipy_name, arguments):
+    assert peer("scipy.stats").kstest(make().sample((N,)).numpy(), scipy_name, arguments).pvalue > 0.001
 
 
 def test_draws_of_vectors_and_mixtures_pass_kolmogorov_smirnov():
-    stats, direction, covariance = peer("scipy.stats"), np.array([1, -2, 0.5]), definite()
+    stats, direction, covariance = peer("scipy.stats"), np.array([1, -2, 0.5]), positive_definite()
     shares = D.Dirichlet([0.5, 2, 3]).sample((N,)).numpy()
     checks = [(shares[:, 0], stats.beta(0.5, 5).cdf), (shares[:, 1] / shares[:, 1:].sum(1), stats.beta(2, 3).cdf)]
     for given in ({"covariance_matrix": covariance}, {"precision_matrix": np.linalg.inv(covariance)}):
@@ -259,24 +291,26 @@ def test_draws_of_vectors_and_mixtures_pass_kolmogorov_smirnov():
 
 
 @pytest.mark.parametrize(
-    ("make", "chances"),
+    ("make", "probabilities"),
     [
         (lambda: D.Bernoulli(logits=math.log(3)), [0.25, 0.75]),
         (lambda: D.Categorical([1, 2, 5]), [1 / 8, 2 / 8, 5 / 8]),
         (lambda: D.Poisson(1), [1 / math.e, 1 / math.e, 1 - 2 / math.e]),
     ],
 )
-def test_discrete_draws_pass_a_chi_squared_test(make, chances):
+def test_discrete_draws_pass_a_chi_squared_test(make, probabilities):
     counts = np.bincount(make().sample((N,)).numpy().astype(int).clip(max=2))
-    assert peer("scipy.stats").chisquare(counts, N * np.array(chances)).pvalue > 0.001
+    assert peer("scipy.stats").chisquare(counts, N * np.array(probabilities)).pvalue > 0.001
 
 
-@pytest.mark.parametrize("name", [name for name, (make, a, _) in ROWS.items() if make(D, *a).has_rsample])
+@pytest.mark.parametrize("name", [name for name, (make, a, _) in CASES.items() if make(D, *a).has_rsample])
 @pytest.mark.sampled(every=4)
 def test_the_gradient_of_draws_is_that_of_their_moments(name):
     """Each of 16 groups of draws has its own parameters, so the groups' spread gives the standard error."""
-    make, parameters, _ = ROWS[name]
-    parameters = [a + 6 * (name == "StudentT" and i == 0) for i, a in enumerate(parameters)]  # for a finite spread
+    make, parameters, _ = CASES[name]
+    if name == "StudentT":
+        # More degrees of freedom give the estimate a finite variance.
+        parameters = [parameters[0] + 6, *parameters[1:]]
 
     def estimate(inputs):
         draws = make(D, *inputs).rsample((100,))
@@ -316,16 +350,18 @@ def test_float32_keeps_its_digits_where_large_terms_cancel():
 
 
 def at_the_edges():
-    masked, free = D.Categorical(logits=[0, -INF, 0]), {"validate_args": False}
+    """Return pairs of a result at the edge of a support or of a parameter's range, and its expected value."""
+    masked = D.Categorical(logits=[0, -INF, 0])
+    unvalidated = {"validate_args": False}
     steps = D.MixtureSameFamily(D.Categorical([1, 3, 0]), D.Uniform([0, 2, 4], [1, 3, 5]))
     return [
         (D.Bernoulli([0, 1]).log_prob([[0], [1]]), [[0, -INF], [-INF, 0]]),
         (D.Bernoulli(logits=[-INF, INF]).log_prob([0, 1]), [0, 0]),
         (D.Bernoulli([0, 1]).entropy(), [0, 0]),
-        (D.Bernoulli(0.25, **free).log_prob([0.5, 2]), [math.log(3 / 16) / 2, -INF]),
+        (D.Bernoulli(0.25, **unvalidated).log_prob([0.5, 2]), [math.log(3 / 16) / 2, -INF]),
         (masked.entropy(), math.log(2)),
         (masked.log_prob(1), -INF),
-        (D.Categorical([1, 1], **free).log_prob([-1, 2, 0.5]), [-INF] * 3),
+        (D.Categorical([1, 1], **unvalidated).log_prob([-1, 2, 0.5]), [-INF] * 3),
         (D.kl_divergence(masked, D.Categorical([[1, 0, 1], [1, 2, 1], [0, 1, 1]])), [0, math.log(2), INF]),
         (D.kl_divergence(D.Categorical(logits=[0, -999]), D.Categorical([1, 0])), INF),
         (D.Poisson(0).log_prob([0, 1]), [0, -INF]),
@@ -335,9 +371,9 @@ def at_the_edges():
         (D.Beta(1, 2).log_prob([0, 1]), [math.log(2), -INF]),
         (D.Beta([0.5, 1, 1], [0.25, 1, 0.5]).mode, [1, NAN, 1]),
         (D.Dirichlet([1, 1]).log_prob([0, 1]), 0),
-        (D.Uniform(0, 1, **free).log_prob([-1, 0, 1, NAN]), [-INF, 0, -INF, NAN]),
-        (D.LogNormal(0, 1, **free).log_prob([-1, 0]), [-INF, -INF]),
-        (D.Exponential(1, **free).log_prob(-1), -INF),
+        (D.Uniform(0, 1, **unvalidated).log_prob([-1, 0, 1, NAN]), [-INF, 0, -INF, NAN]),
+        (D.LogNormal(0, 1, **unvalidated).log_prob([-1, 0]), [-INF, -INF]),
+        (D.Exponential(1, **unvalidated).log_prob(-1), -INF),
         (D.Laplace(0, 1).icdf([0, 0.5, 1]), [-INF, 0, INF]),
         (D.StudentT([1, 2, 4]).variance, [NAN, INF, 2]),
         (steps.log_prob([0.5, 2.5, 4.5]), [math.log(0.25), math.log(0.75), -INF]),
@@ -367,10 +403,10 @@ def test_gradients_at_the_edges_are_finite_and_right():
     assert mg.hessian(lambda m: D.kl_divergence(D.Laplace(m, 1), D.Laplace(0, 1)))(0.0) == 1
 
 
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name", CASES)
 @pytest.mark.sampled(every=4)
 def test_expanded_and_empty_batches(name):
-    make, parameters, _ = ROWS[name]
+    make, parameters, _ = CASES[name]
     d = make(D, *parameters)
     x = d.sample()
     assert d.sample((0,)).shape == (0, *x.shape) and d.log_prob(d.sample((0,))).shape == (0, *d.batch_shape)
@@ -380,10 +416,10 @@ def test_expanded_and_empty_batches(name):
         assert_close(wide.log_prob(x), np.broadcast_to(d.log_prob(x).numpy(), wide.batch_shape))
 
 
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name", CASES)
 @pytest.mark.sampled(every=4)
 def test_detect_anomaly_finds_nothing_to_report(name):
-    make, parameters, _ = ROWS[name]
+    make, parameters, _ = CASES[name]
     with mg.detect_anomaly():
         d = make(D, *map(leaf, parameters))
         d.log_prob(d.rsample((99,)) if d.has_rsample else d.sample((99,))).sum().backward()
@@ -404,7 +440,8 @@ def test_a_distribution_is_a_tree(run):
 
 
 def test_a_distribution_as_a_carry_and_as_a_closed_over_value(run):
-    prior = D.MultivariateNormal(loc := mg.zeros(2), np.eye(2))
+    loc = mg.zeros(2)
+    prior = D.MultivariateNormal(loc, np.eye(2))
 
     @run
     def update(flips):
@@ -434,7 +471,7 @@ def test_subclasses_copies_and_reprs():
     assert repr(D.Exponential(mg.ones((2, 3)))) == "Exponential(rate=<float32 of shape (2, 3)>)"
 
 
-def test_a_distribution_of_numbers_follows_what_it_meets(gpu):
+def test_a_distribution_with_scalar_parameters_moves_to_the_device_of_its_argument(gpu):
     prior, x = D.Normal(0, 1), mg.zeros(3, "float64", gpu)
     for out in (prior.log_prob(x), D.kl_divergence(D.Normal(x, 1), prior), D.kl_divergence(prior, D.Normal(x, 1))):
         assert (out.device, out.dtype, out.shape) == (gpu, "float64", (3,))
@@ -442,7 +479,9 @@ def test_a_distribution_of_numbers_follows_what_it_meets(gpu):
         D.Normal(mg.zeros(3), 1).log_prob(x)
 
 
-EYE, ONE = np.eye(2), D.Normal(0, 1)
+EYE = np.eye(2)
+STANDARD_NORMAL = D.Normal(0, 1)
+# Each row is an action that raises a ValueError, and a pattern for its message.
 BAD_VALUES = [
     (lambda: D.Normal(0, [1, 0]), "Normal's scale must be positive and finite, but got 0"),
     (lambda: D.Categorical(logits=[-INF, -INF]), "must have a possible class"),
@@ -466,8 +505,8 @@ BAD_VALUES = [
     (lambda: D.MultivariateNormal([0, 0], [[2, 1], [0, 2]]), "symmetric"),
     (lambda: D.MultivariateNormal([0, 0], precision_matrix=-EYE), "precision_matrix must be positive definite"),
     (lambda: D.MultivariateNormal([0, 0], scale_tril=1 + EYE), "lower triangular"),
-    (lambda: ONE.log_prob(NAN), "must be a number"),
-    (lambda: ONE.icdf(2), "between 0 and 1"),
+    (lambda: STANDARD_NORMAL.log_prob(NAN), "must be a number"),
+    (lambda: STANDARD_NORMAL.icdf(2), "between 0 and 1"),
     (lambda: D.Uniform(0, 1).log_prob(2), "between low and high"),
     (lambda: D.LogNormal(0, 1).log_prob(0), "positive"),
     (lambda: D.Gamma(1, 1).log_prob(-1), "at least 0"),
@@ -477,11 +516,12 @@ BAD_VALUES = [
     (lambda: D.Independent(D.Beta([1], 1), 1).log_prob([2]), "between 0 and 1"),
     (lambda: D.MixtureSameFamily(D.Categorical([1]), D.Poisson([1])).log_prob(0.5), "whole number"),
 ]
+# Each row is an action, the error that it raises, and a pattern for the message.
 BAD_USES = [
     (lambda: D.Normal([0, 0], [1, 1, 1]), mg.ShapeError, r"Normal\(loc, scale\).*\(2,\) and \(3,\)"),
     (lambda: D.Normal([0, 0], 1).log_prob([0, 0, 0]), mg.ShapeError, "log_prob.*broadcast"),
     (lambda: D.Normal([0, 0], 1).expand((3,)), mg.ShapeError, "does not broadcast"),
-    (lambda: ONE.sample((-1,)), mg.ShapeError, "negative"),
+    (lambda: STANDARD_NORMAL.sample((-1,)), mg.ShapeError, "negative"),
     (lambda: D.Exponential(1, 2), TypeError, "validate_args"),
     (lambda: D.Bernoulli(), ValueError, "exactly one of probs and logits"),
     (lambda: D.Categorical([1], [1]), ValueError, "exactly one"),
@@ -490,15 +530,15 @@ BAD_USES = [
     (lambda: D.MultivariateNormal([0, 0], [1, 1]), mg.ShapeError, "Independent"),
     (lambda: D.MultivariateNormal([0, 0, 0], EYE), mg.ShapeError, r"\(3,\) and \(2, 2\)"),
     (lambda: D.MultivariateNormal([0, 0], EYE).log_prob([0]), mg.ShapeError, "event_shape"),
-    (lambda: D.Independent(ONE, 1), mg.ShapeError, "0 to 0"),
+    (lambda: D.Independent(STANDARD_NORMAL, 1), mg.ShapeError, "0 to 0"),
     (lambda: D.Independent(mg.ones(2), 1), TypeError, "not a Tensor"),
-    (lambda: D.MixtureSameFamily(ONE, ONE), TypeError, "must be a Categorical"),
+    (lambda: D.MixtureSameFamily(STANDARD_NORMAL, STANDARD_NORMAL), TypeError, "must be a Categorical"),
     (lambda: mixture(D, [0, 0], np.zeros((2, 3)), 1), mg.ShapeError, "Independent"),
     (lambda: D.Categorical([1]).rsample(), NotImplementedError, "gumbel_softmax"),
     (lambda: D.Poisson(1).entropy(), NotImplementedError, "Estimate"),
-    (lambda: D.kl_divergence(ONE, D.StudentT(3)), NotImplementedError, "Normal and StudentT"),
-    (lambda: D.kl_divergence(D.Independent(ONE, 0), ONE), NotImplementedError, "Wrap both"),
-    (lambda: D.kl_divergence(mg.ones(2), ONE), TypeError, "kl_div"),
+    (lambda: D.kl_divergence(STANDARD_NORMAL, D.StudentT(3)), NotImplementedError, "Normal and StudentT"),
+    (lambda: D.kl_divergence(D.Independent(STANDARD_NORMAL, 0), STANDARD_NORMAL), NotImplementedError, "Wrap both"),
+    (lambda: D.kl_divergence(mg.ones(2), STANDARD_NORMAL), TypeError, "kl_div"),
     (lambda: D.kl_divergence(D.Categorical([1]), D.Categorical([1, 1])), mg.ShapeError, "1 and 2 classes"),
     (lambda: D.kl_divergence(D.Dirichlet([1]), D.Dirichlet([1, 1])), mg.ShapeError, "event_shape"),
 ]

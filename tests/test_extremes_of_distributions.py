@@ -1,4 +1,7 @@
-"""Far tails, huge parameters and weights of zero. Expected values are limits, finite differences or the library's."""
+"""Tests of `mg.distributions` in far tails, with huge parameters, and with mixture weights of zero.
+
+The expected values are mathematical limits, finite differences, or come from Python's standard library.
+"""
 
 import math
 from statistics import NormalDist
@@ -16,6 +19,7 @@ def doubles(values):
 
 
 TAILS = [1e-300, 1e-100, 1e-20, 1e-9, 0.01, 0.5, 0.99, 1 - 1e-12]
+# For each family, a function that makes the distribution, and its exact quantile function.
 QUANTILES = {
     "Normal": (lambda: D.Normal(doubles(0), 1), NormalDist().inv_cdf),
     "LogNormal": (lambda: D.LogNormal(doubles(0), 1), lambda p: math.exp(NormalDist().inv_cdf(p))),
@@ -42,19 +46,21 @@ def test_a_normal_quantile_in_float32_and_its_slope():
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("size", [1e10, 1e16, 1e30])
 def test_with_a_huge_parameter_a_distribution_is_about_normal(size, dtype):
-    """Each is given with its mean, the point at which it is looked at, and its variance."""
+    """Each case is a distribution, its mean, the point at which its density is checked, and its variance."""
     n = mg.tensor(size, dtype)
-    laws = [
+    cases = [
         (D.StudentT(n), 0, 1, 1),
         (D.Gamma(n, n), 1, 1, 1 / size),
         (D.Poisson(n), n, n, size),
         (D.Beta(n, n), 0.5, 0.5, 1 / (8 * size)),
     ]
-    for law, mean, x, variance in laws:
+    for distribution, mean, x, variance in cases:
         log_scale = math.log(math.tau * variance) / 2
-        assert float(law.log_prob(x)) == pytest.approx(-log_scale - float(x - mean) ** 2 / 2, 1e-5), law
-        if not isinstance(law, D.Poisson):  # which has no entropy in closed form
-            assert float(law.entropy()) == pytest.approx(log_scale + 0.5, 1e-5), law
+        assert float(distribution.log_prob(x)) == pytest.approx(-log_scale - float(x - mean) ** 2 / 2, 1e-5), (
+            distribution
+        )
+        if not isinstance(distribution, D.Poisson):  # which has no entropy in closed form
+            assert float(distribution.entropy()) == pytest.approx(log_scale + 0.5, 1e-5), distribution
 
 
 @pytest.mark.parametrize("what", ["log_prob", "cdf", "mean", "variance"])

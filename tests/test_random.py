@@ -1,3 +1,8 @@
+"""Tests of `mg.random`: draws have the right distributions and gradients, and the same bits in every mode.
+
+The `run` fixture runs a test's function once in eager mode and once compiled. `peer` imports a library to compare with.
+"""
+
 import math
 
 import numpy as np
@@ -8,10 +13,12 @@ from minigrad import random
 from tests.helpers import assert_close, assert_same, leaf, peer
 from tests.op_table import splitmix64
 
+# The number of draws in a statistical test.
 N = 100_000
 
 
 def draws(p):
+    """Return one of each simple kind of draw. `p` serves as a probability, a mean and a standard deviation."""
     floats = [
         draw((3, 37), dtype=dtype) for draw in (random.normal, random.uniform) for dtype in ("float32", "float64")
     ]
@@ -24,8 +31,8 @@ def test_compiled_draws_are_fresh_and_have_the_same_bits():
     for function in (draws, mg.jit(draws)):
         mg.seed(3)
         results.append([*function(0.3), *function(0.6), random.uniform(2)])
-    for plain, compiled in zip(*results):
-        assert_same(compiled, plain)
+    for eager, compiled in zip(*results):
+        assert_same(compiled, eager)
     assert (results[1][0] != results[1][9]).all()
 
 
@@ -34,14 +41,17 @@ def test_a_draw_uses_all_53_bits_of_the_generator(run):
     random.generator.assign(77)
     assert_same(run(lambda: random.uniform(100, dtype="float64"))(), exact)
     draw = run(lambda p: random.bernoulli(p, dtype=bool))
-    for chances in (exact, np.nextafter(exact, 1), np.nextafter(exact, 0), 0 * exact, 0 * exact + 1):
+    for probabilities in (exact, np.nextafter(exact, 1), np.nextafter(exact, 0), 0 * exact, 0 * exact + 1):
         random.generator.assign(77)
-        assert_same(draw(mg.tensor(chances, "float64")), exact < chances)
+        assert_same(draw(mg.tensor(probabilities, "float64")), exact < probabilities)
 
 
 def test_seeding_repeats_and_leaves_numpy_alone():
     before = np.random.get_state()[1].copy()
-    samples = [(mg.seed(seed), random.uniform(4).tolist())[1] for seed in (1, 1, 2)]
+    samples = []
+    for seed in (1, 1, 2):
+        mg.seed(seed)
+        samples.append(random.uniform(4).tolist())
     assert samples[0] == samples[1] != samples[2]
     assert_same(np.random.get_state()[1], before)
 
@@ -55,19 +65,21 @@ def test_seeding_repeats_and_leaves_numpy_alone():
 )
 def test_continuous_draws_pass_kolmogorov_smirnov(draw, cdf):
     sample = draw().numpy()
-    assert np.abs([cdf(x) for x in np.sort(sample)] - np.arange(N) / N).max() < 1.95 / math.sqrt(N)  # p = 0.001
+    # The bound is the Kolmogorov-Smirnov statistic's critical value for a significance level of 0.001.
+    assert np.abs([cdf(x) for x in np.sort(sample)] - np.arange(N) / N).max() < 1.95 / math.sqrt(N)
     assert abs(np.corrcoef(sample[1:], sample[:-1])[0, 1]) < 4 / math.sqrt(N)
 
 
 @pytest.mark.parametrize(
-    ("draw", "shares"),
+    ("draw", "frequencies"),
     [
         (lambda: random.integers(-1, 2, N) + 1, [1 / 3] * 3),
         (lambda: random.bernoulli(0.2, N), [0.8, 0.2]),
         (lambda: random.categorical(probs=[1, 0, 3], shape=N), [0.25, 0, 0.75]),
         (lambda: random.choice(3, N), [1 / 3] * 3),
         (lambda: random.choice(7, N, p=[0, 2, 0, 0, 3, 5, 0]), [0, 0.2, 0, 0, 0.3, 0.5]),
-        # The second of two: 0 comes after 2 or 3, and so on.
+        # This is the second of two draws without replacement. For example, it is item 0 if item 2 came first and 0 then
+        # won among the rest (0.3 * 2/7), or likewise after item 3 (0.5 * 2/5).
         (
             lambda: mg.vmap(lambda _: random.choice(4, 2, False, [2, 0, 3, 5])[1])(mg.zeros(N)),
             [0.3 * 2 / 7 + 0.5 * 2 / 5, 0, 0.2 * 3 / 8 + 0.5 * 3 / 5, 0.2 * 5 / 8 + 0.3 * 5 / 7],
@@ -76,11 +88,12 @@ def test_continuous_draws_pass_kolmogorov_smirnov(draw, cdf):
         (lambda: random.categorical(logits=np.tile([[0], [-np.inf], [np.log(3)]], N), axis=0), [0.25, 0, 0.75]),
     ],
 )
-def test_discrete_draws_have_the_right_shares(draw, shares):
-    np.testing.assert_allclose(np.bincount(draw().numpy().astype(int)) / N, shares, rtol=0.025)
+def test_discrete_draws_have_the_right_frequencies(draw, frequencies):
+    np.testing.assert_allclose(np.bincount(draw().numpy().astype(int)) / N, frequencies, rtol=0.025)
 
 
-def later_draws(a):
+def draws_by_rejection_and_search(a):
+    """Return draws from the samplers that use rejection or a search, with the positive vector `a` as the parameters."""
     doubles = {"dtype": "float64"}
     return [
         random.gamma(a, (40, 5), scale=2, **doubles),
@@ -98,12 +111,12 @@ def later_draws(a):
 
 def test_draws_by_rejection_and_search_have_the_same_bits_compiled_and_on_a_gpu(run, device):
     results = []
-    for function, place in ((later_draws, "cpu"), (run(later_draws), device)):
+    for function, place in ((draws_by_rejection_and_search, "cpu"), (run(draws_by_rejection_and_search), device)):
         mg.seed(3)
         results.append([*function(mg.tensor([0.002, 0.3, 1, 7, 4000], device=place)), random.uniform(2, device=place)])
-    for plain, other in zip(*results, strict=True):
+    for eager, other in zip(*results, strict=True):
         assert other.device == device
-        assert_same(other, plain)
+        assert_same(other, eager)
 
 
 @pytest.mark.parametrize(
@@ -117,30 +130,34 @@ def test_gamma_and_beta_pass_kolmogorov_smirnov(name, parameters):
 
 @pytest.mark.parametrize("lam", [0.05, 3, 31.9, 32, 500, 1e14])
 def test_poisson_passes_a_chi_squared_test(lam):
-    stats, sample = peer("scipy.stats"), random.poisson(lam, N).numpy()
-    law = stats.poisson(lam) if lam < 1e9 else stats.norm(lam, lam**0.5)
-    edges = np.unique(np.floor(law.ppf([0.0005, *np.linspace(0.02, 0.98, 30), 0.9995])))
+    stats = peer("scipy.stats")
+    sample = random.poisson(lam, N).numpy()
+    reference = stats.poisson(lam) if lam < 1e9 else stats.norm(lam, lam**0.5)
+    edges = np.unique(np.floor(reference.ppf([0.0005, *np.linspace(0.02, 0.98, 30), 0.9995])))
     counts = np.bincount(np.searchsorted(edges, sample), minlength=len(edges) + 1)
-    assert stats.chisquare(counts, N * np.diff([0, *law.cdf(edges), 1])).pvalue > 0.001
+    assert stats.chisquare(counts, N * np.diff([0, *reference.cdf(edges), 1])).pvalue > 0.001
 
 
 def test_draws_stay_inside_their_support():
     assert random.poisson(0, 99).max() == 0 < random.gamma(1e-5, 99).min()
-    shares = random.beta(1e-5, 3e-5, 10_000)
-    assert 0 < shares.min() <= shares.max() < 1 and abs(shares.mean() - 0.25) < 0.02
+    frequencies = random.beta(1e-5, 3e-5, 10_000)
+    assert 0 < frequencies.min() <= frequencies.max() < 1 and abs(frequencies.mean() - 0.25) < 0.02
     with pytest.raises(ValueError, match="uint8 cannot hold"):
         random.poisson(999, dtype="uint8")
 
 
 def test_a_gamma_draw_moves_as_its_quantile_does():
-    special, a = peer("scipy.special"), np.tile(np.geomspace(0.05, 1e4, 40), 50)
-    draws = random.gamma(concentration := leaf(a), dtype="float64").log()
+    """The first two derivatives of a draw match finite differences of SciPy's quantile at a fixed probability."""
+    special = peer("scipy.special")
+    a = np.tile(np.geomspace(0.05, 1e4, 40), 50)
+    concentration = leaf(a)
+    draws = random.gamma(concentration, dtype="float64").log()
     slope = draws.sum().backward(create_graph=True)[concentration]
-    share = special.gammainc(a, draws.exp().numpy())
-    left, middle, right = (np.log(special.gammaincinv(a * (1 + step), share)) for step in (-1e-3, 0, 1e-3))
+    probability = special.gammainc(a, draws.exp().numpy())
+    left, middle, right = (np.log(special.gammaincinv(a * (1 + step), probability)) for step in (-1e-3, 0, 1e-3))
     np.testing.assert_allclose(slope.numpy(), (right - left) / (2e-3 * a), 3e-6)
-    bend = slope.sum().backward()[concentration]
-    np.testing.assert_allclose(bend.numpy(), (right - 2 * middle + left) / (1e-3 * a) ** 2, 1e-4)
+    curvature = slope.sum().backward()[concentration]
+    np.testing.assert_allclose(curvature.numpy(), (right - 2 * middle + left) / (1e-3 * a) ** 2, 1e-4)
 
 
 def test_choice_takes_whole_items_and_passes_their_gradients():
@@ -151,9 +168,12 @@ def test_choice_takes_whole_items_and_passes_their_gradients():
     assert sorted(random.choice(9, 9, replace=False).tolist()) == list(range(9))
 
 
-def test_categorical_with_its_own_shape_draws_as_without():
+def test_passing_categorical_its_default_shape_changes_nothing():
     logits = random.normal((4, 3, 5))
-    found = [(mg.seed(1), random.categorical(logits=logits, axis=1, shape=shape))[1] for shape in (None, (4, 5))]
+    found = []
+    for shape in (None, (4, 5)):
+        mg.seed(1)
+        found.append(random.categorical(logits=logits, axis=1, shape=shape))
     assert_same(*found)
     assert random.categorical(logits=99 * mg.eye(3), axis=0, shape=(2, 3)).tolist() == [[0, 1, 2]] * 2
 
@@ -196,7 +216,7 @@ def test_a_draw_passes_gradients_to_its_parameters():
         (lambda: random.choice(3, p=[1, 1]), "one weight for each"),
     ],
 )
-def test_a_bad_draw_raises_and_uses_no_numbers(run, draw, message):
+def test_a_bad_draw_raises_and_does_not_advance_the_generator(run, draw, message):
     expected = random.uniform(2)
     mg.seed(0)
     with pytest.raises(ValueError, match=message):

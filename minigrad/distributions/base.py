@@ -1,4 +1,9 @@
-"""What all distributions share: shapes, checks on values, and being a tree."""
+"""`Distribution`, the base class of every family of distributions, such as `Normal`.
+
+The public methods here convert their argument and check it. They then call a private method that holds the family's
+formula: `log_prob` calls `_log_prob`, `sample` calls `_draw`, and so on. The end of the file registers distributions as
+*trees*: containers that `mg.tree.map`, `mg.vmap` and `mg.jit` can take apart into tensors and put together again.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,7 @@ import numpy as np
 from minigrad.core import CPU, Device, DType, Tensor, float64, no_grad, trees
 from minigrad.core.errors import DeviceError, ShapeError
 from minigrad.distributions import parameters
-from minigrad.distributions.parameters import SHARE, Range, require, spread
+from minigrad.distributions.parameters import PROBABILITY, Range, broadcast_if_needed, require
 from minigrad.ops.axes import ShapeLike, as_shape
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.logic import where
@@ -23,18 +28,39 @@ D = TypeVar("D", bound="Distribution")
 
 
 class Distribution:
-    """A batch of distributions of one family.
+    """A batch of probability distributions of one family. This is the base class of all the families.
 
-    Every parameter has the whole `batch_shape` in front, and all shapes are read from the parameters. So one that
-    `vmap` or `scan` has stacked or sliced is still a distribution.
+    A sample has the shape `sample_shape + batch_shape + event_shape`. The *event* is one draw from one distribution,
+    the *batch* holds distributions with different parameters, and `sample_shape` counts independent draws.
+
+    Every parameter is broadcast to have the whole `batch_shape` in front, and all shapes are read from the parameters.
+    So a distribution that `mg.vmap` or `mg.scan` has stacked or sliced is still a valid distribution.
+
+    Args:
+        validate_args: Whether to check the parameters, and the values that `log_prob` and `icdf` are given. None means
+            True.
+
+    Attributes:
+        has_rsample: Whether the family has `rsample`, whose draws are differentiable.
+        has_enumerate_support: Whether the family has `enumerate_support`, which lists every possible value.
+
+    Examples:
+        >>> d = mg.distributions.Dirichlet(mg.ones((4, 3)))
+        >>> d.batch_shape, d.event_shape, d.sample((5,)).shape
+        ((4,), (3,), (5, 4, 3))
     """
 
     has_rsample = False
     has_enumerate_support = False
+    # The number of axes of one event: 0 for a number, and 1 for a vector.
     _event_ndim = 0
-    _support = "a number"  # in words
-    _needs_doubles = False  # where large logarithms of gamma functions cancel
-    _children: Sequence[str] = ()  # known once it has been put together from leaves, which need not be tensors
+    # The values that can occur, in words that complete the error message "Each value must be ...".
+    _support = "a number"
+    # Whether the formulas run in float64 whatever the dtype, because they subtract large logarithms of gamma functions.
+    _needs_doubles = False
+    # The names of the attributes that are children in the tree. `_join` sets this, because the leaves that it is given
+    # need not be tensors, and `_split` could not otherwise recognise them.
+    _children: Sequence[str] = ()
 
     def __init__(self, validate_args: bool | None = None) -> None:
         if not (validate_args is None or isinstance(validate_args, (bool, np.bool_))):
@@ -43,7 +69,7 @@ class Distribution:
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        """The shape of the batch: one element for each distribution."""
+        """The shape of the batch, which has one element for each distribution."""
         return self._shape[: len(self._shape) - self._event_ndim]
 
     @property
@@ -53,121 +79,139 @@ class Distribution:
 
     @property
     def mean(self) -> Tensor:
-        raise self._lacks("mean")
+        """The mean of each distribution."""
+        raise self._not_implemented("mean")
 
     @property
     def mode(self) -> Tensor:
-        raise self._lacks("mode")
+        """The most probable value of each distribution."""
+        raise self._not_implemented("mode")
 
     @property
     def variance(self) -> Tensor:
-        raise self._lacks("variance")
+        """The variance of each distribution, for each element of an event."""
+        raise self._not_implemented("variance")
 
     @property
     def stddev(self) -> Tensor:
+        """The standard deviation, which is the square root of `variance`."""
         return self.variance.sqrt()
 
     def sample(self, sample_shape: ShapeLike = ()) -> Tensor:
-        """Draws in the shape `sample_shape + batch_shape + event_shape`, with no gradient."""
+        """Return draws in the shape `sample_shape + batch_shape + event_shape`. They carry no gradient."""
         with no_grad():
             return self.rsample(sample_shape) if self.has_rsample else self._draw(as_shape(sample_shape) + self._shape)
 
     def rsample(self, sample_shape: ShapeLike = ()) -> Tensor:
-        """As `sample`, but the draws are differentiable in the parameters."""
+        """Return draws as `sample` does, but reparameterised, so that gradients pass through them to the parameters."""
         if not self.has_rsample:
-            cure = "Draw x = d.sample() and weight d.log_prob(x) by the reward, or see F.gumbel_softmax."
-            raise NotImplementedError(f"{self._name} has no rsample, since its draws jump. {cure}")
+            remedy = "Draw x = d.sample() and weight d.log_prob(x) by the reward, or see F.gumbel_softmax."
+            raise NotImplementedError(f"{self._name} has no rsample, since its draws are not differentiable. {remedy}")
         return self._draw(as_shape(sample_shape) + self._shape)
 
     def log_prob(self, value: TensorLike) -> Tensor:
-        """The logarithm of the density, or of the probability, of each event in `value`."""
+        """Return the logarithm of the density of each event in `value`, or for a discrete family of its probability.
+
+        `value` broadcasts against `batch_shape + event_shape`, and the result has no event axes. A value outside the
+        family's range raises a ValueError, or gives `-inf` if the distribution has `validate_args=False`.
+        """
 
         def formula(self: Distribution, x: Tensor) -> Tensor:
             if not self._validates:
-                return where(over_last(Tensor.any, self._is_beyond(x), self._event_ndim), -math.inf, self._log_prob(x))
-            cure = "With validate_args=False there is no check."
-            require(self._is_possible(x), f"Each value for {self._name}.log_prob must be {self._support}", cure)
+                is_outside = reduce_last_axes(Tensor.any, self._is_outside_bounds(x), self._event_ndim)
+                return where(is_outside, -math.inf, self._log_prob(x))
+            remedy = "With validate_args=False there is no check."
+            require(self._is_in_support(x), f"Each value for {self._name}.log_prob must be {self._support}", remedy)
             return self._log_prob(x)
 
-        return self._at(value, "log_prob", formula, self._needs_doubles)
+        return self._evaluate(value, "log_prob", formula, self._needs_doubles)
 
     def cdf(self, value: TensorLike) -> Tensor:
-        """The probability of a draw up to `value`."""
-        return self._at(value, "cdf", type(self)._cdf, self._needs_doubles)
+        """Return the cumulative distribution function: the probability that a draw is at most `value`."""
+        return self._evaluate(value, "cdf", type(self)._cdf, self._needs_doubles)
 
     def icdf(self, value: TensorLike) -> Tensor:
-        """The inverse of `cdf`."""
+        """Return the inverse of `cdf`: the quantile below which a draw falls with the probability `value`."""
 
-        def formula(self: Distribution, share: Tensor) -> Tensor:
+        def formula(self: Distribution, probability: Tensor) -> Tensor:
             if self._validates:
-                SHARE.check(f"The value for {self._name}.icdf", share)
-            return where((share < 0) | (share > 1), math.nan, self._icdf(share))
+                PROBABILITY.check(f"The value for {self._name}.icdf", probability)
+            return where((probability < 0) | (probability > 1), math.nan, self._icdf(probability))
 
-        return self._at(value, "icdf", formula, True)
+        return self._evaluate(value, "icdf", formula, in_doubles=True)
 
     def entropy(self) -> Tensor:
-        """The entropy of each distribution, in nats."""
+        """Return the entropy of each distribution, in nats. It is the mean of `-log_prob(x)` over draws `x`."""
         dtype = self._dtype
-        return as_tensor(self._as(float64 if self._needs_doubles else dtype, self._device)._entropy(), dtype)
+        working_dtype = float64 if self._needs_doubles else dtype
+        return as_tensor(self._converted(working_dtype, self._device)._entropy(), dtype)
 
     def perplexity(self) -> Tensor:
-        """`exp(entropy)`."""
+        """Return `exp(entropy)`. For `n` equally likely classes, this is `n`."""
         return self.entropy().exp()
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
-        """Every possible value, along a new first axis. Without `expand`, the batch's axes have size 1."""
-        values = self._values().reshape(-1, *[1] * len(self.batch_shape))
-        return spread(values, (len(values), *self.batch_shape)) if expand else values
+        """Return every possible value, along a new first axis.
+
+        The batch's axes follow that axis. With `expand` they have their full size, and otherwise the size 1.
+        """
+        values = self._support_values().reshape(-1, *[1] * len(self.batch_shape))
+        return broadcast_if_needed(values, (len(values), *self.batch_shape)) if expand else values
 
     def expand(self: D, batch_shape: ShapeLike) -> D:
-        """The same distributions, broadcast to a larger batch."""
+        """Return the same distributions, broadcast to the larger `batch_shape`."""
         old, new = self.batch_shape, as_shape(batch_shape)
         if not broadcasts_to(old, new):
             raise ShapeError(f"{self._name} has the batch_shape {old}, which does not broadcast to {new}.")
-        return self if old == new else trees.map(lambda x: spread(x, new + x.shape[len(old) :]), self)
+        return self if old == new else trees.map(lambda x: broadcast_if_needed(x, new + x.shape[len(old) :]), self)
 
     def __repr__(self) -> str:
-        return f"{self._name}({', '.join(f'{name}={_brief(value)}' for name, value in self._arguments().items())})"
+        arguments = ", ".join(f"{name}={_brief(value)}" for name, value in self._arguments().items())
+        return f"{self._name}({arguments})"
 
-    # A family fills in those of these that it has.
+    # A family overrides the methods below, as far as it has formulas for them. The argument of `_log_prob`, `_cdf` or
+    # `_icdf` arrives in the dtype and on the device of the parameters.
 
     def _draw(self, shape: tuple[int, ...]) -> Tensor:
-        raise self._lacks("sample")
+        """Return draws in `shape`, which already includes the batch and event axes."""
+        raise self._not_implemented("sample")
 
     def _log_prob(self, x: Tensor) -> Tensor:
-        raise self._lacks("log_prob")
+        raise self._not_implemented("log_prob")
 
     def _cdf(self, x: Tensor) -> Tensor:
-        raise self._lacks("cdf", "Estimate it with (d.sample((n,)) <= x).mean(0).")
+        raise self._not_implemented("cdf", "Estimate it with (d.sample((n,)) <= x).mean(0).")
 
-    def _icdf(self, share: Tensor) -> Tensor:
-        raise self._lacks("icdf", "Estimate it with mg.quantile(d.sample((n,)), q, axis=0).")
+    def _icdf(self, probability: Tensor) -> Tensor:
+        raise self._not_implemented("icdf", "Estimate it with mg.quantile(d.sample((n,)), q, axis=0).")
 
     def _entropy(self) -> Tensor:
-        raise self._lacks("entropy", "Estimate it with -d.log_prob(d.sample((n,))).mean(0).")
+        raise self._not_implemented("entropy", "Estimate it with -d.log_prob(d.sample((n,))).mean(0).")
 
-    def _values(self) -> Tensor:
-        raise self._lacks("enumerate_support", "Only Bernoulli and Categorical have one.")
+    def _support_values(self) -> Tensor:
+        """Return a vector of every possible value."""
+        raise self._not_implemented("enumerate_support", "Only Bernoulli and Categorical have one.")
 
-    def _ends(self) -> tuple[Tensor | float, Tensor | float]:
+    def _bounds(self) -> tuple[Tensor | float, Tensor | float]:
+        """Return the lower and upper ends of the support, which is the set of possible values."""
         return -math.inf, math.inf
 
-    def _is_beyond(self, x: Tensor) -> Tensor:
-        """For each element, whether it is past the ends, where there is no density."""
-        low, high = self._ends()
+    def _is_outside_bounds(self, x: Tensor) -> Tensor:
+        """Return, for each element of `x`, whether it lies beyond the bounds, where the density is 0."""
+        low, high = self._bounds()
         return (x < low) | (x > high)
 
-    def _is_possible(self, x: Tensor) -> Tensor:
-        """For each event, whether it passes validation."""
-        low, high = self._ends()
-        return over_last(Tensor.all, (x >= low) & (x <= high), self._event_ndim)
+    def _is_in_support(self, x: Tensor) -> Tensor:
+        """Return, for each event in `x`, whether `log_prob` accepts it when arguments are validated."""
+        low, high = self._bounds()
+        return reduce_last_axes(Tensor.all, (x >= low) & (x <= high), self._event_ndim)
 
     @property
     def _shape(self) -> tuple[int, ...]:
-        """That of one draw from the whole batch."""
+        """The shape of one draw from the whole batch: `batch_shape + event_shape`."""
         return trees.leaves(self)[0].shape
 
-    # The rest is the same for all.
+    # The helpers below serve every family.
 
     @property
     def _name(self) -> str:
@@ -181,51 +225,70 @@ class Distribution:
     def _device(self) -> Device:
         return trees.leaves(self)[0].device
 
-    def _read(self, **given: tuple[TensorLike, Range]) -> list[Tensor]:
+    def _read_parameters(self, **given: tuple[TensorLike, Range]) -> list[Tensor]:
+        """Return the parameters, each given as `name=(value, allowed range)`, as checked tensors of one shape."""
         return parameters.read(self._name, self._validates, **given)
 
-    def _lacks(self, what: str, cure: str = "") -> NotImplementedError:
-        return NotImplementedError(f"{self._name} has no {what}. {cure}".strip())
+    def _not_implemented(self, what: str, remedy: str = "") -> NotImplementedError:
+        """Return the error for a method or property, named `what`, that this family does not have."""
+        return NotImplementedError(f"{self._name} has no {what}. {remedy}".strip())
 
     def _arguments(self) -> dict[str, Any]:
-        return {name.lstrip("_"): child for name, child in zip(*_split(self)[:2])}
+        """Return the arguments that the repr shows, by name."""
+        names, children, _ = _split(self)
+        return {name.lstrip("_"): child for name, child in zip(names, children)}
 
-    def _follows(self) -> bool:
-        """Whether it goes to the device of what it meets, as `Normal(0, 1)` should."""
+    def _follows_other_devices(self) -> bool:
+        """Return whether all parameters are scalars on the CPU, as in `Normal(0, 1)`.
+
+        Such a distribution moves by itself to the device of any value or distribution that it is used with.
+        """
         return self._device is CPU and not any(x.ndim for x in trees.leaves(self))
 
-    def _as(self: D, dtype: DType, device: Device) -> D:
+    def _converted(self: D, dtype: DType, device: Device) -> D:
+        """Return this distribution with its parameters in `dtype` and on `device`. Raise if it may not move there."""
         if all(x.dtype == dtype and x.device is device for x in trees.leaves(self)):
             return self
-        if device is not self._device and not self._follows():
+        if device is not self._device and not self._follows_other_devices():
             raise DeviceError(
                 f"This {self._name} is on '{self._device}', but is used with something on '{device}'.",
                 f"Move one. For a distribution, write mg.tree.map(lambda x: x.to('{device}'), d).",
             )
         return trees.map(lambda x: as_tensor(x, dtype).to(device), self)
 
-    def _at(self, value: TensorLike, method: str, formula: Callable[[Any, Tensor], Tensor], in_doubles: bool) -> Tensor:
-        """`formula(self, value)`, with both in one dtype and on one device."""
-        dtype, device = common_dtype([*trees.leaves(self), value], floating=True), self._device
+    def _evaluate(
+        self, value: TensorLike, method: str, formula: Callable[[Any, Tensor], Tensor], in_doubles: bool
+    ) -> Tensor:
+        """Return `formula(self, value)`, with the parameters and the value converted to one dtype and one device.
+
+        `method` is the public method's name, for error messages. With `in_doubles` the formula runs in float64, and its
+        result is converted back.
+        """
+        dtype = common_dtype([*trees.leaves(self), value], floating=True)
+        device = self._device
         x = as_tensor(value, float64 if in_doubles else dtype, device)
         if x.shape[x.ndim - self._event_ndim :] != self.event_shape:
             raise ShapeError(
                 f"{self._name}.{method} got shape {x.shape}, which must end in the event_shape {self.event_shape}."
             )
         broadcast_shapes(f"{self._name}.{method}, for a value and a draw,", x.shape, self._shape)
-        return as_tensor(formula(self._as(x.dtype, x.device), x), dtype)
+        return as_tensor(formula(self._converted(x.dtype, x.device), x), dtype)
 
     def _unchecked(self: D) -> D:
-        twin, inner = copy.copy(self), {k: v._unchecked() for k, v in vars(self).items() if isinstance(v, Distribution)}
-        vars(twin).update(inner, _validates=False)
-        return twin
+        """Return a copy with validation turned off, in any distributions that it contains as well."""
+        unchecked = copy.copy(self)
+        inner = {name: value._unchecked() for name, value in vars(self).items() if isinstance(value, Distribution)}
+        vars(unchecked).update(inner, _validates=False)
+        return unchecked
 
 
-def over_last(reduction: Callable[..., Tensor], x: Tensor, count: int) -> Tensor:
+def reduce_last_axes(reduction: Callable[..., Tensor], x: Tensor, count: int) -> Tensor:
+    """Apply `reduction`, such as `Tensor.sum`, over the last `count` axes of `x`. For a count of 0, return `x`."""
     return reduction(x, tuple(range(-count, 0))) if count else x
 
 
 def _brief(value: object) -> str:
+    """Return the repr of an argument, with a large tensor shortened to its dtype and shape."""
     return f"<{value.dtype} of shape {value.shape}>" if isinstance(value, Tensor) and value.size > 4 else repr(value)
 
 
@@ -234,14 +297,21 @@ def _is_tensor(value: object) -> bool:
 
 
 def _split(tree: Distribution) -> tuple[Sequence[str], Sequence[Any], Any]:
-    """The attributes that hold tensors are its children, a subclass's own too. The rest are settings."""
+    """Take a distribution apart as a tree. Return the names of its children, the children, and its other attributes.
+
+    The children are the attributes that hold tensors, including any that a user's subclass adds. `_shortcut` is left
+    out, because it is only `MultivariateNormal`'s copy of a child, and would go stale if that child were replaced.
+    """
     attributes = {name: value for name, value in vars(tree).items() if name not in ("_children", "_shortcut")}
     names = [name for name, x in attributes.items() if name in tree._children or trees.holds(x, _is_tensor)]
     return tuple(names), [attributes.pop(name) for name in names], tuple(attributes.items())
 
 
 def _join(shell: trees.Shell, children: list[Any]) -> Distribution:
-    """No constructor runs, since the leaves may be anything, such as gradients."""
+    """Put a distribution together again from what `_split` returned, with new `children`.
+
+    No constructor runs, because the new leaves may be anything, such as gradients, and need not be valid parameters.
+    """
     tree: Distribution = object.__new__(shell.kind)
     vars(tree).update([*shell.extra, *zip(shell.keys, children)], _children=shell.keys)
     return tree

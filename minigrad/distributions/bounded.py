@@ -1,4 +1,9 @@
-"""Distributions over an interval, and over shares that add up to 1."""
+"""Distributions with bounded values: the uniform and the beta on an interval, and the Dirichlet on *shares*.
+
+Shares are a vector of non-negative numbers that add up to 1. A beta draw `x` is the two shares `(x, 1 - x)`, so `Beta`
+takes most of its formulas from `Dirichlet`. The classes supply the formulas that `Distribution`, in `base.py`, calls.
+`chain(a, b)` is `a * b`, except that it is 0 where `a` is 0, even if `b` is infinite.
+"""
 
 from __future__ import annotations
 
@@ -17,19 +22,37 @@ from minigrad.ops.joining import stack
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.special import digamma, lgamma
-from minigrad.random.gammas import gamma_shares
+from minigrad.random.gammas import dirichlet_draws
 from minigrad.random.stirling import LARGE, gamma_entropy, log_gamma_term
 
 
 class Uniform(Distribution):
-    """The same density all over `[low, high)`."""
+    r"""The uniform distribution on an interval. It has no single most probable value, so its `mode` is NaN.
+
+    $$
+    p(x) = \frac{1}{b - a}, \quad a \le x < b
+    $$
+
+    Args:
+        low: The lower end $a$.
+        high: The upper end $b$, above `low`. It is never drawn, and its density is 0.
+        validate_args: Whether to check the parameters, and the values that methods are given. None means True.
+
+    Shapes:
+        - Batch: the shape that the parameters broadcast to.
+        - Event: `()`.
+
+    Examples:
+        >>> mg.distributions.Uniform(0, 4).cdf([1, 2, 5]).tolist()
+        [0.25, 0.5, 1.0]
+    """
 
     has_rsample = True
     _support = "between low and high"
 
     def __init__(self, low: TensorLike, high: TensorLike, validate_args: bool | None = None) -> None:
         super().__init__(validate_args)
-        self.low, self.high = self._read(low=(low, FINITE), high=(high, FINITE))
+        self.low, self.high = self._read_parameters(low=(low, FINITE), high=(high, FINITE))
         if self._validates:
             require(self.low < self.high, f"{self._name}'s low must be below its high")
 
@@ -45,28 +68,50 @@ class Uniform(Distribution):
     def variance(self) -> Tensor:
         return (self.high - self.low).square() / 12
 
-    def _ends(self) -> tuple[Tensor, Tensor]:
+    def _bounds(self) -> tuple[Tensor, Tensor]:
         return self.low, self.high
 
     def _draw(self, shape: tuple[int, ...]) -> Tensor:
         return random.uniform(shape, low=self.low, high=self.high, dtype=self.low.dtype)
 
     def _log_prob(self, x: Tensor) -> Tensor:
-        flat = where(x == x, chain(0, x), x)  # so that x has a gradient, of 0, and a NaN stays one
-        return where(x == self.high, -math.inf, flat - self._entropy())
+        # The density does not depend on x. Adding this term gives x a gradient, of 0, and lets a NaN in x show.
+        zero_or_nan = where(x == x, chain(0, x), x)
+        return where(x == self.high, -math.inf, zero_or_nan - self._entropy())
 
     def _cdf(self, x: Tensor) -> Tensor:
         return ((x - self.low) / (self.high - self.low)).clip(0, 1)
 
-    def _icdf(self, share: Tensor) -> Tensor:
-        return self.low + share * (self.high - self.low)
+    def _icdf(self, probability: Tensor) -> Tensor:
+        return self.low + probability * (self.high - self.low)
 
     def _entropy(self) -> Tensor:
         return (self.high - self.low).log()
 
 
 class Dirichlet(Distribution):
-    """Shares along the last axis, with a density that is proportional to `prod(x ** (concentration - 1))`."""
+    r"""The Dirichlet distribution, over vectors of non-negative shares that add up to 1.
+
+    $$
+    p(x) = \frac{\Gamma\left(\sum_i a_i\right)}{\prod_i \Gamma(a_i)} \prod_i x_i^{a_i - 1}
+    $$
+
+    A draw is made from a gamma draw for each $a_i$, divided by their sum.
+
+    Args:
+        concentration: The concentrations $a_i$, above 0, in the last axis. The mean is proportional to them, and the
+            larger they are, the closer the draws lie to the mean.
+        validate_args: Whether to check the parameters, and the values that methods are given. None means True.
+
+    Shapes:
+        - Concentration: `(..., k)`.
+        - Batch: `(...)`.
+        - Event: `(k,)`.
+
+    Examples:
+        >>> mg.distributions.Dirichlet([1, 1, 2]).mean.tolist()
+        [0.25, 0.25, 0.5]
+    """
 
     has_rsample = _needs_doubles = True
     _event_ndim = 1
@@ -74,8 +119,9 @@ class Dirichlet(Distribution):
 
     def __init__(self, concentration: TensorLike, validate_args: bool | None = None) -> None:
         super().__init__(validate_args)
-        (self.concentration,) = self._read(concentration=(concentration, POSITIVE))
-        if (shape := self.concentration.shape)[-1:] in ((), (0,)):
+        (self.concentration,) = self._read_parameters(concentration=(concentration, POSITIVE))
+        shape = self.concentration.shape
+        if not shape or shape[-1] == 0:
             raise ShapeError(f"{self._name} needs a concentration for each share in its last axis, but got {shape}.")
 
     @property
@@ -84,9 +130,14 @@ class Dirichlet(Distribution):
 
     @property
     def mode(self) -> Tensor:
-        """With no concentration above 1, the corner of the largest; but NaN if all are 1."""
+        """The most probable shares, which are proportional to `max(concentration - 1, 0)`.
+
+        If no concentration is above 1, the mode is the one-hot vector at the largest concentration. If all are exactly
+        1, the density is flat and the mode is NaN.
+        """
         a = self.concentration
-        excess, is_corner = (a - 1).clip(0), (a <= 1).all(-1, keepdims=True) & (a < 1).any(-1, keepdims=True)
+        excess = (a - 1).clip(0)
+        is_corner = (a <= 1).all(-1, keepdims=True) & (a < 1).any(-1, keepdims=True)
         corner = a.argmax(-1, keepdims=True) == np.arange(a.shape[-1])
         return where(is_corner, corner, excess / excess.sum(-1, keepdims=True))
 
@@ -96,30 +147,42 @@ class Dirichlet(Distribution):
         total = a.sum(-1, keepdims=True)
         return as_tensor(a / total * ((total - a) / total) / (total + 1), self._dtype)
 
-    def _ends(self) -> tuple[float, float]:
+    def _bounds(self) -> tuple[float, float]:
         return 0, 1
 
-    def _is_possible(self, x: Tensor) -> Tensor:
+    def _is_in_support(self, x: Tensor) -> Tensor:
         return (x >= 0).all(-1) & (abs(x.sum(-1) - 1) < 1e-5)
 
     def _draw(self, shape: tuple[int, ...]) -> Tensor:
-        return as_tensor(gamma_shares(as_tensor(self.concentration, float64), shape, self._dtype), self._dtype)
+        return as_tensor(dirichlet_draws(as_tensor(self.concentration, float64), shape, self._dtype), self._dtype)
 
     def _mean_logs(self) -> Tensor:
+        """Return the mean of the logarithm of each share."""
         return digamma(self.concentration) - digamma(self.concentration.sum(-1, keepdims=True))
 
-    def _from_logs(self, logs: Tensor) -> Tensor:
-        """The logarithm of the density. It is linear in those of the shares, so it takes their means too."""
+    def _log_density_from_logs(self, logs: Tensor) -> Tensor:
+        """Return the log-density, given the logarithms of the shares.
+
+        The formula is linear in `logs`. So given their means under some distribution, it returns the mean log-density.
+        """
         a = self.concentration
         return (chain(a - 1, logs) - lgamma(a)).sum(-1) + lgamma(a.sum(-1))
 
     def _log_density(self, x: Tensor, logs: Tensor) -> Tensor:
-        """`_from_logs(logs)` for the shares `x`, in a form that keeps its digits where the concentration is large."""
+        """Return the log-density of the shares `x`, with the logarithms `logs`, accurately even for large concentrations.
+
+        The terms of the direct formula are then huge and nearly cancel. Let A be the sum of the concentrations `a`, and
+        let `T(a, z) = a log(z) - z - lgamma(a)`, which `log_gamma_term` computes without cancellation. Then
+
+            log p(x) = sum(T(a, A x) - log(x)) + A (sum(x) - 1) - T(A, A)
+
+        because the terms `A log(A)` and `A sum(x)` that the T's bring in cancel again.
+        """
         a = self.concentration
         total = a.sum(-1, keepdims=True)
         terms = log_gamma_term(a, total * x) - logs
         rearranged = terms.sum(-1) + (total * (x.sum(-1, keepdims=True) - 1) - log_gamma_term(total, total))[..., 0]
-        return where((total[..., 0] > LARGE) & (x > 0).all(-1), rearranged, self._from_logs(logs))
+        return where((total[..., 0] > LARGE) & (x > 0).all(-1), rearranged, self._log_density_from_logs(logs))
 
     def _log_prob(self, x: Tensor) -> Tensor:
         return self._log_density(x, x.log())
@@ -127,11 +190,33 @@ class Dirichlet(Distribution):
     def _entropy(self) -> Tensor:
         a = self.concentration
         total = a.sum(-1)
+        # k gamma draws are their shares times their sum, which is an independent gamma draw. So the entropies subtract,
+        # apart from the mean logarithm of the Jacobian of that change of variables, which is sum**(k - 1).
         return gamma_entropy(a).sum(-1) - gamma_entropy(total) - (a.shape[-1] - 1) * digamma(total)
 
 
 class Beta(Distribution):
-    """The density on [0, 1] that is proportional to `x ** (concentration1 - 1) * (1 - x) ** (concentration0 - 1)`."""
+    r"""The beta distribution, over the numbers from 0 to 1.
+
+    $$
+    p(x) = \frac{\Gamma(a + b)}{\Gamma(a) \, \Gamma(b)} \, x^{a - 1} (1 - x)^{b - 1}
+    $$
+
+    Draws come from `mg.random.beta`, which divides a gamma draw by its sum with another.
+
+    Args:
+        concentration1: The concentration $a$, above 0, which pulls the draws towards 1.
+        concentration0: The concentration $b$, above 0, which pulls the draws towards 0.
+        validate_args: Whether to check the parameters, and the values that methods are given. None means True.
+
+    Shapes:
+        - Batch: the shape that the parameters broadcast to.
+        - Event: `()`.
+
+    Examples:
+        >>> mg.distributions.Beta(3, 1).mean.item()
+        0.75
+    """
 
     has_rsample = _needs_doubles = True
     _support = "between 0 and 1"
@@ -140,34 +225,34 @@ class Beta(Distribution):
         self, concentration1: TensorLike, concentration0: TensorLike, validate_args: bool | None = None
     ) -> None:
         super().__init__(validate_args)
-        self.concentration1, self.concentration0 = self._read(
+        self.concentration1, self.concentration0 = self._read_parameters(
             concentration1=(concentration1, POSITIVE), concentration0=(concentration0, POSITIVE)
         )
 
     @property
     def mean(self) -> Tensor:
-        return self._pair().mean[..., 0]
+        return self._as_dirichlet().mean[..., 0]
 
     @property
     def mode(self) -> Tensor:
-        return self._pair().mode[..., 0]
+        return self._as_dirichlet().mode[..., 0]
 
     @property
     def variance(self) -> Tensor:
-        return self._pair().variance[..., 0]
+        return self._as_dirichlet().variance[..., 0]
 
-    def _pair(self) -> Dirichlet:
-        """The distribution of `(x, 1 - x)`."""
+    def _as_dirichlet(self) -> Dirichlet:
+        """Return the distribution of the two shares `(x, 1 - x)`."""
         return Dirichlet(stack([self.concentration1, self.concentration0], -1), validate_args=False)
 
-    def _ends(self) -> tuple[float, float]:
+    def _bounds(self) -> tuple[float, float]:
         return 0, 1
 
     def _draw(self, shape: tuple[int, ...]) -> Tensor:
         return random.beta(self.concentration1, self.concentration0, shape, dtype=self._dtype)
 
     def _log_prob(self, x: Tensor) -> Tensor:
-        return self._pair()._log_density(stack([x, 1 - x], -1), stack([x.log(), (-x).log1p()], -1))
+        return self._as_dirichlet()._log_density(stack([x, 1 - x], -1), stack([x.log(), (-x).log1p()], -1))
 
     def _entropy(self) -> Tensor:
-        return self._pair()._entropy()
+        return self._as_dirichlet()._entropy()

@@ -1,4 +1,9 @@
-"""The normal distribution over vectors."""
+"""The normal distribution over vectors.
+
+The formulas use two lower triangular matrices. The *factor* L is the Cholesky factor of the covariance, so the
+covariance is `L @ L.mT`, and L turns standard normal noise into a draw. The *whitener* W is the inverse of L, so it
+turns a draw back into standard noise, and the *precision* (the inverse covariance) is `W.mT @ W`.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,7 @@ from minigrad import linalg, random
 from minigrad.core import Tensor, no_grad
 from minigrad.core.errors import ShapeError
 from minigrad.distributions.base import Distribution
-from minigrad.distributions.parameters import FINITE, require, spread, the_one_given
+from minigrad.distributions.parameters import FINITE, broadcast_if_needed, require, the_only_given
 from minigrad.linalg.shared import identity
 from minigrad.ops.diagonals import tril, triu
 from minigrad.ops.elementwise import broadcast_shapes
@@ -18,24 +23,55 @@ from minigrad.random.stirling import LOG_ROOT_TAU
 
 
 def _inverse(lower: Tensor) -> Tensor:
+    """Return the inverse of each lower triangular matrix."""
     return linalg.solve_triangular(lower, identity(lower), lower=True)
 
 
-def times(matrices: Tensor, vectors: Tensor) -> Tensor:
+def matrix_times_vector(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """Return the product of each matrix with its vector. The batch axes broadcast."""
     return vectors @ matrices.mT if matrices.ndim == 2 else (matrices @ vectors[..., None])[..., 0]
 
 
 def log_determinant(lower: Tensor) -> Tensor:
+    """Return the log-determinant of each triangular matrix, whose determinant is the product of its diagonal."""
     return linalg.diagonal(lower).log().sum(-1)
 
 
 class MultivariateNormal(Distribution):
-    """Vectors around `loc`, given their covariance, its inverse, or its Cholesky factor `scale_tril`."""
+    r"""The normal distribution over vectors of $k$ elements, which may be correlated.
+
+    $$
+    p(x) = \frac{1}{\sqrt{(2 \pi)^k \det \Sigma}} \exp\left(-\frac{1}{2} (x - \mu)^T \Sigma^{-1} (x - \mu)\right)
+    $$
+
+    Give exactly one of the three matrices. A draw is $\mu + L z$, for a vector $z$ of standard normal draws.
+
+    Args:
+        loc: The mean $\mu$.
+        covariance_matrix: The covariance $\Sigma$, which must be symmetric and positive definite.
+        precision_matrix: The inverse covariance $\Sigma^{-1}$, which must be symmetric and positive definite.
+        scale_tril: The Cholesky factor $L$, with $\Sigma = L L^T$. It must be lower triangular, with a positive
+            diagonal.
+        validate_args: Whether to check the parameters, and the values that methods are given. None means True.
+
+    Shapes:
+        - Loc: `(..., k)`.
+        - Matrix: `(..., k, k)`.
+        - Batch: the shape that the two `(...)` broadcast to.
+        - Event: `(k,)`.
+
+    Examples:
+        >>> d = mg.distributions.MultivariateNormal([0, 0], scale_tril=[[2, 0], [1, 1]])
+        >>> d.covariance_matrix.tolist()
+        [[4.0, 2.0], [2.0, 2.0]]
+    """
 
     has_rsample = True
     _event_ndim = 1
     _support = "a vector of numbers"
-    _shortcut: Tensor | None = None  # the matrix before it was broadcast, so that a shared one is factorised once
+    # The given matrix before it was broadcast to the batch, so that a matrix that the batch shares is factorised only
+    # once. It is None in a distribution that was rebuilt from its leaves, as by `mg.tree.map`.
+    _shortcut: Tensor | None = None
 
     def __init__(
         self,
@@ -46,7 +82,7 @@ class MultivariateNormal(Distribution):
         validate_args: bool | None = None,
     ) -> None:
         super().__init__(validate_args)
-        self._kind, given = the_one_given(
+        self._kind, given = the_only_given(
             self._name, covariance_matrix=covariance_matrix, precision_matrix=precision_matrix, scale_tril=scale_tril
         )
         loc, matrix = promote(loc, given, floating=True)
@@ -56,18 +92,25 @@ class MultivariateNormal(Distribution):
             or matrix.shape[-1] != matrix.shape[-2]
             or loc.shape[-1] not in (1, matrix.shape[-1])
         ):
+            remedy = ""
+            if matrix.shape == loc.shape:
+                remedy = "For a diagonal covariance, write Independent(Normal(loc, scale), 1)."
             raise ShapeError(
                 f"{self._name} needs a loc of shape (..., k) and a {self._kind} of shape (..., k, k), "
                 f"but got {loc.shape} and {matrix.shape}.",
-                "For a diagonal covariance, write Independent(Normal(loc, scale), 1)." * (matrix.shape == loc.shape),
+                remedy,
             )
         shape = broadcast_shapes(f"{self._name}, for loc and a row of {self._kind},", loc.shape, matrix.shape[:-1])
-        self.loc, self._given, self._shortcut = spread(loc, shape), spread(matrix, shape + shape[-1:]), matrix
+        self.loc = broadcast_if_needed(loc, shape)
+        # `_given` is whichever matrix was passed, and `_kind` is the name of its argument.
+        self._given = broadcast_if_needed(matrix, shape + shape[-1:])
+        self._shortcut = matrix
         if self._validates:
             self._check(loc, matrix)
 
     @no_grad()
     def _check(self, loc: Tensor, matrix: Tensor) -> None:
+        """Raise unless the parameters are finite and the matrix is a valid one of its kind."""
         name = f"{self._name}'s {self._kind}"
         FINITE.check(f"{self._name}'s loc", loc)
         FINITE.check(name, matrix)
@@ -75,32 +118,37 @@ class MultivariateNormal(Distribution):
             is_factor = (triu(matrix, 1) == 0).all((-2, -1)) & (linalg.diagonal(matrix) > 0).all(-1)
             require(is_factor, f"{name} must be lower triangular with a positive diagonal", "See mg.tril.")
             return
-        sizes = abs(linalg.diagonal(matrix)).sqrt()
-        is_symmetric = abs(matrix - matrix.mT) <= 1e-3 * sizes[..., None] * sizes[..., None, :]
+        # Rounding may leave a matrix slightly asymmetric. The tolerance is relative to its diagonal.
+        scales = abs(linalg.diagonal(matrix)).sqrt()
+        is_symmetric = abs(matrix - matrix.mT) <= 1e-3 * scales[..., None] * scales[..., None, :]
         require(is_symmetric.all((-2, -1)), f"{name} must be symmetric", "Pass (a + a.mT) / 2.")
-        rule, cure = f"{name} must be positive definite", "If it nearly is, add 1e-6 * mg.eye(k), or use float64."
+        requirement = f"{name} must be positive definite"
+        remedy = "If it nearly is, add 1e-6 * mg.eye(k), or use float64."
         try:
-            require((linalg.diagonal(linalg.cholesky(matrix)) > 0).all(-1), rule, cure)
+            require((linalg.diagonal(linalg.cholesky(matrix)) > 0).all(-1), requirement, remedy)
         except np.linalg.LinAlgError:
-            raise np.linalg.LinAlgError(f"{rule}. {cure}") from None
+            raise np.linalg.LinAlgError(f"{requirement}. {remedy}") from None
 
     @property
     def scale_tril(self) -> Tensor:
-        return self._given if self._kind == "scale_tril" else spread(self._factor(), self._given.shape)
+        """The lower triangular Cholesky factor $L$ of the covariance."""
+        return self._given if self._kind == "scale_tril" else broadcast_if_needed(self._factor(), self._given.shape)
 
     @property
     def covariance_matrix(self) -> Tensor:
+        r"""The covariance $\Sigma = L L^T$."""
         if self._kind == "covariance_matrix":
             return self._given
         factor = self._factor()
-        return spread(factor @ factor.mT, self._given.shape)
+        return broadcast_if_needed(factor @ factor.mT, self._given.shape)
 
     @property
     def precision_matrix(self) -> Tensor:
+        r"""The inverse $\Sigma^{-1}$ of the covariance."""
         if self._kind == "precision_matrix":
             return self._given
         whitener = self._whitener()
-        return spread(whitener.mT @ whitener, self._given.shape)
+        return broadcast_if_needed(whitener.mT @ whitener, self._given.shape)
 
     @property
     def mean(self) -> Tensor:
@@ -112,34 +160,39 @@ class MultivariateNormal(Distribution):
 
     @property
     def variance(self) -> Tensor:
-        return spread(self._factor().square().sum(-1), self.loc.shape)
+        return broadcast_if_needed(self._factor().square().sum(-1), self.loc.shape)
 
     def _arguments(self) -> dict[str, Tensor]:
         return {"loc": self.loc, self._kind: self._given}
 
     def _matrix(self) -> Tensor:
+        """Return the given matrix, without its broadcast copies if possible."""
         return self._given if self._shortcut is None else self._shortcut
 
     def _factor(self) -> Tensor:
-        """`scale_tril`, in a shape that broadcasts to the batch."""
+        """Return the Cholesky factor L of the covariance, in a shape that broadcasts to the batch."""
         if self._kind == "precision_matrix":
             return _inverse(self._whitener())
         return tril(self._matrix()) if self._kind == "scale_tril" else linalg.cholesky(self._matrix())
 
     def _whitener(self) -> Tensor:
-        """The inverse of `_factor`."""
+        """Return W, the inverse of the Cholesky factor, in a shape that broadcasts to the batch."""
         if self._kind != "precision_matrix":
             return _inverse(self._factor())
-        # Factorised from its far corner, the precision is W.mT @ W with a lower triangular W.
+        # Cholesky gives lower @ upper, but the precision is needed as W.mT @ W, which is upper @ lower. Reversing the
+        # order of the rows and the columns, before and after factorising, swaps the two.
         return flip(linalg.cholesky(flip(self._matrix(), (-2, -1))), (-2, -1)).mT
 
     def _draw(self, shape: tuple[int, ...]) -> Tensor:
-        return self.loc + times(self._factor(), random.normal(shape, dtype=self._dtype, device=self._device))
+        return self.loc + matrix_times_vector(
+            self._factor(), random.normal(shape, dtype=self._dtype, device=self._device)
+        )
 
     def _log_prob(self, x: Tensor) -> Tensor:
         whitener = self._whitener()
-        distance = times(whitener, x - self.loc).square().sum(-1)
-        return log_determinant(whitener) - distance / 2 - x.shape[-1] * LOG_ROOT_TAU
+        squared_distance = matrix_times_vector(whitener, x - self.loc).square().sum(-1)
+        return log_determinant(whitener) - squared_distance / 2 - x.shape[-1] * LOG_ROOT_TAU
 
     def _entropy(self) -> Tensor:
-        return spread(log_determinant(self._factor()), self.batch_shape) + self.loc.shape[-1] * (LOG_ROOT_TAU + 0.5)
+        log_volume = broadcast_if_needed(log_determinant(self._factor()), self.batch_shape)
+        return log_volume + self.loc.shape[-1] * (LOG_ROOT_TAU + 0.5)

@@ -1,6 +1,18 @@
-"""Random tensors, from one counter-based generator (SplitMix64) whose state is itself a tensor.
+"""Random tensors, such as `mg.random.normal((2, 3))`. `mg.seed` makes them repeatable.
 
-A draw is made of ops that round the same everywhere, so it gives the same bits with and without `mg.jit`.
+A *draw* is a random value, or the call that makes it. All draws come from one counter-based generator, SplitMix64,
+whose state is itself a tensor. A draw is made of ops that round in the same way everywhere, so it gives the same bits
+with and without `mg.jit`. It is computed in *doubles* (float64) or integers, and converted to its dtype at the end.
+
+The files, in reading order:
+
+- `stream.py`: the generator, and the random bits and uniform numbers that come from it.
+- `settings.py`: checking a draw's parameters, and making its result.
+- `continuous.py`: the normal, uniform, gamma and beta draws.
+- `discrete.py`: draws of integers, classes, permutations and items.
+- `portable_maths.py`: a logarithm, a sine and an exponential that give the same bits on every back end.
+- `gammas.py`: the gamma sampler, its gradient, and the gamma distribution's cumulative distribution function.
+- `stirling.py`: formulas with the gamma function that stay accurate for large arguments.
 """
 
 from minigrad.random.continuous import beta, gamma, normal, uniform

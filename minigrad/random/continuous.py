@@ -1,4 +1,9 @@
-"""Draws of real numbers. Each passes gradients on to its parameters."""
+"""Draws of real numbers: normal, uniform, gamma and beta.
+
+Each draw is a differentiable function of its parameters and of noise that does not depend on them, such as
+`mean + std * noise`. So gradients pass through a draw to its parameters, which is known as the reparameterisation
+trick. Draws are computed in float64, and converted to their dtype at the end.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +14,10 @@ from minigrad.ops import logic, views
 from minigrad.ops.axes import ShapeLike, as_shape
 from minigrad.ops.joining import stack
 from minigrad.ops.operands import TensorLike, as_tensor, device_of
-from minigrad.random.gammas import gamma_shares, standard_gamma
+from minigrad.random.gammas import dirichlet_draws, standard_gamma
 from minigrad.random.portable_maths import GAUSSIAN
-from minigrad.random.settings import LARGEST, SMALLEST, finish, float_dtype, setting, shape_for
-from minigrad.random.stream import unit
+from minigrad.random.settings import LARGEST, SMALLEST, as_result, checked_parameter, float_dtype, shape_for
+from minigrad.random.stream import unit_uniform
 
 
 def normal(
@@ -24,11 +29,33 @@ def normal(
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Draws from a normal distribution."""
-    shape, dtype, device = as_shape(shape), float_dtype(dtype), Device(device or device_of([mean, std]))
-    mean = setting("mean", mean, shape, device, -LARGEST, LARGEST, "finite")
-    std = setting("std", std, shape, device, 0, LARGEST, "finite and not negative")
-    return finish(apply(GAUSSIAN, unit(shape, device), unit(shape, device)) * std + mean, dtype, requires_grad)
+    """Draw from a normal distribution, by the Box-Muller transform of two uniform numbers.
+
+    Gradients pass through the draw to `mean` and `std`.
+
+    Args:
+        shape: The shape of the result. The parameters must broadcast to it.
+        mean: The mean.
+        std: The standard deviation, which must not be negative.
+        dtype: A floating-point dtype. The default is float32.
+        device: The device of the result. The default is that of the parameters, or the CPU if they are not tensors.
+        requires_grad: Whether the result is a leaf that needs a gradient.
+
+    Examples:
+        >>> x = mg.random.normal(10_000, mean=5.0, std=2.0)
+        >>> round(x.mean().item()), round(x.std().item())
+        (5, 2)
+
+    References:
+        Box and Muller (1958), "A Note on the Generation of Random Normal Deviates".
+    """
+    shape = as_shape(shape)
+    dtype = float_dtype(dtype)
+    device = Device(device or device_of([mean, std]))
+    mean = checked_parameter("mean", mean, shape, device, -LARGEST, LARGEST, "finite")
+    std = checked_parameter("std", std, shape, device, 0, LARGEST, "finite and not negative")
+    standard = apply(GAUSSIAN, unit_uniform(shape, device), unit_uniform(shape, device))
+    return as_result(standard * std + mean, dtype, requires_grad)
 
 
 def uniform(
@@ -40,14 +67,32 @@ def uniform(
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Draws from `[low, high)`."""
-    shape, dtype, device = as_shape(shape), float_dtype(dtype), Device(device or device_of([low, high]))
-    low = setting("low", low, shape, device, -LARGEST, LARGEST, "finite")
+    """Draw uniformly from the interval `[low, high)`, by scaling 53 random bits.
+
+    Gradients pass through the draw to `low` and `high`.
+
+    Args:
+        shape: The shape of the result. The parameters must broadcast to it.
+        low: The lower end, which can be drawn.
+        high: The upper end, at least `low`. It is never drawn, unless it equals `low`.
+        dtype: A floating-point dtype. The default is float32.
+        device: The device of the result. The default is that of the parameters, or the CPU if they are not tensors.
+        requires_grad: Whether the result is a leaf that needs a gradient.
+
+    Examples:
+        >>> set(mg.random.uniform(100, low=2.0, high=3.0).floor().tolist())
+        {2.0}
+    """
+    shape = as_shape(shape)
+    dtype = float_dtype(dtype)
+    device = Device(device or device_of([low, high]))
+    low = checked_parameter("low", low, shape, device, -LARGEST, LARGEST, "finite")
     width = as_tensor(high, float64, device) - low
-    draw = setting("high - low", width, shape, device, 0, LARGEST, "finite and not negative") * unit(shape, device)
-    draw = draw + low
-    reached_high = draw.astype(dtype) >= as_tensor(high, dtype, device)  # by rounding alone
-    return finish(logic.where(reached_high, low, draw), dtype, requires_grad)
+    width = checked_parameter("high - low", width, shape, device, 0, LARGEST, "finite and not negative")
+    draw = width * unit_uniform(shape, device) + low
+    # A draw just below `high` can round up to `high`, which is outside the interval. Such a draw becomes `low`.
+    reached_high = draw.astype(dtype) >= as_tensor(high, dtype, device)
+    return as_result(logic.where(reached_high, low, draw), dtype, requires_grad)
 
 
 def gamma(
@@ -59,12 +104,36 @@ def gamma(
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Draws from a gamma distribution with the mean `a * scale`. None is 0. The shape defaults to the parameters'."""
-    shape, dtype = shape_for("gamma", shape, a, scale), float_dtype(dtype)
+    r"""Draw from a gamma distribution, by Marsaglia and Tsang's rejection method.
+
+    $$
+    p(x) = \frac{x^{a - 1} e^{-x / \theta}}{\Gamma(a) \, \theta^a}
+    $$
+
+    The mean is $a \theta$. No draw is 0: a value that would underflow becomes the dtype's smallest normal number.
+    Gradients pass through the draw to `a` and `scale`.
+
+    Args:
+        a: The concentration $a$, above 0, which is also known as the shape parameter.
+        shape: The shape of the result. The default is the shape that the parameters broadcast to.
+        scale: The scale $\theta$, above 0.
+        dtype: A floating-point dtype. The default is float32.
+        device: The device of the result. The default is that of the parameters, or the CPU if they are not tensors.
+        requires_grad: Whether the result is a leaf that needs a gradient.
+
+    Examples:
+        >>> round(mg.random.gamma(3.0, 10_000, scale=2.0).mean().item())
+        6
+
+    References:
+        Marsaglia and Tsang (2000), "A Simple Method for Generating Gamma Variables".
+    """
+    shape = shape_for("gamma", shape, a, scale)
+    dtype = float_dtype(dtype)
     device = Device(device or device_of([a, scale]))
-    a = setting("a", a, shape, device, SMALLEST, LARGEST, "finite and positive")
-    scale = setting("scale", scale, shape, device, SMALLEST, LARGEST, "finite and positive")
-    return finish((standard_gamma(a, shape) * scale).clip(np.finfo(dtype).tiny), dtype, requires_grad)
+    a = checked_parameter("a", a, shape, device, SMALLEST, LARGEST, "finite and positive")
+    scale = checked_parameter("scale", scale, shape, device, SMALLEST, LARGEST, "finite and positive")
+    return as_result((standard_gamma(a, shape) * scale).clip(np.finfo(dtype).tiny), dtype, requires_grad)
 
 
 def beta(
@@ -76,9 +145,30 @@ def beta(
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Draws from a beta distribution, strictly between 0 and 1. The shape defaults to the parameters'."""
-    shape, dtype, device = shape_for("beta", shape, a, b), float_dtype(dtype), Device(device or device_of([a, b]))
-    a = setting("a", a, shape, device, SMALLEST, LARGEST, "finite and positive")
-    b = setting("b", b, shape, device, SMALLEST, LARGEST, "finite and positive")
+    r"""Draw from a beta distribution, as $X / (X + Y)$ for gamma draws $X$ and $Y$ with the concentrations $a$ and $b$.
+
+    $$
+    p(x) = \frac{\Gamma(a + b)}{\Gamma(a) \, \Gamma(b)} \, x^{a - 1} (1 - x)^{b - 1}
+    $$
+
+    The mean is $a / (a + b)$. Every draw is strictly between 0 and 1. Gradients pass through the draw to `a` and `b`.
+
+    Args:
+        a: The concentration $a$, above 0, which pulls the draws towards 1.
+        b: The concentration $b$, above 0, which pulls the draws towards 0.
+        shape: The shape of the result. The default is the shape that the parameters broadcast to.
+        dtype: A floating-point dtype. The default is float32.
+        device: The device of the result. The default is that of the parameters, or the CPU if they are not tensors.
+        requires_grad: Whether the result is a leaf that needs a gradient.
+
+    Examples:
+        >>> round(mg.random.beta(1.0, 4.0, 10_000).mean().item(), 1)
+        0.2
+    """
+    shape = shape_for("beta", shape, a, b)
+    dtype = float_dtype(dtype)
+    device = Device(device or device_of([a, b]))
+    a = checked_parameter("a", a, shape, device, SMALLEST, LARGEST, "finite and positive")
+    b = checked_parameter("b", b, shape, device, SMALLEST, LARGEST, "finite and positive")
     pair = stack([views.broadcast_to(a, shape), views.broadcast_to(b, shape)], -1)
-    return finish(gamma_shares(pair, pair.shape, dtype)[..., 0], dtype, requires_grad)
+    return as_result(dirichlet_draws(pair, pair.shape, dtype)[..., 0], dtype, requires_grad)

@@ -1,4 +1,11 @@
-"""Draws of whole numbers, and from among given things."""
+"""Discrete draws: integers, coin flips, classes, permutations, Poisson counts, and items chosen from a tensor.
+
+No gradient passes through these draws to their probabilities. The samplers have no loop or branch that depends on the
+random numbers, so they can be compiled and batched like any other tensor code.
+
+Two of them use the *Gumbel-max trick*: if independent Gumbel noise is added to each log-probability, the position of
+the largest sum is a draw with exactly those probabilities.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +26,20 @@ from minigrad.ops.operands import TensorLike, as_tensor, device_of
 from minigrad.ops.ordering import argsort
 from minigrad.ops.piecewise import ceil
 from minigrad.ops.taking import take
-from minigrad.random.settings import LARGEST, SMALLEST, finish, setting, shape_for
-from minigrad.random.stream import first_accepted, next_bits, unit
+from minigrad.random.settings import LARGEST, SMALLEST, as_result, checked_parameter, shape_for
+from minigrad.random.stream import first_accepted, next_bits, unit_uniform
 
-_SMALL_RATE, _COUNTS = 32, 88  # below that rate, a larger count has a chance under 1e-15
-_TRIES = 14  # for a larger rate. Each is accepted 4 times in 5, or more.
+# A Poisson draw whose rate is below `_SMALL_RATE` searches the first `_SEARCHED_COUNTS` counts. At such a rate, a
+# larger count has a probability below 1e-15.
+_SMALL_RATE = 32
+_SEARCHED_COUNTS = 88
+# Any other Poisson draw makes this many tries of rejection sampling. Each try is accepted at least 4 times in 5.
+_TRIES = 14
 
 
 def _gumbel(shape: tuple[int, ...], device: Device) -> Tensor:
-    return -log(-log(unit(shape, device)))
+    """Draw standard Gumbel noise, by inverting its cumulative distribution function `exp(-exp(-x))`."""
+    return -log(-log(unit_uniform(shape, device)))
 
 
 def integers(
@@ -39,15 +51,33 @@ def integers(
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Whole numbers from `low` up to, but without, `high`. The range can span at most 2**40 values."""
+    """Draw integers uniformly from `low` up to, but not including, `high`.
+
+    A draw is `low` plus the remainder of 53 random bits divided by `high - low`. The range may span at most $2^{40}$
+    values, which keeps the bias of that remainder small.
+
+    Args:
+        low: The smallest value that can be drawn.
+        high: One more than the largest value that can be drawn.
+        shape: The shape of the result.
+        dtype: The dtype of the result. The default is int64.
+        device: The device of the result. The default is the CPU.
+        requires_grad: Whether the result is a leaf that needs a gradient, for which `dtype` must be a float.
+
+    Examples:
+        >>> sorted(set(mg.random.integers(1, 7, 1000).tolist()))  # a die
+        [1, 2, 3, 4, 5, 6]
+    """
     if isinstance(high, (tuple, list)):
         raise TypeError("integers needs both ends before the shape: integers(0, 10, (2, 3)).")
-    low, high, dtype = operator.index(low), operator.index(high), int64 if dtype is None else as_dtype(dtype)
+    low, high = operator.index(low), operator.index(high)
+    dtype = int64 if dtype is None else as_dtype(dtype)
     if not 0 < high - low <= 2**40:
         raise ValueError(f"integers needs low < high <= low + 2**40, but got {low} and {high}.")
     for end in (low, high - 1):
         as_tensor(end, dtype)  # raises if the dtype cannot hold it
-    return finish(next_bits(as_shape(shape), Device(device or "cpu")) % (high - low) + low, dtype, requires_grad)
+    bits = next_bits(as_shape(shape), Device(device or "cpu"))
+    return as_result(bits % (high - low) + low, dtype, requires_grad)
 
 
 def bernoulli(
@@ -58,12 +88,26 @@ def bernoulli(
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """1 with probability `p`, else 0, in float32 by default. The shape defaults to that of `p`."""
-    device, dtype = Device(device or device_of([p])), float32 if dtype is None else as_dtype(dtype)
+    """Draw 1 with the probability `p`, and otherwise 0, by testing whether a uniform number is below `p`.
+
+    Args:
+        p: The probability of a 1, from 0 to 1.
+        shape: The shape of the result, to which `p` must broadcast. The default is the shape of `p`.
+        dtype: The dtype of the result. The default is float32.
+        device: The device of the result. The default is that of the parameters, or the CPU if they are not tensors.
+        requires_grad: Whether the result is a leaf that needs a gradient, for which `dtype` must be a float.
+
+    Examples:
+        >>> mg.random.bernoulli([0.0, 1.0, 1.0])
+        tensor([0., 1., 1.])
+    """
+    device = Device(device or device_of([p]))
+    dtype = float32 if dtype is None else as_dtype(dtype)
     shape = as_tensor(p).shape if shape is None else as_shape(shape)
-    p = setting("p", p, shape, device, 0, 1, "between 0 and 1")
-    below = ceil(p * 2.0**53).astype(int64)  # as `unit(shape, device) < p`, with no draw turned into a float
-    return finish(next_bits(shape, device) < below, dtype, requires_grad)
+    p = checked_parameter("p", p, shape, device, 0, 1, "between 0 and 1")
+    # A uniform number is `bits / 2**53`. Scaling `p` up instead makes the same test, and turns no draw into a float.
+    threshold = ceil(p * 2.0**53).astype(int64)
+    return as_result(next_bits(shape, device) < threshold, dtype, requires_grad)
 
 
 @takes_axis
@@ -77,14 +121,33 @@ def categorical(
     requires_grad: bool = False,
     shape: ShapeLike | None = None,
 ) -> Tensor:
-    """One class index along `axis`, from `logits` or from `probs` (which need not sum to 1).
+    r"""Draw the index of a class from each row of logits or probabilities, by the Gumbel-max trick.
 
-    `shape` is that of the result. It defaults to that of the other axes, which must broadcast to it.
+    $$
+    y = \text{argmax}_i \left(\log p_i - \log(-\log U_i)\right)
+    $$
+
+    The $U_i$ are uniform on $[0, 1)$. Class $i$ is then drawn with a probability proportional to $p_i$.
+
+    Args:
+        logits: The log-probabilities $\log p$, up to a constant. `-inf` rules a class out. Give either this or `probs`.
+        probs: The probabilities $p$, which need not sum to 1.
+        axis: The axis of the classes.
+        dtype: The dtype of the result. The default is int64.
+        device: The device of the result. The default is that of the parameters, or the CPU if they are not tensors.
+        requires_grad: Whether the result is a leaf that needs a gradient, for which `dtype` must be a float.
+        shape: The shape of the result. The default is the shape of the axes other than `axis`, which must broadcast to
+            it.
+
+    Examples:
+        >>> mg.random.categorical(probs=[[0, 1, 0], [0, 0, 5]])
+        tensor([1, 2])
     """
     given = logits if probs is None else probs
     if given is None or (logits is not None and probs is not None):
         raise TypeError("categorical takes either logits= or probs=.")
-    device, dtype = Device(device or device_of([given])), int64 if dtype is None else as_dtype(dtype)
+    device = Device(device or device_of([given]))
+    dtype = int64 if dtype is None else as_dtype(dtype)
     with no_grad():
         scores = as_tensor(given, float64).to(device)
         axis = one_axis("categorical", axis, scores.shape)
@@ -96,42 +159,70 @@ def categorical(
                 f"For n draws from each, pass shape=(n, {', '.join(map(str, rows))}).",
             )
         if probs is not None:
-            scores = setting("probs", scores, scores.shape, device, 0, LARGEST, "finite and not negative").log()
+            scores = checked_parameter(
+                "probs", scores, scores.shape, device, 0, LARGEST, "finite and not negative"
+            ).log()
         check_range(
             scores.max(axis),
             -LARGEST,
             LARGEST,
             lambda bad: ValueError(f"categorical needs a possible class in every row, but a top logit is {bad}."),
         )
-        place = axis + len(shape) - len(rows)
-        gumbel = _gumbel((*shape[:place], scores.shape[axis], *shape[place:]), device)
-        return finish(reductions.argmax(scores + gumbel, place), dtype, requires_grad)
+        # `shape` may add axes in front, which moves the axis of the classes to the right.
+        class_axis = axis + len(shape) - len(rows)
+        gumbel = _gumbel((*shape[:class_axis], scores.shape[axis], *shape[class_axis:]), device)
+        return as_result(reductions.argmax(scores + gumbel, class_axis), dtype, requires_grad)
 
 
 def permutation(
     n: int, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool = False
 ) -> Tensor:
-    """The numbers from 0 to `n - 1` in random order."""
+    """Return the numbers from 0 to `n - 1` in random order, which is the order that sorts `n` random integers.
+
+    Args:
+        n: The length of the result.
+        dtype: The dtype of the result. The default is int64.
+        device: The device of the result. The default is the CPU.
+        requires_grad: Whether the result is a leaf that needs a gradient, for which `dtype` must be a float.
+
+    Examples:
+        >>> sorted(mg.random.permutation(4).tolist())
+        [0, 1, 2, 3]
+    """
     dtype = int64 if dtype is None else as_dtype(dtype)
     order = argsort(next_bits(as_shape(operator.index(n)), Device(device or "cpu")))
-    return finish(order, dtype, requires_grad)
+    return as_result(order, dtype, requires_grad)
 
 
 def _poisson_by_search(lam: Tensor, shape: tuple[int, ...]) -> Tensor:
-    counts, lam = np.arange(_COUNTS), lam[..., None]
-    below = where(counts == 0, (-lam).exp(), lam / np.maximum(counts, 1)).cumprod(-1).cumsum(-1)
-    return (below <= unit((*shape, 1), lam.device)).sum(-1)
+    """Draw Poisson counts for a small rate by inversion: find where the cumulative probability passes a uniform."""
+    counts = np.arange(_SEARCHED_COUNTS)
+    lam = lam[..., None]
+    # P(0) = exp(-lam), and P(k) = P(k - 1) * lam / k.
+    probabilities = where(counts == 0, (-lam).exp(), lam / np.maximum(counts, 1)).cumprod(-1)
+    cumulative = probabilities.cumsum(-1)
+    return (cumulative <= unit_uniform((*shape, 1), lam.device)).sum(-1)
 
 
 def _poisson_by_rejection(lam: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Hörmann's transformed rejection (1993)."""
-    u, v = unit((_TRIES, *shape), lam.device) - 0.5, unit((_TRIES, *shape), lam.device)
-    b, margin = 0.931 + 2.53 * lam.sqrt(), 0.5 - abs(u)
+    """Draw Poisson counts for a large rate, by the transformed rejection of Hörmann (1993).
+
+    The uniform number `u` is transformed into a proposal whose distribution is close to the Poisson. The *hat* is that
+    distribution's density, scaled to lie above the Poisson probabilities. The uniform number `v` then accepts the
+    proposal `k` with the probability `P(k) / hat`. The constants, and the names `a` and `b`, come from the paper.
+    """
+    u = unit_uniform((_TRIES, *shape), lam.device) - 0.5
+    v = unit_uniform((_TRIES, *shape), lam.device)
+    b = 0.931 + 2.53 * lam.sqrt()
+    margin = 0.5 - abs(u)
     a = 0.02483 * b - 0.059
     proposal = ((2 * a / margin + b) * u + lam + 0.43).floor()
-    k = proposal.clip(1)  # `detect_anomaly` would report a NaN, even in a try that is rejected
+    # A proposal below 1 is rejected, but its logarithm would still be a NaN that `mg.detect_anomaly` reports.
+    k = proposal.clip(1)
     hat = (1.1239 + 1.1328 / (b - 3.4)) / (a / (margin * margin) + b)
-    # With Stirling's series, the large terms of k log(lam) - lam - log(k!) cancel before they are rounded.
+    # log P(k) is k log(lam) - lam - log(k!), whose terms are huge and nearly cancel. Substituting Stirling's series,
+    #     log(k!) = k log(k) - k + log(2 pi k) / 2 + 1 / (12 k) - 1 / (360 k**3),
+    # cancels them by algebra, before anything is rounded.
     log_mass = (k - lam) - k * ((k - lam) / lam).log1p() - log(2 * math.pi * k) / 2 - (1 - 1 / (30 * k * k)) / (12 * k)
     return first_accepted(k, (proposal >= 1) & (log(v * hat) <= log_mass), lam.floor())
 
@@ -144,30 +235,58 @@ def poisson(
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Counts with the mean `lam`, in int64 by default. The shape defaults to that of `lam`."""
-    device, dtype = Device(device or device_of([lam])), int64 if dtype is None else as_dtype(dtype)
+    r"""Draw counts from a Poisson distribution.
+
+    $$
+    P(k) = \frac{\lambda^k e^{-\lambda}}{k!}
+    $$
+
+    A rate below 32 is sampled by inverting the cumulative distribution function, and any other rate by Hörmann's
+    transformed rejection.
+
+    Args:
+        lam: The rate $\lambda$, from 0 to 1e15, which is the mean count.
+        shape: The shape of the result, to which `lam` must broadcast. The default is the shape of `lam`.
+        dtype: The dtype of the result. The default is int64.
+        device: The device of the result. The default is that of the parameters, or the CPU if they are not tensors.
+        requires_grad: Whether the result is a leaf that needs a gradient, for which `dtype` must be a float.
+
+    Examples:
+        >>> round(mg.random.poisson(4.0, 1000).mean().item())
+        4
+
+    References:
+        Hörmann (1993), "The Transformed Rejection Method for Generating Poisson Random Variables".
+    """
+    device = Device(device or device_of([lam]))
+    dtype = int64 if dtype is None else as_dtype(dtype)
     shape = shape_for("poisson", shape, lam)
     with no_grad():
-        lam = setting("lam", lam, shape, device, 0, 1e15, "between 0 and 1e15")
+        lam = checked_parameter("lam", lam, shape, device, 0, 1e15, "between 0 and 1e15")
+        # Both samplers run for every element, each with the rate clipped to its own range, and `where` picks one.
         small = _poisson_by_search(lam.clip(max=_SMALL_RATE), shape)
         counts = where(lam < _SMALL_RATE, small, _poisson_by_rejection(lam.clip(_SMALL_RATE), shape))
         if dtype.kind in "iu" and dtype.itemsize < 8:
             check_range(counts, 0, np.iinfo(dtype).max, lambda bad: ValueError(f"{dtype} cannot hold {bad:.0f}."))
-        return finish(counts, dtype, requires_grad)
+        return as_result(counts, dtype, requires_grad)
 
 
-def _weighted_places(p: Tensor, count: int, replace: bool) -> Tensor:
+def _weighted_indices(p: Tensor, count: int, replace: bool) -> Tensor:
+    """Draw `count` indices into the vector `p`, with probabilities proportional to its values."""
     if not replace:
         problem = f"choice cannot take {count} different items, since p is positive for only"
         check_range((p > 0).sum(), count, len(p), lambda bad: ValueError(f"{problem} {bad}."))
+        # The Gumbel-max trick extends to several draws: the largest sums, in order, are draws without replacement.
         return argsort(-(log(p) + _gumbel(p.shape, p.device)))[:count]
-    below = p.cumsum()
-    total = check_range(below[-1], SMALLEST, LARGEST, lambda bad: ValueError(f"choice's p adds up to {bad}."))
-    target, place = unit((count,), p.device) * total, as_tensor(np.zeros(count, int64), device=p.device)
-    for bit in reversed(range((len(p) - 1).bit_length())):  # a binary search
-        further = (place + 2**bit).clip(max=len(p) - 1)
-        place = where(below[further - 1] <= target, further, place)
-    return place
+    cumulative = p.cumsum()
+    total = check_range(cumulative[-1], SMALLEST, LARGEST, lambda bad: ValueError(f"choice's p adds up to {bad}."))
+    target = unit_uniform((count,), p.device) * total
+    # A binary search finds the first index whose cumulative weight is above the target, one bit at a time.
+    index = as_tensor(np.zeros(count, int64), device=p.device)
+    for bit in reversed(range((len(p) - 1).bit_length())):
+        further = (index + 2**bit).clip(max=len(p) - 1)
+        index = where(cumulative[further - 1] <= target, further, index)
+    return index
 
 
 @takes_axis
@@ -180,30 +299,45 @@ def choice(
     *,
     device: DeviceLike | None = None,
 ) -> Tensor:
-    """Items of `a` along `axis`, or numbers below `a` if it is an int. The weights `p` need not sum to 1.
+    """Draw items from a tensor, or integers from a range.
 
-    >>> mg.random.choice([10, 20, 30], 3, p=[0, 1, 0])
-    tensor([20, 20, 20])
+    Weighted draws use a binary search of the cumulative weights, or without replacement the Gumbel top-k trick.
+    Gradients pass to the chosen items of `a`, but not to `p`.
+
+    Args:
+        a: A tensor with the items along `axis`, or an int that stands for the integers from 0 to `a - 1`.
+        shape: The shape of the draws. In the result, it takes the place of `axis`.
+        replace: Whether an item can be drawn more than once.
+        p: A weight for each item. The weights need not sum to 1, and by default they are equal.
+        axis: The axis of `a` along which the items lie.
+        device: The device of the result. The default is that of `a` or `p`, or the CPU if they are not tensors.
+
+    Examples:
+        >>> mg.random.choice([10, 20, 30], 3, p=[0, 1, 0])
+        tensor([20, 20, 20])
     """
-    shape, device = as_shape(shape), Device(device or device_of([a] if p is None else [a, p]))
+    shape = as_shape(shape)
+    device = Device(device or device_of([a] if p is None else [a, p]))
     if isinstance(a, (int, np.integer)):
         items, size = None, int(a)
-    elif (items := as_tensor(a).to(device)).ndim:
-        size = items.shape[one_axis("choice", axis, items.shape)]
     else:
-        raise ShapeError("choice needs an int, or a tensor of items, but got one with shape ().")
+        items = as_tensor(a).to(device)
+        if not items.ndim:
+            raise ShapeError("choice needs an int, or a tensor of items, but got one with shape ().")
+        size = items.shape[one_axis("choice", axis, items.shape)]
     count = math.prod(shape)
-    if size < (min(count, 1) if replace else count):
-        cure = "Take fewer, or pass replace=True." * (size > 0)
-        raise ShapeError(f"choice cannot take {count} items from {size}.", cure)
+    items_needed = min(count, 1) if replace else count
+    if size < items_needed:
+        remedy = "Take fewer, or pass replace=True." if size > 0 else ""
+        raise ShapeError(f"choice cannot take {count} items from {size}.", remedy)
     if p is not None and as_tensor(p).shape != (size,):
         raise ShapeError(f"choice needs one weight for each of {size} items, but p has shape {as_tensor(p).shape}.")
     if p is not None and size:
         with no_grad():
-            p = setting("p", p, (size,), device, 0, LARGEST, "finite and not negative")
-            places = _weighted_places(p, count, replace)
+            p = checked_parameter("p", p, (size,), device, 0, LARGEST, "finite and not negative")
+            indices = _weighted_indices(p, count, replace)
+    elif replace:
+        indices = integers(0, max(size, 1), count, device=device)
     else:
-        places = (
-            integers(0, max(size, 1), count, device=device) if replace else permutation(size, device=device)[:count]
-        )
-    return places.reshape(shape).copy() if items is None else take(items, places.reshape(shape), axis)
+        indices = permutation(size, device=device)[:count]
+    return indices.reshape(shape).copy() if items is None else take(items, indices.reshape(shape), axis)

@@ -1,4 +1,11 @@
-"""Functions that give the same bits in NumPy, C and CUDA, whose own logarithms, sines and exponentials differ."""
+"""The logarithm, sine and exponential that draws need, computed so as to give the same bits on every back end.
+
+The maths libraries of NumPy, C and CUDA round these functions differently, so a seed would give slightly different
+draws in each. But all three round addition, multiplication, division and the square root in the same way. The functions
+here are therefore Taylor series that use only those operations.
+
+`exponential` and `box_muller` work on tensors and on arrays, so the caller passes in the matching `sqrt`.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +20,8 @@ from minigrad.ops.exponentials import exp2
 from minigrad.ops.piecewise import maximum
 
 
-def series(x: Any, coefficients: list[float]) -> Any:
+def polynomial(x: Any, coefficients: list[float]) -> Any:
+    """Return the sum of `coefficients[k] * x**k`, by Horner's method."""
     total = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
@@ -21,25 +29,42 @@ def series(x: Any, coefficients: list[float]) -> Any:
 
 
 def exponential(u: Any, sqrt: Callable[[Any], Any], factor: float = 1) -> Any:
-    """-factor log(1 - u) to 13 places, on arrays or tensors."""
+    """Return `-factor * log(1 - u)` to 13 decimal places. For a uniform `u`, this is an exponential draw.
+
+    Seven square roots give `root = (1 - u) ** (1 / 128)`, which is close to 1. With `s = (1 - root) / (1 + root)`,
+
+        -log(1 - u) = -128 log(root) = 256 atanh(s) = 256 (s + s**3 / 3 + s**5 / 5 + ...)
+
+    and the series converges quickly, because `s` is small.
+    """
     root = 1 - u
     for _ in range(7):
         root = sqrt(root)
-    s = (1 - root) / (1 + root)  # -log(root) = 2 atanh(s)
-    return s * series(s * s, [256 * factor / (2 * k + 1) for k in range(8)])
+    s = (1 - root) / (1 + root)
+    return s * polynomial(s * s, [256 * factor / (2 * k + 1) for k in range(8)])
 
 
 def box_muller(u: Any, v: Any, sqrt: Callable[[Any], Any]) -> Any:
-    """sqrt(-2 log(1 - u)) sin(pi (v - 1/2)) to 13 digits, on arrays or tensors."""
-    radius, angle = sqrt(exponential(u, sqrt, 2)), (v - 0.5) * math.pi
-    return radius * angle * series(angle * angle, [(-1) ** k / math.factorial(2 * k + 1) for k in range(10)])
+    """Turn two uniform numbers into a standard normal draw: `sqrt(-2 log(1 - u)) * sin(pi (v - 1/2))`, to 13 digits.
+
+    This is the Box-Muller transform. Its usual angle covers a full circle, but the sine has the same distribution over
+    the half circle from -pi/2 to pi/2, where its Taylor series needs fewer terms.
+    """
+    radius = sqrt(exponential(u, sqrt, 2))
+    angle = (v - 0.5) * math.pi
+    return radius * angle * polynomial(angle * angle, [(-1) ** k / math.factorial(2 * k + 1) for k in range(10)])
 
 
+# `box_muller` as a single op, so that eager mode can run it directly on arrays.
 GAUSSIAN = composite("gaussian", lambda u, v: box_muller(u, v, sqrt))
 
 
 def exp(x: Tensor) -> Tensor:
-    """For doubles up to 0. A whole power of 2 is exact in every library."""
-    x = maximum(x, -750)
-    twos = (x / math.log(2)).round()
-    return series(x - twos * math.log(2), [1 / math.factorial(k) for k in range(12)]) * exp2(twos)
+    """Return `exp(x)` for doubles that are at most 0.
+
+    It splits `x` into `n log(2) + r`, with an integer `n` and a small `r`, so that `exp(x) = 2**n * exp(r)`. A whole
+    power of 2 is exact in every library, and `exp(r)` comes from its Taylor series.
+    """
+    x = maximum(x, -750)  # exp(-750) already underflows to 0
+    exponent = (x / math.log(2)).round()
+    return polynomial(x - exponent * math.log(2), [1 / math.factorial(k) for k in range(12)]) * exp2(exponent)

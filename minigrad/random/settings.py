@@ -1,4 +1,4 @@
-"""What all draws share: checking their parameters, and making the result."""
+"""The first and last stages of every draw in this package: checking its parameters, and making its result."""
 
 from __future__ import annotations
 
@@ -13,31 +13,42 @@ from minigrad.ops.checks import check_range
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.operands import TensorLike, as_tensor
 
+# The smallest normal double above 0, and the largest finite double. Range checks include their ends, so these two
+# express "positive" and "finite".
 SMALLEST, LARGEST = sys.float_info.min, sys.float_info.max
 
 
 def shape_for(name: str, shape: ShapeLike | None, *parameters: TensorLike) -> tuple[int, ...]:
-    """`shape`, or else the one that the parameters broadcast to."""
+    """Return the shape of a draw: `shape` if it is given, and otherwise the shape that the parameters broadcast to."""
     return broadcast_shapes(name, *(as_tensor(x).shape for x in parameters)) if shape is None else as_shape(shape)
 
 
 def float_dtype(dtype: DTypeLike | None) -> DType:
+    """Return the dtype of a continuous draw, which must be a float and defaults to float32."""
     dtype = float32 if dtype is None else as_dtype(dtype)
     if dtype.kind != "f":
         raise DTypeError(f"This draw gives floats, not {dtype}.", "For whole numbers, use mg.random.integers.")
     return dtype
 
 
-def setting(
-    name: str, value: TensorLike, shape: tuple[int, ...], device: Device, low: float, high: float, rule: str
+def checked_parameter(
+    name: str, value: TensorLike, shape: tuple[int, ...], device: Device, low: float, high: float, requirement: str
 ) -> Tensor:
-    """A distribution's parameter, checked and in doubles."""
+    """Return the distribution's parameter `name` as doubles on `device`.
+
+    Raise unless it broadcasts to the draw's `shape` and lies from `low` to `high`, both included. `requirement` states
+    that range in words, for the error message.
+    """
     tensor = as_tensor(value, float64, device)
     if not views.broadcasts_to(tensor.shape, shape):
         raise ShapeError(f"{name} has shape {tensor.shape}, which does not broadcast to {shape}.")
-    return check_range(tensor, low, high, lambda bad: ValueError(f"{name} must be {rule}, but got {bad}."))
+    return check_range(tensor, low, high, lambda bad: ValueError(f"{name} must be {requirement}, but got {bad}."))
 
 
-def finish(draw: Tensor, dtype: DType, requires_grad: bool) -> Tensor:
-    """A leaf, unless the distribution's parameters need gradients: then the draw passes them on."""
+def as_result(draw: Tensor, dtype: DType, requires_grad: bool) -> Tensor:
+    """Return `draw` in `dtype`, as the tensor that the user gets.
+
+    If the distribution's parameters need gradients, the result stays on the tape and passes gradients on to them.
+    Otherwise it is a new leaf, which needs a gradient only if `requires_grad` is true.
+    """
     return draw.astype(dtype) if draw.requires_grad else Tensor(draw, dtype, requires_grad=requires_grad)

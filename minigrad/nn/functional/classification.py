@@ -1,4 +1,11 @@
-"""Losses over classes. `reduction` is 'mean', 'sum' or 'none'."""
+"""Losses for classification: `cross_entropy` and `nll_loss`.
+
+`_class_loss` holds the maths of both. A target is either integer *labels*, one for each example, or a probability for
+each class. In the common case, where the classes are in the last axis, `cross_entropy` wraps that maths in the single
+op `CROSS_ENTROPY`, for which there are fast kernels.
+
+`chain(a, b)` is `a * b`, except that it is 0 where `a` is 0, even if `b` is infinite or NaN.
+"""
 
 from __future__ import annotations
 
@@ -36,38 +43,71 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     axis: int | None = None,
 ) -> Tensor:
-    """The cross-entropy between the softmax of the logits in `input`, and `target`.
+    r"""Return the cross-entropy between the target and the softmax of the logits.
 
-    The classes lie along `axis`, which is 1 by default (0 for a single row). `target` holds either
-    integer labels, in the shape of `input` without that axis, or probabilities in its full shape.
-    `weight` has one factor per class.
+    For one example with $C$ classes, let $p = \text{softmax}(x)$, and let $t_c$ be the target's probability of class
+    $c$. A label $y$ stands for $t_y = 1$, with 0 for the other classes. The example's loss is
 
-    >>> round(F.cross_entropy(mg.zeros((4, 10)), [3, 1, 4, 1]).item(), 4)  # log(10)
-    2.3026
+    $$
+    \ell = -\sum_c w_c \left((1 - \epsilon) \, t_c + \frac{\epsilon}{C}\right) \log p_c
+    $$
+
+    With a label and the default arguments, this is $-\log p_y$.
+
+    For labels, the mean divides the total loss by the sum of $w_y$ over the examples that are not ignored, and is 0 if
+    all are ignored. For probabilities, it divides by the number of examples.
+
+    Args:
+        input: The logits $x$: raw scores, to which no softmax has been applied.
+        target: Integer labels from 0 to $C - 1$, or the probabilities $t$.
+        weight: A factor $w_c$ for each class. The default is 1.
+        ignore_index: A label whose examples have a loss of 0 and do not count in the mean, such as that of padding.
+        reduction: `"mean"` or `"sum"` to combine the losses into one number, or `"none"` to return them all.
+        label_smoothing: The fraction $\epsilon$ of the target that is spread evenly over all classes.
+        axis: The axis of the classes. The default is 1, or 0 for a single example.
+
+    Shapes:
+        - Input: `(classes,)`, `(batch, classes)` or `(batch, classes, ...)`, unless `axis` says otherwise.
+        - Target: for labels, the shape of the input without the class axis. For probabilities, its full shape.
+        - Output: `()`, or with `reduction="none"` the shape of the input without the class axis.
+
+    Examples:
+        >>> round(F.cross_entropy(mg.zeros((4, 10)), [3, 1, 4, 1]).item(), 4)  # log(10)
+        2.3026
+
+    References:
+        For label smoothing: Szegedy et al. (2016), "Rethinking the Inception Architecture for Computer Vision".
     """
     (logits,) = promote(input, floating=True)
-    if (node := node_of(logits)) and node.primitive is SOFTMAX:
+    node = node_of(logits)
+    if node and node.primitive is SOFTMAX:
         warn("cross_entropy applies softmax itself, but got a softmax's output. Pass it the raw scores.")
     if isinstance(target, np.ndarray) and target.dtype.kind in "iu":
         target = as_tensor(target, None, logits.device)
-    is_last = axis in (None, 1, -1) if logits.ndim == 2 else logits.ndim > 2 and axis == -1
-    if is_last and isinstance(label_smoothing, (int, float)) and _fits(target, logits):
-        rows: list[Any] = [logits, target]
+    if logits.ndim == 2:
+        classes_are_last = axis in (None, 1, -1)
+    else:
+        classes_are_last = logits.ndim > 2 and axis == -1
+    if classes_are_last and isinstance(label_smoothing, (int, float)) and _is_ready_target(target, logits):
+        # This is the common case, which runs as one op on a matrix with a row for each example.
+        operands: list[Any] = [logits, target]
         if logits.ndim > 2:
-            rows = [x.reshape(math.prod(logits.shape[:-1]), *x.shape[logits.ndim - 1 :]) for x in rows]
-        rows += [] if weight is None else [_class_weights("cross_entropy", weight, logits, -1)]
-        rows += [as_tensor(label_smoothing, logits.dtype, logits.device)] if label_smoothing != 0 else []
+            operands = [x.reshape(math.prod(logits.shape[:-1]), *x.shape[logits.ndim - 1 :]) for x in operands]
+        if weight is not None:
+            operands.append(_class_weights("cross_entropy", weight, logits, -1))
+        if label_smoothing != 0:
+            operands.append(as_tensor(label_smoothing, logits.dtype, logits.device))
         if reduction in ("mean", "sum"):
-            return apply(CROSS_ENTROPY, *rows, ignore_index=ignore_index, reduction=reduction)
-        losses = apply(CROSS_ENTROPY, *rows, ignore_index=ignore_index, reduction="none")
+            return apply(CROSS_ENTROPY, *operands, ignore_index=ignore_index, reduction=reduction)
+        losses = apply(CROSS_ENTROPY, *operands, ignore_index=ignore_index, reduction="none")
         return reduced(losses.reshape(logits.shape[:-1]), reduction)
     return _class_loss(
         "cross_entropy", log_softmax, logits, target, weight, ignore_index, reduction, label_smoothing, axis
     )
 
 
-def _fits(target: TensorLike, logits: Tensor) -> bool:
-    """Whether it is labels or probabilities for the last axis, which need no conversion."""
+def _is_ready_target(target: TensorLike, logits: Tensor) -> bool:
+    """Return whether `target` is a tensor of labels or probabilities for the last axis, and needs no conversion."""
     if not isinstance(target, Tensor):
         return False
     return target.shape == logits.shape[:-1] if target.dtype == int64 else fits(target, logits)
@@ -83,9 +123,36 @@ def nll_loss(
     reduction: str = "mean",
     axis: int | None = None,
 ) -> Tensor:
-    """As `cross_entropy`, for an input that holds log-probabilities already."""
+    r"""Return the negative log-likelihood of the target, given log-probabilities such as those of `F.log_softmax`.
+
+    For one example with the label $y$, the loss is
+
+    $$
+    \ell = -w_y \, x_y
+    $$
+
+    For a target of probabilities $t$, it is $-\sum_c w_c t_c x_c$. The mean is taken as in `F.cross_entropy`.
+
+    Args:
+        input: The log-probabilities $x$ of the classes.
+        target: Integer labels that count from 0, or the probabilities $t$.
+        weight: A factor $w_c$ for each class. The default is 1.
+        ignore_index: A label whose examples have a loss of 0 and do not count in the mean.
+        reduction: `"mean"` or `"sum"` to combine the losses into one number, or `"none"` to return them all.
+        axis: The axis of the classes. The default is 1, or 0 for a single example.
+
+    Shapes:
+        - Input: `(classes,)`, `(batch, classes)` or `(batch, classes, ...)`, unless `axis` says otherwise.
+        - Target: for labels, the shape of the input without the class axis. For probabilities, its full shape.
+        - Output: `()`, or with `reduction="none"` the shape of the input without the class axis.
+
+    Examples:
+        >>> F.nll_loss(mg.tensor([[-1.0, -2.0], [-3.0, -4.0]]), [0, 1]).item()  # (1 + 4) / 2
+        2.5
+    """
     (scores,) = promote(input, floating=True)
-    if (node := node_of(scores)) and node.primitive is SOFTMAX:
+    node = node_of(scores)
+    if node and node.primitive is SOFTMAX:
         warn("nll_loss needs log-probabilities, but got a softmax's output. Use log_softmax.")
     return _class_loss("nll_loss", lambda x: x, scores, target, weight, ignore_index, reduction, 0.0, axis)
 
@@ -101,9 +168,14 @@ def _class_loss(
     label_smoothing: float,
     axis: int | None,
 ) -> Tensor:
+    """Compute `cross_entropy` or `nll_loss` in simple ops.
+
+    `name` is the public function's name, for error messages. `log_probabilities` turns `logits` into log-probabilities
+    along the last axis. The other arguments are those of `cross_entropy`.
+    """
     if not isinstance(target, Tensor):
-        is_soft = as_tensor(target).dtype.kind == "f"
-        target = as_tensor(target, logits.dtype if is_soft else None, logits.device)
+        holds_probabilities = as_tensor(target).dtype.kind == "f"
+        target = as_tensor(target, logits.dtype if holds_probabilities else None, logits.device)
     class_axis = _class_axis(name, logits, target, axis)
     classes = logits.shape[class_axis]
     weight = None if weight is None else _class_weights(name, weight, logits, class_axis)
@@ -114,18 +186,21 @@ def _class_loss(
     if class_axis != logits.ndim - 1:
         logits = moveaxis(logits, class_axis, -1)
         target = moveaxis(target, class_axis, -1) if target.dtype.kind == "f" else target
+    # The cost of a class is the loss that the example would have if that class were its label.
     costs = -log_probabilities(logits)
     if weight is not None:
-        costs = chain(weight, costs)  # `chain` makes 0 * inf zero: a class with no share costs nothing
+        # With `chain`, a class of weight 0 costs nothing, even if its log-probability is -inf.
+        costs = chain(weight, costs)
 
     if target.dtype.kind == "f":
-        shares = as_tensor(target, logits.dtype)
+        probabilities = as_tensor(target, logits.dtype)
         if smoothing is not None:
-            shares = shares * (1 - smoothing) + smoothing / classes
-        return reduced(chain(shares, costs).sum(-1), reduction)
+            probabilities = probabilities * (1 - smoothing) + smoothing / classes
+        return reduced(chain(probabilities, costs).sum(-1), reduction)
 
     labels = as_tensor(target, int64)
     counted = labels != ignore_index
+    # An ignored label becomes 0, which is a valid index. Its loss is multiplied by 0 at the end.
     labels = check_range(labels * counted, 0, classes - 1, lambda label: _bad_label(name, label, classes))
     losses = _pick(costs, labels)
     if smoothing is not None:
@@ -135,6 +210,7 @@ def _class_loss(
 
 
 def _class_weights(name: str, weight: TensorLike, logits: Tensor, axis: int) -> Tensor:
+    """Return `weight` as a tensor like `logits`, after checking that it has one value for each class in `axis`."""
     weight, classes = as_tensor(weight, logits.dtype, logits.device), logits.shape[axis]
     if weight.shape != (classes,):
         raise ShapeError(f"{name} needs one weight for each of {classes} classes, not {weight.shape}.")
@@ -142,47 +218,56 @@ def _class_weights(name: str, weight: TensorLike, logits: Tensor, axis: int) -> 
 
 
 def weight_and_smoothing(options: Sequence[Any]) -> tuple[Any, Any]:
-    """The optional inputs of `CROSS_ENTROPY`, a vector and a number, or `None` for each that is left out."""
+    """Return the class weights and the label smoothing from the optional inputs of `CROSS_ENTROPY`.
+
+    The weights are a vector and the smoothing is a scalar, so the number of axes tells them apart. Either is None if it
+    was left out. Kernels call this with arrays, and the op's definition calls it with tensors.
+    """
     by_ndim = {option.ndim: option for option in options}
     return by_ndim.get(1), by_ndim.get(0)
 
 
-def _of_rows(logits: Tensor, target: Tensor, *options: Tensor, ignore_index: int, reduction: str) -> Tensor:
+def _cross_entropy_of_rows(
+    logits: Tensor, target: Tensor, *options: Tensor, ignore_index: int, reduction: str
+) -> Tensor:
+    """Define the op `CROSS_ENTROPY`, whose logits have the shape `(examples, classes)`."""
     weight, smoothing = weight_and_smoothing(options)
     smoothing = 0.0 if smoothing is None else smoothing
     return _class_loss("cross_entropy", log_softmax, logits, target, weight, ignore_index, reduction, smoothing, 1)
 
 
-CROSS_ENTROPY = inlined_composite("cross_entropy", _of_rows)
+CROSS_ENTROPY = inlined_composite("cross_entropy", _cross_entropy_of_rows)
 
 
 def _pick(values: Tensor, labels: Tensor) -> Tensor:
-    """From each row along the last axis, the entry at its label. The labels are already checked."""
+    """Return, from each row along the last axis, the entry at that row's label. The caller has checked the labels."""
     if labels.ndim != 1:
         return _pick(values.reshape(math.prod(labels.shape), values.shape[-1]), labels.ravel()).reshape(labels.shape)
     return apply(GATHER, values, arange(len(labels), device=labels.device), labels)
 
 
 def _class_axis(name: str, logits: Tensor, target: Tensor, axis: int | None) -> int:
+    """Return the axis of the classes, after checking the target's shape. Warn if the default axis may be a mistake."""
     shape = logits.shape
-    chosen = one_axis(name, min(1, logits.ndim - 1) if axis is None else axis, logits.shape)
-    without = shape[:chosen] + shape[chosen + 1 :]
-    if target.dtype.kind == "f" and target.shape == without:
+    class_axis = one_axis(name, min(1, logits.ndim - 1) if axis is None else axis, logits.shape)
+    label_shape = shape[:class_axis] + shape[class_axis + 1 :]
+    if target.dtype.kind == "f" and target.shape == label_shape:
         raise DTypeError(f"{name} needs integer labels, but got floats.", "Use .astype('int64').")
-    is_soft = target.dtype.kind == "f"
-    fits_last = axis is None and logits.ndim > 2 and target.shape == (shape if is_soft else shape[:-1])
-    if target.shape != (shape if is_soft else without):
+    holds_probabilities = target.dtype.kind == "f"
+    fits_last = axis is None and logits.ndim > 2 and target.shape == (shape if holds_probabilities else shape[:-1])
+    if target.shape != (shape if holds_probabilities else label_shape):
+        remedy = "If the classes are in the last axis, pass axis=-1." if fits_last else ""
         raise ShapeError(
-            f"{name} got logits of shape {shape}, with the classes in axis {chosen}, and a target of shape "
-            f"{target.shape}. It needs integer labels of shape {without}, or probabilities of shape {shape}.",
-            "If the classes are in the last axis, pass axis=-1." * fits_last,
+            f"{name} got logits of shape {shape}, with the classes in axis {class_axis}, and a target of shape "
+            f"{target.shape}. It needs integer labels of shape {label_shape}, or probabilities of shape {shape}.",
+            remedy,
         )
     if fits_last:
         warn(
             f"{name} takes axis 1 of {shape} for the classes, but the last axis would fit too. "
             "Pass axis=1 or axis=-1 to say which."
         )
-    return chosen
+    return class_axis
 
 
 def _bad_label(name: str, label: int, classes: int) -> Exception:

@@ -1,4 +1,8 @@
-"""Running several element-wise ops as one, which in eager mode takes one pass over a large tensor each way."""
+"""Running a function of several element-wise ops as a single op. Activations and losses use this for speed.
+
+In eager mode, `x * x.sigmoid()` makes one pass over memory for each op, and more in the backward pass. As the single op
+`FUSED`, the whole function can be compiled into a kernel that makes one pass forward and one backward.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +15,18 @@ from minigrad.core.kernel_registry import MANY_ELEMENTS, may_use_kernels
 from minigrad.core.slots import are_alike
 from minigrad.ops.operands import as_tensor
 
+# This op computes `function(*inputs)`, and is differentiated through the ops of that function.
 FUSED = inlined_composite("fused", lambda *inputs, function: function(*inputs))
 
 
 def fused(function: Callable[..., Tensor], *tensors: Tensor, numbers: tuple[Any, ...] = ()) -> Tensor:
-    """`function(*tensors, *numbers)`, for tensors of one shape.
+    """Return `function(*tensors, *numbers)`, computed as a single op if the tensors are large enough to gain by it.
 
-    The function must be element-wise, and defined at the top of a module, since its kernel is cached under it.
-    The numbers become inputs of that kernel, so a new value needs no compile.
+    Args:
+        function: An element-wise function. It must be defined at the top level of a module, because its kernel is
+            cached with the function object as the key.
+        tensors: Tensors of one shape.
+        numbers: Further arguments. They become inputs of the kernel, so a new value needs no new compilation.
     """
     x = tensors[0]
     if x.size < MANY_ELEMENTS or not may_use_kernels(x.device):

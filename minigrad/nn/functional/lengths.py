@@ -1,4 +1,4 @@
-"""Telling the real steps of padded sequences from their padding."""
+"""The mask that tells the real time steps of padded sequences from their padding, for the recurrent layers."""
 
 from __future__ import annotations
 
@@ -11,8 +11,17 @@ from minigrad.ops.operands import TensorLike, as_tensor
 
 
 def steps_within(name: str, lengths: TensorLike, x: Tensor) -> Tensor:
-    """Bools that broadcast against `x`, of shape `(steps, *batch, features)`, and are False in its padding."""
-    counts, batch = as_tensor(lengths).to(x.device), x.shape[1:-1]
+    """Return a mask of shape `(steps, *batch, 1)` that is True at the real time steps of `x` and False in its padding.
+
+    For example, with 3 time steps, a sequence of length 2 gets `[True, True, False]` along the first axis.
+
+    Args:
+        name: The layer's name, for error messages.
+        lengths: The number of real time steps in each sequence, of shape `batch`.
+        x: The padded sequences, of shape `(steps, *batch, features)`.
+    """
+    counts = as_tensor(lengths).to(x.device)
+    batch = x.shape[1:-1]
     if counts.dtype.kind not in "iu" and counts.size:
         raise DTypeError(f"{name}'s lengths are integers, not {counts.dtype}.", "Count a mask's steps with .sum(axis).")
     if counts.shape != batch:

@@ -1,4 +1,9 @@
-"""Changing the grid that an image lies on: padding, resizing, and reading it at any points."""
+"""Functions that change the grid of an image: padding it, resizing it, and reading it at arbitrary points.
+
+Each is written in indexing and arithmetic on tensors, so none needs a derivative rule of its own. `along(axis, key)`
+builds an index that applies `key` to one axis. `chain(a, b)` is `a * b`, except that it is 0 where `a` is 0, so a pixel
+of weight 0 has no effect even if it is infinite or NaN.
+"""
 
 from __future__ import annotations
 
@@ -19,18 +24,37 @@ from minigrad.ops.repeats import repeat
 
 __all__ = ["grid_sample", "interpolate", "pad", "pixel_shuffle"]
 
-_LINEAR_MODES = {"linear": 1, "bilinear": 2, "trilinear": 3}  # with the number of axes that each resizes
+# The linear modes of `interpolate`, with the number of axes that each one resizes.
+_LINEAR_MODES = {"linear": 1, "bilinear": 2, "trilinear": 3}
 
 
 def pad(input: TensorLike, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    """Add `(left, right, top, bottom, ...)` elements: the last axis comes first, unlike in `mg.pad`.
+    """Add elements at the ends of the last axes, or crop them.
 
-    `mode` is constant, reflect, replicate or circular. A negative number crops.
+    The modes extend `[1, 2, 3]` by two elements on the left as follows:
 
-    >>> F.pad(mg.tensor([1, 2, 3]), (2, -1), value=9)
-    tensor([9, 9, 1, 2])
+    - `"constant"`: `[value, value, 1, 2, 3]`.
+    - `"reflect"`: `[3, 2, 1, 2, 3]`. The padding must be shorter than the axis.
+    - `"replicate"`: `[1, 1, 1, 2, 3]`.
+    - `"circular"`: `[2, 3, 1, 2, 3]`. The padding may be at most as long as the axis.
+
+    Args:
+        input: The tensor to pad.
+        pad: The amounts `(left, right, top, bottom, ...)`. The last axis comes first, unlike in `mg.pad`. A negative
+            amount crops.
+        mode: How to fill the new elements.
+        value: The value of the new elements in the mode `"constant"`. The default is 0.
+
+    Shapes:
+        - Input: `(..., height, width)`, with at least one axis for each pair of amounts.
+        - Output: `(..., top + height + bottom, left + width + right)`.
+
+    Examples:
+        >>> F.pad(mg.tensor([1, 2, 3]), (2, -1), value=9)
+        tensor([9, 9, 1, 2])
     """
-    x, numbers = as_tensor(input), integers(pad, "F.pad's pad, unlike mg.pad's,")
+    x = as_tensor(input)
+    numbers = integers(pad, "F.pad's pad, unlike mg.pad's,")
     if mode != "constant" and mode not in PAD_MODES:
         raise ValueError(f"F.pad's mode is one of constant, {', '.join(PAD_MODES)}, not {mode!r}.")
     if mode != "constant" and value:
@@ -38,47 +62,81 @@ def pad(input: TensorLike, pad: Sequence[int], mode: str = "constant", value: fl
     if len(numbers) % 2 or len(numbers) > 2 * x.ndim:
         raise ShapeError(f"F.pad needs two numbers for each padded axis of shape {x.shape}, but got {numbers}.")
     pairs = list(zip(numbers[::2], numbers[1::2]))[::-1]
-    widths, crops = ([(max(sign * a, 0), max(sign * b, 0)) for a, b in pairs] for sign in (1, -1))
+    widths = [(max(before, 0), max(after, 0)) for before, after in pairs]
+    crops = [(max(-before, 0), max(-after, 0)) for before, after in pairs]
     for size, width, crop in zip(x.shape[x.ndim - len(pairs) :], widths, crops):
         if sum(crop) > size:
             raise ShapeError(f"F.pad cannot crop {sum(crop)} elements from an axis of {size}, in shape {x.shape}.")
-        most = {"reflect": max(size - 1, 0), "circular": size - sum(crop)}.get(mode)
-        if most is not None and max(width) > most:
-            raise ShapeError(f"F.pad in mode {mode!r} adds at most {most} to a side, but got {numbers} for {x.shape}.")
+        max_width = {"reflect": max(size - 1, 0), "circular": size - sum(crop)}.get(mode)
+        if max_width is not None and max(width) > max_width:
+            raise ShapeError(
+                f"F.pad in mode {mode!r} adds at most {max_width} to a side, but got {numbers} for {x.shape}."
+            )
     key = (..., *(slice(before, -after or None) for before, after in crops))
     if not any(map(any, widths)):
         return x[key].copy()
-    if mode == "circular":  # as in PyTorch, it wraps around what is left
+    # As in PyTorch, circular padding wraps around what is left after cropping. The other modes pad first.
+    if mode == "circular":
         return padded(x[key], widths, "wrap")
     return padded(x, widths, PAD_MODES.get(mode, mode), value or 0)[key]
 
 
 def pixel_shuffle(input: TensorLike, upscale_factor: int) -> Tensor:
-    """Lay `(..., channels * r * r, height, width)` out as `(..., channels, height * r, width * r)`."""
-    x, (r,) = as_tensor(input), per_axis("upscale_factor", upscale_factor, 1)
+    r"""Enlarge an image by laying out each set of $r^2$ channels as $r \times r$ blocks of pixels.
+
+    $$
+    y_{c, \, r i + u, \, r j + v} = x_{c r^2 + u r + v, \, i, \, j}, \quad 0 \le u, v < r
+    $$
+
+    Args:
+        input: The images $x$.
+        upscale_factor: The factor $r$ by which the height and the width grow.
+
+    Shapes:
+        - Input: `(..., channels * r * r, height, width)`.
+        - Output: `(..., channels, height * r, width * r)`.
+
+    Examples:
+        >>> F.pixel_shuffle(mg.arange(4).reshape(4, 1, 1), 2).tolist()
+        [[[0, 1], [2, 3]]]
+
+    References:
+        Shi et al. (2016), "Real-Time Single Image and Video Super-Resolution Using an Efficient Sub-Pixel Convolutional
+            Neural Network".
+    """
+    x = as_tensor(input)
+    (r,) = per_axis("upscale_factor", upscale_factor, 1)
     if x.ndim < 3 or x.shape[-3] % r**2:
         raise ShapeError(f"pixel_shuffle by {r} needs (..., a multiple of {r * r}, height, width), not {x.shape}.")
     *batch, channels, height, width = x.shape
     blocks = x.reshape(*batch, channels // r**2, r, r, height, width)
+    # The last four axes go from (row in block, column in block, height, width) to (height, row in block, width, column
+    # in block).
     blocks = blocks.transpose(*range(len(batch) + 1), -2, -4, -1, -3)
     return blocks.reshape(*batch, channels // r**2, height * r, width * r)
 
 
-def _nearest(x: Tensor, axis: int, size: int, step: float) -> Tensor:
-    old = x.shape[axis]
-    # In float32, so that a position on the border of two sources picks the one that PyTorch does.
-    sources = np.minimum((np.arange(size, dtype="float32") * np.float32(step)).astype(int), old - 1)
-    is_regular = size % old == 0 and np.array_equal(sources, np.arange(size) // (size // old))
-    return repeat(x, size // old, axis) if is_regular else x[along(axis, sources)]
+def _resize_nearest(x: Tensor, axis: int, size: int, step: float) -> Tensor:
+    """Resize `axis` to `size`, with element `i` of the output copied from element `floor(i * step)` of the input."""
+    old_size = x.shape[axis]
+    # This is computed in float32, so that a position on the border of two pixels picks the same pixel as in PyTorch.
+    sources = np.minimum((np.arange(size, dtype="float32") * np.float32(step)).astype(int), old_size - 1)
+    # If every pixel is copied equally often, `repeat` can take the place of indexing with an array.
+    is_regular = size % old_size == 0 and np.array_equal(sources, np.arange(size) // (size // old_size))
+    return repeat(x, size // old_size, axis) if is_regular else x[along(axis, sources)]
 
 
-def _linear(x: Tensor, axis: int, size: int, step: float, align_corners: bool | None) -> Tensor:
+def _resize_linear(x: Tensor, axis: int, size: int, step: float, align_corners: bool | None) -> Tensor:
+    """Resize `axis` to `size`, with each output a weighted mean of the two inputs on either side of its position.
+
+    `step` is the width of an output pixel, measured in input pixels.
+    """
     last = x.shape[axis] - 1
-    places = np.linspace(0, last, size) if align_corners else ((np.arange(size) + 0.5) * step - 0.5).clip(0, last)
-    low = places.astype(int)
-    share = (places - low).reshape(-1, *[1] * (x.ndim - 1 - axis))
+    positions = np.linspace(0, last, size) if align_corners else ((np.arange(size) + 0.5) * step - 0.5).clip(0, last)
+    low = positions.astype(int)
+    fraction = (positions - low).reshape(-1, *[1] * (x.ndim - 1 - axis))
     pairs = x[along(axis, np.stack([low, np.minimum(low + 1, last)]))]
-    return chain(1 - share, pairs[along(axis, 0)]) + chain(share, pairs[along(axis, 1)])
+    return chain(1 - fraction, pairs[along(axis, 0)]) + chain(fraction, pairs[along(axis, 1)])
 
 
 def interpolate(
@@ -88,10 +146,36 @@ def interpolate(
     mode: str = "nearest",
     align_corners: bool | None = None,
 ) -> Tensor:
-    """Resize the axes after `(batch, channels)` to `size`, or by `scale_factor`.
+    r"""Resize signals, images or volumes, by copying the nearest element or by linear interpolation.
 
-    `mode` is nearest, or for one, two or three such axes linear, bilinear or trilinear. With `align_corners`,
-    those line up the centres of the old and new corner pixels, and not their outer edges.
+    Each axis is resized on its own. Let it go from $m$ elements to $n$, and let $h$ be $m / n$, or 1 over the scale
+    factor if that is given. The mode `"nearest"` takes $y_i = x_{\lfloor i h \rfloor}$. The linear modes read the input
+    at the position $t$, which is $(i + 1/2) h - 1/2$ limited to the range from 0 to $m - 1$:
+
+    $$
+    y_i = (1 - f) \, x_{\lfloor t \rfloor} + f \, x_{\lfloor t \rfloor + 1}, \quad f = t - \lfloor t \rfloor
+    $$
+
+    The linear modes leave an axis as it is if $n = m$.
+
+    Args:
+        input: The input $x$.
+        size: The new size of each axis after the channels, or one size for all. Give either this or `scale_factor`.
+        scale_factor: The factor for each such axis, or one factor for all. The new sizes are rounded down.
+        mode: `"nearest"`, or else `"linear"`, `"bilinear"` or `"trilinear"` for one, two or three axes.
+        align_corners: Whether a linear mode lines up the centres of the old and new corner pixels, so that
+            $t = i (m - 1) / (n - 1)$. By default it lines up their outer edges.
+
+    Shapes:
+        - Input: `(batch, channels, *old_size)`.
+        - Output: `(batch, channels, *size)`.
+
+    Examples:
+        >>> x = mg.tensor([[[0.0, 4.0]]])
+        >>> F.interpolate(x, scale_factor=2).tolist()
+        [[[0.0, 0.0, 4.0, 4.0]]]
+        >>> F.interpolate(x, size=4, mode="linear").tolist()
+        [[[0.0, 1.0, 3.0, 4.0]]]
     """
     if mode != "nearest" and mode not in _LINEAR_MODES:
         raise ValueError(f"interpolate's mode is one of nearest, {', '.join(_LINEAR_MODES)}, not {mode!r}.")
@@ -100,31 +184,43 @@ def interpolate(
     if (size is None) == (scale_factor is None):
         raise ValueError("interpolate takes either size or scale_factor.")
     x = as_tensor(input) if mode == "nearest" else promote(input, floating=True)[0]
-    old, factors = x.shape[2:], np.atleast_1d(1.0 if scale_factor is None else scale_factor)
-    if not old or 0 in old or len(factors) not in (1, len(old)):
+    old_size = x.shape[2:]
+    factors = np.atleast_1d(1.0 if scale_factor is None else scale_factor)
+    if not old_size or 0 in old_size or len(factors) not in (1, len(old_size)):
         raise ShapeError(f"interpolate needs (batch, channels, ...) and a size for each later axis, but got {x.shape}.")
-    if len(old) != _LINEAR_MODES.get(mode, len(old)):
+    if len(old_size) != _LINEAR_MODES.get(mode, len(old_size)):
         raise ShapeError(
             f"interpolate in mode {mode!r} needs {_LINEAR_MODES[mode] + 2} axes, but got shape {x.shape}.",
             "The first two are the batch and the channels: add a missing one with x[None].",
         )
-    factors = np.broadcast_to(factors, len(old))
-    new = per_axis("size", [int(n * factor) for n, factor in zip(old, factors)] if size is None else size, len(old))
-    for axis, (before, after, factor) in enumerate(zip(old, new, factors), 2):
+    factors = np.broadcast_to(factors, len(old_size))
+    new_size = per_axis(
+        "size", [int(n * factor) for n, factor in zip(old_size, factors)] if size is None else size, len(old_size)
+    )
+    for axis, (before, after, factor) in enumerate(zip(old_size, new_size, factors), 2):
         step = 1 / factor if size is None else before / after
         if mode == "nearest":
-            x = _nearest(x, axis, after, step)
+            x = _resize_nearest(x, axis, after, step)
         else:
-            x = _linear(x, axis, after, 1 if before == after else step, align_corners)
+            x = _resize_linear(x, axis, after, 1 if before == after else step, align_corners)
     return x
 
 
 def _in_pixels(coordinate: Tensor, size: int, padding_mode: str, align_corners: bool | None) -> Tensor:
-    """From -1 and 1 for the ends of an axis, to 0 and `size - 1` for the centres of its end pixels."""
+    """Convert a coordinate of `grid_sample`, from -1 to 1, into a position in pixels along an axis of `size`.
+
+    The centres of the first and last pixels have the positions 0 and `size - 1`.
+    """
     if padding_mode == "reflection":
+        # This triangle wave of period 4 leaves [-1, 1] unchanged, and mirrors every other coordinate into that range.
         coordinate = 1 - abs((coordinate + 1) % 4 - 2)
-    place = (coordinate + 1) * ((size - 1) / 2) if align_corners else ((coordinate + 1) * size - 1) / 2
-    return place if padding_mode == "zeros" else where(place <= 0, 0, where(place >= size - 1, size - 1, place))
+    if align_corners:
+        position = (coordinate + 1) * ((size - 1) / 2)
+    else:
+        position = ((coordinate + 1) * size - 1) / 2
+    if padding_mode == "zeros":
+        return position
+    return where(position <= 0, 0, where(position >= size - 1, size - 1, position))
 
 
 def grid_sample(
@@ -134,10 +230,38 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
 ) -> Tensor:
-    """Read `(batch, channels, height, width)` at the points of `grid`, which is `(batch, rows, columns, 2)`.
+    r"""Read images at arbitrary points, in a way that is differentiable in both the images and the points.
 
-    A point is `(x, y)`, from -1 at the left and top to 1 at the right and bottom. `mode` is bilinear or nearest.
-    `padding_mode` says what lies outside: zeros, border or reflection. `align_corners` is as in `interpolate`.
+    For a point that lies at row $r$ and column $c$, measured in pixels, the bilinear mode gives
+
+    $$
+    y = \sum_{i, j} x_{i, j} \, \max(0, 1 - |r - i|) \, \max(0, 1 - |c - j|)
+    $$
+
+    which is a weighted mean of the four pixels around the point.
+
+    Args:
+        input: The images $x$.
+        grid: The points, each with its horizontal coordinate first. The coordinates run from -1 at the left and top to
+            1 at the right and bottom.
+        mode: `"bilinear"`, or `"nearest"` to copy the nearest pixel.
+        padding_mode: What lies outside the image: `"zeros"`, `"border"` for the nearest pixel on the edge, or
+            `"reflection"` for a mirror image.
+        align_corners: Whether -1 and 1 are the centres of the corner pixels. By default they are their outer edges.
+
+    Shapes:
+        - Input: `(batch, channels, height, width)`.
+        - Grid: `(batch, rows, columns, 2)`.
+        - Output: `(batch, channels, rows, columns)`.
+
+    Examples:
+        >>> image = mg.tensor([[[[1.0, 2.0], [3.0, 4.0]]]])
+        >>> centre_and_top_right = mg.tensor([[[[0.0, 0.0], [1.0, -1.0]]]])
+        >>> F.grid_sample(image, centre_and_top_right, align_corners=True).tolist()
+        [[[[2.5, 2.0]]]]
+
+    References:
+        Jaderberg, Simonyan, Zisserman and Kavukcuoglu (2015), "Spatial Transformer Networks".
     """
     x, points = promote(input, grid, floating=True)
     if mode not in ("bilinear", "nearest"):
@@ -151,19 +275,26 @@ def grid_sample(
         )
 
     def neighbours(coordinate: Tensor, size: int) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """The pixels that a point reads along one axis: the index of each, whether it exists, and its weight."""
-        place = _in_pixels(coordinate, size, padding_mode, align_corners)
-        place = round(place) if mode == "nearest" else place
-        low, found = floor(place).detach(), []
-        for pixel, weight in [(low, low + 1 - place), (low + 1, place - low)][: 1 if mode == "nearest" else 2]:
+        """Return `(index, whether it is inside the image, weight)` for each pixel that is read along one axis."""
+        position = _in_pixels(coordinate, size, padding_mode, align_corners)
+        position = round(position) if mode == "nearest" else position
+        low = floor(position).detach()
+        candidates = [(low, low + 1 - position), (low + 1, position - low)]
+        if mode == "nearest":
+            candidates = candidates[:1]  # a rounded position gives the first pixel the whole weight
+        found = []
+        for pixel, weight in candidates:
             exists = (pixel >= 0) & (pixel < size)
             found.append((where(exists, pixel, 0).astype(int64), exists, weight))
         return found
 
-    pixels, images = x.transpose(0, 2, 3, 1), np.arange(len(x))[:, None, None]
+    pixels = x.transpose(0, 2, 3, 1)  # channels last, so that one index fetches all the channels of a pixel
+    images = np.arange(len(x))[:, None, None]
     rows, columns = neighbours(points[..., 1], x.shape[2]), neighbours(points[..., 0], x.shape[3])
-    first, *rest = (
-        chain((up * across)[..., None], where((has_row & has_column)[..., None], pixels[images, row, column], 0))
-        for (row, has_row, up), (column, has_column, across) in itertools.product(rows, columns)
-    )
+    terms = []
+    for (row, has_row, row_weight), (column, has_column, column_weight) in itertools.product(rows, columns):
+        weight = (row_weight * column_weight)[..., None]
+        values = where((has_row & has_column)[..., None], pixels[images, row, column], 0)
+        terms.append(chain(weight, values))
+    first, *rest = terms
     return sum(rest, first).transpose(0, 3, 1, 2)
