@@ -169,7 +169,7 @@ class Dirichlet(Distribution):
         return (chain(a - 1, logs) - lgamma(a)).sum(-1) + lgamma(a.sum(-1))
 
     def _log_density(self, x: Tensor, logs: Tensor) -> Tensor:
-        """Return the log-density of the shares `x`, with the logarithms `logs`, accurately even for large concentrations.
+        """Return the log-density of the shares `x`, with the logarithms `logs`, accurately for large concentrations.
 
         The terms of the direct formula are then huge and nearly cancel. Let A be the sum of the concentrations `a`, and
         let `T(a, z) = a log(z) - z - lgamma(a)`, which `log_gamma_term` computes without cancellation. Then
