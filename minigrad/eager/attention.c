@@ -1,21 +1,31 @@
-/* Runs the compiler's attention kernel, from attention.h, for each head of a batch.
+/* Runs the compiler's attention kernel, from compiler/cpu/attention.h, for each head of each sequence in a batch.
 
-   attention.py defines T, DEPTH, WIDTH, IS_BACKWARD and the kinds of the two masks. The lengths of the sequences are
-   left to run time, so one kernel serves them all. Each head is computed by one thread, so any count gives one result. */
+   attention.py puts these macros in front of this file, compiles the whole, and calls mg_run_heads:
 
-/* An array of shape (batch, heads, rows, columns) with dense rows. Its steps count elements. */
+       T                        the element type, float or double
+       DEPTH                    the number of features in a query or a key
+       WIDTH                    the number of features in a value
+       IS_BACKWARD              1 to compute the gradients of q, k and v, or 0 to compute the output
+       FIRST_MASK, SECOND_MASK  the kind of each mask, or MG_ABSENT
+
+   The lengths of the sequences are run-time arguments, so one compiled kernel serves all lengths. The heads are divided
+   into parts, which the threads take. A head is never split, so the result is the same with any number of threads. */
+
+/* An array of shape (batch, heads, rows, columns), in which each row is contiguous. The steps are the strides of the
+   first three axes, counted in elements. */
 typedef struct { int64_t address, batch_step, head_step, row_step; } operand;
 
-/* Every field has 64 bits, so that Python can fill in the whole job as a table of integers. */
+/* The arguments of one call. Every field has 64 bits, so that Python can pack the struct with no padding. */
 typedef struct {
     int64_t batch, heads, queries, keys, is_causal;
-    int64_t pool, threads, parts;
-    int64_t scratch, scratch_size; /* each thread has so many elements */
-    operand q, k, v, first_mask, second_mask, g;
-    int64_t results[3]; /* the addresses of dense arrays: the output, or else the gradients of q, k and v */
-    double scale;
+    int64_t pool, threads, parts;  /* `pool` is the address of the thread pool's function, or 0 to use this thread */
+    int64_t scratch, scratch_size; /* the address of the working memory, and the number of elements for each thread */
+    operand q, k, v, first_mask, second_mask, g; /* `g` is the gradient of the output */
+    int64_t results[3]; /* the addresses of contiguous arrays: the output, or else the gradients of q, k and v */
+    double scale;       /* the factor by which the dot products of queries and keys are multiplied */
 } job;
 
+/* Returns the start of one head's matrix in `x`. `head` counts through the heads of the whole batch. */
 static const T *at_head(const job *work, operand x, int64_t head) {
     return (const T *)(intptr_t)x.address + head / work->heads * x.batch_step + head % work->heads * x.head_step;
 }
@@ -25,15 +35,16 @@ static T *result_at(const job *work, int which, int64_t offset) { return (T *)(i
 MG_PRODUCT_KERNEL void run_head(const job *work, int64_t head, T *scratch) {
     const mg_head h = {work->queries, work->keys, DEPTH, WIDTH, work->is_causal,
                        work->q.row_step, work->k.row_step, work->v.row_step, work->g.row_step};
-    const mg_masking first = {FIRST_MASK, work->first_mask.row_step}, second = {SECOND_MASK, work->second_mask.row_step};
+    const mg_masking first = {FIRST_MASK, work->first_mask.row_step};
+    const mg_masking second = {SECOND_MASK, work->second_mask.row_step};
     const T *q = at_head(work, work->q, head), *k = at_head(work, work->k, head), *v = at_head(work, work->v, head);
     const T *first_mask = at_head(work, work->first_mask, head), *second_mask = at_head(work, work->second_mask, head);
 #if IS_BACKWARD
-    /* The kernel puts the three gradients one after the other. */
+    /* The kernel writes the three gradients one after the other, so they go to scratch memory and are copied out. */
     const int64_t sizes[] = {h.queries * DEPTH, h.keys * DEPTH, h.keys * WIDTH};
     T *grads = scratch, *room = scratch + (sizes[0] + sizes[1] + sizes[2] + 15) / 16 * 16;
-    TYPED(mg_attend_back)(h, first, second, (T)work->scale, q, k, v, first_mask, second_mask, at_head(work, work->g, head),
-                          grads, room);
+    TYPED(mg_attend_back)(h, first, second, (T)work->scale, q, k, v, first_mask, second_mask,
+                          at_head(work, work->g, head), grads, room);
     for (int i = 0; i < 3; i++) {
         memcpy(result_at(work, i, head * sizes[i]), grads, sizes[i] * sizeof(T));
         grads += sizes[i];
@@ -44,6 +55,7 @@ MG_PRODUCT_KERNEL void run_head(const job *work, int64_t head, T *scratch) {
 #endif
 }
 
+/* Computes the heads of one part. The thread pool calls this function, and `given` is the job. */
 static void run_part(void *const *given, int part, int thread) {
     const job *work = (const job *)given;
     const int64_t heads = work->batch * work->heads;
@@ -52,8 +64,11 @@ static void run_part(void *const *given, int part, int thread) {
         run_head(work, head, scratch);
 }
 
+/* The entry point, which Python calls. */
 void mg_run_heads(const job *work) {
     typedef void thread_pool(mg_region *, void *const *, int parts, int threads);
-    if (work->pool) ((thread_pool *)(intptr_t)work->pool)(run_part, (void *const *)work, (int)work->parts, (int)work->threads);
-    else for (int part = 0; part < work->parts; part++) run_part((void *const *)work, part, 0);
+    if (work->pool)
+        ((thread_pool *)(intptr_t)work->pool)(run_part, (void *const *)work, (int)work->parts, (int)work->threads);
+    else
+        for (int part = 0; part < work->parts; part++) run_part((void *const *)work, part, 0);
 }

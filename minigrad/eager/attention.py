@@ -1,4 +1,11 @@
-"""Attention in eager mode, on the compiler's own kernel for one head. `attention.c` runs that for a whole batch."""
+"""Attention in eager mode, on the handwritten C kernel that `mg.jit` uses too.
+
+That kernel computes `softmax(scale * q @ k.T + masks) @ v` for one head, and `attention.c` runs it for a whole batch.
+This file assembles the C source and packs the arguments. `routes.py` sends large calls to `attend`, and their backward
+pass to `attend_vjp` (the vector-Jacobian product). Both return `None` if the kernel cannot be built.
+
+In one head, `q` has the shape `(queries, depth)`, `k` has `(keys, depth)` and `v` has `(keys, width)`.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +32,8 @@ from minigrad.eager.tiles import MOST_PARTS, aligned
 
 Array = np.ndarray
 
-_JOB = struct.Struct("37qd")  # the `job` of attention.c
+# The layout of the struct `job` in attention.c: 37 integers of 64 bits, and then a double.
+_JOB = struct.Struct("37qd")
 
 
 class HeadKernel(Library):
@@ -47,19 +55,26 @@ class HeadKernel(Library):
 
 
 def _kernel(q: Array, v: Array, masks: Sequence[Array], is_backward: bool) -> HeadKernel | None:
+    """Return the loaded kernel that fits these inputs, or `None` if it is not available."""
     settings = q.dtype, q.shape[-1], v.shape[-1], tuple(kind_of_mask(mask.dtype) for mask in masks), is_backward
     name = "the derivative of attention" if is_backward else "attention"
     return cache.cached(("attention", *settings), name, partial(HeadKernel, *settings))
 
 
 def _with_dense_rows(x: Array) -> Array:
-    """As `(batch, heads, rows, columns)`. The heads are usually views of one projection, and need no copy."""
+    """Return `x` as `(batch, heads, rows, columns)`, with each row contiguous in memory.
+
+    The other axes may have any strides. So the heads, which are usually views of one projection, need no copy.
+    """
     x = x if x.strides[-1] == x.itemsize and x.flags.aligned else x.copy()
     return x if x.ndim == 4 else x[None]
 
 
 def _as_table(mask: Array, q: Array, keys: int) -> Array:
-    """A row of floats for each query of each head. What the mask shares among them stays shared."""
+    """Return the mask in the dtype of `q`, with a contiguous row of `keys` numbers for each query of each head.
+
+    Along the other axes the result is a broadcast view, so a row that several queries or heads share is stored once.
+    """
     rows = np.empty((*mask.shape[:-1], keys), q.dtype)
     rows[...] = mask
     return np.broadcast_to(rows, (*q.shape[:-1], keys))
@@ -68,20 +83,25 @@ def _as_table(mask: Array, q: Array, keys: int) -> Array:
 def _run(
     kernel: HeadKernel, inputs: Sequence[Array], masks: Sequence[Array], results: list[Array], attrs: dict[str, Any]
 ) -> None:
-    """`inputs` are q, k and v; and on the way back, the gradient."""
-    q, k, v, *seed = map(_with_dense_rows, inputs)
-    (batch, heads, queries, depth), (keys, width) = q.shape, v.shape[2:]
+    """Fill `results`. `inputs` are q, k and v, followed in the backward pass by the gradient of the output."""
+    q, k, v, *out_grad = map(_with_dense_rows, inputs)
+    batch, heads, queries, depth = q.shape
+    keys, width = v.shape[2:]
     tables = [_as_table(mask, q, keys) for mask in masks]
-    operands = [q, k, v, *[*tables, q, q][:2], seed[0] if seed else q]  # q holds the place of what is absent
+    # The job always has two masks and a gradient. `q` fills the place of any that is absent, and is not read there.
+    first_mask, second_mask = [*tables, q, q][:2]
+    operands = [q, k, v, first_mask, second_mask, out_grad[0] if out_grad else q]
 
-    size = room_for_a_head(keys, depth, width, len(masks), not seed, q.dtype)
-    if seed:
+    # Each thread gets `size` elements of scratch memory. In the backward pass, they also hold one head's gradients.
+    size = room_for_a_head(keys, depth, width, len(masks), not out_grad, q.dtype)
+    if out_grad:
         size += aligned(queries * depth + keys * (depth + width))
     parts = min(batch * heads, MOST_PARTS)
     workers = min(kernel.most_threads, parts)
     scratch = np.empty(workers * aligned(size) + ALIGNMENT, q.dtype)
     pool = threads.pool() if workers > 1 else None
 
+    # These are the fields of the struct `job` in attention.c, in order.
     job = [batch, heads, queries, keys, attrs["is_causal"], pool or 0, workers, parts]
     job += [aligned(address_of(scratch)), aligned(size)]
     for x in operands:
@@ -92,10 +112,14 @@ def _run(
 
 def attend_vjp(
     op: Primitive, needs: Sequence[bool], g: Array, out: Array, saved: None, *inputs: Array, **attrs: Any
-) -> Any:
-    """Nothing was saved: it is quicker to work out the weights again than to fetch them from memory."""
+) -> list[Array | None] | None:
+    """Return the gradients of q, k and v, and `None` for each mask.
+
+    The forward pass saves nothing: it is quicker to recompute the attention weights than to fetch them from memory.
+    """
     q, k, v, *masks = inputs
-    if (kernel := _kernel(q, v, masks, is_backward=True)) is None:
+    kernel = _kernel(q, v, masks, is_backward=True)
+    if kernel is None:
         return None
     grads = [np.empty(x.shape, x.dtype) for x in (q, k, v)]
     _run(kernel, [q, k, v, g], masks, grads, attrs)
@@ -104,7 +128,9 @@ def attend_vjp(
 
 @with_derivative(attend_vjp)
 def attend(op: Primitive, q: Array, k: Array, v: Array, *masks: Array, **attrs: Any) -> Array | None:
-    if (kernel := _kernel(q, v, masks, is_backward=False)) is None:
+    """Return the result of attention, with at most two masks. `attrs` hold `scale` and `is_causal`."""
+    kernel = _kernel(q, v, masks, is_backward=False)
+    if kernel is None:
         return None
     out = np.empty((*q.shape[:-1], v.shape[-1]), q.dtype)
     _run(kernel, [q, k, v], masks, [out], attrs)

@@ -1,4 +1,9 @@
-"""The kernels that this process has made. The compiler's cache on disk has their code for later processes."""
+"""The in-memory cache of eager mode's compiled kernels. Every kernel in this package is fetched through `cached`.
+
+A kernel gets ready in two stages. It is *made* when its op is traced and its C source is written. It is *loaded* when
+that source has been compiled and opened as a shared library. The compiler also keeps the libraries in a cache on disk,
+so a later process makes the kernel again but does not have to compile it.
+"""
 
 from __future__ import annotations
 
@@ -12,28 +17,37 @@ from minigrad.core.locks import new_lock
 from minigrad.eager import notices
 from minigrad.numpy_kernels.scratch import keep_freed_memory
 
-MOST_KERNELS = 512
+MOST_KERNELS = 512  # beyond this number, the least recently used kernel is dropped
 
 
 class Loadable(Protocol):
+    """What the cache needs of a kernel. `libraries.Library` is the usual implementation."""
+
     @property
     def is_loaded(self) -> bool: ...
 
     def load(self) -> None:
-        """Compile, or raise `toolchain.CannotBuild`."""
+        """Compile and open the kernel's code, or raise `toolchain.CannotBuild`."""
 
 
 K = TypeVar("K", bound=Loadable)
 
-# A kernel, None if its op has to run on NumPy, or why it could not be built. The one that was used last is at the end.
+# Each value is a kernel, or None if the op has to run on NumPy, or the `CannotBuild` error that building it raised.
+# The most recently used entry is at the end.
 _kernels: OrderedDict[Hashable, Any] = OrderedDict()
 _lock = new_lock()
-_made = 0
+_made = 0  # the number of entries that have ever been added to `_kernels`
 _is_ahead_of_time = contextvars.ContextVar("is_ahead_of_time", default=False)
 
 
 def cached(key: Hashable, name: str, make: Callable[[], K | None]) -> K | None:
-    """The kernel that `make` gives, ready to run. None means that NumPy has to do the work."""
+    """Return the kernel for `key`, loaded and ready to run, or `None` if NumPy has to do the work.
+
+    Args:
+        key: Everything that the kernel's code depends on, such as the op and its inputs' shapes and dtypes.
+        name: What to call the kernel in a message to the user.
+        make: Makes the kernel if it is not in the cache. It returns `None` if the op cannot be compiled.
+    """
     try:
         _kernels.move_to_end(key)
         kernel = _kernels[key]
@@ -44,7 +58,7 @@ def cached(key: Hashable, name: str, make: Callable[[], K | None]) -> K | None:
             background.submit(kernel.load_quietly)
         return None
     if isinstance(kernel, toolchain.CannotBuild):
-        notices.went_without(kernel)
+        notices.note_missing_compiler(kernel)
         return None
     if kernel is None or kernel.is_loaded:
         return kernel
@@ -58,28 +72,34 @@ def cached(key: Hashable, name: str, make: Callable[[], K | None]) -> K | None:
 
 
 def _make(key: Hashable, make: Callable[[], Any]) -> Any:
+    """Call `make`, and store and return its result, or the `CannotBuild` error that took the result's place."""
     global _made
     with _lock:
-        if key in _kernels:  # another thread was quicker
+        if key in _kernels:  # another thread made the kernel while this thread waited for the lock
             return _kernels[key]
         keep_freed_memory()
         try:
-            toolchain.find_compiler()  # before the tracing, which would be wasted without one
+            toolchain.find_compiler()  # check this first, since the tracing would be wasted without a compiler
             kernel = make()
         except toolchain.CannotBuild as problem:
             kernel = problem.with_traceback(None)
-        _kernels[key], _made = kernel, _made + 1
+        _kernels[key] = kernel
+        _made += 1
         while len(_kernels) > MOST_KERNELS:
             _kernels.popitem(last=False)
         return kernel
 
 
 def count_made() -> int:
+    """Return the number of cache misses so far. By comparing two counts, a caller sees whether a kernel was new."""
     return _made
 
 
 def ahead_of_time(use: Callable[[], object]) -> None:
-    """Start to compile the kernel that `use` would ask for, in the background. `use` gets None for it."""
+    """Start to compile, in the background, the kernel that the call `use()` needs.
+
+    `use` is called, but `cached` returns `None` to it, so it stops before it computes anything.
+    """
     token = _is_ahead_of_time.set(True)
     try:
         use()

@@ -1,7 +1,15 @@
-"""Batch, instance and group norm of images.
+"""Compiled kernels for batch, instance and group norm of images. `routes.py` sends large calls here.
 
-Batch norm mixes the examples, so its definition cannot be cut into tiles. But the work on the pixels can. Each channel
-of each image is a row, and kernels sum over those rows and scale them. NumPy combines the few sums, in doubles.
+Most kernels in this package treat each example independently, but batch norm mixes the examples. So the work is split.
+A *plane* is one channel of one image. Compiled kernels do all that touches the pixels, one plane at a time, and NumPy
+combines the few numbers that they give for each plane, in float64:
+
+1. A kernel computes the mean and the variance of each plane.
+2. NumPy combines those over the planes that are normalised together: a channel across the batch, or a group.
+3. A kernel shifts and scales each plane.
+
+The backward pass, `normalise_vjp` (the vector-Jacobian product), has the same three stages. Both passes return `None`
+if a kernel is not available or a statistic is not finite, and the op then runs on NumPy.
 """
 
 from __future__ import annotations
@@ -18,38 +26,55 @@ from minigrad.eager.tiles import rows_in_a_tile
 
 
 def _moments(x: Tensor) -> tuple[Tensor, ...]:
-    """A rough mean, what is left of the mean after that, and the mean square about the rough one."""
-    rough = x.mean(1, keepdims=True)
-    centred = x - rough
-    return rough, centred.mean(1, keepdims=True), (centred * centred).mean(1, keepdims=True)
+    """Return, for each plane, a rough mean, the error of that mean, and the mean square distance from the rough mean.
+
+    Rounding makes the first mean inexact for values far from zero. The mean of the centred values is its error.
+    """
+    rough_mean = x.mean(1, keepdims=True)
+    centred = x - rough_mean
+    return rough_mean, centred.mean(1, keepdims=True), (centred * centred).mean(1, keepdims=True)
 
 
 def _scale(x: Tensor, centre: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
+    """Stage 3 of the forward pass. All arguments but `x` hold one number for each plane."""
     return (x - centre) * gain + offset
 
 
 def _gradient_sums(g: Tensor, x: Tensor, centre: Tensor) -> tuple[Tensor, ...]:
+    """Stage 1 of the backward pass: the two sums over each plane from which all the gradients follow."""
     return g.sum(1, keepdims=True), (g * (x - centre)).sum(1, keepdims=True)
 
 
 def _gradient(g: Tensor, x: Tensor, centre: Tensor, gain: Tensor, slope: Tensor, offset: Tensor) -> Tensor:
+    """Stage 3 of the backward pass: the gradient of `x`. `normalise_vjp` explains the coefficients."""
     return g * gain - (x - centre) * slope + offset
 
 
-def _on_planes(function: Callable[..., Any], images: Sequence[np.ndarray], figures: Sequence[np.ndarray] = ()) -> Any:
-    """Each of `figures` broadcasts to (batch, channels). The results are (batch, channels, ...)."""
-    (count, channels, *_), dtype = images[0].shape, images[0].dtype
-    arrays = [x.reshape(count * channels, -1) for x in images]
-    for figure in figures:
-        arrays.append(np.empty((count * channels, 1), dtype))
-        arrays[-1].reshape(count, channels)[...] = figure
+def _on_planes(
+    function: Callable[..., Any], images: Sequence[np.ndarray], per_plane: Sequence[np.ndarray] = ()
+) -> list[np.ndarray] | None:
+    """Return `function(*images, *per_plane)`, computed by a kernel that takes each plane as a row.
+
+    Each array in `per_plane` broadcasts to `(batch, channels)`. Each result has the shape `(batch, channels, n)`, where
+    `n` is 1 for a statistic and the number of pixels for an image.
+    """
+    batch, channels, *_ = images[0].shape
+    dtype = images[0].dtype
+    arrays = [x.reshape(batch * channels, -1) for x in images]
+    for values in per_plane:
+        arrays.append(np.empty((batch * channels, 1), dtype))
+        arrays[-1].reshape(batch, channels)[...] = values
     tile_rows = rows_in_a_tile(arrays[0].shape[1])
-    found = run_on_rows(("a norm", function), function, arrays, [True] * len(arrays), tile_rows)
-    return found and [each.reshape(count, channels, -1) for each in found]
+    results = run_on_rows(("a norm", function), function, arrays, [True] * len(arrays), tile_rows)
+    return results and [result.reshape(batch, channels, -1) for result in results]
 
 
 def _means(values: np.ndarray, groups: int | None) -> np.ndarray:
-    """From (batch, channels), the mean over all that is normalised together: the batch, or else a group."""
+    """Average `values`, of shape `(batch, channels)`, over the planes that are normalised together.
+
+    If `groups` is `None`, those planes are one channel across the batch. Otherwise they are a group of channels in one
+    image. The result broadcasts to the shape of `values`.
+    """
     if groups is None:
         return values.sum(0, keepdims=True) / len(values)
     grouped = values.reshape(len(values), groups, -1)
@@ -57,50 +82,73 @@ def _means(values: np.ndarray, groups: int | None) -> np.ndarray:
 
 
 class Saved(NamedTuple):
-    groups: int | None
+    """What the forward pass keeps for the backward pass. Each array broadcasts to `(batch, channels)`."""
+
+    groups: int | None  # None for batch norm. Instance norm has a group for each channel.
     centre: np.ndarray  # the mean, rounded to the input's dtype
-    rest: np.ndarray  # what that rounding has left out
+    mean_error: np.ndarray  # the exact mean minus `centre`
     scale: np.ndarray  # one over the standard deviation
 
 
 def normalise(
     op: Primitive, needs: Sequence[bool], x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, **attrs: Any
 ) -> Any:
-    """The op's results, and what to save. Batch and instance norm give their mean and variance too."""
+    """Return `(results, saved)`, where the first result is `(x - mean) / sqrt(variance + eps) * weight + bias`.
+
+    Group norm has only that result. Batch and instance norm also give the mean and the variance.
+    """
     groups = None if attrs.get("is_batch") else attrs.get("groups", x.shape[1])
-    if not (moments := _on_planes(_moments, [x])):
+    moments = _on_planes(_moments, [x])
+    if not moments:
         return None
-    rough, rest, square = (each[..., 0].astype(np.float64) for each in moments)
-    mean = _means(rough + rest, groups)
-    variance = _means(np.maximum(square - rest * rest, 0) + (rough + rest - mean) ** 2, groups)
+    rough_mean, mean_error, square = (each[..., 0].astype(np.float64) for each in moments)
+    mean = _means(rough_mean + mean_error, groups)
+    # The variance of all the values is the mean of the planes' own variances, plus the variance of the planes' means.
+    variance = _means(np.maximum(square - mean_error * mean_error, 0) + (rough_mean + mean_error - mean) ** 2, groups)
     centre = mean.astype(x.dtype)
     saved = Saved(groups, centre, mean - centre, 1 / np.sqrt(variance + eps))
     gain = weight.reshape(-1) * saved.scale
     if not math.isfinite(variance.sum() + gain.sum()):
         return None
-    if not (found := _on_planes(_scale, [x], [centre, gain, bias.reshape(-1) - saved.rest * gain])):
+    outputs = _on_planes(_scale, [x], [centre, gain, bias.reshape(-1) - saved.mean_error * gain])
+    if not outputs:
         return None
     if "groups" in attrs:
-        return found[0].reshape(x.shape), saved
-    figures = (each.astype(x.dtype).reshape(-1, *weight.shape) for each in (mean, variance))
-    return (found[0].reshape(x.shape), *figures), saved
+        return outputs[0].reshape(x.shape), saved
+    statistics = (each.astype(x.dtype).reshape(-1, *weight.shape) for each in (mean, variance))
+    return (outputs[0].reshape(x.shape), *statistics), saved
 
 
 def normalise_vjp(
     op: Primitive, needs: Sequence[bool], g: np.ndarray, out: Any, saved: Saved, *inputs: np.ndarray, **attrs: Any
 ) -> Any:
-    (x, weight, _), (groups, centre, rest, scale) = inputs, saved
-    g = np.ascontiguousarray(g)  # once for both passes
-    if not (totals := _on_planes(_gradient_sums, [g, x], [centre])):
+    """Return the gradients of `x`, `weight` and `bias`, given the gradient `g` of the normalised result.
+
+    With `u = (x - mean) * scale`, the result is `u * weight + bias`. The mean and the scale depend on `x` too, which
+    gives the last two terms of the first line. The averages run over all the values that are normalised together:
+
+        grad_x = scale * (g * weight - average(g * weight) - u * average(g * weight * u))
+        grad_weight = sum(g * u)
+        grad_bias = sum(g)
+
+    Within a plane, the first line has the form `g * gain - (x - centre) * slope + offset`.
+    """
+    x, weight, _ = inputs
+    groups, centre, mean_error, scale = saved
+    g = np.ascontiguousarray(g)  # two kernels read `g`, and each would otherwise make its own copy
+    totals = _on_planes(_gradient_sums, [g, x], [centre])
+    if not totals:
         return None
-    for_bias, with_centred = (each[..., 0].astype(np.float64) for each in totals)
-    for_weight = (with_centred - rest * for_bias) * scale
-    gain, pixels = weight.reshape(-1) * scale, math.prod(x.shape[2:])
-    slope = _means(for_weight * gain, groups) * scale / pixels
-    offset = rest * slope - _means(for_bias * gain, groups) / pixels
+    bias_grads, g_dot_centred = (each[..., 0].astype(np.float64) for each in totals)
+    weight_grads = (g_dot_centred - mean_error * bias_grads) * scale
+    gain = weight.reshape(-1) * scale
+    pixels = math.prod(x.shape[2:])
+    slope = _means(weight_grads * gain, groups) * scale / pixels
+    offset = mean_error * slope - _means(bias_grads * gain, groups) / pixels
     if not math.isfinite(offset.sum()):
         return None
-    if not (found := _on_planes(_gradient, [g, x], [centre, gain, slope, offset])):
+    outputs = _on_planes(_gradient, [g, x], [centre, gain, slope, offset])
+    if not outputs:
         return None
-    shared = (each.sum(0).astype(x.dtype).reshape(weight.shape) for each in (for_weight, for_bias))
-    return [found[0].reshape(x.shape), *shared]
+    parameter_grads = (each.sum(0).astype(x.dtype).reshape(weight.shape) for each in (weight_grads, bias_grads))
+    return [outputs[0].reshape(x.shape), *parameter_grads]

@@ -1,4 +1,13 @@
-"""Running a function of rows, or its derivative, on a kernel that is traced for one tile."""
+"""Runs a function of tensors, or its derivative, on a compiled kernel that is traced from the function itself.
+
+The function must treat the *rows* of its inputs, which are the slices along axis 0, independently. It is traced for a
+*tile*, a fixed number of rows, and `tiles.py` runs the compiled code on every tile of the real inputs. The tiles are
+divided into *parts*, which the threads take. A list called `has_rows` says for each input whether it is cut into tiles
+or is shared by all of them. For a linear layer `x @ weight.T`, the list is `[True, False]`.
+
+`layers.py` and `channel_norms.py` call `run_on_rows` for a forward pass. `layers.py` calls `gradients_on_rows` for a
+backward pass.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +27,12 @@ from minigrad.ops.writes import write
 
 Arrays = Sequence[np.ndarray]
 
-WORK_FOR_A_PART = 20_000  # elements. With less, handing it to another thread costs more than it saves.
+# With fewer elements than this in a part, handing the part to another thread costs more time than it saves.
+LEAST_ELEMENTS_PER_PART = 20_000
 
 
 def trace(function: Callable[..., Any], types: Sequence[tuple[tuple[int, ...], DType]]) -> Graph:
-    """The graph of a function of tensors with these shapes and dtypes. It may write to them."""
+    """Return the graph of `function` for tensors with these `(shape, dtype)` pairs. It may write to its inputs."""
     tracer = Tracer()
     inputs = [wrap(np.zeros(shape, dtype), CPU) for shape, dtype in types]
     for x in inputs:
@@ -33,16 +43,18 @@ def trace(function: Callable[..., Any], types: Sequence[tuple[tuple[int, ...], D
 
 
 def tile_types(arrays: Arrays, has_rows: Sequence[bool], tile_rows: int) -> list[tuple[tuple[int, ...], DType]]:
-    return [((tile_rows, *x.shape[1:]) if is_cut else x.shape, x.dtype) for x, is_cut in zip(arrays, has_rows)]
+    """Return the `(shape, dtype)` of each array as the kernel sees it: one tile of it, or all of it if shared."""
+    return [((tile_rows, *x.shape[1:]) if is_tiled else x.shape, x.dtype) for x, is_tiled in zip(arrays, has_rows)]
 
 
 def roles_of(has_rows: Sequence[bool]) -> list[Role]:
-    return [Role.ROWS if is_cut else Role.SHARED for is_cut in has_rows]
+    return [Role.ROWS if is_tiled else Role.SHARED for is_tiled in has_rows]
 
 
 def _parts_for(arrays: Arrays, rows: int, tile_rows: int, most: float) -> int:
+    """Return how many parts to divide the rows into: at most `most`, and each with enough work for a thread."""
     work = max([x.size for x in arrays]) * len(arrays)
-    return count_parts(rows, tile_rows, min(most, work / WORK_FOR_A_PART))
+    return count_parts(rows, tile_rows, min(most, work / LEAST_ELEMENTS_PER_PART))
 
 
 def run_on_rows(
@@ -53,15 +65,23 @@ def run_on_rows(
     tile_rows: int,
     width: int | None = None,
 ) -> list[np.ndarray] | None:
-    """`function(*tensors)`, each row of whose results depends only on that row of the inputs that have rows.
+    """Return the results of `function(*arrays)` from a compiled kernel, or `None` if NumPy must do the work.
 
-    `key` stands for the function, and starts with its name. None means that NumPy must do it.
-    With `width`, the function sees each row filled up with zeros to that length.
-    It must then have one result, which is like its first input.
+    Args:
+        key: Identifies the function in the cache. Its first item is the name to show to the user.
+        function: A function of tensors. Row i of each result may depend only on row i of the inputs that have rows,
+            and on the shared inputs.
+        arrays: The inputs.
+        has_rows: For each input, whether it is cut into tiles along axis 0.
+        tile_rows: The number of rows in a tile.
+        width: If given, the function sees each row padded with zeros to this length. It must then have a single result,
+            with the shape and dtype of its first input.
     """
     types = tile_types(arrays, has_rows, tile_rows)
     if width is not None:
-        types = [((tile_rows, width) if is_cut else shape, dtype) for (shape, dtype), is_cut in zip(types, has_rows)]
+        types = [
+            ((tile_rows, width) if is_tiled else shape, dtype) for (shape, dtype), is_tiled in zip(types, has_rows)
+        ]
 
     def make() -> TileProgram | None:
         graph = trace(function, types)
@@ -76,36 +96,56 @@ def run_on_rows(
 
 
 class Totals:
-    """The gradients of shared inputs, such as weights, to which every tile adds. Each part has totals of its own."""
+    """The gradients of shared inputs, such as weights, to which every tile adds its share.
+
+    Each part adds to its own copy of each total, so that threads never write to the same memory. At the end, the kernel
+    adds the copies up in a fixed order.
+
+    Args:
+        like: The shared inputs, whose shapes and dtypes the gradients have.
+        parts: The number of parts.
+        tiles: The number of tiles in all the parts together. A total that takes many additions may get a wider dtype.
+
+    Attributes:
+        types: The `(shape, dtype)` of each total in one part.
+        sums: Set by `allocate`: the arrays in which the parts' copies are added up. It is empty for a single part.
+    """
 
     def __init__(self, like: Arrays, parts: int, tiles: int) -> None:
         self._like, self.parts = like, parts
         self.types = [(x.shape, sums.running_type(x.dtype, -(-tiles // parts))) for x in like]
 
     def allocate(self) -> list[np.ndarray]:
-        """Memory that the first call of the kernel must clear. Its last call must be given `sums`."""
+        """Return an uninitialised array for each total, whose axis 0 counts the parts.
+
+        The first call of the kernel must clear these arrays, by `clears=True`. The last call must be given `self.sums`.
+        """
         totals = [np.empty((self.parts, *shape), dtype) for shape, dtype in self.types]
         self.sums = [np.empty(shape, dtype) for shape, dtype in self.types] if self.parts > 1 else []
         self._results = self.sums or [total[0, ...] for total in totals]
         return totals
 
     def results(self) -> list[np.ndarray]:
+        """Return the finished gradients, in the dtypes of their inputs, once the kernel has run."""
         return [np.asarray(total, x.dtype) for total, x in zip(self._results, self._like)]
 
 
 def add_to_totals(totals: Sequence[Tensor], grads: Sequence[Tensor], has_rows: Sequence[bool]) -> list[Tensor]:
-    """While tracing: add the gradients that have no rows to their totals, and return the others."""
-    shared = [grad for grad, is_cut in zip(grads, has_rows) if not is_cut]
+    """Inside a trace, add each shared input's gradient to its total. Return the gradients that have rows."""
+    shared = [grad for grad, is_tiled in zip(grads, has_rows) if not is_tiled]
     for total, grad in zip(totals, shared, strict=True):
         grad = grad if grad.shape == total.shape else sum_to(grad, total.shape)
         write(total, total + grad.astype(total.dtype))
     return list(itertools.compress(grads, has_rows))
 
 
-def in_order(needs: Sequence[bool], has_rows: Sequence[bool], by_rows: Arrays, shared: Arrays) -> list[Any]:
-    """One entry for each input: its gradient from either list, or None if it needs none."""
+def in_input_order(needs: Sequence[bool], has_rows: Sequence[bool], by_rows: Arrays, shared: Arrays) -> list[Any]:
+    """Merge two lists of gradients into one that has an entry for each input, with `None` where no gradient is needed.
+
+    `by_rows` holds the gradients of the inputs that have rows, and `shared` those of the other inputs.
+    """
     sources = {True: iter(by_rows), False: iter(shared)}
-    return [next(sources[is_cut]) if needed else None for needed, is_cut in zip(needs, has_rows)]
+    return [next(sources[is_tiled]) if needed else None for needed, is_tiled in zip(needs, has_rows)]
 
 
 def gradients_on_rows(
@@ -117,14 +157,26 @@ def gradients_on_rows(
     tile_rows: int,
     most_parts: float,
 ) -> list[Any] | None:
-    """`vjp(needs, g, out, *inputs)` for a function as in `run_on_rows`. `arrays` are `g`, `out` and the inputs."""
-    rows, inputs, input_has_rows = len(arrays[0]), arrays[2:], has_rows[2:]
+    """Return the gradient of each input of an op from a compiled kernel, or `None` if NumPy must do the work.
+
+    `key`, `has_rows` and `tile_rows` are as in `run_on_rows`.
+
+    Args:
+        vjp: The op's derivative rule (vector-Jacobian product), called as `vjp(needs, g, out, *inputs)`.
+        needs: For each input, whether it needs a gradient.
+        arrays: The gradient `g` of the op's result, the result `out`, and then the op's inputs.
+        most_parts: A limit on the number of parts, each of which keeps its own copy of the shared inputs' gradients.
+    """
+    rows = len(arrays[0])
+    inputs, input_has_rows = arrays[2:], has_rows[2:]
     parts = _parts_for(arrays, rows, tile_rows, most_parts)
-    shared = [x for x, needed, is_cut in zip(inputs, needs, input_has_rows) if needed and not is_cut]
-    totals = Totals(shared, parts, -(-rows // tile_rows))
+    shared = [x for x, needed, is_tiled in zip(inputs, needs, input_has_rows) if needed and not is_tiled]
+    tiles = -(-rows // tile_rows)  # a division that rounds up
+    totals = Totals(shared, parts, tiles)
     types = tile_types(arrays, has_rows, tile_rows) + totals.types
 
     def traced(*tensors: Tensor) -> list[Tensor]:
+        """The backward pass for one tile. `tensors` stand for `arrays`, followed by the totals."""
         grads = list(itertools.compress(vjp(needs, *tensors[: len(arrays)]), needs))
         return add_to_totals(tensors[len(arrays) :], grads, list(itertools.compress(input_has_rows, needs)))
 
@@ -137,4 +189,4 @@ def gradients_on_rows(
     if program is None:
         return None
     by_rows = program(rows, parts, [*arrays, *totals.allocate()], clears=True, sums=totals.sums)
-    return None if by_rows is None else in_order(needs, input_has_rows, by_rows, totals.results())
+    return None if by_rows is None else in_input_order(needs, input_has_rows, by_rows, totals.results())

@@ -1,6 +1,12 @@
-"""The ops whose kernels are traced from their own definitions, and what counts as a row for each.
+"""The ops whose kernels are traced from their own definitions and derivative rules.
 
-Each public function here is the `forward` or the `backward` of a `CompiledKernel`, with the op as its first argument.
+A kernel is compiled for a *tile*, which is a fixed number of independent *rows* of the input (see `tiles.py`). So the
+job of this file is to reshape each op's inputs until axis 0 counts rows, and to choose the size of a tile.
+
+`routes.py` registers the functions here in pairs, as the two fields of a `CompiledKernel`. `softmax`, for example, is
+a forward pass, and `softmax_vjp` is its backward pass (vector-Jacobian product). Each takes the op as its first
+argument, and returns `None` to leave the call to NumPy. `needs` says which inputs need a gradient, `g` is the gradient
+of the op's result `out`, and `attrs` are the op's arguments that are not tensors.
 """
 
 from __future__ import annotations
@@ -24,12 +30,13 @@ from minigrad.ops.logic import where
 Array = np.ndarray
 Needs = Sequence[bool]
 
+# The tile sizes among which a convolution and a linear layer choose. Each size that is used costs one more compile.
 IMAGES_IN_A_TILE = (1, 2, 4, 8, 16)
 VECTORS_IN_A_TILE = (32, 48, 64, 96)
 
 
 def _forward(op: Primitive, arrays: Sequence[Array], tile_rows: int, attrs: dict[str, Any]) -> Array | None:
-    """For an op whose first input has rows, and whose others are weights."""
+    """Return the result of an op whose first input has rows, and whose other inputs are weights."""
     has_rows = [True, *[False] * (len(arrays) - 1)]
     found = run_on_rows((op.name, frozen(attrs)), partial(apply, op, **attrs), arrays, has_rows, tile_rows)
     return None if found is None else found[0]
@@ -38,23 +45,29 @@ def _forward(op: Primitive, arrays: Sequence[Array], tile_rows: int, attrs: dict
 def _backward(
     op: Primitive, needs: Needs, arrays: Sequence[Array], tile_rows: int, attrs: dict[str, Any], most_parts: float
 ) -> list[Any] | None:
+    """Return the gradients for an op as in `_forward`. `arrays` are `g`, `out`, the first input and the weights."""
     has_rows = [True, True, True, *[False] * (len(arrays) - 3)]
-    key, vjp = (op.name, frozen(attrs)), partial(op.vjp, **attrs)
+    key = (op.name, frozen(attrs))
+    vjp = partial(op.vjp, **attrs)
     return gradients_on_rows(key, vjp, needs, arrays, has_rows, tile_rows, most_parts)
 
 
 def with_derivative(backward: Callable[..., Any]) -> Callable[[Callable[..., Array | None]], Callable[..., Any]]:
-    """Make a kernel's `forward` from a function that gives the op's result.
+    """Return a decorator that turns `function(op, *arrays, **attrs)` into the `forward` of a `CompiledKernel`.
 
-    When that has had to compile, the derivative is compiled in the background, beside the net's later layers.
+    The decorated function also takes `needs`, and returns the pair `(result, None)`, since it saves nothing. If its
+    kernel was new and a gradient is needed, the kernel of `backward` starts to compile in the background, while the
+    network's later layers run.
     """
 
     def decorate(function: Callable[..., Array | None]) -> Callable[..., Any]:
         def forward(op: Primitive, needs: Needs, *arrays: Array, **attrs: Any) -> Any:
             made_before = cache.count_made()
-            if (out := function(op, *arrays, **attrs)) is None:
+            out = function(op, *arrays, **attrs)
+            if out is None:
                 return None
             if cache.count_made() != made_before and any(needs):
+                # `out` is passed for `g` too, since only the shape and the dtype of `g` matter for compiling.
                 cache.ahead_of_time(partial(backward, op, needs, out, out, None, *arrays, **attrs))
             return out, None
 
@@ -67,61 +80,79 @@ def with_derivative(backward: Callable[..., Any]) -> Callable[[Callable[..., Arr
 
 
 def _flat(x: Array) -> Array:
+    """Return `x` as a vector. A single number keeps its shape `()`, and all tiles will share it."""
     return x.reshape(-1) if x.ndim else x
 
 
 def elementwise_vjp(
     op: Primitive, needs: Needs, g: Array, out: Array, saved: None, *inputs: Array, **attrs: Any
 ) -> Any:
-    """An input may be a single number. Any other broadcast is left to NumPy."""
+    """Return the inputs' gradients. An input may be a single number, but any other broadcast is left to NumPy."""
     if any(x.shape not in (g.shape, ()) for x in inputs):
         return None
     arrays = [_flat(x) for x in (g, out, *inputs)]
-    has_rows, key = [x.ndim == 1 for x in arrays], (op.name, frozen(attrs))
+    has_rows = [x.ndim == 1 for x in arrays]
+    key = (op.name, frozen(attrs))
     grads = gradients_on_rows(key, partial(op.vjp, **attrs), needs, arrays, has_rows, FLAT_TILE, math.inf)
     return grads and [None if grad is None else grad.reshape(x.shape) for grad, x in zip(grads, inputs)]
 
 
 @with_derivative(elementwise_vjp)
 def elementwise(op: Primitive, *inputs: Array, **attrs: Any) -> Array | None:
+    """Return the result of an element-wise op. The inputs have one shape, apart from any single numbers."""
     arrays = [_flat(x) for x in inputs]
-    has_rows, key = [x.ndim == 1 for x in arrays], (op.name, frozen(attrs))
+    has_rows = [x.ndim == 1 for x in arrays]
+    key = (op.name, frozen(attrs))
     found = run_on_rows(key, partial(apply, op, **attrs), arrays, has_rows, FLAT_TILE)
     return None if found is None else found[0].reshape(max((x.shape for x in inputs), key=len))
 
 
 def fused(op: Primitive, needs: Needs, *inputs: Array, **attrs: Any) -> Any:
-    """With an infinity in an input, the single ops go on the tape, where the sweep can follow what becomes of it."""
+    """Run several element-wise ops, such as those of SiLU, as one kernel. Decline if an input is not finite.
+
+    The ops then go on the tape one by one, so that the backward sweep can follow what each does with an infinity.
+    """
     return elementwise(op, needs, *inputs, **attrs) if all(map(is_all_finite, inputs)) else None
 
 
 fused_vjp = elementwise_vjp
 
 
-# Softmax and log-softmax over the last axis. A kernel serves all the lengths that round up to its width.
+# Softmax and log-softmax over the last axis. Each vector is padded to one of a few widths, so one kernel serves all the
+# lengths that round up to its width. The padding is set to -inf, whose exponential is 0, so it changes no sum.
 
 
 def _width_for(length: int) -> int:
-    """A power of two. For long rows, where the padding costs more, it may also be three quarters of one."""
+    """Return the width to which a row of this length is padded: 16, 32, 64, 128, 192, 256, 384, 512 and so on.
+
+    The width is a power of two. For long rows, where padding costs more, it may also be three quarters of that.
+    """
     width = max(16, 1 << (length - 1).bit_length())
     return width // 4 * 3 if width > 128 and length <= width // 4 * 3 else width
 
 
 def _on_padded_rows(key: str, function: Callable[..., Tensor], *arrays: Array) -> Array | None:
-    """`function(*rows, is_real)`, where the rows are filled up with zeros, and `is_real` says how far they go."""
+    """Return `function(*arrays, is_real)`, computed on rows that are padded with zeros.
+
+    `is_real` is a vector of bools that is false in the padding. `key` names the function in the cache.
+    """
     length = arrays[0].shape[-1]
-    width, rows = _width_for(length), [x.reshape(-1, length) for x in arrays]
-    inputs, has_rows = [*rows, np.arange(width) < length], [*[True] * len(rows), False]
+    width = _width_for(length)
+    rows = [x.reshape(-1, length) for x in arrays]
+    inputs = [*rows, np.arange(width) < length]
+    has_rows = [*[True] * len(rows), False]
     found = run_on_rows((key,), function, inputs, has_rows, rows_in_a_tile(width), width)
     return None if found is None else found[0].reshape(arrays[0].shape)
 
 
 def softmax_vjp(op: Primitive, needs: Needs, g: Array, out: Array, saved: None, x: Array, axis: int) -> Any:
-    def rule(g: Tensor, out: Tensor, is_real: Tensor) -> Tensor:
+    def derivative(g: Tensor, out: Tensor, is_real: Tensor) -> Tensor:
+        # The padding is zeros, which is right for probabilities, but a log-probability there must be -inf.
         out = where(is_real, out, -math.inf) if op is LOG_SOFTMAX else out
-        return op.vjp([True], g, out, out, axis=1)[0]  # neither rule reads the op's input
+        # Neither op's derivative rule reads the op's input, so `out` is passed in its place.
+        return op.vjp([True], g, out, out, axis=1)[0]
 
-    grad = _on_padded_rows(f"the derivative of {op.name}", rule, g, out)
+    grad = _on_padded_rows(f"the derivative of {op.name}", derivative, g, out)
     return None if grad is None else [grad]
 
 
@@ -130,10 +161,15 @@ def softmax(op: Primitive, x: Array, axis: int) -> Array | None:
     return _on_padded_rows(op.name, lambda x, is_real: apply(op, where(is_real, x, -math.inf), axis=1), x)
 
 
-# Norms of the last axes, and pools. A row is what is normalised together, or one channel of one image.
+# Layer norm, RMS norm and pooling, which all work on the last axes. For a norm, a row is the values that are normalised
+# together. For pooling, a row is one channel of one image.
 
 
 def _as_rows(x: Array, weights: Sequence[Array], attrs: dict[str, Any]) -> Array:
+    """Merge the leading axes of `x` into one, and keep the axes on which the op works.
+
+    A norm works on as many axes as its weight has. Pooling has no weight, so its padding widths count the axes.
+    """
     axes = weights[0].ndim if weights else len(attrs["widths"])
     return x.reshape(-1, *x.shape[-axes:])
 
@@ -158,20 +194,25 @@ def on_last_axes(op: Primitive, x: Array, *weights: Array, **attrs: Any) -> Arra
 # Layers with weights. A row is a vector for a linear layer, and an image for a convolution.
 
 
-def _tile_for(x: Array) -> int:
-    """Preparing the weights takes about as long as the work for 8 vectors, or for 100 pixels."""
+def _tile_rows_for(x: Array) -> int:
+    """Return the best number of rows in a tile, for a batch `x` of vectors or of images.
+
+    Each tile first rearranges the weights, which takes about as long as the work for 8 vectors, or for 100 pixels.
+    """
     if x.ndim == 2:
-        return best_tile(len(x), VECTORS_IN_A_TILE, set_up=8)
-    return best_tile(len(x), IMAGES_IN_A_TILE, set_up=100 / math.prod(x.shape[2:]))
+        return best_tile(len(x), VECTORS_IN_A_TILE, set_up_cost=8)
+    return best_tile(len(x), IMAGES_IN_A_TILE, set_up_cost=100 / math.prod(x.shape[2:]))
 
 
 def weighted_vjp(
     op: Primitive, needs: Needs, g: Array, out: Array, saved: None, x: Array, *weights: Array, **attrs: Any
 ) -> Any:
-    most_parts = max(2, max(x.size, g.size) / weights[0].size / 4)  # each part adds up a gradient of its own
-    return _backward(op, needs, [g, out, x, *weights], _tile_for(x), attrs, most_parts)
+    # Each thread's part of the batch needs its own copy of the weight's gradient, so a large weight allows few parts.
+    most_parts = max(2, max(x.size, g.size) / weights[0].size / 4)
+    return _backward(op, needs, [g, out, x, *weights], _tile_rows_for(x), attrs, most_parts)
 
 
 @with_derivative(weighted_vjp)
 def weighted(op: Primitive, x: Array, *weights: Array, **attrs: Any) -> Array | None:
-    return _forward(op, [x, *weights], _tile_for(x), attrs)
+    """Return the result of a linear layer, a convolution or a transposed convolution."""
+    return _forward(op, [x, *weights], _tile_rows_for(x), attrs)

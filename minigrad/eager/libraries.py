@@ -1,4 +1,4 @@
-"""A kernel's C, and the library that it becomes."""
+"""The base class of eager mode's kernels, which turns C source into a loaded shared library. `cache.py` loads them."""
 
 from __future__ import annotations
 
@@ -12,14 +12,22 @@ from minigrad.core.locks import new_lock
 
 
 class Library:
-    """A shared library of one kernel. The first `load` compiles it, and it is closed once nothing refers to it."""
+    """The shared library of one kernel. The first `load` compiles it, and it is closed once nothing refers to it.
+
+    Attributes:
+        source: The kernel's C source.
+        is_loaded: Whether the kernel is ready to be called.
+        most_threads: The largest number of threads that a call of the kernel may use.
+    """
 
     def __init__(self, source: str) -> None:
-        self.source, self.is_loaded, self._lock = source, False, new_lock()
+        self.source = source
+        self.is_loaded = False
+        self._lock = new_lock()
         self.most_threads = threads.count()
 
     def load(self) -> None:
-        """Compile, unless the cache on disk has the code. Raises `toolchain.CannotBuild`."""
+        """Compile the source, unless the cache on disk has it, and open it. May raise `toolchain.CannotBuild`."""
         with self._lock:
             if self.is_loaded:
                 return
@@ -29,13 +37,14 @@ class Library:
             self.is_loaded = True
 
     def load_quietly(self) -> None:
-        """For another thread. If it fails, `load` will try again, and say why."""
+        """Load in a background thread, ignoring a failed build. A later `load` will try again, and raise."""
         with contextlib.suppress(toolchain.CannotBuild):
             self.load()
 
     def build(self) -> bytes:
+        """Return the compiled library, as the bytes of its file."""
         return toolchain.build(self.source)[0]
 
     def bind(self, library: ctypes.CDLL) -> None:
-        """Look up the library's functions."""
+        """Look up the functions of the opened library, and keep them for later calls. Each subclass defines this."""
         raise NotImplementedError

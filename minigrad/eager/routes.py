@@ -1,7 +1,11 @@
-"""Which calls run on a compiled kernel. All the others run on NumPy.
+"""Decides which calls in eager mode run on a compiled kernel. All other calls run on NumPy.
 
-The choice follows from the op and its inputs' shapes and kinds alone, never from timing or from what the cache holds.
-The two ways round differently, so a run would otherwise not repeat or resume bit for bit.
+Importing this file fills the table `COMPILED_KERNELS` (see `core/kernel_registry.py`). An op's entry names its forward
+function, its backward function or *vjp* (vector-Jacobian product), and a test of whether a call suits the kernel. A
+call suits a kernel if it is large, and if its sizes are unlikely to keep changing, since new sizes mean a new compile.
+
+The choice depends only on the op and on the shapes and kinds of its inputs, never on timing or on what the cache holds.
+A kernel and NumPy round differently, so a run would otherwise not repeat or resume bit for bit.
 """
 
 from __future__ import annotations
@@ -28,22 +32,45 @@ from minigrad.nn.recurrent import RECURRENCE
 from minigrad.ops import families
 from minigrad.ops.elementwise import on_a_kernel_if_large
 
-LARGE = 1 << 15  # elements. With fewer, NumPy is nearly as quick, and a compile would never pay.
-LARGE_PRODUCT = 1 << 21  # multiplications
-LEAST_VECTORS = 64  # in the input of a linear layer
-FLATTENED_IMAGE = 1024  # features. A linear layer this wide usually follows convolutions, which need the cores.
-LEAST_QUERIES = 12  # in one head of attention. With fewer, the kernel's vectors would be mostly padding.
-LARGEST_HEAD = 256  # features
-LEAST_CLASSES, MOST_CLASSES = 8, 1 << 17  # in a row of a softmax
-LEAST_SIDE, LARGEST_SIDE = 3, 512  # of an image
-LARGEST_WINDOW = 81  # elements. A definition may be written out for each one, which takes long to compile.
-LARGEST_WEIGHT = 1 << 22  # elements. Each thread keeps a prepared copy of it, and a gradient of its own.
-# NumPy takes one pass at most for the derivatives of these.
-_TRIVIAL = ("add", "subtract", "negative", "copy", "transfer", "sign", "floor", "ceil", "rint", "floor_divide")
+# With fewer elements than this, NumPy is nearly as quick as a kernel, and compiling would never pay.
+LARGE = 1 << 15
+# The same limit for a matrix product, counted in multiplications.
+LARGE_PRODUCT = 1 << 21
+# The fewest vectors in the input of a linear layer.
+LEAST_VECTORS = 64
+# A linear layer with this many input features usually follows convolutions, whose kernels need the cores that NumPy's
+# threads would occupy. So such a layer gets a kernel for half as many vectors.
+FLATTENED_IMAGE = 1024
+# The fewest queries in one head of attention. With fewer, the kernel's SIMD vectors would be mostly padding.
+LEAST_QUERIES = 12
+# The most features in one head of attention.
+LARGEST_HEAD = 256
+# The limits on the length of a softmax's axis.
+LEAST_CLASSES, MOST_CLASSES = 8, 1 << 17
+# The limits on the side of a square image, in pixels.
+LEAST_SIDE, LARGEST_SIDE = 3, 512
+# The most elements in the window of a convolution or a pooling. An op's definition may repeat its code for each element
+# of the window, which takes long to compile.
+LARGEST_WINDOW = 81
+# The most elements in a weight. Each thread keeps its own rearranged copy of the weight, and its own gradient of it.
+LARGEST_WEIGHT = 1 << 22
+# NumPy computes the derivatives of these ops in one pass at most, so a kernel would gain nothing.
+_TRIVIAL_DERIVATIVES = (
+    "add",
+    "subtract",
+    "negative",
+    "copy",
+    "transfer",
+    "sign",
+    "floor",
+    "ceil",
+    "rint",
+    "floor_divide",
+)
 
 
-def _later(module: str, name: str) -> Callable[..., Any]:
-    """A function of this package. Its module, and the compiler with it, is imported when it is first called."""
+def _imported_lazily(module: str, name: str) -> Callable[..., Any]:
+    """Return a function that calls `eager.<module>.<name>`. Its first call imports that module and the compiler."""
     found: list[Callable[..., Any]] = []
 
     def call(*args: Any, **attrs: Any) -> Any:
@@ -55,8 +82,11 @@ def _later(module: str, name: str) -> Callable[..., Any]:
 
 
 def _route(op: Primitive, module: str, name: str, suits: Callable[..., bool], least_size: int = LARGE) -> None:
-    """Send the calls that `suits` accepts to the function `name`, and their derivatives to `name_vjp`."""
-    forward, backward = (partial(_later(module, each), op) for each in (name, f"{name}_vjp"))
+    """Register the function `name` of `module` as the op's forward pass, and `<name>_vjp` as its backward pass.
+
+    They get the calls whose first input has at least `least_size` elements, and for which `suits` returns true.
+    """
+    forward, backward = (partial(_imported_lazily(module, each), op) for each in (name, f"{name}_vjp"))
     COMPILED_KERNELS[op] = CompiledKernel(forward, backward, least_size, suits)
 
 
@@ -69,47 +99,57 @@ def _need_no_broadcast(*inputs: Tensor, **attrs: Any) -> bool:
     return are_alike(inputs) and len({x.shape for x in inputs} - {()}) == 1
 
 
-def _is_along_rows(x: Tensor, axis: int) -> bool:
+def _suits_a_softmax(x: Tensor, axis: int) -> bool:
     return axis == x.ndim - 1 and LEAST_CLASSES <= x.shape[axis] <= MOST_CLASSES
 
 
 def _has_a_fixed_width(x: Tensor, weight: Tensor, *bias: Tensor, **attrs: Any) -> bool:
-    """A kernel serves one width. A parameter keeps its own, but any other weight may have a new one at each step.
+    """Return whether the weight is a parameter, and so will keep its shape.
 
-    A third of a parameter counts too, since attention keeps its three projections in one.
+    A kernel serves a single width, and any other tensor may have a new width in each training step. A third of a
+    parameter counts too, since multi-head attention keeps its three projections in one parameter.
     """
     owner = owner_of(weight)
     return isinstance(owner, Parameter) and owner.size in (weight.size, 3 * weight.size)
 
 
 def _are_square_images(x: Tensor, *weights: Tensor, **attrs: Any) -> bool:
-    """A kernel serves one size of image. Sequences, and pictures that were not cut to a square, come in many sizes."""
+    """Return whether `x` is a batch of square images of a moderate size.
+
+    A kernel serves a single size of image. Sequences, and pictures not cropped to a square, come in many sizes.
+    """
     return x.ndim == 4 and LEAST_SIDE <= x.shape[2] == x.shape[3] <= LARGEST_SIDE
 
 
-def _is_a_small_plane(window: Window) -> bool:
+def _is_a_small_2d_window(window: Window) -> bool:
     return len(window.kernel) == 2 and math.prod(window.kernel) <= LARGEST_WINDOW
 
 
 def _suits_a_pool(x: Tensor, window: Window, **attrs: Any) -> bool:
-    return _are_square_images(x) and _is_a_small_plane(window)
+    return _are_square_images(x) and _is_a_small_2d_window(window)
 
 
 def _suits_a_convolution(x: Tensor, weight: Tensor, *bias: Tensor, window: Window, **attrs: Any) -> bool:
-    if not (_are_square_images(x) and _is_a_small_plane(window) and weight.size <= LARGEST_WEIGHT):
+    if not (_are_square_images(x) and _is_a_small_2d_window(window) and weight.size <= LARGEST_WEIGHT):
         return False
-    return x.size // x.shape[1] * max(x.shape[1], *weight.shape[:2]) >= LARGE
+    # An input with few channels may still have a large output, so count the channels on the wider side.
+    pixels = x.size // x.shape[1]
+    return pixels * max(x.shape[1], *weight.shape[:2]) >= LARGE
 
 
 def _suits_a_linear_layer(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
-    """NumPy's product is nearly as quick as ours. But its threads go on spinning, and take the cores from ours."""
+    """Return whether the layer is large, and has a parameter as its weight.
+
+    NumPy's matrix product is nearly as quick as the kernel. But its threads keep spinning afterwards, and take the
+    cores away from the kernels of other layers.
+    """
     least_vectors = LEAST_VECTORS // 2 if x.shape[1] >= FLATTENED_IMAGE else LEAST_VECTORS
     is_large = len(x) >= least_vectors and len(x) * weight.size >= LARGE_PRODUCT
     return is_large and weight.size <= LARGEST_WEIGHT and _has_a_fixed_width(x, weight)
 
 
 def _suits_attention(q: Tensor, k: Tensor, v: Tensor, *masks: Tensor, drops: bool = False, **attrs: Any) -> bool:
-    """The kernel has no dropout, and gives no gradient for a mask."""
+    """Return whether the call is large and simple enough. The kernel has no dropout, and no gradient for a mask."""
     if drops or len(masks) > 2 or any(mask.requires_grad for mask in masks):
         return False
     if q.ndim not in (3, 4) or not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
@@ -119,7 +159,7 @@ def _suits_attention(q: Tensor, k: Tensor, v: Tensor, *masks: Tensor, drops: boo
 
 
 def _suits_a_recurrence(*inputs: Tensor, states: int, **attrs: Any) -> bool:
-    """The layer has already checked that it is large enough."""
+    """Return whether the weights are small enough. The layer has already checked that the call is large enough."""
     return sum(weight.size for weight in inputs[2 + states :]) <= LARGEST_WEIGHT
 
 
@@ -127,7 +167,7 @@ for _op in (GELU, TANH_GELU):
     _route(_op, "layers", "elementwise", _always)
 _route(FUSED, "layers", "fused", _always)
 for _op in (SOFTMAX, LOG_SOFTMAX):
-    _route(_op, "layers", "softmax", _is_along_rows, MANY_ELEMENTS)
+    _route(_op, "layers", "softmax", _suits_a_softmax, MANY_ELEMENTS)
 for _op in (LAYER_NORM, RMS_NORM):
     _route(_op, "layers", "on_last_axes", _has_a_fixed_width)
 for _op in (MAX_POOL, SUM_POOL):
@@ -141,12 +181,17 @@ for _op in (ATTENTION, MASKED_ATTENTION):
 _route(LINEAR, "layers", "weighted", _suits_a_linear_layer, least_size=2048)
 _route(RECURRENCE, "recurrence", "recur", _suits_a_recurrence, least_size=0)
 
-# Most element-wise ops are one quick pass in NumPy too, but their derivatives take several.
+# A costly element-wise op, such as `exp`, asks for a kernel in both directions. Most others take one quick pass in
+# NumPy, but their derivatives take several passes, so they get only a backward kernel.
 for _op in list(PRIMITIVES.values()):
     if _op.run is on_a_kernel_if_large:
         _route(_op, "layers", "elementwise", _need_no_broadcast, MANY_ELEMENTS)
-    elif _op.family is families.ELEMENTWISE and _op.vjp and _op.name not in _TRIVIAL:
-        COMPILED_KERNELS[_op] = CompiledKernel(None, partial(_later("layers", "elementwise_vjp"), _op), MANY_ELEMENTS)
+    elif _op.family is families.ELEMENTWISE and _op.vjp and _op.name not in _TRIVIAL_DERIVATIVES:
+        COMPILED_KERNELS[_op] = CompiledKernel(
+            None, partial(_imported_lazily("layers", "elementwise_vjp"), _op), MANY_ELEMENTS
+        )
 
-register("large_update", "numpy", _later("updates", "job_for"))
-ON_DEMAND["update_elements"] = "minigrad.eager.single_updates"  # `minigrad.optim` loads on first use
+# `numpy_kernels/updates.py` looks up this name to compile the update of a large parameter.
+register("large_update", "numpy", _imported_lazily("updates", "job_for"))
+# `single_updates` imports `minigrad.optim`, which should load only when it is used.
+ON_DEMAND["update_elements"] = "minigrad.eager.single_updates"

@@ -1,31 +1,47 @@
-/* Runs a kernel that was compiled for one tile, which is a fixed number of rows, over any number of rows.
+/* Runs a kernel that was compiled for one tile over any number of rows. tiles.py calls mg_run_tiles.
 
-   The tiles are dealt out to parts, and the threads take the parts. Which tiles a part gets depends only on the
-   sizes, so the result is the same with any number of threads. */
+   A row is a slice of an array along axis 0, and a tile is a fixed number of rows. The tiles are divided into parts,
+   and each thread takes whole parts. For example, 100 rows with 32 rows in a tile make four tiles, of which the last
+   has only 4 real rows. With two parts, part 0 gets tiles 0 and 1, and part 1 gets tiles 2 and 3.
+
+   A total is an array to which every tile adds, such as the gradient of a weight. Each part has its own copy of it, and
+   the copies are added up at the end. Which tiles a part gets depends only on the sizes, so the result is the same with
+   any number of threads. */
 #include <stdint.h>
 #include <string.h>
 
+/* The bits of an operand's `access`: what the kernel does with the array. */
 enum { READ = 1, WRITTEN = 2 };
 
-/* One array. Every field has 64 bits, so that Python can fill in the whole job as a table of integers. */
+/* One array that the kernel uses. Every field has 64 bits, so that Python can fill in the job as a table of integers.
+   All steps and sizes are in bytes. */
 typedef struct {
     int64_t address;
-    int64_t slot;      /* where the kernel looks for it */
-    int64_t tile_step; /* the bytes from one tile's share to the next; 0 if all tiles share the array */
-    int64_t part_step; /* the same for a total, of which each part has its own */
-    int64_t access;    /* READ, WRITTEN or both for an array with rows, and 0 for any other */
-    int64_t row_bytes, row_step;
-    int64_t staging; /* the place in a thread's scratch memory for a copy of one tile */
-    int64_t staged_row_bytes; /* the length of a row for the kernel, which may be more than `row_bytes` */
+    int64_t slot;      /* the array's index in the table of pointers that the kernel is given */
+    int64_t tile_step; /* the distance from one tile's data to the next tile's; 0 if all tiles share the array */
+    int64_t part_step; /* for a total, the distance from one part's copy to the next part's; 0 for any other array */
+    int64_t access;    /* READ, WRITTEN or both for an array with rows, and 0 for any other array */
+    int64_t row_bytes, row_step; /* the length of a row, and the distance from one row to the next */
+    int64_t staging;             /* the offset in a thread's scratch memory that is reserved for a copy of one tile */
+    int64_t staged_row_bytes;    /* the length of a row as the kernel expects it, which may be more than `row_bytes` */
     int64_t element_bytes;
-    int64_t sum; /* for a total: the address at which the parts' entries are added up in the end, or 0 */
+    int64_t sum; /* for a total, the address at which to add up the parts' copies, or 0 to leave them apart */
 } operand;
 
+/* The arguments of one call. */
 typedef struct {
-    int64_t rows, scratch, parts, threads, pool, clears_totals, kernel;
-    int64_t tile_rows, scratch_bytes; /* a thread's scratch memory starts with the kernel's arena */
-    int64_t pointers, counters;       /* where the kernel's table of pointers and its loop counters lie in that */
-    int64_t has_failed, operand_count;
+    int64_t rows;           /* the number of rows in the whole input */
+    int64_t scratch;        /* the address of the working memory of all the threads */
+    int64_t parts, threads;
+    int64_t pool;           /* the address of the thread pool's function, or 0 to run on the calling thread */
+    int64_t clears_totals;  /* whether the totals are set to zero first */
+    int64_t kernel;         /* the address of the compiled function for one tile */
+    int64_t tile_rows;
+    int64_t scratch_bytes;  /* the working memory of one thread, which starts with the kernel's temporary arrays */
+    int64_t pointers;       /* the offset in that memory of the kernel's table of pointers */
+    int64_t counters;       /* the offset in that memory of the kernel's loop counters */
+    int64_t has_failed;     /* set to 1 if a run-time check in the kernel fails */
+    int64_t operand_count;
     operand operands[];
 } job;
 
@@ -33,7 +49,8 @@ typedef int tile_kernel(void **memory, int resume);
 typedef void region(void *job, int part, int thread);
 typedef void thread_pool(region *, void *job, int parts, int threads);
 
-/* The kernel needs whole tiles with no gaps. Any other goes through a copy, which zeros fill up. */
+/* Returns whether this tile of `x` must be staged, which means copied to scratch memory and padded there with zeros.
+   The kernel expects a full tile, with rows of the full length and no gaps between them. */
 static int is_staged(const job *work, const operand *x, int64_t rows) {
     return x->access && (rows < work->tile_rows || x->row_step != x->row_bytes || x->row_bytes != x->staged_row_bytes);
 }
@@ -43,6 +60,7 @@ static void copy_rows(char *to, int64_t to_step, const char *from, int64_t from_
     else for (int64_t row = 0; row < rows; row++) memcpy(to + row * to_step, from + row * from_step, bytes);
 }
 
+/* Points the kernel at one tile of each array, runs it, and copies the staged results to where they belong. */
 static void run_tile(job *work, char *scratch, int64_t tile, int part) {
     void **memory = (void **)(scratch + work->pointers);
     const int64_t left = work->rows - tile * work->tile_rows;
@@ -50,35 +68,39 @@ static void run_tile(job *work, char *scratch, int64_t tile, int part) {
     const operand *const end = work->operands + work->operand_count;
 
     for (const operand *x = work->operands; x < end; x++) {
-        char *share = (char *)(intptr_t)x->address + tile * x->tile_step + part * x->part_step;
+        char *tile_data = (char *)(intptr_t)x->address + tile * x->tile_step + part * x->part_step;
         if (is_staged(work, x, rows)) {
             char *copy = scratch + x->staging;
             if (x->access & READ) {
+                /* Zero what the copy will not cover: the missing rows, or the whole tile if the rows are short. */
                 const int64_t filled = x->row_bytes == x->staged_row_bytes ? rows : 0;
                 memset(copy + filled * x->staged_row_bytes, 0, (work->tile_rows - filled) * x->staged_row_bytes);
-                copy_rows(copy, x->staged_row_bytes, share, x->row_step, rows, x->row_bytes);
+                copy_rows(copy, x->staged_row_bytes, tile_data, x->row_step, rows, x->row_bytes);
             }
-            share = copy;
+            tile_data = copy;
         }
-        memory[x->slot] = share;
+        memory[x->slot] = tile_data;
     }
 
+    /* A negative status means that a long loop has paused. There is nothing to do in the pause, so resume at once. */
     int status = 0;
     do status = ((tile_kernel *)(intptr_t)work->kernel)(memory, status);
-    while (status < 0); /* a long loop pauses now and then, which is of no use here */
+    while (status < 0);
     if (status) __atomic_store_n(&work->has_failed, 1, __ATOMIC_RELAXED);
 
     for (const operand *x = work->operands; x < end; x++) {
-        char *share = (char *)(intptr_t)x->address + tile * x->tile_step;
+        char *tile_data = (char *)(intptr_t)x->address + tile * x->tile_step;
         if (x->access & WRITTEN && is_staged(work, x, rows))
-            copy_rows(share, x->row_step, scratch + x->staging, x->staged_row_bytes, rows, x->row_bytes);
+            copy_rows(tile_data, x->row_step, scratch + x->staging, x->staged_row_bytes, rows, x->row_bytes);
     }
 }
 
+/* Runs the tiles of one part. The thread pool calls this function, and `given` is the job. */
 static void run_part(void *given, int part, int thread) {
     job *work = given;
     char *scratch = (char *)(intptr_t)work->scratch + thread * work->scratch_bytes;
     void **memory = (void **)(scratch + work->pointers);
+    /* Compiled code reserves the first three pointers. The kernel gets its temporary arrays and its counters there. */
     memory[0] = scratch, memory[1] = 0, memory[2] = scratch + work->counters;
 
     for (const operand *x = work->operands; work->clears_totals && x < work->operands + work->operand_count; x++)
@@ -89,7 +111,7 @@ static void run_part(void *given, int part, int thread) {
         run_tile(work, scratch, tile, part);
 }
 
-/* One stretch of the elements of a total. The parts are always added in the same order. */
+/* Adds up the parts' copies of a total, for the elements from `start` to `end`. The order of the additions is fixed. */
 #define ADD_UP(T)                                                                         \
     do {                                                                                  \
         const T *restrict entries = (const T *)(intptr_t)x->address;                      \
@@ -99,6 +121,7 @@ static void run_part(void *given, int part, int thread) {
             for (int64_t i = start; i < end; i++) sum[i] += entries[other * size + i];    \
     } while (0)
 
+/* Adds up one range of the elements of each total. Here `part` chooses the range, so that threads share the work. */
 static void add_up_totals(void *given, int part, int thread) {
     const job *work = given;
     for (const operand *x = work->operands; x < work->operands + work->operand_count; x++) {
@@ -115,7 +138,7 @@ static void for_each_part(region *function, job *work) {
     else for (int part = 0; part < work->parts; part++) function(work, part, 0);
 }
 
-/* Returns 1 if a check in the kernel has failed. */
+/* The entry point, which Python calls. Returns 1 if a run-time check in the kernel has failed, and otherwise 0. */
 int mg_run_tiles(job *work) {
     for_each_part(run_part, work);
     int has_sums = 0;

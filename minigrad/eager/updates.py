@@ -1,4 +1,9 @@
-"""The update of a large parameter as one kernel, which works in place."""
+"""Compiles an optimizer's update of one large parameter into a single loop, which works in place.
+
+`numpy_kernels/updates.py` calls `job_for` with the update rule as a `FlatProgram`: a list of element-wise instructions
+on numbered arrays, called *registers* (see `numpy_kernels/flat_programs.py`). Only the instructions that work on every
+element are compiled. The caller has NumPy compute the single numbers beforehand, such as Adam's bias correction.
+"""
 
 from __future__ import annotations
 
@@ -8,33 +13,39 @@ import numpy as np
 
 from minigrad.core import CPU
 from minigrad.eager.cache import cached
-from minigrad.eager.kernels import WORK_FOR_A_PART, roles_of
+from minigrad.eager.kernels import LEAST_ELEMENTS_PER_PART, roles_of
 from minigrad.eager.tiles import FLAT_TILE, Job, count_parts, program_for
 from minigrad.graph.cache_key import GraphKey
 from minigrad.graph.graphs import Call, Graph, Var
-from minigrad.numpy_kernels.flat_programs import FlatProgram
+from minigrad.numpy_kernels.flat_programs import FIRST_TARGET, GRADIENT, FlatProgram
 
 
-def _graph_of(recipe: FlatProgram, registers: Mapping[int, np.ndarray]) -> Graph:
-    """The recipe's steps on whole values, for one tile. Each of `registers` is an input."""
-    inputs = {i: Var((FLAT_TILE,) * (i in recipe.whole), x.dtype, CPU) for i, x in registers.items()}
-    graph, values = Graph(list(inputs.values())), dict(inputs)
-    for call, operands, out in recipe.steps:
-        if out in recipe.whole:
+def _graph_of(program: FlatProgram, registers: Mapping[int, np.ndarray]) -> Graph:
+    """Return the graph of the program's per-element instructions, for one tile. Each of `registers` is an input."""
+    inputs = {i: Var((FLAT_TILE,) if i in program.per_element else (), x.dtype, CPU) for i, x in registers.items()}
+    graph = Graph(list(inputs.values()))
+    values = dict(inputs)  # the value that each register holds at this point of the program
+    for call, operands, out in program.instructions:
+        if out in program.per_element:
             result = Var((FLAT_TILE,), call.outputs[0].dtype, CPU)
             graph.calls.append(Call(call.primitive, [values[i] for i in operands], call.attrs, [result]))
             values[out] = result
-    targets = enumerate(recipe.outputs, 2)  # they follow the rate and the gradient
-    graph.updates = {inputs[i]: values[out] for i, out in targets if i in recipe.whole and values[out] is not inputs[i]}
+    for target, out in enumerate(program.outputs, FIRST_TARGET):
+        if target in program.per_element and values[out] is not inputs[target]:
+            graph.updates[inputs[target]] = values[out]
     return graph
 
 
-def job_for(recipe: FlatProgram, registers: Mapping[int, np.ndarray]) -> Job | None:
-    """The call that writes the new values into those `registers` that are targets. Register 1 is the gradient."""
-    graph, arrays = _graph_of(recipe, registers), list(registers.values())
-    roles = roles_of([i in recipe.whole for i in registers])
-    program = cached(GraphKey(graph).key, "an optimizer's update", lambda: program_for(graph, roles, FLAT_TILE))
-    if program is None:
+def job_for(program: FlatProgram, registers: Mapping[int, np.ndarray]) -> Job | None:
+    """Return a prepared call that overwrites the parameter and its state, or `None` if NumPy must do the work.
+
+    `registers` has the array of each register that the compiled instructions take as an input.
+    """
+    graph = _graph_of(program, registers)
+    roles = roles_of([i in program.per_element for i in registers])
+    kernel = cached(GraphKey(graph).key, "an optimizer's update", lambda: program_for(graph, roles, FLAT_TILE))
+    if kernel is None:
         return None
-    size = registers[1].size
-    return program.prepare(size, count_parts(size, FLAT_TILE, 2 * size / WORK_FOR_A_PART), arrays)
+    size = registers[GRADIENT].size
+    parts = count_parts(size, FLAT_TILE, 2 * size / LEAST_ELEMENTS_PER_PART)
+    return kernel.prepare(size, parts, list(registers.values()))

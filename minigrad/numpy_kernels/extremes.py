@@ -1,4 +1,8 @@
-"""The positions of extremes. NumPy first copies an array that it cannot read in order, so it gets small parts."""
+"""The kernels of `argmax` and `argmin` in eager mode, for NumPy and CuPy.
+
+NumPy's own `argmax` first copies an array that it cannot read in order, such as a transposed one. To keep those copies
+small, a large array is halved again and again, and NumPy searches each piece.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +16,19 @@ from minigrad.core import Array
 from minigrad.core.kernel_registry import register
 from minigrad.ops.reductions import ARGMAX, ARGMIN
 
-PART_BYTES = 1 << 17
+PART_BYTES = 1 << 17  # the largest piece that NumPy is allowed to copy
 
 
 def positions(name: str, xp: Any, x: Array, axis: tuple[int, ...]) -> Any:
+    """Return the index of the first extreme value, and `()` since there is nothing to save for a backward pass.
+
+    `name` is "argmax" or "argmin". `axis` holds neighbouring axes, which are searched as if flattened into one.
+    """
     before, after = x.shape[: axis[0]], x.shape[axis[-1] + 1 :]
     if xp is not np or x.nbytes <= PART_BYTES:
         lines = x if len(axis) == 1 else x.reshape(*before, math.prod(x.shape[i] for i in axis), *after)
         best = getattr(lines, name)(axis[0])
-        if xp is not np and x.dtype.kind == "f":  # of several NaNs, CuPy finds any one
+        if xp is not np and x.dtype.kind == "f":  # NumPy finds the first of several NaNs, but CuPy may find any
             is_nan = lines != lines
             best = xp.where(is_nan.max(axis[0]), is_nan.argmax(axis[0]), best)
         return xp.asarray(best, np.int64, order="C"), ()
@@ -30,16 +38,17 @@ def positions(name: str, xp: Any, x: Array, axis: tuple[int, ...]) -> Any:
 
 
 def _fill(name: str, x: np.ndarray, out: np.ndarray) -> None:
-    """The leading axes of `x` are those of `out`, and the rest are searched."""
+    """Write the indices into `out`. The leading axes of `x` match those of `out`, and the other axes are searched."""
     if x.nbytes <= PART_BYTES or (x.flags.c_contiguous and x.flags.writeable):
         getattr(x.reshape(*out.shape, -1), name)(-1, out)
         return
     axis = next(i for i, size in enumerate(x.shape) if size > 1)
     halves = np.array_split(x, 2, axis)
-    if axis < out.ndim:
+    if axis < out.ndim:  # the halves hold separate searches, so each fills its own half of `out`
         for half, part in zip(halves, np.array_split(out, 2, axis)):
             _fill(name, half, part)
         return
+    # A single search is left, and it has been cut in two. Search each half, and then compare the two winners.
     found = []
     for half in halves:
         _fill(name, half, out)

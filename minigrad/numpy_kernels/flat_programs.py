@@ -1,7 +1,20 @@
-"""A rule's graph as steps on flat arrays, which do not care whose elements they get.
+"""Turns the graph of an optimizer's update rule into a *flat program*: NumPy calls on one-dimensional arrays.
 
-So many small parameters can go through them at once, and a large one in blocks. A value is either "whole", with
-one number for each element, or has one number for each parameter, as a step count or a norm does.
+Most update rules treat every element of a parameter alike, so the parameter's shape does not matter. One flat program
+can therefore update many small parameters that were concatenated, or a large parameter a block at a time. `updates.py`
+does both, and `eager/updates.py` compiles the program to C.
+
+A program's instructions read and write *registers*, which are numbered arrays. Register 0 is the learning rate, and
+register 1 is the gradient. Next come the *targets*, which the update overwrites: the parameter, and then its state. The
+constants and the temporary values follow. Apart from casts, the update `param - lr * grad` becomes:
+
+    r3 = multiply(r0, r1)
+    r2 = subtract(r2, r3)
+
+A register is either *per element*, with a number for each element of the parameter, or *per parameter*, with a single
+number such as a step count or a norm. A *fold* is a sum, a maximum or a minimum over a whole parameter, and so turns
+the first kind into the second. An update rule that mixes elements in any other way, as a matrix product does, has no
+flat program.
 """
 
 from __future__ import annotations
@@ -24,111 +37,175 @@ from minigrad.ops.logic import WHERE
 from minigrad.ops.reductions import MAX, MIN
 from minigrad.ops.views import BROADCAST, RESHAPE
 
-FOLDS = {SUM: np.add, MAX: np.maximum, MIN: np.minimum}
-Calls: TypeAlias = list[tuple[Any, ...]]  # each a function and its arguments
+FOLDS = {SUM: np.add, MAX: np.maximum, MIN: np.minimum}  # each fold's op, and the ufunc that it reduces with
+RATE, GRADIENT, FIRST_TARGET = 0, 1, 2  # the numbers of the first registers. The first target is the parameter.
+Calls: TypeAlias = list[tuple[Any, ...]]  # each tuple is a function, followed by the arguments to call it with
 
 
 class Instruction(NamedTuple):
-    call: Call
-    operands: tuple[int, ...]  # registers
-    out: int
+    """One op of a flat program."""
+
+    call: Call  # the op in the graph, which has the primitive, its attributes and the result's dtype
+    operands: tuple[int, ...]  # the registers that the op reads
+    out: int  # the register that the op writes
 
     @property
     def is_in_c(self) -> bool:
+        """Whether `calls` gives only functions that are written in C, so that Ctrl-C cannot interrupt them."""
         return self.call.primitive in (COPY, WHERE, *FOLDS) or _ufunc(self.call.primitive) is not None
 
     def calls(self, values: list[Array], out: Array) -> Calls:
-        """What fills `out`. A fold's values end in the place where each parameter starts."""
+        """Return the calls that compute this op from the arrays `values` into the array `out`.
+
+        For a fold, `values` has one more item at its end: the index at which each parameter's elements start.
+        """
         primitive = self.call.primitive
-        if primitive.name == "sign" and out.dtype.kind == "f" and out.ndim:  # NumPy's own branches on each element
-            huge, limits = np.finfo(out.dtype).max, ((np.minimum, 1), (np.maximum, -1))
-            scaling = [(np.multiply, *values, huge, out), (np.multiply, out, huge, out), (np.add, out, 0, out)]
-            return [*scaling, *((partial(limit, out=out), out, end) for limit, end in limits)]
-        if ufunc := _ufunc(primitive):  # NumPy wants the `out` of these two by name
-            return [(partial(ufunc, out=out), *values) if ufunc in (np.maximum, np.minimum) else (ufunc, *values, out)]
+        if primitive.name == "sign" and out.dtype.kind == "f" and out.ndim:
+            # `np.sign` is slow, because it branches on each element. Multiplying twice by the largest float takes every
+            # number but 0 to a size of at least 1, adding 0 turns -0.0 into 0.0, and clipping to [-1, 1] does the rest.
+            huge = np.finfo(out.dtype).max
+            return [
+                (np.multiply, *values, huge, out),
+                (np.multiply, out, huge, out),
+                (np.add, out, 0, out),
+                (partial(np.minimum, out=out), out, 1),
+                (partial(np.maximum, out=out), out, -1),
+            ]
+        ufunc = _ufunc(primitive)
+        if ufunc:
+            if ufunc in (np.maximum, np.minimum):  # NumPy wants the `out` of these two as a keyword argument
+                return [(partial(ufunc, out=out), *values)]
+            return [(ufunc, *values, out)]
         if primitive in FOLDS:
             return [(FOLDS[primitive].reduceat, *values, 0, None, out.reshape(-1))]
         if primitive is COPY:
             return [(out.__setitem__, ..., *values)]
         if primitive is WHERE:
-            return [(out.__setitem__, ..., values[2]), (np.copyto, out, values[1], "no", values[0])]
+            condition, if_true, if_false = values
+            return [(out.__setitem__, ..., if_false), (np.copyto, out, if_true, "no", condition)]
         return [(lambda: out.__setitem__(..., primitive.forward(np, *values, **self.call.attrs)),)]
 
 
 @functools.cache
 def _ufunc(primitive: Primitive) -> np.ufunc | None:
-    """An op that has the name of one of NumPy's is that one."""
-    return found if isinstance(found := getattr(np, primitive.name, None), np.ufunc) else None
+    """Return the NumPy ufunc that has the op's name, if any. Such an op always computes the same as the ufunc."""
+    function = getattr(np, primitive.name, None)
+    return function if isinstance(function, np.ufunc) else None
 
 
 @dataclass(eq=False)
 class FlatProgram:
-    """The registers are the rate, the gradient, the targets (the parameter and its state), constants, and the rest."""
+    """An update rule as a list of instructions on registers."""
 
-    steps: list[Instruction]
-    outputs: list[int]  # the register with each target's new value
-    whole: dict[int, DType]  # the registers that are whole
+    instructions: list[Instruction]
+    outputs: list[int]  # for each target, the register that holds its new value at the end
+    per_element: dict[int, DType]  # the registers that have a number for each element, with their dtypes
 
     @property
     def has_folds(self) -> bool:
-        return any(step.call.primitive in FOLDS for step in self.steps)
+        return any(instruction.call.primitive in FOLDS for instruction in self.instructions)
 
 
 def flat_program_of(graph: Graph, known: dict[object, FlatProgram]) -> FlatProgram | None:
-    """The recipe for a graph, if its elements do not mix. Those for other shapes share one, through `known`."""
+    """Return the flat program of an update rule's graph, or `None` if the graph mixes elements other than by folds.
+
+    Args:
+        graph: Its inputs are the learning rate, the gradient and the targets. Its outputs are the targets' new values.
+        known: The programs that were made before. If an equal program is there, that object is returned. So parameters
+            of different shapes get the same program, and can be updated together.
+    """
     _, grad, *targets = graph.inputs
     size = math.prod(grad.shape)
-    whole = {var for var in (grad, *targets) if var.shape == grad.shape and (var.shape or var in graph.inputs[1:3])}
-    if any(var.shape for var in targets if var not in whole) or any(x.size != 1 for x in graph.constants.values()):
+    # If the parameter itself has the shape (), its state counts as per parameter, like a step count.
+    grad_and_param = graph.inputs[1:3]
+    per_element = {var for var in (grad, *targets) if var.shape == grad.shape and (var.shape or var in grad_and_param)}
+    # All other state, and every constant, must be a single number.
+    if any(var.shape for var in targets if var not in per_element):
         return None
-    same: dict[Var, Var] = {}  # a view that keeps the elements in order changes nothing here
+    if any(x.size != 1 for x in graph.constants.values()):
+        return None
+
+    # A reshape, or a broadcast of a single number, does nothing to flat arrays. Its result is an alias of its input.
+    aliases: dict[Var, Var] = {}
     calls = []
     for call in graph.calls:
-        inputs, out, family = [same.get(var, var) for var in call.inputs], call.outputs[0], call.primitive.family
-        is_whole = not whole.isdisjoint(inputs)
-        keeps_size = not is_whole or math.prod(out.shape) == size
+        inputs = [aliases.get(var, var) for var in call.inputs]
+        out = call.outputs[0]
+        is_per_element = not per_element.isdisjoint(inputs)
+        keeps_size = not is_per_element or math.prod(out.shape) == size
         if call.primitive in (RESHAPE, BROADCAST) and keeps_size:
-            same[out] = inputs[0]
-        elif family is families.ELEMENTWISE and call.primitive is not TRANSFER and keeps_size:
-            whole.update([out] * is_whole)
+            aliases[out] = inputs[0]
+        elif call.primitive.family is families.ELEMENTWISE and call.primitive is not TRANSFER and keeps_size:
+            if is_per_element:
+                per_element.add(out)
             calls.append(Call(call.primitive, inputs, call.attrs, [out]))
-        elif call.primitive in FOLDS and is_whole and math.prod(out.shape) == 1:
+        elif call.primitive in FOLDS and is_per_element and math.prod(out.shape) == 1:
             calls.append(Call(call.primitive, inputs, {}, [out]))
         else:
             return None
-    recipe = _in_registers(replace(graph, calls=calls, outputs=[same.get(var, var) for var in graph.outputs]), whole)
-    graph_key = [(call.primitive, repr(call.attrs), call.outputs[0].dtype, *places) for call, *places in recipe.steps]
-    return known.setdefault(
-        (*graph_key, *recipe.outputs, *recipe.whole.items(), *(var.dtype for var in targets)), recipe
-    )
+
+    outputs = [aliases.get(var, var) for var in graph.outputs]
+    program = _assign_registers(replace(graph, calls=calls, outputs=outputs), per_element)
+    instruction_keys = [
+        (call.primitive, repr(call.attrs), call.outputs[0].dtype, operands, result)
+        for call, operands, result in program.instructions
+    ]
+    key = (*instruction_keys, *program.outputs, *program.per_element.items(), *(var.dtype for var in targets))
+    return known.setdefault(key, program)
 
 
-def _in_registers(graph: Graph, whole: set[Var]) -> FlatProgram:
-    """A new value goes straight into its target if the old one is done with, and others reuse dead registers."""
-    registers = {var: i for i, var in enumerate([*graph.inputs, *graph.constants])}
-    targets, count = dict(zip(graph.outputs, graph.inputs[2:])), len(registers)
-    for call in reversed(graph.calls):  # the values that lead up to a new one may use its target too
-        chain = [var for var in call.inputs if graph.last_reader[var] is call and var in whole and var not in targets]
+def _destinations(graph: Graph, per_element: set[Var]) -> dict[Var, Var]:
+    """Return, for each value that should be computed in a target's own memory, that target.
+
+    Those values are the targets' new values, and a chain of values that leads up to each. In `m = beta * m + grad`, for
+    example, the product can be stored in `m` as well as the sum.
+    """
+    destinations = dict(zip(graph.outputs, graph.inputs[FIRST_TARGET:]))
+    for call in reversed(graph.calls):
         (out,) = call.outputs
-        if chain and out in targets and chain[0].dtype == out.dtype and call.primitive is not WHERE:
-            targets[chain[0]] = targets[out]
-    fixed, finished, steps = count, set[Call](), []
+        last_read_here = [var for var in call.inputs if graph.last_reader[var] is call]
+        candidates = [var for var in last_read_here if var in per_element and var not in destinations]
+        if candidates and out in destinations and candidates[0].dtype == out.dtype and call.primitive is not WHERE:
+            destinations[candidates[0]] = destinations[out]
+    return destinations
+
+
+def _assign_registers(graph: Graph, per_element: set[Var]) -> FlatProgram:
+    """Give each value of the graph a register, using few arrays so that they stay in the processor's cache.
+
+    A per-element value goes straight into its target if nothing will read the target's old value again. Otherwise it
+    reuses the register of a temporary value that is no longer needed, or else it gets a new register.
+    """
+    registers = {var: i for i, var in enumerate([*graph.inputs, *graph.constants])}
+    destinations = _destinations(graph, per_element)
+    first_temporary = count = len(registers)
+    finished = set[Call]()  # the calls whose inputs may be overwritten by the value that is being placed
     free: dict[DType, list[int]] = defaultdict(list)
+    instructions = []
     for call in graph.calls:
-        (out,), operands = call.outputs, tuple(registers[var] for var in call.inputs)
-        dying = [var for var in dict.fromkeys(call.inputs) if graph.last_reader[var] is call and var in whole]
-        if is_one_pass := call.primitive is not WHERE:  # else its output must be none of its inputs
+        (out,) = call.outputs
+        operands = tuple(registers[var] for var in call.inputs)
+        # An op may write over an input that it is the last to read. But `where` takes two passes, and the first pass
+        # would destroy what the second reads.
+        if call.primitive is not WHERE:
             finished.add(call)
-        for var in dying * is_one_pass:
-            free[var.dtype] += [registers[var]] * (registers[var] >= fixed)
-        old = targets.get(out)
-        if out in whole and old in whole and (old not in graph.last_reader or graph.last_reader[old] in finished):
-            registers[out] = registers[old]
-        elif out in whole and free[out.dtype]:
+            for var in dict.fromkeys(call.inputs):
+                if graph.last_reader[var] is call and var in per_element and registers[var] >= first_temporary:
+                    free[var.dtype].append(registers[var])
+
+        target = destinations.get(out)
+        if (
+            out in per_element
+            and target in per_element
+            and (target not in graph.last_reader or graph.last_reader[target] in finished)
+        ):
+            registers[out] = registers[target]
+        elif out in per_element and free[out.dtype]:
             registers[out] = free[out.dtype].pop()
         else:
-            registers[out], count = count, count + 1
+            registers[out] = count
+            count += 1
         finished.add(call)
-        steps.append(Instruction(call, operands, registers[out]))
-    dtypes = {registers[var]: var.dtype for var in registers if var in whole}
-    return FlatProgram(steps, [registers[var] for var in graph.outputs], dtypes)
+        instructions.append(Instruction(call, operands, registers[out]))
+    dtypes = {registers[var]: var.dtype for var in registers if var in per_element}
+    return FlatProgram(instructions, [registers[var] for var in graph.outputs], dtypes)

@@ -1,4 +1,20 @@
-"""Norms of the last axes, and of channels."""
+"""NumPy kernels for layer norm and RMS norm, which work on the last axes, and for batch, instance and group norm.
+
+A function whose name ends in `_vjp` (vector-Jacobian product) is a backward pass: it turns the gradient `g` of the op's
+result into the gradients of the op's inputs. A forward function returns the result, and what to save for the backward
+pass. Either may return `None`, and the op's definition then runs instead.
+
+All these norms compute `out = unit * weight + bias`, where `unit = (x - mean) * scale` and
+`scale = 1 / sqrt(variance + eps)`. They differ in which values share a mean and a variance. With averages over those
+same values, the gradients are:
+
+    grad_x = scale * (g * weight - average(g * weight) - unit * average(g * weight * unit))
+    grad_weight = sum(g * unit)
+    grad_bias = sum(g)
+
+The second term of `grad_x` comes from the mean's dependence on `x`, and the third term from the variance's. RMS norm
+subtracts no mean, so it lacks the second term.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +32,12 @@ from minigrad.numpy_kernels.scratch import channel_sums, dot, filled, row_dots, 
 
 
 def layer_norm(xp: Any, x: Array, weight: Array, *bias: Array, eps: float) -> Any:
-    """With no bias it is RMS norm, which leaves the mean in."""
+    """Return the result, and save `(unit, scale)`. A call with no bias is RMS norm, which subtracts no mean."""
     size = weight.size
     unit = x.reshape(-1, size)
     if bias:
         unit = unit - row_sums(unit, 1 / size)
-        unit -= row_sums(unit, 1 / size)
+        unit -= row_sums(unit, 1 / size)  # a second pass removes the rounding error of the first mean
     scale = 1 / np.sqrt(row_dots(unit, unit) / size + eps)
     unit = np.multiply(unit, scale, out=unit if bias else None)
     out = np.multiply(unit, weight.reshape(-1), order="C")
@@ -33,84 +49,109 @@ def layer_norm(xp: Any, x: Array, weight: Array, *bias: Array, eps: float) -> An
 def layer_norm_vjp(
     needs: Sequence[bool], g: Array, out: Array, saved: Any, x: Array, weight: Array, *bias: Array, eps: float
 ) -> Any:
-    (unit, scale), gain = saved, weight.reshape(-1)
-    g, ones = g.reshape(unit.shape), filled(len(unit), 1.0, x.dtype)
-    along = g * unit
-    for_affine = [dot(ones, each).reshape(weight.shape) for each in (along, g)[: 1 + len(bias)]]
-    np.multiply(unit, (dot(along, gain) / gain.size)[:, None], out=along)
+    unit, scale = saved
+    gain = weight.reshape(-1)
+    g = g.reshape(unit.shape)
+    ones = filled(len(unit), 1.0, x.dtype)
+    g_times_unit = g * unit
+    parameter_grads = [dot(ones, g_times_unit).reshape(weight.shape)]
+    if bias:
+        parameter_grads.append(dot(ones, g).reshape(weight.shape))
+    variance_term = np.multiply(unit, (dot(g_times_unit, gain) / gain.size)[:, None], out=g_times_unit)
     grad = np.multiply(g, gain, order="C")
-    grad -= along
+    grad -= variance_term
     if bias:
         grad -= (dot(g, gain) / gain.size)[:, None]
     grad *= scale
-    return unless_nan(grad.reshape(x.shape), *for_affine)
+    return unless_nan(grad.reshape(x.shape), *parameter_grads)
 
 
-class _Channels:
-    """Figures for each channel of (batch, channels, pixels): of the whole batch, or with `groups` of each example."""
+class _ChannelStatistics:
+    """Takes sums and means for each channel of an input, which it views as `(batch, channels, pixels)`.
+
+    Attributes:
+        shape: The shape of that view.
+        groups: `None` for batch norm, whose statistics cover the batch and have the shape `(1, channels)`. Otherwise it
+            is the number of groups of channels in each example, and the statistics have the shape `(batch, channels)`.
+        count: How many values are normalised together.
+    """
 
     def __init__(self, x: Array, groups: int | None) -> None:
-        self.shape, self.groups = (*x.shape[:2], math.prod(x.shape[2:])), groups
+        self.shape = (*x.shape[:2], math.prod(x.shape[2:]))
+        self.groups = groups
         self.count = x.size // (x.shape[1] if groups is None else len(x) * groups)
 
     def sums(self, x: Array) -> Array:
+        """Return each channel's sum over the pixels, and for batch norm over the batch too."""
         return channel_sums(x)[None] if self.groups is None else row_sums(x)[..., 0]
 
     def means(self, totals: Array) -> Array:
-        """Over all the values that are normalised together."""
+        """Turn the result of `sums` into each channel's mean over all the values that are normalised with it."""
         if self.groups is not None:
             parts = totals.reshape(len(totals), self.groups, -1)
             totals = parts.sum(2).repeat(parts.shape[2], 1)
         return totals / self.count
 
     def at_pixels(self, values: Array) -> Array:
-        """NumPy is much quicker to repeat a whole image than bare values."""
+        """Return a statistic in a shape that broadcasts against the input.
+
+        For batch norm it is written out for each pixel, since NumPy is much quicker to broadcast a whole image.
+        """
         return values[..., None].repeat(self.shape[2], 2) if self.groups is None else values[..., None]
 
 
 def _by_channel(x: Array, weight: Array, bias: Array, eps: float, groups: int | None) -> Any:
-    """The result, the mean and the variance; and what to save."""
-    each = _Channels(x, groups)
-    images = x.reshape(each.shape)
-    rough = each.means(each.sums(images))
-    centred = np.subtract(images, each.at_pixels(rough), order="C")
-    out, rest = centred * centred, each.means(each.sums(centred))
-    variance = np.maximum(each.means(each.sums(out)) - rest * rest, 0)
+    """Return `((result, mean, variance), saved)` for batch, instance or group norm."""
+    channels = _ChannelStatistics(x, groups)
+    images = x.reshape(channels.shape)
+    # Rounding makes this first mean inexact. The mean of the centred values is its error, which is corrected below.
+    rough_mean = channels.means(channels.sums(images))
+    centred = np.subtract(images, channels.at_pixels(rough_mean), order="C")
+    out = centred * centred  # this array holds the squares first, and the result later
+    mean_error = channels.means(channels.sums(centred))
+    variance = np.maximum(channels.means(channels.sums(out)) - mean_error * mean_error, 0)
     scale = 1 / np.sqrt(variance + eps)
     gain = weight.reshape(-1) * scale
     if not math.isfinite(variance.sum() + gain.sum()):
         return None
-    np.multiply(centred, each.at_pixels(gain), out=out)
-    out += each.at_pixels(bias.reshape(-1) - rest * gain)
-    mean, variance = (figures.reshape(-1, *weight.shape) for figures in (rough + rest, variance))
-    return (out.reshape(x.shape), mean, variance), (each, centred, rest, scale, gain)
+    np.multiply(centred, channels.at_pixels(gain), out=out)
+    out += channels.at_pixels(bias.reshape(-1) - mean_error * gain)
+    mean, variance = (statistic.reshape(-1, *weight.shape) for statistic in (rough_mean + mean_error, variance))
+    return (out.reshape(x.shape), mean, variance), (channels, centred, mean_error, scale, gain)
 
 
 def channel_norm(xp: Any, x: Array, weight: Array, bias: Array, eps: float, is_batch: bool) -> Any:
+    """Compute batch norm, or else instance norm, which is group norm with a group for each channel."""
     return _by_channel(x, weight, bias, eps, None if is_batch else x.shape[1])
 
 
 def group_norm(xp: Any, x: Array, weight: Array, bias: Array, eps: float, groups: int) -> Any:
-    return (found := _by_channel(x, weight, bias, eps, groups)) and (found[0][0], found[1])
+    answer = _by_channel(x, weight, bias, eps, groups)
+    if answer is None:
+        return None
+    results, saved = answer
+    return results[0], saved  # group norm does not return its mean and variance
 
 
 def by_channel_vjp(
     needs: Sequence[bool], g: Array, out: Array, saved: Any, x: Array, weight: Array, bias: Array, **attrs: Any
 ) -> Any:
-    each, centred, rest, scale, gain = saved
-    g = g.reshape(each.shape)
-    for_bias, grad = each.sums(g), np.multiply(g, centred, order="C")
-    for_weight = (each.sums(grad) - rest * for_bias) * scale
-    slope = each.means(for_weight * gain) * scale
-    offset = rest * slope - each.means(for_bias * gain)
+    """Within one channel, the formula for `grad_x` has the form `g * gain - centred * slope + offset`."""
+    channels, centred, mean_error, scale, gain = saved
+    g = g.reshape(channels.shape)
+    bias_grads = channels.sums(g)
+    grad = np.multiply(g, centred, order="C")  # this array is reused for the gradient of `x`
+    weight_grads = (channels.sums(grad) - mean_error * bias_grads) * scale
+    slope = channels.means(weight_grads * gain) * scale
+    offset = mean_error * slope - channels.means(bias_grads * gain)
     if not math.isfinite(offset.sum()):
         return None
-    np.multiply(g, each.at_pixels(gain), out=grad)
-    grad -= centred * each.at_pixels(slope)
-    grad += each.at_pixels(offset)
+    np.multiply(g, channels.at_pixels(gain), out=grad)
+    grad -= centred * channels.at_pixels(slope)
+    grad += channels.at_pixels(offset)
     return [
         grad.reshape(x.shape),
-        *(sums.total(np, part, (0,), False).reshape(bias.shape) for part in (for_weight, for_bias)),
+        *(sums.total(np, part, (0,), False).reshape(bias.shape) for part in (weight_grads, bias_grads)),
     ]
 
 

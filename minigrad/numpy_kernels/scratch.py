@@ -1,4 +1,9 @@
-"""What the NumPy forms share: memory that stays in the cache, and the test for when to decline."""
+"""Helpers that the NumPy kernels share: a check for NaNs, quick sums and products, and control over memory.
+
+Many of them work around a weakness of NumPy. Its reductions are much slower than its matrix products, so a sum is
+written as a product with a vector of ones. Each NumPy call is also a pass over memory, so a long sequence of calls is
+made on one block at a time, which stays in the processor's cache.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +18,20 @@ import numpy as np
 from minigrad.core import Array, sums
 from minigrad.core.arrays import has_nan
 
+# The numbers of two options of glibc's `mallopt`, from malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-WAKES_THREADS, WORTH_THREADS = 1 << 19, 1 << 21  # multiplications in one of OpenBLAS's products
+# OpenBLAS, which does NumPy's matrix products, wakes its threads for a product with this many multiplications.
+WAKES_THREADS = 1 << 19
+# The threads are worth waking only for a product with this many multiplications.
+WORTH_THREADS = 1 << 21
 
 
 def unless_nan(*grads: Array | None) -> Sequence[Array | None] | None:
-    """The gradients that a plain `g * slope` gave, unless `chain` might have made a NaN among them zero."""
+    """Return the gradients, or `None` if any of them has a NaN, so that the kernel declines.
+
+    A kernel computes `g * slope`, which is NaN where `g` is 0 and the slope is infinite. The derivative rules compute
+    `chain(g, slope)`, which is 0 there. So a NaN from a kernel may be wrong, and the derivative rule has to decide.
+    """
     for grad in grads:
         if grad is not None and has_nan(grad):
             return None
@@ -27,28 +40,31 @@ def unless_nan(*grads: Array | None) -> Sequence[Array | None] | None:
 
 @functools.lru_cache(64)
 def filled(size: int, value: float, dtype: np.dtype[Any]) -> np.ndarray:
-    """A vector to take sums or means with, since NumPy multiplies much faster than it reduces. Do not write to it."""
+    """Return a cached vector of `value`, for taking a sum or a mean by a matrix product. Do not write to it."""
     return np.full(size, value, dtype)
 
 
 def dot(a: Array, b: Array) -> Array:
-    """`a.dot(b)` for vectors and matrices, with the care that a long sum needs."""
+    """Return `a.dot(b)` for vectors and matrices. A long sum goes to `sums.product`, which limits rounding error."""
     if len(b) <= sums.SHORT_PRODUCT:
-        return a.dot(b) if a.size > 1 < b.size else a @ b  # `dot` makes 0 of a lone 0 times NaN
+        # If an operand is a single 0, NumPy's `dot` gives 0 even where the other operand is NaN. `@` does not.
+        return a.dot(b) if a.size > 1 and b.size > 1 else a @ b
     return sums.product(np, a.reshape(-1, len(b)), b.reshape(len(b), -1)).reshape(a.shape[:-1] + b.shape[1:])
 
 
 def matrix_product(a: Array, b: Array) -> Array:
-    """`dot` for two matrices. A product of middling size is cut into pieces that BLAS does on one thread.
+    """Return `a @ b` for two matrices. A product of middling size is cut into pieces that BLAS does on one thread.
 
-    Its other threads would save little. But once woken, they spin for a long time, on the cores that our kernels need.
+    More threads would save little on such a product. But once they are woken, they keep spinning for a long time, on
+    the cores that the compiled kernels need.
     """
     work = a.size * b.shape[1]
-    if work < WAKES_THREADS and 1 < len(b) <= sums.SHORT_PRODUCT:  # the usual case, with no further call
+    if work < WAKES_THREADS and 1 < len(b) <= sums.SHORT_PRODUCT:  # the usual case, which skips the call of `dot`
         return a.dot(b)
     if not WAKES_THREADS <= work < WORTH_THREADS:
         return dot(a, b)
-    (rows, depth), columns = a.shape, b.shape[1]
+    rows, depth = a.shape
+    columns = b.shape[1]
     pieces = work // WAKES_THREADS + 1
     if depth > max(rows, columns):  # the longest of the three axes is the one to cut
         step = min(depth // pieces, sums.SHORT_PRODUCT)
@@ -65,22 +81,27 @@ def matrix_product(a: Array, b: Array) -> Array:
 
 
 def row_sums(x: Array, scale: float = 1.0) -> Array:
+    """Return `scale` times the sum over the last axis, which is kept with a length of 1."""
     size = x.shape[-1]
     return dot(x.reshape(-1, size), filled(size, scale, x.dtype)).reshape(*x.shape[:-1], 1)
 
 
 def row_dots(a: Array, b: Array) -> Array:
+    """Return the sum of `a * b` over the last axis, which is kept with a length of 1."""
     is_short = a.shape[-1] <= sums.SHORT_PRODUCT
     return np.einsum("...i,...i->...", a, b)[..., None] if is_short else row_sums(a * b)
 
 
 def channel_sums(x: Array) -> Array:
-    """The sum for each channel of (batch, channels, pixels)."""
+    """Return the sum for each channel of `x`, whose shape is `(batch, channels, pixels)`."""
     return dot(filled(len(x), 1.0, x.dtype), x.reshape(len(x), -1)).reshape(x.shape[1:]).sum(1)
 
 
 def copy_lines(into: Array, source: Array) -> None:
-    """`into[...] = source`. NumPy takes twice as long over a short last axis as over one element of that many bytes."""
+    """Do `into[...] = source`, quickly even if the last axis is short.
+
+    Where that axis is contiguous, each line is viewed as one wide element, which NumPy copies in half the time.
+    """
     if into.size and into.strides[-1] == source.strides[-1] == into.itemsize:
         line = _line_type(into.shape[-1] * into.itemsize)
         into, source = into.view(line), source.view(line)
@@ -89,25 +110,35 @@ def copy_lines(into: Array, source: Array) -> None:
 
 @functools.lru_cache(256)
 def _line_type(size: int) -> np.dtype[Any]:
+    """Return the dtype of an opaque element of `size` bytes."""
     return np.dtype((np.void, size))
 
 
 def blocks(*arrays: Array) -> list[tuple[Array, ...]]:
-    """Matching stretches of the arrays, then scratch space, all small enough to stay in the cache."""
-    first, length = arrays[0], 24_576
+    """Cut arrays of one shape into blocks that are small enough to stay in the processor's cache.
+
+    Each tuple has the same range of elements from every array, followed by a scratch array of the same size. An array
+    that is to be written must be contiguous, so that its blocks are views.
+    """
+    first = arrays[0]
+    length = 24_576  # the number of elements in a block
     if first.size <= length:
         return [(*arrays, np.empty(first.shape, first.dtype))]
-    flat, scratch = [array.reshape(-1) for array in arrays], np.empty(length, first.dtype)
+    flat = [array.reshape(-1) for array in arrays]
+    scratch = np.empty(length, first.dtype)
     starts = range(0, first.size, length)
     return [(*[array[start : start + length] for array in flat], scratch[: first.size - start]) for start in starts]
 
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """glibc gives freed memory back to the system, and each step would then spend a third of its time on page faults.
+    """Ask glibc, on Linux, to keep freed memory for reuse. Only the first call does anything.
 
-    This has it serve blocks of up to 32 MB from its heap, and keep up to 256 MB there that is not in use.
+    By default glibc returns large freed blocks to the system, and a training step then spends a third of its time on
+    page faults. With these options it serves blocks of up to 32 MB from its heap, and keeps up to 256 MB there unused.
     """
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "mallopt"):
+            libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -1,4 +1,8 @@
-"""Cutting a batch into shards, and joining what was computed from them."""
+"""Divides a batch into *shards*, one for each device, and joins the results that were computed from them.
+
+A shard is a run of consecutive rows: 11 rows on three devices give shards of 4, 4 and 3 rows. `Replicas.run` makes a
+`Shards` for each batch. A batch or a result may be nested in tuples, lists and dicts, whose items are called *leaves*.
+"""
 
 from __future__ import annotations
 
@@ -17,17 +21,24 @@ from minigrad.ops.operands import Proxy, as_tensor
 
 
 def shard_span(rows: int, index: int, count: int) -> slice:
-    """The rows of shard `index` out of `count`. The first shards take one more, where rows are left over."""
+    """Return the rows of shard `index` out of `count`. If rows are left over, the first shards take one more each."""
     size, left_over = divmod(rows, count)
     return slice(index * size + min(index, left_over), (index + 1) * size + min(index + 1, left_over))
 
 
 def _is_joined_whole(value: object) -> bool:
+    """Return whether `value` counts as a single leaf when results are joined, and is not taken apart."""
     return value is None or isinstance(value, Gradients)
 
 
 class Shards:
-    """A batch, divided by rows among `devices`. If the rows run out, the last devices are left out."""
+    """A batch, divided by rows among devices.
+
+    Attributes:
+        devices: The devices that get a shard. If there are fewer rows than devices, the last devices are left out.
+        spans: The rows of each shard.
+        sizes: The number of rows in each shard.
+    """
 
     def __init__(self, batch: tuple[Any, ...], devices: Sequence[Device]) -> None:
         tensors: list[Tensor] = []
@@ -50,12 +61,13 @@ class Shards:
             )
         if not any(lengths):
             raise ShapeError("There are no rows to split.", "Pass a batch that is not empty: replicas.run(f, x, y).")
-        self.devices, self._home = devices[: lengths[0]], tensors[0].device
+        self.devices = devices[: lengths[0]]
+        self._home = tensors[0].device  # the device on which the results are joined
         self.spans = [shard_span(lengths[0], index, len(self.devices)) for index in range(len(self.devices))]
         self.sizes = [span.stop - span.start for span in self.spans]
 
     def arguments(self, index: int, shared: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """One shard's rows of the batch and the whole of `shared`, with the tensors on its device."""
+        """Return shard `index`'s rows of the batch, and all of `shared`, with the tensors on that shard's device."""
 
         def place(leaf: Any, is_split: bool) -> Any:
             if not isinstance(leaf, Tensor):
@@ -71,13 +83,13 @@ class Shards:
         return rows, trees.map(lambda leaf: place(leaf, False), shared, is_leaf=trees.is_settings)
 
     def mean(self, parts: Sequence[Any]) -> Any:
-        """The mean of one number or tensor for each shard, weighted by the shards' sizes."""
+        """Return the mean of `parts`, which has a number or a tensor for each shard, weighted by the shards' sizes."""
         return sum(part * (size / sum(self.sizes)) for part, size in zip(parts, self.sizes))
 
     def join(self, results: Sequence[Any]) -> Any:
-        """What the whole batch would have given, from what each shard gave."""
+        """Combine the shards' results into the result that the whole batch would have given."""
         try:
-            trees.map(lambda *parts: None, *results, is_leaf=_is_joined_whole)
+            trees.map(lambda *parts: None, *results, is_leaf=_is_joined_whole)  # this only compares the nesting
         except ValueError:
             raise TypeError(
                 "The replicas' results are nested in different ways. Return the same things from each."
@@ -85,6 +97,7 @@ class Shards:
         return trees.map(self._join_leaves, *results, is_leaf=_is_joined_whole)
 
     def _join_leaves(self, *parts: Any) -> Any:
+        """Join one leaf from each shard: average floats and gradients, add up integers, and concatenate rows."""
         if all(part is None for part in parts):
             return None
         if all(isinstance(part, Gradients) for part in parts):

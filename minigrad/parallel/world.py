@@ -1,4 +1,9 @@
-"""Data parallelism over several processes, on MPI."""
+"""Data parallelism over several processes, which communicate by MPI (the Message Passing Interface).
+
+Every process, or *rank*, runs the same script on its own copy of the model. Each method of `World` does its checks
+inside a small function that it passes to `_exchange` or `_agree`. An error in that function on one rank is then raised
+on all the ranks, so that none is left waiting (see `channel.py`).
+"""
 
 from __future__ import annotations
 
@@ -29,27 +34,36 @@ from minigrad.parallel.streams import branches
 
 M = TypeVar("M", bound=Model)
 
-_RANK_STATES = "random.ranks"  # in a checkpoint: each rank's generator
+_RANK_STATES = "random.ranks"  # the name of the tensor in a checkpoint that holds each rank's random state
 
 
 class World:
-    """This process's place in an MPI job. Every rank must call the same methods, in the same order.
+    """This process's place in an MPI job, in which several processes train copies of one model.
 
-    From the moment one is made, an uncaught exception on any rank ends the whole job. An error
-    inside a method is raised on every rank. Under `mpiexec -n 2`:
+    Every process, or *rank*, runs the same script. `broadcast` gives all ranks the same weights, `shard` gives each
+    rank its rows of every batch, and `all_reduce` averages their gradients. So every rank takes the same optimizer
+    step, and the copies stay equal. `World` needs the package mpi4py and an MPI library.
 
-    >>> from minigrad import parallel
-    >>> world = parallel.World()  # doctest: +SKIP
-    >>> model = world.broadcast(nn.Linear(1, 1, bias=False))  # doctest: +SKIP
-    >>> for (x,) in world.shard(mg.data.DataLoader([[1.0], [2.0], [9.0]], batch_size=3)):  # doctest: +SKIP
-    ...     world.all_reduce(model, model(x).mean().backward(), weight=len(x))[model.weight]
-    tensor([[4.]])
+    Every rank must call the same methods in the same order, outside `mg.jit`. An error inside a method is raised on
+    every rank. Once a `World` exists, an uncaught exception on any rank ends the whole job.
+
+    Examples:
+        Under `mpiexec -n 2`, one rank gets two rows and the other gets one. Both get the gradient of the whole batch,
+        which is the mean of the inputs.
+
+        >>> from minigrad import parallel
+        >>> world = parallel.World()  # doctest: +SKIP
+        >>> model = world.broadcast(nn.Linear(1, 1, bias=False))  # doctest: +SKIP
+        >>> for (x,) in world.shard(mg.data.DataLoader([[1.0], [2.0], [9.0]], batch_size=3)):  # doctest: +SKIP
+        ...     world.all_reduce(model, model(x).mean().backward(), weight=len(x))[model.weight]
+        tensor([[4.]])
     """
 
     def __init__(self) -> None:
         host_only("joining an MPI job", "Make the World once, outside the function.")
         self._channel = connect()
-        self._compared: set[frozenset[int]] = set()  # the models whose weights were found equal on all ranks
+        # The models whose weights were found to be equal on all ranks, each as the set of its parameters' ids.
+        self._compared: set[frozenset[int]] = set()
 
     @property
     def rank(self) -> int:
@@ -67,8 +81,12 @@ class World:
         return self._channel.local_rank
 
     def broadcast(self, model: M) -> M:
-        """Give every rank the parameters and buffers of rank 0, and a random stream of its own. Returns `model`."""
-        tensors: dict[Tensor, str] = {}
+        """Copy the parameters and buffers of rank 0 into `model` on every rank, and return `model`.
+
+        Each rank also gets its own stream of random numbers, so that the ranks' dropout masks differ. Call this method
+        after `mg.seed`.
+        """
+        tensors: dict[Tensor, str] = {}  # each tensor's first path, so that a shared tensor is sent only once
 
         def describe() -> list[str]:
             for path, tensor in sorted(saved_tensors(model).items()):
@@ -84,10 +102,10 @@ class World:
         return model
 
     def shard(self, loader: DataLoader) -> DataLoader:
-        """A loader that yields this rank's rows of each batch of `loader`, which holds all the data on every rank.
+        """Return a loader that yields this rank's rows of each batch of `loader`.
 
-        So `batch_size` counts the rows of all ranks together. A batch with fewer rows than there are ranks
-        leaves the last ranks with empty tensors.
+        `loader` must hold all the data on every rank, and its `batch_size` counts the rows of all ranks together. If a
+        batch has fewer rows than there are ranks, the last ranks get empty tensors.
         """
 
         def describe() -> tuple[list[str], None]:
@@ -100,25 +118,35 @@ class World:
 
     @no_grad()
     def all_reduce(self, model: Model, grads: AnyGradients | None, weight: float = 1.0) -> GradientsParams:
-        """The weighted mean of all the ranks' gradients. `weight` is this rank's number of rows.
+        r"""Return the weighted mean of all the ranks' gradients. Every rank gets the same result.
 
-        A gradient that a rank lacks counts as zero, and one that all ranks lack stays absent.
-        A rank whose weight is 0 does not count at all, and may pass `None`.
+        $$
+        g = \frac{\sum_r w_r g_r}{\sum_r w_r}
+        $$
+
+        A gradient that one rank lacks counts as zero there. A gradient that all ranks lack is absent from the result.
+
+        Args:
+            model: The model that the gradients belong to. The first call checks that all ranks have the same weights.
+            grads: This rank's gradients $g_r$.
+            weight: This rank's weight $w_r$, which is its number of rows. A rank whose weight is 0 does not count at
+                all, and may pass `None` for `grads`.
         """
         params: dict[str, Tensor] = {}
-        found: dict[str, Tensor] = {}
+        own_grads: dict[str, Tensor] = {}
 
         def describe() -> tuple[list[str], Any]:
-            params.update(sorted(named_parameters(model)))  # by path, since ids differ between processes
+            params.update(sorted(named_parameters(model)))  # ranks match parameters by path, since their ids differ
             if _checked_weight(weight, grads) and not (isinstance(grads, Gradients) and not grads):
-                found.update(match_gradients(model, grads).grads)
+                own_grads.update(match_gradients(model, grads).grads)
             is_new = _ids(params.values()) not in self._compared
             report = {
                 "weight": float(weight),
-                "used": "".join("01"[path in found] for path in params),
+                "used": "".join("1" if path in own_grads else "0" for path in params),
                 "values": _digest(param.numpy().tobytes() for param in params.values()) if is_new else None,
             }
-            return [_line(path, p) + ", frozen" * (not p.requires_grad) for path, p in params.items()], report
+            lines = [_line(path, param) + ("" if param.requires_grad else ", frozen") for path, param in params.items()]
+            return lines, report
 
         reports = self._agree("world.all_reduce", "models", describe)
         if len({report["values"] for report in reports} - {None}) > 1:
@@ -126,11 +154,12 @@ class World:
         self._compared.add(_ids(params.values()))
         share = float(weight) / _total(report["weight"] for report in reports)
 
+        # All the gradients that any rank has go into one flat buffer, already weighted, so that one sum gives the mean.
         used = [path for i, path in enumerate(params) if any(report["used"][i] == "1" for report in reports)]
         ends = list(itertools.accumulate((params[path].size for path in used), initial=0))
         flat = np.zeros(ends[-1], np.result_type(float32, *{params[path].dtype for path in used}))
         pieces = {path: flat[start:end].reshape(params[path].shape) for path, start, end in zip(used, ends, ends[1:])}
-        for path, grad in found.items():
+        for path, grad in own_grads.items():
             pieces[path][...] = (grad * share).numpy()
         self._channel.add_up(flat)
         return GradientsParams(
@@ -138,7 +167,7 @@ class World:
         )
 
     def mean(self, value: TensorLike | None, weight: float = 1.0) -> float:
-        """The weighted mean of one number from each rank, such as a loss. Weights work as in `all_reduce`."""
+        """Return the weighted mean of one number from each rank, such as a loss. `weight` is as in `all_reduce`."""
 
         def report() -> list[float]:
             if not _checked_weight(weight, value):
@@ -159,7 +188,11 @@ class World:
         schedule: Callable[[int], float] | None = None,
         extra: Any = None,
     ) -> None:
-        """`mg.save_checkpoint` on rank 0, with every rank's random state. It returns once the file is there."""
+        """Save a checkpoint from rank 0, and include every rank's random state.
+
+        The arguments are as in `mg.save_checkpoint`. Every rank must call this method, which returns once the file has
+        been written.
+        """
         states = self._exchange("world.save_checkpoint", random.generator.item)
 
         def write() -> None:
@@ -179,7 +212,12 @@ class World:
         schedule: Callable[[int], float] | None = None,
         random_state: bool = True,
     ) -> Any:
-        """`mg.load_checkpoint` on all ranks or on none. Each reads the file, and takes back its own random state."""
+        """Load a checkpoint on every rank, and return the `extra` that was saved with it.
+
+        The arguments are as in `mg.load_checkpoint`. Each rank reads the file, so it must be in a folder that all
+        machines share, and each rank gets its own random state back. If the file does not fit on any one rank, no rank
+        changes anything.
+        """
         read: list[Checked] = []
 
         def check() -> str:
@@ -192,17 +230,23 @@ class World:
             )
         commits, tensors, extra, _ = read[0]
         to_the_end(commits)
-        if random_state and self.rank < len(states := tensors.get(_RANK_STATES, ())):
-            random.generator.assign(states[self.rank])
-        elif random_state:  # the file is from a job with fewer ranks
-            self._branch_off(tensors["random"])
+        if random_state:
+            states = tensors.get(_RANK_STATES, ())
+            if self.rank < len(states):
+                random.generator.assign(states[self.rank])
+            else:  # the file is from a job with fewer ranks
+                self._branch_off(tensors["random"])
         return extra
 
     def _branch_off(self, state: Tensor) -> None:
-        """Rank 0 keeps the generator's own stream, so that one rank does what a plain script does."""
+        """Give this rank its own stream of random numbers, derived from the generator state `state`.
+
+        Rank 0 keeps `state` itself, so a job with one rank draws the same numbers as a script without MPI.
+        """
         random.generator.assign(branches(state, self.size)[self.rank] if self.rank else state)
 
     def _exchange(self, action: str, prepare: Callable[[], Any]) -> list[Any]:
+        """Return every rank's result of `prepare`, as `Channel.exchange` does. Raise if called inside `mg.jit`."""
         host_only(
             f"{action}, which talks to other processes",
             "Call it between two compiled functions: `loss, grads = gradients(x, y)`, "
@@ -211,7 +255,13 @@ class World:
         return self._channel.exchange(action, prepare)
 
     def _agree(self, action: str, things: str, describe: Callable[[], tuple[list[str], Any]]) -> list[Any]:
-        """`describe` gives lines that must be the same on all ranks, and a report. Returns each rank's report."""
+        """Check that all ranks describe the same thing, and return the list of their reports.
+
+        Args:
+            action: The name of the calling method, for error messages.
+            things: What is compared, such as "models", for error messages.
+            describe: Returns lines of text that must be equal on all ranks, and a report, which may be any JSON data.
+        """
         lines: list[str] = []
 
         def summarise() -> list[Any]:
@@ -222,21 +272,22 @@ class World:
         digests, reports = zip(*self._exchange(action, summarise))
         if len(set(digests)) == 1:
             return list(reports)
-        odd = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
-        everyones = self._exchange(action, lambda: lines)
-        differences = [
-            f"only rank {a} has {line}"
-            for a, b in ((0, odd), (odd, 0))
-            for line in sorted(set(everyones[a]) - set(everyones[b]))[:10]
-        ]
-        cure = "\n  ".join(["Build the same one on every rank:", *differences])
-        raise ShapeError(f"The ranks' {things} differ.", cure)
+        # Only hashes of the lines were sent. Since they differ, fetch the lines themselves to show the difference.
+        other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+        lines_by_rank = self._exchange(action, lambda: lines)
+        differences = []
+        for has, lacks in ((0, other), (other, 0)):
+            extra_lines = sorted(set(lines_by_rank[has]) - set(lines_by_rank[lacks]))
+            differences += [f"only rank {has} has {line}" for line in extra_lines[:10]]
+        remedy = "\n  ".join(["Build the same one on every rank:", *differences])
+        raise ShapeError(f"The ranks' {things} differ.", remedy)
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size})"
 
 
 def _line(path: str, tensor: Tensor) -> str:
+    """Describe a tensor in one line, for comparing models between ranks."""
     return f"'{path}', {tensor.dtype} of shape {tensor.shape}"
 
 
@@ -245,6 +296,7 @@ def _ids(params: Iterable[Tensor]) -> frozenset[int]:
 
 
 def _digest(parts: Iterable[bytes]) -> str:
+    """Return a hash of the bytes, which ranks can compare without sending the bytes themselves."""
     digest = hashlib.sha256()
     for part in parts:
         digest.update(part)
@@ -252,6 +304,7 @@ def _digest(parts: Iterable[bytes]) -> str:
 
 
 def _checked_weight(weight: float, weighed: object) -> float:
+    """Return a rank's weight as a float. Raise if it is invalid, or if it is positive but `weighed` is `None`."""
     if not 0 <= float(weight) < math.inf:
         raise ValueError(f"A rank's weight is its number of rows: finite and not negative. Got {weight}.")
     if weight and weighed is None:
@@ -260,6 +313,7 @@ def _checked_weight(weight: float, weighed: object) -> float:
 
 
 def _total(weights: Iterable[float]) -> float:
-    if not (total := sum(weights)):
+    total = sum(weights)
+    if not total:
         raise ValueError("Every rank has the weight 0, so there is no mean. At least one needs rows.")
     return total

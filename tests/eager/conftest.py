@@ -1,3 +1,5 @@
+"""A fixture that shows whether a test's ops really ran on compiled kernels."""
+
 from collections import Counter
 
 import pytest
@@ -7,7 +9,7 @@ from minigrad.core.kernel_registry import COMPILED_KERNELS
 
 @pytest.fixture
 def answered(monkeypatch):
-    """How often each op's kernels have given a result, rather than declined."""
+    """Count how often each op's forward and backward kernels have given a result, rather than declined."""
     counts = Counter()
 
     def counted(key, function):

@@ -13,7 +13,7 @@ from tests.helpers import leaf
 
 
 def outcome(arrays, dtype, **options):
-    """The result and the gradients. Each head is a view, as it is in a transformer."""
+    """Return attention's result and gradients. Each head is a strided view, as it is in a transformer."""
     inputs = [leaf(x.swapaxes(-2, -3), dtype) for x in arrays]
     out = F.scaled_dot_product_attention(*(x.swapaxes(-2, -3) for x in inputs), **options)
     grads = out.backward(np.cos(np.arange(out.size)).reshape(out.shape))
@@ -28,6 +28,7 @@ def assert_as_defined(arrays, dtype="float32", **options):
 
 
 def heads(queries, keys, batch=(5, 7), depth=21, width=21):
+    """Return random arrays for q, k and v."""
     rng = np.random.default_rng(queries)
     return [rng.normal(size=(*batch, *shape)) for shape in [(queries, depth), (keys, depth), (keys, width)]]
 
@@ -43,11 +44,11 @@ def test_two_kernels_serve_all_lengths(answered, monkeypatch):
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
-@pytest.mark.parametrize("wild", [np.nan, np.inf])
-def test_a_nan_or_an_infinity_reaches_what_it_does_in_the_definition(wild, is_causal):
+@pytest.mark.parametrize("non_finite", [np.nan, np.inf])
+def test_a_nan_or_an_infinity_reaches_what_it_does_in_the_definition(non_finite, is_causal):
     for which in range(3):
         arrays = heads(50, 50)
-        arrays[which][1, 2, 40, 3] = wild
+        arrays[which][1, 2, 40, 3] = non_finite
         with mg.definitions_only():
             expected = outcome(arrays, "float32", is_causal=is_causal)
         for got, wanted in zip(outcome(arrays, "float32", is_causal=is_causal), expected):

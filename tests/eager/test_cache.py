@@ -91,9 +91,9 @@ def test_a_terminal_is_told_of_a_long_wait(monkeypatch, capsys):
 
 @pytest.mark.needs_no_compiler
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "true"])
-def test_with_no_compiler_numpy_does_the_work_and_the_cure_is_offered_once_it_would_pay(compiler, monkeypatch, capsys):
+def test_with_no_compiler_numpy_does_the_work_and_a_compiler_is_suggested_once(compiler, monkeypatch, capsys):
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(notices, "_has_offered_the_cure", False)
+    monkeypatch.setattr(notices, "_has_suggested_a_compiler", False)
     layer, x = nn.LayerNorm(100), mg.random.normal((400, 100))
     expected = (x - x.mean(1, keepdims=True)) / (x.var(1, keepdims=True) + 1e-5).sqrt()
     assert_close(layer(x), expected, 1e-5)

@@ -15,7 +15,8 @@ from tests.helpers import RULES, assert_close, leaf
 from tests.op_table import ROWS
 
 LARGE = 70_000
-# No size is a multiple of its tile, so the last tile is always filled up.
+# Each entry has the op's name, a function that makes the layer, and the input's shape. No number of rows is a multiple
+# of the tile size, so the last tile is always padded.
 LAYERS = {
     "linear": ("linear", lambda: nn.Linear(45, 131), (403, 45)),
     "convolution": ("convolution", lambda: nn.Conv2d(13, 21, 3, padding=1), (7, 13, 19, 19)),
@@ -48,12 +49,13 @@ LAYERS = {
     "softplus": ("fused", lambda: nn.Softplus(3, 4), (3, 23_003)),
     "tanh gelu": ("tanh_gelu", lambda: nn.GELU("tanh"), (3, 11_003)),
 }
+# The element-wise ops that have a forward kernel, each with a reference implementation.
 COSTLY = {"exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "sin": np.sin, "cos": np.cos}
 COSTLY |= {"tanh": np.tanh, "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)), "erf": np.vectorize(math.erf)}
 COSTLY |= {"logaddexp": lambda x: np.logaddexp(0.5, x), "relu": lambda x: np.maximum(x, 0)}
 QUICK = list(LAYERS)[:6]
-WAYS = [pytest.param(name, "float32", marks=[] if name in QUICK else pytest.mark.slow) for name in LAYERS]
-WAYS += [pytest.param(name, "float64", marks=pytest.mark.slow) for name in LAYERS]
+LAYER_CASES = [pytest.param(name, "float32", marks=[] if name in QUICK else pytest.mark.slow) for name in LAYERS]
+LAYER_CASES += [pytest.param(name, "float64", marks=pytest.mark.slow) for name in LAYERS]
 
 
 def test_every_op_with_a_forward_kernel_has_a_case():
@@ -63,7 +65,7 @@ def test_every_op_with_a_forward_kernel_has_a_case():
 
 
 def outcome(make, x, dtype, *args, **kwargs):
-    """A new layer's results, its buffers, and all the gradients."""
+    """Make a layer and run it. Return its results, its buffers and all the gradients."""
     mg.seed(1)
     layer = make().astype(dtype)
     for param in layer.parameters():
@@ -85,21 +87,21 @@ def assert_as_defined(make, x, dtype, *args, **kwargs):
         np.testing.assert_allclose(got, wanted, 0, scale * (1e-4 if dtype == "float32" else 1e-11))
 
 
-@pytest.mark.parametrize(("name", "dtype"), WAYS)
+@pytest.mark.parametrize(("name", "dtype"), LAYER_CASES)
 def test_a_layer_runs_on_kernels_and_equals_its_definition(name, dtype, answered):
     op, make, shape = LAYERS[name]
     assert_as_defined(make, np.random.default_rng(0).normal(size=shape), dtype)
     assert answered[op, "forward"] == answered[op, "backward"] == 1
 
 
-@pytest.mark.parametrize("wild", [np.nan, np.inf])
+@pytest.mark.parametrize("non_finite", [np.nan, np.inf])
 @pytest.mark.parametrize(
     "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in ("softmax", "log softmax", "elu"))]
 )
-def test_a_nan_or_an_infinity_reaches_what_it_does_in_the_definition(name, wild):
+def test_a_nan_or_an_infinity_reaches_what_it_does_in_the_definition(name, non_finite):
     _, make, shape = LAYERS[name]
     x = np.random.default_rng(0).normal(size=shape)
-    x.flat[[5, -7]] = wild, -wild
+    x.flat[[5, -7]] = non_finite, -non_finite
     with mg.definitions_only():
         expected = outcome(make, x, "float32")
     for got, wanted in zip(outcome(make, x, "float32"), expected, strict=True):
@@ -164,8 +166,8 @@ ELEMENTWISE = [
 def test_the_derivative_of_a_large_elementwise_op_equals_its_definition(row):
     small = np.broadcast_arrays(*row.inputs())
     arrays = [np.resize(x, (LARGE // x.size + 3, *x.shape)) for x in small]
-    for x, wild in zip(arrays, ([0, np.inf, np.nan], [np.nan, 0, -np.inf])):
-        x.flat[:3] = x.flat[3:6] = wild
+    for x, extremes in zip(arrays, ([0, np.inf, np.nan], [np.nan, 0, -np.inf])):
+        x.flat[:3] = x.flat[3:6] = extremes
     seed = np.resize([0, 0, 0, 1, -2, 3, 0.5], arrays[0].shape)
 
     def gradients():

@@ -1,4 +1,4 @@
-"""Each fast form of an op equals its definition, on ordinary values and where a NaN or an infinity gets in."""
+"""Each NumPy kernel equals its op's definition, on ordinary values and where a NaN or an infinity gets in."""
 
 import math
 from collections import Counter
@@ -16,11 +16,12 @@ from minigrad.numpy_kernels import convolutions, pools
 from tests.helpers import assert_close, leaf
 from tests.op_table import ROWS
 
-WITH_A_FORM = [op for op in BACKEND_KERNELS["numpy"] if isinstance(op, Primitive)]
-CASES = [row for row in ROWS if PRIMITIVES[row.primitive] in WITH_A_FORM]
+WITH_A_KERNEL = [op for op in BACKEND_KERNELS["numpy"] if isinstance(op, Primitive)]
+CASES = [row for row in ROWS if PRIMITIVES[row.primitive] in WITH_A_KERNEL]
 
 
 def outputs(function, arrays, seed, device="cpu"):
+    """Return the function's result and its inputs' gradients. `seed` is repeated to fill the result's gradient."""
     inputs = [leaf(array.T, device=device).T for array in arrays]  # not contiguous
     out = function(*inputs)
     if not out.requires_grad:
@@ -38,7 +39,7 @@ def assert_equals_definition(function, arrays, seed):
 
 @pytest.fixture
 def answered(monkeypatch):
-    """How often each part of each form has given a result, rather than declined."""
+    """Count how often each op's forward and backward kernels have given a result, rather than declined."""
     counts = Counter()
 
     def counted(key, function):
@@ -49,47 +50,47 @@ def answered(monkeypatch):
 
         return function and part
 
-    for op in WITH_A_FORM:
+    for op in WITH_A_KERNEL:
         parts = (counted((op.name, name), part) for name, part in BACKEND_KERNELS["numpy"][op]._asdict().items())
         monkeypatch.setitem(BACKEND_KERNELS["numpy"], op, BackendKernel(*parts))
     return counts
 
 
-def test_every_form_has_a_case():
+def test_every_kernel_has_a_case():
     assert (
         {row.primitive for row in CASES}
-        == {op.name for op in WITH_A_FORM}
+        == {op.name for op in WITH_A_KERNEL}
         >= {op.name for op in BACKEND_KERNELS["cupy"]}
     )
 
 
 @pytest.mark.parametrize("row", CASES, ids=lambda row: row.primitive)
-def test_a_form_runs_and_equals_its_definition(row, answered):
+def test_a_kernel_runs_and_equals_its_definition(row, answered):
     with mg.definitions_only():
         outputs(row.function, row.inputs(), [1.0])
     assert not answered
     assert_equals_definition(row.function, row.inputs(), np.linspace(-1, 2, 7))
-    form = BACKEND_KERNELS["numpy"][PRIMITIVES[row.primitive]]
-    assert [answered[row.primitive, name] > 0 for name in form._fields] == [part is not None for part in form]
+    kernel = BACKEND_KERNELS["numpy"][PRIMITIVES[row.primitive]]
+    assert [answered[row.primitive, name] > 0 for name in kernel._fields] == [part is not None for part in kernel]
 
 
 @pytest.mark.parametrize("row", CASES, ids=lambda row: row.primitive)
-def test_it_is_the_forms_result_that_comes_out(row, monkeypatch):
+def test_the_op_returns_what_its_kernel_computed(row, monkeypatch):
     op, seed = PRIMITIVES[row.primitive], np.linspace(1, 2, 7)
-    form, (out, *grads) = BACKEND_KERNELS["numpy"][op], outputs(row.function, row.inputs(), seed)
+    kernel, (out, *grads) = BACKEND_KERNELS["numpy"][op], outputs(row.function, row.inputs(), seed)
 
     def forward(*args, **attrs):
-        result, saved = form.forward(*args, **attrs)
+        result, saved = kernel.forward(*args, **attrs)
         return (result[0] + 1, *result[1:]) if type(result) is tuple else np.asarray(result + 1), saved
 
     def backward(*args, **attrs):
-        return [part if part is None else part + 1 for part in form.backward(*args, **attrs)]
+        return [part if part is None else part + 1 for part in kernel.backward(*args, **attrs)]
 
-    if form.forward:
-        monkeypatch.setitem(BACKEND_KERNELS["numpy"], op, form._replace(forward=forward))
+    if kernel.forward:
+        monkeypatch.setitem(BACKEND_KERNELS["numpy"], op, kernel._replace(forward=forward))
         assert not np.allclose(outputs(row.function, row.inputs(), seed)[0], out)
-    if form.backward:
-        monkeypatch.setitem(BACKEND_KERNELS["numpy"], op, form._replace(backward=backward))
+    if kernel.backward:
+        monkeypatch.setitem(BACKEND_KERNELS["numpy"], op, kernel._replace(backward=backward))
         for spoilt, grad in zip(outputs(row.function, row.inputs(), seed)[1:], grads, strict=True):
             assert not np.allclose(spoilt, grad)
 
@@ -105,7 +106,7 @@ def test_extreme_inputs_and_gradients(row):
 
 
 @pytest.mark.parametrize("name", ["argmax", "argmin"])
-def test_the_forms_for_a_gpu(name, gpu, monkeypatch):
+def test_the_kernels_for_a_gpu(name, gpu, monkeypatch):
     op, x, calls = PRIMITIVES[name], mg.tensor([[3.0, 1.0, 3.0], [0.0, np.nan, 5.0]], device=gpu), []
     forward = BACKEND_KERNELS["cupy"][op].forward
     monkeypatch.setitem(
@@ -124,7 +125,7 @@ def test_a_gelu_over_several_blocks(answered, monkeypatch):
 
 
 def assert_holds_for_extremes(function, arrays, rng):
-    """First as they are, and then with one value of the inputs or of the gradient spoilt."""
+    """Compare with the definition, and again with an infinity or a NaN in one input or in the gradient."""
     arrays = [*arrays, rng.normal(size=99) * (rng.random(99) < 0.8)]
     assert_equals_definition(function, arrays[:-1], arrays[-1])
     for extreme in (np.inf, -np.inf, np.nan):
@@ -181,6 +182,7 @@ def test_a_pool_that_is_wider_than_its_image_or_meets_only_minus_infinity():
 
 
 def with_statistics(norm, x, *affine):
+    """Run a norm in training mode, and return its result and its running statistics as one vector."""
     mean, variance = mg.zeros(x.shape[1], "float64"), mg.ones(x.shape[1], "float64")
     return mg.concatenate([norm(x, mean, variance, *affine, *[None] * (2 - len(affine)), True).ravel(), mean, variance])
 
@@ -271,7 +273,7 @@ def test_the_exact_gelu_in_float32():
     )
 
 
-def test_the_librarys_layers_reach_the_forms(answered):
+def test_the_librarys_layers_reach_the_kernels(answered):
     nn.TransformerEncoderLayer(4, 2, 8, 0.0, "gelu", bias=False)(mg.ones((3, 2, 4))).sum().backward()
     assert [answered[name, "backward"] for name in ("attention", "gelu", "layer_norm")] == [1, 1, 2]
     x, hidden = mg.ones((3, 2, 4)), np.eye(3, dtype=bool)
@@ -288,7 +290,7 @@ def test_pooling_gives_a_tie_to_the_first_in_reading_order(run):
     assert run(lambda x: F.max_pool2d(x, 2).sum().backward()[x])(x).tolist() == [[[0, 1], [0, 0]]]
 
 
-def test_a_form_can_be_differentiated_twice_after_freezing():
+def test_a_kernels_result_can_be_differentiated_twice_after_freezing():
     x, weight = leaf([[1.0, 2.0, 4.0]]), leaf([1, 1, 1])
     out = F.layer_norm(x, 3, weight, mg.zeros(3, "float64"), eps=0.0)
     weight.requires_grad = False
@@ -302,13 +304,13 @@ def test_the_mode_may_change_between_forward_and_backward(row):
         with mg.definitions_only():
             return row.function(*inputs)
 
-    def after_a_fast_forward(*inputs):
+    def after_a_forward_kernel(*inputs):
         out = row.function(*inputs)
         block.__enter__()
         return out
 
     expected, block = outputs(row.function, row.inputs(), [1.0, 2.0]), mg.definitions_only()
-    results = [outputs(function, row.inputs(), [1.0, 2.0]) for function in (in_the_block, after_a_fast_forward)]
+    results = [outputs(function, row.inputs(), [1.0, 2.0]) for function in (in_the_block, after_a_forward_kernel)]
     block.__exit__()
     for got in results:
         for a, b in zip(got, expected, strict=True):
@@ -321,10 +323,10 @@ def test_class_weights_scale_each_rows_loss_and_the_count():
     assert loss.item() == pytest.approx(-(np.log(0.5) + 3 * np.log(0.8)) / 4)
 
 
-@pytest.mark.parametrize("wild", [np.nan, np.inf])
-def test_a_lone_zero_does_not_hide_a_wild_number(wild):
-    assert mg.isnan(F.linear(mg.zeros((1, 1)), mg.full((3, 1), wild))).all()
-    assert mg.isnan(F.linear(mg.full((3, 1), wild), mg.zeros((1, 1)))).all()
+@pytest.mark.parametrize("non_finite", [np.nan, np.inf])
+def test_a_single_zero_does_not_hide_a_nan_or_an_infinity(non_finite):
+    assert mg.isnan(F.linear(mg.zeros((1, 1)), mg.full((3, 1), non_finite))).all()
+    assert mg.isnan(F.linear(mg.full((3, 1), non_finite), mg.zeros((1, 1)))).all()
 
 
 @pytest.mark.parametrize("shape", [(37, 2205, 13), (1500, 31, 17), (9, 70, 1111), (100, 100, 100), (1, 1500, 500)])

@@ -1,4 +1,4 @@
-"""The fast form of a step comes from the rule's `update`, and equals it. Where it cannot, the definition runs."""
+"""The optimizer's kernel is traced from the update rule, and equals it. Where tracing fails, the definition runs."""
 
 import dataclasses
 import gc
@@ -26,7 +26,7 @@ OPTIONS = {
 
 
 def rule(update, **state):
-    """A student's config, from `update(lr, param, grad, state)` and a first value for each entry of the state."""
+    """Return a config as a student might write it, from `update(lr, param, grad, state)` and the first state."""
     first = tuple(state.items())
 
     @dataclass(frozen=True)
@@ -63,7 +63,7 @@ CONFIGS = {
 
 
 def train(config, shapes=SHAPES, dtype="float64", device="cpu", before_step=lambda step: None):
-    """Weights and state after five steps. The first parameter misses one, so the step counts differ."""
+    """Return the weights and the state after five steps. The first parameter misses a step, so the counts differ."""
     rng, opt = np.random.default_rng(0), config.init().add_group("1", lr_scale=0.5)
     params = [leaf(rng.normal(size=shape), dtype, device) for shape in shapes]
     for step in range(5):
@@ -87,11 +87,12 @@ def assert_equals_definition(config, tolerance=1e-12, **arguments):
 
 @pytest.fixture
 def by_definition(monkeypatch):
-    """The path of a parameter each time that a step outside `definitions_only` calls its rule for values."""
+    """Collect a parameter's path each time that a step outside `definitions_only` calls its update rule directly."""
     paths, assignments = [], Update.assignments
 
     def noted(self, rate):
-        paths.extend([self.path] * mg.core.modes.mode.use_kernels)
+        if mg.core.modes.mode.use_kernels:
+            paths.append(self.path)
         return assignments(self, rate)
 
     monkeypatch.setattr(Update, "assignments", noted)
@@ -100,7 +101,7 @@ def by_definition(monkeypatch):
 
 @pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", CONFIGS)
-def test_the_form_runs_and_equals_the_definition(name, by_definition):
+def test_the_kernel_runs_and_equals_the_definition(name, by_definition):
     assert_equals_definition(CONFIGS[name], 1e-9 if "Muon" in name else 1e-12)
     assert by_definition == []
 
@@ -150,7 +151,7 @@ IMPURE = {
 
 
 @pytest.mark.parametrize("name", IMPURE)
-def test_a_rule_that_reads_more_than_its_arguments(name, monkeypatch):
+def test_an_update_rule_that_reads_more_than_its_arguments(name, monkeypatch):
     def change(step):
         monkeypatch.setitem(globals(), "GAIN", step + 1.0)
         Holder.gain = SETTINGS["gain"] = ARRAY[()] = step + 1.0
@@ -159,7 +160,7 @@ def test_a_rule_that_reads_more_than_its_arguments(name, monkeypatch):
     assert_equals_definition(rule(IMPURE[name]), shapes=SHAPES[:3], before_step=change)
 
 
-def test_a_rule_with_an_effect_runs_on_every_step():
+def test_an_update_rule_with_a_side_effect_runs_on_every_step():
     calls = []
     train(rule(lambda lr, w, g, s: calls.append(1) or (w, s)), shapes=SHAPES[:2])
     assert len(calls) == 9
@@ -175,7 +176,7 @@ def test_overriding_decayed(run):
     assert w.tolist() == [1]
 
 
-def test_patching_a_rule_or_replacing_its_config_takes_effect(monkeypatch):
+def test_patching_an_update_rule_or_replacing_its_config_takes_effect(monkeypatch):
     w, opt = leaf([1.0]), optim.SGDConfig().init()
     assert opt.step(0.5, [w], [mg.ones(1)])[0].item() == 0.5
     opt.config = dataclasses.replace(opt.config, weight_decay=2.0)
@@ -219,7 +220,7 @@ def test_ctrl_c_finds_a_step_whole_or_not_begun(how):
     opt.step(1.0, params, grads)
     duration = time.perf_counter() - start
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    gc.disable()  # an exception in one of its callbacks would be dropped
+    gc.disable()  # a KeyboardInterrupt inside a callback of the garbage collector would be dropped
     try:
         for _ in range(150):
             with pytest.raises(KeyboardInterrupt):

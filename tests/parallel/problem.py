@@ -31,6 +31,7 @@ def weights(model):
 
 
 def on_one_device(rule, batches=((X, Y),) * STEPS):
+    """Return the weights after ordinary training, which every parallel run must match."""
     model, opt = new_model(), CONFIGS[rule].init()
     for x, y in batches:
         opt.step(LR, model, gradients(model, x, y)[1])

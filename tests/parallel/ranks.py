@@ -20,11 +20,13 @@ CHECKS = {}
 
 
 def check(function):
+    """Register a function for every rank to run. test_world.py has one test for each."""
     CHECKS[function.__name__] = function
     return function
 
 
 def from_all_ranks(world, number):
+    """Return the list of every rank's `number`."""
     return [world.mean(number, weight=world.rank == rank) for rank in range(world.size)]
 
 
@@ -196,7 +198,8 @@ def large_buffers_go_in_pieces(world):
         assert [piece.nbytes for piece in channel._pieces(counts)] == [16] * 5 + [8]
         link.add_up(total := counts * (world.rank + 1))
         link.copy_from_first(first := counts + world.rank)
-    assert_same(total, counts * sum(range(world.size + 1))), assert_same(first, counts)
+    assert_same(total, counts * sum(range(world.size + 1)))
+    assert_same(first, counts)
 
 
 @check

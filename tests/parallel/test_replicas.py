@@ -1,3 +1,5 @@
+"""`Replicas` trains as one device would, follows every change to the model, and explains a bad call."""
+
 import threading
 import types
 
@@ -122,18 +124,18 @@ def test_replicas_run_at_the_same_time_in_the_callers_grad_mode():
 
 
 def masks(seed, first, compile=lambda function: function):
-    """Two steps' dropout masks, where the replica on `first` always draws before the other."""
+    """Return the dropout masks of two steps, in which the replica on `first` always draws before the other."""
     mg.seed(seed)
     replicas, drop, found = parallel.Replicas(nn.Dropout(0.5), TWO), compile(forward), []
 
-    def in_turn(replica, x, drawn):
+    def in_order(replica, x, drawn):
         assert x.device == first or drawn.wait(20)
         out = drop(replica, x)
         drawn.set()
         return out
 
     for _ in range(2):
-        found += replicas.run(in_turn, mg.ones((2, 64)), drawn=threading.Event()).tolist()
+        found += replicas.run(in_order, mg.ones((2, 64)), drawn=threading.Event()).tolist()
     return found
 
 
@@ -240,7 +242,7 @@ def test_replicas_follow_every_change_to_the_model(compiled):
             assert_close(got, expected, 1e-5)
 
 
-def test_switching_modes_keeps_the_compiled_recordings():
+def test_switching_modes_keeps_the_compiled_traces():
     model = nn.Dropout(0.5)
     replicas, function = parallel.Replicas(model, TWO), mg.jit(lambda m, x: m(x))
     for training in [True, False] * 3:

@@ -71,7 +71,7 @@ def test_a_launcher_that_mpi_does_not_know_is_an_error():
     assert "4 processes were started, but MPI sees only this one" in launch(1, "-c", script).stderr
 
 
-def test_mpi4py_is_imported_only_by_world_and_its_absence_names_the_cure():
+def test_mpi4py_is_imported_only_by_world_and_its_absence_says_what_to_install():
     script = """if True:
         import sys
         from minigrad import parallel
