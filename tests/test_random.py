@@ -140,8 +140,8 @@ def test_poisson_passes_a_chi_squared_test(lam):
 
 def test_draws_stay_inside_their_support():
     assert random.poisson(0, 99).max() == 0 < random.gamma(1e-5, 99).min()
-    frequencies = random.beta(1e-5, 3e-5, 10_000)
-    assert 0 < frequencies.min() <= frequencies.max() < 1 and abs(frequencies.mean() - 0.25) < 0.02
+    sample = random.beta(1e-5, 3e-5, 10_000)
+    assert 0 < sample.min() <= sample.max() < 1 and abs(sample.mean() - 0.25) < 0.02
     with pytest.raises(ValueError, match="uint8 cannot hold"):
         random.poisson(999, dtype="uint8")
 
