@@ -1,4 +1,8 @@
-"""Running a graph in tensor ops, so that it can be differentiated, mapped or traced in turn."""
+"""Running a graph on tensors, so that its ops can be differentiated, mapped by `vmap` or traced again.
+
+`Graph.run` computes on bare arrays. `evaluate` instead sends each op through `apply`, as if the Python function that
+the graph came from were running again. Loops and `remat`, in `transforms/`, use it to run their bodies.
+"""
 
 from __future__ import annotations
 
@@ -14,18 +18,23 @@ from minigrad.ops.operands import as_tensor
 
 
 def evaluate(graph: Graph, inputs: Sequence[Tensor], known: Mapping[Var, Tensor] | None = None) -> list[Tensor]:
-    """The outputs. What was off the tape when it was traced stays off. A tracer takes `known` values as they are."""
+    """Apply the graph's ops to `inputs`, and return its outputs. An op that was traced off the tape stays off it.
+
+    `known` holds values that were saved from an earlier run, and may be given only while a loop's body is traced. Their
+    ops are still applied, so that they are on the tape, but later ops read the saved values in place of their results.
+    """
     values = {var: as_tensor(data, var.dtype, var.device) for var, data in graph.constants.items()}
     values.update(zip(graph.inputs, inputs, strict=True))
     for call in graph.calls:
-        given = [values[var] for var in call.inputs]
-        for x, is_scalar in zip(given, call.scalars):
+        operands = [values[var] for var in call.inputs]
+        for x, is_scalar in zip(operands, call.scalars):
             set_scalar(x, is_scalar)
         with using(grad=mode.grad and call.is_taped):
-            is_loop = call.primitive.family is families.LOOP
-            out: Any = (apply_loop if is_loop else apply)(call.primitive, *given, **call.attrs)
+            apply_op = apply_loop if call.primitive.family is families.LOOP else apply
+            out: Tensor | Sequence[Tensor] = apply_op(call.primitive, *operands, **call.attrs)
         for var, x in zip(call.outputs, [out] if isinstance(out, Tensor) else out):
-            values[var], x.device = x, var.device
+            values[var] = x
+            x.device = var.device  # `apply` labels every result with the device of the first input
             if known and var in known:
                 mode.interpreter.substitute(x, known[var])
         for var in call.inputs:
@@ -35,12 +44,19 @@ def evaluate(graph: Graph, inputs: Sequence[Tensor], known: Mapping[Var, Tensor]
 
 
 def apply_loop(primitive: Primitive, *inputs: Tensor, loop: Loop) -> list[Tensor]:
-    """`apply`, after which a result is on the tape, or differs from example to example, only if it has to."""
+    """Apply a loop op, and return results that are on the tape, or mapped by `vmap`, only where they have to be.
+
+    `apply` treats all of an op's results alike: if one input needs a gradient, or differs from example to example, then
+    so does every result. But a loop's counter, say, depends on no such input, and would be an ordinary tensor after a
+    Python loop. So this asks the loop which results really depend on such inputs.
+    """
     results: Any = apply(primitive, *inputs, loop=loop)
     for x, var in zip(results, loop.results):
         x.device = var.device
     if is_mapped(results[0]):
-        differs = loop.reached_results(map(array_of(results[0]).batch.maps, inputs))
-        results = [x if is_own else array_of(x).stacked[0] for x, is_own in zip(results, differs)]
-    taped = loop.reached_results([x.requires_grad for x in inputs], on_tape=True)
+        batch = array_of(results[0]).batch
+        mapped = loop.dependent_results(map(batch.maps, inputs))
+        # A result that is the same for all the examples is taken from the first.
+        results = [x if differs else array_of(x).stacked[0] for x, differs in zip(results, mapped)]
+    taped = loop.dependent_results([x.requires_grad for x in inputs], on_tape=True)
     return [x if is_taped else current().made(wrap(array_of(x), x.device)) for x, is_taped in zip(results, taped)]

@@ -1,4 +1,21 @@
-"""Tracing one turn of a loop. What the body reads from outside becomes an input, and what it writes a carry."""
+"""Tracing the body of a loop, which gives the graph of one iteration.
+
+`transforms/loop_op.py` wraps that graph in a single op. The body's Python runs on **proxies**: traced tensors that
+stand for the **carries** (the values that each iteration hands to the next) and for one **row** of each stacked input.
+But a body can also use tensors from outside, which a pure graph cannot. So the tracer **captures** those:
+
+    def body(h, x):
+        steps.assign(steps + 1)
+        return mg.tanh(h @ w + x), None
+
+Here `h` is a carry and `x` a row. The body only reads `w`, which becomes one more input, **shared** by all iterations.
+It writes into `steps`, which becomes one more carry, and is stored back after the loop. The graph is thus the function
+`(h, steps, x, w) -> (next h, next steps)`.
+
+One graph must serve for every iteration, yet the first may differ from the rest. If `h` starts as zeros, it needs no
+gradient at first, but does after meeting `w`. A carry that starts as the number `0` may come back as float32. In such a
+case the body is traced again, with the carries as they came out, until they come out as they went in.
+"""
 
 from __future__ import annotations
 
@@ -12,99 +29,123 @@ from minigrad.core import Array, Node, Primitive, Tensor, apply, current, no_gra
 from minigrad.core.errors import JitError, user_line
 from minigrad.core.slots import array_of, is_scalar, mention, node_of, owner_of, set_scalar, type_of, unmapped
 from minigrad.graph.graphs import Call, Graph, Var
-from minigrad.graph.tracing import TracedArray, Tracer, ask_host
+from minigrad.graph.tracing import TracedArray, Tracer, call_host
 from minigrad.ops import families
 from minigrad.ops.copies import cast, copy, to
 from minigrad.ops.data_movement import GATHER
 from minigrad.ops.operands import as_tensor
 
-# From the carries and one row of each stack: the next carries, and what is to be stacked.
+# A loop's body on flat lists of tensors: `(carries, one row of each stack) -> (next carries, outputs to be stacked)`.
 Iteration: TypeAlias = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
 
-def _out_of_the_turn(*args: object) -> Any:
+def _refuse_backward(*args: object) -> NoReturn:
     raise JitError(
-        "backward() in the body of a loop reached the carry or xs, whose tape lies outside this turn.",
+        "backward() in the body of a loop reached the carry or xs, whose tape lies outside this iteration.",
         "Call .detach() on them, or call backward() after the loop.",
     )
 
 
-_OUTSIDE = Primitive("loop", families.OPAQUE, _out_of_the_turn, _out_of_the_turn)
+# The op on the tape node of a proxy. It stands for all that was computed before the iteration, and raises if a backward
+# sweep inside the body gets that far.
+_BEFORE_THE_ITERATION = Primitive("loop", families.OPAQUE, _refuse_backward, _refuse_backward)
 
 
 class _BodyTracer(Tracer):
-    """It works on top of any stack."""
+    """The tracer for one iteration. It may run in eager mode, or inside `vmap` or another tracer.
+
+    So a tensor from outside need not be real, and is captured as a tensor, with no look at its memory. Requests that
+    concern the whole call are passed on to `self.rest`, the interpreters below this one.
+    """
 
     def __init__(self) -> None:
         outer = current()
         super().__init__(getattr(outer, "locate", type(None)))
         self.started_at = outer.started_at
-        self.known_shapes, self.dependencies = getattr(outer, "known_shapes", {}), getattr(outer, "dependencies", set())
-        self.captured: dict[Tensor, TracedArray] = {}
-        self._origins: dict[Var, Tensor] = {}
+        self.known_shapes = getattr(outer, "known_shapes", {})
+        self.dependencies = getattr(outer, "dependencies", set())
+        self.captured: dict[Tensor, TracedArray] = {}  # the tensors from outside that the body has used
+        self._outer_tensors: dict[Var, Tensor] = {}  # the tensor outside the loop that each input comes from
 
-    def stand_in(self, x: Tensor, shape: tuple[int, ...], is_taped: bool) -> Tensor:
-        """A carry like `x`, or a row of it."""
-        data = self._take_in(x, shape)
-        tensor = set_scalar(
-            wrap(data, x.device, Node(0, _OUTSIDE, (), [], {}, data) if is_taped else None), is_scalar(x)
-        )
-        if node := node_of(tensor):
+    def proxy(self, x: Tensor, shape: tuple[int, ...], is_taped: bool) -> Tensor:
+        """Add an input for the carry `x`, or for a row of the stack `x`, and return a tensor that stands for it."""
+        data = self._add_input_for(x, shape)
+        node = Node(0, _BEFORE_THE_ITERATION, (), [], {}, data) if is_taped else None
+        tensor = set_scalar(wrap(data, x.device, node), is_scalar(x))
+        if node is not None:
             node.id = tensor.id
         elif shape == x.shape:
-            tensor.id = x.id  # an optimizer may know it
+            tensor.id = x.id  # an optimizer may keep state for the tensor under this id
         return tensor
 
-    def _take_in(self, x: Tensor, shape: tuple[int, ...]) -> TracedArray:
-        traced = self._input(var := Var(shape, x.dtype, x.device), "", None)
-        traced.memory.home, self._lasting[var], self._origins[var] = var, traced.memory, x
+    def _add_input_for(self, x: Tensor, shape: tuple[int, ...]) -> TracedArray:
+        """Add an input of `shape` that comes from the outer tensor `x`. A write into it becomes an update."""
+        var = Var(shape, x.dtype, x.device)
+        traced = self._add_input(var, "", None)
+        traced.memory.home = var
+        self._lasting[var] = traced.memory
+        self._outer_tensors[var] = x
         return traced
 
     def _traced(self, tensor: Tensor) -> TracedArray:
-        if type(data := array_of(tensor)) is TracedArray and data.memory.tracer is self:
+        """Return the traced array that stands for `tensor`, capturing the tensor if it is from outside."""
+        data = array_of(tensor)
+        if type(data) is TracedArray and data.memory.tracer is self:
             return data
-        if tensor.id == owner_of(tensor).id and not tensor.requires_grad:  # a carry's twin
+        # `transforms/carries.py` hands the body an alias of the caller's tensor, with the same id. Both count as one.
+        if tensor.id == owner_of(tensor).id and not tensor.requires_grad:
             tensor = owner_of(tensor)
         if tensor not in self.captured:
-            self.captured[tensor] = self._take_in(tensor, tensor.shape)
+            self.captured[tensor] = self._add_input_for(tensor, tensor.shape)
         return self.captured[tensor]
 
     def substitute(self, x: Tensor, known: Tensor) -> None:
-        """Let `x` keep its place on the tape, but have the values of `known`."""
+        """Give `x` the values of `known`, while it keeps its place on the tape. See `evaluate`."""
         traced = self._traced(x)
         traced.var = traced.memory.current = self.value_of(known)
 
-    def _can_stay_fixed(self, var: Var, action: str, cure: str) -> bool:
-        if is_captured := any(traced.memory.home is var for traced in self.captured.values()):
-            self.rest.fixed_values(self._origins[var], action, cure)
+    def _can_stay_fixed(self, var: Var, action: str, fix: str) -> bool:
+        """Accept only a captured tensor. The interpreters below raise if they cannot hold it fixed too."""
+        is_captured = any(traced.memory.home is var for traced in self.captured.values())
+        if is_captured:
+            self.rest.fixed_values(self._outer_tensors[var], action, fix)
         return is_captured
 
     def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
+        """Write a copy of `values` that is off the tape, since no gradient may pass through a write."""
         with no_grad():
-            super().write(target, copy(values), indices)  # no gradient passes through a write
+            super().write(target, copy(values), indices)
 
     def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
-        return derivative()  # an observer below would find no values
+        """Hide the backward sweep from any debugging tool lower on the stack, which would find no values to look at."""
+        return derivative()
 
     def per_example(self, draw: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
-        """A `vmap` below maps the finished graph. So draw for all its examples, and let each pick its own."""
-        sizes: list[int] = []
+        """Return random numbers that differ between the examples of any `vmap` around the loop.
 
-        def numbers(shape: tuple[int, ...]) -> Tensor:
-            sizes.extend(shape)
+        Such a `vmap` sees only the finished graph, too late to change the shape of a draw. So the body draws for all
+        the examples at once, and captures a mapped tensor of example numbers, by which each example picks out its own
+        part.
+        """
+        batch_shape: list[int] = []
+
+        def example_numbers(shape: tuple[int, ...]) -> Tensor:
+            batch_shape.extend(shape)
             return as_tensor(np.arange(math.prod(shape)).reshape(shape))
 
         with using(interpreter=self.below):
-            number = self.rest.per_example(numbers)
-        drawn = draw(tuple(sizes))
-        if not sizes:
+            example_number = self.rest.per_example(example_numbers)
+        drawn = draw(tuple(batch_shape))
+        if not batch_shape:
             return drawn
-        return apply(GATHER, drawn.reshape(math.prod(sizes), *drawn.shape[len(sizes) :]), to(number, drawn.device))
+        one_row_each = drawn.reshape(math.prod(batch_shape), *drawn.shape[len(batch_shape) :])
+        return apply(GATHER, one_row_each, to(example_number, drawn.device))
 
     def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> Any:
+        """Get a number from Python: once for the whole loop, or in each iteration if it depends on a count of steps."""
         if source is None or counter is None:
             return self.rest.from_host(compute, None, source)
-        return ask_host(self.rest.for_compiled_code(compute, source), counter)
+        return call_host(self.rest.for_compiled_code(compute, source), counter)
 
     def note_assumption(self) -> None:
         self.rest.note_assumption()
@@ -112,23 +153,29 @@ class _BodyTracer(Tracer):
     def note_custom_op(self) -> None:
         self.rest.note_custom_op()
 
-    def host_only(self, action: str, cure: str) -> NoReturn:
-        self.rest.host_only(action, cure)
+    def host_only(self, action: str, fix: str) -> NoReturn:
+        """Refuse the action. Under `mg.jit` the tracer below raises first. Otherwise, say why this code is traced."""
+        self.rest.host_only(action, fix)
         raise JitError(
-            f"This code is traced, for mg.vmap or for a loop of no turns, so it cannot hold {action}.",
-            cure,
+            f"This code is traced, for mg.vmap or for a loop of no iterations, so it cannot hold {action}.",
+            fix,
             f"{user_line()}:",
         )
 
     def _input_sample(self, var: Var) -> Array:
-        """The first turn's value, of the first example."""
-        tensor = unmapped(self._origins[var])
+        """Return the input's value in the first row and for the first example; or ones, if there is no such value."""
+        tensor = unmapped(self._outer_tensors[var])
         if not tensor.size:
             return run_on(var.device, lambda xp: xp.ones(var.shape, var.dtype))
-        return self.rest.sample(tensor)[(*[0] * (tensor.ndim - len(var.shape)), ...)]
+        leading_axes = tensor.ndim - len(var.shape)
+        return self.rest.sample(tensor)[(0,) * leading_axes + (...,)]
 
     def _run_for_shapes(self, call: Call, inputs: tuple[Tensor, ...]) -> tuple[bool, list[Var]]:
-        """Shapes are the same in every turn, so the derivative's loop need not run the whole loop to find them."""
+        """Find the shapes of an op's results as `Tracer` does, but only once for each op and types of inputs.
+
+        The loop's derivative applies the same ops again. To get real values for those, the whole loop would have to
+        run.
+        """
         key = call.primitive, repr(call.attrs), *(type_of(x)[:3] for x in inputs)
         if key not in self.known_shapes:
             self.known_shapes[key] = super()._run_for_shapes(call, inputs)
@@ -136,55 +183,73 @@ class _BodyTracer(Tracer):
 
 
 class BodyTrace(NamedTuple):
-    body: Graph  # its inputs: the carries, what it writes, the rows, and what it only reads
-    carry: list[Tensor]  # the first carries, in the dtypes that the body settles on
-    moving: list[int]  # those of them that the body has as inputs. It passes the others on as they are.
-    written: list[Tensor]
-    shared: list[Tensor]
-    outputs: list[Tensor]  # the body's own, which tell what is a scalar and what is on the tape
+    """The graph of one iteration, and the tensors outside the loop that its inputs come from."""
+
+    # Its inputs are the changing carries, the written tensors, the rows and the shared tensors. Its outputs are the
+    # next values of the first two groups, and then the values to be stacked.
+    body: Graph
+    carry: list[Tensor]  # the first value of every carry, in the dtype that the body has settled on
+    changing: list[int]  # the positions of the carries that the graph carries; the body passes the others on untouched
+    written: list[Tensor]  # the captured tensors that the body writes into
+    shared: list[Tensor]  # the captured tensors that the body only reads
+    outputs: list[Tensor]  # the traced tensors that the body returned for the changing carries, and to be stacked
 
 
 def trace_iteration(iteration: Iteration, carry: Sequence[Tensor], stacks: Sequence[Tensor]) -> BodyTrace:
-    """Trace until the carries go in as they come out: on the tape or off it, and with a dtype for each number."""
+    """Trace `iteration`, as often as it takes for each carry to come out with the type that it went in with.
+
+    The type includes whether the carry is on the tape, and for a Python number, the dtype that it takes on.
+    """
     carry = list(carry)
     taped = {i for i, x in enumerate(carry) if x.requires_grad}
-    kept = {i for i in taped if node_of(carry[i]) is None}  # a parameter may be carried only to be passed on
+    # These carries go into the body as themselves, with no proxy, and are captured like any tensor from outside. A
+    # parameter starts here, since it may be carried only to be passed on, and an optimizer in the body must recognise
+    # it.
+    passed_on = {i for i in taped if node_of(carry[i]) is None}
     while True:
-        tracer, before = _BodyTracer(), (set(taped), set(kept), list(map(type_of, carry)))
-        held = [x if i in kept else tracer.stand_in(x, x.shape, i in taped) for i, x in enumerate(carry)]
-        rows = [tracer.stand_in(x, x.shape[1:], x.requires_grad) for x in stacks]
+        tracer = _BodyTracer()
+        assumed = set(taped), set(passed_on), list(map(type_of, carry))
+        carry_in = [x if i in passed_on else tracer.proxy(x, x.shape, i in taped) for i, x in enumerate(carry)]
+        rows = [tracer.proxy(x, x.shape[1:], x.requires_grad) for x in stacks]
         with tracer:
-            new, ys = iteration(held, rows)
-        for i, (old, x) in enumerate(zip(held, new)):
-            taped.update([i] * x.requires_grad)
-            if x is not old:
-                kept.discard(i)
-            elif i not in kept and array_of(x).memory.writes:
-                kept.add(i)  # it is changed in place, as any tensor from outside is
-            if is_scalar(old) and type_of(x) != type_of(old):
-                carry[i] = set_scalar(copy(to(cast(carry[i], x.dtype), x.device)), is_scalar(x))
-        if before == (taped, kept, list(map(type_of, carry))):
+            carry_out, ys = iteration(carry_in, rows)
+        for i, (old, new) in enumerate(zip(carry_in, carry_out)):
+            if new.requires_grad:
+                taped.add(i)
+            if new is not old:
+                passed_on.discard(i)
+            elif i not in passed_on and array_of(new).memory.writes:
+                passed_on.add(i)  # the body changes it in place, so the writes must reach the caller's tensor
+            if is_scalar(old) and type_of(new) != type_of(old):
+                carry[i] = set_scalar(copy(to(cast(carry[i], new.dtype), new.device)), is_scalar(new))
+        if assumed == (taped, passed_on, list(map(type_of, carry))):
             break
 
-    moving = [i for i in range(len(carry)) if i not in kept]
-    graph = tracer.finish(outputs := [*(new[i] for i in moving), *ys])
-    homes = {x: traced.memory.home for x, traced in tracer.captured.items()}
-    written = [x for x in homes if homes[x] in graph.updates]
-    shared = [x for x in homes if homes[x] not in graph.updates]
+    changing = [i for i in range(len(carry)) if i not in passed_on]
+    outputs = [*(carry_out[i] for i in changing), *ys]
+    graph = tracer.finish(outputs)
+    written = [x for x, traced in tracer.captured.items() if traced.memory.home in graph.updates]
+    shared = [x for x, traced in tracer.captured.items() if traced.memory.home not in graph.updates]
     if len(written) < len(graph.updates):
         raise JitError(
             "The body of a compiled loop writes into a row of xs, or into a carry that it does not pass on.",
             "Write into a .copy(), or use x.at[i].set(v).",
         )
-    _refuse_aliases(written, [*homes, *stacks, *(carry[i] for i in moving)])
-    own = [array_of(x).memory.home for x in (*(held[i] for i in moving), *rows)]
-    inputs: list[Any] = [*own[: len(moving)], *map(homes.get, written), *own[len(moving) :], *map(homes.get, shared)]
-    results = graph.outputs.copy()
-    results[len(moving) : len(moving)] = [graph.updates[var] for var in inputs[len(moving) :][: len(written)]]
-    return BodyTrace(Graph(inputs, graph.constants, graph.calls, results), carry, moving, written, shared, outputs)
+    _refuse_aliases(written, [*tracer.captured, *stacks, *(carry[i] for i in changing)])
+
+    # Put the inputs in the order that `Loop` expects, and turn each update into the output of a carry.
+    def input_of(x: Tensor) -> Any:
+        return (tracer.captured.get(x) or array_of(x)).memory.home
+
+    inputs = [input_of(x) for x in (*(carry_in[i] for i in changing), *written, *rows, *shared)]
+    next_written = [graph.updates[input_of(x)] for x in written]
+    results = [*graph.outputs[: len(changing)], *next_written, *graph.outputs[len(changing) :]]
+    body = Graph(inputs, graph.constants, graph.calls, results)
+    return BodyTrace(body, carry, changing, written, shared, outputs)
 
 
 def _refuse_aliases(written: list[Tensor], used: list[Tensor]) -> None:
+    """Raise if a written tensor shares memory with another of the loop's inputs, which would not see the writes."""
     owners = [id(owner_of(x)) for x in used]
     for x in written:
         if owners.count(id(owner_of(x))) > 1:

@@ -1,6 +1,28 @@
-"""Proving that a method reads nothing but its arguments and constants, so that one trace of it serves every call.
+"""Proving from its bytecode that a method is pure: that it reads only its arguments and constants, and changes nothing.
 
-It fails closed: whatever is not known to be constant, such as a list, an array or the clock, spoils the proof.
+One trace of a pure method serves for every later call. Optimizers rely on that to replay a trace of their update rule,
+and `mg.jit` asks the same of a schedule. A method that reads a global list is not pure, since the list may have changed
+since the trace:
+
+>>> __name__ = "__main__"  # as in a user's script, since minigrad's own methods are trusted
+>>> from dataclasses import dataclass
+>>> history = [0.5]
+>>> @dataclass(frozen=True)
+... class Config:
+...     decay: float = 0.9
+...     def shrink(self, x):
+...         return x * math.sqrt(self.decay)
+...     def follow(self, x):
+...         return x * history[-1]
+>>> Proof(Config(), ["shrink"]).is_found, Proof(Config(), ["follow"]).is_found
+(True, False)
+
+The proof never runs the method. It goes through the instructions, and checks each global, closure variable and
+attribute that they name. Immutable values pass, and functions and frozen dataclasses are checked in the same way.
+Bytecode does not say which object an attribute is taken from, so each attribute name is checked on every object that
+has been met. Anything that is not known to be constant, such as a list, an array or the clock, makes the proof fail.
+
+A name can still be bound to a new value later. So the proof keeps each look-up that it made, and `holds` repeats them.
 """
 
 from __future__ import annotations
@@ -17,110 +39,145 @@ from typing import Any
 
 import numpy as np
 
-_ATOMS = (int, float, str, bytes, range, type(None), np.generic, np.dtype, np.ufunc, types.MemberDescriptorType)
-_BUILTINS = "abs all any bool callable dict enumerate float int isinstance len list max min pow range reversed "
-_BUILTINS += "round sorted sum super tuple type zip TypeError ValueError"
-_PURE = {id(getattr(builtins, name)) for name in _BUILTINS.split()}
-_PURE |= set(map(id, [*vars(math).values(), np.finfo, np.float32, np.float64]))
-_EFFECTS = ("STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_ATTR", "IMPORT_")
-_HOOKS = ("__getattr__", "__getattribute__", "__getitem__", "__call__")
-_MISSING: Any = object()
+# Values of these types cannot change, and lead to nothing else that needs a check.
+_IMMUTABLE = (int, float, str, bytes, range, type(None), np.generic, np.dtype, np.ufunc, types.MemberDescriptorType)
+_PURE_BUILTINS = "abs all any bool callable dict enumerate float int isinstance len list max min pow range reversed "
+_PURE_BUILTINS += "round sorted sum super tuple type zip TypeError ValueError"
+# The ids of the functions and classes that have no bytecode to check, and are known to be pure.
+_PURE_IDS = {id(getattr(builtins, name)) for name in _PURE_BUILTINS.split()}
+_PURE_IDS |= set(map(id, [*vars(math).values(), np.finfo, np.float32, np.float64]))
+# An instruction whose name starts with one of these has a side effect.
+_EFFECT_OPCODES = ("STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_ATTR", "IMPORT_")
+# Python calls these methods without the code naming them, so they are always checked.
+_IMPLICIT_METHODS = ("__getattr__", "__getattribute__", "__getitem__", "__call__")
+_MISSING: Any = object()  # the result of looking up a name that is not there
 
 
 class _Impure(Exception):
-    pass
+    """Ends the search as soon as it meets something that may change, or that has a side effect."""
 
 
 class Proof:
-    """That using the attributes `names` of a frozen dataclass is pure, for as long as `holds()`."""
+    """An attempt to prove that using the attributes `names` of `instance`, a frozen dataclass or a function, is pure.
+
+    Attributes:
+        is_found: Whether the attempt succeeded. That verdict is valid for as long as `holds()` is true.
+    """
 
     def __init__(self, instance: object, names: Iterable[str]) -> None:
-        self._reads: list[Callable[[], Any]] = []
-        self._values: list[Any] = []
-        self._names, self._seen = {*names, *_HOOKS}, {}  # type: ignore[var-annotated]
-        self._holders: list[tuple[Any, set[str]]] = []  # each with the attributes that have been checked
+        self._lookups: list[Callable[[], object]] = []  # each look-up of a name that the proof relies on
+        self._values: list[object] = []  # what each of those look-ups gave
+        self._attribute_names = {*names, *_IMPLICIT_METHODS}  # it grows as more code is read
+        self._seen: dict[int, object] = {}  # the values that have been checked, by id
+        # The objects whose attributes the code may read, each with the names that have been checked on it.
+        self._objects: list[tuple[object, set[str]]] = []
         try:
             self._check(instance)
-            while todo := [(holder, done, name) for holder, done in self._holders for name in self._names - done]:
-                for holder, done, name in todo:
-                    done.add(name)
-                    self._check_attribute(holder, name)
+            self._check_all_attributes()
             self.is_found = True
-        except (_Impure, ValueError):  # the second for a closure's variable that has no value yet
-            self.is_found, self._reads, self._values = False, [], []
-        del self._holders, self._seen
+        except (_Impure, ValueError):  # reading a closure variable that has no value yet raises ValueError
+            self.is_found = False
+            self._lookups, self._values = [], []
+        del self._objects, self._seen
 
     def holds(self) -> bool:
-        """Whether all that the proof, or its failure, rests on is as it was."""
-        return all(map(operator.is_, map(operator.call, self._reads), self._values))
+        """Return whether each name that the proof looked up still has the same value. A failed proof keeps no names."""
+        return all(map(operator.is_, map(operator.call, self._lookups), self._values))
 
-    def _note(self, read: Callable[[], Any]) -> Any:
-        self._reads.append(read)
-        self._values.append(value := read())
+    def _look_up(self, lookup: Callable[[], Any]) -> Any:
+        """Return `lookup()`, and keep both the look-up and its result for `holds`."""
+        self._lookups.append(lookup)
+        value = lookup()
+        self._values.append(value)
         return value
 
-    def _check_attribute(self, holder: Any, name: str) -> None:
-        """Any attribute that the code names may be this object's."""
-        spaces = [getattr(holder, "__dict__", {}), *map(vars, type(holder).__mro__[:-1])]
-        if isinstance(holder, types.FunctionType):
-            spaces = spaces[:1]
-        for space in spaces if any(name in space for space in spaces) else ():
-            value = self._note(partial(space.get, name, _MISSING))
-            if isinstance(value, types.MemberDescriptorType):
-                value = getattr(holder, name, None)
-            if isinstance(value, types.FunctionType) and _is_ours(value):  # trusted, but it may call a user's method
-                self._names.update(() if name in _HOOKS else value.__code__.co_names)
+    def _check_all_attributes(self) -> None:
+        """Check every attribute name on every object. That may reveal more of both, so repeat until none is left."""
+        while True:
+            unchecked = []
+            for owner, checked in self._objects:
+                unchecked += [(owner, checked, name) for name in self._attribute_names - checked]
+            if not unchecked:
+                return
+            for owner, checked, name in unchecked:
+                checked.add(name)
+                self._check_attribute(owner, name)
+
+    def _check_attribute(self, owner: object, name: str) -> None:
+        """Check each definition of `name` in `owner` and in its classes, since `super()` can reach a hidden one."""
+        namespaces = [getattr(owner, "__dict__", {}), *map(vars, type(owner).__mro__[:-1])]
+        if isinstance(owner, types.FunctionType):
+            namespaces = namespaces[:1]
+        if not any(name in namespace for namespace in namespaces):
+            return
+        for namespace in namespaces:
+            value = self._look_up(partial(namespace.get, name, _MISSING))
+            if isinstance(value, types.MemberDescriptorType):  # the attribute is in `__slots__`
+                value = getattr(owner, name, None)
+            if isinstance(value, types.FunctionType) and _is_from_minigrad(value):
+                # minigrad's own methods are trusted, but they may call a method that the user has overridden.
+                if name not in _IMPLICIT_METHODS:
+                    self._attribute_names.update(value.__code__.co_names)
             else:
                 self._check(value)
 
-    def _check(self, value: Any) -> None:
-        if value is _MISSING or isinstance(value, _ATOMS) or id(value) in _PURE or id(value) in self._seen:
+    def _check(self, value: object) -> None:
+        """Raise `_Impure` unless `value` is constant. An object with attributes is queued for a check of those."""
+        if value is _MISSING or isinstance(value, _IMMUTABLE) or id(value) in _PURE_IDS or id(value) in self._seen:
             return
         self._seen[id(value)] = value
-        if type(value) in (tuple, frozenset):
+        if type(value) is tuple or type(value) is frozenset:
             for item in value:
                 self._check(item)
         elif isinstance(value, (property, staticmethod, classmethod)):
             self._check(value.fget if isinstance(value, property) else value.__func__)
         elif isinstance(value, type):
-            if not (value.__module__.startswith("minigrad.") or any(isinstance(x, value) for x, _ in self._holders)):
+            # A class passes if it is minigrad's, or if its attributes are being checked through one of its instances.
+            if not (value.__module__.startswith("minigrad.") or any(isinstance(x, value) for x, _ in self._objects)):
                 raise _Impure
         elif isinstance(value, types.FunctionType):
-            if not (_is_ours(value) and getattr(sys.modules[value.__module__], value.__name__, None) is value):
-                self._holders.append((value, set()))
+            # minigrad's top-level functions are trusted. Its closures are not, since they may hold anything.
+            if not (_is_from_minigrad(value) and getattr(sys.modules[value.__module__], value.__name__, None) is value):
+                self._objects.append((value, set()))
                 self._check((value.__defaults__, tuple((value.__kwdefaults__ or {}).values())))
-                self._check_code(value, self._note(partial(getattr, value, "__code__")))
+                self._check_code(value, self._look_up(partial(getattr, value, "__code__")))
         elif getattr(getattr(value, "__dataclass_params__", None), "frozen", False):
-            self._holders.append((value, set()))
+            self._objects.append((value, set()))
         else:
             raise _Impure
 
     def _check_code(self, function: types.FunctionType, code: types.CodeType) -> None:
-        cells, value = dict(zip(function.__code__.co_freevars, function.__closure__ or ())), None
+        """Check the instructions of `code`, which is that of `function` or of a function or comprehension inside it."""
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+        loaded = None  # what the latest instruction has loaded, if that is known
         for instruction in dis.get_instructions(code):
-            kind, name = instruction.opname, instruction.argval
-            is_attribute = kind in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
-            if kind == "EXTENDED_ARG":
+            opname, name = instruction.opname, instruction.argval
+            if opname == "EXTENDED_ARG":
                 continue
-            is_effect = kind.startswith(_EFFECTS) or (kind == "STORE_DEREF" and name in cells)
-            if is_effect or (is_attribute and name.startswith("__") and name != "__name__"):
+            reads_attribute = opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+            has_effect = opname.startswith(_EFFECT_OPCODES) or (opname == "STORE_DEREF" and name in cells)
+            # An attribute such as `__dict__` or `__globals__` would lead to values that this search does not see.
+            reads_special_attribute = reads_attribute and name.startswith("__") and name != "__name__"
+            if has_effect or reads_special_attribute:
                 raise _Impure
-            if isinstance(value, types.ModuleType):  # it counts for just the attribute that is taken from it
-                if not is_attribute:
+            if isinstance(loaded, types.ModuleType):
+                # A module may be used only as in `math.sqrt`, and then just that one attribute has to be constant.
+                if not reads_attribute:
                     raise _Impure
-                value = self._note(partial(getattr, value, name, _MISSING))
-            elif kind == "LOAD_GLOBAL":
-                value = self._note(partial(function.__globals__.get, name, vars(builtins).get(name, _MISSING)))
-            elif kind == "LOAD_DEREF" and name in cells:
-                value = self._note(partial(getattr, cells[name], "cell_contents"))
+                loaded = self._look_up(partial(getattr, loaded, name, _MISSING))
+            elif opname == "LOAD_GLOBAL":
+                loaded = self._look_up(partial(function.__globals__.get, name, vars(builtins).get(name, _MISSING)))
+            elif opname == "LOAD_DEREF" and name in cells:
+                loaded = self._look_up(partial(getattr, cells[name], "cell_contents"))
             else:
-                value = None
-                self._names.update([name] * is_attribute)
-                if isinstance(name, types.CodeType):
-                    self._check_code(function, name)
-            if not isinstance(value, types.ModuleType):
-                self._check(value)
+                loaded = None
+                if reads_attribute:
+                    self._attribute_names.add(name)
+                if isinstance(instruction.argval, types.CodeType):
+                    self._check_code(function, instruction.argval)
+            if not isinstance(loaded, types.ModuleType):
+                self._check(loaded)
 
 
-def _is_ours(function: types.FunctionType) -> bool:
+def _is_from_minigrad(function: types.FunctionType) -> bool:
     return function.__module__.partition(".")[0] == "minigrad"

@@ -1,4 +1,29 @@
-"""The tracer: an interpreter that turns ops and in-place writes into a graph, and changes nothing."""
+"""The tracer, which turns a function's ops and in-place writes into a graph, and changes no real tensor.
+
+The tracer is an interpreter: inside `with tracer:`, `apply` hands it every op. It appends a `Call` to its graph, and
+returns a tensor that holds a `TracedArray`, which has a shape and a dtype but no values. Those tensors are recorded on
+the tape as usual, so `backward()` works, and its ops are traced too. `mg.jit` and the loops use subclasses of `Tracer`,
+and other callers use `graph_of`. A real tensor that the function uses without getting it as an argument, such as a
+parameter, is called **state**, and becomes an extra input of the graph.
+
+The hard part is **aliasing**. In Python, a view shares memory with its base, and a write through either is seen by
+both. In a graph, no value ever changes. So a tensor and all its views share one `Memory` object, which points at the
+`Var` that holds the memory's current contents, and each of them has a `Layout` that says which part it sees. A write
+makes a new `Var` for the whole memory, and moves the pointer. A view that is used afterwards notices that it is out of
+date, and is read again from the new `Var`:
+
+>>> def f(x, column):
+...     table = x.exp()       # t0 = exp(x)
+...     row = table[0]        # r0 = slice(t0)
+...     table[:, 1] = column  # t1 = overwrite(t0, column), which is the memory's new value
+...     return -row           # r1 = strided(t1), since r0 is out of date; then negative(r1)
+>>> [call.primitive.name for call in graph_of(f, [mg.ones((2, 2)), mg.ones(2)]).calls]
+['exp', 'slice', 'slice', 'broadcast_to', 'overwrite', 'strided', 'negative']
+
+The second slice is the target `table[:, 1]`, and the broadcast fits `column` to that. Nothing reads either slice, so
+the compiler drops both. If the memory that is written belongs to an input, its last value goes into `Graph.updates`,
+and is stored back when the graph has run.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +35,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import NoneType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -61,26 +86,41 @@ from minigrad.ops.copies import TRANSFER
 from minigrad.ops.operands import scalar
 from minigrad.ops.views import BROADCAST
 
+R = TypeVar("R")
+
 
 @dataclass(eq=False, slots=True)
 class Memory:
-    """What a tensor and its views share. A write puts a new value in `current`, and all of them see it."""
+    """The memory that a traced tensor shares with its views. A write replaces `current`, and all of them see that."""
 
     tracer: Tracer
-    current: Var
-    home: Var | None = None  # the input that it started as, if it outlives the call
-    writes: int = 0
-    is_choice: bool = False  # whether it is a copy of one of two tensors, where eager mode has that tensor itself
-    pretends: tuple[Memory, int] | None = None  # if eager mode has a view here: of what, and after how many writes
+    current: Var  # the contents of the whole memory, after all the writes so far
+    home: Var | None = None  # if the memory outlives the call, the graph input that holds its first contents
+    writes: int = 0  # how many writes there have been
+    # Whether this is a result of `mg.cond` that is a copy, where eager mode would return an existing tensor itself.
+    # A write could not reach that tensor, so it is refused.
+    is_cond_copy: bool = False
+    # `x[i : i + n]` with a traced `i` has to be a copy, though it is a view in eager mode. For such a copy, this holds
+    # the memory of `x` and its count of writes at that time. The difference would show after a write to either, so the
+    # tracer refuses to write into the copy, and to read it once `x` has changed.
+    pretends: tuple[Memory, int] | None = None
 
 
 class TracedArray(AbstractArray):
-    """What a tensor holds while it is traced. `var` is its value, as of the memory's first `writes` writes."""
+    """What a traced tensor holds in place of an array: the part of a `Memory` that `layout` selects.
+
+    Attributes:
+        var: The tensor's value in the graph, or `None` if it has not been read from the memory yet.
+        writes: The memory's count of writes when `var` was set. If the count has grown since, `var` is out of date.
+    """
 
     __slots__ = ("dtype", "layout", "memory", "ndim", "shape", "size", "var", "writes")
 
     def __init__(self, memory: Memory, layout: Layout, var: Var | None) -> None:
-        self.memory, self.layout, self.var, self.writes = memory, layout, var, memory.writes
+        self.memory = memory
+        self.layout = layout
+        self.var = var
+        self.writes = memory.writes
         self.shape, self.ndim, self.size = layout.shape, len(layout.shape), layout.size
         self.dtype = memory.current.dtype
 
@@ -92,21 +132,25 @@ class TracedArray(AbstractArray):
         )
 
 
-def forbid_writes(chosen: Tensor) -> None:
-    if type(data := array_of(chosen)) is TracedArray:
-        data.memory.is_choice = True
+def forbid_writes(cond_result: Tensor) -> None:
+    """Make a later write into this result of `mg.cond` raise, if it is traced. See `Memory.is_cond_copy`."""
+    data = array_of(cond_result)
+    if type(data) is TracedArray:
+        data.memory.is_cond_copy = True
 
 
 @dataclass
 class Sources:
-    """Where each input of a graph comes from on a later call."""
+    """Where each input of a graph gets its value when the graph is run for a later call."""
 
-    arguments: list[Var] = field(default_factory=list)
-    numbers: set[Var] = field(default_factory=set)  # the arguments that are single numbers
-    state: dict[Var, Array] = field(default_factory=dict)  # the flat memory of tensors that outlive the call
+    arguments: list[Var] = field(default_factory=list)  # the inputs that the caller passes, in order
+    numbers: set[Var] = field(default_factory=set)  # the arguments that are single numbers rather than arrays
+    state: dict[Var, Array] = field(default_factory=dict)  # the flat memory of each tensor that outlives the call
+    # The inputs that Python computes anew for each call, such as a learning rate, and the function for each.
     host: dict[Var, Callable[[], float]] = field(default_factory=dict)
 
 
+# The op that calls back into Python, in the middle of a graph, for the value of a schedule at some count of steps.
 ASK = Primitive(
     "schedule",
     Family("host", lambda op, count, compute: ((), float64), families.OPAQUE.batch),
@@ -114,109 +158,162 @@ ASK = Primitive(
 )
 
 
-def ask_host(compute: Callable[[int], float], counter: Tensor) -> Tensor:
-    """`from_host` as an op, for a count that is not known before the call."""
+def call_host(compute: Callable[[int], float], counter: Tensor) -> Tensor:
+    """Return `compute(counter)` as an op, for a count that is known only once the graph is running."""
     return scalar(apply(ASK, counter, compute=compute))
 
 
-_bodies: dict[object, Graph] = {}  # of composites, for each kind of inputs
-_MOST_BODIES = 512
+# The traced definitions of composites, by the op, its attributes and the types of its inputs.
+_composite_bodies: dict[object, Graph] = {}
+# The shape and dtype of the results of element-wise ops, by the same kind of key.
+_elementwise_types: dict[object, tuple[tuple[int, ...], DType]] = {}
+# Each of those caches is emptied when it grows beyond its limit.
+_MOST_COMPOSITE_BODIES = 512
+_MOST_ELEMENTWISE_TYPES = 10_000
+
 _OPS_FOLDER = f"{PACKAGE_FOLDER}ops"
-_PRETENDS = (
+_SLICE_IS_A_COPY = (
     "Compiled, a slice at a place that is not fixed is a copy, so it shares no writes with the tensor that it is from.",
     "Write `x[i : i + n] = value` in one go, and take the slice after the write, or take its .copy() before.",
 )
 
 
-def _unfollowed(function: Callable[..., Any], *args: Any) -> Any:
-    """Call code that reads nothing of the user's. It takes a third of the time with no one following its lines."""
-    follower = sys.gettrace()
-    if not getattr(follower, "may_look_away", False):
+def _without_line_tracer(function: Callable[..., R], *args: Any) -> R:
+    """Return `function(*args)`, with the line tracer of `guards/` switched off if it allows that.
+
+    `mg.jit` follows the traced function line by line, to learn which Python state it reads. The tracer's own code reads
+    none of the user's state, and takes a third of the time when it is not followed.
+    """
+    line_tracer = sys.gettrace()
+    if not getattr(line_tracer, "may_look_away", False):
         return function(*args)
     try:
         sys.settrace(None)
         return function(*args)
     finally:
-        sys.settrace(follower)
+        sys.settrace(line_tracer)
 
 
 class Tracer(Interpreter):
-    """`locate` gives each call its origin."""
+    """An interpreter that adds each op to a graph instead of running it.
 
-    values_known, observes_derivatives = False, True
+    Declare the arguments with `add_argument`, run the function inside `with tracer:`, and then call `finish`. Many of
+    the other methods answer the requests that `EagerMode` lists, in `core/interpreters.py`.
+
+    Args:
+        locate: Returns where in the user's program the current op comes from, for `Call.origin`.
+    """
+
+    values_known = False
+    observes_derivatives = True
 
     def __init__(self, locate: Callable[[], object] = NoneType) -> None:
-        self.started_at, self.graph, self.sources = tick(), Graph(), Sources()
-        self.state: dict[Tensor, TracedArray] = {}  # real tensors that the function found by itself
-        self.written: dict[Tensor, int] = {}  # owners of real memory that was written, and their old dates
+        self.started_at = tick()
+        self.graph = Graph()
+        self.sources = Sources()
+        self.locate = locate
+        self.state: dict[Tensor, TracedArray] = {}  # the real tensors that the function used, other than arguments
+        # The owner of each real memory that the function wrote into, and the tick of its last write before the trace.
+        self.written: dict[Tensor, int] = {}
+        # Pairs `(tensor, read)` for which the trace holds only while `read(tensor)` stays the same.
         self.dependencies: set[tuple[Tensor, Callable[[Tensor], object]]] = set()
-        self.fixed: dict[Var, tuple[str, str]] = {}  # inputs whose values the graph rests on, and the refusal if not
-        self.tensors: list[weakref.ref[Tensor]] = []  # all that it has made
-        self.has_loops = self.has_run_users_ops = False
-        self.makes_assumptions = False  # whether a check may send a call back to eager mode
-        self.asks_at_once = False  # whether schedules are asked where eager mode asks them, for this call
-        self.has_refused = False  # even if the function caught the error
-        self.locate, self.known_shapes = locate, dict[object, Any]()
+        # The inputs whose values the trace has relied on, each with the error to raise if the function writes into it.
+        self.fixed: dict[Var, tuple[str, str]] = {}
+        self.tensors: list[weakref.ref[Tensor]] = []  # every tensor that the tracer has made
+        self.has_loops = False
+        self.has_run_users_ops = False  # whether the forward of a `custom_op` has really run
+        self.makes_assumptions = False  # whether the graph has a check whose failure sends a call back to eager mode
+        self.asks_at_once = False  # whether a schedule is called during the trace, at the point where eager mode would
+        self.has_refused = False  # whether `host_only` has raised, even if the function caught the error
+        # The results of `_run_for_shapes`, which the tracers of loop bodies inside this trace share.
+        self.known_shapes: dict[object, tuple[bool, list[Var]]] = {}
         self._arguments: dict[Tensor, TracedArray] = {}
-        self._lasting: dict[object, Memory] = {}
-        self._producers: dict[Var, Call] = {}
-        self._samples: dict[Var, Array] = {}  # this call's values, for `_run_on_samples`
-        self._outcomes: dict[Call, Sequence[Array]] = {}  # of the ops that have run already
+        self._lasting: dict[object, Memory] = {}  # each memory that outlives the call
+        self._producers: dict[Var, Call] = {}  # the call that computes each value
+        self._samples: dict[Var, Array] = {}  # the real values in the call being traced, as far as they are known
+        self._outcomes: dict[Call, Sequence[Array]] = {}  # the results of the calls that have really run
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__()
-        for owner, date in self.written.items():  # no write has really happened
+        # No write has really happened, so each tensor gets back the date of its last real one.
+        for owner, date in self.written.items():
             mark_written(owner, date=date)
 
-    # Inputs
+    # Inputs and constants
 
-    def add_argument(self, sample: Any, device: Device, tensor: Tensor | None = None) -> TracedArray:
-        """Add the call's next argument, a number or an array. `tensor`, if given, is read through it from now on."""
-        if is_number := isinstance(sample, (int, float, np.generic)):
-            sample = np.asarray(sample)
-        var = Var(sample.shape, as_dtype(sample.dtype), device)
+    def add_argument(self, sample: Array | float, device: Device, tensor: Tensor | None = None) -> TracedArray:
+        """Add the call's next argument as an input of the graph.
+
+        Args:
+            sample: The argument's value in this call: a number or an array.
+            device: The device that the argument is on.
+            tensor: The real tensor that the function gets for it, if any. From here on that tensor stands for the new
+                input, and a write into it becomes one of the graph's updates.
+        """
+        is_number = isinstance(sample, (int, float, np.generic))
+        array: Array = np.asarray(sample) if is_number else sample
+        var = Var(array.shape, as_dtype(array.dtype), device)
         self.sources.arguments.append(var)
-        self.sources.numbers.update([var] * is_number)
-        if not isinstance(sample, AbstractArray):
-            sample = run_on(device, lambda xp: xp.asarray(sample, var.dtype, order="C"))
-        traced = self._input(var, "argument", sample)
+        if is_number:
+            self.sources.numbers.add(var)
+        if not isinstance(array, AbstractArray):
+            array = run_on(device, lambda xp: xp.asarray(array, var.dtype, order="C"))
+        traced = self._add_input(var, "argument", array)
         if tensor is not None:
-            traced.memory.home, self._lasting[var], self._arguments[tensor] = var, traced.memory, traced
+            traced.memory.home = var
+            self._lasting[var] = traced.memory
+            self._arguments[tensor] = traced
         return traced
 
     def constant(self, array: np.ndarray, dtype: DType, device: Device) -> Tensor:
+        """Add a constant to the graph. Its site is the instruction, outside `ops/`, that led to its creation."""
         require(device)
         frame = sys._getframe(1)
         while frame.f_back and frame.f_code.co_filename.startswith(_OPS_FOLDER):
             frame = frame.f_back
-        return _unfollowed(
-            self._constant, array, Var(array.shape, dtype, device, "", (id(frame.f_code), frame.f_lasti))
-        )
+        site = id(frame.f_code), frame.f_lasti
+        return _without_line_tracer(self._add_constant, array, Var(array.shape, dtype, device, "", site))
 
-    def _constant(self, array: np.ndarray, var: Var) -> Tensor:
+    def _add_constant(self, array: np.ndarray, var: Var) -> Tensor:
         self.graph.constants[var] = np.array(array, var.dtype, order="C")
-        return self.made(wrap(self._fresh(var), var.device))
+        return self.made(wrap(self._in_new_memory(var), var.device))
 
     def made(self, tensor: Tensor) -> Tensor:
+        """Remember a traced tensor, which `mg.jit` must fill with real values if it is still in use at the end."""
         self.tensors.append(weakref.ref(tensor))
         return tensor
 
     def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> Tensor:
+        """Return a scalar that Python computes anew for each call, such as a learning rate.
+
+        Args:
+            compute: Computes the number from a count of steps.
+            counter: The tensor that holds the count, or `None` to use 0.
+            source: The user's object that `compute` consults, such as a schedule, or `None` if the number is fixed.
+        """
         if source is not None:
             compute = self.for_compiled_code(compute, source)
         var = Var((), float64, CPU)
-        if source is None:  # it has nothing to consult, so one answer will do
+        if source is None:
             self.sources.host[var] = cache(lambda: compute(0))
         elif counter is None:
             self.sources.host[var] = lambda: compute(0)
-        elif (memory := self._traced(counter).memory).writes and self.has_loops:  # they may have counted any number
-            return ask_host(compute, counter)
         else:
-            count, earlier = array_of(counter), memory.writes  # steps earlier in the same call
-            self.sources.host[var] = lambda: compute(int(count) + earlier)
+            # Each write to the counter so far is one step that this same call has taken.
+            earlier_steps = self._traced(counter).memory.writes
+            if earlier_steps and self.has_loops:  # but a loop may have taken any number of steps
+                return call_host(compute, counter)
+            count = array_of(counter)
+            self.sources.host[var] = lambda: compute(int(count) + earlier_steps)
         with outside_trace():
-            answer = np.asarray(self.sources.host[var](), float64) if self.asks_at_once else None
-        return scalar(wrap(self._input(var, "rate", answer), CPU))
+            sample = np.asarray(self.sources.host[var](), float64) if self.asks_at_once else None
+        return scalar(wrap(self._add_input(var, "rate", sample), CPU))
+
+    def answers(self) -> list[Array]:
+        """Return this call's value for each input in `sources.host`, or 0 where it has not been computed."""
+        return [self._samples.get(var, 0.0) for var in self.sources.host]
+
+    # What the traced code announces or asks
 
     def note_assumption(self) -> None:
         self.makes_assumptions = True
@@ -224,155 +321,207 @@ class Tracer(Interpreter):
     def note_custom_op(self) -> None:
         self.has_run_users_ops = True
 
-    def answers(self) -> list[Array]:
-        """This call's values from the host."""
-        return [self._samples.get(var, 0.0) for var in self.sources.host]
-
-    def host_only(self, action: str, cure: str) -> NoReturn:
+    def host_only(self, action: str, fix: str) -> NoReturn:
+        """Refuse an action that compiled code could not repeat. `fix` tells the user what to write instead."""
         self.has_refused = True
-        raise JitError(f"mg.jit cannot trace {action}.", cure, f"{user_line()}:")
+        raise JitError(f"mg.jit cannot trace {action}.", fix, f"{user_line()}:")
 
     def depends_on(self, tensor: Tensor, read: Callable[[Tensor], object]) -> None:
-        real = [x for x in (tensor, owner_of(tensor)) if not isinstance(array_of(x), AbstractArray)]
-        self.dependencies.update((x, read) for x in real)
+        """Note that the trace holds only while `read` gives the same for `tensor`, and for the owner of its memory."""
+        real_tensors = [x for x in (tensor, owner_of(tensor)) if not isinstance(array_of(x), AbstractArray)]
+        self.dependencies.update((x, read) for x in real_tensors)
 
-    def fixed_values(self, tensor: Tensor, action: str, cure: str) -> np.ndarray:
+    def fixed_values(self, tensor: Tensor, action: str, fix: str) -> np.ndarray:
+        """Return the tensor's real values, for an action that needs them to be the same in every call.
+
+        The tensor may depend only on constants, and on inputs that `_can_stay_fixed` accepts. Otherwise this raises.
+        """
         roots = roots_of(self.value_of(tensor), self._producers)
-        for var in [None] if roots is None else roots - self.graph.constants.keys():
-            if var is None or not self._can_stay_fixed(var, action, cure):
-                self.host_only(action, cure)
-            self.fixed[var] = f"{user_line()}: mg.jit cannot trace {action}.", cure
+        if roots is None:
+            self.host_only(action, fix)
+        for var in roots - self.graph.constants.keys():
+            if not self._can_stay_fixed(var, action, fix):
+                self.host_only(action, fix)
+            self.fixed[var] = f"{user_line()}: mg.jit cannot trace {action}.", fix
         return to_host(self.sample(tensor))
 
-    def _can_stay_fixed(self, var: Var, action: str, cure: str) -> bool:
-        users = [x for x, traced in self.state.items() if traced.memory.home is var]
-        return bool(users) and not any(needs_grad(owner_of(x)) for x in users)
+    def _can_stay_fixed(self, var: Var, action: str, fix: str) -> bool:
+        """Return whether the input `var` can be expected to keep its values: it is state, and needs no gradient."""
+        tensors = [x for x, traced in self.state.items() if traced.memory.home is var]
+        return bool(tensors) and not any(needs_grad(owner_of(x)) for x in tensors)
 
     def difference(self, a: Tensor, b: Tensor) -> int | None:
+        """Return `a - b` for two traced integers if it is known to be the same in every call, and else `None`."""
         if is_mapped(a) or is_mapped(b):
             return None
         return difference(self.value_of(a), self.value_of(b), self.graph, self._producers)
 
     def least(self, tensor: Tensor) -> float:
+        """Return a lower bound for the tensor's elements. Only for a constant is it better than minus infinity."""
         data = array_of(tensor)
         is_own = type(data) is TracedArray and data.memory.tracer is self
         values = self.graph.constants.get(data.memory.current) if is_own else None
         return float(values.min()) if values is not None and values.size else -math.inf
 
     def gave_nan(self, node: Node, places: Tensor) -> None:
-        """An observer below would find no values."""
+        """Keep the announcement from any debugging tool lower on the stack, which would find no values to look at."""
 
     def note_eager_view(self, copy: Tensor, base: Tensor) -> None:
+        """Note that `copy` would be a view of `base` in eager mode. See `Memory.pretends`."""
         memory = self._traced(unmapped(base)).memory
         self._traced(unmapped(copy)).memory.pretends = memory.pretends or (memory, memory.writes)
 
+    # From tensors to values of the graph
+
     def value_of(self, tensor: Tensor) -> Var:
+        """Return the `Var` that holds the tensor's current value."""
         return self._value(self._traced(tensor))
 
-    def _input(self, var: Var, name: str, sample: Array | None) -> TracedArray:
+    def _add_input(self, var: Var, name: str, sample: Array | None) -> TracedArray:
+        """Make `var` the graph's next input. `sample` is its real value in this call, if that is at hand."""
         var.name = name
         self.graph.inputs.append(var)
         if sample is not None:
             self._samples[var] = sample
-        return self._fresh(var)
+        return self._in_new_memory(var)
 
-    def _fresh(self, var: Var) -> TracedArray:
+    def _in_new_memory(self, var: Var) -> TracedArray:
+        """Return a traced array that holds `var`, and so far shares its memory with nothing."""
         return TracedArray(Memory(self, var), Layout.dense(var.shape), var)
 
     def _traced(self, tensor: Tensor) -> TracedArray:
+        """Return the traced array that stands for `tensor`. A real tensor that is new to the tracer becomes state."""
         data = array_of(tensor)
         if type(data) is TracedArray and data.memory.tracer is self:
             return data
-        known = self._arguments.get(tensor) or self.state.get(tensor)
-        if known is None:
+        traced = self._arguments.get(tensor) or self.state.get(tensor)
+        if traced is None:
             if isinstance(data, AbstractArray):
                 data.refuse()
-            known = self.state[tensor] = self._add_state(data, tensor.device)
-        return known
+            traced = self.state[tensor] = self._add_state(data, tensor.device)
+        return traced
 
     def _add_state(self, data: Array, device: Device) -> TracedArray:
-        """Make the memory behind a real tensor an input. Views that were taken before the call share that input."""
+        """Make the whole memory behind a real array an input, and return the array's part of it.
+
+        Views that were taken before the call thus share one input, and see each other's writes.
+        """
         flat = memory_around(data)
         layout = Layout.within(data, flat)
         key = id(root_array(data)), flat.dtype
         if key not in self._lasting:
             var = Var(data.shape if layout.is_all_of(flat.size) else flat.shape, as_dtype(flat.dtype), device)
-            memory = self._input(var, "tensor", Layout.dense(var.shape).view(flat)).memory
+            memory = self._add_input(var, "tensor", Layout.dense(var.shape).view(flat)).memory
             memory.home = var
-            self._lasting[key], self.sources.state[var] = memory, flat
+            self._lasting[key] = memory
+            self.sources.state[var] = flat
         return TracedArray(self._lasting[key], layout, None)
 
     def _value(self, traced: TracedArray) -> Var:
-        """The tensor's value now. After a write through any view of its memory, it is read from that again."""
-        if (pretends := traced.memory.pretends) and pretends[0].writes != pretends[1]:
-            raise JitError(*_PRETENDS, f"{user_line()}:")
-        if traced.var is None or traced.writes != traced.memory.writes:
-            traced.var, traced.writes = (base := traced.memory.current), traced.memory.writes
-            if traced.layout != Layout.dense(base.shape):
-                traced.var = self._emit(STRIDED, [base], {"layout": traced.layout}, traced.shape, base.dtype)
+        """Return the array's current value. After a write through any view, it is read from the memory again."""
+        memory = traced.memory
+        if memory.pretends:
+            base_memory, writes_when_copied = memory.pretends
+            if base_memory.writes != writes_when_copied:
+                raise JitError(*_SLICE_IS_A_COPY, f"{user_line()}:")
+        if traced.var is None or traced.writes != memory.writes:
+            contents = memory.current
+            traced.var = contents
+            traced.writes = memory.writes
+            if traced.layout != Layout.dense(contents.shape):
+                traced.var = self._emit(STRIDED, [contents], {"layout": traced.layout}, traced.shape, contents.dtype)
         return traced.var
 
     # Ops
 
     def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
-        if primitive.family.shape is None and not primitive.family.is_view:  # it may run a definition, or users' code
+        """Add the op to the graph, and return its result as a traced tensor, or as a tuple of them."""
+        if primitive.family.shape is None and not primitive.family.is_view:
+            # To find the shape, a definition or the user's code may have to run, so the line tracer must stay on.
             return self._apply(primitive, inputs, attrs)
-        return _unfollowed(self._apply, primitive, inputs, attrs)
+        return _without_line_tracer(self._apply, primitive, inputs, attrs)
 
     def _apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
         traced = [self._traced(x) for x in inputs]
-        values, family = [self._value(x) for x in traced], primitive.family
-        data: Any
-        count = len(self.graph.calls)
+        values = [self._value(x) for x in traced]
+        family = primitive.family
+        calls_before = len(self.graph.calls)
+        data: TracedArray | tuple[TracedArray, ...]
         if primitive is STRIDED:
-            data = self._fresh(self._emit(primitive, values, attrs, attrs["layout"].shape, traced[0].dtype))
+            # This op comes from a finished graph that is being traced again, where nothing is written in place.
+            data = self._in_new_memory(self._emit(primitive, values, attrs, attrs["layout"].shape, traced[0].dtype))
         elif family.is_view:
+            # A view shares its input's memory. There is no layout if the op is a reshape that has to copy.
             layout = view_layout(primitive, traced[0].layout, attrs)
             var = self._emit(primitive, values, attrs, layout.shape if layout else attrs["shape"], traced[0].dtype)
-            data = TracedArray(traced[0].memory, layout, var) if layout else self._fresh(var)
+            data = TracedArray(traced[0].memory, layout, var) if layout else self._in_new_memory(var)
         elif family is families.CHECK and traced[0].memory.current in self.graph.constants:
-            self._run_on_samples(Call(primitive, values, attrs))  # it passes on every call, or on none
-            data = self._fresh(values[0])
+            # A check of a constant passes in every call or in none, so it runs once, and stays out of the graph.
+            self._run_on_samples(Call(primitive, values, attrs))
+            data = self._in_new_memory(values[0])
         elif family.shape is not None:
-            require(device := attrs["device"] if primitive is TRANSFER else inputs[0].device)
+            device = attrs["device"] if primitive is TRANSFER else inputs[0].device
+            require(device)
             shape, dtype = _type_of_result(primitive, inputs, attrs)
-            data = self._fresh(self._emit(primitive, values, attrs, shape, dtype, device))
+            data = self._in_new_memory(self._emit(primitive, values, attrs, shape, dtype, device))
         else:
-            data = self._apply_whole(Call(primitive, values, attrs), inputs)
-        if mode.grad and len(self.graph.calls) > count:
+            data = self._apply_without_shape_rule(Call(primitive, values, attrs), inputs)
+        if mode.grad and len(self.graph.calls) > calls_before:
             self.graph.calls[-1].is_taped = any(map(needs_grad, inputs))
         out = put_all_on_tape(primitive, inputs, attrs, data)
         self.tensors += map(weakref.ref, out if type(out) is tuple else (out,))
         return out
 
-    def _apply_whole(self, call: Call, inputs: tuple[Tensor, ...]) -> Any:
-        """An op with no shape rule. A loop knows its results, a composite has its definition traced, any other runs."""
-        device, definition = inputs[0].device, call.primitive.definition
-        if call.primitive.family is families.LOOP:
-            is_tuple, results, self.has_loops = True, call.attrs["loop"].results, True
-        elif definition is None:
-            if is_custom_op(call.primitive):
+    def _apply_without_shape_rule(
+        self, call: Call, inputs: tuple[Tensor, ...]
+    ) -> TracedArray | tuple[TracedArray, ...]:
+        """Add a call whose family has no formula for the shapes of its results, and return those results.
+
+        A loop knows its own shapes. A composite has its definition traced. Any other op is run on real values.
+        """
+        primitive = call.primitive
+        if primitive.family is families.LOOP:
+            is_tuple, results = True, call.attrs["loop"].results
+            self.has_loops = True
+        elif primitive.definition is None:
+            if is_custom_op(primitive):
                 self.note_custom_op()
             is_tuple, results = self._run_for_shapes(call, inputs)
         else:
-            if (body := _bodies.get(key := (call.primitive, frozen(call.attrs), *map(type_of, inputs)))) is None:
-                if len(_bodies) > _MOST_BODIES:
-                    _bodies.clear()
-                body = _bodies[key] = graph_of(partial(definition, **call.attrs), inputs)
-            call.body, call.scalars = body, list(map(is_scalar, inputs))
+            key = primitive, frozen(call.attrs), *map(type_of, inputs)
+            body = _composite_bodies.get(key)
+            if body is None:
+                if len(_composite_bodies) > _MOST_COMPOSITE_BODIES:
+                    _composite_bodies.clear()
+                body = _composite_bodies[key] = graph_of(partial(primitive.definition, **call.attrs), inputs)
+            call.body = body
+            call.scalars = list(map(is_scalar, inputs))
             is_tuple, results = body.returns_tuple, body.outputs
-        spans = call.primitive.spans_devices
-        call.outputs = [Var(result.shape, result.dtype, result.device if spans else device) for result in results]
+        device, spans_devices = inputs[0].device, primitive.spans_devices
+        call.outputs = [Var(var.shape, var.dtype, var.device if spans_devices else device) for var in results]
         self._add(call)
-        return tuple(map(self._fresh, call.outputs)) if is_tuple else self._fresh(call.outputs[0])
+        return tuple(map(self._in_new_memory, call.outputs)) if is_tuple else self._in_new_memory(call.outputs[0])
 
     def _run_for_shapes(self, call: Call, inputs: tuple[Tensor, ...]) -> tuple[bool, list[Var]]:
+        """Really run the op. Return whether it gave a tuple, and a `Var` with the shape and dtype of each result."""
         out = self._run_on_samples(call)
-        self._outcomes[call] = arrays = out if type(out) is tuple else (out,)
-        return type(out) is tuple, [Var(array.shape, array.dtype, inputs[0].device) for array in arrays]
+        is_tuple = type(out) is tuple
+        arrays = out if is_tuple else (out,)
+        self._outcomes[call] = arrays
+        return is_tuple, [Var(array.shape, array.dtype, inputs[0].device) for array in arrays]
 
-    def _emit(self, op: Primitive, inputs: list[Var], attrs: Any, shape: Any, dtype: DType, device: Any = None) -> Var:
-        self._add(Call(op, inputs, attrs, [out := Var(shape, dtype, device or inputs[0].device)]))
+    def _emit(
+        self,
+        primitive: Primitive,
+        inputs: list[Var],
+        attrs: dict[str, Any],
+        shape: tuple[int, ...],
+        dtype: DType,
+        device: Device | None = None,
+    ) -> Var:
+        """Add a call that has one result, and return that. By default it is on the device of the first input."""
+        out = Var(shape, dtype, device or inputs[0].device)
+        self._add(Call(primitive, inputs, attrs, [out]))
         return out
 
     def _add(self, call: Call) -> None:
@@ -381,51 +530,64 @@ class Tracer(Interpreter):
         for var in call.outputs:
             self._producers[var] = call
 
-    def _run_on_samples(self, call: Call) -> Any:
-        """Run an op on this call's real values, since made-up ones might not be valid."""
+    # Samples: the real values in the call that is being traced, which are computed only on demand
+
+    def _run_on_samples(self, call: Call) -> Array | tuple[Array, ...]:
+        """Run an op on this call's real values. Made-up values will not do, since the op might reject them."""
         return compute(call.primitive, call.inputs[0].device, list(map(self._sample, call.inputs)), call.attrs)
 
     def sample(self, tensor: Tensor) -> Array:
+        """Return the values that the tensor really has in the call that is being traced."""
         return self._sample(self.value_of(tensor))
 
     def _sample(self, wanted: Var) -> Array:
-        samples, pending = self._samples, [wanted]
+        """Return the real value of `wanted`, after running those calls that it depends on and that have not run yet."""
+        samples = self._samples
+        pending = [wanted]
         with outside_trace():
             while pending:
-                if (var := pending.pop()) in samples:
+                var = pending.pop()
+                if var in samples:
                     continue
                 if var in self.graph.constants:
                     samples[var] = run_on(var.device, receive, self.graph.constants[var])
-                elif (producer := self._producers.get(var)) is None:
+                    continue
+                producer = self._producers.get(var)
+                if producer is None:
                     samples[var] = self._input_sample(var)
-                elif unknown := [x for x in producer.inputs if x not in samples]:
-                    pending += [var, *unknown]
+                elif missing := [x for x in producer.inputs if x not in samples]:
+                    pending += [var, *missing]  # come back to `var` once its inputs are known
                 else:
                     arrays = self._outcomes.get(producer) or producer.run([samples[x] for x in producer.inputs])
                     samples.update(zip(producer.outputs, arrays))
         return samples[wanted]
 
     def _input_sample(self, var: Var) -> Array:
+        """Return the real value of an input that was added without one. Here, that is always a number from Python."""
         return np.asarray(self.sources.host[var]())
 
-    # Writes
+    # Writes, and the end of the trace
 
     def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
-        place, inputs = self._traced(target), list(map(self.value_of, (values, *indices)))
-        if place.size and any(size > 1 and not stride for size, stride in zip(*place.layout[:2])):
+        """Trace `target[*indices] = values`, by giving the target's whole memory a new value."""
+        traced = self._traced(target)
+        inputs = list(map(self.value_of, (values, *indices)))
+        layout, memory = traced.layout, traced.memory
+        if traced.size and any(size > 1 and not stride for size, stride in zip(layout.shape, layout.strides)):
             raise ValueError("Cannot write into a broadcast view: it is read-only. Write into a .copy().")
-        memory, old = place.memory, place.memory.current
         if memory.pretends:
-            raise JitError(*_PRETENDS, f"{user_line()}:")
-        if memory.is_choice:
+            raise JitError(*_SLICE_IS_A_COPY, f"{user_line()}:")
+        if memory.is_cond_copy:
             raise JitError(
                 "Compiled, cond returns a copy of the tensor that a branch passes on, so a write would not reach that.",
                 "Write inside the branches, or into a .copy() of the result.",
             )
-        if indices or not place.layout.is_all_of(math.prod(old.shape)):
-            memory.current = self._emit(OVERWRITE, [old, *inputs], {"into": place.layout}, old.shape, old.dtype)
-        elif values.shape != place.shape:
-            memory.current = self._emit(BROADCAST, inputs, {"shape": place.shape}, place.shape, old.dtype)
+        old = memory.current
+        if indices or not layout.is_all_of(math.prod(old.shape)):
+            memory.current = self._emit(OVERWRITE, [old, *inputs], {"into": layout}, old.shape, old.dtype)
+        # In the other two cases every element is replaced, so the old contents are not needed.
+        elif values.shape != traced.shape:
+            memory.current = self._emit(BROADCAST, inputs, {"shape": traced.shape}, traced.shape, old.dtype)
         else:
             memory.current = inputs[0]
         memory.writes += 1
@@ -433,56 +595,68 @@ class Tracer(Interpreter):
             self.written.setdefault(owner_of(target), written_at(target))
 
     def is_written(self, argument: Tensor) -> bool:
+        """Return whether the function has written into this argument, directly or through a view."""
         return self._arguments[argument].memory.writes > 0
 
     def finish(self, results: Sequence[Tensor]) -> Graph:
+        """Return the finished graph, with `results` as its outputs and an update for each input that was written."""
         self.graph.outputs = list(map(self.value_of, results))
         for tensor, traced in self.state.items():
             if traced.memory.home is not None:
                 traced.memory.home.name = name_of(owner_of(tensor)) or traced.memory.home.name
         for memory in self._lasting.values():
-            if (home := memory.home) is not None and memory.writes:
-                if home in self.fixed:
-                    raise JitError(*self.fixed[home])
-                self.graph.updates[home] = self.whole(memory)
+            if memory.home is not None and memory.writes:
+                if memory.home in self.fixed:
+                    raise JitError(*self.fixed[memory.home])
+                self.graph.updates[memory.home] = self.whole(memory)
         return self.graph
 
     def run_now(self) -> list[Array]:
-        """Take this call's step with no compiler: write the updates, and return the outputs."""
+        """Carry out the traced call without compiling it: run the graph, store its updates, and return its outputs."""
         graph = self.graph
         arrays = graph.run(list(map(self._sample, graph.inputs)), self._outcomes)
+        # A result may be a view of an input that is about to be overwritten, so all the results are copied first.
         variables = [*graph.outputs, *graph.updates.values()]
         arrays = [run_on(var.device, lambda xp, x: xp.array(x, order="C"), x) for var, x in zip(variables, arrays)]
-        for home, array in zip(graph.updates, arrays[len(graph.outputs) :]):
-            run_on(home.device, set_at, self._samples[home], (), array)
+        for written_input, array in zip(graph.updates, arrays[len(graph.outputs) :]):
+            run_on(written_input.device, set_at, self._samples[written_input], (), array)
         return arrays[: len(graph.outputs)]
 
     def whole(self, memory: Memory) -> Var:
-        return self._value(TracedArray(memory, Layout.dense((memory.home or memory.current).shape), None))
+        """Return the current contents of a whole memory. If it is an input's, they have the shape of that input."""
+        shape = (memory.home or memory.current).shape
+        return self._value(TracedArray(memory, Layout.dense(shape), None))
 
 
-_types: dict[object, Any] = {}
-
-
-def _type_of_result(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
-    rule: Any = primitive.family.shape
+def _type_of_result(
+    primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]
+) -> tuple[tuple[int, ...], DType]:
+    """Return the shape and dtype of an op's result, by the shape rule of its family."""
+    shape_rule: Any = primitive.family.shape
     if primitive.family is not families.ELEMENTWISE:
-        return rule(primitive, *inputs, **attrs)
-    if (found := _types.get(key := (primitive, (attrs and frozen(attrs)) or None, *map(type_of, inputs)))) is None:
-        if len(_types) > 10_000:
-            _types.clear()
-        found = _types[key] = rule(primitive, *inputs, **attrs)  # this runs the op, so it is worth remembering
-    return found
+        return shape_rule(primitive, *inputs, **attrs)
+    # The element-wise shape rule finds the dtype by running the op on one element, so its answers are worth caching.
+    key = primitive, frozen(attrs) if attrs else None, *map(type_of, inputs)
+    result_type = _elementwise_types.get(key)
+    if result_type is None:
+        if len(_elementwise_types) > _MOST_ELEMENTWISE_TYPES:
+            _elementwise_types.clear()
+        result_type = _elementwise_types[key] = shape_rule(primitive, *inputs, **attrs)
+    return result_type
 
 
 def graph_of(function: Callable[..., Any], examples: Sequence[Tensor]) -> Graph:
-    """The graph of a function of tensors like `examples`. It may read and change nothing else."""
+    """Return the graph of `function`, for arguments with the shapes, dtypes and devices of `examples`.
+
+    The function may read no tensors but its arguments, and may not write into those.
+    """
     tracer = Tracer()
     inputs = [set_scalar(wrap(array_of(x), x.device), is_scalar(x)) for x in examples]
     for x in inputs:
         tracer.add_argument(array_of(x), x.device, x)
     with outside_trace(), no_grad(), tracer:
-        result = contextvars.Context().run(function, *inputs)  # a refusal here is not the jitted function's
+        # In an empty context, an `mg.jit` around this call does not take a refusal here for its own function's.
+        result = contextvars.Context().run(function, *inputs)
     graph = tracer.finish(trees.leaves(result))
     graph.returns_tuple = type(result) is tuple
     if tracer.has_refused or graph.updates or len(graph.inputs) > len(inputs):

@@ -1,1 +1,28 @@
-"""Functions that turn a function into another: derivatives, batching, and substitute weights."""
+"""Transforms, which turn a function into another function, and the loops and branches that `mg.jit` can compile.
+
+Terms:
+
+- A **tree** is a nested value, such as a dict of lists. Its **leaves** are the tensors or other values at the bottom.
+- A **primal** is an input of a function that is being differentiated, and a **tangent** is a direction of change for
+  it. A **cotangent** is a gradient: that of some final number with respect to an output or an input.
+- A **vjp** (vector-Jacobian product) takes cotangents from outputs back to inputs. The function that does so is a
+  **pullback**. A **jvp** (Jacobian-vector product) takes tangents from inputs forward to outputs.
+- A **mapped** tensor stands for one example of a `vmap`, and holds all the examples.
+- A loop's **body** is the function that it repeats. The **carry** is what each iteration hands to the next.
+- To **trace** a function is to run it without values, and note its ops in a graph. See `graph/`.
+
+The files, in reading order:
+
+1. `derivatives.py` has `grad`, `vjp`, `jvp`, `jacobian` and `hessian`.
+2. `batching.py` has `vmap`.
+3. `substitution.py` has `functional_call`, which runs a module on other weights.
+4. `rebinding.py` makes the closures and methods inside a copied module refer to the copy.
+5. `control.py` has `scan`, `fori_loop`, `while_loop` and `cond`.
+6. `carries.py` flattens and checks the trees that pass through those.
+7. `loop_op.py` has the single op that all four become when they are traced, and its derivative and batching rules.
+8. `body_effects.py` deals with a body that changes Python state.
+9. `graph_derivatives.py` differentiates a graph, for loops and for `remat`.
+10. `rematerialisation.py` has `remat`, which saves memory by computing a function twice.
+
+`signatures.pyi` tells type checkers what the derivatives return.
+"""

@@ -1,11 +1,16 @@
-"""Tracing a body whose Python changes something, as `model.eval()` does, or a layer that fills a table on first use.
+"""Tracing a loop's body that changes Python state, as `model.eval()` does, or a layer that fills a table on first use.
 
-Compiled code repeats only the tensor ops. So a change can stand only if making it once is the same as making it in
-every turn, and if the body really runs:
+Compiled code repeats only the body's tensor ops, while its Python runs just to be traced. So a change can stand only if
+making it once is the same as making it in every iteration, and only if the body really runs. When a trace has changed
+something, `trace_body` traces the body a second time, and decides:
 
-- A body that changes something on a second run too, as a counter does, is refused.
-- A loop must compute the same after the change as before it. Then the change is kept.
-- A branch may not be taken, so its change is taken back. A call that does take it runs in eager mode.
+- If the second run changes something too, as `self.count += 1` does, the body is refused.
+- In a loop, the second trace must compute the same as the first. Then the change is kept. If the two differ, the first
+  iteration would not be like the others, and the body is refused.
+- A branch may not be taken, so its change is undone. A call that does take that branch runs in eager mode.
+
+The changes are found by `guards/loop_bodies.py`. Each comes as a `Guard`, which names a variable, an attribute or a
+container, and can restore its old value.
 """
 
 from __future__ import annotations
@@ -22,77 +27,93 @@ from minigrad.guards.guard_kinds import Guard, Role, most_telling
 from minigrad.guards.loop_bodies import ONLY_ONCE, noting_changes, take_back
 from minigrad.ops.checks import assume
 
-_MOST_REVISIONS = 3  # how often a body is traced again for new state of an optimizer or an accumulator
+_MOST_REVISIONS = 3  # the most times that a body is traced because an optimizer or an accumulator has made new state
 
 
 def trace_body(
     iteration: Iteration, carry: Sequence[Tensor], stacks: Sequence[Tensor], length: int | None, runs: Tensor | None
 ) -> BodyTrace:
-    """`trace_iteration`, for a loop of at most `length` turns. If it may take none, `runs` says whether it takes any."""
-    since = tick()
-    trace, changes = _trace_once(iteration, carry, stacks)
+    """Return `trace_iteration(iteration, carry, stacks)`, and keep, undo or refuse the body's changes to Python state.
+
+    `length` is the largest number of iterations, or `None` for no limit. If a condition decides whether the loop takes
+    any iteration at all, `runs` is that condition.
+    """
+    started_at = tick()
+    trace, changes = _trace_with_changes(iteration, carry, stacks)
     if not changes:
         return trace
-    if kept := [watch for watch in changes if trees.holds(watch.read(), _is_traced)]:
+    # A traced tensor has no values outside the body, so the body must not store one.
+    leaks = [change for change in changes if trees.holds(change.read(), _is_traced)]
+    if leaks:
         take_back(changes)
-        raise _refusal(kept)
-    later, again = _trace_once(iteration, carry, stacks)
-    if again:
-        take_back(changes + again)
-        raise _refusal(again)
+        raise _error_for(leaks)
+    second_trace, second_changes = _trace_with_changes(iteration, carry, stacks)
+    if second_changes:
+        take_back(changes + second_changes)
+        raise _error_for(second_changes)
 
-    is_once = length is not None and length <= 1
-    if not is_once and _essence(trace, since) != _essence(later, since):
+    runs_at_most_once = length is not None and length <= 1
+    if not runs_at_most_once and _fingerprint(trace, started_at) != _fingerprint(second_trace, started_at):
         take_back(changes)
-        raise _refusal(changes)
+        raise _error_for(changes)
     if length == 0:
         take_back(changes)
     elif runs is not None:
-        _keep_if_it_runs(changes, unmapped(runs).any(), is_branch=is_once)
+        _keep_if_it_runs(changes, unmapped(runs).any(), is_branch=runs_at_most_once)
     return trace
 
 
-def _trace_once(
+def _trace_with_changes(
     iteration: Iteration, carry: Sequence[Tensor], stacks: Sequence[Tensor]
 ) -> tuple[BodyTrace, list[Guard]]:
-    """The trace, and what the body has changed of the user's state. Each pass over the body starts afresh."""
+    """Return the body's trace, and the changes that one run of the body has made to Python state.
+
+    Tracing may run the body several times, so the user's state is restored before each further run. A changed
+    `Revision` is not the user's: it says that an optimizer or an accumulator has made new state. That is kept, and the
+    body is traced again with it in place.
+    """
     changes: list[Guard] = []
 
-    def users_changes() -> list[Guard]:
-        return [watch for watch in changes if not isinstance(watch.value, Revision)]
+    def user_changes() -> list[Guard]:
+        return [change for change in changes if not isinstance(change.value, Revision)]
 
-    def noted_turn(held: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def iteration_from_clean_state(carried: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         if changes:
-            take_back(users_changes())
+            take_back(user_changes())
             changes.clear()
         with noting_changes(changes):
-            return iteration(held, rows)
+            return iteration(carried, rows)
 
     for _ in range(_MOST_REVISIONS):
-        trace = trace_iteration(noted_turn, carry, stacks)
-        if len(users_changes()) == len(changes):
+        trace = trace_iteration(iteration_from_clean_state, carry, stacks)
+        if len(user_changes()) == len(changes):
             break
     return trace, changes
 
 
 def _keep_if_it_runs(changes: list[Guard], runs: Tensor, is_branch: bool) -> None:
-    what = most_telling(changes).source.label
-    cure = "Make that change outside the compiled function."
+    """Make the changes stand exactly if the body runs.
+
+    If `runs` is traced, this has to guess: that a branch is not taken, and that a loop takes some iterations. `assume`
+    sends a call for which the guess is wrong to eager mode.
+    """
+    changed = most_telling(changes).source.label
+    fix = "Make that change outside the compiled function."
     if current().values_known:
         if not runs:
             take_back(changes)
     elif is_branch:
         take_back(changes)
-        assume(~runs, f"it takes a branch that changes {what}", cure)
+        assume(~runs, f"it takes a branch that changes {changed}", fix)
     else:
-        assume(runs, f"a loop that would change {what} takes no turn", cure)
+        assume(runs, f"a loop that would change {changed} takes no iterations", fix)
 
 
-def _essence(trace: BodyTrace, since: int) -> object:
-    """It is equal for two traces only if they compute the same from the same tensors."""
+def _fingerprint(trace: BodyTrace, started_at: int) -> object:
+    """Return a value that is equal for two traces only if they compute the same from the same outer tensors."""
     graph_key = GraphKey(trace.body)
     constants = [data.tobytes() for data in graph_key.constants.values()]
-    captured = [id(x) for x in (*trace.written, *trace.shared) if x.id < since]
+    captured = [id(x) for x in (*trace.written, *trace.shared) if x.id < started_at]
     return graph_key.key, constants, captured, [call.is_taped for call in trace.body.calls]
 
 
@@ -100,11 +121,12 @@ def _is_traced(value: object) -> bool:
     return isinstance(value, Tensor) and isinstance(array_of(value), AbstractArray)
 
 
-def _refusal(changes: list[Guard]) -> JitError:
-    watch = most_telling(changes)
-    verb = "appends to" if watch.role is Role.LOG else "sets"
+def _error_for(changes: list[Guard]) -> JitError:
+    """Return the error that refuses the body, naming the change that will mean most to the user."""
+    change = most_telling(changes)
+    verb = "appends to" if change.role is Role.LOG else "sets"
     return JitError(
-        f"The body of a compiled loop or branch {verb} '{watch.source.label}', {ONLY_ONCE}",
+        f"The body of a compiled loop or branch {verb} '{change.source.label}', {ONLY_ONCE}",
         "Put the value into the carry, or return it; or make the change before the loop.",
-        f"{watch.source.line}:",
+        f"{change.source.line}:",
     )

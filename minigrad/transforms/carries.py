@@ -1,4 +1,12 @@
-"""The trees that go into and come out of a loop's body, as flat lists of tensors, and the checks on them."""
+"""Flattening the nested values that go into and come out of a loop's body, and checking that they keep their form.
+
+The user's body works on **trees**, such as `{"h": tensor, "count": 0}`. The loops underneath `control.py` work on flat
+lists of tensors. `FlatTree` converts between the two. `Carry` adds the checks for the **carry**, the tree that each
+iteration hands to the next. A compiled loop has one graph for all its iterations, so the carry must keep its nesting,
+shapes, dtypes and devices. Eager mode checks the carry in the same way.
+
+A Python number in a tree becomes a **scalar**: a 0-d tensor that, like a number, takes the dtype of whatever it meets.
+"""
 
 from __future__ import annotations
 
@@ -8,120 +16,155 @@ from typing import Any
 import numpy as np
 
 from minigrad.core import Tensor, bool_, current, float64, int64, trees
-from minigrad.core.errors import DeviceError, DTypeError, ShapeError
+from minigrad.core.errors import DeviceError, DTypeError, MinigradError, ShapeError
 from minigrad.core.slots import fits, is_result, is_scalar, node_of, owner_of, set_scalar
 from minigrad.ops.operands import Proxy, as_tensor, scalar
 from minigrad.ops.views import alias
 
-_NUMBERS = {bool: bool_, int: int64, float: float64}
-_KINDS = "buif"  # each holds those before it
+_NUMBER_DTYPES = {bool: bool_, int: int64, float: float64}
+_KINDS_BY_WIDTH = "buif"  # NumPy's letters for bool, unsigned, signed and float, from narrowest to widest
 
 
-def as_value(leaf: Any) -> Any:
-    """A number becomes a scalar, which takes the dtype of what it meets. What is not numeric stays as it is."""
-    if type(leaf) in _NUMBERS or (isinstance(leaf, Proxy) and leaf.is_number):
-        return scalar(leaf, leaf.tensor.dtype if isinstance(leaf, Proxy) else _NUMBERS[type(leaf)])
+def _tensor_if_numeric(leaf: Any) -> Any:
+    """Return a scalar for a number, a tensor for an array, and any other leaf as it is."""
+    if type(leaf) in _NUMBER_DTYPES or (isinstance(leaf, Proxy) and leaf.is_number):
+        return scalar(leaf, leaf.tensor.dtype if isinstance(leaf, Proxy) else _NUMBER_DTYPES[type(leaf)])
     return as_tensor(leaf) if isinstance(leaf, (np.ndarray, np.generic, Proxy)) else leaf
 
 
 def snapshot(x: Tensor) -> Tensor:
-    """`x`, safe from later writes. What is on the tape cannot be written."""
+    """Return the values of `x`, safe from later writes. A result on the tape cannot be written, so it needs no copy."""
     return x if node_of(owner_of(x)) else set_scalar(x.copy(), is_scalar(x))
 
 
-def _with_sure_leaves(tree: Any) -> Any:
-    """A loop passes on only tensors, so a gradient map that goes through one must know its keys."""
+def _with_fixed_leaves(tree: Any) -> Any:
+    """Return `tree` with a definite set of leaves.
+
+    In a trace, a gradient map may have entries that exist only in some calls. A loop passes on nothing but tensors, so
+    a map that goes through one must first settle which keys it has.
+    """
     return tree if current().values_known else trees.settled(tree)
 
 
-class Flat:
-    """A tree's tensors. Its other leaves, such as modules, are part of its shape."""
+class FlatTree:
+    """A tree, split into a list of its `tensors` and the rest. Any other leaves, such as modules, must never change."""
 
     def __init__(self, tree: Any) -> None:
-        leaves, self._structure = trees.flatten(_with_sure_leaves(tree))
-        self._leaves = list(map(as_value, leaves))
+        leaves, self._structure = trees.flatten(_with_fixed_leaves(tree))
+        self._leaves = list(map(_tensor_if_numeric, leaves))
         self.tensors: list[Tensor] = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
 
-    def around(self, tensors: Sequence[Tensor]) -> Any:
-        """The tree with other tensors."""
+    def unflatten(self, tensors: Sequence[Tensor]) -> Any:
+        """Return the tree, with `tensors` in the place of its own."""
         supply = iter(tensors)
         return trees.unflatten(self._structure, [next(supply) if isinstance(x, Tensor) else x for x in self._leaves])
 
-    def paths(self) -> list[str]:
-        paths = trees.leaves(trees.map_with_paths(lambda path, leaf: path, self.around(self.tensors)))
-        return [f" at '{path}'" * bool(path) for path, leaf in zip(paths, self._leaves) if isinstance(leaf, Tensor)]
+    def flatten_alike(self, tree: Any, requirement: str) -> list[Tensor]:
+        """Return the tensors of another tree, in the order of this one's.
 
-    def matching(self, tree: Any, context: str) -> list[Tensor]:
-        """The tensors of a tree that has to be nested as this one is."""
-        tree = _with_sure_leaves(tree)
+        Unless it is nested as this one is and has the same other leaves, raise an error that starts with `requirement`.
+        """
+        tree = _with_fixed_leaves(tree)
         leaves, structure = trees.flatten(tree)
-        if structure != self._structure:  # a list may still stand for a tuple, and a dict have another order
-            count, leaves = len(leaves), []
+        if structure != self._structure:
+            # The trees may match all the same: a list can stand for a tuple, and a dict can have another order.
+            count = len(leaves)
+            leaves = []
             try:
-                trees.map(lambda own, other: leaves.append(other), self.around(self.tensors), tree)
+                trees.map(lambda own, other: leaves.append(other), self.unflatten(self.tensors), tree)
             except ValueError as error:
-                raise TypeError(f"{context} {error}") from None
+                raise TypeError(f"{requirement} {error}") from None
             if count != len(leaves) or any(trees.split(leaf) for leaf in leaves):
-                raise TypeError(
-                    f"{context} One is {_graph_key(self.around(self.tensors))}, the other {_graph_key(tree)}."
-                )
-        found = []
-        for own, leaf in zip(self._leaves, map(as_value, leaves)):
+                expected = _nesting_as_text(self.unflatten(self.tensors))
+                raise TypeError(f"{requirement} One is {expected}, the other {_nesting_as_text(tree)}.")
+        tensors = []
+        for own, leaf in zip(self._leaves, map(_tensor_if_numeric, leaves)):
             if isinstance(own, Tensor) and isinstance(leaf, Tensor):
-                found.append(leaf)
+                tensors.append(leaf)
             elif own is not leaf and not (isinstance(own, str) and isinstance(leaf, str) and own == leaf):
-                kinds = f"{type(own).__name__} becomes another {type(leaf).__name__}"
-                raise TypeError(f"{context} Only tensors, arrays and numbers may differ, but a {kinds}.")
-        return found
+                change = f"{type(own).__name__} becomes another {type(leaf).__name__}"
+                raise TypeError(f"{requirement} Only tensors, arrays and numbers may differ, but a {change}.")
+        return tensors
 
-    def refuse_misfit(self, position: int, a: Tensor, b: Tensor, problem: str, cure: str) -> None:
-        """`problem` has places for the leaf's path, and for what `a` and `b` are. A scalar may take any dtype."""
-        follows = any(is_scalar(x) and np.can_cast(x.dtype, y.dtype, "same_kind") for x, y in ((a, b), (b, a)))
+    def check_same_type(self, position: int, a: Tensor, b: Tensor, template: str, fix: str) -> None:
+        """Raise unless `a` and `b`, two values for the tensor at `position`, agree in shape, dtype and device.
+
+        A scalar may be on any device, and may differ in dtype if it can be cast to that of the other value. `template`
+        is the error's message, with three `{}`: for the place in the tree, for what `a` has, and for what `b` has.
+        """
+        can_adapt = any(is_scalar(x) and np.can_cast(x.dtype, y.dtype, "same_kind") for x, y in ((a, b), (b, a)))
+        error: type[MinigradError]
         if a.shape != b.shape:
-            kind, words = ShapeError, [f"shape {x.shape}" for x in (a, b)]
-        elif a.dtype != b.dtype and not follows:
-            kind, words = DTypeError, [f"dtype {x.dtype}" for x in (a, b)]  # type: ignore[assignment]
+            error, descriptions = ShapeError, [f"shape {x.shape}" for x in (a, b)]
+        elif a.dtype != b.dtype and not can_adapt:
+            error, descriptions = DTypeError, [f"dtype {x.dtype}" for x in (a, b)]
         elif a.device is not b.device and not (is_scalar(a) or is_scalar(b)):
-            kind, words = DeviceError, [f"device '{x.device}'" for x in (a, b)]  # type: ignore[assignment]
+            error, descriptions = DeviceError, [f"device '{x.device}'" for x in (a, b)]
         else:
             return
-        raise kind(problem.format(self.paths()[position], *words), cure)
+        path = self._paths()[position]
+        place = f" at '{path}'" if path else ""
+        raise error(template.format(place, *descriptions), fix)
+
+    def _paths(self) -> list[str]:
+        """Return the path of each tensor in the tree."""
+        paths = trees.leaves(trees.map_with_paths(lambda path, leaf: path, self.unflatten(self.tensors)))
+        return [path for path, leaf in zip(paths, self._leaves) if isinstance(leaf, Tensor)]
 
 
-def _graph_key(tree: Any) -> str:
+def _nesting_as_text(tree: Any) -> str:
+    """Return the tree's repr with dots for its leaves, such as `{'h': (..., ...)}`."""
     return repr(trees.map(lambda leaf: ..., tree)).replace("Ellipsis", "...")
 
 
-class Carry(Flat):
-    """What one turn hands to the next."""
+class Carry(FlatTree):
+    """The tree that each iteration hands to the next. `tensors` are its first values.
+
+    Args:
+        name: The name of the loop function, for errors.
+        tree: The first carry, as the caller gave it.
+    """
 
     def __init__(self, name: str, tree: Any) -> None:
         super().__init__(tree)
-        self._name, self._given = name, self.tensors
-        self.tensors = list(map(_twin, self.tensors))
+        self._name = name
+        self._given = self.tensors
+        self.tensors = list(map(_as_result, self.tensors))
 
-    def next(self, held: list[Tensor], tree: Any) -> list[Tensor]:
-        """The tensors of what the body returned for `held`."""
-        new = self.matching(tree, f"The body of {self._name} must return a carry that is nested as the one it got.")
-        for i, (old, x) in enumerate(zip(held, new)):
-            if x is old:
+    def next(self, before: list[Tensor], tree: Any) -> list[Tensor]:
+        """Check and flatten the carry `tree` that the body has returned, after it was given the tensors `before`."""
+        after = self.flatten_alike(
+            tree, f"The body of {self._name} must return a carry that is nested as the one it got."
+        )
+        for i, (old, new) in enumerate(zip(before, after)):
+            if new is old:
                 continue
-            if not fits(x, old):
-                problem = f"In {self._name}, the carry{{}} has {{}} before a turn and {{}} after it."
-                self.refuse_misfit(i, old, x, problem, "It must stay the same: start it as the body returns it.")
-            if is_scalar(x) and not (is_scalar(old) and _KINDS.index(x.dtype.kind) > _KINDS.index(old.dtype.kind)):
-                x = set_scalar(x.astype(old.dtype).to(old.device), is_scalar(old))
-            new[i] = snapshot(x)
-        return new
+            if not fits(new, old):
+                template = f"In {self._name}, the carry{{}} has {{}} before an iteration and {{}} after it."
+                self.check_same_type(i, old, new, template, "It must stay the same: start it as the body returns it.")
+            if is_scalar(new):
+                # A scalar takes the type that the carry had, unless that was a narrower scalar, as when 0 becomes 0.5.
+                widens = is_scalar(old) and (
+                    _KINDS_BY_WIDTH.index(new.dtype.kind) > _KINDS_BY_WIDTH.index(old.dtype.kind)
+                )
+                if not widens:
+                    new = set_scalar(new.astype(old.dtype).to(old.device), is_scalar(old))
+            after[i] = snapshot(new)
+        return after
 
-    def last(self, held: list[Tensor]) -> Any:
-        return self.around([given if x is first else x for x, first, given in zip(held, self.tensors, self._given)])
+    def result(self, last: list[Tensor]) -> Any:
+        """Return the loop's last carry as a tree. A tensor that was only passed on comes back as the caller's own."""
+        return self.unflatten([given if x is first else x for x, first, given in zip(last, self.tensors, self._given)])
 
 
-def _twin(x: Tensor) -> Tensor:
-    """The same tensor, but as a result, so that `carry += x` leaves the caller's alone."""
+def _as_result(x: Tensor) -> Tensor:
+    """Return a tensor with the memory and id of `x` that counts as the result of an op.
+
+    `+=` writes into a tensor that was made from data, but gives a new tensor for a result. So this keeps `carry += x`
+    in the body from changing the caller's tensor.
+    """
     if is_result(x) or x.requires_grad:
         return x
-    twin = set_scalar(alias(x), is_scalar(x))
-    twin.id = x.id
-    return twin
+    result = set_scalar(alias(x), is_scalar(x))
+    result.id = x.id
+    return result

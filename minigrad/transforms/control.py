@@ -1,4 +1,13 @@
-"""Loops and branches that `mg.jit` compiles as such. In eager mode they are Python's own."""
+"""`scan`, `fori_loop`, `while_loop` and `cond`: loops and branches that stay loops and branches when they are compiled.
+
+`mg.jit` unrolls a Python loop, and cannot trace an `if` on a tensor. Each function here therefore has two ways to run.
+In eager mode, where the values of tensors are known, it is an ordinary Python loop or branch. While it is being traced,
+it calls `traced_loop` in `loop_op.py`, which turns one iteration into a graph inside a single op.
+
+The **carry** is what each iteration hands to the next. The user's functions see it as a tree (a nested value), and
+`carries.py` converts that to and from the flat lists of tensors that are used here. A `while_loop` keeps its condition
+as one more carry. A `cond` is two loops that each take one iteration or none.
+"""
 
 from __future__ import annotations
 
@@ -14,55 +23,88 @@ from minigrad.guards.loop_bodies import call_body
 from minigrad.ops.checks import check_range
 from minigrad.ops.logic import where
 from minigrad.ops.operands import Proxy, TensorLike, as_tensor, scalar, settled
-from minigrad.transforms.carries import Carry, Flat, snapshot
+from minigrad.transforms.carries import Carry, FlatTree, snapshot
 from minigrad.transforms.loop_op import Tensors, python_loop, traced_loop
 
 __all__ = ["cond", "fori_loop", "scan", "while_loop"]
 
-_MOST_STEPS = 2**63 - 1  # what the counter of a compiled loop can hold
+_MOST_ITERATIONS = 2**63 - 1  # the largest number that the int64 counter of a compiled loop can hold
 
 
 class StepLimitError(MinigradError, RuntimeError):
-    """A loop that has taken `max_steps` turns, and would go on."""
+    """Raised when a `while_loop` has taken `max_steps` iterations, and its condition still holds."""
 
 
 def scan(
     f: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: int | None = None, reverse: bool = False
 ) -> tuple[Any, Any]:
-    """Run `carry, y = f(carry, x)` for each row `x` of `xs`. Returns the last carry, and the stacked `y`.
+    """Loop over the rows of `xs`, handing a carry from each iteration to the next, and stack the outputs.
 
-    Each of the three may be a tree, or `None`. Without `xs`, give a `length`. With `reverse`, the last row comes
-    first, and each `y` still stands at its own row.
+    It computes the same as this Python, but `mg.jit` compiles the body once instead of unrolling the loop:
 
-    >>> mg.scan(lambda total, x: (total + x, total), 0.0, mg.tensor([1.0, 2.0, 3.0]))
-    (tensor(6.), tensor([0., 1., 3.]))
+        carry, ys = init, []
+        for x in xs:
+            carry, y = f(carry, x)
+            ys.append(y)
+        return carry, mg.stack(ys)
+
+    The carry, `xs` and `y` may each be a tensor, a tree of tensors, or `None`.
+
+    Args:
+        f: The body, which takes `(carry, x)` and returns `(next carry, y)`.
+        init: The first carry. A Python number in it takes the dtype of the tensors that it meets.
+        xs: The values to loop over, along their first axis.
+        length: The number of iterations. It is needed only if there is no `xs`.
+        reverse: Whether to go from the last row to the first. Each `y` is still stored in the row of its own `x`.
+
+    Returns:
+        `(last carry, ys)`.
+
+    Shapes:
+        - The carry: any, but each leaf must keep its shape, dtype and device.
+        - `xs`: `(length, ...)` for each leaf, where `f` gets `(...)`.
+        - `ys`: `(length, ...)` for each leaf, where `f` returns `(...)`.
+
+    Examples:
+        A sum, with the total so far before each element:
+
+        >>> mg.scan(lambda total, x: (total + x, total), 0.0, mg.tensor([1.0, 2.0, 3.0]))
+        (tensor(6.), tensor([0., 1., 3.]))
     """
-    carry, stacks, outputs = Carry("scan", init), Flat(xs), list[Flat]()
-    length = _length(xs, stacks, length)
-    is_plain = current().values_known and length > 0
+    carry = Carry("scan", init)
+    stacks = FlatTree(xs)
+    length = _scan_length(xs, stacks, length)
+    # With no iterations, the body is traced even in eager mode, to find the shapes of the empty outputs.
+    is_eager = current().values_known and length > 0
+    y_tree: FlatTree | None = None  # the nesting of `y`: that of the first iteration, or of the latest trace
 
-    def iteration(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
-        result = call_body(f, carry.around(held), stacks.around(rows))
+    def iteration(carried: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+        nonlocal y_tree
+        result = call_body(f, carry.unflatten(carried), stacks.unflatten(rows))
         if not (isinstance(result, (tuple, list)) and len(result) == 2):
             raise TypeError("The body of scan must return a pair: (carry, y). With nothing to stack, y is None.")
-        if not (outputs and is_plain):
-            outputs[:] = [Flat(result[1])]
-        ys = outputs[0].matching(result[1], "The body of scan must return a y that is nested alike in every turn.")
-        return carry.next(held, result[0]), list(map(snapshot, ys))
+        next_carry, y = result
+        if y_tree is None or not is_eager:
+            y_tree = FlatTree(y)
+        ys = y_tree.flatten_alike(y, "The body of scan must return a y that is nested alike in every iteration.")
+        return carry.next(carried, next_carry), list(map(snapshot, ys))
 
-    held, ys = (python_loop if is_plain else traced_loop)(
-        iteration, carry.tensors, stacks.tensors, length, bool(reverse)
-    )
-    return carry.last(held), outputs[0].around(ys)
+    run_loop = python_loop if is_eager else traced_loop
+    last, ys = run_loop(iteration, carry.tensors, stacks.tensors, length, bool(reverse))
+    assert y_tree is not None  # the body has run or been traced
+    return carry.result(last), y_tree.unflatten(ys)
 
 
-def _length(xs: Any, stacks: Flat, length: int | None) -> int:
+def _scan_length(xs: Any, stacks: FlatTree, length: int | None) -> int:
+    """Return the number of iterations, on which all the leaves of `xs` and any `length` must agree."""
     if len(trees.leaves(xs)) > len(stacks.tensors) or not all(x.ndim for x in stacks.tensors):
         raise ShapeError(
-            "scan takes one row of each leaf of xs in each turn, but a leaf has no rows.",
+            "scan takes one row of each leaf of xs in each iteration, but a leaf has no rows.",
             "A list is a tree here: make it one tensor with mg.tensor or mg.stack. For a range, use mg.arange.",
         )
-    lengths = [len(x) for x in stacks.tensors] + ([] if length is None else [_whole("scan's length", length)])
+    lengths = [len(x) for x in stacks.tensors]
+    if length is not None:
+        lengths.append(_as_count("scan's length", length))
     if not lengths:
         raise TypeError("scan needs xs or a length.")
     if len(set(lengths)) > 1:
@@ -70,21 +112,35 @@ def _length(xs: Any, stacks: Flat, length: int | None) -> int:
     return lengths[0]
 
 
-def _whole(name: str, value: Any) -> int:
+def _as_count(name: str, value: int) -> int:
+    """Return `value` as an int that is not negative. `name` is the argument's, for errors."""
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
-    if (number := operator.index(value)) < 0:
-        raise ValueError(f"{name} cannot be negative, but is {number}.")
-    return number
+    count = operator.index(value)
+    if count < 0:
+        raise ValueError(f"{name} cannot be negative, but is {count}.")
+    return count
 
 
 def fori_loop(lower: TensorLike, upper: TensorLike, body: Callable[[Tensor, Any], Any], init: Any) -> Any:
-    """Run `value = body(i, value)` for each `i` in `range(lower, upper)`. `i` is a tensor that acts as an int.
+    """Run `value = body(i, value)` for each `i` in `range(lower, upper)`, and return the last value.
 
-    If a bound is a tensor, this is a `while_loop` with no `max_steps`.
+    `mg.jit` compiles the body once instead of unrolling the loop. If a bound is a tensor, this is a `mg.while_loop`
+    with no `max_steps`, so it can be differentiated only in eager mode.
 
-    >>> mg.fori_loop(1, 5, lambda i, product: product * i, 1)
-    tensor(24)
+    Args:
+        lower: The first `i`: an integer, or a 0-d integer tensor.
+        upper: The integer at which the loop ends. The body does not run for it.
+        body: Takes `(i, value)` and returns the next value. `i` is a tensor that acts as an int: it can index a tensor,
+            but not a list.
+        init: The first value: a number, a tensor or a tree.
+
+    Shapes:
+        - The value: any, but each leaf must keep its shape, dtype and device.
+
+    Examples:
+        >>> mg.fori_loop(1, 5, lambda i, product: product * i, 1)
+        tensor(24)
     """
     lower, upper = settled(lower), settled(upper)
     for bound in (lower, upper):
@@ -92,22 +148,25 @@ def fori_loop(lower: TensorLike, upper: TensorLike, body: Callable[[Tensor, Any]
         if x.shape or x.dtype.kind not in "iu":
             raise DTypeError(f"The bounds of fori_loop must be integers, but one is {bound!r}.")
     carry = Carry("fori_loop", init)
-    held = [scalar(lower, int64), *carry.tensors]
+    carried = [scalar(lower, int64), *carry.tensors]  # `i` is carried in front of the user's value
 
-    def advance(held: Tensors) -> Tensors:
-        i, *value = held
-        return [i + 1, *carry.next(value, call_body(body, i, carry.around(value)))]
+    def advance(carried: Tensors) -> Tensors:
+        i, *value = carried
+        return [i + 1, *carry.next(value, call_body(body, i, carry.unflatten(value)))]
 
     if isinstance(lower, (Tensor, Proxy)) or isinstance(upper, (Tensor, Proxy)):
         end = scalar(upper, int64)
-        held = _repeat(lambda held: held[0] < end, advance, held, None)
-    elif (length := int(upper) - int(lower)) > 0:
-        loop = python_loop if current().values_known else traced_loop
-        held, _ = loop(lambda held, _: (advance(held), []), held, [], length, False)
-    return carry.last(held[1:])
+        carried = _repeat_while(lambda carried: carried[0] < end, advance, carried, None)
+    else:
+        length = int(upper) - int(lower)
+        if length > 0:
+            run_loop = python_loop if current().values_known else traced_loop
+            carried, _ = run_loop(lambda carried, rows: (advance(carried), []), carried, [], length, False)
+    return carry.result(carried[1:])
 
 
-def _truth(name: str, value: Any) -> Tensor:
+def _as_condition(name: str, value: TensorLike) -> Tensor:
+    """Return `value` as a 0-d bool tensor. `name` is that of the calling function, for errors."""
     x = as_tensor(value)
     if x.size != 1:
         raise ShapeError(
@@ -117,99 +176,172 @@ def _truth(name: str, value: Any) -> Tensor:
     return x.reshape(()).astype(bool_)
 
 
-def _is_known(truth: Tensor) -> bool:
-    return current().values_known and not is_mapped(truth)
+def _can_branch_on(condition: Tensor) -> bool:
+    """Return whether the condition has one value that Python can read: it is neither traced nor mapped by `vmap`."""
+    return current().values_known and not is_mapped(condition)
 
 
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any, max_steps: int | None = None) -> Any:
-    """Run `value = body(value)` for as long as `cond(value)` holds. To need more than `max_steps` turns raises.
+    """Run `value = body(value)` for as long as `cond(value)` holds, and return the last value.
 
-    It is differentiable; under `mg.jit`, that takes a `max_steps`, and memory for so many turns.
+    Unlike Python's `while`, it works under `mg.jit` and `mg.vmap`. It is differentiable. Under `mg.jit` the derivative
+    needs a `max_steps`, and sets memory aside for that many iterations.
 
-    >>> mg.while_loop(lambda x: x < 100, lambda x: x * 2, mg.tensor(3.0))
-    tensor(192.)
+    Args:
+        cond: Takes the value, and returns whether to go on.
+        body: Takes the value, and returns the next one.
+        init: The first value: a number, a tensor or a tree.
+        max_steps: The largest number of iterations. If `cond` still holds after so many, the loop raises a
+            `RuntimeError`.
+
+    Shapes:
+        - The value: any, but each leaf must keep its shape, dtype and device.
+        - The result of `cond`: one element.
+
+    Examples:
+        >>> mg.while_loop(lambda x: x < 100, lambda x: x * 2, mg.tensor(3.0))
+        tensor(192.)
     """
-    carry, limit = Carry("while_loop", init), None
-    if max_steps is not None:
-        limit = min(_whole("max_steps", max_steps), _MOST_STEPS)
+    carry = Carry("while_loop", init)
+    limit = None if max_steps is None else min(_as_count("max_steps", max_steps), _MOST_ITERATIONS)
 
-    def advance(held: Tensors) -> Tensors:
-        return carry.next(held, call_body(body, carry.around(held)))
+    def advance(carried: Tensors) -> Tensors:
+        return carry.next(carried, call_body(body, carry.unflatten(carried)))
 
-    def test(held: Tensors) -> Tensor:
-        return _truth("while_loop", call_body(cond, carry.around(held)))
+    def test(carried: Tensors) -> Tensor:
+        return _as_condition("while_loop", call_body(cond, carry.unflatten(carried)))
 
-    return carry.last(_repeat(test, advance, carry.tensors, limit))
+    return carry.result(_repeat_while(test, advance, carry.tensors, limit))
 
 
-def _repeat(
+def _repeat_while(
     test: Callable[[Tensors], Tensor], advance: Callable[[Tensors], Tensors], first: Tensors, limit: int | None
 ) -> Tensors:
-    def iteration(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
-        return [set_scalar(test(new := advance(held[1:])), False), *new], []
+    """Do what `while_loop` does, on flat lists of tensors. The result of `test` is carried in front of the others."""
 
-    def too_long(value: object) -> Exception:
+    def iteration(carried: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+        values = advance(carried[1:])
+        return [set_scalar(test(values), False), *values], []
+
+    def limit_error(value: object) -> Exception:
         return StepLimitError(
             f"while_loop has taken max_steps={limit} iterations, and its condition still holds.",
-            "Raise max_steps, or count the turns in the carry and end the loop by the condition.",
+            "Raise max_steps, or count the iterations in the carry and end the loop by the condition.",
         )
 
-    held, iterations = [set_scalar(test(first), False), *first], 0
-    if not current().values_known:
-        held, _ = traced_loop(iteration, held, [], limit, stops=True)
-    while current().values_known and iterations != limit and _holds_for_any(held[0]):
-        # Under `vmap`, a turn is one op, which leaves out the examples that have stopped.
-        held, _ = iteration(held, []) if _is_known(held[0]) else traced_loop(iteration, held, [], 1, stops=True)
-        iterations += 1
+    carried = [set_scalar(test(first), False), *first]
+    if current().values_known:
+        count = 0
+        while count != limit and _holds_for_any_example(carried[0]):
+            if _can_branch_on(carried[0]):
+                carried, _ = iteration(carried, [])
+            else:
+                # Under `vmap`, each iteration is a loop op, whose batching rule leaves stopped examples as they are.
+                carried, _ = traced_loop(iteration, carried, [], 1, stops=True)
+            count += 1
+    else:
+        carried, _ = traced_loop(iteration, carried, [], limit, stops=True)
     if limit is not None:
-        check_range(held[0].astype(int64), 0, 0, too_long)
-    return held[1:]
+        check_range(carried[0].astype(int64), 0, 0, limit_error)  # the condition must have become false
+    return carried[1:]
 
 
-def _holds_for_any(truth: Tensor) -> bool:
-    return bool(unmapped(truth).numpy().any())
+def _holds_for_any_example(condition: Tensor) -> bool:
+    return bool(unmapped(condition).numpy().any())
 
 
 def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:
-    """`true_fn(*operands)` if `pred` holds, else `false_fn(*operands)`. Only that one runs, effects and all.
+    """Return `true_fn(*operands)` if `pred` holds, and else `false_fn(*operands)`.
 
-    Under `mg.jit` both are recorded, and must return tensors of the same shapes and dtypes, nested alike.
+    Unlike Python's `if`, it works under `mg.jit` and `mg.vmap`. Unlike with `mg.where`, only the chosen branch is
+    computed, and only its writes take effect. Under `mg.jit` both branches are traced, and the choice is made in each
+    call.
 
-    >>> mg.cond(mg.tensor(-4.0) > 0, mg.sqrt, mg.abs, mg.tensor(-4.0))
-    tensor(4.)
+    Args:
+        pred: The condition: a bool, or a tensor with one element.
+        true_fn: The function to call if it holds.
+        false_fn: The function to call if it does not.
+        *operands: The arguments for either function.
+
+    Shapes:
+        - The result: any tree. Under `mg.jit` or `mg.vmap`, the two branches must return trees that are nested alike,
+          with the same shapes, dtypes and devices.
+
+    Examples:
+        >>> x = mg.tensor(-4.0)
+        >>> mg.cond(x > 0, mg.sqrt, mg.abs, x)
+        tensor(4.)
     """
     if not (callable(true_fn) and callable(false_fn)):
         raise TypeError("cond takes two functions. To choose between two values, write mg.where(pred, a, b).")
-    truth, started_at = _truth("cond", pred := settled(pred)), tick()
+    pred = settled(pred)
+    condition = _as_condition("cond", pred)
+    started_at = tick()
+    if not isinstance(pred, (Tensor, Proxy)):
+        chosen_fn = true_fn if pred else false_fn
+    elif _can_branch_on(condition):
+        chosen_fn = true_fn if condition else false_fn
+    else:
+        return _traced_cond(condition, true_fn, false_fn, operands, started_at)
+    result = FlatTree(chosen_fn(*operands))
+    return result.unflatten(result.tensors)
 
-    def call(f: Callable[..., Any]) -> Any:
-        """With containers of its own, which it may change."""
+
+def _traced_cond(
+    condition: Tensor,
+    true_fn: Callable[..., Any],
+    false_fn: Callable[..., Any],
+    operands: tuple[Any, ...],
+    started_at: int,
+) -> Any:
+    """Trace each branch as a loop of one iteration or none, and choose between their results with `where`.
+
+    A tensor whose id is below `started_at` existed before the `cond`.
+    """
+    # What the branches returned when they were traced. Those tensors have no values outside the loops.
+    true_tree: FlatTree
+    false_tensors: Tensors = []
+
+    def call_branch(f: Callable[..., Any]) -> Any:
+        """Call `f` on its own copies of the operands' lists and dicts, so that it may change them."""
         return call_body(f, *trees.map(lambda leaf: leaf, operands, is_leaf=trees.is_settings))
 
-    if (is_static := not isinstance(pred, (Tensor, Proxy))) or _is_known(truth):
-        result = Flat((true_fn if (pred if is_static else truth) else false_fn)(*operands))
-        return result.around(result.tensors)
+    def true_branch() -> Tensors:
+        nonlocal true_tree
+        true_tree = FlatTree(call_branch(true_fn))
+        return true_tree.tensors
 
-    returned: list[Any] = [None, None]
+    def false_branch() -> Tensors:
+        nonlocal false_tensors
+        requirement = "The branches of cond must return trees that are nested alike; if only effects matter, None."
+        false_tensors = true_tree.flatten_alike(call_branch(false_fn), requirement)
+        return false_tensors
 
-    def branch(side: int, f: Callable[..., Any], is_taken: Tensor) -> Tensors:
-        """A loop of one turn, or of none."""
-
-        def iteration(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
-            result = call(f)
-            context = "The branches of cond must return trees that are nested alike; if only effects matter, None."
-            returned[side] = returned[0].matching(result, context) if side else Flat(result)
-            return [~held[0]], returned[1] if side else returned[0].tensors
-
-        return [y[0] for y in traced_loop(iteration, [is_taken], [], 1, stops=True)[1]]
-
-    pairs, chosen = zip(branch(0, true_fn, truth), branch(1, false_fn, ~truth)), []
-    for i, (a, b, (if_true, if_false)) in enumerate(zip(returned[0].tensors, returned[1], pairs)):
-        problem = "In cond, the result{} has {} in the true branch and {} in the false one."
-        returned[0].refuse_misfit(i, a, b, problem, "Compiled code needs the same from both.")
-        device = (b if is_scalar(a) else a).device
-        sides = [set_scalar(x.to(device), is_scalar(like)) for x, like in ((if_true, a), (if_false, b))]
-        chosen.append(a if a is b else where(set_scalar(truth.to(device).copy(), True), *sides))
-        if a is not b and min(owner_of(a).id, owner_of(b).id) < started_at:
+    true_results = _run_if(condition, true_branch)
+    false_results = _run_if(~condition, false_branch)
+    chosen = []
+    for i, (a, b, if_true, if_false) in enumerate(zip(true_tree.tensors, false_tensors, true_results, false_results)):
+        template = "In cond, the result{} has {} in the true branch and {} in the false one."
+        true_tree.check_same_type(i, a, b, template, "Compiled code needs the same from both.")
+        device = b.device if is_scalar(a) else a.device
+        if_true = set_scalar(if_true.to(device), is_scalar(a))
+        if_false = set_scalar(if_false.to(device), is_scalar(b))
+        if a is b:  # both branches pass on the same tensor from outside
+            chosen.append(a)
+            continue
+        chosen.append(where(set_scalar(condition.to(device).copy(), True), if_true, if_false))
+        if min(owner_of(a).id, owner_of(b).id) < started_at:
+            # Eager mode could return an existing tensor here. A write into our copy would not reach that tensor.
             forbid_writes(chosen[-1])
-    return returned[0].around(chosen)
+    return true_tree.unflatten(chosen)
+
+
+def _run_if(condition: Tensor, branch: Callable[[], Tensors]) -> Tensors:
+    """Trace `branch` as a loop that runs once if `condition` holds. If it does not, the results mean nothing."""
+
+    def iteration(carried: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+        results = branch()
+        return [~carried[0]], results
+
+    _, stacks = traced_loop(iteration, [condition], [], 1, stops=True)
+    return [stack[0] for stack in stacks]

@@ -1,4 +1,17 @@
-"""What the derivatives of loops and of `remat` share: going back through a graph, and carrying the results."""
+"""Differentiating a graph, which the derivative rules of the loop op and of `remat` both need to do.
+
+Neither op keeps a tape of what happens inside it. So `pull_back_through` runs the op's graph again, this time on the
+tape, and sweeps back through that.
+
+A gradient here is a `Cotangent`, from `autodiff/annotations.py`. Beside its `values` it may have two more parts:
+
+- A **flag**, `present`, says at run time whether the gradient exists at all. A parameter of a branch that was not taken
+  has no gradient, which to an optimizer is not the same as a gradient of zeros.
+- **Marks**, `live`, are on the elements that may be zero only by chance. Such a zero must give NaN, and not 0, if it
+  later meets an infinite slope. See `autodiff/zero_times_infinity.py`.
+
+A loop can carry only tensors, so `CotangentPacking` turns cotangents into lists of tensors and back.
+"""
 
 from __future__ import annotations
 
@@ -24,35 +37,50 @@ def pull_back_through(
     seeds: Mapping[int, Cotangent],
     known: Mapping[Var, Tensor] | None = None,
 ) -> dict[int, Cotangent]:
-    """Run `graph` again. From the gradients of some outputs, those of the `wanted` inputs; both by position.
+    """Run `graph` on the tape, and return the gradients of some inputs, given those of some outputs.
 
-    An input that no gradient reaches is left out.
+    Args:
+        graph: The graph to differentiate.
+        inputs: A tensor for each of its inputs.
+        wanted: The positions of the inputs whose gradients are wanted, each with what is known of that input's history.
+        seeds: The gradients of the outputs, by position.
+        known: Saved values that need not be computed again. See `evaluate`.
+
+    Returns:
+        The gradients, by the position of the input. An input that no gradient reaches is left out.
     """
-    since = tick()
+    started_at = tick()
     variables = {i: fresh_input(inputs[i]) for i in wanted}
-    with using(grad=True, differentiating=mode.differentiating or since):
+    with using(grad=True, differentiating=mode.differentiating or started_at):
         results = evaluate(graph, [variables.get(i, x) for i, x in enumerate(inputs)], known)
     outputs = [results[i] for i in seeds]
-    within, reads_outside = between(list(variables.values()), outputs, since)
-    pairs = [(out, seed) for out, seed in zip(outputs, seeds.values()) if node_or_leaf(out) in within]
+    tape, reads_outside = between(list(variables.values()), outputs, started_at)
+    seeded = [(out, seed) for out, seed in zip(outputs, seeds.values()) if node_or_leaf(out) in tape]
     sources = {i: node_or_leaf(x) for i, x in variables.items()}
     facts = {source: wanted[i]._replace(varies=True) for i, source in sources.items()}
-    with using(grad=mode.grad and (reads_outside or any(seed.values.requires_grad for _, seed in pairs))):
-        found = cotangents(pairs, set(map(node_of, variables.values())), within, facts=facts)
-    return {i: each for i, source in sources.items() if isinstance(each := found.get(source), Cotangent)}
+    may_be_differentiated = reads_outside or any(seed.values.requires_grad for _, seed in seeded)
+    with using(grad=mode.grad and may_be_differentiated):
+        found = cotangents(seeded, set(map(node_of, variables.values())), tape, facts=facts)
+    gradients = {i: found.get(source) for i, source in sources.items()}
+    return {i: gradient for i, gradient in gradients.items() if isinstance(gradient, Cotangent)}
 
 
-class Packing:
-    """A loop carries only tensors. This says which parts of each input's `Cotangent` the backward loop carries.
+class CotangentPacking:
+    """Converts between the `Cotangent` of each input of a loop and the tensors that the backward loop carries for it.
 
-    Every gradient has its values. Those in `flagged` also say whether they exist, and those in `marked` have marks.
+    Every iteration must carry the same tensors, so the choice is made beforehand. The values are always carried.
+
+    Args:
+        flagged: The positions of the inputs whose flag is carried too.
+        marked: The positions of the inputs whose marks are carried too.
     """
 
     def __init__(self, flagged: Collection[int], marked: Collection[int]) -> None:
-        self._flagged, self._marked = flagged, marked
+        self._flagged = flagged
+        self._marked = marked
 
     def pack(self, i: int, cotangent: Cotangent | None, like: Tensor) -> list[Tensor]:
-        """The tensors for input `i`. If it has no gradient, they are zeros like `like`."""
+        """Return the tensors for input `i`. With no cotangent, they are zeros like `like` and a false flag."""
         values, present, live = cotangent or Cotangent(zeros_like(like))
         parts = [values]
         if i in self._flagged:
@@ -62,17 +90,21 @@ class Packing:
         return parts
 
     def unpack(self, i: int, parts: Iterator[Tensor]) -> Cotangent:
+        """Take the tensors that `pack` made for input `i` from `parts`, and return them as a cotangent."""
         values = next(parts)
         present = next(parts) if i in self._flagged else None
-        return Cotangent(values, present, next(parts) if i in self._marked else None)
+        live = next(parts) if i in self._marked else None
+        return Cotangent(values, present, live)
 
 
-def added(total: Cotangent, part: Cotangent | None) -> Cotangent:
-    """A running total of a loop's turns, with one more. A part of the total that is not carried stays `None`."""
-    if part is None:
+def add_to_total(total: Cotangent, term: Cotangent | None) -> Cotangent:
+    """Add one iteration's gradient to a running total. If the total has no flag or no marks, nor does the result."""
+    if term is None:
         return total
     present = total.present
-    if present is not None:
-        present = as_tensor(True, bool_, CPU) if part.present is None else either(present, part.present)
-    live = total.live if total.live is None or part.live is None else total.live + part.live
-    return Cotangent(total.values + part.values, present, live)
+    if present is not None:  # the total exists as soon as any term does, and a term with no flag always exists
+        present = as_tensor(True, bool_, CPU) if term.present is None else either(present, term.present)
+    live = total.live
+    if live is not None and term.live is not None:
+        live = live + term.live
+    return Cotangent(total.values + term.values, present, live)

@@ -1,4 +1,27 @@
-"""The one op behind every loop and branch. Its derivative and its rule for `vmap` are loops again."""
+"""The loop op, which every traced loop and branch becomes, with its derivative rule and its batching rule for `vmap`.
+
+`control.py` and `remat` call `traced_loop`. It traces one iteration into a graph, the **body**, and applies the op
+`LOOP` with that graph as an attribute. The op means the same as `python_loop`. It has three kinds of input: the
+**carries**, which each iteration hands to the next; the **stacks**, which give one **row** to each iteration; and the
+**shared** tensors, which all iterations read. See `graph/loops.py`.
+
+**The derivative is a loop that runs the other way.** Take a loop with the carry `h`, the stack `x` and the shared `w`,
+whose body is `h = h * w + x[i]`. The forward loop saves the carry of each iteration, as one more stacked output. The
+backward loop takes the vector-Jacobian product (vjp) of one iteration at a time, starting from `g`, the gradient of the
+last `h`:
+
+    g_w = 0
+    for i in reversed(range(length)):
+        g_x[i] = g                 # a stack's gradient is stacked, row by row
+        g_w += g * saved_h[i]      # a shared tensor's gradient is summed over the iterations
+        g = g * w                  # a carry's gradient is carried
+
+That is again a loop with carries, stacks and shared tensors. So it too can be a loop op, which is compiled or
+differentiated in the same way. Each of its iterations runs the body once more to get a tape. The results of costly ops,
+such as matrix products, are saved beside the carries, so that only the cheap ops are really computed twice.
+
+**The batching rule is also a loop**, whose body is `vmap` of the old body.
+"""
 
 from __future__ import annotations
 
@@ -28,26 +51,33 @@ from minigrad.ops.views import broadcast_to
 from minigrad.ops.writes import write_all
 from minigrad.transforms.batching import vmap
 from minigrad.transforms.body_effects import trace_body
-from minigrad.transforms.graph_derivatives import Packing, added, pull_back_through
+from minigrad.transforms.graph_derivatives import CotangentPacking, add_to_total, pull_back_through
 
 Tensors = list[Tensor]
+
+# A copy whose derivative claims to need its input, so that the backward sweep raises if that input has been written
+# since.
 _CHECKED_COPY = replace(COPY, name="a loop or remat", reads_inputs=True)
 
 
-def before_writes(x: Tensor) -> Tensor:
-    """A copy of a tensor that is about to change. A gradient that comes this far raises, as it does in Python."""
+def copy_before_write(x: Tensor) -> Tensor:
+    """Return a copy of a tensor that is about to be written into.
+
+    A gradient that flows back to the tensor through the copy raises, as it would after a write in a Python loop.
+    """
     return set_scalar(apply(_CHECKED_COPY if x.requires_grad else COPY, x, dtype=x.dtype), is_scalar(x))
 
 
 def python_loop(
     iteration: Iteration, carry: Tensors, xs: Tensors, length: int, reverse: bool
 ) -> tuple[Tensors, Tensors]:
-    """What a loop of at least one turn means."""
-    order, ys = -1 if reverse else 1, []
-    for i in range(length)[::order]:
+    """Run the loop in Python, and return the last carries and the stacked outputs. `length` must be at least 1."""
+    direction = -1 if reverse else 1
+    ys = []
+    for i in range(length)[::direction]:
         carry, y = iteration(carry, [x[i] for x in xs])
         ys.append(y)
-    return carry, [stack(column) for column in zip(*ys[::order])]
+    return carry, [stack(rows) for rows in zip(*ys[::direction])]
 
 
 def traced_loop(
@@ -61,73 +91,117 @@ def traced_loop(
     streams: Sequence[int] = (),
     saves: bool = True,
 ) -> tuple[Tensors, Tensors]:
-    """`python_loop` as one op. With `stops`, it ends once the first carry is false."""
+    """Compute what `python_loop` does, by tracing `iteration` and applying one loop op.
 
-    def counting(held: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
-        new, ys = iteration(held[1:], rows)
-        return [held[0] + 1, *new], ys
+    Args:
+        iteration: The body, which takes `(carries, rows)` and returns `(next carries, outputs to be stacked)`.
+        carry: The first carries.
+        xs: The stacks.
+        length: The largest number of iterations, or `None` for no limit.
+        reverse: Whether the last row comes first.
+        stops: Whether the loop ends as soon as `carry[0]` is false.
+        streams: The positions in `carry` that hold the state of a random generator.
+        saves: Whether the results of costly ops are saved for the derivative. The carries always are.
+    """
 
-    trace = trace_body(counting, [zeros((), int64), *carry], xs, length, carry[0] if stops else None)
-    body, carry, moving, written, shared, outputs = trace
-    carries = len(moving) + len(written)
-    generators = {moving.index(i + 1) for i in streams}
-    generators |= {i for i, x in enumerate(written, len(moving)) if x is mode.stream or name_of(x) == "random_state"}
+    def counted_iteration(carried: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+        next_carried, ys = iteration(carried[1:], rows)
+        return [carried[0] + 1, *next_carried], ys
+
+    # From here on, carry 0 counts the iterations, and the caller's carries come one place later.
+    trace = trace_body(counted_iteration, [zeros((), int64), *carry], xs, length, carry[0] if stops else None)
+    body, carry, changing, written, shared, outputs = trace
+    # The op carries those of the carries that change, and then the outer tensors that the body writes into.
+    first_carries = [carry[i] for i in changing]
+    written_start, carries = len(changing), len(changing) + len(written)
+    generators = {changing.index(i + 1) for i in streams}
+    generators |= {i for i, x in enumerate(written, written_start) if x is mode.stream or name_of(x) == "random_state"}
     loop = Loop(body, carries, len(xs), length, reverse, stops, frozenset(generators))
-    is_taped = any(x.requires_grad for x in (*outputs, *(carry[i] for i in moving)))
+    is_taped = any(x.requires_grad for x in (*outputs, *first_carries))
     if is_taped and length is not None:
-        loop = _saving(loop, saves)
+        loop = _with_saved_values(loop, saves)
 
-    inputs = [*(carry[i] for i in moving), *written, *xs, *shared]
-    if not current().values_known:  # a later write must not count against the tape. Compiled, these copies are free.
-        differentiable = loop.reaching([True] * len(loop.results))
+    inputs = [*first_carries, *written, *xs, *shared]
+    if not current().values_known:
+        # The sweep raises if any input of an op has been written since. So each input that gets no gradient is replaced
+        # by a copy, and may safely be written later. In compiled code these copies cost nothing.
+        differentiable = loop.may_get_gradient([True] * len(loop.results))
         with no_grad():
-            inputs = [
-                x if x.requires_grad and var in differentiable else x.copy() for x, var in zip(inputs, body.inputs)
-            ]
+            for i, (x, var) in enumerate(zip(inputs, body.inputs)):
+                if not (x.requires_grad and var in differentiable):
+                    inputs[i] = x.copy()
     with using(grad=is_taped):
-        inputs[len(moving) : carries] = map(before_writes, written)
+        inputs[written_start:carries] = map(copy_before_write, written)
         results = apply_loop(LOOP, *inputs, loop=loop)
-    write_all(zip(written, results[len(moving) :]) if length != 0 else ())
-    for i, result in zip(moving, results):
+    write_all(zip(written, results[written_start:]) if length != 0 else ())
+    for i, result in zip(changing, results):
         carry[i] = set_scalar(result, is_scalar(carry[i]))
-    return carry[1:], results[carries:][: len(outputs) - len(moving)]
+    # The caller gets neither the counter nor the stacks that were added for the derivative.
+    stacked_outputs = len(outputs) - len(changing)
+    return carry[1:], results[carries : carries + stacked_outputs]
 
 
-def _saving(loop: Loop, saves_results: bool) -> Loop:
-    """With more outputs: each turn's carries and costly results. The compiler drops those that nothing reads."""
+def _with_saved_values(loop: Loop, saves_costly_results: bool) -> Loop:
+    """Return the loop with more stacked outputs, for its derivative: each iteration's carries and costly results.
+
+    A result that is the same in all of several iterations is not saved. The compiler drops any stack that nothing
+    reads.
+    """
     body = loop.body
-    varying = loop.reached([True] * (loop.carries + loop.rows))
-    costly = [var for call in body.calls if saves_results and _is_costly(call) for var in call.outputs]
-    saved = [*body.inputs[: loop.carries], *(var for var in costly if var in varying or loop.length == 1)]
+    varying = loop.dependent_values([True] * (loop.carries + loop.rows))
+    saved = body.inputs[: loop.carries]
+    if saves_costly_results:
+        for call in filter(_is_costly, body.calls):
+            saved += [var for var in call.outputs if var in varying or loop.length == 1]
     outputs = body.outputs + [var for var in saved if var not in body.outputs[loop.carries :]]
     return replace(loop, body=Graph(body.inputs, body.constants, body.calls, outputs), saved=frozenset(saved))
 
 
 def _is_costly(call: Call) -> bool:
-    """An inner loop is not counted: to save its stacks would take memory for the product of the two lengths."""
+    """Return whether the op's results are better saved than computed again.
+
+    An inner loop never counts, since to save its stacks would take memory for the product of the two loops' lengths.
+    """
     if call.primitive.family is families.ELEMENTWISE:
         return call.outputs[0].dtype.kind == "f" and families.calls_a_function(call.primitive)
     costly = families.CONTRACTION, families.COMPOSITE, families.MATRIX, families.SORT, families.OPAQUE
     return call.primitive.family in costly
 
 
-def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> tuple[Tensor, ...]:
+    """Run the loop op without a compiler, by evaluating its body once for each iteration."""
     loop: Loop = attrs["loop"]
-    carries, rows, iterations = loop.carries, loop.carries + loop.rows, 0
+    carries = loop.carries
+    xs, shared = inputs[carries : carries + loop.rows], inputs[carries + loop.rows :]
     with no_grad():
-        held = [x.copy() for x in inputs[:carries]]
+        carried = [x.copy() for x in inputs[:carries]]
         stacks = [zeros(var.shape, var.dtype, var.device) for var in loop.results[carries:]]
-        while iterations != loop.length and (not loop.stops or held[1]):
-            i, iterations = -1 - iterations if loop.reverse else iterations, iterations + 1
-            results = evaluate(loop.body, [*held, *(x[i] for x in inputs[carries:rows]), *inputs[rows:]])
-            held = [x.copy() for x in results[:carries]]
-            for whole, y in zip(stacks, results[carries:]):
-                whole[i] = y
-    return put_all_on_tape(primitive, inputs, attrs, tuple(map(array_of, (*held, *stacks))))
+        count = 0
+        while count != loop.length and (not loop.stops or carried[1]):
+            i = -1 - count if loop.reverse else count
+            results = evaluate(loop.body, [*carried, *(x[i] for x in xs), *shared])
+            carried = [x.copy() for x in results[:carries]]
+            for stacked, y in zip(stacks, results[carries:]):
+                stacked[i] = y
+            count += 1
+    return put_all_on_tape(primitive, inputs, attrs, tuple(map(array_of, (*carried, *stacks))))
 
 
-class _Backward:
-    """A loop the other way. It carries the carries' gradients, and the totals for what every turn reads."""
+class _BackwardLoop:
+    """The parts of the loop that computes the gradients of a loop op's inputs.
+
+    It carries the gradients of the forward loop's carries, followed by running totals for the shared tensors. It stacks
+    the gradients of the rows. A gradient may come with a flag that says whether it exists, and with marks on its zeros:
+    see `graph_derivatives.py`. Inputs and results are identified by their positions throughout.
+
+    Args:
+        loop: The forward loop.
+        needs: Whether each input needs a gradient.
+        grads: The gradient of each result, or `None` for a result that has none.
+        results: The forward loop's results, which include the stacks of saved values.
+        inputs: The forward loop's inputs.
+        facts: What is known of each input's history, as `autodiff/singularities.py` describes.
+    """
 
     def __init__(
         self,
@@ -139,88 +213,120 @@ class _Backward:
         facts: Sequence[Facts],
     ) -> None:
         self.loop, self.grads, self.inputs = loop, grads, inputs
-        body, carries, rows = loop.body, loop.carries, loop.carries + loop.rows
-        live = loop.reached(needs, on_tape=True) & loop.reaching([g is not None for g in grads])
-        inside = loop.facts(facts)
-        # By position: the inputs that may get a gradient, with their facts; and those again by their roles.
-        self.wanted = {i: inside[var] for i, var in enumerate(body.inputs) if var in live}
-        self.carried = [i for i in self.wanted if i < carries]
-        self.sliced = [i for i in self.wanted if carries <= i < rows]
-        self.summed = [i for i in self.wanted if i >= rows]
-        self.seeded = {i: g for i, g in enumerate(grads) if i >= carries and g is not None and body.outputs[i] in live}
+        body, carries = loop.body, loop.carries
+        shared_start = carries + loop.rows
+        # The body's values that lie on a path from an input that needs a gradient to a result that has one.
+        active = loop.dependent_values(needs, on_tape=True) & loop.may_get_gradient([g is not None for g in grads])
+        body_facts = loop.facts(facts)
+
+        # The inputs that may get a gradient, with their facts; and the same positions, split by the kind of input.
+        self.wanted = {i: body_facts[var] for i, var in enumerate(body.inputs) if var in active}
+        self.wanted_carries = [i for i in self.wanted if i < carries]
+        self.wanted_rows = [i for i in self.wanted if carries <= i < shared_start]
+        self.wanted_shared = [i for i in self.wanted if i >= shared_start]
+        self.reached: set[int] = set()  # the inputs that have had a gradient in some iteration so far
+
+        # The backward loop's own stacks: the saved values, the forward loop's stacks, and the gradients of its stacked
+        # outputs, followed by any marks of those gradients.
         self.saved = {var: x for var, x in zip(body.outputs[carries:], results[carries:]) if var in loop.saved}
-        self.marked_rows = [i for i, g in self.seeded.items() if g.live is not None]
-        # What each turn reads a row of.
-        self.stacks = [*self.saved.values(), *inputs[carries:rows], *(g.values for g in self.seeded.values())]
-        self.stacks += [self.seeded[i].live for i in self.marked_rows]  # type: ignore[misc]
+        self.y_grads = {
+            i: g for i, g in enumerate(grads) if i >= carries and g is not None and body.outputs[i] in active
+        }
+        self.y_marks = {i: g.live for i, g in self.y_grads.items() if g.live is not None}
+        self.stacks = [*self.saved.values(), *inputs[carries:shared_start]]
+        self.stacks += [*(g.values for g in self.y_grads.values()), *self.y_marks.values()]
+
+        # Whether the backward loop has to be a loop op. If not, it runs in Python.
         self.is_traced = loop.stops or not loop.length or not current().values_known
-        self.reached: set[int] = set()  # the inputs that a turn has had a gradient for
 
-        sure = loop.surely_reaching([g is not None and g.present is None for g in grads])
-        self.unsure = [i for i in self.wanted if body.inputs[i] not in sure]
-        # Whether any gradient exists may depend on whether the carries have one.
-        flagged = {*self.unsure, *self.carried} if self.unsure else set()
+        # The inputs whose gradient exists only in some calls need a flag. That flag may depend on whether the carries
+        # have gradients, so then the carries need flags too.
+        sure = loop.always_get_gradient([g is not None and g.present is None for g in grads])
+        self.conditional = [i for i in self.wanted if body.inputs[i] not in sure]
+        flagged = {*self.conditional, *self.wanted_carries} if self.conditional else set()
+        self.packing = CotangentPacking(flagged, self._inputs_that_need_marks(body_facts))
+
+    def _inputs_that_need_marks(self, body_facts: Mapping[Var, Facts]) -> set[int]:
+        """Return the wanted inputs that have a hazard behind them: an op at which 0 * infinity could arise."""
+        # A kink matters only to a second derivative, for which this one would have to be on the tape.
         hazards = ~Hazard.NONE if mode.grad else ~Hazard.KINK
-        if not any(g is not None and g.live is not None for g in grads) and not _may_hide_an_overflow(body, inside):
-            hazards &= ~Hazard.OVERFLOW  # no turn could get a mark for one, and carrying marks takes time
-        self.packing = Packing(flagged, {i for i, its_facts in self.wanted.items() if its_facts.hazards & hazards})
+        gets_marks = any(g is not None and g.live is not None for g in self.grads)
+        if not gets_marks and not _may_hide_an_overflow(self.loop.body, body_facts):
+            hazards &= ~Hazard.OVERFLOW  # no iteration could get a mark for an overflow, and carrying marks takes time
+        return {i for i, facts in self.wanted.items() if facts.hazards & hazards}
 
-    def first(self) -> Tensors:
-        """The carries of the backward loop at its start."""
-        held = [x for i in self.carried for x in self.packing.pack(i, self.grads[i], self.inputs[i])]
-        for i in self.summed:
+    def first_carries(self) -> Tensors:
+        """Return the gradients of the forward loop's last carries, and a total of zero for each shared tensor."""
+        carried: Tensors = []
+        for i in self.wanted_carries:
+            carried += self.packing.pack(i, self.grads[i], self.inputs[i])
+        for i in self.wanted_shared:
             total = zeros_like(self.inputs[i], sums.running_type(self.inputs[i].dtype, self.loop.length or 0))
-            held += self.packing.pack(i, None, total)
-        return held
+            carried += self.packing.pack(i, None, total)
+        return carried
 
-    def iteration(self, held: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
-        loop, packing, from_held, from_row = self.loop, self.packing, iter(held), iter(row)
-        known = {var: next(from_row) for var in self.saved}
-        given = [known[var] for var in loop.body.inputs[: loop.carries]]
-        given += [next(from_row) for _ in range(loop.rows)]
-        given += self.inputs[len(given) :]
-        seeds = {i: packing.unpack(i, from_held) for i in self.carried}
-        seeds |= {i: Cotangent(next(from_row), g.present) for i, g in self.seeded.items()}
-        seeds |= {i: seeds[i]._replace(live=next(from_row)) for i in self.marked_rows}
+    def iteration(self, carried: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+        """Go back through one iteration. Return the next carries, and the gradients of that iteration's rows."""
+        loop, packing = self.loop, self.packing
+        unread_carries, unread_rows = iter(carried), iter(rows)
 
-        found = pull_back_through(loop.body, given, self.wanted, seeds, known if self.is_traced else None)
-        self.reached.update(found)
-        new = [x for i in self.carried for x in packing.pack(i, found.get(i), given[i])]
-        for i in self.summed:
-            total = added(packing.unpack(i, from_held), found.get(i))
-            new += packing.pack(i, total, total.values)
-        return new, [x for i in self.sliced for x in packing.pack(i, found.get(i), given[i])]
+        # Put together the inputs that the body had in this iteration, and the gradients of its outputs.
+        saved = {var: next(unread_rows) for var in self.saved}
+        body_inputs = [saved[var] for var in loop.body.inputs[: loop.carries]]
+        body_inputs += [next(unread_rows) for _ in range(loop.rows)]
+        body_inputs += self.inputs[len(body_inputs) :]
+        seeds = {i: packing.unpack(i, unread_carries) for i in self.wanted_carries}
+        seeds |= {i: Cotangent(next(unread_rows), g.present) for i, g in self.y_grads.items()}
+        seeds |= {i: seeds[i]._replace(live=next(unread_rows)) for i in self.y_marks}
 
-    def turn_by_number(self, held: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
-        """For a loop that stops by itself. The first two carries say whether a turn is left, and how many are."""
-        i = held[1] - 1
-        row = [x[0] if self.loop.length == 1 else apply(GATHER, x, i.to(x.device)) for x in self.stacks]
-        new, _ = self.iteration(held[2:], row)
-        return [i > 0, i, *new], []
+        grads = pull_back_through(loop.body, body_inputs, self.wanted, seeds, saved if self.is_traced else None)
+        self.reached.update(grads)
 
-    def gradients(self, last: Tensors) -> list[Cotangent | None]:
-        """Those of the loop's inputs, from the last carries and the stacks of the backward loop."""
-        found: list[Cotangent | None] = [None] * len(self.inputs)
-        parts = iter(last)
-        for i in self.carried + self.summed + self.sliced:
-            values, present, live = self.packing.unpack(i, parts)
-            if i not in self.unsure:
+        next_carried: Tensors = []
+        for i in self.wanted_carries:
+            next_carried += packing.pack(i, grads.get(i), body_inputs[i])
+        for i in self.wanted_shared:
+            total = add_to_total(packing.unpack(i, unread_carries), grads.get(i))
+            next_carried += packing.pack(i, total, total.values)
+        row_grads: Tensors = []
+        for i in self.wanted_rows:
+            row_grads += packing.pack(i, grads.get(i), body_inputs[i])
+        return next_carried, row_grads
+
+    def counted_iteration(self, carried: Tensors, no_rows: Tensors) -> tuple[Tensors, Tensors]:
+        """Do `iteration` for a forward loop that stopped on a condition, and so filled only some of its rows.
+
+        This counts down from the number of iterations that were taken, and picks out its rows itself. The first two
+        carries say whether any iterations are left, and how many.
+        """
+        i = carried[1] - 1
+        rows = [x[0] if self.loop.length == 1 else apply(GATHER, x, i.to(x.device)) for x in self.stacks]
+        next_carried, _ = self.iteration(carried[2:], rows)
+        return [i > 0, i, *next_carried], []
+
+    def input_gradients(self, results: Tensors) -> list[Cotangent | None]:
+        """Return the gradient of each input of the forward loop, from the backward loop's last carries and stacks."""
+        grads: list[Cotangent | None] = [None] * len(self.inputs)
+        unread = iter(results)
+        for i in self.wanted_carries + self.wanted_shared + self.wanted_rows:
+            values, present, live = self.packing.unpack(i, unread)
+            if i not in self.conditional:
                 present = None
-            elif present is not None and i in self.sliced:
-                present = present.any()
-            if i in self.reached or i in self.carried:
-                found[i] = Cotangent(values.astype(self.inputs[i].dtype), present, live)
-        return found
+            elif present is not None and i in self.wanted_rows:
+                present = present.any()  # a stack has a gradient if any of its rows has one
+            if i in self.reached or i in self.wanted_carries:
+                grads[i] = Cotangent(values.astype(self.inputs[i].dtype), present, live)
+        return grads
 
 
 def _may_hide_an_overflow(body: Graph, facts: Mapping[Var, Facts]) -> bool:
-    """Whether an op in the body may turn an overflow into a slope of zero, as `log` does in `log(1 + exp(x))`.
+    """Return whether an op in the body may turn an overflow into a slope of zero, as `log` does in `log(1 + exp(x))`.
 
     An inner loop is not searched, and is assumed to have such an op.
     """
     for call in body.calls:
-        reads_one = any(Hazard.OVERFLOW in facts.get(x, Facts()).hazards for x in call.inputs)
-        if "loop" in call.attrs or (reads_one and Hazard.OVERFLOW in hidden_by(call.primitive)):
+        reads_overflow = any(Hazard.OVERFLOW in facts.get(x, Facts()).hazards for x in call.inputs)
+        if "loop" in call.attrs or (reads_overflow and Hazard.OVERFLOW in hidden_by(call.primitive)):
             return True
     return False
 
@@ -233,49 +339,73 @@ def _vjp(
     loop: Loop,
     facts: Sequence[Facts],
 ) -> list[Cotangent | None]:
+    """The loop op's derivative rule, which runs a `_BackwardLoop`. That class explains the arguments."""
     if loop.length is None:
         raise JitError(
-            "To differentiate a compiled loop, its turns are saved, so their number needs a limit.",
+            "To differentiate a compiled loop, its iterations are saved, so their number needs a limit.",
             "Pass max_steps to mg.while_loop, or give mg.fori_loop integers as its bounds.",
         )
     for x, var in zip(results, loop.results):
         x.device = var.device
-    backward = _Backward(loop, needs, grads, results, inputs, facts)
+    backward = _BackwardLoop(loop, needs, grads, results, inputs, facts)
     if not backward.wanted:
         return [None] * len(inputs)
     if loop.stops:
-        first = [results[0] > 0, results[0], *backward.first()]
-        held, _ = traced_loop(backward.turn_by_number, first, [], loop.length, stops=True)
-        return backward.gradients(held[2:])
-    run = traced_loop if backward.is_traced else python_loop
-    held, stacks = run(backward.iteration, backward.first(), backward.stacks, loop.length, not loop.reverse)
-    return backward.gradients(held + stacks)
+        iterations_taken = results[0]
+        first = [iterations_taken > 0, iterations_taken, *backward.first_carries()]
+        last, _ = traced_loop(backward.counted_iteration, first, [], loop.length, stops=True)
+        return backward.input_gradients(last[2:])
+    run_loop = traced_loop if backward.is_traced else python_loop
+    last, stacks = run_loop(
+        backward.iteration, backward.first_carries(), backward.stacks, loop.length, not loop.reverse
+    )
+    return backward.input_gradients(last + stacks)
 
 
 def _batch(batch: Batch, op: Primitive, *inputs: Tensor, loop: Loop) -> tuple[Tensor, ...]:
-    """One loop for all the examples. If they stop at different turns, it goes on until the last one does."""
-    body, carries, rows = loop.body, loop.carries, loop.carries + loop.rows
-    differs = loop.reached(map(batch.maps, inputs))
-    mapped, results_mapped = [var in differs for var in body.inputs], loop.reached_results(map(batch.maps, inputs))
-    given = [batch.stacked(x) if is_mapped else x for x, is_mapped in zip(inputs, mapped)]
-    in_axes, out_axes = ([0 if flag else None for flag in flags] for flags in (mapped, results_mapped))
-    one_turn = vmap(lambda *example: evaluate(body, example), in_axes, out_axes)
+    """The loop op's batching rule: one loop for all the examples, whose body is `vmap` of the old body.
 
-    def iteration(held: Tensors, row: Tensors) -> tuple[Tensors, Tensors]:
-        held = held[loop.stops :]
-        values = [*held, *row, *given[rows:]]
-        if is_uneven := loop.stops and mapped[1]:
-            # An example that has stopped runs as a copy of one that has not, so it fails no check of its own.
-            source = where(held[1], arange(batch.size, device=held[1].device), held[1].astype(int64).argmax())
-            values = [apply(GATHER, x, source.to(x.device)) if flag else x for x, flag in zip(values, mapped)]
-        results = one_turn(*values)
-        new = results[:carries]
-        for i in compress(range(carries), mapped) if is_uneven else ():
-            new[i] = where(held[1].to(new[i].device).reshape(-1, *[1] * (new[i].ndim - 1)), new[i], held[i])
-        return [new[1].any(), *new] if loop.stops else new, results[carries:]
+    If the loop stops on a condition, the new loop has one more carry in front, which says whether any example is still
+    running. An example that has stopped keeps its carries until the last one stops too.
+    """
+    body, carries = loop.body, loop.carries
+    shared_start = carries + loop.rows
+    extra_carries = 1 if loop.stops else 0
+    # A carry that starts out the same for all the examples must still be mapped if a later iteration makes it differ.
+    mapped_values = loop.dependent_values(map(batch.maps, inputs))
+    inputs_mapped = [var in mapped_values for var in body.inputs]
+    results_mapped = loop.dependent_results(map(batch.maps, inputs))
+    stops_unevenly = loop.stops and inputs_mapped[1]
+    operands = [batch.stacked(x) if is_mapped else x for x, is_mapped in zip(inputs, inputs_mapped)]
+    in_axes = [0 if is_mapped else None for is_mapped in inputs_mapped]
+    out_axes = [0 if is_mapped else None for is_mapped in results_mapped]
+    mapped_body = vmap(lambda *example: evaluate(body, example), in_axes, out_axes)
 
-    first = [wrap(array_of(x), x.device) if is_scalar(x) and not x.requires_grad else x for x in given[:carries]]
-    xs = [x.swapaxes(0, 1) if flag else x for x, flag in zip(given[carries:rows], mapped[carries:])]
+    def iteration(carried: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+        carried = carried[extra_carries:]
+        values = [*carried, *rows, *operands[shared_start:]]
+        if stops_unevenly:
+            # The values of an example that has stopped might fail a check, such as that of an index. So it runs on the
+            # values of the first example that is still running, and its results are thrown away.
+            is_running = carried[1]
+            source = where(is_running, arange(batch.size, device=is_running.device), is_running.astype(int64).argmax())
+            for i in compress(range(len(values)), inputs_mapped):
+                values[i] = apply(GATHER, values[i], source.to(values[i].device))
+        outputs = mapped_body(*values)
+        next_carried, ys = outputs[:carries], outputs[carries:]
+        if stops_unevenly:
+            for i in compress(range(carries), inputs_mapped):
+                new = next_carried[i]
+                takes_new = is_running.to(new.device).reshape(-1, *[1] * (new.ndim - 1))
+                next_carried[i] = where(takes_new, new, carried[i])
+        if loop.stops:
+            return [next_carried[1].any(), *next_carried], ys
+        return next_carried, ys
+
+    # The dtypes of the carries are settled, so one that acts as a Python number becomes an ordinary tensor.
+    first = [wrap(array_of(x), x.device) if is_scalar(x) and not x.requires_grad else x for x in operands[:carries]]
+    # `vmap` has the examples along the first axis of a stack, but the loop needs the iterations there.
+    xs = _swap_leading_axes(operands[carries:shared_start], inputs_mapped[carries:shared_start])
     last, ys = traced_loop(
         iteration,
         [first[1].any(), *first] if loop.stops else first,
@@ -283,12 +413,18 @@ def _batch(batch: Batch, op: Primitive, *inputs: Tensor, loop: Loop) -> tuple[Te
         loop.length,
         loop.reverse,
         stops=loop.stops,
-        streams=[i + loop.stops for i in loop.streams],
+        streams=[i + extra_carries for i in loop.streams],
         saves=len(loop.saved) > carries,
     )
-    ys = [y.swapaxes(0, 1) if flag else y for y, flag in zip(ys, results_mapped[carries:])]
-    results = zip([*last[loop.stops :], *ys], results_mapped)
-    return tuple(x if flag else broadcast_to(x, (batch.size, *x.shape)) for x, flag in results)
+    results = [*last[extra_carries:], *_swap_leading_axes(ys, results_mapped[carries:])]
+    return tuple(
+        x if is_mapped else broadcast_to(x, (batch.size, *x.shape)) for x, is_mapped in zip(results, results_mapped)
+    )
+
+
+def _swap_leading_axes(stacks: Tensors, mapped: Sequence[bool]) -> Tensors:
+    """Swap the axis of examples with the axis of iterations, in those stacks that have both."""
+    return [x.swapaxes(0, 1) if is_mapped else x for x, is_mapped in zip(stacks, mapped)]
 
 
 LOOP = Primitive("loop", families.LOOP, None, _vjp, batch=_batch, run=_run, spans_devices=True)

@@ -1,4 +1,8 @@
-"""For type checkers only: the type of a derivative, which follows that of the first argument."""
+"""For type checkers only: the types of the functions that `mg.grad` and the other derivative transforms return.
+
+The type of a gradient follows that of the first argument. It is a `Tensor` for a tensor, a `GradientsParams` for a
+module, and unknown for a tree (a nested value).
+"""
 
 from typing import Any, Generic, TypeVar, overload
 
@@ -14,13 +18,16 @@ ForModule = TypeVar("ForModule")
 ForTree = TypeVar("ForTree")
 
 class Derivative(Generic[ForTensor, ForModule, ForTree]):
+    """A function that returns one of three types, according to its first argument."""
+
     __name__: str
 
     @overload
     def __call__(self, x: Tensor | float | np.ndarray, /, *args: Any, **kwargs: Any) -> ForTensor: ...
     @overload
     def __call__(self, model: ModuleBase, /, *args: Any, **kwargs: Any) -> ForModule: ...
-    # It must take anything: mypy hands only one overload to a wrapper such as `mg.jit`, and then chooses this one.
+    # This overload must accept anything. mypy hands only one overload to a wrapper such as `mg.jit`, and picks this
+    # one.
     @overload
     def __call__(self, *args: Any, **kwargs: Any) -> ForTree: ...
 

@@ -1,4 +1,4 @@
-"""A traced function is a pure value, with its composites and views whole."""
+"""Tracing gives a pure graph, in which composite ops and views are not yet taken apart."""
 
 import numpy as np
 import pytest
@@ -39,11 +39,8 @@ def test_state_is_an_input_and_an_output_and_tracing_changes_nothing():
     opt = optim.SGDConfig().init()
     graph, sources = traced(lambda: opt.step(0.25, [w], (w * w).sum().backward()) and None)
     arrays = [sources.state[var].reshape(var.shape) if var in sources.state else np.array(0.25) for var in graph.inputs]
-    assert sorted(array.tolist() for array in map(np.ravel, graph.run(arrays))) == [
-        [0.25],
-        [0.5, 1],
-        [1],
-    ]  # the rate, too
+    updates = sorted(array.tolist() for array in map(np.ravel, graph.run(arrays)))
+    assert updates == [[0.25], [0.5, 1], [1]]  # the latest learning rate, the weights and the count of steps
     assert (w.tolist(), opt.step_count) == ([1, 2], 0)
 
 
@@ -66,7 +63,7 @@ def test_a_function_with_other_inputs_has_no_graph_of_its_own():
 
 
 @pytest.mark.parametrize("declines", [False, True])
-def test_a_back_ends_form_takes_the_place_of_a_body(declines, monkeypatch):
+def test_a_back_ends_kernel_takes_the_place_of_a_composites_body(declines, monkeypatch):
     def exponentials(lowering, x, **attrs):
         return None if declines else lowering.inline(graph_of(mg.exp, [mg.tensor(X)]), [x])
 

@@ -1,4 +1,7 @@
-"""Seeded random programs of nested loops and branches, and the plain Python that each construct stands for."""
+"""Seeded random programs of nested loops and branches, for tests that compare minigrad's loops with Python's.
+
+A program takes its loop functions from a namespace: either `mg`, or `PYTHON`, which has plain Python versions of them.
+"""
 
 from types import SimpleNamespace
 
@@ -40,7 +43,16 @@ PYTHON = SimpleNamespace(
 
 
 class Program:
-    """`self(x, w)` is a number that depends on both through loops. Each body makes the same choices in each turn."""
+    """A random function `self(x, w)` that returns a number, which depends on both arguments through nested loops.
+
+    Each body draws its choice of ops from a seed of its own, so it applies the same ops in every iteration.
+
+    Args:
+        seed: Decides the whole program.
+        loops: `mg` or `PYTHON`.
+        effects: Whether the bodies may also draw random numbers, write into buffers and step an optimizer.
+        device: The device of the program's layers.
+    """
 
     def __init__(self, seed, loops, effects=True, device=None):
         mg.seed(seed)
@@ -56,15 +68,18 @@ class Program:
         return (self.loop(np.random.default_rng(self.seed), x, w, 2) * x).sum()
 
     def state(self):
+        """Return all that a run may have changed. The last item shows the state of the random generator."""
         return [*self.parts.state_dict().values(), self.opt.step_count, mg.random.uniform(2)]
 
     def block(self, seed, x, w, depth):
+        """Apply one to three random ops or loops to `x`. Loops nest at most `depth` deep."""
         rng = np.random.default_rng(seed)
         for _ in range(rng.integers(1, 4)):
             x = self.loop(rng, x, w, depth - 1) if depth and rng.random() < 0.35 else self.op(rng, x, w)
         return x
 
     def op(self, rng, x, w):
+        """Apply one random op to `x`. Those from case 8 on have effects."""
         match rng.integers(12 if self.effects else 8):
             case 0:
                 return mg.tanh(x @ w)
@@ -96,7 +111,10 @@ class Program:
         return x * loss.detach().tanh() + self.layer.bias.detach()
 
     def loop(self, rng, x, w, depth):
-        seeds, iterations, loops = rng.integers(1 << 30, size=2), choose(rng, [0, 1, 2, 3, 3]), self.loops
+        """Apply one random loop, branch or `remat` to `x`, with a random block as its body."""
+        seeds = rng.integers(1 << 30, size=2)
+        iterations = choose(rng, [0, 1, 2, 3, 3])
+        loops = self.loops
 
         def first(x):
             return self.block(seeds[0], x, w, depth)
@@ -123,7 +141,7 @@ class Program:
 
 
 def derivatives(program):
-    """The value, both gradients, and the gradients of a function of those."""
+    """Return a function that gives the program's value, its two gradients, and the gradients of a function of those."""
 
     def run(x, w):
         value = program(x, w) + (x.sum() * w.sum()).sin()

@@ -1,3 +1,5 @@
+"""`mg.vmap` gives what a Python loop over the examples would, and so do its gradients."""
+
 import itertools
 
 import numpy as np

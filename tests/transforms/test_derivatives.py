@@ -1,3 +1,5 @@
+"""`grad`, `vjp`, `jvp`, `jacobian` and `hessian`: on trees and modules, nested in each other, and in training."""
+
 import numpy as np
 import pytest
 

@@ -69,7 +69,7 @@ class Doubling(nn.Module):
         return x + self.value
 
 
-class FirstTurnDiffers(nn.Module):
+class FirstIterationDiffers(nn.Module):
     def forward(self, x):
         is_first, self.has_run = not hasattr(self, "has_run"), True
         return x * 5 if is_first else x + 1
@@ -84,8 +84,8 @@ class Growing(nn.Module):
         return x + len(self.seen)
 
 
-@pytest.mark.parametrize("kind", [Counter, Remembering, Doubling, FirstTurnDiffers, Growing])
-def test_a_loop_whose_turns_would_differ_is_refused_and_leaves_nothing_behind(kind):
+@pytest.mark.parametrize("kind", [Counter, Remembering, Doubling, FirstIterationDiffers, Growing])
+def test_a_loop_whose_iterations_would_differ_is_refused_and_leaves_nothing_behind(kind):
     cell = kind()
     before = repr(vars(cell))
     with pytest.raises(mg.JitError, match="body of a compiled loop"):
@@ -102,7 +102,7 @@ def test_a_table_that_is_filled_on_first_use_is_no_obstacle():
     assert mg.jit(lambda x: mg.scan(iteration, x, length=3)[0])(mg.tensor(1.0)) == 8
 
 
-def test_a_loop_that_takes_no_turn_changes_nothing():
+def test_a_loop_that_takes_no_iteration_changes_nothing():
     state = types.SimpleNamespace(has_run=False)
 
     def body(x):

@@ -1,4 +1,4 @@
-"""Each loop and branch equals the Python that it stands for, or says why it cannot."""
+"""Each loop and branch gives what the Python that it stands for would, or raises an error that says why it cannot."""
 
 import copy
 import tracemalloc
@@ -14,6 +14,7 @@ from tests.transforms.random_loops import PYTHON, Program, derivatives
 
 
 def outcome(seed, loops, wrap, device=None):
+    """Return the derivatives from two calls of a random program, and the state that those calls leave behind."""
     program = Program(seed, loops, device=device)
     run, inputs = wrap(derivatives(program)), [leaf(x, device=device) for x in program.inputs]
     return [*run(*inputs), *run(*inputs), *program.state()]
@@ -72,7 +73,7 @@ def test_derivatives_of_a_power_to_the_fourth_order(run):
     assert [x.item() for x in run(all_orders)(mg.tensor(2.0))] == [32, 80, 160, 240]
 
 
-def test_no_turns_give_the_first_carry_and_empty_stacks(run):
+def test_no_iterations_give_the_first_carry_and_empty_stacks(run):
     carry, ys = run(lambda c: mg.scan(lambda c, x: (c * x, {"y": mg.stack([c, c]) > 0}), c, mg.ones((0, 3))))(
         mg.ones(3)
     )
@@ -109,7 +110,7 @@ def test_a_carry_that_is_written_in_place_is_written_as_in_python(run):
     assert run(lambda: mg.fori_loop(0, 4, body, table))().tolist() == table.tolist() == [0, 1, 4, 9]
 
 
-def test_parameters_and_modules_can_ride_in_the_carry(run):
+def test_parameters_and_modules_can_be_passed_on_in_the_carry(run):
     class State(NamedTuple):
         model: nn.Module
         weights: list
@@ -183,7 +184,7 @@ def test_each_branch_may_change_its_operands_containers(run):
 
 
 @pytest.mark.slow
-def test_examples_stop_at_their_own_turns_and_draw_their_own_numbers(run):
+def test_examples_stop_at_their_own_iterations_and_draw_their_own_numbers(run):
     def draw_until(limit):
         return mg.while_loop(lambda x: x >= limit, lambda x: mg.random.uniform(), mg.ones(()))
 
@@ -207,7 +208,7 @@ def test_bounds_may_be_tensors(run):
     assert [total(mg.tensor(a), mg.tensor(b)).item() for a, b in [(2, 5), (5, 2), (-1, 1)]] == [9, 0, -1]
 
 
-def test_a_custom_op_runs_in_each_turn(run):
+def test_a_custom_op_runs_in_each_iteration(run):
     cube = mg.custom_op(lambda x: x**3, lambda g, out, x: 3 * g * x * x)
     slope = mg.grad(lambda xs: mg.scan(lambda c, x: (c, cube(x + c)), 1.0, xs)[1].sum())
     assert run(slope)(mg.tensor([1.0, 2.0, 3.0])).tolist() == [12, 27, 48]
@@ -310,7 +311,7 @@ def test_running_past_max_steps_raises(run, device):
         double(mg.tensor(10.0, device=device))
 
 
-def test_an_index_out_of_range_in_a_late_turn_leaves_whole_state(device):
+def test_an_index_out_of_range_in_a_late_iteration_leaves_whole_state(device):
     table, before, after = mg.arange(5.0, device=device), mg.zeros((), device=device), mg.zeros((), device=device)
 
     def body(_, i):

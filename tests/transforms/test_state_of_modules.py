@@ -1,4 +1,4 @@
-"""A module that is differentiated, or given substitute weights, keeps what its forward stores, as any other does."""
+"""A module keeps the attributes that its `forward` sets, even under `mg.grad` or `mg.functional_call`."""
 
 import copy
 import warnings
@@ -41,15 +41,15 @@ def by_functional_call(model, x):
 @pytest.mark.parametrize("differentiate", [by_grad, by_functional_call])
 def test_state_goes_on_as_under_backward(differentiate, run):
     model = nn.Sequential(Stateful())[0]
-    twin = copy.deepcopy(model)
+    reference = copy.deepcopy(model)
     step = run(lambda x: differentiate(model, x)[model.layer.weight])
     for _ in range(4):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*Python")  # the counter makes a compiled step run its Python again
             found = step(X)
-        assert_close(found, twin(X).backward()[twin.layer.weight], 1e-5)
-    assert_close(model.mean, twin.mean, 1e-6)
-    assert_close(model.hidden.detach(), twin.hidden.detach(), 1e-6)
+        assert_close(found, reference(X).backward()[reference.layer.weight], 1e-5)
+    assert_close(model.mean, reference.mean, 1e-6)
+    assert_close(model.hidden.detach(), reference.hidden.detach(), 1e-6)
     assert model.calls == 4 and model.latest is model.layer and not hasattr(model, "spare")
 
 
