@@ -1,4 +1,4 @@
-"""mg.linalg against NumPy and SciPy, and its gradients where values repeat or the rank is deficient."""
+"""mg.linalg against NumPy and SciPy, and its gradients where the rank is deficient or there is a tie (equal values)."""
 
 import numpy as np
 import pytest
@@ -7,12 +7,15 @@ import minigrad as mg
 from minigrad import linalg
 from tests.helpers import assert_close, assert_same, leaf, peer
 
-la = np.linalg  # on a tensor, each of its functions calls ours
+# Given a tensor, each function of `np.linalg` calls minigrad's. So the same test code gives both answers.
+la = np.linalg
+# The shapes to test, for functions of square matrices and of any matrices.
 SQUARE = [(2, 3, 3), (1, 1), (0, 0), (0, 2, 2)]
-ANY = [(2, 4, 2), (2, 5), (3, 3), (1, 3), (3, 0), (0, 2), (0, 2, 3)]
+ANY_SHAPE = [(2, 4, 2), (2, 5), (3, 3), (1, 3), (3, 0), (0, 2), (0, 2, 3)]
 
 
 def signless(*vectors):
+    """Square the vectors, since the sign of an eigenvector or a singular vector is arbitrary."""
     return [x * x for x in vectors]
 
 
@@ -35,25 +38,32 @@ def triangular(a, lower, unit):
     return la.solve(np.tril(a) if lower else np.triu(a), b)
 
 
-ROWS = {
+# For each case, a function of one matrix and the shapes to try it on.
+CASES = {
     "eigh": (eigh, SQUARE),
     "eigh of a triangle": (lambda a: eigh(a, "L") + eigh(a, "U"), SQUARE[:1]),
     "eigvalsh": (lambda a: la.eigvalsh(a + a.mT), SQUARE),
-    "thin svd": (lambda a: signless(*la.svd(a, full_matrices=False)), ANY),
-    "full svd": (full_svd, ANY),
-    "svdvals": (lambda a: [la.svdvals(a), la.svd(a, compute_uv=False)], ANY),
-    "qr": (lambda a: [*la.qr(a), la.qr(a, mode="r")], ANY),
-    "complete qr": (lambda a: la.qr(a, "complete"), ANY),
-    "pinv": (la.pinv, ANY),
-    "truncated pinv": (lambda a: [la.pinv(a, 0.7), la.pinv(a, rtol=0.5)], ANY[:3]),
+    "thin svd": (lambda a: signless(*la.svd(a, full_matrices=False)), ANY_SHAPE),
+    "full svd": (full_svd, ANY_SHAPE),
+    "svdvals": (lambda a: [la.svdvals(a), la.svd(a, compute_uv=False)], ANY_SHAPE),
+    "qr": (lambda a: [*la.qr(a), la.qr(a, mode="r")], ANY_SHAPE),
+    "complete qr": (lambda a: la.qr(a, "complete"), ANY_SHAPE),
+    "pinv": (la.pinv, ANY_SHAPE),
+    "truncated pinv": (lambda a: [la.pinv(a, 0.7), la.pinv(a, rtol=0.5)], ANY_SHAPE[:3]),
     "lstsq": (lambda a: [*la.lstsq(a, np.sin(a).sum(1)), *la.lstsq(a, a * a)], [(5, 2), (2, 4), (3, 3)]),
-    "matrix_rank": (lambda a: [la.matrix_rank(a), la.matrix_rank(a, 1.0), la.matrix_rank(a, rtol=0.5)], ANY[:4]),
+    "matrix_rank": (lambda a: [la.matrix_rank(a), la.matrix_rank(a, 1.0), la.matrix_rank(a, rtol=0.5)], ANY_SHAPE[:4]),
     "matrix_power": (lambda a: [la.matrix_power(np.cos(a), n) for n in (0, 1, 2, 5, -2)], SQUARE),
     "solve_triangular": (lambda a: [triangular(a, lower, unit) for lower in (0, 1) for unit in (0, 1)], SQUARE),
-    "matrix_norm": (lambda a: [la.matrix_norm(a, ord=p, keepdims=p == 2) for p in ("fro", "nuc", 2, -1)], ANY[:4]),
-    "vector_norm": (lambda a: [la.vector_norm(a, ord=3), la.vector_norm(a, axis=(-1, 0), keepdims=True)], ANY[:5]),
-    "diagonal and trace": (lambda a: [la.diagonal(a, offset=1), la.trace(a), la.trace(a, offset=-1)], ANY),
-    "matmul and its kin": (lambda a: [la.matmul(a, la.matrix_transpose(a)), la.vecdot(a, a, axis=-2)], ANY),
+    "matrix_norm": (
+        lambda a: [la.matrix_norm(a, ord=p, keepdims=p == 2) for p in ("fro", "nuc", 2, -1)],
+        ANY_SHAPE[:4],
+    ),
+    "vector_norm": (
+        lambda a: [la.vector_norm(a, ord=3), la.vector_norm(a, axis=(-1, 0), keepdims=True)],
+        ANY_SHAPE[:5],
+    ),
+    "diagonal and trace": (lambda a: [la.diagonal(a, offset=1), la.trace(a), la.trace(a, offset=-1)], ANY_SHAPE),
+    "matmul and its kin": (lambda a: [la.matmul(a, la.matrix_transpose(a)), la.vecdot(a, a, axis=-2)], ANY_SHAPE),
     "outer and its kin": (
         lambda a: [la.outer(a[0], a[:, 1]), la.cross(a, a * a, axis=0), la.tensordot(a, a.T, axes=1)],
         [(3, 2)],
@@ -66,6 +76,7 @@ def listed(out):
 
 
 def score(out):
+    """Return one number that depends on every float in `out`, each with its own weight."""
     floats = [x for x in listed(out) if x.dtype.kind == "f"]
     return sum((x * np.cos(np.arange(x.size) ** 2 + 1.0).reshape(x.shape)).sum() for x in floats)
 
@@ -76,12 +87,13 @@ def outputs_and_gradient(function, a):
     return listed(out), total.backward()[a] if getattr(total, "requires_grad", False) else mg.zeros_like(a)
 
 
-def differences(function, a, step=1e-5):
+def finite_differences(function, a, step=1e-5):
     units = np.eye(a.size).reshape(a.size, *a.shape) * step
     return np.reshape([(function(a + unit) - function(a - unit)) / (2 * step) for unit in units], a.shape)
 
 
 def sample(shape):
+    """Return fixed random numbers that float32 can hold exactly."""
     return np.random.default_rng(7).normal(size=shape).astype("float32").astype("float64")
 
 
@@ -91,12 +103,12 @@ def test_every_name_of_the_array_api_standard_is_there():
     assert set(names.split()) <= set(linalg.__all__)
 
 
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name", CASES)
 @pytest.mark.sampled(every=5)
 def test_values_and_gradients_match_numpy(name, device):
-    function, shapes = ROWS[name]
+    function, shapes = CASES[name]
     for a in map(sample, shapes):
-        expected, slopes = listed(function(a)), differences(lambda x: score(function(x)), a, 1e-6)
+        expected, slopes = listed(function(a)), finite_differences(lambda x: score(function(x)), a, 1e-6)
         for dtype, tolerance in (("float64", 1e-10), ("float32", 1e-3)):
             outputs, grad = outputs_and_gradient(function, leaf(a, dtype, device))
             for got, wanted in zip(outputs, expected, strict=True):
@@ -105,10 +117,10 @@ def test_values_and_gradients_match_numpy(name, device):
             assert_close(grad, slopes, max(tolerance, 1e-6))
 
 
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name", CASES)
 @pytest.mark.sampled(every=5)
 def test_mapped_equals_a_loop(name):
-    function, shapes = ROWS[name]
+    function, shapes = CASES[name]
     stack = mg.tensor(sample((2, *shapes[0])))
     mapped = mg.vmap(lambda a: listed(function(a)))(stack)
     for i in range(2):
@@ -119,7 +131,7 @@ def test_mapped_equals_a_loop(name):
 @pytest.mark.parametrize("name", ["eigh", "eigvalsh", "full svd", "svdvals", "complete qr", "truncated pinv", "lstsq"])
 @pytest.mark.sampled(every=4)
 def test_second_derivatives(name):
-    function, shapes = ROWS[name]
+    function, shapes = CASES[name]
     slope = mg.grad(lambda a: score(function(a)))
     for a in map(sample, shapes[:2]):
         step = np.sin(np.arange(a.size) + 1.0).reshape(a.shape)
@@ -134,12 +146,12 @@ def test_matrix_exp_matches_scipy(device):
     a = sample((3, 3))
     for factor in (1, 1e200):
         grad = mg.grad(lambda a, factor=factor: factor * score(linalg.matrix_exp(a)))(mg.tensor(a, device=device))
-        assert_close(grad / factor, differences(lambda a: score(expm(a)), a), 1e-7)
+        assert_close(grad / factor, finite_differences(lambda a: score(expm(a)), a), 1e-7)
     assert linalg.matrix_exp(mg.zeros((2, 0, 0), device=device)).shape == (2, 0, 0)
 
 
 def with_values(*values, rows=None):
-    """A matrix with these eigenvalues; or with `rows`, with these singular values."""
+    """Return a symmetric matrix with these eigenvalues, or with `rows`, a tall one with these singular values."""
     n = len(values)
     v = la.qr(sample((n, n))).Q
     return (v if rows is None else la.qr(np.cos(sample((rows, n)))).Q) * values @ v.T
@@ -155,9 +167,9 @@ def of_svd(function):
 
 ROOT, LOG = of_eigh(lambda w, v: v * np.sqrt(w) @ v.mT), of_eigh(lambda w, v: v * np.log(w) @ v.mT)
 TOP = of_eigh(lambda w, v: v[:, -1] ** 2 * w[-1])
-TIED, THIN = with_values(2, 2, 2, 5), with_values(3, 1, 0, 0, rows=5)
+TIED, RANK_TWO = with_values(2, 2, 2, 5), with_values(3, 1, 0, 0, rows=5)
 EMPTY_COLUMN = np.array([[1.0, 0], [2, 0], [0, 0]])
-# Each is smooth around its matrix, so finite differences give its gradient.
+# Each function is smooth around its matrix, despite any tie or deficient rank, so finite differences give its gradient.
 DEGENERATE = {
     "squared eigenvalues": (of_eigh(lambda w, v: (w * w).sum()), TIED),
     "a projection on tied vectors": (of_eigh(lambda w, v: v[:, :3] @ v[:, :3].mT), TIED),
@@ -182,13 +194,13 @@ DEGENERATE = {
     "a polar factor": (of_svd(lambda u, s, vt: u @ vt), with_values(2, 2, 1, rows=4)),
     "a polar factor of the identity": (of_svd(lambda u, s, vt: u @ vt), np.eye(3)),
     "an svd put together again": (of_svd(lambda u, s, vt: u * s @ vt), np.eye(2, 3)),
-    "the same at a deficient rank": (of_svd(lambda u, s, vt: u * s @ vt), THIN),
-    "the best matrix of rank 2": (of_svd(lambda u, s, vt: u[:, :2] * s[:2] @ vt[:2]), THIN),
+    "the same at a deficient rank": (of_svd(lambda u, s, vt: u * s @ vt), RANK_TWO),
+    "the best matrix of rank 2": (of_svd(lambda u, s, vt: u[:, :2] * s[:2] @ vt[:2]), RANK_TWO),
     "the best of rank 1, with exact zeros": (of_svd(lambda u, s, vt: u[:, :1] * s[:1] @ vt[:1]), EMPTY_COLUMN),
-    "a null space": (of_svd(lambda u, s, vt: vt[2:].mT @ vt[2:]), THIN),
-    "squared singular values": (lambda a: (la.svdvals(a) ** 2).sum(), THIN),
+    "a null space": (of_svd(lambda u, s, vt: vt[2:].mT @ vt[2:]), RANK_TWO),
+    "squared singular values": (lambda a: (la.svdvals(a) ** 2).sum(), RANK_TWO),
     "pinv of the identity": (la.pinv, np.eye(3, 2)),
-    "pinv with a cutoff": (lambda a: la.pinv(a, 0.01), THIN),
+    "pinv with a cutoff": (lambda a: la.pinv(a, 0.01), RANK_TWO),
     "pinv along one rank": (lambda a: la.pinv(a @ a.mT), with_values(2, 2, rows=4)),
     "lstsq along one rank": (lambda a: la.lstsq(a @ a.mT, np.arange(4, dtype="float32"))[0], sample((4, 2))),
     "the columns of qr before a dependent one": (lambda a: la.qr(a).Q[:, 0], EMPTY_COLUMN),
@@ -201,14 +213,14 @@ DEGENERATE = {
 @pytest.mark.sampled(every=3)
 def test_ties_and_deficient_ranks_give_the_true_gradient(name, device):
     function, a = DEGENERATE[name]
-    expected = differences(lambda x: score(function(x)), a)
+    expected = finite_differences(lambda x: score(function(x)), a)
     for dtype, tolerance in (("float64", 1e-7), ("float32", 1e-4)):
         assert_close(outputs_and_gradient(function, leaf(a, dtype, device))[1], expected, tolerance)
 
 
 @pytest.mark.slow
-def test_compiled_equals_plain(device):
-    cases = [(function, sample(shapes[0])) for function, shapes in ROWS.values()]
+def test_compiled_equals_eager(device):
+    cases = [(function, sample(shapes[0])) for function, shapes in CASES.values()]
     cases += [DEGENERATE[name] for name in ("two ties", "a null space", "qr of a singular square")]
     cases = cases if device == "cpu" else cases[-3:]
 
@@ -224,16 +236,16 @@ def test_compiled_equals_plain(device):
     [
         (of_eigh(lambda w, v: v[:, 0] ** 2), TIED, "eigh cannot.*equal"),
         (of_eigh(lambda w, v: v[:, 0] ** 2), np.eye(2), "eigh cannot.*equal"),
-        # These have a gradient, but no trace of it reaches the decomposition.
+        # These have a gradient, but what reaches the derivative rule is not enough to find it.
         (of_eigh(lambda w, v: v * w @ v.mT), np.zeros((2, 2)), "eigh cannot.*equal"),
         (of_eigh(lambda w, v: (v * np.exp(w) @ v.mT).sum()), np.diag([1e-20, 2e-20, 1]), "eigh cannot.*equal"),
         (of_eigh(lambda w, v: (v * np.exp(w) @ v.mT)[0, 1]), np.diag([1e-20, 2e-20, 1]), "eigh cannot.*equal"),
         (of_svd(lambda u, s, vt: (u * s @ vt)[2, 1]), EMPTY_COLUMN, "svd cannot.*zero"),
-        (of_svd(lambda u, s, vt: u @ vt), THIN, "svd cannot.*zero"),
+        (of_svd(lambda u, s, vt: u @ vt), RANK_TWO, "svd cannot.*zero"),
         (lambda a: la.qr(a).Q, EMPTY_COLUMN, "qr has no gradient"),
     ],
 )
-def test_a_gradient_that_cannot_be_had_raises(function, a, message):
+def test_a_gradient_that_cannot_be_found_raises(function, a, message):
     with pytest.raises(mg.TapeError, match=message):
         mg.grad(lambda a: score(function(a)))(a)
 
@@ -242,12 +254,12 @@ def test_a_gradient_that_cannot_be_had_raises(function, a, message):
 def test_a_compiled_loop_looks_for_ties_on_every_call():
     step = mg.jit(mg.grad(lambda a: score(mg.fori_loop(0, 2, lambda i, x: LOG(x) + 3 * np.eye(2), a))))
     a = with_values(1, 3)
-    assert_close(step(a), differences(lambda a: score(LOG(LOG(a) + 3 * np.eye(2))), a), 1e-7)
-    assert_close(step(np.eye(2)), differences(lambda a: score(LOG(LOG(a) + 3 * np.eye(2))), np.eye(2)), 1e-7)
+    assert_close(step(a), finite_differences(lambda a: score(LOG(LOG(a) + 3 * np.eye(2))), a), 1e-7)
+    assert_close(step(np.eye(2)), finite_differences(lambda a: score(LOG(LOG(a) + 3 * np.eye(2))), np.eye(2)), 1e-7)
 
 
 @pytest.mark.slow
-def test_a_compiled_gradient_that_cannot_be_had_raises():
+def test_a_compiled_gradient_that_cannot_be_found_raises():
     with pytest.raises(mg.TapeError, match="eigh cannot"):
         mg.jit(mg.grad(lambda a: score(linalg.eigh(a).eigenvectors[:, 0] ** 2)))(np.eye(2))
 

@@ -1,6 +1,8 @@
-"""What `np.linalg` does with a tensor, where that is not what the function of the same name here does.
+"""The functions that `np.linalg` calls for a tensor, where they must differ from minigrad's of the same name.
 
-NumPy reads one triangle of a matrix that is said to be symmetric. minigrad's own functions take the mean of both.
+Given a matrix that is supposed to be symmetric, NumPy reads only one of its triangles. minigrad's own functions average
+the two triangles, or read the whole matrix. A call through `np.linalg` should give NumPy's answer, so each function
+here first mirrors the triangle that NumPy would read.
 """
 
 from __future__ import annotations
@@ -26,19 +28,25 @@ def eigvalsh(a: TensorLike, UPLO: str = "L") -> Tensor:
 
 
 def svd(a: TensorLike, full_matrices: bool = True, compute_uv: Any = True, hermitian: bool = False) -> Any:
-    return eigh_and_svd.svd(_as_read("svd", a, hermitian), full_matrices, compute_uv)
+    return eigh_and_svd.svd(_as_numpy_reads("svd", a, hermitian), full_matrices, compute_uv)
 
 
-def pinv(a: TensorLike, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Tensor:
-    return least_squares.pinv(_as_read("pinv", a, hermitian), rcond, rtol=rtol)
+def pinv(
+    a: TensorLike, rcond: TensorLike | None = None, hermitian: bool = False, *, rtol: TensorLike | None = None
+) -> Tensor:
+    return least_squares.pinv(_as_numpy_reads("pinv", a, hermitian), rcond, rtol=rtol)
 
 
-def matrix_rank(A: TensorLike, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Tensor:
-    return least_squares.matrix_rank(_as_read("matrix_rank", A, hermitian), tol, rtol=rtol)
+def matrix_rank(
+    A: TensorLike, tol: TensorLike | None = None, hermitian: bool = False, *, rtol: TensorLike | None = None
+) -> Tensor:
+    return least_squares.matrix_rank(_as_numpy_reads("matrix_rank", A, hermitian), tol, rtol=rtol)
 
 
-def _as_read(name: str, a: TensorLike, hermitian: bool) -> TensorLike:
+def _as_numpy_reads(name: str, a: TensorLike, hermitian: bool) -> TensorLike:
+    """Return `a`, or with `hermitian`, the symmetric matrix that has its lower triangle."""
     return from_triangle(name, a, "L") if hermitian else a
 
 
+# By name. `minigrad/__init__.py` registers them for `np.linalg`.
 FUNCTIONS = {function.__name__: function for function in (cholesky, eigh, eigvalsh, svd, pinv, matrix_rank)}

@@ -1,102 +1,162 @@
-"""Eigenvalues of symmetric matrices, and singular values, with their vectors."""
+"""The eigendecomposition of a symmetric matrix, and the singular value decomposition (SVD) of any matrix.
+
+The forwards call NumPy or CuPy, as `xp`. The derivative rules, or vjps (vector-Jacobian products), divide by the gaps
+between the values. A **tie** is a group of equal values, whose gaps are zero, and `repeated_eigenvalues.py` deals with
+those.
+
+In the docstrings, `dX` is a small change in `X`, `X'` is its transpose, `g_X` is its gradient, and `skew(X)` is
+`(X - X') / 2`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 from minigrad.autodiff.multiple_outputs import put_all_on_tape
 from minigrad.core import Array, Primitive, Tensor, apply, define, mode
 from minigrad.core.arrays import compute
 from minigrad.core.slots import array_of
-from minigrad.linalg import repeated_eigenvalues
-from minigrad.linalg.qr_factorisation import completed
-from minigrad.linalg.shared import finite_ones, matrices, square, thin_svd
+from minigrad.linalg.qr_factorisation import complete_basis
+from minigrad.linalg.repeated_eigenvalues import Tolerances, divide_by_singular_values, rotate_ties, symmetric_gradient
+from minigrad.linalg.shared import as_matrices, as_square_matrices, thin_svd, zero_non_finite
 from minigrad.ops import families
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.diagonals import tril
 from minigrad.ops.operands import TensorLike
 
 
-def _eigh(xp: Any, a: Array, mixes: bool, nudges: bool) -> tuple[Array, ...]:
-    a, spoilt = finite_ones(xp, a)
+def _eigh(xp: Any, a: Array, rotates_ties: bool, nudges_values: bool) -> tuple[Array, ...]:
+    """Return the eigenvalues and eigenvectors. `_decompose` explains the two options."""
+    a, one_or_nan = zero_non_finite(xp, a)
     w, v = xp.linalg.eigh(a)
-    nudged, v = repeated_eigenvalues.mixed(xp, w, v) if mixes else (w, v)
-    return (nudged if nudges else w) * spoilt[..., 0], v * spoilt
+    if rotates_ties:
+        nudged, v = rotate_ties(xp, w, v)
+        if nudges_values:
+            w = nudged
+    return w * one_or_nan[..., 0], v * one_or_nan
 
 
-def _eigh_rule(needs: Sequence[bool], g: Any, out: Any, a: Tensor, **attrs: bool) -> list[Tensor]:
-    (w, v), (g_w, g_v) = out, g
-    g_w = zeros_like(w) if g_w is None else g_w
+def _eigh_vjp(
+    needs: Sequence[bool], g: Sequence[Tensor | None], out: Sequence[Tensor], a: Tensor, **attrs: bool
+) -> list[Tensor]:
+    """Return the gradient of `A = V diag(w) V'`.
+
+    With `P = V' dA V`, the values change by `dw[i] = P[i, i]`, and vector `j` gains `P[i, j] / (w[j] - w[i])` times
+    vector `i`. So, dividing element by element and only off the diagonal:
+
+        g_A = V (diag(g_w) + skew(V' g_V) / (w[j] - w[i])) V'
+    """
+    w, v = out
+    g_w, g_v = g
+    if g_w is None:
+        g_w = zeros_like(w)
     if g_v is None or not a.size:
         return [v * g_w[..., None, :] @ v.mT]
-    return [
-        v
-        @ repeated_eigenvalues.symmetric_part(w, g_w, v.mT @ g_v, repeated_eigenvalues.Scales("eigh", w, g_w, g_v))
-        @ v.mT
-    ]
+    g_v_in_basis = v.mT @ g_v
+    tolerances = Tolerances("eigh", w, g_w, g_v)
+    return [v @ symmetric_gradient(w, g_w, g_v_in_basis, tolerances) @ v.mT]
 
 
-def _singular_triplets(xp: Any, a: Array, mixes: bool, nudges: bool) -> tuple[Array, ...]:
+def _svd(xp: Any, a: Array, rotates_ties: bool, nudges_values: bool) -> tuple[Array, ...]:
+    """Return `U`, `s` and `V`, which is not transposed, of the thin SVD. `_decompose` explains the two options."""
     u, s, vt = thin_svd(xp, a)
     v = vt.swapaxes(-1, -2)
-    nudged, u, v = repeated_eigenvalues.mixed(xp, s, u, v, frees_zeros=True) if mixes else (s, u, v)
-    return u, nudged if nudges else s, v
+    if rotates_ties:
+        nudged, u, v = rotate_ties(xp, s, u, v, replaces_null_vectors=True)
+        if nudges_values:
+            s = nudged
+    return u, s, v
 
 
-def _svd_rule(needs: Sequence[bool], g: Any, out: Any, a: Tensor, **attrs: bool) -> list[Tensor]:
-    """Townsend (2016), with the part that divides by gaps set apart from those that divide by the values."""
+def _svd_vjp(
+    needs: Sequence[bool], g: Sequence[Tensor | None], out: Sequence[Tensor], a: Tensor, **attrs: bool
+) -> list[Tensor]:
+    """Return the gradient of `A = U diag(s) V'`, after Townsend (2016).
+
+    With `P = U' dA V`, the values change by `ds[i] = P[i, i]`. The symmetric part of `P` rotates `U` and `V` together,
+    as in `eigh`, and its antisymmetric part rotates them against each other. If `A` is tall, `U` can also leave the
+    space that its columns span. Each of these gives one term, with the divisions element by element:
+
+        together = diag(g_s) + skew(U' g_U + V' g_V) / (s[j] - s[i])
+        against  = skew(U' g_U - V' g_V) / (s[j] + s[i])
+        outside  = (I - U U') g_U / s[j]
+        g_A      = (U (together + against) + outside) V'
+
+    The first is 0 / 0 at a tie, and the other two where singular values are zero.
+    """
     u, s, v = out
-    if (g[0] is None and g[2] is None) or not a.size:
+    if (g[0] is None and g[2] is None) or not a.size:  # only the values have a gradient
         return [u * (0 if g[1] is None else g[1][..., None, :]) @ v.mT]
     g_u, g_s, g_v = (zeros_like(x) if grad is None else grad for x, grad in zip(out, g))
-    if is_wide := a.shape[-2] < a.shape[-1]:
-        u, v, g_u, g_v = v, u, g_v, g_u
-    turn_u, turn_v, scales = u.mT @ g_u, v.mT @ g_v, repeated_eigenvalues.Scales("svd", s, g_s, g_u, g_v)
-    apart = turn_u - turn_v
-    outside = None if u.shape == v.shape else g_u - u @ turn_u
-    spin, outside = repeated_eigenvalues.over_singular_values(s, (apart - apart.mT) / 2, outside, scales)
-    left = u @ (repeated_eigenvalues.symmetric_part(s, g_s, turn_u + turn_v, scales) + spin)
-    grad = (left if outside is None else left + outside) @ v.mT
+    is_wide = a.shape[-2] < a.shape[-1]
+    if is_wide:  # work on the transpose, which is tall
+        u, v = v, u
+        g_u, g_v = g_v, g_u
+    g_u_in_basis = u.mT @ g_u
+    g_v_in_basis = v.mT @ g_v
+    tolerances = Tolerances("svd", s, g_s, g_u, g_v)
+    difference = g_u_in_basis - g_v_in_basis
+    outside = None if u.shape == v.shape else g_u - u @ g_u_in_basis
+    against, outside = divide_by_singular_values(s, (difference - difference.mT) / 2, outside, tolerances)
+    together = symmetric_gradient(s, g_s, g_u_in_basis + g_v_in_basis, tolerances)
+    left = u @ (together + against)
+    if outside is not None:
+        left = left + outside
+    grad = left @ v.mT
     return [grad.mT if is_wide else grad]
 
 
-def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
-    return put_all_on_tape(primitive, inputs, attrs, compute(primitive, inputs[0].device, [array_of(inputs[0])], attrs))
+def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> tuple[Tensor, ...]:
+    """Run a decomposition in eager mode. `apply` cannot do so by itself, since there are several results."""
+    arrays = compute(primitive, inputs[0].device, [array_of(inputs[0])], attrs)
+    return put_all_on_tape(primitive, inputs, attrs, arrays)
 
 
-def _decomposition(name: str, forward: Any, rule: Any) -> Primitive:
-    """An op with several results. By `spans_devices`, its rule gets `None` for one that the program did not use."""
+def _define_decomposition(
+    name: str, forward: Callable[..., tuple[Array, ...]], vjp: Callable[..., list[Tensor]]
+) -> Primitive:
+    """Define an op with several results.
+
+    One effect of `spans_devices` is wanted here: for a result that the program did not use, `vjp` gets `None` and not
+    zeros.
+    """
     return define(
         name,
         families.OPAQUE,
         lambda xp, a, **attrs: tuple(xp.asarray(x, order="C") for x in forward(xp, a, **attrs)),
-        vjp=rule,
+        vjp=vjp,
         batch=families.broadcasting,
         run=_run,
         spans_devices=True,
     )
 
 
-EIGH = _decomposition("eigh", _eigh, _eigh_rule)
-SVD = _decomposition("svd", _singular_triplets, _svd_rule)
+EIGH = _define_decomposition("eigh", _eigh, _eigh_vjp)
+SVD = _define_decomposition("svd", _svd, _svd_vjp)
 
 
 def _decompose(primitive: Primitive, a: Tensor, with_vectors: bool) -> Any:
-    """Ties are prepared for the rule only on the tape, and their values stay exact if they are all that is wanted."""
-    return apply(primitive, a, mixes=a.requires_grad and mode.grad, nudges=with_vectors)
+    """Apply `EIGH` or `SVD`, and return its tuple of results.
+
+    If a gradient may follow, the vectors of each tie are rotated, as the derivative rule needs. The tied values are
+    then also nudged by a rounding error, but only `with_vectors`. If the values are all that is wanted, they stay
+    exact.
+    """
+    return apply(primitive, a, rotates_ties=a.requires_grad and mode.grad, nudges_values=with_vectors)
 
 
-def _symmetric(name: str, a: TensorLike, triangle: str | None) -> Tensor:
+def _as_symmetric(name: str, a: TensorLike, triangle: str | None) -> Tensor:
+    """Return `a` made symmetric: from the given triangle, or if there is none, by averaging it with its transpose."""
     if triangle is not None:
         return from_triangle(name, a, triangle)
-    a = square(name, a)
+    a = as_square_matrices(name, a)
     return a / 2 + a.mT / 2
 
 
 def from_triangle(name: str, a: TensorLike, triangle: str) -> Tensor:
-    """The symmetric matrix that has the lower ("L") or the upper ("U") triangle of `a`."""
-    a = square(name, a)
+    """Return the symmetric matrix that has the lower ("L") or the upper ("U") triangle of `a`."""
+    a = as_square_matrices(name, a)
     if triangle not in ("L", "U", "l", "u"):
         raise ValueError(f"{name}'s UPLO is 'L' or 'U', not {triangle!r}.")
     a = a if triangle.upper() == "L" else a.mT
@@ -104,25 +164,65 @@ def from_triangle(name: str, a: TensorLike, triangle: str) -> Tensor:
 
 
 class EighResult(NamedTuple):
+    """The result of `eigh`. Column `i` of `eigenvectors` belongs to element `i` of `eigenvalues`."""
+
     eigenvalues: Tensor
     eigenvectors: Tensor
 
 
 def eigh(a: TensorLike, UPLO: str | None = None) -> EighResult:
-    """The eigenvalues of a symmetric matrix in rising order, and its eigenvectors as columns.
+    r"""Return the eigenvalues $w$ of a symmetric matrix in rising order, and its eigenvectors as the columns of $V$.
 
-    As in `cholesky`, `a` is averaged with its transpose first, unless `UPLO` names the triangle to read: "L" or "U".
-    Where eigenvalues repeat, the gradient is right or raises.
+    $$
+    A = V \mathrm{diag}(w) V^T
+    $$
+
+    Where eigenvalues repeat, the gradient is either right or raises a `TapeError`. It raises, for example, if the
+    result uses one of their vectors on its own, since there is then no derivative.
+
+    Args:
+        a: A symmetric matrix, or a batch of them.
+        UPLO: `"L"` to read only the lower triangle of `a`, or `"U"` for the upper one. By default `a` is averaged with
+            its transpose, as in `linalg.cholesky`.
+
+    Returns:
+        The named tuple `(eigenvalues, eigenvectors)`. Each vector has length 1, and its sign is arbitrary.
+
+    Shapes:
+        - Input: `(..., n, n)`.
+        - `eigenvalues`: `(..., n)`.
+        - `eigenvectors`: `(..., n, n)`.
+
+    Examples:
+        >>> w, v = mg.linalg.eigh([[3.0, 0.0], [0.0, 1.0]])
+        >>> w.tolist(), abs(v).tolist()
+        ([1.0, 3.0], [[0.0, 1.0], [1.0, 0.0]])
     """
-    return EighResult(*_decompose(EIGH, _symmetric("eigh", a, UPLO), True))
+    return EighResult(*_decompose(EIGH, _as_symmetric("eigh", a, UPLO), with_vectors=True))
 
 
 def eigvalsh(a: TensorLike, UPLO: str | None = None) -> Tensor:
-    """The eigenvalues of `eigh` alone."""
-    return _decompose(EIGH, _symmetric("eigvalsh", a, UPLO), False)[0]
+    """Return the eigenvalues of a symmetric matrix, in rising order.
+
+    Args:
+        a: A symmetric matrix, or a batch of them.
+        UPLO: `"L"` to read only the lower triangle of `a`, or `"U"` for the upper one. By default `a` is averaged with
+            its transpose.
+
+    Shapes:
+        - Input: `(..., n, n)`.
+        - Output: `(..., n)`.
+
+    Examples:
+        >>> mg.linalg.eigvalsh([[2.0, 1.0], [1.0, 2.0]]).round(4)
+        tensor([1., 3.])
+    """
+    return _decompose(EIGH, _as_symmetric("eigvalsh", a, UPLO), with_vectors=False)[0]
 
 
 class SVDResult(NamedTuple):
+    """The result of `svd`: the left singular vectors as columns, the singular values, and the right vectors as rows."""
+
     U: Tensor
     S: Tensor
     Vh: Tensor
@@ -135,20 +235,52 @@ def svd(
 @overload
 def svd(a: TensorLike, full_matrices: bool = ..., *, compute_uv: Literal[False], hermitian: bool = ...) -> Tensor: ...
 def svd(a: TensorLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
-    """`(U, S, Vh)`, with `S` falling. Without `full_matrices`, `U * S[..., None, :] @ Vh == a`.
+    r"""Return the singular value decomposition of a matrix.
 
-    Without `compute_uv` it is `svdvals`. `hermitian` is NumPy's hint, and changes nothing.
-    Where singular values repeat or are zero, the gradient is right or raises.
+    $$
+    A = U \mathrm{diag}(S) V^T
+    $$
 
-    >>> [part.shape for part in mg.linalg.svd(mg.ones((5, 2)), full_matrices=False)]
-    [(5, 2), (2,), (2, 2)]
+    $U$ and $V$ have orthonormal columns, and the singular values $S$ come largest first. Where singular values repeat
+    or are zero, the gradient is either right or raises a `TapeError`.
+
+    Args:
+        a: A matrix, or a batch of them.
+        full_matrices: Whether to extend $U$ and $V$ to square matrices. Without it, `U * S[..., None, :] @ Vh` is `a`.
+        compute_uv: Whether to return the vectors too. Without it, this is `linalg.svdvals`.
+        hermitian: NumPy's hint that `a` is symmetric. It has no effect.
+
+    Returns:
+        The named tuple `(U, S, Vh)`, in which `Vh` is $V^T$; or just `S`.
+
+    Shapes:
+        - Input: `(..., m, n)`.
+        - `S`: `(..., k)`, where `k` is `min(m, n)`.
+        - `U`: `(..., m, m)`, or without `full_matrices`, `(..., m, k)`.
+        - `Vh`: `(..., n, n)`, or without `full_matrices`, `(..., k, n)`.
+
+    Examples:
+        >>> [part.shape for part in mg.linalg.svd(mg.ones((5, 2)), full_matrices=False)]
+        [(5, 2), (2,), (2, 2)]
     """
-    u, s, v = _decompose(SVD, matrices("svd", a), bool(compute_uv))
+    u, s, v = _decompose(SVD, as_matrices("svd", a), with_vectors=bool(compute_uv))
     if not compute_uv:
         return s
-    return SVDResult(completed(u), s, completed(v).mT) if full_matrices else SVDResult(u, s, v.mT)
+    return SVDResult(complete_basis(u), s, complete_basis(v).mT) if full_matrices else SVDResult(u, s, v.mT)
 
 
 def svdvals(x: TensorLike, /) -> Tensor:
-    """The singular values, largest first."""
-    return _decompose(SVD, matrices("svdvals", x), False)[1]
+    """Return the singular values of a matrix, largest first.
+
+    Args:
+        x: A matrix, or a batch of them.
+
+    Shapes:
+        - Input: `(..., m, n)`.
+        - Output: `(..., min(m, n))`.
+
+    Examples:
+        >>> mg.linalg.svdvals([[2.0, 0.0], [0.0, -3.0]])
+        tensor([3., 2.])
+    """
+    return _decompose(SVD, as_matrices("svdvals", x), with_vectors=False)[1]

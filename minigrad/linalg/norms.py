@@ -1,4 +1,4 @@
-"""Norms of vectors and of matrices."""
+"""Norms of vectors and of matrices. They are written in other tensor ops, so they need no derivative rules."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError
 from minigrad.linalg.eigh_and_svd import svdvals
-from minigrad.linalg.shared import matrices
+from minigrad.linalg.shared import as_matrices
 from minigrad.ops.axes import Axes, some_axes, takes_axis
 from minigrad.ops.logic import isfinite, where
 from minigrad.ops.operands import TensorLike, promote
@@ -16,10 +16,28 @@ from minigrad.ops.views import moveaxis, with_axes_kept
 
 @takes_axis
 def norm(x: TensorLike, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """A vector norm over one axis, or a matrix norm over two. At zero, the gradient is zero.
+    """Return a vector norm over one axis, or a matrix norm over two.
 
-    >>> mg.linalg.norm(mg.tensor([3e20, 4e20])) / 1e20
-    tensor(5.)
+    By default it is the square root of the sum of the squares of all the elements. The squares do not overflow, and at
+    zero the gradient is zero.
+
+    Args:
+        x: The tensor to measure.
+        ord: Which norm: one of `linalg.vector_norm` for one axis, or one of `linalg.matrix_norm` for two. `None` gives
+            the root of the sum of squares, over any number of axes.
+        axis: The axis, or the pair of axes, to measure along. `None` means all of them.
+        keepdims: Whether those axes stay in the result, with size 1.
+
+    Shapes:
+        - Output: that of `x` without the axes in `axis`.
+
+    Examples:
+        >>> mg.linalg.norm([3.0, 4.0])
+        tensor(5.)
+        >>> mg.linalg.norm([[1.0, -2.0], [3.0, 4.0]], ord=1, axis=1)
+        tensor([3., 7.])
+        >>> mg.linalg.norm(mg.tensor([3e20, 4e20])) / 1e20  # the squares would be too large for float32
+        tensor(5.)
     """
     (x,) = promote(x, floating=True)
     axes = some_axes("norm", axis, x.shape)
@@ -28,9 +46,7 @@ def norm(x: TensorLike, ord: float | str | None = None, axis: Axes = None, keepd
     elif len(axes) == 1 and not isinstance(ord, str):
         out = _vector_norm(x, ord, axes)
     elif len(axes) == 2 and ord in ("nuc", 1, -1, 2, -2, math.inf, -math.inf):
-        moved = moveaxis(x, axes, (-2, -1))
-        sizes = abs(svdvals(moved)) if ord in ("nuc", 2, -2) else abs(moved).sum(-2 if ord in (1, -1) else -1)
-        out = sizes.sum(-1) if isinstance(ord, str) else _vector_norm(sizes, math.inf * ord, (sizes.ndim - 1,))
+        out = _matrix_norm(moveaxis(x, axes, (-2, -1)), ord)
     else:
         raise ShapeError(f"norm has no ord={ord!r} over {len(axes)} axes of shape {x.shape}.", "Pass one axis, or two.")
     return with_axes_kept(out, x, axes) if keepdims else out
@@ -38,29 +54,81 @@ def norm(x: TensorLike, ord: float | str | None = None, axis: Axes = None, keepd
 
 @takes_axis
 def vector_norm(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
-    """The norm of all the elements along `axis`, or of everything, taken as one vector."""
+    r"""Return the $p$-norm of the elements along `axis`, taken together as one vector.
+
+    $$
+    \|x\|_p = \left( \sum_i |x_i|^p \right)^{1/p}
+    $$
+
+    Args:
+        x: The tensor to measure.
+        axis: The axis or axes to measure along. `None` means all of them.
+        keepdims: Whether those axes stay in the result, with size 1.
+        ord: The power $p$. With `inf` the result is the largest absolute value, with `-inf` the smallest, and with 0
+            the number of elements that are not zero.
+
+    Shapes:
+        - Output: that of `x` without the axes in `axis`.
+
+    Examples:
+        >>> mg.linalg.vector_norm([[3.0, 4.0], [0.0, -2.0]], axis=1)
+        tensor([5., 2.])
+    """
     (x,) = promote(x, floating=True)
     if isinstance(ord, str):
         raise ValueError(f"vector_norm's ord is a number, not {ord!r}. Use matrix_norm.")
-    out = _vector_norm(x, ord, axes := some_axes("vector_norm", axis, x.shape))
+    axes = some_axes("vector_norm", axis, x.shape)
+    out = _vector_norm(x, ord, axes)
     return with_axes_kept(out, x, axes) if keepdims else out
 
 
 @takes_axis
 def matrix_norm(x: TensorLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
-    """`norm` over the last two axes."""
-    return norm(matrices("matrix_norm", x), ord, (-2, -1), keepdims)
+    """Return the norm of each matrix in the last two axes.
+
+    Args:
+        x: A matrix, or a batch of them.
+        keepdims: Whether the two axes stay in the result, with size 1.
+        ord: Which norm. `"fro"` (Frobenius) is the root of the sum of squares, and `"nuc"` (nuclear) the sum of the
+            singular values. 2 is the largest singular value, 1 the largest sum of absolute values in a column, and
+            `inf` the largest such sum in a row. With -2, -1 and `-inf` it is the smallest instead.
+
+    Shapes:
+        - Input: `(..., m, n)`.
+        - Output: `(...)`, or with `keepdims`, `(..., 1, 1)`.
+
+    Examples:
+        >>> mg.linalg.matrix_norm([[1.0, -2.0], [3.0, 4.0]], ord=1)
+        tensor(6.)
+    """
+    return norm(as_matrices("matrix_norm", x), ord, (-2, -1), keepdims)
+
+
+def _matrix_norm(x: Tensor, ord: float | str) -> Tensor:
+    """Return any matrix norm but Frobenius's. Each is the sum, the largest or the smallest of a vector of sizes."""
+    if ord in ("nuc", 2, -2):
+        sizes = abs(svdvals(x))
+    elif ord in (1, -1):
+        sizes = abs(x).sum(-2)
+    else:
+        sizes = abs(x).sum(-1)
+    if isinstance(ord, str):
+        return sizes.sum(-1)
+    return _vector_norm(sizes, math.inf * ord, (sizes.ndim - 1,))
 
 
 def _vector_norm(x: Tensor, p: float, axes: tuple[int, ...]) -> Tensor:
+    """Return the `p`-norm over `axes`, which are dropped from the shape."""
     if p == 0:
         return abs(x).sign().sum(axes)
-    if p == 1 or not math.prod(x.shape[i] for i in axes):
+    if p == 1 or not math.prod(x.shape[i] for i in axes):  # any norm of an empty vector is 0
         return abs(x).sum(axes)
     if math.isinf(p):
         return abs(x).max(axes) if p > 0 else abs(x).min(axes)
-    peak = abs(x.detach()).max(axes)
-    unit = where(isfinite(peak) & (peak > 0), peak, 1)  # in units of the largest element, no power overflows
-    scaled = x / with_axes_kept(unit, x, axes)
+    # The elements are divided by the largest, so that their powers cannot overflow.
+    largest = abs(x.detach()).max(axes)
+    scale = where(isfinite(largest) & (largest > 0), largest, 1)
+    scaled = x / with_axes_kept(scale, x, axes)
     total = (scaled.square() if p == 2 else abs(scaled) ** p).sum(axes)
-    return abs(total ** (1 / p) * unit)  # abs passes no gradient at 0
+    # `abs` changes no value here. Its slope at 0 is 0, which stops the infinite slope of the root there.
+    return abs(total ** (1 / p) * scale)

@@ -1,4 +1,8 @@
-"""The QR factorisation, and the columns that complete an orthonormal set."""
+"""The QR factorisation, and `complete_basis`, which extends orthonormal columns to a square matrix for `qr` and `svd`.
+
+In the docstrings, `dX` is a small change in `X`, `X'` is its transpose, and `g_X` is its gradient. A vjp
+(vector-Jacobian product) is a derivative rule, and `xp` is the array module, NumPy or CuPy.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +12,8 @@ import numpy as np
 
 from minigrad.core import Array, Tensor, apply, no_grad
 from minigrad.linalg.products import diagonal
-from minigrad.linalg.repeated_eigenvalues import rounding
-from minigrad.linalg.shared import factorisation, identity, matrices, no_slope, refuse_gradient
+from minigrad.linalg.repeated_eigenvalues import relative_rounding
+from minigrad.linalg.shared import as_matrices, define_matrix_op, identity, refuse_gradient, zeros_with_nan_slope
 from minigrad.linalg.systems import solve
 from minigrad.ops.creation import eye
 from minigrad.ops.diagonals import tril, triu
@@ -20,56 +24,79 @@ from minigrad.ops.operands import TensorLike
 from minigrad.ops.repeats import pad
 
 
-def _qr_rule(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
-    """Walter and Lehmann (2018). From the first column that depends on earlier ones, Q jumps with any change."""
+def _qr_vjp(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
+    """Return the gradient of `a`. Both `out` and its gradient `g` have the part for Q on top of that for R.
+
+    In `dA = dQ R + Q dR`, `Q' dQ` is antisymmetric and `dR` is upper triangular, which determines both. With
+    `M = Q' g_Q + R g_R'`, the gradient is then (Walter and Lehmann, 2018):
+
+        g_A = Q g_R + (Q tril(M - M', -1) + (I - Q Q') g_Q) inv(R)'
+
+    If a column of `a` depends on earlier ones, R has a zero on its diagonal, and from that column on, Q jumps with any
+    change of `a`. Those columns are left out, and it is an error if the result has used them.
+    """
     m, n = a.shape[-2:]
     if not n:
         return g[..., :m, :]
-    q, r, g_q, g_r = out[..., :m, :], out[..., m:, :], g[..., :m, :], triu(g[..., m:, :])
-    inner = q.mT @ g_q
-    turn = inner + r @ g_r.mT
-    pull = q @ tril(turn - turn.mT, -1) + (g_q - q @ inner if m > n else 0)
+    q, r = out[..., :m, :], out[..., m:, :]
+    g_q, g_r = g[..., :m, :], triu(g[..., m:, :])
+    g_q_in_basis = q.mT @ g_q
+    mixed = g_q_in_basis + r @ g_r.mT  # this is M
+    numerator = q @ tril(mixed - mixed.mT, -1) + (g_q - q @ g_q_in_basis if m > n else 0)
     with no_grad():
-        is_fixed = np.arange(n) == m - 1  # the last column of a square Q has nowhere to turn
-        is_lost = ((abs(diagonal(r)) <= rounding(a) * abs(r).sum(-2)) & ~is_fixed).cumsum(-1) > 0
-        used = abs(g_q).sum(-2) + abs(g_r).sum(-1)
+        # The last column of a square Q is determined by the others, so it cannot jump.
+        is_determined = np.arange(n) == m - 1
+        is_dependent = abs(diagonal(r)) <= relative_rounding(a) * abs(r).sum(-2)
+        may_jump = (is_dependent & ~is_determined).cumsum(-1) > 0
+        usage = abs(g_q).sum(-2) + abs(g_r).sum(-1)  # for each column of Q together with its row of R
         refuse_gradient(
-            is_lost & ~is_fixed & (used > rounding(a) * used.max(-1, keepdims=True)),
+            may_jump & ~is_determined & (usage > relative_rounding(a) * usage.max(-1, keepdims=True)),
             "qr has no gradient here: a column of the matrix depends on those before it, and the result uses that "
             "column of Q or row of R, or a later one.",
             "Leave such columns out, or use pinv or lstsq.",
         )
-        is_idle = (is_lost | is_fixed)[..., None, :]
-    pull = where(is_idle, 0, pull) + no_slope(pull, is_idle & ~is_fixed)
-    return q @ g_r + solve(where(is_idle, identity(r), r), pull.mT).mT
+        is_left_out = (may_jump | is_determined)[..., None, :]
+    numerator = where(is_left_out, 0, numerator) + zeros_with_nan_slope(numerator, is_left_out & ~is_determined)
+    # The columns that are left out are replaced by the identity's, so that R can be inverted.
+    return q @ g_r + solve(where(is_left_out, identity(r), r), numerator.mT).mT
 
 
-def _reflections(xp: Any, q: Array) -> Array:
-    """The sign for each column that makes `q` a product of one reflection for each, as a row."""
+def _reflection_signs(xp: Any, q: Array) -> Array:
+    """Return a row of signs for which `q * signs` is the first columns of a product of Householder reflections.
+
+    That product has one reflection for each column. NumPy skips one that it does not need, and gives it a scale of 0.
+    The opposite sign makes it needed.
+    """
     packed, scales = xp.linalg.qr(q, mode="raw")
     signs = xp.sign((packed[..., : q.shape[-1]] * xp.eye(q.shape[-1], dtype=q.dtype)).sum(axis=-1))
     return xp.where(scales == 0, -signs, signs)[..., None, :]
 
 
-# Q on top of R, for a matrix that is not wide.
-QR = factorisation("qr", lambda xp, a: xp.concatenate(tuple(xp.linalg.qr(a)), axis=-2), _qr_rule)
-REFLECTIONS = factorisation("reflections", _reflections, lambda g, out, q: chain(0, q))
+# For a matrix with at least as many rows as columns, this gives one tensor that has Q on top of R.
+QR = define_matrix_op("qr", lambda xp, a: xp.concatenate(tuple(xp.linalg.qr(a)), axis=-2), _qr_vjp)
+# A sign is constant wherever it does not jump, so its gradient is zero.
+REFLECTION_SIGNS = define_matrix_op("reflections", _reflection_signs, lambda g, out, q: chain(0, q))
 
 
-def completed(q: Tensor) -> Tensor:
-    """Orthonormal columns, followed by enough more to make a square.
+def complete_basis(q: Tensor) -> Tensor:
+    """Return the `k` orthonormal columns of `q`, followed by enough more to make a square orthogonal matrix.
 
-    They are the ones that Householder's reflections give. Written as a formula in `q`, they have derivatives.
+    The new columns are those that Householder's reflections give, written as a formula in `q` so that they have
+    derivatives. Let `D` be `q * signs` minus the identity's first `k` columns, and `D1` its first `k` rows. The product
+    of the reflections is then `I + D inv(D1)' D'`, and the new columns are the last ones of that.
     """
     m, k = q.shape[-2:]
     if m == k:
         return q
-    moved = (q * apply(REFLECTIONS, q) if k else q) - eye(m, k, dtype=q.dtype, device=q.device)
-    rest = moved @ solve(moved[..., :k, :].mT, moved[..., k:, :].mT)
-    return concatenate([q, rest + eye(m, m - k, -k, q.dtype, q.device)], -1)
+    signed = q * apply(REFLECTION_SIGNS, q) if k else q
+    d = signed - eye(m, k, dtype=q.dtype, device=q.device)
+    correction = d @ solve(d[..., :k, :].mT, d[..., k:, :].mT)
+    return concatenate([q, correction + eye(m, m - k, -k, q.dtype, q.device)], -1)
 
 
 class QRResult(NamedTuple):
+    """The result of `qr`: `Q` has orthonormal columns, and `R` is upper triangular."""
+
     Q: Tensor
     R: Tensor
 
@@ -79,18 +106,41 @@ def qr(a: TensorLike, mode: Literal["reduced", "complete"] = "reduced") -> QRRes
 @overload
 def qr(a: TensorLike, mode: Literal["r"]) -> Tensor: ...
 def qr(a: TensorLike, mode: str = "reduced") -> QRResult | Tensor:
-    """`Q` with orthonormal columns and an upper triangular `R`, with `Q @ R == a`.
+    """Factorise a matrix as `Q @ R`, where `Q` has orthonormal columns and `R` is upper triangular.
 
-    The mode "complete" makes `Q` square, and "r" returns `R` alone.
+    If a column of `a` depends on those before it, then the columns of `Q` and the rows of `R` from there on have no
+    derivative. The gradient of a result that uses them raises a `TapeError`.
+
+    Args:
+        a: A matrix, or a batch of them.
+        mode: `"reduced"` for the smallest `Q` and `R`, `"complete"` for a square `Q`, or `"r"` for the reduced `R`
+            alone.
+
+    Returns:
+        The named tuple `(Q, R)`, or just `R`.
+
+    Shapes:
+        - Input: `(..., m, n)`.
+        - `Q`: `(..., m, k)`, where `k` is `min(m, n)`, or `m` in the mode `"complete"`.
+        - `R`: `(..., k, n)`.
+
+    Examples:
+        >>> a = mg.tensor([[3.0, 1.0], [4.0, 2.0], [0.0, 2.0]])
+        >>> q, r = mg.linalg.qr(a)
+        >>> q.shape, r.shape, bool(mg.allclose(q @ r, a, atol=1e-5))
+        ((3, 2), (2, 2), True)
     """
-    a = matrices("qr", a)
+    a = as_matrices("qr", a)
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f"qr's mode is 'reduced', 'complete' or 'r', not {mode!r}.")
     m, n = a.shape[-2:]
-    both = apply(QR, a[..., :m] if n > m else a)
-    q, r = both[..., :m, :].copy(), triu(both[..., m:, :])
+    # The first `m` columns of a wide matrix determine Q, and the rest of R follows from that.
+    q_and_r = apply(QR, a[..., :m] if n > m else a)
+    q = q_and_r[..., :m, :].copy()
+    r = triu(q_and_r[..., m:, :])
     if n > m:
         r = concatenate([r, q.mT @ a[..., m:]], -1)
     elif mode == "complete":
-        q, r = completed(q), pad(r, [(0, 0)] * (a.ndim - 2) + [(0, m - n), (0, 0)])
+        q = complete_basis(q)
+        r = pad(r, [(0, 0)] * (a.ndim - 2) + [(0, m - n), (0, 0)])
     return r if mode == "r" else QRResult(q, r)

@@ -1,16 +1,43 @@
-"""The gradient of an eigendecomposition or an SVD, where values may repeat.
+"""The gradients of `eigh` and `svd` where values repeat, which would be 0 / 0 by the usual formulas.
 
-In the basis of the vectors, the gradient of the matrix has the values' gradients on its diagonal. Off the diagonal
-it is a quotient: how much the result changes as vector i turns towards vector j, over the gap between their values.
-For a tie that is 0 / 0, and its limit is not always 0. Two cases cover the usual programs:
+Let `A = V diag(w) V'`, where `'` is the transpose, and let `g_w` and `g_V` be the gradients of the values and the
+vectors. Split `V' g_V` into its antisymmetric part, the **twist**, and its symmetric part, the **shear**. `twist[i, j]`
+says how the result changes if vectors `i` and `j` rotate in their plane. `shear[i, j]` says how it changes if they lean
+towards each other, and `shear[i, i]` if vector `i` grows longer. The gradient of `A` is `V G V'`, where:
 
-- The result treats the tied values alike, as a trace or a projection does. The limit is 0.
-- It is `V @ diag(h(w)) @ V.T`, such as a matrix's square root. The limit is a multiple of how much the result
-  changes as the vectors shear, and the diagonal shows which multiple.
+    G[i, i] = g_w[i]
+    G[i, j] = twist[i, j] / (w[j] - w[i])
 
-The diagonal also tells which case holds, or that neither does, provided that the tied vectors are not lined up with
-the rest of the program. So `mixed` turns them to an arbitrary angle first. It also moves the tied value off a round
-number: where `h` is exactly 0, as the logarithm of the identity is, no trace of the shear would come back.
+A **tie** is a group of equal values. Any rotation of its vectors is an equally good answer, so a result that has a
+derivative must have no twist there. The quotient is then 0 / 0, and its limit is not always 0. Two cases cover the
+usual programs:
+
+1. The result treats the tied values alike, as a trace or a projection does. Their `g_w` are equal, and the limit is 0.
+2. The result depends on `V diag(h(w)) V'` for some function `h`, as a matrix's square root does. If `S` is the
+   symmetric gradient of that matrix, in the basis `V`, and `slope` is the derivative of `h` at the tie, then:
+
+       twist[i, j] = S[i, j] * (h(w[j]) - h(w[i]))      so the limit is S[i, j] * slope
+       shear[i, j] = S[i, j] * 2 * h(w[i])
+       g_w[i]      = S[i, i] * slope
+
+   The derivative rule does not know `h`. But the limit is `ratio * shear[i, j]`, and the diagonal reveals that
+   `ratio = g_w[i] / shear[i, i]`.
+
+For example, near the identity a matrix's square root changes half as fast as the matrix. So its element `[0, 1]` has
+the slope 1/2, which is shared between the two equal elements of a symmetric matrix:
+
+>>> def root(a):
+...     w, v = mg.linalg.eigh(a)
+...     return v * w.sqrt() @ v.mT
+>>> abs(mg.grad(lambda a: root(a)[0, 1])(np.eye(2))).round(6).tolist()
+[[0.0, 0.25], [0.25, 0.0]]
+
+The diagonal also tells which case holds, and if neither does, the gradient raises. But that fails if the tied vectors
+happen to be lined up with the rest of the program: above, `V = I` would make every `S[i, i]` zero. So in the forward
+pass, `rotate_ties` gives them an arbitrary angle. It also nudges the tied value off any round number, since where `h`
+is exactly 0, as the logarithm of 1 is, the shear would be zero and tell nothing.
+
+All the tests for "equal" and "zero" have to allow for rounding, and `Tolerances` holds the thresholds.
 """
 
 from __future__ import annotations
@@ -21,150 +48,263 @@ import numpy as np
 
 from minigrad.core import Array, Tensor, float32, float64, no_grad
 from minigrad.core.arrays import to_host
-from minigrad.linalg.shared import identity, no_slope, refuse_gradient
+from minigrad.linalg.shared import identity, refuse_gradient, zeros_with_nan_slope
 from minigrad.ops.joining import concatenate
 from minigrad.ops.logic import isfinite, where
 
+_ROTATION_RANGE = (
+    0.2,
+    0.6,
+)  # the arbitrary angles by which tied vectors are rotated are roughly in this range, in radians
+_MARGIN = 10  # a quantity is clearly more than rounding once it is this many times the estimate of that rounding
+_FAR_BETTER = 8  # if both cases fit a tie, case 2 is chosen when its error is this many times smaller
 
-def rounding(x: Tensor | Array) -> float:
-    """How far apart equal values may come out, as a share of the largest."""
+
+def relative_rounding(x: Tensor | Array) -> float:
+    """Return how far apart equal values may come out in the dtype of `x`, as a fraction of the largest."""
     return float(np.finfo(x.dtype).eps) * (16 if x.dtype == float32 else 256)
 
 
-def _leaders(values: np.ndarray) -> np.ndarray:
-    """For each of the sorted values, the first of its tie. No tie is wider than rounding, however many it holds."""
-    leaders, share = values.copy(), rounding(values)
-    for i in range(1, values.shape[-1]):
-        is_tied = abs(values[..., i] - leaders[..., i - 1]) <= share * abs(values[..., i])
-        leaders[..., i] = np.where(is_tied, leaders[..., i - 1], values[..., i])
-    return leaders
+# The forward pass
 
 
-def _unround(values: np.ndarray) -> np.ndarray:
-    """Nearby numbers that are two units in the last place away from any round one. Zero stays zero."""
-    step = 4 * np.spacing(abs(values))
-    return np.sign(values) * (np.ceil(abs(values) / step) - 0.5) * step
+def _first_of_tie(values: np.ndarray) -> np.ndarray:
+    """Return the sorted `values`, with each replaced by the first value of its tie.
 
-
-def mixed(xp: Any, values: Array, *bases: Array, frees_zeros: bool = False) -> list[Array]:
-    """The values, with each tie made exact, and the bases, with the columns of each tie turned alike.
-
-    With `frees_zeros`, the columns of zeros are all new.
+    Each is compared with that first value and not with its neighbour, so a long run of close values is not one tie.
     """
-    n, host = values.shape[-1], to_host(values)
-    if not (abs(np.diff(host)) <= rounding(host) * abs(host[..., 1:])).any() and not (frees_zeros and 0 in host):
+    firsts = values.copy()
+    rounding = relative_rounding(values)
+    for i in range(1, values.shape[-1]):
+        is_tied = abs(values[..., i] - firsts[..., i - 1]) <= rounding * abs(values[..., i])
+        firsts[..., i] = np.where(is_tied, firsts[..., i - 1], values[..., i])
+    return firsts
+
+
+def _nudged(values: np.ndarray) -> np.ndarray:
+    """Return nearby numbers that are two units in the last place away from any round number. Zero stays zero."""
+    spacing = 4 * np.spacing(abs(values))
+    return np.sign(values) * (np.ceil(abs(values) / spacing) - 0.5) * spacing
+
+
+def rotate_ties(xp: Any, values: Array, *bases: Array, replaces_null_vectors: bool = False) -> list[Array]:
+    """Return an equally valid decomposition, `[values, *bases]`, in which no tie is lined up with anything.
+
+    The values of each tie become one and the same nudged number, and its vectors are rotated among themselves.
+
+    Args:
+        xp: The array module, NumPy or CuPy.
+        values: The sorted eigenvalues or singular values.
+        *bases: The matrices that have the vectors as their columns. All get the same rotation.
+        replaces_null_vectors: Whether the vectors of values that are exactly zero are replaced by arbitrary new ones
+            that are orthogonal to the others. That is valid for an SVD.
+    """
+    n = values.shape[-1]
+    on_cpu = to_host(values)
+    has_tie = (abs(np.diff(on_cpu)) <= relative_rounding(on_cpu) * abs(on_cpu[..., 1:])).any()
+    if not has_tie and not (replaces_null_vectors and 0 in on_cpu):
         return [values, *bases]
-    leaders, fixed = _leaders(host), np.random.default_rng(0)
-    is_tied, is_free = leaders[..., None, :] == leaders[..., None], (host[..., None, :] == 0) & frees_zeros
-    has_twin, angles = is_tied.sum(-1) > 1, np.triu(fixed.uniform(0.2, 0.6, (n, n)), 1)
-    turn = xp.asarray(np.where(is_tied, np.eye(n) + angles - angles.T, 0))
-    is_moved, is_free = xp.asarray(is_free | has_twin[..., None, :]), xp.asarray(is_free)
-    results = [xp.asarray(np.where(has_twin, _unround(leaders), host))]
+
+    firsts = _first_of_tie(on_cpu)
+    are_tied = firsts[..., None, :] == firsts[..., None]  # for each pair of values
+    is_in_a_tie = are_tied.sum(-1) > 1
+    is_null = (on_cpu[..., None, :] == 0) & replaces_null_vectors
+    # The seed is fixed, so that the results repeat and the user's random numbers are not affected.
+    generator = np.random.default_rng(0)
+    angles = np.triu(generator.uniform(*_ROTATION_RANGE, (n, n)), 1)
+    # This matrix mixes the columns within each tie. A QR factorisation then makes them orthonormal again.
+    mixing = xp.asarray(np.where(are_tied, np.eye(n) + angles - angles.T, 0))
+    is_changed = xp.asarray(is_null | is_in_a_tie[..., None, :])
+    is_null = xp.asarray(is_null)
+
+    results = [xp.asarray(np.where(is_in_a_tie, _nudged(firsts), on_cpu))]
     for basis in bases:
-        columns = xp.where(is_free, xp.asarray(fixed.normal(size=basis.shape[-2:])), basis.astype(float64) @ turn)
+        columns = xp.where(is_null, xp.asarray(generator.normal(size=basis.shape[-2:])), basis.astype(float64) @ mixing)
         q, r = xp.linalg.qr(columns)
+        # QR may flip any column. That is undone, so that the two bases of an SVD stay matched.
         signs = xp.where((r * xp.eye(n)).sum(axis=-2, keepdims=True) < 0, -1, 1)
-        results.append(xp.where(is_moved, (q * signs).astype(basis.dtype), basis))
+        results.append(xp.where(is_changed, (q * signs).astype(basis.dtype), basis))
     return results
 
 
-class Scales:
-    """The sizes by which to tell a gradient from rounding. Each has one row for a matrix, so it runs along columns."""
+# The backward pass
+
+
+class Tolerances:
+    """The sizes and thresholds by which a real gradient is told from a rounding error.
+
+    Each tensor has shape `(..., 1, n)`, with an element for each column of the basis, or `(..., 1, 1)`.
+
+    Args:
+        name: The function's name, for errors.
+        values: The eigenvalues or singular values.
+        g_values: Their gradient.
+        *g_vectors: The gradient of each basis.
+
+    Attributes:
+        relative: The fraction below which a part of a gradient is negligible. It is the root of the dtype's epsilon.
+        g_vector_sizes: For each column, the sum of the absolute values of its vectors' gradients.
+        value_noise: Values that differ by no more than this are tied, and a singular value no larger is zero.
+        g_value_noise: The rounding error to expect in one element of `g_values`.
+        g_vector_noise: The rounding error to expect in one element of `g_vector_sizes`.
+        largest_quotient: A quotient beyond this is taken to come from dividing by a rounding error.
+    """
 
     def __init__(self, name: str, values: Tensor, g_values: Tensor, *g_vectors: Tensor) -> None:
-        self.name, self.doubt = name, float(np.finfo(values.dtype).eps) ** 0.5
+        self.name = name
+        self.relative = float(np.finfo(values.dtype).eps) ** 0.5
+        rounding = relative_rounding(values)
         with no_grad():
-            self.values, self.g_values = values[..., None, :], g_values[..., None, :]
-            self.pulls = abs(concatenate(g_vectors, -2)).sum(-2, keepdims=True)
-            peak, slope, pull = (abs(x).max(-1, keepdims=True) for x in (self.values, self.g_values, self.pulls))
-            self.least_gap, self.least_slope, self.least_pull = (rounding(values) * x for x in (peak, 4 * slope, pull))
-            self.steepest = (slope + pull / where(peak > 0, peak, 1)) / self.doubt  # beyond it, rounding decides
+            self.values = values[..., None, :]
+            self.g_values = g_values[..., None, :]
+            self.g_vector_sizes = abs(concatenate(g_vectors, -2)).sum(-2, keepdims=True)
+            largest_value = abs(self.values).max(-1, keepdims=True)
+            largest_g_value = abs(self.g_values).max(-1, keepdims=True)
+            largest_g_vector = abs(self.g_vector_sizes).max(-1, keepdims=True)
+            self.value_noise, self.g_value_noise, self.g_vector_noise = (
+                rounding * size for size in (largest_value, 4 * largest_g_value, largest_g_vector)
+            )
+            usual_quotient = largest_g_value + largest_g_vector / where(largest_value > 0, largest_value, 1)
+            self.largest_quotient = usual_quotient / self.relative
 
-    def refuse(self, is_lost: Tensor, cause: str, cure: str) -> None:
+    def refuse(self, is_undefined: Tensor, cause: str, fix: str) -> None:
+        """Raise if any of `is_undefined` is true. A matrix whose numbers are not finite is exempt: it just gets NaN."""
         refuse_gradient(
-            is_lost & isfinite(self.steepest),
+            is_undefined & isfinite(self.largest_quotient),
             f"{self.name} cannot give a gradient here: {cause} to within rounding, and the result depends on their "
             "vectors in a way that has no derivative, or none that the tape can find.",
-            cure,
+            fix,
         )
 
 
-def _limits(is_tied: Tensor, twist: Tensor, shear: Tensor, scales: Scales) -> tuple[Tensor, Tensor, Tensor]:
-    """For each column: whether turning it within its tie changes nothing, whether a case holds, and its multiple."""
-    ties, is_diagonal, slopes = is_tied.astype(twist.dtype), identity(twist) == 1, scales.g_values
+def _classify_ties(
+    are_tied: Tensor, twist: Tensor, shear: Tensor, tolerances: Tolerances
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Decide, for the tie of each column, which of the two cases at the top of this file holds.
 
-    def total(x: Tensor) -> Tensor:
-        """For each column, the sum over those that it ties with."""
-        return x @ ties
+    Returns:
+        Three rows, with an element for each column. `is_invariant` says that rotating the tie's vectors does not change
+        the result. `has_limit` says that one of the cases holds. `ratio` is the multiple of the shear that the limit
+        is.
+    """
+    ties = are_tied.astype(twist.dtype)
+    is_diagonal = identity(twist) == 1
+    g_values = tolerances.g_values
 
-    twists, shears = (total(where(is_tied & ~is_diagonal, abs(x), 0).sum(-2, keepdims=True)) for x in (twist, shear))
-    count, size, pull = ties.sum(-2, keepdims=True), total(abs(slopes)), total(scales.pulls)
-    is_still, noise = twists <= scales.doubt * pull, scales.doubt * size + count * scales.least_slope
-    spread = total(abs(slopes - total(slopes) / count))
-    is_alike = (spread <= noise) & (is_still | ((twists <= count * scales.least_pull) & (size <= noise)))
+    def sum_over_tie(row: Tensor) -> Tensor:
+        """Return, for each column, the sum of `row` over all the columns of its tie."""
+        return row @ ties
 
-    stretch = where(is_diagonal, shear, 0).sum(-2, keepdims=True)
-    unit = abs(stretch).max(-1, keepdims=True)  # so that no square overflows
-    shares, is_stretched = where(unit > 0, stretch / unit, 0), total(abs(stretch)) > scales.doubt * pull
-    squares = total(shares * shares)
-    ratio = where(is_stretched & (squares > 0), total(slopes * shares) / squares / unit, 0)
-    misfit = total(abs(slopes - ratio * stretch))
-    is_alike = is_alike & ~(is_still & (8 * misfit + scales.least_slope < spread))  # the other case fits far better
+    def size_within_tie(matrix: Tensor) -> Tensor:
+        """Return, for each column, the sum of `abs(matrix[i, j])` over all pairs of different columns in its tie."""
+        return sum_over_tie(where(are_tied & ~is_diagonal, abs(matrix), 0).sum(-2, keepdims=True))
 
-    # Both cases may fit and disagree, where tiny values that `mixed` left alone are lined up with the program.
-    is_blind = ~is_stretched & (shears > 10 * scales.doubt * pull + count * scales.least_pull)
-    is_unclear = (misfit <= noise) & (is_blind | (abs(ratio) * shears > 10 * count * noise))
-    is_known = where(is_alike, ~is_unclear, is_still & (misfit <= 10 * noise))
-    return is_still, is_known, where(is_alike, 0, ratio)
+    twist_size = size_within_tie(twist)
+    shear_size = size_within_tie(shear)
+    count = ties.sum(-2, keepdims=True)
+    g_value_size = sum_over_tie(abs(g_values))
+    g_vector_size = sum_over_tie(tolerances.g_vector_sizes)
+    is_invariant = twist_size <= tolerances.relative * g_vector_size
+    noise = tolerances.relative * g_value_size + count * tolerances.g_value_noise  # in a sum of `g_values` over the tie
+
+    # Case 1: the tied values all have the same gradient. The tie must also have no twist, or be all but unused.
+    spread = sum_over_tie(abs(g_values - sum_over_tie(g_values) / count))
+    is_case_1 = (spread <= noise) & (
+        is_invariant | ((twist_size <= count * tolerances.g_vector_noise) & (g_value_size <= noise))
+    )
+
+    # Case 2: `g_values` is one multiple of the shear's diagonal throughout the tie. Least squares finds that multiple.
+    diagonal = where(is_diagonal, shear, 0).sum(-2, keepdims=True)
+    scale = abs(diagonal).max(-1, keepdims=True)  # dividing by it keeps the squares from overflowing
+    scaled = where(scale > 0, diagonal / scale, 0)
+    has_diagonal = sum_over_tie(abs(diagonal)) > tolerances.relative * g_vector_size
+    squares = sum_over_tie(scaled * scaled)
+    ratio = where(has_diagonal & (squares > 0), sum_over_tie(g_values * scaled) / squares / scale, 0)
+    residual = sum_over_tie(abs(g_values - ratio * diagonal))
+    is_case_1 = is_case_1 & ~(is_invariant & (_FAR_BETTER * residual + tolerances.g_value_noise < spread))
+
+    # Both cases may fit and yet give different limits. That happens with tiny values, which count as tied here but
+    # which `rotate_ties` left alone, if their vectors are lined up with the program. The ratio may even be impossible
+    # to read.
+    hides_ratio = ~has_diagonal & (
+        shear_size > _MARGIN * tolerances.relative * g_vector_size + count * tolerances.g_vector_noise
+    )
+    is_ambiguous = (residual <= noise) & (hides_ratio | (abs(ratio) * shear_size > _MARGIN * count * noise))
+    has_limit = where(is_case_1, ~is_ambiguous, is_invariant & (residual <= _MARGIN * noise))
+    return is_invariant, has_limit, where(is_case_1, 0, ratio)
 
 
-def symmetric_part(values: Tensor, g_values: Tensor, turn: Tensor, scales: Scales) -> Tensor:
-    """Of the matrix's gradient in the basis of its vectors. `turn` is `vectors.mT @ their gradient`."""
-    gaps, is_diagonal = values[..., None, :] - values[..., None], identity(turn) == 1
-    twist = (turn - turn.mT) / 2
+def symmetric_gradient(values: Tensor, g_values: Tensor, g_in_basis: Tensor, tolerances: Tolerances) -> Tensor:
+    """Return `G`, the symmetric gradient of the matrix in the basis of its vectors, or raise if it cannot be found.
+
+    `g_in_basis` is `V' g_V`. For an SVD, it is the sum of that and `U' g_U`.
+    """
+    gaps = values[..., None, :] - values[..., None]
+    is_diagonal = identity(g_in_basis) == 1
+    twist = (g_in_basis - g_in_basis.mT) / 2
     with no_grad():
-        is_tied, shear = abs(gaps) <= scales.least_gap, turn - twist
-        is_still, is_known, ratio = _limits(is_tied, twist, shear, scales)
-        is_pair, limit = is_tied & ~is_diagonal, ratio * shear
-        # If the result tells nearly equal values apart, as it may tiny ones, the quotient is still sound.
-        is_sound = ~is_still & (abs(twist) < abs(gaps) * scales.steepest)
-        cure = "Set them apart, by adding a little noise to the matrix or by using float64."
-        scales.refuse(is_pair & ~is_known & ~is_sound, "some of its values are equal", cure)
-    is_limit = is_pair & is_known
-    off_diagonal = where(is_limit, limit, twist / where(is_limit | is_diagonal, 1, gaps)) + no_slope(twist, is_pair)
+        are_tied = abs(gaps) <= tolerances.value_noise
+        shear = g_in_basis - twist
+        is_invariant, has_limit, ratio = _classify_ties(are_tied, twist, shear, tolerances)
+        is_tied_pair = are_tied & ~is_diagonal
+        limit = ratio * shear
+        # If the result does tell nearly equal values apart, as it may with tiny ones, the ordinary quotient still
+        # holds.
+        quotient_holds = ~is_invariant & (abs(twist) < abs(gaps) * tolerances.largest_quotient)
+        fix = "Set them apart, by adding a little noise to the matrix or by using float64."
+        tolerances.refuse(is_tied_pair & ~has_limit & ~quotient_holds, "some of its values are equal", fix)
+    takes_limit = is_tied_pair & has_limit
+    off_diagonal = where(takes_limit, limit, twist / where(takes_limit | is_diagonal, 1, gaps))
+    off_diagonal = off_diagonal + zeros_with_nan_slope(twist, is_tied_pair)
     return where(is_diagonal, g_values[..., None, :], off_diagonal)
 
 
-def over_singular_values(s: Tensor, spin: Tensor, outside: Tensor | None, scales: Scales) -> tuple[Tensor, Any]:
-    """The two quotients of an SVD's gradient that are 0 / 0 at a deficient rank.
+def divide_by_singular_values(
+    s: Tensor, against: Tensor, outside: Tensor | None, tolerances: Tolerances
+) -> tuple[Tensor, Tensor | None]:
+    """Return `against[i, j] / (s[i] + s[j])` and `outside[i, j] / s[j]`, which are two terms of an SVD's gradient.
 
-    `spin` is for U and V turning against each other, and `outside` for the longer vectors leaving their span.
+    Both divide by zero where singular values are zero. The quotient is then 0 if the result depends neither on those
+    values nor on the choice of their vectors. Otherwise this raises, unless a value is only tiny and the quotient is
+    moderate.
+
+    Args:
+        s: The singular values.
+        against: How the result changes as `U` and `V` rotate against each other.
+        outside: How it changes as the longer vectors leave the space that they span. It is `None` for a square matrix.
+        tolerances: The thresholds for this gradient.
     """
-    row, is_diagonal = s[..., None, :], identity(spin) == 1
+    s_row = s[..., None, :]
+    is_diagonal = identity(against) == 1
     with no_grad():
-        is_zero = scales.values <= scales.least_gap
-        is_pair = is_zero & is_zero.mT & ~is_diagonal
+        is_zero = tolerances.values <= tolerances.value_noise
+        is_zero_pair = is_zero & is_zero.mT & ~is_diagonal
 
-        def total(x: Tensor) -> Tensor:
-            return where(is_zero, x, 0).sum(-1, keepdims=True)
+        def sum_over_zeros(row: Tensor) -> Tensor:
+            return where(is_zero, row, 0).sum(-1, keepdims=True)
 
-        moves = where(is_pair, abs(spin), 0).sum(-2, keepdims=True)
-        moves = moves if outside is None else moves + abs(outside).sum(-2, keepdims=True)
-        is_idle = total(moves - scales.doubt * scales.pulls - scales.least_pull) <= 0
-        is_idle = is_idle & (total(abs(scales.g_values) - scales.least_slope) <= 0)
-
-        def check(is_used: Tensor, pulls: Tensor, divisors: Tensor) -> None:
-            is_sound = (pulls > 0) & (pulls < divisors * scales.steepest)
-            cure = "Use only the vectors of the other values, or svdvals, pinv or lstsq."
-            scales.refuse(is_used & ~is_idle & ~is_sound, "some of its singular values are zero", cure)
-
-        check(is_pair, scales.pulls + scales.pulls.mT, scales.values + scales.values.mT)
+        numerators = where(is_zero_pair, abs(against), 0).sum(-2, keepdims=True)
         if outside is not None:
-            check(is_zero, scales.pulls, scales.values)
+            numerators = numerators + abs(outside).sum(-2, keepdims=True)
+        beyond_noise = numerators - tolerances.relative * tolerances.g_vector_sizes - tolerances.g_vector_noise
+        ignores_vectors = sum_over_zeros(beyond_noise) <= 0
+        ignores_values = sum_over_zeros(abs(tolerances.g_values) - tolerances.g_value_noise) <= 0
+        ignores_zeros = ignores_vectors & ignores_values
 
-    def quotient(x: Tensor, divisors: Tensor, is_doubtful: Tensor, is_unused: Tensor | bool = False) -> Tensor:
-        is_nothing = (is_doubtful & is_idle) | is_unused
-        return where(is_nothing, 0, x / where(is_nothing, 1, divisors)) + no_slope(x, is_doubtful)
+        def check(divides_by_zero: Tensor, sizes: Tensor, divisors: Tensor) -> None:
+            quotient_holds = (sizes > 0) & (sizes < divisors * tolerances.largest_quotient)
+            fix = "Use only the vectors of the other values, or svdvals, pinv or lstsq."
+            is_undefined = divides_by_zero & ~ignores_zeros & ~quotient_holds
+            tolerances.refuse(is_undefined, "some of its singular values are zero", fix)
 
-    spin = quotient(spin, row + row.mT, is_pair, is_diagonal)
-    return spin, None if outside is None else quotient(outside, row, is_zero)
+        sizes, values = tolerances.g_vector_sizes, tolerances.values
+        check(is_zero_pair, sizes + sizes.mT, values + values.mT)
+        if outside is not None:
+            check(is_zero, sizes, values)
+
+    def quotient(x: Tensor, divisors: Tensor, divides_by_zero: Tensor, is_left_out: Tensor | bool = False) -> Tensor:
+        gives_zero = (divides_by_zero & ignores_zeros) | is_left_out
+        return where(gives_zero, 0, x / where(gives_zero, 1, divisors)) + zeros_with_nan_slope(x, divides_by_zero)
+
+    against = quotient(against, s_row + s_row.mT, is_zero_pair, is_diagonal)
+    return against, None if outside is None else quotient(outside, s_row, is_zero)

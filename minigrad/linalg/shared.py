@@ -1,8 +1,12 @@
-"""What the factorisations share."""
+"""The checks and small tools that the files of `linalg/` share.
+
+In a forward, `xp` is the array module: NumPy, or CuPy on a GPU.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from minigrad.core import Array, Primitive, Tensor, define, each
@@ -15,18 +19,21 @@ from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, promote
 
 
-def factorisation(name: str, forward: Any, *rule: Any) -> Primitive:
-    return define(name, families.MATRIX, forward, vjp=each(*rule) if rule else None)
+def define_matrix_op(name: str, forward: Callable[..., Array], *vjps: Callable[..., Tensor]) -> Primitive:
+    """Define an op on the last two axes. `vjps` has a derivative rule `(g, out, *inputs)` for each input."""
+    return define(name, families.MATRIX, forward, vjp=each(*vjps) if vjps else None)
 
 
-def matrices(name: str, a: TensorLike) -> Tensor:
+def as_matrices(name: str, a: TensorLike) -> Tensor:
+    """Return `a` as a float tensor, after checking that it has two axes or more. Errors mention `name`."""
     (a,) = promote(a, floating=True)
     if a.ndim < 2:
         raise ShapeError(f"{name} needs a matrix, or a stack of them, but got shape {a.shape}.")
     return a
 
 
-def square(name: str, a: TensorLike) -> Tensor:
+def as_square_matrices(name: str, a: TensorLike) -> Tensor:
+    """Return `a` as a float tensor, after checking that its matrices are square. `name` is the caller's, for errors."""
     (a,) = promote(a, floating=True)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise ShapeError(f"{name} needs square matrices, but got shape {a.shape}.")
@@ -34,29 +41,39 @@ def square(name: str, a: TensorLike) -> Tensor:
 
 
 def identity(like: Tensor) -> Tensor:
+    """Return one identity matrix, with the dtype, the device and the number of columns of `like`."""
     return eye(like.shape[-1], dtype=like.dtype, device=like.device)
 
 
-def finite_ones(xp: Any, a: Array) -> tuple[Array, Array]:
-    """`a` with zeros for each matrix that is not finite, which NumPy refuses; and NaN for those, 1 for the rest."""
+def zero_non_finite(xp: Any, a: Array) -> tuple[Array, Array]:
+    """Replace each matrix that holds a NaN or an infinity by zeros, since NumPy would raise for the whole batch.
+
+    Return the new batch, and a factor of shape `(..., 1, 1)` to multiply the results by. It is NaN for each matrix that
+    was replaced, and 1 for the others.
+    """
     is_finite = xp.isfinite(a).all((-2, -1))[..., None, None]
     return xp.where(is_finite, a, 0), xp.where(is_finite, 1, xp.nan).astype(a.dtype)
 
 
 def thin_svd(xp: Any, a: Array) -> tuple[Array, Array, Array]:
-    a, spoilt = finite_ones(xp, a)
+    """Return NumPy's `svd(a, full_matrices=False)`, with NaN for the results of any matrix that is not finite."""
+    a, one_or_nan = zero_non_finite(xp, a)
     u, s, vt = xp.linalg.svd(a, full_matrices=False)
-    return u * spoilt, s * spoilt[..., 0], vt * spoilt
+    return u * one_or_nan, s * one_or_nan[..., 0], vt * one_or_nan
 
 
-def refuse_gradient(is_lost: Tensor, problem: str, cure: str) -> None:
-    """Raise if any is true. It is an op, so a compiled step raises too."""
-    check_range(is_lost.sum(), 0, 0, lambda count: TapeError(problem, cure))
+def refuse_gradient(is_undefined: Tensor, problem: str, fix: str) -> None:
+    """Raise a `TapeError` if any element of `is_undefined` is true. The check is an op, so compiled code raises too."""
+    check_range(is_undefined.sum(), 0, 0, lambda count: TapeError(problem, fix))
 
 
-def no_slope(x: Tensor, is_lost: Tensor) -> Tensor | float:
-    """Zeros, whose derivative by `x` is NaN in some places.
+def zeros_with_nan_slope(x: Tensor, is_undefined: Tensor) -> Tensor | float:
+    """Return zeros whose derivative by `x` is NaN where `is_undefined` is true, and 0 elsewhere.
 
-    A rule that looks at the values of its gradient is not linear there, so `jvp` must not take it to be.
+    `jvp` differentiates a derivative rule, and relies on that being linear in the gradient that it gets. A derivative
+    rule that makes choices by looking at the gradient is not. By adding these zeros, it makes `jvp` and second
+    derivatives give NaN in those places, rather than a wrong number.
     """
-    return chain(x - x.detach(), where(is_lost, math.nan, 0).astype(x.dtype)) if x.requires_grad else 0
+    if not x.requires_grad:
+        return 0
+    return chain(x - x.detach(), where(is_undefined, math.nan, 0).astype(x.dtype))

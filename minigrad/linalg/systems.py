@@ -1,4 +1,9 @@
-"""Square systems of equations, determinants and Cholesky's factor. Small ones have C kernels."""
+"""Square systems of equations, inverses, determinants and the Cholesky factorisation.
+
+The forwards call NumPy or CuPy, as `xp`, though the compiler has C kernels for small matrices. Each derivative rule, or
+vjp (vector-Jacobian product), gets `g`, the gradient of the result. In the docstrings of those, `dX` is a small change
+in `X`, and `X'` is its transpose.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,7 @@ from typing import Any, NamedTuple
 
 from minigrad.core import Array, Primitive, Tensor, apply, define
 from minigrad.core.errors import ShapeError
-from minigrad.linalg.shared import factorisation, identity, square, thin_svd
+from minigrad.linalg.shared import as_square_matrices, define_matrix_op, identity, thin_svd
 from minigrad.ops import families
 from minigrad.ops.diagonals import tril, triu
 from minigrad.ops.elementwise import broadcast_shapes, chain
@@ -16,94 +21,202 @@ from minigrad.ops.ordering import flip
 from minigrad.porting.hooks import advised
 
 
+def _solve_vjp(needs: list[bool], g: Tensor, x: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
+    """From `A X = B` follows `dX = inv(A) (dB - dA X)`. So `g_B = inv(A') g`, and `g_A = -g_B X'`."""
+    g_b = apply(SOLVE, a.mT, g)
+    return [-g_b @ x.mT if needs[0] else None, g_b]
+
+
 def _cofactors(xp: Any, a: Array) -> Array:
-    """det(a) times the transposed inverse, with no division, so it is right for a singular matrix too."""
+    """Return the matrix of cofactors, `det(A) inv(A)'`, with no division, so that it is right for a singular `A` too.
+
+    If `A = U diag(s) V'`, that is `det(U V') U diag(p) V'`, where `p[i]` is the product of all the `s` except `s[i]`.
+    """
     u, s, vt = thin_svd(xp, a)
-    others = xp.where(xp.eye(s.shape[-1], dtype=bool), 1, s[..., None, :]).prod(-1)
-    return (u * others[..., None, :]) @ vt * xp.sign(xp.linalg.det(u @ vt))[..., None, None]
+    product_of_others = xp.where(xp.eye(s.shape[-1], dtype=bool), 1, s[..., None, :]).prod(-1)
+    return (u * product_of_others[..., None, :]) @ vt * xp.sign(xp.linalg.det(u @ vt))[..., None, None]
 
 
-def _cofactors_rule(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
-    return ((g * out).sum((-2, -1), keepdims=True) * out - out @ g.mT @ out) / det(a)[..., None, None]
+def _cofactors_vjp(g: Tensor, c: Tensor, a: Tensor) -> Tensor:
+    """By the product rule on `C = det(A) inv(A)'`, `dC = (sum(C * dA) C - C dA' C) / det(A)`.
+
+    The gradient has the same form, with `g` in the place of `dA`.
+    """
+    return ((g * c).sum((-2, -1), keepdims=True) * c - c @ g.mT @ c) / det(a)[..., None, None]
 
 
-def _solve_rule(needs: list[bool], g: Tensor, out: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
-    for_b = apply(SOLVE, a.mT, g)
-    return [-for_b @ out.mT if needs[0] else None, for_b]
+def _det_vjp(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
+    """By Jacobi's formula, `d det(A) = sum(C * dA)`, where `C` is the matrix of cofactors."""
+    return chain(g[..., None, None], apply(COFACTORS, a))
 
 
-def _cholesky_rule(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
-    """Murray (2016), for a symmetric matrix."""
-    inner = tril(out.mT @ g) * (1 - identity(out) / 2)
-    whole = apply(SOLVE, out.mT, apply(SOLVE, out.mT, inner).mT)
-    return (whole + whole.mT) / 2
+def _log_det_vjp(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
+    """Dividing Jacobi's formula by the determinant gives `d log|det(A)| = sum(inv(A)' * dA)`."""
+    return g[..., None, None] * inv(a).mT
 
 
-SOLVE: Primitive = define("solve", families.MATRIX, lambda xp, a, b: xp.linalg.solve(a, b), vjp=_solve_rule)
-COFACTORS = factorisation("cofactors", _cofactors, _cofactors_rule)
-DET = factorisation(
-    "det", lambda xp, a: xp.linalg.det(a), lambda g, out, a: chain(g[..., None, None], apply(COFACTORS, a))
-)
-LOG_DET = factorisation(
-    "log_det", lambda xp, a: xp.linalg.slogdet(a)[1], lambda g, out, a: g[..., None, None] * inv(a).mT
-)
-DET_SIGN = factorisation("det_sign", lambda xp, a: xp.linalg.slogdet(a)[0], lambda g, out, a: chain(0, a))
-CHOLESKY = factorisation("cholesky", lambda xp, a: xp.linalg.cholesky(a), _cholesky_rule)
+def _cholesky_vjp(g: Tensor, lower: Tensor, a: Tensor) -> Tensor:
+    """From `A = L L'` follows `dL = L phi(inv(L) dA inv(L)')`, for the `phi` below.
+
+    `phi` keeps the lower triangle of a matrix, and halves its diagonal. The gradient is `inv(L)' phi(L' g) inv(L)`.
+    Since `A` is symmetric, only the symmetric part of that counts. This is from Murray (2016), "Differentiation of the
+    Cholesky decomposition".
+    """
+    phi = tril(lower.mT @ g) * (1 - identity(lower) / 2)
+    grad = apply(SOLVE, lower.mT, apply(SOLVE, lower.mT, phi).mT)
+    return (grad + grad.mT) / 2
 
 
-def _system(name: str, a: TensorLike, b: TensorLike) -> tuple[Tensor, Tensor]:
+SOLVE: Primitive = define("solve", families.MATRIX, lambda xp, a, b: xp.linalg.solve(a, b), vjp=_solve_vjp)
+COFACTORS = define_matrix_op("cofactors", _cofactors, _cofactors_vjp)
+DET = define_matrix_op("det", lambda xp, a: xp.linalg.det(a), _det_vjp)
+LOG_DET = define_matrix_op("log_det", lambda xp, a: xp.linalg.slogdet(a)[1], _log_det_vjp)
+# A sign is constant wherever it does not jump, so its gradient is zero.
+DET_SIGN = define_matrix_op("det_sign", lambda xp, a: xp.linalg.slogdet(a)[0], lambda g, out, a: chain(0, a))
+CHOLESKY = define_matrix_op("cholesky", lambda xp, a: xp.linalg.cholesky(a), _cholesky_vjp)
+
+
+def _as_system(name: str, a: TensorLike, b: TensorLike) -> tuple[Tensor, Tensor]:
+    """Return `a` and `b` as tensors of one float dtype, after checking that their shapes fit `a @ x == b`."""
     a, b = promote(a, b, floating=True)
-    if not b.ndim or square(name, a).shape[-1] != b.shape[-min(b.ndim, 2)]:
+    row_axis = -1 if b.ndim == 1 else -2
+    if not b.ndim or as_square_matrices(name, a).shape[-1] != b.shape[row_axis]:
         raise ShapeError(f"{name} got shapes {a.shape} and {b.shape}: b needs as many rows as a.")
     broadcast_shapes(f"{name} of {a.shape} and {b.shape}", a.shape[:-2], b.shape[:-2])
     return a, b
 
 
 def solve(a: TensorLike, b: TensorLike) -> Tensor:
-    """The `x` for which `a @ x == b`. A singular `a` raises `np.linalg.LinAlgError`."""
-    a, b = _system("solve", a, b)
+    """Return the `x` for which `a @ x == b`.
+
+    Args:
+        a: A square matrix, or a batch of them. A singular one raises `np.linalg.LinAlgError`.
+        b: The right-hand side: one vector, or matrices with a right-hand side in each column.
+
+    Shapes:
+        - `a`: `(..., n, n)`.
+        - `b`: `(n,)` or `(..., n, k)`. The batch axes of `a` and `b` broadcast.
+        - Output: `(..., n)` or `(..., n, k)`.
+
+    Examples:
+        >>> mg.linalg.solve([[2.0, 1.0], [0.0, 4.0]], [4.0, 8.0])
+        tensor([1., 2.])
+    """
+    a, b = _as_system("solve", a, b)
     return apply(SOLVE, a, b[:, None]).squeeze(-1) if b.ndim == 1 else apply(SOLVE, a, b)
 
 
 @advised
 def solve_triangular(a: TensorLike, b: TensorLike, *, lower: bool = False, unit_diagonal: bool = False) -> Tensor:
-    """As `solve`, but it reads only the upper triangle of `a`, or the lower. The arguments are SciPy's."""
-    a, b = _system("solve_triangular", a, b)
-    a = where(identity(a), 1, a) if unit_diagonal else a
+    """Return the `x` for which `a @ x == b`, reading only one triangle of `a`. The arguments are named as in SciPy.
+
+    Args:
+        a: A square matrix, or a batch of them. A zero on the diagonal raises `np.linalg.LinAlgError`.
+        b: The right-hand side: one vector, or matrices with a right-hand side in each column.
+        lower: Whether to read the lower triangle, rather than the upper one.
+        unit_diagonal: Whether to take the diagonal of `a` to be all ones, whatever it holds.
+
+    Shapes:
+        - `a`: `(..., n, n)`.
+        - `b`: `(n,)` or `(..., n, k)`. The batch axes of `a` and `b` broadcast.
+        - Output: `(..., n)` or `(..., n, k)`.
+
+    Examples:
+        >>> mg.linalg.solve_triangular([[2.0, 99.0], [1.0, 1.0]], [2.0, 4.0], lower=True)  # the 99 is not read
+        tensor([1., 3.])
+    """
+    a, b = _as_system("solve_triangular", a, b)
+    if unit_diagonal:
+        a = where(identity(a), 1, a)
     if not lower:
         return solve(triu(a), b)
-    # Upside down it is upper triangular, so that elimination swaps no rows and only substitutes.
-    rows = -min(b.ndim, 2)
-    return flip(solve(triu(flip(a, (-2, -1))), flip(b, rows)), rows).copy()
+    # With its rows and columns reversed, the matrix is upper triangular. Then elimination swaps no rows, and `solve`
+    # does nothing but substitute.
+    row_axis = -1 if b.ndim == 1 else -2
+    return flip(solve(triu(flip(a, (-2, -1))), flip(b, row_axis)), row_axis).copy()
 
 
 def inv(a: TensorLike) -> Tensor:
-    """The inverse. A singular matrix raises `np.linalg.LinAlgError`."""
-    a = square("inv", a)
+    """Return the inverse of a matrix. To compute `inv(a) @ b`, prefer `linalg.solve`.
+
+    Args:
+        a: A square matrix, or a batch of them. A singular one raises `np.linalg.LinAlgError`.
+
+    Shapes:
+        - Input and output: `(..., n, n)`.
+
+    Examples:
+        >>> mg.linalg.inv([[1.0, 1.0], [1.0, 2.0]]).tolist()
+        [[2.0, -1.0], [-1.0, 1.0]]
+    """
+    a = as_square_matrices("inv", a)
     return apply(SOLVE, a, identity(a))
 
 
 def det(a: TensorLike) -> Tensor:
-    """The determinant. Its gradient is right for a singular matrix too; its second derivative there is NaN."""
-    return apply(DET, square("det", a))
+    """Return the determinant. Its gradient is right for a singular matrix too, but its second derivative there is NaN.
+
+    Args:
+        a: A square matrix, or a batch of them.
+
+    Shapes:
+        - Input: `(..., n, n)`.
+        - Output: `(...)`.
+
+    Examples:
+        >>> round(mg.linalg.det([[1.0, 2.0], [3.0, 4.0]]).item(), 4)
+        -2.0
+    """
+    return apply(DET, as_square_matrices("det", a))
 
 
 class SlogdetResult(NamedTuple):
+    """The result of `slogdet`. The determinant is `sign * exp(logabsdet)`."""
+
     sign: Tensor
     logabsdet: Tensor
 
 
 def slogdet(a: TensorLike) -> SlogdetResult:
-    """The determinant's sign, and the logarithm of its size."""
-    a = square("slogdet", a)
+    """Return the sign of the determinant and the logarithm of its absolute value.
+
+    These stay finite where the determinant itself would overflow or underflow.
+
+    Args:
+        a: A square matrix, or a batch of them.
+
+    Returns:
+        The named tuple `(sign, logabsdet)`. For a singular matrix, they are 0 and minus infinity.
+
+    Shapes:
+        - Input: `(..., n, n)`.
+        - Each output: `(...)`.
+
+    Examples:
+        >>> mg.linalg.slogdet([[0.0, 1.0], [1.0, 0.0]])
+        SlogdetResult(sign=tensor(-1.), logabsdet=tensor(0.))
+    """
+    a = as_square_matrices("slogdet", a)
     return SlogdetResult(apply(DET_SIGN, a), apply(LOG_DET, a))
 
 
 def cholesky(a: TensorLike, /, *, upper: bool = False) -> Tensor:
-    """The lower triangular `L` with `L @ L.mT == a`, for a positive definite `a`.
+    """Return the lower triangular matrix `L` for which `L @ L.mT == a`.
 
-    As in JAX, `a` is averaged with its transpose first, so that the gradient is the true one.
+    As in JAX, `a` is first averaged with its transpose. So the result depends on both triangles, just as its gradient
+    says.
+
+    Args:
+        a: A symmetric, positive definite matrix, or a batch of them.
+        upper: Whether to return the upper triangular `L.mT` instead.
+
+    Shapes:
+        - Input and output: `(..., n, n)`.
+
+    Examples:
+        >>> mg.linalg.cholesky([[4.0, 2.0], [2.0, 10.0]]).tolist()
+        [[2.0, 0.0], [1.0, 3.0]]
     """
-    a = square("cholesky", a)
+    a = as_square_matrices("cholesky", a)
     lower = apply(CHOLESKY, a / 2 + a.mT / 2)
     return lower.mT if upper else lower
