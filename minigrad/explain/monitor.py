@@ -1,4 +1,9 @@
-"""`Monitor`: a record of the loss, and of each layer's activations, gradients and updates, over training."""
+"""`Monitor`: a record of the loss, and of each layer's activations, gradients and updates, over training.
+
+During a measured training step, a forward hook on each layer measures the layer's output, which is its *activation*.
+An observer of the backward pass measures the gradient that comes back to that output. The weights are copied before the
+step, and compared with their new values after it.
+"""
 
 from __future__ import annotations
 
@@ -23,56 +28,78 @@ from minigrad.files.atomic import FilePath
 from minigrad.nn.module import Module
 from minigrad.text import counted, html_table, text_table
 
+# Each curve has a name, and maps the number of a training step to a value.
 Curves = dict[str, dict[int, float]]
 
 
 class _Sampler(Observer):
-    """Measures the layers' outputs, and the gradients that come back to them, during one step."""
+    """Measures the layers' outputs, and the gradients that come back to them, during one training step.
+
+    `activations` and `gradients` map a layer's path to a root mean square for each call of the layer.
+    """
 
     def __init__(self) -> None:
         self.activations: dict[str, list[float]] = {}
         self.gradients: dict[str, list[float]] = {}
-        self._awaited: dict[int, list[str]] = {}
+        # The paths of the layers that returned a tensor, by the tensor's id, which is also the id of its node.
+        self._paths_by_output: dict[int, list[str]] = {}
 
     def after_layer(self, path: str, layer: Module, args: object, output: object) -> None:
+        """Measure the first float tensor in a layer's output, and note where its gradient will arrive."""
         tensor = next((x for x in tensors_in(output) if x.dtype.kind == "f"), None)
         if tensor is not None and mode.interpreter is not None and current().values_known:
             self.activations.setdefault(path, []).append(rms_of(values_of(tensor)))
-            for each in {tensor, unmapped(tensor)}:  # in an ensemble, the gradient comes to the members' stack
-                while op_of(each) in ("reshape", "transpose"):  # the sweep may skip these
-                    each = inputs_of(each)[0]
-                self._awaited.setdefault(each.id, []).append(path)
+            # An `nn.Ensemble` runs under `mg.vmap`, where the gradient arrives at the stack of all the members'
+            # outputs. `unmapped` gives that stack.
+            for receiver in {tensor, unmapped(tensor)}:
+                # The backward pass may skip the nodes of these views, so the gradient is measured at their input.
+                while op_of(receiver) in ("reshape", "transpose"):
+                    receiver = inputs_of(receiver)[0]
+                self._paths_by_output.setdefault(receiver.id, []).append(path)
 
     def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
-        for path in self._awaited.get(node.id, ()):
+        for path in self._paths_by_output.get(node.id, ()):
             self.gradients.setdefault(path, []).append(rms_of(values_of(grad)))
         return self.rest.pull_back(node, grad, derivative)
 
 
 class Monitor:
-    """Records training. Put `with monitor.step():` around each step, and give numbers to `log`.
+    """A record of how training goes, layer by layer.
 
-    One step in `every` is measured, and runs plain even if it is jitted; the others run at full speed.
-    `activations` and `gradients` hold the root mean square of each layer's output and of the gradient
-    there, `updates` that of each weight's change over that of the weight, and `losses` what was logged.
-    Each is `{name: {step: value}}`.
+    Put `with monitor.step():` around each training step, give the losses to `log`, and call `plot` to see the curves.
+    Each of the attributes has the form `{name: {step: value}}`. RMS stands for the root mean square of a tensor's
+    elements.
 
-    >>> model, opt = nn.Linear(2, 1), optim.SGDConfig().init()
-    >>> monitor = mg.explain.Monitor(model, every=2)
-    >>> for _ in range(3):
-    ...     with monitor.step():
-    ...         loss = model(mg.ones((4, 2))).square().mean()
-    ...         _ = opt.step(0.1, model, loss.backward())
-    ...     monitor.log(loss=loss)
-    >>> list(monitor.losses["loss"]), list(monitor.updates["weight"])
-    ([0, 1, 2], [0, 2])
+    Args:
+        model: The model whose layers are measured.
+        every: One step in this many is measured. A measured step runs in eager mode, op by op, even if it is wrapped in
+            `mg.jit`. The other steps run at full speed.
+
+    Attributes:
+        losses: The values that were given to `log`.
+        activations: The RMS of each layer's output.
+        gradients: The RMS of the gradient at each layer's output.
+        updates: The RMS of each weight's change in one step, divided by the RMS of the weight.
+
+    Examples:
+        >>> model, opt = nn.Linear(2, 1), optim.SGDConfig().init()
+        >>> monitor = mg.explain.Monitor(model, every=2)
+        >>> for _ in range(3):
+        ...     with monitor.step():
+        ...         loss = model(mg.ones((4, 2))).square().mean()
+        ...         _ = opt.step(0.1, model, loss.backward())
+        ...     monitor.log(loss=loss)
+        >>> list(monitor.losses["loss"]), list(monitor.updates["weight"])
+        ([0, 1, 2], [0, 2])
     """
 
     def __init__(self, model: Module, every: int = 10) -> None:
         require_module("Monitor", model)
         if operator.index(every) < 1:
             raise ValueError(f"every is the number of steps between measurements, at least 1, but got {every}.")
-        self._model, self._every, self._steps = model, every, 0
+        self._model = model
+        self._every = every
+        self._steps = 0
         self.losses: Curves = {}
         self.activations: Curves = {}
         self.gradients: Curves = {}
@@ -80,27 +107,25 @@ class Monitor:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """A block that holds one training step: forward, backward and update."""
+        """Return a context manager to put around one whole training step: forward pass, backward pass and update."""
         host_only("a Monitor's step", "Put the `with` around the call of the jitted function.")
         number = self._steps
         self._steps += 1
         if number % self._every:
             yield
             return
-        params = {path: param for path, param in self._model.named_parameters() if param.requires_grad}
-        params = {
-            path: param for path, param in params.items() if param.ndim > 1 + bool(count_members(param))
-        } or params
+        params = _weights_to_measure(self._model)
         before = {path: param.numpy() for path, param in params.items()}
         sampler = _Sampler()
         with ExitStack() as hooks, sampler:
             for path, layer in self._model.named_modules():
-                if _is_worth_watching(layer):
+                if _is_worth_measuring(layer):
                     hook = functools.partial(sampler.after_layer, path or type(layer).__name__)
                     hooks.enter_context(layer.register_forward_hook(hook))
             yield
         for curves, samples in ((self.activations, sampler.activations), (self.gradients, sampler.gradients)):
-            for path in filter(samples.__contains__, sampler.activations):  # in the order in which they run
+            # Both kinds of curve are kept in the order in which the layers ran in the forward pass.
+            for path in filter(samples.__contains__, sampler.activations):
                 curves.setdefault(path, {})[number] = rms_of(np.array(samples[path]))
         for path, old in before.items():
             with np.errstate(all="ignore"):
@@ -108,9 +133,13 @@ class Monitor:
             self.updates.setdefault(path, {})[number] = change / size if size else math.nan
 
     def log(self, **losses: float | Tensor) -> None:
-        """Add a point to each named curve, at the latest step: `monitor.log(train=loss, test=test_loss)`.
+        """Add a point to each named curve, as in `monitor.log(train=loss, test=test_loss)`.
 
-        With no step since a curve's last point, the new one follows it, so `log` also works by itself.
+        The point is placed at the latest step. If the curve already has a point there, the new point goes one step
+        after the curve's last, so `log` also works without `step`.
+
+        Args:
+            **losses: For each curve's name, a number or a tensor with one element.
         """
         host_only("a Monitor's log", "Return the loss, and log it outside.")
         for name, value in losses.items():
@@ -118,11 +147,17 @@ class Monitor:
                 raise ShapeError(
                     f"Monitor.log needs one number for '{name}', but got shape {value.shape}.", "Use .mean()."
                 )
-            number, curve = float(value), self.losses.setdefault(name, {})
-            curve[max(self._steps - 1, next(reversed(curve), -1) + 1)] = number
+            loss = float(value)
+            curve = self.losses.setdefault(name, {})
+            last_logged = next(reversed(curve), -1)
+            curve[max(self._steps - 1, last_logged + 1)] = loss
 
     def plot(self, path: FilePath | None = None) -> Any:
-        """A matplotlib figure of all the curves, which is also saved if `path` is given."""
+        """Return a matplotlib figure of all the curves.
+
+        Args:
+            path: If given, the figure is also saved to this file.
+        """
         if not (self.losses or self.activations or self.updates):
             raise ValueError("There is nothing to plot yet. Train inside `with monitor.step():`, or call monitor.log.")
         figure = plots.training_figure(self.losses, self.activations, self.gradients, self.updates)
@@ -137,11 +172,12 @@ class Monitor:
             "gradient": self.gradients,
             "update": self.updates,
         }
-        return [["Curve", "Name", "First", "Last"]] + [
-            [kind, name, f"{next(iter(curve.values())):.3g}", f"{next(reversed(curve.values())):.3g}"]
-            for kind, curves in groups.items()
-            for name, curve in curves.items()
-        ]
+        table = [["Curve", "Name", "First", "Last"]]
+        for kind, curves in groups.items():
+            for name, curve in curves.items():
+                first, last = next(iter(curve.values())), next(reversed(curve.values()))
+                table.append([kind, name, f"{first:.3g}", f"{last:.3g}"])
+        return table
 
     def __repr__(self) -> str:
         return f"Monitor of {counted(self._steps, 'step')}\n{text_table(self._table(), numeric=[2, 3])}"
@@ -149,10 +185,23 @@ class Monitor:
     def _repr_html_(self) -> str:
         try:
             return plots.as_html(self.plot())
-        except (ImportError, ValueError):  # no matplotlib, or nothing to plot
+        except (ImportError, ValueError):  # Either matplotlib is missing, or there is nothing to plot.
             return html_table(self._table(), numeric=[2, 3])
 
 
-def _is_worth_watching(layer: Module) -> bool:
+def _weights_to_measure(model: Module) -> dict[str, Parameter]:
+    """Return the trainable parameters with two or more axes, by path, or all the trainable ones if there are none."""
+    trainable = {path: param for path, param in model.named_parameters() if param.requires_grad}
+    weights = {}
+    for path, param in trainable.items():
+        # A parameter of an `nn.Ensemble` has an extra first axis for the members, which does not count.
+        own_axes = param.ndim - 1 if count_members(param) else param.ndim
+        if own_axes > 1:
+            weights[path] = param
+    return weights or trainable
+
+
+def _is_worth_measuring(layer: Module) -> bool:
+    """Return whether a module computes something itself, rather than holding layers or passing values along."""
     computes = not members(layer) or any(isinstance(member, Parameter) for _, member in members(layer))
     return computes and not isinstance(layer, (nn.Dropout, nn.Flatten, nn.Identity))

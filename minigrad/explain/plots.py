@@ -1,4 +1,7 @@
-"""A `Monitor`'s curves as a matplotlib figure."""
+"""Drawing the curves of a `Monitor` as a matplotlib figure.
+
+matplotlib is an optional dependency, so it is imported only when a figure is made.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +14,17 @@ import numpy as np
 
 from minigrad.text import printable
 
+# Each curve has a name, and maps the number of a training step to a value.
 Curves = Mapping[str, Mapping[int, float]]
-_LEGEND_ROWS = 12
+_LEGEND_ROWS = 12  # A legend names at most this many curves, evenly spread over them all.
+_FEW_POINTS = 25  # A curve with fewer points than this gets a marker at each point.
 
 
 def training_figure(losses: Curves, activations: Curves, gradients: Curves, updates: Curves) -> Any:
-    """One panel for each kind of curve that has any. It needs no display, and leaves pyplot's state alone."""
+    """Return a matplotlib `Figure` with one panel for each of the four kinds of curve that is not empty.
+
+    The figure is made without pyplot, so it needs no display and leaves pyplot's state alone.
+    """
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -33,21 +41,32 @@ def training_figure(losses: Curves, activations: Curves, gradients: Curves, upda
     figure = Figure(figsize=(6 * columns, 3.4 * rows), layout="constrained")
     for number, (title, curves) in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number, title=title, xlabel="step")
-        # A layer has one colour in both of its panels.
-        _draw_curves(axes, curves, None if curves is losses else list(updates if curves is updates else activations))
+        if curves is losses:
+            by_depth = None
+        elif curves is updates:
+            by_depth = list(updates)
+        else:  # A layer has the same colour in the panel of activations and in that of gradients.
+            by_depth = list(activations)
+        _draw_curves(axes, curves, by_depth)
         if curves is updates:
             axes.axhline(1e-3, color="grey", linestyle="--", linewidth=1)
     return figure
 
 
 def _draw_curves(axes: Any, curves: Curves, by_depth: list[str] | None) -> None:
+    """Draw the curves of one panel.
+
+    `by_depth` lists the curves' names from the first layer to the last, which sets their colours along a colour map.
+    With None, the curves get matplotlib's usual colours.
+    """
     from matplotlib import colormaps
 
     lines = []
     for name, curve in curves.items():
         colour = by_depth and colormaps["viridis"](0.9 * by_depth.index(name) / max(len(by_depth) - 1, 1))
-        label = " " + printable(name).replace("$", r"\$")  # matplotlib hides "_x", and typesets "$x$"
-        marker = "." if len(curve) < 25 else ""
+        # matplotlib would hide a label that starts with an underscore, and typeset text between dollar signs.
+        label = " " + printable(name).replace("$", r"\$")
+        marker = "." if len(curve) < _FEW_POINTS else ""
         lines += axes.plot(list(curve), list(curve.values()), label=label, color=colour, marker=marker, linewidth=1.2)
     values = np.array([value for curve in curves.values() for value in curve.values() if math.isfinite(value)])
     if (values > 0).any() and (by_depth is not None or values.min() > 0):
@@ -58,6 +77,7 @@ def _draw_curves(axes: Any, curves: Curves, by_depth: list[str] | None) -> None:
 
 
 def as_html(figure: Any) -> str:
+    """Return an HTML `img` tag that holds the figure as a PNG image, for a notebook."""
     import base64
 
     picture = io.BytesIO()

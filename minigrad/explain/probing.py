@@ -1,4 +1,4 @@
-"""Looking at a model at work: running it plain, watching its ops, and putting back what it changed."""
+"""Helpers that the tools of this package share, for observing a running model without changing it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ from minigrad.ops.undo import Undo
 
 
 class Observer(Interpreter):
-    """Sees every op and every derivative, and changes none. Under one, jitted functions run op by op."""
+    """The base of the interpreters that see every op and every derivative, and change none.
+
+    An interpreter is an object that takes over each op while it is active, which is inside `with observer:`. There, a
+    function that is wrapped in `mg.jit` runs op by op, so the observer sees its ops too.
+    """
 
     observes_derivatives = True
 
@@ -25,7 +29,7 @@ class Observer(Interpreter):
 
 @contextmanager
 def unchanged(model: Module) -> Iterator[None]:
-    """Afterwards, undo every write to a tensor (the random state too) and every change to the model's attributes."""
+    """When the block ends, undo every write to a tensor or the random state, and restore the model's attributes."""
     with Undo() as undo:
         for module in model.modules():
             undo.changing(module)
@@ -33,17 +37,23 @@ def unchanged(model: Module) -> Iterator[None]:
 
 
 def require_module(caller: str, model: object) -> None:
+    """Raise a `TypeError` unless `model` is an `nn.Module`. `caller` is the tool's name, for the message."""
     if not isinstance(model, Module):
         cure = f"Make one with {model.__name__}(...)." if isinstance(model, type) else "Pass the model first."
         raise TypeError(f"{caller} needs an nn.Module, but got a {type(model).__name__}. {cure}")
 
 
 def tensors_in(tree: object) -> list[Tensor]:
+    """Return the tensors in a tree of nested lists, tuples, dicts and the like."""
     return [leaf for leaf in trees.leaves(tree, is_leaf=trees.is_settings) if isinstance(leaf, Tensor)]
 
 
 def values_of(tensor: Tensor) -> np.ndarray:
-    """The values on the host. Inside `vmap`, those of all the examples; of an op's several results, all in a row."""
+    """Return a tensor's values as a NumPy array.
+
+    Inside `mg.vmap`, the array holds the values of all the examples. For an op with several results, whose node holds a
+    `Bundle` of them, the results are flattened and joined into one vector.
+    """
     if isinstance(bundle := array_of(tensor), Bundle):
         parts = (x if isinstance(x, Tensor) else wrap(x, tensor.device) for x in bundle.items.values())
         return np.concatenate([values_of(part).ravel() for part in parts])
@@ -51,9 +61,11 @@ def values_of(tensor: Tensor) -> np.ndarray:
 
 
 def norm_of(values: np.ndarray) -> float:
+    """Return the Euclidean norm of all the elements, computed in float64."""
     with np.errstate(all="ignore"):
         return float(np.sqrt(np.square(values, dtype=float).sum()))
 
 
 def rms_of(values: np.ndarray) -> float:
+    """Return the root mean square of the elements, or 0 for an empty array."""
     return norm_of(values) / max(values.size, 1) ** 0.5

@@ -1,4 +1,7 @@
-"""`mg.summary`: a model's layers as a table."""
+"""`mg.summary`: a table of a model's layers, with their output shapes and parameter counts.
+
+The shapes come from running the model once, with a hook on each module. Whatever that run changes is then undone.
+"""
 
 from __future__ import annotations
 
@@ -18,18 +21,41 @@ from minigrad.text import counted, escaped, html_table, listed, text_table
 
 
 class Row(NamedTuple):
+    """One module's row of a `Summary`.
+
+    Attributes:
+        path: Where the module is kept in the model, such as `blocks.0`. It is empty for the model itself.
+        layer: The module's class and main settings, such as `Linear(4, 8)`.
+        output: The shape of the output of its first call, or shapes nested as the output is. None if it did not run.
+        parameters: The number of elements in the module's own parameters. This leaves out the parameters of the
+            layers inside it, and those that an earlier row counted.
+        notes: Remarks such as "frozen" or "not called".
+    """
+
     path: str
     layer: str
-    output: Any  # a shape, or shapes nested as the output is; None if the layer did not run
-    parameters: int  # its own, without those of the layers inside it or those that an earlier row counted
+    output: Any
+    parameters: int
     notes: str
 
 
 class Summary:
-    """What `mg.summary` returns.
+    """The table that `mg.summary` returns. It prints as text, and a notebook shows it as HTML.
 
-    `rows` has one `(path, layer, output, parameters, notes)` for each module. `total`, `trainable`
-    and `frozen` count the numbers in the parameters, tied ones once.
+    Args:
+        rows: The rows of the table.
+        params: The model's parameters, each listed once.
+
+    Attributes:
+        rows: A named tuple `(path, layer, output, parameters, notes)` for each module.
+        total: The number of elements in all the parameters. A parameter that several layers share counts once.
+        trainable: How many of those elements need a gradient.
+        frozen: How many of those elements do not.
+
+    Examples:
+        >>> report = mg.summary(nn.Linear(4, 2))
+        >>> report.total, report.trainable, report.frozen
+        (10, 10, 0)
     """
 
     def __init__(self, rows: list[Row], params: list[Parameter]) -> None:
@@ -41,14 +67,15 @@ class Summary:
 
     def _table(self) -> list[list[str]]:
         table = [["Path", "Layer", "Output", "Parameters", "Notes"]]
-        above: list[str] = []
+        # A row is indented by the number of earlier rows whose modules enclose it.
+        ancestors: list[str] = []
         for path, layer, output, parameters, notes in self.rows:
-            above = [parent for parent in above if path.startswith(f"{parent}.")]
-            name = "  " * (len(above) + 1) + path if path else "(model)"
-            table.append(
-                [name, layer, "" if output is None else str(output), f"{parameters:,}" if parameters else "", notes]
-            )
-            above.append(path)
+            ancestors = [parent for parent in ancestors if path.startswith(f"{parent}.")]
+            name = "  " * (len(ancestors) + 1) + path if path else "(model)"
+            shape = "" if output is None else str(output)
+            count = f"{parameters:,}" if parameters else ""
+            table.append([name, layer, shape, count, notes])
+            ancestors.append(path)
         return table
 
     def _totals(self) -> str:
@@ -63,19 +90,26 @@ class Summary:
 
 
 def summary(model: Module, /, *inputs: Any, **keywords: Any) -> Summary:
-    """The layers of `model`, with their parameter counts, and their output shapes for `model(*inputs, **keywords)`.
+    """Return a table of a model's layers, with their parameter counts and output shapes.
 
-    With no inputs, the model is not run. Weights, running statistics and the random state stay as they were.
+    The shapes come from one call of `model(*inputs, **keywords)`. The weights, running statistics and random state are
+    the same afterwards as before.
 
-    >>> mg.summary(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2).freeze()), mg.ones((5, 4)))
-    Path     Layer         Output  Parameters  Notes
-    -------  ------------  ------  ----------  ------
-    (model)  Sequential    (5, 2)
-      0      Linear(4, 8)  (5, 8)          40
-      1      ReLU          (5, 8)
-      2      Linear(8, 2)  (5, 2)          18  frozen
-    <BLANKLINE>
-    58 parameters (0.2 kB): 40 trainable, 18 frozen
+    Args:
+        model: The module to describe.
+        *inputs: The model's arguments. With no arguments at all, the model is not run, and the table has no shapes.
+        **keywords: The model's keyword arguments.
+
+    Examples:
+        >>> mg.summary(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2).freeze()), mg.ones((5, 4)))
+        Path     Layer         Output  Parameters  Notes
+        -------  ------------  ------  ----------  ------
+        (model)  Sequential    (5, 2)
+          0      Linear(4, 8)  (5, 8)          40
+          1      ReLU          (5, 8)
+          2      Linear(8, 2)  (5, 2)          18  frozen
+        <BLANKLINE>
+        58 parameters (0.2 kB): 40 trainable, 18 frozen
     """
     require_module("mg.summary", model)
     host_only("mg.summary", "Call it outside the function.")
@@ -84,13 +118,16 @@ def summary(model: Module, /, *inputs: Any, **keywords: Any) -> Summary:
 
 
 def _run(model: Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> dict[int, list[Any]]:
-    """The output shapes of every call of every module, by the module's `id`."""
+    """Run the model, and return the output shapes of every call of every module, by `id(module)`."""
     outputs: dict[int, list[Any]] = defaultdict(list)
     with outside_trace(), unchanged(model), no_grad():
         for module in model.modules():
-            module.register_forward_hook(partial(_note_shapes, outputs[id(module)]))  # an ensemble runs a copy of it
+            # The hook is given its list now. It could not look the list up from the layer that calls it, since an
+            # `nn.Ensemble` runs a copy of the module.
+            module.register_forward_hook(partial(_note_shapes, outputs[id(module)]))
             if isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d)):
-                module.training = False  # the shapes are the same, and one example is enough
+                # Evaluation mode gives the same shapes, and unlike training mode it accepts a batch of one example.
+                module.training = False
         model(*inputs, **keywords)
     return outputs
 
@@ -100,26 +137,30 @@ def _note_shapes(calls: list[Any], layer: Module, args: object, output: object) 
 
 
 def _shapes(output: object) -> Any:
-    """Nested in lists and dicts, so that a tuple is always a shape."""
-    if output is None or (level := trees.split(output, trees.is_settings)) is None:
+    """Return the shapes of the tensors in `output`, nested in lists and dicts, so that a tuple is always a shape."""
+    level = None if output is None else trees.split(output, trees.is_settings)
+    if level is None:
         return output.shape if isinstance(output, Tensor) else None
-    shapes = [_shapes(child) for child in level[1]]
-    return shapes if isinstance(output, (list, tuple)) else dict(zip(level[0].keys, shapes))
+    shell, children = level
+    shapes = [_shapes(child) for child in children]
+    return shapes if isinstance(output, (list, tuple)) else dict(zip(shell.keys, shapes))
 
 
 def _rows(model: Module, outputs: dict[int, list[Any]] | None) -> Iterator[Row]:
+    """Yield a row for each module. `outputs` is the result of `_run`, or None if the model was not run."""
     first_paths = {id(param): path for path, param in model.named_parameters()}
-    places = Counter(id(item) for _, item, _ in walk(model))
+    path_counts = Counter(id(item) for _, item, _ in walk(model))
     for path, module in model.named_modules():
         own = {join_path(path, name): item for name, item in members(module) if isinstance(item, Parameter)}
         notes = []
         frozen = [name.rpartition(".")[2] for name, param in own.items() if not param.requires_grad]
         if frozen:
             notes.append("frozen" if len(frozen) == len(own) else f"{listed(frozen)} frozen")
-        if ties := [first_paths[id(param)] for name, param in own.items() if first_paths[id(param)] != name]:
+        ties = [first_paths[id(param)] for name, param in own.items() if first_paths[id(param)] != name]
+        if ties:
             notes.append(f"tied to {listed(ties)}")
-        if places[id(module)] > 1:
-            notes.append(f"shared by {places[id(module)]} paths")
+        if path_counts[id(module)] > 1:
+            notes.append(f"shared by {path_counts[id(module)]} paths")
         calls = (outputs or {}).get(id(module), [])
         if len(calls) > 1:
             notes.append(f"called {len(calls)} times")

@@ -1,4 +1,4 @@
-"""`mg.detect_anomaly`."""
+"""`mg.detect_anomaly` names the op that made a harmful NaN or infinity, and lets harmless ones pass."""
 
 import math
 

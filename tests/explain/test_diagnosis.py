@@ -1,4 +1,4 @@
-"""`mg.diagnose`: broken nets are diagnosed by name, and healthy ones are left in peace."""
+"""`mg.diagnose`: broken nets are diagnosed by name, and healthy ones raise no alarm."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""Errors inside a model name the layer, what it got, and the cure."""
+"""Errors inside a model name the layer, what it got, and how to fix it."""
 
 import numpy as np
 import pytest
@@ -37,7 +37,7 @@ def test_a_shape_error_names_the_layer_once(run):
 
 
 @pytest.mark.parametrize(
-    ("layer", "shape", "cure"),
+    ("layer", "shape", "fix"),
     [
         (lambda: nn.Linear(8, 2), (4, 6), "in_features=6"),
         (lambda: nn.Linear(8, 2), (4, 8, 5), r"moveaxis\(x, 1, -1\)"),
@@ -53,8 +53,8 @@ def test_a_shape_error_names_the_layer_once(run):
         (lambda: nn.TransformerEncoderLayer(4, 2, 8), (4, 2, 6), "embed_dim=6"),
     ],
 )
-def test_each_layer_suggests_its_cure(layer, shape, cure):
-    with pytest.raises(mg.ShapeError, match=f"layer 'classifier.1.*{cure}"):
+def test_each_layer_suggests_a_fix(layer, shape, fix):
+    with pytest.raises(mg.ShapeError, match=f"layer 'classifier.1.*{fix}"):
         Net(nn.ReLU(), layer())(mg.ones(shape))
 
 

@@ -42,7 +42,7 @@ def test_the_curves_are_those_of_the_maths(run):
     assert "layer.weight" in str(monitor)
 
 
-def test_a_jitted_step_is_not_recorded_again(capsys):
+def test_a_jitted_step_is_not_traced_again(capsys):
     model, step = training()
     step = mg.jit(step)
     step(mg.ones((1, 1)))
