@@ -1,10 +1,13 @@
-"""Augmentation as tensor ops on a batch, with a draw for each image, so that it compiles into a step.
+"""Data augmentation: random changes to training images, so that a model sees more variety and overfits less.
 
-The first axis of `images` is the batch, and the last two are the height and the width.
+Each function takes a whole batch, and makes a separate random draw for each image. The functions consist of tensor ops,
+so `mg.jit` compiles them into a training step. The first axis of `images` is the batch, and the last two axes are the
+height and the width.
 
->>> images = mg.data.augment.random_flip(mg.data.augment.random_crop(mg.ones((8, 3, 32, 32)), 32, padding=4))
->>> mg.data.augment.normalize(images, (0.49, 0.48, 0.45), (0.25, 0.24, 0.26)).shape
-(8, 3, 32, 32)
+Examples:
+    >>> images = mg.data.augment.random_flip(mg.data.augment.random_crop(mg.ones((8, 3, 32, 32)), 32, padding=4))
+    >>> mg.data.augment.normalize(images, (0.49, 0.48, 0.45), (0.25, 0.24, 0.26)).shape
+    (8, 3, 32, 32)
 """
 
 from __future__ import annotations
@@ -29,47 +32,93 @@ from minigrad.ops.views import moveaxis
 __all__ = ["mixup", "normalize", "random_crop", "random_flip"]
 
 
-def _batch(name: str, images: TensorLike, axes: int) -> Tensor:
-    if (x := as_tensor(images)).ndim < axes:
-        raise ShapeError(f"{name} takes a batch of images, but got shape {x.shape}.", "For one, pass image[None].")
+def _batch(name: str, images: TensorLike, min_ndim: int) -> Tensor:
+    """Return `images` as a tensor, after checking that it has enough axes. `name` is the caller's, for the message."""
+    x = as_tensor(images)
+    if x.ndim < min_ndim:
+        raise ShapeError(
+            f"{name} takes a batch of images, but got shape {x.shape}.", "For a single image, pass image[None]."
+        )
     return x
 
 
 def _per_image(values: Tensor, like: Tensor) -> Tensor:
+    """Reshape a vector with one value for each image, so that it broadcasts against the batch `like`."""
     return values.reshape(len(like), *[1] * (like.ndim - 1))
 
 
 def random_crop(images: TensorLike, size: int | tuple[int, int], padding: int = 0) -> Tensor:
-    """A window of `size`, or `(height, width)`, from a random place of each image with `padding` zeros around it."""
-    x, window, padding = _batch("random_crop", images, 3), as_shape(size), operator.index(padding)
+    """Cut a window out of each image, at a random position that is drawn separately for each.
+
+    Args:
+        images: The batch of images.
+        size: The side of a square window, or the window's `(height, width)`.
+        padding: How many zeros are added on each side of an image before the window is cut out.
+
+    Shapes:
+        - Input: `(batch, ..., image_height, image_width)`.
+        - Output: `(batch, ..., height, width)`.
+
+    Examples:
+        >>> mg.data.augment.random_crop(mg.ones((2, 3, 8, 8)), (4, 6), padding=1).shape
+        (2, 3, 4, 6)
+    """
+    x = _batch("random_crop", images, 3)
+    window = as_shape(size)
+    padding = operator.index(padding)
     if len(window) > 2 or min(window, default=0) < 1 or padding < 0:
         raise ValueError(f"random_crop needs one or two sizes above 0 and padding of 0 or more: {size} and {padding}.")
-    window, room = (window[0], window[-1]), tuple(length + 2 * padding for length in x.shape[-2:])
-    if window[0] > room[0] or window[1] > room[1]:
+    window = (window[0], window[-1])
+    padded_size = tuple(length + 2 * padding for length in x.shape[-2:])
+    if window[0] > padded_size[0] or window[1] > padded_size[1]:
         raise ShapeError(
             f"A crop of {window} does not fit into images of {x.shape[-2:]} with a padding of {padding}.",
             "The height and the width must be the last two axes.",
         )
+    # For each image, these hold the indices of the window's rows and columns: a random start plus 0, 1, 2, ...
     rows, columns = (
         random.integers(0, whole - part + 1, (len(x), 1), device=x.device) + np.arange(part)
-        for whole, part in zip(room, window)
+        for whole, part in zip(padded_size, window)
     )
     padded = pad(x, [(0, 0)] * (x.ndim - 2) + [(padding, padding)] * 2) if padding else x
     crops = padded[np.arange(len(x))[:, None, None], ..., rows[:, :, None], columns[:, None, :]]
-    return moveaxis(crops, (1, 2), (-2, -1))  # indexing has put the channels last
+    # The indexing has put the window's axes before the channels, so they are moved back to the end.
+    return moveaxis(crops, (1, 2), (-2, -1))
 
 
 @takes_axis
 def random_flip(images: TensorLike, p: float = 0.5, axis: int = -1) -> Tensor:
-    """Each image mirrored along `axis` with probability `p`: left to right, or with `axis=-2` upside down."""
+    """Mirror each image with probability `p`.
+
+    Args:
+        images: The batch of images.
+        p: The probability that an image is mirrored.
+        axis: The axis to reverse. The default mirrors left to right, and -2 turns an image upside down.
+
+    Examples:
+        >>> mg.data.augment.random_flip([[[1, 2, 3]]], p=1.0).tolist()
+        [[[3, 2, 1]]]
+    """
     x = _batch("random_flip", images, 2)
-    if not (axis := one_axis("random_flip", axis, x.shape)):
+    axis = one_axis("random_flip", axis, x.shape)
+    if axis == 0:
         raise ValueError("random_flip cannot flip axis 0, which is the batch. Use axis=-1 or axis=-2.")
-    return where(_per_image(random.bernoulli(p, len(x), dtype="bool", device=x.device), x), flip(x, axis), x)
+    is_flipped = random.bernoulli(p, len(x), dtype="bool", device=x.device)
+    return where(_per_image(is_flipped, x), flip(x, axis), x)
 
 
 def normalize(images: TensorLike, mean: TensorLike, std: TensorLike) -> Tensor:
-    """`(images - mean) / std`. Each is one number, or one for each channel, and the channels are axis 1."""
+    """Return `(images - mean) / std`, which standardises each channel.
+
+    Args:
+        images: The batch of images, with the channels on axis 1.
+        mean: One number, or one for each channel.
+        std: The standard deviation: one number, or one for each channel. It must be finite and above 0.
+
+    Examples:
+        >>> mg.data.augment.normalize([[3.0, 10.0]], mean=[1, 2], std=[2, 4]).tolist()
+        [[1.0, 2.0]]
+    """
     (x,) = promote(_batch("normalize", images, 2), floating=True)
 
     def per_channel(name: str, values: TensorLike) -> Tensor:
@@ -77,7 +126,7 @@ def normalize(images: TensorLike, mean: TensorLike, std: TensorLike) -> Tensor:
         if tensor.shape not in ((), (1,), x.shape[1:2]):
             raise ShapeError(
                 f"{name} has shape {tensor.shape}, but images of shape {x.shape} have {x.shape[1]} channels.",
-                "Give one number for each, and images of shape (batch, channels, height, width).",
+                "Give one number for each channel, and images of shape (batch, channels, height, width).",
             )
         return tensor.reshape(tensor.size, *[1] * (x.ndim - 2))
 
@@ -92,14 +141,32 @@ def normalize(images: TensorLike, mean: TensorLike, std: TensorLike) -> Tensor:
 def mixup(
     images: TensorLike, labels: TensorLike, alpha: float = 1.0, num_classes: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Blend each image and its label with those before it in the batch (Zhang et al., 2018).
+    r"""Blend each image and its label with the image and label before it in the batch.
 
-    An image's own share is drawn from Beta(`alpha`, `alpha`). Integer labels need `num_classes`, and come back as
-    probabilities, which `F.cross_entropy` takes. Float labels are blended as they are.
+    $$
+    x'_i = \lambda_i x_i + (1 - \lambda_i) x_{i-1}, \quad y'_i = \lambda_i y_i + (1 - \lambda_i) y_{i-1}
+    $$
 
-    >>> images, labels = mg.data.augment.mixup(mg.ones((4, 1, 8, 8)), [0, 2, 1, 1], num_classes=3)
-    >>> labels.shape
-    (4, 3)
+    Each $\lambda_i$ is drawn from the distribution $\mathrm{Beta}(\alpha, \alpha)$. The first image is blended with the
+    last.
+
+    Args:
+        images: The batch of images $x$.
+        labels: The labels $y$. Integer labels are turned into class probabilities, which `F.cross_entropy` accepts.
+            Float labels are blended as they are.
+        alpha: $\alpha$. Near 0, each blend is almost all one image. At 1, every proportion is equally likely.
+        num_classes: The number of classes, which integer labels need.
+
+    Returns:
+        The blended images and the blended labels.
+
+    Examples:
+        >>> images, labels = mg.data.augment.mixup(mg.ones((4, 1, 8, 8)), [0, 2, 1, 1], num_classes=3)
+        >>> labels.shape
+        (4, 3)
+
+    References:
+        Zhang, Cisse, Dauphin and Lopez-Paz (2018), "mixup: Beyond Empirical Risk Minimization".
     """
     (x,) = promote(_batch("mixup", images, 1), floating=True)
     y = as_tensor(labels, device=x.device)
@@ -121,6 +188,7 @@ def mixup(
 
 
 def _one_hot(labels: Tensor, num_classes: int | None) -> Tensor:
+    """Return a bool matrix with a row for each label, which is true in that label's column."""
     if num_classes is None or labels.ndim != 1:
         raise DTypeError(
             "mixup can blend integer labels only as classes, one for each image.",

@@ -1,4 +1,9 @@
-"""Putting items together as a batch."""
+"""Collation, which is putting the items of a data set together as a batch. `sources.py` calls it for `DataLoader`.
+
+An item may be a *tree* of nested tuples, lists and dicts, whose *leaves* are arrays, numbers or strings. The batch has
+the same nesting, with each leaf stacked over the items. For example, the items `(image_0, 3)` and `(image_1, 7)` give
+`(tensor of both images, tensor([3, 7]))`. A `Target` says which dtype and device the tensors get, and checks for NaN.
+"""
 
 from __future__ import annotations
 
@@ -19,72 +24,90 @@ _NUMBERS = (int, float, np.number, np.bool_)
 
 
 def _is_numbers(value: object) -> bool:
-    """Whether it is a list of numbers, perhaps nested, which counts as one array."""
+    """Return whether `value` is a list of numbers, perhaps nested, which counts as one array rather than a tree."""
     return isinstance(value, (list, range)) and (not value or isinstance(value[0], _NUMBERS) or _is_numbers(value[0]))
 
 
 def _as_batch(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else tuple(value) if isinstance(value, list) else (value,)
+    """Return `value` as a tuple, which every batch is. A list is converted, and anything else is wrapped."""
+    if isinstance(value, tuple):
+        return value
+    return tuple(value) if isinstance(value, list) else (value,)
 
 
-def collate(items: Sequence[Any], numbers: Sequence[int], target: Target) -> tuple[Any, ...]:
-    """The items' tree, with each leaf stacked over the items. `numbers` are the items' own, for messages."""
+def collate(items: Sequence[Any], indices: Sequence[int], target: Target) -> tuple[Any, ...]:
+    """Return the items as a batch, each leaf stacked. `indices` are their places in the data set, for messages."""
 
     def join(path: str, parts: Sequence[Any]) -> Any:
+        """Collate `parts`, which holds what each item has at `path`."""
         name = f"The data set's '{path}'" if path else "The data set"
         parts = [dict(part) if isinstance(part, Mapping) and not isinstance(part, dict) else part for part in parts]
-        if (level := trees.split(parts[0], _is_numbers)) is None:
-            return _stacked(name, parts, numbers, target)
-        shell, rows = level[0], []
-        for number, part in zip(numbers, parts):
+        level = trees.split(parts[0], _is_numbers)
+        if level is None:
+            return _stacked(name, parts, indices, target)
+        shell = level[0]  # The shell is the container without its children.
+        rows = []
+        for index, part in zip(indices, parts):
             try:
                 rows.append(trees.children_like(shell, part))
             except ValueError as error:
-                raise ShapeError(f"{name} is nested differently in items {numbers[0]} and {number}. {error}") from None
-        return trees.join(shell, [join(trees.join_path(path, key), rest) for key, *rest in zip(shell.keys, *rows)])
+                raise ShapeError(f"{name} is nested differently in items {indices[0]} and {index}. {error}") from None
+        # Each row holds the children of one item, so each column holds the same child of every item.
+        children = [join(trees.join_path(path, key), column) for key, *column in zip(shell.keys, *rows)]
+        return trees.join(shell, children)
 
     batch = join("", items)
     return (batch,) if isinstance(items[0], (str, bytes)) else _as_batch(batch)
 
 
-def _stacked(name: str, parts: Sequence[Any], numbers: Sequence[int], target: Target) -> Any:
+def _stacked(name: str, parts: Sequence[Any], indices: Sequence[int], target: Target) -> Any:
+    """Stack one leaf of every item into a tensor. Strings are gathered in a list instead."""
     if all(isinstance(part, (str, bytes)) for part in parts):
         return list(parts)
-    arrays = [as_array(f"{name} in item {number}", part) for number, part in zip(numbers, parts)]
-    for number, part, array in zip(numbers, parts, arrays):
+    arrays = [as_array(f"{name} in item {index}", part) for index, part in zip(indices, parts)]
+    for index, part, array in zip(indices, parts, arrays):
         if array.dtype.kind not in "biuf":
             raise DTypeError(
-                f"{name} is not numeric: in item {number} it is a {type(part).__name__}.",
+                f"{name} is not numeric: in item {index} it is a {type(part).__name__}.",
                 "Return numbers, arrays or tensors from the data set, or pass a collate_fn.",
             )
         if array.shape != arrays[0].shape:
             raise ShapeError(
-                f"{name} has shape {arrays[0].shape} in item {numbers[0]}, but {array.shape} in item {number}.",
+                f"{name} has shape {arrays[0].shape} in item {indices[0]}, but {array.shape} in item {index}.",
                 "Give the items one shape, or pass a collate_fn that pads them with mg.data.pad_sequence.",
             )
-    target.check(name, batch := np.array(arrays), lambda row: f"item {numbers[row]}")
+    batch = np.array(arrays)
+    target.check(name, batch, lambda row: f"item {indices[row]}")
     return target.tensor(batch, target.device_for(parts[0]))
 
 
 def collate_with(collate_fn: Callable[[list[Any]], Any], items: list[Any], target: Target) -> tuple[Any, ...]:
-    """What `collate_fn` returns, as a tuple, with its arrays made tensors. All else stays as it is."""
+    """Return `collate_fn(items)` as a tuple, with its numeric arrays made into tensors and all else unchanged."""
 
     def convert(path: str, leaf: Any) -> Any:
         name = f"Part '{path}' of collate_fn's batch"
-        if isinstance(leaf, Mapping):  # one that is no dict, as tokenizers return
+        # A mapping that is not a dict, such as a tokenizer returns, arrives here as a leaf.
+        if isinstance(leaf, Mapping):
             return trees.map_with_paths(convert, dict(leaf), path=path)
-        if not (hasattr(leaf, "__array__") and (array := as_array(name, leaf)).dtype.kind in "biuf"):
+        if not hasattr(leaf, "__array__"):
+            return leaf
+        array = as_array(name, leaf)
+        if array.dtype.kind not in "biuf":
             return leaf
         target.check(name, array)
         return target.tensor(array, target.device_for(leaf))
 
-    if (batch := collate_fn(items)) is None:
+    batch = collate_fn(items)
+    if batch is None:
         raise TypeError("collate_fn returned None. It takes a list of items, and returns the batch.")
     return trees.map_with_paths(convert, _as_batch(batch))
 
 
 def without_rows(batch: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The batch with every tensor, and every list of plain values, cut to length 0."""
+    """Return the batch with every tensor, and every list that holds no tensors, cut to length 0.
+
+    In parallel training, this is the batch of a process whose share of the examples is empty.
+    """
 
     def is_column(value: object) -> bool:
         return isinstance(value, list) and not trees.holds(value, lambda leaf: isinstance(leaf, Tensor))
@@ -96,32 +119,49 @@ def without_rows(batch: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def pad_sequence(sequences: Iterable[TensorLike], padding_value: float = 0, multiple_of: int = 1) -> Tensor:
-    """Sequences of shape `(length, ...)` as one `(batch, longest, ...)` tensor, each filled up at its end.
+    """Stack sequences of different lengths into one tensor, padding each at its end.
 
-    The padded length is rounded up to `multiple_of`, so that a compiled step meets few shapes.
+    Args:
+        sequences: The tensors, arrays or lists to stack. They may differ only in the length of their first axis.
+        padding_value: The value that fills the space after a sequence.
+        multiple_of: The padded length is rounded up to a multiple of this. `mg.jit` compiles once for each shape, so
+            fewer distinct lengths mean less compiling.
 
-    >>> mg.data.pad_sequence([[1, 2, 3], [4]], multiple_of=2).tolist()
-    [[1, 2, 3, 0], [4, 0, 0, 0]]
+    Shapes:
+        - Input: each sequence is `(length, ...)`.
+        - Output: `(batch, padded_length, ...)`.
+
+    Examples:
+        >>> mg.data.pad_sequence([[1, 2, 3], [4]], multiple_of=2).tolist()
+        [[1, 2, 3, 0], [4, 0, 0, 0]]
     """
     if isinstance(multiple_of, bool) or operator.index(multiple_of) < 1:
         raise ValueError(f"multiple_of must be a whole number of at least 1, but got {multiple_of}.")
-    if not (given := list(sequences)):
+    given = list(sequences)
+    if not given:
         raise ValueError("pad_sequence needs at least one sequence.")
     refuse_masked("A sequence", given)
     device = device_of(given)
     parts = [as_tensor(sequence, device=device) for sequence in given]
-    filled = [part for part in parts if part.shape != (0,)] or parts  # an empty list has no dtype and no features
-    for part in filled:
-        if not part.ndim or part.shape[1:] != filled[0].shape[1:]:
+    # An empty list says nothing about the dtype or the other axes, so it is left out of the checks.
+    non_empty = [part for part in parts if part.shape != (0,)] or parts
+    for part in non_empty:
+        if not part.ndim or part.shape[1:] != non_empty[0].shape[1:]:
             raise ShapeError(
-                f"pad_sequence needs sequences that differ only in their first axis, not {filled[0].shape} and "
+                f"pad_sequence needs sequences that differ only in their first axis, not {non_empty[0].shape} and "
                 f"{part.shape}."
             )
-    dtype, lengths = common_dtype(filled), np.array([len(part) for part in parts])[:, None]
-    if isinstance(padding_value, bool) and dtype.kind != "b":  # PyTorch has batch_first in this place
+    dtype = common_dtype(non_empty)
+    lengths = np.array([len(part) for part in parts])[:, None]
+    # PyTorch's second argument is `batch_first`, so a bool here is probably meant as that.
+    if isinstance(padding_value, bool) and dtype.kind != "b":
         raise TypeError(f"padding_value is {padding_value}. The batch always comes first: pad_sequence(sequences, 0).")
     if dtype.kind != "f" and isinstance(padding_value, float) and not padding_value.is_integer():
         raise DTypeError(f"Sequences of {dtype} cannot be padded with {padding_value}.", "Make them floats first.")
-    rows = concatenate([*filled, full((1, *filled[0].shape[1:]), padding_value, dtype=dtype, device=device)])
-    steps = np.arange(-(-lengths.max() // multiple_of) * multiple_of)
-    return rows[np.where(steps < lengths, lengths.cumsum(0) - lengths + steps, len(rows) - 1)]
+    # All the sequences are joined end to end, followed by one row of padding. A single indexing op then builds the
+    # result: each position picks its own row, or the padding if it lies past the end of its sequence.
+    rows = concatenate([*non_empty, full((1, *non_empty[0].shape[1:]), padding_value, dtype=dtype, device=device)])
+    padded_length = -(-lengths.max() // multiple_of) * multiple_of  # The two minus signs make the division round up.
+    positions = np.arange(padded_length)
+    starts = lengths.cumsum(0) - lengths
+    return rows[np.where(positions < lengths, starts + positions, len(rows) - 1)]

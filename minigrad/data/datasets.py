@@ -1,4 +1,8 @@
-"""Image data sets. Each gives `(x_train, y_train), (x_test, y_test)`: float32 pixels in [0, 1], int64 labels."""
+"""The ready-made data sets of images. They are read from local files, and nothing is downloaded.
+
+Each function returns `(x_train, y_train), (x_test, y_test)` as NumPy arrays, with float32 pixels in [0, 1] and int64
+labels. The files are in the IDX format, which `idx.py` reads.
+"""
 
 from __future__ import annotations
 
@@ -10,25 +14,32 @@ import numpy as np
 
 from minigrad.data.idx import read_idx
 
-Split: TypeAlias = tuple[np.ndarray, np.ndarray]
+Split: TypeAlias = tuple[np.ndarray, np.ndarray]  # The images and their labels.
 Folder: TypeAlias = str | os.PathLike[str]
 
 _BUNDLED = Path(__file__).parent / "bundled"
 _DEBIAN_FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
-# `read_idx` reads the first two kinds, and says how to unpack the others.
+# `read_idx` reads files with the first two endings. The others are looked for so that its error can say how to unpack
+# them.
 _ENDINGS = ("", ".gz", ".xz", ".bz2", ".zst", ".zip")
 _FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 
 
 def digits() -> tuple[Split, Split]:
-    """1,797 handwritten digits of 8 by 8 pixels, each a row of 64 (Alpaydin and Kaynak, UCI, CC BY 4.0).
+    """Return 1,797 handwritten digits of 8 by 8 pixels, which are bundled with minigrad.
 
-    The first 1,437 of `default_rng(0).permutation(1797)` train and the other 360 test. Both halves
-    share writers, so the test accuracy is higher than it would be on a new person's handwriting.
+    The first 1,437 images in the order `default_rng(0).permutation(1797)` form the training set, and the other 360 form
+    the test set. The same people wrote both sets, so the test accuracy is higher than it would be on a new person's
+    handwriting. The data is by Alpaydin and Kaynak, from the UCI repository, under the licence CC BY 4.0.
 
-    >>> (x_train, y_train), (x_test, y_test) = mg.data.digits()
-    >>> x_train.shape, y_test.shape
-    ((1437, 64), (360,))
+    Returns:
+        The NumPy arrays `(x_train, y_train), (x_test, y_test)`. Each image is a row of 64 float32 pixels in [0, 1], and
+        each label is an int64.
+
+    Examples:
+        >>> (x_train, y_train), (x_test, y_test) = mg.data.digits()
+        >>> x_train.shape, y_test.shape
+        ((1437, 64), (360,))
     """
     order = np.random.default_rng(0).permutation(1797)
     x = read_idx(_BUNDLED / "digits-images-idx2-ubyte.gz")[order].astype(np.float32) / 16
@@ -37,9 +48,22 @@ def digits() -> tuple[Split, Split]:
 
 
 def fashion_mnist(folder: Folder | None = None) -> tuple[Split, Split]:
-    """60,000 and 10,000 pictures of clothes, 28 by 28 (Zalando Research, MIT licence).
+    """Read Fashion-MNIST, which has 60,000 pictures of clothes for training and 10,000 for testing.
 
-    They are read from the four IDX files in `folder`, or from where Debian's package puts them.
+    The data is by Zalando Research, under the MIT licence. minigrad does not download it.
+
+    Args:
+        folder: The folder that holds the four IDX files. The default is where Debian's package `dataset-fashion-mnist`
+            puts them.
+
+    Returns:
+        The NumPy arrays `(x_train, y_train), (x_test, y_test)`. Each image is 28 by 28 float32 pixels in [0, 1], and
+        each label is an int64.
+
+    Examples:
+        >>> (x_train, y_train), (x_test, y_test) = mg.data.fashion_mnist()  # doctest: +SKIP
+        >>> x_train.shape  # doctest: +SKIP
+        (60000, 28, 28)
     """
     return _load(
         "Fashion-MNIST",
@@ -50,23 +74,41 @@ def fashion_mnist(folder: Folder | None = None) -> tuple[Split, Split]:
 
 
 def mnist(folder: Folder) -> tuple[Split, Split]:
-    """60,000 and 10,000 handwritten digits, 28 by 28 (LeCun, Cortes and Burges), from IDX files in `folder`."""
+    """Read MNIST, which has 60,000 handwritten digits for training and 10,000 for testing.
+
+    The data is by LeCun, Cortes and Burges. minigrad does not download it.
+
+    Args:
+        folder: The folder that holds the four IDX files, which may be gzipped.
+
+    Returns:
+        The NumPy arrays `(x_train, y_train), (x_test, y_test)`. Each image is 28 by 28 float32 pixels in [0, 1], and
+        each label is an int64.
+
+    Examples:
+        >>> (x_train, y_train), (x_test, y_test) = mg.data.mnist("~/mnist")  # doctest: +SKIP
+        >>> x_train.shape  # doctest: +SKIP
+        (60000, 28, 28)
+    """
     return _load(
         "MNIST", folder, "Download the four .gz files linked from https://github.com/cvdfoundation/mnist into it."
     )
 
 
 def _find(folder: Path, name: str) -> Path | None:
-    # Unpacking tools and mirrors vary the name, or make a folder of it; torchvision adds raw/.
+    """Return the path of the IDX file `name` in `folder`, under any of its usual spellings, or None."""
+    # Unpacking tools and mirror sites vary the name, or put the file in a folder of that name. torchvision uses raw/.
     spellings = [stem + ending for stem in (name, name.replace("-idx", ".idx")) for ending in _ENDINGS]
     places = (folder, folder / name, folder / "raw")
     return next((place / file for place in places for file in spellings if (place / file).is_file()), None)
 
 
 def _load(title: str, folder: Folder, advice: str) -> tuple[Split, Split]:
+    """Read a data set's four files from `folder`. If any is missing, the error ends with `advice`."""
     folder = Path(folder).expanduser()
     found = {name: path for name in _FILES if (path := _find(folder, name))}
-    if missing := [f"{name}.gz" for name in _FILES if name not in found]:
+    missing = [f"{name}.gz" for name in _FILES if name not in found]
+    if missing:
         raise FileNotFoundError(f"{title} is not in '{folder}': no {', '.join(missing)}. {advice}")
     paths = list(found.values())
     return _read_split(*paths[:2]), _read_split(*paths[2:])

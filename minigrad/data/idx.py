@@ -1,4 +1,8 @@
-"""The IDX format of MNIST: two zero bytes, a type code, the number of axes, their sizes, then the data."""
+"""Reading the IDX file format, in which MNIST and similar data sets are published.
+
+A file holds one array. It starts with two zero bytes, a byte that gives the element type, and a byte that gives the
+number of axes. The size of each axis follows as a 32-bit integer, and then the elements. All numbers are big-endian.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +15,12 @@ import zlib
 
 import numpy as np
 
+# The NumPy dtype for each code of an element type.
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_CHUNK = 1 << 20
-_BEST_GZIP_RATIO = 1032  # deflate cannot pack more bytes than this into one
-# By a file's first two bytes: what it is, and what to do with it.
+_CHUNK = 1 << 20  # The data is read this many bytes at a time.
+# gzip's algorithm, deflate, cannot pack more bytes than this into one.
+_BEST_GZIP_RATIO = 1032
+# Formats that a user may pass by mistake, by their first two bytes. Each text says what the file is, and what to do.
 _OTHER_FORMATS = {
     b"PK": "a zip archive: unpack it",
     b"7z": "a 7-Zip archive: unpack it",
@@ -26,9 +32,22 @@ _OTHER_FORMATS = {
 
 
 def read_idx(path: str | os.PathLike[str]) -> np.ndarray:
-    """Read an IDX file, plain or gzipped whatever its name.
+    """Return the NumPy array that is stored in an IDX file, the format of MNIST.
 
-    A file that does not hold just what its header claims raises `ValueError` before the array is made.
+    Args:
+        path: The file. It may be gzipped, which is recognised from its contents rather than its name.
+
+    Raises:
+        ValueError: The file is not IDX, or does not hold exactly as much data as its header claims. This is checked
+            before memory is taken for the array.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "labels-idx1-ubyte")
+        ...     _ = path.write_bytes(bytes([0, 0, 8, 1, 0, 0, 0, 3, 7, 2, 1]))  # bytes, one axis of size 3, the data
+        ...     mg.data.read_idx(path).tolist()
+        [7, 2, 1]
     """
     if os.path.isdir(path):
         raise IsADirectoryError(f"Cannot read '{os.fspath(path)}' as IDX: it is a folder. Add the name of a file.")
@@ -46,24 +65,33 @@ def read_idx(path: str | os.PathLike[str]) -> np.ndarray:
 
 
 def _read(stream: io.BufferedIOBase, file_size: int) -> np.ndarray:
+    """Read the array from an open stream. `file_size` is the size on disk, before any unpacking.
+
+    The message of each `ValueError` is a clause, which `read_idx` completes with the file's name.
+    """
     magic = stream.read(4)
     if len(magic) < 4:
         raise ValueError("it is empty, or truncated inside its header")
-    if magic[:2] != b"\0\0" or magic[2] not in _DTYPES or magic[3] > 32:
+    type_code, ndim = magic[2:]
+    if magic[:2] != b"\0\0" or type_code not in _DTYPES or ndim > 32:
         kind = _OTHER_FORMATS.get(magic[:2])
-        raise ValueError(f"it is {kind}" if kind else f"it starts with {magic!r}, which is no IDX header")
-    sizes = stream.read(4 * magic[3])
-    if len(sizes) < 4 * magic[3]:
+        raise ValueError(f"it is {kind}" if kind else f"it starts with {magic!r}, which is not an IDX header")
+    sizes = stream.read(4 * ndim)
+    if len(sizes) < 4 * ndim:
         raise ValueError("it is truncated inside its header")
-    shape, dtype = struct.unpack(f">{magic[3]}I", sizes), np.dtype(_DTYPES[magic[2]])
+    shape = struct.unpack(f">{ndim}I", sizes)
+    dtype = np.dtype(_DTYPES[type_code])
 
-    claimed, start = math.prod(shape) * dtype.itemsize, stream.tell()
+    # A damaged header could claim a huge array, so compare the bytes that it claims with the bytes that the file holds.
+    claimed = math.prod(shape) * dtype.itemsize
+    start = stream.tell()
     claim = f"its header claims shape {shape}, which is {claimed:,} bytes"
     if not isinstance(stream, gzip.GzipFile):
         held = file_size - start
     elif claimed > file_size * _BEST_GZIP_RATIO:
         raise ValueError(f"{claim}, more than a gzip file of {file_size:,} bytes can hold. It is truncated or damaged")
-    else:  # only unpacking tells, so do that once without keeping anything
+    else:
+        # Only unpacking tells how much a gzip file holds, so unpack it once without keeping anything.
         held = 0
         while held <= claimed and (chunk := stream.read(_CHUNK)):
             held += len(chunk)

@@ -1,4 +1,9 @@
-"""What a loader notes of its data, so that a resumed run gets the same data or is told that it cannot."""
+"""Checking that a run which resumes from a checkpoint gets the same data as the run that saved it.
+
+A checkpoint holds a loader's position but not its data. So `DataLoader` saves a few summaries of the data beside the
+position, which `fingerprints.py` computes, and compares them twice. A mismatch at load time is an error. A mismatch
+later, when the interrupted pass over the data continues, is a warning.
+"""
 
 from __future__ import annotations
 
@@ -9,23 +14,29 @@ from typing import Any
 from minigrad.core.errors import warn
 from minigrad.data import fingerprints
 
-_SAME_SCRIPT = (
+# This advice ends each message about data that does not match.
+_ADVICE = (
     "Call mg.seed, and seed any other generator, before the data is made, shuffled or split. "
     "To go on with other data, leave out loader="
 )
 
 
 class Provenance:
-    """Each method takes `parts`, the arrays or data sets that the loader reads."""
+    """What one loader knows about its data. The argument `parts` is the arrays or data sets that the loader reads."""
 
     def __init__(self, parts: list[Any]) -> None:
-        self._first = _sample(parts)  # before any refill
-        self._draws: set[str] = set()  # the generators, other than minigrad's, that reading has drawn from
-        self._last_item: Any = None  # the last that an iterable has given
-        self._awaited: Mapping[str, Any] = {}  # a loaded state, until its pass has been taken up again
+        # A sample of the data as it was when the loader was made. The user may write new values into the arrays later.
+        self._first = _sample(parts)
+        # The names of the random generators, other than minigrad's, that reading the data has drawn from.
+        self._draws: set[str] = set()
+        # If the source or the sampler is an iterable, this is the last item of the latest batch that it gave.
+        self._last_item: Any = None
+        # A state that has been loaded, which is kept until its pass continues and `check_resumed` compares it.
+        self._pending: Mapping[str, Any] = {}
 
     @contextmanager
     def noting_draws(self) -> Iterator[None]:
+        """Note which global random generators, other than minigrad's, are used inside this block."""
         before = fingerprints.foreign_states()
         yield
         self._draws |= fingerprints.drawn_since(before)
@@ -34,7 +45,7 @@ class Provenance:
         self._last_item = item
 
     def state(self, parts: list[Any], sampler: Any) -> dict[str, Any]:
-        """As JSON data."""
+        """Return the summaries of the data that a checkpoint stores, as JSON data."""
         state = {
             "splits": list(map(fingerprints.split_of, parts)),
             "first": self._first,
@@ -42,41 +53,48 @@ class Provenance:
             "draws": sorted(self._draws | fingerprints.own_generators(sampler, *parts)),
             "item": None if self._last_item is None else fingerprints.number_for(self._last_item),
         }
-        return state | {key: self._awaited[key] for key in ("item", "latest") if key in self._awaited}
+        # If a loaded pass has not continued yet, the loaded summaries still describe its position.
+        return state | {key: self._pending[key] for key in ("item", "latest") if key in self._pending}
 
     def problems(self, saved: Any, parts: list[Any]) -> list[str]:
-        """Why `saved` cannot be a state for this data. A file from before this was noted has none."""
+        """Return the reasons why `saved`, an earlier result of `state`, cannot belong to this data.
+
+        `saved` is None for an older checkpoint that holds no summaries, and such a checkpoint is accepted.
+        """
         if saved is None:
             return []
         draws = saved.get("draws") if isinstance(saved, Mapping) else None
         if not (isinstance(draws, list) and all(isinstance(name, str) for name in draws)):
-            return ["the loader's notes on its data are not valid"]
+            return ["the saved description of the loader's data is not valid"]
         if saved.get("splits") != list(map(fingerprints.split_of, parts)):
-            return [
-                f"the loader has another split of its data, so held-out items may have been trained on. {_SAME_SCRIPT}"
-            ]
+            return [f"the loader has another split of its data, so held-out items may have been trained on. {_ADVICE}"]
         is_same = fingerprints.are_close(saved.get("first"), self._first)
         if not (is_same or fingerprints.are_close(saved.get("latest"), _sample(parts))):
-            return [f"the loader has other data than it was saved with, or has it in another order. {_SAME_SCRIPT}"]
+            return [f"the loader has other data than it was saved with, or has it in another order. {_ADVICE}"]
         return []
 
     def prepare_load(self, saved: Mapping[str, Any] | None, is_in_a_pass: bool) -> Callable[[], None]:
+        """Warn if the saved run cannot be repeated exactly, and return a function that completes the load."""
         if saved and saved["draws"]:
             warn(
                 f"The loader's data draws from {' and '.join(saved['draws'])}, whose state is in no checkpoint. So the "
-                "resumed run will not see what the unbroken one would have. Draw from mg.random instead."
+                "resumed run will get other data than an uninterrupted run. Draw from mg.random instead."
             )
 
         def commit() -> None:
             self._draws = set(saved["draws"] if saved else ())
-            self._awaited = saved if saved and is_in_a_pass else {}
+            self._pending = saved if saved and is_in_a_pass else {}
             self._last_item = None
 
         return commit
 
     def check_resumed(self, parts: list[Any]) -> None:
-        """Called when a loaded pass goes on. An iterable has been read up to its saved place again by then."""
-        saved, self._awaited = self._awaited, {}
+        """Warn if the data has changed since the checkpoint was saved.
+
+        The loader calls this when a loaded pass continues. By then, an iterable has been read up to its saved position
+        again.
+        """
+        saved, self._pending = self._pending, {}
         if not saved or saved["draws"]:
             return
         is_same = fingerprints.are_close(saved.get("latest"), _sample(parts))
@@ -84,7 +102,7 @@ class Provenance:
             is_same = fingerprints.are_close([[saved["item"]]], [[fingerprints.number_for(self._last_item)]])
         if not is_same:
             warn(
-                "The loader has taken up its pass again, but its data is not as it was when the checkpoint was saved. "
+                "The loader has resumed its pass, but its data is not as it was when the checkpoint was saved. "
                 "So this pass may repeat some items and leave out others. Make the data come in the same order."
             )
 

@@ -1,4 +1,8 @@
-"""Reading what users pass as NumPy arrays, and refusing the values that no model can use."""
+"""Converting what users give a `DataLoader` into NumPy arrays, and refusing values that no model can use.
+
+Most functions take a `name`, such as "DataLoader's array 0", which is the subject of their error messages. The test
+`dtype.kind in "biuf"` asks whether an array is numeric: bool, signed or unsigned integer, or float.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +17,22 @@ from minigrad.core import Device, DType, Tensor
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.ops.operands import refuse_masked
 
+# This is how each message about NaN ends.
 _LET_NAN_IN = "or pass check_nan=False."
 
 
 @dataclass(frozen=True)
 class Target:
-    """What a loader makes of an array."""
+    """The settings with which a loader turns arrays into tensors.
 
-    dtype: DType  # of floats
-    device: Device | None  # None for wherever the source is
+    Attributes:
+        dtype: The dtype that floats are cast to. Integers and bools keep their dtypes.
+        device: The device of the tensors, or None for the device that each source is on.
+        check_nan: Whether a NaN raises an error.
+    """
+
+    dtype: DType
+    device: Device | None
     check_nan: bool
 
     def device_for(self, source: object) -> Device:
@@ -31,9 +42,13 @@ class Target:
         return Tensor(array, self.dtype if array.dtype.kind == "f" else None, device)
 
     def check(self, name: str, array: np.ndarray, place: Callable[[int], str] = "row {}".format) -> None:
-        """Refuse NaN, and floats that the cast would make infinite. `place` words a row's number."""
+        """Raise for a NaN, if `check_nan` is set, or for a float that the cast to `dtype` would make infinite.
+
+        `place` turns the number of a row into words for the message, such as "item 12".
+        """
         if array.dtype.kind != "f" or not array.size:
             return
+        # The minimum is NaN if any element is, and finding it needs no temporary array.
         if self.check_nan and np.isnan(array.min()):
             row, *rest = np.unravel_index(np.isnan(array).argmax(), array.shape or (1,))
             column = f", column {rest[0]}" if len(rest) == 1 else ""
@@ -47,7 +62,10 @@ class Target:
 
 
 def as_array(name: str, value: Any) -> np.ndarray:
-    """`np.asarray`, for tensors on any device too. It does not drop a mask, and copies no array."""
+    """Return `value` as a NumPy array, as `np.asarray` does, without copying a value that is an array already.
+
+    It also accepts a tensor on any device, and it raises for masked values where `np.asarray` would drop the mask.
+    """
     if isinstance(value, Tensor):
         return value.numpy()
     refuse_masked(name, value)
@@ -57,13 +75,19 @@ def as_array(name: str, value: Any) -> np.ndarray:
         cure = "Pad them to one length, as collate_fn=mg.data.pad_sequence does for each batch."
         raise ShapeError(f"The rows of {name} differ in length.", cure) from None
     if isinstance(value, (int, list, tuple, range)) and array.dtype == np.int_:
-        return array.astype(np.int64, copy=False)  # in a browser, NumPy reads Python's ints as int32
+        # In a browser, NumPy reads Python's ints as int32.
+        return array.astype(np.int64, copy=False)
     return array
 
 
 def read_rows(name: str, source: Any, target: Target | None = None) -> np.ndarray:
-    """`source` as a numeric array with rows. With a `target`, pandas columns are checked, each by its name."""
-    if hasattr(source, "iloc"):  # pandas, which is not imported for this
+    """Return `source` as a numeric array with at least one axis, or raise.
+
+    If `source` is a pandas object and `target` is given, each column is also checked, so that an error can name the
+    column.
+    """
+    # This recognises a pandas object without importing pandas.
+    if hasattr(source, "iloc"):
         owner = name.rpartition(" array ")[0]
         if source.ndim == 1:
             return _read_column(name if source.name is None else f"{owner} column {source.name!r}", source, target)
@@ -79,6 +103,7 @@ def read_rows(name: str, source: Any, target: Target | None = None) -> np.ndarra
 
 
 def _read_column(name: str, column: Any, target: Target | None) -> np.ndarray:
+    """Return a pandas column as a numeric array. A missing value becomes NaN, unless `target` refuses NaN."""
     column = column.infer_objects()
     if column.dtype.kind not in "biuf":
         example = f", such as {column.dropna().iloc[0]!r}" if column.count() else ""
@@ -101,7 +126,7 @@ def _read_column(name: str, column: Any, target: Target | None) -> np.ndarray:
 
 
 def is_memory_map(array: Any) -> bool:
-    """Whether the array's memory is a file's, however many views lie between."""
+    """Return whether the array's memory is mapped from a file, even if the array is a view of a view of it."""
     while isinstance(array, (np.ndarray, memoryview)):
         array = array.base if isinstance(array, np.ndarray) else array.obj
     return isinstance(array, mmap.mmap)

@@ -43,7 +43,7 @@ def test_the_shares_of_mixup_follow_the_beta_distribution():
 
 
 @pytest.mark.slow
-def test_a_compiled_step_draws_what_the_plain_one_does_on_every_call():
+def test_a_compiled_step_draws_what_eager_mode_does_on_every_call():
     def augmented(x, y):
         return mixup(normalize(random_flip(random_crop(x, 3, 2)), 128, 64), y, num_classes=3)
 
@@ -58,7 +58,7 @@ def test_a_compiled_step_draws_what_the_plain_one_does_on_every_call():
 @pytest.mark.parametrize(
     "augment", [lambda x: random_crop(x, 2, 1), random_flip, lambda x: mixup(x, x)[0]], ids=["crop", "flip", "mixup"]
 )
-def test_mapped_examples_draw_apart_and_any_batch_will_do(augment):
+def test_examples_under_vmap_get_separate_draws_and_any_batch_will_do(augment):
     mapped = mg.vmap(augment)(mg.stack([IMAGES[:20, 0]] * 2))
     assert mapped.shape[:2] == (2, 20) and (mapped[0] != mapped[1]).any()
     for shape in [(0, 3, 2, 2), (1, 2, 2), (2, 3, 4, 2, 2)]:

@@ -54,20 +54,20 @@ def noisy(i):
     return i + mg.random.uniform(2), i
 
 
-def plain(batches):
+def as_lists(batches):
     return mg.tree.map(lambda x: x.tolist() if isinstance(x, mg.Tensor) else x, list(batches))
 
 
 def test_a_data_set_ends_at_its_length_and_is_read_afresh_on_every_pass():
     reads = itertools.count()
     loader = DataLoader(dataset := Made(4, lambda i: (i, next(reads))), batch_size=3)
-    assert plain(loader) == [([0, 1, 2], [0, 1, 2]), ([3], [3])]
+    assert as_lists(loader) == [([0, 1, 2], [0, 1, 2]), ([3], [3])]
     dataset.length = 2
-    assert (plain(loader), len(loader), loader.epoch) == ([([0, 1], [4, 5])], 1, 2)
+    assert (as_lists(loader), len(loader), loader.epoch) == ([([0, 1], [4, 5])], 1, 2)
     assert loader.dataset is dataset
 
 
-def test_a_subclass_of_a_list_or_of_ours_keeps_its_say():
+def test_the_overrides_of_a_subclass_of_a_list_or_a_data_set_are_respected():
     class Negated(list):
         def __getitem__(self, i):
             return -super().__getitem__(i)
@@ -76,8 +76,8 @@ def test_a_subclass_of_a_list_or_of_ours_keeps_its_say():
         def __getitem__(self, i):
             return super().__getitem__(i)[::-1]
 
-    assert plain(DataLoader(Negated([1, 2]), batch_size=2)) == [([-1, -2],)]
-    assert plain(DataLoader(Subset(Swapped([1, 2], [3, 4]), [1]), batch_size=2)) == [([4], [2])]
+    assert as_lists(DataLoader(Negated([1, 2]), batch_size=2)) == [([-1, -2],)]
+    assert as_lists(DataLoader(Subset(Swapped([1, 2], [3, 4]), [1]), batch_size=2)) == [([4], [2])]
 
 
 def test_items_may_be_trees(device):
@@ -113,7 +113,7 @@ def test_items_may_be_trees(device):
     ],
 )
 def test_a_batch_is_always_a_tuple(sources, batch):
-    assert plain(DataLoader(*sources, batch_size=2)) == [batch]
+    assert as_lists(DataLoader(*sources, batch_size=2)) == [batch]
 
 
 def test_collate_fn_gets_the_items_as_they_are_and_its_arrays_become_tensors(device):
@@ -126,7 +126,7 @@ def test_collate_fn_gets_the_items_as_they_are_and_its_arrays_become_tensors(dev
         ((batch,),) = DataLoader(*sources, batch_size=2, collate_fn=collate, device=device)
         assert (batch["x"].dtype, batch["x"].device, batch["sizes"], batch["text"]) == ("float32", device, [2, 2], "a")
     padded = DataLoader([[1], [2, 3], [4]], batch_size=2, collate_fn=pad_sequence)
-    assert plain(padded) == [([[1, 0], [2, 3]],), ([[4]],)]
+    assert as_lists(padded) == [([[1, 0], [2, 3]],), ([[4]],)]
 
 
 def test_pytorchs_data_sets_samplers_and_collation_give_pytorchs_batches():
@@ -161,9 +161,9 @@ def test_an_iterable_is_read_only_as_far_as_needed_and_an_iterator_only_once():
     with pytest.raises(TypeError, match="no length"):
         len(endless)
     sampled = DataLoader(np.array([5, 6, 7]), batch_size=2, sampler=itertools.cycle([2, 0, 0]))
-    assert plain(itertools.islice(sampled, 2)) == [([7, 5],), ([5, 7],)]
+    assert as_lists(itertools.islice(sampled, 2)) == [([7, 5],), ([5, 7],)]
     once = DataLoader((i for i in range(5)), batch_size=2, drop_last=True)
-    assert plain(once) == [([0, 1],), ([2, 3],)]
+    assert as_lists(once) == [([0, 1],), ([2, 3],)]
     with pytest.raises(RuntimeError, match="used up"):
         list(once)
 
@@ -177,7 +177,7 @@ def test_our_base_class_ends_a_loop_and_may_be_only_an_iterable():
             yield from (1, 2)
 
     assert list(Three(3, float)) == [0, 1, 2]
-    assert plain(DataLoader(Flow(), batch_size=2)) == [([1, 2],)]
+    assert as_lists(DataLoader(Flow(), batch_size=2)) == [([1, 2],)]
 
 
 KINDS = {
@@ -203,7 +203,7 @@ def test_every_kind_resumes_exactly(tmp_path, kind, stop):
         seen = []
         while loader.epoch < 3:
             for batch in loader:
-                seen.append(plain([batch, mg.random.uniform()]))  # a step draws too
+                seen.append(as_lists([batch, mg.random.uniform()]))  # a step draws too
                 if len(seen) == stop:
                     mg.save_checkpoint(tmp_path / "run", loader=loader)
         return seen
@@ -224,7 +224,7 @@ def test_every_kind_resumes_exactly(tmp_path, kind, stop):
 def test_a_pass_resumes_with_any_sampler_and_with_a_new_iterator(make):
     next(batches := iter(first := make()))
     (second := make()).load_state_dict(json.loads(json.dumps(first.state_dict())))
-    assert plain(second) == plain(batches)
+    assert as_lists(second) == as_lists(batches)
 
 
 def test_a_position_that_does_not_fit_is_refused():
@@ -241,7 +241,7 @@ def test_a_position_that_does_not_fit_is_refused():
 
 
 @pytest.mark.slow
-def test_for_each_is_the_loop_for_every_kind_and_rows_of_arrays_go_in_runs(monkeypatch):
+def test_for_each_matches_a_python_loop_and_reads_rows_of_arrays_in_stacks(monkeypatch):
     runs, replay_many = collections.Counter(), CachedTrace.replay_many
     monkeypatch.setattr(CachedTrace, "replay_many", lambda *args: (runs.update([kind]), replay_many(*args))[1])
     step = mg.jit(lambda x, y: (mg.tree.leaves(x)[0].sum(1) * y).sum() + mg.random.uniform())
@@ -353,7 +353,7 @@ def test_a_mask_is_never_dropped(use):
         ([1], {"shuffle": True, "sampler": [0]}, "leave out shuffle"),
         ([1], {"sampler": [1]}, "index 1, but there are 1"),
         ([1], {"sampler": [0.5]}, "whole numbers"),
-        ([1], {"sampler": [[0]]}, "flat run"),
+        ([1], {"sampler": [[0]]}, "flat list"),
         ([1], {"sampler": 3}, "iterable of indices"),
         ([1, 2, 3], {"sampler": WeightedRandomSampler([1, 1], 3)}, r"class_weights\[labels\]"),
         ([1], {"collate_fn": lambda items: None}, "returned None"),
@@ -368,8 +368,8 @@ def test_a_tensor_dataset_shows_later_writes_and_keeps_devices(device):
     x = mg.zeros(4, device=device)
     loader = DataLoader(Subset(Subset(TensorDataset(x, [5, 6, 7, 8]), [3, 2, 0]), mg.tensor([2, 0])), batch_size=2)
     x.assign([1, 2, 3, 4])
-    assert plain(loader) == [([1, 4], [5, 8])] and next(iter(loader))[0].device == device
-    assert plain([loader.dataset[1]]) == [(4, 8)]
+    assert as_lists(loader) == [([1, 4], [5, 8])] and next(iter(loader))[0].device == device
+    assert as_lists([loader.dataset[1]]) == [(4, 8)]
     with pytest.raises(mg.ShapeError, match=r"\[4, 1\]"):
         TensorDataset(x, [1])
 

@@ -1,3 +1,5 @@
+"""The ready-made data sets, and the reader of their IDX files."""
+
 import gzip
 import lzma
 import os

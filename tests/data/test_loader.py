@@ -1,3 +1,5 @@
+"""`DataLoader` over arrays, tensors and pandas objects."""
+
 import numpy as np
 import pandas as pd
 import pytest
