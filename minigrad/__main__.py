@@ -1,4 +1,8 @@
-"""`python -m minigrad`: what is installed, whether it works, and the cure for whatever does not."""
+"""The self-check, `python -m minigrad`: it reports what is installed, whether it works, and how to fix what does not.
+
+Each line of the report comes from one check. A check is a function that returns the text of its line, or raises
+`_Problem`. Most of the checks are about `mg.jit`, which needs a C compiler and a Python that it can trace.
+"""
 
 from __future__ import annotations
 
@@ -25,13 +29,15 @@ from minigrad.core.system import IN_A_BROWSER
 from minigrad.guards import line_tracer
 from minigrad.nn import functional as F
 
+# The width of the processor's vector instructions, by the macro that the C compiler defines, the widest first.
 _VECTORS = {"__AVX512F__": "512 bits (AVX-512)", "__AVX2__": "256 bits (AVX2)", "__AVX__": "256 bits (AVX)"}
 _VECTORS |= {"__SSE2__": "128 bits (SSE2)", "__ARM_NEON": "128 bits (NEON)"}
+# The report shows these environment variables if they are set.
 _SETTINGS = ("CC", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES", "MINIGRAD_CFLAGS", "MINIGRAD_CACHE_DIR")
 
 
 class _Problem(Exception):
-    """What is wrong, and its cure."""
+    """A failed check. Its two arguments say what is wrong and how to fix it."""
 
 
 def _python() -> str:
@@ -51,26 +57,35 @@ def _packages() -> str:
     return ", ".join(versions)
 
 
-def _novel_source() -> str:
-    """No cache has it, so the compiler has to run."""
+def _unique_source() -> str:
+    """Return C source that no cache can hold yet, so that building it really runs the compiler."""
     return f'const char *novel = "{os.urandom(8).hex()}";'
 
 
 def _compiler() -> str:
+    """Check that the C compiler builds a library that can be loaded, and return its name and version."""
     try:
-        toolchain.close_library(toolchain.open_library(toolchain.build(_novel_source())[0]))
+        toolchain.close_library(toolchain.open_library(toolchain.build(_unique_source())[0]))
     except toolchain.CannotBuild as problem:
         cause, cure = problem.cause_and_cure()
         raise _Problem(f"{cause}. {problem}", cure) from None
     compiler = toolchain.find_compiler()
-    kind = "Zig, with " if compilers.is_zig(compiler.command) else "" if compiler.macro("__clang__") else "gcc "
+    if compilers.is_zig(compiler.command):
+        kind = "Zig, with "
+    elif compiler.macro("__clang__"):
+        kind = ""  # Clang's version string names the compiler already.
+    else:
+        kind = "gcc "
     return f"{compiler.command[0]} ({kind}{compiler.macro('__VERSION__')})"
 
 
 def _vectors() -> str:
+    """Describe the vector instructions that compiled code may use."""
     compiler = toolchain.find_compiler()
     width = next((width for macro, width in _VECTORS.items() if compiler.macro(macro)), "unknown")
-    return width + ", with fused multiply-add" * bool(compiler.macro("__FMA__") or compiler.macro("__aarch64__"))
+    if compiler.macro("__FMA__") or compiler.macro("__aarch64__"):
+        return f"{width}, with fused multiply-add"
+    return width
 
 
 def _threads() -> str:
@@ -80,7 +95,9 @@ def _threads() -> str:
 
 
 def _cache() -> str:
-    if (folder := disk_cache.folder()) is None or not disk_cache.can_store():
+    """Check that compiled libraries can be kept on disk between runs, and say how many there are."""
+    folder = disk_cache.folder()
+    if folder is None or not disk_cache.can_store():
         place = disk_cache.wanted_folder() or "A folder in the home folder"
         problem = f"{place} cannot be written, or others can write to it, so every run compiles again."
         raise _Problem(problem, "Set MINIGRAD_CACHE_DIR to a folder that only you can write to.")
@@ -89,7 +106,9 @@ def _cache() -> str:
 
 
 def _gpus() -> str:
+    """Run a few ops on each GPU. Having no GPU is not a failure."""
     try:
+        # The first device is the CPU. If there is no other, "cuda" is tried anyway, for the error that says why not.
         for device in mg.devices()[1:] or [mg.Device("cuda")]:
             (mg.ones((2, 2), device=device) @ mg.ones((2, 2), device=device)).exp().sum().item()
     except mg.DeviceError as error:
@@ -100,13 +119,18 @@ def _gpus() -> str:
 
 
 def _tracing() -> str:
+    """Check that `mg.jit` can see which Python state a function reads, which it must to reuse compiled code."""
     if obstacle := line_tracer.obstacle():
         raise _Problem(f"{obstacle.cause}, so mg.jit runs a function's Python on every call.", obstacle.cure)
-    return "mg.jit can follow this Python"
+    return "mg.jit can trace functions in this Python"
 
 
 def _replay() -> str:
-    """In this process, since a debugger or a coverage tool would not follow into another."""
+    """Check that later calls of a compiled function run the compiled code without running its Python again.
+
+    This runs in the current process, because a debugger or a coverage tool that interferes would not affect a new
+    process.
+    """
     step = mg.jit(mg.grad(lambda x: (x * math.sqrt(2)).sum()))
     with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught:
         for _ in range(4):
@@ -117,8 +141,10 @@ def _replay() -> str:
 
 
 def _losses(wrap: Callable[[Any], Any] = lambda step: step) -> list[float]:
+    """Train a small network for three steps, and return the losses. `wrap` is applied to the step, as `mg.jit` is."""
     mg.seed(0)
-    model, opt = nn.Sequential(nn.Linear(200, 300), nn.Tanh(), nn.Linear(300, 10)), optim.SGDConfig().init()
+    model = nn.Sequential(nn.Linear(200, 300), nn.Tanh(), nn.Linear(300, 10))
+    opt = optim.SGDConfig().init()
     x, y = mg.random.normal((200, 200)), mg.random.integers(0, 10, 200)
 
     def step() -> mg.Tensor:
@@ -131,6 +157,7 @@ def _losses(wrap: Callable[[Any], Any] = lambda step: step) -> list[float]:
 
 
 def _compare() -> None:
+    """Assert that a compiled training step gives the same losses as eager mode. `_step` runs this."""
     np.testing.assert_allclose(_losses(mg.jit), _losses(), rtol=1e-4)
 
 
@@ -140,10 +167,11 @@ def _step_without_compiling() -> str:
 
 
 def _step() -> str:
-    """In a process of its own, since wrong code may crash."""
+    """Check a compiled training step. It runs in a process of its own, since wrongly compiled code may crash."""
     home = os.path.dirname(mg.__path__[0])
     program = f"import sys; sys.path.insert(0, {home!r}); from minigrad.__main__ import _compare; _compare()"
-    started, command = time.perf_counter(), [sys.executable, "-W", "error::RuntimeWarning", "-c", program]
+    started = time.perf_counter()
+    command = [sys.executable, "-W", "error::RuntimeWarning", "-c", program]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if done.returncode:
         cure = "Set MINIGRAD_CFLAGS=-O1, or on x86 -march=x86-64; or set CC to another compiler."
@@ -152,24 +180,27 @@ def _step() -> str:
 
 
 def _show(name: str, check: Callable[[], str]) -> bool:
+    """Run a check, print its line of the report under the label `name`, and return whether it passed."""
     try:
-        text, is_well = check(), True
+        text, passed = check(), True
     except _Problem as problem:
-        text, is_well = "FAILED. {}\nCure: {}".format(*problem.args), False
-    except Exception as error:  # the rest of the report is still wanted
-        text, is_well = f"FAILED. {type(error).__name__}: {error}", False
+        text, passed = "FAILED. {}\nCure: {}".format(*problem.args), False
+    except Exception as error:  # Even after an unexpected error, the rest of the report is useful.
+        text, passed = f"FAILED. {type(error).__name__}: {error}", False
     line = f"{name:<10}" + text.replace("\n", "\n" + " " * 10)
+    # A path may hold characters that the terminal cannot show. They are replaced, so that printing cannot fail.
     print(line.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding), flush=True)
-    return is_well
+    return passed
 
 
 def _compiling() -> list[bool]:
-    """The checks of mg.jit. Each is left out if it needs one that has failed."""
+    """Run the checks of `mg.jit`, and return whether they passed. A check is skipped if one that it needs failed."""
     if IN_A_BROWSER:
         _show("Compiler", lambda: "a browser has none, so mg.jit runs on NumPy: the same numbers, more slowly")
         return [_show("Step", _step_without_compiling)]
     results = [_show("Cache", _cache), _show("GPUs", _gpus)]
-    can_trace, can_compile = _show("Tracing", _tracing), _show("Compiler", _compiler)
+    can_trace = _show("Tracing", _tracing)
+    can_compile = _show("Compiler", _compiler)
     if can_compile:
         results += [_show("Vectors", _vectors), _show("Threads", _threads)]
     if not (can_trace and can_compile):
@@ -179,6 +210,7 @@ def _compiling() -> list[bool]:
 
 
 def main() -> int:
+    """Print the report, and return the exit status: 0 if every check passed, and otherwise 1."""
     settings = ", ".join(f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ)
     results = [
         _show("minigrad", lambda: f"{mg.__version__} in {mg.__path__[0]}"),

@@ -1,3 +1,5 @@
+"""`mg.testing.gradcheck` catches wrong derivatives, accepts kinks, and leaves its inputs as they were."""
+
 import numpy as np
 import pytest
 
@@ -58,7 +60,7 @@ def test_kinks_and_dropout_pass(function):
 
 
 @pytest.mark.parametrize("slope", [lambda x: 2 * (x > 0), lambda x: (x > 0) + 9 * (x == 0)])
-def test_a_kink_is_no_excuse(slope):
+def test_a_wrong_derivative_is_caught_even_at_a_kink(slope):
     relu = mg.custom_op(lambda x: np.maximum(x, 0), lambda g, out, x: g * slope(x))
     with pytest.raises(AssertionError, match="wrong"):
         gradcheck(relu, mg.zeros(1))
@@ -67,7 +69,9 @@ def test_a_kink_is_no_excuse(slope):
 def test_a_big_model_is_sampled_reported_by_path_and_left_as_it_was():
     model = nn.Sequential(nn.Linear(300, 300), nn.BatchNorm1d(300), nn.ReLU(), nn.Dropout(), nn.Linear(300, 5))
     x, before, calls = mg.random.normal((8, 300)), model.state_dict(), []
-    draw = (mg.seed(1), mg.random.uniform(1), mg.seed(1))[1]
+    mg.seed(1)
+    draw = mg.random.uniform(1)
+    mg.seed(1)
     report = gradcheck(lambda m: calls.append(None) or F.cross_entropy(m(x), np.arange(8) % 5), model)
     assert len(calls) < 1000
     assert [row.name for row in report.rows] == [f"'{path}' of input 0" for path, _ in model.named_parameters()]

@@ -1,6 +1,6 @@
-"""Each habit fails with its line, and the line does what the habit does at home.
+"""Porting hints: foreign code fails with its hint, and the suggested line does what that code does in its framework.
 
-`python -m tests.test_porting_hints` copies the table into the docs.
+`python -m tests.test_porting_hints` copies the table of hints into the docs.
 """
 
 import abc
@@ -37,12 +37,12 @@ ARRAYS |= {
     "rows": np.array([3, 0, 3, 1]),
 }
 ARRAYS["y"][0, 0] = ARRAYS["x"][0, 0]  # so that < and <= differ
-BY_SECTION = {name: list(group) for name, group in itertools.groupby(advice.HINTS, lambda habit: habit.section)}
+BY_SECTION = {name: list(group) for name, group in itertools.groupby(advice.HINTS, lambda hint: hint.section)}
 sections = pytest.mark.parametrize("section", BY_SECTION)
 
 
 def names_for(library, tensor):
-    """What the rows' words stand for, in PyTorch or minigrad."""
+    """Return the variables that the table's rows use, made with PyTorch or with minigrad."""
     names = {name: tensor(array.copy()) for name, array in ARRAYS.items()}
     w, model = tensor(ARRAYS["x"].copy(), requires_grad=True), library.nn.Linear(3, 2)
     model.load_state_dict({"weight": names["weight"], "bias": names["v"][:2]})
@@ -53,6 +53,7 @@ def names_for(library, tensor):
 
 
 def ours(path=None):
+    """Return the variables for running a row in minigrad, where `torch`, `jax` and `np` all stand for `mg`."""
     names = names_for(mg, mg.tensor)
     config, model = optim.SGDConfig(weight_decay=0.5), names["model"]
     names |= {"config": config, "opt": config.init(), "scheduler": optim.schedules.constant(0.1)}
@@ -60,14 +61,15 @@ def ours(path=None):
     return names | {"mg": mg, "jax": mg, "np": mg, "data": mg.data, "key": 0, "path": path}
 
 
-def theirs(habit, path=None):
-    first = habit.typed.partition(".")[0]
-    if first == "jax" or habit.typed.startswith("x.at[") or "block_until" in habit.typed:
+def theirs(hint, path=None):
+    """Return the variables for running a hint's foreign code in the framework that it comes from."""
+    first = hint.typed.partition(".")[0]
+    if first == "jax" or hint.typed.startswith("x.at[") or "block_until" in hint.typed:
         jax = peer("jax")
         peer("jax.scipy.special")
         names = {name: jax.numpy.asarray(array) for name, array in ARRAYS.items()}
         return names | {"jax": jax, "f": jax.numpy.sin, "key": jax.random.key(0)}
-    if first in ("np", "scipy") or ".fill(" in habit.typed:
+    if first in ("np", "scipy") or ".fill(" in hint.typed:
         names = {name: array.copy() for name, array in ARRAYS.items()}
         return names | {"np": np, "scipy": peer("scipy")}
     torch = peer("torch")
@@ -80,9 +82,10 @@ def theirs(habit, path=None):
 
 
 def run(code, names):
-    """The value of the last statement, or of the variable that it assigns."""
+    """Run `code`, and return the value of its last statement, or of the variable that the statement assigns."""
     *first, last = ast.parse(code).body
-    exec(compile(ast.Module(first + [last] * (not isinstance(last, ast.Expr)), []), code, "exec"), names)
+    statements = first if isinstance(last, ast.Expr) else [*first, last]
+    exec(compile(ast.Module(statements, []), code, "exec"), names)
     result = last.value if isinstance(last, ast.Expr) else getattr(last, "target", None) or last.targets[0]
     return eval(ast.unparse(result), names)
 
@@ -93,31 +96,32 @@ class Runs(nn.Module):
 
 
 @sections
-def test_a_habit_fails_with_its_line(section):
-    for habit in BY_SECTION[section]:
-        names, expected = ours(), f"`{habit.line}`"
-        if section == "SciPy" and habit.typed.startswith("scipy"):
+def test_foreign_code_fails_with_its_hint(section):
+    for hint in BY_SECTION[section]:
+        names, expected = ours(), f"`{hint.line}`"
+        if section == "SciPy" and hint.typed.startswith("scipy"):
             names = {name: mg.tensor(ARRAYS[name], requires_grad=True) for name in "xpav"} | {"scipy": peer("scipy")}
         elif section == "Keywords":
-            expected = "Write {}= instead of {}=.".format(*re.findall(r"(\w+)=", habit.line + habit.typed))
+            expected = "Write {}= instead of {}=.".format(*re.findall(r"(\w+)=", hint.line + hint.typed))
         elif section == "Checked by the function itself":
-            expected = re.findall(r"\.(\w+)\(", habit.line)[-1]
+            expected = re.findall(r"\.(\w+)\(", hint.line)[-1]
         with pytest.raises((AttributeError, TypeError, mg.TapeError, mg.ShapeError, mg.DeviceError)) as caught:
-            (Runs() if "forward" in section else run)(habit.typed, names)
+            (Runs() if "forward" in section else run)(hint.typed, names)
         shown = "".join(traceback.format_exception(caught.value, limit=0))
-        assert expected in str(caught.value) and "Did you mean" not in shown, habit.typed
+        assert expected in str(caught.value) and "Did you mean" not in shown, hint.typed
 
 
 @sections
-def test_a_line_runs(section, tmp_path):
-    for habit in BY_SECTION[section]:
-        run(habit.line, ours(tmp_path / "weights"))
+def test_each_suggested_line_runs(section, tmp_path):
+    for hint in BY_SECTION[section]:
+        run(hint.line, ours(tmp_path / "weights"))
 
 
-# These have no value to compare: the habit needs a GPU, is typed only in minigrad, or gives less or more than ours.
-NOT_AT_HOME = (
+# These hints have no value to compare. The foreign code needs a GPU, or it is a mistake that is typed only in minigrad.
+NOT_RUNNABLE_IN_THE_ORIGINAL = (
     r"cuda\(|Config\(|config\.|epsilon=|model\.(device|summary|flatten_p)|random\.integers|data\.pad_seq|at\[0\]\.mul\("
 )
+# For these hints both sides run, but the foreign code gives less or more than minigrad's line does.
 OTHER_VALUE = (
     r'"lr"|backends|to_sparse|empty|last_lr|half|bfloat16|cuda\.|gradcheck|clip_grad|pack_padded|requires_grad_|Buffer'
 )
@@ -139,63 +143,67 @@ def rates(scheduler, opt):
     for _ in range(10):
         yield opt.param_groups[0]["lr"]
         opt.step()
-        scheduler.step(*[1.0] * ("Plateau" in type(scheduler).__name__))
+        if "Plateau" in type(scheduler).__name__:
+            scheduler.step(1.0)
+        else:
+            scheduler.step()
 
 
 @pytest.mark.parametrize("section", [name for name in BY_SECTION if "Random" not in name and "draws" not in name])
 @pytest.mark.filterwarnings("ignore")
-def test_a_line_gives_what_the_habit_gives_at_home(section, tmp_path):
-    for habit in BY_SECTION[section]:
-        if re.search(NOT_AT_HOME, habit.typed):
+def test_a_suggested_line_gives_the_same_values_as_the_original_framework(section, tmp_path):
+    for hint in BY_SECTION[section]:
+        if re.search(NOT_RUNNABLE_IN_THE_ORIGINAL, hint.typed):
             continue
-        home, here = theirs(habit, tmp_path / "theirs"), ours(tmp_path / "ours")
-        expected = run(habit.typed.replace("torch.compile(f)", "f"), home)  # which would take a minute
-        got = run(habit.line, here)
-        if "lr_scheduler" in habit.typed:
+        foreign_names, our_names = theirs(hint, tmp_path / "theirs"), ours(tmp_path / "ours")
+        expected = run(hint.typed.replace("torch.compile(f)", "f"), foreign_names)  # Compiling takes a minute.
+        got = run(hint.line, our_names)
+        if "lr_scheduler" in hint.typed:
             np.testing.assert_allclose(
-                list(map(got, range(10))), list(rates(expected, home["opt"])), err_msg=habit.typed
+                list(map(got, range(10))), list(rates(expected, foreign_names["opt"])), err_msg=hint.typed
             )
-        elif is_numbers(expected) and not re.search(OTHER_VALUE, habit.typed):
+        elif is_numbers(expected) and not re.search(OTHER_VALUE, hint.typed):
             for a, b in zip(leaves(got), leaves(expected), strict=True):
-                assert a.shape == b.shape and a.dtype.kind == b.dtype.kind, habit.typed
-                assert section != "Types and devices" or a.dtype == b.dtype, habit.typed
-                np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6, err_msg=habit.typed)
+                assert a.shape == b.shape and a.dtype.kind == b.dtype.kind, hint.typed
+                assert section != "Types and devices" or a.dtype == b.dtype, hint.typed
+                np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6, err_msg=hint.typed)
 
 
 @pytest.mark.parametrize("section", ["Random numbers", "Arguments of draws"])
-def test_a_line_draws_as_the_habit_does_at_home(section):
+def test_a_suggested_line_draws_from_the_same_distribution_as_the_original_framework(section):
     peer("torch").manual_seed(0)
     np.random.seed(0)
-    for habit in BY_SECTION[section]:
-        if "mg.seed" in habit.line or "shuffle" in habit.typed or re.search(NOT_AT_HOME, habit.typed):
+    for hint in BY_SECTION[section]:
+        if "mg.seed" in hint.line or "shuffle" in hint.typed or re.search(NOT_RUNNABLE_IN_THE_ORIGINAL, hint.typed):
             continue
-        home, here, pairs = theirs(habit), ours(), []
-        for turn in range(60):
-            home |= {"key": home["jax"].random.key(turn)} if "jax" in home else {}
-            pairs.append([leaves(run(habit.line, here))[0], leaves(run(habit.typed, home))[0].copy()])
+        foreign_names, our_names, pairs = theirs(hint), ours(), []
+        for seed in range(60):
+            if "jax" in foreign_names:
+                foreign_names["key"] = foreign_names["jax"].random.key(seed)
+            pairs.append([leaves(run(hint.line, our_names))[0], leaves(run(hint.typed, foreign_names))[0].copy()])
         got, expected = map(np.array, zip(*pairs))
-        assert got.shape == expected.shape and got.dtype.kind == expected.dtype.kind, habit.typed
-        assert abs(got.mean() - expected.mean()) < 0.35 * expected.std(), habit.typed
-        assert 0.75 < got.std() / expected.std() < 1.33, habit.typed
+        assert got.shape == expected.shape and got.dtype.kind == expected.dtype.kind, hint.typed
+        assert abs(got.mean() - expected.mean()) < 0.35 * expected.std(), hint.typed
+        assert 0.75 < got.std() / expected.std() < 1.33, hint.typed
 
 
 @pytest.mark.parametrize("name", ["clip_grad_norm_", "clip_grad_value_"])
 def test_the_advised_clipping_is_pytorchs(name):
-    (habit,) = [habit for habit in advice.HINTS if name in habit.typed]
-    home, here = theirs(habit), ours()
-    run(habit.typed, home)
-    sgd = optim.SGDConfig(grad_clipping=run(habit.line, here).grad_clipping).init()
-    sgd.step(1.0, [here["w"]], here["loss"].backward())
-    np.testing.assert_allclose(here["w"].numpy(), ARRAYS["x"] - home["w"].grad.numpy(), atol=1e-5)
+    (hint,) = [hint for hint in advice.HINTS if name in hint.typed]
+    foreign_names, our_names = theirs(hint), ours()
+    run(hint.typed, foreign_names)
+    sgd = optim.SGDConfig(grad_clipping=run(hint.line, our_names).grad_clipping).init()
+    sgd.step(1.0, [our_names["w"]], our_names["loss"].backward())
+    np.testing.assert_allclose(our_names["w"].numpy(), ARRAYS["x"] - foreign_names["w"].grad.numpy(), atol=1e-5)
 
 
 def test_a_hook_on_a_gradient_is_a_custom_op():
-    (habit,) = [habit for habit in advice.HINTS if "register_hook" in habit.typed]
+    (hint,) = [hint for hint in advice.HINTS if "register_hook" in hint.typed]
     names = ours()
-    np.testing.assert_allclose((3 * run(habit.line, names)).sum().backward()[names["w"]], 2 * np.sin(3), rtol=1e-6)
+    np.testing.assert_allclose((3 * run(hint.line, names)).sum().backward()[names["w"]], 2 * np.sin(3), rtol=1e-6)
 
 
-def test_no_habit_is_an_attribute_or_a_completion():
+def test_no_foreign_name_is_an_attribute_or_a_completion():
     names = ours()
     holders = [("tensor", names["x"]), ("tensor", names["model"].weight), ("at", names["x"].at[0])]
     holders += [(kind, names[kind]) for kind in ("model", "opt", "config", "scheduler", "device")]
@@ -257,7 +265,7 @@ def test_a_module_may_have_any_of_those_names():
         ("mg.roll(x, shifts=1, dims=0)", TypeError, "Write axis= instead of dims=. Write shift= instead of shifts=.$"),
         ("optim.AdamWConfig(lr=1, betas=(0, 0), eps=1)", TypeError, r"(?s)epsilon=.*beta1=.*step\(0.1"),
         ("mg.random.uniform(0, 1)", TypeError, "low=-1"),
-        # What is no habit keeps its own message.
+        # A mistake that no hint covers keeps its own message.
         ("x.nothing", AttributeError, "'nothing'$"),
         ("mg.nothing", AttributeError, "'nothing'$"),
         ("x.sum(nothing=1)", TypeError, "'nothing'$"),
@@ -265,18 +273,18 @@ def test_a_module_may_have_any_of_those_names():
         ("x.cumsum(0, keepdim=True)", TypeError, "'keepdim'$"),
     ],
 )
-def test_kin_of_a_habit_get_its_line_and_other_mistakes_do_not(code, error, message):
+def test_similar_mistakes_get_the_hint_and_unrelated_mistakes_do_not(code, error, message):
     with pytest.raises(error, match=message):
         exec(code, ours())
 
 
-def test_a_habit_gets_its_line_in_a_transform_too():
+def test_a_hint_is_given_inside_a_transform_too():
     for transform in (mg.jit, mg.vmap, mg.grad):
         with pytest.raises(AttributeError, match="astype"):
             transform(lambda x: x.float())(mg.ones(2))
 
 
-def test_a_numpy_function_with_no_derivative_gets_its_line():
+def test_a_numpy_function_with_no_derivative_gets_a_hint():
     with pytest.raises(mg.TapeError, match=r"call of np.percentile\. .*mg.quantile"):
         np.percentile(ours()["w"], 90)
 
@@ -293,11 +301,12 @@ def test_an_advised_function_is_still_itself():
 
 
 def tables():
+    """Yield the Markdown of the table of hints, as the docs show it."""
     for section, group in itertools.groupby(advice.rows(), lambda row: row[0]):
-        yield f"\n### {section}\n\n| Habit | In minigrad | Note |\n|---|---|---|\n"
+        yield f"\n### {section}\n\n| If you type | Write instead | Note |\n|---|---|---|\n"
         for _, (name, *others), typed, line, note in group:
             word = re.search(r"\w*\{\}\w*|$", typed)[0]
-            also = f"Likewise {', '.join(f'`{word.format(other)}`' for other in others)}. " if others else ""
+            also = f"The same goes for {', '.join(f'`{word.format(other)}`' for other in others)}. " if others else ""
             yield f"| `{typed.replace('{}', name)}` | `{line.replace('{}', name)}` | {(also + note).strip()} |\n"
 
 

@@ -1,4 +1,17 @@
-"""Putting the table's advice where each habit fails, out of sight of `dir`, `hasattr` and type checkers."""
+"""Attaching porting hints to the places where code from PyTorch, JAX or NumPy fails.
+
+A porting hint says what to write in minigrad instead, and `advice.py` finds the right one. Foreign code can fail in
+four places, and each has its own mechanism:
+
+| The failure | Example | The mechanism |
+|---|---|---|
+| An object lacks an attribute | `x.clone()` | `advise_on_attributes` |
+| A module lacks a name | `mg.cat` | `advise_on_names` |
+| A submodule does not exist | `import minigrad.utils.data` | `ImportAdviser` |
+| The arguments do not fit | `x.sum(dim=1)` | the decorator `advised` |
+
+None of them makes the foreign name exist, so `dir`, `hasattr`, tab completion and type checkers do not see it.
+"""
 
 from __future__ import annotations
 
@@ -16,27 +29,40 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _missing(problem: str, cure: str) -> AttributeError:
-    """With a `name`, even None, Python adds no guess of its own, such as "floor" for "float"."""
-    return AttributeError(f"{problem}. {cure}".replace(" \n", "\n"), name=None) if cure else AttributeError(problem)
+    """Return an `AttributeError` that states the problem, followed by the advice `cure` if there is any."""
+    if not cure:
+        return AttributeError(problem)
+    # If `name` is given, even as None, Python adds no guess of its own, such as "Did you mean 'floor'?" for "float".
+    return AttributeError(f"{problem}. {cure}".replace(" \n", "\n"), name=None)
 
 
 def missing_attribute(owner: type, kind: str, name: str, otherwise: str = "") -> AttributeError:
+    """Return the error for an attribute that the class `owner` lacks.
+
+    `kind` is the table's word for such objects, such as "tensor" or "opt". `otherwise` is the advice if no hint fits.
+    """
     return _missing(
         f"{owner.__name__!r} object has no attribute {name!r}", advice.for_attribute(kind, name) or otherwise
     )
 
 
 def missing_name(module: str, name: str) -> Exception:
-    """The error for a module's `__getattr__` to raise."""
+    """Return the error that a module's `__getattr__` should raise for a name that the module lacks."""
     cure = "" if name.startswith("_") else advice.for_name(module.replace("minigrad", "mg", 1), name)
-    error, user = _missing(f"module {module!r} has no attribute {name!r}", cure), sys._getframe(1).f_back
-    if cure and user and user.f_code.co_code[user.f_lasti] == opcode.opmap["IMPORT_FROM"]:
-        return ImportError(*error.args)  # `from ... import` would drop an AttributeError's message
+    error = _missing(f"module {module!r} has no attribute {name!r}", cure)
+    # `from ... import` would drop the message of an AttributeError. So if the code that called `__getattr__` is running
+    # that instruction, it gets an ImportError instead.
+    caller = sys._getframe(1).f_back
+    if cure and caller and caller.f_code.co_code[caller.f_lasti] == opcode.opmap["IMPORT_FROM"]:
+        return ImportError(*error.args)
     return error
 
 
-class _Absent:
-    """An attribute that is not there. One of the same name on the object, or in any other base, is found as usual."""
+class _AbsentAttribute:
+    """A descriptor that makes reading a foreign attribute raise an `AttributeError` with a porting hint.
+
+    It hides nothing: an attribute of the same name on the object itself, or in any other base class, is found as usual.
+    """
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
@@ -51,52 +77,76 @@ class _Absent:
             raise missing_attribute(owner, self._kind, self._name) from None
 
 
-class _Unsettable(_Absent):
+class _UnsettableAttribute(_AbsentAttribute):
+    """An absent attribute that also refuses assignment, so that `w.grad = None` does not silently succeed."""
+
     def __set__(self, instance: object, value: object) -> NoReturn:
         raise missing_attribute(type(instance), self._kind, self._name)
 
 
 class _Unlisted(type):
-    """`dir` and completers read a class's `__dict__`. Looking up an attribute does not."""
+    """A metaclass whose classes seem to have no attributes.
+
+    `dir` and tab completion read a class's `__dict__`, which this makes empty. Looking up an attribute does not go
+    through that property, so it still works.
+    """
 
     __dict__ = property(lambda cls: {})  # type: ignore[misc]
 
 
 class ImportAdviser:
-    """The last of Python's finders. It finds nothing, and answers an import such as `minigrad.utils.data`."""
+    """A finder that gives a hint for an import such as `minigrad.utils.data`.
+
+    It is added at the end of `sys.meta_path`, so Python asks it only after the usual finders have failed. It never
+    finds a module.
+    """
 
     def find_spec(self, module: str, *where: object) -> None:
         parent, _, name = module.rpartition(".")
-        if module.startswith("minigrad.") and (cure := advice.for_name(parent.replace("minigrad", "mg", 1), name)):
+        if not module.startswith("minigrad."):
+            return
+        cure = advice.for_name(parent.replace("minigrad", "mg", 1), name)
+        if cure:
             raise ModuleNotFoundError(f"No module named {module!r}. {cure}".replace(" \n", "\n"), name=module)
 
 
 def advise_on_attributes(cls: type, kind: str) -> None:
-    """Answer the habits of this kind of object.
+    """Make the foreign attributes of `cls` raise errors with hints. `kind` is the table's word for its objects.
 
-    A `__getattr__` would slow every attribute of a tensor or a module, so they gain a base class with the missing
-    names. It is added afterwards, so that they do not take on its metaclass, which would slow `isinstance`.
+    Defining `__getattr__` would slow down every attribute of a tensor or a module. So the class gains a base class
+    instead, which holds a descriptor for each foreign name. The base is added after `cls` has been created, so that
+    `cls` does not take on its metaclass, which would slow down `isinstance`.
     """
-    assigned = {habit.path for habit in advice.HINTS if " = " in habit.typed}
+    assigned = {hint.path for hint in advice.HINTS if " = " in hint.typed}
     names = [name for name in advice.attributes_of(kind) if not hasattr(cls, name)]
-    members = {name: (_Unsettable if f"{kind}.{name}" in assigned else _Absent)(kind) for name in names}
-    cls.__bases__ += (_Unlisted("Habits", (), {"__slots__": (), "__module__": __name__, **members}),)
+    members = {
+        name: (_UnsettableAttribute if f"{kind}.{name}" in assigned else _AbsentAttribute)(kind) for name in names
+    }
+    cls.__bases__ += (_Unlisted("PortingHints", (), {"__slots__": (), "__module__": __name__, **members}),)
 
 
 def advise_on_names(*modules: str) -> None:
-    """Answer the names that these modules lack, and the calls that the table lists for those that they have."""
+    """Add hints to the modules with these names.
+
+    Each module gets a `__getattr__` for the names that it lacks, unless it has one already. Those of its functions and
+    classes whose calls the table lists are wrapped with `advised`.
+    """
     for module in modules:
-        space = vars(sys.modules[module])
-        space.setdefault("__getattr__", _refusal(module))
+        namespace = vars(sys.modules[module])
+        namespace.setdefault("__getattr__", _module_getattr(module))
         prefix = module.replace("minigrad", "mg", 1)
-        for home, _, name in {habit.path.rpartition(".") for habit in advice.CALLS}:
-            if home == prefix and isinstance(found := space[name], type):
+        for home, _, name in {hint.path.rpartition(".") for hint in advice.CALL_HINTS}:
+            if home != prefix:
+                continue
+            found = namespace[name]
+            if isinstance(found, type):
                 found.__init__ = advised(found.__init__)  # type: ignore[misc]
-            elif home == prefix:  # under its own module's name too, which is how pickle finds a function
-                space[name] = vars(sys.modules[found.__module__])[name] = advised(found)
+            else:
+                # The function is replaced in the module that defines it too, since that is where pickle looks for it.
+                namespace[name] = vars(sys.modules[found.__module__])[name] = advised(found)
 
 
-def _refusal(module: str) -> Callable[[str], NoReturn]:
+def _module_getattr(module: str) -> Callable[[str], NoReturn]:
     def refuse(name: str) -> NoReturn:
         raise missing_name(module, name)
 
@@ -104,8 +154,8 @@ def _refusal(module: str) -> Callable[[str], NoReturn]:
 
 
 def advised(function: F) -> F:
-    """If a call's arguments are a habit, such as `dim=`, add the line to write to its error."""
-    if function.__code__.co_filename == __file__:
+    """Wrap a function so that a `TypeError` from foreign arguments, such as `dim=`, gains the line to write."""
+    if function.__code__.co_filename == __file__:  # The function has been wrapped already.
         return function
 
     @functools.wraps(function)
@@ -120,22 +170,36 @@ def advised(function: F) -> F:
 
 
 def _add_advice(error: TypeError, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Edit the message of `error` in place, if a hint fits the call that raised it."""
     name = function.__name__
     if name == "__init__":
-        name, function, args = type(args[0]).__name__, function.__get__(args[0]), args[1:]
-    if not (cure := advice.for_call(name, function, args, kwargs)) or cure in str(error):
+        # The table knows a constructor by the name of its class, and without `self`.
+        instance = args[0]
+        name = type(instance).__name__
+        function = function.__get__(instance)
+        args = args[1:]
+    cure = advice.for_call(name, function, args, kwargs)
+    if not cure or cure in str(error):
         return
     if isinstance(error, MinigradError):
         error.reword(error.problem, cure, error.context)
     else:
-        problem = str(error).replace(f"{function.__qualname__}()", f"{name}()")  # not a private base's __init__
-        problem = problem.partition(". Did you mean")[0]  # Python's own guess, from 3.13 on, may contradict the cure
+        # Show the name that the user typed, rather than the `__init__` of a private base class.
+        problem = str(error).replace(f"{function.__qualname__}()", f"{name}()")
+        # From version 3.13 on, Python adds a guess of its own, which may contradict the hint.
+        problem = problem.partition(". Did you mean")[0]
         error.args = (f"{problem.rstrip('.')}. {cure}".replace(" \n", "\n"),)
 
 
 def advise_on_size(error: Exception, *call: object) -> None:
-    """`x.size` is an int, so nothing of ours runs when `x.size(0)` fails, until the error leaves a module."""
+    """Add a hint to the error from `x.size(0)`. `nn.Module` calls this for each error that leaves a `forward`.
+
+    In minigrad `x.size` is an int, so calling it fails inside Python, where no code of minigrad's runs. The first
+    chance to add a hint comes when the error leaves a module. `call` holds the module and its arguments, which are not
+    needed.
+    """
     if type(error) is TypeError and str(error) == "'int' object is not callable":
+        # The last frame of the traceback is the code that made the call.
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         if "size" in frame.f_code.co_names:
             error.args = (f"{error}.{advice.for_called_size()}",)

@@ -1,16 +1,24 @@
-"""Habits from PyTorch, JAX and NumPy, each with the line to write in minigrad.
+"""The table of porting hints: code from PyTorch, JAX and NumPy, each with the line to write in minigrad.
 
-A row is `habit -> line  # note`. Names in braces make a row each, and stand for `{}` in the line. A long row's note
-goes on the next line. The tests run both sides of every row, and `python -m tests.test_porting_hints` copies the table into
-docs/coming_from.md.
+`advice.py` parses the table, and its hints end up in error messages. A row has the form
+
+    what the user typed -> what to write instead  # an optional note
+
+Names in braces make one hint each, and `{}` on the right stands for the name. So `x.{tril triu}() -> mg.{}(x)` is two
+hints. A long row's note goes on the next line. The headings group the rows, and `advice.py` gives some headings a
+special meaning.
+
+In the rows, `x`, `y` and `a` are matrices, `v` is a vector, `z` has three axes, `p` holds probabilities, `w` is a
+parameter, and `h` is the result of an op. The tests run both sides of every row, and
+`python -m tests.test_porting_hints` copies the table into docs/coming_from.md.
 """
 
 TABLE = """
 ## Gradients
-w.grad -> grads = loss.backward(); grads[w]  # Here gradients are values, new from each backward pass.
+w.grad -> grads = loss.backward(); grads[w]  # Each backward pass returns its own gradients.
 w.grad = None -> grads = loss.backward()  # There is nothing to clear.
-opt.zero_grad() -> grads = loss.backward()  # There is nothing to clear: gradients are values, new each time.
-model.zero_grad() -> grads = loss.backward()  # There is nothing to clear: gradients are values, new each time.
+opt.zero_grad() -> grads = loss.backward()  # There is nothing to clear: backward() returns new gradients.
+model.zero_grad() -> grads = loss.backward()  # There is nothing to clear: backward() returns new gradients.
 h.retain_grad() -> loss.backward(keep=[h])[h]
 h.register_hook(f) -> h = mg.custom_op(lambda h: h, lambda g, out, h: f(g))(h)
 w.requires_grad_() -> w.requires_grad = True
@@ -18,11 +26,11 @@ w.detach_() -> w = w.detach()
 w.data -> w.detach()  # It is a copy. To change w, as in nn.init.normal_(w.data), leave out .data.
 w.data = y -> w.assign(y)
 w.data -= y -> w.assign(w - y)
-h.grad_fn -> mg.draw(h)  # It draws the tape.
+h.grad_fn -> mg.draw(h)  # It draws the ops that computed h.
 torch.autograd.grad(loss, w) -> loss.backward()[w]
-torch.autograd.grad(loss, h, create_graph=True) -> loss.backward(create_graph=True, keep=[h])[h]  # For a result h.
+torch.autograd.grad(loss, h, create_graph=True) -> loss.backward(create_graph=True, keep=[h])[h]  # If an op made h.
 torch.autograd.Variable(x, requires_grad=True) -> mg.tensor(x, requires_grad=True)
-torch.autograd.Function -> mg.custom_op(mg.exp, lambda g, out, x: g * out)  # It takes the forward and its derivative.
+torch.autograd.Function -> mg.custom_op(mg.exp, lambda g, out, x: g * out)  # Pass the function and its derivative.
 torch.autograd.functional.{jacobian hessian}(g, v) -> mg.{}(g)(v)
 torch.autograd.gradcheck(g, w.double()) -> mg.testing.gradcheck(g, w)
 torch.autograd.detect_anomaly() -> mg.detect_anomaly()
@@ -32,7 +40,7 @@ torch.func.{grad hessian vmap}(g)(x) -> mg.{}(g)(x)
 torch.func.{jacrev jacfwd}(f)(v) -> mg.jacobian(f)(v)
 torch.func.functional_call(model, model.state_dict(), (x,)) -> mg.functional_call(model, model.state_dict(), x)
 jax.{jacrev jacfwd}(f)(v) -> mg.jacobian(f)(v)
-jax.custom_vjp(f) -> mg.custom_op(mg.sin, lambda g, out, x: g * mg.cos(x))  # It takes the forward and its derivative.
+jax.custom_vjp(f) -> mg.custom_op(mg.sin, lambda g, out, x: g * mg.cos(x))  # Pass the function and its derivative.
 jax.lax.stop_gradient(x) -> x.detach()
 
 ## Types and devices
@@ -56,7 +64,7 @@ x.cpu() -> x.to("cpu")  # x.numpy() works on any device.
 x.cuda() -> x.to("cuda")
 x.is_cuda -> x.device.kind == "cuda"
 device.type -> device.kind
-torch.device("cpu") -> mg.Device("cpu")  # The string alone does as well.
+torch.device("cpu") -> mg.Device("cpu")  # The plain string works too.
 torch.cuda.is_available() -> any(device.kind == "cuda" for device in mg.devices())
 torch.cuda.device_count() -> sum(device.kind == "cuda" for device in mg.devices())
 torch.autocast("cpu") -> model.astype("float32")  # Leave it out: there is no half precision.
@@ -65,12 +73,12 @@ torch.backends.cudnn.deterministic -> mg.seed(0)  # Leave it out: there are no s
 x.{to_sparse to_dense}() -> x  # There are no sparse tensors. For a large graph, sum over its edges with x.at[].add.
 jax.device_put(x) -> x.to("cpu")
 jax.device_get(x) -> x.numpy()
-x.block_until_ready() -> x.numpy()  # Reading the values waits for them.
+x.block_until_ready() -> x.numpy()  # Reading the values waits until they are computed.
 
 ## Making tensors
 x.clone() -> x.copy()
-x.contiguous() -> x  # Every op takes any layout.
-np.ascontiguousarray(x) -> x  # Every op takes any layout.
+x.contiguous() -> x  # Every op accepts any memory layout.
+np.ascontiguousarray(x) -> x  # Every op accepts any memory layout.
 np.copy(x) -> x.copy()
 torch.from_numpy(array) -> mg.tensor(array)  # It is a copy.
 torch.as_tensor(array) -> mg.asarray(array)
@@ -194,7 +202,7 @@ x.max(1).values -> x.max(1)  # max, min and sort give the values alone.
 x.max(1).indices -> x.argmax(1)  # For min and sort, use argmin and argsort.
 x.sort(1) -> mg.sort(x, 1), mg.argsort(x, 1)  # A tensor is never sorted in place.
 x.topk(2, dim=1) -> mg.top_k(x, 2, axis=1)
-v.median() -> mg.median(v)  # Of an even count it is the mean of two, where PyTorch takes the lower.
+v.median() -> mg.median(v)  # For an even count it averages the middle two, where PyTorch takes the lower.
 x.quantile(0.9) -> mg.quantile(x, 0.9)
 np.percentile(x, 90) -> mg.quantile(x, 0.9)
 x.logsumexp(1) -> mg.logsumexp(x, 1)
@@ -244,9 +252,9 @@ scipy.signal.convolve(v, v) -> mg.convolve(v, v)
 jax.scipy.special.logsumexp(x) -> mg.logsumexp(x)
 
 ## Random numbers
-torch.manual_seed(0) -> mg.seed(0)  # The numbers differ.
+torch.manual_seed(0) -> mg.seed(0)  # The random numbers differ from PyTorch's.
 torch.cuda.manual_seed_all(0) -> mg.seed(0)  # One generator serves every device.
-torch.Generator() -> mg.seed(0)  # There is one generator, and no call takes it.
+torch.Generator() -> mg.seed(0)  # There is one global generator, so no function takes one as an argument.
 np.random.{default_rng RandomState}(0) -> mg.seed(0)  # There is one generator: draw with mg.random's functions.
 jax.random.{PRNGKey key}(0) -> mg.seed(0)  # There are no keys: leave them out of each draw.
 jax.random.split(key) -> mg.seed(0)  # There are no keys: seed once, and every draw is new.
@@ -300,7 +308,7 @@ model.double() -> model.astype("float64")
 model.float() -> model.astype("float32")
 model.{half bfloat16}() -> model.astype("float32")  # There is no half precision.
 model.device -> next(model.parameters()).device
-model.requires_grad_(False) -> model.freeze()  # And model.unfreeze() for True.
+model.requires_grad_(False) -> model.freeze()  # For True, call model.unfreeze().
 model.register_parameter("gain", nn.Parameter(v)) -> model.gain = nn.Parameter(v)
 model.get_submodule("") -> dict(model.named_modules())[""]
 model.get_parameter("bias") -> dict(model.named_parameters())["bias"]
@@ -343,17 +351,17 @@ opt.param_groups[0]["lr"] -> opt.last_lr  # To set it, pass another lr to step, 
 opt.param_groups[0]["weight_decay"] -> opt.config.weight_decay
 opt.add_param_group({"params": w, "lr": 1e-4}) -> opt.add_group("*bias", lr_scale=0.1)  # It selects by path.
 opt.defaults -> opt.config
-opt.state -> opt.state_dict(model)  # A bound optimizer needs no argument.
-config.step(lr, model, grads) -> opt = config.init(); opt.step(lr, model, grads)  # A config is only the rule.
-optim.{Adagrad Adadelta Adamax NAdam RAdam}(model.parameters()) -> optim.{}Config().init()  # The rate goes to step.
-optim.Optimizer -> optim.OptimizerConfig  # A subclass of it is a rule of your own.
-optim.swa_utils.AveragedModel(model) -> optim.ExponentialMovingAverage(model)  # It is not an equal average.
+opt.state -> opt.state_dict(model)  # A bound optimizer, such as optim.Adam(model), needs no argument.
+config.step(lr, model, grads) -> opt = config.init(); opt.step(lr, model, grads)  # A config holds no state.
+optim.{Adagrad Adadelta Adamax NAdam RAdam}(model.parameters()) -> optim.{}Config().init()  # Pass lr to step.
+optim.Optimizer -> optim.OptimizerConfig  # Subclass it to write your own update rule.
+optim.swa_utils.AveragedModel(model) -> optim.ExponentialMovingAverage(model)  # Recent weights count for more.
 nn.utils.clip_grad_norm_(w, 1.0) -> optim.AdamWConfig(grad_clipping=optim.GradientClippingConfig.global_norm(1.0))
   # On a bound optimizer, call opt.with_grad_clipping(optim.GradientClippingConfig.global_norm(1.0)) once.
 nn.utils.clip_grad_value_(w, 1.0) -> optim.AdamWConfig(grad_clipping=optim.GradientClippingConfig.value(1.0))
 
 ## Schedules
-scheduler.step() -> opt.step(scheduler, model, grads)  # A schedule is the lr, and the optimizer counts the steps.
+scheduler.step() -> opt.step(scheduler, model, grads)  # Pass the schedule as the lr; the optimizer counts steps.
 scheduler.get_last_lr() -> opt.last_lr
 optim.lr_scheduler.StepLR(opt, 3, 0.5) -> optim.schedules.step(lr, 3, 0.5)  # It counts steps, not epochs.
 optim.lr_scheduler.MultiStepLR(opt, [3, 6], 0.5) -> optim.schedules.multi_step(lr, [3, 6], 0.5)
@@ -406,7 +414,7 @@ optim.{Adam AdamW RMSprop}(model, epsilon=1e-6) -> optim.{}(model, eps=1e-6)
 
 ## Other arguments
 x.{sum mean}(1, True) -> x.{}(1, keepdims=True)
-x.{std var}(unbiased=True) -> x.{}(ddof=1)  # The default here is 0.
+x.{std var}(unbiased=True) -> x.{}(ddof=1)  # The default in minigrad is ddof=0.
 x.{std var}(unbiased=False) -> x.{}()
 torch.max(x, y) -> mg.maximum(x, y)
 torch.min(x, y) -> mg.minimum(x, y)
