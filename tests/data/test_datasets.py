@@ -62,7 +62,7 @@ NOISE = np.random.default_rng(0).integers(256, size=200_000).astype("uint8")
         (gzipped(idx(np.zeros(30_000_000, "uint8"), (30_000_001,))), "truncated"),
         (gzipped(idx(NOISE))[:-100], "truncated or damaged"),
         (gzipped(idx(NOISE))[:-8] + bytes(8), "truncated or damaged"),
-        (b"<html>404</html>", "no IDX header"),
+        (b"<html>404</html>", "not an IDX header"),
         (b"PK\3\4", "zip"),
         (lzma.compress(idx(NOISE[:10])), "xz -d"),
     ],
