@@ -94,7 +94,8 @@ def step(horizon: float) -> mg.Tensor:
 
 
 # A fit to all the cycles at once can get stuck at a wrong period, which is a local minimum. So the fit starts with the
-# earliest counts, and takes in later ones gradually.
+# earliest counts, and takes in later ones gradually. The horizon passes the last count about halfway through, so the
+# remaining steps use all the counts.
 horizons = np.linspace(2, 2 * POINTS * DT, args.steps).tolist()
 history = [step(horizon).numpy() for horizon in tqdm(horizons, desc="fitting", unit="step")]
 with mg.no_grad():

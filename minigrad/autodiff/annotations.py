@@ -11,6 +11,9 @@ Both are tensors, so they pass through loops and get compiled just as gradients 
 calls `annotations_for`. That usually returns `None`, and the sweep runs without this file. Otherwise it returns an
 `Annotations` object, which is told of every node that the sweep visits, and moves the annotations along in step.
 
+Marks matter only if an op may be at a *singular point*, where the chain rule can end in 0 * infinity, as for `sqrt` at
+0. The *hazards* of a tensor are the kinds of singular point among the ops that computed it. See `singularities.py`.
+
 A *loop* here is the single op that `mg.remat`, or a traced `mg.scan`, `mg.while_loop` or `mg.cond`, puts on the tape.
 Its derivative rule runs an inner sweep over the loop's body. So that derivative rule takes and returns each gradient
 together with its annotations, as a `Cotangent`.
@@ -48,8 +51,8 @@ def annotations_for(
 ) -> Annotations | None:
     """Return the `Annotations` for a sweep from `seeds`, or `None` if the sweep needs none.
 
-    `keep` and `within` are as in `Visitor`. For the sweep over a loop's body, `given` holds what the outer sweep knows
-    about the body's inputs.
+    `keep` and `within` are as in `Visitor`, in `visits.py`. For the sweep over a loop's body, `given` holds what the
+    outer sweep knows about the body's inputs.
     """
     found = survey([x for x, _ in seeds], within, given)
     if found.singular or found.has_loops or given:
@@ -119,7 +122,10 @@ class Annotations:
         return parts
 
     def pass_through_view(self, node: Node) -> None:
-        """Pass on the annotations of a reshape or a transpose whose gradient stays in pieces, and skips `pull_back`."""
+        """Pass on the annotations of a reshape or a transpose for which the sweep does not call `pull_back`.
+
+        That happens when the gradient stays in pieces, one for each slice that was taken: see `accumulation.py`.
+        """
         assert node.inputs is not None
         self._send_flag(node.inputs[0], self._present[node])
         self._zeros.pass_through_view(node)

@@ -66,5 +66,6 @@ class Event:
     answer: Any
     snapshot: TracerSnapshot
     children: list[Event] = field(default_factory=list)
-    # The compiled code for the calls that end here: an `Ending` of `reruns.py` for each set of tensors that they leave.
+    # The compiled code for the calls that end here. There is one `Ending` (see `reruns.py`) for each set of tensors
+    # that are still alive when such a call ends, since the code has to give those tensors their values.
     endings: dict[tuple[Any, ...], Any] = field(default_factory=dict)

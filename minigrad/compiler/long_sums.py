@@ -72,9 +72,11 @@ def _terms_in_a_row(op: Op) -> int:
     if op.primitive is CUMSUM:
         return first.shape[op.axes[0]]
     if op.primitive is SCATTER and op.attrs["add"]:
-        # Two terms land on the same element only if every index array repeats.
+        # Two terms land on the same element only if every index array repeats. The attribute "outer" is the number of
+        # axes that come before the indexed ones.
         indexed_sizes = op.output.shape[op.attrs.get("outer", 0) :]
         return min(map(_most_repeats, op.inputs[1:], indexed_sizes))
+    # A join writes each input to a slice of the output. With "add", the slices may overlap, and there they add up.
     is_long_join = op.primitive is JOIN and op.attrs["add"] and len(op.inputs) > sums.SHORT_SUM
     if is_long_join and not are_apart(destinations(op), op.output.buffer.size):
         return len(op.inputs)

@@ -47,8 +47,9 @@ class Rule(NamedTuple):
 
     split: Callable[[Any], _KeysChildrenExtra]
     join: Callable[[Shell, list[Any]], Any]
-    # Under `mg.jit`, a gradient map may have keys that exist only in the calls that take a certain branch. For such a
-    # container, `settle` returns a version whose keys are certain. See `settled`.
+    # A gradient map, such as `backward` returns, holds gradients under the ids of their tensors. Under `mg.jit`, it may
+    # have keys that exist only in the calls that take a certain branch. For such a container, `settle` returns a
+    # version whose keys are certain. See `settled`.
     settle: Callable[[Any], Any] | None = None
 
 
@@ -157,7 +158,8 @@ def holds(value: Any, test: Callable[[Any], bool], depth: int = 6) -> bool:
     rule = rule_for(type(value))
     if rule is None:
         return test(value)
-    # `_split_object` calls this function with no limit on the depth, so its containers are opened by hand here.
+    # `_split_object` itself calls this function, which would start the count of `depth` afresh, and might never end.
+    # So the containers that it would split are opened by hand here.
     if rule.split is not _split_object:
         inside = rule.split(value)[1]
     elif isinstance(value, (list, tuple, dict)):

@@ -47,6 +47,7 @@ def split_at_seeds(graph: Graph, inputs: int, results: int) -> tuple[Graph, Grap
     # A view or a copy is never saved. The backward graph can make it again for free, and it may be as big as a weight.
     costly = [call for call in forward_calls if not (call.primitive.family.is_view or call.primitive is COPY)]
     can_be_saved = dict.fromkeys(var for call in costly for var in call.outputs)
+    # `graph.updates` holds the last value of each input that is written in place. The backward graph does those writes.
     backward_calls, read = _calls_behind(graph, [*graph.outputs[results:], *graph.updates.values()], can_be_saved)
     residuals = [var for var in can_be_saved if var in read]
     return (

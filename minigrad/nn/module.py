@@ -355,7 +355,7 @@ class Module(ModuleBase):
             param.requires_grad = param.dtype.kind == "f"
         return self
 
-    @advised
+    @advised  # if the caller passes arguments that only another framework takes, the error says what to write
     def to(self, device: DeviceLike) -> Self:
         """Move the parameters and buffers to `device` in place, and return this module. They keep their ids."""
         device = Device(device)

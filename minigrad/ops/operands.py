@@ -82,7 +82,8 @@ def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | No
         dtype = dtype or as_dtype(_own_dtype(value))
         return copies.to(value.in_dtype(dtype), device or CPU)
 
-    # This is a fast path for a Python number, such as the 2 in `x * 2`. QUIET silences NumPy's warning on overflow.
+    # This is a fast path for a Python number, such as the 2 in `x * 2`, when no interpreter (such as the tracer of
+    # `mg.jit`) is active. QUIET is a `contextvars.Context` in which NumPy does not warn of overflow.
     if (
         type(value) in (float, int)
         and dtype is not None

@@ -79,6 +79,7 @@ def _quantile(name: str, x: Tensor, q: TensorLike, axis: Axes, method: str, keep
         return take_along_axis(columns, order[rank.ravel()], 0).reshape(rank.shape + shape)
 
     if ranks.dtype.kind == "f":
+        # Interpolate linearly between the two sorted values on either side of each position.
         lower = ranks.astype(int64).clip(max=max(count - 2, 0))
         fraction = (ranks - lower).astype(x.dtype).reshape(ranks.shape + (1,) * len(shape))
         out = between(ranked(lower), ranked((lower + 1).clip(max=count - 1)), fraction)

@@ -5,6 +5,8 @@ declares the update rule's methods. This file adds the checking of hyperparamete
 from the JSON data that `config_files.py` writes and reads. In a file, the "kind" is the name of the config's class:
 
     {"kind": "SGDConfig", "version": 1, "momentum": 0.9}
+
+The configs that Burn, a deep-learning framework for Rust, writes can be loaded too: see `burn_files.py`.
 """
 
 from __future__ import annotations
@@ -117,6 +119,7 @@ class OptimizerConfig(BaseRule):
         with_grad_clipping: ClassVar[With[GradientClippingConfig | None]]
 
     def __dir__(self) -> list[str]:
+        # `_rule_class` is this config's own class or, for a `per_member` config, that of the members' configs.
         return [*super().__dir__(), *(f"with_{name}" for name in _field_names(self._rule_class))]
 
     def __init_subclass__(cls) -> None:

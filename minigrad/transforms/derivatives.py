@@ -72,10 +72,11 @@ class _Linearized:
     """
 
     def __init__(self, f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> None:
-        started_at = tick()
+        started_at = tick()  # every tensor that is made from here on has a larger id than this
         self.inputs = trees.map(self._variables_for, tuple(primals))
         self._module_copies: list[ShallowCopy[Any]] = []
         arguments = trees.map(self._argument_for, tuple(primals), self.inputs)
+        # `mode.differentiating` tells other code that a derivative is being taken, and when the outermost one began.
         with using(grad=True, differentiating=mode.differentiating or started_at):
             result = f(*arguments)
             if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
@@ -86,6 +87,7 @@ class _Linearized:
         self._tape, reads_outside = between(
             trees.leaves(self.inputs), trees.leaves((self.outputs, aux), is_leaf=trees.is_settings), started_at
         )
+        # `f` may have set attributes on its copy of a module, such as a hidden state. The original gets them too.
         for copy in self._module_copies:
             copy.update_original(without_history)
         self.is_taped = reads_outside and mode.grad
@@ -123,6 +125,7 @@ class _Linearized:
         trees.map(add_seed, self.outputs, cotangents)
         may_be_differentiated = self.is_taped or any(seed.requires_grad for _, seed in seeds)
         with using(grad=mode.grad and may_be_differentiated):
+            # `as_one_event` calls `gradients_for`, unless `mg.jit` already knows which ops that sweep would apply.
             grads = iter(current().as_one_event(gradients_for, trees.leaves(self.inputs), seeds, self._tape))
         return trees.map(lambda x: next(grads), self.inputs)
 

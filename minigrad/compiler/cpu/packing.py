@@ -8,8 +8,9 @@ strips of two columns:
          [4, 5, 6, 7],
          [8, 9, 10, 11]]
 
-A product can pack each strip as it goes. But one weight is often read by every tile of a batch, or by every time step
-of a recurrent net. So this pass adds a `PACK` op, which runs once in each call, and has those products read its result.
+A product can pack each strip as it goes. But one weight is often read by every time step of a recurrent net, or by
+every tile of a batch (a run of rows that is multiplied separately: see `tiling.py`). So this pass adds a `PACK` op,
+which runs once in each call, and has those products read its result.
 
 `compiler/pipeline.py` runs `pack_weights`, and `kernels.py` calls `product_function` to choose a product's C function.
 """
@@ -35,7 +36,7 @@ STRIP_COLUMNS = 32
 NARROW_COLUMNS = 4
 # The size of the widest vector register on any processor.
 MAX_VECTOR_BYTES = 64
-# So few rows, as in a prediction for one input, do not pay for packing the matrix that they are multiplied by.
+# A matrix is not worth packing if at most this many rows are multiplied by it, as in a prediction for one input.
 FEW_ROWS = 8
 # A larger matrix leaves the cache anyway, so each product packs it strip by strip as it goes.
 CACHED_MATRIX_BYTES = 512 * 1024
@@ -127,6 +128,7 @@ def product_function(product: Op) -> str:
     if product.primitive is not MATMUL:
         return "matmul"
     if _has_rows_for_dot_products(a) and b.layout.strides[-2] == 1 and not product.attrs.get("add"):
+        # In both of these cases, the result is too small to pay for packing `b`, and each sum fills several vectors.
         has_few_long_rows = rows <= FEW_ROWS and depth >= 2 * lanes * rows
         has_few_long_sums = max(rows // 2, columns // 4) <= FEW_ROWS and depth >= 16 * lanes and depth % lanes == 0
         if columns <= NARROW_COLUMNS or has_few_long_rows or has_few_long_sums:
@@ -152,4 +154,5 @@ def _is_worth_packing(a: Value, b: Value, is_often_read: bool) -> bool:
     """
     size = b.layout.size * b.dtype.itemsize
     pays = size > 0 and (size <= CACHED_MATRIX_BYTES or is_often_read)
-    return len(b.shape) == 2 and pays and a.layout.strides[-1] in (0, 1)
+    is_transposed = a.layout.strides[-1] not in (0, 1)  # a stride of 0 is that of a broadcast axis
+    return len(b.shape) == 2 and pays and not is_transposed

@@ -19,7 +19,12 @@
    The method has two flaws, and this file falls back to direct sums for both. Its differences turn an infinity into
    NaN, and its rounding lets a little of the input through a weight that is exactly zero.
 
-   The input's gradient is the same convolution with flipped filters, in which `x` describes the output's gradient.
+   The argument `x` describes the input image, and `y` the output. The input's gradient is the same convolution with
+   flipped filters, applied to the output's gradient, so there `x` describes that gradient.
+
+   The loop macros of convolution.h declare variables: MG_EACH_BLOCK declares `first`, `columns` and `width`, and
+   MG_EACH_STRIP declares `j` and `count`.
+
    Images are padded to whole tiles and whole vectors. `room` is scratch memory, whose size convolution.py works out. */
 #define LANES TYPED(MG_LANES)
 #define VECTOR TYPED(mg_vector)
@@ -65,7 +70,8 @@ MG_INLINE void TYPED(mg_input_planes)(mg_image x, const T *from, T *to, int64_t 
 }
 
 /* Stage 1 for the filters, which come from mg_pack_filters. The result has the same order, with 16 planes in place of
-   the 9 taps. It starts one cache line into `to`, and to[0] is a flag that says whether any weight is zero. */
+   the 9 taps. It starts one cache line into `to`, and to[0] is a flag that says whether any weight is zero.
+   There are `depth` input channels, and `columns` output channels, which are padded to `pitch`. */
 MG_FOR_ALL_SIZES void TYPED(mg_filter_planes)(int64_t depth, int64_t columns, int64_t pitch, int is_flipped,
                                               const T *from, T *to) {
     T *const has_zero = to;

@@ -15,7 +15,8 @@ The host has tasks too: running an op through NumPy or CuPy, driving a long loop
 raise an exception, so a check that fails there sets a flag in the GPU's memory, and the host raises when it reads that.
 Reading makes the host wait for the GPU, so it is put off for as long as is safe.
 
-`__init__.py` defines the other terms: part, block, effort, arena and upload buffer.
+`__init__.py` defines the other terms: part, block, effort, arena and upload buffer. A *window* is a buffer that lies
+inside another, such as the row that a loop is reading: see `Buffer` in `compiler/ir.py`.
 """
 
 from __future__ import annotations
@@ -118,7 +119,10 @@ def effort(works: Iterable[Work]) -> int:
 
 
 def is_upload(op: Op) -> bool:
-    """Return whether the op sends values from the host to a GPU. Such values travel together, in the upload buffer."""
+    """Return whether the op sends values from the host to a GPU. Such values travel together, in the upload buffer.
+
+    `CROSSING` is the primitive for any copy to or from a GPU.
+    """
     return op.primitive is CROSSING and op.inputs[0].buffer.device is CPU and op.output.buffer.kind is Kind.TEMPORARY
 
 
@@ -210,6 +214,8 @@ class Planner:
         op = fused.ops[0]
         task = Task([*fused.ops], CPU, [*map(root_of, reads)], [*map(root_of, writes)])
         if op.family in (families.OPAQUE, families.MATRIX) and op.primitive is not CROSSING:
+            # The op runs other code, such as a user's function or a library's factorisation. So `_tasks` reads the
+            # flags first, and the op never sees the made-up values that follow a failed check.
             task.when = When.ALONE
         elif is_upload(op):
             task.when = When.EARLY
@@ -310,6 +316,7 @@ def _in_levels(tasks: list[Task]) -> list[Level]:
     last_write: dict[Buffer, _Slot] = {}
     last_use: dict[Buffer, _Slot] = {}  # whether a read or a write
     latest = latest_on_host = last_flag_read = start
+    # A key is (round, whether the device is a GPU, the device's index, level), so the keys sort into running order.
     by_slot: dict[tuple[int, bool, int, int], Level] = defaultdict(list)
     for task in tasks:
         limits = [last_write.get(buffer, start) for buffer in task.reads]

@@ -4,6 +4,10 @@ A *translator* adds the ONNX nodes for one minigrad op, and returns the result. 
 `TRANSLATORS`, and passes it the traced call (for the shapes), the op's inputs as `Value`s, and the op's attributes. A
 translator returns None if ONNX's own op does not fit the call. The op's definition in simpler ops is then translated
 instead. Much of the code here makes NaN, -inf and large integers come out as they do in minigrad.
+
+`terms` is not an attribute of ONNX's. It records how many terms a sum has, so that `onnx_files.py` can find long sums.
+For each spatial axis, `widths` holds the padding as a pair `(before, after)`, `crops` holds such a pair of amounts to
+cut from the output, and `extra` holds the output padding.
 """
 
 from __future__ import annotations
@@ -15,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.core import Primitive
 from minigrad.core.dtypes import float32, int64
 from minigrad.exporters.onnx_graphs.moves import padded, sliced
 from minigrad.exporters.onnx_graphs.nodes import (
@@ -40,6 +45,7 @@ from minigrad.ops.basics import ADD, MATMUL
 from minigrad.ops.logic import WHERE
 
 Axes = tuple[int, ...]
+Pairs = Sequence[tuple[int, int]]
 # Masks often use the lowest float32. ONNX Runtime's Attention treats that number as -inf, and a row of it as fully
 # masked, where minigrad does not. So such masks are nudged up to the next float.
 _LOWEST = np.finfo(float32).min
@@ -86,7 +92,8 @@ def _argsort(call: Call, x: Value, axis: int) -> Value:
     count = ints([call.inputs[0].shape[axis]])
     if x.dtype.kind != "f":
         return order(x, count)
-    first = order(where(nans := isnan(x), np.inf, x), count)
+    nans = isnan(x)
+    first = order(where(nans, np.inf, x), count)
     return op("GatherElements", first, order(op("GatherElements", nans, first, axis=axis), count), axis=axis)
 
 
@@ -118,17 +125,19 @@ def _sliding_op(
     return squeeze(op(kind, unsqueeze(x, added_axes), weight, *flat, **attrs), added_axes)
 
 
-def _pads(widths: Sequence[Sequence[int]]) -> list[int]:
+def _pads(widths: Pairs) -> list[int]:
     """Return a (before, after) pair for each axis in ONNX's order: all the befores, and then all the afters."""
     return [width[side] for side in (0, 1) for width in widths]
 
 
-def _convolution(call: Call, x: Value, weight: Value, *bias: Value, window: Window, widths: Any, groups: int) -> Value:
+def _convolution(
+    call: Call, x: Value, weight: Value, *bias: Value, window: Window, widths: Pairs, groups: int
+) -> Value:
     return _sliding_op("Conv", call, x, weight, bias, window, pads=_pads(widths), group=groups)
 
 
 def _transposed_convolution(
-    call: Call, x: Value, weight: Value, *bias: Value, window: Window, crops: Any, extra: Axes, groups: int
+    call: Call, x: Value, weight: Value, *bias: Value, window: Window, crops: Pairs, extra: Axes, groups: int
 ) -> Value | None:
     # ONNX Runtime refuses an output padding as large as the stride, whatever the dilation.
     if any(n >= stride for n, stride in zip(extra, window.stride)):
@@ -138,7 +147,7 @@ def _transposed_convolution(
     )
 
 
-def _max_pool(call: Call, x: Value, window: Window, widths: Any) -> Value:
+def _max_pool(call: Call, x: Value, window: Window, widths: Pairs) -> Value:
     ndim = len(call.inputs[0].shape)
     # Pad here, since ONNX Runtime would pad with the lowest finite number rather than with -inf.
     if any(map(any, widths)):
@@ -188,13 +197,14 @@ def spelt_out_attention(call: Call, producers: Mapping[Var, Call], values: Mappi
     and `values` gives the ONNX values of the variables that have been translated so far.
     """
 
-    def made_by(var: Var, primitive: Any) -> Call | None:
+    def made_by(var: Var, primitive: Primitive) -> Call | None:
         found = producers.get(var)
         return found if found and found.primitive is primitive else None
 
     def is_minus_infinity(var: Var) -> bool:
         data = values[var].data
-        return data is not None and not values[var].name and bool((data == -np.inf).all())
+        is_weight = bool(values[var].name)  # a constant has a name only if it is one of the model's weights
+        return data is not None and not is_weight and bool((data == -np.inf).all())
 
     weights, v = call.inputs
     softmax = made_by(weights, SOFTMAX)

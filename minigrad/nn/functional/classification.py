@@ -110,6 +110,7 @@ def _is_ready_target(target: TensorLike, logits: Tensor) -> bool:
     """Return whether `target` is a tensor of labels or probabilities for the last axis, and needs no conversion."""
     if not isinstance(target, Tensor):
         return False
+    # `fits` compares the shapes, the dtypes and the devices.
     return target.shape == logits.shape[:-1] if target.dtype == int64 else fits(target, logits)
 
 
