@@ -1,8 +1,8 @@
 """Functions on trees: values that are nested to any depth, such as a dict of lists of tensors.
 
 Every part of minigrad takes and returns nested values in the same way. Lists, tuples, named tuples, dicts, their
-subclasses, dataclasses and gradient maps are containers, and `None` is an empty container. Any other value is a
-*leaf*, even a module. `mg.tree.register` makes a class of your own a container.
+subclasses, dataclasses and the gradient maps that `backward()` returns are containers, and `None` is an empty
+container. Any other value is a *leaf*, even a module. `mg.tree.register` makes a class of your own a container.
 """
 
 from typing import Any
@@ -24,7 +24,7 @@ def leaves(tree: Any, *, is_leaf: IsLeaf = None) -> list[Any]:
         >>> mg.tree.leaves({"w": 1, "rest": (2, None, [3])})
         [1, 2, 3]
     """
-    return trees.leaves(_with_certain_leaves(tree, is_leaf), is_leaf=is_leaf)
+    return trees.leaves(_with_definite_leaves(tree, is_leaf), is_leaf=is_leaf)
 
 
 def flatten(tree: Any, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
@@ -41,9 +41,13 @@ def flatten(tree: Any, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]
         >>> mg.tree.unflatten(structure, [10 * leaf for leaf in leaves])
         {'a': 10, 'b': (20, 30)}
     """
-    return trees.flatten(_with_certain_leaves(tree, is_leaf), is_leaf=is_leaf)
+    return trees.flatten(_with_definite_leaves(tree, is_leaf), is_leaf=is_leaf)
 
 
-def _with_certain_leaves(tree: Any, is_leaf: IsLeaf) -> Any:
-    """Under `mg.jit`, a branch may decide which gradients a map has. Fix its keys before listing its leaves."""
+def _with_definite_leaves(tree: Any, is_leaf: IsLeaf) -> Any:
+    """Return `tree` with a definite set of leaves.
+
+    Under `mg.jit`, a branch of `mg.cond` may decide at run time whether a gradient map has some gradient. To list the
+    leaves, the trace assumes that all such gradients exist. A call in which one is missing then runs in eager mode.
+    """
     return tree if current().values_known else trees.settled(tree, is_leaf)

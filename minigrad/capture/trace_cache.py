@@ -12,12 +12,22 @@ are made ever more rarely. A step that counts its own calls is traced with guard
 on, and is rerun in between. So if it ever stops changing Python state, as after a warm-up, replays take over.
 
 Traces are cached by the *description* of the call (`arguments.py`): the structure, shapes and dtypes of its arguments.
+
+This file also uses these terms:
+
+- A *guard* checks that a Python value that the function read, such as a global, is still the same. An *unguardable
+  read* uses a value whose changes cannot be detected, such as the clock. See `guards/__init__.py`.
+- A *proxy* stands in for an argument during a trace, so that the trace also fits other values (`proxies.py`). Three
+  *kinds* of argument can get proxies: "int", "float" and "array". If a kind is *made real*, the function gets the
+  arguments of that kind themselves.
+- A trace's `state` is the set of tensors that the function uses without getting them as arguments, such as parameters.
+  *Python state* means globals, attributes and the like.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -51,7 +61,7 @@ PATIENCE_OTHERWISE = 3
 MAX_CALLS_BETWEEN_GUARDED_TRACES = 4**7
 # If a graph handles fewer elements than this, NumPy runs it once in less time than a compile would take.
 WORK_WORTH_A_COMPILE = 10**8
-# The state of at most this many dropped traces is remembered, in case it comes back.
+# For at most this many dropped traces, the cache remembers which tensors they used, in case those are used again.
 _MAX_DROPPED = 100 * MAX_TRACES
 
 
@@ -59,8 +69,8 @@ class Options(NamedTuple):
     """The options of `mg.jit`, which describes them."""
 
     check: bool
-    static_argnums: Any
-    static_argnames: Any
+    static_argnums: int | Iterable[int]
+    static_argnames: str | Iterable[str]
     frozen: bool
     wait: bool
 
@@ -134,11 +144,13 @@ class TraceCache:
         latest = variant.last_guarded_trace
         latest_reason = latest.no_replay_reason if latest else None
         why = why or history.explain_miss(arguments, latest)
-        # A rerun cannot cope with an argument that shares written memory, since it cannot start the call again.
+        # If an argument shares memory with something that the function writes into, the call may have to start again
+        # (see `_attempt_until_success`). A guarded trace can do that, but a rerun cannot.
         needs_guarded_trace = (
             variant.is_due_for_guarded_trace or not latest or bool(latest.sharing.conflicts(arguments.leaves))
         )
-        # If every call brings new shapes, tracing is in vain when traces cannot be replayed or are not waited for.
+        # If every call brings new shapes, tracing is in vain in two cases: the traces cannot be replayed, or under
+        # `wait=False` the call would not wait for its code to be compiled.
         is_tracing_in_vain = self._new_descriptions_in_a_row > 2 and (
             history.unreplayable_in_a_row > 1 or not self.options.wait
         )
@@ -191,7 +203,7 @@ class TraceCache:
         started = time.perf_counter()
         progress = Progress(self.history.name)
         try:
-            attempt, cached_trace, escaped = self._make_trace(variant, arguments, progress, takes_step=True)
+            attempt, cached_trace, escaped = self._make_trace(variant, arguments, progress, is_preview=False)
         except NeedsEagerMode as error:
             if not error.is_repeatable:
                 raise
@@ -236,8 +248,9 @@ class TraceCache:
         # A custom op has run while it was traced. Compiled code would run it again, after Python state has changed.
         if tracer.has_run_users_ops:
             return False
-        # A first call often changes Python state only to set it up, and is followed by replays. It must round as they
-        # do, because in a training run that resumes from a checkpoint, a first call takes the place of a replay.
+        # A first call often changes Python state only to set it up, and is followed by replays. It is compiled so that
+        # its rounding errors are those of a replay. Otherwise a training run that resumes from a checkpoint, and so
+        # makes a first call where the original run made a replay, would get slightly different numbers.
         if self.history.calls <= 1:
             return True
         # Guarded traces of this function are rare. The reruns between them have no proxies, and so may have another
@@ -249,13 +262,13 @@ class TraceCache:
     def preview(self, key: Spec, arguments: Arguments) -> CachedTrace:
         """Return a trace for a call without running its graph, and undo what its Python has changed."""
         progress = Progress(self.history.name)
-        attempt, cached_trace, _ = self._make_trace(self._variant(key), arguments, progress, takes_step=False)
+        attempt, cached_trace, _ = self._make_trace(self._variant(key), arguments, progress, is_preview=True)
         attempt.undo()
         attempt.close()
         return cached_trace
 
     def _make_trace(
-        self, variant: Variant, arguments: Arguments, progress: Progress, takes_step: bool
+        self, variant: Variant, arguments: Arguments, progress: Progress, is_preview: bool
     ) -> tuple[TraceAttempt, CachedTrace, EscapedTensors | None]:
         """Trace a call with guards, and cache the trace if it can be replayed.
 
@@ -264,11 +277,11 @@ class TraceCache:
             or None if there can be none.
         """
         choices = self._first_choices(variant, arguments)
-        attempt, sharing = self._attempt_until_success(arguments, choices, progress, takes_step)
+        attempt, sharing = self._attempt_until_success(arguments, choices, progress, is_preview)
         try:
             reason = attempt.no_replay_reason()
             escaped = None
-            # A tensor can escape only through a change to Python state, which prevents replays unless it is frozen.
+            # A tensor can escape only through a change to Python state, which prevents replays unless `frozen=True`.
             if reason or self.options.frozen:
                 escaped = EscapedTensors(attempt.tracer)
                 escaped.collect_garbage(generation=2)
@@ -298,7 +311,7 @@ class TraceCache:
         return choices
 
     def _attempt_until_success(
-        self, arguments: Arguments, choices: Choices, progress: Progress, takes_step: bool
+        self, arguments: Arguments, choices: Choices, progress: Progress, is_preview: bool
     ) -> tuple[TraceAttempt, MemorySharing]:
         """Trace the function, and start again with other choices for as long as an argument was passed wrongly.
 
@@ -307,7 +320,7 @@ class TraceCache:
         """
         while True:
             tracer = LocatingTracer(progress)
-            tracer.asks_at_once = takes_step  # a mere preview does not call the user's schedules
+            tracer.asks_at_once = not is_preview  # a mere preview does not call the user's schedules
             with progress.showing("tracing"), collector_paused():
                 attempt = TraceAttempt(self.function, arguments, choices, tracer)
             needs_real = attempt.kinds_to_make_real()
@@ -406,8 +419,8 @@ def _run_traced_call(
 ) -> Any:
     """Run the graph for the very call that has just been traced, and return that call's result.
 
-    This differs from a replay in that the Python has run. Flags are set already, schedules have given their values,
-    and tensors may have escaped.
+    This differs from a replay in that the Python has run. Flags such as a module's `training` are set already,
+    schedules have given their values, and tensors may have escaped into Python state.
     """
     result = cached_trace.result
     inputs = cached_trace.inputs_from(values)

@@ -105,8 +105,10 @@ def merge_axes(shape: Sequence[int], operands: Sequence[Strides]) -> tuple[list[
     """Find the fewest nested loops that visit the same elements as loops over `shape` would.
 
     Two neighbouring axes can be merged if every operand moves through them as through one longer axis. For example, the
-    shape (4, 8) with strides (8, 1) becomes one loop of 32 with stride 1. Before merging, the axes are sorted so that
-    the first operand that is not broadcast along any of them is read in the order of memory.
+    shape (4, 8) with strides (8, 1) becomes one loop of 32 with stride 1.
+
+    Before merging, the axes are sorted so that one operand, the guide, is visited in the order of its memory. The guide
+    is the first operand that is not broadcast, which means that it has no stride of 0 along an axis longer than 1.
 
     Args:
         operands: The strides of each operand along the axes of `shape`.
@@ -159,14 +161,18 @@ class KernelSource:
     def room_for(self, size: int, dtype: DType) -> str:
         """Ask for scratch memory for `size` elements, and return the name of the parameter that points at it.
 
-        That memory is allocated along with the arena, before the call starts, so a call cannot run out of it halfway.
+        That memory is allocated along with the arena, the block that holds all the temporaries (see `memory.py`). This
+        happens before the call starts, so a call cannot run out of memory halfway.
         """
         self.room = size * dtype.itemsize
         self.extra[f"{c_type(dtype)} *restrict room"] = ROOM
         return "room"
 
     def each(self, shape: Sequence[int], body: Sequence[str]) -> list[str]:
-        """Return code that runs `body` for every index of `shape`, in any order. On a GPU, each gets a thread."""
+        """Return code that runs `body` for every index of `shape`, in any order.
+
+        Here that is nested loops. The subclass `CudaKernelSource` gives each index a thread of the GPU instead.
+        """
         return nest(shape, body)
 
     def scatter(self, values: Value, index_axes: int, element: str, value: str, add: bool) -> list[str]:

@@ -50,8 +50,10 @@ def _problems_of_loop(op: Op, body: Body, written: set[Buffer]) -> Iterator[tupl
     yield from _problems(body.ops, written)
     if not all(_has_a_value(value.buffer, written) for value in body.results):
         yield op, "has a result that its body never computes"
-    for start, _, new, last in body.carries:
-        if len({(x.layout.size, x.dtype) for x in (start, new, last)}) > 1:
+    for carry in body.carries:
+        # These are the carry's values before the loop, after one iteration, and after the loop.
+        values = carry.start, carry.new, carry.last
+        if len({(x.layout.size, x.dtype) for x in values}) > 1:
             yield op, "has a carry whose size or dtype changes"
 
 

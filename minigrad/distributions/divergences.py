@@ -3,6 +3,8 @@
 `kl_divergence`, at the end of the file, looks up the families of `p` and `q` in the table `_FORMULAS`. Each formula is
 named after the families that it takes, and receives two distributions of one dtype on one device. Many mixed pairs
 share `_by_moments`, which uses KL(p || q) = -entropy(p) - (the mean of log q(x) over draws x from p).
+
+`chain(a, b)` is `a * b`, except that a zero `a` gives zero even if `b` is infinite. So it takes 0 * log(0) to be 0.
 """
 
 from __future__ import annotations
@@ -107,6 +109,7 @@ def _dirichlets(p: Dirichlet, q: Dirichlet) -> Tensor:
 
 def _poissons(p: Poisson, q: Poisson) -> Tensor:
     """Return `p.rate * log(p.rate / q.rate) + q.rate - p.rate`, whose first term is 0 where `p.rate` is 0."""
+    # `deviance` computes that formula, and stays accurate where the two rates are close.
     return where(p.rate == 0, q.rate - p.rate, deviance(where(p.rate == 0, 1, p.rate), q.rate))
 
 
@@ -244,6 +247,7 @@ def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
         raise ShapeError(f"kl_divergence needs one event_shape, but got {p.event_shape} and {q.event_shape}.")
     shape = broadcast_shapes("kl_divergence, for its two batches,", p.batch_shape, q.batch_shape)
     dtype = common_dtype(trees.leaves((p, q)))
+    # If `p` has only scalar parameters on the CPU, as `Normal(0, 1)` has, it moves to the device of `q`.
     device = q._device if p._follows_other_devices() else p._device
     working_dtype = float64 if p._needs_doubles or q._needs_doubles else dtype
     divergence = formula(p._converted(working_dtype, device), q._converted(working_dtype, device))

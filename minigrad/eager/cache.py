@@ -55,6 +55,7 @@ def cached(key: Hashable, name: str, make: Callable[[], K | None]) -> K | None:
         kernel = _make(key, make)
     if _is_ahead_of_time.get():
         if kernel is not None and not isinstance(kernel, toolchain.CannotBuild):
+            # Only a `libraries.Library` is made ahead of time. Its `load_quietly` is a `load` that ignores a failure.
             background.submit(kernel.load_quietly)
         return None
     if isinstance(kernel, toolchain.CannotBuild):
@@ -77,7 +78,7 @@ def _make(key: Hashable, make: Callable[[], Any]) -> Any:
     with _lock:
         if key in _kernels:  # another thread made the kernel while this thread waited for the lock
             return _kernels[key]
-        keep_freed_memory()
+        keep_freed_memory()  # this tunes `malloc` once, so that reusing large arrays' memory causes no page faults
         try:
             toolchain.find_compiler()  # check this first, since the tracing would be wasted without a compiler
             kernel = make()

@@ -23,6 +23,10 @@ date, and is read again from the new `Var`:
 The second slice is the target `table[:, 1]`, and the broadcast fits `column` to that. Nothing reads either slice, so
 the compiler drops both. If the memory that is written belongs to an input, its last value goes into `Graph.updates`,
 and is stored back when the graph has run.
+
+The **owner** of a real tensor's memory is the tensor itself, or its base if it is a view. Each write is dated with a
+**tick**, the next number from a counter that only grows. A **host** value, such as a scheduled learning rate, is one
+that Python computes for each call, outside the compiled code.
 """
 
 from __future__ import annotations
@@ -100,9 +104,9 @@ class Memory:
     # Whether this is a result of `mg.cond` that is a copy, where eager mode would return an existing tensor itself.
     # A write could not reach that tensor, so it is refused.
     is_cond_copy: bool = False
-    # `x[i : i + n]` with a traced `i` has to be a copy, though it is a view in eager mode. For such a copy, this holds
-    # the memory of `x` and its count of writes at that time. The difference would show after a write to either, so the
-    # tracer refuses to write into the copy, and to read it once `x` has changed.
+    # `x[i : i + n]` with a traced `i` has to be a copy, which pretends to be the view that eager mode would give. For
+    # such a copy, this holds the memory of `x` and its count of writes when the copy was made. A copy and a view behave
+    # alike only until a write, so the tracer refuses to write into the copy, and to read it once `x` has changed.
     pretends: tuple[Memory, int] | None = None
 
 
@@ -201,11 +205,12 @@ class Tracer(Interpreter):
     the other methods answer the requests that `EagerMode` lists, in `core/interpreters.py`.
 
     Args:
-        locate: Returns where in the user's program the current op comes from, for `Call.origin`.
+        locate: Returns where in the user's program the current op comes from, for `Call.origin`. The default,
+            `NoneType`, returns `None` when it is called.
     """
 
     values_known = False
-    observes_derivatives = True
+    observes_derivatives = True  # the graph needs each op inside a derivative rule, so no backward kernel may run
 
     def __init__(self, locate: Callable[[], object] = NoneType) -> None:
         self.started_at = tick()
@@ -266,7 +271,11 @@ class Tracer(Interpreter):
         return traced
 
     def constant(self, array: np.ndarray, dtype: DType, device: Device) -> Tensor:
-        """Add a constant to the graph. Its site is the instruction, outside `ops/`, that led to its creation."""
+        """Add a constant to the graph.
+
+        The constant's *site* is the Python instruction, outside `ops/`, that led to its creation. By the site,
+        `compiler/code_cache.py` recognises the copies of one constant that the iterations of an unrolled loop make.
+        """
         require(device)
         frame = sys._getframe(1)
         while frame.f_back and frame.f_code.co_filename.startswith(_OPS_FOLDER):
@@ -364,7 +373,10 @@ class Tracer(Interpreter):
         return float(values.min()) if values is not None and values.size else -math.inf
 
     def gave_nan(self, node: Node, places: Tensor) -> None:
-        """Keep the announcement from any debugging tool lower on the stack, which would find no values to look at."""
+        """Ignore the report that a gradient becomes NaN at `places`.
+
+        Otherwise an enclosing `mg.detect_anomaly` would get the report, and `places` has no values for it to look at.
+        """
 
     def note_eager_view(self, copy: Tensor, base: Tensor) -> None:
         """Note that `copy` would be a view of `base` in eager mode. See `Memory.pretends`."""
@@ -555,7 +567,9 @@ class Tracer(Interpreter):
                 producer = self._producers.get(var)
                 if producer is None:
                     samples[var] = self._input_sample(var)
-                elif missing := [x for x in producer.inputs if x not in samples]:
+                    continue
+                missing = [x for x in producer.inputs if x not in samples]
+                if missing:
                     pending += [var, *missing]  # come back to `var` once its inputs are known
                 else:
                     arrays = self._outcomes.get(producer) or producer.run([samples[x] for x in producer.inputs])
@@ -655,7 +669,8 @@ def graph_of(function: Callable[..., Any], examples: Sequence[Tensor]) -> Graph:
     for x in inputs:
         tracer.add_argument(array_of(x), x.device, x)
     with outside_trace(), no_grad(), tracer:
-        # In an empty context, an `mg.jit` around this call does not take a refusal here for its own function's.
+        # An enclosing `mg.jit` fails if any `JitError` is created while it traces, even one that is caught. It collects
+        # those in a context variable, `JitError.noted`, so an empty context hides this function's errors from it.
         result = contextvars.Context().run(function, *inputs)
     graph = tracer.finish(trees.leaves(result))
     graph.returns_tuple = type(result) is tuple

@@ -2,7 +2,8 @@
 
 Given a matrix that is supposed to be symmetric, NumPy reads only one of its triangles. minigrad's own functions average
 the two triangles, or read the whole matrix. A call through `np.linalg` should give NumPy's answer, so each function
-here first mirrors the triangle that NumPy would read.
+here uses only the triangle that NumPy would read. `eigh` and `eigvalsh` do so by giving `UPLO` NumPy's default, and the
+others by mirroring that triangle into a symmetric matrix with `from_triangle`.
 """
 
 from __future__ import annotations

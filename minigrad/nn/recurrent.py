@@ -155,6 +155,7 @@ def _suits_one_op(x: Tensor, initial: list[Tensor], weights: Weights) -> bool:
     # apart by their position, so it needs both biases or neither.
     if weights.weight_hr is not None or (weights.bias_ih is None) != (weights.bias_hh is None):
         return False
+    # The kernels also need all the tensors to have one float dtype.
     return are_alike([x, *initial, *(weight for weight in weights if weight is not None)])
 
 

@@ -2,7 +2,13 @@
 
 A function whose name ends in `_vjp` (vector-Jacobian product) is a backward pass: it turns the gradient `g` of the op's
 result into the gradients of the op's inputs. A forward function returns the result, and what to save for the backward
-pass. Either may return `None`, and the op's definition then runs instead.
+pass. Either may return `None`, and the op's definition then runs instead. `needs` says which inputs need a gradient.
+
+The kernels of the activations return `None` if they meet a NaN. It may have come from `0 * inf` in their own formula,
+where the op's definition or derivative rule gives a number.
+
+`blocks` cuts arrays into pieces that fit in the processor's cache. It gives one piece of each array at a time, followed
+by one scratch array of the same size.
 """
 
 from __future__ import annotations

@@ -33,14 +33,14 @@ def signbit(x: TensorLike) -> Tensor:
 def copysign(x1: TensorLike, x2: TensorLike) -> Tensor:
     """Return the magnitude of `x1` with the sign of `x2`, where -0.0 counts as negative. Only `x1` gets a gradient."""
     size, sign = promote(x1, x2, floating=True)
-    broadcast_shapes("copysign", size.shape, sign.shape)
+    broadcast_shapes("copysign", size.shape, sign.shape)  # raises if the shapes do not broadcast
     return where(signbit(size) == signbit(sign), size, -size)
 
 
 def nextafter(x1: TensorLike, x2: TensorLike) -> Tensor:
     """Return the float that comes next after `x1` in the direction of `x2`. The gradient goes to `x1` alone."""
     x, goal = promote(x1, x2, floating=True)
-    broadcast_shapes("nextafter", x.shape, goal.shape)
+    broadcast_shapes("nextafter", x.shape, goal.shape)  # raises if the shapes do not broadcast
     info = np.finfo(x.dtype)
     size = x.detach().abs()
     goal = goal.detach()
@@ -86,7 +86,7 @@ def allclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-
     tensor rather than a Python bool, so that `mg.jit` can compile the call.
     """
     x, y = (z if z.dtype.kind == "f" else z.astype("float64") for z in promote(a, b))
-    broadcast_shapes("allclose", x.shape, y.shape)
+    broadcast_shapes("allclose", x.shape, y.shape)  # raises if the shapes do not broadcast
     close = (x == y) | (((x - y).abs() <= atol + rtol * y.abs()) & isfinite(y))
     if equal_nan:
         close = close | (isnan(x) & isnan(y))

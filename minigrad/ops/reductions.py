@@ -29,13 +29,15 @@ from minigrad.ops.views import with_axes_kept
 
 __all__ = ["all", "any", "argmax", "argmin", "logsumexp", "max", "mean", "min", "std", "sum", "var"]
 
-# The longest array of offsets that argmax and argmin build for one axis. A longer axis is split, to save memory.
+# argmax and argmin number the elements along each axis with an `arange` of offsets (see `_first_match`). To save
+# memory, the longest axis is split into rows of this length if it is any longer.
 _MOST_OFFSETS = 4096
 
 
 def _extreme_rule(g: Tensor, out: Tensor, x: Tensor, axis: tuple[int, ...], keepdims: bool) -> Tensor:
     """The derivative rule of `max` and `min`: elements that equal the result `out` share its gradient `g` equally."""
     winners = cast(x == with_axes_kept(out, x, axis), x.dtype)
+    # `chain(a, b)` is `a * b`, except that a zero `a` gives zero even if `b` is infinite or NaN.
     return chain(winners, chain(with_axes_kept(g, x, axis), 1 / sum(winners, axis, keepdims=True)))
 
 
@@ -71,9 +73,8 @@ def _first_position_of(extreme: Callable[..., Tensor], x: Tensor, axis: tuple[in
     """
     best = extreme(x, axis, keepdims=True)
     sizes = [x.shape[i] for i in axis]
-    strides = [
-        math.prod(sizes[i + 1 :]) for i in range(len(sizes))
-    ]  # how far one step along each axis moves a position
+    # A stride is how far one step along an axis moves the position.
+    strides = [math.prod(sizes[i + 1 :]) for i in range(len(sizes))]
     count = math.prod(sizes)
     if builtins.max(sizes) <= _MOST_OFFSETS:
         return _first_match(x, best, axis, strides, 0, count)

@@ -33,7 +33,8 @@ def model_to_hold(params: Model) -> Model:
     """Return `params` in a form that an optimizer can walk at every step: an iterator becomes a list."""
     model = list(params) if isinstance(params, Iterator) else params
     if isinstance(model, list) and any(map(_is_pytorchs_group, model)):
-        raise TypeError(f"Pass the model itself, and add groups after. {for_attribute('opt', 'add_param_group')}")
+        advice = for_attribute("opt", "add_param_group")
+        raise TypeError(f"Pass the model itself, and add groups after. {advice}")
     if not named_parameters(model):
         raise ValueError("The optimizer got no parameters. Pass the module, or a list of its parameters.")
     return model
@@ -80,7 +81,8 @@ def match_gradients(model: Model, given: Any, parameters: list[tuple[str, Tensor
         for key, part in paired_leaves(model, given):
             sums[key] = sums[key] + part if key in sums else part
         given = Gradients(sums)
-        # `mg.grad` works without `requires_grad`. So if all are plain tensors without it, they do not count as frozen.
+        # A parameter whose `requires_grad` is false is normally frozen. But `mg.grad` does not need that flag, so a
+        # model that is made only of plain tensors without the flag is still trained.
         ignore_freezing = all(type(param) is Tensor and not param.requires_grad for _, param in parameters)
 
     source = GradAdaptor(given)
@@ -115,6 +117,7 @@ def match_gradients(model: Model, given: Any, parameters: list[tuple[str, Tensor
 
 
 def _no_gradients(*value: object) -> Exception:
+    """Return the error to raise. `check_range` passes the value that failed its check, which is not needed here."""
     return NoGradientsError(
         "None of these gradients belongs to a parameter of this model.",
         "Are they from another model or a deepcopy? Is every parameter frozen, or are the weights plain tensors "

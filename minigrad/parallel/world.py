@@ -137,7 +137,9 @@ class World:
 
         def describe() -> tuple[list[str], Any]:
             params.update(sorted(named_parameters(model)))  # ranks match parameters by path, since their ids differ
-            if _checked_weight(weight, grads) and not (isinstance(grads, Gradients) and not grads):
+            has_rows = _checked_weight(weight, grads) > 0
+            is_empty_map = isinstance(grads, Gradients) and not grads  # `match_gradients` would raise for this
+            if has_rows and not is_empty_map:
                 own_grads.update(match_gradients(model, grads).grads)
             is_new = _ids(params.values()) not in self._compared
             report = {
@@ -215,8 +217,8 @@ class World:
         """Load a checkpoint on every rank, and return the `extra` that was saved with it.
 
         The arguments are as in `mg.load_checkpoint`. Each rank reads the file, so it must be in a folder that all
-        machines share, and each rank gets its own random state back. If the file does not fit on any one rank, no rank
-        changes anything.
+        machines share, and each rank gets its own random state back. If even one rank finds that the file does not
+        match its model or its other arguments, no rank changes anything.
         """
         read: list[Checked] = []
 
@@ -229,7 +231,7 @@ class World:
                 f"The ranks read different files as '{path}'.", "Use a folder that all machines share."
             )
         commits, tensors, extra, _ = read[0]
-        to_the_end(commits)
+        to_the_end(commits)  # each commit loads one part, and a Ctrl-C is held back until all have run
         if random_state:
             states = tensors.get(_RANK_STATES, ())
             if self.rank < len(states):

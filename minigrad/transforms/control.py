@@ -6,7 +6,12 @@ it calls `traced_loop` in `loop_op.py`, which turns one iteration into a graph i
 
 The **carry** is what each iteration hands to the next. The user's functions see it as a tree (a nested value), and
 `carries.py` converts that to and from the flat lists of tensors that are used here. A `while_loop` keeps its condition
-as one more carry. A `cond` is two loops that each take one iteration or none.
+as one more carry, in first place, and `stops=True` tells `traced_loop` to end as soon as that first carry is false. A
+`cond` is two loops that each take one iteration or none.
+
+A `Proxy` is what a jitted function gets in place of a number or an array argument. `settled` replaces the proxy of an
+int by the int itself. `is_scalar` and `set_scalar` read and set a flag that makes a tensor act as a Python number, so
+that it takes the dtype of the tensors that it meets.
 """
 
 from __future__ import annotations
@@ -87,6 +92,7 @@ def scan(
         if y_tree is None or not is_eager:
             y_tree = FlatTree(y)
         ys = y_tree.flatten_alike(y, "The body of scan must return a y that is nested alike in every iteration.")
+        # A later iteration may write into a tensor that is in `y`, so `snapshot` keeps the values that it has now.
         return carry.next(carried, next_carry), list(map(snapshot, ys))
 
     run_loop = python_loop if is_eager else traced_loop
@@ -304,7 +310,9 @@ def _traced_cond(
 
     def call_branch(f: Callable[..., Any]) -> Any:
         """Call `f` on its own copies of the operands' lists and dicts, so that it may change them."""
-        return call_body(f, *trees.map(lambda leaf: leaf, operands, is_leaf=trees.is_settings))
+        # An object of the user's own class that holds no arrays, such as a config, is passed on as it is.
+        copies = trees.map(lambda leaf: leaf, operands, is_leaf=trees.is_settings)
+        return call_body(f, *copies)
 
     def true_branch() -> Tensors:
         nonlocal true_tree

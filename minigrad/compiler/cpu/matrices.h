@@ -7,7 +7,8 @@
    mode. */
 #define MG_EACH(i, start, end) _Pragma("GCC unroll 4") for (int i = start; i < end; i++)
 
-/* A pivot is trusted only if it is larger than this fraction of the terms that were summed to make it. */
+/* A pivot is a sum of terms, and if those nearly cancel, it is mostly rounding error. So a pivot is trusted only if its
+   size is more than this fraction of the total size of those terms. */
 #define MG_MIN_PIVOT_RATIO 1e-12
 
 /* Gaussian elimination with partial pivoting. Row operations make `a` upper triangular, and their factors are stored
@@ -48,7 +49,7 @@ MG_INLINE void mg_back_substitute(int n, double *a, int m, double *b) {
 /* Runs mg_eliminate, and returns the determinant. Returns 0 if a pivot cannot be trusted, or if the product of the
    pivots overflows or underflows on the way. */
 MG_INLINE double mg_determinant(int n, double *a, int m, double *b) {
-    double det = mg_eliminate(n, a, m, b);
+    double det = mg_eliminate(n, a, m, b); /* This is the whole sign, so only the pivots' sizes are multiplied in. */
     MG_EACH(k, 0, n) det = isnormal(det * a[k * n + k]) ? det * fabs(a[k * n + k]) : 0;
     return det;
 }

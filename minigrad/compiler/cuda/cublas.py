@@ -25,13 +25,14 @@ _lock = new_lock()  # a handle has one stream at a time, so threads must not use
 
 
 @functools.cache
-def _library() -> Any:
+def _library() -> ctypes.CDLL:
     """Load the same copy of cuBLAS that CuPy uses, through the package with which CuPy finds it."""
     return ctypes.CDLL(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas").abs_path)
 
 
 def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(_library(), name)(*arguments):
+    status = getattr(_library(), name)(*arguments)
+    if status:
         raise RuntimeError(f"{name} failed with cuBLAS's status {status}.")
 
 
@@ -59,6 +60,8 @@ def multiply(handle: c_void_p, workspace: Array, gemm: Gemm, addresses: Sequence
     depth = gemm.op.inputs[0].shape[-1]
     itemsize = gemm.op.output.dtype.itemsize
     number, data_type, compute_type = _TYPES[itemsize]
+    # cuBLAS takes four arguments for each stack of matrices: its address, its type, the distance between the rows or
+    # columns of a matrix, and the distance between matrices.
     a, b, out = (
         (c_void_p(address + itemsize * x.offset), data_type, x.leading, c_longlong(x.stride))
         for x, address in zip(gemm.operands, addresses)
@@ -68,7 +71,8 @@ def multiply(handle: c_void_p, workspace: Array, gemm: Gemm, addresses: Sequence
     arguments = *transposes, columns, rows, depth, alpha, *b, *a, beta, *out, gemm.batch, compute_type, _ANY_ALGORITHM
     with _lock:
         _call("cublasSetStream_v2", handle, c_void_p(stream.ptr))
-        # Setting the stream makes cuBLAS forget its workspace. Without one, it may allocate memory in every replay.
+        # Setting the stream makes cuBLAS forget its workspace. Without one, it may allocate memory each time that the
+        # CUDA graph is replayed.
         if hasattr(_library(), "cublasSetWorkspace_v2"):
             _call("cublasSetWorkspace_v2", handle, c_void_p(workspace.data.ptr), c_size_t(workspace.size))
         _call("cublasGemmStridedBatchedEx", handle, *arguments)
