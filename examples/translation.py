@@ -98,10 +98,10 @@ class Translator(nn.Module):
         return memory, mg.concatenate([forwards, backwards], axis=1)[None]
 
     def decode(
-        self, before: mg.Tensor, state: mg.Tensor, memory: mg.Tensor, source: mg.Tensor
+        self, previous: mg.Tensor, state: mg.Tensor, memory: mg.Tensor, source: mg.Tensor
     ) -> tuple[mg.Tensor, ...]:
-        """Return scores for the word that follows each word of `before`, the new state, and the attention weights."""
-        queries, state = self.decoder(self.words(before), state)
+        """Return scores for the word after each German word in `previous`, the new state, and the attention weights."""
+        queries, state = self.decoder(self.words(previous), state)
         context, attention = self.attention(queries, memory, memory, key_padding_mask=source == PAD)
         assert attention is not None  # the layer returns its weights unless need_weights is False
         return self.head(mg.concatenate([queries, context], axis=-1)), state, attention
@@ -125,8 +125,8 @@ def step(source: mg.Tensor, target: mg.Tensor) -> mg.Tensor:
     memory, state = model.encode(source)
     # In training, the decoder reads the correct words, shifted by one place, rather than its own guesses. This is known
     # as teacher forcing.
-    before = F.pad(target, (1, -1), value=START)
-    loss = F.cross_entropy(model.decode(before, state, memory, source)[0], target, ignore_index=PAD, axis=-1)
+    previous = F.pad(target, (1, -1), value=START)
+    loss = F.cross_entropy(model.decode(previous, state, memory, source)[0], target, ignore_index=PAD, axis=-1)
     opt.step(schedule, model, loss.backward())
     return loss
 
@@ -142,10 +142,10 @@ def translate(source: mg.Tensor) -> tuple[mg.Tensor, mg.Tensor]:
 
     def write(carry: tuple[mg.Tensor, mg.Tensor], _: None) -> tuple[tuple[mg.Tensor, mg.Tensor], tuple[mg.Tensor, ...]]:
         """Write one word. mg.scan passes the first result to the next iteration, and stacks the second."""
-        before, state = carry
-        scores, state, attention = model.decode(before, state, memory, source)
+        previous, state = carry
+        scores, state, attention = model.decode(previous, state, memory, source)
         # The loop has a fixed length, so a sentence that has ended goes on with padding.
-        word = mg.where((before == END) | (before == PAD), PAD, scores.argmax(axis=-1))
+        word = mg.where((previous == END) | (previous == PAD), PAD, scores.argmax(axis=-1))
         return (word, state), (word[:, 0], attention[:, 0])
 
     return mg.scan(write, (mg.full((len(source), 1), START, device=source.device), state), length=LONGEST)[1]

@@ -1,13 +1,15 @@
 """`mg.jit`, and the `Jitted` object that it returns, which picks the cached trace that fits each call.
 
 A *trace* is the graph of tensor ops from one run of a function's Python, and to *replay* it is to run its compiled code
-in place of the function. A call goes through these stages, and stops at the first that can serve it:
+in place of the function. A trace's *guards* check that the Python state that the run read, such as a global, has not
+changed. A call goes through these stages, and stops at the first that can serve it:
 
-1. The C fast dispatch (`fast_dispatch.py`) tries the trace that the previous call replayed.
+1. The trace that the previous call replayed is tried by its *shortcut*, which works in C (`fast_dispatch.py`).
 2. `Jitted._find` splits the arguments into *leaves* (tensors, arrays and numbers) and a hashable *description* of all
    the rest (`arguments.py`). It offers the call to each trace that is cached under that description, and the first
    trace whose guards hold is replayed (`cached_trace.py`).
-3. No trace fits, so `TraceCache.call` runs the Python: to make a new trace, as a rerun, or in eager mode.
+3. No trace fits, so `TraceCache.call` runs the Python. It makes a new trace with guards, or runs in eager mode, or does
+   a *rerun*, which makes no guards but reuses the compiled code of earlier calls with the same ops.
 """
 
 from __future__ import annotations
@@ -80,7 +82,7 @@ class Jitted(Wrapper, Generic[P, R]):
         # This is outside the `except` block, so that an error in the eager call is not chained to `failure`.
         return self._trace_cache.fall_back_to_eager_mode(failure, args, kwargs)
 
-    def _call(self, args: Any, kwargs: Any) -> R:
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         """Handle a call that the shortcut in C has not taken."""
         # An enclosing `mg.jit` traces this function along with its own, and an enclosing transform must see each op.
         if mode.interpreter is not None or mode.differentiating:
@@ -142,7 +144,7 @@ class Jitted(Wrapper, Generic[P, R]):
         leaves: list[Any] = []
         key = describe(args, leaves), describe(kwargs, leaves) if kwargs else None, mode.grad, stream and stream.id
         first_reason = None
-        variant = cache.variants.get(key)
+        variant = cache.variants.get(key)  # the traces for this description, and how many calls in a row none fitted
         if variant is not None:
             for cached_trace in variant.cached_traces:
                 values_or_reason = cached_trace.values_for(leaves)

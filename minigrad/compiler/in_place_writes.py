@@ -8,8 +8,9 @@ overwrites into one *patch* op, which copies the tensor once and then writes eac
     t0 = overwrite(x, a, into=row 0)
     t1 = overwrite(t0, b, into=row 1)        t1 = patch(x, a, b, pieces=[row 0, row 1])
 
-If the chain starts from a piece of state and is stored back into that same state, even the one copy is left out. The
-pass leaves the overwrites that it has bypassed for `drop_unused` to remove.
+A *store* is an op that writes to *state*: a tensor that outlives the call, such as a weight or an argument. If the
+chain starts from such a tensor and is stored back into it, the patch becomes the store, and even the one copy is left
+out. The pass leaves the overwrites that it has bypassed for `drop_unused` to remove.
 """
 
 from __future__ import annotations
@@ -67,7 +68,8 @@ def gather_patches(ops: list[Op], in_place: bool) -> list[Op]:
     """
     ops, overwrites = _bypass_overwrites(ops)
 
-    # A link is the output of an overwrite that nothing reads but the next overwrite, so it need never exist.
+    # A link is the output of an overwrite that nothing reads but the next overwrite, so it need never exist. That
+    # next overwrite must take it whole (`is_whole`): all of its buffer in row-major order, and not some other view.
     readers = Counter(value.buffer for op in ops for value in op.inputs)
     overwritten = {op.inputs[0].buffer for op in overwrites.values() if op.inputs[0].is_whole}
     links = {buffer for buffer in overwritten if buffer in overwrites and readers[buffer] == 1}

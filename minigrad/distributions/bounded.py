@@ -190,8 +190,10 @@ class Dirichlet(Distribution):
     def _entropy(self) -> Tensor:
         a = self.concentration
         total = a.sum(-1)
-        # k gamma draws are their shares times their sum, which is an independent gamma draw. So the entropies subtract,
-        # apart from the mean logarithm of the Jacobian of that change of variables, which is sum**(k - 1).
+        # Take k independent draws from Gamma(a_i), and change variables to their shares and their sum. The shares have
+        # this distribution, the sum is Gamma(total), and the two are independent. The Jacobian is sum**(k - 1), so
+        #     entropy of the draws = entropy of the shares + entropy of the sum + (k - 1) * mean of log(sum)
+        # where the mean of log(sum) is digamma(total).
         return gamma_entropy(a).sum(-1) - gamma_entropy(total) - (a.shape[-1] - 1) * digamma(total)
 
 

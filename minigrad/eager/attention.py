@@ -93,9 +93,10 @@ def _run(
     operands = [q, k, v, first_mask, second_mask, out_grad[0] if out_grad else q]
 
     # Each thread gets `size` elements of scratch memory. In the backward pass, they also hold one head's gradients.
-    size = room_for_a_head(keys, depth, width, len(masks), not out_grad, q.dtype)
+    size = room_for_a_head(keys, depth, width, len(masks), is_forward=not out_grad, dtype=q.dtype)
     if out_grad:
         size += aligned(queries * depth + keys * (depth + width))
+    # The heads of the whole batch are divided into parts, which the worker threads take.
     parts = min(batch * heads, MOST_PARTS)
     workers = min(kernel.most_threads, parts)
     scratch = np.empty(workers * aligned(size) + ALIGNMENT, q.dtype)
@@ -106,7 +107,7 @@ def _run(
     job += [aligned(address_of(scratch)), aligned(size)]
     for x in operands:
         job += [address_of(x), *[stride // x.itemsize for stride in x.strides[:3]]]
-    job += [*map(address_of, results), 0, 0][:3]
+    job += [*map(address_of, results), 0, 0][:3]  # there is room for three results, but the forward pass has only one
     kernel.run(_JOB.pack(*job, attrs["scale"]))
 
 

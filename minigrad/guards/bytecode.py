@@ -1,5 +1,8 @@
 """Finds out what each line of a function reads, by looking at its bytecode. `read_set.py` turns the answer into guards.
 
+A *guard* checks that a value that a jitted function read while it was traced is still the same. `mg.jit` reuses a trace
+only while all its guards hold, and otherwise runs the function's Python again.
+
 A line's reads are listed by name, together with the *path* of attributes and constant keys that the line takes from
 each name. The path lets a guard cover only the part that is used. For example, the line
 
@@ -33,7 +36,7 @@ Path: TypeAlias = tuple[tuple[str, Any], ...]
 
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 _CALLS = {"PRECALL", "CALL"}
-# For each instruction that names a place, the `Read.root` of that place.
+# For each instruction that names a *place* (a global, an attribute or a module), the `Read.root` of that place.
 _ROOTS = {
     **dict.fromkeys(opcodes.GLOBALS, "global"),
     **dict.fromkeys(opcodes.ATTRIBUTES, "attribute"),

@@ -94,7 +94,8 @@ def between(low: Tensor, high: Tensor, fraction: Tensor) -> Tensor:
     """Return the point that is `fraction` of the way from `low` to `high`.
 
     Measuring from the nearer end makes the result exact at both ends, and when the ends are equal. If the gap between
-    the ends is not finite, their weighted sum is used instead.
+    the ends is not finite, their weighted sum is used instead. In that sum, `chain` multiplies like `*`, except that a
+    weight of 0 gives 0 even at an infinite end.
     """
     gap = high - low
     from_nearer_end = where(fraction < 0.5, low + fraction * gap, high - (1 - fraction) * gap)

@@ -79,6 +79,7 @@ def exact_at_zero(product: Tensor) -> Tensor:
     for ours, theirs in constants:  # the two roots are equal only if these constants are
         is_zero = is_zero & equal(ours, theirs).all()
     ordinary = apply(node.primitive, where(is_zero, 0, a), where(is_zero, 0, b))
+    # EXACT_SQUARE promises that `exact` is chosen wherever the root is zero, which is untrue if any constants differ.
     choice = WHERE if constants else EXACT_SQUARE
     chosen = apply(choice, is_zero, cast(exact, product.dtype), cast(ordinary, product.dtype))
     return set_scalar(chosen, is_scalar(product))
@@ -102,7 +103,7 @@ def is_scaled_root(x: Tensor, depth: int = _DEPTH) -> bool:
 
 def may_hold_zero(x: Tensor) -> bool:
     """Return whether some element of `x` may be zero. It is False only if the values are at hand, and none is zero."""
-    data = array_of(unmapped(x))
+    data = array_of(unmapped(x))  # inside `vmap`, these are the values of all the examples
     return not (current().values_known and isinstance(data, np.ndarray) and data.all())
 
 
@@ -112,7 +113,8 @@ def _inputs_of(node: Node) -> tuple[Tensor, ...]:
     # The node may have been freed, or be older than the trace that is running.
     if not inputs or node.id < current().started_at:
         return ()
-    # The name of a user's `custom_op` does not say what the op does. Nor does that of UNKNOWN_SLOPE, which is "copy".
+    # The name of a user's `custom_op` does not say what the op does. Nor does the name of UNKNOWN_SLOPE, which is
+    # called "copy" but has a derivative of NaN.
     is_custom = node.primitive.family is families.OPAQUE and node.primitive.run is not None
     if is_custom or node.primitive is UNKNOWN_SLOPE:
         return ()

@@ -1,8 +1,10 @@
 """`BaseRule`: what `OptimizerAdaptor` needs of a config in order to take a step.
 
-A config holds an optimizer's hyperparameters and its update rule, which is the maths for one tensor. Users and the
-built-in optimizers subclass `OptimizerConfig` (in `config.py`), which adds validation, loading and `init()`. The two
-classes are separate because `init()` imports the adaptor, and the adaptor imports this file.
+A config holds an optimizer's hyperparameters and its update rule, which is the maths for one tensor. The *adaptor* is
+the optimizer that `config.init()` returns, which applies that rule to each parameter of a model.
+
+Users and the built-in optimizers subclass `OptimizerConfig` (in `config.py`), which adds validation, loading and
+`init()` to `BaseRule`. The two classes are separate because `init()` imports the adaptor, which imports this file.
 """
 
 from __future__ import annotations

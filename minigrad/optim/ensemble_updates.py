@@ -149,8 +149,8 @@ def clip_members(
 class StackedState(dict[str, Tensor]):
     """The state of an ensemble's parameter: each entry stacks the members' tensors of that name.
 
-    An entry that is a scalar for each member, such as a step count, keeps its mark as a scalar although it has an axis.
-    `StackedUpdate` passes that mark on to the rows.
+    A tensor such as a step count has the flag `is_scalar`, which makes it take on the other operand's dtype, as a
+    Python number does. A stack of such tensors keeps the flag, and `StackedUpdate` passes it on to the rows.
     """
 
     # The names of the entries that each member uses. They may differ: SGD without momentum has no velocity.
@@ -158,7 +158,9 @@ class StackedState(dict[str, Tensor]):
 
     def restart_unused(self, name: str, fresh: Tensor) -> None:
         """At a change of config, reset an entry to `fresh` for the members that have not been using it."""
-        if unused := [member for member, names in enumerate(self.names) if name not in names]:
+        unused = [member for member, names in enumerate(self.names) if name not in names]
+        if unused:
+            # An alias shares the stack's memory, but does not have its `is_scalar` flag.
             alias(self[name])[unused] = alias(fresh)[unused]
 
 

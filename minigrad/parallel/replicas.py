@@ -1,7 +1,8 @@
 """Data parallelism in one process: a copy of the model, called a *replica*, on each device, and a thread for each copy.
 
 `Replicas.run` relies on three helpers. `Shards` divides the batch and joins the results, `Mirror` keeps the replicas
-equal to the model, and `Streams` gives each replica its own random numbers.
+equal to the model, and `Streams` gives each replica its own random numbers. The replicas are made by `Module.fork`, so
+`Mirror` calls them `forks`.
 """
 
 from __future__ import annotations
@@ -90,9 +91,10 @@ class Replicas:
             **shared: Arguments that every replica gets whole.
 
         Returns:
-            What `function` returns, joined over the shards. Gradient maps become one `MultiGradientsParams`, and float
-            scalars become their mean, both weighted by the shards' sizes. Integer scalars are added up. Tensors with a
-            row for each example are concatenated. Tuples, lists and dicts are joined item by item.
+            What `function` returns, joined over the shards. Gradient maps, such as `backward()` returns, become one
+            `MultiGradientsParams`, which holds them all for an optimizer to average. Float scalars become their mean.
+            Both means are weighted by the shards' sizes. Integer scalars are added up. Tensors with a row for each
+            example are concatenated. Tuples, lists and dicts are joined item by item.
         """
         if not callable(function) or isinstance(function, Module):
             raise TypeError("run takes a function of a replica and its rows: replicas.run(lambda m, x: m(x), x).")

@@ -3,7 +3,8 @@
 `control.py` and `remat` call `traced_loop`. It traces one iteration into a graph, the **body**, and applies the op
 `LOOP` with that graph as an attribute. The op means the same as `python_loop`. It has three kinds of input: the
 **carries**, which each iteration hands to the next; the **stacks**, which give one **row** to each iteration; and the
-**shared** tensors, which all iterations read. See `graph/loops.py`.
+**shared** tensors, which all iterations read. Carry 0 counts the iterations. In a loop that `stops`, carry 1 is the
+condition for going on. See `graph/loops.py`.
 
 **The derivative is a loop that runs the other way.** Take a loop with the carry `h`, the stack `x` and the shared `w`,
 whose body is `h = h * w + x[i]`. The forward loop saves the carry of each iteration, as one more stacked output. The
@@ -56,7 +57,7 @@ from minigrad.transforms.graph_derivatives import CotangentPacking, add_to_total
 Tensors = list[Tensor]
 
 # A copy whose derivative claims to need its input, so that the backward sweep raises if that input has been written
-# since.
+# since the copy was made.
 _CHECKED_COPY = replace(COPY, name="a loop or remat", reads_inputs=True)
 
 
@@ -111,7 +112,8 @@ def traced_loop(
     # From here on, carry 0 counts the iterations, and the caller's carries come one place later.
     trace = trace_body(counted_iteration, [zeros((), int64), *carry], xs, length, carry[0] if stops else None)
     body, carry, changing, written, shared, outputs = trace
-    # The op carries those of the carries that change, and then the outer tensors that the body writes into.
+    # `changing` has the positions of the carries that the body does not just pass on. The op's own carries are these,
+    # followed by `written`: the tensors from outside the loop that the body writes into.
     first_carries = [carry[i] for i in changing]
     written_start, carries = len(changing), len(changing) + len(written)
     generators = {changing.index(i + 1) for i in streams}
@@ -123,8 +125,8 @@ def traced_loop(
 
     inputs = [*first_carries, *written, *xs, *shared]
     if not current().values_known:
-        # The sweep raises if any input of an op has been written since. So each input that gets no gradient is replaced
-        # by a copy, and may safely be written later. In compiled code these copies cost nothing.
+        # The backward sweep raises if an input was written after its op ran. So each input that gets no gradient is
+        # replaced by a copy, and may safely be written later. In compiled code these copies cost nothing.
         differentiable = loop.may_get_gradient([True] * len(loop.results))
         with no_grad():
             for i, (x, var) in enumerate(zip(inputs, body.inputs)):
@@ -191,8 +193,9 @@ class _BackwardLoop:
     """The parts of the loop that computes the gradients of a loop op's inputs.
 
     It carries the gradients of the forward loop's carries, followed by running totals for the shared tensors. It stacks
-    the gradients of the rows. A gradient may come with a flag that says whether it exists, and with marks on its zeros:
-    see `graph_derivatives.py`. Inputs and results are identified by their positions throughout.
+    the gradients of the rows. A gradient may come with a *flag*, `present`, that says whether it exists, and with
+    *marks*, `live`, on the elements that may be zero only by chance: see `graph_derivatives.py`. Inputs and results are
+    identified by their positions throughout.
 
     Args:
         loop: The forward loop.
@@ -248,7 +251,8 @@ class _BackwardLoop:
 
     def _inputs_that_need_marks(self, body_facts: Mapping[Var, Facts]) -> set[int]:
         """Return the wanted inputs that have a hazard behind them: an op at which 0 * infinity could arise."""
-        # A kink matters only to a second derivative, for which this one would have to be on the tape.
+        # A kink is a jump in a slope, as in `abs` at 0. It matters only to a second derivative, which can be taken only
+        # if this backward pass is itself being recorded on the tape.
         hazards = ~Hazard.NONE if mode.grad else ~Hazard.KINK
         gets_marks = any(g is not None and g.live is not None for g in self.grads)
         if not gets_marks and not _may_hide_an_overflow(self.loop.body, body_facts):
@@ -345,6 +349,7 @@ def _vjp(
             "To differentiate a compiled loop, its iterations are saved, so their number needs a limit.",
             "Pass max_steps to mg.while_loop, or give mg.fori_loop integers as its bounds.",
         )
+    # A result is wrapped with the device of the op's first input, but a loop may span several devices.
     for x, var in zip(results, loop.results):
         x.device = var.device
     backward = _BackwardLoop(loop, needs, grads, results, inputs, facts)
@@ -414,7 +419,7 @@ def _batch(batch: Batch, op: Primitive, *inputs: Tensor, loop: Loop) -> tuple[Te
         loop.reverse,
         stops=loop.stops,
         streams=[i + extra_carries for i in loop.streams],
-        saves=len(loop.saved) > carries,
+        saves=len(loop.saved) > carries,  # whether the old loop saved any costly results besides its carries
     )
     results = [*last[extra_carries:], *_swap_leading_axes(ys, results_mapped[carries:])]
     return tuple(

@@ -11,8 +11,9 @@ What one kernel writes, the next finds in the cache, and threads can take differ
 other. This one pass thus fuses a product with its bias and activation, and the stages of a softmax, a layer norm, an
 attention or a convolution. A region ends where a row needs other rows, as in `h - h.mean(0)`.
 
-The kernels of a region may have different numbers of slices (see `tiling.py`), so a region counts in **units**, whose
-number divides them all. With kernels of 32 and of 320 slices there are 32 units, of 1 slice and of 10 slices.
+A kernel's **cut** (see `tiling.py`) divides it into slices, such as rows, that can run in any order. The kernels of a
+region may have different numbers of slices, so a region counts in **units**, whose number divides them all. With
+kernels of 32 and of 320 slices there are 32 units, of 1 slice and of 10 slices.
 
 `plans.py` calls `find_regions`, and `region_tiles.py` then builds each region's tiles.
 """
@@ -56,7 +57,7 @@ class Region:
         units: The largest number of equal pieces into which all of the kernels can be cut.
         max_tiles: The largest number of tiles with which all of the kernels still run efficiently.
         tiles_for_cache: The number of tiles that are needed for each to fit in the cache.
-        bytes: The size of the buffers that the kernels use in order, summed over the kernels.
+        bytes: The size of the buffers of which a tile touches only its own block, summed over the kernels.
         cycles: The estimated time of all the kernels on one core.
         in_order: For each buffer, whether in every kernel a tile touches only its own block of the buffer.
         written: The buffers that the kernels write.
@@ -87,7 +88,8 @@ class Region:
         kernel_cycles = estimate_cycles(kernel)
         kernel_max_tiles = max(cut.length // cut.min_slices, min(self.threads, cut.length))
         if cut.shared_bytes:
-            # It does no harm that each tile rereads the shared operand, if the region moves much more memory anyway.
+            # Every tile reads one of the operands in full, such as the `w` of `x[rows] @ w`. Reading it so often does
+            # no harm if the region moves much more memory anyway.
             kernel_max_tiles = max(kernel_max_tiles, self.bytes // (2 * cut.shared_bytes))
 
         units = math.gcd(self.units, cut.length)
@@ -166,8 +168,8 @@ def find_regions(kernels: list[FusedKernel], threads: int) -> list[FusedKernel |
     for kernel in kernels:
         for later in kernel.unblocks:
             waits_for[later] += 1
-    # These kernels may raise, and are not scheduled yet. A kernel that commits changes to the state must follow them
-    # all, so that a call that fails has changed nothing.
+    # These kernels may raise, and are not scheduled yet. A kernel that `commits` writes to a tensor that outlives the
+    # call, such as a weight, or follows such a write. It must run after them all, so that a failure changes nothing.
     fallible = {kernel for kernel in kernels if can_fail(kernel.ops[0]) or not has_kernel(kernel.ops[0])}
 
     products = {
@@ -187,7 +189,10 @@ def find_regions(kernels: list[FusedKernel], threads: int) -> list[FusedKernel |
         return cuts[kernel] is not None and estimate_cycles(kernel) >= LIGHT_KERNEL_CYCLES
 
     def priority(kernel: FusedKernel) -> tuple[int, int]:
-        """Return the kernel's heap entry. Light kernels go first, then packing, since a region might wait for them."""
+        """Return the kernel's heap entry. The kernels for which a region might otherwise have to wait go first.
+
+        Those are the light kernels, and then the ones that rearrange a matrix for a product (see `packing.py`).
+        """
         if not is_heavy(kernel):
             return 0, position[kernel]
         if kernel.ops[0].primitive is PACK:

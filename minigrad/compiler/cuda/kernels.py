@@ -2,6 +2,9 @@
 
 Such a function returns *parts*: CUDA functions that `emit.py` later packs into kernels. The parts for running totals
 and for checks are written here, and the others in the files that this one imports.
+
+A part is a `CudaKernelSource`. Its `effort` is roughly how long one of its blocks takes, where a simple element-wise
+block takes 1. It `cooperates` if its threads exchange values, and `before` lists any parts that must run first.
 """
 
 from __future__ import annotations

@@ -325,6 +325,8 @@ def binary_cross_entropy_with_logits(
     if node and node.primitive is PRIMITIVES["sigmoid"]:
         warn(f"{name} applies sigmoid itself, but got a sigmoid's output. Pass it the raw scores.")
     y = _checked_probabilities(name, "targets", y, "Use the labels 0 and 1.")
+    # `fused` runs the function as one op if the tensors are large. It needs tensors of one shape, which `pos_weight`
+    # may not have.
     losses = fused(_logistic_losses, x, y) if pos_weight is None else _logistic_losses(x, y, pos_weight)
     return reduced(_weighted(name, losses, weight), reduction)
 
