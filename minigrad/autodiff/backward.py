@@ -38,7 +38,8 @@ def cotangents(
 ) -> Mapping[Node | Tensor, Tensor | Cotangent]:
     """Run one sweep, and return the gradients of the leaves and of the nodes in `keep`, by source.
 
-    If the tape needs annotations, each gradient comes as a `Cotangent`, and otherwise as a plain tensor.
+    If the tape needs annotations, each gradient comes as a `Cotangent`, which holds the gradient together with its
+    annotations. Otherwise each comes as a plain tensor.
 
     Args:
         seeds: Pairs of a tensor and its gradient.
@@ -86,7 +87,11 @@ def gradients(
     keep: Container[Node | None] = (),
     within: Container[Node | Tensor] | None = None,
 ) -> dict[Node | Tensor, Tensor]:
-    """Return the same as `cotangents`, without annotations. A gradient that a compiled branch leaves out is zeros."""
+    """Return the same as `cotangents`, without annotations.
+
+    Under `mg.jit`, a tensor may be used only in the branch of an `mg.cond` that a call does not take. Its gradient is
+    then zeros here, with no flag to say that it is absent (see `conditional_gradients.py`).
+    """
     found = cotangents(seeds, keep, within)
     return {source: grad.values if isinstance(grad, Cotangent) else grad for source, grad in found.items()}
 
@@ -107,6 +112,7 @@ def backward(
     root: Tensor, seed: TensorLike | None, keep: Iterable[Tensor], retain_graph: bool, create_graph: bool
 ) -> Gradients:
     """Do the work of `Tensor.backward`, which describes the arguments. `root` is the tensor to differentiate."""
+    # This calls `gradient_map`, unless `mg.jit` already knows from an earlier call which ops the sweep would apply.
     return current().as_one_event(gradient_map, root, seed, keep, retain_graph, create_graph)
 
 
@@ -115,7 +121,7 @@ def gradient_map(
 ) -> Gradients:
     """Sweep back from `root`, and return the gradient of each leaf, and of each tensor in `keep`, under its id."""
     grads: dict[int, Tensor] = {}
-    flags: dict[int, Tensor] = {}  # for each gradient that a compiled branch may leave out, whether it exists
+    flags: dict[int, Tensor] = {}  # whether each gradient exists, if only the compiled code can tell (see `gradients`)
     # Derivative rules are made of ordinary ops. So with `create_graph`, they are recorded on the tape like any others.
     with using(grad=create_graph):
         seeds = [(root, _checked_seed(root, seed))]

@@ -1,6 +1,8 @@
 """Reruns: running a function's Python again on each call, while compiled code still does the work of its ops.
 
-Some functions can never be replayed, because their Python has an effect of its own:
+Usually `mg.jit` traces a function once, and *replays* it on later calls: it runs the compiled code and skips the
+Python. *Guards* check that the Python values which the function read are still the same. But some functions can never
+be replayed, because their Python has an effect of its own:
 
     @mg.jit
     def step(x, y):
@@ -61,6 +63,8 @@ class Ending(NamedTuple):
 class Reruns:
     """Carries out the reruns of one function, for arguments with one description, and judges whether they pay.
 
+    A description holds the arguments' structure, shapes and dtypes, but not the tensors' values (see `arguments.py`).
+
     A call that leaves the tree of events has to be traced, which costs more than eager mode. Each such call adds to a
     *debt*, and each call that stays on the tree pays a little of it off. If the debt reaches `MAX_DEBT`, the ops
     evidently keep changing, and the function runs in eager mode instead.
@@ -84,7 +88,8 @@ class Reruns:
         self._debt = min(self._debt, MAX_DEBT - 2)  # leave room for the traces that build a new tree
         graph = guarded_trace.graph
         is_trivial = len(graph.calls) < MIN_OPS and work_of(graph) < WORK_WORTH_A_TRACE
-        # What a rerun's Python has changed cannot be undone, so its code must never hand a call over to eager mode.
+        # Some compiled code may stop at a failed check, and have the call start again in eager mode. A rerun cannot
+        # allow that, since what its Python has changed cannot be undone.
         self._suits_the_function = not (is_trivial or guarded_trace.may_need_eager_mode)
 
     @property
@@ -135,6 +140,8 @@ class Reruns:
             escaped.collect_garbage(generation=1)
             ending = tracer.last_event.endings.get(escaped.memories) if tracer.is_on_tree else None
 
+        # The inputs are the arguments and the numbers that come from Python, such as a schedule's rate. The tracer has
+        # those numbers in `host_values` if the call stayed on the tree, and `answers` gives them for a traced call.
         if ending is not None:
             self._debt = max(0.0, self._debt - 1 / CALLS_TO_REPAY_A_TRACE)
             inputs = tracer.arguments + tracer.host_values
@@ -205,7 +212,10 @@ def _run_python(call: Callable[[], Any], leaves: list[Any], tracer: GroupingTrac
 
 
 def _schedule_callback(compute: Callable[[int], float], source: object) -> Callable[[int], float]:
-    """Return `compute`, wrapped so that a user's schedule cannot write to tensors. A rerun has no guards to check."""
+    """Return `compute`, wrapped so that a user's schedule cannot write to tensors.
+
+    In a replay, the wrapper also checks that the schedule has not broken a guard. A rerun has no guards to break.
+    """
     return Schedules().for_compiled_code(compute, source)
 
 

@@ -30,7 +30,8 @@ from minigrad.ops.basics import SUM
 from minigrad.ops.copies import COPY
 
 # A concatenation in a form that can be fused: it stores each input at the matching entry of its attribute "offsets".
-# The op's output is just the slice where the first input goes, so unlike other outputs it does not cover its buffer.
+# The op fills its whole buffer. But its `output` describes only the slice where the first input goes, so that the
+# output has the inputs' shape, as in any element-wise op.
 PLACE = Primitive("join", families.ELEMENTWISE, None)
 
 _MOST_TERMS_IN_FLOAT32 = 64  # a running sum of more terms than this is kept in a double
@@ -97,7 +98,8 @@ def loop_of(source: KernelSource, fused: FusedKernel) -> FusedLoop:
             name = f"v{len(lines)}"
             text = in_c(op, *names, position=_position_in_tensor(source, op, index))
             lines.append(f"const {local_type(out.dtype)} {name} = {_normalised(text, out)};")
-        if not op.is_store:  # the other ops want the old value of the state
+        # A store overwrites something that outlives the call, such as a weight. Other ops must read the old value.
+        if not op.is_store:
             computed[out] = name
         if out in fused.outputs:
             stores.append(f"{source.pointer(out)}[{index}] = {name};")
@@ -122,7 +124,7 @@ def in_c(op: Op | Call, *operands: str, position: str = "") -> str:
     A template may also name an attribute of the op, which becomes a literal of the operands' type, or `{position}`.
     """
     dtype = op.inputs[-1].dtype
-    if "expression" in op.attrs:  # portable C has its own spelling
+    if "expression" in op.attrs:  # set by `portable/expressions.py`, for an exported C file
         template = op.attrs["expression"]
     elif dtype.kind != "f" and op.primitive.integer_kernel:
         template = op.primitive.integer_kernel
@@ -157,7 +159,10 @@ def fold(op: Op, target: str, term: str) -> str:
 
 
 def lane_type(op: Op, terms: int) -> DType:
-    """Return the dtype for a running result of so many terms. A long sum uses doubles, to be as accurate as NumPy."""
+    """Return the dtype for a *lane*: one of a reduction's running results, which takes in `terms` terms.
+
+    A long sum uses doubles, to be as accurate as NumPy.
+    """
     dtype = op.inputs[0].dtype
     return float64 if op.primitive is SUM and dtype.kind == "f" and terms > _MOST_TERMS_IN_FLOAT32 else dtype
 

@@ -2,6 +2,8 @@
 
 They are functions rather than methods so that users do not see them on `Tensor`. `tensors.py` describes the fields.
 The setters check nothing, and most of them return the tensor, so that calls can be nested.
+
+`tick()` is a counter that serves as a clock: it returns 1, 2, 3 and so on. The *date* of an in-place write is its tick.
 """
 
 from __future__ import annotations
@@ -95,7 +97,8 @@ def mark_owners_written(owners: Iterable[Tensor]) -> None:
 def version_bump_calls(tensors: Iterable[Tensor]) -> list[tuple[Any, ...]]:
     """Return the work of `mark_written` as a list of `(function, *arguments)`, to be called later.
 
-    Each function is built in, so making those calls runs no Python code.
+    To bump a tensor's version is to record the date of a write to it. Each function in the list is built in, so making
+    those calls runs no Python code.
     """
     now = tick()
     return [(setattr, x if x._base is None else x._base, "_written_at", now) for x in tensors]
@@ -128,7 +131,11 @@ def set_needs_grad(tensor: Tensor, value: bool) -> Tensor:
 
 
 def set_values(tensor: Tensor, data: Array, node: Node | None, base: Tensor | None) -> None:
-    """Replace the tensor's array, node and base. A tensor that outlives its trace gets its real values this way."""
+    """Replace the tensor's array, node and base.
+
+    A tensor that is computed while `mg.jit` traces a function has no values yet. If it outlives the trace, it gets its
+    real values this way.
+    """
     tensor._data, tensor._node, tensor._base = data, node, base
 
 

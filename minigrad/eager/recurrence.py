@@ -135,8 +135,9 @@ def _kernels(
         if backward is None:
             return None
 
-        # In the graph, the backward loop over time takes every value of the forward loop. Only the compiler finds out
-        # which of those values are read, so the backward kernel is made first, and the forward kernel saves no others.
+        # In the graph, every value of the forward loop over time is an input of the backward loop. Only the compiler
+        # finds out which of them are read. So the backward kernel is made first, and the forward kernel saves only the
+        # values that the backward kernel reads.
         residuals = list(itertools.compress(residuals, backward.drop_unread_residuals()))
         forward_graph.outputs = outputs + residuals
         forward = program_for(forward_graph, input_roles + result_roles + [Role.PER_TILE] * len(residuals), tile_rows)
@@ -164,12 +165,15 @@ def recur(
     advance: Advance,
     states: int,
 ) -> Any:
-    """Return `(out, saved)`. Along its time axis, `out` has the layer's outputs, and then the last state's arrays."""
+    """Return `(out, saved)`. Along its time axis, `out` has the layer's outputs, and then the last state's arrays.
+
+    If there are no kernels for this call, return `None`, and NumPy does the work instead.
+    """
     batch, steps = x.shape[:2]
     state, weights = list(rest[:states]), rest[states:]
     # The backward pass carries the state's gradient from chunk to chunk, so it is wanted whenever any gradient is.
     wanted = (*needs[:2], *[any(needs)] * states, *needs[2 + states :])
-    tile_rows = best_tile(batch, SEQUENCES_IN_A_TILE, set_up_cost=3)
+    tile_rows = best_tile(batch, SEQUENCES_IN_A_TILE, set_up_cost=3)  # a tile's set-up costs as much as 3 rows
     starts = range(0, steps, CHUNK)
     first_inputs = [_chunk_of(x, 0), _chunk_of(is_real, 0), *rest]
     total_types = _totals(first_inputs, wanted, states, tile_rows, len(starts)).types

@@ -1,4 +1,6 @@
-"""Tracing a function for export, so that one trace stands for every call of the file. Both writers start here.
+"""Tracing a function for export, so that one trace stands for every call of the file.
+
+The writers of both formats, `c_files.py` and `onnx_files.py`, start from the trace that is made here.
 
 To *trace* a function is to run its Python once and collect its tensor ops in a graph. `mg.jit` can trace again when a
 Python value that the function reads has changed. An exported file has no Python beside it, so a function whose next
@@ -100,7 +102,7 @@ class FunctionToExport:
         self.function, args, self._signature, self._is_frozen = unwrapped(function, args)
         self.line = user_line()
         leaves: list[Any] = []
-        marked, _ = self._signature.marked(args, {})
+        marked, _ = self._signature.marked(args, {})  # the arguments, with each static one wrapped in `Static`
         # `describe` appends the leaves to the list, and returns the structure from which `rebuild` restores the
         # arguments.
         self._spec = describe(marked, leaves)
@@ -145,7 +147,9 @@ class FunctionToExport:
         args = rebuild(self._spec, iter(inputs))
         no_kwargs = describe({}, [])
         names = self._signature.named(self._spec, no_kwargs, ())
-        arguments = Arguments(args, {}, ("tree", tuple, None, None, self._spec, no_kwargs), inputs, names)
+        # This describes the pair `(args, kwargs)`, in the format that `capture/arguments.py` explains.
+        spec_of_pair = ("tree", tuple, None, None, self._spec, no_kwargs)
+        arguments = Arguments(args, {}, spec_of_pair, inputs, names)
         tracer = _ExportTracer(Progress(""))
         attempt = TraceAttempt(self.function, arguments, Choices({}, is_frozen=self._is_frozen), tracer)
         cleanup.callback(attempt.close)
@@ -155,7 +159,7 @@ class FunctionToExport:
         if attempt.result.logs:
             cause = f"{attempt.read_set.root.line}: it changes a list, by appending to it"
             raise _cannot_follow(cause, _KEEP_IN_A_TENSOR)
-        # An unguardable read is a read of a Python value whose changes minigrad cannot detect, such as the clock.
+        # `doubts` lists the reads of Python values whose changes minigrad cannot detect, such as the clock.
         if attempt.read_set.doubts and not self._is_frozen:
             source, problem, is_volatile = attempt.read_set.doubts[0]
             remedy = _TAKE_OUTSIDE if is_volatile else _PASS_IT_IN
@@ -285,7 +289,8 @@ def _name_by_path(attempt: TraceAttempt) -> None:
     # Larger modules come later, so their paths overwrite the paths given by their submodules.
     for module in sorted(modules, key=lambda module: len(list(module.modules()))):
         for path, tensor in (*module.named_parameters(), *module.named_buffers()):
-            if (traced := attempt.tracer.state.get(tensor)) and traced.memory.home:
+            traced = attempt.tracer.state.get(tensor)
+            if traced and traced.memory.home:  # `home` is the input of the graph that stands for the tensor's memory
                 traced.memory.home.name = path
 
 

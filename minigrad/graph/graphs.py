@@ -77,7 +77,10 @@ class Graph:
 
     @functools.cached_property
     def last_reader(self) -> dict[Var, Call | None]:
-        """The last call that reads each value, after which the value can be freed. It is `None` for a result."""
+        """The last call that reads each value, after which the value can be freed.
+
+        It is `None` for the graph's outputs and updates, which must be kept to the end.
+        """
         readers: dict[Var, Call | None] = {var: call for call in self.calls for var in call.inputs}
         return readers | dict.fromkeys([*self.outputs, *self.updates.values()])
 

@@ -71,7 +71,8 @@ SOLVE: Primitive = define("solve", families.MATRIX, lambda xp, a, b: xp.linalg.s
 COFACTORS = define_matrix_op("cofactors", _cofactors, _cofactors_vjp)
 DET = define_matrix_op("det", lambda xp, a: xp.linalg.det(a), _det_vjp)
 LOG_DET = define_matrix_op("log_det", lambda xp, a: xp.linalg.slogdet(a)[1], _log_det_vjp)
-# A sign is constant wherever it does not jump, so its gradient is zero.
+# A sign is constant wherever it does not jump, so its gradient is zero. `chain(g, slope)` is `g * slope`, except that
+# a zero `g` gives zero whatever the slope. So `chain(0, a)` is zeros in the shape of `a`, even if `a` holds a NaN.
 DET_SIGN = define_matrix_op("det_sign", lambda xp, a: xp.linalg.slogdet(a)[0], lambda g, out, a: chain(0, a))
 CHOLESKY = define_matrix_op("cholesky", lambda xp, a: xp.linalg.cholesky(a), _cholesky_vjp)
 

@@ -15,7 +15,8 @@ for each column of the filter (Cho and Brand, 2017, "MEC: Memory-efficient Convo
                h i                                    h i
 
 Each output row is the flattened filter times that row's patch matrix. The matrices overlap, so all are views of the
-same copy. More channels add more lines, and a batch of images makes the lines longer.
+same copy. A *line* is a row of that copy, and so of a patch matrix, whereas *row* below means a row of an image. More
+channels add more lines, and a batch of images makes the lines longer.
 
 The backward passes, or *vjps* (vector-Jacobian products), use the same machinery. A convolution is linear in its input,
 so the input's gradient is the transposed convolution of the output's gradient `g`, and the other way round. The
@@ -23,6 +24,9 @@ weight's gradient is the product of the patch matrices and `g`.
 
 In the helpers, `x` is always on the input side of an ordinary convolution, and `y` on the output side. Both have the
 shape `(batch, groups, channels, height, width)`. `down` and `across` describe the window's two axes.
+
+A kernel that returns `None` declines the call, and the op's definition or derivative rule runs instead (see
+`core/kernel_registry.py`).
 """
 
 from __future__ import annotations
@@ -132,7 +136,7 @@ def _patch_matrices(x: Array, y: Array, down: _Axis, across: _Axis) -> Iterator[
     images_at_a_time = _images_at_a_time(x, y, down, across)
     lines = np.empty((0,) * 6)  # a placeholder until the first iteration of the loop
 
-    # A dilated filter reads only every `gap`-th input row, and the rows of a patch matrix must be neighbours in the
+    # A dilated filter reads only every `gap`-th input row, and the lines of a patch matrix must be neighbours in the
     # copy. So the output rows are divided into interleaved sets, and each set gets a copy of just the rows that it
     # reads. With a dilation of 2 and a stride of 1, the even output rows form one set, and the odd rows another.
     gap = down.offsets.step if len(down.offsets) > 1 else down.stride
@@ -141,8 +145,12 @@ def _patch_matrices(x: Array, y: Array, down: _Axis, across: _Axis) -> Iterator[
 
     # Strided copies are slow. So the input's columns are first split by their remainder `r` modulo the stride. Each
     # column of the filter then reads a contiguous run of one of those arrays, moved by `shift`.
-    taps = [divmod(offset, across.stride) for offset in across.offsets]
-    spans = [(r, *_inside(shift, 1, y.shape[4], len(range(r, width, across.stride)))) for shift, r in taps]
+    shifts_and_remainders = [divmod(offset, across.stride) for offset in across.offsets]
+    remainders = {r for _, r in shifts_and_remainders}
+    # For each column of the filter: its remainder, the part of a line to fill, and the run to fill that part from.
+    spans = [
+        (r, *_inside(shift, 1, y.shape[4], len(range(r, width, across.stride)))) for shift, r in shifts_and_remainders
+    ]
 
     for first, start in itertools.product(range(min(sets, y.shape[3])), range(0, len(x), images_at_a_time)):
         part = _by_rows(y[start : start + images_at_a_time, :, :, first::sets])
@@ -152,7 +160,6 @@ def _patch_matrices(x: Array, y: Array, down: _Axis, across: _Axis) -> Iterator[
         if not start or lines.shape[4] != part.shape[3]:
             lines = np.zeros((groups, rows, len(spans), channels, *part.shape[3:]), x.dtype)
         pixels = x[start : start + images_at_a_time, :, :, input_rows]
-        remainders = {r for _, r in taps}
         by_remainder = {r: _by_rows(np.ascontiguousarray(pixels[..., r :: across.stride])) for r in remainders}
         for i, (r, into_columns, input_columns) in enumerate(spans):
             copy_lines(lines[:, into_rows, i, ..., into_columns], by_remainder[r][..., input_columns])
@@ -179,10 +186,10 @@ def _transposed_axis(axis: _Axis, first: int) -> tuple[list[int], _Axis]:
     Only some elements of the filter ever meet those positions. Return the indices of those elements, in reverse order,
     and the axis of an ordinary convolution of `y` with them, whose stride is 1.
     """
-    taps = [i for i, offset in enumerate(axis.offsets) if (first - offset) % axis.stride == 0][::-1]
-    start = (first - axis.offsets[taps[0]]) // axis.stride if taps else 0
+    elements = [i for i, offset in enumerate(axis.offsets) if (first - offset) % axis.stride == 0][::-1]
+    start = (first - axis.offsets[elements[0]]) // axis.stride if elements else 0
     gap = axis.offsets.step // math.gcd(axis.offsets.step, axis.stride)
-    return taps, _Axis(range(start, start + gap * len(taps), gap), 1)
+    return elements, _Axis(range(start, start + gap * len(elements), gap), 1)
 
 
 def _convolve_transposed(y: Array, filters: Array, x: Array, axes: Sequence[_Axis]) -> None:
@@ -223,8 +230,9 @@ def _weight_grad(x: Array, y: Array, weight: Array, axes: Sequence[_Axis]) -> Ar
     groups, inputs = x.shape[1:3]
     outputs = y.shape[2]
     total: Array = np.zeros((), float64)
-    # `depth` is the number of lines in one product: those of one element of the filter if that keeps the result small
-    # enough for OpenBLAS's quick path, and otherwise the whole patch matrix.
+    # One product takes `depth` lines of a patch matrix. Each element of the filter has `inputs` lines, and gets its own
+    # product if they are not too few and the result is small enough for OpenBLAS's quick path. Otherwise one product
+    # takes the whole patch matrix.
     depth = inputs if inputs >= 8 and inputs * outputs <= SMALL_RESULT else weight.size // (groups * outputs)
     # Each output row gives a product as large as the weight, so only `band` rows are multiplied at a time.
     band = max(1, 4 * CHUNK_BYTES // weight.nbytes)

@@ -3,6 +3,9 @@
 `unary` and `binary` (see `elementwise.py`) make a function from its name, its docstring, its C expression and one
 derivative rule for each input. A derivative rule gets `g`, the gradient of the result `out`, and multiplies it by the
 slope with `chain`. Some slopes have `(1 - x) * (1 + x)` for `1 - x**2`, which would lose digits near 1 and -1.
+
+With `run=on_a_kernel_if_large`, eager mode uses a compiled kernel for a large input. `reads_inputs=False` says that the
+derivative rule does not need the values of `x`.
 """
 
 from __future__ import annotations

@@ -98,8 +98,10 @@ class GradientsAccumulator(Tracked):
         params, found, present_flags = match_gradients(module, grads)
         refuse_to_lose_gradient("accumulate", weight, *found.values())
         if weight is not None:
-            weight = check_range(scalar(scalar(weight).reshape(())), 0, sys.float_info.max, _bad_weight)
-        current().changing(self)
+            weight = scalar(weight).reshape(())  # a float64 tensor with no axes, even if it came with the shape (1,)
+            # `scalar` also marks its result to promote dtypes as a Python number does, so it is applied again last.
+            weight = check_range(scalar(weight), 0, sys.float_info.max, _bad_weight)
+        current().changing(self)  # lets `mg.jit` save this object's attributes, in case it has to undo the call
         # Each pair is a tensor and its new value. They are written together, so an error leaves the round as it was.
         pairs = [(self._round_kind, as_tensor(kind, int64))]
         if weight is not None:
@@ -115,8 +117,8 @@ class GradientsAccumulator(Tracked):
 
     def _sum_for(self, param: Tensor) -> _Sum:
         """Return the parameter's running sum. It is created on first use, and follows a change of dtype or device."""
-        current().depends_on(param, id_of)
-        known = self._sums.claim(param.id)
+        current().depends_on(param, id_of)  # the id picks the sum, so a trace holds only for a parameter with this id
+        known = self._sums.claim(param.id)  # like `get`, but takes back an entry that has moved to a copy of `param`
         with outside_trace():  # the sum outlives this call, so it must be a real tensor even under `mg.jit`
             _live_accumulators.add(self)
             if known and known.dtype == param.dtype and known.total.device is param.device:

@@ -88,21 +88,23 @@
 #define MG_SHUFFLE(mask_type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define MG_ALLOW_FMA
-/* Jump threading is off elsewhere, as fused loops do better without it. It is turned back on here, or a tile that may
-   add to C would spill its sums from the registers to memory. */
+/* "thread-jumps" is an optimisation of branches in gcc, and has nothing to do with threads. compilers.py turns it off,
+   as fused loops do better without it. It is turned back on here, or a tile that may add to C would spill its sums
+   from the registers to memory. */
 #define MG_PRODUCT_KERNEL MG_KERNEL __attribute__((optimize("fp-contract=fast", "thread-jumps")))
 #define MG_SHUFFLE(mask_type, a, b, ...) __builtin_shuffle(a, b, (mask_type){__VA_ARGS__})
 #endif
 
 /* Does sum += x * vector, for a number x. With only 16 registers, gcc would move the sums from one register to another,
-   and load the vector again for each row. So in that case it is given the instruction to use. */
+   and load the vector again for each row. So in that case it is given the instruction to use. Subtracting a vector of
+   zeros from x makes a vector with x in every lane. */
 #if MG_VECTOR_BYTES == 32 && defined(__FMA__) && !defined(__clang__)
 #define MG_INSTRUCTION_float "vfmadd231ps %2, %1, %0"
 #define MG_INSTRUCTION_double "vfmadd231pd %2, %1, %0"
 #define MG_MULTIPLY_ADD(sum, x, vector) \
     __asm__(TYPED(MG_INSTRUCTION) : "+x"(sum) : "x"((x) - (VECTOR){0}), "x"(vector))
-/* The micro-kernel's loop takes two terms in each iteration. That saves instructions, of which a core that runs two
-   threads runs short before it runs short of arithmetic. */
+/* The micro-kernel's loop takes two terms in each iteration. That saves instructions for counting and branching. When
+   two threads share a core, its speed is limited by the number of instructions rather than by the arithmetic. */
 #define MG_TERMS_AT_ONCE 2
 #else
 #define MG_MULTIPLY_ADD(sum, x, vector) sum += (x) * (vector)
@@ -251,6 +253,7 @@ MG_INLINE void TYPED(mg_micro_kernel)(int rows, int columns, int64_t depth, cons
                                       int64_t b_row, int64_t b_column) {
     const int has_half = MG_ENDS_IN_HALF(columns);
     const int vectors = (columns > LANES ? 2 : 1) - has_half;
+    /* Whether the loop takes MG_TERMS_AT_ONCE terms in each iteration. It does so only for a full tile of long sums. */
     const int groups_terms = MG_TERMS_AT_ONCE > 1 && rows == MG_TILE_ROWS && vectors == 2 && depth > 32;
     VECTOR sums[MG_TILE_ROWS][2];
     HALF halves[MG_TILE_ROWS];
@@ -290,8 +293,9 @@ MG_INLINE void TYPED(mg_micro_kernel)(int rows, int columns, int64_t depth, cons
     }
 }
 
-/* Multiplies some rows of A by one strip, a tile at a time. `a_tile` is the stride in A from one tile to the next. If
-   rows are left over after the full tiles, there are `odd_rows` of them, which is passed so that it can be a constant.
+/* Multiplies some rows of A by one strip, a tile at a time. `a_tile` is the stride in A from one tile to the next.
+   `odd_rows` is the number of rows in the last, partial tile of the whole of A, which only the last block of rows
+   includes. The caller passes that number because it is known at compile time, whereas `rows` is not.
 
    The tiles share the prefetching of the `next` strip, if there is one. With `has_few_tiles`, each tile has too much to
    ask for at once, so it spreads its requests over its terms. */
@@ -330,6 +334,8 @@ MG_INLINE VECTOR TYPED(mg_sum_lanes)(VECTOR *sums) {
 MG_INLINE void TYPED(mg_inner)(int64_t m, int64_t n, int64_t k, const T *a, int64_t a_row,
                                const T *b, int64_t b_column, T *c, int64_t c_row) {
     MG_ALLOW_FMA
+    /* Choose the tile's shape. If C has only one or two rows, a tile may be wide enough to fill all LANES sums.
+       Otherwise it has at most 4 columns if a vector has 16 lanes, and at most 2 columns if not. */
     const int columns = mg_block_size(n, m < 3 ? LANES / m : LANES > 8 ? 4 : 2, 1);
     const int rows = mg_block_size(m, LANES / columns, 1);
     /* The last vector of a row steps back too. This mask keeps only the lanes that have not been counted yet. */

@@ -15,6 +15,9 @@ Every value in the loop's body is of one of three kinds:
 - It is split by rows, as `h` is. Each thread computes its own rows, and they are joined after the loop.
 - It is a sum over the rows, as `loss` is. Each thread has a partial sum, and these are added after the loop.
 - It stays whole, and every thread computes all of it. If too much of the work is of this kind, the loop is not divided.
+
+A *carry* is a value that one iteration hands to the next, as `h` and `loss` are. A *stack* is an output that gains a
+row in each iteration. `Body` and `CarriedBuffer` in `lowered_loops.py` describe the fields that hold them.
 """
 
 from __future__ import annotations
@@ -77,6 +80,7 @@ def parallelise_loops(ops: list[Op], threads: int) -> list[Op]:
 def _parallelised(loop: Op, threads: int) -> list[Op] | None:
     """Return the ops that replace `loop`, or None if it is not a loop, cannot be divided, or would gain nothing."""
     body = body_of(loop)
+    # `body.stops` means that the loop may end early, on a condition that it computes.
     if threads == 1 or not body or body.stops or not body.length:
         return None
     # A worker thread can neither raise an error nor return to Python for an op that needs NumPy.
@@ -118,7 +122,8 @@ class _RowSplit:
         rows: The size of the batch.
         whole: The buffers that are known to have to stay whole.
         roles: The role of each buffer that is not whole.
-        axes: For each op whose output has a role, the axes along which its operands are split.
+        axes: For each op whose output has a role, the axis along which each input is split, and last the output's
+            axis. None stands for an operand that is not split.
     """
 
     def __init__(self, body: Body, rows: int) -> None:
@@ -205,6 +210,7 @@ class _RowSplit:
         if "{position}" in (op.primitive.kernel or ""):
             return []
         cut = find_cut(FusedKernel([op]), 1)
+        # A share may have any number of rows, so an op whose slices must be taken in multiples of several will not do.
         if cut is None or cut.length != self.rows or cut.multiple > 1:
             return []
         output_axis = cut.axes[op][-1]
@@ -240,6 +246,7 @@ class _RowSplit:
     def _build_share(self, thread: int, first: int, length: int) -> Body:
         """Return the body for the thread that takes `length` rows of the batch, starting at row `first`."""
         body = self.body
+        # A body's `depth` is the index of its iteration counter in the array of counters. Each thread gets its own.
         counter = body.depth + COUNTER_SPACING * (thread + 1)
         # The thread's own version of each buffer. `body.rows` are the windows onto the current iteration's inputs,
         # which have to follow the thread's own counter.

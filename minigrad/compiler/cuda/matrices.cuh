@@ -30,6 +30,8 @@ template <int n> MG_INLINE double mg_log_of_diagonal(const double *a) {
     return total;
 }
 
+/* The logarithm of the determinant's absolute value. Here and in mg_det, `b` does not affect the result. It is there
+   only because the elimination, which mg_solve shares, needs a column to work on. */
 template <int n> MG_INLINE double mg_log_det(double *a, double *b) {
     return mg_det_sign<n>(a, b) ? mg_log_of_diagonal<n>(a) : -INFINITY;
 }

@@ -1,6 +1,7 @@
 """The update rule of Adan.
 
-`OptimizerAdaptor` calls `update` for each parameter, after it has clipped the gradient. `update` applies the decay.
+`OptimizerAdaptor` calls `update` for each parameter, after it has clipped the gradient. The weight decay is left to
+`update`.
 """
 
 from dataclasses import dataclass
