@@ -7,6 +7,9 @@
 What a map stores under an id is an *entry*. That is nearly always a plain tensor. But under `mg.jit`, a gradient may
 exist only if a branch is taken, and its entry is then a `Conditional` (see `conditional_gradients.py`). Arithmetic on
 maps carries such entries along. Reading one with `grads[w]` makes the trace assume that the gradient exists.
+
+A `Conditional` holds the gradient's `values` and a *flag*, `present`: a bool tensor that says whether the gradient
+exists. Once the compiled call has returned, the flag can be read, and `resolved` turns the entry into a tensor or None.
 """
 
 from __future__ import annotations

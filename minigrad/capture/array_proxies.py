@@ -45,7 +45,11 @@ _PURE_IN_OTHER_LIBRARIES |= {"float", "double", "long", "view", "size"}
 class ArrayProxy(ArgumentProxy):
     """A proxy for an array of NumPy's or of another known library, or for an array that is computed from proxies.
 
-    Indexing it with a tensor gives a proxy whose value exists only in the graph, and whose `_slot` is therefore None.
+    `_value` is the real array, and `_slot` is its index among the values that the trace keeps. `_array` is `_value`
+    converted to NumPy. If the real array belongs to another library, such as PyTorch, `_follows_numpy` is false.
+    Indexing a proxy with a tensor gives a proxy whose value exists only in the graph, and whose `_slot` is None.
+
+    Where a proxy will not do, `_demand_real_value` raises. `mg.jit` then traces again, and passes the real array.
     """
 
     __hash__ = None  # type: ignore[assignment]

@@ -73,8 +73,9 @@ def store(key: str, library: bytes) -> None:
 
 
 def loadable_copy(library: bytes) -> str | None:
-    """Return the path of a permanent file that holds just this library, with no checksum, or None if that fails.
+    """Return the path of a file in the cache that holds just this library, with no checksum, or None if that fails.
 
+    macOS scans each new file that is loaded, so there `toolchain.py` loads a library from the same file in every run.
     Such a file is only ever replaced whole, and never rewritten, since another process may have it loaded.
     """
     if (place := folder()) is None:

@@ -32,7 +32,7 @@ def compute(primitive: Primitive, device: Device, arrays: Sequence[Array], attrs
         data = run_on(device, primitive.forward, *arrays, **attrs)
     elif primitive.family.is_view:  # a view does no arithmetic, so there are no warnings to silence
         return primitive.forward(np, arrays[0], **attrs)
-    else:
+    else:  # `QUIET` runs a function with NumPy's floating-point warnings off. `device.py` says why it is copied.
         data = QUIET.copy().run(primitive.forward, np, *arrays, **attrs)
     if isinstance(data, generic):  # NumPy returns a scalar in place of a 0-d array
         return asarray(data)

@@ -32,7 +32,8 @@ from minigrad.nn.recurrent import RECURRENCE
 from minigrad.ops import families
 from minigrad.ops.elementwise import on_a_kernel_if_large
 
-# With fewer elements than this, NumPy is nearly as quick as a kernel, and compiling would never pay.
+# With fewer elements than this, NumPy is nearly as quick as a kernel, and compiling would never pay. Softmax and the
+# single element-wise ops, such as `exp`, use the higher limit `MANY_ELEMENTS` instead.
 LARGE = 1 << 15
 # The same limit for a matrix product, counted in multiplications.
 LARGE_PRODUCT = 1 << 21
@@ -154,13 +155,15 @@ def _suits_attention(q: Tensor, k: Tensor, v: Tensor, *masks: Tensor, drops: boo
         return False
     if q.ndim not in (3, 4) or not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
         return False
+    # The scores take `q.size * k.shape[-2]` multiplications. A quarter of a plain product's limit is enough for them.
     is_large = q.shape[-2] >= LEAST_QUERIES and 4 * q.size * k.shape[-2] >= LARGE_PRODUCT
     return is_large and max(q.shape[-1], v.shape[-1]) <= LARGEST_HEAD
 
 
 def _suits_a_recurrence(*inputs: Tensor, states: int, **attrs: Any) -> bool:
     """Return whether the weights are small enough. The layer has already checked that the call is large enough."""
-    return sum(weight.size for weight in inputs[2 + states :]) <= LARGEST_WEIGHT
+    weights = inputs[2 + states :]  # they follow the sequence, the mask of its real steps, and the initial states
+    return sum(weight.size for weight in weights) <= LARGEST_WEIGHT
 
 
 for _op in (GELU, TANH_GELU):

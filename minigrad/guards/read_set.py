@@ -1,5 +1,7 @@
 """The read set: guards on all the Python state that one run of a function may have read.
 
+A *guard* remembers what one place, such as a global variable, held, so that `mg.jit` can tell when it has changed.
+
 `line_tracer.py` reports each line just before it runs, and `bytecode.py` says which names the line uses. For a global
 or a closure's variable, the name says exactly which place is read. An attribute is harder. In
 
@@ -19,6 +21,9 @@ turn. So `gain` is guarded on all the layers, while an attribute that no line na
 
 Each guard is made before its line runs. So a guard that no longer holds when the function returns shows a change that
 the function itself has made.
+
+A *path* is the chain of accesses that a line makes on a value, such as `["lr"]` in `settings["lr"]`. *Trusted* or
+*pure* code is library code, such as NumPy's, that is assumed to compute from its arguments alone (see `trust.py`).
 """
 
 from __future__ import annotations
@@ -207,7 +212,7 @@ class ReadSet(ValueWalker):
         self.compares_identity |= line.compares_identity
         if line.reads_any_attribute:
             self.read_any_attribute(Source("", location), object)
-        elif line.makes_text:
+        elif line.makes_text:  # formatting a `SimpleNamespace` as text reads all its attributes, unseen, in C
             self.read_any_attribute(Source("", location), types.SimpleNamespace)
 
         for read in line.reads:
@@ -423,7 +428,9 @@ class ReadSet(ValueWalker):
             return
         if not isinstance(holder, types.ModuleType):
             self._read_attribute(source, holder, name, (), line, _USER)
-        elif not self.doubts:  # through its imports, one Python module would lead to all the others
+        elif not self.doubts:
+            # Through its imports, one Python module would lead to all the others. So the read counts as unguardable.
+            # `doubts` lists such reads, and this one is added only if there is none yet.
             self.note_unguardable(Source(source.label, line), "is a module whose attributes may be read by name")
 
     def _read_attribute(self, source: Source, holder: Any, name: str, path: Path, line: str, package: str) -> None:
@@ -465,7 +472,11 @@ def _is_trusted_module(holder: object) -> bool:
 
 
 def _owner(holder: object) -> object:
-    """Return the `Guard.owner` for the holder's attributes: the holder, if it counts or refuses assignments to them."""
+    """Return the `Guard.owner` for the holder's attributes: the holder if it is frozen or `Tracked`, or else None.
+
+    A frozen dataclass refuses assignments, and a `Tracked` object adds each one to a global count of changes. So a
+    guard that has an owner need not be checked while that count stays the same.
+    """
     is_frozen = getattr(vars(type(holder)).get("__dataclass_params__"), "frozen", False)
     return holder if is_frozen or isinstance(holder, Tracked) else None
 

@@ -1,6 +1,6 @@
 """The checks and small tools that the files of `linalg/` share.
 
-In a forward, `xp` is the array module: NumPy, or CuPy on a GPU.
+In an op's forward function, which works on raw arrays, `xp` is the array module: NumPy, or CuPy on a GPU.
 """
 
 from __future__ import annotations
@@ -20,7 +20,11 @@ from minigrad.ops.operands import TensorLike, promote
 
 
 def define_matrix_op(name: str, forward: Callable[..., Array], *vjps: Callable[..., Tensor]) -> Primitive:
-    """Define an op on the last two axes. `vjps` has a derivative rule `(g, out, *inputs)` for each input."""
+    """Define an op on the last two axes. `vjps` has a derivative rule for each input.
+
+    A rule is called as `rule(g, out, *inputs)`, where `g` is the gradient of the result `out`. It returns the gradient
+    of its input.
+    """
     return define(name, families.MATRIX, forward, vjp=each(*vjps) if vjps else None)
 
 
@@ -70,10 +74,11 @@ def refuse_gradient(is_undefined: Tensor, problem: str, fix: str) -> None:
 def zeros_with_nan_slope(x: Tensor, is_undefined: Tensor) -> Tensor | float:
     """Return zeros whose derivative by `x` is NaN where `is_undefined` is true, and 0 elsewhere.
 
-    `jvp` differentiates a derivative rule, and relies on that being linear in the gradient that it gets. A derivative
-    rule that makes choices by looking at the gradient is not. By adding these zeros, it makes `jvp` and second
-    derivatives give NaN in those places, rather than a wrong number.
+    `jvp` differentiates a derivative rule, and assumes that the rule is linear in the gradient that it gets. A rule
+    that makes choices by looking at that gradient breaks this assumption. By adding these zeros, such a rule makes
+    `jvp` and second derivatives give NaN in those places, rather than a wrong number.
     """
     if not x.requires_grad:
         return 0
+    # `chain` multiplies, except that it takes 0 times NaN to be 0. So the value is 0, and the slope is the NaN or 0.
     return chain(x - x.detach(), where(is_undefined, math.nan, 0).astype(x.dtype))

@@ -9,11 +9,12 @@ and only the last pass picks out the windows that the stride asks for. For a win
 
 Images work in the same way. A *plane* is one channel of one image. Several padded planes are flattened into one long
 row, in which the pixel below is just a shift by the padded width. Windows that run over the edge of a plane are
-computed too, but are never picked. A window's *corner* is its first pixel.
+computed too, but are never picked. A window's *corner* is its first pixel. Along each axis, `window.kernel` is the
+number of pixels that a window reads, and `window.span` is its length, including the gaps that dilation leaves.
 
 A function whose name ends in `_vjp` (vector-Jacobian product) is a backward pass: it turns the gradient `g` of the op's
 result into the gradients of the op's inputs. A forward function returns the result, and what to save for the backward
-pass. Either may return `None`, and the op's definition then runs instead.
+pass. Either may return `None`, and the op is then computed from its definition in terms of simpler ops.
 """
 
 from __future__ import annotations

@@ -10,7 +10,8 @@ has two functions, and the compiler later adds its code generators:
   calls `x.sum(axis=0)` on an example of shape (3, 4), and there are 8 examples, the batching rule of the reductions
   calls `sum(axis=1)` on the stack of shape (8, 3, 4).
 
-In this file `op` is a primitive, and `attrs` are its arguments that are not tensors, such as an axis.
+In this file `op` is a primitive, and `attrs` are its arguments that are not tensors, such as an axis. `op.axes`
+holds the names of those attributes that are axes, as in `("axis",)`.
 """
 
 from __future__ import annotations

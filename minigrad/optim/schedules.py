@@ -55,6 +55,7 @@ def _half_cosine(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * min(progress, 1))) / 2
 
 
+# `@described` makes each schedule print and pickle as the call that made it.
 @described
 def constant(lr: float) -> Schedule:
     r"""Return a schedule that gives the same rate at every step $t$.
@@ -466,7 +467,10 @@ class reduce_on_plateau:
         return self._current
 
     def __schedule_parts__(self) -> list[Schedule]:
-        """Return the user's code that calling this schedule runs, which is none unless a subclass has `__call__`."""
+        """Return the user's code that calling this schedule runs, which is none unless a subclass has `__call__`.
+
+        `mg.jit` asks, through `users_functions` in `schedule_formulas.py`, because such code may have side effects.
+        """
         if type(self).__call__ is reduce_on_plateau.__call__:
             return []
         # `partial` hides the method's `__self__`, which would lead `users_functions` back here.

@@ -1,4 +1,4 @@
-"""The logarithm, sine and exponential that draws need, computed so as to give the same bits on every back end.
+"""Versions of log, sin and exp for making random numbers, which give the same bits on every back end.
 
 The maths libraries of NumPy, C and CUDA round these functions differently, so a seed would give slightly different
 draws in each. But all three round addition, multiplication, division and the square root in the same way. The functions
@@ -29,7 +29,7 @@ def polynomial(x: Any, coefficients: list[float]) -> Any:
 
 
 def exponential(u: Any, sqrt: Callable[[Any], Any], factor: float = 1) -> Any:
-    """Return `-factor * log(1 - u)` to 13 decimal places. For a uniform `u`, this is an exponential draw.
+    """Return `-factor * log(1 - u)` to 13 decimal places. A uniform `u` gives the exponential distribution.
 
     Seven square roots give `root = (1 - u) ** (1 / 128)`, which is close to 1. With `s = (1 - root) / (1 + root)`,
 

@@ -1,5 +1,6 @@
 /* Direct convolution and its two gradients. convolution.py writes the calls. This header comes after matmul.h, whose
-   conventions it shares: T is the element type, and LANES is the number of elements in a vector.
+   conventions it shares: T is the element type, TYPED(f) is the name f_float or f_double, LANES is the number of
+   elements in a VECTOR, and a HALF is a vector of half that length, which may end a row in place of a whole one.
 
    The images here have their channels last, as [row][column][channel]. A TAP is one position in a filter. With a stride
    of 1, one row of the output is
@@ -19,7 +20,8 @@
 /* This first section does not depend on T, and is compiled only once. */
 #ifndef MG_MAX_ROWS
 
-/* How many rows a tile of one or two vectors' width may have, so that its sums just fit in the registers. */
+/* How many rows a tile of one or two vectors' width may have, so that its sums just fit in the registers.
+   MG_TILE_ROWS is 8 on a processor with 32 vector registers, and 6 on one with 16. */
 #define MG_MAX_ROWS(vectors) (MG_TILE_ROWS == 8 ? 20 - 4 * (vectors) : 10 - 2 * (vectors))
 #define MG_UNROLL_ROWS MG_UNROLL_UP_TO(16)
 /* Marks a function that takes little of the time. It is compiled once for all sizes, rather than inlined. */
@@ -97,7 +99,8 @@ MG_FOR_ALL_SIZES void TYPED(mg_pack_filters)(int64_t taps, int64_t depth, int64_
 }
 
 /* Copies the filters' gradient from [band of input channels][tap][input within the band][output] into the weight's own
-   order, which is [output][input][tap]. */
+   order, which is [output][input][tap]. The gradient of a large filter is computed for a group of `band` consecutive
+   input channels at a time. Otherwise one band holds them all. */
 MG_FOR_ALL_SIZES void TYPED(mg_unpack_filters)(int64_t taps, int64_t inputs, int64_t band, int64_t outputs,
                                                int64_t pitch, const T *from, T *to) {
     for (int64_t c = 0; c < inputs; c++)

@@ -11,6 +11,9 @@ memory for each op would cost far more than the arithmetic. So `y + 0.1 * f`, wi
 and likewise for reductions, matrix products and joins. The C compiler can then keep a whole iteration in registers.
 
 `plans.py` calls `merge_small_kernels` on each loop's body, and `kernels.py` calls `scalar_kernel` to write the C.
+
+That loop is one such as `mg.scan`, and its *carries* are the values that each iteration hands to the next. A *fused
+loop*, which `is_loop` tests for, is something else: a kernel's own C loop over the elements of its tensors.
 """
 
 from __future__ import annotations
@@ -95,7 +98,8 @@ def merge_small_kernels(kernels: list[FusedKernel]) -> list[FusedKernel]:
     # Each group takes the place of its last member.
     result = list(dict.fromkeys(replacement[kernel] for kernel in reversed(kernels)))
     result.reverse()
-    # A value has to reach memory only if another kernel reads it, or if it is a window onto a carry or a loop's output.
+    # A value has to reach memory only if another kernel reads it, or if its buffer lies inside another, its `whole`.
+    # That other buffer holds a carry or a loop's output.
     read = {buffer for kernel in result for buffer in kernel.inputs}
     for group in group_statements:
         group.outputs = [buffer for buffer in group.outputs if buffer in read or buffer.whole is not None]
@@ -189,7 +193,7 @@ def scalar_kernel(fused: FusedKernel) -> KernelSource:
     for op in fused.ops:
         out = op.output.buffer
         names = writer.compute(op)
-        if not op.is_store:
+        if not op.is_store:  # a store is an op that overwrites a carry
             # The name of every variable starts with "v". Anything else is a literal, which gets a variable here.
             names = [name if name[0] == "v" else writer.variable(out, name) for name in names]
             writer.elements[out] = names

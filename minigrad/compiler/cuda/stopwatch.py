@@ -2,6 +2,10 @@
 
 The stopwatch waits for the GPU after every launch. That adds a fixed cost to each, so a small kernel seems to take a
 larger share of the time than it does when it is replayed in a CUDA graph.
+
+A *stage* is one thing that the host does, such as launching a kernel, and an *action* is the Python function that does
+it. A launch lists in `works` what its kernel runs. That is *parts*, which are CUDA functions for groups of fused ops,
+or loops. The parts of a loop's body are sorted into *levels*, which run one after another (see `tasks.py`).
 """
 
 from __future__ import annotations
@@ -58,7 +62,10 @@ class Stopwatch:
 
 
 def _parts(works: Iterable[Work | Stage], iterations: int = 1) -> Iterator[tuple[Sequence[Op], int]]:
-    """Yield the ops of each part with its weight: its effort, times the iterations of the loops around it."""
+    """Yield the ops of each part with its weight: its effort, times the iterations of the loops around it.
+
+    A loop with no limit on its iterations has the `length` None, and counts as one iteration.
+    """
     for work in works:
         if isinstance(work, LoopWork):
             for level in work.levels:

@@ -115,12 +115,12 @@ def _polynomial(arrays: Arrays, degree: int) -> Formula:
     """
     sizes = [*list(arrays)[:degree], max(arrays)]
     dtype = float64 if arrays[sizes[0]].dtype.kind == "f" else int64
-    column = [arrays[n].astype(dtype) for n in sizes]
+    differences = [arrays[n].astype(dtype) for n in sizes]
     coefficients = []
     for order in range(1, degree + 2):
-        coefficients.append(column[0])
-        gaps = zip(column, column[1:], sizes, sizes[order:])
-        column = [(b - a) / (q - p) if dtype is float64 else (b - a) // (q - p) for a, b, p, q in gaps]
+        coefficients.append(differences[0])
+        gaps = zip(differences, differences[1:], sizes, sizes[order:])
+        differences = [(b - a) / (q - p) if dtype is float64 else (b - a) // (q - p) for a, b, p, q in gaps]
 
     def evaluate(n: Any, lift: Callable[[Any], Any]) -> Any:
         """Evaluate the polynomial at `n`. `lift` turns a coefficient into a NumPy array or an ONNX constant."""
@@ -145,20 +145,21 @@ def _growing_shape_formulas(arrays: Arrays, axis: int) -> Iterator[Formula]:
     if not start:
         return
     sample = next(iter(arrays.values()))
-    mask = np.array([i == axis for i in range(sample.ndim)], int64)
+    mask = np.array([i == axis for i in range(sample.ndim)], int64)  # 1 at `axis`, and 0 elsewhere
     yield Formula(
         lambda n: np.repeat(start.at(n), max(0, lengths.at(n)), axis),
         lambda n: op("Expand", start.emit(n), lengths.emit(n) * ints(mask) + ints(1 - mask)),
     )
-    wide = float64 if sample.dtype.kind == "f" else int64
-    column = 1 - 2 * mask  # a shape with -1 at `axis`, and 1 elsewhere
-    if step := _fit({n: np.diff(x.take([0, 1], axis).astype(wide), axis=axis) for n, x in arrays.items()}):
+    wide_dtype = float64 if sample.dtype.kind == "f" else int64
+    along_axis = [-1 if i == axis else 1 for i in range(sample.ndim)]  # the shape that lays a vector along `axis`
+    step = _fit({n: np.diff(x.take([0, 1], axis).astype(wide_dtype), axis=axis) for n, x in arrays.items()})
+    if step:
 
         def emit(n: Value) -> Value:
-            numbers = reshape(op("Range", 0, lengths.emit(n), 1), list(column))
-            return numbers.astype(wide) * step.emit(n) + start.emit(n).astype(wide)
+            numbers = reshape(op("Range", 0, lengths.emit(n), 1), along_axis)
+            return numbers.astype(wide_dtype) * step.emit(n) + start.emit(n).astype(wide_dtype)
 
-        yield Formula(lambda n: np.arange(lengths.at(n)).reshape(column) * step.at(n) + start.at(n), emit)
+        yield Formula(lambda n: np.arange(lengths.at(n)).reshape(along_axis) * step.at(n) + start.at(n), emit)
 
 
 @dataclass
@@ -203,7 +204,8 @@ def _origin(*nodes: Node | None) -> Any:
 def _varying_constants(blocks: dict[int, Block]) -> list[_VaryingConstant]:
     """Return the constants of the first graph that differ in the others, or raise `Unsupported` if no formula fits one.
 
-    A sum whose number of terms depends on the batch size is also marked as having infinitely many.
+    A sum whose number of terms depends on the batch size is also marked as having infinitely many. The exporter
+    then treats it as a long sum, and adds it up in float64 for accuracy.
     """
     first = next(iter(blocks.values()))
     varying = []

@@ -65,11 +65,12 @@ def _attention(
         scores = causal(scores)
     weights = softmax(scores)
     if drops:
-        weights = chain(masks[-1], weights)
+        weights = chain(masks[-1], weights)  # their product, but 0 for a dropped weight even if that is NaN
     return weights @ v
 
 
-# One definition makes two ops, so that a back end can offer a fast kernel for only the first, which takes no masks.
+# One definition makes two ops, of which the first takes no masks and no dropout. A back end may then treat that simple
+# case specially, as the ONNX exporter does.
 ATTENTION = inlined_composite("attention", _attention)
 MASKED_ATTENTION = inlined_composite("masked_attention", _attention)
 

@@ -1,6 +1,7 @@
 """The update rule of Lion.
 
-`OptimizerAdaptor` calls `update` for each parameter, after it has clipped the gradient. `update` applies the decay.
+`OptimizerAdaptor` calls `update` for each parameter, after it has clipped the gradient. The weight decay is not
+added to the gradient: `update` shrinks the parameter directly.
 """
 
 from dataclasses import dataclass
