@@ -113,8 +113,8 @@ is_near = np.linalg.norm(path[0][:, None] - true, axis=-1) < 0.1
 
 # Draw the results.
 figure = Figure(figsize=(10, 2.9), layout="constrained")
-for plane, share in zip(figure.subplots(1, 4), (0.99, 0.15, 0.07, 0)):
-    level = int(share * args.levels)
+for plane, fraction in zip(figure.subplots(1, 4), (0.99, 0.15, 0.07, 0)):
+    level = int(fraction * args.levels)
     plane.scatter(*path[level].T, s=3)
     plane.set(title=f"Level {level}" if level else "New points", xlim=(-3, 3), ylim=(-3, 3), aspect=1)
 figure.savefig(args.out, dpi=90)

@@ -4,6 +4,8 @@ This example teaches how to train on a full-sized data set, with a learning-rate
 function from the number of the step to a rate, and `opt.step` accepts it in place of a number. The network flattens
 each picture of 28 by 28 pixels, and passes it through three fully connected layers. Each epoch is timed, so --no-jit
 shows how much compiling gains.
+
+The pictures come from Debian's package dataset-fashion-mnist, or from the folder that --data names.
 """
 
 import argparse

@@ -32,11 +32,13 @@ def results_and_gradients(
     `seeds` holds a gradient for each of the function's results, and `wanted` says for each input whether to compute its
     gradient. Return the list of the results, and the list of the wanted gradients.
     """
-    since = tick()
+    since = tick()  # every node that is made from now on has a larger id than this
     with enable_grad():
+        # A fresh input is a new tensor with the same values, so that other uses of `x` do not count in its gradient.
         fresh = [fresh_input(x) if needed else x for x, needed in zip(inputs, wanted)]
         results = trees.leaves(function(*fresh))
     variables = list(itertools.compress(fresh, wanted))
+    # `within` is the part of the tape that leads from the variables to the results. The sweep visits nothing else.
     within, _ = between(variables, results, since)
     pairs = [(out, seed) for out, seed in zip(results, seeds) if node_or_leaf(out) in within]
     found = gradients(pairs, {node_of(x) for x in variables}, within)
@@ -51,9 +53,9 @@ def inlined_composite(name: str, definition: Callable[..., Any]) -> Primitive:
     """Define a composite op whose derivative follows from `definition`, and return the op.
 
     If no kernel runs the op in eager mode, it is *inlined*: the ops of its definition go on the tape one by one, each
-    with its own vjp. But after a kernel, or in a trace, the op is a single node. The vjp of that node runs the
-    definition again and differentiates it. That work is itself a composite, named `<name>_vjp`, so a graph holds it
-    as one op too. The compiler merges the repeated ops with those of the forward pass.
+    with its own vjp. But if a kernel runs the op, or if it is being traced, the op is a single node. The vjp of that
+    node runs the definition again and differentiates it. That work is itself a composite, named `<name>_vjp`, so a
+    graph holds it as one op too. The compiler merges the repeated ops with those of the forward pass.
     """
 
     def definition_of_vjp(*tensors: Tensor, wanted: tuple[bool, ...], attrs: dict[str, Any]) -> tuple[Tensor, ...]:

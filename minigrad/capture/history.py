@@ -1,8 +1,11 @@
 """Counts what a jitted function has done on its calls, and warns once if it keeps taking a slow way.
 
-A call is quick if it replays a cached trace. A call that no cached trace fits is a *miss*: its Python runs, to make a
-new trace, as a rerun, or in eager mode. `trace_cache.py` and `reruns.py` report each miss here, and `report.py` shows
-the counts and the reasons to the user.
+A call is quick if it replays a cached trace. A call that no cached trace fits is a *miss*, and the function's Python
+has to run. It runs in one of three ways: to make a new trace, in eager mode, or as a *rerun*, in which compiled code
+still does the work of the ops (see `reruns.py`). Traces are cached under the *description* of a call's arguments, which
+is a `Spec` (see `arguments.py`).
+
+`trace_cache.py` and `reruns.py` report each miss here, and `report.py` shows the counts and the reasons to the user.
 """
 
 from __future__ import annotations
@@ -65,7 +68,7 @@ class History:
         return self._missed_at == self.calls - 1
 
     def explain_miss(self, arguments: Arguments, last_trace: CachedTrace | None) -> str:
-        """Return why the Python has to run, when there was no cached trace for such arguments to give a reason.
+        """Return why the Python has to run. This is for a miss whose reason the search of the cache has not found.
 
         `last_trace` is the latest trace that was made for arguments with this description, if there is one.
         """
@@ -78,7 +81,9 @@ class History:
         for name, spec in arguments.names.items():
             for old, new in zip(parts(before.get(name, spec)), parts(spec)):
                 # If two containers differ only in their items, a later part names the difference more exactly.
-                if old == new or (children(old) and len(old) == len(new) and old[:4] == new[:4]):
+                # The first four entries of a container's `Spec` describe the container itself, and the rest its items.
+                is_same_container = children(old) and len(old) == len(new) and old[:4] == new[:4]
+                if old == new or is_same_container:
                     continue
                 if old[0] == new[0] and old[0] in ("tensor", "array") and old[1] != new[1]:
                     return f"the shape of '{name}' was {old[1]} and now is {new[1]}"
@@ -125,9 +130,11 @@ class History:
             why: Why the Python had to run.
             reason: Why later calls cannot replay this call, if they cannot.
             previous_reason: The same, for the previous trace of a call with this description.
-            is_slow: Whether the miss counts towards a warning. Under `wait=False`, a new shape does not.
+            is_slow: Whether the miss counts towards a warning. Under `mg.jit(wait=False)`, calls do not wait for the
+                compiler, so a call with a new description, such as a new shape, does not count.
         """
-        # Each replica of a model has a random stream of its own, and so is expected to need a trace of its own.
+        # In data-parallel training, each device has a copy of the model, called a replica. Each replica has a random
+        # stream of its own, and so is expected to need a trace of its own.
         stream_id = key[-1]
         is_new_replica = stream_id not in self._streams
         if len(self._streams) < _MAX_STREAMS:

@@ -13,6 +13,9 @@ For example, a function that sets `total.assign(total + x.T.exp())` for a 2 by 3
     b = exp(a)                     t0: float32[3, 2] = exp(argument0[3, 2 by 1, 3])
     c = add(total, b)              t1: float32[3, 2] = add(total[3, 2], t0[3, 2])
     c is the new value of total    total: float32[3, 2] = copy(t1[3, 2])
+
+Here `[3, 2 by 1, 3]` means the shape (3, 2), read with the strides (1, 3). A *target* is what the compiler writes code
+for: C for the CPU, or CUDA for a GPU.
 """
 
 from __future__ import annotations
@@ -54,8 +57,8 @@ def lower(
 
     Args:
         sources: Which of the graph's inputs are arguments, which are state, and which are numbers from Python.
-        run_time_groups: The constants whose values are supplied at run time, in groups. Each group gets one buffer, so
-            the ops rely on its members being equal, but not on their value.
+        run_time_groups: The constants whose values are supplied at run time, in groups. The constants of a group
+            share one buffer, so they must be equal to each other whenever the code runs.
         callbacks: The Python functions in the attributes of the graph's ops. The lowered ops refer to each by its
             position in this list, so that other traces can use the same code with their own functions.
         is_portable: Whether the ops are for `mg.export`, which cannot use the hand-written kernels of a target.
@@ -89,6 +92,8 @@ def lower(
 
 
 def _kind_of_input(var: Var, sources: Sources) -> Kind:
+    # Python supplies a `HOST` number before each call. It is either an argument (in `numbers`), or a value that Python
+    # computes, such as a learning rate (in `host`).
     if var in sources.numbers or var in sources.host:
         return Kind.HOST
     return Kind.STATE if var in sources.state else Kind.ARGUMENT
@@ -147,11 +152,13 @@ class Lowering:
 
         attrs = {name: self._callbacks.get(id(value), value) for name, value in attrs.items()}
         if primitive is PUT:
+            # Both ops store values at some indices of a copy. OVERWRITE indexes a view, which here is the whole tensor.
             primitive, attrs = OVERWRITE, {"into": Layout.dense(out.shape)}
         if call.body is not None:
             return self._lower_composite(primitive, call.body, inputs, attrs)
 
         if primitive is STRIDED:
+            # This view comes with its layout, which refers to the input's elements in row-major order.
             return [Value(self.whole(first).buffer, attrs["layout"])]
         if primitive.family.is_view:
             if layout := view_layout(primitive, first.layout, attrs):
@@ -160,6 +167,7 @@ class Lowering:
             return [Value(self.copy(first).buffer, Layout.dense(out.shape))]
 
         if primitive is TRANSFER and physical(out.device) is first.buffer.device:
+            # Both devices are the same hardware, as "cpu:0" and "cpu:1" are, so an ordinary copy will do.
             return [self.copy(first)]
         if primitive is TRANSFER and first.buffer.array is not None:
             # A constant is placed on the other device once, instead of being sent there in every call.
@@ -172,7 +180,9 @@ class Lowering:
         if primitive.family in _NEED_AN_EXPRESSION and primitive.kernel is None:
             # With no C expression, the op has to run through NumPy or CuPy.
             primitive = replace(primitive, family=families.OPAQUE)
-        return self.emit(CROSSING if primitive is TRANSFER else primitive, inputs, attrs, *call.outputs)
+        if primitive is TRANSFER:
+            primitive = CROSSING  # a copy to or from a GPU, which cannot be fused with other ops
+        return self.emit(primitive, inputs, attrs, *call.outputs)
 
     def _lower_composite(
         self, primitive: Primitive, body: Graph, inputs: list[Value], attrs: dict[str, Any]

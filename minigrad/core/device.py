@@ -30,7 +30,7 @@ QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
 
 
-class Device(Advisable):
+class Device(Advisable):  # the base class only allows hints for other frameworks' names (see `hint_base.py`)
     """The place where a tensor's values are stored: the CPU or a GPU.
 
     Wherever minigrad takes a device, it also takes the name of one, and a device compares equal to its name. The CPU

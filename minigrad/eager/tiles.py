@@ -141,7 +141,8 @@ class TileProgram(Library):
             self._program = make_cpu_program(ops, boundary, most_threads=1)
 
         listing = self._program.listing
-        self.needs_numpy = any(listing.pauses)
+        self.needs_numpy = any(listing.pauses)  # the C pauses at each op that NumPy must run
+        # The kernel finds its arrays in a table of pointers. A buffer's *slot* is its index in that table.
         self._constants = {buffer: buffer.array for buffer in listing.slots if buffer.array is not None}
         self._constants |= {buffer: data for buffer, (_, data) in zip(boundary.given, varying)}
         # `_buffers` and `_accesses`, like `_roles`, have an entry for each input and then for each output.
@@ -182,6 +183,7 @@ class TileProgram(Library):
         unused_slot = FIRST_SLOT + len(listing.slots)  # for the arrays that the kernel never looks at
         # A thread's scratch memory holds the kernel's temporary arrays, its table of pointers, its loop counters, and a
         # staged tile of each array that has rows. The next three values are offsets in bytes, at 8 bytes an entry.
+        # The temporaries are the arena, followed by `listing.room` bytes that the kernel's ops use as working memory.
         pointers = aligned(self._program.arena.size + listing.room)
         counters = pointers + 8 * (unused_slot + 1)
         end = aligned(counters + 8 * listing.counters)
@@ -205,8 +207,11 @@ class TileProgram(Library):
             operands += _Operand(address_of(array), listing.slots.get(buffer, unused_slot))
 
         self._scratch_bytes = end
-        count = len(operands) // _OPERAND_FIELDS
-        return Table("q", [0, 0, 0, 0, 0, 0, kernel, self.tile_rows, end, pointers, counters, 0, count, *operands])
+        per_call_fields = [0] * 6
+        has_failed = 0
+        operand_count = len(operands) // _OPERAND_FIELDS
+        fields = [*per_call_fields, kernel, self.tile_rows, end, pointers, counters, has_failed, operand_count]
+        return Table("q", fields + operands)  # "q" is the type code of a 64-bit integer
 
     def __call__(
         self, rows: int, parts: int, arrays: Sequence[np.ndarray], clears: bool = False, sums: Sequence[np.ndarray] = ()
@@ -300,7 +305,7 @@ def count_parts(rows: int, tile_rows: int, most: float = MOST_PARTS) -> int:
 
 
 def rows_in_a_tile(row_size: int) -> int:
-    """Return the number of rows in a tile, for an op that has no weights to rearrange for each tile."""
+    """Return the number of rows in a tile, for an op whose tiles cost nothing to set up. Compare `best_tile`."""
     return max(1, TILE_ELEMENTS // row_size)
 
 

@@ -3,6 +3,9 @@
 So a load that fails has changed nothing. `prepare_load` does the checking, and returns a `commit` function that does
 the writing and cannot fail. Optimizers and data loaders follow the same pattern in `__prepare_load__`, which lets a
 checkpoint check all of its parts before it commits the first.
+
+A tensor's *path* is its dotted name within a model, such as "0.weight". A *tied* tensor is one that several layers
+share, so it has several paths.
 """
 
 from __future__ import annotations

@@ -1,8 +1,10 @@
 """Guards on which layers and parameters an `nn.Module` holds. These are called the module's *members*.
 
-The read set guards the attributes that a function names. But `model.parameters()` finds members by searching all of a
-module's attributes, and the lists and dicts in them, without naming any. So `model.extras.append(nn.Linear(2, 2))`
-changes what a step does, even if no line mentions `extras`. `read_set.py` adds the guards made here to notice that.
+A *guard* checks that a Python value is unchanged, so that `mg.jit` may reuse compiled code (see `guard_kinds.py`).
+`read_set.py` makes a guard for each attribute that a function names. But `model.parameters()` finds members by
+searching all of a module's attributes, and the lists and dicts in them, without naming any. So
+`model.extras.append(nn.Linear(2, 2))` changes what a step does, even if no line of the step mentions `extras`. To
+notice that, `read_set.py` also adds the guards that are made here.
 """
 
 from __future__ import annotations
@@ -35,9 +37,11 @@ def names_holding_members(module: ModuleBase) -> set[str]:
 def member_guards(source: Source, module: ModuleBase) -> list[Guard]:
     """Return guards that fail when the module's members change, even when a layer is put into an empty list.
 
-    A list with no layer in it may just as well be a vocabulary or a growing log, and too long to search often. So the
-    first guard, which searches everything, is checked only after some module has been made or changed. The second is
-    checked before every call, and looks only at the newest items.
+    A module may hold a very long list, such as a vocabulary or a log, which would be slow to search before every call.
+    So there are two guards. The first searches everything. Because it has an `owner`, it is skipped until some module
+    has been made or changed. The second is checked before every call, and looks only at the newest items.
+
+    `source` says how the function reached the module, for use in messages.
     """
     source = source._replace(label=f"the layers of {source.label}", is_internal=True)
     guards = [Guard(source, partial(_snapshot_of_members, module), role=Role.CONTENTS, owner=module)]

@@ -55,7 +55,8 @@ def asarray(
     if copy is False:
         raise ValueError("Only a tensor of the right dtype and device needs no copy. Leave out copy=False.")
     out = copies.copy(out) if out is obj else out
-    # A copy that is off the tape counts as made from data, so that `+=` changes it in place (see `writes.augmented`).
+    # `x += y` writes in place only if `x` is not marked as the result of an op (see `writes.augmented`). So the copy
+    # gets that mark only if it needs a gradient.
     return set_result(out, out.requires_grad)
 
 

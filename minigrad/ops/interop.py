@@ -9,6 +9,9 @@ NumPy hands such a call to the tensor, through the methods that `methods.py` mak
 If minigrad has an op of the same name, the function's *counterpart*, then that op runs and returns a tensor. Otherwise
 NumPy's own function runs on the tensor's values. That is an error if it would lose a gradient, or if the tensor has no
 single value to read, as under `mg.jit` and `mg.vmap`.
+
+While `mg.jit` traces a function, `current().values_known` is false, and a `Proxy` stands in for a number or an array
+among the arguments. Under `mg.vmap`, a tensor that stands for a whole stack of examples is called *mapped*.
 """
 
 from __future__ import annotations
@@ -79,8 +82,9 @@ def _would_lose_a_gradient(tensor: Tensor) -> bool:
     """Return whether turning `tensor` into an array here could silently cut off a gradient that the user wants."""
     if not (tensor.requires_grad and mode.grad):
         return False
-    # SciPy's solvers ask the user's function for plain numbers, which is harmless. The exception is inside `mg.grad`,
-    # which could want the derivative of the solver's answer.
+    # The conversion is harmless if the caller only looks at the values, to plot or compare them. It is also harmless
+    # when a SciPy solver asks the user's function for plain numbers, except inside `mg.grad`, which could want the
+    # derivative of the solver's answer.
     solvers = [] if mode.differentiating else ["scipy.optimize."]
     return not caller_only_looks(*solvers) and _leads_to_a_leaf(tensor)
 

@@ -82,7 +82,8 @@ def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
         return apply(WITH_A_VECTOR, a, b)
     if a.ndim == 1 or b.ndim == 1:
         # Make the vector a matrix, multiply, and then reshape the result to drop the added axis.
-        shape = (*a.shape[:-1], *b.shape[:-2], *b.shape[1:][-1:])
+        columns = b.shape[-1:] if b.ndim > 1 else ()
+        shape = (*a.shape[:-1], *b.shape[:-2], *columns)
         a = apply(RESHAPE, a, shape=(1, *a.shape)) if a.ndim == 1 else a
         b = apply(RESHAPE, b, shape=(*b.shape, 1)) if b.ndim == 1 else b
         return apply(RESHAPE, apply(MATMUL, a, b) if a.ndim == b.ndim else matmul(a, b), shape=shape)

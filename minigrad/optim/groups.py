@@ -2,6 +2,8 @@
 
 `opt.add_group("*.bias", lr_scale=2)` stores a `Group`. An optimizer does not hold its model, so it calls
 `assign_groups` at each step to find the parameters that each group selects.
+
+An `nn.Ensemble` stacks the parameters of several models, which are called its *members*.
 """
 
 from __future__ import annotations
@@ -41,9 +43,11 @@ class Group:
             )
         if not isinstance(self.config, BaseRule | None):
             raise TypeError(f"A group's config is one such as optim.SGDConfig(), or None, not {self.config!r}.")
-        configs = (self.config._member_configs or [self.config]) if self.config else []
-        if any(config.grad_clipping and config.grad_clipping.kind == "global_norm" for config in configs):
-            raise ConfigError("global_norm covers all the groups, so it belongs in the optimizer's own config.")
+        if self.config is not None:
+            # A config from `per_member` holds one config for each member of an ensemble.
+            configs = self.config._member_configs or [self.config]
+            if any(config.grad_clipping and config.grad_clipping.kind == "global_norm" for config in configs):
+                raise ConfigError("global_norm covers all the groups, so it belongs in the optimizer's own config.")
         object.__setattr__(self, "lr_scale", NOT_NEGATIVE.check("lr_scale", self.lr_scale))
 
     def __repr__(self) -> str:

@@ -45,6 +45,8 @@ class ShallowCopy(Generic[M]):
         # All the copies exist before any is filled in, since the modules may refer to each other.
         copies.update({id(original): object.__new__(type(original)) for original in modules})
 
+        # `to_copies(value)` puts the copies in place of the originals inside `value`, even in a closure. The flag tells
+        # wrappers that are found there that the copy will be called only once (see `Wrapper.for_one_call`).
         to_copies = Rebinding(copies, is_for_one_call=True)
         # For each module: the original, its copy, and the attributes that the copy started with.
         self._pairs: list[tuple[ModuleBase, ModuleBase, dict[str, Any]]] = []
@@ -58,7 +60,8 @@ class ShallowCopy(Generic[M]):
     def update_original(self, detach: Callable[[Any], Any] | None = None) -> None:
         """Give the original the attributes that have been set on the copy, such as a counter or a hidden state.
 
-        If an attribute holds a tensor that is on the tape, `detach` is applied to each of its leaves first.
+        An attribute may be a nest of containers. If it holds a tensor that is on the tape, then `detach` is first
+        applied to every value in the nest.
         """
         changes = []
         for original, copy, before in self._pairs:
@@ -72,7 +75,7 @@ class ShallowCopy(Generic[M]):
                     value = trees.map(detach, value)
                 to_originals = Rebinding(self._originals, is_for_one_call=False)
                 changes.append((original, name, to_originals(value)))
-        # Nothing is changed until every attribute has passed.
+        # The changes are made only now, so that an error from `_refuse_buffer` leaves the original as it was.
         for original, name, value in changes:
             if value is _DELETED:
                 delattr(original, name)

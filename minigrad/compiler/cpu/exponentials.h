@@ -39,8 +39,8 @@ MG_INLINE float mg_expm1_of_remainder(float x, float shifted) {
 }
 
 MG_INLINE float mg_expf(float x) {
-    /* Below -104 the result is 0. That is common, as for every masked score in attention, and a real underflow is
-       slow. */
+    /* Below -104 the result is 0. Such an x is common: every masked score in attention is one. Arithmetic that
+       underflows is slow, so the steps below run on 0 instead, and the last line replaces their result with 0. */
     const int vanishes = x < -104.0f;
     x = vanishes ? 0.0f : x > 89.0f ? 89.0f : x; /* exp(89) already overflows */
     const float shifted = MG_MAD(x, MG_LOG2_E, MG_ROUNDER);
@@ -59,7 +59,8 @@ MG_INLINE float mg_logf(float x) {
     const uint32_t bits = mg_bits(subnormal ? x * 8388608.0f : x) - 0x3F3504F3u;
     const float n = (float)((int32_t)bits >> 23) - (subnormal ? 23.0f : 0.0f);
     const float f = mg_float((bits & 0x007FFFFFu) + 0x3F3504F3u) - 1.0f;
-    /* log(1 + f) = 2 atanh(s) = 2s + s (2 s^2 / 3 + 2 s^4 / 5 + ...), and its first term 2s equals f - s f. */
+    /* With s = f / (2 + f), log(1 + f) = 2 atanh(s) = 2s + s (2 s^2 / 3 + 2 s^4 / 5 + ...). The first term, 2s, equals
+       f - s f. */
     const float s = f / (2.0f + f), z = s * s;
     const float tail = z * MG_MAD(MG_MAD(MG_MAD(2.0f / 9, z, 2.0f / 7), z, 2.0f / 5), z, 2.0f / 3);
     const float y = MG_MAD(n, MG_LN2_HIGH, f + MG_MAD(s, tail - f, n * MG_LN2_LOW));

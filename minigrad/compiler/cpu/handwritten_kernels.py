@@ -1,7 +1,8 @@
 """Ops whose kernel calls a function from a handwritten header, once for each item of a batch.
 
-`convolution.py` and `attention.py` add such ops to a program with `call`. The result's last axis holds all that one
-call of the function writes, and its other axes are the batch. For 8 images, the kernel looks like this:
+`convolution.py` and `attention.py` use `call`, below, to add such an op to a program. The last axis of the op's output
+holds all that one call of the C function writes, and the other axes are the batch. For 8 images, the kernel looks like
+this:
 
     const mg_image s0 = {4, 4, 28, 28, 1, 1, 30, 30};
     for (int64_t i0 = 0; i0 < 8; i0++) mg_channels_last_float(s0, in0 + 3136 * i0, out0 + 3600 * i0);
@@ -24,7 +25,8 @@ from minigrad.ops import families
 # that becomes a struct: a tuple of the class `Image` becomes an `mg_image`.
 ConstantArguments = Sequence[int | str | tuple[int | str, ...]]
 
-HANDWRITTEN = Family("direct", None, families.OPAQUE.batch)
+# These ops appear only after tracing, so the family needs no shape rule, and just borrows a batching rule.
+HANDWRITTEN = Family("handwritten", None, families.OPAQUE.batch)
 # There is one primitive for each header, and it has the header's name.
 CONVOLUTION = Primitive("convolution", HANDWRITTEN, None)
 WINOGRAD = Primitive("winograd", HANDWRITTEN, None)
@@ -75,6 +77,7 @@ def _write_kernel(op: Op) -> list[KernelSource]:
     batch = op.output.shape[:-1]
     source = KernelSource(function, f"{function.replace('_', ' ')}, from {op.primitive.name}.h", [op.output.buffer])
     source.declaration = "MG_PRODUCT_KERNEL void"
+    # A rough count of the lines that the header's function adds, for estimating the C compiler's work.
     source.inlined_lines = 500 if op.primitive is ATTENTION else 250
 
     arguments = []

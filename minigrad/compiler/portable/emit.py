@@ -1,6 +1,7 @@
 """Writes the body of an exported C function: calls of the compiler's kernels, in order, on static arrays.
 
-`exporters/c_files.py` puts that body into a file, together with the kernels and the arrays that it turns out to use.
+The input is a `Plan` (see `cpu/plans.py`): a list of fused kernels and of loops, each of which is a `Repeat`.
+`exporters/c_files.py` puts the body into a file, together with the kernels and the arrays that it turns out to use.
 """
 
 from __future__ import annotations
@@ -26,7 +27,8 @@ from minigrad.ops import families
 def has_c(op: Op) -> bool:
     """Return whether the op can be written in C. `mg.jit` runs the other ops through NumPy, which an export cannot."""
     if op.family is families.MATRIX:
-        return op.primitive.name in factorise_and_sort.FACTORISATIONS and 0 not in op.inputs[-1].shape[-2:]
+        has_empty_matrices = 0 in op.inputs[-1].shape[-2:]
+        return op.primitive.name in factorise_and_sort.FACTORISATIONS and not has_empty_matrices
     return op.family is families.LOOP or "c" in op.family.kernels
 
 
@@ -35,6 +37,7 @@ def _uses(plan: Plan) -> Iterator[Use]:
     for item in plan:
         yield Use(item.inputs, item.outputs)
         if isinstance(item, Repeat):
+            # A loop has one share for each thread that runs it, and exported code has only one thread.
             _, iteration = item.shares[0]
             yield from _uses(iteration)
             # A further use after the body keeps the loop's own buffers alive through all the iterations.
@@ -94,15 +97,19 @@ class FunctionBody:
         return statements
 
     def _loop(self, body: Body, iteration: Plan) -> list[str]:
-        """Return the statements that give a loop's carries their first values, followed by the loop itself."""
-        starts = (move(KernelSource, start, last.buffer, last.layout, "=") for start, _, _, last in body.carries)
+        """Return the statements that give a loop's carries their first values, followed by the loop itself.
+
+        A carry is a value that each iteration hands on to the next (see `lowered_loops.py`).
+        """
+        starts = (move(KernelSource, carry.start, carry.last.buffer, carry.last.layout, "=") for carry in body.carries)
         before = [f"{self._call(source)};" for source in starts if source.body]
         counter = f"iteration{body.depth}"
         conditions = []
         if body.length is not None:
             conditions.append(f"{counter} < {body.length}")
         if body.stops:
-            conditions.append(f"*({self._address(body.carries[1].last.buffer, 0)})")
+            goes_on = body.carries[1].last  # the second carry is a flag, which ends the loop once it is false
+            conditions.append(f"*({self._address(goes_on.buffer, 0)})")
         inside = self._statements(iteration)
         if body.length is not None or any(counter in line for line in inside):
             head = f"for (int64_t {counter} = 0; {' && '.join(conditions)}; {counter}++)"
@@ -120,7 +127,8 @@ class FunctionBody:
         """Return a C pointer to element `offset` of `buffer`, and note that the array behind it is needed."""
         itemsize = buffer.dtype.itemsize
         terms = []
-        while buffer.whole is not None:  # a window, which may move with the iterations of a loop
+        # A buffer may be a *window*: a part of the buffer `whole`, which may move with the iterations of a loop.
+        while buffer.whole is not None:
             if buffer.step:
                 terms.append(f"{buffer.step // itemsize} * iteration{buffer.counter}")
             offset += buffer.start // itemsize

@@ -4,6 +4,9 @@ Ordinary pooling is given the size of a window that slides over the last `spatia
 checks the arguments and applies the op `MAX_POOL` or `SUM_POOL`. The functions `_max_pool` and `_sum_pool` define those
 ops in simpler ops, and faster kernels may run in their place. *Adaptive* pooling is given the size of the output
 instead, and chooses windows that cover the input.
+
+`window.keys` gives one *key*, a tuple of slices, for each element of the window. `x[key]` holds the value under that
+element at every position of the window.
 """
 
 from __future__ import annotations
@@ -41,6 +44,7 @@ def _max_pool(x: Tensor, window: Window, widths: Sequence[tuple[int, int]]) -> T
     for axis in range(-1, -len(widths) - 1, -1):
         window_1d = Window(*((sizes[axis],) for sizes in window))
         keys = window_1d.keys((positions[axis],))
+        # Each key is `(..., a slice)`, and `along` applies that slice to this axis.
         first, *rest = (x[along(x.ndim + axis, key)] for _, key in keys)
         x = functools.reduce(lambda a, b: run(MAXIMUM, a, b, tie=1.0), rest, first) if rest else first.copy()
     return x
@@ -122,7 +126,8 @@ class _Pool:
         """Return the sum of each window, divided by `divisor` or else by the number of elements that count in it."""
         counts = np.ones(())
         sizes = self.x.shape[-len(self.padding) :]
-        for size, pad, kernel, step, window_count in zip(sizes, self.padding, *self.window[:2], self.positions):
+        axes = zip(sizes, self.padding, self.window.kernel, self.window.stride, self.positions)
+        for size, pad, kernel, step, window_count in axes:
             # Along this axis, the elements from -margin up to size + margin count.
             margin = pad if count_include_pad else 0
             starts = np.arange(window_count) * step - pad
