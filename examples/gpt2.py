@@ -161,7 +161,10 @@ def generate(model: GPT2, prompt: list[int], count: int, temperature: float, top
 
 
 def fine_tune(model: GPT2, ids: np.ndarray, args: argparse.Namespace) -> None:
-    """Train the model on random passages of the tokens `ids`, and print the loss on the opening before and after."""
+    """Train the model on random passages of the tokens `ids`.
+
+    The loss on the text's first passage is measured before and after the training, and printed.
+    """
     opt = optim.AdamWConfig(grad_clipping=optim.GradientClippingConfig.global_norm(1.0)).init()
     # The biases and the norms' scales get no weight decay.
     opt.add_group(lambda path, p: p.ndim < 2, optim.AdamWConfig(weight_decay=None))

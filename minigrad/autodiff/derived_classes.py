@@ -50,6 +50,9 @@ def class_from(recipe: type | Recipe) -> Any:
 
 
 def _blank(recipe: type | Recipe) -> Any:
-    """Return an instance with no attributes, for pickle to fill in. Pickles name this function."""
+    """Return an instance with no attributes, for pickle to fill in.
+
+    A pickle stores the name of this function, so renaming or moving it would make saved pickles unreadable.
+    """
     kind = class_from(recipe)
     return kind.__new__(kind)

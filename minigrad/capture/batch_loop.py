@@ -21,13 +21,17 @@ from minigrad.ops.creation import zeros
 from minigrad.ops.joining import concatenate
 from minigrad.ops.operands import as_tensor
 
-# Given one batch, this returns a trace that C can repeat for many such batches, and the values that the trace's
-# `values_for` gave. It returns None if there is no such trace.
+# Given one batch, this returns a trace that C can repeat for many such batches, and the input values with which
+# to replay it (see `CachedTrace.values_for`). It returns None if there is no such trace.
 TraceFinder = Callable[[list[Tensor]], tuple[CachedTrace, list[Any]] | None]
 
 
 class BatchSource(Protocol):
-    """Hands out a loader's batches in stacks. A loader's `__runs__` yields one for as long as batches are left."""
+    """Hands out a loader's batches in stacks.
+
+    A loader offers this through `__runs__`, which is minigrad's own counterpart of `__iter__`. That method's iterator
+    keeps yielding a `BatchSource` until the pass over the data has no batches left.
+    """
 
     @property
     def owners(self) -> set[Tensor]:
@@ -83,13 +87,14 @@ def _run_next_batches(
     step: Callable[..., Any], find_trace: TraceFinder, count_calls: Callable[[int], None], source: BatchSource
 ) -> Any:
     """Run the step on the next batch, and on as many more as C can take by itself. Return their stacked results."""
+    # `set_result` marks each tensor as the user's data, and not the result of an op.
     batch = [set_result(wrap(array_of(stack)[0], stack.device), False) for stack in source.read(1)]
     found = find_trace(batch) if all(x.device.kind == "cpu" for x in batch) else None
-    if found is None or not source.owners.isdisjoint(found[0].written_owners(found[1])):
+    cached_trace, values = found or (None, [])
+    if cached_trace is None or not source.owners.isdisjoint(cached_trace.written_owners(values)):
         # The step's Python, or its compiled code, may change the data. So no batch is read ahead of its own step.
         source.serve(1)
         return _as_stack_of_one(step(*batch))
-    cached_trace, values = found
     finished = np.zeros(1, np.int64)  # C counts the calls here, so that the count is known after an error too
     failed = 0  # a batch whose step fails has been handed out too, as in a Python loop
     try:

@@ -1,9 +1,12 @@
-"""The IR as text, for `MINIGRAD_SHOW_IR=1` and for the verifier's messages. Each op takes one line:
+"""The IR as text, for `MINIGRAD_SHOW_IR=1` and for the messages of `verifier.py`. Each op takes one line:
 
     t1: float32[4, 2] = matmul(argument0[4, 3], weight[3, 2 by 1, 3])
 
 The brackets hold a value's shape. The numbers after "by" are its strides, which are shown only if the value is not in
 row-major order, and a number after "from" is its offset. Temporaries are called `t0`, `t1` and so on.
+
+A loop's *carry* is a value that each iteration hands on to the next. Its starting value is assigned above the loop,
+and a line that begins with "next" gives its new value. `row_of(x)` is the row of `x` for the current iteration.
 """
 
 from __future__ import annotations
@@ -29,7 +32,9 @@ class OpWriter:
         return self._names[buffer]
 
     def _new_name(self, buffer: Buffer) -> str:
-        if buffer.whole is not None:  # the carry of a loop, or the row that an iteration reads
+        # A buffer that lies inside another, its `whole`, is named after it. If it moves by a `step` in each iteration
+        # of a loop, it is the current row. Otherwise it is a carry.
+        if buffer.whole is not None:
             return f"row_of({self.name(buffer.whole)})" if buffer.step else self.name(buffer.whole)
         if buffer.kind is Kind.CONSTANT and buffer.array is not None and buffer.size == 1:
             return str(buffer.array[0])
@@ -75,7 +80,8 @@ class OpWriter:
         if body.reverse:
             head += ", backwards"
         if body.stops:
-            head += f", while {self.name(body.carries[1].last.buffer)}"
+            keep_going = body.carries[1]  # the first carry counts the iterations, and the second is this flag
+            head += f", while {self.name(keep_going.last.buffer)}"
         return f"{head}:"
 
 

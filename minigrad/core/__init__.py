@@ -21,7 +21,8 @@ The other files are tools, to look up when needed:
 - `errors.py`: the exceptions.
 - `id_maps.py`: dicts keyed by tensor id that survive copying and pickling.
 - `change_tracking.py`: a counter that tells `mg.jit` whether any module has changed.
-- `wrappers.py`, `autoreload.py`: the objects that transforms such as `mg.remat` return.
+- `wrappers.py`: the objects that transforms such as `mg.remat` return.
+- `autoreload.py`: keeps those objects up to date when IPython reloads a module.
 - `attached.py`, `hint_base.py`: empty base classes that higher layers fill in.
 - `locks.py`, `system.py`: locks that survive a fork, and facts about the platform.
 
@@ -29,7 +30,7 @@ Terms:
 
 - An *op*, or *primitive*, is one operation on tensors, such as `add`. Its *attrs* are its other arguments.
 - A *composite* is an op that has a *definition* in terms of other ops, such as a convolution.
-- A *kernel* is a faster implementation that gives the same results as an op's definition.
+- A *kernel* is an optional, faster implementation of an op or of its derivative, which gives the same results.
 - The *tape* is the web of nodes that the forward pass leaves behind. A *leaf* is a tensor that has no node.
 - A *vjp* (vector-Jacobian product) is an op's derivative rule.
 - In *eager mode*, each op runs when Python reaches it. While `mg.jit` *traces* a function, the ops are collected in

@@ -27,7 +27,7 @@ _USE_LOGITS = "For a net's raw output, write logits=."
 # The allowed ranges of Bernoulli's `probs`, of Categorical's `probs`, and of Categorical's `logits`.
 _PROBS = PROBABILITY._replace(remedy=_USE_LOGITS)
 _UNNORMALISED_PROBS = NOT_NEGATIVE._replace(remedy=_USE_LOGITS)
-_LOGITS = Range("finite or -inf", -math.inf, math.inf, (math.inf,))
+_LOGITS = Range("finite or -inf", -math.inf, math.inf, open_ends=(math.inf,))
 
 
 def mean_over_classes(log_probs: Tensor, values: Tensor) -> Tensor:
@@ -274,7 +274,7 @@ class Poisson(_IntegerValued):
     """
 
     _support = "a whole number from 0 up"
-    _needs_doubles = True
+    _needs_doubles = True  # `_log_prob` subtracts large, nearly equal terms, so it runs in float64
 
     def __init__(self, rate: TensorLike, validate_args: bool | None = None) -> None:
         super().__init__(validate_args)

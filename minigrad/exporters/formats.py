@@ -61,6 +61,7 @@ def export(f: Callable[..., Any], args: tuple[Any, ...], path: FilePath, *, dyna
     if file.suffix not in _WRITERS:
         raise ValueError(f"The suffix gives the format, so '{file}' must end in {' or '.join(_WRITERS)}.")
     host_only("mg.export", "Call it outside the function.")
+    # An observer is a debugging tool that watches each op, such as `mg.detect_anomaly`.
     if mode.interpreter is not None or mode.differentiating:
         raise JitError("mg.export cannot run inside a transform or an observer.", "Call it outside.")
     writer = importlib.import_module(_WRITERS[file.suffix])

@@ -1,8 +1,8 @@
 """Proving from its bytecode that a method is pure: that it reads only its arguments and constants, and changes nothing.
 
 One trace of a pure method serves for every later call. Optimizers rely on that to replay a trace of their update rule,
-and `mg.jit` asks the same of a schedule. A method that reads a global list is not pure, since the list may have changed
-since the trace:
+and `mg.jit` uses the same proof to find out whether a learning-rate schedule changes anything. A method that reads a
+global list is not pure, since the list may have changed since the trace:
 
 >>> __name__ = "__main__"  # as in a user's script, since minigrad's own methods are trusted
 >>> from dataclasses import dataclass
@@ -104,7 +104,7 @@ class Proof:
                 self._check_attribute(owner, name)
 
     def _check_attribute(self, owner: object, name: str) -> None:
-        """Check each definition of `name` in `owner` and in its classes, since `super()` can reach a hidden one."""
+        """Check each definition of `name` in `owner` and its classes, since `super()` reaches overridden ones."""
         namespaces = [getattr(owner, "__dict__", {}), *map(vars, type(owner).__mro__[:-1])]
         if isinstance(owner, types.FunctionType):
             namespaces = namespaces[:1]

@@ -101,7 +101,7 @@ class Conv1d(_Conv):
             the length unchanged, and needs a stride of 1.
         dilation: The distance $d$ between the input elements that the kernel reads.
         groups: The number of equal groups that the input and output channels are split into. An output channel reads
-            only the input channels of its own group. It must divide both numbers of channels.
+            only the input channels of its own group. `groups` must divide both numbers of channels.
         bias: Whether the layer learns a bias $b$.
         padding_mode: What the padding holds: `"zeros"`, `"reflect"` (a mirror image of the input), `"replicate"`
             (copies of the edge) or `"circular"` (the values from the opposite end).
@@ -160,7 +160,7 @@ class Conv2d(_Conv):
             the height and width unchanged, and needs a stride of 1.
         dilation: The distance $d$ between the input pixels that the kernel reads.
         groups: The number of equal groups that the input and output channels are split into. An output channel reads
-            only the input channels of its own group. It must divide both numbers of channels.
+            only the input channels of its own group. `groups` must divide both numbers of channels.
         bias: Whether the layer learns a bias $b$.
         padding_mode: What the padding holds: `"zeros"`, `"reflect"` (a mirror image of the input), `"replicate"`
             (copies of the edge) or `"circular"` (the values from the opposite end).
@@ -246,7 +246,7 @@ class ConvTranspose1d(_ConvTranspose):
             convolution with a stride maps several sizes to the same size, and $q$ chooses which of them to return to.
             It must be less than the stride or the dilation.
         groups: The number of equal groups that the input and output channels are split into. An output channel reads
-            only the input channels of its own group. It must divide both numbers of channels.
+            only the input channels of its own group. `groups` must divide both numbers of channels.
         bias: Whether the layer learns a bias $b$.
         dilation: The distance $d$ in the output between the elements of one copy of the kernel.
         device: The device that holds the weights. By default it is the CPU.
@@ -306,7 +306,7 @@ class ConvTranspose2d(_ConvTranspose):
             with a stride maps several sizes to the same size, and $q$ chooses which of them to return to. It must be
             less than the stride or the dilation.
         groups: The number of equal groups that the input and output channels are split into. An output channel reads
-            only the input channels of its own group. It must divide both numbers of channels.
+            only the input channels of its own group. `groups` must divide both numbers of channels.
         bias: Whether the layer learns a bias $b$.
         dilation: The distance $d$ in the output between the pixels of one copy of the kernel.
         device: The device that holds the weights. By default it is the CPU.

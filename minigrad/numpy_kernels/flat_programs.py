@@ -51,7 +51,7 @@ class Instruction(NamedTuple):
 
     @property
     def is_in_c(self) -> bool:
-        """Whether `calls` gives only functions that are written in C, so that Ctrl-C cannot interrupt them."""
+        """Whether `calls` gives only functions written in C, so that Ctrl-C cannot leave an update half done."""
         return self.call.primitive in (COPY, WHERE, *FOLDS) or _ufunc(self.call.primitive) is not None
 
     def calls(self, values: list[Array], out: Array) -> Calls:
@@ -116,9 +116,10 @@ def flat_program_of(graph: Graph, known: dict[object, FlatProgram]) -> FlatProgr
     """
     _, grad, *targets = graph.inputs
     size = math.prod(grad.shape)
-    # If the parameter itself has the shape (), its state counts as per parameter, like a step count.
-    grad_and_param = graph.inputs[1:3]
-    per_element = {var for var in (grad, *targets) if var.shape == grad.shape and (var.shape or var in grad_and_param)}
+    # An input is per element if it has the gradient's shape. But if that shape is (), a step count has it too. In that
+    # case only the gradient and the parameter are per element, and all the state is per parameter.
+    candidates = [grad, *targets] if grad.shape else graph.inputs[GRADIENT : FIRST_TARGET + 1]
+    per_element = {var for var in candidates if var.shape == grad.shape}
     # All other state, and every constant, must be a single number.
     if any(var.shape for var in targets if var not in per_element):
         return None
@@ -179,7 +180,7 @@ def _assign_registers(graph: Graph, per_element: set[Var]) -> FlatProgram:
     registers = {var: i for i, var in enumerate([*graph.inputs, *graph.constants])}
     destinations = _destinations(graph, per_element)
     first_temporary = count = len(registers)
-    finished = set[Call]()  # the calls whose inputs may be overwritten by the value that is being placed
+    finished = set[Call]()  # the calls that will have read their inputs by the time that `out` is written
     free: dict[DType, list[int]] = defaultdict(list)
     instructions = []
     for call in graph.calls:

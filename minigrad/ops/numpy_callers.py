@@ -1,8 +1,9 @@
-"""Looking up the call stack to find out who has handed a tensor to NumPy. `interop.py` asks, for two purposes.
+"""Looking up the call stack to find out who has handed a tensor to NumPy.
 
-The first is to name the right function in an error. If the user calls a SciPy function, and code deep inside it calls
-`np.asarray` on a tensor, the message should name the SciPy function that the user wrote. The second is to recognise
-libraries, such as Matplotlib, that should simply be given arrays.
+`interop.py` needs to know the caller for two purposes. The first is to name the right function in an error. If the user
+calls a SciPy function, and code deep inside it calls `np.asarray` on a tensor, the message should name the SciPy
+function that the user wrote. The second is to recognise libraries, such as Matplotlib, that should simply be given
+arrays.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """Gradient clipping, which limits the size of gradients before an optimizer's step uses them.
 
 A step calls `clip_all`. The code has no `if` on a tensor's value, so that `mg.jit` can compile it: it chooses with
-`where`, and raises through the op `check_range`. A `scalar` is a 0-d tensor that acts like a Python number.
+`where`, and raises through the op `check_range`. A `scalar` is a 0-d tensor that acts like a Python number. A
+parameter's *path* is its name within the model, such as `layers.0.weight`.
 """
 
 from __future__ import annotations
@@ -160,8 +161,8 @@ def global_norm(grads: AnyGradients, model: Model | None = None) -> Tensor:
     found = {key: parts_of(entries[key])[0] for key in ensemble_sizes if key in entries}
     if not found:
         return Tensor(0.0)
-    size, *other_sizes = {ensemble_sizes[key] for key in found}
-    if size and not other_sizes:
+    sizes = {ensemble_sizes[key] for key in found}
+    if len(sizes) == 1 and 0 not in sizes:  # all are in ensembles of one size, so each member gets its own norm
         return vmap(_joint_norm)(list(found.values()))
     return _joint_norm(list(found.values()))
 

@@ -41,7 +41,8 @@ def refuse_to_lose_gradient(action: str, *values: object) -> None:
     if not mode.differentiating:
         return
     for value in values:
-        # Ids rise with time, so this asks whether the tensor was made after the outermost transform began.
+        # `mode.differentiating` is the tick at which the outermost transform began. A tensor's id is the tick at which
+        # it was made, so this asks whether the tensor was made inside that transform.
         if isinstance(value, Tensor) and value.requires_grad and value.id > mode.differentiating:
             raise TapeError(
                 f"{action} writes in place, so no derivative can pass through it to the rate or the gradients.",
@@ -59,7 +60,7 @@ def rate_at(lr: Rate, count: Tensor | None, attach: Callable[[Any], None] = lamb
         attach: A function that is given the schedule before each call of it, so that the optimizer can restore the
             schedule's saved state. See `ScheduleState.attach`.
     """
-    if isinstance(lr, (Tensor, Proxy)):
+    if isinstance(lr, (Tensor, Proxy)):  # a `Proxy` stands for a number or array argument while `mg.jit` traces
         refuse_to_lose_gradient("An optimizer's step", lr)
         rate = scalar(lr)
         if rate.size != 1:
@@ -76,6 +77,7 @@ def rate_at(lr: Rate, count: Tensor | None, attach: Callable[[Any], None] = lamb
         return _checked(lr(step))
 
     # A plain number goes through `from_host` too, so that a different number does not change the generated code.
+    # The last argument tells `mg.jit` which schedule, if any, `ask` consults.
     return current().from_host(ask, count, lr if callable(lr) else None)
 
 

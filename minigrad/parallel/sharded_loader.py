@@ -14,7 +14,8 @@ from minigrad.parallel.shards import shard_span
 class ShardedLoader(DataLoader):
     """A copy of a `DataLoader` that yields only this rank's rows of each batch.
 
-    Its state describes whole batches. So the state is the same on all ranks, and does not depend on their number.
+    Its `state_dict` counts whole batches, not this rank's rows. So the saved position is the same on all ranks, and
+    does not depend on their number.
     """
 
     def __init__(self, loader: DataLoader, channel: Channel) -> None:
@@ -29,10 +30,11 @@ class ShardedLoader(DataLoader):
             key = draw()  # every rank draws a key, so that all their random generators advance equally
             return None if self._channel.rank else key
 
-        return self._channel.exchange("the start of a shuffled pass", key_of_rank_0)[0]
+        keys_by_rank = self._channel.exchange("the start of a shuffled pass", key_of_rank_0)
+        return keys_by_rank[0]
 
     def _span(self, batch: int, items: int) -> slice:
-        """Return this rank's share of the positions that batch number `batch` has in the pass."""
+        """Return this rank's share of the positions that batch number `batch` has in a pass of `items` items."""
         whole = super()._span(batch, items)
         part = shard_span(whole.stop - whole.start, self._channel.rank, self._channel.size)
         return slice(whole.start + part.start, whole.start + part.stop)

@@ -44,6 +44,7 @@ def factorisation(op: Op, storage: str = "") -> list[KernelSource]:
 
     body = [f"{storage}double a[{n * n}], b[{1 if gives_a_number else n * m}];"]
     for value, local in zip(op.inputs, (f"a[{i} * {n} + {j}]", f"b[{i} * {m} + {j}]")):
+        # `strides_over` uses only the number of axes, so the two zeros merely stand for the matrix's axes.
         element = source.read(value, subscript(value.layout.strides_over((*batch, 0, 0))))
         body += nest(value.shape[-2:], [f"{local} = {element};"], len(batch))
     body.append(f"if (mg_{name}({n}, a, {m}, b)) return 1;")

@@ -56,13 +56,14 @@ class Repeat:
 
 
 def make_plan(ops: list[Op], threads: int, is_body: bool = False) -> tuple[Plan, Arena, int]:
-    """Return the plan for the ops, the places of its temporaries, and an estimate of its clock cycles.
+    """Return the plan for the ops, the arena for its temporaries, and an estimate of its clock cycles.
 
-    `is_body` says that the ops are one iteration of a loop.
+    An arena gives each temporary an offset in one block of memory. `is_body` says that the ops are one iteration of
+    a loop.
     """
     ops = parallelise_loops(ops, threads)
     ops = fuse_concats(ops)
-    kernels = fuse(ops, breaks_around_functions)
+    kernels = fuse(ops, breaks_around_functions)  # a function such as exp may get a loop of its own, to vectorise well
     if is_body:
         kernels = as_a_body(kernels)
 
@@ -90,6 +91,7 @@ def _plan_loop(kernel: FusedKernel, threads: int, body_arenas: dict[Buffer, Aren
 
     loop = Repeat([], 0, kernel.inputs, kernel.outputs.copy())
     for body in bodies:
+        # `with_stores` adds the ops that write out an iteration's results.
         body_ops = overwrite_in_place(body).with_stores()
         body_plan, arena, loop.cycles = make_plan(body_ops, threads, is_body=True)
         scratch = Buffer(Kind.TEMPORARY, arena.size, as_dtype("uint8"))
@@ -103,6 +105,7 @@ def as_a_body(kernels: list[FusedKernel]) -> list[FusedKernel]:
     """Prepare the kernels of one iteration of a loop, and merge neighbouring kernels on small tensors."""
     kernels = merge_small_kernels(kernels)
     for kernel in kernels:
-        # A write to a carry need not wait for the checks, as nothing outside sees a carry before the loop has ended.
+        # A kernel that `commits` changes state, so it waits until every check, such as that of an index, has passed. A
+        # write to a carry, which one iteration hands to the next, need not wait: only the loop sees it until it ends.
         kernel.commits = False
     return kernels

@@ -36,7 +36,7 @@ MOST_CALLS = 16
 
 
 class GemmOperand(NamedTuple):
-    """A stack of matrices, as it is described to cuBLAS. All three numbers count elements."""
+    """A stack of matrices, as it is described to cuBLAS. Offsets and distances count elements, not bytes."""
 
     is_transposed: bool  # whether each matrix is stored column by column
     offset: int  # where in the buffer the first matrix starts
@@ -61,14 +61,14 @@ def is_large_product(op: Op) -> bool:
 
 
 def product_kernels(op: Op) -> list[KernelSource]:
-    """Return the part for a small product, in a list."""
+    """Return a list of one CUDA function that computes a small product. `emit.py` packs such functions into kernels."""
     (a, b), out = op.inputs, op.output
     *batch, rows, columns = out.shape
     depth = a.shape[-1]
     if not depth or not out.buffer.size:
         return [data_movement.zero(CudaKernelSource, out.buffer)]
     kernel = CudaKernelSource("matmul", f"{a.shape} @ {b.shape}", [out.buffer])
-    kernel.effort = -(-depth // (2 * TILE))
+    kernel.effort = -(-depth // (2 * TILE))  # a block's rough time, where a simple element-wise block takes 1
     tiles_would_be_mostly_empty = depth < TILE // 2 or (batch and rows * columns < TILE * TILE // 4)
     kernel.body = _untiled(kernel, a, b, out) if tiles_would_be_mostly_empty else _tiled(kernel, a, b, out)
     return [kernel]
@@ -96,18 +96,18 @@ def _tiled(kernel: CudaKernelSource, a: Value, b: Value, out: Value) -> list[str
     depth, last_axis, element = a.shape[-1], len(out.shape) - 1, c_type(out.dtype)
     pitch = TILE + 1  # the distance between a tile's rows in shared memory; the padding avoids bank conflicts
 
-    def load(tile: str, value: Value, top: str, edge: str) -> str:
-        """Return the statement with which each thread loads one element of a tile, or 0 beyond the matrix's edge."""
+    def load(tile: str, value: Value, first_row: str, first_column: str) -> str:
+        """Return the statement with which each thread loads one element of a tile, or 0 outside the matrix."""
         # Neighbouring threads take neighbouring elements, whether the matrix is stored by rows or by columns.
         i, j = ("x", "y") if abs(value.layout.strides[-2]) == 1 else ("y", "x")
-        row, column = f"{top} + {i}", f"{edge} + {j}"
+        row, column = f"{first_row} + {i}", f"{first_column} + {j}"
         height, width = value.shape[-2:]
         is_inside = f"{row} < {height} && {column} < {width}"
         return f"{tile}[{pitch} * {i} + {j}] = {is_inside} ? {_element(kernel, value, out, row, column)} : 0;"
 
     tiles = [*batch, -(-rows // TILE), -(-columns // TILE)]
     kernel.blocks = math.prod(tiles)
-    kernel.cooperates = True
+    kernel.cooperates = True  # the threads of a block exchange values
     add_term = _multiply_add(out, f"left[{pitch} * y + k]", f"right[{pitch} * k + x]")
     segment = [
         "if (start) __syncthreads();",
@@ -146,8 +146,8 @@ def fit_large_products(kernels: list[FusedKernel]) -> list[FusedKernel]:
     """Prepare each large product on a GPU for cuBLAS, or else turn it into a reduction.
 
     A CUDA graph replays a call of cuBLAS with the addresses that it had when it was captured. So an operand or output
-    whose address changes, between calls or between iterations, goes through a copy in the arena. So does an operand
-    whose strides cuBLAS cannot handle.
+    whose address changes, between calls of the compiled function or iterations of a loop, is copied through a temporary
+    buffer, whose address is fixed. So is an operand whose strides cuBLAS cannot handle.
     """
     result: list[FusedKernel] = []
     copies: dict[Value, Value] = {}
@@ -165,6 +165,7 @@ def fit_large_products(kernels: list[FusedKernel]) -> list[FusedKernel]:
         if buffer.stays_put:
             return value
         if buffer.whole is None and layout.size == buffer.size:
+            # The buffer is not a window into a larger one, and the value has as many elements as the buffer.
             # Copying the flat buffer lets one copy serve both a matrix and its transpose.
             return Value(copied(Value(buffer, Layout.dense((buffer.size,)))).buffer, layout)
         return copied(value)
