@@ -93,6 +93,7 @@ if _typing.TYPE_CHECKING:
     from minigrad.exporters.formats import export as export
     from minigrad.files.weights import read_weights as read_weights
     from minigrad.transforms.control import *
+    from minigrad.transforms.custom_derivatives import custom_vjp as custom_vjp
     from minigrad.transforms.rematerialisation import *
 
 __version__ = "0.1.0"
@@ -107,6 +108,7 @@ _ON_DEMAND = {
     **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "checkpoint"),
     **dict.fromkeys(["cond", "fori_loop", "scan", "while_loop"], "transforms.control"),
     "read_weights": "files.weights",
+    "custom_vjp": "transforms.custom_derivatives",
     "remat": "transforms.rematerialisation",
     "jit": "capture.jitted",
     "export": "exporters.formats",

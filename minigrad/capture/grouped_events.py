@@ -83,7 +83,7 @@ class GroupingTracer(RerunTracer):
         # Ids differ from call to call, so the answer refers to nodes and leaves by their positions in this list.
         tape = list(self.tape_positions)
         has_shared_ids = len({entry.id for entry in tape}) < len(tape)
-        if has_shared_ids or not self.has_only_own_nodes:
+        if has_shared_ids or not self.can_skip_sweeps:
             return NotImplemented
 
         answer = self.look_up(key)
@@ -111,7 +111,7 @@ class GroupingTracer(RerunTracer):
         if mode.grad:  # the sweep's own ops go on the tape, and their nodes cannot be made again from the tree
             return NotImplemented
         key = "vjp", len(inputs), *map(self.key_of, inputs), *(self.key_of(x) for pair in seeds for x in pair)
-        if not self.has_only_own_nodes:
+        if not self.can_skip_sweeps:
             return NotImplemented
         saved = self.look_up(key)
         if saved is not NO_ANSWER:

@@ -109,8 +109,9 @@ class RerunTracer(Tracer):
         self.is_remembering = True
         # Whether the tree holds all of this call so far, so that a later call could repeat it.
         self.is_fully_remembered = True
-        # Whether every node on the tape comes from one of this call's events, and none from before the call.
-        self.has_only_own_nodes = True
+        # Whether a backward sweep follows from this call's events alone. It does not if the tape has a node from before
+        # the call, or a derivative rule of the user's, which may read Python state.
+        self.can_skip_sweeps = True
         self.tensors = []
         self.written = {}
         # This call's inputs for the compiled code: the graph's arguments, and the numbers from `from_host`.
@@ -222,7 +223,7 @@ class RerunTracer(Tracer):
         position = self.tape_positions.get(node or x)
         if position is None:
             position = self.tape_positions[node or x] = len(self.tape_positions)
-            self.has_only_own_nodes &= node is None
+            self.can_skip_sweeps &= node is None
         return data, position, is_scalar(x)
 
     def _add_real_tensor(self, x: Tensor, is_passed: bool = False) -> TracedArray:
@@ -419,6 +420,9 @@ class RerunTracer(Tracer):
     def note_assumption(self) -> None:
         self.stop_remembering()
         super().note_assumption()
+
+    def note_custom_rule(self) -> None:
+        self.can_skip_sweeps = False
 
     def note_custom_op(self) -> None:
         self.stop_remembering()

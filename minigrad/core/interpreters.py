@@ -144,6 +144,9 @@ class EagerMode:
     def host_only(self, action: str, cure: str) -> None:
         """Report an `action` that compiled code could not repeat, such as `.item()`. The tracer raises an error."""
 
+    def note_custom_rule(self) -> None:
+        """Announce an op whose derivative rule is the user's Python, which no backward sweep may skip."""
+
     def note_custom_op(self) -> None:
         """Report an op whose forward function is the user's own Python, from `mg.custom_op`."""
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.autodiff.custom_rules import CustomRule
 from minigrad.core import Device, Primitive
 from minigrad.graph.graphs import Graph, Var
 from minigrad.graph.layouts import Layout
@@ -48,6 +49,8 @@ def frozen(value: Any) -> Any:
         return slice, frozen((value.start, value.stop, value.step))
     if kind in (float, range) or isinstance(value, np.floating):
         return kind, repr(value)  # unlike `==`, this tells 0.0 from -0.0, and finds NaN equal to itself
+    if kind is CustomRule:  # it changes only the op's derivative, whose own ops are in the graph if they are needed
+        return CustomRule
     return Identity(value)
 
 

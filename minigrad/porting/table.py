@@ -40,7 +40,6 @@ torch.func.{grad hessian vmap}(g)(x) -> mg.{}(g)(x)
 torch.func.{jacrev jacfwd}(f)(v) -> mg.jacobian(f)(v)
 torch.func.functional_call(model, model.state_dict(), (x,)) -> mg.functional_call(model, model.state_dict(), x)
 jax.{jacrev jacfwd}(f)(v) -> mg.jacobian(f)(v)
-jax.custom_vjp(f) -> mg.custom_op(mg.sin, lambda g, out, x: g * mg.cos(x))  # Pass the function and its derivative.
 jax.lax.stop_gradient(x) -> x.detach()
 
 ## Types and devices
