@@ -20,6 +20,7 @@ import opcode
 import sys
 import traceback
 from collections.abc import Callable
+from importlib.machinery import PathFinder
 from typing import Any, NoReturn, TypeVar, cast
 
 from minigrad.core.errors import MinigradError
@@ -104,6 +105,9 @@ class ImportAdviser:
     def find_spec(self, module: str, *where: object) -> None:
         parent, _, name = module.rpartition(".")
         if not module.startswith("minigrad."):
+            return
+        # A tool such as pytest may look for a real module in the wrong folder first, and must get no error for that.
+        if PathFinder.find_spec(module, getattr(sys.modules.get(parent), "__path__", [])):
             return
         cure = advice.for_name(parent.replace("minigrad", "mg", 1), name)
         if cure:

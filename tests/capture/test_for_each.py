@@ -44,7 +44,7 @@ class Training:
 @pytest.mark.parametrize("lr", [0.01, optim.schedules.exponential(0.1, 0.9)], ids=["constant", "schedule"])
 @pytest.mark.sampled(every=4)
 def test_for_each_equals_the_python_loop(lr, device, monkeypatch):
-    monkeypatch.setattr(loader_module, "_RUN_BYTES", 400)  # three batches
+    monkeypatch.setattr(loader_module, "_STACK_BYTES", 400)  # three batches
 
     def outcome(epoch):
         training = Training(lr, device)
