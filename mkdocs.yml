@@ -61,6 +61,7 @@ nav:
       - examples.md
       - coming_from.md
       - debugging.md
+      - testing.md
   - Use:
       - tensors.md
       - transforms.md

@@ -358,3 +358,16 @@ def test_gpt2_explains_what_it_cannot_use(tiny_gpt2, refusal):
     assert "Cannot load 'tiny'" in refusal("gpt2", "--model=tiny")
     (tiny_gpt2 / "config.json").write_text(json.dumps({"model_type": "bert"}))
     assert "its model_type is 'bert'" in refusal("gpt2", "--model=tiny")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("right", "wrong", "expected"),
+    [("", "", "6 passed"), ("(g * (gate", "((gate", "ignores the incoming gradient"), ("axis=-1,", "axis=0,", "rows")],
+)
+def test_the_students_pytest_file_passes_and_finds_planted_mistakes(right, wrong, expected, tmp_path):
+    source = (EXAMPLES / "test_student_code.py").read_text(encoding="utf-8")
+    (tmp_path / "test_lab.py").write_text(source.replace(right, wrong), encoding="utf-8")
+    command = [sys.executable, "-m", "pytest", "-x", "-q", "test_lab.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert expected in done.stdout and done.returncode == (1 if wrong else 0), done.stdout

@@ -23,9 +23,9 @@ LAYERS = [
     "numpy_kernels distributions",
     "compiler",
     "capture eager",
-    "data explain exporters testing",
+    "data explain exporters",
     "checkpoint",
-    "parallel",
+    "parallel testing",
     "__init__",
     "__main__",
 ]

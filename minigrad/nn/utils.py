@@ -9,7 +9,7 @@ whether in a copy of the layer, in an ensemble or in a compiled step.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self, TypeVar
 
 from minigrad import random
@@ -133,6 +133,16 @@ class _ComputedWeight:
 def _norms(module: Module) -> dict[str, _WeightNorm | _SpectralNorm]:
     """Return the settings of each normalised weight of `module`, by the weight's name."""
     return vars(module).get("_norms", {})
+
+
+def hold_singular_vectors(module: Module) -> None:
+    """Stop the power iteration of the module's spectral norms, which their gradients treat as constant anyway.
+
+    `gradcheck` does this to its copy of a layer, since finite differences would otherwise see the vectors move.
+    """
+    for name, norm in _norms(module).items():
+        if isinstance(norm, _SpectralNorm):
+            vars(module)["_norms"] = {**_norms(module), name: replace(norm, iterations=0)}
 
 
 def _members_for(base: type[Module], name: str) -> dict[str, Any]:

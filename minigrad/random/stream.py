@@ -14,7 +14,8 @@ import hashlib
 import math
 import operator
 import os
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,16 @@ def seed(n: int) -> None:
     start = int.from_bytes(hashlib.sha256(str(operator.index(n)).encode()).digest()[:8])
     with lock:
         _state().assign(start)
+
+
+@contextmanager
+def keeping_the_random_state() -> Iterator[None]:
+    """A block that may seed and draw as it likes. Afterwards the generator is where it was before."""
+    before = _state().detach()
+    try:
+        yield
+    finally:
+        _state().assign(before)
 
 
 def _state() -> Tensor:
