@@ -148,8 +148,8 @@ if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 
 # Improve error messages. An error inside a model names the layer that raised it. And code that was written for another
 # framework, such as `model.cuda()`, gets a porting hint that says what to write in minigrad.
-nn.module.ON_FAILURE.append(lambda *failure: _load("explain.layer_errors").name_the_layer(*failure))
-nn.module.ON_FAILURE.append(_porting_hooks.advise_on_size)
+nn.module.FORWARD_ERROR_HANDLERS.append(lambda *failure: _load("explain.layer_errors").name_the_layer(*failure))
+nn.module.FORWARD_ERROR_HANDLERS.append(_porting_hooks.advise_on_size)
 _porting_hooks.advise_on_attributes(nn.Module, "model")
 _porting_hooks.advise_on_attributes(_LOADED["Device"], "device")
 _sys.meta_path.append(_porting_hooks.ImportAdviser())

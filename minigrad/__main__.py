@@ -67,7 +67,7 @@ def _compiler() -> str:
     try:
         toolchain.close_library(toolchain.open_library(toolchain.build(_unique_source())[0]))
     except toolchain.CannotBuild as problem:
-        cause, cure = problem.cause_and_cure()
+        cause, cure = problem.cause_and_remedy()
         raise _Problem(f"{cause}. {problem}", cure) from None
     compiler = toolchain.find_compiler()
     if compilers.is_zig(compiler.command):

@@ -29,7 +29,7 @@ from minigrad.files import tensor_files
 from minigrad.files.loading import prepare_load
 from minigrad.files.tensor_files import File
 from minigrad.files.weights import MODEL_PREFIX
-from minigrad.ops.writes import to_the_end
+from minigrad.ops.writes import run_uninterrupted
 from minigrad.optim.accumulator import GradientsAccumulator, half_filled_accumulators
 from minigrad.optim.schedule_state import ScheduleState
 
@@ -189,11 +189,11 @@ def load_checkpoint(
     commits = list(checked.commits)
     if random_state:
         commits.append(partial(random.generator.assign, checked.tensors["random"]))
-    to_the_end(commits)  # this holds back Ctrl-C until every part has been loaded
+    run_uninterrupted(commits)  # this holds back Ctrl-C until every part has been loaded
     return checked.extra
 
 
-class Checked(NamedTuple):
+class CheckedCheckpoint(NamedTuple):
     """A checkpoint that has been read, and found to fit the objects that it is to be loaded into."""
 
     commits: list[Callable[[], object]]  # calling all of these loads it, and cannot fail
@@ -209,7 +209,7 @@ def check_checkpoint(
     loader: Loaders,
     schedule: Callable[[int], float] | None,
     accumulator: Accumulators = None,
-) -> Checked:
+) -> CheckedCheckpoint:
     """Do the phase of `load_checkpoint` that can fail: read the file, and check each part. This changes nothing."""
     optimizers = _with_models("optimizer", optimizer, model)
     loaders = _by_key("loader", loader)
@@ -251,7 +251,7 @@ def check_checkpoint(
         check("a schedule", state["schedule"], ScheduleState(schedule).prepare_load)
     if problems:
         raise CheckpointError(StateMismatchError(problems).problem, context=context)
-    return Checked(commits, tensors, state["extra"], metadata["minigrad.sha256"])
+    return CheckedCheckpoint(commits, tensors, state["extra"], metadata["minigrad.sha256"])
 
 
 def _has_sums(accumulator: Any) -> bool:

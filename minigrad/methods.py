@@ -25,14 +25,14 @@ from minigrad.core.errors import DTypeError, ShapeError, TapeError
 from minigrad.core.id_maps import PICKLE_MEMO, note_copy
 from minigrad.core.slots import (
     array_of,
-    is_scalar,
+    is_weak_scalar,
     name_of,
     needs_grad,
     node_of,
     set_name,
     set_needs_grad,
     set_result,
-    set_scalar,
+    set_weak_scalar,
 )
 from minigrad.ops import (
     arithmetic,
@@ -70,7 +70,7 @@ def _reflected(op: Callable[[TensorLike, TensorLike], Tensor]) -> Callable[[Tens
 def _traits(x: Tensor) -> tuple[Any, ...]:
     """Return all that `_twin` needs to copy `x`, apart from the values. Only a leaf's copy requires a gradient."""
     requires_grad = x.requires_grad and node_of(x) is None
-    return type(x), x.id, x.dtype.name, x.device, requires_grad, name_of(x), is_scalar(x)
+    return type(x), x.id, x.dtype.name, x.device, requires_grad, name_of(x), is_weak_scalar(x)
 
 
 def _twin(values: TensorLike, memo: dict[Any, Any], kind: type[Tensor], *traits: Any) -> Tensor:
@@ -80,7 +80,7 @@ def _twin(values: TensorLike, memo: dict[Any, Any], kind: type[Tensor], *traits:
     Tensor.__init__(new, values, dtype, device, requires_grad)
     note_copy(old_id, new.id, memo)  # lets an optimizer that is copied along follow the new id
     set_name(new, name)
-    return set_scalar(new, acts_as_number)
+    return set_weak_scalar(new, acts_as_number)
 
 
 class Methods:
@@ -111,7 +111,7 @@ class Methods:
                 source = copies.copy(source)
         if source.requires_grad:  # this can happen only if `data` is a list that holds tensors
             raise TapeError("A new tensor would lose the gradients of those in this list.", "Use mg.stack.")
-        current().made(wrap(array_of(source), source.device, blank=self))
+        current().note_tensor(wrap(array_of(source), source.device, blank=self))
         set_result(self, False)
         self.requires_grad = requires_grad
 

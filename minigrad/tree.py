@@ -50,4 +50,4 @@ def _with_definite_leaves(tree: Any, is_leaf: IsLeaf) -> Any:
     Under `mg.jit`, a branch of `mg.cond` may decide at run time whether a gradient map has some gradient. To list the
     leaves, the trace assumes that all such gradients exist. A call in which one is missing then runs in eager mode.
     """
-    return tree if current().values_known else trees.settled(tree, is_leaf)
+    return tree if current().values_known else trees.with_certain_keys(tree, is_leaf)

@@ -12,7 +12,7 @@ MANUAL = (ROOT / "docs/internals.md").read_text(encoding="utf-8")
 FIRST_READ = ["core/tensors.py", "core/primitive.py", "core/dispatch.py", "ops/basics.py", "autodiff/sweep.py"]
 FIRST_READ += ["autodiff/visits.py", "autodiff/grad_adaptor.py", "optim/adaptor.py", "optim/rules/sgd.py"]
 FIRST_READ = [ROOT / "minigrad" / name for name in FIRST_READ]
-AT_IMPORT = ("define", "each")  # these build the table of ops
+AT_IMPORT = ("define", "per_input")  # these build the table of ops
 
 
 def train():

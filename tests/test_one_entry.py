@@ -7,7 +7,7 @@ import pytest
 
 import minigrad as mg
 from minigrad.core.dispatch import apply
-from minigrad.core.primitive import PRIMITIVES, define, each
+from minigrad.core.primitive import PRIMITIVES, define, per_input
 from minigrad.ops import families
 from minigrad.ops.elementwise import elementwise
 from minigrad.ops.reductions import reduction
@@ -31,7 +31,7 @@ RUNNING_TOTAL = define(
     "running_total",
     families.CUMULATIVE,
     lambda xp, x, along: x.cumsum(along),
-    vjp=each(lambda g, out, x, along: mg.flip(apply(RUNNING_TOTAL, mg.flip(g, along), along=along), along)),
+    vjp=per_input(lambda g, out, x, along: mg.flip(apply(RUNNING_TOTAL, mg.flip(g, along), along=along), along)),
     axes=("along",),
     kernel="{0} + {1}",
 )

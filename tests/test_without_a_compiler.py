@@ -49,7 +49,7 @@ def test_jit_falls_back_quietly(options, monkeypatch, capsys):
 
     assert [step(mg.ones(1)).item() for _ in range(4)] == [1, 0.5, 0, -0.5]
     assert step.for_each(mg.data.DataLoader(np.ones(2, "float32"), batch_size=1)).tolist() == [-1, -1.5]
-    assert "browser" in str(step.report()) and "stretch_0" in step.source()
+    assert "browser" in str(step.report()) and "segment_0" in step.source()
     assert capsys.readouterr() == ("", "")
 
 
@@ -66,9 +66,9 @@ def test_replicas_take_turns():
     assert_close(mg.GradAdaptor(grads).remove(model.weight)[0], [[4.0]])
 
 
-def test_a_drawing_is_text():
+def test_a_drawing_needs_no_graphviz():
     drawing = mg.draw(mg.tensor(1.0, requires_grad=True) * 2)
-    assert drawing._repr_svg_() is None and "digraph" in drawing
+    assert ">multiply</text>" in drawing._repr_svg_() and "digraph" in drawing
 
 
 def test_the_self_check_passes(capsys):

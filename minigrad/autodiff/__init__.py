@@ -3,7 +3,7 @@
 The main path, in reading order:
 
 - `sweep.py`: the loop that carries gradients from the loss back to the leaves.
-- `visits.py`: what that loop does at each node.
+- `visits.py`: what that loop does at each node. `saved_inputs.py` checks that the node is still usable.
 - `backward.py`: `Tensor.backward`, which starts a sweep and collects the results.
 - `gradient_maps.py`: `Gradients`, the map from tensor id to gradient, and its relatives.
 - `grad_adaptor.py`: how an optimizer reads such a map.

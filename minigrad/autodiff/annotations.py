@@ -27,7 +27,7 @@ from typing import NamedTuple
 from minigrad.autodiff.accumulation import Part
 from minigrad.autodiff.conditional_gradients import Flag, both, either, zero_unless
 from minigrad.autodiff.multiple_outputs import results_of
-from minigrad.autodiff.singularities import Facts
+from minigrad.autodiff.singularities import TensorFacts
 from minigrad.autodiff.tape_survey import Source, TapeFacts, survey
 from minigrad.autodiff.zero_times_infinity import ChanceZeros
 from minigrad.core import Node, Tensor, wrap
@@ -47,7 +47,7 @@ def annotations_for(
     seeds: Sequence[tuple[Tensor, Tensor | Cotangent]],
     keep: Container[Node | None],
     within: Container[Source] | None,
-    given: Mapping[Source, Facts],
+    given: Mapping[Source, TensorFacts],
 ) -> Annotations | None:
     """Return the `Annotations` for a sweep from `seeds`, or `None` if the sweep needs none.
 

@@ -18,12 +18,20 @@ from minigrad.autodiff.accumulation import Part
 from minigrad.autodiff.annotations import Annotations, Cotangent, annotations_for
 from minigrad.autodiff.conditional_gradients import Conditional
 from minigrad.autodiff.gradient_maps import Gradients
-from minigrad.autodiff.singularities import Facts
+from minigrad.autodiff.singularities import TensorFacts
 from minigrad.autodiff.sweep import sweep
 from minigrad.autodiff.visits import Parts, Visitor
 from minigrad.core import Node, Tensor, current, using
 from minigrad.core.errors import DeviceError, ShapeError, TapeError
-from minigrad.core.slots import fits, is_mapped, mention, node_of, node_or_leaf, owner_of, unmapped
+from minigrad.core.slots import (
+    describe_tensor,
+    is_mapped,
+    node_of,
+    node_or_leaf,
+    owner_of,
+    same_shape_dtype_device,
+    unmapped,
+)
 from minigrad.ops import copies, views
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.operands import TensorLike, as_tensor
@@ -34,7 +42,7 @@ def cotangents(
     keep: Container[Node | None] = (),
     within: Container[Node | Tensor] | None = None,
     free: bool = False,
-    facts: Mapping[Node | Tensor, Facts] = {},
+    facts: Mapping[Node | Tensor, TensorFacts] = {},
 ) -> Mapping[Node | Tensor, Tensor | Cotangent]:
     """Run one sweep, and return the gradients of the leaves and of the nodes in `keep`, by source.
 
@@ -136,10 +144,10 @@ def gradient_map(
                 grads[source.id] = grad
             elif source.id in grads:  # `Module.fork` makes copies of parameters that keep the ids of the originals
                 raise TapeError(
-                    f"This backward pass reached two tensors with one id: {mention(source)} and its fork.",
+                    f"This backward pass reached two tensors with one id: {describe_tensor(source)} and its fork.",
                     "Call backward once per replica, and join the results in a MultiGradientsParams.",
                 )
-            elif fits(grad, source):
+            elif same_shape_dtype_device(grad, source):
                 grads[source.id] = grad
             else:
                 grads[source.id] = copies.cast(grad, source.dtype).to(source.device)

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from minigrad.autodiff.backward import gradients
-from minigrad.autodiff.pruning import between, fresh_input
+from minigrad.autodiff.pruning import fresh_input, tape_between
 from minigrad.core import PRIMITIVES, Primitive, Tensor, apply, enable_grad, tick, trees
 from minigrad.core.locks import new_lock
 from minigrad.core.slots import node_of, node_or_leaf
@@ -39,7 +39,7 @@ def results_and_gradients(
         results = trees.leaves(function(*fresh))
     variables = list(itertools.compress(fresh, wanted))
     # `within` is the part of the tape that leads from the variables to the results. The sweep visits nothing else.
-    within, _ = between(variables, results, since)
+    within, _ = tape_between(variables, results, since)
     pairs = [(out, seed) for out, seed in zip(results, seeds) if node_or_leaf(out) in within]
     found = gradients(pairs, {node_of(x) for x in variables}, within)
     grads = []

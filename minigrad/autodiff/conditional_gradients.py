@@ -62,14 +62,14 @@ def entry_of(values: Tensor, present: Flag) -> Entry:
     return values if present is None else Conditional(values, present)
 
 
-def parts_of(entry: Entry) -> tuple[Tensor, Flag]:
+def values_and_flag(entry: Entry) -> tuple[Tensor, Flag]:
     """Unpack an `Entry` into the gradient and its flag."""
     return entry if isinstance(entry, Conditional) else (entry, None)
 
 
-def changed(entry: Entry, change: Callable[[Tensor], Tensor]) -> Entry:
+def map_entry(entry: Entry, change: Callable[[Tensor], Tensor]) -> Entry:
     """Return a new entry whose values are `change(values)`, and which exists in the same calls as the old entry."""
-    values, present = parts_of(entry)
+    values, present = values_and_flag(entry)
     return entry_of(zero_unless(present, change(values)), present)
 
 
@@ -88,7 +88,7 @@ def assume_present(entry: Entry) -> Tensor:
 
     The trace goes on as if the gradient existed. A call in which it does not exist runs in eager mode instead.
     """
-    values, present = parts_of(entry)
+    values, present = values_and_flag(entry)
     if present is not None:
         assume(
             present,

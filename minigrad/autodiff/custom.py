@@ -15,7 +15,7 @@ from minigrad.core.arrays import compute
 from minigrad.core.errors import JitError, TapeError
 from minigrad.core.slots import array_of
 from minigrad.ops import families
-from minigrad.ops.operands import Proxy, TensorLike, as_tensor, common_dtype, device_of, settled
+from minigrad.ops.operands import Proxy, TensorLike, as_tensor, common_dtype, concrete, device_of
 
 __all__ = ["custom_op"]
 
@@ -124,7 +124,7 @@ def custom_op(forward: Callable[..., Any], vjp: Callable[..., Any]) -> Callable[
 
 def _checked_option(op_name: str, path: str, value: Any) -> Any:
     """Return one leaf of a keyword option. A tensor is refused, since its gradient would silently be lost."""
-    value = settled(value)
+    value = concrete(value)
     if isinstance(value, Tensor):
         raise TypeError(f"{op_name} got a tensor for its option '{path}'. Pass tensors by position, as inputs.")
     if isinstance(value, Proxy):

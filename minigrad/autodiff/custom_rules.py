@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from minigrad.core import Tensor, mode
 from minigrad.core.errors import ShapeError
-from minigrad.core.slots import is_scalar, set_needs_grad, set_scalar
+from minigrad.core.slots import is_weak_scalar, set_needs_grad, set_weak_scalar
 from minigrad.ops.copies import copy
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.views import broadcasts_to
@@ -37,7 +37,7 @@ def private_copy(x: Tensor) -> Tensor:
     One gradient may be on its way to several ops, and an input may be read again later. With copies, a rule that writes
     into its arguments, as in `g[x < 0] = 0`, can spoil neither.
     """
-    result = set_scalar(copy(x), is_scalar(x))
+    result = set_weak_scalar(copy(x), is_weak_scalar(x))
     # Off the tape, a copy would forget that it requires a gradient, and a rule may ask that in order to skip work.
     return result if mode.grad else set_needs_grad(result, x.requires_grad)
 

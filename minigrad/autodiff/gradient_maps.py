@@ -26,19 +26,19 @@ from minigrad.autodiff.conditional_gradients import (
     Conditional,
     Entry,
     assume_present,
-    changed,
     either,
     entry_of,
-    parts_of,
+    map_entry,
     resolved,
+    values_and_flag,
     zero_unless,
 )
 from minigrad.autodiff.models import Model, ModuleBase, named_parameters, walk
 from minigrad.core import Device, DeviceLike, Tensor, trees
 from minigrad.core.errors import DeviceError, ShapeError
 from minigrad.core.id_maps import ById
-from minigrad.core.slots import fits, mention
-from minigrad.core.trees import Shell
+from minigrad.core.slots import describe_tensor, same_shape_dtype_device
+from minigrad.core.trees import ContainerSpec
 from minigrad.ops.logic import where
 from minigrad.ops.operands import Proxy, TensorLike, as_tensor, scalar
 
@@ -68,7 +68,7 @@ class _Arithmetic:
     def _map_values(self, change: Callable[[Tensor], Tensor]) -> Any:
         """Return a new map with `change` applied to each gradient."""
         grads = self._as_one()
-        return _result_class(grads)({key: changed(entry, change) for key, entry in entries_of(grads).items()})
+        return _result_class(grads)({key: map_entry(entry, change) for key, entry in entries_of(grads).items()})
 
     def _scaled(self, op: Callable[[Tensor, Tensor], Tensor], factor: Any) -> Any:
         """Return a new map with `op(gradient, factor)` for each gradient. `factor` must be a single number."""
@@ -123,9 +123,9 @@ def _add_entries(key: int, first: Entry | None, second: Entry | None) -> Entry:
     """Return the sum of two entries, of which one may be missing. The sum never shares memory with either."""
     if first is None or second is None:
         alone: Any = second if first is None else first
-        return changed(alone, Tensor.copy)
-    a, has_a = parts_of(first)
-    b, has_b = parts_of(second)
+        return map_entry(alone, Tensor.copy)
+    a, has_a = values_and_flag(first)
+    b, has_b = values_and_flag(second)
     if a.shape != b.shape:
         raise ShapeError(f"Id {key} has gradients of the shapes {a.shape} and {b.shape}, which cannot be added.")
     return entry_of(a + b, either(has_a, has_b))
@@ -206,7 +206,7 @@ class Gradients(_Arithmetic, Mapping["Key", "Tensor"]):
     def __getitem__(self, key: Key) -> Tensor:
         grad = self._read(id_of(key))
         if grad is None:
-            name = mention(key) if isinstance(key, Tensor) else f"id {key}"
+            name = describe_tensor(key) if isinstance(key, Tensor) else f"id {key}"
             raise KeyError(
                 f"No gradient for {name}: it was not used, has requires_grad=False, "
                 "or is a result that was not listed in backward(keep=...)."
@@ -220,7 +220,11 @@ class Gradients(_Arithmetic, Mapping["Key", "Tensor"]):
         `default` is a tensor with the gradient's shape, dtype and device, as in `grads.get(w, mg.zeros_like(w))`.
         """
         entry = resolved(self._grads.get(id_of(key)))
-        if isinstance(entry, Conditional) and isinstance(default, Tensor) and fits(default, entry.values):
+        if (
+            isinstance(entry, Conditional)
+            and isinstance(default, Tensor)
+            and same_shape_dtype_device(default, entry.values)
+        ):
             return where(entry.present.to(default.device), entry.values, default)
         return default if entry is None else assume_present(entry)
 
@@ -244,7 +248,7 @@ class Gradients(_Arithmetic, Mapping["Key", "Tensor"]):
         return self
 
     def __repr__(self) -> str:
-        values = {key: parts_of(entry)[0] for key, entry in entries_of(self).items()}
+        values = {key: values_and_flag(entry)[0] for key, entry in entries_of(self).items()}
         names = _names_of(values)
         lines = [f"{names.get(key, key)!r}: shape {getattr(values[key], 'shape', '?')}" for key in sorted(values)]
         inside = ", ".join(lines) if len(lines) < 4 else "".join(f"\n  {line}," for line in lines) + "\n"
@@ -282,7 +286,9 @@ class GradientsParams(Gradients):
         if isinstance(id, Tensor):
             grad = as_tensor(grad, id.dtype, id.device)
             if grad.shape != id.shape:
-                raise ShapeError(f"The gradient for {mention(id)} must have shape {id.shape}, not {grad.shape}.")
+                raise ShapeError(
+                    f"The gradient for {describe_tensor(id)} must have shape {id.shape}, not {grad.shape}."
+                )
         self._grads[id_of(id)] = as_tensor(grad)
 
     def __setitem__(self, key: Key, grad: TensorLike) -> None:
@@ -337,7 +343,7 @@ class MultiGradientsParams(_Arithmetic):
                 raise TypeError("MultiGradientsParams takes a list of (GradientsParams, device) pairs.")
             grads = shard[0]
             device = Device(shard[1])
-            devices = {str(parts_of(entry)[0].device) for entry in entries_of(grads).values()}
+            devices = {str(values_and_flag(entry)[0].device) for entry in entries_of(grads).values()}
             other_devices = devices - {str(device)}
             if other_devices:
                 raise DeviceError(
@@ -374,7 +380,7 @@ class MultiGradientsParams(_Arithmetic):
             entry = resolved(grads._grads.get(key))
             if entry is None:
                 continue
-            part, part_is_present = parts_of(entry)
+            part, part_is_present = values_and_flag(entry)
             part = part.to(target)
             if total is not None and part.shape != total.shape:
                 raise ShapeError(f"Id {key} has a gradient of shape {part.shape} on '{device}', not {total.shape}.")
@@ -396,7 +402,7 @@ class MultiGradientsParams(_Arithmetic):
 # The rest of this file makes the maps into trees (see `core/trees.py`), whose leaves are the gradients.
 
 
-def _join_shards(shell: Shell, maps: list[Any]) -> MultiGradientsParams:
+def _join_shards(shell: ContainerSpec, maps: list[Any]) -> MultiGradientsParams:
     """Rebuild a `MultiGradientsParams` without the constructor's checks, since the new leaves may be anything."""
     devices, weights = shell.extra
     joined = MultiGradientsParams([])
@@ -413,7 +419,7 @@ def _split_shards(tree: MultiGradientsParams) -> tuple[range, list[Gradients], A
 class _Flags(dict[int, Tensor]):
     """The flags of a map's conditional gradients, by id.
 
-    They are stored in `Shell.extra` rather than as leaves, so `mg.tree.map` passes them on unchanged.
+    They are stored in `ContainerSpec.extra` rather than as leaves, so `mg.tree.map` passes them on unchanged.
     """
 
     def __eq__(self, other: object) -> bool:
@@ -427,10 +433,10 @@ class _Flags(dict[int, Tensor]):
 def _split_map(tree: Gradients) -> tuple[tuple[int, ...], list[Tensor], _Flags | None]:
     entries = entries_of(tree)
     flags = _Flags({key: entry.present for key, entry in entries.items() if isinstance(entry, Conditional)})
-    return tuple(entries), [parts_of(entry)[0] for entry in entries.values()], flags or None
+    return tuple(entries), [values_and_flag(entry)[0] for entry in entries.values()], flags or None
 
 
-def _join_map(shell: Shell, grads: list[Any]) -> Gradients:
+def _join_map(shell: ContainerSpec, grads: list[Any]) -> Gradients:
     """Rebuild a map around new values, and give each conditional gradient its flag again."""
     entries = dict(zip(shell.keys, grads))
     for key, present in (shell.extra or {}).items():
@@ -447,5 +453,5 @@ def _with_certain_keys(tree: Gradients) -> Gradients:
     return type(tree)({key: tree[key] for key in tree})
 
 
-trees.set_rule(MultiGradientsParams, trees.Rule(_split_shards, _join_shards))
-trees.set_rule(Gradients, trees.Rule(_split_map, _join_map, _with_certain_keys))
+trees.set_handler(MultiGradientsParams, trees.TreeHandler(_split_shards, _join_shards))
+trees.set_handler(Gradients, trees.TreeHandler(_split_map, _join_map, _with_certain_keys))

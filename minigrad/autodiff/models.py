@@ -67,7 +67,7 @@ class ModuleBase(Tracked):
 
 
 # A module is a leaf of any tree that holds it, even if its class is also a dataclass or a container.
-trees.set_rule(ModuleBase, None)
+trees.set_handler(ModuleBase, None)
 
 _MEMBER_TYPES = (ModuleBase, Parameter)
 _PLAIN_TYPES = {int, float, bool, str, type(None)}  # values of these types cannot hold a member, so they are skipped
@@ -211,7 +211,7 @@ def paired_leaves(model: Any, grads: Any) -> list[tuple[int, Tensor]]:
 def _as_tree(value: Any) -> Any:
     """Turn a generator, a set or a custom mapping into a list or a dict, since those may hold parameters too."""
     is_other_iterable = (
-        isinstance(value, Iterable) and not isinstance(value, (str, bytes)) and not trees.rule_for(type(value))
+        isinstance(value, Iterable) and not isinstance(value, (str, bytes)) and not trees.handler_for(type(value))
     )
     if not is_other_iterable or hasattr(value, "named_parameters") or hasattr(value, "__array__"):
         return value

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from minigrad.core import AbstractArray, Primitive, Tensor, each, float64, put_on_tape, wrap
+from minigrad.core import AbstractArray, Primitive, Tensor, float64, per_input, put_on_tape, wrap
 from minigrad.core.slots import array_of
 from minigrad.ops import families
 from minigrad.ops.creation import zeros_like
@@ -54,7 +54,7 @@ def _gradient_of_pick(g: Tensor, out: Tensor, bundle: Tensor, position: int) -> 
     return Piece(g, (), position, _bundle_gradients, ())
 
 
-PICK = Primitive("pick", families.OPAQUE, forward=None, vjp=each(_gradient_of_pick), reads_inputs=False)
+PICK = Primitive("pick", families.OPAQUE, forward=None, vjp=per_input(_gradient_of_pick), reads_inputs=False)
 
 
 def results_of(bundle: Tensor) -> tuple[Tensor, ...]:

@@ -6,8 +6,8 @@ that `f(x)` is `(x * w.exp()).sum()`, where `w` is a parameter:
     x ----------- multiply --- sum
     w --- exp ---/
 
-The gradient of `x` passes through `sum` and `multiply`, so visiting `exp` would be wasted work. `between` returns the
-set of nodes and leaves that matter, and the sweep takes that set as its argument `within`.
+The gradient of `x` passes through `sum` and `multiply`, so visiting `exp` would be wasted work. `tape_between` returns
+the set of nodes and leaves that matter, and the sweep takes that set as its argument `within`.
 
 This file also cuts a tensor off from its tape, when a module has stored that tensor during such a call.
 """
@@ -63,7 +63,7 @@ def is_dead_end(node: Node) -> bool:
     return node.primitive is _STORED
 
 
-def between(inputs: list[Tensor], outputs: list[Any], since: int) -> tuple[set[Node | Tensor], bool]:
+def tape_between(inputs: list[Tensor], outputs: list[Any], since: int) -> tuple[set[Node | Tensor], bool]:
     """Find the part of the tape that leads from `inputs` to `outputs`.
 
     Args:

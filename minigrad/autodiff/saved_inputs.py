@@ -9,7 +9,7 @@ from __future__ import annotations
 from minigrad.autodiff.pruning import unfreed_inputs
 from minigrad.core import Node, Tensor
 from minigrad.core.errors import JitError, TapeError
-from minigrad.core.slots import mention, written_at
+from minigrad.core.slots import describe_tensor, written_at
 
 
 def checked_inputs(node: Node, started_at: int) -> tuple[Tensor, ...]:
@@ -27,7 +27,7 @@ def checked_inputs(node: Node, started_at: int) -> tuple[Tensor, ...]:
         for tensor in inputs:
             if written_at(tensor) > node.id:  # ids and the dates of writes come from one counter
                 raise TapeError(
-                    f"The gradient of {node.primitive.name} needs the values that {mention(tensor)} had in the "
+                    f"The gradient of {node.primitive.name} needs the values that {describe_tensor(tensor)} had in the "
                     "forward pass, but it has been changed since.",
                     "Call backward() before the optimizer step or assignment, or run the forward pass again.",
                 )

@@ -3,9 +3,9 @@
 `zero_times_infinity.py` explains the problem, so read its opening first. Its remedy costs extra work in the backward
 pass, and the great majority of ops have no infinite slope behind them. This file lets it skip those ops.
 
-Each tensor on the tape gets `Facts`, which `facts_after` works out from the facts of the op's inputs. They depend only
-on the ops and on constants, not on the data, so they hold in compiled code too. The main fact is a set of *hazards*:
-the kinds of singular point that the tensor may have come through. For an `x` that requires a gradient:
+Each tensor on the tape gets `TensorFacts`, which `facts_after` works out from the facts of the op's inputs. They depend
+only on the ops and on constants, not on the data, so they hold in compiled code too. The main fact is a set of
+*hazards*: the kinds of singular point that the tensor may have come through. For an `x` that requires a gradient:
 
     x                  no hazard
     sqrt(x)            ROOT, since the slope is infinite at x = 0
@@ -43,14 +43,14 @@ class Hazard(enum.Flag):
 
 
 # The hazards at which the op's value stays finite. At the other three, the value is infinite.
-FINITE = Hazard.ROOT | Hazard.KINK | Hazard.UNKNOWN
+FINITE_VALUE_HAZARDS = Hazard.ROOT | Hazard.KINK | Hazard.UNKNOWN
 
 
-class Facts(NamedTuple):
+class TensorFacts(NamedTuple):
     """What is known about a tensor without looking at the data."""
 
     varies: bool = False  # whether a gradient flows through the tensor
-    least: float = -math.inf  # a lower bound on its elements
+    lower_bound: float = -math.inf  # a lower bound on its elements
     hazards: Hazard = Hazard.NONE  # the hazards of the ops that it was computed by, as far as they still matter
 
 
@@ -68,7 +68,7 @@ _HAZARDS = {
 }
 MAY_BE_SINGULAR = frozenset(_HAZARDS)
 # These ops are singular only where their result is infinite.
-SINGULAR_IF_INFINITE = frozenset(name for name, hazard in _HAZARDS.items() if not hazard & FINITE)
+SINGULAR_IF_INFINITE = frozenset(name for name, hazard in _HAZARDS.items() if not hazard & FINITE_VALUE_HAZARDS)
 
 _PIECEWISE_LINEAR = {"add", "subtract", "negative", "copy", "transfer", "check_range", "where", "slice"}
 _PIECEWISE_LINEAR |= {"sum", "cumsum", "sum_pool", "maximum", "minimum", "max", "min", "max_pool", "relu", "abs"}
@@ -93,7 +93,7 @@ def is_piecewise_linear(primitive: Primitive) -> bool:
     return (primitive.name in _PIECEWISE_LINEAR and not is_custom_op(primitive)) or primitive.family in _DATA_MOVEMENT
 
 
-def own_hazard(primitive: Primitive, inputs: Sequence[Facts]) -> Hazard:
+def own_hazard(primitive: Primitive, inputs: Sequence[TensorFacts]) -> Hazard:
     """Return the hazard that the op itself adds, given the facts of its inputs."""
     if primitive is UNKNOWN_SLOPE:
         return Hazard.UNKNOWN
@@ -103,13 +103,13 @@ def own_hazard(primitive: Primitive, inputs: Sequence[Facts]) -> Hazard:
     x = inputs[singular_input(primitive)]
     if not x.varies and name != "hypot":  # hypot has its kink in both inputs, so the other one may vary
         return Hazard.NONE
-    if name == "power" and inputs[1].least >= 1:  # x ** p has a finite slope at 0 if p >= 1
+    if name == "power" and inputs[1].lower_bound >= 1:  # x ** p has a finite slope at 0 if p >= 1
         return Hazard.NONE
     # An input that cannot be negative is at its minimum when it is zero. So its own slope is zero there, and the slope
     # of the whole function is zero too, if it has one. This is what makes the distance between equal points safe.
-    if name in ("sqrt", "power") and x.least >= 0:
-        return Hazard.KINK if x.least == 0 else Hazard.NONE
-    if (name in _LOGS or name == "divide") and x.least >= 0:
+    if name in ("sqrt", "power") and x.lower_bound >= 0:
+        return Hazard.KINK if x.lower_bound == 0 else Hazard.NONE
+    if (name in _LOGS or name == "divide") and x.lower_bound >= 0:
         return Hazard.NONE
     return _HAZARDS[name]
 
@@ -136,7 +136,7 @@ def hidden_by(primitive: Primitive) -> Hazard:
     if is_custom_op(primitive):
         return ~Hazard.OVERFLOW
     if primitive.name in _EXPONENTIAL or primitive.family is families.COMPOSITE:
-        return FINITE | Hazard.LOG
+        return FINITE_VALUE_HAZARDS | Hazard.LOG
     if primitive.name in _LOGS or primitive.name in ("sqrt", "arcsinh"):
         # Only these ops keep rising however flat they get, so only they can undo an overflow. log(exp(x)) has the
         # slope 1, although the slope of log is zero at infinity.
@@ -144,7 +144,9 @@ def hidden_by(primitive: Primitive) -> Hazard:
     return ~Hazard.OVERFLOW
 
 
-def facts_after(primitive: Primitive, inputs: Sequence[Facts], is_square: bool, may_be_singular: bool = True) -> Facts:
+def facts_after(
+    primitive: Primitive, inputs: Sequence[TensorFacts], is_square: bool, may_be_singular: bool = True
+) -> TensorFacts:
     """Return the facts of an op's result.
 
     Args:
@@ -154,7 +156,7 @@ def facts_after(primitive: Primitive, inputs: Sequence[Facts], is_square: bool, 
         may_be_singular: False if the op's values are known, and show that it is not at a singular point.
     """
     if not any(x.varies for x in inputs):
-        return Facts(varies=False, least=_lower_bound(primitive, inputs, is_square))
+        return TensorFacts(varies=False, lower_bound=_lower_bound(primitive, inputs, is_square))
     inherited = Hazard.NONE
     for x in inputs:
         inherited |= x.hazards
@@ -166,13 +168,13 @@ def facts_after(primitive: Primitive, inputs: Sequence[Facts], is_square: bool, 
             handed_on |= Hazard.POLE
         inherited &= handed_on & ~Hazard.OVERFLOW
     own = own_hazard(primitive, inputs) if may_be_singular else Hazard.NONE
-    return Facts(varies=True, least=_lower_bound(primitive, inputs, is_square), hazards=inherited | own)
+    return TensorFacts(varies=True, lower_bound=_lower_bound(primitive, inputs, is_square), hazards=inherited | own)
 
 
-def _lower_bound(primitive: Primitive, inputs: Sequence[Facts], is_square: bool) -> float:
+def _lower_bound(primitive: Primitive, inputs: Sequence[TensorFacts], is_square: bool) -> float:
     """Return a lower bound on the elements of an op's result, or minus infinity if none is known."""
     name = primitive.name
-    bounds = [x.least for x in inputs]
+    bounds = [x.lower_bound for x in inputs]
     if is_custom_op(primitive):
         return -math.inf
     if name in _NEVER_NEGATIVE or (name == "multiply" and is_square):

@@ -6,7 +6,7 @@ point*, where its slope is infinite or jumps. `survey` looks for both.
 In eager mode, the values are at hand. So `sqrt(x)` counts as singular only if some element of `x` really is 0, and
 nearly every tape turns out to need nothing. While `mg.jit` traces, the values are unknown, so every `sqrt` counts.
 
-If the survey does find something, `TapeFacts` works out the `Facts` of every tensor (see `singularities.py`).
+If the survey does find something, `TapeFacts` works out the `TensorFacts` of every tensor (see `singularities.py`).
 """
 
 from __future__ import annotations
@@ -17,7 +17,13 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad.autodiff.multiple_outputs import PICK
-from minigrad.autodiff.singularities import MAY_BE_SINGULAR, SINGULAR_IF_INFINITE, Facts, facts_after, singular_places
+from minigrad.autodiff.singularities import (
+    MAY_BE_SINGULAR,
+    SINGULAR_IF_INFINITE,
+    TensorFacts,
+    facts_after,
+    singular_places,
+)
 from minigrad.core import Node, Tensor, current, mode, wrap
 from minigrad.core.arrays import is_all_finite
 from minigrad.core.slots import array_of, node_of, node_or_leaf, unmapped
@@ -88,27 +94,27 @@ def _is_regular(node: Node) -> bool:
 
 
 class TapeFacts:
-    """The `Facts` of each tensor on a surveyed tape. `given` has the facts of a loop body's inputs."""
+    """The `TensorFacts` of each tensor on a surveyed tape. `given` has the facts of a loop body's inputs."""
 
-    def __init__(self, found: Survey, given: Mapping[Source, Facts]) -> None:
-        self._facts: dict[Source, Facts] = dict(given)
-        self._of_results: dict[Node | None, Sequence[Facts]] = {}  # for each loop, the facts of its results
+    def __init__(self, found: Survey, given: Mapping[Source, TensorFacts]) -> None:
+        self._facts: dict[Source, TensorFacts] = dict(given)
+        self._of_results: dict[Node | None, Sequence[TensorFacts]] = {}  # for each loop, the facts of its results
         for node in sorted(found.nodes, key=lambda node: node.id):  # oldest first, so inputs come before results
             self._facts[node] = self._facts_of_result(node, node in found.singular)
 
-    def of(self, x: Tensor) -> Facts:
+    def of(self, x: Tensor) -> TensorFacts:
         """Return the facts of a tensor. A tensor that the survey did not cover, such as a leaf, has no hazards."""
         facts = self._facts.get(node_or_leaf(x))
         if facts is not None:
             return facts
-        return Facts(varies=True) if x.requires_grad else Facts(least=current().least(x))
+        return TensorFacts(varies=True) if x.requires_grad else TensorFacts(lower_bound=current().lower_bound(x))
 
     def loop_behind(self, node: Node) -> Node | None:
         """If `node` picks one of the results of a loop, return that loop's node. Otherwise return `None`."""
         source = node_of(node.inputs[0]) if node.primitive is PICK and node.inputs else None
         return source if source in self._of_results else None
 
-    def _facts_of_result(self, node: Node, is_singular: bool) -> Facts:
+    def _facts_of_result(self, node: Node, is_singular: bool) -> TensorFacts:
         """Return the facts of the node's result. The facts of its inputs must be known already."""
         if loop := self.loop_behind(node):
             return self._of_results[loop][node.attrs["position"]]
@@ -116,6 +122,6 @@ class TapeFacts:
         facts = list(map(self.of, inputs))
         if "loop" in node.attrs:
             self._of_results[node] = node.attrs["loop"].facts_of_results(facts)
-            return Facts(varies=True)
+            return TensorFacts(varies=True)
         is_square = len(inputs) == 2 and inputs[0] is inputs[1]
         return facts_after(node.primitive, facts, is_square, is_singular)

@@ -36,10 +36,10 @@ import numpy as np
 from minigrad.autodiff.accumulation import add_up, whole
 from minigrad.autodiff.multiple_outputs import Bundle
 from minigrad.autodiff.singularities import (
-    FINITE,
+    FINITE_VALUE_HAZARDS,
     PRODUCTS,
-    Facts,
     Hazard,
+    TensorFacts,
     hidden_by,
     is_custom_op,
     is_piecewise_linear,
@@ -99,11 +99,11 @@ class ChanceZeros:
     gradients of the node's inputs, and is changed in place.
 
     Args:
-        facts_of: Returns the `Facts` of any tensor on the tape.
+        facts_of: Returns the `TensorFacts` of any tensor on the tape.
         keep: The nodes whose gradients the caller of the sweep wants, besides those of the leaves.
     """
 
-    def __init__(self, facts_of: Callable[[Tensor], Facts], keep: Container[Node | None]) -> None:
+    def __init__(self, facts_of: Callable[[Tensor], TensorFacts], keep: Container[Node | None]) -> None:
         self.live = Marks()
         self._unknown = Marks()
         self._facts_of = facts_of
@@ -241,8 +241,9 @@ class ChanceZeros:
 
         for x, hides, marks in zip(inputs, hidden, input_marks):
             if hides and marks is not None:
-                # A hazard outside `FINITE` makes the value infinite, so only infinite elements can have met one.
-                self.live.send(x, marks if hides & FINITE else marks & isinf(x))
+                # A hazard outside `FINITE_VALUE_HAZARDS` makes the value infinite, so only infinite elements can have
+                # met one.
+                self.live.send(x, marks if hides & FINITE_VALUE_HAZARDS else marks & isinf(x))
 
     def _hidden_hazards(self, node: Node, needs: Sequence[bool], hazards: list[Hazard]) -> list[Hazard]:
         """Given the hazards behind each input, return for each input those that a zero slope of this op could hide."""
@@ -322,6 +323,6 @@ def _pull_back_marks(node: Node, needs: Sequence[bool], marks: Tensor) -> Sequen
 def _with_nan(grad: Tensor, marks: Tensor, cause: Node) -> Tensor:
     """Return `grad` with NaN at the marked elements. `cause` is the op whose infinite slope is to blame."""
     places = marks != 0
-    current().gave_nan(cause, places)
+    current().note_nan(cause, places)
     # Multiply by NaN rather than choose it, so that the derivatives of those elements are NaN as well.
     return grad * where(places, grad.dtype.type(math.nan), grad.dtype.type(1))

@@ -36,8 +36,8 @@ import numpy as np
 
 from minigrad.autodiff.gradient_maps import Gradients, entries_of
 from minigrad.core import Device, Tensor, trees
-from minigrad.core.slots import needs_grad, node_of, type_of
-from minigrad.core.trees import Shell
+from minigrad.core.slots import needs_grad, node_of, type_key
+from minigrad.core.trees import ContainerSpec
 from minigrad.graph.cache_key import Identity
 from minigrad.guards.trust import package_of
 from minigrad.ops.operands import Proxy
@@ -101,14 +101,14 @@ def describe(value: Any, leaves: list[Any] | None) -> Spec:
         for item in value:
             if type(item) is Tensor and leaves is not None and not needs_grad(item):
                 leaves.append(item)
-                spec.append(type_of(item))
+                spec.append(type_key(item))
             else:
                 spec.append(describe(item, leaves))
         return tuple(spec)
     if leaves is not None:
         if kind is Tensor and not needs_grad(value):
             leaves.append(value)
-            return type_of(value)
+            return type_key(value)
         if kind in NUMBER_TYPES:
             leaves.append(value)
             return "number", kind
@@ -120,7 +120,7 @@ def describe(value: Any, leaves: list[Any] | None) -> Spec:
             if issubclass(kind, Proxy):
                 return "number", kind
             has_attributes = bool(getattr(value, "__dict__", None))
-            return *type_of(value), kind, _gradient_role(value), has_attributes
+            return *type_key(value), kind, _gradient_role(value), has_attributes
     if issubclass(kind, _BY_VALUE):
         return _describe_static(value)
     if kind is Static:
@@ -144,19 +144,21 @@ def _gradient_role(tensor: Tensor) -> str | None:
     return "result" if node_of(tensor) else "leaf"
 
 
-def _split(value: Any) -> tuple[Shell, Sequence[Any]] | None:
-    """Return a container's `Shell`, which says how to rebuild it, and its items. Return None for any other value."""
+def _split(value: Any) -> tuple[ContainerSpec, Sequence[Any]] | None:
+    """Return a container's `ContainerSpec`, which says how to rebuild it, and its items. Return None for any other
+    value.
+    """
     if type(value) is slice:
-        return Shell(slice, range(3)), (value.start, value.stop, value.step)
+        return ContainerSpec(slice, range(3)), (value.start, value.stop, value.step)
     if isinstance(value, Gradients):
         # A gradient from a compiled branch has a flag that says whether it exists. The flag differs between calls, so
         # it must be a leaf too.
         entries = entries_of(value)
-        return Shell(type(value), tuple(entries)), list(entries.values())
+        return ContainerSpec(type(value), tuple(entries)), list(entries.values())
     return trees.split(value, trees.is_settings)
 
 
-def _join(shell: Shell, items: list[Any]) -> Any:
+def _join(shell: ContainerSpec, items: list[Any]) -> Any:
     """Undo `_split`."""
     return slice(*items) if shell.kind is slice else trees.join(shell, items)
 
@@ -204,7 +206,7 @@ def rebuild(spec: Spec, leaves: Iterator[Any], new_id: Callable[[int], int] = in
         return tuple(items)
     keys = tuple(map(new_id, keys_of(spec))) if is_gradients(spec) else keys_of(spec)
     extra = rebuild(spec[3], leaves)
-    return _join(Shell(kind, keys, extra), items)
+    return _join(ContainerSpec(kind, keys, extra), items)
 
 
 def with_leaves(value: Any, spec: Spec, leaves: Iterator[Any], containers: list[tuple[Any, bool]]) -> Any:

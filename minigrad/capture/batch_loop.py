@@ -29,8 +29,8 @@ TraceFinder = Callable[[list[Tensor]], tuple[CachedTrace, list[Any]] | None]
 class BatchSource(Protocol):
     """Hands out a loader's batches in stacks.
 
-    A loader offers this through `__runs__`, which is minigrad's own counterpart of `__iter__`. That method's iterator
-    keeps yielding a `BatchSource` until the pass over the data has no batches left.
+    A loader offers this through `__batch_stacks__`, which is minigrad's own counterpart of `__iter__`. That method's
+    iterator keeps yielding a `BatchSource` until the pass over the data has no batches left.
     """
 
     @property
@@ -65,13 +65,13 @@ def for_each(
 
 
 def _batch_sources(loader: Iterable[Any]) -> Iterable[BatchSource] | None:
-    """Return the result of the loader's `__runs__`, or None if the loader cannot hand out stacks of batches."""
-    # `__runs__` must come from the class that defines `__iter__`. A subclass that overrides only `__iter__` changes
-    # what is yielded, and the inherited `__runs__` would bypass that change.
+    """Return the result of the loader's `__batch_stacks__`, or None if the loader cannot hand out stacks of batches."""
+    # `__batch_stacks__` must come from the class that defines `__iter__`. A subclass that overrides only `__iter__`
+    # changes what is yielded, and the inherited `__batch_stacks__` would bypass that change.
     for kind in type(loader).__mro__:
         methods = vars(kind)
         if "__iter__" in methods:
-            return methods["__runs__"](loader) if "__runs__" in methods else None
+            return methods["__batch_stacks__"](loader) if "__batch_stacks__" in methods else None
     return None
 
 

@@ -29,14 +29,14 @@ from minigrad.capture.arguments import LEAF_TAGS, is_gradients, keys_of, parts
 from minigrad.capture.compile_budget import load
 from minigrad.capture.results import EscapedTensors
 from minigrad.capture.trace_attempt import NoReplayReason, TraceAttempt, kind_of
-from minigrad.compiler.code_cache import Code, find_code
+from minigrad.compiler.code_cache import CachedCode, find_code
 from minigrad.compiler.cpu.bridge import Bridge
 from minigrad.core import Array, Tensor, note_change
 from minigrad.core.slots import (
     array_of,
+    describe_tensor,
     mark_owners_written,
     mark_written,
-    mention,
     node_of,
     owner_of,
     written_at,
@@ -120,7 +120,7 @@ class CachedTrace:
         self.host_values = tracer.answers()
         self.schedules = attempt.schedules
 
-        self._code: Code | None = None
+        self._code: CachedCode | None = None
         # The compiled code, as a function from a list of inputs to a list of arrays. `load` sets it.
         self.call: Any = None
         # What a replay calls: `call` or its twin in C, wrapped so that it holds `lock`.
@@ -133,7 +133,7 @@ class CachedTrace:
         # Whether an earlier trace on the same state was dropped as outdated. If so, this trace is not dropped again.
         self.state_has_come_back = False
 
-        self._has_custom_ops = tracer.has_run_users_ops
+        self._has_custom_ops = tracer.has_run_custom_ops
         may_call_schedule_in_loop = self.schedules.has_users_code and tracer.has_loops
         # Whether the compiled code may stop part of the way through, and hand the call over to eager mode.
         self.may_need_eager_mode = tracer.makes_assumptions or may_call_schedule_in_loop
@@ -254,7 +254,7 @@ class CachedTrace:
     # The compiled code
 
     @property
-    def code(self) -> Code:
+    def code(self) -> CachedCode:
         """The compiler's entry for this graph, which traces with the same structure share. It may not be built yet."""
         if self._code is None:
             self._code = find_code(self.graph, self.sources, self.graph_key)
@@ -351,8 +351,10 @@ def _guards_for_replay(attempt: TraceAttempt) -> GuardSet:
         if x not in read_set.tensors:
             guards += tensor_guards(source, x)
     for x, traced in tracer.state.items():
-        if traced.memory.home in tracer.fixed:  # the graph depends on this tensor's values, as `x[mask]` on the mask's
-            guards.append(Guard(source._replace(label=mention(x)), partial(written_at, x), role=Role.CONTENTS))
+        if (
+            traced.memory.input_var in tracer.fixed
+        ):  # the graph depends on this tensor's values, as `x[mask]` on the mask's
+            guards.append(Guard(source._replace(label=describe_tensor(x)), partial(written_at, x), role=Role.CONTENTS))
     # A list that the function only appends to may have any length.
     return GuardSet(guard for guard in guards if guard.role is not Role.LOG)
 

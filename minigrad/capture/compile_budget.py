@@ -17,7 +17,7 @@ from collections import deque
 from typing import Any
 
 from minigrad.compiler import background
-from minigrad.compiler.code_cache import Code
+from minigrad.compiler.code_cache import CachedCode
 from minigrad.compiler.toolchain import CannotBuild
 from minigrad.graph.cache_key import GraphKey
 from minigrad.graph.tracing import Sources
@@ -26,7 +26,7 @@ from minigrad.graph.tracing import Sources
 MAX_STRUCTURES = 12
 
 
-def load(code: Code, sources: Sources, graph_key: GraphKey, wait: bool) -> Any:
+def load(code: CachedCode, sources: Sources, graph_key: GraphKey, wait: bool) -> Any:
     """Return the compiled code as a function, bound to one graph's state and constants.
 
     The code is built first if need be, in the background unless `wait`. The result is None if the code is not ready
@@ -56,7 +56,7 @@ class CompileBudget:
         self._allowed: set[int] = set()
         self._seen_lately = deque[int](maxlen=MAX_STRUCTURES)
         # The code of the latest attempt to load, if that attempt failed.
-        self._awaited: Code | None = None
+        self._awaited: CachedCode | None = None
 
     def allows(self, graph_key: GraphKey) -> bool:
         """Note that this graph has come, and return whether it may be compiled."""
@@ -70,13 +70,13 @@ class CompileBudget:
         """Return whether this graph has been allowed before, without noting that it has come again."""
         return hash(graph_key.key) in self._allowed
 
-    def load(self, code: Code, sources: Sources, graph_key: GraphKey) -> Any:
+    def load(self, code: CachedCode, sources: Sources, graph_key: GraphKey) -> Any:
         """Call this file's function `load`, and remember for `can_run_code` whether that worked."""
         call = load(code, sources, graph_key, self.wait)
         self.note_outcome(code, is_loaded=call is not None)
         return call
 
-    def note_outcome(self, code: Code, is_loaded: bool) -> None:
+    def note_outcome(self, code: CachedCode, is_loaded: bool) -> None:
         self._awaited = None if is_loaded else code
 
     @property

@@ -16,7 +16,7 @@ from minigrad.capture.cached_trace import CachedTrace
 from minigrad.core import QUIET, Tensor, run_on
 from minigrad.core.arrays import receive, set_at
 from minigrad.core.errors import JitError
-from minigrad.core.slots import array_of, mention, owner_of
+from minigrad.core.slots import array_of, describe_tensor, owner_of
 
 
 class _Tolerances(NamedTuple):
@@ -143,5 +143,5 @@ def _difference_in_state(
         else:
             differs = (a != b).any()
         if differs:
-            return f"they leave different values in {mention(tensor)}"
+            return f"they leave different values in {describe_tensor(tensor)}"
     return None

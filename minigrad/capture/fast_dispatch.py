@@ -30,7 +30,7 @@ from minigrad.capture.cached_trace import CachedTrace
 from minigrad.capture.history import History
 from minigrad.compiler.cpu.bridge import Bridge, Object, Table, items_of, offset_of
 from minigrad.core import Node, Tensor, mode, tick
-from minigrad.core.slots import is_scalar
+from minigrad.core.slots import is_weak_scalar
 from minigrad.guards.guard_kinds import MISSING
 from minigrad.guards.value_guards import slots_of
 
@@ -96,7 +96,7 @@ def _argument_rows(spec: Spec, value: Any) -> Iterator[tuple[Any, ...] | None]:
     """Yield a `struct argument` for `value`, and then for each item inside it. Yield None for what C cannot check.
 
     A row holds what `describe` would compare. Its eight fields are the kind, the expected type or object, a tuple's
-    length or the number of axes, the sizes of the axes, the shape, the dtype, the device and `is_scalar`.
+    length or the number of axes, the sizes of the axes, the shape, the dtype, the device and `is_weak_scalar`.
     """
     tag, kind = spec[0], type(value)
     if tag == "tree" and kind is tuple:
@@ -110,7 +110,7 @@ def _argument_rows(spec: Spec, value: Any) -> Iterator[tuple[Any, ...] | None]:
     elif tag == "array" and kind is np.ndarray:
         yield _NUMPY_ARRAY, Object(kind), *_shape_and_dtype(value), None, None
     elif tag == "tensor" and kind is Tensor and not value.requires_grad:
-        yield _TENSOR, Object(kind), *_shape_and_dtype(value), Object(value.device), Object(is_scalar(value))
+        yield _TENSOR, Object(kind), *_shape_and_dtype(value), Object(value.device), Object(is_weak_scalar(value))
     else:
         yield None
 
@@ -127,7 +127,7 @@ def _memory_layouts() -> list[Any]:
     First come the byte offsets of the attributes that C uses by name. Then come both classes, each with the offsets of
     all its attributes.
     """
-    used_by_name = ("id", "_data", "device", "_requires_grad", "_is_scalar", "_node", "_base", "_written_at")
+    used_by_name = ("id", "_data", "device", "_requires_grad", "_is_weak_scalar", "_node", "_base", "_written_at")
     fields: list[Any] = [offset_of(Tensor, name) for name in used_by_name]
     fields += offset_of(Node, "id"), offset_of(Node, "output")
     for kind in (Tensor, Node):

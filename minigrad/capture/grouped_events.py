@@ -23,7 +23,7 @@ from minigrad.core import Device, Node, Tensor, mode, tick, wrap
 from minigrad.core.slots import (
     array_of,
     base_of,
-    is_scalar,
+    is_weak_scalar,
     mark_owners_written,
     needs_grad,
     owner_of,
@@ -32,7 +32,7 @@ from minigrad.core.slots import (
 from minigrad.graph.purity import Proof
 from minigrad.graph.tracing import TracedArray
 from minigrad.optim.adaptor import update_and_commit
-from minigrad.optim.rule_calls import WHAT_A_STEP_CALLS, Update
+from minigrad.optim.rule_calls import CONFIG_ATTRIBUTES_USED_BY_A_STEP, Update
 
 
 class _SavedGradient(NamedTuple):
@@ -130,7 +130,11 @@ class GroupingTracer(RerunTracer):
         sweep must have read nothing but its tape, so `new_arrays` must be empty.
         """
         are_new = all(isinstance(x, Tensor) and x.id > started_at and type(array_of(x)) is TracedArray for x in grads)
-        if new_arrays or not are_new or any(base_of(x) is not None or needs_grad(x) or is_scalar(x) for x in grads):
+        if (
+            new_arrays
+            or not are_new
+            or any(base_of(x) is not None or needs_grad(x) or is_weak_scalar(x) for x in grads)
+        ):
             self.stop_remembering()
             return []
         return [_SavedGradient(array_of(x), x.device) for x in grads]
@@ -184,10 +188,10 @@ class GroupingTracer(RerunTracer):
         Such an update rule applies the same ops at every step, which is what allows its Python to be skipped.
         """
         config = update.config
-        if not update.is_settled:  # the config may be replaced before the next step, so a proof would not pay
+        if not update.is_same_config:  # the config may be replaced before the next step, so a proof would not pay
             return None
         _, proof = self._proofs.get(id(config), (None, None))
         if proof is None or not proof.holds():
-            proof = Proof(config, WHAT_A_STEP_CALLS)
+            proof = Proof(config, CONFIG_ATTRIBUTES_USED_BY_A_STEP)
             self._proofs[id(config)] = config, proof
-        return proof if proof.is_found else None
+        return proof if proof.is_proved else None

@@ -36,7 +36,7 @@ class HistoryEntry(NamedTuple):
     ops: int  # how many ops the graph has
     seconds: float  # how long the Python took
     no_replay_cause: str | None  # None if later calls can replay the trace, and "" for a rerun
-    code_status: list[str] | None  # the `Code.status` of new code, which a background compile updates; else None
+    code_status: list[str] | None  # the `CachedCode.status` of new code, which a background compile updates; else None
 
 
 class History:

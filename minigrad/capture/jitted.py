@@ -32,7 +32,7 @@ from minigrad.compiler.cpu import bridge
 from minigrad.compiler.cpu.program import CpuCall
 from minigrad.core import Tensor, mode
 from minigrad.core.errors import JitError, NeedsEagerMode, warn
-from minigrad.core.wrappers import Wrapper, under_the_name_of
+from minigrad.core.wrappers import Wrapper, lookup_by_name
 from minigrad.guards.guard_kinds import MISSING
 
 if TYPE_CHECKING:
@@ -248,7 +248,7 @@ class Jitted(Wrapper, Generic[P, R]):
         return function  # tracing the function would take longer than its one call
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if under_the_name_of(self.__wrapped__) is self:  # `mg.jit` was used as a decorator
+        if lookup_by_name(self.__wrapped__) is self:  # `mg.jit` was used as a decorator
             return _from_handle, (self._handle,)
         return Jitted, (self.__wrapped__, self._options)
 
@@ -272,7 +272,7 @@ def _handle_of(function: Any, options: Options) -> Callable[[], tuple[Any, Optio
 def _from_handle(handle: Callable[[], tuple[Any, Options]]) -> Jitted[Any, Any]:
     """Unpickle a decorated function: return the `Jitted` that its module has already, or else a new one."""
     function, options = handle()
-    found = under_the_name_of(function)
+    found = lookup_by_name(function)
     return found if isinstance(found, Jitted) and found.__wrapped__ is function else Jitted(function, options)
 
 

@@ -103,7 +103,7 @@ class ProxyContext:
         """Make the value in `slot` an argument of the graph, and return the traced tensor for it."""
         self.input_slots.append(slot)
         traced = self.tracer.add_argument(self.expressions.values[slot], CPU)
-        return self.tracer.made(wrap(traced, CPU))
+        return self.tracer.note_tensor(wrap(traced, CPU))
 
     def demand_real_values(self, kinds: Kinds) -> NoReturn:
         """End this attempt, and ask that the next one pass the arguments of these kinds as they are."""
@@ -457,7 +457,7 @@ class NumberProxy(ArgumentProxy):
         """`isinstance` falls back on this, so `isinstance(lr, float)` is true for the proxy of a float."""
         return self._value_type
 
-    def settled(self) -> Any:
+    def concrete(self) -> Any:
         """Return the real value of an int, for an op that needs it, as for an axis. A float stays a proxy."""
         return self._read(lambda value: value) if self.is_index or not self._context.is_tracing else self
 

@@ -46,12 +46,12 @@ from minigrad.core.arrays import root_array, to_host
 from minigrad.core.slots import (
     array_of,
     is_mapped,
-    is_scalar,
+    is_weak_scalar,
     mark_written,
     needs_grad,
     node_of,
     owner_of,
-    set_scalar,
+    set_weak_scalar,
     unmapped,
     written_at,
 )
@@ -83,7 +83,7 @@ class RerunTracer(Tracer):
         self, likely_state: Iterable[Tensor], written: Iterable[Tensor], varying_constants: set[tuple[Any, ...]]
     ) -> None:
         super().__init__()
-        self.asks_at_once = True
+        self.calls_schedules_while_tracing = True
         self._likely_state = {id(array_of(x)): array_of(x) for x in likely_state}
         self._written_memory = weakref.WeakValueDictionary[int, Array]()
         self.note_written(written)
@@ -143,17 +143,23 @@ class RerunTracer(Tracer):
         self.graph = Graph()
         self.sources = Sources()
         self._attribute_changes = []
-        self.state, self._lasting, self._producers, self._samples, self._outcomes = {}, {}, {}, {}, {}
+        self.state, self._persistent_memories, self._producers, self._samples, self._results_of_calls_run = (
+            {},
+            {},
+            {},
+            {},
+            {},
+        )
         self.known_shapes = {}
         self.dependencies = set()
-        self.has_loops = self.has_run_users_ops = self.makes_assumptions = False
+        self.has_loops = self.has_run_custom_ops = self.makes_assumptions = False
 
     def _containers(self) -> list[GrowingContainer]:
         """Return the lists and dicts that a snapshot covers. `catch_up` derives the rest of the tracer from them."""
         graph, sources = self.graph, self.sources
         of_graph: list[GrowingContainer] = [graph.inputs, graph.constants, graph.calls]
         of_sources: list[GrowingContainer] = [sources.arguments, sources.state, sources.host]
-        return [*of_graph, *of_sources, self.state, self._lasting, self._attribute_changes]
+        return [*of_graph, *of_sources, self.state, self._persistent_memories, self._attribute_changes]
 
     def _snapshot(self) -> TracerSnapshot:
         containers = self._containers()
@@ -213,18 +219,20 @@ class RerunTracer(Tracer):
         self.is_remembering = self.is_fully_remembered
 
     def key_of(self, x: Tensor) -> tuple[Any, ...]:
-        """Return all of a tensor that an answer can depend on: its traced array, its tape position, and `is_scalar`."""
+        """Return all of a tensor that an answer can depend on: its traced array, its tape position, and
+        `is_weak_scalar`.
+        """
         data = array_of(x)
         if type(data) is not TracedArray:
             data = self.traced_by_id.get(id(data)) or self._add_real_tensor(x)
         if not needs_grad(x):
-            return data, None, is_scalar(x)
+            return data, None, is_weak_scalar(x)
         node = node_of(x)
         position = self.tape_positions.get(node or x)
         if position is None:
             position = self.tape_positions[node or x] = len(self.tape_positions)
             self.can_skip_sweeps &= node is None
-        return data, position, is_scalar(x)
+        return data, position, is_weak_scalar(x)
 
     def _add_real_tensor(self, x: Tensor, is_passed: bool = False) -> TracedArray:
         """Handle the event of using a real tensor for the first time in this call, and return its traced array.
@@ -260,8 +268,8 @@ class RerunTracer(Tracer):
     def _as_argument(self, data: Array, device: Device) -> TracedArray:
         traced = self.add_argument(data, device)
         # The argument's memory outlives the call, so a write to it must become an update of the graph.
-        traced.memory.home = home = traced.memory.current
-        self._lasting[home] = traced.memory
+        traced.memory.input_var = home = traced.memory.current
+        self._persistent_memories[home] = traced.memory
         return traced
 
     def _traced(self, tensor: Tensor) -> TracedArray:
@@ -289,7 +297,7 @@ class RerunTracer(Tracer):
             out = super().__call__(primitive, inputs, attrs)
             self.remember(key, tuple(map(array_of, out)) if type(out) is tuple else array_of(out))
         elif type(data) is tuple:
-            out = tuple(map(self.made, put_all_on_tape(primitive, inputs, attrs, data)))
+            out = tuple(map(self.note_tensor, put_all_on_tape(primitive, inputs, attrs, data)))
         else:
             out = put_on_tape(primitive, inputs, attrs, data)
             self.tensors.append(weakref.ref(out))
@@ -329,7 +337,7 @@ class RerunTracer(Tracer):
             self.remember(key, traced)
         if varies:
             self.arguments.append(array)
-        return self.made(wrap(traced, device))
+        return self.note_tensor(wrap(traced, device))
 
     def from_host(self, compute: Callable[[int], float], counter: Tensor | None, source: object) -> Tensor:
         """Get a number from Python, such as a schedule's rate. Even on the tree, each call asks `compute` anew."""
@@ -354,7 +362,7 @@ class RerunTracer(Tracer):
             callback = self.for_compiled_code(compute, source)
             with outside_trace():
                 self.host_values.append(callback(0 if counter is None else int(array_of(counter)) + earlier_steps))
-        return self.made(set_scalar(wrap(traced, CPU), True))
+        return self.note_tensor(set_weak_scalar(wrap(traced, CPU), True))
 
     def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
         """Write in place. The remembered answer is whether the target's memory outlives the call."""
@@ -364,7 +372,7 @@ class RerunTracer(Tracer):
             memory = self._traced(target).memory
             with self._noting_changes(memory, "current", "writes"):
                 super().write(target, values, indices)
-            self.remember(key, memory.home is not None)
+            self.remember(key, memory.input_var is not None)
         elif outlives_the_call:
             self.written.setdefault(owner_of(target), written_at(target))
 
@@ -377,9 +385,9 @@ class RerunTracer(Tracer):
             self.remember(key, answer)
         return answer
 
-    def least(self, tensor: Tensor) -> float:
+    def lower_bound(self, tensor: Tensor) -> float:
         is_traced = type(array_of(tensor)) is TracedArray
-        return self._call_remembered(Tracer.least, tensor) if is_traced else -np.inf
+        return self._call_remembered(Tracer.lower_bound, tensor) if is_traced else -np.inf
 
     def difference(self, a: Tensor, b: Tensor) -> int | None:
         return None if is_mapped(a) or is_mapped(b) else self._call_remembered(Tracer.difference, a, b)
@@ -388,7 +396,7 @@ class RerunTracer(Tracer):
         self._call_remembered(RerunTracer._trace_eager_view, unmapped(copy), unmapped(base))
 
     def _trace_eager_view(self, copy: Tensor, base: Tensor) -> None:
-        with self._noting_changes(self._traced(copy).memory, "pretends"):
+        with self._noting_changes(self._traced(copy).memory, "eager_view_of"):
             super().note_eager_view(copy, base)
 
     def _value(self, traced: TracedArray) -> Var:

@@ -170,7 +170,7 @@ class Reruns:
 
         call = None
         # A custom op has run already, while it was traced, and compiled code would run it a second time.
-        if not tracer.has_run_users_ops and self._budget.allows(graph_key):
+        if not tracer.has_run_custom_ops and self._budget.allows(graph_key):
             seconds = time.perf_counter() - started
             code = find_code(graph, sources, graph_key)
             is_new_code = not code.is_built

@@ -218,7 +218,7 @@ class EscapedTensors:
 
     def _memories_to_output(self, sources: Sources) -> list[Memory]:
         # A view of the state, such as a row of a parameter, needs no output: it can view the real memory.
-        return [memory for memory in self.memories if memory.home not in sources.state]
+        return [memory for memory in self.memories if memory.input_var not in sources.state]
 
     def fill(self, arrays: Sequence[Array], sources: Sources, arguments: Sequence[Array]) -> None:
         """Give the escaped tensors their values, once the compiled code has run.
@@ -229,7 +229,7 @@ class EscapedTensors:
         computed = dict(zip(self._memories_to_output(sources), arrays))
         for x in self.tensors:
             traced = array_of(x)
-            home = traced.memory.home  # the graph's input that `x` is a view of, if there is one
+            home = traced.memory.input_var  # the graph's input that `x` is a view of, if there is one
             real_memory = None
             if home is not None:
                 real_memory = sources.state[home] if home in sources.state else arguments[sources.arguments.index(home)]

@@ -21,7 +21,7 @@ from typing import NoReturn
 
 from minigrad.core import Interpreter, Tensor, note_change, outside_trace
 from minigrad.core.errors import NeedsEagerMode, user_line
-from minigrad.core.slots import mention
+from minigrad.core.slots import describe_tensor
 from minigrad.graph.purity import Proof
 from minigrad.guards.guard_set import GuardSet
 from minigrad.optim.schedule_formulas import users_functions
@@ -46,7 +46,7 @@ class Schedules:
     def are_pure(self) -> bool:
         """Return whether the schedules' bytecode proves that they change nothing."""
         functions = [function for source in self.sources for function in users_functions(source)]
-        return all(Proof(function, ()).is_found for function in functions)
+        return all(Proof(function, ()).is_proved for function in functions)
 
     def for_compiled_code(self, compute: Callable[[int], float], source: object) -> Callable[[int], float]:
         """Add the schedule `source`, and return the function that compiled code is to call for its rate.
@@ -77,10 +77,10 @@ class Schedules:
 class _RefusesWrites(Interpreter):
     """While this interpreter is active, a write into any tensor raises. `line` is where the schedule was passed in."""
 
-    is_followed = False  # every call runs the schedule again, so what the schedule reads needs no guards
+    is_guarded = False  # every call runs the schedule again, so what the schedule reads needs no guards
 
     def __init__(self, line: str) -> None:
         self._line = line
 
     def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> NoReturn:
-        raise NeedsEagerMode(f"its schedule changes {mention(target)}", _REMEDY, self._line)
+        raise NeedsEagerMode(f"its schedule changes {describe_tensor(target)}", _REMEDY, self._line)

@@ -37,7 +37,7 @@ from minigrad.core import AbstractArray, Tensor, note_change, trees
 from minigrad.core.errors import JitError, user_line
 from minigrad.core.slots import array_of, needs_grad, set_needs_grad
 from minigrad.graph.tracing import TracedArray, Tracer
-from minigrad.guards.guard_kinds import Guard, Role, Source, most_telling
+from minigrad.guards.guard_kinds import Guard, Role, Source, best_change_to_report
 from minigrad.guards.line_tracer import follow_lines
 from minigrad.guards.read_set import ReadSet
 from minigrad.guards.value_guards import guards_of_container, has_own_attributes, is_users_tensor
@@ -68,7 +68,7 @@ class NoReplayReason(NamedTuple):
 
 
 @dataclass
-class Choices:
+class ArgumentChoices:
     """How an attempt hands the leaves of the arguments to the function. A position is an index among those leaves."""
 
     # The kinds of argument that get no proxies, each with the line that needs the real value, or "" if no line does.
@@ -104,7 +104,7 @@ class TraceAttempt:
         stopped_early: Whether the run was stopped just before it first used state that cannot be guarded.
     """
 
-    def __init__(self, function: Any, arguments: Arguments, choices: Choices, tracer: Tracer) -> None:
+    def __init__(self, function: Any, arguments: Arguments, choices: ArgumentChoices, tracer: Tracer) -> None:
         self.arguments = arguments
         self.choices = choices
         self.tracer = tracer
@@ -153,7 +153,7 @@ class TraceAttempt:
 
         if self.proxy_kinds and not self.choices.is_frozen:
             self.read_set.on_unguardable_read = self._stop_early
-            if self.read_set.doubts:
+            if self.read_set.unguardable_reads:
                 self._stop_early()
 
         refusals: list[JitError] = []
@@ -215,7 +215,7 @@ class TraceAttempt:
         and leave the logs as they are.
         """
         changes = [guard for guard in self.changes() if not _is_flag(guard)]
-        if self.read_set.doubts or any(guard.role is not Role.LOG for guard in changes):
+        if self.read_set.unguardable_reads or any(guard.role is not Role.LOG for guard in changes):
             return []
         logs = []
         for guard in changes:  # such a guard reads `log.__len__`, and its value is the old length
@@ -231,7 +231,7 @@ class TraceAttempt:
         if any(id(x) in self.read_set.seen and type(x) is not tuple for x, _ in containers):
             return []
         for data in (array_of(x) for x in leaves if isinstance(x, Tensor)):
-            if type(data) is not TracedArray or data.memory.tracer is not self.tracer or data.memory.home:
+            if type(data) is not TracedArray or data.memory.tracer is not self.tracer or data.memory.input_var:
                 return []
 
         for guard in changes:
@@ -309,11 +309,11 @@ class TraceAttempt:
         if read_set.obstacle:  # even a frozen function's lines must be followed, to find flags such as `training`
             return NoReplayReason(*read_set.obstacle)
         if changes := [guard for guard in self.changes() if not _is_flag(guard)]:
-            source = most_telling(changes).source
+            source = best_change_to_report(changes).source
             cause = f"{source.line}: it changes {source.label}"
             return NoReplayReason(cause, _KEEP_IN_A_TENSOR, may_be_temporary=source.is_internal)
-        if read_set.doubts and not self.choices.is_frozen:
-            source, problem, is_volatile = read_set.doubts[0]
+        if read_set.unguardable_reads and not self.choices.is_frozen:
+            source, problem, is_volatile = read_set.unguardable_reads[0]
             remedy = _DRAW_OUTSIDE if is_volatile else _PASS_IT_IN
             return NoReplayReason(f"{source.line}: {source.label} {problem}", remedy)
         got_a_real_array = any(kind_of(self.arguments.leaves[i]) == "array" for i in self.real_positions)
@@ -331,7 +331,7 @@ class TraceAttempt:
     @property
     def can_undo(self) -> bool:
         """Whether `undo` takes back all that matters of the run, so that the function may run again for this call."""
-        return self.stopped_early or self.choices.is_frozen or not self.read_set.doubts
+        return self.stopped_early or self.choices.is_frozen or not self.read_set.unguardable_reads
 
     def undo(self, only_if: Callable[[Guard], bool] | None = None) -> None:
         """Take back the function's changes to Python state: all of them, or those whose guard passes `only_if`."""
@@ -381,7 +381,7 @@ def _may_hold_traced_values(guard: Guard) -> bool:
     def is_traced(x: object) -> bool:
         return isinstance(x, Proxy) or (isinstance(x, Tensor) and isinstance(array_of(x), AbstractArray))
 
-    return guard.role is Role.LOG or trees.holds(guard.read(), is_traced)
+    return guard.role is Role.LOG or trees.any_leaf(guard.read(), is_traced)
 
 
 def _first_line(function: object) -> str:

@@ -43,7 +43,7 @@ from minigrad.capture.progress import Progress
 from minigrad.capture.proxies import NeedsRealValue
 from minigrad.capture.reruns import Reruns
 from minigrad.capture.results import EscapedTensors, with_own_memory
-from minigrad.capture.trace_attempt import PROXY_KINDS, Choices, NoReplayReason, TraceAttempt, kind_of
+from minigrad.capture.trace_attempt import PROXY_KINDS, ArgumentChoices, NoReplayReason, TraceAttempt, kind_of
 from minigrad.compiler import compilers
 from minigrad.compiler.code_cache import collector_paused
 from minigrad.core.errors import JitError, NeedsEagerMode
@@ -246,7 +246,7 @@ class TraceCache:
         if cached_trace.no_replay_reason is None:
             return True
         # A custom op has run while it was traced. Compiled code would run it again, after Python state has changed.
-        if tracer.has_run_users_ops:
+        if tracer.has_run_custom_ops:
             return False
         # A first call often changes Python state only to set it up, and is followed by replays. It is compiled so that
         # its rounding errors are those of a replay. Otherwise a training run that resumes from a checkpoint, and so
@@ -291,17 +291,17 @@ class TraceCache:
             raise
         variant.last_guarded_trace = self.last = cached_trace
         variant.reruns.start_afresh(cached_trace)
-        variant.had_unguardable_read = bool(reason and attempt.read_set.doubts)
+        variant.had_unguardable_read = bool(reason and attempt.read_set.unguardable_reads)
         if reason is None:
             self._add_to_cache(variant, cached_trace)
         return attempt, cached_trace, escaped
 
-    def _first_choices(self, variant: Variant, arguments: Arguments) -> Choices:
+    def _first_choices(self, variant: Variant, arguments: Arguments) -> ArgumentChoices:
         """Return which arguments get proxies in the first attempt, and note which ints have changed since last time."""
         real_kinds = dict(self._real_kinds)
         if variant.had_unguardable_read:
             real_kinds.update(dict.fromkeys(PROXY_KINDS, ""))
-        choices = Choices(real_kinds, is_frozen=self.options.frozen)
+        choices = ArgumentChoices(real_kinds, is_frozen=self.options.frozen)
         ints = {i: leaf for i, leaf in enumerate(arguments.leaves) if kind_of(leaf) == "int"}
         if variant.last_guarded_trace and variant.last_guarded_trace.no_replay_reason is None:
             changed = {i for i, value in ints.items() if value != variant.last_ints[i]}
@@ -311,7 +311,7 @@ class TraceCache:
         return choices
 
     def _attempt_until_success(
-        self, arguments: Arguments, choices: Choices, progress: Progress, is_preview: bool
+        self, arguments: Arguments, choices: ArgumentChoices, progress: Progress, is_preview: bool
     ) -> tuple[TraceAttempt, MemorySharing]:
         """Trace the function, and start again with other choices for as long as an argument was passed wrongly.
 
@@ -320,7 +320,7 @@ class TraceCache:
         """
         while True:
             tracer = LocatingTracer(progress)
-            tracer.asks_at_once = not is_preview  # a mere preview does not call the user's schedules
+            tracer.calls_schedules_while_tracing = not is_preview  # a mere preview does not call the user's schedules
             with progress.showing("tracing"), collector_paused():
                 attempt = TraceAttempt(self.function, arguments, choices, tracer)
             needs_real = attempt.kinds_to_make_real()

@@ -133,7 +133,7 @@ def merge_axes(shape: Sequence[int], operands: Sequence[Strides]) -> tuple[list[
 
 
 # A placeholder among the values of `KernelSource.extra`. For it, the caller passes the scratch memory of its thread.
-ROOM = "<room>"
+THREAD_SCRATCH = "<room>"
 
 
 @dataclass
@@ -156,16 +156,16 @@ class KernelSource:
     # Roughly how many lines the functions that it inlines from headers add to the C compiler's work.
     inlined_lines: int = 0
     # The bytes of scratch memory that the kernel needs, which are too many for a small stack.
-    room: int = 0
+    scratch_bytes: int = 0
 
-    def room_for(self, size: int, dtype: DType) -> str:
+    def request_scratch(self, size: int, dtype: DType) -> str:
         """Ask for scratch memory for `size` elements, and return the name of the parameter that points at it.
 
         That memory is allocated along with the arena, the block that holds all the temporaries (see `memory.py`). This
         happens before the call starts, so a call cannot run out of memory halfway.
         """
-        self.room = size * dtype.itemsize
-        self.extra[f"{c_type(dtype)} *restrict room"] = ROOM
+        self.scratch_bytes = size * dtype.itemsize
+        self.extra[f"{c_type(dtype)} *restrict room"] = THREAD_SCRATCH
         return "room"
 
     def each(self, shape: Sequence[int], body: Sequence[str]) -> list[str]:

@@ -31,7 +31,7 @@ import numpy as np
 
 from minigrad.compiler import background, compilers, toolchain
 from minigrad.compiler.cpu import threads
-from minigrad.compiler.ir import Given
+from minigrad.compiler.ir import TraceData
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.pipeline import Program, make_program
 from minigrad.core.locks import new_lock
@@ -44,11 +44,13 @@ MOST_STRUCTURES = 64  # the size of the cache, which drops the entry that has go
 LARGEST_FIXED = 1 << 16  # a constant of more elements than this is a run-time constant from the start
 _FEWEST_TO_SHARE = 3  # so many equal run-time constants from one place in the program share an input
 
-_latest: OrderedDict[Hashable, Code] = OrderedDict()  # the newest code for each structure, most recently used last
+_latest: OrderedDict[Hashable, CachedCode] = (
+    OrderedDict()
+)  # the newest code for each structure, most recently used last
 _lock = new_lock()
 
 
-class Code:
+class CachedCode:
     """The code for every graph of one structure whose fixed constants have the same values.
 
     Nothing is done until it is needed: the passes run on the first use of `program`, and the C compiler in `build`.
@@ -92,11 +94,11 @@ class Code:
         unequal = [group for group in self._groups if len(group) > 1 and len({values[i].tobytes() for i in group}) > 1]
         return {i for i, data in self._fixed.items() if values[i].tobytes() != data}.union(*unequal)
 
-    def given(self, sources: Sources, graph_key: GraphKey) -> Given:
+    def given(self, sources: Sources, graph_key: GraphKey) -> TraceData:
         """Return what one trace must supply to this code: its state, its run-time constants and its callbacks."""
         constants = list(graph_key.constants.values())
         arrays = [*sources.state.values(), *(constants[group[0]].reshape(-1) for group in self._groups)]
-        return Given(arrays, graph_key.callbacks)
+        return TraceData(arrays, graph_key.callbacks)
 
     @property
     def program(self) -> Program:
@@ -166,17 +168,17 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def find_code(graph: Graph, sources: Sources, graph_key: GraphKey) -> Code:
+def find_code(graph: Graph, sources: Sources, graph_key: GraphKey) -> CachedCode:
     """Return code that can run this graph: the cached code if it fits, and otherwise new code that is not built yet."""
     roles = [(var in sources.state, var in sources.host, var in sources.numbers) for var in graph.inputs]
     key = _Key((graph_key.key, *roles, threads.count(), compilers.settings(), os.environ.get("MINIGRAD_CACHE_DIR")))
     with _lock:
         code = _latest.get(key)
         if code is None:
-            code = _latest[key] = Code(graph, sources, graph_key, likely_to_vary(graph_key), set())
+            code = _latest[key] = CachedCode(graph, sources, graph_key, likely_to_vary(graph_key), set())
         elif mismatches := code.mismatches(graph_key):
             run_time = likely_to_vary(graph_key) | code.run_time | mismatches
-            code = _latest[key] = Code(graph, sources, graph_key, run_time, code.varied | mismatches)
+            code = _latest[key] = CachedCode(graph, sources, graph_key, run_time, code.varied | mismatches)
         _latest.move_to_end(key)
         while len(_latest) > MOST_STRUCTURES:
             _latest.popitem(last=False)

@@ -50,9 +50,9 @@ class FusedKernel:
     # Whether the kernel's reductions, or its product, continue from what their outputs already hold.
     accumulates: bool = False
     # Whether the ops are tiny, and are written out element by element with no loop. They may then be of any family.
-    is_scalar: bool = False
+    is_weak_scalar: bool = False
     # The kernels that must run after this kernel.
-    unblocks: set[FusedKernel] = field(default_factory=set)
+    successors: set[FusedKernel] = field(default_factory=set)
 
     @property
     def inputs(self) -> list[Buffer]:
@@ -61,7 +61,7 @@ class FusedKernel:
         return [value.buffer for op in self.ops for value in op.inputs if value.buffer not in inside]
 
 
-def folding_step(reduction: Op, partial_results: Value) -> FusedKernel:
+def combining_kernel(reduction: Op, partial_results: Value) -> FusedKernel:
     """Return the kernel that finishes a reduction which was split into parts, by combining the parts' results.
 
     `partial_results` has one row for each part.
@@ -74,7 +74,7 @@ def folding_step(reduction: Op, partial_results: Value) -> FusedKernel:
     return FusedKernel([Op(reduction.primitive, (partial_results,), attrs, flat)], [out])
 
 
-def is_loop(op: Op) -> bool:
+def is_fusible(op: Op) -> bool:
     """Return whether the op is a simple loop over elements, and so can be fused."""
     return op.primitive.family in (families.ELEMENTWISE, families.REDUCTION)
 
@@ -157,7 +157,7 @@ def _touch_the_same_elements(writer: Op, reader: Op, value: Value) -> bool:
     """
     return (
         writer.family is families.ELEMENTWISE
-        and is_loop(reader)
+        and is_fusible(reader)
         and loop_shape(writer) == loop_shape(reader)
         and value.layout.offset == writer.output.layout.offset
         and loop_strides(reader, value.layout) == output_strides(writer)
@@ -221,19 +221,19 @@ def _split(group: list[Op], breaks: Container[Op]) -> list[FusedKernel]:
 
 
 def _connect(kernels: list[FusedKernel], successors: _Successors) -> None:
-    """Fill in `unblocks` and `outputs` for each kernel."""
+    """Fill in `successors` and `outputs` for each kernel."""
     kernel_of = {op: kernel for kernel in kernels for op in kernel.ops}
 
     def is_read_by_another_kernel(op: Op) -> bool:
         return any(kernel_of[later] is not kernel_of[op] and _reads_output_of(later, op) for later in successors[op])
 
     for kernel in kernels:
-        kernel.unblocks = {kernel_of[later] for op in kernel.ops for later in successors[op]} - {kernel}
+        kernel.successors = {kernel_of[later] for op in kernel.ops for later in successors[op]} - {kernel}
         kernel.outputs = [
             buffer
             for op in kernel.ops
             for buffer, _ in op.outputs
-            if buffer.kind is not Kind.TEMPORARY or not is_loop(op) or is_read_by_another_kernel(op)
+            if buffer.kind is not Kind.TEMPORARY or not is_fusible(op) or is_read_by_another_kernel(op)
         ]
 
 
@@ -250,7 +250,7 @@ def _in_order(kernels: list[FusedKernel], ops: list[Op]) -> list[FusedKernel]:
     position = {op: i for i, op in enumerate(ops)}
     waits_for = dict.fromkeys(kernels, 0)
     for kernel in kernels:
-        for later in kernel.unblocks:
+        for later in kernel.successors:
             waits_for[later] += 1
 
     def heap_entry(kernel: FusedKernel) -> tuple[bool, int, FusedKernel]:
@@ -261,7 +261,7 @@ def _in_order(kernels: list[FusedKernel], ops: list[Op]) -> list[FusedKernel]:
     while ready:
         _, _, kernel = heapq.heappop(ready)
         ordered.append(kernel)
-        for later in kernel.unblocks:
+        for later in kernel.successors:
             waits_for[later] -= 1
             if not waits_for[later]:
                 heapq.heappush(ready, heap_entry(later))

@@ -43,7 +43,7 @@ class FusedLoop(NamedTuple):
     shape: list[int]  # the sizes of the nested loops, whose counters are i0, i1 and so on
     body: list[str]  # the loads and the arithmetic, followed by the stores
     terms: dict[Op, str]  # for each reduction, the expression that it takes in during this iteration
-    kept: Strides  # the strides of the reductions' outputs, which are 0 along the axes that are reduced
+    reduction_strides: Strides  # the strides of the reductions' outputs, which are 0 along the axes that are reduced
     is_dense: bool  # whether every operand has a stride of 0 or 1 along the last axis
 
 
@@ -96,7 +96,7 @@ def loop_of(source: KernelSource, fused: FusedKernel) -> FusedLoop:
             name = names[0]
         else:
             name = f"v{len(lines)}"
-            text = in_c(op, *names, position=_position_in_tensor(source, op, index))
+            text = c_expression(op, *names, position=_position_in_tensor(source, op, index))
             lines.append(f"const {local_type(out.dtype)} {name} = {_normalised(text, out)};")
         # A store overwrites something that outlives the call, such as a weight. Other ops must read the old value.
         if not op.is_store:
@@ -118,7 +118,7 @@ def _position_in_tensor(source: KernelSource, op: Op, index: str) -> str:
     return f"({index})"
 
 
-def in_c(op: Op | Call, *operands: str, position: str = "") -> str:
+def c_expression(op: Op | Call, *operands: str, position: str = "") -> str:
     """Return the op as a C expression, by filling in the template of its primitive, such as `"{0} * {1}"`.
 
     A template may also name an attribute of the op, which becomes a literal of the operands' type, or `{position}`.
@@ -155,10 +155,10 @@ def identity(op: Op) -> str:
 
 def fold(op: Op, target: str, term: str) -> str:
     """Return the statement that takes one more term into a reduction's running result, as in `total = total + x;`."""
-    return f"{target} = {in_c(op, target, term)};"
+    return f"{target} = {c_expression(op, target, term)};"
 
 
-def lane_type(op: Op, terms: int) -> DType:
+def accumulator_type(op: Op, terms: int) -> DType:
     """Return the dtype for a *lane*: one of a reduction's running results, which takes in `terms` terms.
 
     A long sum uses doubles, to be as accurate as NumPy.

@@ -1,7 +1,7 @@
 """A pass that makes a series of writes into one tensor take linear time.
 
 A graph never changes a value, so `y[0] = a` is traced as an *overwrite*: an op that copies all of `y`, with new values
-in one part. Filling n rows in that way would copy the tensor n times. `gather_patches` merges such a chain of
+in one part. Filling n rows in that way would copy the tensor n times. `merge_overwrites` merges such a chain of
 overwrites into one *patch* op, which copies the tensor once and then writes each piece:
 
     before                                   after
@@ -61,7 +61,7 @@ def patch_kernels(source_type: type[KernelSource], op: Op) -> list[KernelSource]
     return kernels
 
 
-def gather_patches(ops: list[Op], in_place: bool) -> list[Op]:
+def merge_overwrites(ops: list[Op], in_place: bool) -> list[Op]:
     """Merge each chain of overwrites into one patch.
 
     With `in_place`, a store of state that has changed only in some parts writes just those parts.

@@ -55,8 +55,8 @@ class Buffer:
     """A flat block of memory, which at most one op writes. Buffers compare by identity.
 
     A buffer can also be a *window*, which has no memory of its own, but lies inside another buffer and may slide along
-    it. The row that a loop reads in its current iteration is a window. The fields from `whole` to `counter` say where
-    a window lies: at `start` bytes into `whole`, plus `step` bytes for each count of the counter.
+    it. The row that a loop reads in its current iteration is a window. The fields from `parent` to `counter` say where
+    a window lies: at `start` bytes into `parent`, plus `counter_stride` bytes for each count of the counter.
     """
 
     kind: Kind
@@ -67,37 +67,37 @@ class Buffer:
     # run-time constant: each trace that shares the code supplies its own values (see `code_cache.py`).
     array: Array | None = None
     device: Device = CPU  # all logical CPUs count as one device
-    whole: Buffer | None = None  # the buffer that this window lies in, or None if this buffer is not a window
+    parent: Buffer | None = None  # the buffer that this window lies in, or None if this buffer is not a window
     start: int = 0  # the window's offset in bytes when its counter is 0
-    step: int = 0  # how many bytes the window moves when its counter goes up by 1
+    counter_stride: int = 0  # how many bytes the window moves when its counter goes up by 1
     # Which counter moves the window. An int means the current iteration of the loop at that depth of nesting.
     # The strings "tile", "part" and "thread" mean the number of the current tile, part or thread on the CPU.
     counter: str | int = 0
     origin: Any = None  # where in the user's program the value was computed, copied from the graph's `Call`
 
-    def become(self, window: Buffer) -> None:
+    def become_window(self, window: Buffer) -> None:
         """Turn this buffer into a window at the same place as `window`, so that its op writes straight to there."""
-        self.kind, self.whole, self.counter = window.kind, window.whole, window.counter
-        self.start, self.step = window.start, window.step
+        self.kind, self.parent, self.counter = window.kind, window.parent, window.counter
+        self.start, self.counter_stride = window.start, window.counter_stride
 
     @property
-    def stays_put(self) -> bool:
+    def has_fixed_address(self) -> bool:
         """Whether the buffer has the same address in every call, and in every iteration of a loop."""
-        if self.step:
+        if self.counter_stride:
             return False
-        if self.whole:
-            return self.whole.stays_put
+        if self.parent:
+            return self.parent.has_fixed_address
         return self.kind not in (Kind.ARGUMENT, Kind.RESULT)
 
-    def located(self, iterations: Sequence[int]) -> tuple[Buffer, int]:
+    def locate(self, iterations: Sequence[int]) -> tuple[Buffer, int]:
         """Return the buffer that really holds this buffer's memory, and the offset into it in elements.
 
         `iterations` gives the current iteration of each enclosing loop, indexed by the loop's depth.
         """
-        if self.whole is None:
+        if self.parent is None:
             return self, 0
-        root, offset = self.whole.located(iterations)
-        start_in_bytes = self.start + self.step * int(iterations[int(self.counter)])
+        root, offset = self.parent.locate(iterations)
+        start_in_bytes = self.start + self.counter_stride * int(iterations[int(self.counter)])
         return root, offset + start_in_bytes // self.dtype.itemsize
 
 
@@ -127,7 +127,7 @@ class Value(NamedTuple):
 
     def view(self, memory: Mapping[Buffer, Array], iterations: Sequence[int] = ()) -> Array:
         """Return this value as a NumPy or CuPy view. `memory` holds the flat array behind each buffer."""
-        root, offset = self.buffer.located(iterations)
+        root, offset = self.buffer.locate(iterations)
         shape, strides, own_offset = self.layout
         return strided(memory[root], shape, strides, own_offset + offset if self.layout.size else 0)
 
@@ -151,11 +151,11 @@ class Op:
     inputs: tuple[Value, ...]
     attrs: dict[str, Any]  # the arguments that are not tensors, such as an axis
     output: Value  # it covers all of its buffer, unless the primitive is `PLACE` (see `fused_loop_body.py`)
-    more: tuple[Value, ...] = ()  # any further outputs, of a loop or of an op that runs through NumPy or CuPy
+    extra_outputs: tuple[Value, ...] = ()  # any further outputs, of a loop or of an op that runs through NumPy or CuPy
 
     @property
     def outputs(self) -> tuple[Value, ...]:
-        return self.output, *self.more
+        return self.output, *self.extra_outputs
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -198,7 +198,7 @@ def copy_into(value: Value, into: Value) -> Op:
 
 
 # A copy to or from a GPU. A copy between logical CPUs can be fused with other ops, but this primitive cannot.
-CROSSING = Primitive("transfer", families.OPAQUE, TRANSFER.forward)
+GPU_TRANSFER = Primitive("transfer", families.OPAQUE, TRANSFER.forward)
 
 
 @dataclass
@@ -208,27 +208,27 @@ class Boundary:
     # One buffer for each tensor, array or number that is passed to a call.
     inputs: list[Buffer] = field(default_factory=list)
     # One buffer for each Python function, such as a schedule, that is asked for a number before each call.
-    asked: list[Buffer] = field(default_factory=list)
-    # The buffers that `Given.arrays` fills: first the state, and then the run-time constants.
+    from_host: list[Buffer] = field(default_factory=list)
+    # The buffers that `TraceData.arrays` fills: first the state, and then the run-time constants.
     given: list[Buffer] = field(default_factory=list)
     # The values that a call returns.
     results: list[Value] = field(default_factory=list)
 
 
-class Given(NamedTuple):
-    """The data that belongs to one trace. Several traces can share compiled code, each with its own `Given`."""
+class TraceData(NamedTuple):
+    """The data that belongs to one trace. Several traces can share compiled code, each with its own `TraceData`."""
 
     arrays: list[Array]  # the memory for each buffer in `Boundary.given`
     callbacks: list[Callable[..., Any]]  # Python functions that ops call, such as the one that makes a check's error
 
 
 class Callback(NamedTuple):
-    """A placeholder in an op's attributes for the function `Given.callbacks[number]` of whichever trace is running."""
+    """A placeholder in an op's attributes for the function `TraceData.callbacks[number]` of the running trace."""
 
     number: int
 
 
-def with_callbacks(op: Op, given: Given) -> Op:
+def with_callbacks(op: Op, given: TraceData) -> Op:
     """Return a copy of `op` in which each `Callback` is replaced by the trace's real function."""
     attrs = {name: given.callbacks[x.number] if type(x) is Callback else x for name, x in op.attrs.items()}
     return replace(op, attrs=attrs)

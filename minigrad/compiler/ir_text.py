@@ -32,10 +32,10 @@ class OpWriter:
         return self._names[buffer]
 
     def _new_name(self, buffer: Buffer) -> str:
-        # A buffer that lies inside another, its `whole`, is named after it. If it moves by a `step` in each iteration
-        # of a loop, it is the current row. Otherwise it is a carry.
-        if buffer.whole is not None:
-            return f"row_of({self.name(buffer.whole)})" if buffer.step else self.name(buffer.whole)
+        # A buffer that lies inside another, its `parent`, is named after it. If it moves by a `counter_stride` in each
+        # iteration of a loop, it is the current row. Otherwise it is a carry.
+        if buffer.parent is not None:
+            return f"row_of({self.name(buffer.parent)})" if buffer.counter_stride else self.name(buffer.parent)
         if buffer.kind is Kind.CONSTANT and buffer.array is not None and buffer.size == 1:
             return str(buffer.array[0])
         stem = "t" if buffer.kind is Kind.TEMPORARY else (buffer.name or buffer.kind.name.lower())

@@ -17,7 +17,8 @@ For example, `mg.scan(lambda h, x: (h * w.exp() + x, h), h0, xs)` is lowered lik
         row_of(ys) = h[2]                            a row of an output stack
         next h = t2[2]                               the carry's new value
 
-`t0` is the same in every iteration, so `everywhere` will move it in front of the loop. That is called hoisting.
+`t0` is the same in every iteration, so `apply_inside_loops_too` will move it in front of the loop. That is called
+hoisting.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from minigrad.compiler.ir import CROSSING, Buffer, Kind, Op, Value, copy_into
+from minigrad.compiler.ir import GPU_TRANSFER, Buffer, Kind, Op, Value, copy_into
 from minigrad.core import Device, Primitive
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
@@ -41,20 +42,21 @@ LOOP = Primitive("loop", families.LOOP, None)
 class CarriedBuffer(NamedTuple):
     """One carry of a loop, as four values.
 
-    `held` and `last` are two names for the same memory. Inside the loop it counts as state, so the body treats a carry
-    just as a whole program treats a weight: the ops read the old value, and a store at the end writes the new value.
+    `current` and `last` are two names for the same memory. Inside the loop it counts as state, so the body treats a
+    carry just as a whole program treats a weight: the ops read the old value, and a store at the end writes the new
+    value.
     """
 
     start: Value  # the value before the first iteration
-    held: Value  # what the ops of an iteration read
+    current: Value  # what the ops of an iteration read
     new: Value  # what an iteration computes for the next iteration
     last: Value  # what the ops after the loop read
 
     @staticmethod
     def of(start: Value) -> CarriedBuffer:
-        """Return a carry with memory of its own. Its `new` is the same as `held`, until the caller replaces it."""
+        """Return a carry with memory of its own. Its `new` is the same as `current`, until the caller replaces it."""
         last = Value.new(Kind.TEMPORARY, start.shape, start.dtype, device=start.buffer.device)
-        held = Value(replace(last.buffer, kind=Kind.STATE, whole=last.buffer), last.layout)
+        held = Value(replace(last.buffer, kind=Kind.STATE, parent=last.buffer), last.layout)
         return CarriedBuffer(start, held, held, last)
 
 
@@ -88,8 +90,8 @@ class Body:
         totals = {}
         for carry in self.carries:
             addition = additions.get(carry.new)
-            is_private = uses[carry.held.buffer] == uses[carry.new.buffer] == 1
-            if addition and addition.inputs[0] == carry.held and is_private:
+            is_private = uses[carry.current.buffer] == uses[carry.new.buffer] == 1
+            if addition and addition.inputs[0] == carry.current and is_private:
                 totals[carry] = addition
         return totals
 
@@ -100,10 +102,10 @@ class Body:
         stacks. So other passes can treat a loop like any other op.
         """
         inside = {value.buffer for op in self.ops for value in op.outputs}
-        inside.update(carry.held.buffer for carry in self.carries)
+        inside.update(carry.current.buffer for carry in self.carries)
         inputs = [carry.start for carry in self.carries]
         for value in self.values_read:
-            stack = value.buffer.whole
+            stack = value.buffer.parent
             if stack is not None and value.buffer in self.rows:
                 inputs.append(Value(stack, Layout.dense((stack.size,))))
             elif value.buffer not in inside:
@@ -148,13 +150,13 @@ class Body:
 
         # Where it can, the op that computes a row writes straight into the stack.
         for row, stack in self.stacks:
-            can_redirect = row.is_whole and row.buffer in computed and row.buffer.whole is None
+            can_redirect = row.is_whole and row.buffer in computed and row.buffer.parent is None
             written = row if can_redirect else copied(row)
-            written.buffer.become(self.row_of(stack, Kind.PART).buffer)
+            written.buffer.become_window(self.row_of(stack, Kind.PART).buffer)
 
         stores = []
         for _, held, new, last in self.carries:
-            was_changed_in_place = new.buffer.whole is last.buffer and new.buffer in computed
+            was_changed_in_place = new.buffer.parent is last.buffer and new.buffer in computed
             if not was_changed_in_place:
                 # The store takes the shape of the op that computes the new value, so that the two can be fused.
                 new = computed[new.buffer] if new.is_whole and new.buffer in computed else copied(new)
@@ -181,11 +183,11 @@ def move_to(device: Device, ops: list[Op]) -> None:
         buffers = [value.buffer for value in (*op.inputs, *op.outputs)]
         if body := body_of(op):
             buffers += [value.buffer for value in body.results]
-            buffers += [carry.held.buffer for carry in body.carries]
+            buffers += [carry.current.buffer for carry in body.carries]
             buffers += body.rows
         for buffer in buffers:
             buffer.device = device
-        if op.primitive is CROSSING:
+        if op.primitive is GPU_TRANSFER:
             op.primitive, op.attrs = COPY, {"dtype": op.output.dtype}
 
 
@@ -194,7 +196,7 @@ def can_fail(op: Op) -> bool:
     return any(each.family in (families.CHECK, families.MATRIX) for each in all_ops([op]))
 
 
-def everywhere(rewrite: Callable[[list[Op]], list[Op]], ops: list[Op]) -> list[Op]:
+def apply_inside_loops_too(rewrite: Callable[[list[Op]], list[Op]], ops: list[Op]) -> list[Op]:
     """Apply the pass `rewrite` to the body of every loop, innermost first, and then to `ops` themselves.
 
     After a body has been rewritten, the ops that compute the same thing in every iteration move in front of the loop.
@@ -202,7 +204,7 @@ def everywhere(rewrite: Callable[[list[Op]], list[Op]], ops: list[Op]) -> list[O
     result = []
     for op in ops:
         if body := body_of(op):
-            hoisted, body = _hoist_invariants(replace(body, ops=everywhere(rewrite, body.ops)))
+            hoisted, body = _hoist_invariants(replace(body, ops=apply_inside_loops_too(rewrite, body.ops)))
             result += [*hoisted, body.as_op()]
         else:
             result.append(op)
@@ -214,7 +216,7 @@ def _hoist_invariants(body: Body) -> tuple[list[Op], Body]:
     if body.length == 1:
         # This loop may be a branch, which may not run at all, or `mg.remat`, whose whole purpose is to run late.
         return [], body
-    varying = {*body.rows, *(carry.held.buffer for carry in body.carries)}
+    varying = {*body.rows, *(carry.current.buffer for carry in body.carries)}
     hoisted, remaining = [], []
     for op in body.ops:
         # An opaque op, such as a user's custom op, may give a different result each time.

@@ -26,7 +26,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.ir import CROSSING, Boundary, Buffer, Callback, Kind, Op, Value, copy_into, physical
+from minigrad.compiler.ir import GPU_TRANSFER, Boundary, Buffer, Callback, Kind, Op, Value, copy_into, physical
 from minigrad.compiler.lowered_loops import Body, CarriedBuffer
 from minigrad.core import CPU, Device, Primitive
 from minigrad.core.kernel_registry import BACKEND_KERNELS
@@ -181,7 +181,7 @@ class Lowering:
             # With no C expression, the op has to run through NumPy or CuPy.
             primitive = replace(primitive, family=families.OPAQUE)
         if primitive is TRANSFER:
-            primitive = CROSSING  # a copy to or from a GPU, which cannot be fused with other ops
+            primitive = GPU_TRANSFER  # a copy to or from a GPU, which cannot be fused with other ops
         return self.emit(primitive, inputs, attrs, *call.outputs)
 
     def _lower_composite(
@@ -220,7 +220,7 @@ class Lowering:
         body = Body([], [], [], [], loop.length, loop.reverse, loop.stops, self._depth)
         rows = [body.row_of(stack, Kind.ARGUMENT) for stack in input_stacks]
         body.rows.extend(row.buffer for row, stack in zip(rows, input_stacks) if row.buffer is not stack.buffer)
-        current = [carries[i].held if i in carries else start for i, start in enumerate(starts)]
+        current = [carries[i].current if i in carries else start for i, start in enumerate(starts)]
 
         # While the loop's graph is being lowered, new ops go into the body.
         outer_ops, self.ops = self.ops, body.ops

@@ -25,17 +25,17 @@ from typing import Any, NamedTuple, Protocol
 # Importing the first three of these modules registers their kernels with the lowering.
 from minigrad.compiler.cpu import attention, convolution, inner_indices, threads  # noqa: F401
 from minigrad.compiler.cpu.emit import emit
-from minigrad.compiler.cpu.merge_weight_gradients import gather_sums
+from minigrad.compiler.cpu.merge_weight_gradients import merge_gradient_terms
 from minigrad.compiler.cpu.packing import pack_weights
 from minigrad.compiler.cpu.plan_text import plan_as_text
 from minigrad.compiler.cpu.plans import Plan, make_plan
-from minigrad.compiler.cpu.product_into_loop import sink_products
+from minigrad.compiler.cpu.product_into_loop import move_products_into_loops
 from minigrad.compiler.cpu.program import CpuProgram
-from minigrad.compiler.in_place_writes import gather_patches
-from minigrad.compiler.ir import Boundary, Given, Op
+from minigrad.compiler.in_place_writes import merge_overwrites
+from minigrad.compiler.ir import Boundary, Op, TraceData
 from minigrad.compiler.ir_text import as_text
 from minigrad.compiler.long_sums import widen_long_sums
-from minigrad.compiler.lowered_loops import all_ops, everywhere
+from minigrad.compiler.lowered_loops import all_ops, apply_inside_loops_too
 from minigrad.compiler.portable.expressions import with_portable_expressions
 from minigrad.compiler.portable.folding import fold_constants
 from minigrad.compiler.portable.plans import make_portable_plan
@@ -61,23 +61,23 @@ def _move_counters(ops: list[Op]) -> list[Op]:
 
 
 DROP_UNUSED = Pass("drop the ops that nothing needs", drop_unused)
-_WIDEN_SUMS = Pass("add up long sums in doubles", partial(everywhere, widen_long_sums))
-# The passes that every target runs. `everywhere` applies a pass inside the bodies of loops too.
+_WIDEN_SUMS = Pass("add up long sums in doubles", partial(apply_inside_loops_too, widen_long_sums))
+# The passes that every target runs. `apply_inside_loops_too` applies a pass inside the bodies of loops too.
 _COMMON_PASSES = [
     Pass("compute each repeated op once", share_repeats),
     DROP_UNUSED,
-    Pass("sum a weight's gradient after its loop", partial(everywhere, sink_sums)),
-    Pass("transpose the products that are only read transposed", partial(everywhere, transpose_products)),
+    Pass("sum a weight's gradient after its loop", partial(apply_inside_loops_too, sink_sums)),
+    Pass("transpose the products that are only read transposed", partial(apply_inside_loops_too, transpose_products)),
     DROP_UNUSED,
 ]
 # The passes that C for this processor and portable C have in common.
 C_PASSES = [
     *_COMMON_PASSES,
-    Pass("move a widening product into its loop", sink_products),
-    Pass("join the products for one weight's gradient", gather_sums),
+    Pass("move a widening product into its loop", move_products_into_loops),
+    Pass("join the products for one weight's gradient", merge_gradient_terms),
     DROP_UNUSED,
     _WIDEN_SUMS,
-    Pass("gather the writes to one buffer", partial(gather_patches, in_place=True)),
+    Pass("gather the writes to one buffer", partial(merge_overwrites, in_place=True)),
     DROP_UNUSED,
 ]
 CPU_PASSES = [*C_PASSES, Pass("pack the weights of products", pack_weights)]
@@ -87,7 +87,7 @@ PORTABLE_PASSES = [
     DROP_UNUSED,
     _FOLD_CONSTANTS,
     *C_PASSES,
-    Pass("lay out the operands of products", partial(everywhere, lay_out_products)),
+    Pass("lay out the operands of products", partial(apply_inside_loops_too, lay_out_products)),
     _FOLD_CONSTANTS,
     DROP_UNUSED,
     Pass("write each op in portable C", with_portable_expressions),
@@ -95,7 +95,7 @@ PORTABLE_PASSES = [
 CUDA_PASSES = [
     *_COMMON_PASSES,
     _WIDEN_SUMS,
-    Pass("gather the writes to one buffer", partial(gather_patches, in_place=False)),
+    Pass("gather the writes to one buffer", partial(merge_overwrites, in_place=False)),
     DROP_UNUSED,
     Pass("move the counters of loops to the GPU", _move_counters),
 ]
@@ -144,7 +144,7 @@ class Program(Protocol):
     def build(self) -> bool:
         """Compile the source, or raise `toolchain.CannotBuild`. Return False if the disk cache had the code."""
 
-    def bind(self, given: Given) -> Callable[[Sequence[Any]], list[Array]]:
+    def bind(self, given: TraceData) -> Callable[[Sequence[Any]], list[Array]]:
         """Return a function that runs the program on one trace's state and constants.
 
         That function takes a list: an array or a number for each argument of the graph, followed by each number that
@@ -165,7 +165,7 @@ def make_program(ops: list[Op], boundary: Boundary, is_timed: bool = False) -> P
 
 
 def make_cpu_program(
-    ops: list[Op], boundary: Boundary, is_timed: bool = False, most_threads: int = threads.MOST
+    ops: list[Op], boundary: Boundary, is_timed: bool = False, most_threads: int = threads.MAX_THREADS
 ) -> CpuProgram:
     """Run the compiler on ops that are all on the CPU. The program uses at most `most_threads` threads."""
     count = min(threads.count(), most_threads)

@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from minigrad.compiler.ir import CROSSING, Buffer, Kind, Op, Value, copy_into, transposed
+from minigrad.compiler.ir import GPU_TRANSFER, Buffer, Kind, Op, Value, copy_into, transposed
 from minigrad.compiler.lowered_loops import Body, all_ops, body_of
 from minigrad.ops import families
 from minigrad.ops.basics import MATMUL
@@ -40,8 +40,8 @@ def share_repeats(ops: list[Op], replacements: dict[Buffer, Buffer] | None = Non
         if body := body_of(op):
             inside = share_repeats(body.ops, renamed)
             for window in body.rows:
-                if window.whole:
-                    window.whole = renamed.get(window.whole, window.whole)
+                if window.parent:
+                    window.parent = renamed.get(window.parent, window.parent)
             carries = [carry._replace(start=rename(carry.start), new=rename(carry.new)) for carry in body.carries]
             stacks = [(rename(row), stack) for row, stack in body.stacks]
             kept.append(replace(body, ops=inside, carries=carries, stacks=stacks).as_op())
@@ -49,14 +49,14 @@ def share_repeats(ops: list[Op], replacements: dict[Buffer, Buffer] | None = Non
         inputs = tuple(map(rename, op.inputs))
         out = op.output.buffer
         # An opaque op, such as a user's custom op, may give a different result each time.
-        is_repeatable = op.family is not families.OPAQUE or op.primitive is CROSSING
+        is_repeatable = op.family is not families.OPAQUE or op.primitive is GPU_TRANSFER
         if out.kind is Kind.TEMPORARY and is_repeatable:
             # Checks that differ only in their error count as equal, since the first of them would raise anyway.
             attrs = op.attrs | {"error": None} if op.family is families.CHECK else op.attrs
             renamed[out] = first_outputs.setdefault((op.primitive, inputs, repr(attrs)), out)
             if renamed[out] is not out:
                 continue
-        kept.append(Op(op.primitive, inputs, op.attrs, op.output, op.more))
+        kept.append(Op(op.primitive, inputs, op.attrs, op.output, op.extra_outputs))
     return kept
 
 
@@ -93,14 +93,16 @@ def _trimmed(body: Body, needed: set[Buffer], trimmed_loops: dict[object, Op]) -
     """Return a loop's body without the stacks, carries and ops that contribute nothing to the `needed` buffers."""
     stacks = [(row, stack) for row, stack in body.stacks if stack.buffer in needed]
     controlling = 2 if body.stops else 1  # the counter, and perhaps the flag that says whether to go on
-    read = {carry.held.buffer for i, carry in enumerate(body.carries) if carry.last.buffer in needed or i < controlling}
+    read = {
+        carry.current.buffer for i, carry in enumerate(body.carries) if carry.last.buffer in needed or i < controlling
+    }
     # Computing one needed carry may read another carry, which is then needed too. So repeat until none is added.
     while True:
-        carries = [carry for carry in body.carries if carry.held.buffer in read]
+        carries = [carry for carry in body.carries if carry.current.buffer in read]
         trimmed = replace(body, carries=carries, stacks=stacks)
         trimmed = replace(trimmed, ops=_needed_ops(body.ops, trimmed.results, trimmed_loops))
         read.update(value.buffer for value in trimmed.values_read)
-        if sum(carry.held.buffer in read for carry in body.carries) == len(carries):
+        if sum(carry.current.buffer in read for carry in body.carries) == len(carries):
             return replace(trimmed, rows=[row for row in body.rows if row in read])
 
 

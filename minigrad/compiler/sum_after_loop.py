@@ -95,7 +95,7 @@ class _SumSinker:
 
     def _is_row_of_an_input(self, x: Value) -> bool:
         """Return whether `x` is the current row of an input stack whose rows lie one after another with no gaps."""
-        bytes_between_rows = -x.buffer.step if self.body.reverse else x.buffer.step
+        bytes_between_rows = -x.buffer.counter_stride if self.body.reverse else x.buffer.counter_stride
         return x.buffer in self.body.rows and x.is_whole and bytes_between_rows == x.layout.size * x.dtype.itemsize
 
     def _from_all_iterations(self, x: Value) -> Value:
@@ -103,11 +103,11 @@ class _SumSinker:
         iterations = self.body.length or 0
         rows, columns = x.shape
         shape, strides, _ = Layout.dense((iterations * rows, columns))
-        if self._is_row_of_an_input(x) and x.buffer.whole:  # the tall matrix exists already
+        if self._is_row_of_an_input(x) and x.buffer.parent:  # the tall matrix exists already
             first_byte = x.buffer.start
             if self.body.reverse:
-                first_byte += x.buffer.step * (iterations - 1)
-            return Value(x.buffer.whole, Layout(shape, strides, first_byte // x.dtype.itemsize))
+                first_byte += x.buffer.counter_stride * (iterations - 1)
+            return Value(x.buffer.parent, Layout(shape, strides, first_byte // x.dtype.itemsize))
         new_stack = Value.new(Kind.TEMPORARY, (iterations, rows, columns), x.dtype, device=x.buffer.device)
         return Value(self.stack_of.setdefault(x, new_stack).buffer, Layout(shape, strides))
 

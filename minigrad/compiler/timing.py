@@ -16,7 +16,7 @@ import numpy as np
 
 from minigrad.compiler.code_cache import find_code
 from minigrad.compiler.cpu.program import CpuProgram
-from minigrad.compiler.ir import Buffer, Given, Op
+from minigrad.compiler.ir import Buffer, Op, TraceData
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.pipeline import make_program
 from minigrad.compiler.toolchain import CannotBuild
@@ -50,7 +50,7 @@ def time_ops(
     devices = [CPU if var in sources.numbers else var.device for var in (*sources.state, *sources.arguments)]
     originals = [run_on(device, lambda xp, x: xp.asarray(x), x) for device, x in zip(devices, [*state, *inputs])]
     copies = [run_on(device, clone, array) for device, array in zip(devices, originals)]
-    given = Given(copies[: len(state)] + constants, graph_key.callbacks)
+    given = TraceData(copies[: len(state)] + constants, graph_key.callbacks)
     arguments = [*copies[len(state) :], *answers]
 
     def time_calls(call: Callable[[Sequence[Any]], object], wait: Callable[[], None] = lambda: None) -> list[float]:
@@ -86,7 +86,9 @@ def time_ops(
     return float(np.median(times)), {origin: seconds / total for origin, seconds in by_origin.items()}
 
 
-def _measure_on_cpu(program: CpuProgram, timed: Any, given: Given, time_calls: Callable[..., list[float]]) -> Measured:
+def _measure_on_cpu(
+    program: CpuProgram, timed: Any, given: TraceData, time_calls: Callable[..., list[float]]
+) -> Measured:
     """Time whole calls with `program`, and single kernels with `timed`, which is the same program with timers in it."""
     timed.build()
     times = time_calls(program.bind(given))
@@ -105,7 +107,7 @@ def _measure_on_cpu(program: CpuProgram, timed: Any, given: Given, time_calls: C
     return times, [*zip(timed.listing.timed, spent), *(([op], seconds) for op, seconds in call.pauses.items())]
 
 
-def _measure_on_gpu(program: Any, given: Given, time_calls: Callable[..., list[float]]) -> Measured:
+def _measure_on_gpu(program: Any, given: TraceData, time_calls: Callable[..., list[float]]) -> Measured:
     """Time whole calls of a `CudaProgram`, and then each of its launches by itself."""
     from minigrad.compiler.cuda.stopwatch import Stopwatch
 
@@ -128,7 +130,7 @@ def _origin_of(op: Op) -> Any:
     for value in (op.output, *op.inputs):
         buffer: Buffer | None = value.buffer
         while buffer and not buffer.origin:
-            buffer = buffer.whole
+            buffer = buffer.parent
         if buffer:
             return buffer.origin
     return None

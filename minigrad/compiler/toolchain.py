@@ -39,7 +39,7 @@ REUSES_FILES = sys.platform == "darwin"
 class CannotBuild(Exception):
     """Raised when C code cannot be compiled or loaded. Its text is the compiler's or the system's own message."""
 
-    def cause_and_cure(self) -> tuple[str, str]:
+    def cause_and_remedy(self) -> tuple[str, str]:
         """Return the likely cause in the user's terms, and a sentence that says how to fix it."""
         disk_is_full = "No space left|NoSpaceLeft|quota exceeded|File too large|file size limit"
         if re.search(disk_is_full, str(self), re.IGNORECASE):
@@ -63,7 +63,7 @@ class CannotBuild(Exception):
         """Warn that the code will run on NumPy instead. Each distinct cause is reported only once."""
         if IN_A_BROWSER:  # a browser never has a compiler, and the user can do nothing about that
             return
-        cause, remedy = self.cause_and_cure()
+        cause, remedy = self.cause_and_remedy()
         if cause not in _warned:
             _warned.add(cause)
             warn(f"{cause}, so it runs on NumPy: the same numbers, more slowly. {remedy} {self}", RuntimeWarning)
@@ -103,7 +103,7 @@ def build(source: str, flags: Sequence[str] = (), units: Sequence[str] = ()) -> 
 
 
 @contextmanager
-def meanwhile(source: str, flags: Sequence[str]) -> Iterator[None]:
+def compiling_ahead(source: str, flags: Sequence[str]) -> Iterator[None]:
     """Compile `source` into the disk cache while the block does other work, so that a later `load` finds it there.
 
     A failure of this compile is ignored, since `load` will then try for itself.

@@ -47,11 +47,21 @@ from minigrad.core.dtypes import DType, DTypeLike, as_dtype, bool_, float32, flo
 from minigrad.core.family import Family
 from minigrad.core.interpreters import AbstractArray, Interpreter, current, host_only, outside_trace
 from minigrad.core.modes import enable_grad, mode, no_grad, using
-from minigrad.core.primitive import PRIMITIVES, Primitive, define, each
+from minigrad.core.primitive import PRIMITIVES, Primitive, define, per_input
 from minigrad.core.tensors import Node, Tensor, tick, wrap
 
 __all__ = ["CPU", "PRIMITIVES", "QUIET", "AbstractArray", "Array", "DType", "DTypeLike", "Device", "DeviceLike"]
 __all__ += ["Family", "Interpreter", "Node", "Primitive", "Tensor", "Tracked", "apply", "as_dtype", "bool_"]
-__all__ += ["count_changes", "current", "define", "each", "enable_grad", "float32", "float64", "host_only", "int64"]
+__all__ += [
+    "count_changes",
+    "current",
+    "define",
+    "enable_grad",
+    "float32",
+    "float64",
+    "host_only",
+    "int64",
+    "per_input",
+]
 __all__ += ["mode", "no_grad", "note_change", "outside_trace", "put_on_tape", "require", "run_on", "tick", "using"]
 __all__ += ["wrap"]

@@ -15,7 +15,7 @@ import numpy as np
 
 from minigrad.core import gpu
 from minigrad.core.errors import DeviceError
-from minigrad.core.hint_base import Advisable
+from minigrad.core.hint_base import HintBase
 
 __all__ = ["Device", "devices"]
 
@@ -30,7 +30,7 @@ QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
 
 
-class Device(Advisable):  # the base class only allows hints for other frameworks' names (see `hint_base.py`)
+class Device(HintBase):  # the base class only allows hints for other frameworks' names (see `hint_base.py`)
     """The place where a tensor's values are stored: the CPU or a GPU.
 
     Wherever minigrad takes a device, it also takes the name of one, and a device compares equal to its name. The CPU

@@ -58,7 +58,7 @@ class EagerMode:
     is_mapping = False
     # Whether the guards of `mg.jit` should cover the Python that is running. Guards are the checks that decide if
     # compiled code can be reused. A schedule needs no guards, since it is called again on every call.
-    is_followed = True
+    is_guarded = True
     # Whether the body of a loop such as `mg.scan` may read Python state that the guards cannot check.
     trusts_python_state = True
     # The tick at which the trace began. A backward sweep cannot go through a node that is older than that.
@@ -71,7 +71,7 @@ class EagerMode:
         array = np.asarray(array).astype(dtype, order="C")
         return wrap(array if device.kind == "cpu" else run_on(device, receive, array), device)
 
-    def made(self, tensor: Tensor) -> Tensor:
+    def note_tensor(self, tensor: Tensor) -> Tensor:
         """Report a tensor that was wrapped around an op's result outside `apply`, and return that tensor.
 
         The tracer keeps a list of all the tensors that hold traced values, since some may outlive the trace.
@@ -92,7 +92,7 @@ class EagerMode:
         """
         return None
 
-    def least(self, tensor: Tensor) -> float:
+    def lower_bound(self, tensor: Tensor) -> float:
         """Return a lower bound on the tensor's elements, or minus infinity if finding a bound would take any work."""
         data = tensor._data
         return float(data.item()) if type(data) is np.ndarray and data.size == 1 else -math.inf
@@ -123,7 +123,7 @@ class EagerMode:
         """
         return function(*args)
 
-    def gave_nan(self, node: Node, places: Tensor) -> None:
+    def note_nan(self, node: Node, places: Tensor) -> None:
         """Report that a gradient becomes NaN where `places` is true, since a zero met the infinite slope of `node`."""
 
     def per_example(self, draw: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
@@ -167,7 +167,7 @@ class EagerMode:
     def depends_on(self, tensor: Tensor, read: Callable[[Tensor], object]) -> None:
         """Report that the ops to come depend on `read(tensor)`, such as the id. The trace holds only for that value."""
 
-    def changing(self, holder: object) -> None:
+    def note_changing(self, holder: object) -> None:
         """Report that the attributes of `holder` are about to change, so that an interpreter can restore them later."""
 
 

@@ -57,14 +57,14 @@ class CompiledKernel(NamedTuple):
         forward: `forward(needs, *arrays, **attrs)` returns the result and what to save. If this field is `None`, only
             the backward pass has a compiled kernel, which then gets `None` for `saved`.
         backward: The same as in `BackendKernel`.
-        least_size: The fewest elements for which the kernel is tried. What counts is the size of the first input,
+        min_size: The fewest elements for which the kernel is tried. What counts is the size of the first input,
             or, if there is no `forward`, the size of the gradient.
         suits: `suits(*tensors, **attrs)` returns whether `forward` should be tried for this call.
     """
 
     forward: Any
     backward: Any
-    least_size: int
+    min_size: int
     suits: Any = None
 
 
@@ -93,7 +93,7 @@ def register(definition: object, backend: str, forward: Any = None, backward: An
     BACKEND_KERNELS[backend][definition] = BackendKernel(forward, backward)
 
 
-def attempt(forward: Any, device: Device, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Any:
+def attempt_backend_kernel(forward: Any, device: Device, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Any:
     """Run the `forward` of a `BackendKernel`. Return `(result, saved)`, or `None` if the kernel declines.
 
     A call with an empty input is declined here, so that no kernel has to handle that case.
@@ -113,7 +113,7 @@ def may_use_kernels(device: Device) -> bool:
     return mode.use_kernels and mode.interpreter is None and device.kind == "cpu"
 
 
-def attempt_kernel(kernel: CompiledKernel, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Any:
+def attempt_compiled_kernel(kernel: CompiledKernel, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Any:
     """Run the `forward` of a `CompiledKernel`. Return `(result, saved)`, or `None` if the kernel declines."""
     if inputs[0].device.kind != "cpu" or not all(x.size for x in inputs) or not kernel.suits(*inputs, **attrs):
         return None
@@ -131,7 +131,7 @@ def attempt_backward(node: Node, needs: list[bool], grad: Tensor) -> list[Tensor
     compiled = COMPILED_KERNELS.get(node.primitive)
     if type(saved) is _SavedByCompiledKernel and compiled:
         return _run_backward(compiled.backward, node, needs, grad, saved.saved)
-    if compiled and not compiled.forward and grad._data.size >= compiled.least_size:
+    if compiled and not compiled.forward and grad._data.size >= compiled.min_size:
         grads = _run_backward(compiled.backward, node, needs, grad, None)
         if grads is not None:
             return grads

@@ -49,7 +49,7 @@ def define(name: str, family: Family, forward: Any, **fields: Any) -> Primitive:
     return PRIMITIVES[name]
 
 
-def each(*rules: Callable[..., Any]) -> Callable[..., list[Any]]:
+def per_input(*rules: Callable[..., Any]) -> Callable[..., list[Any]]:
     """Build a vjp from one function per input: `rules[i](g, out, *inputs, **attrs)` returns the gradient of input i."""
 
     def vjp(needs: Sequence[bool], *args: Any, **attrs: Any) -> list[Any]:

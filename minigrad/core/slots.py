@@ -22,7 +22,7 @@ base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 name_of: Callable[[Tensor], str | None] = attrgetter("_name")
 needs_grad: Callable[[Tensor], bool] = attrgetter("_requires_grad")
 is_result: Callable[[Tensor], bool] = attrgetter("_is_result")
-is_scalar: Callable[[Tensor], bool] = attrgetter("_is_scalar")
+is_weak_scalar: Callable[[Tensor], bool] = attrgetter("_is_weak_scalar")
 
 
 def node_or_leaf(tensor: Tensor) -> Node | Tensor:
@@ -33,7 +33,7 @@ def node_or_leaf(tensor: Tensor) -> Node | Tensor:
     return tensor._node or tensor
 
 
-def are_alike(operands: Sequence[Any]) -> bool:
+def share_float_dtype(operands: Sequence[Any]) -> bool:
     """Return whether the operands are all tensors of the same float dtype, and none acts as a Python number.
 
     This is the usual case, in which an op can skip the promotion of dtypes.
@@ -42,20 +42,20 @@ def are_alike(operands: Sequence[Any]) -> bool:
         return False
     dtype = operands[0]._data.dtype
     for x in operands:
-        if not isinstance(x, Tensor) or x._is_scalar or x._data.dtype is not dtype:
+        if not isinstance(x, Tensor) or x._is_weak_scalar or x._data.dtype is not dtype:
             return False
     return dtype is float32 or dtype is float64
 
 
-def fits(x: Tensor, other: Tensor) -> bool:
+def same_shape_dtype_device(x: Tensor, other: Tensor) -> bool:
     """Return whether two tensors have the same shape, dtype and device."""
     a, b = x._data, other._data
     return a.dtype is b.dtype and x.device is other.device and a.shape == b.shape
 
 
-def type_of(x: Tensor) -> tuple[Any, ...]:
+def type_key(x: Tensor) -> tuple[Any, ...]:
     """Return a cache key that holds everything about `x` that decides which code an op on `x` runs."""
-    return "tensor", x._data.shape, x._data.dtype, id(x.device), x._is_scalar
+    return "tensor", x._data.shape, x._data.dtype, id(x.device), x._is_weak_scalar
 
 
 def is_mapped(tensor: Tensor) -> bool:
@@ -94,7 +94,7 @@ def mark_owners_written(owners: Iterable[Tensor]) -> None:
         x._written_at = date
 
 
-def version_bump_calls(tensors: Iterable[Tensor]) -> list[tuple[Any, ...]]:
+def mark_written_calls(tensors: Iterable[Tensor]) -> list[tuple[Any, ...]]:
     """Return the work of `mark_written` as a list of `(function, *arguments)`, to be called later.
 
     To bump a tensor's version is to record the date of a write to it. Each function in the list is built in, so making
@@ -104,7 +104,7 @@ def version_bump_calls(tensors: Iterable[Tensor]) -> list[tuple[Any, ...]]:
     return [(setattr, x if x._base is None else x._base, "_written_at", now) for x in tensors]
 
 
-def mention(tensor: Tensor) -> str:
+def describe_tensor(tensor: Tensor) -> str:
     """Return a phrase for the tensor in an error message: its name in a module, or else its id and its shape."""
     owner = owner_of(tensor)
     return f"'{owner._name}'" if owner._name else f"tensor {owner.id} of shape {owner.shape}"
@@ -115,8 +115,8 @@ def set_name(tensor: Tensor, name: str | None) -> Tensor:
     return tensor
 
 
-def set_scalar(tensor: Tensor, value: bool) -> Tensor:
-    tensor._is_scalar = value
+def set_weak_scalar(tensor: Tensor, value: bool) -> Tensor:
+    tensor._is_weak_scalar = value
     return tensor
 
 

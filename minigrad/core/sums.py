@@ -57,7 +57,7 @@ def total(xp: Any, x: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
     return x.sum(axis=axis, keepdims=keepdims)
 
 
-def running_type(dtype: DType, terms: int) -> DType:
+def accumulator_dtype(dtype: DType, terms: int) -> DType:
     """Return the dtype in which to keep a running total of that many terms."""
     return float64 if terms > SHORT_SUM and dtype == float32 else dtype
 

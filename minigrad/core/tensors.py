@@ -37,11 +37,13 @@ class Tensor(Attached):  # the methods and operators are in `minigrad/methods.py
     _base: Tensor | None  # if this tensor is a view (a slice, say), the tensor that owns the memory
     _written_at: int  # the tick of the last in-place write, or 0 if there was none
     _is_result: bool  # whether an op made this tensor, rather than the user from data
-    _is_scalar: bool  # whether it takes on the other operand's dtype, like a Python number: see `ops.operands.scalar`
+    _is_weak_scalar: (
+        bool  # whether it takes on the other operand's dtype, like a Python number: see `ops.operands.scalar`
+    )
     _name: str | None  # a parameter's path in its module, such as "0.weight", for error messages
     __slots__ = (
         *("id", "device", "_data", "_requires_grad", "_node", "_base"),
-        *("_written_at", "_is_result", "_is_scalar", "_name", "__weakref__"),
+        *("_written_at", "_is_result", "_is_weak_scalar", "_name", "__weakref__"),
     )
 
     @property
@@ -85,6 +87,6 @@ def wrap(data: Array, device: Device, node: Node | None = None, blank: Tensor | 
     tensor._data, tensor.device = data, device
     tensor._node, tensor._requires_grad = node, node is not None
     tensor._base = tensor._name = None
-    tensor._is_result, tensor._is_scalar = True, False
+    tensor._is_result, tensor._is_weak_scalar = True, False
     tensor._written_at = 0
     return tensor

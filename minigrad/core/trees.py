@@ -6,7 +6,7 @@ are containers, and `None` is a container with nothing in it. Any other value is
 leaves of the tape.)
 
 Every walk over a tree is built on two functions. `split` opens the outermost container, and returns its *children*
-and a `Shell`, which describes the container without them. `join` builds such a container around new children:
+and a `ContainerSpec`, which describes the container without them. `join` builds such a container around new children:
 
     >>> shell, children = split({"w": 1, "rest": [2, 3]})
     >>> shell.kind, shell.keys, children
@@ -14,7 +14,7 @@ and a `Shell`, which describes the container without them. `join` builds such a 
     >>> join(shell, ["a", "b"])
     {'w': 'a', 'rest': 'b'}
 
-Each type of container has a `Rule`, which holds the code that splits and joins it.
+Each type of container has a `TreeHandler`, which holds the code that splits and joins it.
 """
 
 from __future__ import annotations
@@ -30,11 +30,11 @@ import numpy as np
 
 # An optional test that stops a walk early: a container for which it returns true is treated as a leaf.
 IsLeaf: TypeAlias = Callable[[Any], bool] | None
-# What a `Rule` splits a container into: the keys, the children, and the value for `Shell.extra`.
+# What a `TreeHandler` splits a container into: the keys, the children, and the value for `ContainerSpec.extra`.
 _KeysChildrenExtra: TypeAlias = tuple[Sequence[Any], Sequence[Any], Any]
 
 
-class Shell(NamedTuple):
+class ContainerSpec(NamedTuple):
     """The description of one container, without its children."""
 
     kind: type  # the container's class
@@ -42,49 +42,51 @@ class Shell(NamedTuple):
     extra: Any = None  # anything else that is needed to rebuild the container, such as a defaultdict's factory
 
 
-class Rule(NamedTuple):
+class TreeHandler(NamedTuple):
     """How to take one type of container apart, and how to put it together again."""
 
     split: Callable[[Any], _KeysChildrenExtra]
-    join: Callable[[Shell, list[Any]], Any]
+    join: Callable[[ContainerSpec, list[Any]], Any]
     # A gradient map, such as `backward` returns, holds gradients under the ids of their tensors. Under `mg.jit`, it may
     # have keys that exist only in the calls that take a certain branch. For such a container, `settle` returns a
-    # version whose keys are certain. See `settled`.
+    # version whose keys are certain. See `with_certain_keys`.
     settle: Callable[[Any], Any] | None = None
 
 
-# The classes that were given to `set_rule`. An entry also applies to the subclasses.
-_REGISTERED: dict[type, Rule | None] = {}
-_SEQUENCE = Rule(lambda tree: (range(len(tree)), tree, None), lambda shell, children: shell.kind(children))
+# The classes that were given to `set_handler`. An entry also applies to the subclasses.
+_REGISTERED: dict[type, TreeHandler | None] = {}
+_SEQUENCE = TreeHandler(lambda tree: (range(len(tree)), tree, None), lambda shell, children: shell.kind(children))
 # These entries apply only to the exact types. Their subclasses go through `_split_object`.
 _BUILT_IN = {
     list: _SEQUENCE,
     tuple: _SEQUENCE,
-    dict: Rule(lambda tree: (tuple(tree), [*tree.values()], None), lambda shell, items: dict(zip(shell.keys, items))),
-    types.NoneType: Rule(lambda tree: ((), (), None), lambda shell, children: None),
+    dict: TreeHandler(
+        lambda tree: (tuple(tree), [*tree.values()], None), lambda shell, items: dict(zip(shell.keys, items))
+    ),
+    types.NoneType: TreeHandler(lambda tree: ((), (), None), lambda shell, children: None),
 }
 
 
-def set_rule(kind: type, rule: Rule | None) -> None:
+def set_handler(kind: type, rule: TreeHandler | None) -> None:
     """Set how a class and its subclasses are split. `None` makes them leaves, even if they are dataclasses or lists."""
     _REGISTERED[kind] = rule
     _find_rule.cache_clear()
 
 
 @functools.lru_cache(1024)
-def _find_rule(kind: type) -> Rule | None:
-    """Return the `Rule` for a class, or `None` if its instances are leaves."""
+def _find_rule(kind: type) -> TreeHandler | None:
+    """Return the `TreeHandler` for a class, or `None` if its instances are leaves."""
     for base in kind.__mro__:
         if base in _REGISTERED:
             return _REGISTERED[base]
     if kind in _BUILT_IN:
         return _BUILT_IN[kind]
     if issubclass(kind, (list, tuple, dict)) or dataclasses.is_dataclass(kind):
-        return Rule(_split_object, _join_object)
+        return TreeHandler(_split_object, _join_object)
     return None
 
 
-rule_for: Callable[[type], Rule | None] = _find_rule
+handler_for: Callable[[type], TreeHandler | None] = _find_rule
 
 
 def _split_object(tree: Any) -> _KeysChildrenExtra:
@@ -110,7 +112,7 @@ def _split_object(tree: Any) -> _KeysChildrenExtra:
     item_aliases = tuple(name for name, value in attributes.items() if name in items and items[name] is value)
     others = {name: value for name, value in attributes.items() if name not in fields and name not in item_aliases}
     child_names = [name for name in fields if hasattr(tree, name)]
-    child_names += [name for name, value in others.items() if holds(value, _is_array)]
+    child_names += [name for name, value in others.items() if any_leaf(value, _is_array)]
     if isinstance(tree, defaultdict):
         others["default_factory"] = tree.default_factory
     settings = tuple((name, value) for name, value in others.items() if name not in child_names)
@@ -120,7 +122,7 @@ def _split_object(tree: Any) -> _KeysChildrenExtra:
     return keys, children, (len(items), item_aliases, settings)
 
 
-def _join_object(shell: Shell, children: list[Any]) -> Any:
+def _join_object(shell: ContainerSpec, children: list[Any]) -> Any:
     """Rebuild what `_split_object` took apart.
 
     The class's own constructor is bypassed, since it may take other arguments, or may check or convert them.
@@ -150,12 +152,12 @@ def _join_object(shell: Shell, children: list[Any]) -> Any:
     return tree
 
 
-def holds(value: Any, test: Callable[[Any], bool], depth: int = 6) -> bool:
+def any_leaf(value: Any, test: Callable[[Any], bool], depth: int = 6) -> bool:
     """Return whether any leaf of `value` passes `test`.
 
     The search goes only `depth` levels down, so it ends even if an object contains itself.
     """
-    rule = rule_for(type(value))
+    rule = handler_for(type(value))
     if rule is None:
         return test(value)
     # `_split_object` itself calls this function, which would start the count of `depth` afresh, and might never end.
@@ -168,7 +170,7 @@ def holds(value: Any, test: Callable[[Any], bool], depth: int = 6) -> bool:
     else:
         names = {*value.__dataclass_fields__, *getattr(value, "__dict__", ())}
         inside = [getattr(value, name, None) for name in names]
-    return depth > 0 and any(holds(child, test, depth - 1) for child in inside)
+    return depth > 0 and any(any_leaf(child, test, depth - 1) for child in inside)
 
 
 def _is_array(value: object) -> bool:
@@ -182,37 +184,37 @@ def is_settings(value: object) -> bool:
     Transforms use this function as `is_leaf`, so that they pass such an object on whole instead of rebuilding it.
     """
     kind = type(value)
-    rule = rule_for(kind)
+    rule = handler_for(kind)
     is_standard = kind in (OrderedDict, defaultdict, Counter) or hasattr(kind, "_fields")  # named tuples have `_fields`
-    return rule is not None and rule.split is _split_object and not is_standard and not holds(value, _is_array)
+    return rule is not None and rule.split is _split_object and not is_standard and not any_leaf(value, _is_array)
 
 
-def split(tree: Any, is_leaf: IsLeaf = None) -> tuple[Shell, Sequence[Any]] | None:
+def split(tree: Any, is_leaf: IsLeaf = None) -> tuple[ContainerSpec, Sequence[Any]] | None:
     """Open the outermost container of `tree`, and return its shell and its children. Return `None` for a leaf."""
     if is_leaf and is_leaf(tree):
         return None
-    rule = rule_for(type(tree))
+    rule = handler_for(type(tree))
     if rule is None:
         return None
     keys, children, extra = rule.split(tree)
-    return Shell(type(tree), keys, extra), children
+    return ContainerSpec(type(tree), keys, extra), children
 
 
-def join(shell: Shell, children: list[Any]) -> Any:
+def join(shell: ContainerSpec, children: list[Any]) -> Any:
     """Build the container that `shell` describes, with these children. This is the inverse of `split`."""
-    rule = rule_for(shell.kind)
+    rule = handler_for(shell.kind)
     assert rule is not None
     return rule.join(shell, children)
 
 
-def children_like(shell: Shell, other: Any) -> Sequence[Any]:
+def children_like(shell: ContainerSpec, other: Any) -> Sequence[Any]:
     """Return the children of `other` in the order of the keys of `shell`. Raise if the two containers do not match.
 
     Only the keys have to match, and not the classes. So a list matches a tuple, and any kind of map matches a dict.
     For a registered class, the `extra` has to be equal too.
     """
     # A leaf gets keys that no container has, so that it matches nothing.
-    other_shell, children = split(other) or (Shell(type(other), range(-1, 0)), ())
+    other_shell, children = split(other) or (ContainerSpec(type(other), range(-1, 0)), ())
     extra_matters = any(base in _REGISTERED for base in shell.kind.__mro__) and shell.extra is not None
     if type(other_shell.keys) is type(shell.keys) and not (extra_matters and other_shell.extra != shell.extra):
         if other_shell.keys == shell.keys:
@@ -220,11 +222,11 @@ def children_like(shell: Shell, other: Any) -> Sequence[Any]:
         if set(other_shell.keys) == set(shell.keys):
             by_key = dict(zip(other_shell.keys, children))
             return [by_key[key] for key in shell.keys]
-    got = _describe(other_shell) if rule_for(type(other)) else f"a {type(other).__name__}"
+    got = _describe(other_shell) if handler_for(type(other)) else f"a {type(other).__name__}"
     raise ValueError(f"Expected something nested like {_describe(shell)}, but got {got}.")
 
 
-def _describe(shell: Shell) -> str:
+def _describe(shell: ContainerSpec) -> str:
     """Return a phrase for an error message, such as "a list of 2"."""
     size = f"of {len(shell.keys)}" if isinstance(shell.keys, range) else f"with the keys {list(shell.keys)}"
     return f"a {shell.kind.__name__} {size}"
@@ -268,7 +270,7 @@ def map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) ->
     return join(shell, [map(f, *row, is_leaf=is_leaf) for row in rows])
 
 
-def settled(tree: Any, is_leaf: IsLeaf = None) -> Any:
+def with_certain_keys(tree: Any, is_leaf: IsLeaf = None) -> Any:
     """Return `tree` with every gradient map in it replaced by a map whose keys are certain.
 
     Under `mg.jit`, a branch may decide at run time whether a gradient exists. Code that depends on which leaves a
@@ -279,10 +281,10 @@ def settled(tree: Any, is_leaf: IsLeaf = None) -> Any:
     if level is None:
         return tree
     shell, children = level
-    rule = rule_for(shell.kind)
+    rule = handler_for(shell.kind)
     if rule is not None and rule.settle is not None:
         return tree if shell.extra is None else rule.settle(tree)  # a map has an `extra` only if a key is uncertain
-    new_children = [settled(child, is_leaf) for child in children]
+    new_children = [with_certain_keys(child, is_leaf) for child in children]
     is_unchanged = all(new is old for new, old in zip(new_children, children))
     return tree if is_unchanged else join(shell, new_children)
 
@@ -302,7 +304,7 @@ def leaves(tree: Any, *, is_leaf: IsLeaf = None) -> list[Any]:
 class Structure(NamedTuple):
     """How a tree is nested, without its leaves. Two trees that are nested alike have equal structures."""
 
-    shell: Shell | None  # the outermost container, or None if the tree is a single leaf
+    shell: ContainerSpec | None  # the outermost container, or None if the tree is a single leaf
     children: tuple[Structure, ...] = ()
     num_leaves: int = 1
 
@@ -376,4 +378,4 @@ def register(
         children = list(parts[0])
         return range(len(children)), children, parts[1]
 
-    set_rule(cls, Rule(take_apart, lambda shell, children: unflatten(shell.extra, tuple(children))))
+    set_handler(cls, TreeHandler(take_apart, lambda shell, children: unflatten(shell.extra, tuple(children))))

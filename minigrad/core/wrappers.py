@@ -75,7 +75,7 @@ class Transformed(Wrapper):
     def __reduce__(self) -> str | tuple[Any, ...]:
         # Pickle finds a function by its name. If the transform was used as a decorator, that name leads to this
         # wrapper and no longer to the function, so pickle the wrapper itself by name.
-        if under_the_name_of(self) is self:
+        if lookup_by_name(self) is self:
             return vars(self)["__qualname__"]
         return self._transform, (self.__wrapped__, *self._options)
 
@@ -88,7 +88,7 @@ def transformed(run: Callable[..., Any], transform: Callable[..., Any], function
     return Transformed(run, transform, function, *options)
 
 
-def under_the_name_of(function: Any) -> Any:
+def lookup_by_name(function: Any) -> Any:
     """Return the object that is found in the function's module under the function's name, or `None`.
 
     For a decorated function, that object is the decorator's result and not the function.

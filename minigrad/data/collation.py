@@ -110,7 +110,7 @@ def without_rows(batch: tuple[Any, ...]) -> tuple[Any, ...]:
     """
 
     def is_column(value: object) -> bool:
-        return isinstance(value, list) and not trees.holds(value, lambda leaf: isinstance(leaf, Tensor))
+        return isinstance(value, list) and not trees.any_leaf(value, lambda leaf: isinstance(leaf, Tensor))
 
     def cut(leaf: Any) -> Any:
         return leaf[:0] if is_column(leaf) or (isinstance(leaf, Tensor) and leaf.ndim) else leaf

@@ -212,7 +212,7 @@ class DataLoader:
                 "Make a new loader for each pass, or pass an object whose __iter__ starts afresh."
             )
 
-    def __runs__(self) -> Iterator[_BatchStacks] | None:
+    def __batch_stacks__(self) -> Iterator[_BatchStacks] | None:
         """Return one pass in the form that lets `for_each`, a method of a compiled function, loop over batches in C.
 
         That needs batches that are only rows of arrays. For any other source, this returns None.

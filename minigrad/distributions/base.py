@@ -303,11 +303,11 @@ def _split(tree: Distribution) -> tuple[Sequence[str], Sequence[Any], Any]:
     out, because it is only `MultivariateNormal`'s copy of a child, and would go stale if that child were replaced.
     """
     attributes = {name: value for name, value in vars(tree).items() if name not in ("_children", "_shortcut")}
-    names = [name for name, x in attributes.items() if name in tree._children or trees.holds(x, _is_tensor)]
+    names = [name for name, x in attributes.items() if name in tree._children or trees.any_leaf(x, _is_tensor)]
     return tuple(names), [attributes.pop(name) for name in names], tuple(attributes.items())
 
 
-def _join(shell: trees.Shell, children: list[Any]) -> Distribution:
+def _join(shell: trees.ContainerSpec, children: list[Any]) -> Distribution:
     """Put a distribution together again from what `_split` returned, with new `children`.
 
     No constructor runs, because the new leaves may be anything, such as gradients, and need not be valid parameters.
@@ -317,4 +317,4 @@ def _join(shell: trees.Shell, children: list[Any]) -> Distribution:
     return tree
 
 
-trees.set_rule(Distribution, trees.Rule(_split, _join))
+trees.set_handler(Distribution, trees.TreeHandler(_split, _join))

@@ -20,7 +20,7 @@ import numpy as np
 
 from minigrad.compiler.c_text import c_type, handwritten
 from minigrad.compiler.cpu import threads
-from minigrad.compiler.cpu.attention import kind_of_mask, room_for_a_head
+from minigrad.compiler.cpu.attention import kind_of_mask, scratch_size_for_head
 from minigrad.compiler.cpu.emit import ALWAYS_INCLUDED, for_element_type, typed_header
 from minigrad.compiler.cpu.program import address_of
 from minigrad.compiler.memory import ALIGNMENT
@@ -93,7 +93,7 @@ def _run(
     operands = [q, k, v, first_mask, second_mask, out_grad[0] if out_grad else q]
 
     # Each thread gets `size` elements of scratch memory. In the backward pass, they also hold one head's gradients.
-    size = room_for_a_head(keys, depth, width, len(masks), is_forward=not out_grad, dtype=q.dtype)
+    size = scratch_size_for_head(keys, depth, width, len(masks), is_forward=not out_grad, dtype=q.dtype)
     if out_grad:
         size += aligned(queries * depth + keys * (depth + width))
     # The heads of the whole batch are divided into parts, which the worker threads take.

@@ -113,7 +113,7 @@ class Totals:
 
     def __init__(self, like: Arrays, parts: int, tiles: int) -> None:
         self._like, self.parts = like, parts
-        self.types = [(x.shape, sums.running_type(x.dtype, -(-tiles // parts))) for x in like]
+        self.types = [(x.shape, sums.accumulator_dtype(x.dtype, -(-tiles // parts))) for x in like]
 
     def allocate(self) -> list[np.ndarray]:
         """Return an uninitialised array for each total, whose axis 0 counts the parts.

@@ -58,5 +58,5 @@ def note_missing_compiler(problem: CannotBuild) -> None:
     _last_op_time = now
     if _seconds_without_compiler >= SECONDS_WORTH_A_COMPILER and not (_has_suggested_a_compiler or IN_A_BROWSER):
         _has_suggested_a_compiler = True
-        cause, remedy = problem.cause_and_cure()
+        cause, remedy = problem.cause_and_remedy()
         print(f"{cause}, so large layers run on NumPy, which is slower. {remedy}", file=sys.stderr)

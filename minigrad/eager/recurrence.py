@@ -34,7 +34,7 @@ from minigrad.eager.cache import cached
 from minigrad.eager.kernels import Totals, add_to_totals, in_input_order, roles_of, tile_types, trace
 from minigrad.eager.residuals import split_at_seeds
 from minigrad.eager.tiles import Role, TileProgram, best_tile, count_parts, program_for
-from minigrad.nn.recurrent import Advance, Weights, over_steps
+from minigrad.nn.recurrent import Advance, Weights, scan_over_steps
 
 CHUNK = 8  # the number of time steps in one call of a kernel
 # Each thread's part of the batch needs its own copy of the weights' gradients. The number of parts is chosen so that
@@ -106,7 +106,7 @@ def _kernels(
         """Run the layer's definition over one chunk, and return its outputs and its last state."""
         state = list(rest[:states])
         weights = Weights(*rest[states:])
-        state, outputs = over_steps(advance, x.swapaxes(0, 1), is_real.swapaxes(0, 1), state, weights)
+        state, outputs = scan_over_steps(advance, x.swapaxes(0, 1), is_real.swapaxes(0, 1), state, weights)
         return [outputs.swapaxes(0, 1), *state]
 
     def with_gradients(*tensors: Tensor) -> list[Tensor]:

@@ -19,7 +19,7 @@ from typing import Any
 from minigrad.autodiff.models import Parameter
 from minigrad.core import PRIMITIVES, Primitive, Tensor
 from minigrad.core.kernel_registry import COMPILED_KERNELS, MANY_ELEMENTS, ON_DEMAND, CompiledKernel, register
-from minigrad.core.slots import are_alike, owner_of
+from minigrad.core.slots import owner_of, share_float_dtype
 from minigrad.nn.functional.activations import GELU, LOG_SOFTMAX, SOFTMAX, TANH_GELU
 from minigrad.nn.functional.attention import ATTENTION, MASKED_ATTENTION
 from minigrad.nn.functional.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION
@@ -30,7 +30,7 @@ from minigrad.nn.functional.pooling import MAX_POOL, SUM_POOL
 from minigrad.nn.functional.windows import Window
 from minigrad.nn.recurrent import RECURRENCE
 from minigrad.ops import families
-from minigrad.ops.elementwise import on_a_kernel_if_large
+from minigrad.ops.elementwise import run_on_kernel_if_large
 
 # With fewer elements than this, NumPy is nearly as quick as a kernel, and compiling would never pay. Softmax and the
 # single element-wise ops, such as `exp`, use the higher limit `MANY_ELEMENTS` instead.
@@ -82,13 +82,13 @@ def _imported_lazily(module: str, name: str) -> Callable[..., Any]:
     return call
 
 
-def _route(op: Primitive, module: str, name: str, suits: Callable[..., bool], least_size: int = LARGE) -> None:
+def _route(op: Primitive, module: str, name: str, suits: Callable[..., bool], min_size: int = LARGE) -> None:
     """Register the function `name` of `module` as the op's forward pass, and `<name>_vjp` as its backward pass.
 
-    They get the calls whose first input has at least `least_size` elements, and for which `suits` returns true.
+    They get the calls whose first input has at least `min_size` elements, and for which `suits` returns true.
     """
     forward, backward = (partial(_imported_lazily(module, each), op) for each in (name, f"{name}_vjp"))
-    COMPILED_KERNELS[op] = CompiledKernel(forward, backward, least_size, suits)
+    COMPILED_KERNELS[op] = CompiledKernel(forward, backward, min_size, suits)
 
 
 def _always(*inputs: Tensor, **attrs: Any) -> bool:
@@ -97,7 +97,7 @@ def _always(*inputs: Tensor, **attrs: Any) -> bool:
 
 def _need_no_broadcast(*inputs: Tensor, **attrs: Any) -> bool:
     """Whether the inputs are floats of one dtype and one shape. Some of them may be single numbers instead."""
-    return are_alike(inputs) and len({x.shape for x in inputs} - {()}) == 1
+    return share_float_dtype(inputs) and len({x.shape for x in inputs} - {()}) == 1
 
 
 def _suits_a_softmax(x: Tensor, axis: int) -> bool:
@@ -176,18 +176,18 @@ for _op in (LAYER_NORM, RMS_NORM):
 for _op in (MAX_POOL, SUM_POOL):
     _route(_op, "layers", "on_last_axes", _suits_a_pool)
 for _op in (CONVOLUTION, TRANSPOSED_CONVOLUTION):
-    _route(_op, "layers", "weighted", _suits_a_convolution, least_size=1024)
+    _route(_op, "layers", "weighted", _suits_a_convolution, min_size=1024)
 for _op in (CHANNEL_NORM, GROUP_NORM):
     _route(_op, "channel_norms", "normalise", _are_square_images)
 for _op in (ATTENTION, MASKED_ATTENTION):
-    _route(_op, "attention", "attend", _suits_attention, least_size=1024)
-_route(LINEAR, "layers", "weighted", _suits_a_linear_layer, least_size=2048)
-_route(RECURRENCE, "recurrence", "recur", _suits_a_recurrence, least_size=0)
+    _route(_op, "attention", "attend", _suits_attention, min_size=1024)
+_route(LINEAR, "layers", "weighted", _suits_a_linear_layer, min_size=2048)
+_route(RECURRENCE, "recurrence", "recur", _suits_a_recurrence, min_size=0)
 
 # A costly element-wise op, such as `exp`, asks for a kernel in both directions. Most others take one quick pass in
 # NumPy, but their derivatives take several passes, so they get only a backward kernel.
 for _op in list(PRIMITIVES.values()):
-    if _op.run is on_a_kernel_if_large:
+    if _op.run is run_on_kernel_if_large:
         _route(_op, "layers", "elementwise", _need_no_broadcast, MANY_ELEMENTS)
     elif _op.family is families.ELEMENTWISE and _op.vjp and _op.name not in _TRIVIAL_DERIVATIVES:
         COMPILED_KERNELS[_op] = CompiledKernel(

@@ -14,7 +14,7 @@ import numpy as np
 from minigrad.compiler.cuda import updates as on_a_gpu
 from minigrad.core import Array, Tensor, float64, run_on
 from minigrad.core.kernel_registry import register
-from minigrad.core.slots import array_of, mark_written, owner_of, set_scalar
+from minigrad.core.slots import array_of, mark_written, owner_of, set_weak_scalar
 from minigrad.eager.cache import cached
 from minigrad.eager.kernels import LEAST_ELEMENTS_PER_PART, roles_of, trace
 from minigrad.eager.tiles import FLAT_TILE, TileProgram, count_parts, program_for
@@ -49,7 +49,7 @@ def _on_the_cpu(formula: Callable[..., Any], numbers: list[float], arrays: list[
     def update(*inputs: Tensor) -> None:
         """The function to trace. `inputs` are the numbers, the gradient and the targets."""
         for number in inputs[:count]:
-            set_scalar(number, True)  # like a Python float, it takes the dtype of the tensors that it meets
+            set_weak_scalar(number, True)  # like a Python float, it takes the dtype of the tensors that it meets
         write_all(zip(inputs[count + 1 :], formula(*inputs)))
 
     def make() -> TileProgram | None:

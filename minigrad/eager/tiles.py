@@ -169,7 +169,7 @@ class TileProgram(Library):
         if _driver.cache_info().currsize:
             return super().build()
         # The first kernel of a process also needs tiles.c and the thread pool. All three compile at the same time.
-        with toolchain.meanwhile(_DRIVER, ()), toolchain.meanwhile(*threads.POOL):
+        with toolchain.compiling_ahead(_DRIVER, ()), toolchain.compiling_ahead(*threads.POOL):
             return super().build()
 
     def bind(self, library: ctypes.CDLL) -> None:
@@ -183,8 +183,8 @@ class TileProgram(Library):
         unused_slot = FIRST_SLOT + len(listing.slots)  # for the arrays that the kernel never looks at
         # A thread's scratch memory holds the kernel's temporary arrays, its table of pointers, its loop counters, and a
         # staged tile of each array that has rows. The next three values are offsets in bytes, at 8 bytes an entry.
-        # The temporaries are the arena, followed by `listing.room` bytes that the kernel's ops use as working memory.
-        pointers = aligned(self._program.arena.size + listing.room)
+        # The temporaries are the arena, followed by `listing.scratch_bytes` bytes that the kernel's ops use as working memory.
+        pointers = aligned(self._program.arena.size + listing.scratch_bytes)
         counters = pointers + 8 * (unused_slot + 1)
         end = aligned(counters + 8 * listing.counters)
 

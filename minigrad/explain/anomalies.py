@@ -27,7 +27,7 @@ from minigrad.autodiff.models import Parameter
 from minigrad.autodiff.multiple_outputs import Bundle
 from minigrad.core import Device, Node, Primitive, Tensor, apply, host_only, trees, wrap
 from minigrad.core.errors import AnomalyError, user_line
-from minigrad.core.slots import mention, name_of, node_of, node_or_leaf, owner_of, unmapped
+from minigrad.core.slots import describe_tensor, name_of, node_of, node_or_leaf, owner_of, unmapped
 from minigrad.explain.probing import Observer, values_of
 from minigrad.explain.tapes import op_node, source_of
 from minigrad.nn.module import Module
@@ -200,7 +200,7 @@ class _Detector(Observer):
         is_product = primitive.family is families.CONTRACTION or name == "linear"
         for x, array in bad:
             if x.id not in self._origins and (is_product or isinstance(x, Parameter) or np.isnan(array).any()):
-                holder = mention(x) if name_of(owner_of(x)) else "an input"
+                holder = describe_tensor(x) if name_of(owner_of(x)) else "an input"
                 cure = "Check your data for such values, or the code that last wrote to this tensor."
                 event = f"{name} got {_nan_or_infinity(array)} in {holder}, which no op in this block made."
                 return _Origin("given", out.id, event, _here(), [*details, cure])
@@ -239,7 +239,7 @@ class _Detector(Observer):
                 # A bad element has a gradient that is not zero, so the loss depends on that element.
                 self._fail(origin)
         site = self._site_of(node, grad.device)
-        # `gave_nan` may need the site after the node has been freed.
+        # `note_nan` may need the site after the node has been freed.
         _remember(self._sites, node.id, site)
         # An earlier backward pass left this op where a gradient's own slope is unknown, so differentiating it is NaN.
         if node.primitive is UNKNOWN_SLOPE and incoming.any():
@@ -275,7 +275,7 @@ class _Detector(Observer):
             _remember(self._origins, tensor.id, origin)
         return parts
 
-    def gave_nan(self, node: Node, places: Tensor) -> None:
+    def note_nan(self, node: Node, places: Tensor) -> None:
         """Raise if `places` is true anywhere. It marks where a zero gradient met the infinite slope of `node`."""
         if values_of(places).any():
             self._fail(_zero_times_infinity(node, self._sites.get(node.id)))

@@ -32,7 +32,7 @@ def unchanged(model: Module) -> Iterator[None]:
     """When the block ends, undo every write to a tensor or the random state, and restore the model's attributes."""
     with Undo() as undo:
         for module in model.modules():
-            undo.changing(module)
+            undo.note_changing(module)
         yield
 
 

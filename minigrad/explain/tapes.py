@@ -17,7 +17,7 @@ from minigrad.core import Node, Tensor
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import node_of, node_or_leaf
 from minigrad.core.trees import join_path
-from minigrad.nn.module import ALIVE, Module
+from minigrad.nn.module import LIVE_MODULES, Module
 from minigrad.ops import families
 
 # The paths of the modules that enclose something, the outermost first and without the model itself. The scope of
@@ -97,7 +97,7 @@ def read_tape(caller: str, root: Tensor) -> tuple[list[Tensor], list[Tensor]]:
 
 def live_modules() -> list[Module]:
     """Return every module that is still in memory, the oldest first."""
-    return [module for ref in ALIVE.valuerefs() if (module := ref()) is not None]
+    return [module for ref in LIVE_MODULES.valuerefs() if (module := ref()) is not None]
 
 
 def owners_of(leaves: Iterable[Tensor]) -> list[Module]:

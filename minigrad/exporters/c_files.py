@@ -24,7 +24,7 @@ from minigrad.compiler.ir import Boundary, Buffer, Kind, Op
 from minigrad.compiler.lowered_loops import all_ops, move_to
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.pipeline import PORTABLE_PASSES, plan_for_export, run_passes
-from minigrad.compiler.portable.emit import FunctionBody, has_c, place_of, scratch_name
+from minigrad.compiler.portable.emit import FunctionBody, has_c, origin_comment, scratch_name
 from minigrad.compiler.portable.names import distinct, function_name, in_comment
 from minigrad.compiler.portable.preamble import preamble
 from minigrad.core import CPU
@@ -186,7 +186,7 @@ def _parameter_declaration(buffer: Buffer, name: str) -> str:
 
 def _describe_check(check: Op) -> str:
     """Return the header's explanation of what has gone wrong when this check fails."""
-    place = f"{place_of(check)}: ".removeprefix(": ")
+    place = f"{origin_comment(check)}: ".removeprefix(": ")
     if check.family is families.MATRIX:
         also = ", or not positive definite" if check.primitive.name == "cholesky" else ""
         return f"{place}{check.primitive.name} got a matrix that is not finite, or singular or nearly so{also}."

@@ -33,15 +33,15 @@ from minigrad.capture.arguments import Arguments, Static, describe, rebuild
 from minigrad.capture.jitted import unwrapped
 from minigrad.capture.origins import LocatingTracer
 from minigrad.capture.progress import Progress
-from minigrad.capture.trace_attempt import Choices, TraceAttempt
+from minigrad.capture.trace_attempt import ArgumentChoices, TraceAttempt
 from minigrad.core import CPU, Array, Tensor, float64, trees
 from minigrad.core.arrays import address, to_host
 from minigrad.core.errors import JitError, ShapeError, user_line
-from minigrad.core.slots import is_scalar, set_scalar
+from minigrad.core.slots import is_weak_scalar, set_weak_scalar
 from minigrad.graph.cache_key import GraphKey
 from minigrad.graph.graphs import Call, Graph, Var
-from minigrad.graph.tracing import ASK, Sources
-from minigrad.guards.guard_kinds import Guard, most_telling
+from minigrad.graph.tracing import CALL_SCHEDULE, Sources
+from minigrad.guards.guard_kinds import Guard, best_change_to_report
 from minigrad.nn.module import Module
 from minigrad.ops.operands import scalar
 
@@ -151,7 +151,7 @@ class FunctionToExport:
         spec_of_pair = ("tree", tuple, None, None, self._spec, no_kwargs)
         arguments = Arguments(args, {}, spec_of_pair, inputs, names)
         tracer = _ExportTracer(Progress(""))
-        attempt = TraceAttempt(self.function, arguments, Choices({}, is_frozen=self._is_frozen), tracer)
+        attempt = TraceAttempt(self.function, arguments, ArgumentChoices({}, is_frozen=self._is_frozen), tracer)
         cleanup.callback(attempt.close)
         cleanup.callback(attempt.undo)
         if attempt.error is not None:
@@ -159,9 +159,9 @@ class FunctionToExport:
         if attempt.result.logs:
             cause = f"{attempt.read_set.root.line}: it changes a list, by appending to it"
             raise _cannot_follow(cause, _KEEP_IN_A_TENSOR)
-        # `doubts` lists the reads of Python values whose changes minigrad cannot detect, such as the clock.
-        if attempt.read_set.doubts and not self._is_frozen:
-            source, problem, is_volatile = attempt.read_set.doubts[0]
+        # `unguardable_reads` lists the reads of Python values whose changes minigrad cannot detect, such as the clock.
+        if attempt.read_set.unguardable_reads and not self._is_frozen:
+            source, problem, is_volatile = attempt.read_set.unguardable_reads[0]
             remedy = _TAKE_OUTSIDE if is_volatile else _PASS_IT_IN
             raise _cannot_follow(f"{source.line}: {source.label} {problem}", remedy)
         if attempt.result.new_object:
@@ -196,7 +196,7 @@ class FunctionToExport:
                 )
         for call in calls_in(graph):
             # This op calls back into Python at run time, for the value of a learning-rate schedule.
-            if call.primitive is ASK:
+            if call.primitive is CALL_SCHEDULE:
                 raise traced.refusal("a schedule, which is Python", _PASS_THE_RATE, call.origin)
         return traced
 
@@ -207,7 +207,7 @@ class _ExportTracer(LocatingTracer):
     def host_only(self, action: str, cure: str) -> NoReturn:
         """Refuse an action that needs a tensor's value in Python, such as `.item()`."""
         self.has_refused = True
-        if any(map(is_scalar, self._arguments)):
+        if any(map(is_weak_scalar, self._arguments)):
             cure += " A number among the arguments is an input: to fix it instead, use functools.partial."
         raise JitError(f"mg.export cannot trace {action}.", cure, f"{user_line()}:")
 
@@ -245,7 +245,7 @@ def _as_input(leaf: Any) -> Tensor:
     if isinstance(leaf, Tensor):
         return leaf
     if type(leaf) in (int, float):
-        return set_scalar(Tensor(leaf, float64 if type(leaf) is float else "int64"), True)
+        return set_weak_scalar(Tensor(leaf, float64 if type(leaf) is float else "int64"), True)
     array = np.asarray(leaf)
     return Tensor(array, array.dtype)
 
@@ -260,7 +260,7 @@ def _with_rows(x: Tensor, batch: int | None) -> Tensor:
         if not len(data):
             raise ShapeError("dynamic_batch needs example inputs with at least one row.")
         data = data[np.arange(batch) % len(data)]
-    return set_scalar(Tensor(data, x.dtype, x.device, requires_grad=x.requires_grad), is_scalar(x))
+    return set_weak_scalar(Tensor(data, x.dtype, x.device, requires_grad=x.requires_grad), is_weak_scalar(x))
 
 
 def _leaf_paths(value: Any, path: str) -> list[str]:
@@ -290,8 +290,10 @@ def _name_by_path(attempt: TraceAttempt) -> None:
     for module in sorted(modules, key=lambda module: len(list(module.modules()))):
         for path, tensor in (*module.named_parameters(), *module.named_buffers()):
             traced = attempt.tracer.state.get(tensor)
-            if traced and traced.memory.home:  # `home` is the input of the graph that stands for the tensor's memory
-                traced.memory.home.name = path
+            if (
+                traced and traced.memory.input_var
+            ):  # `input_var` is the input of the graph that stands for the tensor's memory
+                traced.memory.input_var.name = path
 
 
 def _fingerprint(traced: ExportTrace) -> object:
@@ -303,7 +305,7 @@ def _fingerprint(traced: ExportTrace) -> object:
 
 def _changes_python(changes: list[Guard]) -> JitError:
     """Return the error for a function that keeps changing Python objects. It names the most informative change."""
-    source = most_telling(changes).source
+    source = best_change_to_report(changes).source
     return _cannot_follow(f"{source.line}: it changes {source.label}", _KEEP_IN_A_TENSOR)
 
 

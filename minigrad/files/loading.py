@@ -20,7 +20,7 @@ from minigrad.core import Tensor, current, no_grad
 from minigrad.core.errors import DTypeError, ShapeError, StateMismatchError
 from minigrad.core.slots import node_of, owner_of
 from minigrad.ops.operands import TensorLike, as_tensor
-from minigrad.ops.writes import to_the_end
+from minigrad.ops.writes import run_uninterrupted
 
 
 class UnmatchedKeys(NamedTuple):
@@ -89,8 +89,8 @@ def prepare_load(
         raise StateMismatchError(problems)
 
     def commit() -> None:
-        # `to_the_end` holds back Ctrl-C until every value has been written.
-        to_the_end([partial(_assign, target, value) for target, (_, value) in ready.items()])
+        # `run_uninterrupted` holds back Ctrl-C until every value has been written.
+        run_uninterrupted([partial(_assign, target, value) for target, (_, value) in ready.items()])
 
     return commit, unmatched
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from minigrad.core import Primitive, Tensor, apply, current, mode, using, wrap
-from minigrad.core.slots import array_of, is_mapped, set_scalar
+from minigrad.core.slots import array_of, is_mapped, set_weak_scalar
 from minigrad.graph.graphs import Graph, Var
 from minigrad.graph.loops import Loop
 from minigrad.ops import families
@@ -27,8 +27,8 @@ def evaluate(graph: Graph, inputs: Sequence[Tensor], known: Mapping[Var, Tensor]
     values.update(zip(graph.inputs, inputs, strict=True))
     for call in graph.calls:
         operands = [values[var] for var in call.inputs]
-        for x, is_scalar in zip(operands, call.scalars):
-            set_scalar(x, is_scalar)
+        for x, is_weak_scalar in zip(operands, call.scalars):
+            set_weak_scalar(x, is_weak_scalar)
         with using(grad=mode.grad and call.is_taped):
             apply_op = apply_loop if call.primitive.family is families.LOOP else apply
             out: Tensor | Sequence[Tensor] = apply_op(call.primitive, *operands, **call.attrs)
@@ -59,4 +59,6 @@ def apply_loop(primitive: Primitive, *inputs: Tensor, loop: Loop) -> list[Tensor
         # A result that is the same for all the examples is taken from the first.
         results = [x if differs else array_of(x).stacked[0] for x, differs in zip(results, mapped)]
     taped = loop.dependent_results([x.requires_grad for x in inputs], on_tape=True)
-    return [x if is_taped else current().made(wrap(array_of(x), x.device)) for x, is_taped in zip(results, taped)]
+    return [
+        x if is_taped else current().note_tensor(wrap(array_of(x), x.device)) for x, is_taped in zip(results, taped)
+    ]

@@ -27,7 +27,16 @@ import numpy as np
 
 from minigrad.core import Array, Node, Primitive, Tensor, apply, current, no_grad, run_on, using, wrap
 from minigrad.core.errors import JitError, user_line
-from minigrad.core.slots import array_of, is_scalar, mention, node_of, owner_of, set_scalar, type_of, unmapped
+from minigrad.core.slots import (
+    array_of,
+    describe_tensor,
+    is_weak_scalar,
+    node_of,
+    owner_of,
+    set_weak_scalar,
+    type_key,
+    unmapped,
+)
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.tracing import TracedArray, Tracer, call_host
 from minigrad.ops import families
@@ -71,7 +80,7 @@ class _BodyTracer(Tracer):
         """Add an input for the carry `x`, or for a row of the stack `x`, and return a tensor that stands for it."""
         data = self._add_input_for(x, shape)
         node = Node(0, _BEFORE_THE_ITERATION, (), [], {}, data) if is_taped else None
-        tensor = set_scalar(wrap(data, x.device, node), is_scalar(x))
+        tensor = set_weak_scalar(wrap(data, x.device, node), is_weak_scalar(x))
         if node is not None:
             node.id = tensor.id
         elif shape == x.shape:
@@ -82,8 +91,8 @@ class _BodyTracer(Tracer):
         """Add an input of `shape` that comes from the outer tensor `x`. A write into it becomes an update."""
         var = Var(shape, x.dtype, x.device)
         traced = self._add_input(var, "", None)
-        traced.memory.home = var
-        self._lasting[var] = traced.memory
+        traced.memory.input_var = var
+        self._persistent_memories[var] = traced.memory
         self._outer_tensors[var] = x
         return traced
 
@@ -106,7 +115,7 @@ class _BodyTracer(Tracer):
 
     def _can_stay_fixed(self, var: Var, action: str, fix: str) -> bool:
         """Accept only a captured tensor. The interpreters below raise if they cannot hold it fixed too."""
-        is_captured = any(traced.memory.home is var for traced in self.captured.values())
+        is_captured = any(traced.memory.input_var is var for traced in self.captured.values())
         if is_captured:
             self.rest.fixed_values(self._outer_tensors[var], action, fix)
         return is_captured
@@ -176,7 +185,7 @@ class _BodyTracer(Tracer):
         The loop's derivative applies the same ops again. To get real values for those, the whole loop would have to
         run.
         """
-        key = call.primitive, repr(call.attrs), *(type_of(x)[:3] for x in inputs)
+        key = call.primitive, repr(call.attrs), *(type_key(x)[:3] for x in inputs)
         if key not in self.known_shapes:
             self.known_shapes[key] = super()._run_for_shapes(call, inputs)
         return self.known_shapes[key]
@@ -208,7 +217,7 @@ def trace_iteration(iteration: Iteration, carry: Sequence[Tensor], stacks: Seque
     passed_on = {i for i in taped if node_of(carry[i]) is None}
     while True:
         tracer = _BodyTracer()
-        assumed = set(taped), set(passed_on), list(map(type_of, carry))
+        assumed = set(taped), set(passed_on), list(map(type_key, carry))
         carry_in = [x if i in passed_on else tracer.proxy(x, x.shape, i in taped) for i, x in enumerate(carry)]
         rows = [tracer.proxy(x, x.shape[1:], x.requires_grad) for x in stacks]
         with tracer:
@@ -220,16 +229,16 @@ def trace_iteration(iteration: Iteration, carry: Sequence[Tensor], stacks: Seque
                 passed_on.discard(i)
             elif i not in passed_on and array_of(new).memory.writes:
                 passed_on.add(i)  # the body changes it in place, so the writes must reach the caller's tensor
-            if is_scalar(old) and type_of(new) != type_of(old):
-                carry[i] = set_scalar(copy(to(cast(carry[i], new.dtype), new.device)), is_scalar(new))
-        if assumed == (taped, passed_on, list(map(type_of, carry))):
+            if is_weak_scalar(old) and type_key(new) != type_key(old):
+                carry[i] = set_weak_scalar(copy(to(cast(carry[i], new.dtype), new.device)), is_weak_scalar(new))
+        if assumed == (taped, passed_on, list(map(type_key, carry))):
             break
 
     changing = [i for i in range(len(carry)) if i not in passed_on]
     outputs = [*(carry_out[i] for i in changing), *ys]
     graph = tracer.finish(outputs)
-    written = [x for x, traced in tracer.captured.items() if traced.memory.home in graph.updates]
-    shared = [x for x, traced in tracer.captured.items() if traced.memory.home not in graph.updates]
+    written = [x for x, traced in tracer.captured.items() if traced.memory.input_var in graph.updates]
+    shared = [x for x, traced in tracer.captured.items() if traced.memory.input_var not in graph.updates]
     if len(written) < len(graph.updates):
         raise JitError(
             "The body of a compiled loop writes into a row of xs, or into a carry that it does not pass on.",
@@ -239,7 +248,7 @@ def trace_iteration(iteration: Iteration, carry: Sequence[Tensor], stacks: Seque
 
     # Put the inputs in the order that `Loop` expects, and turn each update into the output of a carry.
     def input_of(x: Tensor) -> Any:
-        return (tracer.captured.get(x) or array_of(x)).memory.home
+        return (tracer.captured.get(x) or array_of(x)).memory.input_var
 
     inputs = [input_of(x) for x in (*(carry_in[i] for i in changing), *written, *rows, *shared)]
     next_written = [graph.updates[input_of(x)] for x in written]
@@ -254,7 +263,8 @@ def _refuse_aliases(written: list[Tensor], used: list[Tensor]) -> None:
     for x in written:
         if owners.count(id(owner_of(x))) > 1:
             raise JitError(
-                f"The body of a compiled loop changes {mention(x)}, and also gets it as the carry, as xs, or through "
+                f"The body of a compiled loop changes {describe_tensor(x)}, and also gets it as the carry, as xs, or "
+                f"through "
                 "a view that was taken outside.",
                 "Pass a .copy(), or take the view inside the body.",
             )

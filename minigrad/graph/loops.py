@@ -29,7 +29,7 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, TypeVar
 
-from minigrad.autodiff.singularities import Facts, facts_after
+from minigrad.autodiff.singularities import TensorFacts, facts_after
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.ops import families
 
@@ -182,8 +182,9 @@ class Loop:
     # What the backward sweep needs to know in order to handle infinite slopes
 
     @_memoised
-    def facts(self, inputs: Sequence[Facts]) -> dict[Var, Facts]:
-        """Return the `Facts` that hold for each of the body's values in every iteration, given those of the inputs.
+    def facts(self, inputs: Sequence[TensorFacts]) -> dict[Var, TensorFacts]:
+        """Return the `TensorFacts` that hold for each of the body's values in every iteration, given those of the
+        inputs.
 
         They say whether a gradient flows through the value, how small it can be, and which kinds of infinite slope may
         lie behind it. See `autodiff/singularities.py`.
@@ -191,20 +192,22 @@ class Loop:
         body = self.body
         carries = body.inputs[: self.carries]
         facts = dict(zip(body.inputs, inputs))
-        facts.update({var: Facts(least=float(data.min())) for var, data in body.constants.items() if data.size})
+        facts.update(
+            {var: TensorFacts(lower_bound=float(data.min())) for var, data in body.constants.items() if data.size}
+        )
         while True:
             for call in body.calls:
-                input_facts = [facts.get(var, Facts()) for var in call.inputs]
+                input_facts = [facts.get(var, TensorFacts()) for var in call.inputs]
                 facts.update(zip(call.outputs, _facts_of_outputs(call, input_facts)))
-            widened = [_widened(facts[var], facts.get(new, Facts())) for var, new in zip(carries, body.outputs)]
+            widened = [_widened(facts[var], facts.get(new, TensorFacts())) for var, new in zip(carries, body.outputs)]
             if widened == [facts[var] for var in carries]:
                 return facts
             facts.update(zip(carries, widened))
 
-    def facts_of_results(self, inputs: Sequence[Facts]) -> list[Facts]:
-        """Return the `Facts` of each of the op's results, given those of its inputs."""
+    def facts_of_results(self, inputs: Sequence[TensorFacts]) -> list[TensorFacts]:
+        """Return the `TensorFacts` of each of the op's results, given those of its inputs."""
         facts = self.facts(inputs)
-        return [facts.get(var, Facts()) for var in self._body_values_of_results]
+        return [facts.get(var, TensorFacts()) for var in self._body_values_of_results]
 
 
 def _dependent_outputs(call: Call, inputs: list[bool], on_tape: bool) -> Iterable[Var]:
@@ -215,24 +218,24 @@ def _dependent_outputs(call: Call, inputs: list[bool], on_tape: bool) -> Iterabl
     return [var for var in outputs if var.dtype.kind == "f" or not on_tape]
 
 
-def _facts_of_outputs(call: Call, inputs: list[Facts]) -> list[Facts]:
-    """Return the `Facts` of each output of `call`, given those of its inputs."""
+def _facts_of_outputs(call: Call, inputs: list[TensorFacts]) -> list[TensorFacts]:
+    """Return the `TensorFacts` of each output of `call`, given those of its inputs."""
     if not call.is_taped:  # no gradient passes, so only the lower bounds matter
-        inputs = [Facts(least=facts.least) for facts in inputs]
+        inputs = [TensorFacts(lower_bound=facts.lower_bound) for facts in inputs]
     if "loop" in call.attrs:
         return call.attrs["loop"].facts_of_results(inputs)
     is_square = len(call.inputs) == 2 and call.inputs[0] is call.inputs[1]
     facts = facts_after(call.primitive, inputs, is_square)
-    return [facts if var.dtype.kind == "f" else Facts() for var in call.outputs]
+    return [facts if var.dtype.kind == "f" else TensorFacts() for var in call.outputs]
 
 
-def _widened(before: Facts, after: Facts) -> Facts:
+def _widened(before: TensorFacts, after: TensorFacts) -> TensorFacts:
     """Return facts that hold for a carry both before and after an iteration.
 
     A lower bound that falls could go on falling for ever. So it drops at once to 0 or to minus infinity, and the search
     in `Loop.facts` is sure to end.
     """
-    least = before.least
-    if not after.least >= least:
-        least = 0 if after.least >= 0 else -math.inf
-    return Facts(before.varies or after.varies, least, before.hazards | after.hazards)
+    lower_bound = before.lower_bound
+    if not after.lower_bound >= lower_bound:
+        lower_bound = 0 if after.lower_bound >= 0 else -math.inf
+    return TensorFacts(before.varies or after.varies, lower_bound, before.hazards | after.hazards)

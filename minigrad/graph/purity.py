@@ -14,7 +14,7 @@ global list is not pure, since the list may have changed since the trace:
 ...         return x * math.sqrt(self.decay)
 ...     def follow(self, x):
 ...         return x * history[-1]
->>> Proof(Config(), ["shrink"]).is_found, Proof(Config(), ["follow"]).is_found
+>>> Proof(Config(), ["shrink"]).is_proved, Proof(Config(), ["follow"]).is_proved
 (True, False)
 
 The proof never runs the method. It goes through the instructions, and checks each global, closure variable and
@@ -61,7 +61,7 @@ class Proof:
     """An attempt to prove that using the attributes `names` of `instance`, a frozen dataclass or a function, is pure.
 
     Attributes:
-        is_found: Whether the attempt succeeded. That verdict is valid for as long as `holds()` is true.
+        is_proved: Whether the attempt succeeded. That verdict is valid for as long as `holds()` is true.
     """
 
     def __init__(self, instance: object, names: Iterable[str]) -> None:
@@ -74,9 +74,9 @@ class Proof:
         try:
             self._check(instance)
             self._check_all_attributes()
-            self.is_found = True
+            self.is_proved = True
         except (_Impure, ValueError):  # reading a closure variable that has no value yet raises ValueError
-            self.is_found = False
+            self.is_proved = False
             self._lookups, self._values = [], []
         del self._objects, self._seen
 

@@ -71,13 +71,13 @@ from minigrad.core.errors import PACKAGE_FOLDER, JitError, user_line
 from minigrad.core.slots import (
     array_of,
     is_mapped,
-    is_scalar,
+    is_weak_scalar,
     mark_written,
     name_of,
     needs_grad,
     owner_of,
-    set_scalar,
-    type_of,
+    set_weak_scalar,
+    type_key,
     unmapped,
     written_at,
 )
@@ -99,7 +99,7 @@ class Memory:
 
     tracer: Tracer
     current: Var  # the contents of the whole memory, after all the writes so far
-    home: Var | None = None  # if the memory outlives the call, the graph input that holds its first contents
+    input_var: Var | None = None  # if the memory outlives the call, the graph input that holds its first contents
     writes: int = 0  # how many writes there have been
     # Whether this is a result of `mg.cond` that is a copy, where eager mode would return an existing tensor itself.
     # A write could not reach that tensor, so it is refused.
@@ -107,7 +107,7 @@ class Memory:
     # `x[i : i + n]` with a traced `i` has to be a copy, which pretends to be the view that eager mode would give. For
     # such a copy, this holds the memory of `x` and its count of writes when the copy was made. A copy and a view behave
     # alike only until a write, so the tracer refuses to write into the copy, and to read it once `x` has changed.
-    pretends: tuple[Memory, int] | None = None
+    eager_view_of: tuple[Memory, int] | None = None
 
 
 class TracedArray(AbstractArray):
@@ -155,7 +155,7 @@ class Sources:
 
 
 # The op that calls back into Python, in the middle of a graph, for the value of a schedule at some count of steps.
-ASK = Primitive(
+CALL_SCHEDULE = Primitive(
     "schedule",
     Family("host", lambda op, count, compute: ((), float64), families.OPAQUE.batch),
     lambda xp, count, compute: np.asarray(compute(int(count)), float64),
@@ -164,7 +164,7 @@ ASK = Primitive(
 
 def call_host(compute: Callable[[int], float], counter: Tensor) -> Tensor:
     """Return `compute(counter)` as an op, for a count that is known only once the graph is running."""
-    return scalar(apply(ASK, counter, compute=compute))
+    return scalar(apply(CALL_SCHEDULE, counter, compute=compute))
 
 
 # The traced definitions of composites, by the op, its attributes and the types of its inputs.
@@ -226,17 +226,19 @@ class Tracer(Interpreter):
         self.fixed: dict[Var, tuple[str, str]] = {}
         self.tensors: list[weakref.ref[Tensor]] = []  # every tensor that the tracer has made
         self.has_loops = False
-        self.has_run_users_ops = False  # whether the forward of a `custom_op` has really run
+        self.has_run_custom_ops = False  # whether the forward of a `custom_op` has really run
         self.makes_assumptions = False  # whether the graph has a check whose failure sends a call back to eager mode
-        self.asks_at_once = False  # whether a schedule is called during the trace, at the point where eager mode would
+        self.calls_schedules_while_tracing = (
+            False  # whether a schedule is called during the trace, at the point where eager mode would
+        )
         self.has_refused = False  # whether `host_only` has raised, even if the function caught the error
         # The results of `_run_for_shapes`, which the tracers of loop bodies inside this trace share.
         self.known_shapes: dict[object, tuple[bool, list[Var]]] = {}
         self._arguments: dict[Tensor, TracedArray] = {}
-        self._lasting: dict[object, Memory] = {}  # each memory that outlives the call
+        self._persistent_memories: dict[object, Memory] = {}  # each memory that outlives the call
         self._producers: dict[Var, Call] = {}  # the call that computes each value
         self._samples: dict[Var, Array] = {}  # the real values in the call being traced, as far as they are known
-        self._outcomes: dict[Call, Sequence[Array]] = {}  # the results of the calls that have really run
+        self._results_of_calls_run: dict[Call, Sequence[Array]] = {}  # the results of the calls that have really run
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__()
@@ -265,8 +267,8 @@ class Tracer(Interpreter):
             array = run_on(device, lambda xp: xp.asarray(array, var.dtype, order="C"))
         traced = self._add_input(var, "argument", array)
         if tensor is not None:
-            traced.memory.home = var
-            self._lasting[var] = traced.memory
+            traced.memory.input_var = var
+            self._persistent_memories[var] = traced.memory
             self._arguments[tensor] = traced
         return traced
 
@@ -285,9 +287,9 @@ class Tracer(Interpreter):
 
     def _add_constant(self, array: np.ndarray, var: Var) -> Tensor:
         self.graph.constants[var] = np.array(array, var.dtype, order="C")
-        return self.made(wrap(self._in_new_memory(var), var.device))
+        return self.note_tensor(wrap(self._in_new_memory(var), var.device))
 
-    def made(self, tensor: Tensor) -> Tensor:
+    def note_tensor(self, tensor: Tensor) -> Tensor:
         """Remember a traced tensor, which `mg.jit` must fill with real values if it is still in use at the end."""
         self.tensors.append(weakref.ref(tensor))
         return tensor
@@ -315,7 +317,7 @@ class Tracer(Interpreter):
             count = array_of(counter)
             self.sources.host[var] = lambda: compute(int(count) + earlier_steps)
         with outside_trace():
-            sample = np.asarray(self.sources.host[var](), float64) if self.asks_at_once else None
+            sample = np.asarray(self.sources.host[var](), float64) if self.calls_schedules_while_tracing else None
         return scalar(wrap(self._add_input(var, "rate", sample), CPU))
 
     def answers(self) -> list[Array]:
@@ -328,7 +330,7 @@ class Tracer(Interpreter):
         self.makes_assumptions = True
 
     def note_custom_op(self) -> None:
-        self.has_run_users_ops = True
+        self.has_run_custom_ops = True
 
     def host_only(self, action: str, fix: str) -> NoReturn:
         """Refuse an action that compiled code could not repeat. `fix` tells the user what to write instead."""
@@ -356,7 +358,7 @@ class Tracer(Interpreter):
 
     def _can_stay_fixed(self, var: Var, action: str, fix: str) -> bool:
         """Return whether the input `var` can be expected to keep its values: it is state, and needs no gradient."""
-        tensors = [x for x, traced in self.state.items() if traced.memory.home is var]
+        tensors = [x for x, traced in self.state.items() if traced.memory.input_var is var]
         return bool(tensors) and not any(needs_grad(owner_of(x)) for x in tensors)
 
     def difference(self, a: Tensor, b: Tensor) -> int | None:
@@ -365,23 +367,23 @@ class Tracer(Interpreter):
             return None
         return difference(self.value_of(a), self.value_of(b), self.graph, self._producers)
 
-    def least(self, tensor: Tensor) -> float:
+    def lower_bound(self, tensor: Tensor) -> float:
         """Return a lower bound for the tensor's elements. Only for a constant is it better than minus infinity."""
         data = array_of(tensor)
         is_own = type(data) is TracedArray and data.memory.tracer is self
         values = self.graph.constants.get(data.memory.current) if is_own else None
         return float(values.min()) if values is not None and values.size else -math.inf
 
-    def gave_nan(self, node: Node, places: Tensor) -> None:
+    def note_nan(self, node: Node, places: Tensor) -> None:
         """Ignore the report that a gradient becomes NaN at `places`.
 
         Otherwise an enclosing `mg.detect_anomaly` would get the report, and `places` has no values for it to look at.
         """
 
     def note_eager_view(self, copy: Tensor, base: Tensor) -> None:
-        """Note that `copy` would be a view of `base` in eager mode. See `Memory.pretends`."""
+        """Note that `copy` would be a view of `base` in eager mode. See `Memory.eager_view_of`."""
         memory = self._traced(unmapped(base)).memory
-        self._traced(unmapped(copy)).memory.pretends = memory.pretends or (memory, memory.writes)
+        self._traced(unmapped(copy)).memory.eager_view_of = memory.eager_view_of or (memory, memory.writes)
 
     # From tensors to values of the graph
 
@@ -421,19 +423,19 @@ class Tracer(Interpreter):
         flat = memory_around(data)
         layout = Layout.within(data, flat)
         key = id(root_array(data)), flat.dtype
-        if key not in self._lasting:
+        if key not in self._persistent_memories:
             var = Var(data.shape if layout.is_all_of(flat.size) else flat.shape, as_dtype(flat.dtype), device)
             memory = self._add_input(var, "tensor", Layout.dense(var.shape).view(flat)).memory
-            memory.home = var
-            self._lasting[key] = memory
+            memory.input_var = var
+            self._persistent_memories[key] = memory
             self.sources.state[var] = flat
-        return TracedArray(self._lasting[key], layout, None)
+        return TracedArray(self._persistent_memories[key], layout, None)
 
     def _value(self, traced: TracedArray) -> Var:
         """Return the array's current value. After a write through any view, it is read from the memory again."""
         memory = traced.memory
-        if memory.pretends:
-            base_memory, writes_when_copied = memory.pretends
+        if memory.eager_view_of:
+            base_memory, writes_when_copied = memory.eager_view_of
             if base_memory.writes != writes_when_copied:
                 raise JitError(*_SLICE_IS_A_COPY, f"{user_line()}:")
         if traced.var is None or traced.writes != memory.writes:
@@ -500,14 +502,14 @@ class Tracer(Interpreter):
                 self.note_custom_op()
             is_tuple, results = self._run_for_shapes(call, inputs)
         else:
-            key = primitive, frozen(call.attrs), *map(type_of, inputs)
+            key = primitive, frozen(call.attrs), *map(type_key, inputs)
             body = _composite_bodies.get(key)
             if body is None:
                 if len(_composite_bodies) > _MOST_COMPOSITE_BODIES:
                     _composite_bodies.clear()
                 body = _composite_bodies[key] = graph_of(partial(primitive.definition, **call.attrs), inputs)
             call.body = body
-            call.scalars = list(map(is_scalar, inputs))
+            call.scalars = list(map(is_weak_scalar, inputs))
             is_tuple, results = body.returns_tuple, body.outputs
         device, spans_devices = inputs[0].device, primitive.spans_devices
         call.outputs = [Var(var.shape, var.dtype, var.device if spans_devices else device) for var in results]
@@ -519,7 +521,7 @@ class Tracer(Interpreter):
         out = self._run_on_samples(call)
         is_tuple = type(out) is tuple
         arrays = out if is_tuple else (out,)
-        self._outcomes[call] = arrays
+        self._results_of_calls_run[call] = arrays
         return is_tuple, [Var(array.shape, array.dtype, inputs[0].device) for array in arrays]
 
     def _emit(
@@ -572,7 +574,9 @@ class Tracer(Interpreter):
                 if missing:
                     pending += [var, *missing]  # come back to `var` once its inputs are known
                 else:
-                    arrays = self._outcomes.get(producer) or producer.run([samples[x] for x in producer.inputs])
+                    arrays = self._results_of_calls_run.get(producer) or producer.run(
+                        [samples[x] for x in producer.inputs]
+                    )
                     samples.update(zip(producer.outputs, arrays))
         return samples[wanted]
 
@@ -589,7 +593,7 @@ class Tracer(Interpreter):
         layout, memory = traced.layout, traced.memory
         if traced.size and any(size > 1 and not stride for size, stride in zip(layout.shape, layout.strides)):
             raise ValueError("Cannot write into a broadcast view: it is read-only. Write into a .copy().")
-        if memory.pretends:
+        if memory.eager_view_of:
             raise JitError(*_SLICE_IS_A_COPY, f"{user_line()}:")
         if memory.is_cond_copy:
             raise JitError(
@@ -605,7 +609,7 @@ class Tracer(Interpreter):
         else:
             memory.current = inputs[0]
         memory.writes += 1
-        if memory.home is not None:
+        if memory.input_var is not None:
             self.written.setdefault(owner_of(target), written_at(target))
 
     def is_written(self, argument: Tensor) -> bool:
@@ -616,19 +620,19 @@ class Tracer(Interpreter):
         """Return the finished graph, with `results` as its outputs and an update for each input that was written."""
         self.graph.outputs = list(map(self.value_of, results))
         for tensor, traced in self.state.items():
-            if traced.memory.home is not None:
-                traced.memory.home.name = name_of(owner_of(tensor)) or traced.memory.home.name
-        for memory in self._lasting.values():
-            if memory.home is not None and memory.writes:
-                if memory.home in self.fixed:
-                    raise JitError(*self.fixed[memory.home])
-                self.graph.updates[memory.home] = self.whole(memory)
+            if traced.memory.input_var is not None:
+                traced.memory.input_var.name = name_of(owner_of(tensor)) or traced.memory.input_var.name
+        for memory in self._persistent_memories.values():
+            if memory.input_var is not None and memory.writes:
+                if memory.input_var in self.fixed:
+                    raise JitError(*self.fixed[memory.input_var])
+                self.graph.updates[memory.input_var] = self.whole(memory)
         return self.graph
 
     def run_now(self) -> list[Array]:
         """Carry out the traced call without compiling it: run the graph, store its updates, and return its outputs."""
         graph = self.graph
-        arrays = graph.run(list(map(self._sample, graph.inputs)), self._outcomes)
+        arrays = graph.run(list(map(self._sample, graph.inputs)), self._results_of_calls_run)
         # A result may be a view of an input that is about to be overwritten, so all the results are copied first.
         variables = [*graph.outputs, *graph.updates.values()]
         arrays = [run_on(var.device, lambda xp, x: xp.array(x, order="C"), x) for var, x in zip(variables, arrays)]
@@ -638,7 +642,7 @@ class Tracer(Interpreter):
 
     def whole(self, memory: Memory) -> Var:
         """Return the current contents of a whole memory. If it is an input's, they have the shape of that input."""
-        shape = (memory.home or memory.current).shape
+        shape = (memory.input_var or memory.current).shape
         return self._value(TracedArray(memory, Layout.dense(shape), None))
 
 
@@ -650,7 +654,7 @@ def _type_of_result(
     if primitive.family is not families.ELEMENTWISE:
         return shape_rule(primitive, *inputs, **attrs)
     # The element-wise shape rule finds the dtype by running the op on one element, so its answers are worth caching.
-    key = primitive, frozen(attrs) if attrs else None, *map(type_of, inputs)
+    key = primitive, frozen(attrs) if attrs else None, *map(type_key, inputs)
     result_type = _elementwise_types.get(key)
     if result_type is None:
         if len(_elementwise_types) > _MOST_ELEMENTWISE_TYPES:
@@ -665,7 +669,7 @@ def graph_of(function: Callable[..., Any], examples: Sequence[Tensor]) -> Graph:
     The function may read no tensors but its arguments, and may not write into those.
     """
     tracer = Tracer()
-    inputs = [set_scalar(wrap(array_of(x), x.device), is_scalar(x)) for x in examples]
+    inputs = [set_weak_scalar(wrap(array_of(x), x.device), is_weak_scalar(x)) for x in examples]
     for x in inputs:
         tracer.add_argument(array_of(x), x.device, x)
     with outside_trace(), no_grad(), tracer:

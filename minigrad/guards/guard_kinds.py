@@ -251,6 +251,6 @@ def tensor_guards(source: Source, x: Tensor) -> list[Guard]:
     ]
 
 
-def most_telling(changes: list[Guard]) -> Guard:
+def best_change_to_report(changes: list[Guard]) -> Guard:
     """Return the failed guard that a message should name: preferably on the user's own state, and on a single value."""
     return min(changes, key=lambda guard: (guard.source.is_internal, guard.role is Role.NAMES))

@@ -19,20 +19,20 @@ from minigrad.core import Tensor, count_changes
 from minigrad.guards.guard_kinds import Guard, Role
 
 # A function that returns whether some state is still as it was when the function was made.
-Test = Callable[[], bool]
+GuardTest = Callable[[], bool]
 
 # CPython keeps a single object for each small int, so a small length can be compared by identity.
 _LARGEST_SHARED_INT = 256
 
 
-class Tests:
+class GuardTestMaker:
     """Makes the two kinds of test that a `GuardSet` runs. The subclass in `compiler/cpu/bridge.py` makes them in C."""
 
-    def for_reads(self, reads: list[Callable[[], Any]], values: list[Any]) -> Test:
+    def for_reads(self, reads: list[Callable[[], Any]], values: list[Any]) -> GuardTest:
         """Return a test of whether each function in `reads` still returns the very object that `values` has for it."""
         return lambda: all(map(is_, map(call, reads), values))
 
-    def for_dicts(self, dicts: list[dict[str, Any]]) -> Test:
+    def for_dicts(self, dicts: list[dict[str, Any]]) -> GuardTest:
         """Return a test of whether each dict still holds the very keys and values that it holds now."""
 
         def contents() -> list[Any]:
@@ -55,7 +55,7 @@ class _GuardGroup:
         self._by_identity = [guard for guard in guards if _can_compare_by_identity(guard)]
         self.by_value = [guard for guard in guards if not _can_compare_by_identity(guard)]
 
-    def use(self, tests: Tests) -> None:
+    def use(self, tests: GuardTestMaker) -> None:
         self._tests = tests
         self._reads = [guard.read for guard in self._by_identity]
         self.are_identical = tests.for_reads(self._reads, [guard.value for guard in self._by_identity])
@@ -87,13 +87,13 @@ class GuardSet:
         owners = {id(guard.owner): guard.owner for guard in guards if not isinstance(guard.owner, Tensor)}
         # A write straight into an owner's `__dict__` does not raise the counter, so these dicts are compared too.
         self._owner_dicts = [vars(owner) for owner in owners.values() if hasattr(owner, "__dict__")]
-        self.use(Tests())
+        self.use(GuardTestMaker())
 
-    def use(self, tests: Tests) -> None:
+    def use(self, tests: GuardTestMaker) -> None:
         """Check the guards with the tests that `tests` makes. This is how a trace switches from Python to C."""
         self._tests = tests
         self._checked_at = -1  # the value of `count_changes()` when the owned guards last held
-        self._are_dicts_unchanged: Test = lambda: False
+        self._are_dicts_unchanged: GuardTest = lambda: False
         self._unowned.use(tests)
         self._owned.use(tests)
 

@@ -88,7 +88,7 @@ def follow_lines(read_set: ReadSet) -> Iterator[None]:
 
     def choose_frame_hook(frame: FrameType, tools_hook: Any) -> Any:
         """Return the hook for the lines of a new frame. `tools_hook` is the one that the other tool wants, or None."""
-        if skipped_frame or get_ident() in collecting_threads or not mode.interpreter.is_followed:
+        if skipped_frame or get_ident() in collecting_threads or not mode.interpreter.is_guarded:
             return tools_hook
         code = frame.f_code
         module = trust.module_of(frame.f_globals)

@@ -36,7 +36,7 @@ def noting_changes(changes: list[Guard]) -> Iterator[None]:
         _changes.reset(token)
 
 
-def take_back(changes: list[Guard]) -> None:
+def undo_changes(changes: list[Guard]) -> None:
     """Undo the changes that `noting_changes` has collected, the latest first."""
     for guard in reversed(changes):
         guard.undo()
@@ -59,7 +59,7 @@ def call_body(f: Callable[..., Any], *args: Any) -> Any:
 
     def refuse_unguardable_read() -> None:
         """Raise for the latest unguardable read. The read set calls this before the body has used the value."""
-        source, problem, is_volatile = read_set.doubts[-1]
+        source, problem, is_volatile = read_set.unguardable_reads[-1]
         if is_volatile:
             raise JitError(
                 f"The body of a compiled loop or branch takes a value from {source.label}, {ONLY_ONCE}",
@@ -76,7 +76,7 @@ def call_body(f: Callable[..., Any], *args: Any) -> Any:
 
     untraced_arguments = [leaf for leaf in trees.leaves(args) if not _is_traced(leaf)]
     read_set.visit(read_set.root, (f, untraced_arguments))
-    if read_set.doubts:
+    if read_set.unguardable_reads:
         refuse_unguardable_read()
     read_set.on_unguardable_read = refuse_unguardable_read
     with follow_lines(read_set):

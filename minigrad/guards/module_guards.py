@@ -63,7 +63,7 @@ def _names_that_may_gain_members(module: ModuleBase) -> list[str]:
 
 def _may_gain_items(value: object, depth: int) -> bool:
     """Return whether `value` is or holds a mutable container. Beyond `depth` levels, any container counts."""
-    if value is None or trees.rule_for(type(value)) is None:
+    if value is None or trees.handler_for(type(value)) is None:
         return False
     is_frozen_dataclass = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
     is_immutable = isinstance(value, tuple) or is_frozen_dataclass
@@ -82,7 +82,7 @@ def _holds_member(items: Iterable[object], depth: int) -> bool:
             continue
         if is_member(item):
             return True
-        if depth and trees.rule_for(type(item)) and _holds_member(_newest_items(item), depth - 1):
+        if depth and trees.handler_for(type(item)) and _holds_member(_newest_items(item), depth - 1):
             return True
     return False
 

@@ -134,7 +134,7 @@ class ReadSet(ValueWalker):
         # For each attribute name, its uses so far: from (package that names it, path taken from it) to the line.
         self._name_uses: dict[str, dict[tuple[str, Path], str]] = defaultdict(dict)
         # The first line that may read every attribute of some holders. The key says which holders: `object` for all,
-        # `SimpleNamespace` for namespaces, and `trees.Rule` for dataclasses and other trees.
+        # `SimpleNamespace` for namespaces, and `trees.TreeHandler` for dataclasses and other trees.
         self._reflection_lines: dict[type, str] = {}
 
         self.add_holder(root._replace(label="Tensor"), Tensor)  # users may patch the methods of tensors
@@ -186,7 +186,7 @@ class ReadSet(ValueWalker):
             problem = f"uses {impure_name}, which may give something else on each call"
             self.note_unguardable(source, problem, is_volatile=impure_name != "open")
         if (package, code.co_name) in _READ_ALL_FIELDS:
-            self.read_any_attribute(self.root, trees.Rule)
+            self.read_any_attribute(self.root, trees.TreeHandler)
         if package == "minigrad" and code.co_name == "forward":  # users patch the functions that layers call: `F.relu`
             for line in lines_of(code).values():
                 for read in line.reads:
@@ -422,15 +422,15 @@ class ReadSet(ValueWalker):
         """Guard the attribute if some line may have read it without naming it, as `vars(holder)` does."""
         is_trusted = trust.is_pure_class(holder) if isinstance(holder, type) else _is_trusted_module(holder)
         is_minigrads_private = name[0] == "_" and trust.package_of(type(holder).__module__) == "minigrad"
-        kind = trees.Rule if trees.rule_for(type(holder)) else type(holder)
+        kind = trees.TreeHandler if trees.handler_for(type(holder)) else type(holder)
         line = self._reflection_lines.get(object) or self._reflection_lines.get(kind)
         if not line or is_trusted or name.startswith("__") or is_minigrads_private:
             return
         if not isinstance(holder, types.ModuleType):
             self._read_attribute(source, holder, name, (), line, _USER)
-        elif not self.doubts:
+        elif not self.unguardable_reads:
             # Through its imports, one Python module would lead to all the others. So the read counts as unguardable.
-            # `doubts` lists such reads, and this one is added only if there is none yet.
+            # `unguardable_reads` lists such reads, and this one is added only if there is none yet.
             self.note_unguardable(Source(source.label, line), "is a module whose attributes may be read by name")
 
     def _read_attribute(self, source: Source, holder: Any, name: str, path: Path, line: str, package: str) -> None:

@@ -77,7 +77,7 @@ class ValueWalker:
 
     Attributes:
         guards: All the guards so far, in the order in which they were made.
-        doubts: The unguardable reads so far.
+        unguardable_reads: The unguardable reads so far.
         on_unguardable_read: Called for each new unguardable read, before the function has used the value. It may
             raise, to stop the function while all that it has done can still be undone.
         has_size_limits: Whether a value that is too large to compare on each call counts as unguardable.
@@ -88,7 +88,7 @@ class ValueWalker:
 
     def __init__(self) -> None:
         self.guards: list[Guard] = []
-        self.doubts: list[UnguardableRead] = []
+        self.unguardable_reads: list[UnguardableRead] = []
         self.on_unguardable_read: Callable[[], object] | None = None
         self.has_size_limits = True
         self.tensors: dict[Tensor, Source] = {}
@@ -98,7 +98,7 @@ class ValueWalker:
         self._is_walking = False
 
     def note_unguardable(self, source: Source, problem: str, is_volatile: bool = False) -> None:
-        self.doubts.append(UnguardableRead(source, problem, is_volatile))
+        self.unguardable_reads.append(UnguardableRead(source, problem, is_volatile))
         if self.on_unguardable_read is not None:
             self.on_unguardable_read()
 

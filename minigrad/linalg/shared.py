@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.core import Array, Primitive, Tensor, define, each
+from minigrad.core import Array, Primitive, Tensor, define, per_input
 from minigrad.core.errors import ShapeError, TapeError
 from minigrad.ops import families
 from minigrad.ops.checks import check_range
@@ -25,7 +25,7 @@ def define_matrix_op(name: str, forward: Callable[..., Array], *vjps: Callable[.
     A rule is called as `rule(g, out, *inputs)`, where `g` is the gradient of the result `out`. It returns the gradient
     of its input.
     """
-    return define(name, families.MATRIX, forward, vjp=each(*vjps) if vjps else None)
+    return define(name, families.MATRIX, forward, vjp=per_input(*vjps) if vjps else None)
 
 
 def as_matrices(name: str, a: TensorLike) -> Tensor:

@@ -24,7 +24,7 @@ from minigrad.autodiff.derived_classes import Recipe, class_from, recipe_of
 from minigrad.autodiff.models import Parameter, StackedParameter, buffer_names, tensors_of
 from minigrad.core import Tensor, host_only, no_grad, trees
 from minigrad.core.errors import ShapeError, TapeError
-from minigrad.core.slots import fits, name_of, set_name, set_result, unmapped
+from minigrad.core.slots import name_of, same_shape_dtype_device, set_name, set_result, unmapped
 from minigrad.nn.containers import Sequential
 from minigrad.nn.module import Module
 from minigrad.nn.same_architecture import require_same_architecture
@@ -184,7 +184,7 @@ class Ensemble(Module):
         outputs, stacked_buffers = vmap(run_member, (0, in_axes))(stacks or [zeros(len(self))], inputs)
         for (layer, name, _), new in zip(replaced_buffers, stacked_buffers):
             old = vars(layer).get(name)
-            if old is not None and fits(new, old):
+            if old is not None and same_shape_dtype_device(new, old):
                 old.assign(new)  # in place, as `self.count += 1` is in a module outside an ensemble
             else:
                 setattr(layer, name, new)
@@ -264,7 +264,7 @@ def _copy_changes_back(layer: Module, copied: Module, before: dict[str, Any]) ->
             continue
         if name in buffer_names(copied) and value is not None:
             yield layer, name, value
-        elif trees.holds(value, _differs_by_member):
+        elif trees.any_leaf(value, _differs_by_member):
             raise TapeError(
                 f"{type(copied).__name__} stores a tensor in '{name}', where an ensemble cannot keep each member's.",
                 f"Return it from forward, or make it state with register_buffer('{name}', ...).",

@@ -35,9 +35,9 @@ R_co = TypeVar("R_co", covariant=True)
 
 # When a module's `forward` raises, each of these is called as `function(error, module, args, kwargs)`.
 # `minigrad/__init__.py` adds them. One puts the layer's path into the error, and another adds a porting hint.
-ON_FAILURE: list[Callable[[Exception, Any, tuple[Any, ...], dict[str, Any]], None]] = []
+FORWARD_ERROR_HANDLERS: list[Callable[[Exception, Any, tuple[Any, ...], dict[str, Any]], None]] = []
 # Every module in memory, by its `id()`, so that `mg.draw` can find the paths of the parameters on a tape.
-ALIVE: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+LIVE_MODULES: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 # The key under which `Module.__deepcopy__` lists, in `copy.deepcopy`'s memo, the modules that it has copied so far.
 _COPIED_MODULES = "minigrad modules"
 # A module's `repr` leaves out any setting whose own `repr` has this many characters or more.
@@ -137,7 +137,7 @@ class Module(ModuleBase):
         module = super().__new__(cls)
         # This is done here and not in `__init__`, so that a subclass may forget to call `super().__init__()`.
         module.training = True
-        ALIVE[id(module)] = module
+        LIVE_MODULES[id(module)] = module
         return module
 
     def __init__(self) -> None:
@@ -156,7 +156,7 @@ class Module(ModuleBase):
         try:
             output = self.forward(*args, **kwargs)
         except Exception as error:
-            for function in ON_FAILURE:
+            for function in FORWARD_ERROR_HANDLERS:
                 function(error, self, args, kwargs)
             raise
         for hook in self._hooks:

@@ -25,9 +25,9 @@ from minigrad.autodiff.models import Parameter
 from minigrad.core import DeviceLike, DTypeLike, Tensor, apply, bool_
 from minigrad.core.errors import ShapeError
 from minigrad.core.kernel_registry import may_use_kernels
-from minigrad.core.slots import are_alike
+from minigrad.core.slots import share_float_dtype
 from minigrad.nn import functional as F
-from minigrad.nn.functional.lengths import steps_within
+from minigrad.nn.functional.lengths import real_steps_mask
 from minigrad.nn.init import default_parameter
 from minigrad.nn.module import Module
 from minigrad.ops.creation import ones, zeros
@@ -82,7 +82,7 @@ class Weights(NamedTuple):
     weight_hr: Tensor | None = None  # the matrix with which an LSTM that has a `proj_size` makes `h` smaller
 
 
-def over_steps(
+def scan_over_steps(
     advance: Advance, x: Tensor, is_real: Tensor | None, initial: list[Tensor], weights: Weights, reverse: bool = False
 ) -> tuple[list[Tensor], Tensor]:
     """Run one layer in one direction over a sequence, and return `(the final state, the h of every step)`.
@@ -114,14 +114,14 @@ def over_steps(
 
 
 def _recurrence(x: Tensor, is_real: Tensor, *state_and_weights: Tensor, advance: Advance, states: int) -> Tensor:
-    """The definition of the op `RECURRENCE`: `over_steps` with the batch as the first axis, and with one result.
+    """The definition of the op `RECURRENCE`: `scan_over_steps` with the batch as the first axis, and with one result.
 
     The first `states` tensors of `state_and_weights` are the initial state. The result has the shape
     `(batch, steps + states, hidden size)`, since the final state follows the outputs as if it were further steps.
     """
     initial = list(state_and_weights[:states])
     weights = Weights(*state_and_weights[states:])
-    state, outputs = over_steps(advance, x.swapaxes(0, 1), is_real.swapaxes(0, 1), initial, weights)
+    state, outputs = scan_over_steps(advance, x.swapaxes(0, 1), is_real.swapaxes(0, 1), initial, weights)
     return concatenate([outputs, stack(state)]).swapaxes(0, 1)
 
 
@@ -132,7 +132,7 @@ RECURRENCE = inlined_composite("recurrence", _recurrence)
 def _as_one_op(
     advance: Advance, x: Tensor, is_real: Tensor | None, initial: list[Tensor], weights: Weights, reverse: bool
 ) -> tuple[list[Tensor], Tensor]:
-    """Return the same as `over_steps`, but compute it with the single op `RECURRENCE`."""
+    """Return the same as `scan_over_steps`, but compute it with the single op `RECURRENCE`."""
     steps = len(x)
     # The op only reads forwards, so for the reverse direction its inputs and outputs are flipped.
     order = slice(None, None, -1 if reverse else 1)
@@ -156,7 +156,7 @@ def _suits_one_op(x: Tensor, initial: list[Tensor], weights: Weights) -> bool:
     if weights.weight_hr is not None or (weights.bias_ih is None) != (weights.bias_hh is None):
         return False
     # The kernels also need all the tensors to have one float dtype.
-    return are_alike([x, *initial, *(weight for weight in weights if weight is not None)])
+    return share_float_dtype([x, *initial, *(weight for weight in weights if weight is not None)])
 
 
 class _Recurrent(Module):
@@ -515,7 +515,7 @@ class _Layers(_Recurrent, Generic[State]):
         initial_states = self._read_state(hx, (self.num_layers * directions, *x.shape[1:-1]), x)
         is_real = None
         if lengths is not None:
-            is_real = steps_within(type(self).__name__, lengths, x)
+            is_real = real_steps_mask(type(self).__name__, lengths, x)
             x = where(is_real, x, 0)  # a NaN in the padding must not reach a weight's gradient
 
         final_states: list[list[Tensor]] = []
@@ -525,7 +525,7 @@ class _Layers(_Recurrent, Generic[State]):
             for direction, suffix in enumerate(self._suffixes(layer)):
                 initial = [part[layer * directions + direction] for part in initial_states]
                 weights = self._weights(suffix)
-                run = _as_one_op if _suits_one_op(x, initial, weights) else over_steps
+                run = _as_one_op if _suits_one_op(x, initial, weights) else scan_over_steps
                 final, outputs = run(self._cell_step(), x, is_real, initial, weights, reverse=direction == 1)
                 outputs_by_direction.append(outputs)
                 final_states.append(final)

@@ -43,7 +43,7 @@ import numpy as np
 from minigrad.core import Array, float64, sums
 from minigrad.core.arrays import has_nan, strided
 from minigrad.core.kernel_registry import register
-from minigrad.nn.functional.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION, spread_sizes
+from minigrad.nn.functional.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION, uncropped_output_sizes
 from minigrad.nn.functional.windows import Sizes, Window
 from minigrad.numpy_kernels.scratch import channel_sums, copy_lines, keep_freed_memory, unless_nan
 
@@ -289,7 +289,7 @@ def transposed(
     """
     keep_freed_memory()
     count = len(crops)
-    sizes = (size - sum(crop) for size, crop in zip(spread_sizes(x.shape, window, extra), crops))
+    sizes = (size - sum(crop) for size, crop in zip(uncropped_output_sizes(x.shape, window, extra), crops))
     out = np.zeros((*x.shape[: -count - 1], weight.shape[1] * groups, *sizes), x.dtype)
     images = _as_images(x, groups, count)
     _convolve_transposed(images, _as_filters(weight, groups), _as_images(out, groups, count), _axes(window, crops))

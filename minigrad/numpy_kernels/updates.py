@@ -30,7 +30,7 @@ import numpy as np
 from minigrad.core import QUIET, Array, DType, Tensor, float64, int64, run_on, wrap
 from minigrad.core.arrays import receive
 from minigrad.core.kernel_registry import BACKEND_KERNELS, register
-from minigrad.core.slots import array_of, owner_of, set_scalar, type_of, version_bump_calls
+from minigrad.core.slots import array_of, mark_written_calls, owner_of, set_weak_scalar, type_key
 from minigrad.graph.graphs import Graph
 from minigrad.graph.purity import Proof
 from minigrad.graph.tracing import graph_of
@@ -46,9 +46,9 @@ from minigrad.numpy_kernels.flat_programs import (
 )
 from minigrad.numpy_kernels.scratch import keep_freed_memory
 from minigrad.ops.creation import zeros
-from minigrad.ops.writes import to_the_end, write
+from minigrad.ops.writes import run_uninterrupted, write
 from minigrad.optim.ensemble_updates import StackedUpdate
-from minigrad.optim.rule_calls import WHAT_A_STEP_CALLS, Update, assignments_of
+from minigrad.optim.rule_calls import CONFIG_ATTRIBUTES_USED_BY_A_STEP, Update, assignments_of
 
 # Up to this many elements, copying a parameter into a shared buffer costs less than giving it NumPy calls of its own.
 SMALL = 8192
@@ -99,13 +99,13 @@ def _traced(update: Update, known: dict[Any, Any], programs: dict[Any, Any]) -> 
     targets = [param, *update.state.values()]
     if owner_of(param) is not param:  # the parameter is a view of another tensor
         return None, None
-    key = (type(update), update.flush, *update.state, *map(type_of, targets))
+    key = (type(update), update.flush, *update.state, *map(type_key, targets))
     if key not in known:
         try:
             # An ensemble stacks its members' parameters in one tensor, and has a learning rate for each member. A flat
             # program would treat the whole stack as a single parameter.
             is_stacked = isinstance(update, StackedUpdate)
-            rate = set_scalar(zeros(len(param) if is_stacked else (), float64, param.device), not is_stacked)
+            rate = set_weak_scalar(zeros(len(param) if is_stacked else (), float64, param.device), not is_stacked)
             graph = graph_of(update.new_values, [rate, update.grad, *targets])
             is_flat = param.device.kind == "cpu" and param.size and not is_stacked
             known[key] = graph, flat_program_of(graph, programs) if is_flat else None
@@ -143,9 +143,9 @@ class _Plan:
         self.kept = [(update.state, array_of(update.param)) for update in updates]
         self.params = {update.param for update in updates}
         # Tracing pays only for a config that is settled, which means likely to be used in the next step too.
-        configs = {id(update.config): update.config for update in updates if update.is_settled}
-        self.proofs = {key: Proof(config, WHAT_A_STEP_CALLS) for key, config in configs.items()}
-        traces = {key: _traces_of(configs[key], proof) for key, proof in self.proofs.items() if proof.is_found}
+        configs = {id(update.config): update.config for update in updates if update.is_same_config}
+        self.proofs = {key: Proof(config, CONFIG_ATTRIBUTES_USED_BY_A_STEP) for key, config in configs.items()}
+        traces = {key: _traces_of(configs[key], proof) for key, proof in self.proofs.items() if proof.is_proved}
         self.rates = {update.scale: np.empty(()) for update in updates if not isinstance(update, StackedUpdate)}
         self.by_definition: list[int] = []
         self.by_graph: list[tuple[int, Graph]] = []
@@ -324,7 +324,7 @@ class _Plan:
         calls = [
             *self.writes,
             (np.add, array_of(count), _ONE, array_of(count)),
-            *version_bump_calls([count, *self.params]),
+            *mark_written_calls([count, *self.params]),
         ]
         for index, argument, position in self.gradient_slots:
             call = list(calls[index])
@@ -332,11 +332,11 @@ class _Plan:
             call[argument] = grads[position][call[argument]]
             calls[index] = tuple(call)
 
-        # Finally, write. A deque of length 0 runs through an iterator in C, and keeps nothing. `to_the_end` may repeat
-        # an action after Ctrl-C, which is safe here because the iterator is then used up.
+        # Finally, write. A deque of length 0 runs through an iterator in C, and keeps nothing. `run_uninterrupted` may
+        # repeat an action after Ctrl-C, which is safe here because the iterator is then used up.
         write_in_c: Any = partial(deque, itertools.starmap(operator.call, calls), 0)
         if pairs:
-            to_the_end([*(partial(write, *pair) for pair in pairs), write_in_c])
+            run_uninterrupted([*(partial(write, *pair) for pair in pairs), write_in_c])
         else:
             write_in_c()
 
@@ -371,7 +371,7 @@ def _apply_updates(updates: list[Update], rate: float | Tensor, count: Tensor, n
         count: The optimizer's step count.
         notes: A dict that belongs to the optimizer, in which this kernel caches its plans.
     """
-    key = tuple([(id(u.state), id(array_of(u.param)), u.scale, u.flush, u.is_settled) for u in updates])
+    key = tuple([(id(u.state), id(array_of(u.param)), u.scale, u.flush, u.is_same_config) for u in updates])
     plan = notes.get(key)
     if plan is None or not plan.holds():
         if len(notes) > MOST_PLANS:

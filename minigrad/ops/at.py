@@ -15,7 +15,7 @@ import numpy as np
 
 from minigrad.core import Tensor, apply
 from minigrad.core.errors import ShapeError
-from minigrad.core.hint_base import Advisable
+from minigrad.core.hint_base import HintBase
 from minigrad.ops.basics import multiply
 from minigrad.ops.data_movement import GATHER, PUT, SCATTER
 from minigrad.ops.indexing import as_mask
@@ -27,7 +27,7 @@ from minigrad.ops.piecewise import maximum, minimum
 from minigrad.ops.views import broadcast_to, broadcasts_to, ravel
 
 
-class Updater(Advisable):
+class Updater(HintBase):
     """The object that `x.at` and `x.at[key]` return. Each of its methods returns an updated copy of `x`.
 
     The key is anything that `x[key]` accepts, and the values are broadcast to the shape of `x[key]`.

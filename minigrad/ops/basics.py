@@ -10,7 +10,7 @@ such as ELEMENTWISE, and `axes` tell `mg.jit` and `mg.vmap` how to treat the op:
 
 from __future__ import annotations
 
-from minigrad.core import Primitive, Tensor, apply, define, each, sums
+from minigrad.core import Primitive, Tensor, apply, define, per_input, sums
 from minigrad.ops import families
 from minigrad.ops.elementwise import chain, run_pair
 from minigrad.ops.operands import TensorLike
@@ -23,7 +23,7 @@ ADD = define(
     "add",
     families.ELEMENTWISE,
     forward=lambda xp, a, b: xp.add(a, b),
-    vjp=each(lambda g, out, a, b: g, lambda g, out, a, b: g),
+    vjp=per_input(lambda g, out, a, b: g, lambda g, out, a, b: g),
     reads_inputs=False,
     kernel="{0} + {1}",
 )
@@ -31,7 +31,7 @@ MULTIPLY = define(
     "multiply",
     families.ELEMENTWISE,
     forward=lambda xp, a, b: xp.multiply(a, b),
-    vjp=each(lambda g, out, a, b: chain(g, b), lambda g, out, a, b: chain(g, a)),
+    vjp=per_input(lambda g, out, a, b: chain(g, b), lambda g, out, a, b: chain(g, a)),
     kernel="{0} * {1}",
 )
 SUM = define(
@@ -40,7 +40,7 @@ SUM = define(
     # This is x.sum(...), except that a long float32 sum is added up in float64, to limit rounding.
     forward=lambda xp, x, axis, keepdims: sums.total(xp, x, axis, keepdims),
     # Each term of a sum has slope 1, so `g` is repeated along the summed axes.
-    vjp=each(lambda g, out, x, axis, keepdims: broadcast_to(with_axes_kept(g, x, axis), x.shape)),
+    vjp=per_input(lambda g, out, x, axis, keepdims: broadcast_to(with_axes_kept(g, x, axis), x.shape)),
     reads_inputs=False,
     axes=("axis",),
     kernel="{0} + {1}",
@@ -51,7 +51,7 @@ MATMUL: Primitive = define(
     "matmul",
     families.CONTRACTION,
     forward=lambda xp, a, b: sums.product(xp, a, b),  # a @ b, again with care for long float32 sums
-    vjp=each(lambda g, out, a, b: apply(MATMUL, g, b.mT), lambda g, out, a, b: apply(MATMUL, a.mT, g)),
+    vjp=per_input(lambda g, out, a, b: apply(MATMUL, g, b.mT), lambda g, out, a, b: apply(MATMUL, a.mT, g)),
 )
 
 

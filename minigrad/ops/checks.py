@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.core import Array, Tensor, apply, current, define, each, int64
+from minigrad.core import Array, Tensor, apply, current, define, int64, per_input
 from minigrad.core.arrays import to_host
 from minigrad.core.errors import NeedsEagerMode, user_line
-from minigrad.core.slots import is_scalar, set_scalar
+from minigrad.core.slots import is_weak_scalar, set_weak_scalar
 from minigrad.ops import families
 
 
@@ -24,7 +24,7 @@ def _check_range(xp: Any, x: Array, low: float, high: float, error: Callable[[An
 
 
 CHECK_RANGE = define(
-    "check_range", families.CHECK, _check_range, vjp=each(lambda g, out, x, **attrs: g), reads_inputs=False
+    "check_range", families.CHECK, _check_range, vjp=per_input(lambda g, out, x, **attrs: g), reads_inputs=False
 )
 
 
@@ -33,7 +33,7 @@ def check_range(x: Tensor, low: float, high: float, error: Callable[[Any], Excep
 
     If some do not, the exception `error(value)` is raised, for the first such value.
     """
-    return set_scalar(apply(CHECK_RANGE, x, low=low, high=high, error=error), is_scalar(x))
+    return set_weak_scalar(apply(CHECK_RANGE, x, low=low, high=high, error=error), is_weak_scalar(x))
 
 
 def assume(condition: Tensor, cause: str, remedy: str) -> None:

@@ -18,7 +18,12 @@ from typing import Any
 
 from minigrad.core import Primitive, Tensor, define, mode, no_grad, put_on_tape, wrap
 from minigrad.core.arrays import dense
-from minigrad.core.kernel_registry import BACKEND_KERNELS, COMPILED_KERNELS, attempt, attempt_kernel
+from minigrad.core.kernel_registry import (
+    BACKEND_KERNELS,
+    COMPILED_KERNELS,
+    attempt_backend_kernel,
+    attempt_compiled_kernel,
+)
 from minigrad.core.slots import array_of
 from minigrad.ops import families
 
@@ -51,12 +56,12 @@ def composite(
         result = None
         if mode.use_kernels:
             kernel = COMPILED_KERNELS.get(primitive)
-            if kernel is not None and array_of(inputs[0]).size >= kernel.least_size:
-                result = attempt_kernel(kernel, inputs, attrs)
+            if kernel is not None and array_of(inputs[0]).size >= kernel.min_size:
+                result = attempt_compiled_kernel(kernel, inputs, attrs)
             if result is None:
                 array_kernel = BACKEND_KERNELS["numpy" if device.kind == "cpu" else "cupy"].get(primitive)
                 if array_kernel:
-                    result = attempt(array_kernel.forward, device, inputs, attrs)
+                    result = attempt_backend_kernel(array_kernel.forward, device, inputs, attrs)
         if result is not None:
             data, saved = result  # `saved` is whatever the kernel keeps for its derivative
             if type(data) is not tuple:

@@ -5,7 +5,19 @@
 
 from __future__ import annotations
 
-from minigrad.core import Device, DeviceLike, DType, DTypeLike, Primitive, Tensor, apply, as_dtype, define, each, run_on
+from minigrad.core import (
+    Device,
+    DeviceLike,
+    DType,
+    DTypeLike,
+    Primitive,
+    Tensor,
+    apply,
+    as_dtype,
+    define,
+    per_input,
+    run_on,
+)
 from minigrad.core.arrays import convert, receive
 from minigrad.ops import families
 
@@ -14,7 +26,7 @@ COPY: Primitive = define(
     "copy",
     families.ELEMENTWISE,
     forward=convert,
-    vjp=each(lambda g, out, x, dtype: cast(g, x.dtype)),
+    vjp=per_input(lambda g, out, x, dtype: cast(g, x.dtype)),
     reads_inputs=False,
     kernel="{0}",
 )
@@ -23,7 +35,7 @@ TRANSFER = define(
     "transfer",
     families.ELEMENTWISE,
     forward=lambda xp, x, device: run_on(device, receive, x),
-    vjp=each(lambda g, out, x, device: to(g, x.device)),
+    vjp=per_input(lambda g, out, x, device: to(g, x.device)),
     reads_inputs=False,
     batch=lambda batch, op, x, device: to(batch.stacked(x), device),
     kernel="{0}",

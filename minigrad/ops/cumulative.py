@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 
-from minigrad.core import DTypeLike, Primitive, Tensor, apply, define, each, sums
+from minigrad.core import DTypeLike, Primitive, Tensor, apply, define, per_input, sums
 from minigrad.core.errors import ShapeError
 from minigrad.ops import families
 from minigrad.ops.axes import Axes, one_axis, some_axes, takes_axis
@@ -72,9 +72,11 @@ CUMSUM = define(
     "cumsum",
     families.CUMULATIVE,
     # A long float32 sum runs in float64, to limit rounding.
-    forward=lambda xp, x, axis: x.cumsum(axis, sums.running_type(x.dtype, x.shape[axis])).astype(x.dtype, copy=False),
+    forward=lambda xp, x, axis: x.cumsum(axis, sums.accumulator_dtype(x.dtype, x.shape[axis])).astype(
+        x.dtype, copy=False
+    ),
     # The element x[i] is a term of every sum from i onwards, so its gradient is a running sum of `g` from the far end.
-    vjp=each(lambda g, out, x, axis: flip(cumsum(flip(g, axis), axis), axis)),
+    vjp=per_input(lambda g, out, x, axis: flip(cumsum(flip(g, axis), axis), axis)),
     reads_inputs=False,
     axes=("axis",),
     kernel="{0} + {1}",
@@ -83,7 +85,7 @@ CUMPROD = define(
     "cumprod",
     families.CUMULATIVE,
     lambda xp, x, axis: x.cumprod(axis),
-    vjp=each(_cumprod_rule),
+    vjp=per_input(_cumprod_rule),
     axes=("axis",),
     kernel="{0} * {1}",
 )

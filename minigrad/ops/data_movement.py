@@ -26,7 +26,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array, Primitive, Tensor, apply, current, define, each, mode, put_on_tape, sums
+from minigrad.core import Array, Primitive, Tensor, apply, current, define, mode, per_input, put_on_tape, sums
 from minigrad.core.arrays import add_at, set_at
 from minigrad.core.errors import ShapeError
 from minigrad.core.slots import array_of
@@ -83,7 +83,7 @@ def _scatter(xp: Any, values: Array, *indices: Array, shape: tuple[int, ...], ad
         # Counting gives a tighter bound. That is worth the time if it lets a large result stay in float32.
         places = [(index % size).ravel().astype(np.intp, copy=False) for index, size in zip(indices, shape)]
         repeats = min(np.bincount(each).max() for each in places)
-    dtype = sums.running_type(values.dtype, repeats)
+    dtype = sums.accumulator_dtype(values.dtype, repeats)
     out = xp.zeros(shape, dtype)
     (add_at if add else set_at)(xp, out, indices, values.astype(dtype, copy=False))
     return out.astype(values.dtype, copy=False)
@@ -132,7 +132,7 @@ def _join(xp: Any, *parts: Array, keys: Sequence[Any], shape: tuple[int, ...], a
         for key, part in zip(keys, parts):
             out[key] = part
         return out
-    out = xp.zeros(shape, sums.running_type(parts[0].dtype, len(parts)))
+    out = xp.zeros(shape, sums.accumulator_dtype(parts[0].dtype, len(parts)))
     for key, part in zip(keys, parts):
         out[key] += part
     return out.astype(parts[0].dtype, copy=False)
@@ -142,7 +142,7 @@ SLICE = define(
     "slice",
     families.VIEW,
     forward=lambda xp, x, key: x[key],
-    vjp=each(lambda g, out, x, key: Piece(g, x.shape, key, _assemble_slices, x.shape)),
+    vjp=per_input(lambda g, out, x, key: Piece(g, x.shape, key, _assemble_slices, x.shape)),
     reads_inputs=False,
     batch=lambda batch, op, x, key: apply(op, batch.stacked(x), key=(slice(None), *key)),
 )
@@ -154,7 +154,7 @@ GATHER = define(
     "gather",
     families.GATHER,
     forward=lambda xp, x, *indices: x[indices] if indices[0].ndim else x[indices].copy(),
-    vjp=each(lambda g, out, x, *indices: Piece(g, x.shape, list(indices), _assemble_gathers, x.shape)),
+    vjp=per_input(lambda g, out, x, *indices: Piece(g, x.shape, list(indices), _assemble_gathers, x.shape)),
     # The derivative does read the indices, but they are the range check's private copies, which no write can change.
     reads_inputs=False,
 )
@@ -164,7 +164,7 @@ SCATTER = define(
     "scatter",
     families.SCATTER,
     _scatter,
-    vjp=each(lambda g, out, values, *indices, **attrs: apply(GATHER, g, *indices)),
+    vjp=per_input(lambda g, out, values, *indices, **attrs: apply(GATHER, g, *indices)),
     reads_inputs=False,
 )
 # A copy of the first input, with the second input stored at the indices. No place may be selected twice.
@@ -173,7 +173,7 @@ PUT: Primitive = define(
     "put",
     families.SCATTER,
     _put,
-    vjp=each(
+    vjp=per_input(
         lambda g, out, x, values, *indices: apply(PUT, g, _zeros_like(values), *indices),
         lambda g, out, x, values, *indices: apply(GATHER, g, *indices),
     ),

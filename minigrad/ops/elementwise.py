@@ -20,11 +20,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad.core import Array, Primitive, Tensor, apply, bool_, define, each, mode, put_on_tape
+from minigrad.core import Array, Primitive, Tensor, apply, bool_, define, mode, per_input, put_on_tape
 from minigrad.core.arrays import compute, has_nan
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.kernel_registry import COMPILED_KERNELS, MANY_ELEMENTS, attempt_kernel
-from minigrad.core.slots import are_alike, array_of, set_scalar
+from minigrad.core.kernel_registry import COMPILED_KERNELS, MANY_ELEMENTS, attempt_compiled_kernel
+from minigrad.core.slots import array_of, set_weak_scalar, share_float_dtype
 from minigrad.ops import families
 from minigrad.ops.copies import COPY
 from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, promote
@@ -47,10 +47,12 @@ def elementwise(name: str, kernel: str, *rules: Callable[..., Any], forward: Any
         fields: Further fields of the `Primitive`.
     """
     forward = forward or (lambda xp, *arrays, **attrs: getattr(xp, name)(*arrays))
-    return define(name, families.ELEMENTWISE, forward, vjp=each(*rules) if rules else None, kernel=kernel, **fields)
+    return define(
+        name, families.ELEMENTWISE, forward, vjp=per_input(*rules) if rules else None, kernel=kernel, **fields
+    )
 
 
-def on_a_kernel_if_large(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Tensor:
+def run_on_kernel_if_large(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Tensor:
     """Run an op such as `exp` on a compiled kernel if an input is large, and otherwise with NumPy or CuPy.
 
     An op opts in by giving this function as its `run` field, which `apply` calls in eager mode.
@@ -60,7 +62,7 @@ def on_a_kernel_if_large(primitive: Primitive, inputs: tuple[Tensor, ...], attrs
         arrays.append(array_of(x))
     is_large = arrays[0].size >= MANY_ELEMENTS or arrays[-1].size >= MANY_ELEMENTS
     if is_large and mode.use_kernels:
-        result = attempt_kernel(COMPILED_KERNELS[primitive], inputs, attrs)
+        result = attempt_compiled_kernel(COMPILED_KERNELS[primitive], inputs, attrs)
         if result:  # a kernel may decline the call
             return put_on_tape(primitive, inputs, attrs, *result)
     return put_on_tape(primitive, inputs, attrs, compute(primitive, device, arrays, attrs))
@@ -83,7 +85,7 @@ def unary(
 
     def function(x: TensorLike) -> Tensor:
         # This is the fast path: an ordinary float tensor needs no promotion.
-        if are_alike((x,)):
+        if share_float_dtype((x,)):
             return apply(primitive, x)  # type: ignore[arg-type]
         if not bools:
             refuse_bools(name, x)
@@ -137,13 +139,13 @@ def run(primitive: Primitive, *operands: Any, floating: bool = False, **attrs: A
 def run_pair(primitive: Primitive, a: Any, b: Any, floating: bool = False, bools: bool = True) -> Tensor:
     """Do what `run` does for two operands, but skip the general promotion in the usual cases, for speed.
 
-    The usual cases are two float tensors of one dtype, which `are_alike` tests for, and a float tensor with a Python
-    number. If `bools` is false, two operands of bools are an error.
+    The usual cases are two float tensors of one dtype, which `share_float_dtype` tests for, and a float tensor with a
+    Python number. If `bools` is false, two operands of bools are an error.
     """
-    if not are_alike((a, b)):
-        if type(a) in (float, int) and are_alike((b,)):
+    if not share_float_dtype((a, b)):
+        if type(a) in (float, int) and share_float_dtype((b,)):
             return apply(primitive, as_tensor(a, b.dtype, b.device), b)
-        if type(b) in (float, int) and are_alike((a,)):
+        if type(b) in (float, int) and share_float_dtype((a,)):
             return apply(primitive, a, as_tensor(b, a.dtype, a.device))
         if not bools:
             refuse_bools(primitive.name, a, b)
@@ -170,7 +172,7 @@ def run_promoted(
         broadcast_shapes(primitive.name, *(x.shape for x in inputs))
         raise
     if not out.ndim:
-        set_scalar(out, all_scalars(operands))
+        set_weak_scalar(out, all_scalars(operands))
     return out
 
 
@@ -202,4 +204,4 @@ CHAIN = elementwise(
 )
 # A copy whose derivative is NaN. The backward sweep puts it into a gradient whose value is right but whose own slope is
 # not known, so that differentiating the gradient again gives NaN rather than a wrong number.
-UNKNOWN_SLOPE = replace(COPY, vjp=each(lambda g, out, x, dtype: chain(g, math.nan)))
+UNKNOWN_SLOPE = replace(COPY, vjp=per_input(lambda g, out, x, dtype: chain(g, math.nan)))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 
 from minigrad.core import Tensor
-from minigrad.ops.elementwise import Binary, Unary, binary, chain, on_a_kernel_if_large, unary
+from minigrad.ops.elementwise import Binary, Unary, binary, chain, run_on_kernel_if_large, unary
 from minigrad.ops.logic import isfinite, where
 
 __all__ = ["exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "logaddexp", "sigmoid"]
@@ -30,7 +30,7 @@ exp: Unary = unary(
     "exp({0})",
     lambda g, out, x: chain(g, out),
     reads_inputs=False,
-    run=on_a_kernel_if_large,
+    run=run_on_kernel_if_large,
 )
 exp2: Unary = unary(
     "exp2",
@@ -44,21 +44,21 @@ expm1: Unary = unary(
     "Return `exp(x) - 1`, without the loss of digits that the subtraction would cause for `x` near 0.",
     "expm1({0})",
     lambda g, out, x: chain(g, exp(x)),
-    run=on_a_kernel_if_large,
+    run=run_on_kernel_if_large,
 )
 log: Unary = unary(
     "log",
     "Return the natural logarithm, which is -inf at 0 and NaN below 0. The slope is `1 / x`.",
     "log({0})",
     lambda g, out, x: chain(g, 1 / x),
-    run=on_a_kernel_if_large,
+    run=run_on_kernel_if_large,
 )
 log1p: Unary = unary(
     "log1p",
     "Return `log(1 + x)`, without the loss of digits that the addition would cause for `x` near 0.",
     "log1p({0})",
     lambda g, out, x: chain(g, 1 / (1 + x)),
-    run=on_a_kernel_if_large,
+    run=run_on_kernel_if_large,
 )
 log2: Unary = unary(
     "log2",
@@ -81,7 +81,7 @@ logaddexp: Binary = binary(
     "({0} > {1} ? {0} : {1}) + log1p(exp({0} == {1} ? 0 : -fabs({0} - {1})))",
     lambda g, out, a, b: chain(g, _logaddexp_slope(a, b)),
     lambda g, out, a, b: chain(g, _logaddexp_slope(b, a)),
-    run=on_a_kernel_if_large,
+    run=run_on_kernel_if_large,
 )
 sigmoid: Unary = unary(
     "sigmoid",
@@ -93,5 +93,5 @@ sigmoid: Unary = unary(
     lambda g, out, x: chain(g, out * (1 - out)),
     forward=lambda xp, x: 1 / (1 + xp.exp(xp.negative(x))),
     reads_inputs=False,
-    run=on_a_kernel_if_large,
+    run=run_on_kernel_if_large,
 )

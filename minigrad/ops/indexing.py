@@ -32,7 +32,7 @@ from numpy import ndarray
 
 from minigrad.core import Tensor, apply, bool_, current, int64, mode, put_on_tape
 from minigrad.core.errors import DeviceError, ShapeError
-from minigrad.core.slots import array_of, is_scalar
+from minigrad.core.slots import array_of, is_weak_scalar
 from minigrad.ops.checks import check_range
 from minigrad.ops.copies import copy, to
 from minigrad.ops.data_movement import ELEMENT, GATHER, SLICE
@@ -293,7 +293,7 @@ def _out_of_range(index: int, axis: int, shape: tuple[int, ...]) -> IndexError:
 def _index_tensors(x: Tensor, axis: int, item: Any) -> list[Tensor]:
     """Return a range-checked int64 index for each axis of `x` that an advanced item covers, starting at `axis`."""
     shape = x.shape
-    if isinstance(item, Tensor) and item.device is not x.device and not is_scalar(item):
+    if isinstance(item, Tensor) and item.device is not x.device and not is_weak_scalar(item):
         raise DeviceError(f"The index is on '{item.device}'.", f"Move it with .to('{x.device}').")
     if item.dtype != bool_:
         index = as_tensor(item, int64, x.device)

@@ -9,7 +9,7 @@ import numpy as np
 
 from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError, warn
-from minigrad.core.slots import are_alike
+from minigrad.core.slots import share_float_dtype
 from minigrad.ops.axes import ShapeLike, along, integers, one_axis, takes_axis
 from minigrad.ops.data_movement import concatenated, stacked
 from minigrad.ops.grids import atleast_1d, atleast_2d
@@ -24,7 +24,7 @@ def _parts(name: str, arrays: Iterable[TensorLike]) -> Sequence[Tensor]:
     arrays = list(arrays)
     if not arrays:
         raise ShapeError(f"{name} needs at least one tensor.")
-    return arrays if are_alike(arrays) else promote(*arrays)  # type: ignore[return-value]
+    return arrays if share_float_dtype(arrays) else promote(*arrays)  # type: ignore[return-value]
 
 
 @takes_axis

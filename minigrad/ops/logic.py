@@ -13,7 +13,7 @@ import numpy as np
 
 from minigrad.core import Primitive, Tensor, bool_, float64, host_only, int64
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.slots import is_mapped, is_scalar
+from minigrad.core.slots import is_mapped, is_weak_scalar
 from minigrad.ops.elementwise import elementwise, run, run_promoted
 from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, device_of, promote
 
@@ -42,7 +42,7 @@ WHERE: Primitive = elementwise(
 def comparable(*operands: TensorLike) -> list[Tensor]:
     """Return the operands as tensors of the dtype in which they are to be compared."""
     dtype = common_dtype(operands)
-    if not any(isinstance(x, Tensor) and x.dtype.kind == "f" and not is_scalar(x) for x in operands):
+    if not any(isinstance(x, Tensor) and x.dtype.kind == "f" and not is_weak_scalar(x) for x in operands):
         # The result holds only bools, so a wide dtype costs little, and can hold both sides: uint8 values can be
         # compared with 300.
         unsigned = dtype if dtype.itemsize == 8 else int64

@@ -10,7 +10,7 @@ dtype('float32')
 dtype('float64')
 
 Python numbers are *weak*: they take on the dtype of the tensor that they meet. A *weak scalar*, made by `scalar`, is a
-0-d tensor that behaves in the same way; `is_scalar` tests for it. Arithmetic among weak scalars and Python numbers
+0-d tensor that behaves in the same way; `is_weak_scalar` tests for it. Arithmetic among weak scalars and Python numbers
 runs in 64 bits, and gives another weak scalar:
 
 >>> rate = 1 - scalar(0.1)
@@ -28,7 +28,7 @@ import numpy as np
 from minigrad.core import CPU, QUIET, Device, Tensor, current, gpu, host_only, mode, wrap
 from minigrad.core.dtypes import DType, as_dtype, float32, float64, int64
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.slots import is_scalar, set_scalar
+from minigrad.core.slots import is_weak_scalar, set_weak_scalar
 from minigrad.ops import copies
 from minigrad.ops.data_movement import stacked
 
@@ -51,17 +51,17 @@ class Proxy:
         """Return the values as a tensor of `dtype`."""
         return copies.astype(self.tensor, dtype)
 
-    def settled(self) -> Any:
-        """Return the real value if this is the proxy of an int, and otherwise the proxy: see the function `settled`."""
+    def concrete(self) -> Any:
+        """Return the real value if this is the proxy of an int, and otherwise the proxy. See `concrete` below."""
         return self
 
 
-def settled(value: Any) -> Any:
+def concrete(value: Any) -> Any:
     """Replace the proxy of an int argument by the int itself. Return any other `value` unchanged.
 
     The trace is then valid only for calls that pass the same int.
     """
-    return value.settled() if isinstance(value, Proxy) else value
+    return value.concrete() if isinstance(value, Proxy) else value
 
 
 # Anything that an op accepts as an operand.
@@ -75,7 +75,7 @@ def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | No
     Any other value is copied onto `device`.
     """
     if isinstance(value, Tensor):
-        if device is not None and is_scalar(value):
+        if device is not None and is_weak_scalar(value):
             value = copies.to(value, device)
         return value if dtype is None or dtype is value.dtype else copies.cast(value, dtype)
     if isinstance(value, Proxy):
@@ -208,12 +208,12 @@ def common_dtype(operands: Sequence[TensorLike], floating: bool = False) -> DTyp
 
 def _acts_as_number(value: object) -> bool:
     """Return whether `value` is a weak scalar, or the proxy of a Python number."""
-    return is_scalar(value) if isinstance(value, Tensor) else isinstance(value, Proxy) and value.is_number
+    return is_weak_scalar(value) if isinstance(value, Tensor) else isinstance(value, Proxy) and value.is_number
 
 
 def _is_strong_tensor(value: object) -> bool:
     """Return whether `value` is an ordinary tensor, rather than a weak scalar."""
-    return isinstance(value, Tensor) and not is_scalar(value)
+    return isinstance(value, Tensor) and not is_weak_scalar(value)
 
 
 def all_scalars(operands: Sequence[TensorLike]) -> bool:
@@ -223,7 +223,7 @@ def all_scalars(operands: Sequence[TensorLike]) -> bool:
         is_number = isinstance(x, (int, float)) or (isinstance(x, Proxy) and x.is_number)
         if is_number:
             continue
-        if not (isinstance(x, Tensor) and is_scalar(x)):
+        if not (isinstance(x, Tensor) and is_weak_scalar(x)):
             return False
         found = True
     return found
@@ -238,7 +238,7 @@ def device_of(operands: Sequence[TensorLike]) -> Device:
     tensors = [x for x in operands if isinstance(x, Tensor)]
     if not tensors:
         return CPU
-    return min(tensors, key=lambda x: (is_scalar(x), is_scalar(x) and x.device.kind == "cpu")).device
+    return min(tensors, key=lambda x: (is_weak_scalar(x), is_weak_scalar(x) and x.device.kind == "cpu")).device
 
 
 def promote(*operands: TensorLike, floating: bool = False) -> Sequence[Tensor]:
@@ -265,10 +265,10 @@ def _decides_dtype(x: Any, other: Any) -> bool:
     if dtype.kind != "f":
         return False
     if not isinstance(other, Tensor):
-        return not is_scalar(x) or (dtype is float64 and type(other) in (int, float))
-    if is_scalar(x):
-        return is_scalar(other) and dtype is float64 and other.device is x.device
-    return is_scalar(other) or other.dtype is dtype
+        return not is_weak_scalar(x) or (dtype is float64 and type(other) in (int, float))
+    if is_weak_scalar(x):
+        return is_weak_scalar(other) and dtype is float64 and other.device is x.device
+    return is_weak_scalar(other) or other.dtype is dtype
 
 
 def scalar(value: TensorLike, dtype: DType = float64) -> Tensor:
@@ -277,4 +277,4 @@ def scalar(value: TensorLike, dtype: DType = float64) -> Tensor:
     Learning rates and step counts are weak scalars, so `1 - beta ** step` is computed in float64 and still does not
     turn a float32 parameter into float64.
     """
-    return set_scalar(copies.copy(as_tensor(value, dtype)), True)
+    return set_weak_scalar(copies.copy(as_tensor(value, dtype)), True)

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.core import Array, Tensor
-from minigrad.ops.elementwise import Unary, chain, elementwise, on_a_kernel_if_large, run, unary
+from minigrad.ops.elementwise import Unary, chain, elementwise, run, run_on_kernel_if_large, unary
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.porting.hooks import advised
@@ -97,7 +97,7 @@ relu: Unary = unary(
     forward=_relu,
     # NumPy is quick at relu too. But the threads of a compiled kernel find their rows still in their own CPU caches,
     # where the previous layer's kernel left them.
-    run=on_a_kernel_if_large,
+    run=run_on_kernel_if_large,
     **_STEP_OPTIONS,
 )
 relu = advised(relu)  # so that PyTorch's `inplace=` gets a porting hint in its error

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import Tensor, apply, each, mode, sums
+from minigrad.core import Tensor, apply, mode, per_input, sums
 from minigrad.core.errors import ShapeError
-from minigrad.core.slots import are_alike
+from minigrad.core.slots import share_float_dtype
 from minigrad.ops import families
 from minigrad.ops.axes import ShapeLike, one_axis, some_axes, takes_axis
 from minigrad.ops.basics import MATMUL
@@ -39,7 +39,7 @@ WITH_A_VECTOR = replace(
     family=families.OPAQUE,
     # NumPy's `dot` will not do: it treats a vector of one element as a scale factor, and then 0 times NaN gives 0.
     forward=lambda xp, a, b: a @ b,
-    vjp=each(
+    vjp=per_input(
         lambda g, out, a, b: _outer(g, b) if b.ndim == 1 else b @ g,
         lambda g, out, a, b: _outer(a, g) if a.ndim == 1 else g @ a,
     ),
@@ -64,7 +64,7 @@ def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
     """
     a: Any
     b: Any
-    a, b = (x1, x2) if are_alike((x1, x2)) else promote(x1, x2)
+    a, b = (x1, x2) if share_float_dtype((x1, x2)) else promote(x1, x2)
     left, right = a.shape, b.shape
     if not left or not right:
         raise ShapeError(f"matmul got shapes {left} and {right}.", "To scale by a number, use *.")

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from minigrad.core import Array, DType, DTypeLike, Primitive, Tensor, apply, as_dtype, bool_, define, each, int64
+from minigrad.core import Array, DType, DTypeLike, Primitive, Tensor, apply, as_dtype, bool_, define, int64, per_input
 from minigrad.core.errors import ShapeError
 from minigrad.ops import families, views
 from minigrad.ops.axes import Axes, along, one_axis, some_axes, takes_axis
@@ -59,7 +59,9 @@ def reduction(
         identity: The value that the total starts from, such as 1 for a product.
         axis: The name of the attribute that holds the axes to reduce.
     """
-    return define(name, families.REDUCTION, forward, vjp=each(rule), kernel=kernel, identity=identity, axes=(axis,))
+    return define(
+        name, families.REDUCTION, forward, vjp=per_input(rule), kernel=kernel, identity=identity, axes=(axis,)
+    )
 
 
 MAX = reduction("max", lambda xp, x, **attrs: x.max(**attrs), _extreme_rule, MAXIMUM.kernel, -math.inf)

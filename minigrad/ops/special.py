@@ -16,7 +16,7 @@ import numpy as np
 
 from minigrad.core import Array, Primitive, Tensor, float64
 from minigrad.ops import piecewise
-from minigrad.ops.elementwise import Unary, chain, elementwise, on_a_kernel_if_large, run, unary
+from minigrad.ops.elementwise import Unary, chain, elementwise, run, run_on_kernel_if_large, unary
 from minigrad.ops.exponentials import exp
 from minigrad.ops.floats import signbit
 from minigrad.ops.logic import where
@@ -149,7 +149,7 @@ erf: Unary = unary(
     "erf({0})",
     lambda g, out, x: chain(g, _ERF_SLOPE * exp(-x * x)),
     forward=_erf,
-    run=on_a_kernel_if_large,
+    run=run_on_kernel_if_large,
 )
 erfc: Unary = unary(
     "erfc",

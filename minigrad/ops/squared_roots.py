@@ -27,7 +27,7 @@ from dataclasses import replace
 import numpy as np
 
 from minigrad.core import PRIMITIVES, Node, Tensor, apply, current
-from minigrad.core.slots import array_of, is_scalar, node_of, set_scalar, unmapped, written_at
+from minigrad.core.slots import array_of, is_weak_scalar, node_of, set_weak_scalar, unmapped, written_at
 from minigrad.ops import families
 from minigrad.ops.copies import cast
 from minigrad.ops.elementwise import UNKNOWN_SLOPE
@@ -82,7 +82,7 @@ def exact_at_zero(product: Tensor) -> Tensor:
     # EXACT_SQUARE promises that `exact` is chosen wherever the root is zero, which is untrue if any constants differ.
     choice = WHERE if constants else EXACT_SQUARE
     chosen = apply(choice, is_zero, cast(exact, product.dtype), cast(ordinary, product.dtype))
-    return set_scalar(chosen, is_scalar(product))
+    return set_weak_scalar(chosen, is_weak_scalar(product))
 
 
 def is_scaled_root(x: Tensor, depth: int = _DEPTH) -> bool:

@@ -4,14 +4,14 @@
 derivative rule for each input. A derivative rule gets `g`, the gradient of the result `out`, and multiplies it by the
 slope with `chain`. Some slopes have `(1 - x) * (1 + x)` for `1 - x**2`, which would lose digits near 1 and -1.
 
-With `run=on_a_kernel_if_large`, eager mode uses a compiled kernel for a large input. `reads_inputs=False` says that the
-derivative rule does not need the values of `x`.
+With `run=run_on_kernel_if_large`, eager mode uses a compiled kernel for a large input. `reads_inputs=False` says that
+the derivative rule does not need the values of `x`.
 """
 
 from __future__ import annotations
 
 from minigrad.core import Tensor
-from minigrad.ops.elementwise import Binary, Unary, binary, chain, on_a_kernel_if_large, unary
+from minigrad.ops.elementwise import Binary, Unary, binary, chain, run_on_kernel_if_large, unary
 from minigrad.ops.logic import where
 
 __all__ = ["arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh"]
@@ -34,14 +34,14 @@ sin: Unary = unary(
     "Return the sine of each element, for angles in radians.",
     "sin({0})",
     lambda g, out, x: chain(g, cos(x)),
-    run=on_a_kernel_if_large,
+    run=run_on_kernel_if_large,
 )
 cos: Unary = unary(
     "cos",
     "Return the cosine of each element, for angles in radians.",
     "cos({0})",
     lambda g, out, x: chain(g, -sin(x)),
-    run=on_a_kernel_if_large,
+    run=run_on_kernel_if_large,
 )
 tan: Unary = unary(
     "tan",
@@ -58,7 +58,7 @@ tanh: Unary = unary(
     "tanh({0})",
     lambda g, out, x: chain(g, 1 - out * out),
     reads_inputs=False,
-    run=on_a_kernel_if_large,
+    run=run_on_kernel_if_large,
 )
 hypot: Binary = binary(
     "hypot",

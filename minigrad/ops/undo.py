@@ -43,7 +43,7 @@ class Undo(Interpreter):
         self.rest.write(target, values, indices)
         self._tensors[target] = before
 
-    def changing(self, holder: object) -> None:
+    def note_changing(self, holder: object) -> None:
         """Save the attributes of `holder`. An object with state calls this just before it changes them."""
         if id(holder) not in self._holders:
             containers = [(x, x.copy()) for x in vars(holder).values() if isinstance(x, (list, dict))]

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.core import Primitive, Tensor, apply, define, each, host_only
+from minigrad.core import Primitive, Tensor, apply, define, host_only, per_input
 from minigrad.core.arrays import address
 from minigrad.core.errors import ShapeError, warn
 from minigrad.core.slots import array_of, unmapped
@@ -28,7 +28,7 @@ RESHAPE: Primitive = define(
     "reshape",
     families.VIEW,
     forward=lambda xp, x, shape: x.reshape(shape),
-    vjp=each(lambda g, out, x, shape: apply(RESHAPE, g, shape=x.shape)),
+    vjp=per_input(lambda g, out, x, shape: apply(RESHAPE, g, shape=x.shape)),
     reads_inputs=False,
     batch=lambda batch, op, x, shape: apply(op, batch.stacked(x), shape=(batch.size, *shape)),
 )
@@ -36,7 +36,7 @@ TRANSPOSE: Primitive = define(
     "transpose",
     families.VIEW,
     forward=lambda xp, x, axes: x.transpose(axes),
-    vjp=each(lambda g, out, x, axes: apply(TRANSPOSE, g, axes=inverse_order(axes))),
+    vjp=per_input(lambda g, out, x, axes: apply(TRANSPOSE, g, axes=inverse_order(axes))),
     reads_inputs=False,
     batch=lambda batch, op, x, axes: apply(op, batch.stacked(x), axes=(0, *(axis + 1 for axis in axes))),
 )
@@ -45,7 +45,7 @@ BROADCAST = define(
     families.VIEW,
     forward=lambda xp, x, shape: xp.broadcast_to(x, shape),
     # The backward sweep sums any gradient down to the shape of its input, so there is nothing to do here.
-    vjp=each(lambda g, out, x, shape: g),
+    vjp=per_input(lambda g, out, x, shape: g),
     reads_inputs=False,
     batch=lambda batch, op, x, shape: apply(op, batch.aligned(x, len(shape)), shape=(batch.size, *shape)),
 )

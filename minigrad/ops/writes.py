@@ -28,10 +28,10 @@ from minigrad.core import Device, DType, Tensor, current, host_only, mode, no_gr
 from minigrad.core.errors import DeviceError, DTypeError, ShapeError, TapeError
 from minigrad.core.slots import (
     array_of,
+    describe_tensor,
     is_mapped,
     is_result,
     mark_written,
-    mention,
     name_of,
     node_of,
     owner_of,
@@ -71,7 +71,8 @@ def _values_for(target: Tensor, value: TensorLike) -> Tensor:
     """Return `value` as a tensor to write into `target`, after checking that `target` may be written at all."""
     if isinstance(name_of(owner_of(target)), ComputedName) and is_result(owner_of(target)):
         raise TapeError(
-            f"{mention(target)} is computed from other parameters, so writing to it would not change the layer.",
+            f"{describe_tensor(target)} is computed from other parameters, so writing to it would not change the "
+            f"layer.",
             "Set the weight before it is normalised, or write to the parameters that it is computed from.",
         )
     if node_of(target) is not None or node_of(owner_of(target)) is not None:
@@ -92,7 +93,7 @@ def _refuse_parameter_in_grad_mode(target: Tensor) -> None:
     """Raise an error if `target` is a leaf that requires a gradient, and gradients are being recorded."""
     if mode.grad and target.requires_grad and node_of(target) is None:
         raise TapeError(
-            f"Cannot change {mention(target)} in place while gradients are recorded.",
+            f"Cannot change {describe_tensor(target)} in place while gradients are recorded.",
             "Do it under `with mg.no_grad():`, or use .assign(value).",
         )
 
@@ -169,10 +170,10 @@ def write_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
 
     No value may also be one of the targets.
     """
-    to_the_end([partial(write, target, value) for target, value in pairs])
+    run_uninterrupted([partial(write, target, value) for target, value in pairs])
 
 
-def to_the_end(actions: Iterable[Callable[[], object]]) -> None:
+def run_uninterrupted(actions: Iterable[Callable[[], object]]) -> None:
     """Call every one of `actions`, in order, and hold back any interruption, such as Ctrl-C, until all have run.
 
     An action that was interrupted is called again, so each must be safe to repeat.

@@ -101,7 +101,7 @@ class GradientsAccumulator(Tracked):
             weight = scalar(weight).reshape(())  # a float64 tensor with no axes, even if it came with the shape (1,)
             # `scalar` also marks its result to promote dtypes as a Python number does, so it is applied again last.
             weight = check_range(scalar(weight), 0, sys.float_info.max, _bad_weight)
-        current().changing(self)  # lets `mg.jit` save this object's attributes, in case it has to undo the call
+        current().note_changing(self)  # lets `mg.jit` save this object's attributes, in case it has to undo the call
         # Each pair is a tensor and its new value. They are written together, so an error leaves the round as it was.
         pairs = [(self._round_kind, as_tensor(kind, int64))]
         if weight is not None:
@@ -139,7 +139,7 @@ class GradientsAccumulator(Tracked):
         In the mean, a micro-batch that gave a parameter no gradient counts as zero. A parameter that has had no
         gradient at all is left out.
         """
-        current().changing(self)
+        current().note_changing(self)
         # Reading the revision makes `mg.jit` trace the step again once `_sums` has gained an entry.
         _ = self._revision
         weight = where(scalar(self._round_kind == _WEIGHTED), self._total_weight, 1.0)

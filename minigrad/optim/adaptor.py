@@ -1,7 +1,7 @@
 """An optimizer's step. The maths for one tensor is the update rule of a config; this file does all the rest.
 
 `current()` is whatever runs the ops: eager mode, or `mg.jit` while it traces a function in order to compile it. Its
-`changing`, `depends_on` and `as_one_event` only inform such tools: skip them on a first reading.
+`note_changing`, `depends_on` and `as_one_event` only inform such tools: skip them on a first reading.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ class OptimizerAdaptor(OptimizerState):
     def _updates(self, matched: Matched, grads: dict[str, Tensor], groups: dict[int, Group]) -> list[Update]:
         """Gather what the update rule needs for each parameter. A parameter's state is created at its first step."""
         interpreter = current()
-        interpreter.changing(self)
+        interpreter.note_changing(self)
         flush = self._is_time_to_flush()
         updates = []
         for path, param in matched.params.items():

@@ -16,7 +16,7 @@ from minigrad.autodiff.grad_adaptor import AnyGradients
 from minigrad.autodiff.models import Model, named_parameters
 from minigrad.core import Tensor, Tracked, float64, host_only
 from minigrad.core.errors import ShapeError, StateMismatchError
-from minigrad.ops.writes import to_the_end
+from minigrad.ops.writes import run_uninterrupted
 from minigrad.optim.clipping import GradientClippingConfig
 from minigrad.optim.config import OptimizerConfig, With
 from minigrad.optim.ensemble_updates import require_members
@@ -146,7 +146,7 @@ class BoundOptimizer(Tracked):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore a `state_dict`, matching parameters by path. If anything does not fit, nothing changes."""
-        to_the_end([self.__prepare_load__(None, state)])
+        run_uninterrupted([self.__prepare_load__(None, state)])
 
     def __saved_state__(self, model: Model | None) -> dict[str, Any]:
         """Return what a checkpoint saves. The paths are those in `model`, or in the held parameters if it is None."""

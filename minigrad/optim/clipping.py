@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Self
 
-from minigrad.autodiff.conditional_gradients import parts_of
+from minigrad.autodiff.conditional_gradients import values_and_flag
 from minigrad.autodiff.grad_adaptor import AnyGradients, GradAdaptor, take_all
 from minigrad.autodiff.models import Model, count_members, named_parameters
 from minigrad.core import Tensor, float32, float64, no_grad
@@ -158,7 +158,7 @@ def global_norm(grads: AnyGradients, model: Model | None = None) -> Tensor:
     else:
         ensemble_sizes = {param.id: count_members(param) for _, param in named_parameters(model)}
     # Under `mg.jit`, a gradient may come with a flag that says whether it exists. If it does not, its values are zeros.
-    found = {key: parts_of(entries[key])[0] for key in ensemble_sizes if key in entries}
+    found = {key: values_and_flag(entries[key])[0] for key in ensemble_sizes if key in entries}
     if not found:
         return Tensor(0.0)
     sizes = {ensemble_sizes[key] for key in found}

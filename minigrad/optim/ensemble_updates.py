@@ -18,7 +18,7 @@ import numpy as np
 from minigrad.autodiff.models import count_members
 from minigrad.core import Tensor, float64, no_grad, trees
 from minigrad.core.errors import JitError, ShapeError, TapeError
-from minigrad.core.slots import is_scalar, set_name, set_scalar
+from minigrad.core.slots import is_weak_scalar, set_name, set_weak_scalar
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.joining import concatenate, stack
 from minigrad.ops.operands import as_tensor
@@ -86,7 +86,7 @@ def over_members(function: Callable[..., Any], settings: Sequence[Any], stacks: 
 
         def run_member(numbers: dict[int, Tensor], rows: list[Tensor]) -> Any:
             for number in numbers.values():
-                set_scalar(number, True)  # it acts like the Python float that it replaces
+                set_weak_scalar(number, True)  # it acts like the Python float that it replaces
                 number.__class__ = _NotZero
             own_leaves = (numbers.get(i, leaf) for i, leaf in enumerate(leaves))
             return function(trees.unflatten(structure, own_leaves), rows)
@@ -149,7 +149,7 @@ def clip_members(
 class StackedState(dict[str, Tensor]):
     """The state of an ensemble's parameter: each entry stacks the members' tensors of that name.
 
-    A tensor such as a step count has the flag `is_scalar`, which makes it take on the other operand's dtype, as a
+    A tensor such as a step count has the flag `is_weak_scalar`, which makes it take on the other operand's dtype, as a
     Python number does. A stack of such tensors keeps the flag, and `StackedUpdate` passes it on to the rows.
     """
 
@@ -160,7 +160,7 @@ class StackedState(dict[str, Tensor]):
         """At a change of config, reset an entry to `fresh` for the members that have not been using it."""
         unused = [member for member, names in enumerate(self.names) if name not in names]
         if unused:
-            # An alias shares the stack's memory, but does not have its `is_scalar` flag.
+            # An alias shares the stack's memory, but does not have its `is_weak_scalar` flag.
             alias(self[name])[unused] = alias(fresh)[unused]
 
 
@@ -184,7 +184,7 @@ def initial_state(config: BaseRule, path: str, param: Tensor) -> State:
             problem = f"The state '{name}' of '{path}' differs in shape or dtype from member to member."
             raise ShapeError(problem, "Give all the same value of the field that it depends on.")
         tensor = Tensor(stack([alias(row) for row in rows]))
-        stacked[name] = set_scalar(set_name(tensor, f"{path}.{name}"), is_scalar(like))
+        stacked[name] = set_weak_scalar(set_name(tensor, f"{path}.{name}"), is_weak_scalar(like))
     return stacked
 
 
@@ -203,12 +203,12 @@ class StackedUpdate(Update):
             config, used_names = settings
             lr, grad, param, *state_rows = rows
             state = {
-                name: set_scalar(row, is_scalar(stacked))
+                name: set_weak_scalar(row, is_weak_scalar(stacked))
                 for name, row, stacked in zip(self.state, state_rows, targets[1:])
             }
             used = {name: row for name, row in state.items() if name in used_names}
             member_update = Update(*self)._replace(config=config, state=used)
-            new_param, *new_used = member_update.new_values(set_scalar(lr, True), grad, param, *used.values())
+            new_param, *new_used = member_update.new_values(set_weak_scalar(lr, True), grad, param, *used.values())
             new_state = state | dict(zip(used, new_used))
             return [new_param, *new_state.values()]
 

@@ -18,10 +18,10 @@ import numpy as np
 from minigrad.autodiff.models import Model, count_members, named_parameters, paths_by_id
 from minigrad.core import CPU, QUIET, Array, Tensor, current, enable_grad, host_only, no_grad, wrap
 from minigrad.core.errors import StateMismatchError
-from minigrad.core.hint_base import Advisable
+from minigrad.core.hint_base import HintBase
 from minigrad.files.loading import is_list_of, require_version
 from minigrad.ops.creation import zeros_like
-from minigrad.ops.writes import to_the_end
+from minigrad.ops.writes import run_uninterrupted
 from minigrad.optim.clipping import NonFiniteGradientError
 from minigrad.optim.line_search import Trial, strong_wolfe
 from minigrad.optim.matching import count_parameters, match_gradients, model_to_hold
@@ -33,7 +33,7 @@ _PROBES_PER_SEARCH = 25  # the most evaluations of the loss in one line search
 _LEAST_COSINE = 1e-10
 
 
-class LBFGS(Advisable):
+class LBFGS(HintBase):
     r"""Limited-memory BFGS, which approximates Newton's method by estimating the curvature from recent moves.
 
     It suits smooth losses that are computed on the whole data set, and not noisy mini-batches. All the parameters form
@@ -134,7 +134,7 @@ class LBFGS(Advisable):
         host_only("LBFGS, whose path depends on the loss", "Jit a closure that returns (loss, loss.backward()).")
         if not callable(closure):
             raise TypeError("LBFGS.step takes a function that computes the loss: opt.step(lambda: loss_of(model)).")
-        current().changing(self)
+        current().note_changing(self)
         params = _trainable(self._model)
         # The history is of use only for the same set of parameters, which freezing may have changed.
         same_params = {param.id for param in params} == {param.id for param in self._params}
@@ -146,7 +146,7 @@ class LBFGS(Advisable):
             # `QUIET` turns off NumPy's warnings, since the line search expects to meet infinities and NaNs.
             QUIET.copy().run(self._iterate, problem, history, loss.item(), grad)
         except BaseException:
-            to_the_end([partial(problem.move_to, start)])
+            run_uninterrupted([partial(problem.move_to, start)])
             raise
         self._params = problem.params
         self._history = history
@@ -199,7 +199,7 @@ class LBFGS(Advisable):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore a `state_dict`, matching parameters by path. If anything does not fit, nothing changes."""
-        to_the_end([self.__prepare_load__(None, state)])
+        run_uninterrupted([self.__prepare_load__(None, state)])
 
     def __saved_state__(self, model: Model | None) -> dict[str, Any]:
         """Return what a checkpoint saves. The paths are those in `model`, or in the held parameters if it is None."""

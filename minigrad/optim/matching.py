@@ -19,7 +19,7 @@ from minigrad.autodiff.gradient_maps import Gradients, MultiGradientsParams
 from minigrad.autodiff.models import Model, named_parameters, paired_leaves
 from minigrad.core import Tensor, int64
 from minigrad.core.errors import MinigradError, ShapeError
-from minigrad.core.slots import fits
+from minigrad.core.slots import same_shape_dtype_device
 from minigrad.ops.checks import check_range
 from minigrad.ops.operands import as_tensor
 from minigrad.porting.advice import for_attribute
@@ -100,7 +100,7 @@ def match_gradients(model: Model, given: Any, parameters: list[tuple[str, Tensor
             has_unconditional_gradient = True
         if not (param.requires_grad or ignore_freezing):
             continue
-        if not fits(grad, param):
+        if not same_shape_dtype_device(grad, param):
             if grad.shape != param.shape:
                 raise ShapeError(f"'{path}' has shape {param.shape}, but its gradient has shape {grad.shape}.")
             grad = as_tensor(grad, param.dtype).to(param.device)

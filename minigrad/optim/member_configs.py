@@ -55,7 +55,7 @@ class PerMember(OptimizerConfig):
             )
         kinds = {type(config): config._kind() for config in self.configs}
         if len(kinds) > 1:
-            problem = f"per_member needs configs of one rule, but got {' and '.join(kinds.values())}."
+            problem = f"per_member needs configs of one class, but got {' and '.join(kinds.values())}."
             raise ConfigError(problem, "Make an ensemble and an optimizer for each update rule.")
         for spec in dataclasses.fields(self.configs[0]):
             values = tuple(getattr(config, spec.name) for config in self.configs)

@@ -17,7 +17,7 @@ import numpy as np
 
 from minigrad.core import Tensor, float64, no_grad
 from minigrad.core.errors import ShapeError
-from minigrad.core.slots import is_scalar, owner_of, set_name, set_scalar
+from minigrad.core.slots import is_weak_scalar, owner_of, set_name, set_weak_scalar
 from minigrad.ops.logic import where
 from minigrad.ops.operands import as_tensor, scalar
 from minigrad.ops.views import alias
@@ -25,7 +25,7 @@ from minigrad.optim.base_rule import BaseRule, State
 
 # The attributes of a config that `Update.new_values` uses. If `graph/purity.py` can prove that they depend on nothing
 # but their arguments and constants, one trace of the update rule serves every step.
-WHAT_A_STEP_CALLS = ("update", "weight_decay", "decoupled_weight_decay", "_member_configs")
+CONFIG_ATTRIBUTES_USED_BY_A_STEP = ("update", "weight_decay", "decoupled_weight_decay", "_member_configs")
 
 
 @no_grad()
@@ -48,8 +48,8 @@ def _as_state_tensor(value: Any, param: Tensor) -> Tensor:
     is_number = isinstance(value, (int, float))
     tensor = Tensor(value, float64 if isinstance(value, float) else None, param.device)
     is_count = not tensor.ndim and tensor.dtype.kind == "i"
-    was_scalar = isinstance(value, Tensor) and is_scalar(value)
-    return set_scalar(tensor, is_number or is_count or was_scalar)
+    was_scalar = isinstance(value, Tensor) and is_weak_scalar(value)
+    return set_weak_scalar(tensor, is_number or is_count or was_scalar)
 
 
 def _without_subnormals(value: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ class Update(NamedTuple):
     flush: bool  # whether to set subnormal numbers in the new state to zero
     # This is False if the config has been replaced since the parameter's previous step. It may then be replaced again,
     # so tracing its update rule for reuse would not pay.
-    is_settled: bool
+    is_same_config: bool
     # Under `mg.jit`, a branch of `mg.cond` may decide whether there is a gradient at all. This boolean then says so.
     present: Tensor | None = None
 
@@ -92,7 +92,7 @@ class Update(NamedTuple):
         config = self.config
         method = f"{type(config).__name__}.update"
         # The update rule gets aliases, so that `param -= ...` in it rebinds the name and leaves the parameter alone.
-        grad, param, *state = (set_scalar(alias(x), is_scalar(x)) for x in (grad, *targets))
+        grad, param, *state = (set_weak_scalar(alias(x), is_weak_scalar(x)) for x in (grad, *targets))
         if config.weight_decay and not config.decoupled_weight_decay:
             grad = grad + config.weight_decay * param
         result = config.update(lr, param, grad, dict(zip(self.state, state)))

@@ -14,14 +14,14 @@ import inspect
 from collections.abc import Callable, Iterator, KeysView, Sequence, ValuesView
 from typing import Any, ParamSpec
 
-from minigrad.core.hint_base import Advisable
+from minigrad.core.hint_base import HintBase
 from minigrad.optim.rates import Schedule
 from minigrad.optim.validation import name_of_function
 
 P = ParamSpec("P")
 
 
-class Formula(Advisable):
+class Formula(HintBase):
     """A schedule, together with the call that made it.
 
     `parts` lists the schedules that this one is built from, as `warmup` is built from another. A checkpoint looks

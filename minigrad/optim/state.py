@@ -22,7 +22,7 @@ from minigrad.core.id_maps import ById
 from minigrad.core.slots import array_of, set_name
 from minigrad.files.loading import prepare_load, require_version
 from minigrad.ops import writes
-from minigrad.ops.writes import to_the_end
+from minigrad.ops.writes import run_uninterrupted
 from minigrad.optim.base_rule import BaseRule, State
 from minigrad.optim.ensemble_updates import StackedState, initial_state
 from minigrad.optim.groups import Group, Selector, assign_groups
@@ -140,7 +140,7 @@ class OptimizerState(Tracked):
 
     def load_state_dict(self, model: Model, state: Mapping[str, Any]) -> None:
         """Restore a `state_dict`, matching parameters by path in `model`. If any does not fit, nothing changes."""
-        to_the_end([self.__prepare_load__(model, state)])
+        run_uninterrupted([self.__prepare_load__(model, state)])
 
     def _parameters_with_configs(self, model: Model) -> Iterator[tuple[str, Tensor, BaseRule]]:
         """Yield `(path, parameter, config)`, with the config of the parameter's group or else the optimizer's own."""

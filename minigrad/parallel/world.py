@@ -20,13 +20,13 @@ from minigrad import random
 from minigrad.autodiff.grad_adaptor import AnyGradients
 from minigrad.autodiff.gradient_maps import Gradients, GradientsParams
 from minigrad.autodiff.models import Model, named_parameters, saved_tensors
-from minigrad.checkpoint import Checked, Loaders, Optimizers, check_checkpoint, write_checkpoint
+from minigrad.checkpoint import CheckedCheckpoint, Loaders, Optimizers, check_checkpoint, write_checkpoint
 from minigrad.core import Tensor, float32, host_only, no_grad
 from minigrad.core.errors import CheckpointError, ShapeError
 from minigrad.data.loader import DataLoader, settings_of
 from minigrad.files.atomic import FilePath
 from minigrad.ops.operands import TensorLike, as_tensor
-from minigrad.ops.writes import to_the_end
+from minigrad.ops.writes import run_uninterrupted
 from minigrad.optim.matching import match_gradients
 from minigrad.parallel.channel import connect
 from minigrad.parallel.sharded_loader import ShardedLoader
@@ -220,7 +220,7 @@ class World:
         machines share, and each rank gets its own random state back. If even one rank finds that the file does not
         match its model or its other arguments, no rank changes anything.
         """
-        read: list[Checked] = []
+        read: list[CheckedCheckpoint] = []
 
         def check() -> str:
             read.append(check_checkpoint(path, model, optimizer, loader, schedule))
@@ -231,7 +231,7 @@ class World:
                 f"The ranks read different files as '{path}'.", "Use a folder that all machines share."
             )
         commits, tensors, extra, _ = read[0]
-        to_the_end(commits)  # each commit loads one part, and a Ctrl-C is held back until all have run
+        run_uninterrupted(commits)  # each commit loads one part, and a Ctrl-C is held back until all have run
         if random_state:
             states = tensors.get(_RANK_STATES, ())
             if self.rank < len(states):

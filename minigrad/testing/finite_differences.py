@@ -20,6 +20,7 @@ import numpy as np
 
 from minigrad.core import AbstractArray, Interpreter, Node, Tensor, wrap
 from minigrad.core.errors import MinigradError
+from minigrad.core.slots import array_of
 from minigrad.testing.subject import ByVariable, Subject
 
 DEFAULT_ATOL = 1e-8
@@ -63,7 +64,8 @@ class _RoundingMeter(Interpreter):
     total = 0.0
 
     def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
-        if not isinstance(node.output, AbstractArray):
+        # Inside `vmap`, and for an op with several results, there are no plain arrays to read.
+        if not any(isinstance(data, AbstractArray) for data in (node.output, array_of(grad))):
             self.total += _finite_sum(grad.numpy() * wrap(node.output, grad.device).numpy())
         return derivative()
 

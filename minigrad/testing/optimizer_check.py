@@ -14,7 +14,7 @@ from minigrad.capture.jitted import jit as compile_function
 from minigrad.checkpoint import load_checkpoint, save_checkpoint
 from minigrad.core import DType, Tensor, enable_grad, float32, float64, host_only, no_grad
 from minigrad.core.errors import JitError, ShapeError
-from minigrad.core.slots import is_scalar, set_scalar
+from minigrad.core.slots import is_weak_scalar, set_weak_scalar
 from minigrad.ops.operands import as_tensor, scalar
 from minigrad.ops.views import alias
 from minigrad.optim.base_rule import State
@@ -112,7 +112,7 @@ def _shapes_for(config: OptimizerConfig) -> dict[str, tuple[int, ...]]:
 
 
 def _copies(tensors: State) -> State:
-    return {name: set_scalar(x.detach(), is_scalar(x)) for name, x in tensors.items()}
+    return {name: set_weak_scalar(x.detach(), is_weak_scalar(x)) for name, x in tensors.items()}
 
 
 def _update(config: OptimizerConfig, lr: float, param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
@@ -120,7 +120,7 @@ def _update(config: OptimizerConfig, lr: float, param: Tensor, grad: Tensor, sta
     seed(0)
     with no_grad():
         # An optimizer passes aliases, on which `param -= step` makes a new tensor and does not write.
-        aliases = {name: set_scalar(alias(x), is_scalar(x)) for name, x in state.items()}
+        aliases = {name: set_weak_scalar(alias(x), is_weak_scalar(x)) for name, x in state.items()}
         result: Any = config.update(scalar(lr), alias(param), alias(grad), aliases)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         mistake = Mistake("state", "it must end in `return new_param, new_state`, where new_state is a dict.")

@@ -17,7 +17,7 @@ from typing import Any, Self
 import numpy as np
 
 from minigrad.autodiff.backward import gradients
-from minigrad.autodiff.pruning import between
+from minigrad.autodiff.pruning import tape_between
 from minigrad.core import Node, Tensor, float64, mode, tick, trees, using
 from minigrad.core.errors import DTypeError
 from minigrad.nn.layers import Embedding
@@ -103,7 +103,7 @@ class Subject:
         differentiating = mode.differentiating or self._started_at
         with using(grad=True, use_kernels=uses_kernels, differentiating=differentiating), Undo() as undo:
             for layer in self._layers:
-                undo.changing(layer)
+                undo.note_changing(layer)
             for name in {*shifts, *self.origin}:
                 self.variables[name].assign(self.point(name) + shifts.get(name, 0))
             yield
@@ -160,7 +160,7 @@ class Subject:
             outputs = list(self._run().values())
         if not outputs:
             raise ValueError("gradcheck needs a function that returns float tensors.")
-        nodes, _ = between(list(self.variables.values()), outputs, self._started_at)
+        nodes, _ = tape_between(list(self.variables.values()), outputs, self._started_at)
         for node in nodes:
             if isinstance(node, Node) and node.output.dtype != float64:
                 raise DTypeError(

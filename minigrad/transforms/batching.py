@@ -26,7 +26,7 @@ from minigrad.autodiff.multiple_outputs import put_all_on_tape
 from minigrad.core import AbstractArray, Interpreter, Primitive, Tensor, apply, trees, using, wrap
 from minigrad.core.errors import ShapeError, TapeError
 from minigrad.core.slots import array_of, set_needs_grad
-from minigrad.core.trees import Shell
+from minigrad.core.trees import ContainerSpec
 from minigrad.core.wrappers import transformed
 from minigrad.ops.axes import one_axis
 from minigrad.ops.joining import stack
@@ -245,7 +245,7 @@ def map_axes(function: Callable[[Any, int | None], Any], axes: Any, tree: Any) -
     if axes is None or isinstance(axes, int):
         return trees.map(lambda leaf: function(leaf, axes), tree, is_leaf=trees.is_settings if axes is None else None)
     try:
-        shell, children = trees.split(tree) or (Shell(type(tree), ()), ())
+        shell, children = trees.split(tree) or (ContainerSpec(type(tree), ()), ())
         pairs = list(zip(trees.children_like(shell, axes), children))
     except ValueError:
         fix = "Use integers and None, nested as it is."

@@ -23,8 +23,8 @@ from minigrad.core.errors import JitError
 from minigrad.core.slots import array_of, unmapped
 from minigrad.graph.cache_key import GraphKey
 from minigrad.graph.loop_tracing import BodyTrace, Iteration, trace_iteration
-from minigrad.guards.guard_kinds import Guard, Role, most_telling
-from minigrad.guards.loop_bodies import ONLY_ONCE, noting_changes, take_back
+from minigrad.guards.guard_kinds import Guard, Role, best_change_to_report
+from minigrad.guards.loop_bodies import ONLY_ONCE, noting_changes, undo_changes
 from minigrad.ops.checks import assume
 
 _MOST_REVISIONS = 3  # the most times that a body is traced because an optimizer or an accumulator has made new state
@@ -43,21 +43,21 @@ def trace_body(
     if not changes:
         return trace
     # A traced tensor has no values outside the body, so the body must not store one.
-    leaks = [change for change in changes if trees.holds(change.read(), _is_traced)]
+    leaks = [change for change in changes if trees.any_leaf(change.read(), _is_traced)]
     if leaks:
-        take_back(changes)
+        undo_changes(changes)
         raise _error_for(leaks)
     second_trace, second_changes = _trace_with_changes(iteration, carry, stacks)
     if second_changes:
-        take_back(changes + second_changes)
+        undo_changes(changes + second_changes)
         raise _error_for(second_changes)
 
     runs_at_most_once = length is not None and length <= 1
     if not runs_at_most_once and _fingerprint(trace, started_at) != _fingerprint(second_trace, started_at):
-        take_back(changes)
+        undo_changes(changes)
         raise _error_for(changes)
     if length == 0:
-        take_back(changes)
+        undo_changes(changes)
     elif runs is not None:
         _keep_if_it_runs(changes, unmapped(runs).any(), is_branch=runs_at_most_once)
     return trace
@@ -79,7 +79,7 @@ def _trace_with_changes(
 
     def iteration_from_clean_state(carried: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         if changes:
-            take_back(user_changes())
+            undo_changes(user_changes())
             changes.clear()
         with noting_changes(changes):
             return iteration(carried, rows)
@@ -97,13 +97,13 @@ def _keep_if_it_runs(changes: list[Guard], runs: Tensor, is_branch: bool) -> Non
     If `runs` is traced, this has to guess: that a branch is not taken, and that a loop takes some iterations. `assume`
     sends a call for which the guess is wrong to eager mode.
     """
-    changed = most_telling(changes).source.label
+    changed = best_change_to_report(changes).source.label
     fix = "Make that change outside the compiled function."
     if current().values_known:
         if not runs:
-            take_back(changes)
+            undo_changes(changes)
     elif is_branch:
-        take_back(changes)
+        undo_changes(changes)
         assume(~runs, f"it takes a branch that changes {changed}", fix)
     else:
         assume(runs, f"a loop that would change {changed} takes no iterations", fix)
@@ -123,7 +123,7 @@ def _is_traced(value: object) -> bool:
 
 def _error_for(changes: list[Guard]) -> JitError:
     """Return the error that refuses the body, naming the change that will mean most to the user."""
-    change = most_telling(changes)
+    change = best_change_to_report(changes)
     verb = "appends to" if change.role is Role.LOG else "sets"
     return JitError(
         f"The body of a compiled loop or branch {verb} '{change.source.label}', {ONLY_ONCE}",

@@ -17,7 +17,7 @@ import numpy as np
 
 from minigrad.core import Tensor, bool_, current, float64, int64, trees
 from minigrad.core.errors import DeviceError, DTypeError, MinigradError, ShapeError
-from minigrad.core.slots import fits, is_result, is_scalar, node_of, owner_of, set_scalar
+from minigrad.core.slots import is_result, is_weak_scalar, node_of, owner_of, same_shape_dtype_device, set_weak_scalar
 from minigrad.ops.operands import Proxy, as_tensor, scalar
 from minigrad.ops.views import alias
 
@@ -34,7 +34,7 @@ def _tensor_if_numeric(leaf: Any) -> Any:
 
 def snapshot(x: Tensor) -> Tensor:
     """Return the values of `x`, safe from later writes. A result on the tape cannot be written, so it needs no copy."""
-    return x if node_of(owner_of(x)) else set_scalar(x.copy(), is_scalar(x))
+    return x if node_of(owner_of(x)) else set_weak_scalar(x.copy(), is_weak_scalar(x))
 
 
 def _with_fixed_leaves(tree: Any) -> Any:
@@ -43,7 +43,7 @@ def _with_fixed_leaves(tree: Any) -> Any:
     In a trace, a gradient map may have entries that exist only in some calls. A loop passes on nothing but tensors, so
     a map that goes through one must first settle which keys it has.
     """
-    return tree if current().values_known else trees.settled(tree)
+    return tree if current().values_known else trees.with_certain_keys(tree)
 
 
 class FlatTree:
@@ -92,13 +92,13 @@ class FlatTree:
         A scalar may be on any device, and may differ in dtype if it can be cast to that of the other value. `template`
         is the error's message, with three `{}`: for the place in the tree, for what `a` has, and for what `b` has.
         """
-        can_adapt = any(is_scalar(x) and np.can_cast(x.dtype, y.dtype, "same_kind") for x, y in ((a, b), (b, a)))
+        can_adapt = any(is_weak_scalar(x) and np.can_cast(x.dtype, y.dtype, "same_kind") for x, y in ((a, b), (b, a)))
         error: type[MinigradError]
         if a.shape != b.shape:
             error, descriptions = ShapeError, [f"shape {x.shape}" for x in (a, b)]
         elif a.dtype != b.dtype and not can_adapt:
             error, descriptions = DTypeError, [f"dtype {x.dtype}" for x in (a, b)]
-        elif a.device is not b.device and not (is_scalar(a) or is_scalar(b)):
+        elif a.device is not b.device and not (is_weak_scalar(a) or is_weak_scalar(b)):
             error, descriptions = DeviceError, [f"device '{x.device}'" for x in (a, b)]
         else:
             return
@@ -139,16 +139,16 @@ class Carry(FlatTree):
         for i, (old, new) in enumerate(zip(before, after)):
             if new is old:
                 continue
-            if not fits(new, old):
+            if not same_shape_dtype_device(new, old):
                 template = f"In {self._name}, the carry{{}} has {{}} before an iteration and {{}} after it."
                 self.check_same_type(i, old, new, template, "It must stay the same: start it as the body returns it.")
-            if is_scalar(new):
+            if is_weak_scalar(new):
                 # A scalar takes the type that the carry had, unless that was a narrower scalar, as when 0 becomes 0.5.
-                widens = is_scalar(old) and (
+                widens = is_weak_scalar(old) and (
                     _KINDS_BY_WIDTH.index(new.dtype.kind) > _KINDS_BY_WIDTH.index(old.dtype.kind)
                 )
                 if not widens:
-                    new = set_scalar(new.astype(old.dtype).to(old.device), is_scalar(old))
+                    new = set_weak_scalar(new.astype(old.dtype).to(old.device), is_weak_scalar(old))
             after[i] = snapshot(new)
         return after
 
@@ -165,6 +165,6 @@ def _as_result(x: Tensor) -> Tensor:
     """
     if is_result(x) or x.requires_grad:
         return x
-    result = set_scalar(alias(x), is_scalar(x))
+    result = set_weak_scalar(alias(x), is_weak_scalar(x))
     result.id = x.id
     return result

@@ -9,9 +9,9 @@ The **carry** is what each iteration hands to the next. The user's functions see
 as one more carry, in first place, and `stops=True` tells `traced_loop` to end as soon as that first carry is false. A
 `cond` is two loops that each take one iteration or none.
 
-A `Proxy` is what a jitted function gets in place of a number or an array argument. `settled` replaces the proxy of an
-int by the int itself. `is_scalar` and `set_scalar` read and set a flag that makes a tensor act as a Python number, so
-that it takes the dtype of the tensors that it meets.
+A `Proxy` is what a jitted function gets in place of a number or an array argument. `concrete` replaces the proxy of an
+int by the int itself. `is_weak_scalar` and `set_weak_scalar` read and set a flag that makes a tensor act as a Python
+number, so that it takes the dtype of the tensors that it meets.
 """
 
 from __future__ import annotations
@@ -22,12 +22,12 @@ from typing import Any
 
 from minigrad.core import Tensor, bool_, current, int64, tick, trees
 from minigrad.core.errors import DTypeError, MinigradError, ShapeError
-from minigrad.core.slots import is_mapped, is_scalar, owner_of, set_scalar, unmapped
+from minigrad.core.slots import is_mapped, is_weak_scalar, owner_of, set_weak_scalar, unmapped
 from minigrad.graph.tracing import forbid_writes
 from minigrad.guards.loop_bodies import call_body
 from minigrad.ops.checks import check_range
 from minigrad.ops.logic import where
-from minigrad.ops.operands import Proxy, TensorLike, as_tensor, scalar, settled
+from minigrad.ops.operands import Proxy, TensorLike, as_tensor, concrete, scalar
 from minigrad.transforms.carries import Carry, FlatTree, snapshot
 from minigrad.transforms.loop_op import Tensors, python_loop, traced_loop
 
@@ -148,7 +148,7 @@ def fori_loop(lower: TensorLike, upper: TensorLike, body: Callable[[Tensor, Any]
         >>> mg.fori_loop(1, 5, lambda i, product: product * i, 1)
         tensor(24)
     """
-    lower, upper = settled(lower), settled(upper)
+    lower, upper = concrete(lower), concrete(upper)
     for bound in (lower, upper):
         x: Any = bound if isinstance(bound, (Tensor, Proxy)) else as_tensor(bound)
         if x.shape or x.dtype.kind not in "iu":
@@ -227,7 +227,7 @@ def _repeat_while(
 
     def iteration(carried: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
         values = advance(carried[1:])
-        return [set_scalar(test(values), False), *values], []
+        return [set_weak_scalar(test(values), False), *values], []
 
     def limit_error(value: object) -> Exception:
         return StepLimitError(
@@ -235,7 +235,7 @@ def _repeat_while(
             "Raise max_steps, or count the iterations in the carry and end the loop by the condition.",
         )
 
-    carried = [set_scalar(test(first), False), *first]
+    carried = [set_weak_scalar(test(first), False), *first]
     if current().values_known:
         count = 0
         while count != limit and _holds_for_any_example(carried[0]):
@@ -280,7 +280,7 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
     """
     if not (callable(true_fn) and callable(false_fn)):
         raise TypeError("cond takes two functions. To choose between two values, write mg.where(pred, a, b).")
-    pred = settled(pred)
+    pred = concrete(pred)
     condition = _as_condition("cond", pred)
     started_at = tick()
     if not isinstance(pred, (Tensor, Proxy)):
@@ -331,13 +331,13 @@ def _traced_cond(
     for i, (a, b, if_true, if_false) in enumerate(zip(true_tree.tensors, false_tensors, true_results, false_results)):
         template = "In cond, the result{} has {} in the true branch and {} in the false one."
         true_tree.check_same_type(i, a, b, template, "Compiled code needs the same from both.")
-        device = b.device if is_scalar(a) else a.device
-        if_true = set_scalar(if_true.to(device), is_scalar(a))
-        if_false = set_scalar(if_false.to(device), is_scalar(b))
+        device = b.device if is_weak_scalar(a) else a.device
+        if_true = set_weak_scalar(if_true.to(device), is_weak_scalar(a))
+        if_false = set_weak_scalar(if_false.to(device), is_weak_scalar(b))
         if a is b:  # both branches pass on the same tensor from outside
             chosen.append(a)
             continue
-        chosen.append(where(set_scalar(condition.to(device).copy(), True), if_true, if_false))
+        chosen.append(where(set_weak_scalar(condition.to(device).copy(), True), if_true, if_false))
         if min(owner_of(a).id, owner_of(b).id) < started_at:
             # Eager mode could return an existing tensor here. A write into our copy would not reach that tensor.
             forbid_writes(chosen[-1])

@@ -25,7 +25,7 @@ from minigrad.autodiff.custom_rules import CustomRule, Tensors, checked_gradient
 from minigrad.autodiff.models import ModuleBase
 from minigrad.core import Interpreter, Tensor, mode, no_grad, tick, trees
 from minigrad.core.errors import TapeError
-from minigrad.core.slots import is_scalar, node_of, owner_of, set_needs_grad, set_scalar
+from minigrad.core.slots import is_weak_scalar, node_of, owner_of, set_needs_grad, set_weak_scalar
 from minigrad.core.wrappers import Transformed
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.views import alias
@@ -124,7 +124,7 @@ def _by_position(f: Function, name: str, args: tuple[Any, ...], kwargs: dict[str
 def _detached(x: Tensor) -> Tensor:
     """Return a tensor that shares the memory of `x`, but is off the tape."""
     with no_grad():
-        return set_scalar(alias(x), is_scalar(x))
+        return set_weak_scalar(alias(x), is_weak_scalar(x))
 
 
 def _is_float(x: Tensor) -> bool:

@@ -29,7 +29,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 from minigrad.autodiff.backward import gradients_for
 from minigrad.autodiff.gradient_maps import GradientsParams
 from minigrad.autodiff.models import ModuleBase
-from minigrad.autodiff.pruning import between, fresh_input, without_history
+from minigrad.autodiff.pruning import fresh_input, tape_between, without_history
 from minigrad.core import Tensor, current, float32, mode, tick, trees, using
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.slots import node_or_leaf
@@ -84,7 +84,7 @@ class _Linearized:
             self.outputs = trees.map(as_tensor, result[0] if has_aux else result)
         aux = result[1] if has_aux else None
         # A sweep visits only the part of the tape that lies between the inputs and the results.
-        self._tape, reads_outside = between(
+        self._tape, reads_outside = tape_between(
             trees.leaves(self.inputs), trees.leaves((self.outputs, aux), is_leaf=trees.is_settings), started_at
         )
         # `f` may have set attributes on its copy of a module, such as a hidden state. The original gets them too.

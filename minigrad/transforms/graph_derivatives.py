@@ -20,8 +20,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from minigrad.autodiff.annotations import Cotangent
 from minigrad.autodiff.backward import cotangents
 from minigrad.autodiff.conditional_gradients import either
-from minigrad.autodiff.pruning import between, fresh_input
-from minigrad.autodiff.singularities import Facts
+from minigrad.autodiff.pruning import fresh_input, tape_between
+from minigrad.autodiff.singularities import TensorFacts
 from minigrad.core import CPU, Tensor, bool_, mode, tick, using
 from minigrad.core.slots import node_of, node_or_leaf
 from minigrad.graph.evaluation import evaluate
@@ -33,7 +33,7 @@ from minigrad.ops.operands import as_tensor
 def pull_back_through(
     graph: Graph,
     inputs: Sequence[Tensor],
-    wanted: Mapping[int, Facts],
+    wanted: Mapping[int, TensorFacts],
     seeds: Mapping[int, Cotangent],
     known: Mapping[Var, Tensor] | None = None,
 ) -> dict[int, Cotangent]:
@@ -54,7 +54,7 @@ def pull_back_through(
     with using(grad=True, differentiating=mode.differentiating or started_at):
         results = evaluate(graph, [variables.get(i, x) for i, x in enumerate(inputs)], known)
     outputs = [results[i] for i in seeds]
-    tape, reads_outside = between(list(variables.values()), outputs, started_at)
+    tape, reads_outside = tape_between(list(variables.values()), outputs, started_at)
     seeded = [(out, seed) for out, seed in zip(outputs, seeds.values()) if node_or_leaf(out) in tape]
     sources = {i: node_or_leaf(x) for i, x in variables.items()}
     facts = {source: wanted[i]._replace(varies=True) for i, source in sources.items()}

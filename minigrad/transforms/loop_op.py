@@ -33,10 +33,10 @@ from typing import Any
 
 from minigrad.autodiff.annotations import Cotangent
 from minigrad.autodiff.multiple_outputs import put_all_on_tape
-from minigrad.autodiff.singularities import Facts, Hazard, hidden_by
+from minigrad.autodiff.singularities import Hazard, TensorFacts, hidden_by
 from minigrad.core import Primitive, Tensor, apply, current, int64, mode, no_grad, sums, using, wrap
 from minigrad.core.errors import JitError
-from minigrad.core.slots import array_of, is_scalar, name_of, set_scalar
+from minigrad.core.slots import array_of, is_weak_scalar, name_of, set_weak_scalar
 from minigrad.graph.evaluation import apply_loop, evaluate
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.loop_tracing import Iteration
@@ -66,7 +66,7 @@ def copy_before_write(x: Tensor) -> Tensor:
 
     A gradient that flows back to the tensor through the copy raises, as it would after a write in a Python loop.
     """
-    return set_scalar(apply(_CHECKED_COPY if x.requires_grad else COPY, x, dtype=x.dtype), is_scalar(x))
+    return set_weak_scalar(apply(_CHECKED_COPY if x.requires_grad else COPY, x, dtype=x.dtype), is_weak_scalar(x))
 
 
 def python_loop(
@@ -112,8 +112,8 @@ def traced_loop(
     # From here on, carry 0 counts the iterations, and the caller's carries come one place later.
     trace = trace_body(counted_iteration, [zeros((), int64), *carry], xs, length, carry[0] if stops else None)
     body, carry, changing, written, shared, outputs = trace
-    # `changing` has the positions of the carries that the body does not just pass on. The op's own carries are these,
-    # followed by `written`: the tensors from outside the loop that the body writes into.
+    # `note_changing` has the positions of the carries that the body does not just pass on. The op's own carries are
+    # these, followed by `written`: the tensors from outside the loop that the body writes into.
     first_carries = [carry[i] for i in changing]
     written_start, carries = len(changing), len(changing) + len(written)
     generators = {changing.index(i + 1) for i in streams}
@@ -137,7 +137,7 @@ def traced_loop(
         results = apply_loop(LOOP, *inputs, loop=loop)
     write_all(zip(written, results[written_start:]) if length != 0 else ())
     for i, result in zip(changing, results):
-        carry[i] = set_scalar(result, is_scalar(carry[i]))
+        carry[i] = set_weak_scalar(result, is_weak_scalar(carry[i]))
     # The caller gets neither the counter nor the stacks that were added for the derivative.
     stacked_outputs = len(outputs) - len(changing)
     return carry[1:], results[carries : carries + stacked_outputs]
@@ -213,7 +213,7 @@ class _BackwardLoop:
         grads: Sequence[Cotangent | None],
         results: Tensors,
         inputs: Sequence[Tensor],
-        facts: Sequence[Facts],
+        facts: Sequence[TensorFacts],
     ) -> None:
         self.loop, self.grads, self.inputs = loop, grads, inputs
         body, carries = loop.body, loop.carries
@@ -249,7 +249,7 @@ class _BackwardLoop:
         flagged = {*self.conditional, *self.wanted_carries} if self.conditional else set()
         self.packing = CotangentPacking(flagged, self._inputs_that_need_marks(body_facts))
 
-    def _inputs_that_need_marks(self, body_facts: Mapping[Var, Facts]) -> set[int]:
+    def _inputs_that_need_marks(self, body_facts: Mapping[Var, TensorFacts]) -> set[int]:
         """Return the wanted inputs that have a hazard behind them: an op at which 0 * infinity could arise."""
         # A kink is a jump in a slope, as in `abs` at 0. It matters only to a second derivative, which can be taken only
         # if this backward pass is itself being recorded on the tape.
@@ -265,7 +265,7 @@ class _BackwardLoop:
         for i in self.wanted_carries:
             carried += self.packing.pack(i, self.grads[i], self.inputs[i])
         for i in self.wanted_shared:
-            total = zeros_like(self.inputs[i], sums.running_type(self.inputs[i].dtype, self.loop.length or 0))
+            total = zeros_like(self.inputs[i], sums.accumulator_dtype(self.inputs[i].dtype, self.loop.length or 0))
             carried += self.packing.pack(i, None, total)
         return carried
 
@@ -323,13 +323,13 @@ class _BackwardLoop:
         return grads
 
 
-def _may_hide_an_overflow(body: Graph, facts: Mapping[Var, Facts]) -> bool:
+def _may_hide_an_overflow(body: Graph, facts: Mapping[Var, TensorFacts]) -> bool:
     """Return whether an op in the body may turn an overflow into a slope of zero, as `log` does in `log(1 + exp(x))`.
 
     An inner loop is not searched, and is assumed to have such an op.
     """
     for call in body.calls:
-        reads_overflow = any(Hazard.OVERFLOW in facts.get(x, Facts()).hazards for x in call.inputs)
+        reads_overflow = any(Hazard.OVERFLOW in facts.get(x, TensorFacts()).hazards for x in call.inputs)
         if "loop" in call.attrs or (reads_overflow and Hazard.OVERFLOW in hidden_by(call.primitive)):
             return True
     return False
@@ -341,7 +341,7 @@ def _vjp(
     results: Tensors,
     *inputs: Tensor,
     loop: Loop,
-    facts: Sequence[Facts],
+    facts: Sequence[TensorFacts],
 ) -> list[Cotangent | None]:
     """The loop op's derivative rule, which runs a `_BackwardLoop`. That class explains the arguments."""
     if loop.length is None:
@@ -408,7 +408,9 @@ def _batch(batch: Batch, op: Primitive, *inputs: Tensor, loop: Loop) -> tuple[Te
         return next_carried, ys
 
     # The dtypes of the carries are settled, so one that acts as a Python number becomes an ordinary tensor.
-    first = [wrap(array_of(x), x.device) if is_scalar(x) and not x.requires_grad else x for x in operands[:carries]]
+    first = [
+        wrap(array_of(x), x.device) if is_weak_scalar(x) and not x.requires_grad else x for x in operands[:carries]
+    ]
     # `vmap` has the examples along the first axis of a stack, but the loop needs the iterations there.
     xs = _swap_leading_axes(operands[carries:shared_start], inputs_mapped[carries:shared_start])
     last, ys = traced_loop(

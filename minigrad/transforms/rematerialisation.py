@@ -24,9 +24,9 @@ from minigrad.autodiff.annotations import Cotangent
 from minigrad.autodiff.derived_classes import derived_class
 from minigrad.autodiff.models import ModuleBase
 from minigrad.autodiff.multiple_outputs import put_all_on_tape
-from minigrad.autodiff.singularities import Facts
+from minigrad.autodiff.singularities import TensorFacts
 from minigrad.core import Array, Interpreter, Primitive, Tensor, apply, current, mode, no_grad, tick, trees, using
-from minigrad.core.slots import array_of, is_scalar, needs_grad, node_of, owner_of, set_scalar
+from minigrad.core.slots import array_of, is_weak_scalar, needs_grad, node_of, owner_of, set_weak_scalar
 from minigrad.core.wrappers import transformed
 from minigrad.graph.evaluation import evaluate
 from minigrad.graph.graphs import Call, Graph, Var
@@ -84,7 +84,7 @@ def remat(f: F) -> F:
             return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
         results = iter(_run_traced(block) if is_traced else _run_eagerly(block))
-        new_leaves = [set_scalar(next(results), is_scalar(x)) if isinstance(x, Tensor) else x for x in leaves]
+        new_leaves = [set_weak_scalar(next(results), is_weak_scalar(x)) if isinstance(x, Tensor) else x for x in leaves]
         return trees.unflatten(structure, new_leaves)
 
     return transformed(recomputing, remat, f)
@@ -152,7 +152,7 @@ class _OpLogger(Interpreter):
         outputs = [Var(x.shape, x.dtype, attrs["device"] if primitive is TRANSFER else x.device) for x in results]
         call = Call(primitive, list(map(self.var_of, inputs)), attrs, outputs)
         call.is_taped = any(map(needs_grad, results))
-        call.scalars = list(map(is_scalar, inputs))
+        call.scalars = list(map(is_weak_scalar, inputs))
         self.calls.append(call)
         for x, var in zip(results, call.outputs):
             self._results[id(array_of(x))] = weakref.ref(array_of(x)), tick(), var
@@ -239,7 +239,7 @@ def _vjp(
     results: Sequence[Tensor],
     *inputs: Tensor,
     loop: Loop,
-    facts: Sequence[Facts],
+    facts: Sequence[TensorFacts],
 ) -> list[Cotangent | None]:
     """The op's derivative rule (its vector-Jacobian product): run the graph again on the tape, and sweep back."""
     reached = loop.may_get_gradient([g is not None for g in grads])

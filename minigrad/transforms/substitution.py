@@ -68,10 +68,10 @@ class ShallowCopy(Generic[M]):
             for name, value in _changed(before, vars(copy)).items():
                 if id(before.get(name)) in self._originals and isinstance(before[name], Tensor):
                     continue  # the attribute held a substitute, and the original must keep its own tensor
-                if trees.holds(value, _is_per_example):
+                if trees.any_leaf(value, _is_per_example):
                     _refuse_buffer(original, name)
                     continue
-                if detach is not None and trees.holds(value, _is_on_tape):
+                if detach is not None and trees.any_leaf(value, _is_on_tape):
                     value = trees.map(detach, value)
                 to_originals = Rebinding(self._originals, is_for_one_call=False)
                 changes.append((original, name, to_originals(value)))

@@ -504,7 +504,7 @@ def test_a_custom_op_runs_through_numpy_between_segments():
     for scale in (1, 2):
         assert_close(f(leaf(scale * np.eye(2))), np.full((2, 2), -0.5 / scale**2))
     source = f.source()
-    assert source.index("int stretch_0") < source.index("through NumPy") < source.index("int stretch_2")
+    assert source.index("int segment_0") < source.index("through NumPy") < source.index("int segment_2")
     assert "inverse(" in source
 
 

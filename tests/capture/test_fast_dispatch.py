@@ -198,7 +198,7 @@ def test_the_c_agrees_with_python_on_dicts_that_change_at_random():
             guards = [names_guard(source, holder, mapping) for holder in (object(), object)]  # an instance, a class
             guards.append(key_guard(source, mapping, keys[random.integers(12)]))
             tests = [the_bridge().for_reads([guard.read], [guard.value]) for guard in guards]
-            dict_tests = [maker.for_dicts([{"a": 1}, mapping]) for maker in (the_bridge(), guard_set.Tests())]
+            dict_tests = [maker.for_dicts([{"a": 1}, mapping]) for maker in (the_bridge(), guard_set.GuardTestMaker())]
             items = [*mapping.items()]
             for key in [keys[i] for i in random.integers(12, size=20)]:
                 if (choice := random.integers(40)) < 20:
@@ -217,6 +217,6 @@ def test_an_error_in_a_read_comes_through_the_c():
 
 
 def test_arrays_of_another_layout_leave_the_c_unused(monkeypatch):
-    monkeypatch.setattr(bridge, "HEAD", bridge.HEAD - 8)
+    monkeypatch.setattr(bridge, "OBJECT_HEADER_BYTES", bridge.OBJECT_HEADER_BYTES - 8)
     (loader := bridge._Loader()).load()
     assert loader.has_tried and loader.bridge is None

@@ -12,7 +12,7 @@ import pytest
 import minigrad as mg
 from minigrad import nn, optim
 from minigrad.compiler import code_cache, toolchain
-from minigrad.compiler.in_place_writes import gather_patches
+from minigrad.compiler.in_place_writes import merge_overwrites
 from minigrad.compiler.simplify import drop_unused
 from tests.helpers import assert_close, ops_of, python, python_runs
 
@@ -150,7 +150,7 @@ def test_writing_row_after_row_copies_the_buffer_once():
 
     step = mg.jit(fill)
     assert_close(step(mg.zeros(50)), np.arange(1, 101)[:, None].repeat(50, 1))
-    ops = drop_unused(gather_patches(ops_of(lambda: [fill(mg.zeros(50))]), in_place=True))
+    ops = drop_unused(merge_overwrites(ops_of(lambda: [fill(mg.zeros(50))]), in_place=True))
     assert sum(op.output.buffer.size == 100 * 50 for op in ops) <= 3
 
 

@@ -10,7 +10,7 @@ import pytest
 import minigrad as mg
 from minigrad import nn
 from minigrad.compiler.cpu import emit, parallel_loops
-from minigrad.compiler.lowered_loops import all_ops, body_of, everywhere
+from minigrad.compiler.lowered_loops import all_ops, apply_inside_loops_too, body_of
 from minigrad.compiler.sum_after_loop import sink_sums
 from minigrad.nn import functional as F
 from tests.helpers import assert_close, assert_same, leaf, names, ops_of
@@ -64,7 +64,7 @@ def test_what_is_the_same_in_every_iteration_moves_out_unless_it_might_not_run()
     w, i = mg.ones((3, 3)), mg.tensor(1)
 
     def ops_left_inside(loop):
-        ops = everywhere(lambda ops: ops, ops_of(lambda: [loop(lambda x: mg.tanh(x @ w.exp()) + w[i])]))
+        ops = apply_inside_loops_too(lambda ops: ops, ops_of(lambda: [loop(lambda x: mg.tanh(x @ w.exp()) + w[i])]))
         return set(names(body_of(next(filter(body_of, ops))).ops)) & {"exp", "check_range", "tanh"}
 
     assert ops_left_inside(lambda f: mg.fori_loop(0, 5, lambda _, x: f(x), w)) == {"tanh"}
@@ -82,7 +82,7 @@ def test_a_weights_gradient_is_one_product_after_the_loop(reverse):
         found = ys.square().sum().backward()
         return [found[w], found[u], found[xs]]
 
-    products = [op for op in everywhere(sink_sums, ops_of(grads)) if op.primitive.name == "matmul"]
+    products = [op for op in apply_inside_loops_too(sink_sums, ops_of(grads)) if op.primitive.name == "matmul"]
     assert [op.inputs[0].shape for op in products] == [(65, 15)] * 3
     for got, expected in zip(mg.jit(grads)(), grads(PYTHON)):
         assert_close(got, expected)
@@ -150,7 +150,7 @@ def test_a_buffer_is_filled_in_place_with_the_right_values(change, request):
 
     x, compiled = mg.random.normal((40, 2), dtype="float64"), mg.jit(mg.value_and_grad(fill))
     mg.tree.map(assert_close, compiled(x), mg.value_and_grad(fill)(x, PYTHON))
-    loop_body = mg.jit(fill).source(x).partition("int stretch_1(")[2].partition("}")[0]
+    loop_body = mg.jit(fill).source(x).partition("int segment_1(")[2].partition("}")[0]
     assert ("move_" in loop_body) == (request.node.callspec.id == "read later")
 
 

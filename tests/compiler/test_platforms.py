@@ -188,7 +188,7 @@ def test_cc_is_split_as_the_systems_shell_would(monkeypatch, tmp_path, system, t
     ("groups", "files", "limit"),
     [
         ("0::/", {"cpu.max": "250000 100000"}, 3),
-        ("0::/", {"cpu.max": "max 100000"}, threads.MOST),
+        ("0::/", {"cpu.max": "max 100000"}, threads.MAX_THREADS),
         ("0::/a/b", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "500000 100000", "c/cpu.max": "1 100000"}, 2),
         (
             "3:cpu,cpuacct:/a\n0::/",
@@ -196,8 +196,8 @@ def test_cc_is_split_as_the_systems_shell_would(monkeypatch, tmp_path, system, t
             1,
         ),
         ("3:cpu:/docker/abc", {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, threads.MOST),
-        ("", {}, threads.MOST),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, threads.MAX_THREADS),
+        ("", {}, threads.MAX_THREADS),
     ],
 )
 def test_a_containers_quota_is_found_in_either_version_and_at_any_depth(tmp_path, groups, files, limit):
@@ -218,7 +218,7 @@ def test_a_macs_efficiency_cores_get_no_thread(monkeypatch, levels, count):
         settings[f"hw.perflevel{level}.logicalcpu"] = cores.to_bytes(4, "little")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(10), raising=False)
-    monkeypatch.setattr(threads, "_container_limit", lambda: threads.MOST)
+    monkeypatch.setattr(threads, "_container_limit", lambda: threads.MAX_THREADS)
     monkeypatch.setattr(threads, "_sysctl", lambda name: settings.get(name, b""))
     monkeypatch.setattr(threads, "_efficiency_cores", threads._efficiency_cores.__wrapped__)
     with monkeypatch.context() as patch:

@@ -100,12 +100,12 @@ def test_with_no_working_compiler_there_is_one_warning_and_the_right_numbers(fol
         assert works()
     assert len(caught) == 1
     assert_close([result.item() for result in results], [0.8, 0.4])
-    assert "stretch_0" in step.source()
+    assert "segment_0" in step.source()
 
 
 def test_what_is_compiled_meanwhile_is_in_the_cache_and_a_failure_there_does_no_harm(compiles):
     good, bad = "int seven(void) { return SEVEN; }", "This is no C."
-    with toolchain.meanwhile(bad, []), toolchain.meanwhile(good, ["-DSEVEN=7"]):
+    with toolchain.compiling_ahead(bad, []), toolchain.compiling_ahead(good, ["-DSEVEN=7"]):
         assert works()
     assert (toolchain.load(good, ["-DSEVEN=7"]).seven(), len(compiles)) == (7, 1)
     assert toolchain.load(bad, quietly=True) is None

@@ -513,7 +513,7 @@ SGD, ADAM = optim.SGDConfig(), optim.AdamConfig()
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda e: optim.per_member([ADAM, optim.AdamWConfig()]), "one rule, but got AdamConfig and AdamWConfig"),
+        (lambda e: optim.per_member([ADAM, optim.AdamWConfig()]), "one class, but got AdamConfig and AdamWConfig"),
         (lambda e: optim.per_member([ADAM, ADAM.with_amsgrad(True)]), "amsgrad is False in config 0 and True in 1"),
         (lambda e: optim.per_member(SGD.with_grad_clipping(c(1)) for c in (Clip.norm, Clip.value)), "grad_clipping"),
         (lambda e: optim.per_member(optim.MuonConfig(adjust_lr_fn=x) for x in (None, "original")), "adjust_lr_fn"),

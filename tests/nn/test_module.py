@@ -105,7 +105,7 @@ def test_sequential_indexes_like_a_list():
     ("action", "error", "message"),
     [
         (lambda: setattr(Net(), "gain", mg.ones(2)), TypeError, "assign"),
-        (lambda: Net().zero_grad(), AttributeError, "gradients are values"),
+        (lambda: Net().zero_grad(), AttributeError, "nothing to clear"),
         (lambda: Net().astype("float16"), TypeError, "float32"),
         (lambda: nn.Parameter(np.ones(2, "float16")), TypeError, "float32"),
         (lambda: Net().register_buffer("gain", 1), ValueError, "free"),

@@ -33,7 +33,7 @@ def test_settings_may_change_between_steps(run):
 @pytest.mark.parametrize(
     ("action", "error", "message"),
     [
-        (lambda: optim.SGD([leaf(1)]).zero_grad(), AttributeError, "gradients are values"),
+        (lambda: optim.SGD([leaf(1)]).zero_grad(), AttributeError, "nothing to clear"),
         (lambda: optim.SGD([leaf(1)]).step(), TypeError, "backward"),
         (lambda: optim.SGD([leaf(1)], -1), optim.ConfigError, "lr"),
         (lambda: optim.SGD([]), ValueError, "no parameters"),

@@ -178,7 +178,7 @@ MG_INLINE void TYPED(mg_softmax_back)(mg_head h, int64_t first, int64_t visible,
    They share the four macros below, which use the functions' own variables. */
 
 /* Divides the scratch memory `room` into the strip, this many tables (the first is `weights`), and a table for each
-   mask that is present. `room_for_a_head` in attention.py works out its size. */
+   mask that is present. `scratch_size_for_head` in attention.py works out its size. */
 #define DIVIDE_SCRATCH(tables)                                                                   \
     const int64_t strip_size = (h.depth + h.width + BLOCK) * BLOCK, table_size = h.keys * BLOCK; \
     T *const strip = room;                                                                       \

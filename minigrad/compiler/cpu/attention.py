@@ -65,7 +65,7 @@ def kind_of_mask(dtype: DType) -> str:
     return "MG_ADDS" if dtype.kind == "f" else "MG_HIDES"
 
 
-def room_for_a_head(keys: int, depth: int, width: int, masks: int, is_forward: bool, dtype: DType) -> int:
+def scratch_size_for_head(keys: int, depth: int, width: int, masks: int, is_forward: bool, dtype: DType) -> int:
     """Return how many elements of scratch memory one head needs. `DIVIDE_SCRATCH` in attention.h lays them out."""
     block = 2 * MAX_VECTOR_BYTES // dtype.itemsize  # the queries in a block, on the processor with the widest vectors
     # There is a table for the attention weights, one for each mask, and on the way back one for the weights' gradient.
@@ -134,7 +134,7 @@ def _lower(
         shape=(*batch, size),
         batched=len(arrays),
         cycles=queries * keys * (depth + width + 32) * (2 if is_forward else 5) // 32,
-        room=room_for_a_head(keys, depth, width, len(masks), is_forward, q.dtype),
+        room=scratch_size_for_head(keys, depth, width, len(masks), is_forward, q.dtype),
     )
     return [
         Value(out.buffer, Layout.of((*batch, *shape), (*out.layout.strides[:-1], shape[1], 1), start))

@@ -226,9 +226,9 @@ enum {
     TUPLE,       /* it has `size` items, whose patterns follow this one */
     NUMBER,      /* it may have any value */
     NUMPY_ARRAY, /* it has this dtype and shape, which is also given as `size` numbers in `sizes` */
-    TENSOR       /* its array matches likewise, it has this device and `is_scalar`, and it needs no gradient */
+    TENSOR       /* its array matches likewise, it has this device and `is_weak_scalar`, and it needs no gradient */
 };
-struct argument { word kind; object *expected; word size, *sizes; object *shape, *dtype, *device, *is_scalar; };
+struct argument { word kind; object *expected; word size, *sizes; object *shape, *dtype, *device, *is_weak_scalar; };
 
 /* A class with __slots__, and the offset of each of them in an instance. */
 struct class { object *type; word slots, *offset; };
@@ -249,7 +249,7 @@ struct shortcut {
     word leaves;                /* how many tensors, arrays and numbers the arguments hold */
     word may_have_duplicates;   /* whether two of those are so alike that one object could be passed for both */
     /* The offsets of some slots of a Tensor, and then of two slots of a Node. */
-    struct { word id, data, device, requires_grad, is_scalar, node, base, written_at, node_id, output; } at;
+    struct { word id, data, device, requires_grad, is_weak_scalar, node, base, written_at, node_id, output; } at;
     struct class tensor, node;
     /* The patterns for the tuple of arguments. */
     word arguments; struct argument *argument;
@@ -314,7 +314,7 @@ static int match_argument(const struct shortcut *s, struct walk *walk, object *x
         return matches;
     }
     if (pattern->kind == TENSOR) {
-        if (SLOT(x, s->at.device) != pattern->device || SLOT(x, s->at.is_scalar) != pattern->is_scalar) return 0;
+        if (SLOT(x, s->at.device) != pattern->device || SLOT(x, s->at.is_weak_scalar) != pattern->is_weak_scalar) return 0;
         if (SLOT(x, s->at.requires_grad) != s->False || !array_matches(s, pattern, SLOT(x, s->at.data))) return 0;
         /* If x is a view, the tensor that it views must not be in the read set either. */
         walk->is_unaliased =

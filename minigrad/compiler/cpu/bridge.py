@@ -28,12 +28,12 @@ from minigrad.compiler import background, toolchain
 from minigrad.compiler.c_text import handwritten
 from minigrad.core.locks import new_lock
 from minigrad.guards.guard_kinds import MISSING, has_names, last_key
-from minigrad.guards.guard_set import Test, Tests
+from minigrad.guards.guard_set import GuardTest, GuardTestMaker
 
 # A function starts to use the bridge after this many calls. With fewer, nobody would miss the microseconds it saves.
 AFTER_CALLS = 16
 # The size in bytes of the header that every Python object starts with.
-HEAD = object.__basicsize__
+OBJECT_HEADER_BYTES = object.__basicsize__
 # The kinds of `struct guard`, as bridge.c numbers them.
 _END, _KEY, _LAST_KEY, _NAMES, _ATTRIBUTE, _READ = range(6)
 # A guard on one of these attributes can read it in C, since `getattr` needs no default for it.
@@ -76,7 +76,7 @@ class Table:
         return np.array(words, np.uintp)
 
 
-class Bridge(Tests):
+class Bridge(GuardTestMaker):
     """The loaded library. It also overrides the two tests that guards are made of with their C versions."""
 
     def __init__(self, library: ctypes.CDLL, source: str) -> None:
@@ -85,7 +85,7 @@ class Bridge(Tests):
         # bridge.c does not link to Python. It declares a pointer such as `mg_PyList_New` for each function of Python's
         # that it calls, and those are filled in here, along with three other globals.
         c_globals = {name: address_of(python[name]) for name in re.findall(r"\(\*mg_(Py\w+)\)", source)}
-        c_globals |= {"head": HEAD, "ndarray": id(np.ndarray), "None": id(None)}
+        c_globals |= {"head": OBJECT_HEADER_BYTES, "ndarray": id(np.ndarray), "None": id(None)}
         for name, word in c_globals.items():
             ctypes.c_void_p.in_dll(library, f"mg_{name}").value = word
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
@@ -96,14 +96,14 @@ class Bridge(Tests):
         method = ctypes.addressof(ctypes.c_void_p.in_dll(self._library, f"mg_{name}"))
         return self._new_function(method, (table.words, table.kept_alive), None)
 
-    def for_reads(self, reads: list[Callable[[], Any]], values: list[Any]) -> Test:
+    def for_reads(self, reads: list[Callable[[], Any]], values: list[Any]) -> GuardTest:
         """Return a test of whether each function in `reads` still gives the very same object as in `values`."""
         fields: list[int | Object | None] = []
         for read, value in zip(reads, values):
             fields += [*_guard_fields(read, value), 0]  # the last field is for the C to write to
         return self.function("guards_hold", Table(*fields, _END))
 
-    def for_dicts(self, dicts: list[dict[str, Any]]) -> Test:
+    def for_dicts(self, dicts: list[dict[str, Any]]) -> GuardTest:
         """Return a test of whether each dict still holds the very objects that it holds now."""
         return self.function("dicts_are_same", Table([(Object(each), items_of(each)) for each in dicts]))
 
@@ -166,14 +166,14 @@ class _ArrayFields(ctypes.Structure):
 
 def _has_expected_fields(matrix: np.ndarray) -> bool:
     """Return whether reading the matrix's memory as `_ArrayFields` gives the values that NumPy reports."""
-    seen = _ArrayFields.from_address(id(matrix) + HEAD)
+    seen = _ArrayFields.from_address(id(matrix) + OBJECT_HEADER_BYTES)
     expected = (matrix.ctypes.data, 2, id(matrix.dtype), matrix.flags.num)
     return (seen.data, seen.ndim, seen.dtype, seen.flags) == expected and tuple(seen.shape[:2]) == matrix.shape
 
 
 def can_work() -> bool:
     """Return whether bridge.c is safe here. It relies on the global interpreter lock, and on the layout of an array."""
-    if np.ndarray.__basicsize__ < HEAD + ctypes.sizeof(_ArrayFields):
+    if np.ndarray.__basicsize__ < OBJECT_HEADER_BYTES + ctypes.sizeof(_ArrayFields):
         return False
     sample = np.zeros((4, 3))
     has_expected_layout = all(map(_has_expected_fields, [sample, sample.T, sample[1::2]]))

@@ -5,7 +5,7 @@ The file has this layout:
     ...                                                   the handwritten headers
     MG_KERNEL void loop_0(const float *in0, float *out0)  each distinct kernel, once
     #define t1 ((float *)((char *)memory[0] + 64))        a macro for the address of each buffer
-    int stretch_0(memory) { loop_0(m3_x, t1); ... }       the segments and regions, which call the kernels
+    int segment_0(memory) { loop_0(m3_x, t1); ... }       the segments and regions, which call the kernels
     int mg_step(memory, resume) { ... }                   the entry point, which holds the loops
 
 A **segment** is a run of kernel calls with no loop or pause among them. A **region** runs some kernels on one tile of
@@ -21,11 +21,20 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from minigrad.compiler.c_text import ROOM, SCALAR_HEADERS, KernelSource, block, c_type, handwritten, identifier, nest
+from minigrad.compiler.c_text import (
+    SCALAR_HEADERS,
+    THREAD_SCRATCH,
+    KernelSource,
+    block,
+    c_type,
+    handwritten,
+    identifier,
+    nest,
+)
 from minigrad.compiler.cpu.handwritten_kernels import HANDWRITTEN, headers_for
-from minigrad.compiler.cpu.kernels import has_kernel, kernels_for
+from minigrad.compiler.cpu.kernels import has_kernel, sources_for
 from minigrad.compiler.cpu.parallel_loops import COUNTER_SPACING
-from minigrad.compiler.cpu.plans import Plan, Repeat
+from minigrad.compiler.cpu.plans import Plan, PlannedLoop
 from minigrad.compiler.cpu.region_tiles import TiledRegion
 from minigrad.compiler.cpu.sizes import round_up
 from minigrad.compiler.data_movement import move
@@ -69,7 +78,7 @@ class Listing:
         pauses: For each pause, the op that NumPy must run, or None if it is only a chance for Ctrl-C.
         counters: How many 64-bit counters `memory[2]` must hold.
         threads: The most threads that the program uses at once.
-        room: The bytes of scratch memory that each thread needs. That memory follows the temporaries in the arena.
+        scratch_bytes: The scratch memory that each thread needs. That memory follows the temporaries in the arena.
         units: The same source in pieces that can compile in parallel, or nothing if the source is small.
         timed: If the program is timed, the ops behind each row of `mg_times` (see timers.h).
     """
@@ -80,7 +89,7 @@ class Listing:
     pauses: list[Op | None] = field(default_factory=list)
     counters: int = 1
     threads: int = 1
-    room: int = 0
+    scratch_bytes: int = 0
     units: list[str] = field(default_factory=list)
     timed: list[list[Op]] = field(default_factory=list)
 
@@ -93,7 +102,7 @@ class _Function(NamedTuple):
 
 
 def _segment_name(number: int) -> str:
-    return f"stretch_{number}"
+    return f"segment_{number}"
 
 
 class _Emitter:
@@ -138,12 +147,12 @@ class _Emitter:
         """
         if buffer in self.buffer_names:
             return self.buffer_names[buffer]
-        if buffer.whole is not None:
-            whole = self.name_of(buffer.whole)
+        if buffer.parent is not None:
+            whole = self.name_of(buffer.parent)
             offset = f" + {buffer.start}" if buffer.start else ""
-            if buffer.step:
+            if buffer.counter_stride:
                 counter = buffer.counter if isinstance(buffer.counter, str) else f"iteration[{buffer.counter}]"
-                offset += f" + (int64_t){buffer.step} * {counter}"
+                offset += f" + (int64_t){buffer.counter_stride} * {counter}"
             name = f"w{len(self.buffer_names)}_{whole}"
             address = f"((char *){whole}{offset})"
         elif buffer in self.arena.offsets:
@@ -166,9 +175,9 @@ class _Emitter:
             self.kernel_names[text] = name
             self.functions.append(_Function(source, f"{source.declaration} {name}({source.parameters()})"))
         arguments = [self.name_of(buffer) + (f" + {offset}" if offset else "") for buffer, offset in source.arguments]
-        self.listing.room = max(self.listing.room, round_up(source.room, ALIGNMENT))
+        self.listing.scratch_bytes = max(self.listing.scratch_bytes, round_up(source.scratch_bytes, ALIGNMENT))
         thread = f"{self.share} + thread" if self.is_in_a_region else f"{self.share}"
-        arguments += [f"room_of({thread})" if value == ROOM else value for value in source.extra.values()]
+        arguments += [f"room_of({thread})" if value == THREAD_SCRATCH else value for value in source.extra.values()]
         return f"{self.kernel_names[text]}({', '.join(arguments)})"
 
     def calls_for(self, fused: FusedKernel) -> list[str]:
@@ -176,11 +185,11 @@ class _Emitter:
         op = fused.ops[0]
         if op.family is families.MATRIX:
             self.has_factorisations = True
-        if op.family in (families.CONTRACTION, HANDWRITTEN) and not fused.is_scalar:
+        if op.family in (families.CONTRACTION, HANDWRITTEN) and not fused.is_weak_scalar:
             for header in headers_for(op):
                 self.typed_headers[header, c_type(op.output.dtype)] = None
         calls = []
-        for source in kernels_for(fused):
+        for source in sources_for(fused):
             if op.family is families.CHECK:
                 self.listing.checks.append(op)
                 calls.append(f"if ({self.call(source)}) return {len(self.listing.checks)};")
@@ -198,7 +207,7 @@ class _Emitter:
         for item in plan:
             if isinstance(item, TiledRegion):
                 self._add_region(item)
-            elif isinstance(item, Repeat):
+            elif isinstance(item, PlannedLoop):
                 lines += self._loop(item)
             elif not has_kernel(item.ops[0]):
                 lines += self._numpy_op(item.ops[0])
@@ -228,7 +237,7 @@ class _Emitter:
         self.segment_count += 1
         return lines + self._pause(op)
 
-    def _loop(self, loop: Repeat) -> list[str]:
+    def _loop(self, loop: PlannedLoop) -> list[str]:
         """Return statements that give the carries their starting values, and then run the loop."""
         for body, _ in loop.shares:
             self.listing.counters = max(self.listing.counters, body.depth + 1)
@@ -261,7 +270,7 @@ class _Emitter:
         head = f"for ({counter} = 0; {' && '.join(conditions)}; {counter} += {iterations_at_once})"
         return before + block(head, inside)
 
-    def _parallel_iterations(self, loop: Repeat, first: str, iterations: int) -> str:
+    def _parallel_iterations(self, loop: PlannedLoop, first: str, iterations: int) -> str:
         """Return a statement in which each thread runs `iterations` iterations, from the counter `first` on."""
         lines = []
         for share, (body, plan) in enumerate(loop.shares):
@@ -378,9 +387,9 @@ def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -
         top += typed_header(header, element)
 
     bottom = [f"/* Buffers. The temporaries share {arena.size} bytes. */", "#define iteration ((int64_t *)memory[2])"]
-    if listing.room:
+    if listing.scratch_bytes:
         bottom.append(
-            f"#define room_of(n) ((void *)((char *)memory[0] + {arena.size} + (int64_t){listing.room} * (n)))"
+            f"#define room_of(n) ((void *)((char *)memory[0] + {arena.size} + (int64_t){listing.scratch_bytes} * (n)))"
         )
     if is_timed:
         bottom += [f"#define MG_TIMERS {len(listing.timed)}", handwritten("cpu/timers.h")]

@@ -46,10 +46,10 @@ def _as_elementwise(join: Op) -> Op:
     # One loop can write all the inputs only if their places differ in nothing but the offset. For that loop to be cut
     # into tiles, each row of an input must also stay within the same row of the output.
     rows = next(size for size in first.shape if size != 1)
-    are_alike = all(
+    share_float_dtype = all(
         (into.shape, into.strides) == (first.shape, first.strides) and is_in_order(into, rows, out) for into in places
     )
     # The inputs must cover the output exactly once.
-    if not (are_alike and len(places) * first.size == out.buffer.size and are_apart(places, out.buffer.size)):
+    if not (share_float_dtype and len(places) * first.size == out.buffer.size and are_apart(places, out.buffer.size)):
         return join
     return Op(PLACE, join.inputs, {"offsets": [into.offset for into in places]}, Value(out.buffer, first))

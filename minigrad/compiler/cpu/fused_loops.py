@@ -21,7 +21,16 @@ import math
 
 from minigrad.compiler.c_text import KernelSource, block, local_type, nest, subscript
 from minigrad.compiler.fuse import FusedKernel, loop_shape, loop_strides, output_strides
-from minigrad.compiler.fused_loop_body import FusedLoop, clear, describe, fold, identity, lane_type, loop_of, reductions
+from minigrad.compiler.fused_loop_body import (
+    FusedLoop,
+    accumulator_type,
+    clear,
+    describe,
+    fold,
+    identity,
+    loop_of,
+    reductions,
+)
 from minigrad.compiler.ir import Op
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
@@ -149,7 +158,7 @@ def _reduction_loops(source: KernelSource, fused: FusedKernel, loop: FusedLoop) 
     before, inside, after = [], list(body), []
     for number, (op, term) in enumerate(terms.items()):
         running = f"lanes{number}"
-        dtype = lane_type(op, math.prod(shape[outer:]) // lanes)
+        dtype = accumulator_type(op, math.prod(shape[outer:]) // lanes)
         before += [f"{local_type(dtype)} {running}[{lanes}];", _for_each_lane(lanes, f"{running}[k] = {identity(op)};")]
         if overlaps:  # an element that the chunk before has counted must not count again
             is_new = f"(int)k >= (int)(start - MG_CHUNK_START(start, {lanes}, {length}))"

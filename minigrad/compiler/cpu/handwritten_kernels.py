@@ -94,7 +94,7 @@ def _write_kernel(op: Op) -> list[KernelSource]:
         pointer = source.pointer(x.buffer, x.layout.offset)
         arguments.append(pointer if offset == "0" else f"{pointer} + {offset}")
     if op.attrs["room"]:
-        arguments.append(source.room_for(op.attrs["room"], op.output.dtype))
+        arguments.append(source.request_scratch(op.attrs["room"], op.output.dtype))
     source.body += nest(batch, [f"mg_{function}_{c_type(op.output.dtype)}({', '.join(arguments)});"])
     return [source]
 

@@ -46,7 +46,7 @@ def _update_in_place(ops: list[Op], carry: CarriedBuffer, results: list[Buffer])
     # Walk from the new carry back to the old one, and map each op on the way to its in-place version.
     overwrites: dict[Op, Op] = {}
     buffer = carry.new.buffer
-    while buffer is not carry.held.buffer:
+    while buffer is not carry.current.buffer:
         overwrite = _as_overwrite(producer[buffer], producer) if buffer in producer else None
         if overwrite is None:
             return None
@@ -63,7 +63,9 @@ def _update_in_place(ops: list[Op], carry: CarriedBuffer, results: list[Buffer])
             return None
         ops = reordered
     for overwrite in overwrites.values():
-        overwrite.output.buffer.become(replace(carry.held.buffer, kind=Kind.PART))  # it now uses the carry's memory
+        overwrite.output.buffer.become_window(
+            replace(carry.current.buffer, kind=Kind.PART)
+        )  # it now uses the carry's memory
     return ops
 
 

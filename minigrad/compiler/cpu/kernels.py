@@ -1,4 +1,4 @@
-"""Writing the C function for a fused kernel. `emit.py` and `portable/emit.py` call `kernels_for`.
+"""Writing the C function for a fused kernel. `emit.py` and `portable/emit.py` call `sources_for`.
 
 Each op belongs to a family, such as the element-wise ops or the gathers, and one writer serves a whole family. The
 table at the end of this file registers the writers. Those for matrix products, running totals and range checks are
@@ -15,8 +15,8 @@ from minigrad.compiler.cpu import factorise_and_sort
 from minigrad.compiler.cpu.fused_loops import loop_kernel
 from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL, product_function
 from minigrad.compiler.cpu.scalarisation import scalar_kernel
-from minigrad.compiler.fuse import FusedKernel, is_loop
-from minigrad.compiler.fused_loop_body import in_c
+from minigrad.compiler.fuse import FusedKernel, is_fusible
+from minigrad.compiler.fused_loop_body import c_expression
 from minigrad.compiler.in_place_writes import PATCH, patch_kernels
 from minigrad.compiler.ir import Op, Value
 from minigrad.ops import families
@@ -36,13 +36,13 @@ def has_kernel(op: Op) -> bool:
     return "c" in op.family.kernels
 
 
-def kernels_for(fused: FusedKernel) -> list[KernelSource]:
+def sources_for(fused: FusedKernel) -> list[KernelSource]:
     """Return the C functions that compute a fused kernel, in order. An op with no elements may need none."""
     op = fused.ops[0]
     write = op.family.kernels["c"]
-    if fused.is_scalar:
+    if fused.is_weak_scalar:
         sources = [scalar_kernel(fused)]
-    elif is_loop(op):
+    elif is_fusible(op):
         sources = [write(fused)]
     else:
         sources = write(op)
@@ -96,7 +96,7 @@ def _product(op: Op) -> list[KernelSource]:
         is_packed = int(op.primitive is PACKED_MATMUL)
         panels = "0"
         if a_row == 1:  # `a` is transposed, so the product may need scratch memory for a copy of one block of it
-            panels = source.room_for((min(rows, _BLOCK_ROWS) + _TILE_ROWS) * min(depth, _DEPTH), out.dtype)
+            panels = source.request_scratch((min(rows, _BLOCK_ROWS) + _TILE_ROWS) * min(depth, _DEPTH), out.dtype)
         operands = [left, a_row, a_column, right, b_row, b_column, is_packed, result, out_row, adds, panels]
     arguments = ", ".join(map(str, [rows, columns, depth, *operands]))
     source.body = nest(batch, [f"mg_{function}_{c_type(out.dtype)}({arguments});"])
@@ -112,7 +112,7 @@ def _running_total(op: Op) -> list[KernelSource]:
     if out.buffer.size:
         target = source.pointer(out.buffer)
         index = subscript(out.layout.strides)
-        combined = in_c(op, f"{target}[{index} - {out.layout.strides[axis]}]", "x")
+        combined = c_expression(op, f"{target}[{index} - {out.layout.strides[axis]}]", "x")
         load = f"const {c_type(x.dtype)} x = {source.read(x, subscript(x.layout.strides))};"
         source.body = nest(x.shape, [load, f"{target}[{index}] = i{axis} ? {combined} : x;"])
     return [source]

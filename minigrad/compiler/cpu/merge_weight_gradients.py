@@ -32,7 +32,7 @@ MIN_TERMS = 8
 MAX_JOINED_BYTES = 64 << 20
 
 
-def gather_sums(ops: list[Op]) -> list[Op]:
+def merge_gradient_terms(ops: list[Op]) -> list[Op]:
     """Return the ops with each long sum of like terms merged. The old terms are left for a later pass to drop."""
     merger = _Merger(ops)
     for op in ops:

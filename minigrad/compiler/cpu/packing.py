@@ -24,7 +24,7 @@ from functools import partial
 from minigrad.compiler.cpu.scalarisation import SMALL_KERNEL_STATEMENTS, count_statements
 from minigrad.compiler.cpu.sizes import round_up
 from minigrad.compiler.ir import Kind, Op, Value, copy_into, transposed
-from minigrad.compiler.lowered_loops import body_of, everywhere
+from minigrad.compiler.lowered_loops import apply_inside_loops_too, body_of
 from minigrad.core import Primitive
 from minigrad.core.sums import SHORT_PRODUCT
 from minigrad.ops import families
@@ -61,7 +61,7 @@ def pack_weights(ops: list[Op]) -> list[Op]:
         rows_by_matrix[op.inputs[1]] += math.prod(op.output.shape[:-1])
     with_few_rows = {op for op in products if rows_by_matrix[op.inputs[1]] <= FEW_ROWS}
     often_read = {b for b, count in _count_reads(ops).items() if count >= MANY_READS}
-    return everywhere(partial(_pack_operands, with_few_rows, often_read), ops)
+    return apply_inside_loops_too(partial(_pack_operands, with_few_rows, often_read), ops)
 
 
 def _count_reads(ops: list[Op]) -> Counter[Value]:

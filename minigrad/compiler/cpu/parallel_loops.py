@@ -134,7 +134,7 @@ class _RowSplit:
         self.axes: dict[Op, CutAxes] = {}
         # What each buffer is computed from. A carry comes from its own new value in the iteration before.
         self._sources = {op.output.buffer: op.inputs for op in body.ops}
-        self._sources |= {carry.held.buffer: (carry.new,) for carry in body.carries}
+        self._sources |= {carry.current.buffer: (carry.new,) for carry in body.carries}
         # The ops of the form `total += term`, where nothing else in the body reads the carry `total`.
         self._accumulations = set(body.totals().values())
         while True:
@@ -147,8 +147,8 @@ class _RowSplit:
         """Go through the body once, and give a role to every buffer that can have one."""
         self.roles = {}
         for carry in self.body.carries:
-            if carry.held.shape[:1] == (self.rows,) and carry.held.buffer not in self.whole:
-                self.roles[carry.held.buffer] = _Role.ROWS
+            if carry.current.shape[:1] == (self.rows,) and carry.current.buffer not in self.whole:
+                self.roles[carry.current.buffer] = _Role.ROWS
         for op in self.body.ops:
             role = None if op.output.buffer in self.whole else self._role_of(op)
             if role:
@@ -157,10 +157,10 @@ class _RowSplit:
                 self._make_whole(*op.inputs)
         # A thread must be able to update its part of each carry from what it has computed itself.
         for carry in self.body.carries:
-            role = self.roles.get(carry.held.buffer)
+            role = self.roles.get(carry.current.buffer)
             axis = None if role is None else 0
             if role is not _Role.PARTIAL_SUM and not self._is_available(carry.new, axis):
-                self._make_whole(carry.held)
+                self._make_whole(carry.current)
         self._make_whole(*(y for y, _ in self.body.stacks if not self._is_available(y, 0)))
 
     def _make_whole(self, *values: Value) -> None:
@@ -233,7 +233,7 @@ class _RowSplit:
             return ops[-1].output
 
         for carry, per_thread in zip(self.body.carries, zip(*final_carries)):
-            role = self.roles.get(carry.held.buffer)
+            role = self.roles.get(carry.current.buffer)
             if role is _Role.ROWS:
                 into = [_slice(carry.last, 0, start, end - start).layout for start, end in row_ranges]
                 ops.append(Op(JOIN, per_thread, {"into": into, "add": False}, carry.last))
@@ -264,12 +264,12 @@ class _RowSplit:
         carries = []
         for carry in body.carries:
             start = carry.start
-            if thread > 0 and self.roles.get(carry.held.buffer) is _Role.PARTIAL_SUM:
+            if thread > 0 and self.roles.get(carry.current.buffer) is _Role.PARTIAL_SUM:
                 # The starting value of a sum must count only once, so all threads but the first start from zero.
                 zero = Buffer(Kind.CONSTANT, 1, start.dtype, array=np.zeros(1, start.dtype))
                 start = Value(zero, Layout(start.shape, (0,) * len(start.shape)))
-            carries.append(CarriedBuffer.of(own_part(start, split_axis(carry.held))))
-            own[carry.held.buffer] = carries[-1].held.buffer
+            carries.append(CarriedBuffer.of(own_part(start, split_axis(carry.current))))
+            own[carry.current.buffer] = carries[-1].current.buffer
 
         ops = []
         for op in body.ops:
@@ -281,7 +281,7 @@ class _RowSplit:
                 attrs = attrs | {"into": shortened_destinations(op, length)}
             ops.append(Op(op.primitive, tuple(map(own_part, op.inputs, axes)), attrs, own_part(op.output, axes[-1])))
         carries = [
-            carry._replace(new=own_part(original.new, split_axis(original.held)))
+            carry._replace(new=own_part(original.new, split_axis(original.current)))
             for carry, original in zip(carries, body.carries)
         ]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from minigrad.compiler.c_text import indent
-from minigrad.compiler.cpu.plans import Plan, Repeat
+from minigrad.compiler.cpu.plans import Plan, PlannedLoop
 from minigrad.compiler.cpu.region_tiles import TiledRegion
 from minigrad.compiler.ir_text import OpWriter
 
@@ -20,7 +20,7 @@ def _lines(plan: Plan, writer: OpWriter) -> list[str]:
             on_threads = f", on {item.threads} threads" if item.threads > 1 else ""
             lines.append(f"for each of {item.count} tiles{on_threads}:")
             lines += indent(_lines([*item.tile], writer))
-        elif isinstance(item, Repeat):
+        elif isinstance(item, PlannedLoop):
             body, body_plan = item.shares[0]
             if len(item.shares) > 1:
                 lines.append(f"# {len(item.shares)} threads each take some rows through this loop")

@@ -34,11 +34,11 @@ from minigrad.compiler.memory import Arena, nest_arenas, plan_memory
 from minigrad.core import as_dtype
 from minigrad.ops import families
 
-Plan: TypeAlias = "list[FusedKernel | TiledRegion | Repeat]"
+Plan: TypeAlias = "list[FusedKernel | TiledRegion | PlannedLoop]"
 
 
 @dataclass(eq=False)
-class Repeat:
+class PlannedLoop:
     """A loop in a plan.
 
     Attributes:
@@ -65,7 +65,7 @@ def make_plan(ops: list[Op], threads: int, is_body: bool = False) -> tuple[Plan,
     ops = fuse_concats(ops)
     kernels = fuse(ops, breaks_around_functions)  # a function such as exp may get a loop of its own, to vectorise well
     if is_body:
-        kernels = as_a_body(kernels)
+        kernels = prepare_loop_body(kernels)
 
     plan: Plan = []
     body_arenas: dict[Buffer, Arena] = {}
@@ -77,7 +77,7 @@ def make_plan(ops: list[Op], threads: int, is_body: bool = False) -> tuple[Plan,
     return plan, nest_arenas(plan_memory(plan), body_arenas), sum(map(estimate_cycles, kernels))
 
 
-def _plan_loop(kernel: FusedKernel, threads: int, body_arenas: dict[Buffer, Arena]) -> Repeat:
+def _plan_loop(kernel: FusedKernel, threads: int, body_arenas: dict[Buffer, Arena]) -> PlannedLoop:
     """Plan the loop that is the kernel's only op.
 
     The temporaries of each body lie in one scratch buffer, which is added to `body_arenas` with their places in it.
@@ -89,7 +89,7 @@ def _plan_loop(kernel: FusedKernel, threads: int, body_arenas: dict[Buffer, Aren
     else:
         bodies = [op.attrs["body"]]
 
-    loop = Repeat([], 0, kernel.inputs, kernel.outputs.copy())
+    loop = PlannedLoop([], 0, kernel.inputs, kernel.outputs.copy())
     for body in bodies:
         # `with_stores` adds the ops that write out an iteration's results.
         body_ops = overwrite_in_place(body).with_stores()
@@ -101,7 +101,7 @@ def _plan_loop(kernel: FusedKernel, threads: int, body_arenas: dict[Buffer, Aren
     return loop
 
 
-def as_a_body(kernels: list[FusedKernel]) -> list[FusedKernel]:
+def prepare_loop_body(kernels: list[FusedKernel]) -> list[FusedKernel]:
     """Prepare the kernels of one iteration of a loop, and merge neighbouring kernels on small tensors."""
     kernels = merge_small_kernels(kernels)
     for kernel in kernels:

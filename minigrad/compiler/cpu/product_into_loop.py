@@ -27,7 +27,7 @@ MIN_ROWS = 16
 MIN_WIDENING = 2
 
 
-def sink_products(ops: list[Op]) -> list[Op]:
+def move_products_into_loops(ops: list[Op]) -> list[Op]:
     """Return the ops with widening products moved into loops. The old products are left for a later pass to drop."""
     reads = Counter(x.buffer for op in ops for x in {*op.inputs})
     # A result that some other op reads too has to be computed whole anyway.
@@ -43,7 +43,7 @@ def _with_products_inside(body: Body, producer: dict[Buffer, Op]) -> Body:
     """Return the body with the products that feed it moved inside. `producer` gives the op that writes a buffer."""
     # Each of `body.rows` is a window onto the current iteration's piece of a buffer from outside, such as `gates[t]`.
     for row in body.rows:
-        product = producer.get(row.whole) if row.whole else None
+        product = producer.get(row.parent) if row.parent else None
         bias = None
         if product and product.primitive is ADD and product.inputs[1].shape == product.output.shape[-1:]:
             addition = product
@@ -60,7 +60,7 @@ def _with_products_inside(body: Body, producer: dict[Buffer, Op]) -> Body:
         a_by_iteration = Value(a.buffer, Layout.dense((body.length or 0, wide.shape[0], a.shape[-1])))
         narrow = body.row_of(a_by_iteration, Kind.ARGUMENT)
         temporary = Value.new(Kind.TEMPORARY, wide.shape, wide.dtype)
-        row.become(temporary.buffer)  # `row` stops being a window, and gets memory of its own
+        row.become_window(temporary.buffer)  # `row` stops being a window, and gets memory of its own
         if bias:
             new_ops = [Op(MATMUL, (narrow, weight), {}, temporary), Op(ADD, (temporary, bias), {}, wide)]
         else:
@@ -81,7 +81,7 @@ def _is_worth_moving(product: Op, row: Buffer, body: Body) -> bool:
 
     # The iterations must go through the whole result, piece by piece, forwards or backwards.
     start_and_step = (total_bytes - row_bytes, -row_bytes) if body.reverse else (0, row_bytes)
-    if (row.start, row.step) != start_and_step or row_bytes * (body.length or 0) != total_bytes:
+    if (row.start, row.counter_stride) != start_and_step or row_bytes * (body.length or 0) != total_bytes:
         return False
     if total_bytes <= 2 * CACHED_MATRIX_BYTES:  # a small result is still in the cache when the loop reads it
         return False

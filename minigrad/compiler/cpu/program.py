@@ -24,10 +24,10 @@ import numpy as np
 from minigrad.compiler import toolchain
 from minigrad.compiler.cpu import bridge, threads
 from minigrad.compiler.cpu.emit import FIRST_SLOT, Listing
-from minigrad.compiler.ir import Boundary, Buffer, Callback, Given, Kind, Op, Value
+from minigrad.compiler.ir import Boundary, Buffer, Callback, Kind, Op, TraceData, Value
 from minigrad.compiler.memory import ALIGNMENT, Arena, out_of_memory
 from minigrad.core.locks import new_lock
-from minigrad.graph.tracing import ASK
+from minigrad.graph.tracing import CALL_SCHEDULE
 
 _pointer_at = ctypes.c_void_p.from_address
 # The bits of `array.flags.num` that say that an array is C-contiguous and aligned.
@@ -42,7 +42,7 @@ def address_of(array: np.ndarray) -> Any:
     NumPy's binary interface puts that pointer straight after the header that every Python object has.
     """
     assert isinstance(array, np.ndarray)
-    return _pointer_at(id(array) + bridge.HEAD).value
+    return _pointer_at(id(array) + bridge.OBJECT_HEADER_BYTES).value
 
 
 def _allocate_arena(size: int) -> np.ndarray:
@@ -74,12 +74,12 @@ class CpuProgram:
     def build(self) -> bool:
         """Compile the source, and the thread pool if it is needed. Return False if the disk cache had the code."""
         has_threads = self.listing.threads > 1
-        with toolchain.meanwhile(*threads.POOL) if has_threads else nullcontext():
+        with toolchain.compiling_ahead(*threads.POOL) if has_threads else nullcontext():
             self._binary, is_new = toolchain.build(self.source, units=self.listing.units)
         self.pool = threads.pool() if has_threads else None
         return is_new
 
-    def bind(self, given: Given) -> CpuCall:
+    def bind(self, given: TraceData) -> CpuCall:
         """Return a callable that runs this code on one trace's state and constants."""
         library = self._loaded()
         if library is None:
@@ -118,7 +118,7 @@ class CpuCall:
         pauses: None, unless a profiler sets it to a dict, which then collects the seconds of each op that NumPy runs.
     """
 
-    def __init__(self, program: CpuProgram, library: _Library, given: Given) -> None:
+    def __init__(self, program: CpuProgram, library: _Library, given: TraceData) -> None:
         self._listing = program.listing
         self._arena = program.arena
         self._given = given
@@ -132,12 +132,14 @@ class CpuCall:
         try:
             self._arena_memory = library.spare_arenas.pop()
         except IndexError:
-            self._arena_memory = _allocate_arena(program.arena.size + program.listing.room * program.listing.threads)
+            self._arena_memory = _allocate_arena(
+                program.arena.size + program.listing.scratch_bytes * program.listing.threads
+            )
         self._arena_start = -address_of(self._arena_memory) % ALIGNMENT
 
         # Some slots are the same in every call: those of the state, of the constants, and of the inputs that are
         # numbers, since each of those is copied into an array of one element.
-        inputs = boundary.inputs + boundary.asked
+        inputs = boundary.inputs + boundary.from_host
         numbers = {buffer: np.empty(1, buffer.dtype) for buffer in inputs if buffer.kind is Kind.HOST}
         self._memory = numbers | dict(zip(boundary.given, given.arrays))
         self._pointers = (ctypes.c_void_p * (FIRST_SLOT + len(slots) + 1))(
@@ -154,7 +156,7 @@ class CpuCall:
         self._inputs = [(buffer, slots.get(buffer, _SPARE_SLOT)) for buffer in inputs]
         self._numbers = [(i, numbers[buffer]) for i, buffer in enumerate(inputs) if buffer in numbers]
         self._arrays = [(i, x, slots[x]) for i, x in enumerate(inputs) if x in slots and x not in numbers]
-        self._host_values = [numbers[buffer] for buffer in boundary.asked]
+        self._host_values = [numbers[buffer] for buffer in boundary.from_host]
         self._results = [(x.shape, x.dtype, slots.get(x.buffer, _SPARE_SLOT)) for x in boundary.results]
 
     def __del__(self) -> None:
@@ -267,12 +269,14 @@ class CpuCall:
         def view(value: Value) -> np.ndarray:
             """Return a NumPy view of the memory that the C is using for this value at this moment."""
             if value not in self._views:
-                root = value.buffer.located(self._iterations)[0]
+                root = value.buffer.locate(self._iterations)[0]
                 if root in self._arena.offsets:
                     offset = self._arena_start + self._arena.offsets[root]
                     self._memory[root] = np.ndarray(root.size, root.dtype, self._arena_memory, offset)
                 array = value.view(ChainMap(arguments, self._memory), self._iterations)
-                if not value.buffer.stays_put:  # its address changes between calls or iterations, so it is not cached
+                if (
+                    not value.buffer.has_fixed_address
+                ):  # its address changes between calls or iterations, so it is not cached
                     return array
                 self._views[value] = array
             return self._views[value]
@@ -288,7 +292,7 @@ class CpuCall:
         op = self._listing.pauses[-status - 1]
         if op is None:  # the pause was only for Python to notice Ctrl-C
             return
-        if op.primitive is ASK:
+        if op.primitive is CALL_SCHEDULE:
             # A schedule inside a loop is asked in every iteration, so this avoids the overhead of `op.run`.
             view(op.output)[()] = callback(op, "compute")(view(op.inputs[0]).item())
         else:

@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 from minigrad.compiler.cpu.regions import Region
 from minigrad.compiler.cpu.sizes import ceil_div, round_up
 from minigrad.compiler.cpu.tiling import tile_of
-from minigrad.compiler.fuse import FusedKernel, folding_step
+from minigrad.compiler.fuse import FusedKernel, combining_kernel
 from minigrad.compiler.ir import Buffer, Kind, Op, Value
 from minigrad.compiler.memory import ALIGNMENT, plan_memory
 from minigrad.core import as_dtype, float64
@@ -94,7 +94,7 @@ def _tile_region(region: Region, reads: Counter[Buffer]) -> list[FusedKernel | T
             if buffer in private:
                 continue
             if buffer in totals:  # the region writes the parts' totals, and a final kernel writes the buffer itself
-                buffer = totals[buffer].whole or buffer
+                buffer = totals[buffer].parent or buffer
             outputs.append(buffer)
     tiled = TiledRegion(count, parts, threads, list(reads_inside), [*outputs, scratch])
     scratch_windows = []
@@ -111,7 +111,9 @@ def _tile_region(region: Region, reads: Counter[Buffer]) -> list[FusedKernel | T
             # `plan_memory` finds a place for each buffer of the kind TEMPORARY, so only private ones keep that kind.
             kind = Kind.PART if buffer.kind is Kind.TEMPORARY and buffer not in private else buffer.kind
             step = stride * buffer.dtype.itemsize
-            window = Buffer(kind, size, buffer.dtype, whole=buffer, step=step, counter="tile", origin=buffer.origin)
+            window = Buffer(
+                kind, size, buffer.dtype, parent=buffer, counter_stride=step, counter="tile", origin=buffer.origin
+            )
             return windows.setdefault((buffer, stride), window)
 
         kernels = []
@@ -121,7 +123,7 @@ def _tile_region(region: Region, reads: Counter[Buffer]) -> list[FusedKernel | T
         arena = plan_memory(kernels)
         scratch.size = max(scratch.size, arena.size)
         for window, offset in arena.offsets.items():
-            window.whole = scratch
+            window.parent = scratch
             window.start = offset
             window.counter = "thread"
             scratch_windows.append(window)
@@ -132,7 +134,7 @@ def _tile_region(region: Region, reads: Counter[Buffer]) -> list[FusedKernel | T
         tiled.tail = kernels_for_tile(region.units % tile_units)
     # Up to here, `scratch.size` is what one thread needs. The threads' copies lie one after the other.
     for window in scratch_windows:
-        window.step = scratch.size
+        window.counter_stride = scratch.size
     scratch.size *= threads
     return [tiled, *final_kernels]
 
@@ -157,9 +159,9 @@ def _running_totals(region: Region, parts: int) -> tuple[dict[Buffer, Buffer], l
             stride = round_up(size, ALIGNMENT)  # so that no two threads write to the same cache line
             all_totals = Buffer(Kind.TEMPORARY, parts * stride, dtype, origin=out.buffer.origin)
             totals[out.buffer] = Buffer(
-                Kind.PART, size, dtype, whole=all_totals, step=stride * dtype.itemsize, counter="part"
+                Kind.PART, size, dtype, parent=all_totals, counter_stride=stride * dtype.itemsize, counter="part"
             )
             row_per_part = Value(all_totals, Layout.of((parts, size), (stride, 1)))
             reduction = Op(SUM, (), {"keepdims": False}, out) if op.primitive is MATMUL else op
-            final_kernels.append(folding_step(reduction, row_per_part))
+            final_kernels.append(combining_kernel(reduction, row_per_part))
     return totals, final_kernels

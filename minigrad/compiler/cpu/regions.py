@@ -166,7 +166,7 @@ def find_regions(kernels: list[FusedKernel], threads: int) -> list[FusedKernel |
     cuts = {kernel: find_cut(kernel, threads) for kernel in kernels}
     waits_for = dict.fromkeys(kernels, 0)
     for kernel in kernels:
-        for later in kernel.unblocks:
+        for later in kernel.successors:
             waits_for[later] += 1
     # These kernels may raise, and are not scheduled yet. A kernel that `commits` writes to a tensor that outlives the
     # call, such as a weight, or follows such a write. It must run after them all, so that a failure changes nothing.
@@ -202,9 +202,9 @@ def find_regions(kernels: list[FusedKernel], threads: int) -> list[FusedKernel |
     def mark_scheduled(kernel: FusedKernel) -> list[FusedKernel]:
         """Note that the kernel has its place, and return the kernels that this makes ready."""
         fallible.discard(kernel)
-        for later in kernel.unblocks:
+        for later in kernel.successors:
             waits_for[later] -= 1
-        return [later for later in kernel.unblocks if not waits_for[later]]
+        return [later for later in kernel.successors if not waits_for[later]]
 
     def grow_region(first: FusedKernel) -> Region:
         """Return the region that starts with `first`. The kernels that it refuses go on the `ready` heap."""
@@ -251,4 +251,4 @@ def find_regions(kernels: list[FusedKernel], threads: int) -> list[FusedKernel |
 
 def _unblocks_a_reader(kernel: FusedKernel, region: Region) -> bool:
     """Return whether some kernel that waits for `kernel` also reads a result of the region."""
-    return any(buffer in region.written for later in kernel.unblocks for buffer in later.inputs)
+    return any(buffer in region.written for later in kernel.successors for buffer in later.inputs)

@@ -13,7 +13,7 @@ and likewise for reductions, matrix products and joins. The C compiler can then 
 `plans.py` calls `merge_small_kernels` on each loop's body, and `kernels.py` calls `scalar_kernel` to write the C.
 
 That loop is one such as `mg.scan`, and its *carries* are the values that each iteration hands to the next. A *fused
-loop*, which `is_loop` tests for, is something else: a kernel's own C loop over the elements of its tensors.
+loop*, which `is_fusible` tests for, is something else: a kernel's own C loop over the elements of its tensors.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ import numpy as np
 
 from minigrad.compiler.c_text import KernelSource, literal, local_type
 from minigrad.compiler.data_movement import destinations
-from minigrad.compiler.fuse import FusedKernel, full_shape, is_loop
-from minigrad.compiler.fused_loop_body import identity, in_c
+from minigrad.compiler.fuse import FusedKernel, full_shape, is_fusible
+from minigrad.compiler.fused_loop_body import c_expression, identity
 from minigrad.compiler.ir import Buffer, Op, Value
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
@@ -48,14 +48,14 @@ def count_statements(op: Op) -> int:
     """Return about how many C statements it takes to write the op out element by element."""
     if op.family is families.CONTRACTION:
         return op.output.buffer.size * max(1, op.inputs[0].shape[-1])
-    elements_read = 0 if is_loop(op) else sum(x.layout.size for x in op.inputs)
+    elements_read = 0 if is_fusible(op) else sum(x.layout.size for x in op.inputs)
     return max(math.prod(full_shape(op)), op.output.buffer.size, elements_read)
 
 
 def _is_small(kernel: FusedKernel) -> bool:
     """Return whether the kernel should be written out element by element."""
     op = kernel.ops[0]
-    if is_loop(op):
+    if is_fusible(op):
         sizes = list(map(count_statements, kernel.ops))
         if max(sizes) <= TINY_LOOP_ELEMENTS:
             return True
@@ -70,16 +70,18 @@ def merge_small_kernels(kernels: list[FusedKernel]) -> list[FusedKernel]:
 
     Two small kernels cannot merge if a large kernel has to run between them. So, as in `fuse`, every kernel is given
     the latest stage at which it can run, and only the small kernels of one stage are merged. The result may be out of
-    order. Each kernel's `unblocks` says what must follow it, and `find_regions` sorts the kernels by that.
+    order. Each kernel's `successors` says what must follow it, and `find_regions` sorts the kernels by that.
     """
     small = set(filter(_is_small, kernels))
     # The last stage is 0, and earlier stages are negative. A small kernel may share the stage of a small successor.
     stage: dict[FusedKernel, int] = {}
     for kernel in reversed(kernels):
-        limits = [stage[later] if kernel in small and later in small else stage[later] - 1 for later in kernel.unblocks]
+        limits = [
+            stage[later] if kernel in small and later in small else stage[later] - 1 for later in kernel.successors
+        ]
         stage[kernel] = min(limits, default=0)
 
-    replacement = {kernel: replace(kernel, unblocks=set()) for kernel in kernels}
+    replacement = {kernel: replace(kernel, successors=set()) for kernel in kernels}
     open_group: dict[int, FusedKernel] = {}  # for each stage, the scalar kernel that is being filled
     group_statements = defaultdict[FusedKernel, int](int)
     for kernel in kernels:
@@ -87,13 +89,13 @@ def merge_small_kernels(kernels: list[FusedKernel]) -> list[FusedKernel]:
             continue
         group = open_group.get(stage[kernel])
         if group is None or group_statements[group] > MAX_MERGED_STATEMENTS:
-            group = open_group[stage[kernel]] = FusedKernel([], is_scalar=True)
+            group = open_group[stage[kernel]] = FusedKernel([], is_weak_scalar=True)
         group.ops += kernel.ops
         group.outputs += kernel.outputs
         group_statements[group] += sum(map(count_statements, kernel.ops))
         replacement[kernel] = group
     for kernel in kernels:
-        replacement[kernel].unblocks |= {replacement[later] for later in kernel.unblocks} - {replacement[kernel]}
+        replacement[kernel].successors |= {replacement[later] for later in kernel.successors} - {replacement[kernel]}
 
     # Each group takes the place of its last member.
     result = list(dict.fromkeys(replacement[kernel] for kernel in reversed(kernels)))
@@ -102,7 +104,7 @@ def merge_small_kernels(kernels: list[FusedKernel]) -> list[FusedKernel]:
     # That other buffer holds a carry or a loop's output.
     read = {buffer for kernel in result for buffer in kernel.inputs}
     for group in group_statements:
-        group.outputs = [buffer for buffer in group.outputs if buffer in read or buffer.whole is not None]
+        group.outputs = [buffer for buffer in group.outputs if buffer in read or buffer.parent is not None]
     return result
 
 
@@ -160,12 +162,12 @@ class _ScalarWriter:
 
         if op.family is families.ELEMENTWISE:
             per_element = zip(*(np.broadcast_to(x, out.shape).flat for x in inputs))
-            return [named(in_c(op, *operands, position=str(i))) for i, operands in enumerate(per_element)]
+            return [named(c_expression(op, *operands, position=str(i))) for i, operands in enumerate(per_element)]
 
         if op.family is families.REDUCTION:
             reduced_axes_last = np.moveaxis(inputs[0], op.axes, range(-len(op.axes), 0))
             rows = reduced_axes_last.reshape(out.buffer.size, math.prod(inputs[0].shape[axis] for axis in op.axes))
-            return [reduce(lambda a, b: named(in_c(op, a, b)), list(terms) or [identity(op)]) for terms in rows]
+            return [reduce(lambda a, b: named(c_expression(op, a, b)), list(terms) or [identity(op)]) for terms in rows]
 
         totals = [zero] * out.buffer.size
         if op.family is families.CONTRACTION:

@@ -16,7 +16,7 @@ from minigrad.compiler import toolchain
 from minigrad.compiler.c_text import handwritten
 
 # The most threads that are ever used. It equals MAX_THREADS in pool.c.
-MOST = 64
+MAX_THREADS = 64
 # The pool's source, and the flags that it is compiled with.
 POOL = handwritten("cpu/pool.c"), [] if sys.platform == "win32" else ["-pthread"]
 
@@ -30,11 +30,11 @@ def count() -> int:
     # OpenMP allows a list of numbers, of which the first counts. Only nine digits are read, however many there are.
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if asked.isascii() and asked.isdigit() and int(asked[:9]):
-        return min(int(asked[:9]), MOST)
+        return min(int(asked[:9]), MAX_THREADS)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if sys.platform == "darwin":
         cores = max(cores - _efficiency_cores(), 1)
-    return min(cores, _container_limit(), MOST)
+    return min(cores, _container_limit(), MAX_THREADS)
 
 
 @functools.cache
@@ -63,7 +63,7 @@ def _container_limit(system: Path = Path("/")) -> int:
     A quota gives the CPU time that a group may use in each period, so 250000 in every 100000 is rounded up to 3 cores.
     The tightest quota of the process's groups and their parents applies. `system` is the root of the file system.
     """
-    quotas = [MOST]
+    quotas = [MAX_THREADS]
     # Each line reads "id:controllers:group". Version 2 of cgroups leaves the controllers empty, and has other files.
     for line in _text(system / "proc/self/cgroup").splitlines() or ["0::/"]:
         controllers, _, name = line.partition(":")[2].partition(":")

@@ -23,7 +23,7 @@ from dataclasses import dataclass, field, replace
 from minigrad.compiler.cpu.handwritten_kernels import HANDWRITTEN
 from minigrad.compiler.cpu.packing import CACHED_MATRIX_BYTES, PACK, PACKED_MATMUL, STRIP_COLUMNS
 from minigrad.compiler.data_movement import destinations
-from minigrad.compiler.fuse import FusedKernel, full_shape, is_loop
+from minigrad.compiler.fuse import FusedKernel, full_shape, is_fusible
 from minigrad.compiler.ir import Buffer, Op, Value
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
@@ -61,13 +61,13 @@ class Cut:
 def estimate_cycles(kernel: FusedKernel) -> int:
     """Return a rough estimate of the clock cycles that the kernel takes on one core."""
     op = kernel.ops[0]
-    if kernel.is_scalar:
+    if kernel.is_weak_scalar:
         return 20 * len(kernel.ops)
     if op.family in (families.MATRIX, families.SORT):
         return op.inputs[0].layout.size * 50
     if op.family is HANDWRITTEN:
         return op.attrs["cycles"] * math.prod(op.output.shape[:-1])
-    if is_loop(op):
+    if is_fusible(op):
         # A function such as exp counts as 16 more ops, and vectors get through about 12 ops in a cycle.
         function_calls = sum(families.calls_a_function(each.primitive) for each in kernel.ops)
         ops_per_element = len(kernel.ops) + len(kernel.outputs) + 2 + 16 * function_calls
@@ -96,10 +96,10 @@ def find_cut(kernel: FusedKernel, threads: int) -> Cut | None:
     op = kernel.ops[0]
     shape = full_shape(op)
     axis = _leading_axis(shape)
-    if kernel.is_scalar or 0 in shape or axis is None:
+    if kernel.is_weak_scalar or 0 in shape or axis is None:
         return None
 
-    if is_loop(op):
+    if is_fusible(op):
         cut = Cut(shape[axis], {each: _loop_axes(each) for each in kernel.ops})
     elif op.family is HANDWRITTEN and axis < len(shape) - 1:
         # The first `batched` inputs have the batch's axes. The others, such as filters, serve the whole batch.

@@ -277,14 +277,14 @@ class Listing:
         layout = self.layouts[buffer.device]
         byte_offset = offset * buffer.dtype.itemsize
         terms = []
-        while buffer.whole is not None:  # a window, which may move with the iterations of a loop
-            if buffer.step and buffer.counter in depths:
-                terms.append(f"{buffer.step} * iteration{buffer.counter}")
-            elif buffer.step:
+        while buffer.parent is not None:  # a window, which may move with the iterations of a loop
+            if buffer.counter_stride and buffer.counter in depths:
+                terms.append(f"{buffer.counter_stride} * iteration{buffer.counter}")
+            elif buffer.counter_stride:
                 counter = self._planner.counters[buffer.device, int(buffer.counter)]
-                terms.append(f"{buffer.step} * MG_WORD({layout.offsets[counter]})")
+                terms.append(f"{buffer.counter_stride} * MG_WORD({layout.offsets[counter]})")
             byte_offset += buffer.start
-            buffer = buffer.whole
+            buffer = buffer.parent
         base = f"MG_AT({layout.addresses[buffer]})" if buffer in layout.addresses else "arena"
         byte_offset += layout.offsets.get(buffer, 0)
         if byte_offset:

@@ -14,8 +14,17 @@ from dataclasses import replace
 
 from minigrad.compiler.c_text import block, local_type, subscript
 from minigrad.compiler.cuda.thread_mapping import BLOCK, WARP, CudaKernelSource, counters
-from minigrad.compiler.fuse import FusedKernel, folding_step, loop_shape, output_strides
-from minigrad.compiler.fused_loop_body import FusedLoop, clear, describe, fold, identity, lane_type, loop_of, reductions
+from minigrad.compiler.fuse import FusedKernel, combining_kernel, loop_shape, output_strides
+from minigrad.compiler.fused_loop_body import (
+    FusedLoop,
+    accumulator_type,
+    clear,
+    describe,
+    fold,
+    identity,
+    loop_of,
+    reductions,
+)
 from minigrad.compiler.ir import Kind, Op, Value
 from minigrad.ops.copies import COPY
 
@@ -35,7 +44,7 @@ def split_long_reductions(kernels: list[FusedKernel]) -> list[FusedKernel]:
             shares = _count_shares(op)
             if shares > 1 and out.buffer.device.kind == "cuda":
                 subtotals = Value.new(Kind.TEMPORARY, (shares, out.buffer.size), out.dtype, device=out.buffer.device)
-                result.append(folding_step(op, subtotals))
+                result.append(combining_kernel(op, subtotals))
                 kernel.outputs = [subtotals.buffer if buffer is out.buffer else buffer for buffer in kernel.outputs]
                 op.output = Value(subtotals.buffer, out.layout)
                 op.attrs = op.attrs | {"teams": shares}
@@ -84,8 +93,8 @@ def _with_wrapping_cast(op: Op) -> Op:
 
 def _reduce(source: CudaKernelSource, loop: FusedLoop) -> list[str]:
     """Return the body of a part whose loop has reductions, and set the part's blocks and effort."""
-    kept_axes = [axis for axis, stride in enumerate(loop.kept) if stride]
-    reduced_axes = [axis for axis, stride in enumerate(loop.kept) if not stride]
+    kept_axes = [axis for axis, stride in enumerate(loop.reduction_strides) if stride]
+    reduced_axes = [axis for axis, stride in enumerate(loop.reduction_strides) if not stride]
     kept_sizes = [loop.shape[axis] for axis in kept_axes]
     reduced_sizes = [loop.shape[axis] for axis in reduced_axes]
     outputs = math.prod(kept_sizes)
@@ -111,12 +120,12 @@ def _reduce(source: CudaKernelSource, loop: FusedLoop) -> list[str]:
 
     before, inside, after = [], list(loop.body), []
     for number, (op, term) in enumerate(loop.terms.items()):
-        total_type = local_type(lane_type(op, terms_per_thread))
+        total_type = local_type(accumulator_type(op, terms_per_thread))
         total = f"total{number}"
         before.append(f"{total_type} {total} = {identity(op)};")
         inside.append(fold(op, total, term))
         after += _combine_in_team(op, total, total_type, team_size, gap, is_first=number == 0)
-        result = f"{source.pointer(op.output.buffer)}[share * {outputs} + {subscript(loop.kept)}]"
+        result = f"{source.pointer(op.output.buffer)}[share * {outputs} + {subscript(loop.reduction_strides)}]"
         after.append(f"if (!member && share < {shares}) {result} = {total};")
     # The last block may have teams to spare. Those get no terms, but still have to reach the barriers.
     over_terms = f"for (int64_t term = share * {team_size} + member; term < {length}; term += {team_size * shares})"

@@ -20,8 +20,8 @@ from minigrad.compiler.cuda import matrices
 from minigrad.compiler.cuda.fused_loops import loop_kernel
 from minigrad.compiler.cuda.products import is_large_product, product_kernels
 from minigrad.compiler.cuda.thread_mapping import BLOCK, CudaKernelSource, counters
-from minigrad.compiler.fuse import FusedKernel, is_loop
-from minigrad.compiler.fused_loop_body import in_c
+from minigrad.compiler.fuse import FusedKernel, is_fusible
+from minigrad.compiler.fused_loop_body import c_expression
 from minigrad.compiler.in_place_writes import PATCH, patch_kernels
 from minigrad.compiler.ir import Op
 from minigrad.ops import families
@@ -42,7 +42,7 @@ def kernels_for(fused: FusedKernel) -> list[CudaKernelSource]:
     """Return the parts that compute a fused kernel, in the order in which they must run. Empty parts are left out."""
     op = fused.ops[0]
     write_code = op.family.kernels["cuda"]
-    sources = cast(list[CudaKernelSource], [write_code(fused)] if is_loop(op) else write_code(op))
+    sources = cast(list[CudaKernelSource], [write_code(fused)] if is_fusible(op) else write_code(op))
     parts = [part for source in sources for part in (*source.before, source)]
     return [replace(part, ops=fused.ops) for part in parts if part.body]
 
@@ -62,7 +62,7 @@ def _running_total(op: Op) -> list[KernelSource]:
     term = kernel.read(x, subscript(x.layout.strides))
     iteration = [
         f"const {element} x = {term};",
-        f"total = {i} ? {in_c(op, 'total', 'x')} : x;",
+        f"total = {i} ? {c_expression(op, 'total', 'x')} : x;",
         f"{kernel.pointer(out.buffer)}[{subscript(out.layout.strides)}] = total;",
     ]
 

@@ -162,9 +162,9 @@ def fit_large_products(kernels: list[FusedKernel]) -> list[FusedKernel]:
         buffer, layout = value
         if _storage(layout) is None:
             return copied(value)
-        if buffer.stays_put:
+        if buffer.has_fixed_address:
             return value
-        if buffer.whole is None and layout.size == buffer.size:
+        if buffer.parent is None and layout.size == buffer.size:
             # The buffer is not a window into a larger one, and the value has as many elements as the buffer.
             # Copying the flat buffer lets one copy serve both a matrix and its transpose.
             return Value(copied(Value(buffer, Layout.dense((buffer.size,)))).buffer, layout)
@@ -183,7 +183,7 @@ def fit_large_products(kernels: list[FusedKernel]) -> list[FusedKernel]:
             if calls > MOST_CALLS:
                 op.inputs = tuple(copied(_broadcast_to_batch(value, out.shape[:-2])) for value in op.inputs)
             op.inputs = tuple(map(readable_by_cublas, op.inputs))
-            if not out.buffer.stays_put:
+            if not out.buffer.has_fixed_address:
                 op.output = Value.new(Kind.TEMPORARY, out.shape, out.dtype, device=out.buffer.device)
             result.append(FusedKernel([op], [op.output.buffer]))
             if op.output is not out:

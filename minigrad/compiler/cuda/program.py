@@ -28,7 +28,7 @@ from minigrad.compiler.cuda.scalars_to_gpu import FEW_ELEMENTS
 from minigrad.compiler.cuda.tasks import ReadFlag, is_upload
 from minigrad.compiler.cuda.thread_mapping import BLOCK, compile_module
 from minigrad.compiler.cuda.uploads import upload
-from minigrad.compiler.ir import Boundary, Buffer, Given, Kind, Op, Value, with_callbacks
+from minigrad.compiler.ir import Boundary, Buffer, Kind, Op, TraceData, Value, with_callbacks
 from minigrad.compiler.lowered_loops import Body
 from minigrad.core import CPU, QUIET, Array, Device, run_on
 from minigrad.core.arrays import address, to_host
@@ -56,7 +56,7 @@ class CudaProgram:
             run_on(device, lambda xp, module: module.compile(), module)
         return True
 
-    def bind(self, given: Given, wrap_stage: StageWrapper | None = None) -> CudaCall:
+    def bind(self, given: TraceData, wrap_stage: StageWrapper | None = None) -> CudaCall:
         return CudaCall(self, given, wrap_stage)
 
 
@@ -130,13 +130,13 @@ class GpuArena:
 class CudaCall:
     """A program together with one trace's state and constants. Calling it runs the program once."""
 
-    def __init__(self, program: CudaProgram, given: Given, wrap_stage: StageWrapper | None) -> None:
+    def __init__(self, program: CudaProgram, given: TraceData, wrap_stage: StageWrapper | None) -> None:
         listing = program.listing
         self._boundary = program.boundary
         # The memory that all calls share: the constants, the state, and the small buffers on the CPU.
         self._memory: Memory = {buffer: buffer.array for buffer in listing.buffers if buffer.array is not None}
         self._memory.update(zip(program.boundary.given, given.arrays))
-        for buffer in (*listing.buffers, *self._boundary.inputs, *self._boundary.asked):
+        for buffer in (*listing.buffers, *self._boundary.inputs, *self._boundary.from_host):
             if buffer.device is CPU and buffer.kind in (Kind.TEMPORARY, Kind.HOST) and buffer.size <= FEW_ELEMENTS:
                 self._memory[buffer] = np.empty(buffer.size, buffer.dtype)
         self._arenas = {
@@ -149,7 +149,7 @@ class CudaCall:
         boundary, arenas = self._boundary, self._arenas
         with self._lock:
             memory = self._memory.copy()
-            for buffer, value in zip(boundary.inputs + boundary.asked, inputs):
+            for buffer, value in zip(boundary.inputs + boundary.from_host, inputs):
                 arena = arenas.get(buffer.device)
                 if buffer.kind is Kind.HOST and arena and buffer in arena.layout.offsets:
                     arena.put_values(buffer, run_on(CPU, _dense, value, buffer))  # a number that kernels read
@@ -184,7 +184,7 @@ class _Linker:
     def __init__(
         self,
         program: CudaProgram,
-        given: Given,
+        given: TraceData,
         memory: Memory,
         arenas: dict[Device, GpuArena],
         wrap_stage: StageWrapper | None,
@@ -229,7 +229,7 @@ class _Linker:
             return lambda stream: kernel((stage.blocks,), (BLOCK,), (space,), stream=stream)
         values = (*stage.op.inputs, stage.op.output)
         self._make_views(values)
-        locations = [value.buffer.located(self._iterations) for value in values]
+        locations = [value.buffer.locate(self._iterations) for value in values]
         addresses = [address(self._memory[root]) + offset * root.dtype.itemsize for root, offset in locations]
         if device not in self._workspaces:
             self._workspaces[device] = cublas.new_workspace(xp, device)
@@ -237,7 +237,7 @@ class _Linker:
 
     def _make_views(self, values: Sequence[Value]) -> None:
         """Give the host an array for each of these values that lies in an arena. Most buffers there never need one."""
-        for root in (value.buffer.located(self._iterations)[0] for value in values):
+        for root in (value.buffer.locate(self._iterations)[0] for value in values):
             if (arena := self._arenas.get(root.device)) and root in arena.layout.offsets:
                 self._memory[root] = run_on(root.device, arena.view, root)
 
@@ -325,5 +325,5 @@ def _empty(xp: Any, shape: tuple[int, ...], buffer: Buffer) -> Array:
 def _allocate_on_host(values: Sequence[Value], memory: Memory) -> None:
     """Allocate memory for those of the values that are on the CPU and have none yet."""
     for buffer, _ in values:
-        if buffer.device is CPU and buffer.whole is None and buffer not in memory:
+        if buffer.device is CPU and buffer.parent is None and buffer not in memory:
             memory[buffer] = np.empty(buffer.size, buffer.dtype)

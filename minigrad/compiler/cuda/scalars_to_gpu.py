@@ -22,7 +22,7 @@ from functools import partial
 import numpy as np
 
 from minigrad.compiler.cuda.kernels import has_kernel
-from minigrad.compiler.ir import CROSSING, Buffer, Kind, Op, Value, copy_into
+from minigrad.compiler.ir import GPU_TRANSFER, Buffer, Kind, Op, Value, copy_into
 from minigrad.compiler.lowered_loops import Body, CarriedBuffer, all_ops, body_of, move_to
 from minigrad.compiler.simplify import drop_unused, share_repeats
 from minigrad.core import CPU, Device
@@ -44,7 +44,7 @@ def move_numbers_into_loops(ops: list[Op]) -> list[Op]:
             return copies.setdefault((buffer, device), replace(buffer, device=device))
         if (buffer, device) not in copies:
             out = Value.new(Kind.TEMPORARY, (buffer.size,), buffer.dtype, buffer.name, device)
-            result.append(Op(CROSSING, (Value(buffer, Layout.dense(out.shape)),), {"device": device}, out))
+            result.append(Op(GPU_TRANSFER, (Value(buffer, Layout.dense(out.shape)),), {"device": device}, out))
             copies[buffer, device] = out.buffer
         return copies[buffer, device]
 
@@ -55,7 +55,7 @@ def move_numbers_into_loops(ops: list[Op]) -> list[Op]:
             (op,) = share_repeats([op], sent)
             moved.update(buffer for buffer, _ in op.outputs if buffer.device is CPU)
             move_to(gpu, [op])
-        elif op.primitive is CROSSING and op.inputs[0].buffer.device is op.output.buffer.device:
+        elif op.primitive is GPU_TRANSFER and op.inputs[0].buffer.device is op.output.buffer.device:
             move_to(op.output.buffer.device, [op])  # its input has moved to its destination, so it becomes a copy
         else:
             fetched = {buffer: copy_on(CPU, buffer) for buffer, _ in op.inputs if buffer in moved}
@@ -90,19 +90,19 @@ def _closed_form(body: Body, carry: CarriedBuffer) -> list[Op]:
     There is a formula if every iteration sets the carry to the same value, or adds the same integers to it.
     """
     writers = {value: op for op in body.ops for value in op.outputs}
-    varying = {*body.rows, *(value.buffer for value in writers), *(each.held.buffer for each in body.carries)}
+    varying = {*body.rows, *(value.buffer for value in writers), *(each.current.buffer for each in body.carries)}
     shape, dtype = carry.last.shape, carry.last.dtype
     new_value = partial(Value.new, Kind.TEMPORARY, shape, dtype)
     if carry.new.buffer not in varying:
         return [copy_into(carry.new, new_value())]
 
-    # Take `new = held + a + b + ...` apart, from the last addition to the first.
+    # Take `new = current + a + b + ...` apart, from the last addition to the first.
     value = carry.new
     increments = []
     while value in writers and writers[value].primitive is ADD and writers[value].inputs[1].buffer not in varying:
         value, increment = writers[value].inputs
         increments.append(increment)
-    if value != carry.held or dtype.kind not in "iu" or any(increment.shape != shape for increment in increments):
+    if value != carry.current or dtype.kind not in "iu" or any(increment.shape != shape for increment in increments):
         return []
 
     length = np.array([body.length]).astype(dtype)  # this wraps around just as the repeated additions would
@@ -124,7 +124,7 @@ def _gpu_for_whole_loop(loop: Op) -> Device | None:
     gpus = {buffer.device for op in inside for buffer, _ in (*op.inputs, *op.outputs)} - {CPU}
     on_cpu = [op for op in inside if op.output.buffer.device is CPU and not body_of(op)]
     can_move = all(
-        (has_kernel(op) or op.primitive is CROSSING) and op.output.buffer.size <= FEW_ELEMENTS for op in on_cpu
+        (has_kernel(op) or op.primitive is GPU_TRANSFER) and op.output.buffer.size <= FEW_ELEMENTS for op in on_cpu
     )
     has_little_to_send = all(buffer.size <= FEW_ELEMENTS**2 for buffer, _ in loop.inputs if buffer.device is CPU)
     return gpus.pop() if len(gpus) == 1 and can_move and has_little_to_send else None

@@ -33,7 +33,7 @@ from minigrad.compiler.cuda.kernels import has_kernel, kernels_for
 from minigrad.compiler.cuda.products import Gemm, fit_large_products, gemms, is_large_product
 from minigrad.compiler.cuda.thread_mapping import CudaKernelSource
 from minigrad.compiler.fuse import FusedKernel, fuse
-from minigrad.compiler.ir import CROSSING, Buffer, Kind, Op, copy_into
+from minigrad.compiler.ir import GPU_TRANSFER, Buffer, Kind, Op, copy_into
 from minigrad.compiler.lowered_loops import Body, body_of
 from minigrad.compiler.memory import Arena, Use, nest_arenas, plan_memory
 from minigrad.core import CPU, Device, as_dtype, int64
@@ -96,7 +96,7 @@ Level: TypeAlias = list[Task]
 
 def root_of(buffer: Buffer) -> Buffer:
     """Return the buffer that holds a window's memory. Any other buffer is its own root."""
-    return buffer if buffer.whole is None else root_of(buffer.whole)
+    return buffer if buffer.parent is None else root_of(buffer.parent)
 
 
 def works_of(level: Level) -> list[Work]:
@@ -121,9 +121,11 @@ def effort(works: Iterable[Work]) -> int:
 def is_upload(op: Op) -> bool:
     """Return whether the op sends values from the host to a GPU. Such values travel together, in the upload buffer.
 
-    `CROSSING` is the primitive for any copy to or from a GPU.
+    `GPU_TRANSFER` is the primitive for any copy to or from a GPU.
     """
-    return op.primitive is CROSSING and op.inputs[0].buffer.device is CPU and op.output.buffer.kind is Kind.TEMPORARY
+    return (
+        op.primitive is GPU_TRANSFER and op.inputs[0].buffer.device is CPU and op.output.buffer.kind is Kind.TEMPORARY
+    )
 
 
 class Planner:
@@ -213,7 +215,7 @@ class Planner:
         """Return the task that runs a kernel's ops through NumPy or CuPy."""
         op = fused.ops[0]
         task = Task([*fused.ops], CPU, [*map(root_of, reads)], [*map(root_of, writes)])
-        if op.family in (families.OPAQUE, families.MATRIX) and op.primitive is not CROSSING:
+        if op.family in (families.OPAQUE, families.MATRIX) and op.primitive is not GPU_TRANSFER:
             # The op runs other code, such as a user's function or a library's factorisation. So `_tasks` reads the
             # flags first, and the op never sees the made-up values that follow a failed check.
             task.when = When.ALONE
@@ -287,10 +289,10 @@ def _independent_groups(op: Op, parts: list[CudaKernelSource]) -> list[list[Cuda
 
 def _moving_windows(buffer: Buffer) -> Iterator[Buffer]:
     """Yield each window that moves with a loop's iterations, on the way from this buffer down to its root."""
-    while buffer.whole is not None:
-        if buffer.step:
+    while buffer.parent is not None:
+        if buffer.counter_stride:
             yield buffer
-        buffer = buffer.whole
+        buffer = buffer.parent
 
 
 def _counter_task(counter: Buffer, change: str) -> Task:

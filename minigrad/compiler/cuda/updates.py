@@ -15,7 +15,7 @@ import numpy as np
 
 from minigrad.compiler.c_text import c_type, literal
 from minigrad.compiler.cuda.thread_mapping import BLOCK, compile_module, prelude
-from minigrad.compiler.fused_loop_body import in_c
+from minigrad.compiler.fused_loop_body import c_expression
 from minigrad.core import Array, DType
 from minigrad.graph.tracing import graph_of
 from minigrad.ops.creation import zeros
@@ -50,7 +50,7 @@ def source(formula: Callable[..., Any], numbers: int, arrays: int, dtype: DType)
     on_numbers, on_elements = list[str](), list[str]()
     for call in graph.calls:
         (out,) = call.outputs
-        value = in_c(call, *(names[var] for var in call.inputs))
+        value = c_expression(call, *(names[var] for var in call.inputs))
         names[out] = f"v{len(names)}"
         statements = on_elements if out.shape else on_numbers
         statements.append(f"const {c_type(out.dtype)} {names[out]} = {value};")

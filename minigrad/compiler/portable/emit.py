@@ -1,6 +1,6 @@
 """Writes the body of an exported C function: calls of the compiler's kernels, in order, on static arrays.
 
-The input is a `Plan` (see `cpu/plans.py`): a list of fused kernels and of loops, each of which is a `Repeat`.
+The input is a `Plan` (see `cpu/plans.py`): a list of fused kernels and of loops, each of which is a `PlannedLoop`.
 `exporters/c_files.py` puts the body into a file, together with the kernels and the arrays that it turns out to use.
 """
 
@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 from minigrad.compiler.c_text import KernelSource, block
 from minigrad.compiler.cpu import factorise_and_sort
-from minigrad.compiler.cpu.kernels import kernels_for
-from minigrad.compiler.cpu.plans import Plan, Repeat
+from minigrad.compiler.cpu.kernels import sources_for
+from minigrad.compiler.cpu.plans import Plan, PlannedLoop
 from minigrad.compiler.data_movement import move
 from minigrad.compiler.fuse import FusedKernel
 from minigrad.compiler.ir import Buffer, Kind, Op
@@ -36,7 +36,7 @@ def _uses(plan: Plan) -> Iterator[Use]:
     """Yield what each kernel reads and writes, in order, including the kernels inside loops."""
     for item in plan:
         yield Use(item.inputs, item.outputs)
-        if isinstance(item, Repeat):
+        if isinstance(item, PlannedLoop):
             # A loop has one share for each thread that runs it, and exported code has only one thread.
             _, iteration = item.shares[0]
             yield from _uses(iteration)
@@ -79,11 +79,11 @@ class FunctionBody:
     def _statements(self, plan: Plan) -> list[str]:
         statements = []
         for item in plan:
-            if isinstance(item, Repeat):
+            if isinstance(item, PlannedLoop):
                 statements += self._loop(*item.shares[0])
                 continue
             assert isinstance(item, FusedKernel), "A portable plan has no tiles."
-            origin = place_of(item.ops[0])
+            origin = origin_comment(item.ops[0])
             if origin and origin != self._last_origin:
                 statements.append(f"/* {origin} */")
                 self._last_origin = origin
@@ -127,12 +127,12 @@ class FunctionBody:
         """Return a C pointer to element `offset` of `buffer`, and note that the array behind it is needed."""
         itemsize = buffer.dtype.itemsize
         terms = []
-        # A buffer may be a *window*: a part of the buffer `whole`, which may move with the iterations of a loop.
-        while buffer.whole is not None:
-            if buffer.step:
-                terms.append(f"{buffer.step // itemsize} * iteration{buffer.counter}")
+        # A buffer may be a *window*: a part of the buffer `parent`, which may move with the iterations of a loop.
+        while buffer.parent is not None:
+            if buffer.counter_stride:
+                terms.append(f"{buffer.counter_stride // itemsize} * iteration{buffer.counter}")
             offset += buffer.start // itemsize
-            buffer = buffer.whole
+            buffer = buffer.parent
 
         if buffer.kind is Kind.TEMPORARY:
             name = scratch_name(buffer.dtype)
@@ -160,7 +160,7 @@ def scratch_name(dtype: DType) -> str:
     return f"mg_{dtype.name}s"
 
 
-def place_of(op: Op) -> str:
+def origin_comment(op: Op) -> str:
     """Return where the op comes from in the user's program, as text for a comment, or "" if that is not known.
 
     A file is named without its folders, since the exported code may be passed on to other people.
@@ -183,11 +183,11 @@ def place_of(op: Op) -> str:
 def _sources(fused: FusedKernel) -> list[KernelSource]:
     """Return the C functions for a fused kernel. Apart from products, they come from the CPU target."""
     op = fused.ops[0]
-    if op.family is families.CONTRACTION and not fused.is_scalar:
+    if op.family is families.CONTRACTION and not fused.is_weak_scalar:
         sources = [product_kernel(op)]
     elif op.family in (families.MATRIX, families.SORT):
         # Their working memory can be of any size, so it must not be on the stack.
         sources = op.family.kernels["c"](op, storage="static ")
     else:
-        sources = kernels_for(fused)
+        sources = sources_for(fused)
     return [source for source in sources if source.body]

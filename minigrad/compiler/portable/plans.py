@@ -6,7 +6,7 @@ This is a simpler version of `cpu/plans.py`. An export has one thread and no til
 from __future__ import annotations
 
 from minigrad.compiler.cpu.in_place_carries import overwrite_in_place
-from minigrad.compiler.cpu.plans import Plan, Repeat, as_a_body
+from minigrad.compiler.cpu.plans import Plan, PlannedLoop, prepare_loop_body
 from minigrad.compiler.cpu.regions import find_regions
 from minigrad.compiler.fuse import FusedKernel, fuse
 from minigrad.compiler.ir import Op
@@ -17,12 +17,12 @@ def make_portable_plan(ops: list[Op], is_body: bool = False) -> Plan:
     """Return the kernels and loops for these ops, in order. `is_body` says that the ops are one iteration of a loop."""
     kernels = fuse(ops)
     if is_body:
-        kernels = _in_order(as_a_body(kernels))
+        kernels = _in_order(prepare_loop_body(kernels))
     plan: Plan = []
     for kernel in kernels:
         if body := body_of(kernel.ops[0]):
             inside = make_portable_plan(overwrite_in_place(body).with_stores(), is_body=True)
-            plan.append(Repeat([(body, inside)], 0, kernel.inputs, kernel.outputs))
+            plan.append(PlannedLoop([(body, inside)], 0, kernel.inputs, kernel.outputs))
         else:
             plan.append(kernel)
     return plan
@@ -31,8 +31,9 @@ def make_portable_plan(ops: list[Op], is_body: bool = False) -> Plan:
 def _in_order(kernels: list[FusedKernel]) -> list[FusedKernel]:
     """Sort kernels so that each comes after the kernels that it depends on.
 
-    `as_a_body` merges a body's small kernels, which leaves them out of order. The CPU target's search for regions
-    sorts kernels as it goes, so it is used here just for that, and the regions that it finds are taken apart again.
+    `prepare_loop_body` merges a body's small kernels, which leaves them out of order. The CPU target's search for
+    regions sorts kernels as it goes, so it is used here just for that, and the regions that it finds are taken apart
+    again.
     """
     ordered: list[FusedKernel] = []
     for item in find_regions(kernels, 1):

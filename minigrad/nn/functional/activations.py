@@ -16,7 +16,7 @@ import math
 import numpy as np
 
 from minigrad import random
-from minigrad.core import Primitive, Tensor, apply, each, float64
+from minigrad.core import Primitive, Tensor, apply, float64, per_input
 from minigrad.core.errors import ShapeError
 from minigrad.nn.functional.fusing import fused
 from minigrad.ops import families
@@ -76,8 +76,8 @@ def _log_softmax_vjp(g: Tensor, out: Tensor, x: Tensor, axis: int) -> Tensor:
     return chain(has_possible_class, g) - chain(g.sum(axis, keepdims=True), out.exp())
 
 
-SOFTMAX = composite("softmax", _softmax, each(_softmax_vjp), reads_inputs=False, axes=("axis",))
-LOG_SOFTMAX = composite("log_softmax", _log_softmax, each(_log_softmax_vjp), reads_inputs=False, axes=("axis",))
+SOFTMAX = composite("softmax", _softmax, per_input(_softmax_vjp), reads_inputs=False, axes=("axis",))
+LOG_SOFTMAX = composite("log_softmax", _log_softmax, per_input(_log_softmax_vjp), reads_inputs=False, axes=("axis",))
 
 
 def _apply_along_axis(primitive: Primitive, input: TensorLike, axis: int) -> Tensor:
@@ -204,8 +204,10 @@ def _exact_gelu_vjp(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
 
 
 # Because GELU has its own vjp, a compiled training step keeps two arrays for the backward pass instead of five.
-TANH_GELU = composite("tanh_gelu", lambda x: chain(_gelu_gate(x), x), each(_tanh_gelu_vjp), batch=families.broadcasting)
-GELU = composite("gelu", lambda x: chain(_normal_cdf(x), x), each(_exact_gelu_vjp), batch=families.broadcasting)
+TANH_GELU = composite(
+    "tanh_gelu", lambda x: chain(_gelu_gate(x), x), per_input(_tanh_gelu_vjp), batch=families.broadcasting
+)
+GELU = composite("gelu", lambda x: chain(_normal_cdf(x), x), per_input(_exact_gelu_vjp), batch=families.broadcasting)
 
 
 def gelu(input: TensorLike, approximate: str = "none") -> Tensor:

@@ -18,7 +18,7 @@ import numpy as np
 from minigrad.autodiff.by_definition import inlined_composite
 from minigrad.core import Tensor, apply, int64
 from minigrad.core.errors import DTypeError, LabelError, ShapeError, warn
-from minigrad.core.slots import fits, node_of
+from minigrad.core.slots import node_of, same_shape_dtype_device
 from minigrad.nn.functional.activations import SOFTMAX, log_softmax
 from minigrad.nn.functional.losses import reduced
 from minigrad.ops.axes import one_axis, takes_axis
@@ -110,8 +110,8 @@ def _is_ready_target(target: TensorLike, logits: Tensor) -> bool:
     """Return whether `target` is a tensor of labels or probabilities for the last axis, and needs no conversion."""
     if not isinstance(target, Tensor):
         return False
-    # `fits` compares the shapes, the dtypes and the devices.
-    return target.shape == logits.shape[:-1] if target.dtype == int64 else fits(target, logits)
+    # `same_shape_dtype_device` compares the shapes, the dtypes and the devices.
+    return target.shape == logits.shape[:-1] if target.dtype == int64 else same_shape_dtype_device(target, logits)
 
 
 @takes_axis

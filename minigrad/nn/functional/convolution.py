@@ -231,14 +231,14 @@ def convolve_transposed(
     extra = per_axis("output_padding", output_padding, spatial_ndim, least=0)
     if any(n >= max(step, gap) for n, step, gap in zip(extra, window.stride, window.dilation)):
         raise ShapeError(f"{name}'s output_padding {extra} must be less than its stride or its dilation.")
-    sizes = spread_sizes(x.shape, window, extra)
+    sizes = uncropped_output_sizes(x.shape, window, extra)
     if 0 in x.shape[-spatial_ndim:] or any(size <= sum(crop) for size, crop in zip(sizes, crops)):
         raise ShapeError(f"{name} has no output left for shape {x.shape} after padding={padding}.")
     biases = [] if bias is None else [bias]
     return apply(TRANSPOSED_CONVOLUTION, x, weight, *biases, window=window, crops=crops, extra=extra, groups=groups)
 
 
-def spread_sizes(shape: Sizes, window: Window, extra: Sizes) -> list[int]:
+def uncropped_output_sizes(shape: Sizes, window: Window, extra: Sizes) -> list[int]:
     """Return the spatial shape of a transposed convolution's output before it is cropped.
 
     `shape` is the shape of the input, and `extra` is the output padding of each spatial axis.
@@ -261,7 +261,7 @@ def _transposed_convolution(
     `crops` says how much to cut from both ends of each spatial axis, and `extra` is the output padding.
     """
     spatial_ndim = len(extra)
-    sizes = spread_sizes(x.shape, window, extra)
+    sizes = uncropped_output_sizes(x.shape, window, extra)
     batch, positions = x.shape[: -spatial_ndim - 1], x.shape[-spatial_ndim:]
     per_group = len(weight) // groups
     out_channels = weight.shape[1] * groups

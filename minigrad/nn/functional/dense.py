@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from minigrad import random
-from minigrad.core import Device, Tensor, apply, each, int64
+from minigrad.core import Device, Tensor, apply, int64, per_input
 from minigrad.core.errors import CHECK_THE_LAYER_BEFORE, DTypeError, LabelError, ShapeError
-from minigrad.core.slots import are_alike
+from minigrad.core.slots import share_float_dtype
 from minigrad.ops.checks import check_range
 from minigrad.ops.composites import composite
 from minigrad.ops.data_movement import GATHER
@@ -28,7 +28,7 @@ __all__ = ["dropout", "dropout2d", "embedding", "linear", "one_hot"]
 LINEAR = composite(
     "linear",
     lambda x, weight, *bias: sum(bias, x @ weight.T),
-    vjp=each(
+    vjp=per_input(
         lambda g, out, x, weight, *bias: g @ weight,
         lambda g, out, x, weight, *bias: g.T @ x,
         lambda g, out, x, weight, bias: g,
@@ -60,7 +60,7 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None
         [111.0]
     """
     operands: Any = (input, weight) if bias is None else (input, weight, bias)
-    if not are_alike(operands):
+    if not share_float_dtype(operands):
         (like,) = promote(weight, floating=True)
         operands = [as_tensor(x, like.dtype, like.device) for x in operands]
     x, matrix, *biases = operands

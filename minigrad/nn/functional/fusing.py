@@ -12,7 +12,7 @@ from typing import Any
 from minigrad.autodiff.by_definition import inlined_composite
 from minigrad.core import Tensor, apply
 from minigrad.core.kernel_registry import MANY_ELEMENTS, may_use_kernels
-from minigrad.core.slots import are_alike
+from minigrad.core.slots import share_float_dtype
 from minigrad.ops.operands import as_tensor
 
 # This op computes `function(*inputs)`, and is differentiated through the ops of that function.
@@ -31,6 +31,6 @@ def fused(function: Callable[..., Tensor], *tensors: Tensor, numbers: tuple[Any,
     x = tensors[0]
     if x.size < MANY_ELEMENTS or not may_use_kernels(x.device):
         return function(*tensors, *numbers)
-    if not (are_alike(tensors) and all(type(number) in (int, float) for number in numbers)):
+    if not (share_float_dtype(tensors) and all(type(number) in (int, float) for number in numbers)):
         return function(*tensors, *numbers)
     return apply(FUSED, *tensors, *(as_tensor(number, x.dtype) for number in numbers), function=function)

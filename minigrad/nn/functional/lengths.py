@@ -10,7 +10,7 @@ from minigrad.ops.checks import check_range
 from minigrad.ops.operands import TensorLike, as_tensor
 
 
-def steps_within(name: str, lengths: TensorLike, x: Tensor) -> Tensor:
+def real_steps_mask(name: str, lengths: TensorLike, x: Tensor) -> Tensor:
     """Return a mask of shape `(steps, *batch, 1)` that is True at the real time steps of `x` and False in its padding.
 
     For example, with 3 time steps, a sequence of length 2 gets `[True, True, False]` along the first axis.

@@ -52,7 +52,7 @@ def _max_pool(x: Tensor, window: Window, widths: Sequence[tuple[int, int]]) -> T
 
 def _sum_pool(x: Tensor, window: Window, widths: Sequence[tuple[int, int]]) -> Tensor:
     """Return the sum of each window. A large window is added up in a wider dtype, to limit the rounding error."""
-    wide = padded(cast(x, sums.running_type(x.dtype, math.prod(window.kernel))), widths)
+    wide = padded(cast(x, sums.accumulator_dtype(x.dtype, math.prod(window.kernel))), widths)
     first, *rest = (wide[key] for key in window.keys(window.positions("sum_pool", x.shape, widths)))
     return cast(sum(rest, first), x.dtype) if rest else first.copy()
 
