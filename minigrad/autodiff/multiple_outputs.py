@@ -8,8 +8,8 @@ picked out of the bundle by a `PICK` node. For `a, b = op(x)`, the tape is:
                           +-- pick 1 --- b
 
 The picks are newer than the op, so the sweep visits them first. Each pick sends its gradient to the bundle as a
-`Piece`, just as a slice does. When the sweep comes to the op, it assembles those pieces into a bundle of gradients,
-and the op's derivative rule runs once. The sweep itself needs no special case.
+`Piece`, which is the gradient of one part of a tensor, such as a slice. When the sweep comes to the op, it assembles
+those pieces into a bundle of gradients, and the op's derivative rule runs once. The sweep itself needs no special case.
 """
 
 from __future__ import annotations
@@ -73,11 +73,13 @@ def put_all_on_tape(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dic
     def vjp_of_bundle(needs: Sequence[bool], g: Tensor, out: Tensor, *inputs: Tensor, **attrs: Any) -> Sequence[Any]:
         results = results_of(out)
         arrived = array_of(g).items
-        # `spans_devices` has a second meaning here: the vjp of such an op takes `None` in place of those zeros.
+        # `spans_devices` marks an op whose inputs may be on different devices. It has a second meaning here: the vjp of
+        # such an op takes `None` in place of those zeros.
         takes_none = primitive.spans_devices
         grads = tuple(arrived.get(i) if takes_none or i in arrived else zeros_like(x) for i, x in enumerate(results))
         return primitive.vjp(needs, grads, results, *inputs, **attrs)
 
-    # A loop keeps its own vjp, which takes annotated gradients. `annotations.py` unpacks the bundle for it.
+    # A loop keeps its own vjp, which takes each gradient with its annotations, such as a flag that says whether the
+    # gradient exists. `annotations.py` explains those, and unpacks the bundle for a loop.
     bundled = primitive if "loop" in attrs else replace(primitive, vjp=vjp_of_bundle)
     return results_of(put_on_tape(bundled, inputs, attrs, Bundle(dict(enumerate(data)))))

@@ -20,6 +20,9 @@ A description is a plain tuple, because one is built on every call. Its first it
     ("value", type, value, ...)               compared by equality, such as a string, a bool or None
     ("object", Identity(value))               compared by identity, such as a model
     ("tree", type, keys, extra, *children)    a container; `keys`, `extra` and each child are descriptions too
+
+`extra` is whatever else is needed to rebuild a container, such as a defaultdict's factory. A plain tuple needs neither
+`keys` nor `extra`, and has None for both.
 """
 
 from __future__ import annotations
@@ -117,7 +120,7 @@ def describe(value: Any, leaves: list[Any] | None) -> Spec:
             return "array", value.shape, value.dtype, kind
         if issubclass(kind, (Tensor, Proxy)):
             leaves.append(value)
-            if issubclass(kind, Proxy):
+            if issubclass(kind, Proxy):  # the stand-in for a number or an array in a function that is being traced
                 return "number", kind
             has_attributes = bool(getattr(value, "__dict__", None))
             return *type_key(value), kind, _gradient_role(value), has_attributes
@@ -151,8 +154,8 @@ def _split(value: Any) -> tuple[ContainerSpec, Sequence[Any]] | None:
     if type(value) is slice:
         return ContainerSpec(slice, range(3)), (value.start, value.stop, value.step)
     if isinstance(value, Gradients):
-        # A gradient from a compiled branch has a flag that says whether it exists. The flag differs between calls, so
-        # it must be a leaf too.
+        # A gradient from a compiled branch is a `Conditional`: a pair of the gradient and a flag that says whether it
+        # exists. `entries_of` keeps such pairs, because the flag differs between calls and so must be a leaf too.
         entries = entries_of(value)
         return ContainerSpec(type(value), tuple(entries)), list(entries.values())
     return trees.split(value, trees.is_settings)
@@ -251,6 +254,6 @@ def objects_in(spec: Spec) -> Iterator[Any]:
     for part in parts(spec):
         if part[0] in ("object", "value"):
             yield rebuild(part, iter(()))
-        elif part[0] == "tree" and part[2]:
+        elif part[0] == "tree" and part[2]:  # only a plain tuple has None for its keys
             _, kind, keys, extra = part[:4]
             yield from (kind, *objects_in(keys), *objects_in(extra))

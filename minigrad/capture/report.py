@@ -93,6 +93,7 @@ def summary_of(history: History) -> str:
 
 
 def _history_row(entry: HistoryEntry) -> list[str]:
+    """Return the cells of one row of the first table. `HistoryEntry` explains the fields that they show."""
     if entry.no_replay_cause is None:
         serves_later_calls = "yes"
     else:

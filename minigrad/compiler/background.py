@@ -22,8 +22,8 @@ from typing import Any
 from minigrad.core.locks import new_lock
 from minigrad.files.atomic import remove_abandoned
 
-# The sweeper's script. `read` returns when Python sends a line, or when Python's end closes the pipe. The script then
-# ends the rest of its process group, and removes the folder `$0`, with a second try in case the first is too early.
+# The sweeper's script. `read` returns when Python sends a line, or when Python exits and so closes the pipe. The script
+# then ends the rest of its process group, removes the folder `$0`, and tries again in case that was too early.
 _SWEEPER = 'PATH=$PATH:/bin; trap "" TERM; read -r line; kill -TERM 0; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }'
 _PREFIX = "minigrad-compiling-"  # of the name of each scratch folder
 
@@ -95,7 +95,10 @@ def scratch_folder(place: str) -> Iterator[str]:
 
 @functools.cache
 def _tidy_once(place: str) -> None:
-    """Remove the scratch folders of earlier processes. Windows does not let a process delete a loaded library."""
+    """Remove the scratch folders of earlier processes.
+
+    They were left behind because Windows does not let a process delete a library that it has loaded.
+    """
     remove_abandoned(place, _PREFIX)
 
 
@@ -110,6 +113,7 @@ def _sweep() -> None:
 
 @atexit.register
 def _stop() -> None:
+    """End any background compile as Python exits, and remove its scratch folder."""
     if _worker and _worker.is_alive():
         before_exit.acquire()  # this is never released, so the worker can start nothing new
         _sweep()

@@ -52,7 +52,8 @@ class EagerMode:
 
     # Whether the values of tensors can be read. They cannot while a function is being traced.
     values_known = True
-    # Whether the interpreter must see each op inside a derivative rule, which rules out backward kernels.
+    # Whether the interpreter must see each op inside a derivative rule. If so, the backward sweep may not use a
+    # backward kernel, which is a shortcut that computes an op's gradients directly on arrays.
     observes_derivatives = False
     # Whether the code is running inside `mg.vmap`.
     is_mapping = False
@@ -61,7 +62,8 @@ class EagerMode:
     is_guarded = True
     # Whether the body of a loop such as `mg.scan` may read Python state that the guards cannot check.
     trusts_python_state = True
-    # The tick at which the trace began. A backward sweep cannot go through a node that is older than that.
+    # When the trace began, as a reading of `tick`, the counter that gives tensors their ids. A backward sweep cannot go
+    # through a node that is older than that.
     started_at = 0
 
     def constant(self, array: np.ndarray, dtype: DType, device: Device) -> Tensor:
@@ -145,7 +147,7 @@ class EagerMode:
         """Report an `action` that compiled code could not repeat, such as `.item()`. The tracer raises an error."""
 
     def note_custom_rule(self) -> None:
-        """Announce an op whose derivative rule is the user's Python, which no backward sweep may skip."""
+        """Report an op whose derivative rule is the user's Python, so `as_one_event` must not skip a backward sweep."""
 
     def note_custom_op(self) -> None:
         """Report an op whose forward function is the user's own Python, from `mg.custom_op`."""
@@ -165,7 +167,10 @@ class EagerMode:
         return False
 
     def depends_on(self, tensor: Tensor, read: Callable[[Tensor], object]) -> None:
-        """Report that the ops to come depend on `read(tensor)`, such as the id. The trace holds only for that value."""
+        """Report that the ops to come depend on `read(tensor)`, so the trace holds only while that value is the same.
+
+        For example, an optimizer finds a parameter's state by the parameter's id.
+        """
 
     def note_changing(self, holder: object) -> None:
         """Report that the attributes of `holder` are about to change, so that an interpreter can restore them later."""
@@ -213,7 +218,11 @@ class Interpreter:
         return function(*args)
 
     def looks_inside(self, inputs: tuple[Tensor, ...]) -> bool:
-        """Return whether an inlined composite with these inputs should reach `apply` as the ops of its definition."""
+        """Return whether an inlined composite with these inputs should reach `apply` as the ops of its definition.
+
+        A *composite* is an op that is defined in terms of simpler ops. It is *inlined* if those ops may go on the tape
+        one by one, in its place.
+        """
         return False
 
     @property

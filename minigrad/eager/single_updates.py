@@ -26,7 +26,8 @@ def _update_elements(formula: Callable[..., Any], numbers: list[float], grad: Te
     """Write `formula(*numbers, grad, *targets)` into `targets`, and return `True`. Return `False` to decline.
 
     The targets are the parameter and its state, and `numbers` are settings such as the learning rate. The kernel works
-    in place, so it declines tensors that share memory or are not contiguous.
+    in place, so it declines tensors that share memory or are not contiguous. `update_elements` then runs the formula as
+    ordinary tensor ops.
     """
     arrays = [array_of(tensor) for tensor in (grad, *targets)]
     are_apart = len({id(owner_of(tensor)) for tensor in (grad, *targets)}) == len(arrays)
@@ -53,8 +54,10 @@ def _on_the_cpu(formula: Callable[..., Any], numbers: list[float], arrays: list[
         write_all(zip(inputs[count + 1 :], formula(*inputs)))
 
     def make() -> TileProgram | None:
+        """Compile the update for a tile of `FLAT_TILE` elements, which serves arrays of any size (see `tiles.py`)."""
         graph = trace(update, [((), float64)] * count + [((FLAT_TILE,), dtype)] * len(arrays))
-        return program_for(graph, roles_of([False] * count + [True] * len(arrays)), FLAT_TILE)
+        is_cut_into_tiles = [False] * count + [True] * len(arrays)
+        return program_for(graph, roles_of(is_cut_into_tiles), FLAT_TILE)
 
     program = cached((formula, dtype), "an update", make)
     if program is None:

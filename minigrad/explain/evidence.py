@@ -96,6 +96,7 @@ class Evidence:
         for result in self.results:
             before = [self.last_layer[key_of(x)] for x in inputs_of(result) if key_of(x) in self.last_layer]
             last = max(before, key=lambda layer: layer.depth, default=None)
+            # Views, copies and casts apply no weight, and are looked through: in `x @ weight.T`, a source is `weight`.
             sources = [] if only_moves(result) else [source_of(x) for x in inputs_of(result)]
             weights = [x for x in sources if id(x) in self.names.paths and isinstance(x, Parameter) and x.ndim > 1]
             # A layer needs data as well as a weight. This rules out a penalty such as `weight.square().sum()`.

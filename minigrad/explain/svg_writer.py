@@ -1,4 +1,8 @@
-"""Writing a `Diagram` as an SVG picture, for a machine that has no Graphviz. All lengths are in pixels."""
+"""Writing a `Diagram` as an SVG picture, for a machine that has no Graphviz. All lengths are in pixels.
+
+`layered_layout.py` arranges the boxes in rows or columns, called *layers*. It measures positions *along* the direction
+of the arrows, and *across* that direction.
+"""
 
 from __future__ import annotations
 

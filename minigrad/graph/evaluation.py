@@ -20,13 +20,15 @@ from minigrad.ops.operands import as_tensor
 def evaluate(graph: Graph, inputs: Sequence[Tensor], known: Mapping[Var, Tensor] | None = None) -> list[Tensor]:
     """Apply the graph's ops to `inputs`, and return its outputs. An op that was traced off the tape stays off it.
 
-    `known` holds values that were saved from an earlier run, and may be given only while a loop's body is traced. Their
-    ops are still applied, so that they are on the tape, but later ops read the saved values in place of their results.
+    `known` holds values that were saved from an earlier run, so that a backward pass need not compute them again. It
+    may be given only while a loop's body is traced. The ops that make those values are still applied, so that they are
+    on the tape, but later ops read the saved values in place of their results.
     """
     values = {var: as_tensor(data, var.dtype, var.device) for var, data in graph.constants.items()}
     values.update(zip(graph.inputs, inputs, strict=True))
     for call in graph.calls:
         operands = [values[var] for var in call.inputs]
+        # Restore which operands were weak scalars, which take on the dtype of the tensor that they meet.
         for x, is_weak_scalar in zip(operands, call.scalars):
             set_weak_scalar(x, is_weak_scalar)
         with using(grad=mode.grad and call.is_taped):

@@ -4,6 +4,9 @@ Under `mg.jit`, the body of `mg.scan`, `mg.cond` and the like is traced: its Pyt
 repeats only its tensor ops. A body that counts its calls, or draws from `np.random`, would therefore silently differ
 from eager mode. `call_body` follows the body's lines, with a read set of its own, to catch both cases. It raises for
 a value that cannot be guarded, and reports each change to `transforms/body_effects.py`, which decides what to do.
+
+A *place* is anywhere that Python keeps a value, such as a variable or an attribute. A *guard* remembers what one place
+held, and a *read set* has a guard for each place that the code may have read. See `read_set.py`.
 """
 
 from __future__ import annotations
@@ -81,8 +84,9 @@ def call_body(f: Callable[..., Any], *args: Any) -> Any:
     read_set.on_unguardable_read = refuse_unguardable_read
     with follow_lines(read_set):
         result = f(*args)
-    if read_set.obstacle:
+    if read_set.obstacle:  # some lines may have run unseen, which counts as an unguardable read
         refuse_unguardable_read()
+    # A new entry in the table of a `functools.lru_cache` does not count as a change.
     changes = [guard for guard in read_set.guards if not (guard.source.is_cache or guard.holds())]
     _changes.get([]).extend(changes)
     vars(read_set).clear()  # the read set is full of reference cycles, which would keep the body's tensors alive

@@ -32,8 +32,9 @@ def _qr_vjp(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
 
         g_A = Q g_R + (Q tril(M - M', -1) + (I - Q Q') g_Q) inv(R)'
 
-    If a column of `a` depends on earlier ones, R has a zero on its diagonal, and from that column on, Q jumps with any
-    change of `a`. Those columns are left out, and it is an error if the result has used them.
+    If a column of `a` depends on earlier ones, R has a zero on its diagonal, and from that column on, Q is
+    discontinuous: it jumps with a tiny change of `a`. Those columns are left out, and it is an error if the result has
+    used them.
     """
     m, n = a.shape[-2:]
     if not n:
@@ -56,6 +57,7 @@ def _qr_vjp(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
             "Leave such columns out, or use pinv or lstsq.",
         )
         is_left_out = (may_jump | is_determined)[..., None, :]
+    # The added zeros make `jvp` and second derivatives give NaN, and not a wrong number, for the columns that may jump.
     numerator = where(is_left_out, 0, numerator) + zeros_with_nan_slope(numerator, is_left_out & ~is_determined)
     # The columns that are left out are replaced by the identity's, so that R can be inverted.
     return q @ g_r + solve(where(is_left_out, identity(r), r), numerator.mT).mT
@@ -64,8 +66,9 @@ def _qr_vjp(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
 def _reflection_signs(xp: Any, q: Array) -> Array:
     """Return a row of signs for which `q * signs` is the first columns of a product of Householder reflections.
 
-    That product has one reflection for each column. NumPy skips one that it does not need, and gives it a scale of 0.
-    The opposite sign makes it needed.
+    That product has one reflection for each column. NumPy's QR skips the reflection for a column that is already zero
+    below the diagonal, and reports a scale of 0 for it. Such a column gets the opposite sign, so that it does take a
+    reflection.
     """
     packed, scales = xp.linalg.qr(q, mode="raw")
     signs = xp.sign((packed[..., : q.shape[-1]] * xp.eye(q.shape[-1], dtype=q.dtype)).sum(axis=-1))

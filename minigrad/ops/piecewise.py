@@ -4,7 +4,7 @@ Such a function has no derivative at a kink or a jump, so minigrad has to choose
 
     abs, relu                   0 at x = 0
     maximum, minimum            half for each operand, where the two are equal
-    clip                        all of it for a value that is exactly at a limit, and none for the limit
+    clip                        the whole gradient for a value that is exactly at a limit, and none for the limit
     sign, floor, ceil, round    0 everywhere, at the jumps too
 
 In the derivative rules, `g` is the gradient of the result `out`, and `chain(g, slope)` is their product. `unary` and
@@ -60,14 +60,14 @@ def _relu(xp: Any, x: Array) -> Array:
 
 
 # With these options, integers stay integers, and the derivative rule is declared not to need the input's values.
-_STEP_OPTIONS: Any = {"floating": False, "reads_inputs": False}
+_SHARED_OPTIONS: Any = {"floating": False, "reads_inputs": False}
 sign: Unary = unary(
     "sign",
     "Return -1 where `x` is negative, 1 where it is positive, and 0 at 0. NaN stays NaN. The gradient is always 0.",
     "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}",
     _zero_slope,
     bools=False,
-    **_STEP_OPTIONS,
+    **_SHARED_OPTIONS,
 )
 floor: Unary = unary(
     "floor",
@@ -75,7 +75,7 @@ floor: Unary = unary(
     "floor({0})",
     _zero_slope,
     integer_kernel="{0}",
-    **_STEP_OPTIONS,
+    **_SHARED_OPTIONS,
 )
 ceil: Unary = unary(
     "ceil",
@@ -83,7 +83,7 @@ ceil: Unary = unary(
     "ceil({0})",
     _zero_slope,
     integer_kernel="{0}",
-    **_STEP_OPTIONS,
+    **_SHARED_OPTIONS,
 )
 RINT = elementwise("rint", "rint({0})", _zero_slope, reads_inputs=False)
 relu: Unary = unary(
@@ -95,10 +95,10 @@ relu: Unary = unary(
     "{0} < 0 ? 0 : {0}",
     lambda g, out, x: _chain_unless_flat(g, sign(out)),
     forward=_relu,
-    # NumPy is quick at relu too. But the threads of a compiled kernel find their rows still in their own CPU caches,
-    # where the previous layer's kernel left them.
+    # A large input goes to a compiled kernel, although NumPy is quick at relu too. The kernel gains because each of its
+    # threads finds its rows still in its own CPU cache, where the previous layer's kernel left them.
     run=run_on_kernel_if_large,
-    **_STEP_OPTIONS,
+    **_SHARED_OPTIONS,
 )
 relu = advised(relu)  # so that PyTorch's `inplace=` gets a porting hint in its error
 abs: Unary = unary(

@@ -13,8 +13,8 @@ static int64_t mg_tenths_of_a_second(void) {
 }
 
 /* Calls mg_step again and again, and counts the finished calls in `*done`. It returns 0 when that reaches `count`, or
-   when the clock has ticked, so that Python can notice Ctrl-C. If a call pauses or fails, it returns that call's
-   status.
+   when the clock has ticked, so that Python can notice Ctrl-C. If a call fails a check, or pauses for Python to
+   run an op, it returns that call's status. `resume` is 0, or the status of a paused call that is to carry on.
 
    `moves` holds pairs of a slot in `memory` and a number of bytes. After each call, the pointer in each of those slots
    moves on by its bytes, to the next row of a stacked input or result. */

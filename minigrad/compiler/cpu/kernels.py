@@ -41,7 +41,7 @@ def sources_for(fused: FusedKernel) -> list[KernelSource]:
     op = fused.ops[0]
     write = op.family.kernels["c"]
     if fused.is_weak_scalar:
-        sources = [scalar_kernel(fused)]
+        sources = [scalar_kernel(fused)]  # tiny ops, which are written out element by element with no loop
     elif is_fusible(op):
         sources = [write(fused)]
     else:
@@ -73,7 +73,7 @@ def _product(op: Op) -> list[KernelSource]:
         return [data_movement.zero(KernelSource, out.buffer)]
     source = KernelSource("matmul", f"{a.shape} @ {(*b.shape[:-2], depth, columns)}", [out.buffer])
     source.declaration = "MG_PRODUCT_KERNEL void"
-    source.inlined_lines = 100
+    source.inlined_lines = 100  # roughly what the inlined function from matmul.h adds to the C compiler's work
 
     def current_matrix(value: Value) -> str:
         """Return a pointer to the operand's matrix at the current index of the batch."""
@@ -85,12 +85,12 @@ def _product(op: Op) -> list[KernelSource]:
     a_row, a_column = a.layout.strides[-2:]
     b_row, b_column = b.layout.strides[-2:]
     out_row = out.layout.strides[-2]
-    adds = int(op.attrs.get("add", False))
+    adds = int(op.attrs.get("add", False))  # whether the product is added to what the output already holds
 
     function = product_function(op)
-    if function == "inner":
+    if function == "inner":  # dot products of the rows of `a` with the columns of `b`
         operands = [left, a_row, right, b_column, result, out_row]
-    elif function == "narrow":
+    elif function == "narrow":  # `a` is transposed, and `b` has very few columns
         operands = [left, a_column, right, b_row, b_column, result, out_row, adds]
     else:
         is_packed = int(op.primitive is PACKED_MATMUL)
@@ -138,7 +138,7 @@ def _check(op: Op) -> list[KernelSource]:
     return [source]
 
 
-# The writer for loops takes a whole fused kernel and returns one function. The others take one op and return a list.
+# `loop_kernel` takes a whole fused kernel and returns one function. The other writers take one op and return a list.
 families.ELEMENTWISE.kernels["c"] = families.REDUCTION.kernels["c"] = loop_kernel
 families.CONTRACTION.kernels["c"] = _product
 families.JOIN.kernels["c"] = partial(data_movement.join, KernelSource)

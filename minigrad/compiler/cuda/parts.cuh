@@ -1,5 +1,6 @@
-/* Each kernel below calls one or more functions that are known as parts. A part is written as if it had a launch of its
-   own: its parameter `block` tells it which of its own blocks it is running, in place of blockIdx.x. */
+/* Each kernel that is generated after this header calls one or more functions that are known as parts. A part is
+   written as if it had a launch of its own: its parameter `block` tells it which of its own blocks it is running, in
+   place of blockIdx.x. */
 #define MG_PART static __device__ __forceinline__
 #define MG_COMMON_PART static __device__ __noinline__ /* for a part with many callers, so that it is compiled once */
 #undef MG_THREAD
@@ -26,8 +27,9 @@ template <class T> MG_INLINE bool mg_is_set(const volatile T *flag) {
 }
 
 /* Reports a value that has failed a check, and sets the flag. If several threads report, the lowest position wins.
-   An atomic operation takes only 64 bits, so each 32-bit half of the value goes into a word of its own, below a rank
-   that is higher for a lower position. Both words then end up with halves of the same value. */
+   An atomic operation takes only 64 bits, so each 32-bit half of the value goes into the low bits of a word of its
+   own. The high bits hold a rank, which is larger for a lower position. So atomicMax picks the same winner in both
+   words, and they end up with halves of the same value. */
 template <class T> MG_FUNCTION void mg_report(uint64_t *flag, uint64_t *halves, uint64_t position, T value) {
     union { uint64_t bits; T value; } both = {0};
     both.value = value;

@@ -13,7 +13,8 @@ MG_FUNCTION double mg_erfinv(double y) {
 }
 
 /* The derivative of this order of the digamma function, for x >= 0. It is a multiple of the sum of
-   (x + k)^-(order + 1) over all k >= 0. Ten terms are added up, and the Euler-Maclaurin series gives the rest. */
+   (x + k)^-(order + 1) over all k >= 0. Ten terms are added up, and the Euler-Maclaurin series gives the rest: half
+   of the term for k = 10, an integral from there on, and seven corrections with Bernoulli numbers. */
 MG_FUNCTION double mg_polygamma(double x, int order) {
     const double bernoulli[] = {1. / 6, -1. / 30, 1. / 42, -1. / 30, 5. / 66, -691. / 2730, 7. / 6};
     double total = 0, inverse, power, factor = (order + 1) / 2.;

@@ -16,6 +16,7 @@ def preamble(ops: list[Op]) -> str:
         headers |= headers_of_expression(op)
         if op.family is families.MATRIX:
             headers.add("cpu/matrices.h")
+        # `products.py` gives a method to each matrix product that calls `products.h`. The others are plain loops.
         if op.family is families.CONTRACTION and op.attrs.get("method"):
             product_types.add(c_type(op.output.dtype))
 

@@ -120,8 +120,8 @@ def _outputs(values: Sequence[Value], variables: Sequence[Var]) -> list[Value]:
 def _translate_check(call: Call, x: Value, low: float, high: float, error: object) -> Value:
     """Return a value that is 1 if all of `x` lies from `low` to `high`, and that otherwise makes the runtime fail.
 
-    The value is `[1][n]`, where `n` counts the elements that are out of range. `error`, which builds Python's
-    exception, is of no use in a file.
+    The value is item `n` of the one-item list `[1]`, where `n` counts the elements that are out of range. `error`,
+    which builds Python's exception, is of no use in a file.
     """
     if x.dtype.kind != "f":
         x, low, high = x.astype(int64), math.ceil(max(low, -(2**63))), math.floor(min(high, _INT64_MAX))
@@ -174,7 +174,7 @@ class _GraphTranslator:
                     if call.primitive.family is families.LOOP:
                         values |= self._loop(call, operands, needed, check_results, source)
                     elif call.primitive is MATMUL and (whole := layers.spelt_out_attention(call, producers, values)):
-                        values[call.outputs[0]] = whole
+                        values[call.outputs[0]] = whole  # one Attention op for all of `softmax(q @ k.mT) @ v`
                     else:
                         values.update(zip(call.outputs, self._call(call, operands, check_results, source), strict=True))
             except Unsupported as error:
@@ -270,6 +270,7 @@ def _whole_stack(x: Value, shape: tuple[int, ...], loop: Loop) -> Value:
     is padded with zeros, and the stack of a reverse loop is flipped.
     """
     if loop.stops:
+        # Pad takes the numbers of zeros to put before and after the elements: none, and as many as are missing.
         missing = ints([0, math.prod(shape)]) - op("Size", x, dtype=int64) * ints([0, 1])
         x = reshape(op("Pad", reshape(x, [-1]), missing), shape)
     return moves.sliced(x, len(shape), slice(None, None, -1)) if loop.reverse else x

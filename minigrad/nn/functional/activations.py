@@ -45,8 +45,8 @@ def _softmax_terms(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return `x` minus its maximum along `axis`, the exponentials of those differences, and their sum.
 
     Softmax is unchanged when a constant is subtracted from a row, and subtracting the maximum keeps `exp` from
-    overflowing. The two lower limits matter only in a row that is all -inf. There they prevent `inf - inf` and `0 / 0`,
-    so the row's probabilities come out as 0.
+    overflowing. The two calls of `maximum` matter only in a row that is all -inf. There they prevent `inf - inf` and
+    `0 / 0`, so the row's probabilities come out as 0.
     """
     shifted = x - maximum(x.max(axis, keepdims=True), np.finfo(x.dtype).min)
     weights = shifted.exp()
