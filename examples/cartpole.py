@@ -59,6 +59,7 @@ def simulate(state: mg.Tensor, pushes_right: mg.Tensor) -> mg.Tensor:
     _position, velocity, angle, spin = state.T
     sin, cos = angle.sin(), angle.cos()
     mass = CART_MASS + POLE_MASS
+    # `drive` is the acceleration that the push and the pole's centrifugal force give to the whole mass.
     drive = (mg.where(pushes_right, FORCE, -FORCE) + POLE_MASS * HALF_POLE * spin**2 * sin) / mass
     spin_rate = (GRAVITY * sin - cos * drive) / (HALF_POLE * (4 / 3 - POLE_MASS * cos**2 / mass))
     acceleration = drive - POLE_MASS * HALF_POLE * spin_rate * cos / mass

@@ -111,7 +111,8 @@ class Methods:
                 source = copies.copy(source)
         if source.requires_grad:  # this can happen only if `data` is a list that holds tensors
             raise TapeError("A new tensor would lose the gradients of those in this list.", "Use mg.stack.")
-        current().note_tensor(wrap(array_of(source), source.device, blank=self))
+        wrap(array_of(source), source.device, blank=self)  # fills in the fields of `self`
+        current().note_tensor(self)  # a tracer keeps a list of the tensors that hold traced values
         set_result(self, False)
         self.requires_grad = requires_grad
 

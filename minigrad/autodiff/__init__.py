@@ -37,6 +37,7 @@ Terms:
 - A *sweep* is one backward pass over the tape. A *seed* is a gradient that the sweep starts from.
 - An op's *derivative rule*, or *vjp* (vector-Jacobian product), turns the gradient of the op's result into the
   gradients of its inputs. To apply the vjp is to *pull back* the gradient.
-- A *cotangent* is the mathematical name for such a gradient. The class `Cotangent` is a gradient with annotations.
+- A *cotangent* is the mathematical name for such a gradient. The class `Cotangent` is a gradient with
+  *annotations*, the extra tensors that the sweep carries in the two rare cases above.
 - `needs` is a list that says, for each input of an op, whether that input needs a gradient.
 """

@@ -15,9 +15,10 @@ from minigrad.core.slots import describe_tensor, written_at
 def checked_inputs(node: Node, started_at: int) -> tuple[Tensor, ...]:
     """Return the node's inputs, or raise an error that says why its derivative rule cannot use them.
 
-    `started_at` is the tick at which the running `mg.jit` trace began, or 0 outside a trace.
+    One counter supplies the ids of nodes and the dates of writes, so comparing them shows which came first.
+    `started_at` is that counter's value when the running `mg.jit` trace began, or 0 outside a trace.
     """
-    inputs = node.inputs or unfreed_inputs(node)
+    inputs = node.inputs or unfreed_inputs(node)  # this call raises if the inputs have been freed
     if node.id < started_at:
         raise JitError(
             "backward() inside mg.jit reached a result that was computed outside it.",
@@ -25,7 +26,7 @@ def checked_inputs(node: Node, started_at: int) -> tuple[Tensor, ...]:
         )
     if node.primitive.reads_inputs:
         for tensor in inputs:
-            if written_at(tensor) > node.id:  # ids and the dates of writes come from one counter
+            if written_at(tensor) > node.id:
                 raise TapeError(
                     f"The gradient of {node.primitive.name} needs the values that {describe_tensor(tensor)} had in the "
                     "forward pass, but it has been changed since.",

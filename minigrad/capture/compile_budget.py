@@ -1,6 +1,7 @@
 """Limits how often a function is compiled when its traces cannot be replayed.
 
-If a function's Python has to run on every call, its graph may be different every time:
+A replay runs the compiled code of an earlier call, and skips the function's Python. If that Python has to run on every
+call instead, its graph may be different every time:
 
     def step(x):
         seen.append(x)
@@ -81,5 +82,5 @@ class CompileBudget:
 
     @property
     def can_run_code(self) -> bool:
-        """Whether compiled code is available. It is not if there is no compiler, or while one is still at work."""
+        """Whether compiled code is available: False if the latest build failed, or is still running."""
         return self._awaited is None or (self._awaited.is_built and not self._awaited.problem)

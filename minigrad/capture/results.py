@@ -13,6 +13,10 @@ compiled code has run, and reach the user in one of two ways. Take this function
 - `hidden` has *escaped*: `stats` still holds it after the call. `EscapedTensors` finds such tensors by seeing which of
   the tracer's weak references are still alive. It adds an output to the graph for each, and afterwards puts the real
   array into that very tensor object.
+
+A *replay* is a later call that runs only the compiled code, and a *rerun* is one that runs the Python too (see
+`__init__.py`). A *proxy* stands for a number or an array among the arguments, or for what Python computes from those.
+Its *slot* is its place in the list of such values (see `proxies.py`).
 """
 
 from __future__ import annotations
@@ -38,7 +42,7 @@ from minigrad.ops import families
 
 # A *log* is a list that the function only appends to. Each log here is paired with the entries that one call appends.
 Logs = list[tuple[list[Any], list[Any]]]
-# The results that are not tensors, but that `for_each` turns into tensors in order to stack them.
+# The results that are not tensors, but that `for_each`, in `batch_loop.py`, turns into tensors in order to stack them.
 NUMERIC_RESULTS = (int, float, np.ndarray, np.generic, ArgumentProxy)
 
 

@@ -182,9 +182,10 @@ def _with_own_flags(compiler: Compiler) -> Compiler:
     elif not compiler.macro("__clang__"):
         # At -O2, gcc would not vectorise a loop whose length is not a multiple of a vector.
         command.append("-fvect-cost-model=dynamic")
-        # This optimisation carries comparisons across branches, which keeps a chain of maxima from being vectorised.
+        # Partial redundancy elimination is switched off. It carries comparisons across branches, which keeps a chain of
+        # maxima from being vectorised.
         command.append("-fno-tree-pre")
-        # This optimisation joins the branches of two choices, which then cannot become vector masks.
+        # Jump threading is switched off. It joins the branches of two choices, which then cannot become vector masks.
         command.append("-fno-thread-jumps")
         if compiler.macro("_WIN32"):
             # On Windows, gcc does not align the stack for AVX, but writes code as if it did. Either the assembler

@@ -42,7 +42,7 @@ class Kind(enum.Enum):
     STATE = enum.auto()  # a tensor that outlives the call, such as a weight; the code uses its memory directly
     CONSTANT = enum.auto()  # a value that is the same in all the calls of one trace; see `Buffer.array`
     HOST = enum.auto()  # a number that Python supplies before each call, such as a learning rate
-    TEMPORARY = enum.auto()  # an intermediate result, which lives in the arena
+    TEMPORARY = enum.auto()  # an intermediate result, which lives in one shared block, the arena (`memory.py`)
     RESULT = enum.auto()  # a result of the function, which gets new memory on each call
     PART = enum.auto()  # the segment of another buffer that one tile, one thread or one iteration works on
 
@@ -66,12 +66,13 @@ class Buffer:
     # A constant's values, in the host's memory, if the generated code may rely on them. A constant with no array is a
     # run-time constant: each trace that shares the code supplies its own values (see `code_cache.py`).
     array: Array | None = None
-    device: Device = CPU  # all logical CPUs count as one device
+    device: Device = CPU  # the logical CPUs, such as "cpu:0" and "cpu:1", count as one device
     parent: Buffer | None = None  # the buffer that this window lies in, or None if this buffer is not a window
     start: int = 0  # the window's offset in bytes when its counter is 0
     counter_stride: int = 0  # how many bytes the window moves when its counter goes up by 1
     # Which counter moves the window. An int means the current iteration of the loop at that depth of nesting.
     # The strings "tile", "part" and "thread" mean the number of the current tile, part or thread on the CPU.
+    # A tile is a block of rows, and a part is a run of tiles that one thread takes (see `cpu/regions.py`).
     counter: str | int = 0
     origin: Any = None  # where in the user's program the value was computed, copied from the graph's `Call`
 

@@ -29,4 +29,5 @@ __all__ = ["Bernoulli", "Beta", "Categorical", "Dirichlet", "Exponential", "Gamm
 __all__ += ["LogNormal", "MixtureSameFamily", "MultivariateNormal", "Normal", "Poisson", "StudentT", "Uniform"]
 __all__ += ["kl_divergence"]
 
+# Code ported from PyTorch may ask for a name that minigrad lacks. This call makes the error say what to write instead.
 _porting_hooks.advise_on_names(__name__)

@@ -6,7 +6,8 @@
        DEPTH                    the number of features in a query or a key
        WIDTH                    the number of features in a value
        IS_BACKWARD              1 to compute the gradients of q, k and v, or 0 to compute the output
-       FIRST_MASK, SECOND_MASK  the kind of each mask, or MG_ABSENT
+       FIRST_MASK, SECOND_MASK  for each of up to two masks: MG_ADDS if it is added to the scores, MG_HIDES if it
+                                hides keys, or MG_ABSENT
 
    The lengths of the sequences are run-time arguments, so one compiled kernel serves all lengths. The heads are divided
    into parts, which the threads take. A head is never split, so the result is the same with any number of threads. */
@@ -40,7 +41,8 @@ MG_PRODUCT_KERNEL void run_head(const job *work, int64_t head, T *scratch) {
     const T *q = at_head(work, work->q, head), *k = at_head(work, work->k, head), *v = at_head(work, work->v, head);
     const T *first_mask = at_head(work, work->first_mask, head), *second_mask = at_head(work, work->second_mask, head);
 #if IS_BACKWARD
-    /* The kernel writes the three gradients one after the other, so they go to scratch memory and are copied out. */
+    /* The kernel writes the three gradients one after the other, so they go to scratch memory and are copied out.
+       Its own working memory, `room`, follows them, at the next multiple of 16 elements. */
     const int64_t sizes[] = {h.queries * DEPTH, h.keys * DEPTH, h.keys * WIDTH};
     T *grads = scratch, *room = scratch + (sizes[0] + sizes[1] + sizes[2] + 15) / 16 * 16;
     TYPED(mg_attend_back)(h, first, second, (T)work->scale, q, k, v, first_mask, second_mask,

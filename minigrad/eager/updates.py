@@ -3,6 +3,10 @@
 `numpy_kernels/updates.py` calls `job_for` with the update rule as a `FlatProgram`: a list of element-wise instructions
 on numbered arrays, called *registers* (see `numpy_kernels/flat_programs.py`). Only the instructions that work on every
 element are compiled. The caller has NumPy compute the single numbers beforehand, such as Adam's bias correction.
+
+The *targets* are the registers that the update overwrites: the parameter, and then its state. The loop is compiled for
+one *tile* of `FLAT_TILE` elements, and is called once for each tile. Threads take runs of tiles, called *parts* (see
+`tiles.py`).
 """
 
 from __future__ import annotations
@@ -47,5 +51,6 @@ def job_for(program: FlatProgram, registers: Mapping[int, np.ndarray]) -> Job | 
     if kernel is None:
         return None
     size = registers[GRADIENT].size
+    # The work is counted as the elements of two arrays, the parameter and its gradient.
     parts = count_parts(size, FLAT_TILE, 2 * size / LEAST_ELEMENTS_PER_PART)
     return kernel.prepare(size, parts, list(registers.values()))

@@ -92,6 +92,7 @@ def _is_tensor_tuple(value: object) -> bool:
 
 def _shape_of(value: object) -> tuple[int, ...] | None:
     """Return the shape of a tensor or an array, or None for any other value."""
+    # While `mg.jit` traces a function, a `Proxy` takes the place of each number or array among its arguments.
     value = value.tensor if isinstance(value, Proxy) else value
     return value.shape if isinstance(value, (Tensor, np.ndarray)) else None
 

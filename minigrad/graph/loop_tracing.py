@@ -21,6 +21,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
@@ -64,12 +65,14 @@ class _BodyTracer(Tracer):
     """The tracer for one iteration. It may run in eager mode, or inside `vmap` or another tracer.
 
     So a tensor from outside need not be real, and is captured as a tensor, with no look at its memory. Requests that
-    concern the whole call are passed on to `self.rest`, the interpreters below this one.
+    concern the whole call are passed on to `self.rest`, the interpreters below this one. An interpreter is an object,
+    such as a tracer, that intercepts ops. Each thread has a stack of them (see `core/interpreters.py`).
     """
 
     def __init__(self) -> None:
         outer = current()
-        super().__init__(getattr(outer, "locate", type(None)))
+        # `locate` finds an op's place in the user's program. The fallback, `NoneType`, returns None when called.
+        super().__init__(getattr(outer, "locate", NoneType))
         self.started_at = outer.started_at
         self.known_shapes = getattr(outer, "known_shapes", {})
         self.dependencies = getattr(outer, "dependencies", set())
@@ -109,12 +112,15 @@ class _BodyTracer(Tracer):
         return self.captured[tensor]
 
     def substitute(self, x: Tensor, known: Tensor) -> None:
-        """Give `x` the values of `known`, while it keeps its place on the tape. See `evaluate`."""
+        """Give `x` the values of `known`, while it keeps its place on the tape. See `graph/evaluation.py`."""
         traced = self._traced(x)
         traced.var = traced.memory.current = self.value_of(known)
 
     def _can_stay_fixed(self, var: Var, action: str, fix: str) -> bool:
-        """Accept only a captured tensor. The interpreters below raise if they cannot hold it fixed too."""
+        """Return whether the input `var` has the same values in every iteration, as only a captured tensor can.
+
+        The interpreters below raise if its values may differ from call to call.
+        """
         is_captured = any(traced.memory.input_var is var for traced in self.captured.values())
         if is_captured:
             self.rest.fixed_values(self._outer_tensors[var], action, fix)
@@ -185,6 +191,7 @@ class _BodyTracer(Tracer):
         The loop's derivative applies the same ops again. To get real values for those, the whole loop would have to
         run.
         """
+        # The first three items of a type key hold the shape and the dtype, but not the device.
         key = call.primitive, repr(call.attrs), *(type_key(x)[:3] for x in inputs)
         if key not in self.known_shapes:
             self.known_shapes[key] = super()._run_for_shapes(call, inputs)
@@ -264,7 +271,6 @@ def _refuse_aliases(written: list[Tensor], used: list[Tensor]) -> None:
         if owners.count(id(owner_of(x))) > 1:
             raise JitError(
                 f"The body of a compiled loop changes {describe_tensor(x)}, and also gets it as the carry, as xs, or "
-                f"through "
-                "a view that was taken outside.",
+                "through a view that was taken outside.",
                 "Pass a .copy(), or take the view inside the body.",
             )

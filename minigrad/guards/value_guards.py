@@ -1,5 +1,8 @@
 """Guards everything inside a value that a function has read, by walking from the value to all that it refers to.
 
+A *guard* is a check that a value is still what it was when `mg.jit` traced the function. Its `Source` says how the
+function reached the value, as in `args.lr`, so that messages can name it. Both are defined in `guard_kinds.py`.
+
 If a line reads the global `sizes = [[1, 2], np.ones(3)]`, it is not enough to check that `sizes` is still the same
 list. The walk adds a guard on the items of the outer list, one on the items of the inner list, and one on the bytes of
 the array.
@@ -176,7 +179,7 @@ class ValueWalker:
             self._visit_object(source, value)
 
     def _require_pure(self, source: Source, function: object) -> None:
-        """Note a callable whose lines are not followed as an unguardable read, unless it is trusted."""
+        """Note a compiled callable as an unguardable read, unless `trust.py` says that it uses only its arguments."""
         name = getattr(function, "__name__", None)
         module = getattr(function, "__module__", None) or type(function).__module__
         # `np.vectorize` keeps the user's own function in `pyfunc`.

@@ -2,7 +2,8 @@
 
 A function whose name ends in `_vjp` (vector-Jacobian product) is a backward pass: it turns the gradient `g` of the op's
 result into the gradients of the op's inputs. A forward function returns the result, and what to save for the backward
-pass. Either may return `None`, and the op's definition then runs instead.
+pass. Either may return `None`, as when it meets a NaN. The op's definition in tensor ops, which is in
+`nn/functional/normalization.py`, then runs instead.
 
 All these norms compute `out = unit * weight + bias`, where `unit = (x - mean) * scale` and
 `scale = 1 / sqrt(variance + eps)`. They differ in which values share a mean and a variance. With averages over those

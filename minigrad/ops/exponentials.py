@@ -2,7 +2,8 @@
 
 `unary` and `binary` (see `elementwise.py`) make a function from its name, its docstring, its C expression and one
 derivative rule for each input. A derivative rule gets `g`, the gradient of the result `out`, and multiplies it by the
-slope with `chain`.
+slope with `chain`. `reads_inputs=False` says that the rule does not need the values of `x`. With
+`run_on_kernel_if_large`, eager mode tries a kernel compiled from C, in place of NumPy, on a large input.
 """
 
 from __future__ import annotations

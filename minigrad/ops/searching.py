@@ -121,9 +121,11 @@ def bincount(x: TensorLike, weights: TensorLike | None = None, minlength: int = 
     # there `minlength` is trusted if it was given, and the labels are checked against it below.
     if not isinstance(x, (Tensor, Proxy)):
         length = max(length, int(np.max(np.asarray(x), initial=0)) + 1 if labels.size else 0)
-    elif labels.size and not (length and (is_mapped(labels) or not current().values_known)):
-        remedy = "Give it a minlength that exceeds every value."
-        length = max(length, int(values_for_shape("bincount", labels.max(), remedy)) + 1)
+    elif labels.size:
+        can_read_labels = current().values_known and not is_mapped(labels)
+        if can_read_labels or length == 0:
+            remedy = "Give it a minlength that exceeds every value."
+            length = max(length, int(values_for_shape("bincount", labels.max(), remedy)) + 1)
 
     def outside(label: int) -> Exception:
         if label < 0:

@@ -86,7 +86,7 @@ from minigrad.porting import hooks as _porting_hints
 
 __all__ = [
     "LBFGS",
-    "SDG",
+    "SDG",  # a deliberate second spelling of SGD
     "SGD",
     "AdadeltaConfig",
     "AdagradConfig",

@@ -48,6 +48,7 @@ class PerMember(OptimizerConfig):
     grad_clipping: Any = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        # Only a `PerMember` has `_member_configs`, and one may not be nested in another.
         if not self.configs or not all(isinstance(x, OptimizerConfig) and not x._member_configs for x in self.configs):
             raise ConfigError(
                 "per_member takes a list with one config for each member.",

@@ -21,7 +21,7 @@ def branches(state: Tensor, count: int) -> Tensor:
 
 
 class Streams:
-    """A stream for each replica. Each run derives them anew from the generator, so checkpoints need not hold them."""
+    """A stream for each replica. Each call of `Replicas.run` derives them anew, so checkpoints need not hold them."""
 
     def __init__(self, count: int) -> None:
         self._states = [Tensor(0, "uint64") for _ in range(count)]

@@ -52,6 +52,7 @@ RANDOM_BITS = elementwise("random_bits", "mg_random_bits({0}, {1})", forward=_mi
 # This op divides those 53 bits by 2**53, which gives a double in [0, 1).
 FRACTION = elementwise("fraction", "mg_fraction({0})", forward=lambda xp, bits: bits * 2.0**-53)
 # This op numbers the elements of its input 1, 2, 3, ... It uses the input's shape and device, but not its values.
+# `batch` is its rule under `mg.vmap`: the elements of one example are numbered, and all examples get those numbers.
 POSITIONS = define(
     "positions",
     families.ELEMENTWISE,

@@ -1,6 +1,7 @@
 """Writing a plan out as one C file. `compiler/pipeline.py` calls `emit`, and `program.py` compiles and runs the result.
 
-The file has this layout:
+A plan is a list of kernels, regions and loops, in the order in which they run (see `plans.py`). The file has this
+layout:
 
     ...                                                   the handwritten headers
     MG_KERNEL void loop_0(const float *in0, float *out0)  each distinct kernel, once
@@ -9,7 +10,8 @@ The file has this layout:
     int mg_step(memory, resume) { ... }                   the entry point, which holds the loops
 
 A **segment** is a run of kernel calls with no loop or pause among them. A **region** runs some kernels on one tile of
-rows after another, and threads share its tiles (see `regions.py`).
+rows after another (see `regions.py`). Its tiles are divided into **parts**, and a thread takes one part at a time.
+In a parallel loop, each thread takes some rows of the batch through its own copy of the body, called its **share**.
 
 The C never calls Python. When it needs NumPy to run an op, or a long loop should give Ctrl-C a chance, `mg_step`
 **pauses**: it returns a negative number. Python does the work and calls `mg_step` again with that number, and a
@@ -238,7 +240,10 @@ class _Emitter:
         return lines + self._pause(op)
 
     def _loop(self, loop: PlannedLoop) -> list[str]:
-        """Return statements that give the carries their starting values, and then run the loop."""
+        """Return statements that give the carries their starting values, and then run the loop.
+
+        A carry is a value that each iteration hands on to the next (see `compiler/lowered_loops.py`).
+        """
         for body, _ in loop.shares:
             self.listing.counters = max(self.listing.counters, body.depth + 1)
             for carry in body.carries:
@@ -316,7 +321,7 @@ class _Emitter:
                 body.append(f"{self.call(source)};")
 
         tile = self._tile_calls(f"{name}_tile", region.tile)
-        if region.tail:
+        if region.tail:  # the last tile is shorter than the others, so it has kernels of its own
             tail = self._tile_calls(f"{name}_tail", region.tail)
             tile = [*block(f"if (tile < {region.count - 1})", tile)[:-1], *block("} else", tail)]
         first = f"(int64_t){region.count} * part / {region.parts}"
@@ -387,7 +392,7 @@ def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -
         top += typed_header(header, element)
 
     bottom = [f"/* Buffers. The temporaries share {arena.size} bytes. */", "#define iteration ((int64_t *)memory[2])"]
-    if listing.scratch_bytes:
+    if listing.scratch_bytes:  # `room_of(n)` is the address of the scratch memory of thread `n`
         bottom.append(
             f"#define room_of(n) ((void *)((char *)memory[0] + {arena.size} + (int64_t){listing.scratch_bytes} * (n)))"
         )

@@ -1,4 +1,7 @@
-"""Printing a plan for `MINIGRAD_SHOW_IR=1`: which ops share a kernel, and which kernels share tiles or a loop."""
+"""Printing a plan for `MINIGRAD_SHOW_IR=1`: which ops share a kernel, and which kernels share tiles or a loop.
+
+`plans.py` says what a plan, a region and a loop's shares are, and shows an example.
+"""
 
 from __future__ import annotations
 

@@ -87,7 +87,8 @@ def _predict_final_values(ops: list[Op]) -> list[Op]:
 def _closed_form(body: Body, carry: CarriedBuffer) -> list[Op]:
     """Return ops that compute a carry's final value without running the loop, or no ops if there is no such formula.
 
-    There is a formula if every iteration sets the carry to the same value, or adds the same integers to it.
+    A carry is a value that each iteration hands on to the next (see `compiler/lowered_loops.py`). There is a formula if
+    every iteration sets the carry to the same value, or adds the same integers to it.
     """
     writers = {value: op for op in body.ops for value in op.outputs}
     varying = {*body.rows, *(value.buffer for value in writers), *(each.current.buffer for each in body.carries)}

@@ -1,6 +1,8 @@
 /* Matrix products C = A B of type ELEMENT, where A is m by k and B is k by n. A parameter such as `a_row` or
    `a_column` is a stride: the number of elements from one row, or column, of that matrix to the next.
-   Kernels call mg_product or mg_dots. These are inlined into each caller, where all sizes and strides are constants. */
+   Kernels call mg_product or mg_dots. These are inlined into each caller, where all sizes and strides are constants.
+   minigrad copies this text once for each type of element, and fills in the type's name, even inside other names.
+   The macros that start with MG_ come from prelude.h. */
 typedef ELEMENT mg_vector_ELEMENT MG_VECTOR(ELEMENT);
 
 /* The number of elements in a vector. */
@@ -51,7 +53,9 @@ MG_INLINE void mg_strip_ELEMENT(long m, long width, long k, const ELEMENT *a, lo
 /* Computes C = A B in strips of columns. The rows of B must be contiguous, and at least a vector long. */
 MG_INLINE void mg_product_ELEMENT(long m, long n, long k, const ELEMENT *a, long a_row, long a_column,
                                   const ELEMENT *b, long b_row, ELEMENT *c) {
-    const long vectors = m == 1 ? 8 : m == 2 || sizeof(mg_vector_ELEMENT) == 64 ? 4 : 3; /* these fit in registers */
+    /* A tile's sums must fit in registers. So a strip is 8 vectors wide for one row, 4 for two rows, and 3 for more.
+       AVX-512, whose vectors have 64 bytes, has twice as many registers, and takes 4 in place of 3. */
+    const long vectors = m == 1 ? 8 : (m == 2 || sizeof(mg_vector_ELEMENT) == 64) ? 4 : 3;
     const long width = vectors * mg_lanes_ELEMENT, whole = n - n % width;
     for (long j = 0; j < whole; j += width) mg_strip_ELEMENT(m, width, k, a, a_row, a_column, b + j, b_row, c + j, n);
     if (whole < n) mg_strip_ELEMENT(m, n - whole, k, a, a_row, a_column, b + whole, b_row, c + whole, n);

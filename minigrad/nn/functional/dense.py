@@ -33,7 +33,7 @@ LINEAR = composite(
         lambda g, out, x, weight, *bias: g.T @ x,
         lambda g, out, x, weight, bias: g,
     ),
-    is_optional=True,
+    is_optional=True,  # the vjp only saves time: differentiating the three ops would give the same gradients
 )
 
 
@@ -149,6 +149,7 @@ def dropout2d(input: TensorLike, p: float = 0.5, training: bool = True) -> Tenso
 def _drop(x: Tensor, mask_shape: tuple[int, ...], p: float, training: bool) -> Tensor:
     """Apply dropout with a random mask of the shape `mask_shape`, which broadcasts against `x`."""
     factors = dropout_factors(mask_shape, p, x) if training else None
+    # `chain` is a product in which a zero factor gives zero, even where `x` is infinite or NaN.
     return x if factors is None else chain(factors, x)
 
 
