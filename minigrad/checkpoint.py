@@ -155,7 +155,8 @@ def _warn_of_lost_micro_batches(model: Model, accumulator: Accumulators) -> None
 def _loader_state(loader: DataLoader, key: str, tensors: dict[str, Tensor]) -> Any:
     """Return a loader's state as JSON data, and add the tensors in it to `tensors`."""
     state = loader.state_dict()
-    # With a sampler, "key" is the list of all its indices. That could overflow the header, so it becomes a tensor.
+    # With a sampler, "key" is the list of all its indices. The JSON goes into the file's header, whose size is
+    # limited, so that list becomes a tensor.
     if isinstance(state.get("key"), list):
         state = state | {"key": Tensor(np.array(state["key"], np.int64))}
     return _without_tensors(state, f"loader/{key}".rstrip("/"), tensors)

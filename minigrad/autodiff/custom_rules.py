@@ -17,9 +17,11 @@ Tensors = Sequence[Tensor]
 
 @dataclass(frozen=True, eq=False)
 class CustomRule:
-    """The derivative rule of one call of an `mg.custom_vjp` function. See `transforms/attached_rules.py`.
+    """The derivative rule of one call of an `mg.custom_vjp` function.
 
-    It is an op's attribute, but it does not change the op's results. So it is no part of the key of a compiled graph.
+    The op in `transforms/attached_rules.py` takes the *values* that the function has computed, followed by the tensors
+    that the rule needs, and returns the values unchanged. The rule is an attribute of that op. It does not change the
+    op's results, so it is no part of the key of a compiled graph.
     """
 
     name: str  # The name of the user's function, for messages.
@@ -28,6 +30,7 @@ class CustomRule:
     # it.
     compute: Callable[[Tensors], Tensors]
     # pull_back(needs, gradients of the values, inputs) returns the needed gradients, by the position of the input.
+    # `needs[i]` says whether the rule's input i needs a gradient.
     pull_back: Callable[[Sequence[bool], Tensors, Tensors], dict[int, Tensor]]
 
 

@@ -42,7 +42,8 @@ class LocatingTracer(Tracer):
         super().__init__(self._locate)
         self._caller = sys._getframe(1)
         self._loop_finder = UnrolledLoopFinder(progress)
-        # For each op so far, when it was traced and where it came from. Ticks also number the nodes of the tape.
+        # For each op so far, when it was traced and where it came from. The time is a tick: the next number from the
+        # global counter that also gives tensors and the nodes of the tape their ids.
         self._ticks: list[int] = []
         self._origins: list[Origin] = []
         # The origins of the ops whose derivative rules are running, with the innermost last.

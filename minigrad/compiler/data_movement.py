@@ -2,7 +2,8 @@
 
 - A **join** writes each of its inputs into a slice of its output, as `concatenate` does.
 - A **gather** reads at index arrays: `out = table[indices]`.
-- A **scatter** writes or adds at index arrays: `table[indices] = values`.
+- A **scatter** writes or adds at index arrays: `table[indices] = values`. An **overwrite** is a scatter into a copy
+  of an existing tensor. It is how a graph records an in-place write.
 
 All targets use these functions. Their argument `source_type` is `KernelSource` for C or `CudaKernelSource` for CUDA,
 and it decides whether the elements are visited by nested loops or by threads.
@@ -85,7 +86,7 @@ def indexed(
     terms = []
     for index, size, stride in zip(indices, table.shape[outer:], strides[outer:]):
         position = kernel.read(index, subscript(index.layout.strides, outer))
-        terms.append(f"mg_wrap({position}, {size}) * {stride}")
+        terms.append(f"mg_wrap({position}, {size}) * {stride}")  # `mg_wrap` adds the size to a negative index
     # The loop counters move through the table directly only along the axes that are not indexed.
     along_indices = [0] * len(indices[0].shape)
     terms.append(subscript((*strides[:outer], *along_indices, *strides[outer + len(indices) :])))

@@ -40,8 +40,8 @@ def time_ops(
 ) -> tuple[float, dict[Any, float]] | str:
     """Return the median seconds of a call and each origin's fraction of the time, or else why it cannot be measured.
 
-    `inputs` holds the arrays and numbers for the graph's arguments. `answers` holds the numbers that Python supplies
-    before a call, such as a scheduled learning rate.
+    `sources` says where each input of the graph gets its value. `inputs` holds the arrays and numbers for the graph's
+    arguments. `answers` holds the numbers that Python supplies before a call, such as a scheduled learning rate.
     """
     code = find_code(graph, sources, graph_key)
     code.build()
@@ -120,7 +120,10 @@ def _measure_on_gpu(program: Any, given: TraceData, time_calls: Callable[..., li
 
 
 def _responsible_ops(ops: list[Op]) -> list[Op]:
-    """Return the ops that share a kernel's time. Ops with a known origin are preferred, and among those, products."""
+    """Return the ops that share a kernel's time.
+
+    Ops with a known origin are preferred. If some of those are matrix products, the products get all the time.
+    """
     known = [op for op in ops if _origin_of(op)] or ops
     return [op for op in known if op.family is families.CONTRACTION] or known
 

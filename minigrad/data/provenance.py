@@ -45,7 +45,13 @@ class Provenance:
         self._last_item = item
 
     def state(self, parts: list[Any], sampler: Any) -> dict[str, Any]:
-        """Return the summaries of the data that a checkpoint stores, as JSON data."""
+        """Return the summaries of the data that a checkpoint stores, as JSON data.
+
+        - "splits": for each part, a hash of its indices if it is a `Subset`, and otherwise None.
+        - "first" and "latest": samples of the data, from when the loader was made and from now.
+        - "draws": the names of the random generators, other than minigrad's, that the data depends on.
+        - "item": a number that stands for the last item from an iterable, or None.
+        """
         state = {
             "splits": list(map(fingerprints.split_of, parts)),
             "first": self._first,

@@ -69,8 +69,8 @@ class MultivariateNormal(Distribution):
     has_rsample = True
     _event_ndim = 1
     _support = "a vector of numbers"
-    # The given matrix before it was broadcast to the batch, so that a matrix that the batch shares is factorised only
-    # once. It is None in a distribution that was rebuilt from its leaves, as by `mg.tree.map`.
+    # The given matrix before it was broadcast to the batch. It is a shortcut because a matrix that the batch shares is
+    # then factorised only once. It is None in a distribution that was rebuilt from its leaves, as by `mg.tree.map`.
     _shortcut: Tensor | None = None
 
     def __init__(

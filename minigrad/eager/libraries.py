@@ -37,7 +37,7 @@ class Library:
             self.is_loaded = True
 
     def load_quietly(self) -> None:
-        """Load in a background thread, ignoring a failed build. A later `load` will try again, and raise."""
+        """Load, and ignore a failed build. Background threads call this. A later `load` will try again, and raise."""
         with contextlib.suppress(toolchain.CannotBuild):
             self.load()
 

@@ -44,7 +44,10 @@ def require_module(caller: str, model: object) -> None:
 
 
 def tensors_in(tree: object) -> list[Tensor]:
-    """Return the tensors in a tree of nested lists, tuples, dicts and the like."""
+    """Return the tensors in a tree of nested lists, tuples, dicts and the like.
+
+    An object of the user's own class that holds no array, such as a config, is not taken apart.
+    """
     return [leaf for leaf in trees.leaves(tree, is_leaf=trees.is_settings) if isinstance(leaf, Tensor)]
 
 

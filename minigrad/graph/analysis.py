@@ -15,7 +15,9 @@ from collections.abc import Mapping
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.ops import families
 
-_COMPOSITE_SPEEDUP = 8  # roughly how much faster a composite's kernel is than the single ops of its definition
+# A composite is an op that is defined in other ops, which are its `Call.body`. Its kernel is roughly this many times
+# faster than those single ops.
+_COMPOSITE_SPEEDUP = 8
 _OP_OVERHEAD = 20_000  # the time that Python spends on one op, as the number of elements that take as long to compute
 _MOST_DEPTH = 8  # how many ops back `difference` follows an integer
 
@@ -23,8 +25,8 @@ _MOST_DEPTH = 8  # how many ops back `difference` follows an integer
 def roots_of(var: Var, producers: Mapping[Var, Call]) -> set[Var] | None:
     """Return the inputs and constants that `var` is computed from.
 
-    Return `None` if there is an opaque op, a loop or a schedule on the way, since Python code may then affect the
-    value.
+    Return `None` if Python code may affect the value. That is so if there is a loop on the way, an opaque op (one of
+    which nothing is known but its forward function), or a call of a schedule, whose family is named "host".
     """
     seen = {var}
     pending = [var]

@@ -5,7 +5,8 @@ step has about a hundred guards, too many to call `holds` on each. Two shortcuts
 
 - Most places still hold the very same object. These guards are tested together, by identity, in a single loop.
 - Most guards are on the attributes of layers and optimizers. Such objects raise a global counter whenever they are
-  changed, so their guards are skipped for as long as the counter stays the same.
+  changed, so their guards are skipped for as long as the counter stays the same. Such an object is the guard's
+  `owner`.
 """
 
 from __future__ import annotations
@@ -44,6 +45,11 @@ class GuardTestMaker:
 
 
 def _can_compare_by_identity(guard: Guard) -> bool:
+    """Return whether the guard's `read` gives the very same object for as long as nothing changes.
+
+    That is so for the object in a variable, and for the test of which attributes an object has. A snapshot of a
+    container is built anew by each read, so it has to be compared by value.
+    """
     is_small_int = type(guard.value) is int and guard.value <= _LARGEST_SHARED_INT
     return guard.role in (Role.VARIABLE, Role.NAMES) or is_small_int
 

@@ -114,7 +114,8 @@ def _matrix_norm(x: Tensor, ord: float | str) -> Tensor:
         sizes = abs(x).sum(-1)
     if isinstance(ord, str):
         return sizes.sum(-1)
-    return _vector_norm(sizes, math.inf * ord, (sizes.ndim - 1,))
+    # The `inf` norm of the sizes is the largest of them, and the `-inf` norm is the smallest.
+    return _vector_norm(sizes, math.inf if ord > 0 else -math.inf, (sizes.ndim - 1,))
 
 
 def _vector_norm(x: Tensor, p: float, axes: tuple[int, ...]) -> Tensor:

@@ -59,11 +59,12 @@ class _MethodConverter(Rebinding):
     class `Ensemble` has no method of that name, or in the case of `forward` a different one. So an ensemble holds
     `functools.partial(function, ensemble)` in the method's place, and a member that is taken out gets its method back.
 
-    The base class does the search through attributes, closures and wrappers.
+    The base class does the search through attributes, closures and wrappers. It is given no copies to put in, so only
+    methods and partials are replaced.
     """
 
     def __init__(self, owner: Module) -> None:
-        super().__init__({}, is_for_one_call=False)
+        super().__init__(copies={}, is_for_one_call=False)
         self._owner = owner
 
     def __call__(self, value: Any) -> Any:
@@ -170,8 +171,8 @@ class Ensemble(Module):
         replaced_buffers: list[tuple[Module, str, Tensor]] = []
 
         def run_member(tensors: list[Tensor], inputs: tuple[Any, ...]) -> tuple[Any, list[Tensor]]:
-            # The tensors are marked as not being results of ops, so that `+=` updates them in place, as it
-            # does the buffers of a module outside an ensemble.
+            # `+=` gives a new tensor for the result of an op, but writes into any other tensor. These tensors are
+            # marked as not being results, so that `+=` updates a buffer in place, as it does outside an ensemble.
             substitutes = {stacked: set_result(x, False) for stacked, x in zip(stacks, tensors)}
             member = _into_member(ShallowCopy(self, substitutes).module)
             layers = [(layer, copied, dict(vars(copied))) for layer, copied in zip(self.modules(), member.modules())]

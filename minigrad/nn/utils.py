@@ -146,7 +146,7 @@ def hold_singular_vectors(module: Module) -> None:
 
 
 def _members_for(base: type[Module], name: str) -> dict[str, Any]:
-    """Return the class attributes of the subclass of `base` in which the weight `name` is computed."""
+    """Return the class members (a property and `forward`) of the subclass of `base` that computes the weight `name`."""
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         _norms(self)[name].before_forward(self)

@@ -10,8 +10,10 @@ They are each other's derivatives, since a gradient goes back to wherever its el
 gather is a scatter, and that of a scatter is a gather. Slices and joins are paired in the same way.
 
 In each definition, `forward` computes on arrays with the array module `xp`, which is NumPy or CuPy. `vjp`, the
-vector-Jacobian product, turns `g`, the gradient of the result, into the gradients of the inputs. `batch` is the op's
-batching rule for `mg.vmap` (see `families.py`).
+vector-Jacobian product, turns `g`, the gradient of the result, into the gradients of the inputs. `reads_inputs=False`
+says that `vjp` needs only the inputs' shapes. `batch` is the op's batching rule for `mg.vmap` (see `families.py`). In
+such a rule, `batch.stacked(x)` is `x` with the examples along its first axis, and `batch.numbered(indices)` stacks the
+indices and puts one more in front, which selects each example's own row.
 """
 
 from __future__ import annotations

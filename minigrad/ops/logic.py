@@ -45,8 +45,8 @@ def comparable(*operands: TensorLike) -> list[Tensor]:
     if not any(isinstance(x, Tensor) and x.dtype.kind == "f" and not is_weak_scalar(x) for x in operands):
         # The result holds only bools, so a wide dtype costs little, and can hold both sides: uint8 values can be
         # compared with 300.
-        unsigned = dtype if dtype.itemsize == 8 else int64
-        dtype = {"f": float64, "i": int64, "u": unsigned, "b": bool_}[dtype.kind]
+        wide_for_unsigned = dtype if dtype.itemsize == 8 else int64  # int64 holds every unsigned dtype but uint64
+        dtype = {"f": float64, "i": int64, "u": wide_for_unsigned, "b": bool_}[dtype.kind]
     device = device_of(operands)
     return [as_tensor(x, dtype, device) for x in operands]
 
@@ -208,9 +208,9 @@ def where(
             raise ValueError("where needs both x and y, or neither.")
         return _nonzero("where(condition)", condition)
     operands = (condition, x, y)
-    # The condition has no say in the dtype, with one exception. Weak scalars (see `operands.py`) stay in float64 only
-    # if the condition is a weak scalar too. Otherwise `np.False_` takes the condition's place, as an operand that is
-    # not weak.
+    # An op on nothing but weak scalars and Python numbers computes floats in float64 (see `operands.py`). That holds
+    # here only if the condition is one of those too. Any other condition is represented by `np.False_`, which is not
+    # weak and does not widen the dtype.
     dtype = common_dtype(operands if all_scalars(operands) else (x, y, np.False_))
     device = device_of(operands)
     inputs = [as_tensor(condition, bool_, device), as_tensor(x, dtype, device), as_tensor(y, dtype, device)]

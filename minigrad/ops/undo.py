@@ -54,8 +54,7 @@ class Undo(Interpreter):
         # Tensors may share memory, so the oldest copy is restored last.
         for tensor, (old, date) in reversed(self._tensors.items()):
             run_on(tensor.device, set_at, array_of(tensor), (), old)
-            # Restore the time of the last write too. Otherwise a tape from before the block would find the tensor
-            # stale.
+            # Restore the time of the last write too, or a tape from before the block would find the tensor stale.
             mark_written(tensor, date=date)
         for holder, attributes, containers in self._holders.values():
             # Refill each container in place, so that other references to it see the old contents too.
@@ -65,4 +64,4 @@ class Undo(Interpreter):
                     container.extend(contents)
                 else:
                     container.update(contents)
-            note_change()
+            note_change()  # this makes `mg.jit` check its guards on the attributes of such objects again

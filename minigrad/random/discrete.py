@@ -224,7 +224,8 @@ def _poisson_by_rejection(lam: Tensor, shape: tuple[int, ...]) -> Tensor:
     #     log(k!) = k log(k) - k + log(2 pi k) / 2 + 1 / (12 k) - 1 / (360 k**3),
     # cancels them by algebra, before anything is rounded.
     log_mass = (k - lam) - k * ((k - lam) / lam).log1p() - log(2 * math.pi * k) / 2 - (1 - 1 / (30 * k * k)) / (12 * k)
-    return first_accepted(k, (proposal >= 1) & (log(v * hat) <= log_mass), lam.floor())
+    is_accepted = (proposal >= 1) & (log(v * hat) <= log_mass)
+    return first_accepted(k, is_accepted, otherwise=lam.floor())
 
 
 def poisson(

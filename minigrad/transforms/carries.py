@@ -6,6 +6,7 @@ iteration hands to the next. A compiled loop has one graph for all its iteration
 shapes, dtypes and devices. Eager mode checks the carry in the same way.
 
 A Python number in a tree becomes a **scalar**: a 0-d tensor that, like a number, takes the dtype of whatever it meets.
+Elsewhere, as in `is_weak_scalar`, such a tensor is called a weak scalar.
 """
 
 from __future__ import annotations
@@ -33,15 +34,19 @@ def _tensor_if_numeric(leaf: Any) -> Any:
 
 
 def snapshot(x: Tensor) -> Tensor:
-    """Return the values of `x`, safe from later writes. A result on the tape cannot be written, so it needs no copy."""
+    """Return the values of `x`, safe from later writes.
+
+    A result on the tape cannot be written to, so neither that result nor a view of it needs a copy.
+    """
     return x if node_of(owner_of(x)) else set_weak_scalar(x.copy(), is_weak_scalar(x))
 
 
 def _with_fixed_leaves(tree: Any) -> Any:
     """Return `tree` with a definite set of leaves.
 
-    In a trace, a gradient map may have entries that exist only in some calls. A loop passes on nothing but tensors, so
-    a map that goes through one must first settle which keys it has.
+    `backward()` returns a map from tensors to their gradients. Under `mg.jit`, a branch may decide at run time whether
+    one of those gradients exists. A loop passes on nothing but tensors, so a map that goes through a loop must first
+    settle which keys it has.
     """
     return tree if current().values_known else trees.with_certain_keys(tree)
 

@@ -218,7 +218,10 @@ static object *run(object *self, object *inputs) {
     return succeeded ? results : (mg_Py_DecRef(results), (object *)0);
 }
 
-/* A whole call. capture/fast_dispatch.py fills in these structs, with values from a `CachedTrace`. */
+/* A whole call. capture/fast_dispatch.py fills in these structs, with values from a `CachedTrace`.
+
+   From here on, a slot is an attribute that a Python class lists in its __slots__. The read set is what the function
+   reads other than through its arguments, such as a global (see guards/read_set.py). */
 
 /* The pattern that an argument has to match. Except for SAME, its type must be `expected`. */
 enum {
@@ -253,7 +256,8 @@ struct shortcut {
     struct class tensor, node;
     /* The patterns for the tuple of arguments. */
     word arguments; struct argument *argument;
-    /* Each input of the compiled code. It is the result of ask(), or else the value at the index `place`. */
+    /* Each input of the compiled code. It is the result of ask(), or else the item at the index `place` in the
+       list that `values_for` returns. */
     word inputs; struct { word place, is_tensor; object *ask; } *input;
     /* The tensors that the compiled code writes to. */
     word writes; object **written;

@@ -8,7 +8,8 @@ each iteration makes a copy of `table` with one row changed, which costs n * n r
 table afterwards, the iteration can write that one row into the carry's own memory instead. The same goes for
 `carry + scatter(values, indices)`, which is how the gradient of indexing builds up over the iterations.
 
-`plans.py` runs this pass on the body of each loop.
+`plans.py` runs this pass on the body of each loop. An iteration reads `carry.current` and computes `carry.new`, and the
+ops after the loop read `carry.last`. A value `is_whole` if it covers all of its buffer, in row-major order.
 """
 
 from __future__ import annotations
@@ -63,9 +64,8 @@ def _update_in_place(ops: list[Op], carry: CarriedBuffer, results: list[Buffer])
             return None
         ops = reordered
     for overwrite in overwrites.values():
-        overwrite.output.buffer.become_window(
-            replace(carry.current.buffer, kind=Kind.PART)
-        )  # it now uses the carry's memory
+        # The output now uses the carry's memory.
+        overwrite.output.buffer.become_window(replace(carry.current.buffer, kind=Kind.PART))
     return ops
 
 
@@ -81,6 +81,7 @@ def _as_overwrite(op: Op, producer: dict[Buffer, Op]) -> Op | None:
         if scatter and scatter.primitive is COPY and scatter.inputs[0].is_whole and scatter.output.dtype.itemsize == 8:
             # A total that is kept in float64 gets its terms through a cast, so look behind that.
             scatter = producer.get(scatter.inputs[0].buffer) if scatter.output.dtype.kind == "f" else None
+        # A scatter with the attribute "outer" does not index the leading axes (see `inner_indices.py`). It is skipped.
         if not scatter or scatter.primitive is not SCATTER or not scatter.attrs["add"] or "outer" in scatter.attrs:
             continue
         if term.is_whole and term.shape == old.shape == op.output.shape:

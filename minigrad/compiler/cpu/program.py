@@ -138,10 +138,12 @@ class CpuCall:
         self._arena_start = -address_of(self._arena_memory) % ALIGNMENT
 
         # Some slots are the same in every call: those of the state, of the constants, and of the inputs that are
-        # numbers, since each of those is copied into an array of one element.
+        # numbers, since each of those is copied into an array of one element. `boundary.given` has the buffers of
+        # the state and the constants, and `given.arrays` has this trace's memory for them.
         inputs = boundary.inputs + boundary.from_host
         numbers = {buffer: np.empty(1, buffer.dtype) for buffer in inputs if buffer.kind is Kind.HOST}
         self._memory = numbers | dict(zip(boundary.given, given.arrays))
+        # Three pointers come before `FIRST_SLOT`: to the arena, the thread pool and the counters of the loops.
         self._pointers = (ctypes.c_void_p * (FIRST_SLOT + len(slots) + 1))(
             address_of(self._arena_memory) + self._arena_start, program.pool, address_of(self._iterations)
         )
@@ -184,6 +186,7 @@ class CpuCall:
             *map(bridge.Object, (self, self._resume, self._lock.acquire, self._lock.release, np.empty, 0)),
             [(i, bridge.Object(number)) for i, number in self._numbers],
             [(i, slot) for i, _, slot in self._arrays],
+            # C has no negative indices, so the remainder turns `_SPARE_SLOT` into the index of the last pointer.
             [(bridge.Object((shape, dtype)), slot % len(self._pointers)) for shape, dtype, slot in self._results],
         )
         return loaded.function("run", table)
@@ -274,10 +277,8 @@ class CpuCall:
                     offset = self._arena_start + self._arena.offsets[root]
                     self._memory[root] = np.ndarray(root.size, root.dtype, self._arena_memory, offset)
                 array = value.view(ChainMap(arguments, self._memory), self._iterations)
-                if (
-                    not value.buffer.has_fixed_address
-                ):  # its address changes between calls or iterations, so it is not cached
-                    return array
+                if not value.buffer.has_fixed_address:
+                    return array  # its address changes between calls or iterations, so it is not cached
                 self._views[value] = array
             return self._views[value]
 

@@ -4,7 +4,11 @@ A loop with no reduction has one thread for each element. A reduction has a *tea
 one block. Each member of the team adds up some of the terms, and then the members combine their totals.
 
 A long reduction with few outputs would leave most of the GPU idle. So its terms are divided into *shares*, each with a
-team of its own, and a second kernel combines the results of the shares.
+team of its own, and a second kernel combines the results of the shares. The op's attribute "teams" is the number of
+teams for each output, which is also the number of shares.
+
+A *part* is a CUDA function that `emit.py` packs into a kernel, perhaps with others. Its *effort* is roughly how long
+each of its blocks takes, where a block of a simple element-wise part takes 1.
 """
 
 from __future__ import annotations

@@ -39,7 +39,10 @@ _HEADER_OF = {
 
 
 def with_portable_expressions(ops: list[Op]) -> list[Op]:
-    """Give each op that has a C expression the attribute "expression", which `in_c` then uses instead."""
+    """Store the portable form of each op's C expression in the op's attribute "expression".
+
+    `c_expression` in `fused_loop_body.py` then uses that attribute in place of the usual expression.
+    """
     for op in all_ops(ops):
         if op.primitive.kernel:
             op.attrs = op.attrs | {"expression": _portable_expression(op)}

@@ -39,6 +39,11 @@ def _added_and_dropped(items: list[Any]) -> tuple[list[int], list[int]]:
     return [i for i, item in enumerate(kept) if item is None], [i for i, x in enumerate(read) if type(x) is not slice]
 
 
+def _slice_bound(given: int | None, default: int) -> int:
+    """Return a slice's start or stop, clamped to fit in an int64, or `default` if the slice leaves it out."""
+    return default if given is None else max(-_FAR, min(given, _FAR))
+
+
 def sliced(x: Value, ndim: int, key: Any) -> Value:
     """Return `x[key]`, for an `x` with `ndim` axes and a key of slices, integers, `None` and `...`."""
     items = _per_axis(key, ndim)
@@ -48,10 +53,7 @@ def sliced(x: Value, ndim: int, key: Any) -> Value:
         if item != slice(None):
             step = item.step or 1
             first, last = (0, _FAR) if step > 0 else (-1, -_FAR)
-            ends = [
-                end if n is None else max(-_FAR, min(n, _FAR)) for n, end in ((item.start, first), (item.stop, last))
-            ]
-            cuts.append((*ends, axis, step))
+            cuts.append((_slice_bound(item.start, first), _slice_bound(item.stop, last), axis, step))
     added, dropped = _added_and_dropped(items)
     if cuts:
         x = op("Slice", x, *map(ints, zip(*cuts)))
@@ -156,7 +158,8 @@ def _overwrite(call: Call, old: Value, values: Value, *indices: Value, into: Lay
 
 def _strided(call: Call, x: Value, layout: Layout) -> Value:
     """Translate a view of `x` that is given by an offset and strides."""
-    # A view of a weight is computed here and stored in the file as a weight, so it needs no nodes.
+    # A constant that has a name is a weight. A view of a weight is computed here and stored in the file as a weight, so
+    # it needs no nodes.
     if x.data is not None and x.name:
         return Value(x.dtype, x.name, layout.view(x.data))
     return gathered(reshape(x, [-1]), _flat_indices(layout))
