@@ -69,7 +69,8 @@ def tape_between(inputs: list[Tensor], outputs: list[Any], since: int) -> tuple[
     Args:
         inputs: The variables of the derivative, from `fresh_input`.
         outputs: The function's results. Those that are not tensors, or require no gradient, are ignored.
-        since: A tick from before the inputs were made. No older node can depend on them, so the search stops there.
+        since: A value of `tick`, the counter that numbers tensors and nodes, from before the inputs were made. No older
+            node can depend on them, so the search stops there.
 
     Returns:
         The inputs' own nodes or leaves, with every node on a path from an input to an output. Then whether any other

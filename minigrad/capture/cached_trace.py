@@ -7,11 +7,12 @@ and dtypes. `CachedTrace.values_for` then checks three more things:
 1. The arguments relate to each other, and to the function's own tensors, as they did. For example, a trace of
    `f(a, a)` has a single input, so it does not fit `f(a, b)`.
 2. The guards hold: the Python variables and attributes that the function read are unchanged.
-3. What Python computed from number and array arguments still leads the same way (`argument_expressions.py`).
+3. Each decision that Python made from number and array arguments has the same outcome (`argument_expressions.py`).
 
 A *leaf* is a tensor, an array or a number among the arguments, and its *position* is its index in the list of leaves.
 The *state* is the tensors that the function finds by itself, such as parameters. A tensor's *owner* is the tensor whose
-memory it uses: itself, unless it is a view.
+memory it uses: itself, unless it is a view. A *proxy* stands in for a leaf during the trace, so that the trace also
+fits other values of that leaf (`proxies.py`).
 """
 
 from __future__ import annotations
@@ -123,14 +124,15 @@ class CachedTrace:
         self._code: CachedCode | None = None
         # The compiled code, as a function from a list of inputs to a list of arrays. `load` sets it.
         self.call: Any = None
-        # What a replay calls: `call` or its twin in C, wrapped so that it holds `lock`.
+        # What a replay calls: `call`, or a version that starts the code from C, wrapped so that it holds `lock`.
         self.run: Any = None
         # The function from `fast_dispatch.py` that handles a whole call. `jitted.py` sets it after `use_bridge`.
         self.shortcut: Any = None
 
         # The number of the latest call that looked this trace up. The cache evicts the trace with the lowest.
         self.used_at = 0
-        # Whether an earlier trace on the same state was dropped as outdated. If so, this trace is not dropped again.
+        # Whether the cache dropped an earlier trace of the same state as outdated, and that state is now in use again.
+        # If so, the cache does not repeat its mistake by dropping this trace as outdated.
         self.state_has_come_back = False
 
         self._has_custom_ops = tracer.has_run_custom_ops
@@ -211,6 +213,7 @@ class CachedTrace:
 
     def is_for_replaced_objects(self) -> bool:
         """Return whether a variable that the trace has read has since been given another object, such as a model."""
+        # A guard with the role NAMES watches which attributes an object has, and not what any variable holds.
         return any(
             guard.role is not Role.NAMES and not trust.is_constant(guard.value) for guard in self.guards.all_changed()
         )
@@ -351,9 +354,8 @@ def _guards_for_replay(attempt: TraceAttempt) -> GuardSet:
         if x not in read_set.tensors:
             guards += tensor_guards(source, x)
     for x, traced in tracer.state.items():
-        if (
-            traced.memory.input_var in tracer.fixed
-        ):  # the graph depends on this tensor's values, as `x[mask]` on the mask's
+        # The graph depends on the values of a fixed tensor, as the shape of `x[mask]` depends on those of the mask.
+        if traced.memory.input_var in tracer.fixed:
             guards.append(Guard(source._replace(label=describe_tensor(x)), partial(written_at, x), role=Role.CONTENTS))
     # A list that the function only appends to may have any length.
     return GuardSet(guard for guard in guards if guard.role is not Role.LOG)

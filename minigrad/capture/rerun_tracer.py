@@ -130,8 +130,8 @@ class RerunTracer(Tracer):
     def end(self, has_failed: bool) -> None:
         """Let go of this call's tensors, and put the objects that the tree's branches share back as they were made."""
         if has_failed:  # the compiled code has written nothing, so give the tensors their old write stamps again
-            for owner, date in self.written.items():
-                mark_written(owner, date=date)
+            for owner, old_stamp in self.written.items():
+                mark_written(owner, date=old_stamp)
         self.arguments, self.written, self.tape_positions, self.traced_by_id = [], {}, {}, {}
         if not self.is_on_tree:
             for holder, name, old, _ in reversed(self._attribute_changes):
@@ -143,13 +143,11 @@ class RerunTracer(Tracer):
         self.graph = Graph()
         self.sources = Sources()
         self._attribute_changes = []
-        self.state, self._persistent_memories, self._producers, self._samples, self._results_of_calls_run = (
-            {},
-            {},
-            {},
-            {},
-            {},
-        )
+        self.state = {}
+        self._persistent_memories = {}
+        self._producers = {}
+        self._samples = {}
+        self._results_of_calls_run = {}
         self.known_shapes = {}
         self.dependencies = set()
         self.has_loops = self.has_run_custom_ops = self.makes_assumptions = False
@@ -219,8 +217,10 @@ class RerunTracer(Tracer):
         self.is_remembering = self.is_fully_remembered
 
     def key_of(self, x: Tensor) -> tuple[Any, ...]:
-        """Return all of a tensor that an answer can depend on: its traced array, its tape position, and
-        `is_weak_scalar`.
+        """Return all of a tensor that an answer can depend on.
+
+        That is its traced array, its tape position, and whether it is a weak scalar, which takes on the dtype of the
+        tensor that it meets (see `ops/operands.py`).
         """
         data = array_of(x)
         if type(data) is not TracedArray:
@@ -268,8 +268,8 @@ class RerunTracer(Tracer):
     def _as_argument(self, data: Array, device: Device) -> TracedArray:
         traced = self.add_argument(data, device)
         # The argument's memory outlives the call, so a write to it must become an update of the graph.
-        traced.memory.input_var = home = traced.memory.current
-        self._persistent_memories[home] = traced.memory
+        input_var = traced.memory.input_var = traced.memory.current
+        self._persistent_memories[input_var] = traced.memory
         return traced
 
     def _traced(self, tensor: Tensor) -> TracedArray:
@@ -393,6 +393,7 @@ class RerunTracer(Tracer):
         return None if is_mapped(a) or is_mapped(b) else self._call_remembered(Tracer.difference, a, b)
 
     def note_eager_view(self, copy: Tensor, base: Tensor) -> None:
+        """Note that `copy` is a copy of a part of `base`, where eager mode would have given a view of `base`."""
         self._call_remembered(RerunTracer._trace_eager_view, unmapped(copy), unmapped(base))
 
     def _trace_eager_view(self, copy: Tensor, base: Tensor) -> None:

@@ -44,9 +44,8 @@ MOST_STRUCTURES = 64  # the size of the cache, which drops the entry that has go
 LARGEST_FIXED = 1 << 16  # a constant of more elements than this is a run-time constant from the start
 _FEWEST_TO_SHARE = 3  # so many equal run-time constants from one place in the program share an input
 
-_latest: OrderedDict[Hashable, CachedCode] = (
-    OrderedDict()
-)  # the newest code for each structure, most recently used last
+# The newest code for each structure, with the most recently used last.
+_latest: OrderedDict[Hashable, CachedCode] = OrderedDict()
 _lock = new_lock()
 
 
@@ -95,7 +94,10 @@ class CachedCode:
         return {i for i, data in self._fixed.items() if values[i].tobytes() != data}.union(*unequal)
 
     def given(self, sources: Sources, graph_key: GraphKey) -> TraceData:
-        """Return what one trace must supply to this code: its state, its run-time constants and its callbacks."""
+        """Return what one trace must supply to this code: its state, its run-time constants and its callbacks.
+
+        A *callback* is a Python function that an op calls, such as the one that makes the error of a failed check.
+        """
         constants = list(graph_key.constants.values())
         arrays = [*sources.state.values(), *(constants[group[0]].reshape(-1) for group in self._groups)]
         return TraceData(arrays, graph_key.callbacks)

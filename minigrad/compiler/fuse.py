@@ -50,6 +50,7 @@ class FusedKernel:
     # Whether the kernel's reductions, or its product, continue from what their outputs already hold.
     accumulates: bool = False
     # Whether the ops are tiny, and are written out element by element with no loop. They may then be of any family.
+    # `cpu/scalarisation.py` makes such kernels. This has nothing to do with the weak scalars of `ops/operands.py`.
     is_weak_scalar: bool = False
     # The kernels that must run after this kernel.
     successors: set[FusedKernel] = field(default_factory=set)
@@ -110,6 +111,7 @@ def output_strides(op: Op) -> tuple[int, ...]:
 def fuse(ops: list[Op], breaks: Callable[[list[Op]], Container[Op]] = lambda group: ()) -> list[FusedKernel]:
     """Group the ops into kernels, and return those in the order in which they should run.
 
+    A *store* is an op that overwrites state or an argument, and a *check* is an op that may raise an error at run time.
     The order is close to that of the trace, but every store comes after every check. So a call that raises an error has
     changed no state.
 

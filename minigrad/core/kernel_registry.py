@@ -19,7 +19,8 @@ For example, a NumPy kernel for a composite op `SQUARE` that handles only float3
     register(SQUARE, "numpy", forward, backward)
 
 The forward kernels are called from `ops/composites.py`, and the backward kernels from `autodiff/visits.py`. Inside
-`mg.definitions_only()`, no kernel runs.
+`mg.definitions_only()`, no kernel runs. On the CPU, each kernel is called through `QUIET.copy().run`, which turns off
+NumPy's warnings about infinities and NaNs (see `device.py`).
 """
 
 from __future__ import annotations

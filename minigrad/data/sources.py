@@ -77,7 +77,7 @@ class Arrays:
 
     @property
     def parts(self) -> list[Any]:
-        """The data that a checkpoint's summaries are computed from."""
+        """The data that a checkpoint summarises, to tell whether a resumed run has the same (`provenance.py`)."""
         return list(self.arrays)
 
     @property
@@ -140,7 +140,7 @@ class Items:
 
     @property
     def parts(self) -> list[Any]:
-        """The data that a checkpoint's summaries are computed from."""
+        """The data that a checkpoint summarises, to tell whether a resumed run has the same (`provenance.py`)."""
         return list(self._datasets)
 
     def __getitem__(self, index: int) -> Any:
@@ -246,7 +246,8 @@ def source_for(
                 target.check(names[i], rows)
         return Arrays(found, given, target, unchecked), None
     datasets = [each if rows is None or isinstance(each, Tensor) else rows for each, rows in zip(given, arrays)]
-    if all(list(map(_is_indexed, datasets))):
+    are_indexed = [_is_indexed(each) for each in datasets]  # every source is tested, so that any unusable one raises
+    if all(are_indexed):
         common_length("DataLoader's sources", datasets)
         return Items(datasets, collate_fn, target), None
     if len(given) > 1:

@@ -46,8 +46,9 @@ typedef struct {
 } job;
 
 typedef int tile_kernel(void **memory, int resume);
-typedef void region(void *job, int part, int thread);
-typedef void thread_pool(region *, void *job, int parts, int threads);
+/* A function that does one part of a job. The thread pool calls it once for each part. */
+typedef void part_function(void *job, int part, int thread);
+typedef void thread_pool(part_function *, void *job, int parts, int threads);
 
 /* Returns whether this tile of `x` must be staged, which means copied to scratch memory and padded there with zeros.
    The kernel expects a full tile, with rows of the full length and no gaps between them. */
@@ -133,7 +134,7 @@ static void add_up_totals(void *given, int part, int thread) {
     }
 }
 
-static void for_each_part(region *function, job *work) {
+static void for_each_part(part_function *function, job *work) {
     if (work->pool) ((thread_pool *)(intptr_t)work->pool)(function, work, (int)work->parts, (int)work->threads);
     else for (int part = 0; part < work->parts; part++) function(work, part, 0);
 }

@@ -60,8 +60,9 @@ def _groupings(results: Sequence[Tensor], names: Names, max_boxes: int) -> Itera
 def _module_of_box(scope: Scope, depth: int, names: Names) -> str:
     """Return the path of the module whose box takes an op, when boxes stand for modules `depth` levels deep.
 
-    `scope` holds the paths of the modules around the op. An op that lies between the layers of a less deep module
-    belongs to none of those layers, and gets an empty path, unless that module has weights of its own.
+    `scope` holds the paths of the modules around the op, outermost first. It may have fewer than `depth`, as for the
+    addition between the layers of a residual block. The op then goes to its innermost module if that has weights of its
+    own, and otherwise gets an empty path.
     """
     if len(scope) >= depth or (scope and _has_weights(names, scope[-1])):
         return scope[:depth][-1]
@@ -84,18 +85,19 @@ def _with_leaves(boxes: list[Box], leaves: Sequence[Tensor], names: Names, max_b
             for x in inputs_of(result):
                 first_user.setdefault(key_of(x), box)
     first_op = min((x.id for box in boxes for x in box.tensors), default=0)
-    outside, inside = list[Tensor](), list[Tensor]()
+    alone: list[Tensor] = []  # the leaves that get a box of their own
+    joining: list[Tensor] = []  # the leaves that join the first box that uses them
     for leaf in leaves:
         box = first_user[key_of(leaf)]
         if id(leaf) in names.paths:
-            stays_out = not box.module
+            gets_own_box = not box.module
         else:
             # A leaf counts as an input if it needs a gradient, or if it has several elements and either is older than
             # every op or feeds the first box.
-            stays_out = leaf.requires_grad or (leaf.size > 1 and (leaf.id < first_op or box is boxes[0]))
-        (outside if stays_out else inside).append(leaf)
-    if len(boxes) + len(outside) > max_boxes:
-        outside, inside = [], [*outside, *inside]
-    for leaf in inside:
+            gets_own_box = leaf.requires_grad or (leaf.size > 1 and (leaf.id < first_op or box is boxes[0]))
+        (alone if gets_own_box else joining).append(leaf)
+    if len(boxes) + len(alone) > max_boxes:
+        alone, joining = [], [*alone, *joining]
+    for leaf in joining:
         first_user[key_of(leaf)].tensors.append(leaf)
-    return [*(Box("", [leaf]) for leaf in outside), *boxes]
+    return [*(Box("", [leaf]) for leaf in alone), *boxes]

@@ -5,6 +5,8 @@ write such a function and list it in `CHECKS`. The thresholds are rules of thumb
 
 A *result* is a tensor that an op made. It is *hidden* if it goes on into a layer, as an activation inside the network
 does. A *unit* is one output feature or channel of a layer. The *logits* are the last layer's scores for the classes.
+A *classifier* is the result of a `cross_entropy` or `log_softmax` op that is not hidden. A model `has_learnt` if its
+loss is already under half that of guessing. Several checks then stay silent, however odd the model looks.
 """
 
 from __future__ import annotations

@@ -1,5 +1,7 @@
 """Lists the values that cannot change, and the libraries that are trusted to compute from their arguments alone.
 
+A *guard* is a test that some Python value which a traced function read is still the same (see `__init__.py`).
+
 Guards cannot see into C, and following every line of NumPy or of minigrad would be slow. So the guards assume that
 `math.cos(x)` or `np.linspace(0, 1, n)` gives the same result whenever it gets the same arguments. Such code is called
 *pure* here. The lists in this file are all that is taken on trust. Any other Python code is followed line by line, and

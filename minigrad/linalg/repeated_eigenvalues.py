@@ -33,9 +33,10 @@ the slope 1/2, which is shared between the two equal elements of a symmetric mat
 [[0.0, 0.25], [0.25, 0.0]]
 
 The diagonal also tells which case holds, and if neither does, the gradient raises. But that fails if the tied vectors
-happen to be lined up with the rest of the program: above, `V = I` would make every `S[i, i]` zero. So in the forward
-pass, `rotate_ties` gives them an arbitrary angle. It also nudges the tied value off any round number, since where `h`
-is exactly 0, as the logarithm of 1 is, the shear would be zero and tell nothing.
+happen to be *lined up* with the program, which means that `S` has a diagonal of zeros in their basis. Above, `V = I`
+would do that, since the result reads only the element `[0, 1]`. So in the forward pass, `rotate_ties` gives the vectors
+an arbitrary angle. It also nudges the tied value off any round number, since where `h` is exactly 0, as the logarithm
+of 1 is, the shear would be zero and tell nothing.
 
 All the tests for "equal" and "zero" have to allow for rounding, and `Tolerances` holds the thresholds.
 """
@@ -52,10 +53,8 @@ from minigrad.linalg.shared import identity, refuse_gradient, zeros_with_nan_slo
 from minigrad.ops.joining import concatenate
 from minigrad.ops.logic import isfinite, where
 
-_ROTATION_RANGE = (
-    0.2,
-    0.6,
-)  # the arbitrary angles by which tied vectors are rotated are roughly in this range, in radians
+# The arbitrary angles by which tied vectors are rotated are roughly in this range, in radians.
+_ROTATION_RANGE = (0.2, 0.6)
 _MARGIN = 10  # a quantity is clearly more than rounding once it is this many times the estimate of that rounding
 _FAR_BETTER = 8  # if both cases fit a tie, case 2 is chosen when its error is this many times smaller
 
@@ -207,7 +206,8 @@ def _classify_ties(
     is_invariant = twist_size <= tolerances.relative * g_vector_size
     noise = tolerances.relative * g_value_size + count * tolerances.g_value_noise  # in a sum of `g_values` over the tie
 
-    # Case 1: the tied values all have the same gradient. The tie must also have no twist, or be all but unused.
+    # Case 1: the tied values all have the same gradient. Also, either the tie has no twist, or the result uses it so
+    # little that its twist and its values' gradients are no larger than rounding errors.
     spread = sum_over_tie(abs(g_values - sum_over_tie(g_values) / count))
     is_case_1 = (spread <= noise) & (
         is_invariant | ((twist_size <= count * tolerances.g_vector_noise) & (g_value_size <= noise))

@@ -108,7 +108,8 @@ def pad(
     if not np.any(widths) or (mode == "constant" and not np.any(fills)):
         # A border of zeros takes a single op, since JOIN leaves zeros wherever no part goes.
         key = (*(slice(before, before + size) for (before, _), size in zip(widths, x.shape)), ...)
-        return apply(JOIN, x, keys=[key], shape=tuple(sum(w, size) for w, size in zip(widths, x.shape)), add=True)
+        shape = tuple(before + size + after for (before, after), size in zip(widths, x.shape))
+        return apply(JOIN, x, keys=[key], shape=shape, add=True)
     for axis, (width, fill) in enumerate(zip(widths, fills)):
         if not any(width):
             continue

@@ -50,7 +50,9 @@ def deviance(a: Tensor, z: Tensor) -> Tensor:
     """
     gap = (z - a) / a
     is_close = abs(gap) < 0.5
-    return a * (gap - where(is_close, where(is_close, gap, 0).log1p(), z.log() - a.log()))
+    small_gap = where(is_close, gap, 0)  # the branch that is not taken must not reach log1p(-1), which is infinite
+    log_ratio = where(is_close, small_gap.log1p(), z.log() - a.log())
+    return a * (gap - log_ratio)
 
 
 def log_gamma_term(a: Tensor, z: Tensor) -> Tensor:
@@ -59,6 +61,7 @@ def log_gamma_term(a: Tensor, z: Tensor) -> Tensor:
     Substituting Stirling's series for `lgamma(a)` gives `log(a) / 2 - LOG_ROOT_TAU - R(a) - deviance(a, z)`.
     """
     by_series = a.log() / 2 - LOG_ROOT_TAU - _stirling_remainder(a) - deviance(a, z)
+    # `chain` is a product that is zero wherever `a` is, even if the logarithm is infinite.
     return where(a > LARGE, by_series, chain(a, z.log()) - z - lgamma(a))
 
 

@@ -169,6 +169,7 @@ class _OpLogger(Interpreter):
     def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
         self._written_at[owner_of(target).id] = tick()
         self.copy_written_inputs()
+        # Pass the write on to the logger of the block around this one, or else to the rest of the interpreter stack.
         (self.outer or self.rest).write(target, values, indices)
 
     def copy_written_inputs(self) -> None:
@@ -206,7 +207,8 @@ def _run_eagerly(block: Callable[[], Tensors]) -> Tensors:
     needed_inputs = {var: x for var, x in logger.inputs.items() if var in needed}
     graph = Graph(list(needed_inputs), {}, calls[::-1], list(outputs.values()))
 
-    # The backward sweep treats the op as a loop, so that its gradients keep their flags and marks (`Cotangent`).
+    # The backward sweep treats the op as a loop, and so hands it each gradient as a `Cotangent`. That also says whether
+    # the gradient exists, and which of its zeros hold only at this point (see `autodiff/annotations.py`).
     attrs = {"loop": Loop(graph, carries=0, rows=0, length=1)}
     inputs = tuple(needed_inputs.values())
     new_outputs = _put_on_tape(REMAT, inputs, attrs, list(outputs))

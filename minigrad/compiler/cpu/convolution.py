@@ -14,6 +14,9 @@ neighbouring channels of one pixel, whatever the stride and dilation.
 `_choose_method` picks one of three classes: `_Convolution` sums directly, `_Winograd` needs fewer multiplications for
 3 by 3 filters, and `_Pointwise` treats 1 by 1 filters as a matrix product. It may also decline, and the definition is
 then compiled. Importing this file registers it with `compiler/lowering.py`.
+
+A long sum loses accuracy in float32. `SHORT_SUM` is the most terms that may be added one after another, and
+`SHORT_PRODUCT` is the longest summed axis that a matrix product may have (see `core/sums.py`).
 """
 
 from __future__ import annotations
@@ -111,6 +114,7 @@ class _Convolution:
         images: The number of images in the batch.
         taps: The number of positions in a filter.
         in_channels: The number of input channels that one filter reads, which is 1 if it is depthwise.
+        is_depthwise: Whether each channel is a group of its own.
         suffix: "_depthwise" or "", for the names of the C functions.
         x: How the input is stored once its channels are last.
         y: How the output and its gradient are stored while their channels are last.
@@ -135,8 +139,9 @@ class _Convolution:
         self.images = math.prod(x.shape[: -spatial_axes - 1])
         self.taps = math.prod(window.kernel)
         self.in_channels = in_channels
-        self.suffix = "_depthwise" if groups > 1 else ""
-        pitch = self.padded_channels(groups) if groups > 1 else in_channels
+        self.is_depthwise = groups > 1
+        self.suffix = "_depthwise" if self.is_depthwise else ""
+        pitch = self.padded_channels(groups) if self.is_depthwise else in_channels
         padded_height, padded_width = top + height + bottom, left + width + right
         self.x = Image(in_channels * groups, pitch, height, width, top, left, padded_height, padded_width)
         out_pitch = self.padded_channels(out_channels)
@@ -175,8 +180,9 @@ class _Convolution:
         header = WINOGRAD if function.endswith(("_tiles", "_planes")) else CONVOLUTION
         # A function with one input only rearranges it. The others divide the convolution's arithmetic among the calls.
         cycles = size // 2 if len(inputs) == 1 else self.cycles * self.images // calls
-        room = _winograd_scratch_size(function, *sizes[-2:]) if function.endswith("_tiles") else 0
-        return handwritten_kernels.call(self._lowering, header, function, sizes, inputs, shape, batched, cycles, room)
+        scratch = _winograd_scratch_size(function, *sizes[-2:]) if function.endswith("_tiles") else 0
+        lowering = self._lowering
+        return handwritten_kernels.call(lowering, header, function, sizes, inputs, shape, batched, cycles, scratch)
 
     def channels_last(self, x: Value, image: Image) -> Value:
         """Return a copy of the batch `x` in which each image is stored as `image` describes."""
@@ -196,7 +202,7 @@ class _Convolution:
             out: The image that the packed filters will produce.
             out_stride: The stride between that image's channels in `weight`.
         """
-        if self.suffix:
+        if self.is_depthwise:
             return self.call("pack_depthwise", (self.taps, self.y), [weight], self.taps * self.y.pitch)
         sizes = self.taps, depth, depth_stride, out.channels, out_stride, out.pitch
         return self.call("pack_filters", sizes, [weight], self.taps * depth * out.pitch)
@@ -289,7 +295,8 @@ class _Winograd(_Convolution):
         out = self._with_padding(out, 0, 0, _even(out.height), _even(out.width))
         filters = self.packed_filters(weight, source.channels, depth_stride, out, out_stride)
 
-        # Three spare channels leave space for the padding between planes. One cache line before them holds a flag.
+        # Three spare channels leave space for the padding between planes. The cache line before the planes holds a flag
+        # that says whether any weight is zero.
         planes_size = WINOGRAD_PLANES * (source.channels + 3) * out.pitch
         sizes: ConstantArguments = source.channels, out.channels, out.pitch, int(is_flipped)
         planes = self.call("filter_planes", sizes, [filters], CACHE_LINE + planes_size)

@@ -10,7 +10,9 @@ A kernel uses a buffer **in order** if slice i of the kernel touches only the i-
 buffer's memory. Above, `x` is used in order, but `x[::-1]` would not be. One kernel can pass a buffer to another tile
 by tile only if both use it in order.
 
-`regions.py` calls `find_cut` to learn which kernels can share tiles, and `region_tiles.py` calls `tile_of`.
+A **region** is a group of kernels that all run on one tile before the next tile begins. `regions.py` calls `find_cut`
+to learn which kernels can form one, and `region_tiles.py` calls `tile_of`. To **pack** a matrix is to copy it into the
+order in which a product reads it, one strip of columns after another (see `packing.py`).
 """
 
 from __future__ import annotations
@@ -33,7 +35,8 @@ CutAxes = list[int | None]
 
 # A product is cut along its summed axis only if its result has at most this many bytes.
 MAX_TOTAL_BYTES = 32 * 1024
-# About this many copies of such a result exist, since each part of a region keeps a running total of its own.
+# About this many copies of such a result exist. A region's tiles are divided into parts for the threads to take, and
+# each part keeps a running total of its own.
 TYPICAL_TOTAL_COPIES = 16
 
 
@@ -61,7 +64,7 @@ class Cut:
 def estimate_cycles(kernel: FusedKernel) -> int:
     """Return a rough estimate of the clock cycles that the kernel takes on one core."""
     op = kernel.ops[0]
-    if kernel.is_weak_scalar:
+    if kernel.is_weak_scalar:  # tiny ops, written out element by element with no loop
         return 20 * len(kernel.ops)
     if op.family in (families.MATRIX, families.SORT):
         return op.inputs[0].layout.size * 50
@@ -112,6 +115,7 @@ def find_cut(kernel: FusedKernel, threads: int) -> Cut | None:
         cut = _product_cut(op, axis, threads)
     elif op.family in (families.GATHER, families.SCATTER) and "outer" in op.attrs:
         # As in `x[:, index]`: the data is cut along an axis that is not indexed, and each tile reads all the indices.
+        # The attribute "outer" is the number of axes that come before the indexed ones.
         cut = Cut(shape[0], {op: [0, *[None] * (len(op.inputs) - 1), 0]})
     elif op.family is families.GATHER and axis < len(op.inputs[1].shape):
         # As in `table[index]`: the indices are cut, and each tile may read any row of the table.

@@ -74,12 +74,13 @@ class GpuArena:
         self.layout = layout
         self.space = xp.empty(layout.size, "uint8")
         self._stream = xp.cuda.get_current_stream()
-        # The constants are sent once, here. The flag, the reports and the counters start as zeros.
-        image = np.zeros(layout.initialised, "uint8")
+        # The constants are sent once, here, and the rest of these bytes start as zeros. Among them are the flag, which
+        # any run-time check sets when it fails, and each check's *report* of the bad value that it found.
+        initial_bytes = np.zeros(layout.initialised, "uint8")
         for buffer, offset in layout.offsets.items():
             if buffer.kind is Kind.CONSTANT:
-                np.ndarray(buffer.size, buffer.dtype, image, offset)[...] = known[buffer]
-        upload(xp, self.space.data, image)
+                np.ndarray(buffer.size, buffer.dtype, initial_bytes, offset)[...] = known[buffer]
+        upload(xp, self.space.data, initial_bytes)
 
         # The host's copy begins at the start of the arena, so that an offset means the same in both.
         self._upload_buffer = np.zeros(layout.upload_buffer.stop, "uint8")

@@ -1,5 +1,5 @@
-/* The macros that the rest of this file is written in. They use the extensions of GCC and Clang where those exist,
-   and otherwise fall back to standard C. */
+/* An exported model's C file starts with these macros, and the code after them is written in them. They use the
+   extensions of GCC and Clang where those exist, and otherwise fall back to standard C. */
 #include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -39,7 +39,7 @@
 #else
 #define MG_PRODUCT_KERNEL MG_KERNEL
 #endif
-#define MG_FMA(a, b, c) ((a) * (b) + (c))
+#define MG_FMA(a, b, c) ((a) * (b) + (c)) /* this is fused only where the compiler is allowed to fuse it */
 
 /* The width of the processor's vector registers, if this compiler can use them. */
 #if defined(__GNUC__) && defined(__AVX512F__)

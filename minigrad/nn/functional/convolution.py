@@ -145,7 +145,7 @@ def conv1d(
         bias: The bias $b$, with one value for each output channel.
         stride: The distance $s$ between positions of the window.
         padding: The number $p$ of zeros on each side of the input. `"valid"` means none. `"same"` keeps the input's
-            size, and needs a stride of 1; an odd zero goes at the end.
+            size, and needs a stride of 1. If that takes an odd number of zeros, the end gets one more than the start.
         dilation: The distance $d$ between the elements that the window reads.
         groups: The number of equal groups that the input and output channels are split into. An output channel depends
             only on the input channels of its own group, and the sum over $c$ covers just those.
@@ -189,7 +189,7 @@ def conv2d(
         bias: The bias $b$, with one value for each output channel.
         stride: The distance $s$ between positions of the window.
         padding: The number $p$ of zeros on each side of the input. `"valid"` means none. `"same"` keeps the input's
-            size, and needs a stride of 1; an odd zero goes at the end.
+            size, and needs a stride of 1. If that takes an odd number of zeros, the end gets one more than the start.
         dilation: The distance $d$ between the elements that the window reads.
         groups: The number of equal groups that the input and output channels are split into. An output channel depends
             only on the input channels of its own group, and the sum over $c$ covers just those.
