@@ -69,6 +69,7 @@ def custom_op(forward: Callable[..., Any], vjp: Callable[..., Any]) -> Callable[
     """
     name = getattr(forward, "__name__", "custom_op")
 
+    # This and `run_vjp` get the op's attributes as keywords. Neither needs `spelling`, which is explained in `op`.
     def run_forward(xp: Any, *arrays: Array, options: Options, spelling: str) -> Any:
         def copied(result: Any) -> Array:
             out = xp.array(result, order="C")
@@ -115,7 +116,8 @@ def custom_op(forward: Callable[..., Any], vjp: Callable[..., Any]) -> Callable[
             options = _snapshot(
                 trees.map_with_paths(partial(_checked_option, name), options, is_leaf=trees.is_settings)
             )
-        # A compiled graph's key takes [0, 1] for (0, 1), and True for 1. The repr tells such options apart.
+        # The cache of compiled graphs treats [0, 1] and (0, 1) as equal, and also True and 1. The user's code may not,
+        # so the attribute `spelling` tells such options apart.
         out: Any = apply(primitive, *inputs, options=options, spelling=repr(options))
         return _Results(out) if type(out) is tuple else out
 
@@ -136,7 +138,10 @@ def _checked_option(op_name: str, path: str, value: Any) -> Any:
 
 
 def _snapshot(options: Options) -> Options:
-    """Return the options with new lists, dicts and arrays, so that a later change to one cannot reach this call."""
+    """Return the options with new lists, dicts and arrays, so that a later change to one cannot reach this call.
+
+    A user's own object that holds no array, such as a config, counts as *settings* and is passed on as it is.
+    """
     if not options:
         return options
     return trees.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, options, is_leaf=trees.is_settings)

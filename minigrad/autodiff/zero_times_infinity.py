@@ -3,9 +3,9 @@
 The slope of `y = sqrt(x)` is infinite at x = 0. If the gradient of `y` is zero there, the chain rule asks for
 0 * infinity. The right answer depends on why the gradient is zero:
 
-- In `where(x > 0, y, 0)`, the gradient is zero *by choice*. So it is behind an index, `relu` or a mask. The result
-  does not depend on `y` even nearby, so the answer is 0. Derivative rules give that answer by themselves, because they
-  multiply with the op `chain`, for which 0 times anything is 0.
+- In `where(x > 0, y, 0)`, the gradient is zero *by choice*. Indexing, `relu` and masks make such choices too. The
+  result does not depend on `y` even nearby, so the answer is 0. Derivative rules give that answer by themselves,
+  because they multiply with the op `chain`, for which 0 times anything is 0.
 - In `cos(y)`, the gradient is zero *by chance*: the slope of `cos` just happens to be zero at y = 0. The true slope of
   `cos(sqrt(x))` is -1/2, which no single op can know. An answer of 0 would be silently wrong, so it must be NaN.
 
@@ -22,7 +22,9 @@ gradient, in which an element is marked if it is not zero. There are two kinds:
 So for `cos(sqrt(x))` at 0: `cos` marks `y` as live, `sqrt` finds a live zero at its singular point and marks `x` as
 unknown, and `x` is a leaf, so its gradient becomes NaN.
 
-`annotations.py` calls this file. `singularities.py` defines the terms *hazard*, *curved* and *hide*.
+`annotations.py` calls this file. `singularities.py` defines the terms *hazard*, *curved* and *hide*. A hazard is
+*behind* a tensor if it belongs to one of the ops that computed the tensor. `Hazard.UNKNOWN` is not an unknown mark: it
+says that a tensor is a gradient whose own derivative cannot be known.
 """
 
 from __future__ import annotations
@@ -311,9 +313,8 @@ def _pull_back_marks(node: Node, needs: Sequence[bool], marks: Tensor) -> Sequen
     inputs = node.inputs or ()
     with no_grad():
         if primitive.name in PRODUCTS and primitive.family is not families.ELEMENTWISE:
-            inputs = tuple(
-                abs(x) for x in inputs
-            )  # the derivative of such a product is a sum, whose terms must not cancel
+            # The derivative of such a product is a sum, whose terms must not cancel.
+            inputs = tuple(abs(x) for x in inputs)
         found = primitive.vjp(needs, marks, wrap(node.output, marks.device), *inputs, **node.attrs)
     input_marks = [part if needed else None for part, needed in zip(found, needs)]
     # A derivative rule may leave out the last inputs, such as indices, if they never have a gradient.

@@ -7,7 +7,8 @@ the same ops again. So the rerun skips their Python altogether, and takes their 
 
     input x -> linear -> relu -> ... -> cross_entropy -> "backward" -> "update" -> end
 
-The sweep and the optimizer offer themselves for this by calling `as_one_event` on the current interpreter.
+The sweep and the optimizer offer themselves for this by calling `as_one_event` on the current interpreter, which
+is the object that handles each op (see `core/interpreters.py`). During a rerun, that is a `GroupingTracer`.
 """
 
 from __future__ import annotations
@@ -82,6 +83,7 @@ class GroupingTracer(RerunTracer):
         key = "backward", self.key_of(root), bool(retain_graph)
         # Ids differ from call to call, so the answer refers to nodes and leaves by their positions in this list.
         tape = list(self.tape_positions)
+        # A tensor that stands in for another may have its id, and then an id does not identify one position.
         has_shared_ids = len({entry.id for entry in tape}) < len(tape)
         if has_shared_ids or not self.can_skip_sweeps:
             return NotImplemented
@@ -164,7 +166,8 @@ class GroupingTracer(RerunTracer):
         if answer is NO_ANSWER:
             self._trace_update(key, updates, rate, count)
             return None
-        # Do the bookkeeping that the skipped writes would have done. `written` keeps each tensor's earliest stamp.
+        # Do the bookkeeping that the skipped writes would have done. For each tensor, `written` keeps the date that
+        # `written_at` gave before this call first wrote into it, so its existing entries win.
         owners, new_arrays, _ = answer
         self.traced_by_id.update(new_arrays)
         self.written = dict(zip(owners, map(written_at, owners))) | self.written

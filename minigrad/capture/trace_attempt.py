@@ -45,7 +45,8 @@ from minigrad.ops.operands import Proxy
 
 # The kinds of argument that can be replaced with proxies.
 PROXY_KINDS = ("int", "float", "array")
-# Which kinds a call of `type(x)` may have exposed, by the class of `x`. `object` means that the class is not known.
+# A call of `type(x)` shows that `x` is a proxy. By the class of `x`, these are the kinds of argument that then need
+# their real values. `object` means that the class is not known.
 _KINDS_EXPOSED_BY_TYPE: dict[type, Sequence[str]] = {
     ArrayProxy: ["array"],
     NumberProxy: ["int", "float"],
@@ -120,7 +121,7 @@ class TraceAttempt:
         self._container_guards: list[Guard] = []
         # The `requires_grad` of each tensor argument before the run.
         self._needed_grad: dict[Tensor, bool] = {}
-        # Loops and optimizers ask the current interpreter for these three.
+        # Loops and optimizers read these three from `current()`, which is the tracer while the function runs.
         vars(tracer).update(
             trusts_python_state=choices.is_frozen,
             can_start_again=lambda: self.can_undo,
@@ -306,7 +307,9 @@ class TraceAttempt:
     def no_replay_reason(self) -> NoReplayReason | None:
         """Return why later calls cannot replay this trace, or None if they can."""
         read_set = self.read_set
-        if read_set.obstacle:  # even a frozen function's lines must be followed, to find flags such as `training`
+        # An obstacle is a reason why some lines may have run unseen. It counts even with `frozen=True`, since the lines
+        # must still be followed to find flags such as `training`.
+        if read_set.obstacle:
             return NoReplayReason(*read_set.obstacle)
         if changes := [guard for guard in self.changes() if not _is_flag(guard)]:
             source = best_change_to_report(changes).source

@@ -155,8 +155,10 @@ class Program(Protocol):
 def make_program(ops: list[Op], boundary: Boundary, is_timed: bool = False) -> Program:
     """Run the compiler on lowered ops, and return the program for the devices that they use.
 
-    With `is_timed`, a program for the CPU also measures the time that each of its kernels takes.
+    `boundary` lists the buffers through which values enter and leave the program. With `is_timed`, a program for the
+    CPU also measures the time that each of its kernels takes.
     """
+    # An op on a GPU does not count if nothing needs it. The first test saves dropping such ops in the usual case.
     if _is_on_cpu(ops) or _is_on_cpu(drop_unused(ops)):
         return make_cpu_program(ops, boundary, is_timed)
     from minigrad.compiler.cuda.program import CudaProgram

@@ -35,7 +35,7 @@ def sink_sums(ops: list[Op]) -> list[Op]:
     result = []
     for op in ops:
         body = body_of(op)
-        if body and not body.stops and body.length != 1:
+        if body and not body.stops and body.length != 1:  # a loop that `stops` may end early, on a condition
             result += _SumSinker(body).rewrite()
         else:
             result.append(op)
@@ -55,6 +55,7 @@ class _SumSinker:
         """Return the new loop, followed by the ops that compute the totals which were taken out of it."""
         body = self.body
         carries = body.carries.copy()
+        # A total is a carry whose only use is `carry = carry + term`.
         for carry, addition in body.totals().items():
             term = addition.inputs[1]
             if self._is_worth_sinking(term):

@@ -94,6 +94,7 @@ class DataLoader:
         if not (collate_fn is None or callable(collate_fn)):
             raise TypeError(f"collate_fn is a function of a list of items, not a {type(collate_fn).__name__}.")
         target = Target(self.dtype, Device(device) if device else None, bool(check_nan))
+        # The source makes the batches. The stream is None, unless the data is an iterable that has no indices.
         self._source, self._stream = source_for(arrays, collate_fn, target)
         self._check_order()
         # A sampler with no length may be endless, so its indices are read a batch at a time.
@@ -106,6 +107,7 @@ class DataLoader:
         self._served: int | None = None
         # Whether a position has just been loaded, so that the next loop continues from there.
         self._resumes = False
+        # This keeps summaries of the data, to check that a resumed run reads the same data as the run that was saved.
         self._provenance = Provenance(self._parts())
         if drop_last and not self._stream:
             rows = self._items_in_a_pass()

@@ -143,7 +143,7 @@ class MixtureSameFamily(Distribution):
         super().__init__(validate_args)
         _check_type(f"{self._name}'s mixture_distribution", mixture_distribution, Categorical)
         _check_type(f"{self._name}'s component_distribution", component_distribution, Distribution)
-        count = mixture_distribution._given.shape[-1]
+        count = mixture_distribution._given.shape[-1]  # `_given` holds the probabilities or the logits
         component_shape = component_distribution.batch_shape
         if component_shape[-1:] != (count,):
             raise ShapeError(
@@ -201,9 +201,9 @@ class MixtureSameFamily(Distribution):
         log_densities = self.component_distribution._unchecked().log_prob(self._with_component_axis(x))
         if self.mixture_distribution._kind == "logits":
             return logsumexp(log_densities + self.mixture_distribution._log_probs(), -1)
-        # The density has a slope with respect to a weight of 0, which taking log(0) would lose. So the sum of w * p is
-        # split into S, from the weights that are not 0, and the rest: log(S + rest) = log(S) + log1p(rest / S). The
-        # second term is 0, but carries that slope.
+        # A weight that is 0 still has a gradient, which taking log(0) would lose. So the sum of w * p is split into S,
+        # from the weights that are not 0, and the rest: log(S + rest) = log(S) + log1p(rest / S). The second term is 0,
+        # but carries that gradient.
         weights = self.mixture_distribution._normalised_probs()
         is_zero = weights == 0
         log_terms = where(is_zero, -math.inf, log_densities + where(is_zero, 1, weights).log())

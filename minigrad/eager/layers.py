@@ -6,7 +6,8 @@ job of this file is to reshape each op's inputs until axis 0 counts rows, and to
 `routes.py` registers the functions here in pairs, as the two fields of a `CompiledKernel`. `softmax`, for example, is
 a forward pass, and `softmax_vjp` is its backward pass (vector-Jacobian product). Each takes the op as its first
 argument, and returns `None` to leave the call to NumPy. `needs` says which inputs need a gradient, `g` is the gradient
-of the op's result `out`, and `attrs` are the op's arguments that are not tensors.
+of the op's result `out`, and `attrs` are the op's arguments that are not tensors. A backward pass shares the rows among
+threads in at most `most_parts` parts, each of which needs its own copy of the weights' gradients.
 """
 
 from __future__ import annotations
@@ -110,7 +111,8 @@ def elementwise(op: Primitive, *inputs: Array, **attrs: Any) -> Array | None:
 def fused(op: Primitive, needs: Needs, *inputs: Array, **attrs: Any) -> Any:
     """Run several element-wise ops, such as those of SiLU, as one kernel. Decline if an input is not finite.
 
-    The ops then go on the tape one by one, so that the backward sweep can follow what each does with an infinity.
+    When this declines, the ops go on the tape one by one, so that the backward sweep can follow what each does with an
+    infinity.
     """
     return elementwise(op, needs, *inputs, **attrs) if all(map(is_all_finite, inputs)) else None
 

@@ -19,7 +19,7 @@ The files, in reading order:
 1. `graphs.py` has the data structure: `Var`, `Call` and `Graph`.
 2. `layouts.py` says where the elements of a view lie in the memory that it shares.
 3. `tracing.py` has the tracer, which also turns views and in-place writes into pure ops.
-4. `evaluation.py` runs a graph on tensors, so that it can be differentiated or mapped.
+4. `evaluation.py` runs a graph on tensors, so that it can be differentiated, or batched by `mg.vmap`.
 5. `loop_tracing.py` traces one iteration of a loop.
 6. `loops.py` has `Loop`, which holds such an iteration, and finds which of its values depend on which.
 7. `cache_key.py` turns a graph's structure into a key for caches.

@@ -83,8 +83,8 @@ class Guard:
     read: Callable[[], Any]  # returns what the place holds now
     write: Callable[[Any], object] | None = None  # puts a value back, if that is possible
     role: Role = Role.VARIABLE
-    # The object that the place belongs to, if any ordinary change to the place is refused, or raises the global
-    # `count_changes()`. `GuardSet` skips guards that have an owner for as long as that count stays the same.
+    # The object that the place belongs to. It is given only if every ordinary change to the place is either refused or
+    # counted by the global `count_changes()`. `GuardSet` skips guards that have an owner while that count is unchanged.
     owner: object = None
     value: Any = None
 

@@ -71,9 +71,10 @@ def _above_tolerance(name: str, a: Tensor, s: Tensor, tolerance: TensorLike | No
 def _values_to_keep(name: str, a: Tensor, rtol: TensorLike | None) -> Tensor:
     """Return which singular values of `a` to invert: those above `rtol`, or by default, above what rounding could make.
 
-    In float32, a cutoff in proportion to the largest value would drop real ones as soon as the columns differ in scale.
-    But rounding moves each element only in proportion to itself. So for the singular vector `v`, it can make a value no
-    larger than about epsilon times the length of `abs(a) @ abs(v)`, and that is the cutoff.
+    In float32, a cutoff in proportion to the largest value would drop genuine small values as soon as the columns
+    differ in scale. But rounding moves each element only in proportion to itself. So a singular value that is due only
+    to rounding is at most about epsilon times the length of `abs(a) @ abs(v)`, where `v` is its singular vector. That
+    bound is the cutoff.
     """
     a = a.detach()
     if rtol is not None or a.dtype == float64:

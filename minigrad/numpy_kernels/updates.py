@@ -12,6 +12,9 @@ four ways to update each parameter's *targets*, which are the parameter and its 
 
 The plan is made once, and later steps only fill in the learning rate and the gradients.
 
+A register is *per element* if it has a number for each element of the parameter, and otherwise it holds a single
+number. A *fold* is a sum, a maximum or a minimum over the parameter's elements, as in a norm.
+
 Ctrl-C finds a step either complete or not begun. Python handles a signal only while it runs Python code. So the writes
 of the first two ways are a list of C functions with their arguments, and a single call into C goes through the list.
 """
@@ -126,7 +129,7 @@ class _Plan:
         params: The parameters that the step changes.
         proofs: For each config's id, the proof that its update rule reads only its arguments and constants.
         rates: For each scale of the learning rate, the array that receives the scaled rate in each step.
-        by_definition: The positions whose update rule is called as usual.
+        by_definition: The positions whose update rule is called as usual, on tensors.
         by_graph: The positions whose graph runs op by op, each with its graph.
         gathered: For each batch of small parameters, their positions and the buffer for their concatenated gradients.
         assumed_equal: Groups of single numbers, such as step counts, of which the plan reads only the first. The plan
@@ -142,7 +145,7 @@ class _Plan:
         keep_freed_memory()
         self.kept = [(update.state, array_of(update.param)) for update in updates]
         self.params = {update.param for update in updates}
-        # Tracing pays only for a config that is settled, which means likely to be used in the next step too.
+        # Tracing pays only for a config that will be used again. One that has just been replaced may be replaced again.
         configs = {id(update.config): update.config for update in updates if update.is_same_config}
         self.proofs = {key: Proof(config, CONFIG_ATTRIBUTES_USED_BY_A_STEP) for key, config in configs.items()}
         traces = {key: _traces_of(configs[key], proof) for key, proof in self.proofs.items() if proof.is_proved}
@@ -172,6 +175,7 @@ class _Plan:
                     batches.append([])
                 batches[-1].append(traced)
             elif program and all(instruction.is_in_c for instruction in program.instructions):
+                # Each instruction is a NumPy function that is written in C, which Ctrl-C cannot interrupt.
                 self._add_large(program, self.rates[update.scale], traced)
             else:
                 self.by_graph.append((position, graph))
@@ -363,7 +367,7 @@ def _are_equal(arrays: Sequence[Array]) -> bool:
 
 
 def _apply_updates(updates: list[Update], rate: float | Tensor, count: Tensor, notes: dict[Any, Any]) -> bool:
-    """Take an optimizer's step and return `True`, or return `False` to leave the step to the definition.
+    """Take an optimizer's step and return `True`, or return `False` to leave the step to `assignments_of`.
 
     Args:
         updates: For each parameter, its gradient, its state and its config.

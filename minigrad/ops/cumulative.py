@@ -2,7 +2,8 @@
 
 The slope of a product for one factor is the product of the other factors. The derivative rules here compute that by
 multiplying, and never as `product / factor`, so they are right even if a factor is zero. As in all derivative rules,
-`g` is the gradient of the result `out`.
+`g` is the gradient of the result `out`. `chain(a, b)` is `a * b`, except that it is 0 wherever `a` is 0, even if `b` is
+infinite or NaN.
 """
 
 from __future__ import annotations

@@ -24,6 +24,7 @@ def _parts(name: str, arrays: Iterable[TensorLike]) -> Sequence[Tensor]:
     arrays = list(arrays)
     if not arrays:
         raise ShapeError(f"{name} needs at least one tensor.")
+    # Tensors that already have the same float dtype need no promotion.
     return arrays if share_float_dtype(arrays) else promote(*arrays)  # type: ignore[return-value]
 
 

@@ -58,6 +58,7 @@ def from_burn(config_class: type, fields: Collection[str], data: dict[str, Any])
     for key, value in pairs:
         if key in found:
             raise ConfigError(f"{brief(key)} is given twice, once in Burn's way.", "Keep one.")
+        # A file that was converted from YAML may have a number or a boolean in quotes.
         if key in unsupported and unquoted(value) != unsupported[key]:
             raise ConfigError(
                 f"{key} is {brief(value)}, and minigrad's {config_class.__name__} has no such option.",

@@ -47,7 +47,7 @@ class OptimizerState(Tracked):
     """The base of `OptimizerAdaptor`. It holds the config, the groups, each parameter's state and the step count."""
 
     # `mg.jit` traces a function again when an attribute that it has read changes, but it does not check these four.
-    # `_revision` stands for `_state_table` in that check.
+    # In place of `_state_table`, it checks `_revision`.
     __unguarded__ = ("_state_table", "_kernel_cache", "_schedule_state", "_latest_rate")
 
     def __init__(self, config: BaseRule) -> None:
@@ -60,7 +60,7 @@ class OptimizerState(Tracked):
         self._kernel_cache = KernelCache()
         self._schedule_state = ScheduleState()
         self._latest_rate = LatestRate()
-        # This token is replaced whenever compiled steps may be using the wrong tensors of `_state_table`.
+        # This token is replaced when entries of `_state_table` are, so that `mg.jit` traces its steps again.
         self._revision = Revision()
         # The step count is a tensor, so that compiled code can advance it.
         self._count = set_name(Tensor(0, int64), "step_count")
@@ -123,6 +123,7 @@ class OptimizerState(Tracked):
                     state[name] = entry.state[name]
                     writes.move(state[name], fresh.dtype, fresh.device)
                     if isinstance(entry.state, StackedState):
+                        # In an ensemble, members that have not been using this tensor start it afresh.
                         entry.state.restart_unused(name, fresh)
         self._state_table[param.id] = _StateEntry(state, config, param.dtype, param.device)
         if entry:
@@ -153,6 +154,7 @@ class OptimizerState(Tracked):
         """Return what a checkpoint saves. Unlike `state_dict`, it holds the state's own tensors, and not copies."""
         host_only("saving an optimizer", "Save it outside the function.")
         # "rule" is the format's key for the name of the config's class. Parameters with no step yet are left out.
+        # `claim` is like `get`, but also takes back an entry that has moved to a copy of the parameter.
         parameters = {
             path: {"rule": config._rule_class._kind(), "state": dict(self._state_of(path, param, config))}
             for path, param, config in self._parameters_with_configs(model)

@@ -13,6 +13,8 @@ The files, in reading order:
 - `portable_maths.py`: a logarithm, a sine and an exponential that give the same bits on every back end.
 - `gammas.py`: the gamma sampler, its gradient, and the gamma distribution's cumulative distribution function.
 - `stirling.py`: formulas with the gamma function that stay accurate for large arguments.
+
+The names that are imported here but are not in `__all__` are for the rest of minigrad and for its tests.
 """
 
 from minigrad.random.continuous import beta, gamma, normal, uniform

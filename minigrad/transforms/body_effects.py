@@ -1,6 +1,6 @@
 """Tracing a loop's body that changes Python state, as `model.eval()` does, or a layer that fills a table on first use.
 
-Compiled code repeats only the body's tensor ops, while its Python runs just to be traced. So a change can stand only if
+Compiled code repeats only the body's tensor ops, while its Python runs just to be traced. So a change is kept only if
 making it once is the same as making it in every iteration, and only if the body really runs. When a trace has changed
 something, `trace_body` traces the body a second time, and decides:
 
@@ -38,7 +38,7 @@ def trace_body(
     `length` is the largest number of iterations, or `None` for no limit. If a condition decides whether the loop takes
     any iteration at all, `runs` is that condition.
     """
-    started_at = tick()
+    started_at = tick()  # ids rise with time, so a tensor with a smaller id than this existed before the body
     trace, changes = _trace_with_changes(iteration, carry, stacks)
     if not changes:
         return trace
@@ -59,6 +59,7 @@ def trace_body(
     if length == 0:
         undo_changes(changes)
     elif runs is not None:
+        # Under `mg.vmap` each example has its own condition, and the body runs if any of them is true.
         _keep_if_it_runs(changes, unmapped(runs).any(), is_branch=runs_at_most_once)
     return trace
 
@@ -92,7 +93,7 @@ def _trace_with_changes(
 
 
 def _keep_if_it_runs(changes: list[Guard], runs: Tensor, is_branch: bool) -> None:
-    """Make the changes stand exactly if the body runs.
+    """Keep the changes if the body runs, and otherwise undo them.
 
     If `runs` is traced, this has to guess: that a branch is not taken, and that a loop takes some iterations. `assume`
     sends a call for which the guess is wrong to eager mode.

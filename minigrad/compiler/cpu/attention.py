@@ -27,7 +27,7 @@ from minigrad.graph.graphs import Var
 from minigrad.graph.layouts import Layout
 from minigrad.ops.copies import COPY
 
-# With fewer queries, the vectors would be mostly padding, and the whole table of scores is small anyway.
+# With fewer queries, the processor's vectors would be mostly padding, and the whole table of scores is small anyway.
 MIN_QUERIES = 12
 # With a mask that is not causal and fewer keys, keeping the table for the backward pass is faster than recomputing it.
 MIN_MASKED_KEYS = 512
@@ -132,7 +132,8 @@ def _lower(
         sizes=(head, *maskings, literal(scale, q.dtype)),
         inputs=arrays,
         shape=(*batch, size),
-        batched=len(arrays),
+        batched=len(arrays),  # every input has the batch's axes
+        # A rough estimate of the clock cycles for one head, in proportion to the number of scores.
         cycles=queries * keys * (depth + width + 32) * (2 if is_forward else 5) // 32,
         room=scratch_size_for_head(keys, depth, width, len(masks), is_forward, q.dtype),
     )

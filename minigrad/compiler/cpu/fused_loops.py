@@ -95,7 +95,8 @@ def breaks_around_functions(group: list[Op]) -> set[Op]:
 def _may_overlap(fused: FusedKernel, loop: FusedLoop) -> bool:
     """Return whether a row's last chunk may overlap the chunk before, and so compute some elements twice.
 
-    That would be wrong for an op that updates state, such as `w -= lr * g`.
+    That would be wrong for an op that updates state, such as `w -= lr * g`. Overlapping is also kept to *dense*
+    loops, in which every operand has a stride of 0 or 1 along the row.
     """
     return loop.is_dense and not any(op.is_store for op in fused.ops)
 
@@ -124,7 +125,10 @@ def _elementwise_loops(fused: FusedKernel, loop: FusedLoop) -> list[str]:
 
 
 def _clear_totals(source: KernelSource, fused: FusedKernel) -> list[str]:
-    """Return loops that set each reduction's output to its starting value, unless the kernel adds to earlier tiles."""
+    """Return loops that set each reduction's output to its starting value.
+
+    There are none if the kernel runs on one block of rows at a time, and adds to the earlier blocks' totals.
+    """
     if fused.accumulates:
         return []
     return [line for op in reductions(fused) for line in nest([op.output.buffer.size], [clear(source, op)])]

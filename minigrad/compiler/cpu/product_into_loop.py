@@ -42,6 +42,7 @@ def move_products_into_loops(ops: list[Op]) -> list[Op]:
 def _with_products_inside(body: Body, producer: dict[Buffer, Op]) -> Body:
     """Return the body with the products that feed it moved inside. `producer` gives the op that writes a buffer."""
     # Each of `body.rows` is a window onto the current iteration's piece of a buffer from outside, such as `gates[t]`.
+    # That piece is one row of the stack, but it is usually a matrix with many rows of its own.
     for row in body.rows:
         product = producer.get(row.parent) if row.parent else None
         bias = None
@@ -60,7 +61,8 @@ def _with_products_inside(body: Body, producer: dict[Buffer, Op]) -> Body:
         a_by_iteration = Value(a.buffer, Layout.dense((body.length or 0, wide.shape[0], a.shape[-1])))
         narrow = body.row_of(a_by_iteration, Kind.ARGUMENT)
         temporary = Value.new(Kind.TEMPORARY, wide.shape, wide.dtype)
-        row.become_window(temporary.buffer)  # `row` stops being a window, and gets memory of its own
+        # `row` takes the kind and the parent of a temporary. That has no parent, so `row` gets memory of its own.
+        row.become_window(temporary.buffer)
         if bias:
             new_ops = [Op(MATMUL, (narrow, weight), {}, temporary), Op(ADD, (temporary, bias), {}, wide)]
         else:

@@ -11,7 +11,8 @@ Each distinct part is written once, and the CUDA kernels that call the parts tak
     }                                               __syncthreads();
 
 A kernel's only parameter is its GPU's arena, in which it finds everything else. So a launch is the same in every call,
-and can be replayed in a CUDA graph. `__init__.py` defines the terms.
+and can be replayed in a CUDA graph. `__init__.py` defines the terms. A `Work` is one thing to do: a part, a loop, a
+reading of the flag, a call of cuBLAS, or an op that has no generated code.
 """
 
 from __future__ import annotations
@@ -248,6 +249,7 @@ class Listing:
         pointers = [self._pointer(buffer, offset, depths) for buffer, offset in work.arguments]
         names = ", ".join(self._name(buffer) for buffer, _ in work.arguments)
         call = f"{name}({', '.join([block_number, *pointers, *work.extra.values()])}); /* {names} */"
+        # A part cooperates if its threads exchange values, and then a barrier has to follow it.
         return [call, "__syncthreads();"] if work.cooperates else [call]
 
     def _loop(self, loop: LoopWork, depths: set[int]) -> list[str]:
@@ -261,7 +263,7 @@ class Listing:
         conditions = []
         if body.length is not None:
             conditions.append(f"{counter} < {body.length}")
-        if body.stops:
+        if body.stops:  # the second carry is then the loop's condition
             conditions.append(f"mg_is_set({self._pointer(body.carries[1].last.buffer, 0, depths)})")
         head = f"for (int64_t {counter} = 0; {' && '.join(conditions)}; {counter}++)"
         lines = block(head, self._in_one_block(loop.levels, depths | {body.depth}))

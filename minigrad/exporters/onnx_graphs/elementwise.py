@@ -90,12 +90,12 @@ def _erfc(x: Value) -> Value:
     magnitude = abs(x.astype(float64))
     t = 2 / (magnitude + 2)
     offset, scale = series.mapparms()  # these map the range of t onto [-1, 1]
-    place = t * scale + offset
-    last = before = constant(0.0)
+    mapped_t = t * scale + offset
+    latest = previous = constant(0.0)
     # Clenshaw's recurrence sums a Chebyshev series, as Horner's method sums a polynomial.
     for coefficient in series.coef[::-1]:
-        last, before = place * last * 2 - before + coefficient, last
-    tail = t * exp(last - place * before - magnitude * magnitude)
+        latest, previous = mapped_t * latest * 2 - previous + coefficient, latest
+    tail = t * exp(latest - mapped_t * previous - magnitude * magnitude)
     return where(x < 0, 2 - tail, tail).astype(x.dtype)
 
 
@@ -152,14 +152,14 @@ def _native_for(kind: str, dtypes: str, otherwise: Callable[[Value], Value] = la
 TRANSLATORS: dict[str, Callable[..., Value]] = {
     "copy": Value.astype,
     "transfer": lambda x, device: x,
-    "gamma_quantile": lambda a, log_z: log_z,
+    "gamma_quantile": lambda a, log_z: log_z,  # this op only attaches a gradient to `log_z`
     "add": Value.__add__,
     "subtract": Value.__sub__,
     "multiply": Value.__mul__,
     "divide": Value.__truediv__,
     "negative": Value.__neg__,
     "abs": Value.__abs__,
-    "chain": lambda g, slope: where(g.equals(0), 0, g * slope),
+    "chain": lambda g, slope: where(g.equals(0), 0, g * slope),  # a product in which 0 times anything is 0
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
     "power": _power,
@@ -172,6 +172,7 @@ TRANSLATORS: dict[str, Callable[..., Value]] = {
     "bitwise_xor": Value.__xor__,
     "isfinite": lambda x: abs(x) < np.inf if x.dtype.kind == "f" else x.equals(x),
     "where": where,
+    # `tie` says how two equal inputs share the gradient, which does not affect the result.
     "maximum": lambda a, b, **tie: op("Max", a, b),
     "minimum": lambda a, b, **tie: op("Min", a, b),
     "sign": lambda x: where(isnan(x), x, op("Sign", x)) if x.dtype.kind == "f" else op("Sign", x),
