@@ -1,14 +1,14 @@
 """Gradients that exist in some calls and not in others, because a compiled branch or loop decides.
 
-Take `loss = mg.cond(flag, lambda: 2 * a, lambda: 3 * b)`. In eager mode, if `flag` is true, `b` is never used. It is
+Take `loss = mg.cond(test, lambda: 2 * a, lambda: 3 * b)`. In eager mode, if `test` is true, `b` is never used. It is
 then absent from the gradient map, and the optimizer leaves it alone. That differs from a gradient of zero, with which
 momentum and weight decay would still move `b`.
 
-Under `mg.jit`, the same compiled code serves both values of `flag`, so the map must have entries for both `a` and
+Under `mg.jit`, the same compiled code serves both values of `test`, so the map must have entries for both `a` and
 `b`. To keep the meaning of eager mode, each such entry is a `Conditional`: the gradient's values, and a *flag* that
-says at run time whether the gradient exists. Here, `a` gets `Conditional(2, flag)` if `flag` is true, and
-`Conditional(0, flag)` if it is false. The pair travels through the sweep, through loops and through the gradient maps
-to the optimizer, which updates the parameter only if the flag is true.
+says at run time whether the gradient exists. In a call that takes the first branch, `a` gets `Conditional(2, True)` and
+`b` gets `Conditional(0, False)`. The pair travels through the sweep, through loops and through the gradient maps to the
+optimizer, which updates the parameter only if the flag is true.
 """
 
 from __future__ import annotations

@@ -1,12 +1,14 @@
 """Looks over the tape before each backward sweep, to find out whether the sweep needs annotations.
 
-A sweep needs annotations (see `annotations.py`) only if its tape has a loop, or an op that may be at a *singular
-point*, where its slope is infinite or jumps. `survey` looks for both.
+Annotations are extra tensors that a sweep carries beside the gradients (see `annotations.py`). A sweep needs them only
+if its tape has a loop, or an op that may be at a *singular point*, where its slope is infinite or jumps. `survey` looks
+for both.
 
 In eager mode, the values are at hand. So `sqrt(x)` counts as singular only if some element of `x` really is 0, and
 nearly every tape turns out to need nothing. While `mg.jit` traces, the values are unknown, so every `sqrt` counts.
 
 If the survey does find something, `TapeFacts` works out the `TensorFacts` of every tensor (see `singularities.py`).
+The main fact is the tensor's *hazards*: the kinds of singular point among the ops that computed it.
 """
 
 from __future__ import annotations
@@ -63,6 +65,7 @@ def survey(outputs: Iterable[Tensor], within: Container[Source] | None, ends: Co
         nodes.add(node)
         pending += node.inputs
         primitive = node.primitive
+        # `UNKNOWN_SLOPE` is a copy whose derivative is NaN, which an earlier sweep may have put into a gradient.
         if primitive.name in MAY_BE_SINGULAR or primitive is UNKNOWN_SLOPE:
             if not (values_known and _is_regular(node)):
                 singular.add(node)

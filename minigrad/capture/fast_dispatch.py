@@ -59,7 +59,8 @@ def shortcut_for(
     result, sharing = cached_trace.result, cached_trace.sharing
     c_can_check_arguments = cached_trace.fits_any_distinct_leaves and cached_trace.compute_values is None
     c_can_replay = not (cached_trace.flag_setters or sharing.written_arguments)
-    # An input is either a slot among the values and whether that holds a tensor, or a function that gives a number.
+    # Each input of the compiled code has a row. The row gives either a position in the list that `values_for` returns
+    # and whether a tensor is there, or a function to call for a number, such as a schedule's rate.
     input_rows: list[Any] = [(slot, is_tensor, None) for slot, is_tensor in cached_trace.inputs]
     input_rows += [(0, False, Object(callback)) for callback in cached_trace.host_callbacks]
 
@@ -69,8 +70,9 @@ def shortcut_for(
         # The object whose `calls` it counts up, the source of new ids, and the thread's settings with their values.
         *map(Object, (history, tick, mode)),
         items_of(mode.__dict__),
-        # Checking a call. Given the ids that no argument may have, C checks the arguments and then asks the guards.
-        # Without those ids, or if its check fails, C leaves both to `values_for`.
+        # Checking a call. `reached_ids` has the ids of the objects that the function finds by itself, and the trace
+        # does not fit an argument that is one of them. Given those ids, C checks the arguments and then asks the
+        # guards. Without them, or if its check fails, C leaves both to `values_for`.
         Object(cached_trace.reached_ids) if c_can_check_arguments else None,
         Object(cached_trace.guards.changed),
         Object(CachedTrace.values_for),
@@ -78,7 +80,7 @@ def shortcut_for(
         None if c_can_replay else Object(CachedTrace.replay),
         Object(cached_trace.run),
         None if result.is_one_tensor else Object(result.build),
-        # The number of leaves, and whether any two of them could be one object.
+        # The number of leaves in the arguments, and how many of them look like another and so could be the same object.
         sum(part[0] in LEAF_TAGS for part in parts(spec)),
         len(cached_trace.lookalike_positions),
         *_memory_layouts(),
@@ -95,8 +97,9 @@ def shortcut_for(
 def _argument_rows(spec: Spec, value: Any) -> Iterator[tuple[Any, ...] | None]:
     """Yield a `struct argument` for `value`, and then for each item inside it. Yield None for what C cannot check.
 
-    A row holds what `describe` would compare. Its eight fields are the kind, the expected type or object, a tuple's
-    length or the number of axes, the sizes of the axes, the shape, the dtype, the device and `is_weak_scalar`.
+    A row holds what `describe` in `arguments.py` records of an argument. Its eight fields are the kind, the expected
+    type or object, a tuple's length or the number of axes, the sizes of the axes, the shape, the dtype, the device and
+    `is_weak_scalar`.
     """
     tag, kind = spec[0], type(value)
     if tag == "tree" and kind is tuple:

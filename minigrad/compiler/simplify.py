@@ -9,6 +9,8 @@ The first two are known elsewhere as common subexpression elimination and dead c
     result = add(t0, t1)    result = add(t0, t0)     result = add(t0, t0)
 
 The third transposes a matrix product whose result would otherwise be read across its rows, which is slow.
+
+The first two also go into the bodies of loops. `lowered_loops.py` defines a loop's carries, stacks and rows.
 """
 
 from __future__ import annotations
@@ -39,6 +41,7 @@ def share_repeats(ops: list[Op], replacements: dict[Buffer, Buffer] | None = Non
     for op in ops:
         if body := body_of(op):
             inside = share_repeats(body.ops, renamed)
+            # The current row of an input stack is a window: a buffer that lies inside the stack, its `parent`.
             for window in body.rows:
                 if window.parent:
                     window.parent = renamed.get(window.parent, window.parent)
@@ -61,7 +64,11 @@ def share_repeats(ops: list[Op], replacements: dict[Buffer, Buffer] | None = Non
 
 
 def drop_unused(ops: list[Op], wanted: Iterable[Value] = ()) -> list[Op]:
-    """Keep only the results, the stores, the checks and the `wanted` values, and the ops that these depend on."""
+    """Keep only the results, the stores, the checks and the `wanted` values, and the ops that these depend on.
+
+    A store writes the new value of some state, such as a parameter. A check raises for a bad value, such as an index
+    that is out of range.
+    """
     return _needed_ops(ops, wanted, {})
 
 

@@ -21,10 +21,10 @@ from minigrad.core.system import IN_A_BROWSER
 
 # The most terms that may be added one after another in float32. Such a sum is accurate to 1e-5.
 SHORT_SUM = 256
-# The longest inner axis that any float32 matrix product may have. It exceeds `SHORT_SUM` because BLAS, the library
-# that multiplies matrices, keeps several running totals or works in blocks.
+# A float32 matrix product whose inner axis is at most this long is never cut into segments. The limit exceeds
+# `SHORT_SUM` because BLAS, the library that multiplies matrices, keeps several running totals or works in blocks.
 SHORT_PRODUCT = 1024
-# The longest inner axis for a *wide* product, which BLAS always computes in blocks.
+# The same limit for a *wide* product, which BLAS always computes in blocks.
 DEEP_PRODUCT = 1 << 16
 # A product is wide if its result has at least this many rows and this many columns, and it needs more than this many
 # multiplications.

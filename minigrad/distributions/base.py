@@ -58,8 +58,8 @@ class Distribution:
     _support = "a number"
     # Whether the formulas run in float64 whatever the dtype, because they subtract large logarithms of gamma functions.
     _needs_doubles = False
-    # The names of the attributes that are children in the tree. `_join` sets this, because the leaves that it is given
-    # need not be tensors, and `_split` could not otherwise recognise them.
+    # The names of the attributes that are children in the tree. `_split` normally recognises a child by its tensors,
+    # but `mg.tree.map` may replace those with anything, such as shapes. So `_join` records the names here.
     _children: Sequence[str] = ()
 
     def __init__(self, validate_args: bool | None = None) -> None:
@@ -310,6 +310,7 @@ def _split(tree: Distribution) -> tuple[Sequence[str], Sequence[Any], Any]:
 def _join(shell: trees.ContainerSpec, children: list[Any]) -> Distribution:
     """Put a distribution together again from what `_split` returned, with new `children`.
 
+    `shell.kind` is the class, `shell.keys` has the names of the children, and `shell.extra` has the other attributes.
     No constructor runs, because the new leaves may be anything, such as gradients, and need not be valid parameters.
     """
     tree: Distribution = object.__new__(shell.kind)

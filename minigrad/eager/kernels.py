@@ -118,7 +118,8 @@ class Totals:
     def allocate(self) -> list[np.ndarray]:
         """Return an uninitialised array for each total, whose axis 0 counts the parts.
 
-        The first call of the kernel must clear these arrays, by `clears=True`. The last call must be given `self.sums`.
+        Several calls of a kernel may add to these arrays, as in `recurrence.py`. The first call must be given
+        `clears=True`, which zeroes them. The last must be given `sums=self.sums`, where it adds up the parts' copies.
         """
         totals = [np.empty((self.parts, *shape), dtype) for shape, dtype in self.types]
         self.sums = [np.empty(shape, dtype) for shape, dtype in self.types] if self.parts > 1 else []

@@ -184,6 +184,7 @@ class _Detector(Observer):
         # These are the inputs' values, as far as they can affect the result.
         effective = arrays
         # Under `mg.vmap`, broadcast each input to the result's shape, so that the examples line up in the arrays.
+        # `where` does the broadcasting: both its choices are `x`, and its condition only supplies the shape of `out`.
         if primitive.family is families.ELEMENTWISE and unmapped(out) is not out:
             effective = arrays = [values_of(where(out == out, x, x)) for x in inputs]
         # The elements that `where` does not choose have no effect.
@@ -227,7 +228,8 @@ class _Detector(Observer):
     def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
         """Run a node's derivative rule on `grad`, the gradient of its result, and check what goes in and comes out.
 
-        The backward pass calls this for each node. It returns the gradients of the node's inputs.
+        The backward pass calls this for each node. It returns the gradients of the node's inputs. `self.rest` is the
+        rest of the stack of interpreters, which runs the rule.
         """
         if self._derivative_sites:
             return self.rest.pull_back(node, grad, derivative)
@@ -241,7 +243,8 @@ class _Detector(Observer):
         site = self._site_of(node, grad.device)
         # `note_nan` may need the site after the node has been freed.
         _remember(self._sites, node.id, site)
-        # An earlier backward pass left this op where a gradient's own slope is unknown, so differentiating it is NaN.
+        # `UNKNOWN_SLOPE` is a copy whose derivative is NaN. An earlier backward pass has put it into a gradient whose
+        # own slope is not known.
         if node.primitive is UNKNOWN_SLOPE and incoming.any():
             self._fail(_zero_times_infinity(node, site))
         self._derivative_sites.append(site)

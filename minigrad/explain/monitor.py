@@ -203,5 +203,6 @@ def _weights_to_measure(model: Module) -> dict[str, Parameter]:
 
 def _is_worth_measuring(layer: Module) -> bool:
     """Return whether a module computes something itself, rather than holding layers or passing values along."""
-    computes = not members(layer) or any(isinstance(member, Parameter) for _, member in members(layer))
+    held = members(layer)  # the submodules and parameters in the layer's own attributes
+    computes = not held or any(isinstance(item, Parameter) for _, item in held)
     return computes and not isinstance(layer, (nn.Dropout, nn.Flatten, nn.Identity))

@@ -152,7 +152,9 @@ def _widen_long_sums(block: Block) -> None:
         if node.terms > sums.SHORT_SUM and node.outputs[0].dtype == float32:
             with adding_to(block):
                 wide = add_node(node.kind, [node.inputs[0].astype(float64), *node.inputs[1:]], [float64], **node.attrs)
-                add_node("Cast", wide.outputs, [], to=float32).outputs = node.outputs
+                # The cast back to float32 takes over the old node's outputs, so that later nodes need no change.
+                cast_back = add_node("Cast", wide.outputs, [], to=float32)
+                cast_back.outputs = node.outputs
         else:
             block.nodes.append(node)
 
@@ -211,7 +213,8 @@ class _Writer:
             # A node is named after its layer, as in "0/Gemm". It gets no prefix if it has no layer, or if its layer
             # is the whole model, whose path is "(model)".
             layer = getattr(node.origin, "path", "")
-            title = self._unique(node.label or (f"{layer}/{node.kind}" if layer[:1] not in "(" else node.kind))
+            prefix = f"{layer}/" if layer and not layer.startswith("(") else ""
+            title = self._unique(node.label or prefix + node.kind)
             given = [self._name(x, "value") for x in node.inputs]
             attrs = {key: self._attribute(value) for key, value in node.attrs.items()}
             results = [self._name(x, f"{node.kind}.out") for x in node.outputs]

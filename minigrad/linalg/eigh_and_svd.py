@@ -28,6 +28,7 @@ from minigrad.ops.operands import TensorLike
 
 def _eigh(xp: Any, a: Array, rotates_ties: bool, nudges_values: bool) -> tuple[Array, ...]:
     """Return the eigenvalues and eigenvectors. `_decompose` explains the two options."""
+    # `one_or_nan` has a factor for each matrix, which makes its results NaN if the matrix was not finite.
     a, one_or_nan = zero_non_finite(xp, a)
     w, v = xp.linalg.eigh(a)
     if rotates_ties:
@@ -118,8 +119,8 @@ def _define_decomposition(
 ) -> Primitive:
     """Define an op with several results.
 
-    One effect of `spans_devices` is wanted here: for a result that the program did not use, `vjp` gets `None` and not
-    zeros.
+    `spans_devices` lets an op's inputs be on different devices. It is set here only for its second effect: for a result
+    that the program did not use, `vjp` gets `None` and not zeros.
     """
     return define(
         name,
@@ -139,9 +140,9 @@ SVD = _define_decomposition("svd", _svd, _svd_vjp)
 def _decompose(primitive: Primitive, a: Tensor, with_vectors: bool) -> Any:
     """Apply `EIGH` or `SVD`, and return its tuple of results.
 
-    If a gradient may follow, the vectors of each tie are rotated, as the derivative rule needs. The tied values are
-    then also nudged by a rounding error, but only `with_vectors`. If the values are all that is wanted, they stay
-    exact.
+    If a gradient may follow, the vectors of each tie are rotated by an arbitrary angle (`rotates_ties`). If the caller
+    uses the vectors, the tied values are then also moved off any round number, by about a rounding error
+    (`nudges_values`). `repeated_eigenvalues.py` explains why the derivative rule needs both.
     """
     return apply(primitive, a, rotates_ties=a.requires_grad and mode.grad, nudges_values=with_vectors)
 

@@ -45,8 +45,8 @@ class _Dissection(NamedTuple):
 
     summary: Any  # what must be equal in all the members, such as the value's class or the value itself
     parts: Iterable[tuple[Any, Any]]  # `(key, part)` for each value inside this value
-    # Whether a layer or a weight may be among the parts. It may if the ensemble is sure to replace it there when it
-    # makes the `ShallowCopy` of itself that runs as a member.
+    # Whether a layer or a weight may be among the parts. To run as a member, the ensemble copies itself and replaces
+    # its layers and weights (see `transforms/substitution.py`). It can do so inside a list, but not inside a closure.
     may_hold_layers: bool
 
 
@@ -171,7 +171,7 @@ def _dissect(value: Any) -> _Dissection:
 
     if isinstance(value, functools.partial):
         parts = [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
-        # `Rebinding` rebuilds a plain partial, but not an instance of a subclass.
+        # `transforms/rebinding.py` can replace the layers in a plain partial, but not in an instance of a subclass.
         return _Dissection(type(value), parts, may_hold_layers=type(value) is functools.partial)
 
     if _is_compared_by_attributes(value):

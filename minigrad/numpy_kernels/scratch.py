@@ -27,7 +27,7 @@ WORTH_THREADS = 1 << 21
 
 
 def unless_nan(*grads: Array | None) -> Sequence[Array | None] | None:
-    """Return the gradients, or `None` if any of them has a NaN, so that the kernel declines.
+    """Return the gradients, or `None` if any of them has a NaN, which leaves the work to the op's derivative rule.
 
     A kernel computes `g * slope`, which is NaN where `g` is 0 and the slope is infinite. The derivative rules compute
     `chain(g, slope)`, which is 0 there. So a NaN from a kernel may be wrong, and the derivative rule has to decide.

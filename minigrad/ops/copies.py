@@ -21,7 +21,7 @@ from minigrad.core import (
 from minigrad.core.arrays import convert, receive
 from minigrad.ops import families
 
-# A copy into the attribute `dtype`. Its derivative converts the gradient `g` back to the dtype of the input.
+# A copy whose option `dtype` is the result's dtype. Its derivative converts the gradient `g` back to the input's dtype.
 COPY: Primitive = define(
     "copy",
     families.ELEMENTWISE,
@@ -30,7 +30,7 @@ COPY: Primitive = define(
     reads_inputs=False,
     kernel="{0}",
 )
-# A copy onto the attribute `device`. Its derivative sends the gradient back to the device of the input.
+# A copy whose option `device` is the result's device. Its derivative sends the gradient back to the input's device.
 TRANSFER = define(
     "transfer",
     families.ELEMENTWISE,

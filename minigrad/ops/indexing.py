@@ -105,6 +105,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     if selection.indices:
         out = selection.to_place(apply(GATHER, selection.view, *selection.indices))
         if selection.is_view and out.ndim:
+            # Tell the tracer that `out` is a copy, where eager mode would have given a view of `x`.
             current().note_eager_view(out, x)
         return out
     return selection.view if selection.view.ndim else selection.view.copy()
@@ -151,8 +152,12 @@ def _simple_key(shape: tuple[int, ...], key: Any) -> tuple[Any, ...] | None:
 def select(x: Tensor, key: Any) -> Selection:
     """Check `key`, apply its basic items to `x`, and turn its other items into index tensors. See `Selection`."""
     key = key if isinstance(key, tuple) else (key,)
+    # Windows arise only in a trace, and only in a key that has no mask and no index array with axes.
     allows_windows = not current().values_known and all(map(_is_basic_or_0d, key))
-    items = [(allows_windows and _as_window(item)) or _normalise_item(item) for item in key]
+    if allows_windows:
+        items = [_as_window(item) or _normalise_item(item) for item in key]
+    else:
+        items = [_normalise_item(item) for item in key]
     ellipses = [item is ... for item in items].count(True)
     ellipsis_axes = x.ndim - sum(map(_axes_used, items))  # the number of axes that no item uses
     if ellipsis_axes < 0:

@@ -2,7 +2,8 @@
 
 The first half of the file computes them on arrays, in the array module `xp`. If that is CuPy it mostly has them
 already, and if it is NumPy they are approximated here. The second half defines the ops with `unary` (see
-`elementwise.py`), from a name, a docstring, a C expression and a derivative rule.
+`elementwise.py`), from a name, a docstring, a C expression and a derivative rule. In those rules, `chain(g, slope)`
+is the result's gradient `g` times the slope, but 0 wherever `g` is 0.
 """
 
 from __future__ import annotations
@@ -185,8 +186,8 @@ POLYGAMMA: Primitive = elementwise(
 def digamma(x: TensorLike) -> Tensor:
     """Return the derivative of `mg.lgamma`. It is NaN at the negative integers, and infinite at 0."""
     (x,) = promote(x, floating=True)
-    # POLYGAMMA needs x >= 0. For negative x, the reflection formula gives digamma(x) = digamma(1 - x) - pi / tan(pi *
-    # x).
+    # POLYGAMMA needs x >= 0. For negative x, the reflection formula gives
+    # digamma(x) = digamma(1 - x) - pi / tan(pi * x).
     is_negative = x < 0
     angle = where(is_negative, math.pi * (x - piecewise.round(x)), 1)
     reflection = where(angle == 0, math.nan, math.pi * angle.cos() / angle.sin())

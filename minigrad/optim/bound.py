@@ -36,7 +36,8 @@ class BoundOptimizer(Tracked):
     """An `OptimizerAdaptor` together with the parameters and the learning rate to step with.
 
     A `with_<field>` method, such as `with_momentum`, changes this optimizer and returns it. A config's method of the
-    same name returns a copy.
+    same name returns a copy. The base class `Tracked` counts each assignment to an attribute as a change, for the
+    guards of `mg.jit`.
     """
 
     def __init__(self, params: Model, lr: Rate, config: OptimizerConfig, maximize: bool) -> None:
@@ -154,6 +155,7 @@ class BoundOptimizer(Tracked):
         lr: Any = self._lr
         if is_scheduled(lr):
             return state | {"lr": None}
+        # A tensor with a single element is saved as one number, even if it has an axis.
         if is_per_member(lr) and getattr(lr, "size", None) != 1:
             return state | {"lr": list(map(float, lr))}
         return state | {"lr": float(lr)}

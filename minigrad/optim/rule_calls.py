@@ -123,7 +123,10 @@ class Update(NamedTuple):
 
 
 class KernelCache(dict[Any, Any]):
-    """Where the kernel of `assignments_of` keeps its plans for one optimizer. A copy or a pickle of it is empty."""
+    """One optimizer's cache for `numpy_kernels/updates.py`, which is a faster stand-in for `assignments_of`.
+
+    A copy or a pickle of the cache is empty.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return KernelCache, ()

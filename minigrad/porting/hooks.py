@@ -1,7 +1,7 @@
 """Attaching porting hints to the places where code from PyTorch, JAX or NumPy fails.
 
-A porting hint says what to write in minigrad instead, and `advice.py` finds the right one. Foreign code can fail in
-four places, and each has its own mechanism:
+A porting hint says what to write in minigrad instead. The hints are listed in the table in `table.py`, and `advice.py`
+finds the right one. Foreign code can fail in four places, and each has its own mechanism:
 
 | The failure | Example | The mechanism |
 |---|---|---|
@@ -121,6 +121,7 @@ def advise_on_attributes(cls: type, kind: str) -> None:
     instead, which holds a descriptor for each foreign name. The base is added after `cls` has been created, so that
     `cls` does not take on its metaclass, which would slow down `isinstance`.
     """
+    # These are the attributes whose hint is for foreign code that assigns to them, such as `w.grad = None`.
     assigned = {hint.path for hint in advice.HINTS if " = " in hint.typed}
     names = [name for name in advice.attributes_of(kind) if not hasattr(cls, name)]
     members = {

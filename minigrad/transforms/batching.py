@@ -67,7 +67,11 @@ class MappedArray(AbstractArray):
 
 
 class _BatchInterpreter(Interpreter):
-    """One running `vmap`, over `size` examples. It is also the `families.Batch` that each batching rule gets."""
+    """One running `vmap`, over `size` examples. It is also the `families.Batch` that each batching rule gets.
+
+    Interpreters form a stack. `self.below` is the next one down, or `None`. `self.rest` is the same, with eager mode in
+    place of `None`, so that a call can always be passed on to it.
+    """
 
     observes_derivatives = True
     is_mapping = True
@@ -85,7 +89,7 @@ class _BatchInterpreter(Interpreter):
         return put_all_on_tape(primitive, inputs, attrs, data)
 
     def looks_inside(self, inputs: tuple[Tensor, ...]) -> bool:
-        """Ask for the single ops of a composite only if one of its inputs is mapped."""
+        """Ask to see the ops inside a composite (an op that is defined by other ops) only if an input is mapped."""
         return any(map(self.maps, inputs))
 
     def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:

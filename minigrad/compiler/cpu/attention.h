@@ -1,5 +1,6 @@
 /* Attention for one head, and its gradients. cpu/attention.py and eager/attention.c call mg_attend and mg_attend_back.
-   This header comes after matmul.h, whose conventions it shares: T is the element type.
+   This header comes after matmul.h, whose conventions it shares: T is the element type, and TYPED(f) is the
+   version of f for that type.
 
        scores  = scale * q k^T, with the masks applied       [queries][keys]
        weights = the softmax of each row of the scores       [queries][keys]
@@ -28,6 +29,7 @@ enum { MG_ABSENT, MG_ADDS, MG_HIDES };
 typedef struct { int64_t kind, row; } mg_masking;
 #endif
 
+/* TYPED(MG_LANES) is the number of lanes in a vector. MG_LANES alone, from lanes.h, marks a loop to be vectorised. */
 #define BLOCK (2 * TYPED(MG_LANES))
 #define EACH_LANE MG_LANES for (int l = 0; l < BLOCK; l++)
 #define AT(table) table[j * BLOCK + l] /* the entry for the key j and the lane l */
@@ -68,7 +70,10 @@ MG_INLINE int64_t TYPED(mg_visible_keys)(mg_head h, int64_t first, int skips) {
 /* Three kinds of product
 
    Below, `per_key` is a matrix with a row for each key, such as k or v. `per_query` has a row for each query of the
-   block, such as the block's part of q or g. */
+   block, such as the block's part of q or g.
+
+   All three call mg_multiply_strip. Its last five arguments are whether to add to the result, and four that are only
+   for prefetching, which are 0 here. MG_DEPTH is the most rows of a strip that are used at a time. */
 
 /* Sets table[key][lane] to `scale` times the dot product of per_key[key] and per_query[lane]. */
 MG_INLINE void TYPED(mg_dot_products)(mg_head h, int64_t visible, int64_t count, int64_t depth,
@@ -97,7 +102,7 @@ MG_INLINE void TYPED(mg_sum_over_keys)(int64_t visible, int64_t count, int64_t w
 MG_INLINE void TYPED(mg_add_sum_over_queries)(mg_head h, int64_t visible, int64_t count, int64_t width,
                                               const T *per_query, int64_t query_row, const T *table,
                                               T scale, T *restrict strip, T *out) {
-/* Does so for one strip of columns, from the column j on. */
+/* Does so for one strip of columns, from the column j on. `pitch` is the stride between the packed strip's rows. */
 #define STRIP(j, columns)                                                                                            \
     do {                                                                                                             \
         const int pitch = (columns) > BLOCK / 2 ? BLOCK : BLOCK / 2;                                                 \

@@ -35,7 +35,7 @@ def fuse_concats(ops: list[Op]) -> list[Op]:
 
 def _as_elementwise(join: Op) -> Op:
     """Return a `PLACE` op that does what the join does, or the join itself if it is not suitable."""
-    places = destinations(join)
+    places = destinations(join)  # for each input, the layout of the slice of the output that it goes to
     out = join.output
     if len(places) != len(join.inputs) or not 1 < len(places) <= MAX_INPUTS:
         return join
@@ -45,11 +45,11 @@ def _as_elementwise(join: Op) -> Op:
 
     # One loop can write all the inputs only if their places differ in nothing but the offset. For that loop to be cut
     # into tiles, each row of an input must also stay within the same row of the output.
-    rows = next(size for size in first.shape if size != 1)
-    share_float_dtype = all(
+    rows = next(size for size in first.shape if size != 1)  # the length of the first axis that is not 1
+    fit_one_loop = all(
         (into.shape, into.strides) == (first.shape, first.strides) and is_in_order(into, rows, out) for into in places
     )
     # The inputs must cover the output exactly once.
-    if not (share_float_dtype and len(places) * first.size == out.buffer.size and are_apart(places, out.buffer.size)):
+    if not (fit_one_loop and len(places) * first.size == out.buffer.size and are_apart(places, out.buffer.size)):
         return join
     return Op(PLACE, join.inputs, {"offsets": [into.offset for into in places]}, Value(out.buffer, first))

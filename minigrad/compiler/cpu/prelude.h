@@ -26,7 +26,7 @@
 #define mg_floor_divide(a, b) MG_BY_TYPE(mg_floor_divide, a)(a, b)
 
 /* A region is work that is divided into independent parts. Its function runs one part, and `thread` tells it whose
-   scratch memory to use. */
+   scratch memory to use. `memory` is the program's array of pointers, whose slots emit.py lists. */
 typedef void mg_region(void *const *memory, int part, int thread);
 
 /* Runs all the parts of a region: on several threads if memory[1] points at mg_run_parts in pool.c, and otherwise one

@@ -20,7 +20,8 @@ class Replay:
     """A series of launches, which runs each time that this object is called.
 
     The first call makes the launches one by one, so that cuBLAS can load its kernels outside a capture. The second call
-    captures them as a CUDA graph, and from then on that graph is launched.
+    captures them as a CUDA graph, and from then on that graph is launched. A call takes `xp`, the module of CuPy's
+    functions.
     """
 
     def __init__(self, launches: list[Enqueue]) -> None:

@@ -21,8 +21,8 @@ from minigrad.graph.tracing import graph_of
 from minigrad.ops.creation import zeros
 from minigrad.ops.operands import scalar
 
-# With the blocks limited, each thread takes several elements of a large tensor. So what a thread computes from the
-# settings alone, such as Adam's bias corrections, serves all of those elements.
+# A launch has at most this many blocks of threads, so each thread takes several elements of a large tensor. What a
+# thread computes from the settings alone, such as Adam's bias corrections, then serves all of those elements.
 _MOST_BLOCKS = 2048
 _NUMBERS = 8  # the length of the array of settings, which is more than any formula needs
 _KERNEL = """
@@ -36,13 +36,13 @@ MG_KERNEL void update({arrays}, int64_t size, Numbers numbers) {{
 """
 
 
-def source(formula: Callable[..., Any], numbers: int, arrays: int, dtype: DType) -> str:
-    """Return the CUDA for a formula that takes `numbers` numbers, followed by `arrays` tensors of this dtype.
+def source(formula: Callable[..., Any], number_count: int, array_count: int, dtype: DType) -> str:
+    """Return the CUDA for a formula that takes `number_count` numbers, and then `array_count` tensors of this dtype.
 
     The first tensor is the gradient. The formula's results are the new values of the other tensors.
     """
-    graph = graph_of(formula, [*[scalar(0.0)] * numbers, *[zeros(2, dtype)] * arrays])
-    inputs = [f"numbers.values[{i}]" for i in range(numbers)] + [f"a{i}[i]" for i in range(arrays)]
+    graph = graph_of(formula, [*[scalar(0.0)] * number_count, *[zeros(2, dtype)] * array_count])
+    inputs = [f"numbers.values[{i}]" for i in range(number_count)] + [f"a{i}[i]" for i in range(array_count)]
     names = dict(zip(graph.inputs, inputs))
     names |= {var: literal(data.item(), var.dtype) for var, data in graph.constants.items()}
 
@@ -58,15 +58,15 @@ def source(formula: Callable[..., Any], numbers: int, arrays: int, dtype: DType)
 
     return prelude() + _KERNEL.format(
         numbers=_NUMBERS,
-        arrays=", ".join(f"{c_type(dtype)} *restrict a{i}" for i in range(arrays)),
+        arrays=", ".join(f"{c_type(dtype)} *restrict a{i}" for i in range(array_count)),
         on_numbers="\n    ".join(on_numbers),
         on_elements="\n        ".join(on_elements),
     )
 
 
 @functools.cache
-def _compiled(xp: Any, formula: Callable[..., Any], numbers: int, arrays: int, dtype: DType) -> Any:
-    return compile_module(xp, source(formula, numbers, arrays, dtype))
+def _compiled(xp: Any, formula: Callable[..., Any], number_count: int, array_count: int, dtype: DType) -> Any:
+    return compile_module(xp, source(formula, number_count, array_count, dtype))
 
 
 def launch(xp: Any, formula: Callable[..., Any], numbers: list[float], arrays: list[Array]) -> bool:
