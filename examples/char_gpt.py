@@ -254,7 +254,8 @@ def write(start: list[int], length: int) -> list[int]:
     known = start[-args.context :]
     while len(written) < len(start) + length:
         window = mg.tensor(known + [-1] * (args.context - len(known)), device=args.device)
-        written += fill(window, args.temperature).tolist()[len(known) - 1 :]
+        drawn = fill(window, args.temperature).tolist()
+        written += drawn[len(known) - 1 :]  # the first new id is the one that was drawn after the last known id
         # A cached key depends on its character's position, so the window cannot slide along one character at a time.
         # Instead, a full window jumps: its later half is read again from position 0, which frees the rest for new text.
         known = written[-max(1, args.context // 2) :]

@@ -58,9 +58,10 @@ class Total:
 
     def _sum(self, a: Tensor, b: Tensor) -> Tensor:
         """Return `a + b`, if possible in a buffer to which the later parts can be added in place."""
+        # The sum must be an ordinary op if the tape or an interpreter has to see it, or if kernels are turned off.
+        # The buffer also needs the CPU and at least one axis, since `np.add` returns a NumPy scalar for 0-d arrays.
         if mode.grad or mode.interpreter is not None or not mode.use_kernels or a.device is not CPU or not a.ndim:
             return apply(ADD, a, b)
-        # Neither the tape nor an interpreter needs to see this sum, so it can bypass `apply`.
         self.buffer = QUIET.copy().run(np.add, array_of(a), array_of(b), order="C")
         return wrap(self.buffer, CPU)
 
@@ -83,6 +84,7 @@ def whole(total: Total | Tensor) -> Tensor:
     if not isinstance(total, Total):
         return total
     # Pieces can share one buffer if they come from the same kind of indexing into the same view of the tensor.
+    # `ops/data_movement.py` explains the fields of a `Piece`.
     groups: dict[object, list[Piece]] = {}
     for piece in total.pieces:
         index_count = len(piece.place) if isinstance(piece.place, list) else 0

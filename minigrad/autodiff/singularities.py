@@ -1,7 +1,7 @@
 """Which ops have an infinite slope somewhere, and which tensors may have come through such a point.
 
 `zero_times_infinity.py` explains the problem, so read its opening first. Its remedy costs extra work in the backward
-pass, and the great majority of ops have no infinite slope behind them. This file lets it skip those ops.
+pass. But the inputs of most ops were computed with no infinite slope on the way, and this file lets it skip those ops.
 
 Each tensor on the tape gets `TensorFacts`, which `facts_after` works out from the facts of the op's inputs. They depend
 only on the ops and on constants, not on the data, so they hold in compiled code too. The main fact is a set of
@@ -85,7 +85,8 @@ _NEVER_NEGATIVE = {"sqrt", "abs", "hypot", "relu", "exp", "exp2", "cosh", "sigmo
 
 def is_custom_op(primitive: Primitive) -> bool:
     """Return whether the op comes from `mg.custom_op`. The user chose its name, so the tables above do not apply."""
-    # `mg.remat` is opaque and has a `run` as well, but it spans devices.
+    # A custom op is in the family `OPAQUE`, and brings its own `run` function. So does `mg.remat`, but that op may also
+    # have inputs on several devices.
     return primitive.family is families.OPAQUE and primitive.run is not None and not primitive.spans_devices
 
 
@@ -109,6 +110,7 @@ def own_hazard(primitive: Primitive, inputs: Sequence[TensorFacts]) -> Hazard:
     # of the whole function is zero too, if it has one. This is what makes the distance between equal points safe.
     if name in ("sqrt", "power") and x.lower_bound >= 0:
         return Hazard.KINK if x.lower_bound == 0 else Hazard.NONE
+    # The same reasoning applies to the input of a logarithm, and to a divisor.
     if (name in _LOGS or name == "divide") and x.lower_bound >= 0:
         return Hazard.NONE
     return _HAZARDS[name]

@@ -44,7 +44,7 @@ def run_both(
     """Take the step both ways from the same state, and return the compiled result.
 
     The state is left as the compiled code leaves it. If the two ways disagree, the state is put back as it was before
-    the call, and `JitError` is raised.
+    the call, and `JitError` is raised. `leaves` holds the tensors, arrays and numbers in the call's arguments.
     """
     tensors = [
         *{owner_of(tensor) for tensor in cached_trace.state},
@@ -56,10 +56,11 @@ def run_both(
         """Put the state back as it was at the start, and return the values that it had reached."""
         reached = [tensor.numpy() for tensor in tensors]
         for tensor, array in zip(tensors, start):
-            run_on(tensor.device, set_at, array_of(tensor), (), run_on(tensor.device, receive, array))
+            on_device = run_on(tensor.device, receive, array)
+            run_on(tensor.device, set_at, array_of(tensor), (), on_device)  # with no indices, this sets every element
         return reached
 
-    # Both ways append to the function's logs, so the entries from eager mode are removed again.
+    # A log is a list that the function appends to. Both ways append, so eager mode's entries are removed again.
     log_lengths = [(log, len(log)) for log in cached_trace.result.logs]
     try:
         expected = _flatten(run_eagerly())

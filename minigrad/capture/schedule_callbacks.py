@@ -1,8 +1,8 @@
 """Lets compiled code call a user's learning-rate schedule, and catches a schedule that has side effects.
 
 In `opt.step(schedule, model, grads)`, the schedule may be any Python function of the step count. It is not traced.
-Instead it is called on every replay, and its answer is an input of the compiled code. That goes wrong if the schedule
-also changes something that the step reads:
+Instead it is called each time that the compiled code runs, and its answer is an input of that code. That goes wrong if
+the schedule also changes something that the step reads:
 
     def schedule(n):
         settings.noise = 1 / (n + 1)    # the trace has the old value of `settings.noise` baked in
@@ -35,7 +35,8 @@ class Schedules:
     Attributes:
         sources: The schedules, as the user passed them.
         has_users_code: Whether any of them runs a function of the user's, rather than only minigrad's own formulas.
-        guards: Guards on the Python state as it is when the compiled code starts, if there are any.
+        guards: The checks that tell whether the Python values that the step read have changed (see `guards/`).
+            `CachedTrace` sets them. While they are `None`, only writes into tensors are caught.
     """
 
     def __init__(self) -> None:
@@ -70,7 +71,7 @@ class Schedules:
         if failed is None:
             return rate
         self.guards.undo()
-        note_change()
+        note_change()  # the undoing is itself a change of Python state: see `core/change_tracking.py`
         raise NeedsEagerMode(f"its schedule changes {failed.source.label}", _REMEDY, failed.source.line)
 
 

@@ -1,13 +1,17 @@
 """How the IR represents a loop, such as `mg.scan` or `mg.while_loop`, and how a pass reaches the ops inside one.
 
+The IR is the compiler's intermediate representation, which `ir.py` defines.
+
 A loop is a single op, which holds a `Body`: the ops of one iteration. Those ops read buffers outside the loop directly.
 Branches and `mg.remat` are loops too, of at most one iteration.
 
 - A **carry** is a value that each iteration hands on to the next, such as the hidden state of a recurrent net.
 - A **stack** is a tensor whose first axis has one **row** for each iteration. A loop reads the rows of its input
-  stacks, and fills the rows of its output stacks. The current row is a window (see `Buffer`) that slides along a stack.
+  stacks, and fills the rows of its output stacks. The current row is a **window**: a buffer with no memory of its own,
+  which slides along the stack.
 
-For example, `mg.scan(lambda h, x: (h * w.exp() + x, h), h0, xs)` is lowered like this, apart from its counter:
+For example, `mg.scan(lambda h, x: (h * w.exp() + x, h), h0, xs)` is lowered like this, apart from its counter. The
+square brackets give each value's shape:
 
     h = h0[2]                                        the carry's start
     loop 5 times:
@@ -132,7 +136,16 @@ class Body:
             layout = Layout.dense(layout.shape)
         itemsize = whole.dtype.itemsize
         start, stride = start * itemsize, stride * itemsize
-        window = Buffer(kind, size, whole.dtype, "", None, whole.device, whole, start, stride, self.depth)
+        window = Buffer(
+            kind,
+            size,
+            whole.dtype,
+            device=whole.device,
+            parent=whole,
+            start=start,
+            counter_stride=stride,
+            counter=self.depth,
+        )
         return Value(window, layout)
 
     def with_stores(self) -> list[Op]:
@@ -214,7 +227,8 @@ def apply_inside_loops_too(rewrite: Callable[[list[Op]], list[Op]], ops: list[Op
 def _hoist_invariants(body: Body) -> tuple[list[Op], Body]:
     """Return the ops that can run once in front of the loop, and the body without those ops."""
     if body.length == 1:
-        # This loop may be a branch, which may not run at all, or `mg.remat`, whose whole purpose is to run late.
+        # This loop may be a branch, which may not run at all. Or it may be `mg.remat`, which saves memory only if its
+        # values are recomputed just where the backward pass needs them.
         return [], body
     varying = {*body.rows, *(carry.current.buffer for carry in body.carries)}
     hoisted, remaining = [], []

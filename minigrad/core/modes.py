@@ -20,10 +20,11 @@ class _Mode(threading.local):
         self.grad = True  # whether ops are recorded on the tape
         self.use_kernels = True  # whether kernels may replace definitions: see `kernel_registry.py`
         self.interpreter: Any = None  # the top of the stack of interpreters: see `interpreters.py`
-        # Inside `mg.grad` and the other derivative transforms, the tick at which the outermost one began. Otherwise 0.
+        # Inside `mg.grad` and the other derivative transforms, the time at which the outermost one began, as `tick` in
+        # `tensors.py` counts it. Otherwise 0.
         self.differentiating = 0
-        # The state that random numbers are drawn from, if it is not the global one. Each replica of a model has its
-        # own state, and so does the iterable that a data loader reads.
+        # The state that random numbers are drawn from, if it is not the global one. In data-parallel training, each
+        # device's copy of the model has its own state. So does the iterable that a data loader reads.
         self.stream: Any = None
 
 

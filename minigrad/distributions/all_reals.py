@@ -208,7 +208,7 @@ class StudentT(_LocationScale):
         [inf, 2.0]
     """
 
-    _needs_doubles = True
+    _needs_doubles = True  # the formulas run in float64, since they subtract large logarithms of gamma functions
 
     def __init__(
         self, df: TensorLike, loc: TensorLike = 0.0, scale: TensorLike = 1.0, validate_args: bool | None = None
@@ -250,4 +250,5 @@ class StudentT(_LocationScale):
 
     def _entropy(self) -> Tensor:
         half_df = self.df / 2
+        # `digamma_half_step(h)` is `digamma(h + 1/2) - digamma(h)`.
         return (half_df + 0.5) * digamma_half_step(half_df) + self._log_normaliser()

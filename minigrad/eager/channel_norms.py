@@ -65,8 +65,11 @@ def _on_planes(
         arrays.append(np.empty((batch * channels, 1), dtype))
         arrays[-1].reshape(batch, channels)[...] = values
     tile_rows = rows_in_a_tile(arrays[0].shape[1])
-    results = run_on_rows(("a norm", function), function, arrays, [True] * len(arrays), tile_rows)
-    return results and [result.reshape(batch, channels, -1) for result in results]
+    cache_key = ("a norm", function)  # the first item is the name that the user sees
+    results = run_on_rows(cache_key, function, arrays, has_rows=[True] * len(arrays), tile_rows=tile_rows)
+    if results is None:
+        return None
+    return [result.reshape(batch, channels, -1) for result in results]
 
 
 def _means(values: np.ndarray, groups: int | None) -> np.ndarray:
@@ -97,7 +100,12 @@ def normalise(
 
     Group norm has only that result. Batch and instance norm also give the mean and the variance.
     """
-    groups = None if attrs.get("is_batch") else attrs.get("groups", x.shape[1])
+    if attrs.get("is_batch"):
+        groups = None
+    elif "groups" in attrs:
+        groups = attrs["groups"]
+    else:  # instance norm, in which each channel is a group
+        groups = x.shape[1]
     moments = _on_planes(_moments, [x])
     if not moments:
         return None

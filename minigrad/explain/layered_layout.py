@@ -59,7 +59,8 @@ def place_boxes(sizes: Sequence[tuple[float, float]], arrows: Sequence[tuple[int
 
 def _assign_layers(count: int, arrows: Sequence[tuple[int, int]]) -> list[int]:
     """Return each box's layer, such that no arrow joins two boxes of the same layer."""
-    # A folded loop has arrows that lead back to an earlier box. Counting those as reversed removes every cycle.
+    # If one box stands for a module that was called in a loop, an arrow may lead back to an earlier box. Counting such
+    # arrows as reversed removes every cycle.
     forward_arrows = sorted((min(arrow), max(arrow)) for arrow in arrows)
     layers = [0] * count
     for source, target in forward_arrows:

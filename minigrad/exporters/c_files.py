@@ -76,6 +76,7 @@ def _lowered(traced: ExportTrace) -> tuple[list[Op], Boundary]:
     ops, boundary = lower(traced.graph, traced.sources, is_portable=True)
     # The model may be on a GPU, but the file always runs on a CPU.
     move_to(CPU, ops)
+    # `boundary.given` starts with the buffers of the state, in the order of `traced.state`.
     for buffer, (var, data) in zip(boundary.given, traced.state.items()):
         buffer.array = data.reshape(-1)
         buffer.kind = Kind.STATE if var in traced.graph.updates else Kind.CONSTANT
@@ -118,10 +119,11 @@ class _CFile:
         """Return the header: a comment on the shapes, the memory and the return values, and then the prototype."""
         body = self._body
         width = max(map(len, self._shapes), default=0)
-        fixed, state = (
-            sum(buffer.size * buffer.dtype.itemsize for buffer in body.arrays if buffer.kind is kind)
-            for kind in (Kind.CONSTANT, Kind.STATE)
-        )
+
+        def bytes_of(kind: Kind) -> int:
+            return sum(buffer.size * buffer.dtype.itemsize for buffer in body.arrays if buffer.kind is kind)
+
+        constants, state = bytes_of(Kind.CONSTANT), bytes_of(Kind.STATE)
         scratch = sum(size * dtype.itemsize for dtype, size in body.scratch.items())
         notes = [f"{_SIGNATURE} Each pointer is to a dense array in row-major order, and no output may overlap"]
         notes += ["another array.", ""]
@@ -129,7 +131,7 @@ class _CFile:
             notes.append(f"  {name:{width}}  {''.join(f'[{size}]' for size in shape) or 'one number'}")
         notes += [
             "",
-            f"Its memory is static: {fixed:,} bytes of constants, {scratch:,} of scratch, and {state:,} of state",
+            f"Its memory is static: {constants:,} bytes of constants, {scratch:,} of scratch, and {state:,} of state",
         ]
         notes += ["that lasts from call to call. So only one call may run at a time.", ""]
         if body.checks:
@@ -186,7 +188,8 @@ def _parameter_declaration(buffer: Buffer, name: str) -> str:
 
 def _describe_check(check: Op) -> str:
     """Return the header's explanation of what has gone wrong when this check fails."""
-    place = f"{origin_comment(check)}: ".removeprefix(": ")
+    origin = origin_comment(check)
+    place = f"{origin}: " if origin else ""
     if check.family is families.MATRIX:
         also = ", or not positive definite" if check.primitive.name == "cholesky" else ""
         return f"{place}{check.primitive.name} got a matrix that is not finite, or singular or nearly so{also}."

@@ -57,8 +57,8 @@ def _memoised(method: Callable[..., R]) -> Callable[..., R]:
 class Loop:
     """A traced loop. It also describes a branch or a `remat` block, as a loop of at most one iteration.
 
-    In the loop op, carry 0 counts the iterations. The methods take a flag for each of the op's inputs or results, and
-    call those whose flag is true the chosen ones.
+    In the loop op, carry 0 counts the iterations. Most analyses take one bool for each of the op's inputs, or for each
+    of its results. The **chosen** inputs or results are those whose bool is true.
     """
 
     body: Graph
@@ -69,7 +69,8 @@ class Loop:
     # Whether the loop ends as soon as carry 1 is false. The stacked outputs then mean nothing in the rows not reached.
     stops: bool = False
     streams: frozenset[int] = frozenset()  # the positions of the carries that are the state of a random generator
-    saved: frozenset[Var] = frozenset()  # the body's values that are stacked so that the derivative need not recompute
+    # The body's values that are kept from every iteration, as extra stacked outputs, for the derivative to read.
+    saved: frozenset[Var] = frozenset()
     analysis_cache: dict[Hashable, Any] = field(default_factory=dict, init=False)  # see `_memoised`
 
     @property
@@ -136,7 +137,8 @@ class Loop:
     def always_get_gradient(self, results: Sequence[bool]) -> set[Var]:
         """Return the body's inputs that get a gradient from the chosen results in every call, whichever branches run.
 
-        Any other input needs a flag at run time to say whether its gradient exists. So to leave an input out is safe.
+        For any other input, the derivative keeps a flag at run time that says whether the input has a gradient. So it
+        is safe for this set to be too small.
         """
         carries, next_carries = self.body.inputs[: self.carries], self.body.outputs[: self.carries]
         chosen_ys = set(compress(self.body.outputs[self.carries :], results[self.carries :]))
@@ -144,6 +146,8 @@ class Loop:
         sure_carries = set(compress(carries, results))  # the carries that have a gradient at the point reached
         sure_others: set[Var] = set()  # the rows and shared values that have had a gradient so far
         may_end_early = self.stops or not self.length
+        # A gradient moves along a chain of carries by one carry in each pass. The search gives up soon after the
+        # longest possible chain would have ended.
         most_passes = self.carries + 2
         for _ in range(most_passes if may_end_early else min(self.length or 0, most_passes)):
             outputs = chosen_ys | {var for var, carry in zip(next_carries, carries) if carry in sure_carries}

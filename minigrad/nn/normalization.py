@@ -256,6 +256,7 @@ class _BatchNorm(_RunningNorm):
             momentum = 0.0  # there are no running statistics to update
         else:
             # Giving the n-th batch a share of 1/n makes the running statistics plain means over all the batches.
+            # `scalar` makes the count act like a Python float, so the share does not change the statistics' dtype.
             momentum = 1 / scalar(batches_seen + 1)
         use_batch_stats = self.training or batches_seen is None
         out = F.batch_norm(

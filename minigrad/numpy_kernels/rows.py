@@ -1,8 +1,11 @@
 """NumPy kernels for the linear layer, softmax and attention, which all work on the rows of matrices.
 
 A function whose name ends in `_vjp` (vector-Jacobian product) is a backward pass: it turns the gradient `g` of the op's
-result into the gradients of the op's inputs. A forward function returns the result, and what to save for the backward
-pass. Either may return `None`, and the op's definition then runs instead.
+result into the gradients of the op's inputs. `needs` says which of those gradients are wanted. A forward function
+returns the result, and what to save for the backward pass. Either may return `None` to decline a call. The op then
+falls back on its code in `nn/functional/`, which is written in tensor ops.
+
+Some sums are taken as a product with a vector of ones, which is what `filled(n, 1.0, dtype)` returns.
 """
 
 from __future__ import annotations
@@ -66,6 +69,8 @@ def attention(
     A mask of bools is true where a query may see a key, and a mask of floats is added. If `drops` is true, the last
     item of `masks` is not a mask, but holds the factors by which dropout multiplies the attention weights.
     """
+    # This kernel declines batch shapes that differ, and axes so long that a plain product would lose accuracy to
+    # rounding (see `core/sums.py`).
     if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2] or max(*q.shape[-2:], *v.shape[-2:]) > 4 * sums.SHORT_PRODUCT:
         return None
     # The weights are kept transposed, as keys by queries. The softmax then reduces down the columns, which NumPy does

@@ -1,8 +1,8 @@
 """Composites: ops, such as a convolution or a softmax, that are defined by a function written in simpler ops.
 
-That function, the *definition*, says what the op computes, and every mode can fall back on it. Giving the whole
-computation a name lets faster code take its place: a *kernel* that computes the same result in fewer passes over
-memory. Kernels are registered elsewhere, in `eager/` (compiled) and `numpy_kernels/` (written with arrays).
+That function, the *definition*, says what the op computes. Both eager mode and the compiler can fall back on it. Giving
+the whole computation a name lets faster code take its place: a *kernel* that computes the same result in fewer passes
+over memory. Kernels are registered elsewhere, in `eager/` (compiled) and `numpy_kernels/` (written with arrays).
 
 For example, `reductions.py` defines argmax in terms of `max`, `where` and `min`, which the compiler understands:
 
@@ -48,7 +48,8 @@ def composite(
         vjp: The derivative (vector-Jacobian product) of the whole op, or None if the op has no derivative.
         is_optional: Whether `vjp` exists only to save time. If so, then inside `mg.definitions_only` the ops of the
             definition are recorded on the tape one by one, and `vjp` is not used.
-        fields: Further fields of the `Primitive`.
+        fields: Further fields of the `Primitive`. With `is_inlined=True`, the ops of the definition go on the tape one
+            by one whenever no kernel takes the call.
     """
 
     def run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:

@@ -21,9 +21,10 @@ def on_one_device(*values: TensorLike) -> list[Tensor]:
 
 
 def _with_axes(values: Sequence[TensorLike], *new_axes: ShapeLike) -> Any:
-    """Give each value that has `n` axes new axes at the positions `new_axes[n]`, if there is such an entry.
+    """Insert axes of size 1 into each value. `new_axes[n]` says where they go in a value that has `n` axes.
 
-    The result is a tensor if there is one value, and otherwise a tuple of tensors.
+    A value with too many axes to have an entry keeps its shape. The result is a tensor if there is one value, and
+    otherwise a tuple of tensors.
     """
     tensors = [expand_dims(x, new_axes[x.ndim]) if x.ndim < len(new_axes) else x for x in on_one_device(*values)]
     return tensors[0] if len(tensors) == 1 else tuple(tensors)

@@ -57,7 +57,7 @@ class ExponentialMovingAverage(Tracked, Generic[M]):
     @no_grad()
     def update(self, model: M) -> None:
         """Move the average towards the weights of `model`. Call it after each optimizer step."""
-        averages = saved_tensors(self.model)
+        averages = saved_tensors(self.model)  # the parameters and buffers that a weights file would hold, by path
         sources = saved_tensors(model)
         parameter_ids = paths_by_id(self.model)
         average_shapes = {(path, tensor.shape) for path, tensor in averages.items()}

@@ -26,7 +26,7 @@ def rate_and_clipped(
     """
     root = optimizer.config  # the config of every parameter whose group does not have one
     count = optimizer._count
-    attach = optimizer._schedule_state.attach
+    attach = optimizer._schedule_state.attach  # gives a schedule any state that was loaded from a checkpoint
     group_configs: dict[str, BaseRule] = {}  # by path
     if groups:
         for path, param in params.items():
@@ -34,7 +34,8 @@ def rate_and_clipped(
             if group and group.config:
                 group_configs[path] = group.config
 
-    # The usual case has nothing to do with ensembles.
+    # The usual case has nothing to do with ensembles: no config comes from `per_member`, which gives each member a
+    # config of its own, and no parameter is a `StackedParameter`, which holds one row for each member.
     has_member_configs = root._member_configs or (
         group_configs and any(group.config and group.config._member_configs for group in optimizer._groups)
     )

@@ -25,7 +25,8 @@ class Formula(HintBase):
     """A schedule, together with the call that made it.
 
     `parts` lists the schedules that this one is built from, as `warmup` is built from another. A checkpoint looks
-    through them for schedules that have state to save.
+    through them for schedules that have state to save. The empty base class only makes room for porting hints: see
+    `core/hint_base.py`.
     """
 
     def __init__(self, rate: Schedule, parts: Sequence[Schedule] = ()) -> None:

@@ -4,6 +4,9 @@ A porting hint pairs some code from PyTorch, JAX or NumPy with the line to write
 mistake: a name that minigrad lacks, such as `x.clone`, and a call whose arguments do not fit, such as `x.sum(dim=1)`.
 `hooks.py` catches them and calls the `for_...` functions here. Each of those returns text to add to the error message,
 or an empty string if no hint fits.
+
+`table.py` holds the table and explains its form. A row such as `x.{tril triu}() -> mg.{}(x)` makes one hint for
+each name in the braces.
 """
 
 from __future__ import annotations

@@ -1,14 +1,16 @@
-"""The CPU back end, which turns the lowered ops of a graph into C, and runs that C on several threads.
+"""The CPU back end, which turns the ops of a graph into C, and runs that C on several threads.
 
-`compiler/pipeline.py` drives it. The ops, buffers and values that it works on are defined in `compiler/ir.py`.
+`compiler/pipeline.py` drives it. The graph is first *lowered*: translated into the simple ops, buffers and values that
+`compiler/ir.py` defines.
 
 Terms:
 
 - A **fused kernel** (`FusedKernel`) is a group of ops that run as one loop, or a single op such as a matrix product.
   A `KernelSource` is the text of a C function that computes a fused kernel.
-- A **tile** is a block of a kernel's rows, small enough to stay in the cache.
-- A **region** is a run of kernels that are all applied to one tile before the next tile is begun.
-- A **part** is a run of a region's tiles that one thread takes at a time.
+- A **tile** is a piece of a kernel's work, such as some rows of its result, whose data is small enough to stay in
+  the cache.
+- A **region** is a series of kernels that are all applied to one tile before the next tile is begun.
+- A **part** is a group of a region's tiles, next to each other, that one thread takes at a time.
 - A **plan** lists kernels, regions and loops in the order in which they run.
 - A **carry** is a value that a loop, such as `mg.scan`, passes from one iteration to the next.
 - The **arena** is the one block of memory that holds all the temporary buffers.

@@ -1,8 +1,9 @@
 /* More maths functions that can be vectorised: log1p, expm1, sin, cos and pow in float32, and exp, log and tanh in
-   float64. They build on exponentials.h, which explains the method. The macros at the end of this file make the
-   generated kernels call them in place of the C maths library. */
+   float64. They build on exponentials.h, which explains the method and defines MG_ROUNDER and MG_MAD, a multiply-add
+   for floats. The macros at the end of this file make the generated kernels call these functions in place of the C
+   maths library. */
 
-/* MG_FMA(a, b, c) is a * b + c, for floats or doubles. It is one fused multiply-add if the processor has that. */
+/* MG_FMA(a, b, c) is a * b + c, like MG_MAD, but it takes doubles as well as floats. */
 #ifdef MG_HAS_FMA
 #define MG_FMA(a, b, c) _Generic((a), float: __builtin_fmaf, default: __builtin_fma)(a, b, c)
 #else
@@ -44,7 +45,7 @@ MG_INLINE float mg_shifted_sine(float x, uint32_t quarters) {
     const float odd = MG_MAD(MG_MAD(MG_MAD(1.0f / 362880, z, -1.0f / 5040), z, 1.0f / 120), z, -1.0f / 6);
     const float even = MG_MAD(MG_MAD(MG_MAD(-1.0f / 3628800, z, 1.0f / 40320), z, -1.0f / 720), z, 1.0f / 24);
     const float sine = MG_MAD(odd, z * r, r), cosine = MG_MAD(MG_MAD(even, z, -0.5f), z, 1.0f);
-    quarters += mg_bits((float)whole + MG_ROUNDER);
+    quarters += mg_bits((float)whole + MG_ROUNDER); /* the two lowest bits of this sum are `whole` modulo 4 */
     /* An odd number of quarter turns makes the sine a cosine, and half a turn flips the sign bit. */
     return mg_float(mg_bits(quarters & 1 ? cosine : sine) ^ (quarters & 2) << 30);
 }
@@ -81,6 +82,7 @@ MG_INLINE double mg_exp(double x) {
     const double clamped = x < -746 ? 0 : x > 710 ? 710 : x; /* beyond these, the result is 0 or infinite */
     const double shifted = MG_FMA(clamped, MG_WIDE_LOG2_E, MG_WIDE_ROUNDER);
     const double p = mg_wide_expm1_of_remainder(clamped, shifted) + 1;
+    /* As in mg_expf, 2^n is applied as two factors. 2046 is the bias of 1023 for each factor. */
     const uint64_t biased = mg_wide_bits(shifted) - mg_wide_bits(MG_WIDE_ROUNDER) + 2046u, half = biased >> 1;
     return (x < -746 ? 0 : p) * mg_double(half << 52) * mg_double((biased - half) << 52);
 }
@@ -101,6 +103,7 @@ MG_INLINE double mg_log(double x) {
     return ((x > 0) & (x < INFINITY)) ? y : special;
 }
 
+/* tanh |x| = e / (e + 2), where e = exp(2 |x|) - 1. */
 MG_INLINE double mg_tanh(double x) {
     const double twice = fabs(x) > 20 ? 40 : 2 * fabs(x);
     const double shifted = MG_FMA(twice, MG_WIDE_LOG2_E, MG_WIDE_ROUNDER);

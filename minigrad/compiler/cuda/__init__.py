@@ -12,11 +12,14 @@ CUDA's own terms:
 
 This package's terms:
 
+- A **fused kernel** is a group of ops that run as one loop, or a single op such as a matrix product.
 - A **part** is the CUDA function for one fused kernel. A CUDA kernel calls one or more parts.
-- A **task** is a unit of scheduling. A **level** is a set of tasks that need nothing from each other.
+- A **task** is some work for one device, such as a part, together with the buffers that it reads and writes.
+- A **level** is a set of tasks that need nothing from each other.
 - **Effort** is a rough estimate of time. One block of a simple element-wise part has an effort of 1.
 - The **arena** is the one block of memory that a program has on each GPU.
 - The **upload buffer** is the section of the arena that the host fills in each call.
+- A **check** is an op that can fail at run time, such as a test that an index is in range.
 - The **flag** is the first word of the arena. A check that fails sets it, and the host reads it to raise the error.
 
 The files, in reading order:

@@ -80,7 +80,11 @@ class CudaKernelSource(KernelSource):
         return [f"if (MG_THREAD >= {count}) return;", *counters("MG_THREAD", axes, sizes), *body]
 
     def scatter(self, values: Value, index_axes: int, element: str, value: str, add: bool) -> list[str]:
-        """Return the code for a scatter, in which threads must not race each other at a repeated index."""
+        """Return the code for a scatter, in which threads must not race each other at a repeated index.
+
+        The code runs `element = value`, or with `add` `element += value`, for every index of `values`. `element` and
+        `value` are C expressions. Along the first `index_axes` axes, `element` may name the same memory more than once.
+        """
         shape, dtype = values.shape, values.dtype
         if add and dtype.itemsize >= 4:
             # CUDA has an atomic addition for unsigned integers, which gives the right bits for signed integers too.
@@ -90,7 +94,7 @@ class CudaKernelSource(KernelSource):
         if not add and index_count > FEW_INDICES:
             return self._last_wins(shape, element, value)
         # Each thread goes through all the indices in order, and the threads divide the other axes between them.
-        self.effort = -(-index_count // 16)
+        self.effort = -(-index_count // 16)  # a rough estimate: one unit for every 16 indices, rounded up
         over_indices = nest(shape[:index_axes], [f"{element} {'+=' if add else '='} {value};"])
         return self.across(range(index_axes, len(shape)), shape[index_axes:], over_indices)
 

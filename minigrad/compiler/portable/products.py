@@ -3,10 +3,11 @@
 The products of `mg.jit` need GNU C, and scratch memory in which to repack their operands. These products need neither.
 Each is computed by one of three methods:
 
-- "product", from `products.h`, uses vectors along the rows of the right operand, which must be contiguous.
+- "product", from `products.h`, loads the rows of the right operand into vector (SIMD) registers, so those rows must be
+  contiguous.
 - "dots", from `products.h`, takes dot products of the left operand's rows with the right operand's columns, which must
   both be contiguous.
-- Plain nested loops take integers, and products that are too small to fill a vector.
+- Plain nested loops compute the products of integers, and any product that is too small to fill a vector register.
 
 The pass `lay_out_products` chooses the method, and `product_kernel` later writes the code.
 """
@@ -20,7 +21,7 @@ from minigrad.compiler.c_text import KernelSource, block, c_type, nest, subscrip
 from minigrad.compiler.ir import Kind, Op, Value, copy_into, transposed
 from minigrad.ops.basics import MATMUL
 
-LANES = 16  # the most elements that a vector has on any processor
+LANES = 16  # the most elements that a vector register holds on any processor
 # A right operand that is stored by columns is transposed for the "product" method if the left operand has at least
 # `FEW_ROWS` rows, or if the right operand is a constant and the inner axis is shorter than `LONG_INNER_AXIS`.
 FEW_ROWS = 4
