@@ -82,7 +82,8 @@ def step(x: mg.Tensor) -> mg.Tensor:
 
 progress = trange(args.epochs, desc="training", unit="epoch")
 for _epoch in progress:
-    progress.set_postfix(loss=f"{step.for_each(loader).mean():.2f}", refresh=False)
+    losses = step.for_each(loader)  # calls `step` on each batch, and stacks the results
+    progress.set_postfix(loss=f"{losses.mean():.2f}", refresh=False)
 
 # Score the test set, encode the training set, and decode a 12 by 12 grid of codes into new pictures.
 ticks = np.linspace(-2, 2, 12)
@@ -98,6 +99,7 @@ dots = plane.scatter(*codes.T, c=y_train, cmap="tab10", vmin=-0.5, vmax=9.5, s=8
 figure.colorbar(dots, ticks=range(10), label="the digit, which the net is never told")
 plane.set(title="Each picture's code")
 tiles = np.pad(drawn.reshape(12, 12, 8, 8), [(0, 0), (0, 0), (1, 1), (1, 1)])
+# The codes at the centres of the outer tiles are -2 and 2, and the sheet reaches half a tile further.
 sheet.imshow(tiles.swapaxes(1, 2).reshape(120, 120), cmap="gray_r", extent=(-2.18, 2.18, -2.18, 2.18))
 sheet.set(title="New digits, decoded from a grid of codes")
 figure.savefig(args.out, dpi=90)

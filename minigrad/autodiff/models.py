@@ -56,7 +56,10 @@ def count_members(tensor: Tensor) -> int:
 
 
 class ModuleBase(Tracked):
-    """The base class of `nn.Module`, with as much of it as the packages that `nn` imports need to know."""
+    """The base class of `nn.Module`, with as much of it as the packages that `nn` imports need to know.
+
+    As a `Tracked` object, a module counts each assignment to an attribute as a change (see `core/change_tracking.py`).
+    """
 
     # The name of each buffer, and whether that buffer is saved. This default is shared by all modules, so a module
     # replaces the dict and never edits it.
@@ -101,7 +104,7 @@ def _members_in(path: str, tree: Any, ancestors: tuple[int, ...]) -> Iterator[tu
     level = None if id(tree) in ancestors else trees.split(tree)
     if level is None:
         return
-    shell, children = level
+    shell, children = level  # the shell describes the outermost container: its type and its keys
     # Checking all the types at once is much faster than recursing, for a long list such as a vocabulary.
     if not _PLAIN_TYPES.issuperset(map(type, children)):
         for key, child in zip(shell.keys, children):

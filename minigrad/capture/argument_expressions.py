@@ -1,6 +1,8 @@
 """Notes what Python and NumPy compute from number and array arguments, so that each replay can compute it again.
 
-While `mg.jit` traces a function, its float and array arguments, and its ints that vary, are proxies (`proxies.py`).
+A *replay* is a later call that reuses a trace instead of running the function. While `mg.jit` traces a function, its
+float and array arguments are proxies (`proxies.py`), and so is any int argument that has differed between calls.
+
 Each operation on a proxy is computed at once, and is also appended to a small program. The program works on a list
 of values, whose positions are called *slots*. The first slots hold the arguments. Tracing
 

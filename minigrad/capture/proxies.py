@@ -7,13 +7,16 @@ would need a new trace. So the function gets a `NumberProxy`, which holds 0.1 an
         half = lr / 2       # Python computes 0.05. `half` is a new proxy, and each replay repeats the division.
         y = x * half        # `half` meets a tensor, so it becomes an input of the graph.
         print(f"{lr:.2f}")  # Python reads the value. The trace now fits only rates that also give "0.10".
-        if lr > 0: ...      # An error: a float would need a trace for each value. An int may be read like this.
+        if lr > 0: ...      # An error: a float would need a trace for each value. An int is allowed in an `if`.
+
+A *replay* is a later call that reuses the trace instead of running the function.
 
 Python itself does the arithmetic, on the real values, so the results are those of eager mode to the last bit. The
 operations are kept in a list of values with numbered *slots*, which `argument_expressions.py` describes.
 
 Some things cannot be done to a proxy, such as writing into it, or passing it to a function with effects. The proxy then
-raises `NeedsRealValue`, and `trace_cache.py` starts the call again with the real arguments of that kind.
+raises `NeedsRealValue`, and `trace_cache.py` starts the call again. That attempt has no proxies for the *kinds* of
+argument (ints, floats or arrays) from which the proxy was computed.
 
 This file has the proxy for numbers, and all that it shares with the proxy for arrays in `array_proxies.py`.
 """
@@ -278,6 +281,8 @@ def _ufunc_on_tensors(ufunc: np.ufunc, *operands: Any) -> Tensor:
 
 class ArgumentProxy(Proxy):
     """The base of the proxies for numbers and for arrays. Its arithmetic operators are attached further down.
+
+    `Proxy`, in `ops/operands.py`, describes `is_number`, `is_index` and `in_dtype`.
 
     Args:
         context: What the proxies of this attempt to trace share.

@@ -2,6 +2,8 @@
 
 `build` returns the bytes of a library, from `disk_cache.py` if they are there, and `open_library` loads such bytes with
 ctypes. `load` does both. Every failure becomes a `CannotBuild`, after which the caller can fall back to NumPy.
+
+The compiler may be *Zig*, whose toolchain also compiles C, and which pip installs as the package `ziglang`.
 """
 
 from __future__ import annotations
@@ -46,12 +48,12 @@ class CannotBuild(Exception):
             return "Neither the temporary folder nor the cache's has room to compile in", "Free some, or set TMPDIR."
         if isinstance(self.__cause__, OSError):
             return "minigrad cannot write and load code in a temporary folder", "Set TMPDIR to one that allows it."
-        chosen, flags, _ = compilers.settings()
+        cc_variable, flags, _ = compilers.settings()
         if "this Python is built for" in str(self):
-            remedy = "Set CC to a compiler for that processor, or unset it." if chosen else INSTALL
+            remedy = "Set CC to a compiler for that processor, or unset it." if cc_variable else INSTALL
             return "minigrad's C compiler is for another processor than Python is", remedy
-        if chosen:
-            return f"minigrad has no working C compiler (CC is '{chosen}')", "Set CC to gcc or clang, or unset it."
+        if cc_variable:
+            return f"minigrad has no working C compiler (CC is '{cc_variable}')", "Set CC to gcc or clang, or unset it."
         if flags:
             return f"minigrad has no C compiler that works with '{flags}'", "Correct MINIGRAD_CFLAGS, or unset it."
         found = compilers.find()
@@ -97,7 +99,7 @@ def build(source: str, flags: Sequence[str] = (), units: Sequence[str] = ()) -> 
     if background.is_current() or not units:
         units = [source]
     library = _in_scratch_folder(functools.partial(_compile, units, compiler))
-    with background.before_exit:
+    with background.before_exit:  # Python's exit waits for this lock, so it cannot cut the write short
         disk_cache.store(key, library)
     return library, True
 
@@ -167,7 +169,8 @@ def _processor() -> str:
         with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
             lines = {line for line in file if line.startswith(("model name", "flags", "Features", "CPU part"))}
     except OSError:
-        lines = {os.environ.get("PROCESSOR_IDENTIFIER", "")}  # a Mac lacks this too, but the compiler's macros suffice
+        # A Mac lacks this variable too. But the key also has `Compiler.identity`, which names the processor's features.
+        lines = {os.environ.get("PROCESSOR_IDENTIFIER", "")}
     return sysconfig.get_platform() + "".join(sorted(lines))
 
 

@@ -48,8 +48,9 @@ class ById(dict[int, V]):
     def claim(self, key: int) -> V | None:
         """Return the entry for a tensor that is about to be used, or `None` if there is no entry.
 
-        An entry may have moved to a copy of its tensor, although the caller goes on with the original. So whichever
-        of the two tensors claims the entry first gets it.
+        After `copy.deepcopy((model, opt))`, the copied optimizer's entries are under the ids of the copied parameters.
+        But the user may still step the original model with it. So whichever of the original tensor and its copy claims
+        the entry first gets it.
         """
         if self._moved:
             if key not in self and key in self._moved:

@@ -88,7 +88,7 @@ def read_rows(name: str, source: Any, target: Target | None = None) -> np.ndarra
     """
     # This recognises a pandas object without importing pandas.
     if hasattr(source, "iloc"):
-        owner = name.rpartition(" array ")[0]
+        owner = name.rpartition(" array ")[0]  # "DataLoader's array 0" gives "DataLoader's"
         if source.ndim == 1:
             return _read_column(name if source.name is None else f"{owner} column {source.name!r}", source, target)
         columns = [_read_column(f"{owner} column {label!r}", column, target) for label, column in source.items()]

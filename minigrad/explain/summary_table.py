@@ -138,6 +138,7 @@ def _note_shapes(calls: list[Any], layer: Module, args: object, output: object) 
 
 def _shapes(output: object) -> Any:
     """Return the shapes of the tensors in `output`, nested in lists and dicts, so that a tuple is always a shape."""
+    # An object of settings, such as a config with no tensor in it, is not opened.
     level = None if output is None else trees.split(output, trees.is_settings)
     if level is None:
         return output.shape if isinstance(output, Tensor) else None

@@ -81,11 +81,11 @@ class GraphKey:
                 key += name, self._attribute_key(name, value)
             for var in call.outputs:
                 numbers[var] = len(numbers)
-                # If the op has a shape rule, its inputs and attributes already determine the dtype.
+                # `family.shape`, if there is one, finds the dtype too, from the inputs and attributes in the key.
                 key.append(var.shape if call.primitive.family.shape else (var.shape, var.dtype))
         outputs = map(number_of, graph.outputs)
         updates = map(number_of, [*graph.updates, *graph.updates.values()])
-        return *key, None, *outputs, None, *updates
+        return *key, None, *outputs, None, *updates  # each None separates two lists
 
     def _attribute_key(self, name: str, value: Any) -> Hashable:
         if name in CALLBACKS:

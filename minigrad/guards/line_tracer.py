@@ -11,6 +11,8 @@ whenever a function starts. If the hook returns a second hook, Python calls the 
         y = helper(x)           # 2. read_set.at_line(frame)
         return np.tanh(2) * y   # 4. read_set.at_line(frame). The lines inside a trusted library are not followed.
 
+A *trusted* library, such as NumPy, is one that is assumed to compute from its arguments alone (see `trust.py`).
+
 Python has room for one such hook in each thread, and one in each frame. Debuggers and coverage tools want the same
 hooks, so every event is passed on to the tool that was there before. If a tool takes a hook back, lines run unseen.
 The read set is then told that it has lost track, and the trace is not reused for later calls.
@@ -59,8 +61,9 @@ def _real_settrace() -> Callable[[Any], None]:
 def follow_lines(read_set: ReadSet) -> Iterator[None]:
     """Within this block, tell `read_set` of each function and each line just before it runs.
 
-    Code that runs with no interpreter on the stack, as under `outside_trace()`, is left out. Such code either sets
-    something up once, or is run again by every replay of the trace, so it needs no guards.
+    Code that runs in eager mode, as under `outside_trace()`, is left out. There `mode.interpreter` is None (see
+    `core/interpreters.py`). Such code either sets something up once, or is run again by every replay of the trace, so
+    it needs no guards.
     """
     if found := obstacle():
         read_set.lose_track(found)
@@ -143,7 +146,7 @@ def follow_lines(read_set: ReadSet) -> Iterator[None]:
     finally:
         gc.callbacks.remove(before_collecting)
         gc.callbacks.remove(after_collecting)
-        read_set.on_unguardable_read = None
+        read_set.on_unguardable_read = None  # this callback may raise to stop the function, which has now ended
         if sys.gettrace() is None and sys.exception():  # Python removes a hook that has raised
             settrace(other_tool)
         elif sys.gettrace() is not thread_hook:  # a tool has taken over the thread's hook

@@ -57,8 +57,8 @@ def _matrix_exp(xp: Any, a: Array) -> Array:
     """Compute the exponential by scaling and squaring, on arrays of the module `xp`.
 
     Since `exp(A) = exp(A / 2) @ exp(A / 2)`, the matrix is halved until Taylor's series is exact to rounding, and the
-    sum is then squared as many times. Each needless squaring would lose a bit. So the number of halvings is read from
-    the norms of the 4th and 5th powers, which can be far smaller than the matrix's own norm suggests (Al-Mohy and
+    sum is then squared as many times. Each needless squaring would cost accuracy. So the number of halvings is read
+    from the norms of the 4th and 5th powers, which can be far smaller than the matrix's own norm suggests (Al-Mohy and
     Higham, 2009).
     """
     if not a.size:
@@ -67,6 +67,7 @@ def _matrix_exp(xp: Any, a: Array) -> Array:
     def one_norm(x: Array) -> Array:
         return xp.abs(x).sum(axis=-2, keepdims=True).max(axis=-1, keepdims=True)
 
+    # A matrix that holds a NaN or an infinity is replaced by zeros, and its result is multiplied by NaN at the end.
     x, one_or_nan = zero_non_finite(xp, a.astype(float64))
     scale = xp.maximum(one_norm(x), 1)  # powers of `x / scale` cannot overflow
     second = (x / scale) @ (x / scale)

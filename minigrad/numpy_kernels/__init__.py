@@ -28,5 +28,6 @@ The files, in reading order:
 from minigrad.core.kernel_registry import ON_DEMAND
 from minigrad.numpy_kernels import convolutions, elements, extremes, losses, norms, pools, rows  # noqa: F401
 
-# `updates` imports `minigrad.optim`, which should load only when it is used.
+# `updates` registers the kernel for `assignments_of`, the function in `optim/rule_calls.py`. It is imported only when
+# that kernel is looked up, because it imports `minigrad.optim`, which should load only when it is used.
 ON_DEMAND["assignments_of"] = "minigrad.numpy_kernels.updates"

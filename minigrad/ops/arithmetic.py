@@ -2,7 +2,8 @@
 
 `unary` and `binary` (see `elementwise.py`) make a function from its name, its docstring, its C expression and one
 derivative rule for each input. A derivative rule gets `g`, the gradient of the result `out`, and multiplies it by the
-slope with `chain`.
+slope with `chain`. That is a product which is zero wherever its first factor is, even if the second is infinite or NaN.
+So `chain(0, g)` gives zeros in the shape of `g`. `reads_inputs=False` says that the rules need no input's values.
 """
 
 from __future__ import annotations
@@ -104,7 +105,7 @@ def power(x1: TensorLike, x2: TensorLike) -> Tensor:
     base, exponent = promote(x1, x2)
     if exponent.dtype.kind == "i":
         exponent = check_range(exponent, 0, np.iinfo(exponent.dtype).max, _negative_power_error)
-    if is_scaled_root(base) and may_hold_zero(base):
+    if is_scaled_root(base) and may_hold_zero(base):  # the tape shows a base such as `sqrt(x)` or `2 * sqrt(x)`
         return _power_of_root(base, exponent)
     return run_promoted(POWER, (x1, x2), (base, exponent), {})
 

@@ -54,7 +54,7 @@ def triu(m: TensorLike, k: int = 0) -> Tensor:
     return where(below, False, x)
 
 
-@advised
+@advised  # a TypeError from another library's argument, such as `dim=`, gains advice on what to write
 def diagonal(a: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """Return a copy of the elements `a[i, i + offset]`.
 

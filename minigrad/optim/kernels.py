@@ -35,7 +35,7 @@ _RANGES = {
 class AdamParams(ctypes.Structure):
     r"""The hyperparameters of one `optim.adamw_update`, as a 32-byte C struct: six float32, then two of zero padding.
 
-    The values are checked when `optim.adamw_update` uses them, whose equations show what each one does.
+    `optim.adamw_update` checks the values when it uses them. Its equations show what each one does.
 
     Args:
         lr: The learning rate $\eta$.

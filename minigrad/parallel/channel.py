@@ -127,6 +127,7 @@ class Channel:
         If `prepare` raises on any rank, this method raises on every rank. It also raises if the ranks differ in
         `action`, which names what they are doing, such as "world.broadcast".
         """
+        # The error is popped from a list as it is raised. A variable would keep it in a cycle with its own traceback.
         errors_here = []
         try:
             message = {"action": action, "data": prepare()}

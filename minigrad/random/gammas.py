@@ -32,7 +32,8 @@ from minigrad.random import portable_maths
 from minigrad.random.stirling import LARGE, log_gamma_term
 from minigrad.random.stream import first_accepted, unit_uniform
 
-# The number of tries of rejection sampling. Each try is accepted at least 95 times in 100.
+# The number of tries of rejection sampling. Each try is accepted at least 95 times in 100. In the very rare
+# case that all the tries fail, the sampler uses `v = 1` (see `_factored_draws`).
 _TRIES = 8
 # The number of terms of the power series.
 _TERMS = 18
@@ -81,6 +82,7 @@ def standard_gamma_cdf(a: Tensor, log_z: Tensor) -> Tensor:
     # digamma(a) is the mean logarithm of a draw, so the quadrature covers the tail that leads away from the centre.
     is_upper = log_z.clip(0) > digamma(a)
     z = log_z.exp()
+    # Both branches are `log(factor)`. For a large `a`, `log_gamma_term` avoids subtracting large, nearly equal terms.
     factor = where(a > LARGE, log_gamma_term(a, z), a * log_z - z - lgamma(a)).exp()
     by_series = factor * _series_terms(a, log_z)[0].sum(-1, keepdims=True)
     # This is 1 minus the upper tail, or else 0 minus the lower tail's negative integral.
@@ -136,9 +138,9 @@ def _factored_draws(a: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         log_uniform = unit_uniform(tries, device).log()
         is_accepted = is_positive & (log_uniform < x * x / 2 + d * (1 - v + where(v > 0, v, 1).log()))
         base = d * first_accepted(v, is_accepted, 1)
-        log_factor = where(
-            a < 1, -portable_maths.exponential(unit_uniform(shape, device), sqrt) / maximum(a, 1e-100), 0
-        )
+        # An exponential draw is `-log(U)`. `portable_maths` builds it from `sqrt`, to get the same bits on any device.
+        log_u = -portable_maths.exponential(unit_uniform(shape, device), sqrt)
+        log_factor = where(a < 1, log_u / maximum(a, 1e-100), 0)
     if a.requires_grad:
         log_z = base.log() + log_factor
         # This multiplies by exp(0), which is exactly 1. So the value is unchanged, but it gains the implicit gradient.

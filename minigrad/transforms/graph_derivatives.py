@@ -1,14 +1,15 @@
 """Differentiating a graph, which the derivative rules of the loop op and of `remat` both need to do.
 
-Neither op keeps a tape of what happens inside it. So `pull_back_through` runs the op's graph again, this time on the
-tape, and sweeps back through that.
+`remat` is the op that saves memory by computing a block again in the backward pass. Neither op keeps a tape of what
+happens inside it. So `pull_back_through` runs the op's graph again, this time on the tape, and sweeps back through it.
 
 A gradient here is a `Cotangent`, from `autodiff/annotations.py`. Beside its `values` it may have two more parts:
 
 - A **flag**, `present`, says at run time whether the gradient exists at all. A parameter of a branch that was not taken
   has no gradient, which to an optimizer is not the same as a gradient of zeros.
-- **Marks**, `live`, are on the elements that may be zero only by chance. Such a zero must give NaN, and not 0, if it
-  later meets an infinite slope. See `autodiff/zero_times_infinity.py`.
+- **Marks**, `live`, say which elements the result really depends on. A marked element's gradient can still be zero
+  by chance, as that of `y` in `cos(y)` is at y = 0. Such a zero must give NaN, and not 0, if it later meets an infinite
+  slope. See `autodiff/zero_times_infinity.py`.
 
 A loop can carry only tensors, so `CotangentPacking` turns cotangents into lists of tensors and back.
 """
@@ -42,7 +43,8 @@ def pull_back_through(
     Args:
         graph: The graph to differentiate.
         inputs: A tensor for each of its inputs.
-        wanted: The positions of the inputs whose gradients are wanted, each with what is known of that input's history.
+        wanted: The positions of the inputs whose gradients are wanted, each with what is known of that input without
+            looking at its data, such as a lower bound.
         seeds: The gradients of the outputs, by position.
         known: Saved values that need not be computed again. See `evaluate`.
 
@@ -51,13 +53,16 @@ def pull_back_through(
     """
     started_at = tick()
     variables = {i: fresh_input(inputs[i]) for i in wanted}
+    # `mode.differentiating` is the tick (a count that serves as a clock) at which the outermost derivative began.
     with using(grad=True, differentiating=mode.differentiating or started_at):
         results = evaluate(graph, [variables.get(i, x) for i, x in enumerate(inputs)], known)
     outputs = [results[i] for i in seeds]
     tape, reads_outside = tape_between(list(variables.values()), outputs, started_at)
     seeded = [(out, seed) for out, seed in zip(outputs, seeds.values()) if node_or_leaf(out) in tape]
     sources = {i: node_or_leaf(x) for i, x in variables.items()}
+    # `varies` says that a gradient flows through the tensor.
     facts = {source: wanted[i]._replace(varies=True) for i, source in sources.items()}
+    # The sweep itself goes on the tape only if its results depend on some other tensor that requires a gradient.
     may_be_differentiated = reads_outside or any(seed.values.requires_grad for _, seed in seeded)
     with using(grad=mode.grad and may_be_differentiated):
         found = cotangents(seeded, set(map(node_of, variables.values())), tape, facts=facts)

@@ -34,7 +34,7 @@ from minigrad.guards.guard_set import GuardTest, GuardTestMaker
 AFTER_CALLS = 16
 # The size in bytes of the header that every Python object starts with.
 OBJECT_HEADER_BYTES = object.__basicsize__
-# The kinds of `struct guard`, as bridge.c numbers them.
+# The kinds of `struct guard`, as bridge.c numbers them. Its enum says what each kind tests.
 _END, _KEY, _LAST_KEY, _NAMES, _ATTRIBUTE, _READ = range(6)
 # A guard on one of these attributes can read it in C, since `getattr` needs no default for it.
 _ALWAYS_PRESENT = ("cell_contents", "__code__", "__mro__")
@@ -77,7 +77,7 @@ class Table:
 
 
 class Bridge(GuardTestMaker):
-    """The loaded library. It also overrides the two tests that guards are made of with their C versions."""
+    """The loaded library. Its `for_reads` and `for_dicts` make C versions of the tests that a `GuardSet` runs."""
 
     def __init__(self, library: ctypes.CDLL, source: str) -> None:
         self._library = library
@@ -100,7 +100,7 @@ class Bridge(GuardTestMaker):
         """Return a test of whether each function in `reads` still gives the very same object as in `values`."""
         fields: list[int | Object | None] = []
         for read, value in zip(reads, values):
-            fields += [*_guard_fields(read, value), 0]  # the last field is for the C to write to
+            fields += [*_guard_fields(read, value), 0]  # the 0 is `position`, a hint that bridge.c keeps up to date
         return self.function("guards_hold", Table(*fields, _END))
 
     def for_dicts(self, dicts: list[dict[str, Any]]) -> GuardTest:

@@ -1,7 +1,8 @@
 """Lowering gathers and scatters along an inner axis, as in `x[:, :, index]`, so that they follow the order of memory.
 
-A gather indexes the first axes of its table. So `x[:, :, index]` is traced as a transpose that brings the last axis to
-the front, and then a gather. Done literally, that would cross the whole array once for each index:
+A gather indexes the first axes of its *table*, the array that it reads. So `x[:, :, index]` is traced as a transpose
+that brings the last axis to the front, and then a gather. Done literally, that would cross the whole array once for
+each index:
 
     for k: for i: for j: out[k, i, j] = x[i, j, index[k]]
 
@@ -39,12 +40,13 @@ def _lower_in_memory_order(
     """Emit a reordered gather or scatter whose result has this shape, or return None if the usual order is as good."""
     x, *indices = inputs
     # A gather turns the indexed axes of a table into the axes of the index arrays, and a scatter does the opposite.
-    # These are the leading axes. The axes after them pass through unchanged, and are counted from 0 below.
-    indexed_axes, index_axes = len(indices), len(indices[0].shape)
+    # Either way, it replaces the first `leading_in` axes of its input by the first `leading_out` axes of its result.
+    # The axes after those pass through unchanged, and are counted from 0 below.
+    indexed_axis_count, index_ndim = len(indices), len(indices[0].shape)
     if primitive is GATHER:
-        leading_in, leading_out = indexed_axes, index_axes
+        leading_in, leading_out = indexed_axis_count, index_ndim
     else:
-        leading_in, leading_out = index_axes, indexed_axes
+        leading_in, leading_out = index_ndim, indexed_axis_count
     if indices[0].layout.size < 2:
         return None
     strides = [abs(stride) for stride in x.layout.strides]

@@ -10,6 +10,10 @@ buffer is replaced by a **window**, which points into other memory at an offset 
 - `s` is a sum across the tiles. The tiles are grouped into a fixed number of **parts**, and each part adds to a running
   total of its own. A last kernel adds up those totals in order, so the result is the same whichever thread ran a part.
 
+A kernel's **cut** divides it into slices, such as rows, and `region.cuts` maps each kernel to its cut. A tile's length
+is counted in **units**, which are the equal pieces into which all the region's kernels can be cut. A window's
+`counter` says whether it moves with the tile, the part or the thread, and `counter_stride` says by how many bytes.
+
 `plans.py` calls `tile_regions`, and `emit.py` writes the loop over the tiles.
 """
 
@@ -79,6 +83,7 @@ def _tile_region(region: Region, reads: Counter[Buffer]) -> list[FusedKernel | T
     parts = 1 if threads == 1 else min(count, PARTS_PER_THREAD * threads)
 
     # A temporary that is read only inside the region is private: it needs room for just one tile in each thread.
+    # That holds only if it is `in_order`, which means that each tile touches only its own block of the buffer.
     reads_inside = Counter(buffer for kernel in region.cuts for buffer in kernel.inputs)
     private = {
         buffer
@@ -149,7 +154,7 @@ def _running_totals(region: Region, parts: int) -> tuple[dict[Buffer, Buffer], l
     totals, final_kernels = {}, []
     for cut in region.cuts.values():
         for op, axes in cut.axes.items():
-            if axes[-1] is not None:
+            if axes[-1] is not None:  # the output is cut too, so the op does not sum across the tiles
                 continue
             out = op.output
             size = out.buffer.size

@@ -22,7 +22,7 @@ def is_small_enough(op: Op) -> bool:
 
 
 def factorisation(op: Op) -> list[KernelSource]:
-    """Return the part for an op on a batch of small matrices, in a list.
+    """Return, in a list, the source of the CUDA function for an op on a batch of small matrices.
 
     Each thread copies its matrix into the local array `a`, and works on it there. For `solve`, each column of the
     solution gets a thread, which factorises the matrix for itself and keeps its column in `b`.
@@ -30,6 +30,7 @@ def factorisation(op: Op) -> list[KernelSource]:
     matrix, out = op.inputs[0], op.output
     name = op.primitive.name
     n = matrix.shape[-1]
+    # `effort` is a rough time for each block of threads, where a simple element-wise op takes 1.
     kernel = CudaKernelSource("matrix", f"{name} of {matrix.shape}", [out.buffer], effort=n, can_fail=name in FAILURES)
     if not out.buffer.size:
         return []
@@ -37,22 +38,24 @@ def factorisation(op: Op) -> list[KernelSource]:
     thread_axes = list(range(len(batch)))
     row_axis, column_axis = len(batch), len(batch) + 1
 
-    in_a = f"a[{n} * i{row_axis} + i{column_axis}]"
-    in_b = f"b[i{row_axis}]"
-    in_output = f"{kernel.pointer(out.buffer)}[{subscript(out.layout.strides)}]"
-    in_inputs = [kernel.read(x, subscript(x.layout.strides_over((*batch, 0, 0)))) for x in op.inputs]
+    # These are C expressions for the current element of each array. The counter along axis k is named `ik`.
+    a_element = f"a[{n} * i{row_axis} + i{column_axis}]"
+    b_element = f"b[i{row_axis}]"
+    output_element = f"{kernel.pointer(out.buffer)}[{subscript(out.layout.strides)}]"
+    # `strides_over` uses only the number of axes, so the zeros just stand for the rows and the columns.
+    input_elements = [kernel.read(x, subscript(x.layout.strides_over((*batch, 0, 0)))) for x in op.inputs]
     report_failure = "mg_report(flag, report, 0, 0);"
 
-    body = [f"double a[{n * n}], b[{n}] = {{}};", *nest((n, n), [f"{in_a} = {in_inputs[0]};"], row_axis)]
+    body = [f"double a[{n * n}], b[{n}] = {{}};", *nest((n, n), [f"{a_element} = {input_elements[0]};"], row_axis)]
     if name == "solve":
         thread_axes.append(column_axis)
-        body += nest((n,), [f"{in_b} = {in_inputs[1]};"], row_axis)
+        body += nest((n,), [f"{b_element} = {input_elements[1]};"], row_axis)
         body.append(f"if (!mg_solve<{n}>(a, b)) {report_failure}")
-        body += nest((n,), [f"{in_output} = {in_b};"], row_axis)
+        body += nest((n,), [f"{output_element} = {b_element};"], row_axis)
     elif name == "cholesky":
         body.append(f"if (!mg_cholesky<{n}>(a)) {report_failure}")
-        body += nest((n, n), [f"{in_output} = {in_a};"], row_axis)
+        body += nest((n, n), [f"{output_element} = {a_element};"], row_axis)
     else:
-        body.append(f"{in_output} = mg_{name}<{n}>(a, b);")
+        body.append(f"{output_element} = mg_{name}<{n}>(a, b);")
     kernel.body = kernel.across(thread_axes, [out.shape[axis] for axis in thread_axes], body)
     return [kernel]

@@ -1,5 +1,8 @@
 /* The operators // and %, and ** for integers. They follow Python where C differs: division rounds down, and a
-   remainder has the sign of the divisor. An integer divided by 0 gives 0, as in NumPy. */
+   remainder has the sign of the divisor. An integer divided by 0 gives 0, as in NumPy.
+
+   For floats, (a - r) / b is the quotient rounded towards zero. It would be a whole number but for rounding errors, so
+   the last step takes the nearest whole number. */
 #define MG_FLOAT_DIVISION(T)                                                  \
     MG_FUNCTION T mg_remainder_##T(T a, T b) {                                \
         const T r = fmod(a, b);                                               \
@@ -7,7 +10,9 @@
     }                                                                         \
     MG_FUNCTION T mg_floor_divide_##T(T a, T b) {                             \
         if (b == 0) return a / b;                                             \
-        const T r = fmod(a, b), q = (a - r) / b - (r != 0 && (r < 0) != (b < 0)); \
+        const T r = fmod(a, b);                                               \
+        const int was_rounded_up = r != 0 && (r < 0) != (b < 0);              \
+        const T q = (a - r) / b - was_rounded_up;                             \
         return q == 0 ? copysign((T)0, a / b) : floor(q) + (q - floor(q) > (T)0.5); \
     }
 MG_FLOAT_DIVISION(float)

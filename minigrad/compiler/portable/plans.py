@@ -1,6 +1,7 @@
 """Fuses the ops of an exported function into kernels, and puts those in order. The result is a `Plan`.
 
-This is a simpler version of `cpu/plans.py`. An export has one thread and no tiles, so each kernel runs whole.
+This is a simpler version of `cpu/plans.py`. The CPU target groups kernels into *regions*, which run on one *tile* of
+rows at a time (see `cpu/regions.py`). An export has one thread and no tiles, so each kernel runs whole.
 """
 
 from __future__ import annotations
@@ -21,8 +22,10 @@ def make_portable_plan(ops: list[Op], is_body: bool = False) -> Plan:
     plan: Plan = []
     for kernel in kernels:
         if body := body_of(kernel.ops[0]):
-            inside = make_portable_plan(overwrite_in_place(body).with_stores(), is_body=True)
-            plan.append(PlannedLoop([(body, inside)], 0, kernel.inputs, kernel.outputs))
+            # `with_stores` adds the ops that write each iteration's outputs and its new carries.
+            body_ops = overwrite_in_place(body).with_stores()
+            inside = make_portable_plan(body_ops, is_body=True)
+            plan.append(PlannedLoop([(body, inside)], cycles=0, inputs=kernel.inputs, outputs=kernel.outputs))
         else:
             plan.append(kernel)
     return plan
@@ -37,5 +40,5 @@ def _in_order(kernels: list[FusedKernel]) -> list[FusedKernel]:
     """
     ordered: list[FusedKernel] = []
     for item in find_regions(kernels, 1):
-        ordered += [item] if isinstance(item, FusedKernel) else item.cuts
+        ordered += [item] if isinstance(item, FusedKernel) else item.cuts  # a region's kernels are the keys of `cuts`
     return ordered

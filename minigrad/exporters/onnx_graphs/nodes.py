@@ -103,7 +103,9 @@ class Node:
     attrs: dict[str, Any]  # the op's settings, such as an axis or the body of a loop
     outputs: list[Value]
     origin: Any  # the user's line and layer, from the traced call that this node translates
-    terms: float = 0  # for a sum, the number of terms, which is infinite if it depends on the batch size
+    # For a sum, the number of terms, which is infinite if it depends on the batch size. `onnx_files.py` makes a long
+    # float32 sum add up in float64.
+    terms: float = 0
     label: str = ""  # a name for the node, which a runtime prints if the node fails
 
 
@@ -187,6 +189,14 @@ _NOT_FOR_BOOLS = {"Abs", "Add", "Mul", "Greater", "GreaterOrEqual", "Less", "Les
 _ORDERING = {"ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "TopK"}
 
 
+def _supports(kind: str, dtype: DType) -> bool:
+    """Return whether the ONNX op `kind` takes operands of this dtype."""
+    if dtype.kind != "f" and kind in _SUPPORTED_INTEGERS:
+        code = dtype.str[1:]  # the first character is the byte order
+        return code in _SUPPORTED_INTEGERS[kind].split()
+    return dtype != bool_ or kind not in _NOT_FOR_BOOLS
+
+
 def op(kind: str, *inputs: Any, dtype: DType | None = None, terms: int = 0, **attrs: Any) -> Value:
     """Add a node of this kind, and return its last result. For TopK, that is the indices.
 
@@ -197,10 +207,7 @@ def op(kind: str, *inputs: Any, dtype: DType | None = None, terms: int = 0, **at
     first_operand = 1 if kind == "Where" else 0
     operand_dtype = next(x.dtype for x in inputs[first_operand:] if isinstance(x, Value))
     values = [x if isinstance(x, Value) else constant(x, operand_dtype) for x in inputs]
-    is_missing = operand_dtype.kind != "f" and operand_dtype.str[1:] not in _SUPPORTED_INTEGERS.get(
-        kind, operand_dtype.str
-    )
-    if is_missing or (operand_dtype == bool_ and kind in _NOT_FOR_BOOLS):
+    if not _supports(kind, operand_dtype):
         if operand_dtype == np.uint64 and kind in _ORDERING:
             raise Unsupported("an ordering of uint64, which ONNX Runtime lacks", "Use .astype('int64').")
         wide = [x.astype(int64) if x.dtype == operand_dtype and i >= first_operand else x for i, x in enumerate(values)]
@@ -226,6 +233,7 @@ def isnan(x: Value) -> Value:
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     # A weight that is a vector, such as a bias, is stored in the shape in which it is used, and needs no node.
+    # An array's size is among its axes' lengths when one axis holds all the elements.
     if x.name and x.data is not None and x.data.size in x.data.shape:
         return Value(x.dtype, x.name, x.data.reshape(shape))
     # Without `allowzero`, ONNX reads a size of 0 as "keep the size of this axis".
