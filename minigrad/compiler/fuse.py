@@ -50,8 +50,8 @@ class FusedKernel:
     # Whether the kernel's reductions, or its product, continue from what their outputs already hold.
     accumulates: bool = False
     # Whether the ops are tiny, and are written out element by element with no loop. They may then be of any family.
-    # `cpu/scalarisation.py` makes such kernels. This has nothing to do with the weak scalars of `ops/operands.py`.
-    is_weak_scalar: bool = False
+    # `cpu/scalarisation.py` makes such kernels.
+    is_scalarised: bool = False
     # The kernels that must run after this kernel.
     successors: set[FusedKernel] = field(default_factory=set)
 

@@ -76,10 +76,10 @@ class Buffer:
     counter: str | int = 0
     origin: Any = None  # where in the user's program the value was computed, copied from the graph's `Call`
 
-    def become_window(self, window: Buffer) -> None:
-        """Turn this buffer into a window at the same place as `window`, so that its op writes straight to there."""
-        self.kind, self.parent, self.counter = window.kind, window.parent, window.counter
-        self.start, self.counter_stride = window.start, window.counter_stride
+    def place_like(self, other: Buffer) -> None:
+        """Give this buffer the kind and the place of `other`. If `other` is a window, so is this buffer afterwards."""
+        self.kind, self.parent, self.counter = other.kind, other.parent, other.counter
+        self.start, self.counter_stride = other.start, other.counter_stride
 
     @property
     def has_fixed_address(self) -> bool:

@@ -165,7 +165,7 @@ class Body:
         for row, stack in self.stacks:
             can_redirect = row.is_whole and row.buffer in computed and row.buffer.parent is None
             written = row if can_redirect else copied(row)
-            written.buffer.become_window(self.row_of(stack, Kind.PART).buffer)
+            written.buffer.place_like(self.row_of(stack, Kind.PART).buffer)
 
         stores = []
         for _, held, new, last in self.carries:

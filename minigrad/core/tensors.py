@@ -37,9 +37,7 @@ class Tensor(Attached):  # the methods and operators are in `minigrad/methods.py
     _base: Tensor | None  # if this tensor is a view (a slice, say), the tensor that owns the memory
     _written_at: int  # the tick of the last in-place write, or 0 if there was none
     _is_result: bool  # whether an op made this tensor, rather than the user from data
-    _is_weak_scalar: (
-        bool  # whether it takes on the other operand's dtype, like a Python number: see `ops.operands.scalar`
-    )
+    _is_weak_scalar: bool  # whether it takes on the other operand's dtype, as a Python number does
     _name: str | None  # a parameter's path in its module, such as "0.weight", for error messages
     __slots__ = (
         *("id", "device", "_data", "_requires_grad", "_node", "_base"),

@@ -183,7 +183,7 @@ class TileProgram(Library):
         unused_slot = FIRST_SLOT + len(listing.slots)  # for the arrays that the kernel never looks at
         # A thread's scratch memory holds the kernel's temporary arrays, its table of pointers, its loop counters, and a
         # staged tile of each array that has rows. The next three values are offsets in bytes, at 8 bytes an entry.
-        # The temporaries are the arena, followed by `listing.scratch_bytes` bytes that the kernel's ops use as working memory.
+        # The temporaries are the arena, followed by the working memory that the kernel's ops have asked for.
         pointers = aligned(self._program.arena.size + listing.scratch_bytes)
         counters = pointers + 8 * (unused_slot + 1)
         end = aligned(counters + 8 * listing.counters)

@@ -187,7 +187,7 @@ class _Emitter:
         op = fused.ops[0]
         if op.family is families.MATRIX:
             self.has_factorisations = True
-        if op.family in (families.CONTRACTION, HANDWRITTEN) and not fused.is_weak_scalar:
+        if op.family in (families.CONTRACTION, HANDWRITTEN) and not fused.is_scalarised:
             for header in headers_for(op):
                 self.typed_headers[header, c_type(op.output.dtype)] = None
         calls = []

@@ -65,7 +65,7 @@ def _update_in_place(ops: list[Op], carry: CarriedBuffer, results: list[Buffer])
         ops = reordered
     for overwrite in overwrites.values():
         # The output now uses the carry's memory.
-        overwrite.output.buffer.become_window(replace(carry.current.buffer, kind=Kind.PART))
+        overwrite.output.buffer.place_like(replace(carry.current.buffer, kind=Kind.PART))
     return ops
 
 

@@ -40,7 +40,7 @@ def sources_for(fused: FusedKernel) -> list[KernelSource]:
     """Return the C functions that compute a fused kernel, in order. An op with no elements may need none."""
     op = fused.ops[0]
     write = op.family.kernels["c"]
-    if fused.is_weak_scalar:
+    if fused.is_scalarised:
         sources = [scalar_kernel(fused)]  # tiny ops, which are written out element by element with no loop
     elif is_fusible(op):
         sources = [write(fused)]

@@ -62,7 +62,7 @@ def _with_products_inside(body: Body, producer: dict[Buffer, Op]) -> Body:
         narrow = body.row_of(a_by_iteration, Kind.ARGUMENT)
         temporary = Value.new(Kind.TEMPORARY, wide.shape, wide.dtype)
         # `row` takes the kind and the parent of a temporary. That has no parent, so `row` gets memory of its own.
-        row.become_window(temporary.buffer)
+        row.place_like(temporary.buffer)
         if bias:
             new_ops = [Op(MATMUL, (narrow, weight), {}, temporary), Op(ADD, (temporary, bias), {}, wide)]
         else:

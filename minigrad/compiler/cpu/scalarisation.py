@@ -89,7 +89,7 @@ def merge_small_kernels(kernels: list[FusedKernel]) -> list[FusedKernel]:
             continue
         group = open_group.get(stage[kernel])
         if group is None or group_statements[group] > MAX_MERGED_STATEMENTS:
-            group = open_group[stage[kernel]] = FusedKernel([], is_weak_scalar=True)
+            group = open_group[stage[kernel]] = FusedKernel([], is_scalarised=True)
         group.ops += kernel.ops
         group.outputs += kernel.outputs
         group_statements[group] += sum(map(count_statements, kernel.ops))

@@ -64,7 +64,7 @@ class Cut:
 def estimate_cycles(kernel: FusedKernel) -> int:
     """Return a rough estimate of the clock cycles that the kernel takes on one core."""
     op = kernel.ops[0]
-    if kernel.is_weak_scalar:  # tiny ops, written out element by element with no loop
+    if kernel.is_scalarised:  # tiny ops, written out element by element with no loop
         return 20 * len(kernel.ops)
     if op.family in (families.MATRIX, families.SORT):
         return op.inputs[0].layout.size * 50
@@ -99,7 +99,7 @@ def find_cut(kernel: FusedKernel, threads: int) -> Cut | None:
     op = kernel.ops[0]
     shape = full_shape(op)
     axis = _leading_axis(shape)
-    if kernel.is_weak_scalar or 0 in shape or axis is None:
+    if kernel.is_scalarised or 0 in shape or axis is None:
         return None
 
     if is_fusible(op):

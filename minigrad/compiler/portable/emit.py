@@ -183,7 +183,7 @@ def origin_comment(op: Op) -> str:
 def _sources(fused: FusedKernel) -> list[KernelSource]:
     """Return the C functions for a fused kernel. Apart from products, they come from the CPU target."""
     op = fused.ops[0]
-    if op.family is families.CONTRACTION and not fused.is_weak_scalar:
+    if op.family is families.CONTRACTION and not fused.is_scalarised:
         sources = [product_kernel(op)]
     elif op.family in (families.MATRIX, families.SORT):
         # Their working memory can be of any size, so it must not be on the stack.

@@ -1,6 +1,7 @@
 """The update rule of Muon.
 
-`OptimizerAdaptor` calls `update` for each parameter, after it has clipped the gradient. `update` applies the decay.
+`OptimizerAdaptor` calls `update` for each parameter, after it has clipped the gradient.
+Muon's weight decay is decoupled, which means that `update` itself shrinks the parameter.
 """
 
 import math
