@@ -48,7 +48,7 @@ def private_copy(x: Tensor) -> Tensor:
 class GradientShapeError(ShapeError):
     """A user's derivative rule has returned a gradient whose shape is not that of its input.
 
-    `gradcheck` reads the attribute `mistake`: "broadcast", "transpose" or "shape".
+    `gradcheck` reads the attribute `mistake`: "broadcast", "transpose", "axis" or "shape".
     """
 
     mistake = "shape"
@@ -67,7 +67,9 @@ def checked_gradient(grad: TensorLike, x: Tensor, rule_name: str, input_name: st
     elif checked.size == x.size:
         mistake, fix = "shape", "Reshape it to the shape of the input."
     else:
-        mistake, fix = "shape", "Check the axes that it is summed over, and repeat it along any that the forward sums."
+        is_summed_otherwise = checked.ndim == x.ndim
+        mistake = "axis" if is_summed_otherwise else "shape"
+        fix = "Check the axes that it is summed over, and repeat it along any that the forward sums."
     problem = f"{rule_name} returned shape {checked.shape} for {input_name}, which has shape {x.shape}."
     error = GradientShapeError(problem, fix)
     error.mistake = mistake

@@ -8,12 +8,13 @@ and asks whether the result matches the truth.
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
 from minigrad.core.errors import MinigradError
 from minigrad.testing.finite_differences import Comparison
-from minigrad.testing.localising import OpCall
+from minigrad.testing.localising import OpCall, OpLog
 from minigrad.testing.probes import Probe
 from minigrad.testing.subject import unit
 
@@ -69,6 +70,13 @@ class Evidence:
             if is_smooth or position == wrong_position:
                 columns[position] = (above - below) / (2 * self.step)
         return np.array(list(columns)), np.stack(list(columns.values()), axis=1)
+
+    @cached_property
+    def rule_calls(self) -> list[OpCall]:
+        """The ops that the backward pass applies."""
+        log = OpLog()
+        self.subject.gradients(self.weights, log)
+        return log.calls
 
     def at_positions(self, gradient: np.ndarray) -> np.ndarray:
         return np.ravel(gradient)[self.positions]

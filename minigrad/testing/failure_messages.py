@@ -67,7 +67,8 @@ def backward_pass_failure(subject: Subject, error: Exception) -> CheckFailure:
         explanations = {
             "broadcast": "the input was broadcast in the forward pass, and its gradient is not summed over those axes.",
             "transpose": "the gradient is transposed.",
-            "shape": "the gradient does not have the shape of its input. A sum may run over the wrong axis.",
+            "axis": "the gradient is summed or sliced along the wrong axis.",
+            "shape": "the gradient does not have the shape of its input.",
         }
         return Mistake(error.mistake, explanations[error.mistake]).failure(*lines)
     if isinstance(error, ShapeError) and "matmul" in str(error):

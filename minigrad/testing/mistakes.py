@@ -14,7 +14,6 @@ from contextlib import suppress
 import numpy as np
 
 from minigrad.core import no_grad
-from minigrad.core.errors import MinigradError
 from minigrad.ops.operands import as_tensor
 from minigrad.testing.evidence import Evidence, is_match
 from minigrad.testing.results import Mistake
@@ -34,11 +33,11 @@ def probable_mistake(evidence: Evidence) -> Mistake:
         )
     for guess in _GUESSES:
         # A guess may call the rule with values that it was not written for. If that raises, the guess does not fit.
-        with suppress(MinigradError, ValueError, IndexError):
+        with suppress(Exception):
             mistake = guess(evidence)
             if mistake:
                 return mistake
-    return Mistake("formula", "the rule uses g correctly, but its formula for the slope is wrong. Derive it again.")
+    return Mistake("formula", "the formula for the slope is wrong, in a way that fits no usual slip. Derive it again.")
 
 
 def _not_finite(evidence: Evidence) -> Mistake | None:
@@ -137,7 +136,8 @@ def _origin_of_factor(evidence: Evidence, factor: float) -> str:
 
 def _is_broadcast(evidence: Evidence) -> bool:
     """Return whether the variable is repeated: each of its elements feeds equally many outputs, and no other does."""
-    has_indices = evidence.call is not None and any(x.dtype.kind in "iu" for x in evidence.call.operands)
+    calls = [evidence.call, *evidence.rule_calls] if evidence.call else []
+    has_indices = any(x.dtype.kind in "iu" and x.ndim for call in calls for x in call.operands)
     feeds = evidence.jacobian != 0
     repeats = evidence.weights.size / math.prod(evidence.shape)
     return not has_indices and feeds.sum(axis=1).max() == 1 and feeds.sum(axis=0).max() == repeats
@@ -161,6 +161,10 @@ def _uses_not_added(evidence: Evidence) -> Mistake | None:
     if elsewhere[evidence.jacobian[dropped_use] == 0].any():
         return None
 
+    ends = np.cumsum([math.prod(shape) for shape in evidence.output_shapes])
+    output_of_use = np.searchsorted(ends, uses, side="right")
+    if set(output_of_use[is_kept]).isdisjoint(output_of_use[~is_kept]):
+        return Mistake("missing", f"the gradient that comes from output {output_of_use[~is_kept][0]} is missing.")
     if _is_broadcast(evidence):
         return Mistake("broadcast", "the input is broadcast, and its gradient is not summed over all of the copies.")
     is_diagonal = evidence.output_shapes == [evidence.shape] and uses[is_kept].tolist() == [position]
@@ -182,7 +186,9 @@ def _transposed(evidence: Evidence) -> Mistake | None:
     claim, shape = evidence.whole_claim, evidence.shape
     g: np.ndarray = evidence.weights.reshape(evidence.output_shapes[0])
     if claim.ndim >= 2 and evidence.is_true(claim.swapaxes(-1, -2)):
-        if g.ndim < claim.ndim and g.size > 1:
+        slopes = evidence.jacobian[evidence.jacobian != 0]
+        is_sum_or_mean = g.ndim < claim.ndim and np.allclose(slopes, slopes[0], rtol=1e-4, atol=0)
+        if is_sum_or_mean:
             return Mistake(
                 "axis", "g is repeated along the wrong axis. Put back the axis that the forward pass removed."
             )
@@ -321,13 +327,13 @@ _GUESSES = [
     _swapped,
     _sign_or_factor,
     _transposed,
-    _uses_not_added,
     edit_that_mends,
+    _uses_not_added,
     _forward_map_again,
     _wrong_axis_throughout,
     _factor_of_an_operand,
+    _misplaced,
     _wrong_mask,
     _missing_term,
-    _misplaced,
     _nearly_right,
 ]

@@ -20,15 +20,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.core import PRIMITIVES, Interpreter, Primitive, Tensor, apply
-from minigrad.core.errors import MinigradError
 from minigrad.ops import families
 from minigrad.ops.operands import as_tensor
 from minigrad.ops.products import matmul
 from minigrad.testing.evidence import Evidence, is_match
-from minigrad.testing.localising import OpCall, OpLog
+from minigrad.testing.localising import OpCall
 from minigrad.testing.results import Mistake
 
 _MOST_OPS = 100  # Only this many of the rule's ops are edited.
+_REVERSED = slice(None, None, -1)
 
 # What runs in place of an op. It gets the op's inputs and attributes.
 Replacement = Callable[..., Tensor]
@@ -57,10 +57,14 @@ def edit_that_mends(evidence: Evidence) -> Mistake | None:
     """Return the mistake that one small edit of the rule would mend, if there is one."""
     if evidence.call is None or len(evidence.positions) < 2:
         return None
-    log = OpLog()
-    evidence.subject.gradients(evidence.weights, log)
-    calls = log.calls[:_MOST_OPS]
-    edits = itertools.chain(_axis_edits(calls), _product_edits(calls), _operand_edits(calls, evidence))
+    calls = evidence.rule_calls[:_MOST_OPS]
+    edits = itertools.chain(
+        _axis_edits(calls),
+        _edits_of_every_use_of_an_axis(calls),
+        _alignment_edits(calls),
+        _product_edits(calls),
+        _operand_edits(calls, evidence),
+    )
     for edit in edits:
         claim = _claim_with(evidence, edit.replacements)
         if claim is not None and is_match(claim, evidence.true):
@@ -70,7 +74,7 @@ def edit_that_mends(evidence: Evidence) -> Mistake | None:
 
 def _claim_with(evidence: Evidence, replacements: dict[int, Replacement]) -> np.ndarray | None:
     """Return the gradient that the edited rule gives, or None if the edit makes the rule raise."""
-    with suppress(MinigradError, ValueError, IndexError):
+    with suppress(Exception):
         return evidence.at_positions(evidence.subject.gradients(evidence.weights, _Editor(replacements))[evidence.name])
     return None
 
@@ -97,6 +101,65 @@ def _axis_edits(calls: list[OpCall]) -> Iterator[_Edit]:
         for changes, fix in options:
             mistake = Mistake("axis", f"the wrong axis. The {call.name} {call.place} {fix}.")
             yield _Edit({position: partial(_with_attributes, primitive, changes)}, mistake)
+
+
+def _axis_of(call: OpCall) -> int | None:
+    """Return the one axis along which an op works, as a sum, a softmax or a flip does. Otherwise return None."""
+    if call.name == "slice":
+        flipped = [axis for axis, index in enumerate(call.attrs["key"]) if index == _REVERSED]
+        return flipped[0] if len(flipped) == 1 else None
+    axes = np.atleast_1d(call.attrs["axis"]) if call.primitive.axes == ("axis",) else ()
+    return int(axes[0]) if len(axes) == 1 else None
+
+
+def _along_another_axis(call: OpCall, axis: int, keeps_mean: bool, /, *inputs: Tensor, **attrs: Any) -> Tensor:
+    """Run the op along `axis`. With `keeps_mean`, a sum is scaled so that the division after it still gives a mean."""
+    x = inputs[0]
+    if call.name == "slice":
+        return x[(slice(None),) * axis + (_REVERSED,)]
+    result = apply(call.primitive, *inputs, **attrs | {"axis": (axis,) if isinstance(attrs["axis"], tuple) else axis})
+    if keeps_mean and call.name == "sum":
+        return result * (x.shape[attrs["axis"][0]] / x.shape[axis])
+    return result
+
+
+def _edits_of_every_use_of_an_axis(calls: list[OpCall]) -> Iterator[_Edit]:
+    """Move all the ops that work along one axis to another, as when both means of a norm are taken the wrong way."""
+    axes = [_axis_of(call) for call in calls]
+    for old in sorted({axis for axis in axes if axis is not None}):
+        users = {position: calls[position] for position, axis in enumerate(axes) if axis == old}
+        first = users[min(users)]
+        for new, keeps_mean in itertools.product(range(first.inputs[0].ndim), (False, True)):
+            explanation = f"the wrong axis. From the op {first.place} on, axis {old} should be axis {new}."
+            replacements: dict[int, Replacement] = {
+                position: partial(_along_another_axis, call, new, keeps_mean) for position, call in users.items()
+            }
+            yield _Edit(replacements, Mistake("axis", explanation))
+
+
+def _with_reshaped_input(
+    primitive: Primitive, side: int, shape: tuple[int, ...], /, *inputs: Tensor, **attrs: Any
+) -> Tensor:
+    return apply(primitive, *(x.reshape(shape) if i == side else x for i, x in enumerate(inputs)), **attrs)
+
+
+def _alignment_edits(calls: list[OpCall]) -> Iterator[_Edit]:
+    """Let a vector that is broadcast in an element-wise op lie along another axis, as a column in place of a row."""
+    for position, call in enumerate(calls):
+        if call.primitive.family is not families.ELEMENTWISE:
+            continue
+        result_shape = call.results[0].shape
+        for side, x in enumerate(call.inputs):
+            is_vector = x.size > 1 and x.size in x.shape
+            for axis, length in enumerate(result_shape):
+                if is_vector and length == x.size:
+                    shape = tuple(length if i == axis else 1 for i in range(len(result_shape)))
+                    explanation = (
+                        f"the wrong axis. In the {call.name} {call.place}, the operand of shape {x.shape} is broadcast "
+                        f"the wrong way, and needs the shape {shape}."
+                    )
+                    replacement = partial(_with_reshaped_input, call.primitive, side, shape)
+                    yield _Edit({position: replacement}, Mistake("axis", explanation))
 
 
 def _rearranged_product(swaps: bool, transposes_a: bool, transposes_b: bool, a: Tensor, b: Tensor) -> Tensor:
@@ -128,8 +191,17 @@ def _with_operand(primitive: Primitive, old: np.ndarray, new: np.ndarray, *input
 
 
 def _operand_edits(calls: list[OpCall], evidence: Evidence) -> Iterator[_Edit]:
-    """Let the rule read the op's output in place of an input, say, either everywhere or in a single op."""
-    for (old_name, old), (new_name, new) in itertools.permutations(evidence.operands().items(), 2):
+    """Let the rule read the op's output, or a transpose, in place of an input, either everywhere or in a single op."""
+    operands = evidence.operands()
+    substitutions = [
+        (operands[old], operands[new], Mistake("operand", f"the rule uses {old} where it needs {new}."))
+        for old, new in itertools.permutations(operands, 2)
+    ]
+    for name, matrix in operands.items():
+        if matrix.ndim >= 2:
+            mistake = Mistake("transpose", f"the rule uses {name} where it needs the transpose of that matrix.")
+            substitutions.append((matrix, matrix.swapaxes(-1, -2), mistake))
+    for old, new, mistake in substitutions:
         if old.shape != new.shape or np.array_equal(old, new):
             continue
         readers = {
@@ -137,7 +209,6 @@ def _operand_edits(calls: list[OpCall], evidence: Evidence) -> Iterator[_Edit]:
             for position, call in enumerate(calls)
             if any(np.array_equal(x.numpy(), old) for x in call.inputs)
         }
-        mistake = Mistake("operand", f"the rule uses {old_name} where it needs {new_name}.")
         yield _Edit(dict(readers), mistake)
         for position, replacement in readers.items():
             yield _Edit({position: replacement}, mistake)

@@ -30,6 +30,10 @@ def log_softmax(x):
     return np.log(softmax(x))
 
 
+def log_sum_exp(x):
+    return np.log(np.exp(x).sum(1))
+
+
 def standardise(x):
     return (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
 
@@ -182,6 +186,19 @@ WRONG_OPS = {
         with_vjp(lambda x: x - x.sum(1, keepdims=True), lambda g, x: (g - g.sum(0, keepdims=True),)),
         (3, 4),
     ),
+    "both means of a norm": (
+        "axis",
+        op(standardise, lambda g, out, x: (g - g.mean(0) - out * (g * out).mean(0)) / x.std(1, keepdims=True)),
+        (3, 5),
+    ),
+    "log-sum-exp's softmax": ("axis", op(log_sum_exp, lambda g, out, x: g[:, None] * F.softmax(x, 0)), (3, 4)),
+    "g as a row": ("axis", op(log_sum_exp, lambda g, out, x: g * F.softmax(x, 1)), (3, 3)),
+    "a running sum down the columns": (
+        "axis",
+        op(lambda x: x.cumsum(1), lambda g, out, x: mg.flip(mg.flip(g, 0).cumsum(0), 0)),
+        (3, 4),
+    ),
+    "bias summed over features, not square": ("axis", op(np.add, lambda g, out, x, b: (g, g.sum(1))), (4, 3), (3,)),
     # Broadcasts
     "bias not summed": ("broadcast", op(np.add, lambda g, out, x, b: (g, g)), (4, 3), (3,)),
     "bias from the first row": ("broadcast", op(np.add, lambda g, out, x, b: (g, g[0])), (4, 3), (3,)),
@@ -217,6 +234,7 @@ WRONG_OPS = {
     ),
     # Missing gradients and terms
     "None for a weight": ("missing", op(np.multiply, lambda g, out, x, w: (g * w, None)), (3,), (3,)),
+    "a second output forgotten": ("missing", op(lambda x: (np.sin(x), x * x), lambda g, out, x: g[1] * 2 * x), (3,)),
     "zeros returned": ("missing", op(np.exp, lambda g, out, x: mg.zeros_like(x)), (3,)),
     "a detached factor": ("missing", lambda x: x * x.detach(), (3,)),
     "through NumPy": ("missing", lambda x: mg.tensor(np.sin(x.numpy())), (3,)),
