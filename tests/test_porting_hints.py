@@ -103,7 +103,7 @@ def test_foreign_code_fails_with_its_hint(section):
             names = {name: mg.tensor(ARRAYS[name], requires_grad=True) for name in "xpav"} | {"scipy": peer("scipy")}
         elif section == "Keywords":
             expected = "Write {}= instead of {}=.".format(*re.findall(r"(\w+)=", hint.line + hint.typed))
-        elif section == "Checked by the function itself":
+        elif section == "Same name, different meaning":
             expected = re.findall(r"\.(\w+)\(", hint.line)[-1]
         with pytest.raises((AttributeError, TypeError, mg.TapeError, mg.ShapeError, mg.DeviceError)) as caught:
             (Runs() if "forward" in section else run)(hint.typed, names)

@@ -21,7 +21,7 @@ class CustomRule:
 
     The op in `transforms/attached_rules.py` takes the *values* that the function has computed, followed by the tensors
     that the rule needs, and returns the values unchanged. The rule is an attribute of that op. It does not change the
-    op's results, so it is no part of the key of a compiled graph.
+    op's results, so `graph/cache_key.py` ignores it when it looks for code that is already compiled.
     """
 
     name: str  # The name of the user's function, for messages.

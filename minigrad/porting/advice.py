@@ -28,7 +28,7 @@ _OBJECTS = ("model", "opt", "config", "scheduler", "device")
 # In these sections of the table, minigrad has the function, but the arguments do not fit it.
 _CALL_SECTIONS = ("Keywords", "Other arguments", "Arguments of draws")
 # The mistakes in these sections are caught by `hooks.advise_on_size`, or by the function that was called.
-_SPECIAL_SECTIONS = ("Inside a module's forward", "Checked by the function itself")
+_SPECIAL_SECTIONS = ("Inside a module's forward", "Same name, different meaning")
 # The types of argument that can be recognised in a row's text, and so compared with those of a real call.
 _LITERALS = (bool, int, float, str, tuple)
 

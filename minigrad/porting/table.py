@@ -19,7 +19,7 @@ w.grad -> grads = loss.backward(); grads[w]  # Each backward pass returns its ow
 w.grad = None -> grads = loss.backward()  # There is nothing to clear.
 opt.zero_grad() -> grads = loss.backward()  # There is nothing to clear: backward() returns new gradients.
 model.zero_grad() -> grads = loss.backward()  # There is nothing to clear: backward() returns new gradients.
-h.retain_grad() -> loss.backward(keep=[h])[h]
+h.retain_grad() -> loss.backward(keep=[h])[h]  # keep= asks for the gradient of an intermediate result.
 h.register_hook(f) -> h = mg.custom_op(lambda h: h, lambda g, out, h: f(g))(h)
 w.requires_grad_() -> w.requires_grad = True
 w.detach_() -> w = w.detach()
@@ -444,7 +444,7 @@ data.pad_sequence([x, y], batch_first=True) -> mg.data.pad_sequence([x, y])  # T
 x.size(0) -> x.shape[0]  # x.size is the number of elements.
 x.size() -> x.shape
 
-## Checked by the function itself
+## Same name, different meaning
 z.transpose(1, 2) -> z.swapaxes(1, 2)
 z.flatten(1) -> z.reshape(len(z), -1)
 images.flatten(2) -> images.reshape(*images.shape[:2], -1)

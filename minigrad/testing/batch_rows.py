@@ -65,7 +65,7 @@ def check_rows_are_independent(module: Module, inputs: Sequence[Any], axes: list
         changed_inputs = [trees.map(_RowChanger(axis, size, row), x) for x, axis in zip(inputs, axes)]
         changed_outputs, changed_calls = _run(module, changed_inputs)
         for out, changed in zip(outputs, changed_outputs):
-            # An output with no room for the batch, such as a loss, is meant to depend on every row.
+            # If no axis is a multiple of the batch size, the output, such as a loss, is meant to depend on every row.
             has_batch = any(length % size == 0 for length in out.shape)
             if has_batch and not _stays_in_row(out, changed, size, row):
                 lines = [f"In eval() mode, a change to row {row} of the batch changes the results for other rows."]
@@ -105,6 +105,7 @@ class _RowChanger:
 
 
 def _run(module: Module, inputs: Sequence[Any]) -> tuple[list[Tensor], list[OpCall]]:
+    # On leaving the block, `Undo` takes back any writes to tensors, and any random draws.
     with no_grad(), Undo(), OpLog() as log:
         result = module(*inputs)
     return [leaf for leaf in trees.leaves(result) if isinstance(leaf, Tensor)], log.calls
@@ -121,7 +122,7 @@ def _stays_in_row(before: Tensor, after: Tensor, size: int, row: int) -> bool:
         return True
     if any(length == size and (indices == row).all() for length, indices in zip(old.shape, changed)):
         return True
-    # The batch may have been merged with another axis, such as time, as either the slower or the faster part.
+    # The batch may have been merged with another axis, such as time, in the order (batch, time) or (time, batch).
     for length, indices in zip(old.shape, changed):
         if length % size == 0 and ((indices // (length // size) == row).all() or (indices % size == row).all()):
             return True

@@ -56,6 +56,7 @@ def assert_close(
           ok    2 elements agree, in 1 array.
     """
     __tracebackhide__ = True
+    # Inside `mg.jit` or `mg.vmap` there are no plain values to compare, so this raises an error there.
     host_only("assert_close", "Return the values, and compare them outside the function.")
     if not all(tolerance is None or tolerance >= 0 for tolerance in (rtol, atol)):
         raise ValueError(f"rtol and atol must be at least 0, but got {rtol} and {atol}.")

@@ -28,10 +28,11 @@ def is_match(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 class Evidence:
-    """The true and the claimed gradient of the variable that a wrong probe has moved.
+    """The true and the claimed gradient of a variable for which a probe (see `probes.py`) has found a wrong slope.
 
     Attributes:
         call: The op whose derivative rule is wrong, or None if the fault could not be traced to one op.
+        weights: The incoming gradient, as a flat vector with an entry for each output.
         positions: The flat positions of the elements that were measured. The first is known to be wrong.
         jacobian: The slope of each output (a row) with respect to each of those elements (a column).
         true: The true gradient of those elements.
@@ -105,12 +106,12 @@ def _at_less_special_inputs(comparison: Comparison, direction: dict[str, np.ndar
     """
     subject = comparison.subject
     rng = np.random.default_rng(0)
-    origin = {}
+    offset = {}
     for name in subject.variables:
         point = subject.point(name)
-        origin[name] = subject.origin.get(name, 0) + point * rng.uniform(-0.2, -0.05, point.shape)
+        offset[name] = subject.offset.get(name, 0) + point * rng.uniform(-0.2, -0.05, point.shape)
     with suppress(MinigradError, ValueError):
-        moved = Comparison(subject.changed(origin=origin), comparison.weights, comparison.tolerances)
+        moved = Comparison(subject.changed(offset=offset), comparison.weights, comparison.tolerances)
         was_finite = np.isfinite(comparison.claimed(direction))
         if was_finite and np.isfinite(moved.values).all() and moved.judge(direction).outcome == "wrong":
             return moved

@@ -34,14 +34,15 @@ def wrong_gradient_failure(comparison: Comparison, probe: Probe) -> CheckFailure
     lines.append(f"Both numbers are {meaning}.")
     if subject.by_definition:
         lines.append(
-            "This shows only under mg.definitions_only(), since otherwise a kernel runs in place of that code."
+            "The mistake is in an op's definition. It shows only under mg.definitions_only(), since otherwise a faster "
+            "kernel runs in the definition's place."
         )
 
     culprit = first_wrong_op(comparison)
     if culprit:
         call, op_comparison, op_probe = culprit
         op_position = wrong_element(op_comparison, op_probe)
-        lines.append(f"The numbers first part at {_rule_of(call)}, for its {op_probe.name}.")
+        lines.append(f"The numbers first differ at {_rule_of(call)}, for its {op_probe.name}.")
         op_numbers, op_meaning = _two_numbers(op_comparison, op_probe, op_position)
         if op_numbers != numbers:
             op_element = _index(op_probe.direction.shape, op_position)
@@ -51,7 +52,7 @@ def wrong_gradient_failure(comparison: Comparison, probe: Probe) -> CheckFailure
     step = probe.verdict.measured.step
     places = where_the_tape_is_cut(subject, {probe.name: step * unit(probe.direction.shape, position)})
     if places:
-        lines.append(f"The numbers first part where {', or where '.join(places[:_MOST_PLACES])}.")
+        lines.append(f"The numbers first differ where {', or where '.join(places[:_MOST_PLACES])}.")
     if places or subject.order > 1 or not comparison.grads[probe.name].any():
         return _CUT_OFF.failure(*lines)
     return probable_mistake(Evidence(comparison, probe, position, None)).failure(*lines)
@@ -104,13 +105,13 @@ def _two_numbers(comparison: Comparison, probe: Probe, position: int) -> tuple[s
             subject = summed.subject
 
     output = _wrong_output(comparison, direction, probe.verdict.measured.step)
-    own_weight = comparison.weights[output]
-    one_digit = float(f"{own_weight:.0e}")
+    own_weight = comparison.weights[output]  # the random incoming gradient with which this output failed
+    one_digit = float(f"{own_weight:.0e}")  # the same, rounded so that it is easy to work with by hand
     # A rule that ignores the incoming gradient is right for a gradient of 1, so some others may have to be tried.
     for incoming in (1.0, 2.0, -2.0, one_digit, own_weight):
         weights = incoming * unit(comparison.weights.shape, output)
         try:
-            verdict = Comparison(subject, weights, comparison.tolerances).judge(direction, allows_kink=False)
+            verdict = Comparison(subject, weights, comparison.tolerances).judge(direction, looks_elsewhere=False)
         except MinigradError:
             continue
         if verdict.outcome == "wrong":
@@ -119,7 +120,7 @@ def _two_numbers(comparison: Comparison, probe: Probe, position: int) -> tuple[s
                 meaning += f", times an incoming gradient of {incoming:.6g}"
             break
     else:
-        verdict = comparison.judge(direction, allows_kink=False)
+        verdict = comparison.judge(direction, looks_elsewhere=False)
         meaning = "slopes of one fixed random mix of the outputs, since each output by itself is right"
     if subject.order > 1:
         meaning += f". That gradient is of {'the sum' if subject.sums_outputs else 'a fixed random mix'} of the outputs"

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +24,7 @@ from minigrad.core.errors import MinigradError
 from minigrad.core.slots import array_of
 from minigrad.testing.subject import ByVariable, Subject
 
+# An `atol` at or below this default gives way to a floor relative to the gradient, so that tiny gradients are checked.
 DEFAULT_ATOL = 1e-8
 # A bound on the relative rounding error of one float64 op, with a margin.
 _ROUNDING = 2e-15
@@ -30,6 +32,7 @@ _ROUNDING = 2e-15
 _GRADIENT_ROUNDING = 1e-12
 _LONGEST = 1e4  # The longest step, as a multiple of the first.
 _NEARBY = 1e-4  # How far from a kink the tape is asked again, relative to the size of the variable.
+_UNIT_SIZE = 0.7  # A size at which ordinary functions are neither saturated nor singular, as `log1p(-x)` is at 1.
 
 
 class Tolerances(NamedTuple):
@@ -141,8 +144,11 @@ class Comparison:
         allowed = error + atol + rtol * max(abs(claimed), abs(slope))
         return math.isfinite(claimed - slope) and abs(claimed - slope) <= allowed
 
-    def judge(self, direction: ByVariable, allows_kink: bool = True) -> Verdict:
-        """Return whether the claimed slope along the direction is right, wrong, or undefined because of a kink."""
+    def judge(self, direction: ByVariable, looks_elsewhere: bool = True) -> Verdict:
+        """Return whether the claimed slope along the direction is right, wrong, or undefined because of a kink.
+
+        With `looks_elsewhere`, a claim that finite differences cannot settle here is tested at other inputs.
+        """
         claimed = self.claimed(direction)
         first = self.measure(direction, self.first_step(direction))
         if claimed != 0 and abs(claimed - first.slope) <= self.tolerances.rtol * abs(claimed) < math.inf:
@@ -150,9 +156,9 @@ class Comparison:
 
         # The slope may be zero, or too small to measure at this step. A much longer step tells the two apart.
         if self._is_close(direction, claimed, first.slope, first.error):
-            longest = self.measure(direction, first.step * _LONGEST)
+            longest = self.measure(direction, self._all_steps(direction)[-1])
             if self._is_close(direction, claimed, longest.slope, longest.error):
-                return self._judge_without_large_outputs(direction, Verdict("right", claimed, first))
+                return self._judge_changed_outputs_alone(direction, Verdict("right", claimed, first))
 
         best = self._best_measurement(direction, claimed)
         if self._is_close(direction, claimed, best.slope):
@@ -161,10 +167,13 @@ class Comparison:
             # If the measurements scatter far more than rounding explains, the function jumps here.
             scatters = best.error > max(100 * self._noise / best.step, 0.1 * abs(best.slope))
             return Verdict("kink" if scatters else "right", claimed, best)
-        is_kink = allows_kink and self._is_kink(direction, claimed)
-        return Verdict("kink" if is_kink else "wrong", claimed, best)
+        if looks_elsewhere and self._is_kink(direction, claimed):
+            return Verdict("kink", claimed, best)
+        if looks_elsewhere and self._is_lost_in_rounding(direction, claimed) and self._is_right_at_unit_size(direction):
+            return Verdict("right", claimed, best)
+        return Verdict("wrong", claimed, best)
 
-    def _judge_without_large_outputs(self, direction: ByVariable, verdict: Verdict) -> Verdict:
+    def _judge_changed_outputs_alone(self, direction: ByVariable, verdict: Verdict) -> Verdict:
         """Judge again with only the outputs that the direction changes, if the rounding of the others hid the slope."""
         if verdict.claimed == verdict.measured.slope:
             return verdict
@@ -192,15 +201,42 @@ class Comparison:
                 best = Measurement(slope, error, step)
         return best
 
+    def _is_lost_in_rounding(self, direction: ByVariable, claimed: float) -> bool:
+        """Return whether rounding inside an op could explain the gap between the claim and the measurements.
+
+        The tape does not show the values inside one op. For example, `log(1 + exp(x))` at x = -40 adds 4e-18 to 1, so
+        it is exactly flat in float64 although its true slope is not 0. This test assumes such a hidden value of size 1.
+        """
+        hidden_size = max(1.0, self._scale_along(direction))
+        noise = max(self._noise, _ROUNDING * hidden_size * np.abs(self.weights).max())
+        for factor in (1, 1e2, _LONGEST):
+            step = self.tolerances.eps * factor
+            slope = self.measure(direction, step).slope
+            # Over a step h, curvature changes the slope by about h**2 times a derivative of the third order.
+            curvature_error = 100 * step**2 * abs(slope)
+            if not self._is_close(direction, claimed, slope, noise / step + curvature_error):
+                return False
+        return True
+
+    def _is_right_at_unit_size(self, direction: ByVariable) -> bool:
+        """Return whether the claim is right once the variables that the direction moves are scaled to a size near 1."""
+        subject = self.subject
+        factor = _UNIT_SIZE / self._scale_along(direction)
+        shifts = {name: subject.offset.get(name, 0) + (factor - 1) * subject.point(name) for name in direction}
+        with suppress(MinigradError, ValueError, ArithmeticError):  # the scaled inputs may be outside the domain
+            scaled = Comparison(subject.changed(offset=subject.offset | shifts), self.weights, self.tolerances)
+            return scaled.judge(direction, looks_elsewhere=False).outcome == "right"
+        return False
+
     def _is_kink(self, direction: ByVariable, claimed: float) -> bool:
         """Return whether the slope jumps here, the claim lies within the jump, and the tape is right close by."""
         first = self.first_step(direction)
-        # The slope can look the same from both sides of a jump, but not at two lengths of step.
+        # If the value itself jumps, both sides can show the same slope. But that slope then depends on the step.
         steps = [first, -first, 10 * first, -10 * first]
         one_sided = [float(self.weights @ self.change(direction, step)) / step for step in steps]
         if not math.isfinite(sum(one_sided)) or self._is_close(direction, min(one_sided), max(one_sided)):
             return False
-        around = [nearby.judge(direction, allows_kink=False) for nearby in self._nearby]
+        around = [nearby.judge(direction, looks_elsewhere=False) for nearby in self._nearby]
         slopes = one_sided + [verdict.claimed for verdict in around]
         # Several kinks at one point can add up to a little outside what these samples saw.
         margin = (max(slopes) - min(slopes)) / 2
@@ -218,6 +254,6 @@ class Comparison:
             for name, grad in self.grads.items():
                 shifts[name] = _NEARBY * _size_of(subject.point(name)) * rng.normal(size=grad.shape)
             for sign in (1, -1):
-                origin = {name: subject.origin.get(name, 0) + sign * shift for name, shift in shifts.items()}
-                comparisons.append(Comparison(subject.changed(origin=origin), self.weights, self.tolerances))
+                offset = {name: subject.offset.get(name, 0) + sign * shift for name, shift in shifts.items()}
+                comparisons.append(Comparison(subject.changed(offset=offset), self.weights, self.tolerances))
         return comparisons

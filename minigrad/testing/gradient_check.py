@@ -85,7 +85,8 @@ def gradcheck(
             that by default tiny gradients are checked as strictly as others.
         max_elements: Up to this many elements in all are checked one by one. Beyond that, each input is checked along
             a few directions.
-        definitions: Whether to check the ops' definitions too, besides the kernels that usually run in their place.
+        definitions: Whether to check each built-in op's plain definition too, besides the faster code (its *kernel*)
+            that usually runs in its place.
         linearity: Whether to check with very large and very small incoming gradients too.
 
     Raises:

@@ -69,13 +69,15 @@ class OpCall(NamedTuple):
 class OpLog(Interpreter):
     """An interpreter that lists the ops which run under it, in `calls`."""
 
-    observes_derivatives = True  # So `mg.remat` runs its block as it is, and the ops in the block are seen.
+    # With this flag, `mg.remat` simply calls its function, with no recomputing, so the ops in that function are seen.
+    observes_derivatives = True
 
     def __init__(self, opens_composites: bool = False) -> None:
         self.calls: list[OpCall] = []
         self._opens_composites = opens_composites
 
     def looks_inside(self, inputs: tuple[Tensor, ...]) -> bool:
+        """Return whether a composite op, such as a softmax, is to run as the simpler ops that define it."""
         return self._opens_composites
 
     def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
@@ -122,7 +124,7 @@ def _suspects(subject: Subject) -> list[tuple[OpCall, Subject]]:
 def first_wrong_op(whole: Comparison) -> tuple[OpCall, Comparison, Probe] | None:
     """Return an op whose derivative is wrong by itself, with its comparison and the wrong probe."""
     # The fault may show only with the very large or very small incoming gradients that `whole` was given.
-    size_of_weights = np.abs(whole.weights).max() / 2
+    size_of_weights = np.abs(whole.weights).max() / 2  # before they are scaled, the random weights are about 2
     scale = 1.0 if 0.1 < size_of_weights < 10 else size_of_weights
     for call, subject in _suspects(whole.subject):
         # An op that cannot run by itself, or whose result is infinite, as a mask's is, gives no evidence.

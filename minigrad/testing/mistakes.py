@@ -135,7 +135,7 @@ def _origin_of_factor(evidence: Evidence, factor: float) -> str:
 
 
 def _is_broadcast(evidence: Evidence) -> bool:
-    """Return whether the variable is repeated: each of its elements feeds equally many outputs, and no other does."""
+    """Return whether the variable is repeated: each element feeds equally many outputs, and shares none of them."""
     calls = [evidence.call, *evidence.rule_calls] if evidence.call else []
     has_indices = any(x.dtype.kind in "iu" and x.ndim for call in calls for x in call.operands)
     feeds = evidence.jacobian != 0
@@ -221,6 +221,7 @@ def _forward_map_again(evidence: Evidence) -> Mistake | None:
 def _wrong_axis_throughout(evidence: Evidence) -> Mistake | None:
     """Test whether the rule is right for transposed tensors. That also covers a rule that is written in NumPy."""
     call, operands = evidence.call, evidence.operands()
+    # Only an op from `mg.custom_op` has the attribute "options".
     if call is None or "options" not in call.attrs or len(evidence.shape) < 2 or len(evidence.output_shapes) > 1:
         return None
     device = call.inputs[0].device
@@ -286,7 +287,8 @@ def _missing_term(evidence: Evidence) -> Mistake | None:
     is_element_wise = np.count_nonzero(evidence.jacobian) <= len(gap)
     if is_element_wise:
         return None
-    # The outputs' slopes with respect to an element are mostly right, if only the terms through a statistic are lost.
+    # Suppose that a layer norm's rule treats the variance as a constant. An output's slope with respect to its own
+    # input is then still roughly right. Its slopes with respect to the other inputs are 0, or the constant of a mean.
     own_slopes = evidence.jacobian[evidence.positions, np.arange(len(gap))]
     first_row = evidence.claim_for(unit(evidence.weights.shape, evidence.positions[0]))
     if abs(first_row[0] - own_slopes[0]) < abs(first_row[0]) and evidence.jacobian.shape[0] > 2:

@@ -47,7 +47,8 @@ def check_module(
         kwargs: Any keyword arguments of its `forward`.
         gradients: Whether to run `gradcheck`. It runs with slightly random parameters too, in both training and
             evaluation mode, since a gain of 1 or a weight of 0 can hide a mistake.
-        parameters: Whether to check that every trainable parameter gets a gradient, and that `forward` makes none.
+        parameters: Whether to check that every trainable parameter gets a gradient, and that `forward` creates no
+            parameters.
         repeatable: Whether to check that in `eval()` mode it repeats its results, and changes none of its tensors.
         batch_axis: The axis along which one example must not affect another in `eval()` mode, or a tuple with an entry
             for each input. `None` skips this check. By default it is 0, or 1 if the module has `batch_first=False`.
@@ -113,13 +114,14 @@ class _Trial:
 
     def __init__(self, module: Module, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.module = module
+        # `is_settings` keeps an object with no tensors in it, such as a config, in one piece.
         self.inputs, self.kwargs = trees.map(_in_float64, (list(inputs), dict(kwargs)), is_leaf=trees.is_settings)
 
     def copy(self, training: bool) -> Module:
         return copy.deepcopy(self.module).astype(float64).train(training)
 
     def jittered_copy(self, training: bool) -> Module:
-        """Return a copy whose parameters have moved a little, as they would in training. None changes its sign."""
+        """Return a copy whose parameters have moved a little, as in training, and have kept their signs."""
         module = self.copy(training)
         rng = np.random.default_rng(0)
         for parameter in module.parameters():

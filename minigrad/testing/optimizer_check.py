@@ -119,7 +119,8 @@ def _update(config: OptimizerConfig, lr: float, param: Tensor, grad: Tensor, sta
     """Call the update rule as an optimizer does, with the same random draws each time."""
     seed(0)
     with no_grad():
-        # An optimizer passes aliases, on which `param -= step` makes a new tensor and does not write.
+        # An optimizer passes aliases, which share a tensor's memory but count as the results of an op. On a result,
+        # `param -= step` means `param = param - step`, so it does not write.
         aliases = {name: set_weak_scalar(alias(x), is_weak_scalar(x)) for name, x in state.items()}
         result: Any = config.update(scalar(lr), alias(param), alias(grad), aliases)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
@@ -191,7 +192,7 @@ def _require_same_type(what: str, new: Tensor, old: Tensor) -> None:
 
 
 def _check_one_step(config: OptimizerConfig, lr: float) -> None:
-    """Check the first step from a fixed point, for the mistakes that a falling loss would not show."""
+    """Check the first step from a fixed start, for the mistakes that a falling loss would not show."""
     param, grad = (_random_tensor(_SHAPES["matrix"], float64, draw) for draw in range(2))
     start = param.numpy()
 

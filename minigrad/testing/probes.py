@@ -44,6 +44,7 @@ def probe_all(comparison: Comparison, max_elements: int) -> Iterator[Probe]:
     sampled = []
     for name, grad in grads.items():
         if is_small or not grad.size or (is_few and grad.size <= _RANDOM_DIRECTIONS + 1):
+            # Held elements, such as an embedding's padding row, are left out of the check.
             held = comparison.subject.held.get(name, np.zeros(grad.shape, bool))
             for position in np.flatnonzero(~held):
                 yield _probe_element(comparison, name, int(position))
@@ -78,7 +79,7 @@ def _sampled_directions(comparison: Comparison, names: list[str], rng: np.random
 def _probe_group(comparison: Comparison, direction: ByVariable) -> Iterator[Probe]:
     """Probe several variables at once. If that does not pass, probe each half of them by itself."""
     is_single = len(direction) == 1
-    verdict = comparison.judge(direction, allows_kink=is_single)
+    verdict = comparison.judge(direction, looks_elsewhere=is_single)
     if is_single or verdict.outcome == "right":
         for name, along in direction.items():
             yield Probe(name, along, verdict, is_sampled=True)

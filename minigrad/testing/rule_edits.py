@@ -112,12 +112,17 @@ def _axis_of(call: OpCall) -> int | None:
     return int(axes[0]) if len(axes) == 1 else None
 
 
-def _along_another_axis(call: OpCall, axis: int, keeps_mean: bool, /, *inputs: Tensor, **attrs: Any) -> Tensor:
+def _along_another_axis(
+    call: OpCall, axis: int, keeps_mean: bool, adds_keepdims: bool, /, *inputs: Tensor, **attrs: Any
+) -> Tensor:
     """Run the op along `axis`. With `keeps_mean`, a sum is scaled so that the division after it still gives a mean."""
     x = inputs[0]
     if call.name == "slice":
         return x[(slice(None),) * axis + (_REVERSED,)]
-    result = apply(call.primitive, *inputs, **attrs | {"axis": (axis,) if isinstance(attrs["axis"], tuple) else axis})
+    changes: dict[str, object] = {"axis": (axis,) if isinstance(attrs["axis"], tuple) else axis}
+    if adds_keepdims and "keepdims" in attrs:
+        changes["keepdims"] = True
+    result = _with_attributes(call.primitive, changes, *inputs, **attrs)
     if keeps_mean and call.name == "sum":
         return result * (x.shape[attrs["axis"][0]] / x.shape[axis])
     return result
@@ -129,10 +134,13 @@ def _edits_of_every_use_of_an_axis(calls: list[OpCall]) -> Iterator[_Edit]:
     for old in sorted({axis for axis in axes if axis is not None}):
         users = {position: calls[position] for position, axis in enumerate(axes) if axis == old}
         first = users[min(users)]
-        for new, keeps_mean in itertools.product(range(first.inputs[0].ndim), (False, True)):
-            explanation = f"the wrong axis. From the op {first.place} on, axis {old} should be axis {new}."
+        new_axes = [axis for axis in range(first.inputs[0].ndim) if axis != old]
+        for new, keeps_mean, adds_keepdims in itertools.product(new_axes, (False, True), (False, True)):
+            fix = f"axis {new}, with keepdims=True" if adds_keepdims else f"axis {new}"
+            explanation = f"the wrong axis. From the op {first.place} on, axis {old} should be {fix}."
             replacements: dict[int, Replacement] = {
-                position: partial(_along_another_axis, call, new, keeps_mean) for position, call in users.items()
+                position: partial(_along_another_axis, call, new, keeps_mean, adds_keepdims)
+                for position, call in users.items()
             }
             yield _Edit(replacements, Mistake("axis", explanation))
 

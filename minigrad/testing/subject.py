@@ -41,7 +41,7 @@ class Subject:
         order: The order of the derivative that is being checked.
         by_definition: Whether ops run by their definitions, rather than on kernels.
         sums_outputs: Whether each lower order adds its outputs up with weights of 1, rather than random weights.
-        origin: A shift of the variables that applies to every evaluation.
+        offset: A shift of the variables that applies to every evaluation.
     """
 
     def __init__(self, f: Callable[..., Any], inputs: Sequence[Any], input_names: Sequence[str] = ()) -> None:
@@ -51,7 +51,7 @@ class Subject:
         self.order = 1
         self.by_definition = False
         self.sums_outputs = False
-        self.origin: ByVariable = {}
+        self.offset: ByVariable = {}
         self._layers: list[Module] = []
         self._copies: dict[int, Any] = {}  # This is shared by all the deep copies, so that tied weights stay tied.
         self._f = self._copy("", f) if isinstance(f, Module) else f
@@ -85,7 +85,8 @@ class Subject:
                 self.variables[names[parameter]] = parameter
         for layer in duplicate.modules():
             self._layers.append(layer)
-            # Two built-in layers leave a dependence out of their gradient on purpose, as they do in PyTorch.
+            # As in PyTorch, spectral norm's gradient ignores its power iteration, and an embedding's its padding row.
+            # Finite differences must ignore them too.
             hold_singular_vectors(layer)
             if isinstance(layer, Embedding) and layer.padding_idx is not None and layer.weight in names:
                 mask = self.held.setdefault(names[layer.weight], np.zeros(layer.weight.shape, bool))
@@ -94,17 +95,18 @@ class Subject:
 
     def point(self, name: str) -> np.ndarray:
         """Return the values of a variable at which the derivatives are taken."""
-        return np.asarray(self._start[name] + self.origin.get(name, 0))
+        return np.asarray(self._start[name] + self.offset.get(name, 0))
 
     @contextmanager
     def _evaluation(self, shifts: ByVariable) -> Iterator[None]:
         """Shift the variables, and afterwards undo all changes. So every evaluation sees the same random draws."""
         uses_kernels = mode.use_kernels and not self.by_definition
+        # This is the tick, on the tape's clock, at which the outermost derivative began.
         differentiating = mode.differentiating or self._started_at
         with using(grad=True, use_kernels=uses_kernels, differentiating=differentiating), Undo() as undo:
             for layer in self._layers:
                 undo.note_changing(layer)
-            for name in {*shifts, *self.origin}:
+            for name in {*shifts, *self.offset}:
                 self.variables[name].assign(self.point(name) + shifts.get(name, 0))
             yield
 
@@ -171,7 +173,7 @@ class Subject:
 
 
 def random_weights(size: int, seed: int = 0) -> np.ndarray:
-    """Return weights that all differ, so that errors cannot cancel. None is near 1, which would hide an ignored `g`."""
+    """Return weights that all differ, so that errors cannot cancel. A weight near 1 would hide an ignored `g`."""
     rng = np.random.default_rng(seed)
     return rng.uniform(1.25, 2.5, size) * rng.choice([-1, 1], size)
 

@@ -150,8 +150,19 @@ def test_a_right_derivative_passes_at_any_scale(name, scale):
         assert report.rows[0].probes == 4
 
 
+def naive_softplus(factor):
+    return mg.custom_op(lambda x: np.log(1 + np.exp(x)), lambda g, out, x: factor * g * x.sigmoid())
+
+
+@pytest.mark.parametrize("x", [-60.0, -30.0, -9.0, -6.0, 1e-15])
+def test_rounding_inside_an_op_raises_no_alarm_and_hides_no_mistake(x):
+    gradcheck(nn.functional.gelu, x, order=2)
+    gradcheck(naive_softplus(1), x)
+    failure_of(naive_softplus(2), x)
+
+
 def test_a_fast_wave_at_a_large_input_and_an_approximation_with_a_wider_tolerance_pass():
-    assert gradcheck(mg.sin, mg.tensor([1e6, 3e8], "float64")).rows[0].kinks == 0
+    assert gradcheck(mg.sin, mg.tensor([1e6, 3e8, 2e12], "float64")).rows[0].kinks == 0
     rough = mg.custom_op(np.sin, lambda g, out, x: g * (mg.cos(x) + 1e-4))
     for tolerance in ({"atol": 1e-3}, {"rtol": 1e-3}):
         gradcheck(rough, mg.tensor([0.1, 0.2]), **tolerance)
