@@ -9,20 +9,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy import asarray, generic  # looking up `np.asarray` costs four times as much, and `compute` runs for every op
 
-from minigrad.core.device import QUIET, Array, Device, run_on
-from minigrad.core.primitive import Primitive
+from minigrad.core.device import QUIET, Array, ArrayModule, Device, run_on
+from minigrad.core.dtypes import DType
+from minigrad.core.primitive import Attrs, Primitive
 
 # For a dot product of more float64 elements than this, BLAS wakes its threads. Those then keep spinning on the cores
 # that minigrad's own kernels need, so a larger array is checked without BLAS.
 _MOST_DOUBLES_FOR_A_DOT = 10_000
 
 
-def compute(primitive: Primitive, device: Device, arrays: Sequence[Array], attrs: dict[str, Any]) -> Array:
+def compute(primitive: Primitive, device: Device, arrays: Sequence[Array], attrs: Attrs) -> Array:
     """Run the op's forward function on the inputs' arrays, and return the result's array.
 
     Unless the op is a view, its result is made dense. The layout decides whether a later reshape shares memory or
@@ -51,12 +51,12 @@ def to_host(array: Array) -> np.ndarray:
     return np.array(array, order="C") if isinstance(array, (np.ndarray, np.generic)) else array.get(order="C")
 
 
-def receive(xp: Any, array: Array) -> Array:
+def receive(xp: ArrayModule, array: Array) -> Array:
     """Return a dense copy of any device's array, on the device that `xp` is running on."""
     return to_host(array) if xp is np else xp.receive(array)
 
 
-def add_at(xp: Any, out: Array, indices: Sequence[Array], values: Array) -> None:
+def add_at(xp: ArrayModule, out: Array, indices: Sequence[Array], values: Array) -> None:
     """Do `out[*indices] += values` in place. An index that occurs several times adds each of its values."""
     if xp is np and len(indices) == 1 and out.ndim > 1 and out.flags.c_contiguous and out.size:
         # `np.add.at` is several times faster on single elements than on whole rows, so index the flattened array.
@@ -70,7 +70,7 @@ def add_at(xp: Any, out: Array, indices: Sequence[Array], values: Array) -> None
         xp.add_at(out, indices, values)
 
 
-def set_at(xp: Any, out: Array, indices: Sequence[Array], values: Array) -> None:
+def set_at(xp: ArrayModule, out: Array, indices: Sequence[Array], values: Array) -> None:
     """Do `out[*indices] = values` in place. An index that occurs several times gets the last of its values."""
     if xp is np:
         out[tuple(indices) or ...] = values
@@ -78,12 +78,12 @@ def set_at(xp: Any, out: Array, indices: Sequence[Array], values: Array) -> None
         xp.set_at(out, indices, values)
 
 
-def convert(xp: Any, x: Array, dtype: np.dtype[Any]) -> Array:
+def convert(xp: ArrayModule, x: Array, dtype: DType) -> Array:
     """Return a dense copy of `x` with the given dtype."""
     return x.astype(dtype, order="C") if xp is np else xp.convert(x, dtype)
 
 
-def clone(xp: Any, array: Array) -> Array:
+def clone(xp: ArrayModule, array: Array) -> Array:
     """Return a dense copy. The unused `xp` lets this function be passed to `run_on`."""
     return array.copy()
 

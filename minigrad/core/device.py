@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextvars
 import re
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeAlias
+from types import ModuleType
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,7 +21,9 @@ from minigrad.core.hint_base import HintBase
 __all__ = ["Device", "devices"]
 
 Array: TypeAlias = Any  # a NumPy array, a CuPy array, or a placeholder (see `AbstractArray`)
+ArrayModule: TypeAlias = ModuleType | gpu.CuPy  # `xp`: the module `numpy`, or its counterpart for a GPU
 DeviceLike: TypeAlias = "Device | str"
+R = TypeVar("R")
 
 # `QUIET.copy().run(f, *args)` calls `f` with NumPy's floating-point warnings turned off. Infinities and NaNs are
 # ordinary values in minigrad, as they are in compiled code. NumPy keeps its warning settings in a context variable, and
@@ -112,7 +115,7 @@ def require(device: Device) -> None:
         gpu.require(device.index)
 
 
-def run_on(device: Device, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def run_on(device: Device, function: Callable[..., R], /, *args: object, **kwargs: object) -> R:
     """Return `function(xp, *args, **kwargs)`, run on the device. `xp` is NumPy for the CPU, and CuPy for a GPU."""
     if device.kind == "cpu":
         return QUIET.copy().run(function, np, *args, **kwargs)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from minigrad.core.arrays import compute
 from minigrad.core.device import Array
 from minigrad.core.errors import DeviceError
 from minigrad.core.modes import mode
-from minigrad.core.primitive import Primitive
+from minigrad.core.primitive import Attrs, Primitive
 from minigrad.core.tensors import Node, Tensor, wrap
 
 
-def apply(primitive: Primitive, /, *inputs: Tensor, **attrs: Any) -> Tensor:
+def apply(primitive: Primitive, /, *inputs: Tensor, **attrs: object) -> Tensor:
     """Run an op on tensors and return its result. `attrs` are the op's other arguments, such as an axis."""
     device = inputs[0].device
     arrays = []
@@ -31,7 +29,7 @@ def apply(primitive: Primitive, /, *inputs: Tensor, **attrs: Any) -> Tensor:
 
 
 def put_on_tape(
-    primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any], data: Array, saved: Any = None
+    primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs, data: Array, saved: object = None
 ) -> Tensor:
     """Wrap the op's result `data` in a tensor, and give that tensor a node if a gradient may have to pass through."""
     needs = []

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from minigrad.core.dtypes import DType
+
 
 @dataclass(frozen=True, eq=False)
 class Family:
@@ -17,7 +19,7 @@ class Family:
 
     name: str
     # For `mg.jit`: a function that finds the result's shape and dtype without running the op.
-    shape: Callable[..., Any] | None
+    shape: Callable[..., tuple[tuple[int, ...], DType]] | None
     # For `mg.vmap`: the batching rule, which applies the op to a whole stack of examples.
     batch: Callable[..., Any]
     # Whether the result shares the first input's memory.

@@ -11,11 +11,16 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from minigrad.core.dtypes import DType
 from minigrad.core.errors import DeviceError
+
+GpuArray: TypeAlias = Any  # a `cupy.ndarray`. CuPy is optional, so its class cannot be named here.
+R = TypeVar("R")
 
 _SPECIAL = ("erf", "erfc", "erfinv", "gammaln")  # these functions are in `cupyx.scipy.special`, not in `cupy`
 _OLDEST_FOR_CUDA_13 = 75  # CUDA 13 needs at least the compute capability 7.5, which is the Turing architecture
@@ -83,14 +88,14 @@ def _compute_capability(xp: CuPy, index: int) -> float:
         return math.inf
 
 
-def on_current_streams(indices: Sequence[int], job: Callable[[], Any]) -> Callable[[], Any]:
+def on_current_streams(indices: Sequence[int], job: Callable[[], R]) -> Callable[[], R]:
     """Return a function that runs `job` on this thread's CUDA streams, even if another thread calls that function.
 
     A stream is a queue of work for a GPU, and each thread has its own current stream. `indices` are the GPUs' numbers.
     """
     streams = {index: require(index).run(index, lambda xp: xp.cuda.get_current_stream()) for index in indices}
 
-    def run() -> Any:
+    def run() -> R:
         for index, stream in streams.items():
             require(index).run(index, lambda xp, stream: stream.use(), stream)
         return job()
@@ -117,7 +122,7 @@ def require(index: int) -> CuPy:
     return _module()
 
 
-def adopt(foreign: Any) -> Any:
+def adopt(foreign: Any) -> GpuArray:
     """Return another library's GPU array as a CuPy array, on the GPU that already holds it.
 
     `cupy.asarray` alone would copy the array to the current GPU.
@@ -140,7 +145,7 @@ def _module() -> CuPy:
 class CuPy:
     """The array module (`xp`) of a GPU. It passes every name on to `cupy`, except for the methods that it defines."""
 
-    def __init__(self, cupy: Any) -> None:
+    def __init__(self, cupy: ModuleType) -> None:
         self._cupy = cupy
         self.linalg = _Linalg(cupy)
 
@@ -150,12 +155,12 @@ class CuPy:
         setattr(self, name, value)  # the next lookup then finds the name without this method
         return value
 
-    def run(self, index: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(self, index: int, function: Callable[..., R], *args: object, **kwargs: object) -> R:
         """Return `function(xp, *args, **kwargs)`, with the GPU of that number as the current GPU."""
         with self.cuda.Device(index):  # CuPy computes on the current GPU, wherever the operands are
             return function(self, *args, **kwargs)
 
-    def receive(self, array: Any) -> Any:
+    def receive(self, array: np.ndarray | GpuArray) -> GpuArray:
         """Return a dense copy on the current GPU, of an array from the CPU or from any GPU."""
         if isinstance(array, np.ndarray):
             return self.asarray(np.array(array, order="C"))  # a private copy, as the transfer may finish later
@@ -174,7 +179,7 @@ class CuPy:
         """
         self.cuda.get_current_stream().synchronize()
 
-    def remainder(self, a: Any, b: Any) -> Any:
+    def remainder(self, a: GpuArray, b: GpuArray) -> GpuArray:
         """Return NumPy's `a % b`. CuPy computes `a - floor(a / b) * b`, which loses digits and infinities."""
         if a.dtype.kind != "f":
             return self._cupy.remainder(a, b)
@@ -182,7 +187,7 @@ class CuPy:
         rest = self.fmod(a, b)
         return self.where(rest == 0, self.copysign(rest, b), self.where((rest < 0) != (b < 0), rest + b, rest))
 
-    def floor_divide(self, a: Any, b: Any) -> Any:
+    def floor_divide(self, a: GpuArray, b: GpuArray) -> GpuArray:
         """Return NumPy's `a // b`. It is computed from the exact remainder, so it agrees with `remainder`."""
         if a.dtype.kind != "f":
             return self._cupy.floor_divide(a, b)
@@ -191,7 +196,7 @@ class CuPy:
         quotient = self.rint((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0)))
         return self.where(b == 0, a / b, self.copysign(quotient, a / b))
 
-    def exp2(self, x: Any) -> Any:
+    def exp2(self, x: GpuArray) -> GpuArray:
         """Return 2 to the power `x`, exactly if `x` is a whole number. Random draws rely on those exact powers.
 
         CuPy computes `pow(2, x)`, which may be wrong in the last digit.
@@ -200,7 +205,7 @@ class CuPy:
         whole = self.rint(self.minimum(self.maximum(x, -4096), 4096))
         return self.ldexp(self._cupy.exp2(x - whole), whole.astype("int32"))
 
-    def argsort(self, x: Any, axis: int, kind: str) -> Any:
+    def argsort(self, x: GpuArray, axis: int, kind: str) -> GpuArray:
         """Sort as NumPy does, with every NaN last and with -0.0 equal to 0.0.
 
         CuPy sorts floats by their bits, which puts a NaN with its sign bit set first, and may separate the two zeros.
@@ -208,13 +213,13 @@ class CuPy:
         keys = self.where(x != x, self.nan, x + 0) if x.dtype.kind == "f" else x  # -0.0 + 0 is 0.0
         return self._cupy.argsort(keys, axis=axis, kind=kind)
 
-    def convert(self, x: Any, dtype: np.dtype[Any]) -> Any:
+    def convert(self, x: GpuArray, dtype: DType) -> GpuArray:
         """Cast as the CPU does: a negative float wraps around in an unsigned dtype, where a GPU would give 0."""
         if x.dtype.kind == "f" and dtype.kind == "u":
             x = self.where(x < 0, x.astype("int64").astype(dtype), x.astype(dtype))
         return x.astype(dtype, order="C")
 
-    def add_at(self, out: Any, indices: Sequence[Any], values: Any) -> None:
+    def add_at(self, out: GpuArray, indices: Sequence[GpuArray], values: GpuArray) -> None:
         """Do `out[indices] += values` in place. An index that occurs several times adds each of its values."""
         if out.dtype.kind == "f":
             self.add.at(out, tuple(indices), values)
@@ -224,7 +229,7 @@ class CuPy:
         self.add.at(total, tuple(indices), values.astype("uint64"))
         out[...] = total.astype(out.dtype)
 
-    def set_at(self, out: Any, indices: Sequence[Any], values: Any) -> None:
+    def set_at(self, out: GpuArray, indices: Sequence[GpuArray], values: GpuArray) -> None:
         """Do `out[indices] = values` in place. An index that occurs several times gets its last value, as in NumPy."""
         # A broadcast axis has several elements and the stride 0.
         if 0 in out.strides and any(size > 1 and not step for size, step in zip(out.shape, out.strides)) and out.size:
@@ -249,22 +254,22 @@ class CuPy:
 class _Linalg:
     """`cupy.linalg`, corrected to broadcast its arguments and to raise an error for a bad matrix, as NumPy does."""
 
-    def __init__(self, cupy: Any) -> None:
+    def __init__(self, cupy: ModuleType) -> None:
         self._cupy = cupy
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cupy.linalg, name)
 
-    def _call_or_raise(self, name: str, *arrays: Any) -> Any:
+    def _call_or_raise(self, name: str, *arrays: GpuArray) -> GpuArray:
         from cupyx import errstate
 
         with errstate(linalg="raise"):
             return getattr(self._cupy.linalg, name)(*arrays)
 
-    def solve(self, a: Any, b: Any) -> Any:
+    def solve(self, a: GpuArray, b: GpuArray) -> GpuArray:
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = (self._cupy.broadcast_to(x, batch + x.shape[-2:]).copy() for x in (a, b))
         return self._call_or_raise("solve", a, b) if b.size else b
 
-    def cholesky(self, a: Any) -> Any:
+    def cholesky(self, a: GpuArray) -> GpuArray:
         return self._call_or_raise("cholesky", a)

@@ -12,13 +12,15 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar
 
 from minigrad.core.errors import warn
 from minigrad.core.tensors import tick
 
 V = TypeVar("V")
+# The memo of a deep copy. It holds each object's copy under the original's `id()`, and notes under other keys.
+Memo: TypeAlias = dict[Any, Any]
 # Ids are unique only within one process. This random token and the process id together identify the process.
 _RUN = os.urandom(16)
 
@@ -26,7 +28,7 @@ _RUN = os.urandom(16)
 class _Memo:
     """An object that is unpickled as an empty dict."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         return dict, ()
 
 
@@ -38,7 +40,7 @@ PICKLE_MEMO = _Memo()
 class ById(dict[int, V]):
     """A dict from tensor id to a value. In a deep copy or a pickle, each entry moves to the id of the copied tensor."""
 
-    def __init__(self, *entries: Any) -> None:
+    def __init__(self, *entries: Mapping[int, V] | Iterable[tuple[int, V]]) -> None:
         super().__init__(*entries)
         # Old id -> new id, for each entry that has moved to a copied tensor and has not been claimed since.
         self._moved: dict[int, int] = {}
@@ -73,14 +75,14 @@ class ById(dict[int, V]):
         if old in self._awaited:
             self[new] = self.pop(self._awaited.pop(old))
 
-    def __deepcopy__(self, memo: dict[Any, Any]) -> ById[V]:
+    def __deepcopy__(self, memo: Memo) -> ById[V]:
         return _rebuilt({key: copy.deepcopy(value, memo) for key, value in self.items()}, memo, (_RUN, os.getpid()))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _rebuilt, (dict(self), PICKLE_MEMO, (_RUN, os.getpid()))
 
 
-def _rebuilt(entries: dict[int, V], memo: dict[Any, Any], process: tuple[bytes, int]) -> ById[V]:
+def _rebuilt(entries: dict[int, V], memo: Memo, process: tuple[bytes, int]) -> ById[V]:
     """Return the copy of a `ById`. The keys of `entries` are ids from `process`. Pickles name this function."""
     if process == (_RUN, os.getpid()):
         new_map = ById[V](entries)
@@ -99,7 +101,7 @@ def _rebuilt(entries: dict[int, V], memo: dict[Any, Any], process: tuple[bytes, 
     return new_map
 
 
-def note_copy(old: int, new: int, memo: dict[Any, Any]) -> None:
+def note_copy(old: int, new: int, memo: Memo) -> None:
     """Tell the maps in this deep copy or pickle that the tensor with the id `old` now has a copy with the id `new`."""
     new_ids, callbacks = _ids_and_callbacks(memo)
     new_ids.setdefault(old, new)
@@ -107,6 +109,6 @@ def note_copy(old: int, new: int, memo: dict[Any, Any]) -> None:
         move_entry(old, new)
 
 
-def _ids_and_callbacks(memo: dict[Any, Any]) -> tuple[dict[int, int], list[Callable[[int, int], None]]]:
+def _ids_and_callbacks(memo: Memo) -> tuple[dict[int, int], list[Callable[[int, int], None]]]:
     """Return the new id of each tensor that has been copied so far, and the callback of each map that has been."""
     return memo.setdefault("minigrad ids", ({}, []))

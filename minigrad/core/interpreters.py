@@ -36,7 +36,7 @@ from minigrad.core.device import Array, Device, run_on
 from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DType
 from minigrad.core.modes import mode, using
-from minigrad.core.primitive import Primitive
+from minigrad.core.primitive import Attrs, Primitive
 from minigrad.core.tensors import Node, Tensor, wrap
 
 R = TypeVar("R")
@@ -117,7 +117,7 @@ class EagerMode:
         """
         return derivative()
 
-    def as_one_event(self, function: Callable[..., R], *args: Any) -> R:
+    def as_one_event(self, function: Callable[..., R], *args: object) -> R:
         """Return `function(*args)`, where `function` is a whole backward sweep or a whole optimizer update.
 
         When `mg.jit` runs a step's Python again, it may already know which ops the function would apply. It then
@@ -199,7 +199,7 @@ class Interpreter:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.below or _EAGER_MODE, name)
 
-    def __call__(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+    def __call__(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Any:
         """Take one op from `dispatch.apply`, and step off the stack while `self.apply` handles it."""
         if primitive.is_inlined and self.looks_inside(inputs):
             return primitive.definition(*inputs, **attrs)
@@ -209,11 +209,11 @@ class Interpreter:
         finally:
             mode.interpreter = self
 
-    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Tensor | tuple[Tensor, ...]:
         """Handle one op, and return its result. By default, the op goes unchanged to the interpreter below."""
         return apply(primitive, *inputs, **attrs)
 
-    def as_one_event(self, function: Callable[..., R], *args: Any) -> R:
+    def as_one_event(self, function: Callable[..., R], *args: object) -> R:
         """Call the function. An interpreter below must not skip the call, since this interpreter has to see the ops."""
         return function(*args)
 

@@ -27,14 +27,20 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy import asarray
 
-from minigrad.core.device import QUIET, Device, run_on
+from minigrad.core.device import QUIET, Array, Device, run_on
 from minigrad.core.modes import mode
+from minigrad.core.primitive import Attrs
 from minigrad.core.tensors import Node, Tensor, wrap
+
+# What a forward kernel returns: the op's result (a tuple if it has several), and whatever the backward kernel needs.
+ResultAndSaved: TypeAlias = tuple[Array, object]
+# What a backward kernel returns: a gradient for each input, with `None` for any that is not needed.
+GradArrays: TypeAlias = Sequence[Array | None]
 
 
 class BackendKernel(NamedTuple):
@@ -72,7 +78,7 @@ class CompiledKernel(NamedTuple):
 class _SavedByCompiledKernel(NamedTuple):
     """Wraps what a compiled forward kernel has saved, so that the matching backward kernel is the one to get it."""
 
-    saved: Any
+    saved: object
 
 
 # An element-wise op runs on a compiled kernel if it has at least this many elements.
@@ -94,7 +100,9 @@ def register(definition: object, backend: str, forward: Any = None, backward: An
     BACKEND_KERNELS[backend][definition] = BackendKernel(forward, backward)
 
 
-def attempt_backend_kernel(forward: Any, device: Device, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Any:
+def attempt_backend_kernel(
+    forward: Callable[..., ResultAndSaved | None], device: Device, inputs: Sequence[Tensor], attrs: Attrs
+) -> ResultAndSaved | None:
     """Run the `forward` of a `BackendKernel`. Return `(result, saved)`, or `None` if the kernel declines.
 
     A call with an empty input is declined here, so that no kernel has to handle that case.
@@ -114,7 +122,7 @@ def may_use_kernels(device: Device) -> bool:
     return mode.use_kernels and mode.interpreter is None and device.kind == "cpu"
 
 
-def attempt_compiled_kernel(kernel: CompiledKernel, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Any:
+def attempt_compiled_kernel(kernel: CompiledKernel, inputs: Sequence[Tensor], attrs: Attrs) -> ResultAndSaved | None:
     """Run the `forward` of a `CompiledKernel`. Return `(result, saved)`, or `None` if the kernel declines."""
     if inputs[0].device.kind != "cpu" or not all(x.size for x in inputs) or not kernel.suits(*inputs, **attrs):
         return None
@@ -145,7 +153,9 @@ def attempt_backward(node: Node, needs: list[bool], grad: Tensor) -> list[Tensor
     return _run_backward(numpy_kernel.backward, node, needs, grad, saved)
 
 
-def _run_backward(backward: Any, node: Node, needs: list[bool], grad: Tensor, saved: Any) -> list[Tensor | None] | None:
+def _run_backward(
+    backward: Callable[..., GradArrays | None], node: Node, needs: list[bool], grad: Tensor, saved: object
+) -> list[Tensor | None] | None:
     """Call a backward kernel on the node's arrays, and wrap its gradients in tensors. Return `None` if it declines."""
     device = grad.device
     arrays = []

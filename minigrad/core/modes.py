@@ -34,7 +34,7 @@ mode = _Mode()
 class using:
     """A `with` block that changes some of this thread's settings, as in `with using(grad=False, interpreter=None):`."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, **settings: object) -> None:
         self._settings = settings
 
     def __enter__(self) -> None:

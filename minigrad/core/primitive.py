@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from minigrad.core.family import Family
+
+Attrs: TypeAlias = dict[str, Any]  # an op's arguments that are not tensors, such as an axis, by name
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -20,7 +22,6 @@ class Primitive:
     name: str
     family: Family  # the kind of op, such as element-wise or reduction
     # forward(xp, *arrays, **attrs) computes the result. `xp` is the array module: NumPy, or CuPy on a GPU.
-    # `attrs` are the op's arguments that are not tensors, such as an axis.
     forward: Any
     # vjp(needs, g, out, *inputs, **attrs) returns a gradient for each input, given the gradient `g` of the result
     # `out`. It may skip input i if `needs[i]` is false. It uses tensor ops, so it can be differentiated and compiled.
@@ -52,7 +53,7 @@ def define(name: str, family: Family, forward: Any, **fields: Any) -> Primitive:
 def per_input(*rules: Callable[..., Any]) -> Callable[..., list[Any]]:
     """Build a vjp from one function per input: `rules[i](g, out, *inputs, **attrs)` returns the gradient of input i."""
 
-    def vjp(needs: Sequence[bool], *args: Any, **attrs: Any) -> list[Any]:
+    def vjp(needs: Sequence[bool], *args: object, **attrs: object) -> list[Any]:
         return [rule(*args, **attrs) if needed else None for rule, needed in zip(rules, needs)]
 
     return vjp

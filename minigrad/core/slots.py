@@ -8,7 +8,7 @@ The setters check nothing, and most of them return the tensor, so that calls can
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -33,7 +33,7 @@ def node_or_leaf(tensor: Tensor) -> Node | Tensor:
     return tensor._node or tensor
 
 
-def share_float_dtype(operands: Sequence[Any]) -> bool:
+def share_float_dtype(operands: Sequence[object]) -> bool:
     """Return whether the operands are all tensors of the same float dtype, and none acts as a Python number.
 
     This is the usual case, in which an op can skip the promotion of dtypes.
@@ -53,7 +53,7 @@ def same_shape_dtype_device(x: Tensor, other: Tensor) -> bool:
     return a.dtype is b.dtype and x.device is other.device and a.shape == b.shape
 
 
-def type_key(x: Tensor) -> tuple[Any, ...]:
+def type_key(x: Tensor) -> tuple[Hashable, ...]:
     """Return a cache key that holds everything about `x` that decides which code an op on `x` runs."""
     return "tensor", x._data.shape, x._data.dtype, id(x.device), x._is_weak_scalar
 

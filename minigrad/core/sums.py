@@ -11,11 +11,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Sequence
-from typing import Any
 
 import numpy as np
 
-from minigrad.core.device import Array
+from minigrad.core.device import Array, ArrayModule
 from minigrad.core.dtypes import DType, float32, float64
 from minigrad.core.system import IN_A_BROWSER
 
@@ -49,7 +48,7 @@ def terms_in_a_row(shape: Sequence[int], axes: Container[int], is_dense: bool) -
     return math.prod(shape[axis] for axis in range(end) if axis in axes)
 
 
-def total(xp: Any, x: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
+def total(xp: ArrayModule, x: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
     """Return `x.sum(axis)`. A long float32 sum is computed in float64, and then rounded."""
     may_be_long = x.size > SHORT_SUM and x.dtype == float32
     if may_be_long and terms_in_a_row(x.shape, axis, is_dense=xp is np and x.flags.c_contiguous) > SHORT_SUM:
@@ -76,7 +75,7 @@ def product_segment_length(a: Array, b: Array) -> int:
     return DEEP_PRODUCT // 4 if depth > DEEP_PRODUCT else 0
 
 
-def product(xp: Any, a: Array, b: Array) -> Array:
+def product(xp: ArrayModule, a: Array, b: Array) -> Array:
     """Return `a @ b`, for arrays with at least two axes. A long inner axis is multiplied segment by segment."""
     length = product_segment_length(a, b)
     if not length:

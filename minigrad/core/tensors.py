@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 from minigrad.core.attached import Attached
 from minigrad.core.device import Array, Device
 from minigrad.core.dtypes import DType
-from minigrad.core.primitive import Primitive
+from minigrad.core.primitive import Attrs, Primitive
 
 # `tick()` returns 1, 2, 3 and so on. Every new tensor takes the next tick as its id, and every in-place write takes
 # one as its date. So an op's result has a larger id than its inputs, and a later write has a larger date than both.
@@ -73,9 +72,9 @@ class Node:
     primitive: Primitive
     inputs: tuple[Tensor, ...] | None  # None once a backward pass has freed the node
     needs: list[bool]  # for each input, whether it required a gradient when the op ran
-    attrs: dict[str, Any]  # the op's arguments that are not tensors, such as an axis
+    attrs: Attrs  # the op's arguments that are not tensors, such as an axis
     output: Array  # the result's array. Holding the result's tensor would make a reference cycle.
-    saved: Any = None  # intermediate values that a kernel (see `kernel_registry.py`) keeps for its backward pass
+    saved: object = None  # intermediate values that a kernel (see `kernel_registry.py`) keeps for its backward pass
 
 
 def wrap(data: Array, device: Device, node: Node | None = None, blank: Tensor | None = None) -> Tensor:

@@ -28,10 +28,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+# A leaf, or a container of trees. Every value is one or the other, so a type checker can rule nothing out.
+Tree: TypeAlias = Any
 # An optional test that stops a walk early: a container for which it returns true is treated as a leaf.
 IsLeaf: TypeAlias = Callable[[Any], bool] | None
 # What a `TreeHandler` splits a container into: the keys, the children, and the value for `ContainerSpec.extra`.
-_KeysChildrenExtra: TypeAlias = tuple[Sequence[Any], Sequence[Any], Any]
+_KeysChildrenExtra: TypeAlias = tuple[Sequence[Any], Sequence[Tree], Any]
 
 
 class ContainerSpec(NamedTuple):
@@ -45,12 +47,12 @@ class ContainerSpec(NamedTuple):
 class TreeHandler(NamedTuple):
     """How to take one type of container apart, and how to put it together again."""
 
-    split: Callable[[Any], _KeysChildrenExtra]
-    join: Callable[[ContainerSpec, list[Any]], Any]
+    split: Callable[[Tree], _KeysChildrenExtra]
+    join: Callable[[ContainerSpec, list[Tree]], Tree]
     # A gradient map, such as `backward` returns, holds gradients under the ids of their tensors. Under `mg.jit`, it may
     # have keys that exist only in the calls that take a certain branch. For such a container, `settle` returns a
     # version whose keys are certain. See `with_certain_keys`.
-    settle: Callable[[Any], Any] | None = None
+    settle: Callable[[Tree], Tree] | None = None
 
 
 # The classes that were given to `set_handler`. An entry also applies to the subclasses.
@@ -89,7 +91,7 @@ def _find_rule(kind: type) -> TreeHandler | None:
 handler_for: Callable[[type], TreeHandler | None] = _find_rule
 
 
-def _split_object(tree: Any) -> _KeysChildrenExtra:
+def _split_object(tree: Tree) -> _KeysChildrenExtra:
     """Split a dataclass, or an instance of a subclass of list, tuple or dict.
 
     The children are the container's items or the dataclass's fields, followed by any other attributes that hold
@@ -100,7 +102,7 @@ def _split_object(tree: Any) -> _KeysChildrenExtra:
     """
     is_sequence = isinstance(tree, (list, tuple))
     attributes = dict(getattr(tree, "__dict__", {}))
-    items: dict[Any, Any] = {}
+    items: dict[Hashable, Tree] = {}
     fields = []
     if is_sequence:
         items = dict(enumerate(tree))
@@ -122,7 +124,7 @@ def _split_object(tree: Any) -> _KeysChildrenExtra:
     return keys, children, (len(items), item_aliases, settings)
 
 
-def _join_object(shell: ContainerSpec, children: list[Any]) -> Any:
+def _join_object(shell: ContainerSpec, children: list[Tree]) -> Tree:
     """Rebuild what `_split_object` took apart.
 
     The class's own constructor is bypassed, since it may take other arguments, or may check or convert them.
@@ -152,7 +154,7 @@ def _join_object(shell: ContainerSpec, children: list[Any]) -> Any:
     return tree
 
 
-def any_leaf(value: Any, test: Callable[[Any], bool], depth: int = 6) -> bool:
+def any_leaf(value: Tree, test: Callable[[Any], bool], depth: int = 6) -> bool:
     """Return whether any leaf of `value` passes `test`.
 
     The search goes only `depth` levels down, so it ends even if an object contains itself.
@@ -189,7 +191,7 @@ def is_settings(value: object) -> bool:
     return rule is not None and rule.split is _split_object and not is_standard and not any_leaf(value, _is_array)
 
 
-def split(tree: Any, is_leaf: IsLeaf = None) -> tuple[ContainerSpec, Sequence[Any]] | None:
+def split(tree: Tree, is_leaf: IsLeaf = None) -> tuple[ContainerSpec, Sequence[Tree]] | None:
     """Open the outermost container of `tree`, and return its shell and its children. Return `None` for a leaf."""
     if is_leaf and is_leaf(tree):
         return None
@@ -200,14 +202,14 @@ def split(tree: Any, is_leaf: IsLeaf = None) -> tuple[ContainerSpec, Sequence[An
     return ContainerSpec(type(tree), keys, extra), children
 
 
-def join(shell: ContainerSpec, children: list[Any]) -> Any:
+def join(shell: ContainerSpec, children: list[Tree]) -> Tree:
     """Build the container that `shell` describes, with these children. This is the inverse of `split`."""
     rule = handler_for(shell.kind)
     assert rule is not None
     return rule.join(shell, children)
 
 
-def children_like(shell: ContainerSpec, other: Any) -> Sequence[Any]:
+def children_like(shell: ContainerSpec, other: Tree) -> Sequence[Tree]:
     """Return the children of `other` in the order of the keys of `shell`. Raise if the two containers do not match.
 
     Only the keys have to match, and not the classes. So a list matches a tuple, and any kind of map matches a dict.
@@ -237,7 +239,7 @@ def join_path(prefix: str, name: object) -> str:
     return f"{prefix}.{name}" if prefix else str(name)
 
 
-def map_with_paths(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None, path: str = "") -> Any:
+def map_with_paths(f: Callable[..., Any], tree: Tree, *rest: Tree, is_leaf: IsLeaf = None, path: str = "") -> Tree:
     """Do the same as `map`, but pass each leaf's path, such as "layers.0", to `f` as its first argument."""
     level = split(tree, is_leaf)
     if level is None:
@@ -248,7 +250,7 @@ def map_with_paths(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf
     return join(shell, [map_with_paths(f, *row, is_leaf=is_leaf, path=join_path(path, key)) for key, *row in rows])
 
 
-def map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
+def map(f: Callable[..., Any], tree: Tree, *rest: Tree, is_leaf: IsLeaf = None) -> Tree:
     """Apply `f` to each leaf of `tree`, and return the results in a new tree that is nested in the same way.
 
     Args:
@@ -270,7 +272,7 @@ def map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) ->
     return join(shell, [map(f, *row, is_leaf=is_leaf) for row in rows])
 
 
-def with_certain_keys(tree: Any, is_leaf: IsLeaf = None) -> Any:
+def with_certain_keys(tree: Tree, is_leaf: IsLeaf = None) -> Tree:
     """Return `tree` with every gradient map in it replaced by a map whose keys are certain.
 
     Under `mg.jit`, a branch may decide at run time whether a gradient exists. Code that depends on which leaves a
@@ -289,7 +291,7 @@ def with_certain_keys(tree: Any, is_leaf: IsLeaf = None) -> Any:
     return tree if is_unchanged else join(shell, new_children)
 
 
-def leaves(tree: Any, *, is_leaf: IsLeaf = None) -> list[Any]:
+def leaves(tree: Tree, *, is_leaf: IsLeaf = None) -> list[Any]:
     """Return the leaves of `tree`, depth first."""
     level = split(tree, is_leaf)
     if level is None:
@@ -309,7 +311,7 @@ class Structure(NamedTuple):
     num_leaves: int = 1
 
 
-def flatten(tree: Any, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
+def flatten(tree: Tree, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
     """Return the leaves of `tree` and its structure, from which `unflatten` can rebuild it."""
     level = split(tree, is_leaf)
     if level is None:
@@ -323,7 +325,7 @@ def flatten(tree: Any, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]
     return found, Structure(shell, tuple(structures), len(found))
 
 
-def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+def unflatten(structure: Structure, leaves: Iterable[object]) -> Tree:
     """Build a tree from a structure that `mg.tree.flatten` returned, and one value for each of its leaves.
 
     Examples:
@@ -339,7 +341,7 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     return _build(structure, iter(leaves))
 
 
-def _build(structure: Structure, remaining_leaves: Iterator[Any]) -> Any:
+def _build(structure: Structure, remaining_leaves: Iterator[object]) -> Tree:
     shell, children, _ = structure
     if shell is None:
         return next(remaining_leaves)
@@ -371,7 +373,7 @@ def register(
     if not (isinstance(cls, type) and callable(flatten) and callable(unflatten)) or cls in (*_BUILT_IN, object):
         raise TypeError(f"register takes a class of your own and two functions, but got {cls!r} first.")
 
-    def take_apart(tree: Any) -> _KeysChildrenExtra:
+    def take_apart(tree: Tree) -> _KeysChildrenExtra:
         parts = flatten(tree)
         if not (isinstance(parts, tuple) and len(parts) == 2 and isinstance(parts[0], (list, tuple, Iterator))):
             raise TypeError(f"The flatten of {cls.__name__} must return a pair: (a list of children, extra or None).")

@@ -21,9 +21,9 @@ class Wrapper:
     """The base class of transformed functions. It offers what `copy`, `pickle` and `mg.functional_call` need."""
 
     __slots__ = ()
-    __wrapped__: Any  # the function that was transformed
+    __wrapped__: Callable[..., Any]  # the function that was transformed
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(cast(Any, self), function, updated=())
         autoreload.register_wrapper_class(Wrapper)
 
@@ -35,16 +35,16 @@ class Wrapper:
         """Return `(make, *options)`, such that `make(function, *options)` is a wrapper like this one."""
         raise NotImplementedError
 
-    def around(self, function: Any) -> Any:
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return a wrapper with the same transform and options, around another function."""
         make, *options = self.recipe()
         return make(function, *options)
 
-    def for_one_call(self, function: Any) -> Any:
+    def for_one_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Do the same as `around`, for a wrapper that will be called only once. A subclass may save work then."""
         return self.around(function)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> Callable[..., Any]:
         return self.around(copy.deepcopy(self.__wrapped__, memo))
 
 
@@ -53,7 +53,9 @@ class Transformed(Wrapper):
 
     __slots__ = ("__dict__", "__weakref__", "_options", "_run", "_transform")
 
-    def __init__(self, run: Callable[..., Any], transform: Callable[..., Any], function: Any, *options: Any) -> None:
+    def __init__(
+        self, run: Callable[..., Any], transform: Callable[..., Any], function: Callable[..., Any], *options: Any
+    ) -> None:
         super().__init__(function)
         self._run = run
         self._transform = transform
@@ -68,11 +70,11 @@ class Transformed(Wrapper):
     def recipe(self) -> tuple[Any, ...]:
         return self._transform, *self._options
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Self | types.MethodType:
         """Bind to an instance as a plain function does, so that a transform can decorate a method."""
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         # Pickle finds a function by its name. If the transform was used as a decorator, that name leads to this
         # wrapper and no longer to the function, so pickle the wrapper itself by name.
         if lookup_by_name(self) is self:
@@ -83,12 +85,14 @@ class Transformed(Wrapper):
         return f"<mg.{self._transform.__name__} of {self.__wrapped__!r}>"
 
 
-def transformed(run: Callable[..., Any], transform: Callable[..., Any], function: Any, *options: Any) -> Any:
+def transformed(
+    run: Callable[..., Any], transform: Callable[..., Any], function: Callable[..., Any], *options: object
+) -> Any:
     """Return a `Transformed`, typed as `Any` so that each transform can declare a precise return type of its own."""
     return Transformed(run, transform, function, *options)
 
 
-def lookup_by_name(function: Any) -> Any:
+def lookup_by_name(function: object) -> object:
     """Return the object that is found in the function's module under the function's name, or `None`.
 
     For a decorated function, that object is the decorator's result and not the function.
