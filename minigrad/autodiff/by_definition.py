@@ -14,7 +14,7 @@ from typing import Any
 
 from minigrad.autodiff.backward import gradients
 from minigrad.autodiff.pruning import fresh_input, tape_between
-from minigrad.core import PRIMITIVES, Primitive, Tensor, apply, enable_grad, tick, trees
+from minigrad.core import PRIMITIVES, Attrs, Primitive, Tensor, apply, enable_grad, tick, trees
 from minigrad.core.locks import new_lock
 from minigrad.core.slots import node_of, node_or_leaf
 from minigrad.ops.composites import composite
@@ -58,13 +58,19 @@ def inlined_composite(name: str, definition: Callable[..., Any]) -> Primitive:
     graph holds it as one op too. The compiler merges the repeated ops with those of the forward pass.
     """
 
-    def definition_of_vjp(*tensors: Tensor, wanted: tuple[bool, ...], attrs: dict[str, Any]) -> tuple[Tensor, ...]:
+    def definition_of_vjp(*tensors: Tensor, wanted: tuple[bool, ...], attrs: Attrs) -> tuple[Tensor, ...]:
         """Return the wanted gradients. `tensors` are the op's inputs, followed by the gradients of its results."""
         inputs, seeds = tensors[: len(wanted)], tensors[len(wanted) :]
         _, grads = results_and_gradients(partial(definition, **attrs), inputs, wanted, seeds)
         return tuple(grads)
 
-    def vjp(needs: Sequence[bool], g: Any, out: Any, *inputs: Tensor, **attrs: Any) -> list[Tensor | None]:
+    def vjp(
+        needs: Sequence[bool],
+        g: Tensor | tuple[Tensor, ...],
+        out: Tensor | tuple[Tensor, ...],
+        *inputs: Tensor,
+        **attrs: object,
+    ) -> list[Tensor | None]:
         # The derivative op is defined only on first use. It has a derivative op of its own, and so on without end.
         with _defining:
             derivative = PRIMITIVES.get(f"{name}_vjp") or inlined_composite(f"{name}_vjp", definition_of_vjp)

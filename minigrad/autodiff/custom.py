@@ -10,11 +10,12 @@ import numpy as np
 
 from minigrad.autodiff.custom_rules import checked_gradient, private_copy
 from minigrad.autodiff.multiple_outputs import put_all_on_tape
-from minigrad.core import Array, Primitive, Tensor, apply, as_dtype, trees
+from minigrad.core import Array, ArrayModule, Attrs, Primitive, Tensor, apply, as_dtype, trees
 from minigrad.core.arrays import compute
 from minigrad.core.errors import JitError, TapeError
 from minigrad.core.slots import array_of
 from minigrad.ops import families
+from minigrad.ops.axes import Index
 from minigrad.ops.operands import Proxy, TensorLike, as_tensor, common_dtype, concrete, device_of
 
 __all__ = ["custom_op"]
@@ -33,7 +34,7 @@ class _Results(tuple[Tensor, ...]):
             raise AttributeError(name)
         return getattr(as_tensor(self), name)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Index) -> Any:
         return super().__getitem__(key) if isinstance(key, (int, slice)) else as_tensor(self)[key]
 
 
@@ -70,8 +71,8 @@ def custom_op(forward: Callable[..., Any], vjp: Callable[..., Any]) -> Callable[
     name = getattr(forward, "__name__", "custom_op")
 
     # This and `run_vjp` get the op's attributes as keywords. Neither needs `spelling`, which is explained in `op`.
-    def run_forward(xp: Any, *arrays: Array, options: Options, spelling: str) -> Any:
-        def copied(result: Any) -> Array:
+    def run_forward(xp: ArrayModule, *arrays: Array, options: Options, spelling: str) -> Array | tuple[Array, ...]:
+        def copied(result: object) -> Array:
             out = xp.array(result, order="C")
             return out.astype(as_dtype(out.dtype), copy=False)
 
@@ -79,12 +80,17 @@ def custom_op(forward: Callable[..., Any], vjp: Callable[..., Any]) -> Callable[
         results = forward(*(array.copy() for array in arrays), **_snapshot(options))
         return tuple(map(copied, results)) if isinstance(results, tuple) and results else copied(results)
 
-    def run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+    def run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Tensor | tuple[Tensor, ...]:
         data = compute(primitive, inputs[0].device, list(map(array_of, inputs)), attrs)
         return put_all_on_tape(primitive, inputs, attrs, data)
 
     def run_vjp(
-        needs: Sequence[bool], g: Any, out: Any, *inputs: Tensor, options: Options, spelling: str
+        needs: Sequence[bool],
+        g: Tensor | tuple[Tensor, ...],
+        out: Tensor | tuple[Tensor, ...],
+        *inputs: Tensor,
+        options: Options,
+        spelling: str,
     ) -> list[Tensor | None]:
         """Call the user's vjp on copies, and check the number and the shapes of the gradients that it returns."""
         g, out = trees.map(private_copy, (g, out))
@@ -105,7 +111,7 @@ def custom_op(forward: Callable[..., Any], vjp: Callable[..., Any]) -> Callable[
 
     primitive = Primitive(name, families.OPAQUE, run_forward, run_vjp, run=run)
 
-    def op(*operands: TensorLike, **options: Any) -> Any:
+    def op(*operands: TensorLike, **options: object) -> Any:
         if not operands:
             raise TypeError(f"{name} needs at least one input.")
         device = device_of(operands)
@@ -124,7 +130,7 @@ def custom_op(forward: Callable[..., Any], vjp: Callable[..., Any]) -> Callable[
     return op
 
 
-def _checked_option(op_name: str, path: str, value: Any) -> Any:
+def _checked_option(op_name: str, path: str, value: object) -> object:
     """Return one leaf of a keyword option. A tensor is refused, since its gradient would silently be lost."""
     value = concrete(value)
     if isinstance(value, Tensor):

@@ -22,14 +22,14 @@ class Recipe(NamedTuple):
 
 # The cache makes equal arguments give the very same class, since the models in an ensemble must all have one class.
 @functools.cache
-def derived_class(members_for: Callable[..., dict[str, Any]], base: Any, *arguments: Hashable) -> Any:
+def derived_class(members_for: Callable[..., dict[str, Any]], base: type, *arguments: Hashable) -> Any:
     """Return a subclass of `base`, with the methods and attributes in the dict `members_for(base, *arguments)`.
 
     The subclass has the name of `base`, unless that dict has a `__name__`.
     """
     recipe = Recipe(members_for, recipe_of(base), arguments)
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: object, protocol: int) -> tuple[object, ...]:
         return _blank, (recipe_of(type(self)),), self.__getstate__()
 
     members = {"__module__": base.__module__, "__doc__": base.__doc__, **members_for(base, *arguments)}
@@ -49,7 +49,7 @@ def class_from(recipe: type | Recipe) -> Any:
     return derived_class(recipe.members_for, class_from(recipe.base), *recipe.arguments)
 
 
-def _blank(recipe: type | Recipe) -> Any:
+def _blank(recipe: type | Recipe) -> object:
     """Return an instance with no attributes, for pickle to fill in.
 
     A pickle stores the name of this function, so renaming or moving it would make saved pickles unreadable.

@@ -38,7 +38,7 @@ from minigrad.core import Device, DeviceLike, Tensor, trees
 from minigrad.core.errors import DeviceError, ShapeError
 from minigrad.core.id_maps import ById
 from minigrad.core.slots import describe_tensor, same_shape_dtype_device
-from minigrad.core.trees import ContainerSpec
+from minigrad.core.trees import ContainerSpec, Tree
 from minigrad.ops.logic import where
 from minigrad.ops.operands import Proxy, TensorLike, as_tensor, scalar
 
@@ -70,7 +70,7 @@ class _Arithmetic:
         grads = self._as_one()
         return _result_class(grads)({key: map_entry(entry, change) for key, entry in entries_of(grads).items()})
 
-    def _scaled(self, op: Callable[[Tensor, Tensor], Tensor], factor: Any) -> Any:
+    def _scaled(self, op: Callable[[Tensor, Tensor], Tensor], factor: TensorLike) -> Any:
         """Return a new map with `op(gradient, factor)` for each gradient. `factor` must be a single number."""
         if not isinstance(factor, (numbers.Real, Tensor, Proxy)) and getattr(factor, "shape", None) != ():
             raise TypeError(
@@ -237,7 +237,7 @@ class Gradients(_Arithmetic, Mapping["Key", "Tensor"]):
     def __len__(self) -> int:
         return len(self._keys())
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """In a deep copy or a pickle, make each gradient follow its tensor to that tensor's new id."""
         return vars(self) | {"_grads": ById(entries_of(self))}
 
@@ -402,7 +402,7 @@ class MultiGradientsParams(_Arithmetic):
 # The rest of this file makes the maps into trees (see `core/trees.py`), whose leaves are the gradients.
 
 
-def _join_shards(shell: ContainerSpec, maps: list[Any]) -> MultiGradientsParams:
+def _join_shards(shell: ContainerSpec, maps: list[Tree]) -> MultiGradientsParams:
     """Rebuild a `MultiGradientsParams` without the constructor's checks, since the new leaves may be anything."""
     devices, weights = shell.extra
     joined = MultiGradientsParams([])
@@ -411,7 +411,7 @@ def _join_shards(shell: ContainerSpec, maps: list[Any]) -> MultiGradientsParams:
     return joined
 
 
-def _split_shards(tree: MultiGradientsParams) -> tuple[range, list[Gradients], Any]:
+def _split_shards(tree: MultiGradientsParams) -> tuple[range, list[Gradients], object]:
     devices = tuple(device for _, device in tree.shards)
     return range(len(devices)), [grads for grads, _ in tree.shards], (devices, tree.weights)
 
@@ -436,7 +436,7 @@ def _split_map(tree: Gradients) -> tuple[tuple[int, ...], list[Tensor], _Flags |
     return tuple(entries), [values_and_flag(entry)[0] for entry in entries.values()], flags or None
 
 
-def _join_map(shell: ContainerSpec, grads: list[Any]) -> Gradients:
+def _join_map(shell: ContainerSpec, grads: list[Tree]) -> Gradients:
     """Rebuild a map around new values, and give each conditional gradient its flag again."""
     entries = dict(zip(shell.keys, grads))
     for key, present in (shell.extra or {}).items():

@@ -16,7 +16,7 @@ from typing import Any, Protocol, TypeAlias
 from minigrad.core import Tensor, Tracked, host_only, trees
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import node_of
-from minigrad.core.trees import join_path
+from minigrad.core.trees import Tree, join_path
 from minigrad.ops.operands import TensorLike
 
 
@@ -80,9 +80,9 @@ def buffer_names(module: ModuleBase) -> Iterable[str]:
     return module._buffers.keys()
 
 
-def members(module: ModuleBase) -> list[tuple[str, Any]]:
+def members(module: ModuleBase) -> list[tuple[str, ModuleBase | Parameter]]:
     """Return `(path, item)` for each module and parameter in the attributes of `module`, but not in its submodules."""
-    found: list[tuple[str, Any]] = []
+    found: list[tuple[str, ModuleBase | Parameter]] = []
     for name, value in module.__dict__.items():
         if type(value) in _PLAIN_TYPES:
             continue
@@ -93,7 +93,7 @@ def members(module: ModuleBase) -> list[tuple[str, Any]]:
     return found
 
 
-def _members_in(path: str, tree: Any, ancestors: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+def _members_in(path: str, tree: Tree, ancestors: tuple[int, ...]) -> Iterator[tuple[str, ModuleBase | Parameter]]:
     """Yield the modules and parameters inside nested containers, with their paths.
 
     `ancestors` holds the ids of the enclosing containers, so that the search ends even if a container holds itself.
@@ -190,12 +190,12 @@ def saved_tensors(model: Model) -> dict[str, Tensor]:
     return dict(_tensors_in(model, lambda module: tensors_of(module, saved_only=True).items()))
 
 
-def paired_leaves(model: Any, grads: Any) -> list[tuple[int, Tensor]]:
+def paired_leaves(model: Model, grads: Tree) -> list[tuple[int, Tensor]]:
     """Return `(parameter id, gradient)` pairs, from gradients nested like `model`, as `mg.grad` returns them."""
     pairs: list[tuple[int, Tensor]] = []
     expected = "Expected the gradients that loss.backward() returns, or those that mg.grad returns for these parameters"
 
-    def pair(path: str, leaf: Any, grad: Any) -> None:
+    def pair(path: str, leaf: object, grad: object) -> None:
         if hasattr(leaf, "named_parameters") and isinstance(grad, Mapping):  # a module's gradient is a map by id
             pairs.extend(grad.items())
         elif isinstance(leaf, Tensor) and isinstance(grad, Tensor):
@@ -211,7 +211,7 @@ def paired_leaves(model: Any, grads: Any) -> list[tuple[int, Tensor]]:
     return pairs
 
 
-def _as_tree(value: Any) -> Any:
+def _as_tree(value: Any) -> Tree:
     """Turn a generator, a set or a custom mapping into a list or a dict, since those may hold parameters too."""
     is_other_iterable = (
         isinstance(value, Iterable) and not isinstance(value, (str, bytes)) and not trees.handler_for(type(value))
@@ -222,7 +222,7 @@ def _as_tree(value: Any) -> Any:
 
 
 def _tensors_in(
-    model: Any, tensors_of_module: Callable[[Any], Iterable[tuple[str, Tensor]]], path: str = ""
+    model: Model, tensors_of_module: Callable[[Any], Iterable[tuple[str, Tensor]]], path: str = ""
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield `(path, tensor)` for each tensor in a model. For a module, `tensors_of_module` chooses the tensors."""
     if isinstance(model, Tensor):

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from minigrad.core import AbstractArray, Primitive, Tensor, float64, per_input, put_on_tape, wrap
+from minigrad.core import AbstractArray, Array, Attrs, Primitive, Tensor, float64, per_input, put_on_tape, wrap
 from minigrad.core.slots import array_of
 from minigrad.ops import families
 from minigrad.ops.creation import zeros_like
@@ -38,7 +38,7 @@ class Bundle(AbstractArray):
     size = 1
     dtype = float64
 
-    def __init__(self, items: dict[int, Any]) -> None:
+    def __init__(self, items: dict[int, Array | Tensor]) -> None:
         self.items = items
 
 
@@ -62,7 +62,9 @@ def results_of(bundle: Tensor) -> tuple[Tensor, ...]:
     return tuple(put_on_tape(PICK, (bundle,), {"position": i}, data) for i, data in array_of(bundle).items.items())
 
 
-def put_all_on_tape(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any], data: Any) -> Any:
+def put_all_on_tape(
+    primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs, data: Array | tuple[Array, ...]
+) -> Any:
     """Do the same as `put_on_tape`, except that `data` may be a tuple of arrays, which gives a tuple of tensors.
 
     The op's vjp then gets tuples for its arguments `g` and `out`. A result that got no gradient has zeros in `g`.
@@ -70,7 +72,9 @@ def put_all_on_tape(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dic
     if type(data) is not tuple:
         return put_on_tape(primitive, inputs, attrs, data)
 
-    def vjp_of_bundle(needs: Sequence[bool], g: Tensor, out: Tensor, *inputs: Tensor, **attrs: Any) -> Sequence[Any]:
+    def vjp_of_bundle(
+        needs: Sequence[bool], g: Tensor, out: Tensor, *inputs: Tensor, **attrs: object
+    ) -> Sequence[Tensor | Piece | None]:
         results = results_of(out)
         arrived = array_of(g).items
         # `spans_devices` marks an op whose inputs may be on different devices. It has a second meaning here: the vjp of

@@ -14,7 +14,8 @@ This file also cuts a tensor off from its tape, when a module has stored that te
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from collections.abc import Iterable
+from typing import NoReturn
 
 from minigrad.core import Node, Primitive, Tensor
 from minigrad.core.errors import TapeError
@@ -43,7 +44,7 @@ def _history_is_gone(*args: object) -> NoReturn:
 _STORED = Primitive("a tensor that was stored under mg.grad", families.OPAQUE, _history_is_gone, _history_is_gone)
 
 
-def without_history(leaf: Any) -> Any:
+def without_history(leaf: object) -> object:
     """Return a copy of a tensor in which a dead end replaces the tape. Anything that has no node is returned as is.
 
     This is for a tensor that a module stores during `mg.grad`. A plain `detach` would be right for a hidden state.
@@ -63,7 +64,7 @@ def is_dead_end(node: Node) -> bool:
     return node.primitive is _STORED
 
 
-def tape_between(inputs: list[Tensor], outputs: list[Any], since: int) -> tuple[set[Node | Tensor], bool]:
+def tape_between(inputs: list[Tensor], outputs: Iterable[object], since: int) -> tuple[set[Node | Tensor], bool]:
     """Find the part of the tape that leads from `inputs` to `outputs`.
 
     Args:

@@ -23,9 +23,9 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from minigrad.core import Primitive
+from minigrad.core import Array, Primitive, Tensor
 from minigrad.ops import families
 from minigrad.ops.elementwise import UNKNOWN_SLOPE
 
@@ -121,7 +121,7 @@ def singular_input(primitive: Primitive) -> int:
     return 1 if primitive.name == "divide" else 0
 
 
-def singular_places(primitive: Primitive, out: Any, inputs: Sequence[Any]) -> Any:
+def singular_places(primitive: Primitive, out: Tensor | Array, inputs: Sequence[Tensor | Array]) -> Tensor | Array:
     """Return a mask of the elements at which an op with a hazard is at its singular point. Takes tensors or arrays."""
     name = primitive.name
     if primitive is UNKNOWN_SLOPE or name in ("sqrt", "abs", "hypot"):

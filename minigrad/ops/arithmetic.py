@@ -8,8 +8,6 @@ So `chain(0, g)` gives zeros in the shape of `g`. `reads_inputs=False` says that
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from minigrad.core import Tensor
@@ -23,7 +21,7 @@ from minigrad.ops.squared_roots import is_scaled_root, may_hold_zero
 __all__ = ["divide", "floor_divide", "negative", "power", "reciprocal", "remainder", "sqrt", "square", "subtract"]
 
 # With these options, integer operands stay integers, and bools are refused.
-_KEEPS_INTEGERS: Any = {"floating": False, "bools": False}
+_KEEPS_INTEGERS = {"floating": False, "bools": False}
 
 negative: Unary = unary(
     "negative", "Return `-x`, element by element.", "-{0}", lambda g, out, x: -g, reads_inputs=False, **_KEEPS_INTEGERS

@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import sys
 from math import e, inf, nan, pi
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -117,7 +118,7 @@ def result_type(*arrays_and_dtypes: TensorLike | DTypeLike) -> DType:
     )
 
 
-def namespace(x: Tensor, /, *, api_version: str | None = None) -> Any:
+def namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleType:
     """Return the module whose functions work on this tensor, `minigrad`. This is `Tensor.__array_namespace__`."""
     if api_version is not None and api_version not in VERSIONS:
         raise ValueError(f"minigrad follows the array API standard up to {VERSIONS[-1]}, not {api_version!r}.")
@@ -127,7 +128,7 @@ def namespace(x: Tensor, /, *, api_version: str | None = None) -> Any:
 class NamespaceInfo:
     """Answers the standard's questions about minigrad's features, devices and dtypes: `__array_namespace_info__`."""
 
-    def capabilities(self) -> dict[str, Any]:
+    def capabilities(self) -> dict[str, builtins.bool | int]:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
 
     def default_device(self) -> Device:
@@ -139,5 +140,7 @@ class NamespaceInfo:
     def default_dtypes(self, *, device: DeviceLike | None = None) -> dict[str, DType | None]:
         return {"real floating": float32, "complex floating": None, "integral": int64, "indexing": int64}
 
-    def dtypes(self, *, device: DeviceLike | None = None, kind: Any = None) -> dict[str, DType]:
+    def dtypes(
+        self, *, device: DeviceLike | None = None, kind: DType | str | tuple[DType | str, ...] | None = None
+    ) -> dict[str, DType]:
         return {name: as_dtype(name) for name in _DTYPES if kind is None or isdtype(name, kind)}

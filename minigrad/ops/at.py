@@ -9,13 +9,13 @@ one value for each position. Most of the work is for keys that select the same p
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from minigrad.core import Tensor, apply
 from minigrad.core.errors import ShapeError
 from minigrad.core.hint_base import HintBase
+from minigrad.ops.axes import Index
 from minigrad.ops.basics import multiply
 from minigrad.ops.data_movement import GATHER, PUT, SCATTER
 from minigrad.ops.indexing import as_mask
@@ -37,10 +37,10 @@ class Updater(HintBase):
         tensor([1., 0., 5.])
     """
 
-    def __init__(self, x: Tensor, key: Any = ...) -> None:
+    def __init__(self, x: Tensor, key: Index = ...) -> None:
         self._x, self._key = x, key
 
-    def __getitem__(self, key: Any) -> Updater:
+    def __getitem__(self, key: Index) -> Updater:
         return Updater(self._x, key)
 
     def add(self, values: TensorLike) -> Tensor:
@@ -116,7 +116,7 @@ class Updater(HintBase):
         return ravel(places), ravel(broadcast_to(values, places.shape))
 
 
-def _cannot_repeat(item: Any) -> bool:
+def _cannot_repeat(item: Index) -> bool:
     """Return whether this entry of a key is of a kind that never selects a position twice, unlike an index array."""
     return item is None or item is ... or isinstance(item, (int, slice)) or getattr(item, "shape", None) == ()
 

@@ -5,6 +5,7 @@ Where a function here takes a `name`, it is the name of the op that the user cal
 
 import operator
 from collections.abc import Iterable, Sequence
+from types import EllipsisType
 from typing import Any, TypeAlias
 
 from minigrad.core.errors import AxisError, ShapeError
@@ -12,6 +13,10 @@ from minigrad.porting.hooks import F, advised
 
 Axes: TypeAlias = int | Sequence[int] | None  # None means every axis
 ShapeLike: TypeAlias = int | Sequence[int]
+# The key in `x[key]`, or one item of it: an int, a slice, `None`, `...`, or integers or bools in a list, array or
+# tensor. The code tells these apart in ways that a type checker cannot follow.
+Index: TypeAlias = Any
+SliceKey: TypeAlias = tuple[int | slice | EllipsisType | None, ...]  # a key with no arrays in it, which selects a view
 
 
 def takes_axis(function: F) -> F:
@@ -62,6 +67,6 @@ def some_axes(name: str, axis: Axes, shape: tuple[int, ...], added: int = 0) -> 
     return axes
 
 
-def along(axis: int, index: Any) -> tuple[Any, ...]:
+def along(axis: int, index: Index) -> tuple[Index, ...]:
     """Return the key that applies `index` to one axis: `x[along(2, i)]` is `x[:, :, i]`. `axis` cannot be negative."""
     return (*[slice(None)] * axis, index)

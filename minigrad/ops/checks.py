@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.core import Array, Tensor, apply, current, define, int64, per_input
+from minigrad.core import Array, ArrayModule, Tensor, apply, current, define, int64, per_input
 from minigrad.core.arrays import to_host
 from minigrad.core.errors import NeedsEagerMode, user_line
 from minigrad.core.slots import is_weak_scalar, set_weak_scalar
 from minigrad.ops import families
 
 
-def _check_range(xp: Any, x: Array, low: float, high: float, error: Callable[[Any], Exception]) -> Array:
+def _check_range(xp: ArrayModule, x: Array, low: float, high: float, error: Callable[[Any], Exception]) -> Array:
     inside = xp.greater_equal(x, low) & xp.less_equal(x, high)
     if int(xp.count_nonzero(inside)) < x.size:
         raise error(to_host(x)[~to_host(inside)][0].item())

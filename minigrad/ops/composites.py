@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.core import Primitive, Tensor, define, mode, no_grad, put_on_tape, wrap
+from minigrad.core import Attrs, Primitive, Tensor, define, mode, no_grad, put_on_tape, wrap
 from minigrad.core.arrays import dense
 from minigrad.core.kernel_registry import (
     BACKEND_KERNELS,
@@ -34,7 +34,7 @@ def composite(
     vjp: Callable[..., Any] | None = None,
     *,
     is_optional: bool = False,
-    **fields: Any,
+    **fields: object,
 ) -> Primitive:
     """Define a composite op, and return its primitive.
 
@@ -52,7 +52,7 @@ def composite(
             by one whenever no kernel takes the call.
     """
 
-    def run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+    def run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Tensor | tuple[Tensor, ...]:
         device = inputs[0].device
         result = None
         if mode.use_kernels:

@@ -28,12 +28,25 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array, Primitive, Tensor, apply, current, define, mode, per_input, put_on_tape, sums
+from minigrad.core import (
+    Array,
+    ArrayModule,
+    Attrs,
+    Primitive,
+    Tensor,
+    apply,
+    current,
+    define,
+    mode,
+    per_input,
+    put_on_tape,
+    sums,
+)
 from minigrad.core.arrays import add_at, set_at
 from minigrad.core.errors import ShapeError
 from minigrad.core.slots import array_of
 from minigrad.ops import families
-from minigrad.ops.axes import along, one_axis
+from minigrad.ops.axes import SliceKey, along, one_axis
 
 # `_join` checks whether its parts overlap only if a part has more elements than this. For smaller parts, adding them up
 # is quicker than comparing their keys.
@@ -77,7 +90,7 @@ def _assemble_gathers(pieces: list[Piece]) -> Tensor:
     return apply(SCATTER, values, *indices, shape=shape, add=True)
 
 
-def _scatter(xp: Any, values: Array, *indices: Array, shape: tuple[int, ...], add: bool) -> Array:
+def _scatter(xp: ArrayModule, values: Array, *indices: Array, shape: tuple[int, ...], add: bool) -> Array:
     """The forward of SCATTER. If many float32 values may land on one element, they are added up in float64."""
     # `repeats` is an upper bound on the number of values that are added into one element.
     repeats = indices[0].size if add else 0
@@ -91,7 +104,7 @@ def _scatter(xp: Any, values: Array, *indices: Array, shape: tuple[int, ...], ad
     return out.astype(values.dtype, copy=False)
 
 
-def _put(xp: Any, x: Array, values: Array, *indices: Array) -> Array:
+def _put(xp: ArrayModule, x: Array, values: Array, *indices: Array) -> Array:
     out = x.copy()
     set_at(xp, out, indices, values)
     return out
@@ -101,7 +114,7 @@ def _zeros_like(x: Tensor) -> Tensor:
     return current().constant(np.zeros(x.shape), x.dtype, x.device)
 
 
-def _are_disjoint(keys: Sequence[Any]) -> bool:
+def _are_disjoint(keys: Sequence[SliceKey]) -> bool:
     """Return True if the slices that `keys` select certainly do not overlap, like the parts that `split` makes.
 
     Only a simple case is recognised: the keys differ along just one axis, where they select separate ranges that are
@@ -125,7 +138,7 @@ def _are_disjoint(keys: Sequence[Any]) -> bool:
     return not counts_from_the_end and all(stop <= start for (_, stop), (start, _) in itertools.pairwise(spans))
 
 
-def _join(xp: Any, *parts: Array, keys: Sequence[Any], shape: tuple[int, ...], add: bool) -> Array:
+def _join(xp: ArrayModule, *parts: Array, keys: Sequence[SliceKey], shape: tuple[int, ...], add: bool) -> Array:
     """The forward of JOIN."""
     # Copying is several times quicker than adding, and gives the same where no two parts overlap.
     if not add or len(parts) == 1 or (parts[0].size > _WORTH_COMPARING_KEYS and _are_disjoint(keys)):
@@ -220,7 +233,7 @@ def stacked(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     return apply(JOIN, *parts, **attrs)
 
 
-def _join_attrs(name: str, axis: int, is_new_axis: bool, *shapes: tuple[int, ...]) -> dict[str, Any]:
+def _join_attrs(name: str, axis: int, is_new_axis: bool, *shapes: tuple[int, ...]) -> Attrs:
     """Return the attributes of the JOIN of parts that have these `shapes`, or raise an error if they do not fit.
 
     With `is_new_axis` the parts are stacked along a new axis, and otherwise concatenated along an existing one.
@@ -229,7 +242,7 @@ def _join_attrs(name: str, axis: int, is_new_axis: bool, *shapes: tuple[int, ...
     axis = one_axis(name, axis, first, added=is_new_axis)
     next_axis = axis if is_new_axis else axis + 1  # the first of a part's axes that come after the joined one
     before, after = first[:axis], first[next_axis:]
-    keys: list[tuple[Any, ...]] = []
+    keys: list[SliceKey] = []
     end = 0
     for position, shape in enumerate(shapes):
         if len(shape) != len(first) or shape[:axis] != before or shape[next_axis:] != after:

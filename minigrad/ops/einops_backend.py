@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -22,7 +23,7 @@ _MODULE = "einops._backends"
 
 # The cache also keeps the class alive, since a base class holds only weak references to its subclasses.
 @functools.cache
-def _backend(base: Any) -> type:
+def _backend(base: type) -> type:
     """Define minigrad's back end as a subclass of `base`. Its attributes are the operations that einops asks for."""
 
     class MinigradBackend(base):  # type: ignore[misc]
@@ -57,7 +58,9 @@ class _WhenEinopsLoads:
     It loads nothing itself: it asks Python's other finders for the module, and wraps the loader that they return.
     """
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name != _MODULE:
             return None
         others = [each for each in sys.meta_path if hasattr(each, "find_spec") and type(each).__module__ != __name__]

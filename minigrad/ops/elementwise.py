@@ -20,7 +20,19 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad.core import Array, Primitive, Tensor, apply, bool_, define, mode, per_input, put_on_tape
+from minigrad.core import (
+    Array,
+    ArrayModule,
+    Attrs,
+    Primitive,
+    Tensor,
+    apply,
+    bool_,
+    define,
+    mode,
+    per_input,
+    put_on_tape,
+)
 from minigrad.core.arrays import compute, has_nan
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.kernel_registry import COMPILED_KERNELS, MANY_ELEMENTS, attempt_compiled_kernel
@@ -28,13 +40,20 @@ from minigrad.core.slots import array_of, set_weak_scalar, share_float_dtype
 from minigrad.ops import families
 from minigrad.ops.copies import COPY
 from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, promote
+from minigrad.porting.hooks import F
 
 # The types of the public functions that `unary` and `binary` return.
 Unary: TypeAlias = Callable[[TensorLike], Tensor]
 Binary: TypeAlias = Callable[[TensorLike, TensorLike], Tensor]
 
 
-def elementwise(name: str, kernel: str, *rules: Callable[..., Any], forward: Any = None, **fields: Any) -> Primitive:
+def elementwise(
+    name: str,
+    kernel: str,
+    *rules: Callable[..., Tensor | None],
+    forward: Callable[..., Array] | None = None,
+    **fields: object,
+) -> Primitive:
     """Define an element-wise primitive, and return it.
 
     Args:
@@ -52,7 +71,7 @@ def elementwise(name: str, kernel: str, *rules: Callable[..., Any], forward: Any
     )
 
 
-def run_on_kernel_if_large(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Tensor:
+def run_on_kernel_if_large(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Tensor:
     """Run an op such as `exp` on a compiled kernel if an input is large, and otherwise with NumPy or CuPy.
 
     An op opts in by giving this function as its `run` field, which `apply` calls in eager mode.
@@ -106,7 +125,7 @@ def binary(
     return _as_public_function(function, name, doc)
 
 
-def _as_public_function(function: Any, name: str, doc: str) -> Any:
+def _as_public_function(function: F, name: str, doc: str) -> F:
     """Give `function` the name, module and docstring that `help` and the API reference should show."""
     function.__name__ = function.__qualname__ = name
     function.__module__ = "minigrad"
@@ -131,7 +150,7 @@ def broadcast_shapes(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
         ) from None
 
 
-def run(primitive: Primitive, *operands: Any, floating: bool = False, **attrs: Any) -> Tensor:
+def run(primitive: Primitive, *operands: TensorLike, floating: bool = False, **attrs: object) -> Tensor:
     """Promote the operands and apply an element-wise primitive. With `floating`, integers and bools become floats."""
     return run_promoted(primitive, operands, promote(*operands, floating=floating), attrs)
 
@@ -159,7 +178,7 @@ def run_pair(primitive: Primitive, a: Any, b: Any, floating: bool = False, bools
 
 
 def run_promoted(
-    primitive: Primitive, operands: Sequence[TensorLike], inputs: Sequence[Tensor], attrs: dict[str, Any]
+    primitive: Primitive, operands: Sequence[TensorLike], inputs: Sequence[Tensor], attrs: Attrs
 ) -> Tensor:
     """Apply an element-wise primitive to `inputs`, which are the user's `operands` after promotion.
 
@@ -186,7 +205,7 @@ def chain(g: TensorLike, slope: TensorLike) -> Tensor:
     return run_pair(CHAIN, g, slope)
 
 
-def _chain(xp: Any, g: Array, slope: Array) -> Array:
+def _chain(xp: ArrayModule, g: Array, slope: Array) -> Array:
     product = xp.multiply(g, slope)
     # Zero times infinity shows up as NaN, so a product with no NaN is right already. On a GPU, looking for a NaN would
     # cost more than it saves.

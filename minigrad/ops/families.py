@@ -17,12 +17,13 @@ holds the names of those attributes that are axes, as in `("axis",)`.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from minigrad.core import CPU, DType, Family, Primitive, Tensor, apply, int64, run_on
+from minigrad.core import CPU, Attrs, DType, Family, Primitive, Tensor, apply, int64, run_on
+from minigrad.ops.axes import SliceKey
 
 Shape: TypeAlias = tuple[int, ...]
 ShapeAndDType: TypeAlias = tuple[Shape, DType]  # what a shape rule returns
@@ -48,14 +49,14 @@ class Batch(Protocol):
     def numbered(self, indices: Sequence[Tensor]) -> list[Tensor]:
         """Return the stacked `indices`, with a new index in front that selects each example's own row of a stack."""
 
-    def by_definition(self, op: Primitive, *inputs: Tensor, **attrs: Any) -> Tensor:
+    def by_definition(self, op: Primitive, *inputs: Tensor, **attrs: object) -> Tensor:
         """Batch a composite op by running its definition, and batching each op in that definition."""
 
-    def one_by_one(self, op: Primitive, *inputs: Tensor, **attrs: Any) -> Any:
+    def one_by_one(self, op: Primitive, *inputs: Tensor, **attrs: object) -> Tensor | tuple[Tensor, ...]:
         """Apply `op` to each example in a Python loop, and stack the results."""
 
 
-def axes_of(op: Primitive, attrs: Mapping[str, Any], ndim: int) -> tuple[int, ...]:
+def axes_of(op: Primitive, attrs: Attrs, ndim: int) -> tuple[int, ...]:
     """Return the axes that a reduction or a running total goes along, as numbers that are not negative."""
     axes = attrs[op.axes[0]]
     return (axes % ndim,) if isinstance(axes, int) else tuple(axis % ndim for axis in axes)
@@ -83,7 +84,7 @@ def on_stack(batch: Batch, op: Primitive, *inputs: Tensor, **attrs: Any) -> Tens
     return apply(op, *map(batch.stacked, inputs), **attrs | {name: _axis_in_stack(attrs[name]) for name in op.axes})
 
 
-def broadcasting(batch: Batch, op: Primitive, *inputs: Tensor, **attrs: Any) -> Tensor:
+def broadcasting(batch: Batch, op: Primitive, *inputs: Tensor, **attrs: object) -> Tensor:
     """The batching rule for ops that broadcast their inputs. The batch axis is one more axis to broadcast over."""
     ndim = max(x.ndim for x in inputs)
     return apply(op, *(batch.aligned(x, ndim) for x in inputs), **attrs)
@@ -104,21 +105,23 @@ def _batch_scatter(batch: Batch, op: Primitive, values: Tensor, *indices: Tensor
     return apply(op, batch.stacked(values), *batch.numbered(indices), shape=(batch.size, *shape), add=add)
 
 
-def _batch_join(batch: Batch, op: Primitive, *parts: Tensor, keys: Any, shape: Shape, add: bool) -> Tensor:
+def _batch_join(
+    batch: Batch, op: Primitive, *parts: Tensor, keys: Sequence[SliceKey], shape: Shape, add: bool
+) -> Tensor:
     return on_stack(batch, op, *parts, keys=[(slice(None), *key) for key in keys], shape=(batch.size, *shape), add=add)
 
 
-def _batch_composite(batch: Batch, op: Primitive, *inputs: Tensor, **attrs: Any) -> Tensor:
+def _batch_composite(batch: Batch, op: Primitive, *inputs: Tensor, **attrs: object) -> Tensor:
     """An op that declares which attributes are axes can run on the stack as it is. Any other runs its definition."""
     return on_stack(batch, op, *inputs, **attrs) if op.axes else batch.by_definition(op, *inputs, **attrs)
 
 
-def _batch_opaque(batch: Batch, op: Primitive, *inputs: Tensor, **attrs: Any) -> Any:
+def _batch_opaque(batch: Batch, op: Primitive, *inputs: Tensor, **attrs: object) -> Tensor | tuple[Tensor, ...]:
     """An op that declares which attributes are axes can run on the stack as it is. Any other runs once per example."""
     return on_stack(batch, op, *inputs, **attrs) if op.axes else batch.one_by_one(op, *inputs, **attrs)
 
 
-def _elementwise_shape(op: Primitive, *inputs: Tensor, **attrs: Any) -> ShapeAndDType:
+def _elementwise_shape(op: Primitive, *inputs: Tensor, **attrs: object) -> ShapeAndDType:
     """The shapes of the inputs broadcast. The dtype is found by running the op on arrays of one element."""
     sample = run_on(CPU, op.forward, *(np.ones(1, x.dtype) for x in inputs), **attrs)
     # Usually all the inputs that have axes have the same shape, and then NumPy need not be asked.

@@ -25,7 +25,6 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import EllipsisType, NoneType
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -33,6 +32,7 @@ from numpy import ndarray
 from minigrad.core import Tensor, apply, bool_, current, int64, mode, put_on_tape
 from minigrad.core.errors import DeviceError, ShapeError
 from minigrad.core.slots import array_of, is_weak_scalar
+from minigrad.ops.axes import Index, SliceKey
 from minigrad.ops.checks import check_range
 from minigrad.ops.copies import copy, to
 from minigrad.ops.data_movement import ELEMENT, GATHER, SLICE
@@ -82,7 +82,7 @@ class Window:
     size: int
 
 
-def getitem(x: Tensor, key: Any) -> Tensor:
+def getitem(x: Tensor, key: Index) -> Tensor:
     """Return `x[key]`. If an element is selected more than once, its gradients add up.
 
     Slices give views, which see later writes to `x`. As in NumPy, a single element is always a copy.
@@ -111,7 +111,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     return selection.view if selection.view.ndim else selection.view.copy()
 
 
-def _simple_key(shape: tuple[int, ...], key: Any) -> tuple[Any, ...] | None:
+def _simple_key(shape: tuple[int, ...], key: Index) -> SliceKey | None:
     """Return `key` ready for SLICE if it has only ints in range, slices with no step, `None` and `...`. Else None.
 
     The result always contains `...`, which makes NumPy return a 0-d array for one element, rather than a number.
@@ -149,7 +149,7 @@ def _simple_key(shape: tuple[int, ...], key: Any) -> tuple[Any, ...] | None:
     return key if has_ellipsis else (*key, ...)
 
 
-def select(x: Tensor, key: Any) -> Selection:
+def select(x: Tensor, key: Index) -> Selection:
     """Check `key`, apply its basic items to `x`, and turn its other items into index tensors. See `Selection`."""
     key = key if isinstance(key, tuple) else (key,)
     # Windows arise only in a trace, and only in a key that has no mask and no index array with axes.
@@ -166,7 +166,7 @@ def select(x: Tensor, key: Any) -> Selection:
         raise IndexError("An index can hold only one '...'.")
 
     # Sort the items by kind. `basic` is the key for SLICE, and leaves whole any axis that is to be gathered.
-    basic: list[Any] = []
+    basic: list[Index] = []
     arrays: dict[int, Tensor] = {}  # the index tensors of the advanced items, by axis of the sliced tensor
     windows: dict[int, Tensor] = {}  # the index tensors of the windows, likewise
     advanced: list[int] = []  # the positions of the advanced items in the key. Here NumPy counts ints among them.
@@ -217,12 +217,12 @@ def select(x: Tensor, key: Any) -> Selection:
     return Selection(x, _broadcast_indices(list(arrays.values())), place, is_view)
 
 
-def _is_basic_or_0d(item: Any) -> bool:
+def _is_basic_or_0d(item: Index) -> bool:
     """Return whether this item of a key is basic, or is a 0-d integer array or tensor, which acts like an int."""
     return type(item) in _BASIC_TYPES or (getattr(item, "shape", None) == () and item.dtype.kind in "iu")
 
 
-def _as_window(item: Any) -> Window | None:
+def _as_window(item: Index) -> Window | None:
     """Return `item` as a `Window` if it is a slice whose two ends are traced, and a known distance apart. Else None."""
     if type(item) is not slice or not (item.step is None or (type(item.step) is int and item.step == 1)):
         return None
@@ -257,14 +257,14 @@ def _window_indices(x: Tensor, axis: int, window: Window) -> Tensor:
     return first + np.arange(size)
 
 
-def as_mask(x: Tensor, key: Any) -> Tensor | None:
+def as_mask(x: Tensor, key: Index) -> Tensor | None:
     """If `key` is a single mask over the leading axes of `x`, return it shaped to broadcast against `x`. Else None."""
     if getattr(key, "dtype", None) != bool_ or key.shape != x.shape[: key.ndim]:
         return None
     return reshape(as_tensor(key, device=x.device), key.shape + (1,) * (x.ndim - key.ndim))
 
 
-def _normalise_item(item: Any) -> Any:
+def _normalise_item(item: Index) -> Index:
     """Return one item of a key as a basic item made of Python ints, or as an array or tensor of integers or bools."""
     if type(item) is slice:
         return slice(*(None if n is None else operator.index(n) for n in (item.start, item.stop, item.step)))
@@ -284,7 +284,7 @@ def _normalise_item(item: Any) -> Any:
     return item
 
 
-def _axes_used(item: Any) -> int:
+def _axes_used(item: Index) -> int:
     """Return how many axes a normalised item indexes. A mask uses as many as it has, and `...` counts as 0."""
     if item is None or item is ...:
         return 0
@@ -295,7 +295,7 @@ def _out_of_range(index: int, axis: int, shape: tuple[int, ...]) -> IndexError:
     return IndexError(f"Index {index} is out of range for axis {axis}, of size {shape[axis]}, in shape {shape}.")
 
 
-def _index_tensors(x: Tensor, axis: int, item: Any) -> list[Tensor]:
+def _index_tensors(x: Tensor, axis: int, item: Index) -> list[Tensor]:
     """Return a range-checked int64 index for each axis of `x` that an advanced item covers, starting at `axis`."""
     shape = x.shape
     if isinstance(item, Tensor) and item.device is not x.device and not is_weak_scalar(item):

@@ -17,22 +17,24 @@ among the arguments. Under `mg.vmap`, a tensor that stands for a whole stack of 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from minigrad.core import Node, Tensor, current, host_only, mode, no_grad, trees
 from minigrad.core.errors import DTypeError, TapeError
 from minigrad.core.slots import is_mapped, node_of
+from minigrad.core.trees import Tree
 from minigrad.ops.numpy_callers import caller_needs_arrays, caller_only_looks, library_call, name_of_call
 from minigrad.ops.operands import Proxy
 from minigrad.porting.advice import for_foreign_function
 
 # minigrad's op for each NumPy function. `minigrad/__init__.py` fills this in from its public names.
-COUNTERPARTS: dict[Any, Callable[..., Any]] = {}
+COUNTERPARTS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 # These functions return bools, so there is no gradient to lose.
 _COMPARISONS = {np.allclose, np.isclose, np.array_equal}
@@ -40,7 +42,7 @@ _COMPARISONS = {np.allclose, np.isclose, np.array_equal}
 _METADATA = {np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj}
 
 
-def override_numpy_functions(ops: dict[str, Any], namespace: ModuleType = np) -> None:
+def override_numpy_functions(ops: Mapping[str, object], namespace: ModuleType = np) -> None:
     """Make each of `ops` the counterpart of the function of the same name in `namespace`, if there is one."""
     for name, op in ops.items():
         if inspect.isfunction(op) and name in vars(namespace):
@@ -52,7 +54,7 @@ def is_numeric(value: object) -> bool:
     return isinstance(value, (int, float, list, tuple, Proxy)) or hasattr(value, "__array__")
 
 
-def to_array(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+def to_array(tensor: Tensor, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
     """Return a copy of the values as a NumPy array, unless that would lose a gradient. This is `Tensor.__array__`.
 
     If the conversion happens inside a NumPy or SciPy function, an error names that function.
@@ -117,7 +119,7 @@ def dlpack_device(tensor: Tensor) -> tuple[int, int]:
     return 1, 0
 
 
-def call_ufunc(tensor: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+def call_ufunc(tensor: Tensor, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: Any) -> Any:
     """Run a ufunc such as `np.sin`, or a `method` of one such as `np.add.reduce`. This is `Tensor.__array_ufunc__`."""
     if any(isinstance(out, Tensor) for out in kwargs.get("out", ())):
         raise TypeError("NumPy cannot write into a tensor through out=. Use .assign(value).")
@@ -126,7 +128,13 @@ def call_ufunc(tensor: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwa
     return call_function(tensor, ufunc if method == "__call__" else getattr(ufunc, method), (), inputs, kwargs)
 
 
-def call_function(tensor: Tensor, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_function(
+    tensor: Tensor,
+    function: Callable[..., Any],
+    types: Collection[type],
+    args: Sequence[object],
+    kwargs: dict[str, object],
+) -> Any:
     """Run a NumPy `function` whose arguments include a tensor. This is `Tensor.__array_function__`."""
     if function in _METADATA:
         args, kwargs = trees.map(_without_values, (args, kwargs))
@@ -163,13 +171,15 @@ def call_function(tensor: Tensor, function: Any, types: Any, args: Any, kwargs: 
     return function(*args, **kwargs)
 
 
-def _can_do_without_tensors(arguments: Any) -> bool:
+def _can_do_without_tensors(arguments: Tree) -> bool:
     """Return whether arrays could replace the tensors among `arguments` without losing a gradient, batch or trace."""
     tensors = [x for x in trees.leaves(arguments) if isinstance(x, Tensor)]
     return current().values_known and not any(is_mapped(x) or _would_lose_a_gradient(x) for x in tensors)
 
 
-def _argument_mismatch(counterpart: Callable[..., Any], args: Any, kwargs: dict[str, Any], function: Any) -> str:
+def _argument_mismatch(
+    counterpart: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object], function: Callable[..., Any]
+) -> str:
     """Return a sentence on why `counterpart` cannot take these arguments of NumPy's `function`, or "" if it can."""
     if isinstance(function, np.ufunc) and not kwargs:
         return ""
@@ -201,14 +211,14 @@ def _what_to_use(name: str) -> str:
     return for_foreign_function(name) or "Use minigrad's functions."
 
 
-def _without_values(value: Any) -> Any:
+def _without_values(value: object) -> object:
     """Replace a tensor or a proxy by zeros of the same shape and dtype, without reading it or allocating its size."""
     if isinstance(value, Proxy):
         return np.zeros((), value.tensor.dtype).item() if value.is_number else _without_values(value.tensor)
     return np.broadcast_to(np.zeros((), value.dtype), value.shape) if isinstance(value, Tensor) else value
 
 
-def _read_only_array(value: Any) -> Any:
+def _read_only_array(value: object) -> object:
     """Replace a tensor by a read-only array of its values. Return anything else unchanged."""
     if not isinstance(value, Tensor):
         return value

@@ -11,8 +11,8 @@ from __future__ import annotations
 import inspect
 import itertools
 import sys
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 import numpy as np
 
@@ -24,12 +24,12 @@ _WRITTEN_FOR_ARRAYS = ("scipy.", "matplotlib.", "mpl_toolkits.", "numpy.testing.
 _ONLY_LOOK = ("matplotlib.pyplot.", "matplotlib.axes.", "matplotlib.lines.", "mpl_toolkits.", "numpy.testing.")
 
 
-def name_of_call(function: Any) -> str:
+def name_of_call(function: Callable[..., object]) -> str:
     """Return the name of the NumPy or SciPy function that the user called. Failing that, return `function`'s name."""
     return library_call() or public_name(function)
 
 
-def public_name(function: Any) -> str:
+def public_name(function: Callable[..., object]) -> str:
     """Return the name by which users know `function`, such as `np.add.reduce`, `np.fft.fft` or `scipy.special.erf`."""
     name = function.__name__
     owner = getattr(function, "__self__", None)

@@ -111,7 +111,7 @@ def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | No
     return current().constant(array, dtype, device)
 
 
-def _from_gpu(value: Any, dtype: DType | None, device: Device | None) -> Tensor:
+def _from_gpu(value: object, dtype: DType | None, device: Device | None) -> Tensor:
     """Return a tensor with a copy of a CuPy array, or of another library's array on a GPU."""
     host_only("reading another library's GPU array", "Make it a tensor outside the function, with mg.tensor.")
     array = gpu.adopt(value)
@@ -128,7 +128,7 @@ def _holds_tensors(value: object) -> bool:
     return nested or any(issubclass(kind, (Tensor, Proxy)) for kind in types)
 
 
-def refuse_masked(name: str, value: Any) -> None:
+def refuse_masked(name: str, value: object) -> None:
     """Raise an error if `value` is, or contains, a NumPy masked array with masked elements. The error calls it `name`.
 
     `np.asarray` would drop the mask, and silently use the values that the mask hides.
@@ -141,7 +141,7 @@ def refuse_masked(name: str, value: Any) -> None:
         raise ValueError(f"{name} has masked values. Fill them in with .filled(value).")
 
 
-def _host_array(value: Any) -> np.ndarray:
+def _host_array(value: object) -> np.ndarray:
     """Return `value` as a NumPy array of floats, integers or bools, or raise an error that says why it is not one."""
     refuse_masked("This array", value)
     try:
@@ -156,7 +156,7 @@ def _host_array(value: Any) -> np.ndarray:
     return array
 
 
-def _is_python_data(value: Any) -> bool:
+def _is_python_data(value: object) -> bool:
     """Return whether `value` is a Python number or a nested list of them. Such data has no dtype of its own."""
     while isinstance(value, (list, tuple)) and value:
         value = value[0]
@@ -254,7 +254,7 @@ def promote(*operands: TensorLike, floating: bool = False) -> Sequence[Tensor]:
     return [as_tensor(x, dtype, device) for x in operands]
 
 
-def _decides_dtype(x: Any, other: Any) -> bool:
+def _decides_dtype(x: object, other: object) -> bool:
     """Return whether `x` is a float tensor whose dtype and device `other` simply takes on.
 
     This is a quick test for the usual cases of `common_dtype` and `device_of`. It may say no where they would agree.

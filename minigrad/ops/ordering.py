@@ -7,11 +7,11 @@ those indices, so each gradient goes back to the element that its value came fro
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from minigrad.core import Array, Tensor, apply, define
+from minigrad.core import Array, ArrayModule, Tensor, apply, define
 from minigrad.core.errors import ShapeError
 from minigrad.ops import families
 from minigrad.ops.axes import Axes, ShapeLike, along, integers, one_axis, some_axes, takes_axis
@@ -23,7 +23,7 @@ from minigrad.ops.views import ravel
 __all__ = ["argsort", "flip", "roll", "sort", "top_k"]
 
 
-def _argsort(xp: Any, x: Array, axis: int) -> Array:
+def _argsort(xp: ArrayModule, x: Array, axis: int) -> Array:
     return xp.argsort(x, axis=axis, kind="stable").astype("int64", copy=False)  # in a browser, NumPy gives int32
 
 

@@ -15,11 +15,10 @@ from __future__ import annotations
 
 import builtins
 import math
-from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array, Tensor
+from minigrad.core import Array, ArrayModule, Tensor
 from minigrad.ops.elementwise import Unary, chain, elementwise, run, run_on_kernel_if_large, unary
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
@@ -52,7 +51,7 @@ def _zero_slope(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
     return chain(0, g)
 
 
-def _relu(xp: Any, x: Array) -> Array:
+def _relu(xp: ArrayModule, x: Array) -> Array:
     zero = x.dtype.type(0)
     if x.size > _RELU_BY_CLIP_SIZE and xp is np and x.dtype.kind == "f":
         return x.clip(zero, x.dtype.type(math.inf))
@@ -60,7 +59,7 @@ def _relu(xp: Any, x: Array) -> Array:
 
 
 # With these options, integers stay integers, and the derivative rule is declared not to need the input's values.
-_SHARED_OPTIONS: Any = {"floating": False, "reads_inputs": False}
+_SHARED_OPTIONS = {"floating": False, "reads_inputs": False}
 sign: Unary = unary(
     "sign",
     "Return -1 where `x` is negative, 1 where it is positive, and 0 at 0. NaN stays NaN. The gradient is always 0.",

@@ -11,11 +11,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array, Primitive, Tensor, float64
+from minigrad.core import Array, ArrayModule, Primitive, Tensor, float64
 from minigrad.ops import piecewise
 from minigrad.ops.elementwise import Unary, chain, elementwise, run, run_on_kernel_if_large, unary
 from minigrad.ops.exponentials import exp
@@ -46,7 +45,7 @@ def _erf_table() -> np.ndarray:
     return np.array([list(map(math.erf, x)), *(2 / math.sqrt(math.pi) * np.array(slopes))])
 
 
-def _erf(xp: Any, x: Array) -> Array:
+def _erf(xp: ArrayModule, x: Array) -> Array:
     """Compute erf from its Taylor series around the nearest point in the table."""
     if xp is not np:
         return xp.erf(x)
@@ -66,11 +65,11 @@ def _from_math(function: Callable[[float], float], x: Array) -> Array:
     return np.fromiter(map(function, x.ravel().tolist()), float64, x.size).reshape(x.shape)
 
 
-def _erfc(xp: Any, x: Array) -> Array:
+def _erfc(xp: ArrayModule, x: Array) -> Array:
     return _from_math(math.erfc, x).astype(x.dtype) if xp is np else xp.erfc(x)
 
 
-def _erfinv(xp: Any, y: Array) -> Array:
+def _erfinv(xp: ArrayModule, y: Array) -> Array:
     """Solve erf(x) = y, by three steps of Halley's method from Winitzki's approximation.
 
     `mg_erfinv` in the compiler's special.h does the same in C.
@@ -96,7 +95,7 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 _DIRECT_TERMS = 10
 
 
-def _polygamma(xp: Any, x: Array, order: int) -> Array:
+def _polygamma(xp: ArrayModule, x: Array, order: int) -> Array:
     """Compute derivative number `order` of digamma, for x >= 0. `mg_polygamma` in special.h does the same in C.
 
     Up to a constant factor, it is the sum of (x + k) ** -(order + 1) over k = 0, 1, 2, ... The first terms are added
@@ -123,7 +122,7 @@ def _lgamma_series() -> list[float]:
     return [float(_polygamma(np, np.array(2.0), n)) / math.factorial(n + 1) for n in range(18)][::-1] + [0]
 
 
-def _lgamma(xp: Any, x: Array) -> Array:
+def _lgamma(xp: ArrayModule, x: Array) -> Array:
     """Compute lgamma with Python's `math.lgamma`, and make up for its two faults.
 
     It raises an error where the result is infinite, and it has few correct digits near its zeros at 1 and 2.

@@ -33,7 +33,7 @@ class Undo(Interpreter):
         self._tensors: dict[Tensor, tuple[Array, int]] = {}
         # By the id of each changed object: the object, its old attributes, and a pair (container, old contents) for
         # each attribute that is a list or a dict.
-        self._holders: dict[int, tuple[object, dict[str, Any], list[tuple[Any, Any]]]] = {}
+        self._holders: dict[int, tuple[object, dict[str, object], list[tuple[Any, Any]]]] = {}
 
     def write(self, target: Tensor, values: Tensor, indices: Sequence[Tensor]) -> None:
         """Pass the write on, having saved the old values if this is the first write to `target`."""

@@ -22,7 +22,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from minigrad.core import Device, DType, Tensor, current, host_only, mode, no_grad, note_change
 from minigrad.core.errors import DeviceError, DTypeError, ShapeError, TapeError
@@ -38,6 +37,7 @@ from minigrad.core.slots import (
     set_memory,
 )
 from minigrad.ops import indexing, logic, views
+from minigrad.ops.axes import Index
 from minigrad.ops.operands import TensorLike, as_tensor
 
 
@@ -117,7 +117,7 @@ def assign(target: Tensor, value: TensorLike) -> Tensor:
     return target
 
 
-def setitem(target: Tensor, key: Any, value: TensorLike) -> None:
+def setitem(target: Tensor, key: Index, value: TensorLike) -> None:
     """Do `target[key] = value`, with NumPy's indexing and broadcasting."""
     _refuse_parameter_in_grad_mode(target)
     values = _values_for(target, value)
