@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self, TypeVar
 
 import numpy as np
 
 from minigrad.core import CPU, Device, DType, Tensor, float64, no_grad, trees
 from minigrad.core.errors import DeviceError, ShapeError
+from minigrad.core.trees import Tree
 from minigrad.distributions import parameters
 from minigrad.distributions.parameters import PROBABILITY, Range, broadcast_if_needed, require
 from minigrad.ops.axes import ShapeLike, as_shape
@@ -233,7 +234,7 @@ class Distribution:
         """Return the error for a method or property, named `what`, that this family does not have."""
         return NotImplementedError(f"{self._name} has no {what}. {remedy}".strip())
 
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> Mapping[str, object]:
         """Return the arguments that the repr shows, by name."""
         names, children, _ = _split(self)
         return {name.lstrip("_"): child for name, child in zip(names, children)}
@@ -257,7 +258,7 @@ class Distribution:
         return trees.map(lambda x: as_tensor(x, dtype).to(device), self)
 
     def _evaluate(
-        self, value: TensorLike, method: str, formula: Callable[[Any, Tensor], Tensor], in_doubles: bool
+        self, value: TensorLike, method: str, formula: Callable[[Self, Tensor], Tensor], in_doubles: bool
     ) -> Tensor:
         """Return `formula(self, value)`, with the parameters and the value converted to one dtype and one device.
 
@@ -296,7 +297,7 @@ def _is_tensor(value: object) -> bool:
     return isinstance(value, Tensor)
 
 
-def _split(tree: Distribution) -> tuple[Sequence[str], Sequence[Any], Any]:
+def _split(tree: Distribution) -> tuple[Sequence[str], Sequence[Tree], object]:
     """Take a distribution apart as a tree. Return the names of its children, the children, and its other attributes.
 
     The children are the attributes that hold tensors, including any that a user's subclass adds. `_shortcut` is left
@@ -307,7 +308,7 @@ def _split(tree: Distribution) -> tuple[Sequence[str], Sequence[Any], Any]:
     return tuple(names), [attributes.pop(name) for name in names], tuple(attributes.items())
 
 
-def _join(shell: trees.ContainerSpec, children: list[Any]) -> Distribution:
+def _join(shell: trees.ContainerSpec, children: list[Tree]) -> Distribution:
     """Put a distribution together again from what `_split` returned, with new `children`.
 
     `shell.kind` is the class, `shell.keys` has the names of the children, and `shell.extra` has the other attributes.

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
 
 from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError
@@ -102,7 +101,7 @@ class Independent(Distribution):
     def _shape(self) -> tuple[int, ...]:
         return self.base_dist._shape
 
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, object]:
         return {"base_distribution": self.base_dist, "reinterpreted_batch_ndims": self.reinterpreted_batch_ndims}
 
     def _support_values(self) -> Tensor:

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array, Device, DType, Primitive, apply, run_on, wrap
+from minigrad.core import Array, Attrs, Device, DType, Primitive, apply, run_on, wrap
 from minigrad.core.arrays import compute, receive
 from minigrad.core.slots import array_of
 
@@ -42,7 +42,7 @@ class Call:
 
     primitive: Primitive
     inputs: Sequence[Var]
-    attrs: dict[str, Any]  # the op's arguments other than tensors, such as an axis
+    attrs: Attrs  # the op's arguments other than tensors, such as an axis
     outputs: Sequence[Var] = ()
     body: Graph | None = None  # for a composite (an op that is defined in other ops), the graph of its definition
     is_taped: bool = False  # whether the op was recorded on the tape, so that a gradient could pass through it

@@ -24,11 +24,11 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from minigrad.core import Array, Primitive
+from minigrad.core import Array, ArrayModule, Attrs, Primitive
 from minigrad.core.arrays import address, set_at, strided
 from minigrad.ops import families
 from minigrad.ops.views import RESHAPE
@@ -90,7 +90,7 @@ _MOST_CACHED_LAYOUTS = 10_000  # beyond this many, the cache is emptied
 _OVERLAP_EFFORT = 1000  # how many candidate solutions NumPy may try when it looks for a shared element
 
 
-def view_layout(primitive: Primitive, layout: Layout, attrs: dict[str, Any]) -> Layout | None:
+def view_layout(primitive: Primitive, layout: Layout, attrs: Attrs) -> Layout | None:
     """Return the layout that a view op gives a tensor of `layout`, or `None` for a reshape that has to copy."""
     key = primitive, layout.shape, layout.strides, repr(attrs)
     # `None` is a valid entry, so `layout` itself serves as the sign of a missing one.
@@ -104,7 +104,7 @@ def view_layout(primitive: Primitive, layout: Layout, attrs: dict[str, Any]) -> 
     return Layout.of(relative.shape, relative.strides, layout.offset + relative.offset)
 
 
-def _ask_numpy(primitive: Primitive, layout: Layout, attrs: dict[str, Any]) -> Layout | None:
+def _ask_numpy(primitive: Primitive, layout: Layout, attrs: Attrs) -> Layout | None:
     """Apply the view op to a dummy array, and return the result's layout as if `layout.offset` were 0."""
     dummy = np.lib.stride_tricks.as_strided(_DUMMY_MEMORY, layout.shape, layout.strides, writeable=False)
     if primitive is not RESHAPE:
@@ -126,7 +126,7 @@ def are_apart(a: Layout, b: Layout) -> bool:
         return False
 
 
-def _overwrite(xp: Any, old: Array, values: Array, *indices: Array, into: Layout) -> Array:
+def _overwrite(xp: ArrayModule, old: Array, values: Array, *indices: Array, into: Layout) -> Array:
     """Return a copy of `old` in which `view[indices] = values` has been done, where `view` has the layout `into`."""
     out = old.copy()
     set_at(xp, into.view(out), indices, values)

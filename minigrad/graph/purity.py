@@ -35,7 +35,7 @@ import sys
 import types
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -50,7 +50,8 @@ _PURE_IDS |= set(map(id, [*vars(math).values(), np.finfo, np.float32, np.float64
 _EFFECT_OPCODES = ("STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_ATTR", "IMPORT_")
 # Python calls these methods without the code naming them, so they are always checked.
 _IMPLICIT_METHODS = ("__getattr__", "__getattribute__", "__getitem__", "__call__")
-_MISSING: Any = object()  # the result of looking up a name that is not there
+T = TypeVar("T")
+_MISSING = object()  # the result of looking up a name that is not there
 
 
 class _Impure(Exception):
@@ -84,7 +85,7 @@ class Proof:
         """Return whether each name that the proof looked up still has the same value. A failed proof keeps no names."""
         return all(map(operator.is_, map(operator.call, self._lookups), self._values))
 
-    def _look_up(self, lookup: Callable[[], Any]) -> Any:
+    def _look_up(self, lookup: Callable[[], T]) -> T:
         """Return `lookup()`, and keep both the look-up and its result for `holds`."""
         self._lookups.append(lookup)
         value = lookup()

@@ -49,6 +49,7 @@ from minigrad.core import (
     CPU,
     AbstractArray,
     Array,
+    Attrs,
     Device,
     Family,
     Interpreter,
@@ -81,6 +82,7 @@ from minigrad.core.slots import (
     unmapped,
     written_at,
 )
+from minigrad.core.trees import Tree
 from minigrad.graph.analysis import difference, roots_of
 from minigrad.graph.cache_key import frozen
 from minigrad.graph.graphs import Call, Graph, Var
@@ -182,7 +184,7 @@ _SLICE_IS_A_COPY = (
 )
 
 
-def _without_line_tracer(function: Callable[..., R], *args: Any) -> R:
+def _without_line_tracer(function: Callable[..., R], *args: object) -> R:
     """Return `function(*args)`, with the line tracer of `guards/` switched off if it allows that.
 
     `mg.jit` follows the traced function line by line, to learn which Python state it reads. The tracer's own code reads
@@ -448,14 +450,14 @@ class Tracer(Interpreter):
 
     # Ops
 
-    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Any:
         """Add the op to the graph, and return its result as a traced tensor, or as a tuple of them."""
         if primitive.family.shape is None and not primitive.family.is_view:
             # To find the shape, a definition or the user's code may have to run, so the line tracer must stay on.
             return self._apply(primitive, inputs, attrs)
         return _without_line_tracer(self._apply, primitive, inputs, attrs)
 
-    def _apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+    def _apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Any:
         traced = [self._traced(x) for x in inputs]
         values = [self._value(x) for x in traced]
         family = primitive.family
@@ -528,7 +530,7 @@ class Tracer(Interpreter):
         self,
         primitive: Primitive,
         inputs: list[Var],
-        attrs: dict[str, Any],
+        attrs: Attrs,
         shape: tuple[int, ...],
         dtype: DType,
         device: Device | None = None,
@@ -646,9 +648,7 @@ class Tracer(Interpreter):
         return self._value(TracedArray(memory, Layout.dense(shape), None))
 
 
-def _type_of_result(
-    primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]
-) -> tuple[tuple[int, ...], DType]:
+def _type_of_result(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> tuple[tuple[int, ...], DType]:
     """Return the shape and dtype of an op's result, by the shape rule of its family."""
     shape_rule: Any = primitive.family.shape
     if primitive.family is not families.ELEMENTWISE:
@@ -663,7 +663,7 @@ def _type_of_result(
     return result_type
 
 
-def graph_of(function: Callable[..., Any], examples: Sequence[Tensor]) -> Graph:
+def graph_of(function: Callable[..., Tree], examples: Sequence[Tensor]) -> Graph:
     """Return the graph of `function`, for arguments with the shapes, dtypes and devices of `examples`.
 
     The function may read no tensors but its arguments, and may not write into those.

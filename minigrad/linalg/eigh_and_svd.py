@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 from minigrad.autodiff.multiple_outputs import put_all_on_tape
-from minigrad.core import Array, Primitive, Tensor, apply, define, mode
+from minigrad.core import Array, ArrayModule, Attrs, Primitive, Tensor, apply, define, mode
 from minigrad.core.arrays import compute
 from minigrad.core.slots import array_of
 from minigrad.linalg.qr_factorisation import complete_basis
@@ -26,7 +26,7 @@ from minigrad.ops.diagonals import tril
 from minigrad.ops.operands import TensorLike
 
 
-def _eigh(xp: Any, a: Array, rotates_ties: bool, nudges_values: bool) -> tuple[Array, ...]:
+def _eigh(xp: ArrayModule, a: Array, rotates_ties: bool, nudges_values: bool) -> tuple[Array, ...]:
     """Return the eigenvalues and eigenvectors. `_decompose` explains the two options."""
     # `one_or_nan` has a factor for each matrix, which makes its results NaN if the matrix was not finite.
     a, one_or_nan = zero_non_finite(xp, a)
@@ -59,7 +59,7 @@ def _eigh_vjp(
     return [v @ symmetric_gradient(w, g_w, g_v_in_basis, tolerances) @ v.mT]
 
 
-def _svd(xp: Any, a: Array, rotates_ties: bool, nudges_values: bool) -> tuple[Array, ...]:
+def _svd(xp: ArrayModule, a: Array, rotates_ties: bool, nudges_values: bool) -> tuple[Array, ...]:
     """Return `U`, `s` and `V`, which is not transposed, of the thin SVD. `_decompose` explains the two options."""
     u, s, vt = thin_svd(xp, a)
     v = vt.swapaxes(-1, -2)
@@ -108,7 +108,7 @@ def _svd_vjp(
     return [grad.mT if is_wide else grad]
 
 
-def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> tuple[Tensor, ...]:
+def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> tuple[Tensor, ...]:
     """Run a decomposition in eager mode. `apply` cannot do so by itself, since there are several results."""
     arrays = compute(primitive, inputs[0].device, [array_of(inputs[0])], attrs)
     return put_all_on_tape(primitive, inputs, attrs, arrays)
@@ -235,7 +235,9 @@ def svd(
 ) -> SVDResult: ...
 @overload
 def svd(a: TensorLike, full_matrices: bool = ..., *, compute_uv: Literal[False], hermitian: bool = ...) -> Tensor: ...
-def svd(a: TensorLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+def svd(
+    a: TensorLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> SVDResult | Tensor:
     r"""Return the singular value decomposition of a matrix.
 
     $$

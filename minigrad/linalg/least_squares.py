@@ -8,11 +8,11 @@ values below some cutoff as zero. The rank is the number of the others, which ar
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from minigrad.core import Array, Tensor, apply, define, float64, no_grad
+from minigrad.core import Array, ArrayModule, Tensor, apply, define, float64, no_grad
 from minigrad.core.errors import ShapeError
 from minigrad.linalg.eigh_and_svd import svd, svdvals
 from minigrad.linalg.shared import as_matrices, thin_svd
@@ -26,7 +26,7 @@ from minigrad.ops.operands import TensorLike, as_tensor, promote
 _ELEMENT_ERROR = 2  # how many units in the last place each element of a matrix is assumed to be off by
 
 
-def _pinv(xp: Any, a: Array, kept: Array) -> Array:
+def _pinv(xp: ArrayModule, a: Array, kept: Array) -> Array:
     """Compute the pseudo-inverse in float64. `kept` is a row with 1 for each singular value to keep, else 0."""
     u, s, vt = thin_svd(xp, a.astype(float64))
     reciprocals = xp.where(kept == 0, 0, 1 / s[..., None, :])

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
 
-from minigrad.core import Array, Primitive, Tensor, apply, float64
+from minigrad.core import Array, ArrayModule, Primitive, Tensor, apply, float64
 from minigrad.linalg.shared import as_square_matrices, define_matrix_op, identity, zero_non_finite
 from minigrad.linalg.systems import inv
 from minigrad.ops.creation import zeros_like
@@ -53,7 +52,7 @@ def matrix_power(a: TensorLike, n: int) -> Tensor:
     return out
 
 
-def _matrix_exp(xp: Any, a: Array) -> Array:
+def _matrix_exp(xp: ArrayModule, a: Array) -> Array:
     """Compute the exponential by scaling and squaring, on arrays of the module `xp`.
 
     Since `exp(A) = exp(A / 2) @ exp(A / 2)`, the matrix is halved until Taylor's series is exact to rounding, and the

@@ -6,11 +6,11 @@ In the docstrings, `dX` is a small change in `X`, `X'` is its transpose, and `g_
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple, overload
+from typing import Literal, NamedTuple, overload
 
 import numpy as np
 
-from minigrad.core import Array, Tensor, apply, no_grad
+from minigrad.core import Array, ArrayModule, Tensor, apply, no_grad
 from minigrad.linalg.products import diagonal
 from minigrad.linalg.repeated_eigenvalues import relative_rounding
 from minigrad.linalg.shared import as_matrices, define_matrix_op, identity, refuse_gradient, zeros_with_nan_slope
@@ -63,7 +63,7 @@ def _qr_vjp(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
     return q @ g_r + solve(where(is_left_out, identity(r), r), numerator.mT).mT
 
 
-def _reflection_signs(xp: Any, q: Array) -> Array:
+def _reflection_signs(xp: ArrayModule, q: Array) -> Array:
     """Return a row of signs for which `q * signs` is the first columns of a product of Householder reflections.
 
     That product has one reflection for each column. NumPy's QR skips the reflection for a column that is already zero

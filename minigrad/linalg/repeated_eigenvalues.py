@@ -43,11 +43,9 @@ All the tests for "equal" and "zero" have to allow for rounding, and `Tolerances
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from minigrad.core import Array, Tensor, float32, float64, no_grad
+from minigrad.core import Array, ArrayModule, Tensor, float32, float64, no_grad
 from minigrad.core.arrays import to_host
 from minigrad.linalg.shared import identity, refuse_gradient, zeros_with_nan_slope
 from minigrad.ops.joining import concatenate
@@ -86,7 +84,7 @@ def _nudged(values: np.ndarray) -> np.ndarray:
     return np.sign(values) * (np.ceil(abs(values) / spacing) - 0.5) * spacing
 
 
-def rotate_ties(xp: Any, values: Array, *bases: Array, replaces_null_vectors: bool = False) -> list[Array]:
+def rotate_ties(xp: ArrayModule, values: Array, *bases: Array, replaces_null_vectors: bool = False) -> list[Array]:
     """Return an equally valid decomposition, `[values, *bases]`, in which no tie is lined up with anything.
 
     The values of each tie become one and the same nudged number, and its vectors are rotated among themselves.

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
-from minigrad.core import Array, Primitive, Tensor, define, per_input
+from minigrad.core import Array, ArrayModule, Primitive, Tensor, define, per_input
 from minigrad.core.errors import ShapeError, TapeError
 from minigrad.ops import families
 from minigrad.ops.checks import check_range
@@ -49,7 +48,7 @@ def identity(like: Tensor) -> Tensor:
     return eye(like.shape[-1], dtype=like.dtype, device=like.device)
 
 
-def zero_non_finite(xp: Any, a: Array) -> tuple[Array, Array]:
+def zero_non_finite(xp: ArrayModule, a: Array) -> tuple[Array, Array]:
     """Replace each matrix that holds a NaN or an infinity by zeros, since NumPy would raise for the whole batch.
 
     Return the new batch, and a factor of shape `(..., 1, 1)` to multiply the results by. It is NaN for each matrix that
@@ -59,7 +58,7 @@ def zero_non_finite(xp: Any, a: Array) -> tuple[Array, Array]:
     return xp.where(is_finite, a, 0), xp.where(is_finite, 1, xp.nan).astype(a.dtype)
 
 
-def thin_svd(xp: Any, a: Array) -> tuple[Array, Array, Array]:
+def thin_svd(xp: ArrayModule, a: Array) -> tuple[Array, Array, Array]:
     """Return NumPy's `svd(a, full_matrices=False)`, with NaN for the results of any matrix that is not finite."""
     a, one_or_nan = zero_non_finite(xp, a)
     u, s, vt = xp.linalg.svd(a, full_matrices=False)

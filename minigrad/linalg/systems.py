@@ -7,9 +7,9 @@ in `X`, and `X'` is its transpose.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from minigrad.core import Array, Primitive, Tensor, apply, define
+from minigrad.core import Array, ArrayModule, Primitive, Tensor, apply, define
 from minigrad.core.errors import ShapeError
 from minigrad.linalg.shared import as_square_matrices, define_matrix_op, identity, thin_svd
 from minigrad.ops import families
@@ -27,7 +27,7 @@ def _solve_vjp(needs: list[bool], g: Tensor, x: Tensor, a: Tensor, b: Tensor) ->
     return [-g_b @ x.mT if needs[0] else None, g_b]
 
 
-def _cofactors(xp: Any, a: Array) -> Array:
+def _cofactors(xp: ArrayModule, a: Array) -> Array:
     """Return the matrix of cofactors, `det(A) inv(A)'`, with no division, so that it is right for a singular `A` too.
 
     If `A = U diag(s) V'`, that is `det(U V') U diag(p) V'`, where `p[i]` is the product of all the `s` except `s[i]`.

@@ -25,6 +25,7 @@ from minigrad.autodiff.models import Parameter, StackedParameter, buffer_names, 
 from minigrad.core import Tensor, host_only, no_grad, trees
 from minigrad.core.errors import ShapeError, TapeError
 from minigrad.core.slots import name_of, same_shape_dtype_device, set_name, set_result, unmapped
+from minigrad.core.trees import Tree
 from minigrad.nn.containers import Sequential
 from minigrad.nn.module import Module
 from minigrad.nn.same_architecture import require_same_architecture
@@ -48,7 +49,7 @@ class _Members(NamedTuple):
 
     recipe: type | Recipe  # the members' class, in a form that can be pickled
     size: int  # the number of members
-    attributes: dict[str, Any]  # the values of any `_MEMBER_ONLY_ATTRIBUTES` that a member has
+    attributes: dict[str, object]  # the values of any `_MEMBER_ONLY_ATTRIBUTES` that a member has
 
 
 class _MethodConverter(Rebinding):
@@ -67,7 +68,7 @@ class _MethodConverter(Rebinding):
         super().__init__(copies={}, is_for_one_call=False)
         self._owner = owner
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: object) -> object:
         if isinstance(self._owner, Ensemble):
             if isinstance(value, types.MethodType) and value.__self__ is self._owner:
                 return functools.partial(value.__func__, self._owner)
@@ -125,7 +126,7 @@ class Ensemble(Module):
 
         # `deepcopy` uses whatever its memo holds for an object in place of copying that object. So in the copy of the
         # first member's attributes, each tensor becomes a stack, and a reference to the member becomes this ensemble.
-        memo: dict[int, Any] = {id(members[0]): self}
+        memo: dict[int, object] = {id(members[0]): self}
         with no_grad():
             for same_path in zip(*map(_tensors_in_path_order, members)):
                 memo[id(same_path[0])] = _copy_like(same_path[0], stack(same_path), StackedParameter)
@@ -151,7 +152,7 @@ class Ensemble(Module):
             memo = {id(x): _copy_like(x, x[index], Parameter) for x in self._stacks()}
         return _MethodConverter(_into_member(copy.deepcopy(self, memo))).apply()
 
-    def forward(self, *inputs: Any, in_axes: Any = None, **shared: Any) -> Any:
+    def forward(self, *inputs: Tree, in_axes: Tree = None, **shared: object) -> Tree:
         """Run all the members, and return their outputs stacked on a new first axis.
 
         Args:
@@ -170,7 +171,7 @@ class Ensemble(Module):
         # listed here as `(layer, name, tensor)`, and are returned through `vmap`, which stacks them.
         replaced_buffers: list[tuple[Module, str, Tensor]] = []
 
-        def run_member(tensors: list[Tensor], inputs: tuple[Any, ...]) -> tuple[Any, list[Tensor]]:
+        def run_member(tensors: list[Tensor], inputs: tuple[Tree, ...]) -> tuple[Tree, list[Tensor]]:
             # `+=` gives a new tensor for the result of an op, but writes into any other tensor. These tensors are
             # marked as not being results, so that `+=` updates a buffer in place, as it does outside an ensemble.
             substitutes = {stacked: set_result(x, False) for stacked, x in zip(stacks, tensors)}
@@ -233,7 +234,7 @@ def _into_member(copied: Ensemble) -> Module:
     return copied
 
 
-def _checked_input(leaf: Any, axis: int | None, member_count: int, stacks: list[Tensor]) -> Any:
+def _checked_input(leaf: object, axis: int | None, member_count: int, stacks: list[Tensor]) -> object:
     """Check that an input has one entry for each member along `axis`, and return it as a tensor.
 
     An input that all the members share (`axis` is `None`), or that is not an array, is returned as it is.
@@ -254,7 +255,9 @@ def _checked_input(leaf: Any, axis: int | None, member_count: int, stacks: list[
     return as_tensor(leaf, like.dtype if x.dtype.kind == "f" else None, like.device)
 
 
-def _copy_changes_back(layer: Module, copied: Module, before: dict[str, Any]) -> Iterator[tuple[Module, str, Tensor]]:
+def _copy_changes_back(
+    layer: Module, copied: Module, before: dict[str, object]
+) -> Iterator[tuple[Module, str, Tensor]]:
     """Set on the ensemble's `layer` the attributes that a `forward` has set on `copied`, its shallow copy.
 
     `before` holds the copy's attributes from before that `forward`. A buffer is not set, but yielded as

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
 from minigrad.autodiff.models import ModuleBase, Parameter, members, tensors_of, walk
 from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, Tracked, as_dtype
 from minigrad.core.errors import DTypeError
+from minigrad.core.id_maps import Memo
 from minigrad.core.slots import name_of, set_name
 from minigrad.files.loading import UnmatchedKeys, load_values
 from minigrad.ops import writes
@@ -35,7 +36,7 @@ R_co = TypeVar("R_co", covariant=True)
 
 # When a module's `forward` raises, each of these is called as `function(error, module, args, kwargs)`.
 # `minigrad/__init__.py` adds them. One puts the layer's path into the error, and another adds a porting hint.
-FORWARD_ERROR_HANDLERS: list[Callable[[Exception, Any, tuple[Any, ...], dict[str, Any]], None]] = []
+FORWARD_ERROR_HANDLERS: list[Callable[[Exception, Any, tuple[object, ...], dict[str, object]], None]] = []
 # Every module in memory, by its `id()`, so that `mg.draw` can find the paths of the parameters on a tape.
 LIVE_MODULES: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 # The key under which `Module.__deepcopy__` lists, in `copy.deepcopy`'s memo, the modules that it has copied so far.
@@ -83,7 +84,7 @@ class Hook(Tracked):
         new_hook.function = new_function
         return new_hook
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # A weak reference cannot be pickled, so the state holds the module itself.
         return vars(self) | {"_module": self._module()}
 
@@ -165,7 +166,7 @@ class Module(ModuleBase):
                 output = new_output
         return output
 
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
+    def __deepcopy__(self, memo: Memo) -> Self:
         """Make Python's usual deep copy, and then point any closures in it at the copy's own layers.
 
         `copy.deepcopy` does not copy functions. So an attribute such as `lambda x: self.layer(x)` would otherwise

@@ -20,8 +20,8 @@ import itertools
 import reprlib
 import sys
 import types
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,8 +43,8 @@ class _Phrase(str):
 class _Dissection(NamedTuple):
     """One value of a member, taken apart by one level."""
 
-    summary: Any  # what must be equal in all the members, such as the value's class or the value itself
-    parts: Iterable[tuple[Any, Any]]  # `(key, part)` for each value inside this value
+    summary: object  # what must be equal in all the members, such as the value's class or the value itself
+    parts: Iterable[tuple[Hashable, object]]  # `(key, part)` for each value inside this value
     # Whether a layer or a weight may be among the parts. To run as a member, the ensemble copies itself and replaces
     # its layers and weights (see `transforms/substitution.py`). It can do so inside a list, but not inside a closure.
     may_hold_layers: bool
@@ -74,13 +74,13 @@ def _shown(summary: object) -> str:
     return getattr(summary, "__name__", None) or reprlib.repr(summary)
 
 
-def _describe(member: Module) -> dict[str, Any]:
+def _describe(member: Module) -> dict[str, object]:
     """Return the summary of everything that `member` holds, by path."""
     own_ids = {id(item) for _, item, _ in walk(member)}  # of the member's layers, parameters and buffers
     # The first path of each object that has been met, by its id. The object is kept too, so that its id is not reused.
-    seen: dict[int, tuple[str, Any]] = {}
+    seen: dict[int, tuple[str, object]] = {}
 
-    def visit(path: str, value: Any, opaque_holder: str | None) -> Iterator[tuple[str, Any]]:
+    def visit(path: str, value: object, opaque_holder: str | None) -> Iterator[tuple[str, object]]:
         """Yield `(path, summary)` for `value` and for all that it holds.
 
         `opaque_holder` is the path of the outermost object around `value` that may hold no layer or weight, if any.
@@ -133,9 +133,9 @@ def _is_global(function: types.FunctionType) -> bool:
     return getattr(sys.modules.get(function.__module__), function.__name__, None) is function
 
 
-def _dissect(value: Any) -> _Dissection:
+def _dissect(value: object) -> _Dissection:
     """Take apart any value but a tensor. A key in brackets is not an attribute, but a label for error messages."""
-    parts: list[tuple[Any, Any]]
+    parts: list[tuple[Hashable, object]]
     if isinstance(value, Module):
         # A `forward` may loop over the layers, or over the parameters of a `ParameterDict`, so their order matters.
         item_type = Parameter if isinstance(value, ParameterDict) else Module

@@ -145,10 +145,10 @@ def hold_singular_vectors(module: Module) -> None:
             vars(module)["_norms"] = {**_norms(module), name: replace(norm, iterations=0)}
 
 
-def _members_for(base: type[Module], name: str) -> dict[str, Any]:
+def _members_for(base: type[Module], name: str) -> dict[str, object]:
     """Return the class members (a property and `forward`) of the subclass of `base` that computes the weight `name`."""
 
-    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Module, *args: object, **kwargs: object) -> Any:
         _norms(self)[name].before_forward(self)
         return base.forward(self, *args, **kwargs)
 

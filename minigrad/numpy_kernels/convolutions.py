@@ -40,9 +40,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core import Array, float64, sums
+from minigrad.core import Array, ArrayModule, float64, sums
 from minigrad.core.arrays import has_nan, strided
-from minigrad.core.kernel_registry import register
+from minigrad.core.kernel_registry import GradArrays, ResultAndSaved, register
 from minigrad.nn.functional.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION, uncropped_output_sizes
 from minigrad.nn.functional.windows import Sizes, Window
 from minigrad.numpy_kernels.scratch import channel_sums, copy_lines, keep_freed_memory, unless_nan
@@ -256,7 +256,9 @@ def _bias_grad(g: Array, bias: Sequence[Array]) -> list[Array]:
     return [channel_sums(g.reshape(-1, len(b), math.prod(g.shape[1 - b.ndim :]))).reshape(b.shape) for b in bias]
 
 
-def convolution(xp: Any, x: Array, weight: Array, *bias: Array, window: Window, widths: Widths, groups: int) -> Any:
+def convolution(
+    xp: ArrayModule, x: Array, weight: Array, *bias: Array, window: Window, widths: Widths, groups: int
+) -> ResultAndSaved:
     """Return the convolution, and `()` since nothing is saved. `widths` has the padding around each axis."""
     keep_freed_memory()
     count = len(widths)
@@ -267,8 +269,8 @@ def convolution(xp: Any, x: Array, weight: Array, *bias: Array, window: Window, 
 
 
 def convolution_vjp(
-    needs: Sequence[bool], g: Array, out: Array, saved: Any, x: Array, weight: Array, *bias: Array, **attrs: Any
-) -> Any:
+    needs: Sequence[bool], g: Array, out: Array, saved: tuple[()], x: Array, weight: Array, *bias: Array, **attrs: Any
+) -> GradArrays | None:
     axes = _axes(attrs["window"], attrs["widths"])
     layout = (attrs["groups"], weight.ndim - 2)
     x_grad = np.zeros(x.shape, x.dtype) if needs[0] else None
@@ -281,8 +283,8 @@ def convolution_vjp(
 
 
 def transposed(
-    xp: Any, x: Array, weight: Array, *bias: Array, window: Window, crops: Widths, extra: Sizes, groups: int
-) -> Any:
+    xp: ArrayModule, x: Array, weight: Array, *bias: Array, window: Window, crops: Widths, extra: Sizes, groups: int
+) -> ResultAndSaved | None:
     """Return the transposed convolution, or `None` if it has a NaN, which may have come from this kernel's own padding.
 
     `crops` says how much is cut from both ends of each axis of the result, and `extra` how much is added at the end.
@@ -299,8 +301,8 @@ def transposed(
 
 
 def transposed_vjp(
-    needs: Sequence[bool], g: Array, out: Array, saved: Any, x: Array, weight: Array, *bias: Array, **attrs: Any
-) -> Any:
+    needs: Sequence[bool], g: Array, out: Array, saved: tuple[()], x: Array, weight: Array, *bias: Array, **attrs: Any
+) -> GradArrays | None:
     axes = _axes(attrs["window"], attrs["crops"])
     layout = (attrs["groups"], weight.ndim - 2)
     x_grad = np.empty(x.shape, x.dtype) if needs[0] else None

@@ -16,13 +16,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from minigrad.core import PRIMITIVES, Array
+from minigrad.core import PRIMITIVES, Array, ArrayModule
 from minigrad.core.arrays import has_nan
-from minigrad.core.kernel_registry import register
+from minigrad.core.kernel_registry import GradArrays, register
 from minigrad.nn.functional.activations import GELU, GELU_CUBIC, GELU_LINEAR, TANH_GELU
 from minigrad.numpy_kernels.scratch import blocks, unless_nan
 from minigrad.random import GAUSSIAN, box_muller
@@ -34,7 +33,7 @@ _TANH_SERIES = (2 * GELU_CUBIC, 2 * GELU_LINEAR)
 _ERF_SERIES = (3.61873124e-9, -2.67293942e-7, 7.94622967e-6, -1.10555906e-4, -6.59094492e-5, 0.0726678226, 1.59576899)
 
 
-def _gated(series: Sequence[float], xp: Any, x: Array) -> tuple[Array, Array] | None:
+def _gated(series: Sequence[float], xp: ArrayModule, x: Array) -> tuple[Array, Array] | None:
     """Return `x * gate`, and save `gate = sigmoid(x * p(x * x))`. `series` has the coefficients of `p`."""
     out, gate = np.empty(x.shape, x.dtype), np.empty(x.shape, x.dtype)
     for out_block, gate_block, x_block, square in blocks(out, gate, x):
@@ -54,7 +53,7 @@ def _gated(series: Sequence[float], xp: Any, x: Array) -> tuple[Array, Array] | 
     return None if has_nan(out) else (out, gate)
 
 
-def exact_gelu(xp: Any, x: Array) -> tuple[Array, Array] | None:
+def exact_gelu(xp: ArrayModule, x: Array) -> tuple[Array, Array] | None:
     """Return `x * gate`, and save `gate`, which is the standard normal distribution function at `x`."""
     if x.dtype.itemsize == 4:
         return _gated(_ERF_SERIES, xp, x)
@@ -63,7 +62,7 @@ def exact_gelu(xp: Any, x: Array) -> tuple[Array, Array] | None:
     return None if has_nan(out) else (out, np.asarray(gate))
 
 
-def exact_gelu_vjp(needs: Sequence[bool], g: Array, out: Array, gate: Array, x: Array) -> Any:
+def exact_gelu_vjp(needs: Sequence[bool], g: Array, out: Array, gate: Array, x: Array) -> GradArrays | None:
     """By the product rule, the slope is `gate + x * exp(-x**2 / 2) / sqrt(2 * pi)`."""
     grad = np.empty(x.shape, x.dtype)
     for slope, g_block, gate_block, x_block, _ in blocks(grad, g, gate, x):
@@ -77,7 +76,7 @@ def exact_gelu_vjp(needs: Sequence[bool], g: Array, out: Array, gate: Array, x: 
     return unless_nan(grad)
 
 
-def tanh_gelu_vjp(needs: Sequence[bool], g: Array, out: Array, gate: Array, x: Array) -> Any:
+def tanh_gelu_vjp(needs: Sequence[bool], g: Array, out: Array, gate: Array, x: Array) -> GradArrays | None:
     """With `gate = sigmoid(z)`, the slope is `gate + out * (1 - gate) * dz/dx`.
 
     Here `z = 2 * GELU_LINEAR * x + 2 * GELU_CUBIC * x**3`, so `dz/dx = 2 * GELU_LINEAR + 6 * GELU_CUBIC * x**2`.
@@ -94,17 +93,17 @@ def tanh_gelu_vjp(needs: Sequence[bool], g: Array, out: Array, gate: Array, x: A
     return unless_nan(grad)
 
 
-def relu_vjp(needs: Sequence[bool], g: Array, out: Array, saved: None, x: Array) -> Any:
+def relu_vjp(needs: Sequence[bool], g: Array, out: Array, saved: None, x: Array) -> GradArrays | None:
     """The slope is 1 where the result is positive, and 0 elsewhere."""
     return None if has_nan(out) else unless_nan(g * (out > 0))
 
 
-def tanh_vjp(needs: Sequence[bool], g: Array, out: Array, saved: None, x: Array) -> Any:
+def tanh_vjp(needs: Sequence[bool], g: Array, out: Array, saved: None, x: Array) -> GradArrays | None:
     """The slope is `1 - tanh(x)**2`."""
     return unless_nan((1.0 - out * out) * g)
 
 
-def gaussian(xp: Any, u: Array, v: Array) -> tuple[Array, tuple[()]]:
+def gaussian(xp: ArrayModule, u: Array, v: Array) -> tuple[Array, tuple[()]]:
     """Return normal random numbers, made from the uniform numbers `u` and `v` by the Box-Muller transform."""
     out = np.empty(u.shape)
     length = 8192  # `box_muller` makes about fifty passes, so it gets blocks that stay in the processor's cache

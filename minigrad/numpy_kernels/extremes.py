@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array
-from minigrad.core.kernel_registry import register
+from minigrad.core import Array, ArrayModule
+from minigrad.core.kernel_registry import ResultAndSaved, register
 from minigrad.ops.reductions import ARGMAX, ARGMIN
 
 PART_BYTES = 1 << 17  # the largest piece that NumPy is allowed to copy
 
 
-def positions(name: str, xp: Any, x: Array, axis: tuple[int, ...]) -> Any:
+def positions(name: str, xp: ArrayModule, x: Array, axis: tuple[int, ...]) -> ResultAndSaved:
     """Return the index of the first extreme value, and `()` since there is nothing to save for a backward pass.
 
     `name` is "argmax" or "argmin". `axis` holds neighbouring axes, which are searched as if flattened into one.

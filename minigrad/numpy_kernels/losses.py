@@ -25,8 +25,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array
-from minigrad.core.kernel_registry import register
+from minigrad.core import Array, ArrayModule
+from minigrad.core.kernel_registry import GradArrays, ResultAndSaved, register
 from minigrad.nn.functional.classification import CROSS_ENTROPY, weight_and_smoothing
 from minigrad.numpy_kernels.scratch import dot, filled, row_dots
 
@@ -37,7 +37,9 @@ def _row_starts(rows: int, classes: int) -> Array:
     return np.arange(0, rows * classes, classes)
 
 
-def cross_entropy(xp: Any, logits: Array, target: Array, *options: Array, ignore_index: int, reduction: str) -> Any:
+def cross_entropy(
+    xp: ArrayModule, logits: Array, target: Array, *options: Array, ignore_index: int, reduction: str
+) -> ResultAndSaved | None:
     """Return the loss, and what to save for the backward pass.
 
     `logits` has the shape `(rows, classes)`. `target` has a label for each row, or a probability for each logit.
@@ -102,7 +104,9 @@ def cross_entropy(xp: Any, logits: Array, target: Array, *options: Array, ignore
     return losses if reduction == "none" else np.asarray(loss), saved
 
 
-def cross_entropy_vjp(needs: Sequence[bool], g: Array, out: Array, saved: Any, *inputs: Array, **attrs: Any) -> Any:
+def cross_entropy_vjp(
+    needs: Sequence[bool], g: Array, out: Array, saved: tuple[Any, ...], *inputs: Array, **attrs: object
+) -> GradArrays | None:
     """Return the logits' gradient, `g * (mass * softmax(z) - t)`. Decline if another input needs a gradient."""
     exponentials, totals, label_indices, counted, count, at_label, per_class, mass = saved
     row_grad = g if g.ndim else float(g) / count  # the gradient of each row's loss

@@ -21,18 +21,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array, sums
+from minigrad.core import Array, ArrayModule, sums
 from minigrad.core.arrays import has_nan
-from minigrad.core.kernel_registry import register
+from minigrad.core.kernel_registry import GradArrays, ResultAndSaved, register
 from minigrad.nn.functional.normalization import CHANNEL_NORM, GROUP_NORM, LAYER_NORM, RMS_NORM
 from minigrad.numpy_kernels.scratch import channel_sums, dot, filled, row_dots, row_sums, unless_nan
 
 
-def layer_norm(xp: Any, x: Array, weight: Array, *bias: Array, eps: float) -> Any:
+def layer_norm(xp: ArrayModule, x: Array, weight: Array, *bias: Array, eps: float) -> ResultAndSaved | None:
     """Return the result, and save `(unit, scale)`. A call with no bias is RMS norm, which subtracts no mean."""
     size = weight.size
     unit = x.reshape(-1, size)
@@ -48,8 +47,15 @@ def layer_norm(xp: Any, x: Array, weight: Array, *bias: Array, eps: float) -> An
 
 
 def layer_norm_vjp(
-    needs: Sequence[bool], g: Array, out: Array, saved: Any, x: Array, weight: Array, *bias: Array, eps: float
-) -> Any:
+    needs: Sequence[bool],
+    g: Array,
+    out: Array,
+    saved: tuple[Array, Array],
+    x: Array,
+    weight: Array,
+    *bias: Array,
+    eps: float,
+) -> GradArrays | None:
     unit, scale = saved
     gain = weight.reshape(-1)
     g = g.reshape(unit.shape)
@@ -101,7 +107,7 @@ class _ChannelStatistics:
         return values[..., None].repeat(self.shape[2], 2) if self.groups is None else values[..., None]
 
 
-def _by_channel(x: Array, weight: Array, bias: Array, eps: float, groups: int | None) -> Any:
+def _by_channel(x: Array, weight: Array, bias: Array, eps: float, groups: int | None) -> ResultAndSaved | None:
     """Return `((result, mean, variance), saved)` for batch, instance or group norm."""
     channels = _ChannelStatistics(x, groups)
     images = x.reshape(channels.shape)
@@ -121,12 +127,14 @@ def _by_channel(x: Array, weight: Array, bias: Array, eps: float, groups: int | 
     return (out.reshape(x.shape), mean, variance), (channels, centred, mean_error, scale, gain)
 
 
-def channel_norm(xp: Any, x: Array, weight: Array, bias: Array, eps: float, is_batch: bool) -> Any:
+def channel_norm(
+    xp: ArrayModule, x: Array, weight: Array, bias: Array, eps: float, is_batch: bool
+) -> ResultAndSaved | None:
     """Compute batch norm, or else instance norm, which is group norm with a group for each channel."""
     return _by_channel(x, weight, bias, eps, None if is_batch else x.shape[1])
 
 
-def group_norm(xp: Any, x: Array, weight: Array, bias: Array, eps: float, groups: int) -> Any:
+def group_norm(xp: ArrayModule, x: Array, weight: Array, bias: Array, eps: float, groups: int) -> ResultAndSaved | None:
     answer = _by_channel(x, weight, bias, eps, groups)
     if answer is None:
         return None
@@ -135,8 +143,15 @@ def group_norm(xp: Any, x: Array, weight: Array, bias: Array, eps: float, groups
 
 
 def by_channel_vjp(
-    needs: Sequence[bool], g: Array, out: Array, saved: Any, x: Array, weight: Array, bias: Array, **attrs: Any
-) -> Any:
+    needs: Sequence[bool],
+    g: Array,
+    out: Array,
+    saved: tuple[_ChannelStatistics, Array, Array, Array, Array],
+    x: Array,
+    weight: Array,
+    bias: Array,
+    **attrs: object,
+) -> GradArrays | None:
     """Within one channel, the formula for `grad_x` has the form `g * gain - centred * slope + offset`."""
     channels, centred, mean_error, scale, gain = saved
     g = g.reshape(channels.shape)

@@ -23,16 +23,16 @@ import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array, sums
+from minigrad.core import Array, ArrayModule, sums
 from minigrad.core.arrays import strided
-from minigrad.core.kernel_registry import register
+from minigrad.core.kernel_registry import GradArrays, ResultAndSaved, register
 from minigrad.nn.functional.pooling import MAX_POOL, SUM_POOL
 from minigrad.nn.functional.windows import Sizes, Window
 from minigrad.numpy_kernels.scratch import copy_lines, keep_freed_memory
+from minigrad.ops.axes import SliceKey
 
 CHUNK_BYTES = 1 << 18  # the planes are processed in chunks of about this size
 Widths = tuple[tuple[int, int], ...]  # for each axis of the window, the padding before and after
@@ -63,7 +63,7 @@ class _Planes:
         self.positions = window.positions("pool", x.shape, widths)
         self.padded = tuple(map(sum, widths, self.sizes))
         self.count = math.prod(x.shape[: -len(widths)])
-        self.inside: Any = (..., *(slice(before, before + size) for (before, _), size in zip(widths, self.sizes)))
+        self.inside: SliceKey = (..., *(slice(before, before + size) for (before, _), size in zip(widths, self.sizes)))
         self.pooled_shape = (*x.shape[: -len(widths)], *self.positions)
         self.chunk = min(self.count, max(1, CHUNK_BYTES // (math.prod(self.padded) * x.itemsize)))
         self.chunks = [slice(i, min(i + self.chunk, self.count)) for i in range(0, self.count, self.chunk)]
@@ -101,7 +101,7 @@ def _doublings(window: Window, sizes: Sizes, padded: Sizes) -> list[tuple[int, i
     return shifts
 
 
-def max_pool(xp: Any, x: Array, window: Window, widths: Widths) -> Any:
+def max_pool(xp: ArrayModule, x: Array, window: Window, widths: Widths) -> ResultAndSaved | None:
     """Return each window's maximum, and save where the maximum lies. Of equal values, the first one wins.
 
     The place is saved as an offset from the window's corner, in the flattened plane without padding.
@@ -132,7 +132,7 @@ def max_pool(xp: Any, x: Array, window: Window, widths: Widths) -> Any:
 
 def max_pool_vjp(
     needs: Sequence[bool], g: Array, out: Array, offsets: Array, x: Array, window: Window, widths: Widths
-) -> Any:
+) -> GradArrays:
     """Add each window's gradient to the pixel that held its maximum. All other pixels get zero."""
     sizes = x.shape[-len(widths) :]
     # Take `count` planes at a time, at 8 bytes for each index. `corners` has the flat index of each window's corner.
@@ -158,7 +158,7 @@ def _window_sums(row: Array, window: Window, padded: Sizes) -> Array:
     return row
 
 
-def sum_pool(xp: Any, x: Array, window: Window, widths: Widths) -> Any:
+def sum_pool(xp: ArrayModule, x: Array, window: Window, widths: Widths) -> ResultAndSaved | None:
     """Return each window's sum. Decline a large window, whose sum needs more care about rounding."""
     if sum(window.kernel) > sums.SHORT_SUM:
         return None
@@ -171,7 +171,7 @@ def sum_pool(xp: Any, x: Array, window: Window, widths: Widths) -> Any:
 
 def sum_pool_vjp(
     needs: Sequence[bool], g: Array, out: Array, planes: _Planes, x: Array, window: Window, widths: Widths
-) -> Any:
+) -> GradArrays:
     """Return, for each pixel, the sum of the gradients of all the windows that cover it.
 
     That is sum pooling again: put each window's gradient at the window's last pixel, with zeros elsewhere, and take the

@@ -16,16 +16,16 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array, DType, sums
+from minigrad.core import Array, ArrayModule, DType, sums
 from minigrad.core.arrays import has_nan
-from minigrad.core.kernel_registry import register
+from minigrad.core.kernel_registry import GradArrays, ResultAndSaved, register
 from minigrad.nn.functional.activations import LOG_SOFTMAX, SOFTMAX
 from minigrad.nn.functional.attention import ATTENTION, MASKED_ATTENTION
 from minigrad.nn.functional.dense import LINEAR
 from minigrad.numpy_kernels.scratch import dot, filled, keep_freed_memory, matrix_product, row_dots, unless_nan
 
 
-def linear(xp: Any, x: Array, weight: Array, *bias: Array) -> Any:
+def linear(xp: ArrayModule, x: Array, weight: Array, *bias: Array) -> ResultAndSaved:
     """Return `x @ weight.T + bias`, for a matrix `x`."""
     out = matrix_product(x, weight.T)
     if out.size > 8192:  # only large arrays suffer from the page faults that this call prevents
@@ -35,7 +35,9 @@ def linear(xp: Any, x: Array, weight: Array, *bias: Array) -> Any:
     return out, ()
 
 
-def linear_vjp(needs: Sequence[bool], g: Array, out: Array, saved: Any, x: Array, weight: Array, *bias: Array) -> Any:
+def linear_vjp(
+    needs: Sequence[bool], g: Array, out: Array, saved: tuple[()], x: Array, weight: Array, *bias: Array
+) -> GradArrays:
     """The gradients are `g @ weight` for `x`, `g.T @ x` for the weight, and the sum of `g`'s rows for the bias."""
     grads = [matrix_product(g, weight) if needs[0] else None, matrix_product(g.T, x) if needs[1] else None]
     if bias:
@@ -43,7 +45,7 @@ def linear_vjp(needs: Sequence[bool], g: Array, out: Array, saved: Any, x: Array
     return grads
 
 
-def softmax(xp: Any, x: Array, axis: int, log: bool = False) -> Any:
+def softmax(xp: ArrayModule, x: Array, axis: int, log: bool = False) -> ResultAndSaved:
     """Return the softmax along `axis`, or with `log` its logarithm. The op's derivative rule does the backward pass."""
     # Subtracting the maximum keeps `exp` from overflowing. The two calls of `np.maximum` matter only for a row that is
     # all -inf, which then gets the probability 0 everywhere instead of NaN.
@@ -62,8 +64,8 @@ def _causal_mask(keys: int, queries: int, dtype: DType) -> Array:
 
 
 def attention(
-    xp: Any, q: Array, k: Array, v: Array, *masks: Array, scale: float, is_causal: bool, drops: bool = False
-) -> Any:
+    xp: ArrayModule, q: Array, k: Array, v: Array, *masks: Array, scale: float, is_causal: bool, drops: bool = False
+) -> ResultAndSaved | None:
     """Return `softmax(scale * q @ k.T + masks) @ v`.
 
     A mask of bools is true where a query may see a key, and a mask of floats is added. If `drops` is true, the last
@@ -93,8 +95,16 @@ def attention(
 
 
 def attention_vjp(
-    needs: Sequence[bool], g: Array, out: Array, saved: Any, q: Array, k: Array, v: Array, *masks: Array, **attrs: Any
-) -> Any:
+    needs: Sequence[bool],
+    g: Array,
+    out: Array,
+    saved: tuple[Array, ...],
+    q: Array,
+    k: Array,
+    v: Array,
+    *masks: Array,
+    **attrs: Any,
+) -> GradArrays | None:
     """Return the gradients of `q`, `k`, `v` and the masks.
 
     Let `S` be the scores and `P = softmax(S)`, so that `out = P @ v`. Writing `dX` for the gradient of `X`:

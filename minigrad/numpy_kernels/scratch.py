@@ -11,11 +11,10 @@ import ctypes
 import functools
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array, sums
+from minigrad.core import Array, DType, sums
 from minigrad.core.arrays import has_nan
 
 # The numbers of two options of glibc's `mallopt`, from malloc.h.
@@ -39,7 +38,7 @@ def unless_nan(*grads: Array | None) -> Sequence[Array | None] | None:
 
 
 @functools.lru_cache(64)
-def filled(size: int, value: float, dtype: np.dtype[Any]) -> np.ndarray:
+def filled(size: int, value: float, dtype: DType) -> np.ndarray:
     """Return a cached vector of `value`, for taking a sum or a mean by a matrix product. Do not write to it."""
     return np.full(size, value, dtype)
 
@@ -109,7 +108,7 @@ def copy_lines(into: Array, source: Array) -> None:
 
 
 @functools.lru_cache(256)
-def _line_type(size: int) -> np.dtype[Any]:
+def _line_type(size: int) -> DType:
     """Return the dtype of an opaque element of `size` bytes."""
     return np.dtype((np.void, size))
 

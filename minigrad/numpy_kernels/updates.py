@@ -24,9 +24,9 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -50,6 +50,7 @@ from minigrad.numpy_kernels.flat_programs import (
 from minigrad.numpy_kernels.scratch import keep_freed_memory
 from minigrad.ops.creation import zeros
 from minigrad.ops.writes import run_uninterrupted, write
+from minigrad.optim.base_rule import BaseRule
 from minigrad.optim.ensemble_updates import StackedUpdate
 from minigrad.optim.rule_calls import CONFIG_ATTRIBUTES_USED_BY_A_STEP, Update, assignments_of
 
@@ -63,8 +64,11 @@ WORTH_COMPILING = 1 << 14
 MOST_PLANS = 16
 # The limit on the entries in `_TRACES`.
 MOST_RULES = 64
+# The two caches of `_traced`: its answer for each kind of update, and the distinct programs among those answers.
+_KnownTraces: TypeAlias = dict[Hashable, tuple[Graph | None, FlatProgram | None]]
+_KnownPrograms: TypeAlias = dict[object, FlatProgram]
 # For each class of config and each choice of settings: a `Proof`, the settings, and the two caches of `_traced`.
-_TRACES: dict[Any, Any] = {}
+_TRACES: dict[Hashable, tuple[Proof, list[tuple[str, object]], _KnownTraces, _KnownPrograms]] = {}
 _ONE = np.ones((), int64)
 
 
@@ -76,7 +80,7 @@ class _TracedUpdate(NamedTuple):
     targets: list[Array]  # the arrays of the parameter and of its state
 
 
-def _traces_of(config: Any, proof: Proof) -> tuple[dict[Any, Any], dict[Any, Any]]:
+def _traces_of(config: BaseRule, proof: Proof) -> tuple[_KnownTraces, _KnownPrograms]:
     """Return the two caches that `_traced` needs for this config.
 
     Configs with equal settings share the caches, so a new optimizer starts quickly. `proof` shows that the update rule
@@ -93,7 +97,7 @@ def _traces_of(config: Any, proof: Proof) -> tuple[dict[Any, Any], dict[Any, Any
     return entry[2:]
 
 
-def _traced(update: Update, known: dict[Any, Any], programs: dict[Any, Any]) -> tuple[Graph | None, FlatProgram | None]:
+def _traced(update: Update, known: _KnownTraces, programs: _KnownPrograms) -> tuple[Graph | None, FlatProgram | None]:
     """Return the graph and the flat program of one parameter's update, with `None` for whichever cannot be made.
 
     `known` caches the result by the targets' shapes and dtypes. `programs` lets different shapes share a program.
@@ -310,7 +314,7 @@ class _Plan:
         _call_all(self.preparations)
         # Each pair is a target and its new value.
         pairs = [pair for i in self.by_definition for pair in updates[i].assignments(rate)]
-        sent: dict[Any, Array] = {}  # the learning rates on each device, so that a GPU receives each rate only once
+        sent: dict[Hashable, Array] = {}  # the learning rates on each device, so that a GPU receives each only once
         for i, graph in self.by_graph:
             device = updates[i].param.device
             targets = [updates[i].param, *updates[i].state.values()]
@@ -338,7 +342,7 @@ class _Plan:
 
         # Finally, write. A deque of length 0 runs through an iterator in C, and keeps nothing. `run_uninterrupted` may
         # repeat an action after Ctrl-C, which is safe here because the iterator is then used up.
-        write_in_c: Any = partial(deque, itertools.starmap(operator.call, calls), 0)
+        write_in_c: Callable[[], object] = partial(deque, itertools.starmap(operator.call, calls), 0)
         if pairs:
             run_uninterrupted([*(partial(write, *pair) for pair in pairs), write_in_c])
         else:
@@ -366,7 +370,7 @@ def _are_equal(arrays: Sequence[Array]) -> bool:
     return len(set(map(np.ndarray.tobytes, arrays))) == 1
 
 
-def _apply_updates(updates: list[Update], rate: float | Tensor, count: Tensor, notes: dict[Any, Any]) -> bool:
+def _apply_updates(updates: list[Update], rate: float | Tensor, count: Tensor, notes: dict[Hashable, _Plan]) -> bool:
     """Take an optimizer's step and return `True`, or return `False` to leave the step to `assignments_of`.
 
     Args:

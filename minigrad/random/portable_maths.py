@@ -11,24 +11,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
-from minigrad.core import Tensor
+from minigrad.core import Array, Tensor
 from minigrad.ops.arithmetic import sqrt
 from minigrad.ops.composites import composite
 from minigrad.ops.exponentials import exp2
 from minigrad.ops.piecewise import maximum
 
+Numbers: TypeAlias = Tensor | Array
 
-def polynomial(x: Any, coefficients: list[float]) -> Any:
+
+def polynomial(x: Numbers, coefficients: list[float]) -> Numbers:
     """Return the sum of `coefficients[k] * x**k`, by Horner's method."""
-    total = coefficients[-1]
+    total: Numbers = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
     return total
 
 
-def exponential(u: Any, sqrt: Callable[[Any], Any], factor: float = 1) -> Any:
+def exponential(u: Numbers, sqrt: Callable[[Numbers], Numbers], factor: float = 1) -> Numbers:
     """Return `-factor * log(1 - u)` to 13 decimal places. A uniform `u` gives the exponential distribution.
 
     Seven square roots give `root = (1 - u) ** (1 / 128)`, which is close to 1. With `s = (1 - root) / (1 + root)`,
@@ -44,7 +46,7 @@ def exponential(u: Any, sqrt: Callable[[Any], Any], factor: float = 1) -> Any:
     return s * polynomial(s * s, [256 * factor / (2 * k + 1) for k in range(8)])
 
 
-def box_muller(u: Any, v: Any, sqrt: Callable[[Any], Any]) -> Any:
+def box_muller(u: Numbers, v: Numbers, sqrt: Callable[[Numbers], Numbers]) -> Numbers:
     """Turn two uniform numbers into a standard normal draw: `sqrt(-2 log(1 - u)) * sin(pi (v - 1/2))`, to 13 digits.
 
     This is the Box-Muller transform. Its usual angle covers a full circle, but the sine has the same distribution over

@@ -16,11 +16,10 @@ import operator
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import numpy as np
 
-from minigrad.core import Array, Device, Tensor, apply, current, define, mode
+from minigrad.core import Array, ArrayModule, Device, Tensor, apply, current, define, mode
 from minigrad.core.dtypes import int64
 from minigrad.core.locks import new_lock
 from minigrad.core.slots import set_name
@@ -37,7 +36,7 @@ generator = set_name(Tensor(int.from_bytes(os.urandom(8)), "uint64"), "random_st
 lock = new_lock()
 
 
-def _mix(xp: Any, state: Array, position: Array) -> Array:
+def _mix(xp: ArrayModule, state: Array, position: Array) -> Array:
     """Return the top 53 bits of SplitMix64's output number `position` after `state`. `xp` is NumPy or CuPy."""
     z = xp.add(xp.multiply(position, np.uint64(GAMMA)), state)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

@@ -18,7 +18,7 @@ from typing import Any
 
 from minigrad.autodiff.custom_rules import CustomRule, Tensors
 from minigrad.autodiff.multiple_outputs import put_all_on_tape
-from minigrad.core import Primitive, Tensor, apply, current, no_grad
+from minigrad.core import Attrs, Primitive, Tensor, apply, current, no_grad
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import array_of
 from minigrad.ops import families
@@ -43,7 +43,7 @@ def _definition(*inputs: Tensor, rule: CustomRule) -> tuple[Tensor, ...]:
     return tuple(map(copy, inputs[: rule.value_count]))
 
 
-def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> tuple[Tensor, ...]:
+def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> tuple[Tensor, ...]:
     with no_grad():
         values = _definition(*inputs, **attrs)
     return put_all_on_tape(primitive, inputs, attrs, tuple(map(array_of, values)))

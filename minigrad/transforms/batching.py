@@ -23,10 +23,10 @@ import numpy as np
 
 from minigrad.autodiff.models import ModuleBase
 from minigrad.autodiff.multiple_outputs import put_all_on_tape
-from minigrad.core import AbstractArray, Interpreter, Primitive, Tensor, apply, trees, using, wrap
+from minigrad.core import AbstractArray, Attrs, Interpreter, Primitive, Tensor, apply, trees, using, wrap
 from minigrad.core.errors import ShapeError, TapeError
 from minigrad.core.slots import array_of, set_needs_grad
-from minigrad.core.trees import ContainerSpec
+from minigrad.core.trees import ContainerSpec, Tree
 from minigrad.core.wrappers import transformed
 from minigrad.ops.axes import one_axis
 from minigrad.ops.joining import stack
@@ -79,7 +79,7 @@ class _BatchInterpreter(Interpreter):
     def __init__(self, size: int) -> None:
         self.size = size
 
-    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Tensor | tuple[Tensor, ...]:
         """Apply the op to all the examples. If no input is mapped, it runs once and its result is shared."""
         if not any(map(self.maps, inputs)):
             return apply(primitive, *inputs, **attrs)
@@ -138,13 +138,13 @@ class _BatchInterpreter(Interpreter):
         numbers = np.arange(self.size).reshape(self.size, *[1] * indices[0].ndim)
         return [broadcast_to(as_tensor(numbers, device=indices[0].device), stacked[0].shape), *stacked]
 
-    def by_definition(self, op: Primitive, *inputs: Tensor, **attrs: Any) -> Tensor:
+    def by_definition(self, op: Primitive, *inputs: Tensor, **attrs: object) -> Tensor:
         """Batch a composite op by mapping each op of its definition, and return the stacked result."""
         with using(interpreter=self):
             out = op.definition(*inputs, **attrs)
         return self.stacked(out)
 
-    def one_by_one(self, op: Primitive, *inputs: Tensor, **attrs: Any) -> Any:
+    def one_by_one(self, op: Primitive, *inputs: Tensor, **attrs: object) -> Tensor | tuple[Tensor, ...]:
         """Batch an op of which nothing is known, by applying it to each example in a Python loop."""
         examples = []
         for i in range(self.size):
@@ -154,10 +154,10 @@ class _BatchInterpreter(Interpreter):
 
 # These types leave the arguments unchecked, since the caller may pass an array where `f` gets a tensor.
 @overload
-def vmap(f: D, in_axes: Any = 0, out_axes: Any = 0) -> D: ...
+def vmap(f: D, in_axes: Tree = 0, out_axes: Tree = 0) -> D: ...
 @overload
-def vmap(f: Callable[..., R], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., R]: ...
-def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+def vmap(f: Callable[..., R], in_axes: Tree = 0, out_axes: Tree = 0) -> Callable[..., R]: ...
+def vmap(f: Callable[..., Any], in_axes: Tree = 0, out_axes: Tree = 0) -> Callable[..., Any]:
     """Turn a function of one example into a function of a batch, with no Python loop.
 
     `vmap(f)(xs)` equals `mg.stack([f(x) for x in xs])`, but `f` runs only once, and each of its ops handles the whole
@@ -190,7 +190,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         (8, 1, 3)
     """
 
-    def mapped(*args: Any, **kwargs: Any) -> Any:
+    def mapped(*args: Tree, **kwargs: object) -> Tree:
         if isinstance(in_axes, (list, tuple)) and len(in_axes) != len(args):
             raise ValueError(f"vmap got in_axes for {len(in_axes)} arguments, but was called with {len(args)}.")
         marked_args = map_axes(_mark_stack, in_axes, args)
@@ -241,7 +241,7 @@ def _mark_stack(leaf: Any, axis: int | None) -> Any:
     return _Stack(moveaxis(tensor, one_axis("vmap", axis, tensor.shape), 0))
 
 
-def map_axes(function: Callable[[Any, int | None], Any], axes: Any, tree: Any) -> Any:
+def map_axes(function: Callable[[Any, int | None], object], axes: Tree, tree: Tree) -> Tree:
     """Return `tree` with `function(leaf, axis)` in the place of each leaf.
 
     `axes` is nested as `tree` is, except that one integer or `None` may stand for a whole subtree.

@@ -19,6 +19,7 @@ import numpy as np
 from minigrad.core import Tensor, bool_, current, float64, int64, trees
 from minigrad.core.errors import DeviceError, DTypeError, MinigradError, ShapeError
 from minigrad.core.slots import is_result, is_weak_scalar, node_of, owner_of, same_shape_dtype_device, set_weak_scalar
+from minigrad.core.trees import Tree
 from minigrad.ops.operands import Proxy, as_tensor, scalar
 from minigrad.ops.views import alias
 
@@ -41,7 +42,7 @@ def snapshot(x: Tensor) -> Tensor:
     return x if node_of(owner_of(x)) else set_weak_scalar(x.copy(), is_weak_scalar(x))
 
 
-def _with_fixed_leaves(tree: Any) -> Any:
+def _with_fixed_leaves(tree: Tree) -> Tree:
     """Return `tree` with a definite set of leaves.
 
     `backward()` returns a map from tensors to their gradients. Under `mg.jit`, a branch may decide at run time whether
@@ -54,17 +55,17 @@ def _with_fixed_leaves(tree: Any) -> Any:
 class FlatTree:
     """A tree, split into a list of its `tensors` and the rest. Any other leaves, such as modules, must never change."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Tree) -> None:
         leaves, self._structure = trees.flatten(_with_fixed_leaves(tree))
         self._leaves = list(map(_tensor_if_numeric, leaves))
         self.tensors: list[Tensor] = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
 
-    def unflatten(self, tensors: Sequence[Tensor]) -> Any:
+    def unflatten(self, tensors: Sequence[Tensor]) -> Tree:
         """Return the tree, with `tensors` in the place of its own."""
         supply = iter(tensors)
         return trees.unflatten(self._structure, [next(supply) if isinstance(x, Tensor) else x for x in self._leaves])
 
-    def flatten_alike(self, tree: Any, requirement: str) -> list[Tensor]:
+    def flatten_alike(self, tree: Tree, requirement: str) -> list[Tensor]:
         """Return the tensors of another tree, in the order of this one's.
 
         Unless it is nested as this one is and has the same other leaves, raise an error that starts with `requirement`.
@@ -117,7 +118,7 @@ class FlatTree:
         return [path for path, leaf in zip(paths, self._leaves) if isinstance(leaf, Tensor)]
 
 
-def _nesting_as_text(tree: Any) -> str:
+def _nesting_as_text(tree: Tree) -> str:
     """Return the tree's repr with dots for its leaves, such as `{'h': (..., ...)}`."""
     return repr(trees.map(lambda leaf: ..., tree)).replace("Ellipsis", "...")
 
@@ -130,13 +131,13 @@ class Carry(FlatTree):
         tree: The first carry, as the caller gave it.
     """
 
-    def __init__(self, name: str, tree: Any) -> None:
+    def __init__(self, name: str, tree: Tree) -> None:
         super().__init__(tree)
         self._name = name
         self._given = self.tensors
         self.tensors = list(map(_as_result, self.tensors))
 
-    def next(self, before: list[Tensor], tree: Any) -> list[Tensor]:
+    def next(self, before: list[Tensor], tree: Tree) -> list[Tensor]:
         """Check and flatten the carry `tree` that the body has returned, after it was given the tensors `before`."""
         after = self.flatten_alike(
             tree, f"The body of {self._name} must return a carry that is nested as the one it got."
@@ -157,7 +158,7 @@ class Carry(FlatTree):
             after[i] = snapshot(new)
         return after
 
-    def result(self, last: list[Tensor]) -> Any:
+    def result(self, last: list[Tensor]) -> Tree:
         """Return the loop's last carry as a tree. A tensor that was only passed on comes back as the caller's own."""
         return self.unflatten([given if x is first else x for x, first, given in zip(last, self.tensors, self._given)])
 

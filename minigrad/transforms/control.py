@@ -23,6 +23,7 @@ from typing import Any
 from minigrad.core import Tensor, bool_, current, int64, tick, trees
 from minigrad.core.errors import DTypeError, MinigradError, ShapeError
 from minigrad.core.slots import is_mapped, is_weak_scalar, owner_of, set_weak_scalar, unmapped
+from minigrad.core.trees import Tree
 from minigrad.graph.tracing import forbid_writes
 from minigrad.guards.loop_bodies import call_body
 from minigrad.ops.checks import check_range
@@ -41,8 +42,8 @@ class StepLimitError(MinigradError, RuntimeError):
 
 
 def scan(
-    f: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: int | None = None, reverse: bool = False
-) -> tuple[Any, Any]:
+    f: Callable[[Tree, Tree], Tree], init: Tree, xs: Tree = None, length: int | None = None, reverse: bool = False
+) -> tuple[Tree, Tree]:
     """Loop over the rows of `xs`, handing a carry from each iteration to the next, and stack the outputs.
 
     It computes the same as this Python, but `mg.jit` compiles the body once instead of unrolling the loop:
@@ -101,7 +102,7 @@ def scan(
     return carry.result(last), y_tree.unflatten(ys)
 
 
-def _scan_length(xs: Any, stacks: FlatTree, length: int | None) -> int:
+def _scan_length(xs: Tree, stacks: FlatTree, length: int | None) -> int:
     """Return the number of iterations, on which all the leaves of `xs` and any `length` must agree."""
     if len(trees.leaves(xs)) > len(stacks.tensors) or not all(x.ndim for x in stacks.tensors):
         raise ShapeError(
@@ -128,7 +129,7 @@ def _as_count(name: str, value: int) -> int:
     return count
 
 
-def fori_loop(lower: TensorLike, upper: TensorLike, body: Callable[[Tensor, Any], Any], init: Any) -> Any:
+def fori_loop(lower: TensorLike, upper: TensorLike, body: Callable[[Tensor, Tree], Tree], init: Tree) -> Tree:
     """Run `value = body(i, value)` for each `i` in `range(lower, upper)`, and return the last value.
 
     `mg.jit` compiles the body once instead of unrolling the loop. If a bound is a tensor, this is a `mg.while_loop`
@@ -187,7 +188,9 @@ def _can_branch_on(condition: Tensor) -> bool:
     return current().values_known and not is_mapped(condition)
 
 
-def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any, max_steps: int | None = None) -> Any:
+def while_loop(
+    cond: Callable[[Tree], TensorLike], body: Callable[[Tree], Tree], init: Tree, max_steps: int | None = None
+) -> Tree:
     """Run `value = body(value)` for as long as `cond(value)` holds, and return the last value.
 
     Unlike Python's `while`, it works under `mg.jit` and `mg.vmap`. It is differentiable. Under `mg.jit` the derivative
@@ -256,7 +259,7 @@ def _holds_for_any_example(condition: Tensor) -> bool:
     return bool(unmapped(condition).numpy().any())
 
 
-def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:
+def cond(pred: TensorLike, true_fn: Callable[..., Tree], false_fn: Callable[..., Tree], *operands: Tree) -> Tree:
     """Return `true_fn(*operands)` if `pred` holds, and else `false_fn(*operands)`.
 
     Unlike Python's `if`, it works under `mg.jit` and `mg.vmap`. Unlike with `mg.where`, only the chosen branch is
@@ -295,11 +298,11 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
 
 def _traced_cond(
     condition: Tensor,
-    true_fn: Callable[..., Any],
-    false_fn: Callable[..., Any],
-    operands: tuple[Any, ...],
+    true_fn: Callable[..., Tree],
+    false_fn: Callable[..., Tree],
+    operands: tuple[Tree, ...],
     started_at: int,
-) -> Any:
+) -> Tree:
     """Trace each branch as a loop of one iteration or none, and choose between their results with `where`.
 
     A tensor whose id is below `started_at` existed before the `cond`.
@@ -308,7 +311,7 @@ def _traced_cond(
     true_tree: FlatTree
     false_tensors: Tensors = []
 
-    def call_branch(f: Callable[..., Any]) -> Any:
+    def call_branch(f: Callable[..., Tree]) -> Tree:
         """Call `f` on its own copies of the operands' lists and dicts, so that it may change them."""
         # An object of the user's own class that holds no arrays, such as a config, is passed on as it is.
         copies = trees.map(lambda leaf: leaf, operands, is_leaf=trees.is_settings)

@@ -26,8 +26,10 @@ from minigrad.autodiff.models import ModuleBase
 from minigrad.core import Interpreter, Tensor, mode, no_grad, tick, trees
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import is_weak_scalar, node_of, owner_of, set_needs_grad, set_weak_scalar
+from minigrad.core.trees import Tree
 from minigrad.core.wrappers import Transformed
 from minigrad.ops.creation import zeros_like
+from minigrad.ops.operands import TensorLike
 from minigrad.ops.views import alias
 from minigrad.transforms.attached_rules import attach_rule
 from minigrad.transforms.tensor_templates import TensorTemplate
@@ -90,8 +92,14 @@ class CustomVjp(Transformed):
 
 
 def _call(
-    f: Function, nondiff: tuple[int, ...], fwd: Function | None, bwd: Function | None, /, *args: Any, **kwargs: Any
-) -> Any:
+    f: Function,
+    nondiff: tuple[int, ...],
+    fwd: Function | None,
+    bwd: Function | None,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> Tree:
     name = getattr(f, "__name__", type(f).__name__)
     if fwd is None or bwd is None:
         raise TypeError(f"{name} has no derivative yet. Call {name}.defvjp(fwd, bwd) before you use it.")
@@ -107,7 +115,7 @@ def _call(
     return call.run_with_rule(call.arguments.tensors)
 
 
-def _by_position(f: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def _by_position(f: Function, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[object, ...]:
     """Return all the arguments in the order of the signature, which is also the order of the gradients from `bwd`."""
     bound = inspect.signature(f).bind(*args, **kwargs)
     for keyword in kwargs:
@@ -134,7 +142,7 @@ def _is_float(x: Tensor) -> bool:
 class _Call:
     """One call of a `custom_vjp` function. Its methods take and return flat lists of tensors, as an op does."""
 
-    def __init__(self, name: str, nondiff: tuple[int, ...], fwd: Function, bwd: Function, args: Sequence[Any]) -> None:
+    def __init__(self, name: str, nondiff: tuple[int, ...], fwd: Function, bwd: Function, args: Sequence[Tree]) -> None:
         self.name = name
         self.nondiff = nondiff
         self.fwd = fwd
@@ -142,7 +150,7 @@ class _Call:
         self.arguments = TensorTemplate(list(args))
         self.trainable_ids = {x.id for x in self.arguments.tensors if x.requires_grad}
         # For each argument that gets a gradient, the position in `arguments.tensors` at which its tensors start.
-        self.differentiable: dict[int, tuple[Any, int]] = {}
+        self.differentiable: dict[int, tuple[Tree, int]] = {}
         self.gets_gradient: list[bool] = []  # For each of those tensors.
         for position, argument in enumerate(args):
             if position not in nondiff:
@@ -159,7 +167,7 @@ class _Call:
             )
         return TensorTemplate(result[0]), TensorTemplate(result[1])
 
-    def run_with_rule(self, inputs: Tensors) -> Any:
+    def run_with_rule(self, inputs: Tensors) -> Tree:
         """Return the function's output for these tensors, on the tape with `bwd` as its derivative rule."""
         inputs = [x if gets else _detached(x) for x, gets in zip(inputs, self.gets_gradient)]
         output, residuals = self.run_fwd([_detached(x) for x in inputs])
@@ -173,7 +181,7 @@ class _Call:
         output = self.run_with_rule(inputs[: len(self.gets_gradient)])
         return list(filter(_is_float, TensorTemplate(output).tensors))
 
-    def gradients_by_position(self, returned: Any, inputs: Tensors) -> dict[int, Tensor]:
+    def gradients_by_position(self, returned: object, inputs: Tensors) -> dict[int, Tensor]:
         """Check what `bwd` has returned, and return the gradients by the position of their tensor in `inputs`."""
         rule_name = f"The bwd of {self.name}"
         count = len(self.differentiable)
@@ -192,7 +200,7 @@ class _Call:
         return grads
 
 
-def _flat_gradients(argument: Any, grad: Any, rule_name: str, path: str) -> list[tuple[str, Any]]:
+def _flat_gradients(argument: Tree, grad: Tree, rule_name: str, path: str) -> list[tuple[str, TensorLike | None]]:
     """Return a name and a gradient for each tensor of `argument`. A `grad` of None stands for a whole subtree."""
     tensors = TensorTemplate(argument).tensors
     if grad is None or not tensors:

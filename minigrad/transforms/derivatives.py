@@ -33,6 +33,7 @@ from minigrad.autodiff.pruning import fresh_input, tape_between, without_history
 from minigrad.core import Tensor, current, float32, mode, tick, trees, using
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.slots import node_or_leaf
+from minigrad.core.trees import Tree
 from minigrad.core.wrappers import transformed
 from minigrad.ops.creation import eye, ones_like, zeros_like
 from minigrad.ops.operands import TensorLike, as_tensor
@@ -47,7 +48,7 @@ __all__ = ["grad", "hessian", "jacobian", "jvp", "value_and_grad", "vjp"]
 Argnums: TypeAlias = int | Sequence[int]
 R = TypeVar("R")
 Aux = TypeVar("Aux")
-Pullback: TypeAlias = Callable[[Any], tuple[Any, ...]]
+Pullback: TypeAlias = Callable[[Tree], tuple[Tree, ...]]
 
 
 def _as_variable(value: TensorLike) -> Tensor:
@@ -71,10 +72,10 @@ class _Linearized:
         aux: Likewise, the second result of `f` if `has_aux`, and else `None`.
     """
 
-    def __init__(self, f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> None:
+    def __init__(self, f: Callable[..., Tree], primals: Sequence[Tree], has_aux: bool) -> None:
         started_at = tick()  # every tensor that is made from here on has a larger id than this
         self.inputs = trees.map(self._variables_for, tuple(primals))
-        self._module_copies: list[ShallowCopy[Any]] = []
+        self._module_copies: list[ShallowCopy[ModuleBase]] = []
         arguments = trees.map(self._argument_for, tuple(primals), self.inputs)
         # `mode.differentiating` tells other code that a derivative is being taken, and when the outermost one began.
         with using(grad=True, differentiating=mode.differentiating or started_at):
@@ -111,7 +112,7 @@ class _Linearized:
     def _for_the_user(self, leaf: object) -> object:
         return leaf.detach() if isinstance(leaf, Tensor) and not self.is_taped else leaf
 
-    def pull_back(self, cotangents: Any) -> Any:
+    def pull_back(self, cotangents: Tree) -> Tree:
         """Given a cotangent that is nested as `outputs` is, return the gradients, nested as `inputs` is."""
         seeds: list[tuple[Tensor, Tensor]] = []
 
@@ -131,12 +132,12 @@ class _Linearized:
 
 
 @overload
-def vjp(f: Callable[..., R], *primals: Any, has_aux: Literal[False] = False) -> tuple[R, Pullback]: ...
+def vjp(f: Callable[..., R], *primals: Tree, has_aux: Literal[False] = False) -> tuple[R, Pullback]: ...
 @overload
-def vjp(f: Callable[..., tuple[R, Aux]], *primals: Any, has_aux: Literal[True]) -> tuple[R, Pullback, Aux]: ...
+def vjp(f: Callable[..., tuple[R, Aux]], *primals: Tree, has_aux: Literal[True]) -> tuple[R, Pullback, Aux]: ...
 @overload
-def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool) -> tuple[Any, ...]: ...
-def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+def vjp(f: Callable[..., Tree], *primals: Tree, has_aux: bool) -> tuple[Any, ...]: ...
+def vjp(f: Callable[..., Tree], *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
     r"""Run `f(*primals)`, and return its output with a function that computes vector-Jacobian products.
 
     That function, the pullback, takes a gradient $u$ for the output $y$, and returns one for each input $x$:
@@ -170,7 +171,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     return linearized.value, linearized.pull_back
 
 
-def jvp(f: Callable[..., R], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[R, R]:
+def jvp(f: Callable[..., R], primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[R, R]:
     r"""Return `f(*primals)` and its derivative in the direction `tangents`, which is a Jacobian-vector product.
 
     For an input $x$ with the tangent $v$, the derivative of the output $y$ is:
@@ -205,7 +206,7 @@ def jvp(f: Callable[..., R], primals: Sequence[Any], tangents: Sequence[Any]) ->
 
 
 def _linearize(
-    f: Callable[..., Any], argnums: Argnums, has_aux: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    f: Callable[..., Tree], argnums: Argnums, has_aux: bool, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> _Linearized:
     """Run `f(*args, **kwargs)` on the tape, as a function of the arguments in `argnums` alone."""
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
@@ -213,7 +214,7 @@ def _linearize(
     if len(set(positions)) != len(numbers):
         raise TypeError(f"argnums={argnums} must name different ones of the {len(args)} positional arguments.")
 
-    def f_of_chosen(*chosen: Any) -> Any:
+    def f_of_chosen(*chosen: Tree) -> Tree:
         replaced = dict(zip(positions, chosen))
         return f(*(replaced.get(position, arg) for position, arg in enumerate(args)), **kwargs)
 
@@ -223,7 +224,7 @@ def _linearize(
 @overload
 def value_and_grad(f: Callable[..., R], *, has_aux: bool = False) -> ValueAndGradient[R]: ...
 @overload
-def value_and_grad(f: Callable[..., R], argnums: Argnums, has_aux: bool = False) -> Callable[..., tuple[R, Any]]: ...
+def value_and_grad(f: Callable[..., R], argnums: Argnums, has_aux: bool = False) -> Callable[..., tuple[R, Tree]]: ...
 def value_and_grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
     """Return a function that computes both `f` and its gradient, in one run of `f`.
 
@@ -245,7 +246,7 @@ def value_and_grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = 
         (tensor(9.), tensor(6.))
     """
 
-    def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
+    def value_and_gradient(*args: object, **kwargs: object) -> tuple[Tree, Tree]:
         linearized = _linearize(f, argnums, has_aux, args, kwargs)
         out = linearized.outputs
         if not isinstance(out, Tensor):
@@ -296,7 +297,7 @@ def grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> 
     """
     value_and_gradient = value_and_grad(f, argnums, has_aux)
 
-    def gradient(*args: Any, **kwargs: Any) -> Any:
+    def gradient(*args: object, **kwargs: object) -> Tree:
         value, grads = value_and_gradient(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
@@ -306,8 +307,8 @@ def grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> 
 @overload
 def jacobian(f: Callable[..., Tensor]) -> Gradient: ...
 @overload
-def jacobian(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]: ...
-def jacobian(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
+def jacobian(f: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Tree]: ...
+def jacobian(f: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Tree]:
     r"""Return a function that computes the derivative of each element of `f` by each element of its argument.
 
     $$
@@ -328,14 +329,14 @@ def jacobian(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False)
         [[5.0, 2.0], [0.0, 1.0]]
     """
 
-    def derivatives(*args: Any, **kwargs: Any) -> Any:
+    def derivatives(*args: object, **kwargs: object) -> Tree:
         linearized = _linearize(f, argnums, has_aux, args, kwargs)
         outputs, structure = trees.flatten(linearized.outputs)
 
-        def jacobian_of(position: int, out: Tensor) -> Any:
+        def jacobian_of(position: int, out: Tensor) -> Tree:
             """Return the Jacobian of one of the outputs."""
 
-            def row(unit_vector: Tensor) -> Any:
+            def row(unit_vector: Tensor) -> Tree:
                 seeds = (unit_vector if i == position else zeros_like(other) for i, other in enumerate(outputs))
                 return linearized.pull_back(trees.unflatten(structure, seeds))
 
@@ -353,8 +354,8 @@ def jacobian(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False)
 @overload
 def hessian(f: Callable[..., Tensor]) -> Hessian: ...
 @overload
-def hessian(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]: ...
-def hessian(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
+def hessian(f: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Tree]: ...
+def hessian(f: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Tree]:
     r"""Return a function that computes all the second derivatives of `f`. It is `mg.jacobian` applied twice.
 
     $$

@@ -29,12 +29,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import Any
 
 from minigrad.autodiff.annotations import Cotangent
 from minigrad.autodiff.multiple_outputs import put_all_on_tape
 from minigrad.autodiff.singularities import Hazard, TensorFacts, hidden_by
-from minigrad.core import Primitive, Tensor, apply, current, int64, mode, no_grad, sums, using, wrap
+from minigrad.core import Attrs, Primitive, Tensor, apply, current, int64, mode, no_grad, sums, using, wrap
 from minigrad.core.errors import JitError
 from minigrad.core.slots import array_of, is_weak_scalar, name_of, set_weak_scalar
 from minigrad.graph.evaluation import apply_loop, evaluate
@@ -170,7 +169,7 @@ def _is_costly(call: Call) -> bool:
     return call.primitive.family in costly
 
 
-def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> tuple[Tensor, ...]:
+def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> tuple[Tensor, ...]:
     """Run the loop op without a compiler, by evaluating its body once for each iteration."""
     loop: Loop = attrs["loop"]
     carries = loop.carries

@@ -33,7 +33,7 @@ class Rebinding:
         is_for_one_call: Whether the copy will be called only once. See `Wrapper.for_one_call`.
     """
 
-    def __init__(self, copies: Mapping[int, Any], is_for_one_call: bool) -> None:
+    def __init__(self, copies: Mapping[int, object], is_for_one_call: bool) -> None:
         self._copies = copies
         self._is_for_one_call = is_for_one_call
         # The ids of the values that are being searched. A value that contains itself must not be entered again.

@@ -25,8 +25,22 @@ from minigrad.autodiff.derived_classes import derived_class
 from minigrad.autodiff.models import ModuleBase
 from minigrad.autodiff.multiple_outputs import put_all_on_tape
 from minigrad.autodiff.singularities import TensorFacts
-from minigrad.core import Array, Interpreter, Primitive, Tensor, apply, current, mode, no_grad, tick, trees, using
+from minigrad.core import (
+    Array,
+    Attrs,
+    Interpreter,
+    Primitive,
+    Tensor,
+    apply,
+    current,
+    mode,
+    no_grad,
+    tick,
+    trees,
+    using,
+)
 from minigrad.core.slots import array_of, is_weak_scalar, needs_grad, node_of, owner_of, set_weak_scalar
+from minigrad.core.trees import Tree
 from minigrad.core.wrappers import transformed
 from minigrad.graph.evaluation import evaluate
 from minigrad.graph.graphs import Call, Graph, Var
@@ -69,13 +83,13 @@ def remat(f: F) -> F:
         object.__setattr__(module, "__dict__", f.__dict__)
         return module
 
-    def recomputing(*args: Any, **kwargs: Any) -> Any:
+    def recomputing(*args: object, **kwargs: object) -> Tree:
         is_traced = not current().values_known or current().is_mapping
         # Any other interpreter than that of an outer `remat` is a debugging tool, which needs to see the whole tape.
         is_debugged = not (is_traced or isinstance(mode.interpreter, _OpLogger | None))
         if not (mode.grad and mode.use_kernels) or is_debugged:
             return f(*args, **kwargs)
-        leaves: list[Any] = []
+        leaves: list[object] = []
         structure: Any = None
 
         def block() -> Tensors:
@@ -90,7 +104,7 @@ def remat(f: F) -> F:
     return transformed(recomputing, remat, f)
 
 
-def _members_for(kind: type) -> dict[str, Any]:
+def _members_for(kind: type) -> dict[str, object]:
     """Return the members of the subclass of the module class `kind` whose calls go through `remat`.
 
     A pickled module refers to this function by its name.
@@ -145,7 +159,7 @@ class _OpLogger(Interpreter):
         return self._input_vars[x]
 
     def note(
-        self, primitive: Primitive, inputs: Sequence[Tensor], attrs: dict[str, Any], out: Tensor | Sequence[Tensor]
+        self, primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs, out: Tensor | Sequence[Tensor]
     ) -> None:
         """Add an op that has run, and has given `out`, to the graph."""
         results = [out] if isinstance(out, Tensor) else out
@@ -157,7 +171,7 @@ class _OpLogger(Interpreter):
         for x, var in zip(results, call.outputs):
             self._results[id(array_of(x))] = weakref.ref(array_of(x)), tick(), var
 
-    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Tensor | tuple[Tensor, ...]:
         out = apply(primitive, *inputs, **attrs)
         # If the block copies an input off the tape, that input may well be about to change. Such a copy is not noted,
         # so it becomes an input itself, and is kept until the backward pass.
@@ -218,9 +232,7 @@ def _run_eagerly(block: Callable[[], Tensors]) -> Tensors:
     return [replacements.get(x, x) for x in results]
 
 
-def _put_on_tape(
-    primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any], values: Tensors
-) -> tuple[Tensor, ...]:
+def _put_on_tape(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs, values: Tensors) -> tuple[Tensor, ...]:
     """Return tensors with the arrays and devices of `values`, recorded on the tape as the results of this op."""
     results = put_all_on_tape(primitive, inputs, attrs, tuple(map(array_of, values)))
     for x, value in zip(results, values):
@@ -228,7 +240,7 @@ def _put_on_tape(
     return results
 
 
-def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> tuple[Tensor, ...]:
+def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> tuple[Tensor, ...]:
     """Run the op from its graph. That happens when the graph of an outer `remat` block is run again."""
     with no_grad():
         values = evaluate(attrs["loop"].body, inputs)

@@ -49,7 +49,7 @@ class ShallowCopy(Generic[M]):
         # wrappers that are found there that the copy will be called only once (see `Wrapper.for_one_call`).
         to_copies = Rebinding(copies, is_for_one_call=True)
         # For each module: the original, its copy, and the attributes that the copy started with.
-        self._pairs: list[tuple[ModuleBase, ModuleBase, dict[str, Any]]] = []
+        self._pairs: list[tuple[ModuleBase, ModuleBase, dict[str, object]]] = []
         for original in modules:
             attributes = {name: to_copies(value) for name, value in vars(original).items()}
             vars(copies[id(original)]).update(attributes)
@@ -57,7 +57,7 @@ class ShallowCopy(Generic[M]):
         self._originals = {id(copies[id(original)]): original for original in (*substitutes, *modules)}
         self.module: M = copies[id(module)]
 
-    def update_original(self, detach: Callable[[Any], Any] | None = None) -> None:
+    def update_original(self, detach: Callable[[object], object] | None = None) -> None:
         """Give the original the attributes that have been set on the copy, such as a counter or a hidden state.
 
         An attribute may be a nest of containers. If it holds a tensor that is on the tape, then `detach` is first
@@ -83,7 +83,7 @@ class ShallowCopy(Generic[M]):
                 setattr(original, name, value)
 
 
-def _changed(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+def _changed(before: dict[str, object], after: dict[str, object]) -> dict[str, object]:
     """Return the attributes that are new or have another value, and `_DELETED` for each that is gone."""
     changed = {name: value for name, value in after.items() if value is not before.get(name, _DELETED)}
     return changed | dict.fromkeys(before.keys() - after.keys(), _DELETED)

@@ -8,11 +8,11 @@ layer's two parameters, and the template remembers all the rest.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 from minigrad.autodiff.models import ModuleBase
 from minigrad.core import Tensor, trees
 from minigrad.core.slots import set_needs_grad
+from minigrad.core.trees import Tree
 from minigrad.ops.views import alias
 from minigrad.transforms.substitution import ShallowCopy
 
@@ -20,7 +20,7 @@ from minigrad.transforms.substitution import ShallowCopy
 class TensorTemplate:
     """A tree, together with the list `tensors` of the tensors in it. A module contributes its parameters."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Tree) -> None:
         self._leaves, self._structure = trees.flatten(tree, is_leaf=trees.is_settings)
         self.tensors: list[Tensor] = []
         self.parameter_ids: dict[int, int] = {}  # The id of each module's parameter, by its position in `tensors`.
@@ -32,7 +32,7 @@ class TensorTemplate:
                     self.parameter_ids[len(self.tensors)] = parameter.id
                     self.tensors.append(parameter)
 
-    def filled(self, tensors: Iterable[Tensor]) -> Any:
+    def filled(self, tensors: Iterable[Tensor]) -> Tree:
         """Return the tree with `tensors` in the places of its own. A module is replaced by a copy that uses them."""
         remaining = iter(tensors)
         leaves = []

@@ -10,12 +10,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from minigrad.autodiff.by_definition import inlined_composite
-from minigrad.core import Tensor, apply, float64
+from minigrad.core import Attrs, Tensor, apply, float64
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.nn.functional.activations import softmax
 from minigrad.nn.functional.dense import dropout_factors
@@ -76,7 +75,7 @@ MASKED_ATTENTION = inlined_composite("masked_attention", _attention)
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, masks: Sequence[TensorLike], p: float, is_causal: bool, scale: Any
+    q: Tensor, k: Tensor, v: Tensor, masks: Sequence[TensorLike], p: float, is_causal: bool, scale: TensorLike | None
 ) -> Tensor:
     """Return attention under any number of masks. The caller has checked the shapes of `q`, `k` and `v`.
 
@@ -85,7 +84,7 @@ def attend(
     shape = (*np.broadcast_shapes(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2])
     inputs = [q, k, v, *(as_mask(mask, q, shape) for mask in masks)]
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
-    attrs: dict[str, Any] = {"scale": scale, "is_causal": bool(is_causal)}
+    attrs: Attrs = {"scale": scale, "is_causal": bool(is_causal)}
     factors = dropout_factors(shape, p, q)
     if factors is not None:
         inputs = [*inputs, factors]

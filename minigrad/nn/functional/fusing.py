@@ -7,19 +7,18 @@ In eager mode, `x * x.sigmoid()` makes one pass over memory for each op, and mor
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from minigrad.autodiff.by_definition import inlined_composite
 from minigrad.core import Tensor, apply
 from minigrad.core.kernel_registry import MANY_ELEMENTS, may_use_kernels
 from minigrad.core.slots import share_float_dtype
-from minigrad.ops.operands import as_tensor
+from minigrad.ops.operands import TensorLike, as_tensor
 
 # This op computes `function(*inputs)`, and is differentiated through the ops of that function.
 FUSED = inlined_composite("fused", lambda *inputs, function: function(*inputs))
 
 
-def fused(function: Callable[..., Tensor], *tensors: Tensor, numbers: tuple[Any, ...] = ()) -> Tensor:
+def fused(function: Callable[..., Tensor], *tensors: Tensor, numbers: tuple[TensorLike, ...] = ()) -> Tensor:
     """Return `function(*tensors, *numbers)`, computed as a single op if the tensors are large enough to gain by it.
 
     Args:

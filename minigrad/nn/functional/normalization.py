@@ -56,7 +56,7 @@ def _checked_operands(
 
 
 def _apply_norm(
-    op: Primitive, x: Tensor, shape: tuple[int, ...], affine: list[Tensor | None], eps: float, **attrs: Any
+    op: Primitive, x: Tensor, shape: tuple[int, ...], affine: list[Tensor | None], eps: float, **attrs: object
 ) -> Any:
     """Apply the normalisation `op`, with ones of `shape` for a missing weight and zeros for a missing bias."""
     filled = [make(shape, x.dtype, x.device) if given is None else given for given, make in zip(affine, (ones, zeros))]

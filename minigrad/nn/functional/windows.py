@@ -11,11 +11,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError
-from minigrad.ops.axes import ShapeLike, integers
+from minigrad.ops.axes import ShapeLike, SliceKey, integers
 from minigrad.ops.repeats import pad
 
 # A size for each axis.
@@ -78,7 +78,7 @@ class Window(NamedTuple):
             raise ShapeError(f"{name} has a window that spans {self.span}, too much for shape {shape}.", "Add padding.")
         return tuple((size - span) // stride + 1 for size, span, stride in zip(sizes, self.span, self.stride))
 
-    def keys(self, positions: Sizes) -> list[tuple[Any, ...]]:
+    def keys(self, positions: Sizes) -> list[SliceKey]:
         """Return an index for each element of the window, in row-major order.
 
         `x[key]` holds the value under that element at each of the window's `positions`, for an `x` that is already
