@@ -47,12 +47,12 @@ class GradAdaptor:
         entry = take_entry(self, id if type(id) is int else id_of(id))
         if entry is None:
             return None
-        grad = assume_present(entry)
+        grad = assume_present(entry)  # the entry's values, without the flag that `take_entry` describes
         return grad, grad.device
 
 
 def take_entry(grads: GradAdaptor, key: int) -> Entry | None:
-    """Remove and return an `Entry`: a gradient, which under `mg.jit` may carry a flag that says whether it exists."""
+    """Remove and return an `Entry`: a gradient, with a flag if it exists in only one branch of a compiled `cond`."""
     if key in grads._taken:
         return None
     source = grads._source

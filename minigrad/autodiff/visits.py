@@ -30,7 +30,7 @@ class Visitor:
         self.keep, self.within, self.free = keep, within, free
         self.kept: dict[Node | Tensor, Tensor] = {}
         self._interpreter = current()  # such as the tracer of `mg.jit`. In eager mode, its hooks change nothing.
-        self._started_at = self._interpreter.started_at
+        self._started_at = self._interpreter.started_at  # the tick at which tracing began, if it has
         # A backward kernel is a shortcut that works on arrays. It records nothing for a second derivative, and a
         # debugging tool cannot see the ops inside it, so it is used only when neither matters.
         self._may_use_kernels = mode.use_kernels and not mode.grad and not self._interpreter.observes_derivatives
@@ -42,8 +42,8 @@ class Visitor:
         if self.within is not None:
             needs = [needed and node_or_leaf(x) in self.within for x, needed in zip(inputs, needs)]
 
-        # As a shortcut, the small gradients of slices pass through a reshape or a transpose without being padded
-        # to full size (see `accumulation.py`). Any other gradient takes the `else` branch.
+        # As a shortcut, the gradient of a slice such as `x.T[i]` passes through the transpose or reshape without being
+        # padded with zeros (see `accumulation.py`). Any other gradient takes the `else` branch.
         pieces = pieces_through_view(node, total) if type(total) is Total and node not in self.keep else None
         if pieces:
             pairs: Pairs = self.pass_pieces(node, inputs[0], pieces)

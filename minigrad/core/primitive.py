@@ -29,7 +29,7 @@ class Primitive:
 
     reads_inputs: bool = True  # whether `vjp` needs the inputs' values, and not just their shapes
     axes: tuple[str, ...] = ()  # the names of the `attrs` that hold an axis or a tuple of axes
-    batch: Callable[..., Any] | None = None  # a batching rule to use instead of the family's
+    batch: Callable[..., Any] | None = None  # how `mg.vmap` runs the op on a batch, if not as its family does
     kernel: str | None = None  # a C expression that computes one element, or takes one more term into a reduction
     integer_kernel: str | None = None  # the C expression for integers, if it differs
     identity: float = 0  # the value that a reduction starts from, such as 0 for a sum
@@ -37,7 +37,7 @@ class Primitive:
     definition: Any = None
     is_inlined: bool = False  # whether the ops of `definition` may go on the tape one by one, in place of this op
     run: Callable[..., Any] | None = None  # if set, `apply` just calls run(primitive, inputs, attrs), as for composites
-    spans_devices: bool = False  # whether the inputs may be on different devices, as a loop's may
+    spans_devices: bool = False  # whether the inputs may be on different devices, as those of `mg.scan` may
 
 
 PRIMITIVES: dict[str, Primitive] = {}

@@ -19,7 +19,7 @@ from minigrad.core.primitive import Attrs, Primitive
 tick = itertools.count(1).__next__
 
 
-class Tensor(Attached):  # the methods and operators are in `minigrad/methods.py`
+class Tensor(Attached):  # `minigrad/methods.py` attaches the methods and operators to this base class
     """An n-dimensional array that behaves like NumPy's and remembers how it was computed.
 
     Examples:
@@ -32,10 +32,10 @@ class Tensor(Attached):  # the methods and operators are in `minigrad/methods.py
     device: Device
     _data: Array  # the values: a NumPy array, or a CuPy array on a GPU
     _requires_grad: bool
-    _node: Node | None  # the op that made this tensor, or None for a leaf
+    _node: Node | None  # the op that made this tensor, or None for a leaf or a result that needs no gradient
     _base: Tensor | None  # if this tensor is a view (a slice, say), the tensor that owns the memory
     _written_at: int  # the tick of the last in-place write, or 0 if there was none
-    _is_result: bool  # whether an op made this tensor, rather than the user from data
+    _is_result: bool  # whether an op made this tensor, in which case `x += 1` makes a new tensor and does not write
     _is_weak_scalar: bool  # whether it takes on the other operand's dtype, as a Python number does
     _name: str | None  # a parameter's path in its module, such as "0.weight", for error messages
     __slots__ = (

@@ -62,7 +62,7 @@ def add(x1: TensorLike, x2: TensorLike) -> Tensor:
 
 def multiply(x1: TensorLike, x2: TensorLike) -> Tensor:
     """Return `x1 * x2`, element by element. The shapes broadcast, as in NumPy."""
-    # `exact_at_zero` returns the product as it is, except in cases like sqrt(x) * sqrt(x), whose gradient it mends.
+    # `exact_at_zero` matters only for a product like sqrt(x) * sqrt(x), whose slope at 0 is 1, not 0 times infinity.
     return exact_at_zero(run_pair(MULTIPLY, x1, x2))
 
 

@@ -42,7 +42,7 @@ class OptimizerAdaptor(OptimizerState):
 
         The learning rate `lr` is a number, a scalar tensor, or a function of the step number. For an `nn.Ensemble`,
         it may hold one rate for each member. A parameter that is frozen or has no gradient is left alone, and so is
-        its state, such as its momentum. If this raises, nothing has changed.
+        its state, such as its momentum. `grads` may also be nested like the model. On an error, nothing has changed.
         """
         self._step(lr, model, grads)
         return model
@@ -64,7 +64,7 @@ class OptimizerAdaptor(OptimizerState):
         rate, clipped = rate_and_clipped(self, lr, matched.params, signed_grads, groups)
 
         # 4. Let the update rule work out the new values. 5. Write all of them, or none if there was an error.
-        # A NumPy kernel does both stages faster, but it may be missing or decline. `update_and_commit` defines them.
+        # A NumPy kernel does both stages faster, but it may be missing or decline. `update_and_commit` always works.
         updates = self._updates(matched, clipped, groups)
         kernel = kernel_for(assignments_of, "numpy")
         if not (kernel and kernel(updates, rate, self._count, self._kernel_cache)):
@@ -76,15 +76,15 @@ class OptimizerAdaptor(OptimizerState):
         """Gather what the update rule needs for each parameter. A parameter's state is created at its first step."""
         interpreter = current()
         interpreter.note_changing(self)
-        flush = self._is_time_to_flush()
+        flush = self._is_time_to_flush()  # now and then, tiny values in the state are set to zero, for speed
         updates = []
         for path, param in matched.params.items():
             interpreter.depends_on(param, id_of)
             group = groups.get(param.id)
             config = (group and group.config) or self.config
             scale = group.lr_scale if group else 1.0
-            entry = self._state_table.claim(param.id)  # this is None at the parameter's first step
-            is_same_config = entry is None or entry.config is config
+            entry = self._state_table.claim(param.id)  # a lookup that also follows a copied model; None at first
+            is_same_config = entry is None or entry.config is config  # if so, a kernel may reuse its last set-up
             state = self._state_of(path, param, config)
             # A parameter of an `nn.Ensemble` stacks the values of all its members, which are updated separately.
             kind = StackedUpdate if type(param) is StackedParameter else Update

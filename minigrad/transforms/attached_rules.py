@@ -32,7 +32,7 @@ def attach_rule(values: Tensors, inputs: Tensors, rule: CustomRule) -> Tensors:
     """Return tensors equal to `values`, whose gradients `rule` turns into gradients of `inputs`."""
     if not values:
         return ()
-    current().note_custom_rule()
+    current().note_custom_rule()  # tells `mg.jit` that the backward pass will run the user's Python
     results: Any = apply(ATTACH_RULE, *values, *inputs, rule=rule)
     for result, value in zip(results, values):
         result.device = value.device  # `apply` labels every result with the device of the first input.
@@ -60,7 +60,7 @@ def _vjp(
             "so its bwd cannot give that gradient.",
             "Pass that tensor, or its module, as an argument. If it should get no gradient here, use its .detach().",
         )
-    # An op that spans devices gets `None` for a result that was not used.
+    # This op's results may be on several devices. So for an unused result, the sweep passes `None` in place of zeros.
     result_grads = [zeros_like(value) if grad is None else grad for grad, value in zip(g, inputs)]
     grads = rule.pull_back(needs[count:], result_grads, inputs[count:])
     return [grads.get(position - count) for position in range(len(inputs))]
@@ -69,7 +69,7 @@ def _vjp(
 def _batch(batch: Batch, op: Primitive, *operands: Tensor, rule: CustomRule) -> Tensors:
     """The batching rule: the same op on all the examples at once, whose derivative rule is `vmap` of the old one."""
     values, inputs = operands[: rule.value_count], operands[rule.value_count :]
-    axes = [0 if batch.maps(x) else None for x in inputs]
+    axes = [0 if batch.maps(x) else None for x in inputs]  # a mapped tensor differs between the examples
     size = batch.size
 
     def compute(stacked_inputs: Tensors) -> Tensors:

@@ -81,6 +81,7 @@ class CustomVjp(Transformed):
     __slots__ = ()
 
     def __init__(self, f: Function, nondiff: tuple[int, ...], fwd: Function | None, bwd: Function | None) -> None:
+        # The base class calls the `partial`. It keeps the rest, in order to rebuild this object, as for pickling.
         super().__init__(partial(_call, f, nondiff, fwd, bwd), CustomVjp, f, nondiff, fwd, bwd)
 
     def defvjp(self, fwd: Function, bwd: Function) -> None:
@@ -88,7 +89,7 @@ class CustomVjp(Transformed):
         if not (callable(fwd) and callable(bwd)):
             raise TypeError("defvjp needs two functions: fwd(*arguments) and bwd(residuals, g).")
         nondiff, _, _ = self._options
-        self.become(CustomVjp(self.__wrapped__, nondiff, fwd, bwd))
+        self.become(CustomVjp(self.__wrapped__, nondiff, fwd, bwd))  # this changes `self` in place
 
 
 def _call(
@@ -211,7 +212,8 @@ def _flat_gradients(argument: Tree, grad: Tree, rule_name: str, path: str) -> li
         if not isinstance(grad, Mapping) or (not grad and any(x.requires_grad for x in tensors)):
             raise TapeError(
                 f"{rule_name} must return the gradients of the module in {path}, as a GradientsParams.",
-                "Put the module among the residuals, and call mg.vjp or mg.grad on it in bwd. In fwd it is frozen.",
+                "Put the module among the residuals, and call mg.vjp or mg.grad on it in bwd. Inside fwd, its "
+                "parameters need no gradient, so mg.vjp gives an empty map there.",
             )
         return [(f"'{name}' of {path}", grad.get(parameter.id)) for name, parameter in argument.named_parameters()]
     container = trees.split(argument)
@@ -270,6 +272,7 @@ class _Backward:
         grads = self.run_bwd(self.residuals, [_detached(x) for x in inputs], [_detached(g) for g in result_grads])
         positions = [i for i in grads if needs[i]]
         values = [grads[i] for i in positions]
+        # If bwd has used a tensor from outside, the values stay on the tape, so that asking for its gradient raises.
         if not _uses_older_variable(values, started_at):
             values = [_detached(x) for x in values]
         second = _SecondBackward(self, positions, len(inputs))
@@ -315,7 +318,8 @@ class _SecondBackward:
         return [grads[i] for i in self.positions]
 
     def pull_back(self, needs: Sequence[bool], seeds: Tensors, operands: Tensors) -> dict[int, Tensor]:
-        # `mg.jvp` differentiates only with respect to the incoming gradients, for which the saved residuals will do.
+        # `mg.jvp` works by differentiating a backward pass with respect to its incoming gradients alone. The saved
+        # residuals will do for that.
         runs_fwd = mode.grad or any(needs[: self.input_count])
         _, grads = results_and_gradients(
             lambda *tensors: self.gradients_on_tape(tensors, runs_fwd), operands, needs, seeds
@@ -337,4 +341,4 @@ class _NoSideEffects(Interpreter):
                 "numbers or change a tensor from outside.",
                 "Draw the numbers before the call, and pass them as an argument.",
             )
-        self.rest.write(target, values, indices)
+        self.rest.write(target, values, indices)  # `rest` is the interpreter that was in charge before this one

@@ -48,5 +48,5 @@ class TensorTemplate:
 
 
 def _own_alias(x: Tensor) -> Tensor:
-    """Return an alias of `x` for `ShallowCopy`, which changes the class and the id of each tensor that it gets."""
+    """Return an alias of `x` for `ShallowCopy`, which gives each tensor the class and id of the one it replaces."""
     return set_needs_grad(alias(x), x.requires_grad)
