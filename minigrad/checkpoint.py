@@ -26,7 +26,7 @@ from minigrad.core import Tensor, trees
 from minigrad.core.errors import CheckpointError, StateMismatchError, warn
 from minigrad.data.loader import DataLoader
 from minigrad.files import tensor_files
-from minigrad.files.loading import prepare_load
+from minigrad.files.loading import SavedState, StateDict, prepare_load
 from minigrad.files.tensor_files import File
 from minigrad.files.weights import MODEL_PREFIX
 from minigrad.ops.writes import run_uninterrupted
@@ -40,8 +40,8 @@ class _Optimizer(Protocol):
     `__saved_state__` returns the state. `__prepare_load__` checks a saved state, and returns its commit function.
     """
 
-    def __saved_state__(self, model: Any) -> dict[str, Any]: ...
-    def __prepare_load__(self, model: Any, state: Mapping[str, Any], /) -> Callable[[], None]: ...
+    def __saved_state__(self, model: Model) -> StateDict: ...
+    def __prepare_load__(self, model: Model, state: SavedState, /) -> Callable[[], None]: ...
 
 
 # Each of these arguments is one object, or a dict of them by name.
@@ -67,7 +67,7 @@ def save_checkpoint(
     optimizer: Optimizers = None,
     loader: Loaders = None,
     schedule: Callable[[int], float] | None = None,
-    extra: Any = None,
+    extra: object = None,
     accumulator: Accumulators = None,
 ) -> None:
     """Save a training run to one safetensors file, from which `mg.load_checkpoint` can resume it exactly.
@@ -109,7 +109,7 @@ def write_checkpoint(
     optimizer: Optimizers,
     loader: Loaders,
     schedule: Callable[[int], float] | None,
-    extra: Any,
+    extra: object,
     more: Mapping[str, Tensor],
     accumulator: Accumulators = None,
 ) -> None:
@@ -152,7 +152,7 @@ def _warn_of_lost_micro_batches(model: Model, accumulator: Accumulators) -> None
         )
 
 
-def _loader_state(loader: DataLoader, key: str, tensors: dict[str, Tensor]) -> Any:
+def _loader_state(loader: DataLoader, key: str, tensors: dict[str, Tensor]) -> object:
     """Return a loader's state as JSON data, and add the tensors in it to `tensors`."""
     state = loader.state_dict()
     # With a sampler, "key" is the list of all its indices. The JSON goes into the file's header, whose size is
@@ -225,7 +225,7 @@ def check_checkpoint(
     commits: list[Callable[[], object]] = []
     problems: list[str] = []
 
-    def check(what: str, saved: Any, prepare: Callable[..., Callable[[], None]], *arguments: Any) -> None:
+    def check(what: str, saved: object, prepare: Callable[..., Callable[[], None]], *arguments: object) -> None:
         """Keep the commit function from `prepare(*arguments, saved)`, or else note the problems for one joint error."""
         try:
             if saved is None:
@@ -255,7 +255,7 @@ def check_checkpoint(
     return CheckedCheckpoint(commits, tensors, state["extra"], metadata["minigrad.sha256"])
 
 
-def _has_sums(accumulator: Any) -> bool:
+def _has_sums(accumulator: object) -> bool:
     """Return whether an accumulator's saved state holds any gradients."""
     return isinstance(accumulator, dict) and bool(accumulator.get("sums"))
 
@@ -313,7 +313,7 @@ def _prepare_model(model: Model, tensors: dict[str, Tensor]) -> Callable[[], Non
     return commit
 
 
-def _by_key(name: str, value: Any) -> dict[str, Any]:
+def _by_key(name: str, value: object) -> dict[str, Any]:
     """Return the argument called `name` as a dict. None gives an empty dict, and a single object gets the key ''."""
     if value is None:
         return {}
@@ -324,7 +324,7 @@ def _by_key(name: str, value: Any) -> dict[str, Any]:
     return found
 
 
-def _with_models(name: str, given: Optimizers, model: Model | None) -> list[tuple[str, Any, Any]]:
+def _with_models(name: str, given: Optimizers, model: Model | None) -> list[tuple[str, Any, Model | None]]:
     """Return `(key, object, its model)` for each optimizer or accumulator in the argument called `name`."""
     found = _by_key(name, given)
     for each in found.values():
@@ -339,7 +339,7 @@ def _with_models(name: str, given: Optimizers, model: Model | None) -> list[tupl
     return [(key, each, model[key]) for key, each in found.items()]
 
 
-def _describe_part(kind: str, key: str, saved: Mapping[str, Any]) -> str:
+def _describe_part(kind: str, key: str, saved: Mapping[str, object]) -> str:
     """Name a part for the error that the file lacks it, as in "the optimizer 'gen' (it has 'critic')".
 
     `saved` holds the parts of that kind that the file does have, by key.
@@ -354,7 +354,7 @@ def _describe_part(kind: str, key: str, saved: Mapping[str, Any]) -> str:
     return description
 
 
-def _without_tensors(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+def _without_tensors(value: object, name: str, tensors: dict[str, Tensor]) -> object:
     """Return nested dicts and lists with a reference in place of each tensor, and add those tensors to `tensors`.
 
     A tensor's name is `name`, followed by the keys that lead to the tensor, joined with slashes.
@@ -374,11 +374,11 @@ def _without_tensors(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     )
 
 
-def _is_reference(value: Any) -> bool:
+def _is_reference(value: object) -> bool:
     return isinstance(value, dict) and isinstance(value.get("$tensor"), str)
 
 
-def _as_json(name: str, value: Any, depth: int = 0) -> Any:
+def _as_json(name: str, value: object, depth: int = 0) -> object:
     """Return `value` as plain JSON data, or raise an error that names the part of it which is not."""
     if depth > _MAX_EXTRA_DEPTH:
         raise ValueError(f"extra is nested more than {_MAX_EXTRA_DEPTH} deep, or contains itself.")

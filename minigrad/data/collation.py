@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from minigrad.ops.creation import full
 from minigrad.ops.joining import concatenate
 from minigrad.ops.operands import TensorLike, as_tensor, common_dtype, device_of, refuse_masked
 
+# What a loader yields. Each part is usually a tensor, but may be a list of strings, a tree, or what `collate_fn` made.
+Batch: TypeAlias = tuple[Any, ...]
+
 _NUMBERS = (int, float, np.number, np.bool_)
 
 
@@ -28,17 +31,17 @@ def _is_numbers(value: object) -> bool:
     return isinstance(value, (list, range)) and (not value or isinstance(value[0], _NUMBERS) or _is_numbers(value[0]))
 
 
-def _as_batch(value: Any) -> tuple[Any, ...]:
+def _as_batch(value: object) -> Batch:
     """Return `value` as a tuple, which every batch is. A list is converted, and anything else is wrapped."""
     if isinstance(value, tuple):
         return value
     return tuple(value) if isinstance(value, list) else (value,)
 
 
-def collate(items: Sequence[Any], indices: Sequence[int], target: Target) -> tuple[Any, ...]:
+def collate(items: Sequence[object], indices: Sequence[int], target: Target) -> Batch:
     """Return the items as a batch, each leaf stacked. `indices` are their places in the data set, for messages."""
 
-    def join(path: str, parts: Sequence[Any]) -> Any:
+    def join(path: str, parts: Sequence[Any]) -> object:
         """Collate `parts`, which holds what each item has at `path`."""
         name = f"The data set's '{path}'" if path else "The data set"
         parts = [dict(part) if isinstance(part, Mapping) and not isinstance(part, dict) else part for part in parts]
@@ -60,7 +63,7 @@ def collate(items: Sequence[Any], indices: Sequence[int], target: Target) -> tup
     return (batch,) if isinstance(items[0], (str, bytes)) else _as_batch(batch)
 
 
-def _stacked(name: str, parts: Sequence[Any], indices: Sequence[int], target: Target) -> Any:
+def _stacked(name: str, parts: Sequence[object], indices: Sequence[int], target: Target) -> Tensor | list[object]:
     """Stack one leaf of every item into a tensor. Strings are gathered in a list instead."""
     if all(isinstance(part, (str, bytes)) for part in parts):
         return list(parts)
@@ -81,10 +84,10 @@ def _stacked(name: str, parts: Sequence[Any], indices: Sequence[int], target: Ta
     return target.tensor(batch, target.device_for(parts[0]))
 
 
-def collate_with(collate_fn: Callable[[list[Any]], Any], items: list[Any], target: Target) -> tuple[Any, ...]:
+def collate_with(collate_fn: Callable[[list[Any]], object], items: list[object], target: Target) -> Batch:
     """Return `collate_fn(items)` as a tuple, with its numeric arrays made into tensors and all else unchanged."""
 
-    def convert(path: str, leaf: Any) -> Any:
+    def convert(path: str, leaf: object) -> object:
         name = f"Part '{path}' of collate_fn's batch"
         # A mapping that is not a dict, such as a tokenizer returns, arrives here as a leaf.
         if isinstance(leaf, Mapping):
@@ -103,7 +106,7 @@ def collate_with(collate_fn: Callable[[list[Any]], Any], items: list[Any], targe
     return trees.map_with_paths(convert, _as_batch(batch))
 
 
-def without_rows(batch: tuple[Any, ...]) -> tuple[Any, ...]:
+def without_rows(batch: Batch) -> Batch:
     """Return the batch with every tensor, and every list that holds no tensors, cut to length 0.
 
     In parallel training, this is the batch of a process whose share of the examples is empty.

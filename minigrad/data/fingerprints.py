@@ -42,7 +42,7 @@ def split_of(dataset: Any) -> str | None:
     return digest.hexdigest() if is_subset else None
 
 
-def sample_of(data: Any, depth: int = 4) -> list[list[float]]:
+def sample_of(data: object, depth: int = 4) -> list[list[float]]:
     """Return a list for each array or list in `data`, which holds one number for each of a few rows.
 
     A data set's own `__getitem__` is never called. Instead, this looks at the attributes that have an entry for each
@@ -64,12 +64,12 @@ def sample_of(data: Any, depth: int = 4) -> list[list[float]]:
     return found
 
 
-def _has_a_row_for_each_item(value: Any, dataset: Any) -> bool:
+def _has_a_row_for_each_item(value: Any, dataset: object) -> bool:
     has_rows = isinstance(value, (list, tuple)) or (isinstance(value, (np.ndarray, Tensor)) and value.ndim > 0)
     return has_rows and hasattr(dataset, "__len__") and len(value) == len(dataset)
 
 
-def number_for(item: Any) -> float:
+def number_for(item: object) -> float:
     """Return a number that summarises an item, and that most other items would not give.
 
     Unlike a hash, it changes only a little if the item's values are rounded differently.
@@ -84,7 +84,7 @@ def number_for(item: Any) -> float:
     return total
 
 
-def _weighted_sum(leaf: Any) -> float:
+def _weighted_sum(leaf: Tensor | np.ndarray | np.generic | numbers.Real) -> float:
     if isinstance(leaf, Tensor):
         leaf = array_of(leaf) if leaf.device.kind == "cpu" else leaf.numpy()
     values = np.asarray(leaf).ravel()
@@ -121,7 +121,7 @@ def drawn_since(before: Mapping[str, object]) -> set[str]:
     return {name for name, state in foreign_states().items() if before.get(name, state) != state}
 
 
-def own_generators(*holders: Any) -> set[str]:
+def own_generators(*holders: object) -> set[str]:
     """Return the names of the random generators that these samplers, data sets or iterables keep as attributes."""
     found = set()
     for holder in holders:

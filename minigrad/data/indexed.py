@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -17,7 +17,7 @@ from minigrad import random
 from minigrad.core import Tensor
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.data.reading import as_array, read_rows
-from minigrad.ops.operands import refuse_masked
+from minigrad.ops.operands import TensorLike, refuse_masked
 
 Item = TypeVar("Item", covariant=True)
 # `random_split` raises each size by this fraction before rounding it down, because in floating point `100 * 0.58` is
@@ -62,7 +62,7 @@ class TensorDataset(Dataset[tuple[Any, ...]]):
         [[3, 4], 6]
     """
 
-    def __init__(self, *tensors: Any) -> None:
+    def __init__(self, *tensors: TensorLike) -> None:
         if not tensors:
             raise ValueError("TensorDataset needs at least one tensor: TensorDataset(x, y).")
         self.tensors = tuple(_with_rows(f"TensorDataset's array {i}", x) for i, x in enumerate(tensors))
@@ -78,7 +78,7 @@ class TensorDataset(Dataset[tuple[Any, ...]]):
         return f"{type(self).__name__}({', '.join(str(x.shape) for x in self.tensors)})"
 
 
-def _with_rows(name: str, source: Any) -> Any:
+def _with_rows(name: str, source: TensorLike) -> Tensor | np.ndarray:
     """Return a tensor as it is, and anything else as a numeric array. Raise if `source` has no first axis."""
     refuse_masked(name, source)
     return source if isinstance(source, Tensor) and source.ndim else read_rows(name, source)
@@ -142,7 +142,7 @@ def random_split(dataset: Any, lengths: Sequence[float]) -> list[Subset]:
     return [Subset(dataset, part) for part in np.split(order, np.cumsum(sizes)[:-1])]
 
 
-def common_length(what: str, sources: Iterable[Any]) -> int:
+def common_length(what: str, sources: Iterable[Sized]) -> int:
     """Return the length that all the sources share, or raise. `what` names the sources in the message."""
     lengths = [len(source) for source in sources]
     if len(set(lengths)) > 1:
@@ -150,7 +150,7 @@ def common_length(what: str, sources: Iterable[Any]) -> int:
     return lengths[0]
 
 
-def checked_indices(owner: str, indices: Any, rows: int) -> np.ndarray:
+def checked_indices(owner: str, indices: Iterable[int] | Tensor, rows: int) -> np.ndarray:
     """Return `indices` as an int64 vector of numbers from 0 to `rows - 1`, or raise an error that names `owner`.
 
     A negative index counts from the end.
@@ -167,7 +167,7 @@ def checked_indices(owner: str, indices: Any, rows: int) -> np.ndarray:
     return array.astype(np.int64) % max(rows, 1)
 
 
-def arrays_behind(dataset: Any) -> tuple[tuple[Any, ...], np.ndarray | None] | None:
+def arrays_behind(dataset: Any) -> tuple[tuple[Tensor | np.ndarray, ...], np.ndarray | None] | None:
     """Return `(arrays, rows)` if the data set's items are only rows of arrays, and otherwise None.
 
     That holds for a `TensorDataset` and its subsets, unless a subclass changes the items or the length. The loader can

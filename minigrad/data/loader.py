@@ -14,7 +14,7 @@ from __future__ import annotations
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import nullcontext
 from typing import Any, TypeAlias
 
@@ -23,12 +23,13 @@ import numpy as np
 from minigrad import random
 from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, as_dtype, host_only
 from minigrad.core.errors import DTypeError, StateMismatchError
+from minigrad.data.collation import Batch
 from minigrad.data.indexed import checked_indices
 from minigrad.data.provenance import Provenance
 from minigrad.data.reading import Target
 from minigrad.data.samplers import WeightedRandomSampler
 from minigrad.data.sources import Arrays, CollateFn, Items, Stream, source_for
-from minigrad.files.loading import require_version
+from minigrad.files.loading import SavedState, StateDict, require_version
 
 # `for_each` reads about this many bytes of batches at once, few enough to still be in the processor's cache when the
 # training step reads them.
@@ -136,7 +137,7 @@ class DataLoader:
         """The data set or iterable that the loader reads. Arrays are returned as a `TensorDataset`."""
         return self._source.dataset
 
-    def _parts(self) -> list[Any]:
+    def _parts(self) -> list[object]:
         return self._source.parts
 
     def _items_in_a_pass(self) -> int:
@@ -159,7 +160,7 @@ class DataLoader:
         """Return the number of batches in one pass."""
         return self._batches_in(self._items_in_a_pass())
 
-    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+    def __iter__(self) -> Iterator[Batch]:
         first, key = self._begin()
         batches = self._streamed(first, key) if self._stream else self._indexed(first, key)
         # The user's code may draw from a random generator that no checkpoint holds. Checking for that takes as long as
@@ -176,7 +177,7 @@ class DataLoader:
     def _calls_user_code(self) -> bool:
         return bool(self._stream) or not isinstance(self._source, Arrays)
 
-    def _indexed(self, first: int, key: Key) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    def _indexed(self, first: int, key: Key) -> Iterator[tuple[int, Batch]]:
         """Yield `(batch number, batch)` from batch `first` on, for a pass whose order is known in advance."""
         source = self._source.for_a_pass()
         order, items = self._order(key, len(source))
@@ -184,7 +185,7 @@ class DataLoader:
         for number in range(first, self._batches_in(items)):
             yield number, self._batch(read, self._span(number, items))
 
-    def _streamed(self, first: int, key: Key) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    def _streamed(self, first: int, key: Key) -> Iterator[tuple[int, Batch]]:
         """Yield `(batch number, batch)` from batch `first` on, for a pass that reads a stream.
 
         The stream gives either the items themselves, or the indices of a sampler that has no length. A stream cannot
@@ -194,7 +195,7 @@ class DataLoader:
         source = self._source.for_a_pass()
         number = -1  # It stays -1 if the stream turns out to be empty.
 
-        def read(span: slice) -> tuple[Any, ...]:
+        def read(span: slice) -> Batch:
             """Make a batch from a slice of `group`, the list that the loop below has just taken from the stream."""
             if self.sampler is None and isinstance(source, Items):
                 return source.collated(group[span], range(number * self.batch_size + span.start, sys.maxsize))
@@ -265,7 +266,7 @@ class DataLoader:
         """Return the positions in the pass's order that batch number `batch` takes, in a pass of `items` items."""
         return slice(batch * self.batch_size, min((batch + 1) * self.batch_size, items))
 
-    def _batch(self, read: Callable[[slice], tuple[Any, ...]], span: slice) -> tuple[Any, ...]:
+    def _batch(self, read: Callable[[slice], Batch], span: slice) -> Batch:
         """Return the batch at `span`. This is a separate method so that a subclass can handle an empty span."""
         return read(span)
 
@@ -274,7 +275,7 @@ class DataLoader:
         self._key = key
         self._served = first + count
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return the loader's position and settings as JSON data, which `load_state_dict` accepts."""
         key: Key
         if isinstance(self._key, int):
@@ -287,7 +288,7 @@ class DataLoader:
         data = self._provenance.state(self._parts(), self.sampler)
         return {"version": 1, **settings_of(self), **position, "data": data}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         """Go back to a saved position. The next loop over the loader finishes the pass that was under way.
 
         Args:
@@ -295,7 +296,7 @@ class DataLoader:
         """
         self.__prepare_load__(state)()
 
-    def __prepare_load__(self, state: Mapping[str, Any]) -> Callable[[], None]:
+    def __prepare_load__(self, state: SavedState) -> Callable[[], None]:
         """Check a saved state, and return a function that loads it.
 
         The two stages let a checkpoint check all its parts before it changes any of them.
@@ -325,10 +326,10 @@ class DataLoader:
 
         return commit
 
-    def _is_position(self, epoch: Any, key: Any, served: Any) -> bool:
+    def _is_position(self, epoch: object, key: Any, served: object) -> bool:
         """Return whether these values, which were read from a file, are a position that this loader can be at."""
 
-        def are_below(limit: int, *counts: Any) -> bool:
+        def are_below(limit: int, *counts: object) -> bool:
             return all(type(n) is int and 0 <= n < limit for n in counts)
 
         if self._stream or served is None:
@@ -401,7 +402,7 @@ class _BatchStacks:
         self.next += count
 
 
-def settings_of(loader: DataLoader) -> dict[str, Any]:
+def settings_of(loader: DataLoader) -> dict[str, int | bool | None]:
     """Return the settings that two loaders must share for a saved position to mean the same in both."""
     has_sampler = loader.sampler is not None
     settings = {"rows": None if loader._stream and not has_sampler else len(loader._source)}

@@ -13,6 +13,7 @@ from typing import Any
 
 from minigrad.core.errors import warn
 from minigrad.data import fingerprints
+from minigrad.files.loading import SavedState, StateDict
 
 # This advice ends each message about data that does not match.
 _ADVICE = (
@@ -24,15 +25,15 @@ _ADVICE = (
 class Provenance:
     """What one loader knows about its data. The argument `parts` is the arrays or data sets that the loader reads."""
 
-    def __init__(self, parts: list[Any]) -> None:
+    def __init__(self, parts: list[object]) -> None:
         # A sample of the data as it was when the loader was made. The user may write new values into the arrays later.
         self._first = _sample(parts)
         # The names of the random generators, other than minigrad's, that reading the data has drawn from.
         self._draws: set[str] = set()
         # If the source or the sampler is an iterable, this is the last item of the latest batch that it gave.
-        self._last_item: Any = None
+        self._last_item: object = None
         # A state that has been loaded, which is kept until its pass continues and `check_resumed` compares it.
-        self._pending: Mapping[str, Any] = {}
+        self._pending: SavedState = {}
 
     @contextmanager
     def noting_draws(self) -> Iterator[None]:
@@ -41,10 +42,10 @@ class Provenance:
         yield
         self._draws |= fingerprints.drawn_since(before)
 
-    def note_item(self, item: Any) -> None:
+    def note_item(self, item: object) -> None:
         self._last_item = item
 
-    def state(self, parts: list[Any], sampler: Any) -> dict[str, Any]:
+    def state(self, parts: list[object], sampler: object) -> StateDict:
         """Return the summaries of the data that a checkpoint stores, as JSON data.
 
         - "splits": for each part, a hash of its indices if it is a `Subset`, and otherwise None.
@@ -62,7 +63,7 @@ class Provenance:
         # If a loaded pass has not continued yet, the loaded summaries still describe its position.
         return state | {key: self._pending[key] for key in ("item", "latest") if key in self._pending}
 
-    def problems(self, saved: Any, parts: list[Any]) -> list[str]:
+    def problems(self, saved: Any, parts: list[object]) -> list[str]:
         """Return the reasons why `saved`, an earlier result of `state`, cannot belong to this data.
 
         `saved` is None for an older checkpoint that holds no summaries, and such a checkpoint is accepted.
@@ -79,7 +80,7 @@ class Provenance:
             return [f"the loader has other data than it was saved with, or has it in another order. {_ADVICE}"]
         return []
 
-    def prepare_load(self, saved: Mapping[str, Any] | None, is_in_a_pass: bool) -> Callable[[], None]:
+    def prepare_load(self, saved: SavedState | None, is_in_a_pass: bool) -> Callable[[], None]:
         """Warn if the saved run cannot be repeated exactly, and return a function that completes the load."""
         if saved and saved["draws"]:
             warn(
@@ -94,7 +95,7 @@ class Provenance:
 
         return commit
 
-    def check_resumed(self, parts: list[Any]) -> None:
+    def check_resumed(self, parts: list[object]) -> None:
         """Warn if the data has changed since the checkpoint was saved.
 
         The loader calls this when a loaded pass continues. By then, an iterable has been read up to its saved position
@@ -113,5 +114,5 @@ class Provenance:
             )
 
 
-def _sample(parts: list[Any]) -> list[list[float]]:
+def _sample(parts: list[object]) -> list[list[float]]:
     return [column for part in parts for column in fingerprints.sample_of(part)]

@@ -61,7 +61,7 @@ class Target:
                 raise ValueError(f"{name} holds {peak:g}, too large for {self.dtype}. Rescale it, or use float64.")
 
 
-def as_array(name: str, value: Any) -> np.ndarray:
+def as_array(name: str, value: object) -> np.ndarray:
     """Return `value` as a NumPy array, as `np.asarray` does, without copying a value that is an array already.
 
     It also accepts a tensor on any device, and it raises for masked values where `np.asarray` would drop the mask.
@@ -125,7 +125,7 @@ def _read_column(name: str, column: Any, target: Target | None) -> np.ndarray:
     return array
 
 
-def is_memory_map(array: Any) -> bool:
+def is_memory_map(array: object) -> bool:
     """Return whether the array's memory is mapped from a file, even if the array is a view of a view of it."""
     while isinstance(array, (np.ndarray, memoryview)):
         array = array.base if isinstance(array, np.ndarray) else array.obj

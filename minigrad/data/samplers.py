@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from minigrad import random
 from minigrad.core.errors import ShapeError
 from minigrad.data.reading import as_array
+from minigrad.ops.operands import TensorLike
 
 
 class WeightedRandomSampler:
@@ -32,7 +32,7 @@ class WeightedRandomSampler:
         [1, 1, 1]
     """
 
-    def __init__(self, weights: Any, num_samples: int, replacement: bool = True) -> None:
+    def __init__(self, weights: TensorLike, num_samples: int, replacement: bool = True) -> None:
         self.weights = as_array("weights", weights).astype(np.float64)
         self.num_samples = operator.index(num_samples)
         self.replacement = bool(replacement)

@@ -21,13 +21,13 @@ import numpy as np
 from minigrad.core import CPU, Device, Tensor, as_dtype, trees, using, wrap
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.slots import array_of, owner_of, set_result, written_at
-from minigrad.data.collation import collate, collate_with
+from minigrad.data.collation import Batch, collate, collate_with
 from minigrad.data.indexed import Dataset, TensorDataset, arrays_behind, common_length
 from minigrad.data.reading import Target, as_array, is_memory_map, read_rows
 
 # The items of a batch: a slice if they are consecutive, and otherwise an array of indices.
 Rows: TypeAlias = slice | np.ndarray
-CollateFn: TypeAlias = Callable[[list[Any]], Any]
+CollateFn: TypeAlias = Callable[[list[Any]], object]
 # A source that is indexed as one of these types is read as a single array, if NumPy can convert it.
 _SEQUENCES = (list, tuple, range, deque, array.array, bytearray, memoryview)
 
@@ -46,7 +46,9 @@ class Arrays:
         subset: The row of each item, if the items are those of a `Subset`. With None, item `i` is row `i`.
     """
 
-    def __init__(self, arrays: list[np.ndarray], sources: Sequence[Any], target: Target, unchecked: list[int]) -> None:
+    def __init__(
+        self, arrays: list[np.ndarray], sources: Sequence[object], target: Target, unchecked: list[int]
+    ) -> None:
         self._target = target
         self._unchecked = set(unchecked)
         self._devices = [target.device_for(source) for source in sources]
@@ -76,12 +78,12 @@ class Arrays:
         return set(map(owner_of, self._tensors.values()))
 
     @property
-    def parts(self) -> list[Any]:
+    def parts(self) -> list[object]:
         """The data that a checkpoint summarises, to tell whether a resumed run has the same (`provenance.py`)."""
         return list(self.arrays)
 
     @property
-    def dataset(self) -> Any:
+    def dataset(self) -> TensorDataset:
         return TensorDataset(*(self._tensors.get(i, array) for i, array in enumerate(self._arrays)))
 
     def for_a_pass(self) -> Arrays:
@@ -139,11 +141,11 @@ class Items:
         return self._datasets[0] if len(self._datasets) == 1 else self
 
     @property
-    def parts(self) -> list[Any]:
+    def parts(self) -> list[object]:
         """The data that a checkpoint summarises, to tell whether a resumed run has the same (`provenance.py`)."""
         return list(self._datasets)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         items = tuple(dataset[index] for dataset in self._datasets)
         return items if len(items) > 1 else items[0]
 
@@ -161,18 +163,18 @@ class Items:
         source.subset = subset
         return source
 
-    def batch(self, rows: Rows) -> tuple[Any, ...]:
+    def batch(self, rows: Rows) -> Batch:
         indices = range(rows.start, rows.stop) if isinstance(rows, slice) else rows.tolist()
         return self.collated([self._read(index) for index in indices], indices)
 
-    def _read(self, index: int) -> Any:
+    def _read(self, index: int) -> object:
         try:
             return self[index]
         except Exception as error:
             error.add_note(f"DataLoader was reading item {index} of its data set.")
             raise
 
-    def collated(self, items: list[Any], indices: Sequence[int]) -> tuple[Any, ...]:
+    def collated(self, items: list[object], indices: Sequence[int]) -> Batch:
         """Return the items as a batch. `indices` are their places in the data set, for error messages."""
         if self._collate_fn:
             return collate_with(self._collate_fn, items, self._target)
@@ -193,7 +195,7 @@ class Stream:
     # `mg.jit` must not trace a function again merely because these attributes have changed.
     __unguarded__ = ("_groups", "_random_state")
 
-    def __init__(self, iterable: Iterable[Any]) -> None:
+    def __init__(self, iterable: Iterable[object]) -> None:
         self.iterable = iterable
         # A user's class may be its own iterator and still start afresh, so one with a Python __iter__ does not count.
         self.reads_once = isinstance(iterable, Iterator) and not isinstance(type(iterable).__iter__, types.FunctionType)
@@ -280,7 +282,7 @@ def _as_rows(name: str, source: Any, has_collate_fn: bool, target: Target) -> np
     return read_rows(name, source, target) if is_array or is_single else None
 
 
-def _has_parts(item: Any) -> bool:
+def _has_parts(item: object) -> bool:
     """Return whether an item of a list has several parts, as `(image, label)` has, and is not a row of an array."""
     if isinstance(item, list):
         with suppress(ValueError):

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,11 @@ from minigrad.core.errors import DTypeError, ShapeError, StateMismatchError
 from minigrad.core.slots import node_of, owner_of
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.writes import run_uninterrupted
+
+# What an optimizer, an accumulator or a data loader saves: JSON data by name, which may also hold tensors.
+StateDict: TypeAlias = dict[str, Any]
+# The same when it is given back to be loaded. It may come from a file, so its contents have yet to be checked.
+SavedState: TypeAlias = Mapping[str, Any]
 
 
 class UnmatchedKeys(NamedTuple):
@@ -118,7 +123,7 @@ def is_list_of(value: Any, kind: type | tuple[type, ...], length: int | None = N
     return is_list and all(isinstance(item, kind) for item in value)
 
 
-def require_version(state: Any, owner: str, keys: Iterable[str]) -> None:
+def require_version(state: SavedState, owner: str, keys: Iterable[str]) -> None:
     """Raise unless `state` is a version 1 `state_dict` with these keys. `owner` is a phrase like "an optimizer"."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if type(version) is int and version > 1:

@@ -117,7 +117,7 @@ def write(path: File, kind: str, tensors: Mapping[str, Tensor], metadata: Mappin
             _fill_in_checksum(file)
 
 
-def _fill_in_checksum(file: Any) -> None:
+def _fill_in_checksum(file: io.BytesIO | io.BufferedRandom) -> None:
     """Hash a file that was written with a blank checksum, and overwrite the blank with the hash."""
     header_length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
     header = file.read(header_length)

@@ -13,7 +13,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from minigrad.autodiff.conditional_gradients import Conditional, resolved
 from minigrad.autodiff.grad_adaptor import AnyGradients
@@ -24,7 +24,7 @@ from minigrad.core.change_tracking import Revision
 from minigrad.core.errors import StateMismatchError
 from minigrad.core.id_maps import ById
 from minigrad.core.slots import array_of
-from minigrad.files.loading import require_version
+from minigrad.files.loading import SavedState, StateDict, require_version
 from minigrad.ops import writes
 from minigrad.ops.checks import check_range
 from minigrad.ops.copies import cast
@@ -162,7 +162,7 @@ class GradientsAccumulator(Tracked):
         sums = {path: self._sums.get(param.id) for path, param in named_parameters(model)}
         return {path: each.total for path, each in sums.items() if each and array_of(each.present)}
 
-    def __saved_state__(self, model: Model) -> dict[str, Any]:
+    def __saved_state__(self, model: Model) -> StateDict:
         """Return what a checkpoint saves: the totals by their paths in `model`, and the total weight if any."""
         host_only("saving an accumulator", "Save it outside the function.")
         for _, param in named_parameters(model):
@@ -173,7 +173,7 @@ class GradientsAccumulator(Tracked):
         weight = self._total_weight.item() if self._round_kind.item() == _WEIGHTED else None
         return {"version": 1, "weight": weight, "sums": totals}
 
-    def __prepare_load__(self, model: Model, saved: Mapping[str, Any]) -> Callable[[], None]:
+    def __prepare_load__(self, model: Model, saved: SavedState) -> Callable[[], None]:
         """Check `saved` without loading it, and return a function that loads it and cannot fail."""
         host_only("loading an accumulator", "Load it outside the function.")
         require_version(saved, "an accumulator", ["weight", "sums"])

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import copy
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from minigrad.autodiff.grad_adaptor import AnyGradients
 from minigrad.autodiff.models import Model, named_parameters
 from minigrad.core import Tensor, Tracked, float64, host_only
 from minigrad.core.errors import ShapeError, StateMismatchError
+from minigrad.files.loading import SavedState, StateDict
 from minigrad.ops.writes import run_uninterrupted
 from minigrad.optim.clipping import GradientClippingConfig
 from minigrad.optim.config import OptimizerConfig, With
@@ -84,7 +85,7 @@ class BoundOptimizer(Tracked):
             self._rate_source = (is_per_member(lr), bool(users_functions(lr)))
         self._adaptor._schedule_state.attach(lr)
 
-    def _checked(self, lr: Any) -> Any:
+    def _checked(self, lr: Any) -> Rate:
         """Return `lr` in the form to store, in which a list is a tuple, or raise if it is not valid."""
         if callable(lr) or isinstance(lr, Tensor):
             return lr
@@ -96,7 +97,7 @@ class BoundOptimizer(Tracked):
                 require_members(len(lr), "lr", path, param)
         return lr
 
-    def __schedule_parts__(self) -> list[Any]:
+    def __schedule_parts__(self) -> list[object]:
         """Return the schedules that `_rate_at` may call, for `users_functions` to look through."""
         return [self._lr]
 
@@ -141,15 +142,15 @@ class BoundOptimizer(Tracked):
         parts += self._adaptor._description()
         return f"{type(self).__name__}({', '.join(parts)})"
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return a copy of each parameter's state, the step count, and the learning rate unless it is a schedule."""
         return copy.deepcopy(self.__saved_state__(None))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         """Restore a `state_dict`, matching parameters by path. If anything does not fit, nothing changes."""
         run_uninterrupted([self.__prepare_load__(None, state)])
 
-    def __saved_state__(self, model: Model | None) -> dict[str, Any]:
+    def __saved_state__(self, model: Model | None) -> StateDict:
         """Return what a checkpoint saves. The paths are those in `model`, or in the held parameters if it is None."""
         state = self._adaptor.__saved_state__(self._params if model is None else model)
         lr: Any = self._lr
@@ -160,7 +161,7 @@ class BoundOptimizer(Tracked):
             return state | {"lr": list(map(float, lr))}
         return state | {"lr": float(lr)}
 
-    def __prepare_load__(self, model: Model | None, state: Mapping[str, Any]) -> Callable[[], None]:
+    def __prepare_load__(self, model: Model | None, state: SavedState) -> Callable[[], None]:
         """Check `state` without loading it, and return a function that loads it and cannot fail."""
         load = self._adaptor.__prepare_load__(self._params if model is None else model, state)
         try:
@@ -192,13 +193,13 @@ class BoundOptimizer(Tracked):
     def __dir__(self) -> list[str]:
         return list({*super().__dir__(), *(name for name in dir(self.config) if name.startswith("with_"))})
 
-    def __getattr__(self, name: str) -> Callable[[Any], Self]:
+    def __getattr__(self, name: str) -> Callable[[object], Self]:
         """Make a `with_<field>` method on demand for each field of the config."""
         if not name.startswith("with_"):
             raise missing_attribute(type(self), "opt", name, "Its hyper-parameters are in .config.")
         getattr(self.config, name)  # this raises at once if the config has no such field
 
-        def change(value: Any) -> Any:
+        def change(value: object) -> Any:
             self._adaptor.config = getattr(self.config, name)(value)
             return self
 

@@ -13,15 +13,14 @@ into
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
-from minigrad.optim.config_files import refuse_unknown_keys, unquoted
+from minigrad.optim.config_files import JsonObject, refuse_unknown_keys, unquoted
 from minigrad.optim.validation import ConfigError, brief
 
 # Burn's spelling of some keys, with minigrad's.
 _BETAS = {"beta_1": "beta1", "beta_2": "beta2", "beta_3": "beta3"}
 # Burn's options that minigrad lacks, each with the value that switches it off. A file with any other value is refused.
-_ONLY_IF_OFF: dict[str, dict[str, Any]] = {
+_ONLY_IF_OFF: dict[str, dict[str, object]] = {
     "AdamWConfig": {"cautious_weight_decay": False},
     "AdanConfig": {"no_prox": False},
     "MuonConfig": {"dampening": 0},
@@ -30,11 +29,11 @@ _ONLY_IF_OFF: dict[str, dict[str, Any]] = {
 _MUON_SCALES = {"Original": "original", "MatchRmsAdamW": "match_rms_adamw"}
 
 
-def from_burn(config_class: type, fields: Collection[str], data: dict[str, Any]) -> dict[str, Any]:
+def from_burn(config_class: type, fields: Collection[str], data: JsonObject) -> JsonObject:
     """Return a copy of `data` with Burn's keys translated to the `fields` of `config_class`. Other keys are kept."""
     # A user's subclass of a built-in config reads Burn's files as its base does.
     class_names = {base.__name__ for base in config_class.__mro__}
-    pairs: list[tuple[str, Any]] = []
+    pairs: list[tuple[str, object]] = []
     renamed = dict(_BETAS)
     if "SGDConfig" in class_names:
         renamed["gradient_clipping"] = "grad_clipping"

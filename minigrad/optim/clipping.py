@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Self
+from typing import Self
 
 from minigrad.autodiff.conditional_gradients import values_and_flag
 from minigrad.autodiff.grad_adaptor import AnyGradients, GradAdaptor, take_all
@@ -22,7 +22,7 @@ from minigrad.ops.checks import check_range
 from minigrad.ops.logic import isfinite, where
 from minigrad.ops.operands import scalar
 from minigrad.ops.piecewise import maximum
-from minigrad.optim.config_files import JsonConfig, unquoted
+from minigrad.optim.config_files import JsonConfig, JsonObject, unquoted
 from minigrad.optim.validation import POSITIVE, ConfigError, brief, suggest
 from minigrad.transforms.batching import vmap
 
@@ -88,11 +88,11 @@ class GradientClippingConfig(JsonConfig):
         """Scale all gradients by one factor, so that their joint L2 norm is at most `threshold`."""
         return cls("global_norm", threshold)
 
-    def _to_json(self) -> dict[str, Any]:
+    def _to_json(self) -> JsonObject:
         return {_TAGS[self.kind]: self.threshold}
 
     @classmethod
-    def _from_json(cls, data: Any) -> Self:
+    def _from_json(cls, data: object) -> Self:
         if not isinstance(data, dict) or len(data) != 1:
             raise ConfigError(f'grad_clipping must be null or have one entry, like {{"Norm": 1.0}}, not {brief(data)}.')
         ((tag, threshold),) = data.items()

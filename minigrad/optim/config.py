@@ -24,7 +24,7 @@ from minigrad.optim.adaptor import OptimizerAdaptor
 from minigrad.optim.base_rule import BaseRule
 from minigrad.optim.burn_files import from_burn
 from minigrad.optim.clipping import GradientClippingConfig
-from minigrad.optim.config_files import JsonConfig, normalised_kind, refuse_unknown_keys, unquoted
+from minigrad.optim.config_files import JsonConfig, JsonObject, normalised_kind, refuse_unknown_keys, unquoted
 from minigrad.optim.validation import ANY, NOT_NEGATIVE, ConfigError, brief, check_value, suggest
 
 Config = TypeVar("Config")
@@ -71,7 +71,7 @@ class WeightDecayConfig(JsonConfig, float):
         # Without this, an f-string would use `JsonConfig.__str__`, and show JSON in place of the number.
         return format(float(self), spec)
 
-    def _to_json(self) -> dict[str, Any]:
+    def _to_json(self) -> JsonObject:
         return {"penalty": float(self)}
 
     @classmethod
@@ -127,7 +127,7 @@ class OptimizerConfig(BaseRule):
         super().__init_subclass__()
         _CLASSES_BY_KIND[cls._kind()] = cls
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         return super().__new__(_as_dataclass(cls))
 
     @classmethod
@@ -152,14 +152,14 @@ class OptimizerConfig(BaseRule):
         is_taken = known.__module__.startswith("minigrad.") and not cls.__module__.startswith("minigrad.")
         return f"custom.{cls.__name__}" if is_taken else cls.__name__
 
-    def _to_json(self) -> dict[str, Any]:
+    def _to_json(self) -> JsonObject:
         # `weight_decay` and `grad_clipping` are written last.
         names = sorted(_field_names(type(self)), key=lambda name: name in _NESTED)
         values = {name: getattr(self, name) for name in names}
         return {name: value._to_json() if isinstance(value, JsonConfig) else value for name, value in values.items()}
 
     @classmethod
-    def _find_own_section(cls, data: dict[str, Any]) -> dict[str, Any]:
+    def _find_own_section(cls, data: JsonObject) -> JsonObject:
         """Return the optimizer's section if `data` is the config of a whole training run, and otherwise `data`."""
         kind = data.get("kind")
         config_class = _CLASSES_BY_KIND.get(kind, cls) if cls is OptimizerConfig and isinstance(kind, str) else cls
@@ -174,14 +174,14 @@ class OptimizerConfig(BaseRule):
         return data
 
     @classmethod
-    def _class_for(cls, kind: str | None, data: dict[str, Any]) -> type[Self]:
+    def _class_for(cls, kind: str | None, data: JsonObject) -> type[Self]:
         """Return the class to load `data` as. A subclass loads only itself, and `OptimizerConfig` loads any."""
         if cls is not OptimizerConfig:
             return super()._class_for(kind, data)
         return _class_with_fields(data) if kind is None else _class_of_kind(kind)
 
     @classmethod
-    def _from_json(cls, data: Any) -> Self:
+    def _from_json(cls, data: JsonObject) -> Self:
         data = from_burn(cls, _field_names(cls), data)
         refuse_unknown_keys(cls.__name__, data, _field_names(cls))
         for spec in dataclasses.fields(cls):
@@ -196,7 +196,7 @@ class OptimizerConfig(BaseRule):
 
 
 # Every subclass of `OptimizerConfig`, by kind. Loading a file picks from these, and never imports anything.
-_CLASSES_BY_KIND: dict[str, Any] = {}
+_CLASSES_BY_KIND: dict[str, type[OptimizerConfig]] = {}
 # The fields whose values are configs themselves, and so are nested objects in a file.
 _NESTED: dict[str, type[JsonConfig]] = {"weight_decay": WeightDecayConfig, "grad_clipping": GradientClippingConfig}
 
@@ -213,7 +213,7 @@ def _class_of_kind(kind: str) -> Any:
     return config_class
 
 
-def _class_with_fields(data: dict[str, Any]) -> Any:
+def _class_with_fields(data: JsonObject) -> Any:
     """For a file with no kind, such as Burn's, return the only built-in config class that has all of its keys."""
     built_in = [each for each in _CLASSES_BY_KIND.values() if each.__module__.startswith("minigrad.optim.rules.")]
     fitting = [each for each in built_in if not _count_unknown_keys(each, data)]
@@ -239,7 +239,7 @@ def _field_names(config_class: type) -> list[str]:
     return [spec.name for spec in dataclasses.fields(_as_dataclass(config_class)) if spec.init]
 
 
-def _count_unknown_keys(config_class: type, data: dict[str, Any]) -> float:
+def _count_unknown_keys(config_class: type, data: JsonObject) -> float:
     """Return how many keys of a file the class has no field for."""
     try:
         return len(from_burn(config_class, _field_names(config_class), data).keys() - _field_names(config_class))
@@ -248,7 +248,7 @@ def _count_unknown_keys(config_class: type, data: dict[str, Any]) -> float:
         return 0.5
 
 
-def _is_valid(config_class: Any, spec: dataclasses.Field[Any], value: Any) -> bool:
+def _is_valid(config_class: type, spec: dataclasses.Field[object], value: object) -> bool:
     try:
         _checked(config_class, spec, value)
     except ConfigError:
@@ -257,7 +257,7 @@ def _is_valid(config_class: Any, spec: dataclasses.Field[Any], value: Any) -> bo
 
 
 @functools.lru_cache(256)
-def _annotations(config_class: Any) -> dict[str, Any]:
+def _annotations(config_class: type) -> dict[str, object]:
     """Return the type of each field of a config class, with annotations that are strings evaluated."""
     try:
         return typing.get_type_hints(config_class)
@@ -266,7 +266,7 @@ def _annotations(config_class: Any) -> dict[str, Any]:
         return {spec.name: vars(builtins).get(str(spec.type), spec.type) for spec in dataclasses.fields(config_class)}
 
 
-def _checked(config_class: Any, spec: dataclasses.Field[Any], value: Any) -> Any:
+def _checked(config_class: type, spec: dataclasses.Field[object], value: Any) -> object:
     """Return `value` in the form that the field `spec` stores, or raise if its type or range is wrong."""
     name = f"{config_class.__name__}.{spec.name}"
     if spec.name == "weight_decay":

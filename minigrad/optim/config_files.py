@@ -15,11 +15,13 @@ import json
 import os
 import re
 from collections.abc import Collection
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from minigrad.core.system import IN_A_BROWSER
 from minigrad.files.atomic import FilePath, replacing
 from minigrad.optim.validation import ConfigError, Range, brief, check_whole, suggest
+
+JsonObject: TypeAlias = dict[str, Any]  # a `{...}` of a config file, whose values may be any JSON data
 
 VERSION = 1  # of the file format
 # No real config is larger or more deeply nested than this, so such a file is refused.
@@ -50,12 +52,12 @@ class JsonConfig:
 
     __slots__ = ()
 
-    def _to_json(self) -> dict[str, Any]:
+    def _to_json(self) -> JsonObject:
         """Return the fields as JSON data, without the kind and the version."""
         raise NotImplementedError
 
     @classmethod
-    def _from_json(cls, data: Any) -> Self:
+    def _from_json(cls, data: JsonObject) -> Self:
         """Return the config that `data` describes. This is the inverse of `_to_json`."""
         raise NotImplementedError
 
@@ -65,12 +67,12 @@ class JsonConfig:
         return cls.__name__
 
     @classmethod
-    def _find_own_section(cls, data: dict[str, Any]) -> dict[str, Any]:
+    def _find_own_section(cls, data: JsonObject) -> JsonObject:
         """Return the part of a file's data that describes this config. By default that is all of it."""
         return data
 
     @classmethod
-    def _class_for(cls, kind: str | None, data: dict[str, Any]) -> type[Self]:
+    def _class_for(cls, kind: str | None, data: JsonObject) -> type[Self]:
         """Return the class to load `data` as, or raise if the file's `kind` is that of another class."""
         if kind is not None and normalised_kind(kind) != normalised_kind(cls._kind()):
             raise ConfigError(
@@ -79,7 +81,7 @@ class JsonConfig:
         return cls
 
     @classmethod
-    def _from_tagged_json(cls, data: dict[str, Any]) -> Self:
+    def _from_tagged_json(cls, data: JsonObject) -> Self:
         """Return the config for `data` that may still have its "kind", which this removes."""
         kind = data.pop("kind", None)
         if not isinstance(kind, str | None):
@@ -140,7 +142,7 @@ def normalised_kind(kind: str) -> str:
     return re.sub(r"[\s_-]", "", kind).lower().removesuffix("config")
 
 
-def unquoted(value: Any) -> Any:
+def unquoted(value: object) -> Any:
     """Return the number, boolean or None that a string spells, and any other value as it is. Lists are done by item.
 
     Tools that convert YAML to JSON write a number such as 1e-5 in quotes.
@@ -155,7 +157,7 @@ def unquoted(value: Any) -> Any:
     return {"true": True, "false": False, "null": None}.get(text, value)
 
 
-def refuse_unknown_keys(owner: str, data: dict[str, Any], known: Collection[str]) -> None:
+def refuse_unknown_keys(owner: str, data: JsonObject, known: Collection[str]) -> None:
     """Raise, with a suggestion, if `data` has a key that is not in `known`. The error calls the config `owner`."""
     for key in data:
         if key in ("lr", "learning_rate"):
@@ -166,14 +168,14 @@ def refuse_unknown_keys(owner: str, data: dict[str, Any], known: Collection[str]
             raise ConfigError(f"{owner} has no field {brief(key)}.", suggest(key, choices))
 
 
-def _section_under(data: dict[str, Any], key: str) -> dict[str, Any]:
+def _section_under(data: JsonObject, key: str) -> JsonObject:
     if not isinstance(data.get(key), dict):
         parts = [name for name, value in data.items() if isinstance(value, dict)]
         raise ConfigError(f"it has no object under {brief(key)}.", suggest(key, parts) if parts else "Leave out key=.")
     return data[key]
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_duplicates(pairs: list[tuple[str, object]]) -> JsonObject:
     """Return a JSON object's pairs as a dict. Raise for a repeated key, of which `json` would keep the last value."""
     found = {}
     for key, value in pairs:
@@ -183,7 +185,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _depth(data: Any) -> int:
+def _depth(data: object) -> int:
     """Return how many levels of dicts and lists are nested in `data`."""
     if not isinstance(data, (dict, list)):
         return 0
@@ -213,7 +215,7 @@ def _parse_integer(digits: str) -> int | float:
     return int(digits) if len(digits) <= _LONGEST_INTEGER else float(digits)
 
 
-def _parse(content: bytes) -> dict[str, Any]:
+def _parse(content: bytes) -> JsonObject:
     """Return the JSON object in `content`, or raise a `ConfigError` that says what is wrong with it."""
     if len(content) > MAX_BYTES:
         raise ConfigError("it is over 1 MB, which no config is.")

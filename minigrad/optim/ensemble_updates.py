@@ -11,7 +11,6 @@ file applies it to clipping (`clip_members`) and to the update rule (`StackedUpd
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -57,7 +56,9 @@ class _NotZero(Tensor):
         return True
 
 
-def over_members(function: Callable[..., Any], settings: Sequence[Any], stacks: list[Tensor]) -> list[Tensor]:
+def over_members(
+    function: Callable[..., list[Tensor]], settings: Sequence[object], stacks: list[Tensor]
+) -> list[Tensor]:
     """Call `function(a member's settings, its rows of the stacks)` for every member, and stack the results.
 
     `settings` has an entry for each member, or a single entry for all. An entry is a tree (nested containers), such as
@@ -84,7 +85,7 @@ def over_members(function: Callable[..., Any], settings: Sequence[Any], stacks: 
             if isinstance(column[0], float) and len(set(column)) > 1
         }
 
-        def run_member(numbers: dict[int, Tensor], rows: list[Tensor]) -> Any:
+        def run_member(numbers: dict[int, Tensor], rows: list[Tensor]) -> list[Tensor]:
             for number in numbers.values():
                 set_weak_scalar(number, True)  # it acts like the Python float that it replaces
                 number.__class__ = _NotZero

@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from minigrad.autodiff.models import Model, count_members, named_parameters, pat
 from minigrad.core import CPU, QUIET, Array, Tensor, current, enable_grad, host_only, no_grad, wrap
 from minigrad.core.errors import StateMismatchError
 from minigrad.core.hint_base import HintBase
-from minigrad.files.loading import is_list_of, require_version
+from minigrad.files.loading import SavedState, StateDict, is_list_of, require_version
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.writes import run_uninterrupted
 from minigrad.optim.clipping import NonFiniteGradientError
@@ -193,15 +192,15 @@ class LBFGS(HintBase):
         settings = f"lr={self.lr}, max_iter={self.max_iter}, history_size={self.history_size}"
         return f"{type(self).__name__}({count_parameters(self._model)}, {settings})"
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Return a copy of the history, with the paths and shapes of the parameters that it covers."""
         return copy.deepcopy(self.__saved_state__(None))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         """Restore a `state_dict`, matching parameters by path. If anything does not fit, nothing changes."""
         run_uninterrupted([self.__prepare_load__(None, state)])
 
-    def __saved_state__(self, model: Model | None) -> dict[str, Any]:
+    def __saved_state__(self, model: Model | None) -> StateDict:
         """Return what a checkpoint saves. The paths are those in `model`, or in the held parameters if it is None."""
         paths = paths_by_id(self._model if model is None else model)
         if any(param.id not in paths for param in self._params):
@@ -210,7 +209,7 @@ class LBFGS(HintBase):
         pairs = [[wrap(vector, CPU) for vector in pair] for pair in self._history]
         return {"version": 1, "layout": layout, "history": pairs}
 
-    def __prepare_load__(self, model: Model | None, state: Mapping[str, Any]) -> Callable[[], None]:
+    def __prepare_load__(self, model: Model | None, state: SavedState) -> Callable[[], None]:
         """Check `state` without loading it, and return a function that loads it and cannot fail."""
         require_version(state, "LBFGS", ["layout", "history"])
         layout, pairs = state["layout"], state["history"]
@@ -225,7 +224,7 @@ class LBFGS(HintBase):
         params = [known[path] for path, _ in layout]
         vector_shape = (sum(param.size for param in params),)
 
-        def is_two_vectors(pair: Any) -> bool:
+        def is_two_vectors(pair: Iterable[object]) -> bool:
             return [getattr(vector, "shape", None) for vector in pair] == [vector_shape, vector_shape]
 
         if not (is_list_of(pairs, (list, tuple)) and all(map(is_two_vectors, pairs))):
@@ -275,7 +274,7 @@ class _Problem:
     The vectors are NumPy arrays on the CPU, because the line search branches on every value that it computes.
     """
 
-    def __init__(self, params: list[Tensor], closure: Callable[[], Any]) -> None:
+    def __init__(self, params: list[Tensor], closure: Callable[[], Tensor]) -> None:
         self.params = params
         self._closure = closure
 

@@ -15,7 +15,7 @@ from typing import Any, Self
 from minigrad.core import trees
 from minigrad.optim.base_rule import BaseRule
 from minigrad.optim.config import OptimizerConfig
-from minigrad.optim.config_files import refuse_unknown_keys
+from minigrad.optim.config_files import JsonObject, refuse_unknown_keys
 from minigrad.optim.validation import ConfigError, brief
 
 
@@ -76,11 +76,11 @@ class PerMember(OptimizerConfig):
             return lambda value: per_member(with_field(value) for with_field in found)
         return found
 
-    def _to_json(self) -> dict[str, Any]:
+    def _to_json(self) -> JsonObject:
         return {"configs": [{"kind": config._kind(), **config._to_json()} for config in self.configs]}
 
     @classmethod
-    def _from_json(cls, data: Any) -> Self:
+    def _from_json(cls, data: JsonObject) -> Self:
         refuse_unknown_keys(cls.__name__, data, ["configs"])
         entries = data.get("configs")
         if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
@@ -94,12 +94,12 @@ class PerMember(OptimizerConfig):
         return cls(tuple(configs))
 
 
-def _without_numbers(value: Any) -> Any:
+def _without_numbers(value: object) -> object:
     """Return `value` with each number in it, however deeply nested, replaced by the type `float`."""
     return trees.map(lambda x: float if isinstance(x, numbers.Real) and not isinstance(x, bool) else x, value)
 
 
-def _require_only_numbers_differ(name: str, values: tuple[Any, ...]) -> None:
+def _require_only_numbers_differ(name: str, values: tuple[object, ...]) -> None:
     """Raise unless the members' `values` of the field `name` are the same apart from the numbers in them.
 
     None may take the place of a number or of a clipping, and means that it is switched off for that member.

@@ -51,7 +51,7 @@ def refuse_to_lose_gradient(action: str, *values: object) -> None:
             )
 
 
-def rate_at(lr: Rate, count: Tensor | None, attach: Callable[[Any], None] = lambda schedule: None) -> float | Tensor:
+def rate_at(lr: Rate, count: Tensor | None, attach: Callable[[Rate], None] = lambda schedule: None) -> float | Tensor:
     """Return the checked rate for the next step: a float, or a scalar tensor while `mg.jit` traces.
 
     Args:
@@ -81,7 +81,7 @@ def rate_at(lr: Rate, count: Tensor | None, attach: Callable[[Any], None] = lamb
     return current().from_host(ask, count, lr if callable(lr) else None)
 
 
-def rates_at(lr: Any, count: Tensor, attach: Callable[[Any], None]) -> float | Tensor:
+def rates_at(lr: Any, count: Tensor, attach: Callable[[Rate], None]) -> float | Tensor:
     """Do as `rate_at` does, for an ensemble. If `lr` has a rate for each member, return them as a float64 vector."""
     if is_scheduled(lr):
         return _scheduled_rates(lr, count, attach)
@@ -96,7 +96,7 @@ def rates_at(lr: Any, count: Tensor, attach: Callable[[Any], None]) -> float | T
     return rates if can_check_now else check_range(rates, 0, sys.float_info.max, _bad_rate)
 
 
-def _scheduled_rates(lr: Any, count: Tensor, attach: Callable[[Any], None]) -> float | Tensor:
+def _scheduled_rates(lr: Rate, count: Tensor, attach: Callable[[Rate], None]) -> float | Tensor:
     """Do as `rates_at` does, when `lr` is a schedule or a list with a schedule in it."""
 
     def ask(step: int) -> Any:
@@ -139,7 +139,7 @@ def is_scheduled(lr: object) -> bool:
     return callable(lr) or (isinstance(lr, (list, tuple)) and any(map(callable, lr)))
 
 
-def value_at(lr: Any, step: int) -> Any:
+def value_at(lr: Rate, step: int) -> Any:
     """Return `lr` with each schedule in it replaced by its value at `step`. Nothing is checked."""
     if isinstance(lr, (list, tuple)):
         return [each(step) if callable(each) else each for each in lr]

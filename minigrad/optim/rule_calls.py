@@ -11,6 +11,7 @@ write.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from minigrad.core import Tensor, float64, no_grad
 from minigrad.core.errors import ShapeError
 from minigrad.core.slots import is_weak_scalar, owner_of, set_name, set_weak_scalar
 from minigrad.ops.logic import where
-from minigrad.ops.operands import as_tensor, scalar
+from minigrad.ops.operands import TensorLike, as_tensor, scalar
 from minigrad.ops.views import alias
 from minigrad.optim.base_rule import BaseRule, State
 
@@ -43,7 +44,7 @@ def call_init_state(config: BaseRule, path: str, param: Tensor) -> State:
     return state
 
 
-def _as_state_tensor(value: Any, param: Tensor) -> Tensor:
+def _as_state_tensor(value: TensorLike, param: Tensor) -> Tensor:
     """Copy one value from `init_state` into a tensor that only the optimizer holds. Numbers and counts are scalars."""
     is_number = isinstance(value, (int, float))
     tensor = Tensor(value, float64 if isinstance(value, float) else None, param.device)
@@ -122,13 +123,13 @@ class Update(NamedTuple):
         return values
 
 
-class KernelCache(dict[Any, Any]):
+class KernelCache(dict[Hashable, Any]):
     """One optimizer's cache for `numpy_kernels/updates.py`, which is a faster stand-in for `assignments_of`.
 
     A copy or a pickle of the cache is empty.
     """
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[KernelCache], tuple[()]]:
         return KernelCache, ()
 
 

@@ -37,10 +37,10 @@ class Formula(HintBase):
     def __call__(self, step: int) -> float:
         return self._rate(step)
 
-    def __schedule_parts__(self) -> list[Any]:
+    def __schedule_parts__(self) -> list[object]:
         return list(self.parts)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _call_factory, self._factory_call
 
     def __repr__(self) -> str:
@@ -54,11 +54,11 @@ class Formula(HintBase):
         return f"{make.__name__}({', '.join(words)})"
 
 
-def _call_factory(make: Callable[..., Schedule], args: Sequence[Any], kwargs: dict[str, Any]) -> Schedule:
+def _call_factory(make: Callable[..., Schedule], args: Sequence[object], kwargs: dict[str, object]) -> Schedule:
     return make(*args, **kwargs)
 
 
-def _snapshot(value: Any) -> Any:
+def _snapshot(value: object) -> object:
     """Return a copy of an argument that is safe to keep, since an iterator gets used up and a list may change."""
     if isinstance(value, Iterator | KeysView | ValuesView):
         return list(value)
@@ -80,7 +80,7 @@ def described(make: Callable[P, Schedule]) -> Callable[P, Schedule]:
     return make_formula
 
 
-def users_functions(lr: object) -> list[Callable[..., Any]]:
+def users_functions(lr: object) -> list[Callable[..., object]]:
     """Return the functions written by the user that would run if the value of `lr` were worked out.
 
     `mg.jit` needs to know, because a user's function may have side effects, and a built-in schedule has none. Built-in

@@ -20,7 +20,7 @@ from minigrad.core.change_tracking import Revision
 from minigrad.core.errors import StateMismatchError
 from minigrad.core.id_maps import ById
 from minigrad.core.slots import array_of, set_name
-from minigrad.files.loading import prepare_load, require_version
+from minigrad.files.loading import SavedState, StateDict, prepare_load, require_version
 from minigrad.ops import writes
 from minigrad.ops.writes import run_uninterrupted
 from minigrad.optim.base_rule import BaseRule, State
@@ -132,14 +132,14 @@ class OptimizerState(Tracked):
 
     # Saving and restoring
 
-    def state_dict(self, model: Model) -> dict[str, Any]:
+    def state_dict(self, model: Model) -> StateDict:
         """Return a copy of the step count and of each parameter's state, by the parameter's path in `model`.
 
         The hyperparameters and the groups are not in it.
         """
         return copy.deepcopy(self.__saved_state__(model))
 
-    def load_state_dict(self, model: Model, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, model: Model, state: SavedState) -> None:
         """Restore a `state_dict`, matching parameters by path in `model`. If any does not fit, nothing changes."""
         run_uninterrupted([self.__prepare_load__(model, state)])
 
@@ -150,7 +150,7 @@ class OptimizerState(Tracked):
             group = groups.get(param.id)
             yield path, param, (group and group.config) or self.config
 
-    def __saved_state__(self, model: Model) -> dict[str, Any]:
+    def __saved_state__(self, model: Model) -> StateDict:
         """Return what a checkpoint saves. Unlike `state_dict`, it holds the state's own tensors, and not copies."""
         host_only("saving an optimizer", "Save it outside the function.")
         # "rule" is the format's key for the name of the config's class. Parameters with no step yet are left out.
@@ -162,13 +162,13 @@ class OptimizerState(Tracked):
         }
         if self._state_table and not parameters:
             raise ValueError("This optimizer has never stepped this model, so it has no state for it. Pass its own.")
-        saved: dict[str, Any] = {"version": 1, "step": self.step_count, "parameters": parameters}
+        saved: StateDict = {"version": 1, "step": self.step_count, "parameters": parameters}
         last = self.last_lr
         if last is not None:
             saved["last_lr"] = list(last) if isinstance(last, tuple) else last
         return saved | {"schedule": self._schedule_state.export()}
 
-    def __prepare_load__(self, model: Model, saved: Mapping[str, Any]) -> Callable[[], None]:
+    def __prepare_load__(self, model: Model, saved: SavedState) -> Callable[[], None]:
         """Check `saved` without loading it, and return a function that loads it and cannot fail."""
         host_only("loading an optimizer", "Load it outside the function.")
         require_version(saved, "an optimizer", ["step", "parameters", "schedule"])
@@ -214,7 +214,7 @@ class OptimizerState(Tracked):
         return commit
 
 
-def _is_well_formed(saved: Mapping[str, Any]) -> bool:
+def _is_well_formed(saved: SavedState) -> bool:
     """Return whether the rate, the step count and the table of parameters in `saved` have valid types and ranges."""
     step = saved["step"]
     table = saved["parameters"]

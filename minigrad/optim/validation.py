@@ -72,7 +72,7 @@ DECAY_RATE = Range(0, 1, open_high=True)  # for the share of a moving average th
 
 
 def hyperparameter(
-    default: Any,
+    default: object,
     *,
     at_least: float = -math.inf,
     above: float | None = None,
@@ -145,7 +145,7 @@ def check_value(name: str, value: Any, kind: Any, allowed: Range = ANY) -> Any:
         if not isinstance(value, (tuple, list)):
             raise ConfigError(f"{name} must be a tuple or list, not {brief(value)}.")
         if not arguments:  # a bare `tuple`
-            kinds: tuple[Any, ...] = (Any,) * len(value)
+            kinds: tuple[object, ...] = (Any,) * len(value)
         elif arguments[-1] is ...:  # as in `tuple[int, ...]`
             kinds = (arguments[0],) * len(value)
         else:

@@ -22,7 +22,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from types import TracebackType
+from types import ModuleType, TracebackType
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ _SHARED_ERRORS = {
 }
 
 
-def _import_mpi() -> Any:
+def _import_mpi() -> ModuleType:
     """Return the module `mpi4py.MPI`, or raise an `ImportError` that says what to install."""
     try:
         from mpi4py import MPI
@@ -121,7 +121,7 @@ class Channel:
         self._comm.Allgatherv(own_bytes, [all_bytes, lengths.tolist()])
         return [json.loads(part.tobytes()) for part in np.split(all_bytes, lengths.cumsum()[:-1])]
 
-    def exchange(self, action: str, prepare: Callable[[], Any]) -> list[Any]:
+    def exchange(self, action: str, prepare: Callable[[], object]) -> list[Any]:
         """Call `prepare` on each rank, and return the list of all the ranks' results, which must be JSON data.
 
         If `prepare` raises on any rank, this method raises on every rank. It also raises if the ranks differ in

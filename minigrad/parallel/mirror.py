@@ -71,7 +71,7 @@ class Snapshot:
         elif hasattr(value, "__dict__") and not isinstance(value, _NOT_COPIED):  # such as a settings object
             self._visit_items(path, vars(value))
 
-    def _visit_items(self, path: Path, items: dict[Any, Any]) -> None:
+    def _visit_items(self, path: Path, items: dict[Any, object]) -> None:
         if _SIMPLE_TYPES.issuperset(map(type, items.values())):  # a shortcut for a long table, such as a vocabulary
             self.fingerprint.append(dict(items))
             return

@@ -77,7 +77,7 @@ class Replicas:
         """The devices, in the order in which they take a batch's rows."""
         return self._devices
 
-    def run(self, function: Callable[..., Any], /, *batch: Any, **shared: Any) -> Any:
+    def run(self, function: Callable[..., object], /, *batch: object, **shared: object) -> Any:
         """Call `function(replica, *rows, **shared)` on every device at once, and return the joined results.
 
         Afterwards, each float buffer of the model, such as batch norm's running mean, is the weighted mean of the
@@ -109,7 +109,7 @@ class Replicas:
         stream_starts = self._streams.start()
         grad_enabled = mode.grad  # each thread has its own mode, so the caller's setting has to be passed on
 
-        def work(index: int) -> Any:
+        def work(index: int) -> object:
             replica = self._mirror.forks[index]
             span = shards.spans[index]
             rows, keywords = arguments[index]
@@ -125,7 +125,7 @@ class Replicas:
         self._streams.finish(stream_starts)
         return result
 
-    def _all_at_once(self, jobs: list[Callable[[], Any]]) -> list[Any]:
+    def _all_at_once(self, jobs: list[Callable[[], object]]) -> list[object]:
         """Run each job on its device's thread, and return the results in order."""
         # An interpreter, such as the tracer of mg.jit, and `mg.definitions_only` apply only to this thread, and must
         # cover the replicas' ops too. A browser has no other threads. In these cases the jobs run here, one by one.
@@ -162,8 +162,8 @@ class Replicas:
 
 
 def _call_without_stepping(
-    function: Callable[..., Any], replica: Module, rows: tuple[Any, ...], keywords: dict[str, Any]
-) -> Any:
+    function: Callable[..., object], replica: Module, rows: tuple[object, ...], keywords: dict[str, object]
+) -> object:
     """Call `function`, and raise if it has changed a parameter, since the next run would overwrite that change."""
     last_writes = [(path, param, written_at(param)) for path, param in replica.named_parameters()]
     result = function(replica, *rows, **keywords)

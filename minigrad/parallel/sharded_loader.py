@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
-from minigrad.data.collation import without_rows
+from minigrad.data.collation import Batch, without_rows
 from minigrad.data.loader import DataLoader, Key
 from minigrad.parallel.channel import Channel
 from minigrad.parallel.shards import shard_span
@@ -39,7 +38,7 @@ class ShardedLoader(DataLoader):
         part = shard_span(whole.stop - whole.start, self._channel.rank, self._channel.size)
         return slice(whole.start + part.start, whole.start + part.stop)
 
-    def _batch(self, read: Callable[[slice], tuple[Any, ...]], span: slice) -> tuple[Any, ...]:
+    def _batch(self, read: Callable[[slice], Batch], span: slice) -> Batch:
         """Read the items in `span`.
 
         An empty share must still have the structure and dtypes of a batch. So it reads the batch's last item, and then

@@ -17,7 +17,7 @@ from minigrad.core import Device, Tensor, mode, trees
 from minigrad.core.errors import ShapeError, TapeError
 from minigrad.core.slots import node_of
 from minigrad.ops.joining import concatenate
-from minigrad.ops.operands import Proxy, as_tensor
+from minigrad.ops.operands import Proxy, TensorLike, as_tensor
 
 
 def shard_span(rows: int, index: int, count: int) -> slice:
@@ -40,10 +40,10 @@ class Shards:
         sizes: The number of rows in each shard.
     """
 
-    def __init__(self, batch: tuple[Any, ...], devices: Sequence[Device]) -> None:
+    def __init__(self, batch: tuple[object, ...], devices: Sequence[Device]) -> None:
         tensors: list[Tensor] = []
 
-        def read(leaf: Any) -> Tensor:
+        def read(leaf: TensorLike) -> Tensor:
             if not (isinstance(leaf, Proxy) or hasattr(leaf, "__array__")) or not as_tensor(leaf).ndim:
                 raise TypeError(
                     f"Positional arguments are split by rows, but one holds a single {type(leaf).__name__}. "
@@ -66,10 +66,10 @@ class Shards:
         self.spans = [shard_span(lengths[0], index, len(self.devices)) for index in range(len(self.devices))]
         self.sizes = [span.stop - span.start for span in self.spans]
 
-    def arguments(self, index: int, shared: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arguments(self, index: int, shared: Mapping[str, object]) -> tuple[tuple[object, ...], dict[str, object]]:
         """Return shard `index`'s rows of the batch, and all of `shared`, with the tensors on that shard's device."""
 
-        def place(leaf: Any, is_split: bool) -> Any:
+        def place(leaf: object, is_split: bool) -> object:
             if not isinstance(leaf, Tensor):
                 return leaf
             if node_of(leaf) is not None and mode.grad:
@@ -86,7 +86,7 @@ class Shards:
         """Return the mean of `parts`, which has a number or a tensor for each shard, weighted by the shards' sizes."""
         return sum(part * (size / sum(self.sizes)) for part, size in zip(parts, self.sizes))
 
-    def join(self, results: Sequence[Any]) -> Any:
+    def join(self, results: Sequence[object]) -> object:
         """Combine the shards' results into the result that the whole batch would have given."""
         try:
             trees.map(lambda *parts: None, *results, is_leaf=_is_joined_whole)  # this only compares the nesting

@@ -135,7 +135,7 @@ class World:
         params: dict[str, Tensor] = {}
         own_grads: dict[str, Tensor] = {}
 
-        def describe() -> tuple[list[str], Any]:
+        def describe() -> tuple[list[str], object]:
             params.update(sorted(named_parameters(model)))  # ranks match parameters by path, since their ids differ
             has_rows = _checked_weight(weight, grads) > 0
             is_empty_map = isinstance(grads, Gradients) and not grads  # `match_gradients` would raise for this
@@ -188,7 +188,7 @@ class World:
         optimizer: Optimizers = None,
         loader: Loaders = None,
         schedule: Callable[[int], float] | None = None,
-        extra: Any = None,
+        extra: object = None,
     ) -> None:
         """Save a checkpoint from rank 0, and include every rank's random state.
 
@@ -247,7 +247,7 @@ class World:
         """
         random.generator.assign(branches(state, self.size)[self.rank] if self.rank else state)
 
-    def _exchange(self, action: str, prepare: Callable[[], Any]) -> list[Any]:
+    def _exchange(self, action: str, prepare: Callable[[], object]) -> list[Any]:
         """Return every rank's result of `prepare`, as `Channel.exchange` does. Raise if called inside `mg.jit`."""
         host_only(
             f"{action}, which talks to other processes",
@@ -256,7 +256,7 @@ class World:
         )
         return self._channel.exchange(action, prepare)
 
-    def _agree(self, action: str, things: str, describe: Callable[[], tuple[list[str], Any]]) -> list[Any]:
+    def _agree(self, action: str, things: str, describe: Callable[[], tuple[list[str], object]]) -> list[Any]:
         """Check that all ranks describe the same thing, and return the list of their reports.
 
         Args:
@@ -266,7 +266,7 @@ class World:
         """
         lines: list[str] = []
 
-        def summarise() -> list[Any]:
+        def summarise() -> list[object]:
             described, report = describe()
             lines.extend(described)
             return [_digest([json.dumps(lines).encode()]), report]
