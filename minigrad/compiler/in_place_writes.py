@@ -18,7 +18,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container
 from dataclasses import replace
-from typing import Any, TypeAlias
+from types import ModuleType
+from typing import TypeAlias
 
 from minigrad.compiler import data_movement
 from minigrad.compiler.c_text import KernelSource
@@ -34,7 +35,7 @@ from minigrad.ops import families
 Piece: TypeAlias = tuple[Layout, int, int]
 
 
-def _patch(xp: Any, old: Array, *inputs: Array, pieces: list[Piece]) -> Array:
+def _patch(xp: ModuleType, old: Array, *inputs: Array, pieces: list[Piece]) -> Array:
     out = old.copy()
     for into, start, stop in pieces:
         set_at(xp, into.view(out), inputs[start + 1 : stop], inputs[start])

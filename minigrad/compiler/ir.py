@@ -24,7 +24,7 @@ import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from minigrad.core import CPU, Array, Device, DType, Family, Primitive, run_on
 from minigrad.core.arrays import compute, set_at, strided
@@ -33,6 +33,9 @@ from minigrad.graph.layouts import Layout
 from minigrad.ops import families
 from minigrad.ops.copies import COPY, TRANSFER
 from minigrad.ops.families import axes_of
+
+CodeInput: TypeAlias = Array | float  # what compiled code takes for one argument of its graph
+CompiledCall: TypeAlias = Callable[[list[CodeInput]], list[Array]]  # runs compiled code, and returns its results
 
 
 class Kind(enum.Enum):

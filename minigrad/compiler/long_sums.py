@@ -16,7 +16,6 @@ of the segments are added up in float64.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -35,7 +34,7 @@ def widen_long_sums(ops: list[Op]) -> list[Op]:
     result: list[Op] = []
 
     def emit(
-        primitive: Primitive, inputs: Sequence[Value], shape: tuple[int, ...], dtype: DType, /, **attrs: Any
+        primitive: Primitive, inputs: Sequence[Value], shape: tuple[int, ...], dtype: DType, /, **attrs: object
     ) -> Value:
         out = Value.new(Kind.TEMPORARY, shape, dtype, device=inputs[0].buffer.device)
         result.append(Op(primitive, tuple(inputs), attrs, out))

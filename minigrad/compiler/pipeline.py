@@ -20,7 +20,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 # Importing the first three of these modules registers their kernels with the lowering.
 from minigrad.compiler.cpu import attention, convolution, inner_indices, threads  # noqa: F401
@@ -32,7 +32,7 @@ from minigrad.compiler.cpu.plans import Plan, make_plan
 from minigrad.compiler.cpu.product_into_loop import move_products_into_loops
 from minigrad.compiler.cpu.program import CpuProgram
 from minigrad.compiler.in_place_writes import merge_overwrites
-from minigrad.compiler.ir import Boundary, Op, TraceData
+from minigrad.compiler.ir import Boundary, CodeInput, Op, TraceData
 from minigrad.compiler.ir_text import as_text
 from minigrad.compiler.long_sums import widen_long_sums
 from minigrad.compiler.lowered_loops import all_ops, apply_inside_loops_too
@@ -144,7 +144,7 @@ class Program(Protocol):
     def build(self) -> bool:
         """Compile the source, or raise `toolchain.CannotBuild`. Return False if the disk cache had the code."""
 
-    def bind(self, given: TraceData) -> Callable[[Sequence[Any]], list[Array]]:
+    def bind(self, given: TraceData) -> Callable[[Sequence[CodeInput]], list[Array]]:
         """Return a function that runs the program on one trace's state and constants.
 
         That function takes a list: an array or a number for each argument of the graph, followed by each number that

@@ -16,7 +16,7 @@ import numpy as np
 
 from minigrad.compiler.code_cache import find_code
 from minigrad.compiler.cpu.program import CpuProgram
-from minigrad.compiler.ir import Buffer, Op, TraceData
+from minigrad.compiler.ir import Buffer, CodeInput, Op, TraceData
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.pipeline import make_program
 from minigrad.compiler.toolchain import CannotBuild
@@ -36,7 +36,7 @@ Measured = tuple[list[float], list[tuple[list[Op], float]]]
 
 
 def time_ops(
-    graph: Graph, sources: Sources, graph_key: GraphKey, inputs: Any, answers: Sequence[Any]
+    graph: Graph, sources: Sources, graph_key: GraphKey, inputs: Any, answers: Sequence[float]
 ) -> tuple[float, dict[Any, float]] | str:
     """Return the median seconds of a call and each origin's fraction of the time, or else why it cannot be measured.
 
@@ -53,7 +53,9 @@ def time_ops(
     given = TraceData(copies[: len(state)] + constants, graph_key.callbacks)
     arguments = [*copies[len(state) :], *answers]
 
-    def time_calls(call: Callable[[Sequence[Any]], object], wait: Callable[[], None] = lambda: None) -> list[float]:
+    def time_calls(
+        call: Callable[[Sequence[CodeInput]], object], wait: Callable[[], None] = lambda: None
+    ) -> list[float]:
         """Return the seconds of several calls, each from the same state. `wait` waits until the GPUs are idle."""
         times: list[float] = []
         while len(times) < FEWEST_CALLS or (sum(times) < SECONDS and len(times) < MOST_CALLS):

@@ -112,7 +112,7 @@ def _run(
 
 
 def attend_vjp(
-    op: Primitive, needs: Sequence[bool], g: Array, out: Array, saved: None, *inputs: Array, **attrs: Any
+    op: Primitive, needs: Sequence[bool], g: Array, out: Array, saved: None, *inputs: Array, **attrs: object
 ) -> list[Array | None] | None:
     """Return the gradients of q, k and v, and `None` for each mask.
 
@@ -128,7 +128,7 @@ def attend_vjp(
 
 
 @with_derivative(attend_vjp)
-def attend(op: Primitive, q: Array, k: Array, v: Array, *masks: Array, **attrs: Any) -> Array | None:
+def attend(op: Primitive, q: Array, k: Array, v: Array, *masks: Array, **attrs: object) -> Array | None:
     """Return the result of attention, with at most two masks. `attrs` hold `scale` and `is_causal`."""
     kernel = _kernel(q, v, masks, is_backward=False)
     if kernel is None:

@@ -72,7 +72,7 @@ def cached(key: Hashable, name: str, make: Callable[[], K | None]) -> K | None:
     return kernel
 
 
-def _make(key: Hashable, make: Callable[[], Any]) -> Any:
+def _make(key: Hashable, make: Callable[[], object]) -> object:
     """Call `make`, and store and return its result, or the `CannotBuild` error that took the result's place."""
     global _made
     with _lock:

@@ -51,7 +51,9 @@ def _gradient(g: Tensor, x: Tensor, centre: Tensor, gain: Tensor, slope: Tensor,
 
 
 def _on_planes(
-    function: Callable[..., Any], images: Sequence[np.ndarray], per_plane: Sequence[np.ndarray] = ()
+    function: Callable[..., Tensor | Sequence[Tensor]],
+    images: Sequence[np.ndarray],
+    per_plane: Sequence[np.ndarray] = (),
 ) -> list[np.ndarray] | None:
     """Return `function(*images, *per_plane)`, computed by a kernel that takes each plane as a row.
 
@@ -95,7 +97,7 @@ class Saved(NamedTuple):
 
 def normalise(
     op: Primitive, needs: Sequence[bool], x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, **attrs: Any
-) -> Any:
+) -> tuple[np.ndarray | tuple[np.ndarray, ...], Saved] | None:
     """Return `(results, saved)`, where the first result is `(x - mean) / sqrt(variance + eps) * weight + bias`.
 
     Group norm has only that result. Batch and instance norm also give the mean and the variance.
@@ -128,8 +130,8 @@ def normalise(
 
 
 def normalise_vjp(
-    op: Primitive, needs: Sequence[bool], g: np.ndarray, out: Any, saved: Saved, *inputs: np.ndarray, **attrs: Any
-) -> Any:
+    op: Primitive, needs: Sequence[bool], g: np.ndarray, out: object, saved: Saved, *inputs: np.ndarray, **attrs: object
+) -> Sequence[np.ndarray | None] | None:
     """Return the gradients of `x`, `weight` and `bias`, given the gradient `g` of the normalised result.
 
     With `u = (x - mean) * scale`, the result is `u * weight + bias`. The mean and the scale depend on `x` too, which

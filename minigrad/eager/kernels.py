@@ -31,7 +31,7 @@ Arrays = Sequence[np.ndarray]
 LEAST_ELEMENTS_PER_PART = 20_000
 
 
-def trace(function: Callable[..., Any], types: Sequence[tuple[tuple[int, ...], DType]]) -> Graph:
+def trace(function: Callable[..., object], types: Sequence[tuple[tuple[int, ...], DType]]) -> Graph:
     """Return the graph of `function` for tensors with these `(shape, dtype)` pairs. It may write to its inputs."""
     tracer = Tracer()
     inputs = [wrap(np.zeros(shape, dtype), CPU) for shape, dtype in types]
@@ -59,7 +59,7 @@ def _parts_for(arrays: Arrays, rows: int, tile_rows: int, most: float) -> int:
 
 def run_on_rows(
     key: tuple[Any, ...],
-    function: Callable[..., Any],
+    function: Callable[..., object],
     arrays: Arrays,
     has_rows: Sequence[bool],
     tile_rows: int,
@@ -140,7 +140,9 @@ def add_to_totals(totals: Sequence[Tensor], grads: Sequence[Tensor], has_rows: S
     return list(itertools.compress(grads, has_rows))
 
 
-def in_input_order(needs: Sequence[bool], has_rows: Sequence[bool], by_rows: Arrays, shared: Arrays) -> list[Any]:
+def in_input_order(
+    needs: Sequence[bool], has_rows: Sequence[bool], by_rows: Arrays, shared: Arrays
+) -> list[np.ndarray | None]:
     """Merge two lists of gradients into one that has an entry for each input, with `None` where no gradient is needed.
 
     `by_rows` holds the gradients of the inputs that have rows, and `shared` those of the other inputs.
@@ -157,7 +159,7 @@ def gradients_on_rows(
     has_rows: Sequence[bool],
     tile_rows: int,
     most_parts: float,
-) -> list[Any] | None:
+) -> list[np.ndarray | None] | None:
     """Return the gradient of each input of an op from a compiled kernel, or `None` if NumPy must do the work.
 
     `key`, `has_rows` and `tile_rows` are as in `run_on_rows`.

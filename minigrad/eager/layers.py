@@ -15,7 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -35,6 +35,10 @@ Needs = Sequence[bool]
 IMAGES_IN_A_TILE = (1, 2, 4, 8, 16)
 VECTORS_IN_A_TILE = (32, 48, 64, 96)
 
+# What the two kernels of a `CompiledKernel` return. Either one returns `None` to decline, and NumPy then does the work.
+_Forward: TypeAlias = tuple[Array, None] | None  # the result, and nothing to save
+_Gradients: TypeAlias = list[Array | None] | None  # one for each input, with `None` where none is needed
+
 
 def _forward(op: Primitive, arrays: Sequence[Array], tile_rows: int, attrs: dict[str, Any]) -> Array | None:
     """Return the result of an op whose first input has rows, and whose other inputs are weights."""
@@ -53,7 +57,9 @@ def _backward(
     return gradients_on_rows(key, vjp, needs, arrays, has_rows, tile_rows, most_parts)
 
 
-def with_derivative(backward: Callable[..., Any]) -> Callable[[Callable[..., Array | None]], Callable[..., Any]]:
+def with_derivative(
+    backward: Callable[..., _Gradients],
+) -> Callable[[Callable[..., Array | None]], Callable[..., _Forward]]:
     """Return a decorator that turns `function(op, *arrays, **attrs)` into the `forward` of a `CompiledKernel`.
 
     The decorated function also takes `needs`, and returns the pair `(result, None)`, since it saves nothing. If its
@@ -61,8 +67,8 @@ def with_derivative(backward: Callable[..., Any]) -> Callable[[Callable[..., Arr
     network's later layers run.
     """
 
-    def decorate(function: Callable[..., Array | None]) -> Callable[..., Any]:
-        def forward(op: Primitive, needs: Needs, *arrays: Array, **attrs: Any) -> Any:
+    def decorate(function: Callable[..., Array | None]) -> Callable[..., _Forward]:
+        def forward(op: Primitive, needs: Needs, *arrays: Array, **attrs: object) -> _Forward:
             made_before = cache.count_made()
             out = function(op, *arrays, **attrs)
             if out is None:
@@ -86,8 +92,8 @@ def _flat(x: Array) -> Array:
 
 
 def elementwise_vjp(
-    op: Primitive, needs: Needs, g: Array, out: Array, saved: None, *inputs: Array, **attrs: Any
-) -> Any:
+    op: Primitive, needs: Needs, g: Array, out: Array, saved: None, *inputs: Array, **attrs: object
+) -> _Gradients:
     """Return the inputs' gradients. An input may be a single number, but any other broadcast is left to NumPy."""
     if any(x.shape not in (g.shape, ()) for x in inputs):
         return None
@@ -99,7 +105,7 @@ def elementwise_vjp(
 
 
 @with_derivative(elementwise_vjp)
-def elementwise(op: Primitive, *inputs: Array, **attrs: Any) -> Array | None:
+def elementwise(op: Primitive, *inputs: Array, **attrs: object) -> Array | None:
     """Return the result of an element-wise op. The inputs have one shape, apart from any single numbers."""
     arrays = [_flat(x) for x in inputs]
     has_rows = [x.ndim == 1 for x in arrays]
@@ -108,7 +114,7 @@ def elementwise(op: Primitive, *inputs: Array, **attrs: Any) -> Array | None:
     return None if found is None else found[0].reshape(max((x.shape for x in inputs), key=len))
 
 
-def fused(op: Primitive, needs: Needs, *inputs: Array, **attrs: Any) -> Any:
+def fused(op: Primitive, needs: Needs, *inputs: Array, **attrs: object) -> _Forward:
     """Run several element-wise ops, such as those of SiLU, as one kernel. Decline if an input is not finite.
 
     When this declines, the ops go on the tape one by one, so that the backward sweep can follow what each does with an
@@ -147,7 +153,7 @@ def _on_padded_rows(key: str, function: Callable[..., Tensor], *arrays: Array) -
     return None if found is None else found[0].reshape(arrays[0].shape)
 
 
-def softmax_vjp(op: Primitive, needs: Needs, g: Array, out: Array, saved: None, x: Array, axis: int) -> Any:
+def softmax_vjp(op: Primitive, needs: Needs, g: Array, out: Array, saved: None, x: Array, axis: int) -> _Gradients:
     def derivative(g: Tensor, out: Tensor, is_real: Tensor) -> Tensor:
         # The padding is zeros, which is right for probabilities, but a log-probability there must be -inf.
         out = where(is_real, out, -math.inf) if op is LOG_SOFTMAX else out
@@ -177,8 +183,8 @@ def _as_rows(x: Array, weights: Sequence[Array], attrs: dict[str, Any]) -> Array
 
 
 def on_last_axes_vjp(
-    op: Primitive, needs: Needs, g: Array, out: Array, saved: None, x: Array, *weights: Array, **attrs: Any
-) -> Any:
+    op: Primitive, needs: Needs, g: Array, out: Array, saved: None, x: Array, *weights: Array, **attrs: object
+) -> _Gradients:
     rows = [_as_rows(each, weights, attrs) for each in (g, out, x)]
     grads = _backward(op, needs, [*rows, *weights], rows_in_a_tile(rows[2][0].size), attrs, most_parts=8)
     if grads and needs[0]:
@@ -187,7 +193,7 @@ def on_last_axes_vjp(
 
 
 @with_derivative(on_last_axes_vjp)
-def on_last_axes(op: Primitive, x: Array, *weights: Array, **attrs: Any) -> Array | None:
+def on_last_axes(op: Primitive, x: Array, *weights: Array, **attrs: object) -> Array | None:
     rows = _as_rows(x, weights, attrs)
     out = _forward(op, [rows, *weights], rows_in_a_tile(rows[0].size), attrs)
     return None if out is None else out.reshape(*x.shape[: 1 - rows.ndim], *out.shape[1:])
@@ -207,14 +213,14 @@ def _tile_rows_for(x: Array) -> int:
 
 
 def weighted_vjp(
-    op: Primitive, needs: Needs, g: Array, out: Array, saved: None, x: Array, *weights: Array, **attrs: Any
-) -> Any:
+    op: Primitive, needs: Needs, g: Array, out: Array, saved: None, x: Array, *weights: Array, **attrs: object
+) -> _Gradients:
     # Each thread's part of the batch needs its own copy of the weight's gradient, so a large weight allows few parts.
     most_parts = max(2, max(x.size, g.size) / weights[0].size / 4)
     return _backward(op, needs, [g, out, x, *weights], _tile_rows_for(x), attrs, most_parts)
 
 
 @with_derivative(weighted_vjp)
-def weighted(op: Primitive, x: Array, *weights: Array, **attrs: Any) -> Array | None:
+def weighted(op: Primitive, x: Array, *weights: Array, **attrs: object) -> Array | None:
     """Return the result of a linear layer, a convolution or a transposed convolution."""
     return _forward(op, [x, *weights], _tile_rows_for(x), attrs)

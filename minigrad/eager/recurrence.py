@@ -164,7 +164,7 @@ def recur(
     *rest: np.ndarray,
     advance: Advance,
     states: int,
-) -> Any:
+) -> tuple[np.ndarray, Saved] | None:
     """Return `(out, saved)`. Along its time axis, `out` has the layer's outputs, and then the last state's arrays.
 
     If there are no kernels for this call, return `None`, and NumPy does the work instead.
@@ -198,8 +198,15 @@ def recur(
 
 
 def recur_vjp(
-    op: Primitive, needs: Sequence[bool], g: np.ndarray, out: Any, saved: Saved, x: np.ndarray, *rest: Any, **attrs: Any
-) -> Any:
+    op: Primitive,
+    needs: Sequence[bool],
+    g: np.ndarray,
+    out: np.ndarray,
+    saved: Saved,
+    x: np.ndarray,
+    *rest: np.ndarray,
+    **attrs: Any,
+) -> Sequence[np.ndarray | None] | None:
     """Return the gradient of each input of `recur`. `g` is laid out like its result: outputs, then the last state."""
     tile_rows, wanted, chunks = saved
     states = attrs["states"]

@@ -74,7 +74,7 @@ def _imported_lazily(module: str, name: str) -> Callable[..., Any]:
     """Return a function that calls `eager.<module>.<name>`. Its first call imports that module and the compiler."""
     found: list[Callable[..., Any]] = []
 
-    def call(*args: Any, **attrs: Any) -> Any:
+    def call(*args: object, **attrs: object) -> Any:
         if not found:
             found.append(getattr(importlib.import_module(f"minigrad.eager.{module}"), name))
         return found[0](*args, **attrs)
@@ -91,11 +91,11 @@ def _route(op: Primitive, module: str, name: str, suits: Callable[..., bool], mi
     COMPILED_KERNELS[op] = CompiledKernel(forward, backward, min_size, suits)
 
 
-def _always(*inputs: Tensor, **attrs: Any) -> bool:
+def _always(*inputs: Tensor, **attrs: object) -> bool:
     return True
 
 
-def _need_no_broadcast(*inputs: Tensor, **attrs: Any) -> bool:
+def _need_no_broadcast(*inputs: Tensor, **attrs: object) -> bool:
     """Whether the inputs are floats of one dtype and one shape. Some of them may be single numbers instead."""
     return share_float_dtype(inputs) and len({x.shape for x in inputs} - {()}) == 1
 
@@ -104,7 +104,7 @@ def _suits_a_softmax(x: Tensor, axis: int) -> bool:
     return axis == x.ndim - 1 and LEAST_CLASSES <= x.shape[axis] <= MOST_CLASSES
 
 
-def _has_a_fixed_width(x: Tensor, weight: Tensor, *bias: Tensor, **attrs: Any) -> bool:
+def _has_a_fixed_width(x: Tensor, weight: Tensor, *bias: Tensor, **attrs: object) -> bool:
     """Return whether the weight is a parameter, and so will keep its shape.
 
     A kernel serves a single width, and any other tensor may have a new width in each training step. A third of a
@@ -114,7 +114,7 @@ def _has_a_fixed_width(x: Tensor, weight: Tensor, *bias: Tensor, **attrs: Any) -
     return isinstance(owner, Parameter) and owner.size in (weight.size, 3 * weight.size)
 
 
-def _are_square_images(x: Tensor, *weights: Tensor, **attrs: Any) -> bool:
+def _are_square_images(x: Tensor, *weights: Tensor, **attrs: object) -> bool:
     """Return whether `x` is a batch of square images of a moderate size.
 
     A kernel serves a single size of image. Sequences, and pictures not cropped to a square, come in many sizes.
@@ -126,11 +126,11 @@ def _is_a_small_2d_window(window: Window) -> bool:
     return len(window.kernel) == 2 and math.prod(window.kernel) <= LARGEST_WINDOW
 
 
-def _suits_a_pool(x: Tensor, window: Window, **attrs: Any) -> bool:
+def _suits_a_pool(x: Tensor, window: Window, **attrs: object) -> bool:
     return _are_square_images(x) and _is_a_small_2d_window(window)
 
 
-def _suits_a_convolution(x: Tensor, weight: Tensor, *bias: Tensor, window: Window, **attrs: Any) -> bool:
+def _suits_a_convolution(x: Tensor, weight: Tensor, *bias: Tensor, window: Window, **attrs: object) -> bool:
     if not (_are_square_images(x) and _is_a_small_2d_window(window) and weight.size <= LARGEST_WEIGHT):
         return False
     # An input with few channels may still have a large output, so count the channels on the wider side.
@@ -149,7 +149,7 @@ def _suits_a_linear_layer(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
     return is_large and weight.size <= LARGEST_WEIGHT and _has_a_fixed_width(x, weight)
 
 
-def _suits_attention(q: Tensor, k: Tensor, v: Tensor, *masks: Tensor, drops: bool = False, **attrs: Any) -> bool:
+def _suits_attention(q: Tensor, k: Tensor, v: Tensor, *masks: Tensor, drops: bool = False, **attrs: object) -> bool:
     """Return whether the call is large and simple enough. The kernel has no dropout, and no gradient for a mask."""
     if drops or len(masks) > 2 or any(mask.requires_grad for mask in masks):
         return False
@@ -160,7 +160,7 @@ def _suits_attention(q: Tensor, k: Tensor, v: Tensor, *masks: Tensor, drops: boo
     return is_large and max(q.shape[-1], v.shape[-1]) <= LARGEST_HEAD
 
 
-def _suits_a_recurrence(*inputs: Tensor, states: int, **attrs: Any) -> bool:
+def _suits_a_recurrence(*inputs: Tensor, states: int, **attrs: object) -> bool:
     """Return whether the weights are small enough. The layer has already checked that the call is large enough."""
     weights = inputs[2 + states :]  # they follow the sequence, the mask of its real steps, and the initial states
     return sum(weight.size for weight in weights) <= LARGEST_WEIGHT

@@ -6,8 +6,7 @@ traces the formula, and compiles it into a single loop in C or CUDA. The optimiz
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -22,7 +21,9 @@ from minigrad.ops.writes import write_all
 from minigrad.optim.kernels import update_elements
 
 
-def _update_elements(formula: Callable[..., Any], numbers: list[float], grad: Tensor, *targets: Tensor) -> bool:
+def _update_elements(
+    formula: Callable[..., Sequence[Tensor]], numbers: list[float], grad: Tensor, *targets: Tensor
+) -> bool:
     """Write `formula(*numbers, grad, *targets)` into `targets`, and return `True`. Return `False` to decline.
 
     The targets are the parameter and its state, and `numbers` are settings such as the learning rate. The kernel works
@@ -40,7 +41,7 @@ def _update_elements(formula: Callable[..., Any], numbers: list[float], grad: Te
     return run_on(grad.device, on_a_gpu.launch, formula, numbers, arrays)
 
 
-def _on_the_cpu(formula: Callable[..., Any], numbers: list[float], arrays: list[Array]) -> bool:
+def _on_the_cpu(formula: Callable[..., Sequence[Tensor]], numbers: list[float], arrays: list[Array]) -> bool:
     """Run the update on `arrays`, which are the gradient and the targets. Return whether there was a kernel."""
     if not all(x.flags.aligned for x in arrays):  # the kernel would update an aligned copy, and not the array itself
         return False

@@ -119,7 +119,7 @@ def lines_of(code: CodeType) -> dict[int, Line]:
 def _lines_of(code: CodeType, *line_numbers: object) -> dict[int, Line]:
     """Do the work of `lines_of`. `line_numbers` only keys the cache, since equal code may lie on different lines."""
     lines: dict[int, Line] = defaultdict(Line)
-    assigned: dict[int, set[Any]] = defaultdict(set)  # the variables that each line assigns to
+    assigned: dict[int, set[str]] = defaultdict(set)  # the variables that each line assigns to
     instructions = _instructions(code)
     number = code.co_firstlineno
     end_of_path = -1  # the index of the last instruction in the path of the latest global

@@ -35,7 +35,7 @@ from minigrad.core import Tensor
 from minigrad.core.slots import array_of, name_of, needs_grad, set_needs_grad
 
 # What a guard reads from a place that does not exist. Writing it to a place deletes the place.
-MISSING: Any = object()
+MISSING = object()
 
 
 class Source(NamedTuple):
@@ -80,7 +80,7 @@ class Guard:
     """One place that a function has read, and the value that the place held when the guard was made."""
 
     source: Source
-    read: Callable[[], Any]  # returns what the place holds now
+    read: Callable[[], object]  # returns what the place holds now
     write: Callable[[Any], object] | None = None  # puts a value back, if that is possible
     role: Role = Role.VARIABLE
     # The object that the place belongs to. It is given only if every ordinary change to the place is either refused or
@@ -154,7 +154,7 @@ def key_guard(source: Source, mapping: dict[Any, Any], key: object, owner: objec
     return Guard(source, partial(mapping.get, key, MISSING), partial(_set_key, mapping, key), owner=owner)
 
 
-def dict_of_class(kind: type) -> dict[str, Any]:
+def dict_of_class(kind: type) -> dict[str, object]:
     """Return the real dict behind `vars(kind)`. Reading it takes half as long, but it must never be written."""
     return gc.get_referents(vars(type)["__dict__"].__get__(kind))[0]
 
@@ -167,7 +167,7 @@ def class_guard(source: Source, kind: type, name: str) -> Guard:
 def slot_guard(source: Source, holder: object, name: str) -> Guard:
     """Return a guard on an attribute that no dict holds: one of `__slots__`, or a closure cell's `cell_contents`."""
 
-    def read_if_set() -> Any:
+    def read_if_set() -> object:
         with contextlib.suppress(ValueError):  # a cell raises this until its variable is assigned
             return getattr(holder, name, MISSING)
         return MISSING
@@ -187,15 +187,15 @@ def size_guard(source: Source, container: Any, is_log: bool = False) -> Guard:
     return Guard(source, container.__len__, None, Role.CONTENTS)
 
 
-def last_key(mapping: dict[Any, Any]) -> Any:
+def last_key(mapping: dict[Any, object]) -> object:
     return next(mapping.__reversed__(), None)
 
 
-def has_names(attributes: dict[str, Any], names: list[str]) -> bool:
+def has_names(attributes: dict[str, object], names: list[str]) -> bool:
     return list(attributes) == names
 
 
-def names_guard(source: Source, holder: object, attributes: dict[str, Any]) -> Guard:
+def names_guard(source: Source, holder: object, attributes: dict[str, object]) -> Guard:
     """Return a guard on which attributes `holder` has, and in what order. `attributes` is the holder's dict.
 
     A new attribute matters because it may hide an inherited attribute, or change the answer of `hasattr`.
@@ -220,7 +220,7 @@ def contents_guard(source: Source, container: object, base: Any, owner: object =
     subclass may have replaced its own.
     """
 
-    def refill(items: Iterable[Any]) -> None:
+    def refill(items: Iterable[object]) -> None:
         base.clear(container)
         add_all = base.extend if hasattr(base, "extend") else base.update
         add_all(container, items)
@@ -228,10 +228,10 @@ def contents_guard(source: Source, container: object, base: Any, owner: object =
     if not issubclass(base, dict):
         return Guard(source, lambda: tuple(base.__iter__(container)), refill, Role.CONTENTS, owner)
 
-    def read_dict() -> tuple[Any, ...]:
+    def read_dict() -> tuple[object, ...]:
         return tuple(chain.from_iterable(base.items(container)))  # key, value, key, value, ...
 
-    def refill_dict(flat: tuple[Any, ...]) -> None:
+    def refill_dict(flat: tuple[object, ...]) -> None:
         refill(zip(flat[::2], flat[1::2]))
 
     return Guard(source, read_dict, refill_dict, Role.CONTENTS, owner)

@@ -14,7 +14,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from itertools import chain
 from operator import call, is_
-from typing import Any
 
 from minigrad.core import Tensor, count_changes
 from minigrad.guards.guard_kinds import Guard, Role
@@ -29,14 +28,14 @@ _LARGEST_SHARED_INT = 256
 class GuardTestMaker:
     """Makes the two kinds of test that a `GuardSet` runs. The subclass in `compiler/cpu/bridge.py` makes them in C."""
 
-    def for_reads(self, reads: list[Callable[[], Any]], values: list[Any]) -> GuardTest:
+    def for_reads(self, reads: list[Callable[[], object]], values: list[object]) -> GuardTest:
         """Return a test of whether each function in `reads` still returns the very object that `values` has for it."""
         return lambda: all(map(is_, map(call, reads), values))
 
-    def for_dicts(self, dicts: list[dict[str, Any]]) -> GuardTest:
+    def for_dicts(self, dicts: list[dict[str, object]]) -> GuardTest:
         """Return a test of whether each dict still holds the very keys and values that it holds now."""
 
-        def contents() -> list[Any]:
+        def contents() -> list[object]:
             return [*chain.from_iterable(dicts), *chain.from_iterable(map(dict.values, dicts))]
 
         sizes = list(map(len, dicts))

@@ -26,11 +26,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import get_ident
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeAlias
 
 from minigrad.core import mode
 from minigrad.guards import opcodes, trust
 from minigrad.guards.read_set import Obstacle, ReadSet
+
+# A function for `sys.settrace`. It gets a frame, the name of an event and its argument, and returns the frame's hook.
+Hook: TypeAlias = Callable[[FrameType, Any, object], "Hook | None"]
 
 _PDB = Obstacle("pdb is running, and hides the lines that it watches", "Clear its breakpoints, and continue.")
 _LOST_TRACK = Obstacle("a debugger has started, stopped or paused in it", "Remove the breakpoint once you are done.")
@@ -52,7 +55,7 @@ def obstacle() -> Obstacle | None:
     return None
 
 
-def _real_settrace() -> Callable[[Any], None]:
+def _real_settrace() -> Callable[[Hook | None], None]:
     """Return Python's own `sys.settrace`. pydevd, the debugger of VS Code and PyCharm, swaps in one that complains."""
     return getattr(sys.modules.get("pydevd_tracing"), "_original_settrace", sys.settrace)
 
@@ -74,13 +77,13 @@ def follow_lines(read_set: ReadSet) -> Iterator[None]:
     open_frames: set[FrameType] = set()  # the followed frames whose return has not been seen
     collecting_threads: set[int] = set()  # the threads in which the garbage collector is running
 
-    def on_call(frame: FrameType, event: str, argument: object) -> Any:
+    def on_call(frame: FrameType, event: str, argument: object) -> Hook | None:
         """The thread's hook when no other tool has one. It runs for every Python call, so it is kept short."""
         if id(frame.f_code) in ignored_code or mode.interpreter is None:
             return None
         return choose_frame_hook(frame, None)
 
-    def on_call_with_other_tool(frame: FrameType, event: Any, argument: object) -> Any:
+    def on_call_with_other_tool(frame: FrameType, event: Any, argument: object) -> Hook | None:
         """The thread's hook when it has displaced another tool's, which gets each event first."""
         tools_hook = other_tool and other_tool(frame, event, argument)
         if sys.gettrace() is not on_call_with_other_tool:  # coverage.py and pydevd reinstall themselves when called
@@ -89,7 +92,7 @@ def follow_lines(read_set: ReadSet) -> Iterator[None]:
             return tools_hook
         return choose_frame_hook(frame, tools_hook)
 
-    def choose_frame_hook(frame: FrameType, tools_hook: Any) -> Any:
+    def choose_frame_hook(frame: FrameType, tools_hook: Hook | None) -> Hook | None:
         """Return the hook for the lines of a new frame. `tools_hook` is the one that the other tool wants, or None."""
         if skipped_frame or get_ident() in collecting_threads or not mode.interpreter.is_guarded:
             return tools_hook
@@ -109,7 +112,7 @@ def follow_lines(read_set: ReadSet) -> Iterator[None]:
         else:
             read_set.enter(code)
 
-        def on_frame_event(frame: FrameType, event: str, argument: object) -> Any:
+        def on_frame_event(frame: FrameType, event: str, argument: object) -> Hook | None:
             nonlocal tools_hook
             if tools_hook:
                 tools_hook = tools_hook(frame, event, argument) or tools_hook

@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TypeVar
 
 from minigrad.core import AbstractArray, Tensor, current, note_change, trees
 from minigrad.core.errors import JitError, NeedsEagerMode, user_line
@@ -46,7 +46,10 @@ def undo_changes(changes: list[Guard]) -> None:
     note_change()
 
 
-def call_body(f: Callable[..., Any], *args: Any) -> Any:
+R = TypeVar("R")
+
+
+def call_body(f: Callable[..., R], *args: object) -> R:
     """Return `f(*args)`. While that is being traced, `f` may use only Python state that can be guarded.
 
     Raises:

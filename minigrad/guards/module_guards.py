@@ -50,7 +50,7 @@ def member_guards(source: Source, module: ModuleBase) -> list[Guard]:
     return guards
 
 
-def _snapshot_of_members(module: ModuleBase) -> tuple[Any, ...]:
+def _snapshot_of_members(module: ModuleBase) -> tuple[object, ...]:
     """Return one flat tuple of each member's path and the member, and then the names that may gain members."""
     return *itertools.chain.from_iterable(members(module)), *_names_that_may_gain_members(module)
 
@@ -72,7 +72,7 @@ def _may_gain_items(value: object, depth: int) -> bool:
     return any(_may_gain_items(item, depth - 1) for item in _newest_items(value))
 
 
-def _has_gained_a_member(attributes: dict[str, Any], names: list[str]) -> bool:
+def _has_gained_a_member(attributes: dict[str, object], names: list[str]) -> bool:
     return _holds_member([attributes.get(name) for name in names], _MAX_DEPTH)
 
 
@@ -87,7 +87,7 @@ def _holds_member(items: Iterable[object], depth: int) -> bool:
     return False
 
 
-def _newest_items(container: Any) -> Iterable[Any]:
+def _newest_items(container: Any) -> Iterable[object]:
     """Return the last items of a container, or all the fields of a dataclass."""
     if type(container) in (list, tuple):
         return container[-_NEWEST_ITEMS:]

@@ -33,7 +33,7 @@ import inspect
 import sys
 import types
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -130,7 +130,7 @@ class ReadSet(ValueWalker):
         # How each holder was reached, by its id.
         self._holder_sources: dict[int, Source] = {}
         # For each attribute name, the holders that have such an attribute.
-        self._holders: dict[str, list[tuple[Source, Any]]] = defaultdict(list)
+        self._holders: dict[str, list[tuple[Source, object]]] = defaultdict(list)
         # For each attribute name, its uses so far: from (package that names it, path taken from it) to the line.
         self._name_uses: dict[str, dict[tuple[str, Path], str]] = defaultdict(dict)
         # The first line that may read every attribute of some holders. The key says which holders: `object` for all,
@@ -176,7 +176,7 @@ class ReadSet(ValueWalker):
                     self._read_attribute(self._holder_sources[id(holder)], holder, name, (), self.root.line, _USER)
         return False
 
-    def _add_library_reads(self, code: types.CodeType, package: str, global_variables: dict[str, Any]) -> None:
+    def _add_library_reads(self, code: types.CodeType, package: str, global_variables: dict[str, object]) -> None:
         """Add all that a trusted function is assumed to read. This is done on its first call only."""
         self.enter(code)
         for name in attributes_in(code):
@@ -263,7 +263,7 @@ class ReadSet(ValueWalker):
 
     # Places
 
-    def _guard_place(self, holder: Any, key: Any, make_guard: Callable[[Any, Any], Guard]) -> Any:
+    def _guard_place(self, holder: object, key: Hashable, make_guard: Callable[[Any, Any], Guard]) -> Any:
         """Add `make_guard(holder, key)`, unless that place has a guard already. Return the place's original value."""
         if (id(holder), key) not in self._guard_at:
             guard = make_guard(holder, key)
@@ -433,7 +433,7 @@ class ReadSet(ValueWalker):
             # `unguardable_reads` lists such reads, and this one is added only if there is none yet.
             self.note_unguardable(Source(source.label, line), "is a module whose attributes may be read by name")
 
-    def _read_attribute(self, source: Source, holder: Any, name: str, path: Path, line: str, package: str) -> None:
+    def _read_attribute(self, source: Source, holder: object, name: str, path: Path, line: str, package: str) -> None:
         """Guard `holder.name`, and `path` of its value. `package` is the library that names it, or `_USER`."""
         is_by_library = package != _USER
         if is_by_library and not _library_may_read(package, holder, name):

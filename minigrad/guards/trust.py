@@ -21,7 +21,6 @@ import sys
 import sysconfig
 import types
 from collections.abc import Container
-from typing import Any
 
 import numpy as np
 
@@ -109,7 +108,7 @@ def is_standard(module: str) -> bool:
     return package in sys.stdlib_module_names and _is_in_the_standard_library(_file_of(package))
 
 
-def module_of(global_variables: dict[str, Any]) -> str:
+def module_of(global_variables: dict[str, object]) -> str:
     """Return the name of the module that has these globals, or "" if they only borrow a standard module's name."""
     name = global_variables.get("__name__")
     if not isinstance(name, str):
@@ -169,7 +168,7 @@ def is_volatile(module: object, name: object = None) -> bool:
     return isinstance(module, str) and (_is_within(module, _VOLATILE_MODULES) or name in ("urandom", "getrandom"))
 
 
-def impure_name_in(code: types.CodeType, global_variables: dict[str, Any]) -> str:
+def impure_name_in(code: types.CodeType, global_variables: dict[str, object]) -> str:
     """Return the name by which a trusted function draws random numbers, reads the clock or opens a file, or ""."""
     if package_of(global_variables.get("__name__")) in ("minigrad", *_OUTPUT_PACKAGES):
         return ""

@@ -43,7 +43,7 @@ _ALWAYS_PRESENT = ("cell_contents", "__code__", "__mro__")
 class Object(NamedTuple):
     """Marks an item of a `Table` that is stored as a pointer to a Python object."""
 
-    value: Any
+    value: object
 
 
 class Table:
@@ -57,8 +57,8 @@ class Table:
         kept_alive: Everything that the struct points at, which must not be freed while the struct is in use.
     """
 
-    def __init__(self, *items: Any) -> None:
-        self.kept_alive: list[Any] = []
+    def __init__(self, *items: object) -> None:
+        self.kept_alive: list[object] = []
         self.words = self._words(items)
 
     def _words(self, items: Iterable[Any]) -> np.ndarray:
@@ -91,29 +91,29 @@ class Bridge(GuardTestMaker):
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
         self._new_function = signature(("PyCFunction_NewEx", python))
 
-    def function(self, name: str, table: Table) -> Any:
+    def function(self, name: str, table: Table) -> Callable[..., Any]:
         """Return the function `name` of bridge.c as a built-in function that works from this table."""
         method = ctypes.addressof(ctypes.c_void_p.in_dll(self._library, f"mg_{name}"))
         return self._new_function(method, (table.words, table.kept_alive), None)
 
-    def for_reads(self, reads: list[Callable[[], Any]], values: list[Any]) -> GuardTest:
+    def for_reads(self, reads: list[Callable[[], object]], values: list[object]) -> GuardTest:
         """Return a test of whether each function in `reads` still gives the very same object as in `values`."""
         fields: list[int | Object | None] = []
         for read, value in zip(reads, values):
             fields += [*_guard_fields(read, value), 0]  # the 0 is `position`, a hint that bridge.c keeps up to date
         return self.function("guards_hold", Table(*fields, _END))
 
-    def for_dicts(self, dicts: list[dict[str, Any]]) -> GuardTest:
+    def for_dicts(self, dicts: list[dict[str, object]]) -> GuardTest:
         """Return a test of whether each dict still holds the very objects that it holds now."""
         return self.function("dicts_are_same", Table([(Object(each), items_of(each)) for each in dicts]))
 
 
-def items_of(mapping: dict[str, Any]) -> list[tuple[Object, Object]]:
+def items_of(mapping: dict[str, object]) -> list[tuple[Object, Object]]:
     """Return the dict's keys and values as an item of a `Table`, which bridge.c reads as a `struct items`."""
     return [(Object(key), Object(value)) for key, value in list(mapping.items())]
 
 
-def _guard_fields(read: Any, value: Any) -> tuple[int, Object, Object | None, Object | None]:
+def _guard_fields(read: Callable[[], object], value: object) -> tuple[int, Object, Object | None, Object | None]:
     """Return the kind, holder, key and expected value of a `struct guard` that tests `read() is value`.
 
     The common kinds of `read` are recognised, so that the C can do them itself. For any other kind it calls `read`.

@@ -18,7 +18,6 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 from minigrad.compiler.ir import Kind, Op, Value, copy_into, transposed
 from minigrad.core import Primitive
@@ -134,7 +133,7 @@ class _Merger:
         left, right = (Value(x.buffer, Layout.dense((rows * count, x.shape[2]))) for x in operands)
         return self._emit(MATMUL, [transposed(left), right], (columns, right.shape[1]))
 
-    def _emit(self, primitive: Primitive, inputs: Sequence[Value], shape: tuple[int, ...], **attrs: Any) -> Value:
+    def _emit(self, primitive: Primitive, inputs: Sequence[Value], shape: tuple[int, ...], **attrs: object) -> Value:
         """Append an op whose result has this shape, and return that result."""
         self.ops.append(Op(primitive, tuple(inputs), attrs, Value.new(Kind.TEMPORARY, shape, inputs[0].dtype)))
         return self.ops[-1].output

@@ -24,7 +24,7 @@ import numpy as np
 from minigrad.compiler import toolchain
 from minigrad.compiler.cpu import bridge, threads
 from minigrad.compiler.cpu.emit import FIRST_SLOT, Listing
-from minigrad.compiler.ir import Boundary, Buffer, Callback, Kind, Op, TraceData, Value
+from minigrad.compiler.ir import Boundary, Buffer, Callback, CodeInput, Kind, Op, TraceData, Value
 from minigrad.compiler.memory import ALIGNMENT, Arena, out_of_memory
 from minigrad.core.locks import new_lock
 from minigrad.graph.tracing import CALL_SCHEDULE
@@ -165,7 +165,7 @@ class CpuCall:
         if hasattr(self, "_arena_memory"):  # it is missing if the allocation failed
             self.library.spare_arenas.append(self._arena_memory)
 
-    def __call__(self, inputs: Sequence[Any]) -> list[np.ndarray]:
+    def __call__(self, inputs: Sequence[CodeInput]) -> list[np.ndarray]:
         results = []
         with self._lock:
             dense_inputs = self._point_at(inputs)
@@ -178,7 +178,7 @@ class CpuCall:
                 self._resume(dense_inputs, status)
         return results
 
-    def in_c(self, loaded: bridge.Bridge) -> Callable[[list[Any]], list[np.ndarray]]:
+    def in_c(self, loaded: bridge.Bridge) -> Callable[[list[CodeInput]], list[np.ndarray]]:
         """Return a function that does what calling this object does, but with the work around `mg_step` done in C."""
         table = bridge.Table(  # the fields of `struct step` in bridge.c
             bridge.address_of(self._step),
@@ -191,7 +191,7 @@ class CpuCall:
         )
         return loaded.function("run", table)
 
-    def _resume(self, inputs: Sequence[Any], status: int) -> None:
+    def _resume(self, inputs: Sequence[CodeInput], status: int) -> None:
         """Finish a call for which `mg_step` has returned a status other than 0."""
         arguments = self._array_arguments(inputs)
         while status:
@@ -201,7 +201,7 @@ class CpuCall:
     def repeat(
         self,
         stacks: list[np.ndarray],
-        others: Sequence[Any],
+        others: Sequence[CodeInput],
         asks: Sequence[Callable[[], float]],
         varies: bool,
         done: np.ndarray,
@@ -282,7 +282,7 @@ class CpuCall:
                 self._views[value] = array
             return self._views[value]
 
-        def callback(op: Op, name: str) -> Any:
+        def callback(op: Op, name: str) -> Callable[..., Any]:
             """Return the function in the op's attribute. A `Callback` there refers to a function of this trace."""
             function = op.attrs[name]
             return self._given.callbacks[function.number] if type(function) is Callback else function

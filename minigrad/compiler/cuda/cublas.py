@@ -10,15 +10,22 @@ import functools
 import importlib
 from collections.abc import Sequence
 from ctypes import c_int, c_longlong, c_size_t, c_void_p
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from minigrad.compiler.cuda.products import Gemm
 from minigrad.core import Array, Device
 from minigrad.core.locks import new_lock
 
+if TYPE_CHECKING:
+    import cupy
+
 # For each size of float in bytes: its ctypes type, its `cudaDataType`, and the `cublasComputeType` that computes at
 # full precision, without first rounding the inputs.
-_TYPES: dict[int, tuple[Any, int, int]] = {4: (ctypes.c_float, 0, 68), 8: (ctypes.c_double, 1, 70)}
+_TYPES: dict[int, tuple[type[ctypes.c_float | ctypes.c_double], int, int]] = {
+    4: (ctypes.c_float, 0, 68),
+    8: (ctypes.c_double, 1, 70),
+}
 _ANY_ALGORITHM = -1  # this lets cuBLAS choose
 _HOPPER = 90  # the compute capability of NVIDIA's Hopper generation of GPUs
 _lock = new_lock()  # a handle has one stream at a time, so threads must not use it at once
@@ -30,7 +37,7 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas").abs_path)
 
 
-def _call(name: str, *arguments: Any) -> None:
+def _call(name: str, *arguments: object) -> None:
     status = getattr(_library(), name)(*arguments)
     if status:
         raise RuntimeError(f"{name} failed with cuBLAS's status {status}.")
@@ -44,13 +51,15 @@ def handle_of(device: Device) -> c_void_p:
     return handle
 
 
-def new_workspace(xp: Any, device: Device) -> Array:
+def new_workspace(xp: ModuleType, device: Device) -> Array:
     """Return scratch memory of the size that NVIDIA advises. With less, cuBLAS cannot use its fastest kernels."""
     mebibytes = 32 if int(xp.cuda.Device(device.index).compute_capability) >= _HOPPER else 4
     return xp.empty(mebibytes << 20, "uint8")
 
 
-def multiply(handle: c_void_p, workspace: Array, gemm: Gemm, addresses: Sequence[int], stream: Any) -> None:
+def multiply(
+    handle: c_void_p, workspace: Array, gemm: Gemm, addresses: Sequence[int], stream: cupy.cuda.Stream
+) -> None:
     """Put one call of cuBLAS on a stream. `addresses` are those of the buffers of the two inputs and of the output.
 
     cuBLAS expects matrices to be stored by columns, so it sees each of ours transposed. To get `a @ b`, it is therefore

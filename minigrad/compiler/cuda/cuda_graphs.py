@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeAlias
 
 from minigrad.core.errors import warn
 
+if TYPE_CHECKING:
+    import cupy
+
 # A function that puts work on the stream that it is given. The work must be exactly the same every time.
-Enqueue: TypeAlias = Callable[[Any], object]
+Enqueue: TypeAlias = Callable[["cupy.cuda.Stream"], object]
 
 
 class Replay:
@@ -27,9 +31,9 @@ class Replay:
     def __init__(self, launches: list[Enqueue]) -> None:
         self._launches = launches
         self._runs = 0
-        self._graph: Any = None
+        self._graph: cupy.cuda.Graph | None = None
 
-    def __call__(self, xp: Any) -> None:
+    def __call__(self, xp: ModuleType) -> None:
         self._runs += 1
         if self._runs == 2 and len(self._launches) > 1:
             try:
@@ -42,11 +46,11 @@ class Replay:
         else:
             self._graph.launch(stream)
 
-    def _enqueue(self, stream: Any) -> None:
+    def _enqueue(self, stream: cupy.cuda.Stream) -> None:
         for launch in self._launches:
             launch(stream)
 
-    def _capture(self, xp: Any) -> Any:
+    def _capture(self, xp: ModuleType) -> cupy.cuda.Graph:
         # A non-blocking stream lets other threads go on using the default stream during the capture.
         stream = xp.cuda.Stream(non_blocking=True)
         stream.begin_capture()

@@ -14,7 +14,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -28,7 +28,7 @@ from minigrad.compiler.cuda.scalars_to_gpu import FEW_ELEMENTS
 from minigrad.compiler.cuda.tasks import ReadFlag, is_upload
 from minigrad.compiler.cuda.thread_mapping import BLOCK, compile_module
 from minigrad.compiler.cuda.uploads import upload
-from minigrad.compiler.ir import Boundary, Buffer, Kind, Op, TraceData, Value, with_callbacks
+from minigrad.compiler.ir import Boundary, Buffer, CodeInput, Kind, Op, TraceData, Value, with_callbacks
 from minigrad.compiler.lowered_loops import Body
 from minigrad.core import CPU, QUIET, Array, Device, run_on
 from minigrad.core.arrays import address, to_host
@@ -70,7 +70,7 @@ class GpuArena:
         known: The arrays that are the same in every call: the constants and the state.
     """
 
-    def __init__(self, xp: Any, layout: ArenaLayout, known: Memory) -> None:
+    def __init__(self, xp: ModuleType, layout: ArenaLayout, known: Memory) -> None:
         self.layout = layout
         self.space = xp.empty(layout.size, "uint8")
         self._stream = xp.cuda.get_current_stream()
@@ -91,7 +91,7 @@ class GpuArena:
         for buffer in layout.addresses.keys() & known.keys():
             self.put_address(buffer, known[buffer])
 
-    def view(self, xp: Any, buffer: Buffer) -> Array:
+    def view(self, xp: ModuleType, buffer: Buffer) -> Array:
         """Return a flat CuPy array for a buffer that lies in the arena."""
         return xp.ndarray((buffer.size,), buffer.dtype, self.space.data + self.layout.offsets[buffer])
 
@@ -108,20 +108,20 @@ class GpuArena:
         np.ndarray(values.shape, dtype, self._upload_buffer, offset)[...] = values
         self._unsent += offset, offset + values.nbytes
 
-    def send(self, xp: Any) -> None:
+    def send(self, xp: ModuleType) -> None:
         """Copy whatever has changed in the upload buffer to the GPU, in one transfer."""
         if self._unsent:
             start, stop = min(self._unsent), max(self._unsent)
             upload(xp, self.space.data + start, self._upload_buffer[start:stop])
             self._unsent.clear()
 
-    def start_call(self, xp: Any) -> None:
+    def start_call(self, xp: ModuleType) -> None:
         """Make the current stream wait for the work on the arena's stream."""
         current = xp.cuda.get_current_stream()
         if current.ptr != self._stream.ptr:
             current.wait_event(self._stream.record())
 
-    def end_call(self, xp: Any) -> None:
+    def end_call(self, xp: ModuleType) -> None:
         """Make the arena's stream wait for the work on the current stream."""
         current = xp.cuda.get_current_stream()
         if current.ptr != self._stream.ptr:
@@ -146,7 +146,7 @@ class CudaCall:
         self._run = _Linker(program, given, self._memory, self._arenas, wrap_stage).link(listing.stages)
         self._lock = new_lock()  # all calls share the arenas, so only one call may run at a time
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Array]:
+    def __call__(self, inputs: Sequence[CodeInput]) -> list[Array]:
         boundary, arenas = self._boundary, self._arenas
         with self._lock:
             memory = self._memory.copy()
@@ -222,7 +222,7 @@ class _Linker:
         replay = Replay([run_on(device, self._on_gpu, device, stage) for stage in stages])
         return partial(run_on, device, partial(_replay, self._arenas[device], replay))
 
-    def _on_gpu(self, xp: Any, device: Device, stage: Launch | Gemm) -> Enqueue:
+    def _on_gpu(self, xp: ModuleType, device: Device, stage: Launch | Gemm) -> Enqueue:
         """Return a function that puts a kernel's launch, or a call of cuBLAS, on a stream."""
         if isinstance(stage, Launch):
             kernel = self._program.modules[device].get_function(stage.name)
@@ -309,17 +309,17 @@ def _gpu_of(stage: Stage) -> Device | None:
     return None
 
 
-def _replay(arena: GpuArena, replay: Replay, xp: Any, memory: Memory) -> None:
+def _replay(arena: GpuArena, replay: Replay, xp: ModuleType, memory: Memory) -> None:
     arena.send(xp)
     replay(xp)
 
 
-def _dense(xp: Any, value: Any, buffer: Buffer) -> Array:
+def _dense(xp: ModuleType, value: CodeInput, buffer: Buffer) -> Array:
     """Return an array or a number as a contiguous array of the buffer's dtype."""
     return xp.asarray(value, buffer.dtype, order="C")
 
 
-def _empty(xp: Any, shape: tuple[int, ...], buffer: Buffer) -> Array:
+def _empty(xp: ModuleType, shape: tuple[int, ...], buffer: Buffer) -> Array:
     return xp.empty(shape, buffer.dtype)
 
 

@@ -15,11 +15,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from minigrad.compiler.c_text import SCALAR_HEADERS, KernelSource, c_type, handwritten, nest
 from minigrad.compiler.ir import Buffer, Kind, Op, Value
 from minigrad.core import as_dtype
+
+if TYPE_CHECKING:
+    import cupy
 
 BLOCK = 256  # the threads in each block of every launch
 WARP = 32  # the threads in a warp, which run together and can exchange values without a barrier
@@ -34,7 +38,7 @@ def prelude() -> str:
     return "\n".join(map(handwritten, ("cuda/prelude.cuh", *SCALAR_HEADERS, "cuda/overloads.cuh")))
 
 
-def compile_module(xp: Any, source: str) -> Any:
+def compile_module(xp: ModuleType, source: str) -> cupy.RawModule:
     """Return a CuPy module for the source. On first use, CuPy compiles it with NVRTC and caches the result on disk."""
     return xp.RawModule(code=source, options=OPTIONS)
 

@@ -8,18 +8,22 @@ kernel, so the same code updates a tensor of any size in a single launch.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from minigrad.compiler.c_text import c_type, literal
 from minigrad.compiler.cuda.thread_mapping import BLOCK, compile_module, prelude
 from minigrad.compiler.fused_loop_body import c_expression
-from minigrad.core import Array, DType
+from minigrad.core import Array, DType, Tensor
 from minigrad.graph.tracing import graph_of
 from minigrad.ops.creation import zeros
 from minigrad.ops.operands import scalar
+
+if TYPE_CHECKING:
+    import cupy
 
 # A launch has at most this many blocks of threads, so each thread takes several elements of a large tensor. What a
 # thread computes from the settings alone, such as Adam's bias corrections, then serves all of those elements.
@@ -36,7 +40,7 @@ MG_KERNEL void update({arrays}, int64_t size, Numbers numbers) {{
 """
 
 
-def source(formula: Callable[..., Any], number_count: int, array_count: int, dtype: DType) -> str:
+def source(formula: Callable[..., Sequence[Tensor]], number_count: int, array_count: int, dtype: DType) -> str:
     """Return the CUDA for a formula that takes `number_count` numbers, and then `array_count` tensors of this dtype.
 
     The first tensor is the gradient. The formula's results are the new values of the other tensors.
@@ -65,11 +69,13 @@ def source(formula: Callable[..., Any], number_count: int, array_count: int, dty
 
 
 @functools.cache
-def _compiled(xp: Any, formula: Callable[..., Any], number_count: int, array_count: int, dtype: DType) -> Any:
+def _compiled(
+    xp: ModuleType, formula: Callable[..., Sequence[Tensor]], number_count: int, array_count: int, dtype: DType
+) -> cupy.RawModule | None:
     return compile_module(xp, source(formula, number_count, array_count, dtype))
 
 
-def launch(xp: Any, formula: Callable[..., Any], numbers: list[float], arrays: list[Array]) -> bool:
+def launch(xp: ModuleType, formula: Callable[..., Sequence[Tensor]], numbers: list[float], arrays: list[Array]) -> bool:
     """Write the formula's results into all the arrays but the first. Return False if it could not be compiled."""
     module = _compiled(xp, formula, len(numbers), len(arrays), arrays[0].dtype)
     if module is None:

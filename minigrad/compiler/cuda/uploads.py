@@ -8,21 +8,26 @@ event, which is a marker in the stream, shows that the copy is over.
 from __future__ import annotations
 
 from collections import deque
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from minigrad.core.locks import new_lock
 
+if TYPE_CHECKING:
+    import cupy
+
 # The most uploads that may be unfinished. Without a limit, a host that runs far ahead of the GPU would hold a pinned
 # batch of data for every training step that it is ahead.
 MOST_IN_FLIGHT = 16
 
-_in_flight: deque[tuple[Any, Any]] = deque()  # each upload's event and its pinned buffer, the oldest first
+# Each upload's event and its pinned buffer, the oldest first.
+_in_flight: deque[tuple[cupy.cuda.Event, cupy.cuda.PinnedMemoryPointer]] = deque()
 _lock = new_lock()
 
 
-def upload(xp: Any, destination: Any, data: np.ndarray) -> None:
+def upload(xp: ModuleType, destination: cupy.cuda.MemoryPointer, data: np.ndarray) -> None:
     """Copy an array of bytes to a pointer on the current GPU. The caller may change `data` at once."""
     if not data.size:
         return
