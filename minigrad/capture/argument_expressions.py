@@ -24,24 +24,28 @@ serves every odd epoch. For an even epoch the check on slot 6 fails, and the fun
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from minigrad.capture.arguments import Leaf
 from minigrad.core import outside_trace
 from minigrad.guards.guard_kinds import same
+
+# What the slots hold in one call: the leaves of its arguments, and then constants and what Python computes from them.
+SlotValues: TypeAlias = list[Any]
 
 
 class _Expression(NamedTuple):
     """One line of the program: `values[slot] = function(*operands)`, and a check on the result."""
 
     slot: int
-    function: Callable[..., Any]
+    function: Callable[..., object]
     operands: list[int]  # their slots
-    summarise: Callable[[Any], Any]  # returns the part of the result that the trace relies on
-    expected: Any  # what `summarise` returned while tracing
+    summarise: Callable[[object], object]  # returns the part of the result that the trace relies on
+    expected: object  # what `summarise` returned while tracing
     failure: str  # the reason to report if the check fails
 
 
-def _type_and_shape(value: Any) -> tuple[Any, ...]:
+def _type_and_shape(value: Any) -> tuple[object, ...]:
     """Return the type of a value, its shape or length if it has one, and the dtype of an array."""
     shape: Any = len(value) if type(value) in (tuple, list) else getattr(value, "shape", None)
     return (
@@ -54,7 +58,7 @@ def _type_and_shape(value: Any) -> tuple[Any, ...]:
 class ArgumentExpressions:
     """The program of one trace. `values` holds what each slot contains in the call that is being traced."""
 
-    def __init__(self, leaves: list[Any]) -> None:
+    def __init__(self, leaves: list[Leaf]) -> None:
         self.values = list(leaves)
         self._leaf_count = len(leaves)
         self._expressions: list[_Expression] = []
@@ -65,13 +69,13 @@ class ArgumentExpressions:
         self.values.append(value)
         return len(self.values) - 1
 
-    def add(self, function: Callable[..., Any], operands: list[int], failure: str, fix_value: bool = False) -> int:
+    def add(self, function: Callable[..., object], operands: list[int], failure: str, fix_value: bool = False) -> int:
         """Apply `function` to the values in the slots `operands`, add that to the program, and return the new slot.
 
         The trace fits a later call only if the result then has the same type and shape. With `fix_value`, the result
         must have the same value too. Otherwise `failure` is reported as the reason for tracing again.
         """
-        summarise: Any = (lambda value: value) if fix_value else _type_and_shape
+        summarise: Callable[[object], object] = (lambda value: value) if fix_value else _type_and_shape
         with outside_trace():  # each replay calls `function` again, so what it reads needs no guards
             value = function(*[self.values[i] for i in operands])
             slot = self.add_constant(value)
@@ -83,7 +87,7 @@ class ArgumentExpressions:
         """Let replays skip a slot unless something else needs it, as when the graph computes the same value itself."""
         self._required.discard(slot)
 
-    def finish(self, wanted: Iterable[int]) -> Callable[[list[Any]], list[Any] | str] | None:
+    def finish(self, wanted: Iterable[int]) -> Callable[[list[Leaf]], SlotValues | str] | None:
         """Return the program as a function, or None if replays have nothing to compute.
 
         The function takes the leaves of a later call's arguments. It returns the list of values, in which at least the
@@ -102,7 +106,7 @@ class ArgumentExpressions:
         initial = [value if slot in constants else None for slot, value in enumerate(self.values)]
         after_leaves = initial[self._leaf_count :]
 
-        def values_for(leaves: list[Any]) -> list[Any] | str:
+        def values_for(leaves: list[Leaf]) -> SlotValues | str:
             values = leaves + after_leaves
             for slot, function, operands, summarise, expected, failure in program:
                 try:

@@ -46,6 +46,7 @@ from minigrad.guards.trust import package_of
 from minigrad.ops.operands import Proxy
 
 Spec: TypeAlias = tuple[Any, ...]
+Leaf: TypeAlias = Any  # a tensor, an array or a number; the description says which
 
 LEAF_TAGS = ("tensor", "array", "number")
 # The numbers that are leaves: Python's int and float, and NumPy's integers, float32 and float64. A bool is not one.
@@ -59,10 +60,10 @@ _ARRAY_LIBRARIES = ("numpy", "torch", "pandas", "jax", "jaxlib")
 class Arguments(NamedTuple):
     """The arguments of one call, both as they were passed and taken apart. A leaf's *position* indexes `leaves`."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     spec: Spec  # the description of the pair `(args, kwargs)`
-    leaves: list[Any]
+    leaves: list[Leaf]
     names: dict[str, Spec]  # each argument's name and description, in order
 
     def name_of(self, position: int) -> str:
@@ -90,10 +91,10 @@ class Arguments(NamedTuple):
 class Static(NamedTuple):
     """Wraps a static argument, which goes into the description whole, and so has no leaves."""
 
-    value: Any
+    value: object
 
 
-def describe(value: Any, leaves: list[Any] | None) -> Spec:
+def describe(value: Any, leaves: list[Leaf] | None) -> Spec:
     """Return the description of `value`, and append its leaves to `leaves`.
 
     If `leaves` is None, nothing counts as a leaf, and the description holds the numbers, arrays and tensors too.
@@ -147,7 +148,7 @@ def _gradient_role(tensor: Tensor) -> str | None:
     return "result" if node_of(tensor) else "leaf"
 
 
-def _split(value: Any) -> tuple[ContainerSpec, Sequence[Any]] | None:
+def _split(value: object) -> tuple[ContainerSpec, Sequence[object]] | None:
     """Return a container's `ContainerSpec`, which says how to rebuild it, and its items. Return None for any other
     value.
     """
@@ -161,7 +162,7 @@ def _split(value: Any) -> tuple[ContainerSpec, Sequence[Any]] | None:
     return trees.split(value, trees.is_settings)
 
 
-def _join(shell: ContainerSpec, items: list[Any]) -> Any:
+def _join(shell: ContainerSpec, items: list[object]) -> object:
     """Undo `_split`."""
     return slice(*items) if shell.kind is slice else trees.join(shell, items)
 
@@ -176,7 +177,7 @@ def as_array(value: object) -> np.ndarray | None:
     return None
 
 
-def _describe_static(value: Any) -> Spec:
+def _describe_static(value: object) -> Spec:
     """Return the description of a value that has no leaves, such as a string or the keys of a dict."""
     if type(value) is tuple:
         return "tree", tuple, None, None, *map(_describe_static, value)
@@ -191,7 +192,7 @@ def _describe_static(value: Any) -> Spec:
     return ("object", Identity(value)) if isinstance(value, Tensor) else ("value", type(value), value)
 
 
-def rebuild(spec: Spec, leaves: Iterator[Any], new_id: Callable[[int], int] = int) -> Any:
+def rebuild(spec: Spec, leaves: Iterator[Leaf], new_id: Callable[[int], int] = int) -> Any:
     """Return a value that has the description `spec`, and takes its leaves from `leaves`. This undoes `describe`.
 
     A map of gradients is keyed by the ids of tensors. `new_id` translates each of those ids for the new value.
@@ -212,7 +213,7 @@ def rebuild(spec: Spec, leaves: Iterator[Any], new_id: Callable[[int], int] = in
     return _join(ContainerSpec(kind, keys, extra), items)
 
 
-def with_leaves(value: Any, spec: Spec, leaves: Iterator[Any], containers: list[tuple[Any, bool]]) -> Any:
+def with_leaves(value: object, spec: Spec, leaves: Iterator[Leaf], containers: list[tuple[object, bool]]) -> Any:
     """Return `value`, whose description is `spec`, with its leaves replaced by those from `leaves`.
 
     Unlike `rebuild`, this copies a container only if some leaf inside it differs. Each container of the result is
@@ -249,7 +250,7 @@ def parts(spec: Spec) -> Iterator[Spec]:
         yield from parts(child)
 
 
-def objects_in(spec: Spec) -> Iterator[Any]:
+def objects_in(spec: Spec) -> Iterator[object]:
     """Yield every Python object that a description holds whole, and the class of each container except a tuple."""
     for part in parts(spec):
         if part[0] in ("object", "value"):

@@ -28,6 +28,7 @@ from minigrad.capture.proxies import (
     operands_in,
 )
 from minigrad.core import Tensor, float64, outside_trace
+from minigrad.core.dtypes import DTypeLike
 from minigrad.core.errors import user_line
 
 # For these methods and attributes, a tensor gives exactly what a NumPy array does.
@@ -85,7 +86,7 @@ class ArrayProxy(ArgumentProxy):
         tensor_version = partial(self._on_tensor, name) if name in _ON_TENSORS else None
         return attribute_of(self, name, tensor_version, name in _EXACT_ON_TENSORS)
 
-    def _on_tensor(self, name: str, /, *args: Any, **kwargs: Any) -> Tensor:
+    def _on_tensor(self, name: str, /, *args: object, **kwargs: object) -> Tensor:
         """Return the attribute `name` of the proxy's tensor, or the result of calling it if it is a method."""
         averages_integers = name in ("mean", "std", "var") and self.dtype.kind != "f"  # NumPy does that in float64
         member = getattr(self.tensor.astype(float64) if averages_integers else self.tensor, name)
@@ -106,31 +107,31 @@ class ArrayProxy(ArgumentProxy):
             self._demand_real_value()
         return iter(self._value)
 
-    def __contains__(self, item: Any) -> bool:
+    def __contains__(self, item: object) -> bool:
         return bool(call_on_proxies(operator.contains, (self, item)))
 
-    def __copy__(self, *memo: Any) -> Any:
+    def __copy__(self, *memo: object) -> Any:
         return self.copy()
 
     __deepcopy__ = __copy__
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if self._slot is None:
             return np.asarray(self.tensor, dtype)
         if self._context.is_tracing:
             self._context.converted_at = user_line()
         return np.array(self._value, dtype, copy=copy)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         if self._context.is_tracing:
             self._demand_real_value()
         self._value.__setitem__(key, value)
 
 
-def _in_place_operator(name: str) -> Callable[..., Any]:
+def _in_place_operator(name: str) -> Callable[..., object]:
     """Return the method for an operator such as `+=`, whose `name` is "iadd". A write needs the real array."""
 
-    def method(self: ArrayProxy, other: Any) -> Any:
+    def method(self: ArrayProxy, other: object) -> object:
         if self._slot is None and not self.ndim:  # NumPy would have a number here, for which `a += b` is `a = a + b`
             return NotImplemented
         if self._context.is_tracing:

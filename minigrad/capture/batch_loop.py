@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from minigrad.capture.argument_expressions import SlotValues
 from minigrad.capture.cached_trace import CachedTrace
 from minigrad.capture.results import NUMERIC_RESULTS
 from minigrad.core import Tensor, trees, wrap
@@ -23,7 +24,7 @@ from minigrad.ops.operands import as_tensor
 
 # Given one batch, this returns a trace that C can repeat for many such batches, and the input values with which
 # to replay it (see `CachedTrace.values_for`). It returns None if there is no such trace.
-TraceFinder = Callable[[list[Tensor]], tuple[CachedTrace, list[Any]] | None]
+TraceFinder = Callable[[list[Tensor]], tuple[CachedTrace, SlotValues] | None]
 
 
 class BatchSource(Protocol):
@@ -48,7 +49,10 @@ class BatchSource(Protocol):
 
 
 def for_each(
-    step: Callable[..., Any], find_trace: TraceFinder | None, count_calls: Callable[[int], None], loader: Iterable[Any]
+    step: Callable[..., object],
+    find_trace: TraceFinder | None,
+    count_calls: Callable[[int], None],
+    loader: Iterable[object],
 ) -> Any:
     """Return the stacked results of `step(*batch)` for each batch of `loader`.
 
@@ -64,7 +68,7 @@ def for_each(
     return trees.map(_join_stacks, *stacks) if stacks else zeros(0)
 
 
-def _batch_sources(loader: Iterable[Any]) -> Iterable[BatchSource] | None:
+def _batch_sources(loader: Iterable[object]) -> Iterable[BatchSource] | None:
     """Return the result of the loader's `__batch_stacks__`, or None if the loader cannot hand out stacks of batches."""
     # `__batch_stacks__` must come from the class that defines `__iter__`. A subclass that overrides only `__iter__`
     # changes what is yielded, and the inherited `__batch_stacks__` would bypass that change.
@@ -75,7 +79,7 @@ def _batch_sources(loader: Iterable[Any]) -> Iterable[BatchSource] | None:
     return None
 
 
-def _checked(batch: object) -> tuple[Any, ...] | list[Any]:
+def _checked(batch: object) -> tuple[object, ...] | list[object]:
     if not isinstance(batch, (tuple, list)):
         raise TypeError(
             f"for_each calls step(*batch), so a batch is a tuple, not a {type(batch).__name__}. Yield (x,)."
@@ -84,7 +88,7 @@ def _checked(batch: object) -> tuple[Any, ...] | list[Any]:
 
 
 def _run_next_batches(
-    step: Callable[..., Any], find_trace: TraceFinder, count_calls: Callable[[int], None], source: BatchSource
+    step: Callable[..., object], find_trace: TraceFinder, count_calls: Callable[[int], None], source: BatchSource
 ) -> Any:
     """Run the step on the next batch, and on as many more as C can take by itself. Return their stacked results."""
     # `set_result` marks each tensor as the user's data, and not the result of an op.
@@ -107,7 +111,7 @@ def _run_next_batches(
         source.serve(int(finished[0]) + failed)
 
 
-def _as_stack_of_one(result: Any) -> Any:
+def _as_stack_of_one(result: object) -> object:
     """Return one step's result with a new first axis on each tensor, array and number."""
     return trees.map(
         lambda leaf: as_tensor(leaf)[None].copy() if isinstance(leaf, (Tensor, *NUMERIC_RESULTS)) else leaf, result

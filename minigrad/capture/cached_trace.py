@@ -26,12 +26,14 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.capture.arguments import LEAF_TAGS, is_gradients, keys_of, parts
+from minigrad.capture.argument_expressions import SlotValues
+from minigrad.capture.arguments import LEAF_TAGS, Leaf, is_gradients, keys_of, parts
 from minigrad.capture.compile_budget import load
 from minigrad.capture.results import EscapedTensors
 from minigrad.capture.trace_attempt import NoReplayReason, TraceAttempt, kind_of
 from minigrad.compiler.code_cache import CachedCode, find_code
 from minigrad.compiler.cpu.bridge import Bridge
+from minigrad.compiler.ir import CodeInput, CompiledCall
 from minigrad.core import Array, Tensor, note_change
 from minigrad.core.slots import (
     array_of,
@@ -70,7 +72,7 @@ class MemorySharing:
         self.written_state = {owner for owner in tracer.written if owner in self._state_owners}
         self.written_arguments = [i for x, i in attempt.tensor_inputs.items() if tracer.is_written(x)]
 
-    def conflicts(self, leaves: list[Any]) -> list[int]:
+    def conflicts(self, leaves: list[Leaf]) -> list[int]:
         """Return the positions of the tensors among `leaves` that cannot be treated as memory of their own."""
         found = []
         for i in self._input_positions:
@@ -147,7 +149,7 @@ class CachedTrace:
         draws = stream.generator in sharing.written_state
         self.lock: AbstractContextManager[object] = stream.lock if draws else nullcontext()
         # These repeat the function's changes to flags, as by `model.eval()`, after each replay.
-        self.flag_setters: Sequence[Callable[[list[Any]], object]] = ()
+        self.flag_setters: Sequence[Callable[[list[Leaf]], object]] = ()
         # `step.report()` times the code on these inputs.
         self.example_inputs = self.inputs_from(attempt.proxy_context.expressions.values)
 
@@ -218,7 +220,7 @@ class CachedTrace:
             guard.role is not Role.NAMES and not trust.is_constant(guard.value) for guard in self.guards.all_changed()
         )
 
-    def values_for(self, leaves: list[Any]) -> list[Any] | str:
+    def values_for(self, leaves: list[Leaf]) -> SlotValues | str:
         """Return the values that `replay` needs for a call with these leaves, or the reason why the trace does not fit.
 
         The values are the leaves, followed by what Python computes from them.
@@ -230,7 +232,7 @@ class CachedTrace:
             return f"{failed.source.line}: {failed.source.label} has changed"
         return leaves if self.compute_values is None else self.compute_values(leaves)
 
-    def _argument_mismatch(self, leaves: list[Any]) -> str | None:
+    def _argument_mismatch(self, leaves: list[Leaf]) -> str | None:
         """Return the reason why the trace does not fit these leaves, or None if it does."""
         if self._get_fixed_leaves and not same(self._get_fixed_leaves(leaves), self._fixed_leaves):
             names = [name for i, (name, value) in self._named_fixed_leaves.items() if not same(leaves[i], value)]
@@ -250,7 +252,7 @@ class CachedTrace:
             return "an argument shares memory with a tensor that it changes"
         return None
 
-    def _ids_in_maps(self, leaves: list[Any]) -> dict[int, int]:
+    def _ids_in_maps(self, leaves: list[Leaf]) -> dict[int, int]:
         """Return, by position, the id of each tensor argument that is a key in some dict that the function can see."""
         return {i: leaves[i].id for i in self._input_positions if leaves[i].id in self._map_keys}
 
@@ -277,10 +279,10 @@ class CachedTrace:
         self.guards.use(bridge)
         self.run = self._with_lock(self.call.in_c(bridge) if hasattr(self.call, "in_c") else self.call)
 
-    def _with_lock(self, run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    def _with_lock(self, run: CompiledCall) -> CompiledCall:
         lock = self.lock
 
-        def run_with_the_lock(inputs: list[Any]) -> Any:
+        def run_with_the_lock(inputs: list[CodeInput]) -> list[Array]:
             with lock:
                 return run(inputs)
 
@@ -288,11 +290,11 @@ class CachedTrace:
 
     # Replaying
 
-    def inputs_from(self, values: list[Any]) -> list[Any]:
+    def inputs_from(self, values: SlotValues) -> list[CodeInput]:
         """Return the arrays and numbers for the graph's arguments."""
         return [array_of(values[slot]) if is_tensor else values[slot] for slot, is_tensor in self.inputs]
 
-    def replay(self, values: list[Any]) -> Any:
+    def replay(self, values: SlotValues) -> Any:
         """Run the compiled code on the `values` from `values_for`, and return what the function would return."""
         inputs = []
         for slot, is_tensor in self.inputs:  # this is `inputs_from`, written out to save a call
@@ -306,17 +308,17 @@ class CachedTrace:
         self.mark_writes(values)
         return self.result.build(outputs, values)
 
-    def mark_writes(self, values: list[Any]) -> None:
+    def mark_writes(self, values: SlotValues) -> None:
         """Stamp the tensors that the code has written, so that `backward` through their old values raises."""
         mark_owners_written(self.sharing.written_state)
         for i in self.sharing.written_arguments:
             mark_written(values[i])
 
-    def written_owners(self, values: list[Any]) -> set[Tensor]:
+    def written_owners(self, values: SlotValues) -> set[Tensor]:
         """Return the owners of all the memory that a replay with these values changes."""
         return self.sharing.written_state | {owner_of(values[i]) for i in self.sharing.written_arguments}
 
-    def can_repeat(self, batch: list[Tensor], leaves: list[Any]) -> bool:
+    def can_repeat(self, batch: list[Tensor], leaves: list[Leaf]) -> bool:
         """Return whether C may replay the trace for batch after batch, with no Python and no guards in between."""
         batch_inputs = [(i, True) for i in range(len(batch))]
         batch_comes_first = leaves[0] is batch[0] and self.inputs[: len(batch)] == batch_inputs
@@ -328,7 +330,7 @@ class CachedTrace:
             and self.schedules.are_pure()
         )
 
-    def replay_many(self, values: list[Any], stacks: list[Array], finished: np.ndarray) -> Any:
+    def replay_many(self, values: SlotValues, stacks: list[Array], finished: np.ndarray) -> Any:
         """Replay the trace once for each row of `stacks`, and return the results, stacked.
 
         The rows take the place of the first leaves in `values`. `finished[0]` counts the calls that have ended, and is
@@ -361,7 +363,7 @@ def _guards_for_replay(attempt: TraceAttempt) -> GuardSet:
     return GuardSet(guard for guard in guards if guard.role is not Role.LOG)
 
 
-def _aliases(leaves: list[Any], positions: list[int]) -> list[int]:
+def _aliases(leaves: list[Leaf], positions: list[int]) -> list[int]:
     """Return, for each of `positions`, the first of them that holds the very same object."""
     first: dict[int, int] = {}
     return [first.setdefault(id(leaves[i]), i) for i in positions]

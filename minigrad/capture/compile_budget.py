@@ -15,10 +15,10 @@ structures. Any other graph is evaluated op by op. `trace_cache.py` and `reruns.
 from __future__ import annotations
 
 from collections import deque
-from typing import Any
 
 from minigrad.compiler import background
 from minigrad.compiler.code_cache import CachedCode
+from minigrad.compiler.ir import CompiledCall
 from minigrad.compiler.toolchain import CannotBuild
 from minigrad.graph.cache_key import GraphKey
 from minigrad.graph.tracing import Sources
@@ -27,7 +27,7 @@ from minigrad.graph.tracing import Sources
 MAX_STRUCTURES = 12
 
 
-def load(code: CachedCode, sources: Sources, graph_key: GraphKey, wait: bool) -> Any:
+def load(code: CachedCode, sources: Sources, graph_key: GraphKey, wait: bool) -> CompiledCall | None:
     """Return the compiled code as a function, bound to one graph's state and constants.
 
     The code is built first if need be, in the background unless `wait`. The result is None if the code is not ready
@@ -71,7 +71,7 @@ class CompileBudget:
         """Return whether this graph has been allowed before, without noting that it has come again."""
         return hash(graph_key.key) in self._allowed
 
-    def load(self, code: CachedCode, sources: Sources, graph_key: GraphKey) -> Any:
+    def load(self, code: CachedCode, sources: Sources, graph_key: GraphKey) -> CompiledCall | None:
         """Call this file's function `load`, and remember for `can_run_code` whether that worked."""
         call = load(code, sources, graph_key, self.wait)
         self.note_outcome(code, is_loaded=call is not None)

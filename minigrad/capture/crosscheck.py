@@ -7,11 +7,11 @@ The state is the tensors that the function finds by itself, such as parameters, 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from minigrad.capture.arguments import Spec, describe, parts
+from minigrad.capture.arguments import Leaf, Spec, describe, parts
 from minigrad.capture.cached_trace import CachedTrace
 from minigrad.core import QUIET, Tensor, run_on
 from minigrad.core.arrays import receive, set_at
@@ -38,9 +38,12 @@ class _FlatResult(NamedTuple):
     arrays: list[np.ndarray]  # the tensors, arrays and numbers
 
 
+R = TypeVar("R")
+
+
 def run_both(
-    cached_trace: CachedTrace, leaves: list[Any], run_eagerly: Callable[[], Any], run_compiled: Callable[[], Any]
-) -> Any:
+    cached_trace: CachedTrace, leaves: list[Leaf], run_eagerly: Callable[[], object], run_compiled: Callable[[], R]
+) -> R:
     """Take the step both ways from the same state, and return the compiled result.
 
     The state is left as the compiled code leaves it. If the two ways disagree, the state is put back as it was before
@@ -86,7 +89,7 @@ def run_both(
 
 
 def _flatten(result: object) -> _FlatResult:
-    leaves: list[Any] = []
+    leaves: list[Leaf] = []
     spec = describe(result, leaves)
     python_values = [part if part[0] == "value" else None for part in parts(spec)]
     arrays = [leaf.numpy() if isinstance(leaf, Tensor) else np.array(leaf) for leaf in leaves]

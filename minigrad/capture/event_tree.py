@@ -22,7 +22,7 @@ tracer restores the snapshot of the last matching event, and goes on tracing fro
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -62,10 +62,10 @@ class AttributeChange(NamedTuple):
 class Event:
     """One node of the tree: a request, the tracer's answer, and the requests that have come next."""
 
-    key: tuple[Any, ...]  # all that the answer depends on, besides the earlier events
+    key: tuple[object, ...]  # all that the answer depends on, besides the earlier events
     answer: Any
     snapshot: TracerSnapshot
     children: list[Event] = field(default_factory=list)
     # The compiled code for the calls that end here. There is one `Ending` (see `reruns.py`) for each set of tensors
     # that are still alive when such a call ends, since the code has to give those tensors their values.
-    endings: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+    endings: dict[tuple[Hashable, ...], Any] = field(default_factory=dict)

@@ -35,19 +35,19 @@ from minigrad.guards.guard_kinds import MISSING
 from minigrad.guards.value_guards import slots_of
 
 # Takes the trace and the positional arguments. Returns the call's result, or `MISSING` if it has done nothing.
-Shortcut = Callable[[CachedTrace, tuple[Any, ...]], Any]
+Shortcut = Callable[[CachedTrace, tuple[object, ...]], Any]
 
 # The kinds of `struct argument`. `_SAME` means that the argument must be the very same object as before.
 _SAME, _TUPLE, _NUMBER, _NUMPY_ARRAY, _TENSOR = range(5)
 
 
-def no_shortcut(cached_trace: CachedTrace, args: tuple[Any, ...]) -> Any:
+def no_shortcut(cached_trace: CachedTrace, args: tuple[object, ...]) -> object:
     """The shortcut for a trace whose arguments C cannot check. It declines every call."""
     return MISSING
 
 
 def shortcut_for(
-    bridge: Bridge, cached_trace: CachedTrace, history: History, spec: Spec, args: tuple[Any, ...]
+    bridge: Bridge, cached_trace: CachedTrace, history: History, spec: Spec, args: tuple[object, ...]
 ) -> Shortcut:
     """Return a shortcut for calls whose arguments are like `args`, which has the description `spec`.
 
@@ -61,7 +61,7 @@ def shortcut_for(
     c_can_replay = not (cached_trace.flag_setters or sharing.written_arguments)
     # Each input of the compiled code has a row. The row gives either a position in the list that `values_for` returns
     # and whether a tensor is there, or a function to call for a number, such as a schedule's rate.
-    input_rows: list[Any] = [(slot, is_tensor, None) for slot, is_tensor in cached_trace.inputs]
+    input_rows: list[tuple[object, ...]] = [(slot, is_tensor, None) for slot, is_tensor in cached_trace.inputs]
     input_rows += [(0, False, Object(callback)) for callback in cached_trace.host_callbacks]
 
     table = Table(  # a `struct shortcut`
@@ -94,7 +94,7 @@ def shortcut_for(
     return bridge.function("shortcut", table)
 
 
-def _argument_rows(spec: Spec, value: Any) -> Iterator[tuple[Any, ...] | None]:
+def _argument_rows(spec: Spec, value: Any) -> Iterator[tuple[object, ...] | None]:
     """Yield a `struct argument` for `value`, and then for each item inside it. Yield None for what C cannot check.
 
     A row holds what `describe` in `arguments.py` records of an argument. Its eight fields are the kind, the expected
@@ -118,20 +118,20 @@ def _argument_rows(spec: Spec, value: Any) -> Iterator[tuple[Any, ...] | None]:
         yield None
 
 
-def _shape_and_dtype(x: Tensor | np.ndarray) -> tuple[Any, ...]:
+def _shape_and_dtype(x: Tensor | np.ndarray) -> tuple[object, ...]:
     """Return the four fields of a `struct argument` from the number of axes to the dtype. The list fills two."""
     return [[size] for size in x.shape], Object(x.shape), Object(x.dtype)
 
 
 @functools.cache
-def _memory_layouts() -> list[Any]:
+def _memory_layouts() -> list[object]:
     """Return where a `Tensor` and a `Node` keep their `__slots__`, since C reads and copies those directly.
 
     First come the byte offsets of the attributes that C uses by name. Then come both classes, each with the offsets of
     all its attributes.
     """
     used_by_name = ("id", "_data", "device", "_requires_grad", "_is_weak_scalar", "_node", "_base", "_written_at")
-    fields: list[Any] = [offset_of(Tensor, name) for name in used_by_name]
+    fields: list[object] = [offset_of(Tensor, name) for name in used_by_name]
     fields += offset_of(Node, "id"), offset_of(Node, "output")
     for kind in (Tensor, Node):
         fields += Object(kind), [[offset_of(kind, name)] for name in slots_of(kind)]

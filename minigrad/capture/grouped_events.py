@@ -14,8 +14,8 @@ is the object that handles each op (see `core/interpreters.py`). During a rerun,
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from minigrad.autodiff.backward import gradient_map, gradients_for
 from minigrad.autodiff.gradient_maps import Gradients, entries_of
@@ -32,8 +32,11 @@ from minigrad.core.slots import (
 )
 from minigrad.graph.purity import Proof
 from minigrad.graph.tracing import TracedArray
+from minigrad.ops.operands import TensorLike
 from minigrad.optim.adaptor import update_and_commit
 from minigrad.optim.rule_calls import CONFIG_ATTRIBUTES_USED_BY_A_STEP, Update
+
+R = TypeVar("R")
 
 
 class _SavedGradient(NamedTuple):
@@ -60,11 +63,11 @@ class GroupingTracer(RerunTracer):
             update_and_commit: GroupingTracer._update_and_commit,
         }
 
-    def as_one_event(self, function: Callable[..., Any], *args: Any) -> Any:
+    def as_one_event(self, function: Callable[..., object], *args: object) -> Any:
         result = self._handlers[function](self, *args) if self.is_remembering else NotImplemented
         return function(*args) if result is NotImplemented else result
 
-    def _trace_as_group(self, function: Callable[..., Any], *args: Any) -> tuple[Any, dict[int, TracedArray]]:
+    def _trace_as_group(self, function: Callable[..., R], *args: object) -> tuple[R, dict[int, TracedArray]]:
         """Trace `function(*args)` with no events for its ops.
 
         Return its result, and the entries of `traced_by_id` for the real arrays that it was the first to use.
@@ -76,7 +79,9 @@ class GroupingTracer(RerunTracer):
 
     # Backward sweeps
 
-    def _gradient_map(self, root: Tensor, seed: Any, keep: Any, retain_graph: bool, create_graph: bool) -> Any:
+    def _gradient_map(
+        self, root: Tensor, seed: TensorLike | None, keep: Iterable[Tensor], retain_graph: bool, create_graph: bool
+    ) -> Any:
         """Handle `root.backward()`, if it has no option but `retain_graph`."""
         if seed is not None or type(keep) is not tuple or keep or create_graph:
             return NotImplemented
@@ -174,7 +179,9 @@ class GroupingTracer(RerunTracer):
         mark_owners_written(owners)
         return None
 
-    def _trace_update(self, key: tuple[Any, ...], updates: list[Update], rate: float | Tensor, count: Tensor) -> None:
+    def _trace_update(
+        self, key: tuple[object, ...], updates: list[Update], rate: float | Tensor, count: Tensor
+    ) -> None:
         targets = [count, *(x for update in updates for x in (update.param, *update.state.values()))]
         arrays = {id(array_of(x)): array_of(x) for x in targets}
         _, new_arrays = self._trace_as_group(update_and_commit, updates, rate, count)

@@ -19,7 +19,8 @@ import types
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from minigrad.capture.arguments import Arguments, Spec, describe
+from minigrad.capture.argument_expressions import SlotValues
+from minigrad.capture.arguments import Arguments, Leaf, Spec, describe
 from minigrad.capture.batch_loop import for_each
 from minigrad.capture.cached_trace import CachedTrace
 from minigrad.capture.crosscheck import run_both
@@ -105,7 +106,9 @@ class Jitted(Wrapper, Generic[P, R]):
             failure = error
         return self._trace_cache.fall_back_to_eager_mode(failure, args, kwargs)
 
-    def _replay(self, cached_trace: CachedTrace, key: Spec, values: list[Any], args: Any, kwargs: Any) -> R:
+    def _replay(
+        self, cached_trace: CachedTrace, key: Spec, values: SlotValues, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> R:
         if self._options.check:
             return run_both(
                 cached_trace, values, lambda: self.__wrapped__(*args, **kwargs), lambda: cached_trace.replay(values)
@@ -115,7 +118,7 @@ class Jitted(Wrapper, Generic[P, R]):
         self._last_replayed = cached_trace if cached_trace.shortcut else None
         return cached_trace.replay(values)
 
-    def _add_shortcut(self, cached_trace: CachedTrace, key: Spec, args: tuple[Any, ...]) -> None:
+    def _add_shortcut(self, cached_trace: CachedTrace, key: Spec, args: tuple[object, ...]) -> None:
         """Move as much of the trace's calls into C as is possible, if the C of `bridge.c` can be loaded."""
         # A step for a GPU needs no C compiler, so it never waits for one.
         loaded = bridge.load(wait=self._options.wait and isinstance(cached_trace.call, CpuCall))
@@ -128,7 +131,9 @@ class Jitted(Wrapper, Generic[P, R]):
         else:
             cached_trace.shortcut = shortcut_for(loaded, cached_trace, self._trace_cache.history, args_spec, args)
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, list[Any], CachedTrace | None, Any]:
+    def _find(
+        self, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[Spec, list[Leaf], CachedTrace | None, Any]:
         """Look for a cached trace that fits a call.
 
         Returns:
@@ -141,7 +146,7 @@ class Jitted(Wrapper, Generic[P, R]):
         self._last_replayed = None
         cache = self._trace_cache
         stream = mode.stream
-        leaves: list[Any] = []
+        leaves: list[Leaf] = []
         key = describe(args, leaves), describe(kwargs, leaves) if kwargs else None, mode.grad, stream and stream.id
         first_reason = None
         variant = cache.variants.get(key)  # the traces for this description, and how many calls in a row none fitted
@@ -160,13 +165,15 @@ class Jitted(Wrapper, Generic[P, R]):
                 first_reason = first_reason or values_or_reason
         return key, leaves, None, first_reason
 
-    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Spec, leaves: list[Any]) -> Arguments:
+    def _arguments(
+        self, args: tuple[object, ...], kwargs: dict[str, object], key: Spec, leaves: list[Leaf]
+    ) -> Arguments:
         args_spec = key[0]
         kwargs_spec = key[1] or _NO_KEYWORDS
         spec_of_pair = ("tree", tuple, None, None, args_spec, kwargs_spec)
         return Arguments(args, kwargs, spec_of_pair, leaves, self._signature.named(args_spec, kwargs_spec, kwargs))
 
-    def for_each(self, loader: Iterable[Any], /, *args: Any, **kwargs: Any) -> Any:
+    def for_each(self, loader: Iterable[object], /, *args: object, **kwargs: object) -> Any:
         """Call the function on each batch of a loader, and return the results, stacked along a new first axis.
 
         This is the loop `[step(*batch, *args, **kwargs) for batch in loader]`, and gives the same numbers bit for bit.
@@ -184,13 +191,15 @@ class Jitted(Wrapper, Generic[P, R]):
         """
         return self._for_each((), loader, args, kwargs)
 
-    def _for_each(self, bound: tuple[Any, ...], loader: Iterable[Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    def _for_each(
+        self, bound: tuple[Any, ...], loader: Iterable[object], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         """Do the work of `for_each`. `bound` goes before each batch: it holds the `self` of a jitted method."""
 
-        def step(*batch: Any) -> Any:
+        def step(*batch: Any) -> R:
             return self(*bound, *batch, *args, **kwargs)
 
-        def find_trace(batch: list[Tensor]) -> tuple[CachedTrace, list[Any]] | None:
+        def find_trace(batch: list[Tensor]) -> tuple[CachedTrace, SlotValues] | None:
             _, leaves, cached_trace, values = self._find((*bound, *batch, *args), kwargs)
             if cached_trace and cached_trace.load(self._options.wait) and cached_trace.can_repeat(batch, leaves):
                 return cached_trace, values
@@ -203,7 +212,7 @@ class Jitted(Wrapper, Generic[P, R]):
         can_loop_in_c = runs_compiled and not self._options.check
         return for_each(step, find_trace if can_loop_in_c else None, count_calls, loader)
 
-    def source(self, /, *args: Any, **kwargs: Any) -> str:
+    def source(self, /, *args: object, **kwargs: object) -> str:
         """Return the generated C or CUDA of the latest call.
 
         Given arguments, return the code for a call with those arguments instead. The function is traced if need be,
@@ -233,7 +242,7 @@ class Jitted(Wrapper, Generic[P, R]):
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
     @overload
     def __get__(self: Jitted[Concatenate[Any, Q], T], instance: object, owner: type | None = None) -> Jitted[Q, T]: ...
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> object:
         return self if instance is None else types.MethodType(_OfInstance(self, instance), instance)
 
     # `Wrapper` describes the next three methods, which serve reloading, copying and `mg.functional_call`.
@@ -241,19 +250,21 @@ class Jitted(Wrapper, Generic[P, R]):
     def become(self, newer: Self) -> None:
         Jitted.__init__(self, newer.__wrapped__, newer._options)
 
-    def recipe(self) -> tuple[Any, ...]:
+    def recipe(self) -> tuple[object, ...]:
         return Jitted, self._options
 
     def for_one_call(self, function: Any) -> Any:
         return function  # tracing the function would take longer than its one call
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if lookup_by_name(self.__wrapped__) is self:  # `mg.jit` was used as a decorator
             return _from_handle, (self._handle,)
         return Jitted, (self.__wrapped__, self._options)
 
 
-def _handle_of(function: Any, options: Options) -> Callable[[], tuple[Any, Options]]:
+def _handle_of(
+    function: Callable[..., object], options: Options
+) -> Callable[[], tuple[Callable[..., object], Options]]:
     """Return a small function that gives back `function` and `options`, and that can be pickled in their place.
 
     Pickle saves a function by its name. But after `@mg.jit`, the name `step` means the `Jitted`, and the original
@@ -261,7 +272,7 @@ def _handle_of(function: Any, options: Options) -> Callable[[], tuple[Any, Optio
     an ordinary function, cloudpickle can send it by value to a process that has no `step`.
     """
 
-    def handle() -> tuple[Any, Options]:
+    def handle() -> tuple[Callable[..., object], Options]:
         return function, options
 
     handle.__module__ = getattr(function, "__module__", "")
@@ -269,7 +280,7 @@ def _handle_of(function: Any, options: Options) -> Callable[[], tuple[Any, Optio
     return handle
 
 
-def _from_handle(handle: Callable[[], tuple[Any, Options]]) -> Jitted[Any, Any]:
+def _from_handle(handle: Callable[[], tuple[Callable[..., object], Options]]) -> Jitted[Any, Any]:
     """Unpickle a decorated function: return the `Jitted` that its module has already, or else a new one."""
     function, options = handle()
     found = lookup_by_name(function)
@@ -291,7 +302,7 @@ class _OfInstance:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
 
-    def for_each(self, loader: Iterable[Any], /, *args: Any, **kwargs: Any) -> Any:
+    def for_each(self, loader: Iterable[object], /, *args: object, **kwargs: object) -> Any:
         return self.__wrapped__._for_each((self._instance,), loader, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -304,7 +315,9 @@ class _OfInstance:
         return id(self.__wrapped__)
 
 
-def unwrapped(function: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...], Signature, bool]:
+def unwrapped(
+    function: Any, args: tuple[object, ...]
+) -> tuple[Callable[..., object], tuple[object, ...], Signature, bool]:
     """Take `mg.jit` off a function, for `mg.export`. The function need not be jitted.
 
     Returns:
@@ -341,14 +354,14 @@ def jit(
     check: bool = False,
 ) -> Callable[[Callable[P, T]], Jitted[P, T]]: ...
 def jit(
-    function: Any = None,
-    static_argnums: Any = (),
-    static_argnames: Any = (),
+    function: Callable[..., object] | None = None,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
     *,
     frozen: bool = False,
     wait: bool = True,
     check: bool = False,
-) -> Any:
+) -> object:
     """Compile a function to C, or to CUDA on a GPU. It may hold a whole training step: forward, backward and update.
 
     The first call traces the function: its Python runs, and its tensor ops are collected into a graph and compiled.

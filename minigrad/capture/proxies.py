@@ -28,15 +28,16 @@ import math
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, SupportsIndex, TypeVar
 
 import numpy as np
 
 from minigrad.capture.argument_expressions import ArgumentExpressions
-from minigrad.capture.arguments import NUMBER_TYPES, as_array
+from minigrad.capture.arguments import NUMBER_TYPES, Leaf, as_array
 from minigrad.core import CPU, DType, Tensor, as_dtype, float64, outside_trace, trees, wrap
+from minigrad.core.dtypes import DTypeLike
 from minigrad.core.errors import JitError, user_line
 from minigrad.graph.tracing import Tracer
 from minigrad.guards import trust
@@ -78,6 +79,9 @@ class NeedsRealValue(BaseException):
     """
 
 
+R = TypeVar("R")
+
+
 class ProxyContext:
     """What all the proxies of one attempt to trace share.
 
@@ -92,7 +96,7 @@ class ProxyContext:
             with the values after that is not known.
     """
 
-    def __init__(self, tracer: Tracer, leaves: list[Any]) -> None:
+    def __init__(self, tracer: Tracer, leaves: list[Leaf]) -> None:
         self.tracer = tracer
         self.expressions = ArgumentExpressions(leaves)
         self.is_tracing = True
@@ -136,7 +140,7 @@ class ProxyContext:
             self.demand_real_values(kinds)
         return ArgumentProxy.array_proxy_class(self, slot, kinds, tensor)
 
-    def read(self, function: Callable[..., Any], slots: list[int], kinds: Kinds) -> Any:
+    def read(self, function: Callable[..., object], slots: list[int], kinds: Kinds) -> Any:
         """Return the real result of `function` on these slots. The trace then fits only calls that give the same."""
         slot = self.expressions.add(function, slots, _failure_text(kinds), fix_value=True)
         return self.expressions.values[slot]
@@ -169,7 +173,7 @@ def _items(value: Any) -> Any:
     return (value.start, value.stop, value.step) if type(value) is slice else value
 
 
-def operands_in(value: Any) -> Iterator[Any]:
+def operands_in(value: object) -> Iterator[Any]:
     """Yield the values inside nested tuples, lists and slices."""
     if type(value) in (tuple, list, slice):
         for item in _items(value):
@@ -200,9 +204,9 @@ def is_used_by_minigrad() -> bool:
 
 
 def call_on_proxies(
-    function: Callable[..., Any],
-    args: Any,
-    kwargs: dict[str, Any] | None = None,
+    function: Callable[..., object],
+    args: Sequence[object],
+    kwargs: dict[str, object] | None = None,
     tensor_version: Any = None,
     is_exact: bool = False,
 ) -> Any:
@@ -252,12 +256,12 @@ def call_on_proxies(
     return context.proxy_for(slot, kinds, tensor)
 
 
-def _call_with_keywords(function: Callable[..., Any], names: tuple[str, ...], *values: Any) -> Any:
+def _call_with_keywords(function: Callable[..., object], names: tuple[str, ...], *values: object) -> object:
     """Call `function` with `values`, of which the last are passed as the keywords `names`."""
     return function(*values[: -len(names)], **dict(zip(names, values[-len(names) :])))
 
 
-def _array_proxy_as_tensor(value: Any) -> Any:
+def _array_proxy_as_tensor(value: object) -> object:
     """Return an array's proxy as a tensor, so that its dtype affects the result as in NumPy. Keep any other value."""
     return value.tensor if isinstance(value, Proxy) and not value.is_number else value
 
@@ -265,7 +269,7 @@ def _array_proxy_as_tensor(value: Any) -> Any:
 def _ufunc_on_tensors(ufunc: np.ufunc, *operands: Any) -> Tensor:
     """Apply minigrad's counterpart of a ufunc, after converting the operands to the dtypes that NumPy would use."""
 
-    def dtype_of(x: Any) -> Any:
+    def dtype_of(x: Any) -> DType | type:
         if type(_without_proxies(x)) in (int, float):  # given the bare type, NumPy lets the array's dtype decide
             return type(_without_proxies(x))
         return x.tensor.dtype if isinstance(x, Proxy) else np.asarray(_without_proxies(x)).dtype
@@ -340,7 +344,7 @@ class ArgumentProxy(Proxy):
             )
         return self._context.add_graph_input(slot)
 
-    def _read(self, function: Callable[..., Any]) -> Any:
+    def _read(self, function: Callable[[Any], R]) -> R:
         """Return `function` of the real value, such as its `str`. The trace then depends on that answer."""
         if self._slot is None:
             return function(self.tensor)
@@ -348,7 +352,7 @@ class ArgumentProxy(Proxy):
             return function(self._value)
         return self._context.read(function, [self._slot], self._kinds)
 
-    def _read_unless_float(self, function: Callable[..., Any]) -> Any:
+    def _read_unless_float(self, function: Callable[[Any], R]) -> R:
         """As `_read`, but raise if the user's code reads what comes from a float, which may differ in every call."""
         is_traced_float = "float" in self._kinds and self._context.is_tracing and self._slot is not None
         if is_traced_float and not is_used_by_minigrad():
@@ -390,12 +394,12 @@ class ArgumentProxy(Proxy):
     def __format__(self, spec: str) -> str:
         return self._read(lambda value: format(value, spec))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         if self._context.is_tracing:
             self._demand_real_value()
         return self._value.__reduce_ex__(protocol)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object) -> object:
         """NumPy calls this when a ufunc, such as `np.cos`, is given a proxy."""
         if tensors := [x for x in inputs if isinstance(x, Tensor)]:
             return call_ufunc(tensors[0], ufunc, method, *inputs, **kwargs)
@@ -405,7 +409,9 @@ class ArgumentProxy(Proxy):
         tensor_version = partial(_ufunc_on_tensors, ufunc, *inputs) if has_counterpart else None
         return call_on_proxies(getattr(ufunc, method), inputs, kwargs, tensor_version, is_exact=has_counterpart)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __array_function__(
+        self, function: Callable[..., object], types: Collection[type], args: tuple[object, ...], kwargs: dict[str, Any]
+    ) -> object:
         """NumPy calls this when any other of its functions, such as `np.median`, is given a proxy."""
         if tensors := [x for x in trees.leaves((args, kwargs)) if isinstance(x, Tensor)]:
             return call_function(tensors[0], function, types, args, kwargs)
@@ -416,18 +422,18 @@ class ArgumentProxy(Proxy):
         if function in (np.mean, np.std, np.var) and args[0] is self and self._slot is None:
             return getattr(self, function.__name__)(*args[1:], **kwargs)  # the method also averages integers
 
-        def tensor_version() -> Any:
+        def tensor_version() -> object:
             return call_function(self.tensor, function, types, trees.map(_array_proxy_as_tensor, args), kwargs)
 
         return call_on_proxies(function, args, kwargs, tensor_version)
 
 
-def _operator(name: str, is_reflected: bool = False) -> Callable[..., Any]:
+def _operator(name: str, is_reflected: bool = False) -> Callable[..., object]:
     """Return the method for an operator: for "add", that is `__add__`, or `__radd__` if it `is_reflected`."""
     function = getattr(operator, f"__{name}__")
     ufunc = getattr(np, _UFUNCS.get(name, name))
 
-    def method(self: ArgumentProxy, *other: Any) -> Any:  # `other` is empty for a unary operator
+    def method(self: ArgumentProxy, *other: object) -> object:  # `other` is empty for a unary operator
         if not all(map(self._accepts_operand, other)):
             return NotImplemented
         operands = (*other, self) if is_reflected else (self, *other)
@@ -442,7 +448,7 @@ for _name in ARITHMETIC:
     setattr(ArgumentProxy, f"__r{_name}__", _operator(_name, is_reflected=True))
 
 
-def _as_method(function: Any) -> Callable[..., Any]:
+def _as_method(function: Callable[..., object]) -> Callable[..., object]:
     return lambda *args: call_on_proxies(function, args)
 
 
@@ -469,7 +475,7 @@ class NumberProxy(ArgumentProxy):
     def __hash__(self) -> int:
         return self._read_unless_float(hash)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self._read_unless_float(lambda value: value), dtype)
 
     def __getattr__(self, name: str) -> Any:
@@ -480,16 +486,18 @@ class NumberProxy(ArgumentProxy):
         return attribute_of(self, name)
 
 
-def attribute_of(proxy: ArgumentProxy, name: str, tensor_version: Any = None, is_exact: bool = False) -> Any:
+def attribute_of(
+    proxy: ArgumentProxy, name: str, tensor_version: Callable[..., object] | None = None, is_exact: bool = False
+) -> Any:
     """Return `proxy.name`: a proxy for the attribute's value, or for a method, a function that returns such a proxy.
 
     `tensor_version` and `is_exact` are as in `call_on_proxies`, but here `tensor_version` takes a method's arguments.
     """
 
-    def call_real_method(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call_real_method(value: object, /, *args: object, **kwargs: object) -> object:
         return getattr(value, name)(*args, **kwargs)
 
-    def method(*args: Any, **kwargs: Any) -> Any:
+    def method(*args: object, **kwargs: object) -> object:
         with_arguments = partial(tensor_version, *args, **kwargs) if tensor_version else None
         return call_on_proxies(call_real_method, (proxy, *args), kwargs, with_arguments, is_exact)
 

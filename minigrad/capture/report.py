@@ -9,8 +9,9 @@ from __future__ import annotations
 import linecache
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 from minigrad.capture.cached_trace import CachedTrace
 from minigrad.capture.history import History, HistoryEntry
@@ -23,13 +24,15 @@ MAX_LINES = 12
 _MAX_SOURCE_WIDTH = 60
 _UNKNOWN_ORIGIN = Origin("(no layer)", "", "")
 
+# A part of a report is a sentence or a table. A table is a pair: its rows, and the indices of its numeric columns.
+_Part: TypeAlias = str | tuple[Sequence[Sequence[str]], Sequence[int]]
+
 
 @dataclass(frozen=True, repr=False)
 class Report:
     """What the `report` method of a jitted function returns. Print it, or let a notebook show it as HTML."""
 
-    # Each part is a sentence or a table. A table is a pair: its rows, and the indices of its numeric columns.
-    parts: list[Any]
+    parts: list[_Part]
 
     def __repr__(self) -> str:
         return "\n\n".join(printable(part) if isinstance(part, str) else text_table(*part) for part in self.parts)
@@ -40,7 +43,7 @@ class Report:
 
 def report_on(history: History, cached_trace: CachedTrace | None) -> Report:
     """Return the report for a function that has this history, and whose latest trace is `cached_trace`."""
-    parts: list[Any] = [f"mg.jit({history.name}): {summary_of(history)}."]
+    parts: list[_Part] = [f"mg.jit({history.name}): {summary_of(history)}."]
     if history.entries:
         heading = ["Call", "Why the Python ran", "Ops", "Python", "Code", "Serves later calls"]
         parts.append(([heading, *map(_history_row, history.entries)], [0, 2, 3]))
@@ -49,7 +52,7 @@ def report_on(history: History, cached_trace: CachedTrace | None) -> Report:
     return Report(parts)
 
 
-def _timing_parts(trace: CachedTrace) -> list[Any]:
+def _timing_parts(trace: CachedTrace) -> list[_Part]:
     """Time the trace's compiled code. Return a sentence, a table by layer and a table by line."""
     timing = time_ops(trace.graph, trace.sources, trace.graph_key, trace.example_inputs, trace.host_values)
     if isinstance(timing, str):

@@ -20,7 +20,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -61,7 +61,10 @@ from minigrad.graph.layouts import Layout
 from minigrad.graph.tracing import Memory, Sources, TracedArray, Tracer
 
 # What `look_up` returns for a request that is not in the tree. None cannot serve, since it is a possible answer.
-NO_ANSWER: Any = object()
+NO_ANSWER = object()
+
+Site: TypeAlias = tuple[int, tuple[int, ...], DType]  # identifies a constant from call to call; see `RerunTracer`
+R = TypeVar("R")
 
 
 class RerunTracer(Tracer):
@@ -79,16 +82,14 @@ class RerunTracer(Tracer):
             of the graph, so that its value does not take a call off the tree. The tracer adds to this set.
     """
 
-    def __init__(
-        self, likely_state: Iterable[Tensor], written: Iterable[Tensor], varying_constants: set[tuple[Any, ...]]
-    ) -> None:
+    def __init__(self, likely_state: Iterable[Tensor], written: Iterable[Tensor], varying_constants: set[Site]) -> None:
         super().__init__()
         self.calls_schedules_while_tracing = True
         self._likely_state = {id(array_of(x)): array_of(x) for x in likely_state}
         self._written_memory = weakref.WeakValueDictionary[int, Array]()
         self.note_written(written)
         self._varying_constants = varying_constants
-        self._latest_constants: dict[tuple[Any, ...], bytes] = {}  # for each site that has not varied, its value
+        self._latest_constants: dict[Site, bytes] = {}  # for each site that has not varied, its value
         self._attribute_changes: list[AttributeChange] = []
         self._root = self.last_event = Event((), None, self._snapshot())
         self.is_on_tree = True
@@ -185,7 +186,7 @@ class RerunTracer(Tracer):
 
     # Events
 
-    def look_up(self, key: tuple[Any, ...]) -> Any:
+    def look_up(self, key: tuple[object, ...]) -> Any:
         """Move to the next event that has this key, and return its answer.
 
         If there is no such event, catch up and return `NO_ANSWER`. The caller must then work the answer out.
@@ -198,7 +199,7 @@ class RerunTracer(Tracer):
             self.catch_up()
         return NO_ANSWER
 
-    def remember(self, key: tuple[Any, ...], answer: Any) -> None:
+    def remember(self, key: tuple[object, ...], answer: object) -> None:
         """Add an event to the tree, after this call's latest event."""
         if self.is_remembering:
             event = Event(key, answer, self._snapshot())
@@ -216,7 +217,7 @@ class RerunTracer(Tracer):
             raise
         self.is_remembering = self.is_fully_remembered
 
-    def key_of(self, x: Tensor) -> tuple[Any, ...]:
+    def key_of(self, x: Tensor) -> tuple[object, ...]:
         """Return all of a tensor that an answer can depend on.
 
         That is its traced array, its tape position, and whether it is a weak scalar, which takes on the dtype of the
@@ -376,7 +377,7 @@ class RerunTracer(Tracer):
         elif outlives_the_call:
             self.written.setdefault(owner_of(target), written_at(target))
 
-    def _call_remembered(self, method: Callable[..., Any], *tensors: Tensor) -> Any:
+    def _call_remembered(self, method: Callable[..., R], *tensors: Tensor) -> R:
         """Return `method(self, *tensors)` as an event. The answer must depend on nothing but the events so far."""
         key = (method, *map(self.key_of, tensors)) if self.is_remembering else ()
         answer = self.look_up(key)
@@ -438,7 +439,7 @@ class RerunTracer(Tracer):
         super().note_custom_op()
 
 
-def _key_of_attrs(attrs: dict[str, Any]) -> Any:
+def _key_of_attrs(attrs: dict[str, object]) -> object:
     """Return an op's attributes, such as its axis, in a form that can be compared between calls."""
     error = attrs.get("error")
     if error is None:

@@ -22,18 +22,21 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from minigrad.capture.arguments import Leaf
 from minigrad.capture.cached_trace import CachedTrace
 from minigrad.capture.compile_budget import CompileBudget
 from minigrad.capture.grouped_events import GroupingTracer
 from minigrad.capture.history import History
 from minigrad.capture.progress import Progress
+from minigrad.capture.rerun_tracer import Site
 from minigrad.capture.results import EscapedTensors, with_own_memory
 from minigrad.capture.schedule_callbacks import Schedules
 from minigrad.compiler.code_cache import find_code
 from minigrad.compiler.cpu import bridge
 from minigrad.compiler.cpu.program import CpuCall
+from minigrad.compiler.ir import CompiledCall
 from minigrad.core import Array, Tensor
 from minigrad.core.arrays import root_array
 from minigrad.core.errors import JitError
@@ -52,11 +55,13 @@ CALLS_TO_REPAY_A_TRACE = 64
 # If an op handles fewer elements than this, eager mode computes it in less time than tracing it would take.
 WORK_WORTH_A_TRACE = 60_000
 
+R = TypeVar("R")
+
 
 class Ending(NamedTuple):
     """The compiled code for the calls that end at one event of the tree, and that leave the same tensors alive."""
 
-    call: Callable[[list[Any]], list[Array]]
+    call: CompiledCall
     sources: Sources
 
 
@@ -76,7 +81,7 @@ class Reruns:
         self._is_frozen = is_frozen
         # This holds the tracer, and so the tree, while no call is using it. A deque's `pop` is safe between threads.
         self._idle_tracer = deque[GroupingTracer](maxlen=1)
-        self._varying_constants: set[tuple[Any, ...]] = set()  # see `RerunTracer`; this outlasts each tree
+        self._varying_constants: set[Site] = set()  # see `RerunTracer`; this outlasts each tree
         self._suits_the_function = False
         self._debt = 0.0
         # Whether the latest traced call had so much work that compiled code paid for the tracing within that call.
@@ -97,7 +102,7 @@ class Reruns:
         """Whether the next call should be a rerun, rather than run in eager mode."""
         return self._suits_the_function and (self._debt < MAX_DEBT or self._is_heavy) and self._budget.can_run_code
 
-    def run(self, call: Callable[[], Any], leaves: list[Any], guarded_trace: CachedTrace, why: str) -> Any:
+    def run(self, call: Callable[[], R], leaves: list[Leaf], guarded_trace: CachedTrace, why: str) -> R:
         """Rerun the function, and return its result.
 
         Args:
@@ -187,14 +192,14 @@ class Reruns:
             tracer.last_event.endings[escaped.memories] = Ending(self._started_from_c(call), sources)
         return Ending(call, sources)
 
-    def _started_from_c(self, call: Any) -> Any:
+    def _started_from_c(self, call: Any) -> CompiledCall:
         """Return a twin of `call` that `bridge.c` starts, if that is worthwhile and possible. Else return `call`."""
         is_worth_it = isinstance(call, CpuCall) and self._history.calls >= bridge.AFTER_CALLS
         loaded = bridge.load(self._budget.wait) if is_worth_it else None
         return call.in_c(loaded) if loaded else call
 
 
-def _run_python(call: Callable[[], Any], leaves: list[Any], tracer: GroupingTracer) -> Any:
+def _run_python(call: Callable[[], R], leaves: list[Leaf], tracer: GroupingTracer) -> R:
     """Return `call()`, run under the tracer. A `JitError` is raised even if the function has caught it."""
     refusals: list[JitError] = []
     token = JitError.noted.set(refusals)

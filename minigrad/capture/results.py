@@ -25,12 +25,13 @@ import gc
 import operator
 import weakref
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from minigrad.autodiff.pruning import is_dead_end
-from minigrad.capture.arguments import NUMBER_TYPES, describe, is_gradients, objects_in, parts, rebuild
+from minigrad.capture.argument_expressions import SlotValues
+from minigrad.capture.arguments import NUMBER_TYPES, Leaf, describe, is_gradients, objects_in, parts, rebuild
 from minigrad.capture.proxies import ArgumentProxy
 from minigrad.core import Array, Device, Node, Primitive, Tensor, trees, wrap
 from minigrad.core.errors import TapeError
@@ -41,12 +42,12 @@ from minigrad.guards import trust
 from minigrad.ops import families
 
 # A *log* is a list that the function only appends to. Each log here is paired with the entries that one call appends.
-Logs = list[tuple[list[Any], list[Any]]]
+Logs = list[tuple[list[object], list[object]]]
 # The results that are not tensors, but that `for_each`, in `batch_loop.py`, turns into tensors in order to stack them.
 NUMERIC_RESULTS = (int, float, np.ndarray, np.generic, ArgumentProxy)
 
 
-def _no_tape(*args: object) -> Any:
+def _no_tape(*args: object) -> NoReturn:
     raise TapeError(
         "A result of mg.jit has no tape behind it.",
         "Call backward() inside the jitted function and return the gradients, or .detach() the result if no gradient "
@@ -86,12 +87,12 @@ class ResultTemplate:
     """
 
     def __init__(
-        self, returned: Any, logs: Logs, tracer: Tracer, arguments: Sequence[Any], preexisting_ids: Container[int]
+        self, returned: object, logs: Logs, tracer: Tracer, arguments: Sequence[Leaf], preexisting_ids: Container[int]
     ) -> None:
         self.logs = [log for log, _ in logs]
         if logs:  # the new entries are treated as further results
             returned = (returned, *(entries for _, entries in logs))
-        leaves: list[Any] = []
+        leaves: list[Leaf] = []
         self._spec = describe(returned, leaves)
 
         # A proxy whose value exists only in the graph is computed as a tensor, and turned into an array afterwards.
@@ -129,7 +130,7 @@ class ResultTemplate:
         """Return a new tensor for each of `vars`, given the arrays that the compiled code has returned."""
         return [wrapper(arrays[i], device) for i, wrapper, device in self._outputs]
 
-    def build(self, outputs: list[Tensor], values: list[Any]) -> Any:
+    def build(self, outputs: list[Tensor], values: SlotValues) -> Any:
         """Return the function's result, and append to its logs.
 
         `outputs` come from `wrap`. `values` are the leaves of the arguments, and then what Python computes from them.
@@ -160,8 +161,8 @@ def _can_return_again(value: Any, preexisting_ids: Container[int]) -> bool:
 
 
 def _leaf_maker(
-    leaf: Any, as_tensor: object, output_index: dict[Tensor, int], preexisting_ids: Container[int]
-) -> Callable[[list[Tensor], list[Any]], Any]:
+    leaf: Leaf, as_tensor: object, output_index: dict[Tensor, int], preexisting_ids: Container[int]
+) -> Callable[[list[Tensor], SlotValues], object]:
     """Return a function that makes one leaf of the result from the `outputs` and `values` of a replay.
 
     `as_tensor` is the leaf itself, or the tensor of a proxy whose value exists only in the graph.
@@ -263,7 +264,7 @@ def with_own_memory(result: Any) -> Any:
     """
     if type(result) is Tensor:  # the usual case, which needs no taking apart
         return result.copy() if _may_change(result) else result
-    leaves: list[Any] = []
+    leaves: list[Leaf] = []
     spec = describe(result, leaves)
     copies = {x: x.copy() for x in leaves if isinstance(x, Tensor) and _may_change(x)}
     if not copies:

@@ -16,7 +16,7 @@ from minigrad.capture.arguments import Spec, Static, children
 class Signature:
     """A function's parameters. A static argument is static whether a call passes it by position or by name."""
 
-    def __init__(self, function: Callable[..., Any], static_argnums: object, static_argnames: object) -> None:
+    def __init__(self, function: Callable[..., object], static_argnums: object, static_argnames: object) -> None:
         try:
             parameters = list(inspect.signature(getattr(function, "forward", function)).parameters.values())
         except (TypeError, ValueError):  # the function has no signature, so assume that it takes anything
@@ -47,7 +47,9 @@ class Signature:
         self._static_names = names
         self.has_static = bool(positions or names)
 
-    def marked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def marked(
+        self, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[tuple[object, ...], dict[str, object]]:
         """Return a call's arguments, with each static one wrapped in `Static`."""
         positions = self._static_positions
         is_static = [i in positions or i - len(args) in positions for i in range(len(args))]

@@ -28,7 +28,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.capture.arguments import NUMBER_TYPES, Arguments, describe, objects_in, with_leaves
+from minigrad.capture.arguments import NUMBER_TYPES, Arguments, Leaf, describe, objects_in, with_leaves
 from minigrad.capture.array_proxies import ArrayProxy
 from minigrad.capture.proxies import ArgumentProxy, NeedsRealValue, NumberProxy, ProxyContext
 from minigrad.capture.results import Logs, ResultTemplate
@@ -105,7 +105,9 @@ class TraceAttempt:
         stopped_early: Whether the run was stopped just before it first used state that cannot be guarded.
     """
 
-    def __init__(self, function: Any, arguments: Arguments, choices: ArgumentChoices, tracer: Tracer) -> None:
+    def __init__(
+        self, function: Callable[..., object], arguments: Arguments, choices: ArgumentChoices, tracer: Tracer
+    ) -> None:
         self.arguments = arguments
         self.choices = choices
         self.tracer = tracer
@@ -135,11 +137,11 @@ class TraceAttempt:
 
     # Running the function
 
-    def _call(self, function: Callable[..., Any]) -> None:
+    def _call(self, function: Callable[..., object]) -> None:
         args, kwargs, spec, leaves, _ = self.arguments
         array_proxies: dict[int, ArrayProxy] = {}
         new_leaves = [self._leaf_to_pass(i, leaf, array_proxies) for i, leaf in enumerate(leaves)]
-        containers: list[tuple[Any, bool]] = []
+        containers: list[tuple[object, bool]] = []
         args, kwargs = with_leaves((args, kwargs), spec, iter(new_leaves), containers)
         del containers[-2:]  # the last two are not the user's: the dict of keywords, and the pair `(args, kwargs)`
 
@@ -174,7 +176,7 @@ class TraceAttempt:
             self.proxy_context.needs_real.update(dict.fromkeys(kinds or self.proxy_kinds, source.line))
         self.result = ResultTemplate(returned, self._extract_logs(), self.tracer, leaves, self.read_set.seen)
 
-    def _leaf_to_pass(self, position: int, leaf: Any, array_proxies: dict[int, ArrayProxy]) -> Any:
+    def _leaf_to_pass(self, position: int, leaf: Leaf, array_proxies: dict[int, ArrayProxy]) -> object:
         """Return what the function gets for one leaf of its arguments: a proxy, or the leaf itself.
 
         `array_proxies` holds the proxies so far by the id of their array, so that an array passed twice gets only one.
@@ -225,8 +227,8 @@ class TraceAttempt:
 
         # A replay builds new entries. That would be wrong for a container or a tensor that existed before the call.
         entries = [new_entries for _, new_entries in logs]
-        leaves: list[Any] = []
-        containers: list[tuple[Any, bool]] = []
+        leaves: list[Leaf] = []
+        containers: list[tuple[object, bool]] = []
         spec = describe(entries, leaves)
         with_leaves(entries, spec, iter(leaves), containers)
         if any(id(x) in self.read_set.seen and type(x) is not tuple for x, _ in containers):
@@ -293,7 +295,7 @@ class TraceAttempt:
         """Return the guards on the places that the function has changed."""
         return [guard for guard in (*self.guards, *self._container_guards) if not guard.holds()]
 
-    def flag_setters(self) -> Sequence[Callable[[list[Any]], object]]:
+    def flag_setters(self) -> Sequence[Callable[[list[Leaf]], object]]:
         """Return functions that repeat the run's changes to flags, and to the `requires_grad` of its arguments.
 
         Each replay calls them with the leaves of its own arguments.
@@ -370,11 +372,11 @@ def _is_flag(guard: Guard) -> bool:
     return is_variable and {type(guard.read()), type(guard.value)} <= {bool, frozenset, type(None)}
 
 
-def _set_flag(write: Any, value: object, leaves: list[Any]) -> None:
+def _set_flag(write: Any, value: object, leaves: list[Leaf]) -> None:
     write(value)
 
 
-def _set_requires_grad(position: int, value: bool, leaves: list[Any]) -> None:
+def _set_requires_grad(position: int, value: bool, leaves: list[Leaf]) -> None:
     set_needs_grad(leaves[position], value)
 
 

@@ -33,6 +33,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from minigrad.capture.argument_expressions import SlotValues
 from minigrad.capture.arguments import Arguments, Spec
 from minigrad.capture.cached_trace import CachedTrace, MemorySharing
 from minigrad.capture.compile_budget import CompileBudget
@@ -110,7 +111,7 @@ class TraceCache:
         last: The trace that was made or looked up most recently, for `source()` and `report()`.
     """
 
-    def __init__(self, function: Callable[..., Any], name: str, options: Options) -> None:
+    def __init__(self, function: Callable[..., object], name: str, options: Options) -> None:
         self.function = function
         self.options = options
         self.history = History(name)
@@ -182,7 +183,9 @@ class TraceCache:
         history.note_miss(key, why, reason, previous_reason, is_slow=self.options.wait or not is_new)
         return result
 
-    def fall_back_to_eager_mode(self, error: NeedsEagerMode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def fall_back_to_eager_mode(
+        self, error: NeedsEagerMode, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Any:
         """Run a call in eager mode, after compiled code has given up on it with `error`, and has changed nothing."""
         self.history.note_fallback(error.cause, error.cure)
         return self.run_eagerly(args, kwargs)
@@ -192,7 +195,7 @@ class TraceCache:
             return self.run_eagerly(arguments.args, arguments.kwargs)
         return reruns.run(partial(self.function, *arguments.args, **arguments.kwargs), arguments.leaves, latest, why)
 
-    def run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_eagerly(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         self.history.eager_calls += 1
         return with_own_memory(self.function(*args, **kwargs))
 
@@ -415,7 +418,7 @@ class TraceCache:
 
 
 def _run_traced_call(
-    cached_trace: CachedTrace, tracer: Tracer, escaped: EscapedTensors | None, values: list[Any], is_compiled: bool
+    cached_trace: CachedTrace, tracer: Tracer, escaped: EscapedTensors | None, values: SlotValues, is_compiled: bool
 ) -> Any:
     """Run the graph for the very call that has just been traced, and return that call's result.
 

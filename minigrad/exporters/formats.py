@@ -6,7 +6,6 @@ import importlib
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from minigrad.core import host_only, mode
 from minigrad.core.errors import JitError
@@ -17,7 +16,7 @@ from minigrad.files.atomic import FilePath
 _WRITERS = {".c": "minigrad.exporters.c_files", ".onnx": "minigrad.exporters.onnx_files"}
 
 
-def export(f: Callable[..., Any], args: tuple[Any, ...], path: FilePath, *, dynamic_batch: bool = False) -> None:
+def export(f: Callable[..., object], args: tuple[object, ...], path: FilePath, *, dynamic_batch: bool = False) -> None:
     """Write a module or a function to a file that runs without Python, with the weights inside.
 
     `f` is traced on the example inputs, as by `mg.jit`, and the file repeats the ops of that trace. Exporting changes

@@ -14,6 +14,7 @@ from __future__ import annotations
 import copy
 import hashlib
 from collections import Counter
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -168,9 +169,9 @@ class _Writer:
         # The last numeric suffix that each preferred name was given.
         self._counts: Counter[str] = Counter()
         # The constants as ONNX tensors, keyed by name and content, so that equal constants are stored once.
-        self._constants: dict[Any, Any] = {}
+        self._constants: dict[Hashable, onnx.TensorProto] = {}
 
-    def model(self, block: Block, name: str) -> Any:
+    def model(self, block: Block, name: str) -> onnx.ModelProto:
         # The inputs and outputs are named first, so that no inner value takes their preferred names.
         for x in [*block.inputs, *block.outputs]:
             self._name(x, "value")
@@ -201,10 +202,10 @@ class _Writer:
             self._names[x] = self._constants[key].name
         return self._names[x]
 
-    def _graph(self, block: Block, name: str) -> Any:
+    def _graph(self, block: Block, name: str) -> onnx.GraphProto:
         """Return the block as an `onnx.GraphProto`."""
 
-        def declared(x: Value) -> Any:
+        def declared(x: Value) -> onnx.ValueInfoProto:
             return onnx.helper.make_tensor_value_info(self._name(x, "value"), self._attribute(x.dtype), x.shape)
 
         inputs = list(map(declared, block.inputs))
@@ -221,7 +222,7 @@ class _Writer:
             nodes.append(onnx.helper.make_node(node.kind, given, results, title, **attrs))
         return onnx.helper.make_graph(nodes, name, inputs, list(map(declared, block.outputs)))
 
-    def _attribute(self, value: Any) -> Any:
+    def _attribute(self, value: object) -> object:
         """Return an attribute of a node in ONNX's form: a dtype as its code number, and a block as a graph."""
         if isinstance(value, np.dtype):
             return onnx.helper.np_dtype_to_tensor_dtype(value)

@@ -21,7 +21,7 @@ import contextlib
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -57,13 +57,13 @@ _uses: ContextVar[list[Use]] = ContextVar("uses")
 class _Observed:
     """A size, or a number computed from a size, which logs its uses. Its binary operators are added below."""
 
-    def _log(self, name: str, left: Any, right: Any) -> None:
+    def _log(self, name: str, left: object, right: object) -> None:
         """Log an operation, if the user's code performed it and both operands are numbers."""
         line = _users_line()
         if line and all(isinstance(x, (int, float, np.number)) for x in (left, right)):
             _uses.get([]).append(Use(line, name, _unobserved(left), _unobserved(right)))
 
-    def _result(self, value: Any) -> Any:
+    def _result(self, value: object) -> Any:
         """Return the result of an operation, as an observed number if it goes to the user's code."""
         return _observed(value) if _users_line() else value
 
@@ -78,24 +78,24 @@ class _Observed:
         self._log("lt", self, 0)
         return self._result(abs(_unobserved(self)))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: object) -> object:
         if ufunc.__name__ in _UFUNCS and len(inputs) == 2:
             self._log(_UFUNCS[ufunc.__name__], *inputs)
         if ufunc.__name__ in _ROUNDING_UFUNCS:
             self._log("floordiv", inputs[0], 1)
         return self._result(getattr(ufunc, method)(*map(_unobserved, inputs), **options))
 
-    def clip(self, low: Any = None, high: Any = None, **options: Any) -> Any:
+    def clip(self, low: float | None = None, high: float | None = None, **options: object) -> object:
         """Log both bounds as comparisons, and clip the number. `np.clip` calls this method if its argument has it."""
         self._log("lt", self, low)
         self._log("lt", self, high)
         return self._result(np.clip(_unobserved(self), low, high))
 
 
-def _binary_operator(name: str, is_reflected: bool) -> Callable[[Any, Any], Any]:
+def _binary_operator(name: str, is_reflected: bool) -> Callable[[_Observed, object], object]:
     """Return the special method for an operator: `__add__` for "add", or `__radd__` if `is_reflected`."""
 
-    def method(self: _Observed, other: Any) -> Any:
+    def method(self: _Observed, other: object) -> object:
         if not isinstance(other, (int, float)):
             return NotImplemented
         left, right = (other, self) if is_reflected else (self, other)
@@ -124,13 +124,13 @@ class _ObservedFloat(_Observed, float):
     __hash__ = float.__hash__
 
 
-def _rounding_method(name: str) -> Callable[..., Any]:
+def _rounding_method(name: str) -> Callable[..., object]:
     """Return a method such as `__int__` that logs the rounding as a floor division by 1.
 
     An expression such as `int(0.001 * len(x))` jumps as the size grows, just as a floor division does.
     """
 
-    def method(self: _ObservedFloat, *digits: int) -> Any:
+    def method(self: _ObservedFloat, *digits: int) -> object:
         self._log("floordiv", self, 1)
         return getattr(float, name)(_unobserved(self), *digits)
 
@@ -179,7 +179,7 @@ def observing_size_uses() -> Iterator[list[Use]]:
     original_len = builtins.len
     originals = {name: getattr(Tensor, name) for name in ("shape", "size", "__getitem__")}
 
-    def observed_len(value: Any) -> int:
+    def observed_len(value: Sized) -> int:
         length = original_len(value)
         return _observed(length) if isinstance(value, Tensor) and _users_line() else length
 
@@ -190,12 +190,12 @@ def observing_size_uses() -> Iterator[list[Use]]:
     def size(x: Tensor) -> int:
         return _observed(originals["size"].fget(x)) if _users_line() else originals["size"].fget(x)
 
-    def getitem(x: Tensor, key: Any) -> Tensor:
+    def getitem(x: Tensor, key: object) -> Tensor:
         if line := _users_line():
             _uses.get().extend(Use(line, "slice", *pair) for pair in _sizes_and_bounds(originals["shape"].fget(x), key))
         return originals["__getitem__"](x, key)
 
-    def install(new_len: Any, members: dict[str, Any]) -> None:
+    def install(new_len: Callable[[Sized], int], members: dict[str, object]) -> None:
         vars(builtins)["len"] = new_len
         for name, member in members.items():
             setattr(Tensor, name, member)
@@ -211,7 +211,7 @@ def observing_size_uses() -> Iterator[list[Use]]:
         del Tensor.__getitem__
 
 
-def _sizes_and_bounds(shape: tuple[int, ...], key: Any) -> Iterator[tuple[int, int]]:
+def _sizes_and_bounds(shape: tuple[int, ...], key: object) -> Iterator[tuple[int, int]]:
     """Yield the size of the axis and the magnitude of the bound, for each integer start or stop of a slice in `key`.
 
     A slice hides a comparison: `x[:8192]` keeps `min(len(x), 8192)` rows.

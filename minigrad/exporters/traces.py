@@ -24,14 +24,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from minigrad.autodiff.gradient_maps import Gradients
-from minigrad.capture.arguments import Arguments, Static, describe, rebuild
+from minigrad.capture.arguments import Arguments, Leaf, Static, describe, rebuild
 from minigrad.capture.jitted import unwrapped
-from minigrad.capture.origins import LocatingTracer
+from minigrad.capture.origins import LocatingTracer, Origin
 from minigrad.capture.progress import Progress
 from minigrad.capture.trace_attempt import ArgumentChoices, TraceAttempt
 from minigrad.core import CPU, Array, Tensor, float64, trees
@@ -81,7 +81,7 @@ class ExportTrace:
         """Where the values of the graph's inputs come from, in the form that the compiler takes."""
         return Sources(list(self.inputs), state={var: data.reshape(-1) for var, data in self.state.items()})
 
-    def refusal(self, what: str, remedy: str, origin: Any = None) -> JitError:
+    def refusal(self, what: str, remedy: str, origin: Origin | None = None) -> JitError:
         """Return the error "mg.export cannot write `what`", with advice on what to do instead.
 
         `origin` is the `origin` of the call that is at fault, which tells the user's line and the layer.
@@ -98,10 +98,10 @@ class FunctionToExport:
     holds a tensor for each leaf of the arguments, and these become the inputs of the file.
     """
 
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    def __init__(self, function: Callable[..., object], args: tuple[object, ...]) -> None:
         self.function, args, self._signature, self._is_frozen = unwrapped(function, args)
         self.line = user_line()
-        leaves: list[Any] = []
+        leaves: list[Leaf] = []
         marked, _ = self._signature.marked(args, {})  # the arguments, with each static one wrapped in `Static`
         # `describe` appends the leaves to the list, and returns the structure from which `rebuild` restores the
         # arguments.
@@ -179,7 +179,7 @@ class FunctionToExport:
         proxies = result.wrap([np.broadcast_to(np.ones((), var.dtype), var.shape) for var in result.vars])
         returned = result.build(proxies, attempt.arguments.leaves)
         returned = trees.map(_with_every_gradient, returned, is_leaf=_is_leaf_of_result)
-        leaves: list[Any] = []
+        leaves: list[Leaf] = []
         describe(returned, leaves)
         variables = dict(zip(proxies, result.vars))
         graph.outputs = [variables[x] if isinstance(x, Tensor) else _constant(graph, x) for x in leaves]
@@ -227,12 +227,12 @@ def _as_numpy(array: Array) -> np.ndarray:
     return array if isinstance(array, np.ndarray) else to_host(array)
 
 
-def _is_leaf_of_result(value: Any) -> bool:
+def _is_leaf_of_result(value: object) -> bool:
     """Return whether `trees.map` should pass this value on whole, instead of looking inside it."""
     return isinstance(value, Gradients) or trees.is_settings(value)
 
 
-def _with_every_gradient(value: Any) -> Any:
+def _with_every_gradient(value: object) -> object:
     """Return `Gradients` without the flags that say which gradients are present, and any other value unchanged.
 
     A file has the same outputs in every call, so a gradient that a branch leaves out is returned as zeros.
@@ -240,7 +240,7 @@ def _with_every_gradient(value: Any) -> Any:
     return type(value)({key: value[key] for key in value}) if isinstance(value, Gradients) else value
 
 
-def _as_input(leaf: Any) -> Tensor:
+def _as_input(leaf: Leaf) -> Tensor:
     """Return a leaf as a tensor. A Python number is marked as a scalar, so that it promotes dtypes as numbers do."""
     if isinstance(leaf, Tensor):
         return leaf
@@ -263,9 +263,9 @@ def _with_rows(x: Tensor, batch: int | None) -> Tensor:
     return set_weak_scalar(Tensor(data, x.dtype, x.device, requires_grad=x.requires_grad), is_weak_scalar(x))
 
 
-def _leaf_paths(value: Any, path: str) -> list[str]:
+def _leaf_paths(value: object, path: str) -> list[str]:
     """Return a name for each leaf of `value`, such as "output.0" or "output.loss", in the order of `describe`."""
-    leaves: list[Any] = []
+    leaves: list[Leaf] = []
     describe(value, leaves)
     if not leaves or leaves[0] is value:
         return [path] * len(leaves)
@@ -275,7 +275,7 @@ def _leaf_paths(value: Any, path: str) -> list[str]:
     return [each for key, child in zip(keys, level[1]) for each in _leaf_paths(child, f"{path}.{key}")]
 
 
-def _constant(graph: Graph, value: Any) -> Var:
+def _constant(graph: Graph, value: Leaf) -> Var:
     """Add a number or an array to the graph as a constant, and return its variable."""
     data = _as_input(value).numpy()
     var = Var(data.shape, data.dtype, CPU)

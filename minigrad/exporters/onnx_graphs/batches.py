@@ -20,12 +20,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.capture.origins import Origin
+from minigrad.core import Array
 from minigrad.core.dtypes import float64, int64
 from minigrad.exporters.onnx_graphs.nodes import (
     Block,
@@ -54,7 +56,7 @@ _REMEDY = (
 class Formula(NamedTuple):
     """A constant as a function of the batch size, in two versions that compute the same thing."""
 
-    at: Callable[[int], Any]  # computes the constant in NumPy, to test the formula
+    at: Callable[[int], Array]  # computes the constant in NumPy, to test the formula
     emit: Callable[[Value], Value]  # adds the ONNX nodes that compute the constant from the batch size
 
 
@@ -172,7 +174,7 @@ class _VaryingConstant:
     formula: Formula
 
 
-def _node_keys(block: Block) -> Iterator[tuple[Any, Node | None]]:
+def _node_keys(block: Block) -> Iterator[tuple[tuple[object, ...], Node | None]]:
     """Yield a key for each node, together with the node. Corresponding nodes of two graphs have equal keys.
 
     A key holds the op, its attributes and where its inputs come from, but of a constant input only the dtype.
@@ -196,7 +198,7 @@ def paired(first: Block, other: Block) -> list[tuple[Node, Node]]:
     return pairs  # type: ignore[return-value]
 
 
-def _origin(*nodes: Node | None) -> Any:
+def _origin(*nodes: Node | None) -> Origin | None:
     """Return the first origin (the user's line and layer) that any of the nodes has."""
     return next((node.origin for node in nodes if node and node.origin), None)
 
@@ -283,7 +285,7 @@ def merge(blocks: dict[int, Block], single: Block | None) -> Block:
         leading = next(x for x in block.inputs if BATCH in x.shape)
         size = op("Gather", op("Shape", leading, dtype=int64), ints(0))
         # Constants that are equal at every batch size share the nodes of one formula.
-        emitted: dict[Any, Value] = {}
+        emitted: dict[Hashable, Value] = {}
         for entry in varying:
             dtype = entry.node.inputs[entry.position].dtype
             key = dtype, *((x.shape, x.tobytes()) for x in entry.arrays.values())

@@ -13,18 +13,23 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 from minigrad.exporters.onnx_graphs.nodes import Value, expand, ints, op, reshape, squeeze, unsqueeze, zeros
 from minigrad.graph.graphs import Call
 from minigrad.graph.layouts import Layout
 from minigrad.ops.axes import along
 
+# A key is what stands between the brackets of `x[1, :, None]`.
+_KeyItem: TypeAlias = int | slice | EllipsisType | None
+_Key: TypeAlias = _KeyItem | tuple[_KeyItem, ...]
+
 # The largest int64. ONNX's Slice clamps its bounds, so this and its negative stand for the two ends of any axis.
 _FAR = 2**63 - 1
 
 
-def _per_axis(key: Any, ndim: int) -> list[Any]:
+def _per_axis(key: _Key, ndim: int) -> list[Any]:
     """Return a key as a list with its `...` written out, so that it has one item for each axis, besides any `None`s."""
     items = list(key) if isinstance(key, tuple) else [key]
     spare = [slice(None)] * (ndim - sum(item is not None and item is not ... for item in items))
@@ -32,7 +37,7 @@ def _per_axis(key: Any, ndim: int) -> list[Any]:
     return [*items[:place], *spare, *items[place + 1 :]]
 
 
-def _added_and_dropped(items: list[Any]) -> tuple[list[int], list[int]]:
+def _added_and_dropped(items: list[_KeyItem]) -> tuple[list[int], list[int]]:
     """Return the axes of the result that a key's `None`s add, and the axes of the input that its integers drop."""
     kept = [item for item in items if item is None or type(item) is slice]
     read = [item for item in items if item is not None]
@@ -44,7 +49,7 @@ def _slice_bound(given: int | None, default: int) -> int:
     return default if given is None else max(-_FAR, min(given, _FAR))
 
 
-def sliced(x: Value, ndim: int, key: Any) -> Value:
+def sliced(x: Value, ndim: int, key: _Key) -> Value:
     """Return `x[key]`, for an `x` with `ndim` axes and a key of slices, integers, `None` and `...`."""
     items = _per_axis(key, ndim)
     cuts = []  # (start, stop, axis, step) for each axis that is sliced
@@ -87,7 +92,7 @@ def _placed(part: Value, items: list[Any], shape: tuple[int, ...]) -> Value:
     return padded(part, before, [n - size - start for n, size, start in zip(shape, sizes, before)]) if shape else part
 
 
-def _join(call: Call, *parts: Value, keys: Sequence[Any], shape: tuple[int, ...], add: bool) -> Value:
+def _join(call: Call, *parts: Value, keys: Sequence[_Key], shape: tuple[int, ...], add: bool) -> Value:
     """Translate the op that builds an array of this shape by putting each part at its key, or adding it there."""
     expanded_keys = [_per_axis(key, len(shape)) for key in keys]
     axes = {axis for items in expanded_keys for axis, item in enumerate(items) if item != slice(None)}

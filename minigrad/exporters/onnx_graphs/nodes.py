@@ -13,11 +13,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from minigrad.capture.origins import Origin
 from minigrad.core.dtypes import DType, bool_, int64
+
+Operand: TypeAlias = "Value | ArrayLike"  # an input of a node; a number or an array becomes a constant
 
 
 class Unsupported(Exception):
@@ -39,22 +43,22 @@ class Value:
     shape: Sequence[int | str | None] = ()
     source: Node | None = None  # the node that computes the value
 
-    def __add__(self, other: Any) -> Value:
+    def __add__(self, other: Operand) -> Value:
         return op("Add", self, other)
 
-    def __sub__(self, other: Any) -> Value:
+    def __sub__(self, other: Operand) -> Value:
         return op("Sub", self, other)
 
-    def __mul__(self, other: Any) -> Value:
+    def __mul__(self, other: Operand) -> Value:
         return op("Mul", self, other)
 
-    def __truediv__(self, other: Any) -> Value:
+    def __truediv__(self, other: Operand) -> Value:
         return op("Div", self, other)
 
-    def __rsub__(self, other: Any) -> Value:
+    def __rsub__(self, other: Operand) -> Value:
         return op("Sub", other, self)
 
-    def __rtruediv__(self, other: Any) -> Value:
+    def __rtruediv__(self, other: Operand) -> Value:
         return op("Div", other, self)
 
     def __neg__(self) -> Value:
@@ -63,16 +67,16 @@ class Value:
     def __abs__(self) -> Value:
         return op("Abs", self)
 
-    def __lt__(self, other: Any) -> Value:
+    def __lt__(self, other: Operand) -> Value:
         return op("Less", self, other, dtype=bool_)
 
-    def __le__(self, other: Any) -> Value:
+    def __le__(self, other: Operand) -> Value:
         return op("LessOrEqual", self, other, dtype=bool_)
 
-    def __gt__(self, other: Any) -> Value:
+    def __gt__(self, other: Operand) -> Value:
         return op("Greater", self, other, dtype=bool_)
 
-    def __ge__(self, other: Any) -> Value:
+    def __ge__(self, other: Operand) -> Value:
         return op("GreaterOrEqual", self, other, dtype=bool_)
 
     def __and__(self, other: Value) -> Value:
@@ -87,7 +91,7 @@ class Value:
     def __invert__(self) -> Value:
         return op("Not", self)
 
-    def equals(self, other: Any) -> Value:
+    def equals(self, other: Operand) -> Value:
         return op("Equal", self, other, dtype=bool_)
 
     def astype(self, dtype: DType) -> Value:
@@ -102,7 +106,7 @@ class Node:
     inputs: list[Value]
     attrs: dict[str, Any]  # the op's settings, such as an axis or the body of a loop
     outputs: list[Value]
-    origin: Any  # the user's line and layer, from the traced call that this node translates
+    origin: Origin | None  # the user's line and layer, from the traced call that this node translates
     # For a sum, the number of terms, which is infinite if it depends on the batch size. `onnx_files.py` makes a long
     # float32 sum add up in float64.
     terms: float = 0
@@ -142,11 +146,11 @@ def bodies_of(node: Node) -> list[Block]:
 
 
 # The block that new nodes are added to, and the origin that they are given. `adding_to` sets both.
-_destination: ContextVar[tuple[Block, Any]] = ContextVar("place")
+_destination: ContextVar[tuple[Block, Origin | None]] = ContextVar("place")
 
 
 @contextmanager
-def adding_to(block: Block | None, origin: Any = None) -> Iterator[Block]:
+def adding_to(block: Block | None, origin: Origin | None = None) -> Iterator[Block]:
     """Add new nodes to `block` inside the `with` statement, and give them `origin`.
 
     Passing None for either argument keeps the setting of the enclosing `adding_to`.
@@ -159,7 +163,7 @@ def adding_to(block: Block | None, origin: Any = None) -> Iterator[Block]:
         _destination.reset(token)
 
 
-def add_node(kind: str, inputs: Sequence[Value], dtypes: Sequence[DType], **attrs: Any) -> Node:
+def add_node(kind: str, inputs: Sequence[Value], dtypes: Sequence[DType], **attrs: object) -> Node:
     """Add a node to the current block, with one output for each of `dtypes`, and return the node."""
     block, origin = _destination.get()
     node = Node(kind, list(inputs), attrs, [], origin)
@@ -168,12 +172,12 @@ def add_node(kind: str, inputs: Sequence[Value], dtypes: Sequence[DType], **attr
     return node
 
 
-def constant(data: Any, dtype: DType | None = None, name: str = "") -> Value:
+def constant(data: ArrayLike, dtype: DType | None = None, name: str = "") -> Value:
     array = np.asarray(data, dtype)
     return Value(array.dtype, name, array)
 
 
-def ints(values: Any) -> Value:
+def ints(values: ArrayLike) -> Value:
     """Return an int64 constant, which is how ONNX takes shapes, axes and indices."""
     return constant(values, int64)
 
@@ -197,7 +201,7 @@ def _supports(kind: str, dtype: DType) -> bool:
     return dtype != bool_ or kind not in _NOT_FOR_BOOLS
 
 
-def op(kind: str, *inputs: Any, dtype: DType | None = None, terms: int = 0, **attrs: Any) -> Value:
+def op(kind: str, *inputs: Operand, dtype: DType | None = None, terms: int = 0, **attrs: Any) -> Value:
     """Add a node of this kind, and return its last result. For TopK, that is the indices.
 
     Python numbers among the inputs take the dtype of the first `Value`, and so does the result unless `dtype` is given.
@@ -223,7 +227,7 @@ def unary(kind: str) -> Callable[[Value], Value]:
     return lambda x: op(kind, x)
 
 
-def where(condition: Value, a: Any, b: Any) -> Value:
+def where(condition: Value, a: Operand, b: Operand) -> Value:
     return op("Where", condition, a, b)
 
 

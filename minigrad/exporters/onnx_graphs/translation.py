@@ -30,10 +30,10 @@ import functools
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from minigrad.capture.origins import Origin
 from minigrad.core import PRIMITIVES, Primitive
 from minigrad.core.dtypes import bool_, int64
 from minigrad.exporters.onnx_graphs import elementwise, layers, moves
@@ -149,7 +149,7 @@ class _GraphTranslator:
         self._traced = traced
 
     def graph(
-        self, graph: Graph, inputs: Sequence[Value], wanted: Sequence[Var] | None = None, origin: Any = None
+        self, graph: Graph, inputs: Sequence[Value], wanted: Sequence[Var] | None = None, origin: Origin | None = None
     ) -> tuple[list[Value], list[Value]]:
         """Translate a graph. Return the values of `wanted` (by default its outputs), and the results of its checks.
 
@@ -181,7 +181,9 @@ class _GraphTranslator:
                 raise self._traced.refusal(error.args[0], error.args[1], source) from None
         return [values[var] for var in wanted], check_results
 
-    def _call(self, call: Call, operands: list[Value], check_results: list[Value], origin: Any) -> list[Value]:
+    def _call(
+        self, call: Call, operands: list[Value], check_results: list[Value], origin: Origin | None
+    ) -> list[Value]:
         """Translate a call that is not a loop, and return its outputs. Any checks are added to `check_results`."""
         name = _name_of(call.primitive)
         first = call.outputs[0]
@@ -205,7 +207,7 @@ class _GraphTranslator:
         raise Unsupported(f"'{name}' of {call.inputs[0].dtype} to ONNX, which has no such op", _COMPUTE_OUTSIDE)
 
     def _loop(
-        self, call: Call, operands: list[Value], needed: set[Var], check_results: list[Value], origin: Any
+        self, call: Call, operands: list[Value], needed: set[Var], check_results: list[Value], origin: Origin | None
     ) -> dict[Var, Value]:
         """Translate a loop, and return the values of its final carries and of those new stacks that are in `needed`.
 
