@@ -17,7 +17,6 @@ import sysconfig
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -140,7 +139,7 @@ def _replay() -> str:
     return "a compiled step's later calls skip its Python"
 
 
-def _losses(wrap: Callable[[Any], Any] = lambda step: step) -> list[float]:
+def _losses(wrap: Callable[[Callable[[], mg.Tensor]], Callable[[], mg.Tensor]] = lambda step: step) -> list[float]:
     """Train a small network for three steps, and return the losses. `wrap` is applied to the step, as `mg.jit` is."""
     mg.seed(0)
     model = nn.Sequential(nn.Linear(200, 300), nn.Tanh(), nn.Linear(300, 10))

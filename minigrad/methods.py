@@ -11,7 +11,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -83,11 +83,15 @@ def _twin(values: TensorLike, memo: dict[Any, Any], kind: type[Tensor], *traits:
     return set_weak_scalar(new, acts_as_number)
 
 
+# In the methods below, `self` is always a `Tensor`. mypy allows only a base class of `Methods` as the type of `self`.
+TensorSelf: TypeAlias = Any
+
+
 class Methods:
     """The methods of `Tensor`. This class has no instances of its own."""
 
     def __init__(
-        self: Any,
+        self: TensorSelf,
         data: TensorLike,
         dtype: DTypeLike | None = None,
         device: DeviceLike | None = None,
@@ -117,12 +121,12 @@ class Methods:
         self.requires_grad = requires_grad
 
     @property
-    def requires_grad(self: Any) -> bool:
+    def requires_grad(self: TensorSelf) -> bool:
         """Whether gradients flow back to this tensor. It can be set only on a leaf, not on a result on the tape."""
         return needs_grad(self)
 
     @requires_grad.setter
-    def requires_grad(self: Any, value: bool) -> None:
+    def requires_grad(self: TensorSelf, value: bool) -> None:
         if bool(value) == needs_grad(self):
             return
         if node_of(self) is not None:
@@ -133,7 +137,7 @@ class Methods:
         note_change()  # makes `mg.jit` check its guards, since a compiled step depends on which tensors are trained
 
     def backward(
-        self: Any,
+        self: TensorSelf,
         seed: TensorLike | None = None,
         *,
         keep: Tensor | Iterable[Tensor] = (),
@@ -168,7 +172,7 @@ class Methods:
         """
         return backward(self, seed, [keep] if isinstance(keep, Tensor) else keep, retain_graph, create_graph)
 
-    def detach(self: Any) -> Tensor:
+    def detach(self: TensorSelf) -> Tensor:
         """Return a copy that is not on the tape, so that no gradient flows back through it.
 
         Examples:
@@ -178,7 +182,7 @@ class Methods:
         """
         return Tensor(self)
 
-    def numpy(self: Any) -> np.ndarray:
+    def numpy(self: TensorSelf) -> np.ndarray:
         """Return a copy of the values as a NumPy array, from any device. No gradient flows through the copy."""
         host_only(
             "reading a tensor's value (.item(), .numpy(), `if t > 0`), since it differs from call to call",
@@ -186,7 +190,7 @@ class Methods:
         )
         return to_host(array_of(self))
 
-    def item(self: Any) -> Any:
+    def item(self: TensorSelf) -> Any:
         """Return the value of a tensor that has exactly one element, as a Python number."""
         if self.size != 1:
             raise ShapeError(
@@ -195,23 +199,23 @@ class Methods:
             )
         return self.numpy().item()
 
-    def tolist(self: Any) -> Any:
+    def tolist(self: TensorSelf) -> Any:
         """Return the values as nested Python lists, or as one number if the tensor has no axes."""
         return self.numpy().tolist()
 
-    def __bool__(self: Any) -> bool:
+    def __bool__(self: TensorSelf) -> bool:
         return bool(self.item())
 
-    def __float__(self: Any) -> float:
+    def __float__(self: TensorSelf) -> float:
         return float(self.item())
 
-    def __int__(self: Any) -> int:
+    def __int__(self: TensorSelf) -> int:
         return int(self.item())
 
-    def __complex__(self: Any) -> complex:
+    def __complex__(self: TensorSelf) -> complex:
         return complex(self.item())
 
-    def __index__(self: Any) -> int:
+    def __index__(self: TensorSelf) -> int:
         if self.ndim or self.dtype.kind not in "iu":
             raise TypeError(f"Only a 0-d integer tensor is an index, not {self.dtype} of shape {self.shape}.")
         host_only(
@@ -220,21 +224,21 @@ class Methods:
         )
         return operator.index(self.item())
 
-    def __len__(self: Any) -> int:
+    def __len__(self: TensorSelf) -> int:
         if not self.ndim:
             raise TypeError("A 0-d tensor has no length and no rows. Use .item() for its value.")
         return self.shape[0]
 
-    def __iter__(self: Any) -> Iterator[Tensor]:
+    def __iter__(self: TensorSelf) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
-    def __contains__(self: Any, value: TensorLike) -> bool:
+    def __contains__(self: TensorSelf, value: TensorLike) -> bool:
         return bool((self == value).any())
 
-    def __format__(self: Any, spec: str) -> str:
+    def __format__(self: TensorSelf, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
 
-    def __repr__(self: Any) -> str:
+    def __repr__(self: TensorSelf) -> str:
         if not current().values_known or isinstance(array_of(self), AbstractArray):
             return f"tensor(<traced by mg.jit or mg.vmap>, shape={self.shape}, dtype={self.dtype})"
         parts = [np.array2string(self.numpy(), separator=", ", prefix="tensor(")]
@@ -246,20 +250,20 @@ class Methods:
             parts.append("requires_grad=True")
         return f"tensor({', '.join(parts)})"
 
-    def __deepcopy__(self: Any, memo: dict[Any, Any] | None = None) -> Any:
+    def __deepcopy__(self: TensorSelf, memo: dict[Any, Any] | None = None) -> Any:
         return _twin(self, {} if memo is None else memo, *_traits(self))
 
-    def __copy__(self: Any) -> Any:
+    def __copy__(self: TensorSelf) -> Any:
         return self.__deepcopy__()
 
-    def __reduce__(self: Any) -> tuple[Any, ...]:
+    def __reduce__(self: TensorSelf) -> tuple[object, ...]:
         host_only("pickling a tensor", "Return it, and pickle it outside the function.")
         return _twin, (self.numpy(), PICKLE_MEMO, *_traits(self))
 
-    def __eq__(self: Any, other: Any) -> Tensor:  # type: ignore[override]
+    def __eq__(self: TensorSelf, other: Any) -> Tensor:  # type: ignore[override]
         return logic.equal(self, other) if interop.is_numeric(other) else NotImplemented
 
-    def __ne__(self: Any, other: Any) -> Tensor:  # type: ignore[override]
+    def __ne__(self: TensorSelf, other: Any) -> Tensor:  # type: ignore[override]
         return logic.not_equal(self, other) if interop.is_numeric(other) else NotImplemented
 
     __hash__ = object.__hash__  # `==` compares elements, but as a dict key a tensor stands for itself
@@ -311,7 +315,7 @@ class Methods:
     __array_namespace__, to_device, nonzero = array_api.namespace, copies.to_device, logic.nonzero
 
     @property
-    def at(self: Any) -> Updater:
+    def at(self: TensorSelf) -> Updater:
         """Makes a copy in which some elements are changed: `x.at[key].set(v)`. The tensor `x` stays as it is.
 
         In place of `set`, there are also `add`, `multiply`, `max` and `min`. Unlike `x[key] = v`, all of them are
@@ -324,12 +328,12 @@ class Methods:
         return Updater(self)
 
     @property
-    def T(self: Any) -> Tensor:
+    def T(self: TensorSelf) -> Tensor:
         """The transpose: a view with all the axes in reverse order."""
         return views.transpose(self)
 
     @property
-    def mT(self: Any) -> Tensor:
+    def mT(self: TensorSelf) -> Tensor:
         """The matrix transpose: a view with the last two axes swapped, which transposes each matrix in a batch."""
         return views.swapaxes(self, -1, -2)
 

@@ -13,7 +13,7 @@ from minigrad.core.trees import IsLeaf, Structure, map, register, unflatten
 __all__ = ["flatten", "leaves", "map", "register", "unflatten"]
 
 
-def leaves(tree: Any, *, is_leaf: IsLeaf = None) -> list[Any]:
+def leaves(tree: object, *, is_leaf: IsLeaf = None) -> list[Any]:
     """Return the leaves of `tree` as a list, depth first. The values of a dict come in the dict's own order.
 
     Args:
@@ -27,7 +27,7 @@ def leaves(tree: Any, *, is_leaf: IsLeaf = None) -> list[Any]:
     return trees.leaves(_with_definite_leaves(tree, is_leaf), is_leaf=is_leaf)
 
 
-def flatten(tree: Any, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
+def flatten(tree: object, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
     """Return the leaves of `tree` and its structure. `mg.tree.unflatten` builds a tree from such a pair.
 
     Args:
@@ -44,7 +44,7 @@ def flatten(tree: Any, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]
     return trees.flatten(_with_definite_leaves(tree, is_leaf), is_leaf=is_leaf)
 
 
-def _with_definite_leaves(tree: Any, is_leaf: IsLeaf) -> Any:
+def _with_definite_leaves(tree: object, is_leaf: IsLeaf) -> object:
     """Return `tree` with a definite set of leaves.
 
     Under `mg.jit`, a branch of `mg.cond` may decide at run time whether a gradient map has some gradient. To list the

@@ -19,7 +19,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
@@ -81,6 +81,9 @@ class _Site(NamedTuple):
             layer = f"layer {path!r}, " if path else ""
             lines.append(f"  in {layer}{title_of(self.modules[-1])}")
         return "\n".join(lines)
+
+
+T = TypeVar("T")
 
 
 class _Origin(NamedTuple):
@@ -330,7 +333,7 @@ def _here() -> _Site:
     return _Site(user_line(), tuple(running_modules()))
 
 
-def _remember(table: dict[int, Any], key: int, value: object) -> None:
+def _remember(table: dict[int, T], key: int, value: T) -> None:
     """Set `table[key]`, and forget the oldest half of the table once it has grown too large."""
     table[key] = value
     if len(table) > 2 * _REMEMBERED_OPS:

@@ -37,7 +37,7 @@ _REWORDED_ERRORS = (ShapeError, AxisError, DTypeError, DeviceError, LabelError)
 _RECURRENT = (nn.RNN, nn.LSTM, nn.GRU, nn.RNNCell, nn.LSTMCell, nn.GRUCell)
 
 
-def name_the_layer(error: Exception, layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def name_the_layer(error: Exception, layer: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     """Edit `error` in place so that it names `layer`, which was called with `args` and `kwargs`.
 
     An error in `_REWORDED_ERRORS` is reworded. Python's common errors keep their message, and gain a note.
@@ -97,7 +97,7 @@ def _shape_of(value: object) -> tuple[int, ...] | None:
     return value.shape if isinstance(value, (Tensor, np.ndarray)) else None
 
 
-def _inputs_in_words(inputs: list[Any], error: Exception) -> str:
+def _inputs_in_words(inputs: list[object], error: Exception) -> str:
     """Describe a layer's inputs, as in "its input has shape (4, 3)", with their devices or dtypes if those matter."""
 
     def words(value: Any) -> str:
@@ -114,7 +114,7 @@ def _inputs_in_words(inputs: list[Any], error: Exception) -> str:
     return f"its inputs are {', '.join(map(words, shown))}" if shown else "it got no input"
 
 
-def _device_fix(root: Module, layer: Module, inputs: list[Any]) -> str | None:
+def _device_fix(root: Module, layer: Module, inputs: list[object]) -> str | None:
     """Return advice on what to move to which device, or None. `root` is the outermost running module."""
     own = {str(tensor.device) for tensor in (*layer.parameters(), *layer.buffers())}
     given = {str(tensor.device) for tensor in tensors_in(inputs)}

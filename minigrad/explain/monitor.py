@@ -12,7 +12,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,6 +27,9 @@ from minigrad.explain.tapes import inputs_of, op_of
 from minigrad.files.atomic import FilePath
 from minigrad.nn.module import Module
 from minigrad.text import counted, html_table, text_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # Each curve has a name, and maps the number of a training step to a value.
 Curves = dict[str, dict[int, float]]
@@ -152,7 +155,7 @@ class Monitor:
             last_logged = next(reversed(curve), -1)
             curve[max(self._steps - 1, last_logged + 1)] = loss
 
-    def plot(self, path: FilePath | None = None) -> Any:
+    def plot(self, path: FilePath | None = None) -> Figure:
         """Return a matplotlib figure of all the curves.
 
         Args:

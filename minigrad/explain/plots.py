@@ -8,11 +8,15 @@ from __future__ import annotations
 import io
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from minigrad.text import printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # Each curve has a name, and maps the number of a training step to a value.
 Curves = Mapping[str, Mapping[int, float]]
@@ -20,7 +24,7 @@ _LEGEND_ROWS = 12  # A legend names at most this many curves, evenly spread over
 _FEW_POINTS = 25  # A curve with fewer points than this gets a marker at each point.
 
 
-def training_figure(losses: Curves, activations: Curves, gradients: Curves, updates: Curves) -> Any:
+def training_figure(losses: Curves, activations: Curves, gradients: Curves, updates: Curves) -> Figure:
     """Return a matplotlib `Figure` with one panel for each of the four kinds of curve that is not empty.
 
     The figure is made without pyplot, so it needs no display and leaves pyplot's state alone.
@@ -53,7 +57,7 @@ def training_figure(losses: Curves, activations: Curves, gradients: Curves, upda
     return figure
 
 
-def _draw_curves(axes: Any, curves: Curves, by_depth: list[str] | None) -> None:
+def _draw_curves(axes: Axes, curves: Curves, by_depth: list[str] | None) -> None:
     """Draw the curves of one panel.
 
     `by_depth` lists the curves' names from the first layer to the last, which sets their colours along a colour map.
@@ -76,7 +80,7 @@ def _draw_curves(axes: Any, curves: Curves, by_depth: list[str] | None) -> None:
     axes.legend(handles=[lines[i] for i in shown], loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)
 
 
-def as_html(figure: Any) -> str:
+def as_html(figure: Figure) -> str:
     """Return an HTML `img` tag that holds the figure as a PNG image, for a notebook."""
     import base64
 

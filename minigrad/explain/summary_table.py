@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from minigrad import nn
 from minigrad.autodiff.models import Parameter, members, walk
@@ -18,6 +18,9 @@ from minigrad.explain.probing import require_module, unchanged
 from minigrad.nn.module import Module
 from minigrad.nn.module_paths import title_of
 from minigrad.text import counted, escaped, html_table, listed, text_table
+
+# A tensor's shape, or shapes nested as a layer's output is. `None` stands for anything that is not a tensor.
+_Shapes: TypeAlias = "tuple[int, ...] | list[_Shapes] | dict[object, _Shapes] | None"
 
 
 class Row(NamedTuple):
@@ -89,7 +92,7 @@ class Summary:
         return f"{html_table(self._table(), numeric=[3])}<p>{escaped(self._totals())}</p>"
 
 
-def summary(model: Module, /, *inputs: Any, **keywords: Any) -> Summary:
+def summary(model: Module, /, *inputs: object, **keywords: object) -> Summary:
     """Return a table of a model's layers, with their parameter counts and output shapes.
 
     The shapes come from one call of `model(*inputs, **keywords)`. The weights, running statistics and random state are
@@ -117,9 +120,9 @@ def summary(model: Module, /, *inputs: Any, **keywords: Any) -> Summary:
     return Summary(list(_rows(model, outputs)), list(model.parameters()))
 
 
-def _run(model: Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> dict[int, list[Any]]:
+def _run(model: Module, inputs: tuple[object, ...], keywords: dict[str, object]) -> dict[int, list[_Shapes]]:
     """Run the model, and return the output shapes of every call of every module, by `id(module)`."""
-    outputs: dict[int, list[Any]] = defaultdict(list)
+    outputs: dict[int, list[_Shapes]] = defaultdict(list)
     with outside_trace(), unchanged(model), no_grad():
         for module in model.modules():
             # The hook is given its list now. It could not look the list up from the layer that calls it, since an
@@ -132,11 +135,11 @@ def _run(model: Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> di
     return outputs
 
 
-def _note_shapes(calls: list[Any], layer: Module, args: object, output: object) -> None:
+def _note_shapes(calls: list[_Shapes], layer: Module, args: object, output: object) -> None:
     calls.append(_shapes(output))
 
 
-def _shapes(output: object) -> Any:
+def _shapes(output: object) -> _Shapes:
     """Return the shapes of the tensors in `output`, nested in lists and dicts, so that a tuple is always a shape."""
     # An object of settings, such as a config with no tensor in it, is not opened.
     level = None if output is None else trees.split(output, trees.is_settings)
@@ -147,7 +150,7 @@ def _shapes(output: object) -> Any:
     return shapes if isinstance(output, (list, tuple)) else dict(zip(shell.keys, shapes))
 
 
-def _rows(model: Module, outputs: dict[int, list[Any]] | None) -> Iterator[Row]:
+def _rows(model: Module, outputs: dict[int, list[_Shapes]] | None) -> Iterator[Row]:
     """Yield a row for each module. `outputs` is the result of `_run`, or None if the model was not run."""
     first_paths = {id(param): path for path, param in model.named_parameters()}
     path_counts = Counter(id(item) for _, item, _ in walk(model))

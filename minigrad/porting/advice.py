@@ -144,7 +144,7 @@ def for_called_size() -> str:
     return _in_words(hint for hint in HINTS if hint.path == "tensor.size")
 
 
-def for_call(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+def for_call(name: str, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> str:
     """Return the advice for a call of `function`, known to the user as `name`, that raised a `TypeError`.
 
     For a method, `args` starts with the object. For a constructor, it does not include `self`.

@@ -26,7 +26,7 @@ from typing import Any, NoReturn, TypeVar, cast
 from minigrad.core.errors import MinigradError
 from minigrad.porting import advice
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def _missing(problem: str, cure: str) -> AttributeError:
@@ -71,7 +71,7 @@ class _AbsentAttribute:
     def __set_name__(self, holder: type, name: str) -> None:
         self._holder, self._name = holder, name
 
-    def __get__(self, instance: object, owner: type) -> Any:
+    def __get__(self, instance: object, owner: type) -> object:
         try:
             return getattr(super(self._holder, owner if instance is None else instance), self._name)
         except AttributeError:
@@ -164,7 +164,7 @@ def advised(function: F) -> F:
         return function
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         try:
             return function(*args, **kwargs)
         except TypeError as error:
@@ -174,7 +174,7 @@ def advised(function: F) -> F:
     return cast(F, call)
 
 
-def _add_advice(error: TypeError, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _add_advice(error: TypeError, function: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     """Edit the message of `error` in place, if a hint fits the call that raised it."""
     name = function.__name__
     if name == "__init__":
