@@ -31,6 +31,7 @@ from minigrad.core import (
     CPU,
     AbstractArray,
     Array,
+    Attrs,
     Device,
     DType,
     Interpreter,
@@ -285,7 +286,7 @@ class RerunTracer(Tracer):
 
     # Requests that can be remembered. `EagerMode`, in `core/interpreters.py`, says what each of them asks for.
 
-    def __call__(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+    def __call__(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Any:
         """Apply an op. The remembered answer is its traced array or arrays, from which new tensors are made."""
         if not self.is_remembering:
             return super().__call__(primitive, inputs, attrs)

@@ -26,7 +26,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
-from minigrad.core import CPU, Array, Device, DType, Family, Primitive, run_on
+from minigrad.core import CPU, Array, Attrs, Device, DType, Family, Primitive, run_on
 from minigrad.core.arrays import compute, set_at, strided
 from minigrad.core.errors import JitError
 from minigrad.graph.layouts import Layout
@@ -153,7 +153,7 @@ class Op:
 
     primitive: Primitive
     inputs: tuple[Value, ...]
-    attrs: dict[str, Any]  # the arguments that are not tensors, such as an axis
+    attrs: Attrs  # the arguments that are not tensors, such as an axis
     output: Value  # it covers all of its buffer, unless the primitive is `PLACE` (see `fused_loop_body.py`)
     extra_outputs: tuple[Value, ...] = ()  # any further outputs, of a loop or of an op that runs through NumPy or CuPy
 

@@ -22,13 +22,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from minigrad.compiler.ir import GPU_TRANSFER, Boundary, Buffer, Callback, Kind, Op, Value, copy_into, physical
 from minigrad.compiler.lowered_loops import Body, CarriedBuffer
-from minigrad.core import CPU, Device, Primitive
+from minigrad.core import CPU, Attrs, Device, Primitive
 from minigrad.core.kernel_registry import BACKEND_KERNELS
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.layouts import OVERWRITE, STRIDED, Layout, view_layout
@@ -184,9 +183,7 @@ class Lowering:
             primitive = GPU_TRANSFER  # a copy to or from a GPU, which cannot be fused with other ops
         return self.emit(primitive, inputs, attrs, *call.outputs)
 
-    def _lower_composite(
-        self, primitive: Primitive, body: Graph, inputs: list[Value], attrs: dict[str, Any]
-    ) -> Sequence[Value]:
+    def _lower_composite(self, primitive: Primitive, body: Graph, inputs: list[Value], attrs: Attrs) -> Sequence[Value]:
         """Use the target's own kernel for a composite if there is one that accepts, and otherwise inline its body."""
         kernels = BACKEND_KERNELS["c" if inputs[0].buffer.device is CPU else "cuda"]
         # The primitive of a derivative is defined only on first use, so its kernel is registered under its name.
@@ -236,7 +233,7 @@ class Lowering:
         self._outputs.update((value.buffer, value) for value in op.outputs)
         return [carries[i].last if i in carries else start for i, start in enumerate(starts)] + output_stacks
 
-    def emit(self, primitive: Primitive, inputs: Sequence[Value], attrs: dict[str, Any], *results: Var) -> list[Value]:
+    def emit(self, primitive: Primitive, inputs: Sequence[Value], attrs: Attrs, *results: Var) -> list[Value]:
         """Add an op, and return its outputs: new temporaries with the shapes, dtypes and devices of `results`."""
         outputs = [Value.new(Kind.TEMPORARY, var.shape, var.dtype, device=var.device) for var in results]
         outputs[0].buffer.origin = self._origin

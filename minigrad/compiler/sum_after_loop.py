@@ -16,12 +16,11 @@ See `lowered_loops.py` for the terms carry, stack and row.
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from minigrad.compiler.ir import Kind, Op, Value, transposed
 from minigrad.compiler.lowered_loops import Body, body_of
 from minigrad.compiler.simplify import drop_unused
-from minigrad.core import Primitive
+from minigrad.core import Attrs, Primitive
 from minigrad.graph.layouts import Layout
 from minigrad.ops.basics import ADD, MATMUL
 from minigrad.ops.copies import COPY
@@ -89,7 +88,7 @@ class _SumSinker:
             inputs = list(map(self._sum_over_iterations, op.inputs))
         return Value(self._emit(op.primitive, inputs, op.attrs, op.output).buffer, term.layout)
 
-    def _emit(self, primitive: Primitive, inputs: list[Value], attrs: dict[str, Any], like: Value) -> Value:
+    def _emit(self, primitive: Primitive, inputs: list[Value], attrs: Attrs, like: Value) -> Value:
         out = Value.new(Kind.TEMPORARY, like.shape, like.dtype, device=like.buffer.device)
         self.after_loop.append(Op(primitive, tuple(inputs), attrs, out))
         return out

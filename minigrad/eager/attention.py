@@ -14,7 +14,6 @@ import struct
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from minigrad.compiler.cpu.attention import kind_of_mask, scratch_size_for_head
 from minigrad.compiler.cpu.emit import ALWAYS_INCLUDED, for_element_type, typed_header
 from minigrad.compiler.cpu.program import address_of
 from minigrad.compiler.memory import ALIGNMENT
-from minigrad.core import DType, Primitive
+from minigrad.core import Attrs, DType, Primitive
 from minigrad.eager import cache
 from minigrad.eager.layers import with_derivative
 from minigrad.eager.libraries import Library
@@ -81,7 +80,7 @@ def _as_table(mask: Array, q: Array, keys: int) -> Array:
 
 
 def _run(
-    kernel: HeadKernel, inputs: Sequence[Array], masks: Sequence[Array], results: list[Array], attrs: dict[str, Any]
+    kernel: HeadKernel, inputs: Sequence[Array], masks: Sequence[Array], results: list[Array], attrs: Attrs
 ) -> None:
     """Fill `results`. `inputs` are q, k and v, followed in the backward pass by the gradient of the output."""
     q, k, v, *out_grad = map(_with_dense_rows, inputs)

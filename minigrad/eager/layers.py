@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad.core import Primitive, Tensor, apply
+from minigrad.core import Attrs, Primitive, Tensor, apply
 from minigrad.core.arrays import is_all_finite
 from minigrad.eager import cache
 from minigrad.eager.kernels import gradients_on_rows, run_on_rows
@@ -40,7 +40,7 @@ _Forward: TypeAlias = tuple[Array, None] | None  # the result, and nothing to sa
 _Gradients: TypeAlias = list[Array | None] | None  # one for each input, with `None` where none is needed
 
 
-def _forward(op: Primitive, arrays: Sequence[Array], tile_rows: int, attrs: dict[str, Any]) -> Array | None:
+def _forward(op: Primitive, arrays: Sequence[Array], tile_rows: int, attrs: Attrs) -> Array | None:
     """Return the result of an op whose first input has rows, and whose other inputs are weights."""
     has_rows = [True, *[False] * (len(arrays) - 1)]
     found = run_on_rows((op.name, frozen(attrs)), partial(apply, op, **attrs), arrays, has_rows, tile_rows)
@@ -48,7 +48,7 @@ def _forward(op: Primitive, arrays: Sequence[Array], tile_rows: int, attrs: dict
 
 
 def _backward(
-    op: Primitive, needs: Needs, arrays: Sequence[Array], tile_rows: int, attrs: dict[str, Any], most_parts: float
+    op: Primitive, needs: Needs, arrays: Sequence[Array], tile_rows: int, attrs: Attrs, most_parts: float
 ) -> list[Any] | None:
     """Return the gradients for an op as in `_forward`. `arrays` are `g`, `out`, the first input and the weights."""
     has_rows = [True, True, True, *[False] * (len(arrays) - 3)]
@@ -173,7 +173,7 @@ def softmax(op: Primitive, x: Array, axis: int) -> Array | None:
 # together. For pooling, a row is one channel of one image.
 
 
-def _as_rows(x: Array, weights: Sequence[Array], attrs: dict[str, Any]) -> Array:
+def _as_rows(x: Array, weights: Sequence[Array], attrs: Attrs) -> Array:
     """Merge the leading axes of `x` into one, and keep the axes on which the op works.
 
     A norm works on as many axes as its weight has. Pooling has no weight, so its padding widths count the axes.

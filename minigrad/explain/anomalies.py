@@ -25,7 +25,7 @@ import numpy as np
 
 from minigrad.autodiff.models import Parameter
 from minigrad.autodiff.multiple_outputs import Bundle
-from minigrad.core import Device, Node, Primitive, Tensor, apply, host_only, trees, wrap
+from minigrad.core import Attrs, Device, Node, Primitive, Tensor, apply, host_only, trees, wrap
 from minigrad.core.errors import AnomalyError, user_line
 from minigrad.core.slots import describe_tensor, name_of, node_of, node_or_leaf, owner_of, unmapped
 from minigrad.explain.probing import Observer, values_of
@@ -129,7 +129,7 @@ class _Detector(Observer):
         # A stack of the sites of the ops whose derivative rules are running. It is empty in the forward pass.
         self._derivative_sites: list[_Site | None] = []
 
-    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Any:
         results = apply(primitive, *inputs, **attrs)
         for out in trees.leaves(results):
             # An op with a bool or integer result, such as isnan, does not count as using a bad value. The exception

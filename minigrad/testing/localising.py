@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.autodiff.singularities import is_custom_op
-from minigrad.core import Interpreter, Primitive, Tensor, apply, trees, using
+from minigrad.core import Attrs, Interpreter, Primitive, Tensor, apply, trees, using
 from minigrad.core.errors import MinigradError, user_line
 from minigrad.nn.module_paths import path_of, running_modules, title_of
 from minigrad.testing.finite_differences import Comparison
@@ -32,7 +32,7 @@ class OpCall(NamedTuple):
 
     primitive: Primitive
     inputs: tuple[Tensor, ...]
-    attrs: dict[str, Any]
+    attrs: Attrs
     results: list[Tensor]
     place: str  # The user's line, and the layer if there is one.
 
@@ -80,7 +80,7 @@ class OpLog(Interpreter):
         """Return whether a composite op, such as a softmax, is to run as the simpler ops that define it."""
         return self._opens_composites
 
-    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Any:
         result = apply(primitive, *inputs, **attrs)
         self.calls.append(OpCall(primitive, inputs, attrs, trees.leaves(result), current_place()))
         # A composite's own ops are listed after it. The newest op is suspected first, so they are blamed before it is.

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core import PRIMITIVES, Interpreter, Primitive, Tensor, apply
+from minigrad.core import PRIMITIVES, Attrs, Interpreter, Primitive, Tensor, apply
 from minigrad.ops import families
 from minigrad.ops.operands import as_tensor
 from minigrad.ops.products import matmul
@@ -48,7 +48,7 @@ class _Editor(Interpreter):
         self._replacements = replacements
         self._positions = itertools.count()
 
-    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Any:
+    def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Any:
         replacement = self._replacements.get(next(self._positions), partial(apply, primitive))
         return replacement(*inputs, **attrs)
 

@@ -20,7 +20,7 @@ from minigrad.compiler.cpu import handwritten_kernels
 from minigrad.compiler.cpu.packing import MAX_VECTOR_BYTES
 from minigrad.compiler.ir import Value
 from minigrad.compiler.lowering import Lowering
-from minigrad.core import CPU, DType
+from minigrad.core import CPU, Attrs, DType
 from minigrad.core.kernel_registry import register
 from minigrad.core.sums import SHORT_SUM
 from minigrad.graph.graphs import Var
@@ -148,7 +148,7 @@ def _forward(lowering: Lowering, *inputs: Value, **attrs: Any) -> list[Value] | 
     return _lower(lowering, inputs[:3], inputs[3:], **attrs)
 
 
-def _backward(lowering: Lowering, *inputs: Value, wanted: Sequence[bool], attrs: dict[str, Any]) -> list[Value] | None:
+def _backward(lowering: Lowering, *inputs: Value, wanted: Sequence[bool], attrs: Attrs) -> list[Value] | None:
     """Emit attention's vjp (vector-Jacobian product), and return the gradients that are `wanted`.
 
     The inputs are those of the forward pass, followed by the gradient of its output.

@@ -31,7 +31,7 @@ from minigrad.compiler.cpu.packing import CACHED_MATRIX_BYTES, MAX_VECTOR_BYTES
 from minigrad.compiler.cpu.sizes import ceil_div, round_up
 from minigrad.compiler.ir import Value, transposed
 from minigrad.compiler.lowering import Lowering
-from minigrad.core import CPU, float32
+from minigrad.core import CPU, Attrs, float32
 from minigrad.core.kernel_registry import register
 from minigrad.core.sums import SHORT_PRODUCT, SHORT_SUM
 from minigrad.graph.graphs import Var
@@ -409,7 +409,7 @@ def _forward(
 
 
 def _backward(
-    lowering: Lowering, x: Value, weight: Value, *rest: Value, wanted: Sequence[bool], attrs: dict[str, Any]
+    lowering: Lowering, x: Value, weight: Value, *rest: Value, wanted: Sequence[bool], attrs: Attrs
 ) -> list[Value] | None:
     """Emit a convolution's vjp (vector-Jacobian product) and return the wanted gradients, or return None to decline.
 

@@ -19,11 +19,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from minigrad.compiler.ir import Value
 from minigrad.compiler.lowering import Lowering
-from minigrad.core import CPU, Primitive
+from minigrad.core import CPU, Attrs, Primitive
 from minigrad.core.kernel_registry import register
 from minigrad.graph.graphs import Var
 from minigrad.graph.layouts import Layout
@@ -35,7 +34,7 @@ MAX_SCATTER_GROWTH = 4
 
 
 def _lower_in_memory_order(
-    primitive: Primitive, lowering: Lowering, inputs: Sequence[Value], attrs: dict[str, Any], shape: tuple[int, ...]
+    primitive: Primitive, lowering: Lowering, inputs: Sequence[Value], attrs: Attrs, shape: tuple[int, ...]
 ) -> list[Value] | None:
     """Emit a reordered gather or scatter whose result has this shape, or return None if the usual order is as good."""
     x, *indices = inputs
