@@ -108,7 +108,9 @@ def _axis_of(call: OpCall) -> int | None:
     if call.name == "slice":
         flipped = [axis for axis, index in enumerate(call.attrs["key"]) if index == _REVERSED]
         return flipped[0] if len(flipped) == 1 else None
-    axes = np.atleast_1d(call.attrs["axis"]) if call.primitive.axes == ("axis",) else []
+    if call.primitive.axes != ("axis",):
+        return None
+    axes = np.atleast_1d(call.attrs["axis"])
     return int(axes[0]) if len(axes) == 1 else None
 
 
