@@ -17,7 +17,17 @@ import numpy as np
 
 from minigrad.autodiff.backward import backward
 from minigrad.autodiff.gradient_maps import Gradients
-from minigrad.core import AbstractArray, Device, DeviceLike, Tensor, current, host_only, no_grad, note_change, wrap
+from minigrad.core import (
+    AbstractArray,
+    Device,
+    DeviceLike,
+    Tensor,
+    current,
+    no_grad,
+    note_change,
+    refuse_while_tracing,
+    wrap,
+)
 from minigrad.core.arrays import to_host
 from minigrad.core.attached import Attached
 from minigrad.core.dtypes import DTypeLike, as_dtype
@@ -184,7 +194,7 @@ class Methods:
 
     def numpy(self: TensorSelf) -> np.ndarray:
         """Return a copy of the values as a NumPy array, from any device. No gradient flows through the copy."""
-        host_only(
+        refuse_while_tracing(
             "reading a tensor's value (.item(), .numpy(), `if t > 0`), since it differs from call to call",
             "Return the tensor and read it outside. Choose with mg.where or mg.cond, and write & and | for and and or.",
         )
@@ -218,7 +228,7 @@ class Methods:
     def __index__(self: TensorSelf) -> int:
         if self.ndim or self.dtype.kind not in "iu":
             raise TypeError(f"Only a 0-d integer tensor is an index, not {self.dtype} of shape {self.shape}.")
-        host_only(
+        refuse_while_tracing(
             "reading a tensor's value as a Python int, since it differs from call to call",
             "Index a tensor with it, rather than a list or an array. A slice needs a fixed size: x[i : i + n].",
         )
@@ -257,7 +267,7 @@ class Methods:
         return self.__deepcopy__()
 
     def __reduce__(self: TensorSelf) -> tuple[object, ...]:
-        host_only("pickling a tensor", "Return it, and pickle it outside the function.")
+        refuse_while_tracing("pickling a tensor", "Return it, and pickle it outside the function.")
         return _twin, (self.numpy(), PICKLE_MEMO, *_traits(self))
 
     def __eq__(self: TensorSelf, other: Any) -> Tensor:  # type: ignore[override]

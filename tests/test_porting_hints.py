@@ -63,13 +63,13 @@ def ours(path=None):
 
 def theirs(hint, path=None):
     """Return the variables for running a hint's foreign code in the framework that it comes from."""
-    first = hint.typed.partition(".")[0]
-    if first == "jax" or hint.typed.startswith("x.at[") or "block_until" in hint.typed:
+    first = hint.foreign_code.partition(".")[0]
+    if first == "jax" or hint.foreign_code.startswith("x.at[") or "block_until" in hint.foreign_code:
         jax = peer("jax")
         peer("jax.scipy.special")
         names = {name: jax.numpy.asarray(array) for name, array in ARRAYS.items()}
         return names | {"jax": jax, "f": jax.numpy.sin, "key": jax.random.key(0)}
-    if first in ("np", "scipy") or ".fill(" in hint.typed:
+    if first in ("np", "scipy") or ".fill(" in hint.foreign_code:
         names = {name: array.copy() for name, array in ARRAYS.items()}
         return names | {"np": np, "scipy": peer("scipy")}
     torch = peer("torch")
@@ -99,16 +99,16 @@ class Runs(nn.Module):
 def test_foreign_code_fails_with_its_hint(section):
     for hint in BY_SECTION[section]:
         names, expected = ours(), f"`{hint.line}`"
-        if section == "SciPy" and hint.typed.startswith("scipy"):
+        if section == "SciPy" and hint.foreign_code.startswith("scipy"):
             names = {name: mg.tensor(ARRAYS[name], requires_grad=True) for name in "xpav"} | {"scipy": peer("scipy")}
         elif section == "Keywords":
-            expected = "Write {}= instead of {}=.".format(*re.findall(r"(\w+)=", hint.line + hint.typed))
+            expected = "Write {}= instead of {}=.".format(*re.findall(r"(\w+)=", hint.line + hint.foreign_code))
         elif section == "Same name, different meaning":
             expected = re.findall(r"\.(\w+)\(", hint.line)[-1]
         with pytest.raises((AttributeError, TypeError, mg.TapeError, mg.ShapeError, mg.DeviceError)) as caught:
-            (Runs() if "forward" in section else run)(hint.typed, names)
+            (Runs() if "forward" in section else run)(hint.foreign_code, names)
         shown = "".join(traceback.format_exception(caught.value, limit=0))
-        assert expected in str(caught.value) and "Did you mean" not in shown, hint.typed
+        assert expected in str(caught.value) and "Did you mean" not in shown, hint.foreign_code
 
 
 @sections
@@ -153,20 +153,20 @@ def rates(scheduler, opt):
 @pytest.mark.filterwarnings("ignore")
 def test_a_suggested_line_gives_the_same_values_as_the_original_framework(section, tmp_path):
     for hint in BY_SECTION[section]:
-        if re.search(NOT_RUNNABLE_IN_THE_ORIGINAL, hint.typed):
+        if re.search(NOT_RUNNABLE_IN_THE_ORIGINAL, hint.foreign_code):
             continue
         foreign_names, our_names = theirs(hint, tmp_path / "theirs"), ours(tmp_path / "ours")
-        expected = run(hint.typed.replace("torch.compile(f)", "f"), foreign_names)  # Compiling takes a minute.
+        expected = run(hint.foreign_code.replace("torch.compile(f)", "f"), foreign_names)  # Compiling takes a minute.
         got = run(hint.line, our_names)
-        if "lr_scheduler" in hint.typed:
+        if "lr_scheduler" in hint.foreign_code:
             np.testing.assert_allclose(
-                list(map(got, range(10))), list(rates(expected, foreign_names["opt"])), err_msg=hint.typed
+                list(map(got, range(10))), list(rates(expected, foreign_names["opt"])), err_msg=hint.foreign_code
             )
-        elif is_numbers(expected) and not re.search(OTHER_VALUE, hint.typed):
+        elif is_numbers(expected) and not re.search(OTHER_VALUE, hint.foreign_code):
             for a, b in zip(leaves(got), leaves(expected), strict=True):
-                assert a.shape == b.shape and a.dtype.kind == b.dtype.kind, hint.typed
-                assert section != "Types and devices" or a.dtype == b.dtype, hint.typed
-                np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6, err_msg=hint.typed)
+                assert a.shape == b.shape and a.dtype.kind == b.dtype.kind, hint.foreign_code
+                assert section != "Types and devices" or a.dtype == b.dtype, hint.foreign_code
+                np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6, err_msg=hint.foreign_code)
 
 
 @pytest.mark.parametrize("section", ["Random numbers", "Arguments of draws"])
@@ -174,31 +174,37 @@ def test_a_suggested_line_draws_from_the_same_distribution_as_the_original_frame
     peer("torch").manual_seed(0)
     np.random.seed(0)
     for hint in BY_SECTION[section]:
-        if "mg.seed" in hint.line or "shuffle" in hint.typed or re.search(NOT_RUNNABLE_IN_THE_ORIGINAL, hint.typed):
+        if (
+            "mg.seed" in hint.line
+            or "shuffle" in hint.foreign_code
+            or re.search(NOT_RUNNABLE_IN_THE_ORIGINAL, hint.foreign_code)
+        ):
             continue
         foreign_names, our_names, pairs = theirs(hint), ours(), []
         for seed in range(60):
             if "jax" in foreign_names:
                 foreign_names["key"] = foreign_names["jax"].random.key(seed)
-            pairs.append([leaves(run(hint.line, our_names))[0], leaves(run(hint.typed, foreign_names))[0].copy()])
+            pairs.append(
+                [leaves(run(hint.line, our_names))[0], leaves(run(hint.foreign_code, foreign_names))[0].copy()]
+            )
         got, expected = map(np.array, zip(*pairs))
-        assert got.shape == expected.shape and got.dtype.kind == expected.dtype.kind, hint.typed
-        assert abs(got.mean() - expected.mean()) < 0.35 * expected.std(), hint.typed
-        assert 0.75 < got.std() / expected.std() < 1.33, hint.typed
+        assert got.shape == expected.shape and got.dtype.kind == expected.dtype.kind, hint.foreign_code
+        assert abs(got.mean() - expected.mean()) < 0.35 * expected.std(), hint.foreign_code
+        assert 0.75 < got.std() / expected.std() < 1.33, hint.foreign_code
 
 
 @pytest.mark.parametrize("name", ["clip_grad_norm_", "clip_grad_value_"])
 def test_the_advised_clipping_is_pytorchs(name):
-    (hint,) = [hint for hint in advice.HINTS if name in hint.typed]
+    (hint,) = [hint for hint in advice.HINTS if name in hint.foreign_code]
     foreign_names, our_names = theirs(hint), ours()
-    run(hint.typed, foreign_names)
+    run(hint.foreign_code, foreign_names)
     sgd = optim.SGDConfig(grad_clipping=run(hint.line, our_names).grad_clipping).init()
     sgd.step(1.0, [our_names["w"]], our_names["loss"].backward())
     np.testing.assert_allclose(our_names["w"].numpy(), ARRAYS["x"] - foreign_names["w"].grad.numpy(), atol=1e-5)
 
 
 def test_a_hook_on_a_gradient_is_a_custom_op():
-    (hint,) = [hint for hint in advice.HINTS if "register_hook" in hint.typed]
+    (hint,) = [hint for hint in advice.HINTS if "register_hook" in hint.foreign_code]
     names = ours()
     np.testing.assert_allclose((3 * run(hint.line, names)).sum().backward()[names["w"]], 2 * np.sin(3), rtol=1e-6)
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeAlias
 
-from minigrad.core import Tensor, Tracked, host_only, trees
+from minigrad.core import Tensor, Tracked, refuse_while_tracing, trees
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import node_of
 from minigrad.core.trees import Tree, join_path
@@ -37,7 +37,7 @@ class Parameter(Tensor):
     __slots__ = ()
 
     def __init__(self, data: TensorLike, requires_grad: bool = True) -> None:
-        host_only("making a parameter", "Build the layers outside the function.")
+        refuse_while_tracing("making a parameter", "Build the layers outside the function.")
         super().__init__(data, requires_grad=requires_grad)
 
 

@@ -35,7 +35,8 @@ class HistoryEntry(NamedTuple):
     why: str  # why the Python had to run
     ops: int  # how many ops the graph has
     seconds: float  # how long the Python took
-    no_replay_cause: str | None  # None if later calls can replay the trace, and "" for a rerun
+    # This is None if later calls can replay the trace. Otherwise it says why not, or is "" for a compiled rerun.
+    no_replay_cause: str | None
     code_status: list[str] | None  # the `CachedCode.status` of new code, which a background compile updates; else None
 
 
@@ -43,9 +44,9 @@ class History:
     """The record of one jitted function's calls.
 
     Attributes:
-        calls: How many calls there have been. The C of the fast dispatch also increments this, by its name.
+        calls: How many calls there have been. Do not rename this, since `compiler/cpu/bridge.c` increments it too.
         cached_traces: How many calls have made a trace that later calls may replay.
-        reruns: How many calls have run the Python under a tracer for that call alone.
+        reruns: How many calls have run the Python under a tracer, and left no trace that could be replayed.
         eager_calls: How many calls have run in eager mode.
         compiles: How many calls have needed new code.
         unreplayable_in_a_row: How many of the latest misses in a row had a reason why they could not be replayed.
@@ -150,6 +151,7 @@ class History:
         if self._has_warned:
             return
         has_recurred = previous_reason or self.unreplayable_in_a_row > 2
+        # A reason with an empty cause has nothing to tell the user.
         if reason and reason.cause and not reason.may_be_temporary and has_recurred:
             message = (
                 f"runs the Python of {self.name} on every call, which is right but slow. {reason.cause}. "

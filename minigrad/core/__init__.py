@@ -45,7 +45,7 @@ from minigrad.core.device import CPU, QUIET, Array, ArrayModule, Device, DeviceL
 from minigrad.core.dispatch import apply, put_on_tape
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype, bool_, float32, float64, int64
 from minigrad.core.family import Family
-from minigrad.core.interpreters import AbstractArray, Interpreter, current, host_only, outside_trace
+from minigrad.core.interpreters import AbstractArray, Interpreter, current, outside_trace, refuse_while_tracing
 from minigrad.core.modes import enable_grad, mode, no_grad, using
 from minigrad.core.primitive import PRIMITIVES, Attrs, Primitive, define, per_input
 from minigrad.core.tensors import Node, Tensor, tick, wrap
@@ -60,9 +60,9 @@ __all__ += [
     "enable_grad",
     "float32",
     "float64",
-    "host_only",
     "int64",
     "per_input",
+    "refuse_while_tracing",
 ]
 __all__ += ["mode", "no_grad", "note_change", "outside_trace", "put_on_tape", "require", "run_on", "tick", "using"]
 __all__ += ["wrap"]

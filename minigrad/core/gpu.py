@@ -131,6 +131,7 @@ def adopt(foreign: Any) -> GpuArray:
     if isinstance(foreign, xp.ndarray):
         return foreign
     pointer = foreign.__cuda_array_interface__["data"][0]  # 0 if the array is empty
+    # CUDA gives a negative device number for memory that belongs to no GPU.
     index = max(xp.cuda.runtime.pointerGetAttributes(pointer).device, 0) if pointer else 0
     return require(index).run(index, lambda xp: xp.asarray(foreign))
 

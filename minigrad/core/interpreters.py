@@ -143,7 +143,7 @@ class EagerMode:
         """
         return compute(0 if counter is None else int(counter._data))
 
-    def host_only(self, action: str, cure: str) -> None:
+    def refuse_while_tracing(self, action: str, cure: str) -> None:
         """Report an `action` that compiled code could not repeat, such as `.item()`. The tracer raises an error."""
 
     def note_custom_rule(self) -> None:
@@ -236,9 +236,9 @@ def current() -> EagerMode:
     return mode.interpreter or _EAGER_MODE
 
 
-def host_only(action: str, cure: str) -> None:
+def refuse_while_tracing(action: str, cure: str) -> None:
     """Raise a `JitError` if a function is being traced, since compiled code could not repeat `action`."""
-    current().host_only(action, cure)
+    current().refuse_while_tracing(action, cure)
 
 
 def outside_trace() -> using:

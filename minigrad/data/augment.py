@@ -20,7 +20,7 @@ import numpy as np
 from minigrad import random
 from minigrad.core import Tensor
 from minigrad.core.errors import DTypeError, LabelError, ShapeError
-from minigrad.ops.axes import as_shape, one_axis, takes_axis
+from minigrad.ops.axes import advises_on_dim, as_shape, one_axis
 from minigrad.ops.checks import check_range
 from minigrad.ops.joining import concatenate
 from minigrad.ops.logic import where
@@ -86,7 +86,7 @@ def random_crop(images: TensorLike, size: int | tuple[int, int], padding: int = 
     return moveaxis(crops, (1, 2), (-2, -1))
 
 
-@takes_axis
+@advises_on_dim
 def random_flip(images: TensorLike, p: float = 0.5, axis: int = -1) -> Tensor:
     """Mirror each image with probability `p`.
 

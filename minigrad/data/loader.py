@@ -21,7 +21,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minigrad import random
-from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, as_dtype, host_only
+from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, as_dtype, refuse_while_tracing
 from minigrad.core.errors import DTypeError, StateMismatchError
 from minigrad.data.collation import Batch
 from minigrad.data.indexed import checked_indices
@@ -236,7 +236,7 @@ class DataLoader:
 
     def _begin(self) -> tuple[int, Key]:
         """Start a new pass or continue an interrupted one, and return the number of its next batch and its key."""
-        host_only("a loop over a DataLoader", "Loop outside the function, or use step.for_each(loader).")
+        refuse_while_tracing("a loop over a DataLoader", "Loop outside the function, or use step.for_each(loader).")
         continues = self._resumes or (self._stream and self._stream.cannot_restart)
         first = self._served if continues else None
         self._resumes = False

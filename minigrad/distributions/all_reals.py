@@ -27,6 +27,7 @@ _FAR_TAIL = 1e-4
 
 def standard_exponential(shape: tuple[int, ...], device: Device) -> Tensor:
     """Draw doubles from the exponential distribution with a rate of 1, as `-log(1 - u)` for a uniform `u`."""
+    # `portable_maths` builds the logarithm from square roots, which give the same bits on every device.
     return portable_maths.exponential(unit_uniform(shape, device), sqrt)
 
 
@@ -190,7 +191,7 @@ class StudentT(_LocationScale):
     $$
 
     For $\nu \le 1$ there is no mean, and `mean` and `variance` are NaN. For $1 < \nu \le 2$ the variance is infinite. A
-    standard draw is a normal draw divided by the square root of a gamma draw with the concentration $\nu / 2$ and the
+    standard draw is a normal draw divided by the square root of a gamma draw with the shape $\nu / 2$ and the
     mean 1.
 
     Args:

@@ -67,7 +67,7 @@ def _on_planes(
         arrays.append(np.empty((batch * channels, 1), dtype))
         arrays[-1].reshape(batch, channels)[...] = values
     tile_rows = rows_in_a_tile(arrays[0].shape[1])
-    cache_key = ("a norm", function)  # the first item is the name that the user sees
+    cache_key = ("a norm", function)  # the first item names the kernel in a message about compiling
     results = run_on_rows(cache_key, function, arrays, has_rows=[True] * len(arrays), tile_rows=tile_rows)
     if results is None:
         return None

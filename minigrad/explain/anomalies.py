@@ -25,7 +25,7 @@ import numpy as np
 
 from minigrad.autodiff.models import Parameter
 from minigrad.autodiff.multiple_outputs import Bundle
-from minigrad.core import Attrs, Device, Node, Primitive, Tensor, apply, host_only, trees, wrap
+from minigrad.core import Attrs, Device, Node, Primitive, Tensor, apply, refuse_while_tracing, trees, wrap
 from minigrad.core.errors import AnomalyError, user_line
 from minigrad.core.slots import describe_tensor, name_of, node_of, node_or_leaf, owner_of, unmapped
 from minigrad.explain.probing import Observer, values_of
@@ -382,7 +382,7 @@ def detect_anomaly() -> Iterator[None]:
         ...     print(str(error).splitlines()[0])
         The gradient of sqrt made an infinity in the backward pass.
     """
-    host_only("mg.detect_anomaly", "Put the `with` around the call of the jitted function.")
+    refuse_while_tracing("mg.detect_anomaly", "Put the `with` around the call of the jitted function.")
     detector = _Detector()
     try:
         with detector:

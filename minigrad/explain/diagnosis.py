@@ -11,7 +11,7 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from minigrad.core import Tensor, enable_grad, host_only, outside_trace
+from minigrad.core import Tensor, enable_grad, outside_trace, refuse_while_tracing
 from minigrad.core.errors import ShapeError
 from minigrad.explain.evidence import Evidence
 from minigrad.explain.probing import require_module, unchanged
@@ -95,7 +95,7 @@ def diagnose(model: Module, loss: Tensor | Callable[[], Tensor]) -> Diagnosis:
         ['missing_activation']
     """
     require_module("mg.diagnose", model)
-    host_only("mg.diagnose", "Call it outside the function, on a loss that the eager model computes.")
+    refuse_while_tracing("mg.diagnose", "Call it outside the function, on a loss that the eager model computes.")
     with outside_trace(), unchanged(model) if callable(loss) else nullcontext():
         if callable(loss):
             with enable_grad():

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from minigrad.autodiff.models import Parameter
-from minigrad.core import Tensor, host_only, outside_trace
+from minigrad.core import Tensor, outside_trace, refuse_while_tracing
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import name_of, node_of
 from minigrad.core.system import IN_A_BROWSER
@@ -112,7 +112,7 @@ def draw(tensor: Tensor, names: Module | Mapping[str, Tensor] | None = None, *, 
         raise TypeError("mg.draw's names is a model, or a dict from names to tensors such as {'w': w}.")
     if max_nodes < 1:
         raise ValueError(f"max_nodes must be at least 1, but got {max_nodes}.")
-    host_only("mg.draw", "Draw a result that was computed without mg.jit.")
+    refuse_while_tracing("mg.draw", "Draw a result that was computed without mg.jit.")
 
     leaves, results = read_tape("mg.draw", tensor)
     model_names = Names([names] if isinstance(names, Module) else owners_of(leaves))

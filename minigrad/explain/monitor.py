@@ -18,7 +18,7 @@ import numpy as np
 
 from minigrad import nn
 from minigrad.autodiff.models import Parameter, count_members, members
-from minigrad.core import Node, Tensor, current, host_only, mode
+from minigrad.core import Node, Tensor, current, mode, refuse_while_tracing
 from minigrad.core.errors import ShapeError
 from minigrad.core.slots import unmapped
 from minigrad.explain import plots
@@ -111,7 +111,7 @@ class Monitor:
     @contextmanager
     def step(self) -> Iterator[None]:
         """Return a context manager to put around one whole training step: forward pass, backward pass and update."""
-        host_only("a Monitor's step", "Put the `with` around the call of the jitted function.")
+        refuse_while_tracing("a Monitor's step", "Put the `with` around the call of the jitted function.")
         number = self._steps
         self._steps += 1
         if number % self._every:
@@ -144,7 +144,7 @@ class Monitor:
         Args:
             **losses: For each curve's name, a number or a tensor with one element.
         """
-        host_only("a Monitor's log", "Return the loss, and log it outside.")
+        refuse_while_tracing("a Monitor's log", "Return the loss, and log it outside.")
         for name, value in losses.items():
             if isinstance(value, Tensor) and value.size != 1:
                 raise ShapeError(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from minigrad import nn
 from minigrad.autodiff.models import Parameter, members, walk
-from minigrad.core import Tensor, host_only, no_grad, outside_trace, trees
+from minigrad.core import Tensor, no_grad, outside_trace, refuse_while_tracing, trees
 from minigrad.core.trees import join_path
 from minigrad.explain.probing import require_module, unchanged
 from minigrad.nn.module import Module
@@ -115,7 +115,7 @@ def summary(model: Module, /, *inputs: object, **keywords: object) -> Summary:
         58 parameters (0.2 kB): 40 trainable, 18 frozen
     """
     require_module("mg.summary", model)
-    host_only("mg.summary", "Call it outside the function.")
+    refuse_while_tracing("mg.summary", "Call it outside the function.")
     outputs = _run(model, inputs, keywords) if inputs or keywords else None
     return Summary(list(_rows(model, outputs)), list(model.parameters()))
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from minigrad.core import host_only, mode
+from minigrad.core import mode, refuse_while_tracing
 from minigrad.core.errors import JitError
 from minigrad.exporters.traces import FunctionToExport
 from minigrad.files.atomic import FilePath
@@ -59,7 +59,7 @@ def export(f: Callable[..., object], args: tuple[object, ...], path: FilePath, *
     file = Path(os.fsdecode(path))
     if file.suffix not in _WRITERS:
         raise ValueError(f"The suffix gives the format, so '{file}' must end in {' or '.join(_WRITERS)}.")
-    host_only("mg.export", "Call it outside the function.")
+    refuse_while_tracing("mg.export", "Call it outside the function.")
     # An observer is a debugging tool that watches each op, such as `mg.detect_anomaly`.
     if mode.interpreter is not None or mode.differentiating:
         raise JitError("mg.export cannot run inside a transform or an observer.", "Call it outside.")

@@ -56,8 +56,9 @@ def write(target: FunctionToExport, path: Path, dynamic_batch: bool) -> None:
     traced = target.trace()
     size = sum(data.nbytes for data in traced.state.values())
     if size > _MOST_BYTES:
+        # A refusal's message starts with "mg.export cannot write".
         raise traced.refusal(
-            f"{size / 2**30:.1f} GiB of weights to one ONNX file, which holds 2", "Export it in parts."
+            f"{size / 2**30:.1f} GiB of weights to one ONNX file, which holds 2 GiB", "Export it in parts."
         )
     block = translate(traced)
     if dynamic_batch:

@@ -204,7 +204,7 @@ class FunctionToExport:
 class _ExportTracer(LocatingTracer):
     """A tracer that refuses whatever would need Python while the file runs."""
 
-    def host_only(self, action: str, cure: str) -> NoReturn:
+    def refuse_while_tracing(self, action: str, cure: str) -> NoReturn:
         """Refuse an action that needs a tensor's value in Python, such as `.item()`."""
         self.has_refused = True
         if any(map(is_weak_scalar, self._arguments)):

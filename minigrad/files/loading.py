@@ -22,7 +22,7 @@ from minigrad.core.slots import node_of, owner_of
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.writes import run_uninterrupted
 
-# What an optimizer, an accumulator or a data loader saves: JSON data by name, which may also hold tensors.
+# What an optimizer, a gradient accumulator or a data loader saves: JSON data by name, which may also hold tensors.
 StateDict: TypeAlias = dict[str, Any]
 # The same when it is given back to be loaded. It may come from a file, so its contents have yet to be checked.
 SavedState: TypeAlias = Mapping[str, Any]
@@ -88,7 +88,7 @@ def prepare_load(
             if owner_of(value) in owners:
                 value = value.copy()
             ready[target] = path, value
-        elif current().values_known and _differ(value, ready[target][1]):
+        elif current().values_known and _differ(value, ready[target][1]):  # under `mg.jit` they cannot be compared
             problems.append(f"'{path}' is tied to '{ready[target][0]}', but their values differ")
     if problems:
         raise StateMismatchError(problems)

@@ -23,7 +23,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias, TypeGuard, cast
 
 import numpy as np
 
-from minigrad.core import CPU, Tensor, as_dtype, bool_, float32, host_only, wrap
+from minigrad.core import CPU, Tensor, as_dtype, bool_, float32, refuse_while_tracing, wrap
 from minigrad.core.errors import CheckpointError
 from minigrad.core.slots import array_of
 from minigrad.files.atomic import FilePath, replacing
@@ -94,7 +94,7 @@ def write(path: File, kind: str, tensors: Mapping[str, Tensor], metadata: Mappin
     from safetensors import SafetensorError
     from safetensors.numpy import save, save_file
 
-    host_only("saving a file", "Save it outside the function.")
+    refuse_while_tracing("saving a file", "Save it outside the function.")
     # The safetensors library copies an array's memory and ignores its strides, so each array must be in C order.
     arrays = {
         name: np.asarray(array_of(tensor), order="C") if tensor.device.kind == "cpu" else tensor.numpy()
@@ -138,7 +138,7 @@ def read(path: File) -> Contents:
     This parses the format itself. The safetensors library cannot return bfloat16 through NumPy, and it maps the file
     into memory, which makes a second copy.
     """
-    host_only("loading a file", "Load it outside the function.")
+    refuse_while_tracing("loading a file", "Load it outside the function.")
     if is_path(path) and os.path.isdir(os.path.expanduser(path)):
         raise IsADirectoryError(f"Cannot load {describe(path)}: it is a folder. Add the name of the file in it.")
     try:

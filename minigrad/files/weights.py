@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from minigrad.autodiff.models import Model, saved_tensors
-from minigrad.core import Tensor, host_only
+from minigrad.core import Tensor, refuse_while_tracing
 from minigrad.core.errors import CheckpointError, StateMismatchError
 from minigrad.core.slots import set_result
 from minigrad.files import sharded, tensor_files
@@ -36,7 +36,7 @@ def read_weights(path: File) -> dict[str, Tensor]:
         >>> {name: x.shape for name, x in mg.read_weights(io.BytesIO(file.getvalue())).items()}
         {'weight': (2, 3)}
     """
-    host_only("loading a file", "Load it outside the function.")
+    refuse_while_tracing("loading a file", "Load it outside the function.")
     index = None
     if tensor_files.is_path(path):
         path = sharded.weights_file(path)

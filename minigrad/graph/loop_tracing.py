@@ -168,9 +168,9 @@ class _BodyTracer(Tracer):
     def note_custom_op(self) -> None:
         self.rest.note_custom_op()
 
-    def host_only(self, action: str, fix: str) -> NoReturn:
+    def refuse_while_tracing(self, action: str, fix: str) -> NoReturn:
         """Refuse the action. Under `mg.jit` the tracer below raises first. Otherwise, say why this code is traced."""
-        self.rest.host_only(action, fix)
+        self.rest.refuse_while_tracing(action, fix)
         raise JitError(
             f"This code is traced, for mg.vmap or for a loop of no iterations, so it cannot hold {action}.",
             fix,

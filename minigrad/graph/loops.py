@@ -55,7 +55,7 @@ def _memoised(method: Callable[..., R]) -> Callable[..., R]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Loop:
-    """A traced loop. It also describes a branch or a `remat` block, as a loop of at most one iteration.
+    """A traced loop. A branch, or a block that `mg.remat` recomputes, counts as a loop of at most one iteration.
 
     In the loop op, carry 0 counts the iterations. Most analyses take one bool for each of the op's inputs, or for each
     of its results. The **chosen** inputs or results are those whose bool is true.
@@ -103,8 +103,8 @@ class Loop:
             for call in body.calls:
                 if (call.is_taped or not on_tape) and not dependent.isdisjoint(call.inputs):
                     dependent.update(_dependent_outputs(call, [var in dependent for var in call.inputs], on_tape))
-            # If the number of iterations depends on the inputs, so does every carry. A random generator is exempt:
-            # under `vmap`, all the examples share one, however many iterations each takes.
+            # If the number of iterations depends on the inputs, so does every carry. `vmap` gives a batch axis to
+            # whatever depends on them. So a random generator is exempt, since all the examples share that.
             length_depends = self.stops and body.inputs[1] in dependent and not on_tape
             for i, (carry, next_carry) in enumerate(zip(body.inputs[: self.carries], body.outputs)):
                 if next_carry in dependent or (length_depends and i not in self.streams):

@@ -233,7 +233,7 @@ class Tracer(Interpreter):
         self.calls_schedules_while_tracing = (
             False  # whether a schedule is called during the trace, at the point where eager mode would
         )
-        self.has_refused = False  # whether `host_only` has raised, even if the function caught the error
+        self.has_refused = False  # whether `refuse_while_tracing` has raised, even if the function caught the error
         # The results of `_run_for_shapes`, which the tracers of loop bodies inside this trace share.
         self.known_shapes: dict[object, tuple[bool, list[Var]]] = {}
         self._arguments: dict[Tensor, TracedArray] = {}
@@ -334,7 +334,7 @@ class Tracer(Interpreter):
     def note_custom_op(self) -> None:
         self.has_run_custom_ops = True
 
-    def host_only(self, action: str, fix: str) -> NoReturn:
+    def refuse_while_tracing(self, action: str, fix: str) -> NoReturn:
         """Refuse an action that compiled code could not repeat. `fix` tells the user what to write instead."""
         self.has_refused = True
         raise JitError(f"mg.jit cannot trace {action}.", fix, f"{user_line()}:")
@@ -351,10 +351,10 @@ class Tracer(Interpreter):
         """
         roots = roots_of(self.value_of(tensor), self._producers)
         if roots is None:
-            self.host_only(action, fix)
+            self.refuse_while_tracing(action, fix)
         for var in roots - self.graph.constants.keys():
             if not self._can_stay_fixed(var, action, fix):
-                self.host_only(action, fix)
+                self.refuse_while_tracing(action, fix)
             self.fixed[var] = f"{user_line()}: mg.jit cannot trace {action}.", fix
         return to_host(self.sample(tensor))
 

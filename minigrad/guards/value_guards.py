@@ -85,7 +85,8 @@ class ValueWalker:
             raise, to stop the function while all that it has done can still be undone.
         has_size_limits: Whether a value that is too large to compare on each call counts as unguardable.
         tensors: The tensors that the walk has reached, each with its source.
-        integer_keys: The int keys of all the dicts reached. They may be ids of tensors, as in a map of gradients.
+        integer_keys: The int keys of all the dicts reached. They may be ids of tensors, as in a map of gradients,
+            and `capture/cached_trace.py` needs to know which ids a trace relies on.
         seen: Every object that has been visited, by its id. Keeping the object alive keeps its id from being reused.
     """
 
@@ -149,17 +150,20 @@ class ValueWalker:
                 self.add_holder(source, value)
                 self.visit(source._replace(label=kind.__name__), kind)
         elif issubclass(kind, Proxy) or kind.__name__ in ("_lru_list_elem", "_tuplegetter"):
-            pass  # a proxy is an input of the trace, and the other two are internals of `lru_cache` and `namedtuple`
+            # A proxy stands in for an argument that may vary, so it is an input of the trace and needs no guard.
+            # The other two kinds are internals of `lru_cache` and `namedtuple`.
+            pass
         elif kind is Primitive:
-            self.visit(source, value.vjp)  # only the op's derivative rule is traced: its forward runs on every call
+            # Only a custom op's derivative rule is traced. Its forward function runs again even in a replay.
+            self.visit(source, value.vjp)
         elif kind is types.FunctionType:
             self.add_function(source, value)
         elif kind in _FIXED_WRAPPERS:
             for part in gc.get_referents(value):
-                is_cache_table = kind is _LRU_CACHE_WRAPPER and type(part) is dict
+                is_cache_table = kind is _LRU_CACHE_WRAPPER and type(part) is dict  # see `Source` for its two flags
                 self.visit(source._replace(is_internal=True, is_cache=True) if is_cache_table else source, part)
         elif kind in (weakref.ref, weakref.KeyedRef):
-            self.guards.append(Guard(source, read=value))
+            self.guards.append(Guard(source, read=value))  # calling a weak reference returns its target
             self.visit(source, value())
         elif kind in (operator.attrgetter, operator.methodcaller):
             self.read_any_attribute(source)

@@ -64,6 +64,7 @@ def _svd(xp: ArrayModule, a: Array, rotates_ties: bool, nudges_values: bool) -> 
     u, s, vt = thin_svd(xp, a)
     v = vt.swapaxes(-1, -2)
     if rotates_ties:
+        # The vectors of a singular value of zero are arbitrary, so those may be replaced as well.
         nudged, u, v = rotate_ties(xp, s, u, v, replaces_null_vectors=True)
         if nudges_values:
             s = nudged
@@ -124,7 +125,7 @@ def _define_decomposition(
     """
     return define(
         name,
-        families.OPAQUE,
+        families.OPAQUE,  # the compiler cannot look inside such an op
         lambda xp, a, **attrs: tuple(xp.asarray(x, order="C") for x in forward(xp, a, **attrs)),
         vjp=vjp,
         batch=families.broadcasting,

@@ -8,13 +8,13 @@ from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError
 from minigrad.linalg.eigh_and_svd import svdvals
 from minigrad.linalg.shared import as_matrices
-from minigrad.ops.axes import Axes, some_axes, takes_axis
+from minigrad.ops.axes import Axes, advises_on_dim, some_axes
 from minigrad.ops.logic import isfinite, where
 from minigrad.ops.operands import TensorLike, promote
 from minigrad.ops.views import moveaxis, with_axes_kept
 
 
-@takes_axis
+@advises_on_dim
 def norm(x: TensorLike, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Return a vector norm over one axis, or a matrix norm over two.
 
@@ -52,7 +52,7 @@ def norm(x: TensorLike, ord: float | str | None = None, axis: Axes = None, keepd
     return with_axes_kept(out, x, axes) if keepdims else out
 
 
-@takes_axis
+@advises_on_dim
 def vector_norm(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     r"""Return the $p$-norm of the elements along `axis`, taken together as one vector.
 
@@ -82,7 +82,7 @@ def vector_norm(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False, 
     return with_axes_kept(out, x, axes) if keepdims else out
 
 
-@takes_axis
+@advises_on_dim
 def matrix_norm(x: TensorLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
     """Return the norm of each matrix in the last two axes.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from minigrad.core import DTypeLike, Tensor
 from minigrad.core.errors import ShapeError
 from minigrad.ops import diagonals, products
-from minigrad.ops.axes import takes_axis
+from minigrad.ops.axes import advises_on_dim
 from minigrad.ops.operands import TensorLike, promote
 
 
@@ -67,7 +67,7 @@ def outer(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     return products.outer(a, b)
 
 
-@takes_axis
+@advises_on_dim
 def cross(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     """Return the cross products of vectors of 3 elements.
 

@@ -10,7 +10,7 @@ from minigrad.autodiff.models import Parameter
 from minigrad.core import DeviceLike, DTypeLike, Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.module import Module
-from minigrad.ops.axes import takes_axis
+from minigrad.ops.axes import advises_on_dim
 from minigrad.ops.creation import ones
 from minigrad.ops.operands import TensorLike
 
@@ -90,7 +90,7 @@ class Sigmoid(Module):
 class _AlongAxis(Module):
     """The base of the activations whose only setting is the axis that they work along."""
 
-    @takes_axis
+    @advises_on_dim
     def __init__(self, axis: int = -1) -> None:
         self.axis = axis
 

@@ -22,7 +22,7 @@ import numpy as np
 
 from minigrad.autodiff.derived_classes import Recipe, class_from, recipe_of
 from minigrad.autodiff.models import Parameter, StackedParameter, buffer_names, tensors_of
-from minigrad.core import Tensor, host_only, no_grad, trees
+from minigrad.core import Tensor, no_grad, refuse_while_tracing, trees
 from minigrad.core.errors import ShapeError, TapeError
 from minigrad.core.slots import name_of, same_shape_dtype_device, set_name, set_result, unmapped
 from minigrad.core.trees import Tree
@@ -114,7 +114,7 @@ class Ensemble(Module):
     """
 
     def __init__(self, modules: Iterable[Module]) -> None:
-        host_only("making an ensemble", "Make it once, outside the function.")
+        refuse_while_tracing("making an ensemble", "Make it once, outside the function.")
         # A `Sequential` is iterable too, but it is one model and not a list of members.
         is_collection = isinstance(modules, Iterable) and not isinstance(modules, Sequential)
         members = list(modules) if is_collection else []
@@ -144,7 +144,9 @@ class Ensemble(Module):
 
     def __getitem__(self, index: int) -> Any:
         """Return a stand-alone copy of one member. Changing the copy does not change the ensemble."""
-        host_only("copying a member of an ensemble", "Index the ensemble's output, or copy outside the function.")
+        refuse_while_tracing(
+            "copying a member of an ensemble", "Index the ensemble's output, or copy outside the function."
+        )
         index = operator.index(index)
         if not -len(self) <= index < len(self):
             raise IndexError(f"There is no member {index} in an ensemble of {len(self)}.")

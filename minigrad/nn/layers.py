@@ -16,7 +16,7 @@ from minigrad.core.errors import ShapeError
 from minigrad.nn import functional as F
 from minigrad.nn.init import default_parameter
 from minigrad.nn.module import Module
-from minigrad.ops.axes import as_shape, integers, one_axis, takes_axis
+from minigrad.ops.axes import advises_on_dim, as_shape, integers, one_axis
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 
 __all__ = ["Dropout", "Dropout2d", "Embedding", "Flatten", "Identity", "Linear", "Unflatten"]
@@ -98,7 +98,7 @@ class Flatten(Module):
         (8, 60)
     """
 
-    @takes_axis
+    @advises_on_dim
     def __init__(self, start_axis: int = 1, end_axis: int = -1) -> None:
         self.start_axis = start_axis
         self.end_axis = end_axis
@@ -135,7 +135,7 @@ class Unflatten(Module):
         (5, 2, 3)
     """
 
-    @takes_axis
+    @advises_on_dim
     def __init__(self, axis: int, unflattened_size: Sequence[int]) -> None:
         sizes = integers(unflattened_size, "unflattened_size")
         if not sizes or min(sizes) < -1 or sizes.count(-1) > 1:

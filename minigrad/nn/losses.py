@@ -8,7 +8,7 @@ from __future__ import annotations
 from minigrad.core import Tensor
 from minigrad.nn import functional as F
 from minigrad.nn.module import Module
-from minigrad.ops.axes import takes_axis
+from minigrad.ops.axes import advises_on_dim
 from minigrad.ops.operands import TensorLike
 
 __all__ = ["BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "GaussianNLLLoss", "HuberLoss", "KLDivLoss", "L1Loss"]
@@ -60,7 +60,7 @@ class CrossEntropyLoss(Module):
 
     weight: Tensor | None
 
-    @takes_axis
+    @advises_on_dim
     def __init__(
         self,
         weight: TensorLike | None = None,
@@ -125,7 +125,7 @@ class NLLLoss(Module):
 
     weight: Tensor | None
 
-    @takes_axis
+    @advises_on_dim
     def __init__(
         self,
         weight: TensorLike | None = None,

@@ -83,7 +83,7 @@ def _describe(member: Module) -> dict[str, object]:
     def visit(path: str, value: object, opaque_holder: str | None) -> Iterator[tuple[str, object]]:
         """Yield `(path, summary)` for `value` and for all that it holds.
 
-        `opaque_holder` is the path of the outermost object around `value` that may hold no layer or weight, if any.
+        `opaque_holder` is the path of the outermost object around `value` that must not hold layers or weights, if any.
         """
         is_own = id(value) in own_ids
         if is_own and opaque_holder is not None:
@@ -144,7 +144,7 @@ def _dissect(value: object) -> _Dissection:
 
     level = trees.split(value)
     if level is not None:  # a list, a dict, a dataclass or another tree; `None` counts as an empty tree
-        shell, children = level
+        shell, children = level  # the shell is the container's type, its keys, and any `extra` settings
         contents = list(shell.keys) if isinstance(value, dict) else len(shell.keys)
         summary = None if value is None else _Phrase(f"a {shell.kind.__name__} of {contents}")
         parts = list(zip(shell.keys, children))

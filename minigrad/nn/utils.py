@@ -15,12 +15,12 @@ from typing import Any, NoReturn, Self, TypeVar
 from minigrad import random
 from minigrad.autodiff.derived_classes import derived_class
 from minigrad.autodiff.models import Parameter, count_members
-from minigrad.core import Tensor, host_only, no_grad
+from minigrad.core import Tensor, no_grad, refuse_while_tracing
 from minigrad.core.slots import set_name
 from minigrad.nn.convolution import ConvTranspose1d, ConvTranspose2d
 from minigrad.nn.functional import normalize
 from minigrad.nn.module import Module
-from minigrad.ops.axes import one_axis, takes_axis
+from minigrad.ops.axes import advises_on_dim, one_axis
 from minigrad.ops.logic import where
 from minigrad.ops.views import moveaxis
 from minigrad.ops.writes import ComputedName
@@ -160,7 +160,7 @@ def _checked_weight(caller: str, module: Module, name: str, suffixes: list[str])
 
     `suffixes` are the endings of the attributes that the caller will add, whose names must be free.
     """
-    host_only(caller, "Build the layers outside the function.")
+    refuse_while_tracing(caller, "Build the layers outside the function.")
     if not isinstance(module, Module):
         raise TypeError(f"{caller} takes a layer, as in {caller}(nn.Linear(4, 2)), not a {type(module).__name__}.")
     layer_name = type(module).__name__
@@ -190,7 +190,7 @@ def _install(module: Module, norm: _Norm, **parameters: Parameter) -> None:
     module.__class__ = derived_class(_members_for, base, norm.name)
 
 
-@takes_axis
+@advises_on_dim
 def weight_norm(module: M, name: str = "weight", axis: int | None = 0) -> M:
     r"""Make `module` learn the length and the direction of its weight separately, and return `module`.
 
@@ -235,7 +235,7 @@ def weight_norm(module: M, name: str = "weight", axis: int | None = 0) -> M:
     return module
 
 
-@takes_axis
+@advises_on_dim
 def spectral_norm(
     module: M, name: str = "weight", n_power_iterations: int = 1, eps: float = 1e-12, axis: int | None = None
 ) -> M:

@@ -174,7 +174,7 @@ def _convolve(x: Array, filters: Array, y: Array, axes: Sequence[_Axis], bias: S
     """Fill `y` with the convolution of `x`. `bias` holds one array or none."""
     flat_filters = np.ascontiguousarray(filters).reshape(len(filters), 1, filters.shape[1], -1)
     for part, patches in _patch_matrices(x, y, *axes):
-        products = sums.product(np, flat_filters, patches)
+        products = sums.product(np, flat_filters, patches)  # this is `@`, with less rounding in long sums
         if bias:  # NumPy is much quicker to broadcast a whole matrix than a single column
             products += bias[0].reshape(*flat_filters.shape[:3], 1).repeat(products.shape[-1], -1)
         copy_lines(part, products.reshape(part.shape))
@@ -260,7 +260,7 @@ def convolution(
     xp: ArrayModule, x: Array, weight: Array, *bias: Array, window: Window, widths: Widths, groups: int
 ) -> ResultAndSaved:
     """Return the convolution, and `()` since nothing is saved. `widths` has the padding around each axis."""
-    keep_freed_memory()
+    keep_freed_memory()  # so that each step need not get its large arrays from the operating system again
     count = len(widths)
     out = np.empty((*x.shape[: -count - 1], len(weight), *window.positions("conv", x.shape, widths)), x.dtype)
     images = _as_images(x, groups, count)
@@ -289,7 +289,7 @@ def transposed(
 
     `crops` says how much is cut from both ends of each axis of the result, and `extra` how much is added at the end.
     """
-    keep_freed_memory()
+    keep_freed_memory()  # so that each step need not get its large arrays from the operating system again
     count = len(crops)
     sizes = (size - sum(crop) for size, crop in zip(uncropped_output_sizes(x.shape, window, extra), crops))
     out = np.zeros((*x.shape[: -count - 1], weight.shape[1] * groups, *sizes), x.dtype)

@@ -19,7 +19,7 @@ Index: TypeAlias = Any
 SliceKey: TypeAlias = tuple[int | slice | EllipsisType | None, ...]  # a key with no arrays in it, which selects a view
 
 
-def takes_axis(function: F) -> F:
+def advises_on_dim(function: F) -> F:
     """Decorate an op so that PyTorch's `dim=` or `keepdim=` raises an error that names the keyword to use instead."""
     return advised(function)
 

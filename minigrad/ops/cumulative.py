@@ -13,7 +13,7 @@ import math
 from minigrad.core import DTypeLike, Primitive, Tensor, apply, define, per_input, sums
 from minigrad.core.errors import ShapeError
 from minigrad.ops import families
-from minigrad.ops.axes import Axes, one_axis, some_axes, takes_axis
+from minigrad.ops.axes import Axes, advises_on_dim, one_axis, some_axes
 from minigrad.ops.copies import cast
 from minigrad.ops.elementwise import chain
 from minigrad.ops.operands import TensorLike, as_tensor
@@ -100,7 +100,7 @@ def _running_total(primitive: Primitive, a: TensorLike, axis: int | None, dtype:
     return cast(apply(primitive, a, axis=one_axis(primitive.name, axis or 0, a.shape)), dtype)
 
 
-@takes_axis
+@advises_on_dim
 def cumsum(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
     """Return the running sum along `axis`. With no axis, the tensor is flattened first.
 
@@ -113,7 +113,7 @@ def cumsum(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = Non
     return _running_total(CUMSUM, a, axis, dtype)
 
 
-@takes_axis
+@advises_on_dim
 def cumprod(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
     """Return the running product along `axis`. With no axis, the tensor is flattened first.
 
@@ -140,7 +140,7 @@ def _with_initial(
     return pad(totals, widths, constant_values=initial)
 
 
-@takes_axis
+@advises_on_dim
 def cumulative_sum(
     x: TensorLike, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
 ) -> Tensor:
@@ -151,7 +151,7 @@ def cumulative_sum(
     return _with_initial("cumulative_sum", cumsum(x, axis, dtype), x, axis, 0, include_initial)
 
 
-@takes_axis
+@advises_on_dim
 def cumulative_prod(
     x: TensorLike, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
 ) -> Tensor:
@@ -162,7 +162,7 @@ def cumulative_prod(
     return _with_initial("cumulative_prod", cumprod(x, axis, dtype), x, axis, 1, include_initial)
 
 
-@takes_axis
+@advises_on_dim
 def prod(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
     """Return the product over `axis`, or of all the elements. The arguments are as for `mg.sum`.
 

@@ -78,7 +78,7 @@ def _checked_start(name: str, x: Tensor, axis: int, start: Any, size: int) -> Te
     length = x.shape[axis]
     if first.ndim or first.dtype.kind not in "iu":
         raise DTypeError(f"A start of {name} must be one integer, not {first.dtype} of shape {first.shape}.")
-    if isinstance(start, (Tensor, Proxy)):
+    if isinstance(start, (Tensor, Proxy)):  # under `mg.jit`, a proxy stands in for an int argument
         first = first.astype(int64).to(x.device)
         first = where(first < 0, first + length, first)
     else:

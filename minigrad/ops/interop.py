@@ -25,7 +25,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from minigrad.core import Node, Tensor, current, host_only, mode, no_grad, trees
+from minigrad.core import Node, Tensor, current, mode, no_grad, refuse_while_tracing, trees
 from minigrad.core.errors import DTypeError, TapeError
 from minigrad.core.slots import is_mapped, node_of
 from minigrad.core.trees import Tree
@@ -192,7 +192,7 @@ def _argument_mismatch(
 
 def _announce_read(name: str, reason: str = "") -> None:
     """Tell the tracer that the function called `name` reads a tensor's values, which compiled code cannot repeat."""
-    host_only(f"this call of {name}, which reads a tensor's values", reason or _what_to_use(name))
+    refuse_while_tracing(f"this call of {name}, which reads a tensor's values", reason or _what_to_use(name))
 
 
 def _cannot_differentiate(name: str, reason: str = "") -> TapeError:

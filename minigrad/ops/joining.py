@@ -10,7 +10,7 @@ import numpy as np
 from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError, warn
 from minigrad.core.slots import share_float_dtype
-from minigrad.ops.axes import ShapeLike, along, integers, one_axis, takes_axis
+from minigrad.ops.axes import ShapeLike, advises_on_dim, along, integers, one_axis
 from minigrad.ops.data_movement import concatenated, stacked
 from minigrad.ops.grids import atleast_1d, atleast_2d
 from minigrad.ops.operands import TensorLike, as_tensor, promote
@@ -28,7 +28,7 @@ def _parts(name: str, arrays: Iterable[TensorLike]) -> Sequence[Tensor]:
     return arrays if share_float_dtype(arrays) else promote(*arrays)  # type: ignore[return-value]
 
 
-@takes_axis
+@advises_on_dim
 def concatenate(arrays: Iterable[TensorLike], axis: int | None = 0) -> Tensor:
     """Join tensors end to end along an existing axis. Their other axes must have the same sizes.
 
@@ -44,7 +44,7 @@ def concatenate(arrays: Iterable[TensorLike], axis: int | None = 0) -> Tensor:
     return concatenated(parts, axis, "concatenate")
 
 
-@takes_axis
+@advises_on_dim
 def stack(arrays: Iterable[TensorLike], axis: int = 0) -> Tensor:
     """Join tensors that all have the same shape along a new axis, which becomes axis `axis` of the result.
 
@@ -73,7 +73,7 @@ def column_stack(tup: Iterable[TensorLike]) -> Tensor:
     return concatenated(parts, 1, "column_stack")
 
 
-@takes_axis
+@advises_on_dim
 def unstack(x: TensorLike, *, axis: int = 0) -> tuple[Tensor, ...]:
     """Return the slices of `x` along `axis`, each without that axis. This is the inverse of `mg.stack`."""
     x = as_tensor(x)
@@ -81,7 +81,7 @@ def unstack(x: TensorLike, *, axis: int = 0) -> tuple[Tensor, ...]:
     return tuple(x[along(axis, place)] for place in range(x.shape[axis]))
 
 
-@takes_axis
+@advises_on_dim
 def split(ary: TensorLike, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tensor]:
     """Cut a tensor into parts along `axis`, and return a list of views.
 
@@ -100,7 +100,7 @@ def split(ary: TensorLike, indices_or_sections: ShapeLike, axis: int = 0) -> lis
     return _cut("split", as_tensor(ary), indices_or_sections, axis)
 
 
-@takes_axis
+@advises_on_dim
 def array_split(ary: TensorLike, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tensor]:
     """Cut a tensor as `mg.split` does, except that the number of parts need not divide the size of the axis.
 

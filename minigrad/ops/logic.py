@@ -11,7 +11,7 @@ from typing import overload
 
 import numpy as np
 
-from minigrad.core import Primitive, Tensor, bool_, float64, host_only, int64
+from minigrad.core import Primitive, Tensor, bool_, float64, int64, refuse_while_tracing
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.slots import is_mapped, is_weak_scalar
 from minigrad.ops.elementwise import elementwise, run, run_promoted
@@ -159,7 +159,7 @@ def values_for_shape(name: str, x: Tensor, remedy: str) -> np.ndarray:
 
     Neither `mg.jit` nor `mg.vmap` can handle such an op. Their error messages suggest the `remedy`.
     """
-    host_only(f"{name}, whose shape depends on the values", remedy)
+    refuse_while_tracing(f"{name}, whose shape depends on the values", remedy)
     if is_mapped(x):
         raise ShapeError(f"mg.vmap cannot map {name}, whose shape would differ from example to example.", remedy)
     return x.numpy()

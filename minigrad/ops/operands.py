@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from minigrad.core import CPU, QUIET, Device, Tensor, current, gpu, host_only, mode, wrap
+from minigrad.core import CPU, QUIET, Device, Tensor, current, gpu, mode, refuse_while_tracing, wrap
 from minigrad.core.dtypes import DType, as_dtype, float32, float64, int64
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.slots import is_weak_scalar, set_weak_scalar
@@ -113,7 +113,9 @@ def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | No
 
 def _from_gpu(value: object, dtype: DType | None, device: Device | None) -> Tensor:
     """Return a tensor with a copy of a CuPy array, or of another library's array on a GPU."""
-    host_only("reading another library's GPU array", "Make it a tensor outside the function, with mg.tensor.")
+    refuse_while_tracing(
+        "reading another library's GPU array", "Make it a tensor outside the function, with mg.tensor."
+    )
     array = gpu.adopt(value)
     source = wrap(array, Device(f"cuda:{array.device.id}"))
     return copies.to(copies.astype(source, dtype or array.dtype), device or source.device)

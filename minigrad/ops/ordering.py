@@ -14,7 +14,7 @@ import numpy as np
 from minigrad.core import Array, ArrayModule, Tensor, apply, define
 from minigrad.core.errors import ShapeError
 from minigrad.ops import families
-from minigrad.ops.axes import Axes, ShapeLike, along, integers, one_axis, some_axes, takes_axis
+from minigrad.ops.axes import Axes, ShapeLike, advises_on_dim, along, integers, one_axis, some_axes
 from minigrad.ops.joining import concatenate, split
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.taking import take_along_axis
@@ -30,7 +30,7 @@ def _argsort(xp: ArrayModule, x: Array, axis: int) -> Array:
 ARGSORT = define("argsort", families.SORT, _argsort, axes=("axis",))
 
 
-@takes_axis
+@advises_on_dim
 def flip(m: TensorLike, axis: Axes = None) -> Tensor:
     """Return a view of `m` with the elements in reverse order along `axis`. By default every axis is reversed."""
     x = as_tensor(m)
@@ -38,7 +38,7 @@ def flip(m: TensorLike, axis: Axes = None) -> Tensor:
     return x[tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]
 
 
-@takes_axis
+@advises_on_dim
 def roll(a: TensorLike, shift: ShapeLike, axis: Axes = None) -> Tensor:
     """Return `a` with its elements moved `shift` places along `axis`. Those that fall off the end return at the start.
 
@@ -61,7 +61,7 @@ def roll(a: TensorLike, shift: ShapeLike, axis: Axes = None) -> Tensor:
     return x
 
 
-@takes_axis
+@advises_on_dim
 def argsort(a: TensorLike, axis: int | None = -1, *, descending: bool = False, stable: bool | None = True) -> Tensor:
     """Return the indices that would sort `a` along `axis`. With `axis=None`, the tensor is flattened first.
 
@@ -79,7 +79,7 @@ def argsort(a: TensorLike, axis: int | None = -1, *, descending: bool = False, s
     return apply(ARGSORT, a, axis=axis)
 
 
-@takes_axis
+@advises_on_dim
 def sort(a: TensorLike, axis: int | None = -1, *, descending: bool = False, stable: bool | None = True) -> Tensor:
     """Return the values of `a` sorted along `axis`, in ascending order unless `descending` is set.
 
@@ -96,7 +96,7 @@ class TopK(NamedTuple):
     indices: Tensor
 
 
-@takes_axis
+@advises_on_dim
 def top_k(a: TensorLike, k: int, axis: int = -1) -> TopK:
     """Return the `k` largest values along `axis`, largest first, and their indices, as a pair `(values, indices)`.
 

@@ -17,7 +17,7 @@ from minigrad.core import Tensor, apply, mode, per_input, sums
 from minigrad.core.errors import ShapeError
 from minigrad.core.slots import share_float_dtype
 from minigrad.ops import families
-from minigrad.ops.axes import ShapeLike, one_axis, some_axes, takes_axis
+from minigrad.ops.axes import ShapeLike, advises_on_dim, one_axis, some_axes
 from minigrad.ops.basics import MATMUL
 from minigrad.ops.data_movement import stacked
 from minigrad.ops.elementwise import broadcast_shapes
@@ -158,14 +158,14 @@ def _vectors(name: str, x1: TensorLike, x2: TensorLike, axis1: int, axis2: int) 
     return a, b
 
 
-@takes_axis
+@advises_on_dim
 def vecdot(x1: TensorLike, x2: TensorLike, *, axis: int = -1) -> Tensor:
     """Return the dot products of the vectors that lie along `axis`. The other axes broadcast."""
     a, b = _vectors("vecdot", x1, x2, axis, axis)
     return (a * b).sum(-1, a.dtype)
 
 
-@takes_axis
+@advises_on_dim
 def cross(
     a: TensorLike, b: TensorLike, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
 ) -> Tensor:

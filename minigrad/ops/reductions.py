@@ -17,7 +17,7 @@ import numpy as np
 from minigrad.core import Array, DType, DTypeLike, Primitive, Tensor, apply, as_dtype, bool_, define, int64, per_input
 from minigrad.core.errors import ShapeError
 from minigrad.ops import families, views
-from minigrad.ops.axes import Axes, along, one_axis, some_axes, takes_axis
+from minigrad.ops.axes import Axes, advises_on_dim, along, one_axis, some_axes
 from minigrad.ops.basics import SUM
 from minigrad.ops.composites import composite
 from minigrad.ops.copies import cast
@@ -114,7 +114,7 @@ ARGMAX = composite("argmax", lambda x, axis: _first_position_of(max, x, axis), a
 ARGMIN = composite("argmin", lambda x, axis: _first_position_of(min, x, axis), axes=("axis",))
 
 
-@takes_axis
+@advises_on_dim
 def sum(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
     """Return the sum over `axis`, or of all the elements.
 
@@ -154,7 +154,7 @@ def _count(name: str, a: Tensor, axis: Axes) -> int:
     return math.prod(a.shape[i] for i in some_axes(name, axis, a.shape))
 
 
-@takes_axis
+@advises_on_dim
 def mean(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
     """Return the mean over `axis`, or of all the elements. The arguments are as for `mg.sum`.
 
@@ -165,7 +165,7 @@ def mean(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, ke
     return sum(a, axis, dtype, keepdims=keepdims) / count
 
 
-@takes_axis
+@advises_on_dim
 def var(
     a: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False, correction: float | None = None
 ) -> Tensor:
@@ -195,7 +195,7 @@ def var(
     return sum(deviation * deviation, axis, keepdims=keepdims) / builtins.max(count - (correction or ddof), 0)
 
 
-@takes_axis
+@advises_on_dim
 def std(
     a: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False, correction: float | None = None
 ) -> Tensor:
@@ -208,7 +208,7 @@ def std(
     return variance.sqrt().abs()
 
 
-@takes_axis
+@advises_on_dim
 def logsumexp(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return `log(sum(exp(a)))` over `axis`, or over all the elements, computed so that large values do not overflow.
 
@@ -239,7 +239,7 @@ def _extreme(primitive: Primitive, a: Tensor, axis: Axes, keepdims: bool) -> Ten
     return apply(primitive, a, axis=some_axes(primitive.name, axis, a.shape), keepdims=bool(keepdims))
 
 
-@takes_axis
+@advises_on_dim
 def max(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the largest value over `axis`, or of all the elements. If any of the values is NaN, the result is NaN.
 
@@ -253,7 +253,7 @@ def max(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _extreme(MAX, as_tensor(a), axis, keepdims)
 
 
-@takes_axis
+@advises_on_dim
 def min(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the smallest value over `axis`, or of all the elements. If any of the values is NaN, the result is NaN.
 
@@ -271,7 +271,7 @@ def _position(primitive: Primitive, a: Tensor, axis: int | None, keepdims: bool)
     return with_axes_kept(out, a, axes) if keepdims else out
 
 
-@takes_axis
+@advises_on_dim
 def argmax(a: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """Return the index of the largest value along `axis`. With no axis, it is an index into the flattened tensor.
 
@@ -284,7 +284,7 @@ def argmax(a: TensorLike, axis: int | None = None, *, keepdims: bool = False) ->
     return _position(ARGMAX, as_tensor(a), axis, keepdims)
 
 
-@takes_axis
+@advises_on_dim
 def argmin(a: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """Return the index of the smallest value along `axis`. With no axis, it is an index into the flattened tensor.
 
@@ -293,13 +293,13 @@ def argmin(a: TensorLike, axis: int | None = None, *, keepdims: bool = False) ->
     return _position(ARGMIN, as_tensor(a), axis, keepdims)
 
 
-@takes_axis
+@advises_on_dim
 def any(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return whether any element is non-zero, along `axis` or in the whole tensor, as a tensor of bools."""
     return sum(as_tensor(a, bool_), axis, keepdims=keepdims) > 0
 
 
-@takes_axis
+@advises_on_dim
 def all(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return whether every element is non-zero, along `axis` or in the whole tensor, as a tensor of bools."""
     return sum(~as_tensor(a, bool_), axis, keepdims=keepdims) == 0

@@ -12,7 +12,7 @@ import numpy as np
 
 from minigrad.core import Tensor, apply
 from minigrad.core.errors import ShapeError
-from minigrad.ops.axes import ShapeLike, along, as_shape, one_axis, takes_axis
+from minigrad.ops.axes import ShapeLike, advises_on_dim, along, as_shape, one_axis
 from minigrad.ops.data_movement import JOIN
 from minigrad.ops.joining import concatenate
 from minigrad.ops.operands import TensorLike, as_tensor
@@ -43,7 +43,7 @@ def tile(A: TensorLike, reps: ShapeLike) -> Tensor:
     return spread.copy().reshape([count * size for count, size in zip(counts, sizes)])
 
 
-@takes_axis
+@advises_on_dim
 def repeat(a: TensorLike, repeats: ShapeLike, axis: int | None = None) -> Tensor:
     """Return `a` with each element along `axis` repeated in place. This is PyTorch's `repeat_interleave`.
 

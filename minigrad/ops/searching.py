@@ -12,7 +12,7 @@ import numpy as np
 from minigrad.core import Tensor, apply, bool_, current, int64
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.slots import is_mapped
-from minigrad.ops.axes import Axes, takes_axis
+from minigrad.ops.axes import Axes, advises_on_dim
 from minigrad.ops.checks import check_range
 from minigrad.ops.data_movement import GATHER, SCATTER
 from minigrad.ops.grids import on_one_device
@@ -88,7 +88,7 @@ def isin(element: TensorLike, test_elements: TensorLike, *, invert: bool = False
     return ~found if invert else found
 
 
-@takes_axis
+@advises_on_dim
 def count_nonzero(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the number of non-zero elements, along `axis` or in the whole tensor."""
     return as_tensor(a, bool_).sum(axis, keepdims=keepdims)

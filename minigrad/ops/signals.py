@@ -10,7 +10,7 @@ import operator
 
 from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError
-from minigrad.ops.axes import along, one_axis, takes_axis
+from minigrad.ops.axes import advises_on_dim, along, one_axis
 from minigrad.ops.checks import check_range
 from minigrad.ops.elementwise import broadcast_shapes, chain
 from minigrad.ops.grids import atleast_1d
@@ -30,7 +30,7 @@ PRODUCTS_AT_ONCE = 1 << 22
 _SHORTEST_PERIOD = 1e-37
 
 
-@takes_axis
+@advises_on_dim
 def diff(
     a: TensorLike, n: int = 1, axis: int = -1, prepend: TensorLike | None = None, append: TensorLike | None = None
 ) -> Tensor:
@@ -61,7 +61,7 @@ def diff(
     return x
 
 
-@takes_axis
+@advises_on_dim
 def trapezoid(y: TensorLike, x: TensorLike | None = None, dx: TensorLike = 1.0, axis: int = -1) -> Tensor:
     """Return the integral of the samples `y` along `axis`, by the trapezoidal rule.
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from minigrad.core import DTypeLike, Tensor, as_dtype, float64, int64
 from minigrad.core.errors import ShapeError
-from minigrad.ops.axes import Axes, some_axes, takes_axis
+from minigrad.ops.axes import Axes, advises_on_dim, some_axes
 from minigrad.ops.checks import check_range
 from minigrad.ops.families import reduced_shape
 from minigrad.ops.grids import atleast_2d
@@ -28,7 +28,7 @@ from minigrad.ops.views import broadcast_to, inverse_order, moveaxis
 __all__ = ["average", "cov", "median", "nanmean", "quantile"]
 
 
-@takes_axis
+@advises_on_dim
 def quantile(
     a: TensorLike, q: TensorLike, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
 ) -> Tensor:
@@ -51,7 +51,7 @@ def quantile(
     return _quantile("quantile", as_tensor(a), q, axis, method, keepdims)
 
 
-@takes_axis
+@advises_on_dim
 def median(a: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the middle value over `axis`, or of all the elements. If any value is NaN, the result is NaN.
 
@@ -107,7 +107,7 @@ def _fraction_error(q: float) -> Exception:
     return ValueError(f"quantile needs q from 0 to 1, but got {q}. Divide a percentage by 100.")
 
 
-@takes_axis
+@advises_on_dim
 def average(
     a: TensorLike,
     axis: Axes = None,
@@ -149,7 +149,7 @@ def _zero_weight_error(count: int) -> Exception:
     return ZeroDivisionError("The weights add up to zero, so there is no average.")
 
 
-@takes_axis
+@advises_on_dim
 def nanmean(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
     """Return the mean of the values that are not NaN, or NaN if they all are. A NaN gets a gradient of 0.
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from minigrad.core import Tensor, int64
 from minigrad.core.errors import ShapeError
-from minigrad.ops.axes import along, one_axis, takes_axis
+from minigrad.ops.axes import advises_on_dim, along, one_axis
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.views import ravel
@@ -14,7 +14,7 @@ from minigrad.ops.views import ravel
 __all__ = ["take", "take_along_axis"]
 
 
-@takes_axis
+@advises_on_dim
 def take(a: TensorLike, indices: TensorLike, axis: int | None = None, *, mode: str = "raise") -> Tensor:
     """Return the elements of `a` at `indices` along `axis`. If an index repeats, its gradients add up.
 
@@ -42,7 +42,7 @@ def take(a: TensorLike, indices: TensorLike, axis: int | None = None, *, mode: s
     return x[along(axis, index)]
 
 
-@takes_axis
+@advises_on_dim
 def take_along_axis(arr: TensorLike, indices: TensorLike, axis: int | None = -1) -> Tensor:
     """Return elements of `arr` along `axis`, with separate indices for each row. This is PyTorch's `gather`.
 

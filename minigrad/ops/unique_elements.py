@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.core import Tensor, int64
-from minigrad.ops.axes import one_axis, takes_axis
+from minigrad.ops.axes import advises_on_dim, one_axis
 from minigrad.ops.logic import values_for_shape
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.taking import take
@@ -54,7 +54,7 @@ def _distinct(name: str, a: TensorLike, axis: int | None = None, equal_nan: bool
     return UniqueAll(take(x, first, axis), first, inverse, counts)
 
 
-@takes_axis
+@advises_on_dim
 def unique(
     ar: TensorLike,
     return_index: bool = False,

@@ -11,12 +11,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.core import Primitive, Tensor, apply, define, host_only, per_input
+from minigrad.core import Primitive, Tensor, apply, define, per_input, refuse_while_tracing
 from minigrad.core.arrays import address
 from minigrad.core.errors import ShapeError, warn
 from minigrad.core.slots import array_of, unmapped
 from minigrad.ops import families
-from minigrad.ops.axes import Axes, ShapeLike, as_shape, integers, one_axis, some_axes, takes_axis
+from minigrad.ops.axes import Axes, ShapeLike, advises_on_dim, as_shape, integers, one_axis, some_axes
 from minigrad.ops.families import reduced_shape
 from minigrad.ops.operands import TensorLike, as_tensor
 
@@ -95,7 +95,9 @@ def reshape(a: TensorLike, shape: ShapeLike, *, copy: bool | None = None) -> Ten
         raise ShapeError(f"Cannot reshape {a.shape}, which has {count} elements, to {asked}.")
     out = apply(RESHAPE, a.copy() if copy else a, shape=sizes)
     if copy is False and a.size:
-        host_only("reshape with copy=False, since the compiler lays memory out as it likes", "Leave out copy=False.")
+        refuse_while_tracing(
+            "reshape with copy=False, since the compiler lays memory out as it likes", "Leave out copy=False."
+        )
         if address(array_of(unmapped(out))) != address(array_of(unmapped(a))):
             raise ShapeError(f"This view of shape {a.shape} takes a copy to become {sizes}.", "Leave out copy=False.")
     return out
@@ -127,7 +129,7 @@ def flatten(a: Tensor, *args: object, **kwargs: object) -> Tensor:
     return ravel(a).copy()
 
 
-@takes_axis
+@advises_on_dim
 def transpose(a: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
     """Return a view of `a` whose axis `i` is axis `axes[i]` of `a`. By default, the order of the axes is reversed.
 
@@ -192,7 +194,7 @@ def moveaxis(a: TensorLike, source: ShapeLike, destination: ShapeLike) -> Tensor
     return apply(TRANSPOSE, a, axes=tuple(order))
 
 
-@takes_axis
+@advises_on_dim
 def squeeze(a: TensorLike, axis: Axes = None) -> Tensor:
     """Return a view of `a` without the axes in `axis`, which must have size 1. By default, all axes of size 1 go."""
     a = as_tensor(a)
@@ -202,7 +204,7 @@ def squeeze(a: TensorLike, axis: Axes = None) -> Tensor:
     return apply(RESHAPE, a, shape=tuple(size for i, size in enumerate(a.shape) if size != 1 or i not in axes))
 
 
-@takes_axis
+@advises_on_dim
 def expand_dims(a: TensorLike, axis: ShapeLike = 0) -> Tensor:
     """Return a view of `a` with new axes of size 1. `axis` gives their positions in the result.
 

@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from minigrad.core import Device, DType, Tensor, current, host_only, mode, no_grad, note_change
+from minigrad.core import Device, DType, Tensor, current, mode, no_grad, note_change, refuse_while_tracing
 from minigrad.core.errors import DeviceError, DTypeError, ShapeError, TapeError
 from minigrad.core.slots import (
     array_of,
@@ -53,7 +53,7 @@ def write(target: Tensor, values: Tensor, indices: Sequence[Tensor] = ()) -> Non
 def move(target: Tensor, dtype: DType, device: Device) -> None:
     """Give `target` new memory, in another dtype or on another device. It stays the same object, with the same id."""
     if (dtype, device) != (target.dtype, target.device):
-        host_only("moving or casting a module", "Call .to() or .astype() outside the function.")
+        refuse_while_tracing("moving or casting a module", "Call .to() or .astype() outside the function.")
         set_memory(target, array_of(Tensor(target, dtype, device)), device)
         note_change()
 

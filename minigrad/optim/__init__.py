@@ -53,8 +53,8 @@ Examples:
 # - A "scalar" is a 0-d tensor that acts like a Python number: see `ops.operands.scalar`.
 # - `mg.jit` "traces" a function: it runs the Python once to note the ops, and then runs compiled code in its place.
 #   While it traces, tensors have no values (`current().values_known` is false). So whatever changes at every step is
-#   kept in tensors, which compiled code can write, and not in Python attributes. `host_only` tells `mg.jit` of an
-#   action that only Python can take, and `outside_trace` makes real tensors that outlive the traced call.
+#   kept in tensors, which compiled code can write, and not in Python attributes. `refuse_while_tracing` tells `mg.jit`
+#   of an action that only Python can take, and `outside_trace` makes real tensors that outlive the traced call.
 
 from minigrad.autodiff.grad_adaptor import GradAdaptor
 from minigrad.autodiff.gradient_maps import Gradients, GradientsParams, MultiGradientsParams

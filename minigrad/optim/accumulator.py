@@ -19,7 +19,18 @@ from minigrad.autodiff.conditional_gradients import Conditional, resolved
 from minigrad.autodiff.grad_adaptor import AnyGradients
 from minigrad.autodiff.gradient_maps import GradientsParams, id_of
 from minigrad.autodiff.models import Model, named_parameters, paths_by_id
-from minigrad.core import DType, Tensor, Tracked, bool_, current, float64, host_only, int64, no_grad, outside_trace
+from minigrad.core import (
+    DType,
+    Tensor,
+    Tracked,
+    bool_,
+    current,
+    float64,
+    int64,
+    no_grad,
+    outside_trace,
+    refuse_while_tracing,
+)
 from minigrad.core.change_tracking import Revision
 from minigrad.core.errors import StateMismatchError
 from minigrad.core.id_maps import ById
@@ -77,7 +88,7 @@ class GradientsAccumulator(Tracked):
     __unguarded__ = ("_sums",)
 
     def __init__(self) -> None:
-        host_only("making an accumulator", "Make it once, outside the function.")
+        refuse_while_tracing("making an accumulator", "Make it once, outside the function.")
         self._sums = ById[_Sum]()
         self._total_weight = scalar(0.0)
         self._round_kind = Tensor(_EMPTY, int64)
@@ -164,7 +175,7 @@ class GradientsAccumulator(Tracked):
 
     def __saved_state__(self, model: Model) -> StateDict:
         """Return what a checkpoint saves: the totals by their paths in `model`, and the total weight if any."""
-        host_only("saving an accumulator", "Save it outside the function.")
+        refuse_while_tracing("saving an accumulator", "Save it outside the function.")
         for _, param in named_parameters(model):
             self._sums.claim(param.id)  # take back any entry that has moved to a deep copy of the parameter
         totals = self._totals_by_path(model)
@@ -175,7 +186,7 @@ class GradientsAccumulator(Tracked):
 
     def __prepare_load__(self, model: Model, saved: SavedState) -> Callable[[], None]:
         """Check `saved` without loading it, and return a function that loads it and cannot fail."""
-        host_only("loading an accumulator", "Load it outside the function.")
+        refuse_while_tracing("loading an accumulator", "Load it outside the function.")
         require_version(saved, "an accumulator", ["weight", "sums"])
         weight, totals = saved["weight"], saved["sums"]
         is_weight = weight is None or (isinstance(weight, float) and 0 <= weight < math.inf)

@@ -83,12 +83,14 @@ class OptimizerAdaptor(OptimizerState):
             group = groups.get(param.id)
             config = (group and group.config) or self.config
             scale = group.lr_scale if group else 1.0
-            entry = self._state_table.claim(param.id)  # a lookup that also follows a copied model; None at first
-            is_same_config = entry is None or entry.config is config  # if so, a kernel may reuse its last set-up
+            # This finds the state even if the model has been copied. Before the parameter's first step, it is None.
+            entry = self._state_table.claim(param.id)
+            is_same_config = entry is None or entry.config is config  # if so, tracing its update rule for reuse pays
             state = self._state_of(path, param, config)
             # A parameter of an `nn.Ensemble` stacks the values of all its members, which are updated separately.
             kind = StackedUpdate if type(param) is StackedParameter else Update
-            present = matched.present_flags.get(path)  # None, unless only compiled code knows if there is a gradient
+            # If only one branch of a compiled `cond` gives a gradient, this bool tensor says whether it did.
+            present = matched.present_flags.get(path)
             updates.append(kind(config, scale, path, param, grads[path], state, flush, is_same_config, present))
         return updates
 

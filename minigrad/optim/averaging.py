@@ -6,7 +6,7 @@ import copy
 from typing import Generic, TypeVar
 
 from minigrad.autodiff.models import Model, named_parameters, paths_by_id, saved_tensors
-from minigrad.core import Tensor, Tracked, host_only, no_grad
+from minigrad.core import Tensor, Tracked, no_grad, refuse_while_tracing
 from minigrad.core.errors import StateMismatchError
 from minigrad.ops.copies import cast
 from minigrad.ops.elementwise import chain
@@ -48,7 +48,7 @@ class ExponentialMovingAverage(Tracked, Generic[M]):
     """
 
     def __init__(self, model: M, decay: float = 0.999) -> None:
-        host_only("making a moving average", "Make it once, outside the function.")
+        refuse_while_tracing("making a moving average", "Make it once, outside the function.")
         self.decay = FRACTION.check("decay", decay)
         self.model = copy.deepcopy(model)
         for _, param in named_parameters(self.model):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from minigrad.autodiff.grad_adaptor import AnyGradients
 from minigrad.autodiff.models import Model, named_parameters
-from minigrad.core import Tensor, Tracked, float64, host_only
+from minigrad.core import Tensor, Tracked, float64, refuse_while_tracing
 from minigrad.core.errors import ShapeError, StateMismatchError
 from minigrad.files.loading import SavedState, StateDict
 from minigrad.ops.writes import run_uninterrupted
@@ -64,7 +64,7 @@ class BoundOptimizer(Tracked):
 
     @lr.setter
     def lr(self, lr: Rate) -> None:
-        host_only("setting an optimizer's lr", "Set it outside the function: that costs no compile.")
+        refuse_while_tracing("setting an optimizer's lr", "Set it outside the function: that costs no compile.")
         lr = self._checked(lr)
         self._lr = lr
         # `mg.jit` traces a step again when an attribute that the step has read is replaced. So `step` reads

@@ -15,7 +15,7 @@ from functools import partial
 import numpy as np
 
 from minigrad.autodiff.models import Model, count_members, named_parameters, paths_by_id
-from minigrad.core import CPU, QUIET, Array, Tensor, current, enable_grad, host_only, no_grad, wrap
+from minigrad.core import CPU, QUIET, Array, Tensor, current, enable_grad, no_grad, refuse_while_tracing, wrap
 from minigrad.core.errors import StateMismatchError
 from minigrad.core.hint_base import HintBase
 from minigrad.files.loading import SavedState, StateDict, is_list_of, require_version
@@ -32,7 +32,7 @@ _PROBES_PER_SEARCH = 25  # the most evaluations of the loss in one line search
 _LEAST_COSINE = 1e-10
 
 
-class LBFGS(HintBase):
+class LBFGS(HintBase):  # the base class adds advice to the error for a missing attribute
     r"""Limited-memory BFGS, which approximates Newton's method by estimating the curvature from recent moves.
 
     It suits smooth losses that are computed on the whole data set, and not noisy mini-batches. All the parameters form
@@ -130,10 +130,12 @@ class LBFGS(HintBase):
                 does not call `backward`, unless it is compiled with `mg.jit`: then it returns
                 `(loss, loss.backward())`. If it raises, the parameters go back to where this call found them.
         """
-        host_only("LBFGS, whose path depends on the loss", "Jit a closure that returns (loss, loss.backward()).")
+        refuse_while_tracing(
+            "LBFGS, whose control flow depends on the loss", "Jit a closure that returns (loss, loss.backward())."
+        )
         if not callable(closure):
             raise TypeError("LBFGS.step takes a function that computes the loss: opt.step(lambda: loss_of(model)).")
-        current().note_changing(self)
+        current().note_changing(self)  # so that a tool that undoes a call, such as gradcheck, can restore this object
         params = _trainable(self._model)
         # The history is of use only for the same set of parameters, which freezing may have changed.
         same_params = {param.id for param in params} == {param.id for param in self._params}
@@ -168,7 +170,7 @@ class LBFGS(HintBase):
             found = origin
             if origin.slope < 0:
                 probe = problem.along(here, direction)
-                resolution = self.tolerance_change / largest_component
+                resolution = self.tolerance_change / largest_component  # distances closer than this count as equal
                 found = strong_wolfe(probe, origin, distance, resolution, _PROBES_PER_SEARCH)
             problem.move_to(here + found.distance * direction if found.distance else here)
             if not found.distance:

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Literal, SupportsFloat
 
-from minigrad.core import host_only
+from minigrad.core import refuse_while_tracing
 from minigrad.optim.rates import Schedule
 from minigrad.optim.schedule_formulas import Formula, described
 from minigrad.optim.validation import FRACTION, NOT_NEGATIVE, POSITIVE, ConfigError, Range, check_value, check_whole
@@ -483,7 +483,7 @@ class reduce_on_plateau:
 
     def step(self, metric: SupportsFloat) -> float:
         """Report the metric, and return the rate to be used from now on. NaN counts as no improvement."""
-        host_only("reporting a metric", "Return it, and report it outside the function.")
+        refuse_while_tracing("reporting a metric", "Return it, and report it outside the function.")
         self._history.append(float(metric))
         score = self._sign * self._history[-1]
         margin = self._threshold * (abs(self._best) if self._relative and math.isfinite(self._best) else 1)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from minigrad.autodiff.models import Model, named_parameters, paths_by_id
-from minigrad.core import Device, DType, Tensor, Tracked, current, host_only, int64, outside_trace
+from minigrad.core import Device, DType, Tensor, Tracked, current, int64, outside_trace, refuse_while_tracing
 from minigrad.core.change_tracking import Revision
 from minigrad.core.errors import StateMismatchError
 from minigrad.core.id_maps import ById
@@ -51,7 +51,7 @@ class OptimizerState(Tracked):
     __unguarded__ = ("_state_table", "_kernel_cache", "_schedule_state", "_latest_rate")
 
     def __init__(self, config: BaseRule) -> None:
-        host_only("making an optimizer", "Make it once, outside the function.")
+        refuse_while_tracing("making an optimizer", "Make it once, outside the function.")
         if not isinstance(config, BaseRule):
             raise TypeError(f"Expected a config such as optim.AdamWConfig(), but got {config!r}.")
         self.config: Any = config
@@ -84,7 +84,7 @@ class OptimizerState(Tracked):
         `selector` is a glob on the parameter's path, such as `"*.bias"`, or a function of `(path, parameter)`.
         The last group that matches a parameter wins. A step raises if some group matches no parameter.
         """
-        host_only("adding a group", "Add it outside the function.")
+        refuse_while_tracing("adding a group", "Add it outside the function.")
         self._groups = (*self._groups, Group(selector, config, lr_scale))
         return self
 
@@ -152,7 +152,7 @@ class OptimizerState(Tracked):
 
     def __saved_state__(self, model: Model) -> StateDict:
         """Return what a checkpoint saves. Unlike `state_dict`, it holds the state's own tensors, and not copies."""
-        host_only("saving an optimizer", "Save it outside the function.")
+        refuse_while_tracing("saving an optimizer", "Save it outside the function.")
         # "rule" is the format's key for the name of the config's class. Parameters with no step yet are left out.
         # `claim` is like `get`, but also takes back an entry that has moved to a copy of the parameter.
         parameters = {
@@ -170,7 +170,7 @@ class OptimizerState(Tracked):
 
     def __prepare_load__(self, model: Model, saved: SavedState) -> Callable[[], None]:
         """Check `saved` without loading it, and return a function that loads it and cannot fail."""
-        host_only("loading an optimizer", "Load it outside the function.")
+        refuse_while_tracing("loading an optimizer", "Load it outside the function.")
         require_version(saved, "an optimizer", ["step", "parameters", "schedule"])
         if not _is_well_formed(saved):
             raise StateMismatchError(["the optimizer's step count, rate or table of parameters is not valid"])

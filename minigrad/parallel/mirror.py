@@ -103,7 +103,8 @@ class Mirror:
             for path, module in fork.modules.items():
                 if path in snapshot.modules and module.training != snapshot.modules[path].training:
                     module.training = snapshot.modules[path].training
-                # A `forward` that does `self.total = self.total + x` has replaced a buffer with a new tensor.
+                # A `forward` that does `self.total = self.total + x` has replaced a buffer of the fork with a new
+                # tensor, so the fork's list of its tensors must be brought up to date.
                 for name in buffer_names(module):
                     buffer = getattr(module, name) if (*path, name) in fork.tensors else None
                     if buffer is not None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from minigrad.core import Device, DeviceLike, gpu, host_only, mode, no_grad, using
+from minigrad.core import Device, DeviceLike, gpu, mode, no_grad, refuse_while_tracing, using
 from minigrad.core.errors import DeviceError, TapeError
 from minigrad.core.slots import written_at
 from minigrad.core.system import IN_A_BROWSER
@@ -61,7 +61,7 @@ class Replicas:
     __unguarded__ = ("_mirror", "_streams", "_workers")
 
     def __init__(self, model: Module, devices: Iterable[DeviceLike]) -> None:
-        host_only("making replicas", "Make them once, outside the function.")
+        refuse_while_tracing("making replicas", "Make them once, outside the function.")
         if not isinstance(model, Module):
             raise TypeError(f"Replicas copies a module, not a {type(model).__name__}. Hold it in an nn.Module.")
         self._devices = tuple(map(Device, devices)) if not isinstance(devices, (str, Device, int)) else ()

@@ -21,7 +21,7 @@ from minigrad.autodiff.grad_adaptor import AnyGradients
 from minigrad.autodiff.gradient_maps import Gradients, GradientsParams
 from minigrad.autodiff.models import Model, named_parameters, saved_tensors
 from minigrad.checkpoint import CheckedCheckpoint, Loaders, Optimizers, check_checkpoint, write_checkpoint
-from minigrad.core import Tensor, float32, host_only, no_grad
+from minigrad.core import Tensor, float32, no_grad, refuse_while_tracing
 from minigrad.core.errors import CheckpointError, ShapeError
 from minigrad.data.loader import DataLoader, settings_of
 from minigrad.files.atomic import FilePath
@@ -60,7 +60,7 @@ class World:
     """
 
     def __init__(self) -> None:
-        host_only("joining an MPI job", "Make the World once, outside the function.")
+        refuse_while_tracing("joining an MPI job", "Make the World once, outside the function.")
         self._channel = connect()
         # The models whose weights were found to be equal on all ranks, each as the set of its parameters' ids.
         self._compared: set[frozenset[int]] = set()
@@ -249,7 +249,7 @@ class World:
 
     def _exchange(self, action: str, prepare: Callable[[], object]) -> list[Any]:
         """Return every rank's result of `prepare`, as `Channel.exchange` does. Raise if called inside `mg.jit`."""
-        host_only(
+        refuse_while_tracing(
             f"{action}, which talks to other processes",
             "Call it between two compiled functions: `loss, grads = gradients(x, y)`, "
             "then `update(world.all_reduce(model, grads, weight=len(x)))`.",

@@ -38,50 +38,50 @@ class PortingHint(NamedTuple):
 
     Attributes:
         section: The heading that the hint stands under.
-        typed: The code that a user of another framework would type.
+        foreign_code: The code that a user of another framework would type.
         line: What to write in minigrad instead.
         note: A remark to add, which may be empty.
-        path: The name that `typed` starts with, as minigrad would spell it, such as `mg.nn.utils.clip_grad_norm_` or
-            `tensor.clone`.
+        path: The name that `foreign_code` starts with, as minigrad would spell it, such as `tensor.clone` or
+            `mg.nn.utils.clip_grad_norm_`.
     """
 
     section: str
-    typed: str
+    foreign_code: str
     line: str
     note: str
     path: str
 
     def __str__(self) -> str:
-        return f"For `{self.typed}`, write `{self.line}`. {self.note}".strip()
+        return f"For `{self.foreign_code}`, write `{self.line}`. {self.note}".strip()
 
 
 def rows() -> Iterator[tuple[str, list[str], str, str, str]]:
-    """Yield `(section, names, typed, line, note)` for each row of the table.
+    """Yield `(section, names, foreign_code, line, note)` for each row of the table.
 
-    `names` holds the names in the row's braces, and `{}` marks their place in `typed` and `line`. A row without braces
-    has the names `[""]`.
+    `names` holds the names in the row's braces, and `{}` marks their place in `foreign_code` and `line`. A row
+    without braces has the names `[""]`.
     """
     for block in TABLE.split("\n## ")[1:]:
         section, *lines = block.replace("\n  # ", "  # ").strip().splitlines()
         for row in lines:
             code, _, note = row.partition("  # ")
-            typed, line = code.split(" -> ")
-            braces = re.search(r"\{([\w ]+)\}", typed)
+            foreign_code, line = code.split(" -> ")
+            braces = re.search(r"\{([\w ]+)\}", foreign_code)
             if braces:
-                yield section, braces[1].split(), typed.replace(braces[0], "{}"), line, note
+                yield section, braces[1].split(), foreign_code.replace(braces[0], "{}"), line, note
             else:
-                yield section, [""], typed, line, note
+                yield section, [""], foreign_code, line, note
 
 
 def _parse_hints() -> Iterator[PortingHint]:
     """Yield the hints of the table, one for each name in a row's braces."""
     for section, names, pattern, line, note in rows():
         for name in names:
-            typed = pattern.replace("{}", name)
-            dotted_name = re.split(r"[(\[ ]", typed)[0]
+            foreign_code = pattern.replace("{}", name)
+            dotted_name = re.split(r"[(\[ ]", foreign_code)[0]
             first, _, rest = dotted_name.partition(".")
             owner = _NAMESPACES.get(first) or (first if first in _OBJECTS else "tensor")
-            yield PortingHint(section, typed, line.replace("{}", name), note, f"{owner}.{rest}")
+            yield PortingHint(section, foreign_code, line.replace("{}", name), note, f"{owner}.{rest}")
 
 
 HINTS = list(_parse_hints())
@@ -107,7 +107,7 @@ def attributes_of(kind: str) -> dict[str, str]:
         if kind != ("at" if is_about_at else hint.path.partition(".")[0]):
             continue
         # Find each attribute that follows the first word or a closing bracket. `x.max(1).values` has two.
-        names = re.findall(r"(?:^\w+|[)\]])\.(\w+)", hint.typed)
+        names = re.findall(r"(?:^\w+|[)\]])\.(\w+)", hint.foreign_code)
         if is_about_at:
             names = names[1:]  # The first is `at` itself.
         for name in names:
@@ -136,7 +136,7 @@ def for_name(namespace: str, name: str) -> str:
 
 def for_foreign_function(name: str) -> str:
     """Return the advice for a function of NumPy or SciPy, such as `np.percentile`, that cannot take a tensor."""
-    return _in_words(hint for hint in _NAME_HINTS if hint.typed.startswith(f"{name}("))
+    return _in_words(hint for hint in _NAME_HINTS if hint.foreign_code.startswith(f"{name}("))
 
 
 def for_called_size() -> str:
@@ -194,14 +194,14 @@ def _arguments(hint: PortingHint) -> tuple[list[type | None], set[str]]:
     The type is None for an argument that is not a literal, which includes the tensor that a method is called on.
     """
     types: list[type | None] = [None] if hint.path.startswith("tensor.") else []
-    for node in _call_in(hint.typed).args:
+    for node in _call_in(hint.foreign_code).args:
         if isinstance(node, ast.Tuple):
             types.append(tuple)
         elif isinstance(node, ast.Constant):
             types.append(type(node.value))
         else:
             types.append(None)
-    return types, _keywords(hint.typed)
+    return types, _keywords(hint.foreign_code)
 
 
 def _renamed_keywords() -> Iterator[tuple[str, str]]:
@@ -212,4 +212,4 @@ def _renamed_keywords() -> Iterator[tuple[str, str]]:
     """
     for hint in CALL_HINTS:
         if hint.section == "Keywords":
-            yield from zip(_keywords(hint.typed), _keywords(hint.line))
+            yield from zip(_keywords(hint.foreign_code), _keywords(hint.line))

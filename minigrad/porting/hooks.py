@@ -29,12 +29,17 @@ from minigrad.porting import advice
 F = TypeVar("F", bound=Callable[..., object])
 
 
+def _joined(problem: str, cure: str) -> str:
+    """Return the problem followed by the advice. Advice that starts on a new line needs no space before it."""
+    return f"{problem}. {cure}".replace(" \n", "\n")
+
+
 def _missing(problem: str, cure: str) -> AttributeError:
     """Return an `AttributeError` that states the problem, followed by the advice `cure` if there is any."""
     if not cure:
         return AttributeError(problem)
     # If `name` is given, even as None, Python adds no guess of its own, such as "Did you mean 'floor'?" for "float".
-    return AttributeError(f"{problem}. {cure}".replace(" \n", "\n"), name=None)
+    return AttributeError(_joined(problem, cure), name=None)
 
 
 def missing_attribute(owner: type, kind: str, name: str, otherwise: str = "") -> AttributeError:
@@ -111,7 +116,7 @@ class ImportAdviser:
             return
         cure = advice.for_name(parent.replace("minigrad", "mg", 1), name)
         if cure:
-            raise ModuleNotFoundError(f"No module named {module!r}. {cure}".replace(" \n", "\n"), name=module)
+            raise ModuleNotFoundError(_joined(f"No module named {module!r}", cure), name=module)
 
 
 def advise_on_attributes(cls: type, kind: str) -> None:
@@ -122,7 +127,7 @@ def advise_on_attributes(cls: type, kind: str) -> None:
     `cls` does not take on its metaclass, which would slow down `isinstance`.
     """
     # These are the attributes whose hint is for foreign code that assigns to them, such as `w.grad = None`.
-    assigned = {hint.path for hint in advice.HINTS if " = " in hint.typed}
+    assigned = {hint.path for hint in advice.HINTS if " = " in hint.foreign_code}
     names = [name for name in advice.attributes_of(kind) if not hasattr(cls, name)]
     members = {
         name: (_UnsettableAttribute if f"{kind}.{name}" in assigned else _AbsentAttribute)(kind) for name in names
@@ -193,7 +198,7 @@ def _add_advice(error: TypeError, function: Any, args: tuple[object, ...], kwarg
         problem = str(error).replace(f"{function.__qualname__}()", f"{name}()")
         # From version 3.13 on, Python adds a guess of its own, which may contradict the hint.
         problem = problem.partition(". Did you mean")[0]
-        error.args = (f"{problem.rstrip('.')}. {cure}".replace(" \n", "\n"),)
+        error.args = (_joined(problem.rstrip("."), cure),)
 
 
 def advise_on_size(error: Exception, *call: object) -> None:

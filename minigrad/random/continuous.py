@@ -16,7 +16,7 @@ from minigrad.ops.joining import stack
 from minigrad.ops.operands import TensorLike, as_tensor, device_of
 from minigrad.random.gammas import dirichlet_draws, standard_gamma
 from minigrad.random.portable_maths import GAUSSIAN
-from minigrad.random.settings import LARGEST, SMALLEST, as_result, checked_parameter, float_dtype, shape_for
+from minigrad.random.settings import LARGEST, SMALLEST_POSITIVE, as_result, checked_parameter, float_dtype, shape_for
 from minigrad.random.stream import unit_uniform
 
 
@@ -131,8 +131,8 @@ def gamma(
     shape = shape_for("gamma", shape, a, scale)
     dtype = float_dtype(dtype)
     device = Device(device or device_of([a, scale]))
-    a = checked_parameter("a", a, shape, device, SMALLEST, LARGEST, "finite and positive")
-    scale = checked_parameter("scale", scale, shape, device, SMALLEST, LARGEST, "finite and positive")
+    a = checked_parameter("a", a, shape, device, SMALLEST_POSITIVE, LARGEST, "finite and positive")
+    scale = checked_parameter("scale", scale, shape, device, SMALLEST_POSITIVE, LARGEST, "finite and positive")
     return as_result((standard_gamma(a, shape) * scale).clip(np.finfo(dtype).tiny), dtype, requires_grad)
 
 
@@ -168,7 +168,7 @@ def beta(
     shape = shape_for("beta", shape, a, b)
     dtype = float_dtype(dtype)
     device = Device(device or device_of([a, b]))
-    a = checked_parameter("a", a, shape, device, SMALLEST, LARGEST, "finite and positive")
-    b = checked_parameter("b", b, shape, device, SMALLEST, LARGEST, "finite and positive")
+    a = checked_parameter("a", a, shape, device, SMALLEST_POSITIVE, LARGEST, "finite and positive")
+    b = checked_parameter("b", b, shape, device, SMALLEST_POSITIVE, LARGEST, "finite and positive")
     pair = stack([views.broadcast_to(a, shape), views.broadcast_to(b, shape)], -1)
     return as_result(dirichlet_draws(pair, pair.shape, dtype)[..., 0], dtype, requires_grad)

@@ -18,7 +18,7 @@ from minigrad.core import Device, DeviceLike, Tensor, no_grad
 from minigrad.core.dtypes import DTypeLike, as_dtype, float32, float64, int64
 from minigrad.core.errors import ShapeError
 from minigrad.ops import reductions, views
-from minigrad.ops.axes import ShapeLike, as_shape, one_axis, takes_axis
+from minigrad.ops.axes import ShapeLike, advises_on_dim, as_shape, one_axis
 from minigrad.ops.checks import check_range
 from minigrad.ops.exponentials import log
 from minigrad.ops.logic import where
@@ -26,7 +26,7 @@ from minigrad.ops.operands import TensorLike, as_tensor, device_of
 from minigrad.ops.ordering import argsort
 from minigrad.ops.piecewise import ceil
 from minigrad.ops.taking import take
-from minigrad.random.settings import LARGEST, SMALLEST, as_result, checked_parameter, shape_for
+from minigrad.random.settings import LARGEST, SMALLEST_POSITIVE, as_result, checked_parameter, shape_for
 from minigrad.random.stream import first_accepted, next_bits, unit_uniform
 
 # A Poisson draw whose rate is below `_SMALL_RATE` searches the first `_SEARCHED_COUNTS` counts. At such a rate, a
@@ -110,7 +110,7 @@ def bernoulli(
     return as_result(next_bits(shape, device) < threshold, dtype, requires_grad)
 
 
-@takes_axis
+@advises_on_dim
 def categorical(
     *,
     logits: TensorLike | None = None,
@@ -280,7 +280,9 @@ def _weighted_indices(p: Tensor, count: int, replace: bool) -> Tensor:
         # The Gumbel-max trick extends to several draws: the largest sums, in order, are draws without replacement.
         return argsort(-(log(p) + _gumbel(p.shape, p.device)))[:count]
     cumulative = p.cumsum()
-    total = check_range(cumulative[-1], SMALLEST, LARGEST, lambda bad: ValueError(f"choice's p adds up to {bad}."))
+    total = check_range(
+        cumulative[-1], SMALLEST_POSITIVE, LARGEST, lambda bad: ValueError(f"choice's p adds up to {bad}.")
+    )
     target = unit_uniform((count,), p.device) * total
     # A binary search finds the first index whose cumulative weight is above the target, one bit at a time.
     index = as_tensor(np.zeros(count, int64), device=p.device)
@@ -290,7 +292,7 @@ def _weighted_indices(p: Tensor, count: int, replace: bool) -> Tensor:
     return index
 
 
-@takes_axis
+@advises_on_dim
 def choice(
     a: TensorLike,
     shape: ShapeLike = (),

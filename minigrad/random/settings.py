@@ -15,7 +15,7 @@ from minigrad.ops.operands import TensorLike, as_tensor
 
 # The smallest normal double above 0, and the largest finite double. Range checks include their ends, so these two
 # express "positive" and "finite".
-SMALLEST, LARGEST = sys.float_info.min, sys.float_info.max
+SMALLEST_POSITIVE, LARGEST = sys.float_info.min, sys.float_info.max
 
 
 def shape_for(name: str, shape: ShapeLike | None, *parameters: TensorLike) -> tuple[int, ...]:

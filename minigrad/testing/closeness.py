@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.autodiff.models import tensors_of
-from minigrad.core import Tensor, host_only, trees
+from minigrad.core import Tensor, refuse_while_tracing, trees
 from minigrad.nn.module import Module
 from minigrad.ops.operands import as_tensor
 from minigrad.testing.results import CheckFailure, CheckReport
@@ -57,7 +57,7 @@ def assert_close(
     """
     __tracebackhide__ = True
     # Inside `mg.jit` or `mg.vmap` there are no plain values to compare, so this raises an error there.
-    host_only("assert_close", "Return the values, and compare them outside the function.")
+    refuse_while_tracing("assert_close", "Return the values, and compare them outside the function.")
     if not all(tolerance is None or tolerance >= 0 for tolerance in (rtol, atol)):
         raise ValueError(f"rtol and atol must be at least 0, but got {rtol} and {atol}.")
     sizes = []

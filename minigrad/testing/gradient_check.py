@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core import host_only
+from minigrad.core import refuse_while_tracing
 from minigrad.core.errors import MinigradError
 from minigrad.testing.failure_messages import backward_pass_failure, wrong_gradient_failure
 from minigrad.testing.finite_differences import DEFAULT_ATOL, Comparison, Tolerances
@@ -104,7 +104,7 @@ def gradcheck(
         factor
     """
     __tracebackhide__ = True  # This keeps pytest from showing this function's source beside the message.
-    host_only("gradcheck", "Call it outside the function.")
+    refuse_while_tracing("gradcheck", "Call it outside the function.")
     if order < 1:
         raise ValueError(f"order must be at least 1, but got {order}.")
     if not (eps > 0 and rtol >= 0 and atol >= 0):

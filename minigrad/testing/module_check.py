@@ -13,7 +13,7 @@ import numpy as np
 from minigrad.autodiff.backward import gradients as sweep_gradients
 from minigrad.autodiff.models import Parameter, saved_tensors, tensors_of
 from minigrad.capture.jitted import jit as compile_function
-from minigrad.core import Tensor, enable_grad, float64, host_only, no_grad, trees
+from minigrad.core import Tensor, enable_grad, float64, no_grad, refuse_while_tracing, trees
 from minigrad.core.errors import JitError
 from minigrad.nn.module import Module
 from minigrad.ops.operands import as_tensor
@@ -64,7 +64,7 @@ def check_module(
         'Every trainable parameter gets a gradient.'
     """
     __tracebackhide__ = True
-    host_only("check_module", "Call it outside the function.")
+    refuse_while_tracing("check_module", "Call it outside the function.")
     if not isinstance(module, Module):
         raise TypeError(f"check_module needs an nn.Module, but got {module!r:.60}. For a function, use gradcheck.")
     trial = _Trial(module, inputs, kwargs or {})

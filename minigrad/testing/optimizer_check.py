@@ -12,7 +12,7 @@ import numpy as np
 
 from minigrad.capture.jitted import jit as compile_function
 from minigrad.checkpoint import load_checkpoint, save_checkpoint
-from minigrad.core import DType, Tensor, enable_grad, float32, float64, host_only, no_grad
+from minigrad.core import DType, Tensor, enable_grad, float32, float64, no_grad, refuse_while_tracing
 from minigrad.core.errors import JitError, ShapeError
 from minigrad.core.slots import is_weak_scalar, set_weak_scalar
 from minigrad.ops.operands import as_tensor, scalar
@@ -63,7 +63,7 @@ def check_optimizer(
         'A run resumes from a checkpoint exactly.'
     """
     __tracebackhide__ = True
-    host_only("check_optimizer", "Call it outside the function.")
+    refuse_while_tracing("check_optimizer", "Call it outside the function.")
     if not isinstance(config, OptimizerConfig):
         raise TypeError(f"check_optimizer needs a config, such as optim.AdamWConfig(), but got {config!r:.60}.")
     if lr is not None and not lr > 0:

@@ -1,7 +1,7 @@
 """Finding the mistake in a derivative rule by trying small edits to it, until one makes the gradient right.
 
-A derivative rule is tensor code, so an interpreter can change one of its ops as it runs. Take this rule for a softmax
-over axis 1:
+A derivative rule is tensor code, so an *interpreter*, an object that intercepts each op, can change one of its ops as
+it runs. Take this rule for a softmax over axis 1:
 
     out * (g - (g * out).sum(axis=0, keepdims=True))
 
@@ -42,7 +42,7 @@ class _Edit(NamedTuple):
 class _Editor(Interpreter):
     """An interpreter that runs some of the ops in another way. It counts the ops as `OpLog` does."""
 
-    observes_derivatives = True
+    observes_derivatives = True  # so that the backward pass runs op by op, with no faster kernel in a rule's place
 
     def __init__(self, replacements: dict[int, Replacement]) -> None:
         self._replacements = replacements
@@ -55,6 +55,7 @@ class _Editor(Interpreter):
 
 def edit_that_mends(evidence: Evidence) -> Mistake | None:
     """Return the mistake that one small edit of the rule would mend, if there is one."""
+    # Edits need a single faulty op. They also need several measured elements, since one might match by chance.
     if evidence.call is None or len(evidence.positions) < 2:
         return None
     calls = evidence.rule_calls[:_MOST_OPS]
@@ -74,8 +75,9 @@ def edit_that_mends(evidence: Evidence) -> Mistake | None:
 
 def _claim_with(evidence: Evidence, replacements: dict[int, Replacement]) -> np.ndarray | None:
     """Return the gradient that the edited rule gives, or None if the edit makes the rule raise."""
+    incoming = evidence.weights
     with suppress(Exception):
-        return evidence.at_positions(evidence.subject.gradients(evidence.weights, _Editor(replacements))[evidence.name])
+        return evidence.at_positions(evidence.subject.gradients(incoming, _Editor(replacements))[evidence.name])
     return None
 
 
@@ -108,7 +110,7 @@ def _axis_of(call: OpCall) -> int | None:
     if call.name == "slice":
         flipped = [axis for axis, index in enumerate(call.attrs["key"]) if index == _REVERSED]
         return flipped[0] if len(flipped) == 1 else None
-    if call.primitive.axes != ("axis",):
+    if call.primitive.axes != ("axis",):  # these are the names of the op's attributes that hold axes
         return None
     axes = np.atleast_1d(call.attrs["axis"])
     return int(axes[0]) if len(axes) == 1 else None
@@ -230,7 +232,7 @@ def _with_scaled_term(primitive: Primitive, side: int, factor: float, *terms: Te
 
 def _wrong_term(calls: list[OpCall], evidence: Evidence) -> Mistake | None:
     """Find one term of an addition or a subtraction that some constant factor would put right."""
-    if len(evidence.positions) < 3:
+    if len(evidence.positions) < 3:  # with fewer measured elements, some factor might fit by chance
         return None
     for (position, call), side in itertools.product(enumerate(calls), (1, 0)):
         if call.name not in ("add", "subtract"):

@@ -48,5 +48,5 @@ class TensorTemplate:
 
 
 def _own_alias(x: Tensor) -> Tensor:
-    """Return an alias of `x` for `ShallowCopy`, which gives each tensor the class and id of the one it replaces."""
+    """Return an alias of `x` for `ShallowCopy` to change in place of `x`. That sets a tensor's class and its id."""
     return set_needs_grad(alias(x), x.requires_grad)

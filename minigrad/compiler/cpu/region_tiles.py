@@ -114,6 +114,7 @@ def _tile_region(region: Region, reads: Counter[Buffer]) -> list[FusedKernel | T
             if not stride:  # it is not cut
                 return buffer
             # `plan_memory` finds a place for each buffer of the kind TEMPORARY, so only private ones keep that kind.
+            # `Kind.PART` means any piece of another buffer, and not only the totals of a group of tiles.
             kind = Kind.PART if buffer.kind is Kind.TEMPORARY and buffer not in private else buffer.kind
             step = stride * buffer.dtype.itemsize
             window = Buffer(
@@ -124,7 +125,8 @@ def _tile_region(region: Region, reads: Counter[Buffer]) -> list[FusedKernel | T
         kernels = []
         for kernel, cut in region.cuts.items():
             slices_per_unit = cut.length // region.units
-            kernels.append(tile_of(kernel, cut, tile_units * slices_per_unit, units * slices_per_unit, tile_buffer))
+            spacing, length = tile_units * slices_per_unit, units * slices_per_unit
+            kernels.append(tile_of(kernel, cut, spacing, length, tile_buffer))
         arena = plan_memory(kernels)
         scratch.size = max(scratch.size, arena.size)
         for window, offset in arena.offsets.items():

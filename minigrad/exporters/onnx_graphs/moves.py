@@ -79,7 +79,7 @@ def _placed(part: Value, items: list[Any], shape: tuple[int, ...]) -> Value:
     sizes = list(map(len, spans))
     for axis, span in enumerate(spans):
         if span.step < 0:
-            part = sliced(part, len(shape), along(axis, slice(None, None, -1)))
+            part = sliced(part, len(shape), along(axis, slice(None, None, -1)))  # reverses that one axis
         gap = abs(span.step) - 1
         if gap > 0:
             # Spread the elements out: put `gap` zeros after each, and then cut off the zeros after the last.

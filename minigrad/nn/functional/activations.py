@@ -20,7 +20,7 @@ from minigrad.core import Primitive, Tensor, apply, float64, per_input
 from minigrad.core.errors import ShapeError
 from minigrad.nn.functional.fusing import fused
 from minigrad.ops import families
-from minigrad.ops.axes import one_axis, takes_axis
+from minigrad.ops.axes import advises_on_dim, one_axis
 from minigrad.ops.checks import check_range
 from minigrad.ops.composites import composite
 from minigrad.ops.elementwise import chain
@@ -87,7 +87,7 @@ def _apply_along_axis(primitive: Primitive, input: TensorLike, axis: int) -> Ten
     return apply(primitive, x, axis=axis) if x.shape[axis] else x.copy()
 
 
-@takes_axis
+@advises_on_dim
 def softmax(input: TensorLike, axis: int = -1) -> Tensor:
     r"""Turn scores into probabilities that sum to 1 along an axis.
 
@@ -112,7 +112,7 @@ def softmax(input: TensorLike, axis: int = -1) -> Tensor:
     return _apply_along_axis(SOFTMAX, input, axis)
 
 
-@takes_axis
+@advises_on_dim
 def log_softmax(input: TensorLike, axis: int = -1) -> Tensor:
     r"""Return the logarithm of `F.softmax`, which stays accurate where the probabilities would underflow to 0.
 
@@ -135,7 +135,7 @@ def log_softmax(input: TensorLike, axis: int = -1) -> Tensor:
     return _apply_along_axis(LOG_SOFTMAX, input, axis)
 
 
-@takes_axis
+@advises_on_dim
 def gumbel_softmax(logits: TensorLike, tau: TensorLike = 1.0, hard: bool = False, *, axis: int = -1) -> Tensor:
     r"""Draw a class at random, as a nearly one-hot vector that is differentiable with respect to the logits.
 
@@ -497,7 +497,7 @@ def logsigmoid(input: TensorLike) -> Tensor:
     return -logaddexp(0, -x)
 
 
-@takes_axis
+@advises_on_dim
 def glu(input: TensorLike, axis: int = -1) -> Tensor:
     r"""Apply the gated linear unit: split an axis in two, and let the second half $b$ gate the first half $a$.
 

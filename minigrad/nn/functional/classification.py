@@ -21,7 +21,7 @@ from minigrad.core.errors import DTypeError, LabelError, ShapeError, warn
 from minigrad.core.slots import node_of, same_shape_dtype_device
 from minigrad.nn.functional.activations import SOFTMAX, log_softmax
 from minigrad.nn.functional.losses import reduced
-from minigrad.ops.axes import one_axis, takes_axis
+from minigrad.ops.axes import advises_on_dim, one_axis
 from minigrad.ops.checks import check_range
 from minigrad.ops.creation import arange
 from minigrad.ops.data_movement import GATHER
@@ -32,7 +32,7 @@ from minigrad.ops.views import moveaxis
 __all__ = ["cross_entropy", "nll_loss"]
 
 
-@takes_axis
+@advises_on_dim
 def cross_entropy(
     input: TensorLike,
     target: TensorLike,
@@ -114,7 +114,7 @@ def _is_ready_target(target: TensorLike, logits: Tensor) -> bool:
     return target.shape == logits.shape[:-1] if target.dtype == int64 else same_shape_dtype_device(target, logits)
 
 
-@takes_axis
+@advises_on_dim
 def nll_loss(
     input: TensorLike,
     target: TensorLike,

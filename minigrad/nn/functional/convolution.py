@@ -118,6 +118,7 @@ def _convolution(
     return out + bias[0] if bias else out
 
 
+# This op is defined by the simpler ops in `_convolution`, and its derivative follows from theirs.
 CONVOLUTION = inlined_composite("convolution", _convolution)
 
 

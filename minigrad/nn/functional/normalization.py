@@ -24,7 +24,7 @@ from minigrad.autodiff.by_definition import inlined_composite
 from minigrad.core import Primitive, Tensor, apply, no_grad
 from minigrad.core.errors import ShapeError
 from minigrad.linalg import norm
-from minigrad.ops.axes import Axes, ShapeLike, as_shape, takes_axis
+from minigrad.ops.axes import Axes, ShapeLike, advises_on_dim, as_shape
 from minigrad.ops.creation import ones, zeros
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.operands import TensorLike, as_tensor, promote
@@ -408,7 +408,7 @@ def _scale_and_shift(
     return x * gain + ((0 if bias is None else bias) - mean * gain)
 
 
-@takes_axis
+@advises_on_dim
 def normalize(input: TensorLike, p: float = 2.0, axis: Axes = 1, eps: float = 1e-12) -> Tensor:
     r"""Scale the vectors along an axis to length 1.
 
@@ -434,7 +434,7 @@ def normalize(input: TensorLike, p: float = 2.0, axis: Axes = 1, eps: float = 1e
     return x / norm(x, None if p == 2 else p, axis, keepdims=True).clip(eps)
 
 
-@takes_axis
+@advises_on_dim
 def cosine_similarity(x1: TensorLike, x2: TensorLike, axis: int = 1, eps: float = 1e-8) -> Tensor:
     r"""Return the cosine of the angle between each pair of vectors.
 
