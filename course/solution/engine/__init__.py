@@ -1,0 +1,1 @@
+"""Your own minigrad, on NumPy alone. The texts in labs/ say which file to open next."""
