@@ -2,6 +2,7 @@ site_name: minigrad
 site_description: Automatic differentiation, neural networks and optimizers, small enough to read
 use_directory_urls: false  # so that site/index.html also works straight from the disk
 hooks:
+  - docs/hooks/course_pages.py
   - docs/hooks/source_pages.py
   - docs/hooks/maths.py
   - docs/hooks/cross_references.py
@@ -12,7 +13,7 @@ exclude_docs: |
   __pycache__/
   *.safetensors
 not_in_nav: /source/
-watch: [minigrad, examples]
+watch: [minigrad, examples, course]
 
 validation:
   omitted_files: warn
@@ -62,6 +63,19 @@ nav:
       - coming_from.md
       - debugging.md
       - testing.md
+  - The course:
+      - course.md
+      - The workbook: workbook/start.md
+      - workbook/labs/01-finite-differences.md
+      - workbook/labs/02-tape.md
+      - workbook/labs/03-backward.md
+      - workbook/labs/04-arrays.md
+      - workbook/labs/05-modules.md
+      - workbook/labs/06-optimizers.md
+      - workbook/labs/07-devices.md
+      - workbook/labs/08-convolution.md
+      - workbook/labs/09-attention.md
+      - workbook/labs/10-compiler.md
   - Use:
       - tensors.md
       - transforms.md
