@@ -12,12 +12,18 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from mkdocs.structure.pages import Page
+
 API_PAGES = Path(__file__).resolve().parents[1] / "api"
 # Code is left alone inside a link, a heading or a block. Otherwise, group 2 is a name and group 3 its call.
 CODE = re.compile(r"<(a|autoref|h\d|pre)\b.*?</\1>|<code>([\w.]+)(\([^<]*\))?</code>", re.DOTALL)
 
 
-def on_page_content(content: str, **_: object) -> str:
+def on_page_content(content: str, page: Page, **_: object) -> str:
+    # In the course's texts, a name such as `Tensor` means the student's own class.
+    if page.file.src_uri.startswith("workbook/"):
+        return content
+
     def linked(match: re.Match[str]) -> str:
         target = match[2] and full_name(match[2])
         # The autorefs plugin resolves this tag, and leaves a name that has no entry as it is.

@@ -34,6 +34,8 @@ def check_10_1(rng: Generator) -> None:
     with trying("Taking the second derivative of x**4", hint):
         expect("The second derivative of x**4", grad(grad(fourth_power))(constant(x)).data, 12 * x**2, hint)
         expect("The third derivative of x**4", grad(grad(grad(fourth_power)))(constant(x)).data, 24 * x, hint)
+        curvature = grad(grad(lambda x: x.relu() ** 3))(constant(x))
+        expect("The second derivative of relu(x)**3", curvature.data, 6 * x, hint)
 
     hint = "a result that does not depend on x leaves no entry in the map. Return zeros in the shape of x."
     with trying("Taking the gradient of a constant function", hint):
@@ -100,6 +102,7 @@ def check_10_4(rng: Generator) -> None:
     cases = [
         ((a,), (a,), strides),
         ((a, b), (a, b), strides),
+        ((2, b, c), (2, b, c), strides),
         ((a, b, c), (a, b, c), strides),
         ((c,), (a, b, c), "a shorter shape lines up with the *last* counters."),
         ((a, 1, c), (a, b, c), "an axis of length 1 is broadcast, so its counter must not appear."),
