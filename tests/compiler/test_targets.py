@@ -133,7 +133,7 @@ SANITIZED = """
 import pytest, minigrad as mg
 from tests.compiler.training import NETWORKS, cut_finely, train
 from tests.random_graphs import random_program
-from tests.capture.test_for_each import Run
+from tests.capture.test_for_each import Training
 from tests.compiler.test_direct_kernels import compare_one_of_each
 from tests.compiler.test_inner_indices import compare_some
 from tests.helpers import leaf
@@ -149,7 +149,7 @@ for seed in (1, 2, 16):
     mg.jit(derivatives(loops))(*map(leaf, loops.inputs))
 compare_one_of_each()
 compare_some(0)
-run = Run()
+run = Training()
 run.step.for_each(run.loader)
 print(len(NETWORKS))
 """
