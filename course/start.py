@@ -80,7 +80,7 @@ def main() -> None:
     except OSError as error:
         parser.error(f"cannot write a workbook in {folder}: {error.strerror}. Name another folder.")
 
-    print(f"Wrote {len(written)} {'file' if len(written) == 1 else 'files'} in {folder}.")
+    print(f"Wrote {len(written)} {'file' if len(written) == 1 else 'files'} in {folder.resolve()}.")
     if any(f"engine/{name}" not in written for name in ENGINE_FILES):
         print("The files that were already there are unchanged.")
         if args.solved:
