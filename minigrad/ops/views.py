@@ -14,7 +14,7 @@ from typing import Any
 from minigrad.core import Primitive, Tensor, apply, define, per_input, refuse_while_tracing
 from minigrad.core.arrays import address
 from minigrad.core.errors import ShapeError, warn
-from minigrad.core.slots import array_of, unmapped
+from minigrad.core.slots import array_of, is_weak_scalar, set_weak_scalar, unmapped
 from minigrad.ops import families
 from minigrad.ops.axes import Axes, ShapeLike, advises_on_dim, as_shape, integers, one_axis, some_axes
 from minigrad.ops.families import reduced_shape
@@ -67,6 +67,11 @@ def alias(x: Tensor) -> Tensor:
     The alias is the result of an op, so `+=` on it makes a new tensor rather than writing to `x` (see `writes.py`).
     """
     return apply(RESHAPE, x, shape=x.shape)
+
+
+def alias_keeping_weak_scalar(x: Tensor) -> Tensor:
+    """Return an alias of `x` that, if `x` takes on the other operand's dtype as a Python number does, does so too."""
+    return set_weak_scalar(alias(x), is_weak_scalar(x))
 
 
 def reshape(a: TensorLike, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:

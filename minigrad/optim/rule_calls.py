@@ -21,7 +21,7 @@ from minigrad.core.errors import ShapeError
 from minigrad.core.slots import is_weak_scalar, owner_of, set_name, set_weak_scalar
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor, scalar
-from minigrad.ops.views import alias
+from minigrad.ops.views import alias, alias_keeping_weak_scalar
 from minigrad.optim.base_rule import BaseRule, State
 
 # The attributes of a config that `Update.new_values` uses. If `graph/purity.py` can prove that they depend on nothing
@@ -93,7 +93,7 @@ class Update(NamedTuple):
         config = self.config
         method = f"{type(config).__name__}.update"
         # The update rule gets aliases, so that `param -= ...` in it rebinds the name and leaves the parameter alone.
-        grad, param, *state = (set_weak_scalar(alias(x), is_weak_scalar(x)) for x in (grad, *targets))
+        grad, param, *state = (alias_keeping_weak_scalar(x) for x in (grad, *targets))
         if config.weight_decay and not config.decoupled_weight_decay:
             grad = grad + config.weight_decay * param
         result = config.update(lr, param, grad, dict(zip(self.state, state)))

@@ -17,6 +17,7 @@ from minigrad.nn.module import Module
 from minigrad.ops.undo import Undo
 from minigrad.testing.localising import OpCall, OpLog
 from minigrad.testing.results import Mistake
+from minigrad.testing.subject import jittered
 
 BatchAxis = int | Sequence[int | None] | Literal["auto"] | None
 
@@ -98,8 +99,7 @@ class _RowChanger:
         other = rows[(self.row + 1) % self.size]
         # The rows may all be equal, as in a batch of ones or zeros, so floats are moved a little besides.
         if values.dtype.kind == "f":
-            noise = np.random.default_rng(0).uniform(0.05, 0.2, other.shape)
-            other = np.where(other == 0, noise, other * (1 - noise))
+            other = jittered(other, np.random.default_rng(0))
         rows[self.row] = other
         return Tensor(values, leaf.dtype, leaf.device)
 

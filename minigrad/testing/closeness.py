@@ -12,7 +12,7 @@ from minigrad.autodiff.models import tensors_of
 from minigrad.core import Tensor, refuse_while_tracing, trees
 from minigrad.nn.module import Module
 from minigrad.ops.operands import as_tensor
-from minigrad.testing.results import CheckFailure, CheckReport
+from minigrad.testing.results import CheckFailure, CheckReport, Mistake
 from minigrad.text import counted
 
 # The default (rtol, atol), by the number of bytes in a float. Other dtypes must be equal.
@@ -56,7 +56,6 @@ def assert_close(
           ok    2 elements agree, in 1 array.
     """
     __tracebackhide__ = True
-    # Inside `mg.jit` or `mg.vmap` there are no plain values to compare, so this raises an error there.
     refuse_while_tracing("assert_close", "Return the values, and compare them outside the function.")
     if not all(tolerance is None or tolerance >= 0 for tolerance in (rtol, atol)):
         raise ValueError(f"rtol and atol must be at least 0, but got {rtol} and {atol}.")
@@ -70,6 +69,14 @@ def assert_close(
     return CheckReport(
         "assert_close", (f"{counted(sum(sizes), 'element')} {verb}, in {counted(len(sizes), 'array')}.",)
     )
+
+
+def require_same(actual: Any, expected: Any, finding: str, mistake: Mistake, rtol: float = 0, atol: float = 0) -> None:
+    """Compare as `assert_close` does, for another check. A failure starts with `finding`, and ends with `mistake`."""
+    try:
+        assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
+    except CheckFailure as difference:
+        raise mistake.failure(finding, str(difference)) from None
 
 
 def _is_numeric(value: Any) -> bool:

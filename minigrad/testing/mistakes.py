@@ -13,6 +13,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from minigrad.autodiff.singularities import is_custom_op
 from minigrad.core import no_grad
 from minigrad.ops.operands import as_tensor
 from minigrad.testing.evidence import Evidence, is_match
@@ -221,8 +222,7 @@ def _forward_map_again(evidence: Evidence) -> Mistake | None:
 def _wrong_axis_throughout(evidence: Evidence) -> Mistake | None:
     """Test whether the rule is right for transposed tensors. That also covers a rule that is written in NumPy."""
     call, operands = evidence.call, evidence.operands()
-    # Only an op from `mg.custom_op` has the attribute "options".
-    if call is None or "options" not in call.attrs or len(evidence.shape) < 2 or len(evidence.output_shapes) > 1:
+    if call is None or not is_custom_op(call.primitive) or len(evidence.shape) < 2 or len(evidence.output_shapes) > 1:
         return None
     device = call.inputs[0].device
     inputs = [operands.get(f"input {i}", x.numpy()) for i, x in enumerate(call.inputs)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import io
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,10 +18,10 @@ from minigrad.nn.module import Module
 from minigrad.ops.operands import as_tensor
 from minigrad.random.stream import keeping_the_random_state, seed
 from minigrad.testing.batch_rows import BatchAxis, batch_axes, check_rows_are_independent
-from minigrad.testing.closeness import assert_close
+from minigrad.testing.closeness import require_same
 from minigrad.testing.gradient_check import gradcheck
 from minigrad.testing.results import CheckFailure, CheckReport, Mistake
-from minigrad.testing.subject import random_weights
+from minigrad.testing.subject import jittered, random_weights
 from minigrad.text import counted, listed
 
 
@@ -125,10 +124,8 @@ class _Trial:
         module = self.copy(training)
         rng = np.random.default_rng(0)
         for parameter in module.parameters():
-            values = parameter.numpy()
             if parameter.requires_grad:
-                noise = rng.uniform(0.05, 0.2, values.shape)
-                parameter.assign(np.where(values == 0, noise, values * (1 - noise)))
+                parameter.assign(jittered(parameter.numpy(), rng))
         return module
 
     def with_keywords(self, module: Module) -> Any:
@@ -150,15 +147,6 @@ class _Trial:
 
 def _seed_for(out: Tensor) -> Tensor:
     return as_tensor(random_weights(out.size).reshape(out.shape), out.dtype, out.device)
-
-
-@contextmanager
-def _explained(finding: str, mistake: Mistake) -> Iterator[None]:
-    """Turn a failure of `assert_close` in this block into a failure with a finding and a probable mistake."""
-    try:
-        yield
-    except CheckFailure as difference:
-        raise mistake.failure(finding, str(difference)) from None
 
 
 def _unregistered_tensors(module: Module) -> Iterator[str]:
@@ -241,14 +229,13 @@ def _check_it_repeats(trial: _Trial) -> None:
         tensors = {path: x.detach() for path, x in tensors_of(module, saved_only=False).items()}
         second = trial.run(module)
     changes_state = Mistake("eval", "it updates its statistics in eval() mode. Do that only if self.training is true.")
-    with _explained("In eval() mode, a call changes the module's tensors.", changes_state):
-        assert_close(module, tensors, rtol=0, atol=0, equal_nan=True)
+    require_same(module, tensors, "In eval() mode, a call changes the module's tensors.", changes_state)
     explanation = (
         "it draws random numbers or changes its state in eval() mode. Pass training=self.training to F.dropout, and "
         "keep any other noise under `if self.training`."
     )
-    with _explained("In eval() mode, two calls with the same inputs give two results.", Mistake("eval", explanation)):
-        assert_close(second, first, rtol=1e-12, atol=1e-12, equal_nan=True)
+    finding = "In eval() mode, two calls with the same inputs give two results."
+    require_same(second, first, finding, Mistake("eval", explanation), rtol=1e-12, atol=1e-12)
 
 
 def _check_saving(trial: _Trial) -> None:
@@ -275,8 +262,8 @@ def _check_saving(trial: _Trial) -> None:
         "the module learns something that is not saved, such as a running mean in a plain attribute. Make it a buffer "
         "with register_buffer, and update it with .assign()."
     )
-    with _explained("A copy that has loaded its weights gives other results.", Mistake("saving", explanation)):
-        assert_close(results[0], results[1], rtol=1e-9, atol=1e-12, equal_nan=True)
+    finding = "A copy that has loaded its weights gives other results."
+    require_same(results[0], results[1], finding, Mistake("saving", explanation), rtol=1e-9, atol=1e-12)
 
 
 def _check_compiled(trial: _Trial) -> None:
@@ -304,8 +291,8 @@ def _check_compiled(trial: _Trial) -> None:
         raise Mistake("jit", explanation).failure(f"mg.jit cannot compile the module. {error}") from error
     largest = max((np.nanmax(np.abs(x.numpy().astype(float)), initial=0) for x in trees.leaves(expected)), default=0)
     mistake = Mistake("jit", "forward depends on state that mg.jit cannot see, such as np.random's.")
-    with _explained("The module gives other results under mg.jit.", mistake):
-        assert_close(actual, expected, rtol=1e-6, atol=1e-9 * min(largest, 1e12), equal_nan=True)
+    finding = "The module gives other results under mg.jit."
+    require_same(actual, expected, finding, mistake, rtol=1e-6, atol=1e-9 * min(largest, 1e12))
 
 
 def _scaled(inputs: Sequence[Any], factor: float) -> Any:

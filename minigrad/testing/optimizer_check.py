@@ -16,12 +16,12 @@ from minigrad.core import DType, Tensor, enable_grad, float32, float64, no_grad,
 from minigrad.core.errors import JitError, ShapeError
 from minigrad.core.slots import is_weak_scalar, set_weak_scalar
 from minigrad.ops.operands import as_tensor, scalar
-from minigrad.ops.views import alias
+from minigrad.ops.views import alias, alias_keeping_weak_scalar
 from minigrad.optim.base_rule import State
 from minigrad.optim.config import OptimizerConfig
 from minigrad.optim.rule_calls import call_init_state
 from minigrad.random.stream import keeping_the_random_state, seed
-from minigrad.testing.closeness import assert_close
+from minigrad.testing.closeness import require_same
 from minigrad.testing.results import CheckFailure, CheckReport, Mistake
 
 # Optimizers need very different learning rates, so these are tried in turn.
@@ -121,19 +121,12 @@ def _update(config: OptimizerConfig, lr: float, param: Tensor, grad: Tensor, sta
     with no_grad():
         # An optimizer passes aliases, which share a tensor's memory but count as the results of an op. On a result,
         # `param -= step` means `param = param - step`, so it does not write.
-        aliases = {name: set_weak_scalar(alias(x), is_weak_scalar(x)) for name, x in state.items()}
+        aliases = {name: alias_keeping_weak_scalar(x) for name, x in state.items()}
         result: Any = config.update(scalar(lr), alias(param), alias(grad), aliases)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         mistake = Mistake("state", "it must end in `return new_param, new_state`, where new_state is a dict.")
         raise mistake.failure(f"update returns a {type(result).__name__} that is not a pair of a tensor and a dict.")
     return as_tensor(result[0]), {name: as_tensor(value) for name, value in result[1].items()}
-
-
-def _require_same(actual: Any, expected: Any, finding: str, mistake: Mistake, tolerance: float = 0) -> None:
-    try:
-        assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
-    except CheckFailure as difference:
-        raise mistake.failure(finding, str(difference)) from None
 
 
 def _check_purity(config: OptimizerConfig, lr: float) -> None:
@@ -149,11 +142,11 @@ def _check_purity(config: OptimizerConfig, lr: float) -> None:
     for _ in range(3):
         before = _copies(given), _copies(state)
         first = _update(config, lr, param, grad, state)
-        _require_same((given, state), before, "update changes one of its arguments.", writes)
+        require_same((given, state), before, "update changes one of its arguments.", writes)
         # A call for another parameter in between must make no difference.
         _update(config, lr, other_grad, other_grad, call_init_state(config, "other", other_grad))
         second = _update(config, lr, param, grad, state)
-        _require_same(second, first, "Two calls of update with the same arguments give two results.", remembers)
+        require_same(second, first, "Two calls of update with the same arguments give two results.", remembers)
         state = _copies(first[1])
 
 
@@ -288,7 +281,7 @@ def _check_resuming(config: OptimizerConfig, lr: float) -> None:
     load_checkpoint(io.BytesIO(file.getvalue()), model=resumed.params, optimizer=resumed.optimizer)
     resumed.losses(3)
     mistake = Mistake("resuming", "the rule remembers something outside its state, which no checkpoint holds.")
-    _require_same(resumed.params, original.params, "A resumed run takes other steps.", mistake)
+    require_same(resumed.params, original.params, "A resumed run takes other steps.", mistake)
 
 
 def _check_compiled(config: OptimizerConfig, lr: float) -> None:
@@ -305,4 +298,6 @@ def _check_compiled(config: OptimizerConfig, lr: float) -> None:
         )
         raise Mistake("jit", explanation).failure(f"mg.jit cannot compile the step. {error}") from error
     mistake = Mistake("jit", "update depends on state that mg.jit cannot see.")
-    _require_same(compiled.params, eager.params, "The compiled step gives other parameters.", mistake, tolerance=1e-8)
+    require_same(
+        compiled.params, eager.params, "The compiled step gives other parameters.", mistake, rtol=1e-8, atol=1e-8
+    )

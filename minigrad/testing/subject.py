@@ -178,6 +178,12 @@ def random_weights(size: int, seed: int = 0) -> np.ndarray:
     return rng.uniform(1.25, 2.5, size) * rng.choice([-1, 1], size)
 
 
+def jittered(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return the values moved a little at random. Each keeps its sign, and a zero becomes a small positive number."""
+    noise = rng.uniform(0.05, 0.2, values.shape)
+    return np.where(values == 0, noise, values * (1 - noise))
+
+
 def unit(shape: tuple[int, ...], position: int) -> np.ndarray:
     """Return zeros with a 1 at one flat position."""
     array = np.zeros(shape)

@@ -21,7 +21,7 @@ from minigrad.core.errors import DeviceError, DTypeError, MinigradError, ShapeEr
 from minigrad.core.slots import is_result, is_weak_scalar, node_of, owner_of, same_shape_dtype_device, set_weak_scalar
 from minigrad.core.trees import Tree
 from minigrad.ops.operands import Proxy, as_tensor, scalar
-from minigrad.ops.views import alias
+from minigrad.ops.views import alias_keeping_weak_scalar
 
 _NUMBER_DTYPES = {bool: bool_, int: int64, float: float64}
 _KINDS_BY_WIDTH = "buif"  # NumPy's letters for bool, unsigned, signed and float, from narrowest to widest
@@ -171,6 +171,6 @@ def _as_result(x: Tensor) -> Tensor:
     """
     if is_result(x) or x.requires_grad:
         return x
-    result = set_weak_scalar(alias(x), is_weak_scalar(x))
+    result = alias_keeping_weak_scalar(x)
     result.id = x.id
     return result

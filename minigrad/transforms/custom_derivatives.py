@@ -25,12 +25,12 @@ from minigrad.autodiff.custom_rules import CustomRule, Tensors, checked_gradient
 from minigrad.autodiff.models import ModuleBase
 from minigrad.core import Interpreter, Tensor, mode, no_grad, tick, trees
 from minigrad.core.errors import TapeError
-from minigrad.core.slots import is_weak_scalar, node_of, owner_of, set_needs_grad, set_weak_scalar
+from minigrad.core.slots import node_of, owner_of, set_needs_grad
 from minigrad.core.trees import Tree
 from minigrad.core.wrappers import Transformed
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.operands import TensorLike
-from minigrad.ops.views import alias
+from minigrad.ops.views import alias_keeping_weak_scalar
 from minigrad.transforms.attached_rules import attach_rule
 from minigrad.transforms.tensor_templates import TensorTemplate
 
@@ -133,7 +133,7 @@ def _by_position(f: Function, name: str, args: tuple[object, ...], kwargs: dict[
 def _detached(x: Tensor) -> Tensor:
     """Return a tensor that shares the memory of `x`, but is off the tape."""
     with no_grad():
-        return set_weak_scalar(alias(x), is_weak_scalar(x))
+        return alias_keeping_weak_scalar(x)
 
 
 def _is_float(x: Tensor) -> bool:
@@ -281,7 +281,10 @@ class _Backward:
 
 
 def _uses_older_variable(values: Tensors, started_at: int) -> bool:
-    """Return whether the tape behind `values` reaches a tensor from before `started_at` that needs a gradient."""
+    """Return whether the tape behind `values` reaches a tensor from before `started_at` that needs a gradient.
+
+    Unlike `tape_between`, this ignores a newer leaf, such as the copy of a parameter that `bwd` differentiates.
+    """
     pending = [x for x in values if x.requires_grad]
     seen = set()
     while pending:
