@@ -12,7 +12,9 @@ from pathlib import Path
 
 SOLUTION = Path(__file__).resolve().parent / "solution"
 ENGINE_FILES = sorted(path.name for path in (SOLUTION / "engine").glob("*.py"))
-TASK = re.compile(r"^( *)# BEGIN TASK (\d+\.\d+)\n(.*?)^ *# END TASK\n", re.MULTILINE | re.DOTALL)
+TASK = re.compile(
+    r"^(?P<indent> *)# BEGIN TASK (?P<number>\d+\.\d+)\n(?P<code>.*?)^ *# END TASK\n", re.MULTILINE | re.DOTALL
+)
 
 
 def marked_source(name: str) -> str:
@@ -22,7 +24,7 @@ def marked_source(name: str) -> str:
 
 def engine_source(name: str, is_solved: bool) -> str:
     """Return one of the engine's files as a workbook has it."""
-    replacement = (
-        r"\3" if is_solved else r'\1raise NotImplementedError("Task \2")  # replace this line with your code\n'
-    )
-    return TASK.sub(replacement, marked_source(name))
+    if is_solved:
+        return TASK.sub(r"\g<code>", marked_source(name))
+    gap = r'\g<indent>raise NotImplementedError("Task \g<number>")  # replace this line with your code\n'
+    return TASK.sub(gap, marked_source(name))

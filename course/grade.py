@@ -21,7 +21,7 @@ sys.path.insert(0, str(SOLUTION))
 from checks.c_compiler import is_available as has_compiler
 from checks.catalogue import LABS, Lab, Task
 from checks.explaining import Result
-from checks.runner import TIME_LIMIT, Runner
+from checks.runner import TIME_LIMIT, Runner, problem_with_options
 
 
 def check(
@@ -82,8 +82,9 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"{args.submissions} is not a folder. Name the folder that has a folder or zip for each student.")
     if (args.submissions / "engine" / "tensors.py").is_file():
         parser.error(f"{args.submissions} is a single workbook. Name the folder that has one for each student.")
-    if args.seed < 0 or not 0 < args.time_limit <= 3600:
-        parser.error("--seed must be at least 0, and --time-limit must be above 0 and at most 3600.")
+    problem = problem_with_options(args.seed, args.time_limit)
+    if problem:
+        parser.error(problem)
     return args
 
 
@@ -115,12 +116,14 @@ def main() -> None:
                 results = grade(submission, labs, tasks, args)
                 points = [task.points if results[task].status == "passed" else 0 for task in tasks]
                 note = first_problem(results)
+                outcome = f"{sum(points)} of {most}"
             except Unreadable as error:
                 points = [0] * len(tasks)
                 note = f"Not graded. {error}"
+                outcome = note
             table.writerow([as_text(name), sum(points), most, *points, args.seed, as_text(note)])
             file.flush()  # so that an interrupted run keeps the rows that it has finished
-            print(f"{name!r}: {note if note.startswith('Not graded') else f'{sum(points)} of {most}'}")
+            print(f"{name!r}: {outcome}")
     print(f"Wrote {args.out}.")
 
 

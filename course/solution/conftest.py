@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from checks.runner import TIME_LIMIT, Runner
+from checks.runner import TIME_LIMIT, Runner, problem_with_options
 from checks.summary import summary
 
 RUNNER = pytest.StashKey[Runner]()
@@ -21,8 +21,9 @@ def pytest_configure(config: pytest.Config) -> None:
     if importlib.util.find_spec("minigrad") is None:
         raise pytest.UsageError("The checks compare your engine with minigrad, which is not installed. See README.md.")
     seed, time_limit = config.getoption("seed"), config.getoption("time_limit")
-    if seed < 0 or not 0 < time_limit <= 3600:
-        raise pytest.UsageError("--seed must be at least 0, and --time-limit must be above 0 and at most 3600.")
+    problem = problem_with_options(seed, time_limit)
+    if problem:
+        raise pytest.UsageError(problem)
     config.stash[RUNNER] = Runner(Path(__file__).resolve().parent, seed, time_limit)
 
 

@@ -22,8 +22,8 @@ from tests.helpers import program_path
 
 SLIPS = {" + ": " - ", " - ": " + ", " * ": " / ", " / ": " * ", " @ ": " * ", " > ": " < ", " < ": " > "}
 SLIPS |= {" == ": " != ", " += ": " -= ", " and ": " or ", " not in ": " in ", " is not ": " is ", "**2": "*2"}
-# These slips change nothing that matters: `x * 1` and `x / 1` are equal, and so on.
-HARMLESS = ["x / 1 if", "(g / f(point))"]
+# This slip changes nothing, since `x / 1` equals `x * 1`.
+HARMLESS = ["x / 1 if"]
 
 
 @pytest.fixture
@@ -51,12 +51,12 @@ def operator_slips():
     for name in ENGINE_FILES:
         source = marked_source(name)
         for gap in TASK.finditer(source):
-            for found in re.finditer("|".join(map(re.escape, SLIPS)), gap[3]):
-                start, end = gap.start(3) + found.start(), gap.start(3) + found.end()
+            for found in re.finditer("|".join(map(re.escape, SLIPS)), gap["code"]):
+                start, end = gap.start("code") + found.start(), gap.start("code") + found.end()
                 slipped = source[:start] + SLIPS[found[0]] + source[end:]
                 is_in_a_comment = ast.dump(ast.parse(slipped)) == ast.dump(ast.parse(source))
                 if not is_in_a_comment and not any(text in slipped for text in HARMLESS):
-                    yield pytest.param(gap[2], name, slipped, id=f"{gap[2]}-{start}")
+                    yield pytest.param(gap["number"], name, slipped, id=f"{gap['number']}-{start}")
 
 
 @pytest.mark.parametrize(("number", "name", "slipped"), list(operator_slips()))

@@ -80,7 +80,7 @@ def test_a_place_that_cannot_hold_a_workbook_is_refused(tmp_path):
 def test_each_task_has_a_gap_in_its_labs_files_and_a_section_in_its_labs_text():
     for lab in LABS:
         numbers = [task.number for task in lab.tasks[:-1]]
-        assert {gap[2] for name in lab.files for gap in TASK.finditer(marked_source(name))} == set(numbers)
+        assert {gap["number"] for name in lab.files for gap in TASK.finditer(marked_source(name))} == set(numbers)
         text = (COURSE / "solution/labs" / lab.text).read_text(encoding="utf-8")
         assert re.findall(r"^## Task ([\d.]+):", text, re.MULTILINE) == numbers
         sources = re.findall(r"`((?:minigrad|examples|docs)/\S+)`", text.partition("## In minigrad")[2])

@@ -36,9 +36,9 @@ def results(folder, tasks, seed=0, time_limit=5):
         return {task.number: runner.run(task) for task in tasks}
 
 
-def first_failure(folder, lab, time_limit=5):
+def first_failure(folder, lab):
     """Return the number and the result of the lab's first task that fails, apart from its milestone."""
-    with closing(Runner(folder, 0, time_limit)) as runner:
+    with closing(Runner(folder, seed=0)) as runner:
         for task in lab.tasks[:-1]:
             result = runner.run(task)
             if result.status not in ("passed", "skipped"):

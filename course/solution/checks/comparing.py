@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import ArrayLike
 
-# The results that known mistakes would give, each under the hint for that mistake.
+# A *suspect* is the result that a known mistake would give. Each is listed under the words that describe that mistake.
 Suspects = Mapping[str, ArrayLike]
 
 
@@ -36,7 +36,8 @@ def trying(what: str, hint: str) -> Iterator[None]:
 def is_close(actual: ArrayLike, expected: ArrayLike, tolerance: float = 1e-8) -> bool:
     """Return whether the shapes are equal, and the values agree relative to the largest expected value."""
     a, b = np.asarray(actual, dtype=float), np.asarray(expected, dtype=float)
-    allowed = tolerance * (np.abs(b).max(initial=0) or 1e-4)
+    size = np.abs(b).max(initial=0) or 1e-4  # if all the expected values are 0, this still leaves room for rounding
+    allowed = tolerance * size
     return a.shape == b.shape and bool((np.abs(a - b) <= allowed).all())
 
 

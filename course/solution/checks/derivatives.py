@@ -37,7 +37,7 @@ def data_of(what: str, value: object) -> np.ndarray:
 
 
 def data_on_device(what: str, value: object) -> np.ndarray:
-    """Do the same, for a tensor that was computed from the tensors of a check."""
+    """Return the values of something that should be a tensor on `DEVICE`, where a check puts its inputs."""
     data = data_of(what, value)
     assert isinstance(value, Tensor)
     hint = "a `Tensor(...)` that you made is on the default device, and not on the device of the inputs."
@@ -57,7 +57,10 @@ def true_gradients(reference: Reference, arrays: Sequence[np.ndarray], g: np.nda
 
 
 def replay(result: Tensor, new_values: dict[int, np.ndarray]) -> np.ndarray:
-    """Compute a tensor again from its tape, with new values for some ids. Whatever is off the tape stays as it was."""
+    """Compute a tensor again from its tape, with new values for some ids. Whatever is off the tape stays as it was.
+
+    The values that are computed on the way are added to `new_values`, so that no op runs twice.
+    """
     if result.id not in new_values and result.node is not None:
         primitive, inputs, attrs = result.node
         values = primitive.forward(*(replay(x, new_values) for x in inputs), **attrs)
@@ -135,5 +138,6 @@ def check_function(
     for name, x, right in zip(arrays, inputs, true_gradients(reference, list(arrays.values()), g)):
         require(x.id in grads.by_id, f"The result of {what} is right, but {name} gets no gradient.", gradient_hint)
         if not is_close(grads[x].data, right):
+            # A true gradient of 0 may hold only rounding errors, which no relative tolerance would accept.
             problem = f"The result of {what} is right, but the gradient of {name} is wrong."
             require(np.abs(grads[x].data - right).max() < 1e-12, problem, gradient_hint)

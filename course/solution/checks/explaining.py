@@ -57,10 +57,12 @@ def explain(task: Task, error: BaseException) -> Result:
         return Result("waiting", f"This task needs task {gap[1]}, which still has a gap.")
 
     description = f"{type(error).__name__}: {_shortened(str(error))}"
-    attempt, hint = vars(error).get("attempt", ("Your code", ""))
+    attempt, hint = vars(error).get("attempt", ("Your code", ""))  # `comparing.trying` leaves this on the error
     causes = [cause for pattern, cause in USUAL_CAUSES.items() if re.search(pattern, description)]
-    if causes or hint:
-        advice = f"Likely mistake: {causes[0]}" if causes else f"Hint: {hint}"
+    if causes:
+        advice = f"Likely mistake: {causes[0]}"
+    elif hint:
+        advice = f"Hint: {hint}"
     else:
         advice = f"To see the whole traceback, run: python -m checks {task.number}"
     return Result("wrong", f"{attempt} raised {description}\n{students_line(task, frames)}{advice}")
@@ -75,6 +77,7 @@ def explain_endless_loop(task: Task, seconds: float, frames: Sequence[traceback.
 def students_line(task: Task, frames: Sequence[traceback.FrameSummary]) -> str:
     """Quote the innermost line of the student's in this lab's files, or else in the engine."""
     in_engine = [frame for frame in frames if Path(frame.filename).parent == ENGINE]
+    # A line with `Primitive(` is a given lambda, such as the forward function of `take`.
     in_engine = [f for f in in_engine if f.name not in GIVEN_FUNCTIONS and "Primitive(" not in (f.line or "")]
     in_lab = [frame for frame in in_engine if Path(frame.filename).name in task.lab.files]
     if not in_engine:

@@ -18,6 +18,13 @@ _SLOW_TASK_FACTOR = 12  # a milestone, or a task that compiles C, gets this many
 _GRACE = 20.0  # further seconds for the worker to start, after which it is killed
 
 
+def problem_with_options(seed: int, time_limit: float) -> str | None:
+    """Return what is wrong with the two options that pytest and `grade.py` both take, if anything is."""
+    if seed < 0 or not 0 < time_limit <= 3600:
+        return "--seed must be at least 0, and --time-limit must be above 0 and at most 3600."
+    return None
+
+
 class Runner:
     """Runs checks in the workbook at `folder`, and keeps their results. Call `close` at the end."""
 
@@ -53,7 +60,9 @@ class Runner:
         return None
 
     def _ask_worker(self, task: Task) -> Result:
-        worker = self._worker = self._worker or self._start_worker()
+        if self._worker is None:
+            self._worker = self._start_worker()
+        worker = self._worker
         assert worker.stdin is not None and worker.stdout is not None
         seconds = self._time_limit * (_SLOW_TASK_FACTOR if task.is_milestone or task.needs_compiler else 1)
         # The worker keeps the time limit itself. But one endless calculation, such as 9**9**9, can hold up its timer.
@@ -63,11 +72,12 @@ class Runner:
             with suppress(OSError):
                 print(json.dumps([task.number, self._seed, seconds]), file=worker.stdin, flush=True)
             answer = worker.stdout.readline()
-            was_killed = killer.finished.wait(0 if answer else 0.1)
+            if answer:
+                return Result(*json.loads(answer))
+            # The worker has ended. If the timer has killed it, the timer is marked as finished a moment later.
+            was_killed = killer.finished.wait(0.1)
         finally:
             killer.cancel()
-        if answer:
-            return Result(*json.loads(answer))
         if was_killed:
             return explain_endless_loop(task, seconds, frames=[])
         hint = "generated C reaches outside an array, or the memory has run out."

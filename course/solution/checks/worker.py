@@ -16,6 +16,7 @@ from typing import TextIO
 
 import numpy as np
 
+from checks import c_compiler
 from checks.catalogue import TASKS, Task
 from checks.comparing import require
 from checks.explaining import ENGINE, Result, explain, explain_endless_loop
@@ -46,7 +47,7 @@ def _refuse_other_libraries(name: str) -> None:
 
 
 def _result_of(task: Task, seed: int) -> Result:
-    if task.needs_compiler and not importlib.import_module("checks.c_compiler").is_available():
+    if task.needs_compiler and not c_compiler.is_available():
         return Result("skipped", "There is no C compiler. The text of lab 10 says how to get one.")
     try:
         run_check(task, seed)
