@@ -33,14 +33,14 @@ WINOGRAD = Primitive("winograd", HANDWRITTEN, None)
 ATTENTION = Primitive("attention", HANDWRITTEN, None)
 
 
-def headers_for(op: Op) -> list[str]:
+def headers_for(op: Op) -> list[tuple[str, str]]:
     """Return the headers that a matrix product or a handwritten op needs, each after those that it builds on."""
     headers = ["matmul"]
     if op.primitive is WINOGRAD:
         headers.append("convolution")
     if op.family is HANDWRITTEN:
         headers.append(op.primitive.name)
-    return headers
+    return [(header, c_type(op.output.dtype)) for header in headers]
 
 
 def call(
@@ -77,6 +77,7 @@ def _write_kernel(op: Op) -> list[KernelSource]:
     batch = op.output.shape[:-1]
     source = KernelSource(function, f"{function.replace('_', ' ')}, from {op.primitive.name}.h", [op.output.buffer])
     source.declaration = "MG_PRODUCT_KERNEL void"
+    source.headers = headers_for(op)
     # A rough count of the lines that the header's function adds, for estimating the C compiler's work.
     source.inlined_lines = 500 if op.primitive is ATTENTION else 250
 

@@ -11,8 +11,9 @@ from functools import partial
 
 from minigrad.compiler import data_movement
 from minigrad.compiler.c_text import KernelSource, c_type, literal, nest, subscript
-from minigrad.compiler.cpu import factorise_and_sort
+from minigrad.compiler.cpu import factorisations, sorting
 from minigrad.compiler.cpu.fused_loops import loop_kernel
+from minigrad.compiler.cpu.handwritten_kernels import headers_for
 from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL, product_function
 from minigrad.compiler.cpu.scalarisation import scalar_kernel
 from minigrad.compiler.fuse import FusedKernel, is_fusible
@@ -31,8 +32,10 @@ def has_kernel(op: Op) -> bool:
     """Return whether the op can run in C. If it cannot, the compiled code pauses, and NumPy runs the op."""
     if op.family is families.CONTRACTION:
         return op.output.dtype.kind == "f"
-    if op.family in (families.MATRIX, families.SORT):
-        return factorise_and_sort.is_small_enough(op)
+    if op.family is families.MATRIX:
+        return factorisations.has_kernel(op)
+    if op.family is families.SORT:
+        return sorting.has_kernel(op)
     return "c" in op.family.kernels
 
 
@@ -53,7 +56,7 @@ def _pack(op: Op) -> KernelSource:
     """Write a call of `mg_pack`, which copies a matrix into the order in which products read it (see packing.py)."""
     (b,) = op.inputs
     out = op.output
-    source = KernelSource("pack", f"{b.shape} in strips", [out.buffer])
+    source = KernelSource("pack", f"{b.shape} in strips", [out.buffer], headers=headers_for(op))
     strides = ", ".join(map(str, b.layout.strides))
     matrix = source.pointer(b.buffer, b.layout.offset)
     packed = source.pointer(out.buffer)
@@ -73,6 +76,7 @@ def _product(op: Op) -> list[KernelSource]:
         return [data_movement.zero(KernelSource, out.buffer)]
     source = KernelSource("matmul", f"{a.shape} @ {(*b.shape[:-2], depth, columns)}", [out.buffer])
     source.declaration = "MG_PRODUCT_KERNEL void"
+    source.headers = headers_for(op)
     source.inlined_lines = 100  # roughly what the inlined function from matmul.h adds to the C compiler's work
 
     def current_matrix(value: Value) -> str:
@@ -147,5 +151,5 @@ families.SCATTER.kernels["c"] = partial(data_movement.scatter, KernelSource)
 PATCH.family.kernels["c"] = partial(patch_kernels, KernelSource)
 families.CUMULATIVE.kernels["c"] = _running_total
 families.CHECK.kernels["c"] = _check
-families.MATRIX.kernels["c"] = factorise_and_sort.factorisation
-families.SORT.kernels["c"] = factorise_and_sort.merge_sort
+families.MATRIX.kernels["c"] = factorisations.factorisation
+families.SORT.kernels["c"] = sorting.merge_sort

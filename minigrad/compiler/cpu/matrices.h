@@ -1,4 +1,4 @@
-/* Factorisations of small matrices. Like NumPy's, they work in doubles. factorise_and_sort.py writes the calls, in
+/* Factorisations of small matrices. Like NumPy's, they work in doubles. factorisations.py writes the calls, in
    which the sizes are constants, so that for the smallest matrices the loops unroll and the matrix stays in registers.
 
    The function for each op takes the n by n matrix `a`, which it may overwrite, and leaves its result in `out`, which

@@ -22,6 +22,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from minigrad.compiler.cpu import factorisations
 from minigrad.compiler.cpu.handwritten_kernels import HANDWRITTEN
 from minigrad.compiler.cpu.packing import CACHED_MATRIX_BYTES, PACK, PACKED_MATMUL, STRIP_COLUMNS
 from minigrad.compiler.data_movement import destinations
@@ -66,7 +67,9 @@ def estimate_cycles(kernel: FusedKernel) -> int:
     op = kernel.ops[0]
     if kernel.is_scalarised:  # tiny ops, written out element by element with no loop
         return 20 * len(kernel.ops)
-    if op.family in (families.MATRIX, families.SORT):
+    if op.family is families.MATRIX:
+        return factorisations.estimate_cycles(op)
+    if op.family is families.SORT:
         return op.inputs[0].layout.size * 50
     if op.family is HANDWRITTEN:
         return op.attrs["cycles"] * math.prod(op.output.shape[:-1])

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator
 
 from minigrad.compiler.c_text import KernelSource, block
-from minigrad.compiler.cpu import factorise_and_sort
+from minigrad.compiler.cpu import factorisations
 from minigrad.compiler.cpu.kernels import sources_for
 from minigrad.compiler.cpu.plans import Plan, PlannedLoop
 from minigrad.compiler.data_movement import move
@@ -28,7 +28,7 @@ def has_c(op: Op) -> bool:
     """Return whether the op can be written in C. `mg.jit` runs the other ops through NumPy, which an export cannot."""
     if op.family is families.MATRIX:
         has_empty_matrices = 0 in op.inputs[-1].shape[-2:]
-        return op.primitive.name in factorise_and_sort.FACTORISATIONS and not has_empty_matrices
+        return op.primitive.name in factorisations.FACTORISATIONS and not has_empty_matrices
     return op.family is families.LOOP or "c" in op.family.kernels
 
 
