@@ -27,6 +27,7 @@ class Row(NamedTuple):
     reference: Callable  # computes the same result on arrays, without minigrad
     shapes: tuple
     positive: bool = False
+    is_special_case: bool = False  # whether a fast kernel may leave it to the definition
 
     def inputs(self):
         """Return inputs that stay away from 0, from whole numbers and from each other, where ops have their kinks."""
@@ -99,6 +100,21 @@ def scatter_add(values):
     out = np.zeros((4, 2))
     np.add.at(out, [3, 0, 3], values)
     return out
+
+
+def scatter_max(x, values):
+    out = x.copy()
+    np.maximum.at(out, [3, 0, 3, 3], values)
+    return out
+
+
+def stored(key):
+    def reference(x, values):
+        out = x.copy()
+        out[key] = values
+        return out
+
+    return reference
 
 
 def splitmix64(state, count):
@@ -183,7 +199,7 @@ ROWS = [
     *(like_numpy(name, TWO) for name in ("hypot", "arctan2", "logaddexp")),
     *(like_numpy(name, ((5, 2),), axis=axis) for name in ("cumsum", "cumprod", "prod") for axis in (0, -1)),
     like_numpy("prod", ((2, 2, 2),), axis=(2, 0)),
-    both("cumprod", lambda x: np.cumprod(x * np.array([1, 0, 1, 0, 1])), (5,)),
+    both("cumprod", lambda x: np.cumprod(x * np.array([1, 0, 1, 0, 1])), (5,))._replace(is_special_case=True),
     both("solve", lambda a, b: np.linalg.solve(definite(a), b), (2, 3, 3), (3, 2)),
     both("det", np.linalg.det, *SQUARES),
     both("log_det", lambda x: np.linalg.slogdet(definite(x))[1], *SQUARES),
@@ -243,6 +259,13 @@ ROWS = [
         lambda x, new: np.block([[x[:1]], [x[1:3, :1], new], [x[3:]]]),
         ((4, 3), (2, 2)),
     ),
+    Row("put", lambda x, new: x.at[1:, [2, 0, 2]].set(new), stored(np.s_[1:, [2, 0, 2]]), ((3, 4), (2, 3))),
+    Row("put", lambda x, new: x.at[::-2, None, 1].set(new), stored(np.s_[::-2, None, 1]), ((3, 4), (2, 1))),
+    Row("scatter_extreme", lambda x, new: x.at[[3, 0, 3, 3]].max(new), scatter_max, ((5,), (4,))),
+    both("left_shift", lambda a, b: (a * 9).astype("int64") << abs(b * 40).astype("int64"), *TWO),
+    both("right_shift", lambda a, b: (a * 99).astype("int16") >> abs(b * 9).astype("int16"), *TWO),
+    both("nextafter", lambda x: np.nextafter(x, 0.5), (2, 3)),
+    Row("argsort", lambda x: mg.top_k(x, 2).indices, lambda x: np.argsort(-x)[:, :2], ((2, 40),)),
     both("join", lambda a, b: np.concatenate([a, b, a], axis=1), (2, 1), (2, 3)),
     both("join", lambda a, b: np.stack([a, b], axis=-1), (2, 3), (2, 3)),
     *(

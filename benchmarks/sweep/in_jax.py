@@ -130,7 +130,7 @@ def _attention(
     return (_dropped(weights, dropout_p, weights.shape) if dropout_p else weights) @ v
 
 
-_ACTIVATIONS = "elu glu leaky_relu log_softmax relu6 selu silu softmax softplus one_hot".split()
+_ACTIVATIONS = ["elu", "glu", "leaky_relu", "log_softmax", "relu6", "selu", "silu", "softmax", "softplus", "one_hot"]
 F = SimpleNamespace(
     **{name: getattr(jax.nn, name) for name in _ACTIVATIONS},
     **{f"{kind}_pool{axes}d": functools.partial(_pool, kind) for kind in ("avg", "max") for axes in (1, 2)},

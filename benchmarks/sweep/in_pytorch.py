@@ -30,7 +30,7 @@ max, min = _with_dim(torch.amax), _with_dim(torch.amin)
 var, std = (_with_dim(functools.partial(f, correction=0)) for f in (torch.var, torch.std))
 quantile, trapezoid, take_along_axis = map(_with_dim, (torch.quantile, torch.trapezoid, torch.take_along_dim))
 repeat, top_k, split, vecdot = _with_dim(torch.repeat_interleave), torch.topk, torch.chunk, torch.linalg.vecdot
-grad, vjp, jvp, jacobian, hessian = (getattr(torch.func, name) for name in "grad vjp jvp jacrev hessian".split())
+grad, vjp, jvp, jacobian, hessian = (getattr(torch.func, name) for name in ["grad", "vjp", "jvp", "jacrev", "hessian"])
 vmap = torch.vmap
 
 

@@ -9,7 +9,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.sweep.cases import Case, Input, below, between, calling, definite, fixed, fraction, named, normal, positive
+from benchmarks.sweep.cases import (
+    Case,
+    Input,
+    below,
+    between,
+    calling,
+    definite,
+    fixed,
+    fraction,
+    named,
+    normal,
+    positive,
+)
 from benchmarks.sweep.ops import GRID
 
 IMAGES = "batch channels side side"
@@ -20,8 +32,8 @@ HEADS = "batch 4 steps features"
 LABELS = below("columns", "rows")
 
 ACTIVATIONS = [
-    *(calling(f"F.{name}", GRID) for name in "elu gelu glu hardswish leaky_relu logsigmoid relu6".split()),
-    *(calling(f"F.{name}", GRID) for name in "selu silu softplus normalize".split()),
+    *(calling(f"F.{name}", GRID) for name in ["elu", "gelu", "glu", "hardswish", "leaky_relu", "logsigmoid", "relu6"]),
+    *(calling(f"F.{name}", GRID) for name in ["selu", "silu", "softplus", "normalize"]),
     *(calling("F.softmax", GRID, axis=axis) for axis in (0, 1)),
     named("softmax of a few classes", calling("F.softmax", "steps keys 5", axis=-1)),
     calling("F.log_softmax", GRID, axis=1),
@@ -108,7 +120,9 @@ DENSE_AND_SEQUENCES = [
     calling("F.embedding", below("keys", "steps steps"), "keys features"),
     Case("one_hot", lambda lib, labels, like: lib.F.one_hot(labels, like.shape[0]), LABELS, fixed(normal("columns"))),
     calling("F.scaled_dot_product_attention", HEADS, HEADS, HEADS, is_causal=True),
-    named("attention with a mask", calling("F.scaled_dot_product_attention", *[HEADS] * 3, fixed(normal("steps steps")))),
+    named(
+        "attention with a mask", calling("F.scaled_dot_product_attention", *[HEADS] * 3, fixed(normal("steps steps")))
+    ),
     Case(
         "attention with dropout",
         lambda lib, q, k, v: lib.F.scaled_dot_product_attention(q, k, v, dropout_p=0.1),

@@ -11,7 +11,6 @@ from benchmarks.sweep.cases import (
     calling,
     definite,
     fixed,
-    fraction,
     mask,
     named,
     positive,
@@ -29,8 +28,11 @@ _OF_A_PAIR = """add arctan2 copysign equal greater greater_equal hypot less less
 ELEMENTWISE = [
     *(calling(name, GRID) for name in _OF_ANY_NUMBER.split()),
     *(calling(name, GRID, GRID) for name in _OF_A_PAIR.split()),
-    *(calling(name, positive(GRID)) for name in "digamma lgamma log log10 log1p log2 reciprocal sqrt".split()),
-    *(calling(name, between(-0.99, 0.99, GRID)) for name in "arccos arcsin arctanh erfinv tan".split()),
+    *(
+        calling(name, positive(GRID))
+        for name in ["digamma", "lgamma", "log", "log10", "log1p", "log2", "reciprocal", "sqrt"]
+    ),
+    *(calling(name, between(-0.99, 0.99, GRID)) for name in ["arccos", "arcsin", "arctanh", "erfinv", "tan"]),
     *(calling(name, GRID, positive(GRID)) for name in ("divide", "remainder")),
     *(calling(name, fixed(positive(GRID)), fixed(positive(GRID))) for name in ("floor_divide", "nextafter")),
     *(calling(f"logical_{name}", mask(GRID), mask(GRID)) for name in ("and", "or", "xor")),
@@ -53,8 +55,11 @@ ELEMENTWISE = [
 
 _NEAR_ONE = between(0.95, 1.05, GRID)
 REDUCTIONS = [
-    *(calling(name, GRID, axis=axis) for name in "sum max var logsumexp argmax".split() for axis in (0, 1)),
-    *(calling(name, GRID, axis=1) for name in "mean min std argmin nanmean trapezoid count_nonzero".split()),
+    *(calling(name, GRID, axis=axis) for name in ["sum", "max", "var", "logsumexp", "argmax"] for axis in (0, 1)),
+    *(
+        calling(name, GRID, axis=1)
+        for name in ["mean", "min", "std", "argmin", "nanmean", "trapezoid", "count_nonzero"]
+    ),
     *(calling(name, GRID) for name in ("sum", "max")),
     *(calling(name, mask(GRID), axis=1) for name in ("any", "all")),
     named("sum of triples", calling("sum", "steps keys 3", axis=-1)),
@@ -155,7 +160,7 @@ def _linear_algebra(label: str, batch: str, side: str) -> list[Case]:
     square = definite(f"{batch} {side} {side}")
     right = f"{batch} {side} 3"
     cases = [
-        *(calling(f"linalg.{name}", square) for name in "det inv matrix_exp pinv svdvals".split()),
+        *(calling(f"linalg.{name}", square) for name in ["det", "inv", "matrix_exp", "pinv", "svdvals"]),
         calling("linalg.solve", square, right),
         calling("linalg.solve_triangular", square, right),
         calling("linalg.matrix_power", square, n=5),

@@ -14,6 +14,7 @@ from __future__ import annotations
 import numpy as np
 
 from minigrad.core import CPU, QUIET, Node, Tensor, apply, float32, float64, mode, wrap
+from minigrad.core.arrays import MANY_ELEMENTS
 from minigrad.core.slots import array_of
 from minigrad.core.sums import SHORT_SUM
 from minigrad.ops.basics import ADD
@@ -61,6 +62,8 @@ class Total:
         # The sum must be an ordinary op if the tape or an interpreter has to see it, or if kernels are turned off.
         # The buffer also needs the CPU and at least one axis, since `np.add` returns a NumPy scalar for 0-d arrays.
         if mode.grad or mode.interpreter is not None or not mode.use_kernels or a.device is not CPU or not a.ndim:
+            return apply(ADD, a, b)
+        if a.size >= MANY_ELEMENTS:  # the op has a kernel that uses several threads
             return apply(ADD, a, b)
         self.buffer = QUIET.copy().run(np.add, array_of(a), array_of(b), order="C")
         return wrap(self.buffer, CPU)

@@ -72,7 +72,7 @@ SINGULAR_IF_INFINITE = frozenset(name for name, hazard in _HAZARDS.items() if no
 
 _PIECEWISE_LINEAR = {"add", "subtract", "negative", "copy", "transfer", "check_range", "where", "slice"}
 _PIECEWISE_LINEAR |= {"sum", "cumsum", "sum_pool", "maximum", "minimum", "max", "min", "max_pool", "relu", "abs"}
-_PIECEWISE_LINEAR |= {"sign", "floor", "ceil", "rint", "floor_divide", "remainder"}
+_PIECEWISE_LINEAR |= {"sign", "floor", "ceil", "rint", "floor_divide", "remainder", "scatter_extreme", "nextafter"}
 # The ops of these families only move elements around, so they are linear too.
 _DATA_MOVEMENT = (families.VIEW, families.GATHER, families.SCATTER, families.JOIN)
 # A product is linear in each input while the other inputs are held fixed. (`chain` is the `g * slope` of a vjp.)

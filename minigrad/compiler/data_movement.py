@@ -17,8 +17,14 @@ import numpy as np
 
 from minigrad.compiler.c_text import KernelSource, merge_axes, subscript
 from minigrad.compiler.ir import Buffer, Op, Value
+from minigrad.core import Primitive
 from minigrad.graph.layouts import OVERWRITE, Layout, view_layout
+from minigrad.ops import families
 from minigrad.ops.data_movement import SLICE
+
+# A copy of the first input, in which each element at the indices is combined with its value by the C expression in the
+# attribute "combine". Only the CPU has it, since a GPU's threads would race each other at a repeated index.
+COMBINING_SCATTER = Primitive("combining scatter", families.SCATTER, None)
 
 
 def zero(source_type: type[KernelSource], out: Buffer) -> KernelSource:
@@ -109,9 +115,9 @@ def scatter(source_type: type[KernelSource], op: Op) -> list[KernelSource]:
     An overwrite starts from a copy of its first input, unless it works in place. Any other scatter starts from zeros.
     """
     out = op.output.buffer
-    if op.primitive is OVERWRITE:
+    if op.primitive in (OVERWRITE, COMBINING_SCATTER):
         old, values, *indices = op.inputs
-        table = Value(out, op.attrs["into"])
+        table = Value(out, op.attrs.get("into", op.output.layout))
         add = "add" in op.attrs
         prepare = [] if op.attrs.get("in_place") else [move(source_type, old, out, op.output.layout, "=")]
     else:
@@ -124,5 +130,7 @@ def scatter(source_type: type[KernelSource], op: Op) -> list[KernelSource]:
     kernel = source_type("scatter", f"scatter of {values.shape} in {table.shape}", [out])
     if values.layout.size and table.layout.size:
         in_table, in_values = indexed(kernel, table, indices, values, op.attrs.get("outer", 0))
+        if op.primitive is COMBINING_SCATTER:
+            in_values = op.attrs["combine"].format(in_table, in_values)
         kernel.body = kernel.scatter(values, len(indices[0].shape), in_table, in_values, add)
     return [*prepare, kernel]

@@ -16,7 +16,7 @@ out. The pass leaves the overwrites that it has bypassed for `drop_unused` to re
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from types import ModuleType
 from typing import TypeAlias
@@ -62,16 +62,18 @@ def patch_kernels(source_type: type[KernelSource], op: Op) -> list[KernelSource]
     return kernels
 
 
-def merge_overwrites(ops: list[Op], in_place: bool) -> list[Op]:
+def merge_overwrites(ops: list[Op], in_place: bool, results: Sequence[Value] = ()) -> list[Op]:
     """Merge each chain of overwrites into one patch.
 
-    With `in_place`, a store of state that has changed only in some parts writes just those parts.
+    With `in_place`, a store of state that has changed only in some parts writes just those parts. If the ops
+    are the body of a loop, `results` are the values that an iteration hands on.
     """
     ops, overwrites = _bypass_overwrites(ops)
 
     # A link is the output of an overwrite that nothing reads but the next overwrite, so it need never exist. That
     # next overwrite must take it whole (`is_whole`): all of its buffer in row-major order, and not some other view.
     readers = Counter(value.buffer for op in ops for value in op.inputs)
+    readers.update(value.buffer for value in results)
     overwritten = {op.inputs[0].buffer for op in overwrites.values() if op.inputs[0].is_whole}
     links = {buffer for buffer in overwritten if buffer in overwrites and readers[buffer] == 1}
 

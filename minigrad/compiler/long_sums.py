@@ -4,10 +4,10 @@ Each addition to a running total rounds by a fraction of that total, so the erro
 are added one after another. `core/sums.py` says how many terms are too many, and eager mode follows the same limits.
 An op that exceeds them is computed in float64, and its result is rounded once:
 
-    before                                after
-                                          t0: float64[1000] = copy(x[1000])
-                                          t1: float64[1000] = cumsum(t0[1000])
-    y: float32[1000] = cumsum(x[1000])    y: float32[1000] = copy(t1[1000])
+    before                                    after
+                                              t0: float64[1000, 8] = copy(x[1000, 8])
+                                              t1: float64[8] = sum(t0[1000, 8], axis=0)
+    y: float32[8] = sum(x[1000, 8], axis=0)   y: float32[8] = copy(t1[8])
 
 A matrix product with a very long inner axis stays in float32, but that axis is cut into segments, and only the results
 of the segments are added up in float64.
@@ -68,7 +68,7 @@ def _terms_in_a_row(op: Op) -> int:
     if op.primitive is SUM and first.buffer.device is CPU:
         is_dense = first.layout.strides == Layout.dense(first.shape).strides
         return sums.terms_in_a_row(first.shape, op.axes, is_dense)
-    if op.primitive is CUMSUM:
+    if op.primitive is CUMSUM and first.buffer.device is not CPU:  # the CPU's kernel keeps its total in a double
         return first.shape[op.axes[0]]
     if op.primitive is SCATTER and op.attrs["add"]:
         # Two terms land on the same element only if every index array repeats. The attribute "outer" is the number of

@@ -30,12 +30,12 @@ from minigrad.compiler.lowered_loops import Body, CarriedBuffer
 from minigrad.core import CPU, Attrs, Device, Primitive
 from minigrad.core.kernel_registry import BACKEND_KERNELS
 from minigrad.graph.graphs import Call, Graph, Var
-from minigrad.graph.layouts import OVERWRITE, STRIDED, Layout, view_layout
+from minigrad.graph.layouts import OVERWRITE, STRIDED, Layout, layout_of, view_layout
 from minigrad.graph.loops import Loop
 from minigrad.graph.tracing import Sources
 from minigrad.ops import families
 from minigrad.ops.copies import COPY, TRANSFER
-from minigrad.ops.data_movement import PUT
+from minigrad.ops.putting import PUT, WHOLE
 
 # Equal constants of up to this many elements share one buffer, so that equal ops on them can be computed once.
 _LARGEST_SHARED_CONSTANT = 1 << 20
@@ -151,8 +151,8 @@ class Lowering:
 
         attrs = {name: self._callbacks.get(id(value), value) for name, value in attrs.items()}
         if primitive is PUT:
-            # Both ops store values at some indices of a copy. OVERWRITE indexes a view, which here is the whole tensor.
-            primitive, attrs = OVERWRITE, {"into": Layout.dense(out.shape)}
+            # Both ops store values in a view of a copy. OVERWRITE describes that view by its strides.
+            primitive, attrs = OVERWRITE, {"into": layout_of(attrs.get("view", WHOLE), out.shape)}
         if call.body is not None:
             return self._lower_composite(primitive, call.body, inputs, attrs)
 

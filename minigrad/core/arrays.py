@@ -8,18 +8,24 @@ An array is *dense* if it is C-contiguous: its elements lie in memory in row-maj
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy import asarray, generic  # looking up `np.asarray` costs four times as much, and `compute` runs for every op
 
 from minigrad.core.device import QUIET, Array, ArrayModule, Device, run_on
 from minigrad.core.dtypes import DType
+from minigrad.core.modes import mode
 from minigrad.core.primitive import Attrs, Primitive
 
+# An op tries a compiled kernel, which uses several threads, if an input has at least this many elements.
+MANY_ELEMENTS = 1 << 16
 # For a dot product of more float64 elements than this, BLAS wakes its threads. Those then keep spinning on the cores
 # that minigrad's own kernels need, so a larger array is checked without BLAS.
 _MOST_DOUBLES_FOR_A_DOT = 10_000
+# `eager/routes.py` replaces this with a function that copies between large arrays on several threads.
+compiled_copy: Callable[[np.ndarray, np.ndarray], None] = np.copyto
 
 
 def compute(primitive: Primitive, device: Device, arrays: Sequence[Array], attrs: Attrs) -> Array:
@@ -32,13 +38,26 @@ def compute(primitive: Primitive, device: Device, arrays: Sequence[Array], attrs
         data = run_on(device, primitive.forward, *arrays, **attrs)
     elif primitive.family.is_view:  # a view does no arithmetic, so there are no warnings to silence
         return primitive.forward(np, arrays[0], **attrs)
-    else:  # `QUIET` runs a function with NumPy's floating-point warnings off. `device.py` says why it is copied.
+    else:
+        for x in arrays:
+            if x.size >= MANY_ELEMENTS:
+                data = _from_compiled_kernel(primitive, arrays, attrs)
+                if data is not None:
+                    return data
+                break
+        # `QUIET` runs a function with NumPy's floating-point warnings off. `device.py` says why it is copied.
         data = QUIET.copy().run(primitive.forward, np, *arrays, **attrs)
     if isinstance(data, generic):  # NumPy returns a scalar in place of a 0-d array
         return asarray(data)
     if primitive.family.is_view or type(data) is tuple or data.flags.c_contiguous:  # a tuple holds several results
         return data
     return dense(device, data)
+
+
+def _from_compiled_kernel(primitive: Primitive, arrays: Sequence[Array], attrs: Attrs) -> Array | None:
+    """Return the result from the kernel that `eager/routes.py` gives the op's family, or `None` if it declines."""
+    kernel = primitive.family.kernels.get("eager")
+    return kernel(primitive, arrays, attrs) if kernel and mode.use_kernels else None
 
 
 def dense(device: Device, data: Array) -> Array:
@@ -84,8 +103,20 @@ def convert(xp: ArrayModule, x: Array, dtype: DType) -> Array:
 
 
 def clone(xp: ArrayModule, array: Array) -> Array:
-    """Return a dense copy. The unused `xp` lets this function be passed to `run_on`."""
-    return array.copy()
+    """Return a dense copy."""
+    if xp is not np or array.size < MANY_ELEMENTS:
+        return array.copy()
+    out = np.empty(array.shape, array.dtype)
+    fill(out, ..., array)
+    return out
+
+
+def fill(out: Array, key: Any, values: Array) -> None:
+    """Do `out[key] = values`, for a key of slices and ints. `out` must be new, so that it cannot overlap `values`."""
+    if values.size >= MANY_ELEMENTS and type(out) is np.ndarray and out.dtype == values.dtype and mode.use_kernels:
+        compiled_copy(out[key], values)
+    else:
+        out[key] = values
 
 
 def has_nan(array: np.ndarray) -> bool:

@@ -24,5 +24,6 @@ class Family:
     batch: Callable[..., Any]
     # Whether the result shares the first input's memory.
     is_view: bool = False
-    # For the compiler: the functions that write code for such an op, under the keys "c" and "cuda".
+    # For the compiler: the functions that write code for such an op, under the keys "c" and "cuda". Under "eager"
+    # there may also be a function that runs a large op of this family on compiled code.
     kernels: dict[str, Callable[..., Any]] = field(default_factory=dict)

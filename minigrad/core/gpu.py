@@ -206,6 +206,17 @@ class CuPy:
         whole = self.rint(self.minimum(self.maximum(x, -4096), 4096))
         return self.ldexp(self._cupy.exp2(x - whole), whole.astype("int32"))
 
+    def left_shift(self, x: GpuArray, places: GpuArray) -> GpuArray:
+        return self._shifted(self._cupy.left_shift, x, places)
+
+    def right_shift(self, x: GpuArray, places: GpuArray) -> GpuArray:
+        return self._shifted(self._cupy.right_shift, x, places)
+
+    def _shifted(self, shift: Callable[..., GpuArray], x: GpuArray, places: GpuArray) -> GpuArray:
+        """Shift in two steps, since CUDA, unlike NumPy, leaves a shift by all of a number's bits undefined."""
+        most = x.dtype.type(8 * x.itemsize - 1)
+        return shift(shift(x, self.minimum(places, most)), self.less(most, places).astype(x.dtype))
+
     def argsort(self, x: GpuArray, axis: int, kind: str) -> GpuArray:
         """Sort as NumPy does, with every NaN last and with -0.0 equal to 0.0.
 

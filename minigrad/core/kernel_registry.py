@@ -81,8 +81,6 @@ class _SavedByCompiledKernel(NamedTuple):
     saved: object
 
 
-# An element-wise op runs on a compiled kernel if it has at least this many elements.
-MANY_ELEMENTS = 1 << 16
 COMPILED_KERNELS: dict[object, CompiledKernel] = {}
 # The back ends "numpy" and "cupy" hold functions on arrays, for eager mode. "c" and "cuda" hold generated code.
 BACKEND_KERNELS: dict[str, dict[object, BackendKernel]] = {"numpy": {}, "cupy": {}, "c": {}, "cuda": {}}

@@ -58,8 +58,8 @@ MG_PRODUCT_KERNEL void run_head(const job *work, int64_t head, T *scratch) {
 }
 
 /* Computes the heads of one part. The thread pool calls this function, and `given` is the job. */
-static void run_part(void *const *given, int part, int thread) {
-    const job *work = (const job *)given;
+static void run_part(void *given, int part, int thread) {
+    const job *work = given;
     const int64_t heads = work->batch * work->heads;
     T *scratch = (T *)(intptr_t)work->scratch + thread * work->scratch_size;
     for (int64_t head = heads * part / work->parts; head < heads * (part + 1) / work->parts; head++)
@@ -67,10 +67,4 @@ static void run_part(void *const *given, int part, int thread) {
 }
 
 /* The entry point, which Python calls. */
-void mg_run_heads(const job *work) {
-    typedef void thread_pool(mg_region *, void *const *, int parts, int threads);
-    if (work->pool)
-        ((thread_pool *)(intptr_t)work->pool)(run_part, (void *const *)work, (int)work->parts, (int)work->threads);
-    else
-        for (int part = 0; part < work->parts; part++) run_part((void *const *)work, part, 0);
-}
+void mg_run_heads(job *work) { mg_share_out(run_part, work, work->parts, work->pool, work->threads); }

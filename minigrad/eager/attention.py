@@ -13,7 +13,6 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -26,7 +25,7 @@ from minigrad.compiler.memory import ALIGNMENT
 from minigrad.core import Attrs, DType, Primitive
 from minigrad.eager import cache
 from minigrad.eager.layers import with_derivative
-from minigrad.eager.libraries import Library
+from minigrad.eager.libraries import Library, c_source
 from minigrad.eager.tiles import MOST_PARTS, aligned
 
 Array = np.ndarray
@@ -45,7 +44,7 @@ class HeadKernel(Library):
         lines += [*typed_header("matmul", c_type(dtype)), *typed_header("attention", c_type(dtype))]
         lines += [f"#define {name} {value}" for name, value in settings.items()]
         lines += [f"#define FIRST_MASK {first_mask}", f"#define SECOND_MASK {second_mask}"]
-        lines += [*for_element_type(c_type(dtype)), Path(__file__).with_suffix(".c").read_text(encoding="utf-8")]
+        lines += [*for_element_type(c_type(dtype)), c_source("attention.c")]
         super().__init__("\n".join(lines))
 
     def bind(self, library: ctypes.CDLL) -> None:

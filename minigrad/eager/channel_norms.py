@@ -1,7 +1,7 @@
-"""Compiled kernels for batch, instance and group norm of images. `routes.py` sends large calls here.
+"""Compiled kernels for batch, instance and group norm. `routes.py` sends large calls here.
 
 Most kernels in this package treat each example independently, but batch norm mixes the examples. So the work is split.
-A *plane* is one channel of one image. Compiled kernels do all that touches the pixels, one plane at a time, and NumPy
+A *plane* is one channel of one example. Compiled kernels do all that touches the pixels, plane by plane, and NumPy
 combines the few numbers that they give for each plane, in float64:
 
 1. A kernel computes the mean and the variance of each plane.
@@ -20,8 +20,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core import Primitive, Tensor
+from minigrad.core import CPU, Primitive, Tensor, wrap
+from minigrad.core.slots import array_of
 from minigrad.eager.kernels import run_on_rows
+from minigrad.eager.routes import LARGEST_SIDE
+from minigrad.eager.strided import dense, run_on_elements
 from minigrad.eager.tiles import rows_in_a_tile
 
 
@@ -50,28 +53,33 @@ def _gradient(g: Tensor, x: Tensor, centre: Tensor, gain: Tensor, slope: Tensor,
     return g * gain - (x - centre) * slope + offset
 
 
-def _on_planes(
-    function: Callable[..., Tensor | Sequence[Tensor]],
-    images: Sequence[np.ndarray],
-    per_plane: Sequence[np.ndarray] = (),
+def _sums_over_planes(
+    function: Callable[..., Sequence[Tensor]], images: Sequence[np.ndarray], *per_plane: np.ndarray
 ) -> list[np.ndarray] | None:
-    """Return `function(*images, *per_plane)`, computed by a kernel that takes each plane as a row.
+    """Return `function(*images, *per_plane)`, where the function takes each plane as a row, and sums along the rows.
 
-    Each array in `per_plane` broadcasts to `(batch, channels)`. Each result has the shape `(batch, channels, n)`, where
-    `n` is 1 for a statistic and the number of pixels for an image.
+    Each array in `per_plane` broadcasts to `(batch, channels)`, and each result has that shape, in float64.
     """
-    batch, channels, *_ = images[0].shape
-    dtype = images[0].dtype
+    batch, channels, *sides = images[0].shape
     arrays = [x.reshape(batch * channels, -1) for x in images]
-    for values in per_plane:
-        arrays.append(np.empty((batch * channels, 1), dtype))
-        arrays[-1].reshape(batch, channels)[...] = values
-    tile_rows = rows_in_a_tile(arrays[0].shape[1])
-    cache_key = ("a norm", function)  # the first item names the kernel in a message about compiling
-    results = run_on_rows(cache_key, function, arrays, has_rows=[True] * len(arrays), tile_rows=tile_rows)
-    if results is None:
-        return None
-    return [result.reshape(batch, channels, -1) for result in results]
+    arrays += [np.broadcast_to(values, (batch, channels)).reshape(-1, 1) for values in per_plane]
+    if len(sides) == 2 and sides[0] == sides[1] <= LARGEST_SIDE:
+        cache_key = ("a norm", function)  # the first item names the kernel in a message about compiling
+        results = run_on_rows(cache_key, function, arrays, [True] * len(arrays), rows_in_a_tile(arrays[0].shape[1]))
+    else:
+        # That kernel serves one size of plane. Sequences and uncropped pictures come in many, so they go op by op.
+        results = [array_of(result) for result in function(*(wrap(x, CPU) for x in arrays))]
+    return results and [result.reshape(batch, channels).astype(np.float64) for result in results]
+
+
+def _on_pixels(
+    function: Callable[..., Tensor], images: Sequence[np.ndarray], *per_plane: np.ndarray
+) -> np.ndarray | None:
+    """Return an element-wise `function(*images, *per_plane)`. The latter arrays broadcast to `(batch, channels)`."""
+    x = images[0]
+    numbers = [values.astype(x.dtype).reshape(values.shape + (1,) * (x.ndim - 2)) for values in per_plane]
+    results = run_on_elements(function, "a norm", function, [*images, *numbers])
+    return results[0] if results else None
 
 
 def _means(values: np.ndarray, groups: int | None) -> np.ndarray:
@@ -108,10 +116,10 @@ def normalise(
         groups = attrs["groups"]
     else:  # instance norm, in which each channel is a group
         groups = x.shape[1]
-    moments = _on_planes(_moments, [x])
+    moments = _sums_over_planes(_moments, [x])
     if not moments:
         return None
-    rough_mean, mean_error, square = (each[..., 0].astype(np.float64) for each in moments)
+    rough_mean, mean_error, square = moments
     mean = _means(rough_mean + mean_error, groups)
     # The variance of all the values is the mean of the planes' own variances, plus the variance of the planes' means.
     variance = _means(np.maximum(square - mean_error * mean_error, 0) + (rough_mean + mean_error - mean) ** 2, groups)
@@ -120,13 +128,13 @@ def normalise(
     gain = weight.reshape(-1) * saved.scale
     if not math.isfinite(variance.sum() + gain.sum()):
         return None
-    outputs = _on_planes(_scale, [x], [centre, gain, bias.reshape(-1) - saved.mean_error * gain])
-    if not outputs:
+    out = _on_pixels(_scale, [x], centre, gain, bias.reshape(-1) - saved.mean_error * gain)
+    if out is None:
         return None
     if "groups" in attrs:
-        return outputs[0].reshape(x.shape), saved
+        return out, saved
     statistics = (each.astype(x.dtype).reshape(-1, *weight.shape) for each in (mean, variance))
-    return (outputs[0].reshape(x.shape), *statistics), saved
+    return (out, *statistics), saved
 
 
 def normalise_vjp(
@@ -145,11 +153,11 @@ def normalise_vjp(
     """
     x, weight, _ = inputs
     groups, centre, mean_error, scale = saved
-    g = np.ascontiguousarray(g)  # two kernels read `g`, and each would otherwise make its own copy
-    totals = _on_planes(_gradient_sums, [g, x], [centre])
+    g = dense(g)  # two kernels read `g`, and each would otherwise make its own copy
+    totals = _sums_over_planes(_gradient_sums, [g, x], centre)
     if not totals:
         return None
-    bias_grads, g_dot_centred = (each[..., 0].astype(np.float64) for each in totals)
+    bias_grads, g_dot_centred = totals
     weight_grads = (g_dot_centred - mean_error * bias_grads) * scale
     gain = weight.reshape(-1) * scale
     pixels = math.prod(x.shape[2:])
@@ -157,8 +165,8 @@ def normalise_vjp(
     offset = mean_error * slope - _means(bias_grads * gain, groups) / pixels
     if not math.isfinite(offset.sum()):
         return None
-    outputs = _on_planes(_gradient, [g, x], [centre, gain, slope, offset])
-    if not outputs:
+    x_grad = _on_pixels(_gradient, [g, x], centre, gain, slope, offset)
+    if x_grad is None:
         return None
     parameter_grads = (each.sum(0).astype(x.dtype).reshape(weight.shape) for each in (weight_grads, bias_grads))
-    return [outputs[0].reshape(x.shape), *parameter_grads]
+    return [x_grad, *parameter_grads]

@@ -20,10 +20,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minigrad.core import Attrs, Primitive, Tensor, apply
-from minigrad.core.arrays import is_all_finite
 from minigrad.eager import cache
 from minigrad.eager.kernels import gradients_on_rows, run_on_rows
-from minigrad.eager.tiles import FLAT_TILE, best_tile, rows_in_a_tile
+from minigrad.eager.tiles import best_tile, rows_in_a_tile
 from minigrad.graph.cache_key import frozen
 from minigrad.nn.functional.activations import LOG_SOFTMAX
 from minigrad.ops.logic import where
@@ -81,49 +80,6 @@ def with_derivative(
         return forward
 
     return decorate
-
-
-# Element-wise ops. Each element is a row, so one kernel serves every shape.
-
-
-def _flat(x: Array) -> Array:
-    """Return `x` as a vector. A single number keeps its shape `()`, and all tiles will share it."""
-    return x.reshape(-1) if x.ndim else x
-
-
-def elementwise_vjp(
-    op: Primitive, needs: Needs, g: Array, out: Array, saved: None, *inputs: Array, **attrs: object
-) -> _Gradients:
-    """Return the inputs' gradients. An input may be a single number, but any other broadcast is left to NumPy."""
-    if any(x.shape not in (g.shape, ()) for x in inputs):
-        return None
-    arrays = [_flat(x) for x in (g, out, *inputs)]
-    has_rows = [x.ndim == 1 for x in arrays]
-    key = (op.name, frozen(attrs))
-    grads = gradients_on_rows(key, partial(op.vjp, **attrs), needs, arrays, has_rows, FLAT_TILE, math.inf)
-    return grads and [None if grad is None else grad.reshape(x.shape) for grad, x in zip(grads, inputs)]
-
-
-@with_derivative(elementwise_vjp)
-def elementwise(op: Primitive, *inputs: Array, **attrs: object) -> Array | None:
-    """Return the result of an element-wise op. The inputs have one shape, apart from any single numbers."""
-    arrays = [_flat(x) for x in inputs]
-    has_rows = [x.ndim == 1 for x in arrays]
-    key = (op.name, frozen(attrs))
-    found = run_on_rows(key, partial(apply, op, **attrs), arrays, has_rows, FLAT_TILE)
-    return None if found is None else found[0].reshape(max((x.shape for x in inputs), key=len))
-
-
-def fused(op: Primitive, needs: Needs, *inputs: Array, **attrs: object) -> _Forward:
-    """Run several element-wise ops, such as those of SiLU, as one kernel. Decline if an input is not finite.
-
-    When this declines, the ops go on the tape one by one, so that the backward sweep can follow what each does with an
-    infinity.
-    """
-    return elementwise(op, needs, *inputs, **attrs) if all(map(is_all_finite, inputs)) else None
-
-
-fused_vjp = elementwise_vjp
 
 
 # Softmax and log-softmax over the last axis. Each vector is padded to one of a few widths, so one kernel serves all the

@@ -5,10 +5,16 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import weakref
+from pathlib import Path
 
 from minigrad.compiler import toolchain
 from minigrad.compiler.cpu import threads
 from minigrad.core.locks import new_lock
+
+
+def c_source(*names: str) -> str:
+    """Return the text of these C files of this package, after that of `parts.h`, which they all use."""
+    return "\n".join(Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("parts.h", *names))
 
 
 class Library:
@@ -18,6 +24,7 @@ class Library:
         source: The kernel's C source.
         is_loaded: Whether the kernel is ready to be called.
         most_threads: The largest number of threads that a call of the kernel may use.
+        pool: Once the kernel is loaded, the address of the thread pool's function, or 0 if there is one thread.
     """
 
     def __init__(self, source: str) -> None:
@@ -33,6 +40,7 @@ class Library:
                 return
             library = toolchain.open_library(self.build())
             weakref.finalize(self, toolchain.close_library, library).atexit = False
+            self.pool = (threads.pool() if self.most_threads > 1 else None) or 0
             self.bind(library)
             self.is_loaded = True
 

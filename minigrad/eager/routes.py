@@ -17,9 +17,10 @@ from functools import partial
 from typing import Any
 
 from minigrad.autodiff.models import Parameter
-from minigrad.core import PRIMITIVES, Primitive, Tensor
-from minigrad.core.kernel_registry import COMPILED_KERNELS, MANY_ELEMENTS, ON_DEMAND, CompiledKernel, register
-from minigrad.core.slots import owner_of, share_float_dtype
+from minigrad.core import PRIMITIVES, Primitive, Tensor, arrays
+from minigrad.core.arrays import MANY_ELEMENTS
+from minigrad.core.kernel_registry import COMPILED_KERNELS, ON_DEMAND, CompiledKernel, register
+from minigrad.core.slots import node_of, owner_of
 from minigrad.nn.functional.activations import GELU, LOG_SOFTMAX, SOFTMAX, TANH_GELU
 from minigrad.nn.functional.attention import ATTENTION, MASKED_ATTENTION
 from minigrad.nn.functional.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION
@@ -30,7 +31,8 @@ from minigrad.nn.functional.pooling import MAX_POOL, SUM_POOL
 from minigrad.nn.functional.windows import Window
 from minigrad.nn.recurrent import RECURRENCE
 from minigrad.ops import families
-from minigrad.ops.elementwise import run_on_kernel_if_large
+from minigrad.ops.floats import NEXT_AFTER
+from minigrad.random import GAUSSIAN
 
 # With fewer elements than this, NumPy is nearly as quick as a kernel, and compiling would never pay. Softmax and the
 # single element-wise ops, such as `exp`, use the higher limit `MANY_ELEMENTS` instead.
@@ -50,6 +52,8 @@ LARGEST_HEAD = 256
 LEAST_CLASSES, MOST_CLASSES = 8, 1 << 17
 # The limits on the side of a square image, in pixels.
 LEAST_SIDE, LARGEST_SIDE = 3, 512
+# The fewest values in one channel of one example, for a norm of anything but square images.
+LEAST_PLANE = 32
 # The most elements in the window of a convolution or a pooling. An op's definition may repeat its code for each element
 # of the window, which takes long to compile.
 LARGEST_WINDOW = 81
@@ -95,23 +99,19 @@ def _always(*inputs: Tensor, **attrs: object) -> bool:
     return True
 
 
-def _need_no_broadcast(*inputs: Tensor, **attrs: object) -> bool:
-    """Whether the inputs are floats of one dtype and one shape. Some of them may be single numbers instead."""
-    return share_float_dtype(inputs) and len({x.shape for x in inputs} - {()}) == 1
-
-
 def _suits_a_softmax(x: Tensor, axis: int) -> bool:
     return axis == x.ndim - 1 and LEAST_CLASSES <= x.shape[axis] <= MOST_CLASSES
 
 
 def _has_a_fixed_width(x: Tensor, weight: Tensor, *bias: Tensor, **attrs: object) -> bool:
-    """Return whether the weight is a parameter, and so will keep its shape.
+    """Return whether the weight is a parameter, or a leaf that is trained like one, and so will keep its shape.
 
     A kernel serves a single width, and any other tensor may have a new width in each training step. A third of a
     parameter counts too, since multi-head attention keeps its three projections in one parameter.
     """
     owner = owner_of(weight)
-    return isinstance(owner, Parameter) and owner.size in (weight.size, 3 * weight.size)
+    is_parameter = isinstance(owner, Parameter) or (owner.requires_grad and node_of(owner) is None)
+    return is_parameter and owner.size in (weight.size, 3 * weight.size)
 
 
 def _are_square_images(x: Tensor, *weights: Tensor, **attrs: object) -> bool:
@@ -120,6 +120,11 @@ def _are_square_images(x: Tensor, *weights: Tensor, **attrs: object) -> bool:
     A kernel serves a single size of image. Sequences, and pictures not cropped to a square, come in many sizes.
     """
     return x.ndim == 4 and LEAST_SIDE <= x.shape[2] == x.shape[3] <= LARGEST_SIDE
+
+
+def _suits_a_channel_norm(x: Tensor, *weights: Tensor, **attrs: object) -> bool:
+    """Return whether each channel of an example has many values, since NumPy works on a few numbers for each."""
+    return _are_square_images(x) or (x.size >= MANY_ELEMENTS and math.prod(x.shape[2:]) >= LEAST_PLANE)
 
 
 def _is_a_small_2d_window(window: Window) -> bool:
@@ -167,8 +172,10 @@ def _suits_a_recurrence(*inputs: Tensor, states: int, **attrs: object) -> bool:
 
 
 for _op in (GELU, TANH_GELU):
-    _route(_op, "layers", "elementwise", _always)
-_route(FUSED, "layers", "fused", _always)
+    _route(_op, "elements", "composite", _always)
+for _op in (GAUSSIAN, NEXT_AFTER):
+    _route(_op, "elements", "composite", _always, MANY_ELEMENTS)
+_route(FUSED, "elements", "fused", _always)
 for _op in (SOFTMAX, LOG_SOFTMAX):
     _route(_op, "layers", "softmax", _suits_a_softmax, MANY_ELEMENTS)
 for _op in (LAYER_NORM, RMS_NORM):
@@ -178,20 +185,30 @@ for _op in (MAX_POOL, SUM_POOL):
 for _op in (CONVOLUTION, TRANSPOSED_CONVOLUTION):
     _route(_op, "layers", "weighted", _suits_a_convolution, min_size=1024)
 for _op in (CHANNEL_NORM, GROUP_NORM):
-    _route(_op, "channel_norms", "normalise", _are_square_images)
+    _route(_op, "channel_norms", "normalise", _suits_a_channel_norm)
 for _op in (ATTENTION, MASKED_ATTENTION):
     _route(_op, "attention", "attend", _suits_attention, min_size=1024)
 _route(LINEAR, "layers", "weighted", _suits_a_linear_layer, min_size=2048)
 _route(RECURRENCE, "recurrence", "recur", _suits_a_recurrence, min_size=0)
 
-# A costly element-wise op, such as `exp`, asks for a kernel in both directions. Most others take one quick pass in
-# NumPy, but their derivatives take several passes, so they get only a backward kernel.
+# Any op of these families has a kernel, which `compute` in `core/arrays.py` tries if an input has `MANY_ELEMENTS`.
+for _family, _module, _name in (
+    (families.ELEMENTWISE, "elements", "primitive"),
+    (families.CHECK, "elements", "checked_copy"),
+    (families.REDUCTION, "along_axes", "reduction"),
+    (families.CUMULATIVE, "along_axes", "running_total"),
+    (families.GATHER, "indexed", "gather"),
+    (families.SCATTER, "indexed", "scatter"),
+    (families.SORT, "selection", "first_ranks"),
+):
+    _family.kernels["eager"] = _imported_lazily(_module, _name)
+arrays.compiled_copy = _imported_lazily("strided", "copy_into")
+
+# The derivative rule of an element-wise op is several such ops, so it gets one kernel for them all.
 for _op in list(PRIMITIVES.values()):
-    if _op.run is run_on_kernel_if_large:
-        _route(_op, "layers", "elementwise", _need_no_broadcast, MANY_ELEMENTS)
-    elif _op.family is families.ELEMENTWISE and _op.vjp and _op.name not in _TRIVIAL_DERIVATIVES:
+    if _op.family is families.ELEMENTWISE and _op.vjp and _op.name not in _TRIVIAL_DERIVATIVES:
         COMPILED_KERNELS[_op] = CompiledKernel(
-            None, partial(_imported_lazily("layers", "elementwise_vjp"), _op), MANY_ELEMENTS
+            None, partial(_imported_lazily("elements", "composite_vjp"), _op), MANY_ELEMENTS
         )
 
 # `numpy_kernels/updates.py` looks up this name to compile the update of a large parameter.

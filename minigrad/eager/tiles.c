@@ -41,14 +41,12 @@ typedef struct {
     int64_t pointers;       /* the offset in that memory of the kernel's table of pointers */
     int64_t counters;       /* the offset in that memory of the kernel's loop counters */
     int64_t has_failed;     /* set to 1 if a run-time check in the kernel fails */
+    int64_t unused_slot;    /* the slot of every array that the kernel never looks at */
     int64_t operand_count;
     operand operands[];
 } job;
 
 typedef int tile_kernel(void **memory, int resume);
-/* A function that does one part of a job. The thread pool calls it once for each part. */
-typedef void part_function(void *job, int part, int thread);
-typedef void thread_pool(part_function *, void *job, int parts, int threads);
 
 /* Returns whether this tile of `x` must be staged, which means copied to scratch memory and padded there with zeros.
    The kernel expects a full tile, with rows of the full length and no gaps between them. */
@@ -61,8 +59,17 @@ static void copy_rows(char *to, int64_t to_step, const char *from, int64_t from_
     else for (int64_t row = 0; row < rows; row++) memcpy(to + row * to_step, from + row * from_step, bytes);
 }
 
+/* Runs the kernel on the tile that `memory` points at, and returns whether a run-time check has failed. */
+static int run_to_the_end(const job *work, void **memory) {
+    /* A negative status means that a long loop has paused. There is nothing to do in the pause, so resume at once. */
+    int status = 0;
+    do status = ((tile_kernel *)(intptr_t)work->kernel)(memory, status);
+    while (status < 0);
+    return status;
+}
+
 /* Points the kernel at one tile of each array, runs it, and copies the staged results to where they belong. */
-static void run_tile(job *work, char *scratch, int64_t tile, int part) {
+static void run_tile(job *work, char *scratch, int64_t tile, int part, int is_first_tile) {
     void **memory = (void **)(scratch + work->pointers);
     const int64_t left = work->rows - tile * work->tile_rows;
     const int64_t rows = left < work->tile_rows ? left : work->tile_rows;
@@ -73,8 +80,9 @@ static void run_tile(job *work, char *scratch, int64_t tile, int part) {
         if (is_staged(work, x, rows)) {
             char *copy = scratch + x->staging;
             if (x->access & READ) {
-                /* Zero what the copy will not cover: the missing rows, or the whole tile if the rows are short. */
-                const int64_t filled = x->row_bytes == x->staged_row_bytes ? rows : 0;
+                /* Zero what the copy will not cover. The padding of short rows stays zero from tile to tile. */
+                const int is_clean = x->row_bytes == x->staged_row_bytes || (x->access == READ && !is_first_tile);
+                const int64_t filled = is_clean ? rows : 0;
                 memset(copy + filled * x->staged_row_bytes, 0, (work->tile_rows - filled) * x->staged_row_bytes);
                 copy_rows(copy, x->staged_row_bytes, tile_data, x->row_step, rows, x->row_bytes);
             }
@@ -83,11 +91,7 @@ static void run_tile(job *work, char *scratch, int64_t tile, int part) {
         memory[x->slot] = tile_data;
     }
 
-    /* A negative status means that a long loop has paused. There is nothing to do in the pause, so resume at once. */
-    int status = 0;
-    do status = ((tile_kernel *)(intptr_t)work->kernel)(memory, status);
-    while (status < 0);
-    if (status) __atomic_store_n(&work->has_failed, 1, __ATOMIC_RELAXED);
+    if (run_to_the_end(work, memory)) __atomic_store_n(&work->has_failed, 1, __ATOMIC_RELAXED);
 
     for (const operand *x = work->operands; x < end; x++) {
         char *tile_data = (char *)(intptr_t)x->address + tile * x->tile_step;
@@ -108,8 +112,9 @@ static void run_part(void *given, int part, int thread) {
         if (x->part_step) memset((char *)(intptr_t)x->address + part * x->part_step, 0, x->part_step);
 
     const int64_t tiles = (work->rows + work->tile_rows - 1) / work->tile_rows;
-    for (int64_t tile = tiles * part / work->parts; tile < tiles * (part + 1) / work->parts; tile++)
-        run_tile(work, scratch, tile, part);
+    const int64_t first = tiles * part / work->parts;
+    for (int64_t tile = first; tile < tiles * (part + 1) / work->parts; tile++)
+        run_tile(work, scratch, tile, part, tile == first);
 }
 
 /* Adds up the parts' copies of a total, for the elements from `start` to `end`. The order of the additions is fixed. */
@@ -134,16 +139,11 @@ static void add_up_totals(void *given, int part, int thread) {
     }
 }
 
-static void for_each_part(part_function *function, job *work) {
-    if (work->pool) ((thread_pool *)(intptr_t)work->pool)(function, work, (int)work->parts, (int)work->threads);
-    else for (int part = 0; part < work->parts; part++) function(work, part, 0);
-}
-
 /* The entry point, which Python calls. Returns 1 if a run-time check in the kernel has failed, and otherwise 0. */
 int mg_run_tiles(job *work) {
-    for_each_part(run_part, work);
+    mg_share_out(run_part, work, work->parts, work->pool, work->threads);
     int has_sums = 0;
     for (int64_t i = 0; i < work->operand_count; i++) has_sums |= work->operands[i].sum != 0;
-    if (has_sums) for_each_part(add_up_totals, work);
+    if (has_sums) mg_share_out(add_up_totals, work, work->parts, work->pool, work->threads);
     return (int)work->has_failed;
 }

@@ -26,7 +26,6 @@ import itertools
 import math
 from array import array as Table
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +39,7 @@ from minigrad.compiler.ir import Buffer
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.memory import ALIGNMENT
 from minigrad.compiler.pipeline import make_cpu_program
-from minigrad.eager.libraries import Library
+from minigrad.eager.libraries import Library, c_source
 from minigrad.graph.cache_key import GraphKey
 from minigrad.graph.graphs import Graph
 from minigrad.graph.tracing import Sources
@@ -48,7 +47,7 @@ from minigrad.graph.tracing import Sources
 MOST_PARTS = 32  # the most parts into which one call is divided
 FLAT_TILE = 2048  # the number of elements in a tile of an element-wise op
 TILE_ELEMENTS = 4096  # roughly the number of elements in a tile of short rows, such as a layer norm's
-_DRIVER = Path(__file__).with_name("tiles.c").read_text(encoding="utf-8")  # the source of the loop over the tiles
+DRIVER_SOURCE = c_source("tiles.c", "strided.c", "indexed.c")  # the hand-written code that all kernels share
 _READ, _WRITTEN = 1, 2  # the bits of an operand's `access`, as in tiles.c
 # If an input has gaps between its rows, tiles.c *stages* it: it copies each tile to contiguous scratch memory. For rows
 # of fewer bytes than this, it is quicker to let NumPy copy the whole array first.
@@ -82,7 +81,7 @@ class _Operand(NamedTuple):
 
 # The struct `job` in tiles.c is filled in as a table of integers: the job's own fields, and then each operand's fields.
 # The constants below are the numbers of fields, and the positions of some fields within an operand.
-_JOB_FIELDS, _OPERAND_FIELDS = 13, len(_Operand._fields)
+_JOB_FIELDS, _OPERAND_FIELDS = 14, len(_Operand._fields)
 _TILE_STEP, _ROW_BYTES, _ROW_STEP, _SUM = map(_Operand._fields.index, ("tile_step", "row_bytes", "row_step", "sum"))
 
 
@@ -101,11 +100,11 @@ class Job(NamedTuple):
 
 
 @functools.cache
-def _driver() -> Callable[[int], int]:
-    """Compile tiles.c on first use, and return its entry point. All kernels share it."""
-    run = toolchain.open_library(toolchain.build(_DRIVER)[0]).mg_run_tiles
-    run.argtypes = [ctypes.c_void_p]
-    return run
+def driver() -> ctypes.CDLL:
+    """Compile the hand-written code on first use, and return its library."""
+    library = toolchain.open_library(toolchain.build(DRIVER_SOURCE)[0])
+    library.mg_run_tiles.argtypes = [ctypes.c_void_p]
+    return library
 
 
 def aligned(size: int) -> int:
@@ -166,16 +165,16 @@ class TileProgram(Library):
         return residuals_kept
 
     def build(self) -> bytes:
-        if _driver.cache_info().currsize:
+        if driver.cache_info().currsize:
             return super().build()
         # The first kernel of a process also needs tiles.c and the thread pool. All three compile at the same time.
-        with toolchain.compiling_ahead(_DRIVER, ()), toolchain.compiling_ahead(*threads.POOL):
+        with toolchain.compiling_ahead(DRIVER_SOURCE, ()), toolchain.compiling_ahead(*threads.POOL):
             return super().build()
 
     def bind(self, library: ctypes.CDLL) -> None:
         self._job = self._blank_job(ctypes.cast(library.mg_step, ctypes.c_void_p).value or 0)
         self._totals = [i for i, role in enumerate(self._roles) if role is Role.TOTAL]
-        self._run = _driver()
+        self._run = driver().mg_run_tiles
 
     def _blank_job(self, kernel: int) -> Table[int]:
         """Return the table of a job, with zeros in the fields that `prepare` fills in for each call."""
@@ -210,7 +209,8 @@ class TileProgram(Library):
         per_call_fields = [0] * 6
         has_failed = 0
         operand_count = len(operands) // _OPERAND_FIELDS
-        fields = [*per_call_fields, kernel, self.tile_rows, end, pointers, counters, has_failed, operand_count]
+        fields = [*per_call_fields, kernel, self.tile_rows, end, pointers, counters, has_failed]
+        fields += [unused_slot, operand_count]
         return Table("q", fields + operands)  # "q" is the type code of a 64-bit integer
 
     def __call__(
@@ -267,11 +267,10 @@ class TileProgram(Library):
             job[_JOB_FIELDS + i * _OPERAND_FIELDS + _SUM] = address_of(array)
 
         workers = min(self.most_threads, parts)
-        pool = threads.pool() if workers > 1 else None
         scratch = np.empty(workers * self._scratch_bytes + ALIGNMENT, np.uint8)
         # These are the first six fields of the struct `job` in tiles.c.
         job[0], job[1], job[2] = rows, aligned(address_of(scratch)), parts
-        job[3], job[4], job[5] = workers, pool or 0, clears
+        job[3], job[4], job[5] = workers, self.pool, clears
         return Job(self._run, job.buffer_info()[0], job, arrays, (self, scratch))
 
 

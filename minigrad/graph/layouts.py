@@ -31,6 +31,7 @@ import numpy as np
 from minigrad.core import Array, ArrayModule, Attrs, Primitive
 from minigrad.core.arrays import address, set_at, strided
 from minigrad.ops import families
+from minigrad.ops.putting import View
 from minigrad.ops.views import RESHAPE
 
 
@@ -102,6 +103,12 @@ def view_layout(primitive: Primitive, layout: Layout, attrs: Attrs) -> Layout | 
     if relative is None:
         return None
     return Layout.of(relative.shape, relative.strides, layout.offset + relative.offset)
+
+
+def layout_of(view: View, shape: tuple[int, ...]) -> Layout:
+    """Return the layout of this view of a dense tensor that has this shape."""
+    dummy = np.lib.stride_tricks.as_strided(_DUMMY_MEMORY, shape, Layout.dense(shape).strides, writeable=False)
+    return Layout.within(view.of(dummy), _DUMMY_MEMORY)
 
 
 def _ask_numpy(primitive: Primitive, layout: Layout, attrs: Attrs) -> Layout | None:

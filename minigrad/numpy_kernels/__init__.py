@@ -21,12 +21,13 @@ The files, in reading order:
 - `elements.py` has GELU, the derivatives of ReLU and tanh, and normal random numbers.
 - `rows.py` has the linear layer, softmax and attention.
 - `losses.py` has cross-entropy, `norms.py` has the normalisation layers, and `extremes.py` has argmax and argmin.
+- `products_of_many.py` has the derivatives of `prod` and `cumprod`.
 - `pools.py` has pooling, and `convolutions.py` has convolution and its transpose.
 - `flat_programs.py` turns an optimizer's update rule into NumPy calls, with which `updates.py` takes a whole step.
 """
 
 from minigrad.core.kernel_registry import ON_DEMAND
-from minigrad.numpy_kernels import convolutions, elements, extremes, losses, norms, pools, rows  # noqa: F401
+from minigrad.numpy_kernels import convolutions, elements, extremes, losses, norms, pools, products_of_many, rows  # noqa: F401
 
 # `updates` registers the kernel for `assignments_of`, the function in `optim/rule_calls.py`. It is imported only when
 # that kernel is looked up, because it imports `minigrad.optim`, which should load only when it is used.

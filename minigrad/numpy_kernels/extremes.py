@@ -1,4 +1,4 @@
-"""The kernels of `argmax` and `argmin` in eager mode, for NumPy and CuPy.
+"""The kernels of `argmax` and `argmin` in eager mode, for NumPy and CuPy, and that of `x.at[...].max` and `.min`.
 
 NumPy's own `argmax` first copies an array that it cannot read in order, such as a transposed one. To keep those copies
 small, a large array is halved again and again, and NumPy searches each piece.
@@ -13,6 +13,7 @@ import numpy as np
 
 from minigrad.core import Array, ArrayModule
 from minigrad.core.kernel_registry import ResultAndSaved, register
+from minigrad.ops.at import SCATTER_EXTREME
 from minigrad.ops.reductions import ARGMAX, ARGMIN
 
 PART_BYTES = 1 << 17  # the largest piece that NumPy is allowed to copy
@@ -56,6 +57,13 @@ def _fill(name: str, x: np.ndarray, out: np.ndarray) -> None:
     out[...] = halves[0].size + found[1] if second_wins else found[0]
 
 
+def scatter_extreme(xp: ArrayModule, x: Array, values: Array, places: Array, largest: bool) -> ResultAndSaved:
+    out = x.copy()
+    (np.maximum if largest else np.minimum).at(out, places, values)
+    return out, ()
+
+
+register(SCATTER_EXTREME, "numpy", scatter_extreme)
 for _backend in ("numpy", "cupy"):
     register(ARGMAX, _backend, partial(positions, "argmax"))
     register(ARGMIN, _backend, partial(positions, "argmin"))

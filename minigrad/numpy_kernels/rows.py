@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.core import Array, ArrayModule, DType, sums
-from minigrad.core.arrays import has_nan
+from minigrad.core.arrays import MANY_ELEMENTS, has_nan
 from minigrad.core.kernel_registry import GradArrays, ResultAndSaved, register
 from minigrad.nn.functional.activations import LOG_SOFTMAX, SOFTMAX
 from minigrad.nn.functional.attention import ATTENTION, MASKED_ATTENTION
@@ -45,8 +45,10 @@ def linear_vjp(
     return grads
 
 
-def softmax(xp: ArrayModule, x: Array, axis: int, log: bool = False) -> ResultAndSaved:
+def softmax(xp: ArrayModule, x: Array, axis: int, log: bool = False) -> ResultAndSaved | None:
     """Return the softmax along `axis`, or with `log` its logarithm. The op's derivative rule does the backward pass."""
+    if x.size >= MANY_ELEMENTS:  # the ops of the definition have kernels that use several threads
+        return None
     # Subtracting the maximum keeps `exp` from overflowing. The two calls of `np.maximum` matter only for a row that is
     # all -inf, which then gets the probability 0 everywhere instead of NaN.
     shifted = np.subtract(x, np.maximum(x.max(axis, keepdims=True), np.finfo(x.dtype).min), order="C")

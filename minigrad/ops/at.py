@@ -2,28 +2,31 @@
 
 Unlike `x[key] = values`, these updates are ordinary ops, so gradients flow through them to both `x` and `values`.
 
-They all work on `x` flattened to a vector. The key becomes `places`, a vector of positions in the flattened `x`, with
-one value for each position. Most of the work is for keys that select the same position more than once.
+A key is first taken apart into a view of `x` and some index arrays, just as for reading (see `indexing.py`). Most of
+the work is for index arrays that select the same element more than once. That work is done on `x` flattened to a
+vector: the key becomes `places`, a vector of positions in the flattened `x`, with one value for each position.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from minigrad.core import Tensor, apply
+from minigrad.core import Tensor, apply, int64
 from minigrad.core.errors import ShapeError
 from minigrad.core.hint_base import HintBase
 from minigrad.ops.axes import Index
 from minigrad.ops.basics import multiply
-from minigrad.ops.data_movement import GATHER, PUT, SCATTER
-from minigrad.ops.indexing import as_mask
+from minigrad.ops.composites import composite
+from minigrad.ops.data_movement import GATHER, SCATTER
+from minigrad.ops.indexing import as_mask, select
 from minigrad.ops.joining import concatenate
-from minigrad.ops.logic import isfinite, where
+from minigrad.ops.logic import isnan, where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.ordering import argsort
 from minigrad.ops.piecewise import maximum, minimum
+from minigrad.ops.putting import PUT, WHOLE
 from minigrad.ops.views import broadcast_to, broadcasts_to, ravel
 
 
@@ -50,6 +53,12 @@ class Updater(HintBase):
         mask = None if values.ndim else as_mask(x, self._key)
         if mask is not None:
             return where(mask, x + values, x)
+        selection = select(x, self._key)
+        if selection.indices and selection.recipe == WHOLE:
+            rows = selection.to_front(_filling(values, selection.shape))
+            return x + apply(SCATTER, rows, *selection.indices, shape=x.shape, add=True)
+        if not self._may_repeat():
+            return self.set(x[self._key] + _filling(values, selection.shape))
         places, values = self._places_and_values(values)
         return x + apply(SCATTER, values, places, shape=(x.size,), add=True).reshape(x.shape)
 
@@ -62,15 +71,12 @@ class Updater(HintBase):
         mask = None if values.ndim else as_mask(x, self._key)
         if mask is not None:
             return where(mask, values, x)
-        places, values = self._places_and_values(values)
-        if not places.size:
+        selection = select(x, self._key)
+        values = selection.to_front(_filling(values, selection.shape))
+        if not values.size:
             # Nothing is selected. Adding the empty sum changes no value, but keeps `values` on the tape.
             return x + values.sum().astype(x.dtype)
-        if not self._may_repeat():
-            # A compiled loop can do a PUT in place, without copying `x`.
-            return apply(PUT, ravel(x), values, places).reshape(x.shape)
-        is_hit, last = _last_at_each_place(x, places, values)
-        return where(is_hit, last, x)
+        return apply(PUT, x, values, *selection.indices, view=selection.recipe, may_repeat=self._may_repeat())
 
     def multiply(self, values: TensorLike) -> Tensor:
         """Return a copy of `x` multiplied by `values` at the key. If an index repeats, all its values are factors."""
@@ -96,10 +102,15 @@ class Updater(HintBase):
         mask = None if values.ndim else as_mask(x, self._key)
         if mask is not None:
             return where(mask, op(x, values), x)
+        if not self._may_repeat():
+            old = x[self._key]
+            return self.set(op(old, _filling(values, old.shape)))
         places, flat = self._places_and_values(values)
-        if not places.size or not self._may_repeat():
+        if not places.size:
             return self.set(op(x[self._key], values))
-        return _scatter_product(x, places, flat) if op is multiply else _scatter_extreme(op, x, places, flat)
+        if op is multiply:
+            return _scatter_product(x, places, flat)
+        return apply(SCATTER_EXTREME, ravel(x), flat, places, largest=op is maximum).reshape(x.shape)
 
     def _may_repeat(self) -> bool:
         """Return whether the key could select some element more than once."""
@@ -109,11 +120,14 @@ class Updater(HintBase):
         """Return two vectors: the positions in the flattened `x` that the key selects, and the value for each."""
         x = self._x
         places = as_tensor(np.arange(x.size).reshape(x.shape), device=x.device)[self._key]
-        if not broadcasts_to(values.shape, places.shape):
-            raise ShapeError(
-                f"x.at[...] selects shape {places.shape}, which values of shape {values.shape} cannot fill."
-            )
-        return ravel(places), ravel(broadcast_to(values, places.shape))
+        return ravel(places), ravel(_filling(values, places.shape))
+
+
+def _filling(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Return `values` broadcast to the shape that a key selects."""
+    if not broadcasts_to(values.shape, shape):
+        raise ShapeError(f"x.at[...] selects shape {shape}, which values of shape {values.shape} cannot fill.")
+    return values if values.shape == shape else broadcast_to(values, shape)
 
 
 def _cannot_repeat(item: Index) -> bool:
@@ -148,28 +162,29 @@ def _scatter_product(x: Tensor, places: Tensor, factors: Tensor) -> Tensor:
     return x * where(is_hit, product, True)
 
 
-def _scatter_extreme(op: Callable[[Tensor, Tensor], Tensor], x: Tensor, places: Tensor, values: Tensor) -> Tensor:
-    """Return `x` combined with `values` at `places` by `op`, which is `maximum` or `minimum`. A place may repeat.
+def _scatter_extreme(x: Tensor, values: Tensor, places: Tensor, largest: bool) -> Tensor:
+    """Return the vector `x`, with each element replaced by the largest, or the smallest, of it and its `values`.
 
     The values are sorted so that the best one, or a NaN, comes last. The last value for each place is then its winner.
+    On the CPU, kernels that make a single pass take the place of this definition.
     """
-    is_float = x.dtype.kind == "f"
-    if op is maximum:
+    if largest:
         order = argsort(values)
     else:
-        order = argsort(-values if is_float else ~values)  # `~` reverses the order of unsigned integers and bools too
+        # `~` reverses the order of unsigned integers and bools too.
+        order = argsort(-values if x.dtype.kind == "f" else ~values)
     is_hit, best = _last_at_each_place(x, places[order], values[order])
-    out = where(is_hit, op(x, best), x)
-    if not is_float:
-        return out
+    return where(is_hit, (maximum if largest else minimum)(x, best), x)
 
-    # So far, one winner would get the whole gradient. To share it, add the mean of (tied value - winner) at each place.
-    # That mean is zero, so the result stays the same, but its slope moves an equal share to each of the tied values.
-    def total(terms: Tensor) -> Tensor:
-        return apply(SCATTER, terms, places, shape=(x.size,), add=True).reshape(x.shape)
 
-    winners = ravel(out)[places]
-    is_tied = (values == winners) & isfinite(values)
-    x_is_tied = (x == out) & isfinite(x)
-    distances = total(where(is_tied, values - winners, 0)) + where(x_is_tied, x - out, 0)
-    return out + distances / maximum(total(is_tied.astype("int64")) + x_is_tied, 1)
+def _scatter_extreme_vjp(
+    needs: Sequence[bool], g: Tensor, out: Tensor, x: Tensor, values: Tensor, places: Tensor, largest: bool
+) -> list[Tensor | None]:
+    """The gradient of each element is shared equally among all that tie for it. A NaN always wins."""
+    x_wins = (x == out) | isnan(x)
+    wins = (values == apply(GATHER, out, places)) | isnan(values)
+    share = g / (x_wins + apply(SCATTER, wins.astype(int64), places, shape=x.shape, add=True)).astype(g.dtype)
+    return [where(x_wins, share, 0), where(wins, apply(GATHER, share, places), 0), None]
+
+
+SCATTER_EXTREME = composite("scatter_extreme", _scatter_extreme, _scatter_extreme_vjp)

@@ -3,11 +3,11 @@
     SLICE      x[key], for a key of slices and ints: a view of the same memory
     GATHER     x[indices], for integer tensors: a copy of the selected elements
     SCATTER    zeros, with out[indices] += values
-    PUT        a copy of x, with out[indices] = values
     JOIN       a new tensor, with out[keys[i]] = parts[i] for each part
 
 They are each other's derivatives, since a gradient goes back to wherever its element came from. The gradient of a
-gather is a scatter, and that of a scatter is a gather. Slices and joins are paired in the same way.
+gather is a scatter, and that of a scatter is a gather. Slices and joins are paired in the same way. The
+op that stores into a copy is in `putting.py`.
 
 In each definition, `forward` computes on arrays with the array module `xp`, which is NumPy or CuPy. `vjp`, the
 vector-Jacobian product, turns `g`, the gradient of the result, into the gradients of the inputs. `reads_inputs=False`
@@ -29,20 +29,22 @@ from typing import Any
 import numpy as np
 
 from minigrad.core import (
+    CPU,
+    PRIMITIVES,
     Array,
     ArrayModule,
     Attrs,
-    Primitive,
+    DType,
     Tensor,
     apply,
-    current,
     define,
+    float32,
     mode,
     per_input,
     put_on_tape,
     sums,
 )
-from minigrad.core.arrays import add_at, set_at
+from minigrad.core.arrays import MANY_ELEMENTS, add_at, compute, fill, set_at
 from minigrad.core.errors import ShapeError
 from minigrad.core.slots import array_of
 from minigrad.ops import families
@@ -90,28 +92,23 @@ def _assemble_gathers(pieces: list[Piece]) -> Tensor:
     return apply(SCATTER, values, *indices, shape=shape, add=True)
 
 
-def _scatter(xp: ArrayModule, values: Array, *indices: Array, shape: tuple[int, ...], add: bool) -> Array:
-    """The forward of SCATTER. If many float32 values may land on one element, they are added up in float64."""
+def scatter_total_dtype(xp: ArrayModule, values: Array, indices: Sequence[Array], shape: tuple[int, ...]) -> DType:
+    """Return the dtype in which a scatter adds: float64, if many float32 values may land on one element."""
     # `repeats` is an upper bound on the number of values that are added into one element.
-    repeats = indices[0].size if add else 0
-    if xp is np and repeats > sums.SHORT_SUM:
-        # Counting gives a tighter bound. That is worth the time if it lets a large result stay in float32.
+    repeats = indices[0].size
+    # Counting gives a tighter bound. That is worth the time if there are far fewer indices than elements in the result.
+    if xp is np and values.dtype == float32 and sums.SHORT_SUM < repeats < math.prod(shape) // 4:
         places = [(index % size).ravel().astype(np.intp, copy=False) for index, size in zip(indices, shape)]
         repeats = min(np.bincount(each).max() for each in places)
-    dtype = sums.accumulator_dtype(values.dtype, repeats)
+    return sums.accumulator_dtype(values.dtype, repeats)
+
+
+def _scatter(xp: ArrayModule, values: Array, *indices: Array, shape: tuple[int, ...], add: bool) -> Array:
+    """The forward of SCATTER."""
+    dtype = scatter_total_dtype(xp, values, indices, shape) if add else values.dtype
     out = xp.zeros(shape, dtype)
     (add_at if add else set_at)(xp, out, indices, values.astype(dtype, copy=False))
     return out.astype(values.dtype, copy=False)
-
-
-def _put(xp: ArrayModule, x: Array, values: Array, *indices: Array) -> Array:
-    out = x.copy()
-    set_at(xp, out, indices, values)
-    return out
-
-
-def _zeros_like(x: Tensor) -> Tensor:
-    return current().constant(np.zeros(x.shape), x.dtype, x.device)
 
 
 def _are_disjoint(keys: Sequence[SliceKey]) -> bool:
@@ -145,11 +142,14 @@ def _join(xp: ArrayModule, *parts: Array, keys: Sequence[SliceKey], shape: tuple
         has_gaps = add and sum(part.size for part in parts) < math.prod(shape)
         out = (xp.zeros if has_gaps else xp.empty)(shape, parts[0].dtype)
         for key, part in zip(keys, parts):
-            out[key] = part
+            fill(out, key, part)
         return out
     out = xp.zeros(shape, sums.accumulator_dtype(parts[0].dtype, len(parts)))
     for key, part in zip(keys, parts):
-        out[key] += part
+        if xp is np and part.size >= MANY_ELEMENTS and part.dtype == out.dtype:
+            fill(out, key, compute(PRIMITIVES["add"], CPU, [out[key], part], {}))  # both steps use several threads
+        else:
+            out[key] += part
     return out.astype(parts[0].dtype, copy=False)
 
 
@@ -181,19 +181,6 @@ SCATTER = define(
     _scatter,
     vjp=per_input(lambda g, out, values, *indices, **attrs: apply(GATHER, g, *indices)),
     reads_inputs=False,
-)
-# A copy of the first input, with the second input stored at the indices. No place may be selected twice.
-# The elements that were overwritten get no gradient.
-PUT: Primitive = define(
-    "put",
-    families.SCATTER,
-    _put,
-    vjp=per_input(
-        lambda g, out, x, values, *indices: apply(PUT, g, _zeros_like(values), *indices),
-        lambda g, out, x, values, *indices: apply(GATHER, g, *indices),
-    ),
-    reads_inputs=False,
-    batch=lambda batch, op, x, new, *places: apply(op, batch.stacked(x), batch.stacked(new), *batch.numbered(places)),
 )
 # Part i goes to out[keys[i]]. With the attribute `add`, the slices may overlap, in which case they add up, or leave
 # gaps, which are zero. Without it, they must cover the result exactly.

@@ -9,12 +9,12 @@ import operator
 
 import numpy as np
 
-from minigrad.core import Tensor
+from minigrad.core import Tensor, apply
 from minigrad.core.errors import ShapeError
 from minigrad.ops.axes import one_axis
+from minigrad.ops.data_movement import JOIN
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
-from minigrad.ops.repeats import pad
 from minigrad.ops.views import moveaxis
 from minigrad.porting.hooks import advised
 
@@ -68,8 +68,16 @@ def diagonal(a: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> 
     first, second = one_axis("diagonal", axis1, x.shape), one_axis("diagonal", axis2, x.shape)
     if first == second:
         raise ShapeError(f"diagonal needs two different axes of {x.shape}, but got {axis1} and {axis2}.")
-    rows = np.arange(max(-offset, 0), min(x.shape[first], x.shape[second] - offset))
-    return moveaxis(x, (first, second), (-2, -1))[..., rows, rows + offset]
+    matrices = moveaxis(x, (first, second), (-2, -1))
+    *batch, rows, columns = matrices.shape
+    return matrices.reshape(*batch, rows * columns)[..., _flat_diagonal(rows, columns, operator.index(offset))].copy()
+
+
+def _flat_diagonal(rows: int, columns: int, offset: int) -> slice:
+    """Return the slice that picks a diagonal from a flattened matrix. Its elements lie a row and a column apart."""
+    length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    start = offset if offset >= 0 else -offset * columns
+    return slice(start, start + length * (columns + 1), columns + 1)
 
 
 def trace(a: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
@@ -92,6 +100,7 @@ def diag(v: TensorLike, k: int = 0) -> Tensor:
         raise ShapeError(f"diag needs a vector or a matrix, but got shape {x.shape}.", "Use diagonal.")
     if x.ndim == 2:
         return diagonal(x, k)
-    on_main_diagonal = where(np.eye(len(x), dtype=bool), x, False)
-    above, below = max(k, 0), max(-k, 0)
-    return pad(on_main_diagonal, [(below, above), (above, below)])
+    side = len(x) + abs(operator.index(k))
+    # JOIN leaves zeros wherever no part goes.
+    flat = apply(JOIN, x, keys=[(_flat_diagonal(side, side, operator.index(k)),)], shape=(side * side,), add=True)
+    return flat.reshape(side, side)

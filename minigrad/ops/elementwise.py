@@ -29,14 +29,11 @@ from minigrad.core import (
     apply,
     bool_,
     define,
-    mode,
     per_input,
-    put_on_tape,
 )
-from minigrad.core.arrays import compute, has_nan
+from minigrad.core.arrays import has_nan
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.kernel_registry import COMPILED_KERNELS, MANY_ELEMENTS, attempt_compiled_kernel
-from minigrad.core.slots import array_of, set_weak_scalar, share_float_dtype
+from minigrad.core.slots import set_weak_scalar, share_float_dtype
 from minigrad.ops import families
 from minigrad.ops.copies import COPY
 from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, promote
@@ -71,20 +68,7 @@ def elementwise(
     )
 
 
-def run_on_kernel_if_large(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Tensor:
-    """Run an op such as `exp` on a compiled kernel if an input is large, and otherwise with NumPy or CuPy.
-
-    An op opts in by giving this function as its `run` field, which `apply` calls in eager mode.
-    """
-    device, arrays = inputs[0].device, []
-    for x in inputs:
-        arrays.append(array_of(x))
-    is_large = arrays[0].size >= MANY_ELEMENTS or arrays[-1].size >= MANY_ELEMENTS
-    if is_large and mode.use_kernels:
-        result = attempt_compiled_kernel(COMPILED_KERNELS[primitive], inputs, attrs)
-        if result:  # a kernel may decline the call
-            return put_on_tape(primitive, inputs, attrs, *result)
-    return put_on_tape(primitive, inputs, attrs, compute(primitive, device, arrays, attrs))
+run_on_kernel_if_large = None
 
 
 def unary(

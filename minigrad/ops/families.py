@@ -149,6 +149,12 @@ def _given_shape(op: Primitive, x: Tensor, *others: Tensor, **attrs: Any) -> Sha
     return attrs.get("shape", x.shape), x.dtype
 
 
+def _sort_shape(op: Primitive, x: Tensor, axis: int, ranks: tuple[int, int], **attrs: object) -> ShapeAndDType:
+    shape = list(x.shape)
+    shape[axis] = ranks[1] - ranks[0]
+    return tuple(shape), int64
+
+
 def _gather_shape(op: Primitive, x: Tensor, *indices: Tensor) -> ShapeAndDType:
     """The indices all have one shape, which replaces the leading axes of `x` that they index."""
     return indices[0].shape + x.shape[len(indices) :], x.dtype
@@ -179,7 +185,7 @@ COMPOSITE: Family = Family("composite", None, _batch_composite)
 # Linear algebra, such as a factorisation, on the matrices in the last two axes.
 MATRIX: Family = Family("matrix", _matrix_shape, broadcasting)
 # The result holds the indices that would sort the input along one axis.
-SORT: Family = Family("sort", lambda op, x, **attrs: (x.shape, int64), on_stack)
+SORT: Family = Family("sort", _sort_shape, on_stack)
 # Nothing is known about the op but its forward function, so it has to be run to find the shape.
 OPAQUE: Family = Family("opaque", None, _batch_opaque)
 # The op holds the graph of a loop's body, and runs it once per iteration. It brings its own derivative rule and

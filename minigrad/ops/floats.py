@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from minigrad.core import Tensor
+from minigrad.core import Tensor, apply, per_input
+from minigrad.ops.composites import composite
 from minigrad.ops.elementwise import broadcast_shapes, elementwise, run
 from minigrad.ops.logic import isfinite, isnan, where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
@@ -41,9 +42,13 @@ def nextafter(x1: TensorLike, x2: TensorLike) -> Tensor:
     """Return the float that comes next after `x1` in the direction of `x2`. The gradient goes to `x1` alone."""
     x, goal = promote(x1, x2, floating=True)
     broadcast_shapes("nextafter", x.shape, goal.shape)  # raises if the shapes do not broadcast
+    return apply(NEXT_AFTER, x, goal.detach())
+
+
+def _next_after(x: Tensor, goal: Tensor) -> Tensor:
+    """Define `nextafter` in arithmetic, which every target of the compiler has."""
     info = np.finfo(x.dtype)
-    size = x.detach().abs()
-    goal = goal.detach()
+    size = x.abs()
     unit = float(info.eps) / 2  # the largest relative error of one rounding
     least_normal = float(info.smallest_normal)
 
@@ -55,6 +60,9 @@ def nextafter(x1: TensorLike, x2: TensorLike) -> Tensor:
     # A result of zero keeps the sign of `x`, and the neighbour of an infinity is the largest float.
     moved = where(isfinite(x), copysign(moved, where(x == 0, goal, x)), x.sign() * float(info.max))
     return where(x == goal, copysign(x, goal), where(isnan(goal), math.nan, moved))
+
+
+NEXT_AFTER = composite("nextafter", _next_after, per_input(lambda g, out, x, goal: g, lambda g, out, x, goal: None))
 
 
 def nan_to_num(

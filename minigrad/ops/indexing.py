@@ -37,8 +37,9 @@ from minigrad.ops.checks import check_range
 from minigrad.ops.copies import copy, to
 from minigrad.ops.data_movement import ELEMENT, GATHER, SLICE
 from minigrad.ops.elementwise import broadcast_shapes
-from minigrad.ops.logic import where
+from minigrad.ops.logic import true_indices, where
 from minigrad.ops.operands import Proxy, as_tensor, refuse_masked
+from minigrad.ops.putting import WHOLE, View
 from minigrad.ops.views import broadcast_to, moveaxis, reshape
 
 _BASIC_TYPES = (int, slice, NoneType, EllipsisType)
@@ -53,6 +54,7 @@ class Selection:
     indices: Sequence[Tensor] = ()  # one index for each of those axes, all of one shape; none if the key is basic
     place: int = 0  # the axis of the result at which the indices' axes start
     is_view: bool = False  # whether eager mode, which knows the indices' values, would make a view rather than a copy
+    recipe: View = WHOLE  # how `view` is made from `x`
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -198,9 +200,12 @@ def select(x: Tensor, key: Index) -> Selection:
         axis += ellipsis_axes if item is ... else _axes_used(item)
 
     if not (arrays or windows):
-        return Selection(apply(SLICE, x, key=(*basic, ...) if not ellipses else tuple(basic)))
+        recipe = View((*basic, ...) if not ellipses else tuple(basic))
+        return Selection(recipe.of(x), recipe=recipe)
+    recipe = WHOLE
     if any(item not in (slice(None), ...) for item in basic):
-        x = apply(SLICE, x, key=tuple(basic))
+        recipe = View(tuple(basic))
+        x = recipe.of(x)
     if windows:
         # A window is a slice, so its axis must stay in order with the others. The axes between two windows are
         # therefore gathered too, whole. Each index is shaped to vary along an axis of its own.
@@ -212,9 +217,10 @@ def select(x: Tensor, key: Index) -> Selection:
     elif advanced[-1] - advanced[0] != len(advanced) - 1:
         place = 0  # the advanced items are not adjacent, so their axes come first
     if list(arrays) != list(range(len(arrays))):
-        x = moveaxis(x, list(arrays), range(len(arrays)))
+        recipe = recipe._replace(axes=(*arrays, *(axis for axis in range(x.ndim) if axis not in arrays)))
+        x = x.transpose(recipe.axes)
     is_view = allows_windows and not any(isinstance(item, (Tensor, np.ndarray)) for item in key)
-    return Selection(x, _broadcast_indices(list(arrays.values())), place, is_view)
+    return Selection(x, _broadcast_indices(list(arrays.values())), place, is_view, recipe)
 
 
 def _is_basic_or_0d(item: Index) -> bool:
@@ -310,7 +316,7 @@ def _index_tensors(x: Tensor, axis: int, item: Index) -> list[Tensor]:
         action = "x[mask] with a mask that changes, since the shape depends on its values"
         remedy = "For a mean over it, write mg.where(mask, x, 0).sum() / mask.sum()."
         item = current().fixed_values(as_tensor(item), action, remedy)
-    return [as_tensor(index, int64, x.device) for index in np.atleast_1d(item).nonzero()]
+    return [as_tensor(index, int64, x.device) for index in true_indices(np.atleast_1d(item))]
 
 
 def _broadcast_indices(indices: list[Tensor]) -> list[Tensor]:

@@ -7,27 +7,28 @@ those indices, so each gradient goes back to the element that its value came fro
 from __future__ import annotations
 
 import operator
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core import Array, ArrayModule, Tensor, apply, define
+from minigrad.core import Tensor, apply, current, define, int64
 from minigrad.core.errors import ShapeError
+from minigrad.core.slots import is_mapped
 from minigrad.ops import families
 from minigrad.ops.axes import Axes, ShapeLike, advises_on_dim, along, integers, one_axis, some_axes
 from minigrad.ops.joining import concatenate, split
 from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.sorted_order import sorted_order
 from minigrad.ops.taking import take_along_axis
 from minigrad.ops.views import ravel
 
 __all__ = ["argsort", "flip", "roll", "sort", "top_k"]
 
 
-def _argsort(xp: ArrayModule, x: Array, axis: int) -> Array:
-    return xp.argsort(x, axis=axis, kind="stable").astype("int64", copy=False)  # in a browser, NumPy gives int32
-
-
-ARGSORT = define("argsort", families.SORT, _argsort, axes=("axis",))
+# The indices of the elements that a stable sort puts at the positions `range(*ranks)`. If only a few ranks are wanted,
+# as by `top_k` or `median`, the op need not sort the rest.
+ARGSORT = define("argsort", families.SORT, sorted_order, axes=("axis",))
 
 
 @advises_on_dim
@@ -39,11 +40,11 @@ def flip(m: TensorLike, axis: Axes = None) -> Tensor:
 
 
 @advises_on_dim
-def roll(a: TensorLike, shift: ShapeLike, axis: Axes = None) -> Tensor:
+def roll(a: TensorLike, shift: ShapeLike | Tensor | Sequence[int | Tensor], axis: Axes = None) -> Tensor:
     """Return `a` with its elements moved `shift` places along `axis`. Those that fall off the end return at the start.
 
     `shift` and `axis` may be tuples, to roll several axes. With no axis, the elements move through the flattened
-    tensor.
+    tensor. A shift may be an integer tensor, which may change from call to call under `mg.jit`.
 
     Examples:
         >>> mg.roll([1, 2, 3, 4], 1)
@@ -52,13 +53,31 @@ def roll(a: TensorLike, shift: ShapeLike, axis: Axes = None) -> Tensor:
     x = as_tensor(a)
     if axis is None:
         return roll(ravel(x), shift, 0).reshape(x.shape)
-    shifts, axes = integers(shift, "A shift"), integers(axis, "An axis")
+    shifts, axes = _shifts(shift), integers(axis, "An axis")
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise ShapeError(f"roll needs one shift for each axis, but got {shift} and {axis}.")
-    for places, each_axis in np.broadcast(shifts, [one_axis("roll", i, x.shape) for i in axes]):
-        cut = -places % max(x.shape[each_axis], 1)
-        x = concatenate(split(x, [cut], each_axis)[::-1], each_axis)
+    for i, j in np.broadcast(range(len(shifts)), range(len(axes))):
+        places, each_axis = shifts[i], one_axis("roll", axes[j], x.shape)
+        length = max(x.shape[each_axis], 1)
+        if isinstance(places, Tensor):
+            # The indices are negative for the elements that come round from the far end.
+            x = x[along(each_axis, np.arange(x.shape[each_axis]) - places.to(x.device).astype(int64) % length)]
+        else:
+            x = concatenate(split(x, [-places % length], each_axis)[::-1], each_axis)
     return x
+
+
+def _shifts(shift: Any) -> list[int | Tensor]:
+    """Return the shifts of `roll` as ints, except for any that is a tensor whose value cannot be read."""
+    is_sequence = isinstance(shift, (list, tuple)) or (isinstance(shift, Tensor) and shift.ndim == 1)
+    shifts: list[int | Tensor] = []
+    for each in shift if is_sequence else [shift]:
+        is_one_integer = isinstance(each, Tensor) and not each.ndim and each.dtype.kind in "iu"
+        if is_one_integer and (is_mapped(each) or not current().values_known):
+            shifts.append(each)
+        else:
+            shifts += integers(each, "A shift")
+    return shifts
 
 
 @advises_on_dim
@@ -73,10 +92,7 @@ def argsort(a: TensorLike, axis: int | None = -1, *, descending: bool = False, s
     """
     a = ravel(a) if axis is None else as_tensor(a)
     axis = one_axis("argsort", axis or 0, a.shape)
-    if descending:
-        # Reversing the ascending order would also reverse equal values. Flipping the input first cancels that out.
-        return a.shape[axis] - 1 - flip(apply(ARGSORT, flip(a, axis), axis=axis), axis)
-    return apply(ARGSORT, a, axis=axis)
+    return apply(ARGSORT, a, axis=axis, descending=bool(descending), ranks=(0, a.shape[axis]))
 
 
 @advises_on_dim
@@ -110,6 +126,5 @@ def top_k(a: TensorLike, k: int, axis: int = -1) -> TopK:
     axis = one_axis("top_k", axis, x.shape)
     if not 0 <= operator.index(k) <= x.shape[axis]:
         raise ShapeError(f"top_k cannot take {k} values from axis {axis} of shape {x.shape}.")
-    # These are the first `k` indices of a descending `argsort`: see there for why the input is flipped.
-    order = x.shape[axis] - 1 - flip(argsort(flip(x, axis), axis), axis)[along(axis, slice(k))]
+    order = apply(ARGSORT, x, axis=axis, descending=True, ranks=(0, operator.index(k)))
     return TopK(take_along_axis(x, order, axis), order)

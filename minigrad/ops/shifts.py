@@ -1,17 +1,21 @@
-"""The bit shifts `<<` and `>>`. They multiply or divide by a power of two, and so need no primitives of their own."""
+"""The bit shifts `<<` and `>>`. As in NumPy, a shift by all of a number's bits or more leaves only its sign."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from minigrad.core import Tensor
+from minigrad.core import Tensor, apply
 from minigrad.core.errors import DTypeError
 from minigrad.ops.checks import check_range
-from minigrad.ops.elementwise import broadcast_shapes
-from minigrad.ops.logic import where
+from minigrad.ops.elementwise import broadcast_shapes, elementwise
 from minigrad.ops.operands import TensorLike, promote
 
 __all__ = ["bitwise_left_shift", "bitwise_right_shift"]
+
+
+# C leaves a shift by too many places undefined. The integers are shifted in 64 bits, and converted back when stored.
+LEFT_SHIFT = elementwise("left_shift", "(uint64_t){1} < 64 ? (uint64_t){0} << ({1} & 63) : 0")
+RIGHT_SHIFT = elementwise("right_shift", "(uint64_t){1} < 64 ? ({0} + (int64_t)0) >> ({1} & 63) : -({0} < 0)")
 
 
 def _operands(name: str, x1: TensorLike, x2: TensorLike) -> tuple[Tensor, Tensor]:
@@ -32,14 +36,10 @@ def _negative_shift_error(places: int) -> Exception:
 def bitwise_left_shift(x1: TensorLike, x2: TensorLike) -> Tensor:
     """Return `x1 << x2`, element by element, for integers. Bits that are shifted past the top are lost."""
     x, places = _operands("bitwise_left_shift", x1, x2)
-    return x * 2**places  # integers wrap around, which drops the high bits
+    return apply(LEFT_SHIFT, x, places)
 
 
 def bitwise_right_shift(x1: TensorLike, x2: TensorLike) -> Tensor:
     """Return `x1 >> x2`, element by element, for integers. A negative number stays negative."""
     x, places = _operands("bitwise_right_shift", x1, x2)
-    # 2**most is the largest power of two that the dtype holds. For a longer shift, one more halving leaves only 0 or
-    # -1.
-    most = np.iinfo(x.dtype).max.bit_length() - 1
-    shifted = x // 2 ** places.clip(max=most)
-    return where(places > most, shifted // 2, shifted)
+    return apply(RIGHT_SHIFT, x, places)

@@ -20,7 +20,7 @@ from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.ordering import argsort
 from minigrad.ops.repeats import pad
 from minigrad.ops.searching import searchsorted
-from minigrad.ops.views import broadcast_to, moveaxis
+from minigrad.ops.views import broadcast_to
 
 __all__ = ["convolve", "diff", "interp", "trapezoid"]
 
@@ -84,8 +84,8 @@ def trapezoid(y: TensorLike, x: TensorLike | None = None, dx: TensorLike = 1.0, 
         if widths.ndim < -from_end or widths.shape[from_end] != heights.shape[from_end]:
             raise ShapeError(f"{problem} needs one place for each sample along axis {axis}.")
         widths = diff(widths, axis=from_end)
-    heights = moveaxis(heights, from_end, 0)
-    sums = moveaxis(heights[1:] + heights[:-1], 0, from_end)
+    axis = heights.ndim + from_end
+    sums = heights[along(axis, slice(1, None))] + heights[along(axis, slice(-1))]
     broadcast_shapes(problem, sums.shape, widths.shape)
     return (widths * sums).sum(from_end) / 2
 

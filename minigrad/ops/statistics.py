@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import DTypeLike, Tensor, as_dtype, float64, int64
+from minigrad.core import DTypeLike, Tensor, apply, as_dtype, float64, int64
 from minigrad.core.errors import ShapeError
 from minigrad.ops.axes import Axes, advises_on_dim, some_axes
 from minigrad.ops.checks import check_range
@@ -20,7 +20,7 @@ from minigrad.ops.grids import atleast_2d
 from minigrad.ops.joining import concatenate
 from minigrad.ops.logic import isnan, where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
-from minigrad.ops.ordering import argsort
+from minigrad.ops.ordering import ARGSORT
 from minigrad.ops.signals import between
 from minigrad.ops.taking import take_along_axis
 from minigrad.ops.views import broadcast_to, inverse_order, moveaxis
@@ -72,11 +72,12 @@ def _quantile(name: str, x: Tensor, q: TensorLike, axis: Axes, method: str, keep
     if ranks.dtype.kind == "f":
         (x,) = promote(x, floating=True)
     columns = moveaxis(x, axes, range(len(axes))).reshape(count, *shape)
-    order = argsort(columns, 0)
+    first, end = _ranks_around(q, count)
+    order = apply(ARGSORT, columns, axis=0, descending=False, ranks=(first, end))
 
     def ranked(rank: Tensor) -> Tensor:
         """Return the values that would be at the positions `rank` if each column were sorted."""
-        return take_along_axis(columns, order[rank.ravel()], 0).reshape(rank.shape + shape)
+        return take_along_axis(columns, order[rank.ravel() - first], 0).reshape(rank.shape + shape)
 
     if ranks.dtype.kind == "f":
         # Interpolate linearly between the two sorted values on either side of each position.
@@ -101,6 +102,15 @@ def _ranks(q: TensorLike, count: int, method: str, like: Tensor) -> Tensor:
         raise _fraction_error(outside[0])
     # A quantile of the numbers 0, 1, 2, ... is its own position, so NumPy can work out the positions for any method.
     return as_tensor(np.quantile(np.arange(count), fractions, method=method), device=like.device)  # type: ignore[call-overload]
+
+
+def _ranks_around(q: TensorLike, count: int) -> tuple[int, int]:
+    """Return a range that holds every rank that the quantiles `q` can need, so that the others need not be sorted."""
+    if type(q) not in (float, int) or not 0 <= q <= 1:  # type: ignore[operator]
+        return 0, count
+    # Every method stays within one place of the linear method's position, and reads the next value too.
+    position = int(q * (count - 1))  # type: ignore[operator, arg-type]
+    return max(position - 2, 0), min(position + 4, count)
 
 
 def _fraction_error(q: float) -> Exception:
@@ -138,11 +148,11 @@ def average(
         # Put the axes of the weights in the order that they have in `x`, and give them size 1 along the other axes.
         w = w.transpose(inverse_order(tuple(map(sorted(axes).index, axes))))
         w = w.reshape([size if i in axes else 1 for i, size in enumerate(x.shape)])
-    total = broadcast_to(w, x.shape).sum(axes, keepdims=keepdims)
+    total = w.sum(axes, keepdims=keepdims) if w.ndim else w * math.prod(x.shape[i] for i in axes)
     if weights is not None:
         check_range((total == 0).sum(), 0, 0, _zero_weight_error)
     out = (x * w).sum(axes, keepdims=keepdims) / total
-    return (out, total) if returned else out
+    return (out, broadcast_to(total, out.shape).copy()) if returned else out
 
 
 def _zero_weight_error(count: int) -> Exception:

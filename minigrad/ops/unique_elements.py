@@ -14,6 +14,7 @@ from minigrad.core import Tensor, int64
 from minigrad.ops.axes import advises_on_dim, one_axis
 from minigrad.ops.logic import values_for_shape
 from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.sorted_order import sorted_order
 from minigrad.ops.taking import take
 
 __all__ = ["unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
@@ -42,14 +43,32 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Tensor
 
 
+def _runs_of_equal_values(values: np.ndarray, equal_nan: bool) -> tuple[np.ndarray, ...]:
+    """Return the indices, the inverse and the counts as `np.unique` does, but by the quicker sort of `argsort`."""
+    flat = values.ravel()
+    order = sorted_order(np, flat, 0, False, (0, flat.size))
+    in_order = flat[order]
+    starts_a_run = np.ones(flat.size, bool)
+    starts_a_run[1:] = in_order[1:] != in_order[:-1]
+    if equal_nan and flat.dtype.kind == "f":
+        starts_a_run[1:] &= ~np.isnan(in_order[:-1])  # the NaNs come last
+    starts = np.flatnonzero(starts_a_run)
+    counts = np.diff(starts, append=flat.size)
+    inverse = np.empty(flat.size, int64)
+    inverse[order] = np.arange(len(starts)).repeat(counts)
+    return order[starts], inverse.reshape(values.shape), counts
+
+
 def _distinct(name: str, a: TensorLike, axis: int | None = None, equal_nan: bool = False) -> UniqueAll:
     """Let NumPy find the indices, and then take the values from the tensor itself, so that it gets gradients."""
     x = as_tensor(a)
     axis = None if axis is None else one_axis(name, axis, x.shape)
     values = values_for_shape(name, x, "Do this outside the function, or count with mg.bincount and a minlength.")
-    _, *found = np.unique(
-        values, return_index=True, return_inverse=True, return_counts=True, axis=axis, equal_nan=equal_nan
-    )
+    if axis is None:
+        found = _runs_of_equal_values(values, equal_nan)
+    else:
+        flags = {"return_index": True, "return_inverse": True, "return_counts": True}
+        found = np.unique(values, axis=axis, equal_nan=equal_nan, **flags)[1:]  # type: ignore[call-overload]
     first, inverse, counts = (as_tensor(array, int64, x.device) for array in found)
     return UniqueAll(take(x, first, axis), first, inverse, counts)
 

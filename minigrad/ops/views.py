@@ -11,8 +11,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.core import Primitive, Tensor, apply, define, per_input, refuse_while_tracing
-from minigrad.core.arrays import address
+import numpy as np
+
+from minigrad.core import Array, ArrayModule, Primitive, Tensor, apply, define, per_input, refuse_while_tracing
+from minigrad.core.arrays import MANY_ELEMENTS, address, clone
 from minigrad.core.errors import ShapeError, warn
 from minigrad.core.slots import array_of, is_weak_scalar, set_weak_scalar, unmapped
 from minigrad.ops import families
@@ -24,10 +26,28 @@ __all__ = ["broadcast_to", "expand_dims", "matrix_transpose", "moveaxis", "ravel
 __all__ += ["swapaxes", "transpose"]
 
 
+def _reshape(xp: ArrayModule, x: Array, shape: tuple[int, ...]) -> Array:
+    if x.size < MANY_ELEMENTS or xp is not np:
+        return x.reshape(shape)
+    try:
+        return x.reshape(shape, copy=False)
+    except ValueError:  # no strides can express the new shape, and `clone` copies a large array on several threads
+        return clone(xp, x).reshape(shape)
+
+
+def _broadcast(xp: ArrayModule, x: Array, shape: tuple[int, ...]) -> Array:
+    if xp is not np or x.size != 1 or not x.flags.c_contiguous:
+        return xp.broadcast_to(x, shape)
+    # The gradient of every sum or mean of a whole tensor comes here, and this takes a fifth of NumPy's time.
+    view = np.ndarray(shape, x.dtype, x, 0, (0,) * len(shape))
+    view.flags.writeable = False
+    return view
+
+
 RESHAPE: Primitive = define(
     "reshape",
     families.VIEW,
-    forward=lambda xp, x, shape: x.reshape(shape),
+    forward=_reshape,
     vjp=per_input(lambda g, out, x, shape: apply(RESHAPE, g, shape=x.shape)),
     reads_inputs=False,
     batch=lambda batch, op, x, shape: apply(op, batch.stacked(x), shape=(batch.size, *shape)),
@@ -43,7 +63,7 @@ TRANSPOSE: Primitive = define(
 BROADCAST = define(
     "broadcast_to",
     families.VIEW,
-    forward=lambda xp, x, shape: xp.broadcast_to(x, shape),
+    forward=_broadcast,
     # The backward sweep sums any gradient down to the shape of its input, so there is nothing to do here.
     vjp=per_input(lambda g, out, x, shape: g),
     reads_inputs=False,

@@ -74,5 +74,5 @@ def test_a_column_that_is_picked_very_often_gets_an_accurate_sum():
 def test_resizing_an_image_transposes_no_array():
     resize = mg.jit(mg.grad(lambda x: (F.interpolate(x, scale_factor=2, mode="bilinear") ** 2).sum()))
     source = resize.source(mg.ones((2, 3, 5, 7)))
-    assert "gather of (2, 3, 10, 2, 14) in (2, 3, 10, 7)" in source
-    assert "scatter of (2, 3, 10, 2, 14) in (2, 3, 10, 7)" in source
+    assert "gather of (2, 3, 5, 2, 14) in (2, 3, 5, 7)" in source
+    assert "scatter of (2, 3, 5, 2, 14) in (2, 3, 5, 7)" in source

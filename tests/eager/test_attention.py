@@ -8,6 +8,7 @@ import pytest
 import minigrad as mg
 from minigrad import nn
 from minigrad.eager import cache
+from minigrad.eager.attention import HeadKernel
 from minigrad.nn import functional as F
 from tests.helpers import leaf
 
@@ -40,7 +41,7 @@ def test_two_kernels_serve_all_lengths(answered, monkeypatch):
         for is_causal in (False, True):
             assert_as_defined(heads(queries, keys), is_causal=is_causal)
     assert answered["attention", "forward"] == answered["attention", "backward"] == 2 * len(lengths)
-    assert len(cache._kernels) == 2
+    assert sum(isinstance(kernel, HeadKernel) for kernel in cache._kernels.values()) == 2
 
 
 @pytest.mark.parametrize("is_causal", [False, True])

@@ -38,6 +38,13 @@ LAYERS = {
     "layer norm of two axes": ("layer_norm", lambda: nn.LayerNorm((5, 7)), (1001, 5, 7)),
     "rms norm": ("rms_norm", lambda: nn.RMSNorm(5001), (7, 5001)),
     "group norm": ("group_norm", lambda: nn.GroupNorm(3, 12), (9, 12, 19, 19)),
+    "group norm of oblong images": ("group_norm", lambda: nn.GroupNorm(3, 12), (9, 12, 19, 35)),
+    "batch norm of signals": ("channel_norm", lambda: nn.BatchNorm1d(13), (7, 13, 801)),
+    "prelu": ("fused", lambda: nn.PReLU(13), (7, 13, 801)),
+    "glu": ("fused", nn.GLU, (301, 502)),
+    "hardswish": ("fused", nn.Hardswish, (3, 23_003)),
+    "relu6": ("fused", nn.ReLU6, (3, 23_003)),
+    "selu": ("fused", nn.SELU, (3, 23_003)),
     "instance norm": ("channel_norm", lambda: nn.InstanceNorm2d(13, affine=True), (7, 13, 19, 19)),
     "mean pool": ("sum_pool", lambda: nn.AvgPool2d(2), (7, 13, 19, 19)),
     "softmax": ("softmax", lambda: nn.Softmax(-1), (7, 53, 190)),
@@ -49,7 +56,7 @@ LAYERS = {
     "softplus": ("fused", lambda: nn.Softplus(3, 4), (3, 23_003)),
     "tanh gelu": ("tanh_gelu", lambda: nn.GELU("tanh"), (3, 11_003)),
 }
-# The element-wise ops that have a forward kernel, each with a reference implementation.
+# Some costly element-wise ops, each with a reference implementation.
 COSTLY = {"exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "sin": np.sin, "cos": np.cos}
 COSTLY |= {"tanh": np.tanh, "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)), "erf": np.vectorize(math.erf)}
 COSTLY |= {"logaddexp": lambda x: np.logaddexp(0.5, x), "relu": lambda x: np.maximum(x, 0)}
@@ -59,7 +66,7 @@ LAYER_CASES += [pytest.param(name, "float64", marks=pytest.mark.slow) for name i
 
 
 def test_every_op_with_a_forward_kernel_has_a_case():
-    with_tests_of_their_own = {"recurrence", "attention", "masked_attention", *COSTLY}
+    with_tests_of_their_own = {"recurrence", "attention", "masked_attention", "gaussian", "nextafter"}
     tested = {op for op, *_ in LAYERS.values()} | with_tests_of_their_own
     assert tested == {op.name for op in COMPILED_KERNELS if COMPILED_KERNELS[op].forward}
 
@@ -263,4 +270,4 @@ def test_a_new_setting_or_size_of_an_optimizer_needs_no_new_kernel(monkeypatch):
 def test_a_weight_that_may_change_its_width_stays_on_numpy(answered):
     x = mg.ones((300, 200))
     assert F.linear(x, x).min() == 200 and abs(F.layer_norm(x, 200)).max() < 1e-6
-    assert not answered
+    assert not answered["linear", "forward"] and not answered["layer_norm", "forward"]

@@ -513,7 +513,8 @@ def _module(name, **members):
 
 _UFUNCS = """abs add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_or bitwise_xor ceil
 copysign cos cosh divide equal exp expm1 floor fmod greater_equal hypot isfinite less less_equal log log10 log1p
-log2 logaddexp matmul maximum minimum multiply negative not_equal power rint sign sin sinh sqrt subtract tan tanh"""
+log2 logaddexp matmul maximum minimum multiply negative not_equal power rint sign sin sinh sqrt subtract tan tanh
+left_shift right_shift"""
 _FUNCTIONS = {
     **{name: (getattr(np, name), "out") for name in _UFUNCS.split()},
     **{name: (getattr(np, name), "dtype") for name in ("zeros", "eye", "arange")},

@@ -17,7 +17,7 @@ from tests.helpers import assert_close, leaf
 from tests.op_table import ROWS
 
 WITH_A_KERNEL = [op for op in BACKEND_KERNELS["numpy"] if isinstance(op, Primitive)]
-CASES = [row for row in ROWS if PRIMITIVES[row.primitive] in WITH_A_KERNEL]
+CASES = [row for row in ROWS if not row.is_special_case and PRIMITIVES[row.primitive] in WITH_A_KERNEL]
 
 
 def outputs(function, arrays, seed, device="cpu"):

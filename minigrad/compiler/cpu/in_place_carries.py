@@ -16,6 +16,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from minigrad.compiler.in_place_writes import merge_overwrites
 from minigrad.compiler.ir import Buffer, Kind, Op
 from minigrad.compiler.lowered_loops import Body, CarriedBuffer
 from minigrad.compiler.simplify import drop_unused
@@ -34,6 +35,8 @@ def overwrite_in_place(body: Body) -> Body:
     for carry in body.carries:
         if carry.last.buffer.size >= MIN_ELEMENTS and carry.new.is_whole:
             ops = _update_in_place(ops, carry, [value.buffer for value in body.results]) or ops
+    if ops is body.ops:  # with no op in place, any run of writes can at least share one copy
+        ops = merge_overwrites(ops, in_place=False, results=body.results)
     return replace(body, ops=drop_unused(ops, body.results))
 
 

@@ -11,7 +11,8 @@ This file puts the loops over i and j back outside, and returns a transposed vie
     for i: for j: for k: out[i, j, k] = x[i, j, index[k]]
 
 The new op's attribute "outer" says how many axes come before the indexed ones, in its input and its output alike.
-Importing this file registers it with `compiler/lowering.py`.
+The file also lowers `x.at[...].max` and `.min` to a single pass. Importing it registers all this with
+`compiler/lowering.py`.
 """
 
 from __future__ import annotations
@@ -20,13 +21,16 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+from minigrad.compiler.data_movement import COMBINING_SCATTER
 from minigrad.compiler.ir import Value
 from minigrad.compiler.lowering import Lowering
 from minigrad.core import CPU, Attrs, Primitive
 from minigrad.core.kernel_registry import register
 from minigrad.graph.graphs import Var
 from minigrad.graph.layouts import Layout
+from minigrad.ops.at import SCATTER_EXTREME
 from minigrad.ops.data_movement import GATHER, SCATTER
+from minigrad.ops.piecewise import MAXIMUM, MINIMUM
 from minigrad.ops.views import inverse_order
 
 # If a scatter's result is more than this many times the size of its input, it keeps the order that its readers expect.
@@ -77,5 +81,11 @@ def _permuted(x: Value, axes: Sequence[int]) -> Value:
     return Value(x.buffer, Layout(shape, strides, x.layout.offset))
 
 
+def _lower_scatter_extreme(lowering: Lowering, x: Value, values: Value, places: Value, largest: bool) -> list[Value]:
+    attrs = {"combine": (MAXIMUM if largest else MINIMUM).kernel}
+    return lowering.emit(COMBINING_SCATTER, [x, values, places], attrs, Var(x.shape, x.dtype, CPU))
+
+
+register(SCATTER_EXTREME, "c", _lower_scatter_extreme)
 register(GATHER, "c", partial(_lower_in_memory_order, GATHER))
 register(SCATTER, "c", partial(_lower_in_memory_order, SCATTER))

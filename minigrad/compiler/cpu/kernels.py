@@ -1,8 +1,7 @@
 """Writing the C function for a fused kernel. `emit.py` and `portable/emit.py` call `sources_for`.
 
 Each op belongs to a family, such as the element-wise ops or the gathers, and one writer serves a whole family. The
-table at the end of this file registers the writers. Those for matrix products, running totals and range checks are
-defined here.
+table at the end of this file registers the writers. The one for matrix products is defined here.
 """
 
 from __future__ import annotations
@@ -10,14 +9,15 @@ from __future__ import annotations
 from functools import partial
 
 from minigrad.compiler import data_movement
-from minigrad.compiler.c_text import KernelSource, c_type, literal, nest, subscript
+from minigrad.compiler.c_text import KernelSource, c_type, nest, subscript
 from minigrad.compiler.cpu import factorisations, sorting
 from minigrad.compiler.cpu.fused_loops import loop_kernel
 from minigrad.compiler.cpu.handwritten_kernels import headers_for
 from minigrad.compiler.cpu.packing import PACK, PACKED_MATMUL, product_function
+from minigrad.compiler.cpu.range_checks import range_check
+from minigrad.compiler.cpu.running_totals import running_total
 from minigrad.compiler.cpu.scalarisation import scalar_kernel
 from minigrad.compiler.fuse import FusedKernel, is_fusible
-from minigrad.compiler.fused_loop_body import c_expression
 from minigrad.compiler.in_place_writes import PATCH, patch_kernels
 from minigrad.compiler.ir import Op, Value
 from minigrad.ops import families
@@ -107,41 +107,6 @@ def _product(op: Op) -> list[KernelSource]:
     return [source]
 
 
-def _running_total(op: Op) -> list[KernelSource]:
-    """Write an op such as `cumsum`, in which each output combines the output before it with one more input."""
-    (x,) = op.inputs
-    (axis,) = op.axes
-    out = op.output
-    source = KernelSource("running", f"{op.primitive.name} along axis {axis} of {x.shape}", [out.buffer])
-    if out.buffer.size:
-        target = source.pointer(out.buffer)
-        index = subscript(out.layout.strides)
-        combined = c_expression(op, f"{target}[{index} - {out.layout.strides[axis]}]", "x")
-        load = f"const {c_type(x.dtype)} x = {source.read(x, subscript(x.layout.strides))};"
-        source.body = nest(x.shape, [load, f"{target}[{index}] = i{axis} ? {combined} : x;"])
-    return [source]
-
-
-def _check(op: Op) -> list[KernelSource]:
-    """Write a range check, which copies its input to its output and returns 0.
-
-    If a value is out of range, the kernel returns 1, and leaves that value first in the output for the error message.
-    """
-    (x,) = op.inputs
-    out = op.output
-    source = KernelSource("check", f"range check over {x.shape}", [out.buffer], declaration="MG_KERNEL int")
-    if out.buffer.size:
-        low, high = (literal(op.attrs[end], x.dtype) for end in ("low", "high"))
-        target = source.pointer(out.buffer)
-        body = [
-            f"const {c_type(x.dtype)} x = {source.read(x, subscript(x.layout.strides))};",
-            f"if (!(x >= {low} && x <= {high})) return {target}[0] = x, 1;",
-            f"{target}[{subscript(out.layout.strides)}] = x;",
-        ]
-        source.body = [*nest(x.shape, body), "return 0;"]
-    return [source]
-
-
 # `loop_kernel` takes a whole fused kernel and returns one function. The other writers take one op and return a list.
 families.ELEMENTWISE.kernels["c"] = families.REDUCTION.kernels["c"] = loop_kernel
 families.CONTRACTION.kernels["c"] = _product
@@ -149,7 +114,7 @@ families.JOIN.kernels["c"] = partial(data_movement.join, KernelSource)
 families.GATHER.kernels["c"] = partial(data_movement.gather, KernelSource)
 families.SCATTER.kernels["c"] = partial(data_movement.scatter, KernelSource)
 PATCH.family.kernels["c"] = partial(patch_kernels, KernelSource)
-families.CUMULATIVE.kernels["c"] = _running_total
-families.CHECK.kernels["c"] = _check
+families.CUMULATIVE.kernels["c"] = running_total
+families.CHECK.kernels["c"] = range_check
 families.MATRIX.kernels["c"] = factorisations.factorisation
-families.SORT.kernels["c"] = sorting.merge_sort
+families.SORT.kernels["c"] = sorting.argsort

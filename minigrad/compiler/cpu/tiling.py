@@ -22,7 +22,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from minigrad.compiler.cpu import factorisations
+from minigrad.compiler.cpu import factorisations, sorting
 from minigrad.compiler.cpu.handwritten_kernels import HANDWRITTEN
 from minigrad.compiler.cpu.packing import CACHED_MATRIX_BYTES, PACK, PACKED_MATMUL, STRIP_COLUMNS
 from minigrad.compiler.data_movement import destinations
@@ -70,7 +70,9 @@ def estimate_cycles(kernel: FusedKernel) -> int:
     if op.family is families.MATRIX:
         return factorisations.estimate_cycles(op)
     if op.family is families.SORT:
-        return op.inputs[0].layout.size * 50
+        return sorting.estimate_cycles(op)
+    if op.family is families.CUMULATIVE:
+        return op.output.layout.size * 2
     if op.family is HANDWRITTEN:
         return op.attrs["cycles"] * math.prod(op.output.shape[:-1])
     if is_fusible(op):
@@ -104,6 +106,8 @@ def find_cut(kernel: FusedKernel, threads: int) -> Cut | None:
     axis = _leading_axis(shape)
     if kernel.is_scalarised or 0 in shape or axis is None:
         return None
+    if op.family is families.SORT and not sorting.has_kernel(op):
+        return None
 
     if is_fusible(op):
         cut = Cut(shape[axis], {each: _loop_axes(each) for each in kernel.ops})
@@ -111,6 +115,8 @@ def find_cut(kernel: FusedKernel, threads: int) -> Cut | None:
         # The first `batched` inputs have the batch's axes. The others, such as filters, serve the whole batch.
         batched = op.attrs["batched"]
         cut = Cut(shape[axis], {op: [*[axis] * batched, *[None] * (len(op.inputs) - batched), axis]})
+    elif op.family in (families.CUMULATIVE, families.SORT) and axis not in op.axes:
+        cut = Cut(shape[axis], {op: [axis, axis]}, min_slices=8)
     elif op.primitive is PACK:
         # The columns of a matrix run along the first axis of its packed copy.
         cut = Cut(op.inputs[0].shape[1], {op: [1, 0]}, multiple=STRIP_COLUMNS)

@@ -86,9 +86,15 @@ def _argmax_or_argmin(kind: str, call: Call, x: Value, axis: Axes) -> Value:
     return where(any_of(nans, [first], False), op("ArgMax", nans, dtype=int64, axis=first, keepdims=0), found)
 
 
-def _argsort(call: Call, x: Value, axis: int) -> Value:
-    """Translate argsort as TopK, which is a stable sort. A second sort moves any NaNs to the end."""
-    order = partial(op, "TopK", dtype=int64, axis=axis, largest=0)
+def _argsort(call: Call, x: Value, axis: int, descending: bool, ranks: tuple[int, int]) -> Value:
+    shape = call.inputs[0].shape
+    order = _whole_order(call, x, axis, descending)
+    return order if ranks == (0, shape[axis]) else sliced(order, len(shape), along(axis % len(shape), slice(*ranks)))
+
+
+def _whole_order(call: Call, x: Value, axis: int, descending: bool) -> Value:
+    """Translate a whole sort as TopK, which is stable. A second sort moves any NaNs beyond the largest values."""
+    order = partial(op, "TopK", dtype=int64, axis=axis, largest=int(descending))
     count = ints([call.inputs[0].shape[axis]])
     if x.dtype.kind != "f":
         return order(x, count)

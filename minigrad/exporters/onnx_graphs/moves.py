@@ -18,8 +18,9 @@ from typing import Any, TypeAlias
 
 from minigrad.exporters.onnx_graphs.nodes import Value, expand, ints, op, reshape, squeeze, unsqueeze, zeros
 from minigrad.graph.graphs import Call
-from minigrad.graph.layouts import Layout
+from minigrad.graph.layouts import Layout, layout_of
 from minigrad.ops.axes import along
+from minigrad.ops.putting import WHOLE, View
 
 # A key is what stands between the brackets of `x[1, :, None]`.
 _KeyItem: TypeAlias = int | slice | EllipsisType | None
@@ -161,6 +162,12 @@ def _overwrite(call: Call, old: Value, values: Value, *indices: Value, into: Lay
     return reshape(flat, call.outputs[0].shape)
 
 
+def _put_in_view(call: Call, x: Value, values: Value, *indices: Value, view: View = WHOLE, **attrs: bool) -> Value:
+    if indices and view == WHOLE:
+        return _put(call, x, values, *indices)
+    return _overwrite(call, x, values, *indices, into=layout_of(view, call.outputs[0].shape))
+
+
 def _strided(call: Call, x: Value, layout: Layout) -> Value:
     """Translate a view of `x` that is given by an offset and strides."""
     # A constant that has a name is a weight. A view of a weight is computed here and stored in the file as a weight, so
@@ -178,7 +185,7 @@ TRANSLATORS: dict[str, Callable[..., Value]] = {
     "broadcast_to": lambda call, x, shape: expand(x, shape),
     "gather": lambda call, x, *indices: gathered(x, *indices),
     "scatter": lambda call, values, *at, shape, add: _put(call, zeros(shape, values.dtype), values, *at, add=add),
-    "put": _put,
+    "put": _put_in_view,
     "join": _join,
     "overwrite": _overwrite,
     "strided": _strided,

@@ -274,7 +274,7 @@ def silu(input: TensorLike) -> Tensor:
     return fused(_silu, x)
 
 
-def _leaky_relu(x: Tensor, negative_slope: float) -> Tensor:
+def _leaky_relu(x: Tensor, negative_slope: Tensor | float) -> Tensor:
     return where(x > 0, x, chain(negative_slope, x))
 
 
@@ -367,6 +367,10 @@ def softplus(input: TensorLike, beta: float = 1.0, threshold: float = 20.0) -> T
     return fused(_softplus, x, numbers=(beta, threshold))
 
 
+def _selu(x: Tensor) -> Tensor:
+    return SELU_SCALE * _elu(x, SELU_ALPHA)
+
+
 def selu(input: TensorLike) -> Tensor:
     r"""Apply an `F.elu` that is scaled so that activations keep a mean of 0 and a variance of 1 from layer to layer.
 
@@ -390,7 +394,8 @@ def selu(input: TensorLike) -> Tensor:
     References:
         Klambauer, Unterthiner, Mayr and Hochreiter (2017), "Self-Normalizing Neural Networks".
     """
-    return SELU_SCALE * elu(input, SELU_ALPHA)
+    (x,) = promote(input, floating=True)
+    return fused(_selu, x)
 
 
 def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
@@ -425,7 +430,11 @@ def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
             "Give it one slope, or one for each channel in axis 1.",
         )
     per_channel_shape = () if slopes.size == 1 else (slopes.size, *[1] * (x.ndim - 2))
-    return where(x > 0, x, chain(slopes.reshape(per_channel_shape), x))
+    return fused(_leaky_relu, x, slopes.reshape(per_channel_shape))
+
+
+def _relu6(x: Tensor) -> Tensor:
+    return where(x >= 6, 6, x.relu())
 
 
 def relu6(input: TensorLike) -> Tensor:
@@ -447,7 +456,11 @@ def relu6(input: TensorLike) -> Tensor:
         tensor([0., 3., 6.])
     """
     (x,) = promote(input, floating=True)
-    return where(x >= 6, 6, x.relu())
+    return fused(_relu6, x)
+
+
+def _hardswish(x: Tensor) -> Tensor:
+    return where(x >= 3, x, where(x <= -3, 0, x * (x + 3) / 6))
 
 
 def hardswish(input: TensorLike) -> Tensor:
@@ -472,7 +485,11 @@ def hardswish(input: TensorLike) -> Tensor:
         Howard et al. (2019), "Searching for MobileNetV3".
     """
     (x,) = promote(input, floating=True)
-    return where(x >= 3, x, where(x <= -3, 0, x * (x + 3) / 6))
+    return fused(_hardswish, x)
+
+
+def _logsigmoid(x: Tensor) -> Tensor:
+    return -logaddexp(0, -x)
 
 
 def logsigmoid(input: TensorLike) -> Tensor:
@@ -494,7 +511,11 @@ def logsigmoid(input: TensorLike) -> Tensor:
         -1000.0
     """
     (x,) = promote(input, floating=True)
-    return -logaddexp(0, -x)
+    return fused(_logsigmoid, x)
+
+
+def _gated(values: Tensor, gates: Tensor) -> Tensor:
+    return chain(gates.sigmoid(), values)
 
 
 @advises_on_dim
@@ -524,4 +545,4 @@ def glu(input: TensorLike, axis: int = -1) -> Tensor:
     if x.shape[one_axis("glu", axis, x.shape)] % 2:
         raise ShapeError(f"glu cannot halve axis {axis} of shape {x.shape}.", "Give that axis an even size.")
     values, gates = split(x, 2, axis)
-    return chain(gates.sigmoid(), values)
+    return fused(_gated, values, gates)

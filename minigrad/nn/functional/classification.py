@@ -27,7 +27,7 @@ from minigrad.ops.creation import arange
 from minigrad.ops.data_movement import GATHER
 from minigrad.ops.elementwise import chain
 from minigrad.ops.operands import TensorLike, as_tensor, promote
-from minigrad.ops.views import moveaxis
+from minigrad.ops.views import broadcast_to, moveaxis
 
 __all__ = ["cross_entropy", "nll_loss"]
 
@@ -155,12 +155,12 @@ def nll_loss(
     node = node_of(scores)
     if node and node.primitive is SOFTMAX:
         warn("nll_loss needs log-probabilities, but got a softmax's output. Use log_softmax.")
-    return _class_loss("nll_loss", lambda x: x, scores, target, weight, ignore_index, reduction, 0.0, axis)
+    return _class_loss("nll_loss", lambda x, axis: x, scores, target, weight, ignore_index, reduction, 0.0, axis)
 
 
 def _class_loss(
     name: str,
-    log_probabilities: Callable[[Tensor], Tensor],
+    log_probabilities: Callable[[Tensor, int], Tensor],
     logits: Tensor,
     target: TensorLike,
     weight: TensorLike | None,
@@ -184,28 +184,27 @@ def _class_loss(
     if not isinstance(label_smoothing, (int, float)) or label_smoothing != 0:
         smoothing = check_range(as_tensor(label_smoothing, logits.dtype, logits.device), 0, 1, _bad_smoothing)
 
+    scores = log_probabilities(logits, class_axis)
     if class_axis != logits.ndim - 1:
-        logits = moveaxis(logits, class_axis, -1)
+        scores = moveaxis(scores, class_axis, -1)
         target = moveaxis(target, class_axis, -1) if target.dtype.kind == "f" else target
-    # The cost of a class is the loss that the example would have if that class were its label.
-    costs = -log_probabilities(logits)
+    # The score of a class is minus the loss that the example would have if that class were its label.
     if weight is not None:
         # With `chain`, a class of weight 0 costs nothing, even if its log-probability is -inf.
-        costs = chain(weight, costs)
-
+        scores = chain(weight, scores)
     if target.dtype.kind == "f":
         probabilities = as_tensor(target, logits.dtype)
         if smoothing is not None:
             probabilities = probabilities * (1 - smoothing) + smoothing / classes
-        return reduced(chain(probabilities, costs).sum(-1), reduction)
+        return reduced(0 - chain(probabilities, scores).sum(-1), reduction)
 
     labels = as_tensor(target, int64)
     counted = labels != ignore_index
     # An ignored label becomes 0, which is a valid index. Its loss is multiplied by 0 at the end.
     labels = check_range(labels * counted, 0, classes - 1, lambda label: _bad_label(name, label, classes))
-    losses = _pick(costs, labels)
+    losses = -_pick(scores, labels)
     if smoothing is not None:
-        losses = chain(1 - smoothing, losses) + chain(smoothing, costs.mean(-1))
+        losses = chain(1 - smoothing, losses) + chain(smoothing, -scores.mean(-1))
     counts = counted.astype(logits.dtype)
     return reduced(chain(counts, losses), reduction, counts if weight is None else counts * weight[labels])
 
@@ -242,9 +241,13 @@ CROSS_ENTROPY = inlined_composite("cross_entropy", _cross_entropy_of_rows)
 
 def _pick(values: Tensor, labels: Tensor) -> Tensor:
     """Return, from each row along the last axis, the entry at that row's label. The caller has checked the labels."""
-    if labels.ndim != 1:
-        return _pick(values.reshape(math.prod(labels.shape), values.shape[-1]), labels.ravel()).reshape(labels.shape)
-    return apply(GATHER, values, arange(len(labels), device=labels.device), labels)
+    if not labels.ndim:
+        return apply(GATHER, values, labels)
+    # Every other axis is indexed by 0, 1, 2, ..., so that each label stays in its own row.
+    rows = [arange(size, device=labels.device) for size in labels.shape]
+    if labels.ndim > 1:
+        rows = [broadcast_to(row.reshape(-1, *[1] * later), labels.shape) for later, row in enumerate(rows[::-1])][::-1]
+    return apply(GATHER, values, *rows, labels)
 
 
 def _class_axis(name: str, logits: Tensor, target: Tensor, axis: int | None) -> int:

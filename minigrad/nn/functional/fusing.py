@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 from minigrad.autodiff.by_definition import inlined_composite
 from minigrad.core import Tensor, apply
-from minigrad.core.kernel_registry import MANY_ELEMENTS, may_use_kernels
+from minigrad.core.arrays import MANY_ELEMENTS
+from minigrad.core.kernel_registry import may_use_kernels
 from minigrad.core.slots import share_float_dtype
 from minigrad.ops.operands import TensorLike, as_tensor
 
@@ -24,7 +25,7 @@ def fused(function: Callable[..., Tensor], *tensors: Tensor, numbers: tuple[Tens
     Args:
         function: An element-wise function. It must be defined at the top level of a module, because its kernel is
             cached with the function object as the key.
-        tensors: Tensors of one shape.
+        tensors: Tensors that broadcast to the shape of the first.
         numbers: Further arguments. They become inputs of the kernel, so a new value needs no new compilation.
     """
     x = tensors[0]

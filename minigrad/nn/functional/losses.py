@@ -119,6 +119,11 @@ def l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -
     return reduced(abs(input - target), reduction)
 
 
+def _huber(input: Tensor, target: Tensor, delta: Tensor | float) -> Tensor:
+    error = input - target
+    return where(abs(error) < delta, error.square() / 2, delta * (abs(error) - delta / 2))
+
+
 def huber_loss(input: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0) -> Tensor:
     r"""Return a loss that is quadratic for small errors and linear for large ones, so that outliers count for less.
 
@@ -149,8 +154,7 @@ def huber_loss(input: TensorLike, target: TensorLike, reduction: str = "mean", d
     input, target = _checked_pair("huber_loss", input, target)
     if isinstance(delta, (int, float)) and not delta > 0:
         raise ValueError(f"huber_loss needs a delta above 0, but got {delta}.")
-    error = input - target
-    return reduced(where(abs(error) < delta, error.square() / 2, delta * (abs(error) - delta / 2)), reduction)
+    return reduced(fused(_huber, input, target, numbers=(delta,)), reduction)
 
 
 def _checked_not_negative(name: str, what: str, value: TensorLike, like: Tensor, remedy: str = "") -> Tensor:
@@ -161,6 +165,11 @@ def _checked_not_negative(name: str, what: str, value: TensorLike, like: Tensor,
         math.inf,
         lambda bad: ValueError(f"{name} needs a {what} of 0 or more, but got {bad}. {remedy}".strip()),
     )
+
+
+def _smooth_l1(input: Tensor, target: Tensor, width: Tensor) -> Tensor:
+    error = input - target
+    return where(abs(error) < width, error.square() / (2 * width), abs(error) - width / 2)
 
 
 def smooth_l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
@@ -191,9 +200,8 @@ def smooth_l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "m
         Girshick (2015), "Fast R-CNN".
     """
     input, target = _checked_pair("smooth_l1_loss", input, target)
-    error = input - target
     width = _checked_not_negative("smooth_l1_loss", "beta", beta, input)
-    return reduced(where(abs(error) < width, error.square() / (2 * width), abs(error) - width / 2), reduction)
+    return reduced(fused(_smooth_l1, input, target, width), reduction)
 
 
 def gaussian_nll_loss(
@@ -325,8 +333,7 @@ def binary_cross_entropy_with_logits(
     if node and node.primitive is PRIMITIVES["sigmoid"]:
         warn(f"{name} applies sigmoid itself, but got a sigmoid's output. Pass it the raw scores.")
     y = _checked_probabilities(name, "targets", y, "Use the labels 0 and 1.")
-    # `fused` runs the function as one op if the tensors are large. It needs tensors of one shape, which `pos_weight`
-    # may not have.
+    # `fused` runs the function as one op if the tensors are large.
     losses = fused(_logistic_losses, x, y) if pos_weight is None else _logistic_losses(x, y, pos_weight)
     return reduced(_weighted(name, losses, weight), reduction)
 

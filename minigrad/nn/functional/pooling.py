@@ -34,6 +34,10 @@ from minigrad.ops.taking import take_along_axis
 __all__ = ["adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool2d", "avg_pool1d", "avg_pool2d"]
 __all__ += ["max_pool1d", "max_pool2d"]
 
+# An adaptive pool with equal windows is an ordinary pool, whose code grows with the window. Beyond this many elements
+# in a window, the general method is better.
+_LARGEST_PLAIN_WINDOW = 81
+
 
 def _max_pool(x: Tensor, window: Window, widths: Sequence[tuple[int, int]]) -> Tensor:
     """Return the maximum of each window. `widths` is the padding `(before, after)` of each spatial axis."""
@@ -409,6 +413,12 @@ def adaptive_max_pool2d(
     *leading, height, width = x.shape
     if not height * width:
         raise ShapeError(f"adaptive_max_pool2d has no values to choose from in shape {x.shape}.")
+    window = height // out_shape[0], width // out_shape[1]
+    if (
+        not (height % out_shape[0] or width % out_shape[1] or return_indices)
+        and math.prod(window) <= _LARGEST_PLAIN_WINDOW
+    ):
+        return max_pool2d(x, window)
     rows, columns = map(_adaptive_windows, (height, width), out_shape)
     # Each row of `pixel_indices` holds the flat indices of the pixels in one window.
     pixel_indices = (rows[:, None, :, None] * width + columns[:, None]).reshape(math.prod(out_shape), -1)

@@ -7,16 +7,17 @@ of weight 0 has no effect even if it is infinite or NaN.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from minigrad.core import Tensor, int64
 from minigrad.core.errors import ShapeError
+from minigrad.nn.functional.fusing import fused
 from minigrad.nn.functional.windows import PAD_MODES, padded, per_axis
 from minigrad.ops.axes import ShapeLike, along, integers
 from minigrad.ops.elementwise import chain
+from minigrad.ops.joining import stack
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 from minigrad.ops.piecewise import floor, round
@@ -136,7 +137,12 @@ def _resize_linear(x: Tensor, axis: int, size: int, step: float, align_corners: 
     low = positions.astype(int)
     fraction = (positions - low).reshape(-1, *[1] * (x.ndim - 1 - axis))
     pairs = x[along(axis, np.stack([low, np.minimum(low + 1, last)]))]
-    return chain(1 - fraction, pairs[along(axis, 0)]) + chain(fraction, pairs[along(axis, 1)])
+    weights = (as_tensor(weight, x.dtype, x.device) for weight in (1 - fraction, fraction))
+    return fused(_blend, pairs[along(axis, 0)], pairs[along(axis, 1)], *weights)
+
+
+def _blend(low: Tensor, high: Tensor, low_weight: Tensor, high_weight: Tensor) -> Tensor:
+    return chain(low_weight, low) + chain(high_weight, high)
 
 
 def interpolate(
@@ -197,7 +203,8 @@ def interpolate(
     new_size = per_axis(
         "size", [int(n * factor) for n, factor in zip(old_size, factors)] if size is None else size, len(old_size)
     )
-    for axis, (before, after, factor) in enumerate(zip(old_size, new_size, factors), 2):
+    # The last axis is the slowest to resize, since its elements move one by one. So it goes first, while there are few.
+    for axis, (before, after, factor) in reversed(list(enumerate(zip(old_size, new_size, factors), 2))):
         step = 1 / factor if size is None else before / after
         if mode == "nearest":
             x = _resize_nearest(x, axis, after, step)
@@ -274,27 +281,21 @@ def grid_sample(
             f"but got shapes {x.shape} and {points.shape}."
         )
 
-    def neighbours(coordinate: Tensor, size: int) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """Return `(index, whether it is inside the image, weight)` for each pixel that is read along one axis."""
+    def neighbours(coordinate: Tensor, size: int) -> tuple[Tensor, Tensor]:
+        """Return the indices and the weights of the pixels that are read along one axis, as two stacks."""
         position = _in_pixels(coordinate, size, padding_mode, align_corners)
         position = round(position) if mode == "nearest" else position
         low = floor(position).detach()
-        candidates = [(low, low + 1 - position), (low + 1, position - low)]
-        if mode == "nearest":
-            candidates = candidates[:1]  # a rounded position gives the first pixel the whole weight
-        found = []
-        for pixel, weight in candidates:
-            exists = (pixel >= 0) & (pixel < size)
-            found.append((where(exists, pixel, 0).astype(int64), exists, weight))
-        return found
+        pixels, weights = [low, low + 1], [low + 1 - position, position - low]
+        count = 1 if mode == "nearest" else 2  # a rounded position gives the first pixel the whole weight
+        pixel = stack(pixels[:count])
+        return where((pixel >= 0) & (pixel < size), pixel, size).astype(int64), stack(weights[:count])
 
-    pixels = x.transpose(0, 2, 3, 1)  # channels last, so that one index fetches all the channels of a pixel
-    images = np.arange(len(x))[:, None, None]
-    rows, columns = neighbours(points[..., 1], x.shape[2]), neighbours(points[..., 0], x.shape[3])
-    terms = []
-    for (row, has_row, row_weight), (column, has_column, column_weight) in itertools.product(rows, columns):
-        weight = (row_weight * column_weight)[..., None]
-        values = where((has_row & has_column)[..., None], pixels[images, row, column], 0)
-        terms.append(chain(weight, values))
-    first, *rest = terms
-    return sum(rest, first).transpose(0, 3, 1, 2)
+    # The channels go last, so that one index fetches all those of a pixel. Every point outside the image reads one more
+    # row or column, of zeros.
+    pixels = padded(x.transpose(0, 2, 3, 1), [(0, 1), (0, 1), (0, 0)])
+    rows, row_weights = neighbours(points[..., 1], x.shape[2])
+    columns, column_weights = neighbours(points[..., 0], x.shape[3])
+    corners = pixels[np.arange(len(x))[:, None, None], rows[:, None], columns]
+    weights = row_weights[:, None] * column_weights
+    return chain(weights[..., None], corners).sum((0, 1)).transpose(0, 3, 1, 2)
