@@ -44,6 +44,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 bench: peers
+	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python benchmarks/compare.py --suite odd --rounds 3
 	$(BIN)/python benchmarks/compare.py --suite batch-x10 --rounds 3 $(FASTEST)
 	$(BIN)/python benchmarks/compare.py --suite width-x10 --rounds 3 $(FASTEST)

@@ -91,7 +91,7 @@ def with_jax(case: Case, sizes: Sizes, dtype: str) -> Step | None:
 
     if case.layer or not case.compiles:
         return None
-    jax.config.update("jax_enable_x64", dtype == "float64")
+    jax.config.update("jax_enable_x64", dtype == "float64")  # JAX's integers too have 32 bits unless this is set
     inputs = [jax.numpy.asarray(array) for array in case.arrays(sizes, dtype)]
     key = jax.random.key(0) if case.is_random else None
 

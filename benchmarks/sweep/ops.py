@@ -179,6 +179,7 @@ LINEAR_ALGEBRA = [
     *_linear_algebra("a batch", "matrices", "order"),
     *_linear_algebra("one matrix", "", "big"),
     Case("linalg.lstsq", lambda lib, a, b: lib.linalg.lstsq(a, b)[0], "length side", "length 3"),
+    Case("linalg.qr, complete", lambda lib, a: lib.linalg.qr(a, "complete")[0][:, :3] ** 2, fixed(positive("big 3"))),
     calling("linalg.norm", GRID, axis=1),
     calling("linalg.vector_norm", GRID, ord=1),
     calling("linalg.matrix_norm", CUBE),

@@ -39,6 +39,17 @@ def test_other_compilers_and_targets_give_the_same_numbers(monkeypatch, compiler
             assert_close(got, expected, 1e-4)
 
 
+@pytest.mark.parametrize(("compiler", "flags"), [("clang", ""), ("gcc", "-march=x86-64"), ("gcc", "-march=haswell")])
+def test_the_kernels_for_any_shape_are_right_with_other_compilers_and_targets(compiler, flags):
+    program_path(compiler)
+    if flags and (os.uname().machine != "x86_64" or "avx2" not in toolchain._processor()):
+        pytest.skip(f"{flags} cannot run here")
+    # Eager mode keeps its kernels for as long as the process lasts, so this needs a process of its own.
+    script = "from tests.eager.large_ops import check_one_of_each; check_one_of_each(); print('done')"
+    done = python("-W", "error", "-c", script, CC=compiler, MINIGRAD_CFLAGS=flags)
+    assert (done.stdout, done.stderr) == ("done\n", "")
+
+
 @pytest.mark.parametrize(
     ("compiler", "target"), [("aarch64-linux-gnu-gcc", "-march=armv8-a"), ("gcc", "-march=icelake-server")]
 )
@@ -136,6 +147,7 @@ from tests.random_graphs import random_program
 from tests.capture.test_for_each import Training
 from tests.compiler.test_direct_kernels import compare_one_of_each
 from tests.compiler.test_inner_indices import compare_some
+from tests.eager.large_ops import check_one_of_each
 from tests.helpers import leaf
 from tests.transforms.random_loops import Program, derivatives
 cut_finely(pytest.MonkeyPatch(), threads=2)
@@ -149,6 +161,7 @@ for seed in (1, 2, 16):
     mg.jit(derivatives(loops))(*map(leaf, loops.inputs))
 compare_one_of_each()
 compare_some(0)
+check_one_of_each()
 run = Training()
 run.step.for_each(run.loader)
 print(len(NETWORKS))
