@@ -16,6 +16,7 @@ Each target puts its own loops or threads around these statements, and keeps the
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -57,12 +58,20 @@ def reductions(fused: FusedKernel) -> list[Op]:
     return [op for op in fused.ops if op.family is families.REDUCTION]
 
 
-def loop_of(source: KernelSource, fused: FusedKernel) -> FusedLoop:
-    """Write one iteration of a fused loop. Each buffer that it reads or writes becomes a parameter of `source`."""
+def loop_of(
+    source: KernelSource, fused: FusedKernel, swaps_last_axes: Callable[[list[int], list[Strides]], bool] | None = None
+) -> FusedLoop:
+    """Write one iteration of a fused loop. Each buffer that it reads or writes becomes a parameter of `source`.
+
+    The loops follow the order of memory, unless `swaps_last_axes(sizes, the operands' strides)` is true.
+    """
     operands = [output_strides(op) for op in fused.ops if op.family is families.ELEMENTWISE]
     operands += [loop_strides(op, value.layout) for op in fused.ops for value in op.inputs]
     kept = [output_strides(op) for op in reductions(fused)]
     shape, merged = merge_axes(loop_shape(fused.ops[0]), operands + kept)
+    if swaps_last_axes and swaps_last_axes(shape, [merged[strides] for strides in operands]):
+        shape = [*shape[:-2], shape[-1], shape[-2]]
+        merged = {old: (*new[:-2], new[-1], new[-2]) for old, new in merged.items()}
 
     lines, stores, terms = [], [], {}
     computed: dict[Buffer, str] = {}  # the C variable that holds each result of this iteration

@@ -55,11 +55,19 @@ def patch_kernels(source_type: type[KernelSource], op: Op) -> list[KernelSource]
         kernels = []
     else:
         inputs = op.inputs[1:]
-        kernels = [data_movement.move(source_type, op.inputs[0], out.buffer, out.layout, "=")]
+        copy = data_movement.move(source_type, op.inputs[0], out.buffer, out.layout, "=")
+        kernels = [] if _replaces_everything(op) else [copy]
     for into, start, stop in op.attrs["pieces"]:
         write = Op(OVERWRITE, (out, *inputs[start:stop]), {"into": into, "in_place": True}, out)
         kernels += data_movement.scatter(source_type, write)
     return kernels
+
+
+def _replaces_everything(patch: Op) -> bool:
+    """Return whether the patch writes to every element, as one that fills each column in turn does."""
+    size = patch.output.buffer.size
+    slices = [into for into, start, stop in patch.attrs["pieces"] if stop == start + 1]  # those that have no indices
+    return sum(into.size for into in slices) == size > 0 and data_movement.are_apart(slices, size)
 
 
 def merge_overwrites(ops: list[Op], in_place: bool, results: Sequence[Value] = ()) -> list[Op]:

@@ -46,7 +46,11 @@ def widen_long_sums(ops: list[Op]) -> list[Op]:
     for op in ops:
         shape = op.output.shape
         if op.output.dtype == float32 and _terms_in_a_row(op) > sums.SHORT_SUM:
-            total = emit(op.primitive, list(map(widened, op.inputs)), shape, float64, **op.attrs)
+            # On the CPU, a scatter converts each term as it adds it.
+            converts = op.primitive is SCATTER and op.output.buffer.device is CPU
+            total = emit(
+                op.primitive, op.inputs if converts else list(map(widened, op.inputs)), shape, float64, **op.attrs
+            )
         elif op.output.dtype == float32 and op.primitive is MATMUL and op.inputs[0].shape[-1] > sums.DEEP_PRODUCT:
             length = sums.DEEP_PRODUCT // 4
             count, rest = divmod(op.inputs[0].shape[-1], length)

@@ -44,7 +44,7 @@ class _IntegerValued(Distribution):
     """A family whose values are whole numbers."""
 
     def _is_in_support(self, x: Tensor) -> Tensor:
-        return super()._is_in_support(x) & (x % 1 == 0)
+        return super()._is_in_support(x) & (x - x.floor() == 0)
 
 
 class _OverClasses(_IntegerValued):

@@ -24,7 +24,7 @@ from minigrad.ops.copies import cast
 from minigrad.ops.elementwise import chain
 from minigrad.ops.logic import isfinite, isnan, where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
-from minigrad.ops.piecewise import MAXIMUM, MINIMUM, minimum
+from minigrad.ops.piecewise import minimum
 from minigrad.ops.views import with_axes_kept
 
 __all__ = ["all", "any", "argmax", "argmin", "logsumexp", "max", "mean", "min", "std", "sum", "var"]
@@ -64,8 +64,11 @@ def reduction(
     )
 
 
-MAX = reduction("max", lambda xp, x, **attrs: x.max(**attrs), _extreme_rule, MAXIMUM.kernel, -math.inf)
-MIN = reduction("min", lambda xp, x, **attrs: x.min(**attrs), _extreme_rule, MINIMUM.kernel, math.inf)
+# Each C expression is the processor's own instruction for a maximum or a minimum, and then a test for a NaN. That test
+# looks only at the new element, so it need not wait for the total.
+_LARGER, _SMALLER = ("{1} != {1} ? {1} : ({1} " + order + " {0} ? {1} : {0})" for order in "><")
+MAX = reduction("max", lambda xp, x, **attrs: x.max(**attrs), _extreme_rule, _LARGER, -math.inf)
+MIN = reduction("min", lambda xp, x, **attrs: x.min(**attrs), _extreme_rule, _SMALLER, math.inf)
 
 
 def _first_position_of(extreme: Callable[..., Tensor], x: Tensor, axis: tuple[int, ...]) -> Tensor:

@@ -109,7 +109,7 @@ def test_roll_takes_a_tensor_as_its_shift():
     assert_equal(slope(mg.tensor(a), mg.tensor(3)), np.roll(a, -3, 1))
 
 
-def test_a_run_of_updates_in_a_loop_makes_one_copy():
+def test_a_run_of_updates_in_a_loop_makes_no_copies():
     def advance(i, grid):
         new = 0.5 * grid
         for k in range(5):
@@ -122,7 +122,7 @@ def test_a_run_of_updates_in_a_loop_makes_one_copy():
         expected = 0.5 * expected + expected[::-1, ::-1]
     assert_close(compiled(x), expected)
     loop_body = compiled.source(x).partition("int segment_1(")[2].partition("}")[0]
-    assert loop_body.count("move_") == 1 + 5
+    assert loop_body.count("move_") == 5
 
 
 @pytest.mark.parametrize("factors", [[2, 0, 3, 4], [1e-30, 1e-30, 1e30, 1e30], [1e30, 1e30, 1e-30, 1], [2, -3, 0.5, 7]])

@@ -18,8 +18,9 @@ faster than finishing element by element. With chunks of 8, a row of 13 is cover
 from __future__ import annotations
 
 import math
+from functools import partial
 
-from minigrad.compiler.c_text import KernelSource, block, local_type, nest, subscript
+from minigrad.compiler.c_text import KernelSource, Strides, block, local_type, nest, subscript
 from minigrad.compiler.fuse import FusedKernel, loop_shape, loop_strides, output_strides
 from minigrad.compiler.fused_loop_body import (
     FusedLoop,
@@ -34,11 +35,14 @@ from minigrad.compiler.fused_loop_body import (
 from minigrad.compiler.ir import Op
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
+from minigrad.ops.copies import COPY
 
 # The usual number of running values in a reduction.
 LANES = 16
 # A row of at least this many elements gets twice as many running values, and its last chunk never overlaps.
 LONG_ROW = 512
+# To load or store a column element by element costs about as much as this many ops in scalar code.
+_OPS_TO_PAY_FOR_A_COLUMN = 3
 
 
 def loop_kernel(fused: FusedKernel) -> KernelSource:
@@ -47,12 +51,24 @@ def loop_kernel(fused: FusedKernel) -> KernelSource:
     if 0 in loop_shape(fused.ops[0]):
         source.body = _clear_totals(source, fused)
         return source
-    loop = loop_of(source, fused)
+    loop = loop_of(source, fused, partial(_runs_down_columns, fused))
     if loop.terms:
         source.body = _reduction_loops(source, fused, loop)
     else:
         source.body = _elementwise_loops(fused, loop)
     return source
+
+
+def _runs_down_columns(fused: FusedKernel, sizes: list[int], operands: list[Strides]) -> bool:
+    """Return whether the innermost loop should run down the columns, because the rows are too short to fill a vector.
+
+    The elements of a column must then be loaded and stored one by one. That pays if there is much arithmetic to share.
+    """
+    if len(sizes) < 2 or not sizes[-1] < LANES // 2 <= sizes[-2] // 4:
+        return False
+    arithmetic = sum(1 + 8 * families.calls_a_function(op.primitive) for op in fused.ops if op.primitive is not COPY)
+    streams = len({buffer for buffer in (*fused.inputs, *fused.outputs) if buffer.size >= math.prod(sizes[-2:])})
+    return arithmetic >= _OPS_TO_PAY_FOR_A_COLUMN * max(streams, 1)
 
 
 def breaks_around_functions(group: list[Op]) -> set[Op]:

@@ -7,6 +7,7 @@ of weight 0 has no effect even if it is infinite or NaN.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -298,4 +299,7 @@ def grid_sample(
     columns, column_weights = neighbours(points[..., 0], x.shape[3])
     corners = pixels[np.arange(len(x))[:, None, None], rows[:, None], columns]
     weights = row_weights[:, None] * column_weights
-    return chain(weights[..., None], corners).sum((0, 1)).transpose(0, 3, 1, 2)
+    # With the points in one axis, the backward pass puts the gradient's channels last once, and not for each corner.
+    flat = math.prod(weights.shape[:2]), math.prod(points.shape[:3])
+    blended = chain(weights.reshape(*flat, 1), corners.reshape(*flat, x.shape[1])).sum(0)
+    return blended.reshape(*points.shape[:3], x.shape[1]).transpose(0, 3, 1, 2)
