@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from benchmarks.sweep import layers, ops, programs
+from benchmarks.sweep import in_minigrad, layers, ops, programs
 from benchmarks.sweep.cases import SIZES
-from benchmarks.sweep.measure import CASES, CONTENDERS, MINIGRAD, summary, with_minigrad
+from benchmarks.sweep.measure import CASES, CONTENDERS, summary, with_minigrad
 from minigrad import nn
 from minigrad.core import Interpreter
 from tests.helpers import peer
@@ -66,7 +66,7 @@ def used():
         if case.layer:
             taken.add(id(type(case.layer(nn, SIZES["small"]))))
         with applied:
-            with_minigrad(case, SIZES["small"], "float32", lib=Spy(MINIGRAD, taken))()
+            with_minigrad(case, SIZES["small"], "float32", lib=Spy(in_minigrad, taken))()
     return taken, applied.names
 
 

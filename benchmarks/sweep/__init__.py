@@ -7,6 +7,6 @@ What is timed is the value and the gradient of `(function(lib, *inputs) * weight
 
 - `cases.py` says how a case and its inputs are described.
 - `ops.py`, `layers.py` and `programs.py` are the tables of cases. `tests/test_sweep.py` fails if they miss anything.
-- `in_pytorch.py` and `in_jax.py` provide minigrad's names in each peer, written as that peer's users would.
+- `in_minigrad.py`, `in_pytorch.py` and `in_jax.py` are the three libraries, each written as its users would.
 - `measure.py` times one contender, in a process of its own, and `__main__.py` compares the contenders.
 """

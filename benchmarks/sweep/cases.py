@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,7 +87,7 @@ class Case:
 
     Args:
         name: What the tables call it.
-        function: Takes the library and the inputs, and returns one tensor.
+        function: Takes the library and the inputs, and returns one tensor. Or the path of a function in the library.
         inputs: The inputs. A shape by itself stands for normal random numbers.
         layer: If given, it takes the library's `nn` and the sizes, and returns a module. `function` then gets that
             module before its inputs. JAX has no layers, so PyTorch is the only peer of such a case.
@@ -96,7 +98,7 @@ class Case:
     def __init__(
         self,
         name: str,
-        function: Callable[..., Any],
+        function: Callable[..., Any] | str,
         *inputs: Input | str,
         layer: Callable[[Any, Sizes], Any] | None = None,
         compiles: bool = True,
@@ -105,6 +107,13 @@ class Case:
         self.name, self.function, self.layer = name, function, layer
         self.inputs = [normal(each) if isinstance(each, str) else each for each in inputs]
         self.compiles, self.is_random = compiles, is_random
+        self.keywords: dict[str, object] = {}
+
+    def bound_to(self, lib: Any) -> Callable[..., Any]:
+        """Return the case's function in one library. Any looking up of names is done here, and so is not timed."""
+        if isinstance(self.function, str):
+            return partial(operator.attrgetter(self.function)(lib), **self.keywords)
+        return partial(self.function, lib)
 
     def arrays(self, sizes: Sizes, dtype: str) -> list[np.ndarray]:
         """Return the inputs, which are the same in every process."""
@@ -119,15 +128,10 @@ class Case:
 
 def calling(path: str, *inputs: Input | str, **keywords: object) -> Case:
     """Return the case that passes the inputs to one function, such as "sum" or "F.softmax", with these keywords."""
-
-    def function(lib: Any, *tensors: Any) -> Any:
-        found = lib
-        for part in path.split("."):
-            found = getattr(found, part)
-        return found(*tensors, **keywords)
-
     name = " ".join([path.removeprefix("F."), *(f"{key}={value}" for key, value in keywords.items())])
-    return Case(name, function, *inputs)
+    case = Case(name, path, *inputs)
+    case.keywords = keywords
+    return case
 
 
 def named(name: str, case: Case) -> Case:

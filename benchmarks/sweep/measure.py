@@ -12,13 +12,12 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 import minigrad as mg
-from benchmarks.sweep import layers, ops, programs
+from benchmarks.sweep import in_minigrad, layers, ops, programs
 from benchmarks.sweep.cases import Case, Sizes
 
 CASES = {case.name: case for case in (*ops.CASES, *layers.CASES, *programs.CASES)}
@@ -26,10 +25,6 @@ CASES = {case.name: case for case in (*ops.CASES, *layers.CASES, *programs.CASES
 BURST_SECONDS, BURSTS = 0.003, 9
 
 Step = Callable[[], Sequence[Any]]  # returns the loss, and then the gradients
-
-MINIGRAD = SimpleNamespace(
-    **{name: getattr(mg, name) for name in mg.__all__}, F=mg.nn.functional, D=mg.distributions, at=lambda x: x.at
-)
 
 
 def _weights_like(shape: Sequence[int], dtype: str) -> np.ndarray:
@@ -43,21 +38,22 @@ def _layer_for(case: Case, sizes: Sizes, dtype: str) -> mg.nn.Module:
     return case.layer(mg.nn, sizes).astype(dtype)
 
 
-def with_minigrad(case: Case, sizes: Sizes, dtype: str, compiles: bool = False, lib: Any = MINIGRAD) -> Step | None:
+def with_minigrad(case: Case, sizes: Sizes, dtype: str, compiles: bool = False, lib: Any = in_minigrad) -> Step | None:
     if compiles and not case.compiles:
         return None
     arrays = case.arrays(sizes, dtype)
     inputs = [mg.tensor(array, requires_grad=each.has_gradient) for array, each in zip(arrays, case.inputs)]
     layer = [_layer_for(case, sizes, dtype)] if case.layer else []
     parameters = [parameter for each in layer for parameter in each.parameters()]
-    weights = mg.tensor(_weights_like(case.function(lib, *layer, *inputs).shape, dtype))
+    function = case.bound_to(lib)
+    weights = mg.tensor(_weights_like(function(*layer, *inputs).shape, dtype))
 
     def step(weights: mg.Tensor, *inputs: mg.Tensor) -> list[mg.Tensor]:
-        loss = (case.function(lib, *layer, *inputs) * weights).sum()
+        loss = (function(*layer, *inputs) * weights).sum()
         if not loss.requires_grad:
             return [loss]
         grads = loss.backward()
-        return [loss.detach(), *(grads[x] for x in (*parameters, *inputs) if x in grads)]
+        return [loss, *(grads[x] for x in (*parameters, *inputs) if x in grads)]
 
     return partial(mg.jit(step) if compiles else step, weights, *inputs)
 
@@ -74,12 +70,13 @@ def with_pytorch(case: Case, sizes: Sizes, dtype: str) -> Step:
         ours = _layer_for(case, sizes, dtype).state_dict()
         each.load_state_dict({name: torch.tensor(x.numpy()) for name, x in ours.items()})
     variables = [*(x for each in layer for x in each.parameters()), *(x for x in inputs if x.requires_grad)]
-    weights = torch.tensor(_weights_like(case.function(in_pytorch, *layer, *inputs).shape, dtype))
+    function = case.bound_to(in_pytorch)
+    weights = torch.tensor(_weights_like(function(*layer, *inputs).shape, dtype))
 
     def step() -> list[Any]:
-        loss = (case.function(in_pytorch, *layer, *inputs) * weights).sum()
+        loss = (function(*layer, *inputs) * weights).sum()
         grads = torch.autograd.grad(loss, variables, allow_unused=True) if loss.requires_grad else ()
-        return [loss.detach(), *(grad for grad in grads if grad is not None)]
+        return [loss, *(grad for grad in grads if grad is not None)]
 
     return step
 
@@ -97,7 +94,7 @@ def with_jax(case: Case, sizes: Sizes, dtype: str) -> Step | None:
 
     def result(key: Any, *inputs: Any) -> Any:
         in_jax.key = key
-        return case.function(in_jax, *inputs)
+        return case.bound_to(in_jax)(*inputs)
 
     def loss(*arguments: Any) -> Any:
         *inputs, weights, key = arguments
@@ -125,7 +122,7 @@ CONTENDERS: dict[str, Callable[[Case, Sizes, str], Step | None]] = {
 
 def summary(step: Step) -> list[float]:
     """Return the loss and the total size of the gradients, by which to see that two libraries did the same work."""
-    loss, *grads = (np.asarray(x, np.float64) for x in step())
+    loss, *grads = (np.array(x.tolist()) for x in step())
     return [loss.item(), float(sum(abs(grad).sum() for grad in grads))]
 
 

@@ -30,7 +30,7 @@ from minigrad.capture.cached_trace import CachedTrace
 from minigrad.capture.history import History
 from minigrad.compiler.cpu.bridge import Bridge, Object, Table, items_of, offset_of
 from minigrad.core import Node, Tensor, mode, tick
-from minigrad.core.slots import is_weak_scalar
+from minigrad.core.slots import is_weak_scalar, node_of
 from minigrad.guards.guard_kinds import MISSING
 from minigrad.guards.value_guards import slots_of
 
@@ -38,7 +38,7 @@ from minigrad.guards.value_guards import slots_of
 Shortcut = Callable[[CachedTrace, tuple[object, ...]], Any]
 
 # The kinds of `struct argument`. `_SAME` means that the argument must be the very same object as before.
-_SAME, _TUPLE, _NUMBER, _NUMPY_ARRAY, _TENSOR = range(5)
+_SAME, _TUPLE, _LIST, _DICT, _NUMBER, _NUMPY_ARRAY, _TENSOR = range(7)
 
 
 def no_shortcut(cached_trace: CachedTrace, args: tuple[object, ...]) -> object:
@@ -97,23 +97,29 @@ def shortcut_for(
 def _argument_rows(spec: Spec, value: Any) -> Iterator[tuple[object, ...] | None]:
     """Yield a `struct argument` for `value`, and then for each item inside it. Yield None for what C cannot check.
 
-    A row holds what `describe` in `arguments.py` records of an argument. Its eight fields are the kind, the expected
-    type or object, a tuple's length or the number of axes, the sizes of the axes, the shape, the dtype, the device and
-    `is_weak_scalar`.
+    A row holds what `describe` in `arguments.py` records of an argument. Its nine fields are the kind, the expected
+    type or object, a container's length or the number of axes, the sizes of the axes, the shape, the dtype, the device,
+    `is_weak_scalar` and `requires_grad`.
     """
     tag, kind = spec[0], type(value)
-    if tag == "tree" and kind is tuple:
-        yield _TUPLE, Object(kind), len(value), *[None] * 5
+    if tag == "tree" and kind in (tuple, list):
+        yield _TUPLE if kind is tuple else _LIST, Object(kind), len(value), *[None] * 6
         for child, item in zip(children(spec), value):
             yield from _argument_rows(child, item)
+    elif tag == "tree" and kind is dict and all(type(key) is str for key in value):
+        yield _DICT, Object(kind), len(value), *[None] * 6
+        for child, (key, item) in zip(children(spec), value.items()):
+            yield _SAME, Object(key), *[None] * 7
+            yield from _argument_rows(child, item)
     elif tag == "value" or (tag == "object" and not hasattr(kind, "__array__")):
-        yield _SAME, Object(value), *[None] * 6
+        yield _SAME, Object(value), *[None] * 7
     elif tag == "number" and kind in NUMBER_TYPES:
-        yield _NUMBER, Object(kind), *[None] * 6
+        yield _NUMBER, Object(kind), *[None] * 7
     elif tag == "array" and kind is np.ndarray:
-        yield _NUMPY_ARRAY, Object(kind), *_shape_and_dtype(value), None, None
-    elif tag == "tensor" and kind is Tensor and not value.requires_grad:
-        yield _TENSOR, Object(kind), *_shape_and_dtype(value), Object(value.device), Object(is_weak_scalar(value))
+        yield _NUMPY_ARRAY, Object(kind), *_shape_and_dtype(value), None, None, None
+    elif tag == "tensor" and kind is Tensor and not (value.requires_grad and node_of(value)):
+        traits = value.device, is_weak_scalar(value), value.requires_grad
+        yield _TENSOR, Object(kind), *_shape_and_dtype(value), *map(Object, traits)
     else:
         yield None
 

@@ -112,12 +112,9 @@ class ResultTemplate:
         self._leaf_makers = [_leaf_maker(leaf, x, output_index, preexisting_ids) for leaf, x in zip(leaves, as_tensors)]
         self._outputs = [(i, _wrap_with_node if x.requires_grad else wrap, x.device) for x, i in output_index.items()]
 
-        # `build` is quicker for the three most common forms of result.
         self.is_one_tensor = isinstance(returned, Tensor)
-        self._is_tuple_of_outputs = (
-            not logs and type(returned) is tuple and list(map(id, returned)) == list(map(id, output_index))
-        )
-        self._is_none = returned is None
+        # Most results are just tensors in tuples, lists and dicts, and `build` has a quicker way to make those.
+        self._arrange = None if logs else _arranger(returned, output_index)
 
         # A map of gradients is keyed by the ids of tensors, and arguments and outputs have new ids in each call.
         self._argument_at_id: dict[int, int] = {}
@@ -135,12 +132,8 @@ class ResultTemplate:
 
         `outputs` come from `wrap`. `values` are the leaves of the arguments, and then what Python computes from them.
         """
-        if self.is_one_tensor:
-            return outputs[0]
-        if self._is_tuple_of_outputs:
-            return tuple(outputs)
-        if self._is_none:
-            return None
+        if self._arrange:
+            return self._arrange(outputs)
         leaves = iter([make_leaf(outputs, values) for make_leaf in self._leaf_makers])
         new_ids = {old: values[i].id for old, i in self._argument_at_id.items()}
         new_ids.update({old: outputs[i].id for old, i in self._output_at_id.items()})
@@ -150,6 +143,35 @@ class ResultTemplate:
         for log, entries in zip(self.logs, result[1:]):
             log.extend(entries)
         return result[0]
+
+
+def _arranger(returned: Any, output_index: dict[Tensor, int]) -> Callable[[list[Tensor]], Any] | None:
+    """Return a function that nests a replay's outputs as the tensors in `returned` are nested.
+
+    Return None if `returned` holds anything but tensors, None, tuples, lists and dicts whose keys are strings.
+    """
+    if isinstance(returned, Tensor):
+        return operator.itemgetter(output_index[returned])
+    if returned is None:
+        return lambda outputs: None
+    kind = type(returned)
+    if kind not in (tuple, list, dict) or (kind is dict and not all(type(key) is str for key in returned)):
+        return None
+    items = list(returned.values() if kind is dict else returned)
+    arrangers: list[Any] = [_arranger(item, output_index) for item in items]
+    if None in arrangers:
+        return None
+    if len(items) > 1 and all(isinstance(item, Tensor) for item in items):
+        pick: Any = operator.itemgetter(*(output_index[item] for item in items))  # it gives a tuple, with no loop
+    else:
+
+        def pick(outputs: list[Tensor]) -> tuple[object, ...]:
+            return tuple([arrange(outputs) for arrange in arrangers])
+
+    if kind is dict:
+        keys = list(returned)
+        return lambda outputs: dict(zip(keys, pick(outputs)))
+    return pick if kind is tuple else lambda outputs: list(pick(outputs))
 
 
 def _can_return_again(value: Any, preexisting_ids: Container[int]) -> bool:

@@ -16,7 +16,11 @@ A kernel is compiled for a fixed size, but a batch may have any size. These term
 The files, in reading order:
 
 - `routes.py` decides which calls get a compiled kernel. The other files, and the compiler, load at the first such call.
-- `layers.py` says what a row is for element-wise ops, softmax, layer norm, pooling, linear layers and convolution.
+- `elements.py`, `along_axes.py`, `indexed.py` and `selection.py` have the kernels that serve a whole family of ops at
+  any shape: element-wise ops, reductions and running totals, gathers and scatters, and `top_k`. `strided.py` runs
+  element-wise kernels and copies on arrays of any strides. The C files of the same names hold the loops, and `parts.h`
+  hands their work to threads.
+- `layers.py` says what a row is for softmax, layer norm, pooling, linear layers and convolution.
 - `kernels.py` traces a function, or its derivative, for one tile.
 - `tiles.py` compiles the traced graph, and `tiles.c` runs the result over all the tiles.
 - `cache.py` keeps the kernels, `libraries.py` builds and loads their C, and `notices.py` tells the user of long waits.

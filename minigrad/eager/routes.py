@@ -4,6 +4,8 @@ Importing this file fills the table `COMPILED_KERNELS` (see `core/kernel_registr
 function, its backward function or *vjp* (vector-Jacobian product), and a test of whether a call suits the kernel. A
 call suits a kernel if it is large, and if its sizes are unlikely to keep changing, since new sizes mean a new compile.
 
+Importing it also gives each family of primitives its kernel, which takes any shape.
+
 The choice depends only on the op and on the shapes and kinds of its inputs, never on timing or on what the cache holds.
 A kernel and NumPy round differently, so a run would otherwise not repeat or resume bit for bit.
 """
@@ -35,7 +37,7 @@ from minigrad.ops.floats import NEXT_AFTER
 from minigrad.random import GAUSSIAN
 
 # With fewer elements than this, NumPy is nearly as quick as a kernel, and compiling would never pay. Softmax and the
-# single element-wise ops, such as `exp`, use the higher limit `MANY_ELEMENTS` instead.
+# primitives, such as `exp` and `sum`, use the higher limit `MANY_ELEMENTS` instead.
 LARGE = 1 << 15
 # The same limit for a matrix product, counted in multiplications.
 LARGE_PRODUCT = 1 << 21

@@ -1,7 +1,7 @@
 """Putting elements in another order: flipped, rolled or sorted.
 
 The only primitive here is ARGSORT, which finds indices and has no derivative. `sort` and `top_k` read the values at
-those indices, so each gradient goes back to the element that its value came from.
+those indices, so each gradient goes back to the element that its value came from. `sorted_order.py` does the sorting.
 """
 
 from __future__ import annotations

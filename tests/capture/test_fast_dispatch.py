@@ -53,6 +53,51 @@ def test_tensors_arrays_numbers_and_tuples_of_them_take_the_shortcut(monkeypatch
     assert nothing is None and repr(step).startswith("<mg.jit(f): 4 calls")
 
 
+def test_lists_dicts_and_leaves_that_need_gradients_take_the_shortcut(monkeypatch):
+    the_bridge()
+
+    def f(params, x):
+        loss = (params["scale"] * x + params["shifts"][1]).sum()
+        return {"loss": loss.detach(), "more": [loss.backward()[x], (None, params["shifts"][0] + 1)]}
+
+    def arguments(n):
+        return {"scale": mg.full(2, n), "shifts": [mg.full(3, n), mg.full(2, -n)]}, mg.full(2, 3.0, requires_grad=True)
+
+    step = warmed_up(f, *arguments(1.0))
+    monkeypatch.setattr(Jitted, "_find", None)
+    got = mg.tree.map(lambda x: x.tolist(), step(*arguments(2.0)))
+    assert got == {"loss": 8, "more": [[2, 2], (None, [3, 3, 3])]}
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda: {"b": [mg.ones(2)], "a": mg.full(2, 2.0, requires_grad=True)},
+        lambda: {"a": mg.ones(2, requires_grad=True), "c": [mg.ones(2)]},
+        lambda: {"a": mg.ones(2, requires_grad=True)},
+        lambda: {"a": mg.ones(2, requires_grad=True), "b": [mg.ones(2)], "c": None},
+        lambda: {"a": mg.ones(2, requires_grad=True), "b": [mg.ones(2), mg.ones(2)]},
+        lambda: {"a": mg.ones(2, requires_grad=True), "b": (mg.ones(2),)},
+        lambda: {"a": mg.ones(2), "b": [mg.ones(2)]},
+    ],
+)
+def test_other_dicts_do_not_take_the_shortcut(other):
+    def f(tree):
+        traits = repr(mg.tree.map(lambda x: x.requires_grad, tree))
+        return mg.tree.leaves(tree)[0].detach() + sum(i * ord(letter) for i, letter in enumerate(traits))
+
+    step = warmed_up(f, {"a": mg.ones(2, requires_grad=True), "b": [mg.ones(2)]})
+    assert step(other()).tolist() == f(other()).tolist()
+
+
+def test_a_result_on_the_tape_does_not_take_the_shortcut_of_a_leaf(monkeypatch):
+    the_bridge()
+    step = warmed_up(lambda x: x.detach() + 1, mg.ones(2, requires_grad=True))
+    monkeypatch.setattr(Jitted, "_call", lambda *args: "in Python")
+    assert step(mg.ones(2, requires_grad=True)).tolist() == [2, 2]
+    assert step(mg.ones(2, requires_grad=True) * 2) == "in Python"
+
+
 @pytest.mark.parametrize(
     "other",
     [

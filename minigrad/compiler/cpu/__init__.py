@@ -25,8 +25,8 @@ The files, in reading order:
 2. Passes that rewrite ops: `product_into_loop.py`, `merge_weight_gradients.py` and `packing.py`.
 3. Making the plan: `plans.py` drives `parallel_loops.py`, `fuse_concat.py`, `in_place_carries.py` and
    `scalarisation.py`, and then `tiling.py`, `regions.py` and `region_tiles.py`. `plan_text.py` prints a plan.
-4. Writing C: `kernels.py`, `fused_loops.py`, `factorisations.py` and `sorting.py` write single kernels, and `emit.py`
-   puts the whole file together.
+4. Writing C: `kernels.py`, `fused_loops.py`, `running_totals.py`, `range_checks.py`, `factorisations.py` and
+   `sorting.py` write single kernels, and `emit.py` puts the whole file together.
 5. Running it: `program.py` calls the compiled code, `threads.py` and `pool.c` provide the threads, and `bridge.py` and
    `bridge.c` do in C the work that Python would do around each call.
 6. Handwritten headers that are pasted into the generated file: `prelude.h`, `lanes.h`, `calls.h` and `timers.h` are

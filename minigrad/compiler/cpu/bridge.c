@@ -26,6 +26,7 @@ void *(*mg_PyEval_SaveThread)(void);
 object *(*mg_PyList_GetItem)(object *, word);
 object *(*mg_PyList_New)(word);
 int (*mg_PyList_SetItem)(object *, word, object *);
+word (*mg_PyList_Size)(object *);
 object *(*mg_PyLong_FromLong)(long);
 object *(*mg_PyLong_FromVoidPtr)(void *);
 object *(*mg_PyNumber_Add)(object *, object *);
@@ -227,11 +228,17 @@ static object *run(object *self, object *inputs) {
 enum {
     SAME,        /* it is the very object `expected` */
     TUPLE,       /* it has `size` items, whose patterns follow this one */
+    LIST,        /* likewise */
+    DICT,        /* it has `size` items, and the patterns of each key and of its value follow this one */
     NUMBER,      /* it may have any value */
     NUMPY_ARRAY, /* it has this dtype and shape, which is also given as `size` numbers in `sizes` */
-    TENSOR       /* its array matches likewise, it has this device and `is_weak_scalar`, and it needs no gradient */
+    TENSOR       /* its array matches likewise, and it has this device, `is_weak_scalar` and `requires_grad` */
 };
-struct argument { word kind; object *expected; word size, *sizes; object *shape, *dtype, *device, *is_weak_scalar; };
+struct argument {
+    word kind; object *expected;
+    word size, *sizes; object *shape, *dtype;
+    object *device, *is_weak_scalar, *requires_grad;
+};
 
 /* A class with __slots__, and the offset of each of them in an instance. */
 struct class { object *type; word slots, *offset; };
@@ -311,15 +318,28 @@ static int match_argument(const struct shortcut *s, struct walk *walk, object *x
     const struct argument *pattern = walk->next++;
     if (pattern->kind == SAME) return x == pattern->expected;
     if (type_of(x) != pattern->expected) return 0;
-    if (pattern->kind == TUPLE) {
-        int matches = mg_PyTuple_Size(x) == pattern->size;
-        for (word i = 0; matches && i < pattern->size; i++)
-            matches = match_argument(s, walk, mg_PyTuple_GetItem(x, i));
+    if (pattern->kind == TUPLE || pattern->kind == LIST) {
+        const int is_tuple = pattern->kind == TUPLE;
+        int matches = (is_tuple ? mg_PyTuple_Size : mg_PyList_Size)(x) == pattern->size;
+        for (word i = 0; matches && i < pattern->size; i++) {
+            object *item = (is_tuple ? mg_PyTuple_GetItem : mg_PyList_GetItem)(x, i);
+            matches = item && match_argument(s, walk, item);
+        }
         return matches;
+    }
+    if (pattern->kind == DICT) {
+        object *key, *value;
+        word at = 0, i = 0;
+        for (; mg_PyDict_Next(x, &at, &key, &value); i++)
+            if (i == pattern->size || !match_argument(s, walk, key) || !match_argument(s, walk, value)) return 0;
+        return i == pattern->size;
     }
     if (pattern->kind == TENSOR) {
         if (SLOT(x, s->at.device) != pattern->device || SLOT(x, s->at.is_weak_scalar) != pattern->is_weak_scalar) return 0;
-        if (SLOT(x, s->at.requires_grad) != s->False || !array_matches(s, pattern, SLOT(x, s->at.data))) return 0;
+        if (SLOT(x, s->at.requires_grad) != pattern->requires_grad) return 0;
+        /* A tensor that needs a gradient must be a leaf of the tape, as it was when the pattern was made. */
+        if (pattern->requires_grad != s->False && SLOT(x, s->at.node) != mg_None) return 0;
+        if (!array_matches(s, pattern, SLOT(x, s->at.data))) return 0;
         /* If x is a view, the tensor that it views must not be in the read set either. */
         walk->is_unaliased =
             walk->is_unaliased && (SLOT(x, s->at.base) == mg_None || !is_in_read_set(s, SLOT(x, s->at.base)));

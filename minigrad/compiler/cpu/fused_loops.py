@@ -12,6 +12,8 @@ one running value for each lane, and combines those at the end:
 If a short row is not a whole number of chunks, its last chunk steps back and overlaps the one before, since that is
 faster than finishing element by element. With chunks of 8, a row of 13 is covered by elements 0 to 7 and 5 to 12.
 
+If the rows are too short even for that, the loops are swapped, so that the inner one runs down a column.
+
 `kernels.py` calls `loop_kernel`, and `plans.py` passes `breaks_around_functions` to `fuse`.
 """
 
