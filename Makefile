@@ -42,6 +42,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --explicit-package-bases benchmarks/sweep/*.py
 
 bench: peers
 	$(BIN)/python -m benchmarks.sweep

@@ -144,7 +144,7 @@ def remat(f: Function) -> Function:
     return functools.partial(torch.utils.checkpoint.checkpoint, f, use_reentrant=False)
 
 
-class _Custom(torch.autograd.Function):
+class _Custom(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, x: Tensor, forward: Function, backward: Function) -> Tensor:
         out, saved = forward(x)

@@ -24,6 +24,8 @@ MANY_ELEMENTS = 1 << 16
 # For a dot product of more float64 elements than this, BLAS wakes its threads. Those then keep spinning on the cores
 # that minigrad's own kernels need, so a larger array is checked without BLAS.
 _MOST_DOUBLES_FOR_A_DOT = 10_000
+# With no more values than this, `np.add.at` is quick enough on any array.
+_WORTH_FLATTENING = 256
 # `eager/routes.py` replaces this with a function that copies between large arrays on several threads.
 compiled_copy: Callable[[np.ndarray, np.ndarray], None] = np.copyto
 
@@ -75,13 +77,18 @@ def receive(xp: ArrayModule, array: Array) -> Array:
     return to_host(array) if xp is np else xp.receive(array)
 
 
+def row_numbers(indices: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
+    """Return one index in place of several, for an array of this shape whose indexed axes are merged into one."""
+    return np.ravel_multi_index([index.astype(np.intp, copy=False) for index in indices], shape[: len(indices)], "wrap")
+
+
 def add_at(xp: ArrayModule, out: Array, indices: Sequence[Array], values: Array) -> None:
     """Do `out[*indices] += values` in place. An index that occurs several times adds each of its values."""
-    if xp is np and len(indices) == 1 and out.ndim > 1 and out.flags.c_contiguous and out.size:
-        # `np.add.at` is several times faster on single elements than on whole rows, so index the flattened array.
-        row_size = out.size // len(out)
-        flat_indices = (indices[0] * row_size)[..., None] + np.arange(row_size)
-        flat_values = np.broadcast_to(values, indices[0].shape + out.shape[1:]).ravel()
+    if xp is np and out.ndim > 1 and out.flags.c_contiguous and out.size and np.size(values) > _WORTH_FLATTENING:
+        # `np.add.at` is several times faster on a vector than on rows or on several axes, so flatten the array.
+        row_size = math.prod(out.shape[len(indices) :])
+        flat_indices = (row_numbers(indices, out.shape) * row_size)[..., None] + np.arange(row_size)
+        flat_values = np.broadcast_to(values, indices[0].shape + out.shape[len(indices) :]).ravel()
         np.add.at(out.reshape(-1), flat_indices.ravel(), flat_values)
     elif xp is np:
         np.add.at(out, tuple(indices), values)

@@ -18,8 +18,8 @@ For example, a NumPy kernel for a composite op `SQUARE` that handles only float3
 
     register(SQUARE, "numpy", forward, backward)
 
-A primitive, such as `add` or `sum`, needs no entry for its forward pass: `compute` in `arrays.py` offers a large call to
-the kernel of its whole family.
+A primitive, such as `add` or `sum`, needs no entry for its forward pass: `compute` in `arrays.py` offers a large call
+to the kernel of its whole family.
 
 The forward kernels are called from `ops/composites.py`, and the backward kernels from `autodiff/visits.py`. Inside
 `mg.definitions_only()`, no kernel runs. On the CPU, each kernel is called through `QUIET.copy().run`, which turns off

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from minigrad.core import Attrs, Primitive, int64
-from minigrad.core.arrays import MANY_ELEMENTS
 from minigrad.eager.elements import converted
 from minigrad.eager.strided import MOST_ARRAYS, Movers, dense, fields_of, movers, packed
 from minigrad.ops.data_movement import GATHER, SCATTER, scatter_total_dtype
 
 Array = np.ndarray
+
+_LEAST_GATHERED = 4096  # the fewest elements in the result of a gather
 
 
 def _arguments(library: Movers, table: Array, rows: Array, indices: Sequence[Array]) -> bytes:
@@ -30,8 +31,8 @@ def _library_for(indices: Sequence[Array]) -> Movers | None:
 
 def gather(op: Primitive, arrays: Sequence[Array], attrs: Attrs) -> Array | None:
     table, *indices = arrays
-    # A few rows of a large table are no work for threads.
-    has_large_result = table.size and indices[0].size * table[(0,) * len(indices)].size >= MANY_ELEMENTS
+    # NumPy is as quick for a few rows of a large table.
+    has_large_result = table.size and indices[0].size * table[(0,) * len(indices)].size >= _LEAST_GATHERED
     library = _library_for(indices) if op is GATHER and has_large_result else None
     if library is None:
         return None

@@ -33,7 +33,7 @@ The other files can be read in any order:
     along axes            reductions, cumulative, statistics, signals, ordering, searching, unique_elements
     products              products, einstein_summation
     making and arranging  creation, copies, joining, repeats, grids, diagonals
-    more indexing         at, taking, dynamic_slices
+    more indexing         at, putting, taking, dynamic_slices
     other libraries       interop, numpy_callers, as_numpy, array_api, einops_backend
-    support               axes, checks, undo, squared_roots
+    support               axes, checks, undo, squared_roots, sorted_order
 """

@@ -38,13 +38,12 @@ from minigrad.core import (
     Tensor,
     apply,
     define,
-    float32,
     mode,
     per_input,
     put_on_tape,
     sums,
 )
-from minigrad.core.arrays import MANY_ELEMENTS, add_at, compute, fill, set_at
+from minigrad.core.arrays import MANY_ELEMENTS, add_at, compute, fill, row_numbers, set_at
 from minigrad.core.errors import ShapeError
 from minigrad.core.slots import array_of
 from minigrad.ops import families
@@ -94,13 +93,13 @@ def _assemble_gathers(pieces: list[Piece]) -> Tensor:
 
 def scatter_total_dtype(xp: ArrayModule, values: Array, indices: Sequence[Array], shape: tuple[int, ...]) -> DType:
     """Return the dtype in which a scatter adds: float64, if many float32 values may land on one element."""
-    # `repeats` is an upper bound on the number of values that are added into one element.
-    repeats = indices[0].size
-    # Counting gives a tighter bound. That is worth the time if there are far fewer indices than elements in the result.
-    if xp is np and values.dtype == float32 and sums.SHORT_SUM < repeats < math.prod(shape) // 4:
-        places = [(index % size).ravel().astype(np.intp, copy=False) for index, size in zip(indices, shape)]
-        repeats = min(np.bincount(each).max() for each in places)
-    return sums.accumulator_dtype(values.dtype, repeats)
+    dtype = sums.accumulator_dtype(values.dtype, indices[0].size)
+    # To look at the indices is worth the time if there are far fewer of them than elements in the result.
+    if dtype != values.dtype and xp is np and indices[0].size < math.prod(shape) // 4:
+        rows = np.sort(row_numbers(indices, shape), None)
+        if not (rows[sums.SHORT_SUM :] == rows[: -sums.SHORT_SUM]).any():
+            return values.dtype
+    return dtype
 
 
 def _scatter(xp: ArrayModule, values: Array, *indices: Array, shape: tuple[int, ...], add: bool) -> Array:

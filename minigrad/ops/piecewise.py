@@ -19,7 +19,7 @@ import math
 import numpy as np
 
 from minigrad.core import Array, ArrayModule, Tensor
-from minigrad.ops.elementwise import Unary, chain, elementwise, run, run_on_kernel_if_large, unary
+from minigrad.ops.elementwise import Unary, chain, elementwise, run, unary
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.porting.hooks import advised
@@ -94,9 +94,6 @@ relu: Unary = unary(
     "{0} < 0 ? 0 : {0}",
     lambda g, out, x: _chain_unless_flat(g, sign(out)),
     forward=_relu,
-    # A large input goes to a compiled kernel, although NumPy is quick at relu too. The kernel gains because each of its
-    # threads finds its rows still in its own CPU cache, where the previous layer's kernel left them.
-    run=run_on_kernel_if_large,
     **_SHARED_OPTIONS,
 )
 relu = advised(relu)  # so that PyTorch's `inplace=` gets a porting hint in its error
