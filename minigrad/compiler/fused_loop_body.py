@@ -16,7 +16,8 @@ Each target puts its own loops or threads around these statements, and keeps the
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -35,6 +36,9 @@ from minigrad.ops.copies import COPY
 PLACE = Primitive("join", families.ELEMENTWISE, None)
 
 _MOST_TERMS_IN_FLOAT32 = 64  # a running sum of more terms than this is kept in a double
+
+# A function that writes an op as a C expression, and is called as `c_expression` is.
+ExpressionWriter: TypeAlias = Callable[..., str]
 
 
 class FusedLoop(NamedTuple):
@@ -57,8 +61,12 @@ def reductions(fused: FusedKernel) -> list[Op]:
     return [op for op in fused.ops if op.family is families.REDUCTION]
 
 
-def loop_of(source: KernelSource, fused: FusedKernel) -> FusedLoop:
-    """Write one iteration of a fused loop. Each buffer that it reads or writes becomes a parameter of `source`."""
+def loop_of(source: KernelSource, fused: FusedKernel, expression: ExpressionWriter | None = None) -> FusedLoop:
+    """Write one iteration of a fused loop. Each buffer that it reads or writes becomes a parameter of `source`.
+
+    `expression` writes each element-wise op, and is `c_expression` by default.
+    """
+    expression = expression or c_expression
     operands = [output_strides(op) for op in fused.ops if op.family is families.ELEMENTWISE]
     operands += [loop_strides(op, value.layout) for op in fused.ops for value in op.inputs]
     kept = [output_strides(op) for op in reductions(fused)]
@@ -88,15 +96,16 @@ def loop_of(source: KernelSource, fused: FusedKernel) -> FusedLoop:
             continue
         index = subscript(merged[output_strides(op)])
         if op.primitive is PLACE:
-            for offset, name in zip(op.attrs["offsets"], names):
-                stores.append(f"{source.pointer(out)}[{offset} + {index}] = {name};")
+            if out in fused.outputs:
+                for offset, name in zip(op.attrs["offsets"], names):
+                    stores.append(f"{source.pointer(out)}[{offset} + {index}] = {name};")
             computed[out] = names[0]
             continue
         if op.primitive is COPY and op.inputs[0].dtype == out.dtype:
             name = names[0]
         else:
             name = f"v{len(lines)}"
-            text = c_expression(op, *names, position=_position_in_tensor(source, op, index))
+            text = expression(op, *names, position=_position_in_tensor(source, op, index))
             lines.append(f"const {local_type(out.dtype)} {name} = {_normalised(text, out)};")
         # A store overwrites something that outlives the call, such as a weight. Other ops must read the old value.
         if not op.is_store:

@@ -39,6 +39,7 @@ exp2: Unary = unary(
     "exp2({0})",
     lambda g, out, x: chain(g, out * math.log(2)),
     reads_inputs=False,
+    run=run_on_kernel_if_large,
 )
 expm1: Unary = unary(
     "expm1",
@@ -66,12 +67,14 @@ log2: Unary = unary(
     "Return the logarithm to base 2 of each element.",
     "log2({0})",
     lambda g, out, x: chain(g, math.log2(math.e) / x),
+    run=run_on_kernel_if_large,
 )
 log10: Unary = unary(
     "log10",
     "Return the logarithm to base 10 of each element.",
     "log10({0})",
     lambda g, out, x: chain(g, math.log10(math.e) / x),
+    run=run_on_kernel_if_large,
 )
 logaddexp: Binary = binary(
     "logaddexp",

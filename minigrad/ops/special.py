@@ -15,12 +15,9 @@ from collections.abc import Callable
 import numpy as np
 
 from minigrad.core import Array, ArrayModule, Primitive, Tensor, float64
-from minigrad.ops import piecewise
 from minigrad.ops.elementwise import Unary, chain, elementwise, run, run_on_kernel_if_large, unary
 from minigrad.ops.exponentials import exp
-from minigrad.ops.floats import signbit
-from minigrad.ops.logic import where
-from minigrad.ops.operands import TensorLike, promote
+from minigrad.ops.operands import TensorLike
 
 __all__ = ["digamma", "erf", "erfc", "erfinv", "lgamma"]
 
@@ -95,25 +92,43 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 _DIRECT_TERMS = 10
 
 
-def _polygamma(xp: ArrayModule, x: Array, order: int) -> Array:
-    """Compute derivative number `order` of digamma, for x >= 0. `mg_polygamma` in special.h does the same in C.
+def _polygamma_series(xp: ArrayModule, x: Array, order: int) -> Array:
+    """Compute derivative number `order` of digamma, for x >= 0 in float64. The compiler's special.h has the same in C.
 
     Up to a constant factor, it is the sum of (x + k) ** -(order + 1) over k = 0, 1, 2, ... The first terms are added
     directly, and the Euler-Maclaurin formula gives the rest. For order 0, digamma itself, that sum diverges, and a
     logarithm takes the place of the formula's integral.
     """
-    wide = x.astype(float64)
-    total = sum((1 / (wide + k)) ** (order + 1) for k in range(_DIRECT_TERMS))
-    inverse = 1 / (wide + _DIRECT_TERMS)
+    # The first term is written apart, since adding 0 would lose the sign of -0.
+    total = sum(((1 / (x + k)) ** (order + 1) for k in range(1, _DIRECT_TERMS)), start=(1 / x) ** (order + 1))
+    inverse = 1 / (x + _DIRECT_TERMS)
     power = inverse**order
-    total = total + power * inverse / 2 + (power / order if order else -xp.log(wide + _DIRECT_TERMS))
+    total = total + power * inverse / 2 + (power / order if order else -xp.log(x + _DIRECT_TERMS))
     square = inverse * inverse
     factor = (order + 1) / 2
     for j, number in enumerate(_BERNOULLI, 1):
         power = power * square
         total = total + number * factor * power
         factor *= (order + 2 * j) * (order + 2 * j + 1) / ((2 * j + 1) * (2 * j + 2))
-    return (total * float((-1) ** (order + 1) * math.factorial(order))).astype(x.dtype)
+    return total * float((-1) ** (order + 1) * math.factorial(order))
+
+
+def _polygamma(xp: ArrayModule, x: Array, order: int) -> Array:
+    """Compute derivative number `order` of digamma, for any x.
+
+    By the reflection formula, the values at x and at 1 - x differ by a derivative of `pi * cot(pi * x)`. That term
+    repeats with a period of 1, so it can be found from the two values for the fractional part of x.
+    """
+    wide = x.astype(float64)
+    is_negative = wide < 0
+    # On a GPU, reading this answer would make the host wait.
+    if xp is np and not is_negative.any():
+        return _polygamma_series(xp, wide, order).astype(x.dtype)
+    sign = (-1) ** order
+    direct = _polygamma_series(xp, xp.where(is_negative, 1 - wide, wide), order)
+    above, below = wide - xp.floor(wide), xp.ceil(wide) - wide
+    periodic = _polygamma_series(xp, above, order) - sign * _polygamma_series(xp, below, order)
+    return xp.where(is_negative, sign * direct + periodic, direct).astype(x.dtype)
 
 
 @functools.cache
@@ -157,6 +172,7 @@ erfc: Unary = unary(
     "erfc({0})",
     lambda g, out, x: chain(g, -_ERF_SLOPE * exp(-x * x)),
     forward=_erfc,
+    run=run_on_kernel_if_large,
 )
 erfinv: Unary = unary(
     "erfinv",
@@ -165,6 +181,7 @@ erfinv: Unary = unary(
     lambda g, out, x: chain(g, exp(out * out) / _ERF_SLOPE),  # 1 / (the slope of erf at `out`)
     forward=_erfinv,
     reads_inputs=False,
+    run=run_on_kernel_if_large,
 )
 lgamma: Unary = unary(
     "lgamma",
@@ -172,6 +189,7 @@ lgamma: Unary = unary(
     "lgamma({0})",
     lambda g, out, x: chain(g, digamma(x)),
     forward=_lgamma,
+    run=run_on_kernel_if_large,
 )
 # Derivative number `order` of digamma. Its own derivative is the next order, so lgamma has derivatives of every order.
 POLYGAMMA: Primitive = elementwise(
@@ -179,17 +197,10 @@ POLYGAMMA: Primitive = elementwise(
     "mg_polygamma({0}, {order})",
     lambda g, out, x, order: chain(g, run(POLYGAMMA, x, order=order + 1)),
     forward=_polygamma,
+    run=run_on_kernel_if_large,
 )
 
 
 def digamma(x: TensorLike) -> Tensor:
     """Return the derivative of `mg.lgamma`. It is NaN at the negative integers, and infinite at 0."""
-    (x,) = promote(x, floating=True)
-    # POLYGAMMA needs x >= 0. For negative x, the reflection formula gives
-    # digamma(x) = digamma(1 - x) - pi / tan(pi * x).
-    is_negative = x < 0
-    angle = where(is_negative, math.pi * (x - piecewise.round(x)), 1)
-    reflection = where(angle == 0, math.nan, math.pi * angle.cos() / angle.sin())
-    out = run(POLYGAMMA, where(is_negative, 1 - x, x), order=0) - where(is_negative, reflection, 0)
-    # At -0.0 the pole is approached from the left, where the limit is +inf rather than -inf.
-    return where((x == 0) & signbit(x), -out, out)
+    return run(POLYGAMMA, x, floating=True, order=0)

@@ -1,13 +1,16 @@
-/* More maths functions that can be vectorised: log1p, expm1, sin, cos and pow in float32, and exp, log and tanh in
+/* More maths functions that can be vectorised: log1p and expm1 in float32, and those two with exp, log and tanh in
    float64. They build on exponentials.h, which explains the method and defines MG_ROUNDER and MG_MAD, a multiply-add
    for floats. The macros at the end of this file make the generated kernels call these functions in place of the C
-   maths library. */
+   maths library. The less common functions are in the folder maths/, and only the programs that use them include them. */
 
-/* MG_FMA(a, b, c) is a * b + c, like MG_MAD, but it takes doubles as well as floats. */
+/* MG_FMA(a, b, c) is a * b + c, like MG_MAD, but it takes doubles as well as floats. MG_IF_FMA gives its first argument
+   if that is one fused instruction, and otherwise its second. */
 #ifdef MG_HAS_FMA
 #define MG_FMA(a, b, c) _Generic((a), float: __builtin_fmaf, default: __builtin_fma)(a, b, c)
+#define MG_IF_FMA(with, without) with
 #else
 #define MG_FMA(a, b, c) ((a) * (b) + (c))
+#define MG_IF_FMA(with, without) without
 #endif
 
 /* log(1 + x). Rounding the sum 1 + x loses some of x, and the slope of log, 1 / sum, turns that into a correction. */
@@ -24,38 +27,6 @@ MG_INLINE float mg_expm1f(float x) {
     const float half = mg_float((mg_bits(shifted) + 126u) << 23); /* 2^n / 2, since 2^n itself may overflow */
     return fabsf(x) < 1e-9f ? x : 2.0f * MG_MAD(half, mg_expm1_of_remainder(clamped, shifted), half - 0.5f);
 }
-
-/* Removes whole turns from an angle that is measured in quarter turns. The result lies between -2 and 2. */
-MG_INLINE double mg_modulo_four(double quarters) { return quarters - 4 * rint(quarters / 4); }
-
-/* Returns sin(x + quarters * pi / 2).
-
-   It writes x as a whole number of quarter turns plus a remainder r, with |r| <= pi / 4. The result is then plus or
-   minus the sine or the cosine of r, which come from Taylor series. To count the quarter turns, x is multiplied by
-   2 / pi in six pieces, whose products with any float are exact. So a huge x is as accurate as a small one. */
-MG_INLINE float mg_shifted_sine(float x, uint32_t quarters) {
-    const double a = mg_modulo_four(x * 0.6366197690367699);
-    const double b = mg_modulo_four(x * 3.3308114738561656e-09);
-    const double c = mg_modulo_four(x * 2.276010047810136e-18);
-    const double d = mg_modulo_four(x * 2.5268260189002822e-26);
-    const double e = mg_modulo_four(x * 1.6682867657019525e-34);
-    const double f = x * 1.1588713353428143e-43;
-    const double whole = rint(a + b + (c + d) + e);
-    const float r = (float)((a - whole + b + c + d + e + f) * 1.5707963267948966), z = r * r;
-    const float odd = MG_MAD(MG_MAD(MG_MAD(1.0f / 362880, z, -1.0f / 5040), z, 1.0f / 120), z, -1.0f / 6);
-    const float even = MG_MAD(MG_MAD(MG_MAD(-1.0f / 3628800, z, 1.0f / 40320), z, -1.0f / 720), z, 1.0f / 24);
-    const float sine = MG_MAD(odd, z * r, r), cosine = MG_MAD(MG_MAD(even, z, -0.5f), z, 1.0f);
-    quarters += mg_bits((float)whole + MG_ROUNDER); /* the two lowest bits of this sum are `whole` modulo 4 */
-    /* An odd number of quarter turns makes the sine a cosine, and half a turn flips the sign bit. */
-    return mg_float(mg_bits(quarters & 1 ? cosine : sine) ^ (quarters & 2) << 30);
-}
-
-MG_INLINE float mg_sinf(float x) {
-    const float y = mg_shifted_sine(x, 0);
-    return x == 0 ? x : y; /* which keeps the sign of -0 */
-}
-
-MG_INLINE float mg_cosf(float x) { return mg_shifted_sine(x, 1); }
 
 /* Float64, which the names below call "wide". The methods are those of exponentials.h, for 11 bits of exponent with a
    bias of 1023, and 52 bits of fraction. The polynomials are Taylor series. Their odd and even terms are summed
@@ -112,24 +83,22 @@ MG_INLINE double mg_tanh(double x) {
     return copysign(e / (e + 2), x);
 }
 
-/* x^y in float32, as exp(y log |x|) in float64, with the special cases of C's pow.
+MG_INLINE double mg_log1p(double x) {
+    const double sum = 1 + x, y = mg_log(sum);
+    const double correction = (x - (sum - 1)) / sum;
+    return sum == 1 ? x : fabs(y) < INFINITY ? y + correction : y;
+}
 
-   Each condition on y alone is a mask of all ones or all zeros. If those were written with `?:`, gcc could not
-   vectorise a loop in which y stays the same. */
-MG_INLINE float mg_powf(float x, float y) {
-    const uint32_t is_zero = -(uint32_t)(y == 0);
-    const uint32_t is_whole = -(uint32_t)(y == rintf(y));
-    const uint32_t is_even = -(uint32_t)(y / 2 == rintf(y / 2));
-    /* The base is |x|, or 1 if y is 0, since anything to the power 0 is 1. */
-    const float base = mg_float((mg_bits(fabsf(x)) & ~is_zero) | (mg_bits(1) & is_zero));
-    const float power = (float)mg_exp(y * mg_log(base)), size = base == 1 ? 1.0f : power;
-    /* A finite negative x gives NaN unless y is whole. The result has the sign of x if y is odd. */
-    const uint32_t nan = -(uint32_t)((x < 0) & (x > -INFINITY)) & ~is_whole & 0x7FC00000u;
-    return mg_float(mg_bits(size) | nan | (mg_bits(x) & is_whole & ~is_even & 0x80000000u));
+MG_INLINE double mg_expm1(double x) {
+    const double clamped = x < -40 ? -40 : x > 710 ? 710 : x;
+    const double shifted = MG_FMA(clamped, MG_WIDE_LOG2_E, MG_WIDE_ROUNDER);
+    const double half = mg_double((mg_wide_bits(shifted) + 1022u) << 52);
+    return fabs(x) < 1e-18 ? x : 2 * MG_FMA(half, mg_wide_expm1_of_remainder(clamped, shifted), half - 0.5);
 }
 
 /* From here on, these names pick a function by the type of their argument. Inside its own macro, a name such as `erf`
-   still means the C maths library's function for doubles. */
+   still means the C maths library's function for doubles. Without a fused multiply-add, the library is faster than most
+   of the functions above that work in doubles. */
 #undef erf
 #undef exp
 #undef expm1
@@ -137,19 +106,8 @@ MG_INLINE float mg_powf(float x, float y) {
 #undef log1p
 #undef tanh
 #define erf(x) _Generic((x), float: mg_erff, default: erf)(x)
-#define expm1(x) _Generic((x), float: mg_expm1f, default: expm1)(x)
-#define log1p(x) _Generic((x), float: mg_log1pf, default: log1p)(x)
+#define exp(x) _Generic((x), float: mg_expf, default: MG_IF_FMA(mg_exp, exp))(x)
+#define expm1(x) _Generic((x), float: mg_expm1f, default: MG_IF_FMA(mg_expm1, expm1))(x)
+#define log(x) _Generic((x), float: mg_logf, default: MG_IF_FMA(mg_log, log))(x)
+#define log1p(x) _Generic((x), float: mg_log1pf, default: MG_IF_FMA(mg_log1p, log1p))(x)
 #define tanh(x) _Generic((x), float: mg_tanhf, default: mg_tanh)(x)
-#ifdef MG_HAS_FMA
-#undef cos
-#undef pow
-#undef sin
-#define cos(x) _Generic((x), float: mg_cosf, default: cos)(x)
-#define exp(x) _Generic((x), float: mg_expf, default: mg_exp)(x)
-#define log(x) _Generic((x), float: mg_logf, default: mg_log)(x)
-#define pow(x, y) _Generic((x), float: mg_powf, default: pow)(x, y)
-#define sin(x) _Generic((x), float: mg_sinf, default: sin)(x)
-#else /* Without a fused multiply-add, the C maths library is faster than the functions above that work in doubles. */
-#define exp(x) _Generic((x), float: mg_expf, default: exp)(x)
-#define log(x) _Generic((x), float: mg_logf, default: log)(x)
-#endif

@@ -15,11 +15,11 @@ MG_FUNCTION double mg_erfinv(double y) {
 /* The derivative of this order of the digamma function, for x >= 0. It is a multiple of the sum of
    (x + k)^-(order + 1) over all k >= 0. Ten terms are added up, and the Euler-Maclaurin series gives the rest: half
    of the term for k = 10, an integral from there on, and seven corrections with Bernoulli numbers. */
-MG_FUNCTION double mg_polygamma(double x, int order) {
+MG_FUNCTION double mg_polygamma_series(double x, int order) {
     const double bernoulli[] = {1. / 6, -1. / 30, 1. / 42, -1. / 30, 5. / 66, -691. / 2730, 7. / 6};
     double total = 0, inverse, power, factor = (order + 1) / 2.;
     for (int k = 0; k <= 10; k++) {
-        inverse = 1 / (x + k), power = 1;
+        inverse = 1 / (k ? x + k : x), power = 1; /* adding 0 would lose the sign of -0 */
         for (int i = 0; i < order; i++) power *= inverse;
         total += k < 10 ? power * inverse : power * inverse / 2;
     }
@@ -31,4 +31,13 @@ MG_FUNCTION double mg_polygamma(double x, int order) {
     }
     for (int i = 1; i <= order; i++) total *= -i;
     return -total;
+}
+
+/* The same for any x. By the reflection formula, the values at x and at 1 - x differ by a derivative of pi cot(pi x).
+   That term repeats with a period of 1, so it can be found from the two values for the fractional part of x. */
+MG_FUNCTION double mg_polygamma(double x, int order) {
+    if (!(x < 0)) return mg_polygamma_series(x, order);
+    const double sign = order % 2 ? -1 : 1;
+    const double periodic = mg_polygamma_series(x - floor(x), order) - sign * mg_polygamma_series(ceil(x) - x, order);
+    return sign * mg_polygamma_series(1 - x, order) + periodic;
 }

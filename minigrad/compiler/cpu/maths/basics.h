@@ -1,0 +1,117 @@
+/* What the functions in this folder share: polynomials, and an exp and a log with more than the usual precision.
+
+   Every file here is generic. It is pasted into a program once for each type that the program needs, with T as float or
+   double, and with TYPED(f) as f_float or f_double. As in exponentials.h, no function has a branch: it computes each of
+   its cases, and then chooses one. All of them need a fused multiply-add, MG_FMA, which rounds a * b + c only once.
+   That makes MG_FMA(a, b, -(a * b)) exactly the rounding error of a * b.
+
+   Where one T is not precise enough, a number is held as the sum of two *parts*. The high part is close to the number,
+   and the low part is the small rest. */
+
+#ifndef MG_POLYNOMIAL
+/* Gives the first number if T is float, and the second if T is double. */
+#define MG_FOR_TYPE(in_float, in_double) (sizeof(T) == 4 ? (T)(in_float) : (T)(in_double))
+#define MG_FRACTION_BITS (sizeof(T) == 4 ? 23 : 52)
+#define MG_EXPONENT_BIAS (sizeof(T) == 4 ? 127 : 1023)
+#define MG_TYPED_ROUNDER MG_FOR_TYPE(MG_ROUNDER, MG_WIDE_ROUNDER)
+/* These reinterpret a T as its bits, and back. MG_BITS is the unsigned integer type that holds them. */
+#define MG_TO_BITS(x) _Generic((T)0, float: mg_bits, default: mg_wide_bits)(x)
+#define MG_FROM_BITS(bits) _Generic((T)0, float: mg_float, default: mg_double)(bits)
+#define MG_BITS __typeof__(MG_TO_BITS(0))
+/* These two use the arrays in coefficients.h: one part of a constant, and a polynomial at x. */
+#define MG_PART(name, index) TYPED(mg_##name##_parts)[index]
+#define MG_POLYNOMIAL(name, x) \
+    TYPED(mg_polynomial)(x, TYPED(mg_##name##_terms), sizeof TYPED(mg_##name##_terms) / sizeof(T))
+#endif
+
+typedef struct { T high, low; } TYPED(mg_parts);
+
+/* Evaluates a polynomial by Horner's method. The loops must be unrolled, or the loop around them is not vectorised.
+
+   Each step of that method waits for the step before. So in a long polynomial, the higher terms are summed as two
+   independent halves, the even terms and the odd. The lowest terms decide the accuracy, and are always summed in turn. */
+MG_INLINE T TYPED(mg_polynomial)(T x, const T *terms, int count) {
+    int next = count - 2;
+    T total = terms[count - 1];
+    if (count > 12) {
+        T other = terms[next--];
+#pragma GCC unroll 32
+        for (; next > 4; next -= 2) {
+            total = MG_FMA(total, x * x, terms[next]);
+            other = MG_FMA(other, x * x, terms[next - 1]);
+        }
+        total = MG_FMA(total, x, other);
+    }
+#pragma GCC unroll 32
+    for (; next >= 0; next--) total = MG_FMA(total, x, terms[next]);
+    return total;
+}
+
+/* This is `condition ? a : b`, computed with a mask of bits. A function of two arguments needs it for any condition on
+   one argument alone. If that argument were the same throughout a loop, gcc could not vectorise the `?:`. */
+MG_INLINE T TYPED(mg_choose)(int condition, T a, T b) {
+    const MG_BITS mask = -(MG_BITS)condition;
+    return MG_FROM_BITS((MG_TO_BITS(a) & mask) | (MG_TO_BITS(b) & ~mask));
+}
+
+/* Returns a + b exactly, in two parts. Either a is 0, or it must be at least as large as b. */
+MG_INLINE TYPED(mg_parts) TYPED(mg_exact_sum)(T a, T b) {
+    const T sum = a + b;
+    return (TYPED(mg_parts)){sum, b - (sum - a)};
+}
+
+/* Returns the product of two numbers in parts. */
+MG_INLINE TYPED(mg_parts) TYPED(mg_product_of_parts)(T a_high, T a_low, T b_high, T b_low) {
+    const T high = a_high * b_high, error = MG_FMA(a_high, b_high, -high);
+    return (TYPED(mg_parts)){high, MG_FMA(a_low, b_high, MG_FMA(a_high, b_low, error))};
+}
+
+/* Returns exp(x.high + x.low) / 2^halvings, by the method of mg_expf. Nearly all of its error comes from the last
+   addition, so a result that T can hold exactly, such as 10^3, comes out exactly. */
+MG_INLINE T TYPED(mg_exp_of_parts)(TYPED(mg_parts) x, int halvings) {
+    const T least = MG_FOR_TYPE(-104, -746), greatest = MG_FOR_TYPE(90, 711);
+    const int vanishes = x.high < least, overflows = x.high > greatest;
+    const T high = vanishes ? 0 : overflows ? greatest : x.high, low = (vanishes | overflows) ? 0 : x.low;
+    const T shifted = MG_FMA(high, MG_PART(log2_e, 0), MG_TYPED_ROUNDER), n = shifted - MG_TYPED_ROUNDER;
+    /* What is left of x is r + r_low, and exp(r + r_low) is very nearly exp(r) + exp(r) r_low. */
+    const T r = MG_FMA(-n, MG_PART(ln2, 0), high), r_low = MG_FMA(-n, MG_PART(ln2, 1), low);
+    const TYPED(mg_parts) start = TYPED(mg_exact_sum)(1, r);
+    const T rest = MG_FMA(r * r, MG_POLYNOMIAL(exp, r), start.low);
+    const T p = start.high + MG_FMA(start.high + rest, r_low, rest);
+    const MG_BITS biased = MG_TO_BITS(shifted) - MG_TO_BITS(MG_TYPED_ROUNDER) + (2 * MG_EXPONENT_BIAS - halvings);
+    const MG_BITS half = biased >> 1;
+    return (vanishes ? 0 : p) * MG_FROM_BITS(half << MG_FRACTION_BITS) * MG_FROM_BITS((biased - half) << MG_FRACTION_BITS);
+}
+
+/* Returns log(x) with about ten more bits than T has, by the method of mg_logf. x must be positive and finite.
+
+   With x = 2^n (1 + f) and s = f / (2 + f), the logarithm is n ln 2 + 2 s + 2 s^3 / 3 + 2 s^5 / 5 + ... The first three
+   terms are computed in two parts, and the others are too small to need that. */
+MG_INLINE TYPED(mg_parts) TYPED(mg_log_in_parts)(T x) {
+    const T root_half = (T)0.7071067811865476;
+    const MG_BITS one = 1, fraction_mask = (one << MG_FRACTION_BITS) - 1;
+    const T smallest_normal = MG_FROM_BITS(one << MG_FRACTION_BITS);
+    const T normal = TYPED(mg_choose)(x < smallest_normal, x * (T)(one << MG_FRACTION_BITS), x);
+    const T bias = TYPED(mg_choose)(x < smallest_normal, MG_EXPONENT_BIAS + MG_FRACTION_BITS, MG_EXPONENT_BIAS);
+    const MG_BITS bits = MG_TO_BITS(normal) + (MG_TO_BITS(1) - MG_TO_BITS(root_half));
+    const T n = MG_FROM_BITS(MG_TO_BITS(MG_TYPED_ROUNDER) + (bits >> MG_FRACTION_BITS)) - MG_TYPED_ROUNDER - bias;
+    const T f = MG_FROM_BITS((bits & fraction_mask) + MG_TO_BITS(root_half)) - 1;
+
+    const T inverse = 1 / (2 + f), s = f * inverse, z = s * s;
+    const T s_low = MG_FMA(-s, f, MG_FMA(s, -2, f)) * inverse; /* f - s (2 + f) is what the division left over */
+    const T cube = z * s, cube_low = MG_FMA(MG_FMA(s, s, -z), s, MG_FMA(z, s, -cube));
+    const T factor_low = MG_FMA(z, MG_POLYNOMIAL(log, z), MG_PART(two_thirds, 1));
+    const T term = cube * MG_PART(two_thirds, 0);
+    const T term_low = MG_FMA(cube, factor_low, MG_FMA(cube, MG_PART(two_thirds, 0), -term));
+    /* s_low counts with the slope of the whole series, which is 2 / (1 - z). */
+    const T slope = MG_FMA(MG_FMA(z, 2, 2), z, 2);
+    const T rest = MG_FMA(s_low, slope, MG_FMA(cube_low, MG_FMA(z, (T)0.4, MG_PART(two_thirds, 0)), term_low));
+
+    const TYPED(mg_parts) first = TYPED(mg_exact_sum)(n * MG_FOR_TYPE(MG_LN2_HIGH, MG_WIDE_LN2_HIGH), 2 * s);
+    const TYPED(mg_parts) second = TYPED(mg_exact_sum)(first.high, term);
+    const T low = MG_FMA(n, MG_FOR_TYPE(MG_LN2_LOW, MG_WIDE_LN2_LOW), first.low + second.low + rest);
+    return TYPED(mg_exact_sum)(second.high, low);
+}
+
+#undef TYPED
+#undef T
