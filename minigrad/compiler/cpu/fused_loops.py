@@ -20,8 +20,10 @@ from __future__ import annotations
 import math
 
 from minigrad.compiler.c_text import KernelSource, block, local_type, nest, subscript
+from minigrad.compiler.cpu.vector_maths import with_vector_maths
 from minigrad.compiler.fuse import FusedKernel, loop_shape, loop_strides, output_strides
 from minigrad.compiler.fused_loop_body import (
+    ExpressionWriter,
     FusedLoop,
     accumulator_type,
     clear,
@@ -47,11 +49,12 @@ def loop_kernel(fused: FusedKernel) -> KernelSource:
     if 0 in loop_shape(fused.ops[0]):
         source.body = _clear_totals(source, fused)
         return source
-    loop = loop_of(source, fused)
-    if loop.terms:
-        source.body = _reduction_loops(source, fused, loop)
-    else:
-        source.body = _elementwise_loops(fused, loop)
+
+    def write_loops(expression: ExpressionWriter) -> list[str]:
+        loop = loop_of(source, fused, expression)
+        return _reduction_loops(source, fused, loop) if loop.terms else _elementwise_loops(fused, loop)
+
+    source.body = with_vector_maths(source, fused, write_loops)
     return source
 
 
