@@ -101,6 +101,17 @@ def reciprocal(x: TensorLike) -> Tensor:
     return divide(1, x)
 
 
+# The commonest powers are computed by simpler ops. Each factor adds a rounding error, so higher powers are not.
+_SIMPLE_POWERS: dict[object, Unary] = {
+    -2: lambda x: square(reciprocal(x)),
+    -1: reciprocal,
+    0.5: sqrt,
+    2: square,
+    3: lambda x: multiply(square(x), x),
+    4: lambda x: square(square(x)),
+}
+
+
 def power(x1: TensorLike, x2: TensorLike) -> Tensor:
     """Return `x1 ** x2`, element by element. The shapes broadcast.
 
@@ -108,11 +119,8 @@ def power(x1: TensorLike, x2: TensorLike) -> Tensor:
     exponent gets a gradient of 0, and so does the base if the exponent is 0 too. An integer cannot be raised to a
     negative integer power.
     """
-    # The commonest powers are computed by simpler ops.
-    if type(x2) in (int, float) and x2 in (2, 3, 0.5) and common_dtype([x1]).kind == "f":
-        if x2 == 0.5:
-            return sqrt(x1)
-        return square(x1) if x2 == 2 else multiply(square(x1), x1)
+    if type(x2) in (int, float) and x2 in _SIMPLE_POWERS and common_dtype([x1]).kind == "f":
+        return _SIMPLE_POWERS[x2](x1)
     refuse_bools("power", x1, x2)
     base, exponent = promote(x1, x2)
     if exponent.dtype.kind == "i":

@@ -1,4 +1,4 @@
-/* What the functions in this folder share: polynomials, and an exp and a log with more than the usual precision.
+/* What the functions in this folder share: polynomials, and an exp with more than the usual precision.
 
    Every file here is generic. It is pasted into a program once for each type that the program needs, with T as float or
    double, and with TYPED(f) as f_float or f_double. As in exponentials.h, no function has a branch: it computes each of
@@ -81,36 +81,6 @@ MG_INLINE T TYPED(mg_exp_of_parts)(TYPED(mg_parts) x, int halvings) {
     const MG_BITS biased = MG_TO_BITS(shifted) - MG_TO_BITS(MG_TYPED_ROUNDER) + (2 * MG_EXPONENT_BIAS - halvings);
     const MG_BITS half = biased >> 1;
     return (vanishes ? 0 : p) * MG_FROM_BITS(half << MG_FRACTION_BITS) * MG_FROM_BITS((biased - half) << MG_FRACTION_BITS);
-}
-
-/* Returns log(x) with about ten more bits than T has, by the method of mg_logf. x must be positive and finite.
-
-   With x = 2^n (1 + f) and s = f / (2 + f), the logarithm is n ln 2 + 2 s + 2 s^3 / 3 + 2 s^5 / 5 + ... The first three
-   terms are computed in two parts, and the others are too small to need that. */
-MG_INLINE TYPED(mg_parts) TYPED(mg_log_in_parts)(T x) {
-    const T root_half = (T)0.7071067811865476;
-    const MG_BITS one = 1, fraction_mask = (one << MG_FRACTION_BITS) - 1;
-    const T smallest_normal = MG_FROM_BITS(one << MG_FRACTION_BITS);
-    const T normal = TYPED(mg_choose)(x < smallest_normal, x * (T)(one << MG_FRACTION_BITS), x);
-    const T bias = TYPED(mg_choose)(x < smallest_normal, MG_EXPONENT_BIAS + MG_FRACTION_BITS, MG_EXPONENT_BIAS);
-    const MG_BITS bits = MG_TO_BITS(normal) + (MG_TO_BITS(1) - MG_TO_BITS(root_half));
-    const T n = MG_FROM_BITS(MG_TO_BITS(MG_TYPED_ROUNDER) + (bits >> MG_FRACTION_BITS)) - MG_TYPED_ROUNDER - bias;
-    const T f = MG_FROM_BITS((bits & fraction_mask) + MG_TO_BITS(root_half)) - 1;
-
-    const T inverse = 1 / (2 + f), s = f * inverse, z = s * s;
-    const T s_low = MG_FMA(-s, f, MG_FMA(s, -2, f)) * inverse; /* f - s (2 + f) is what the division left over */
-    const T cube = z * s, cube_low = MG_FMA(MG_FMA(s, s, -z), s, MG_FMA(z, s, -cube));
-    const T factor_low = MG_FMA(z, MG_POLYNOMIAL(log, z), MG_PART(two_thirds, 1));
-    const T term = cube * MG_PART(two_thirds, 0);
-    const T term_low = MG_FMA(cube, factor_low, MG_FMA(cube, MG_PART(two_thirds, 0), -term));
-    /* s_low counts with the slope of the whole series, which is 2 / (1 - z). */
-    const T slope = MG_FMA(MG_FMA(z, 2, 2), z, 2);
-    const T rest = MG_FMA(s_low, slope, MG_FMA(cube_low, MG_FMA(z, (T)0.4, MG_PART(two_thirds, 0)), term_low));
-
-    const TYPED(mg_parts) first = TYPED(mg_exact_sum)(n * MG_FOR_TYPE(MG_LN2_HIGH, MG_WIDE_LN2_HIGH), 2 * s);
-    const TYPED(mg_parts) second = TYPED(mg_exact_sum)(first.high, term);
-    const T low = MG_FMA(n, MG_FOR_TYPE(MG_LN2_LOW, MG_WIDE_LN2_LOW), first.low + second.low + rest);
-    return TYPED(mg_exact_sum)(second.high, low);
 }
 
 #undef TYPED

@@ -4,6 +4,32 @@ MG_INLINE T TYPED(mg_vector_exp2)(T x) {
     return TYPED(mg_exp_of_parts)(TYPED(mg_product_of_parts)(x, 0, MG_PART(ln2, 0), MG_PART(ln2, 1)), 0);
 }
 
+/* The start of every logarithm, as in mg_logf. With x = 2^n (1 + f) and s = f / (2 + f),
+
+       log(x) = n ln 2 + 2 s + 2 s^3 / 3 + 2 s^5 / 5 + ... */
+typedef struct {
+    T s, s_low;
+    TYPED(mg_parts) leading; /* n ln 2 + 2 s */
+} TYPED(mg_log_series);
+
+/* x must be positive and finite. */
+MG_INLINE TYPED(mg_log_series) TYPED(mg_start_log)(T x) {
+    const T root_half = (T)0.7071067811865476;
+    const MG_BITS one = 1, fraction_mask = (one << MG_FRACTION_BITS) - 1;
+    const int is_subnormal = x < MG_FROM_BITS(one << MG_FRACTION_BITS);
+    const T normal = TYPED(mg_choose)(is_subnormal, x * (T)(one << MG_FRACTION_BITS), x);
+    const T bias = TYPED(mg_choose)(is_subnormal, MG_EXPONENT_BIAS + MG_FRACTION_BITS, MG_EXPONENT_BIAS);
+    const MG_BITS bits = MG_TO_BITS(normal) + (MG_TO_BITS(1) - MG_TO_BITS(root_half));
+    const T n = MG_FROM_BITS(MG_TO_BITS(MG_TYPED_ROUNDER) + (bits >> MG_FRACTION_BITS)) - MG_TYPED_ROUNDER - bias;
+    const T f = MG_FROM_BITS((bits & fraction_mask) + MG_TO_BITS(root_half)) - 1;
+
+    const T inverse = 1 / (2 + f), s = f * inverse;
+    const T s_low = MG_FMA(-s, f, MG_FMA(s, -2, f)) * inverse; /* f - s (2 + f) is what the division left over */
+    TYPED(mg_parts) leading = TYPED(mg_exact_sum)(n * MG_FOR_TYPE(MG_LN2_HIGH, MG_WIDE_LN2_HIGH), 2 * s);
+    leading.low = MG_FMA(n, MG_FOR_TYPE(MG_LN2_LOW, MG_WIDE_LN2_LOW), leading.low);
+    return (TYPED(mg_log_series)){s, s_low, leading};
+}
+
 /* Returns `ordinary` if x is positive and finite, and otherwise what every logarithm gives for x. */
 MG_INLINE T TYPED(mg_log_or_special)(T x, T ordinary) {
     const T special = TYPED(mg_choose)(x == 0, -INFINITY, TYPED(mg_choose)(x < 0, NAN, x));
@@ -12,13 +38,31 @@ MG_INLINE T TYPED(mg_log_or_special)(T x, T ordinary) {
 
 /* Returns log(x) times a factor in two parts. It is rounded only at the end, so that log10(1000) is exactly 3. */
 MG_INLINE T TYPED(mg_scaled_log)(T x, T factor, T factor_low) {
-    const TYPED(mg_parts) logarithm = TYPED(mg_log_in_parts)(x);
-    const T low = MG_FMA(logarithm.low, factor, logarithm.high * factor_low);
-    return TYPED(mg_log_or_special)(x, MG_FMA(logarithm.high, factor, low));
+    const TYPED(mg_log_series) series = TYPED(mg_start_log)(x);
+    const T z = series.s * series.s, high = series.leading.high;
+    const T higher_terms = MG_FMA(z, MG_POLYNOMIAL(log, z), MG_PART(two_thirds, 0));
+    const T rest = MG_FMA(z * series.s, higher_terms, MG_FMA(series.s_low, 2, series.leading.low));
+    return TYPED(mg_log_or_special)(x, MG_FMA(high, factor, MG_FMA(rest, factor, high * factor_low)));
 }
 
 MG_INLINE T TYPED(mg_vector_log2)(T x) { return TYPED(mg_scaled_log)(x, MG_PART(log2_e, 0), MG_PART(log2_e, 1)); }
 MG_INLINE T TYPED(mg_vector_log10)(T x) { return TYPED(mg_scaled_log)(x, MG_PART(log10_e, 0), MG_PART(log10_e, 1)); }
+
+/* Returns log(x) with about ten more bits than T has. For that, the term 2 s^3 / 3 is computed in two parts too. */
+MG_INLINE TYPED(mg_parts) TYPED(mg_log_in_parts)(T x) {
+    const TYPED(mg_log_series) series = TYPED(mg_start_log)(x);
+    const T s = series.s, z = s * s, two_thirds = MG_PART(two_thirds, 0);
+    const T cube = z * s, cube_low = MG_FMA(MG_FMA(s, s, -z), s, MG_FMA(z, s, -cube));
+    const T term = cube * two_thirds;
+    const TYPED(mg_parts) sum = TYPED(mg_exact_sum)(series.leading.high, term);
+
+    /* Each rounding error counts with the slope that the series has for that number. */
+    T low = MG_FMA(cube, two_thirds, -term) + series.leading.low;
+    low = MG_FMA(series.s_low, MG_FMA(MG_FMA(z, 2, 2), z, 2), low);
+    low = MG_FMA(cube_low, MG_FMA(z, (T)0.4, two_thirds), low);
+    const T higher_terms = MG_FMA(z, MG_POLYNOMIAL(log, z), MG_PART(two_thirds, 1));
+    return TYPED(mg_exact_sum)(sum.high, MG_FMA(cube, higher_terms, low + sum.low));
+}
 
 /* x^y = exp(y log |x|), with the special cases of C's pow. The exponent y log |x| can be in the hundreds, and any
    absolute error in it becomes a relative error of the result. That is why it is kept in two parts. */
