@@ -7,9 +7,11 @@ with and without `mg.jit`. It is computed in *doubles* (float64) or integers, an
 The files, in reading order:
 
 - `stream.py`: the generator, and the random bits and uniform numbers that come from it.
+- `sampling.py`: running a sampler, which is one compiled kernel for a large draw in eager mode.
 - `settings.py`: checking a draw's parameters, and making its result.
 - `continuous.py`: the normal, uniform, gamma and beta draws.
 - `discrete.py`: draws of integers, classes, permutations and items.
+- `poisson_counts.py`: the op that makes Poisson draws.
 - `portable_maths.py`: a logarithm, a sine and an exponential that give the same bits on every back end.
 - `gammas.py`: the gamma sampler, its gradient, and the gamma distribution's cumulative distribution function.
 - `stirling.py`: formulas with the gamma function that stay accurate for large arguments.
@@ -21,6 +23,7 @@ from minigrad.random.continuous import beta, gamma, normal, uniform
 from minigrad.random.discrete import bernoulli, categorical, choice, integers, permutation, poisson
 from minigrad.random.portable_maths import GAUSSIAN as GAUSSIAN
 from minigrad.random.portable_maths import box_muller as box_muller
+from minigrad.random.sampling import drawing_once as drawing_once
 from minigrad.random.stream import FRACTION as FRACTION
 from minigrad.random.stream import GAMMA as GAMMA
 from minigrad.random.stream import POSITIONS as POSITIONS

@@ -9,15 +9,26 @@ from __future__ import annotations
 
 import numpy as np
 
-from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, apply, float64
+from minigrad.core import Device, DeviceLike, DType, DTypeLike, Tensor, float64
 from minigrad.ops import logic, views
 from minigrad.ops.axes import ShapeLike, as_shape
 from minigrad.ops.joining import stack
 from minigrad.ops.operands import TensorLike, as_tensor, device_of
 from minigrad.random.gammas import dirichlet_draws, standard_gamma
-from minigrad.random.portable_maths import GAUSSIAN
+from minigrad.random.sampling import Noise, sample
 from minigrad.random.settings import LARGEST, SMALLEST_POSITIVE, as_result, checked_parameter, float_dtype, shape_for
-from minigrad.random.stream import unit_uniform
+
+
+def _normal_sampler(noise: Noise, mean: Tensor, std: Tensor, dtype: DType) -> list[Tensor]:
+    return [(noise.normal() * std + mean).astype(dtype)]
+
+
+def _uniform_sampler(noise: Noise, low: Tensor, width: Tensor, high: Tensor) -> list[Tensor]:
+    """Draw in the dtype of `high`."""
+    draw = width * noise.uniform() + low
+    # A draw just below `high` can round up to `high`, which is outside the interval. Such a draw becomes `low`.
+    reached_high = draw.astype(high.dtype) >= high
+    return [logic.where(reached_high, low, draw).astype(high.dtype)]
 
 
 def normal(
@@ -54,8 +65,8 @@ def normal(
     device = Device(device or device_of([mean, std]))
     mean = checked_parameter("mean", mean, shape, device, -LARGEST, LARGEST, "finite")
     std = checked_parameter("std", std, shape, device, 0, LARGEST, "finite and not negative")
-    standard = apply(GAUSSIAN, unit_uniform(shape, device), unit_uniform(shape, device))
-    return as_result(standard * std + mean, dtype, requires_grad)
+    (draw,) = sample(_normal_sampler, shape, device, mean, std, dtype=dtype)
+    return as_result(draw, dtype, requires_grad)
 
 
 def uniform(
@@ -89,10 +100,8 @@ def uniform(
     low = checked_parameter("low", low, shape, device, -LARGEST, LARGEST, "finite")
     width = as_tensor(high, float64, device) - low
     width = checked_parameter("high - low", width, shape, device, 0, LARGEST, "finite and not negative")
-    draw = width * unit_uniform(shape, device) + low
-    # A draw just below `high` can round up to `high`, which is outside the interval. Such a draw becomes `low`.
-    reached_high = draw.astype(dtype) >= as_tensor(high, dtype, device)
-    return as_result(logic.where(reached_high, low, draw), dtype, requires_grad)
+    (draw,) = sample(_uniform_sampler, shape, device, low, width, as_tensor(high, dtype, device))
+    return as_result(draw, dtype, requires_grad)
 
 
 def gamma(

@@ -1,7 +1,7 @@
 """Discrete draws: integers, coin flips, classes, permutations, Poisson counts, and items chosen from a tensor.
 
-No gradient passes through these draws to their probabilities. The samplers have no loop or branch that depends on the
-random numbers, so they can be compiled and batched like any other tensor code.
+No gradient passes through these draws to their probabilities. No Python loop or branch here depends on the
+random numbers, so the draws can be compiled and batched like any other tensor code.
 
 Two of them use the *Gumbel-max trick*: if independent Gumbel noise is added to each log-probability, the position of
 the largest sum is a draw with exactly those probabilities.
@@ -15,7 +15,7 @@ import operator
 import numpy as np
 
 from minigrad.core import Device, DeviceLike, Tensor, no_grad
-from minigrad.core.dtypes import DTypeLike, as_dtype, float32, float64, int64
+from minigrad.core.dtypes import DType, DTypeLike, as_dtype, float32, float64, int64
 from minigrad.core.errors import ShapeError
 from minigrad.ops import reductions, views
 from minigrad.ops.axes import ShapeLike, advises_on_dim, as_shape, one_axis
@@ -26,20 +26,29 @@ from minigrad.ops.operands import TensorLike, as_tensor, device_of
 from minigrad.ops.ordering import argsort
 from minigrad.ops.piecewise import ceil
 from minigrad.ops.taking import take
+from minigrad.random.poisson_counts import poisson_counts
+from minigrad.random.sampling import Noise, sample
 from minigrad.random.settings import LARGEST, SMALLEST_POSITIVE, as_result, checked_parameter, shape_for
-from minigrad.random.stream import first_accepted, next_bits, unit_uniform
+from minigrad.random.stream import next_bits, unit_uniform
 
-# A Poisson draw whose rate is below `_SMALL_RATE` searches the first `_SEARCHED_COUNTS` counts. At such a rate, a
-# larger count has a probability below 1e-15.
-_SMALL_RATE = 32
-_SEARCHED_COUNTS = 88
-# Any other Poisson draw makes this many tries of rejection sampling. Each try is accepted at least 4 times in 5.
-_TRIES = 14
+
+def _gumbel_sampler(noise: Noise) -> list[Tensor]:
+    return [-log(-log(noise.uniform()))]
 
 
 def _gumbel(shape: tuple[int, ...], device: Device) -> Tensor:
     """Draw standard Gumbel noise, by inverting its cumulative distribution function `exp(-exp(-x))`."""
-    return -log(-log(unit_uniform(shape, device)))
+    return sample(_gumbel_sampler, shape, device)[0]
+
+
+def _integer_sampler(noise: Noise, low: Tensor, span: Tensor) -> list[Tensor]:
+    return [noise.bits() % span + low]
+
+
+def _bernoulli_sampler(noise: Noise, p: Tensor, dtype: DType) -> list[Tensor]:
+    # A uniform number is `bits / 2**53`. Scaling `p` up instead makes the same test, and turns no draw into a float.
+    threshold = ceil(p * 2.0**53).astype(int64)
+    return [(noise.bits() < threshold).astype(dtype)]
 
 
 def integers(
@@ -76,8 +85,10 @@ def integers(
         raise ValueError(f"integers needs low < high <= low + 2**40, but got {low} and {high}.")
     for end in (low, high - 1):
         as_tensor(end, dtype)  # raises if the dtype cannot hold it
-    bits = next_bits(as_shape(shape), Device(device or "cpu"))
-    return as_result(bits % (high - low) + low, dtype, requires_grad)
+    device = Device(device or "cpu")
+    start, span = as_tensor(low, int64, device), as_tensor(high - low, int64, device)
+    (draw,) = sample(_integer_sampler, as_shape(shape), device, start, span)
+    return as_result(draw, dtype, requires_grad)
 
 
 def bernoulli(
@@ -105,9 +116,8 @@ def bernoulli(
     dtype = float32 if dtype is None else as_dtype(dtype)
     shape = as_tensor(p).shape if shape is None else as_shape(shape)
     p = checked_parameter("p", p, shape, device, 0, 1, "between 0 and 1")
-    # A uniform number is `bits / 2**53`. Scaling `p` up instead makes the same test, and turns no draw into a float.
-    threshold = ceil(p * 2.0**53).astype(int64)
-    return as_result(next_bits(shape, device) < threshold, dtype, requires_grad)
+    (draw,) = sample(_bernoulli_sampler, shape, device, p.detach(), dtype=dtype)
+    return as_result(draw, dtype, requires_grad)
 
 
 @advises_on_dim
@@ -194,40 +204,6 @@ def permutation(
     return as_result(order, dtype, requires_grad)
 
 
-def _poisson_by_search(lam: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Draw Poisson counts for a small rate by inversion: find where the cumulative probability passes a uniform."""
-    counts = np.arange(_SEARCHED_COUNTS)
-    lam = lam[..., None]
-    # P(0) = exp(-lam), and P(k) = P(k - 1) * lam / k.
-    probabilities = where(counts == 0, (-lam).exp(), lam / np.maximum(counts, 1)).cumprod(-1)
-    cumulative = probabilities.cumsum(-1)
-    return (cumulative <= unit_uniform((*shape, 1), lam.device)).sum(-1)
-
-
-def _poisson_by_rejection(lam: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Draw Poisson counts for a large rate, by the transformed rejection of Hörmann (1993).
-
-    The uniform number `u` is transformed into a proposal whose distribution is close to the Poisson. The *hat* is that
-    distribution's density, scaled to lie above the Poisson probabilities. The uniform number `v` then accepts the
-    proposal `k` with the probability `P(k) / hat`. The constants, and the names `a` and `b`, come from the paper.
-    """
-    u = unit_uniform((_TRIES, *shape), lam.device) - 0.5
-    v = unit_uniform((_TRIES, *shape), lam.device)
-    b = 0.931 + 2.53 * lam.sqrt()
-    margin = 0.5 - abs(u)
-    a = 0.02483 * b - 0.059
-    proposal = ((2 * a / margin + b) * u + lam + 0.43).floor()
-    # A proposal below 1 is rejected, but its logarithm would still be a NaN that `mg.detect_anomaly` reports.
-    k = proposal.clip(1)
-    hat = (1.1239 + 1.1328 / (b - 3.4)) / (a / (margin * margin) + b)
-    # log P(k) is k log(lam) - lam - log(k!), whose terms are huge and nearly cancel. Substituting Stirling's series,
-    #     log(k!) = k log(k) - k + log(2 pi k) / 2 + 1 / (12 k) - 1 / (360 k**3),
-    # cancels them by algebra, before anything is rounded.
-    log_mass = (k - lam) - k * ((k - lam) / lam).log1p() - log(2 * math.pi * k) / 2 - (1 - 1 / (30 * k * k)) / (12 * k)
-    is_accepted = (proposal >= 1) & (log(v * hat) <= log_mass)
-    return first_accepted(k, is_accepted, otherwise=lam.floor())
-
-
 def poisson(
     lam: TensorLike,
     shape: ShapeLike | None = None,
@@ -264,9 +240,7 @@ def poisson(
     shape = shape_for("poisson", shape, lam)
     with no_grad():
         lam = checked_parameter("lam", lam, shape, device, 0, 1e15, "between 0 and 1e15")
-        # Both samplers run for every element, each with the rate clipped to its own range, and `where` picks one.
-        small = _poisson_by_search(lam.clip(max=_SMALL_RATE), shape)
-        counts = where(lam < _SMALL_RATE, small, _poisson_by_rejection(lam.clip(_SMALL_RATE), shape))
+        (counts,) = sample(poisson_counts, shape, device, lam.detach())
         if dtype.kind in "iu" and dtype.itemsize < 8:
             check_range(counts, 0, np.iinfo(dtype).max, lambda bad: ValueError(f"{dtype} cannot hold {bad:.0f}."))
         return as_result(counts, dtype, requires_grad)

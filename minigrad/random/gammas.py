@@ -29,11 +29,12 @@ from minigrad.ops.logic import where
 from minigrad.ops.piecewise import maximum
 from minigrad.ops.special import digamma, lgamma
 from minigrad.random import portable_maths
+from minigrad.random.sampling import Noise, sample
 from minigrad.random.stirling import LARGE, log_gamma_term
-from minigrad.random.stream import first_accepted, unit_uniform
+from minigrad.random.stream import first_accepted
 
 # The number of tries of rejection sampling. Each try is accepted at least 95 times in 100. In the very rare
-# case that all the tries fail, the sampler uses `v = 1` (see `_factored_draws`).
+# case that all the tries fail, the sampler uses `v = 1` (see `_factored_sampler`).
 _TRIES = 8
 # The number of terms of the power series.
 _TERMS = 18
@@ -120,27 +121,29 @@ GAMMA_QUANTILE = elementwise(
 )
 
 
-def _factored_draws(a: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """Draw from the standard gamma distribution, and return `(base, log_factor)` for a draw `base * exp(log_factor)`.
+def _factored_sampler(noise: Noise, a: Tensor) -> list[Tensor]:
+    """Draw from the standard gamma distribution, and return `[base, log_factor]` for a draw `base * exp(log_factor)`.
 
     The method is Marsaglia and Tsang's (2000), in their notation. It proposes `d * v`, where `v` is the cube of a
     shifted and scaled normal draw `x`, and accepts or rejects that with a uniform number. It needs a >= 1. For a
     smaller `a`, `base` is a draw for `a + 1`, and the factor is `U ** (1 / a)` for a uniform `U`. That factor is kept
-    as a logarithm because it can underflow. The whole gradient goes through `base`.
+    as a logarithm because it can underflow.
     """
-    with no_grad():
-        tries = (_TRIES, *shape)
-        device = a.device
-        d = where(a < 1, a + 1, a) - 1 / 3
-        x = apply(portable_maths.GAUSSIAN, unit_uniform(tries, device), unit_uniform(tries, device))
-        v = (1 + x / sqrt(9 * d)) ** 3
-        is_positive = v > 0
-        log_uniform = unit_uniform(tries, device).log()
-        is_accepted = is_positive & (log_uniform < x * x / 2 + d * (1 - v + where(v > 0, v, 1).log()))
-        base = d * first_accepted(v, is_accepted, 1)
-        # An exponential draw is `-log(U)`. `portable_maths` builds it from `sqrt`, to get the same bits on any device.
-        log_u = -portable_maths.exponential(unit_uniform(shape, device), sqrt)
-        log_factor = where(a < 1, log_u / maximum(a, 1e-100), 0)
+    d = where(a < 1, a + 1, a) - 1 / 3
+    x = noise.normal(_TRIES)
+    v = (1 + x / sqrt(9 * d)) ** 3
+    is_positive = v > 0
+    log_uniform = noise.uniform(_TRIES).log()
+    is_accepted = is_positive & (log_uniform < x * x / 2 + d * (1 - v + where(v > 0, v, 1).log()))
+    base = d * first_accepted(v, is_accepted, 1)
+    # An exponential draw is `-log(U)`. `portable_maths` builds it from `sqrt`, to get the same bits on any device.
+    log_u = -portable_maths.exponential(noise.uniform(), sqrt)
+    return [base, where(a < 1, log_u / maximum(a, 1e-100), 0)]
+
+
+def _factored_draws(a: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Return the results of `_factored_sampler`, with the whole gradient for `a` going through `base`."""
+    base, log_factor = sample(_factored_sampler, shape, a.device, a.detach())
     if a.requires_grad:
         log_z = base.log() + log_factor
         # This multiplies by exp(0), which is exactly 1. So the value is unchanged, but it gains the implicit gradient.

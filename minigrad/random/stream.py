@@ -15,7 +15,7 @@ import math
 import operator
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 
@@ -98,18 +98,57 @@ def bits_after(state: Tensor, shape: tuple[int, ...]) -> Tensor:
     return apply(RANDOM_BITS, state, apply(POSITIONS, views.broadcast_to(state, shape)))
 
 
+def _lock_of(state: Tensor) -> AbstractContextManager[object]:
+    """Return what keeps other threads from drawing from this state. Only the global `generator` is shared."""
+    return lock if state is generator else nullcontext()
+
+
+@contextmanager
+def holding_the_state() -> Iterator[Tensor]:
+    """A block that gets the state to draw from, and must `advance` it. No other thread can draw from it meanwhile."""
+    state = _state()
+    with _lock_of(state):
+        yield state
+
+
+def advance(state: Tensor, outputs: int) -> None:
+    """Move `state` past this many outputs."""
+    state.assign(state + outputs * GAMMA % 2**64)
+
+
 def next_bits(shape: tuple[int, ...], device: Device) -> Tensor:
     """Draw 53-bit integers in `shape`, and advance the generator past them."""
     state = _state()
 
     def draw(batch: tuple[int, ...]) -> Tensor:
-        with lock if state is generator else nullcontext():
+        with _lock_of(state):
             bits = bits_after(state.to(device), (*batch, *shape))
-            state.assign(state + math.prod((*batch, *shape)) * GAMMA % 2**64)
+            advance(state, math.prod((*batch, *shape)))
         return bits
 
     # Inside `mg.vmap`, `batch` is the shape of the mapped axes, so each example gets its own numbers. Elsewhere it is
     # ().
+    return current().per_example(draw)
+
+
+def reserve_tries(tries: int, shape: tuple[int, ...], device: Device) -> Tensor:
+    """Advance the generator as `next_bits((tries, *shape))` would, but leave the bits to be computed when needed.
+
+    Return a state for each element of `shape`. Its bits for try `t` are `RANDOM_BITS(state, t * math.prod(shape))`.
+    """
+    state = _state()
+    size = math.prod(shape)
+
+    def draw(batch: tuple[int, ...]) -> Tensor:
+        # Each example of a `vmap` takes all its tries before the next example begins.
+        examples = np.arange(math.prod(batch), dtype="uint64").reshape(batch + (1,) * len(shape))
+        with _lock_of(state):
+            start = state.to(device)
+            positions = apply(POSITIONS, views.broadcast_to(start, shape))
+            states = start + (positions + examples * np.uint64(tries * size)) * GAMMA
+            advance(state, examples.size * tries * size)
+        return states
+
     return current().per_example(draw)
 
 

@@ -33,6 +33,7 @@ _HEADER_OF = {
     "mg_integer_power": "functions/division.h",
     "mg_random_bits": "functions/random.h",
     "mg_fraction": "functions/random.h",
+    "mg_poisson": "functions/random.h",
     "mg_erfinv": "functions/special.h",
     "mg_polygamma": "functions/special.h",
 }
