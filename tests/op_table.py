@@ -19,6 +19,7 @@ from minigrad.ops import checks
 from minigrad.ops.data_movement import SCATTER
 from minigrad.ops.elementwise import chain
 from minigrad.random.gammas import GAMMA_QUANTILE
+from minigrad.random.poisson_counts import POISSON
 
 
 class Row(NamedTuple):
@@ -138,6 +139,18 @@ def signless_eigh(x):
 
 def exponential_series(x):
     return sum(np.linalg.matrix_power(x, k) / math.factorial(k) for k in range(40))
+
+
+def poisson_median(x):
+    """Return the Poisson draw for the rate floor(8 x) and a uniform number of 1/2. Such a rate needs no other noise."""
+    unused = mg.tensor(0, "uint64", x.device)
+    rate = (x * 8).astype("int64").astype("float64")
+    return apply(POISSON, rate, mg.tensor(0.5, "float64", x.device), unused, unused, unused)
+
+
+def median_count(rate):
+    probabilities = [math.exp(-rate) * rate**k / math.factorial(k) for k in range(60)]
+    return float(np.searchsorted(np.cumsum(probabilities), 0.5))
 
 
 def digamma(x):
@@ -335,6 +348,7 @@ ROWS = [
         ((5,),),
         positive=True,
     ),
+    Row("poisson", poisson_median, lambda x: np.vectorize(median_count)(np.floor(x * 8)), ((5,),), positive=True),
     Row(
         "gaussian",
         lambda u, v: apply(random.GAUSSIAN, mg.tensor(u, "float64") / 2, mg.tensor(v, "float64") / 2),

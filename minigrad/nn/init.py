@@ -50,7 +50,8 @@ def default_parameter(
     This is how PyTorch starts its linear, convolutional and recurrent layers. `fan` is usually the layer's fan-in.
     """
     bound = 1 / math.sqrt(fan) if fan else 0.0
-    return Parameter(random.uniform(shape, low=-bound, high=bound, dtype=dtype, device=device))
+    with random.drawing_once():
+        return Parameter(random.uniform(shape, low=-bound, high=bound, dtype=dtype, device=device))
 
 
 def constant_(tensor: Tensor, val: float) -> Tensor:
@@ -122,7 +123,8 @@ def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
         >>> bool(2 <= w.min() < w.max() < 3)
         True
     """
-    return tensor.assign(random.uniform(tensor.shape, low=a, high=b, dtype=tensor.dtype, device=tensor.device))
+    with random.drawing_once():
+        return tensor.assign(random.uniform(tensor.shape, low=a, high=b, dtype=tensor.dtype, device=tensor.device))
 
 
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
@@ -141,7 +143,8 @@ def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
         >>> round(nn.init.normal_(mg.zeros(10_000), std=0.5).std().item(), 1)
         0.5
     """
-    return tensor.assign(random.normal(tensor.shape, mean=mean, std=std, dtype=tensor.dtype, device=tensor.device))
+    with random.drawing_once():
+        return tensor.assign(random.normal(tensor.shape, mean=mean, std=std, dtype=tensor.dtype, device=tensor.device))
 
 
 def trunc_normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0) -> Tensor:

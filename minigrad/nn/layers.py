@@ -301,7 +301,8 @@ class Embedding(Module):
         self.num_embeddings = num_embeddings
         self.embedding_dim = embedding_dim
         self.padding_idx = padding_idx
-        table = random.normal((num_embeddings, embedding_dim), dtype=dtype, device=device)
+        with random.drawing_once():
+            table = random.normal((num_embeddings, embedding_dim), dtype=dtype, device=device)
         if padding_idx is not None:
             table[padding_idx] = 0
         self.weight = Parameter(table)

@@ -175,7 +175,7 @@ def test_names_ties_and_an_old_opset(export):
 # Ops
 
 REFUSED = {"cholesky", "cofactors", "det_sign", "eigh", "log_det", "matrix_exp", "pinv", "qr", "reflections", "solve"}
-REFUSED |= {"svd", "erfinv", "lgamma", "polygamma", "positions", "random_bits", "fraction"}
+REFUSED |= {"svd", "erfinv", "lgamma", "polygamma", "positions", "random_bits", "fraction", "poisson"}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
