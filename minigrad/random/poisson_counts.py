@@ -53,12 +53,12 @@ def _by_rejection(xp: ArrayModule, lam: Array, u_state: Array, v_state: Array, b
     b = 0.931 + 2.53 * xp.sqrt(lam)
     a = 0.02483 * b - 0.059
     counts = xp.floor(lam)  # for the very rare case that every try fails
-    is_waiting = xp.ones((), bool)
+    is_waiting = xp.asarray(True)
     for attempt in range(_TRIES):
         position = block_size * np.uint64(attempt)
         u, v = (FRACTION.forward(xp, RANDOM_BITS.forward(xp, state, position)) for state in (u_state, v_state))
         u = u - 0.5
-        margin = 0.5 - abs(u)
+        margin = 0.5 - xp.abs(u)
         k = xp.floor((2 * a / margin + b) * u + lam + 0.43)
         hat = (1.1239 + 1.1328 / (b - 3.4)) / (a / (margin * margin) + b)
         # log P(k) is k log(lam) - lam - log(k!), whose terms are huge and nearly cancel. Stirling's series,

@@ -98,7 +98,8 @@ MG_INLINE double mg_expm1(double x) {
 
 /* From here on, these names pick a function by the type of their argument. Inside its own macro, a name such as `erf`
    still means the C maths library's function for doubles. Without a fused multiply-add, the library is faster than most
-   of the functions above that work in doubles. */
+   of the functions above that work in doubles. For a single number it is also faster than mg_log1p and mg_expm1, so
+   vector_maths.py calls those by name, in fused loops only. */
 #undef erf
 #undef exp
 #undef expm1
@@ -107,7 +108,7 @@ MG_INLINE double mg_expm1(double x) {
 #undef tanh
 #define erf(x) _Generic((x), float: mg_erff, default: erf)(x)
 #define exp(x) _Generic((x), float: mg_expf, default: MG_IF_FMA(mg_exp, exp))(x)
-#define expm1(x) _Generic((x), float: mg_expm1f, default: MG_IF_FMA(mg_expm1, expm1))(x)
+#define expm1(x) _Generic((x), float: mg_expm1f, default: expm1)(x)
 #define log(x) _Generic((x), float: mg_logf, default: MG_IF_FMA(mg_log, log))(x)
-#define log1p(x) _Generic((x), float: mg_log1pf, default: MG_IF_FMA(mg_log1p, log1p))(x)
+#define log1p(x) _Generic((x), float: mg_log1pf, default: log1p)(x)
 #define tanh(x) _Generic((x), float: mg_tanhf, default: mg_tanh)(x)

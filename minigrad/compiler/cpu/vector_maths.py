@@ -24,6 +24,7 @@ multiply-add, for which the macro `MG_IF_FMA` picks its second argument.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ from minigrad.compiler.c_text import KernelSource, block, c_type, nest
 from minigrad.compiler.fuse import FusedKernel
 from minigrad.compiler.fused_loop_body import ExpressionWriter, c_expression, loop_of
 from minigrad.compiler.ir import Buffer, Op
+from minigrad.core import float64
 
 
 class _VectorFunction(NamedTuple):
@@ -51,6 +53,8 @@ _FUNCTIONS = {
     "mg_polygamma": _VectorFunction("gamma"),
     **dict.fromkeys(["mg_remainder", "mg_floor_divide"], _VectorFunction("remainders", "mg_is_huge_quotient")),
 }
+# The vector versions of these two for doubles are in functions.h. An op may call them anywhere in its expression.
+_FOR_DOUBLES = re.compile(r"\b(log1p|expm1)\(")
 
 
 def with_vector_maths(
@@ -78,10 +82,14 @@ def with_vector_maths(
     return ["int is_hard = 0;", *nest(search.shape, search.body), *careful[:-1], *quick]
 
 
+def _is_exported(op: Op) -> bool:
+    """Return whether the op is part of an exported file, which `portable/expressions.py` has written it for."""
+    return "expression" in op.attrs
+
+
 def _vector_function(op: Op) -> _VectorFunction | None:
     """Return the entry of `_FUNCTIONS` for the op, or None if the op keeps its usual C expression."""
-    is_exported = "expression" in op.attrs
-    if is_exported or op.output.dtype.kind != "f":
+    if _is_exported(op) or op.output.dtype.kind != "f":
         return None
     name = (op.primitive.kernel or "").partition("(")[0]
     if name == "erf" and op.output.dtype.itemsize == 4:  # this one is in exponentials.h
@@ -105,7 +113,8 @@ def _quick_expression(op: Op, *operands: str, position: str = "") -> str:
     """Return the op as a C expression that can be vectorised, and that is wrong for hard arguments."""
     usual = c_expression(op, *operands, position=position)
     if _vector_function(op) is None:
-        return usual
+        is_double = op.output.dtype == float64 and not _is_exported(op)
+        return _FOR_DOUBLES.sub(r"MG_IF_FMA(mg_\1, \1)(", usual) if is_double else usual
     name, _, rest = usual.partition("(")
     return f"MG_IF_FMA(mg_vector_{name.removeprefix('mg_')}_{c_type(op.output.dtype)}, {name})({rest}"
 

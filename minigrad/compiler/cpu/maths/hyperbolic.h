@@ -1,5 +1,7 @@
 /* sinh, cosh, and the inverse hyperbolic functions. basics.h explains the conventions. */
 
+MG_INLINE T TYPED(mg_log1p)(T x) { return _Generic(x, float: mg_log1pf, default: mg_log1p)(x); }
+
 /* Returns exp(|x|) / 2, which is still finite where exp(|x|) has only just overflowed. */
 MG_INLINE T TYPED(mg_half_exp)(T x) { return TYPED(mg_exp_of_parts)((TYPED(mg_parts)){fabs(x), 0}, 1); }
 
@@ -19,7 +21,7 @@ MG_INLINE T TYPED(mg_vector_cosh)(T x) {
    overflowed, but both sums are then 2 x, to well within rounding. */
 MG_INLINE T TYPED(mg_log_of_x_plus_root)(T x, T excess) {
     const int is_huge = x > (T)1e18;
-    return log1p(is_huge ? x : excess) + (is_huge ? MG_PART(ln2, 0) : 0);
+    return TYPED(mg_log1p)(is_huge ? x : excess) + (is_huge ? MG_PART(ln2, 0) : 0);
 }
 
 /* sqrt(x^2 + 1) - 1 is written as x^2 / (1 + sqrt(x^2 + 1)), which loses no digits near 0. */
@@ -36,7 +38,7 @@ MG_INLINE T TYPED(mg_vector_acosh)(T x) {
 /* atanh(x) = log((1 + x) / (1 - x)) / 2, and that quotient is 1 + 2 x / (1 - x). */
 MG_INLINE T TYPED(mg_vector_atanh)(T x) {
     const T size = fabs(x);
-    return copysign(log1p(2 * size / (1 - size)) / 2, x);
+    return copysign(TYPED(mg_log1p)(2 * size / (1 - size)) / 2, x);
 }
 
 #undef TYPED
