@@ -218,7 +218,7 @@ ROWS = [
     like_numpy("isfinite"),
     like_numpy("signbit"),
     both("tan", lambda x: np.tan(x / 2), (2, 3)),
-    both("power", lambda x: x**4, (2, 3)),
+    both("power", lambda x: x**5, (2, 3)),
     both("minimum", lambda x: x.clip(-0.5, 1.0), (3, 4)),
     Row("sigmoid", mg.sigmoid, lambda x: 1 / (1 + np.exp(-x)), ONE),
     Row("relu", mg.relu, lambda x: np.maximum(x, 0), ONE),
