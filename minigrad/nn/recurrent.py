@@ -98,6 +98,10 @@ def scan_over_steps(
     """
     from minigrad.transforms.control import scan  # imported on first use, to keep `import minigrad` quick
 
+    if advance is not _gru_step and weights.bias_ih is not None and weights.bias_hh is not None:
+        # Only a GRU keeps its two linear maps apart. For the others, one bias is added, and one gradient is summed.
+        weights = weights._replace(bias_ih=None, bias_hh=weights.bias_ih + weights.bias_hh)
+
     def step(old_state: list[Tensor], inputs: tuple[Tensor, Tensor | None]) -> tuple[list[Tensor], Tensor]:
         from_input, is_real = inputs
         state = advance(from_input, F.linear(old_state[0], weights.weight_hh, weights.bias_hh), old_state)
