@@ -79,13 +79,24 @@ sqrt: Unary = unary(
     lambda g, out, x: chain(g, 0.5 / out),
     reads_inputs=False,
 )
+
+
+def _base_rule(g: Tensor, out: Tensor, a: Tensor, b: Tensor, whole_exponent: int | None = None) -> Tensor:
+    """Apply d(a**b)/da = b * a**(b - 1)."""
+    if whole_exponent is not None:
+        return chain(g, b * a ** (whole_exponent - 1))
+    # At a = b = 0 the slope is 0, but the formula gives 0 * inf, so 0 * 0**1 is used.
+    return chain(g, b * a ** where((a == 0) & (b == 0), 1, b - 1))
+
+
+# If the exponent is a small whole Python number, the attribute `whole_exponent` repeats it. Compiled code can then
+# multiply, which is several times faster than going through a logarithm.
 POWER = elementwise(
     "power",
     "pow({0}, {1})",
-    # d(a**b)/da = b * a**(b - 1). At a = b = 0 the slope is 0, but the formula gives 0 * inf, so 0 * 0**1 is used.
-    lambda g, out, a, b: chain(g, b * a ** where((a == 0) & (b == 0), 1, b - 1)),
+    _base_rule,
     # d(a**b)/db = a**b * log(a). At a = 0 the slope is 0, but log(a) is infinite, so log(1) is used instead.
-    lambda g, out, a, b: chain(g, chain(where(a == 0, 1, a).log(), out)),
+    lambda g, out, a, b, **attrs: chain(g, chain(where(a == 0, 1, a).log(), out)),
     integer_kernel="mg_integer_power({0}, {1})",
     run=run_on_kernel_if_large,
 )
@@ -110,6 +121,8 @@ _SIMPLE_POWERS: dict[object, Unary] = {
     3: lambda x: multiply(square(x), x),
     4: lambda x: square(square(x)),
 }
+# The exponents that become the attribute `whole_exponent`. Looking up 6.0 gives the integer 6.
+_WHOLE_EXPONENTS: dict[object, int] = {n: n for n in (*range(-32, -2), *range(5, 33))}
 
 
 def power(x1: TensorLike, x2: TensorLike) -> Tensor:
@@ -119,7 +132,8 @@ def power(x1: TensorLike, x2: TensorLike) -> Tensor:
     exponent gets a gradient of 0, and so does the base if the exponent is 0 too. An integer cannot be raised to a
     negative integer power.
     """
-    if type(x2) in (int, float) and x2 in _SIMPLE_POWERS and common_dtype([x1]).kind == "f":
+    is_number_on_floats = type(x2) in (int, float) and common_dtype([x1]).kind == "f"
+    if is_number_on_floats and x2 in _SIMPLE_POWERS:
         return _SIMPLE_POWERS[x2](x1)
     refuse_bools("power", x1, x2)
     base, exponent = promote(x1, x2)
@@ -127,7 +141,8 @@ def power(x1: TensorLike, x2: TensorLike) -> Tensor:
         exponent = check_range(exponent, 0, np.iinfo(exponent.dtype).max, _negative_power_error)
     if is_scaled_root(base) and may_hold_zero(base):  # the tape shows a base such as `sqrt(x)` or `2 * sqrt(x)`
         return _power_of_root(base, exponent)
-    return run_promoted(POWER, (x1, x2), (base, exponent), {})
+    attrs = {"whole_exponent": _WHOLE_EXPONENTS[x2]} if is_number_on_floats and x2 in _WHOLE_EXPONENTS else {}
+    return run_promoted(POWER, (x1, x2), (base, exponent), attrs)
 
 
 def _power_of_root(base: Tensor, exponent: Tensor) -> Tensor:

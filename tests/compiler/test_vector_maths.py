@@ -169,9 +169,10 @@ def test_the_functions_are_clean_under_the_sanitizers():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_gcc_vectorises_every_function_even_if_one_argument_is_a_single_number(monkeypatch, dtype):
-    use_for_x86(monkeypatch, "gcc")
-    functions = [*(getattr(mg, name) for name in UNARY), *SPECIAL.values()]
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_every_function_is_vectorised_even_if_one_argument_is_a_single_number(monkeypatch, compiler, dtype):
+    use_for_x86(monkeypatch, compiler)
+    functions = [*(getattr(mg, name) for name in UNARY), *SPECIAL.values(), lambda x: x**-7]
     for name in BINARY:
         function = getattr(mg, name)
         functions += [lambda x, f=function: f(x, x[0]), lambda x, f=function: f(x[0], x)]
@@ -234,7 +235,15 @@ def test_a_program_includes_only_the_headers_that_it_uses():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("exponent", [-2, -1, 4])
-def test_small_whole_powers(run, dtype, exponent):
+def test_small_whole_powers(run, dtype):
     x = points(dtype, 200)
-    assert_within(3, run(lambda x: x**exponent)(mg.tensor(x)), x.astype(np.longdouble) ** exponent, "power")
+    bounds = {-32: 1.5, -7: 1.5, -3: 1.5, -2: 3, -1: 0.5, 4: 3, 5: 1.5, 6.0: 1.5, 31: 1.5, 32: 1.5}
+    for got, (exponent, units) in zip(run(lambda x: [x**n for n in bounds])(mg.tensor(x)), bounds.items()):
+        assert_within(units, got, x.astype(np.longdouble) ** exponent, f"x ** {exponent}")
+
+
+def test_two_derivatives_of_whole_powers(run):
+    x = np.array([-1.5, 0.3, 2])
+    for n in (-32, -3, 5, 12):
+        second = run(mg.vmap(mg.grad(mg.grad(lambda x, n=n: x**n))))(mg.tensor(x))
+        np.testing.assert_allclose(second.numpy(), n * (n - 1) * x ** (n - 2), 1e-14)

@@ -116,6 +116,9 @@ def _quick_expression(op: Op, *operands: str, position: str = "") -> str:
         is_double = op.output.dtype == float64 and not _is_exported(op)
         return _FOR_DOUBLES.sub(r"MG_IF_FMA(mg_\1, \1)(", usual) if is_double else usual
     name, _, rest = usual.partition("(")
+    if "whole_exponent" in op.attrs:  # `ops/arithmetic.py` gives this attribute to a power such as x ** 6
+        call = f"mg_vector_whole_pow_{c_type(op.output.dtype)}({operands[0]}, {op.attrs['whole_exponent']})"
+        return f"MG_IF_FMA({call}, {usual})"
     return f"MG_IF_FMA(mg_vector_{name.removeprefix('mg_')}_{c_type(op.output.dtype)}, {name})({rest}"
 
 

@@ -129,8 +129,11 @@ def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
     return where(would_trap, a * b, quotient), remainder
 
 
-def _power(base: Value, exponent: Value) -> Value:
-    """Return `base ** exponent`. Integers are raised by repeated squaring, since Pow would round them."""
+def _power(base: Value, exponent: Value, whole_exponent: int | None = None) -> Value:
+    """Return `base ** exponent`. Integers are raised by repeated squaring, since Pow would round them.
+
+    `whole_exponent` only repeats the exponent, as a hint for the compiler.
+    """
     if base.dtype.kind == "f":
         return op("Pow", base, exponent)
     most = np.iinfo(base.dtype).max if exponent.data is None else exponent.data.max()

@@ -22,9 +22,18 @@
 #define MG_PART(name, index) TYPED(mg_##name##_parts)[index]
 #define MG_POLYNOMIAL(name, x) \
     TYPED(mg_polynomial)(x, TYPED(mg_##name##_terms), sizeof TYPED(mg_##name##_terms) / sizeof(T))
+/* Unrolls a loop whose count is a constant after inlining. Clang must be given no limit, or it would unroll too early. */
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define MG_UNROLL_FULLY _Pragma("clang loop unroll(full)")
+#else
+#define MG_UNROLL_FULLY _Pragma("GCC unroll 32")
+#endif
 #endif
 
-typedef struct { T high, low; } TYPED(mg_parts);
+/* Clang passes a small struct of floats as a short vector, and then cannot vectorise the loop around it. The alignment
+   makes the struct too large for that. It costs nothing, since no struct is left once the functions are inlined. */
+typedef struct { _Alignas(32) T high; T low; } TYPED(mg_parts);
 
 /* Evaluates a polynomial by Horner's method. The loops must be unrolled, or the loop around them is not vectorised.
 
@@ -35,15 +44,13 @@ MG_INLINE T TYPED(mg_polynomial)(T x, const T *terms, int count) {
     T total = terms[count - 1];
     if (count > 12) {
         T other = terms[next--];
-#pragma GCC unroll 32
-        for (; next > 4; next -= 2) {
+        MG_UNROLL_FULLY for (; next > 4; next -= 2) {
             total = MG_FMA(total, x * x, terms[next]);
             other = MG_FMA(other, x * x, terms[next - 1]);
         }
         total = MG_FMA(total, x, other);
     }
-#pragma GCC unroll 32
-    for (; next >= 0; next--) total = MG_FMA(total, x, terms[next]);
+    MG_UNROLL_FULLY for (; next >= 0; next--) total = MG_FMA(total, x, terms[next]);
     return total;
 }
 
@@ -60,18 +67,12 @@ MG_INLINE TYPED(mg_parts) TYPED(mg_exact_sum)(T a, T b) {
     return (TYPED(mg_parts)){sum, b - (sum - a)};
 }
 
-/* Returns the product of two numbers in parts. */
-MG_INLINE TYPED(mg_parts) TYPED(mg_product_of_parts)(T a_high, T a_low, T b_high, T b_low) {
-    const T high = a_high * b_high, error = MG_FMA(a_high, b_high, -high);
-    return (TYPED(mg_parts)){high, MG_FMA(a_low, b_high, MG_FMA(a_high, b_low, error))};
-}
-
-/* Returns exp(x.high + x.low) / 2^halvings, by the method of mg_expf. Nearly all of its error comes from the last
+/* Returns exp(x + x_low) / 2^halvings, by the method of mg_expf. Nearly all of its error comes from the last
    addition, so a result that T can hold exactly, such as 10^3, comes out exactly. */
-MG_INLINE T TYPED(mg_exp_of_parts)(TYPED(mg_parts) x, int halvings) {
+MG_INLINE T TYPED(mg_exp_of_parts)(T x, T x_low, int halvings) {
     const T least = MG_FOR_TYPE(-104, -746), greatest = MG_FOR_TYPE(90, 711);
-    const int vanishes = x.high < least, overflows = x.high > greatest;
-    const T high = vanishes ? 0 : overflows ? greatest : x.high, low = (vanishes | overflows) ? 0 : x.low;
+    const int vanishes = x < least, overflows = x > greatest;
+    const T high = vanishes ? 0 : overflows ? greatest : x, low = (vanishes | overflows) ? 0 : x_low;
     const T shifted = MG_FMA(high, MG_PART(log2_e, 0), MG_TYPED_ROUNDER), n = shifted - MG_TYPED_ROUNDER;
     /* What is left of x is r + r_low, and exp(r + r_low) is very nearly exp(r) + exp(r) r_low. */
     const T r = MG_FMA(-n, MG_PART(ln2, 0), high), r_low = MG_FMA(-n, MG_PART(ln2, 1), low);
@@ -80,7 +81,14 @@ MG_INLINE T TYPED(mg_exp_of_parts)(TYPED(mg_parts) x, int halvings) {
     const T p = start.high + MG_FMA(start.high + rest, r_low, rest);
     const MG_BITS biased = MG_TO_BITS(shifted) - MG_TO_BITS(MG_TYPED_ROUNDER) + (2 * MG_EXPONENT_BIAS - halvings);
     const MG_BITS half = biased >> 1;
-    return (vanishes ? 0 : p) * MG_FROM_BITS(half << MG_FRACTION_BITS) * MG_FROM_BITS((biased - half) << MG_FRACTION_BITS);
+    const T half_scaled = (vanishes ? 0 : p) * MG_FROM_BITS(half << MG_FRACTION_BITS);
+    return half_scaled * MG_FROM_BITS((biased - half) << MG_FRACTION_BITS);
+}
+
+/* Returns exp((a + a_low) b), without rounding that product first. */
+MG_INLINE T TYPED(mg_exp_of_product)(T a, T a_low, T b) {
+    const T product = a * b;
+    return TYPED(mg_exp_of_parts)(product, MG_FMA(a_low, b, MG_FMA(a, b, -product)), 0);
 }
 
 #undef TYPED

@@ -5,7 +5,7 @@
 MG_INLINE T TYPED(mg_upper_tail)(T x) {
     const T size = x > 28 ? 28 : x; /* the result has underflowed to 0 by then */
     const T v = size / (size + 3);
-    const T gaussian = TYPED(mg_exp_of_parts)(TYPED(mg_product_of_parts)(-size, 0, size, 0), 0);
+    const T gaussian = TYPED(mg_exp_of_product)(-size, 0, size);
     return MG_FMA(gaussian, v * MG_POLYNOMIAL(erfc, v - (T)0.5), gaussian) / MG_FMA(size, 2, 1);
 }
 

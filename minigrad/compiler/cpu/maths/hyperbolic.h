@@ -3,7 +3,7 @@
 MG_INLINE T TYPED(mg_log1p)(T x) { return _Generic(x, float: mg_log1pf, default: mg_log1p)(x); }
 
 /* Returns exp(|x|) / 2, which is still finite where exp(|x|) has only just overflowed. */
-MG_INLINE T TYPED(mg_half_exp)(T x) { return TYPED(mg_exp_of_parts)((TYPED(mg_parts)){fabs(x), 0}, 1); }
+MG_INLINE T TYPED(mg_half_exp)(T x) { return TYPED(mg_exp_of_parts)(fabs(x), 0, 1); }
 
 /* Near 0 the two exponentials would cancel, so a polynomial takes over. */
 MG_INLINE T TYPED(mg_vector_sinh)(T x) {

@@ -1,8 +1,6 @@
 /* Powers and logarithms: exp2, log2, log10, pow and hypot. basics.h explains the conventions. */
 
-MG_INLINE T TYPED(mg_vector_exp2)(T x) {
-    return TYPED(mg_exp_of_parts)(TYPED(mg_product_of_parts)(x, 0, MG_PART(ln2, 0), MG_PART(ln2, 1)), 0);
-}
+MG_INLINE T TYPED(mg_vector_exp2)(T x) { return TYPED(mg_exp_of_product)(MG_PART(ln2, 0), MG_PART(ln2, 1), x); }
 
 /* The start of every logarithm, as in mg_logf. With x = 2^n (1 + f) and s = f / (2 + f),
 
@@ -70,13 +68,35 @@ MG_INLINE T TYPED(mg_vector_pow)(T x, T y) {
     const T base = fabs(x);
     const TYPED(mg_parts) logarithm = TYPED(mg_log_in_parts)(base);
     const T high = TYPED(mg_log_or_special)(base, logarithm.high);
-    const T power = TYPED(mg_exp_of_parts)(TYPED(mg_product_of_parts)(high, logarithm.low, y, 0), 0);
+    const T power = TYPED(mg_exp_of_product)(high, logarithm.low, y);
     /* Anything to the power 0 is 1, and so is 1 to any power, even NaN. */
     const T size = TYPED(mg_choose)(y == 0, 1, TYPED(mg_choose)(base == 1, 1, power));
     /* If y is odd, the result has the sign of x. If y is not whole, a finite negative x gives NaN. */
     const T for_whole_y = TYPED(mg_choose)(y / 2 == rint(y / 2), size, copysign(size, x));
     const T for_other_y = TYPED(mg_choose)((x < 0) & (x > -INFINITY), NAN, size);
     return TYPED(mg_choose)(y == rint(y), for_whole_y, for_other_y);
+}
+
+/* Multiplies a number in parts by another, in place. */
+MG_INLINE void TYPED(mg_multiply_parts)(T *high, T *low, T factor, T factor_low) {
+    const T product = *high * factor;
+    *low = MG_FMA(*low, factor, MG_FMA(*high, factor_low, MG_FMA(*high, factor, -product)));
+    *high = product;
+}
+
+/* x^n by repeated squaring, for a literal n that is not 0 and is below 64 in size. The products are kept in two parts,
+   so that their rounding errors do not add up. */
+MG_INLINE T TYPED(mg_vector_whole_pow)(T x, int n) {
+    const int count = n < 0 ? -n : n;
+    const T base = n < 0 ? 1 / x : x, base_low = n < 0 ? MG_FMA(-base, x, 1) * base : 0;
+    T high = base, low = base_low;
+    /* The leading bit of `count` stands for the base. Each bit after it doubles the exponent, and a 1 then adds 1. */
+    MG_UNROLL_FULLY for (int bit = 4; bit >= 0; bit--) {
+        if (count >> bit < 2) continue;
+        TYPED(mg_multiply_parts)(&high, &low, high, low);
+        if (count >> bit & 1) TYPED(mg_multiply_parts)(&high, &low, base, base_low);
+    }
+    return ((high != 0) & (fabs(high) < INFINITY)) ? high + low : high; /* otherwise `low` may be NaN */
 }
 
 /* sqrt(x^2 + y^2). Very large or very small arguments are first scaled by a power of two, so that their squares neither

@@ -5,8 +5,8 @@ MG_INLINE int TYPED(mg_is_huge_angle)(T x) { return fabs(x) > MG_FOR_TYPE(0x1p20
 
 /* An angle, written as a whole number of quarter turns plus a remainder between -pi / 4 and pi / 4. */
 typedef struct {
-    MG_BITS quarters; /* only the two lowest bits are meaningful */
-    T sine, cosine;   /* of the remainder */
+    _Alignas(32) MG_BITS quarters; /* only the two lowest bits count; mg_parts explains the alignment */
+    T sine, cosine;                /* of the remainder */
 } TYPED(mg_reduced_angle);
 
 MG_INLINE TYPED(mg_reduced_angle) TYPED(mg_reduce_angle)(T x) {
