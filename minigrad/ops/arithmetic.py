@@ -13,18 +13,7 @@ import numpy as np
 from minigrad.core import Tensor
 from minigrad.ops.basics import multiply
 from minigrad.ops.checks import check_range
-from minigrad.ops.elementwise import (
-    Binary,
-    Unary,
-    binary,
-    chain,
-    elementwise,
-    refuse_bools,
-    run,
-    run_on_kernel_if_large,
-    run_promoted,
-    unary,
-)
+from minigrad.ops.elementwise import Binary, Unary, binary, chain, elementwise, refuse_bools, run, run_promoted, unary
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, common_dtype, promote
 from minigrad.ops.squared_roots import is_scaled_root, may_hold_zero
@@ -60,7 +49,6 @@ floor_divide: Binary = binary(
     lambda g, out, a, b: chain(0, g),
     lambda g, out, a, b: chain(0, g),
     reads_inputs=False,
-    run=run_on_kernel_if_large,
     **_KEEPS_INTEGERS,
 )
 remainder: Binary = binary(
@@ -69,7 +57,6 @@ remainder: Binary = binary(
     "mg_remainder({0}, {1})",
     lambda g, out, a, b: g,
     lambda g, out, a, b: chain(g, -(a // b)),  # a % b = a - b * (a // b), and a // b is flat
-    run=run_on_kernel_if_large,
     **_KEEPS_INTEGERS,
 )
 sqrt: Unary = unary(
@@ -98,7 +85,6 @@ POWER = elementwise(
     # d(a**b)/db = a**b * log(a). At a = 0 the slope is 0, but log(a) is infinite, so log(1) is used instead.
     lambda g, out, a, b, **attrs: chain(g, chain(where(a == 0, 1, a).log(), out)),
     integer_kernel="mg_integer_power({0}, {1})",
-    run=run_on_kernel_if_large,
 )
 
 

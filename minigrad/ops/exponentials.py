@@ -2,8 +2,7 @@
 
 `unary` and `binary` (see `elementwise.py`) make a function from its name, its docstring, its C expression and one
 derivative rule for each input. A derivative rule gets `g`, the gradient of the result `out`, and multiplies it by the
-slope with `chain`. `reads_inputs=False` says that the rule does not need the values of `x`. With
-`run_on_kernel_if_large`, eager mode tries a kernel compiled from C, in place of NumPy, on a large input.
+slope with `chain`. `reads_inputs=False` says that the rule does not need the values of `x`.
 """
 
 from __future__ import annotations
@@ -11,7 +10,7 @@ from __future__ import annotations
 import math
 
 from minigrad.core import Tensor
-from minigrad.ops.elementwise import Binary, Unary, binary, chain, run_on_kernel_if_large, unary
+from minigrad.ops.elementwise import Binary, Unary, binary, chain, unary
 from minigrad.ops.logic import isfinite, where
 
 __all__ = ["exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "logaddexp", "sigmoid"]
@@ -31,7 +30,6 @@ exp: Unary = unary(
     "exp({0})",
     lambda g, out, x: chain(g, out),
     reads_inputs=False,
-    run=run_on_kernel_if_large,
 )
 exp2: Unary = unary(
     "exp2",
@@ -39,42 +37,36 @@ exp2: Unary = unary(
     "exp2({0})",
     lambda g, out, x: chain(g, out * math.log(2)),
     reads_inputs=False,
-    run=run_on_kernel_if_large,
 )
 expm1: Unary = unary(
     "expm1",
     "Return `exp(x) - 1`, without the loss of digits that the subtraction would cause for `x` near 0.",
     "expm1({0})",
     lambda g, out, x: chain(g, exp(x)),
-    run=run_on_kernel_if_large,
 )
 log: Unary = unary(
     "log",
     "Return the natural logarithm, which is -inf at 0 and NaN below 0. The slope is `1 / x`.",
     "log({0})",
     lambda g, out, x: chain(g, 1 / x),
-    run=run_on_kernel_if_large,
 )
 log1p: Unary = unary(
     "log1p",
     "Return `log(1 + x)`, without the loss of digits that the addition would cause for `x` near 0.",
     "log1p({0})",
     lambda g, out, x: chain(g, 1 / (1 + x)),
-    run=run_on_kernel_if_large,
 )
 log2: Unary = unary(
     "log2",
     "Return the logarithm to base 2 of each element.",
     "log2({0})",
     lambda g, out, x: chain(g, math.log2(math.e) / x),
-    run=run_on_kernel_if_large,
 )
 log10: Unary = unary(
     "log10",
     "Return the logarithm to base 10 of each element.",
     "log10({0})",
     lambda g, out, x: chain(g, math.log10(math.e) / x),
-    run=run_on_kernel_if_large,
 )
 logaddexp: Binary = binary(
     "logaddexp",
@@ -85,7 +77,6 @@ logaddexp: Binary = binary(
     "({0} > {1} ? {0} : {1}) + log1p(exp({0} == {1} ? 0 : -fabs({0} - {1})))",
     lambda g, out, a, b: chain(g, _logaddexp_slope(a, b)),
     lambda g, out, a, b: chain(g, _logaddexp_slope(b, a)),
-    run=run_on_kernel_if_large,
 )
 sigmoid: Unary = unary(
     "sigmoid",
@@ -97,5 +88,4 @@ sigmoid: Unary = unary(
     lambda g, out, x: chain(g, out * (1 - out)),
     forward=lambda xp, x: 1 / (1 + xp.exp(xp.negative(x))),
     reads_inputs=False,
-    run=run_on_kernel_if_large,
 )

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import numpy as np
 
 from minigrad.core import Array, ArrayModule, Primitive, Tensor, float64
-from minigrad.ops.elementwise import Unary, chain, elementwise, run, run_on_kernel_if_large, unary
+from minigrad.ops.elementwise import Unary, chain, elementwise, run, unary
 from minigrad.ops.exponentials import exp
 from minigrad.ops.operands import TensorLike
 
@@ -164,7 +164,6 @@ erf: Unary = unary(
     "erf({0})",
     lambda g, out, x: chain(g, _ERF_SLOPE * exp(-x * x)),
     forward=_erf,
-    run=run_on_kernel_if_large,
 )
 erfc: Unary = unary(
     "erfc",
@@ -172,7 +171,6 @@ erfc: Unary = unary(
     "erfc({0})",
     lambda g, out, x: chain(g, -_ERF_SLOPE * exp(-x * x)),
     forward=_erfc,
-    run=run_on_kernel_if_large,
 )
 erfinv: Unary = unary(
     "erfinv",
@@ -181,7 +179,6 @@ erfinv: Unary = unary(
     lambda g, out, x: chain(g, exp(out * out) / _ERF_SLOPE),  # 1 / (the slope of erf at `out`)
     forward=_erfinv,
     reads_inputs=False,
-    run=run_on_kernel_if_large,
 )
 lgamma: Unary = unary(
     "lgamma",
@@ -189,7 +186,6 @@ lgamma: Unary = unary(
     "lgamma({0})",
     lambda g, out, x: chain(g, digamma(x)),
     forward=_lgamma,
-    run=run_on_kernel_if_large,
 )
 # Derivative number `order` of digamma. Its own derivative is the next order, so lgamma has derivatives of every order.
 POLYGAMMA: Primitive = elementwise(
@@ -197,7 +193,6 @@ POLYGAMMA: Primitive = elementwise(
     "mg_polygamma({0}, {order})",
     lambda g, out, x, order: chain(g, run(POLYGAMMA, x, order=order + 1)),
     forward=_polygamma,
-    run=run_on_kernel_if_large,
 )
 
 

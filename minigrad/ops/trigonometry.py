@@ -4,14 +4,13 @@
 derivative rule for each input. A derivative rule gets `g`, the gradient of the result `out`, and multiplies it by the
 slope with `chain`. Some slopes have `(1 - x) * (1 + x)` for `1 - x**2`, which would lose digits near 1 and -1.
 
-With `run=run_on_kernel_if_large`, eager mode uses a compiled kernel for a large input. `reads_inputs=False` says that
-the derivative rule does not need the values of `x`.
+`reads_inputs=False` says that the derivative rule does not need the values of `x`.
 """
 
 from __future__ import annotations
 
 from minigrad.core import Tensor
-from minigrad.ops.elementwise import Binary, Unary, binary, chain, run_on_kernel_if_large, unary
+from minigrad.ops.elementwise import Binary, Unary, binary, chain, unary
 from minigrad.ops.logic import where
 
 __all__ = ["arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh"]
@@ -34,14 +33,12 @@ sin: Unary = unary(
     "Return the sine of each element, for angles in radians.",
     "sin({0})",
     lambda g, out, x: chain(g, cos(x)),
-    run=run_on_kernel_if_large,
 )
 cos: Unary = unary(
     "cos",
     "Return the cosine of each element, for angles in radians.",
     "cos({0})",
     lambda g, out, x: chain(g, -sin(x)),
-    run=run_on_kernel_if_large,
 )
 tan: Unary = unary(
     "tan",
@@ -49,29 +46,15 @@ tan: Unary = unary(
     "tan({0})",
     lambda g, out, x: chain(g, 1 + out * out),
     reads_inputs=False,
-    run=run_on_kernel_if_large,
 )
-sinh: Unary = unary(
-    "sinh",
-    "Return the hyperbolic sine.",
-    "sinh({0})",
-    lambda g, out, x: chain(g, cosh(x)),
-    run=run_on_kernel_if_large,
-)
-cosh: Unary = unary(
-    "cosh",
-    "Return the hyperbolic cosine.",
-    "cosh({0})",
-    lambda g, out, x: chain(g, sinh(x)),
-    run=run_on_kernel_if_large,
-)
+sinh: Unary = unary("sinh", "Return the hyperbolic sine.", "sinh({0})", lambda g, out, x: chain(g, cosh(x)))
+cosh: Unary = unary("cosh", "Return the hyperbolic cosine.", "cosh({0})", lambda g, out, x: chain(g, sinh(x)))
 tanh: Unary = unary(
     "tanh",
     "Return the hyperbolic tangent, which rises from -1 to 1. The slope is `1 - tanh(x) ** 2`.",
     "tanh({0})",
     lambda g, out, x: chain(g, 1 - out * out),
     reads_inputs=False,
-    run=run_on_kernel_if_large,
 )
 hypot: Binary = binary(
     "hypot",
@@ -82,49 +65,42 @@ hypot: Binary = binary(
     "hypot({0}, {1})",
     lambda g, out, a, b: chain(g, _over_length(a, out)),
     lambda g, out, a, b: chain(g, _over_length(b, out)),
-    run=run_on_kernel_if_large,
 )
 arcsin: Unary = unary(
     "arcsin",
     "Return the inverse sine, in radians. The slope is `1 / sqrt(1 - x ** 2)`, which is infinite at -1 and 1.",
     "asin({0})",
     lambda g, out, x: chain(g, 1 / ((1 - x) * (1 + x)).sqrt()),
-    run=run_on_kernel_if_large,
 )
 arccos: Unary = unary(
     "arccos",
     "Return the inverse cosine, in radians. The slope is `-1 / sqrt(1 - x ** 2)`, which is infinite at -1 and 1.",
     "acos({0})",
     lambda g, out, x: chain(g, -1 / ((1 - x) * (1 + x)).sqrt()),
-    run=run_on_kernel_if_large,
 )
 arctan: Unary = unary(
     "arctan",
     "Return the inverse tangent, in radians. The slope is `1 / (1 + x ** 2)`.",
     "atan({0})",
     lambda g, out, x: chain(g, 1 / (1 + x * x)),
-    run=run_on_kernel_if_large,
 )
 arcsinh: Unary = unary(
     "arcsinh",
     "Return the inverse hyperbolic sine. The slope is `1 / sqrt(x ** 2 + 1)`.",
     "asinh({0})",
     lambda g, out, x: chain(g, 1 / hypot(x, 1)),
-    run=run_on_kernel_if_large,
 )
 arccosh: Unary = unary(
     "arccosh",
     "Return the inverse hyperbolic cosine, for `x` of 1 or more. The slope is `1 / sqrt(x ** 2 - 1)`.",
     "acosh({0})",
     lambda g, out, x: chain(g, 1 / ((x - 1).sqrt() * (x + 1).sqrt())),
-    run=run_on_kernel_if_large,
 )
 arctanh: Unary = unary(
     "arctanh",
     "Return the inverse hyperbolic tangent, for `x` from -1 to 1. The slope is `1 / (1 - x ** 2)`.",
     "atanh({0})",
     lambda g, out, x: chain(g, 1 / ((1 - x) * (1 + x))),
-    run=run_on_kernel_if_large,
 )
 arctan2: Binary = binary(
     "arctan2",
@@ -136,5 +112,4 @@ arctan2: Binary = binary(
     # The slopes are x / r**2 for y, and -y / r**2 for x, where r = hypot(y, x).
     lambda g, out, y, x: chain(g, _over_squared_length(x, hypot(y, x))),
     lambda g, out, y, x: chain(g, _over_squared_length(-y, hypot(y, x))),
-    run=run_on_kernel_if_large,
 )

@@ -26,7 +26,7 @@ from minigrad.ops.operands import TensorLike, as_tensor, device_of
 from minigrad.ops.ordering import argsort
 from minigrad.ops.piecewise import ceil
 from minigrad.ops.taking import take
-from minigrad.random.poisson_counts import poisson_counts
+from minigrad.random.poisson_counts import TRIES, poisson_counts
 from minigrad.random.sampling import Noise, sample
 from minigrad.random.settings import LARGEST, SMALLEST_POSITIVE, as_result, checked_parameter, shape_for
 from minigrad.random.stream import next_bits, unit_uniform
@@ -240,7 +240,7 @@ def poisson(
     shape = shape_for("poisson", shape, lam)
     with no_grad():
         lam = checked_parameter("lam", lam, shape, device, 0, 1e15, "between 0 and 1e15")
-        (counts,) = sample(poisson_counts, shape, device, lam.detach())
+        (counts,) = sample(poisson_counts, shape, device, lam.detach(), tries=TRIES)
         if dtype.kind in "iu" and dtype.itemsize < 8:
             check_range(counts, 0, np.iinfo(dtype).max, lambda bad: ValueError(f"{dtype} cannot hold {bad:.0f}."))
         return as_result(counts, dtype, requires_grad)

@@ -143,7 +143,7 @@ def _factored_sampler(noise: Noise, a: Tensor) -> list[Tensor]:
 
 def _factored_draws(a: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """Return the results of `_factored_sampler`, with the whole gradient for `a` going through `base`."""
-    base, log_factor = sample(_factored_sampler, shape, a.device, a.detach())
+    base, log_factor = sample(_factored_sampler, shape, a.device, a.detach(), tries=_TRIES)
     if a.requires_grad:
         log_z = base.log() + log_factor
         # This multiplies by exp(0), which is exactly 1. So the value is unchanged, but it gains the implicit gradient.

@@ -20,7 +20,7 @@ from minigrad.random.stream import FRACTION, RANDOM_BITS
 _SMALL_RATE = 32
 _SEARCHED_COUNTS = 88
 # Any other draw makes up to this many tries of rejection sampling. Each try is accepted at least 4 times in 5.
-_TRIES = 14
+TRIES = 14
 
 
 def _is_known_false(xp: ArrayModule, mask: Array) -> bool:
@@ -54,7 +54,7 @@ def _by_rejection(xp: ArrayModule, lam: Array, u_state: Array, v_state: Array, b
     a = 0.02483 * b - 0.059
     counts = xp.floor(lam)  # for the very rare case that every try fails
     is_waiting = xp.asarray(True)
-    for attempt in range(_TRIES):
+    for attempt in range(TRIES):
         position = block_size * np.uint64(attempt)
         u, v = (FRACTION.forward(xp, RANDOM_BITS.forward(xp, state, position)) for state in (u_state, v_state))
         u = u - 0.5
@@ -90,4 +90,4 @@ POISSON = elementwise("poisson", "mg_poisson({0}, {1}, {2}, {3}, {4})", forward=
 
 def poisson_counts(noise: Noise, lam: Tensor) -> list[Tensor]:
     """The sampler of the Poisson distribution. The counts are doubles."""
-    return [apply(POISSON, lam, noise.uniform(), noise.reserve(_TRIES), noise.reserve(_TRIES), noise.block_size())]
+    return [apply(POISSON, lam, noise.uniform(), noise.reserve(TRIES), noise.reserve(TRIES), noise.block_size())]

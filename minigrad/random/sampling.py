@@ -19,11 +19,15 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from minigrad.core import Device, Tensor, apply
-from minigrad.core.kernel_registry import MANY_ELEMENTS, ON_DEMAND, kernel_for, may_use_kernels
+from minigrad.core.arrays import MANY_ELEMENTS
+from minigrad.core.kernel_registry import ON_DEMAND, kernel_for, may_use_kernels
+from minigrad.core.modes import using
 from minigrad.random.portable_maths import GAUSSIAN
 from minigrad.random.stream import FRACTION, next_bits, reserve_tries
 
-_may_compile = contextvars.ContextVar("may_compile", default=True)
+# A single draw of fewer elements than this takes less time in NumPy than its kernel takes to compile.
+_ELEMENTS_WORTH_A_COMPILE = 1 << 20
+_is_drawing_once = contextvars.ContextVar("is_drawing_once", default=False)
 
 
 class Noise:
@@ -61,7 +65,7 @@ Sampler: TypeAlias = Callable[..., list[Tensor]]
 
 
 def sample(
-    sampler: Sampler, shape: tuple[int, ...], device: Device, *parameters: Tensor, **options: object
+    sampler: Sampler, shape: tuple[int, ...], device: Device, *parameters: Tensor, tries: int = 1, **options: object
 ) -> list[Tensor]:
     """Return `sampler(noise, *parameters, **options)`, for a draw of this shape.
 
@@ -70,24 +74,29 @@ def sample(
         shape: The shape of the draw.
         device: The device of the draw.
         parameters: Tensors that broadcast to `shape`.
+        tries: How many tries a rejection sampler may make. With more tries, a smaller draw is worth a kernel.
         options: Further arguments, such as a dtype. Each new value needs a new kernel.
     """
-    is_large = math.prod(shape) >= MANY_ELEMENTS
-    if is_large and may_use_kernels(device) and _may_compile.get() and not any(x.requires_grad for x in parameters):
-        draws = kernel_for(sample, "numpy")(sampler, shape, parameters, options)
-        if draws is not None:  # a kernel may decline the call
-            return draws
+    size = math.prod(shape)
+    if size * tries >= MANY_ELEMENTS and may_use_kernels(device):
+        if _is_drawing_once.get() and size < _ELEMENTS_WORTH_A_COMPILE:
+            with using(use_kernels=False):
+                return sampler(Noise(shape, device), *parameters, **options)
+        if not any(x.requires_grad for x in parameters):
+            draws = kernel_for(sample, "numpy")(sampler, shape, parameters, options)
+            if draws is not None:  # a kernel may decline the call
+                return draws
     return sampler(Noise(shape, device), *parameters, **options)
 
 
 @contextmanager
 def drawing_once() -> Iterator[None]:
-    """A block whose draws compile no kernel. For a model's initial weights, compiling would cost more than it saves."""
-    token = _may_compile.set(False)
+    """A block for draws that will not be repeated, such as initial weights. Only a huge draw compiles a kernel."""
+    token = _is_drawing_once.set(True)
     try:
         yield
     finally:
-        _may_compile.reset(token)
+        _is_drawing_once.reset(token)
 
 
 ON_DEMAND["sample"] = "minigrad.eager.draws"

@@ -8,6 +8,7 @@ from minigrad import nn, random
 from minigrad.core import apply
 from minigrad.core.device import CPU
 from minigrad.eager import cache
+from minigrad.eager.strided import Movers
 from minigrad.random.stream import next_bits, reserve_tries
 from tests.helpers import assert_same
 
@@ -40,11 +41,11 @@ def test_a_large_draw_passes_gradients_to_its_parameters():
     assert random.normal(SHAPE, mean=mean).sum().backward()[mean].item() == 3 * 22_001
 
 
-def test_initial_weights_compile_no_kernel(monkeypatch):
+def test_initial_weights_compile_no_kernel_for_their_draws(monkeypatch):
     monkeypatch.setattr(cache, "_kernels", type(cache._kernels)())
     nn.Linear(300, 300)
     nn.Embedding(300, 300)
-    assert not cache._kernels
+    assert set(cache._kernels) <= {Movers}  # which copies any large tensor
 
 
 def test_reserved_tries_are_the_bits_that_would_have_been_drawn_even_under_vmap(run):
