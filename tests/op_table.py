@@ -19,6 +19,7 @@ from minigrad.ops import checks
 from minigrad.ops.data_movement import SCATTER
 from minigrad.ops.elementwise import chain
 from minigrad.random.gammas import GAMMA_QUANTILE
+from minigrad.random.poisson_counts import POISSON
 
 
 class Row(NamedTuple):
@@ -156,6 +157,18 @@ def exponential_series(x):
     return sum(np.linalg.matrix_power(x, k) / math.factorial(k) for k in range(40))
 
 
+def poisson_median(x):
+    """Return the Poisson draw for the rate floor(8 x) and a uniform number of 1/2. Such a rate needs no other noise."""
+    unused = mg.tensor(0, "uint64", x.device)
+    rate = (x * 8).astype("int64").astype("float64")
+    return apply(POISSON, rate, mg.tensor(0.5, "float64", x.device), unused, unused, unused)
+
+
+def median_count(rate):
+    probabilities = [math.exp(-rate) * rate**k / math.factorial(k) for k in range(60)]
+    return float(np.searchsorted(np.cumsum(probabilities), 0.5))
+
+
 def digamma(x):
     far = x + 100
     return np.log(far) - 1 / (2 * far) - 1 / (12 * far**2) + 1 / (120 * far**4) - sum(1 / (x + k) for k in range(100))
@@ -221,7 +234,7 @@ ROWS = [
     like_numpy("isfinite"),
     like_numpy("signbit"),
     both("tan", lambda x: np.tan(x / 2), (2, 3)),
-    both("power", lambda x: x**4, (2, 3)),
+    both("power", lambda x: x**5, (2, 3)),
     both("minimum", lambda x: x.clip(-0.5, 1.0), (3, 4)),
     Row("sigmoid", mg.sigmoid, lambda x: 1 / (1 + np.exp(-x)), ONE),
     Row("relu", mg.relu, lambda x: np.maximum(x, 0), ONE),
@@ -358,6 +371,7 @@ ROWS = [
         ((5,),),
         positive=True,
     ),
+    Row("poisson", poisson_median, lambda x: np.vectorize(median_count)(np.floor(x * 8)), ((5,),), positive=True),
     Row(
         "gaussian",
         lambda u, v: apply(random.GAUSSIAN, mg.tensor(u, "float64") / 2, mg.tensor(v, "float64") / 2),

@@ -23,8 +23,10 @@ import math
 from functools import partial
 
 from minigrad.compiler.c_text import KernelSource, Strides, block, local_type, nest, subscript
+from minigrad.compiler.cpu.vector_maths import with_vector_maths
 from minigrad.compiler.fuse import FusedKernel, loop_shape, loop_strides, output_strides
 from minigrad.compiler.fused_loop_body import (
+    ExpressionWriter,
     FusedLoop,
     accumulator_type,
     clear,
@@ -53,11 +55,12 @@ def loop_kernel(fused: FusedKernel) -> KernelSource:
     if 0 in loop_shape(fused.ops[0]):
         source.body = _clear_totals(source, fused)
         return source
-    loop = loop_of(source, fused, partial(_runs_down_columns, fused))
-    if loop.terms:
-        source.body = _reduction_loops(source, fused, loop)
-    else:
-        source.body = _elementwise_loops(fused, loop)
+
+    def write_loops(expression: ExpressionWriter) -> list[str]:
+        loop = loop_of(source, fused, expression, partial(_runs_down_columns, fused))
+        return _reduction_loops(source, fused, loop) if loop.terms else _elementwise_loops(fused, loop)
+
+    source.body = with_vector_maths(source, fused, write_loops)
     return source
 
 
