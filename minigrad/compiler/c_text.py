@@ -157,6 +157,8 @@ class KernelSource:
     inlined_lines: int = 0
     # The bytes of scratch memory that the kernel needs, which are too many for a small stack.
     scratch_bytes: int = 0
+    # How many threads of the pool the kernel itself shares its work among. Each of them gets the scratch memory.
+    threads: int = 1
     # The hand-written headers that the kernel needs besides the usual ones, each after those that it builds on. A
     # generic header comes with its element type, as in ("matmul", "float"), and any other is a path.
     headers: Sequence[str | tuple[str, str]] = ()

@@ -176,6 +176,7 @@ class _Emitter:
             self.functions.append(_Function(source, f"{source.declaration} {name}({source.parameters()})"))
         arguments = [self.name_of(buffer) + (f" + {offset}" if offset else "") for buffer, offset in source.arguments]
         self.listing.scratch_bytes = max(self.listing.scratch_bytes, round_up(source.scratch_bytes, ALIGNMENT))
+        self.listing.threads = max(self.listing.threads, source.threads)
         thread = f"{self.share} + thread" if self.is_in_a_region else f"{self.share}"
         arguments += [f"room_of({thread})" if value == THREAD_SCRATCH else value for value in source.extra.values()]
         return f"{self.kernel_names[text]}({', '.join(arguments)})"
