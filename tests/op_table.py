@@ -11,6 +11,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import linalg, random
 from minigrad.core.dispatch import apply
+from minigrad.linalg.powers import MATRIX_EXP_DERIVATIVE
 from minigrad.linalg.systems import COFACTORS
 from minigrad.nn import functional as F
 from minigrad.nn.functional.fusing import FUSED
@@ -117,6 +118,13 @@ def definite(x):
     return x @ x.mT + np.eye(x.shape[-1])
 
 
+def solve_triangle(a, b, lower):
+    a = a + 4 * np.eye(3)
+    if isinstance(a, mg.Tensor):
+        return linalg.solve_triangular(a, b, lower=lower)
+    return np.linalg.solve(np.tril(a) if lower else np.triu(a), b)
+
+
 def symmetric_cholesky(x):
     return np.linalg.cholesky((x + x.mT) / 2 + 9 * np.eye(3))
 
@@ -138,6 +146,11 @@ def signless_eigh(x):
 
 def exponential_series(x):
     return sum(np.linalg.matrix_power(x, k) / math.factorial(k) for k in range(40))
+
+
+def series_derivative(x, direction):
+    """The derivative of the exponential is the upper right block of the exponential of a larger matrix."""
+    return exponential_series(np.block([[x, direction], [0 * x, x]]))[:2, 2:]
 
 
 def digamma(x):
@@ -185,6 +198,9 @@ ROWS = [
     like_numpy("prod", ((2, 2, 2),), axis=(2, 0)),
     both("cumprod", lambda x: np.cumprod(x * np.array([1, 0, 1, 0, 1])), (5,)),
     both("solve", lambda a, b: np.linalg.solve(definite(a), b), (2, 3, 3), (3, 2)),
+    both("solve_lower", lambda a, b: solve_triangle(a, b, lower=True), (2, 3, 3), (3, 2)),
+    both("solve_upper", lambda a, b: solve_triangle(a, b, lower=False), (3, 3), (2, 3, 2)),
+    both("inv", lambda x: np.linalg.inv(x + 4 * np.eye(3)), *SQUARES),
     both("det", np.linalg.det, *SQUARES),
     both("log_det", lambda x: np.linalg.slogdet(definite(x))[1], *SQUARES),
     both("det_sign", lambda x: np.linalg.slogdet(x)[0], *SQUARES),
@@ -197,6 +213,7 @@ ROWS = [
     both("reflections", lambda x: np.linalg.qr(x, "complete").Q, (3, 1)),
     both("pinv", np.linalg.pinv, (2, 3)),
     Row("matrix_exp", linalg.matrix_exp, exponential_series, ((2, 2),)),
+    Row("matrix_exp_derivative", lambda a, e: apply(MATRIX_EXP_DERIVATIVE, a, e), series_derivative, ((2, 2), (2, 2))),
     *(like_numpy(name) for name in ("negative", "exp", "expm1", "sin", "cos", "tanh", "abs", "sign", "floor", "ceil")),
     *(like_numpy(name, positive=True) for name in ("log", "log1p", "log2", "log10", "sqrt")),
     *(like_numpy(name, TWO) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")),

@@ -10,11 +10,11 @@ from typing import Literal, NamedTuple, overload
 
 import numpy as np
 
-from minigrad.core import Array, ArrayModule, Tensor, apply, no_grad
+from minigrad.core import Array, ArrayModule, Tensor, apply, no_grad, per_input
 from minigrad.linalg.products import diagonal
 from minigrad.linalg.repeated_eigenvalues import relative_rounding
 from minigrad.linalg.shared import as_matrices, define_matrix_op, identity, refuse_gradient, zeros_with_nan_slope
-from minigrad.linalg.systems import solve
+from minigrad.linalg.systems import solve, solve_triangular
 from minigrad.ops.creation import eye
 from minigrad.ops.diagonals import tril, triu
 from minigrad.ops.elementwise import chain
@@ -60,7 +60,7 @@ def _qr_vjp(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
     # The added zeros make `jvp` and second derivatives give NaN, and not a wrong number, for the columns that may jump.
     numerator = where(is_left_out, 0, numerator) + zeros_with_nan_slope(numerator, is_left_out & ~is_determined)
     # The columns that are left out are replaced by the identity's, so that R can be inverted.
-    return q @ g_r + solve(where(is_left_out, identity(r), r), numerator.mT).mT
+    return q @ g_r + solve_triangular(where(is_left_out, identity(r), r), numerator.mT).mT
 
 
 def _reflection_signs(xp: ArrayModule, q: Array) -> Array:
@@ -76,9 +76,9 @@ def _reflection_signs(xp: ArrayModule, q: Array) -> Array:
 
 
 # For a matrix with at least as many rows as columns, this gives one tensor that has Q on top of R.
-QR = define_matrix_op("qr", lambda xp, a: xp.concatenate(tuple(xp.linalg.qr(a)), axis=-2), _qr_vjp)
+QR = define_matrix_op("qr", lambda xp, a: xp.concatenate(tuple(xp.linalg.qr(a)), axis=-2), per_input(_qr_vjp))
 # A sign is constant wherever it does not jump, so its gradient is zero.
-REFLECTION_SIGNS = define_matrix_op("reflections", _reflection_signs, lambda g, out, q: chain(0, q))
+REFLECTION_SIGNS = define_matrix_op("reflections", _reflection_signs, per_input(lambda g, out, q: chain(0, q)))
 
 
 def complete_basis(q: Tensor) -> Tensor:

@@ -7,9 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
-from minigrad.core import Array, ArrayModule, Primitive, Tensor, define, per_input
+from minigrad.core import Array, ArrayModule, Attrs, Primitive, Tensor, define, mode, put_on_tape
+from minigrad.core.arrays import compute
 from minigrad.core.errors import ShapeError, TapeError
+from minigrad.core.kernel_registry import COMPILED_KERNELS, attempt_compiled_kernel
+from minigrad.core.slots import array_of
 from minigrad.ops import families
 from minigrad.ops.checks import check_range
 from minigrad.ops.creation import eye
@@ -18,13 +22,17 @@ from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, promote
 
 
-def define_matrix_op(name: str, forward: Callable[..., Array], *vjps: Callable[..., Tensor]) -> Primitive:
-    """Define an op on the last two axes. `vjps` has a derivative rule for each input.
+def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Tensor:
+    """Run an op in eager mode: on a compiled kernel if it has one that suits the call, and else with NumPy or CuPy."""
+    kernel = COMPILED_KERNELS.get(primitive) if mode.use_kernels else None
+    result = attempt_compiled_kernel(kernel, inputs, attrs) if kernel else None
+    data = result[0] if result else compute(primitive, inputs[0].device, [array_of(x) for x in inputs], attrs)
+    return put_on_tape(primitive, inputs, attrs, data)
 
-    A rule is called as `rule(g, out, *inputs)`, where `g` is the gradient of the result `out`. It returns the gradient
-    of its input.
-    """
-    return define(name, families.MATRIX, forward, vjp=per_input(*vjps) if vjps else None)
+
+def define_matrix_op(name: str, forward: Callable[..., Array], vjp: Callable[..., Any], **fields: object) -> Primitive:
+    """Define an op on the last two axes. `vjp` is its derivative rule, and `fields` are further fields of `Primitive`."""
+    return define(name, families.MATRIX, forward, vjp=vjp, run=_run, **fields)
 
 
 def as_matrices(name: str, a: TensorLike) -> Tensor:

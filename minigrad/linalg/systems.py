@@ -1,37 +1,101 @@
 """Square systems of equations, inverses, determinants and the Cholesky factorisation.
 
-The forwards call NumPy or CuPy, as `xp`, though the compiler has C kernels for small matrices. Each derivative rule, or
-vjp (vector-Jacobian product), gets `g`, the gradient of the result. In the docstrings of those, `dX` is a small change
-in `X`, and `X'` is its transpose.
+The forwards call NumPy or CuPy, as `xp`. Compiled code, and large calls in eager mode, use C kernels instead, in which
+the ops on one matrix or its transpose share one factorisation (see `compiler/cpu/blocked_kernels.py`). Each derivative
+rule, or vjp (vector-Jacobian product), gets `g`, the gradient of the result. In the docstrings of those, `dX` is a small
+change in `X`, and `X'` is its transpose.
 """
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from minigrad.core import Array, ArrayModule, Primitive, Tensor, apply, define
+import numpy as np
+
+from minigrad.core import Array, ArrayModule, Primitive, Tensor, apply, float64, per_input
 from minigrad.core.errors import ShapeError
 from minigrad.linalg.shared import as_square_matrices, define_matrix_op, identity, thin_svd
-from minigrad.ops import families
 from minigrad.ops.diagonals import tril, triu
 from minigrad.ops.elementwise import broadcast_shapes, chain
+from minigrad.ops.families import Batch
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, promote
-from minigrad.ops.ordering import flip
+from minigrad.ops.views import moveaxis
 from minigrad.porting.hooks import advised
 
 
-def _solve_vjp(needs: list[bool], g: Tensor, x: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
+def _solve_vjp(needs: Sequence[bool], g: Tensor, x: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
     """From `A X = B` follows `dX = inv(A) (dB - dA X)`. So `g_B = inv(A') g`, and `g_A = -g_B X'`."""
     g_b = apply(SOLVE, a.mT, g)
     return [-g_b @ x.mT if needs[0] else None, g_b]
 
 
-def _cofactors(xp: ArrayModule, a: Array) -> Array:
-    """Return the matrix of cofactors, `det(A) inv(A)'`, with no division, so that it is right for a singular `A` too.
+def _solve_upper(xp: ArrayModule, a: Array, b: Array) -> Array:
+    """NumPy has no triangular solver. But for an upper triangle, elimination swaps no rows and changes nothing."""
+    positions = xp.arange(a.shape[-1])
+    return xp.linalg.solve(xp.where(positions[:, None] <= positions, a, 0), b)
 
-    If `A = U diag(s) V'`, that is `det(U V') U diag(p) V'`, where `p[i]` is the product of all the `s` except `s[i]`.
+
+def _solve_lower(xp: ArrayModule, a: Array, b: Array) -> Array:
+    """With its rows and columns reversed, a lower triangle is an upper one."""
+    return _solve_upper(xp, a[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]
+
+
+def _solve_lower_vjp(needs: Sequence[bool], g: Tensor, x: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
+    """This is `_solve_vjp`, except that only the triangle that was read has a gradient."""
+    g_b = apply(SOLVE_UPPER, a.mT, g)
+    return [tril(-g_b @ x.mT) if needs[0] else None, g_b]
+
+
+def _solve_upper_vjp(needs: Sequence[bool], g: Tensor, x: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
+    g_b = apply(SOLVE_LOWER, a.mT, g)
+    return [triu(-g_b @ x.mT) if needs[0] else None, g_b]
+
+
+def _apply_solver(solver: Primitive, a: Tensor, b: Tensor) -> Tensor:
+    """Apply a solver. The right-hand sides along any first axes that `a` lacks become the columns of one system.
+
+    Each matrix is then factorised once, and its gradient is one product rather than a sum of many.
     """
+    extra = b.ndim - a.ndim
+    if extra <= 0 or not b.size:
+        return apply(solver, a, b)
+    first_axes, last_axes = tuple(range(extra)), tuple(range(-extra, 0))
+    moved = moveaxis(b, first_axes, last_axes)
+    x = apply(solver, a, moved.reshape(*b.shape[extra:-1], -1))
+    return moveaxis(x.reshape(*x.shape[:-1], *moved.shape[-extra - 1 :]), last_axes, first_axes).copy()
+
+
+def _batch_solver(batch: Batch, solver: Primitive, a: Tensor, b: Tensor) -> Tensor:
+    """The batching rule for `mg.vmap`, under which the examples often share one matrix."""
+    ndim = max(a.ndim, b.ndim)
+    return _apply_solver(solver, batch.aligned(a, ndim), batch.aligned(b, ndim))
+
+
+def _inv(xp: ArrayModule, a: Array) -> Array:
+    return xp.linalg.solve(a, xp.eye(a.shape[-1], dtype=a.dtype))
+
+
+def _inv_vjp(g: Tensor, x: Tensor, a: Tensor) -> Tensor:
+    """From `A X = I` follows `dX = -X dA X`. So the gradient is `-X' g X'`."""
+    return -(x.mT @ g @ x.mT)
+
+
+def _cofactors(xp: ArrayModule, a: Array) -> Array:
+    """Return the matrix of cofactors, which is `det(A) inv(A)'` if `A` has an inverse.
+
+    That formula fails for a singular `A`, or if the determinant overflows or underflows. But if `A = U diag(s) V'`, the
+    result is also `det(U V') U diag(p) V'`, where `p[i]` is the product of all the `s` except `s[i]`.
+    """
+    precise = a.astype(float64)
+    determinants = xp.linalg.det(precise)[..., None, None]
+    if (xp.abs(determinants) >= np.finfo(float64).tiny).all():
+        with contextlib.suppress(np.linalg.LinAlgError):
+            cofactors = determinants * _inv(xp, precise).swapaxes(-1, -2)
+            if xp.isfinite(cofactors).all():
+                return cofactors.astype(a.dtype)
     u, s, vt = thin_svd(xp, a)
     product_of_others = xp.where(xp.eye(s.shape[-1], dtype=bool), 1, s[..., None, :]).prod(-1)
     return (u * product_of_others[..., None, :]) @ vt * xp.sign(xp.linalg.det(u @ vt))[..., None, None]
@@ -63,18 +127,26 @@ def _cholesky_vjp(g: Tensor, lower: Tensor, a: Tensor) -> Tensor:
     Cholesky decomposition".
     """
     phi = tril(lower.mT @ g) * (1 - identity(lower) / 2)
-    grad = apply(SOLVE, lower.mT, apply(SOLVE, lower.mT, phi).mT)
+    grad = apply(SOLVE_UPPER, lower.mT, apply(SOLVE_UPPER, lower.mT, phi).mT)
     return (grad + grad.mT) / 2
 
 
-SOLVE: Primitive = define("solve", families.MATRIX, lambda xp, a, b: xp.linalg.solve(a, b), vjp=_solve_vjp)
-COFACTORS = define_matrix_op("cofactors", _cofactors, _cofactors_vjp)
-DET = define_matrix_op("det", lambda xp, a: xp.linalg.det(a), _det_vjp)
-LOG_DET = define_matrix_op("log_det", lambda xp, a: xp.linalg.slogdet(a)[1], _log_det_vjp)
+SOLVE: Primitive = define_matrix_op("solve", lambda xp, a, b: xp.linalg.solve(a, b), _solve_vjp, batch=_batch_solver)
+SOLVE_LOWER: Primitive = define_matrix_op("solve_lower", _solve_lower, _solve_lower_vjp, batch=_batch_solver)
+SOLVE_UPPER: Primitive = define_matrix_op("solve_upper", _solve_upper, _solve_upper_vjp, batch=_batch_solver)
+INV = define_matrix_op("inv", _inv, per_input(_inv_vjp))
+COFACTORS = define_matrix_op("cofactors", _cofactors, per_input(_cofactors_vjp))
+DET = define_matrix_op("det", lambda xp, a: xp.linalg.det(a), per_input(_det_vjp))
+LOG_DET = define_matrix_op("log_det", lambda xp, a: xp.linalg.slogdet(a)[1], per_input(_log_det_vjp))
 # A sign is constant wherever it does not jump, so its gradient is zero. `chain(g, slope)` is `g * slope`, except that
 # a zero `g` gives zero whatever the slope. So `chain(0, a)` is zeros in the shape of `a`, even if `a` holds a NaN.
-DET_SIGN = define_matrix_op("det_sign", lambda xp, a: xp.linalg.slogdet(a)[0], lambda g, out, a: chain(0, a))
-CHOLESKY = define_matrix_op("cholesky", lambda xp, a: xp.linalg.cholesky(a), _cholesky_vjp)
+DET_SIGN = define_matrix_op("det_sign", lambda xp, a: xp.linalg.slogdet(a)[0], per_input(lambda g, out, a: chain(0, a)))
+CHOLESKY = define_matrix_op("cholesky", lambda xp, a: xp.linalg.cholesky(a), per_input(_cholesky_vjp))
+
+
+def _solve_with(solver: Primitive, a: Tensor, b: Tensor) -> Tensor:
+    """Apply a solver to a right-hand side that may be a single vector."""
+    return apply(solver, a, b[:, None]).squeeze(-1) if b.ndim == 1 else _apply_solver(solver, a, b)
 
 
 def _as_system(name: str, a: TensorLike, b: TensorLike) -> tuple[Tensor, Tensor]:
@@ -103,8 +175,7 @@ def solve(a: TensorLike, b: TensorLike) -> Tensor:
         >>> mg.linalg.solve([[2.0, 1.0], [0.0, 4.0]], [4.0, 8.0])
         tensor([1., 2.])
     """
-    a, b = _as_system("solve", a, b)
-    return apply(SOLVE, a, b[:, None]).squeeze(-1) if b.ndim == 1 else apply(SOLVE, a, b)
+    return _solve_with(SOLVE, *_as_system("solve", a, b))
 
 
 @advised
@@ -129,12 +200,7 @@ def solve_triangular(a: TensorLike, b: TensorLike, *, lower: bool = False, unit_
     a, b = _as_system("solve_triangular", a, b)
     if unit_diagonal:
         a = where(identity(a), 1, a)
-    if not lower:
-        return solve(triu(a), b)
-    # With its rows and columns reversed, the matrix is upper triangular. Then elimination swaps no rows, and `solve`
-    # does nothing but substitute.
-    row_axis = -1 if b.ndim == 1 else -2
-    return flip(solve(triu(flip(a, (-2, -1))), flip(b, row_axis)), row_axis).copy()
+    return _solve_with(SOLVE_LOWER if lower else SOLVE_UPPER, a, b)
 
 
 def inv(a: TensorLike) -> Tensor:
@@ -150,8 +216,7 @@ def inv(a: TensorLike) -> Tensor:
         >>> mg.linalg.inv([[1.0, 1.0], [1.0, 2.0]]).tolist()
         [[2.0, -1.0], [-1.0, 1.0]]
     """
-    a = as_square_matrices("inv", a)
-    return apply(SOLVE, a, identity(a))
+    return apply(INV, as_square_matrices("inv", a))
 
 
 def det(a: TensorLike) -> Tensor:

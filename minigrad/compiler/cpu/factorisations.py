@@ -1,33 +1,66 @@
 """Writing the C for factorisations, which need a whole matrix at once.
 
-For small inputs these kernels save a return to Python, which matters most inside a loop. Larger inputs are left to
-NumPy. `kernels.py` registers the writer, and `portable/emit.py` uses it for inputs of any size.
+There are two kinds of kernel. The smallest matrices get plain loops with constant sizes, from `matrices.h`, which the C
+compiler unrolls. All others get the vectorised kernels of `blocked_kernels.py`. `kernels.py` registers the writer.
+`portable/emit.py` uses the plain loops for matrices of any size, since those are standard C.
 """
 
 from __future__ import annotations
 
-from minigrad.compiler.c_text import KernelSource, nest, subscript
-from minigrad.compiler.ir import Op
+from collections.abc import Sequence
+from functools import partial
 
-# Beyond these sizes LAPACK and NumPy are faster, even counting the return to Python.
-MAX_MATRIX_ROWS = 24
-MAX_ELEMENTS = 4096
+from minigrad.compiler.c_text import KernelSource, nest, subscript
+from minigrad.compiler.cpu import blocked_kernels
+from minigrad.compiler.ir import Op, Value
+from minigrad.compiler.lowering import Lowering
+from minigrad.core import PRIMITIVES, Attrs, Primitive
+from minigrad.core.kernel_registry import register
+
+# Beyond these sizes of one matrix and of its right-hand side, the blocked kernels are faster than the plain loops.
+MAX_PLAIN_ROWS = 6
+MAX_PLAIN_ELEMENTS = 256
 # The ops for which matrices.h has a function.
-FACTORISATIONS = ("solve", "cholesky", "det", "det_sign", "log_det", "cofactors")
+PLAIN_OPS = ("solve", "solve_lower", "solve_upper", "inv", "cholesky", "det", "det_sign", "log_det", "cofactors")
 
 
 def estimate_cycles(op: Op) -> int:
     """Return a rough estimate of the clock cycles that a factorisation takes on one core."""
-    return op.inputs[0].layout.size * 50
+    rows, columns = op.inputs[0].shape[-2:]
+    return (op.inputs[0].layout.size + op.output.layout.size) * (10 + min(rows, columns) // 32)
 
 
 def has_kernel(op: Op) -> bool:
     """Return whether a factorisation should run in C rather than in NumPy."""
-    rows, columns = op.inputs[-1].shape[-2:]
-    return op.primitive.name in FACTORISATIONS and 0 < rows <= MAX_MATRIX_ROWS and 0 < rows * columns <= MAX_ELEMENTS
+    return op.primitive.name in blocked_kernels.HEADERS and not _has_an_empty_input(op.inputs)
 
 
-def factorisation(op: Op, storage: str = "") -> list[KernelSource]:
+def _has_an_empty_input(inputs: Sequence[Value]) -> bool:
+    return any(0 in x.shape for x in inputs)
+
+
+def _suits_plain_loops(name: str, inputs: Sequence[Value]) -> bool:
+    rows, columns = inputs[-1].shape[-2:]
+    return name in PLAIN_OPS and rows <= MAX_PLAIN_ROWS and rows * columns <= MAX_PLAIN_ELEMENTS
+
+
+def _lower(
+    primitive: Primitive, lowering: Lowering, inputs: Sequence[Value], attrs: Attrs, shape: tuple[int, ...]
+) -> list[Value] | None:
+    """Split the op into two stages if it will get a blocked kernel. Otherwise decline, so that it stays one op."""
+    if _has_an_empty_input(inputs) or _suits_plain_loops(primitive.name, inputs):
+        return None
+    return blocked_kernels.lower_in_two_stages(primitive, lowering, inputs, shape)
+
+
+def factorisation(op: Op) -> list[KernelSource]:
+    """Write the kernel for a factorisation. It returns 1 if it gives up on a matrix, and 0 otherwise."""
+    if not blocked_kernels.is_second_stage(op) and _suits_plain_loops(op.primitive.name, op.inputs):
+        return plain_kernel(op)
+    return blocked_kernels.blocked_kernel(op)
+
+
+def plain_kernel(op: Op, storage: str = "") -> list[KernelSource]:
     """Write a kernel that copies each matrix into local doubles, and calls the op's function in matrices.h.
 
     The local array `a` holds the n by n matrix. The array `b` holds the n by m right-hand side, if there is one, and
@@ -59,3 +92,7 @@ def factorisation(op: Op, storage: str = "") -> list[KernelSource]:
     if out.buffer.size:
         source.body = [*nest(batch, body), "return 0;"]
     return [source]
+
+
+for _name in blocked_kernels.FIRST_STAGES:
+    register(PRIMITIVES[_name], "c", partial(_lower, PRIMITIVES[_name]))

@@ -1,5 +1,6 @@
-/* Factorisations of small matrices. Like NumPy's, they work in doubles. factorisations.py writes the calls, in
-   which the sizes are constants, so that for the smallest matrices the loops unroll and the matrix stays in registers.
+/* Factorisations in plain loops, for the smallest matrices and for exported C. Like NumPy's, they work in doubles.
+   factorisations.py writes the calls, in which the sizes are constants, so that the loops unroll and the matrix stays
+   in registers.
 
    The function for each op takes the n by n matrix `a`, which it may overwrite, and leaves its result in `out`, which
    has m columns. It returns 0 on success. It gives up and returns 1 if the matrix is not finite, or is so nearly
@@ -58,6 +59,33 @@ MG_INLINE double mg_determinant(int n, double *a, int m, double *b) {
 MG_INLINE int mg_solve(int n, double *a, int m, double *out) {
     if (!mg_eliminate(n, a, m, out)) return 1;
     mg_back_substitute(n, a, m, out);
+    return 0;
+}
+
+MG_INLINE int mg_inv(int n, double *a, int m, double *out) {
+    MG_EACH(i, 0, n) MG_EACH(j, 0, n) out[i * n + j] = i == j;
+    return mg_solve(n, a, m, out);
+}
+
+/* Returns whether the diagonal holds a number that a triangular solve should not divide by. */
+MG_INLINE int mg_has_bad_diagonal(int n, const double *a) {
+    MG_EACH(k, 0, n) if (a[k * n + k] == 0 || !isfinite(a[k * n + k])) return 1;
+    return 0;
+}
+
+/* These two read only one triangle of `a`. `out` holds b at the start, and x at the end. */
+MG_INLINE int mg_solve_upper(int n, double *a, int m, double *out) {
+    if (mg_has_bad_diagonal(n, a)) return 1;
+    mg_back_substitute(n, a, m, out);
+    return 0;
+}
+
+MG_INLINE int mg_solve_lower(int n, double *a, int m, double *out) {
+    if (mg_has_bad_diagonal(n, a)) return 1;
+    MG_EACH(k, 0, n) {
+        MG_EACH(j, 0, m) out[k * m + j] /= a[k * n + k];
+        MG_EACH(i, k + 1, n) MG_EACH(j, 0, m) out[i * m + j] -= a[i * n + k] * out[k * m + j];
+    }
     return 0;
 }
 

@@ -42,15 +42,29 @@ template <int n> MG_INLINE double mg_det(double *a, double *b) {
     return sign ? sign * exp(mg_log_of_diagonal<n>(a)) : 0;
 }
 
-/* Replaces `b` with the solution x of a x = b. Returns false if the matrix is singular. */
-template <int n> MG_INLINE bool mg_solve(double *a, double *b) {
-    if (!mg_det_sign<n>(a, b)) return false;
+/* Each of the next three replaces `b` with the solution x of a x = b, and returns false if the matrix is singular. The
+   first two read only one triangle of `a`. */
+template <int n> MG_INLINE bool mg_solve_lower(const double *a, double *b) {
+    MG_EACH(k, 0, n) {
+        if (a[k * n + k] == 0) return false;
+        b[k] /= a[k * n + k];
+        MG_EACH(i, k + 1, n) b[i] -= a[i * n + k] * b[k];
+    }
+    return true;
+}
+
+template <int n> MG_INLINE bool mg_solve_upper(const double *a, double *b) {
     MG_EACH(step, 0, n) {
         const int k = n - 1 - step;
+        if (a[k * n + k] == 0) return false;
         b[k] /= a[k * n + k];
         MG_EACH(i, 0, k) b[i] -= a[i * n + k] * b[k];
     }
     return true;
+}
+
+template <int n> MG_INLINE bool mg_solve(double *a, double *b) {
+    return mg_det_sign<n>(a, b) && mg_solve_upper<n>(a, b);
 }
 
 /* Replaces `a` with its lower triangular Cholesky factor. Returns false if the matrix is not positive definite. */

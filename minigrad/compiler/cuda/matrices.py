@@ -1,4 +1,4 @@
-"""CUDA for `solve`, determinants and the Cholesky factor of small matrices, using the functions of `matrices.cuh`.
+"""CUDA for solves, determinants and the Cholesky factor of small matrices, using the functions of `matrices.cuh`.
 
 One thread factorises each matrix. NVIDIA's library cuSOLVER could do that too, but it would make the host wait.
 """
@@ -10,8 +10,10 @@ from minigrad.compiler.cuda.thread_mapping import CudaKernelSource
 from minigrad.compiler.ir import Op
 
 LARGEST_MATRIX = 8  # rows; a larger matrix goes through CuPy
+# The ops that solve a system, each with its function in `matrices.cuh`. For `inv`, the right-hand side is the identity.
+SOLVERS = {"solve": "mg_solve", "inv": "mg_solve", "solve_lower": "mg_solve_lower", "solve_upper": "mg_solve_upper"}
 # The ops that can fail, each with the message of NumPy's error.
-FAILURES = {"solve": "Singular matrix", "cholesky": "Matrix is not positive definite"}
+FAILURES = {**dict.fromkeys(SOLVERS, "Singular matrix"), "cholesky": "Matrix is not positive definite"}
 # All the ops that `matrices.cuh` has a function for.
 FACTORISATIONS = (*FAILURES, "det", "det_sign", "log_det")
 
@@ -24,7 +26,7 @@ def is_small_enough(op: Op) -> bool:
 def factorisation(op: Op) -> list[KernelSource]:
     """Return, in a list, the source of the CUDA function for an op on a batch of small matrices.
 
-    Each thread copies its matrix into the local array `a`, and works on it there. For `solve`, each column of the
+    Each thread copies its matrix into the local array `a`, and works on it there. For a solver, each column of the
     solution gets a thread, which factorises the matrix for itself and keeps its column in `b`.
     """
     matrix, out = op.inputs[0], op.output
@@ -34,7 +36,7 @@ def factorisation(op: Op) -> list[KernelSource]:
     kernel = CudaKernelSource("matrix", f"{name} of {matrix.shape}", [out.buffer], effort=n, can_fail=name in FAILURES)
     if not out.buffer.size:
         return []
-    batch = out.shape[:-2] if name in ("solve", "cholesky") else out.shape  # a determinant is a single number
+    batch = out.shape[:-2] if name in (*SOLVERS, "cholesky") else out.shape  # a determinant is a single number
     thread_axes = list(range(len(batch)))
     row_axis, column_axis = len(batch), len(batch) + 1
 
@@ -47,10 +49,11 @@ def factorisation(op: Op) -> list[KernelSource]:
     report_failure = "mg_report(flag, report, 0, 0);"
 
     body = [f"double a[{n * n}], b[{n}] = {{}};", *nest((n, n), [f"{a_element} = {input_elements[0]};"], row_axis)]
-    if name == "solve":
+    if name in SOLVERS:
         thread_axes.append(column_axis)
-        body += nest((n,), [f"{b_element} = {input_elements[1]};"], row_axis)
-        body.append(f"if (!mg_solve<{n}>(a, b)) {report_failure}")
+        right_hand_side = f"i{row_axis} == i{column_axis}" if name == "inv" else input_elements[1]
+        body += nest((n,), [f"{b_element} = {right_hand_side};"], row_axis)
+        body.append(f"if (!{SOLVERS[name]}<{n}>(a, b)) {report_failure}")
         body += nest((n,), [f"{output_element} = {b_element};"], row_axis)
     elif name == "cholesky":
         body.append(f"if (!mg_cholesky<{n}>(a)) {report_failure}")

@@ -28,7 +28,7 @@ def has_c(op: Op) -> bool:
     """Return whether the op can be written in C. `mg.jit` runs the other ops through NumPy, which an export cannot."""
     if op.family is families.MATRIX:
         has_empty_matrices = 0 in op.inputs[-1].shape[-2:]
-        return op.primitive.name in factorisations.FACTORISATIONS and not has_empty_matrices
+        return op.primitive.name in factorisations.PLAIN_OPS and not has_empty_matrices
     return op.family is families.LOOP or "c" in op.family.kernels
 
 
@@ -185,8 +185,10 @@ def _sources(fused: FusedKernel) -> list[KernelSource]:
     op = fused.ops[0]
     if op.family is families.CONTRACTION and not fused.is_scalarised:
         sources = [product_kernel(op)]
-    elif op.family in (families.MATRIX, families.SORT):
-        # Their working memory can be of any size, so it must not be on the stack.
+    elif op.family is families.MATRIX:
+        # Here and in a sort, the working memory can be of any size, so it must not be on the stack.
+        sources = factorisations.plain_kernel(op, storage="static ")
+    elif op.family is families.SORT:
         sources = op.family.kernels["c"](op, storage="static ")
     else:
         sources = sources_for(fused)

@@ -1,0 +1,147 @@
+/* The QR factorisation by Householder's reflections, with the same choices of sign as LAPACK's. blocks.h explains the
+   terms, and blocked_kernels.py writes the calls.
+
+   A reflection I - 2 v v' / (v' v) makes one column zero below its diagonal. Let V hold the vectors v of one panel, and
+   let S be the upper triangle of V' V with its diagonal halved. The product of the panel's reflections is then
+   I - V inv(S) V' (Joffrain and others, 2006), so applying them all takes two products and a triangular solve. */
+
+/* A long sum is added up in pieces of this many terms, which keeps its rounding error small. */
+#define MG_TERMS_IN_A_PIECE 128
+
+/* What the factorisation leaves in memory. The last two have a block of MG_SIDE by MG_SIDE for each panel. */
+typedef struct {
+    double *is_trusted;
+    double *matrix;   /* above the blocks on its diagonal, R. In those blocks and below them, V. */
+    double *r_blocks; /* the blocks on the diagonal of R */
+    double *s_blocks; /* S, and below its diagonal the transpose of S */
+} mg_reflections;
+
+MG_INLINE mg_reflections mg_reflections_at(const mg_job *job, mg_matrices batch, int64_t matrix) {
+    double *start = mg_doubles_at(batch, matrix), *blocks = start + 8;
+    return (mg_reflections){start, blocks + 16 * job->stride, blocks, blocks + 8 * job->stride};
+}
+
+/* Sets W = V' X, where V is one panel. */
+MG_ROUTINE void mg_project(int64_t rows, int64_t columns, const double *v, int64_t v_row, const double *x,
+                           int64_t x_row, double *w) {
+    mg_clear(MG_SIDE, columns, w, columns);
+    for (int64_t i = 0; i < rows; i += MG_TERMS_IN_A_PIECE) {
+        const int64_t depth = mg_min(MG_TERMS_IN_A_PIECE, rows - i);
+        mg_add_product(columns, depth, 1, v + i * v_row, 1, v_row, x + i * x_row, x_row, w, columns);
+    }
+}
+
+/* Applies the reflections of the panel at column k to the strip X, in their order, or `in_reverse`. */
+MG_ROUTINE void mg_reflect(const mg_job *job, mg_reflections f, int64_t k, int in_reverse, int64_t columns, double *x,
+                           int64_t x_row) {
+    if (!columns) return;
+    double w[MG_SIDE * MG_STRIP_WIDTH] __attribute__((aligned(64)));
+    const int64_t rows = job->rows - k, stride = job->stride;
+    const double *v = f.matrix + k * stride + k, *s = f.s_blocks + k * MG_SIDE;
+    x += k * x_row;
+    mg_project(rows, columns, v, stride, x, x_row, w);
+    if (in_reverse) mg_substitute_backwards(MG_SIDE, columns, s, MG_SIDE, 1, 0, w, columns);
+    else mg_substitute_forwards(MG_SIDE, columns, s, MG_SIDE, 1, 0, w, columns);
+    for (int64_t i = 0; i < rows; i += MG_SIDE)
+        mg_add_product(columns, MG_SIDE, -1, v + i * stride, stride, 1, w, columns, x + i * x_row, x_row);
+}
+
+/* Finds the reflection for column k, and applies it to the rest of its panel. The vector v is left below the diagonal,
+   scaled so that its first element, which is not stored, is 1. Returns that first element, which is 0 if the column
+   needs no reflection. Returns NaN if the column is too large or small to square, or depends on those before it. */
+MG_ROUTINE double mg_reflect_column(int64_t rows, int64_t k, double *a, int64_t stride) {
+    MG_MAY_FUSE
+    const int64_t lane = k % MG_SIDE, first = k - lane;
+    mg_doubles dots = {0}; /* of column k with each column of the panel, over the rows below the diagonal */
+    for (int64_t start = k + 1; start < rows; start += MG_TERMS_IN_A_PIECE) {
+        mg_doubles piece = {0};
+        for (int64_t i = start; i < mg_min(start + MG_TERMS_IN_A_PIECE, rows); i++)
+            piece += a[i * stride + k] * MG_VECTOR_AT(a + i * stride + first);
+        dots += piece;
+    }
+    const double top = a[k * stride + k], length = sqrt(top * top + dots[lane]);
+    double above = 0;
+    for (int64_t i = 0; i < k; i++) above += fabs(a[i * stride + k]);
+    if (!(length > MG_MIN_PIVOT_RATIO * above && length > 1e-100 && length < 1e100)) return NAN;
+    int64_t nonzero = k + 1;
+    while (nonzero < rows && a[nonzero * stride + k] == 0) nonzero++;
+    if (nonzero == rows) return 0;
+
+    /* The column becomes `diagonal`, whose sign is the opposite of the top's, so that their difference cannot cancel. */
+    const double diagonal = -copysign(length, top), scale = 1 / (top - diagonal);
+    double *top_row = a + k * stride + first;
+    const mg_doubles along_v = (MG_VECTOR_AT(top_row) + scale * dots) * ((diagonal - top) / diagonal);
+    const mg_doubles change = MG_ONLY(mg_lanes_from(lane + 1), along_v);
+    MG_VECTOR_AT(top_row) -= change;
+    top_row[lane] = diagonal;
+    mg_subtract_multiples(rows - k - 1, lane, scale, change, top_row + stride, stride);
+    return 1;
+}
+
+/* Finds V, S and the block of R for the panel at column k. Returns 1 if they cannot be trusted. */
+MG_ROUTINE int mg_reflect_panel(const mg_job *job, mg_reflections f, int64_t k) {
+    const int64_t stride = job->stride;
+    double first_elements[MG_SIDE] = {0};
+    for (int64_t j = 0; j < mg_min(MG_SIDE, job->columns - k); j++) {
+        first_elements[j] = mg_reflect_column(job->rows, k + j, f.matrix, stride);
+        if (isnan(first_elements[j])) return 1;
+    }
+    double *v = f.matrix + k * stride + k, *s = f.s_blocks + k * MG_SIDE;
+    for (int i = 0; i < MG_SIDE; i++) {
+        const mg_doubles row = MG_VECTOR_AT(v + i * stride);
+        MG_VECTOR_AT(f.r_blocks + (k + i) * MG_SIDE) = MG_ONLY(mg_lanes_from(i), row);
+        MG_VECTOR_AT(v + i * stride) = MG_ONLY(~mg_lanes_from(i), row);
+        v[i * stride + i] = first_elements[i];
+    }
+    mg_project(job->rows - k, MG_SIDE, v, stride, v, stride, s);
+    for (int i = 0; i < MG_SIDE; i++) s[i * MG_SIDE + i] = first_elements[i] ? s[i * MG_SIDE + i] / 2 : 1;
+    return 0;
+}
+
+/* Finds all the reflections, one strip after another. Like mg_item_lu, it leaves giving up to the op that uses them. */
+MG_ROUTINE int mg_item_householder(const void *work, int64_t item, int thread) {
+    const mg_job *job = work;
+    const mg_reflections f = mg_reflections_at(job, job->out, item);
+    const int64_t size = mg_padded(job->columns), stride = job->stride;
+    mg_load(job->rows, job->columns, mg_starting_at(job->a, item, 0, 0), 0, f.matrix, stride);
+    *f.is_trusted = 0;
+    for (int64_t first = 0; first < size; first += MG_STRIP_WIDTH) {
+        const int64_t end = mg_min(first + MG_STRIP_WIDTH, size);
+        for (int64_t k = 0; k < first; k += MG_SIDE) mg_reflect(job, f, k, 0, end - first, f.matrix + first, stride);
+        for (int64_t k = first; k < end; k += MG_SIDE) {
+            if (mg_reflect_panel(job, f, k)) return 0;
+            mg_reflect(job, f, k, 0, end - k - MG_SIDE, f.matrix + k + MG_SIDE, stride);
+        }
+    }
+    *f.is_trusted = 1;
+    return 0;
+}
+
+/* Writes one strip of the result, which has Q on top of R. Q is the reflections applied in reverse to the identity. */
+MG_ROUTINE int mg_item_qr(const void *work, int64_t item, int thread) {
+    const mg_job *job = work;
+    const mg_strip strip = mg_strip_of(job, item);
+    const mg_reflections f = mg_reflections_at(job, job->a, strip.matrix);
+    if (!*f.is_trusted) return 1;
+    const int64_t width = mg_padded(strip.columns);
+    double *x = mg_room(job, thread);
+
+    mg_clear(mg_padded(job->rows), width, x, width);
+    for (int64_t j = 0; j < strip.columns; j++) x[(strip.first + j) * width + j] = 1;
+    /* A panel changes only the rows from its own on, so it leaves the identity's earlier columns as they are. */
+    for (int64_t k = strip.first + width - MG_SIDE; k >= 0; k -= MG_SIDE) {
+        const int64_t unchanged = k > strip.first ? k - strip.first : 0;
+        mg_reflect(job, f, k, 1, width - unchanged, x + unchanged, width);
+    }
+    mg_store(job->rows, strip.columns, x, width, 0, mg_starting_at(job->out, strip.matrix, 0, strip.first));
+
+    mg_clear(job->columns, width, x, width);
+    for (int64_t j = 0; j < width; j += MG_SIDE) {
+        const int64_t k = strip.first + j;
+        for (int64_t i = 0; i < k + MG_SIDE; i++)
+            MG_VECTOR_AT(x + i * width + j) =
+                MG_VECTOR_AT(i < k ? f.matrix + i * job->stride + k : f.r_blocks + i * MG_SIDE);
+    }
+    mg_store(job->columns, strip.columns, x, width, 0, mg_starting_at(job->out, strip.matrix, job->rows, strip.first));
+    return 0;
+}

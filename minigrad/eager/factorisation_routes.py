@@ -1,0 +1,37 @@
+"""Decides which factorisations in eager mode run on a compiled kernel, as `routes.py` does for the other ops.
+
+`factorisations.py`, and the compiler, load at the first such call. There are no backward kernels, since the derivative
+rules are written in these same ops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from minigrad.core import Array, Primitive, Tensor
+from minigrad.core.kernel_registry import COMPILED_KERNELS, CompiledKernel, ResultAndSaved
+from minigrad.linalg.powers import MATRIX_EXP, MATRIX_EXP_DERIVATIVE
+from minigrad.linalg.qr_factorisation import QR
+from minigrad.linalg.systems import CHOLESKY, COFACTORS, DET, DET_SIGN, INV, LOG_DET, SOLVE, SOLVE_LOWER, SOLVE_UPPER
+
+# With fewer elements than this in each input, NumPy is nearly as quick as a kernel, and compiling would never pay.
+LEAST_ELEMENTS = 4096
+# The kernels pad each matrix to whole vectors. With fewer rows than this, they would mostly work on the padding.
+LEAST_ROWS = 3
+
+
+def _is_large(*inputs: Tensor) -> bool:
+    return inputs[0].shape[-2] >= LEAST_ROWS and max(inputs[0].size, inputs[-1].size) >= LEAST_ELEMENTS
+
+
+def _forward(op: Primitive, needs: Sequence[bool], *inputs: Array) -> ResultAndSaved | None:
+    from minigrad.eager import factorisations
+
+    result = factorisations.run(op.name, list(inputs))
+    return None if result is None else (result, None)
+
+
+_SYSTEMS = SOLVE, SOLVE_LOWER, SOLVE_UPPER, INV, COFACTORS, DET, DET_SIGN, LOG_DET, CHOLESKY
+for _op in (*_SYSTEMS, QR, MATRIX_EXP, MATRIX_EXP_DERIVATIVE):
+    COMPILED_KERNELS[_op] = CompiledKernel(partial(_forward, _op), None, 0, _is_large)

@@ -1,0 +1,149 @@
+"""Large factorisations in eager mode, on the handwritten C kernels that `mg.jit` uses too.
+
+`compiler/cpu/blocked_kernels.py` explains their jobs, and their two stages. The sizes are run-time arguments, so one
+compiled library serves matrices of all sizes and both dtypes. `factorisation_routes.py` sends large calls to `run`.
+
+In compiled code, the ops on one matrix share its factors. Here they do so through a small cache, which serves the
+gradient of a solve or a determinant, the two results of `slogdet`, and a run of solves with one matrix.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+import weakref
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from minigrad.compiler.c_text import handwritten
+from minigrad.compiler.cpu import threads
+from minigrad.compiler.cpu.blocked_kernels import (
+    BASE_HEADERS,
+    DETERMINANTS,
+    FIRST_STAGES,
+    HEADERS,
+    factors_size,
+    is_stored_transposed,
+    job_for,
+)
+from minigrad.compiler.cpu.program import address_of
+from minigrad.compiler.memory import ALIGNMENT
+from minigrad.core.arrays import root_array
+from minigrad.eager import cache
+from minigrad.eager.libraries import Library
+
+Array = np.ndarray
+
+# The layout of `mg_job` in blocks.h: two pointers, and then 23 integers of 64 bits.
+_JOB = struct.Struct("2P23q")
+# The cache holds the factors of this many inputs, each of which has at most this many elements.
+_MOST_KEPT = 4
+_LARGEST_KEPT = 1 << 21
+
+
+class JobLibrary(Library):
+    """The compiled functions of one header. `functions[name](job, items)` runs a job, and returns 1 if it gives up."""
+
+    def __init__(self, header: str) -> None:
+        self._names = [name for name in HEADERS if HEADERS[name] == header]
+        lines = [*map(handwritten, ("cpu/prelude.h", "functions/indices.h", *BASE_HEADERS, header))]
+        for name in self._names:
+            call = f"mg_share(job->team, mg_item_{name}, job, items)"
+            lines.append(f"int mg_run_{name}(const mg_job *job, int64_t items) {{ return {call}; }}")
+        super().__init__("\n".join(lines))
+
+    def bind(self, library: ctypes.CDLL) -> None:
+        self.functions = {name: library[f"mg_run_{name}"] for name in self._names}
+        for function in self.functions.values():
+            function.argtypes = [ctypes.c_char_p, ctypes.c_int64]
+
+
+class _Kept(NamedTuple):
+    """An entry of the cache of factors."""
+
+    matrices: Array  # a copy, which shows whether the input has been written to since
+    factors: Array
+    watcher: weakref.ref[Array]  # its callback drops this entry when the input's memory is freed
+
+
+# By the input's address, shape and strides. The latest entry is at the end.
+_kept: dict[tuple[object, ...], _Kept] = {}
+
+
+def _aligned_doubles(size: int) -> Array:
+    """Return an uninitialised array that starts on a cache line, so that no vector in it straddles two."""
+    memory = np.empty(size + ALIGNMENT // 8)
+    start = -address_of(memory) % ALIGNMENT // 8
+    return memory[start : start + size]
+
+
+def _as_stack(x: Array, batch: tuple[int, ...]) -> Array:
+    """Return the matrices of `x`, broadcast to `batch`, along a single axis. Usually that is a view."""
+    if x.shape[:-2] != batch:
+        x = np.broadcast_to(x, batch + x.shape[-2:])
+    return (x if x.flags.aligned else x.copy()).reshape(-1, *x.shape[-2:])
+
+
+def _run_job(
+    library: JobLibrary, name: str, inputs: list[Array], out: Array, factors: Array | None, is_transposed: bool = False
+) -> bool:
+    """Fill `out`, and return whether the kernel gave up. A second stage reads `factors` in place of the first input."""
+    job = job_for(name, math.prod(out.shape[:-2]), inputs[0].shape[-2:], inputs[-1].shape[-1])
+    workers = job.threads(library.most_threads)
+    pool = threads.pool() if workers > 1 else None
+    room = _aligned_doubles(min(workers, job.items) * job.room_size)
+    fields = [0, pool or 0, workers, address_of(room), *job[:5], is_transposed]
+
+    a, *b = (_as_stack(x, out.shape[:-2]) for x in (inputs[0] if factors is None else factors, *inputs[1:]))
+    for x in (a, b[0] if b else None, _as_stack(out, out.shape[:-2])):
+        fields += [0] * 5 if x is None else [address_of(x), x.itemsize, *(stride // x.itemsize for stride in x.strides)]
+    return bool(library.functions[name](_JOB.pack(*fields), job.items))
+
+
+def _factors_of(library: JobLibrary, stage: str, a: Array) -> Array:
+    """Return the result of a first stage, from the cache if it is there. Each matrix's factors are one long row."""
+    key = address_of(a), a.shape, a.strides, a.dtype
+    # Only LU factors are both costly and used by several ops.
+    may_keep = stage == "lu" and a.size <= _LARGEST_KEPT
+    kept = _kept.get(key) if may_keep else None
+    if kept is not None and (kept.matrices == a).all():
+        return kept.factors
+
+    shape = (*a.shape[:-2], 1, factors_size(stage, *a.shape[-2:]))
+    factors = _aligned_doubles(math.prod(shape)).reshape(shape)
+    _run_job(library, stage, [a], factors, None)
+    if may_keep:
+        _kept[key] = _Kept(a.copy(), factors, weakref.ref(root_array(a), partial(_kept.pop, key)))
+        for old_key in list(_kept)[:-_MOST_KEPT]:
+            _kept.pop(old_key, None)
+    return factors
+
+
+def _result_shape(name: str, inputs: list[Array]) -> tuple[int, ...]:
+    """Return the shape of the op's result. For a determinant, each result counts as a matrix of one element."""
+    batch = inputs[0].shape[:-2]
+    if inputs[-1].shape[:-2] != batch:
+        batch = np.broadcast_shapes(batch, inputs[-1].shape[:-2])
+    rows, columns = inputs[-1].shape[-2:]
+    if name in DETERMINANTS:
+        return (*batch, 1, 1)
+    return (*batch, rows + columns if name == "qr" else rows, columns)
+
+
+def run(name: str, inputs: list[Array]) -> Array | None:
+    """Return the result of the op of this name, or `None` if NumPy must do the work."""
+    library = cache.cached(HEADERS[name], name, partial(JobLibrary, HEADERS[name]))
+    if library is None:
+        return None
+    a = inputs[0]
+    factors, is_transposed = None, False
+    if stage := FIRST_STAGES.get(name):
+        is_transposed = is_stored_transposed(stage, a.strides)
+        factors = _factors_of(library, stage, a.mT if is_transposed else a)
+    out = np.empty(_result_shape(name, inputs), a.dtype)
+    if _run_job(library, name, inputs, out, factors, is_transposed):
+        return None
+    return out.reshape(out.shape[:-2]) if name in DETERMINANTS else out
