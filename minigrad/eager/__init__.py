@@ -26,4 +26,4 @@ The files, in reading order:
 - `updates.py` and `single_updates.py` compile the update rules of optimizers.
 """
 
-from minigrad.eager import routes  # noqa: F401
+from minigrad.eager import factorisation_routes, routes  # noqa: F401

@@ -175,6 +175,7 @@ def test_names_ties_and_an_old_opset(export):
 # Ops
 
 REFUSED = {"cholesky", "cofactors", "det_sign", "eigh", "log_det", "matrix_exp", "pinv", "qr", "reflections", "solve"}
+REFUSED |= {"inv", "matrix_exp_derivative", "solve_lower", "solve_upper"}
 REFUSED |= {"svd", "erfinv", "lgamma", "polygamma", "positions", "random_bits", "fraction"}
 
 
