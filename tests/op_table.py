@@ -212,6 +212,7 @@ ROWS = [
     both("qr", lambda x: np.concatenate(np.linalg.qr(x)), (3, 2)),
     both("reflections", lambda x: np.linalg.qr(x, "complete").Q, (3, 1)),
     both("pinv", np.linalg.pinv, (2, 3)),
+    both("rank", np.linalg.matrix_rank, (2, 3)),
     Row("matrix_exp", linalg.matrix_exp, exponential_series, ((2, 2),)),
     Row("matrix_exp_derivative", lambda a, e: apply(MATRIX_EXP_DERIVATIVE, a, e), series_derivative, ((2, 2), (2, 2))),
     *(like_numpy(name) for name in ("negative", "exp", "expm1", "sin", "cos", "tanh", "abs", "sign", "floor", "ceil")),

@@ -189,9 +189,17 @@ class MultivariateNormal(Distribution):
         )
 
     def _log_prob(self, x: Tensor) -> Tensor:
-        whitener = self._whitener()
-        squared_distance = matrix_times_vector(whitener, x - self.loc).square().sum(-1)
-        return log_determinant(whitener) - squared_distance / 2 - x.shape[-1] * LOG_ROOT_TAU
+        offsets = x - self.loc
+        # Inverting the factor costs as much as solving for k vectors, so it pays only if there are many more than that.
+        if self._kind == "precision_matrix" or offsets.size > 4 * self._matrix().size:
+            whitener = self._whitener()
+            noise = matrix_times_vector(whitener, offsets)
+            log_volume = -log_determinant(whitener)
+        else:
+            factor = self._factor()
+            noise = linalg.solve_triangular(factor, offsets[..., None], lower=True)[..., 0]
+            log_volume = log_determinant(factor)
+        return -log_volume - noise.square().sum(-1) / 2 - x.shape[-1] * LOG_ROOT_TAU
 
     def _entropy(self) -> Tensor:
         log_volume = broadcast_if_needed(log_determinant(self._factor()), self.batch_shape)

@@ -11,6 +11,7 @@ from functools import partial
 
 from minigrad.core import Array, Primitive, Tensor
 from minigrad.core.kernel_registry import COMPILED_KERNELS, CompiledKernel, ResultAndSaved
+from minigrad.linalg.least_squares import PINV, RANK
 from minigrad.linalg.powers import MATRIX_EXP, MATRIX_EXP_DERIVATIVE
 from minigrad.linalg.qr_factorisation import QR
 from minigrad.linalg.systems import CHOLESKY, COFACTORS, DET, DET_SIGN, INV, LOG_DET, SOLVE, SOLVE_LOWER, SOLVE_UPPER
@@ -33,5 +34,5 @@ def _forward(op: Primitive, needs: Sequence[bool], *inputs: Array) -> ResultAndS
 
 
 _SYSTEMS = SOLVE, SOLVE_LOWER, SOLVE_UPPER, INV, COFACTORS, DET, DET_SIGN, LOG_DET, CHOLESKY
-for _op in (*_SYSTEMS, QR, MATRIX_EXP, MATRIX_EXP_DERIVATIVE):
+for _op in (*_SYSTEMS, QR, PINV, RANK, MATRIX_EXP, MATRIX_EXP_DERIVATIVE):
     COMPILED_KERNELS[_op] = CompiledKernel(partial(_forward, _op), None, 0, _is_large)

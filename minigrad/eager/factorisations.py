@@ -22,9 +22,10 @@ from minigrad.compiler.c_text import handwritten
 from minigrad.compiler.cpu import threads
 from minigrad.compiler.cpu.blocked_kernels import (
     BASE_HEADERS,
-    DETERMINANTS,
     FIRST_STAGES,
+    GIVE_A_NUMBER,
     HEADERS,
+    SOLVERS,
     factors_size,
     is_stored_transposed,
     job_for,
@@ -69,7 +70,7 @@ class _Kept(NamedTuple):
     watcher: weakref.ref[Array]  # its callback drops this entry when the input's memory is freed
 
 
-# By the input's address, shape and strides. The latest entry is at the end.
+# By the stage, and the input's address, shape and strides. The latest entry is at the end.
 _kept: dict[tuple[object, ...], _Kept] = {}
 
 
@@ -105,9 +106,9 @@ def _run_job(
 
 def _factors_of(library: JobLibrary, stage: str, a: Array) -> Array:
     """Return the result of a first stage, from the cache if it is there. Each matrix's factors are one long row."""
-    key = address_of(a), a.shape, a.strides, a.dtype
-    # Only LU factors are both costly and used by several ops.
-    may_keep = stage == "lu" and a.size <= _LARGEST_KEPT
+    key = stage, address_of(a), a.shape, a.strides, a.dtype
+    # The factors of a triangle are only a copy of it, which is as quick to make again as to check.
+    may_keep = stage != "triangle" and a.size <= _LARGEST_KEPT
     kept = _kept.get(key) if may_keep else None
     if kept is not None and (kept.matrices == a).all():
         return kept.factors
@@ -123,13 +124,15 @@ def _factors_of(library: JobLibrary, stage: str, a: Array) -> Array:
 
 
 def _result_shape(name: str, inputs: list[Array]) -> tuple[int, ...]:
-    """Return the shape of the op's result. For a determinant, each result counts as a matrix of one element."""
+    """Return the shape of the op's result. A result that is a number counts as a matrix of one element."""
     batch = inputs[0].shape[:-2]
     if inputs[-1].shape[:-2] != batch:
         batch = np.broadcast_shapes(batch, inputs[-1].shape[:-2])
-    rows, columns = inputs[-1].shape[-2:]
-    if name in DETERMINANTS:
+    rows, columns = inputs[-1 if name in SOLVERS else 0].shape[-2:]
+    if name in GIVE_A_NUMBER:
         return (*batch, 1, 1)
+    if name == "pinv":
+        return (*batch, columns, rows)
     return (*batch, rows + columns if name == "qr" else rows, columns)
 
 
@@ -146,4 +149,4 @@ def run(name: str, inputs: list[Array]) -> Array | None:
     out = np.empty(_result_shape(name, inputs), a.dtype)
     if _run_job(library, name, inputs, out, factors, is_transposed):
         return None
-    return out.reshape(out.shape[:-2]) if name in DETERMINANTS else out
+    return out.reshape(out.shape[:-2]) if name in GIVE_A_NUMBER else out

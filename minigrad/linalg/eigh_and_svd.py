@@ -13,29 +13,38 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
+import numpy as np
+
 from minigrad.autodiff.multiple_outputs import put_all_on_tape
 from minigrad.core import Array, ArrayModule, Attrs, Primitive, Tensor, apply, define, mode
 from minigrad.core.arrays import compute
 from minigrad.core.slots import array_of
+from minigrad.linalg.lapack import decompose, singular_values, thin_svd
 from minigrad.linalg.qr_factorisation import complete_basis
-from minigrad.linalg.repeated_eigenvalues import Tolerances, divide_by_singular_values, rotate_ties, symmetric_gradient
-from minigrad.linalg.shared import as_matrices, as_square_matrices, thin_svd, zero_non_finite
+from minigrad.linalg.repeated_eigenvalues import (
+    Tolerances,
+    are_known_to_differ,
+    divide_by_singular_values,
+    rotate_ties,
+    symmetric_gradient,
+)
+from minigrad.linalg.shared import as_matrices, as_square_matrices, symmetric_part
 from minigrad.ops import families
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.diagonals import tril
 from minigrad.ops.operands import TensorLike
 
 
-def _eigh(xp: ArrayModule, a: Array, rotates_ties: bool, nudges_values: bool) -> tuple[Array, ...]:
-    """Return the eigenvalues and eigenvectors. `_decompose` explains the two options."""
-    # `one_or_nan` has a factor for each matrix, which makes its results NaN if the matrix was not finite.
-    a, one_or_nan = zero_non_finite(xp, a)
-    w, v = xp.linalg.eigh(a)
+def _eigh(xp: ArrayModule, a: Array, has_vectors: bool, rotates_ties: bool, nudges_values: bool) -> Sequence[Array]:
+    """Return the eigenvalues and eigenvectors. `_decompose` explains the options."""
+    if not has_vectors:
+        return decompose(xp, lambda x: [np.linalg.eigvalsh(x) if xp is np else xp.linalg.eigh(x)[0]], a)
+    w, v = decompose(xp, xp.linalg.eigh, a)
     if rotates_ties:
         nudged, v = rotate_ties(xp, w, v)
         if nudges_values:
             w = nudged
-    return w * one_or_nan[..., 0], v * one_or_nan
+    return w, v
 
 
 def _eigh_vjp(
@@ -48,6 +57,8 @@ def _eigh_vjp(
 
         g_A = V (diag(g_w) + skew(V' g_V) / (w[j] - w[i])) V'
     """
+    if not attrs["has_vectors"]:
+        out, g = _decompose(EIGH, a, has_vectors=True), (g[0], None)
     w, v = out
     g_w, g_v = g
     if g_w is None:
@@ -55,12 +66,14 @@ def _eigh_vjp(
     if g_v is None or not a.size:
         return [v * g_w[..., None, :] @ v.mT]
     g_v_in_basis = v.mT @ g_v
-    tolerances = Tolerances("eigh", w, g_w, g_v)
+    tolerances = None if are_known_to_differ(w) else Tolerances("eigh", w, g_w, g_v)
     return [v @ symmetric_gradient(w, g_w, g_v_in_basis, tolerances) @ v.mT]
 
 
-def _svd(xp: ArrayModule, a: Array, rotates_ties: bool, nudges_values: bool) -> tuple[Array, ...]:
-    """Return `U`, `s` and `V`, which is not transposed, of the thin SVD. `_decompose` explains the two options."""
+def _svd(xp: ArrayModule, a: Array, has_vectors: bool, rotates_ties: bool, nudges_values: bool) -> Sequence[Array]:
+    """Return `U`, `s` and `V`, which is not transposed, of the thin SVD. `_decompose` explains the options."""
+    if not has_vectors:
+        return [singular_values(xp, a)]
     u, s, vt = thin_svd(xp, a)
     v = vt.swapaxes(-1, -2)
     if rotates_ties:
@@ -87,6 +100,8 @@ def _svd_vjp(
 
     The first is 0 / 0 at a tie, and the other two where singular values are zero.
     """
+    if not attrs["has_vectors"]:
+        out, g = _decompose(SVD, a, has_vectors=True), (None, g[0], None)
     u, s, v = out
     if (g[0] is None and g[2] is None) or not a.size:  # only the values have a gradient
         return [u * (0 if g[1] is None else g[1][..., None, :]) @ v.mT]
@@ -97,7 +112,7 @@ def _svd_vjp(
         g_u, g_v = g_v, g_u
     g_u_in_basis = u.mT @ g_u
     g_v_in_basis = v.mT @ g_v
-    tolerances = Tolerances("svd", s, g_s, g_u, g_v)
+    tolerances = None if are_known_to_differ(s, from_zero=True) else Tolerances("svd", s, g_s, g_u, g_v)
     difference = g_u_in_basis - g_v_in_basis
     outside = None if u.shape == v.shape else g_u - u @ g_u_in_basis
     against, outside = divide_by_singular_values(s, (difference - difference.mT) / 2, outside, tolerances)
@@ -116,7 +131,7 @@ def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> tupl
 
 
 def _define_decomposition(
-    name: str, forward: Callable[..., tuple[Array, ...]], vjp: Callable[..., list[Tensor]]
+    name: str, forward: Callable[..., Sequence[Array]], vjp: Callable[..., list[Tensor]]
 ) -> Primitive:
     """Define an op with several results.
 
@@ -134,18 +149,24 @@ def _define_decomposition(
     )
 
 
-EIGH = _define_decomposition("eigh", _eigh, _eigh_vjp)
-SVD = _define_decomposition("svd", _svd, _svd_vjp)
+EIGH: Primitive = _define_decomposition("eigh", _eigh, _eigh_vjp)
+SVD: Primitive = _define_decomposition("svd", _svd, _svd_vjp)
 
 
-def _decompose(primitive: Primitive, a: Tensor, with_vectors: bool) -> Any:
+def _may_get_gradient(a: Tensor) -> bool:
+    return a.requires_grad and mode.grad
+
+
+def _decompose(primitive: Primitive, a: Tensor, has_vectors: bool, nudges_values: bool = False) -> Any:
     """Apply `EIGH` or `SVD`, and return its tuple of results.
 
-    If a gradient may follow, the vectors of each tie are rotated by an arbitrary angle (`rotates_ties`). If the caller
-    uses the vectors, the tied values are then also moved off any round number, by about a rounding error
+    Without `has_vectors`, the only result is the values, and the derivative rule has to find the vectors itself.
+
+    If a gradient may follow, the vectors of each tie are rotated by an arbitrary angle (`rotates_ties`). If the user
+    gets the vectors, the tied values are then also moved off any round number, by about a rounding error
     (`nudges_values`). `repeated_eigenvalues.py` explains why the derivative rule needs both.
     """
-    return apply(primitive, a, rotates_ties=a.requires_grad and mode.grad, nudges_values=with_vectors)
+    return apply(primitive, a, has_vectors=has_vectors, rotates_ties=_may_get_gradient(a), nudges_values=nudges_values)
 
 
 def _as_symmetric(name: str, a: TensorLike, triangle: str | None) -> Tensor:
@@ -153,7 +174,7 @@ def _as_symmetric(name: str, a: TensorLike, triangle: str | None) -> Tensor:
     if triangle is not None:
         return from_triangle(name, a, triangle)
     a = as_square_matrices(name, a)
-    return a / 2 + a.mT / 2
+    return symmetric_part(a)
 
 
 def from_triangle(name: str, a: TensorLike, triangle: str) -> Tensor:
@@ -200,7 +221,7 @@ def eigh(a: TensorLike, UPLO: str | None = None) -> EighResult:
         >>> w.tolist(), abs(v).tolist()
         ([1.0, 3.0], [[0.0, 1.0], [1.0, 0.0]])
     """
-    return EighResult(*_decompose(EIGH, _as_symmetric("eigh", a, UPLO), with_vectors=True))
+    return EighResult(*_decompose(EIGH, _as_symmetric("eigh", a, UPLO), has_vectors=True, nudges_values=True))
 
 
 def eigvalsh(a: TensorLike, UPLO: str | None = None) -> Tensor:
@@ -219,7 +240,8 @@ def eigvalsh(a: TensorLike, UPLO: str | None = None) -> Tensor:
         >>> mg.linalg.eigvalsh([[2.0, 1.0], [1.0, 2.0]]).round(4)
         tensor([1., 3.])
     """
-    return _decompose(EIGH, _as_symmetric("eigvalsh", a, UPLO), with_vectors=False)[0]
+    a = _as_symmetric("eigvalsh", a, UPLO)
+    return _decompose(EIGH, a, has_vectors=_may_get_gradient(a))[0]
 
 
 class SVDResult(NamedTuple):
@@ -267,9 +289,10 @@ def svd(
         >>> [part.shape for part in mg.linalg.svd(mg.ones((5, 2)), full_matrices=False)]
         [(5, 2), (2,), (2, 2)]
     """
-    u, s, v = _decompose(SVD, as_matrices("svd", a), with_vectors=bool(compute_uv))
+    a = as_matrices("svd", a)
     if not compute_uv:
-        return s
+        return svdvals(a)
+    u, s, v = _decompose(SVD, a, has_vectors=True, nudges_values=True)
     return SVDResult(complete_basis(u), s, complete_basis(v).mT) if full_matrices else SVDResult(u, s, v.mT)
 
 
@@ -287,4 +310,10 @@ def svdvals(x: TensorLike, /) -> Tensor:
         >>> mg.linalg.svdvals([[2.0, 0.0], [0.0, -3.0]])
         tensor([3., 2.])
     """
-    return _decompose(SVD, as_matrices("svdvals", x), with_vectors=False)[1]
+    a = as_matrices("svdvals", x)
+    return _decompose(SVD, a, has_vectors=True)[1] if _may_get_gradient(a) else svdvals_without_vectors(a)
+
+
+def svdvals_without_vectors(a: Tensor) -> Tensor:
+    """Return the singular values as quickly as possible. A gradient through them then needs a second SVD."""
+    return _decompose(SVD, a, has_vectors=False)[0]

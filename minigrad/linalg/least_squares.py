@@ -3,6 +3,15 @@
 All three take the singular value decomposition `A = U diag(s) V'`, where `'` is the transpose, and count the singular
 values below some cutoff as zero. The rank is the number of the others, which are **kept**. The pseudo-inverse is
 `V diag(1 / s) U'` over the kept values, and the least-squares solution is the pseudo-inverse times the right-hand side.
+
+The ops `PINV` and `RANK` take a matrix with at least as many rows as columns, and a row of three **limits**. A singular
+value is kept if it is above all three:
+
+1. a fraction of the largest singular value;
+2. a fixed number;
+3. what relative errors of this size in the matrix's elements could make of a zero (see `_default_limits`).
+
+Their C kernels need no SVD. They show from a QR factorisation that all the values are kept, or else leave it to NumPy.
 """
 
 from __future__ import annotations
@@ -12,28 +21,57 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minigrad.core import Array, ArrayModule, Tensor, apply, define, float64, no_grad
+from minigrad.core import Array, ArrayModule, Tensor, apply, float64, int64, no_grad
 from minigrad.core.errors import ShapeError
-from minigrad.linalg.eigh_and_svd import svd, svdvals
-from minigrad.linalg.shared import as_matrices, thin_svd
-from minigrad.ops import families
+from minigrad.linalg.eigh_and_svd import svd, svdvals_without_vectors
+from minigrad.linalg.lapack import singular_values, thin_svd
+from minigrad.linalg.shared import as_matrices, define_matrix_op
 from minigrad.ops.checks import check_range
 from minigrad.ops.copies import cast
 from minigrad.ops.elementwise import broadcast_shapes
-from minigrad.ops.logic import where
+from minigrad.ops.logic import isfinite, where
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 
 _ELEMENT_ERROR = 2  # how many units in the last place each element of a matrix is assumed to be off by
+_RELATIVE, _ABSOLUTE, _IN_ELEMENTS = range(3)  # the position of each limit in their row
 
 
-def _pinv(xp: ArrayModule, a: Array, kept: Array) -> Array:
-    """Compute the pseudo-inverse in float64. `kept` is a row with 1 for each singular value to keep, else 0."""
-    u, s, vt = thin_svd(xp, a.astype(float64))
-    reciprocals = xp.where(kept == 0, 0, 1 / s[..., None, :])
+def _is_kept(xp: ArrayModule, a: Array, s: Array, vt: Array | None, limits: Array) -> Array:
+    """Return which singular values are kept. NaN counts as kept.
+
+    Without the vectors `vt`, the third limit is replaced by a bound that is at least as high.
+    """
+    spread = (a * a).sum(axis=(-2, -1))[..., None] if vt is None else _spreads(xp, a, vt)
+    # The spread may overflow, so it is used only where it counts.
+    noise = xp.where(limits[..., _IN_ELEMENTS] > 0, limits[..., _IN_ELEMENTS] * xp.sqrt(spread), 0)
+    return ~((s <= limits[..., _RELATIVE] * s[..., :1]) | (s <= limits[..., _ABSOLUTE]) | (s <= noise))
+
+
+def _spreads(xp: ArrayModule, a: Array, vt: Array) -> Array:
+    """Return the squared length of `abs(a) @ abs(v)` for each singular vector `v`."""
+    products = xp.abs(a) @ xp.abs(vt).swapaxes(-1, -2)
+    return (products * products).sum(axis=-2)
+
+
+def _rank(xp: ArrayModule, a: Array, limits: Array) -> Array:
+    """Count the kept values, and return the count as a float. The vectors are computed only if they may matter."""
+    precise = a.astype(float64)
+    is_kept = _is_kept(xp, precise, singular_values(xp, precise), None, limits)
+    if (limits[..., _IN_ELEMENTS] > 0).sum() and not is_kept.all():
+        _, s, vt = thin_svd(xp, precise)
+        is_kept = _is_kept(xp, precise, s, vt, limits)
+    return is_kept.sum(axis=-1).astype(a.dtype)
+
+
+def _pinv(xp: ArrayModule, a: Array, limits: Array) -> Array:
+    """Compute the pseudo-inverse, in float64."""
+    precise = a.astype(float64)
+    u, s, vt = thin_svd(xp, precise)
+    reciprocals = xp.where(_is_kept(xp, precise, s, vt, limits), 1 / s, 0)[..., None, :]
     return (vt.swapaxes(-1, -2) * reciprocals @ u.swapaxes(-1, -2)).astype(a.dtype)
 
 
-def _pinv_vjp(needs: Sequence[bool], g: Tensor, x: Tensor, a: Tensor, kept: Tensor) -> list[Tensor | None]:
+def _pinv_vjp(needs: Sequence[bool], g: Tensor, x: Tensor, a: Tensor, limits: Tensor) -> list[Tensor | None]:
     """Return the gradient of `A`, given the gradient `g` of its pseudo-inverse `X` (a vector-Jacobian product).
 
     For a small change `dA` that keeps the rank, Golub and Pereyra (1973) give `dX`, and the gradient follows:
@@ -43,46 +81,51 @@ def _pinv_vjp(needs: Sequence[bool], g: Tensor, x: Tensor, a: Tensor, kept: Tens
 
     No singular vectors appear in it, so repeated singular values need no special care.
     """
-    is_wide = a.shape[-2] < a.shape[-1]
-    if is_wide:  # work on the transpose, so that each square product below has the size of the shorter side
-        g, x, a = g.mT, x.mT, a.mT
+    # `A` is tall, and the brackets make each square product the size of its shorter side.
     first = g.mT @ (x @ x.mT)
     second = x.mT @ (x @ g.mT)
-    grad = first - a @ (x @ first) + second - second @ (x @ a) - x.mT @ (g @ x.mT)
-    return [grad.mT if is_wide else grad, None]
+    return [first - a @ (x @ first) + second - second @ (x @ a) - x.mT @ (g @ x.mT), None]
 
 
-PINV = define("pinv", families.MATRIX, _pinv, vjp=_pinv_vjp)
+PINV = define_matrix_op("pinv", _pinv, _pinv_vjp)
+RANK = define_matrix_op("rank", _rank, vjp=None)
 
 
-def _above_tolerance(name: str, a: Tensor, s: Tensor, tolerance: TensorLike | None, is_relative: bool = True) -> Tensor:
-    """Return which of `s`, the singular values of `a`, are above the tolerance. NaN counts as above.
+def _as_tall(a: Tensor) -> Tensor:
+    """Return `a` or its transpose, whichever has at least as many rows as columns. Their singular values are equal."""
+    return a if a.shape[-2] >= a.shape[-1] else a.mT
 
-    If `is_relative`, the tolerance is a fraction of the largest value. `name` is the caller's, for errors.
-    """
-    default = max(a.shape[-2:]) * float(np.finfo(a.dtype).eps)
+
+def _only_limit(position: int, limit: Tensor) -> Tensor:
+    """Return a row of limits for each element of `limit`, with that element at one position and zeros elsewhere."""
+    is_position = as_tensor(np.arange(3) == position, device=limit.device)
+    return where(is_position, cast(limit.detach(), float64)[..., None, None], 0)
+
+
+def _given_limits(name: str, a: Tensor, tolerance: TensorLike, position: int = _RELATIVE) -> Tensor:
+    """Return the limits for a tolerance that the user has given. `name` is the caller's, for errors."""
     with no_grad():
-        limit = as_tensor(default if tolerance is None else tolerance, a.dtype, a.device)
+        limit = as_tensor(tolerance, a.dtype, a.device)
         broadcast_shapes(f"{name} of {a.shape} with a tolerance of {limit.shape}", a.shape[:-2], limit.shape)
         check_range(limit, 0, np.inf, lambda bad: ValueError(f"{name}'s tolerance cannot be {bad}."))
-        return ~(s <= limit[..., None] * (s[..., :1] if is_relative else 1))
+        return _only_limit(position, limit)
 
 
-def _values_to_keep(name: str, a: Tensor, rtol: TensorLike | None) -> Tensor:
-    """Return which singular values of `a` to invert: those above `rtol`, or by default, above what rounding could make.
+def _default_limits(a: Tensor) -> Tensor:
+    """Return the limits that drop the singular values which rounding could make.
 
     In float32, a cutoff in proportion to the largest value would drop genuine small values as soon as the columns
     differ in scale. But rounding moves each element only in proportion to itself. So a singular value that is due only
     to rounding is at most about epsilon times the length of `abs(a) @ abs(v)`, where `v` is its singular vector. That
     bound is the cutoff.
     """
-    a = a.detach()
-    if rtol is not None or a.dtype == float64:
-        return _above_tolerance(name, a, svdvals(a), rtol)
-    tall = (a if a.shape[-2] >= a.shape[-1] else a.mT).astype(float64)
-    _, s, vt = svd(tall, full_matrices=False)
-    noise = (abs(tall) @ abs(vt).mT).square().sum(-2).sqrt() * (_ELEMENT_ERROR * float(np.finfo(a.dtype).eps))
-    return _above_tolerance(name, tall, s, None) & ~(s <= noise)
+    relative = max(a.shape[-2:]) * float(np.finfo(float64).eps)
+    in_elements = 0.0 if a.dtype == float64 else _ELEMENT_ERROR * float(np.finfo(a.dtype).eps)
+    return as_tensor(np.array([[relative, 0, in_elements]]), float64, a.device)
+
+
+def _count_kept(a: Tensor, limits: Tensor) -> Tensor:
+    return apply(RANK, _as_tall(a.detach()), limits).astype(int64)
 
 
 def matrix_rank(
@@ -109,26 +152,29 @@ def matrix_rank(
     (a,) = promote(A, floating=True)
     if tol is not None and rtol is not None:
         raise ValueError("matrix_rank takes tol or rtol, not both.")
-    with no_grad():
-        a = a.reshape(1, a.size) if a.ndim < 2 else a
-        s = check_range(svdvals(a), 0, np.inf, lambda bad: ValueError("A matrix that is not finite has no rank."))
-        is_relative = tol is None
-        return _above_tolerance("matrix_rank", a, s, rtol if is_relative else tol, is_relative).sum(-1)
+    a = a.reshape(1, a.size) if a.ndim < 2 else a
+    check_range(
+        isfinite(a).all().astype(int64), 1, 1, lambda bad: ValueError("A matrix that is not finite has no rank.")
+    )
+    if tol is not None:
+        return _count_kept(a, _given_limits("matrix_rank", a, tol, _ABSOLUTE))
+    default = max(a.shape[-2:]) * float(np.finfo(a.dtype).eps)
+    return _count_kept(a, _given_limits("matrix_rank", a, default if rtol is None else rtol))
 
 
-def _pseudo_inverse(a: Tensor, is_kept: Tensor, has_cutoff: bool) -> Tensor:
+def _pseudo_inverse(a: Tensor, limits: Tensor, has_cutoff: bool) -> Tensor:
     """Invert the kept singular values. With `has_cutoff`, the user chose which, so the others may be far from zero."""
-    kept = is_kept.astype(a.dtype)[..., None, :]
-    if has_cutoff and a.requires_grad:
+    if a.shape[-2] < a.shape[-1]:
+        return _pseudo_inverse(a.mT, limits, has_cutoff).mT.copy()
+    if has_cutoff and a.requires_grad and a.size:
         # The derivative rule holds only if the dropped values are zero, so their part is subtracted from `a` first.
-        u, _, vt = svd(a, full_matrices=False)
-        if a.shape[-2] >= a.shape[-1]:
-            dropped = where(kept, 0, vt.mT)
-            a = a - a @ dropped @ dropped.mT
-        else:
-            dropped = where(kept, 0, u)
-            a = a - dropped @ (dropped.mT @ a)
-    return apply(PINV, a, kept)
+        _, s, vt = svd(a, full_matrices=False)
+        is_dropped = s <= limits[..., _RELATIVE] * s[..., :1]
+        dropped = where(is_dropped[..., None, :], vt.mT, 0)
+        a = a - a @ dropped @ dropped.mT
+        # Rounding leaves a little of the dropped values, so the cutoff moves as far from them as it safely can.
+        limits = _only_limit(_ABSOLUTE, where(is_dropped, np.inf, s).min(-1) / 2)
+    return apply(PINV, a, limits)
 
 
 def pinv(
@@ -159,7 +205,8 @@ def pinv(
     if rcond is not None and rtol is not None:
         raise ValueError("pinv takes rcond or rtol, not both.")
     rtol = rcond if rtol is None else rtol
-    return _pseudo_inverse(a, _values_to_keep("pinv", a, rtol), has_cutoff=rtol is not None)
+    limits = _default_limits(a) if rtol is None else _given_limits("pinv", a, rtol)
+    return _pseudo_inverse(a, limits, has_cutoff=rtol is not None)
 
 
 class LstsqResult(NamedTuple):
@@ -209,15 +256,16 @@ def lstsq(a: TensorLike, b: TensorLike, rcond: TensorLike | None = None) -> Lsts
     broadcast_shapes(f"lstsq of {a.shape} and {b.shape}", a.shape[:-2], b.shape[:-2])
     if isinstance(rcond, (int, float)) and rcond < 0:  # this is NumPy's old way to ask for the dtype's epsilon
         rcond = float(np.finfo(float64).eps) if a.dtype == float64 else None
-    s = svdvals(a)
+    s = svdvals_without_vectors(a)  # these are seldom differentiated
     columns = b[:, None] if b.ndim == 1 else b
-    is_kept = _above_tolerance("lstsq", a, s, rcond) if a.dtype == float64 else _values_to_keep("lstsq", a, rcond)
+    limits = _default_limits(a) if rcond is None else _given_limits("lstsq", a, rcond)
 
     # A product with the inverse of an ill-conditioned matrix loses many digits. So, as in NumPy, it is done in float64.
     dtype = a.dtype
     a, columns = cast(a, float64), cast(columns, float64)
-    x = _pseudo_inverse(a, is_kept, has_cutoff=rcond is not None) @ columns
+    x = _pseudo_inverse(a, limits, has_cutoff=rcond is not None) @ columns
     residuals = (a @ x - columns).square().sum(-2)
     if a.shape[-2] <= a.shape[-1]:
         residuals = residuals[..., :0]
-    return LstsqResult(cast(x[..., 0] if b.ndim == 1 else x, dtype), cast(residuals, dtype), is_kept.sum(-1), s)
+    solution = x[..., 0] if b.ndim == 1 else x
+    return LstsqResult(cast(solution, dtype), cast(residuals, dtype), _count_kept(a, limits), s)

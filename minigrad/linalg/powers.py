@@ -6,7 +6,7 @@ import math
 import operator
 
 from minigrad.core import Array, ArrayModule, Primitive, Tensor, apply, float64, per_input
-from minigrad.linalg.shared import as_square_matrices, define_matrix_op, identity, zero_non_finite
+from minigrad.linalg.shared import as_square_matrices, define_matrix_op, identity
 from minigrad.linalg.systems import inv
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.joining import concatenate
@@ -83,8 +83,9 @@ def _exponential(xp: ArrayModule, a: Array, *direction: Array) -> Array:
     def halved(x: list[Array], times: Array) -> list[Array]:
         return [part / xp.exp2(times) for part in x] if times.max() > 0 else x
 
-    # A matrix that holds a NaN or an infinity is replaced by zeros, and its result is multiplied by NaN at the end.
-    finite, one_or_nan = zero_non_finite(xp, a.astype(float64))
+    # A matrix that holds a NaN or an infinity is replaced by zeros, and its result is set to NaN at the end.
+    is_finite = xp.isfinite(a).all((-2, -1))[..., None, None]
+    finite = xp.where(is_finite, a, 0).astype(float64)
     first_halvings = xp.maximum(xp.ceil(log_of_norm(finite)) - _LARGEST_EXPONENT, 0)
     powers = {1: halved([finite, *(x.astype(float64) for x in direction)], first_halvings)}
     for k in range(2, _TERMS_IN_A_GROUP + 1):
@@ -109,7 +110,7 @@ def _exponential(xp: ArrayModule, a: Array, *direction: Array) -> Array:
     halvings = halvings + first_halvings
     for squarings in range(int(halvings.max())):
         total = [xp.where(halvings > squarings, new, old) for new, old in zip(_product(total, total), total)]
-    return (total[-1] * one_or_nan).astype(a.dtype)
+    return xp.where(is_finite, total[-1], xp.nan).astype(a.dtype)
 
 
 def _largest_element(x: Tensor) -> Tensor:

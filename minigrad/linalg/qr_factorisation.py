@@ -13,7 +13,14 @@ import numpy as np
 from minigrad.core import Array, ArrayModule, Tensor, apply, no_grad, per_input
 from minigrad.linalg.products import diagonal
 from minigrad.linalg.repeated_eigenvalues import relative_rounding
-from minigrad.linalg.shared import as_matrices, define_matrix_op, identity, refuse_gradient, zeros_with_nan_slope
+from minigrad.linalg.shared import (
+    as_matrices,
+    define_matrix_op,
+    identity,
+    known_values,
+    refuse_gradient,
+    zeros_with_nan_slope,
+)
 from minigrad.linalg.systems import solve, solve_triangular
 from minigrad.ops.creation import eye
 from minigrad.ops.diagonals import tril, triu
@@ -43,11 +50,17 @@ def _qr_vjp(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
     g_q, g_r = g[..., :m, :], triu(g[..., m:, :])
     g_q_in_basis = q.mT @ g_q
     mixed = g_q_in_basis + r @ g_r.mT  # this is M
-    numerator = q @ tril(mixed - mixed.mT, -1) + (g_q - q @ g_q_in_basis if m > n else 0)
+    rotation = tril(mixed - mixed.mT, -1)
+    numerator = q @ rotation if m == n else q @ rotation + (g_q - q @ g_q_in_basis)
+    with no_grad():
+        is_dependent = abs(diagonal(r)) <= relative_rounding(a) * abs(r).sum(-2)
+    known = known_values(is_dependent)
+    if known is not None and not known.any():
+        return q @ g_r + solve_triangular(r, numerator.mT).mT
+
     with no_grad():
         # The last column of a square Q is determined by the others, so it cannot jump.
         is_determined = np.arange(n) == m - 1
-        is_dependent = abs(diagonal(r)) <= relative_rounding(a) * abs(r).sum(-2)
         may_jump = (is_dependent & ~is_determined).cumsum(-1) > 0
         usage = abs(g_q).sum(-2) + abs(g_r).sum(-1)  # for each column of Q together with its row of R
         refuse_gradient(

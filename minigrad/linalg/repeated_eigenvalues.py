@@ -47,7 +47,7 @@ import numpy as np
 
 from minigrad.core import Array, ArrayModule, Tensor, float32, float64, no_grad
 from minigrad.core.arrays import to_host
-from minigrad.linalg.shared import identity, refuse_gradient, zeros_with_nan_slope
+from minigrad.linalg.shared import identity, known_values, refuse_gradient, zeros_with_nan_slope
 from minigrad.ops.joining import concatenate
 from minigrad.ops.logic import isfinite, where
 
@@ -98,7 +98,7 @@ def rotate_ties(xp: ArrayModule, values: Array, *bases: Array, replaces_null_vec
     """
     n = values.shape[-1]
     on_cpu = to_host(values)
-    has_tie = (abs(np.diff(on_cpu)) <= relative_rounding(on_cpu) * abs(on_cpu[..., 1:])).any()
+    has_tie = (abs(on_cpu[..., 1:] - on_cpu[..., :-1]) <= relative_rounding(on_cpu) * abs(on_cpu[..., 1:])).any()
     if not has_tie and not (replaces_null_vectors and 0 in on_cpu):
         return [values, *bases]
 
@@ -125,6 +125,20 @@ def rotate_ties(xp: ArrayModule, values: Array, *bases: Array, replaces_null_vec
 
 
 # The backward pass
+
+
+def are_known_to_differ(values: Tensor, from_zero: bool = False) -> bool:
+    """Return whether eager mode can see that the sorted `values` have no tie, and with `from_zero`, no zero either.
+
+    The usual formulas then hold, and the functions below take None in place of the `Tolerances`.
+    """
+    known = known_values(values)
+    if known is None or not np.isfinite(known).all():
+        return False
+    with np.errstate(all="ignore"):
+        noise = relative_rounding(values) * abs(known).max(-1, keepdims=True)
+        has_tie = (abs(known[..., 1:] - known[..., :-1]) <= noise).any()
+    return not has_tie and not (from_zero and (known <= noise).any())
 
 
 class Tolerances:
@@ -232,7 +246,7 @@ def _classify_ties(
     return is_invariant, has_limit, where(is_case_1, 0, ratio)
 
 
-def symmetric_gradient(values: Tensor, g_values: Tensor, g_in_basis: Tensor, tolerances: Tolerances) -> Tensor:
+def symmetric_gradient(values: Tensor, g_values: Tensor, g_in_basis: Tensor, tolerances: Tolerances | None) -> Tensor:
     """Return `G`, the symmetric gradient of the matrix in the basis of its vectors, or raise if it cannot be found.
 
     `g_in_basis` is `V' g_V`. For an SVD, it is the sum of that and `U' g_U`.
@@ -240,6 +254,8 @@ def symmetric_gradient(values: Tensor, g_values: Tensor, g_in_basis: Tensor, tol
     gaps = values[..., None, :] - values[..., None]
     is_diagonal = identity(g_in_basis) == 1
     twist = (g_in_basis - g_in_basis.mT) / 2
+    if tolerances is None:
+        return where(is_diagonal, g_values[..., None, :], twist / where(is_diagonal, 1, gaps))
     with no_grad():
         are_tied = abs(gaps) <= tolerances.value_noise
         shear = g_in_basis - twist
@@ -258,7 +274,7 @@ def symmetric_gradient(values: Tensor, g_values: Tensor, g_in_basis: Tensor, tol
 
 
 def divide_by_singular_values(
-    s: Tensor, against: Tensor, outside: Tensor | None, tolerances: Tolerances
+    s: Tensor, against: Tensor, outside: Tensor | None, tolerances: Tolerances | None
 ) -> tuple[Tensor, Tensor | None]:
     """Return `against[i, j] / (s[i] + s[j])` and `outside[i, j] / s[j]`, which are two terms of an SVD's gradient.
 
@@ -270,9 +286,11 @@ def divide_by_singular_values(
         s: The singular values.
         against: How the result changes as `U` and `V` rotate against each other.
         outside: How it changes as the longer vectors leave the space that they span. It is `None` for a square matrix.
-        tolerances: The thresholds for this gradient.
+        tolerances: The thresholds for this gradient, or None if no singular value is zero.
     """
     s_row = s[..., None, :]
+    if tolerances is None:
+        return against / (s_row + s_row.mT), None if outside is None else outside / s_row
     is_diagonal = identity(against) == 1
     with no_grad():
         is_zero = tolerances.values <= tolerances.value_noise

@@ -1,7 +1,4 @@
-"""The checks and small tools that the files of `linalg/` share.
-
-In an op's forward function, which works on raw arrays, `xp` is the array module: NumPy, or CuPy on a GPU.
-"""
+"""The checks and small tools that the files of `linalg/` share."""
 
 from __future__ import annotations
 
@@ -9,10 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.core import Array, ArrayModule, Attrs, Primitive, Tensor, define, mode, put_on_tape
+import numpy as np
+
+from minigrad.core import Array, Attrs, Primitive, Tensor, define, mode, put_on_tape
 from minigrad.core.arrays import compute
 from minigrad.core.errors import ShapeError, TapeError
-from minigrad.core.kernel_registry import COMPILED_KERNELS, attempt_compiled_kernel
+from minigrad.core.kernel_registry import COMPILED_KERNELS, attempt_compiled_kernel, may_use_kernels
 from minigrad.core.slots import array_of
 from minigrad.ops import families
 from minigrad.ops.checks import check_range
@@ -30,8 +29,8 @@ def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Tens
     return put_on_tape(primitive, inputs, attrs, data)
 
 
-def define_matrix_op(name: str, forward: Callable[..., Array], vjp: Callable[..., Any], **fields: object) -> Primitive:
-    """Define an op on the last two axes. `vjp` is its derivative rule, and `fields` are further fields of `Primitive`."""
+def define_matrix_op(name: str, forward: Callable[..., Array], vjp: Any, **fields: object) -> Primitive:
+    """Define an op on the last two axes. `vjp` is its derivative rule, and `fields` go to `Primitive` too."""
     return define(name, families.MATRIX, forward, vjp=vjp, run=_run, **fields)
 
 
@@ -56,21 +55,20 @@ def identity(like: Tensor) -> Tensor:
     return eye(like.shape[-1], dtype=like.dtype, device=like.device)
 
 
-def zero_non_finite(xp: ArrayModule, a: Array) -> tuple[Array, Array]:
-    """Replace each matrix that holds a NaN or an infinity by zeros, since NumPy would raise for the whole batch.
+def symmetric_part(a: Tensor) -> Tensor:
+    """Return the average of `a` and its transpose. Halving comes first, so that the sum cannot overflow."""
+    half = a * 0.5
+    return half + half.mT
 
-    Return the new batch, and a factor of shape `(..., 1, 1)` to multiply the results by. It is NaN for each matrix that
-    was replaced, and 1 for the others.
+
+def known_values(x: Tensor) -> np.ndarray | None:
+    """Return the values of `x` in eager mode on the CPU, and otherwise None.
+
+    A formula that guards against a rare case takes many ops, each of which costs a pass in eager mode. By looking at
+    the values, a function can skip those ops where they would change nothing.
     """
-    is_finite = xp.isfinite(a).all((-2, -1))[..., None, None]
-    return xp.where(is_finite, a, 0), xp.where(is_finite, 1, xp.nan).astype(a.dtype)
-
-
-def thin_svd(xp: ArrayModule, a: Array) -> tuple[Array, Array, Array]:
-    """Return NumPy's `svd(a, full_matrices=False)`, with NaN for the results of any matrix that is not finite."""
-    a, one_or_nan = zero_non_finite(xp, a)
-    u, s, vt = xp.linalg.svd(a, full_matrices=False)
-    return u * one_or_nan, s * one_or_nan[..., 0], vt * one_or_nan
+    data = array_of(x)
+    return data if may_use_kernels(x.device) and isinstance(data, np.ndarray) else None
 
 
 def refuse_gradient(is_undefined: Tensor, problem: str, fix: str) -> None:

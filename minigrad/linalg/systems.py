@@ -2,8 +2,8 @@
 
 The forwards call NumPy or CuPy, as `xp`. Compiled code, and large calls in eager mode, use C kernels instead, in which
 the ops on one matrix or its transpose share one factorisation (see `compiler/cpu/blocked_kernels.py`). Each derivative
-rule, or vjp (vector-Jacobian product), gets `g`, the gradient of the result. In the docstrings of those, `dX` is a small
-change in `X`, and `X'` is its transpose.
+rule, or vjp (vector-Jacobian product), gets `g`, the gradient of the result. In the docstrings of those, `dX` is a
+small change in `X`, and `X'` is its transpose.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ import numpy as np
 
 from minigrad.core import Array, ArrayModule, Primitive, Tensor, apply, float64, per_input
 from minigrad.core.errors import ShapeError
-from minigrad.linalg.shared import as_square_matrices, define_matrix_op, identity, thin_svd
+from minigrad.linalg.lapack import thin_svd
+from minigrad.linalg.shared import as_square_matrices, define_matrix_op, identity, symmetric_part
 from minigrad.ops.diagonals import tril, triu
 from minigrad.ops.elementwise import broadcast_shapes, chain
 from minigrad.ops.families import Batch
@@ -123,12 +124,12 @@ def _cholesky_vjp(g: Tensor, lower: Tensor, a: Tensor) -> Tensor:
     """From `A = L L'` follows `dL = L phi(inv(L) dA inv(L)')`, for the `phi` below.
 
     `phi` keeps the lower triangle of a matrix, and halves its diagonal. The gradient is `inv(L)' phi(L' g) inv(L)`.
-    Since `A` is symmetric, only the symmetric part of that counts. This is from Murray (2016), "Differentiation of the
-    Cholesky decomposition".
+    Only the symmetric part of that counts, and the derivative of `symmetric_part` in `cholesky` takes that part. This
+    is from Murray (2016), "Differentiation of the Cholesky decomposition".
     """
     phi = tril(lower.mT @ g) * (1 - identity(lower) / 2)
     grad = apply(SOLVE_UPPER, lower.mT, apply(SOLVE_UPPER, lower.mT, phi).mT)
-    return (grad + grad.mT) / 2
+    return grad
 
 
 SOLVE: Primitive = define_matrix_op("solve", lambda xp, a, b: xp.linalg.solve(a, b), _solve_vjp, batch=_batch_solver)
@@ -284,5 +285,5 @@ def cholesky(a: TensorLike, /, *, upper: bool = False) -> Tensor:
         [[2.0, 0.0], [1.0, 3.0]]
     """
     a = as_square_matrices("cholesky", a)
-    lower = apply(CHOLESKY, a / 2 + a.mT / 2)
+    lower = apply(CHOLESKY, symmetric_part(a))
     return lower.mT if upper else lower

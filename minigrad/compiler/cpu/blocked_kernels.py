@@ -40,14 +40,17 @@ _CYCLES_PER_THREAD = 20_000
 FIRST_STAGES = {
     **dict.fromkeys(("solve", "inv", "cofactors", "det", "det_sign", "log_det"), "lu"),
     **dict.fromkeys(("solve_lower", "solve_upper"), "triangle"),
-    "qr": "householder",
+    **dict.fromkeys(("qr", "pinv", "rank"), "householder"),
 }
+SOLVERS = ("solve", "solve_lower", "solve_upper")
 _EXPONENTIALS = ("matrix_exp", "matrix_exp_derivative")
-DETERMINANTS = ("det", "det_sign", "log_det")
+_DETERMINANTS = ("det", "det_sign", "log_det")
+# The ops whose result is one number for each matrix.
+GIVE_A_NUMBER = (*_DETERMINANTS, "rank")
 # The header that has the function `mg_item_<name>`, for each op and each first stage.
 HEADERS = {
     **dict.fromkeys((*FIRST_STAGES, "lu", "triangle", "cholesky"), "cpu/blocked_systems.h"),
-    **dict.fromkeys(("qr", "householder"), "cpu/blocked_qr.h"),
+    **dict.fromkeys(("qr", "pinv", "rank", "householder"), "cpu/blocked_qr.h"),
     **dict.fromkeys(_EXPONENTIALS, "cpu/blocked_exponential.h"),
 }
 # The headers that all of those build on.
@@ -65,7 +68,7 @@ class Job(NamedTuple):
         room_size: The number of doubles of scratch memory that each thread needs.
         count: The number of matrices in the batch.
         rows: The number of rows of the first input.
-        columns: The number of columns of the last input, which is the right-hand side if there is one.
+        columns: The number of columns of the right-hand side if there is one, and otherwise of the first input.
         stride: The distance from one row to the next in a padded copy of the first input.
         items: The number of items.
         cycles: A rough estimate of the clock cycles that they take on one core.
@@ -97,8 +100,9 @@ def factors_size(stage: str, rows: int, columns: int) -> int:
 
 
 @functools.lru_cache(256)
-def job_for(name: str, count: int, matrix_shape: tuple[int, ...], columns: int) -> Job:
-    """Return the job of an op or a first stage, on `count` matrices. `columns` is as in `Job`."""
+def job_for(name: str, count: int, matrix_shape: tuple[int, ...], last_input_columns: int) -> Job:
+    """Return the job of an op or a first stage, on `count` matrices of this shape."""
+    columns = last_input_columns if name in SOLVERS else matrix_shape[1]
     rows, stride = matrix_shape[0], _stride(matrix_shape[1])
     padded_rows = round_up(rows, WIDEST_VECTOR)
     # A product does about 16 multiplications in a cycle, and an element takes about 2 cycles to copy in and out.
@@ -110,7 +114,7 @@ def job_for(name: str, count: int, matrix_shape: tuple[int, ...], columns: int) 
         cycles *= 20 if has_derivative else 7
     elif name == "cholesky":
         room_size = (1 + padded_rows) * stride
-    elif name in DETERMINANTS:
+    elif name in _DETERMINANTS:
         cycles = count * (4 * rows + 40)
     elif name in FIRST_STAGES:
         items = count * ceil_div(columns, STRIP_WIDTH)
@@ -166,9 +170,9 @@ def blocked_kernel(op: Op) -> list[KernelSource]:
     operands = {"a": op.inputs[-1] if is_second_stage(op) else op.inputs[0], "out": out}
     if len(matrices) > 1:
         operands["b"] = matrices[1]
-    batch = out.shape if name in DETERMINANTS else out.shape[:-2]
+    batch = out.shape if name in GIVE_A_NUMBER else out.shape[:-2]
     strides = {field: x.layout.strides_over((*batch, 0, 0)) for field, x in operands.items()}
-    strides["out"] = (*out.layout.strides, 0, 0)[: len(batch) + 2]  # a determinant has no rows or columns
+    strides["out"] = (*out.layout.strides, 0, 0)[: len(batch) + 2]  # a number has no rows or columns
 
     # A job has one batch axis. It takes the longest, and any others become loops around the job.
     sizes, merged = merge_axes(batch, [each[:-2] for each in strides.values()])

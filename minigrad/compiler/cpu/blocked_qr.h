@@ -10,7 +10,7 @@
 
 /* What the factorisation leaves in memory. The last two have a block of MG_SIDE by MG_SIDE for each panel. */
 typedef struct {
-    double *is_trusted;
+    double *norm;     /* the root of the sum of the matrix's squares, or 0 if the factors cannot be trusted */
     double *matrix;   /* above the blocks on its diagonal, R. In those blocks and below them, V. */
     double *r_blocks; /* the blocks on the diagonal of R */
     double *s_blocks; /* S, and below its diagonal the transpose of S */
@@ -19,6 +19,12 @@ typedef struct {
 MG_INLINE mg_reflections mg_reflections_at(const mg_job *job, mg_matrices batch, int64_t matrix) {
     double *start = mg_doubles_at(batch, matrix), *blocks = start + 8;
     return (mg_reflections){start, blocks + 16 * job->stride, blocks, blocks + 8 * job->stride};
+}
+
+MG_INLINE double mg_sum_of_lanes(mg_doubles x) {
+    double sum = 0;
+    for (int lane = 0; lane < MG_SIDE; lane++) sum += x[lane];
+    return sum;
 }
 
 /* Sets W = V' X, where V is one panel. */
@@ -92,6 +98,7 @@ MG_ROUTINE int mg_reflect_panel(const mg_job *job, mg_reflections f, int64_t k) 
         MG_VECTOR_AT(f.r_blocks + (k + i) * MG_SIDE) = MG_ONLY(mg_lanes_from(i), row);
         MG_VECTOR_AT(v + i * stride) = MG_ONLY(~mg_lanes_from(i), row);
         v[i * stride + i] = first_elements[i];
+        if (k + i >= job->columns) f.r_blocks[(k + i) * MG_SIDE + i] = 1; /* so that the padding can be divided by */
     }
     mg_project(job->rows - k, MG_SIDE, v, stride, v, stride, s);
     for (int i = 0; i < MG_SIDE; i++) s[i * MG_SIDE + i] = first_elements[i] ? s[i * MG_SIDE + i] / 2 : 1;
@@ -104,7 +111,11 @@ MG_ROUTINE int mg_item_householder(const void *work, int64_t item, int thread) {
     const mg_reflections f = mg_reflections_at(job, job->out, item);
     const int64_t size = mg_padded(job->columns), stride = job->stride;
     mg_load(job->rows, job->columns, mg_starting_at(job->a, item, 0, 0), 0, f.matrix, stride);
-    *f.is_trusted = 0;
+    *f.norm = 0;
+    mg_doubles squares = {0};
+    for (int64_t i = 0; i < job->rows; i++)
+        for (const double *x = f.matrix + i * stride; x < f.matrix + i * stride + size; x += MG_SIDE)
+            squares += MG_VECTOR_AT(x) * MG_VECTOR_AT(x);
     for (int64_t first = 0; first < size; first += MG_STRIP_WIDTH) {
         const int64_t end = mg_min(first + MG_STRIP_WIDTH, size);
         for (int64_t k = 0; k < first; k += MG_SIDE) mg_reflect(job, f, k, 0, end - first, f.matrix + first, stride);
@@ -113,7 +124,7 @@ MG_ROUTINE int mg_item_householder(const void *work, int64_t item, int thread) {
             mg_reflect(job, f, k, 0, end - k - MG_SIDE, f.matrix + k + MG_SIDE, stride);
         }
     }
-    *f.is_trusted = 1;
+    *f.norm = sqrt(mg_sum_of_lanes(squares));
     return 0;
 }
 
@@ -122,7 +133,7 @@ MG_ROUTINE int mg_item_qr(const void *work, int64_t item, int thread) {
     const mg_job *job = work;
     const mg_strip strip = mg_strip_of(job, item);
     const mg_reflections f = mg_reflections_at(job, job->a, strip.matrix);
-    if (!*f.is_trusted) return 1;
+    if (!*f.norm) return 1;
     const int64_t width = mg_padded(strip.columns);
     double *x = mg_room(job, thread);
 
@@ -144,4 +155,53 @@ MG_ROUTINE int mg_item_qr(const void *work, int64_t item, int thread) {
     }
     mg_store(job->columns, strip.columns, x, width, 0, mg_starting_at(job->out, strip.matrix, job->rows, strip.first));
     return 0;
+}
+
+/* Sets X to one strip of the transpose of inv(R), with as many rows as Q has. Returns 1 unless that shows all the
+   singular values to be above the job's three limits, which linalg/least_squares.py explains.
+
+   No singular value is above the norm of R, and none is below the reciprocal of the norm of inv(R). Each strip checks
+   that it has no more than its share of the squared norm which inv(R) may have. */
+MG_ROUTINE int mg_invert_r(const mg_job *job, mg_strip strip, mg_reflections f, double *x) {
+    if (!*f.norm) return 1;
+    const int64_t width = mg_padded(strip.columns), stride = job->stride, first = strip.first;
+    mg_clear(mg_padded(job->rows), width, x, width);
+    for (int64_t j = 0; j < strip.columns; j++) x[(first + j) * width + j] = 1;
+    mg_doubles squares = {0};
+    for (int64_t i = first; i < job->columns; i += MG_SIDE) {
+        double *block = x + i * width;
+        const double *above = f.matrix + first * stride + i;
+        mg_add_product(width, i - first, -1, above, 1, stride, x + first * width, width, block, width);
+        mg_substitute_block(width, f.r_blocks + i * MG_SIDE, 1, MG_SIDE, 0, block, width);
+        for (int64_t j = 0; j < MG_SIDE * width; j += MG_SIDE)
+            squares += MG_VECTOR_AT(block + j) * MG_VECTOR_AT(block + j);
+    }
+    const double smallest = sqrt((double)strip.columns / (double)job->columns / mg_sum_of_lanes(squares));
+    const double *limits = mg_doubles_at(job->b, strip.matrix);
+    const double relative = limits[0] + limits[2 * job->b.column] + MG_MIN_PIVOT_RATIO;
+    /* The margin covers the rounding of these bounds. */
+    return !(smallest > 1.01 * (relative * *f.norm + limits[job->b.column]));
+}
+
+/* If all the singular values are kept, the pseudo-inverse is inv(R) Q'. This writes one strip of its transpose. */
+MG_ROUTINE int mg_item_pinv(const void *work, int64_t item, int thread) {
+    const mg_job *job = work;
+    const mg_strip strip = mg_strip_of(job, item);
+    const mg_reflections f = mg_reflections_at(job, job->a, strip.matrix);
+    const int64_t width = mg_padded(strip.columns);
+    double *x = mg_room(job, thread);
+    if (mg_invert_r(job, strip, f, x)) return 1;
+    for (int64_t k = mg_padded(job->columns) - MG_SIDE; k >= 0; k -= MG_SIDE) mg_reflect(job, f, k, 1, width, x, width);
+    const mg_matrices to = mg_starting_at(mg_transposed(job->out), strip.matrix, 0, strip.first);
+    mg_store(job->rows, strip.columns, x, width, 0, to);
+    return 0;
+}
+
+/* Every strip checks that all the singular values are kept, and the first strip writes their number. */
+MG_ROUTINE int mg_item_rank(const void *work, int64_t item, int thread) {
+    const mg_job *job = work;
+    const mg_strip strip = mg_strip_of(job, item);
+    const double rank = (double)job->columns;
+    if (!strip.first) mg_store(1, 1, &rank, 0, 0, mg_starting_at(job->out, strip.matrix, 0, 0));
+    return mg_invert_r(job, strip, mg_reflections_at(job, job->a, strip.matrix), mg_room(job, thread));
 }

@@ -253,9 +253,6 @@ MG_ROUTINE int mg_item_cholesky(const void *work, int64_t item, int thread) {
     mg_load_square(job, item, a);
     for (int64_t i = 0; i < size; i++) diagonal[i] = a[i * stride + i];
 
-    mg_matrices transposed = mg_starting_at(job->out, item, 0, 0);
-    transposed.row = job->out.column;
-    transposed.column = job->out.row;
     for (int64_t first = 0; first < size; first += MG_STRIP_WIDTH) {
         const int64_t end = mg_min(first + MG_STRIP_WIDTH, size);
         mg_substitute_forwards(first, end - first, a, 1, stride, 0, a + first, stride);
@@ -266,7 +263,8 @@ MG_ROUTINE int mg_item_cholesky(const void *work, int64_t item, int thread) {
             mg_substitute_block(end - k - MG_SIDE, corner, 1, stride, 0, corner + MG_SIDE, stride);
             mg_clear(size - k - MG_SIDE, MG_SIDE, corner + MG_SIDE * stride, stride);
         }
-        mg_store(n, mg_min(end, n) - first, a + first, stride, 0, mg_starting_at(transposed, 0, 0, first));
+        const mg_matrices to = mg_starting_at(mg_transposed(job->out), item, 0, first);
+        mg_store(n, mg_min(end, n) - first, a + first, stride, 0, to);
     }
     return 0;
 }

@@ -146,6 +146,10 @@ MG_INLINE mg_matrices mg_starting_at(mg_matrices x, int64_t matrix, int64_t row,
     return x;
 }
 
+MG_INLINE mg_matrices mg_transposed(mg_matrices x) {
+    return (mg_matrices){x.address, x.element_bytes, x.step, x.column, x.row};
+}
+
 /* Copies the first matrix of `from` into `to`, and pads it. If `order` is not null, row i comes from row order[i]. */
 MG_ROUTINE void mg_load(int64_t rows, int64_t columns, mg_matrices from, const double *order,
                         double *to, int64_t to_row) {
