@@ -18,7 +18,7 @@ from tests.helpers import ROOT, assert_close, leaf
 from tests.op_table import ROWS
 from tests.transforms import random_loops
 
-THROUGH_NUMPY = {"svd", "eigh", "qr", "reflections", "pinv", "matrix_exp", "matrix_exp_derivative"}
+THROUGH_NUMPY = {"svd", "eigh", "qr", "reflections", "pinv", "rank", "matrix_exp", "matrix_exp_derivative"}
 
 
 def assert_like_python(cases, folder, tolerance=1e-4, **options):

@@ -175,7 +175,7 @@ def test_names_ties_and_an_old_opset(export):
 # Ops
 
 REFUSED = {"cholesky", "cofactors", "det_sign", "eigh", "log_det", "matrix_exp", "pinv", "qr", "reflections", "solve"}
-REFUSED |= {"inv", "matrix_exp_derivative", "solve_lower", "solve_upper"}
+REFUSED |= {"inv", "matrix_exp_derivative", "rank", "solve_lower", "solve_upper"}
 REFUSED |= {"svd", "erfinv", "lgamma", "polygamma", "positions", "random_bits", "fraction"}
 
 
@@ -184,7 +184,7 @@ REFUSED |= {"svd", "erfinv", "lgamma", "polygamma", "positions", "random_bits", 
 def test_every_primitive_runs_or_is_refused_by_name(row, dtype, export, refusal):
     inputs = [x.astype(dtype) for x in row.inputs()]
     if row.primitive in REFUSED or (row.primitive, dtype) == ("det", "float64"):
-        names = {"random_bits": "a random draw", "reflections": "'qr'", "pinv": "'svd'"}
+        names = {"random_bits": "a random draw", "reflections": "'qr'"}
         assert names.get(row.primitive, f"'{row.primitive}'") in (message := refusal(row.function, *inputs))
         assert "op_table.py:" in message or "test_onnx.py:" in message
     else:
