@@ -11,6 +11,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import linalg, random
 from minigrad.core.dispatch import apply
+from minigrad.linalg.norms import TWO_NORM
 from minigrad.linalg.powers import MATRIX_EXP_DERIVATIVE
 from minigrad.linalg.systems import COFACTORS
 from minigrad.nn import functional as F
@@ -212,6 +213,7 @@ ROWS = [
     both("qr", lambda x: np.concatenate(np.linalg.qr(x)), (3, 2)),
     both("reflections", lambda x: np.linalg.qr(x, "complete").Q, (3, 1)),
     both("pinv", np.linalg.pinv, (2, 3)),
+    Row("two_norm", lambda x: apply(TWO_NORM, x, axes=(1,)), lambda x: np.linalg.norm(x, axis=1), ((2, 3),)),
     both("rank", np.linalg.matrix_rank, (2, 3)),
     Row("matrix_exp", linalg.matrix_exp, exponential_series, ((2, 2),)),
     Row("matrix_exp_derivative", lambda a, e: apply(MATRIX_EXP_DERIVATIVE, a, e), series_derivative, ((2, 2), (2, 2))),

@@ -1,7 +1,7 @@
 """Decides which factorisations in eager mode run on a compiled kernel, as `routes.py` does for the other ops.
 
-`factorisations.py`, and the compiler, load at the first such call. There are no backward kernels, since the derivative
-rules are written in these same ops.
+`factorisations.py`, `lapack_batches.py` and the compiler load at the first call that needs them. There are no backward
+kernels, since the derivative rules are written in these same ops.
 """
 
 from __future__ import annotations
@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from minigrad.core import Array, Primitive, Tensor
-from minigrad.core.kernel_registry import COMPILED_KERNELS, CompiledKernel, ResultAndSaved
+from minigrad.core.kernel_registry import COMPILED_KERNELS, CompiledKernel, ResultAndSaved, register
+from minigrad.linalg.lapack import Decomposition, call_lapack
 from minigrad.linalg.least_squares import PINV, RANK
 from minigrad.linalg.powers import MATRIX_EXP, MATRIX_EXP_DERIVATIVE
 from minigrad.linalg.qr_factorisation import QR
@@ -33,6 +34,13 @@ def _forward(op: Primitive, needs: Sequence[bool], *inputs: Array) -> ResultAndS
     return None if result is None else (result, None)
 
 
+def _call_lapack(function: Decomposition, a: Array) -> Sequence[Array]:
+    from minigrad.eager import lapack_batches
+
+    return lapack_batches.call_on_threads(function, a)
+
+
+register(call_lapack, "numpy", _call_lapack)
 _SYSTEMS = SOLVE, SOLVE_LOWER, SOLVE_UPPER, INV, COFACTORS, DET, DET_SIGN, LOG_DET, CHOLESKY
 for _op in (*_SYSTEMS, QR, PINV, RANK, MATRIX_EXP, MATRIX_EXP_DERIVATIVE):
     COMPILED_KERNELS[_op] = CompiledKernel(partial(_forward, _op), None, 0, _is_large)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 
-from minigrad.core import Tensor
+from minigrad.autodiff.by_definition import inlined_composite
+from minigrad.core import Tensor, apply
 from minigrad.core.errors import ShapeError
-from minigrad.core.slots import array_of
+from minigrad.core.kernel_registry import may_use_kernels
 from minigrad.linalg.eigh_and_svd import svdvals
-from minigrad.linalg.shared import as_matrices, known_values
+from minigrad.linalg.shared import as_matrices
 from minigrad.ops.axes import Axes, advises_on_dim, some_axes
 from minigrad.ops.logic import isfinite, where
 from minigrad.ops.operands import TensorLike, promote
 from minigrad.ops.views import moveaxis, with_axes_kept
 
 # From the reciprocal of this size up to it, numbers can be squared with a wide margin, even in float32.
-_MODERATE = 1e8
+MODERATE = 1e8
 
 
 @advises_on_dim
@@ -130,20 +131,24 @@ def _vector_norm(x: Tensor, p: float, axes: tuple[int, ...]) -> Tensor:
         return abs(x).sum(axes)
     if math.isinf(p):
         return abs(x).max(axes) if p > 0 else abs(x).min(axes)
-    if p == 2 and known_values(x) is not None:
-        # Usually no scaling is needed. This test is a little stricter than the one below, so the results are the same.
-        total = x.square().sum(axes)
-        known = array_of(total)
-        length = math.prod(x.shape[i] for i in axes)
-        if known.size and 2 * length / _MODERATE**2 < known.min() and known.max() < _MODERATE**2 / 2:
-            return total**0.5
+    if p == 2 and may_use_kernels(x.device):
+        return apply(TWO_NORM, x, axes=axes)
+    return _scaled_norm(x, axes, p)
+
+
+def _scaled_norm(x: Tensor, axes: tuple[int, ...], p: float = 2) -> Tensor:
+    """Return the `p`-norm of vectors that are not empty, for a finite `p`."""
     # The elements are divided by the largest, so that their powers cannot overflow or underflow.
     largest = abs(x.detach()).max(axes)
     needs_scaling = isfinite(largest) & (largest > 0)
     if p == 2:
-        needs_scaling = needs_scaling & ((largest < 1 / _MODERATE) | (largest > _MODERATE))
+        needs_scaling = needs_scaling & ((largest < 1 / MODERATE) | (largest > MODERATE))
     scale = where(needs_scaling, largest, 1)
     scaled = x / with_axes_kept(scale, x, axes)
     total = (scaled.square() if p == 2 else abs(scaled) ** p).sum(axes)
     # `abs` changes no value here. Its slope at 0 is 0, which stops the infinite slope of the root there.
     return abs(total ** (1 / p) * scale)
+
+
+# In eager mode the usual norm is one op, whose kernel is in `numpy_kernels/lengths.py`.
+TWO_NORM = inlined_composite("two_norm", _scaled_norm)
