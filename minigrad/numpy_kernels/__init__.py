@@ -26,7 +26,7 @@ The files, in reading order:
 """
 
 from minigrad.core.kernel_registry import ON_DEMAND
-from minigrad.numpy_kernels import convolutions, elements, extremes, losses, norms, pools, rows  # noqa: F401
+from minigrad.numpy_kernels import convolutions, elements, extremes, lengths, losses, norms, pools, rows  # noqa: F401
 
 # `updates` registers the kernel for `assignments_of`, the function in `optim/rule_calls.py`. It is imported only when
 # that kernel is looked up, because it imports `minigrad.optim`, which should load only when it is used.
