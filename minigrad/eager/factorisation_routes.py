@@ -20,7 +20,7 @@ from minigrad.linalg.systems import CHOLESKY, COFACTORS, DET, DET_SIGN, INV, LOG
 # With fewer elements than this in each input, NumPy is nearly as quick as a kernel, and compiling would never pay.
 LEAST_ELEMENTS = 4096
 # The kernels pad each matrix to whole vectors. With fewer rows than this, they would mostly work on the padding.
-LEAST_ROWS = 3
+LEAST_ROWS = 2
 
 
 def _is_large(*inputs: Tensor) -> bool:

@@ -18,14 +18,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minigrad.compiler.c_text import handwritten
+from minigrad.compiler.c_text import block, handwritten
 from minigrad.compiler.cpu import threads
 from minigrad.compiler.cpu.blocked_kernels import (
     BASE_HEADERS,
     FIRST_STAGES,
     GIVE_A_NUMBER,
     HEADERS,
+    MAX_TINY_ROWS,
     SOLVERS,
+    call_of_job,
     factors_size,
     is_stored_transposed,
     job_for,
@@ -52,8 +54,11 @@ class JobLibrary(Library):
         self._names = [name for name in HEADERS if HEADERS[name] == header]
         lines = [*map(handwritten, ("cpu/prelude.h", "functions/indices.h", *BASE_HEADERS, header))]
         for name in self._names:
-            call = f"mg_share(job->team, mg_item_{name}, job, items)"
-            lines.append(f"int mg_run_{name}(const mg_job *job, int64_t items) {{ return {call}; }}")
+            body = ["mg_job job;", "memcpy(&job, packed, sizeof job);"]
+            if name in FIRST_STAGES:
+                body.append(f"if (job.rows <= {MAX_TINY_ROWS}) return {call_of_job(name, True, 'items')};")
+            body.append(f"return {call_of_job(name, False, 'items')};")
+            lines += block(f"int mg_run_{name}(const char *packed, int64_t items)", body)
         super().__init__("\n".join(lines))
 
     def bind(self, library: ctypes.CDLL) -> None:
@@ -143,7 +148,8 @@ def run(name: str, inputs: list[Array]) -> Array | None:
         return None
     a = inputs[0]
     factors, is_transposed = None, False
-    if stage := FIRST_STAGES.get(name):
+    if name in FIRST_STAGES and a.shape[-2] > MAX_TINY_ROWS:
+        stage = FIRST_STAGES[name]
         is_transposed = is_stored_transposed(stage, a.strides)
         factors = _factors_of(library, stage, a.mT if is_transposed else a)
     out = np.empty(_result_shape(name, inputs), a.dtype)

@@ -110,7 +110,7 @@ def compare_compiled_kernels(seed, sizes):
 
 
 def test_eager_kernels_equal_numpy():
-    compare_eager_kernels([1, 2, 3, 7, 8, 9, 23, 24, 25, 32, 49, 77])
+    compare_eager_kernels([1, 2, 3, 7, 8, 9, 23, 24, 25, 32, 49, 77, 211])
 
 
 def test_compiled_kernels_equal_numpy():
@@ -214,7 +214,7 @@ def test_the_number_of_threads_changes_no_bit(monkeypatch):
     def run(count):
         monkeypatch.setenv("OMP_NUM_THREADS", str(count))
         step = mg.jit(lambda a: [linalg.inv(a), linalg.qr(a), linalg.matrix_exp(a), linalg.svd(a.reshape(-1, 10, 10))])
-        return step(sample(120, 120))
+        return step(sample(210, 210))
 
     mg.tree.map(assert_same, run(1), run(3))
 
@@ -227,7 +227,7 @@ def test_other_compilers_and_targets(monkeypatch, compiler, flags):
         pytest.skip(f"{flags} cannot run here")
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setenv("MINIGRAD_CFLAGS", flags)
-    compare_compiled_kernels(2, [13, 51])
+    compare_compiled_kernels(2, [2, 13, 85])
 
 
 @pytest.mark.slow
@@ -238,6 +238,6 @@ def test_the_kernels_are_clean_under_the_sanitizers():
         pytest.skip("gcc has no sanitizer runtime here")
     flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
     settings = {"CC": "env -u LD_PRELOAD gcc", "MINIGRAD_CFLAGS": flags, "ASAN_OPTIONS": "detect_leaks=0"}
-    code = f"from {__name__} import compare_eager_kernels as compare; compare([1, 5, 8, 27, 50])"
+    code = f"from {__name__} import compare_eager_kernels as compare; compare([1, 5, 8, 27, 81])"
     done = python("-W", "error", "-c", code, LD_PRELOAD=runtime, **settings)
     assert (done.returncode, done.stderr) == (0, "")

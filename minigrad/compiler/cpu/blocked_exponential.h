@@ -32,9 +32,8 @@ MG_ROUTINE int mg_item_pair_product(const void *work, int64_t item, int thread) 
 
 MG_ROUTINE void mg_add_pair_product(mg_pairs pairs, const double *x, const double *y, double *sum) {
     const mg_pair_product product = {pairs, x, y, sum};
-    mg_team team = pairs.job->team;
-    if (pairs.job->count > 1) team.threads = 1; /* the threads already share the batch */
-    mg_share(team, mg_item_pair_product, &product, (pairs.job->rows + MG_STRIP_WIDTH - 1) / MG_STRIP_WIDTH);
+    const int64_t strips = (pairs.job->rows + MG_STRIP_WIDTH - 1) / MG_STRIP_WIDTH;
+    mg_share(mg_team_for_one_item(pairs.job), mg_item_pair_product, &product, strips);
 }
 
 MG_ROUTINE void mg_scale_pair(mg_pairs pairs, double factor, double *x) {

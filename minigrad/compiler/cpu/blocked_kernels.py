@@ -35,6 +35,9 @@ STRIP_WIDTH = 24  # MG_STRIP_WIDTH in blocks.h
 WIDEST_VECTOR = 8  # the largest value that MG_SIDE has in blocks.h, on any processor
 # Less work than this does not pay for handing it to another thread.
 _CYCLES_PER_THREAD = 20_000
+# Up to this many rows, the padded factors are many times the size of the matrix. So they are not kept, and each item of
+# the second stage runs the first stage for itself.
+MAX_TINY_ROWS = 6
 
 # For each op that runs in two stages, the name of the first.
 FIRST_STAGES = {
@@ -99,6 +102,19 @@ def factors_size(stage: str, rows: int, columns: int) -> int:
     return WIDEST_VECTOR + (extra_rows + round_up(rows, WIDEST_VECTOR)) * _stride(columns)
 
 
+def runs_both_stages(name: str, rows: int) -> bool:
+    """Return whether one job runs both stages of this op, on matrices with this many rows."""
+    return name in FIRST_STAGES and rows <= MAX_TINY_ROWS
+
+
+def call_of_job(name: str, both_stages: bool, items: str) -> str:
+    """Return a C expression that runs the `mg_job` named `job`, and gives 1 if that gives up."""
+    if both_stages:
+        stages = f"(mg_stages){{&job, mg_item_{FIRST_STAGES[name]}, mg_item_{name}}}"
+        return f"mg_share(job.team, mg_item_both_stages, &{stages}, {items})"
+    return f"mg_share(job.team, mg_item_{name}, &job, {items})"
+
+
 @functools.lru_cache(256)
 def job_for(name: str, count: int, matrix_shape: tuple[int, ...], last_input_columns: int) -> Job:
     """Return the job of an op or a first stage, on `count` matrices of this shape."""
@@ -119,6 +135,9 @@ def job_for(name: str, count: int, matrix_shape: tuple[int, ...], last_input_col
     elif name in FIRST_STAGES:
         items = count * ceil_div(columns, STRIP_WIDTH)
         room_size = padded_rows * STRIP_WIDTH
+    if runs_both_stages(name, rows):
+        room_size = WIDEST_VECTOR * STRIP_WIDTH + factors_size(FIRST_STAGES[name], *matrix_shape)
+        cycles = max(cycles, items * 400)
     return Job(room_size, count, rows, columns, stride, items, cycles)
 
 
@@ -195,7 +214,7 @@ def blocked_kernel(op: Op) -> list[KernelSource]:
         fields.append(f".{field} = {{{address}, {x.dtype.itemsize}, {step}, {row}, {column}}}")
 
     body = ["const mg_job job = {", *(f"    {field}," for field in fields), "};"]
-    body.append(f"if (mg_share(job.team, mg_item_{name}, &job, {job.items})) return 1;")
+    body.append(f"if ({call_of_job(name, runs_both_stages(name, job.rows), str(job.items))}) return 1;")
     source.body = [*nest(sizes[:inner] + sizes[inner + 1 :], body), "return 0;"]
     return [source]
 

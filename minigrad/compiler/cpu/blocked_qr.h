@@ -16,9 +16,13 @@ typedef struct {
     double *s_blocks; /* S, and below its diagonal the transpose of S */
 } mg_reflections;
 
+MG_INLINE mg_reflections mg_reflections_in(const mg_job *job, double *memory) {
+    double *blocks = memory + 8;
+    return (mg_reflections){memory, blocks + 16 * job->stride, blocks, blocks + 8 * job->stride};
+}
+
 MG_INLINE mg_reflections mg_reflections_at(const mg_job *job, mg_matrices batch, int64_t matrix) {
-    double *start = mg_doubles_at(batch, matrix), *blocks = start + 8;
-    return (mg_reflections){start, blocks + 16 * job->stride, blocks, blocks + 8 * job->stride};
+    return mg_reflections_in(job, mg_doubles_at(batch, matrix));
 }
 
 MG_INLINE double mg_sum_of_lanes(mg_doubles x) {
@@ -105,26 +109,33 @@ MG_ROUTINE int mg_reflect_panel(const mg_job *job, mg_reflections f, int64_t k) 
     return 0;
 }
 
-/* Finds all the reflections, one strip after another. Like mg_item_lu, it leaves giving up to the op that uses them. */
+MG_ROUTINE void mg_qr_catch_up(const mg_progress *progress, int64_t first, int64_t end) {
+    const mg_reflections f = mg_reflections_in(progress->job, progress->memory);
+    for (int64_t k = progress->from; k < progress->to; k += MG_SIDE)
+        mg_reflect(progress->job, f, k, 0, end - first, f.matrix + first, progress->job->stride);
+}
+
+MG_ROUTINE int mg_qr_finish(const mg_progress *progress, int64_t first, int64_t end) {
+    const mg_reflections f = mg_reflections_in(progress->job, progress->memory);
+    for (int64_t k = first; k < end; k += MG_SIDE) {
+        if (mg_reflect_panel(progress->job, f, k)) return 1;
+        mg_reflect(progress->job, f, k, 0, end - k - MG_SIDE, f.matrix + k + MG_SIDE, progress->job->stride);
+    }
+    return 0;
+}
+
+/* Finds all the reflections. Like mg_item_lu, it leaves giving up to the op that uses them. */
 MG_ROUTINE int mg_item_householder(const void *work, int64_t item, int thread) {
     const mg_job *job = work;
     const mg_reflections f = mg_reflections_at(job, job->out, item);
     const int64_t size = mg_padded(job->columns), stride = job->stride;
     mg_load(job->rows, job->columns, mg_starting_at(job->a, item, 0, 0), 0, f.matrix, stride);
-    *f.norm = 0;
     mg_doubles squares = {0};
     for (int64_t i = 0; i < job->rows; i++)
         for (const double *x = f.matrix + i * stride; x < f.matrix + i * stride + size; x += MG_SIDE)
             squares += MG_VECTOR_AT(x) * MG_VECTOR_AT(x);
-    for (int64_t first = 0; first < size; first += MG_STRIP_WIDTH) {
-        const int64_t end = mg_min(first + MG_STRIP_WIDTH, size);
-        for (int64_t k = 0; k < first; k += MG_SIDE) mg_reflect(job, f, k, 0, end - first, f.matrix + first, stride);
-        for (int64_t k = first; k < end; k += MG_SIDE) {
-            if (mg_reflect_panel(job, f, k)) return 0;
-            mg_reflect(job, f, k, 0, end - k - MG_SIDE, f.matrix + k + MG_SIDE, stride);
-        }
-    }
-    *f.norm = sqrt(mg_sum_of_lanes(squares));
+    const mg_progress progress = {job, job->columns, mg_doubles_at(job->out, item), mg_qr_catch_up, mg_qr_finish};
+    *f.norm = mg_factorise(progress) ? 0 : sqrt(mg_sum_of_lanes(squares));
     return 0;
 }
 

@@ -11,9 +11,12 @@ typedef struct {
     double *matrix; /* U, and below its diagonal L, whose own diagonal of ones is not stored */
 } mg_factors;
 
+MG_INLINE mg_factors mg_factors_in(const mg_job *job, double *memory) {
+    return (mg_factors){memory, memory + 8, memory + 8 + job->stride};
+}
+
 MG_INLINE mg_factors mg_factors_at(const mg_job *job, mg_matrices batch, int64_t matrix) {
-    double *start = mg_doubles_at(batch, matrix);
-    return (mg_factors){start, start + 8, start + 8 + job->stride};
+    return mg_factors_in(job, mg_doubles_at(batch, matrix));
 }
 
 /* Copies one of the job's square matrices. The padding gets ones on its diagonal, so that it can be divided by. */
@@ -67,40 +70,39 @@ MG_ROUTINE int mg_eliminate_panel(int64_t n, int64_t first, mg_factors f, int64_
     return 0;
 }
 
-/* Finds the factors of P A = L U, one strip after another. It never gives up, but leaves that to the ops that use the
-   factors, since NumPy can take over for those. */
+/* Applies the row operations of the finished columns to a strip. Their swaps have been applied already. */
+MG_ROUTINE void mg_lu_catch_up(const mg_progress *progress, int64_t first, int64_t end) {
+    const int64_t stride = progress->job->stride, from = progress->from, depth = progress->to - from;
+    double *top = mg_factors_in(progress->job, progress->memory).matrix + from * stride;
+    mg_substitute_forwards(depth, end - first, top + from, stride, 1, 1, top + first, stride);
+    for (int64_t i = depth; from + i < progress->job->rows; i += MG_SIDE) {
+        double *block = top + i * stride;
+        mg_add_product(end - first, depth, -1, block + from, stride, 1, top + first, stride, block + first, stride);
+    }
+}
+
+/* Eliminates each panel of a strip, and lets the rest of the strip catch up with that panel. */
+MG_ROUTINE int mg_lu_finish(const mg_progress *progress, int64_t first, int64_t end) {
+    const mg_job *job = progress->job;
+    mg_progress panel = *progress;
+    for (panel.from = first; panel.from < end; panel.from = panel.to) {
+        panel.to = panel.from + MG_SIDE;
+        if (mg_eliminate_panel(job->rows, panel.from, mg_factors_in(job, panel.memory), job->stride)) return 1;
+        if (panel.to < end) mg_lu_catch_up(&panel, panel.to, end);
+    }
+    return 0;
+}
+
+/* Finds the factors of P A = L U. It never gives up, but leaves that to the ops that use the factors, since NumPy can
+   take over for those. */
 MG_ROUTINE int mg_item_lu(const void *work, int64_t item, int thread) {
     const mg_job *job = work;
-    const int64_t n = job->rows, size = mg_padded(n), stride = job->stride;
     const mg_factors f = mg_factors_at(job, job->out, item);
-    double *a = f.matrix;
-    mg_load_square(job, item, a);
+    mg_load_square(job, item, f.matrix);
     *f.sign = 1;
-    for (int64_t i = 0; i < n; i++) f.order[i] = (double)i;
-
-    for (int64_t first = 0; first < size; first += MG_STRIP_WIDTH) {
-        /* The strip first catches up with the row operations of all the strips before it. */
-        const int64_t end = mg_min(first + MG_STRIP_WIDTH, size);
-        double *strip = a + first;
-        mg_substitute_forwards(first, end - first, a, stride, 1, 1, strip, stride);
-        for (int64_t i = first; i < size; i += MG_SIDE)
-            mg_add_product(end - first, first, -1, a + i * stride, stride, 1, strip, stride, strip + i * stride, stride);
-
-        /* Then each of its panels is eliminated, and passes its own row operations on to the rest of the strip. */
-        for (int64_t k = first; k < end; k += MG_SIDE) {
-            if (mg_eliminate_panel(n, k, f, stride)) {
-                *f.sign = 0;
-                return 0;
-            }
-            const int64_t rest = end - k - MG_SIDE;
-            double *corner = a + k * stride + k;
-            mg_substitute_block(rest, corner, stride, 1, 1, corner + MG_SIDE, stride);
-            for (int64_t i = MG_SIDE; rest && i < size - k; i += MG_SIDE) {
-                double *block = corner + i * stride;
-                mg_add_product(rest, MG_SIDE, -1, block, stride, 1, corner + MG_SIDE, stride, block + MG_SIDE, stride);
-            }
-        }
-    }
+    for (int64_t i = 0; i < job->rows; i++) f.order[i] = (double)i;
+    const mg_progress progress = {job, job->rows, mg_doubles_at(job->out, item), mg_lu_catch_up, mg_lu_finish};
+    if (mg_factorise(progress)) *f.sign = 0;
     return 0;
 }
 
@@ -244,27 +246,45 @@ MG_INLINE int mg_cholesky_block(double *a, int64_t a_row, const double *diagonal
     return 0;
 }
 
-/* Finds the upper triangular U for which U' U is the matrix, one strip after another, and stores its transpose. */
+/* The memory of a Cholesky factorisation holds a copy of the matrix's diagonal, and then the matrix, which becomes the
+   upper triangular U for which it is U' U. The result is the transpose of U, so here a strip is some rows of U.
+   This subtracts the finished rows' share of U' U from a strip. */
+MG_ROUTINE void mg_cholesky_catch_up(const mg_progress *progress, int64_t first, int64_t end) {
+    const int64_t size = mg_padded(progress->job->rows), stride = progress->job->stride;
+    double *a = progress->memory + stride;
+    for (int64_t i = first; i < end; i += MG_SIDE) {
+        const double *above = a + progress->from * stride + i;
+        double *corner = a + i * stride + i;
+        mg_add_product(size - i, progress->to - progress->from, -1, above, 1, stride, above, stride, corner, stride);
+    }
+}
+
+MG_ROUTINE int mg_cholesky_finish(const mg_progress *progress, int64_t first, int64_t end) {
+    const int64_t size = mg_padded(progress->job->rows), stride = progress->job->stride;
+    mg_progress within = *progress;
+    within.from = first;
+    for (int64_t k = first; k < end; k += MG_SIDE) {
+        within.to = k;
+        mg_cholesky_catch_up(&within, k, k + MG_SIDE);
+        double *block = progress->memory + stride + k * stride, *corner = block + k;
+        if (mg_cholesky_block(corner, stride, progress->memory + k)) return 1;
+        mg_substitute_block(size - k - MG_SIDE, corner, 1, stride, 0, corner + MG_SIDE, stride);
+        mg_clear(MG_SIDE, k, block, stride);
+    }
+    return 0;
+}
+
 MG_ROUTINE int mg_item_cholesky(const void *work, int64_t item, int thread) {
-    MG_MAY_FUSE
     const mg_job *job = work;
-    const int64_t n = job->rows, size = mg_padded(n), stride = job->stride;
+    const int64_t n = job->rows, stride = job->stride;
     double *diagonal = mg_room(job, thread), *a = diagonal + stride;
     mg_load_square(job, item, a);
-    for (int64_t i = 0; i < size; i++) diagonal[i] = a[i * stride + i];
-
-    for (int64_t first = 0; first < size; first += MG_STRIP_WIDTH) {
-        const int64_t end = mg_min(first + MG_STRIP_WIDTH, size);
-        mg_substitute_forwards(first, end - first, a, 1, stride, 0, a + first, stride);
-        for (int64_t k = first; k < end; k += MG_SIDE) {
-            double *corner = a + k * stride + k;
-            mg_add_product(end - k, k, -1, a + k, 1, stride, a + k, stride, corner, stride);
-            if (mg_cholesky_block(corner, stride, diagonal + k)) return 1;
-            mg_substitute_block(end - k - MG_SIDE, corner, 1, stride, 0, corner + MG_SIDE, stride);
-            mg_clear(size - k - MG_SIDE, MG_SIDE, corner + MG_SIDE * stride, stride);
-        }
+    for (int64_t i = 0; i < mg_padded(n); i++) diagonal[i] = a[i * stride + i];
+    if (mg_factorise((mg_progress){job, n, diagonal, mg_cholesky_catch_up, mg_cholesky_finish})) return 1;
+    /* Transposing a strip at a time keeps the rows that are being written in the cache. */
+    for (int64_t first = 0; first < n; first += MG_STRIP_WIDTH) {
         const mg_matrices to = mg_starting_at(mg_transposed(job->out), item, 0, first);
-        mg_store(n, mg_min(end, n) - first, a + first, stride, 0, to);
+        mg_store(n, mg_min(MG_STRIP_WIDTH, n - first), a + first, stride, 0, to);
     }
     return 0;
 }

@@ -232,6 +232,13 @@ MG_INLINE double *mg_doubles_at(mg_matrices x, int64_t matrix) {
     return (double *)(intptr_t)mg_starting_at(x, matrix, 0, 0).address;
 }
 
+/* Returns the threads that may share the work within one item. With a batch, they already share the items. */
+MG_INLINE mg_team mg_team_for_one_item(const mg_job *job) {
+    mg_team team = job->team;
+    if (job->count > 1) team.threads = 1;
+    return team;
+}
+
 /* The items of some ops are the strips of each result. This describes one such item. */
 typedef struct { int64_t matrix, first, columns; } mg_strip;
 
@@ -239,4 +246,63 @@ MG_INLINE mg_strip mg_strip_of(const mg_job *job, int64_t item) {
     const int64_t strips = (job->columns + MG_STRIP_WIDTH - 1) / MG_STRIP_WIDTH;
     const int64_t first = item % strips * MG_STRIP_WIDTH;
     return (mg_strip){item / strips, first, mg_min(MG_STRIP_WIDTH, job->columns - first)};
+}
+
+/* The two stages of an op on tiny matrices, whose padded factors would take many times the memory of the input. */
+typedef struct { const mg_job *job; mg_item *first, *second; } mg_stages;
+
+/* Does one item of the second stage, after finding the factors that it needs. They lie in the thread's scratch memory,
+   after a strip of 8 rows. */
+MG_ROUTINE int mg_item_both_stages(const void *work, int64_t item, int thread) {
+    const mg_stages *stages = work;
+    const mg_matrices factors = {(intptr_t)(mg_room(stages->job, thread) + 8 * MG_STRIP_WIDTH), sizeof(double)};
+    mg_job job = *stages->job;
+    job.out = factors;
+    stages->first(&job, mg_strip_of(&job, item).matrix, thread);
+    job.a = factors;
+    job.out = stages->job->out;
+    return stages->second(&job, item, thread);
+}
+
+/* LU, Cholesky and QR all finish a matrix one strip after another. A strip must first CATCH UP: it must undergo what
+   the finished columns on its left do to the rest of the matrix. This describes one factorisation that is under way. */
+typedef struct mg_progress {
+    const mg_job *job;
+    int64_t columns; /* of the matrix */
+    double *memory;
+    /* Applies the finished columns from `from` up to `to` to the strip from `first` up to `end`. */
+    void (*catch_up)(const struct mg_progress *progress, int64_t first, int64_t end);
+    /* Finishes a strip that has caught up. Returns 1 if the result cannot be trusted. */
+    int (*finish)(const struct mg_progress *progress, int64_t first, int64_t end);
+    int64_t from, to;
+} mg_progress;
+
+#define MG_GROUP_WIDTH (3 * MG_STRIP_WIDTH)
+#define MG_LEAST_COLUMNS_TO_SHARE 128
+
+MG_ROUTINE int mg_item_catch_up(const void *work, int64_t item, int thread) {
+    const mg_progress *progress = work;
+    const int64_t first = progress->to + item * MG_STRIP_WIDTH;
+    progress->catch_up(progress, first, mg_min(first + MG_STRIP_WIDTH, mg_padded(progress->columns)));
+    return 0;
+}
+
+/* Runs a factorisation, and returns 1 if it cannot be trusted. One thread finishes a group of strips. Then all the later
+   strips catch up with that group, which is most of the work, and which the threads can share. */
+MG_ROUTINE int mg_factorise(mg_progress progress) {
+    const int64_t size = mg_padded(progress.columns);
+    for (progress.from = 0; progress.from < size; progress.from = progress.to) {
+        const int64_t group_end = mg_min(progress.from + MG_GROUP_WIDTH, size);
+        for (progress.to = progress.from; progress.to < group_end;) {
+            const int64_t end = mg_min(progress.to + MG_STRIP_WIDTH, size);
+            if (progress.to > progress.from) progress.catch_up(&progress, progress.to, end);
+            if (progress.finish(&progress, progress.to, end)) return 1;
+            progress.to = end;
+        }
+        const int64_t rest = size - group_end;
+        mg_team team = mg_team_for_one_item(progress.job);
+        if (rest < MG_LEAST_COLUMNS_TO_SHARE) team.threads = 1;
+        if (rest) mg_share(team, mg_item_catch_up, &progress, (rest + MG_STRIP_WIDTH - 1) / MG_STRIP_WIDTH);
+    }
+    return 0;
 }

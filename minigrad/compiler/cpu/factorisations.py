@@ -12,13 +12,13 @@ from functools import partial
 
 from minigrad.compiler.c_text import KernelSource, nest, subscript
 from minigrad.compiler.cpu import blocked_kernels
+from minigrad.compiler.cpu.blocked_kernels import MAX_TINY_ROWS
 from minigrad.compiler.ir import Op, Value
 from minigrad.compiler.lowering import Lowering
 from minigrad.core import PRIMITIVES, Attrs, Primitive
 from minigrad.core.kernel_registry import register
 
-# Beyond these sizes of one matrix and of its right-hand side, the blocked kernels are faster than the plain loops.
-MAX_PLAIN_ROWS = 6
+# For a right-hand side with more elements than this, the blocked kernels are faster even if the matrix is tiny.
 MAX_PLAIN_ELEMENTS = 256
 # The ops for which matrices.h has a function.
 PLAIN_OPS = ("solve", "solve_lower", "solve_upper", "inv", "cholesky", "det", "det_sign", "log_det", "cofactors")
@@ -40,22 +40,22 @@ def _has_an_empty_input(inputs: Sequence[Value]) -> bool:
 
 
 def _suits_plain_loops(name: str, inputs: Sequence[Value]) -> bool:
-    rows, columns = inputs[-1].shape[-2:]
-    return name in PLAIN_OPS and rows <= MAX_PLAIN_ROWS and rows * columns <= MAX_PLAIN_ELEMENTS
+    rows = inputs[0].shape[-2]
+    return name in PLAIN_OPS and rows <= MAX_TINY_ROWS and rows * inputs[-1].shape[-1] <= MAX_PLAIN_ELEMENTS
 
 
 def _lower(
     primitive: Primitive, lowering: Lowering, inputs: Sequence[Value], attrs: Attrs, shape: tuple[int, ...]
 ) -> list[Value] | None:
-    """Split the op into two stages if it will get a blocked kernel. Otherwise decline, so that it stays one op."""
-    if _has_an_empty_input(inputs) or _suits_plain_loops(primitive.name, inputs):
+    """Split the op into two stages, so that other ops can share the factors. For tiny matrices, decline."""
+    if _has_an_empty_input(inputs) or inputs[0].shape[-2] <= MAX_TINY_ROWS:
         return None
     return blocked_kernels.lower_in_two_stages(primitive, lowering, inputs, shape)
 
 
 def factorisation(op: Op) -> list[KernelSource]:
     """Write the kernel for a factorisation. It returns 1 if it gives up on a matrix, and 0 otherwise."""
-    if not blocked_kernels.is_second_stage(op) and _suits_plain_loops(op.primitive.name, op.inputs):
+    if _suits_plain_loops(op.primitive.name, op.inputs):
         return plain_kernel(op)
     return blocked_kernels.blocked_kernel(op)
 
