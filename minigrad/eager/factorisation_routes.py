@@ -19,12 +19,10 @@ from minigrad.linalg.systems import CHOLESKY, COFACTORS, DET, DET_SIGN, INV, LOG
 
 # With fewer elements than this in each input, NumPy is nearly as quick as a kernel, and compiling would never pay.
 LEAST_ELEMENTS = 4096
-# The kernels pad each matrix to whole vectors. With fewer rows than this, they would mostly work on the padding.
-LEAST_ROWS = 2
 
 
 def _is_large(*inputs: Tensor) -> bool:
-    return inputs[0].shape[-2] >= LEAST_ROWS and max(inputs[0].size, inputs[-1].size) >= LEAST_ELEMENTS
+    return max(inputs[0].size, inputs[-1].size) >= LEAST_ELEMENTS
 
 
 def _forward(op: Primitive, needs: Sequence[bool], *inputs: Array) -> ResultAndSaved | None:

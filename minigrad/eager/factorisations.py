@@ -1,7 +1,8 @@
 """Large factorisations in eager mode, on the handwritten C kernels that `mg.jit` uses too.
 
 `compiler/cpu/blocked_kernels.py` explains their jobs, and their two stages. The sizes are run-time arguments, so one
-compiled library serves matrices of all sizes and both dtypes. `factorisation_routes.py` sends large calls to `run`.
+compiled library serves matrices of all sizes and both dtypes. Only a batch of tiny matrices gets a library for its own
+size. `factorisation_routes.py` sends large calls to `run`.
 
 In compiled code, the ops on one matrix share its factors. Here they do so through a small cache, which serves the
 gradient of a solve or a determinant, the two results of `slogdet`, and a run of solves with one matrix.
@@ -32,8 +33,11 @@ from minigrad.compiler.cpu.blocked_kernels import (
     is_stored_transposed,
     job_for,
 )
+from minigrad.compiler.cpu.factorisations import plain_kernel, suits_plain_loops
 from minigrad.compiler.cpu.program import address_of
+from minigrad.compiler.ir import Kind, Op, Value
 from minigrad.compiler.memory import ALIGNMENT
+from minigrad.core import PRIMITIVES, DType
 from minigrad.core.arrays import root_array
 from minigrad.eager import cache
 from minigrad.eager.libraries import Library
@@ -44,7 +48,7 @@ Array = np.ndarray
 _JOB = struct.Struct("2P23q")
 # The cache holds the factors of this many inputs, each of which has at most this many elements.
 _MOST_KEPT = 4
-_LARGEST_KEPT = 1 << 21
+_LARGEST_KEPT = 1 << 23
 
 
 class JobLibrary(Library):
@@ -65,6 +69,26 @@ class JobLibrary(Library):
         self.functions = {name: library[f"mg_run_{name}"] for name in self._names}
         for function in self.functions.values():
             function.argtypes = [ctypes.c_char_p, ctypes.c_int64]
+
+
+class PlainLibrary(Library):
+    """The plain loops for one op on tiny matrices of one size. `run(count, *inputs, out)` returns 1 if it gives up."""
+
+    def __init__(self, name: str, dtype: DType, shapes: list[tuple[int, ...]]) -> None:
+        *inputs, out = (Value.new(Kind.ARGUMENT, shape, dtype) for shape in shapes)
+        (kernel,) = plain_kernel(Op(PRIMITIVES[name], tuple(inputs), {}, out))
+        # The kernel does one matrix. Its parameters are pointers, which move on to the next matrix after each call.
+        pointers = [f"{pointer} + i * {buffer.size}" for (buffer, _), pointer in kernel.arguments.items()]
+        loop = f"for (int64_t i = 0; i < count; i++) if (one_matrix({', '.join(pointers)})) return 1;"
+        lines = [*map(handwritten, ("cpu/prelude.h", "cpu/matrices.h"))]
+        lines += block(f"MG_INLINE int one_matrix({kernel.parameters()})", kernel.body)
+        lines += block(f"int mg_run(int64_t count, {kernel.parameters()})", [loop, "return 0;"])
+        self._pointer_count = len(pointers)
+        super().__init__("\n".join(lines))
+
+    def bind(self, library: ctypes.CDLL) -> None:
+        self.run = library.mg_run
+        self.run.argtypes = [ctypes.c_int64, *[ctypes.c_void_p] * self._pointer_count]
 
 
 class _Kept(NamedTuple):
@@ -141,18 +165,31 @@ def _result_shape(name: str, inputs: list[Array]) -> tuple[int, ...]:
     return (*batch, rows + columns if name == "qr" else rows, columns)
 
 
-def run(name: str, inputs: list[Array]) -> Array | None:
-    """Return the result of the op of this name, or `None` if NumPy must do the work."""
+def _run_plain(name: str, inputs: list[Array], out: Array) -> bool:
+    """Fill `out` by the plain loops, and return whether that has succeeded."""
+    shapes = [*(x.shape[-2:] for x in inputs), () if name in GIVE_A_NUMBER else out.shape[-2:]]
+    library = cache.cached((name, out.dtype, *shapes), name, partial(PlainLibrary, name, out.dtype, shapes))
+    stacks = [np.ascontiguousarray(_as_stack(x, out.shape[:-2])) for x in (*inputs, out)]
+    return library is not None and not library.run(len(stacks[0]), *map(address_of, stacks))
+
+
+def _run_blocked(name: str, inputs: list[Array], out: Array) -> bool:
+    """Fill `out` by the op's jobs, and return whether that has succeeded."""
     library = cache.cached(HEADERS[name], name, partial(JobLibrary, HEADERS[name]))
     if library is None:
-        return None
+        return False
     a = inputs[0]
     factors, is_transposed = None, False
     if name in FIRST_STAGES and a.shape[-2] > MAX_TINY_ROWS:
-        stage = FIRST_STAGES[name]
-        is_transposed = is_stored_transposed(stage, a.strides)
-        factors = _factors_of(library, stage, a.mT if is_transposed else a)
-    out = np.empty(_result_shape(name, inputs), a.dtype)
-    if _run_job(library, name, inputs, out, factors, is_transposed):
+        is_transposed = is_stored_transposed(FIRST_STAGES[name], a.strides)
+        factors = _factors_of(library, FIRST_STAGES[name], a.mT if is_transposed else a)
+    return not _run_job(library, name, inputs, out, factors, is_transposed)
+
+
+def run(name: str, inputs: list[Array]) -> Array | None:
+    """Return the result of the op of this name, or `None` if NumPy must do the work."""
+    out = np.empty(_result_shape(name, inputs), inputs[0].dtype)
+    fill = _run_plain if suits_plain_loops(name, inputs) else _run_blocked
+    if not fill(name, inputs, out):
         return None
     return out.reshape(out.shape[:-2]) if name in GIVE_A_NUMBER else out

@@ -26,7 +26,7 @@ _LEAST_ELEMENTS_PER_THREAD = 6000
 
 
 def call_on_threads(function: Decomposition, a: np.ndarray) -> Sequence[np.ndarray]:
-    """Return `function(a)`. Threads share a batch of small matrices, since NumPy lets them run while it is in LAPACK."""
+    """Return `function(a)`. Threads share a batch of small matrices, since NumPy lets them run LAPACK at once."""
     keep_freed_memory()  # or LAPACK's work arrays would come from the operating system anew in each call
     count = math.prod(a.shape[:-2])
     workers = min(count, a.size // _LEAST_ELEMENTS_PER_THREAD, threads.count())

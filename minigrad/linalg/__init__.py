@@ -6,7 +6,7 @@ convert integers to floats. All the results that are floats can be differentiate
 
 # The files, in reading order:
 #
-# 1. `shared.py` has the checks and small tools that the others use.
+# 1. `shared.py` has the checks and small tools that the others use, and `lapack.py` calls `eigh` and `svd` on arrays.
 # 2. `systems.py` has `solve`, `inv`, `det` and `cholesky`, and the simplest derivative rules.
 # 3. `products.py`, `norms.py` and `powers.py` have products and diagonals, norms, and `matrix_power` and `matrix_exp`.
 # 4. `qr_factorisation.py` has `qr`.
@@ -15,10 +15,10 @@ convert integers to floats. All the results that are floats can be differentiate
 # 7. `least_squares.py` has `pinv`, `lstsq` and `matrix_rank`.
 # 8. `as_numpy.py` has the variants that `np.linalg` calls when it is given a tensor.
 #
-# The forward of each op is mostly NumPy's or CuPy's, through the array module `xp`. Its derivative rule, named
-# `..._vjp` for vector-Jacobian product, turns `g`, the gradient of the result, into the gradients of the inputs. The
-# docstrings derive each from the differential: `dX` is the change in `X` that a small change in the input makes, and
-# `X'` is the transpose of `X`.
+# The forward of each op is mostly NumPy's or CuPy's, through the array module `xp`. Most also have C kernels,
+# which `compiler/cpu/factorisations.py` introduces. An op's derivative rule, named `..._vjp` for vector-Jacobian
+# product, turns `g`, the gradient of the result, into the gradients of the inputs. The docstrings derive each from the
+# differential: `dX` is the change in `X` that a small change in the input makes, and `X'` is the transpose of `X`.
 
 from minigrad.linalg.eigh_and_svd import eigh, eigvalsh, svd, svdvals
 from minigrad.linalg.least_squares import lstsq, matrix_rank, pinv

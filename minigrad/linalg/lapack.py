@@ -33,7 +33,8 @@ def decompose(xp: ArrayModule, function: Decomposition, a: Array) -> Sequence[Ar
         return call(function, a)
     is_finite = is_finite.all((-2, -1))
     results = function(xp.where(is_finite[..., None, None], a, 0))
-    return [xp.where(is_finite.reshape(a.shape[:-2] + (1,) * (x.ndim - is_finite.ndim)), x, xp.nan) for x in results]
+    one_or_nan = xp.where(is_finite, 1, xp.nan).astype(a.dtype)
+    return [x * one_or_nan.reshape(a.shape[:-2] + (1,) * (x.ndim - is_finite.ndim)) for x in results]
 
 
 def thin_svd(xp: ArrayModule, a: Array) -> Sequence[Array]:

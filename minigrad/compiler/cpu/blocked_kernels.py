@@ -9,7 +9,8 @@ makes each stage an op of its own, so `solve(a, b)` and its gradient become:
     g_b = solve(a.T, g, t1)
 
 The ordinary passes do the rest. They drop `t1` as a repeat of `t0`, and move `lu` out of a loop if `a` stays the same.
-The second stage still has `a` as an input, so that NumPy can run the op if the factors cannot be trusted.
+The second stage still has `a` as an input, so that NumPy can run the op if the factors cannot be trusted. A Cholesky
+factorisation and an exponential have only one stage.
 
 A **job** describes one stage to the C. It is divided into **items**, which the threads share: an item is one matrix of
 the batch, or one strip of columns of one result. `eager/factorisations.py` runs the same jobs in eager mode.
@@ -69,7 +70,7 @@ class Job(NamedTuple):
 
     Attributes:
         room_size: The number of doubles of scratch memory that each thread needs.
-        count: The number of matrices in the batch.
+        matrices: The number of matrices in the batch.
         rows: The number of rows of the first input.
         columns: The number of columns of the right-hand side if there is one, and otherwise of the first input.
         stride: The distance from one row to the next in a padded copy of the first input.
@@ -78,7 +79,7 @@ class Job(NamedTuple):
     """
 
     room_size: int
-    count: int
+    matrices: int
     rows: int
     columns: int
     stride: int
@@ -204,7 +205,7 @@ def blocked_kernel(op: Op) -> list[KernelSource]:
     fields = [f".team = {{{{0, pool}}, {source.threads}}}"]
     if job.room_size:
         fields.append(f".room = (intptr_t){source.request_scratch(job.room_size, float64)}")
-    fields += [f".{field} = {getattr(job, field)}" for field in ("room_size", "count", "rows", "columns", "stride")]
+    fields += [f".{field} = {getattr(job, field)}" for field in ("room_size", "matrices", "rows", "columns", "stride")]
     fields.append(f".is_transposed = {int(op.attrs.get('is_transposed', False))}")
     for field, x in operands.items():
         outer_strides = list(merged[strides[field][:-2]])

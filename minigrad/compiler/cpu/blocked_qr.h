@@ -1,12 +1,13 @@
-/* The QR factorisation by Householder's reflections, with the same choices of sign as LAPACK's. blocks.h explains the
-   terms, and blocked_kernels.py writes the calls.
+/* The QR factorisation by Householder's reflections, with the same choices of sign as LAPACK's, and from it the
+   pseudo-inverse and the rank of a matrix whose columns are clearly independent. blocks.h explains the terms, and
+   blocked_kernels.py writes the calls.
 
    A reflection I - 2 v v' / (v' v) makes one column zero below its diagonal. Let V hold the vectors v of one panel, and
    let S be the upper triangle of V' V with its diagonal halved. The product of the panel's reflections is then
    I - V inv(S) V' (Joffrain and others, 2006), so applying them all takes two products and a triangular solve. */
 
-/* A long sum is added up in pieces of this many terms, which keeps its rounding error small. */
-#define MG_TERMS_IN_A_PIECE 128
+/* A sum of more terms than this is split in halves, which keeps its rounding error small. */
+#define MG_MOST_TERMS 128
 
 /* What the factorisation leaves in memory. The last two have a block of MG_SIDE by MG_SIDE for each panel. */
 typedef struct {
@@ -34,11 +35,30 @@ MG_INLINE double mg_sum_of_lanes(mg_doubles x) {
 /* Sets W = V' X, where V is one panel. */
 MG_ROUTINE void mg_project(int64_t rows, int64_t columns, const double *v, int64_t v_row, const double *x,
                            int64_t x_row, double *w) {
-    mg_clear(MG_SIDE, columns, w, columns);
-    for (int64_t i = 0; i < rows; i += MG_TERMS_IN_A_PIECE) {
-        const int64_t depth = mg_min(MG_TERMS_IN_A_PIECE, rows - i);
-        mg_add_product(columns, depth, 1, v + i * v_row, 1, v_row, x + i * x_row, x_row, w, columns);
+    if (rows <= MG_MOST_TERMS) {
+        mg_clear(MG_SIDE, columns, w, columns);
+        mg_add_product(columns, rows, 1, v, 1, v_row, x, x_row, w, columns);
+        return;
     }
+    double second[MG_SIDE * MG_STRIP_WIDTH] __attribute__((aligned(64)));
+    const int64_t half = rows / 2;
+    mg_project(half, columns, v, v_row, x, x_row, w);
+    mg_project(rows - half, columns, v + half * v_row, v_row, x + half * x_row, x_row, second);
+    for (int64_t i = 0; i < MG_SIDE * columns; i += MG_SIDE) MG_VECTOR_AT(w + i) += MG_VECTOR_AT(second + i);
+}
+
+/* Sets `dots` to the dot products of one column of a panel with each of its columns. */
+MG_ROUTINE void mg_dot_products(int64_t rows, int64_t lane, const double *panel, int64_t panel_row, mg_doubles *dots) {
+    MG_MAY_FUSE
+    mg_doubles sum = {0};
+    if (rows <= MG_MOST_TERMS / 4) {
+        for (int64_t i = 0; i < rows; i++) sum += panel[i * panel_row + lane] * MG_VECTOR_AT(panel + i * panel_row);
+        *dots = sum;
+        return;
+    }
+    mg_dot_products(rows / 2, lane, panel, panel_row, &sum);
+    mg_dot_products(rows - rows / 2, lane, panel + rows / 2 * panel_row, panel_row, dots);
+    *dots += sum;
 }
 
 /* Applies the reflections of the panel at column k to the strip X, in their order, or `in_reverse`. */
@@ -57,18 +77,14 @@ MG_ROUTINE void mg_reflect(const mg_job *job, mg_reflections f, int64_t k, int i
 }
 
 /* Finds the reflection for column k, and applies it to the rest of its panel. The vector v is left below the diagonal,
-   scaled so that its first element, which is not stored, is 1. Returns that first element, which is 0 if the column
-   needs no reflection. Returns NaN if the column is too large or small to square, or depends on those before it. */
+   scaled so that its first element, which is not stored, is 1. Returns 2 / (v' v), or 0 if the column needs no
+   reflection. Returns NaN if the column is too large or too small to square, or depends on those before it. */
 MG_ROUTINE double mg_reflect_column(int64_t rows, int64_t k, double *a, int64_t stride) {
     MG_MAY_FUSE
     const int64_t lane = k % MG_SIDE, first = k - lane;
-    mg_doubles dots = {0}; /* of column k with each column of the panel, over the rows below the diagonal */
-    for (int64_t start = k + 1; start < rows; start += MG_TERMS_IN_A_PIECE) {
-        mg_doubles piece = {0};
-        for (int64_t i = start; i < mg_min(start + MG_TERMS_IN_A_PIECE, rows); i++)
-            piece += a[i * stride + k] * MG_VECTOR_AT(a + i * stride + first);
-        dots += piece;
-    }
+    double *top_row = a + k * stride + first;
+    mg_doubles dots;
+    mg_dot_products(rows - k - 1, lane, top_row + stride, stride, &dots);
     const double top = a[k * stride + k], length = sqrt(top * top + dots[lane]);
     double above = 0;
     for (int64_t i = 0; i < k; i++) above += fabs(a[i * stride + k]);
@@ -77,35 +93,35 @@ MG_ROUTINE double mg_reflect_column(int64_t rows, int64_t k, double *a, int64_t 
     while (nonzero < rows && a[nonzero * stride + k] == 0) nonzero++;
     if (nonzero == rows) return 0;
 
-    /* The column becomes `diagonal`, whose sign is the opposite of the top's, so that their difference cannot cancel. */
+    /* The column becomes `diagonal`, whose sign is opposite to the top's, so that their difference cannot cancel. */
     const double diagonal = -copysign(length, top), scale = 1 / (top - diagonal);
-    double *top_row = a + k * stride + first;
-    const mg_doubles along_v = (MG_VECTOR_AT(top_row) + scale * dots) * ((diagonal - top) / diagonal);
+    const double weight = (diagonal - top) / diagonal;
+    const mg_doubles along_v = (MG_VECTOR_AT(top_row) + scale * dots) * weight;
     const mg_doubles change = MG_ONLY(mg_lanes_from(lane + 1), along_v);
     MG_VECTOR_AT(top_row) -= change;
     top_row[lane] = diagonal;
     mg_subtract_multiples(rows - k - 1, lane, scale, change, top_row + stride, stride);
-    return 1;
+    return weight;
 }
 
 /* Finds V, S and the block of R for the panel at column k. Returns 1 if they cannot be trusted. */
 MG_ROUTINE int mg_reflect_panel(const mg_job *job, mg_reflections f, int64_t k) {
     const int64_t stride = job->stride;
-    double first_elements[MG_SIDE] = {0};
+    double weights[MG_SIDE] = {0};
     for (int64_t j = 0; j < mg_min(MG_SIDE, job->columns - k); j++) {
-        first_elements[j] = mg_reflect_column(job->rows, k + j, f.matrix, stride);
-        if (isnan(first_elements[j])) return 1;
+        weights[j] = mg_reflect_column(job->rows, k + j, f.matrix, stride);
+        if (isnan(weights[j])) return 1;
     }
     double *v = f.matrix + k * stride + k, *s = f.s_blocks + k * MG_SIDE;
     for (int i = 0; i < MG_SIDE; i++) {
         const mg_doubles row = MG_VECTOR_AT(v + i * stride);
         MG_VECTOR_AT(f.r_blocks + (k + i) * MG_SIDE) = MG_ONLY(mg_lanes_from(i), row);
         MG_VECTOR_AT(v + i * stride) = MG_ONLY(~mg_lanes_from(i), row);
-        v[i * stride + i] = first_elements[i];
+        v[i * stride + i] = weights[i] != 0;
         if (k + i >= job->columns) f.r_blocks[(k + i) * MG_SIDE + i] = 1; /* so that the padding can be divided by */
     }
     mg_project(job->rows - k, MG_SIDE, v, stride, v, stride, s);
-    for (int i = 0; i < MG_SIDE; i++) s[i * MG_SIDE + i] = first_elements[i] ? s[i * MG_SIDE + i] / 2 : 1;
+    for (int i = 0; i < MG_SIDE; i++) s[i * MG_SIDE + i] = weights[i] ? 1 / weights[i] : 1;
     return 0;
 }
 

@@ -1,4 +1,4 @@
-/* The building blocks of the factorisations of larger matrices: a product, a triangular solve, and copies in and out.
+/* The building blocks of the factorisations: a product, a triangular solve, copies in and out, and sharing the work.
 
    Nearly all the arithmetic of a factorisation can be written as matrix products, which keep their sums in vector
    registers (matmul.h explains that idea). These terms describe how a matrix is divided for that purpose:
@@ -219,7 +219,7 @@ MG_ROUTINE int mg_share(mg_team team, mg_item *run, const void *work, int64_t it
 typedef struct {
     mg_team team;
     int64_t room, room_size;
-    int64_t count, rows, columns, stride, is_transposed;
+    int64_t matrices, rows, columns, stride, is_transposed;
     mg_matrices a, b, out;
 } mg_job;
 
@@ -235,7 +235,7 @@ MG_INLINE double *mg_doubles_at(mg_matrices x, int64_t matrix) {
 /* Returns the threads that may share the work within one item. With a batch, they already share the items. */
 MG_INLINE mg_team mg_team_for_one_item(const mg_job *job) {
     mg_team team = job->team;
-    if (job->count > 1) team.threads = 1;
+    if (job->matrices > 1) team.threads = 1;
     return team;
 }
 
@@ -287,7 +287,7 @@ MG_ROUTINE int mg_item_catch_up(const void *work, int64_t item, int thread) {
     return 0;
 }
 
-/* Runs a factorisation, and returns 1 if it cannot be trusted. One thread finishes a group of strips. Then all the later
+/* Runs a factorisation, and returns 1 if it cannot be trusted. One thread finishes a group of strips. Then the later
    strips catch up with that group, which is most of the work, and which the threads can share. */
 MG_ROUTINE int mg_factorise(mg_progress progress) {
     const int64_t size = mg_padded(progress.columns);

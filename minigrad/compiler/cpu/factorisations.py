@@ -15,7 +15,7 @@ from minigrad.compiler.cpu import blocked_kernels
 from minigrad.compiler.cpu.blocked_kernels import MAX_TINY_ROWS
 from minigrad.compiler.ir import Op, Value
 from minigrad.compiler.lowering import Lowering
-from minigrad.core import PRIMITIVES, Attrs, Primitive
+from minigrad.core import PRIMITIVES, Array, Attrs, Primitive
 from minigrad.core.kernel_registry import register
 
 # For a right-hand side with more elements than this, the blocked kernels are faster even if the matrix is tiny.
@@ -39,7 +39,8 @@ def _has_an_empty_input(inputs: Sequence[Value]) -> bool:
     return any(0 in x.shape for x in inputs)
 
 
-def _suits_plain_loops(name: str, inputs: Sequence[Value]) -> bool:
+def suits_plain_loops(name: str, inputs: Sequence[Value | Array]) -> bool:
+    """Return whether the op of this name is quickest in the plain loops of `matrices.h`."""
     rows = inputs[0].shape[-2]
     return name in PLAIN_OPS and rows <= MAX_TINY_ROWS and rows * inputs[-1].shape[-1] <= MAX_PLAIN_ELEMENTS
 
@@ -55,7 +56,7 @@ def _lower(
 
 def factorisation(op: Op) -> list[KernelSource]:
     """Write the kernel for a factorisation. It returns 1 if it gives up on a matrix, and 0 otherwise."""
-    if _suits_plain_loops(op.primitive.name, op.inputs):
+    if suits_plain_loops(op.primitive.name, op.inputs):
         return plain_kernel(op)
     return blocked_kernels.blocked_kernel(op)
 
