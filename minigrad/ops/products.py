@@ -19,6 +19,7 @@ from minigrad.core.slots import share_float_dtype
 from minigrad.ops import families
 from minigrad.ops.axes import ShapeLike, advises_on_dim, one_axis, some_axes
 from minigrad.ops.basics import MATMUL
+from minigrad.ops.broadcast_products import broadcast_product
 from minigrad.ops.data_movement import stacked
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.operands import TensorLike, promote
@@ -88,12 +89,12 @@ def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
         b = apply(RESHAPE, b, shape=(*b.shape, 1)) if b.ndim == 1 else b
         return apply(RESHAPE, apply(MATMUL, a, b) if a.ndim == b.ndim else matmul(a, b), shape=shape)
     # Multiplying all the rows of the batch as one tall matrix is faster, and so is the gradient for `b`.
-    if a.ndim > 2 and b.ndim == 2:
+    if b.ndim == 2:
         rows = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
         return reshape(apply(MATMUL, rows, b), (*a.shape[:-1], b.shape[1]))
-    if b.ndim > 2:
-        broadcast_shapes(f"matmul of {a.shape} and {b.shape}", a.shape[:-2], b.shape[:-2])
-    return apply(MATMUL, a, b)
+    if left[:-2] == right[:-2]:
+        return apply(MATMUL, a, b)
+    return broadcast_product(a, b, broadcast_shapes(f"matmul of {left} and {right}", left[:-2], right[:-2]))
 
 
 def tensordot(a: TensorLike, b: TensorLike, axes: int | Sequence[ShapeLike] = 2) -> Tensor:
