@@ -61,6 +61,11 @@ def _refuse_backward(*args: object) -> NoReturn:
 _BEFORE_THE_ITERATION = Primitive("loop", families.OPAQUE, _refuse_backward, _refuse_backward)
 
 
+def loops_run_in_c() -> bool:
+    """Return whether a loop op that is applied now is meant for `mg.jit`, rather than for eager mode or an export."""
+    return getattr(current(), "loops_run_in_c", not current().values_known)
+
+
 class _BodyTracer(Tracer):
     """The tracer for one iteration. It may run in eager mode, or inside `vmap` or another tracer.
 
@@ -76,6 +81,7 @@ class _BodyTracer(Tracer):
         self.started_at = outer.started_at
         self.known_shapes = getattr(outer, "known_shapes", {})
         self.dependencies = getattr(outer, "dependencies", set())
+        self.loops_run_in_c = loops_run_in_c()
         self.captured: dict[Tensor, TracedArray] = {}  # the tensors from outside that the body has used
         self._outer_tensors: dict[Var, Tensor] = {}  # the tensor outside the loop that each input comes from
 

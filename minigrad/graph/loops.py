@@ -71,6 +71,8 @@ class Loop:
     streams: frozenset[int] = frozenset()  # the positions of the carries that are the state of a random generator
     # The body's values that are kept from every iteration, as extra stacked outputs, for the derivative to read.
     saved: frozenset[Var] = frozenset()
+    # Whether the iterations are the examples of a `vmap`, and so are independent. The only carries are then counters.
+    is_over_examples: bool = False
     analysis_cache: dict[Hashable, Any] = field(default_factory=dict, init=False)  # see `_memoised`
 
     @property

@@ -21,13 +21,15 @@ That is again a loop with carries, stacks and shared tensors. So it too can be a
 differentiated in the same way. Each of its iterations runs the body once more to get a tape. The results of costly ops,
 such as matrix products, are saved beside the carries, so that only the cheap ops are really computed twice.
 
-**The batching rule is also a loop**, whose body is `vmap` of the old body.
+**The batching rule is also a loop**, whose body is `vmap` of the old body. But if the examples stop at different times,
+it may instead be a loop over the examples, whose body is the old loop. `uneven_loops.py` compares the two.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 
 from minigrad.autodiff.annotations import Cotangent
@@ -38,7 +40,7 @@ from minigrad.core.errors import JitError
 from minigrad.core.slots import array_of, is_weak_scalar, name_of, set_weak_scalar
 from minigrad.graph.evaluation import apply_loop, evaluate
 from minigrad.graph.graphs import Call, Graph, Var
-from minigrad.graph.loop_tracing import Iteration
+from minigrad.graph.loop_tracing import Iteration, loops_run_in_c
 from minigrad.graph.loops import Loop
 from minigrad.ops import families
 from minigrad.ops.copies import COPY
@@ -52,6 +54,7 @@ from minigrad.ops.writes import write_all
 from minigrad.transforms.batching import vmap
 from minigrad.transforms.body_effects import trace_body
 from minigrad.transforms.graph_derivatives import CotangentPacking, add_to_total, pull_back_through
+from minigrad.transforms.uneven_loops import is_quicker_per_example, tables_of, with_stacked_tables
 
 Tensors = list[Tensor]
 
@@ -90,6 +93,7 @@ def traced_loop(
     stops: bool = False,
     streams: Sequence[int] = (),
     saves: bool = True,
+    is_over_examples: bool = False,
 ) -> tuple[Tensors, Tensors]:
     """Compute what `python_loop` does, by tracing `iteration` and applying one loop op.
 
@@ -102,6 +106,7 @@ def traced_loop(
         stops: Whether the loop ends as soon as `carry[0]` is false.
         streams: The positions in `carry` that hold the state of a random generator.
         saves: Whether the results of costly ops are saved for the derivative. The carries always are.
+        is_over_examples: Whether the iterations are the examples of a `vmap`.
     """
 
     def counted_iteration(carried: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
@@ -117,7 +122,9 @@ def traced_loop(
     written_start, carries = len(changing), len(changing) + len(written)
     generators = {changing.index(i + 1) for i in streams}
     generators |= {i for i, x in enumerate(written, written_start) if x is mode.stream or name_of(x) == "random_state"}
-    loop = Loop(body, carries, len(xs), length, reverse, stops, frozenset(generators))
+    loop = Loop(
+        body, carries, len(xs), length, reverse, stops, frozenset(generators), is_over_examples=is_over_examples
+    )
     is_taped = any(x.requires_grad for x in (*outputs, *first_carries))
     if is_taped and length is not None:
         loop = _with_saved_values(loop, saves)
@@ -127,9 +134,11 @@ def traced_loop(
         # The backward sweep raises if an input was written after its op ran. So each input that gets no gradient is
         # replaced by a copy, and may safely be written later. In compiled code these copies cost nothing.
         differentiable = loop.may_get_gradient([True] * len(loop.results))
+        # The exception is the copy of a view. A table or a broadcast weight may be far larger than what is read of it.
+        large_views = range(len(inputs)) if is_over_examples else tables_of(loop)
         with no_grad():
             for i, (x, var) in enumerate(zip(inputs, body.inputs)):
-                if not (x.requires_grad and var in differentiable):
+                if not (x.requires_grad and var in differentiable) and (is_taped or i not in large_views):
                     inputs[i] = x.copy()
     with using(grad=is_taped):
         inputs[written_start:carries] = map(copy_before_write, written)
@@ -176,15 +185,19 @@ def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> tupl
     xs, shared = inputs[carries : carries + loop.rows], inputs[carries + loop.rows :]
     with no_grad():
         carried = [x.copy() for x in inputs[:carries]]
-        stacks = [zeros(var.shape, var.dtype, var.device) for var in loop.results[carries:]]
-        count = 0
-        while count != loop.length and (not loop.stops or carried[1]):
-            i = -1 - count if loop.reverse else count
-            results = evaluate(loop.body, [*carried, *(x[i] for x in xs), *shared])
-            carried = [x.copy() for x in results[:carries]]
-            for stacked, y in zip(stacks, results[carries:]):
-                stacked[i] = y
-            count += 1
+        if loop.is_over_examples:  # NumPy is much quicker on all the examples at once
+            stacks = vmap(lambda *rows: evaluate(loop.body, [*carried, *rows, *shared])[carries:])(*xs)
+            carried = [counter + len(xs[0]) for counter in carried]
+        else:
+            stacks = [zeros(var.shape, var.dtype, var.device) for var in loop.results[carries:]]
+            count = 0
+            while count != loop.length and (not loop.stops or carried[1]):
+                i = -1 - count if loop.reverse else count
+                results = evaluate(loop.body, [*carried, *(x[i] for x in xs), *shared])
+                carried = [x.copy() for x in results[:carries]]
+                for stacked, y in zip(stacks, results[carries:]):
+                    stacked[i] = y
+                count += 1
     return put_all_on_tape(primitive, inputs, attrs, tuple(map(array_of, (*carried, *stacks))))
 
 
@@ -359,7 +372,8 @@ def _vjp(
         first = [iterations_taken > 0, iterations_taken, *backward.first_carries()]
         last, _ = traced_loop(backward.counted_iteration, first, [], loop.length, stops=True)
         return backward.input_gradients(last[2:])
-    run_loop = traced_loop if backward.is_traced else python_loop
+    is_over_examples = loop.is_over_examples and not backward.wanted_shared
+    run_loop = partial(traced_loop, is_over_examples=is_over_examples) if backward.is_traced else python_loop
     last, stacks = run_loop(
         backward.iteration, backward.first_carries(), backward.stacks, loop.length, not loop.reverse
     )
@@ -367,7 +381,34 @@ def _vjp(
 
 
 def _batch(batch: Batch, op: Primitive, *inputs: Tensor, loop: Loop) -> tuple[Tensor, ...]:
-    """The loop op's batching rule: one loop for all the examples, whose body is `vmap` of the old body.
+    """The loop op's batching rule."""
+    gradient_size = sum(x.size for x in inputs if _gets_gradient(x) and not batch.maps(x))
+    if loops_run_in_c() and is_quicker_per_example(loop, list(map(batch.maps, inputs)), batch.size, gradient_size):
+        return _batch_per_example(batch, inputs, loop)
+    return _batch_together(batch, inputs, loop)
+
+
+def _gets_gradient(x: Tensor) -> bool:
+    return x.requires_grad and mode.grad
+
+
+def _batch_per_example(batch: Batch, inputs: Sequence[Tensor], loop: Loop) -> tuple[Tensor, ...]:
+    """Run an outer loop over the examples, in which each example goes through the whole of `loop` on its own."""
+    # A shared tensor that needs a gradient is broadcast, and so gets a row of gradients for each example. A running
+    # total would tie each iteration of the derivative's loop to the one before, and threads could not share them.
+    has_rows = [batch.maps(x) or _gets_gradient(x) for x in inputs]
+
+    def iteration(no_carries: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+        unread = iter(rows)
+        return [], apply_loop(LOOP, *(next(unread) if is_row else x for x, is_row in zip(inputs, has_rows)), loop=loop)
+
+    xs = [batch.stacked(x) for x in compress(inputs, has_rows)]
+    _, results = traced_loop(iteration, [], xs, batch.size, is_over_examples=True)
+    return tuple(results)
+
+
+def _batch_together(batch: Batch, inputs: Sequence[Tensor], loop: Loop) -> tuple[Tensor, ...]:
+    """Run one loop for all the examples, whose body is `vmap` of the old body.
 
     If the loop stops on a condition, the new loop has one more carry in front, which says whether any example is still
     running. An example that has stopped keeps its carries until the last one stops too.
@@ -383,6 +424,10 @@ def _batch(batch: Batch, op: Primitive, *inputs: Tensor, loop: Loop) -> tuple[Te
     operands = [batch.stacked(x) if is_mapped else x for x, is_mapped in zip(inputs, inputs_mapped)]
     in_axes = [0 if is_mapped else None for is_mapped in inputs_mapped]
     out_axes = [0 if is_mapped else None for is_mapped in results_mapped]
+    tables = [i for i in tables_of(loop) if inputs_mapped[i]] if stops_unevenly else []
+    if tables:
+        body = with_stacked_tables(body, tables, batch.size)
+        in_axes = [None if i in tables else axis for i, axis in enumerate(in_axes)] + [0] * len(tables)
     mapped_body = vmap(lambda *example: evaluate(body, example), in_axes, out_axes)
 
     def iteration(carried: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
@@ -394,7 +439,9 @@ def _batch(batch: Batch, op: Primitive, *inputs: Tensor, loop: Loop) -> tuple[Te
             is_running = carried[1]
             source = where(is_running, arange(batch.size, device=is_running.device), is_running.astype(int64).argmax())
             for i in compress(range(len(values)), inputs_mapped):
-                values[i] = apply(GATHER, values[i], source.to(values[i].device))
+                if i not in tables:
+                    values[i] = apply(GATHER, values[i], source.to(values[i].device))
+            values += [source.to(values[i].device) for i in tables]
         outputs = mapped_body(*values)
         next_carried, ys = outputs[:carries], outputs[carries:]
         if stops_unevenly:
@@ -421,6 +468,7 @@ def _batch(batch: Batch, op: Primitive, *inputs: Tensor, loop: Loop) -> tuple[Te
         stops=loop.stops,
         streams=[i + extra_carries for i in loop.streams],
         saves=len(loop.saved) > carries,  # whether the old loop saved any costly results besides its carries
+        is_over_examples=loop.is_over_examples,
     )
     results = [*last[extra_carries:], *_swap_leading_axes(ys, results_mapped[carries:])]
     return tuple(

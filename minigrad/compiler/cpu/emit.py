@@ -12,6 +12,7 @@ layout:
 A **segment** is a run of kernel calls with no loop or pause among them. A **region** runs some kernels on one tile of
 rows after another (see `regions.py`). Its tiles are divided into **parts**, and a thread takes one part at a time.
 In a parallel loop, each thread takes some rows of the batch through its own copy of the body, called its **share**.
+In a loop with independent iterations, **workers** take whole iterations instead (see `independent_loops.py`).
 
 The C never calls Python. When it needs NumPy to run an op, or a long loop should give Ctrl-C a chance, `mg_step`
 **pauses**: it returns a negative number. Python does the work and calls `mg_step` again with that number, and a
@@ -79,8 +80,11 @@ class Listing:
         pauses: For each pause, the op that NumPy must run, or None if it is only a chance for Ctrl-C.
         counters: How many 64-bit counters `memory[2]` must hold.
         threads: The most threads that the program uses at once.
+        workers: The most workers that any loop has, or 0 if no loop has workers.
         scratch_bytes: The scratch memory that each thread needs. That memory follows the temporaries in the arena.
         units: The same source in pieces that can compile in parallel, or nothing if the source is small.
+        private: For each temporary of which every worker has its own copy, the bytes from one copy to the next.
+        worker_counter: The index of the counter that says which worker has failed or paused.
         timed: If the program is timed, the ops behind each row of `mg_times` (see timers.h).
     """
 
@@ -90,8 +94,11 @@ class Listing:
     pauses: list[Op | None] = field(default_factory=list)
     counters: int = 1
     threads: int = 1
+    workers: int = 0
     scratch_bytes: int = 0
     units: list[str] = field(default_factory=list)
+    private: dict[Buffer, int] = field(default_factory=dict)
+    worker_counter: int = 0
     timed: list[list[Op]] = field(default_factory=list)
 
 
@@ -120,6 +127,7 @@ class _Emitter:
         segment_count: How many segments have been numbered.
         share: Inside a parallel loop, the number of the thread whose calls are being written. Otherwise 0.
         is_in_a_region: Whether the calls that are being written can use the C variable `thread`.
+        is_in_a_worker: Whether the statements that are being written are for a worker's function, and not `mg_step`.
         headers: An ordered set of the headers that the kernels need, as in `KernelSource.headers`.
     """
 
@@ -137,6 +145,7 @@ class _Emitter:
         self.segment_count = 0
         self.share = 0
         self.is_in_a_region = False
+        self.is_in_a_worker = False
         self.headers: dict[str | tuple[str, str], None] = {}
 
     def name_of(self, buffer: Buffer) -> str:
@@ -156,7 +165,10 @@ class _Emitter:
             address = f"((char *){whole}{offset})"
         elif buffer in self.arena.offsets:
             name = f"t{len(self.buffer_names)}"
-            address = f"((char *)memory[0] + {self.arena.offsets[buffer]})"
+            offset = f"{self.arena.offsets[buffer]}"
+            if buffer in self.listing.private:
+                offset += f" + {self.listing.private[buffer]} * MG_WORKER"
+            address = f"((char *)memory[0] + {offset})"
         else:
             slot = FIRST_SLOT + len(self.listing.slots)
             self.listing.slots[buffer] = slot
@@ -177,6 +189,8 @@ class _Emitter:
         arguments = [self.name_of(buffer) + (f" + {offset}" if offset else "") for buffer, offset in source.arguments]
         self.listing.scratch_bytes = max(self.listing.scratch_bytes, round_up(source.scratch_bytes, ALIGNMENT))
         thread = f"{self.share} + thread" if self.is_in_a_region else f"{self.share}"
+        if self.is_in_a_worker:
+            thread = "MG_WORKER"
         arguments += [f"room_of({thread})" if value == THREAD_SCRATCH else value for value in source.extra.values()]
         return f"{self.kernel_names[text]}({', '.join(arguments)})"
 
@@ -203,7 +217,7 @@ class _Emitter:
             if isinstance(item, TiledRegion):
                 self._add_region(item)
             elif isinstance(item, PlannedLoop):
-                lines += self._loop(item)
+                lines += self._loop_on_workers(item) if item.workers > 1 else self._loop(item)
             elif not has_kernel(item.ops[0]):
                 lines += self._numpy_op(item.ops[0])
             elif item.ops[0].family is families.MATRIX:
@@ -287,11 +301,42 @@ class _Emitter:
         self.callers += [*block(f"MG_KERNEL void {name}(void *const *memory, int part, int thread)", lines), ""]
         return f"mg_in_parts({name}, memory, {threads}, {threads});"
 
+    def _loop_on_workers(self, loop: PlannedLoop) -> list[str]:
+        """Write the function in which a worker runs iterations, and return statements that drive the workers.
+
+        That function pauses and fails just as `mg_step` does, which passes its status on. See workers.h.
+        """
+        ((body, plan),) = loop.shares
+        before = self._end_segment()
+        listing = self.listing
+        listing.counters = max(listing.counters, body.depth + 1)
+        listing.private |= dict.fromkeys(loop.private, loop.private_bytes)
+        listing.workers = max(listing.workers, loop.workers)
+        first_pause = len(listing.pauses) + 1
+
+        self.is_in_a_worker = True
+        inside = self.statements(plan)
+        inside += block(f"if ((cycles += {loop.cycles + 10}) > {CYCLES_BETWEEN_PAUSES})", self._pause(None))
+        self.is_in_a_worker = False
+        name = self._new_region(loop.workers)
+        lines = _resumable(block("while (mg_take_iteration(worker))", inside), "worker->cycles += cycles;")
+        head = f"MG_KERNEL int {name}(void *const *memory, int resume, struct mg_worker *worker)"
+        self.callers += [*block(head, lines), ""]
+
+        # A call that Python resumes after any of the workers' pauses comes back to the same place.
+        labels = [f"case -{number}:;" for number in range(first_pause, len(listing.pauses) + 1)]
+        start = f"mg_start_workers(memory, {name}, {loop.workers}, {body.depth}, {body.length});"
+        run = "if ((failed = mg_run_workers(memory, &cycles))) return failed;"
+        return [*before, start, *labels, run]
+
     def _pause(self, op: Op | None) -> list[str]:
         """Return the statement that leaves `mg_step`, and the label at which the next call comes back in."""
         self.listing.pauses.append(op)
         number = len(self.listing.pauses)
-        return [f"return -{number};", f"case -{number}:;"]
+        lines = [f"return -{number};", f"case -{number}:;"]
+        if self.is_in_a_worker and op is None:
+            lines.insert(0, "worker->can_go_on = 1;")
+        return lines
 
     def _new_region(self, threads: int) -> str:
         """Return the name for a new function whose parts run on this many threads."""
@@ -352,6 +397,12 @@ class _Emitter:
         return lines
 
 
+def _resumable(statements: list[str], *at_the_end: str) -> list[str]:
+    """Return the body of a function that runs the statements, from the start or from the pause that `resume` names."""
+    switch = block("switch (resume)", ["case 0:;", *statements])
+    return ["int failed;", "int64_t cycles = 0;", *switch, *at_the_end, "return 0;"]
+
+
 def for_element_type(element: str) -> list[str]:
     """Return the macros that make C generic: `T` is the element type, and `TYPED(f)` is a name such as `f_float`."""
     return [f"#define T {element}", f"#define TYPED(name) name##_{element}"]
@@ -373,8 +424,7 @@ def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -
     """
     emitter = _Emitter(arena, is_timed)
     listing = emitter.listing
-    switch = block("switch (resume)", ["case 0:;", *emitter.statements(plan)])
-    entry_point = ["int failed;", "int64_t cycles = 0;", *switch, "return 0;"]
+    entry_point = _resumable(emitter.statements(plan))
     emitter.callers += [*block("int mg_step(void *const *memory, int resume)", entry_point), ""]
 
     top = ["/* Generated by minigrad. Read it from the end: the step, its buffers, then its kernels. */", ""]
@@ -387,6 +437,8 @@ def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -
         bottom.append(
             f"#define room_of(n) ((void *)((char *)memory[0] + {arena.size} + (int64_t){listing.scratch_bytes} * (n)))"
         )
+    if listing.workers:
+        bottom += _support_for_workers(listing)
     if is_timed:
         bottom += [f"#define MG_TIMERS {len(listing.timed)}", handwritten("cpu/timers.h")]
     bottom += [*emitter.defines, "", *emitter.callers, handwritten("cpu/calls.h")]
@@ -394,6 +446,16 @@ def emit(plan: Plan, arena: Arena, compilers: int = 1, is_timed: bool = False) -
     listing.source = "\n".join([*top, *_definitions(emitter.functions), *bottom])
     listing.units = _split_into_units(emitter, top, bottom, compilers)
     return listing
+
+
+def _support_for_workers(listing: Listing) -> list[str]:
+    """Return workers.h and the sizes that it needs, and make room after the listing's counters for its state."""
+    listing.worker_counter = listing.counters
+    sizes = {"MG_COUNTERS": listing.counters + 1, "MG_SLOTS": FIRST_SLOT + len(listing.slots)}
+    sizes["MG_WORKERS"] = listing.workers
+    # This is ample for `struct mg_team`, as a static assertion in workers.h confirms.
+    listing.counters = sizes["MG_ROOM"] = (listing.workers + 2) * (listing.counters + 32)
+    return [*(f"#define {name} {size}" for name, size in sizes.items()), handwritten("cpu/workers.h")]
 
 
 def _split_into_units(emitter: _Emitter, top: list[str], bottom: list[str], compilers: int) -> list[str]:

@@ -27,6 +27,8 @@ def _lines(plan: Plan, writer: OpWriter) -> list[str]:
             body, body_plan = item.shares[0]
             if len(item.shares) > 1:
                 lines.append(f"# {len(item.shares)} threads each take some rows through this loop")
+            if item.workers > 1:
+                lines.append(f"# {item.workers} threads each take some iterations of this loop")
             lines += [writer.head_of(body), *indent(_lines(body_plan, writer))]
         else:
             lines += ["kernel:", *indent(writer.lines(item.ops))]

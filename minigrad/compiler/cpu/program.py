@@ -273,12 +273,14 @@ class CpuCall:
             """Return a NumPy view of the memory that the C is using for this value at this moment."""
             if value not in self._views:
                 root = value.buffer.locate(self._iterations)[0]
+                between_workers = self._listing.private.get(root, 0)
                 if root in self._arena.offsets:
-                    offset = self._arena_start + self._arena.offsets[root]
+                    worker = int(self._iterations[self._listing.worker_counter])
+                    offset = self._arena_start + self._arena.offsets[root] + worker * between_workers
                     self._memory[root] = np.ndarray(root.size, root.dtype, self._arena_memory, offset)
                 array = value.view(ChainMap(arguments, self._memory), self._iterations)
-                if not value.buffer.has_fixed_address:
-                    return array  # its address changes between calls or iterations, so it is not cached
+                if between_workers or not value.buffer.has_fixed_address:
+                    return array  # its address changes between calls, iterations or workers, so it is not cached
                 self._views[value] = array
             return self._views[value]
 
