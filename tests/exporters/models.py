@@ -171,6 +171,7 @@ EXAMPLES = {
         chances(1, 1),
         call=lambda model, scale: scale * model(),
     ),
+    "pendulum": case(lambda: from_example("pendulum", "small_net", "Actor", width=8).Actor().net, floats(3)),
     "pinn": case(lambda: from_example("pinn", "net").net, floats(1)),
     "sweep": case(swept, floats(64), call=lambda model, x: model(x).swapaxes(0, 1)),
     "translation": case(
