@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import bisect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -46,8 +47,8 @@ class LocatingTracer(Tracer):
         # global counter that also gives tensors and the nodes of the tape their ids.
         self._ticks: list[int] = []
         self._origins: list[Origin] = []
-        # The origins of the ops whose derivative rules are running, with the innermost last.
-        self._backward_origins: list[Origin] = []
+        # The origins of the ops that are being differentiated or applied again, with the innermost last.
+        self._given_origins: list[Origin] = []
         # For each chain of nested layers, by their ids: the path, the title, and the layers, to keep the ids in use.
         self._layers: dict[tuple[int, ...], tuple[str, str, list[Module]]] = {}
         # The outermost frame of the optimizer that the latest op came from, if any, and the origin of its ops.
@@ -60,21 +61,38 @@ class LocatingTracer(Tracer):
         del self._caller, self._loop_finder, self._optimizer_call
 
     def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        with self.in_derivative_of(node):
+            return derivative()
+
+    def in_derivative_of(self, node: Node) -> AbstractContextManager[None]:
+        """Return a block whose ops count as the backward pass of the node's op. A loop's body tracer uses it too."""
         # A node is made just after its op is traced, so its op is the last one with an earlier tick.
         earlier_ops = bisect.bisect(self._ticks, node.id)
-        if earlier_ops == 0:
-            return derivative()
-        self._backward_origins.append(self._origins[earlier_ops - 1]._replace(is_backward=True))
+        return self.coming_from(self._origins[earlier_ops - 1]._replace(is_backward=True) if earlier_ops else None)
+
+    @contextmanager
+    def coming_from(self, origin: Origin | None) -> Iterator[None]:
+        """Give this origin, if it is known, to the ops of the block.
+
+        The derivative of a loop applies the body's ops again, long after their layers have left the Python stack.
+        That work belongs to the backward pass.
+        """
+        if origin is None:
+            yield
+            return
+        if self._given_origins and self._given_origins[-1].is_backward:
+            origin = origin._replace(is_backward=True)
+        self._given_origins.append(origin)
         try:
-            return derivative()
+            yield
         finally:
-            self._backward_origins.pop()
+            self._given_origins.pop()
 
     def _locate(self) -> Origin:
         """Return the origin of the op that is being traced."""
         self._loop_finder.count_op(self._caller)
         self._ticks.append(tick())
-        self._origins.append(self._backward_origins[-1] if self._backward_origins else self._origin_from_stack())
+        self._origins.append(self._given_origins[-1] if self._given_origins else self._origin_from_stack())
         return self._origins[-1]
 
     def _origin_from_stack(self) -> Origin:

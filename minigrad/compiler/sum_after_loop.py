@@ -90,6 +90,7 @@ class _SumSinker:
 
     def _emit(self, primitive: Primitive, inputs: list[Value], attrs: Attrs, like: Value) -> Value:
         out = Value.new(Kind.TEMPORARY, like.shape, like.dtype, device=like.buffer.device)
+        out.buffer.origin = like.buffer.origin
         self.after_loop.append(Op(primitive, tuple(inputs), attrs, out))
         return out
 

@@ -7,6 +7,7 @@ the graph came from were running again. Loops and `remat`, in `transforms/`, use
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from minigrad.core import Primitive, Tensor, apply, current, mode, using, wrap
@@ -26,12 +27,14 @@ def evaluate(graph: Graph, inputs: Sequence[Tensor], known: Mapping[Var, Tensor]
     """
     values = {var: as_tensor(data, var.dtype, var.device) for var, data in graph.constants.items()}
     values.update(zip(graph.inputs, inputs, strict=True))
+    # Under `mg.jit`, each op keeps the layer and the line that it first came from: see `capture/origins.py`.
+    coming_from = getattr(current(), "coming_from", nullcontext)
     for call in graph.calls:
         operands = [values[var] for var in call.inputs]
         # Restore which operands were weak scalars, which take on the dtype of the tensor that they meet.
         for x, is_weak_scalar in zip(operands, call.scalars):
             set_weak_scalar(x, is_weak_scalar)
-        with using(grad=mode.grad and call.is_taped):
+        with using(grad=mode.grad and call.is_taped), coming_from(call.origin):
             apply_op = apply_loop if call.primitive.family is families.LOOP else apply
             out: Tensor | Sequence[Tensor] = apply_op(call.primitive, *operands, **call.attrs)
         for var, x in zip(call.outputs, [out] if isinstance(out, Tensor) else out):

@@ -21,6 +21,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from types import NoneType
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -139,7 +140,9 @@ class _BodyTracer(Tracer):
 
     def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
         """Hide the backward sweep from any debugging tool lower on the stack, which would find no values to look at."""
-        return derivative()
+        # The tracer of `mg.jit` must still know which op the derivative belongs to: see `capture/origins.py`.
+        with getattr(self.rest, "in_derivative_of", nullcontext)(node):
+            return derivative()
 
     def per_example(self, draw: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
         """Return random numbers that differ between the examples of any `vmap` around the loop.

@@ -67,6 +67,7 @@ def _with_products_inside(body: Body, producer: dict[Buffer, Op]) -> Body:
             new_ops = [Op(MATMUL, (narrow, weight), {}, temporary), Op(ADD, (temporary, bias), {}, wide)]
         else:
             new_ops = [Op(MATMUL, (narrow, weight), {}, wide)]
+        row.origin = temporary.buffer.origin = product.output.buffer.origin
         rows = [narrow.buffer if each is row else each for each in body.rows]
         body = replace(body, ops=new_ops + body.ops, rows=rows)
     return body
