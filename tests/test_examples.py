@@ -20,7 +20,7 @@ from tests.helpers import ROOT, RULES, assert_same, peer, python
 EXAMPLES = ROOT / "examples"
 # The examples that train on one device. The examples for several devices are tested with mg.parallel.
 TRAINERS = ["cartpole", "char_gpt", "cnn", "custom", "digits", "fashion_mnist", "gpt2", "linear_regression", "moons"]
-TRAINERS += ["diffusion", "graph_net", "ode", "optimizers", "pinn", "sweep", "translation", "vae"]
+TRAINERS += ["diffusion", "graph_net", "ode", "optimizers", "pendulum", "pinn", "sweep", "translation", "vae"]
 TINY_GPT = ["--context=8", "--width=16", "--heads=2", "--layers=1", "--length=40", "--device=cpu:1"]
 VERSE = "Zoë counts: one, two, three.\nAnd again, 再び!\n" * 20
 needs_fashion_mnist = pytest.mark.skipif(
@@ -197,6 +197,13 @@ def test_the_policy_learns_to_balance_the_pole(example, tmp_path):
     assert is_picture(tmp_path / "cartpole.png")
     # Without the training it falls, so the simulator does not hold the pole up by itself.
     assert numbers(example("cartpole", "--steps=1", "--device=cpu:1").out)[-1] == 0
+
+
+@pytest.mark.slow
+def test_the_actor_learns_to_swing_the_pendulum_up(example, tmp_path):
+    *_, reward, upright = numbers(example("pendulum", "--device=cpu:1").out)
+    assert reward > -200 and upright >= 95  # a pendulum that is left alone earns about -1200
+    assert is_picture(tmp_path / "pendulum.png")
 
 
 @pytest.mark.slow
