@@ -20,9 +20,10 @@ The files, in reading order:
 5. `control.py` has `scan`, `fori_loop`, `while_loop` and `cond`.
 6. `carries.py` flattens and checks the trees that pass through those.
 7. `loop_op.py` has the single op that all four become when they are traced, and its derivative and batching rules.
-8. `body_effects.py` deals with a body that changes Python state.
-9. `graph_derivatives.py` differentiates a graph, for loops and for `remat`.
-10. `rematerialisation.py` has `remat`, which saves memory by computing a function twice.
+8. `uneven_loops.py` chooses how a mapped loop runs if its examples stop at different times.
+9. `body_effects.py` deals with a body that changes Python state.
+10. `graph_derivatives.py` differentiates a graph, for loops and for `remat`.
+11. `rematerialisation.py` has `remat`, which saves memory by computing a function twice.
 
 `signatures.pyi` tells type checkers what the derivatives return.
 """

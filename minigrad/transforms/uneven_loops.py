@@ -19,6 +19,7 @@ from dataclasses import replace
 from minigrad.core import int64
 from minigrad.graph.graphs import Call, Graph, Var
 from minigrad.graph.loops import Loop
+from minigrad.graph.tracing import CALL_SCHEDULE
 from minigrad.ops import families
 from minigrad.ops.data_movement import GATHER
 from minigrad.ops.views import BROADCAST
@@ -33,6 +34,9 @@ FUNCTION_CYCLES = 40
 VECTOR_BYTES = 32  # the size of a typical vector register
 # The names of such functions in an op's C expression. Others, such as fabs and sqrt, are single instructions.
 _SLOW_FUNCTIONS = re.compile("exp|log|pow|sin|cos|tan|erf|gamma")
+# The compiler writes C for these factorisations, up to this size. NumPy would be slow on one small matrix at a time.
+FACTORISATIONS_IN_C = ("solve", "cholesky", "det", "det_sign", "log_det", "cofactors")
+MAX_MATRIX_ROWS = 24
 
 
 def is_quicker_per_example(loop: Loop, mapped: Sequence[bool], examples: int, gradient_size: int) -> bool:
@@ -81,12 +85,18 @@ def _with_inner_loops(loop: Loop, mapped: Sequence[bool]) -> Iterator[tuple[Loop
 
 def _stays_in_compiled_code(body: Graph) -> bool:
     """Return whether the body is all on the CPU, and has no op that must return to Python, as a custom op must."""
-    if any(var.device.kind != "cpu" for var in body.inputs):
-        return False
-    return not any(
-        call.primitive.family.name in (families.OPAQUE.name, "host") or call.outputs[0].device.kind != "cpu"
-        for call in _simple_calls(body)
-    )
+    calls = list(_simple_calls(body))
+    values = [*body.inputs, *(call.outputs[0] for call in calls)]
+    return all(var.device.kind == "cpu" for var in values) and all(map(_runs_in_c, calls))
+
+
+def _runs_in_c(call: Call) -> bool:
+    family = call.primitive.family
+    if family is families.MATRIX:
+        return call.primitive.name in FACTORISATIONS_IN_C and call.inputs[0].shape[-1] <= MAX_MATRIX_ROWS
+    if family is families.CONTRACTION:
+        return call.outputs[0].dtype.kind == "f"
+    return family is not families.OPAQUE and call.primitive is not CALL_SCHEDULE
 
 
 def _simple_calls(graph: Graph) -> Iterator[Call]:
@@ -112,6 +122,8 @@ def _is_a_slow_function(call: Call) -> bool:
 
 def _cycles_alone(call: Call) -> float:
     """Estimate the time of the op for an example that runs on its own."""
+    if call.primitive.family is families.MATRIX:
+        return OP_CYCLES * math.prod(call.inputs[0].shape)
     vectors = math.ceil(_vectors(call))
     if call.primitive.family is families.CONTRACTION and vectors > 4:  # a smaller product is plain arithmetic
         return 1.5 * vectors + 4 * OP_CYCLES
@@ -125,7 +137,7 @@ def _cycles_in_a_batch(call: Call, mapped_values: set[Var]) -> float:
         shares_a_matrix = not mapped_values.issuperset(call.inputs)
         return vectors / 4 if shares_a_matrix else _cycles_alone(call)
     if call.primitive.family is not families.ELEMENTWISE:  # such an op handles the examples one by one anyway
-        return max(2, vectors)
+        return max(2, _cycles_alone(call))
     if _is_a_slow_function(call):  # the processor overlaps the work on several vectors
         return vectors * FUNCTION_CYCLES / 4
     return vectors * 2  # the values pass through memory

@@ -135,6 +135,18 @@ def test_the_form_follows_from_the_ops_and_their_shapes():
     assert not runs_per_example(mg.vmap(lambda x: mg.cond(x > 1, mg.negative, mg.square, x)), x)
 
 
+@pytest.mark.parametrize("rows", [2, 24, 25])
+@pytest.mark.parametrize("name", ["inv", "cholesky", "det", "pinv", "eigvalsh", "matrix_exp"])
+@pytest.mark.parametrize("form", ["per example"], indirect=True)
+def test_no_example_returns_to_numpy_on_its_own(name, rows, form):
+    def shrink(a):
+        return mg.while_loop(lambda a: a[0, 0] > 1, lambda a: a / (2 + getattr(mg.linalg, name)(a).sum()), a)
+
+    matrices = np.stack([np.eye(rows)] * 3)
+    source = mg.jit(mg.vmap(shrink)).source(matrices)
+    assert not ("through NumPy" in source and runs_per_example(mg.vmap(shrink), matrices))
+
+
 def test_random_draws_are_those_of_eager_mode(form):
     def draw_until(limit):
         return mg.while_loop(lambda x: x < limit, lambda x: x + mg.random.uniform(()), 0 * limit)

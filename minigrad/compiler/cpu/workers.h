@@ -75,6 +75,7 @@ static void mg_run_worker(void *const *memory, int part, int thread) {
     if (!worker->can_go_on) return;
     void *own_memory[MG_SLOTS];
     memcpy(own_memory, memory, sizeof own_memory);
+    own_memory[1] = 0; /* the threads are all in use, so a kernel must not ask the pool for more */
     own_memory[2] = worker->counters;
     worker->can_go_on = 0;
     worker->status = worker->team->function(own_memory, worker->status, worker);
