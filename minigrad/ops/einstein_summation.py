@@ -155,7 +155,25 @@ def _multiplied(a: Term, b: Term, needed: set[Label], sizes: dict[Label, int]) -
         ordered = transpose(x, [own_labels.index(label) for group in groups for label in group])
         return ordered.reshape([math.prod(sizes[label] for label in group) for group in groups])
 
+    if inner and rows:
+        a = _with_contiguous_matrices(a, batch)
+    if inner and columns:
+        b = _with_contiguous_matrices(b, batch)
     left, right = as_matrices(a, batch, rows, inner), as_matrices(b, batch, inner, columns)
     product = left @ right if inner else left * right
     labels = batch + rows + columns
     return product.reshape([sizes[label] for label in labels]), labels
+
+
+def _with_contiguous_matrices(term: Term, batch: list[Label]) -> Term:
+    """Return the term, or if its last axis belongs to the `batch`, a copy that ends in an axis of its matrices.
+
+    With a batch axis last, no two elements of one matrix are neighbours in memory, and each product that reads the
+    matrix has to collect them. One copy serves all those products, and their gradients.
+    """
+    x, labels = term
+    if labels[-1] not in batch:
+        return term
+    last = max(axis for axis, label in enumerate(labels) if label not in batch)
+    order = [*range(last), *range(last + 1, x.ndim), last]
+    return transpose(x, order).copy(), [labels[axis] for axis in order]
