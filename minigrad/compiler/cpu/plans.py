@@ -19,6 +19,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from minigrad.compiler.cpu.cache_conflicts import avoid_cache_conflicts
 from minigrad.compiler.cpu.fuse_concat import fuse_concats
 from minigrad.compiler.cpu.fused_loops import breaks_around_functions
 from minigrad.compiler.cpu.in_place_carries import overwrite_in_place
@@ -73,6 +74,7 @@ def make_plan(ops: list[Op], threads: int, is_body: bool = False) -> tuple[Plan,
     """
     ops = mark_independent_loops(ops)
     ops = parallelise_loops(ops, threads)
+    ops = avoid_cache_conflicts(ops)
     ops = fuse_concats(ops)
     kernels = fuse(ops, breaks_around_functions)  # a function such as exp may get a loop of its own, to vectorise well
     if is_body:
