@@ -19,7 +19,8 @@ def views(x):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
 def test_every_transpose_gives_the_same_numbers(dtype):
     x = np.random.default_rng(0).integers(-99, 99, (15, 32, 32)).astype(dtype)
-    for got, view in zip(mg.jit(lambda x: [view + view * 2 for view in views(x)])(mg.tensor(x)), views(x), strict=True):
+    tripled = mg.jit(lambda x: [view + view * 2 for view in views(x)])(mg.tensor(x))
+    for got, view in zip(tripled, views(x), strict=True):
         assert_same(got, view * 3)
 
 
@@ -33,5 +34,5 @@ def test_a_tensor_can_be_assigned_its_own_transpose():
 @pytest.mark.parametrize(("shape", "copies"), [((24, 32, 32), 1), ((24, 32, 33), 0), ((8, 32, 32), 0)])
 def test_only_a_crowded_set_costs_a_copy(shape, copies):
     x = mg.ones(shape)
-    ops = ops_of(lambda: x.transpose(1, 2, 0).exp())
+    ops = ops_of(lambda: [x.transpose(1, 2, 0).exp()])
     assert len(avoid_cache_conflicts(ops)) == len(ops) + copies

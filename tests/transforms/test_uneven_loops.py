@@ -269,3 +269,27 @@ def test_the_workers_under_the_sanitizers():
     settings = {"CC": "env -u LD_PRELOAD gcc", "MINIGRAD_CFLAGS": flags, "ASAN_OPTIONS": "detect_leaks=0"}
     code = f"from {__name__} import *; check_powers_and_their_derivatives()"
     assert python("-W", "error", "-c", code, LD_PRELOAD=runtime, OMP_NUM_THREADS=3, **settings).stderr == ""
+
+
+def test_a_small_gather_in_a_body_reads_through_strides_and_negative_indices():
+    rng = np.random.default_rng(0)
+    table, flags = rng.normal(size=(2, 5, 7)), rng.random(5) < 0.5
+    rows, columns = rng.integers(-5, 5, (9, 2)), rng.integers(-6, 6, (9, 2))
+
+    def look_up(table, flags, i, j):
+        return table.T[:0:-1][j, i], flags[i]
+
+    def in_a_loop(table, flags, *indices):
+        return mg.scan(lambda _, ij: (None, look_up(table, flags, *ij)), None, indices)[1]
+
+    got = mg.jit(in_a_loop)(*map(mg.tensor, (table, flags, rows, columns)))
+    for ours, numpys in zip(got, look_up(table, flags, rows, columns), strict=True):
+        assert_same(ours, numpys)
+
+
+@pytest.mark.parametrize("form", ["per example"], indirect=True)
+def test_a_report_times_the_workers(form):
+    need_a_compiler()
+    mapped = mg.jit(mg.vmap(power))
+    mapped(*powers())
+    assert "mg.while_loop" in str(mapped.report())

@@ -8,7 +8,7 @@ memory for each op would cost far more than the arithmetic. So `y + 0.1 * f`, wi
     const float v4 = in1[0], v5 = in1[1];  /* y */
     const float v6 = v4 + v2, v7 = v5 + v3;
 
-and likewise for reductions, matrix products and joins. The C compiler can then keep a whole iteration in registers.
+and likewise for reductions, products, joins and gathers. The C compiler can then keep a whole iteration in registers.
 
 `plans.py` calls `merge_small_kernels` on each loop's body, and `kernels.py` calls `scalar_kernel` to write the C.
 
@@ -33,6 +33,7 @@ from minigrad.compiler.ir import Buffer, Op, Value
 from minigrad.graph.layouts import Layout
 from minigrad.ops import families
 from minigrad.ops.basics import MATMUL
+from minigrad.ops.data_movement import GATHER
 
 # A fused loop over at most this many elements is always written out, since vectors would do no better.
 TINY_LOOP_ELEMENTS = 4
@@ -48,13 +49,17 @@ def count_statements(op: Op) -> int:
     """Return about how many C statements it takes to write the op out element by element."""
     if op.family is families.CONTRACTION:
         return op.output.buffer.size * max(1, op.inputs[0].shape[-1])
-    elements_read = 0 if is_fusible(op) else sum(x.layout.size for x in op.inputs)
+    elements_read = 0 if is_fusible(op) or op.primitive is GATHER else sum(x.layout.size for x in op.inputs)
     return max(math.prod(full_shape(op)), op.output.buffer.size, elements_read)
 
 
-def _is_small(kernel: FusedKernel) -> bool:
-    """Return whether the kernel should be written out element by element."""
+def _is_small(kernel: FusedKernel, written: set[Buffer]) -> bool:
+    """Return whether the kernel should be written out element by element. The loop's body writes the `written`."""
     op = kernel.ops[0]
+    if op.primitive is GATHER and not op.attrs:
+        # C cannot index variables, so the table must be one that stays in memory.
+        table = op.inputs[0]
+        return 0 < op.output.buffer.size <= TINY_LOOP_ELEMENTS and table.layout.size > 0 and table.buffer not in written
     if is_fusible(op):
         sizes = list(map(count_statements, kernel.ops))
         if max(sizes) <= TINY_LOOP_ELEMENTS:
@@ -72,7 +77,8 @@ def merge_small_kernels(kernels: list[FusedKernel]) -> list[FusedKernel]:
     the latest stage at which it can run, and only the small kernels of one stage are merged. The result may be out of
     order. Each kernel's `successors` says what must follow it, and `find_regions` sorts the kernels by that.
     """
-    small = set(filter(_is_small, kernels))
+    written = {op.output.buffer for kernel in kernels for op in kernel.ops}
+    small = {kernel for kernel in kernels if _is_small(kernel, written)}
     # The last stage is 0, and earlier stages are negative. A small kernel may share the stage of a small successor.
     stage: dict[FusedKernel, int] = {}
     for kernel in reversed(kernels):
@@ -151,8 +157,22 @@ class _ScalarWriter:
             names = [self.variable(buffer, self.source.read(buffer_start, str(i))) for i in offsets.flat]
         return np.array(names, object).reshape(value.shape)
 
+    def gather(self, table: Value, *indices: Value) -> list[str]:
+        """Load the elements of `table[*indices]`, and return their variables."""
+        shape, strides, offset = table.layout
+        within_a_row = _element_offsets(Layout(shape[len(indices) :], strides[len(indices) :], offset))
+        table_start = Value(table.buffer, Layout.dense(()))
+        names = []
+        for position in zip(*(self.read(index).flat for index in indices)):
+            row = " + ".join(f"mg_wrap({i}, {size}) * {stride}" for i, size, stride in zip(position, shape, strides))
+            loads = [self.source.read(table_start, f"{row} + {element}") for element in within_a_row.flat]
+            names += [self.variable(table.buffer, load) for load in loads]
+        return names
+
     def compute(self, op: Op) -> list[str]:
         """Write the op's arithmetic, and return a variable or a literal for each element of its output."""
+        if op.primitive is GATHER:
+            return self.gather(*op.inputs)
         out = op.output
         inputs = list(map(self.read, op.inputs))
         zero = literal(0, out.dtype)
