@@ -17,6 +17,9 @@ from minigrad.core import Tensor, apply
 from minigrad.ops.basics import MATMUL
 from minigrad.ops.views import RESHAPE, TRANSPOSE, inverse_order
 
+# A matrix with this many rows or columns fills the processor's vector registers by itself.
+WIDE_ENOUGH = 16
+
 
 def broadcast_product(a: Tensor, b: Tensor, batch: tuple[int, ...]) -> Tensor:
     """Return `a @ b`, with batch axes folded where that pays. The operands' batch axes broadcast to `batch`."""
@@ -59,7 +62,10 @@ def _folding_pays(own: int, depth: int, other: int) -> bool:
 
     For each matrix of the batch, folding may copy that matrix and its result. It saves a pass over the shared matrix.
     """
-    return own == 1 or own * (depth + other) < depth * other
+    copied = own * (depth + other)
+    if own >= WIDE_ENOUGH:
+        copied *= 4  # the separate products are efficient already, so the copies must be cheap by comparison
+    return own == 1 or copied < depth * other
 
 
 def _as_matrices(
