@@ -21,6 +21,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from types import NoneType
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -61,6 +62,11 @@ def _refuse_backward(*args: object) -> NoReturn:
 _BEFORE_THE_ITERATION = Primitive("loop", families.OPAQUE, _refuse_backward, _refuse_backward)
 
 
+def loops_run_in_c() -> bool:
+    """Return whether a loop op that is applied now is meant for `mg.jit`, rather than for eager mode or an export."""
+    return getattr(current(), "loops_run_in_c", not current().values_known)
+
+
 class _BodyTracer(Tracer):
     """The tracer for one iteration. It may run in eager mode, or inside `vmap` or another tracer.
 
@@ -76,6 +82,7 @@ class _BodyTracer(Tracer):
         self.started_at = outer.started_at
         self.known_shapes = getattr(outer, "known_shapes", {})
         self.dependencies = getattr(outer, "dependencies", set())
+        self.loops_run_in_c = loops_run_in_c()
         self.captured: dict[Tensor, TracedArray] = {}  # the tensors from outside that the body has used
         self._outer_tensors: dict[Var, Tensor] = {}  # the tensor outside the loop that each input comes from
 
@@ -133,7 +140,9 @@ class _BodyTracer(Tracer):
 
     def pull_back(self, node: Node, grad: Tensor, derivative: Callable[[], Sequence[Any]]) -> Sequence[Any]:
         """Hide the backward sweep from any debugging tool lower on the stack, which would find no values to look at."""
-        return derivative()
+        # The tracer of `mg.jit` must still know which op the derivative belongs to: see `capture/origins.py`.
+        with getattr(self.rest, "in_derivative_of", nullcontext)(node):
+            return derivative()
 
     def per_example(self, draw: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
         """Return random numbers that differ between the examples of any `vmap` around the loop.
