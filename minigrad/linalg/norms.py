@@ -117,10 +117,9 @@ def _matrix_norm(x: Tensor, ord: float | str) -> Tensor:
         sizes = abs(x).sum(-2)
     else:
         sizes = abs(x).sum(-1)
-    if isinstance(ord, str):
+    if isinstance(ord, str) or not sizes.shape[-1]:  # any norm of an empty matrix is 0
         return sizes.sum(-1)
-    # The `inf` norm of the sizes is the largest of them, and the `-inf` norm is the smallest.
-    return _vector_norm(sizes, math.inf if ord > 0 else -math.inf, (sizes.ndim - 1,))
+    return sizes.max(-1) if ord > 0 else sizes.min(-1)
 
 
 def _vector_norm(x: Tensor, p: float, axes: tuple[int, ...]) -> Tensor:
