@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from benchmarks.sweep.measure import CASES, CONTENDERS
 
 # The contenders take turns after this many cases, since a machine's speed drifts within minutes.
 CASES_IN_A_TURN = 40
+TRIES_FOR_A_PEER = 6
 # Each comparison has a title, one of minigrad's modes, and the peers of which the fastest counts.
 COMPARISONS = [
     ("compiled, over the faster of JAX and PyTorch", "minigrad-jit", ("jax-jit", "torch")),
@@ -39,17 +40,26 @@ class Result(NamedTuple):
         return min(self.microseconds[peer] for peer in peers if peer in self.microseconds) / self.microseconds[ours]
 
 
+def measure(contender: str, names: list[str], sizes: Sizes, dtype: str) -> list[dict[str, Any]]:
+    """Return the figures of one contender, from a process of its own. A peer gets a few tries, since JAX can hang."""
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
+    figures: list[dict[str, Any]] = []
+    for _ in range(1 if contender.startswith("minigrad") else TRIES_FOR_A_PEER):
+        left = names[names.index(figures[-1]["name"]) + 1 :] if figures else names
+        command = [sys.executable, "-m", "benchmarks.sweep.measure", contender, dtype, json.dumps(sizes), *left]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        figures += map(json.loads, done.stdout.splitlines())
+        if done.returncode == 0:
+            return figures
+    raise SystemExit(f"{contender} failed:\n{done.stderr}")
+
+
 def race(names: list[str], size: str, sizes: Sizes, dtype: str, rounds: int) -> list[Result]:
     """Time some cases with each contender, and check that all the contenders get the same numbers."""
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
     times: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in names}
     summaries: dict[str, dict[str, list[float]]] = {name: {} for name in names}
     for contender in [*CONTENDERS] * rounds:
-        command = [sys.executable, "-m", "benchmarks.sweep.measure", contender, dtype, json.dumps(sizes), *names]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        if done.returncode:
-            raise SystemExit(f"{contender} failed:\n{done.stderr}")
-        for figures in map(json.loads, done.stdout.splitlines()):
+        for figures in measure(contender, names, sizes, dtype):
             times[figures["name"]][contender].append(figures["us"])
             summaries[figures["name"]][contender] = figures["summary"]
     for name, found in summaries.items():

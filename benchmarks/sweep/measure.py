@@ -6,6 +6,7 @@ that computes the loss and all its gradients.
 
 from __future__ import annotations
 
+import faulthandler
 import json
 import statistics
 import sys
@@ -19,10 +20,13 @@ import numpy as np
 import minigrad as mg
 from benchmarks.sweep import in_minigrad, layers, ops, programs
 from benchmarks.sweep.cases import Case, Sizes
+from minigrad.eager.factorisations import kept_factors
 
 CASES = {case.name: case for case in (*ops.CASES, *layers.CASES, *programs.CASES)}
 # Steps are timed in bursts of at least this many seconds, and a case's time is the median of this many bursts.
 BURST_SECONDS, BURSTS = 0.003, 9
+# The process ends if a case takes this long. JAX sometimes deadlocks on a batch of factorisations.
+MOST_SECONDS_FOR_A_CASE = 45
 
 Step = Callable[[], Sequence[Any]]  # returns the loss, and then the gradients
 
@@ -49,6 +53,7 @@ def with_minigrad(case: Case, sizes: Sizes, dtype: str, compiles: bool = False, 
     weights = mg.tensor(_weights_like(function(*layer, *inputs).shape, dtype))
 
     def step(weights: mg.Tensor, *inputs: mg.Tensor) -> list[mg.Tensor]:
+        kept_factors.clear()  # or else eager mode would use the last step's factors, since the inputs never change
         loss = (function(*layer, *inputs) * weights).sum()
         if not loss.requires_grad:
             return [loss]
@@ -142,6 +147,7 @@ def microseconds(step: Step) -> float:
 
 def main(contender: str, dtype: str, sizes: str, *names: str) -> None:
     for name in names:
+        faulthandler.dump_traceback_later(MOST_SECONDS_FOR_A_CASE, exit=True)
         step = CONTENDERS[contender](CASES[name], json.loads(sizes), dtype)
         if step:
             print(json.dumps({"name": name, "summary": summary(step), "us": microseconds(step)}), flush=True)

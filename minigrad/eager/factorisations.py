@@ -100,7 +100,7 @@ class _Kept(NamedTuple):
 
 
 # By the stage, and the input's address, shape and strides. The latest entry is at the end.
-_kept: dict[tuple[object, ...], _Kept] = {}
+kept_factors: dict[tuple[object, ...], _Kept] = {}
 
 
 def _aligned_doubles(size: int) -> Array:
@@ -138,7 +138,7 @@ def _factors_of(library: JobLibrary, stage: str, a: Array) -> Array:
     key = stage, address_of(a), a.shape, a.strides, a.dtype
     # The factors of a triangle are only a copy of it, which is as quick to make again as to check.
     may_keep = stage != "triangle" and a.size <= _LARGEST_KEPT
-    kept = _kept.get(key) if may_keep else None
+    kept = kept_factors.get(key) if may_keep else None
     if kept is not None and (kept.matrices == a).all():
         return kept.factors
 
@@ -146,9 +146,9 @@ def _factors_of(library: JobLibrary, stage: str, a: Array) -> Array:
     factors = _aligned_doubles(math.prod(shape)).reshape(shape)
     _run_job(library, stage, [a], factors, None)
     if may_keep:
-        _kept[key] = _Kept(a.copy(), factors, weakref.ref(root_array(a), partial(_kept.pop, key)))
-        for old_key in list(_kept)[:-_MOST_KEPT]:
-            _kept.pop(old_key, None)
+        kept_factors[key] = _Kept(a.copy(), factors, weakref.ref(root_array(a), partial(kept_factors.pop, key)))
+        for old_key in list(kept_factors)[:-_MOST_KEPT]:
+            kept_factors.pop(old_key, None)
     return factors
 
 

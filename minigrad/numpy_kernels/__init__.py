@@ -37,7 +37,7 @@ from minigrad.numpy_kernels import (
     pools,
     products_of_many,
     rows,
-)  # noqa: F401
+)
 
 # `updates` registers the kernel for `assignments_of`, the function in `optim/rule_calls.py`. It is imported only when
 # that kernel is looked up, because it imports `minigrad.optim`, which should load only when it is used.

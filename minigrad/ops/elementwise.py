@@ -68,9 +68,6 @@ def elementwise(
     )
 
 
-run_on_kernel_if_large = None
-
-
 def unary(
     name: str, doc: str, *kernel_and_rules: Any, floating: bool = True, bools: bool = True, **fields: Any
 ) -> Unary:

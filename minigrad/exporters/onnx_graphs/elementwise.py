@@ -143,6 +143,20 @@ def _power(base: Value, exponent: Value, whole_exponent: int | None = None) -> V
     return result
 
 
+def _left_shift(x: Value, places: Value) -> Value:
+    """Return `x << places` as a product that wraps round, since ONNX's BitShift takes no signed integers."""
+    return x * _power(constant(2, x.dtype), places)
+
+
+def _right_shift(x: Value, places: Value) -> Value:
+    """Return `x >> places` as a quotient that is rounded down."""
+    two = constant(2, x.dtype)
+    most = np.iinfo(x.dtype).max.bit_length() - 1  # the exponent of the largest power of two that the dtype holds
+    shifted, _ = _divmod(x, _power(two, op("Min", places, most)))
+    # After `most` places a single bit of the number is left, and one more place leaves only the sign.
+    return where(places > most, _divmod(shifted, two)[0], shifted)
+
+
 def _native_for(kind: str, dtypes: str, otherwise: Callable[[Value], Value] = lambda x: x) -> Callable[[Value], Value]:
     """Return a translator that uses the ONNX op `kind` for the listed dtypes, and `otherwise` for all others.
 
@@ -173,6 +187,8 @@ TRANSLATORS: dict[str, Callable[..., Value]] = {
     "bitwise_and": Value.__and__,
     "bitwise_or": Value.__or__,
     "bitwise_xor": Value.__xor__,
+    "left_shift": _left_shift,
+    "right_shift": _right_shift,
     "isfinite": lambda x: abs(x) < np.inf if x.dtype.kind == "f" else x.equals(x),
     "where": where,
     # `tie` says how two equal inputs share the gradient, which does not affect the result.
