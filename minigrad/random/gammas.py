@@ -20,6 +20,8 @@ The functions take `log_z` rather than `z`, because for a small `a` a draw can b
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from minigrad.core import DType, Tensor, apply, no_grad
@@ -44,14 +46,18 @@ _NODES = 32
 _DEPTH = 36
 
 
-def _series_terms(a: Tensor, log_z: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the terms `z**k / (a (a + 1) ... (a + k))` of the power series, and the factors `1 / (a + k)` in them.
+def _series_terms(a: Tensor, log_z: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each term `z**k / (a (a + 1) ... (a + k))` of the power series, with the sum `1 / a + ... + 1 / (a + k)`.
 
-    The inputs have a last axis of size 1, along which `k` runs in the results. The results hold only for z < 1.
+    The terms hold only for z < 1. They are written out one by one, so that compiled code keeps them in registers.
     """
-    z = where(log_z < 0, log_z, 0).exp()
-    inverses = 1 / (a + np.arange(_TERMS))
-    return (where(np.arange(_TERMS) > 0, z, 1) * inverses).cumprod(-1), inverses
+    z = log_z.clip(max=0).exp()
+    term = inverse_sum = 1 / a
+    yield term, inverse_sum
+    for k in range(1, _TERMS):
+        inverse = 1 / (a + k)
+        term, inverse_sum = term * (z * inverse), inverse_sum + inverse
+        yield term, inverse_sum
 
 
 def _quadrature_terms(a: Tensor, log_z: Tensor, is_upper: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,7 +91,7 @@ def standard_gamma_cdf(a: Tensor, log_z: Tensor) -> Tensor:
     z = log_z.exp()
     # Both branches are `log(factor)`. For a large `a`, `log_gamma_term` avoids subtracting large, nearly equal terms.
     factor = where(a > LARGE, log_gamma_term(a, z), a * log_z - z - lgamma(a)).exp()
-    by_series = factor * _series_terms(a, log_z)[0].sum(-1, keepdims=True)
+    by_series = factor * sum(term for term, _ in _series_terms(a, log_z))
     # This is 1 minus the upper tail, or else 0 minus the lower tail's negative integral.
     by_quadrature = is_upper - factor * _quadrature_terms(a, log_z, is_upper)[1].sum(-1, keepdims=True)
     return where(log_z < 0, by_series, by_quadrature)[..., 0]
@@ -101,12 +107,23 @@ def _log_quantile_slope(a: Tensor, log_z: Tensor) -> Tensor:
     """
     a, log_z = a[..., None], log_z[..., None]
     mean_log = digamma(a)
-    terms, inverses = _series_terms(a, log_z)
-    by_series = (terms * (mean_log + inverses.cumsum(-1) - log_z)).sum(-1)
+    by_series = sum(term * (mean_log + inverse_sum - log_z) for term, inverse_sum in _series_terms(a, log_z))
     excess = where(log_z < 0, 0, log_z) - mean_log
     # `excess + s` is `log t - digamma(a)`. The integral runs to the side where that keeps its sign, so no terms cancel.
     s, terms = _quadrature_terms(a, log_z, excess > 0)
-    return where(log_z[..., 0] < 0, by_series, ((excess + s) * terms).sum(-1))
+    by_quadrature = ((excess + s) * terms).sum(-1, keepdims=True)
+    # Reusing the test `log_z < 0` would make an earlier kernel store it, and storing bytes slows that loop's compile.
+    return where(log_z >= 0, by_quadrature, by_series)[..., 0]
+
+
+def _slope_sampler(noise: Noise, a: Tensor, log_z: Tensor) -> list[Tensor]:
+    """`_log_quantile_slope` as a sampler that takes no noise, so that eager mode can run it as one kernel."""
+    return [_log_quantile_slope(a, log_z)]
+
+
+def _quantile_rule(g: Tensor, out: Tensor, a: Tensor, log_z: Tensor) -> Tensor:
+    (slope,) = sample(_slope_sampler, out.shape, out.device, a, out, tries=_TRIES)
+    return chain(g, slope)
 
 
 # This op attaches the implicit gradient to a draw. Its inputs are `a` and `log_z`, and its result is just `log_z`,
@@ -115,7 +132,7 @@ def _log_quantile_slope(a: Tensor, log_z: Tensor) -> Tensor:
 GAMMA_QUANTILE = elementwise(
     "gamma_quantile",
     "{1}",
-    lambda g, out, a, log_z: chain(g, _log_quantile_slope(a, out)),
+    _quantile_rule,
     lambda g, out, a, log_z: None,
     forward=lambda xp, a, log_z: xp.broadcast_to(log_z, np.broadcast_shapes(a.shape, log_z.shape)).copy(),
 )

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
-from minigrad.core import Device, Tensor, apply
+from minigrad.core import Device, Tensor, apply, mode
 from minigrad.core.arrays import MANY_ELEMENTS
 from minigrad.core.kernel_registry import ON_DEMAND, kernel_for, may_use_kernels
 from minigrad.core.modes import using
@@ -82,7 +82,7 @@ def sample(
         if _is_drawing_once.get() and size < _ELEMENTS_WORTH_A_COMPILE:
             with using(use_kernels=False):
                 return sampler(Noise(shape, device), *parameters, **options)
-        if not any(x.requires_grad for x in parameters):
+        if not (mode.grad and any(x.requires_grad for x in parameters)):
             draws = kernel_for(sample, "numpy")(sampler, shape, parameters, options)
             if draws is not None:  # a kernel may decline the call
                 return draws

@@ -62,3 +62,15 @@ def test_reserved_tries_are_the_bits_that_would_have_been_drawn_even_under_vmap(
         results.append(run(mg.vmap(mg.vmap(function)))(mg.zeros((2, 5))))
     for got, expected in zip(*results):
         assert_same(got, expected.numpy())
+
+
+def test_the_kernel_for_the_gradient_of_gamma_draws_matches_the_definition():
+    a = mg.tensor(np.geomspace(0.01, 100, 9001), requires_grad=True)
+
+    def gradient():
+        mg.seed(0)
+        return random.gamma(a, dtype="float64").sum().backward()[a]
+
+    with mg.definitions_only():
+        expected = gradient()
+    np.testing.assert_allclose(gradient().numpy(), expected.numpy(), 1e-9)
