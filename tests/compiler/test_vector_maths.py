@@ -151,7 +151,8 @@ def everything(x, y):
     unary = [getattr(mg, name) for name in UNARY] + list(SPECIAL.values())
     return [f(x) for f in unary], [getattr(mg, name)(x, y) for name in BINARY], mg.random.poisson([0.5, 31, 32, 1e15])
 with np.errstate(all="ignore"):
-    mg.jit(lambda both: [everything(*pair) for pair in both])([list(map(mg.tensor, pairs(dtype, 20))) for dtype in DTYPES])
+    both_types = [list(map(mg.tensor, pairs(dtype, 20))) for dtype in DTYPES]
+    mg.jit(lambda both: [everything(*pair) for pair in both])(both_types)
 """
 
 

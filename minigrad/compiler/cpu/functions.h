@@ -1,7 +1,7 @@
 /* More maths functions that can be vectorised: log1p and expm1 in float32, and those two with exp, log and tanh in
    float64. They build on exponentials.h, which explains the method and defines MG_ROUNDER and MG_MAD, a multiply-add
    for floats. The macros at the end of this file make the generated kernels call these functions in place of the C
-   maths library. The less common functions are in the folder maths/, and only the programs that use them include them. */
+   maths library. The less common functions are in the folder maths/, and a program includes only those it uses. */
 
 /* MG_FMA(a, b, c) is a * b + c, like MG_MAD, but it takes doubles as well as floats. MG_IF_FMA gives its first argument
    if that is one fused instruction, and otherwise its second. */

@@ -3,7 +3,7 @@
 
    For floats, both operators start from r = fmod(a, b), the remainder that has the sign of a. Then (a - r) / b is the
    quotient rounded towards zero. It would be a whole number but for rounding errors, so the last step takes the nearest
-   whole number. The steps after fmod are separate functions with no branches, so that a vectorised loop can use them. */
+   whole number. The steps after fmod are functions with no branches, so that a vectorised loop can use them. */
 #define MG_FLOAT_DIVISION(T)                                                                                  \
     MG_INLINE int mg_has_other_sign_##T(T r, T b) { return (r != 0) & ((r < 0) != (b < 0)); }                 \
     MG_INLINE T mg_remainder_from_fmod_##T(T b, T r) {                                                        \

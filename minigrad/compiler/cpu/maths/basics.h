@@ -22,7 +22,7 @@
 #define MG_PART(name, index) TYPED(mg_##name##_parts)[index]
 #define MG_POLYNOMIAL(name, x) \
     TYPED(mg_polynomial)(x, TYPED(mg_##name##_terms), sizeof TYPED(mg_##name##_terms) / sizeof(T))
-/* Unrolls a loop whose count is a constant after inlining. Clang must be given no limit, or it would unroll too early. */
+/* Unrolls a loop whose count is a constant after inlining. Clang gets no limit, or it would unroll too early. */
 #ifdef __clang__
 #pragma clang diagnostic ignored "-Wpass-failed"
 #define MG_UNROLL_FULLY _Pragma("clang loop unroll(full)")
@@ -38,7 +38,7 @@ typedef struct { _Alignas(32) T high; T low; } TYPED(mg_parts);
 /* Evaluates a polynomial by Horner's method. The loops must be unrolled, or the loop around them is not vectorised.
 
    Each step of that method waits for the step before. So in a long polynomial, the higher terms are summed as two
-   independent halves, the even terms and the odd. The lowest terms decide the accuracy, and are always summed in turn. */
+   independent halves, the even terms and the odd. The lowest terms decide the accuracy, and are summed in turn. */
 MG_INLINE T TYPED(mg_polynomial)(T x, const T *terms, int count) {
     int next = count - 2;
     T total = terms[count - 1];
