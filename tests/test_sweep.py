@@ -33,7 +33,7 @@ NOT_TIMED = {
 # The ops that no case applies in so many words, by the reason.
 NOT_APPLIED = {
     "they need a second device": {"transfer"},
-    "only a large call in eager mode applies them": {"fused", "recurrence"},
+    "eager mode applies them only to reach a kernel": {"fused", "recurrence", "two_norm"},
 }
 
 

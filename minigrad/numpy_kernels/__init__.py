@@ -21,13 +21,13 @@ The files, in reading order:
 - `elements.py` has GELU, the derivatives of ReLU and tanh, and normal random numbers.
 - `rows.py` has the linear layer, softmax and attention.
 - `losses.py` has cross-entropy, `norms.py` has the normalisation layers, and `extremes.py` has argmax and argmin.
-- `products_of_many.py` has the derivatives of `prod` and `cumprod`.
+- `products_of_many.py` has the derivatives of `prod` and `cumprod`, and `lengths.py` has the usual norm.
 - `pools.py` has pooling, and `convolutions.py` has convolution and its transpose.
 - `flat_programs.py` turns an optimizer's update rule into NumPy calls, with which `updates.py` takes a whole step.
 """
 
 from minigrad.core.kernel_registry import ON_DEMAND
-from minigrad.numpy_kernels import (
+from minigrad.numpy_kernels import (  # noqa: F401
     convolutions,
     elements,
     extremes,

@@ -170,9 +170,9 @@ def test_eager_mode_factorises_again_after_a_write_and_frees_the_factors():
     for _ in range(2):
         assert_close(a @ linalg.solve(a, b), b)
         a[3, 4] += 1
-    count = len(factorisations._kept)
+    count = len(factorisations.kept_factors)
     del a
-    assert len(factorisations._kept) == count - 1
+    assert len(factorisations.kept_factors) == count - 1
 
 
 @pytest.mark.parametrize("transform", [mg.jit, lambda function: function], ids=["compiled", "eager"])

@@ -7,6 +7,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, optim
+from minigrad.compiler.cpu import blocked_kernels
 from minigrad.core.kernel_registry import COMPILED_KERNELS
 from minigrad.eager import cache
 from minigrad.nn import functional as F
@@ -67,6 +68,9 @@ LAYER_CASES += [pytest.param(name, "float64", marks=pytest.mark.slow) for name i
 
 def test_every_op_with_a_forward_kernel_has_a_case():
     with_tests_of_their_own = {"recurrence", "attention", "masked_attention", "gaussian", "nextafter"}
+    with_tests_of_their_own |= {
+        op.name for op in COMPILED_KERNELS if op.name in (*blocked_kernels.HEADERS, "cofactors")
+    }
     tested = {op for op, *_ in LAYERS.values()} | with_tests_of_their_own
     assert tested == {op.name for op in COMPILED_KERNELS if COMPILED_KERNELS[op].forward}
 
