@@ -155,4 +155,7 @@ def _is_worth_packing(a: Value, b: Value, is_often_read: bool) -> bool:
     size = b.layout.size * b.dtype.itemsize
     pays = size > 0 and (size <= CACHED_MATRIX_BYTES or is_often_read)
     is_transposed = a.layout.strides[-1] not in (0, 1)  # a stride of 0 is that of a broadcast axis
-    return len(b.shape) == 2 and pays and not is_transposed
+    # A small row-major temporary, such as a weight that a loop carries, is aligned, and is read as quickly in place.
+    is_aligned = (b.buffer.parent or b.buffer).kind is Kind.TEMPORARY and b.is_whole and not b.buffer.counter_stride
+    reads_well = is_aligned and size <= 32 * 1024 and b.shape[-1] % STRIP_COLUMNS == 0 and a.shape[-2] >= b.shape[-1]
+    return len(b.shape) == 2 and pays and not is_transposed and not reads_well
