@@ -252,10 +252,14 @@ def test_a_weight_in_a_branch_that_no_example_takes_is_treated_alike_in_both_for
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("compiler", "flags"), [("clang", ""), ("gcc", "-march=x86-64"), ("gcc", "-march=haswell")])
 @pytest.mark.parametrize("form", ["per example"], indirect=True)
-def test_the_workers_with_clang(form, monkeypatch):
-    program_path("clang")
-    monkeypatch.setenv("CC", "clang")
+def test_the_workers_with_other_compilers_and_targets(compiler, flags, form, monkeypatch):
+    program_path(compiler)
+    if flags and (os.uname().machine != "x86_64" or "avx2" not in toolchain._processor()):
+        pytest.skip(f"{flags} cannot run here")
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("MINIGRAD_CFLAGS", flags)
     check_powers_and_their_derivatives()
 
 
