@@ -204,7 +204,7 @@ class FunctionToExport:
 class _ExportTracer(LocatingTracer):
     """A tracer that refuses whatever would need Python while the file runs."""
 
-    loops_run_in_c = False  # the file may be for ONNX, which is quicker on a whole batch than on one example at a time
+    is_exporting = True  # ops that choose a method by their sizes must then take one that suits every batch size
 
     def refuse_while_tracing(self, action: str, cure: str) -> NoReturn:
         """Refuse an action that needs a tensor's value in Python, such as `.item()`."""
