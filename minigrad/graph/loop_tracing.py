@@ -64,6 +64,8 @@ _BEFORE_THE_ITERATION = Primitive("loop", families.OPAQUE, _refuse_backward, _re
 
 def loops_run_in_c() -> bool:
     """Return whether a loop op that is applied now is meant for `mg.jit`, rather than for eager mode or an export."""
+    if getattr(current(), "is_exporting", False):
+        return False
     return getattr(current(), "loops_run_in_c", not current().values_known)
 
 

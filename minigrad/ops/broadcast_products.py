@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 
-from minigrad.core import Tensor, apply
+from minigrad.core import Tensor, apply, current
 from minigrad.ops.basics import MATMUL
 from minigrad.ops.views import RESHAPE, TRANSPOSE, inverse_order
 
@@ -23,6 +23,8 @@ WIDE_ENOUGH = 16
 
 def broadcast_product(a: Tensor, b: Tensor, batch: tuple[int, ...]) -> Tensor:
     """Return `a @ b`, with batch axes folded where that pays. The operands' batch axes broadcast to `batch`."""
+    if getattr(current(), "is_exporting", False):  # an exported file may need the same ops for every batch size
+        return apply(MATMUL, a, b)
     rows, depth = a.shape[-2:]
     columns = b.shape[-1]
     a_shape, b_shape = ((1,) * (len(batch) + 2 - x.ndim) + x.shape for x in (a, b))
