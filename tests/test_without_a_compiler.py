@@ -3,6 +3,7 @@
 `make test-browser` runs this file in Pyodide. Elsewhere it runs with the browser's limits imitated.
 """
 
+import platform
 import subprocess
 import sys
 import threading
@@ -27,6 +28,7 @@ def _as_in_a_browser(monkeypatch):
     def refuse(*args, **kwargs):
         pytest.fail("A browser has no threads and no processes.")
 
+    platform.platform(terse=True)  # outside a browser this starts a process, and keeps the answer for the self-check
     for name, module in list(sys.modules.items()):
         if name.startswith("minigrad") and "IN_A_BROWSER" in vars(module):
             monkeypatch.setattr(module, "IN_A_BROWSER", True)

@@ -43,7 +43,7 @@ def compute(primitive: Primitive, device: Device, arrays: Sequence[Array], attrs
     else:
         for x in arrays:
             if x.size >= MANY_ELEMENTS:
-                data = _from_compiled_kernel(primitive, arrays, attrs)
+                data = from_compiled_kernel(primitive, arrays, attrs)
                 if data is not None:
                     return data
                 break
@@ -56,7 +56,7 @@ def compute(primitive: Primitive, device: Device, arrays: Sequence[Array], attrs
     return dense(device, data)
 
 
-def _from_compiled_kernel(primitive: Primitive, arrays: Sequence[Array], attrs: Attrs) -> Array | None:
+def from_compiled_kernel(primitive: Primitive, arrays: Sequence[Array], attrs: Attrs) -> Array | None:
     """Return the result from the kernel that `eager/routes.py` gives the op's family, or `None` if it declines."""
     kernel = primitive.family.kernels.get("eager")
     return kernel(primitive, arrays, attrs) if kernel and mode.use_kernels else None

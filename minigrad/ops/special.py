@@ -14,7 +14,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from minigrad.core import Array, ArrayModule, Primitive, Tensor, float64
+from minigrad.core import PRIMITIVES, Array, ArrayModule, Primitive, Tensor, float64
+from minigrad.core.arrays import from_compiled_kernel
 from minigrad.ops.elementwise import Unary, chain, elementwise, run, unary
 from minigrad.ops.exponentials import exp
 from minigrad.ops.operands import TensorLike
@@ -26,6 +27,8 @@ _ERF_STEPS = 128
 _ERF_LIMIT = 6
 # Above about this argument, lgamma is too large for float64.
 _LGAMMA_OVERFLOWS = 2.5e305
+# These functions are slow on NumPy, so a compiled kernel pays from fewer elements than it does for other ops.
+_ELEMENTS_WORTH_A_KERNEL = 4096
 
 
 @functools.cache
@@ -157,27 +160,40 @@ def _lgamma(xp: ArrayModule, x: Array) -> Array:
     return out.astype(x.dtype)
 
 
+def _unless_compiled(name: str, forward: Callable[..., Array]) -> Callable[..., Array]:
+    """Return a forward function for the op of this name, which calls `forward` only if no kernel takes the call."""
+
+    def choose(xp: ArrayModule, x: Array, **attrs: int) -> Array:
+        if xp is np and x.size >= _ELEMENTS_WORTH_A_KERNEL:
+            out = from_compiled_kernel(PRIMITIVES[name], [x], attrs)
+            if out is not None:
+                return out
+        return forward(xp, x, **attrs)
+
+    return choose
+
+
 _ERF_SLOPE = 2 / math.sqrt(math.pi)  # the slope of erf at 0
 erf: Unary = unary(
     "erf",
     "Return the error function, which rises from -1 to 1. The slope is `2 / sqrt(pi) * exp(-x ** 2)`.",
     "erf({0})",
     lambda g, out, x: chain(g, _ERF_SLOPE * exp(-x * x)),
-    forward=_erf,
+    forward=_unless_compiled("erf", _erf),
 )
 erfc: Unary = unary(
     "erfc",
     "Return `1 - erf(x)`, without the loss of digits that the subtraction would cause for large `x`.",
     "erfc({0})",
     lambda g, out, x: chain(g, -_ERF_SLOPE * exp(-x * x)),
-    forward=_erfc,
+    forward=_unless_compiled("erfc", _erfc),
 )
 erfinv: Unary = unary(
     "erfinv",
     "Return the inverse of `mg.erf`. It is infinite at -1 and 1, and NaN beyond them.",
     "mg_erfinv({0})",
     lambda g, out, x: chain(g, exp(out * out) / _ERF_SLOPE),  # 1 / (the slope of erf at `out`)
-    forward=_erfinv,
+    forward=_unless_compiled("erfinv", _erfinv),
     reads_inputs=False,
 )
 lgamma: Unary = unary(
@@ -185,14 +201,14 @@ lgamma: Unary = unary(
     "Return `log(abs(gamma(x)))`, so that `lgamma(n + 1)` is the logarithm of n factorial. The slope is `mg.digamma`.",
     "lgamma({0})",
     lambda g, out, x: chain(g, digamma(x)),
-    forward=_lgamma,
+    forward=_unless_compiled("lgamma", _lgamma),
 )
 # Derivative number `order` of digamma. Its own derivative is the next order, so lgamma has derivatives of every order.
 POLYGAMMA: Primitive = elementwise(
     "polygamma",
     "mg_polygamma({0}, {order})",
     lambda g, out, x, order: chain(g, run(POLYGAMMA, x, order=order + 1)),
-    forward=_polygamma,
+    forward=_unless_compiled("polygamma", _polygamma),
 )
 
 

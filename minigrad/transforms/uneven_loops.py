@@ -34,9 +34,11 @@ FUNCTION_CYCLES = 40
 VECTOR_BYTES = 32  # the size of a typical vector register
 # The names of such functions in an op's C expression. Others, such as fabs and sqrt, are single instructions.
 _SLOW_FUNCTIONS = re.compile("exp|log|pow|sin|cos|tan|erf|gamma")
-# The compiler writes C for these factorisations, up to this size. NumPy would be slow on one small matrix at a time.
-FACTORISATIONS_IN_C = ("solve", "cholesky", "det", "det_sign", "log_det", "cofactors")
-MAX_MATRIX_ROWS = 24
+# The compiler writes C for these factorisations. NumPy, which runs the others, would be slow on one matrix at a time.
+FACTORISATIONS_IN_C = (
+    *("solve", "solve_lower", "solve_upper", "inv", "det", "det_sign", "log_det", "cofactors"),
+    *("cholesky", "qr", "pinv", "rank", "matrix_exp", "matrix_exp_derivative"),
+)
 
 
 def is_quicker_per_example(loop: Loop, mapped: Sequence[bool], examples: int, gradient_size: int) -> bool:
@@ -93,7 +95,7 @@ def _stays_in_compiled_code(body: Graph) -> bool:
 def _runs_in_c(call: Call) -> bool:
     family = call.primitive.family
     if family is families.MATRIX:
-        return call.primitive.name in FACTORISATIONS_IN_C and call.inputs[0].shape[-1] <= MAX_MATRIX_ROWS
+        return call.primitive.name in FACTORISATIONS_IN_C
     if family is families.CONTRACTION:
         return call.outputs[0].dtype.kind == "f"
     return family is not families.OPAQUE and call.primitive is not CALL_SCHEDULE

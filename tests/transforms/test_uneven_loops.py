@@ -135,7 +135,7 @@ def test_the_form_follows_from_the_ops_and_their_shapes():
     assert not runs_per_example(mg.vmap(lambda x: mg.cond(x > 1, mg.negative, mg.square, x)), x)
 
 
-@pytest.mark.parametrize("rows", [2, 24, 25])
+@pytest.mark.parametrize("rows", [2, 25])
 @pytest.mark.parametrize("name", ["inv", "cholesky", "det", "pinv", "eigvalsh", "matrix_exp"])
 @pytest.mark.parametrize("form", ["per example"], indirect=True)
 def test_no_example_returns_to_numpy_on_its_own(name, rows, form):
@@ -145,6 +145,27 @@ def test_no_example_returns_to_numpy_on_its_own(name, rows, form):
     matrices = np.stack([np.eye(rows)] * 3)
     source = mg.jit(mg.vmap(shrink)).source(matrices)
     assert not ("through NumPy" in source and runs_per_example(mg.vmap(shrink), matrices))
+
+
+@pytest.mark.parametrize("rows", [3, 13, 70])
+@pytest.mark.parametrize("form", ["per example"], indirect=True)
+def test_workers_factorise_without_sharing_memory(rows, form):
+    def advance(linalg, a):
+        root = linalg.cholesky(a @ a.T)
+        return a + 0.01 * (linalg.inv(root) + linalg.pinv(a) + abs(linalg.qr(a)[1]))
+
+    def repeat(a, n):
+        return mg.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, advance(mg.linalg, c[1])), (0, a))[1]
+
+    rng = np.random.default_rng(0)
+    a, n = np.eye(rows) + rng.normal(0, 0.02, (30, rows, rows)), rng.integers(1, 4, 30)
+    expected = a.copy()
+    for i in range(30):
+        for _ in range(n[i]):
+            expected[i] = advance(np.linalg, expected[i])
+    mapped = mg.jit(mg.vmap(repeat))
+    assert ON_WORKERS in mapped.source(a, n)
+    np.testing.assert_allclose(mapped(a, n).numpy(), expected, atol=1e-12)
 
 
 def test_random_draws_are_those_of_eager_mode(form):

@@ -22,18 +22,20 @@ The files, in reading order:
 
 1. Replacing ops while the graph is lowered: `convolution.py` and `attention.py` call handwritten C through
    `handwritten_kernels.py`, and `inner_indices.py` reorders gathers and scatters.
-2. Passes that rewrite ops: `product_into_loop.py`, `merge_weight_gradients.py` and `packing.py`.
-3. Making the plan: `plans.py` drives `parallel_loops.py`, `fuse_concat.py`, `in_place_carries.py` and
-   `scalarisation.py`, and then `tiling.py`, `regions.py` and `region_tiles.py`. `plan_text.py` prints a plan.
+2. Passes that rewrite ops: `product_into_loop.py`, `merge_weight_gradients.py`, `packing.py` and
+   `cache_conflicts.py`.
+3. Making the plan: `plans.py` drives `parallel_loops.py`, `independent_loops.py`, `fuse_concat.py`,
+   `in_place_carries.py` and `scalarisation.py`, and then `tiling.py`, `regions.py` and `region_tiles.py`.
+   `plan_text.py` prints a plan.
 4. Writing C: `kernels.py`, `fused_loops.py`, `running_totals.py`, `range_checks.py`, `factorisations.py` and
    `sorting.py` write single kernels, and `emit.py` puts the whole file together. `vector_maths.py` makes fused loops
    call the functions in `maths/`, and `blocked_kernels.py` calls the larger factorisations.
 5. Running it: `program.py` calls the compiled code, `threads.py` and `pool.c` provide the threads, and `bridge.py` and
    `bridge.c` do in C the work that Python would do around each call.
-6. Handwritten headers that are pasted into the generated file: `prelude.h`, `lanes.h`, `calls.h` and `timers.h` are
-   support code. `exponentials.h`, `functions.h` and `maths/` hold vectorised maths. `matrices.h` holds the small
-   factorisations, and `blocks.h` and `blocked_*.h` hold the larger ones. `matmul.h` holds the matrix product, on which
-   `convolution.h`, `winograd.h` and `attention.h` build.
+6. Handwritten headers that are pasted into the generated file: `prelude.h`, `lanes.h`, `calls.h`, `workers.h` and
+   `timers.h` are support code. `exponentials.h`, `functions.h` and `maths/` hold vectorised maths. `matrices.h` holds
+   the small factorisations, and `blocks.h` and `blocked_*.h` hold the larger ones. `matmul.h` holds the matrix product,
+   on which `convolution.h`, `winograd.h` and `attention.h` build.
 
 `sizes.py` has two small functions for rounding up, which several of these files use.
 """
