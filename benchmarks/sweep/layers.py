@@ -138,11 +138,15 @@ DENSE_AND_SEQUENCES = [
 ]
 
 
-def _density(name: str, value: Input, *parameters: Input | str) -> Case:
-    """Return the case that makes a distribution and takes the logarithm of its density."""
-    return Case(
-        f"{name}.log_prob", lambda lib, x, *given: getattr(lib.D, name)(*given).log_prob(x), fixed(value), *parameters
-    )
+class _Density(Case):
+    """The case that makes a distribution and takes the logarithm of its density."""
+
+    def __init__(self, name: str, value: Input, *parameters: Input | str) -> None:
+        super().__init__(f"{name}.log_prob", f"D.{name}", fixed(value), *parameters)
+
+    def bound_to(self, lib: Any) -> Callable[..., Any]:
+        family = super().bound_to(lib)
+        return lambda x, *parameters: family(*parameters).log_prob(x)
 
 
 def _mixture(lib: Any, x: Any, logits: Any, means: Any, scales: Any) -> Any:
@@ -158,16 +162,16 @@ _COINS = Input(GRID, lambda rng, shape, sizes: rng.integers(2, size=shape) * 1.0
 _COUNTS = Input(GRID, lambda rng, shape, sizes: rng.poisson(3, shape) * 1.0)
 _SHARES = Input(GRID, lambda rng, shape, sizes: rng.dirichlet([5] * shape[1], shape[0]))
 DISTRIBUTIONS = [
-    *(_density(name, normal(GRID), GRID, _POSITIVE) for name in ("Normal", "Laplace")),
-    _density("Bernoulli", _COINS, fraction(GRID)),
-    _density("Beta", fraction(GRID), _POSITIVE, _POSITIVE),
-    _density("Dirichlet", _SHARES, _POSITIVE),
-    _density("Exponential", _POSITIVE, _POSITIVE),
-    _density("Gamma", _POSITIVE, _POSITIVE, _POSITIVE),
-    _density("LogNormal", _POSITIVE, GRID, _POSITIVE),
-    _density("Poisson", _COUNTS, _POSITIVE),
-    _density("StudentT", normal(GRID), _POSITIVE, GRID, _POSITIVE),
-    _density("Uniform", fraction(GRID), between(-2, -1, GRID), between(1, 2, GRID)),
+    *(_Density(name, normal(GRID), GRID, _POSITIVE) for name in ("Normal", "Laplace")),
+    _Density("Bernoulli", _COINS, fraction(GRID)),
+    _Density("Beta", fraction(GRID), _POSITIVE, _POSITIVE),
+    _Density("Dirichlet", _SHARES, _POSITIVE),
+    _Density("Exponential", _POSITIVE, _POSITIVE),
+    _Density("Gamma", _POSITIVE, _POSITIVE, _POSITIVE),
+    _Density("LogNormal", _POSITIVE, GRID, _POSITIVE),
+    _Density("Poisson", _COUNTS, _POSITIVE),
+    _Density("StudentT", normal(GRID), _POSITIVE, GRID, _POSITIVE),
+    _Density("Uniform", fraction(GRID), between(-2, -1, GRID), between(1, 2, GRID)),
     Case(
         "MultivariateNormal.log_prob",
         lambda lib, x, mean, a: lib.D.MultivariateNormal(mean, a + a.mT).log_prob(x),

@@ -11,6 +11,7 @@ import json
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -146,6 +147,7 @@ def microseconds(step: Step) -> float:
 
 
 def main(contender: str, dtype: str, sizes: str, *names: str) -> None:
+    warnings.filterwarnings("error", "mg.jit runs the Python")  # such a case would not time the compiled code
     for name in names:
         faulthandler.dump_traceback_later(MOST_SECONDS_FOR_A_CASE, exit=True)
         step = CONTENDERS[contender](CASES[name], json.loads(sizes), dtype)
