@@ -16,6 +16,7 @@ from minigrad.core import Tensor, float64
 from minigrad.core.errors import ShapeError
 from minigrad.distributions.base import Distribution
 from minigrad.distributions.parameters import FINITE, POSITIVE, require
+from minigrad.nn.functional.fusing import fused
 from minigrad.ops.creation import full_like
 from minigrad.ops.elementwise import chain
 from minigrad.ops.joining import stack
@@ -180,7 +181,7 @@ class Dirichlet(Distribution):
         """
         a = self.concentration
         total = a.sum(-1, keepdims=True)
-        terms = log_gamma_term(a, total * x) - logs
+        terms = fused(log_gamma_term, a, total * x) - logs
         rearranged = terms.sum(-1) + (total * (x.sum(-1, keepdims=True) - 1) - log_gamma_term(total, total))[..., 0]
         return where((total[..., 0] > LARGE) & (x > 0).all(-1), rearranged, self._log_density_from_logs(logs))
 

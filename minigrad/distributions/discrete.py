@@ -14,6 +14,7 @@ from minigrad.core.errors import ShapeError
 from minigrad.distributions.base import Distribution
 from minigrad.distributions.parameters import NOT_NEGATIVE, NUMBER, PROBABILITY, Range, require, the_only_given
 from minigrad.nn.functional.activations import log_softmax, logsigmoid
+from minigrad.nn.functional.fusing import fused
 from minigrad.ops.creation import arange, full
 from minigrad.ops.elementwise import chain
 from minigrad.ops.joining import stack
@@ -21,7 +22,7 @@ from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.special import lgamma
 from minigrad.ops.taking import take_along_axis
-from minigrad.random.stirling import LARGE, log_gamma_term
+from minigrad.random.stirling import LARGE, log_gamma_term_by_series
 
 _USE_LOGITS = "For a net's raw output, write logits=."
 # The allowed ranges of Bernoulli's `probs`, of Categorical's `probs`, and of Categorical's `logits`.
@@ -299,9 +300,13 @@ class Poisson(_IntegerValued):
         return as_tensor(random.poisson(self.rate, shape), self._dtype)
 
     def _log_prob(self, x: Tensor) -> Tensor:
-        direct = chain(x, self.rate.log()) - self.rate - lgamma(x + 1)
-        # For a large count the terms of `direct` nearly cancel. As lgamma(x + 1) = lgamma(x) + log(x), it equals (x
-        # log(rate) - rate - lgamma(x)) - log(x), and `log_gamma_term` computes that bracket without the cancellation.
-        is_large = (x > LARGE) & (self.rate > 0)
-        count, rate = where(is_large, x, 1), where(is_large, self.rate, 1)
-        return where(is_large, log_gamma_term(count, rate) - count.log(), direct)
+        return fused(_poisson_log_prob, x, self.rate)
+
+
+def _poisson_log_prob(x: Tensor, rate: Tensor) -> Tensor:
+    direct = chain(x, rate.log()) - rate - lgamma(x + 1)
+    # For a large count the terms of `direct` nearly cancel. As lgamma(x + 1) = lgamma(x) + log(x), it equals
+    # (x log(rate) - rate - lgamma(x)) - log(x), and the series computes that bracket without the cancellation.
+    is_large = (x > LARGE) & (rate > 0)
+    count = where(is_large, x, 1)
+    return where(is_large, log_gamma_term_by_series(count, where(is_large, rate, 1)) - count.log(), direct)

@@ -12,13 +12,14 @@ from minigrad.core import Tensor, float64
 from minigrad.distributions.all_reals import Normal, standard_exponential
 from minigrad.distributions.base import Distribution
 from minigrad.distributions.parameters import FINITE, POSITIVE
+from minigrad.nn.functional.fusing import fused
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.elementwise import chain
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.special import lgamma
 from minigrad.random.gammas import standard_gamma_cdf
-from minigrad.random.stirling import LARGE, gamma_entropy, log_gamma_term
+from minigrad.random.stirling import LARGE, gamma_entropy, log_gamma_term_by_series
 
 
 class _NonNegative(Distribution):
@@ -205,13 +206,7 @@ class Gamma(_NonNegative):
         return random.gamma(self.concentration, shape, scale=1 / as_tensor(self.rate, float64), dtype=self.rate.dtype)
 
     def _log_prob(self, x: Tensor) -> Tensor:
-        a = self.concentration
-        z = self.rate * x
-        direct = a * self.rate.log() + chain(a - 1, x.log()) - z - lgamma(a)
-        # For a large `a` the terms of `direct` nearly cancel. It equals (a log(z) - z - lgamma(a)) - log(x), and
-        # `log_gamma_term` computes that bracket without the cancellation.
-        is_large = (a > LARGE) & (z > 0)
-        return where(z == math.inf, -math.inf, where(is_large, log_gamma_term(a, z) - x.log(), direct))
+        return fused(_gamma_log_density, x, self.concentration, self.rate)
 
     def _cdf(self, x: Tensor) -> Tensor:
         z = self.rate * x
@@ -221,3 +216,12 @@ class Gamma(_NonNegative):
 
     def _entropy(self) -> Tensor:
         return gamma_entropy(self.concentration) - self.rate.log()
+
+
+def _gamma_log_density(x: Tensor, a: Tensor, rate: Tensor) -> Tensor:
+    z = rate * x
+    direct = a * rate.log() + chain(a - 1, x.log()) - z - lgamma(a)
+    # For a large `a` the terms of `direct` nearly cancel. It equals (a log(z) - z - lgamma(a)) - log(x), and the series
+    # computes that bracket without the cancellation.
+    is_large = (a > LARGE) & (z > 0)
+    return where(z == math.inf, -math.inf, where(is_large, log_gamma_term_by_series(a, z) - x.log(), direct))

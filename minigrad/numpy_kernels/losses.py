@@ -26,9 +26,10 @@ from typing import Any
 import numpy as np
 
 from minigrad.core import Array, ArrayModule
+from minigrad.core.arrays import MANY_ELEMENTS
 from minigrad.core.kernel_registry import GradArrays, ResultAndSaved, register
 from minigrad.nn.functional.classification import CROSS_ENTROPY, weight_and_smoothing
-from minigrad.numpy_kernels.scratch import dot, filled, row_dots
+from minigrad.numpy_kernels.scratch import dot, filled, keep_freed_memory, row_dots
 
 
 @functools.lru_cache(8)
@@ -57,6 +58,8 @@ def cross_entropy(
     if not 0 <= smoothing <= 1 or (weight is not None and not math.isfinite(weight.dot(weight))):
         return None
 
+    if logits.size >= MANY_ELEMENTS:
+        keep_freed_memory()  # so that each step need not get its large arrays from the operating system again
     # Subtracting each row's largest logit does not change the loss, and keeps `exp` from overflowing.
     shifted = np.subtract(logits, logits.take(starts + logits.argmax(1))[:, None], order="C")
 

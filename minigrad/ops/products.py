@@ -81,6 +81,8 @@ def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
     # A product over a long inner axis goes to MATMUL instead, which takes care to limit rounding.
     if len(left) + len(right) < 4 and depth <= sums.SHORT_PRODUCT and is_eager_on_cpu:
         return apply(WITH_A_VECTOR, a, b)
+    if a.ndim == 1 == b.ndim and depth > sums.SHORT_PRODUCT:  # a kernel for matrices would be slow on one row
+        return (a * b).sum(0, a.dtype)
     if a.ndim == 1 or b.ndim == 1:
         # Make the vector a matrix, multiply, and then reshape the result to drop the added axis.
         columns = b.shape[-1:] if b.ndim > 1 else ()
@@ -137,7 +139,7 @@ def dot(a: TensorLike, b: TensorLike) -> Tensor:
         return a * b
     if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ShapeError(f"dot got shapes {a.shape} and {b.shape}, whose inner sizes differ.")
-    return tensordot(a, b, (-1, -min(b.ndim, 2)))
+    return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
 
 
 def outer(a: TensorLike, b: TensorLike) -> Tensor:

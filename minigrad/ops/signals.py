@@ -26,6 +26,8 @@ __all__ = ["convolve", "diff", "interp", "trapezoid"]
 
 # `convolve` works through a long filter in parts, so that it holds no more than about this many products at once.
 PRODUCTS_AT_ONCE = 1 << 22
+# `convolve` cuts a long signal into blocks of at least this many samples.
+_LEAST_BLOCK = 256
 # `interp` refuses a shorter period than this, which is just above the smallest normal float32.
 _SHORTEST_PERIOD = 1e-37
 
@@ -187,24 +189,50 @@ def convolve(a: TensorLike, v: TensorLike, mode: str = "full") -> Tensor:
     # Convolution is symmetric, so the shorter vector can serve as the filter. Its elements are called taps.
     weights, signal = sorted((first, second), key=len)
     taps, length = len(weights), len(signal)
-    taps_at_once = max(PRODUCTS_AT_ONCE // (length + taps), 1)
-    total = _convolve_part(signal, weights[:taps_at_once], 0, taps)
-    for start in range(taps_at_once, taps, taps_at_once):
-        total = total + _convolve_part(signal, weights[start : start + taps_at_once], start, taps)
+    block = max(_LEAST_BLOCK, 4 * taps)
+    total = _overlap_add(signal, weights, block) if length >= 4 * block else _convolve_rows(signal[None], weights)[0]
     skipped = {"full": 0, "same": (taps - 1) // 2, "valid": taps - 1}[mode]
     end = skipped + length if mode == "same" else len(total) - skipped
     return total[skipped:end]
 
 
-def _convolve_part(signal: Tensor, part: Tensor, start: int, taps: int) -> Tensor:
-    """Return what `part` adds to the full convolution. `part` begins at index `start` of a filter of length `taps`.
+def _overlap_add(signal: Tensor, weights: Tensor, block: int) -> Tensor:
+    """Return the full convolution from those of the signal's blocks, whose products are few enough for the cache.
 
-    Row i is `part[i] * signal`, padded with zeros, and has to be shifted i places to the right before the rows are
-    summed. Reading the same elements back as rows that are one shorter does exactly that:
+    A block's result is longer than the block, and its tail is added to the start of the next block's result.
+    """
+    overlap = len(weights) - 1
+    left_over = len(signal) % block
+    whole = len(signal) - left_over
+    results = _convolve_rows(signal[:whole].reshape(-1, block), weights)
+    tails = pad(results[:, block:], [(1, 0), (0, block - overlap)]).ravel()[: whole + overlap]
+    total = pad(results[:, :block].ravel(), (0, overlap)) + tails
+    if not left_over:
+        return total
+    # Padding the last block with zeros would be simpler, but an infinite weight would turn those into NaN.
+    return pad(total, (0, left_over)) + pad(_convolve_rows(signal[None, whole:], weights)[0], (whole, 0))
+
+
+def _convolve_rows(signals: Tensor, weights: Tensor) -> Tensor:
+    """Return the full convolution of each row of `signals` with `weights`."""
+    taps = len(weights)
+    taps_at_once = max(PRODUCTS_AT_ONCE // (signals.size + len(signals) * taps), 1)
+    total = _convolve_part(signals, weights[:taps_at_once], 0, taps)
+    for start in range(taps_at_once, taps, taps_at_once):
+        total = total + _convolve_part(signals, weights[start : start + taps_at_once], start, taps)
+    return total
+
+
+def _convolve_part(signals: Tensor, part: Tensor, start: int, taps: int) -> Tensor:
+    """Return what `part` adds to the full convolutions. `part` begins at index `start` of a filter of length `taps`.
+
+    For one signal, row i is `part[i] * signal`, padded with zeros, and has to be shifted i places to the right before
+    the rows are summed. Reading the same elements back as rows that are one shorter does exactly that:
 
         a b 0 0    becomes    a b 0
         c d 0 0               0 c d
     """
-    rows = pad(part[:, None] * signal, [(0, 0), (start, taps - start)])
-    width = len(signal) + taps - 1
-    return rows.ravel()[: len(part) * width].reshape(len(part), width).sum(0, signal.dtype)
+    count, length = signals.shape
+    rows = pad(part[:, None] * signals[:, None], [(0, 0), (0, 0), (start, taps - start)])
+    width = length + taps - 1
+    return rows.reshape(count, -1)[:, : len(part) * width].reshape(count, len(part), width).sum(1, signals.dtype)

@@ -55,14 +55,18 @@ def deviance(a: Tensor, z: Tensor) -> Tensor:
     return a * (gap - log_ratio)
 
 
-def log_gamma_term(a: Tensor, z: Tensor) -> Tensor:
-    """Return `a * log(z) - z - lgamma(a)`, for a positive `z`. This is the logarithm of `z` times the gamma density.
+def log_gamma_term_by_series(a: Tensor, z: Tensor) -> Tensor:
+    """Return `log_gamma_term(a, z)` for an `a` above `LARGE`.
 
     Substituting Stirling's series for `lgamma(a)` gives `log(a) / 2 - LOG_ROOT_TAU - R(a) - deviance(a, z)`.
     """
-    by_series = a.log() / 2 - LOG_ROOT_TAU - _stirling_remainder(a) - deviance(a, z)
+    return a.log() / 2 - LOG_ROOT_TAU - _stirling_remainder(a) - deviance(a, z)
+
+
+def log_gamma_term(a: Tensor, z: Tensor) -> Tensor:
+    """Return `a * log(z) - z - lgamma(a)`, for a positive `z`. This is the logarithm of `z` times the gamma density."""
     # `chain` is a product that is zero wherever `a` is, even if the logarithm is infinite.
-    return where(a > LARGE, by_series, chain(a, z.log()) - z - lgamma(a))
+    return where(a > LARGE, log_gamma_term_by_series(a, z), chain(a, z.log()) - z - lgamma(a))
 
 
 def gamma_entropy(a: Tensor) -> Tensor:
