@@ -45,6 +45,8 @@ from minigrad.ops.copies import COPY
 LANES = 16
 # A row of at least this many elements gets twice as many running values, and its last chunk never overlaps.
 LONG_ROW = 512
+# The number of bools in the widest vector register.
+_BYTE_LANES = 64
 # To load or store a column element by element costs about as much as this many ops in scalar code.
 _OPS_TO_PAY_FOR_A_COLUMN = 3
 
@@ -155,8 +157,13 @@ def _clear_totals(source: KernelSource, fused: FusedKernel) -> list[str]:
     return [line for op in reductions(fused) for line in nest([op.output.buffer.size], [clear(source, op)])]
 
 
-def _reduction_lanes(length: int) -> int:
+def _reduction_lanes(fused: FusedKernel, length: int) -> int:
     """Return how many running values a reduction keeps for a row of this length."""
+    # gcc gives all of a loop's vectors one width, and fills whole vectors even with bools. In a chunk of 16 bools, its
+    # floats too would get only 16 bytes. That matters if the loop has much arithmetic.
+    has_bytes = any(buffer.dtype.itemsize == 1 < buffer.size for buffer in (*fused.inputs, *fused.outputs))
+    if has_bytes and length >= 4 * _BYTE_LANES and any(families.calls_a_function(op.primitive) for op in fused.ops):
+        return _BYTE_LANES
     if length >= LONG_ROW:
         return 2 * LANES
     if length >= LANES:
@@ -177,7 +184,7 @@ def _reduction_loops(source: KernelSource, fused: FusedKernel, loop: FusedLoop) 
         return _clear_totals(source, fused) + nest(shape, body + updates)
 
     length = shape[-1]
-    lanes = _reduction_lanes(length)
+    lanes = _reduction_lanes(fused, length)
     overlaps = length % lanes and length < LONG_ROW and _may_overlap(fused, loop)
     writes_each_output_once = all(out_strides[:outer]) and not fused.accumulates
     before, inside, after = [], list(body), []
