@@ -293,8 +293,8 @@ def _logistic_losses(x: Tensor, y: Tensor, pos_weight: TensorLike | None = None)
     It uses `-log(sigmoid(x)) = log(1 + exp(-x))` and `-log(1 - sigmoid(x)) = log(1 + exp(x))`. `logaddexp` computes the
     right-hand sides without overflow.
     """
-    for_ones = _weighted("binary_cross_entropy_with_logits", chain(y, logaddexp(0, -x)), pos_weight)
-    return for_ones + chain(1 - y, logaddexp(0, x))
+    for_ones = _weighted("binary_cross_entropy_with_logits", chain(y, logaddexp(-x, 0)), pos_weight)
+    return for_ones + chain(1 - y, logaddexp(x, 0))
 
 
 def binary_cross_entropy_with_logits(
