@@ -1,5 +1,8 @@
 """Element-wise ops, reductions, running totals, indexing and sorts are right at any shape, eager and compiled."""
 
+import math
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -132,3 +135,39 @@ def test_the_gradient_of_a_product_is_right_whether_or_not_it_may_divide(factors
         expected = [total.backward()[x].numpy() for total in (x.prod(), x.cumprod().sum())]
     for total, wanted in zip((x.prod(), x.cumprod().sum()), expected):
         np.testing.assert_allclose(total.backward()[x].numpy(), wanted, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16", "bool"])
+def test_a_long_dot_product_keeps_its_dtype(dtype, run):
+    a, b = np.random.default_rng(0).integers(3, size=(2, LARGE + 3)).astype(dtype)
+    assert_equal(run(mg.dot)(mg.tensor(a), mg.tensor(b)), a @ b)
+
+
+@pytest.mark.parametrize("name", ["erf", "erfc", "lgamma"])
+def test_special_functions_get_a_kernel_at_a_moderate_size(name, answered):
+    x = np.random.default_rng(0).uniform(-3, 5, 5000)
+    assert_close(getattr(mg, name)(x), np.vectorize(getattr(math, name))(x))
+    assert answered[name, "forward"]
+
+
+def test_large_densities_have_the_values_and_slopes_of_their_formulas(run):
+    rng = np.random.default_rng(0)
+    # Some counts are 0, and some are large enough for Stirling's series.
+    rate = rng.choice([0.5, 3.0, 2000.0], LARGE + 1)
+    count = rng.poisson(rate).astype("float64")
+    log_factorial = np.vectorize(math.lgamma)(count + 1)
+    expected = count * np.log(rate) - rate - log_factorial
+
+    def poisson(rate, count):
+        return mg.distributions.Poisson(rate).log_prob(count)
+
+    def gamma(rate, count):  # the same formula, read as a density of the rate
+        return mg.distributions.Gamma(count + 1, 1.0).log_prob(rate)
+
+    def values_and_slopes(density, rate, count):
+        return density(rate, count), mg.grad(lambda rate: density(rate, count).sum())(rate)
+
+    for density in (poisson, gamma):
+        values, slopes = run(partial(values_and_slopes, density))(mg.tensor(rate), mg.tensor(count))
+        np.testing.assert_allclose(values.numpy(), expected, atol=1e-10)
+        np.testing.assert_allclose(slopes.numpy(), count / rate - 1, atol=1e-10)

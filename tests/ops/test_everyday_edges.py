@@ -121,6 +121,18 @@ def test_bools_and_unsigned_integers_at_an_index():
     assert flags.at[[0, 0]].min(new).tolist() == flags.at[[0, 0]].multiply(new).tolist() == new
 
 
+@pytest.mark.parametrize(("length", "taps"), [(1024, 1), (1024, 7), (1500, 64), (1601, 100), (1281, 9)])
+def test_a_long_signal_is_taken_in_blocks(length, taps, run):
+    rng = np.random.default_rng(0)
+    a, v, weights = rng.normal(size=length), rng.normal(size=taps), rng.normal(size=length + taps - 1)
+    grads = run(mg.grad(lambda a, v, weights: mg.convolve(a, v) @ weights, (0, 1)))(*map(mg.tensor, (a, v, weights)))
+    assert_close(grads[0], np.correlate(weights, v))
+    assert_close(grads[1], np.correlate(weights, a))
+    assert_close(run(mg.convolve)(mg.tensor(a), mg.tensor(v)), np.convolve(a, v))
+    v[0] = np.inf
+    assert_close(mg.convolve(a, v), np.convolve(a, v))
+
+
 def test_a_long_kernel_is_taken_in_parts(monkeypatch):
     monkeypatch.setattr(signals, "PRODUCTS_AT_ONCE", 100)
     a, v = np.random.default_rng(0).normal(size=20), np.arange(11.0)
