@@ -26,6 +26,7 @@ from minigrad.core import (
     no_grad,
     note_change,
     refuse_while_tracing,
+    using,
     wrap,
 )
 from minigrad.core.arrays import to_host
@@ -122,7 +123,8 @@ class Methods:
             source = as_tensor(data, dtype, device)
             source = copies.to(source, device or source.device)
             if source is data:
-                source = copies.copy(source)
+                with using(use_kernels=False):  # merely making a tensor should not compile C or start threads
+                    source = copies.copy(source)
         if source.requires_grad:  # this can happen only if `data` is a list that holds tensors
             raise TapeError("A new tensor would lose the gradients of those in this list.", "Use mg.stack.")
         wrap(array_of(source), source.device, blank=self)  # fills in the fields of `self`

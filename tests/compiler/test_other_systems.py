@@ -18,6 +18,7 @@ from tests.exporters.models import build
 from tests.exporters.programs import STRICT
 from tests.exporters.test_c_files import batches, trainer
 from tests.helpers import ROOT, traced
+from tests.transforms.test_uneven_loops import power, powers
 
 pytest.importorskip("ziglang")
 pytestmark = pytest.mark.slow
@@ -40,9 +41,23 @@ def sources():
     found = {"pool": handwritten("cpu/pool.c"), "step": steps[0], "timed": timed, "direct": direct}
     found["bridge"] = handwritten("cpu/bridge.c")
     found["tiles"] = (ROOT / "minigrad/eager/tiles.c").read_text(encoding="utf-8")
+    found["factorisations"] = mg.jit(factorise).source(mg.eye(30))
+    found["maths"] = mg.jit(lambda *xs: list(map(apply_maths, xs))).source(mg.ones(99), mg.ones(99, "float64"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "2")
+        found["workers"] = mg.jit(mg.vmap(power)).source(*powers(5000))
     for header in [*ROOT.glob("minigrad/compiler/cpu/*.h"), *ROOT.glob("minigrad/compiler/functions/*.h")]:
         assert any(header.read_text(encoding="utf-8").strip() in source for source in found.values()), header.name
     return found
+
+
+def factorise(a):
+    return mg.linalg.inv(a), mg.linalg.qr(a), mg.linalg.matrix_exp(a)
+
+
+def apply_maths(x):
+    """Use a function from each header in `cpu/maths/`."""
+    return mg.log10(x), mg.tan(x), mg.sinh(x), mg.erfc(x), mg.lgamma(x), x % 3
 
 
 @pytest.fixture(scope="module")

@@ -59,8 +59,15 @@ def test_changing_sizes_compile_a_bounded_number_of_times_and_keep_no_memory():
         growth = -steps(50) + steps(200)
     finally:
         tracemalloc.stop()
-    assert len(cache._kernels) <= 2 * len(VECTORS_IN_A_TILE) + len(SEQUENCES_IN_A_TILE) + 1
+    for_any_shape = 4  # tanh, its derivative, the sum and a copy
+    assert len(cache._kernels) <= 2 * len(VECTORS_IN_A_TILE) + len(SEQUENCES_IN_A_TILE) + for_any_shape
     assert growth < 300_000
+
+
+def test_making_tensors_and_layers_compiles_nothing():
+    made = cache.count_made()
+    mg.ones((700, 700)), mg.tensor(np.ones((700, 700)), "float32"), nn.Linear(700, 700), nn.Embedding(700, 700)
+    assert cache.count_made() == made
 
 
 def test_the_cache_is_bounded_and_a_tape_outlives_its_kernels(monkeypatch):

@@ -10,6 +10,7 @@ from minigrad import nn, optim
 from minigrad.compiler.cpu import blocked_kernels
 from minigrad.core.kernel_registry import COMPILED_KERNELS
 from minigrad.eager import cache
+from minigrad.eager.strided import Movers
 from minigrad.nn import functional as F
 from minigrad.ops.families import ELEMENTWISE as ELEMENTWISE_OPS
 from tests.helpers import RULES, assert_close, leaf
@@ -223,7 +224,7 @@ def test_a_softmax_with_masked_scores_has_few_kernels_for_all_lengths(function, 
             expected = results(leaf(x))
         for got, wanted in zip(results(leaf(x)), expected):
             np.testing.assert_allclose(got, wanted, 1e-11, 1e-13)
-    assert len(cache._kernels) == 2
+    assert len(cache._kernels.keys() - {Movers}) == 2
 
 
 @pytest.mark.slow
