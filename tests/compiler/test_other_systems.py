@@ -11,6 +11,7 @@ from minigrad.compiler import compilers
 from minigrad.compiler.c_text import handwritten
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.pipeline import make_program
+from minigrad.eager.tiles import DRIVER_SOURCE
 from minigrad.nn import functional as F
 from tests.compiler.test_bodies import kalman_like_cost
 from tests.compiler.training import cut_finely, train
@@ -40,7 +41,7 @@ def sources():
     direct = mg.jit(layers).source(mg.ones((2, 16, 20, 20)))
     found = {"pool": handwritten("cpu/pool.c"), "step": steps[0], "timed": timed, "direct": direct}
     found["bridge"] = handwritten("cpu/bridge.c")
-    found["tiles"] = (ROOT / "minigrad/eager/tiles.c").read_text(encoding="utf-8")
+    found["tiles"] = DRIVER_SOURCE
     found["factorisations"] = mg.jit(factorise).source(mg.eye(30))
     found["maths"] = mg.jit(lambda *xs: list(map(apply_maths, xs))).source(mg.ones(99), mg.ones(99, "float64"))
     with pytest.MonkeyPatch.context() as patch:
