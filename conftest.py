@@ -16,6 +16,9 @@ from tests import helpers
 from tests.gpu import mock_cupy
 from tests.lacking import skip_for_what_is_lacking  # noqa: F401
 
+# This is a script rather than a test, and it needs mpmath, which the tests do not.
+collect_ignore = ["tests/compiler/fit_coefficients.py"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="run only the tests that take a device, on this real GPU: cuda or cuda:N")
