@@ -139,3 +139,14 @@ def python_runs(jitted):
     """Return how many calls of a jitted function have run its Python, rather than only replaying compiled code."""
     history = jitted._trace_cache.history
     return history.cached_traces + history.reruns + history.eager_calls
+
+
+def sanitizer_environment():
+    """Return the environment variables with which a new Python runs its C under gcc's sanitizers, or skip."""
+    program_path("gcc")
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    if not os.path.isabs(runtime):
+        pytest.skip("gcc has no sanitizer runtime here")
+    flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    settings = {"CC": "env -u LD_PRELOAD gcc", "MINIGRAD_CFLAGS": flags, "ASAN_OPTIONS": "detect_leaks=0"}
+    return {**settings, "LD_PRELOAD": runtime}

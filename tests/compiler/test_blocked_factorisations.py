@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import subprocess
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ import minigrad as mg
 from minigrad import linalg
 from minigrad.compiler import toolchain
 from minigrad.eager import factorisations
-from tests.helpers import assert_close, assert_same, program_path, python
+from tests.helpers import assert_close, assert_same, program_path, python, sanitizer_environment
 
 
 def triangle(lower):
@@ -232,12 +231,6 @@ def test_other_compilers_and_targets(monkeypatch, compiler, flags):
 
 @pytest.mark.slow
 def test_the_kernels_are_clean_under_the_sanitizers():
-    program_path("gcc")
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    if not os.path.isabs(runtime):
-        pytest.skip("gcc has no sanitizer runtime here")
-    flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-    settings = {"CC": "env -u LD_PRELOAD gcc", "MINIGRAD_CFLAGS": flags, "ASAN_OPTIONS": "detect_leaks=0"}
     code = f"from {__name__} import compare_eager_kernels as compare; compare([5, 8, 27, 81])"
-    done = python("-W", "error", "-c", code, LD_PRELOAD=runtime, **settings)
+    done = python("-W", "error", "-c", code, **sanitizer_environment())
     assert (done.returncode, done.stderr) == (0, "")

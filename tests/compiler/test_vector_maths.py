@@ -5,7 +5,6 @@ import itertools
 import math
 import os
 import re
-import subprocess
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ import minigrad as mg
 from minigrad.compiler import toolchain
 from minigrad.nn import functional as F
 from tests.compiler.test_targets import avx2_assembly, use_for_x86
-from tests.helpers import assert_close, assert_same, peer, program_path, python
+from tests.helpers import assert_close, assert_same, peer, python, sanitizer_environment
 
 DTYPES = ["float32", "float64"]
 EDGES = [0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, np.inf, -np.inf, np.nan, 1e-42, -1e-42, 5e-324, 2**24 - 1, -(2**25)]
@@ -158,13 +157,7 @@ with np.errstate(all="ignore"):
 
 @pytest.mark.slow
 def test_the_functions_are_clean_under_the_sanitizers():
-    program_path("gcc")
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    if not os.path.isabs(runtime):
-        pytest.skip("gcc has no sanitizer runtime here")
-    flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-    settings = {"CC": "env -u LD_PRELOAD gcc", "MINIGRAD_CFLAGS": flags, "ASAN_OPTIONS": "detect_leaks=0"}
-    done = python("-W", "error", "-c", SANITIZED, LD_PRELOAD=runtime, **settings)
+    done = python("-W", "error", "-c", SANITIZED, **sanitizer_environment())
     assert (done.stdout, done.stderr) == ("", "")
 
 

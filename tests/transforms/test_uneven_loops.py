@@ -2,7 +2,6 @@
 
 import _thread
 import os
-import subprocess
 import threading
 
 import numpy as np
@@ -15,7 +14,7 @@ from minigrad.compiler.cpu import independent_loops
 from minigrad.graph.cache_key import GraphKey
 from minigrad.graph.tracing import graph_of
 from minigrad.transforms import uneven_loops
-from tests.helpers import assert_close, assert_same, leaf, need_a_compiler, program_path, python
+from tests.helpers import assert_close, assert_same, leaf, need_a_compiler, program_path, python, sanitizer_environment
 from tests.transforms.random_loops import PYTHON, Program
 
 ON_WORKERS = "mg_start_workers(memory, region"
@@ -286,14 +285,8 @@ def test_the_workers_with_other_compilers_and_targets(compiler, flags, form, mon
 
 @pytest.mark.slow
 def test_the_workers_under_the_sanitizers():
-    program_path("gcc")
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    if not os.path.isabs(runtime):
-        pytest.skip("gcc has no sanitizer runtime here")
-    flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-    settings = {"CC": "env -u LD_PRELOAD gcc", "MINIGRAD_CFLAGS": flags, "ASAN_OPTIONS": "detect_leaks=0"}
     code = f"from {__name__} import *; check_powers_and_their_derivatives()"
-    assert python("-W", "error", "-c", code, LD_PRELOAD=runtime, OMP_NUM_THREADS=3, **settings).stderr == ""
+    assert python("-W", "error", "-c", code, OMP_NUM_THREADS=3, **sanitizer_environment()).stderr == ""
 
 
 def test_a_small_gather_in_a_body_reads_through_strides_and_negative_indices():
