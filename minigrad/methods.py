@@ -26,7 +26,6 @@ from minigrad.core import (
     no_grad,
     note_change,
     refuse_while_tracing,
-    using,
     wrap,
 )
 from minigrad.core.arrays import to_host
@@ -34,6 +33,7 @@ from minigrad.core.attached import Attached
 from minigrad.core.dtypes import DTypeLike, as_dtype
 from minigrad.core.errors import DTypeError, ShapeError, TapeError
 from minigrad.core.id_maps import PICKLE_MEMO, note_copy
+from minigrad.core.modes import definitions_only
 from minigrad.core.slots import (
     array_of,
     is_weak_scalar,
@@ -71,6 +71,9 @@ from minigrad.ops import (
 from minigrad.ops.at import Updater
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.porting.hooks import advise_on_attributes, advised
+
+# Merely making a tensor should not compile C or start threads.
+_copy_without_kernels = definitions_only()(copies.copy)
 
 
 def _reflected(op: Callable[[TensorLike, TensorLike], Tensor]) -> Callable[[Tensor, TensorLike], Tensor]:
@@ -123,8 +126,7 @@ class Methods:
             source = as_tensor(data, dtype, device)
             source = copies.to(source, device or source.device)
             if source is data:
-                with using(use_kernels=False):  # merely making a tensor should not compile C or start threads
-                    source = copies.copy(source)
+                source = _copy_without_kernels(source)
         if source.requires_grad:  # this can happen only if `data` is a list that holds tensors
             raise TapeError("A new tensor would lose the gradients of those in this list.", "Use mg.stack.")
         wrap(array_of(source), source.device, blank=self)  # fills in the fields of `self`

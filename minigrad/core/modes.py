@@ -64,14 +64,17 @@ class _Switch:
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         setting, value = self._setting, self._value
 
+        # Ctrl-C can strike just as a `with` block begins or ends, and then the block's setting is never put back.
+        # It cannot skip this `finally`, which therefore restores all the settings, for any such block in `function`.
         @functools.wraps(function)
         def switched(*args: P.args, **kwargs: P.kwargs) -> R:
-            before = getattr(mode, setting)
+            settings = mode.__dict__
+            before = settings.copy()
             try:
-                setattr(mode, setting, value)
+                settings[setting] = value
                 return function(*args, **kwargs)
             finally:
-                setattr(mode, setting, before)
+                settings.update(before)
 
         return switched
 

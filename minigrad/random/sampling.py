@@ -21,7 +21,7 @@ from typing import TypeAlias
 from minigrad.core import Device, Tensor, apply, mode
 from minigrad.core.arrays import MANY_ELEMENTS
 from minigrad.core.kernel_registry import ON_DEMAND, kernel_for, may_use_kernels
-from minigrad.core.modes import using
+from minigrad.core.modes import definitions_only
 from minigrad.random.portable_maths import GAUSSIAN
 from minigrad.random.stream import FRACTION, next_bits, reserve_tries
 
@@ -80,8 +80,7 @@ def sample(
     size = math.prod(shape)
     if size * tries >= MANY_ELEMENTS and may_use_kernels(device):
         if _is_drawing_once.get() and size < _ELEMENTS_WORTH_A_COMPILE:
-            with using(use_kernels=False):
-                return sampler(Noise(shape, device), *parameters, **options)
+            return definitions_only()(sampler)(Noise(shape, device), *parameters, **options)
         if not (mode.grad and any(x.requires_grad for x in parameters)):
             draws = kernel_for(sample, "numpy")(sampler, shape, parameters, options)
             if draws is not None:  # a kernel may decline the call

@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
+import sys
 import threading
 
 import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad import nn
+from minigrad import nn, optim
 from minigrad.core.dispatch import apply
 from minigrad.core.interpreters import Interpreter
 from minigrad.core.modes import mode
@@ -146,3 +147,42 @@ mg.jit, mg.ones(3) * 2
 print(keep_freed_memory.cache_info().misses)
 """
     assert python("-c", script).stdout == "0\n"
+
+
+def interrupted(action, place):
+    """Run `action`, with a Ctrl-C at the start or the end of its function call number `place`. Say if it struck."""
+    places = itertools.count()
+
+    def strike(frame, event, argument):
+        is_switching = event in ("call", "c_return") and frame.f_globals["__name__"] == "minigrad.core.modes"
+        if is_switching and next(places) == place:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(strike)
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+def test_ctrl_c_anywhere_in_a_step_leaves_the_settings_as_they_were():
+    """Otherwise, one Ctrl-C in a notebook could silently turn `mg.jit` off for good."""
+
+    class Unusual(optim.SGDConfig):
+        def update(self, lr, param, grad, state):
+            return param - float(lr) * grad.detach(), state
+
+    w, grads, opt = leaf([1.0]), [mg.ones(1)], Unusual().init()
+    opt.step(0.1, [w], grads)  # the first step tries to trace the rule, and so makes more calls than the rest
+    before = vars(mode).copy()
+    for place in itertools.count():
+        struck = interrupted(lambda: opt.step(0.1, [w], grads), place)
+        after = vars(mode).copy()
+        vars(mode).update(before)
+        assert after == before
+        if not struck:
+            break
+    assert place > 4
