@@ -147,7 +147,8 @@ class Jitted(Wrapper, Generic[P, R]):
         cache = self._trace_cache
         stream = mode.stream
         leaves: list[Leaf] = []
-        key = describe(args, leaves), describe(kwargs, leaves) if kwargs else None, mode.grad, stream and stream.id
+        settings = mode.grad, mode.nan_on_failure, stream and stream.id
+        key = describe(args, leaves), describe(kwargs, leaves) if kwargs else None, *settings
         first_reason = None
         variant = cache.variants.get(key)  # the traces for this description, and how many calls in a row none fitted
         if variant is not None:

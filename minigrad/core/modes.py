@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
-__all__ = ["definitions_only", "enable_grad", "no_grad"]
+__all__ = ["definitions_only", "enable_grad", "nan_on_failure", "no_grad"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -19,6 +19,7 @@ class _Mode(threading.local):
     def __init__(self) -> None:  # this runs once in each thread
         self.grad = True  # whether ops are recorded on the tape
         self.use_kernels = True  # whether kernels may replace definitions: see `kernel_registry.py`
+        self.nan_on_failure = False  # whether a numerical failure gives NaN, and no error: see `ops/failures.py`
         self.interpreter: Any = None  # the top of the stack of interpreters: see `interpreters.py`
         # Inside `mg.grad` and the other derivative transforms, the time at which the outermost one began, as `tick` in
         # `tensors.py` counts it. Otherwise 0.
@@ -124,3 +125,23 @@ class definitions_only(_Switch):
 
     _setting = "use_kernels"
     _value = False
+
+
+class nan_on_failure(_Switch):
+    """Let a numerical failure give NaN for just that matrix, example or solve, where it would raise an error.
+
+    The failures are a singular matrix, a Cholesky factorisation of a matrix that is not positive definite, a solver
+    that does not converge, and a distribution's parameter or value that is out of range. A sampler can then reject one
+    bad proposal and go on. A mistake in the program, such as an index out of range, still raises.
+
+    Use it as a `with` block, or as a decorator. It holds in this thread, inside or around `mg.jit` and `mg.vmap`. An
+    op that ran inside the block keeps the setting for its backward pass.
+
+    Examples:
+        >>> with mg.nan_on_failure():
+        ...     mg.linalg.cholesky([[[4.0]], [[-1.0]]]).tolist()
+        [[[2.0]], [[nan]]]
+    """
+
+    _setting = "nan_on_failure"
+    _value = True

@@ -14,7 +14,7 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from minigrad.core import CPU, Device, DType, Tensor, float64, no_grad, trees
+from minigrad.core import CPU, Device, DType, Tensor, float64, mode, no_grad, trees
 from minigrad.core.errors import DeviceError, ShapeError
 from minigrad.core.trees import Tree
 from minigrad.distributions import parameters
@@ -121,9 +121,7 @@ class Distribution:
             if not self._validates:
                 is_outside = reduce_last_axes(Tensor.any, self._is_outside_bounds(x), self._event_ndim)
                 return where(is_outside, -math.inf, self._log_prob(x))
-            remedy = "With validate_args=False there is no check."
-            require(self._is_in_support(x), f"Each value for {self._name}.log_prob must be {self._support}", remedy)
-            return self._log_prob(x)
+            return self._if_in_support(x, self._log_prob(x))
 
         return self._evaluate(value, "log_prob", formula, self._needs_doubles)
 
@@ -136,7 +134,7 @@ class Distribution:
 
         def formula(self: Distribution, probability: Tensor) -> Tensor:
             if self._validates:
-                PROBABILITY.check(f"The value for {self._name}.icdf", probability)
+                probability = PROBABILITY.checked(f"The value for {self._name}.icdf", probability)
             return where((probability < 0) | (probability > 1), math.nan, self._icdf(probability))
 
         return self._evaluate(value, "icdf", formula, in_doubles=True)
@@ -229,6 +227,14 @@ class Distribution:
     def _read_parameters(self, **given: tuple[TensorLike, Range]) -> list[Tensor]:
         """Return the parameters, each given as `name=(value, allowed range)`, as checked tensors of one shape."""
         return parameters.read(self._name, self._validates, **given)
+
+    def _if_in_support(self, x: Tensor, log_prob: Tensor) -> Tensor:
+        """Return `log_prob`, which fails for each event of `x` that is outside the support."""
+        is_valid = self._is_in_support(x)
+        if mode.nan_on_failure:  # otherwise the error counts the values that were given, without their broadcast copies
+            is_valid = broadcast_if_needed(is_valid, log_prob.shape)
+        requirement = f"Each value for {self._name}.log_prob must be {self._support}"
+        return require(log_prob, is_valid, requirement, "With validate_args=False there is no check.")
 
     def _not_implemented(self, what: str, remedy: str = "") -> NotImplementedError:
         """Return the error for a method or property, named `what`, that this family does not have."""

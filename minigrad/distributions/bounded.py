@@ -19,6 +19,7 @@ from minigrad.distributions.parameters import FINITE, POSITIVE, require
 from minigrad.nn.functional.fusing import fused
 from minigrad.ops.creation import full_like
 from minigrad.ops.elementwise import chain
+from minigrad.ops.failures import tolerant_chain
 from minigrad.ops.joining import stack
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
@@ -55,7 +56,8 @@ class Uniform(Distribution):
         super().__init__(validate_args)
         self.low, self.high = self._read_parameters(low=(low, FINITE), high=(high, FINITE))
         if self._validates:
-            require(self.low < self.high, f"{self._name}'s low must be below its high")
+            requirement = f"{self._name}'s low must be below its high"
+            self.low, self.high = require((self.low, self.high), self.low < self.high, requirement)
 
     @property
     def mean(self) -> Tensor:
@@ -167,7 +169,7 @@ class Dirichlet(Distribution):
         The formula is linear in `logs`. So given their means under some distribution, it returns the mean log-density.
         """
         a = self.concentration
-        return (chain(a - 1, logs) - lgamma(a)).sum(-1) + lgamma(a.sum(-1))
+        return (tolerant_chain(a - 1, logs) - lgamma(a)).sum(-1) + lgamma(a.sum(-1))
 
     def _log_density(self, x: Tensor, logs: Tensor) -> Tensor:
         """Return the log-density of the shares `x`, with the logarithms `logs`, accurately for large concentrations.

@@ -16,6 +16,7 @@ from minigrad.distributions.base import Distribution, reduce_last_axes
 from minigrad.distributions.discrete import Categorical
 from minigrad.ops.axes import ShapeLike
 from minigrad.ops.elementwise import broadcast_shapes, chain
+from minigrad.ops.failures import tolerant_chain
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike
 from minigrad.ops.reductions import logsumexp
@@ -182,7 +183,8 @@ class MixtureSameFamily(Distribution):
         """Return the mean of `values` over the components' axis, weighted by the mixture's weights."""
         weights = self.mixture_distribution._normalised_probs()
         # With `chain`, a component of weight 0 adds nothing, even if its value is infinite.
-        return chain(weights.reshape(weights.shape + (1,) * self._event_ndim), values).sum(-1 - self._event_ndim)
+        weights = weights.reshape(weights.shape + (1,) * self._event_ndim)
+        return tolerant_chain(weights, values).sum(-1 - self._event_ndim)
 
     def _is_in_support(self, x: Tensor) -> Tensor:
         return self.component_distribution._is_in_support(self._with_component_axis(x)).any(-1)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from minigrad import random
-from minigrad.core import Tensor, float64, int64
+from minigrad.core import Tensor, float64, int64, using
 from minigrad.core.errors import ShapeError
 from minigrad.distributions.base import Distribution
 from minigrad.distributions.parameters import NOT_NEGATIVE, NUMBER, PROBABILITY, Range, require, the_only_given
@@ -19,7 +19,7 @@ from minigrad.ops.creation import arange, full
 from minigrad.ops.elementwise import chain
 from minigrad.ops.joining import stack
 from minigrad.ops.logic import where
-from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.operands import TensorLike
 from minigrad.ops.special import lgamma
 from minigrad.ops.taking import take_along_axis
 from minigrad.random.stirling import LARGE, log_gamma_term_by_series
@@ -189,7 +189,7 @@ class Categorical(_OverClasses):
             raise ShapeError(f"{self._name} needs {self._kind} with the classes in the last axis, but got {x.shape}.")
         if self._validates:
             is_possible = x > (0 if logits is None else -math.inf)
-            require(is_possible.any(-1), f"Each row of {self._name}'s {self._kind} must have a possible class")
+            x = require(x, is_possible.any(-1), f"Each row of {self._name}'s {self._kind} must have a possible class")
         self._given = x / x.sum(-1, keepdims=True) if logits is None else log_softmax(x)
 
     @property
@@ -231,6 +231,10 @@ class Categorical(_OverClasses):
 
     def _draw(self, shape: tuple[int, ...]) -> Tensor:
         return random.categorical(logits=self.logits, shape=shape)
+
+    def _if_in_support(self, x: Tensor, log_prob: Tensor) -> Tensor:
+        with using(nan_on_failure=False):  # a class is an index, and an index out of range always raises
+            return super()._if_in_support(x, log_prob)
 
     def _normalised_probs(self) -> Tensor:
         """Return the probabilities, normalised again because `mg.tree.map` may have changed the stored values."""
@@ -297,7 +301,7 @@ class Poisson(_IntegerValued):
         return 0, math.inf
 
     def _draw(self, shape: tuple[int, ...]) -> Tensor:
-        return as_tensor(random.poisson(self.rate, shape), self._dtype)
+        return random.poisson(self.rate, shape, dtype=self._dtype)
 
     def _log_prob(self, x: Tensor) -> Tensor:
         return fused(_poisson_log_prob, x, self.rate)

@@ -26,7 +26,8 @@ from minigrad.distributions.multivariate import MultivariateNormal, log_determin
 from minigrad.distributions.parameters import broadcast_if_needed
 from minigrad.distributions.positive_reals import Exponential, Gamma, LogNormal
 from minigrad.ops.creation import zeros_like
-from minigrad.ops.elementwise import broadcast_shapes, chain
+from minigrad.ops.elementwise import broadcast_shapes
+from minigrad.ops.failures import tolerant_chain
 from minigrad.ops.joining import stack
 from minigrad.ops.logic import where
 from minigrad.ops.operands import as_tensor, common_dtype
@@ -146,7 +147,7 @@ def _mean_log_density(p: Distribution, q: Distribution) -> Tensor:
         return q._log_prob(p.mean)
     if isinstance(q, Gamma):
         a = q.concentration
-        return a * q.rate.log() + chain(a - 1, _mean_log(p)) - q.rate * p.mean - lgamma(a)
+        return a * q.rate.log() + tolerant_chain(a - 1, _mean_log(p)) - q.rate * p.mean - lgamma(a)
     if isinstance(q, Beta):
         # This is the mean of log(1 - x). Only a uniform `p` needs it: a beta `p` has its own formula, and the other
         # families reach outside [0, 1], which makes the divergence infinite.
@@ -166,7 +167,7 @@ def _by_moments(p: Distribution, q: Distribution) -> Tensor:
 
 
 def _bernoulli_to_poisson(p: Bernoulli, q: Poisson) -> Tensor:
-    return q.rate - chain(p.probs, q.rate.log()) - p._entropy()
+    return q.rate - tolerant_chain(p.probs, q.rate.log()) - p._entropy()
 
 
 def _poisson_to_bernoulli(p: Poisson, q: Bernoulli) -> Tensor:

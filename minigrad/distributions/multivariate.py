@@ -10,13 +10,15 @@ from __future__ import annotations
 import numpy as np
 
 from minigrad import linalg, random
-from minigrad.core import Tensor, no_grad
+from minigrad.core import Tensor, mode, no_grad
 from minigrad.core.errors import ShapeError
 from minigrad.distributions.base import Distribution
 from minigrad.distributions.parameters import FINITE, broadcast_if_needed, require, the_only_given
 from minigrad.linalg.shared import identity
 from minigrad.ops.diagonals import tril, triu
 from minigrad.ops.elementwise import broadcast_shapes
+from minigrad.ops.failures import nan_where
+from minigrad.ops.logic import isnan, where
 from minigrad.ops.operands import TensorLike, promote
 from minigrad.ops.ordering import flip
 from minigrad.random.stirling import LOG_ROOT_TAU
@@ -29,6 +31,16 @@ def _inverse(lower: Tensor) -> Tensor:
 
 def matrix_times_vector(matrices: Tensor, vectors: Tensor) -> Tensor:
     """Return the product of each matrix with its vector. The batch axes broadcast."""
+    if not mode.nan_on_failure:
+        return _product(matrices, vectors)
+    # The gradient of a product multiplies by its operands, and zero times NaN is NaN. So that a failure which the loss
+    # leaves out spoils no gradient, the NaNs are taken out of the product and added afterwards.
+    is_nan_in_matrix, is_nan_in_vector = isnan(matrices), isnan(vectors)
+    nans = where(is_nan_in_matrix, matrices, 0).sum(-1) + where(is_nan_in_vector, vectors, 0).sum(-1, keepdims=True)
+    return _product(where(is_nan_in_matrix, 0, matrices), where(is_nan_in_vector, 0, vectors)) + nans
+
+
+def _product(matrices: Tensor, vectors: Tensor) -> Tensor:
     return vectors @ matrices.mT if matrices.ndim == 2 else (matrices @ vectors[..., None])[..., 0]
 
 
@@ -101,33 +113,37 @@ class MultivariateNormal(Distribution):
                 remedy,
             )
         shape = broadcast_shapes(f"{self._name}, for loc and a row of {self._kind},", loc.shape, matrix.shape[:-1])
+        if self._validates:
+            loc, matrix = FINITE.checked(f"{self._name}'s loc", loc), self._checked_matrix(matrix)
         self.loc = broadcast_if_needed(loc, shape)
         # `_given` is whichever matrix was passed, and `_kind` is the name of its argument.
         self._given = broadcast_if_needed(matrix, shape + shape[-1:])
         self._shortcut = matrix
-        if self._validates:
-            self._check(loc, matrix)
+        if self._validates and mode.nan_on_failure:
+            self.loc = nan_where(isnan(self.loc).any(-1) | isnan(self._given).any((-2, -1)), self.loc)
 
-    @no_grad()
-    def _check(self, loc: Tensor, matrix: Tensor) -> None:
-        """Raise unless the parameters are finite and the matrix is a valid one of its kind."""
+    def _checked_matrix(self, matrix: Tensor) -> Tensor:
+        """Return the matrices, which fail unless they are finite and are valid ones of their kind."""
         name = f"{self._name}'s {self._kind}"
-        FINITE.check(f"{self._name}'s loc", loc)
-        FINITE.check(name, matrix)
+        matrix = FINITE.checked(name, matrix)
+        values = matrix.detach()
         if self._kind == "scale_tril":
-            is_factor = (triu(matrix, 1) == 0).all((-2, -1)) & (linalg.diagonal(matrix) > 0).all(-1)
-            require(is_factor, f"{name} must be lower triangular with a positive diagonal", "See mg.tril.")
-            return
+            is_triangle = (triu(values, 1) == 0).all((-2, -1)) & ~isnan(values).any((-2, -1))
+            is_factor = is_triangle & (linalg.diagonal(values) > 0).all(-1)
+            requirement = f"{name} must be lower triangular with a positive diagonal"
+            return require(matrix, is_factor, requirement, "See mg.tril.")
         # Rounding may leave a matrix slightly asymmetric. The tolerance is relative to its diagonal.
-        scales = abs(linalg.diagonal(matrix)).sqrt()
-        is_symmetric = abs(matrix - matrix.mT) <= 1e-3 * scales[..., None] * scales[..., None, :]
-        require(is_symmetric.all((-2, -1)), f"{name} must be symmetric", "Pass (a + a.mT) / 2.")
+        scales = abs(linalg.diagonal(values)).sqrt()
+        is_symmetric = abs(values - values.mT) <= 1e-3 * scales[..., None] * scales[..., None, :]
+        matrix = require(matrix, is_symmetric.all((-2, -1)), f"{name} must be symmetric", "Pass (a + a.mT) / 2.")
         requirement = f"{name} must be positive definite"
         remedy = "If it nearly is, add 1e-6 * mg.eye(k), or use float64."
         try:
-            require((linalg.diagonal(linalg.cholesky(matrix)) > 0).all(-1), requirement, remedy)
+            with no_grad():
+                is_definite = (linalg.diagonal(linalg.cholesky(matrix)) > 0).all(-1)
         except np.linalg.LinAlgError:
             raise np.linalg.LinAlgError(f"{requirement}. {remedy}") from None
+        return require(matrix, is_definite, requirement, remedy)
 
     @property
     def scale_tril(self) -> Tensor:

@@ -1,20 +1,27 @@
 """Reading and checking a distribution's parameters, for the constructors of all the families.
 
-The checks are tensor ops rather than Python `if`s, so a function that `mg.jit` has compiled makes them too.
+The checks are tensor ops rather than Python `if`s, so a function that `mg.jit` has compiled makes them too. Inside
+`mg.nan_on_failure()` they raise no error, but make all the parameters of an invalid distribution NaN.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import NamedTuple
+import operator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from minigrad.core import Tensor, no_grad
+from minigrad.core import Tensor, mode, no_grad
 from minigrad.ops.checks import check_range
 from minigrad.ops.elementwise import broadcast_shapes
+from minigrad.ops.failures import nan_where, raise_or_nan
+from minigrad.ops.logic import isnan
 from minigrad.ops.operands import TensorLike, promote
 from minigrad.ops.views import broadcast_to
+
+T = TypeVar("T")
 
 
 class Range(NamedTuple):
@@ -34,18 +41,21 @@ class Range(NamedTuple):
     open_ends: tuple[float, ...] = ()
     remedy: str = ""
 
-    def check(self, name: str, x: Tensor) -> None:
-        """Raise a ValueError about the parameter `name`, unless every element of `x` is in the range."""
+    def checked(self, name: str, x: Tensor) -> Tensor:
+        """Return the parameter `x`, which fails where it is out of range. The ValueError calls it `name`."""
         # `check_range` allows both ends, so an open end is replaced by the next float inwards, in the dtype of `x`.
         low, high = self.low, self.high
         if self.low in self.open_ends:
             low = float(np.nextafter(x.dtype.type(self.low), x.dtype.type(self.high)))
         if self.high in self.open_ends:
             high = float(np.nextafter(x.dtype.type(self.high), x.dtype.type(self.low)))
+        if mode.nan_on_failure:
+            return nan_where(~((x >= low) & (x <= high)), x)
         problem = f"{name} must be {self.words}, but got"
         advice = f" {self.remedy}" if self.remedy else ""
         with no_grad():
             check_range(x, low, high, lambda bad: ValueError(f"{problem} {bad:g}.{advice}"))
+        return x  # not the copy that `check_range` makes, so that a leaf stays a leaf
 
 
 FINITE = Range("finite", -math.inf, math.inf, (-math.inf, math.inf))
@@ -57,14 +67,11 @@ NOT_NEGATIVE = Range("finite and not negative", 0, math.inf, (math.inf,))
 PROBABILITY = Range("between 0 and 1", 0, 1)
 
 
-def require(is_valid: Tensor, requirement: str, remedy: str = "") -> None:
-    """Raise a ValueError that states the `requirement`, unless every element of `is_valid` is true."""
+def require(result: T, is_valid: Tensor, requirement: str, remedy: str = "") -> T:
+    """Return the tensors in `result`, which fail where `is_valid` is false. The ValueError states the `requirement`."""
     size = is_valid.size
-    check_range(
-        is_valid.sum(),
-        size,
-        size,
-        lambda n: ValueError(f"{requirement}, but {size - n} of {size} failed. {remedy}".strip()),
+    return raise_or_nan(
+        result, ~is_valid, lambda count: ValueError(f"{requirement}, but {count} of {size} failed. {remedy}".strip())
     )
 
 
@@ -82,9 +89,13 @@ def read(owner: str, validates: bool, **given: tuple[TensorLike, Range]) -> list
     tensors = promote(*(value for value, _ in given.values()), floating=True)
     shape = broadcast_shapes(f"{owner}({', '.join(given)})", *(x.shape for x in tensors))
     if validates:
-        for (name, (_, allowed)), x in zip(given.items(), tensors):
-            allowed.check(f"{owner}'s {name}", x)
-    return [broadcast_if_needed(x, shape) for x in tensors]
+        tensors = [allowed.checked(f"{owner}'s {name}", x) for (name, (_, allowed)), x in zip(given.items(), tensors)]
+    tensors = [broadcast_if_needed(x, shape) for x in tensors]
+    if validates and mode.nan_on_failure and len(tensors) > 1:
+        # A formula that does not read the invalid parameter, such as that of the mean, must give NaN too.
+        has_failed = functools.reduce(operator.or_, map(isnan, tensors))
+        tensors = [nan_where(has_failed, x) for x in tensors]
+    return tensors
 
 
 def the_only_given(owner: str, **choices: TensorLike | None) -> tuple[str, TensorLike]:

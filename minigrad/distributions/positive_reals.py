@@ -14,7 +14,7 @@ from minigrad.distributions.base import Distribution
 from minigrad.distributions.parameters import FINITE, POSITIVE
 from minigrad.nn.functional.fusing import fused
 from minigrad.ops.creation import zeros_like
-from minigrad.ops.elementwise import chain
+from minigrad.ops.failures import tolerant_chain
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.special import lgamma
@@ -220,7 +220,7 @@ class Gamma(_NonNegative):
 
 def _gamma_log_density(x: Tensor, a: Tensor, rate: Tensor) -> Tensor:
     z = rate * x
-    direct = a * rate.log() + chain(a - 1, x.log()) - z - lgamma(a)
+    direct = a * rate.log() + tolerant_chain(a - 1, x.log()) - z - lgamma(a)
     # For a large `a` the terms of `direct` nearly cancel. It equals (a log(z) - z - lgamma(a)) - log(x), and the series
     # computes that bracket without the cancellation.
     is_large = (a > LARGE) & (z > 0)

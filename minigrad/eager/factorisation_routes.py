@@ -16,6 +16,7 @@ from minigrad.linalg.least_squares import PINV, RANK
 from minigrad.linalg.powers import MATRIX_EXP, MATRIX_EXP_DERIVATIVE
 from minigrad.linalg.qr_factorisation import QR
 from minigrad.linalg.systems import CHOLESKY, COFACTORS, DET, DET_SIGN, INV, LOG_DET, SOLVE, SOLVE_LOWER, SOLVE_UPPER
+from minigrad.linalg.tolerant import tolerant_twin
 
 # With fewer elements than this in each input, NumPy is nearly as quick as a kernel, and compiling would never pay.
 LEAST_ELEMENTS = 4096
@@ -42,3 +43,4 @@ register(call_lapack, "numpy", _call_lapack)
 _SYSTEMS = SOLVE, SOLVE_LOWER, SOLVE_UPPER, INV, COFACTORS, DET, DET_SIGN, LOG_DET, CHOLESKY
 for _op in (*_SYSTEMS, QR, PINV, RANK, MATRIX_EXP, MATRIX_EXP_DERIVATIVE):
     COMPILED_KERNELS[_op] = CompiledKernel(partial(_forward, _op), None, 0, _is_large)
+    COMPILED_KERNELS[tolerant_twin(_op)] = COMPILED_KERNELS[_op]

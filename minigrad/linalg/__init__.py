@@ -7,6 +7,7 @@ convert integers to floats. All the results that are floats can be differentiate
 # The files, in reading order:
 #
 # 1. `shared.py` has the checks and small tools that the others use, and `lapack.py` calls `eigh` and `svd` on arrays.
+#    `tolerant.py` has the versions of the ops that give NaN inside `mg.nan_on_failure()`.
 # 2. `systems.py` has `solve`, `inv`, `det` and `cholesky`, and the simplest derivative rules.
 # 3. `products.py`, `norms.py` and `powers.py` have products and diagonals, norms, and `matrix_power` and `matrix_exp`.
 # 4. `qr_factorisation.py` has `qr`.

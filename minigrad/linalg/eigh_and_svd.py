@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple, overload
 import numpy as np
 
 from minigrad.autodiff.multiple_outputs import put_all_on_tape
-from minigrad.core import Array, ArrayModule, Attrs, Primitive, Tensor, apply, define, mode
+from minigrad.core import Array, ArrayModule, Attrs, Primitive, Tensor, define, mode
 from minigrad.core.arrays import compute
 from minigrad.core.slots import array_of
 from minigrad.linalg.lapack import decompose, singular_values, thin_svd
@@ -29,6 +29,7 @@ from minigrad.linalg.repeated_eigenvalues import (
     symmetric_gradient,
 )
 from minigrad.linalg.shared import as_matrices, as_square_matrices, symmetric_part
+from minigrad.linalg.tolerant import apply_matrix_op
 from minigrad.ops import families
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.diagonals import tril
@@ -166,7 +167,9 @@ def _decompose(primitive: Primitive, a: Tensor, has_vectors: bool, nudges_values
     gets the vectors, the tied values are then also moved off any round number, by about a rounding error
     (`nudges_values`). `repeated_eigenvalues.py` explains why the derivative rule needs both.
     """
-    return apply(primitive, a, has_vectors=has_vectors, rotates_ties=_may_get_gradient(a), nudges_values=nudges_values)
+    return apply_matrix_op(
+        primitive, a, has_vectors=has_vectors, rotates_ties=_may_get_gradient(a), nudges_values=nudges_values
+    )
 
 
 def _as_symmetric(name: str, a: TensorLike, triangle: str | None) -> Tensor:

@@ -22,6 +22,7 @@ from minigrad.linalg.shared import (
     zeros_with_nan_slope,
 )
 from minigrad.linalg.systems import solve, solve_triangular
+from minigrad.linalg.tolerant import apply_matrix_op
 from minigrad.ops.creation import eye
 from minigrad.ops.diagonals import tril, triu
 from minigrad.ops.elementwise import chain
@@ -63,17 +64,18 @@ def _qr_vjp(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
         is_determined = np.arange(n) == m - 1
         may_jump = (is_dependent & ~is_determined).cumsum(-1) > 0
         usage = abs(g_q).sum(-2) + abs(g_r).sum(-1)  # for each column of Q together with its row of R
-        refuse_gradient(
-            may_jump & ~is_determined & (usage > relative_rounding(a) * usage.max(-1, keepdims=True)),
-            "qr has no gradient here: a column of the matrix depends on those before it, and the result uses that "
-            "column of Q or row of R, or a later one.",
-            "Leave such columns out, or use pinv or lstsq.",
-        )
+        is_undefined = may_jump & ~is_determined & (usage > relative_rounding(a) * usage.max(-1, keepdims=True))
         is_left_out = (may_jump | is_determined)[..., None, :]
     # The added zeros make `jvp` and second derivatives give NaN, and not a wrong number, for the columns that may jump.
     numerator = where(is_left_out, 0, numerator) + zeros_with_nan_slope(numerator, is_left_out & ~is_determined)
     # The columns that are left out are replaced by the identity's, so that R can be inverted.
-    return q @ g_r + solve_triangular(where(is_left_out, identity(r), r), numerator.mT).mT
+    return refuse_gradient(
+        q @ g_r + solve_triangular(where(is_left_out, identity(r), r), numerator.mT).mT,
+        is_undefined[..., None, :],
+        "qr has no gradient here: a column of the matrix depends on those before it, and the result uses that "
+        "column of Q or row of R, or a later one.",
+        "Leave such columns out, or use pinv or lstsq.",
+    )
 
 
 def _reflection_signs(xp: ArrayModule, q: Array) -> Array:
@@ -151,7 +153,7 @@ def qr(a: TensorLike, mode: str = "reduced") -> QRResult | Tensor:
         raise ValueError(f"qr's mode is 'reduced', 'complete' or 'r', not {mode!r}.")
     m, n = a.shape[-2:]
     # The first `m` columns of a wide matrix determine Q, and the rest of R follows from that.
-    q_and_r = apply(QR, a[..., :m] if n > m else a)
+    q_and_r = apply_matrix_op(QR, a[..., :m] if n > m else a)
     q = q_and_r[..., :m, :].copy()
     r = triu(q_and_r[..., m:, :])
     if n > m:

@@ -178,9 +178,10 @@ class Tolerances:
             usual_quotient = largest_g_value + largest_g_vector / where(largest_value > 0, largest_value, 1)
             self.largest_quotient = usual_quotient / self.relative
 
-    def refuse(self, is_undefined: Tensor, cause: str, fix: str) -> None:
-        """Raise if any of `is_undefined` is true. A matrix whose numbers are not finite is exempt: it just gets NaN."""
-        refuse_gradient(
+    def refuse(self, grad: Tensor, is_undefined: Tensor, cause: str, fix: str) -> Tensor:
+        """Return `grad`, or fail if any of `is_undefined` is true. A matrix that is not finite just gets NaN."""
+        return refuse_gradient(
+            grad,
             is_undefined & isfinite(self.largest_quotient),
             f"{self.name} cannot give a gradient here: {cause} to within rounding, and the result depends on their "
             "vectors in a way that has no derivative, or none that the tape can find.",
@@ -265,12 +266,12 @@ def symmetric_gradient(values: Tensor, g_values: Tensor, g_in_basis: Tensor, tol
         # If the result does tell nearly equal values apart, as it may with tiny ones, the ordinary quotient still
         # holds.
         quotient_holds = ~is_invariant & (abs(twist) < abs(gaps) * tolerances.largest_quotient)
-        fix = "Set them apart, by adding a little noise to the matrix or by using float64."
-        tolerances.refuse(is_tied_pair & ~has_limit & ~quotient_holds, "some of its values are equal", fix)
     takes_limit = is_tied_pair & has_limit
     off_diagonal = where(takes_limit, limit, twist / where(takes_limit | is_diagonal, 1, gaps))
     off_diagonal = off_diagonal + zeros_with_nan_slope(twist, is_tied_pair)
-    return where(is_diagonal, g_values[..., None, :], off_diagonal)
+    grad = where(is_diagonal, g_values[..., None, :], off_diagonal)
+    fix = "Set them apart, by adding a little noise to the matrix or by using float64."
+    return tolerances.refuse(grad, is_tied_pair & ~has_limit & ~quotient_holds, "some of its values are equal", fix)
 
 
 def divide_by_singular_values(
@@ -307,20 +308,20 @@ def divide_by_singular_values(
         ignores_values = sum_over_zeros(abs(tolerances.g_values) - tolerances.g_value_noise) <= 0
         ignores_zeros = ignores_vectors & ignores_values
 
-        def check(divides_by_zero: Tensor, sizes: Tensor, divisors: Tensor) -> None:
+        def has_no_quotient(divides_by_zero: Tensor, sizes: Tensor, divisors: Tensor) -> Tensor:
             quotient_holds = (sizes > 0) & (sizes < divisors * tolerances.largest_quotient)
-            fix = "Use only the vectors of the other values, or svdvals, pinv or lstsq."
-            is_undefined = divides_by_zero & ~ignores_zeros & ~quotient_holds
-            tolerances.refuse(is_undefined, "some of its singular values are zero", fix)
+            return divides_by_zero & ~ignores_zeros & ~quotient_holds
 
         sizes, values = tolerances.g_vector_sizes, tolerances.values
-        check(is_zero_pair, sizes + sizes.mT, values + values.mT)
+        is_undefined = has_no_quotient(is_zero_pair, sizes + sizes.mT, values + values.mT)
         if outside is not None:
-            check(is_zero, sizes, values)
+            is_undefined = is_undefined | has_no_quotient(is_zero, sizes, values)
 
     def quotient(x: Tensor, divisors: Tensor, divides_by_zero: Tensor, is_left_out: Tensor | bool = False) -> Tensor:
         gives_zero = (divides_by_zero & ignores_zeros) | is_left_out
         return where(gives_zero, 0, x / where(gives_zero, 1, divisors)) + zeros_with_nan_slope(x, divides_by_zero)
 
     against = quotient(against, s_row + s_row.mT, is_zero_pair, is_diagonal)
+    fix = "Use only the vectors of the other values, or svdvals, pinv or lstsq."
+    against = tolerances.refuse(against, is_undefined, "some of its singular values are zero", fix)
     return against, None if outside is None else quotient(outside, s_row, is_zero)

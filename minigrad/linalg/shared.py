@@ -14,9 +14,9 @@ from minigrad.core.errors import ShapeError, TapeError
 from minigrad.core.kernel_registry import COMPILED_KERNELS, attempt_compiled_kernel, may_use_kernels
 from minigrad.core.slots import array_of
 from minigrad.ops import families
-from minigrad.ops.checks import check_range
 from minigrad.ops.creation import eye
 from minigrad.ops.elementwise import chain
+from minigrad.ops.failures import raise_or_nan
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, promote
 
@@ -71,9 +71,12 @@ def known_values(x: Tensor) -> np.ndarray | None:
     return data if may_use_kernels(x.device) and isinstance(data, np.ndarray) else None
 
 
-def refuse_gradient(is_undefined: Tensor, problem: str, fix: str) -> None:
-    """Raise a `TapeError` if any element of `is_undefined` is true. The check is an op, so compiled code raises too."""
-    check_range(is_undefined.sum(), 0, 0, lambda count: TapeError(problem, fix))
+def refuse_gradient(grad: Tensor, is_undefined: Tensor, problem: str, fix: str) -> Tensor:
+    """Return the matrices `grad`, or raise a `TapeError` if any element of the matrices `is_undefined` is true.
+
+    Inside `mg.nan_on_failure()`, the gradient of such a matrix is NaN instead.
+    """
+    return raise_or_nan(grad, is_undefined.any((-2, -1)), lambda count: TapeError(problem, fix))
 
 
 def zeros_with_nan_slope(x: Tensor, is_undefined: Tensor) -> Tensor | float:

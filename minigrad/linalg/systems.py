@@ -18,6 +18,7 @@ from minigrad.core import Array, ArrayModule, Primitive, Tensor, apply, float64,
 from minigrad.core.errors import ShapeError
 from minigrad.linalg.lapack import thin_svd
 from minigrad.linalg.shared import as_square_matrices, define_matrix_op, identity, symmetric_part
+from minigrad.linalg.tolerant import apply_matrix_op
 from minigrad.ops.diagonals import tril, triu
 from minigrad.ops.elementwise import broadcast_shapes, chain
 from minigrad.ops.families import Batch
@@ -29,7 +30,7 @@ from minigrad.porting.hooks import advised
 
 def _solve_vjp(needs: Sequence[bool], g: Tensor, x: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
     """From `A X = B` follows `dX = inv(A) (dB - dA X)`. So `g_B = inv(A') g`, and `g_A = -g_B X'`."""
-    g_b = apply(SOLVE, a.mT, g)
+    g_b = apply_matrix_op(SOLVE, a.mT, g)
     return [-g_b @ x.mT if needs[0] else None, g_b]
 
 
@@ -46,12 +47,12 @@ def _solve_lower(xp: ArrayModule, a: Array, b: Array) -> Array:
 
 def _solve_lower_vjp(needs: Sequence[bool], g: Tensor, x: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
     """This is `_solve_vjp`, except that only the triangle that was read has a gradient."""
-    g_b = apply(SOLVE_UPPER, a.mT, g)
+    g_b = apply_matrix_op(SOLVE_UPPER, a.mT, g)
     return [tril(-g_b @ x.mT) if needs[0] else None, g_b]
 
 
 def _solve_upper_vjp(needs: Sequence[bool], g: Tensor, x: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
-    g_b = apply(SOLVE_LOWER, a.mT, g)
+    g_b = apply_matrix_op(SOLVE_LOWER, a.mT, g)
     return [triu(-g_b @ x.mT) if needs[0] else None, g_b]
 
 
@@ -62,10 +63,10 @@ def _apply_solver(solver: Primitive, a: Tensor, b: Tensor) -> Tensor:
     """
     extra = b.ndim - a.ndim
     if extra <= 0 or not b.size:
-        return apply(solver, a, b)
+        return apply_matrix_op(solver, a, b)
     first_axes, last_axes = tuple(range(extra)), tuple(range(-extra, 0))
     moved = moveaxis(b, first_axes, last_axes)
-    x = apply(solver, a, moved.reshape(*b.shape[extra:-1], -1))
+    x = apply_matrix_op(solver, a, moved.reshape(*b.shape[extra:-1], -1))
     return moveaxis(x.reshape(*x.shape[:-1], *moved.shape[-extra - 1 :]), last_axes, first_axes).copy()
 
 
@@ -117,7 +118,7 @@ def _det_vjp(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
 
 def _log_det_vjp(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
     """Dividing Jacobi's formula by the determinant gives `d log|det(A)| = sum(inv(A)' * dA)`."""
-    return g[..., None, None] * inv(a).mT
+    return chain(g[..., None, None], inv(a).mT)
 
 
 def _cholesky_vjp(g: Tensor, lower: Tensor, a: Tensor) -> Tensor:
@@ -128,7 +129,7 @@ def _cholesky_vjp(g: Tensor, lower: Tensor, a: Tensor) -> Tensor:
     is from Murray (2016), "Differentiation of the Cholesky decomposition".
     """
     phi = tril(lower.mT @ g) * (1 - identity(lower) / 2)
-    grad = apply(SOLVE_UPPER, lower.mT, apply(SOLVE_UPPER, lower.mT, phi).mT)
+    grad = apply_matrix_op(SOLVE_UPPER, lower.mT, apply_matrix_op(SOLVE_UPPER, lower.mT, phi).mT)
     return grad
 
 
@@ -147,7 +148,7 @@ CHOLESKY = define_matrix_op("cholesky", lambda xp, a: xp.linalg.cholesky(a), per
 
 def _solve_with(solver: Primitive, a: Tensor, b: Tensor) -> Tensor:
     """Apply a solver to a right-hand side that may be a single vector."""
-    return apply(solver, a, b[:, None]).squeeze(-1) if b.ndim == 1 else _apply_solver(solver, a, b)
+    return apply_matrix_op(solver, a, b[:, None]).squeeze(-1) if b.ndim == 1 else _apply_solver(solver, a, b)
 
 
 def _as_system(name: str, a: TensorLike, b: TensorLike) -> tuple[Tensor, Tensor]:
@@ -217,7 +218,7 @@ def inv(a: TensorLike) -> Tensor:
         >>> mg.linalg.inv([[1.0, 1.0], [1.0, 2.0]]).tolist()
         [[2.0, -1.0], [-1.0, 1.0]]
     """
-    return apply(INV, as_square_matrices("inv", a))
+    return apply_matrix_op(INV, as_square_matrices("inv", a))
 
 
 def det(a: TensorLike) -> Tensor:
@@ -264,7 +265,7 @@ def slogdet(a: TensorLike) -> SlogdetResult:
         SlogdetResult(sign=tensor(-1.), logabsdet=tensor(0.))
     """
     a = as_square_matrices("slogdet", a)
-    return SlogdetResult(apply(DET_SIGN, a), apply(LOG_DET, a))
+    return SlogdetResult(apply(DET_SIGN, a), apply_matrix_op(LOG_DET, a))
 
 
 def cholesky(a: TensorLike, /, *, upper: bool = False) -> Tensor:
@@ -285,5 +286,5 @@ def cholesky(a: TensorLike, /, *, upper: bool = False) -> Tensor:
         [[2.0, 0.0], [1.0, 3.0]]
     """
     a = as_square_matrices("cholesky", a)
-    lower = apply(CHOLESKY, symmetric_part(a))
+    lower = apply_matrix_op(CHOLESKY, symmetric_part(a))
     return lower.mT if upper else lower

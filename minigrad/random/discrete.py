@@ -28,7 +28,15 @@ from minigrad.ops.piecewise import ceil
 from minigrad.ops.taking import take
 from minigrad.random.poisson_counts import TRIES, poisson_counts
 from minigrad.random.sampling import Noise, sample
-from minigrad.random.settings import LARGEST, SMALLEST_POSITIVE, as_result, checked_parameter, shape_for
+from minigrad.random.settings import (
+    LARGEST,
+    SMALLEST_POSITIVE,
+    as_result,
+    checked_parameter,
+    nan_only_in,
+    shape_for,
+    with_failures_of,
+)
 from minigrad.random.stream import next_bits, unit_uniform
 
 
@@ -115,9 +123,10 @@ def bernoulli(
     device = Device(device or device_of([p]))
     dtype = float32 if dtype is None else as_dtype(dtype)
     shape = as_tensor(p).shape if shape is None else as_shape(shape)
-    p = checked_parameter("p", p, shape, device, 0, 1, "between 0 and 1")
+    with nan_only_in(dtype):
+        p = checked_parameter("p", p, shape, device, 0, 1, "between 0 and 1")
     (draw,) = sample(_bernoulli_sampler, shape, device, p.detach(), dtype=dtype)
-    return as_result(draw, dtype, requires_grad)
+    return as_result(with_failures_of(p, draw), dtype, requires_grad)
 
 
 @advises_on_dim
@@ -158,7 +167,7 @@ def categorical(
         raise TypeError("categorical takes either logits= or probs=.")
     device = Device(device or device_of([given]))
     dtype = int64 if dtype is None else as_dtype(dtype)
-    with no_grad():
+    with no_grad(), nan_only_in(int64):
         scores = as_tensor(given, float64).to(device)
         axis = one_axis("categorical", axis, scores.shape)
         rows = scores.shape[:axis] + scores.shape[axis + 1 :]
@@ -238,12 +247,12 @@ def poisson(
     device = Device(device or device_of([lam]))
     dtype = int64 if dtype is None else as_dtype(dtype)
     shape = shape_for("poisson", shape, lam)
-    with no_grad():
+    with no_grad(), nan_only_in(dtype):
         lam = checked_parameter("lam", lam, shape, device, 0, 1e15, "between 0 and 1e15")
         (counts,) = sample(poisson_counts, shape, device, lam.detach(), tries=TRIES)
         if dtype.kind in "iu" and dtype.itemsize < 8:
             check_range(counts, 0, np.iinfo(dtype).max, lambda bad: ValueError(f"{dtype} cannot hold {bad:.0f}."))
-        return as_result(counts, dtype, requires_grad)
+        return as_result(with_failures_of(lam, counts), dtype, requires_grad)
 
 
 def _weighted_indices(p: Tensor, count: int, replace: bool) -> Tensor:
@@ -310,7 +319,7 @@ def choice(
     if p is not None and as_tensor(p).shape != (size,):
         raise ShapeError(f"choice needs one weight for each of {size} items, but p has shape {as_tensor(p).shape}.")
     if p is not None and size:
-        with no_grad():
+        with no_grad(), nan_only_in(int64):
             p = checked_parameter("p", p, (size,), device, 0, LARGEST, "finite and not negative")
             indices = _weighted_indices(p, count, replace)
     elif replace:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 
-from minigrad.core import Device, Tensor
+from minigrad.core import Device, Tensor, mode, using
 from minigrad.core.dtypes import DType, DTypeLike, as_dtype, float32, float64
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.ops import views
 from minigrad.ops.axes import ShapeLike, as_shape
-from minigrad.ops.checks import check_range
 from minigrad.ops.elementwise import broadcast_shapes
+from minigrad.ops.failures import in_range_or_nan, nan_where
+from minigrad.ops.logic import isnan
 from minigrad.ops.operands import TensorLike, as_tensor
 
 # The smallest normal double above 0, and the largest finite double. Range checks include their ends, so these two
@@ -37,12 +38,24 @@ def checked_parameter(
     """Return the distribution's parameter `name` as doubles on `device`.
 
     Raise unless it broadcasts to the draw's `shape` and lies from `low` to `high`, both included. `requirement` states
-    that range in words, for the error message.
+    that range in words, for the error message. Inside `mg.nan_on_failure()`, a value out of range becomes NaN instead.
     """
     tensor = as_tensor(value, float64, device)
     if not views.broadcasts_to(tensor.shape, shape):
         raise ShapeError(f"{name} has shape {tensor.shape}, which does not broadcast to {shape}.")
-    return check_range(tensor, low, high, lambda bad: ValueError(f"{name} must be {requirement}, but got {bad}."))
+    return in_range_or_nan(tensor, low, high, lambda bad: ValueError(f"{name} must be {requirement}, but got {bad}."))
+
+
+def nan_only_in(dtype: DType) -> using:
+    """Return a `with` block in which a failure raises an error unless `dtype` is a float. Integers have no NaN."""
+    return using(nan_on_failure=mode.nan_on_failure and dtype.kind == "f")
+
+
+def with_failures_of(parameter: Tensor, draw: Tensor) -> Tensor:
+    """Return `draw`, with NaN wherever its parameter has failed. A sampler that compares numbers loses the NaN."""
+    if mode.nan_on_failure and draw.dtype.kind == "f":
+        return nan_where(views.broadcast_to(isnan(parameter), draw.shape), draw)
+    return draw
 
 
 def as_result(draw: Tensor, dtype: DType, requires_grad: bool) -> Tensor:

@@ -17,7 +17,7 @@ from __future__ import annotations
 import math
 
 from minigrad.core import Tensor
-from minigrad.ops.elementwise import chain
+from minigrad.ops.failures import tolerant_chain
 from minigrad.ops.logic import where
 from minigrad.ops.special import digamma, lgamma
 
@@ -66,7 +66,7 @@ def log_gamma_term_by_series(a: Tensor, z: Tensor) -> Tensor:
 def log_gamma_term(a: Tensor, z: Tensor) -> Tensor:
     """Return `a * log(z) - z - lgamma(a)`, for a positive `z`. This is the logarithm of `z` times the gamma density."""
     # `chain` is a product that is zero wherever `a` is, even if the logarithm is infinite.
-    return where(a > LARGE, log_gamma_term_by_series(a, z), chain(a, z.log()) - z - lgamma(a))
+    return where(a > LARGE, log_gamma_term_by_series(a, z), tolerant_chain(a, z.log()) - z - lgamma(a))
 
 
 def gamma_entropy(a: Tensor) -> Tensor:

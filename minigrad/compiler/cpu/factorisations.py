@@ -17,6 +17,7 @@ from minigrad.compiler.ir import Op, Value
 from minigrad.compiler.lowering import Lowering
 from minigrad.core import PRIMITIVES, Array, Attrs, Primitive
 from minigrad.core.kernel_registry import register
+from minigrad.linalg.tolerant import tolerant_twin
 
 # For a right-hand side with more elements than this, the blocked kernels are faster even if the matrix is tiny.
 MAX_PLAIN_ELEMENTS = 256
@@ -61,11 +62,12 @@ def factorisation(op: Op) -> list[KernelSource]:
     return blocked_kernels.blocked_kernel(op)
 
 
-def plain_kernel(op: Op, storage: str = "") -> list[KernelSource]:
+def plain_kernel(op: Op, storage: str = "", gives_nan: bool = False) -> list[KernelSource]:
     """Write a kernel that copies each matrix into local doubles, and calls the op's function in matrices.h.
 
     The local array `a` holds the n by n matrix. The array `b` holds the n by m right-hand side, if there is one, and
-    then the result. The kernel returns 1 if the function gives up on a matrix, and 0 otherwise.
+    then the result. The kernel returns 1 if the function gives up on a matrix, and 0 otherwise. With `gives_nan`, it
+    makes that matrix's result NaN instead, and goes on.
 
     `storage` is put before the declaration of those arrays: "static " keeps them off the stack.
     """
@@ -84,7 +86,8 @@ def plain_kernel(op: Op, storage: str = "") -> list[KernelSource]:
         # `strides_over` uses only the number of axes, so the two zeros merely stand for the matrix's axes.
         element = source.read(value, subscript(value.layout.strides_over((*batch, 0, 0))))
         body += nest(value.shape[-2:], [f"{local} = {element};"], len(batch))
-    body.append(f"if (mg_{name}({n}, a, {m}, b)) return 1;")
+    on_failure = f"for (int k = 0; k < {n * m}; k++) b[k] = NAN;" if gives_nan else "return 1;"
+    body.append(f"if (mg_{name}({n}, a, {m}, b)) {on_failure}")
     target = f"{source.pointer(out.buffer)}[{subscript(out.layout.strides)}]"
     if gives_a_number:
         body.append(f"{target} = b[0];")
@@ -96,4 +99,5 @@ def plain_kernel(op: Op, storage: str = "") -> list[KernelSource]:
 
 
 for _name in blocked_kernels.FIRST_STAGES:
-    register(PRIMITIVES[_name], "c", partial(_lower, PRIMITIVES[_name]))
+    for _op in (PRIMITIVES[_name], tolerant_twin(PRIMITIVES[_name])):
+        register(_op, "c", partial(_lower, _op))

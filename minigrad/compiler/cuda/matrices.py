@@ -8,6 +8,7 @@ from __future__ import annotations
 from minigrad.compiler.c_text import KernelSource, nest, subscript
 from minigrad.compiler.cuda.thread_mapping import CudaKernelSource
 from minigrad.compiler.ir import Op
+from minigrad.linalg.tolerant import gives_nan
 
 LARGEST_MATRIX = 8  # rows; a larger matrix goes through CuPy
 # The ops that solve a system, each with its function in `matrices.cuh`. For `inv`, the right-hand side is the identity.
@@ -32,8 +33,9 @@ def factorisation(op: Op) -> list[KernelSource]:
     matrix, out = op.inputs[0], op.output
     name = op.primitive.name
     n = matrix.shape[-1]
+    can_fail = name in FAILURES and not gives_nan(op.primitive)
     # `effort` is a rough time for each block of threads, where a simple element-wise op takes 1.
-    kernel = CudaKernelSource("matrix", f"{name} of {matrix.shape}", [out.buffer], effort=n, can_fail=name in FAILURES)
+    kernel = CudaKernelSource("matrix", f"{name} of {matrix.shape}", [out.buffer], effort=n, can_fail=can_fail)
     if not out.buffer.size:
         return []
     batch = out.shape[:-2] if name in (*SOLVERS, "cholesky") else out.shape  # a determinant is a single number
@@ -46,17 +48,19 @@ def factorisation(op: Op) -> list[KernelSource]:
     output_element = f"{kernel.pointer(out.buffer)}[{subscript(out.layout.strides)}]"
     # `strides_over` uses only the number of axes, so the zeros just stand for the rows and the columns.
     input_elements = [kernel.read(x, subscript(x.layout.strides_over((*batch, 0, 0)))) for x in op.inputs]
-    report_failure = "mg_report(flag, report, 0, 0);"
+    result, result_size = ("a", n * n) if name == "cholesky" else ("b", n)
+    fill_with_nan = f"for (int k = 0; k < {result_size}; k++) {result}[k] = NAN;"
+    on_failure = "mg_report(flag, report, 0, 0);" if can_fail else fill_with_nan
 
     body = [f"double a[{n * n}], b[{n}] = {{}};", *nest((n, n), [f"{a_element} = {input_elements[0]};"], row_axis)]
     if name in SOLVERS:
         thread_axes.append(column_axis)
         right_hand_side = f"i{row_axis} == i{column_axis}" if name == "inv" else input_elements[1]
         body += nest((n,), [f"{b_element} = {right_hand_side};"], row_axis)
-        body.append(f"if (!{SOLVERS[name]}<{n}>(a, b)) {report_failure}")
+        body.append(f"if (!{SOLVERS[name]}<{n}>(a, b)) {on_failure}")
         body += nest((n,), [f"{output_element} = {b_element};"], row_axis)
     elif name == "cholesky":
-        body.append(f"if (!mg_cholesky<{n}>(a)) {report_failure}")
+        body.append(f"if (!mg_cholesky<{n}>(a)) {on_failure}")
         body += nest((n, n), [f"{output_element} = {a_element};"], row_axis)
     else:
         body.append(f"{output_element} = mg_{name}<{n}>(a, b);")
