@@ -107,14 +107,15 @@ class Replicas:
         arguments = [shards.arguments(index, shared) for index in range(len(shards.devices))]
         self._mirror.refresh(self._model, len(arguments))
         stream_starts = self._streams.start()
-        grad_enabled = mode.grad  # each thread has its own mode, so the caller's setting has to be passed on
+        # Each thread has its own mode, so the caller's settings have to be passed on.
+        settings = {"grad": mode.grad, "nan_on_failure": mode.nan_on_failure}
 
         def work(index: int) -> object:
             replica = self._mirror.forks[index]
             span = shards.spans[index]
             rows, keywords = arguments[index]
             try:
-                with using(grad=grad_enabled), self._streams.drawing_from(index):
+                with using(**settings), self._streams.drawing_from(index):
                     return _call_without_stepping(function, replica, rows, keywords)
             except Exception as error:
                 error.add_note(f"In the replica on '{self._devices[index]}', given rows {span.start}:{span.stop}.")
