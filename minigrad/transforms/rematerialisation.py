@@ -10,7 +10,7 @@ When the backward sweep reaches that node, it runs the graph again on a tape of 
 drops it. So of many blocks in a row, only one has its intermediate results in memory at a time. It is the graph that
 runs again and not the Python, so the random numbers are the same, and buffers are not updated twice.
 
-The graph is made in one of two ways. In eager mode the block really runs, while an `_OpLogger` notes its ops on the
+The graph is made in one of two ways. In eager mode the block really runs, while an `OpLogger` notes its ops on the
 side. Under `mg.jit` or `mg.vmap`, the block is traced as a loop of one iteration that saves nothing for its derivative.
 """
 
@@ -86,7 +86,7 @@ def remat(f: F) -> F:
     def recomputing(*args: object, **kwargs: object) -> Tree:
         is_traced = not current().values_known or current().is_mapping
         # Any other interpreter than that of an outer `remat` is a debugging tool, which needs to see the whole tape.
-        is_debugged = not (is_traced or isinstance(mode.interpreter, _OpLogger | None))
+        is_debugged = not (is_traced or isinstance(mode.interpreter, OpLogger | None))
         if not (mode.grad and mode.use_kernels) or is_debugged:
             return f(*args, **kwargs)
         leaves: list[object] = []
@@ -118,7 +118,7 @@ def _run_traced(block: Callable[[], Tensors]) -> Tensors:
     return [stack[0] for stack in stacks]
 
 
-class _OpLogger(Interpreter):
+class OpLogger(Interpreter):
     """An interpreter that lets each op run, and notes it as a `Call` of a graph.
 
     The graph has no writes. So a tensor is an input of the graph if no noted op has made it, and also if it has been
@@ -132,7 +132,7 @@ class _OpLogger(Interpreter):
 
     observes_derivatives = True
 
-    def __init__(self, outer: _OpLogger | None) -> None:
+    def __init__(self, outer: OpLogger | None) -> None:
         self.outer = outer
         self.calls: list[Call] = []
         self.inputs: dict[Var, Tensor] = {}
@@ -196,7 +196,7 @@ class _OpLogger(Interpreter):
 
 def _run_eagerly(block: Callable[[], Tensors]) -> Tensors:
     """Run the block, and return its results with a single `REMAT` node in place of the tape that they had."""
-    logger = _OpLogger(mode.interpreter)
+    logger = OpLogger(mode.interpreter)
     with using(interpreter=None), logger:
         results = block()
     logger.copy_written_inputs()
