@@ -1,0 +1,207 @@
+"""The loops of an adaptive method, which take steps and read off the states at the *targets*, the times asked for.
+
+The steps do not stop at the targets. Each step leaves a polynomial, which gives the state at any target within it. So
+a thousand targets need no more steps than one does.
+
+A solve that may be differentiated goes through the time twice. The first pass, off the tape, only finds the times at
+which the steps end. The second pass takes those steps on the tape. So the tape never holds a rejected step, whose NaNs
+would spoil the gradient.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from minigrad.core import Tensor, current, int64, no_grad, trees
+from minigrad.core.slots import is_mapped
+from minigrad.core.trees import Tree
+from minigrad.guards.loop_bodies import call_body
+from minigrad.ops.creation import arange, ones_like, zeros, zeros_like
+from minigrad.ops.joining import stack
+from minigrad.ops.logic import isinf, where
+from minigrad.ops.piecewise import minimum
+from minigrad.solvers.methods import interpolate
+from minigrad.solvers.sensitivity import Sensitivity, SensitivityProbe
+from minigrad.solvers.step_control import Problem, first_step_size, is_too_small, judge_step
+from minigrad.transforms.carries import FlatTree
+from minigrad.transforms.control import while_loop
+from minigrad.transforms.loop_op import Tensors, traced_loop
+
+
+class _Position(NamedTuple):
+    """How far a solve has come, and its latest step."""
+
+    time: Tensor  # infinite if the solver has given up, which ends every loop
+    y: Tensor
+    slope: Tensor
+    steps: Tensor  # how many steps have been tried
+    step_start: Tensor
+    polynomial: list[Tensor]
+
+
+class _Search(NamedTuple):
+    """A position, with what is needed to choose the next step."""
+
+    position: _Position
+    next_size: Tensor
+    sensitivity: Sensitivity | None
+
+
+class _Replay(NamedTuple):
+    """A position, in a pass whose steps are already chosen."""
+
+    position: _Position
+
+
+class Outcome(NamedTuple):
+    states: Tensor  # one row for each target
+    has_failed: Tensor
+    is_out_of_steps: Tensor  # if not, a failure means that the steps became too small
+    last_time: Tensor  # the user's time at which a failed solve gave up
+
+
+def solve_once(problem: Problem, y: Tensor, slope: Tensor, targets: Tensor) -> Outcome:
+    """Choose the steps, and read off the states as they go by."""
+    search = _first_search(problem, y, slope, None)
+    search, states = _read_off(lambda search: _try_step(problem, search, None), search, targets, problem)
+    return _outcome(problem, states, search.position)
+
+
+def solve_for_derivatives(
+    problem: Problem, y: Tensor, slope: Tensor, targets: Tensor, parameters: Sequence[Tensor]
+) -> Outcome:
+    """Choose steps that suit the derivatives too, and then take those steps again on the tape."""
+    with no_grad():
+        probe = SensitivityProbe(problem, y, parameters)
+
+        def try_step(search: _Search) -> tuple[_Search, Tensors]:
+            search = _try_step(problem, search, probe)
+            return search, [search.position.time]
+
+        search = _first_search(problem, y.detach(), slope.detach(), probe.first)
+        search, (step_ends,) = _do_while(
+            try_step, lambda search: search.position.time < problem.span, search, problem.max_steps
+        )
+
+    def repeat_step(replay: _Replay) -> _Replay:
+        # A rejected step ended where it began, so it comes back as a harmless step of size zero.
+        time, y, slope, steps, _, _ = replay.position
+        end = step_ends[steps]
+        step = problem.step(y, slope, time, end)
+        return _Replay(_Position(end, step.y, step.slope, steps + 1, time, step.polynomial))
+
+    targets = where(isinf(search.position.time), 0, targets)  # after a failure, no step is repeated
+    _, states = _read_off(repeat_step, _Replay(_first_position(problem, y, slope)), targets, problem)
+    return _outcome(problem, states, search.position)
+
+
+def _outcome(problem: Problem, states: Tensor, last: _Position) -> Outcome:
+    has_failed = isinf(last.time)
+    is_out_of_steps = has_failed & (last.steps == problem.max_steps)
+    return Outcome(states, has_failed, is_out_of_steps, problem.user_time(last.step_start))
+
+
+def _first_position(problem: Problem, y: Tensor, slope: Tensor) -> _Position:
+    """Return the position before any step. Its polynomial is the tangent line, which serves for targets at time 0."""
+    time = zeros_like(problem.span)
+    line = [y, problem.direction.astype(y.dtype) * slope]
+    polynomial = line + [zeros_like(y)] * (problem.method.coefficients - len(line))
+    return _Position(time, y, slope, zeros((), int64, y.device), time, polynomial)
+
+
+def _first_search(problem: Problem, y: Tensor, slope: Tensor, sensitivity: Sensitivity | None) -> _Search:
+    with no_grad():
+        size = first_step_size(problem, y, slope)
+    return _Search(_first_position(problem, y, slope), size, sensitivity)
+
+
+def _try_step(problem: Problem, search: _Search, probe: SensitivityProbe | None) -> _Search:
+    """Try one step. If it is rejected, the time and the state stay as they were, and the next size is smaller."""
+    time, y, slope, steps, _, _ = search.position
+    end = minimum(time + search.next_size, problem.span)
+    if probe is None or search.sensitivity is None:
+        step, sensitivity, sensitivity_error = problem.step(y, slope, time, end), None, None
+    else:
+        step, sensitivity, sensitivity_error = probe.step(y, slope, search.sensitivity, time, end)
+    with no_grad():
+        is_accepted, next_size = judge_step(problem, y, step, end - time, sensitivity_error)
+
+    end, y, slope, sensitivity = trees.map(
+        lambda new, old: where(is_accepted, new, old),
+        (end, step.y, step.slope, sensitivity),
+        (time, y, slope, search.sensitivity),
+    )
+    steps = steps + 1
+    gives_up = (end < problem.span) & ((steps == problem.max_steps) | is_too_small(next_size, end, y))
+    polynomial = step.polynomial or search.position.polynomial  # a probe's step has none, since nothing would read it
+    return _Search(_Position(where(gives_up, math.inf, end), y, slope, steps, time, polynomial), next_size, sensitivity)
+
+
+def _read_off(advance: Callable[[Any], Any], start: Any, targets: Tensor, problem: Problem) -> tuple[Any, Tensor]:
+    """Call `advance` until it has passed every target. Return its last result, and the states at the targets.
+
+    `advance` takes a `_Search` or a `_Replay`, and returns the same after one more step.
+
+    The derivative of a compiled loop sets memory aside for as many iterations as the loop might take. So the steps are
+    taken in *legs*. A leg ends at the next target, or else after about the square root of `max_steps` steps. Memory is
+    then needed only for the start of each leg, and for the steps of one leg at a time.
+    """
+    count = len(targets)
+    steps_per_leg = math.isqrt(problem.max_steps)
+    most_legs = count + problem.max_steps // steps_per_leg
+
+    def leg(carry: tuple[Any, Tensor, Tensor]) -> tuple[tuple[Any, Tensor, Tensor], Tensors]:
+        progress, i, legs = carry
+        target = targets[i]
+        step_limit = progress.position.steps + steps_per_leg
+
+        def goes_on(progress: Any) -> Tensor:
+            return (progress.position.time < target) & (progress.position.steps < step_limit)
+
+        progress = while_loop(goes_on, advance, progress, steps_per_leg)
+        position = progress.position
+        falls_short = position.time < target
+        step_size = position.time - position.step_start
+        fraction = where(falls_short, 0, target - position.step_start) / where(step_size > 0, step_size, 1)
+        state = interpolate(position.polynomial, fraction.astype(position.y.dtype))
+        return (progress, where(falls_short, i, i + 1), legs + 1), [state, where(falls_short, count, i)]
+
+    zero = zeros((), int64, targets.device)
+    (last, _, legs), (states, reached) = _do_while(leg, lambda carry: carry[1] < count, (start, zero, zero), most_legs)
+
+    # `reached` says which target each leg has reached, with `count` for none. Invert that, to find each target's leg.
+    leg_numbers = arange(len(reached), device=targets.device)
+    reached = where(leg_numbers < legs, reached, count)
+    leg_of_target = zeros(count + 1, int64, targets.device).at[reached].set(leg_numbers)
+    return last, states[leg_of_target[:count]]
+
+
+def _do_while(
+    body: Callable[[Any], tuple[Tree, Tensors]], goes_on: Callable[[Any], Tensor], init: Tree, most_iterations: int
+) -> tuple[Any, Tensors]:
+    """Run `carry, rows = body(carry)` until `goes_on(carry)` is false. Return the last carry, and the stacked rows.
+
+    This is a `while_loop` that stacks its outputs as `scan` does. A traced loop cannot know how many iterations it will
+    take, so its stacks have `most_iterations` rows, and those beyond the last iteration mean nothing.
+    """
+    carry = FlatTree(init)
+    if current().values_known and not any(map(is_mapped, carry.tensors)):
+        value, all_rows = init, []
+        while True:
+            value, rows = body(value)
+            all_rows.append(rows)
+            condition = goes_on(value)
+            if is_mapped(condition):
+                break  # the examples of a `vmap` may stop at different times, so start again with a traced loop
+            if not condition:
+                return value, [stack(rows) for rows in zip(*all_rows)]
+
+    def iteration(carried: Tensors, no_rows: Tensors) -> tuple[Tensors, Tensors]:
+        value, rows = call_body(body, carry.unflatten(carried[1:]))
+        return [goes_on(value), *trees.leaves(value)], rows
+
+    is_first = ones_like(carry.tensors[0], bool)
+    last, stacks = traced_loop(iteration, [is_first, *carry.tensors], [], most_iterations, stops=True)
+    return carry.unflatten(last[1:]), stacks
