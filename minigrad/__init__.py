@@ -92,6 +92,8 @@ if _typing.TYPE_CHECKING:
     from minigrad.explain import summary as summary
     from minigrad.exporters.formats import export as export
     from minigrad.files.weights import read_weights as read_weights
+    from minigrad.solvers.ode import odeint as odeint
+    from minigrad.solvers.roots import find_root as find_root
     from minigrad.transforms.control import *
     from minigrad.transforms.custom_derivatives import custom_vjp as custom_vjp
     from minigrad.transforms.rematerialisation import *
@@ -110,6 +112,8 @@ _ON_DEMAND = {
     "read_weights": "files.weights",
     "custom_vjp": "transforms.custom_derivatives",
     "remat": "transforms.rematerialisation",
+    "odeint": "solvers.ode",
+    "find_root": "solvers.roots",
     "jit": "capture.jitted",
     "export": "exporters.formats",
 }
