@@ -94,6 +94,8 @@ if _typing.TYPE_CHECKING:
     from minigrad.files.weights import read_weights as read_weights
     from minigrad.transforms.control import *
     from minigrad.transforms.custom_derivatives import custom_vjp as custom_vjp
+    from minigrad.transforms.forward_mode import *
+    from minigrad.transforms.jacobians import *
     from minigrad.transforms.rematerialisation import *
 
 __version__ = "0.1.0"
@@ -107,6 +109,8 @@ _ON_DEMAND = {
     **dict.fromkeys(["detect_anomaly", "diagnose", "draw", "summary"], "explain"),
     **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "checkpoint"),
     **dict.fromkeys(["cond", "fori_loop", "scan", "while_loop"], "transforms.control"),
+    **dict.fromkeys(["hessian", "jacfwd", "jacobian", "jacrev"], "transforms.jacobians"),
+    "jvp": "transforms.forward_mode",
     "read_weights": "files.weights",
     "custom_vjp": "transforms.custom_derivatives",
     "remat": "transforms.rematerialisation",

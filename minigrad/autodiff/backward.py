@@ -18,6 +18,7 @@ from minigrad.autodiff.accumulation import Part
 from minigrad.autodiff.annotations import Annotations, Cotangent, annotations_for
 from minigrad.autodiff.conditional_gradients import Conditional
 from minigrad.autodiff.gradient_maps import Gradients
+from minigrad.autodiff.pruning import is_forward_only
 from minigrad.autodiff.singularities import TensorFacts
 from minigrad.autodiff.sweep import sweep
 from minigrad.autodiff.visits import Parts, Visitor
@@ -134,6 +135,11 @@ def gradient_map(
     with using(grad=create_graph):
         seeds = [(root, _checked_seed(root, seed))]
         kept_nodes = {node_of(tensor) for tensor in keep}
+        if any(node and is_forward_only(node) for node in kept_nodes):
+            raise TapeError(
+                "mg.jvp and mg.jacfwd keep no tape, so backward() cannot reach a tensor that depends on their inputs.",
+                "Take this gradient with mg.grad or mg.vjp.",
+            )
         for source, grad in cotangents(seeds, kept_nodes, free=not (retain_graph or create_graph)).items():
             if isinstance(grad, Cotangent):
                 grad, present, _ = grad

@@ -9,7 +9,8 @@ that `f(x)` is `(x * w.exp()).sum()`, where `w` is a parameter:
 The gradient of `x` passes through `sum` and `multiply`, so visiting `exp` would be wasted work. `tape_between` returns
 the set of nodes and leaves that matter, and the sweep takes that set as its argument `within`.
 
-This file also cuts a tensor off from its tape, when a module has stored that tensor during such a call.
+This file also cuts a tensor off from its tape: when a module has stored that tensor during such a call, and when only
+forward mode needed the tape.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from typing import NoReturn
 
 from minigrad.core import Node, Primitive, Tensor
 from minigrad.core.errors import TapeError
-from minigrad.core.slots import array_of, node_of, node_or_leaf, set_needs_grad, set_values
+from minigrad.core.slots import array_of, base_of, node_of, node_or_leaf, set_needs_grad, set_values
 from minigrad.ops import families
 from minigrad.ops.views import alias
 
@@ -30,7 +31,11 @@ def fresh_input(x: Tensor) -> Tensor:
     The new tensor has a node of its own if `x` is on the tape, and is otherwise a new leaf. Either way, uses of `x`
     itself do not count as uses of the variable. So nested derivatives with respect to one `x` cannot be confused.
     """
-    return set_needs_grad(alias(x), True)
+    variable = set_needs_grad(alias(x), True)
+    node = node_of(variable)
+    if node is not None:
+        node.needs = [True]  # a running `jvp` has just made the node forward-only, but now another derivative needs it
+    return variable
 
 
 def _history_is_gone(*args: object) -> NoReturn:
@@ -64,6 +69,29 @@ def is_dead_end(node: Node) -> bool:
     return node.primitive is _STORED
 
 
+# The op of a node whose inputs have been dropped because only forward mode needed them. No gradient goes through it.
+_FORWARD_ONLY = Primitive("a result of forward mode", families.OPAQUE, None, lambda *args: [], reads_inputs=False)
+
+
+def make_forward_only(node: Node, keeps_inputs: bool) -> None:
+    """Mark a node whose tangent has been found, and whose inputs need no gradient. See `transforms/forward_mode.py`."""
+    node.needs = [False] * len(node.needs)
+    if not keeps_inputs:
+        node.primitive, node.inputs, node.attrs, node.saved = _FORWARD_ONLY, (), {}, None
+
+
+def give_forward_only_node(leaf: Tensor) -> Node:
+    """Turn a leaf into the result of a forward-only node, and return that node."""
+    node = Node(leaf.id, _FORWARD_ONLY, inputs=(), needs=[False], attrs={}, output=array_of(leaf))
+    set_values(leaf, array_of(leaf), node, base_of(leaf))
+    return node
+
+
+def is_forward_only(node: Node) -> bool:
+    """Return whether the node is there only for forward mode. Any other op has an input that needs a gradient."""
+    return bool(node.needs) and not any(node.needs)
+
+
 def tape_between(inputs: list[Tensor], outputs: Iterable[object], since: int) -> tuple[set[Node | Tensor], bool]:
     """Find the part of the tape that leads from `inputs` to `outputs`.
 
@@ -90,7 +118,7 @@ def tape_between(inputs: list[Tensor], outputs: Iterable[object], since: int) ->
             continue
         if node is not None and is_dead_end(node):
             _history_is_gone()
-        if node is None or node.id < since:
+        if node is None or node.id < since or is_forward_only(node):
             reads_outside = True
             continue
         nodes.add(node)

@@ -28,6 +28,10 @@ class Primitive:
     vjp: Any = None
 
     reads_inputs: bool = True  # whether `vjp` needs the inputs' values, and not just their shapes
+    is_linear: bool = (
+        False  # whether forward mode may apply the op itself to a tangent, though its family is not linear
+    )
+    jvp: Any = None  # how forward mode goes through a loop
     axes: tuple[str, ...] = ()  # the names of the `attrs` that hold an axis or a tuple of axes
     batch: Callable[..., Any] | None = None  # how `mg.vmap` runs the op on a batch, if not as its family does
     kernel: str | None = None  # a C expression that computes one element, or takes one more term into a reduction

@@ -64,7 +64,7 @@ class Tensor(Attached):  # `minigrad/methods.py` attaches the methods and operat
         return self._data.dtype
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Node:
     """One op on the tape, with all that the backward pass needs to differentiate it."""
 

@@ -62,7 +62,7 @@ def apply_loop(primitive: Primitive, *inputs: Tensor, loop: Loop) -> list[Tensor
         batch = array_of(results[0]).batch
         mapped = loop.dependent_results(map(batch.maps, inputs))
         # A result that is the same for all the examples is taken from the first.
-        results = [x if differs else array_of(x).stacked[0] for x, differs in zip(results, mapped)]
+        results = [x if differs or not batch.maps(x) else array_of(x).stacked[0] for x, differs in zip(results, mapped)]
     taped = loop.dependent_results([x.requires_grad for x in inputs], on_tape=True)
     return [
         x if is_taped else current().note_tensor(wrap(array_of(x), x.device)) for x, is_taped in zip(results, taped)

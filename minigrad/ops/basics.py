@@ -42,6 +42,7 @@ SUM = define(
     # Each term of a sum has slope 1, so `g` is repeated along the summed axes.
     vjp=per_input(lambda g, out, x, axis, keepdims: broadcast_to(with_axes_kept(g, x, axis), x.shape)),
     reads_inputs=False,
+    is_linear=True,
     axes=("axis",),
     kernel="{0} + {1}",
 )

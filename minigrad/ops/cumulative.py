@@ -79,6 +79,7 @@ CUMSUM = define(
     # The element x[i] is a term of every sum from i onwards, so its gradient is a running sum of `g` from the far end.
     vjp=per_input(lambda g, out, x, axis: flip(cumsum(flip(g, axis), axis), axis)),
     reads_inputs=False,
+    is_linear=True,
     axes=("axis",),
     kernel="{0} + {1}",
 )

@@ -162,7 +162,7 @@ SLICE = define(
 )
 # `x[key]` for a single element: a slice and its copy, as one node on the tape. It speeds up code that works on single
 # numbers. Only eager mode uses it, so `mg.jit` and `mg.vmap` never see it.
-ELEMENT = replace(SLICE, family=families.OPAQUE, forward=lambda xp, x, key: x[key].copy())
+ELEMENT = replace(SLICE, family=families.OPAQUE, forward=lambda xp, x, key: x[key].copy(), is_linear=True)
 # The indices all have one shape, have already been checked to be in range, and apply to the leading axes.
 GATHER = define(
     "gather",

@@ -52,7 +52,7 @@ ConstantPairs = list[tuple[Tensor, Tensor]]
 def exact_at_zero(product: Tensor) -> Tensor:
     """Return `product`, the result of a `multiply`, or if it squares a root, equal values with exact derivatives."""
     node = node_of(product)
-    if node is None or node.inputs is None:
+    if node is None or not node.inputs:
         return product
     a, b = node.inputs
     if not (is_scaled_root(b) and is_scaled_root(a)):
@@ -99,6 +99,11 @@ def is_scaled_root(x: Tensor, depth: int = _DEPTH) -> bool:
         if is_scaled_root(candidate, depth - 1):
             return bool(_inputs_of(node))
     return False
+
+
+def may_be_looked_into(x: Tensor) -> bool:
+    """Return whether `exact_at_zero` may need the inputs of the op that made `x`, which forward mode would drop."""
+    return is_scaled_root(x, _DEPTH + 1)  # the product itself is one op further from the root than its factors
 
 
 def may_hold_zero(x: Tensor) -> bool:

@@ -51,7 +51,7 @@ class MappedArray(AbstractArray):
 
     is_mapped = True
 
-    def __init__(self, batch: _BatchInterpreter, stacked: Tensor) -> None:
+    def __init__(self, batch: BatchInterpreter, stacked: Tensor) -> None:
         self.batch = batch
         self.stacked = stacked
         self.shape, self.ndim, self.dtype = stacked.shape[1:], stacked.ndim - 1, stacked.dtype
@@ -66,7 +66,7 @@ class MappedArray(AbstractArray):
         )
 
 
-class _BatchInterpreter(Interpreter):
+class BatchInterpreter(Interpreter):
     """One running `vmap`, over `size` examples. It is also the `families.Batch` that each batching rule gets.
 
     Interpreters form a stack. `self.below` is the next one down, or `None`. `self.rest` is the same, with eager mode in
@@ -200,7 +200,7 @@ def vmap(f: Callable[..., Any], in_axes: Tree = 0, out_axes: Tree = 0) -> Callab
                 f"vmap needs mapped axes of one size, but they have the sizes {sizes}.",
                 "Set in_axes to None for an argument that all the examples share.",
             )
-        batch = _BatchInterpreter(sizes[0])
+        batch = BatchInterpreter(sizes[0])
 
         def to_example(leaf: object) -> object:
             return batch.wrap(leaf.tensor) if isinstance(leaf, _Stack) else leaf

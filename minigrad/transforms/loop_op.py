@@ -21,6 +21,8 @@ That is again a loop with carries, stacks and shared tensors. So it too can be a
 differentiated in the same way. Each of its iterations runs the body once more to get a tape. The results of costly ops,
 such as matrix products, are saved beside the carries, so that only the cheap ops are really computed twice.
 
+**Forward mode** needs no saved values. It is a loop in the same direction, which carries tangents beside the values.
+
 **The batching rule is also a loop**, whose body is `vmap` of the old body. But if the examples stop at different times,
 it may instead be a loop over the examples, whose body is the old loop. `uneven_loops.py` compares the two.
 """
@@ -49,10 +51,11 @@ from minigrad.ops.data_movement import GATHER
 from minigrad.ops.families import Batch
 from minigrad.ops.joining import stack
 from minigrad.ops.logic import where
-from minigrad.ops.views import broadcast_to
+from minigrad.ops.views import alias, broadcast_to
 from minigrad.ops.writes import write_all
 from minigrad.transforms.batching import vmap
 from minigrad.transforms.body_effects import trace_body
+from minigrad.transforms.forward_mode import Tangent, facts_of, push_through
 from minigrad.transforms.graph_derivatives import CotangentPacking, add_to_total, pull_back_through
 from minigrad.transforms.uneven_loops import is_quicker_per_example, tables_of, with_stacked_tables
 
@@ -380,6 +383,60 @@ def _vjp(
     return backward.input_gradients(last + stacks)
 
 
+def _jvp(inputs: Sequence[Tensor], given: Sequence[Tangent | None], loop: Loop) -> tuple[Tensors, list[Tangent | None]]:
+    """The loop op's rule for forward mode. Return its results and their tangents, from one loop that computes both.
+
+    A carry's tangent is one more carry, a stack's is one more stack, and that of a shared tensor is shared.
+    """
+    body, carries = loop.body, loop.carries
+    shared_start = carries + loop.rows
+    # A carry that starts with no tangent needs one all the same, if a later iteration gives it one.
+    varying = loop.dependent_values([tangent is not None for tangent in given], on_tape=True)
+    varying_inputs = [i for i, var in enumerate(body.inputs) if var in varying]
+    varying_carries = [i for i in varying_inputs if i < carries]
+    varying_rows = [i for i in varying_inputs if carries <= i < shared_start]
+    varying_ys = [i for i in range(carries, len(body.outputs)) if body.outputs[i] in varying]
+    input_facts = list(map(facts_of, inputs, given))
+    facts = loop.facts(input_facts)
+    flags = 1 if loop.stops else 0  # `traced_loop` wants the condition in front, so that is carried twice
+
+    def iteration(carried: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+        values = [*carried[flags : flags + carries], *rows[: loop.rows], *operands[shared_start:]]
+        tangents = list(given)
+        for i, x in zip(varying_carries + varying_rows, carried[flags + carries :] + rows[loop.rows :]):
+            tangents[i] = Tangent(x, facts[body.inputs[i]])
+        outputs, found = push_through(lambda *variables: evaluate(body, variables), values, tangents)
+        next_carried = [*outputs[1 : 1 + flags], *outputs[:carries], *_values_of(found, outputs, varying_carries)]
+        return next_carried, [*outputs[carries:], *_values_of(found, outputs, varying_ys)]
+
+    # The dtypes of the carries are settled, so one that acts as a Python number becomes an ordinary tensor, as an
+    # alias is. An alias is also off the tape if nothing is being recorded, and then the new loop saves nothing.
+    operands = [alias(x) if i < carries or x.requires_grad else x for i, x in enumerate(inputs)]
+    last, stacks = traced_loop(
+        iteration,
+        [*operands[1 : 1 + flags], *operands[:carries], *_values_of(given, inputs, varying_carries)],
+        [*operands[carries:shared_start], *_values_of(given, inputs, varying_rows)],
+        loop.length,
+        loop.reverse,
+        stops=loop.stops,
+        streams=[i + flags for i in loop.streams],
+        saves=len(loop.saved) > carries,  # whether the old loop saved any costly results besides its carries
+        is_over_examples=loop.is_over_examples,
+    )
+    y_count = len(body.outputs) - carries
+    results = [*last[flags : flags + carries], *stacks[:y_count]]
+    result_facts = loop.facts_of_results(input_facts)
+    tangents: list[Tangent | None] = [None] * len(results)
+    for i, x in zip(varying_carries + varying_ys, last[flags + carries :] + stacks[y_count:]):
+        tangents[i] = Tangent(x, result_facts[i])
+    return results, tangents
+
+
+def _values_of(tangents: Sequence[Tangent | None], tensors: Sequence[Tensor], positions: Sequence[int]) -> Tensors:
+    """Return the tangents of the tensors at these positions, with zeros for those that have none."""
+    return [tangent.values if (tangent := tangents[i]) else zeros_like(tensors[i]) for i in positions]
+
+
 def _batch(batch: Batch, op: Primitive, *inputs: Tensor, loop: Loop) -> tuple[Tensor, ...]:
     """The loop op's batching rule."""
     gradient_size = sum(x.size for x in inputs if _gets_gradient(x) and not batch.maps(x))
@@ -481,4 +538,4 @@ def _swap_leading_axes(stacks: Tensors, mapped: Sequence[bool]) -> Tensors:
     return [x.swapaxes(0, 1) if is_mapped else x for x, is_mapped in zip(stacks, mapped)]
 
 
-LOOP = Primitive("loop", families.LOOP, None, _vjp, batch=_batch, run=_run, spans_devices=True)
+LOOP = Primitive("loop", families.LOOP, None, _vjp, jvp=_jvp, batch=_batch, run=_run, spans_devices=True)

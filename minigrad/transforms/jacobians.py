@@ -1,0 +1,284 @@
+"""Whole matrices of derivatives: `jacrev`, `jacfwd`, `jacobian` and `hessian`.
+
+A pass of reverse mode from a unit vector gives one row of the Jacobian, and a pass of forward mode gives one column.
+`vmap` takes all the rows, or all the columns, at once. So reverse mode costs in proportion to the number of outputs,
+and forward mode in proportion to the number of inputs.
+
+`jacobian` cannot know the number of outputs before it has run the function, and must not run it twice, since the
+function may draw random numbers. So it records a tape, and then sweeps over that tape in the cheaper direction.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, overload
+
+from minigrad.autodiff.multiple_outputs import PICK
+from minigrad.core import Attrs, Node, Primitive, Tensor, mode, trees, using
+from minigrad.core.slots import node_or_leaf
+from minigrad.core.trees import Tree
+from minigrad.core.wrappers import transformed
+from minigrad.ops import families
+from minigrad.ops.copies import cast
+from minigrad.ops.creation import eye, zeros, zeros_like
+from minigrad.ops.elementwise import UNKNOWN_SLOPE
+from minigrad.ops.views import moveaxis
+from minigrad.transforms.batching import BatchInterpreter, vmap
+from minigrad.transforms.derivatives import Linearized
+from minigrad.transforms.forward_mode import ForwardMode, ForwardSweep, Tangent
+from minigrad.transforms.variables import Argnums, Variables, off_the_tape, with_chosen_arguments
+
+if TYPE_CHECKING:
+    from minigrad.transforms.signatures import Gradient, Hessian
+
+__all__ = ["hessian", "jacfwd", "jacobian", "jacrev"]
+
+
+def _by_rows(linearized: Linearized, argnums: Argnums) -> Tree:
+    """Return the Jacobian, from one backward sweep for each of the outputs."""
+    outputs, structure = trees.flatten(linearized.outputs)
+
+    def jacobian_of(position: int, out: Tensor) -> Tree:
+        def row(unit_vector: Tensor) -> Tree:
+            seeds = (unit_vector if i == position else zeros_like(other) for i, other in enumerate(outputs))
+            return linearized.pull_back(trees.unflatten(structure, seeds))
+
+        unit_vectors = eye(out.size, dtype=out.dtype, device=out.device).reshape(out.size, *out.shape)
+        rows = vmap(row)(unit_vectors)
+        rows = trees.map(lambda stacked: stacked.reshape(out.shape + stacked.shape[1:]), rows)
+        return rows[0] if isinstance(argnums, int) else rows
+
+    return trees.unflatten(structure, [jacobian_of(position, out) for position, out in enumerate(outputs)])
+
+
+class _Columns:
+    """The directions that give all the columns of a Jacobian: one for each element of the `inputs`, a tree.
+
+    Attributes:
+        batch: The `vmap` over those directions.
+    """
+
+    def __init__(self, inputs: Tree) -> None:
+        self._inputs = inputs
+        self.batch = BatchInterpreter(_size_of(inputs))
+
+    def _starts(self) -> Iterator[tuple[Tensor, int]]:
+        """Yield each input, with the number of its first column."""
+        start = 0
+        for x in trees.leaves(self._inputs):
+            yield x, start
+            start += x.size
+
+    def unit_tangents(self) -> Iterator[tuple[Tensor, Tangent]]:
+        """Yield each input with its tangent, which in each direction is 1 for one element or for none."""
+        count = self.batch.size
+        for x, start in self._starts():
+            if x.size:
+                units = eye(count, x.size, -start, dtype=x.dtype, device=x.device)
+                yield x, Tangent(self.batch.wrap(units.reshape(count, *x.shape)))
+
+    def jacobian(self, outputs: Tree, tangent_of: Callable[[Tensor], Tangent | None], argnums: Argnums) -> Tree:
+        """Return the Jacobian, given the tangents of the outputs. Like a gradient, it has the dtype of the input."""
+        structure = trees.flatten(self._inputs)[1]
+
+        def jacobian_of(out: Tensor) -> Tree:
+            tangent = tangent_of(out)
+            blocks = []
+            for x, start in self._starts():
+                if tangent is None:
+                    blocks.append(zeros(out.shape + x.shape, x.dtype, x.device))
+                else:
+                    columns = moveaxis(self.batch.stacked(tangent.values)[start : start + x.size], 0, -1)
+                    blocks.append(cast(columns.copy(), x.dtype).to(x.device).reshape(out.shape + x.shape))
+            nested = trees.unflatten(structure, blocks)
+            return nested[0] if isinstance(argnums, int) else nested
+
+        return trees.map(jacobian_of, outputs)
+
+
+def _size_of(tree: Tree) -> int:
+    return sum(x.size for x in trees.leaves(tree))
+
+
+def _by_columns(linearized: Linearized, argnums: Argnums) -> Tree:
+    """Return the Jacobian, from one forward sweep over the tape."""
+    columns = _Columns(linearized.inputs)
+    sweep = ForwardSweep({node_or_leaf(x): tangent for x, tangent in columns.unit_tangents()}, columns.batch)
+    variables = set(map(node_or_leaf, trees.leaves(linearized.inputs)))
+    nodes = sorted(_nodes_of(linearized.tape - variables), key=lambda node: node.id)
+    # A tangent is as large as its tensor times the number of columns, so it is dropped once no later op needs it.
+    last_reader = {node_or_leaf(x): node for node in nodes for x in node.inputs or ()}
+    for out in trees.leaves(linearized.outputs):
+        last_reader.pop(node_or_leaf(out), None)
+    with using(grad=mode.grad and linearized.is_taped):
+        for node in nodes:
+            sweep.visit(node)
+            for source in map(node_or_leaf, node.inputs or ()):
+                if last_reader.get(source) is node:
+                    sweep.tangents.pop(source, None)
+        return columns.jacobian(linearized.outputs, sweep.tangent_of, argnums)
+
+
+def _nodes_of(tape: Iterable[Node | Tensor]) -> list[Node]:
+    return [source for source in tape if isinstance(source, Node)]
+
+
+def _suits_forward_mode(linearized: Linearized) -> bool:
+    """Return whether forward mode is sure to give what reverse mode would."""
+    return not any(_needs_reverse_mode(node.primitive, node.attrs) for node in _nodes_of(linearized.tape))
+
+
+def _needs_reverse_mode(primitive: Primitive, attrs: Attrs) -> bool:
+    """Return whether reverse mode can tell more about this op than forward mode can.
+
+    A user's rule may clip the gradient that it gets. The rules of `eigh`, `svd` and `qr` see from that gradient whether
+    a derivative exists although two eigenvalues are equal, or a column depends on the others. And where a second
+    derivative cannot be known, reverse mode puts NaN into fewer entries.
+    """
+    if primitive.family is families.LOOP:
+        return any(
+            _needs_reverse_mode(call.primitive, call.attrs) for call in attrs["loop"].body.calls if call.is_taped
+        )
+    if primitive is PICK or primitive.is_linear:
+        return False
+    return primitive is UNKNOWN_SLOPE or primitive.family is families.OPAQUE or primitive.name in ("custom_vjp", "qr")
+
+
+def _from_a_tape(
+    f: Callable[..., Tree], argnums: Argnums, has_aux: bool, prefers_columns: Callable[[int, int], bool]
+) -> Callable[..., Tree]:
+    """Return a function that computes the Jacobian of `f`. `prefers_columns` gets the numbers of rows and columns."""
+
+    def derivatives(*args: object, **kwargs: object) -> Tree:
+        linearized = Linearized(*with_chosen_arguments(f, argnums, args, kwargs), has_aux)
+        rows, columns = _size_of(linearized.outputs), _size_of(linearized.inputs)
+        goes_forward = prefers_columns(rows, columns) and _suits_forward_mode(linearized)
+        jacobians = (_by_columns if goes_forward else _by_rows)(linearized, argnums)
+        return (jacobians, linearized.aux) if has_aux else jacobians
+
+    return derivatives
+
+
+@overload
+def jacobian(f: Callable[..., Tensor]) -> Gradient: ...
+@overload
+def jacobian(f: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Tree]: ...
+def jacobian(f: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Tree]:
+    r"""Return a function that computes the derivative of each element of `f` by each element of its argument.
+
+    $$
+    J_{ij} = \frac{\partial f_i}{\partial x_j}
+    $$
+
+    It uses forward mode, as `mg.jacfwd` does, if the output has more elements than the argument. Otherwise it uses
+    reverse mode, as `mg.jacrev` does. So it does too if `f` holds a derivative rule of your own, `mg.remat`, `eigh`,
+    `svd` or `qr`. Either way, `f` runs once.
+
+    Args:
+        f: A function that returns a tensor or a tree of tensors. See `mg.grad` for the arguments that it may take.
+        argnums: The position of the argument to differentiate for, or a sequence of positions.
+        has_aux: Whether `f` returns a pair `(output, aux)`. The new function then returns `(jacobian, aux)`.
+
+    Shapes:
+        - The Jacobian: `output.shape + input.shape`. For trees, it is nested as the output is, and each of its leaves
+          is in turn nested as the argument is.
+
+    Examples:
+        >>> mg.jacobian(lambda v: mg.stack([v[0] * v[1], v[1]]))(mg.tensor([2.0, 5.0])).tolist()
+        [[5.0, 2.0], [0.0, 1.0]]
+    """
+
+    derivatives = _from_a_tape(f, argnums, has_aux, lambda rows, columns: columns < rows)
+    return transformed(derivatives, jacobian, f, argnums, has_aux)
+
+
+@overload
+def jacrev(f: Callable[..., Tensor]) -> Gradient: ...
+@overload
+def jacrev(f: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Tree]: ...
+def jacrev(f: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Tree]:
+    """Return a function that computes the Jacobian of `f` row by row, in reverse mode. That suits few outputs.
+
+    Args:
+        f: A function that returns a tensor or a tree of tensors. See `mg.grad` for the arguments that it may take.
+        argnums: The position of the argument to differentiate for, or a sequence of positions.
+        has_aux: Whether `f` returns a pair `(output, aux)`. The new function then returns `(jacobian, aux)`.
+
+    Shapes:
+        - The Jacobian: `output.shape + input.shape`, nested as for `mg.jacobian`.
+
+    Examples:
+        >>> mg.jacrev(lambda v: v[:1] * v.sum())(mg.tensor([1.0, 2.0, 3.0])).tolist()
+        [[7.0, 1.0, 1.0]]
+    """
+    derivatives = _from_a_tape(f, argnums, has_aux, lambda rows, columns: False)
+    return transformed(derivatives, jacrev, f, argnums, has_aux)
+
+
+@overload
+def jacfwd(f: Callable[..., Tensor]) -> Gradient: ...
+@overload
+def jacfwd(f: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Tree]: ...
+def jacfwd(f: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Tree]:
+    """Return a function that computes the Jacobian of `f` column by column, in forward mode. That suits few inputs.
+
+    Like `mg.jvp`, it keeps no tape. `f` runs once, so all the columns see the same random numbers.
+
+    Args:
+        f: A function that returns a tensor or a tree of tensors. See `mg.grad` for the arguments that it may take.
+        argnums: The position of the argument to differentiate for, or a sequence of positions.
+        has_aux: Whether `f` returns a pair `(output, aux)`. The new function then returns `(jacobian, aux)`.
+
+    Shapes:
+        - The Jacobian: `output.shape + input.shape`, nested as for `mg.jacobian`.
+
+    Examples:
+        The slopes of three points on a line, with respect to the line's two parameters:
+
+        >>> mg.jacfwd(lambda p: p[0] * mg.arange(3) + p[1])(mg.tensor([2.0, 5.0])).tolist()
+        [[0.0, 1.0], [1.0, 1.0], [2.0, 1.0]]
+    """
+
+    def derivatives(*args: object, **kwargs: object) -> Tree:
+        f_of_chosen, primals = with_chosen_arguments(f, argnums, args, kwargs)
+        forward = ForwardMode()
+        variables = Variables(primals)
+        columns = _Columns(variables.tree)
+        forward.follow_many(columns.batch)
+        for x, tangent in columns.unit_tangents():
+            forward.give_tangent(x, tangent)
+        outputs, aux = forward.run(lambda: variables.call(f_of_chosen, has_aux))
+        with using(grad=forward.is_taped):
+            jacobians = columns.jacobian(outputs, forward.tangent_of, argnums)
+        if not has_aux:
+            return jacobians
+        return jacobians, (aux if forward.is_taped else off_the_tape(aux))
+
+    return transformed(derivatives, jacfwd, f, argnums, has_aux)
+
+
+@overload
+def hessian(f: Callable[..., Tensor]) -> Hessian: ...
+@overload
+def hessian(f: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Tree]: ...
+def hessian(f: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Tree]:
+    r"""Return a function that computes all the second derivatives of `f`. It is forward mode over reverse mode.
+
+    $$
+    H_{ij} = \frac{\partial^2 f}{\partial x_i \partial x_j}
+    $$
+
+    Args:
+        f: A function that returns a tensor or a tree of tensors. See `mg.grad` for the arguments that it may take.
+        argnums: The position of the argument to differentiate for, or a sequence of positions.
+        has_aux: Whether `f` returns a pair `(output, aux)`. The new function then returns `(hessian, aux)`.
+
+    Shapes:
+        - The Hessian: `output.shape + input.shape + input.shape`.
+
+    Examples:
+        >>> mg.hessian(lambda v: v[0] ** 2 * v[1])(mg.tensor([1.0, 3.0])).tolist()
+        [[6.0, 2.0], [2.0, 0.0]]
+    """
+    derivatives = _from_a_tape(jacrev(f, argnums, has_aux), argnums, has_aux, lambda rows, columns: True)
+    return transformed(derivatives, hessian, f, argnums, has_aux)
