@@ -37,6 +37,7 @@ Examples:
 #               rates_and_limits.py   stage 3 of a step: the rate and the clipped gradients
 # Other forms   bound.py              optimizers in PyTorch's style
 #               lbfgs.py              L-BFGS, which uses line_search.py
+#               levenberg_marquardt.py  an optimizer for sums of squares
 #               kernels.py            one in-place update of one tensor
 # Aids          accumulator.py        adding up the gradients of micro-batches
 #               averaging.py          a moving average of the weights
@@ -68,6 +69,7 @@ from minigrad.optim.clipping import GradientClippingConfig, global_norm
 from minigrad.optim.config import OptimizerConfig, WeightDecayConfig
 from minigrad.optim.kernels import AdamParams, adamw_update, sgd_update
 from minigrad.optim.lbfgs import LBFGS
+from minigrad.optim.levenberg_marquardt import LevenbergMarquardt
 from minigrad.optim.member_configs import per_member
 from minigrad.optim.rules.adadelta import AdadeltaConfig
 from minigrad.optim.rules.adagrad import AdagradConfig
@@ -104,6 +106,7 @@ __all__ = [
     "Gradients",
     "GradientsAccumulator",
     "GradientsParams",
+    "LevenbergMarquardt",
     "LionConfig",
     "MultiGradientsParams",
     "MuonConfig",
@@ -129,4 +132,5 @@ __all__ = [
 _porting_hints.advise_on_names(__name__)
 _porting_hints.advise_on_attributes(OptimizerAdaptor, "opt")
 _porting_hints.advise_on_attributes(LBFGS, "opt")
+_porting_hints.advise_on_attributes(LevenbergMarquardt, "opt")
 _porting_hints.advise_on_attributes(_Formula, "scheduler")

@@ -14,7 +14,7 @@ from functools import partial
 
 import numpy as np
 
-from minigrad.autodiff.models import Model, count_members, named_parameters, paths_by_id
+from minigrad.autodiff.models import Model, named_parameters, paths_by_id
 from minigrad.core import CPU, QUIET, Array, Tensor, current, enable_grad, no_grad, refuse_while_tracing, wrap
 from minigrad.core.errors import StateMismatchError
 from minigrad.core.hint_base import HintBase
@@ -23,8 +23,8 @@ from minigrad.ops.creation import zeros_like
 from minigrad.ops.writes import run_uninterrupted
 from minigrad.optim.clipping import NonFiniteGradientError
 from minigrad.optim.line_search import Trial, strong_wolfe
-from minigrad.optim.matching import count_parameters, match_gradients, model_to_hold
-from minigrad.optim.validation import NOT_NEGATIVE, POSITIVE, ConfigError, Range, check_whole
+from minigrad.optim.matching import count_parameters, match_gradients, model_to_hold, trainable_as_one_vector
+from minigrad.optim.validation import NOT_NEGATIVE, POSITIVE, Range, check_whole
 
 _PROBES_PER_SEARCH = 25  # the most evaluations of the loss in one line search
 # A pair (s, y) joins the history only if the cosine of the angle between s and y is above this. With y . s <= 0, the
@@ -113,7 +113,7 @@ class LBFGS(HintBase):  # the base class adds advice to the error for a missing 
         tolerance_change: float = 1e-9,
     ) -> None:
         self._model = model_to_hold(params)
-        _trainable(self._model)  # this refuses an ensemble now, and not only at the first step
+        trainable_as_one_vector(self._model, "LBFGS")  # this refuses an ensemble before the first step
         self.lr = POSITIVE.check("lr", lr)
         self.max_iter = check_whole("max_iter", max_iter, Range(1))
         self.history_size = check_whole("history_size", history_size, Range(1))
@@ -136,7 +136,7 @@ class LBFGS(HintBase):  # the base class adds advice to the error for a missing 
         if not callable(closure):
             raise TypeError("LBFGS.step takes a function that computes the loss: opt.step(lambda: loss_of(model)).")
         current().note_changing(self)  # so that a tool that undoes a call, such as gradcheck, can restore this object
-        params = _trainable(self._model)
+        params = trainable_as_one_vector(self._model, "LBFGS")
         # The history is of use only for the same set of parameters, which freezing may have changed.
         same_params = {param.id for param in params} == {param.id for param in self._params}
         problem = _Problem(self._params if same_params else params, closure)
@@ -238,17 +238,6 @@ class LBFGS(HintBase):  # the base class adds advice to the error for a missing 
             self._history = history[-self.history_size :]
 
         return commit
-
-
-def _trainable(model: Model) -> list[Tensor]:
-    """Return the parameters that are not frozen, or raise if any of them belongs to an ensemble."""
-    params = [param for _, param in named_parameters(model) if param.requires_grad]
-    if any(map(count_members, params)):
-        raise ConfigError(
-            "LBFGS has one line search and one history, so it cannot treat the members of an ensemble apart.",
-            "Run it on each `ensemble[i]`, or use another optimizer.",
-        )
-    return params
 
 
 def _direction(history: list[tuple[Array, Array]], grad: Array) -> Array:

@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 from minigrad.autodiff.conditional_gradients import Conditional
 from minigrad.autodiff.grad_adaptor import GradAdaptor, take_entry
 from minigrad.autodiff.gradient_maps import Gradients, MultiGradientsParams
-from minigrad.autodiff.models import Model, named_parameters, paired_leaves
+from minigrad.autodiff.models import Model, count_members, named_parameters, paired_leaves
 from minigrad.core import Tensor, int64
 from minigrad.core.errors import MinigradError, ShapeError
 from minigrad.core.slots import same_shape_dtype_device
 from minigrad.ops.checks import check_range
 from minigrad.ops.operands import as_tensor
+from minigrad.optim.validation import ConfigError
 from minigrad.porting.advice import for_attribute
 
 
@@ -43,6 +44,18 @@ def model_to_hold(params: Model) -> Model:
 def _is_pytorchs_group(item: object) -> bool:
     """Return whether `item` looks like one of PyTorch's parameter groups, such as `{"params": ..., "lr": 0.1}`."""
     return isinstance(item, dict) and "params" in item and any(isinstance(x, numbers.Real) for x in item.values())
+
+
+def trainable_as_one_vector(model: Model, optimizer_name: str) -> list[Tensor]:
+    """Return the parameters that are not frozen, for an optimizer that joins them all. Refuse those of an ensemble."""
+    params = [param for _, param in named_parameters(model) if param.requires_grad]
+    if any(map(count_members, params)):
+        raise ConfigError(
+            f"{optimizer_name} searches for one step for all its parameters, so it cannot treat the members of an "
+            "ensemble apart.",
+            "Run it on each `ensemble[i]`, or use another optimizer.",
+        )
+    return params
 
 
 def count_parameters(model: Model) -> str:

@@ -14,20 +14,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from minigrad.core import Tensor, current, int64, no_grad, trees
-from minigrad.core.slots import is_mapped
-from minigrad.core.trees import Tree
-from minigrad.guards.loop_bodies import call_body
-from minigrad.ops.creation import arange, ones_like, zeros, zeros_like
-from minigrad.ops.joining import stack
+from minigrad.core import Tensor, int64, no_grad, trees
+from minigrad.ops.creation import arange, zeros, zeros_like
 from minigrad.ops.logic import isinf, where
 from minigrad.ops.piecewise import minimum
+from minigrad.solvers.loops import do_while, traced_if_possible
 from minigrad.solvers.methods import interpolate
 from minigrad.solvers.sensitivity import Sensitivity, SensitivityProbe
 from minigrad.solvers.step_control import Problem, first_step_size, is_too_small, judge_step
-from minigrad.transforms.carries import FlatTree
 from minigrad.transforms.control import while_loop
-from minigrad.transforms.loop_op import Tensors, traced_loop
+from minigrad.transforms.loop_op import Tensors
 
 
 class _Position(NamedTuple):
@@ -75,15 +71,17 @@ def solve_for_derivatives(
     """Choose steps that suit the derivatives too, and then take those steps again on the tape."""
     with no_grad():
         probe = SensitivityProbe(problem, y, parameters)
+        search = _first_search(problem, y.detach(), slope.detach(), probe.first)
 
         def try_step(search: _Search) -> tuple[_Search, Tensors]:
             search = _try_step(problem, search, probe)
             return search, [search.position.time]
 
-        search = _first_search(problem, y.detach(), slope.detach(), probe.first)
-        search, (step_ends,) = _do_while(
-            try_step, lambda search: search.position.time < problem.span, search, problem.max_steps
-        )
+        def goes_on(search: _Search) -> Tensor:
+            return search.position.time < problem.span
+
+        # In eager mode, `jvp` spends far longer on its bookkeeping than on the arithmetic of a small step.
+        search, (step_ends,) = do_while(traced_if_possible(try_step, search), goes_on, search, problem.max_steps)
 
     def repeat_step(replay: _Replay) -> _Replay:
         # A rejected step ended where it began, so it comes back as a harmless step of size zero.
@@ -169,39 +167,10 @@ def _read_off(advance: Callable[[Any], Any], start: Any, targets: Tensor, proble
         return (progress, where(falls_short, i, i + 1), legs + 1), [state, where(falls_short, count, i)]
 
     zero = zeros((), int64, targets.device)
-    (last, _, legs), (states, reached) = _do_while(leg, lambda carry: carry[1] < count, (start, zero, zero), most_legs)
+    (last, _, legs), (states, reached) = do_while(leg, lambda carry: carry[1] < count, (start, zero, zero), most_legs)
 
     # `reached` says which target each leg has reached, with `count` for none. Invert that, to find each target's leg.
     leg_numbers = arange(len(reached), device=targets.device)
     reached = where(leg_numbers < legs, reached, count)
     leg_of_target = zeros(count + 1, int64, targets.device).at[reached].set(leg_numbers)
     return last, states[leg_of_target[:count]]
-
-
-def _do_while(
-    body: Callable[[Any], tuple[Tree, Tensors]], goes_on: Callable[[Any], Tensor], init: Tree, most_iterations: int
-) -> tuple[Any, Tensors]:
-    """Run `carry, rows = body(carry)` until `goes_on(carry)` is false. Return the last carry, and the stacked rows.
-
-    This is a `while_loop` that stacks its outputs as `scan` does. A traced loop cannot know how many iterations it will
-    take, so its stacks have `most_iterations` rows, and those beyond the last iteration mean nothing.
-    """
-    carry = FlatTree(init)
-    if current().values_known and not any(map(is_mapped, carry.tensors)):
-        value, all_rows = init, []
-        while True:
-            value, rows = body(value)
-            all_rows.append(rows)
-            condition = goes_on(value)
-            if is_mapped(condition):
-                break  # the examples of a `vmap` may stop at different times, so start again with a traced loop
-            if not condition:
-                return value, [stack(rows) for rows in zip(*all_rows)]
-
-    def iteration(carried: Tensors, no_rows: Tensors) -> tuple[Tensors, Tensors]:
-        value, rows = call_body(body, carry.unflatten(carried[1:]))
-        return [goes_on(value), *trees.leaves(value)], rows
-
-    is_first = ones_like(carry.tensors[0], bool)
-    last, stacks = traced_loop(iteration, [is_first, *carry.tensors], [], most_iterations, stops=True)
-    return carry.unflatten(last[1:]), stacks

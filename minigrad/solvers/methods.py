@@ -14,7 +14,7 @@ from minigrad.core.modes import nan_on_failure
 from minigrad.linalg.systems import solve
 from minigrad.ops.creation import eye
 from minigrad.ops.logic import isfinite, where
-from minigrad.transforms.derivatives import jacobian
+from minigrad.transforms.jacobians import jacobian
 
 Slope: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # the function `f(y, t)`
 
@@ -129,7 +129,13 @@ _RODAS_STAGES = [
         0,
     ),
 ]
-_RODAS_QUADRATIC_TERM = [10.12623508344586, -7.487995877610167, -34.80091861555747, -7.992771707568823, 1.025137723295662]
+_RODAS_QUADRATIC_TERM = [
+    10.12623508344586,
+    -7.487995877610167,
+    -34.80091861555747,
+    -7.992771707568823,
+    1.025137723295662,
+]
 _RODAS_CUBIC_TERM = [-0.6762803392801253, 6.087714651680015, 16.43084320892478, 24.76722511418386, -6.594389125716872]
 
 

@@ -20,8 +20,8 @@ from minigrad.core.errors import ShapeError
 from minigrad.core.modes import nan_on_failure
 from minigrad.core.trees import Tree
 from minigrad.linalg.systems import solve
-from minigrad.ops.creation import ones, zeros
 from minigrad.ops.arithmetic import sqrt
+from minigrad.ops.creation import ones, zeros
 from minigrad.ops.failures import raise_or_nan
 from minigrad.ops.logic import isfinite, where
 from minigrad.ops.operands import device_of
@@ -30,7 +30,8 @@ from minigrad.solvers.vectors import TreeLayout, as_exact_tensor, float_dtype_of
 from minigrad.transforms.closures import convert_closure
 from minigrad.transforms.control import while_loop
 from minigrad.transforms.custom_derivatives import custom_vjp
-from minigrad.transforms.derivatives import jacobian, vjp
+from minigrad.transforms.derivatives import vjp
+from minigrad.transforms.jacobians import jacobian
 
 Residuals = Callable[[Tensor], Tensor]  # the user's function, from a vector to a vector
 

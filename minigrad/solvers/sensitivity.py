@@ -20,7 +20,7 @@ from minigrad.ops.logic import isfinite, where
 from minigrad.solvers.methods import Step
 from minigrad.solvers.step_control import Problem, mean_square, total_mean_square
 from minigrad.transforms.closures import Replacing
-from minigrad.transforms.derivatives import jvp
+from minigrad.transforms.forward_mode import jvp
 
 # The sensitivity may have this many times the relative error of the state. So in most solves it changes no step.
 _SLACK = 10
