@@ -37,7 +37,7 @@ Examples:
 #               rates_and_limits.py   stage 3 of a step: the rate and the clipped gradients
 # Other forms   bound.py              optimizers in PyTorch's style
 #               lbfgs.py              L-BFGS, which uses line_search.py
-#               levenberg_marquardt.py  an optimizer for sums of squares
+#               levenberg_marquardt.py  an optimizer for sums of squares, which uses row_jacobians.py
 #               kernels.py            one in-place update of one tensor
 # Aids          accumulator.py        adding up the gradients of micro-batches
 #               averaging.py          a moving average of the weights

@@ -23,23 +23,24 @@ from minigrad.files.loading import SavedState, StateDict, require_version
 from minigrad.linalg.systems import solve
 from minigrad.ops.arithmetic import sqrt
 from minigrad.ops.checks import check_range
-from minigrad.ops.creation import eye, full_like, zeros
+from minigrad.ops.creation import eye, ones_like, zeros, zeros_like
 from minigrad.ops.joining import concatenate
 from minigrad.ops.logic import isfinite, where
-from minigrad.ops.piecewise import clip, maximum
+from minigrad.ops.piecewise import clip
 from minigrad.ops.writes import run_uninterrupted, write_all
 from minigrad.optim.clipping import NonFiniteGradientError
 from minigrad.optim.matching import NoGradientsError, count_parameters, model_to_hold, trainable_as_one_vector
+from minigrad.optim.row_jacobians import jacobian_matrix
 from minigrad.optim.validation import NOT_NEGATIVE, POSITIVE, Range, check_whole
 from minigrad.transforms.closures import Replacing
 from minigrad.transforms.control import while_loop
-from minigrad.transforms.jacobians import jacobian
 
 _LEAST_DAMPING = 1e-16  # any less would be lost in rounding when it is added to the diagonal
 _MOST_DAMPING = 1e30
 # All the parameters are damped alike, which suits a net. But none gets more than this many times its own curvature, so
 # that a parameter in very different units can still move.
-_MOST_EXTRA_DAMPING = 1e3
+_MOST_EXTRA_DAMPING = 1e4
+_NEARBY = 0.1  # the fraction of a step at which the residuals are evaluated to find their second derivative
 
 
 class LevenbergMarquardt(HintBase):  # the base class adds advice to the error for a missing attribute
@@ -51,16 +52,19 @@ class LevenbergMarquardt(HintBase):  # the base class adds advice to the error f
 
     $$
     \begin{aligned}
-    \delta &= -(J^T J + \lambda D)^{-1} J^T r = -D^{-1} J^T (J D^{-1} J^T + \lambda I)^{-1} r \\
-    \theta &\leftarrow \theta + \delta
+    v &= -(J^T J + \lambda D)^{-1} J^T r = -D^{-1} J^T (J D^{-1} J^T + \lambda I)^{-1} r \\
+    \theta &\leftarrow \theta + v + a / 2
     \end{aligned}
     $$
 
     The first form solves $n$ equations, and the second $m$, so the smaller is used. Both are solved in float64.
+    The *geodesic acceleration* $a$ bends the step along a curved valley, and about halves the number of iterations. It
+    has the formula of $v$, with the second derivative of $r$ along $v$ in place of $r$. It is left out if it is longer
+    than $v$.
 
     The damping $\lambda$ shortens the step, and turns it downhill. If a step does not lower the loss, it is tried again
     with more damping. If it lowers the loss by about as much as predicted, the damping shrinks. $D$ is diagonal. With
-    $d$ for the diagonal of $J^T J$, each $D_{ii}$ is the mean of $d$, clipped to lie from $d_i$ to $1000 d_i$.
+    $d$ for the diagonal of $J^T J$, each $D_{ii}$ is the mean of $d$, clipped to lie from $d_i$ to $10^4 d_i$.
 
     Args:
         params: A module, or a list or dict of leaf tensors and modules. It cannot be an `nn.Ensemble`.
@@ -84,6 +88,8 @@ class LevenbergMarquardt(HintBase):  # the base class adds advice to the error f
     References:
         - Marquardt (1963), "An algorithm for least-squares estimation of nonlinear parameters".
         - Nielsen (1999), "Damping parameter in Marquardt's method", for the changes of $\lambda$.
+        - Transtrum and Sethna (2012), "Improvements to the Levenberg-Marquardt algorithm for nonlinear least-squares
+          minimization", for the acceleration.
     """
 
     def __init__(
@@ -116,21 +122,22 @@ class LevenbergMarquardt(HintBase):  # the base class adds advice to the error f
         with no_grad():
             values = [param.detach() for param in params]
             first_residuals = problem.first_residuals(values)
-            loss = _mean_square(first_residuals)
+            precision = float(np.finfo(first_residuals.dtype).eps)
+            loss = _squared_length(first_residuals.astype(float64))
             count, is_finished = zeros((), int64, loss.device), zeros((), bool_, loss.device)
 
             def goes_on(now: _Iterate) -> Tensor:
-                return ~now.is_finished & (now.count_so_far < self.max_iter)
+                return ~now.is_finished & (now.iterations < self.max_iter)
 
             def advance(now: _Iterate) -> _Iterate:
-                return _iterate(problem, now, self.tolerance_change, first_residuals.dtype)
+                return _iterate(problem, now, self.tolerance_change, precision)
 
             first = _Iterate(values, loss, self._damping.to(loss.device), count, is_finished)
             last = while_loop(goes_on, advance, first)
             # At a minimum the damping grows without limit, and would then hold back a step on new data.
             damping = where(last.is_finished, self.damping, last.damping).to(self._damping.device)
             write_all(zip([*params, self._damping], [*last.values, damping]))
-            return loss.astype(first_residuals.dtype)
+            return (loss / len(first_residuals)).astype(first_residuals.dtype)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({count_parameters(self._model)}, max_iter={self.max_iter})"
@@ -187,18 +194,22 @@ class _Problem:
     def linearize(self, values: list[Tensor]) -> tuple[Tensor, Tensor]:
         """Return the Jacobian, with a row for each residual, and the residuals. Both are in float64."""
 
-        def residuals_twice(values: list[Tensor]) -> tuple[Tensor, Tensor]:
+        def differentiable_residuals(values: list[Tensor]) -> Tensor:
             residuals = self.residuals(values)
             if not residuals.requires_grad:
                 raise NoGradientsError(
                     "The residuals do not depend on this optimizer's parameters.",
                     "Compute them from the parameters inside the closure, and not under mg.no_grad().",
                 )
-            return residuals, residuals
+            return residuals
 
-        blocks, residuals = jacobian(residuals_twice, has_aux=True)(values)
-        blocks = [block.reshape(len(block), x.size).to(residuals.device) for block, x in zip(blocks, values)]
-        return concatenate(blocks, axis=1).astype(float64), residuals.astype(float64)
+        slopes, residuals = jacobian_matrix(differentiable_residuals, values)
+        return slopes, residuals.astype(float64)
+
+    @nan_on_failure()  # a solver in the closure may fail at trial values, which only rules that trial out
+    def residuals_after(self, values: list[Tensor], step: Tensor) -> Tensor:
+        """Return the residuals, in float64, after a step from these values."""
+        return self.residuals(_moved(values, step)).detach().astype(float64)
 
 
 def _require_finite(x: Tensor, name: str) -> None:
@@ -207,85 +218,82 @@ def _require_finite(x: Tensor, name: str) -> None:
     check_range(isfinite(x).all().astype(int64), 1, 1, lambda _: NonFiniteGradientError(f"{message} {cure}"))
 
 
-def _mean_square(residuals: Tensor) -> Tensor:
-    precise = residuals.astype(float64)
-    return (precise * precise).mean()
+def _squared_length(vector: Tensor) -> Tensor:
+    return vector @ vector
 
 
 class _Iterate(NamedTuple):
     values: list[Tensor]
-    loss: Tensor
+    loss: Tensor  # the sum of the squared residuals
     damping: Tensor
-    count_so_far: Tensor
+    iterations: Tensor
     is_finished: Tensor
 
 
 class _Trial(NamedTuple):
     """The result of one try at a step."""
 
-    values: list[Tensor]
+    step: Tensor
     loss: Tensor
     predicted_gain: Tensor  # how much the loss would have fallen if the residuals were linear
     damping: Tensor  # with which this step was found
     growth: Tensor  # the factor on the damping for the next try
 
 
-def _iterate(problem: _Problem, now: _Iterate, tolerance_change: float, dtype: np.dtype) -> _Iterate:
-    """Find the Jacobian, and try ever more damped steps until one lowers the loss. `dtype` is the residuals'."""
+def _iterate(problem: _Problem, now: _Iterate, tolerance_change: float, precision: float) -> _Iterate:
+    """Find the Jacobian, and try ever more damped steps until one lowers the loss. `precision` is the residuals'."""
     slopes, residuals = problem.linearize(now.values)
     curvatures = (slopes * slopes).sum(axis=0)
-    _require_finite(where(now.count_so_far == 0, curvatures, 0), "derivatives of the residuals")
+    _require_finite(where(now.iterations == 0, curvatures, 0), "derivatives of the residuals")
     # With each column divided by the root of its element of D, the damping becomes a multiple of the identity.
     scales = sqrt(clip(curvatures.mean(), curvatures, _MOST_EXTRA_DAMPING * curvatures))
-    scales = where(scales > 0, scales, 1)
-    step_for = _damped_steps(slopes / scales, residuals)
+    inverse_scales = 1 / where(scales > 0, scales, 1)
+    slopes = slopes * inverse_scales
+    is_wide = slopes.shape[0] < slopes.shape[1]
+    normal = slopes @ slopes.T if is_wide else slopes.T @ slopes
+    identity = eye(len(normal), dtype=float64, device=normal.device)
 
-    def try_step(trial: _Trial) -> _Trial:
-        damping = trial.damping * trial.growth
-        scaled_step, predicted_gain = step_for(damping)
-        values = _moved(now.values, scaled_step / scales)
-        with nan_on_failure():  # a solver in the closure may fail at these values, which only rules the step out
-            loss = _mean_square(problem.residuals(values).detach())
-        return _Trial(values, loss, predicted_gain, damping, 2 * trial.growth)
+    def try_step(damping: Tensor, growth: Tensor) -> _Trial:
+        damped = normal + damping * identity
+
+        @nan_on_failure()  # a singular matrix is tried again with more damping
+        def step_against(errors: Tensor) -> Tensor:
+            return -(solve(damped, errors) @ slopes if is_wide else solve(damped, errors @ slopes))
+
+        velocity = step_against(residuals)
+        linear_change = slopes @ velocity
+        predicted_gain = _squared_length(linear_change) + 2 * damping * _squared_length(velocity)
+
+        # The second derivative of the residuals along the step, by a finite difference, gives a correction that makes
+        # the step follow a curved valley. A correction that is not small cannot be trusted.
+        nearby = problem.residuals_after(now.values, _NEARBY * velocity * inverse_scales)
+        acceleration = step_against(2 / _NEARBY * ((nearby - residuals) / _NEARBY - linear_change))
+        is_small = _squared_length(acceleration) <= _squared_length(velocity)
+        step = where(is_small, velocity + acceleration / 2, velocity) * inverse_scales
+        return _Trial(step, _squared_length(problem.residuals_after(now.values, step)), predicted_gain, damping, growth)
+
+    def try_again(trial: _Trial) -> _Trial:
+        return try_step(trial.damping * trial.growth, 2 * trial.growth)
 
     def goes_on(trial: _Trial) -> Tensor:
         # The comparisons are false for a NaN, which thus gets another try.
-        is_hopeless = (abs(trial.predicted_gain) <= float(np.finfo(dtype).eps) * now.loss) | (
-            trial.damping > _MOST_DAMPING
-        )
-        return ~((trial.loss < now.loss) | (is_hopeless & (trial.growth > 1)))
+        is_hopeless = (trial.predicted_gain <= precision * now.loss) | (trial.damping > _MOST_DAMPING)
+        return ~((trial.loss < now.loss) | is_hopeless)
 
-    untried = _Trial(now.values, now.loss, now.loss, now.damping, full_like(now.damping, 1))
-    trial = while_loop(goes_on, try_step, untried)
+    # The loop starts from a pretended failure, so that its body appears only once in compiled code.
+    one = ones_like(now.loss)
+    trial = while_loop(goes_on, try_again, _Trial(zeros_like(scales), now.loss, now.loss, now.damping, one))
 
-    is_better = trial.loss < now.loss
     gain = now.loss - trial.loss
     # The factor is 1/3 if the gain is as predicted, 1 if it is half of that, and 2 if there is hardly any gain.
     factor = clip(1 - (2 * gain / trial.predicted_gain - 1) ** 3, 1 / 3, 2)
     return _Iterate(
-        [where(is_better.to(old.device), new, old) for new, old in zip(trial.values, now.values)],
-        where(is_better, trial.loss, now.loss),
-        maximum(trial.damping * factor, _LEAST_DAMPING),
-        now.count_so_far + 1,
+        _moved(now.values, where(gain > 0, trial.step, 0)),
+        where(gain > 0, trial.loss, now.loss),
+        clip(trial.damping * factor, _LEAST_DAMPING, _MOST_DAMPING),
+        now.iterations + 1,
         ~(gain > tolerance_change * now.loss),
     )
-
-
-def _damped_steps(slopes: Tensor, residuals: Tensor) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-    """Return a function that takes a damping, and gives the step and the fall in the loss that it should bring."""
-    rows, columns = slopes.shape
-    is_wide = rows < columns
-    normal = slopes @ slopes.T if is_wide else slopes.T @ slopes
-    gradient = residuals @ slopes
-    identity = eye(len(normal), dtype=float64, device=normal.device)
-
-    @nan_on_failure()  # a singular matrix is tried again with more damping
-    def step_for(damping: Tensor) -> tuple[Tensor, Tensor]:
-        damped = normal + damping * identity
-        step = -solve(damped, residuals) @ slopes if is_wide else -solve(damped, gradient)
-        return step, step @ (damping * step - gradient) / rows
-
-    return step_for
 
 
 def _moved(values: list[Tensor], step: Tensor) -> list[Tensor]:

@@ -21,9 +21,11 @@ from minigrad.ops.piecewise import minimum
 from minigrad.solvers.loops import do_while, traced_if_possible
 from minigrad.solvers.methods import interpolate
 from minigrad.solvers.sensitivity import Sensitivity, SensitivityProbe
-from minigrad.solvers.step_control import Problem, first_step_size, is_too_small, judge_step
+from minigrad.solvers.step_control import Problem, first_step_size, is_stiff, is_too_small, judge_step
 from minigrad.transforms.control import while_loop
 from minigrad.transforms.loop_op import Tensors
+
+_PATIENCE = 500  # an equation counts as stiff once stiffness has limited this many steps
 
 
 class _Position(NamedTuple):
@@ -42,6 +44,7 @@ class _Search(NamedTuple):
 
     position: _Position
     next_size: Tensor
+    stiff_steps: Tensor  # how many steps have been limited by stiffness
     sensitivity: Sensitivity | None
 
 
@@ -53,8 +56,10 @@ class _Replay(NamedTuple):
 
 class Outcome(NamedTuple):
     states: Tensor  # one row for each target
-    has_failed: Tensor
-    is_out_of_steps: Tensor  # if not, a failure means that the steps became too small
+    # At most one of these three is true, and says why the solve has failed.
+    has_blown_up: Tensor
+    is_too_stiff: Tensor
+    is_out_of_steps: Tensor
     last_time: Tensor  # the user's time at which a failed solve gave up
 
 
@@ -62,7 +67,7 @@ def solve_once(problem: Problem, y: Tensor, slope: Tensor, targets: Tensor) -> O
     """Choose the steps, and read off the states as they go by."""
     search = _first_search(problem, y, slope, None)
     search, states = _read_off(lambda search: _try_step(problem, search, None), search, targets, problem)
-    return _outcome(problem, states, search.position)
+    return _outcome(problem, states, search)
 
 
 def solve_for_derivatives(
@@ -92,13 +97,15 @@ def solve_for_derivatives(
 
     targets = where(isinf(search.position.time), 0, targets)  # after a failure, no step is repeated
     _, states = _read_off(repeat_step, _Replay(_first_position(problem, y, slope)), targets, problem)
-    return _outcome(problem, states, search.position)
+    return _outcome(problem, states, search)
 
 
-def _outcome(problem: Problem, states: Tensor, last: _Position) -> Outcome:
-    has_failed = isinf(last.time)
-    is_out_of_steps = has_failed & (last.steps == problem.max_steps)
-    return Outcome(states, has_failed, is_out_of_steps, problem.user_time(last.step_start))
+def _outcome(problem: Problem, states: Tensor, last: _Search) -> Outcome:
+    has_failed = isinf(last.position.time)
+    has_blown_up = has_failed & is_too_small(last.next_size, last.position.step_start, last.position.y)
+    is_too_stiff = has_failed & ~has_blown_up & (last.stiff_steps >= _PATIENCE)
+    is_out_of_steps = has_failed & ~(has_blown_up | is_too_stiff)
+    return Outcome(states, has_blown_up, is_too_stiff, is_out_of_steps, problem.user_time(last.position.step_start))
 
 
 def _first_position(problem: Problem, y: Tensor, slope: Tensor) -> _Position:
@@ -112,7 +119,8 @@ def _first_position(problem: Problem, y: Tensor, slope: Tensor) -> _Position:
 def _first_search(problem: Problem, y: Tensor, slope: Tensor, sensitivity: Sensitivity | None) -> _Search:
     with no_grad():
         size = first_step_size(problem, y, slope)
-    return _Search(_first_position(problem, y, slope), size, sensitivity)
+    position = _first_position(problem, y, slope)
+    return _Search(position, size, zeros_like(position.steps), sensitivity)
 
 
 def _try_step(problem: Problem, search: _Search, probe: SensitivityProbe | None) -> _Search:
@@ -125,16 +133,19 @@ def _try_step(problem: Problem, search: _Search, probe: SensitivityProbe | None)
         step, sensitivity, sensitivity_error = probe.step(y, slope, search.sensitivity, time, end)
     with no_grad():
         is_accepted, next_size = judge_step(problem, y, step, end - time, sensitivity_error)
+        was_stiff = is_accepted & is_stiff(step, end - time)
 
     end, y, slope, sensitivity = trees.map(
         lambda new, old: where(is_accepted, new, old),
         (end, step.y, step.slope, sensitivity),
         (time, y, slope, search.sensitivity),
     )
-    steps = steps + 1
-    gives_up = (end < problem.span) & ((steps == problem.max_steps) | is_too_small(next_size, end, y))
-    polynomial = step.polynomial or search.position.polynomial  # a probe's step has none, since nothing would read it
-    return _Search(_Position(where(gives_up, math.inf, end), y, slope, steps, time, polynomial), next_size, sensitivity)
+    steps, stiff_steps = steps + 1, search.stiff_steps + was_stiff
+    # A stiff equation fails early if, at its present pace, it would not get near the end in `max_steps` steps.
+    is_hopeless = was_stiff & (stiff_steps >= _PATIENCE) & (problem.span - end > 2 * problem.max_steps * next_size)
+    gives_up = (end < problem.span) & (is_too_small(next_size, time, y) | is_hopeless | (steps == problem.max_steps))
+    position = _Position(where(gives_up, math.inf, end), y, slope, steps, time, step.polynomial)
+    return _Search(position, next_size, stiff_steps, sensitivity)
 
 
 def _read_off(advance: Callable[[Any], Any], start: Any, targets: Tensor, problem: Problem) -> tuple[Any, Tensor]:

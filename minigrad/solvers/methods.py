@@ -26,6 +26,8 @@ class Step(NamedTuple):
     slope: Tensor  # the slope there, which is also the first stage of the next step
     errors: list[Tensor]  # one or more estimates of the error in each element
     polynomial: list[Tensor]  # the coefficients from which `interpolate` finds the states within the step
+    # For an explicit method, two states at the end of the step, and then their slopes. `is_stiff` compares them.
+    last_stages: list[Tensor]
 
 
 class AdaptiveMethod(NamedTuple):
@@ -85,18 +87,18 @@ _DOPRI5_QUARTIC_TERM = [
 
 def dopri5_step(f: Slope, y: Tensor, slope: Tensor, t: Tensor, h: Tensor) -> Step:
     """Take one step of Dormand and Prince's explicit Runge-Kutta method. Its last stage is at the new state."""
-    slopes = [slope]
+    states, slopes = [y], [slope]
     for fraction, weights in _DOPRI5_STAGES:
         change = h * weighted_sum(weights, slopes)
-        stage = y + change
-        slopes.append(f(stage, t + fraction * h))
+        states.append(y + change)
+        slopes.append(f(states[-1], t + fraction * h))
     error = h * weighted_sum(_DOPRI5_ERROR, slopes)
 
     # The first four coefficients make the cubic that has the right state and slope at both ends.
     quadratic = h * slope - change
     cubic = change - h * slopes[-1] - quadratic
     quartic = h * weighted_sum(_DOPRI5_QUARTIC_TERM, slopes)
-    return Step(stage, slopes[-1], [error], [y, change, quadratic, cubic, quartic])
+    return Step(states[-1], slopes[-1], [error], [y, change, quadratic, cubic, quartic], states[-2:] + slopes[-2:])
 
 
 class _RosenbrockStage(NamedTuple):
@@ -168,13 +170,15 @@ def rosenbrock_step(f: Slope, y: Tensor, slope: Tensor, t: Tensor, h: Tensor) ->
     new_y = y + change
 
     # On a stiff problem, a long step can end at the right state although the polynomial strays in between. So a second
-    # estimate measures how far the polynomial is from obeying the equation in the middle of the step.
+    # estimate measures how far the polynomial is from obeying the equation. It does not look at the middle of the
+    # step, where the polynomial's error tends to cross zero.
     quadratic = weighted_sum(_RODAS_QUADRATIC_TERM, increments)
     cubic = weighted_sum(_RODAS_CUBIC_TERM, increments)
     polynomial = [y, change, quadratic, cubic]
-    middle_slope_times_h = change + cubic / 4
-    middle_error = increment(h * f(interpolate(polynomial, 0.5), t + h / 2) - middle_slope_times_h)
-    return Step(new_y, f(new_y, t + h), [error, middle_error], polynomial)
+    s = 0.25
+    polynomials_slope = change + (1 - 2 * s) * quadratic + s * (2 - 3 * s) * cubic  # with respect to `s`
+    inner_error = increment(h * f(interpolate(polynomial, s), t + s * h) - polynomials_slope)
+    return Step(new_y, f(new_y, t + h), [error, inner_error], polynomial, [])
 
 
 ADAPTIVE_METHODS = {

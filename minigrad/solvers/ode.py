@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from minigrad.core import Tensor, float64, int64, mode
@@ -94,8 +95,8 @@ def odeint(
     first_time = scalar(times[0].detach())
     first_slope, tensors_read = run_and_watch(lambda: f(layout.tree, first_time, *args))
     tensors = [*layout.leaves, *layout.leaves_of(first_slope, "The result of f")]
-    if all(map(is_weak_scalar, layout.leaves)) and hasattr(ts, "dtype"):
-        tensors.append(as_tensor(ts))  # Python numbers have no dtype of their own, so that of the times counts too
+    if all(is_weak_scalar(x) or x.dtype.kind != "f" for x in layout.leaves):
+        tensors.append(as_tensor(ts))  # `y0` has no float dtype of its own, so that of the times counts too
     dtype, device = float_dtype_of(tensors), device_of(tensors)
     y = join(layout.leaves, dtype, device)
     times = times.to(device)
@@ -118,8 +119,10 @@ def odeint(
     else:
         outcome = solve_once(problem, y, slope, targets)
 
-    states = _fail_if(outcome.is_out_of_steps, outcome.states, outcome.last_time, _out_of_steps(method, max_steps))
-    return layout.split(_fail_if(outcome.has_failed & ~outcome.is_out_of_steps, states, outcome.last_time, _blow_up))
+    states = _fail_if(outcome.has_blown_up, outcome.states, outcome.last_time, _blow_up)
+    states = _fail_if(outcome.is_too_stiff, states, outcome.last_time, partial(_too_stiff, max_steps))
+    states = _fail_if(outcome.is_out_of_steps, states, outcome.last_time, partial(_out_of_steps, method, max_steps))
+    return layout.split(states)
 
 
 def _may_be_differentiated(x: Tensor) -> bool:
@@ -167,11 +170,19 @@ def _fail_if(has_failed: Tensor, states: Tensor, time: Tensor, error: Callable[[
     return states
 
 
-def _out_of_steps(method: str, max_steps: int) -> Callable[[float], Exception]:
+def _too_stiff(max_steps: int, t: float) -> Exception:
+    return SolverError(
+        f"This equation is too stiff for 'dopri5'. At t = {t:g}, its steps must be so short, to stay stable, that "
+        f"max_steps={max_steps} of them are not enough.",
+        "Pass method='rosenbrock' to odeint, or raise max_steps.",
+    )
+
+
+def _out_of_steps(method: str, max_steps: int, t: float) -> Exception:
     cure = "Raise max_steps, or loosen rtol and atol."
     if method == "dopri5":
-        cure = f"If the equation is stiff, pass method='rosenbrock'. If not: {cure.lower()}"
-    return lambda t: SolverError(f"odeint has tried max_steps={max_steps} steps, and has only reached t = {t:g}.", cure)
+        cure += " If the equation is stiff, pass method='rosenbrock'."
+    return SolverError(f"odeint has tried max_steps={max_steps} steps, and has only reached t = {t:g}.", cure)
 
 
 def _blow_up(t: float) -> Exception:

@@ -68,7 +68,7 @@ class SensitivityProbe:
 
         def step_from(y: Tensor, slope: Tensor, parameters: list[Tensor]) -> Step:
             with Replacing(dict(zip(self._parameters, parameters))):
-                return self._problem.step(y, slope, start, end)._replace(polynomial=[])
+                return self._problem.step(y, slope, start, end)
 
         step, change = jvp(step_from, (y, slope, self._parameters), (*sensitivity, self._changes))
         allowed = (_SLACK * self._problem.tolerance.relative) ** 2 * (mean_square(change.y) + self._floor)

@@ -27,6 +27,7 @@ _GREATEST_FACTOR = 10.0
 # While the state is at rest, its error is zero, and the steps would grow until they leapt over a later push. So they
 # are then limited to this fraction of the whole time.
 _LONGEST_STEP_AT_REST = 0.02
+_NEARLY_UNSTABLE = 2.0  # Dormand and Prince's method is stable until the step times the fastest rate is about 3.3
 
 
 class Problem(NamedTuple):
@@ -102,4 +103,17 @@ def judge_step(problem: Problem, y: Tensor, step: Step, size: Tensor, other_erro
 
 def is_too_small(size: Tensor, time: Tensor, y: Tensor) -> Tensor:
     """Return whether a step of this size would be lost in rounding, so that the solver can get no further."""
-    return size <= 2 * float(np.finfo(float64).eps) * time + float(np.finfo(y.dtype).tiny)
+    return size <= 10 * float(np.finfo(float64).eps) * time + float(np.finfo(y.dtype).tiny)
+
+
+def is_stiff(step: Step, size: Tensor) -> Tensor | bool:
+    """Return whether an explicit step is about as long as it can be without becoming unstable.
+
+    The difference between the slopes at two nearby states shows the rate of the equation's fastest motion (Hairer's
+    volume II, IV.2). If that rate limits the step, then looser tolerances would not make the steps any longer.
+    """
+    if not step.last_stages:
+        return False
+    state, other_state, slope, other_slope = step.last_stages
+    growth = size.astype(slope.dtype) * (slope - other_slope)
+    return mean_square(growth) > _NEARLY_UNSTABLE**2 * mean_square(state - other_state)
