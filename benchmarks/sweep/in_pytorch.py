@@ -31,6 +31,7 @@ var, std = (_with_dim(functools.partial(f, correction=0)) for f in (torch.var, t
 quantile, trapezoid, take_along_axis = map(_with_dim, (torch.quantile, torch.trapezoid, torch.take_along_dim))
 repeat, top_k, split, vecdot = _with_dim(torch.repeat_interleave), torch.topk, torch.chunk, torch.linalg.vecdot
 grad, vjp, jvp, jacobian, hessian = (getattr(torch.func, name) for name in ["grad", "vjp", "jvp", "jacrev", "hessian"])
+jacfwd, jacrev = torch.func.jacfwd, torch.func.jacrev
 vmap = torch.vmap
 
 

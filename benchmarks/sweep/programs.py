@@ -26,6 +26,10 @@ def _logistic_hessian(lib: Any, w: Any, xs: Any) -> Any:
     return lib.hessian(lambda w: lib.F.softplus(xs @ w).sum())(w)
 
 
+def _slopes_of_a_curve(lib: Any, p: Any, t: Any) -> Any:
+    return lib.jacfwd(lambda p: p[0] * lib.exp(-p[1] * t) * lib.cos(p[2] * t + p[3]))(p)
+
+
 def _recurrence(lib: Any, w: Any, xs: Any) -> Any:
     def advance(h: Any, x: Any) -> tuple[Any, Any]:
         h = lib.tanh(h @ w + x)
@@ -89,6 +93,8 @@ CASES = [
     Case("vjp", lambda lib, w, xs: lib.vjp(lambda xs: _net(lib, w, xs), xs)[1](xs)[0], fixed(WEIGHTS), _EXAMPLES),
     Case("jvp", lambda lib, w, xs: lib.jvp(lambda xs: _net(lib, w, xs), (xs,), (xs,))[1], fixed(WEIGHTS), _EXAMPLES),
     Case("jacobian", lambda lib, w, x: lib.jacobian(lambda x: _net(lib, w, x))(x), WEIGHTS, fixed(normal("features"))),
+    Case("jacrev", lambda lib, w, x: lib.jacrev(lambda x: _net(lib, w, x)[:4])(x), WEIGHTS, fixed(normal("features"))),
+    Case("jacfwd", _slopes_of_a_curve, fixed(positive("4")), fixed(between(0, 1, "keys"))),
     Case("hessian", _logistic_hessian, fixed(normal("steps", 0.1)), fixed(normal("keys steps"))),
     Case("scan", _recurrence, WEIGHTS, "steps batch features"),
     Case("cond", lambda lib, x: lib.cond(x.sum() > 0, lib.exp, lib.sin, x), "rows columns"),

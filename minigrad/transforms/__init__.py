@@ -13,17 +13,20 @@ Terms:
 
 The files, in reading order:
 
-1. `derivatives.py` has `grad`, `vjp`, `jvp`, `jacobian` and `hessian`.
-2. `batching.py` has `vmap`.
-3. `substitution.py` has `functional_call`, which runs a module on other weights.
-4. `rebinding.py` makes the closures and methods inside a copied module refer to the copy.
-5. `control.py` has `scan`, `fori_loop`, `while_loop` and `cond`.
-6. `carries.py` flattens and checks the trees that pass through those.
-7. `loop_op.py` has the single op that all four become when they are traced, and its derivative and batching rules.
-8. `uneven_loops.py` chooses how a mapped loop runs if its examples stop at different times.
-9. `body_effects.py` deals with a body that changes Python state.
-10. `graph_derivatives.py` differentiates a graph, for loops and for `remat`.
-11. `rematerialisation.py` has `remat`, which saves memory by computing a function twice.
+- `derivatives.py` has `grad` and `vjp`, which are reverse mode. `variables.py` prepares their arguments.
+- `batching.py` has `vmap`.
+- `forward_mode.py` has `jvp`, and `tangent_rules.py` its chain rule for one op.
+- `jacobians.py` has `jacrev`, `jacfwd`, `jacobian` and `hessian`. `columns.py` follows all of a Jacobian's columns.
+- `substitution.py` has `functional_call`, which runs a module on other weights.
+- `rebinding.py` makes the closures and methods inside a copied module refer to the copy.
+- `control.py` has `scan`, `fori_loop`, `while_loop` and `cond`.
+- `carries.py` flattens and checks the trees that pass through those.
+- `loop_op.py` has the single op that all four become when they are traced, and its derivative and batching rules.
+- `uneven_loops.py` chooses how a mapped loop runs if its examples stop at different times.
+- `body_effects.py` deals with a body that changes Python state.
+- `graph_derivatives.py` differentiates a graph, for loops and for `remat`.
+- `rematerialisation.py` has `remat`, which saves memory by computing a function twice.
+- `custom_derivatives.py` has `custom_vjp`, with its op in `attached_rules.py` and its trees in `tensor_templates.py`.
 
 `signatures.pyi` tells type checkers what the derivatives return.
 """

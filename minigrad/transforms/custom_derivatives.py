@@ -321,7 +321,7 @@ class _SecondBackward:
         return [grads[i] for i in self.positions]
 
     def pull_back(self, needs: Sequence[bool], seeds: Tensors, operands: Tensors) -> dict[int, Tensor]:
-        # `mg.jvp` works by differentiating a backward pass with respect to its incoming gradients alone. The saved
+        # `mg.jvp` differentiates this backward pass with respect to its incoming gradients alone. The saved
         # residuals will do for that.
         runs_fwd = mode.grad or any(needs[: self.input_count])
         _, grads = results_and_gradients(

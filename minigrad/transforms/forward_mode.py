@@ -54,15 +54,14 @@ class Tangent(NamedTuple):
 class ForwardSweep:
     """Finds the tangents of the nodes on a tape, from the oldest to the newest.
 
-    Args:
-        tangents: Where to keep the tangents, by node or leaf. The entry for an op with several results is a list.
-        batch: The `vmap` that the tangents belong to, if many directions are followed at once. Only the tangent rules
-            run inside it, so the function itself does not notice.
+    Attributes:
+        tangents: The tangents, by node or leaf. The entry for an op with several results is a list.
+        batch: The block that the tangent rules run in. It is a `vmap` if many directions are followed at once.
     """
 
-    def __init__(self, tangents: MutableMapping[Any, Any], batch: AbstractContextManager[object] | None = None) -> None:
+    def __init__(self, tangents: MutableMapping[Any, Any]) -> None:
         self.tangents = tangents
-        self.batch = batch or nullcontext()
+        self.batch: AbstractContextManager[object] = nullcontext()
 
     def tangent_of(self, x: Tensor) -> Tangent | None:
         """Return the tangent of a tensor whose node has been visited, or `None` if the tangent is zero."""
@@ -77,11 +76,13 @@ class ForwardSweep:
             self.tangents[node] = given[0][node.attrs["position"]]  # type: ignore[index]
         else:
             with self.batch:
-                found = _tangents_of_results(node, checked_inputs(node, current().started_at), given)
+                found = tangents_of_results(node, given)
             self.tangents[node] = found if isinstance(node.output, Bundle) else found[0]
 
 
-def _tangents_of_results(node: Node, inputs: Sequence[Tensor], given: Sequence[Tangent | None]) -> list[Tangent | None]:
+def tangents_of_results(node: Node, given: Sequence[Tangent | None]) -> list[Tangent | None]:
+    """Return the tangent of each of the op's results, given that of each input. `None` stands for zero."""
+    inputs = checked_inputs(node, current().started_at)
     primitive = node.primitive
     if primitive.family is families.LOOP:
         return primitive.jvp(inputs, given, **node.attrs)[1]
@@ -105,7 +106,11 @@ def facts_of(x: Tensor, tangent: Tangent | None) -> TensorFacts:
 
 
 class ForwardMode(Interpreter):
-    """One running `jvp`. Make it before its variables."""
+    """One running `jvp`. Make it before its variables.
+
+    Attributes:
+        sweep: Finds and keeps the tangents. `jacfwd` puts its own kind of sweep here.
+    """
 
     observes_derivatives = True
 
@@ -114,7 +119,7 @@ class ForwardMode(Interpreter):
         self._caller_records = mode.grad
         self._reads_outside = False  # whether an op has read a tensor from outside that needs a gradient
         # A tangent is freed together with its node, and so together with its tensor.
-        self._sweep = ForwardSweep(weakref.WeakKeyDictionary())
+        self.sweep = ForwardSweep(weakref.WeakKeyDictionary())
         self._cut_off: weakref.WeakSet[Node] = weakref.WeakSet()  # the nodes that this `jvp` has made forward-only
 
     @property
@@ -122,17 +127,13 @@ class ForwardMode(Interpreter):
         """Whether an outer derivative might need a tape for the results, and for their tangents."""
         return self._caller_records and self._reads_outside
 
-    def follow_many(self, batch: AbstractContextManager[object]) -> None:
-        """Follow many directions at once. The tangents will be mapped tensors of `batch`, a running `vmap`."""
-        self._sweep.batch = batch
-
     def give_tangent(self, variable: Tensor, tangent: Tangent) -> None:
         """Set the tangent of a tensor from `fresh_input`."""
         is_on_outer_tape = node_of(variable) is not None
         self._reads_outside |= is_on_outer_tape or tangent.values.requires_grad
         if not is_on_outer_tape:
             self._cut_off.add(give_forward_only_node(variable))
-        self._sweep.tangents[node_of(variable)] = tangent
+        self.sweep.tangents[node_of(variable)] = tangent
 
     def run(self, function: Callable[[], R]) -> R:
         """Return `function()`, and follow the tangents through its ops."""
@@ -142,14 +143,13 @@ class ForwardMode(Interpreter):
         self._visit_behind(trees.leaves(result, is_leaf=trees.is_settings))
         return result
 
-    def tangent_of(self, x: Tensor) -> Tangent | None:
-        return self._sweep.tangent_of(x)
-
     def apply(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> Tensor | tuple[Tensor, ...]:
         if primitive.family is families.LOOP and mode.grad and not any(map(self._needs_tape, inputs)):
             self._visit_behind(inputs)
-            if any(map(self.tangent_of, inputs)):
-                return self._loop_with_tangents(primitive, inputs, attrs)
+            with using(grad=self.is_taped):
+                given = list(map(self.sweep.tangent_of, inputs))
+            if any(given):
+                return self._loop_with_tangents(primitive, inputs, given, attrs)
         out: Any = apply(primitive, *inputs, **attrs)
         results = out if type(out) is tuple else (out,)
         # A view may become the variable of an inner derivative, and costs no memory of its own.
@@ -160,10 +160,12 @@ class ForwardMode(Interpreter):
                 self._cut_off.add(node)
         return out
 
-    def _loop_with_tangents(self, primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> tuple[Tensor, ...]:
+    def _loop_with_tangents(
+        self, primitive: Primitive, inputs: tuple[Tensor, ...], given: list[Tangent | None], attrs: Attrs
+    ) -> tuple[Tensor, ...]:
         """Get a loop's results and their tangents from one loop. To visit the loop's node would take a second loop."""
-        with using(grad=self.is_taped), self._sweep.batch:
-            results, tangents = primitive.jvp(inputs, list(map(self.tangent_of, inputs)), **attrs)
+        with using(grad=self.is_taped), self.sweep.batch:
+            results, tangents = primitive.jvp(inputs, given, **attrs)
         for i, tangent in enumerate(tangents):
             if tangent:
                 results[i] = fresh_input(results[i])
@@ -178,7 +180,7 @@ class ForwardMode(Interpreter):
             node = node_of(pending.pop())
             if node is None or node.id < self._started_at:
                 self._reads_outside = True
-            elif node not in found and node not in self._sweep.tangents:
+            elif node not in found and node not in self.sweep.tangents:
                 found.add(node)
                 # A node with no inputs belongs to another derivative, or to a loop's body.
                 self._reads_outside |= not node.inputs
@@ -186,7 +188,7 @@ class ForwardMode(Interpreter):
         nodes = sorted(found, key=lambda node: node.id)
         with using(grad=self.is_taped):
             for node in nodes:
-                self._sweep.visit(node)
+                self.sweep.visit(node)
         return nodes
 
     def _needs_tape(self, x: Tensor) -> bool:
@@ -210,7 +212,7 @@ def push_through(
             variables[i] = fresh_input(inputs[i])
             forward.give_tangent(variables[i], tangent)
     results = trees.leaves(forward.run(lambda: function(*variables)))
-    found = list(map(forward.tangent_of, results))
+    found = list(map(forward.sweep.tangent_of, results))
     return [x.detach() if x.requires_grad and not forward.is_taped else x for x in results], found
 
 
@@ -250,7 +252,7 @@ def jvp(f: Callable[..., R], primals: Sequence[Tree], tangents: Sequence[Tree]) 
         forward.give_tangent(variable, Tangent(as_direction(direction, variable)))
 
     def derivative_of(out: Tensor) -> Tensor:
-        tangent = forward.tangent_of(out)
+        tangent = forward.sweep.tangent_of(out)
         if tangent is None:
             return zeros_like(out, None if out.dtype.kind == "f" else float32)
         return tangent.values.copy()  # the tangent itself may be a view, or the caller's own tensor

@@ -10,7 +10,7 @@ function may draw random numbers. So it records a tape, and then sweeps over tha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, overload
 
 from minigrad.autodiff.multiple_outputs import PICK
@@ -19,13 +19,12 @@ from minigrad.core.slots import node_or_leaf
 from minigrad.core.trees import Tree
 from minigrad.core.wrappers import transformed
 from minigrad.ops import families
-from minigrad.ops.copies import cast
-from minigrad.ops.creation import eye, zeros, zeros_like
+from minigrad.ops.creation import eye, zeros_like
 from minigrad.ops.elementwise import UNKNOWN_SLOPE
-from minigrad.ops.views import moveaxis
-from minigrad.transforms.batching import BatchInterpreter, vmap
+from minigrad.transforms.batching import vmap
+from minigrad.transforms.columns import ColumnSweep, size_of
 from minigrad.transforms.derivatives import Linearized
-from minigrad.transforms.forward_mode import ForwardMode, ForwardSweep, Tangent
+from minigrad.transforms.forward_mode import ForwardMode
 from minigrad.transforms.variables import Argnums, Variables, off_the_tape, with_chosen_arguments
 
 if TYPE_CHECKING:
@@ -51,59 +50,10 @@ def _by_rows(linearized: Linearized, argnums: Argnums) -> Tree:
     return trees.unflatten(structure, [jacobian_of(position, out) for position, out in enumerate(outputs)])
 
 
-class _Columns:
-    """The directions that give all the columns of a Jacobian: one for each element of the `inputs`, a tree.
-
-    Attributes:
-        batch: The `vmap` over those directions.
-    """
-
-    def __init__(self, inputs: Tree) -> None:
-        self._inputs = inputs
-        self.batch = BatchInterpreter(_size_of(inputs))
-
-    def _starts(self) -> Iterator[tuple[Tensor, int]]:
-        """Yield each input, with the number of its first column."""
-        start = 0
-        for x in trees.leaves(self._inputs):
-            yield x, start
-            start += x.size
-
-    def unit_tangents(self) -> Iterator[tuple[Tensor, Tangent]]:
-        """Yield each input with its tangent, which in each direction is 1 for one element or for none."""
-        count = self.batch.size
-        for x, start in self._starts():
-            if x.size:
-                units = eye(count, x.size, -start, dtype=x.dtype, device=x.device)
-                yield x, Tangent(self.batch.wrap(units.reshape(count, *x.shape)))
-
-    def jacobian(self, outputs: Tree, tangent_of: Callable[[Tensor], Tangent | None], argnums: Argnums) -> Tree:
-        """Return the Jacobian, given the tangents of the outputs. Like a gradient, it has the dtype of the input."""
-        structure = trees.flatten(self._inputs)[1]
-
-        def jacobian_of(out: Tensor) -> Tree:
-            tangent = tangent_of(out)
-            blocks = []
-            for x, start in self._starts():
-                if tangent is None:
-                    blocks.append(zeros(out.shape + x.shape, x.dtype, x.device))
-                else:
-                    columns = moveaxis(self.batch.stacked(tangent.values)[start : start + x.size], 0, -1)
-                    blocks.append(cast(columns.copy(), x.dtype).to(x.device).reshape(out.shape + x.shape))
-            nested = trees.unflatten(structure, blocks)
-            return nested[0] if isinstance(argnums, int) else nested
-
-        return trees.map(jacobian_of, outputs)
-
-
-def _size_of(tree: Tree) -> int:
-    return sum(x.size for x in trees.leaves(tree))
-
-
 def _by_columns(linearized: Linearized, argnums: Argnums) -> Tree:
     """Return the Jacobian, from one forward sweep over the tape."""
-    columns = _Columns(linearized.inputs)
-    sweep = ForwardSweep({node_or_leaf(x): tangent for x, tangent in columns.unit_tangents()}, columns.batch)
+    sweep = ColumnSweep({}, linearized.inputs)
+    sweep.tangents.update({node_or_leaf(x): tangent for x, tangent in sweep.unit_tangents()})
     variables = set(map(node_or_leaf, trees.leaves(linearized.inputs)))
     nodes = sorted(_nodes_of(linearized.tape - variables), key=lambda node: node.id)
     # A tangent is as large as its tensor times the number of columns, so it is dropped once no later op needs it.
@@ -116,7 +66,12 @@ def _by_columns(linearized: Linearized, argnums: Argnums) -> Tree:
             for source in map(node_or_leaf, node.inputs or ()):
                 if last_reader.get(source) is node:
                     sweep.tangents.pop(source, None)
-        return columns.jacobian(linearized.outputs, sweep.tangent_of, argnums)
+        return _collected(sweep, linearized.outputs, argnums)
+
+
+def _collected(sweep: ColumnSweep, outputs: Tree, argnums: Argnums) -> Tree:
+    """Return the Jacobian of `outputs`, once the sweep has found their tangents."""
+    return trees.map(lambda out: sweep.jacobian_of(out)[0 if isinstance(argnums, int) else slice(None)], outputs)
 
 
 def _nodes_of(tape: Iterable[Node | Tensor]) -> list[Node]:
@@ -151,7 +106,7 @@ def _from_a_tape(
 
     def derivatives(*args: object, **kwargs: object) -> Tree:
         linearized = Linearized(*with_chosen_arguments(f, argnums, args, kwargs), has_aux)
-        rows, columns = _size_of(linearized.outputs), _size_of(linearized.inputs)
+        rows, columns = size_of(linearized.outputs), size_of(linearized.inputs)
         goes_forward = prefers_columns(rows, columns) and _suits_forward_mode(linearized)
         jacobians = (_by_columns if goes_forward else _by_rows)(linearized, argnums)
         return (jacobians, linearized.aux) if has_aux else jacobians
@@ -243,13 +198,12 @@ def jacfwd(f: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False) 
         f_of_chosen, primals = with_chosen_arguments(f, argnums, args, kwargs)
         forward = ForwardMode()
         variables = Variables(primals)
-        columns = _Columns(variables.tree)
-        forward.follow_many(columns.batch)
-        for x, tangent in columns.unit_tangents():
+        sweep = forward.sweep = ColumnSweep(forward.sweep.tangents, variables.tree)
+        for x, tangent in sweep.unit_tangents():
             forward.give_tangent(x, tangent)
         outputs, aux = forward.run(lambda: variables.call(f_of_chosen, has_aux))
         with using(grad=forward.is_taped):
-            jacobians = columns.jacobian(outputs, forward.tangent_of, argnums)
+            jacobians = _collected(sweep, outputs, argnums)
         if not has_aux:
             return jacobians
         return jacobians, (aux if forward.is_taped else off_the_tape(aux))

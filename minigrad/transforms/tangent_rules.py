@@ -28,6 +28,7 @@ import math
 import operator
 from collections.abc import Sequence
 from itertools import compress
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,6 @@ from minigrad.autodiff.accumulation import add_up, whole
 from minigrad.autodiff.by_definition import results_and_gradients
 from minigrad.autodiff.multiple_outputs import Bundle
 from minigrad.autodiff.singularities import (
-    FINITE_VALUE_HAZARDS,
     PRODUCTS,
     Hazard,
     TensorFacts,
@@ -52,8 +52,8 @@ from minigrad.ops import families
 from minigrad.ops.basics import sum_to
 from minigrad.ops.checks import check_range
 from minigrad.ops.copies import TRANSFER, cast, to
-from minigrad.ops.creation import ones_like, zeros_like
-from minigrad.ops.elementwise import UNKNOWN_SLOPE
+from minigrad.ops.creation import zeros_like
+from minigrad.ops.elementwise import UNKNOWN_SLOPE, chain
 from minigrad.ops.logic import isnan, where
 from minigrad.ops.operands import as_tensor
 from minigrad.ops.views import broadcast_to
@@ -62,6 +62,8 @@ Tangents = Sequence[Tensor | None]
 
 # The ops of these families only move elements around.
 _LINEAR_FAMILIES = (families.VIEW, families.GATHER, families.SCATTER, families.JOIN)
+# The rules of these element-wise ops pass a tangent on, or choose it, and so cannot meet 0 * infinity.
+_NEVER_MULTIPLY_BY_ZERO = {"add", "subtract", "negative", "copy", "where"}
 # A user's rule counts as linear if two sums that should be equal differ by less than this share of their terms' size.
 # That leaves room for rounding, and for a rule that solves a system only roughly.
 _LINEARITY_TOLERANCE = 0.01
@@ -103,19 +105,18 @@ def _shaped_as_result(tangent: Tensor, node: Node) -> Tensor:
 def _elementwise(node: Node, inputs: Sequence[Tensor], tangents: Tangents, facts: Sequence[TensorFacts]) -> Tensor:
     """Add up each input's tangent times the op's slope in that input."""
 
-    def times_slope(position: int, factor: Tensor) -> Tensor:
+    def times_slope(position: int, factor: Tensor) -> Any:
         needs = [i == position for i in range(len(inputs))]
-        return pull_back(node, inputs, needs, factor)[position]  # type: ignore[return-value]
+        return pull_back(node, inputs, needs, factor)[position]
 
     terms = []
     for position, tangent in enumerate(tangents):
-        term = None if tangent is None else times_slope(position, tangent)
-        if term is None:
+        if tangent is None or (term := times_slope(position, tangent)) is None:
             continue
-        if term is not tangent and _zero_slope_wins(node, position, facts) and _may_hold_nan(term):
+        if _zero_slope_wins(node, position, facts) and _may_hold_nan(term):
             with no_grad():
-                slope = times_slope(position, ones_like(inputs[position]))
-            term = where(isnan(term) & (slope == 0), 0, term)
+                slope = times_slope(position, as_tensor(1, tangent.dtype, tangent.device))
+            term = where(isnan(term), chain(slope, term), term)  # `chain` gives 0 if its first factor is 0
         terms.append(term)
     return _shaped_as_result(_total(terms or [zeros_like(inputs[-1])]), node)
 
@@ -129,12 +130,14 @@ def _zero_slope_wins(node: Node, position: int, facts: Sequence[TensorFacts]) ->
     """
     primitive = node.primitive
     hazards = facts[position].hazards & ~Hazard.KINK
-    if not hazards or Hazard.UNKNOWN in hazards:
+    if not hazards or Hazard.UNKNOWN in hazards or primitive.name in _NEVER_MULTIPLY_BY_ZERO:
         return False
     if is_piecewise_linear(primitive) or (primitive.name == "divide" and position == 0):
         return True
-    if is_product(node):  # two roots hide each other, as in sqrt(x) * sqrt(x)
-        return not all(each.hazards & FINITE_VALUE_HAZARDS & ~Hazard.KINK for each in facts)
+    if is_product(node):
+        # At any hazard but a root the factor is infinite too, so that the product itself is NaN.
+        # Two roots hide each other, as in sqrt(x) * sqrt(4 * x).
+        return Hazard.ROOT in hazards and Hazard.ROOT not in facts[1 - position].hazards
     return not hazards & hidden_by(primitive)
 
 

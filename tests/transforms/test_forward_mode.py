@@ -125,6 +125,22 @@ def test_a_wide_jacobian_takes_memory_in_proportion_to_its_columns():
     assert peak_megabytes(lambda: mg.jacobian(lambda x: mg.stack([x.sum(), x @ x]))(x)) < 10
 
 
+@pytest.mark.parametrize("transform", [mg.jacfwd, mg.jacobian])
+@pytest.mark.parametrize("peaks", [1, 3, 11])
+@pytest.mark.sampled(every=5)
+def test_a_formula_in_single_parameters(peaks, transform, run):
+    t, mixing = np.linspace(0, 1, 41), wavy((41, 41))
+
+    def curves(table, offset):
+        total = offset - sum(a * mg.exp(-(((t - b) / c) ** 2)) for a, b, c in table)
+        return total, total * total, mixing @ (table[-1, 0] * t) + table[0].sum(), (offset * t)[::2].astype("float32")
+
+    arguments = mg.tensor(2 + wavy((peaks, 3))), mg.tensor(0.5, "float64")
+    found, expected = run(transform(curves, (0, 1)))(*arguments), mg.jacrev(curves, (0, 1))(*arguments)
+    for a, b in zip(mg.tree.leaves(found), mg.tree.leaves(expected), strict=True):
+        assert_close(a, b, 1e-7)
+
+
 def newtons_root(a):
     return mg.while_loop(lambda x: abs(x * x - a) > 1e-14, lambda x: (x + a / x) / 2, a)
 

@@ -108,7 +108,7 @@ def _pack_operands(with_few_rows: set[Op], often_read: set[Value], ops: list[Op]
                 # A strip would be mostly padding. Dot products do better, and they need the columns of `b` contiguous.
                 if b.layout.strides[-2] != 1:
                     op = Op(MATMUL, (a, transposed(copy_for(op, transpose=True))), {}, op.output)
-            elif op not in with_few_rows and _is_worth_packing(a, b, b in often_read):
+            elif op not in with_few_rows and not _is_small_gram_matrix(op) and _is_worth_packing(a, b, b in often_read):
                 op = Op(PACKED_MATMUL, (a, copy_for(op, transpose=False)), {}, op.output)
         result.append(op)
     return result
@@ -131,20 +131,28 @@ def product_function(product: Op) -> str:
         # In both of these cases, the result is too small to pay for packing `b`, and each sum fills several vectors.
         has_few_long_rows = rows <= FEW_ROWS and depth >= 2 * lanes * rows
         has_few_long_sums = max(rows // 2, columns // 4) <= FEW_ROWS and depth >= 16 * lanes and depth % lanes == 0
-        if columns <= NARROW_COLUMNS or has_few_long_rows or has_few_long_sums:
+        if columns <= NARROW_COLUMNS or has_few_long_rows or has_few_long_sums or _is_small_gram_matrix(product):
             return "inner"
     if columns <= NARROW_COLUMNS and a.layout.strides[-2] == 1 and rows >= lanes and depth <= SHORT_PRODUCT:
         return "narrow"
     return "matmul"
 
 
+def _is_small_gram_matrix(product: Op) -> bool:
+    """Return whether the product is `a @ a.T` for a few long rows, as in the normal equations of a fit."""
+    a, b = product.inputs
+    rows, depth = a.shape[-2:]
+    return a.buffer is b.buffer and rows == b.shape[-1] <= 4 * FEW_ROWS and depth >= 16 * rows
+
+
 def _has_rows_for_dot_products(a: Value) -> bool:
     """Return whether the rows of `a` suit `mg_inner`.
 
-    They must be contiguous and fill a vector. They must also be short enough to be summed accurately by a vector of
-    only four lanes, each of which keeps one running total.
+    They must be contiguous and fill a vector. In float32, they must also be short enough to be summed accurately by a
+    vector of only four lanes, each of which keeps one running total.
     """
-    return a.layout.strides[-1] == 1 and MAX_VECTOR_BYTES // a.dtype.itemsize <= a.shape[-1] <= 4 * SHORT_PRODUCT
+    is_accurate = a.shape[-1] <= 4 * SHORT_PRODUCT or a.dtype.itemsize == 8
+    return a.layout.strides[-1] == 1 and a.shape[-1] >= MAX_VECTOR_BYTES // a.dtype.itemsize and is_accurate
 
 
 def _is_worth_packing(a: Value, b: Value, is_often_read: bool) -> bool:
