@@ -2,7 +2,7 @@
 
 This example teaches that any program of tensor ops can be differentiated, even a solver of ordinary differential
 equations. In the Lotka-Volterra equations, prey grow at the rate birth - predation * predators, and predators at the
-rate feeding * prey - death. Each training step solves the equations by the Runge-Kutta method, and compares the
+rate feeding * prey - death. Each training step solves the equations with `mg.odeint`, and compares the
 solution with the counts. The gradient flows back through the solver to the four rates and the two starting populations.
 """
 
@@ -39,7 +39,7 @@ except ImportError:
 # The values that generate the data, and that the fit should recover.
 TRUE = {"birth": 1.1, "predation": 0.4, "death": 0.7, "feeding": 0.15, "first prey": 8.0, "first predators": 1.5}
 POINTS = 120  # the number of times at which the animals are counted
-DT = 0.2  # the time between counts, which is also the step of the solver
+DT = 0.2  # the time between counts
 
 
 class LotkaVolterra(nn.Module):
@@ -54,22 +54,13 @@ class LotkaVolterra(nn.Module):
         """Return the logarithms of both populations at each time, with shape `(POINTS, 2)`."""
         birth, predation, death, feeding = self.logs[:4].exp()
 
-        def slope(u: mg.Tensor) -> mg.Tensor:
+        def slope(u: mg.Tensor, t: mg.Tensor) -> mg.Tensor:
             """Return du/dt for the log populations `u`. The slope of a logarithm is the growth rate per animal."""
             prey, predators = u.exp()
             return mg.stack([birth - predation * predators, feeding * prey - death])
 
-        def runge_kutta(u: mg.Tensor, _: None) -> tuple[mg.Tensor, mg.Tensor]:
-            """Advance `u` by DT, with the classical fourth-order Runge-Kutta method."""
-            k1 = slope(u)
-            k2 = slope(u + DT / 2 * k1)
-            k3 = slope(u + DT / 2 * k2)
-            k4 = slope(u + DT * k3)
-            # mg.scan passes the first result to the next iteration, and stacks the second.
-            return u + DT / 6 * (k1 + 2 * k2 + 2 * k3 + k4), u
-
-        # Under mg.jit, a Python loop would be compiled as POINTS copies of its body. A scan stays one loop.
-        return mg.scan(runge_kutta, self.logs[4:], length=POINTS)[1]
+        # The solver chooses its own steps. Gradients reach the first state, and the rates that `slope` closes over.
+        return mg.odeint(slope, self.logs[4:], DT * mg.arange(POINTS))
 
 
 mg.seed(args.seed)
@@ -97,11 +88,12 @@ def step(horizon: float) -> mg.Tensor:
 # earliest counts, and takes in later ones gradually. The horizon passes the last count about halfway through, so the
 # remaining steps use all the counts.
 horizons = np.linspace(2, 2 * POINTS * DT, args.steps).tolist()
-history = [step(horizon).numpy() for horizon in tqdm(horizons, desc="fitting", unit="step")]
-with mg.no_grad():
-    fitted = model()
-if not mg.isfinite(fitted).all():
-    raise SystemExit(f"The fit diverged. Use an --lr below {args.lr:g}.")
+try:
+    history = [step(horizon).numpy() for horizon in tqdm(horizons, desc="fitting", unit="step")]
+    with mg.no_grad():
+        fitted = model()
+except RuntimeError as error:  # the solver gives up on rates that have run wild
+    raise SystemExit(f"{error}\nThe fit diverged. Use an --lr below {args.lr:g}.") from None
 
 # Draw the results.
 figure = Figure(figsize=(10, 3.6), layout="constrained")

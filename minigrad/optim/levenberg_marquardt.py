@@ -15,7 +15,7 @@ import numpy as np
 
 from minigrad.autodiff.models import Model
 from minigrad.core import Tensor, bool_, enable_grad, float64, int64, no_grad, outside_trace, trees
-from minigrad.core.errors import ShapeError, StateMismatchError
+from minigrad.core.errors import ShapeError, StateMismatchError, TapeError
 from minigrad.core.hint_base import HintBase
 from minigrad.core.modes import nan_on_failure
 from minigrad.core.trees import Tree
@@ -187,7 +187,11 @@ class _Problem:
             return concatenate([leaf.reshape(-1) for leaf in leaves])
 
     def first_residuals(self, values: list[Tensor]) -> Tensor:
-        residuals = self.residuals(values).detach()
+        try:
+            residuals = self.residuals(values).detach()
+        except TapeError as error:
+            error.add_note("The closure of LevenbergMarquardt returns the residuals, and does not call backward().")
+            raise
         _require_finite(residuals, "residuals")
         return residuals
 

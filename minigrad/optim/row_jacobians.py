@@ -24,8 +24,8 @@ from minigrad.transforms.control import cond
 from minigrad.transforms.derivatives import Linearized, vjp
 from minigrad.transforms.jacobians import jacobian
 
-# The ops of these families take any number of rows.
-_LAYER_FAMILIES = (families.ELEMENTWISE, families.CONTRACTION, families.COMPOSITE)
+# These ops take a batch of any number of rows as their first input.
+_LAYER_OPS = ("linear", "matmul", "convolution", "transposed_convolution", "layer_norm", "rms_norm", "group_norm")
 _FEW = 32  # with no more rows or parameters than this, the general Jacobian is as quick
 
 
@@ -70,11 +70,12 @@ def _layers_of(linearized: Linearized) -> list[Node]:
 
 def _is_layer(node: Node, variables: set[Tensor]) -> bool:
     """Return whether the op applies some variables to each row of a batch, as `linear` or the adding of a bias does."""
-    if node.primitive.family not in _LAYER_FAMILIES or len(getattr(node.output, "shape", ())) < 2:
+    is_elementwise = node.primitive.family is families.ELEMENTWISE
+    if not (is_elementwise or node.primitive.name in _LAYER_OPS) or len(node.output.shape) < 2:
         return False
     has_rows = [_has_rows(node, x) for x in node.inputs or ()]
     has_variable_rows = any(x in variables and is_batch for x, is_batch in zip(node.inputs or (), has_rows))
-    if node.primitive.family is families.ELEMENTWISE:
+    if is_elementwise:
         return any(has_rows) and not has_variable_rows
     return has_rows[0] and not any(has_rows[1:]) and not has_variable_rows
 
@@ -95,17 +96,21 @@ def _by_rows(linearized: Linearized, layers: list[Node]) -> Tensor:
         found = gradients([(residuals, seed)], set(layers), activations)
         blocks: dict[Tensor, Tensor] = {}
         for layer in filter(found.__contains__, layers):
-            for x, block in _gradients_of_each_row(layer, found[layer], variables):
+            for x, block in _gradients_of_each_row(layer, found[layer], set(variables)):
                 blocks[x] = blocks[x] + block if x in blocks else block
         in_order = [blocks[x] if x in blocks else zeros((rows, x.size), x.dtype, x.device) for x in variables]
         matrices.append(_side_by_side(in_order, residuals[:rows]))
     return matrices[0] if per_row == 1 else stack(matrices, axis=1).reshape(len(residuals), -1)
 
 
-def _gradients_of_each_row(layer: Node, g: Tensor, variables: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+def _gradients_of_each_row(layer: Node, g: Tensor, variables: set[Tensor]) -> list[tuple[Tensor, Tensor]]:
     """Return each variable that the layer reads, with the gradient that each row of `g` gives it."""
     inputs = layer.inputs or ()
-    own = [x for x in variables if any(x is other for other in inputs)]
+    if layer.primitive.name == "linear" and g.ndim == 2:  # the commonest layer is spared the overhead of `vmap`
+        x, *weight_and_bias = inputs
+        grads = [g[:, :, None] * x[:, None, :], g]
+        return [(variable, grad) for variable, grad in zip(weight_and_bias, grads) if variable in variables]
+    own = [x for x in dict.fromkeys(inputs) if x in variables]
     batches = [x for x in inputs if _has_rows(layer, x)]
 
     def of_one_row(g_row: Tensor, rows: list[Tensor]) -> list[Tensor]:

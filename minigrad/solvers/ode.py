@@ -153,12 +153,18 @@ def _solve_with_rk4(f: Slope, y: Tensor, times: Tensor) -> Tensor:
         y = rk4_step(f, y, *interval)
         return y, y
 
-    intervals = times[:-1].astype(y.dtype), (times[1:] - times[:-1]).astype(y.dtype)
-    last, later_states = scan(step, y, intervals)
-    states = concatenate([y[None], later_states])
-    # Each step adds to the state, so a NaN or an infinity stays until the end.
-    first_failure = (~isfinite(states).all(axis=1)).astype(int64).argmax()
-    return _fail_if(~isfinite(last).all(), states, times[first_failure], _rk4_blow_up)
+    def states_with(step_sizes: Tensor) -> Tensor:
+        _, later_states = scan(step, y, (times[:-1].astype(y.dtype), step_sizes))
+        return concatenate([y[None], later_states])
+
+    step_sizes = (times[1:] - times[:-1]).astype(y.dtype)
+    states = states_with(step_sizes)
+    is_finite = isfinite(states).all(axis=1)
+    has_failed = ~is_finite.all()
+    if mode.nan_on_failure and states.requires_grad:
+        # An infinity on the tape would spoil the gradients that a batch of solves shares, so a failed solve stands still.
+        states = states_with(where(has_failed, 0, step_sizes))
+    return _fail_if(has_failed, states, times[is_finite.astype(int64).argmin()], _rk4_blow_up)
 
 
 def _fail_if(has_failed: Tensor, states: Tensor, time: Tensor, error: Callable[[float], Exception]) -> Tensor:

@@ -15,12 +15,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minigrad.core import Tensor, bool_, float64, int64, mode, no_grad, trees, using
+from minigrad.core import Tensor, bool_, float64, int64, mode, no_grad, trees
 from minigrad.core.errors import ShapeError
 from minigrad.core.modes import nan_on_failure
 from minigrad.core.trees import Tree
 from minigrad.linalg.systems import solve
 from minigrad.ops.arithmetic import sqrt
+from minigrad.ops.checks import check_range
 from minigrad.ops.creation import ones, zeros
 from minigrad.ops.failures import raise_or_nan
 from minigrad.ops.logic import isfinite, where
@@ -35,7 +36,6 @@ from minigrad.transforms.jacobians import jacobian
 
 Residuals = Callable[[Tensor], Tensor]  # the user's function, from a vector to a vector
 
-_LEAST_FRACTION = 2.0**-40  # of a Newton step, below which the line search gives up
 _LEAST_GAIN = 1e-4  # a step must lower the residuals by this share of what the Jacobian predicts
 
 
@@ -126,6 +126,13 @@ def _out_of_steps(max_steps: int) -> Exception:
     )
 
 
+def _no_derivative(count: int) -> Exception:
+    return SolverError(
+        "The root that find_root has found has no derivative, because the Jacobian of f is singular or not finite there.",
+        "That is so at a double root, or if one equation follows from the others. Reformulate f, or .detach() the root.",
+    )
+
+
 class _Iterate(NamedTuple):
     x: Tensor
     residuals: Tensor
@@ -141,7 +148,8 @@ def _length(vector: Tensor) -> Tensor:
 
 def _newton(f: Residuals, guess: Tensor, tolerance: Tolerance, max_steps: int) -> _Iterate:
     """Take damped Newton steps until they converge, get stuck or run out."""
-    eps = float(np.finfo(guess.dtype).eps)
+    precision = np.finfo(guess.dtype)
+    eps = float(precision.eps)
 
     def goes_on(now: _Iterate) -> Tensor:
         return ~(now.has_converged | now.is_stuck) & (now.steps < max_steps)
@@ -152,8 +160,11 @@ def _newton(f: Residuals, guess: Tensor, tolerance: Tolerance, max_steps: int) -
         # Rounding errors in `f` may keep the steps above the tolerance. A step that is this small, and yet does not
         # lower the residuals, consists of those errors.
         may_be_rounding = is_newtons & (abs(step).max() <= eps**0.5 * abs(now.x).max() + 10 * eps)
-        x, residuals, is_lower = _line_search(f, now, step, is_within_tolerance | may_be_rounding)
-        has_converged = is_within_tolerance | (may_be_rounding & ~is_lower) | (residuals == 0).all()
+        least_fraction = where(is_within_tolerance, 1, where(may_be_rounding, 2.0**-8, 2.0**-40))
+        x, residuals, is_lower = _line_search(f, now, step, least_fraction)
+        # Residuals that fade away until they underflow, as those of `exp(x)` do, have not come to a root.
+        is_exact = (residuals == 0).all() & (abs(now.residuals).max() > float(precision.tiny))
+        has_converged = is_within_tolerance | (may_be_rounding & ~is_lower) | is_exact
         return _Iterate(x, residuals, now.steps + 1, has_converged, ~(is_lower | has_converged))
 
     residuals = f(guess)
@@ -175,10 +186,10 @@ def _direction(slopes: Tensor, residuals: Tensor) -> tuple[Tensor, Tensor]:
     return where(is_newtons, newtons, -distance.astype(gradient.dtype) * gradient), is_newtons
 
 
-def _line_search(f: Residuals, now: _Iterate, step: Tensor, is_tiny: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _line_search(f: Residuals, now: _Iterate, step: Tensor, least_fraction: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Halve the step until it lowers the residuals. Return the new point, its residuals, and whether they are lower.
 
-    If no step lowers them, the point stays as it is. A step that `is_tiny` is not worth halving.
+    If they are no lower even at the `least_fraction` of the step, the point stays as it is.
     """
     length_now = _length(now.residuals)
 
@@ -187,7 +198,7 @@ def _line_search(f: Residuals, now: _Iterate, step: Tensor, is_tiny: Tensor) -> 
 
     def goes_on(trial: tuple[Tensor, Tensor]) -> Tensor:
         fraction, residuals = trial
-        return ~(is_lower(fraction, residuals) | is_tiny) & (fraction > _LEAST_FRACTION)
+        return ~is_lower(fraction, residuals) & (fraction > least_fraction)
 
     def halve(trial: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         fraction = trial[0] / 2
@@ -215,8 +226,12 @@ def _with_implicit_derivative(f: Residuals, root: Tensor) -> Tensor:
 
     def backward(saved: Tree, g: Tensor) -> tuple[None, list[Tensor | None]]:
         root, parameters = saved
-        with using(nan_on_failure=gives_nan):
-            multipliers = solve(jacobian(pure_f)(root, parameters).T, -g)
+        slopes = jacobian(pure_f)(root, parameters)
+        with nan_on_failure():
+            multipliers = solve(slopes.T, -g)
+        if not gives_nan:
+            is_singular = isfinite(g).all() & ~isfinite(multipliers).all()
+            check_range(is_singular.astype(int64), 0, 0, _no_derivative)
 
         def f_of_variables(variables: dict[int, Tensor]) -> Tensor:
             return pure_f(root, [variables.get(i, x) for i, x in enumerate(parameters)])
