@@ -86,6 +86,8 @@ class Listing:
         private: For each temporary of which every worker has its own copy, the bytes from one copy to the next.
         worker_counter: The index of the counter that says which worker has failed or paused.
         timed: If the program is timed, the ops behind each row of `mg_times` (see timers.h).
+        may_leave_rows_unused: Whether a loop that stops on a condition has stacks with a row for every iteration that
+            it might take. Most of the arena may then never be touched.
     """
 
     source: str = ""
@@ -100,6 +102,7 @@ class Listing:
     private: dict[Buffer, int] = field(default_factory=dict)
     worker_counter: int = 0
     timed: list[list[Op]] = field(default_factory=list)
+    may_leave_rows_unused: bool = False
 
 
 class _Function(NamedTuple):
@@ -278,6 +281,7 @@ class _Emitter:
             conditions.append(f"{counter} < {body.length}")
         if body.stops:  # in a while loop, the second carry says whether to go on
             conditions.append(f"*{self.name_of(body.carries[1].last.buffer)}")
+            self.listing.may_leave_rows_unused |= bool(body.stacks) and body.length != 1
         is_time_to_pause = f"(cycles += {iteration_cycles * iterations_at_once}) > {CYCLES_BETWEEN_PAUSES}"
         inside += block(f"if ({is_time_to_pause})", self._pause(None))
         head = f"for ({counter} = 0; {' && '.join(conditions)}; {counter} += {iterations_at_once})"

@@ -12,11 +12,13 @@ has paused so that Python can do something for it, such as run an op with NumPy.
 from __future__ import annotations
 
 import ctypes
+import mmap
+import sys
 import time
 import weakref
 from collections import ChainMap, deque
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -34,6 +36,7 @@ _pointer_at = ctypes.c_void_p.from_address
 DENSE_AND_ALIGNED = 0x101
 # Buffers that the code never mentions have no slot. They share a spare one, at the end of the array of pointers.
 _SPARE_SLOT = -1
+_LARGE_ARENA_BYTES = 1 << 26
 
 
 def address_of(array: np.ndarray) -> Any:
@@ -45,11 +48,21 @@ def address_of(array: np.ndarray) -> Any:
     return _pointer_at(id(array) + bridge.OBJECT_HEADER_BYTES).value
 
 
-def _allocate_arena(size: int) -> np.ndarray:
-    """Return memory that holds `size` bytes from its first aligned address on."""
+def _allocate_arena(size: int, may_be_sparse: bool) -> np.ndarray:
+    """Return memory that holds `size` bytes from its first aligned address on.
+
+    A page of memory costs nothing until it is touched. But on Linux, NumPy asks for pages of 2 MB. If a loop fills only
+    the first few rows of each of its many stacks, it would then occupy the whole arena. So such an arena, which
+    `may_be_sparse`, gets ordinary pages.
+    """
     try:
+        if may_be_sparse and size > _LARGE_ARENA_BYTES and sys.platform == "linux":
+            pages = mmap.mmap(-1, size + ALIGNMENT, flags=mmap.MAP_PRIVATE)
+            with suppress(OSError):  # the system may have no large pages to turn off
+                pages.madvise(mmap.MADV_NOHUGEPAGE)
+            return np.frombuffer(pages, np.uint8)
         return np.empty(size + ALIGNMENT, np.uint8)
-    except MemoryError:
+    except (MemoryError, OSError, OverflowError):
         raise out_of_memory(size) from None
 
 
@@ -132,9 +145,8 @@ class CpuCall:
         try:
             self._arena_memory = library.spare_arenas.pop()
         except IndexError:
-            self._arena_memory = _allocate_arena(
-                program.arena.size + program.listing.scratch_bytes * program.listing.threads
-            )
+            size = program.arena.size + program.listing.scratch_bytes * program.listing.threads
+            self._arena_memory = _allocate_arena(size, program.listing.may_leave_rows_unused)
         self._arena_start = -address_of(self._arena_memory) % ALIGNMENT
 
         # Some slots are the same in every call: those of the state, of the constants, and of the inputs that are
