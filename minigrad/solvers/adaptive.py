@@ -111,8 +111,8 @@ def _outcome(problem: Problem, states: Tensor, last: _Search) -> Outcome:
 def _first_position(problem: Problem, y: Tensor, slope: Tensor) -> _Position:
     """Return the position before any step. Its polynomial is the tangent line, which serves for targets at time 0."""
     time = zeros_like(problem.span)
-    line = [y, problem.direction.astype(y.dtype) * slope]
-    polynomial = line + [zeros_like(y)] * (problem.method.coefficients - len(line))
+    zero = zeros_like(y)
+    polynomial = [y, problem.direction.astype(y.dtype) * slope, zero, zero, zero]
     return _Position(time, y, slope, zeros((), int64, y.device), time, polynomial)
 
 

@@ -1,7 +1,7 @@
 """One step of each method for `dy/dt = f(y, t)`, where `y` is a vector.
 
 Each method evaluates `f` at a few points within the step, its *stages*, and combines the results. The numbers that say
-how to combine them are from Hairer, Nørsett and Wanner, "Solving Ordinary Differential Equations", volumes I and II.
+how to combine them are from the papers that the docstring of `odeint` cites.
 """
 
 from __future__ import annotations
@@ -25,15 +25,14 @@ class Step(NamedTuple):
     y: Tensor  # the state at the end of the step
     slope: Tensor  # the slope there, which is also the first stage of the next step
     errors: list[Tensor]  # one or more estimates of the error in each element
-    polynomial: list[Tensor]  # the coefficients from which `interpolate` finds the states within the step
+    polynomial: list[Tensor]  # the five coefficients from which `interpolate` finds the states within the step
     # For an explicit method, two states at the end of the step, and then their slopes. `is_stiff` compares them.
     last_stages: list[Tensor]
 
 
-class AdaptiveMethod(NamedTuple):
-    step: Callable[[Slope, Tensor, Tensor, Tensor, Tensor], Step]  # takes `(f, y, slope, t, h)`
-    order: int  # the error of a solution is proportional to `h ** order`, and so is the estimate for one step
-    coefficients: int  # how many there are in a step's polynomial
+AdaptiveMethod: TypeAlias = Callable[[Slope, Tensor, Tensor, Tensor, Tensor], Step]  # takes `(f, y, slope, t, h)`
+# In both adaptive methods, the error of a solution is proportional to `h ** ORDER`, and so is one step's estimate.
+ORDER = 5
 
 
 def weighted_sum(weights: Sequence[float], vectors: Sequence[Tensor]) -> Tensor:
@@ -107,42 +106,64 @@ class _RosenbrockStage(NamedTuple):
     fraction: float
     a: list[float]
     c: list[float]
-    d: float
+    d: float = 0
 
 
-_GAMMA = 0.25
-_RODAS_FIFTH_STAGE = [1.221224509226641, 6.019134481288629, 12.53708332932087, -0.687886036105895]
-_RODAS_STAGES = [
-    _RosenbrockStage(0.386, [1.544], [-5.6688], -0.1043),
-    _RosenbrockStage(0.21, [0.9466785280815826, 0.2557011698983284], [-2.430093356833875, -0.2063599157091915], 0.1035),
+# fmt: off
+_GAMMA = 0.21193756319429014
+_RODAS_LATE_A = [-7.502846399306121, 2.561846144803919, -11.627539656261098, -0.18268767659942256, 0.030198172008377946]
+_RODAS_STAGES = [  # after the first
+    _RosenbrockStage(0.6358126895828704, a=[3.0], c=[-14.155112264123755], d=-0.42387512638858027),
     _RosenbrockStage(
-        0.63,
-        [3.314825187068521, 2.896124015972201, 0.9986419139977817],
-        [-0.1073529058151375, -9.594562251023355, -20.47028614809616],
-        -0.0362,
+        0.4095798393397535,
+        a=[2.849394379747939, 0.45842242204463923],
+        c=[-17.97296035885952, -2.859693295451294],
+        d=-0.3384627126235924,
     ),
     _RosenbrockStage(
-        1, _RODAS_FIFTH_STAGE, [7.496443313967647, -10.24680431464352, -33.99990352819905, 11.7089089320616], 0
+        0.9769306725060716,
+        a=[-6.954028509809101, 2.489845061869568, -10.358996098473584],
+        c=[147.12150275711716, -1.41221402718213, 71.68940251302358],
+        d=1.8046452872882734,
+    ),
+    _RosenbrockStage(
+        0.4288403609558664,
+        a=[2.8029986275628964, 0.5072464736228206, -0.3988312541770524, -0.04721187230404641],
+        c=[165.43517024871676, -0.4592823456491126, 42.90938336958603, -5.961986721573306],
+        d=2.325825639765069,
     ),
     _RosenbrockStage(
         1,
-        [*_RODAS_FIFTH_STAGE, 1],
-        [8.083246795921522, -7.981132988064893, -31.52159432874371, 16.31930543123136, -6.058818238834054],
-        0,
+        a=_RODAS_LATE_A,
+        c=[24.854864614690072, -3.0009227002832186, 47.4931110020768, 5.5814197821558125, -0.6610691825249471],
+    ),
+    _RosenbrockStage(
+        1,
+        a=[*_RODAS_LATE_A, 1],
+        c=[30.91273214028599, -3.1208243349937974, 77.79954646070892, 34.28646028294783, -19.097331116725623,
+           -28.087943162872662],
+    ),
+    _RosenbrockStage(
+        1,
+        a=[*_RODAS_LATE_A, 1, 1],
+        c=[37.80277123390563, -3.2571969029072276, 112.26918849496327, 66.9347231244047, -40.06618937091002,
+           -54.66780262877968, -9.48861652309627],
     ),
 ]
-_RODAS_QUADRATIC_TERM = [
-    10.12623508344586,
-    -7.487995877610167,
-    -34.80091861555747,
-    -7.992771707568823,
-    1.025137723295662,
+# These weights give `p`, `q` and `r` in the term `s (1 - s) (p + s q + s**2 r)`, which bends the line between the ends.
+_RODAS_CURVE = [
+    [25.948786856663858, -2.5579724845846235, 10.433815404888879, -2.3679251022685204, 0.524948541321073,
+     1.1241088310450404, 0.4272876194431874, -0.17202221070155493],
+    [-9.91568850695171, -0.9689944594115154, 3.0438037242978453, -24.495224566215796, 20.176138334709044,
+     15.98066361424651, -6.789040303419874, -6.710236069923372],
+    [11.419903575922262, 2.8879645146136994, 72.92137995996029, 80.12511834622643, -52.072871366152654,
+     -59.78993625266729, -0.15582684282751913, 4.883087185713722],
 ]
-_RODAS_CUBIC_TERM = [-0.6762803392801253, 6.087714651680015, 16.43084320892478, 24.76722511418386, -6.594389125716872]
+# fmt: on
 
 
 def rosenbrock_step(f: Slope, y: Tensor, slope: Tensor, t: Tensor, h: Tensor) -> Step:
-    """Take one step of RODAS, a Rosenbrock method of order 4, which is stable for a step of any size.
+    """Take one step of Rodas5P, a Rosenbrock method of order 5, which is stable for a step of any size.
 
     With the Jacobian `J = df/dy`, each stage solves a linear system for its increment `k`:
 
@@ -164,24 +185,20 @@ def rosenbrock_step(f: Slope, y: Tensor, slope: Tensor, t: Tensor, h: Tensor) ->
         change = weighted_sum(a, increments)
         right_side = h * f(y + change, t + fraction * h) + weighted_sum(c, increments)
         increments.append(increment(right_side + d * drift if d else right_side))
-    # The last stage is at a solution of order 3. So the last increment, which corrects that, estimates its error.
-    error = increments.pop()
+    # The last stage is at a solution of order 4. So the last increment, which corrects that, estimates its error.
+    error = increments[-1]
     change = change + error
     new_y = y + change
 
     # On a stiff problem, a long step can end at the right state although the polynomial strays in between. So a second
     # estimate measures how far the polynomial is from obeying the equation. It does not look at the middle of the
     # step, where the polynomial's error tends to cross zero.
-    quadratic = weighted_sum(_RODAS_QUADRATIC_TERM, increments)
-    cubic = weighted_sum(_RODAS_CUBIC_TERM, increments)
-    polynomial = [y, change, quadratic, cubic]
+    p, q, r = (weighted_sum(weights, increments) for weights in _RODAS_CURVE)
+    polynomial = [y, change, p, q + r, -r]
     s = 0.25
-    polynomials_slope = change + (1 - 2 * s) * quadratic + s * (2 - 3 * s) * cubic  # with respect to `s`
+    polynomials_slope = weighted_sum([1, 1 - 2 * s, 2 * s - 3 * s**2, 3 * s**2 - 4 * s**3], [change, p, q, r])
     inner_error = increment(h * f(interpolate(polynomial, s), t + s * h) - polynomials_slope)
     return Step(new_y, f(new_y, t + h), [error, inner_error], polynomial, [])
 
 
-ADAPTIVE_METHODS = {
-    "dopri5": AdaptiveMethod(dopri5_step, order=5, coefficients=5),
-    "rosenbrock": AdaptiveMethod(rosenbrock_step, order=4, coefficients=4),
-}
+ADAPTIVE_METHODS: dict[str, AdaptiveMethod] = {"dopri5": dopri5_step, "rosenbrock": rosenbrock_step}

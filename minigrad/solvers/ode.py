@@ -46,7 +46,7 @@ def odeint(
     | `method` | Order | Steps | Suits |
     |---|---|---|---|
     | `"dopri5"` | 5 | adaptive | most equations |
-    | `"rosenbrock"` | 4 | adaptive | stiff equations of up to a few hundred variables |
+    | `"rosenbrock"` | 5 | adaptive | stiff equations of up to a few hundred variables |
     | `"rk4"` | 4 | one between each pair of times | a fixed cost, with no check of the error |
 
     Args:
@@ -80,8 +80,9 @@ def odeint(
         -0.271
 
     References:
-        Hairer, Nørsett and Wanner, "Solving Ordinary Differential Equations", volume I for `"dopri5"`, and volume II
-        for `"rosenbrock"`, which is their RODAS.
+        - Dormand and Prince (1980), "A family of embedded Runge-Kutta formulae", for `"dopri5"`.
+        - Steinebach (2023), "Construction of Rosenbrock-Wanner method Rodas5P and numerical benchmarks within the Julia
+          Differential Equations package", for `"rosenbrock"`.
     """
     if method != "rk4" and method not in ADAPTIVE_METHODS:
         raise ValueError(f"odeint's method must be 'dopri5', 'rosenbrock' or 'rk4', not {method!r}.")

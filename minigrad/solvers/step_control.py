@@ -1,6 +1,7 @@
 """Choosing the size of each step of an adaptive method, so that the step's error is just within the tolerance.
 
-No gradient flows through these choices. A derivative treats the sizes as constants.
+No gradient flows through these choices. A derivative treats the sizes as constants. The formulas are from Hairer,
+Nørsett and Wanner, "Solving Ordinary Differential Equations", sections II.4 and IV.2.
 
 Times here are *elapsed* times, which start at 0 and rise even if the user's times fall. They are always float64, since
 a stiff problem may need steps that are too small for float32 to add to the time.
@@ -18,7 +19,7 @@ from minigrad.core import Tensor, float64
 from minigrad.ops.arithmetic import sqrt
 from minigrad.ops.logic import isfinite, where
 from minigrad.ops.piecewise import clip, maximum, minimum
-from minigrad.solvers.methods import AdaptiveMethod, Slope, Step
+from minigrad.solvers.methods import ORDER, AdaptiveMethod, Slope, Step
 from minigrad.solvers.settings import Tolerance
 
 _SAFETY = 0.9  # the next step is a little smaller than seems possible, since a rejected step is wasted
@@ -47,7 +48,7 @@ class Problem(NamedTuple):
     def step(self, y: Tensor, slope: Tensor, start: Tensor, end: Tensor) -> Step:
         """Take one step between two elapsed times."""
         h = self.direction * (end - start)
-        return self.method.step(self.f, y, slope, self.user_time(start).astype(y.dtype), h.astype(y.dtype))
+        return self.method(self.f, y, slope, self.user_time(start).astype(y.dtype), h.astype(y.dtype))
 
 
 def mean_square(x: Tensor) -> Tensor:
@@ -60,7 +61,7 @@ def total_mean_square(vectors: Sequence[Tensor]) -> Tensor:
 
 
 def first_step_size(problem: Problem, y: Tensor, slope: Tensor) -> Tensor:
-    """Guess a size for the first step from the first two derivatives of the solution (Hairer's volume I, II.4)."""
+    """Guess a size for the first step from the first two derivatives of the solution."""
     allowed = problem.tolerance.allowed(abs(y))
 
     def size_of(x: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ def first_step_size(problem: Problem, y: Tensor, slope: Tensor) -> Tensor:
     short = minimum(short, problem.span)
     nearby = y + (problem.direction * short).astype(y.dtype) * slope
     acceleration = size_of(problem.f(nearby, problem.user_time(short).astype(y.dtype)) - slope) / short
-    guess = minimum(100 * short, (0.01 / maximum(speed, acceleration)) ** (1 / problem.method.order))
+    guess = minimum(100 * short, (0.01 / maximum(speed, acceleration)) ** (1 / ORDER))
     return where(guess > 0, guess, fallback)  # the comparison is false for a NaN too
 
 
@@ -94,8 +95,8 @@ def judge_step(problem: Problem, y: Tensor, step: Step, size: Tensor, other_erro
     # A step that is too long may overflow, or leave the domain of `f`. A shorter one may still succeed.
     error = where(isfinite(step.y + step.slope).all() & (error >= 0), error, math.inf)
 
-    # The error is proportional to `size ** order`, so this factor would bring it to the limit.
-    factor = _SAFETY * error ** (-0.5 / problem.method.order)
+    # The error is proportional to `size ** ORDER`, so this factor would bring it to the limit.
+    factor = _SAFETY * error ** (-0.5 / ORDER)
     next_size = size * clip(factor, _LEAST_FACTOR, _GREATEST_FACTOR).astype(float64)
     is_at_rest = mean_square((step.y - y) * weights) < 1
     return Verdict(error <= 1, where(is_at_rest, minimum(next_size, _LONGEST_STEP_AT_REST * problem.span), next_size))
@@ -109,8 +110,8 @@ def is_too_small(size: Tensor, time: Tensor, y: Tensor) -> Tensor:
 def is_stiff(step: Step, size: Tensor) -> Tensor | bool:
     """Return whether an explicit step is about as long as it can be without becoming unstable.
 
-    The difference between the slopes at two nearby states shows the rate of the equation's fastest motion (Hairer's
-    volume II, IV.2). If that rate limits the step, then looser tolerances would not make the steps any longer.
+    The difference between the slopes at two nearby states shows the rate of the equation's fastest motion. If that rate
+    limits the step, then looser tolerances would not make the steps any longer.
     """
     if not step.last_stages:
         return False

@@ -76,8 +76,8 @@ def test_it_agrees_with_scipy_at_tight_tolerances(f, y0, ts, method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("method", "order"), [("dopri5", 5), ("rosenbrock", 4)])
-def test_the_error_falls_with_the_tolerance_and_the_work_rises_as_the_order_says(method, order):
+@pytest.mark.parametrize("method", ADAPTIVE)
+def test_the_error_falls_with_the_tolerance_and_the_work_rises_as_order_5_says(method):
     ts = np.linspace(0, 6, 40)
     errors, work = [], []
     for tolerance in (1e-6, 1e-9):
@@ -87,7 +87,7 @@ def test_the_error_falls_with_the_tolerance_and_the_work_rises_as_the_order_says
         work.append(len(calls))
         assert errors[-1] < 30 * tolerance
     assert 200 < errors[0] / errors[1] < 20_000
-    assert work[1] / work[0] == pytest.approx(1000 ** (1 / order), rel=0.3)
+    assert work[1] / work[0] == pytest.approx(1000 ** (1 / 5), rel=0.3)
 
 
 def test_rk4_takes_one_step_for_each_interval_and_has_order_4():
