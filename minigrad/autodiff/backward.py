@@ -18,7 +18,6 @@ from minigrad.autodiff.accumulation import Part
 from minigrad.autodiff.annotations import Annotations, Cotangent, annotations_for
 from minigrad.autodiff.conditional_gradients import Conditional
 from minigrad.autodiff.gradient_maps import Gradients
-from minigrad.autodiff.pruning import is_forward_only
 from minigrad.autodiff.singularities import TensorFacts
 from minigrad.autodiff.sweep import sweep
 from minigrad.autodiff.visits import Parts, Visitor
@@ -26,6 +25,7 @@ from minigrad.core import Node, Tensor, current, using
 from minigrad.core.errors import DeviceError, ShapeError, TapeError
 from minigrad.core.slots import (
     describe_tensor,
+    is_forward_only,
     is_mapped,
     node_of,
     node_or_leaf,

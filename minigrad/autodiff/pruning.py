@@ -20,7 +20,7 @@ from typing import NoReturn
 
 from minigrad.core import Node, Primitive, Tensor
 from minigrad.core.errors import TapeError
-from minigrad.core.slots import array_of, base_of, node_of, node_or_leaf, set_needs_grad, set_values
+from minigrad.core.slots import array_of, base_of, is_forward_only, node_of, node_or_leaf, set_needs_grad, set_values
 from minigrad.ops import families
 from minigrad.ops.views import alias
 
@@ -70,26 +70,24 @@ def is_dead_end(node: Node) -> bool:
 
 
 # The op of a node whose inputs have been dropped because only forward mode needed them. No gradient goes through it.
-_FORWARD_ONLY = Primitive("a result of forward mode", families.OPAQUE, None, lambda *args: [], reads_inputs=False)
+# Its attribute `since` is the tick at which that `jvp` began, so the dropped tape was no older than that.
+_FORWARD_ONLY = Primitive(
+    "a result of forward mode", families.OPAQUE, None, lambda *args, since: [], reads_inputs=False
+)
 
 
-def make_forward_only(node: Node, keeps_inputs: bool) -> None:
+def make_forward_only(node: Node, keeps_inputs: bool, since: int) -> None:
     """Mark a node whose tangent has been found, and whose inputs need no gradient. See `transforms/forward_mode.py`."""
     node.needs = [False] * len(node.needs)
     if not keeps_inputs:
-        node.primitive, node.inputs, node.attrs, node.saved = _FORWARD_ONLY, (), {}, None
+        node.primitive, node.inputs, node.attrs, node.saved = _FORWARD_ONLY, (), {"since": since}, None
 
 
-def give_forward_only_node(leaf: Tensor) -> Node:
+def give_forward_only_node(leaf: Tensor, since: int) -> Node:
     """Turn a leaf into the result of a forward-only node, and return that node."""
-    node = Node(leaf.id, _FORWARD_ONLY, inputs=(), needs=[False], attrs={}, output=array_of(leaf))
+    node = Node(leaf.id, _FORWARD_ONLY, inputs=(), needs=[False], attrs={"since": since}, output=array_of(leaf))
     set_values(leaf, array_of(leaf), node, base_of(leaf))
     return node
-
-
-def is_forward_only(node: Node) -> bool:
-    """Return whether the node is there only for forward mode. Any other op has an input that needs a gradient."""
-    return bool(node.needs) and not any(node.needs)
 
 
 def tape_between(inputs: list[Tensor], outputs: Iterable[object], since: int) -> tuple[set[Node | Tensor], bool]:

@@ -33,6 +33,11 @@ def node_or_leaf(tensor: Tensor) -> Node | Tensor:
     return tensor._node or tensor
 
 
+def is_forward_only(node: Node) -> bool:
+    """Return whether only `mg.jvp` needs the node. Any other op on the tape has an input that needs a gradient."""
+    return bool(node.needs) and not any(node.needs)
+
+
 def share_float_dtype(operands: Sequence[object]) -> bool:
     """Return whether the operands are all tensors of the same float dtype, and none acts as a Python number.
 

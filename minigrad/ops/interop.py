@@ -27,7 +27,7 @@ import numpy.typing as npt
 
 from minigrad.core import Node, Tensor, current, mode, no_grad, refuse_while_tracing, trees
 from minigrad.core.errors import DTypeError, TapeError
-from minigrad.core.slots import is_mapped, node_of
+from minigrad.core.slots import is_forward_only, is_mapped, node_of
 from minigrad.core.trees import Tree
 from minigrad.ops.numpy_callers import caller_needs_arrays, caller_only_looks, library_call, name_of_call
 from minigrad.ops.operands import Proxy
@@ -92,14 +92,14 @@ def _would_lose_a_gradient(tensor: Tensor) -> bool:
 
 
 def _leads_to_a_leaf(tensor: Tensor) -> bool:
-    """Return whether `backward` could reach a leaf from `tensor`, and so give a gradient.
+    """Return whether `backward` could reach a leaf from `tensor`, and so give a gradient, or it has a tangent.
 
     It cannot if the tape has been freed, or if the tape ends at the result of compiled code.
     """
     pending, seen = [tensor], set[Node]()
     while pending:
         node = node_of(pending.pop())
-        if node is None:
+        if node is None or is_forward_only(node):
             return True
         if node not in seen:
             seen.add(node)

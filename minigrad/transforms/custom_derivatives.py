@@ -25,7 +25,7 @@ from minigrad.autodiff.custom_rules import CustomRule, Tensors, checked_gradient
 from minigrad.autodiff.models import ModuleBase
 from minigrad.core import Interpreter, Tensor, mode, no_grad, tick, trees
 from minigrad.core.errors import TapeError
-from minigrad.core.slots import node_of, owner_of, set_needs_grad
+from minigrad.core.slots import is_forward_only, node_of, owner_of, set_needs_grad
 from minigrad.core.trees import Tree
 from minigrad.core.wrappers import Transformed
 from minigrad.ops.creation import zeros_like
@@ -292,9 +292,12 @@ def _uses_older_variable(values: Tensors, started_at: int) -> bool:
         node = node_of(x)
         if (node or x).id < started_at:
             return True
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += compress(node.inputs or (), node.needs)
+        if node is None or node in seen:
+            continue
+        if is_forward_only(node) and not node.inputs and node.attrs["since"] < started_at:
+            return True  # an outer `jvp` has dropped the tape that led to its variables
+        seen.add(node)
+        pending += [x for x in node.inputs or () if x.requires_grad]
     return False
 
 

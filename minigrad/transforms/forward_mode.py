@@ -26,11 +26,11 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from minigrad.autodiff.multiple_outputs import PICK, Bundle
-from minigrad.autodiff.pruning import fresh_input, give_forward_only_node, is_forward_only, make_forward_only
+from minigrad.autodiff.pruning import fresh_input, give_forward_only_node, make_forward_only
 from minigrad.autodiff.saved_inputs import checked_inputs
 from minigrad.autodiff.singularities import TensorFacts, facts_after
 from minigrad.core import Attrs, Interpreter, Node, Primitive, Tensor, apply, current, float32, mode, tick, trees, using
-from minigrad.core.slots import node_of, node_or_leaf
+from minigrad.core.slots import is_forward_only, node_of, node_or_leaf
 from minigrad.core.trees import Tree
 from minigrad.ops import families
 from minigrad.ops.creation import zeros_like
@@ -132,7 +132,7 @@ class ForwardMode(Interpreter):
         is_on_outer_tape = node_of(variable) is not None
         self._reads_outside |= is_on_outer_tape or tangent.values.requires_grad
         if not is_on_outer_tape:
-            self._cut_off.add(give_forward_only_node(variable))
+            self._cut_off.add(give_forward_only_node(variable, self._started_at))
         self.sweep.tangents[node_of(variable)] = tangent
 
     def run(self, function: Callable[[], R]) -> R:
@@ -156,7 +156,7 @@ class ForwardMode(Interpreter):
         keeps_inputs = primitive.family.is_view or may_be_looked_into(results[0])
         for node in self._visit_behind(results):
             if node.inputs and not any(map(self._needs_tape, node.inputs)):
-                make_forward_only(node, keeps_inputs)
+                make_forward_only(node, keeps_inputs, self._started_at)
                 self._cut_off.add(node)
         return out
 

@@ -225,6 +225,22 @@ def test_detach_and_no_grad_stop_a_tangent(run):
     assert run(slope_by("jvp", f))(mg.tensor(3.0)).item() == 3
 
 
+@pytest.mark.parametrize("f", [np.asarray, lambda x: np.fix(2 * x), lambda x: mg.zeros(2).__setitem__(0, x[0])])
+def test_a_tangent_is_never_lost_in_silence(f):
+    with pytest.raises(mg.TapeError):
+        mg.jacfwd(f)(at(1, 2))
+
+
+def test_a_custom_rule_may_not_take_a_tangent_from_outside():
+    def slope(a):
+        scaled = mg.custom_vjp(lambda x: x)
+        scaled.defvjp(lambda x: (x, None), lambda _, g: (g * mg.sin(a),))
+        return mg.grad(scaled)(a)
+
+    with pytest.raises(mg.TapeError, match="not one of its arguments"):
+        mg.jvp(slope, (1.0,), (1.0,))
+
+
 def test_the_function_may_read_values_and_branch_on_them():
     assert mg.jacfwd(lambda x: x * x.sum().item() if x[0] > 0 else x)(at(1, 2)).tolist() == [[3, 0], [0, 3]]
 
