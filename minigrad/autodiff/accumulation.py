@@ -60,10 +60,10 @@ class Total:
     def _sum(self, a: Tensor, b: Tensor) -> Tensor:
         """Return `a + b`, if possible in a buffer to which the later parts can be added in place."""
         # The sum must be an ordinary op if the tape or an interpreter has to see it, or if kernels are turned off.
-        # The buffer also needs the CPU and at least one axis, since `np.add` returns a NumPy scalar for 0-d arrays.
-        if mode.grad or mode.interpreter is not None or not mode.use_kernels or a.device is not CPU or not a.ndim:
-            return apply(ADD, a, b)
-        if a.size >= MANY_ELEMENTS:  # the op has a kernel that uses several threads
+        must_be_an_op = mode.grad or mode.interpreter is not None or not mode.use_kernels
+        # The buffer needs the CPU and at least one axis, since `np.add` returns a NumPy scalar for 0-d arrays.
+        # For many elements the op is quicker anyway, since its kernel uses several threads.
+        if must_be_an_op or a.device is not CPU or not a.ndim or a.size >= MANY_ELEMENTS:
             return apply(ADD, a, b)
         self.buffer = QUIET.copy().run(np.add, array_of(a), array_of(b), order="C")
         return wrap(self.buffer, CPU)

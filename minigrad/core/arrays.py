@@ -110,7 +110,7 @@ def convert(xp: ArrayModule, x: Array, dtype: DType) -> Array:
 
 
 def clone(xp: ArrayModule, array: Array) -> Array:
-    """Return a dense copy."""
+    """Return a dense copy. It takes the array module `xp`, so that it can serve as an op's forward function."""
     if xp is not np or array.size < MANY_ELEMENTS:
         return array.copy()
     out = np.empty(array.shape, array.dtype)
