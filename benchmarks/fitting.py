@@ -8,6 +8,7 @@ and is compiled unless its row says otherwise. The two sides of a row must agree
 """
 
 import argparse
+import importlib
 import json
 import statistics
 import subprocess
@@ -24,9 +25,8 @@ Call = Callable[[], float]  # does the work once, and returns a number that chec
 
 def load(side: str) -> SimpleNamespace:
     """Return the functions of minigrad or of JAX, under common names."""
-    top: Any
+    top: Any = importlib.import_module("minigrad" if side == "minigrad" else "jax")
     if side == "minigrad":
-        import minigrad as top
 
         def odeint(f: Any, y0: Any, ts: Any, tolerance: float, is_stiff: bool) -> Any:
             method = "rosenbrock" if is_stiff else "dopri5"
@@ -35,7 +35,6 @@ def load(side: str) -> SimpleNamespace:
         return SimpleNamespace(top=top, xp=top, loops=top, array=top.tensor, odeint=odeint, find_root=top.find_root)
 
     import diffrax
-    import jax as top
 
     top.config.update("jax_enable_x64", True)
 
@@ -257,8 +256,8 @@ ROWS = {
     "batch of 256 ODE gradients, predators": Row(ode_gradient, ("predators", 20, 1e-6, 256), "diffrax", 2),
     "batch of 1,000 ODE gradients, Lorenz": Row(ode_gradient, ("Lorenz", 50, 1e-7, 1000), "diffrax", 2),
     "net 1-16-16-1 on 200 points, eager": Row(small_net, (16, 200, False), "L-BFGS", 4),
-    "net 1-16-16-1 on 200 points": Row(small_net, (16, 200, True), "L-BFGS", 4),
-    "net 1-10-10-1 on 600 points": Row(small_net, (10, 600, True), "L-BFGS", 4),
+    "net 1-16-16-1 on 200 points, compiled": Row(small_net, (16, 200, True), "L-BFGS", 4),
+    "net 1-10-10-1 on 600 points, compiled": Row(small_net, (10, 600, True), "L-BFGS", 4),
 }
 
 

@@ -18,6 +18,7 @@ from minigrad.core import Tensor, bool_, enable_grad, float64, int64, no_grad, o
 from minigrad.core.errors import ShapeError, StateMismatchError, TapeError
 from minigrad.core.hint_base import HintBase
 from minigrad.core.modes import nan_on_failure
+from minigrad.core.slots import owner_of
 from minigrad.core.trees import Tree
 from minigrad.files.loading import SavedState, StateDict, require_version
 from minigrad.linalg.systems import solve
@@ -32,7 +33,7 @@ from minigrad.optim.clipping import NonFiniteGradientError
 from minigrad.optim.matching import NoGradientsError, count_parameters, model_to_hold, trainable_as_one_vector
 from minigrad.optim.row_jacobians import jacobian_matrix
 from minigrad.optim.validation import NOT_NEGATIVE, POSITIVE, Range, check_whole
-from minigrad.transforms.closures import Replacing
+from minigrad.transforms.closures import Replacing, run_and_watch
 from minigrad.transforms.control import while_loop
 
 _LEAST_DAMPING = 1e-16  # any less would be lost in rounding when it is added to the diagonal
@@ -187,11 +188,17 @@ class _Problem:
             return concatenate([leaf.reshape(-1) for leaf in leaves])
 
     def first_residuals(self, values: list[Tensor]) -> Tensor:
+        """Return the residuals at the start of a step, after checking the closure for the usual mistakes."""
         try:
-            residuals = self.residuals(values).detach()
+            residuals, tensors_read = run_and_watch(lambda: self.residuals(values).detach())
         except TapeError as error:
             error.add_note("The closure of LevenbergMarquardt returns the residuals, and does not call backward().")
             raise
+        if not set(self._params).isdisjoint(map(owner_of, tensors_read)):
+            raise TapeError(
+                "The closure uses a view of a parameter that was taken outside it, which a trial step cannot move.",
+                "Index, unpack or transpose the parameter inside the closure.",
+            )
         _require_finite(residuals, "residuals")
         return residuals
 
@@ -289,8 +296,8 @@ def _iterate(problem: _Problem, now: _Iterate, tolerance_change: float, precisio
     trial = while_loop(goes_on, try_again, _Trial(zeros_like(scales), now.loss, now.loss, now.damping, one))
 
     gain = now.loss - trial.loss
-    # The factor is 1/3 if the gain is as predicted, 1 if it is half of that, and 2 if there is hardly any gain.
-    factor = clip(1 - (2 * gain / trial.predicted_gain - 1) ** 3, 1 / 3, 2)
+    # The factor is 1/5 if the gain is as predicted, 1 if it is half of that, and 2 if there is hardly any gain.
+    factor = clip(1 - (2 * gain / trial.predicted_gain - 1) ** 3, 1 / 5, 2)
     return _Iterate(
         _moved(now.values, where(gain > 0, trial.step, 0)),
         where(gain > 0, trial.loss, now.loss),

@@ -30,7 +30,7 @@ _FEW = 32  # with no more rows or parameters than this, the general Jacobian is 
 
 
 def jacobian_matrix(f: Callable[[list[Tensor]], Tensor], values: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """Return the Jacobian of the vector `f(values)`, with the columns of all the values side by side, and that vector."""
+    """Return the Jacobian of the vector `f(values)`, with a column for each element of the values, and that vector."""
 
     def with_residuals(values: list[Tensor]) -> tuple[Tensor, Tensor]:
         residuals = f(values)

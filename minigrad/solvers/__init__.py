@@ -17,6 +17,7 @@ The files, in reading order:
 2. `methods.py` has one step of each method.
 3. `step_control.py` chooses the sizes of the steps, and `sensitivity.py` makes them small enough for derivatives too.
 4. `adaptive.py` has the loops that take those steps, and read off the states at the times that the user asks for.
+   `loops.py` has two tools for them.
 5. `roots.py` has `find_root`.
 6. `vectors.py` joins the tensors of a tree into one vector, and `settings.py` checks the tolerances.
 """

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from minigrad.core import Tensor, int64, no_grad, trees
 from minigrad.ops.creation import arange, zeros, zeros_like
@@ -20,7 +20,7 @@ from minigrad.ops.logic import isinf, where
 from minigrad.ops.piecewise import minimum
 from minigrad.solvers.loops import do_while, traced_if_possible
 from minigrad.solvers.methods import interpolate
-from minigrad.solvers.sensitivity import Sensitivity, SensitivityProbe
+from minigrad.solvers.sensitivity import Sensitivity, SensitivityProbe, probe_for
 from minigrad.solvers.step_control import Problem, first_step_size, is_stiff, is_too_small, judge_step
 from minigrad.transforms.control import while_loop
 from minigrad.transforms.loop_op import Tensors
@@ -54,6 +54,9 @@ class _Replay(NamedTuple):
     position: _Position
 
 
+Progress = TypeVar("Progress", _Search, _Replay)
+
+
 class Outcome(NamedTuple):
     states: Tensor  # one row for each target
     # At most one of these three is true, and says why the solve has failed.
@@ -65,8 +68,11 @@ class Outcome(NamedTuple):
 
 def solve_once(problem: Problem, y: Tensor, slope: Tensor, targets: Tensor) -> Outcome:
     """Choose the steps, and read off the states as they go by."""
-    search = _first_search(problem, y, slope, None)
-    search, states = _read_off(lambda search: _try_step(problem, search, None), search, targets, problem)
+
+    def start_leg(first: _Search, most_steps: int) -> Callable[[_Search], _Search]:
+        return lambda search: _try_step(problem, search, None)
+
+    search, states = _read_off(start_leg, _first_search(problem, y, slope, None), targets, problem)
     return _outcome(problem, states, search)
 
 
@@ -75,8 +81,8 @@ def solve_for_derivatives(
 ) -> Outcome:
     """Choose steps that suit the derivatives too, and then take those steps again on the tape."""
     with no_grad():
-        probe = SensitivityProbe(problem, y, parameters)
-        search = _first_search(problem, y.detach(), slope.detach(), probe.first)
+        probe = probe_for(problem, y, parameters)
+        search = _first_search(problem, y.detach(), slope.detach(), probe.first if probe else None)
 
         def try_step(search: _Search) -> tuple[_Search, Tensors]:
             search = _try_step(problem, search, probe)
@@ -88,15 +94,14 @@ def solve_for_derivatives(
         # In eager mode, `jvp` spends far longer on its bookkeeping than on the arithmetic of a small step.
         search, (step_ends,) = do_while(traced_if_possible(try_step, search), goes_on, search, problem.max_steps)
 
-    def repeat_step(replay: _Replay) -> _Replay:
-        # A rejected step ended where it began, so it comes back as a harmless step of size zero.
-        time, y, slope, steps, _, _ = replay.position
-        end = step_ends[steps]
-        step = problem.step(y, slope, time, end)
-        return _Replay(_Position(end, step.y, step.slope, steps + 1, time, step.polynomial))
+    def start_leg(first: _Replay, most_steps: int) -> Callable[[_Replay], _Replay]:
+        # A leg gets only its own part of `step_ends`. Under `vmap`, all that it reads may be copied for each example.
+        first_step = first.position.steps
+        ends = step_ends[minimum(first_step + arange(most_steps, device=y.device), len(step_ends) - 1)]
+        return lambda replay: _repeat_step(problem, replay, ends[replay.position.steps - first_step])
 
     targets = where(isinf(search.position.time), 0, targets)  # after a failure, no step is repeated
-    _, states = _read_off(repeat_step, _Replay(_first_position(problem, y, slope)), targets, problem)
+    _, states = _read_off(start_leg, _Replay(_first_position(problem, y, slope)), targets, problem)
     return _outcome(problem, states, search)
 
 
@@ -148,28 +153,41 @@ def _try_step(problem: Problem, search: _Search, probe: SensitivityProbe | None)
     return _Search(position, next_size, stiff_steps, sensitivity)
 
 
-def _read_off(advance: Callable[[Any], Any], start: Any, targets: Tensor, problem: Problem) -> tuple[Any, Tensor]:
-    """Call `advance` until it has passed every target. Return its last result, and the states at the targets.
+def _repeat_step(problem: Problem, replay: _Replay, end: Tensor) -> _Replay:
+    """Take a step again. A rejected step ended where it began, so it comes back as a harmless step of size zero."""
+    time, y, slope, steps, _, _ = replay.position
+    step = problem.step(y, slope, time, end)
+    return _Replay(_Position(end, step.y, step.slope, steps + 1, time, step.polynomial))
 
-    `advance` takes a `_Search` or a `_Replay`, and returns the same after one more step.
+
+def _read_off(
+    start_leg: Callable[[Progress, int], Callable[[Progress], Progress]],
+    start: Progress,
+    targets: Tensor,
+    problem: Problem,
+) -> tuple[Progress, Tensor]:
+    """Take steps from `start` until they have passed every target. Return where they end, and the targets' states.
 
     The derivative of a compiled loop sets memory aside for as many iterations as the loop might take. So the steps are
-    taken in *legs*. A leg ends at the next target, or else after about the square root of `max_steps` steps. Memory is
-    then needed only for the start of each leg, and for the steps of one leg at a time.
+    taken in *legs*. A leg ends at the next target, or else after at most the square root of `max_steps` steps. Memory
+    is then needed only for the start of each leg, and for the steps of one leg at a time.
+
+    `start_leg` gets the start of a leg and the most steps in it, and returns the function that takes one such step.
     """
     count = len(targets)
-    steps_per_leg = math.isqrt(problem.max_steps)
+    # With many targets there are many legs anyway, and short ones cost less to set up.
+    steps_per_leg = min(math.isqrt(problem.max_steps), problem.max_steps // (2 * count) + 4)
     most_legs = count + problem.max_steps // steps_per_leg
 
-    def leg(carry: tuple[Any, Tensor, Tensor]) -> tuple[tuple[Any, Tensor, Tensor], Tensors]:
+    def leg(carry: tuple[Progress, Tensor, Tensor]) -> tuple[tuple[Progress, Tensor, Tensor], Tensors]:
         progress, i, legs = carry
         target = targets[i]
         step_limit = progress.position.steps + steps_per_leg
 
-        def goes_on(progress: Any) -> Tensor:
+        def goes_on(progress: Progress) -> Tensor:
             return (progress.position.time < target) & (progress.position.steps < step_limit)
 
-        progress = while_loop(goes_on, advance, progress, steps_per_leg)
+        progress = while_loop(goes_on, start_leg(progress, steps_per_leg), progress, steps_per_leg)
         position = progress.position
         falls_short = position.time < target
         step_size = position.time - position.step_start

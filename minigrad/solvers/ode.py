@@ -163,7 +163,7 @@ def _solve_with_rk4(f: Slope, y: Tensor, times: Tensor) -> Tensor:
     is_finite = isfinite(states).all(axis=1)
     has_failed = ~is_finite.all()
     if mode.nan_on_failure and states.requires_grad:
-        # An infinity on the tape would spoil the gradients that a batch of solves shares, so a failed solve stands still.
+        # An infinity on the tape would spoil the gradients that a batch shares, so a failed solve stands still.
         states = states_with(where(has_failed, 0, step_sizes))
     return _fail_if(has_failed, states, times[is_finite.astype(int64).argmin()], _rk4_blow_up)
 
@@ -177,9 +177,14 @@ def _fail_if(has_failed: Tensor, states: Tensor, time: Tensor, error: Callable[[
     return states
 
 
+def _when(t: float) -> str:
+    """Return the time of a failure in words. The header of an exported file shows the errors with no real time."""
+    return f"t = {t:g}" if math.isfinite(t) else "some time t"
+
+
 def _too_stiff(max_steps: int, t: float) -> Exception:
     return SolverError(
-        f"This equation is too stiff for 'dopri5'. At t = {t:g}, its steps must be so short, to stay stable, that "
+        f"This equation is too stiff for 'dopri5'. At {_when(t)}, its steps must be so short, to stay stable, that "
         f"max_steps={max_steps} of them are not enough.",
         "Pass method='rosenbrock' to odeint, or raise max_steps.",
     )
@@ -189,12 +194,12 @@ def _out_of_steps(method: str, max_steps: int, t: float) -> Exception:
     cure = "Raise max_steps, or loosen rtol and atol."
     if method == "dopri5":
         cure += " If the equation is stiff, pass method='rosenbrock'."
-    return SolverError(f"odeint has tried max_steps={max_steps} steps, and has only reached t = {t:g}.", cure)
+    return SolverError(f"odeint has tried max_steps={max_steps} steps, and has only reached {_when(t)}.", cure)
 
 
 def _blow_up(t: float) -> Exception:
     return SolverError(
-        f"odeint cannot get past t = {t:g}, however small its steps. The solution blows up there, or f gives a NaN or "
+        f"odeint cannot get past {_when(t)}, however small its steps. The solution blows up there, or f gives a NaN or "
         "an infinity.",
         "Check f and its parameters, or end ts earlier. To get NaN for such a solve, use mg.nan_on_failure().",
     )
@@ -202,6 +207,6 @@ def _blow_up(t: float) -> Exception:
 
 def _rk4_blow_up(t: float) -> Exception:
     return SolverError(
-        f"odeint's state is not finite at t = {t:g}. The solution blows up, or the steps of 'rk4' are too long for it.",
+        f"odeint's state is not finite at {_when(t)}. The solution blows up, or the steps of 'rk4' are too long.",
         "Put the times closer together, or use method='dopri5', or method='rosenbrock' if the equation is stiff.",
     )

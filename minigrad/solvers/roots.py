@@ -128,8 +128,8 @@ def _out_of_steps(max_steps: int) -> Exception:
 
 def _no_derivative(count: int) -> Exception:
     return SolverError(
-        "The root that find_root has found has no derivative, because the Jacobian of f is singular or not finite there.",
-        "That is so at a double root, or if one equation follows from the others. Reformulate f, or .detach() the root.",
+        "The result of find_root has no derivative, because the Jacobian of f is singular or not finite there.",
+        "That is so at a double root, or if one equation follows from the others. Rewrite f, or .detach() the root.",
     )
 
 

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from minigrad.core import Tensor, float64
+from minigrad.core.errors import TapeError, warn
 from minigrad.ops.creation import arange
 from minigrad.ops.logic import isfinite, where
 from minigrad.solvers.methods import Step
@@ -75,6 +76,17 @@ class SensitivityProbe:
         error = total_mean_square(change.errors) / allowed
         # Where `f` has an infinite derivative, no step would be small enough, so the sensitivity has no say.
         return step, Sensitivity(change.y, change.slope), where(isfinite(error), error, 0)
+
+
+def probe_for(problem: Problem, y: Tensor, parameters: Sequence[Tensor]) -> SensitivityProbe | None:
+    """Return a probe, or `None` if `f` has only a reverse-mode derivative, as a custom op in NumPy may."""
+    try:
+        return SensitivityProbe(problem, y, parameters)
+    except TapeError as error:
+        warn(
+            f"odeint cannot check the error of its derivatives, which may be large near an equilibrium. {error.problem}"
+        )
+        return None
 
 
 def _arbitrary_changes(tensors: Sequence[Tensor]) -> list[Tensor]:

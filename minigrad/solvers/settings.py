@@ -66,6 +66,6 @@ def checked_tolerance(rtol: TensorLike | None, atol: Tree, layout: TreeLayout, v
 def checked_max_steps(max_steps: int) -> int:
     """Return `max_steps` as an int, or raise unless it is a whole number above zero."""
     count = concrete(max_steps)
-    if not (isinstance(count, numbers.Real) and count >= 1 and float(count).is_integer()):
+    if not (isinstance(count, (int, float, np.integer)) and count >= 1 and float(count).is_integer()):
         raise ValueError(f"max_steps must be a whole number above 0, but is {count!r}.")
     return int(count)

@@ -193,6 +193,7 @@ def test_a_step_that_raises_says_why_and_changes_nothing():
         (lambda: w - math.nan, "the residuals are not all finite"),
         (lambda: mg.sqrt(w) - 1, "derivatives of the residuals are not all finite"),
         (lambda: ((w - 1) ** 2, ((w - 1) ** 2).backward()), "does not call backward"),
+        (lambda view=w[None]: view - 1, "view of a parameter"),
         (interrupted, "division by zero"),
     ]:
         with pytest.raises(Exception, match=message):

@@ -156,11 +156,12 @@ def test_the_dtype_is_the_widest_of_the_state_and_the_slope_and_python_numbers_a
     assert_close(mg.odeint(decay, 0.1, [0, 0.1], doubles(1), rtol=1e-13, atol=0)[1], 0.1 * math.exp(-0.1), 1e-13)
 
 
-def test_it_runs_on_any_device(device):
+@pytest.mark.slow
+def test_it_runs_on_any_device(device, run):
     def last(rate):
         return mg.odeint(decay, mg.ones(2, device=device), [0, 0.3], rate).sum()
 
-    slope = mg.grad(last)(mg.tensor(1.0, device=device))
+    slope = run(mg.grad(last))(mg.tensor(1.0, device=device))
     assert slope.device == mg.Device(device)
     assert_close(slope, -0.6 * math.exp(-0.3), 1e-4)
 
@@ -273,6 +274,13 @@ def test_in_eager_mode_the_function_may_branch_in_python():
         return mg.odeint(lambda y, t: -rate * y if t < 5 else y, doubles(1), [0, 1], rtol=1e-6)[1]
 
     assert_close(mg.grad(last)(doubles(1)), -1 / math.e, 1e-5)
+
+
+def test_an_op_with_no_forward_mode_still_has_a_gradient():
+    negative = mg.custom_op(np.negative, lambda g, out, x: (mg.tensor(-g.numpy()),))
+    with pytest.warns(UserWarning, match="cannot check the error of its derivatives"):
+        slope = mg.grad(lambda y0: mg.odeint(lambda y, t: negative(y), y0, [0, 1])[1])(1.0)
+    assert_close(slope, 1 / math.e, 1e-4)
 
 
 @pytest.mark.slow
