@@ -56,6 +56,7 @@ bench: peers
 	$(BIN)/python benchmarks/rules.py
 	$(BIN)/python benchmarks/custom_derivatives.py
 	$(BIN)/python benchmarks/exported.py
+	$(BIN)/python benchmarks/fitting.py
 	$(BIN)/python benchmarks/changing_steps.py
 	$(BIN)/python benchmarks/compare.py --loops --suite odd --rounds 3
 	$(BIN)/python benchmarks/compare.py --loops

@@ -85,6 +85,7 @@ nav:
       - optimizers.md
       - jit.md
       - loops.md
+      - fitting.md
       - ensembles.md
       - devices.md
       - parallel.md

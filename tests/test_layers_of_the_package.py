@@ -19,7 +19,7 @@ LAYERS = [
     "methods",
     "graph guards",
     "transforms random linalg files",
-    "nn optim",
+    "nn optim solvers",
     "numpy_kernels distributions",
     "compiler",
     "capture eager",

@@ -23,6 +23,7 @@ NOT_TIMED = {
     "they make a view or a plain copy": """array asarray atleast_1d atleast_2d atleast_3d broadcast_arrays conj
         expand_dims imag matrix_transpose moveaxis positive ravel real squeeze swapaxes tensor Flatten Identity
         Unflatten""",
+    "benchmarks/fitting.py times them": "find_root odeint",
     "they are like zeros_like": "empty empty_like eye full full_like linspace ones ones_like zeros",
     "they call a timed function": """allclose array_split column_stack cumulative_prod cumulative_sum hstack unique_all
         unique_counts unique_inverse unique_values unstack value_and_grad vstack cross diagonal matmul outer tensordot

@@ -27,6 +27,7 @@ The files, in reading order:
 - `graph_derivatives.py` differentiates a graph, for loops and for `remat`.
 - `rematerialisation.py` has `remat`, which saves memory by computing a function twice.
 - `custom_derivatives.py` has `custom_vjp`, with its op in `attached_rules.py` and its trees in `tensor_templates.py`.
+- `closures.py` finds the tensors that a function closes over, and runs the function on others, for the solvers.
 
 `signatures.pyi` tells type checkers what the derivatives return.
 """

@@ -18,7 +18,7 @@ PUBLIC = [getattr(optim, name) for name in optim.__all__]
 CLASSES = list(dict.fromkeys(value for value in PUBLIC if isinstance(value, type)))
 CONFIGS = [cls for cls in CLASSES if issubclass(cls, optim.OptimizerConfig) and cls is not optim.OptimizerConfig]
 BOUND_FORMS = [cls for cls in CLASSES if issubclass(cls, BoundOptimizer)]
-OPTIMIZERS = [*CONFIGS, *BOUND_FORMS, optim.LBFGS]
+OPTIMIZERS = [*CONFIGS, *BOUND_FORMS, optim.LBFGS, optim.LevenbergMarquardt]
 SCHEDULES = [getattr(schedules, name) for name in schedules.__all__]
 OTHERS_WITH_MATHS = [
     optim.OptimizerConfig,
@@ -92,8 +92,8 @@ def test_it_cites_a_paper(value):
 def state_names(optimizer_class):
     """Return the names of all the state that the optimizer keeps when every option that adds some is switched on."""
     weight = mg.ones((2, 2), requires_grad=True)
-    if optimizer_class is optim.LBFGS:
-        return optim.LBFGS([weight]).state_dict().keys() - {"version"}
+    if optimizer_class in (optim.LBFGS, optim.LevenbergMarquardt):
+        return optimizer_class([weight]).state_dict().keys() - {"version"}
     arguments = arguments_of(optimizer_class)
     options = {name: on for name, on in [("momentum", 0.5), ("amsgrad", True), ("centered", True)] if name in arguments}
     if optimizer_class in BOUND_FORMS:
