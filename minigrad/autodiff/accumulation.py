@@ -11,6 +11,8 @@ one buffer at the end.
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from minigrad.core import CPU, QUIET, Node, Tensor, apply, float32, float64, mode, wrap
@@ -23,6 +25,8 @@ from minigrad.ops.views import RESHAPE, TRANSPOSE, inverse_order, reshape, trans
 
 # The gradient from one use of a tensor: either a full-size tensor, or a `Piece` if that use took a slice.
 Part = Tensor | Piece
+# Gathers with fewer elements than this always share one scatter, since for them the number of ops matters most.
+_LARGE_GATHER = 4096
 
 
 class Total:
@@ -91,7 +95,11 @@ def whole(total: Total | Tensor) -> Tensor:
     groups: dict[object, list[Piece]] = {}
     for piece in total.pieces:
         index_count = len(piece.place) if isinstance(piece.place, list) else 0
-        groups.setdefault((piece.assemble, index_count, piece.within, piece.views), []).append(piece)
+        # A gather may be larger than the tensor that it read, as the overlapping frames of a sound are. Joining such
+        # a piece to the others would cost more than a buffer of its own.
+        is_large = index_count and piece.values.size >= max(math.prod(piece.within), _LARGE_GATHER)
+        key = id(piece) if is_large else (piece.assemble, index_count, piece.within, piece.views)
+        groups.setdefault(key, []).append(piece)
     for group in groups.values():
         part = group[0].assemble(group)
         for view, argument in group[0].views:  # the reshapes and transposes that `pieces_through_view` put off

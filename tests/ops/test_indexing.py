@@ -140,3 +140,10 @@ def test_the_gradients_of_large_slices_add_up_whether_or_not_they_overlap(keys):
         expected[key] += 1
     for order in (keys, keys[::-1]):
         np.testing.assert_array_equal(sum(x[key].sum() for key in order).backward()[x], expected)
+
+
+def test_the_gradients_of_overlapping_frames_and_of_small_gathers_add_up(run):
+    keys = [np.arange(0, 2900, 16)[:, None] + np.arange(size) for size in (64, 100)] + [np.array([5, 5]), np.array([7])]
+    gradient = run(mg.grad(lambda x: sum(x[:, key].sum() for key in keys)))(mg.ones((2, 3000)))
+    counts = np.bincount(np.concatenate([key.ravel() for key in keys]), minlength=3000)
+    assert gradient.tolist() == [counts.tolist()] * 2
