@@ -61,6 +61,14 @@ class DTypeError(MinigradError, TypeError, ValueError):
     """Raised for an element type that minigrad, or one of its ops, does not support."""
 
 
+class ComplexOperandError(DTypeError):
+    """Raised for a complex value where only a real tensor will do. See `ops/complex_operands.py`."""
+
+    def __init__(self, problem: str = "", cure: str = "", context: str = "") -> None:
+        usual_cure = "Work on z.real and z.imag, or on abs(z) and mg.angle(z), and join parts with mg.complex(re, im)."
+        super().__init__(problem, cure or usual_cure, context)
+
+
 class TapeError(MinigradError, RuntimeError):
     """Raised when a gradient would be wrong or missing, as after a tensor that `backward` needs was overwritten."""
 

@@ -32,6 +32,7 @@ The other files can be read in any order:
     element-wise maths    arithmetic, exponentials, trigonometry, piecewise, special, logic, floats, shifts
     along axes            reductions, cumulative, statistics, signals, ordering, searching, unique_elements
     products              products, broadcast_products, einstein_summation
+    for other packages    fourier, which has the primitives of `mg.fft`, and complex_operands
     making and arranging  creation, copies, joining, repeats, grids, diagonals
     more indexing         at, putting, taking, dynamic_slices
     other libraries       interop, numpy_callers, as_numpy, array_api, einops_backend

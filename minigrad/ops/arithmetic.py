@@ -11,8 +11,10 @@ from __future__ import annotations
 import numpy as np
 
 from minigrad.core import Tensor
+from minigrad.core.errors import ComplexOperandError
 from minigrad.ops.basics import multiply
 from minigrad.ops.checks import check_range
+from minigrad.ops.complex_operands import on_complex
 from minigrad.ops.elementwise import Binary, Unary, binary, chain, elementwise, refuse_bools, run, run_promoted, unary
 from minigrad.ops.logic import where
 from minigrad.ops.operands import TensorLike, common_dtype, promote
@@ -118,11 +120,14 @@ def power(x1: TensorLike, x2: TensorLike) -> Tensor:
     exponent gets a gradient of 0, and so does the base if the exponent is 0 too. An integer cannot be raised to a
     negative integer power.
     """
-    is_number_on_floats = type(x2) in (int, float) and common_dtype([x1]).kind == "f"
-    if is_number_on_floats and x2 in _SIMPLE_POWERS:
-        return _SIMPLE_POWERS[x2](x1)
-    refuse_bools("power", x1, x2)
-    base, exponent = promote(x1, x2)
+    try:
+        is_number_on_floats = type(x2) in (int, float) and common_dtype([x1]).kind == "f"
+        if is_number_on_floats and x2 in _SIMPLE_POWERS:
+            return _SIMPLE_POWERS[x2](x1)
+        refuse_bools("power", x1, x2)
+        base, exponent = promote(x1, x2)
+    except ComplexOperandError:
+        return on_complex("power", x1, x2)
     if exponent.dtype.kind == "i":
         exponent = check_range(exponent, 0, np.iinfo(exponent.dtype).max, _negative_power_error)
     if is_scaled_root(base) and may_hold_zero(base):  # the tape shows a base such as `sqrt(x)` or `2 * sqrt(x)`

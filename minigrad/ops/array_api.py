@@ -52,17 +52,17 @@ def positive(x: TensorLike) -> Tensor:
 
 
 def conj(x: TensorLike) -> Tensor:
-    """Return the complex conjugate. Tensors hold only real numbers, so this is a copy of `x`."""
+    """Return the complex conjugate. For a tensor, which is always real, that is a copy of `x`."""
     return as_tensor(x).copy()
 
 
 def real(val: TensorLike) -> Tensor:
-    """Return the real part. Tensors hold only real numbers, so this is the tensor itself."""
+    """Return the real part. For a tensor, which is always real, that is the tensor itself."""
     return as_tensor(val)
 
 
 def imag(val: TensorLike) -> Tensor:
-    """Return the imaginary part. Tensors hold only real numbers, so this is a tensor of zeros."""
+    """Return the imaginary part. For a tensor, which is always real, that is a tensor of zeros."""
     return zeros_like(val)
 
 
@@ -113,9 +113,10 @@ def result_type(*arrays_and_dtypes: TensorLike | DTypeLike) -> DType:
     """
     if not arrays_and_dtypes:
         raise TypeError("result_type needs at least one tensor or dtype.")
-    return common_dtype(
-        [as_tensor(0, as_dtype(x)) if isinstance(x, (np.dtype, type, str)) else x for x in arrays_and_dtypes]
-    )
+    operands = [as_tensor(0, as_dtype(x)) if isinstance(x, (np.dtype, type, str)) else x for x in arrays_and_dtypes]
+    for operand in operands:
+        common_dtype([operand])  # this raises for a complex operand, which a float tensor beside it would hide
+    return common_dtype(operands)
 
 
 def namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleType:

@@ -57,7 +57,7 @@ class Updater(HintBase):
         if selection.indices and selection.recipe == WHOLE:
             rows = selection.to_front(_filling(values, selection.shape))
             return x + apply(SCATTER, rows, *selection.indices, shape=x.shape, add=True)
-        if not self._may_repeat():
+        if not self.may_repeat():
             return self.set(x[self._key] + _filling(values, selection.shape))
         places, values = self._places_and_values(values)
         return x + apply(SCATTER, values, places, shape=(x.size,), add=True).reshape(x.shape)
@@ -76,7 +76,7 @@ class Updater(HintBase):
         if not values.size:
             # Nothing is selected. Adding the empty sum changes no value, but keeps `values` on the tape.
             return x + values.sum().astype(x.dtype)
-        return apply(PUT, x, values, *selection.indices, view=selection.recipe, may_repeat=self._may_repeat())
+        return apply(PUT, x, values, *selection.indices, view=selection.recipe, may_repeat=self.may_repeat())
 
     def multiply(self, values: TensorLike) -> Tensor:
         """Return a copy of `x` multiplied by `values` at the key. If an index repeats, all its values are factors."""
@@ -102,7 +102,7 @@ class Updater(HintBase):
         mask = None if values.ndim else as_mask(x, self._key)
         if mask is not None:
             return where(mask, op(x, values), x)
-        if not self._may_repeat():
+        if not self.may_repeat():
             old = x[self._key]
             return self.set(op(old, _filling(values, old.shape)))
         places, flat = self._places_and_values(values)
@@ -112,7 +112,7 @@ class Updater(HintBase):
             return _scatter_product(x, places, flat)
         return apply(SCATTER_EXTREME, ravel(x), flat, places, largest=op is maximum).reshape(x.shape)
 
-    def _may_repeat(self) -> bool:
+    def may_repeat(self) -> bool:
         """Return whether the key could select some element more than once."""
         return not all(map(_cannot_repeat, self._key if isinstance(self._key, tuple) else (self._key,)))
 

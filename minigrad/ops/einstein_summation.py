@@ -19,9 +19,7 @@ from typing import TypeAlias
 
 from minigrad.core import Tensor
 from minigrad.core.errors import ShapeError
-from minigrad.ops.diagonals import diagonal
 from minigrad.ops.operands import TensorLike, promote
-from minigrad.ops.views import squeeze, transpose
 
 __all__ = ["einsum"]
 
@@ -52,7 +50,11 @@ def einsum(subscripts: str, *operands: TensorLike, optimize: object = True) -> T
     """
     if not isinstance(subscripts, str) or not operands:
         raise TypeError("einsum takes a string and then the tensors, as in einsum('ij,jk->ik', a, b).")
-    tensors = promote(*operands)
+    return contract(subscripts, promote(*operands))
+
+
+def contract(subscripts: str, tensors: Sequence[Tensor]) -> Tensor:
+    """Do the work of `einsum`. Only the operands' methods and operators are used, so they may be complex values too."""
     problem = f"einsum({subscripts!r}) of shapes {', '.join(str(x.shape) for x in tensors)}"
     inputs, output = _parse(subscripts, [x.ndim for x in tensors], problem)
     sizes = _label_sizes(tensors, inputs, problem)
@@ -74,7 +76,7 @@ def einsum(subscripts: str, *operands: TensorLike, optimize: object = True) -> T
         product = _multiplied(terms[i], terms[j], needed_without(i, j), sizes)
         terms = [term for k, term in enumerate(terms) if k not in (i, j)] + [product]
     x, labels = terms[0]
-    return transpose(x, [labels.index(label) for label in output])
+    return x.transpose([labels.index(label) for label in output])
 
 
 def _label_sizes(tensors: Sequence[Tensor], inputs: list[list[Label]], problem: str) -> dict[Label, int]:
@@ -128,10 +130,10 @@ def _simplified(x: Tensor, labels: list[Label], sizes: dict[Label, int]) -> Term
     """Return the term for `x`, with a diagonal taken for each repeated label, and without axes that only broadcast."""
     while repeated := [label for label in labels if labels.count(label) > 1]:
         first, second, *_ = (i for i, label in enumerate(labels) if label == repeated[0])
-        x = diagonal(x, 0, first, second)
+        x = x.diagonal(0, first, second)
         labels = [label for i, label in enumerate(labels) if i not in (first, second)] + repeated[:1]
     stretched = [i for i, label in enumerate(labels) if x.shape[i] != sizes[label]]
-    return squeeze(x, stretched), [label for i, label in enumerate(labels) if i not in stretched]
+    return x.squeeze(stretched), [label for i, label in enumerate(labels) if i not in stretched]
 
 
 def _summed(term: Term, needed: set[Label]) -> Term:
@@ -152,7 +154,7 @@ def _multiplied(a: Term, b: Term, needed: set[Label], sizes: dict[Label, int]) -
     def as_matrices(term: Term, *groups: list[Label]) -> Tensor:
         """Return the term's tensor with one axis for each group of labels."""
         x, own_labels = term
-        ordered = transpose(x, [own_labels.index(label) for group in groups for label in group])
+        ordered = x.transpose([own_labels.index(label) for group in groups for label in group])
         return ordered.reshape([math.prod(sizes[label] for label in group) for group in groups])
 
     if inner and rows:
@@ -176,4 +178,4 @@ def _with_contiguous_matrices(term: Term, batch: list[Label]) -> Term:
         return term
     last = max(axis for axis, label in enumerate(labels) if label not in batch)
     order = [*range(last), *range(last + 1, x.ndim), last]
-    return transpose(x, order).copy(), [labels[axis] for axis in order]
+    return x.transpose(order).copy(), [labels[axis] for axis in order]

@@ -32,9 +32,10 @@ from minigrad.core import (
     per_input,
 )
 from minigrad.core.arrays import has_nan
-from minigrad.core.errors import DTypeError, ShapeError
+from minigrad.core.errors import ComplexOperandError, DTypeError, ShapeError
 from minigrad.core.slots import set_weak_scalar, share_float_dtype
 from minigrad.ops import families
+from minigrad.ops.complex_operands import on_complex
 from minigrad.ops.copies import COPY
 from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, promote
 from minigrad.porting.hooks import F
@@ -87,9 +88,12 @@ def unary(
         # This is the fast path: an ordinary float tensor needs no promotion.
         if share_float_dtype((x,)):
             return apply(primitive, x)  # type: ignore[arg-type]
-        if not bools:
-            refuse_bools(name, x)
-        return run(primitive, x, floating=floating)
+        try:
+            if not bools:
+                refuse_bools(name, x)
+            return run(primitive, x, floating=floating)
+        except ComplexOperandError:
+            return on_complex(name, x)
 
     return _as_public_function(function, name, doc)
 
@@ -147,9 +151,12 @@ def run_pair(primitive: Primitive, a: Any, b: Any, floating: bool = False, bools
             return apply(primitive, as_tensor(a, b.dtype, b.device), b)
         if type(b) in (float, int) and share_float_dtype((a,)):
             return apply(primitive, a, as_tensor(b, a.dtype, a.device))
-        if not bools:
-            refuse_bools(primitive.name, a, b)
-        return run(primitive, a, b, floating=floating)
+        try:
+            if not bools:
+                refuse_bools(primitive.name, a, b)
+            return run(primitive, a, b, floating=floating)
+        except ComplexOperandError:
+            return on_complex(primitive.name, a, b)
     try:
         return apply(primitive, a, b)
     except ValueError:

@@ -12,6 +12,8 @@ single value to read, as under `mg.jit` and `mg.vmap`.
 
 While `mg.jit` traces a function, `current().values_known` is false, and a `Proxy` stands in for a number or an array
 among the arguments. Under `mg.vmap`, a tensor that stands for a whole stack of examples is called *mapped*.
+
+A complex value, which is a pair of tensors, hands NumPy's calls to the same functions.
 """
 
 from __future__ import annotations
@@ -29,12 +31,15 @@ from minigrad.core import Node, Tensor, current, mode, no_grad, refuse_while_tra
 from minigrad.core.errors import DTypeError, TapeError
 from minigrad.core.slots import is_forward_only, is_mapped, node_of
 from minigrad.core.trees import Tree
+from minigrad.ops.complex_operands import ComplexBase
 from minigrad.ops.numpy_callers import caller_needs_arrays, caller_only_looks, library_call, name_of_call
 from minigrad.ops.operands import Proxy
 from minigrad.porting.advice import for_foreign_function
 
 # minigrad's op for each NumPy function. `minigrad/__init__.py` fills this in from its public names.
 COUNTERPARTS: dict[Callable[..., Any], Callable[..., Any]] = {}
+# For a module of NumPy's whose counterparts are imported only on first use, the function that imports them.
+LOADERS: dict[str, Callable[[], object]] = {}
 
 # These functions return bools, so there is no gradient to lose.
 _COMPARISONS = {np.allclose, np.isclose, np.array_equal}
@@ -51,7 +56,7 @@ def override_numpy_functions(ops: Mapping[str, object], namespace: ModuleType = 
 
 def is_numeric(value: object) -> bool:
     """Return whether `value` looks like something that can become a tensor. `==` uses this to decline other objects."""
-    return isinstance(value, (int, float, list, tuple, Proxy)) or hasattr(value, "__array__")
+    return isinstance(value, (int, float, complex, list, tuple, Proxy)) or hasattr(value, "__array__")
 
 
 def to_array(tensor: Tensor, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
@@ -121,9 +126,9 @@ def dlpack_device(tensor: Tensor) -> tuple[int, int]:
 
 def call_ufunc(tensor: Tensor, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: Any) -> Any:
     """Run a ufunc such as `np.sin`, or a `method` of one such as `np.add.reduce`. This is `Tensor.__array_ufunc__`."""
-    if any(isinstance(out, Tensor) for out in kwargs.get("out", ())):
+    if any(isinstance(out, (Tensor, ComplexBase)) for out in kwargs.get("out", ())):
         raise TypeError("NumPy cannot write into a tensor through out=. Use .assign(value).")
-    if method == "at" and isinstance(inputs[0], Tensor):
+    if method == "at" and isinstance(inputs[0], (Tensor, ComplexBase)):
         raise TypeError(f"np.{ufunc.__name__}.at cannot write into a tensor. Use .assign(value).")
     return call_function(tensor, ufunc if method == "__call__" else getattr(ufunc, method), (), inputs, kwargs)
 
@@ -137,14 +142,17 @@ def call_function(
 ) -> Any:
     """Run a NumPy `function` whose arguments include a tensor. This is `Tensor.__array_function__`."""
     if function in _METADATA:
-        args, kwargs = trees.map(_without_values, (args, kwargs))
+        args, kwargs = trees.map(_without_values, (args, kwargs), is_leaf=_has_values)
         return function(*args, **kwargs)
     # Code in libraries such as Matplotlib expects an array back, so it gets one if that loses nothing.
     if caller_needs_arrays() and _can_do_without_tensors((args, kwargs)):
-        args, kwargs = trees.map(lambda x: x.numpy() if isinstance(x, Tensor) else x, (args, kwargs))
+        args, kwargs = trees.map(lambda x: x.numpy() if _has_values(x) else x, (args, kwargs), is_leaf=_has_values)
         return function(*args, **kwargs)
 
     counterpart = COUNTERPARTS.get(function)
+    if counterpart is None and getattr(function, "__module__", None) in LOADERS:
+        LOADERS[function.__module__]()
+        counterpart = COUNTERPARTS.get(function)
     reason = ""  # why the counterpart could not be used, if there is one
     if function is np.allclose and current().values_known and not current().is_mapping:
         counterpart = None  # NumPy's own function returns a Python bool, and can compare tensors on different devices
@@ -153,7 +161,7 @@ def call_function(
         if not reason:
             try:
                 return counterpart(*args, **kwargs)
-            except DTypeError as error:  # unlike minigrad, NumPy also accepts strings, None and complex numbers
+            except DTypeError as error:  # unlike minigrad, NumPy also takes strings and None, and any complex array
                 if isinstance(function, np.ufunc):
                     raise
                 reason = error.problem
@@ -163,12 +171,17 @@ def call_function(
         _announce_read(name_of_call(function), reason)
     try:
         with no_grad() if function in _COMPARISONS else nullcontext():
-            args, kwargs = trees.map(_read_only_array, (args, kwargs))
+            args, kwargs = trees.map(_read_only_array, (args, kwargs), is_leaf=_has_values)
     except TapeError:
         is_batch = any(isinstance(x, Tensor) and is_mapped(x) for x in trees.leaves((args, kwargs)))
         make_error = _cannot_vmap if is_batch else _cannot_differentiate
         raise make_error(name_of_call(function), reason) from None
     return function(*args, **kwargs)
+
+
+def _has_values(value: object) -> bool:
+    """Return whether `value` is a tensor or a complex value. Either becomes one array for NumPy."""
+    return isinstance(value, (Tensor, ComplexBase))
 
 
 def _can_do_without_tensors(arguments: Tree) -> bool:
@@ -211,17 +224,17 @@ def _what_to_use(name: str) -> str:
     return for_foreign_function(name) or "Use minigrad's functions."
 
 
-def _without_values(value: object) -> object:
+def _without_values(value: Any) -> object:
     """Replace a tensor or a proxy by zeros of the same shape and dtype, without reading it or allocating its size."""
     if isinstance(value, Proxy):
         return np.zeros((), value.tensor.dtype).item() if value.is_number else _without_values(value.tensor)
-    return np.broadcast_to(np.zeros((), value.dtype), value.shape) if isinstance(value, Tensor) else value
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape) if _has_values(value) else value
 
 
-def _read_only_array(value: object) -> object:
-    """Replace a tensor by a read-only array of its values. Return anything else unchanged."""
-    if not isinstance(value, Tensor):
+def _read_only_array(value: Any) -> object:
+    """Replace a tensor or a complex value by a read-only array of its values. Return anything else unchanged."""
+    if not _has_values(value):
         return value
-    array = to_array(value)
+    array = value.__array__()
     array.flags.writeable = False  # so that np.copyto(t, ...) raises instead of filling a copy
     return array

@@ -13,8 +13,9 @@ from typing import overload
 import numpy as np
 
 from minigrad.core import Primitive, Tensor, bool_, float64, int64, refuse_while_tracing
-from minigrad.core.errors import DTypeError, ShapeError
+from minigrad.core.errors import ComplexOperandError, DTypeError, ShapeError
 from minigrad.core.slots import is_mapped, is_weak_scalar
+from minigrad.ops.complex_operands import on_complex
 from minigrad.ops.elementwise import elementwise, run, run_promoted
 from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, device_of, promote
 
@@ -53,7 +54,10 @@ def comparable(*operands: TensorLike) -> list[Tensor]:
 
 
 def _compare(primitive: Primitive, *operands: TensorLike) -> Tensor:
-    return run_promoted(primitive, operands, comparable(*operands), {})
+    try:
+        return run_promoted(primitive, operands, comparable(*operands), {})
+    except ComplexOperandError:
+        return on_complex(primitive.name, *operands)
 
 
 def equal(x1: TensorLike, x2: TensorLike) -> Tensor:
@@ -223,7 +227,10 @@ def where(
     # An op on nothing but weak scalars and Python numbers computes floats in float64 (see `operands.py`). That holds
     # here only if the condition is one of those too. Any other condition is represented by `np.False_`, which is not
     # weak and does not widen the dtype.
-    dtype = common_dtype(operands if all_scalars(operands) else (x, y, np.False_))
     device = device_of(operands)
-    inputs = [as_tensor(condition, bool_, device), as_tensor(x, dtype, device), as_tensor(y, dtype, device)]
-    return run_promoted(WHERE, operands, inputs, {})
+    try:
+        dtype = common_dtype(operands if all_scalars(operands) else (x, y, np.False_))
+        branches = as_tensor(x, dtype, device), as_tensor(y, dtype, device)
+    except ComplexOperandError:
+        return on_complex("where", condition, x, y)
+    return run_promoted(WHERE, operands, [as_tensor(condition, bool_, device), *branches], {})

@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from minigrad.core import Tensor, apply, mode, per_input, sums
-from minigrad.core.errors import ShapeError
+from minigrad.core.errors import ComplexOperandError, ShapeError
 from minigrad.core.slots import share_float_dtype
 from minigrad.ops import families
 from minigrad.ops.axes import ShapeLike, advises_on_dim, one_axis, some_axes
 from minigrad.ops.basics import MATMUL
 from minigrad.ops.broadcast_products import broadcast_product
+from minigrad.ops.complex_operands import on_complex
 from minigrad.ops.data_movement import stacked
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.operands import TensorLike, promote
@@ -65,7 +66,10 @@ def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
     """
     a: Any
     b: Any
-    a, b = (x1, x2) if share_float_dtype((x1, x2)) else promote(x1, x2)
+    try:
+        a, b = (x1, x2) if share_float_dtype((x1, x2)) else promote(x1, x2)
+    except ComplexOperandError:
+        return on_complex("matmul", x1, x2)
     left, right = a.shape, b.shape
     if not left or not right:
         raise ShapeError(f"matmul got shapes {left} and {right}.", "To scale by a number, use *.")
@@ -134,7 +138,10 @@ def dot(a: TensorLike, b: TensorLike) -> Tensor:
     In general, as in NumPy, it sums over the last axis of `a` and the last but one of `b`, or the only axis of a vector
     `b`. If either operand is a single number, the result is `a * b`.
     """
-    a, b = promote(a, b)
+    try:
+        a, b = promote(a, b)
+    except ComplexOperandError:
+        return on_complex("dot", a, b)
     if not a.ndim or not b.ndim:
         return a * b
     if a.shape[-1] != b.shape[-min(b.ndim, 2)]:

@@ -15,10 +15,11 @@ import numpy as np
 
 from minigrad.core import Array, ArrayModule, Primitive, Tensor, apply, define, per_input, refuse_while_tracing
 from minigrad.core.arrays import MANY_ELEMENTS, address, clone
-from minigrad.core.errors import ShapeError, warn
+from minigrad.core.errors import ComplexOperandError, ShapeError, warn
 from minigrad.core.slots import array_of, is_weak_scalar, set_weak_scalar, unmapped
 from minigrad.ops import families
 from minigrad.ops.axes import Axes, ShapeLike, advises_on_dim, as_shape, integers, one_axis, some_axes
+from minigrad.ops.complex_operands import on_complex
 from minigrad.ops.families import reduced_shape
 from minigrad.ops.operands import TensorLike, as_tensor
 
@@ -108,7 +109,10 @@ def reshape(a: TensorLike, shape: ShapeLike, *, copy: bool | None = None) -> Ten
         tensor([[0, 1, 2],
                 [3, 4, 5]])
     """
-    a = as_tensor(a)
+    try:
+        a = as_tensor(a)
+    except ComplexOperandError:
+        return on_complex("reshape", a, shape, copy=copy)
     sizes = asked = integers(shape, "A shape")
     count = a.size
     if -1 in asked:
@@ -140,7 +144,10 @@ def _one_or_many(arguments: tuple[Any, ...]) -> Any:
 
 def ravel(a: TensorLike) -> Tensor:
     """Return all the elements of `a` as one vector, which shares the memory of `a` if it can."""
-    a = as_tensor(a)
+    try:
+        a = as_tensor(a)
+    except ComplexOperandError:
+        return on_complex("ravel", a)
     return reshape(a, a.size)
 
 
@@ -184,7 +191,10 @@ def transpose_method(a: Tensor, *axes: Axes) -> Tensor:
 
 def swapaxes(a: TensorLike, axis1: int, axis2: int) -> Tensor:
     """Return a view of `a` with the two axes exchanged."""
-    a = as_tensor(a)
+    try:
+        a = as_tensor(a)
+    except ComplexOperandError:
+        return on_complex("swapaxes", a, axis1, axis2)
     shape = a.shape
     order = list(range(len(shape)))
     i, j = one_axis("swapaxes", axis1, shape), one_axis("swapaxes", axis2, shape)

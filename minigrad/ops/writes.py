@@ -150,6 +150,8 @@ def augmented(op: Callable[[TensorLike, TensorLike], Tensor]) -> Callable[[Tenso
     def update(target: Tensor, other: TensorLike) -> Tensor:
         _refuse_parameter_in_grad_mode(target)
         result = op(target, other)
+        if type(result) is not Tensor:  # it is a complex value
+            raise DTypeError(f"Cannot store {result.dtype} in a tensor of {target.dtype}.", "Write x = x + y.")
         # Tell `mg.jit` that its trace is valid only while `target` is the same kind of tensor: a result, or made from
         # data.
         current().depends_on(target, is_result)

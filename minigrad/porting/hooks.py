@@ -23,7 +23,7 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import Any, NoReturn, TypeVar, cast
 
-from minigrad.core.errors import MinigradError
+from minigrad.core.errors import ComplexOperandError, MinigradError
 from minigrad.porting import advice
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -163,8 +163,11 @@ def _module_getattr(module: str) -> Callable[[str], NoReturn]:
     return refuse
 
 
-def advised(function: F) -> F:
-    """Wrap a function so that a `TypeError` from foreign arguments, such as `dim=`, gains the line to write."""
+def advised(function: F, complex_version: Callable[..., object] | None = None) -> F:
+    """Wrap a function so that a `TypeError` from foreign arguments, such as `dim=`, gains the line to write.
+
+    If there is a `complex_version`, it gets the calls that fail on a complex operand. So one wrapper does both jobs.
+    """
     if function.__code__.co_filename == __file__:  # The function has been wrapped already.
         return function
 
@@ -173,6 +176,8 @@ def advised(function: F) -> F:
         try:
             return function(*args, **kwargs)
         except TypeError as error:
+            if complex_version and isinstance(error, ComplexOperandError):
+                return complex_version(*args, **kwargs)
             _add_advice(error, function, args, kwargs)
             raise
 

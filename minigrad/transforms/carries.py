@@ -31,7 +31,7 @@ def _tensor_if_numeric(leaf: Any) -> Any:
     """Return a scalar for a number, a tensor for an array, and any other leaf as it is."""
     if type(leaf) in _NUMBER_DTYPES or (isinstance(leaf, Proxy) and leaf.is_number):
         return scalar(leaf, leaf.tensor.dtype if isinstance(leaf, Proxy) else _NUMBER_DTYPES[type(leaf)])
-    return as_tensor(leaf) if isinstance(leaf, (np.ndarray, np.generic, Proxy)) else leaf
+    return as_tensor(leaf) if isinstance(leaf, (np.ndarray, np.generic, Proxy, complex)) else leaf
 
 
 def snapshot(x: Tensor) -> Tensor:
