@@ -321,7 +321,8 @@ class Methods:
     reshape, transpose, flatten = views.reshape_method, views.transpose_method, views.flatten
     ravel, squeeze, swapaxes = views.ravel, views.squeeze, views.swapaxes
     prod, cumsum, cumprod, dot = cumulative.prod, cumulative.cumsum, cumulative.cumprod, products.dot
-    take, repeat, diagonal, trace = taking.take, repeats.repeat, diagonals.diagonal, diagonals.trace
+    take, repeat, trace = taking.take, repeats.repeat, diagonals.trace
+    diagonal = diagonals.diagonal  # type: ignore[has-type, unused-ignore]  # mypy may reach this before the decorator
     log1p, expm1, erf = exponentials.log1p, exponentials.expm1, special.erf
     round, floor, ceil = piecewise.round, piecewise.floor, piecewise.ceil
     __dlpack__, __dlpack_device__ = interop.to_dlpack, interop.dlpack_device

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad.core.errors import DTypeError
+from minigrad.core.errors import ComplexOperandError, DTypeError
 
 __all__ = ["bool_", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 
@@ -35,4 +35,6 @@ def as_dtype(spec: DTypeLike) -> DType:
         return np.dtype(dtype.str[1:])  # the first character, as in ">f4", is the byte order
     if dtype.kind == "f":
         raise DTypeError(f"minigrad does not compute in {dtype}.", "Use float32: pass dtype='float32'.")
+    if dtype.kind == "c":
+        raise ComplexOperandError(f"A tensor is real, and cannot hold {dtype}.", "Write mg.complex(x, 0) for a real x.")
     raise DTypeError(f"A tensor holds float32, float64, integers or bool, not {dtype}.", "Convert the data first.")

@@ -9,10 +9,11 @@ from __future__ import annotations
 import numpy as np
 
 from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, as_dtype, float32, mode
-from minigrad.core.errors import TapeError
+from minigrad.core.errors import ComplexOperandError, TapeError
 from minigrad.core.slots import set_result
 from minigrad.ops import copies
 from minigrad.ops.axes import ShapeLike
+from minigrad.ops.complex_operands import on_complex
 from minigrad.ops.operands import TensorLike, as_tensor
 from minigrad.ops.views import broadcast_to
 
@@ -46,9 +47,12 @@ def asarray(
     """Return `obj` as a tensor, copying it only if necessary. Gradients flow back to `obj`, unlike with `mg.tensor`.
 
     A tensor that already has the right dtype and device is returned as it is. With `copy=True` a copy is always made,
-    and with `copy=False` it is an error if a copy is needed.
+    and with `copy=False` it is an error if a copy is needed. Complex data gives a complex value: see `mg.complex`.
     """
-    out = as_tensor(obj, None if dtype is None else as_dtype(dtype), Device(device) if device else None)
+    try:
+        out = as_tensor(obj, None if dtype is None else as_dtype(dtype), Device(device) if device else None)
+    except ComplexOperandError:
+        return on_complex("asarray", obj, dtype, device=device, copy=copy)
     out = copies.to(out, device or out.device)
     if out is obj and not copy:
         return out
@@ -200,6 +204,8 @@ def linspace(
         >>> mg.linspace(0, 1, 3)
         tensor([0. , 0.5, 1. ])
     """
+    if np.iscomplexobj(np.asarray(start) + np.asarray(stop)):
+        raise ComplexOperandError("linspace takes real ends.", "Write start + (stop - start) * mg.linspace(0, 1, num).")
     values = np.linspace(np.asarray(start), np.asarray(stop), num, endpoint, dtype=as_dtype(_dtype_or_float32(dtype)))
     return Tensor(values, None, device, requires_grad)
 

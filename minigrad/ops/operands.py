@@ -27,9 +27,10 @@ import numpy as np
 
 from minigrad.core import CPU, QUIET, Device, Tensor, current, gpu, mode, refuse_while_tracing, wrap
 from minigrad.core.dtypes import DType, as_dtype, float32, float64, int64
-from minigrad.core.errors import DTypeError, ShapeError
+from minigrad.core.errors import ComplexOperandError, DTypeError, ShapeError
 from minigrad.core.slots import is_weak_scalar, set_weak_scalar
 from minigrad.ops import copies
+from minigrad.ops.complex_operands import ComplexBase
 from minigrad.ops.data_movement import stacked
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class Proxy:
     tensor: Tensor  # the traced tensor that represents the values
     is_number: bool  # whether the proxy replaces a Python number, rather than something of NumPy's
     is_index: bool = False  # whether it replaces an int, which Python code can still compute with and compare
+    is_complex: bool = False  # whether it replaces something complex, such as `1j * t`, which has no `tensor`
 
     def in_dtype(self, dtype: DType) -> Tensor:
         """Return the values as a tensor of `dtype`."""
@@ -127,7 +129,7 @@ def _holds_tensors(value: object) -> bool:
         return False
     types = set(map(type, value))
     nested = not types.isdisjoint((list, tuple)) and any(map(_holds_tensors, value))
-    return nested or any(issubclass(kind, (Tensor, Proxy)) for kind in types)
+    return nested or any(issubclass(kind, (Tensor, Proxy, ComplexBase)) for kind in types)
 
 
 def refuse_masked(name: str, value: object) -> None:
@@ -145,12 +147,17 @@ def refuse_masked(name: str, value: object) -> None:
 
 def _host_array(value: object) -> np.ndarray:
     """Return `value` as a NumPy array of floats, integers or bools, or raise an error that says why it is not one."""
+    if isinstance(value, ComplexBase):
+        raise ComplexOperandError("This function takes real tensors, but got a complex value.")
     refuse_masked("This array", value)
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise ShapeError(f"The rows of this {type(value).__name__} differ in length: {error}") from None
     if array.dtype.kind not in "biuf":
+        if array.dtype.kind == "c":
+            cure = "mg.asarray makes a complex value of it, whose .real and .imag are tensors."
+            raise ComplexOperandError("A tensor is real, and cannot hold a complex number or array.", cure)
         raise DTypeError(
             f"Cannot make a tensor from this {type(value).__name__}: NumPy reads it as {array.dtype}, "
             "but a tensor holds floats, integers or bools."
