@@ -11,6 +11,7 @@ import numpy as np
 from minigrad.autodiff.models import tensors_of
 from minigrad.core import Tensor, refuse_while_tracing, trees
 from minigrad.nn.module import Module
+from minigrad.ops.complex_operands import ComplexBase
 from minigrad.ops.operands import as_tensor
 from minigrad.testing.results import CheckFailure, CheckReport, Mistake
 from minigrad.text import counted
@@ -110,6 +111,8 @@ def _as_array(value: Any) -> np.ndarray:
     """Return the values on the host. Python's floats count as float64, so the other side's dtype sets the tolerance."""
     if isinstance(value, (list, tuple)):
         return np.array([_as_array(item) for item in value])
+    if isinstance(value, ComplexBase):
+        return value.numpy()  # type: ignore[attr-defined]
     if isinstance(value, (np.ndarray, np.generic, numbers.Number)):
         return np.asarray(value)
     return as_tensor(value).numpy()
@@ -128,13 +131,14 @@ def _compare(
     except ValueError:
         raise CheckFailure(problem, "shape") from None
 
-    float_sizes = [x.dtype.itemsize for x in (actual, expected) if x.dtype.kind == "f"]
+    float_sizes = [x.real.itemsize for x in (actual, expected) if x.dtype.kind in "fc"]
     default_rtol, default_atol = _TOLERANCES.get(min(float_sizes, default=0), (0, 0))
     rtol = default_rtol if rtol is None else rtol
     atol = default_atol if atol is None else atol
     with np.errstate(all="ignore"):
-        gaps = np.abs(actual.astype(float) - expected.astype(float))
-        allowed = atol + rtol * np.abs(expected.astype(float))
+        wide = complex if "c" in (actual.dtype.kind, expected.dtype.kind) else float
+        gaps = np.abs(actual.astype(wide) - expected.astype(wide))
+        allowed = atol + rtol * np.abs(expected.astype(wide))
         # Large integers may differ although their floats are equal, so with no tolerance only `==` counts.
         agrees = (actual == expected) | ((gaps <= allowed) & (allowed > 0) & np.isfinite(gaps))
         if equal_nan:
