@@ -54,6 +54,7 @@ _UFUNCS = {"sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv"
 _UFUNCS |= {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "lshift": "left_shift", "eq": "equal"}
 _UFUNCS |= {"rshift": "right_shift", "lt": "less", "gt": "greater", "le": "less_equal", "ge": "greater_equal"}
 _UFUNCS |= {"ne": "not_equal", "neg": "negative", "pos": "positive"}
+_COMPLEX_NUMBERS = (complex, np.complex64, np.complex128)
 # The operators that also have a reflected and an in-place method, as `__add__` has `__radd__` and `__iadd__`.
 ARITHMETIC = (
     "add",
@@ -126,6 +127,8 @@ class ProxyContext:
         if kind in _SCALARS and not is_bool_from_ints:
             self.has_bools |= kind is bool
             return NumberProxy(self, slot, kinds, tensor)
+        if kind in _COMPLEX_NUMBERS and kinds != {"int"}:  # so that `1j * t` does not tie the trace to one value of `t`
+            return NumberProxy(self, slot, kinds, None)
         if kind in (tuple, list):
             items = []
             for i in range(len(value)):
@@ -135,7 +138,7 @@ class ProxyContext:
         if trust.is_constant(value):
             return self.read(lambda value: value, [slot], kinds)
         with outside_trace():
-            is_array = as_array(value) is not None
+            is_array = as_array(value) is not None or (kind is np.ndarray and value.dtype.kind == "c")
         if not is_array:
             self.demand_real_values(kinds)
         return ArgumentProxy.array_proxy_class(self, slot, kinds, tensor)
@@ -312,6 +315,7 @@ class ArgumentProxy(Proxy):
         self._follows_numpy = self._value_type is np.ndarray or self._value_type in _SCALARS
         self.is_number = self._value_type in (bool, int, float)
         self.is_index = isinstance(self._value, (int, np.integer)) and kinds == {"int"}
+        self.is_complex = self._array is not None and self._array.dtype.kind == "c"
         context.proxies.append(weakref.ref(self))
 
     @property
@@ -324,7 +328,7 @@ class ArgumentProxy(Proxy):
         return self._tensor
 
     def in_dtype(self, dtype: DType) -> Tensor:
-        if not self._context.is_tracing and self._slot is not None:
+        if self.is_complex or (not self._context.is_tracing and self._slot is not None):
             return as_tensor(self._value, dtype)
         if self._value_type is int:  # NumPy converts it, so that an int that does not fit raises, as in eager mode
             return astype(self._as_graph_input(float64 if dtype.kind == "f" else dtype), dtype)
@@ -378,6 +382,9 @@ class ArgumentProxy(Proxy):
 
     def __float__(self) -> float:
         return self._read_unless_float(float)
+
+    def __complex__(self) -> complex:
+        return self._read_unless_float(complex)
 
     def __int__(self) -> int:
         return self._read_unless_float(int)
