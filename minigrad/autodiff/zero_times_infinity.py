@@ -301,8 +301,11 @@ def _takes_marks(node: Node) -> bool:
     """Return whether the op's derivative rule can be given marks in place of a gradient.
 
     That is not so for factorisations and opaque ops, whose rules may check what they get, or with several results.
+    Nor is it so for a Fourier transform, in whose sums the marks could cancel.
     """
     primitive = node.primitive
+    if primitive.family is families.FOURIER:
+        return False
     is_special = primitive.family in (families.MATRIX, families.OPAQUE) or isinstance(node.output, Bundle)
     return not is_special or (primitive.name in ("slice", "matmul") and not is_custom_op(primitive))
 

@@ -155,6 +155,13 @@ def _sort_shape(op: Primitive, x: Tensor, axis: int, ranks: tuple[int, int], **a
     return tuple(shape), int64
 
 
+def _fourier_shape(op: Primitive, x: Tensor, axis: int, n: int, **attrs: object) -> ShapeAndDType:
+    """A spectrum has an axis of size 2, for its real and imaginary parts, before `axis`. See `fourier.py`."""
+    before = x.shape[:axis] if op.name == "rfft" else x.shape[: axis - 1]
+    along = {"fft": (2, n), "rfft": (2, n // 2 + 1), "irfft": (n,)}[op.name]
+    return (*before, *along, *x.shape[axis:][1:]), x.dtype
+
+
 def _gather_shape(op: Primitive, x: Tensor, *indices: Tensor) -> ShapeAndDType:
     """The indices all have one shape, which replaces the leading axes of `x` that they index."""
     return indices[0].shape + x.shape[len(indices) :], x.dtype
@@ -186,6 +193,8 @@ COMPOSITE: Family = Family("composite", None, _batch_composite)
 MATRIX: Family = Family("matrix", _matrix_shape, broadcasting)
 # The result holds the indices that would sort the input along one axis.
 SORT: Family = Family("sort", _sort_shape, on_stack)
+# A discrete Fourier transform along one axis.
+FOURIER: Family = Family("fourier", _fourier_shape, on_stack)
 # Nothing is known about the op but its forward function, so it has to be run to find the shape.
 OPAQUE: Family = Family("opaque", None, _batch_opaque)
 # The op holds the graph of a loop's body, and runs it once per iteration. It brings its own derivative rule and

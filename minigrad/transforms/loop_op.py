@@ -178,7 +178,7 @@ def _is_costly(call: Call) -> bool:
     if call.primitive.family is families.ELEMENTWISE:
         return call.outputs[0].dtype.kind == "f" and families.calls_a_function(call.primitive)
     costly = families.CONTRACTION, families.COMPOSITE, families.MATRIX, families.SORT, families.OPAQUE
-    return call.primitive.family in costly
+    return call.primitive.family in (*costly, families.FOURIER)
 
 
 def _run(primitive: Primitive, inputs: tuple[Tensor, ...], attrs: Attrs) -> tuple[Tensor, ...]:
