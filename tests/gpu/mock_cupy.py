@@ -304,6 +304,8 @@ class ndarray:
     data = property(lambda self: MemoryPointer(_root(self._array), self._array.ctypes.data, self._device))
     flags = property(lambda self: types.SimpleNamespace(c_contiguous=self._array.flags.c_contiguous))
     T = property(lambda self: _wrap(self._array.T, self))
+    real = property(lambda self: _wrap(self._array.real, self))
+    imag = property(lambda self: _wrap(self._array.imag, self))
 
     @property
     def __cuda_array_interface__(self):
@@ -538,6 +540,15 @@ _LINALG = {
     "solve": (_factorising(np.linalg.solve),),
     "cholesky": (_factorising(np.linalg.cholesky),),
 }
+
+
+def _irfft(a, n, axis, norm):
+    """cuFFT's result is undefined unless the input is the spectrum of a real signal."""
+    must_be_real = np.take(a, [0] if n % 2 else [0, n // 2], axis)
+    return np.fft.irfft(a, n, axis, norm) + (np.nan if must_be_real.imag.any() else 0)
+
+
+_FFT = {"fft": np.fft.fft, "ifft": np.fft.ifft, "rfft": np.fft.rfft, "irfft": _irfft}
 _runtime = _module(
     "cupy.cuda.runtime",
     driverGetVersion=lambda: 13000,
@@ -564,6 +575,7 @@ cupy = _module(
         alloc_pinned_memory=PinnedMemory,
         runtime=_runtime,
     ),
+    fft=_module("cupy.fft", **{name: _lifted(f"fft.{name}", f, "n", "axis", "norm") for name, f in _FFT.items()}),
     linalg=_module("cupy.linalg", **{name: _lifted(f"linalg.{name}", *entry) for name, entry in _LINALG.items()}),
 )
 cupy.add, cupy.maximum = _with_at(np.add, cupy.add), _with_at(np.maximum, cupy.maximum)

@@ -164,7 +164,7 @@ def named(call, name):
     [
         (np.cbrt, r"np\.cbrt\b"),
         (np.add.reduce, r"np\.add\.reduce\b"),
-        (np.fft.fft, r"np\.fft\.fft\b"),
+        (np.fft.hfft, r"np\.fft\.hfft\b"),
         (np.linalg.eig, r"np\.linalg\.eig\b"),
         (np.corrcoef, r"np\.corrcoef\b"),
         (np.emath.sqrt, r"np\.lib\.(scimath|_scimath_impl)\.sqrt\b"),  # NumPy 2.1 gives it the second name
