@@ -27,6 +27,7 @@ The files, in reading order:
 - `channel_norms.py` has batch, instance and group norm, whose rows are not independent.
 - `recurrence.py` has the recurrent layers, and `residuals.py` splits their graph into a forward and a backward graph.
 - `attention.py` and `attention.c` run the compiler's handwritten attention kernel.
+- `fourier.py` and `fourier.c` run the compiler's handwritten Fourier transforms.
 - `draws.py` runs a large random draw as one kernel.
 - `factorisation_routes.py`, `factorisations.py` and `lapack_batches.py` run large linear algebra.
 - `updates.py` and `single_updates.py` compile the update rules of optimizers.

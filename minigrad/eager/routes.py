@@ -202,6 +202,7 @@ for _family, _module, _name in (
     (families.GATHER, "indexed", "gather"),
     (families.SCATTER, "indexed", "scatter"),
     (families.SORT, "selection", "first_ranks"),
+    (families.FOURIER, "fourier", "transform"),
 ):
     _family.kernels["eager"] = _imported_lazily(_module, _name)
 arrays.compiled_copy = _imported_lazily("strided", "copy_into")

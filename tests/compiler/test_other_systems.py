@@ -43,6 +43,7 @@ def sources():
     found["bridge"] = handwritten("cpu/bridge.c")
     found["tiles"] = DRIVER_SOURCE
     found["factorisations"] = mg.jit(factorise).source(mg.eye(30))
+    found["fourier"] = mg.jit(lambda *xs: list(map(mg.fft.rfft, xs))).source(mg.ones(6), mg.ones(256, "float64"))
     found["maths"] = mg.jit(lambda *xs: list(map(apply_maths, xs))).source(mg.ones(99), mg.ones(99, "float64"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OMP_NUM_THREADS", "2")

@@ -21,7 +21,8 @@ Terms:
 The files, in reading order:
 
 1. Replacing ops while the graph is lowered: `convolution.py` and `attention.py` call handwritten C through
-   `handwritten_kernels.py`, and `inner_indices.py` reorders gathers and scatters.
+   `handwritten_kernels.py`, `fourier.py` calls the transform that `fourier_plans.py` chooses, and
+   `inner_indices.py` reorders gathers and scatters.
 2. Passes that rewrite ops: `product_into_loop.py`, `merge_weight_gradients.py`, `packing.py` and
    `cache_conflicts.py`.
 3. Making the plan: `plans.py` drives `parallel_loops.py`, `independent_loops.py`, `fuse_concat.py`,
@@ -35,7 +36,7 @@ The files, in reading order:
 6. Handwritten headers that are pasted into the generated file: `prelude.h`, `lanes.h`, `calls.h`, `workers.h` and
    `timers.h` are support code. `exponentials.h`, `functions.h` and `maths/` hold vectorised maths. `matrices.h` holds
    the small factorisations, and `blocks.h` and `blocked_*.h` hold the larger ones. `matmul.h` holds the matrix product,
-   on which `convolution.h`, `winograd.h` and `attention.h` build.
+   on which `convolution.h`, `winograd.h`, `attention.h` and `fourier.h` build.
 
 `sizes.py` has two small functions for rounding up, which several of these files use.
 """

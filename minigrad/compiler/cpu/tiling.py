@@ -22,7 +22,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from minigrad.compiler.cpu import factorisations, sorting
+from minigrad.compiler.cpu import factorisations, fourier, sorting
 from minigrad.compiler.cpu.handwritten_kernels import HANDWRITTEN
 from minigrad.compiler.cpu.packing import CACHED_MATRIX_BYTES, PACK, PACKED_MATMUL, STRIP_COLUMNS
 from minigrad.compiler.data_movement import destinations
@@ -71,6 +71,8 @@ def estimate_cycles(kernel: FusedKernel) -> int:
         return factorisations.estimate_cycles(op)
     if op.family is families.SORT:
         return sorting.estimate_cycles(op)
+    if op.family is fourier.FOURIER_KERNEL:
+        return fourier.estimate_cycles(op)
     if op.family is families.CUMULATIVE:
         return op.output.layout.size * 2
     if op.family is HANDWRITTEN:
@@ -117,6 +119,9 @@ def find_cut(kernel: FusedKernel, threads: int) -> Cut | None:
         cut = Cut(shape[axis], {op: [*[axis] * batched, *[None] * (len(op.inputs) - batched), axis]})
     elif op.family in (families.CUMULATIVE, families.SORT) and axis not in op.axes:
         cut = Cut(shape[axis], {op: [axis, axis]}, min_slices=8)
+    elif op.family is fourier.FOURIER_KERNEL and (found := fourier.axes_to_cut(op)):
+        input_axis, axis, min_slices = found
+        cut = Cut(shape[axis], {op: [input_axis, None, axis]}, min_slices=min_slices)
     elif op.primitive is PACK:
         # The columns of a matrix run along the first axis of its packed copy.
         cut = Cut(op.inputs[0].shape[1], {op: [1, 0]}, multiple=STRIP_COLUMNS)
