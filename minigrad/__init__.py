@@ -33,6 +33,9 @@ from minigrad import tree as tree
 from minigrad.autodiff.custom import *
 from minigrad.autodiff.grad_adaptor import *
 from minigrad.autodiff.gradient_maps import *
+from minigrad.complex_values import versions as _complex_versions
+from minigrad.complex_values.formulas import *
+from minigrad.complex_values.pairs import *
 from minigrad.core.device import *
 from minigrad.core.dtypes import *
 from minigrad.core.errors import *
@@ -80,6 +83,7 @@ if _typing.TYPE_CHECKING:
     from minigrad import data as data
     from minigrad import distributions as distributions
     from minigrad import explain as explain
+    from minigrad import fft as fft
     from minigrad import optim as optim
     from minigrad import parallel as parallel
     from minigrad import testing as testing
@@ -105,7 +109,7 @@ __array_namespace_info__ = _array_api.NamespaceInfo
 # These names are imported on first use, which halves the time of `import minigrad`. Each maps to the module that
 # defines it, or to None if the name is itself a module.
 _ON_DEMAND = {
-    **dict.fromkeys(["data", "distributions", "explain", "optim", "parallel", "testing"]),
+    **dict.fromkeys(["data", "distributions", "explain", "fft", "optim", "parallel", "testing"]),
     **dict.fromkeys(["detect_anomaly", "diagnose", "draw", "summary"], "explain"),
     **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "checkpoint"),
     **dict.fromkeys(["cond", "fori_loop", "scan", "while_loop"], "transforms.control"),
@@ -117,6 +121,8 @@ _ON_DEMAND = {
     "jit": "capture.jitted",
     "export": "exporters.formats",
 }
+# Let the linear ops and the products take complex values.
+globals().update(_complex_versions.extend(globals()))
 # The public names that have been imported above, apart from modules.
 _LOADED = {name: value for name, value in globals().items() if name[0] != "_" and not isinstance(value, type(nn))}
 
@@ -127,6 +133,7 @@ _interop.override_numpy_functions(
 _interop.override_numpy_functions({name: getattr(linalg, name) for name in linalg.__all__}, _numpy.linalg)
 _interop.override_numpy_functions(_as_numpy.FUNCTIONS)
 _interop.override_numpy_functions(_as_numpy_linalg.FUNCTIONS, _numpy.linalg)
+_interop.LOADERS["numpy.fft"] = lambda: _load("fft")
 _einops_backend.install()
 
 

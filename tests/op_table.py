@@ -55,6 +55,10 @@ def like_numpy(name, shapes=ONE, positive=False, **keywords):
     )
 
 
+def mixed_parts(z):
+    return z.real + 2 * z.imag
+
+
 def both(primitive, function, *shapes):
     """Return a row whose function is its own reference, because the same code works on tensors and on arrays."""
     return Row(primitive, function, function, shapes)
@@ -377,6 +381,9 @@ ROWS = [
         ((4,),),
         positive=True,
     ),
+    Row("fft", lambda x: mixed_parts(mg.fft.fft([1, 1j] @ x)), lambda x: mixed_parts(np.fft.fft([1, 1j] @ x)), ONE),
+    Row("rfft", lambda x: mixed_parts(mg.fft.rfft(x, 4)), lambda x: mixed_parts(np.fft.rfft(x, 4)), ONE),
+    Row("irfft", lambda x: mg.fft.irfft([1, 1j] @ x), lambda x: np.fft.irfft([1, 1j] @ x), ONE),
     Row("positions", positions, lambda x: np.arange(1, 7).reshape(2, 3), ONE),
     Row(
         "random_bits",

@@ -26,6 +26,8 @@ LAYERS = [
     "data explain exporters",
     "checkpoint",
     "parallel testing",
+    "complex_values",
+    "fft",
     "__init__",
     "__main__",
 ]

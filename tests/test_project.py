@@ -66,4 +66,4 @@ def test_public_names_are_documented_and_no_module_shares_one():
     functions = {name: value for name, value in functions.items() if callable(value)}
     assert [name for name, value in functions.items() if not value.__doc__] == []
     modules = {module.name.rpartition(".")[2] for module in pkgutil.walk_packages(mg.__path__, "minigrad.")}
-    assert not modules & functions.keys()
+    assert modules & functions.keys() == {"fft"}  # `mg.fft.fft` is NumPy's name

@@ -3,6 +3,8 @@
 `trials.py` explains the rows of the table. In a row, `f` is the op from NumPy or minigrad, and `c` is the `Case`.
 """
 
+import inspect
+
 import numpy as np
 import pytest
 
@@ -191,8 +193,9 @@ ROWS["unique_values"] = lambda lib, c: np.sort(lib.unique_values(c.x()))  # NumP
 
 
 def test_every_op_has_a_row():
-    elsewhere = ("creation", "array_api", "linalg")  # they have tables of their own
-    ops = {op.__name__ for op in COUNTERPARTS.values() if not set(op.__module__.split(".")) & set(elsewhere)}
+    elsewhere = ("creation", "array_api", "linalg", "fft", "complex_values")  # they have tables of their own
+    unwrapped = map(inspect.unwrap, COUNTERPARTS.values())
+    ops = {op.__name__ for op in unwrapped if not set(op.__module__.split(".")) & set(elsewhere)}
     assert ops - {"broadcast_shapes"} <= {*ROWS, *test_against_numpy.ROWS, "where"}
 
 
