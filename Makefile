@@ -55,6 +55,7 @@ bench: peers
 	$(BIN)/python benchmarks/small_costs.py
 	$(BIN)/python benchmarks/rules.py
 	$(BIN)/python benchmarks/custom_derivatives.py
+	$(BIN)/python benchmarks/spectra.py
 	$(BIN)/python benchmarks/exported.py
 	$(BIN)/python benchmarks/changing_steps.py
 	$(BIN)/python benchmarks/compare.py --loops --suite odd --rounds 3

@@ -23,7 +23,7 @@ NOT_TIMED = {
     "they make a view or a plain copy": """array asarray atleast_1d atleast_2d atleast_3d broadcast_arrays conj
         expand_dims imag matrix_transpose moveaxis positive ravel real squeeze swapaxes tensor Flatten Identity
         Unflatten""",
-    "they are like zeros_like": "empty empty_like eye full full_like linspace ones ones_like zeros",
+    "they are like zeros_like": "empty empty_like eye fftfreq full full_like linspace ones ones_like rfftfreq zeros",
     "they call a timed function": """allclose array_split column_stack cumulative_prod cumulative_sum hstack unique_all
         unique_counts unique_inverse unique_values unstack value_and_grad vstack cross diagonal matmul outer tensordot
         trace vecdot BCELoss BCEWithLogitsLoss Upsample Independent""",
@@ -81,7 +81,7 @@ def test_every_public_function_layer_and_distribution_is_timed(used):
     functions = {name.replace("_", "") for name in nn.functional.__all__}
     excused |= {name for name in nn.__all__ if functions & {name.lower(), name.lower()[:-2], name.lower()[:-4]}}
     untimed = []
-    for space in (mg, mg.linalg, mg.random, mg.distributions, nn.functional, nn):
+    for space in (mg, mg.fft, mg.linalg, mg.random, mg.distributions, nn.functional, nn):
         for name in set(space.__all__) - excused:
             found = getattr(space, name)
             is_op = inspect.isroutine(found) or (inspect.isclass(found) and space is not mg)

@@ -33,6 +33,7 @@ erf, erfc, erfinv, lgamma, digamma = lax.erf, lax.erfc, lax.erf_inv, lax.lgamma,
 top_k, dynamic_slice, dynamic_update_slice = lax.top_k, lax.dynamic_slice, lax.dynamic_update_slice
 scan, fori_loop, cond, remat, custom_vjp = lax.scan, lax.fori_loop, lax.cond, jax.checkpoint, jax.custom_vjp
 vmap, grad, vjp, jvp, jacobian, hessian = jax.vmap, jax.grad, jax.vjp, jax.jvp, jax.jacobian, jax.hessian
+complex = jax.lax.complex
 jacfwd, jacrev = jax.jacfwd, jax.jacrev
 _MORE_LINALG = {"matrix_exp": jax.scipy.linalg.expm, "solve_triangular": jax.scipy.linalg.solve_triangular}
 linalg = SimpleNamespace(**vars(jnp.linalg) | _MORE_LINALG)

@@ -1,4 +1,4 @@
-"""The cases for the functions of `minigrad` itself, and for those of `minigrad.linalg`."""
+"""The cases for the functions of `minigrad` itself, and for those of `minigrad.linalg` and `minigrad.fft`."""
 
 from __future__ import annotations
 
@@ -185,4 +185,31 @@ LINEAR_ALGEBRA = [
     calling("linalg.matrix_norm", CUBE),
 ]
 
-CASES = [*ELEMENTWISE, *REDUCTIONS, *ORDERING, *MOVEMENT, *PRODUCTS, *LINEAR_ALGEBRA]
+
+def _power(z: Any) -> Any:
+    return z.real**2 + z.imag**2
+
+
+IMAGES, VOLUME = "batch channels side wide", "steps features wide"
+FOURIER = [
+    Case("fft.fft", lambda lib, x, y: _power(lib.fft.fft(lib.complex(x, y))), GRID, GRID),
+    Case("fft.ifft", lambda lib, x, y: _power(lib.fft.ifft(lib.complex(x, y))), GRID, GRID),
+    Case("fft.rfft", lambda lib, x: _power(lib.fft.rfft(x)), GRID),
+    Case("fft.irfft", lambda lib, x, y: lib.fft.irfft(lib.complex(x, y)), GRID, GRID),
+    Case("fft.fft2", lambda lib, x, y: _power(lib.fft.fft2(lib.complex(x, y))), IMAGES, IMAGES),
+    Case("fft.ifft2", lambda lib, x, y: _power(lib.fft.ifft2(lib.complex(x, y))), IMAGES, IMAGES),
+    Case("fft.rfft2", lambda lib, x: _power(lib.fft.rfft2(x)), IMAGES),
+    Case("fft.irfft2", lambda lib, x, y: lib.fft.irfft2(lib.complex(x, y)), IMAGES, IMAGES),
+    Case("fft.fftn", lambda lib, x, y: _power(lib.fft.fftn(lib.complex(x, y))), VOLUME, VOLUME),
+    Case("fft.ifftn", lambda lib, x, y: _power(lib.fft.ifftn(lib.complex(x, y))), VOLUME, VOLUME),
+    Case("fft.rfftn", lambda lib, x: _power(lib.fft.rfftn(x)), VOLUME),
+    Case("fft.irfftn", lambda lib, x, y: lib.fft.irfftn(lib.complex(x, y)), VOLUME, VOLUME),
+    Case("fft.rfft of one signal", lambda lib, x: _power(lib.fft.rfft(x)), "long"),
+    *(calling(f"fft.{name}", GRID) for name in ["fftshift", "ifftshift"]),
+    Case("complex product", lambda lib, x, y: _power(lib.complex(x, y) * lib.complex(y, x + 1)), GRID, GRID),
+    Case("complex quotient", lambda lib, x, y: (lib.complex(x, y) / lib.complex(y, x * x + 1)).real, GRID, GRID),
+    Case("complex abs", lambda lib, x, y: abs(lib.complex(x, y)), GRID, GRID),
+    Case("angle", lambda lib, x, y: lib.angle(lib.complex(x, y)), GRID, GRID),
+]
+
+CASES = [*ELEMENTWISE, *REDUCTIONS, *ORDERING, *MOVEMENT, *PRODUCTS, *LINEAR_ALGEBRA, *FOURIER]
