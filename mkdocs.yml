@@ -79,6 +79,7 @@ nav:
   - Use:
       - tensors.md
       - transforms.md
+      - fft.md
       - modules.md
       - distributions.md
       - data.md
@@ -109,6 +110,7 @@ nav:
       - api/distributions.md
       - api/tree.md
       - api/linalg.md
+      - api/fft.md
       - api/testing.md
       - api/explain.md
       - api/parallel.md

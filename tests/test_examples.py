@@ -21,6 +21,7 @@ EXAMPLES = ROOT / "examples"
 # The examples that train on one device. The examples for several devices are tested with mg.parallel.
 TRAINERS = ["cartpole", "char_gpt", "cnn", "custom", "digits", "fashion_mnist", "gpt2", "linear_regression", "moons"]
 TRAINERS += ["diffusion", "graph_net", "ode", "optimizers", "pendulum", "pinn", "sweep", "translation", "vae"]
+TRAINERS += ["neural_operator"]
 TINY_GPT = ["--context=8", "--width=16", "--heads=2", "--layers=1", "--length=40", "--device=cpu:1"]
 VERSE = "Zoë counts: one, two, three.\nAnd again, 再び!\n" * 20
 needs_fashion_mnist = pytest.mark.skipif(
@@ -175,6 +176,12 @@ def test_the_translator_gets_new_numbers_right(example, tmp_path):
     assert "twenty one thousand four hundred one -> ein und zwanzig tausend vier hundert eins <end>" in said
     assert numbers(said)[-1] > 90
     assert is_picture(tmp_path / "translation.png")
+
+
+@pytest.mark.slow
+def test_the_neural_operator_predicts_new_waves_on_a_finer_grid(example, tmp_path):
+    assert numbers(example("neural_operator", "--steps=500", "--device=cpu:1").out)[-1] < 5  # in percent
+    assert is_picture(tmp_path / "neural_operator.png")
 
 
 @pytest.mark.slow
