@@ -121,7 +121,7 @@ class Transposed(Scaled):
     [
         (lambda: [nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 1)], True),
         (lambda: [nn.Linear(6, 5, bias=False), nn.LayerNorm(5), nn.Linear(5, 3)], True),
-        (lambda: [nn.Unflatten(1, (2, 3)), nn.Conv1d(2, 6, 2), nn.Flatten(), nn.Linear(12, 2)], True),
+        (lambda: [nn.Unflatten(1, (1, 2, 3)), nn.Conv2d(1, 6, 2), nn.Flatten(), nn.Linear(12, 2)], True),
         (lambda: [Scaled()], True),
         (lambda: [Transposed()], False),
         (lambda: [nn.Linear(6, 6), nn.BatchNorm1d(6, affine=False), nn.Linear(6, 1)], False),
