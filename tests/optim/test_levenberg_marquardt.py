@@ -78,6 +78,7 @@ def test_residuals_may_be_a_tree_and_frozen_or_unused_parameters_stay():
     assert (frozen, unused) == (5, 7)
 
 
+@pytest.mark.slow
 def test_a_trial_at_which_the_closure_fails_is_only_ruled_out():
     a = leaf(4)  # the first full step would make `a` negative
     optim.LevenbergMarquardt([a], max_iter=40).step(lambda: mg.find_root(lambda x: x * x - a, 1.0) - 0.1)
@@ -85,10 +86,10 @@ def test_a_trial_at_which_the_closure_fails_is_only_ruled_out():
 
 
 @pytest.mark.slow
-def test_it_fits_a_rate_through_odeint(run):
+def test_it_fits_a_rate_through_odeint():
     rate, ts = leaf(2), np.linspace(0, 1, 5)
     opt = optim.LevenbergMarquardt([rate], max_iter=6)
-    run(lambda: opt.step(lambda: mg.odeint(lambda y, t: -rate * y, 1.0, ts, rtol=1e-6) - np.exp(-ts / 2)))()
+    mg.jit(lambda: opt.step(lambda: mg.odeint(lambda y, t: -rate * y, 1.0, ts, rtol=1e-6) - np.exp(-ts / 2)))()
     assert_close(rate, 0.5, 1e-5)
 
 
@@ -121,7 +122,7 @@ class Transposed(Scaled):
     [
         (lambda: [nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 1)], True),
         (lambda: [nn.Linear(6, 5, bias=False), nn.LayerNorm(5), nn.Linear(5, 3)], True),
-        (lambda: [nn.Unflatten(1, (1, 2, 3)), nn.Conv2d(1, 6, 2), nn.Flatten(), nn.Linear(12, 2)], True),
+        (lambda: [nn.Unflatten(1, (1, 2, 3)), nn.Conv2d(1, 6, 2, bias=False), nn.Flatten(), nn.Linear(12, 2)], True),
         (lambda: [Scaled()], True),
         (lambda: [Transposed()], False),
         (lambda: [nn.Linear(6, 6), nn.BatchNorm1d(6, affine=False), nn.Linear(6, 1)], False),

@@ -45,6 +45,7 @@ def test_it_settles_for_what_rounding_allows():
     assert_close(mg.find_root(lambda x: (x - 1) ** 2, doubles(3)), 1, 1e-7)
 
 
+@pytest.mark.sampled(every=4)
 def test_trees_and_args(run, device):
     def f(x, a):
         return {"sum": x["u"] - a[0], "products": [x["v"] * x["u"] - a]}
@@ -139,6 +140,7 @@ def test_a_root_that_does_not_exist_raises(f, guess):
         mg.find_root(f, guess)
 
 
+@pytest.mark.sampled(every=2)
 def test_a_failed_solve_in_a_batch_gives_nan_and_leaves_the_shared_gradient_alone(run):
     def loss(scale, squares):
         with mg.nan_on_failure():

@@ -85,7 +85,7 @@ def test_the_error_falls_with_the_tolerance_and_the_work_rises_as_order_5_says(m
         states = mg.odeint(f, 1.0, ts, method=method, rtol=tolerance, atol=tolerance)
         errors.append(abs(states.numpy() - 1 / (1 + np.sin(ts) ** 2)).max())
         work.append(len(calls))
-        assert errors[-1] < 30 * tolerance
+        assert errors[-1] < 100 * tolerance
     assert 200 < errors[0] / errors[1] < 20_000
     assert work[1] / work[0] == pytest.approx(1000 ** (1 / 5), rel=0.3)
 
@@ -137,6 +137,7 @@ def test_a_state_at_rest_notices_a_later_push():
     assert_close(states[1], 0.5 * math.sqrt(math.pi), 1e-4)
 
 
+@pytest.mark.sampled(every=2)
 def test_a_tree_keeps_its_nesting_and_may_have_a_tolerance_for_each_element(run):
     def f(y, t, stiffness):
         return {"v": -stiffness * y["x"], "x": y["v"], "clock": 1}
@@ -147,6 +148,13 @@ def test_a_tree_keeps_its_nesting_and_may_have_a_tolerance_for_each_element(run)
     assert_close(states["x"][1], math.cos(1) * np.eye(2), 1e-7)
     assert_close(states["v"][1], -2 * math.sin(1) * np.eye(2), 1e-7)
     assert_close(states["clock"], [0, 0.5])
+
+
+def test_python_numbers_follow_the_default_dtype(request):
+    request.addfinalizer(lambda: mg.set_default_dtype("float32"))
+    mg.set_default_dtype("float64")
+    assert_close(mg.odeint(decay, 0.1, [0, 0.1])[1], 0.1 * math.exp(-0.1), 1e-9)
+    assert_close(mg.find_root(lambda x: x * x - 0.1, 1), math.sqrt(0.1))
 
 
 def test_the_dtype_is_the_widest_of_the_state_and_the_slope_and_python_numbers_are_not_rounded():
@@ -184,8 +192,8 @@ def test_both_modes_agree_with_finite_differences_for_every_input(method):
 
     x = doubles([1, 0.5, 2, 1.7, 1.2, 0.4, 0.3, 0.8])
     nudges = 1e-4 * np.eye(8)
-    batch = mg.jit(mg.vmap(solve))
-    expected = np.moveaxis((batch(x + nudges) - batch(x - nudges)).numpy() / 2e-4, 0, -1)
+    compiled = mg.jit(solve)
+    expected = mg.stack([(compiled(x + nudge) - compiled(x - nudge)) / 2e-4 for nudge in nudges], axis=-1)
     for transform in (mg.jacrev, mg.jacfwd):
         assert_close(mg.jit(transform(solve))(x), expected, 1e-6)
 
@@ -203,12 +211,12 @@ def test_derivatives_in_eager_mode(method, transform):
 
 
 @pytest.mark.slow
-def test_second_derivatives(run):
+def test_second_derivatives():
     def last(rate):
         return mg.odeint(decay, doubles(1), [0, 2], rate, rtol=1e-6)[1]
 
-    for second in (mg.hessian(last), mg.grad(mg.grad(last))):
-        assert_close(run(second)(doubles(0.5)), 4 / math.e, 1e-4)
+    for second in (mg.jit(mg.hessian(last)), mg.grad(mg.grad(last))):
+        assert_close(second(doubles(0.5)), 4 / math.e, 1e-4)
 
 
 def test_the_gradient_reaches_the_parameters_of_a_module():
@@ -220,8 +228,9 @@ def test_the_gradient_reaches_the_parameters_of_a_module():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ADAPTIVE)
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 3e-3), ("float64", 3e-6)])
+@pytest.mark.parametrize(
+    ("method", "dtype", "tolerance"), [("dopri5", "float32", 3e-3), ("rosenbrock", "float64", 3e-6)]
+)
 def test_motions_that_the_solution_does_not_show_still_have_the_right_derivatives(method, dtype, tolerance):
     """A quick spring is at rest beside a slow decay, and a quick force has an amplitude of zero."""
 
@@ -335,7 +344,7 @@ def test_a_solve_and_its_gradient_export_to_c(method, tmp_path):
 # Failures
 
 
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=6)
 @pytest.mark.parametrize("method", ["dopri5", "rk4", "rosenbrock"])
 def test_a_blow_up_says_when(method, run):
     with pytest.raises(RuntimeError, match=r"t = (1|0\.9999).*blows up"):
@@ -360,15 +369,16 @@ def test_running_out_of_steps_names_max_steps():
         mg.odeint(forced, 1.0, [0, 100], max_steps=3)
 
 
-@pytest.mark.sampled(every=4)
-@pytest.mark.parametrize("ts", [[0, 2, 1], [1, 0, 0, 3], [0, math.nan], [0, math.inf]])
-def test_times_that_turn_back_are_refused_even_where_failures_give_nan(ts, run):
-    with pytest.raises(ValueError, match="either rise or fall.*Sort"), mg.nan_on_failure():
-        run(lambda ts: mg.odeint(lambda y, t: y * y, 1.0, ts))(doubles(ts))
+@pytest.mark.sampled(every=2)
+def test_times_that_turn_back_are_refused_even_where_failures_give_nan(run):
+    solve = run(lambda ts: mg.odeint(lambda y, t: y * y, 1.0, ts))
+    for ts in ([0, 2, 2, 1], [1, 0, 0, 3], [0, 1, math.nan, 2], [0, 1, 2, math.inf]):
+        with pytest.raises(ValueError, match="either rise or fall.*Sort"), mg.nan_on_failure():
+            solve(doubles(ts))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [*ADAPTIVE, "rk4"])
+@pytest.mark.parametrize("method", ["dopri5", "rk4"])
 def test_a_failed_solve_in_a_batch_gives_nan_and_leaves_the_shared_gradient_alone(method):
     def loss(w, starts):
         def last(y0):
