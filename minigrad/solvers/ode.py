@@ -115,7 +115,8 @@ def odeint(
     problem = Problem(slope_of, times[0], direction, span, ADAPTIVE_METHODS[method], tolerance, max_steps)
     slope = slope_of(y, times[0].astype(dtype))
     if any(map(_may_be_differentiated, (y, times, slope))):
-        parameters = [x for x in tensors_read if _may_be_differentiated(x) and not any(x is y for y in layout.leaves)]
+        first_state = set(layout.leaves)
+        parameters = [x for x in tensors_read if _may_be_differentiated(x) and x not in first_state]
         outcome = solve_for_derivatives(problem, y, slope, targets, parameters)
     else:
         outcome = solve_once(problem, y, slope, targets)

@@ -63,10 +63,9 @@ def convert_closure(
             with OpLogger(None) as logger:
                 argument = logger.var_of(variable)
                 result = logger.var_of(f(variable))
-            graph = Graph(
-                [argument, *(var for var in logger.inputs if var is not argument)], {}, logger.calls, [result]
-            )
-            captured = [logger.inputs[var] for var in graph.inputs[1:]]
+            others = [var for var in logger.inputs if var is not argument]
+            graph = Graph([argument, *others], {}, logger.calls, [result])
+            captured = [logger.inputs[var] for var in others]
         else:
             trace = trace_iteration(lambda no_carries, rows: ([], [f(rows[0])]), [], [variable[None]])
             if trace.written:
