@@ -25,6 +25,7 @@ from minigrad.core import Node, Tensor, current, using
 from minigrad.core.errors import DeviceError, ShapeError, TapeError
 from minigrad.core.slots import (
     describe_tensor,
+    is_forward_only,
     is_mapped,
     node_of,
     node_or_leaf,
@@ -134,6 +135,11 @@ def gradient_map(
     with using(grad=create_graph):
         seeds = [(root, _checked_seed(root, seed))]
         kept_nodes = {node_of(tensor) for tensor in keep}
+        if any(node and is_forward_only(node) for node in kept_nodes):
+            raise TapeError(
+                "mg.jvp and mg.jacfwd keep no tape, so backward() cannot reach a tensor that depends on their inputs.",
+                "Take this gradient with mg.grad or mg.vjp.",
+            )
         for source, grad in cotangents(seeds, kept_nodes, free=not (retain_graph or create_graph)).items():
             if isinstance(grad, Cotangent):
                 grad, present, _ = grad
