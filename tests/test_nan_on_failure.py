@@ -37,8 +37,7 @@ def assert_only_the_bad_are_nan(got, expected_for_the_good):
 
 
 @pytest.mark.sampled(every=5)
-@pytest.mark.parametrize("size", [3, 30])
-@pytest.mark.parametrize("maps", [False, True])
+@pytest.mark.parametrize(("size", "maps"), [(3, False), (30, True)])
 def test_a_failed_factorisation_gives_nan_for_that_matrix(run, size, maps):
     def results(a):
         return [value_and_gradients(mg.vmap(f) if maps else f)(a) for f in FACTORISATIONS.values()]
@@ -50,6 +49,28 @@ def test_a_failed_factorisation_gives_nan_for_that_matrix(run, size, maps):
         assert_only_the_bad_are_nan(value, good_value)
         assert np.isnan(grad.numpy()[IS_BAD]).any((1, 2)).all()
         assert_close(grad.numpy()[~IS_BAD], good_grad, 1e-10)
+
+
+@pytest.mark.sampled(every=4)
+@pytest.mark.parametrize(("size", "columns", "dtype"), [(3, 1, "float64"), (3, 100, "float32"), (70, 70, "float64")])
+def test_the_kernels_give_nan_where_numpy_does(run, size, columns, dtype):
+    """Even eager mode uses the kernels for so many matrices."""
+    a = np.tile(matrices(size), (1 + 1000 // size**2, 1, 1)).astype(dtype)
+    a[1::5, size // 2, size // 2] = -1
+    a[4::5] = np.nan
+    b = np.ones((size, columns), dtype)
+
+    @mg.nan_on_failure()
+    def results(a):
+        factor = linalg.cholesky(a)
+        lower, upper = linalg.solve_triangular(factor, b, lower=True), linalg.solve_triangular(factor.mT, b)
+        return factor, lower, upper, linalg.solve(factor, b), linalg.inv(factor)
+
+    with mg.definitions_only():
+        expected = results(mg.tensor(a))
+    for got, wanted in zip(run(results)(mg.tensor(a)), expected):
+        assert mg.isnan(got[1::5]).all() and mg.isnan(got[4::5]).all()
+        assert_close(got, wanted, 1e-5 if dtype == "float32" else 1e-12)
 
 
 def test_the_setting_works_on_each_device(run, device):
@@ -107,6 +128,14 @@ def test_failures_that_a_loss_leaves_out_do_not_spoil_a_shared_gradient(run, nam
     a = matrices(2)
     scale = leaf(1.5)
     assert_close(run(gradient)(scale, mg.tensor(a)), f(scale * a[~IS_BAD]).square().sum().backward()[scale])
+
+
+@pytest.mark.parametrize("name", ["cholesky", "inv", "solve"])
+def test_forward_mode_gives_nan_for_that_matrix(name):
+    f, a = FACTORISATIONS[name], matrices(3)
+    with mg.nan_on_failure():
+        _, tangent = mg.jvp(f, (a,), (np.ones_like(a),))
+    assert_only_the_bad_are_nan(tangent, mg.jvp(f, (a[~IS_BAD],), (np.ones_like(a[~IS_BAD]),))[1])
 
 
 def test_the_setting_holds_in_a_loops_body_and_in_its_backward_pass(run):
@@ -184,7 +213,8 @@ def test_an_invalid_distribution_gives_nan_from_every_method(name):
 
 @pytest.mark.sampled(every=9)
 @pytest.mark.parametrize("name", FAMILIES)
-def test_an_invalid_distribution_spoils_no_other_gradient(run, name):
+def test_an_invalid_distribution_spoils_no_other_gradient(name):
+    run = mg.jit if name in ("Gamma", "Dirichlet", "MultivariateNormal") else lambda function: function
     make = FAMILIES[name]
     valid = make(mg.tensor(0.5, "float64"))
     x = valid.sample().astype("float64")

@@ -16,7 +16,7 @@ from minigrad.linalg.least_squares import PINV, RANK
 from minigrad.linalg.powers import MATRIX_EXP, MATRIX_EXP_DERIVATIVE
 from minigrad.linalg.qr_factorisation import QR
 from minigrad.linalg.systems import CHOLESKY, COFACTORS, DET, DET_SIGN, INV, LOG_DET, SOLVE, SOLVE_LOWER, SOLVE_UPPER
-from minigrad.linalg.tolerant import tolerant_twin
+from minigrad.linalg.tolerant import gives_nan, tolerant_twin
 
 # With fewer elements than this in each input, NumPy is nearly as quick as a kernel, and compiling would never pay.
 LEAST_ELEMENTS = 4096
@@ -29,7 +29,7 @@ def _is_large(*inputs: Tensor) -> bool:
 def _forward(op: Primitive, needs: Sequence[bool], *inputs: Array) -> ResultAndSaved | None:
     from minigrad.eager import factorisations
 
-    result = factorisations.run(op.name, list(inputs))
+    result = factorisations.run(op.name, list(inputs), gives_nan(op))
     return None if result is None else (result, None)
 
 
@@ -42,5 +42,5 @@ def _call_lapack(function: Decomposition, a: Array) -> Sequence[Array]:
 register(call_lapack, "numpy", _call_lapack)
 _SYSTEMS = SOLVE, SOLVE_LOWER, SOLVE_UPPER, INV, COFACTORS, DET, DET_SIGN, LOG_DET, CHOLESKY
 for _op in (*_SYSTEMS, QR, PINV, RANK, MATRIX_EXP, MATRIX_EXP_DERIVATIVE):
-    COMPILED_KERNELS[_op] = CompiledKernel(partial(_forward, _op), None, 0, _is_large)
-    COMPILED_KERNELS[tolerant_twin(_op)] = COMPILED_KERNELS[_op]
+    for _version in (_op, tolerant_twin(_op)):
+        COMPILED_KERNELS[_version] = CompiledKernel(partial(_forward, _version), None, 0, _is_large)

@@ -37,15 +37,16 @@ from minigrad.compiler.cpu.factorisations import plain_kernel, suits_plain_loops
 from minigrad.compiler.cpu.program import address_of
 from minigrad.compiler.ir import Kind, Op, Value
 from minigrad.compiler.memory import ALIGNMENT
-from minigrad.core import PRIMITIVES, DType
+from minigrad.core import PRIMITIVES, DType, Primitive
 from minigrad.core.arrays import root_array
 from minigrad.eager import cache
 from minigrad.eager.libraries import Library
+from minigrad.linalg.tolerant import gives_nan, tolerant_twin
 
 Array = np.ndarray
 
-# The layout of `mg_job` in blocks.h: two pointers, and then 23 integers of 64 bits.
-_JOB = struct.Struct("2P23q")
+# The layout of `mg_job` in blocks.h: two pointers, and then 24 integers of 64 bits.
+_JOB = struct.Struct("2P24q")
 # The cache holds the factors of this many inputs, each of which has at most this many elements.
 _MOST_KEPT = 4
 _LARGEST_KEPT = 1 << 23
@@ -74,9 +75,9 @@ class JobLibrary(Library):
 class PlainLibrary(Library):
     """The plain loops for one op on tiny matrices of one size. `run(count, *inputs, out)` returns 1 if it gives up."""
 
-    def __init__(self, name: str, dtype: DType, shapes: list[tuple[int, ...]]) -> None:
+    def __init__(self, op: Primitive, dtype: DType, shapes: list[tuple[int, ...]]) -> None:
         *inputs, out = (Value.new(Kind.ARGUMENT, shape, dtype) for shape in shapes)
-        (kernel,) = plain_kernel(Op(PRIMITIVES[name], tuple(inputs), {}, out))
+        (kernel,) = plain_kernel(Op(op, tuple(inputs), {}, out))
         # The kernel does one matrix. Its parameters are pointers, which move on to the next matrix after each call.
         pointers = [f"{pointer} + i * {buffer.size}" for (buffer, _), pointer in kernel.arguments.items()]
         loop = f"for (int64_t i = 0; i < count; i++) if (one_matrix({', '.join(pointers)})) return 1;"
@@ -118,14 +119,20 @@ def _as_stack(x: Array, batch: tuple[int, ...]) -> Array:
 
 
 def _run_job(
-    library: JobLibrary, name: str, inputs: list[Array], out: Array, factors: Array | None, is_transposed: bool = False
+    library: JobLibrary,
+    name: str,
+    inputs: list[Array],
+    out: Array,
+    factors: Array | None,
+    is_transposed: bool = False,
+    is_tolerant: bool = False,
 ) -> bool:
     """Fill `out`, and return whether the kernel gave up. A second stage reads `factors` in place of the first input."""
     job = job_for(name, math.prod(out.shape[:-2]), inputs[0].shape[-2:], inputs[-1].shape[-1])
     workers = job.threads(library.most_threads)
     pool = threads.pool() if workers > 1 else None
     room = _aligned_doubles(min(workers, job.items) * job.room_size)
-    fields = [0, pool or 0, workers, address_of(room), *job[:5], is_transposed]
+    fields = [0, pool or 0, workers, address_of(room), *job[:5], is_transposed, is_tolerant]
 
     a, *b = (_as_stack(x, out.shape[:-2]) for x in (inputs[0] if factors is None else factors, *inputs[1:]))
     for x in (a, b[0] if b else None, _as_stack(out, out.shape[:-2])):
@@ -165,16 +172,18 @@ def _result_shape(name: str, inputs: list[Array]) -> tuple[int, ...]:
     return (*batch, rows + columns if name == "qr" else rows, columns)
 
 
-def _run_plain(name: str, inputs: list[Array], out: Array) -> bool:
+def _run_plain(op: Primitive, inputs: list[Array], out: Array) -> bool:
     """Fill `out` by the plain loops, and return whether that has succeeded."""
+    name = op.name
     shapes = [*(x.shape[-2:] for x in inputs), () if name in GIVE_A_NUMBER else out.shape[-2:]]
-    library = cache.cached((name, out.dtype, *shapes), name, partial(PlainLibrary, name, out.dtype, shapes))
+    library = cache.cached((op, out.dtype, *shapes), name, partial(PlainLibrary, op, out.dtype, shapes))
     stacks = [np.ascontiguousarray(_as_stack(x, out.shape[:-2])) for x in (*inputs, out)]
     return library is not None and not library.run(len(stacks[0]), *map(address_of, stacks))
 
 
-def _run_blocked(name: str, inputs: list[Array], out: Array) -> bool:
+def _run_blocked(op: Primitive, inputs: list[Array], out: Array) -> bool:
     """Fill `out` by the op's jobs, and return whether that has succeeded."""
+    name = op.name
     library = cache.cached(HEADERS[name], name, partial(JobLibrary, HEADERS[name]))
     if library is None:
         return False
@@ -183,13 +192,14 @@ def _run_blocked(name: str, inputs: list[Array], out: Array) -> bool:
     if name in FIRST_STAGES and a.shape[-2] > MAX_TINY_ROWS:
         is_transposed = is_stored_transposed(FIRST_STAGES[name], a.strides)
         factors = _factors_of(library, FIRST_STAGES[name], a.mT if is_transposed else a)
-    return not _run_job(library, name, inputs, out, factors, is_transposed)
+    return not _run_job(library, name, inputs, out, factors, is_transposed, gives_nan(op))
 
 
-def run(name: str, inputs: list[Array]) -> Array | None:
-    """Return the result of the op of this name, or `None` if NumPy must do the work."""
+def run(name: str, inputs: list[Array], is_tolerant: bool = False) -> Array | None:
+    """Return the result of the op of this name, or of its tolerant twin. Return `None` if NumPy must do the work."""
+    op = tolerant_twin(PRIMITIVES[name]) if is_tolerant else PRIMITIVES[name]
     out = np.empty(_result_shape(name, inputs), inputs[0].dtype)
     fill = _run_plain if suits_plain_loops(name, inputs) else _run_blocked
-    if not fill(name, inputs, out):
+    if not fill(op, inputs, out):
         return None
     return out.reshape(out.shape[:-2]) if name in GIVE_A_NUMBER else out

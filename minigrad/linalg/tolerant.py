@@ -3,8 +3,8 @@
 A twin gives NaN for a matrix that the op would raise an error for. Since the twin is an op of its own, the tape and
 the graphs remember the choice. So it still holds in a backward pass that runs after the `with` block has ended.
 
-A twin has its op's name, and so the same C kernels. When one of those gives up on a matrix, it leaves the call to the
-twin's forward function here.
+A twin has its op's name, and so the same C kernels. Those give NaN by themselves for a matrix that is sure to fail.
+If rounding could decide the outcome, they leave the call to the twin's forward function here.
 """
 
 from __future__ import annotations
@@ -18,7 +18,9 @@ from typing import Any
 import numpy as np
 
 from minigrad.core import PRIMITIVES, Array, ArrayModule, Primitive, Tensor, apply, mode
+from minigrad.core.arrays import has_nan
 from minigrad.core.modes import nan_on_failure
+from minigrad.linalg.shared import known_values, zeros_with_nan_slope
 from minigrad.ops.logic import isnan, where
 
 # The ops whose forward can raise. Each one's result has the shape of its last input, broadcast to the whole batch.
@@ -40,13 +42,14 @@ def _twin_by_name(name: str) -> Primitive:
     op = PRIMITIVES[name]
     if name not in CAN_FAIL:
         return replace(op, vjp=nan_on_failure()(op.vjp))
+    forward = _cholesky_or_nan if name == "cholesky" else functools.partial(_forward_or_nan, op.forward)
     vjp = functools.partial(_vjp_without_unused_failures, op.vjp)
-    return replace(op, forward=functools.partial(_forward_or_nan, op.forward), vjp=nan_on_failure()(vjp))
+    return replace(op, forward=forward, vjp=nan_on_failure()(vjp))
 
 
 def gives_nan(op: Primitive) -> bool:
-    """Return whether this is the twin of an op that can fail."""
-    return op.name in CAN_FAIL and op is tolerant_twin(op)
+    """Return whether this is the twin of an op that can fail, or one of the compiler's copies of such a twin."""
+    return op.name in CAN_FAIL and op.vjp is tolerant_twin(op).vjp
 
 
 def _forward_or_nan(forward: Callable[..., Array], xp: ArrayModule, *inputs: Array) -> Array:
@@ -73,6 +76,12 @@ def _forward_or_nan(forward: Callable[..., Array], xp: ArrayModule, *inputs: Arr
     return out.reshape(batch + out.shape[-2:])
 
 
+def _cholesky_or_nan(xp: ArrayModule, a: Array) -> Array:
+    """LAPACK may pass a NaN on with no error, into only a part of the factor. That part includes the last element."""
+    lower = _forward_or_nan(PRIMITIVES["cholesky"].forward, xp, a)
+    return xp.where(xp.isfinite(lower[..., -1:, -1:]), lower, lower * math.nan)
+
+
 def _vjp_without_unused_failures(
     vjp: Callable[..., Any], needs: Sequence[bool], g: Tensor, out: Tensor, *inputs: Tensor
 ) -> list[Tensor | None]:
@@ -81,9 +90,16 @@ def _vjp_without_unused_failures(
     The rule multiplies `g` by `out`, and zero times NaN is NaN. So one example's failure would otherwise spoil the
     gradient of all that the examples share, even if the loss leaves that example out.
     """
-    # Each column of a solution belongs to a system of its own. Under `mg.vmap`, it may belong to an example of its own.
-    axes = (-2,) if len(inputs) == 2 else (-2, -1)
-    is_unused_failure = isnan(out).any(axes, keepdims=True) & (g == 0).all(axes, keepdims=True)
-    is_whole_matrix_unused = is_unused_failure.all(-1, keepdims=True)
-    grads = vjp(needs, g, where(is_unused_failure, 0, out), *inputs)
-    return [None if grad is None else where(is_whole_matrix_unused, 0, grad) for grad in grads]
+    known = known_values(out)
+    if known is not None and not has_nan(known):
+        return vjp(needs, g, out, *inputs)
+    if len(inputs) == 2:
+        # Each column of a solution is a system of its own, and under `mg.vmap` perhaps an example of its own.
+        is_unused_column = isnan(out).any(-2, keepdims=True) & (g == 0).all(-2, keepdims=True)
+        out = where(is_unused_column, 0, out)
+        is_unused = is_unused_column.all(-1, keepdims=True)
+    else:
+        is_unused = isnan(out[..., -1:, -1:]) & (g == 0).all((-2, -1), keepdims=True)
+    # Forward mode differentiates this rule at a `g` of zeros, and must still find NaN for a matrix that has failed.
+    zeros = zeros_with_nan_slope(g.sum((-2, -1), keepdims=True), is_unused) if g.requires_grad else 0
+    return [None if grad is None else where(is_unused, zeros, grad) for grad in vjp(needs, g, out, *inputs)]

@@ -30,6 +30,7 @@ from minigrad.compiler.ir import Op, Value, transposed
 from minigrad.compiler.lowering import Lowering
 from minigrad.core import CPU, Array, ArrayModule, Attrs, Family, Primitive, float64
 from minigrad.graph.graphs import Var
+from minigrad.linalg.tolerant import gives_nan
 from minigrad.ops import families
 
 STRIP_WIDTH = 24  # MG_STRIP_WIDTH in blocks.h
@@ -207,6 +208,8 @@ def blocked_kernel(op: Op) -> list[KernelSource]:
         fields.append(f".room = (intptr_t){source.request_scratch(job.room_size, float64)}")
     fields += [f".{field} = {getattr(job, field)}" for field in ("room_size", "matrices", "rows", "columns", "stride")]
     fields.append(f".is_transposed = {int(op.attrs.get('is_transposed', False))}")
+    if gives_nan(op.primitive):
+        fields.append(".gives_nan = 1")
     for field, x in operands.items():
         outer_strides = list(merged[strides[field][:-2]])
         step = outer_strides.pop(inner) if sizes else 0

@@ -2,7 +2,15 @@
    blocks.h explains the terms, and blocked_kernels.py writes the calls.
 
    Each function named mg_item_... does one item of an mg_job. Like the functions of matrices.h, it gives up and returns
-   1 if the matrix is not finite, or is so nearly singular that rounding would decide the result. */
+   1 if the matrix is not finite, or is so nearly singular that rounding would decide the result. But a job that
+   `gives_nan`, as inside mg.nan_on_failure(), makes the result NaN and goes on if the failure is beyond doubt. */
+
+/* Fills some columns of one result with NaN, and returns 0. */
+MG_ROUTINE int mg_give_nan(const mg_job *job, mg_strip strip, double *room) {
+    for (int64_t j = 0; j < strip.columns; j++) room[j] = NAN;
+    mg_store(job->rows, strip.columns, room, 0, 0, mg_starting_at(job->out, strip.matrix, 0, strip.first));
+    return 0;
+}
 
 /* What a factorisation leaves in memory for the ops that use it. */
 typedef struct {
@@ -189,7 +197,8 @@ MG_ROUTINE int mg_solve_strip(const mg_job *job, mg_strip strip, int is_transpos
 MG_ROUTINE int mg_item_solve(const void *work, int64_t item, int thread) {
     const mg_job *job = work;
     const mg_strip strip = mg_strip_of(job, item);
-    if (!*mg_factors_at(job, job->a, strip.matrix).sign) return 1;
+    const mg_factors f = mg_factors_at(job, job->a, strip.matrix);
+    if (!*f.sign) return job->gives_nan && isnan(f.matrix[0]) ? mg_give_nan(job, strip, mg_room(job, thread)) : 1;
     return mg_solve_strip(job, strip, (int)job->is_transposed, 1, mg_room(job, thread));
 }
 
@@ -212,8 +221,12 @@ MG_ROUTINE int mg_item_cofactors(const void *work, int64_t item, int thread) {
 MG_ROUTINE int mg_solve_triangle(const mg_job *job, int64_t item, int is_lower, double *x) {
     const mg_strip strip = mg_strip_of(job, item);
     const mg_factors f = mg_factors_at(job, job->a, strip.matrix);
-    if (!*f.sign) return 1;
     const int64_t n = job->rows, width = mg_padded(strip.columns);
+    if (!*f.sign) {
+        for (int64_t k = 0; job->gives_nan && k < n; k++)
+            if (!(fabs(f.matrix[k * job->stride + k]) > 0)) return mg_give_nan(job, strip, x);
+        return 1;
+    }
     const int64_t row = job->is_transposed ? 1 : job->stride, column = job->is_transposed ? job->stride : 1;
     mg_load(n, strip.columns, mg_starting_at(job->b, strip.matrix, 0, strip.first), 0, x, width);
     if (is_lower) mg_substitute_forwards(mg_padded(n), width, f.matrix, row, column, 0, x, width);
@@ -280,7 +293,12 @@ MG_ROUTINE int mg_item_cholesky(const void *work, int64_t item, int thread) {
     double *diagonal = mg_room(job, thread), *a = diagonal + stride;
     mg_load_square(job, item, a);
     for (int64_t i = 0; i < mg_padded(n); i++) diagonal[i] = a[i * stride + i];
-    if (mg_factorise((mg_progress){job, n, diagonal, mg_cholesky_catch_up, mg_cholesky_finish})) return 1;
+    if (mg_factorise((mg_progress){job, n, diagonal, mg_cholesky_catch_up, mg_cholesky_finish})) {
+        /* The rest of the factorisation could only have made the unfinished pivots smaller. */
+        for (int64_t k = 0; job->gives_nan && k < n; k++)
+            if (MG_IS_HOPELESS(a[k * stride + k], diagonal[k])) return mg_give_nan(job, (mg_strip){item, 0, n}, a);
+        return 1;
+    }
     /* Transposing a strip at a time keeps the rows that are being written in the cache. */
     for (int64_t first = 0; first < n; first += MG_STRIP_WIDTH) {
         const mg_matrices to = mg_starting_at(mg_transposed(job->out), item, 0, first);

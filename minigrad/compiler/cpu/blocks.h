@@ -219,7 +219,7 @@ MG_ROUTINE int mg_share(mg_team team, mg_item *run, const void *work, int64_t it
 typedef struct {
     mg_team team;
     int64_t room, room_size;
-    int64_t matrices, rows, columns, stride, is_transposed;
+    int64_t matrices, rows, columns, stride, is_transposed, gives_nan;
     mg_matrices a, b, out;
 } mg_job;
 

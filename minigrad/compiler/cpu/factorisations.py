@@ -17,7 +17,7 @@ from minigrad.compiler.ir import Op, Value
 from minigrad.compiler.lowering import Lowering
 from minigrad.core import PRIMITIVES, Array, Attrs, Primitive
 from minigrad.core.kernel_registry import register
-from minigrad.linalg.tolerant import tolerant_twin
+from minigrad.linalg.tolerant import gives_nan, tolerant_twin
 
 # For a right-hand side with more elements than this, the blocked kernels are faster even if the matrix is tiny.
 MAX_PLAIN_ELEMENTS = 256
@@ -62,12 +62,12 @@ def factorisation(op: Op) -> list[KernelSource]:
     return blocked_kernels.blocked_kernel(op)
 
 
-def plain_kernel(op: Op, storage: str = "", gives_nan: bool = False) -> list[KernelSource]:
+def plain_kernel(op: Op, storage: str = "", has_numpy: bool = True) -> list[KernelSource]:
     """Write a kernel that copies each matrix into local doubles, and calls the op's function in matrices.h.
 
     The local array `a` holds the n by n matrix. The array `b` holds the n by m right-hand side, if there is one, and
-    then the result. The kernel returns 1 if the function gives up on a matrix, and 0 otherwise. With `gives_nan`, it
-    makes that matrix's result NaN instead, and goes on.
+    then the result. The kernel returns 1 if the function gives up on a matrix, and 0 otherwise. But the tolerant
+    twin of an op makes that matrix's result NaN and goes on, unless the failure is in doubt and the code `has_numpy`.
 
     `storage` is put before the declaration of those arrays: "static " keeps them off the stack.
     """
@@ -86,8 +86,14 @@ def plain_kernel(op: Op, storage: str = "", gives_nan: bool = False) -> list[Ker
         # `strides_over` uses only the number of axes, so the two zeros merely stand for the matrix's axes.
         element = source.read(value, subscript(value.layout.strides_over((*batch, 0, 0))))
         body += nest(value.shape[-2:], [f"{local} = {element};"], len(batch))
-    on_failure = f"for (int k = 0; k < {n * m}; k++) b[k] = NAN;" if gives_nan else "return 1;"
-    body.append(f"if (mg_{name}({n}, a, {m}, b)) {on_failure}")
+    call = f"mg_{name}({n}, a, {m}, b)"
+    if gives_nan(op.primitive):
+        body.append(f"const int status = {call};")
+        if has_numpy:
+            body.append("if (status && status != MG_SURE_TO_FAIL) return 1;")
+        body.append(f"if (status) for (int k = 0; k < {n * m}; k++) b[k] = NAN;")
+    else:
+        body.append(f"if ({call}) return 1;")
     target = f"{source.pointer(out.buffer)}[{subscript(out.layout.strides)}]"
     if gives_a_number:
         body.append(f"{target} = b[0];")

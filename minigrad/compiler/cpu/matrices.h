@@ -5,12 +5,17 @@
    The function for each op takes the n by n matrix `a`, which it may overwrite, and leaves its result in `out`, which
    has m columns. It returns 0 on success. It gives up and returns 1 if the matrix is not finite, or is so nearly
    singular that rounding would decide the result. Under mg.jit, NumPy then runs the op, so the outcome is that of eager
-   mode. */
+   mode. Some functions return MG_SURE_TO_FAIL instead if there is no doubt, so that inside mg.nan_on_failure() the
+   result can be NaN with no call of NumPy. */
+#define MG_SURE_TO_FAIL 2
 #define MG_EACH(i, start, end) _Pragma("GCC unroll 4") for (int i = start; i < end; i++)
 
 /* A pivot is a sum of terms, and if those nearly cancel, it is mostly rounding error. So a pivot is trusted only if its
    size is more than this fraction of the total size of those terms. */
 #define MG_MIN_PIVOT_RATIO 1e-12
+
+/* Whether a pivot of a Cholesky factorisation is NaN, or is negative by more than rounding could explain. */
+#define MG_IS_HOPELESS(pivot, diagonal) (!((pivot) > -1e-3 * fabs(diagonal)))
 
 /* Gaussian elimination with partial pivoting. Row operations make `a` upper triangular, and their factors are stored
    below its diagonal. The same operations are applied to `b`, which has m columns.
@@ -57,7 +62,7 @@ MG_INLINE double mg_determinant(int n, double *a, int m, double *b) {
 
 /* Solves a x = b. `out` holds b at the start, and x at the end. */
 MG_INLINE int mg_solve(int n, double *a, int m, double *out) {
-    if (!mg_eliminate(n, a, m, out)) return 1;
+    if (!mg_eliminate(n, a, m, out)) return isnan(a[0]) ? MG_SURE_TO_FAIL : 1;
     mg_back_substitute(n, a, m, out);
     return 0;
 }
@@ -67,21 +72,22 @@ MG_INLINE int mg_inv(int n, double *a, int m, double *out) {
     return mg_solve(n, a, m, out);
 }
 
-/* Returns whether the diagonal holds a number that a triangular solve should not divide by. */
+/* Returns a status that is not 0 if the diagonal holds a number that a triangular solve should not divide by. */
 MG_INLINE int mg_has_bad_diagonal(int n, const double *a) {
-    MG_EACH(k, 0, n) if (a[k * n + k] == 0 || !isfinite(a[k * n + k])) return 1;
+    MG_EACH(k, 0, n)
+        if (a[k * n + k] == 0 || !isfinite(a[k * n + k])) return isinf(a[k * n + k]) ? 1 : MG_SURE_TO_FAIL;
     return 0;
 }
 
 /* These two read only one triangle of `a`. `out` holds b at the start, and x at the end. */
 MG_INLINE int mg_solve_upper(int n, double *a, int m, double *out) {
-    if (mg_has_bad_diagonal(n, a)) return 1;
+    if (mg_has_bad_diagonal(n, a)) return mg_has_bad_diagonal(n, a);
     mg_back_substitute(n, a, m, out);
     return 0;
 }
 
 MG_INLINE int mg_solve_lower(int n, double *a, int m, double *out) {
-    if (mg_has_bad_diagonal(n, a)) return 1;
+    if (mg_has_bad_diagonal(n, a)) return mg_has_bad_diagonal(n, a);
     MG_EACH(k, 0, n) {
         MG_EACH(j, 0, m) out[k * m + j] /= a[k * n + k];
         MG_EACH(i, k + 1, n) MG_EACH(j, 0, m) out[i * m + j] -= a[i * n + k] * out[k * m + j];
@@ -130,7 +136,8 @@ MG_INLINE int mg_cholesky(int n, double *a, int m, double *out) {
     MG_EACH(i, 0, n) MG_EACH(j, 0, n) {
         double rest = a[i * n + j];
         for (int k = 0; k < j && j <= i; k++) rest -= out[i * n + k] * out[j * n + k];
-        if (i == j && !(rest > MG_MIN_PIVOT_RATIO * fabs(a[i * n + i]))) return 1;
+        if (i == j && !(rest > MG_MIN_PIVOT_RATIO * fabs(a[i * n + i])))
+            return MG_IS_HOPELESS(rest, a[i * n + i]) ? MG_SURE_TO_FAIL : 1;
         out[i * n + j] = j > i ? 0 : j == i ? sqrt(rest) : rest / out[j * n + j];
     }
     return 0;

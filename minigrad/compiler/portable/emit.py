@@ -21,7 +21,6 @@ from minigrad.compiler.memory import Use, plan_memory
 from minigrad.compiler.portable.names import distinct, in_comment
 from minigrad.compiler.portable.products import product_kernel
 from minigrad.core import DType
-from minigrad.linalg.tolerant import gives_nan
 from minigrad.ops import families
 
 
@@ -188,7 +187,7 @@ def _sources(fused: FusedKernel) -> list[KernelSource]:
         sources = [product_kernel(op)]
     elif op.family is families.MATRIX:
         # Here and in a sort, the working memory can be of any size, so it must not be on the stack.
-        sources = factorisations.plain_kernel(op, storage="static ", gives_nan=gives_nan(op.primitive))
+        sources = factorisations.plain_kernel(op, storage="static ", has_numpy=False)
     elif op.family is families.SORT:
         sources = op.family.kernels["c"](op, storage="static ")
     else:
