@@ -30,10 +30,11 @@ from minigrad.core import (
 )
 from minigrad.core.arrays import to_host
 from minigrad.core.attached import Attached
-from minigrad.core.dtypes import DTypeLike, as_dtype
+from minigrad.core.dtypes import DTypeLike, as_dtype, get_default_dtype
 from minigrad.core.errors import DTypeError, ShapeError, TapeError
 from minigrad.core.id_maps import PICKLE_MEMO, note_copy
 from minigrad.core.modes import definitions_only
+from minigrad.core.recipes import Recipe, as_operand, recipe_of, set_recipe
 from minigrad.core.slots import (
     array_of,
     is_weak_scalar,
@@ -69,7 +70,7 @@ from minigrad.ops import (
     writes,
 )
 from minigrad.ops.at import Updater
-from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.operands import TensorLike, as_tensor, from_data
 from minigrad.porting.hooks import advise_on_attributes, advised
 
 # Merely making a tensor should not compile C or start threads.
@@ -115,15 +116,15 @@ class Methods:
 
         Args:
             data: A number, nested lists of numbers, an array or another tensor.
-            dtype: The element type. By default an array or a tensor keeps its own, Python floats become float32, and
-                Python ints become int64.
+            dtype: The element type. By default an array or a tensor keeps its own, Python floats get
+                `mg.get_default_dtype()`, and Python ints become int64.
             device: Where to store the values. By default they stay where `data` is, which for Python data is the CPU.
             requires_grad: Whether `backward` computes a gradient for this tensor. Only floats can have one.
         """
         dtype = None if dtype is None else as_dtype(dtype)
         device = None if device is None else Device(device)
         with no_grad() if isinstance(data, Tensor) else nullcontext():
-            source = as_tensor(data, dtype, device)
+            source = (as_tensor if isinstance(data, Tensor) else from_data)(data, dtype, device)
             source = copies.to(source, device or source.device)
             if source is data:
                 source = _copy_without_kernels(source)
@@ -194,7 +195,8 @@ class Methods:
             >>> (x * x.detach()).backward()[x]
             tensor(3.)
         """
-        return Tensor(self)
+        recipe = recipe_of(self)
+        return set_recipe(Tensor(self), recipe and Recipe(Tensor, [as_operand(self, recipe)], recipe.work + self.size))
 
     def numpy(self: TensorSelf) -> np.ndarray:
         """Return a copy of the values as a NumPy array, from any device. No gradient flows through the copy."""
@@ -256,7 +258,7 @@ class Methods:
         if not current().values_known or isinstance(array_of(self), AbstractArray):
             return f"tensor(<traced by mg.jit or mg.vmap>, shape={self.shape}, dtype={self.dtype})"
         parts = [np.array2string(self.numpy(), separator=", ", prefix="tensor(")]
-        if self.dtype.name not in ("float32", "int64", "bool"):
+        if self.dtype.name not in (get_default_dtype().name, "int64", "bool"):
             parts.append(f"dtype={self.dtype}")
         if self.device != "cpu":
             parts.append(f"device='{self.device}'")

@@ -35,6 +35,7 @@ from minigrad.compiler.code_cache import CachedCode, find_code
 from minigrad.compiler.cpu.bridge import Bridge
 from minigrad.compiler.ir import CodeInput, CompiledCall
 from minigrad.core import Array, Tensor, note_change
+from minigrad.core.dtypes import DEFAULTS
 from minigrad.core.slots import (
     array_of,
     describe_tensor,
@@ -351,7 +352,7 @@ def _guards_for_replay(attempt: TraceAttempt) -> GuardSet:
     """Return the guards on all that the attempt has read, including the state that only the tracer has seen."""
     tracer, read_set = attempt.tracer, attempt.read_set
     source = Source("a tensor", read_set.root.line, is_internal=True)
-    guards = list(attempt.guards)
+    guards = [*attempt.guards, Guard(source._replace(label="the default dtype"), partial(DEFAULTS.get, "float"))]
     for x in tracer.state:
         if x not in read_set.tensors:
             guards += tensor_guards(source, x)

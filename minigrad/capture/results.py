@@ -35,6 +35,7 @@ from minigrad.capture.arguments import NUMBER_TYPES, Leaf, describe, is_gradient
 from minigrad.capture.proxies import ArgumentProxy
 from minigrad.core import Array, Device, Node, Primitive, Tensor, trees, wrap
 from minigrad.core.errors import TapeError
+from minigrad.core.recipes import set_recipe
 from minigrad.core.slots import array_of, base_of, is_result, node_of, owner_of, set_values, written_at
 from minigrad.graph.graphs import Var
 from minigrad.graph.tracing import Memory, Sources, TracedArray, Tracer
@@ -211,12 +212,15 @@ class EscapedTensors:
     """
 
     def __init__(self, tracer: Tracer) -> None:
-        # A live tensor's node keeps all the tensors that it was computed from alive too. So first cut each live tensor
-        # off from the tape, starting with the newest, which frees the others.
+        # A live tensor's node or recipe keeps the tensors that it was computed from alive too. So first cut each live
+        # tensor off from those, starting with the newest, which frees the others.
         for reference in reversed(tracer.tensors):
             x = reference()
-            node = None if x is None else node_of(x)
-            if x is not None and node:
+            if x is None:
+                continue
+            set_recipe(x, None)
+            node = node_of(x)
+            if node:
                 primitive = node.primitive if is_dead_end(node) else _COMPILED
                 set_values(x, array_of(x), Node(node.id, primitive, (), [], {}, None), base_of(x))
         x = node = None  # these two variables must not keep anything alive either

@@ -21,7 +21,8 @@ Python state, and tries again with real values. `mg.export` traces through this 
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -33,8 +34,9 @@ from minigrad.capture.array_proxies import ArrayProxy
 from minigrad.capture.proxies import ArgumentProxy, NeedsRealValue, NumberProxy, ProxyContext
 from minigrad.capture.results import Logs, ResultTemplate
 from minigrad.capture.schedule_callbacks import Schedules
-from minigrad.core import AbstractArray, Tensor, note_change, trees
+from minigrad.core import CPU, AbstractArray, Array, Tensor, note_change, trees
 from minigrad.core.errors import JitError, user_line
+from minigrad.core.recipes import Recipe, recipe_of, set_recipe
 from minigrad.core.slots import array_of, needs_grad, set_needs_grad
 from minigrad.graph.tracing import TracedArray, Tracer
 from minigrad.guards.guard_kinds import Guard, Role, Source, best_change_to_report
@@ -42,6 +44,7 @@ from minigrad.guards.line_tracer import follow_lines
 from minigrad.guards.read_set import ReadSet
 from minigrad.guards.value_guards import guards_of_container, has_own_attributes, is_users_tensor
 from minigrad.ops.operands import Proxy
+from minigrad.ops.unrounding import in_float64
 
 # The kinds of argument that can be replaced with proxies.
 PROXY_KINDS = ("int", "float", "array")
@@ -162,7 +165,7 @@ class TraceAttempt:
         refusals: list[JitError] = []
         token = JitError.noted.set(refusals)
         try:
-            with self.tracer, follow_lines(self.read_set):
+            with self.tracer, self._recipes_as_inputs(), follow_lines(self.read_set):
                 returned = function(*args, **kwargs)
         finally:
             JitError.noted.reset(token)
@@ -201,6 +204,30 @@ class TraceAttempt:
         if id(leaf) not in array_proxies:
             array_proxies[id(leaf)] = ArrayProxy(self.proxy_context, position, frozenset([kind]), None)
         return array_proxies[id(leaf)]
+
+    @contextmanager
+    def _recipes_as_inputs(self) -> Iterator[None]:
+        """Within this block, an argument's recipe asks each call for that call's argument in float64.
+
+        A recipe is how a tensor such as `mg.sqrt(2.0)` stays accurate when it meets float64: see `core/recipes.py`.
+        """
+        originals = {x: recipe_of(x) for x in self.tensor_inputs if recipe_of(x)}
+
+        def add_input(x: Tensor) -> Tensor:
+            set_recipe(x, originals[x])
+            slot = self.proxy_context.expressions.add(_array_in_float64, [self.tensor_inputs[x]], "")
+            set_recipe(x, traced_recipes[x])
+            return self.proxy_context.add_graph_input(slot)
+
+        traced_recipes = {x: Recipe(partial(add_input, x), work=x.size) for x in originals}
+        try:
+            for x, recipe in traced_recipes.items():
+                # The further input would be on the CPU and off the tape, so any other argument goes without a recipe.
+                set_recipe(x, recipe if x.device is CPU and not needs_grad(x) else None)
+            yield
+        finally:
+            for x, original in originals.items():
+                set_recipe(x, original)
 
     def _stop_early(self) -> None:
         """End the attempt just before its first unguardable read, such as `next(iterator)`.
@@ -364,6 +391,10 @@ class TraceAttempt:
             vars(part).clear()
         self.proxy_context.is_tracing = False  # a proxy that has survived still reads this
         self.error = None
+
+
+def _array_in_float64(x: Tensor) -> Array:
+    return array_of(in_float64(x))
 
 
 def _is_flag(guard: Guard) -> bool:

@@ -17,6 +17,7 @@ The other files are tools, to look up when needed:
 
 - `dtypes.py`, `device.py`, `gpu.py`: element types, devices, and CuPy.
 - `arrays.py`, `sums.py`: helpers on raw arrays, and accurate long sums.
+- `recipes.py`: keeps a Python number from being rounded before it meets a tensor.
 - `slots.py`: access to a tensor's private fields.
 - `errors.py`: the exceptions.
 - `id_maps.py`: dicts keyed by tensor id that survive copying and pickling.

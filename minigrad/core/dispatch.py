@@ -7,6 +7,7 @@ from minigrad.core.device import Array
 from minigrad.core.errors import DeviceError
 from minigrad.core.modes import mode
 from minigrad.core.primitive import Attrs, Primitive
+from minigrad.core.recipes import pass_on_recipes
 from minigrad.core.tensors import Node, Tensor, wrap
 
 
@@ -23,9 +24,13 @@ def apply(primitive: Primitive, /, *inputs: Tensor, **attrs: object) -> Tensor:
     # in terms of other ops, such as a convolution, brings its own `run`. An ordinary op in eager mode has neither.
     handler = mode.interpreter or primitive.run
     if handler is not None:
-        return handler(primitive, inputs, attrs)
-    data = compute(primitive, device, arrays, attrs)  # calls `primitive.forward`
-    return put_on_tape(primitive, inputs, attrs, data)
+        out = handler(primitive, inputs, attrs)
+    else:
+        data = compute(primitive, device, arrays, attrs)  # calls `primitive.forward`
+        out = put_on_tape(primitive, inputs, attrs, data)
+    if inputs[0]._recipe is not None:  # this keeps `mg.sqrt(2.0)` accurate enough for float64: see `recipes.py`
+        pass_on_recipes(apply, primitive, inputs, attrs, out)
+    return out
 
 
 def put_on_tape(

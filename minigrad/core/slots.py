@@ -141,7 +141,7 @@ def set_values(tensor: Tensor, data: Array, node: Node | None, base: Tensor | No
     A tensor that is computed while `mg.jit` traces a function has no values yet. If it outlives the trace, it gets its
     real values this way.
     """
-    tensor._data, tensor._node, tensor._base = data, node, base
+    tensor._data, tensor._node, tensor._base, tensor._recipe = data, node, base, None
 
 
 def set_memory(tensor: Tensor, data: Array, device: Device) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 from minigrad.core.attached import Attached
 from minigrad.core.device import Array, Device
@@ -37,10 +38,11 @@ class Tensor(Attached):  # `minigrad/methods.py` attaches the methods and operat
     _written_at: int  # the tick of the last in-place write, or 0 if there was none
     _is_result: bool  # whether an op made this tensor, in which case `x += 1` makes a new tensor and does not write
     _is_weak_scalar: bool  # whether it takes on the other operand's dtype, as a Python number does
+    _recipe: Any  # how to compute it in float64, if it comes from Python numbers alone: see `recipes.py`
     _name: str | None  # a parameter's path in its module, such as "0.weight", for error messages
     __slots__ = (
         *("id", "device", "_data", "_requires_grad", "_node", "_base"),
-        *("_written_at", "_is_result", "_is_weak_scalar", "_name", "__weakref__"),
+        *("_written_at", "_is_result", "_is_weak_scalar", "_recipe", "_name", "__weakref__"),
     )
 
     @property
@@ -83,7 +85,7 @@ def wrap(data: Array, device: Device, node: Node | None = None, blank: Tensor | 
     tensor.id = tick()
     tensor._data, tensor.device = data, device
     tensor._node, tensor._requires_grad = node, node is not None
-    tensor._base = tensor._name = None
+    tensor._base = tensor._name = tensor._recipe = None
     tensor._is_result, tensor._is_weak_scalar = True, False
     tensor._written_at = 0
     return tensor

@@ -22,7 +22,7 @@ from minigrad.distributions.parameters import PROBABILITY, Range, broadcast_if_n
 from minigrad.ops.axes import ShapeLike, as_shape
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.logic import where
-from minigrad.ops.operands import TensorLike, as_tensor, common_dtype
+from minigrad.ops.operands import TensorLike, as_tensor, common_dtype, in_common_dtype
 from minigrad.ops.views import broadcasts_to
 
 D = TypeVar("D", bound="Distribution")
@@ -141,9 +141,8 @@ class Distribution:
 
     def entropy(self) -> Tensor:
         """Return the entropy of each distribution, in nats. It is the mean of `-log_prob(x)` over draws `x`."""
-        dtype = self._dtype
-        working_dtype = float64 if self._needs_doubles else dtype
-        return as_tensor(self._converted(working_dtype, self._device)._entropy(), dtype)
+        working_dtype = float64 if self._needs_doubles else self._dtype
+        return in_common_dtype(self._converted(working_dtype, self._device)._entropy(), trees.leaves(self))
 
     def perplexity(self) -> Tensor:
         """Return `exp(entropy)`. For `n` equally likely classes, this is `n`."""
@@ -271,15 +270,15 @@ class Distribution:
         `method` is the public method's name, for error messages. With `in_doubles` the formula runs in float64, and its
         result is converted back.
         """
-        dtype = common_dtype([*trees.leaves(self), value], floating=True)
-        device = self._device
-        x = as_tensor(value, float64 if in_doubles else dtype, device)
+        operands = [*trees.leaves(self), value]
+        x = as_tensor(value, float64 if in_doubles else common_dtype(operands, floating=True), self._device)
         if x.shape[x.ndim - self._event_ndim :] != self.event_shape:
             raise ShapeError(
                 f"{self._name}.{method} got shape {x.shape}, which must end in the event_shape {self.event_shape}."
             )
         broadcast_shapes(f"{self._name}.{method}, for a value and a draw,", x.shape, self._shape)
-        return as_tensor(formula(self._converted(x.dtype, x.device), x), dtype)
+        result = formula(self._converted(x.dtype, x.device), x)
+        return in_common_dtype(result, operands) if in_doubles else as_tensor(result, x.dtype)
 
     def _unchecked(self: D) -> D:
         """Return a copy with validation turned off, in any distributions that it contains as well."""

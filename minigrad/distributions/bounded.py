@@ -22,7 +22,7 @@ from minigrad.ops.elementwise import chain
 from minigrad.ops.failures import tolerant_chain
 from minigrad.ops.joining import stack
 from minigrad.ops.logic import where
-from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.operands import TensorLike, as_tensor, in_common_dtype
 from minigrad.ops.special import digamma, lgamma
 from minigrad.random.gammas import dirichlet_draws
 from minigrad.random.stirling import LARGE, gamma_entropy, log_gamma_term
@@ -148,7 +148,7 @@ class Dirichlet(Distribution):
     def variance(self) -> Tensor:
         a = as_tensor(self.concentration, float64)
         total = a.sum(-1, keepdims=True)
-        return as_tensor(a / total * ((total - a) / total) / (total + 1), self._dtype)
+        return in_common_dtype(a / total * ((total - a) / total) / (total + 1), [self.concentration])
 
     def _bounds(self) -> tuple[float, float]:
         return 0, 1

@@ -30,7 +30,7 @@ from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.failures import tolerant_chain
 from minigrad.ops.joining import stack
 from minigrad.ops.logic import where
-from minigrad.ops.operands import as_tensor, common_dtype
+from minigrad.ops.operands import common_dtype, in_common_dtype
 from minigrad.ops.special import digamma, erf, lgamma
 from minigrad.random.stirling import LOG_ROOT_TAU, deviance, digamma_minus_log, gamma_entropy, log_gamma_term
 
@@ -252,4 +252,4 @@ def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
     device = q._device if p._follows_other_devices() else p._device
     working_dtype = float64 if p._needs_doubles or q._needs_doubles else dtype
     divergence = formula(p._converted(working_dtype, device), q._converted(working_dtype, device))
-    return broadcast_if_needed(as_tensor(divergence, dtype), shape)
+    return broadcast_if_needed(in_common_dtype(divergence, trees.leaves((p, q))), shape)

@@ -17,7 +17,7 @@ from minigrad.core import Tensor, mode, no_grad
 from minigrad.ops.checks import check_range
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.failures import nan_where, raise_or_nan
-from minigrad.ops.logic import isnan
+from minigrad.ops.logic import isnan, logical_not
 from minigrad.ops.operands import TensorLike, promote
 from minigrad.ops.views import broadcast_to
 
@@ -71,7 +71,9 @@ def require(result: T, is_valid: Tensor, requirement: str, remedy: str = "") -> 
     """Return the tensors in `result`, which fail where `is_valid` is false. The ValueError states the `requirement`."""
     size = is_valid.size
     return raise_or_nan(
-        result, ~is_valid, lambda count: ValueError(f"{requirement}, but {count} of {size} failed. {remedy}".strip())
+        result,
+        logical_not(is_valid),
+        lambda count: ValueError(f"{requirement}, but {count} of {size} failed. {remedy}".strip()),
     )
 
 

@@ -67,8 +67,9 @@ from minigrad.core import (
     wrap,
 )
 from minigrad.core.arrays import compute, memory_around, receive, root_array, set_at, to_host
-from minigrad.core.dtypes import DType, as_dtype, float64
+from minigrad.core.dtypes import DType, as_dtype, float64, get_default_dtype
 from minigrad.core.errors import PACKAGE_FOLDER, JitError, user_line
+from minigrad.core.recipes import set_recipe
 from minigrad.core.slots import (
     array_of,
     is_mapped,
@@ -247,6 +248,11 @@ class Tracer(Interpreter):
         # No write has really happened, so each tensor gets back the date of its last real one.
         for owner, date in self.written.items():
             mark_written(owner, date=date)
+        # No recipe can be followed once the trace has ended. And it would keep the arguments' proxies alive.
+        for reference in self.tensors:
+            x = reference()
+            if x is not None:
+                set_recipe(x, None)
 
     # Inputs and constants
 
@@ -504,7 +510,7 @@ class Tracer(Interpreter):
                 self.note_custom_op()
             is_tuple, results = self._run_for_shapes(call, inputs)
         else:
-            key = primitive, frozen(call.attrs), *map(type_key, inputs)
+            key = primitive, frozen(call.attrs), get_default_dtype(), *map(type_key, inputs)
             body = _composite_bodies.get(key)
             if body is None:
                 if len(_composite_bodies) > _MOST_COMPOSITE_BODIES:

@@ -435,7 +435,7 @@ class PReLU(Module):
         num_parameters: 1 for a single slope $a$, or the number of channels for a slope for each channel.
         init: The value that each slope starts with.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: any shape if there is one slope, and otherwise `(batch, num_parameters, ...)`.

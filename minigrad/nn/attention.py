@@ -58,7 +58,7 @@ class MultiheadAttention(Module):
         vdim: The number of features of a value. By default it is `embed_dim`.
         batch_first: Whether the inputs and the output have the batch as their first axis, instead of their second.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Query and output: `(queries, batch, embed_dim)`.

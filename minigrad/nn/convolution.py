@@ -106,7 +106,7 @@ class Conv1d(_Conv):
         padding_mode: What the padding holds: `"zeros"`, `"reflect"` (a mirror image of the input), `"replicate"`
             (copies of the edge) or `"circular"` (the values from the opposite end).
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(batch, in_channels, L)`, or the same without the batch axis.
@@ -165,7 +165,7 @@ class Conv2d(_Conv):
         padding_mode: What the padding holds: `"zeros"`, `"reflect"` (a mirror image of the input), `"replicate"`
             (copies of the edge) or `"circular"` (the values from the opposite end).
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(batch, in_channels, height, width)`, or the same without the batch axis.
@@ -250,7 +250,7 @@ class ConvTranspose1d(_ConvTranspose):
         bias: Whether the layer learns a bias $b$.
         dilation: The distance $d$ in the output between the elements of one copy of the kernel.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(batch, in_channels, L)`, or the same without the batch axis.
@@ -310,7 +310,7 @@ class ConvTranspose2d(_ConvTranspose):
         bias: Whether the layer learns a bias $b$.
         dilation: The distance $d$ in the output between the pixels of one copy of the kernel.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(batch, in_channels, height, width)`, or the same without the batch axis.

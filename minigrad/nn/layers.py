@@ -37,7 +37,7 @@ class Linear(Module):
         out_features: The size of the output's last axis.
         bias: Whether the layer learns a bias $b$.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(..., in_features)`.
@@ -271,7 +271,7 @@ class Embedding(Module):
         embedding_dim: The size of each vector.
         padding_idx: The id that pads short sequences, if any. Its row starts as zeros and gets no gradient.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: integers of any shape, `(...)`.

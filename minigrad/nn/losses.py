@@ -6,13 +6,21 @@ A loss's `weight` and `pos_weight` are kept as buffers: they move to a device wi
 from __future__ import annotations
 
 from minigrad.core import Tensor
+from minigrad.core.recipes import recipe_of, set_recipe
 from minigrad.nn import functional as F
 from minigrad.nn.module import Module
 from minigrad.ops.axes import advises_on_dim
-from minigrad.ops.operands import TensorLike
+from minigrad.ops.operands import TensorLike, as_tensor
 
 __all__ = ["BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "GaussianNLLLoss", "HuberLoss", "KLDivLoss", "L1Loss"]
 __all__ += ["MSELoss", "NLLLoss", "SmoothL1Loss"]
+
+
+def _register_weights(loss: Module, name: str, weights: TensorLike | None) -> None:
+    """Keep class weights as a buffer. Python numbers keep their recipe, so that they suit a float64 input too."""
+    loss.register_buffer(name, weights)
+    if weights is not None:
+        set_recipe(getattr(loss, name), recipe_of(as_tensor(weights).detach()))
 
 
 class CrossEntropyLoss(Module):
@@ -72,7 +80,7 @@ class CrossEntropyLoss(Module):
     ) -> None:
         self.ignore_index, self.reduction = ignore_index, reduction
         self.label_smoothing, self.axis = label_smoothing, axis
-        self.register_buffer("weight", weight)
+        _register_weights(self, "weight", weight)
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
         """Return the loss, combined as `reduction` says.
@@ -135,7 +143,7 @@ class NLLLoss(Module):
         axis: int | None = None,
     ) -> None:
         self.ignore_index, self.reduction, self.axis = ignore_index, reduction, axis
-        self.register_buffer("weight", weight)
+        _register_weights(self, "weight", weight)
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
         """Return the loss, combined as `reduction` says.
@@ -178,7 +186,7 @@ class BCELoss(Module):
 
     def __init__(self, weight: TensorLike | None = None, *, reduction: str = "mean") -> None:
         self.reduction = reduction
-        self.register_buffer("weight", weight)
+        _register_weights(self, "weight", weight)
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
         """Return the loss, combined as `reduction` says.
@@ -224,8 +232,8 @@ class BCEWithLogitsLoss(Module):
         self, weight: TensorLike | None = None, *, reduction: str = "mean", pos_weight: TensorLike | None = None
     ) -> None:
         self.reduction = reduction
-        self.register_buffer("weight", weight)
-        self.register_buffer("pos_weight", pos_weight)
+        _register_weights(self, "weight", weight)
+        _register_weights(self, "pos_weight", pos_weight)
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
         """Return the loss, combined as `reduction` says.

@@ -58,7 +58,7 @@ class LayerNorm(_Affine):
         elementwise_affine: Whether the layer learns $\gamma$ and $\beta$.
         bias: Whether the layer learns $\beta$, if `elementwise_affine` is set.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(..., *normalized_shape)`.
@@ -110,7 +110,7 @@ class RMSNorm(_Affine):
             `np.finfo(dtype).eps`.
         elementwise_affine: Whether the layer learns $\gamma$.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(..., *normalized_shape)`.
@@ -163,7 +163,7 @@ class GroupNorm(_Affine):
         eps: A small number $\epsilon$ that is added to the variance, to avoid dividing by 0.
         affine: Whether the layer learns a scale $\gamma$ and a shift $\beta$ for each channel.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(batch, num_channels, ...)`.
@@ -298,7 +298,7 @@ class BatchNorm1d(_BatchNorm):
         track_running_stats: Whether the layer keeps running estimates. Without them, it uses the batch's statistics in
             evaluation too.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(batch, num_features)` or `(batch, num_features, length)`.
@@ -357,7 +357,7 @@ class BatchNorm2d(_BatchNorm):
         track_running_stats: Whether the layer keeps running estimates. Without them, it uses the batch's statistics in
             evaluation too.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(batch, num_features, height, width)`.
@@ -448,7 +448,7 @@ class InstanceNorm1d(_InstanceNorm):
         affine: Whether the layer learns a scale $\gamma$ and a shift $\beta$ for each channel.
         track_running_stats: Whether the layer keeps running estimates for evaluation.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(batch, num_features, length)`, or the same without the batch axis.
@@ -499,7 +499,7 @@ class InstanceNorm2d(_InstanceNorm):
         affine: Whether the layer learns a scale $\gamma$ and a shift $\beta$ for each channel.
         track_running_stats: Whether the layer keeps running estimates for evaluation.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(batch, num_features, height, width)`, or the same without the batch axis.

@@ -318,7 +318,7 @@ class RNNCell(_Elman, _Cell[Tensor]):
         bias: Whether there are biases $b$.
         nonlinearity: The activation $\phi$: `"tanh"` or `"relu"`.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(batch, input_size)`.
@@ -381,7 +381,7 @@ class LSTMCell(_LongShortTerm, _Cell[tuple[Tensor, Tensor]]):
         hidden_size: The number of features in the state.
         bias: Whether there are biases $b$.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(batch, input_size)`.
@@ -432,7 +432,7 @@ class GRUCell(_Gated, _Cell[Tensor]):
         hidden_size: The number of features in the state.
         bias: Whether there are biases $b$.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(batch, input_size)`.
@@ -571,7 +571,7 @@ class RNN(_Elman, _Layers[Tensor]):
         bidirectional (bool): Whether each layer also reads the sequence backwards, with a second set of weights. The
             outputs of the two directions are concatenated.
         device (DeviceLike | None): The device that holds the weights. By default it is the CPU.
-        dtype (DTypeLike | None): The float dtype of the weights. By default it is float32.
+        dtype (DTypeLike | None): The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(steps, batch, input_size)`.
@@ -650,7 +650,7 @@ class LSTM(_LongShortTerm, _Layers[tuple[Tensor, Tensor]]):
         proj_size: The size that $h$ is projected down to, which must be below `hidden_size`. With 0 there is no
             projection, and the size of $h$ is `hidden_size`.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(steps, batch, input_size)`.
@@ -718,7 +718,7 @@ class GRU(_Gated, _Layers[Tensor]):
             of the two directions are concatenated.
         proj_size: It must be 0, since only an `nn.LSTM` has a projection.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input: `(steps, batch, input_size)`.

@@ -103,7 +103,7 @@ class TransformerEncoderLayer(_Layer):
         norm_first: Whether to normalise the input of each block (pre-norm), instead of the sum after it.
         bias: Whether the linear layers, the attention layers and the normalisations have biases.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Input and output: `(length, batch, d_model)`.
@@ -178,7 +178,7 @@ class TransformerDecoderLayer(_Layer):
         norm_first: Whether to normalise the input of each block (pre-norm), instead of the sum after it.
         bias: Whether the linear layers, the attention layers and the normalisations have biases.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Target and output: `(target length, batch, d_model)`.
@@ -430,7 +430,7 @@ class Transformer(Module):
         norm_first: Whether to normalise the input of each block (pre-norm), instead of the sum after it.
         bias: Whether the linear layers, the attention layers and the normalisations have biases.
         device: The device that holds the weights. By default it is the CPU.
-        dtype: The float dtype of the weights. By default it is float32.
+        dtype: The float dtype of the weights. By default it is `mg.get_default_dtype()`.
 
     Shapes:
         - Source: `(source length, batch, d_model)`.

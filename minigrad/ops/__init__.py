@@ -35,5 +35,5 @@ The other files can be read in any order:
     making and arranging  creation, copies, joining, repeats, grids, diagonals
     more indexing         at, putting, taking, dynamic_slices
     other libraries       interop, numpy_callers, as_numpy, array_api, einops_backend
-    support               axes, checks, failures, undo, squared_roots, sorted_order
+    support               axes, checks, failures, undo, unrounding, squared_roots, sorted_order
 """

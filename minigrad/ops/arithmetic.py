@@ -37,7 +37,7 @@ subtract: Binary = binary(
 )
 divide: Binary = binary(
     "divide",
-    "Return `x1 / x2`, element by element. The shapes broadcast, and integers give float32.",
+    "Return `x1 / x2`, element by element. The shapes broadcast, and integers give the default float dtype.",
     "{0} / {1}",
     lambda g, out, a, b: chain(g, 1 / b),
     lambda g, out, a, b: chain(g, -out / b),  # d(a / b)/db = -a / b**2 = -out / b
@@ -94,7 +94,7 @@ def square(x: TensorLike) -> Tensor:
 
 
 def reciprocal(x: TensorLike) -> Tensor:
-    """Return `1 / x`, element by element. Integers give float32."""
+    """Return `1 / x`, element by element. Integers give the default float dtype."""
     return divide(1, x)
 
 

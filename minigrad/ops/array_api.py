@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import CPU, Device, DeviceLike, DType, DTypeLike, Tensor, as_dtype, bool_, float32, int64
+from minigrad.core import CPU, Device, DeviceLike, DType, DTypeLike, Tensor, as_dtype, bool_, int64
 from minigrad.core.device import devices
+from minigrad.core.dtypes import get_default_dtype
 from minigrad.core.errors import DTypeError
 from minigrad.ops import arithmetic, joining, logic, trigonometry, views
 from minigrad.ops.creation import zeros_like
@@ -138,7 +139,7 @@ class NamespaceInfo:
         return tuple(devices())
 
     def default_dtypes(self, *, device: DeviceLike | None = None) -> dict[str, DType | None]:
-        return {"real floating": float32, "complex floating": None, "integral": int64, "indexing": int64}
+        return {"real floating": get_default_dtype(), "complex floating": None, "integral": int64, "indexing": int64}
 
     def dtypes(
         self, *, device: DeviceLike | None = None, kind: DType | str | tuple[DType | str, ...] | None = None

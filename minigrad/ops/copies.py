@@ -15,11 +15,14 @@ from minigrad.core import (
     apply,
     as_dtype,
     define,
+    float64,
     per_input,
     run_on,
 )
 from minigrad.core.arrays import convert, receive
+from minigrad.core.recipes import set_recipe
 from minigrad.ops import families
+from minigrad.ops.unrounding import in_float64
 
 # A copy whose option `dtype` is the result's dtype. Its derivative converts the gradient `g` back to the input's dtype.
 COPY: Primitive = define(
@@ -52,13 +55,17 @@ def astype(x: Tensor, dtype: DTypeLike, *, copy: bool = True, device: DeviceLike
 
     With `copy=False`, `x` itself is returned if it already has that dtype and is on that device.
     """
-    out = apply(COPY, x, dtype=as_dtype(dtype)) if copy else cast(x, as_dtype(dtype))
+    dtype = as_dtype(dtype)
+    # The user asks for this very dtype, so a copy in float32 keeps no recipe for float64.
+    out = set_recipe(apply(COPY, x, dtype=dtype), None) if copy and x.dtype == dtype else cast(x, dtype)
     return out if device is None else to(out, device)
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
     """Return `x` in `dtype`. No copy is made if `x` has that dtype already."""
-    return x if x.dtype == dtype else apply(COPY, x, dtype=dtype)
+    if x.dtype == dtype:
+        return x
+    return in_float64(x) if dtype is float64 else apply(COPY, x, dtype=dtype)
 
 
 def to(x: Tensor, device: DeviceLike) -> Tensor:

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, as_dtype, float32, mode
+from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, as_dtype, mode
+from minigrad.core.dtypes import get_default_dtype
 from minigrad.core.errors import TapeError
+from minigrad.core.recipes import set_recipe
 from minigrad.core.slots import set_result
 from minigrad.ops import copies
 from minigrad.ops.axes import ShapeLike
-from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.operands import TensorLike, as_tensor, from_data, holds_tensors
 from minigrad.ops.views import broadcast_to
 
 __all__ = ["arange", "eye", "from_dlpack", "full", "full_like", "linspace", "ones", "ones_like", "tensor"]
@@ -27,8 +29,8 @@ def tensor(
 
     Args:
         data: A number, a nested list of numbers, a NumPy array or a tensor.
-        dtype: The type of the elements. By default, Python floats give float32, Python ints give int64, and an array
-            or a tensor keeps its dtype.
+        dtype: The type of the elements. By default, Python floats give `mg.get_default_dtype()`, Python ints give
+            int64, and an array or a tensor keeps its dtype.
         device: Where the tensor is stored, such as "cpu" or "cuda". By default it is where `data` is.
         requires_grad: Whether `backward` should compute a gradient for this tensor.
 
@@ -55,6 +57,8 @@ def asarray(
     if copy is False:
         raise ValueError("Only a tensor of the right dtype and device needs no copy. Leave out copy=False.")
     out = copies.copy(out) if out is obj else out
+    if dtype is not None or not holds_tensors(obj):
+        set_recipe(out, None)  # the user has asked for these very values, as with `mg.tensor`
     # `x += y` writes in place only if `x` is not marked as the result of an op (see `writes.augmented`). So the copy
     # gets that mark only if it needs a gradient.
     return set_result(out, out.requires_grad)
@@ -96,29 +100,30 @@ def full(
     """Return a tensor of `shape` filled with `fill_value`. By default it has the dtype that `mg.tensor` would give."""
     if mode.grad and isinstance(fill_value, Tensor) and fill_value.requires_grad:
         raise TapeError("full would lose the gradient of its fill value.", "Use mg.broadcast_to(value, shape).")
-    value = as_tensor(fill_value, None if dtype is None else as_dtype(dtype), Device(device) if device else None)
+    convert = as_tensor if isinstance(fill_value, Tensor) else from_data
+    value = convert(fill_value, None if dtype is None else as_dtype(dtype), Device(device) if device else None)
     return Tensor(broadcast_to(value, shape), device=device, requires_grad=requires_grad)
 
 
-def _dtype_or_float32(dtype: DTypeLike | None) -> DTypeLike:
-    """Return `dtype`, or float32 if it is None. An int here means that the user wrote `zeros(2, 3)`, as in PyTorch."""
+def _dtype_or_default(dtype: DTypeLike | None) -> DTypeLike:
+    """Return `dtype`, or the default if it is None. An int means that the user wrote `zeros(2, 3)`, as in PyTorch."""
     if isinstance(dtype, int):
         raise TypeError("The shape is one argument, as in NumPy: write zeros((2, 3)), not zeros(2, 3).")
-    return float32 if dtype is None else dtype
+    return get_default_dtype() if dtype is None else dtype
 
 
 def zeros(
     shape: ShapeLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool = False
 ) -> Tensor:
-    """Return a tensor of zeros, in float32 by default. The shape is one argument, as in `mg.zeros((2, 3))`."""
-    return full(shape, 0, _dtype_or_float32(dtype), device, requires_grad)
+    """Return a tensor of zeros in the default dtype. The shape is one argument, as in `mg.zeros((2, 3))`."""
+    return full(shape, 0, _dtype_or_default(dtype), device, requires_grad)
 
 
 def ones(
     shape: ShapeLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool = False
 ) -> Tensor:
-    """Return a tensor of ones, in float32 by default. The shape is one argument, as in `mg.ones((2, 3))`."""
-    return full(shape, 1, _dtype_or_float32(dtype), device, requires_grad)
+    """Return a tensor of ones in the default dtype. The shape is one argument, as in `mg.ones((2, 3))`."""
+    return full(shape, 1, _dtype_or_default(dtype), device, requires_grad)
 
 
 def full_like(
@@ -171,7 +176,7 @@ def arange(
 ) -> Tensor:
     """Return the values from `start` up to but not including `stop`, `step` apart. `arange(n)` counts from 0 to n - 1.
 
-    By default the dtype is int64 if the arguments are all integers, and otherwise float32.
+    By default the dtype is int64 if the arguments are all integers, and otherwise `mg.get_default_dtype()`.
 
     Examples:
         >>> mg.arange(1, 7, 2)
@@ -182,7 +187,7 @@ def arange(
     values = np.arange(0, start, step) if stop is None else np.arange(start, stop, step)
     if values.dtype.kind == "i":
         values = values.astype("int64", copy=False)  # in a browser, NumPy gives int32
-    return Tensor(values, _dtype_or_float32(dtype) if values.dtype.kind == "f" else dtype, device, requires_grad)
+    return Tensor(values, _dtype_or_default(dtype) if values.dtype.kind == "f" else dtype, device, requires_grad)
 
 
 def linspace(
@@ -200,7 +205,7 @@ def linspace(
         >>> mg.linspace(0, 1, 3)
         tensor([0. , 0.5, 1. ])
     """
-    values = np.linspace(np.asarray(start), np.asarray(stop), num, endpoint, dtype=as_dtype(_dtype_or_float32(dtype)))
+    values = np.linspace(np.asarray(start), np.asarray(stop), num, endpoint, dtype=as_dtype(_dtype_or_default(dtype)))
     return Tensor(values, None, device, requires_grad)
 
 
@@ -216,7 +221,7 @@ def eye(
 
     `M` defaults to `N`. `k` chooses the diagonal: 0 is the main one, 1 is just above it, and -1 is just below it.
     """
-    return Tensor(np.eye(N, M, k, dtype=bool), _dtype_or_float32(dtype), device, requires_grad)
+    return Tensor(np.eye(N, M, k, dtype=bool), _dtype_or_default(dtype), device, requires_grad)
 
 
 def from_dlpack(x: object, /, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:

@@ -45,6 +45,7 @@ from minigrad.core import (
 )
 from minigrad.core.arrays import MANY_ELEMENTS, add_at, compute, fill, row_numbers, set_at
 from minigrad.core.errors import ShapeError
+from minigrad.core.recipes import recipe_of
 from minigrad.core.slots import array_of
 from minigrad.ops import families
 from minigrad.ops.axes import SliceKey, along, one_axis
@@ -214,7 +215,7 @@ def stacked(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     join_attrs = _cached_join_attrs if len(parts) <= _MOST_PARTS_TO_CACHE else _join_attrs
     attrs = join_attrs("stack", axis, True, *shapes)
     # This fast path, for NumPy arrays in eager mode, skips `apply`, which is most of the cost when the parts are tiny.
-    if not axis and len(arrays) == len(parts) and mode.interpreter is None:
+    if not axis and len(arrays) == len(parts) and mode.interpreter is None and not recipe_of(parts[0]):
         return put_on_tape(JOIN, tuple(parts), attrs, np.array(arrays, order="C"))
     return apply(JOIN, *parts, **attrs)
 

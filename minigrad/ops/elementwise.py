@@ -36,7 +36,7 @@ from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.core.slots import set_weak_scalar, share_float_dtype
 from minigrad.ops import families
 from minigrad.ops.copies import COPY
-from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, promote
+from minigrad.ops.operands import TensorLike, all_scalars, as_tensor_like, common_dtype, promote
 from minigrad.porting.hooks import F
 
 # The types of the public functions that `unary` and `binary` return.
@@ -144,9 +144,9 @@ def run_pair(primitive: Primitive, a: Any, b: Any, floating: bool = False, bools
     """
     if not share_float_dtype((a, b)):
         if type(a) in (float, int) and share_float_dtype((b,)):
-            return apply(primitive, as_tensor(a, b.dtype, b.device), b)
+            return apply(primitive, as_tensor_like(b, a), b)
         if type(b) in (float, int) and share_float_dtype((a,)):
-            return apply(primitive, a, as_tensor(b, a.dtype, a.device))
+            return apply(primitive, a, as_tensor_like(a, b))
         if not bools:
             refuse_bools(primitive.name, a, b)
         return run(primitive, a, b, floating=floating)

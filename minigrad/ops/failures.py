@@ -17,6 +17,7 @@ from minigrad.core import Tensor, mode, trees
 from minigrad.ops.checks import check_range
 from minigrad.ops.elementwise import chain
 from minigrad.ops.logic import isnan, where
+from minigrad.ops.operands import as_tensor
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ def nan_where(has_failed: Tensor, x: Tensor) -> Tensor:
     a loss that leaves the failures out with `mg.where` has the right gradient for what the examples share.
     """
     has_failed = has_failed.reshape(has_failed.shape + (1,) * (x.ndim - has_failed.ndim))
-    return x * where(has_failed, math.nan, 1).astype(x.dtype)
+    return x * where(has_failed, as_tensor(math.nan, x.dtype, x.device), 1)
 
 
 def tolerant_chain(a: Tensor, b: Tensor) -> Tensor:

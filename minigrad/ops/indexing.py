@@ -31,6 +31,7 @@ from numpy import ndarray
 
 from minigrad.core import Tensor, apply, bool_, current, int64, mode, put_on_tape
 from minigrad.core.errors import DeviceError, ShapeError
+from minigrad.core.recipes import recipe_of
 from minigrad.core.slots import array_of, is_weak_scalar
 from minigrad.ops.axes import Index, SliceKey
 from minigrad.ops.checks import check_range
@@ -95,7 +96,7 @@ def getitem(x: Tensor, key: Index) -> Tensor:
     is_one_int = type(key) is int and shape and -shape[0] <= key < shape[0]
     simple = (key, ...) if is_one_int else _simple_key(shape, key)
     if simple:
-        if mode.interpreter is not None or type(array) is not ndarray:
+        if mode.interpreter is not None or type(array) is not ndarray or recipe_of(x):
             view = apply(SLICE, x, key=simple)
             return view if view.ndim else copy(view)
         # In eager mode on the CPU, skip `apply` too, which would add a third to the cost of reading one element.

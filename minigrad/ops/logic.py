@@ -12,11 +12,12 @@ from typing import overload
 
 import numpy as np
 
-from minigrad.core import Primitive, Tensor, bool_, float64, int64, refuse_while_tracing
+from minigrad.core import Primitive, Tensor, apply, bool_, float64, int64, refuse_while_tracing
 from minigrad.core.errors import DTypeError, ShapeError
+from minigrad.core.recipes import pass_on_recipes, recipe_of
 from minigrad.core.slots import is_mapped, is_weak_scalar
 from minigrad.ops.elementwise import elementwise, run, run_promoted
-from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, device_of, promote
+from minigrad.ops.operands import TensorLike, all_scalars, as_tensor, common_dtype, device_of, from_data, promote
 
 __all__ = ["bitwise_and", "bitwise_or", "bitwise_xor", "equal", "greater", "greater_equal", "invert"]
 __all__ += ["isfinite", "isinf", "isnan", "less", "less_equal", "nonzero", "not_equal", "where"]
@@ -49,7 +50,7 @@ def comparable(*operands: TensorLike) -> list[Tensor]:
         wide_for_unsigned = dtype if dtype.itemsize == 8 else int64  # int64 holds every unsigned dtype but uint64
         dtype = {"f": float64, "i": int64, "u": wide_for_unsigned, "b": bool_}[dtype.kind]
     device = device_of(operands)
-    return [as_tensor(x, dtype, device) for x in operands]
+    return [(from_data if type(x) in (float, int) else as_tensor)(x, dtype, device) for x in operands]
 
 
 def _compare(primitive: Primitive, *operands: TensorLike) -> Tensor:
@@ -226,4 +227,7 @@ def where(
     dtype = common_dtype(operands if all_scalars(operands) else (x, y, np.False_))
     device = device_of(operands)
     inputs = [as_tensor(condition, bool_, device), as_tensor(x, dtype, device), as_tensor(y, dtype, device)]
-    return run_promoted(WHERE, operands, inputs, {})
+    out = run_promoted(WHERE, operands, inputs, {})
+    if recipe_of(inputs[1]):  # `apply` looks for a recipe only on the first input, which here holds bools
+        pass_on_recipes(apply, WHERE, inputs, {}, out)
+    return out

@@ -16,6 +16,12 @@ runs in 64 bits, and gives another weak scalar:
 >>> rate = 1 - scalar(0.1)
 >>> rate.dtype, (rate * mg.ones(2)).dtype
 (dtype('float64'), dtype('float32'))
+
+If no operand has a float dtype of its own, the result has the default dtype. In float32 it then keeps a *recipe*, by
+which it is computed again if it meets a float64 tensor. See `core/recipes.py`.
+
+>>> (mg.sqrt(2.0) * mg.ones((), "float64")).item()
+1.4142135623730951
 """
 
 from __future__ import annotations
@@ -26,11 +32,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from minigrad.core import CPU, QUIET, Device, Tensor, current, gpu, mode, refuse_while_tracing, wrap
-from minigrad.core.dtypes import DType, as_dtype, float32, float64, int64
+from minigrad.core.dtypes import DType, as_dtype, float32, float64, get_default_dtype, int64
 from minigrad.core.errors import DTypeError, ShapeError
-from minigrad.core.slots import is_weak_scalar, set_weak_scalar
+from minigrad.core.recipes import Recipe, recipe_of, set_recipe
+from minigrad.core.slots import array_of, is_weak_scalar, set_weak_scalar
 from minigrad.ops import copies
 from minigrad.ops.data_movement import stacked
+from minigrad.ops.unrounding import in_float64, rounded
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -72,12 +80,37 @@ def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | No
     """Return `value` as a tensor of `dtype`, or of its own dtype if none is given.
 
     A tensor that has the right dtype is returned as it is, and stays on its device unless it is a weak scalar.
-    Any other value is copied onto `device`.
+    Any other value is copied onto `device`. If Python numbers, a weak scalar or a tensor of integers become float32,
+    the result has a recipe.
     """
     if isinstance(value, Tensor):
-        if device is not None and is_weak_scalar(value):
+        acts_as_number = is_weak_scalar(value)
+        if device is not None and acts_as_number:
             value = copies.to(value, device)
-        return value if dtype is None or dtype is value.dtype else copies.cast(value, dtype)
+        if dtype is None or dtype is value.dtype:
+            return value
+        out = copies.cast(value, dtype)
+        if dtype is float32 and (acts_as_number or value.dtype.kind != "f"):
+            set_recipe(out, Recipe(in_float64, (value,), value.size))
+        return out
+    out = from_data(value, dtype, device)
+    if type(value) is np.ndarray or array_of(out).dtype is not float32:
+        return out
+    if type(value) in (float, int, np.float64) or (isinstance(value, Proxy) and value.is_number):
+        return set_recipe(out, Recipe(from_data, (value, float64, out.device)))
+    if _lacks_a_dtype(value):  # a list is copied, since it may be changed later
+        return set_recipe(out, Recipe(from_data, (np.array(value, float64), float64, out.device), out.size))
+    return out
+
+
+def as_tensor_like(x: Tensor, value: TensorLike) -> Tensor:
+    """Return `value` with the dtype and device of `x`, for an op on both. A number gets a recipe if `x` has one."""
+    is_plain = type(value) in (float, int) and recipe_of(x) is None
+    return (from_data if is_plain else as_tensor)(value, x.dtype, x.device)
+
+
+def from_data(value: Any, dtype: DType | None = None, device: Device | None = None) -> Tensor:
+    """Do what `as_tensor` does, for a value that is not a tensor. It takes less time, since it writes no recipe."""
     if isinstance(value, Proxy):
         dtype = dtype or as_dtype(_own_dtype(value))
         return copies.to(value.in_dtype(dtype), device or CPU)
@@ -91,11 +124,10 @@ def as_tensor(value: TensorLike, dtype: DType | None = None, device: Device | No
         and device is CPU
         and mode.interpreter is None
     ):
-        return wrap(QUIET.copy().run(np.array, float(value), dtype), device)  # type: ignore[arg-type]
-    if _holds_tensors(value):
-        rows: Any = value
-        dtype, device = dtype or common_dtype(rows), device or device_of(rows)
-        return stacked([as_tensor(row, dtype, device) for row in rows])
+        return wrap(QUIET.copy().run(np.array, float(value), dtype), device)
+    if holds_tensors(value):
+        dtype, device = dtype or common_dtype(value), device or device_of(value)
+        return stacked([as_tensor(row, dtype, device) for row in value])
 
     if hasattr(value, "__cuda_array_interface__"):
         return _from_gpu(value, dtype, device)
@@ -121,12 +153,12 @@ def _from_gpu(value: object, dtype: DType | None, device: Device | None) -> Tens
     return copies.to(copies.astype(source, dtype or array.dtype), device or source.device)
 
 
-def _holds_tensors(value: object) -> bool:
+def holds_tensors(value: object) -> bool:
     """Return whether `value` is a list or a tuple that contains a tensor or a proxy, at any depth."""
     if not isinstance(value, (list, tuple)):
         return False
     types = set(map(type, value))
-    nested = not types.isdisjoint((list, tuple)) and any(map(_holds_tensors, value))
+    nested = not types.isdisjoint((list, tuple)) and any(map(holds_tensors, value))
     return nested or any(issubclass(kind, (Tensor, Proxy)) for kind in types)
 
 
@@ -168,13 +200,15 @@ def _is_python_data(value: object) -> bool:
 
 
 def _own_dtype(value: Any, array: np.ndarray | None = None) -> DType:
-    """Return the dtype of `value` before promotion. Python floats count as float32, and Python ints as int64.
+    """Return the dtype of `value` before promotion. Python floats have the default dtype, and Python ints are int64.
 
     A caller that has already converted `value` to an array can pass that `array`, to save a second conversion.
     """
     if isinstance(value, Tensor):
         return value.dtype
-    if array is None and _holds_tensors(value):
+    if type(value) is float:
+        return get_default_dtype()
+    if array is None and holds_tensors(value):
         return common_dtype(value)
     if isinstance(value, Proxy):
         dtype = value.tensor.dtype
@@ -184,15 +218,15 @@ def _own_dtype(value: Any, array: np.ndarray | None = None) -> DType:
         dtype = (_host_array(value) if array is None else array).dtype
     if dtype is not int64 and dtype == np.int_ and _is_python_data(value):
         return int64  # in a browser, NumPy reads Python's ints as int32
-    return float32 if dtype.kind == "f" and _is_python_data(value) else dtype
+    return get_default_dtype() if dtype.kind == "f" and _is_python_data(value) else dtype
 
 
 def common_dtype(operands: Sequence[TensorLike], floating: bool = False) -> DType:
     """Return the dtype in which an op on `operands` computes. With `floating`, it is always a float dtype.
 
     1. If there are float tensors, other than weak scalars, it is the widest of their dtypes.
-    2. Otherwise, if some operand is a float or `floating` is set, it is float32. It is float64 instead if an operand is
-       a float64 array, or if the operands are just weak scalars and Python numbers.
+    2. Otherwise, if some operand is a float or `floating` is set, it is the default dtype. It is float64 if an
+       operand is a float64 array, or if the operands are just weak scalars and Python numbers.
     3. Integers and bools are promoted as in NumPy. Python ints and weak int64 scalars have no say, except that they
        turn bools into int64.
     """
@@ -200,12 +234,21 @@ def common_dtype(operands: Sequence[TensorLike], floating: bool = False) -> DTyp
     if floats:
         return float64 if float64 in floats else float32
     dtypes = [_own_dtype(x) for x in operands]
-    floats = [d for d, x in zip(dtypes, operands) if d.kind == "f" and not isinstance(x, Tensor)]
     if floating or any(d.kind == "f" for d in dtypes):
-        return float64 if float64 in floats or all_scalars(operands) else float32
+        floats = [d for d, x in zip(dtypes, operands) if d.kind == "f" and not _lacks_a_dtype(x)]
+        if float64 in floats or all_scalars(operands):
+            return float64
+        return float32 if floats else get_default_dtype()
     strong = [d for d, x in zip(dtypes, operands) if not (type(x) is int or (d == int64 and _acts_as_number(x)))]
     dtype = np.result_type(*strong) if strong else int64
     return int64 if dtype.kind == "b" and len(strong) < len(dtypes) else as_dtype(dtype)
+
+
+def _lacks_a_dtype(value: object) -> bool:
+    """Return whether `value` is a weak scalar, or is made of Python numbers."""
+    if isinstance(value, Tensor):
+        return is_weak_scalar(value)
+    return type(value) in (float, int) or (_is_python_data(value) and not holds_tensors(value))
 
 
 def _acts_as_number(value: object) -> bool:
@@ -249,9 +292,9 @@ def promote(*operands: TensorLike, floating: bool = False) -> Sequence[Tensor]:
     last: Any = operands[-1]
     if len(operands) <= 2:  # the usual cases come first, for speed
         if _decides_dtype(first, last):
-            return (first,) if len(operands) == 1 else (first, as_tensor(last, first.dtype, first.device))
+            return (first,) if len(operands) == 1 else (first, as_tensor_like(first, last))
         if _decides_dtype(last, first):
-            return as_tensor(first, last.dtype, last.device), last
+            return as_tensor_like(last, first), last
     dtype, device = common_dtype(operands, floating), device_of(operands)
     return [as_tensor(x, dtype, device) for x in operands]
 
@@ -271,6 +314,21 @@ def _decides_dtype(x: object, other: object) -> bool:
     if is_weak_scalar(x):
         return is_weak_scalar(other) and dtype is float64 and other.device is x.device
     return is_weak_scalar(other) or other.dtype is dtype
+
+
+def in_common_dtype(result: Tensor, operands: Sequence[TensorLike]) -> Tensor:
+    """Return `result` in the dtype of an op on `operands`. This is for a formula that has had to work in float64."""
+    dtype = common_dtype(operands, floating=True)
+    if dtype is not result.dtype and all(map(_is_unrounded, operands)):
+        return rounded(result)
+    return copies.cast(result, dtype)
+
+
+def _is_unrounded(value: TensorLike) -> bool:
+    """Return whether nothing of `value` has been lost to float32."""
+    if isinstance(value, Tensor):
+        return value.dtype is not float32 or recipe_of(value) is not None
+    return _lacks_a_dtype(value)
 
 
 def scalar(value: TensorLike, dtype: DType = float64) -> Tensor:

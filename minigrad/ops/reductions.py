@@ -161,7 +161,7 @@ def _count(name: str, a: Tensor, axis: Axes) -> int:
 def mean(a: TensorLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
     """Return the mean over `axis`, or of all the elements. The arguments are as for `mg.sum`.
 
-    Bools and integers give float32, so the mean of a mask is the fraction of its elements that are true.
+    Bools and integers give the default float dtype, so the mean of a mask is the fraction of it that is true.
     """
     a = as_tensor(a)
     count = _count("mean", a, axis)

@@ -27,6 +27,7 @@ from dataclasses import replace
 import numpy as np
 
 from minigrad.core import PRIMITIVES, Node, Tensor, apply, current
+from minigrad.core.recipes import pass_on_recipes
 from minigrad.core.slots import array_of, is_weak_scalar, node_of, set_weak_scalar, unmapped, written_at
 from minigrad.ops import families
 from minigrad.ops.copies import cast
@@ -81,7 +82,9 @@ def exact_at_zero(product: Tensor) -> Tensor:
     ordinary = apply(node.primitive, where(is_zero, 0, a), where(is_zero, 0, b))
     # EXACT_SQUARE promises that `exact` is chosen wherever the root is zero, which is untrue if any constants differ.
     choice = WHERE if constants else EXACT_SQUARE
-    chosen = apply(choice, is_zero, cast(exact, product.dtype), cast(ordinary, product.dtype))
+    inputs = is_zero, cast(exact, product.dtype), cast(ordinary, product.dtype)
+    chosen = apply(choice, *inputs)
+    pass_on_recipes(apply, choice, inputs, {}, chosen)  # as in `where`
     return set_weak_scalar(chosen, is_weak_scalar(product))
 
 

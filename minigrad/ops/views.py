@@ -16,6 +16,7 @@ import numpy as np
 from minigrad.core import Array, ArrayModule, Primitive, Tensor, apply, define, per_input, refuse_while_tracing
 from minigrad.core.arrays import MANY_ELEMENTS, address, clone
 from minigrad.core.errors import ShapeError, warn
+from minigrad.core.recipes import set_recipe
 from minigrad.core.slots import array_of, is_weak_scalar, set_weak_scalar, unmapped
 from minigrad.ops import families
 from minigrad.ops.axes import Axes, ShapeLike, advises_on_dim, as_shape, integers, one_axis, some_axes
@@ -85,8 +86,9 @@ def alias(x: Tensor) -> Tensor:
     """Return a new tensor that shares the memory of `x`, but has its own id and its own node on the tape.
 
     The alias is the result of an op, so `+=` on it makes a new tensor rather than writing to `x` (see `writes.py`).
+    It has no recipe, since that would lead around its node (see `core/recipes.py`).
     """
-    return apply(RESHAPE, x, shape=x.shape)
+    return set_recipe(apply(RESHAPE, x, shape=x.shape), None)
 
 
 def alias_keeping_weak_scalar(x: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ def normal(
         shape: The shape of the result. The parameters must broadcast to it.
         mean: The mean.
         std: The standard deviation, which must not be negative.
-        dtype: A floating-point dtype. The default is float32.
+        dtype: A floating-point dtype. The default is `mg.get_default_dtype()`.
         device: The device of the result. The default is that of the parameters, or the CPU if they are not tensors.
         requires_grad: Whether the result is a leaf that needs a gradient.
 
@@ -86,7 +86,7 @@ def uniform(
         shape: The shape of the result. The parameters must broadcast to it.
         low: The lower end, which can be drawn.
         high: The upper end, at least `low`. It is never drawn, unless it equals `low`.
-        dtype: A floating-point dtype. The default is float32.
+        dtype: A floating-point dtype. The default is `mg.get_default_dtype()`.
         device: The device of the result. The default is that of the parameters, or the CPU if they are not tensors.
         requires_grad: Whether the result is a leaf that needs a gradient.
 
@@ -126,7 +126,7 @@ def gamma(
         a: The concentration $a$, above 0, which is also known as the shape parameter.
         shape: The shape of the result. The default is the shape that the parameters broadcast to.
         scale: The scale $\theta$, above 0.
-        dtype: A floating-point dtype. The default is float32.
+        dtype: A floating-point dtype. The default is `mg.get_default_dtype()`.
         device: The device of the result. The default is that of the parameters, or the CPU if they are not tensors.
         requires_grad: Whether the result is a leaf that needs a gradient.
 
@@ -166,7 +166,7 @@ def beta(
         a: The concentration $a$, above 0, which pulls the draws towards 1.
         b: The concentration $b$, above 0, which pulls the draws towards 0.
         shape: The shape of the result. The default is the shape that the parameters broadcast to.
-        dtype: A floating-point dtype. The default is float32.
+        dtype: A floating-point dtype. The default is `mg.get_default_dtype()`.
         device: The device of the result. The default is that of the parameters, or the CPU if they are not tensors.
         requires_grad: Whether the result is a leaf that needs a gradient.
 

@@ -15,7 +15,7 @@ import operator
 import numpy as np
 
 from minigrad.core import Device, DeviceLike, Tensor, no_grad
-from minigrad.core.dtypes import DType, DTypeLike, as_dtype, float32, float64, int64
+from minigrad.core.dtypes import DType, DTypeLike, as_dtype, float64, get_default_dtype, int64
 from minigrad.core.errors import ShapeError
 from minigrad.ops import reductions, views
 from minigrad.ops.axes import ShapeLike, advises_on_dim, as_shape, one_axis
@@ -112,7 +112,7 @@ def bernoulli(
     Args:
         p: The probability of a 1, from 0 to 1.
         shape: The shape of the result, to which `p` must broadcast. The default is the shape of `p`.
-        dtype: The dtype of the result. The default is float32.
+        dtype: The dtype of the result. The default is `mg.get_default_dtype()`.
         device: The device of the result. The default is that of the parameters, or the CPU if they are not tensors.
         requires_grad: Whether the result is a leaf that needs a gradient, for which `dtype` must be a float.
 
@@ -121,7 +121,7 @@ def bernoulli(
         tensor([0., 1., 1.])
     """
     device = Device(device or device_of([p]))
-    dtype = float32 if dtype is None else as_dtype(dtype)
+    dtype = get_default_dtype() if dtype is None else as_dtype(dtype)
     shape = as_tensor(p).shape if shape is None else as_shape(shape)
     with nan_only_in(dtype):
         p = checked_parameter("p", p, shape, device, 0, 1, "between 0 and 1")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from minigrad.core import Device, Tensor, mode, using
-from minigrad.core.dtypes import DType, DTypeLike, as_dtype, float32, float64
+from minigrad.core.dtypes import DType, DTypeLike, as_dtype, float64, get_default_dtype
 from minigrad.core.errors import DTypeError, ShapeError
 from minigrad.ops import views
 from minigrad.ops.axes import ShapeLike, as_shape
@@ -25,8 +25,8 @@ def shape_for(name: str, shape: ShapeLike | None, *parameters: TensorLike) -> tu
 
 
 def float_dtype(dtype: DTypeLike | None) -> DType:
-    """Return the dtype of a continuous draw, which must be a float and defaults to float32."""
-    dtype = float32 if dtype is None else as_dtype(dtype)
+    """Return the dtype of a continuous draw, which must be a float."""
+    dtype = get_default_dtype() if dtype is None else as_dtype(dtype)
     if dtype.kind != "f":
         raise DTypeError(f"This draw gives floats, not {dtype}.", "For whole numbers, use mg.random.integers.")
     return dtype
