@@ -35,7 +35,7 @@ from minigrad.core.slots import (
 )
 from minigrad.ops import copies, views
 from minigrad.ops.creation import zeros_like
-from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.operands import TensorLike, as_tensor, from_data
 
 
 def cotangents(
@@ -174,7 +174,7 @@ def _checked_seed(root: Tensor, seed: TensorLike | None) -> Tensor:
                 f"backward() needs a scalar, but this tensor has shape {root.shape}.",
                 "Reduce it with .sum() or .mean(), or pass a seed of that shape.",
             )
-        one = as_tensor(1, root.dtype, root.device)
+        one = from_data(1, root.dtype, root.device)
         return views.reshape(one, root.shape) if root.ndim else one
     grad = as_tensor(seed, root.dtype, root.device)
     if grad.shape != root.shape:

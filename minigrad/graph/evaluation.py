@@ -26,7 +26,8 @@ def evaluate(graph: Graph, inputs: Sequence[Tensor], known: Mapping[Var, Tensor]
     on the tape, but later ops read the saved values in place of their results.
     """
     values = {var: as_tensor(data, var.dtype, var.device) for var, data in graph.constants.items()}
-    values.update(zip(graph.inputs, inputs, strict=True))
+    for var, x in zip(graph.inputs, inputs, strict=True):
+        values[var] = as_tensor(x, var.dtype)  # a weak scalar may stand for a float32 number
     # Under `mg.jit`, each op keeps the layer and the line that it first came from: see `capture/origins.py`.
     coming_from = getattr(current(), "coming_from", nullcontext)
     for call in graph.calls:

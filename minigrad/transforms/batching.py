@@ -25,6 +25,7 @@ from minigrad.autodiff.models import ModuleBase
 from minigrad.autodiff.multiple_outputs import put_all_on_tape
 from minigrad.core import AbstractArray, Attrs, Interpreter, Primitive, Tensor, apply, trees, using, wrap
 from minigrad.core.errors import ShapeError, TapeError
+from minigrad.core.recipes import Recipe, recipe_of, set_recipe
 from minigrad.core.slots import array_of, set_needs_grad
 from minigrad.core.trees import ContainerSpec, Tree
 from minigrad.core.wrappers import transformed
@@ -203,7 +204,11 @@ def vmap(f: Callable[..., Any], in_axes: Tree = 0, out_axes: Tree = 0) -> Callab
         batch = BatchInterpreter(sizes[0])
 
         def to_example(leaf: object) -> object:
-            return batch.wrap(leaf.tensor) if isinstance(leaf, _Stack) else leaf
+            if not isinstance(leaf, _Stack):
+                return leaf
+            with batch:  # a recipe belongs to the interpreter that it is made in
+                recipe = Recipe(batch.wrap, [leaf.tensor]) if recipe_of(leaf.tensor) else None
+            return set_recipe(batch.wrap(leaf.tensor), recipe)
 
         def to_stack(leaf: Any, axis: int | None) -> Any:
             if axis is None:

@@ -18,9 +18,18 @@ import numpy as np
 
 from minigrad.core import Tensor, bool_, current, float64, int64, trees
 from minigrad.core.errors import DeviceError, DTypeError, MinigradError, ShapeError
-from minigrad.core.slots import is_result, is_weak_scalar, node_of, owner_of, same_shape_dtype_device, set_weak_scalar
+from minigrad.core.slots import (
+    is_result,
+    is_weak_scalar,
+    node_of,
+    owner_of,
+    same_shape_dtype_device,
+    set_weak_scalar,
+    written_at,
+)
 from minigrad.core.trees import Tree
 from minigrad.ops.operands import Proxy, as_tensor, scalar
+from minigrad.ops.unrounding import number_in_float64, rounded
 from minigrad.ops.views import alias_keeping_weak_scalar
 
 _NUMBER_DTYPES = {bool: bool_, int: int64, float: float64}
@@ -129,13 +138,23 @@ class Carry(FlatTree):
     Args:
         name: The name of the loop function, for errors.
         tree: The first carry, as the caller gave it.
+
+    Attributes:
+        has_unrounded: Whether some float32 number in the carry has been replaced by a scalar.
     """
 
     def __init__(self, name: str, tree: Tree) -> None:
         super().__init__(tree)
         self._name = name
         self._given = self.tensors
-        self.tensors = list(map(_as_result, self.tensors))
+        self.has_unrounded = False
+        self.tensors = [_as_result(self._unrounded(x)) for x in self.tensors]
+
+    def _unrounded(self, x: Tensor) -> Tensor:
+        """Return a scalar in place of a number such as `mg.sqrt(2.0)`, whose recipe a compiled loop could not carry."""
+        number = number_in_float64(x)
+        self.has_unrounded |= number is not x
+        return number
 
     def next(self, before: list[Tensor], tree: Tree) -> list[Tensor]:
         """Check and flatten the carry `tree` that the body has returned, after it was given the tensors `before`."""
@@ -145,6 +164,8 @@ class Carry(FlatTree):
         for i, (old, new) in enumerate(zip(before, after)):
             if new is old:
                 continue
+            if is_weak_scalar(old):
+                new = self._unrounded(new)
             if not same_shape_dtype_device(new, old):
                 template = f"In {self._name}, the carry{{}} has {{}} before an iteration and {{}} after it."
                 self.check_same_type(i, old, new, template, "It must stay the same: start it as the body returns it.")
@@ -160,7 +181,16 @@ class Carry(FlatTree):
 
     def result(self, last: list[Tensor]) -> Tree:
         """Return the loop's last carry as a tree. A tensor that was only passed on comes back as the caller's own."""
-        return self.unflatten([given if x is first else x for x, first, given in zip(last, self.tensors, self._given)])
+        results = []
+        for x, first, given in zip(last, self.tensors, self._given):
+            if x is first:
+                if written_at(x) and is_weak_scalar(x) and not is_weak_scalar(given):
+                    given.assign(x)  # the body has written into the scalar that stood for the caller's tensor
+                x = given
+            elif is_weak_scalar(x) and not is_weak_scalar(given):  # `_unrounded` made it a scalar
+                x = rounded(x)
+            results.append(x)
+        return self.unflatten(results)
 
 
 def _as_result(x: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from minigrad.ops.data_movement import ELEMENT, SLICE, stacked
 from minigrad.ops.views import moveaxis
 from minigrad.transforms.batching import BatchInterpreter
 from minigrad.transforms.forward_mode import ForwardSweep, Tangent, tangents_of_results
+from minigrad.transforms.variables import Variables
 
 Sparse: TypeAlias = dict[int, Tangent]
 
@@ -39,11 +40,12 @@ def size_of(tree: Tree) -> int:
 
 
 class ColumnSweep(ForwardSweep):
-    """A `ForwardSweep` for all the columns of a Jacobian. `inputs` is the tree of the variables."""
+    """A `ForwardSweep` for all the columns of a Jacobian."""
 
-    def __init__(self, tangents: MutableMapping[Any, Any], inputs: Tree) -> None:
+    def __init__(self, tangents: MutableMapping[Any, Any], variables: Variables) -> None:
         super().__init__(tangents)
-        self._inputs = inputs
+        self._variables = variables
+        self._inputs = inputs = variables.tree
         self._count = size_of(inputs)
         # Only the tangent rules run inside this `vmap`, so the user's function does not notice it.
         self.batch: BatchInterpreter = BatchInterpreter(self._count)
@@ -103,11 +105,12 @@ class ColumnSweep(ForwardSweep):
         tangent = self.tangent_of(out)
 
         def block_for(x: Tensor) -> Tensor:
+            dtype = self._variables.dtype_for(x)
             if tangent is None:
-                return zeros(out.shape + x.shape, x.dtype, x.device)
+                return zeros(out.shape + x.shape, dtype, x.device)
             start = self._first_columns[x]
             # Each column stays contiguous in memory. That saves a transposition, and suits `J.T @ J`.
-            columns = self.batch.stacked(tangent.values)[start : start + x.size].astype(x.dtype).to(x.device)
+            columns = self.batch.stacked(tangent.values)[start : start + x.size].astype(dtype).to(x.device)
             return moveaxis(columns, 0, -1).reshape(out.shape + x.shape)
 
         return trees.map(block_for, self._inputs)

@@ -20,7 +20,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.core import Tensor, bool_, current, int64, tick, trees
+from minigrad.core import Tensor, bool_, current, float64, int64, tick, trees
 from minigrad.core.errors import DTypeError, MinigradError, ShapeError
 from minigrad.core.slots import is_mapped, is_weak_scalar, owner_of, set_weak_scalar, unmapped
 from minigrad.core.trees import Tree
@@ -29,6 +29,7 @@ from minigrad.guards.loop_bodies import call_body
 from minigrad.ops.checks import check_range
 from minigrad.ops.logic import where
 from minigrad.ops.operands import Proxy, TensorLike, as_tensor, concrete, scalar
+from minigrad.ops.unrounding import rounded
 from minigrad.transforms.carries import Carry, FlatTree, snapshot
 from minigrad.transforms.loop_op import Tensors, python_loop, traced_loop
 
@@ -83,9 +84,10 @@ def scan(
     # With no iterations, the body is traced even in eager mode, to find the shapes of the empty outputs.
     is_eager = current().values_known and length > 0
     y_tree: FlatTree | None = None  # the nesting of `y`: that of the first iteration, or of the latest trace
+    y_is_scalar: list[bool] = []
 
     def iteration(carried: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
-        nonlocal y_tree
+        nonlocal y_tree, y_is_scalar
         result = call_body(f, carry.unflatten(carried), stacks.unflatten(rows))
         if not (isinstance(result, (tuple, list)) and len(result) == 2):
             raise TypeError("The body of scan must return a pair: (carry, y). With nothing to stack, y is None.")
@@ -93,12 +95,15 @@ def scan(
         if y_tree is None or not is_eager:
             y_tree = FlatTree(y)
         ys = y_tree.flatten_alike(y, "The body of scan must return a y that is nested alike in every iteration.")
+        y_is_scalar = [is_weak_scalar(y) and y.dtype is float64 for y in ys]
         # A later iteration may write into a tensor that is in `y`, so `snapshot` keeps the values that it has now.
         return carry.next(carried, next_carry), list(map(snapshot, ys))
 
     run_loop = python_loop if is_eager else traced_loop
     last, ys = run_loop(iteration, carry.tensors, stacks.tensors, length, bool(reverse))
     assert y_tree is not None  # the body has run or been traced
+    if carry.has_unrounded:  # that must not turn a float32 program's outputs into float64
+        ys = [rounded(y) if is_scalar and y.dtype is float64 else y for y, is_scalar in zip(ys, y_is_scalar)]
     return carry.result(last), y_tree.unflatten(ys)
 
 

@@ -23,13 +23,14 @@ from typing import Any
 from minigrad.autodiff.by_definition import results_and_gradients
 from minigrad.autodiff.custom_rules import CustomRule, Tensors, checked_gradient, private_copy
 from minigrad.autodiff.models import ModuleBase
-from minigrad.core import Interpreter, Tensor, mode, no_grad, tick, trees
+from minigrad.core import Interpreter, Tensor, float64, mode, no_grad, tick, trees
 from minigrad.core.errors import TapeError
-from minigrad.core.slots import is_forward_only, node_of, owner_of, set_needs_grad
+from minigrad.core.slots import is_forward_only, is_weak_scalar, node_of, owner_of, set_needs_grad
 from minigrad.core.trees import Tree
 from minigrad.core.wrappers import Transformed
 from minigrad.ops.creation import zeros_like
 from minigrad.ops.operands import TensorLike
+from minigrad.ops.unrounding import number_in_float64
 from minigrad.ops.views import alias_keeping_weak_scalar
 from minigrad.transforms.attached_rules import attach_rule
 from minigrad.transforms.tensor_templates import TensorTemplate
@@ -113,7 +114,10 @@ def _call(
     call = _Call(name, nondiff, fwd, bwd, args)
     if not any(x.requires_grad for x in call.arguments.tensors):
         return f(*args)
-    return call.run_with_rule(call.arguments.tensors)
+    inputs = call.arguments.tensors
+    if any(x.dtype is float64 and not is_weak_scalar(x) for x in inputs):
+        inputs = list(map(number_in_float64, inputs))  # `fwd` and `bwd` get copies, which would have no recipes
+    return call.run_with_rule(inputs)
 
 
 def _by_position(f: Function, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[object, ...]:

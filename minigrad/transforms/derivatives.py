@@ -19,6 +19,7 @@ from minigrad.core.errors import ShapeError
 from minigrad.core.slots import node_or_leaf
 from minigrad.core.trees import Tree
 from minigrad.core.wrappers import transformed
+from minigrad.ops.copies import cast
 from minigrad.ops.creation import ones_like
 from minigrad.ops.operands import TensorLike
 from minigrad.transforms.variables import Argnums, Variables, as_direction, off_the_tape, with_chosen_arguments
@@ -48,7 +49,7 @@ class Linearized:
 
     def __init__(self, f: Callable[..., Tree], primals: Sequence[Tree], has_aux: bool) -> None:
         started_at = tick()  # every tensor that is made from here on has a larger id than this
-        variables = Variables(primals)
+        self.variables = variables = Variables(primals)
         self.inputs = variables.tree
         # `mode.differentiating` tells other code that a derivative is being taken, and when the outermost one began.
         with using(grad=True, differentiating=mode.differentiating or started_at):
@@ -74,7 +75,7 @@ class Linearized:
         with using(grad=mode.grad and may_be_differentiated):
             # `as_one_event` calls `gradients_for`, unless `mg.jit` already knows which ops that sweep would apply.
             grads = iter(current().as_one_event(gradients_for, trees.leaves(self.inputs), seeds, self.tape))
-        return trees.map(lambda x: next(grads), self.inputs)
+        return trees.map(lambda x: cast(next(grads), self.variables.dtype_for(x)), self.inputs)
 
 
 @overload

@@ -29,7 +29,8 @@ from minigrad.autodiff.multiple_outputs import PICK, Bundle
 from minigrad.autodiff.pruning import fresh_input, give_forward_only_node, make_forward_only
 from minigrad.autodiff.saved_inputs import checked_inputs
 from minigrad.autodiff.singularities import TensorFacts, facts_after
-from minigrad.core import Attrs, Interpreter, Node, Primitive, Tensor, apply, current, float32, mode, tick, trees, using
+from minigrad.core import Attrs, Interpreter, Node, Primitive, Tensor, apply, current, mode, tick, trees, using
+from minigrad.core.dtypes import get_default_dtype
 from minigrad.core.slots import is_forward_only, node_of, node_or_leaf
 from minigrad.core.trees import Tree
 from minigrad.ops import families
@@ -254,7 +255,7 @@ def jvp(f: Callable[..., R], primals: Sequence[Tree], tangents: Sequence[Tree]) 
     def derivative_of(out: Tensor) -> Tensor:
         tangent = forward.sweep.tangent_of(out)
         if tangent is None:
-            return zeros_like(out, None if out.dtype.kind == "f" else float32)
+            return zeros_like(out, None if out.dtype.kind == "f" else get_default_dtype())
         return tangent.values.copy()  # the tangent itself may be a view, or the caller's own tensor
 
     trees.map(start, variables.tree, tuple(tangents))

@@ -52,7 +52,7 @@ def _by_rows(linearized: Linearized, argnums: Argnums) -> Tree:
 
 def _by_columns(linearized: Linearized, argnums: Argnums) -> Tree:
     """Return the Jacobian, from one forward sweep over the tape."""
-    sweep = ColumnSweep({}, linearized.inputs)
+    sweep = ColumnSweep({}, linearized.variables)
     sweep.tangents.update({node_or_leaf(x): tangent for x, tangent in sweep.unit_tangents()})
     variables = set(map(node_or_leaf, trees.leaves(linearized.inputs)))
     nodes = sorted(_nodes_of(linearized.tape - variables), key=lambda node: node.id)
@@ -198,7 +198,7 @@ def jacfwd(f: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False) 
         f_of_chosen, primals = with_chosen_arguments(f, argnums, args, kwargs)
         forward = ForwardMode()
         variables = Variables(primals)
-        sweep = forward.sweep = ColumnSweep(forward.sweep.tangents, variables.tree)
+        sweep = forward.sweep = ColumnSweep(forward.sweep.tangents, variables)
         for x, tangent in sweep.unit_tangents():
             forward.give_tangent(x, tangent)
         outputs, aux = forward.run(lambda: variables.call(f_of_chosen, has_aux))

@@ -12,10 +12,14 @@ from typing import Any, TypeAlias
 from minigrad.autodiff.gradient_maps import GradientsParams
 from minigrad.autodiff.models import ModuleBase
 from minigrad.autodiff.pruning import fresh_input, without_history
-from minigrad.core import Tensor, float32, trees
+from minigrad.core import DType, Tensor, float32, float64, trees
+from minigrad.core.dtypes import get_default_dtype
 from minigrad.core.errors import DTypeError, ShapeError
+from minigrad.core.recipes import recipe_of
+from minigrad.core.slots import is_weak_scalar
 from minigrad.core.trees import Tree
 from minigrad.ops.operands import TensorLike, as_tensor
+from minigrad.ops.unrounding import in_float64, rounded
 from minigrad.transforms.substitution import ShallowCopy
 
 Argnums: TypeAlias = int | Sequence[int]
@@ -47,7 +51,25 @@ class Variables:
 
     def __init__(self, primals: Sequence[Tree]) -> None:
         self._primals = tuple(primals)
-        self.tree = trees.map(_variables_for, self._primals)
+        # The variable for a Python number is a float64, so it is not rounded. `f` gets it in float32, with a recipe.
+        self._numbers: set[Tensor] = set()
+        self._has_float64_output = False
+        self.tree = trees.map(self._variables_for, self._primals)
+
+    def _variables_for(self, leaf: TensorLike | ModuleBase) -> Tensor | GradientsParams:
+        """Return what takes the place of one leaf of the primals. A Python int is taken as a float."""
+        if isinstance(leaf, ModuleBase):
+            return GradientsParams({p.id: _as_variable(p) for _, p in leaf.named_parameters() if p.requires_grad})
+        tensor = as_tensor(leaf, get_default_dtype() if type(leaf) is int else None)
+        if tensor.ndim or not recipe_of(tensor):
+            return _as_variable(tensor)
+        variable = _as_variable(in_float64(tensor))
+        self._numbers.add(variable)
+        return variable
+
+    def dtype_for(self, variable: Tensor) -> DType:
+        """Return the dtype of a derivative by this variable. For a Python number, it depends on the output of `f`."""
+        return float32 if variable in self._numbers and not self._has_float64_output else variable.dtype
 
     def call(self, f: Callable[..., Tree], has_aux: bool) -> tuple[Tree, Tree]:
         """Run `f` on the variables. Return its output as a tree of tensors, and its second result if `has_aux`."""
@@ -56,7 +78,7 @@ class Variables:
         def argument_for(leaf: TensorLike | ModuleBase, variables: Any) -> Tensor | ModuleBase:
             """Return what `f` gets for one leaf: its variable, or a copy of the module that holds its variables."""
             if not isinstance(leaf, ModuleBase):
-                return variables
+                return rounded(variables) if variables in self._numbers else variables
             substitutes: dict[Tensor, Tensor] = {p: variables[p] for _, p in leaf.named_parameters() if p in variables}
             module_copies.append(ShallowCopy(leaf, substitutes))
             return module_copies[-1].module
@@ -66,22 +88,15 @@ class Variables:
             raise TypeError("With has_aux=True, the function must return a pair: (output, anything else).")
         output, aux = result if has_aux else (result, None)
         output = trees.map(as_tensor, output)
+        self._has_float64_output = any(x.dtype is float64 and not is_weak_scalar(x) for x in trees.leaves(output))
         # `f` may have set attributes on its copy of a module, such as a hidden state. The original gets them too.
         for copy in module_copies:
             copy.update_original(without_history)
         return output, aux
 
 
-def _variables_for(leaf: TensorLike | ModuleBase) -> Tensor | GradientsParams:
-    """Return what takes the place of one leaf of the primals."""
-    if not isinstance(leaf, ModuleBase):
-        return _as_variable(leaf)
-    return GradientsParams({p.id: _as_variable(p) for _, p in leaf.named_parameters() if p.requires_grad})
-
-
-def _as_variable(value: TensorLike) -> Tensor:
-    """Return a new tensor with these values that needs a gradient. A Python int is taken as a float32."""
-    tensor = as_tensor(value, float32 if type(value) is int else None)
+def _as_variable(tensor: Tensor) -> Tensor:
+    """Return a new tensor with these values that needs a gradient."""
     if tensor.dtype.kind != "f":
         raise DTypeError(f"Only floats have gradients, not {tensor.dtype}.", "Cast it, or leave it out of argnums.")
     return fresh_input(tensor)
