@@ -22,6 +22,7 @@ import numpy as np
 
 from minigrad import random
 from minigrad.core import Device, DeviceLike, DTypeLike, Tensor, as_dtype, refuse_while_tracing
+from minigrad.core.dtypes import get_default_dtype
 from minigrad.core.errors import DTypeError, StateMismatchError
 from minigrad.data.collation import Batch
 from minigrad.data.indexed import checked_indices
@@ -51,7 +52,7 @@ class DataLoader:
         shuffle: Whether each pass takes a new random order from minigrad's generator.
         drop_last: Whether to leave out the last batch if it is short.
         device: The device of the batches. By default, a batch is on the same device as its source.
-        dtype: The dtype that floats are cast to. Integers and bools keep their dtypes.
+        dtype: The dtype that floats are cast to, by default `mg.get_default_dtype()`. Integers and bools keep theirs.
         collate_fn: A function that makes the batch from a list of items, in place of stacking them.
         sampler: An iterable of the indices that a pass takes, in place of `shuffle`.
         check_nan: Whether a NaN in the data raises an error.
@@ -76,7 +77,7 @@ class DataLoader:
         shuffle: bool = False,
         drop_last: bool = False,
         device: DeviceLike | None = None,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | None = None,
         collate_fn: CollateFn | None = None,
         sampler: Iterable[int] | None = None,
         check_nan: bool = True,
@@ -88,7 +89,7 @@ class DataLoader:
         self.batch_size = operator.index(batch_size)
         self.shuffle = shuffle
         self.drop_last = drop_last
-        self.dtype = as_dtype(dtype)
+        self.dtype = get_default_dtype() if dtype is None else as_dtype(dtype)
         self.sampler = sampler
         if self.dtype.kind != "f":
             raise DTypeError(f"dtype is what floats are cast to, so it is float32 or float64, not {self.dtype}.")

@@ -32,6 +32,7 @@ import numpy as np
 
 from minigrad.core import QUIET, Array, DType, Tensor, float64, int64, run_on, wrap
 from minigrad.core.arrays import receive
+from minigrad.core.dtypes import get_default_dtype
 from minigrad.core.kernel_registry import BACKEND_KERNELS, register
 from minigrad.core.slots import array_of, mark_written_calls, owner_of, set_weak_scalar, type_key
 from minigrad.graph.graphs import Graph
@@ -106,7 +107,7 @@ def _traced(update: Update, known: _KnownTraces, programs: _KnownPrograms) -> tu
     targets = [param, *update.state.values()]
     if owner_of(param) is not param:  # the parameter is a view of another tensor
         return None, None
-    key = (type(update), update.flush, *update.state, *map(type_key, targets))
+    key = (type(update), update.flush, get_default_dtype(), *update.state, *map(type_key, targets))
     if key not in known:
         try:
             # An ensemble stacks its members' parameters in one tensor, and has a learning rate for each member. A flat
@@ -379,7 +380,8 @@ def _apply_updates(updates: list[Update], rate: float | Tensor, count: Tensor, n
         count: The optimizer's step count.
         notes: A dict that belongs to the optimizer, in which this kernel caches its plans.
     """
-    key = tuple([(id(u.state), id(array_of(u.param)), u.scale, u.flush, u.is_same_config) for u in updates])
+    layout = [(id(u.state), id(array_of(u.param)), u.scale, u.flush, u.is_same_config) for u in updates]
+    key = get_default_dtype(), *layout
     plan = notes.get(key)
     if plan is None or not plan.holds():
         if len(notes) > MOST_PLANS:
