@@ -58,7 +58,6 @@ torch.{float16 bfloat16 half} -> mg.float32  # There is no half precision.
 torch.double -> mg.float64
 torch.long -> mg.int64
 torch.int -> mg.int32
-torch.set_default_dtype(torch.float32) -> model.astype("float64")  # There is no default to set: cast what needs it.
 x.cpu() -> x.to("cpu")  # x.numpy() works on any device.
 x.cuda() -> x.to("cuda")
 x.is_cuda -> x.device.kind == "cuda"
