@@ -19,7 +19,8 @@ from tests.op_table import ROWS
 NOT_TIMED = {
     "they compute nothing on tensors": """broadcast_shapes can_cast definitions_only detect_anomaly devices diagnose
         draw enable_grad export finfo from_dlpack iinfo isdtype jit load_checkpoint no_grad read_weights result_type
-        save_checkpoint seed summary custom_op functional_call nan_on_failure""",
+        save_checkpoint seed summary custom_op functional_call nan_on_failure get_default_dtype
+        set_default_dtype""",
     "they make a view or a plain copy": """array asarray atleast_1d atleast_2d atleast_3d broadcast_arrays conj
         expand_dims imag matrix_transpose moveaxis positive ravel real squeeze swapaxes tensor Flatten Identity
         Unflatten""",

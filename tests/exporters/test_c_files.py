@@ -49,7 +49,7 @@ def test_the_table_has_every_layer():
 
 def test_the_table_has_every_example():
     like_the_digits = {"distributed", "multi_device", "optimizers", "ship", "test_student_code"}
-    no_module, refused = {"linear_regression", "scalar_graph"}, {"custom"}
+    no_module, refused = {"linear_regression", "nuts", "scalar_graph"}, {"custom"}
     assert {path.stem for path in ROOT.glob("examples/*.py")} == {*EXAMPLES, *like_the_digits, *no_module, *refused}
 
 
