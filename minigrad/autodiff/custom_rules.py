@@ -32,6 +32,8 @@ class CustomRule:
     # pull_back(needs, gradients of the values, inputs) returns the needed gradients, by the position of the input.
     # `needs[i]` says whether the rule's input i needs a gradient.
     pull_back: Callable[[Sequence[bool], Tensors, Tensors], dict[int, Tensor]]
+    # Whether `pull_back` is known to be linear in the gradients, as it is in our own solvers. Forward mode needs that.
+    is_linear: bool = False
 
 
 def private_copy(x: Tensor) -> Tensor:

@@ -90,6 +90,17 @@ def give_forward_only_node(leaf: Tensor, since: int) -> Node:
     return node
 
 
+def is_inner_variable(x: Tensor, since: int) -> bool:
+    """Return whether the tape ends at `x` only because of a derivative that began after the tick `since`.
+
+    Nothing outside that derivative can ask for the gradient of such a tensor.
+    """
+    node = node_of(x)
+    if node is None:
+        return x.id > since and base_of(x) is not None  # `fresh_input` makes a view, which a new parameter is not
+    return node.primitive is _FORWARD_ONLY and node.attrs["since"] > since
+
+
 def tape_between(inputs: list[Tensor], outputs: Iterable[object], since: int) -> tuple[set[Node | Tensor], bool]:
     """Find the part of the tape that leads from `inputs` to `outputs`.
 
@@ -116,11 +127,12 @@ def tape_between(inputs: list[Tensor], outputs: Iterable[object], since: int) ->
             continue
         if node is not None and is_dead_end(node):
             _history_is_gone()
-        if node is None or node.id < since or is_forward_only(node):
-            reads_outside = True
+        if node is None or node.id < since or node.primitive is _FORWARD_ONLY:
+            reads_outside |= not is_inner_variable(tensor, since)
             continue
         nodes.add(node)
-        pending += [x for x, needed in zip(unfreed_inputs(node), node.needs) if needed]
+        inputs_of_node = zip(unfreed_inputs(node), node.needs)
+        pending += [x for x, needed in inputs_of_node if needed or (is_forward_only(node) and x.requires_grad)]
 
     # Then walk forward, from the oldest of those nodes, and keep each node that depends on an input.
     for node in sorted(nodes, key=lambda node: node.id):

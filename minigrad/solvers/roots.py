@@ -30,7 +30,7 @@ from minigrad.solvers.settings import SolverError, Tolerance, checked_max_steps,
 from minigrad.solvers.vectors import TreeLayout, as_exact_tensor, float_dtype_of, join
 from minigrad.transforms.closures import convert_closure
 from minigrad.transforms.control import while_loop
-from minigrad.transforms.custom_derivatives import custom_vjp
+from minigrad.transforms.custom_derivatives import LinearBwd, custom_vjp
 from minigrad.transforms.derivatives import vjp
 from minigrad.transforms.jacobians import jacobian
 
@@ -240,5 +240,5 @@ def _with_implicit_derivative(f: Residuals, root: Tensor) -> Tensor:
         (grads,) = pull_back(multipliers)
         return None, [grads.get(i) for i in range(len(parameters))]
 
-    find_root.defvjp(forward, backward)
+    find_root.defvjp(forward, LinearBwd(backward))
     return find_root(root, captured)

@@ -84,7 +84,7 @@ def _batch(batch: Batch, op: Primitive, *operands: Tensor, rule: CustomRule) -> 
         return {i: grad.sum(0) if axes[i] is None else grad for i, grad in stacked_grads.items()}
 
     stacked_inputs = [batch.stacked(x) if batch.maps(x) else x for x in inputs]
-    batched_rule = CustomRule(rule.name, rule.value_count, compute, pull_back)
+    batched_rule = CustomRule(rule.name, rule.value_count, compute, pull_back, rule.is_linear)
     return attach_rule([batch.stacked(value) for value in values], stacked_inputs, batched_rule)
 
 

@@ -76,6 +76,10 @@ def custom_vjp(f: Function, nondiff_argnums: Sequence[int] = ()) -> CustomVjp:
     return CustomVjp(f, tuple(sorted(set(nondiff_argnums))), None, None)
 
 
+class LinearBwd(partial[Any]):
+    """Wraps a `bwd` of minigrad's own, to promise that it is linear in its gradient and takes no loop to converge."""
+
+
 class CustomVjp(Transformed):
     """What `mg.custom_vjp` returns: a function with one more method, `defvjp`."""
 
@@ -152,6 +156,7 @@ class _Call:
         self.nondiff = nondiff
         self.fwd = fwd
         self.bwd = bwd
+        self.is_linear = isinstance(bwd, LinearBwd)
         self.arguments = TensorTemplate(list(args))
         self.trainable_ids = {x.id for x in self.arguments.tensors if x.requires_grad}
         # For each argument that gets a gradient, the position in `arguments.tensors` at which its tensors start.
@@ -178,7 +183,7 @@ class _Call:
         output, residuals = self.run_fwd([_detached(x) for x in inputs])
         values = list(filter(_is_float, output.tensors))
         backward = _Backward(self, output, residuals)
-        rule = CustomRule(self.name, len(values), self.float_results, backward.pull_back)
+        rule = CustomRule(self.name, len(values), self.float_results, backward.pull_back, self.is_linear)
         results = iter(attach_rule(values, [*inputs, *map(_detached, residuals.tensors)], rule))
         return output.filled(next(results) if _is_float(x) else x for x in output.tensors)
 
@@ -280,7 +285,7 @@ class _Backward:
         if not _uses_older_variable(values, started_at):
             values = [_detached(x) for x in values]
         second = _SecondBackward(self, positions, len(inputs))
-        rule = CustomRule(self.call.name, len(values), second.gradients_on_tape, second.pull_back)
+        rule = CustomRule(self.call.name, len(values), second.gradients_on_tape, second.pull_back, self.call.is_linear)
         return dict(zip(positions, attach_rule(values, [*inputs, *result_grads], rule)))
 
 

@@ -26,7 +26,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from minigrad.autodiff.multiple_outputs import PICK, Bundle
-from minigrad.autodiff.pruning import fresh_input, give_forward_only_node, make_forward_only
+from minigrad.autodiff.pruning import fresh_input, give_forward_only_node, is_inner_variable, make_forward_only
 from minigrad.autodiff.saved_inputs import checked_inputs
 from minigrad.autodiff.singularities import TensorFacts, facts_after
 from minigrad.core import Attrs, Interpreter, Node, Primitive, Tensor, apply, current, mode, tick, trees, using
@@ -156,7 +156,7 @@ class ForwardMode(Interpreter):
         # A view may become the variable of an inner derivative, and costs no memory of its own.
         keeps_inputs = primitive.family.is_view or may_be_looked_into(results[0])
         for node in self._visit_behind(results):
-            if node.inputs and not any(map(self._needs_tape, node.inputs)):
+            if not any(map(self._needs_tape, node.inputs or ())):
                 make_forward_only(node, keeps_inputs, self._started_at)
                 self._cut_off.add(node)
         return out
@@ -178,14 +178,16 @@ class ForwardMode(Interpreter):
         found: set[Node] = set()
         pending = [x for x in results if isinstance(x, Tensor) and x.requires_grad]
         while pending:
-            node = node_of(pending.pop())
-            if node is None or node.id < self._started_at:
-                self._reads_outside = True
-            elif node not in found and node not in self.sweep.tangents:
+            tensor = pending.pop()
+            node = node_of(tensor)
+            if node is not None and (node in found or node in self.sweep.tangents):
+                continue
+            # A new node with no inputs belongs to another derivative, or to a loop's body.
+            if node is None or node.id < self._started_at or not node.inputs:
+                self._reads_outside |= not is_inner_variable(tensor, self._started_at)
+            else:
                 found.add(node)
-                # A node with no inputs belongs to another derivative, or to a loop's body.
-                self._reads_outside |= not node.inputs
-                pending += [x for x in node.inputs or () if x.requires_grad]
+                pending += [x for x in node.inputs if x.requires_grad]
         nodes = sorted(found, key=lambda node: node.id)
         with using(grad=self.is_taped):
             for node in nodes:

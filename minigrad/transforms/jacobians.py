@@ -25,6 +25,7 @@ from minigrad.transforms.batching import vmap
 from minigrad.transforms.columns import ColumnSweep, size_of
 from minigrad.transforms.derivatives import Linearized
 from minigrad.transforms.forward_mode import ForwardMode
+from minigrad.transforms.tangent_rules import has_users_rule
 from minigrad.transforms.variables import Argnums, Variables, off_the_tape, with_chosen_arguments
 
 if TYPE_CHECKING:
@@ -96,7 +97,8 @@ def _needs_reverse_mode(primitive: Primitive, attrs: Attrs) -> bool:
         )
     if primitive is PICK or primitive.is_linear:
         return False
-    return primitive is UNKNOWN_SLOPE or primitive.family is families.OPAQUE or primitive.name in ("custom_vjp", "qr")
+    is_opaque = primitive.family is families.OPAQUE
+    return is_opaque or primitive.name == "qr" or primitive is UNKNOWN_SLOPE or has_users_rule(attrs)
 
 
 def _from_a_tape(

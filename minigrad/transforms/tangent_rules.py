@@ -44,7 +44,7 @@ from minigrad.autodiff.singularities import (
     is_piecewise_linear,
 )
 from minigrad.autodiff.sweep import pull_back
-from minigrad.core import Node, Tensor, apply, current, no_grad, wrap
+from minigrad.core import Attrs, Node, Tensor, apply, current, no_grad, wrap
 from minigrad.core.arrays import has_nan
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import array_of, unmapped
@@ -89,6 +89,11 @@ def push_forward(node: Node, inputs: Sequence[Tensor], tangents: Tangents, facts
 
 def is_product(node: Node) -> bool:
     return node.primitive.name in PRODUCTS and not is_custom_op(node.primitive)
+
+
+def has_users_rule(attrs: Attrs) -> bool:
+    """Return whether the op with these attributes comes from a user's `mg.custom_op` or `mg.custom_vjp`."""
+    return "options" in attrs or ("rule" in attrs and not attrs["rule"].is_linear)
 
 
 def _total(terms: Tangents) -> Tensor:
@@ -195,7 +200,7 @@ def _by_transposing(node: Node, inputs: Sequence[Tensor], tangents: Tangents) ->
 
     # A linear function has the same derivative everywhere, so zeros will do for our own rules. But a user's rule may
     # iterate until it has converged, and from zeros it would take no steps.
-    is_users_rule = is_custom_vjp or "options" in node.attrs  # `mg.custom_op` sets that attribute
+    is_users_rule = has_users_rule(node.attrs)
     grads = list(map(_irregular_like if is_users_rule else zeros_like, compress(results, is_float)))
     pulled_back, found = results_and_gradients(vjp, grads, [True] * len(grads), seeds)
     if is_users_rule:

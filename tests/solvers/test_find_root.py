@@ -8,7 +8,7 @@ import pytest
 import minigrad as mg
 from minigrad import nn
 from tests.exporters.programs import exported
-from tests.helpers import assert_close
+from tests.helpers import assert_close, peer
 
 
 def doubles(values):
@@ -159,3 +159,9 @@ def test_other_failures_name_their_cause():
         mg.find_root(lambda x: x - mg.ones(3), 0.0)
     with pytest.raises(RuntimeError, match="no derivative.*double root"):
         mg.grad(lambda a: mg.find_root(lambda x: x * x - a, 0.0))(0.0)
+
+
+def test_onnx_refuses_the_solve_by_its_name(tmp_path):
+    peer("onnx")
+    with pytest.raises(mg.JitError, match="'solve' of float32 to ONNX"):
+        mg.export(lambda a: mg.find_root(lambda x: x * x - a, mg.ones(2)), (mg.ones(2),), tmp_path / "root.onnx")

@@ -204,6 +204,20 @@ def test_nested_derivatives_keep_their_variables_apart(outer, inner):
     assert slope_by(outer, lambda x: slope_by(inner, lambda y: mg.sin(x) * y * y)(mg.tensor(1.0)))(0.0).item() == 2
 
 
+@pytest.mark.parametrize(("outer", "inner"), list(itertools.product(["jvp", "grad"], repeat=2)))
+def test_an_inner_derivative_at_a_constant_leaves_the_result_off_the_tape(outer, inner, run):
+    slope = run(slope_by(outer, lambda x: slope_by(inner, lambda y: x * mg.sin(y))(mg.zeros(()))))(mg.ones(()))
+    assert (slope.item(), slope.requires_grad) == (1, False)
+
+
+@pytest.mark.slow
+def test_a_tall_jacobian_of_roots_takes_memory_in_proportion_to_its_rows():
+    t = mg.linspace(1, 2, 3000, dtype="float64")  # the identity of this size would take 72 MB
+    slopes = mg.jacobian(lambda a: mg.vmap(lambda t: mg.find_root(lambda x: x * x - a * t, t))(t))
+    assert peak_megabytes(lambda: slopes(at(4)[0])) < 10
+    assert_close(slopes(at(4)[0]), np.sqrt(t) / 4, 1e-8)
+
+
 def test_the_results_are_differentiable_in_what_the_function_reads(run):
     w, v = leaf(3.0), leaf(5.0)
 

@@ -202,8 +202,9 @@ class _GraphTranslator:
             results, checks = self.graph(call.body, operands, origin=origin)
             check_results += checks
             return results
-        if name is None:
-            raise Unsupported(f"the custom op '{call.primitive.name}', which is Python", "Write it in tensor ops.")
+        name = call.primitive.name
+        if "options" in call.attrs:  # `mg.custom_op` sets this attribute
+            raise Unsupported(f"the custom op '{name}', which is Python", "Write it in tensor ops.")
         raise Unsupported(f"'{name}' of {call.inputs[0].dtype} to ONNX, which has no such op", _COMPUTE_OUTSIDE)
 
     def _loop(
