@@ -30,6 +30,7 @@ def checked_inputs(node: Node, started_at: int) -> tuple[Tensor, ...]:
                 raise TapeError(
                     f"The gradient of {node.primitive.name} needs the values that {describe_tensor(tensor)} had in the "
                     "forward pass, but it has been changed since.",
-                    "Call backward() before the optimizer step or assignment, or run the forward pass again.",
+                    "Call backward() before the optimizer step or assignment, or run the forward pass again. To mask "
+                    "or rescale a weight inside forward, leave it alone and compute with weight * mask in its place.",
                 )
     return inputs
