@@ -56,7 +56,8 @@ def ours(path=None):
     """Return the variables for running a row in minigrad, where `torch`, `jax` and `np` all stand for `mg`."""
     names = names_for(mg, mg.tensor)
     config, model = optim.SGDConfig(weight_decay=0.5), names["model"]
-    names |= {"config": config, "opt": config.init(), "scheduler": optim.schedules.constant(0.1)}
+    names |= {"config": config, "adaptor": config.init(), "scheduler": optim.schedules.constant(0.1)}
+    names |= {"opt": optim.SGD(model.parameters(), 0.1, weight_decay=0.5)}
     names |= {"grads": model(names["x"]).sum().backward(), "dataset": mg.data.TensorDataset(names["x"])}
     return names | {"mg": mg, "jax": mg, "np": mg, "data": mg.data, "key": 0, "path": path}
 
@@ -120,10 +121,11 @@ def test_each_suggested_line_runs(section, tmp_path):
 # These hints have no value to compare. The foreign code needs a GPU, or it is a mistake that is typed only in minigrad.
 NOT_RUNNABLE_IN_THE_ORIGINAL = (
     r"cuda\(|Config\(|config\.|epsilon=|model\.(device|summary|flatten_p)|random\.integers|data\.pad_seq|at\[0\]\.mul\("
+    r"|adaptor\."
 )
 # For these hints both sides run, but the foreign code gives less or more than minigrad's line does.
 OTHER_VALUE = (
-    r'"lr"|backends|to_sparse|empty|last_lr|half|bfloat16|cuda\.|gradcheck|clip_grad|pack_padded|requires_grad_|Buffer'
+    r"backends|accelerator|to_sparse|empty|half|bfloat16|cuda\.|gradcheck|clip_grad|pack_padded|requires_grad_|Buffer"
 )
 
 
@@ -149,6 +151,17 @@ def rates(scheduler, opt):
             scheduler.step()
 
 
+def rates_in_use(names):
+    """Yield the rates with which minigrad's optimizer moves a bias whose gradient is 1, over ten steps."""
+    opt, bias = names["opt"].with_weight_decay(0), names["model"].bias
+    for _ in range(10):
+        bias.assign(0)
+        opt.step(bias.sum().backward())
+        yield -bias[0].item()
+        if isinstance(opt.lr, optim.schedules.reduce_on_plateau):
+            opt.lr.step(1.0)
+
+
 @pytest.mark.parametrize("section", [name for name in BY_SECTION if "Random" not in name and "draws" not in name])
 @pytest.mark.filterwarnings("ignore")
 def test_a_suggested_line_gives_the_same_values_as_the_original_framework(section, tmp_path):
@@ -160,7 +173,10 @@ def test_a_suggested_line_gives_the_same_values_as_the_original_framework(sectio
         got = run(hint.line, our_names)
         if "lr_scheduler" in hint.foreign_code:
             np.testing.assert_allclose(
-                list(map(got, range(10))), list(rates(expected, foreign_names["opt"])), err_msg=hint.foreign_code
+                list(rates_in_use(our_names)),
+                list(rates(expected, foreign_names["opt"])),
+                rtol=1e-6,
+                err_msg=hint.foreign_code,
             )
         elif is_numbers(expected) and not re.search(OTHER_VALUE, hint.foreign_code):
             for a, b in zip(leaves(got), leaves(expected), strict=True):
@@ -198,9 +214,66 @@ def test_the_advised_clipping_is_pytorchs(name):
     (hint,) = [hint for hint in advice.HINTS if name in hint.foreign_code]
     foreign_names, our_names = theirs(hint), ours()
     run(hint.foreign_code, foreign_names)
-    sgd = optim.SGDConfig(grad_clipping=run(hint.line, our_names).grad_clipping).init()
-    sgd.step(1.0, [our_names["w"]], our_names["loss"].backward())
+    our_names["opt"] = optim.SGD([our_names["w"]], 1.0)
+    run(hint.line, our_names)
+    our_names["opt"].step(our_names["loss"].backward())
     np.testing.assert_allclose(our_names["w"].numpy(), ARRAYS["x"] - foreign_names["w"].grad.numpy(), atol=1e-5)
+
+
+def hint_for(foreign_code):
+    (hint,) = [hint for hint in advice.HINTS if hint.foreign_code == foreign_code]
+    return hint
+
+
+def test_the_lines_for_a_schedulers_step_change_the_rate_by_step_or_by_epoch():
+    hint = hint_for("scheduler.step()")
+    names = ours() | {"scheduler": optim.schedules.exponential(1.0, 0.5)}
+    run(hint.line, names)
+    np.testing.assert_allclose(list(rates_in_use(names)), 0.5 ** np.arange(10))
+    for names["epoch"] in range(3):
+        run(re.search("`(.*)`", hint.note)[1], names)
+        np.testing.assert_allclose(list(rates_in_use(names)), 0.5 ** names["epoch"])
+
+
+def test_a_schedule_cannot_be_assigned_to_an_optimizer_that_would_ignore_it():
+    adaptor = optim.SGDConfig().init()
+    with pytest.raises(AttributeError, match="gets its rate at each step"):
+        adaptor.lr = optim.schedules.reduce_on_plateau(0.1)
+
+
+@pytest.mark.parametrize("name", ["Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam"])
+def test_an_advised_config_has_the_defaults_of_pytorchs_optimizer(name):
+    hint = hint_for(f"optim.{name}(model.parameters())")
+    foreign_names, our_names = theirs(hint), ours()
+    expected, got = run(hint.foreign_code, foreign_names), run(hint.line, our_names)
+    for _ in range(8):
+        run("opt.zero_grad(); g(model(x)).backward(); opt.step()", foreign_names | {"opt": expected})
+        got.step(expected.defaults["lr"], our_names["model"], run("g(model(x)).backward()", our_names))
+    np.testing.assert_allclose(*leaves([our_names["model"].weight, foreign_names["model"].weight]), rtol=1e-5)
+
+
+def test_the_line_for_is_leaf_tells_a_leaf_from_a_result():
+    line = hint_for("w.is_leaf").line
+    names = ours()
+    assert run(line, ours()) and not run(line, names | {"w": names["h"]})
+
+
+def test_the_line_for_reset_parameters_draws_new_values_into_the_same_parameters():
+    names = ours()
+    weight = names["model"].weight
+    run(hint_for("model.reset_parameters()").line, names)
+    assert names["model"].weight is weight and 0 < abs(weight).max() <= 3**-0.5 < abs(ARRAYS["weight"]).max()
+
+
+def test_a_weight_that_is_masked_in_place_between_two_uses_gets_the_cure():
+    names = ours()
+    w, mask = names["w"], names["mask"]
+    first_use = w * w
+    run(hint_for("w.data *= mask").line, names)
+    with pytest.raises(mg.TapeError, match=r"weight \* mask"):
+        (first_use * w).sum().backward()
+    cured = ((w * mask) * (w * mask)).sum().backward()[w]
+    np.testing.assert_allclose(cured.numpy(), 2 * ARRAYS["x"] * ARRAYS["mask"])
 
 
 def test_a_hook_on_a_gradient_is_a_custom_op():
@@ -212,8 +285,8 @@ def test_a_hook_on_a_gradient_is_a_custom_op():
 def test_no_foreign_name_is_an_attribute_or_a_completion():
     names = ours()
     holders = [("tensor", names["x"]), ("tensor", names["model"].weight), ("at", names["x"].at[0])]
-    holders += [(kind, names[kind]) for kind in ("model", "opt", "config", "scheduler", "device")]
-    holders += [("opt", optim.Adam(names["model"])), ("opt", optim.LBFGS(names["model"]))]
+    holders += [(kind, names[kind]) for kind in ("model", "opt", "adaptor", "config", "scheduler", "device")]
+    holders += [("opt", names["adaptor"]), ("opt", optim.LBFGS(names["model"]))]
     for kind, holder in holders:
         lacking = advice.attributes_of(kind).keys() - {"max"}
         completer = rlcompleter.Completer({"it": holder})
@@ -267,6 +340,8 @@ def test_a_module_may_have_any_of_those_names():
         ("model.to(dtype=mg.float64)", TypeError, "A module has astype"),
         ("model.to('cpu', non_blocking=True)", TypeError, r'write `x.to\("cpu"\)`'),
         ("mg.clamp(x, 0, 1)", AttributeError, r"x.clip\(0, 1\)"),
+        ("mg.stop_gradient(x)", AttributeError, r"x.detach\(\)"),
+        ("adaptor.zero_grad()", AttributeError, "nothing to clear"),
         ("F.softmax(x, dim=1)", TypeError, "Write axis= instead of dim=.$"),
         ("mg.roll(x, shifts=1, dims=0)", TypeError, "Write axis= instead of dims=. Write shift= instead of shifts=.$"),
         ("optim.AdamWConfig(lr=1, betas=(0, 0), eps=1)", TypeError, r"(?s)epsilon=.*beta1=.*step\(0.1"),

@@ -127,6 +127,7 @@ __all__ = [
 # Code ported from PyTorch may ask for a name that minigrad lacks, such as `opt.zero_grad`. These calls make the error
 # say what to write instead.
 _porting_hints.advise_on_names(__name__)
+_porting_hints.advise_on_attributes(OptimizerAdaptor, "adaptor")  # these come first, so they win over those for "opt"
 _porting_hints.advise_on_attributes(OptimizerAdaptor, "opt")
 _porting_hints.advise_on_attributes(LBFGS, "opt")
 _porting_hints.advise_on_attributes(_Formula, "scheduler")

@@ -21,6 +21,7 @@ from minigrad.optim.rates import Rate, refuse_to_lose_gradient
 from minigrad.optim.rates_and_limits import rate_and_clipped
 from minigrad.optim.rule_calls import Update, assignments_of
 from minigrad.optim.state import OptimizerState
+from minigrad.porting.hooks import advised
 
 M = TypeVar("M", bound=Model)
 
@@ -37,6 +38,7 @@ class OptimizerAdaptor(OptimizerState):
         [tensor(0.8, requires_grad=True)]
     """
 
+    @advised  # PyTorch's `step()` has no arguments, so the error for that call says what to write
     def step(self, lr: Rate, model: M, grads: AnyGradients | M) -> M:
         """Update `model` (a module, or a list or dict of leaf tensors) in place from `grads`, and return the model.
 

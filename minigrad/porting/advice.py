@@ -24,7 +24,7 @@ from minigrad.porting.table import TABLE
 # for one of the kinds of object in `_OBJECTS`. Any other word, such as `x`, stands for a tensor.
 _NAMESPACES = {"torch": "mg", "jax": "mg", "np": "mg", "nn": "mg.nn", "F": "mg.nn.functional", "scipy": "scipy"}
 _NAMESPACES |= {"optim": "mg.optim", "data": "mg.data", "D": "mg.distributions"}
-_OBJECTS = ("model", "opt", "config", "scheduler", "device")
+_OBJECTS = ("model", "opt", "adaptor", "config", "scheduler", "device")
 # In these sections of the table, minigrad has the function, but the arguments do not fit it.
 _CALL_SECTIONS = ("Keywords", "Other arguments", "Arguments of draws")
 # The mistakes in these sections are caught by `hooks.advise_on_size`, or by the function that was called.
@@ -128,10 +128,13 @@ def for_attribute(kind: str, name: str) -> str:
 def for_name(namespace: str, name: str) -> str:
     """Return the advice for a name that is missing from a namespace such as "mg" or "mg.nn".
 
-    PyTorch has most tensor methods as functions too, so the hint for `x.clamp` also serves `mg.clamp`.
+    PyTorch has most tensor methods as functions too, so the hint for `x.clamp` also serves `mg.clamp`. JAX's users
+    import from `jax.lax`, so the hint for `jax.lax.stop_gradient` also serves `mg.stop_gradient`.
     """
     found = _hints_under(f"{namespace}.{name}")
-    return _in_words(found or (_hints_under(f"tensor.{name}") if namespace == "mg" else []))
+    if not found and namespace == "mg":
+        found = _hints_under(f"tensor.{name}") or _hints_under(f"mg.lax.{name}")
+    return _in_words(found)
 
 
 def for_foreign_function(name: str) -> str:

@@ -9,7 +9,8 @@ hints. A long row's note goes on the next line. The headings group the rows, and
 special meaning.
 
 In the rows, `x`, `y` and `a` are matrices, `v` is a vector, `z` has three axes, `p` holds probabilities, `w` is a
-parameter, and `h` is the result of an op. The tests run both sides of every row, and
+parameter, and `h` is the result of an op. `opt` is a bound optimizer such as `optim.SGD(model, lr)`, which is the kind
+that a PyTorch program has, and `adaptor` is one from `config.init()`. The tests run both sides of every row, and
 `python -m tests.test_porting_hints` copies the table into docs/coming_from.md.
 """
 
@@ -26,6 +27,8 @@ w.detach_() -> w = w.detach()
 w.data -> w.detach()  # It is a copy. To change w, as in nn.init.normal_(w.data), leave out .data.
 w.data = y -> w.assign(y)
 w.data -= y -> w.assign(w - y)
+w.data *= mask -> w.assign(w * mask)  # Inside forward, leave w alone, and compute with w * mask in its place.
+w.is_leaf -> w in loss.backward()  # Among the tensors that need a gradient, backward() has entries for the leaves.
 h.grad_fn -> mg.draw(h)  # It draws the ops that computed h.
 torch.autograd.grad(loss, w) -> loss.backward()[w]
 torch.autograd.grad(loss, h, create_graph=True) -> loss.backward(create_graph=True, keep=[h])[h]  # If an op made h.
@@ -66,8 +69,9 @@ device.type -> device.kind
 torch.device("cpu") -> mg.Device("cpu")  # The plain string works too.
 torch.cuda.is_available() -> any(device.kind == "cuda" for device in mg.devices())
 torch.cuda.device_count() -> sum(device.kind == "cuda" for device in mg.devices())
+torch.accelerator.is_available() -> any(device.kind == "cuda" for device in mg.devices())
 torch.autocast("cpu") -> model.astype("float32")  # Leave it out: there is no half precision.
-torch.amp.GradScaler("cpu") -> opt.step(lr, model, grads)  # With no half precision, there is nothing to scale.
+torch.amp.GradScaler("cpu") -> opt.step(grads)  # With no half precision, there is nothing to scale.
 torch.backends.cudnn.deterministic -> mg.seed(0)  # Leave it out: there are no such switches.
 x.{to_sparse to_dense}() -> x  # There are no sparse tensors. For a large graph, sum over its edges with x.at[].add.
 jax.device_put(x) -> x.to("cpu")
@@ -77,6 +81,7 @@ x.block_until_ready() -> x.numpy()  # Reading the values waits until they are co
 ## Making tensors
 x.clone() -> x.copy()
 x.contiguous() -> x  # Every op accepts any memory layout.
+torch.channels_last -> images  # Leave it out: every op accepts any memory layout.
 np.ascontiguousarray(x) -> x  # Every op accepts any memory layout.
 np.copy(x) -> x.copy()
 torch.from_numpy(array) -> mg.tensor(array)  # It is a copy.
@@ -113,7 +118,7 @@ x.tile((2, 1)) -> mg.tile(x, (2, 1))
 x.repeat_interleave(2, dim=0) -> x.repeat(2, axis=0)
 torch.cat([x, y], dim=1) -> mg.concatenate([x, y], axis=1)
 np.append(x, y, axis=0) -> mg.concatenate([x, y], axis=0)
-x.chunk(2, dim=0) -> mg.split(x, 2, axis=0)  # For unequal parts, use mg.array_split.
+x.chunk(2, dim=0) -> mg.split(x, 2, axis=0)  # For unequal parts, give the places to cut at, such as [3, 6].
 x.split(3, dim=0) -> mg.split(x, range(3, len(x), 3), axis=0)  # It takes the places to cut at, not the sizes.
 x.unbind(1) -> mg.unstack(x, axis=1)
 x.tensor_split(3) -> mg.array_split(x, 3)
@@ -207,6 +212,7 @@ np.percentile(x, 90) -> mg.quantile(x, 0.9)
 x.logsumexp(1) -> mg.logsumexp(x, 1)
 torch.corrcoef(x) -> mg.cov((x - x.mean(1, keepdims=True)) / x.std(1, ddof=1, keepdims=True))
 x.nanmean() -> mg.nanmean(x)
+rows.unique_consecutive() -> mg.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])
 rows.bincount() -> mg.bincount(rows)
 np.nansum(x) -> mg.where(mg.isnan(x), 0, x).sum()
 np.ptp(x) -> x.max() - x.min()
@@ -312,6 +318,7 @@ model.register_parameter("gain", nn.Parameter(v)) -> model.gain = nn.Parameter(v
 model.get_submodule("") -> dict(model.named_modules())[""]
 model.get_parameter("bias") -> dict(model.named_parameters())["bias"]
 model.register_full_backward_hook(f) -> loss.backward(keep=[h])[h]  # Here h is the layer's output.
+model.reset_parameters() -> model.copy_from(nn.Linear(3, 2))  # Copy from a new layer with the same arguments.
 model.summary() -> mg.summary(model, x)
 model.flatten_parameters() -> model  # Leave it out: a recurrent layer needs no such step.
 torch.save(model.state_dict(), path) -> model.save_weights(path)  # For a whole run, use mg.save_checkpoint.
@@ -346,31 +353,41 @@ nn.utils.rnn.pack_padded_sequence(z, [2, 2, 1]) -> nn.GRU(4, 8)(z, lengths=[2, 2
 nn.init.eye_(a) -> a.assign(mg.eye(*a.shape))
 
 ## Optimizers
-opt.param_groups[0]["lr"] -> opt.last_lr  # To set it, pass another lr to step, or assign a bound optimizer's opt.lr.
+opt.param_groups[0]["lr"] -> opt.lr  # If that is a schedule, opt.last_lr is the rate of the latest step.
+opt.param_groups[0]["lr"] = 0.01 -> opt.lr = 0.01
 opt.param_groups[0]["weight_decay"] -> opt.config.weight_decay
-opt.add_param_group({"params": w, "lr": 1e-4}) -> opt.add_group("*bias", lr_scale=0.1)  # It selects by path.
+opt.add_param_group({"params": w, "lr": 1e-4}) -> opt.add_group("*bias", lr_scale=0.1)
+  # It selects by path among the parameters that the optimizer already has, and scales their rate.
 opt.defaults -> opt.config
-opt.state -> opt.state_dict(model)  # A bound optimizer, such as optim.Adam(model), needs no argument.
+opt.state -> opt.state_dict()
+adaptor.lr = 0.01 -> adaptor.step(0.01, model, grads)  # An optimizer from config.init() gets its rate at each step.
+adaptor.param_groups[0]["lr"] -> adaptor.last_lr  # To change the rate, pass another one to step.
+adaptor.state -> adaptor.state_dict(model)
 config.step(lr, model, grads) -> opt = config.init(); opt.step(lr, model, grads)  # A config holds no state.
 optim.{Adagrad Adadelta Adamax NAdam RAdam}(model.parameters()) -> optim.{}Config().init()  # Pass lr to step.
 optim.Optimizer -> optim.OptimizerConfig  # Subclass it to write your own update rule.
 optim.swa_utils.AveragedModel(model) -> optim.ExponentialMovingAverage(model)  # Recent weights count for more.
-nn.utils.clip_grad_norm_(w, 1.0) -> optim.AdamWConfig(grad_clipping=optim.GradientClippingConfig.global_norm(1.0))
-  # On a bound optimizer, call opt.with_grad_clipping(optim.GradientClippingConfig.global_norm(1.0)) once.
-nn.utils.clip_grad_value_(w, 1.0) -> optim.AdamWConfig(grad_clipping=optim.GradientClippingConfig.value(1.0))
+nn.utils.clip_grad_norm_(w, 1.0) -> opt.with_grad_clipping(optim.GradientClippingConfig.global_norm(1.0))
+  # Call it once, before training. A config takes the same value as grad_clipping=.
+nn.utils.clip_grad_value_(w, 1.0) -> opt.with_grad_clipping(optim.GradientClippingConfig.value(1.0))
+  # Call it once, before training. A config takes the same value as grad_clipping=.
 
 ## Schedules
-scheduler.step() -> opt.step(scheduler, model, grads)  # Pass the schedule as the lr; the optimizer counts steps.
-scheduler.get_last_lr() -> opt.last_lr
-optim.lr_scheduler.StepLR(opt, 3, 0.5) -> optim.schedules.step(lr, 3, 0.5)  # It counts steps, not epochs.
-optim.lr_scheduler.MultiStepLR(opt, [3, 6], 0.5) -> optim.schedules.multi_step(lr, [3, 6], 0.5)
-optim.lr_scheduler.ExponentialLR(opt, 0.9) -> optim.schedules.exponential(lr, 0.9)
-optim.lr_scheduler.LinearLR(opt, 0.1, 1.0, 5) -> optim.schedules.linear(0.1 * lr, lr, 5)
-optim.lr_scheduler.CosineAnnealingLR(opt, 100) -> optim.schedules.cosine(lr, 100)
-optim.lr_scheduler.CosineAnnealingWarmRestarts(opt, 3, 2) -> optim.schedules.cosine_restarts(lr, 3, 2)
-optim.lr_scheduler.OneCycleLR(opt, lr, 100) -> optim.schedules.one_cycle(lr, 100)
-optim.lr_scheduler.LambdaLR(opt, lambda step: 0.9**step) -> lambda step: lr * 0.9**step
-optim.lr_scheduler.ReduceLROnPlateau(opt) -> optim.schedules.reduce_on_plateau(lr)
+scheduler.step() -> opt.lr = scheduler
+  # Once is enough: the optimizer counts its steps. To count epochs, start each with `opt.lr = scheduler(epoch)`.
+scheduler.get_last_lr() -> [scheduler(opt.step_count)]  # The rate of the latest step is opt.last_lr.
+optim.lr_scheduler.StepLR(opt, 3, 0.5) -> opt.lr = optim.schedules.step(lr, 3, 0.5)
+  # Every schedule counts the optimizer's steps, not epochs.
+optim.lr_scheduler.MultiStepLR(opt, [3, 6], 0.5) -> opt.lr = optim.schedules.multi_step(lr, [3, 6], 0.5)
+optim.lr_scheduler.ExponentialLR(opt, 0.9) -> opt.lr = optim.schedules.exponential(lr, 0.9)
+optim.lr_scheduler.LinearLR(opt, 0.1, 1.0, 5) -> opt.lr = optim.schedules.linear(0.1 * lr, lr, 5)
+optim.lr_scheduler.CosineAnnealingLR(opt, 100) -> opt.lr = optim.schedules.cosine(lr, 100)
+optim.lr_scheduler.CosineAnnealingWarmRestarts(opt, 3, 2) -> opt.lr = optim.schedules.cosine_restarts(lr, 3, 2)
+optim.lr_scheduler.OneCycleLR(opt, lr, 100, cycle_momentum=False) -> opt.lr = optim.schedules.one_cycle(lr, 100)
+  # The momentum stays fixed, where PyTorch by default cycles it too.
+optim.lr_scheduler.LambdaLR(opt, lambda step: 0.9**step) -> opt.lr = lambda step: lr * 0.9**step
+optim.lr_scheduler.ReduceLROnPlateau(opt, patience=2) -> opt.lr = optim.schedules.reduce_on_plateau(lr, patience=2)
+  # Report the metric with opt.lr.step(metric).
 
 ## Data
 torch.utils.data.DataLoader(dataset, batch_size=2) -> mg.data.DataLoader(dataset, batch_size=2)
@@ -434,6 +451,8 @@ torch.linalg.solve_triangular(a, a, upper=False) -> mg.linalg.solve_triangular(a
 optim.{Adam AdamW Adamax NAdam RAdam Lion}Config(betas=(0.9, 0.95)) -> optim.{}Config(beta1=0.9, beta2=0.95)
 optim.{SGD Adam AdamW RMSProp Adagrad Lion}Config(lr=0.1) -> optim.{}Config().init().step(0.1, model, grads)
 optim.{Adam AdamW SGD}(model.parameters(), fused=True) -> optim.{}(model)  # mg.jit fuses the whole step.
+optim.{Adam AdamW SGD RMSprop}(model.parameters(), foreach=True) -> optim.{}(model)  # mg.jit fuses the whole step.
+adaptor.step() -> adaptor.step(lr, model, grads)  # Here grads is what loss.backward() returns.
 data.DataLoader(dataset, 2) -> mg.data.DataLoader(dataset, batch_size=2)
 data.DataLoader(dataset, batch_size=2, num_workers=0) -> mg.data.DataLoader(dataset, batch_size=2)  # No workers.
 data.DataLoader(dataset, batch_size=2, pin_memory=False) -> mg.data.DataLoader(dataset, batch_size=2, device="cpu")
