@@ -2,12 +2,15 @@
 
 Each line of the report comes from one check. A check is a function that returns the text of its line, or raises
 `_Problem`. Most of the checks are about `mg.jit`, which needs a C compiler and a Python that it can trace.
+
+The other command, `python -m minigrad port`, is in `porting/rewriter/`.
 """
 
 from __future__ import annotations
 
 import argparse
 import importlib
+import importlib.util
 import math
 import os
 import platform
@@ -17,6 +20,7 @@ import sysconfig
 import time
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -223,6 +227,25 @@ def main() -> int:
     return 0 if all(results) else 1
 
 
+def _port(source: Path, out: Path) -> int:
+    if importlib.util.find_spec("libcst") is None:
+        print("Porting needs libcst, which is minigrad's extra `port`. Run `pip install libcst`.", file=sys.stderr)
+        return 1
+    from minigrad.porting.rewriter import command
+
+    return command.run(source, out)
+
+
+def _parser() -> argparse.ArgumentParser:
+    description = "With no command, check this installation of minigrad."
+    parser = argparse.ArgumentParser("python -m minigrad", description=description)
+    description = "Rewrite a PyTorch script or notebook for minigrad. The source is never run, and never changed."
+    port = parser.add_subparsers(dest="command").add_parser("port", help=description, description=description)
+    port.add_argument("source", type=Path, metavar="SOURCE", help="a .py or .ipynb file")
+    port.add_argument("-o", "--out", type=Path, required=True, help="the file to write")
+    return parser
+
+
 if __name__ == "__main__":
-    argparse.ArgumentParser("python -m minigrad", description="Check this installation of minigrad.").parse_args()
-    sys.exit(main())
+    options = _parser().parse_args()
+    sys.exit(_port(options.source, options.out) if options.command == "port" else main())

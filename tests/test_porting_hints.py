@@ -385,7 +385,7 @@ def tables():
     """Yield the Markdown of the table of hints, as the docs show it."""
     for section, group in itertools.groupby(advice.rows(), lambda row: row[0]):
         yield f"\n### {section}\n\n| If you type | Write instead | Note |\n|---|---|---|\n"
-        for _, (name, *others), typed, line, note in group:
+        for _, (name, *others), typed, line, note, _ in group:
             word = re.search(r"\w*\{\}\w*|$", typed)[0]
             also = f"The same goes for {', '.join(f'`{word.format(other)}`' for other in others)}. " if others else ""
             yield f"| `{typed.replace('{}', name)}` | `{line.replace('{}', name)}` | {(also + note).strip()} |\n"

@@ -43,6 +43,7 @@ class PortingHint(NamedTuple):
         note: A remark to add, which may be empty.
         path: The name that `foreign_code` starts with, as minigrad would spell it, such as `tensor.clone` or
             `mg.nn.utils.clip_grad_norm_`.
+        is_exact: Whether the two pieces of code agree for any arguments, so that a program can be rewritten with it.
     """
 
     section: str
@@ -50,13 +51,14 @@ class PortingHint(NamedTuple):
     line: str
     note: str
     path: str
+    is_exact: bool
 
     def __str__(self) -> str:
         return f"For `{self.foreign_code}`, write `{self.line}`. {self.note}".strip()
 
 
-def rows() -> Iterator[tuple[str, list[str], str, str, str]]:
-    """Yield `(section, names, foreign_code, line, note)` for each row of the table.
+def rows() -> Iterator[tuple[str, list[str], str, str, str, bool]]:
+    """Yield `(section, names, foreign_code, line, note, is_exact)` for each row of the table.
 
     `names` holds the names in the row's braces, and `{}` marks their place in `foreign_code` and `line`. A row
     without braces has the names `[""]`.
@@ -65,23 +67,24 @@ def rows() -> Iterator[tuple[str, list[str], str, str, str]]:
         section, *lines = block.replace("\n  # ", "  # ").strip().splitlines()
         for row in lines:
             code, _, note = row.partition("  # ")
-            foreign_code, line = code.split(" -> ")
+            foreign_code, arrow, line = re.split(" ([-=]>) ", code)
+            is_exact = arrow == "=>"
             braces = re.search(r"\{([\w ]+)\}", foreign_code)
             if braces:
-                yield section, braces[1].split(), foreign_code.replace(braces[0], "{}"), line, note
+                yield section, braces[1].split(), foreign_code.replace(braces[0], "{}"), line, note, is_exact
             else:
-                yield section, [""], foreign_code, line, note
+                yield section, [""], foreign_code, line, note, is_exact
 
 
 def _parse_hints() -> Iterator[PortingHint]:
     """Yield the hints of the table, one for each name in a row's braces."""
-    for section, names, pattern, line, note in rows():
+    for section, names, pattern, line, note, is_exact in rows():
         for name in names:
             foreign_code = pattern.replace("{}", name)
             dotted_name = re.split(r"[(\[ ]", foreign_code)[0]
             first, _, rest = dotted_name.partition(".")
             owner = _NAMESPACES.get(first) or (first if first in _OBJECTS else "tensor")
-            yield PortingHint(section, foreign_code, line.replace("{}", name), note, f"{owner}.{rest}")
+            yield PortingHint(section, foreign_code, line.replace("{}", name), note, f"{owner}.{rest}", is_exact)
 
 
 HINTS = list(_parse_hints())
@@ -160,7 +163,7 @@ def for_call(name: str, function: Callable[..., object], args: Sequence[object],
     if unknown:
         advice = [
             f"Write {ours}= instead of {theirs}=."
-            for theirs, ours in _renamed_keywords()
+            for theirs, ours in renamed_keywords()
             if theirs in unknown and ours in known
         ]
         fitting = [hint for hint, _, keywords in candidates if hint.section != "Keywords" and unknown & keywords]
@@ -207,7 +210,7 @@ def _arguments(hint: PortingHint) -> tuple[list[type | None], set[str]]:
     return types, _keywords(hint.foreign_code)
 
 
-def _renamed_keywords() -> Iterator[tuple[str, str]]:
+def renamed_keywords() -> Iterator[tuple[str, str]]:
     """Yield pairs of a foreign keyword and minigrad's keyword for it, such as `("dim", "axis")`.
 
     Each row under the heading Keywords has one keyword on each side. The pair applies to every function that has

@@ -4,6 +4,10 @@
 
     what the user typed -> what to write instead  # an optional note
 
+A row with `=>` in place of `->` is *exact*: its two sides agree for any arguments, and not only for those shown.
+`python -m minigrad port` rewrites programs with the exact rows and with the rows under Keywords. It quotes the others
+in the comments that it leaves.
+
 Names in braces make one hint each, and `{}` on the right stands for the name. So `x.{tril triu}() -> mg.{}(x)` is two
 hints. A long row's note goes on the next line. The headings group the rows, and `advice.py` gives some headings a
 special meaning.
@@ -36,8 +40,8 @@ torch.autograd.Variable(x, requires_grad=True) -> mg.tensor(x, requires_grad=Tru
 torch.autograd.Function -> mg.custom_op(mg.exp, lambda g, out, x: g * out)  # Pass the function and its derivative.
 torch.autograd.functional.{jacobian hessian}(g, v) -> mg.{}(g)(v)
 torch.autograd.gradcheck(g, w.double()) -> mg.testing.gradcheck(g, w)
-torch.autograd.detect_anomaly() -> mg.detect_anomaly()
-torch.inference_mode() -> mg.no_grad()
+torch.autograd.detect_anomaly() => mg.detect_anomaly()
+torch.inference_mode() => mg.no_grad()
 torch.set_grad_enabled(True) -> mg.enable_grad()  # Use it, or mg.no_grad(), in a with block.
 torch.func.{grad hessian vmap}(g)(x) -> mg.{}(g)(x)
 torch.func.{jacrev jacfwd}(f)(v) -> mg.jacobian(f)(v)
@@ -46,30 +50,30 @@ jax.{jacrev jacfwd}(f)(v) -> mg.jacobian(f)(v)
 jax.lax.stop_gradient(x) -> x.detach()
 
 ## Types and devices
-x.float() -> x.astype("float32")
-x.double() -> x.astype("float64")
+x.float() => x.astype("float32")
+x.double() => x.astype("float64")
 x.{half bfloat16}() -> x.astype("float32")  # There is no half precision.
-x.long() -> x.astype("int64")
-x.int() -> x.astype("int32")
-x.byte() -> x.astype("uint8")
-x.bool() -> x.astype("bool")
+x.long() => x.astype("int64")
+x.int() => x.astype("int32")
+x.byte() => x.astype("uint8")
+x.bool() => x.astype("bool")
 x.type(torch.int64) -> x.astype("int64")
-x.type_as(idx) -> x.astype(idx.dtype)
-x.is_floating_point() -> x.dtype.kind == "f"
-torch.float -> mg.float32
-torch.{float16 bfloat16 half} -> mg.float32  # There is no half precision.
-torch.double -> mg.float64
-torch.long -> mg.int64
-torch.int -> mg.int32
+x.type_as(idx) => x.astype(idx.dtype)
+x.is_floating_point() => x.dtype.kind == "f"
+torch.float => mg.float32
+torch.{float16 bfloat16 half} => mg.float32  # There is no half precision.
+torch.double => mg.float64
+torch.long => mg.int64
+torch.int => mg.int32
 torch.set_default_dtype(torch.float32) -> model.astype("float64")  # There is no default to set: cast what needs it.
-x.cpu() -> x.to("cpu")  # x.numpy() works on any device.
-x.cuda() -> x.to("cuda")
-x.is_cuda -> x.device.kind == "cuda"
-device.type -> device.kind
-torch.device("cpu") -> mg.Device("cpu")  # The plain string works too.
-torch.cuda.is_available() -> any(device.kind == "cuda" for device in mg.devices())
-torch.cuda.device_count() -> sum(device.kind == "cuda" for device in mg.devices())
-torch.accelerator.is_available() -> any(device.kind == "cuda" for device in mg.devices())
+x.cpu() => x.to("cpu")  # x.numpy() works on any device.
+x.cuda() => x.to("cuda")
+x.is_cuda => x.device.kind == "cuda"
+device.type => device.kind
+torch.device("cpu") => mg.Device("cpu")  # The plain string works too.
+torch.cuda.is_available() => any(device.kind == "cuda" for device in mg.devices())
+torch.cuda.device_count() => sum(device.kind == "cuda" for device in mg.devices())
+torch.accelerator.is_available() => any(device.kind == "cuda" for device in mg.devices())
 torch.autocast("cpu") -> model.astype("float32")  # Leave it out: there is no half precision.
 torch.amp.GradScaler("cpu") -> opt.step(grads)  # With no half precision, there is nothing to scale.
 torch.backends.cudnn.deterministic -> mg.seed(0)  # Leave it out: there are no such switches.
@@ -79,49 +83,49 @@ jax.device_get(x) -> x.numpy()
 x.block_until_ready() -> x.numpy()  # Reading the values waits until they are computed.
 
 ## Making tensors
-x.clone() -> x.copy()
-x.contiguous() -> x  # Every op accepts any memory layout.
+x.clone() => x.copy()
+x.contiguous() => x  # Every op accepts any memory layout.
 torch.channels_last -> images  # Leave it out: every op accepts any memory layout.
 np.ascontiguousarray(x) -> x  # Every op accepts any memory layout.
 np.copy(x) -> x.copy()
-torch.from_numpy(array) -> mg.tensor(array)  # It is a copy.
-torch.as_tensor(array) -> mg.asarray(array)
+torch.from_numpy(array) => mg.tensor(array)  # It is a copy.
+torch.as_tensor(array) => mg.asarray(array)
 torch.FloatTensor([1, 2]) -> mg.tensor([1, 2], "float32")
 torch.LongTensor([1, 2]) -> mg.tensor([1, 2], "int64")
-torch.is_tensor(x) -> isinstance(x, mg.Tensor)
+torch.is_tensor(x) => isinstance(x, mg.Tensor)
 np.ndarray -> mg.Tensor
 jax.Array -> mg.Tensor
 x.new_zeros((2, 3)) -> mg.zeros((2, 3), x.dtype, x.device)
 x.new_ones((2, 3)) -> mg.ones((2, 3), x.dtype, x.device)
-x.new_full((2, 3), 7) -> mg.full((2, 3), 7, x.dtype, x.device)
-x.new_tensor([1, 2]) -> mg.tensor([1, 2], x.dtype, x.device)
+x.new_full((2, 3), 7) => mg.full((2, 3), 7, x.dtype, x.device)
+x.new_tensor([1, 2]) => mg.tensor([1, 2], x.dtype, x.device)
 np.identity(3) -> mg.eye(3)
 np.logspace(0, 2, 5) -> 10 ** mg.linspace(0, 2, 5)
 jax.numpy.zeros(3) -> mg.zeros(3)  # NumPy's functions are in mg itself.
 
 ## Shapes
-x.{numel nelement}() -> x.size
-x.{dim ndimension}() -> x.ndim
-x.nbytes -> x.size * x.dtype.itemsize
-torch.Size([2, 3]) -> (2, 3)
+x.{numel nelement}() => x.size
+x.{dim ndimension}() => x.ndim
+x.nbytes => x.size * x.dtype.itemsize
+torch.Size([2, 3]) => tuple([2, 3])
 x.view(-1, 2) -> x.reshape(-1, 2)
-x.{view_as reshape_as}(y) -> x.reshape(y.shape)
-x.unsqueeze(1) -> mg.expand_dims(x, 1)  # Or x[:, None].
+x.{view_as reshape_as}(y) => x.reshape(y.shape)
+x.unsqueeze(1) => mg.expand_dims(x, 1)  # Or x[:, None].
 torch.flatten(z, 1) -> z.reshape(len(z), -1)
 z.unflatten(2, (2, 2)) -> z.reshape(*z.shape[:2], 2, 2)
 z.permute(2, 0, 1) -> z.transpose(2, 0, 1)
-z.{movedim moveaxis}(0, 2) -> mg.moveaxis(z, 0, 2)
-x.t() -> x.T
+z.{movedim moveaxis}(0, 2) => mg.moveaxis(z, 0, 2)
+x.t() => x.T
 v.{expand broadcast_to}((4, 3)) -> mg.broadcast_to(v, (4, 3))  # Give every size, with no -1.
-v.expand_as(x) -> mg.broadcast_to(v, x.shape)
+v.expand_as(x) => mg.broadcast_to(v, x.shape)
 x.tile((2, 1)) -> mg.tile(x, (2, 1))
-x.repeat_interleave(2, dim=0) -> x.repeat(2, axis=0)
-torch.cat([x, y], dim=1) -> mg.concatenate([x, y], axis=1)
+x.repeat_interleave(2, dim=0) => x.repeat(2, axis=0)
+torch.cat([x, y], dim=1) => mg.concatenate([x, y], axis=1)
 np.append(x, y, axis=0) -> mg.concatenate([x, y], axis=0)
-x.chunk(2, dim=0) -> mg.split(x, 2, axis=0)  # For unequal parts, give the places to cut at, such as [3, 6].
+x.chunk(2, dim=0) => mg.split(x, 2, axis=0)  # For unequal parts, give the places to cut at, such as [3, 6].
 x.split(3, dim=0) -> mg.split(x, range(3, len(x), 3), axis=0)  # It takes the places to cut at, not the sizes.
-x.unbind(1) -> mg.unstack(x, axis=1)
-x.tensor_split(3) -> mg.array_split(x, 3)
+x.unbind(1) => mg.unstack(x, axis=1)
+x.tensor_split(3, dim=0) => mg.array_split(x, 3, axis=0)
 x.narrow(0, 1, 2) -> x[1:3]
 x.flip(1) -> mg.flip(x, 1)
 np.fliplr(x) -> x[:, ::-1]
@@ -130,13 +134,13 @@ x.roll(1, 0) -> mg.roll(x, 1, 0)
 v.unfold(0, 2, 1) -> v[mg.arange(len(v) - 1)[:, None] + mg.arange(2)]
 
 ## Picking and writing
-x.masked_fill(mask, 0.0) -> mg.where(mask, 0.0, x)
+x.masked_fill(mask, 0.0) => mg.where(mask, 0.0, x)
 x.masked_fill_(mask, 0.0) -> x = mg.where(mask, 0.0, x)
-x.masked_select(mask) -> x[mask]
-x.where(mask, y) -> mg.where(mask, x, y)
-x.gather(1, idx) -> mg.take_along_axis(x, idx, axis=1)
-x.take_along_dim(idx, 1) -> mg.take_along_axis(x, idx, axis=1)
-x.index_select(0, rows) -> x.take(rows, axis=0)
+x.masked_select(mask) => x[mask]
+x.where(mask, y) => mg.where(mask, x, y)
+x.gather(1, idx) => mg.take_along_axis(x, idx, axis=1)
+x.take_along_dim(idx, 1) => mg.take_along_axis(x, idx, axis=1)
+x.index_select(0, rows) => x.take(rows, axis=0)
 x.{scatter scatter_}(1, idx, 1.0) -> x = x.at[mg.arange(len(x))[:, None], idx].set(1.0)
 x.{scatter_add scatter_add_}(1, idx, y[:, :1]) -> x = x.at[mg.arange(len(x))[:, None], idx].add(y[:, :1])
 x.{index_add index_add_}(0, rows, y) -> x = x.at[rows].add(y)  # On zeros, this is JAX's segment_sum.
@@ -147,9 +151,9 @@ x.at[0].mul(2.0) -> x.at[0].multiply(2.0)
 x.at[0].divide(2.0) -> x.at[0].multiply(1 / 2.0)
 np.argwhere(mask) -> mg.stack(mg.nonzero(mask), axis=1)
 np.flatnonzero(mask) -> mg.nonzero(mask.ravel())[0]
-x.copy_(y) -> x.assign(y)
-x.zero_() -> x.assign(0)
-x.{fill_ fill}(1.0) -> x.assign(1.0)
+x.copy_(y) => x.assign(y)
+x.zero_() => x.assign(0)
+x.{fill_ fill}(1.0) => x.assign(1.0)
 x.add_(y) -> x += y  # For a parameter, do it under mg.no_grad().
 x.sub_(y) -> x -= y  # For a parameter, do it under mg.no_grad().
 x.mul_(y) -> x *= y  # For a parameter, do it under mg.no_grad().
@@ -166,42 +170,42 @@ x.squeeze_() -> x = x.squeeze()
 ## Arithmetic
 x.add(y) -> x + y
 x.sub(y) -> x - y
-x.{mul multiply}(y) -> x * y
-x.{div divide true_divide}(y) -> x / y
-x.neg() -> -x
-x.pow(2) -> x**2
-x.remainder(2) -> x % 2
+x.{mul multiply}(y) => x * y
+x.{div divide true_divide}(y) => x / y
+x.neg() => -x
+x.pow(2) => x**2
+x.remainder(2) => x % 2
 np.mod(x, 2) -> x % 2
-p.rsqrt() -> p**-0.5
+p.rsqrt() => p**-0.5
 np.{absolute fabs}(x) -> abs(x)
 np.{around rint}(x) -> mg.round(x)
 np.{deg2rad radians}(x) -> x * (mg.pi / 180)
-x.clamp(0, 1) -> x.clip(0, 1)  # It also takes min= or max= alone.
-x.clamp_min(0) -> x.clip(min=0)
-x.clamp_max(0) -> x.clip(max=0)
-x.lerp(y, 0.1) -> x + 0.1 * (y - x)
+x.clamp(0, 1) => x.clip(0, 1)  # It also takes min= or max= alone.
+x.clamp_min(0) => x.clip(min=0)
+x.clamp_max(0) => x.clip(max=0)
+x.lerp(y, 0.1) => x + 0.1 * (y - x)
 p.{log2 log10 tan sinh cosh asin acos atan reciprocal trunc erfc erfinv lgamma digamma}() -> mg.{}(p)
 x.{isnan isinf isfinite nan_to_num tril triu diag diff count_nonzero unique}() -> mg.{}(x)
 x.{maximum minimum atan2}(y) -> mg.{}(x, y)
-x.eq(y) -> x == y
+x.eq(y) => x == y
 x.equal(y) -> x.shape == y.shape and bool((x == y).all())
-x.ne(y) -> x != y
-x.gt(y) -> x > y
-x.ge(y) -> x >= y
-x.lt(y) -> x < y
-x.le(y) -> x <= y
-mask.logical_not() -> ~mask
+x.ne(y) => x != y
+x.gt(y) => x > y
+x.ge(y) => x >= y
+x.lt(y) => x < y
+x.le(y) => x <= y
+mask.logical_not() => ~mask
 mask.{logical_and logical_or logical_xor}(x > y) -> mg.{}(mask, x > y)
 x.allclose(y) -> mg.allclose(x, y)
 np.array_equal(x, y) -> x.shape == y.shape and bool((x == y).all())
 np.isclose(x, y) -> abs(x - y) <= 1e-8 + 1e-5 * abs(y)  # For finite values.
-x.{softmax log_softmax}(dim=1) -> F.{}(x, axis=1)
-p.logit() -> mg.log(p) - mg.log1p(-p)
-torch.special.{erf erfc erfinv digamma expm1 log1p}(p) -> mg.{}(p)
+x.{softmax log_softmax}(dim=1) => F.{}(x, axis=1)
+p.logit() => mg.log(p) - mg.log1p(-p)
+torch.special.{erf erfc erfinv digamma expm1 log1p}(p) => mg.{}(p)
 
 ## Reductions and order
-x.amax(1) -> x.max(1)
-x.amin(1) -> x.min(1)
+x.amax(1) => x.max(1)
+x.amin(1) => x.min(1)
 x.max(1).values -> x.max(1)  # max, min and sort give the values alone.
 x.max(1).indices -> x.argmax(1)  # For min and sort, use argmin and argsort.
 x.sort(1) -> mg.sort(x, 1), mg.argsort(x, 1)  # A tensor is never sorted in place.
@@ -217,24 +221,24 @@ rows.bincount() -> mg.bincount(rows)
 np.nansum(x) -> mg.where(mg.isnan(x), 0, x).sum()
 np.ptp(x) -> x.max() - x.min()
 x.norm(dim=1) -> mg.linalg.norm(x, axis=1)
-torch.bucketize(x, v) -> mg.searchsorted(v, x)
+torch.bucketize(x, v) => mg.searchsorted(v, x)
 np.digitize(x, v) -> mg.searchsorted(v, x, side="right")
 
 ## Matrices
-x.{matmul mm}(a) -> x @ a
-x.mv(v) -> x @ v
+x.{matmul mm}(a) => x @ a
+x.mv(v) => x @ v
 torch.spmm(x, a) -> x @ a  # There are no sparse tensors.
 torch.sparse.mm(x, a) -> x @ a  # There are no sparse tensors.
-z.bmm(z.mT) -> z @ z.mT
-torch.addmm(v, x, a) -> v + x @ a
+z.bmm(z.mT) => z @ z.mT
+torch.addmm(v, x, a) => v + x @ a
 np.{inner vdot}(v, v) -> v @ v
 v.outer(v) -> mg.outer(v, v)
-x.diag_embed() -> x[..., None] * mg.eye(x.shape[-1])
-a.inverse() -> mg.linalg.inv(a)
-a.det() -> mg.linalg.det(a)
-a.logdet() -> mg.linalg.slogdet(a)[1]
-a.slogdet() -> mg.linalg.slogdet(a)
-a.matrix_exp() -> mg.linalg.matrix_exp(a)
+x.diag_embed() => x[..., None] * mg.eye(x.shape[-1])
+a.inverse() => mg.linalg.inv(a)
+a.det() => mg.linalg.det(a)
+a.logdet() => mg.linalg.slogdet(a)[1]
+a.slogdet() => mg.linalg.slogdet(a)
+a.matrix_exp() => mg.linalg.matrix_exp(a)
 torch.cholesky_solve(y.T, a.tril()) -> mg.linalg.solve(mg.tril(a) @ mg.tril(a).T, y.T)
 torch.cdist(x, y) -> mg.linalg.norm(x[:, None] - y, axis=-1)
 
@@ -268,12 +272,12 @@ torch.rand(2, 3) -> mg.random.uniform((2, 3))
 torch.randn_like(x) -> mg.random.normal(x.shape)
 torch.rand_like(x) -> mg.random.uniform(x.shape)
 torch.randint(0, 9, (2, 3)) -> mg.random.integers(0, 9, (2, 3))
-torch.randperm(5) -> mg.random.permutation(5)
+torch.randperm(5) => mg.random.permutation(5)
 torch.normal(1.0, 2.0, (2, 3)) -> mg.random.normal((2, 3), mean=1.0, std=2.0)
-p.bernoulli() -> mg.random.bernoulli(p)
+p.bernoulli() => mg.random.bernoulli(p)
 p.multinomial(1) -> mg.random.categorical(probs=p)[..., None]
-x.normal_(0, 0.02) -> nn.init.normal_(x, 0, 0.02)
-x.uniform_(-1, 1) -> nn.init.uniform_(x, -1, 1)
+x.normal_(0, 0.02) => nn.init.normal_(x, 0, 0.02)
+x.uniform_(-1, 1) => nn.init.uniform_(x, -1, 1)
 np.random.randn(2, 3) -> mg.random.normal((2, 3))
 np.random.rand(2, 3) -> mg.random.uniform((2, 3))
 np.random.standard_normal((2, 3)) -> mg.random.normal((2, 3))
@@ -307,16 +311,16 @@ D.TransformedDistribution(D.Normal(x, 1), D.ExpTransform()).log_prob(p) -> D.Nor
   # Invert the transform yourself, and subtract the logarithm of its slope.
 
 ## Modules
-model.cuda() -> model.to("cuda")
-model.cpu() -> model.to("cpu")
-model.double() -> model.astype("float64")
-model.float() -> model.astype("float32")
+model.cuda() => model.to("cuda")
+model.cpu() => model.to("cpu")
+model.double() => model.astype("float64")
+model.float() => model.astype("float32")
 model.{half bfloat16}() -> model.astype("float32")  # There is no half precision.
 model.device -> next(model.parameters()).device
 model.requires_grad_(False) -> model.freeze()  # For True, call model.unfreeze().
 model.register_parameter("gain", nn.Parameter(v)) -> model.gain = nn.Parameter(v)
-model.get_submodule("") -> dict(model.named_modules())[""]
-model.get_parameter("bias") -> dict(model.named_parameters())["bias"]
+model.get_submodule("") => dict(model.named_modules())[""]
+model.get_parameter("bias") => dict(model.named_parameters())["bias"]
 model.register_full_backward_hook(f) -> loss.backward(keep=[h])[h]  # Here h is the layer's output.
 model.reset_parameters() -> model.copy_from(nn.Linear(3, 2))  # Copy from a new layer with the same arguments.
 model.summary() -> mg.summary(model, x)
@@ -335,11 +339,11 @@ nn.UpsamplingNearest2d(scale_factor=2)(images) -> nn.Upsample(scale_factor=2)(im
 nn.CosineSimilarity()(x, y) -> F.cosine_similarity(x, y)
 nn.LogSigmoid()(x) -> F.logsigmoid(x)
 nn.Mish()(x) -> x * F.softplus(x).tanh()
-F.mish(x) -> x * F.softplus(x).tanh()
-F.hardtanh(x) -> x.clip(-1, 1)
-F.hardsigmoid(x) -> F.relu6(x + 3) / 6
-F.softsign(x) -> x / (1 + abs(x))
-F.pairwise_distance(x, y) -> mg.linalg.norm(x - y + 1e-6, axis=-1)
+F.mish(x) => x * F.softplus(x).tanh()
+F.hardtanh(x) => x.clip(-1, 1)
+F.hardsigmoid(x) => F.relu6(x + 3) / 6
+F.softsign(x) => x / (1 + abs(x))
+F.pairwise_distance(x, y) => mg.linalg.norm(x - y + 1e-6, axis=-1)
 jax.nn.{relu sigmoid tanh softmax log_softmax softplus silu elu leaky_relu}(x) -> F.{}(x)
 jax.nn.gelu(x) -> F.gelu(x, approximate="tanh")
 jax.nn.swish(x) -> F.silu(x)
@@ -350,7 +354,7 @@ nn.utils.parametrizations.{spectral_norm weight_norm}(model) -> nn.utils.{}(mode
 nn.utils.parameters_to_vector(model.parameters()) -> mg.concatenate([w.ravel() for w in model.parameters()])
 nn.utils.rnn.pad_sequence([x, y[:2]], batch_first=True) -> mg.data.pad_sequence([x, y[:2]])
 nn.utils.rnn.pack_padded_sequence(z, [2, 2, 1]) -> nn.GRU(4, 8)(z, lengths=[2, 2, 1])  # Nothing is packed.
-nn.init.eye_(a) -> a.assign(mg.eye(*a.shape))
+nn.init.eye_(a) => a.assign(mg.eye(*a.shape))
 
 ## Optimizers
 opt.param_groups[0]["lr"] -> opt.lr  # If that is a schedule, opt.last_lr is the rate of the latest step.
