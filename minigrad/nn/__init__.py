@@ -18,6 +18,7 @@ The files, in reading order:
 - `containers.py`: `Sequential`, and lists and dicts of modules or parameters.
 - `init.py`: the ways to choose initial weights.
 - `convolution.py`, `pooling.py` and `normalization.py`: the layers of convolutional networks.
+- `patches.py`: cutting images into patches, and adding them back.
 - `recurrent.py`, `attention.py` and `transformers.py`: layers for sequences.
 - `utils.py`: weight normalisation and spectral normalisation.
 - `ensemble.py`: `Ensemble`. It uses `same_architecture.py` to check that its members match.
@@ -39,6 +40,7 @@ from minigrad.nn.layers import *
 from minigrad.nn.losses import *
 from minigrad.nn.module import Module as Module
 from minigrad.nn.normalization import *
+from minigrad.nn.patches import *
 from minigrad.nn.pooling import *
 from minigrad.nn.recurrent import *
 from minigrad.nn.transformers import *

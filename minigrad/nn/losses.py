@@ -12,7 +12,7 @@ from minigrad.ops.axes import advises_on_dim
 from minigrad.ops.operands import TensorLike
 
 __all__ = ["BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "GaussianNLLLoss", "HuberLoss", "KLDivLoss", "L1Loss"]
-__all__ += ["MSELoss", "NLLLoss", "SmoothL1Loss"]
+__all__ += ["CTCLoss", "MSELoss", "NLLLoss", "SmoothL1Loss"]
 
 
 class CrossEntropyLoss(Module):
@@ -476,3 +476,59 @@ class KLDivLoss(Module):
             target: The target probabilities $p$, or their logarithms with `log_target`.
         """
         return F.kl_div(input, target, reduction=self.reduction, log_target=self.log_target)
+
+
+class CTCLoss(Module):
+    r"""Connectionist temporal classification: the loss for a sequence of labels whose timing is not known.
+
+    It suits speech and handwriting. The input $x$ has a log-probability for each time step $t$ and each class, of which
+    one is the *blank*. An alignment $a$ picks a class for each time step:
+
+    $$
+    \ell = -\log \sum_{a} \prod_t e^{x_{t, a_t}}
+    $$
+
+    The sum is over the alignments that give the target when their repeats are merged and then their blanks are dropped.
+    If the input is too short for any alignment, the loss is infinite and its gradient is 0.
+
+    Args:
+        blank: The class that stands for no label.
+        reduction: `"sum"`, `"none"` to keep each loss, or `"mean"`, which first divides each by its target's length.
+        zero_infinity: Whether an infinite loss counts as 0.
+
+    Shapes:
+        - Log-probabilities: `(steps, batch, classes)`, or `(steps, classes)` for one example.
+        - Targets: `(batch, longest target)` or `(sum of the target lengths,)`, or `(labels,)` for one example.
+        - Lengths: `(batch,)`, or `()` for one example.
+        - Output: a scalar, or `(batch,)` with `reduction="none"`.
+
+    Examples:
+        Two labels in two steps have a single alignment, whose probability here is 1/9.
+
+        >>> log_probs = F.log_softmax(mg.zeros((2, 1, 3)))
+        >>> loss = nn.CTCLoss(reduction="sum")(log_probs, [[1, 2]], input_lengths=[2], target_lengths=[2])
+        >>> round(loss.exp().item(), 4)
+        9.0
+
+    References:
+        Graves, Fernández, Gomez and Schmidhuber (2006), "Connectionist Temporal Classification: Labelling Unsegmented
+        Sequence Data with Recurrent Neural Networks".
+    """
+
+    def __init__(self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False) -> None:
+        self.blank, self.reduction, self.zero_infinity = blank, reduction, zero_infinity
+
+    def forward(
+        self, log_probs: TensorLike, targets: TensorLike, input_lengths: TensorLike, target_lengths: TensorLike
+    ) -> Tensor:
+        """Return the loss, combined as `reduction` says.
+
+        Args:
+            log_probs: The log-probabilities $x$, as `F.log_softmax` gives them.
+            targets: The integer labels, none of which may be the blank, as padded rows or joined in one vector.
+            input_lengths: The number of real time steps in each input.
+            target_lengths: The number of labels in each target.
+        """
+        return F.ctc_loss(
+            log_probs, targets, input_lengths, target_lengths, self.blank, self.reduction, self.zero_infinity
+        )

@@ -367,13 +367,16 @@ class Upsample(Module):
     By default $u = r (i + 1/2) - 1/2$, limited to the range from 0 to $L - 1$. With `align_corners`,
     $u = i (L - 1) / (L' - 1)$.
 
+    The mode `"bicubic"` blends the four values around $u$ instead, with the weights that `F.interpolate` gives.
+
     Args:
         size: The new size, as one number or as a number for each resized axis. Give either this or `scale_factor`.
         scale_factor: The factor, or a factor for each resized axis, to multiply the size by. The product is rounded
             down.
-        mode: `"nearest"`; or `"linear"`, `"bilinear"` or `"trilinear"` for one, two or three resized axes.
+        mode: `"nearest"`; `"linear"`, `"bilinear"` or `"trilinear"` for one, two or three resized axes; or `"bicubic"`
+            for two.
         align_corners: Whether the centres of the old and new corner pixels line up, instead of their outer edges. It is
-            only for the linear modes.
+            not for the mode `"nearest"`.
 
     Shapes:
         - Input: `(batch, channels, *old sizes)`.

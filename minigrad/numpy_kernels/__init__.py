@@ -23,11 +23,13 @@ The files, in reading order:
 - `losses.py` has cross-entropy, `norms.py` has the normalisation layers, and `extremes.py` has argmax and argmin.
 - `products_of_many.py` has the derivatives of `prod` and `cumprod`, and `lengths.py` has the usual norm.
 - `pools.py` has pooling, and `convolutions.py` has convolution and its transpose.
+- `alignments.py` has the loop over time steps of the CTC loss.
 - `flat_programs.py` turns an optimizer's update rule into NumPy calls, with which `updates.py` takes a whole step.
 """
 
 from minigrad.core.kernel_registry import ON_DEMAND
 from minigrad.numpy_kernels import (  # noqa: F401
+    alignments,
     convolutions,
     elements,
     extremes,

@@ -91,10 +91,24 @@ def resized(d):
     if sizes[0] > 3:
         settings = d.pick(settings, settings, {"scale_factor": 0.6}, {"size": 20})
     linear = {"mode": ("linear", "bilinear", "trilinear")[len(sizes) - 1], "align_corners": d.pick(None, False, True)}
+    if len(sizes) == 2 and d.pick(False, True):
+        return settings | linear | {"mode": "bicubic"}, [d.x(2, 1, *sizes)]
     # A factor of 1.1 leaves these sizes as they are. In mode "nearest", PyTorch's forward and backward then disagree.
     return d.pick(settings, settings | linear, settings | linear, {"scale_factor": 1.1} | linear), [
         d.x(d.pick(2, 2, 0), 1, *sizes)
     ]
+
+
+def patches(d, folds=False):
+    settings = {"kernel_size": d.sizes(2, 1, 2, 3), "dilation": d.sizes(2, 1, 2), "padding": d.sizes(2, 0, 1, 2)}
+    settings["stride"], images = d.sizes(2, 1, 2, 3), d.images(2, 2)
+    if d.pick(False, False, True):  # patches that lie side by side
+        settings = {"kernel_size": (2, 3), "stride": (2, 3), "padding": d.pick(0, (1, 3), 1)}
+        images = d.x(*d.pick((), (2,)), 2, 4, 9)
+    if not folds:
+        return settings, [images]
+    columns = torch.nn.functional.unfold(torch.tensor(images), **settings)
+    return settings | {"output_size": images.shape[-2:]}, [d.x(*columns.shape)]
 
 
 def recurrent(d, states=1, **more):
@@ -225,6 +239,8 @@ LAYERS = {
         [d.images(2, 2).round(d.pick(0, 9))],  # with ties, and without
     ),
     "Upsample": resized,
+    "Unfold": patches,
+    "Fold": lambda d: patches(d, folds=True),
     "PixelShuffle": lambda d: ({"upscale_factor": d.pick(1, 2, 3)}, [d.x(*d.pick((), (2,), (1, 2)), 36, 2, 3)]),
     "InstanceNorm1d": lambda d: instance_norm(d, 1),
     "InstanceNorm2d": lambda d: instance_norm(d, 2),
@@ -371,6 +387,7 @@ def both_sides(name, number, dtype, device):
 def test_every_layer_has_a_row():
     others = {"Module", "Parameter", "Sequential", "ModuleList", "ModuleDict", "RotaryEmbedding", "functional", "init"}
     others.add("Ensemble")  # PyTorch has none; test_ensemble.py compares it with models that are trained alone
+    others.add("CTCLoss")  # PyTorch's gradient is right only after `log_softmax`, so test_ctc.py compares the two
     others |= {"ParameterList", "ParameterDict", "utils"}  # they have tests of their own below
     assert set(nn.__all__) == set(LAYERS) | others
 

@@ -9,8 +9,10 @@ The files, in reading order:
 - `activations.py`: softmax and the element-wise non-linearities.
 - `losses.py`: losses that compare two tensors element by element.
 - `classification.py`: cross-entropy and the negative log-likelihood.
+- `ctc.py`: the loss for a sequence of labels whose timing is not known, as in speech.
 - `normalization.py`: layer, RMS, group, batch and instance normalisation.
 - `windows.py`: the geometry of a sliding window, which `convolution.py` and `pooling.py` share.
+- `patches.py`: cutting images into the patches that such a window covers, and adding them back.
 - `attention.py`: scaled dot-product attention and rotary position embeddings.
 - `resampling.py`: padding and resizing images, and reading them at arbitrary points.
 - `fusing.py`: a helper that runs several element-wise ops as one.
@@ -29,9 +31,11 @@ from minigrad.nn.functional.activations import *
 from minigrad.nn.functional.attention import *
 from minigrad.nn.functional.classification import *
 from minigrad.nn.functional.convolution import *
+from minigrad.nn.functional.ctc import *
 from minigrad.nn.functional.dense import *
 from minigrad.nn.functional.losses import *
 from minigrad.nn.functional.normalization import *
+from minigrad.nn.functional.patches import *
 from minigrad.nn.functional.pooling import *
 from minigrad.nn.functional.resampling import *
 from minigrad.ops.exponentials import sigmoid as sigmoid

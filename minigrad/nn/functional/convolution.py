@@ -17,10 +17,9 @@ from collections.abc import Sequence
 from minigrad.autodiff.by_definition import inlined_composite
 from minigrad.core import Tensor, apply
 from minigrad.core.errors import CHECK_THE_LAYER_BEFORE, ShapeError
+from minigrad.nn.functional.patches import from_patches, to_patches
 from minigrad.nn.functional.windows import Sizes, Window, padded, per_axis, require_images
-from minigrad.ops.axes import ShapeLike, along
-from minigrad.ops.data_movement import JOIN
-from minigrad.ops.joining import stack
+from minigrad.ops.axes import ShapeLike
 from minigrad.ops.operands import TensorLike, as_tensor, promote
 
 __all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"]
@@ -111,7 +110,7 @@ def _convolution(
     filter_size = math.prod(weight.shape[1:])
     x = padded(x, widths)
     # The shape of `columns` is (*batch, in_channels, elements of the window, *positions).
-    columns = stack([x[key] for key in window.keys(positions)], -len(widths) - 1)
+    columns = to_patches(x, window, positions)
     filters = weight.reshape(groups, len(weight) // groups, filter_size)
     out = filters @ columns.reshape(*batch, groups, filter_size, math.prod(positions))
     out = out.reshape(*batch, len(weight), *positions)
@@ -268,11 +267,8 @@ def _transposed_convolution(
     out_channels = weight.shape[1] * groups
     filters = weight.reshape(groups, per_group, math.prod(weight.shape[1:])).mT
     columns = filters @ x.reshape(*batch, groups, per_group, math.prod(positions))
-    keys = window.keys(positions)
-    columns = columns.reshape(*batch, out_channels, len(keys), *positions)
-    # Each element of the window contributes one part. `JOIN` starts from zeros and does `out[key] += part` for each.
-    parts = [columns[along(len(batch) + 1, i)] for i in range(len(keys))]
-    out = apply(JOIN, *parts, keys=keys, shape=(*batch, out_channels, *sizes), add=True)
+    columns = columns.reshape(*batch, out_channels, math.prod(window.kernel), *positions)
+    out = from_patches(columns, window, tuple(sizes))
     kept = (slice(before, size - after) for (before, after), size in zip(crops, sizes))
     out = out[(..., *kept)]
     return out + bias[0] if bias else out

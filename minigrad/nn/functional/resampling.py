@@ -26,8 +26,10 @@ from minigrad.ops.repeats import repeat
 
 __all__ = ["grid_sample", "interpolate", "pad", "pixel_shuffle"]
 
-# The linear modes of `interpolate`, with the number of axes that each one resizes.
-_LINEAR_MODES = {"linear": 1, "bilinear": 2, "trilinear": 3}
+# The modes of `interpolate` that blend neighbours, with the number of axes that each one resizes.
+_BLENDING_MODES = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
+# The slope of the cubic weight at a distance of one pixel. This is PyTorch's and OpenCV's choice.
+_CUBIC_SLOPE = -0.75
 
 
 def pad(input: TensorLike, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
@@ -146,6 +148,20 @@ def _blend(low: Tensor, high: Tensor, low_weight: Tensor, high_weight: Tensor) -
     return chain(low_weight, low) + chain(high_weight, high)
 
 
+def _resize_cubic(x: Tensor, axis: int, size: int, step: float, align_corners: bool | None) -> Tensor:
+    """Resize `axis` to `size`, with each output a weighted sum of the two inputs on each side of its position."""
+    last = x.shape[axis] - 1
+    positions = np.linspace(0, last, size) if align_corners else (np.arange(size) + 0.5) * step - 0.5
+    sources = np.floor(positions).astype(int) + np.arange(-1, 3)[:, None]
+    distance = abs(positions - sources)
+    near = (distance - 1) * ((_CUBIC_SLOPE + 2) * distance**2 - distance - 1)
+    far = _CUBIC_SLOPE * (distance - 1) * (distance - 2) ** 2
+    weights = np.where(distance <= 1, near, far).reshape(4, size, *[1] * (x.ndim - 1 - axis))
+    # A source beyond an end of the axis reads the element at that end.
+    neighbours = x[along(axis, sources.clip(0, last))]
+    return chain(as_tensor(weights, x.dtype, x.device), neighbours).sum(axis)
+
+
 def interpolate(
     input: TensorLike,
     size: ShapeLike | None = None,
@@ -153,7 +169,7 @@ def interpolate(
     mode: str = "nearest",
     align_corners: bool | None = None,
 ) -> Tensor:
-    r"""Resize signals, images or volumes, by copying the nearest element or by linear interpolation.
+    r"""Resize signals, images or volumes, by copying the nearest element or by linear or cubic interpolation.
 
     Each axis is resized on its own. Let it go from $m$ elements to $n$, and let $h$ be $m / n$, or 1 over the scale
     factor if that is given. The mode `"nearest"` takes $y_i = x_{\lfloor i h \rfloor}$. The linear modes read the input
@@ -165,12 +181,23 @@ def interpolate(
 
     The linear modes leave an axis as it is if $n = m$.
 
+    The mode `"bicubic"` does not limit $t$, and reads four elements, with the element at an end repeated beyond it.
+    Its result is sharper, but can overshoot the range of the input. With $a = -3/4$:
+
+    $$
+    y_i = \sum_j w(|t - j|) \, x_j, \quad w(d) = \begin{cases}
+    (a + 2) d^3 - (a + 3) d^2 + 1 & \text{if } d \le 1 \\
+    a (d - 1) (d - 2)^2 & \text{if } 1 < d < 2 \\
+    0 & \text{otherwise}
+    \end{cases}
+    $$
+
     Args:
         input: The input $x$.
         size: The new size of each axis after the channels, or one size for all. Give either this or `scale_factor`.
         scale_factor: The factor for each such axis, or one factor for all. The new sizes are rounded down.
-        mode: `"nearest"`, or else `"linear"`, `"bilinear"` or `"trilinear"` for one, two or three axes.
-        align_corners: Whether a linear mode lines up the centres of the old and new corner pixels, so that
+        mode: `"nearest"`; `"linear"`, `"bilinear"` or `"trilinear"` for one, two or three axes; or `"bicubic"` for two.
+        align_corners: Whether a linear or cubic mode lines up the centres of the old and new corner pixels, so that
             $t = i (m - 1) / (n - 1)$. By default it lines up their outer edges.
 
     Shapes:
@@ -183,11 +210,16 @@ def interpolate(
         [[[0.0, 0.0, 4.0, 4.0]]]
         >>> F.interpolate(x, size=4, mode="linear").tolist()
         [[[0.0, 1.0, 3.0, 4.0]]]
+        >>> F.interpolate(x[None], size=(1, 4), mode="bicubic").tolist()
+        [[[[-0.421875, 0.90625, 3.09375, 4.421875]]]]
+
+    References:
+        Keys (1981), "Cubic Convolution Interpolation for Digital Image Processing".
     """
-    if mode != "nearest" and mode not in _LINEAR_MODES:
-        raise ValueError(f"interpolate's mode is one of nearest, {', '.join(_LINEAR_MODES)}, not {mode!r}.")
+    if mode != "nearest" and mode not in _BLENDING_MODES:
+        raise ValueError(f"interpolate's mode is one of nearest, {', '.join(_BLENDING_MODES)}, not {mode!r}.")
     if mode == "nearest" and align_corners is not None:
-        raise ValueError("interpolate takes align_corners only in a linear mode, such as mode='bilinear'.")
+        raise ValueError("interpolate takes align_corners only in a linear or cubic mode, such as mode='bilinear'.")
     if (size is None) == (scale_factor is None):
         raise ValueError("interpolate takes either size or scale_factor.")
     x = as_tensor(input) if mode == "nearest" else promote(input, floating=True)[0]
@@ -195,9 +227,9 @@ def interpolate(
     factors = np.atleast_1d(1.0 if scale_factor is None else scale_factor)
     if not old_size or 0 in old_size or len(factors) not in (1, len(old_size)):
         raise ShapeError(f"interpolate needs (batch, channels, ...) and a size for each later axis, but got {x.shape}.")
-    if len(old_size) != _LINEAR_MODES.get(mode, len(old_size)):
+    if len(old_size) != _BLENDING_MODES.get(mode, len(old_size)):
         raise ShapeError(
-            f"interpolate in mode {mode!r} needs {_LINEAR_MODES[mode] + 2} axes, but got shape {x.shape}.",
+            f"interpolate in mode {mode!r} needs {_BLENDING_MODES[mode] + 2} axes, but got shape {x.shape}.",
             "The first two are the batch and the channels: add a missing one with x[None].",
         )
     factors = np.broadcast_to(factors, len(old_size))
@@ -209,6 +241,8 @@ def interpolate(
         step = 1 / factor if size is None else before / after
         if mode == "nearest":
             x = _resize_nearest(x, axis, after, step)
+        elif mode == "bicubic":
+            x = _resize_cubic(x, axis, after, step, align_corners)
         else:
             x = _resize_linear(x, axis, after, 1 if before == after else step, align_corners)
     return x
