@@ -81,6 +81,11 @@ def recurrence(x, h, from_input, from_hidden):
     return apply(RECURRENCE, x, is_real, h, from_input, from_hidden, advance=_tanh_step, states=1)
 
 
+def one_label(x):
+    """Return the CTC loss of the target [1] in two time steps, which has three alignments."""
+    return -np.log(np.exp([x[0, 1] + x[1, 1], x[0, 1] + x[1, 0], x[0, 0] + x[1, 1]]).sum())
+
+
 def two_steps(x, h, from_input, from_hidden):
     first = np.tanh(x[:, 0] @ from_input.T + h @ from_hidden.T)
     second = np.tanh(x[:, 1] @ from_input.T + first @ from_hidden.T)
@@ -361,6 +366,7 @@ ROWS = [
     ),
     Row("fused", lambda x, y: apply(FUSED, x, y, function=mg.multiply), np.multiply, ((2, 3), (2, 3))),
     Row("recurrence", recurrence, two_steps, ((2, 2, 3), (2, 2), (2, 3), (2, 2))),
+    Row("forward_algorithm", partial(F.ctc_loss, targets=[1], input_lengths=2, target_lengths=1), one_label, ONE),
     Row("convolution", partial(F.conv2d, padding=(1, 0)), convolution, ((2, 2, 2, 3), (2, 2, 2, 2), (2,))),
     Row(
         "transposed_convolution",

@@ -99,6 +99,22 @@ def _grid_sample(images: Array, grid: Array, align_corners: bool) -> Array:
     return jax.vmap(sample)(images, grid)
 
 
+def _unfold(x: Array, kernel_size: int, padding: int) -> Array:
+    patches = lax.conv_general_dilated_patches(x, (kernel_size, kernel_size), (1, 1), [(padding, padding)] * 2)
+    return patches.reshape(*patches.shape[:2], -1)
+
+
+def _fold(x: Array, output_size: int, kernel_size: int, padding: int) -> Array:
+    images = jax.ShapeDtypeStruct((len(x), x.shape[1] // kernel_size**2, output_size, output_size), x.dtype)
+    return jax.linear_transpose(lambda images: _unfold(images, kernel_size, padding), images)(x)[0]
+
+
+def _ctc_loss(log_probs: Array, labels: Array, input_lengths: Array, target_lengths: Array, reduction: str) -> Array:
+    step_is_padding = (jnp.arange(len(log_probs)) >= input_lengths[:, None]).astype(log_probs.dtype)
+    label_is_padding = (jnp.arange(labels.shape[1]) >= target_lengths[:, None]).astype(log_probs.dtype)
+    return optax.ctc_loss(log_probs.swapaxes(0, 1), step_is_padding, labels, label_is_padding).sum()
+
+
 def _pixel_shuffle(x: Array, upscale_factor: int) -> Array:
     (count, _, height, width), factor = x.shape, upscale_factor
     blocks = x.reshape(count, -1, factor, factor, height, width).transpose(0, 1, 4, 2, 5, 3)
@@ -166,6 +182,9 @@ F = SimpleNamespace(
     ),
     grid_sample=_grid_sample,
     pixel_shuffle=_pixel_shuffle,
+    unfold=_unfold,
+    fold=_fold,
+    ctc_loss=_ctc_loss,
     pad=lambda x, pad, mode: jnp.pad(x, [(0, 0), (0, 0), pad[2:], pad[:2]], "edge"),
     batch_norm=_batch_norm,
     group_norm=_group_norm,

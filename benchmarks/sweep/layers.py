@@ -45,6 +45,14 @@ ACTIVATIONS = [
     Case("gumbel_softmax", lambda lib, x: lib.F.gumbel_softmax(x), GRID, is_random=True),
 ]
 
+
+def _ctc_loss(lib: Any, scores: Any, *labels_and_lengths: Any) -> Any:
+    return lib.F.ctc_loss(lib.F.log_softmax(scores, axis=-1), *labels_and_lengths, reduction="sum")
+
+
+_CTC_LABELS = Input("batch 4", lambda rng, shape, sizes: rng.integers(1, sizes["features"], shape), False)
+_INPUT_LENGTHS = Input("batch", lambda rng, shape, sizes: sizes["steps"] - rng.integers(3, size=shape), False)
+_TARGET_LENGTHS = Input("batch", lambda rng, shape, sizes: rng.integers(1, 5, shape), False)
 _TARGET = fixed(normal(GRID))
 _PROBABILITIES = fixed(fraction(GRID))
 LOSSES = [
@@ -58,6 +66,7 @@ LOSSES = [
     calling("F.kl_div", GRID, _PROBABILITIES, reduction="sum"),
     calling("F.gaussian_nll_loss", GRID, _TARGET, positive(GRID)),
     calling("F.cosine_similarity", GRID, GRID),
+    Case("ctc_loss", _ctc_loss, SEQUENCES, _CTC_LABELS, _INPUT_LENGTHS, _TARGET_LENGTHS),
 ]
 
 
@@ -86,6 +95,14 @@ CONVOLUTIONS_AND_POOLS = [
     *(calling(f"F.adaptive_{kind}_pool2d", IMAGES, output_size=5) for kind in ("avg", "max")),
     *(calling("F.interpolate", IMAGES, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")),
     calling("F.grid_sample", IMAGES, between(-1, 1, "batch side side 2"), align_corners=True),
+    calling("F.unfold", IMAGES, kernel_size=3, padding=1),
+    calling("F.fold", "batch 36 400", output_size=20, kernel_size=3, padding=1),
+    Case(
+        "bicubic",
+        lambda lib, layer, x: layer(x),
+        IMAGES,
+        layer=lambda nn, sizes: nn.Upsample(scale_factor=2, mode="bicubic"),
+    ),
     calling("F.pixel_shuffle", IMAGES, upscale_factor=2),
     named("pad of images", calling("F.pad", IMAGES, pad=(1, 1, 1, 1), mode="replicate")),
 ]

@@ -54,6 +54,11 @@ ROWS, SIGNALS, IMAGES, WORDS = floats(6), floats(4, 9), floats(4, 7, 6), floats(
 SMALL = {"dim_feedforward": 12, "batch_first": True}
 
 
+class BatchFirstCTCLoss(nn.CTCLoss):
+    def forward(self, log_probs, *labels_and_lengths):
+        return super().forward(log_probs.swapaxes(0, 1), *labels_and_lengths)
+
+
 def encoder_layer():
     return nn.TransformerEncoderLayer(8, 2, **SMALL)
 
@@ -80,6 +85,7 @@ LAYERS |= {
     "BCEWithLogitsLoss": layer(nn.BCEWithLogitsLoss, on=(ROWS, chances(6))),
     "BatchNorm1d": layer(nn.BatchNorm1d, 4, on=SIGNALS),
     "BatchNorm2d": layer(nn.BatchNorm2d, 4, on=IMAGES),
+    "CTCLoss": layer(BatchFirstCTCLoss, reduction="none", on=(WORDS, ids(8, 2, low=1), ids(6, low=3), ids(3))),
     "Conv1d": layer(nn.Conv1d, 4, 3, 3, padding=2, dilation=2, padding_mode="reflect", on=SIGNALS),
     "Conv2d": layer(nn.Conv2d, 4, 6, 3, stride=2, padding=1, groups=2, on=IMAGES),
     "ConvTranspose1d": layer(nn.ConvTranspose1d, 4, 3, 3, stride=2, on=SIGNALS),
@@ -91,6 +97,7 @@ LAYERS |= {
         lambda: nn.Ensemble([nn.Linear(6, 2) for _ in range(3)]), ROWS, call=lambda model, x: model(x).swapaxes(0, 1)
     ),
     "Flatten": layer(nn.Flatten, on=IMAGES),
+    "Fold": layer(nn.Fold, (4, 3), 2, on=floats(8, 6)),
     "GRU": layer(nn.GRU, 8, 3, batch_first=True, bidirectional=True, on=WORDS, call=batch_first_state),
     "GRUCell": layer(nn.GRUCell, 6, 3, on=(ROWS, floats(3))),
     "GaussianNLLLoss": layer(nn.GaussianNLLLoss, on=(ROWS, ROWS, chances(6))),
@@ -121,6 +128,7 @@ LAYERS |= {
     "TransformerEncoder": case(lambda: nn.TransformerEncoder(encoder_layer(), 2, nn.LayerNorm(8)), WORDS),
     "TransformerEncoderLayer": case(encoder_layer, WORDS),
     "Unflatten": layer(nn.Unflatten, 1, (2, 3), on=ROWS),
+    "Unfold": layer(nn.Unfold, 3, padding=1, stride=2, on=IMAGES),
     "Upsample": layer(nn.Upsample, scale_factor=2, mode="bilinear", on=IMAGES),
 }
 HOLDERS = {"Module", "ModuleDict", "ModuleList", "Parameter", "ParameterDict", "ParameterList"}  # these have no forward
