@@ -6,7 +6,7 @@
 
 A row with `=>` in place of `->` is *exact*: its two sides agree for any arguments, and not only for those shown.
 `python -m minigrad port` rewrites programs with the exact rows and with the rows under Keywords. It quotes the others
-in the comments that it leaves.
+in the comments that it leaves. An exact row for `np` holds for `torch` too.
 
 Names in braces make one hint each, and `{}` on the right stands for the name. So `x.{tril triu}() -> mg.{}(x)` is two
 hints. A long row's note goes on the next line. The headings group the rows, and `advice.py` gives some headings a
@@ -43,10 +43,8 @@ torch.autograd.gradcheck(g, w.double()) -> mg.testing.gradcheck(g, w)
 torch.autograd.detect_anomaly() => mg.detect_anomaly()
 torch.inference_mode() => mg.no_grad()
 torch.set_grad_enabled(True) -> mg.enable_grad()  # Use it, or mg.no_grad(), in a with block.
-torch.func.{grad hessian vmap}(g)(x) -> mg.{}(g)(x)
-torch.func.{jacrev jacfwd}(f)(v) -> mg.jacobian(f)(v)
+torch.func.{grad hessian vmap jacrev jacfwd}(g)(x) -> mg.{}(g)(x)
 torch.func.functional_call(model, model.state_dict(), (x,)) -> mg.functional_call(model, model.state_dict(), x)
-jax.{jacrev jacfwd}(f)(v) -> mg.jacobian(f)(v)
 jax.lax.stop_gradient(x) -> x.detach()
 
 ## Types and devices
@@ -55,6 +53,7 @@ x.double() => x.astype("float64")
 x.{half bfloat16}() -> x.astype("float32")  # There is no half precision.
 x.long() => x.astype("int64")
 x.int() => x.astype("int32")
+x.short() => x.astype("int16")
 x.byte() => x.astype("uint8")
 x.bool() => x.astype("bool")
 x.type(torch.int64) -> x.astype("int64")
@@ -77,7 +76,7 @@ torch.accelerator.is_available() => any(device.kind == "cuda" for device in mg.d
 torch.autocast("cpu") -> model.astype("float32")  # Leave it out: there is no half precision.
 torch.amp.GradScaler("cpu") -> opt.step(grads)  # With no half precision, there is nothing to scale.
 torch.backends.cudnn.deterministic -> mg.seed(0)  # Leave it out: there are no such switches.
-x.{to_sparse to_dense}() -> x  # There are no sparse tensors. For a large graph, sum over its edges with x.at[].add.
+x.{to_sparse to_dense}() => x  # There are no sparse tensors. For a large graph, sum over its edges with x.at[].add.
 jax.device_put(x) -> x.to("cpu")
 jax.device_get(x) -> x.numpy()
 x.block_until_ready() -> x.numpy()  # Reading the values waits until they are computed.
@@ -128,8 +127,8 @@ x.unbind(1) => mg.unstack(x, axis=1)
 x.tensor_split(3, dim=0) => mg.array_split(x, 3, axis=0)
 x.narrow(0, 1, 2) -> x[1:3]
 x.flip(1) -> mg.flip(x, 1)
-np.fliplr(x) -> x[:, ::-1]
-np.flipud(x) -> x[::-1]
+np.fliplr(x) => x[:, ::-1]
+np.flipud(x) => x[::-1]
 x.roll(1, 0) -> mg.roll(x, 1, 0)
 v.unfold(0, 2, 1) -> v[mg.arange(len(v) - 1)[:, None] + mg.arange(2)]
 
@@ -177,9 +176,9 @@ x.pow(2) => x**2
 x.remainder(2) => x % 2
 np.mod(x, 2) -> x % 2
 p.rsqrt() => p**-0.5
-np.{absolute fabs}(x) -> abs(x)
+np.{absolute fabs}(x) => abs(x)
 np.{around rint}(x) -> mg.round(x)
-np.{deg2rad radians}(x) -> x * (mg.pi / 180)
+np.{deg2rad radians}(x) => x * (mg.pi / 180)
 x.clamp(0, 1) => x.clip(0, 1)  # It also takes min= or max= alone.
 x.clamp_min(0) => x.clip(min=0)
 x.clamp_max(0) => x.clip(max=0)
@@ -198,7 +197,7 @@ mask.logical_not() => ~mask
 mask.{logical_and logical_or logical_xor}(x > y) -> mg.{}(mask, x > y)
 x.allclose(y) -> mg.allclose(x, y)
 np.array_equal(x, y) -> x.shape == y.shape and bool((x == y).all())
-np.isclose(x, y) -> abs(x - y) <= 1e-8 + 1e-5 * abs(y)  # For finite values.
+np.isclose(x, y) => abs(x - y) <= 1e-8 + 1e-5 * abs(y)  # For finite values.
 x.{softmax log_softmax}(dim=1) => F.{}(x, axis=1)
 p.logit() => mg.log(p) - mg.log1p(-p)
 torch.special.{erf erfc erfinv digamma expm1 log1p}(p) => mg.{}(p)
@@ -218,23 +217,26 @@ torch.corrcoef(x) -> mg.cov((x - x.mean(1, keepdims=True)) / x.std(1, ddof=1, ke
 x.nanmean() -> mg.nanmean(x)
 rows.unique_consecutive() -> mg.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])
 rows.bincount() -> mg.bincount(rows)
-np.nansum(x) -> mg.where(mg.isnan(x), 0, x).sum()
+np.nansum(x) => mg.where(mg.isnan(x), 0, x).sum()
 np.ptp(x) -> x.max() - x.min()
 x.norm(dim=1) -> mg.linalg.norm(x, axis=1)
-torch.bucketize(x, v) => mg.searchsorted(v, x)
+torch.bucketize(x, v) -> mg.searchsorted(v, x)
 np.digitize(x, v) -> mg.searchsorted(v, x, side="right")
 
 ## Matrices
 x.{matmul mm}(a) => x @ a
 x.mv(v) => x @ v
-torch.spmm(x, a) -> x @ a  # There are no sparse tensors.
-torch.sparse.mm(x, a) -> x @ a  # There are no sparse tensors.
+torch.spmm(x, a) => x @ a  # There are no sparse tensors.
+torch.sparse.mm(x, a) => x @ a  # There are no sparse tensors.
 z.bmm(z.mT) => z @ z.mT
 torch.addmm(v, x, a) => v + x @ a
 np.{inner vdot}(v, v) -> v @ v
+v.ger(v[:2]) => mg.outer(v, v[:2])
 v.outer(v) -> mg.outer(v, v)
 x.diag_embed() => x[..., None] * mg.eye(x.shape[-1])
 a.inverse() => mg.linalg.inv(a)
+a.pinverse() => mg.linalg.pinv(a)
+a.cholesky() => mg.linalg.cholesky(a)
 a.det() => mg.linalg.det(a)
 a.logdet() => mg.linalg.slogdet(a)[1]
 a.slogdet() => mg.linalg.slogdet(a)

@@ -47,6 +47,7 @@ CALLS = {
         x.masked_fill(mask, -1), x.masked_fill(mask == 0, float("-inf")), x.where(mask, y), torch.where(mask, x, 0.5)
         x.scatter(1, idx, 7), x.scatter(-1, idx, y[:, :2]), x.t().scatter_add(0, idx.t(), y[:, :2].t())
         torch.zeros(4, 6, 1).scatter_(1, idx.unsqueeze(2), 1.0), x.index_add(0, rows, y[:3]), x.index_fill(1, rows, 2)
+        z[0, :, rows[1:]], images[:, 1, :, [0, 2]], images[[1, 0], :, :, n], z[0, rows[1:], :], x.clone().resize_(2, 12)
         mask.nonzero(), torch.nonzero(v > 0), torch.nonzero(mask, as_tuple=True), torch.where(mask), torch.argwhere(mask)
     """,
     "reductions": """
@@ -63,6 +64,7 @@ CALLS = {
         z.norm(), x.norm(1), x.norm(2, 1), torch.norm(x, p=2), x.norm(dim=0, keepdim=True), torch.norm(z, "fro", (1, 2))
         torch.linalg.norm(x, dim=1), torch.linalg.vector_norm(x, 1, 0), torch.dist(x, y), torch.cdist(z, z[:, :2] + 1)
         torch.unique(idx), idx.unique(return_counts=True), torch.unique(idx, True, True), rows.bincount()
+        torch.bucketize(idx, torch.arange(4), right=True), torch.searchsorted(torch.arange(4), idx), torch.svd(x)[1]
         torch.equal(x, x), x.equal(y), torch.allclose(x, y), torch.cov(x), torch.bucketize(x, v.sort()[0])
     """,
     "arithmetic": """
@@ -77,6 +79,9 @@ CALLS = {
         torch.nan_to_num(x.log(), 3.0), mask.logical_not(), F.mish(x), F.hardtanh(x), F.softsign(x), F.hardsigmoid(x)
         F.normalize(x, dim=0), F.cosine_similarity(x, y, dim=0), F.pairwise_distance(x, y), F.relu(x + 1, True)
         F.mse_loss(x, y, size_average=False), F.l1_loss(x, y, reduce=False), F.cross_entropy(x, idx[:, 0], None, False)
+        nn.LogSigmoid()(x), nn.CosineSimilarity(dim=0)(x, y), nn.ReflectionPad2d(1)(images), torch.selu(x)
+        nn.ZeroPad2d((1, 0, 2, 0))(images), nn.UpsamplingBilinear2d(scale_factor=2)(images), torch.isclose(x, y)
+        torch.spmm(torch.sparse_coo_tensor(idx.t(), v[:4], (6, 6)), x.t()), torch.autograd.functional.jacobian(F.gelu, v)
         nn.MSELoss(size_average=False)(x, y), nn.Softmax(dim=0)(x), nn.Flatten(start_dim=0)(z), nn.Tanh()(input=x)
     """,
     "making": """
@@ -117,6 +122,10 @@ def test_writes_in_place_reach_every_holder_of_the_tensor():
             t /= 2
         halve(x)
         show(same, weights)
+        flat = x.view(-1)
+        flat += 1
+        x -= y
+        show(same, flat)
         x.unsqueeze_(0)
         layer = nn.Linear(4, 3)
         layer.weight.data.copy_(y)
@@ -254,7 +263,9 @@ def test_what_cannot_be_ported_safely_gets_a_comment(source, words):
 def test_every_exact_row_of_the_table_is_what_the_port_writes():
     setup = "x = y = z = a = v = p = mask = idx = rows = torch.ones(1)\nmodel, device = nn.ReLU(), x.device\n"
     hints = [hint for hint in advice.HINTS if hint.is_exact]
-    lines = ported(setup + "".join(f"result = {hint.foreign_code}\n" for hint in hints)).splitlines()
+    lines = ported(
+        setup + "".join(f"result = {hint.foreign_code}\n".replace("np.", "torch.") for hint in hints)
+    ).splitlines()
     results = [line.removeprefix("result = ") for line in lines if line.startswith("result = ")]
     # Where minigrad has the same name, or a rule knows more, the port may be another line with the same meaning.
     different = {hint.foreign_code: result for hint, result in zip(hints, results, strict=True) if result != hint.line}

@@ -322,6 +322,66 @@ def test_weights_and_checkpoints_are_saved_and_loaded(tmp_path, monkeypatch):
     """)
 
 
+def test_a_checkpoint_of_two_models_passes_through_functions(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert_trains_alike("""
+        other = copy.deepcopy(model)
+        a, b = optim.Adam(model.parameters(), 0.1), optim.Adam(other.parameters(), 0.2)
+        def update():
+            a.zero_grad(); b.zero_grad()
+            (model(x) * other(x)).mean().backward()
+            a.step(); b.step()
+        def store(state):
+            torch.save(state, "run.pt")
+        def restore(state):
+            model.load_state_dict(state["model"]); other.load_state_dict(state["other"])
+            a.load_state_dict(state["a"]); b.load_state_dict(state["b"])
+        update()
+        store({"model": model.state_dict(), "other": other.state_dict(), "a": a.state_dict(), "b": b.state_dict()})
+        weights = copy.deepcopy(other.state_dict())
+        update()
+        torch.save(weights, "best.pt")
+        restore(torch.load("run.pt"))
+        update()
+        show(other(x))
+        other.load_state_dict(torch.load("best.pt"))
+        show(other(x))
+    """)
+
+
+def test_parameters_in_a_list_and_the_gradients_of_results():
+    assert_same_numbers("""
+        generator = torch.Generator().manual_seed(1)
+        w, b = torch.from_numpy(values(3, 3)) * 0.1, torch.randn(3, generator=generator) * 0
+        parameters = [w, b]
+        for p in parameters:
+            p.requires_grad = True
+        for _ in range(2):
+            first = w.tanh() + b
+            total = torch.zeros(3, 3)
+            total.add_(first * first)
+            for p in parameters:
+                p.grad = None
+            for t in [first, total]:
+                t.retain_grad()
+            total.sum().backward()
+            for p in parameters:
+                p.data += -0.1 * p.grad
+            show(w, b, first.grad, total.grad)
+    """)
+
+
+def test_a_random_sampler_becomes_a_shuffled_subset():
+    assert_same_numbers("""
+        from torch.utils.data import DataLoader, TensorDataset
+        from torch.utils.data.sampler import SubsetRandomSampler
+        sampler = SubsetRandomSampler([1, 4, 5])
+        loader = DataLoader(TensorDataset(torch.arange(8), torch.arange(8)), batch_size=2, sampler=sampler)
+        orders = {tuple(torch.cat([x for x, _ in loader]).tolist()) for _ in range(200)}
+        show(sorted(orders), len(loader), len(loader.dataset), len(loader.sampler))
+    """)
+
+
 def test_a_function_with_its_own_derivative():
     assert_same_numbers("""
         class ScaledCube(torch.autograd.Function):

@@ -104,7 +104,7 @@ def _candidates(site: Site) -> list[str]:
         return as_function
     if site.is_method:
         return [f"minigrad.Tensor.{site.name}", f"Tensor.{site.name}", *as_function]
-    return [*as_function, f"Tensor.{site.name}"]
+    return [*as_function, f"Tensor.{site.name}", f"minigrad.nn.functional.{site.name}"]
 
 
 def _is_available(candidate: str) -> bool:

@@ -19,6 +19,7 @@ from minigrad.porting.rewriter.rules import (
     reductions,
     saving,
     schedulers,
+    shapes,
     writes,
 )
 from minigrad.porting.rewriter.signatures import keyword_of
@@ -68,16 +69,15 @@ def _method_call(site: Site) -> Expression:
     name, kind = method_name(site.original), site.kind(receiver(site.original))
     if kind is Kind.SHAPE and name == "numel":
         return site.code("int(mg.tensor(shape).prod())", shape=receiver(site.node))
-    if kind is Kind.LOADER and name == "next":
-        return site.code("next(batches)", batches=receiver(site.node))
+    if name == "manual_seed" and site.value(receiver(site.original)).name == "Generator":
+        site.explain("There is one generator, which mg.seed seeds.")
+        return site.code("mg.seed(seed)", seed=list(site.node.args))
     owner = methods.owner_of(site)
     if not owner or name == "__init__":
         return site.node
     site.path, site.is_method = f"{owner}.{name}", True
     if owner == "torch" and writes.is_in_place(name):
         return writes.in_place_method(site)
-    if site.path == "opt.state_dict":
-        return site.node
     return calls.rewrite_call(site)
 
 
@@ -95,7 +95,8 @@ def _reference(site: Site) -> Expression:
         # A class such as FloatTensor is also a dtype. The calls of a variable that holds one are rewritten themselves.
         is_dtype = not (is_annotation or is_tested_for or name == "Variable")
         is_dtype = is_dtype and (name != "Tensor" or method_name(facts.enclosing(site.original, cst.Call)) == "type")
-        return site.code(f"mg.{creation.TENSOR_CLASSES.get(name, 'float32')}" if is_dtype else "mg.Tensor")
+        ours = creation.TENSOR_CLASSES.get(name, "float32") if is_dtype else "Tensor"
+        return site.program.imports.respell(site.original, f"minigrad.{ours}")
     if path == "torch.device":
         return site.code("mg.Device")
     if path == "torch.utils.data.IterableDataset" or (is_annotation and not names.counterpart(path)):
@@ -141,7 +142,9 @@ def _attribute(site: Site) -> Expression:
         return site.code(f"pair[{int(name == 'indices')}]", pair=site.node.value)
     if owner.kind is Kind.TENSOR and name == "data":
         return writes.data_attribute(site)
-    if owner.is_unknown and name in ("data", "grad") and writes.is_written_through(facts, site.original):
+    if owner.kind is Kind.LOADER and owner.name == "subset" and name in ("dataset", "sampler"):
+        return site.code(f"loader.dataset.{name.replace('sampler', 'indices')}", loader=site.node.value)
+    if owner.is_unknown and name in ("data", "grad") and not facts.defines(name):
         raise CannotPort(f"If {site.quoted(site.original.value)} is a tensor: {advice.for_attribute('tensor', name)}")
     kind = {Kind.TENSOR: "Tensor", Kind.DEVICE: "device", Kind.OPTIMIZER: "opt"}.get(owner.kind)
     if f"{kind}.{name}" in table_rules.rules():
@@ -190,5 +193,6 @@ def _formatted_string(site: Site) -> Expression:
 
 
 _BY_TYPE: dict[type, Any] = {cst.Call: _call, cst.Name: _name, cst.Attribute: _attribute, cst.Index: writes.index}
+_BY_TYPE |= {cst.Subscript: shapes.subscript}
 _BY_TYPE |= {cst.Assign: _assignment, cst.AugAssign: _assignment, cst.For: loaders.loop, cst.CompFor: loaders.loop}
 _BY_TYPE |= {cst.Import: _import, cst.ImportFrom: _import, cst.ClassDef: _class, cst.FormattedString: _formatted_string}

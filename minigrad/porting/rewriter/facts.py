@@ -225,15 +225,20 @@ class Facts:
 
     def can_hoist(self, node: Node) -> bool:
         """Return whether an expression runs exactly once whenever its statement does, so that it can move before it."""
+        path = {node, *self.ancestors(node)}
         for outer in self.ancestors(node):
-            if isinstance(outer, (cst.Lambda, cst.IfExp, cst.BooleanOperation, cst.While, *COMPREHENSIONS)):
+            if isinstance(outer, (cst.Lambda, cst.While)):
+                return False
+            # Of each of these, only the part that runs first is certain to run once.
+            if isinstance(outer, COMPREHENSIONS) and outer.for_in.iter not in path:
+                return False
+            if isinstance(outer, cst.IfExp) and outer.test not in path:
+                return False
+            if isinstance(outer, cst.BooleanOperation) and outer.left not in path:
                 return False
             if isinstance(outer, (cst.BaseSmallStatement, cst.BaseCompoundStatement)):
                 return not isinstance(self.parents[outer], cst.If)  # Nothing can stand before an `elif`.
         return False
-
-    def holds_call(self, node: Node, method: str) -> bool:
-        return any(method_name(part) == method for part in walk(node))
 
     # Classes.
 

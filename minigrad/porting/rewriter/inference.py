@@ -59,6 +59,7 @@ Variables: TypeAlias = dict[str, Value]
 Summaries: TypeAlias = dict[tuple[Node | None, str], Value]
 _MOST_PASSES = 8
 _RETURNED = "<returned>"
+_HIDDEN_LEAVES = "<any tensor may need a gradient>"
 _ANNOTATIONS = {"torch.Tensor": TENSOR, "torch.nn.Module": Value(Kind.MODULE), "numpy.ndarray": Value(Kind.ARRAY)}
 _ANNOTATIONS |= {"pandas.DataFrame": Value(Kind.ARRAY), "pandas.Series": Value(Kind.ARRAY), "builtins.str": TEXT}
 _ANNOTATIONS |= {"builtins.int": NUMBER, "builtins.float": NUMBER, "torch.device": Value(Kind.DEVICE)}
@@ -158,10 +159,9 @@ class _Pass:
         """Follow a statement or a block, and update the variables."""
         match node:
             case cst.Assign():
-                value = self.evaluate(node.value)
-                if isinstance(node.value, (cst.Name, cst.Attribute, cst.Subscript)):
-                    value = value.marked(Mark.BORROWED)
-                value = self.note_sharing(node.value, value)
+                value = self.note_sharing(node.value, self.note_borrowing(node, self.evaluate(node.value)))
+                if value.kind is Kind.TENSOR and Mark.LEAF not in value.marks and self.facts.is_without_gradients(node):
+                    value = value._replace(gradient=Gradient.NO)
                 for target in node.targets:
                     self.bind(target.target, value)
             case cst.AnnAssign():
@@ -253,6 +253,24 @@ class _Pass:
                 if default is not NONE:
                     self.record(function, f"<{parameter.name.value}>", default)
 
+    def note_borrowing(self, assignment: cst.Assign, value: Value) -> Value:
+        """For `a = b`, `a = b.view(-1)` or `a = [b]`, mark both `a` and `b` as tensors that another variable holds."""
+        source = assignment.value
+        if isinstance(source, cst.List):
+            for element in source.elements:
+                self.lend(element.value)
+        while isinstance(source, cst.Subscript) or method_name(source) in library.GIVE_VIEWS - {"to", "float"}:
+            source = source.value if isinstance(source, cst.Subscript) else receiver(source)
+        if not dotted(source) or dotted(source) == dotted(assignment.targets[0].target):
+            return value
+        self.lend(source)
+        return value.marked(Mark.BORROWED)
+
+    def lend(self, node: Expression) -> None:
+        held = self.variables.get(dotted(node))
+        if held and held.kind is Kind.TENSOR and held.gradient is Gradient.NO:
+            self.variables[dotted(node)] = held.marked(Mark.BORROWED)
+
     def note_sharing(self, source: Expression, value: Value) -> Value:
         """For `a = t.numpy()` and the like, mark `t` as shared too. Nothing is shared with a temporary result."""
         if Mark.SHARED not in value.marks or value.kind is Kind.DICT:
@@ -327,6 +345,7 @@ class _Pass:
         owner = self.evaluate(target.value)
         if target.attr.value == "requires_grad":
             self.conclude(target.value, TENSOR)
+            self.note_new_leaf(owner)
             if owner.kind is Kind.TENSOR and Mark.LEAF not in owner.marks:
                 self.update(target.value, RESULT._replace(origins=frozenset([target]), marks=Mark.LEAF))
         elif owner.definitions:
@@ -335,6 +354,11 @@ class _Pass:
             if not self.facts.is_overwritten(target):
                 for definition in owner.definitions:
                     self.record(definition, target.attr.value, value)
+
+    def note_new_leaf(self, tensor: Value) -> None:
+        """Note a line such as `for p in parameters: p.requires_grad = True`, which changes what other variables hold."""
+        if Mark.BORROWED in tensor.marks and tensor.gradient is not Gradient.YES:
+            self.record(None, _HIDDEN_LEAVES, OTHER)
 
     def update(self, place: Expression, value: Value) -> None:
         """Note a new fact about the object that a variable or an attribute holds."""
@@ -348,7 +372,9 @@ class _Pass:
                 self.record(definition, place.attr.value, value)
 
     def add_element(self, place: Expression, collection: Value, element: Value) -> None:
-        self.update(place, container(collection.kind, join(collection.parts[0], element)))
+        self.update(
+            place, container(collection.kind, join(collection.parts[0], element))._replace(name=collection.name)
+        )
 
     def conclude(self, node: Expression, value: Value) -> Value:
         """Note that a use of an expression shows it to be `value`, unless its kind is known. Return its value."""
@@ -410,7 +436,8 @@ class _Pass:
             case cst.Dict():
                 for entry in node.elements:
                     self.run(entry)
-                return container(Kind.DICT, join_all(self.facts.value(entry.value) for entry in node.elements))
+                held = join_all(self.facts.value(entry.value) for entry in node.elements)
+                return container(Kind.DICT, held)._replace(origins=frozenset([node]))
             case cst.Yield(value=cst.BaseExpression() as yielded):
                 self.record(self.scope, _RETURNED, list_of(self.evaluate(yielded)))
                 return UNKNOWN
@@ -478,7 +505,8 @@ class _Pass:
 
     def attribute(self, node: cst.Attribute) -> Value:
         owner, name = self.evaluate(node.value), node.attr.value
-        if name == "grad" and not self.facts.defines(name):
+        is_written_to = name == "data" and method_name(self.facts.call_on(node)).endswith("_")
+        if is_written_to or (name == "grad" and not self.facts.defines(name)):
             owner = self.conclude(node.value, TENSOR)
         if name in ("weight", "bias") and owner.is_unknown and method_name(self.facts.call_on(node)).endswith("_"):
             owner = Value(Kind.MODULE)
@@ -549,7 +577,10 @@ class _Pass:
                 arguments.keywords["collate_fn"] = self.enter(collate, Arguments([items], {}, arguments.call))
         elif args and not args[0].star and not args[0].keyword and names.takes_a_tensor_first(path):
             self.conclude(args[0].value, TENSOR)
-        return library.function_result(path, arguments)
+        result = library.function_result(path, arguments)
+        if result.kind is Kind.TENSOR and result.gradient is Gradient.NO and self.summary(None, _HIDDEN_LEAVES):
+            return result._replace(gradient=Gradient.MAYBE)
+        return result
 
     def method_call(self, place: Expression, name: str, arguments: Arguments) -> Value:
         owner = self.facts.value(place)
@@ -559,6 +590,7 @@ class _Pass:
         if owner.kind is Kind.LIST and name in ("append", "extend", "insert") and arguments.positional:
             added = arguments.positional[-1]
             self.add_element(place, owner, element_of(added) if name == "extend" else added)
+            self.lend(arguments.call.args[-1].value)
         elif owner.kind is Kind.MODULE and name in ("register_buffer", "register_parameter", "add_module"):
             attribute = literal(arguments.call.args[0].value) if arguments.call.args else ...
             for definition in owner.definitions:
@@ -569,6 +601,7 @@ class _Pass:
             return RESULT
         result = library.method_result(owner, name, arguments)
         if name == "requires_grad_" and result.kind is Kind.TENSOR:
+            self.note_new_leaf(owner)
             self.update(place, result)
         return result
 

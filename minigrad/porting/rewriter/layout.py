@@ -99,7 +99,9 @@ def rebuild_line(line: cst.SimpleStatementLine, statements: list[Any], warnings:
         return comments + ([cst.EmptyLine(comment=at_the_end)] if at_the_end else [])
     if len(line.body) > 1 or len(statements) == 1:
         # A semicolon at the end of a notebook's cell hides the output, so the last statement keeps its own.
-        last = statements[-1].with_changes(semicolon=line.body[-1].semicolon)
+        last = statements[-1]
+        if not isinstance(last.semicolon, cst.Semicolon):
+            last = last.with_changes(semicolon=line.body[-1].semicolon)
         return [line.with_changes(body=[*statements[:-1], last], leading_lines=comments)]
     lines = as_lines(statements)
     main = min(main, len(lines) - 1)

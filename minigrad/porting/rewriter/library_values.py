@@ -53,6 +53,7 @@ ONLY_MODULES_HAVE = _words("parameters named_parameters named_modules named_chil
 # Tensors and modules both have these methods, which return the same kind of thing.
 CASTS = _words("to cpu cuda float double half bfloat16 type requires_grad_")
 GIVE_PAIRS = _words("max min median sort topk mode kthvalue cummax cummin")
+SHUFFLING_SAMPLERS = _words("SubsetRandomSampler RandomSampler")
 RECURRENT_LAYERS = _words("RNN GRU LSTM")
 
 _GIVE_NUMBERS = _words("item numel nelement dim ndimension equal allclose is_tensor is_floating_point initial_seed")
@@ -62,7 +63,8 @@ _GIVE_DATA = _words(
     "ones empty full eye arange linspace rand randn randint randperm normal tensor from_numpy zeros_like ones_like "
     "full_like empty_like rand_like randn_like new_zeros new_ones new_full new_empty new_tensor new Variable"
 )
-_GIVE_VIEWS = _words("view reshape view_as t transpose permute squeeze unsqueeze flatten narrow to float contiguous")
+_GIVE_OTHER_THINGS = _words("vmap grad grad_and_value jacrev jacfwd hessian calculate_gain get_default_dtype")
+GIVE_VIEWS = _words("view reshape view_as t transpose permute squeeze unsqueeze flatten narrow to float contiguous")
 _ARRAY_LIBRARIES = ("numpy", "pandas", "scipy", "sklearn")
 _PLAIN_LIBRARIES = ("os", "re", "time", "string", "json", "glob", "pathlib", "matplotlib", "PIL", "cv2", "minigrad")
 
@@ -98,8 +100,10 @@ def tensor_operation(name: str, arguments: Arguments) -> Value:
         return ARRAY.marked(x.marks & Mark.LEAF | Mark.SHARED)
     if name == "detach":
         return DATA.marked(x.marks & (Mark.LEAF | Mark.BYTES) | Mark.SHARED)
-    if name == "cpu":
-        return x
+    if name == "cpu" or (name in CASTS - {"requires_grad_"} and Mark.LEAF in x.marks):
+        return x  # A cast that changes nothing returns the same tensor.
+    if name == "flatten" and second is NONE and not arguments.keywords and x.gradient is Gradient.NO:
+        return DATA.marked(Mark.SHARED)  # As in NumPy, minigrad's `flatten` copies.
     wants_gradient = arguments.literal("requires_grad") not in (None, False)
     if name == "requires_grad_" or name == "Parameter" or wants_gradient:
         origins = x.origins if name == "requires_grad_" and Mark.LEAF in x.marks else frozenset([arguments.call])
@@ -119,7 +123,7 @@ def tensor_operation(name: str, arguments: Arguments) -> Value:
         return result.marked(Mark.SHARED)
     if name.lower().endswith("tensor") and (not inputs or x.parts == (PENDING,)):
         return result.marked(Mark.EMPTY)
-    if name in _GIVE_VIEWS or name.endswith("_"):
+    if name in GIVE_VIEWS or name.endswith("_"):
         return result.marked(x.marks & (Mark.BORROWED | Mark.SHARED | Mark.BYTES | Mark.EMPTY))
     return result
 
@@ -145,6 +149,8 @@ def _pytorch_result(path: str, arguments: Arguments) -> Value:
         return Value(Kind.DISTRIBUTION)
     if home == "torch.utils.data":
         return _data_result(name, arguments)
+    if home == "torch.autograd.functional" and arguments.get(1).kind is Kind.TENSOR:
+        return TENSOR
     if path == "torch.autograd.grad":
         return list_of(TENSOR)
     if name == "pack_padded_sequence":
@@ -154,10 +160,19 @@ def _pytorch_result(path: str, arguments: Arguments) -> Value:
     simple_kinds = {"torch.device": Kind.DEVICE, "torch.Size": Kind.SHAPE, "torch.load": Kind.LOADED}
     if path in simple_kinds:
         return Value(simple_kinds[path], origins=here)
-    if name in ("Generator", "manual_seed", "finfo", "iinfo", "no_grad") or home.startswith("torch.cuda"):
+    if name == "Generator":
+        return Value(Kind.OTHER, name)
+    if name in ("manual_seed", "finfo", "iinfo", "no_grad") or home.startswith("torch.cuda"):
         return OTHER
-    has_tensors = home in ("torch", "torch.nn.functional", "torch.linalg", "torch.special", "torch.nn.init")
-    if name in ("Parameter", "Variable", "pad_sequence") or (has_tensors and name not in ("vmap", "calculate_gain")):
+    has_tensors = home in (
+        "torch",
+        "torch.nn.functional",
+        "torch.linalg",
+        "torch.special",
+        "torch.nn.init",
+        "torch.sparse",
+    )
+    if name in ("Parameter", "Variable", "pad_sequence") or (has_tensors and name not in _GIVE_OTHER_THINGS):
         return tensor_operation(name, arguments)
     return UNKNOWN
 
@@ -180,8 +195,10 @@ def _data_result(name: str, arguments: Arguments) -> Value:
     if name == "DataLoader":
         # `inference.py` has replaced the data set by a list of its items, and `collate_fn` by what that returns.
         batch = arguments.keywords.get("collate_fn") or _collated(element_of(source))
-        return container(Kind.LOADER, batch)._replace(origins=frozenset([arguments.call]))
-    return OTHER
+        draws_a_subset = arguments.keywords.get("sampler", NONE).name in SHUFFLING_SAMPLERS
+        loader = container(Kind.LOADER, batch)._replace(origins=frozenset([arguments.call]))
+        return loader._replace(name="subset") if draws_a_subset else loader
+    return Value(Kind.OTHER, name)
 
 
 def _collated(item: Value) -> Value:
@@ -208,7 +225,7 @@ def function_result(path: str, arguments: Arguments) -> Value:
         has_origin = first.kind is Kind.MODULE or Mark.LEAF in first.marks
         copy = first._replace(marks=first.marks & ~(Mark.SHARED | Mark.BORROWED))
         if first.kind is Kind.DICT and path == "copy.deepcopy":
-            return container(Kind.DICT, first.parts[0]._replace(marks=Mark.NONE))
+            return container(Kind.DICT, first.parts[0]._replace(marks=Mark.NONE))._replace(name=first.name)
         return copy._replace(origins=frozenset([arguments.call])) if has_origin else copy
     if name == "train_test_split":
         return tuple_of(*[value for value in arguments.positional for _ in range(2)])
@@ -222,6 +239,8 @@ def function_result(path: str, arguments: Arguments) -> Value:
         return list_of(NUMBER) if name == "trange" else first
     if library == "torchvision" and ".datasets." in path:
         return container(Kind.DATASET, tuple_of(TENSOR if "transform" in arguments.keywords else OTHER, NUMBER))
+    if library == "torchvision" and ".utils." in path:
+        return TENSOR
     if library == "torchvision" and ".models." in path:
         return Value(Kind.MODULE, origins=frozenset([arguments.call]))
     if path == "itertools.chain":
@@ -283,6 +302,8 @@ def attribute_of(owner: Value, name: str) -> Value:
         return {"T": element_of(owner), "mT": element_of(owner), "grad": DATA, "ndim": NUMBER}.get(name, UNKNOWN)
     if Mark.PAIR in owner.marks and name in ("values", "indices"):
         return owner.parts[name == "indices"]
+    if owner.kind is Kind.DATASET and name == "tensors":
+        return list_of(DATA)
     if owner.kind is Kind.MODULE and name.startswith(("weight", "bias", "in_proj_")):
         return parameter_of(owner)
     if owner.kind is Kind.MODULE and name in ("running_mean", "running_var"):
@@ -335,7 +356,7 @@ def _module_method_result(module: Value, name: str, arguments: Arguments) -> Val
     if name == "forward":
         return layer_result(module, arguments)
     if name == "state_dict":
-        return container(Kind.DICT, DATA.marked(Mark.SHARED))
+        return container(Kind.DICT, DATA.marked(Mark.SHARED))._replace(name=name)
     layer = Value(Kind.MODULE, origins=module.origins)
     contents = {"parameters": parameter_of(module), "buffers": DATA, "modules": layer, "children": layer}
     if name.removeprefix("named_") not in contents:

@@ -28,12 +28,14 @@ _USUAL_PATHS = {
     r"torch\.nn\.init\.(\w*(?:uniform|normal|constant|orthogonal))": r"torch.nn.init.\1_",
     r"torch\.cuda\.(\w+Tensor)": r"torch.\1",
     r"torch\.(?:random|autograd|func)\.(manual_seed|no_grad|enable_grad|set_grad_enabled|vmap)": r"torch.\1",
+    r"torch\.func\.(grad|jacrev|jacfwd|hessian)": r"torch.\1",
+    r"torch\.nn\.functional\.upsample": r"torch.nn.functional.interpolate",
 }
 # minigrad has these names too, but for something else.
 _FALSE_FRIENDS = ("seed", "random", "jit", "export", "cond", "while_loop", "ops", "compiler", "data", "distributed")
 # The first word of a row in the table of hints, and the path that it stands for.
 TABLE_NAMESPACES = {"torch": "torch", "nn": "torch.nn", "F": "torch.nn.functional", "optim": "torch.optim"}
-TABLE_NAMESPACES |= {"data": "torch.utils.data", "D": "torch.distributions"}
+TABLE_NAMESPACES |= {"np": "torch", "data": "torch.utils.data", "D": "torch.distributions"}
 # The first argument of each of these functions is a tensor, and nothing else.
 _ON_A_TENSOR = "max min sum mean std var exp log sqrt abs sigmoid tanh relu softmax log_softmax argmax matmul mm bmm"
 _ON_A_TENSOR += " flatten squeeze unsqueeze transpose gather clamp sort topk norm sin cos zeros_like ones_like"

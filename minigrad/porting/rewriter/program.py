@@ -67,7 +67,6 @@ class Program:
         self.notes: dict[Node, Notes] = {}
         self.studies: dict[object, Any] = {}
         self.originals: dict[Node, Node] = {}  # the node of the source that each new node stands for
-        self.remarks: list[str] = []  # what the report says about the program as a whole
 
     def notes_on(self, statement: Node) -> Notes:
         return self.notes.setdefault(statement, Notes())
@@ -177,6 +176,9 @@ class Site:
         if isinstance(self.original, cst.BaseSmallStatement) or self.facts.can_hoist(self.original):
             self.notes.before.append(self.statement("variable = value", variable=variable, value=value))
             return variable, variable
+        clause = self.facts.enclosing(self.original, cst.CompFor)
+        if clause and clause.iter in [self.original, *self.facts.ancestors(self.original)]:  # Python allows no := here.
+            raise CannotPort(f"Put {self.quoted(value)} in a variable first, and port the program again.")
         return syntax.parenthesized(cst.NamedExpr(variable, value)), variable
 
     def _filled(self, template: str, is_statement: bool, holes: dict[str, Any]) -> Any:

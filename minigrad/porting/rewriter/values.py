@@ -63,6 +63,7 @@ class Mark(enum.Flag):
     IN_PLACE = enum.auto()  # It is a layer with `inplace=True`.
     PAIR = enum.auto()  # It is the values and indices from a call such as `x.max(1)`.
     PACKED = enum.auto()  # It is a packed sequence.
+    OR_NUMBER = enum.auto()  # It may still be the number that it started as, like a running total.
     BOUND = enum.auto()  # It is a method that has its `self` already.
 
 
@@ -132,10 +133,12 @@ def join(a: Value, b: Value) -> Value:
     if a == b or b.kind is Kind.PENDING:
         return a
     # No method is called on None. Nor is a tensor's method called on the 0 that a running total starts from.
-    if a.kind in (Kind.PENDING, Kind.NONE) or (a.kind is Kind.NUMBER and b.kind in (Kind.TENSOR, Kind.ARRAY)):
+    if a.kind in (Kind.PENDING, Kind.NONE):
         return b
-    if b.kind is Kind.NONE or (b.kind is Kind.NUMBER and a.kind in (Kind.TENSOR, Kind.ARRAY)):
+    if b.kind is Kind.NONE:
         return a
+    if {a.kind, b.kind} in ({Kind.NUMBER, Kind.TENSOR}, {Kind.NUMBER, Kind.ARRAY}):
+        return (b if a.kind is Kind.NUMBER else a).marked(Mark.OR_NUMBER)
     if a.kind is not b.kind or len(a.parts) != len(b.parts):
         if {a.kind, b.kind} <= {Kind.LIST, Kind.TUPLE}:
             return list_of(join(element_of(a), element_of(b)))
@@ -172,6 +175,5 @@ def element_of(value: Value) -> Value:
 
 def origins_in(value: Value) -> frozenset[Node]:
     """Return the origins of a value and of everything that it holds."""
-    if value.is_unknown:
-        return frozenset()
-    return value.origins.union(*map(origins_in, value.parts))
+    own = frozenset() if value.is_unknown or value.kind is Kind.DICT else value.origins
+    return own.union(*map(origins_in, value.parts))

@@ -8,8 +8,8 @@ from minigrad.porting.rewriter import calls
 from minigrad.porting.rewriter.calls import rule
 from minigrad.porting.rewriter.program import CannotPort, Site
 from minigrad.porting.rewriter.rules.shapes import Code, as_shape
-from minigrad.porting.rewriter.syntax import Expression, argument, literal, method_name, text
-from minigrad.porting.rewriter.values import Gradient, Kind, element_of
+from minigrad.porting.rewriter.syntax import Expression, argument, elements, literal, method_name, text
+from minigrad.porting.rewriter.values import Gradient, Kind, Mark, element_of
 
 # PyTorch's old classes of tensor serve both as constructors and as dtypes.
 TENSOR_CLASSES = {"FloatTensor": "float32", "DoubleTensor": "float64", "LongTensor": "int64", "IntTensor": "int32"}
@@ -100,10 +100,13 @@ def _as_numbers(site: Site, data: Code) -> Code:
     if value.kind not in (Kind.LIST, Kind.TUPLE) or element_of(value).kind is not Kind.TENSOR:
         return data
     site.explain("PyTorch reads each tensor in a list as one number.")
-    if isinstance(data, (cst.List, cst.Tuple)) and len(data.elements) == 1 and type(data.elements[0]) is cst.Element:
-        return site.code("[x.item()]", x=data.elements[0].value)
     number = site.program.free_name("number")
-    return site.code(f"[mg.asarray({number}).item() for {number} in data]", data=data)
+    if Mark.OR_NUMBER in element_of(value).marks:
+        return site.code(f"[mg.asarray({number}).item() for {number} in data]", data=data)
+    listed = elements(data)
+    if listed:
+        return site.code("[numbers]", numbers=[site.code("x.item()", x=part) for part in listed])
+    return site.code(f"[{number}.item() for {number} in data]", data=data)
 
 
 @rule("torch.tensor", "")
@@ -230,10 +233,20 @@ def manual_seed(site: Site, seed: Code) -> Expression:
     return site.code("mg.seed(seed)", seed=seed)
 
 
-@rule("torch.Generator", "There is one generator, which mg.seed seeds.")
+@rule("torch.Generator", "There is one generator, so no function takes one as an argument.")
 def generator(site: Site, device: Code = None) -> Expression:
-    seeding = site.facts.call_on(site.original)
-    if method_name(seeding) != "manual_seed" or seeding is None:
-        raise CannotPort("There is one generator. Remove this one, and call mg.seed(n) where it is seeded.")
-    site.program.replacements[seeding] = lambda call: site.code("mg.seed(seed)", seed=list(call.args))
-    return site.node
+    return site.code("None")
+
+
+@rule("torch.float torch.double", "")
+def cast(site: Site, input: Code) -> Expression | None:
+    if Mark.LEAF not in site.value(input).marks:
+        return None
+    site.explain("With copy=False, a tensor that has this dtype already stays the same leaf.")
+    return site.code("x.astype(dtype, copy=False)", x=input, dtype='"float32"' if site.name == "float" else '"float64"')
+
+
+@rule("torch.sparse_coo_tensor torch.sparse.FloatTensor", "There are no sparse tensors, so this one is dense.")
+def sparse(site: Site, indices: Code, values: Code, size: Code) -> Expression:
+    template = "mg.zeros(size, mg.asarray(values).dtype).at[tuple(mg.asarray(indices))].add(values)"
+    return site.code(template, indices=indices, values=values, size=size)

@@ -57,18 +57,35 @@ def add_statements(program: Program) -> None:
             site.explain("The gradients pass between this function and other code, so their variable is global.")
 
 
-def _retained(site: Site) -> list[Expression]:
+def _retained(site: Site) -> list[Node]:
     """Return the tensors on which `retain_grad()` has been called just before this backward pass."""
-    facts = site.facts
-    calls = [call for call in facts.methods["retain_grad"] if _backward_after(site, call) is site.original]
-    return [receiver(call) for call in calls if facts.is_statement(call)]
+    facts, kept = site.facts, []
+    for call in facts.methods["retain_grad"]:
+        if _backward_after(site, call) is site.original:
+            loop = facts.loop_of(call)
+            if loop in (None, facts.loop_of(site.original)):
+                kept.append(receiver(call))
+            elif text(loop.target) == text(receiver(call)):
+                kept.append(cst.StarredElement(loop.iter))
+            else:
+                each = site.code(f"[h for {text(loop.target)} in source]", h=receiver(call), source=loop.iter)
+                kept.append(cst.StarredElement(each))
+    return kept
 
 
 def _backward_after(site: Site, call: Node) -> Node | None:
+    """Return the backward pass that follows a call of `retain_grad`, if the tensor can be named there."""
     facts = site.facts
     later = [node for node in gradient_events.backward_passes(facts) if facts.order[node] > facts.order[call]]
-    is_in_reach = later and facts.scope_of(later[0]) is facts.scope_of(call) and dotted(receiver(call))
-    return later[0] if is_in_reach and facts.loop_of(call) in (None, facts.loop_of(later[0])) else None
+    if not (later and facts.scope_of(later[0]) is facts.scope_of(call) and dotted(receiver(call))):
+        return None
+    loop = facts.loop_of(call)
+    # A loop such as `for h in results: h.retain_grad()` can be written as a list.
+    is_a_list = isinstance(loop, cst.For) and list(loop.body.body) in (
+        [facts.statement_of(call)],
+        [facts.parents[facts.statement_of(call)]],
+    )
+    return later[0] if is_a_list or loop in (None, facts.loop_of(later[0])) else None
 
 
 @rule("torch.retain_grad", "backward(keep=...) asks for the gradient of an intermediate result.")
@@ -134,7 +151,12 @@ def step(site: Site, optimizer: Code, closure: Code = None) -> Expression:
         return site.node
     if _never_filled(site):
         site.warn("No backward pass that was found leads to this step. Pass it the result of loss.backward().")
-    return site.code(f"opt.step({_variable(site).name})", opt=optimizer)
+    call = site.code(f"opt.step({_variable(site).name})", opt=optimizer)
+    line = site.facts.parents[site.parent]
+    if len(site.facts.modules) > 1 and any(module.body[-1:] == (line,) for module in site.facts.modules):
+        # `step` returns the new values, which a notebook would show at the end of a cell.
+        return site.replace_statement(cst.Expr(call, cst.Semicolon()))
+    return call
 
 
 def gradient(site: Site) -> Expression:
@@ -158,17 +180,17 @@ def gradient(site: Site) -> Expression:
             template = f"{grads}[w].assign({grads}[w] {operator} value)"
             site.program.replacements[parent] = lambda new: [site.statement(template, w=w, value=new.value)]
         return site.code(f"{grads}[w]", w=w)
+    # The gradient of a tensor that has none is None in PyTorch, and a program may well print that.
+    is_only_shown = isinstance(parent, cst.FormattedStringExpression) or site.is_statement
+    is_only_shown = is_only_shown or dotted(getattr(facts.parents[parent], "func", None)) == "print"
     if _never_filled(site):
-        site.warn(
-            f"No backward pass that was found leads here, so this is None. PyTorch may have zeros in {site.quoted()}."
-        )
+        earlier = [call for call in facts.methods["zero_"] if facts.order[call] < facts.order[site.original]]
+        if any(text(receiver(call)).removesuffix(".data") == text(site.original) for call in earlier):
+            return site.code("mg.zeros_like(w)", w=w)
+        if not is_only_shown:
+            site.warn("No backward pass that was found leads here, so this is None. Pass the gradients to this code.")
         return site.code(f"{grads}.get(w)", w=w)
-    # Printing the gradient of a tensor that has none shows None in PyTorch.
-    is_only_shown = (
-        isinstance(parent, cst.FormattedStringExpression)
-        or dotted(getattr(facts.parents[parent], "func", None)) == "print"
-    )
-    may_have_none = is_only_shown and Mark.LEAF not in site.value(w).marks
+    may_have_none = is_only_shown and site.value(w).marks & (Mark.LEAF | Mark.BORROWED) != Mark.LEAF
     return site.code(f"{grads}.get(w)" if may_have_none else f"{grads}[w]", w=w)
 
 
@@ -314,3 +336,10 @@ def set_grad_enabled(site: Site, mode: Code) -> Expression:
         raise CannotPort("The tape is switched only for a block. Put the code that follows in `with mg.no_grad():`.")
     known = {True: "mg.enable_grad()", False: "mg.no_grad()"}
     return site.code(known.get(literal(mode), "mg.enable_grad() if mode else mg.no_grad()"), mode=mode)
+
+
+@rule("torch.autograd.functional.jacobian torch.autograd.functional.hessian", "The transform takes the function alone.")
+def jacobian(site: Site, func: Code, inputs: Code, *, vectorize: Code = None) -> Expression:
+    if site.kind(inputs) is not Kind.TENSOR:
+        raise CannotPort(f"Write mg.{site.name}(f)(x). For several inputs, give their positions as argnums=.")
+    return site.code(f"mg.{site.name}(f)(x)", f=func, x=inputs)

@@ -13,10 +13,11 @@ import libcst as cst
 from minigrad.porting.rewriter import calls
 from minigrad.porting.rewriter.calls import rule
 from minigrad.porting.rewriter.facts import Facts
+from minigrad.porting.rewriter.library_values import SHUFFLING_SAMPLERS
 from minigrad.porting.rewriter.program import Program, Site
 from minigrad.porting.rewriter.rules.shapes import Code
 from minigrad.porting.rewriter.signatures import keyword_of
-from minigrad.porting.rewriter.syntax import Expression, Node, argument, elements, literal, only_index, receiver
+from minigrad.porting.rewriter.syntax import Expression, Node, argument, dotted, elements, literal, only_index, receiver
 from minigrad.porting.rewriter.values import Kind, Value
 
 _PARAMETERS = ["dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers", "collate_fn"]
@@ -47,6 +48,8 @@ def data_loader(site: Site, *args: Code, **kwargs: Code) -> Expression | None:
             named.insert(0, argument(arg.value) if arg.keyword else arg)
         elif keyword != "num_workers":
             named.append(argument(arg.value, keyword) if keyword and not arg.keyword else arg)
+    if site.value(site.original).name == "subset":
+        named = _with_a_subset(site, named)
     if "batch_size" not in map(keyword_of, named) and not any(arg.star for arg in named):
         named.append(argument(site.code("1"), "batch_size"))
     if any(arg.star for arg in named):
@@ -61,6 +64,35 @@ def data_loader(site: Site, *args: Code, **kwargs: Code) -> Expression | None:
     if not is_read_here and (_is_bare(batch) or _is_in_doubt(batch)):
         site.warn(f"{_WRAPPED} If an item is one tensor or a dict, loop with `for (batch,) in loader`.")
     return calls.without_a_rule(site, named)
+
+
+@rule(
+    "torch.utils.data.SubsetRandomSampler torch.utils.data.RandomSampler torch.utils.data.SequentialSampler",
+    "The indices are enough: a loader takes them in order, or shuffles a Subset of them.",
+)
+def sampler(site: Site, indices: Code) -> Expression:
+    facts = site.facts
+    uses = [node for node in [*facts.nodes(cst.Name), site.original] if facts.value(node).name == site.name]
+    for use in uses:
+        is_passed = dotted(getattr(facts.parents[use], "keyword", None)) == "sampler"
+        if site.name in SHUFFLING_SAMPLERS and not (is_passed or facts.is_binding(use) or facts.assigned_to(use)):
+            site.warn(
+                "These indices are not shuffled. Give the loader mg.data.Subset(dataset, indices), and shuffle=True."
+            )
+    return indices if site.name == "SubsetRandomSampler" else site.code("range(len(dataset))", dataset=indices)
+
+
+def _with_a_subset(site: Site, args: list[cst.Arg]) -> list[cst.Arg]:
+    """Return the arguments of a loader with `Subset(dataset, indices)` and `shuffle=True` in place of its sampler."""
+    facts = site.facts
+    readers = [node.value for node in facts.nodes(cst.Attribute) if node.attr.value in ("dataset", "sampler")]
+    values = [facts.value(reader) for reader in readers if reader in facts.values]
+    if any(value.is_unknown or (site.original in value.origins and value.name != "subset") for value in values):
+        site.warn("This loader's dataset is now the Subset, and it has no sampler. Check the code that reads those.")
+    (indices,) = [arg.value for arg in args if keyword_of(arg) == "sampler"]
+    subset = site.code("mg.data.Subset(dataset, indices)", dataset=args[0].value, indices=indices)
+    others = [arg for arg in args[1:] if keyword_of(arg) not in ("sampler", "shuffle")]
+    return [argument(subset), *others, argument(site.code("True"), "shuffle")]
 
 
 def _reading(facts: Facts, node: Any) -> Node | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import libcst as cst
 
+from minigrad.porting.rewriter import calls
 from minigrad.porting.rewriter.calls import rule
 from minigrad.porting.rewriter.library_values import RECURRENT_LAYERS
 from minigrad.porting.rewriter.program import CannotPort, Site
@@ -59,6 +60,37 @@ def sequential(site: Site, *args: Code, **kwargs: Code) -> None:
             "In PyTorch the first layer, with inplace=True, overwrites the input. Here the input keeps its values. "
             "That matters if the caller uses the input again, as a skip connection does."
         )
+
+
+@rule("torch.nn.UpsamplingNearest2d torch.nn.UpsamplingBilinear2d", "Upsample has every mode.")
+def upsampling(site: Site, size: Code = None, scale_factor: Code = None) -> Expression:
+    mode = ', mode="bilinear", align_corners=True' if "Bilinear" in site.name else ""
+    return site.code(f"nn.Upsample(size, scale_factor=scale{mode})", size=size, scale=scale_factor)
+
+
+def _as_function(site: Site, template: str, **holes: Code) -> Expression:
+    """Return a function in place of a layer that has no parameters. A container of layers takes only modules."""
+    if not site.facts.assigned_to(site.original) and getattr(site.parent, "func", None) is not site.original:
+        raise calls.no_counterpart(site.path)
+    return site.code(template, **holes)
+
+
+@rule("torch.nn.LogSigmoid", "There is only the function.")
+def log_sigmoid(site: Site) -> Expression:
+    return _as_function(site, "F.logsigmoid")
+
+
+@rule("torch.nn.CosineSimilarity", "There is only the function.")
+def cosine_similarity(site: Site, dim: Code = None, eps: Code = None) -> Expression:
+    return _as_function(site, "lambda x1, x2: F.cosine_similarity(x1, x2, axis=dim, eps=eps)", dim=dim, eps=eps)
+
+
+@rule("torch.nn.ZeroPad2d torch.nn.ReflectionPad2d torch.nn.ReplicationPad2d", "There is only the function.")
+def padding_layer(site: Site, padding: Code) -> Expression:
+    if site.kind(padding) is Kind.NUMBER:
+        padding = site.code("(size,) * 4", size=padding)
+    mode = {"Zero": '"constant"', "Reflection": '"reflect"', "Replication": '"replicate"'}[site.name[: -len("Pad2d")]]
+    return _as_function(site, "lambda images: F.pad(images, padding, mode)", padding=padding, mode=mode)
 
 
 def attribute_assignment(site: Site) -> None:
@@ -117,7 +149,9 @@ def pack(site: Site, input: Code, lengths: Code, batch_first: Code = None, enfor
     facts = site.facts
     uses = [node for node in facts.nodes(cst.Name) if site.original in facts.value(node).origins] + [site.original]
     readers = [
-        facts.parents[facts.parents[use]] for use in uses if not facts.is_binding(use) and not facts.assigned_to(use)
+        facts.parents.get(facts.parents[use])
+        for use in uses
+        if not facts.is_binding(use) and not facts.assigned_to(use)
     ]
     functions = [facts.value(getattr(reader, "func", None)) for reader in readers]
     layers = [function for function in functions if function.name in RECURRENT_LAYERS]

@@ -178,3 +178,18 @@ def softmax(site: Site, *args: Code, **kwargs: Code) -> None:
             "With no axis, minigrad's softmax takes the last. PyTorch takes axis 0 of a tensor with three axes, and "
             "axis 1 of one with more. For such a tensor, pass that as axis=."
         )
+
+
+@rule("torch.bucketize torch.searchsorted", "searchsorted has NumPy's arguments.")
+def search(site: Site, first: Code, second: Code, *, right: Code = None, side: Code = None) -> Expression:
+    edges, values = (second, first) if site.name == "bucketize" else (first, second)
+    if right is not None:
+        known = {True: '"right"', False: '"left"'}
+        side = site.code(known.get(literal(right), '"right" if right else "left"'), right=right)
+    return site.code("mg.searchsorted(edges, values, side=side)", edges=edges, values=values, side=side)
+
+
+@rule("torch.svd", "mg.linalg.svd gives the last factor transposed, as in NumPy.")
+def svd(site: Site, input: Code) -> Expression:
+    first, later = site.variable_for(site.code("mg.linalg.svd(x, full_matrices=False)", x=input), "factors")
+    return site.code("(first[0], later[1], later[2].mT)", first=first, later=later)

@@ -10,10 +10,11 @@ import libcst as cst
 
 from minigrad.porting.rewriter.calls import rule
 from minigrad.porting.rewriter.program import CannotPort, Site
-from minigrad.porting.rewriter.syntax import Expression, elements, literal, method_name
+from minigrad.porting.rewriter.syntax import Expression, elements, literal, method_name, text
 from minigrad.porting.rewriter.values import Kind, Mark, element_of
 
 Code = Any  # the code of one argument, or None if the call left it out
+_INDEX_ARRAYS = (Kind.TENSOR, Kind.ARRAY, Kind.LIST)
 
 
 def as_shape(site: Site, sizes: Sequence[Code]) -> Expression:
@@ -209,3 +210,35 @@ def unfold(site: Site, input: Code, dimension: Code, size: Code, step: Code) -> 
         raise CannotPort("Take the windows with mg.take(x, starts[:, None] + mg.arange(size), axis).")
     template = windows if axis == -1 else f"mg.moveaxis({windows}, {axis + 1 if axis >= 0 else axis}, -1)"
     return site.code(template, x=input, dim=dimension, size=size, step=step)
+
+
+@rule("torch.resize torch.resize_as", "reshape does this, if the number of elements stays the same.")
+def resize(site: Site, input: Code, *shape: Code) -> Expression:
+    sizes = [site.code("other.shape", other=shape[0])] if site.name == "resize_as" else list(shape)
+    return site.code("x.reshape(sizes)", x=input, sizes=sizes)
+
+
+def subscript(site: Site) -> Expression:
+    """Return the port of `x[i, :, indices]`, whose axes NumPy and PyTorch put in different orders.
+
+    NumPy counts the number `i` as one more array of indices, and moves the axes of such arrays to the front if a slice
+    parts them. PyTorch applies `i` first. So the port does that too: `x[i][:, indices]`.
+    """
+    parts = [element.slice for element in site.node.slice]
+    if len(parts) < 3 or site.kind(site.node.value) is not Kind.TENSOR:
+        return site.node
+    kinds = [site.kind(part.value) if isinstance(part, cst.Index) else Kind.OTHER for part in parts]
+    picking = [position for position, kind in enumerate(kinds) if kind in (Kind.NUMBER, *_INDEX_ARRAYS)]
+    is_parted = bool(picking) and picking[-1] - picking[0] >= len(picking)
+    if not (is_parted and Kind.NUMBER in kinds and set(kinds) & set(_INDEX_ARRAYS)):
+        return site.node
+    if site.facts.is_written(site.original) or any(text(part) in ("None", "...") for part in parts):
+        raise CannotPort(
+            "PyTorch orders the axes of this index differently. Apply the numbers first: x[i][:, indices]."
+        )
+    site.explain("NumPy would move the indexed axis to the front, unless the numbers are applied first.")
+    last = max(position for position, kind in enumerate(kinds) if kind is Kind.NUMBER)
+    numbers = [part if kind is Kind.NUMBER else cst.Slice(None, None) for part, kind in zip(parts[: last + 1], kinds)]
+    others = [part for part, kind in zip(parts, kinds) if kind is not Kind.NUMBER]
+    picked = cst.Subscript(site.node.value, list(map(cst.SubscriptElement, numbers)))
+    return cst.Subscript(picked, list(map(cst.SubscriptElement, others)))

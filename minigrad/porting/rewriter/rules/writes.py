@@ -30,7 +30,7 @@ from minigrad.porting.rewriter.syntax import (
 )
 from minigrad.porting.rewriter.values import Gradient, Kind, Mark, gradient_of
 
-_CHANGE_THE_SHAPE = ("squeeze", "unsqueeze", "t", "transpose", "detach", "resize")
+_CHANGE_THE_SHAPE = ("squeeze", "unsqueeze", "t", "transpose", "detach", "resize", "resize_as")
 _GIVE_VIEWS = ("view", "reshape", "flatten", "t", "transpose", "permute", "squeeze", "unsqueeze", "diagonal", "narrow")
 _OPERATORS = {cst.AddAssign: "+", cst.SubtractAssign: "-", cst.MultiplyAssign: "*", cst.DivideAssign: "/"}
 _OPERATORS |= {cst.PowerAssign: "**", cst.ModuloAssign: "%", cst.FloorDivideAssign: "//", cst.MatrixMultiplyAssign: "@"}
@@ -102,7 +102,8 @@ def _write_part(site: Site, target: cst.Subscript, value: Expression, gradient: 
         return None
     if _is_off_the_tape(site, source if source is not target else site.source_of(target.value)):
         return site.statement("x.assign(changed)", x=whole, changed=changed)
-    gradient = max(gradient, site.value(whole).gradient)
+    if site.value(whole).gradient is Gradient.YES:
+        gradient = Gradient.YES
     is_borrowed = Mark.BORROWED in site.value(whole).marks
     # Where the write is left as it is and does need a gradient, minigrad raises, and says what to write.
     if gradient is Gradient.NO or (gradient is Gradient.MAYBE and is_borrowed):
@@ -141,7 +142,11 @@ def assignment(site: Site) -> Node:
     if _is_part_of_a_tensor(site, source):
         return _write_part(site, target, new_value(), gradient) or site.node
     marks = site.value(source).marks
-    if is_augmented and isinstance(source, cst.Name) and Mark.BORROWED in marks and Mark.LEAF not in marks:
+    if (
+        is_augmented
+        and isinstance(source, cst.Name)
+        and marks & (Mark.BORROWED | Mark.LEAF | Mark.OR_NUMBER) == Mark.BORROWED
+    ):
         # On the result of an op, `x += y` means `x = x + y`, which the other holders of `x` would not see.
         if max(gradient, site.value(source).gradient) is Gradient.NO or site.facts.is_without_gradients(source):
             site.explain("assign writes in place, so that every variable that holds this tensor sees the change.")
