@@ -125,6 +125,22 @@ def test_a_wide_jacobian_takes_memory_in_proportion_to_its_columns():
     assert peak_megabytes(lambda: mg.jacobian(lambda x: mg.stack([x.sum(), x @ x]))(x)) < 10
 
 
+@pytest.mark.parametrize("transform", [mg.jacfwd, mg.jacobian])
+@pytest.mark.parametrize("peaks", [1, 3, 11])
+@pytest.mark.sampled(every=5)
+def test_a_formula_in_single_parameters(peaks, transform, run):
+    t, mixing = np.linspace(0, 1, 41), wavy((41, 41))
+
+    def curves(table, offset):
+        total = offset - sum(a * mg.exp(-(((t - b) / c) ** 2)) for a, b, c in table)
+        return total, total * total, mixing @ (table[-1, 0] * t) + table[0].sum(), (offset * t)[::2].astype("float32")
+
+    arguments = mg.tensor(2 + wavy((peaks, 3))), mg.tensor(0.5, "float64")
+    found, expected = run(transform(curves, (0, 1)))(*arguments), mg.jacrev(curves, (0, 1))(*arguments)
+    for a, b in zip(mg.tree.leaves(found), mg.tree.leaves(expected), strict=True):
+        assert_close(a, b, 1e-7)
+
+
 def newtons_root(a):
     return mg.while_loop(lambda x: abs(x * x - a) > 1e-14, lambda x: (x + a / x) / 2, a)
 
@@ -207,6 +223,22 @@ def test_detach_and_no_grad_stop_a_tangent(run):
         return x * x.detach() + frozen
 
     assert run(slope_by("jvp", f))(mg.tensor(3.0)).item() == 3
+
+
+@pytest.mark.parametrize("f", [np.asarray, lambda x: np.fix(2 * x), lambda x: mg.zeros(2).__setitem__(0, x[0])])
+def test_a_tangent_is_never_lost_in_silence(f):
+    with pytest.raises(mg.TapeError):
+        mg.jacfwd(f)(at(1, 2))
+
+
+def test_a_custom_rule_may_not_take_a_tangent_from_outside():
+    def slope(a):
+        scaled = mg.custom_vjp(lambda x: x)
+        scaled.defvjp(lambda x: (x, None), lambda _, g: (g * mg.sin(a),))
+        return mg.grad(scaled)(a)
+
+    with pytest.raises(mg.TapeError, match="not one of its arguments"):
+        mg.jvp(slope, (1.0,), (1.0,))
 
 
 def test_the_function_may_read_values_and_branch_on_them():
