@@ -102,7 +102,9 @@ def test_the_source_is_never_overwritten(port, tmp_path, capsys):
 
     port(SCRIPT.encode())
     assert (
-        run(tmp_path / "source.py", tmp_path / "new/../source.py") == run(tmp_path / "absent.py", tmp_path / "x") == 1
+        run(tmp_path / "source.py", tmp_path / "absent/../source.py")
+        == run(tmp_path / "absent.py", tmp_path / "x")
+        == 1
     )
     assert "would overwrite" in capsys.readouterr().err
     assert (tmp_path / "source.py").read_text(encoding="utf-8") == SCRIPT
@@ -159,7 +161,8 @@ def test_comments_and_line_breaks_are_kept():
         ("import torch\nmg = F = 1\ntorch.softmax(x, 1)", "import minigrad\nmg = F = 1\nminigrad.nn.functional.softmax(x, axis=1)"),
         ("def f():\n    import torch\n    return torch.pi", "import minigrad as mg\ndef f():\n    return mg.pi"),
         ("from torch.distributions.normal import Normal as N", "from minigrad.distributions import Normal as N"),
-        ("from torch.nn import *\nSoftmax(dim=1)", "import minigrad as mg\nfrom minigrad.nn import *\nmg.nn.Softmax(axis=1)"),
+        ("from torch.nn import *\nSoftmax(dim=1)", "import minigrad as mg\nmg.nn.Softmax(axis=1)"),
+        ("from utils import *\nF.relu(torch.ones(1, 1))", "from utils import *\nimport minigrad as mg\nmg.nn.functional.relu(mg.ones((1, 1)))"),
         ("import torch\ndef f(torch):\n    torch.cat(1)", "def f(torch):\n    torch.cat(1)"),
     ],
 )  # fmt: skip

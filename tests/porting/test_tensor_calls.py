@@ -43,6 +43,7 @@ CALLS = {
     """,
     "picking": """
         x.gather(1, idx), torch.gather(x, dim=-1, index=idx), x.take_along_dim(idx, 1), x.take(rows)
+        x.gather(0, rows[:, None]), x.gather(1, rows.unsqueeze(0)), torch.arange(7).chunk(3), v.chunk(4)
         x.index_select(1, rows), torch.index_select(x, dim=0, index=rows), x.masked_select(mask), x[mask.byte()]
         x.masked_fill(mask, -1), x.masked_fill(mask == 0, float("-inf")), x.where(mask, y), torch.where(mask, x, 0.5)
         x.scatter(1, idx, 7), x.scatter(-1, idx, y[:, :2]), x.t().scatter_add(0, idx.t(), y[:, :2].t())
@@ -82,6 +83,7 @@ CALLS = {
         nn.LogSigmoid()(x), nn.CosineSimilarity(dim=0)(x, y), nn.ReflectionPad2d(1)(images), torch.selu(x)
         nn.ZeroPad2d((1, 0, 2, 0))(images), nn.UpsamplingBilinear2d(scale_factor=2)(images), torch.isclose(x, y)
         torch.spmm(torch.sparse_coo_tensor(idx.t(), v[:4], (6, 6)), x.t()), torch.autograd.functional.jacobian(F.gelu, v)
+        nn.L1Loss(reduction="elementwise_mean")(x, y), torch.func.jacrev(torch.sin)(v)
         nn.MSELoss(size_average=False)(x, y), nn.Softmax(dim=0)(x), nn.Flatten(start_dim=0)(z), nn.Tanh()(input=x)
     """,
     "making": """
@@ -242,7 +244,9 @@ def test_a_function_that_gets_both_tensors_and_arrays_gets_a_comment():
         ("x = torch.ones(2)\ny = F.relu(x, inplace=True) + x", "also overwrites"),
         ("nn.Sequential(nn.ReLU(True))", "overwrites the input"),
         ("F.softmax(torch.ones(2, 2, 2))", "With no axis"),
-        ("torch.ones(2, 2).gather(1, torch.tensor([0]).unsqueeze(0))", "size 1"),
+        ("torch.ones(2, 2).gather(0, index)", "size 1"),
+        ("h = nn.Linear(1, 1)(x)\nskip = h\nh += 1\nprint(skip)", "only the variable"),
+        ("relu = nn.ReLU(inplace=True)\nh = torch.ones(1)\nh = h + relu(h)", "also overwrites"),
         ("class M(nn.Module):\n    def __init__(self):\n        self.all = [nn.Linear(1, 1)]", "plain list"),
         ("nn.Conv3d(1, 1, 1)", "no `torch.nn.Conv3d`"),
         ("nn.Embedding(3, 2, max_norm=1)", "no argument max_norm="),
@@ -267,9 +271,9 @@ def test_every_exact_row_of_the_table_is_what_the_port_writes():
         setup + "".join(f"result = {hint.foreign_code}\n".replace("np.", "torch.") for hint in hints)
     ).splitlines()
     results = [line.removeprefix("result = ") for line in lines if line.startswith("result = ")]
-    # Where minigrad has the same name, or a rule knows more, the port may be another line with the same meaning.
+    # The port of `chunk` also allows for pieces that are not equal.
     different = {hint.foreign_code: result for hint, result in zip(hints, results, strict=True) if result != hint.line}
-    assert different.keys() <= {"x.fill(1.0)"}
+    assert different.keys() <= {"x.chunk(2, dim=0)"}
 
 
 def test_every_shared_layer_and_function_takes_its_arguments_in_a_known_order():

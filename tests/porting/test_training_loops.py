@@ -171,6 +171,17 @@ LOOPS = {
             for p in model.parameters():
                 p.data.add_(p.grad.data, alpha=-0.1)
     """,
+    "with a scaler": """
+        scaler = torch.amp.GradScaler("cpu")
+        for _ in range(3):
+            opt.zero_grad()
+            with torch.autocast("cpu", enabled=False):
+                loss = loss_of()
+            scaler.scale(loss).backward()
+            scaler.unscale_(opt)
+            scaler.step(opt)
+            scaler.update()
+    """,
     "rate set by hand": """
         for i in range(3):
             for group in opt.param_groups:
@@ -477,6 +488,7 @@ def test_packed_sequences_and_batches_of_one_part():
         ("s = optim.lr_scheduler.CosineAnnealingLR(opt, 3)\nfor epoch in range(9):\n    s.step()", "rises again"),
         ("s = optim.lr_scheduler.CyclicLR(opt, 0.1, 1)\ns.step()", "CyclicLR"),
         ("opt = optim.LBFGS(model.parameters())", "other steps"),
+        ("nn.utils.clip_grad_norm_(model.parameters(), 1)\nloss_of().backward()\nopt.step()", "after backward"),
         ("opt.step()", "No backward pass"),
         ("model = torch.load('model.pt')", "no pickles"),
         ("model.load_state_dict(torch.load('theirs.pt'))", "safetensors"),

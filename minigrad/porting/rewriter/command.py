@@ -19,7 +19,7 @@ def port_file(data: bytes, is_notebook: bool) -> tuple[bytes, str]:
     """Return the port of a file's contents, and the report on it. A file with no PyTorch in it is returned as it is."""
     document = Notebook(data) if is_notebook else Script(data)
     try:
-        result = port([cell.module for cell in document.cells])
+        result = port(document.cells)
     except RecursionError:
         raise BadSource("One of its expressions is nested too deeply. Split that up, and port it again.") from None
     if result is None:
@@ -27,7 +27,10 @@ def port_file(data: bytes, is_notebook: bool) -> tuple[bytes, str]:
             if cell.error and "import torch" in cell.source and MARK not in cell.source:
                 place = document.place(number, cell.error.lineno or 1)
                 raise BadSource(f"The code in {place} is not valid Python: {cell.error.msg}. Correct that first.")
-        return data, "It does not import PyTorch, so the copy is unchanged."
+        return data, (
+            "It does not import PyTorch, so the copy is unchanged. If its functions are given tensors, add "
+            "`import torch` to it and port it again."
+        )
     sources = [cell.restored(module) for cell, module in zip(document.cells, result.modules)]
     return document.with_sources(sources), "\n".join(_report(document, result, sources))
 
@@ -61,6 +64,7 @@ def _report(document: Script | Notebook, result: Port, sources: list[str]) -> It
 def run(source: Path, out: Path) -> int:
     """Port `source` into `out`, print the report, and return the exit status."""
     try:
+        out = out.resolve()
         if out.exists() and out.samefile(source):
             raise BadSource("The port would overwrite it. Give -o another file.")
         data = source.read_bytes()

@@ -33,12 +33,14 @@ class Cell:
 
     Attributes:
         module: The code's tree, with placeholders for IPython's lines. It is empty if the code is not Python.
+        statement_lines: The line at which each statement starts. libcst would take much longer to find these.
         error: Why the code could not be parsed, or None.
     """
 
     def __init__(self, source: str) -> None:
         self.source = source
         self.module = cst.Module([])
+        self.statement_lines: list[int] = []
         self.error: SyntaxError | None = None
         self._magics: list[str] = []
         start = source.lstrip()
@@ -52,7 +54,7 @@ class Cell:
         while True:
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    ast.parse("".join(lines))
+                    tree = ast.parse("".join(lines))
                 break
             except SyntaxError as error:
                 number = self._first_magic(lines, error.lineno or 0)
@@ -62,6 +64,7 @@ class Cell:
                 self._hide(lines, number)
         try:
             self.module = cst.parse_module("".join(lines))
+            self.statement_lines = sorted(node.lineno for node in ast.walk(tree) if isinstance(node, ast.stmt))
         except cst.ParserSyntaxError as error:
             self.error = SyntaxError(error.message, ("", error.raw_line, 0, ""))
 
@@ -86,6 +89,11 @@ class Cell:
         if self.error:
             problem = f"{self.error.msg}, in line {self.error.lineno}"
             return f"{MARK} This cell is not valid Python ({problem}), so it has not been ported.\n{self.source}"
+        if self.source.lstrip().startswith("%%writefile") and "import torch" in self.source:
+            first_line, _, rest = self.source.lstrip().partition("\n")
+            return (
+                f"{first_line}\n{MARK} The file that this cell writes has not been ported. Port it by itself.\n{rest}"
+            )
         if not self._is_python:
             return self.source
         code = module.code

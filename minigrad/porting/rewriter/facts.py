@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -9,11 +10,15 @@ from typing import Any, TypeVar
 import libcst as cst
 
 from minigrad.porting.rewriter import names
-from minigrad.porting.rewriter.syntax import COMPREHENSIONS, Expression, Node, children, dotted, method_name, walk
+from minigrad.porting.rewriter.syntax import COMPREHENSIONS, Expression, Node, children, dotted, method_name
 from minigrad.porting.rewriter.values import UNKNOWN, Kind, Value
 
 N = TypeVar("N", bound=Node)
 LOOPS = (cst.For, cst.While)
+
+
+# libcst's classes are abstract base classes, for which `isinstance` is slow. So the answers are remembered.
+_is_one_of = functools.cache(issubclass)
 
 
 class Facts:
@@ -40,10 +45,11 @@ class Facts:
         self.uses: dict[str, list[cst.Name]] = defaultdict(list)
         self.methods: dict[str, list[cst.Call]] = defaultdict(list)
         self._by_type: dict[type, list[Any]] = defaultdict(list)
+        self._scopes: dict[Node, Node | None] = {}
         self._pytorch_bases: dict[Node, str] = {}
         self._subclasses: dict[Node, list[Node]] = defaultdict(list)
         for module in modules:
-            self._index(module)
+            self._index(module, None)
         self._globals = {
             (self.scope_of(node), item.name.value) for node in self.nodes(cst.Global) for item in node.names
         }
@@ -52,7 +58,8 @@ class Facts:
             if dotted(assignment.target).startswith("self."):
                 self._members.add(dotted(assignment.target).split(".")[1])
 
-    def _index(self, node: Node) -> None:
+    def _index(self, node: Node, scope: Node | None) -> None:
+        self._scopes[node] = scope
         self.order[node] = len(self.order)
         self._by_type[type(node)].append(node)
         if type(node) is cst.Name:
@@ -61,7 +68,7 @@ class Facts:
             self.methods[method_name(node)].append(node)
         for child in children(node):
             self.parents[child] = node
-            self._index(child)
+            self._index(child, node if type(node) in (cst.FunctionDef, cst.Lambda) else scope)
 
     def _is_member(self, function: cst.FunctionDef) -> bool:
         """Return whether this is a method that is called by name. PyTorch itself calls those that take a `ctx`."""
@@ -84,13 +91,22 @@ class Facts:
     def calls_of(self, path: str) -> list[cst.Call]:
         return [call for call in self.nodes(cst.Call) if self.path(call.func) == path]
 
-    def star_import(self, name: str) -> Value:
-        """Return what a name that the program never binds may be, given a line such as `from torch.nn import *`."""
-        for star in self.nodes(cst.ImportStar):
-            path = names.canonical(f"{dotted(self.parents[star].module)}.{name}")
-            if names.is_pytorch(path) and names.is_known(path):
+    def unbound(self, name: str) -> Value | None:
+        """Return what a name that the program never binds stands for, if that is something of PyTorch's.
+
+        It may come from `from torch.nn import *`. And `torch`, `nn` or `F` may come from `from utils import *`.
+        """
+        starred = [dotted(self.parents[star].module) for star in self.nodes(cst.ImportStar)]
+        for path in (names.canonical(f"{module}.{name}") for module in starred if names.is_pytorch(module)):
+            if names.is_known(path):
                 return Value(Kind.IMPORTED, path)
-        return UNKNOWN
+        if name in ("torch", "nn", "F", "optim") and starred and not self._imports_minigrad():
+            is_bound = any(map(self.is_binding, self.uses[name]))
+            return None if is_bound else Value(Kind.IMPORTED, names.TABLE_NAMESPACES[name])
+        return None
+
+    def _imports_minigrad(self) -> bool:
+        return any(self.enclosing(use, cst.Import, cst.ImportFrom) for use in self.uses.get("minigrad", ()))
 
     # Places in the tree.
 
@@ -105,11 +121,14 @@ class Facts:
 
     def enclosing(self, node: Node, *kinds: type) -> Any:
         """Return the innermost node of one of these types that holds `node`, or None."""
-        return next((outer for outer in self.ancestors(node) if isinstance(outer, kinds)), None)
+        outer = self.parents.get(node)
+        while outer is not None and not _is_one_of(type(outer), kinds):
+            outer = self.parents.get(outer)
+        return outer
 
     def scope_of(self, node: Node) -> Any:
         """Return the function that holds a node, or None at the top level."""
-        return self.enclosing(node, cst.FunctionDef, cst.Lambda)
+        return self._scopes.get(node)
 
     def loop_of(self, node: Node) -> Any:
         """Return the innermost loop that holds a node within the node's own function, or None."""
@@ -164,7 +183,8 @@ class Facts:
 
     def is_without_gradients(self, node: Node) -> bool:
         """Return whether the node is inside `with torch.no_grad()`, or a function that is decorated with that."""
-        for outer in self.ancestors(node):
+        outer = self.enclosing(node, cst.With, cst.FunctionDef)
+        while outer:
             switches = [item.item for item in outer.items] if isinstance(outer, cst.With) else []
             if isinstance(outer, cst.FunctionDef):
                 switches = [decorator.decorator for decorator in outer.decorators]
@@ -173,6 +193,7 @@ class Facts:
                 return True
             if "torch.enable_grad" in paths or isinstance(outer, cst.FunctionDef):
                 break
+            outer = self.enclosing(outer, cst.With, cst.FunctionDef)
         return False
 
     # Variables.

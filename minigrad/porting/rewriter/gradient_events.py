@@ -16,7 +16,17 @@ from typing import Any
 import libcst as cst
 
 from minigrad.porting.rewriter.facts import Facts
-from minigrad.porting.rewriter.syntax import Node, dotted, literal, mentions, method_name, receiver, text, walk
+from minigrad.porting.rewriter.syntax import (
+    Expression,
+    Node,
+    dotted,
+    literal,
+    mentions,
+    method_name,
+    receiver,
+    text,
+    walk,
+)
 from minigrad.porting.rewriter.values import Kind, Mark, Value, origins_in
 
 CLIPPING = ("torch.nn.utils.clip_grad_norm_", "torch.nn.utils.clip_grad_value_")
@@ -60,7 +70,18 @@ def is_optimizer(facts: Facts, node: Node) -> bool:
 
 
 def optimizer_steps(facts: Facts) -> list[cst.Call]:
-    return [call for call in facts.methods["step"] if not call.args and is_optimizer(facts, receiver(call))]
+    steps = facts.methods["step"]
+    is_scaled = [facts.value(receiver(call)).name == "GradScaler" for call in steps]
+    return [
+        call
+        for call, scaled in zip(steps, is_scaled)
+        if scaled or (not call.args and is_optimizer(facts, receiver(call)))
+    ]
+
+
+def stepped_by(step: cst.Call) -> Expression:
+    """Return the optimizer of `opt.step()`, or of `scaler.step(opt)`."""
+    return step.args[0].value if step.args else receiver(step)
 
 
 def backward_passes(facts: Facts) -> list[cst.Call]:
@@ -108,11 +129,15 @@ class Events:
 
         # Two optimizers that one variable can hold cannot be told apart, so they share a store. So do two tensors.
         self._merged: dict[Hashable, Hashable] = {}
-        for node in [*map(receiver, self._steps + facts.methods["zero_grad"]), *(node.value for node in gradients)]:
+        for node in [
+            *map(stepped_by, self._steps),
+            *map(receiver, facts.methods["zero_grad"]),
+            *(node.value for node in gradients),
+        ]:
             if facts.kind(node) is Kind.OPTIMIZER or self._is_updated_by_hand(facts.value(node)):
                 self._merge(facts.value(node).origins)
 
-        self.found = [Event(Action.READ, call, {self._store_of_optimizer(receiver(call))}) for call in self._steps]
+        self.found = [Event(Action.READ, call, {self._store_of_optimizer(stepped_by(call))}) for call in self._steps]
         self.found += self._reads(gradients)
         self.stores = list(dict.fromkeys(store for event in self.found for store in event.stores))
         self.found += [Event(Action.ADD, call, set(self.stores)) for call in backward_passes(facts)]
@@ -146,13 +171,13 @@ class Events:
         if self._is_updated_by_hand(value):
             return self._root(next(iter(value.origins)))
         candidates = self._optimizers_of(value.origins)
-        steps = [step for step in self._steps if self._store_of_optimizer(receiver(step)) in candidates]
+        steps = [step for step in self._steps if self._store_of_optimizer(stepped_by(step)) in candidates]
         steps = steps or [step for step in self._steps if self._facts.scope_of(step) is self._facts.scope_of(place)]
         if not steps:
             return _ALL_PARAMETERS
         # The next step after this place is the one that these gradients are meant for.
         following = [step for step in steps if self._facts.order[step] > self._facts.order[place]]
-        return self._store_of_optimizer(receiver(following[0] if following else steps[-1]))
+        return self._store_of_optimizer(stepped_by(following[0] if following else steps[-1]))
 
     def _reads(self, gradients: list[cst.Attribute]) -> Iterator[Event]:
         facts = self._facts

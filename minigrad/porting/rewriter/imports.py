@@ -135,8 +135,7 @@ class Imports:
     def rewrite(self, statement: cst.Import | cst.ImportFrom) -> list[Any]:
         """Return the statements that replace an import from PyTorch. `import torch` is left to `missing`."""
         if isinstance(statement.names, cst.ImportStar):
-            module = names.counterpart(modules_named_by(statement)[0])
-            return [_statement(f"from {module} import *")] if module else []
+            return []  # Every use of one of its names is spelled in full.
         lines: list[str] = []
         for alias, (variable, path) in zip(statement.names, names.imported_by(statement)):
             ours = names.counterpart(path) if names.is_pytorch(path) and path != "torch" else ""

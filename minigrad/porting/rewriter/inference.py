@@ -308,9 +308,9 @@ class _Pass:
             if found:
                 return found
         if hasattr(builtins, name):
-            return Value(Kind.IMPORTED, f"builtins.{name}")
+            return self.facts.unbound(name) or Value(Kind.IMPORTED, f"builtins.{name}")
         # This variable has not been assigned yet: it comes from a later cell, or from a loop's previous iteration.
-        return self.earlier.get((self.scope, name)) or self.facts.star_import(name)
+        return self.earlier.get((self.scope, name)) or self.facts.unbound(name) or UNKNOWN
 
     def bind(self, target: Node, value: Value, mark: Mark = Mark.NONE) -> None:
         """Assign a value to a target such as `x`, `a, b`, `self.x` or `table[key]`."""
@@ -597,6 +597,9 @@ class _Pass:
                 self.record(definition, str(attribute), DATA if name == "register_buffer" else arguments.get(1))
         elif owner.kind is Kind.MODULE and name == "apply":
             self.enter(arguments.get(0), Arguments([Value(Kind.MODULE)], {}, arguments.call))
+        elif name == "register_forward_hook":
+            hook_arguments = [Value(Kind.MODULE), list_of(RESULT), RESULT]
+            self.enter(arguments.get(0), Arguments(hook_arguments, {}, arguments.call))
         elif owner.kind is Kind.CLASS and name == "apply":
             return RESULT
         result = library.method_result(owner, name, arguments)

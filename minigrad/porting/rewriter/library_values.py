@@ -160,7 +160,7 @@ def _pytorch_result(path: str, arguments: Arguments) -> Value:
     simple_kinds = {"torch.device": Kind.DEVICE, "torch.Size": Kind.SHAPE, "torch.load": Kind.LOADED}
     if path in simple_kinds:
         return Value(simple_kinds[path], origins=here)
-    if name == "Generator":
+    if name in ("Generator", "GradScaler"):
         return Value(Kind.OTHER, name)
     if name in ("manual_seed", "finfo", "iinfo", "no_grad") or home.startswith("torch.cuda"):
         return OTHER
@@ -332,6 +332,8 @@ def method_result(owner: Value, name: str, arguments: Arguments) -> Value:
         return tensor_operation(name, arguments._replace(positional=[owner, *arguments.positional]))
     if owner.kind is Kind.MODULE:
         return _module_method_result(owner, name, arguments)
+    if owner.name == "GradScaler" and name == "scale":
+        return RESULT
     if owner.kind is Kind.DISTRIBUTION:
         return DATA if name == "sample" else RESULT
     if owner.kind is Kind.DICT:

@@ -50,6 +50,8 @@ def owner_of(site: Site) -> str:
     owner = site.facts.value(receiver(call))
     if call in site.facts.callees or site.kind(call.func) in (Kind.MODULE, Kind.FUNCTION, Kind.IMPORTED):
         return ""
+    if owner.name == "GradScaler":
+        return "scaler"
     if owner.kind is Kind.MODULE and name not in ("forward", "__init__") and not site.facts.defines(name):
         # A module may have attributes of any name, so only the methods that PyTorch gives every module count.
         return "model" if _is_a_modules_method(name) else ""

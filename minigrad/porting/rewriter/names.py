@@ -26,6 +26,8 @@ _USUAL_PATHS = {
     r"torch\.nn\.utils\.(?:clip_grad\.|parametrizations\.)(\w+)": r"torch.nn.utils.\1",
     r"torch\.nn\.utils\.clip_grad_norm": r"torch.nn.utils.clip_grad_norm_",
     r"torch\.nn\.init\.(\w*(?:uniform|normal|constant|orthogonal))": r"torch.nn.init.\1_",
+    r"torch\.(?:cuda\.|cpu\.)?amp\.(GradScaler|autocast)": r"torch.amp.\1",
+    r"torch\.autocast": r"torch.amp.autocast",
     r"torch\.cuda\.(\w+Tensor)": r"torch.\1",
     r"torch\.(?:random|autograd|func)\.(manual_seed|no_grad|enable_grad|set_grad_enabled|vmap)": r"torch.\1",
     r"torch\.func\.(grad|jacrev|jacfwd|hessian)": r"torch.\1",

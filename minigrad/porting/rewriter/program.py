@@ -63,7 +63,7 @@ class Program:
         self.facts = facts
         self.imports = Imports(facts)
         self.replacements: dict[Node, Any] = {}
-        self.unwrapped: set[Node] = set()  # the loops that are to be replaced by their bodies
+        self.unwrapped: set[Node] = set()  # the loops and `with` statements that are to be replaced by their bodies
         self.notes: dict[Node, Notes] = {}
         self.studies: dict[object, Any] = {}
         self.originals: dict[Node, Node] = {}  # the node of the source that each new node stands for

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import libcst as cst
-from libcst.metadata import MetadataWrapper, PositionProvider
 
-from minigrad.porting.rewriter import expressions, gradient_events, layout
+from minigrad.porting.rewriter import expressions, gradient_events, layout, names
+from minigrad.porting.rewriter.documents import Cell
 from minigrad.porting.rewriter.inference import infer
 from minigrad.porting.rewriter.program import Notes, Program, Site
 from minigrad.porting.rewriter.rules import gradients
@@ -39,12 +39,12 @@ class Port(NamedTuple):
     steps: list[tuple[int, int]]
 
 
-def port(modules: Sequence[cst.Module]) -> Port | None:
-    """Return the port of a script, or of the cells of a notebook. Return None if the program imports no PyTorch."""
-    if not any("torch" in module.code for module in modules):
-        return None
+def port(cells: Sequence[Cell]) -> Port | None:
+    """Return the port of a script, or of the cells of a notebook. Return None if the program uses no PyTorch."""
+    modules = [cell.module for cell in cells]
     program = Program(infer(modules))
-    if not program.imports.statements:
+    facts = program.facts
+    if not program.imports.statements and not any(names.is_pytorch(facts.path(name)) for name in facts.nodes(cst.Name)):
         return None
     gradients.add_statements(program)
     # A rule may ask for a statement at a place that has been visited already, as clipping does where the optimizer is
@@ -55,15 +55,11 @@ def port(modules: Sequence[cst.Module]) -> Port | None:
     rewriter.add_imports()
     ported = [rewriter.block(module) for module in modules]
 
-    positions = [MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider) for module in modules]
-    cells = {module: cell for cell, module in enumerate(modules)}
-
-    def place(node: Node) -> tuple[int, int]:
-        cell = cells[program.facts.enclosing(node, cst.Module)]
-        return cell, positions[cell][node].start.line
-
-    changes = [Change(*place(node), *difference) for node, difference in rewriter.differences.items()]
-    steps = [place(step) for step in gradient_events.optimizer_steps(program.facts)]
+    statements = sorted(rewriter.results, key=facts.order.__getitem__)
+    lines = [(number, line) for number, cell in enumerate(cells) for line in cell.statement_lines]
+    places = dict(zip(statements, lines, strict=True))
+    changes = [Change(*places[node], *difference) for node, difference in rewriter.differences.items()]
+    steps = [places[facts.statement_of(step)] for step in gradient_events.optimizer_steps(facts)]
     return Port(ported, sorted(changes), steps)
 
 
@@ -108,6 +104,10 @@ class _Rewriter:
     def add_imports(self) -> None:
         """Add the imports that the new code needs, where the program first imports PyTorch."""
         statements = self.program.imports.statements
+        if not statements:  # PyTorch's names have come from a line such as `from utils import *`.
+            star = self.facts.parents[self.facts.nodes(cst.ImportStar)[-1]]
+            self.program.notes_on(star).after += self.program.imports.missing()
+            return
         first: Any = statements[0]
         # `import minigrad as mg` takes the place of `import torch`, if that stands among the first imports.
         for statement in statements:
@@ -196,20 +196,21 @@ class _Rewriter:
         notes = self._notes(original)
         if notes.first_inside:
             new = _starting_with(new, notes.first_inside)
-        if new is original and not (notes.before or notes.after or notes.warnings):
+        is_unwrapped = original in self.program.unwrapped
+        if new is original and not (notes.before or notes.after or notes.warnings or is_unwrapped):
             return [original]
 
         above = [*original.leading_lines, *layout.comment_lines(notes.warnings)]
         if new is None or layout.is_pointless(new):
             own = layout.lost_comments(original.with_changes(leading_lines=[]), [])
-        elif original in self.program.unwrapped:
+        elif is_unwrapped:
             is_block = isinstance(new.body, cst.IndentedBlock)
             own = [*new.body.body, *new.body.footer] if is_block else layout.as_lines(new.body.body)
             own = layout.lost_comments(original.with_changes(leading_lines=[]), own) + own
         else:
             first, *others = new if isinstance(new, list) else [new]
             own = [first.with_changes(leading_lines=first.leading_lines[len(original.leading_lines) :]), *others]
-        is_gone = new is None or original in self.program.unwrapped or layout.is_pointless(new)
+        is_gone = new is None or is_unwrapped or layout.is_pointless(new)
         heads = (
             []
             if is_gone

@@ -136,11 +136,14 @@ def _our_keyword(keyword: str, parameters: dict[str, Parameter]) -> str:
 
 
 def _with_reduction(named: list[tuple[str, cst.Arg]]) -> list[tuple[str, cst.Arg]]:
-    """Turn a loss's old arguments `size_average` and `reduce` into the `reduction` that they stand for."""
+    """Turn a loss's old arguments `size_average` and `reduce` into the `reduction` that they stand for.
+
+    "elementwise_mean" is an old name for the default reduction, so that argument is dropped.
+    """
     old = {name: literal(arg.value) for name, arg in named if name in ("size_average", "reduce")}
     if ... in old.values():
         raise CannotPort('Replace size_average= and reduce= with reduction="mean", "sum" or "none".')
-    kept = [(name, arg) for name, arg in named if name not in old]
+    kept = [(name, arg) for name, arg in named if name not in old and literal(arg.value) != "elementwise_mean"]
     if False not in old.values():
         return kept
     reduction = cst.SimpleString('"none"' if old.get("reduce") is False else '"sum"')

@@ -159,6 +159,26 @@ def step(site: Site, optimizer: Code, closure: Code = None) -> Expression:
     return call
 
 
+@rule("torch.amp.GradScaler torch.amp.autocast", "There is no half precision, so there is nothing to cast or to scale.")
+def mixed_precision(site: Site, *args: Code, **kwargs: Code) -> Expression:
+    if site.name == "GradScaler":
+        return site.code("None")
+    block = site.facts.statement_of(site.original)
+    if not isinstance(block, cst.With) or len(block.items) > 1:
+        raise CannotPort("There is no half precision. Leave autocast out.")
+    if literal(kwargs.get("enabled")) is not False:
+        site.warn("There is no half precision, so this block runs in float32. Its results may differ a little.")
+    site.program.unwrapped.add(block)
+    return site.node
+
+
+@rule("scaler.scale scaler.step scaler.update scaler.unscale_", "With no half precision, there is nothing to scale.")
+def scaler_method(site: Site, scaler: Code, argument: Code = None) -> Expression:
+    if site.name == "step":
+        return step(site, argument)
+    return argument if site.name == "scale" else site.remove()
+
+
 def gradient(site: Site) -> Expression:
     """Return the port of `w.grad`."""
     facts, w, parent = site.facts, site.node.value, site.parent
@@ -201,7 +221,7 @@ def _step_after_clipping(site: Site) -> cst.Call | None:
     if not steps or plan.events[steps[0]].stores != plan.events[site.original].stores:
         return None
     clipped = site.original.args[0].value
-    origins = facts.value(receiver(steps[0])).origins
+    origins = facts.value(gradient_events.stepped_by(steps[0])).origins
     held = [origin.args[0].value for origin in origins if isinstance(origin, cst.Call) and origin.args]
 
     def is_the_same(parameters: Expression) -> bool:
@@ -215,6 +235,17 @@ def _step_after_clipping(site: Site) -> cst.Call | None:
     return steps[0] if held and all(map(is_the_same, held)) else None
 
 
+def _clips_nothing(site: Site) -> bool:
+    """Remove a clipping that comes before the backward pass, which is a common slip. Return whether this is one."""
+    if not _never_filled(site):
+        return False
+    site.warn(
+        f"{site.quoted()} is left out, as there are no gradients yet for it to clip. It belongs after backward()."
+    )
+    site.remove()
+    return True
+
+
 def _clip_in_the_optimizer(site: Site, kind: str, limit: Code) -> bool:
     """Make the optimizer itself clip, if it is certain that this gives the same steps. Return whether that was done."""
     facts, plan = site.facts, _plan(site)
@@ -223,7 +254,7 @@ def _clip_in_the_optimizer(site: Site, kind: str, limit: Code) -> bool:
         return False
     stores = plan.events[step].stores
     reads = [node for node, event in plan.events.items() if event.stores == stores and method_name(node) != "backward"]
-    origins = facts.value(receiver(step)).origins
+    origins = facts.value(gradient_events.stepped_by(step)).origins
     if len(reads) > 2 or facts.block_of(step) is not facts.block_of(site.original) or len(origins) > 1:
         return False
     (creation,) = origins
@@ -243,6 +274,8 @@ def _clip_in_the_optimizer(site: Site, kind: str, limit: Code) -> bool:
 def clip_by_norm(
     site: Site, parameters: Code, max_norm: Code, norm_type: Code = None, error_if_nonfinite: Code = None
 ) -> Expression:
+    if _clips_nothing(site):
+        return site.node
     if norm_type and literal(norm_type) != 2:
         raise CannotPort("Only the L2 norm is built in. Compute this norm from the gradients, and scale them by hand.")
     if _clip_in_the_optimizer(site, "global_norm", max_norm):
@@ -275,7 +308,7 @@ def clip_by_norm(
 
 @rule("torch.nn.utils.clip_grad_value_", "")
 def clip_by_value(site: Site, parameters: Code, clip_value: Code) -> Expression:
-    if _clip_in_the_optimizer(site, "value", clip_value):
+    if _clips_nothing(site) or _clip_in_the_optimizer(site, "value", clip_value):
         return site.node
     site.explain("The gradients are a value, so clipping them is arithmetic.")
     grads, g = _variable(site).name, site.program.free_name("g")

@@ -50,6 +50,8 @@ def flatten_parameters(site: Site, model: Code) -> Expression:
 def wrapper(site: Site, model: Code, *args: Code, **kwargs: Code) -> Expression:
     if site.name == "DataParallel":
         site.warn("This now runs on one device, and has no .module. For several, see mg.parallel.Replicas.")
+    if dotted(model) and dotted(model) == dotted(site.facts.assigned_to(site.original)):
+        return site.replace_statement()
     return model
 
 

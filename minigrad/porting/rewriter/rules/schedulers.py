@@ -16,9 +16,10 @@ from typing import Any
 
 import libcst as cst
 
-from minigrad.porting.rewriter import calls, gradient_events
+from minigrad.porting.rewriter import calls
 from minigrad.porting.rewriter.calls import rule
 from minigrad.porting.rewriter.facts import Facts
+from minigrad.porting.rewriter.gradient_events import optimizer_steps, stepped_by
 from minigrad.porting.rewriter.program import CannotPort, Site
 from minigrad.porting.rewriter.rules.shapes import Code
 from minigrad.porting.rewriter.syntax import Expression, Node, dotted, literal, only_index, receiver, text, walk
@@ -77,7 +78,11 @@ def _epoch_loop(facts: Facts, creation: Node, step: Node) -> Any:
     is_a_range = isinstance(loop.iter, cst.Call) and facts.path(loop.iter.func) == "builtins.range"
     skips = any(isinstance(node, cst.Continue) and facts.loop_of(node) is loop for node in walk(loop.body))
     rebinds = any(facts.is_binding(use) and loop.body in facts.ancestors(use) for use in facts.uses[loop.target.value])
-    is_next = facts.block_of(loop) is facts.block_of(creation)
+    # The loop may also be the body of a function such as `train`, if the program calls that once.
+    function = facts.parents.get(facts.block_of(loop))
+    callers = [call for call, called in facts.callees.items() if function in called]
+    starts = [loop, *callers] if len(callers) == 1 else [loop]
+    is_next = any(facts.block_of(start) is facts.block_of(creation) for start in starts)
     return loop if is_a_range and is_next and not skips and not rebinds else None
 
 
@@ -87,13 +92,16 @@ def _count(facts: Facts, creation: Any) -> str:
     if len(steps) != 1 or facts.value(receiver(steps[0])).origins != {creation} or steps[0].args:
         return ""
     origins = _optimizer_origins(facts, creation)
-    updates = [call for call in gradient_events.optimizer_steps(facts) if facts.value(receiver(call)).origins & origins]
-    if len(updates) == len(origins) == 1 and facts.value(receiver(updates[0])).origins == origins:
+    updates = [call for call in optimizer_steps(facts) if facts.value(stepped_by(call)).origins & origins]
+    if len(updates) == len(origins) == 1 and facts.value(stepped_by(updates[0])).origins == origins:
         is_paired = facts.block_of(updates[0]) is facts.block_of(steps[0])
         is_fresh = facts.block_of(next(iter(origins))) is facts.block_of(creation)
         if is_paired and is_fresh and facts.order[updates[0]] < facts.order[steps[0]]:
-            reads_the_rate = any(node.attr.value in _RATE_READERS for node in facts.nodes(cst.Attribute))
-            return "opt.step_count" if reads_the_rate else _BY_THE_OPTIMIZER
+            # `opt.lr` has to stay a number if other code reads it.
+            is_read = _rivals(facts, creation) or any(
+                node.attr.value in _RATE_READERS for node in facts.nodes(cst.Attribute)
+            )
+            return "opt.step_count" if is_read or not facts.assigned_to(creation) else _BY_THE_OPTIMIZER
     loop = _epoch_loop(facts, creation, steps[0])
     bounds = [literal(arg.value) for arg in loop.iter.args] if loop else []
     if len(bounds) == 1 or (len(bounds) == 2 and bounds[0] in (0, 1)):
@@ -130,7 +138,7 @@ def scheduler(site: Site, *args: Code, **kwargs: Code) -> Expression:
     facts, holes = site.facts, _arguments(site, args, kwargs)
     variable = facts.assigned_to(site.original)
     optimizer = holes["optimizer"]
-    if not dotted(variable) or not dotted(optimizer):
+    if not dotted(optimizer) or (site.name in _START_AT_ANOTHER_RATE and not dotted(variable)):
         raise calls.no_counterpart(site.path)
     if any(facts.block_of(rival) is facts.block_of(site.original) for rival in _rivals(facts, site.original)):
         site.warn("This optimizer has another scheduler too. If both act, combine them with optim.schedules.product.")
@@ -155,8 +163,13 @@ def scheduler(site: Site, *args: Code, **kwargs: Code) -> Expression:
     elif count or _is_given_its_count(facts, site.original):
         first_rate = "scheduler(0)" if site.name in _START_AT_ANOTHER_RATE else ""
     else:
-        first_rate = "next(scheduler)"
-        schedule = site.code("map(schedule, itertools.count())", schedule=schedule)
+        site.explain(
+            "No variable counts this scheduler's steps, so it becomes an iterator that gives one rate after another."
+        )
+        first_rate = "next(scheduler)" if site.name in _START_AT_ANOTHER_RATE else ""
+        schedule = site.code(
+            "map(schedule, itertools.count(start))", schedule=schedule, start=None if first_rate else 1
+        )
     if first_rate:
         site.notes.after.append(site.statement(f"opt.lr = {first_rate}", opt=optimizer, scheduler=variable))
     return schedule
@@ -177,9 +190,9 @@ def _optimizer_of(site: Site, scheduler: Code) -> Expression:
     scope, given = facts.scope_of(site.original), creations[0].args[0].value
     if scope is facts.scope_of(given):
         return given
-    nearby = [node for node in walk(scope) if facts.kind(node) is Kind.OPTIMIZER and dotted(node)] if scope else []
-    for node in nearby:
-        if facts.value(node).origins & origins:
+    for node in [*facts.nodes(cst.Name), *facts.nodes(cst.Attribute)]:
+        is_in_reach = facts.scope_of(node) is scope and facts.kind(node) is Kind.OPTIMIZER and dotted(node)
+        if is_in_reach and facts.value(node).origins & origins:
             return site.code(dotted(node))
     is_on_self = dotted(given).startswith("self.") and dotted(scheduler).startswith("self.")
     if is_on_self or facts.scope_of(given) is None:

@@ -10,7 +10,7 @@ import libcst as cst
 
 from minigrad.porting.rewriter.calls import rule
 from minigrad.porting.rewriter.program import CannotPort, Site
-from minigrad.porting.rewriter.syntax import Expression, elements, literal, method_name, text
+from minigrad.porting.rewriter.syntax import Expression, elements, literal, method_name, receiver, text
 from minigrad.porting.rewriter.values import Kind, Mark, element_of
 
 Code = Any  # the code of one argument, or None if the call left it out
@@ -165,7 +165,12 @@ def nonzero(site: Site, input: Code, *, as_tuple: Code = None) -> Expression:
 
 
 def _added_axis(index: Any) -> object:
-    """Return the axis of size 1 that an expression such as `i.unsqueeze(0)` or `i.view(1, -1)` ends by making."""
+    """Return the axis of size 1 that an expression such as `i.unsqueeze(0)` or `i[:, None]` ends by making."""
+    while method_name(index) in ("long", "to", "cuda", "detach"):
+        index = receiver(index)
+    if isinstance(index, cst.Subscript):
+        parts = [text(element.slice).strip() for element in index.slice]
+        return parts.index("None") if parts in (["None"], ["None", ":"], [":", "None"]) else None
     args = [literal(arg.value) for arg in getattr(index, "args", ())]
     if method_name(index) == "unsqueeze":
         return args[0] if args else None
@@ -173,13 +178,27 @@ def _added_axis(index: Any) -> object:
 
 
 @rule("torch.gather", "take_along_axis does this, as in NumPy.")
-def gather(site: Site, input: Code, dim: Code, index: Code) -> None:
-    added = _added_axis(site.facts.definition_of(site.source_of(index)))
-    if (literal(dim), added) in ((1, 0), (-1, 0), (0, 1), (0, -1)):
+def gather(site: Site, input: Code, dim: Code, index: Code) -> Expression | None:
+    # Where the index has size 1 on another axis, take_along_axis repeats it, and PyTorch reads only position 0.
+    axes = literal(dim), _added_axis(site.facts.definition_of(site.source_of(index)))
+    first_only = {(1, 0): "x[:1]", (0, 1): "x[:, :1]", (0, -1): "x[..., :1]"}.get(axes)
+    if first_only:
+        return site.code(f"mg.take_along_axis({first_only}, index, axis=dim)", x=input, index=index, dim=dim)
+    if axes in ((-1, 0), (0, None)):
         site.warn(
-            "This index has size 1 on an axis that is not gathered along. take_along_axis repeats it over that axis, "
-            "where PyTorch reads only the first row or column. Slice the tensor first if it has more."
+            "If the index has size 1 on an axis that is not gathered along, take_along_axis repeats it over that axis. "
+            "PyTorch reads only the first row or column there, so slice the tensor to match."
         )
+    return None
+
+
+@rule("torch.chunk", "split takes the places to cut at. As in PyTorch, only the last piece may be shorter.")
+def chunk(site: Site, input: Code, chunks: Code, dim: Code = None) -> Expression | None:
+    if elements(site.facts.assigned_to(site.original)):
+        return None  # Pieces that get names of their own, as in `q, k, v = ...`, are equal. If not, mg.split raises.
+    size = "(x.shape[dim] + count - 1) // count"
+    template = f"mg.split(x, range({size}, x.shape[dim], {size}), axis=dim)"
+    return site.code(template, x=input, count=chunks, dim=dim or 0)
 
 
 @rule("torch.scatter torch.scatter_add", "x.at[index] gives a changed copy.")

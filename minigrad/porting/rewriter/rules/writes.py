@@ -37,6 +37,10 @@ _OPERATORS |= {cst.PowerAssign: "**", cst.ModuloAssign: "%", cst.FloorDivideAssi
 _OPERATORS |= {cst.BitAndAssign: "&", cst.BitOrAssign: "|", cst.BitXorAssign: "^"}
 # The new values that the methods with no out-of-place form write into `x`.
 _NEW_VALUES = {"zero_": "mg.zeros_like(x)", "fill_": "mg.full_like(x, value)", "copy_": "value"}
+_ONLY_THIS_VARIABLE = (
+    "A write that is on the tape gives a new tensor, so only the variable {} changes. If another variable holds the "
+    "same tensor and must change too, assign that one as well."
+)
 
 
 def is_in_place(name: str) -> bool:
@@ -81,11 +85,11 @@ def _warn_if_shared(site: Site, target: Any) -> None:
 
 
 def _warn_if_borrowed(site: Site, target: Expression) -> None:
-    if isinstance(site.source_of(target), cst.Name) and Mark.BORROWED in site.value(target).marks:
-        site.warn(
-            f"A write that is on the tape gives a new tensor, so only the variable {site.quoted(target)} changes. "
-            "If another variable holds the same tensor and must change too, assign that one as well."
-        )
+    source = site.source_of(target)
+    if isinstance(source, cst.Name) and (
+        Mark.BORROWED in site.value(source).marks or _has_a_live_alias(site.facts, source)
+    ):
+        site.warn(_ONLY_THIS_VARIABLE.format(site.quoted(source)))
 
 
 def _write_part(site: Site, target: cst.Subscript, value: Expression, gradient: Gradient) -> Node | None:
@@ -141,18 +145,16 @@ def assignment(site: Site) -> Node:
         return site.statement("x.assign(new)", x=target, new=new_value())
     if _is_part_of_a_tensor(site, source):
         return _write_part(site, target, new_value(), gradient) or site.node
-    marks = site.value(source).marks
-    if (
-        is_augmented
-        and isinstance(source, cst.Name)
-        and marks & (Mark.BORROWED | Mark.LEAF | Mark.OR_NUMBER) == Mark.BORROWED
-    ):
-        # On the result of an op, `x += y` means `x = x + y`, which the other holders of `x` would not see.
-        if max(gradient, site.value(source).gradient) is Gradient.NO or site.facts.is_without_gradients(source):
-            site.explain("assign writes in place, so that every variable that holds this tensor sees the change.")
-            return site.statement("x.assign(new)", x=target, new=new_value())
-        if not site.facts.is_read_later(source) or _has_a_live_alias(site.facts, source):
-            _warn_if_borrowed(site, source)
+    own = site.value(source)
+    if not is_augmented or not isinstance(source, cst.Name) or own.marks & (Mark.LEAF | Mark.OR_NUMBER):
+        return site.node
+    # On the result of an op, `x += y` means `x = x + y`, which the other holders of `x` would not see.
+    is_borrowed = Mark.BORROWED in own.marks
+    if is_borrowed and (max(gradient, own.gradient) is Gradient.NO or site.facts.is_without_gradients(source)):
+        site.explain("assign writes in place, so that every variable that holds this tensor sees the change.")
+        return site.statement("x.assign(new)", x=target, new=new_value())
+    if (is_borrowed and not site.facts.is_read_later(source)) or _has_a_live_alias(site.facts, source):
+        site.warn(_ONLY_THIS_VARIABLE.format(site.quoted(source)))
     return site.node
 
 
@@ -161,12 +163,15 @@ def _is_data(site: Site, node: Any) -> bool:
 
 
 def _has_a_live_alias(facts: Facts, name: cst.Name) -> bool:
-    """Return whether the variable was assigned from another one, as in `out = x`, which is still read later."""
-    other = facts.definition_of(name)
-    if other is name or not isinstance(other, cst.Name):
-        return False
-    later = [use for use in facts.uses_near(other) if facts.order[use] > facts.order[name]]
-    return any(facts.statement_of(use) is not facts.statement_of(name) for use in later)
+    """Return whether another variable has been given this one's tensor, as by `identity = x`, and is read later."""
+    aliases = [facts.definition_of(name)]
+    for use in facts.uses_near(name):
+        if facts.order[use] < facts.order[name]:
+            is_rebound = facts.is_binding(use) and not isinstance(facts.parents[use], cst.AugAssign)
+            aliases = aliases[:1] if is_rebound else [*aliases, facts.assigned_to(use) or name]
+    others = [alias for alias in aliases if isinstance(alias, cst.Name) and alias.value != name.value]
+    later = [use for other in others for use in facts.uses_near(other) if facts.order[use] > facts.order[name]]
+    return any(facts.statement_of(use) is not facts.statement_of(name) and not facts.is_binding(use) for use in later)
 
 
 def _out_of_place(site: Site, x: Expression) -> Expression:
@@ -276,7 +281,8 @@ def is_read_after_a_step(facts: Facts, variable: cst.Name) -> bool:
     """Return whether a backward pass may run between this assignment of a variable and a read of it."""
     reads = [use for use in facts.uses[variable.value] if not facts.is_binding(use)]
     start, loop = facts.order[variable], facts.loop_of(variable)
-    training = [call for call in facts.methods["backward"] + list(facts.callees) if _trains(facts, call)]
+    trainers = {facts.scope_of(call) for call in facts.methods["backward"]}
+    training = [*facts.methods["backward"], *(call for call, called in facts.callees.items() if called & trainers)]
     for read in reads:
         if facts.scope_of(read) is not facts.scope_of(variable) or facts.order[read] < start:
             continue
@@ -285,11 +291,6 @@ def is_read_after_a_step(facts: Facts, variable: cst.Name) -> bool:
         if any(start < facts.order[call] < facts.order[read] for call in training):
             return True
     return False
-
-
-def _trains(facts: Facts, call: Node) -> bool:
-    functions = facts.callees.get(call, ())
-    return not functions or any(facts.scope_of(backward) in functions for backward in facts.methods["backward"])
 
 
 @rule("torch.requires_grad_", "requires_grad is an attribute to assign.")
@@ -323,7 +324,17 @@ def in_place_function(site: Site, result: Expression) -> Expression:
         return result
     if site.is_statement:
         return site.replace_statement(site.statement("x = result", x=source, result=result))
-    assigned = dotted(site.facts.assigned_to(site.original))
-    if isinstance(source, cst.Name) and assigned != source.value and site.facts.is_read_later(source):
-        site.warn(f"In PyTorch this also overwrites `{source.value}`, which is read later. Here it keeps its values.")
+    facts = site.facts
+    if not isinstance(source, cst.Name):
+        return result
+    is_rebound = dotted(facts.assigned_to(site.original)) == source.value
+    # In `x + relu(x)`, the first `x` has been overwritten too by the time that it is added.
+    beside = [use for use in facts.uses_near(source) if facts.statement_of(use) is facts.statement_of(source)]
+    is_read_again = sum(not facts.is_binding(use) for use in beside) > 1 or (
+        not is_rebound and facts.is_read_later(source)
+    )
+    if is_read_again or Mark.BORROWED in site.value(source).marks or _has_a_live_alias(facts, source):
+        site.warn(
+            f"In PyTorch this also overwrites `{source.value}`. Here other code that reads it gets the old values."
+        )
     return result
