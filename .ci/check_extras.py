@@ -25,6 +25,12 @@ mg.export(mg.nn.Sequential(mg.nn.Linear(3, 2), mg.nn.ReLU()), (mg.ones((4, 3)),)
 onnx.checker.check_model("net.onnx", full_check=True)
 print("exported")
 """
+PYTORCH_PROGRAM = """
+import torch
+w = torch.tensor([3.0, 2.0], requires_grad=True)
+w.view(1, 2).max(1)[0].sum().backward()
+print("gradient", w.grad.tolist())
+"""
 
 
 class Environment:
@@ -98,7 +104,13 @@ def plot(env: Environment) -> str:
     return expect("PNG", (env.folder / "moons.png").read_bytes()[1:4].decode())
 
 
-USES = {use.__name__: use for use in (compiler, cuda, gpt2, mpi, onnx, plot)}
+def port(env: Environment) -> str:
+    (env.folder / "theirs.py").write_text(PYTORCH_PROGRAM, encoding="utf-8")
+    env.python("-m", "minigrad", "port", "theirs.py", "-o", "ours.py")
+    return expect(r"gradient \[1.0, 0.0\]", env.python("ours.py"))
+
+
+USES = {use.__name__: use for use in (compiler, cuda, gpt2, mpi, onnx, plot, port)}
 
 
 def check(extra: str, scratch: Path) -> str:

@@ -8,4 +8,5 @@ The files, in reading order:
 - `table.py` lists the hints, one to a line.
 - `advice.py` parses that table, and finds the hints that fit a missing name or a failed call.
 - `hooks.py` attaches the hints to classes, modules and functions, so that their errors carry them.
+- `rewriter/` is `python -m minigrad port`, which applies the table to a whole program.
 """

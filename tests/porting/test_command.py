@@ -112,8 +112,8 @@ def test_the_source_is_never_overwritten(port, tmp_path, capsys):
 
 def test_a_notebook_is_one_program_and_keeps_its_magics(port):
     cells = {
-        "%matplotlib inline\n!pip list \\\n  --local\nimport torch": "%matplotlib inline\n!pip list \\\n  --local\nimport minigrad as mg",
-        "%%time\nx = torch.ones(3)\nfor i in x:\n    files = !ls\nx?": "%%time\nx = mg.ones(3)\nfor i in x:\n    files = !ls\nx?",
+        "%pdb on\n!pip \\\n  list\nimport torch": "%pdb on\n!pip \\\n  list\nimport minigrad as mg",
+        "%%time\nx = torch.ones(3)\nif x:\n    a = !ls\nx?": "%%time\nx = mg.ones(3)\nif x:\n    a = !ls\nx?",
         "%%bash\necho torch.cat": "%%bash\necho torch.cat",
         "(x.std()\n % 2);": "(x.std(ddof=1)\n % 2);",
         "%time x.std()": "# PORT: The code in this IPython line has not been ported.\n%time x.std()",
@@ -157,15 +157,24 @@ def test_comments_and_line_breaks_are_kept():
     ("source", "expected"),
     [
         ("import os, torch as T\nT.cat(x)", "import minigrad as mg\nimport os\nmg.concatenate(x)"),
-        ("from torch import nn, cat\nnn.ReLU()(cat(x))", "import minigrad as mg\nfrom minigrad import nn\nnn.ReLU()(mg.concatenate(x))"),
-        ("import torch\nmg = F = 1\ntorch.softmax(x, 1)", "import minigrad\nmg = F = 1\nminigrad.nn.functional.softmax(x, axis=1)"),
+        (
+            "from torch import nn, cat\nnn.ReLU()(cat(x))",
+            "import minigrad as mg\nfrom minigrad import nn\nnn.ReLU()(mg.concatenate(x))",
+        ),
+        (
+            "import torch\nmg = F = 1\ntorch.softmax(x, 1)",
+            "import minigrad\nmg = F = 1\nminigrad.nn.functional.softmax(x, axis=1)",
+        ),
         ("def f():\n    import torch\n    return torch.pi", "import minigrad as mg\ndef f():\n    return mg.pi"),
         ("from torch.distributions.normal import Normal as N", "from minigrad.distributions import Normal as N"),
         ("from torch.nn import *\nSoftmax(dim=1)", "import minigrad as mg\nmg.nn.Softmax(axis=1)"),
-        ("from utils import *\nF.relu(torch.ones(1, 1))", "from utils import *\nimport minigrad as mg\nmg.nn.functional.relu(mg.ones((1, 1)))"),
+        (
+            "from utils import *\nF.relu(torch.ones(1, 1))",
+            "from utils import *\nimport minigrad as mg\nmg.nn.functional.relu(mg.ones((1, 1)))",
+        ),
         ("import torch\ndef f(torch):\n    torch.cat(1)", "def f(torch):\n    torch.cat(1)"),
     ],
-)  # fmt: skip
+)
 def test_each_way_of_importing(source, expected):
     assert ported(source, imports="") == expected
 

@@ -1,4 +1,4 @@
-"""Each call of a tensor's gives PyTorch's values, shape and dtype after the port, and an array's calls are left alone."""
+"""A tensor's calls give PyTorch's values, shapes and dtypes after the port, and an array's calls are left alone."""
 
 import inspect
 
@@ -27,7 +27,8 @@ CALLS = {
         z.permute(2, 0, 1), z.permute((1, 0, 2)), torch.permute(z, (0, 2, 1)), z.movedim(0, 2), x.t(), torch.t(x)
         z.transpose(0, 1), x.transpose(0, 1), torch.transpose(z, -2, -1), z.transpose(dim0=1, dim1=2).contiguous()
         z.flatten(), z.flatten(1), torch.flatten(images, start_dim=2), images.flatten(1, 2), images.flatten(0, 1)
-        images.flatten(-2), images.flatten(axis), images.flatten(-3, -2), (z + 1).exp().flatten(1), z.unflatten(2, (2, 2))
+        images.flatten(-2), images.flatten(axis), images.flatten(-3, -2), (z + 1).exp().flatten(1)
+        z.unflatten(2, (2, 2))
         x.unsqueeze(0), x.unsqueeze(dim=-1), torch.unsqueeze(x, 1), x[None, :, None].squeeze(2), x[None].squeeze(dim=0)
         v.expand(3, 6), v.expand(2, 3, -1), x[:, :1].expand(-1, 5), v.expand_as(x), v.expand(x.shape), v.expand((2, -1))
         v.repeat(2), x.repeat(2, 1), x.repeat(2, 1, 3), x.repeat((1, 2)), x.tile((2,)), x.repeat(*[1, 2])
@@ -49,7 +50,8 @@ CALLS = {
         x.scatter(1, idx, 7), x.scatter(-1, idx, y[:, :2]), x.t().scatter_add(0, idx.t(), y[:, :2].t())
         torch.zeros(4, 6, 1).scatter_(1, idx.unsqueeze(2), 1.0), x.index_add(0, rows, y[:3]), x.index_fill(1, rows, 2)
         z[0, :, rows[1:]], images[:, 1, :, [0, 2]], images[[1, 0], :, :, n], z[0, rows[1:], :], x.clone().resize_(2, 12)
-        mask.nonzero(), torch.nonzero(v > 0), torch.nonzero(mask, as_tuple=True), torch.where(mask), torch.argwhere(mask)
+        mask.nonzero(), torch.nonzero(v > 0), torch.nonzero(mask, as_tuple=True), torch.where(mask)
+        torch.argwhere(mask)
     """,
     "reductions": """
         x.max(), torch.min(x), x.max(1), x.max(1)[0], x.min(dim=0)[1], torch.max(x, 1).values, x.max(axis).indices
@@ -71,7 +73,8 @@ CALLS = {
     "arithmetic": """
         x.add(y).mul(2), x.sub(y, alpha=2).pow(2), 1 - x.sub(y), x.neg().pow(2), x.mul(y + 1).div(y - 9), 2 ** x.neg()
         torch.add(x, 1).sum(), torch.mul(x, y), torch.div(idx, 2, rounding_mode="floor"), torch.pow(p, exponent=3)
-        torch.div(idx - 3, 2, rounding_mode="trunc"), x.fmod(0.7), x.remainder(0.7), p.rsqrt(), p.logit(), x.lerp(y, 0.3)
+        torch.div(idx - 3, 2, rounding_mode="trunc"), x.fmod(0.7), x.remainder(0.7), p.rsqrt(), p.logit()
+        x.lerp(y, 0.3)
         x.addcmul(y, p, value=2), torch.addcdiv(x, y, p), x.eq(x).sum(), x.gt(0).float().mean(), x.le(y) & x.ne(y)
         x.clamp(-1, 1), x.clamp(min=0), torch.clamp(x, max=0.5), x.clamp_min(0.1), x.clamp_max(0), x.clip(0, 1)
         x.mm(y.t()), torch.matmul(x + 1, y.T), z.bmm(z.mT), x.mv(v), torch.addmm(v[:4], x, y.t()), v.dot(v), v.outer(v)
@@ -82,12 +85,14 @@ CALLS = {
         F.mse_loss(x, y, size_average=False), F.l1_loss(x, y, reduce=False), F.cross_entropy(x, idx[:, 0], None, False)
         nn.LogSigmoid()(x), nn.CosineSimilarity(dim=0)(x, y), nn.ReflectionPad2d(1)(images), torch.selu(x)
         nn.ZeroPad2d((1, 0, 2, 0))(images), nn.UpsamplingBilinear2d(scale_factor=2)(images), torch.isclose(x, y)
-        torch.spmm(torch.sparse_coo_tensor(idx.t(), v[:4], (6, 6)), x.t()), torch.autograd.functional.jacobian(F.gelu, v)
+        torch.spmm(torch.sparse_coo_tensor(idx.t(), v[:4], (6, 6)), x.t())
+        torch.autograd.functional.jacobian(F.gelu, v)
         nn.L1Loss(reduction="elementwise_mean")(x, y), torch.func.jacrev(torch.sin)(v)
         nn.MSELoss(size_average=False)(x, y), nn.Softmax(dim=0)(x), nn.Flatten(start_dim=0)(z), nn.Tanh()(input=x)
     """,
     "making": """
-        torch.zeros(2, 3), torch.ones((2, 3), dtype=torch.long), torch.zeros(size=(2,)), torch.ones(*z.shape), torch.ones(3)
+        torch.zeros(2, 3), torch.ones((2, 3), dtype=torch.long), torch.zeros(size=(2,)), torch.ones(*z.shape)
+        torch.ones(3)
         torch.full((2,), 3.0), torch.arange(0, 1, 0.25), torch.arange(start=1, end=4), torch.linspace(0, 1, steps=4)
         torch.Tensor([1, 2]), torch.FloatTensor(np.ones(2)), torch.LongTensor([[1, 2]]), torch.Tensor(2, 3).fill_(1)
         torch.FloatTensor(n).zero_(), torch.tensor([v[:1], v[1:2]]), torch.as_tensor([1.0], dtype=torch.double)
@@ -188,7 +193,8 @@ class Scaler:
 frame = pd.read_csv("table.csv")
 array = torch.ones(2, 3).numpy()
 print(spread(frame[["a", "b"]]), frame.groupby("a").size(), frame.a.median(), frame.values.var(), frame.add(1))
-print(array.transpose(0, 1), array.repeat(2, 1), array.nonzero(), np.split(array, 2), (array + 1).min(0), "a b".split(" "))
+print(array.transpose(0, 1), array.repeat(2, 1), array.nonzero(), np.split(array, 2))
+print((array + 1).min(0), "a b".split(" "))
 for row in array:
     print(row.std())
 """

@@ -245,14 +245,15 @@ def test_tensors_that_are_updated_by_hand_accumulate_unless_they_are_cleared():
         "Adamax(model.parameters(), betas=(0.5, 0.9))",
         "NAdam(model.parameters())",
         "RAdam(model.parameters(), 0.1)",
-        "Adam([{'params': model[0].parameters(), 'lr': 0.1}, {'params': model[2].weight, 'weight_decay': 1}], lr=0.01)",
+        "Adam([{'params': model[0].parameters(), 'lr': 0.1}, {'params': model[2].weight, 'eps': 1}], lr=0.01)",
         "RMSprop([{'params': model[0].parameters()}, {'params': model[2].parameters(), 'alpha': 0.5}])",
         "SGD(groups, momentum=0.5)",
     ],
 )
 def test_an_optimizer_takes_pytorchs_steps(making):
     assert_trains_alike(f"""
-        groups = [{{"params": model[0].parameters(), "lr": 0.1}}, {{"params": [model[2].bias], "lr": 0.3, "dampening": 0.5}}]
+        groups = [{{"params": model[0].parameters(), "lr": 0.1}},
+                  {{"params": [model[2].bias], "lr": 0.3, "weight_decay": 0.5}}]
         opt = optim.{making}
         for _ in range(4):
             opt.zero_grad()

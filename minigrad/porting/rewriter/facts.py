@@ -122,7 +122,7 @@ class Facts:
     def enclosing(self, node: Node, *kinds: type) -> Any:
         """Return the innermost node of one of these types that holds `node`, or None."""
         outer = self.parents.get(node)
-        while outer is not None and not _is_one_of(type(outer), kinds):
+        while outer is not None and not _is_one_of(outer.__class__, kinds):
             outer = self.parents.get(outer)
         return outer
 

@@ -2,7 +2,8 @@
 
 PyTorch keeps each gradient in its tensor. `backward()` adds to it, `step()` and `.grad` read it, and `zero_grad()`
 clears it. Each such place is an `Event`. A *store* is a set of gradients that are read and cleared together: those of
-one optimizer, or those of a tensor that the program updates by hand. `gradient_flow.py` turns the stores into variables.
+one optimizer, or those of a tensor that the program updates by hand.
+`gradient_flow.py` turns the stores into variables.
 """
 
 from __future__ import annotations
@@ -195,7 +196,9 @@ class Events:
 
     def _clearings(self, gradients: list[cst.Attribute]) -> Iterator[Event]:
         facts = self._facts
-        by_hand = {store for store in self.stores if isinstance(store, cst.CSTNode) and store not in self._parameters}
+        by_hand: set[Hashable] = {
+            store for store in self.stores if isinstance(store, cst.CSTNode) and store not in self._parameters
+        }
         of_modules = set(self.stores) - by_hand - {INTERMEDIATES}
         # Nothing is known of the owners of these stores, so any call of zero_grad may be meant for them.
         cleared_by_name = {text(receiver(call)) for call in facts.methods["zero_grad"]}

@@ -127,7 +127,9 @@ class _Paths:
         return frozenset([*kept, Source(event)])
 
     def _run_loop(self, loop: Any, state: State) -> State:
-        outer_jumps = {kind: self._jumps.pop(kind, frozenset()) for kind in (cst.Break, cst.Continue)}
+        outer_jumps: dict[type, State] = {
+            kind: self._jumps.pop(kind, frozenset()) for kind in (cst.Break, cst.Continue)
+        }
         state = self._run(getattr(loop, "iter", None), state)
         while True:
             end = self._run(loop.body, self._run(getattr(loop, "test", None), state)) | self._jumps[cst.Continue]
@@ -243,7 +245,7 @@ class GradientPlan:
         self.variables = [together] if together else self._grouped(separate, paths)
         self.resets: dict[Node, list[Variable]] = defaultdict(list)
         self.starts: dict[Node, list[Variable]] = defaultdict(list)
-        self.global_names: dict[Node, set[str]] = defaultdict(set)
+        self.global_names: dict[Node | None, set[str]] = defaultdict(set)
         for position, variable in enumerate(self.variables):
             variable.name = program.free_name("grads", position)
             self._place(variable, paths.follow(variable.effects))

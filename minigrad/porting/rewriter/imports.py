@@ -58,7 +58,7 @@ def _expression(code: str) -> Expression:
 
 
 def _statement(code: str) -> Any:
-    return cst.parse_module(code).body[0].body[0]  # type: ignore[attr-defined]
+    return cst.ensure_type(cst.parse_statement(code), cst.SimpleStatementLine).body[0]
 
 
 class Imports:

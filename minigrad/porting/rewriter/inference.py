@@ -279,9 +279,9 @@ class _Pass:
             if isinstance(source, cst.Call):
                 if self.facts.value(source.func).kind is Kind.IMPORTED and source.args:
                     source = source.args[0].value
-                elif method_name(source) and Mark.SHARED in self.facts.value(source).marks:
-                    source = receiver(source)
-                elif method_name(source) == "cpu":
+                elif method_name(source) == "cpu" or (
+                    method_name(source) and Mark.SHARED in self.facts.value(source).marks
+                ):
                     source = receiver(source)
                 else:
                     return value if method_name(source) == "state_dict" else value._replace(marks=Mark.NONE)
@@ -356,7 +356,7 @@ class _Pass:
                     self.record(definition, target.attr.value, value)
 
     def note_new_leaf(self, tensor: Value) -> None:
-        """Note a line such as `for p in parameters: p.requires_grad = True`, which changes what other variables hold."""
+        """Note a line such as `for p in parameters: p.requires_grad = True`, which reaches other variables too."""
         if Mark.BORROWED in tensor.marks and tensor.gradient is not Gradient.YES:
             self.record(None, _HIDDEN_LEAVES, OTHER)
 

@@ -14,7 +14,7 @@ from typing import Any
 import libcst as cst
 
 from minigrad.porting.rewriter.program import Notes
-from minigrad.porting.rewriter.syntax import Node, text, walk
+from minigrad.porting.rewriter.syntax import Node, children, text, walk
 
 MARK = "# PORT:"
 _WIDTH = 100  # the length to which the text of a `# PORT:` comment is wrapped
@@ -140,6 +140,6 @@ def is_pointless(statement: Any) -> bool:
         or getattr(statement, "orelse", None)
     ):
         return False
-    head = statement.items if isinstance(statement, cst.With) else [getattr(statement, "test", None) or statement.iter]
+    head = [part for part in children(statement) if part is not statement.body]
     called = [text(node.func) for part in head for node in walk(part) if isinstance(node, cst.Call)]
     return all(name.endswith(("any", "sum", ".devices", ".parameters", ".no_grad")) for name in called)

@@ -16,7 +16,7 @@ from minigrad.porting.rewriter.syntax import Node, dotted, map_children, text
 
 
 class Change(NamedTuple):
-    """One statement that the port has changed. `cell` and `line` say where it is in the source, counting from 0 and 1."""
+    """One statement that the port has changed. In the source, cells count from 0 and lines from 1."""
 
     cell: int
     line: int
@@ -58,7 +58,7 @@ def port(cells: Sequence[Cell]) -> Port | None:
     statements = sorted(rewriter.results, key=facts.order.__getitem__)
     lines = [(number, line) for number, cell in enumerate(cells) for line in cell.statement_lines]
     places = dict(zip(statements, lines, strict=True))
-    changes = [Change(*places[node], *difference) for node, difference in rewriter.differences.items()]
+    changes = [Change(*places[node], old, new, why) for node, (old, new, why) in rewriter.differences.items()]
     steps = [places[facts.statement_of(step)] for step in gradient_events.optimizer_steps(facts)]
     return Port(ported, sorted(changes), steps)
 
@@ -201,6 +201,7 @@ class _Rewriter:
             return [original]
 
         above = [*original.leading_lines, *layout.comment_lines(notes.warnings)]
+        own: list[Any]
         if new is None or layout.is_pointless(new):
             own = layout.lost_comments(original.with_changes(leading_lines=[]), [])
         elif is_unwrapped:

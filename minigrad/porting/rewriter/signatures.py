@@ -95,7 +95,7 @@ class PyTorchSignature(NamedTuple):
 @functools.cache
 def pytorch_signatures() -> dict[str, PyTorchSignature]:
     """Return the listed signatures, by path."""
-    found = {}
+    found: dict[str, PyTorchSignature] = {}
     for home, functions, parameters in re.findall(r"(\S*)\{(.*)\}\((.*)\)", _PYTORCH_SIGNATURES):
         pairs = [parameter.partition("=") for parameter in parameters.split(", ")]
         signature = PyTorchSignature([name for name, *_ in pairs], {name: value for name, _, value in pairs if value})

@@ -25,7 +25,7 @@ _EMPTY_MODULE = cst.Module([])
 
 
 @functools.cache
-def _code_fields(kind: type[Node]) -> list[str]:
+def _code_fields(kind: Any) -> list[str]:
     names = [field.name for field in dataclasses.fields(kind)]
     return [name for name in names if name not in _NOT_CODE and "whitespace" not in name]
 
@@ -55,7 +55,7 @@ def map_children(node: Any, change: Callable[[Any], Any]) -> Any:
     For a child that is one of a sequence, `change` may return a list of any number of nodes.
     """
     changes: dict[str, object] = {}
-    for field in _code_fields(type(node)):
+    for field in _code_fields(node.__class__):
         old = getattr(node, field)
         if type(old) in (tuple, list):
             new = []

@@ -86,7 +86,7 @@ def apply(site: Site, key: str, args: Sequence[cst.Arg]) -> Expression:
         keyword = {"axis": "dim", "keepdims": "keepdim"}.get(keyword_of(arg), keyword_of(arg))
         given[keyword or signature.parameters[position]] = arg.value
 
-    holes = {}
+    holes: dict[str, Any] = {}
     for position, parameter in enumerate(rule.parameters):
         filling = given.pop(parameter, None)
         default = signature.defaults.get(parameter)

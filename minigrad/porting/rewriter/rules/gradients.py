@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import libcst as cst
 
 from minigrad.porting.rewriter import gradient_events
@@ -59,7 +61,8 @@ def add_statements(program: Program) -> None:
 
 def _retained(site: Site) -> list[Node]:
     """Return the tensors on which `retain_grad()` has been called just before this backward pass."""
-    facts, kept = site.facts, []
+    facts = site.facts
+    kept: list[Node] = []
     for call in facts.methods["retain_grad"]:
         if _backward_after(site, call) is site.original:
             loop = facts.loop_of(call)
@@ -73,7 +76,7 @@ def _retained(site: Site) -> list[Node]:
     return kept
 
 
-def _backward_after(site: Site, call: Node) -> Node | None:
+def _backward_after(site: Site, call: Node) -> Any:
     """Return the backward pass that follows a call of `retain_grad`, if the tensor can be named there."""
     facts = site.facts
     later = [node for node in gradient_events.backward_passes(facts) if facts.order[node] > facts.order[call]]

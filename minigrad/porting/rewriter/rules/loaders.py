@@ -41,7 +41,7 @@ def _uses_float64(facts: Facts) -> bool:
 @rule("torch.utils.data.DataLoader", "A DataLoader takes its options by keyword, and needs a batch_size.")
 def data_loader(site: Site, *args: Code, **kwargs: Code) -> Expression | None:
     given = calls.arguments_of(site)
-    named = []
+    named: list[cst.Arg] = []
     for position, arg in enumerate(given):
         keyword = "" if arg.star else keyword_of(arg) or _PARAMETERS[position]
         if keyword == "dataset":

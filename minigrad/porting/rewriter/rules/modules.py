@@ -170,8 +170,9 @@ def pack(site: Site, input: Code, lengths: Code, batch_first: Code = None, enfor
 def unpack(site: Site, sequence: Code, batch_first: Code = None, *, total_length: Code = None) -> Expression:
     packings = site.value(sequence).origins
     lengths = _lengths(site, packings if Mark.PACKED in site.value(sequence).marks else frozenset())
-    if _batch_first(site.original, 1) != _batch_first(*packings, 2):
+    (packing,) = packings
+    if _batch_first(site.original, 1) != _batch_first(packing, 2):
         site.warn("The outputs have the layout that the recurrent layer was given. Swap axes 0 and 1 for the other.")
-    cut = "[:, :longest]" if _batch_first(*packings, 2) else "[:longest]"
+    cut = "[:, :longest]" if _batch_first(packing, 2) else "[:longest]"
     longest = total_length or site.code("int(max(lengths))", lengths=lengths)
     return site.code(f"(x{cut}, mg.asarray(lengths))", x=sequence, longest=longest, lengths=lengths)

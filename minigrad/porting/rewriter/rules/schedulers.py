@@ -40,7 +40,8 @@ _SCHEDULES = {
     ),
     "ConstantLR": ("factor=1/3 total_iters=5", "sequence([factor * lr, lr], [total_iters])"),
     "OneCycleLR": (
-        "max_lr total_steps epochs steps_per_epoch pct_start anneal_strategy cycle_momentum div_factor final_div_factor",
+        "max_lr total_steps epochs steps_per_epoch pct_start anneal_strategy cycle_momentum "
+        "div_factor final_div_factor",
         "one_cycle(max_lr, total_steps, pct_start=pct_start, div_factor=div_factor, final_div_factor=final_div_factor)",
     ),
     "ReduceLROnPlateau": (

@@ -164,7 +164,7 @@ def nonzero(site: Site, input: Code, *, as_tuple: Code = None) -> Expression:
     return site.code("mg.nonzero(x)" if is_tuple else "mg.stack(mg.nonzero(x), axis=1)", x=input)
 
 
-def _added_axis(index: Any) -> object:
+def _added_axis(index: Any) -> Any:
     """Return the axis of size 1 that an expression such as `i.unsqueeze(0)` or `i[:, None]` ends by making."""
     while method_name(index) in ("long", "to", "cuda", "detach"):
         index = receiver(index)

@@ -94,7 +94,8 @@ def _warn_if_borrowed(site: Site, target: Expression) -> None:
 
 def _write_part(site: Site, target: cst.Subscript, value: Expression, gradient: Gradient) -> Node | None:
     """Return the statement for `target = value`, where the target is a part of a tensor. None means no change."""
-    whole, index = target.value, list(target.slice)
+    whole: Any = target.value
+    index = list(target.slice)
     # `x[i][j]` is `x[i, j]` if `i` is a number.
     while isinstance(whole, cst.Subscript) and site.kind(whole.value) is Kind.TENSOR:
         if site.kind(only_index(whole)) is not Kind.NUMBER:
