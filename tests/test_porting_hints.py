@@ -241,17 +241,6 @@ def test_a_schedule_cannot_be_assigned_to_an_optimizer_that_would_ignore_it():
         adaptor.lr = optim.schedules.reduce_on_plateau(0.1)
 
 
-@pytest.mark.parametrize("name", ["Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam"])
-def test_an_advised_config_has_the_defaults_of_pytorchs_optimizer(name):
-    hint = hint_for(f"optim.{name}(model.parameters())")
-    foreign_names, our_names = theirs(hint), ours()
-    expected, got = run(hint.foreign_code, foreign_names), run(hint.line, our_names)
-    for _ in range(8):
-        run("opt.zero_grad(); g(model(x)).backward(); opt.step()", foreign_names | {"opt": expected})
-        got.step(expected.defaults["lr"], our_names["model"], run("g(model(x)).backward()", our_names))
-    np.testing.assert_allclose(*leaves([our_names["model"].weight, foreign_names["model"].weight]), rtol=1e-5)
-
-
 def test_the_line_for_is_leaf_tells_a_leaf_from_a_result():
     line = hint_for("w.is_leaf").line
     names = ours()

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from minigrad import nn, optim
+from minigrad.optim.bound import BoundOptimizer
 from tests.helpers import ROOT, RULES
 
 
@@ -31,7 +32,7 @@ def test_a_rule_declares_a_setter_for_each_field_and_no_other(rule):
     assert dict(re.findall(r"(?m)^    (\w+): (.*?) = ", source)).items() <= declared.items()
 
 
-@pytest.mark.parametrize("bound", [optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop])
+@pytest.mark.parametrize("bound", BoundOptimizer.__subclasses__())
 def test_a_bound_optimizer_declares_and_offers_a_setter_for_each_field(bound):
     opt, source = bound(nn.Linear(1, 1)), inspect.getsource(bound) + inspect.getsource(bound.__base__)
     expected = {"with_lr", *(f"with_{field.name}" for field in dataclasses.fields(opt.config))}

@@ -36,6 +36,7 @@ Examples:
 #               latest_rate.py        `opt.last_lr`
 #               rates_and_limits.py   stage 3 of a step: the rate and the clipped gradients
 # Other forms   bound.py              optimizers in PyTorch's style
+#               rarer_bound.py        more of them: Adagrad, Adadelta, Adamax, NAdam and RAdam
 #               lbfgs.py              L-BFGS, which uses line_search.py
 #               kernels.py            one in-place update of one tensor
 # Aids          accumulator.py        adding up the gradients of micro-batches
@@ -69,6 +70,7 @@ from minigrad.optim.config import OptimizerConfig, WeightDecayConfig
 from minigrad.optim.kernels import AdamParams, adamw_update, sgd_update
 from minigrad.optim.lbfgs import LBFGS
 from minigrad.optim.member_configs import per_member
+from minigrad.optim.rarer_bound import Adadelta, Adagrad, Adamax, NAdam, RAdam
 from minigrad.optim.rules.adadelta import AdadeltaConfig
 from minigrad.optim.rules.adagrad import AdagradConfig
 from minigrad.optim.rules.adam import AdamConfig, AdamWConfig
@@ -88,13 +90,16 @@ __all__ = [
     "LBFGS",
     "SDG",  # a deliberate second spelling of SGD
     "SGD",
+    "Adadelta",
     "AdadeltaConfig",
+    "Adagrad",
     "AdagradConfig",
     "Adam",
     "AdamConfig",
     "AdamParams",
     "AdamW",
     "AdamWConfig",
+    "Adamax",
     "AdamaxConfig",
     "AdanConfig",
     "ConfigError",
@@ -107,9 +112,11 @@ __all__ = [
     "LionConfig",
     "MultiGradientsParams",
     "MuonConfig",
+    "NAdam",
     "NAdamConfig",
     "OptimizerAdaptor",
     "OptimizerConfig",
+    "RAdam",
     "RAdamConfig",
     "RMSPropConfig",
     "RMSprop",

@@ -283,7 +283,8 @@ class SGD(BoundOptimizer):
 SDG = SGD  # another public spelling of the same class
 
 
-def _two_betas(betas: tuple[float, float]) -> tuple[float, float]:
+def two_betas(betas: tuple[float, float]) -> tuple[float, float]:
+    """Return the argument `betas`, after checking that it is a pair."""
     if not isinstance(betas, (tuple, list)) or len(betas) != 2:
         raise ConfigError(f"betas must be a pair such as (0.9, 0.999), not {betas!r}.")
     return betas
@@ -349,7 +350,7 @@ class Adam(BoundOptimizer):
         *,
         maximize: bool = False,
     ) -> None:
-        super().__init__(params, lr, AdamConfig(*_two_betas(betas), eps, amsgrad, weight_decay=weight_decay), maximize)
+        super().__init__(params, lr, AdamConfig(*two_betas(betas), eps, amsgrad, weight_decay=weight_decay), maximize)
 
     # These lines declare for type checkers the `with_<field>` methods that `__getattr__` makes on demand.
     if TYPE_CHECKING:
@@ -417,7 +418,7 @@ class AdamW(BoundOptimizer):
         *,
         maximize: bool = False,
     ) -> None:
-        super().__init__(params, lr, AdamWConfig(*_two_betas(betas), eps, amsgrad, weight_decay=weight_decay), maximize)
+        super().__init__(params, lr, AdamWConfig(*two_betas(betas), eps, amsgrad, weight_decay=weight_decay), maximize)
 
     # These lines declare for type checkers the `with_<field>` methods that `__getattr__` makes on demand.
     if TYPE_CHECKING:

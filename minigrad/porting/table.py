@@ -364,7 +364,6 @@ adaptor.lr = 0.01 -> adaptor.step(0.01, model, grads)  # An optimizer from confi
 adaptor.param_groups[0]["lr"] -> adaptor.last_lr  # To change the rate, pass another one to step.
 adaptor.state -> adaptor.state_dict(model)
 config.step(lr, model, grads) -> opt = config.init(); opt.step(lr, model, grads)  # A config holds no state.
-optim.{Adagrad Adadelta Adamax NAdam RAdam}(model.parameters()) -> optim.{}Config().init()  # Pass lr to step.
 optim.Optimizer -> optim.OptimizerConfig  # Subclass it to write your own update rule.
 optim.swa_utils.AveragedModel(model) -> optim.ExponentialMovingAverage(model)  # Recent weights count for more.
 nn.utils.clip_grad_norm_(w, 1.0) -> opt.with_grad_clipping(optim.GradientClippingConfig.global_norm(1.0))

@@ -101,6 +101,12 @@ def test_every_combination_of_options(run, name, device):
     ("name", "keywords"),
     [
         *((name, {}) for name in ("SGD", "Adam", "AdamW", "RMSprop")),
+        *((name, {}) for name in ("Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam")),
+        ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.2, "initial_accumulator_value": 0.3, "eps": 0.4}),
+        ("Adadelta", {"rho": 0.5, "eps": 0.1, "weight_decay": 0.2, "maximize": True}),
+        ("Adamax", {"betas": (0.5, 0.7), "eps": 0.1, "weight_decay": 0.2}),
+        ("NAdam", {"betas": (0.5, 0.7), "weight_decay": 0.2, "momentum_decay": 0.1, "decoupled_weight_decay": True}),
+        ("RAdam", {"betas": (0.5, 0.9), "eps": 0.1, "weight_decay": 0.2, "decoupled_weight_decay": True}),
         ("SGD", {"lr": 0.1, "momentum": 0.8, "nesterov": True, "weight_decay": 0.1, "maximize": True}),
         ("Adam", {"betas": (0.5, 0.6), "eps": 0.1, "amsgrad": True, "weight_decay": 0.2}),
         ("RMSprop", {"alpha": 0.5, "momentum": 0.5, "centered": True, "eps": 0.1}),
