@@ -69,7 +69,7 @@ x.cpu() => x.to("cpu")  # x.numpy() works on any device.
 x.cuda() => x.to("cuda")
 x.is_cuda => x.device.kind == "cuda"
 device.type => device.kind
-torch.device("cpu") => mg.Device("cpu")  # The plain string works too.
+torch.device("cpu") -> mg.Device("cpu")  # The plain string works too.
 torch.cuda.is_available() => any(device.kind == "cuda" for device in mg.devices())
 torch.cuda.device_count() => sum(device.kind == "cuda" for device in mg.devices())
 torch.accelerator.is_available() => any(device.kind == "cuda" for device in mg.devices())

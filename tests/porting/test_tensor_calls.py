@@ -95,6 +95,7 @@ CALLS = {
         torch.ones(3)
         torch.full((2,), 3.0), torch.arange(0, 1, 0.25), torch.arange(start=1, end=4), torch.linspace(0, 1, steps=4)
         torch.Tensor([1, 2]), torch.FloatTensor(np.ones(2)), torch.LongTensor([[1, 2]]), torch.Tensor(2, 3).fill_(1)
+        torch.tensor([[v[:1], 2.0]]), torch.tensor([row[:1] for row in x]), x.clone().fill_diagonal_(3)
         torch.FloatTensor(n).zero_(), torch.tensor([v[:1], v[1:2]]), torch.as_tensor([1.0], dtype=torch.double)
         x.new_zeros(2, 3), idx.new_ones((2,)), x.new_full((2,), 4), idx.new_tensor([1.0]), x.data.new(2, 2).zero_()
         x.long(), idx.float(), x.double(), x.type(torch.LongTensor), x.to(torch.float64), idx.to(x), idx.type_as(x)
@@ -223,6 +224,12 @@ def test_a_variable_changes_kind_as_the_program_goes_on():
         def from_its_use(unknown):
             spread = unknown.std()
             return spread + unknown.unsqueeze(0)
+        seen, layer = {}, nn.Identity()
+        def hook(module, inputs, output):
+            seen["output"] = output.detach()
+        layer.register_forward_hook(hook)
+        layer(torch.arange(3.0))
+        show(seen["output"].std())
         show(outer(Holder(x)), list(map(from_its_use, [torch.arange(3.0)])))
     """)
 
@@ -243,6 +250,7 @@ def test_a_function_that_gets_both_tensors_and_arrays_gets_a_comment():
     ("source", "words"),
     [
         ("a = np.ones(3)\nt = torch.from_numpy(a)\na += 1", "shares memory"),
+        ("a = np.ones(3)\nt = torch.from_numpy(a)\nnp.add(a, 1, out=a)", "shares memory"),
         ("t = torch.ones(3)\na = t.numpy()\nt.add_(1)", "shares memory"),
         ("m = nn.Linear(1, 1)\nfor w in m.state_dict().values():\n    w.zero_()", "shares memory"),
         ("w = torch.ones(1, requires_grad=True)\nhistory = []\nhistory.append(w.detach())", "it is a copy"),

@@ -62,6 +62,7 @@ def test_a_classifier_with_a_data_set_and_an_evaluation():
             return right
 
         net = Net().to(device)
+        show(str(device) == device.type == next(net.parameters()).device.type)
         started(net)
         optimizer = optim.Adam(net.parameters(), lr=0.01, weight_decay=0.1)
         for phase in ["train", "test"] * 2:
@@ -220,6 +221,39 @@ def test_each_of_two_optimizers_gets_its_own_gradients(order):
     """)
 
 
+def test_two_optimizers_from_one_function_are_told_apart():
+    assert_trains_alike("""
+        def descent(layer):
+            return optim.SGD(layer.parameters(), 0.1)
+        a, b = descent(model[0]), descent(model[2])
+        for _ in range(3):
+            loss_of(slice(6)).backward(); a.step(); a.zero_grad()
+            loss_of(slice(6, 12)).backward(); b.step(); b.zero_grad()
+    """)
+
+
+def test_an_update_that_is_either_an_optimizer_or_a_function():
+    assert_trains_alike("""
+        def by_hand():
+            first, second = model[0].weight, model[0].bias
+            first.data -= 0.1 * first.grad
+            first.grad.zero_()
+            second.data -= 0.1 * second.grad
+            second.grad.zero_()
+        def train(updater):
+            for _ in range(2):
+                if isinstance(updater, torch.optim.Optimizer):
+                    updater.zero_grad()
+                    loss_of().backward()
+                    updater.step()
+                else:
+                    loss_of().backward()
+                    updater()
+        train(by_hand)
+        train(optim.SGD(model.parameters(), 0.1))
+    """)
+
+
 def test_tensors_that_are_updated_by_hand_accumulate_unless_they_are_cleared():
     assert_same_numbers("""
         w, b = torch.tensor(values(3), requires_grad=True), torch.zeros(1, requires_grad=True)
@@ -266,8 +300,8 @@ STEPPING = {
     "by batch": "for i in range(6):\n    update()\n    opt.step()\n    scheduler.step()\n",
     "by epoch": "for epoch in range(6):\n    for i in range(2):\n        update()\n        opt.step()\n"
     "    scheduler.step()\n    show(scheduler.get_last_lr()[0])\n",
-    "at times": "def train(optimizer, schedule):\n    for i in range(4):\n        if i != 1:\n            schedule.step()\n"
-    "        update()\n        optimizer.step()\ntrain(opt, scheduler)\ntrain(opt, scheduler)\n",
+    "at times": "def train(optimizer, schedule):\n    for i in range(4):\n        if i != 1:\n"
+    "            schedule.step()\n        update()\n        optimizer.step()\ntrain(opt, scheduler)\ntrain(opt, scheduler)\n",
 }
 
 

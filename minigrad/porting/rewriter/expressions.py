@@ -55,6 +55,7 @@ def _call(site: Site) -> Expression:
         return writes.in_place_function(site, result) if is_in_place and ".functional." in site.path else result
     if function.kind is Kind.MODULE:
         return site.node if function.definitions else modules.layer_call(site)
+    writes.warn_of_numpy_writes(site)
     if function.name == "builtins.next":
         return loaders.next_batch(site)
     if (
@@ -146,6 +147,9 @@ def _attribute(site: Site) -> Expression:
         return site.code(f"loader.dataset.{name.replace('sampler', 'indices')}", loader=site.node.value)
     if owner.is_unknown and name in ("data", "grad") and not facts.defines(name):
         raise CannotPort(f"If {site.quoted(site.original.value)} is a tensor: {advice.for_attribute('tensor', name)}")
+    if owner.kind is Kind.DEVICE and name == "type" and owner.name != "of a tensor":
+        site.explain("A device's type is its kind.")
+        return site.code("mg.Device(device).kind", device=site.node.value)  # `torch.device(name)` has become the name.
     kind = {Kind.TENSOR: "Tensor", Kind.DEVICE: "device", Kind.OPTIMIZER: "opt"}.get(owner.kind)
     if f"{kind}.{name}" in table_rules.rules():
         return table_rules.apply(site, f"{kind}.{name}", [cst.Arg(site.node.value)])

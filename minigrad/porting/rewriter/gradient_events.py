@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import enum
 import re
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +33,7 @@ from minigrad.porting.rewriter.values import Kind, Mark, Value, origins_in
 
 CLIPPING = ("torch.nn.utils.clip_grad_norm_", "torch.nn.utils.clip_grad_value_")
 _ALL_PARAMETERS = "the parameters"  # the store of a model that has no optimizer
+_UNTRACED = "the tensors whose origin is not known"
 INTERMEDIATES = (
     "the intermediates",
 )  # the store of results with `retain_grad()`, which are new for each backward pass
@@ -124,7 +126,7 @@ class Events:
         for call in facts.nodes(cst.Call):
             if facts.path(call.func).rpartition(".")[0] == "torch.optim" and call.args:
                 self._parameters[call] = frozenset().union(*(origins_in(facts.value(n)) for n in walk(call.args[0])))
-        self.doubtful: set[Node] = set()  # the calls of `zero_grad` on a part of a model that cannot be told apart
+        self.doubtful: set[Node] = set()  # the places where it is not certain which gradients are cleared
         self._steps = optimizer_steps(facts)
         gradients = [node for node in facts.nodes(cst.Attribute) if is_gradient(facts, node)]
 
@@ -138,11 +140,17 @@ class Events:
             if facts.kind(node) is Kind.OPTIMIZER or self._is_updated_by_hand(facts.value(node)):
                 self._merge(facts.value(node).origins)
 
+        self._known_by_name: set[Hashable] = set()
+        self._known_by_name = self._with_several_names()
+
         self.found = [Event(Action.READ, call, {self._store_of_optimizer(stepped_by(call))}) for call in self._steps]
         self.found += self._reads(gradients)
         self.stores = list(dict.fromkeys(store for event in self.found for store in event.stores))
         self.found += [Event(Action.ADD, call, set(self.stores)) for call in backward_passes(facts)]
         self.found += self._clearings(gradients)
+        self._split_by_name()
+        reads = [event for event in self.found if event.action in (Action.READ, Action.SET)]
+        self.stores = list(dict.fromkeys(store for event in reads for store in event.stores))
 
     def _root(self, key: Hashable) -> Hashable:
         while key in self._merged:
@@ -155,7 +163,39 @@ class Events:
 
     def _store_of_optimizer(self, node: Node) -> Hashable:
         origins = self._facts.value(node).origins if self._facts.kind(node) is Kind.OPTIMIZER else ()
-        return self._root(next(iter(origins))) if origins else text(node)
+        store = self._root(next(iter(origins))) if origins else None
+        return text(node) if store is None or store in self._known_by_name else store
+
+    def _with_several_names(self) -> set[Hashable]:
+        """Return the stores that one function steps under two names, such as two results of `make_optimizer()`."""
+        names = defaultdict(set)
+        for step in self._steps:
+            names[self._store_of_optimizer(stepped_by(step)), self._facts.scope_of(step)].add(text(stepped_by(step)))
+        return {store for (store, _), found in names.items() if len(found) > 1}
+
+    def _split_by_name(self) -> None:
+        """Give a store of its own to each tensor that is cleared by its name, as in `w.grad.zero_()`."""
+        facts = self._facts
+        clearings = [event for event in self.found if event.action is Action.CLEAR]
+        named = [
+            event for event in clearings if is_gradient(facts, event.node) and not isinstance(event.anchor, cst.For)
+        ]
+        for read in self.found:
+            if read.action is not Action.READ or not is_gradient(facts, read.node):
+                continue
+            near = [e for e in named if read.stores <= e.stores and facts.scope_of(e.node) is facts.scope_of(read.node)]
+            others = [event for event in near if text(event.node) != text(read.node)]
+            if not others:
+                continue
+            if len(others) == len(near):
+                if Mark.BORROWED not in facts.value(read.node.value).marks:
+                    self.doubtful.add(read.node)
+                continue
+            own = (text(read.node), *read.stores)
+            for event in self.found:
+                if event.action in (Action.ADD, Action.CLEAR) and read.stores <= event.stores and event not in others:
+                    event.stores.add(own)
+            read.stores = {own}
 
     def _optimizers_of(self, origins: frozenset[Node]) -> set[Hashable]:
         """Return the stores of the optimizers that hold parameters from these origins."""
@@ -175,7 +215,7 @@ class Events:
         steps = [step for step in self._steps if self._store_of_optimizer(stepped_by(step)) in candidates]
         steps = steps or [step for step in self._steps if self._facts.scope_of(step) is self._facts.scope_of(place)]
         if not steps:
-            return _ALL_PARAMETERS
+            return _ALL_PARAMETERS if value.name == "parameter" else _UNTRACED
         # The next step after this place is the one that these gradients are meant for.
         following = [step for step in steps if self._facts.order[step] > self._facts.order[place]]
         return self._store_of_optimizer(stepped_by(following[0] if following else steps[-1]))
@@ -210,15 +250,18 @@ class Events:
             if self._store_of_optimizer(receiver(call)) in self.stores or owner.kind is Kind.OPTIMIZER:
                 stores = {self._store_of_optimizer(receiver(call))} if owner.origins or owner.is_unknown else of_modules
             else:
-                stores = self._optimizers_of(origins_in(owner)) or of_modules | self._owned_by(owner, by_hand)
+                stores = self._optimizers_of(origins_in(owner)) - self._known_by_name or of_modules | self._owned_by(
+                    owner, by_hand
+                )
                 if len(self._optimizers_of(origins_in(owner))) > 1 and not dotted(receiver(call)):
                     self.doubtful.add(call)
             yield Event(Action.CLEAR, call, stores | vague, facts.statement_of(call))
         for node in gradients:
             if clearing_statement(facts, node):
                 store = self._store_of_tensors(facts.value(node.value), node)
-                stores = of_modules if store == _ALL_PARAMETERS else {store}
-                yield Event(Action.CLEAR, node, stores | vague, self._end_of_clearing(node))
+                stores = of_modules if store in (_ALL_PARAMETERS, _UNTRACED) else {store}
+                others = vague - {_ALL_PARAMETERS} if store in by_hand else vague
+                yield Event(Action.CLEAR, node, stores | others, self._end_of_clearing(node))
         # A new optimizer or tensor has no gradients yet.
         for origin in dict.fromkeys([*self._parameters, *self._merged, *by_hand]):
             if isinstance(origin, cst.CSTNode) and self._makes_a_new_one(origin):

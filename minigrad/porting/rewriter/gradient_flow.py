@@ -227,7 +227,7 @@ class GradientPlan:
 
     Attributes:
         events: The event at each node.
-        doubtful: The calls of `zero_grad` whose reach is not certain.
+        doubtful: The calls of `zero_grad`, and the reads of `.grad`, for which it is not certain what is cleared.
         variables: The variables, of which there is usually one.
         resets: The variables to empty after each statement.
         starts: The variables to empty before each statement at the top level.

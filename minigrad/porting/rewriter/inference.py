@@ -300,7 +300,10 @@ class _Pass:
 
     def variable(self, name: str) -> Value:
         if name in self.variables:
-            return self.variables[name]
+            own = self.variables[name]
+            # A list or a dict that seems empty may have been filled by another function, such as a hook.
+            filled = self.earlier.get((self.scope, name), own) if own.parts == (PENDING,) else own
+            return own._replace(parts=filled.parts) if filled is not own and filled.kind is own.kind else own
         scope = self.scope
         while scope:
             scope = self.facts.scope_of(scope)
@@ -558,6 +561,8 @@ class _Pass:
             return library.layer_result(function, arguments) if function.kind is Kind.MODULE else UNKNOWN
         if isinstance(node.func, cst.Attribute):
             return self.method_call(node.func.value, node.func.attr.value, arguments)
+        if function.definitions:
+            self.enter(function._replace(kind=Kind.FUNCTION), arguments)
         return PENDING if function is PENDING else UNKNOWN
 
     def parent_object(self, node: cst.Call) -> Value:
@@ -633,7 +638,11 @@ class _Pass:
                 parameters = parameters[1:]
             passed = dict.fromkeys(parameters, UNKNOWN) if has_star else dict(zip(parameters, arguments.positional))
             for name, value in (passed | arguments.keywords).items():
-                self.record(definition, f"<{name}>", UNKNOWN if value.kind is Kind.UNKNOWN else value)
+                self.record(
+                    definition,
+                    f"<{name}>",
+                    value._replace(origins=frozenset()) if value.kind is Kind.UNKNOWN else value,
+                )
         self.facts.callees[arguments.call] = function.definitions
         result = self.returned_by(function)
         # Each call of a function such as `make_model` gives another model, so the call counts as its origin.

@@ -100,7 +100,7 @@ def rebuild_line(line: cst.SimpleStatementLine, statements: list[Any], warnings:
     if len(line.body) > 1 or len(statements) == 1:
         # A semicolon at the end of a notebook's cell hides the output, so the last statement keeps its own.
         last = statements[-1]
-        if not isinstance(last.semicolon, cst.Semicolon):
+        if len(line.body) > 1 or not isinstance(last.semicolon, cst.Semicolon):
             last = last.with_changes(semicolon=line.body[-1].semicolon)
         return [line.with_changes(body=[*statements[:-1], last], leading_lines=comments)]
     lines = as_lines(statements)

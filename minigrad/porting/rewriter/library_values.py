@@ -158,6 +158,7 @@ def _pytorch_result(path: str, arguments: Arguments) -> Value:
     if name == "pad_packed_sequence":
         return tuple_of(RESULT, DATA)
     simple_kinds = {"torch.device": Kind.DEVICE, "torch.Size": Kind.SHAPE, "torch.load": Kind.LOADED}
+    simple_kinds["torch.accelerator.current_accelerator"] = Kind.DEVICE
     if path in simple_kinds:
         return Value(simple_kinds[path], origins=here)
     if name in ("Generator", "GradScaler"):
@@ -293,7 +294,9 @@ def attribute_of(owner: Value, name: str) -> Value:
     if owner.kind is Kind.ARRAY:
         return ARRAY
     if name in ("device", "dtype"):
-        return Value(Kind.DEVICE if name == "device" else Kind.DTYPE)
+        return Value(
+            Kind.DEVICE if name == "device" else Kind.DTYPE, "of a tensor" if owner.kind is Kind.TENSOR else ""
+        )
     if name == "param_groups":
         return list_of(Value(Kind.PARAMETER_GROUP, origins=owner.origins))
     if owner.kind is Kind.TENSOR:

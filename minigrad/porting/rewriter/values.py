@@ -142,7 +142,11 @@ def join(a: Value, b: Value) -> Value:
     if a.kind is not b.kind or len(a.parts) != len(b.parts):
         if {a.kind, b.kind} <= {Kind.LIST, Kind.TUPLE}:
             return list_of(join(element_of(a), element_of(b)))
-        return OTHER if {a.kind, b.kind} <= _PLAIN_KINDS else UNKNOWN
+        if {a.kind, b.kind} <= _PLAIN_KINDS:
+            return OTHER
+        # A call of such a value may still run one of the program's functions.
+        functions = [value.definitions for value in (a, b) if value.kind in (Kind.FUNCTION, Kind.UNKNOWN)]
+        return UNKNOWN._replace(definitions=frozenset().union(*functions))
     if a.kind is Kind.IMPORTED and a.name != b.name:
         return UNKNOWN
     return Value(

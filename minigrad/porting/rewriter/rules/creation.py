@@ -8,13 +8,14 @@ from minigrad.porting.rewriter import calls
 from minigrad.porting.rewriter.calls import rule
 from minigrad.porting.rewriter.program import CannotPort, Site
 from minigrad.porting.rewriter.rules.shapes import Code, as_shape
-from minigrad.porting.rewriter.syntax import Expression, argument, elements, literal, method_name, text
+from minigrad.porting.rewriter.syntax import Expression, argument, elements, literal, map_children, method_name, text
 from minigrad.porting.rewriter.values import Gradient, Kind, Mark, element_of
 
 # PyTorch's old classes of tensor serve both as constructors and as dtypes.
 TENSOR_CLASSES = {"FloatTensor": "float32", "DoubleTensor": "float64", "LongTensor": "int64", "IntTensor": "int32"}
 TENSOR_CLASSES |= {"ShortTensor": "int16", "ByteTensor": "uint8", "BoolTensor": "bool", "CharTensor": "int8"}
 _DTYPES = {"float", "double", "half", "bfloat16", "float16", "long", "int", "short", *TENSOR_CLASSES.values()}
+_ONE_NUMBER = "PyTorch reads each tensor in a list as one number."
 _OPTIONS = "dtype=dtype, device=device, requires_grad=requires_grad"
 
 
@@ -97,16 +98,21 @@ def multinomial(site: Site, input: Code, num_samples: Code, replacement: Code = 
 def _as_numbers(site: Site, data: Code) -> Code:
     """Turn a list of tensors into a list of numbers, as PyTorch does. minigrad would keep their axes."""
     value = site.value(data)
+    if isinstance(data, (cst.List, cst.Tuple)) and elements(data):
+        return map_children(data, lambda part: map_children(part, lambda inner: _as_number(site, inner)))
     if value.kind not in (Kind.LIST, Kind.TUPLE) or element_of(value).kind is not Kind.TENSOR:
         return data
-    site.explain("PyTorch reads each tensor in a list as one number.")
+    site.explain(_ONE_NUMBER)
     number = site.program.free_name("number")
-    if Mark.OR_NUMBER in element_of(value).marks:
-        return site.code(f"[mg.asarray({number}).item() for {number} in data]", data=data)
-    listed = elements(data)
-    if listed:
-        return site.code("[numbers]", numbers=[site.code("x.item()", x=part) for part in listed])
-    return site.code(f"[{number}.item() for {number} in data]", data=data)
+    tensor = f"mg.asarray({number})" if Mark.OR_NUMBER in element_of(value).marks else number
+    return site.code(f"[{tensor}.item() for {number} in data]", data=data)
+
+
+def _as_number(site: Site, element: Code) -> Code:
+    if site.kind(element) is not Kind.TENSOR:
+        return _as_numbers(site, element)
+    site.explain(_ONE_NUMBER)
+    return site.code("mg.asarray(x).item()" if Mark.OR_NUMBER in site.value(element).marks else "x.item()", x=element)
 
 
 @rule("torch.tensor", "")
@@ -204,9 +210,9 @@ def cuda(site: Site, input: Code, device: Code = None) -> Expression | None:
     return site.code(template, x=input, device=device)
 
 
-@rule("torch.device", "")
-def device(site: Site, type: Code, index: Code = None) -> Expression | None:
-    return site.code('mg.Device(kind + ":" + str(index))', kind=type, index=index) if index else None
+@rule("torch.device", "A device is given by its name.")
+def device(site: Site, type: Code, index: Code = None) -> Expression:
+    return site.code('kind + ":" + str(index)', kind=type, index=index) if index else type
 
 
 @rule("torch.backends.mps.is_available torch.backends.mps.is_built torch.mps.is_available", "There is no MPS device.")

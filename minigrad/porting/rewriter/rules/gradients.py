@@ -193,6 +193,10 @@ def gradient(site: Site) -> Expression:
         return site.node
     site.explain("A gradient is looked up in the map that backward() returns.")
     grads = _variable(site).name
+    if site.original in _plan(site).doubtful:
+        site.warn(
+            f"{site.quoted()} was taken to be cleared along with the others. If it is meant to add up, sum it here."
+        )
     if isinstance(parent, cst.Comparison) and dotted(parent.comparisons[0].comparator) == "None":
         is_absent = isinstance(parent.comparisons[0].operator, (cst.Is, cst.Equal))
         site.program.replacements[parent] = site.code(f"w {'not in' if is_absent else 'in'} {grads}", w=w)

@@ -110,8 +110,8 @@ def _loaders_that_are_read(program: Program) -> set[Node]:
     facts = program.facts
     readers = [*facts.nodes(cst.For), *facts.nodes(cst.CompFor), *facts.calls_of("builtins.next")]
     read = {origin for node in readers for origin in facts.value(_reading(facts, node)).origins}
-    zipped = [facts.value(arg.value) for call in facts.calls_of("builtins.zip") for arg in call.args]
-    return read - {origin for value in zipped for origin in value.origins}
+    others = [call for name in ("zip", "list", "tuple", "map") for call in facts.calls_of(f"builtins.{name}")]
+    return read - {origin for call in others for arg in call.args for origin in facts.value(arg.value).origins}
 
 
 def _is_taken_apart(facts: Facts, target: Node | None) -> bool:

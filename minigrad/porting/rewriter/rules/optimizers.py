@@ -36,7 +36,6 @@ _OPTIMIZERS = {
     "NAdam": ("2e-3", "betas eps weight_decay momentum_decay decoupled_weight_decay"),
     "RAdam": ("1e-3", "betas eps weight_decay decoupled_weight_decay"),
 }
-_HAVE_A_BOUND_FORM = ("SGD", "Adam", "AdamW", "RMSprop")
 
 
 def _config(site: Site, options: dict[str, Code]) -> Expression:
@@ -75,7 +74,7 @@ def optimizer(site: Site, *args: Code, **kwargs: Code) -> Expression | None:
     default_rate, later = _OPTIMIZERS[site.name]
     options = dict(zip(["params", "lr", *later.split()], args)) | kwargs
     groups = _groups(site, options.get("params"))
-    if groups is None and site.name in _HAVE_A_BOUND_FORM:
+    if groups is None:
         return None
     if any(arg.star for arg in site.node.args):
         raise CannotPort(f"The arguments of {site.quoted()} are hidden by a star. Write them out, and port it again.")
@@ -88,18 +87,10 @@ def optimizer(site: Site, *args: Code, **kwargs: Code) -> Expression | None:
             site.code("[w]" if site.kind(g["params"]) is Kind.TENSOR else "list(w)", w=g["params"]) for g in groups
         ]
         options["params"] = site.code("[lists]", lists=lists)
-    if site.name in _HAVE_A_BOUND_FORM:
-        rest = [argument(value, name) for name, value in (options | {"lr": rate}).items() if name != "params"]
-        result = calls.without_a_rule(site, [argument(options["params"]), *rest])
-    else:
-        site.explain(
-            f"{site.name} has only a config, so a group of all the parameters gives that to a bound optimizer."
-        )
-        template = 'optim.SGD(params, lr=rate).add_group("*", config)'
-        result = site.code(template, params=options["params"], rate=rate, config=_config(site, options))
+    rest = [argument(value, name) for name, value in (options | {"lr": rate}).items() if name != "params"]
+    result = calls.without_a_rule(site, [argument(options["params"]), *rest])
     for position, group in enumerate(groups or ()):
-        has_own_config = group.keys() - {"params", "lr"} or site.name not in _HAVE_A_BOUND_FORM
-        config = _config(site, options | group) if has_own_config else None
+        config = _config(site, options | group) if group.keys() - {"params", "lr"} else None
         own_rate = group.get("lr") or options.get("lr") or site.code(default_rate)
         scale = None if text(own_rate) == text(rate) else site.code("own / rate", own=own_rate, rate=rate)
         if config or scale:
@@ -132,13 +123,8 @@ def parameter_groups(site: Site) -> Expression:
     has_break = isinstance(parent, cst.For) and any(isinstance(n, (cst.Break, cst.Continue)) for n in walk(parent.body))
     if not all(lookups) or has_break:
         raise calls.no_counterpart("opt.param_groups", is_member=True)
-    for origin in site.value(site.node.value).origins:
-        if (
-            isinstance(origin, cst.Call)
-            and origin.args
-            and element_of(facts.value(origin.args[0].value)).kind is Kind.DICT
-        ):
-            site.warn("opt.lr is one rate for all the groups. Each group multiplies it by its own lr_scale.")
+    if any({"params", "lr"} <= (entries(node) or {}).keys() for node in facts.nodes(cst.Dict)):
+        site.warn("opt.lr is one rate for all the groups. Each group multiplies it by its own lr_scale.")
     site.explain("The learning rate is opt.lr.")
     for lookup in lookups:
         site.program.replacements[lookup] = site.code("opt.lr", opt=site.node.value)

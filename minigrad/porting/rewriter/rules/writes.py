@@ -84,6 +84,19 @@ def _warn_if_shared(site: Site, target: Any) -> None:
         )
 
 
+def warn_of_numpy_writes(site: Site) -> None:
+    """Warn of a call such as `np.add(a, 1, out=a)` or `a.fill(0)`, if the array shares its memory with a tensor."""
+    call = site.original
+    written = [arg.value for arg in call.args if dotted(arg.keyword) == "out"]
+    if site.facts.path(call.func) in ("numpy.random.shuffle", "numpy.copyto", "numpy.put", "numpy.fill_diagonal"):
+        written += [arg.value for arg in call.args[:1]]
+    if method_name(call) in ("fill", "sort", "put"):
+        written.append(receiver(call))
+    for array in written:
+        if site.kind(array) is Kind.ARRAY:
+            _warn_if_shared(site, array)
+
+
 def _warn_if_borrowed(site: Site, target: Expression) -> None:
     source = site.source_of(target)
     if isinstance(source, cst.Name) and (
@@ -132,7 +145,7 @@ def assignment(site: Site) -> Node:
     target = site.node.target if is_augmented else site.node.targets[0].target
     value = site.node.value
     gradient = site.value(value).gradient
-    if is_augmented or isinstance(source, cst.Subscript):
+    if is_augmented or (isinstance(source, cst.Subscript) and site.kind(source.value) in (Kind.TENSOR, Kind.ARRAY)):
         _warn_if_shared(site, source)
     if site.kind(source) is not Kind.TENSOR and not _is_part_of_a_tensor(site, source) and not _is_data(site, source):
         return site.node
@@ -240,6 +253,11 @@ def in_place_method(site: Site) -> Expression:
         return new
     site.notes.before.append(site.statement("x = new", x=x, new=new))
     return x
+
+
+@rule("torch.fill_diagonal", "")
+def fill_diagonal(site: Site, input: Code, fill_value: Code) -> Expression:
+    return site.code('mg.where(mg.eye(*x.shape, dtype="bool"), value, x)', x=input, value=fill_value)
 
 
 @rule("torch.detach", "")
