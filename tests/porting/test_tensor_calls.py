@@ -224,6 +224,8 @@ def test_a_variable_changes_kind_as_the_program_goes_on():
         def from_its_use(unknown):
             spread = unknown.std()
             return spread + unknown.unsqueeze(0)
+        mixed = {"array": x, "tensor": torch.tensor(x)}
+        show(mixed["array"].std(), mixed["tensor"].std(), torch.logspace(0, 2, 3))
         seen, layer = {}, nn.Identity()
         def hook(module, inputs, output):
             seen["output"] = output.detach()
@@ -268,6 +270,8 @@ def test_a_function_that_gets_both_tensors_and_arrays_gets_a_comment():
         ("torch.ones(2).register_hook(print)", "custom_op"),
         ("torch.sum(torch.ones(2), out=y)", "no argument out="),
         ("map(torch.std, [])", "without being called"),
+        ("def f(x, reduce=torch.std):\n    return reduce(x)", "the only function"),
+        ("torch.ones(2, 2)[[[0], [1]]]", "list of lists"),
         ("torch.seed()", "no `torch.seed`"),
         ("import torchvision", "mg.data"),
         ("import pytorch_lightning as pl", "training loop"),

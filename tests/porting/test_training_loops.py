@@ -301,7 +301,8 @@ STEPPING = {
     "by epoch": "for epoch in range(6):\n    for i in range(2):\n        update()\n        opt.step()\n"
     "    scheduler.step()\n    show(scheduler.get_last_lr()[0])\n",
     "at times": "def train(optimizer, schedule):\n    for i in range(4):\n        if i != 1:\n"
-    "            schedule.step()\n        update()\n        optimizer.step()\ntrain(opt, scheduler)\ntrain(opt, scheduler)\n",
+    "            schedule.step()\n        update()\n        optimizer.step()\n"
+    "train(opt, scheduler)\ntrain(opt, scheduler)\n",
 }
 
 
@@ -361,10 +362,11 @@ def test_weights_and_checkpoints_are_saved_and_loaded(tmp_path, monkeypatch):
         model.load_state_dict(checkpoint["model"])
         opt.load_state_dict(checkpoint["opt"])
         show(checkpoint["epoch"])
-        best = copy.deepcopy(model.state_dict())
+        best = {"model": copy.deepcopy(model.state_dict()), "epoch": 2}
         update()
         show(loss_of())
-        model.load_state_dict(best)
+        torch.save(best, "best.pt")
+        model.load_state_dict(torch.load("best.pt")["model"])
     """)
 
 
@@ -511,7 +513,7 @@ def test_packed_sequences_and_batches_of_one_part():
             output, lengths = pad_packed_sequence(output, batch_first=True)
             show(output, lengths, h, batch[0])
         loader = data.DataLoader([{"x": torch.ones(2) * i} for i in range(4)], batch_size=2)
-        show(next(iter(loader))["x"], [batch["x"].std() for batch in loader])
+        show(len(loader.sampler), next(iter(loader))["x"], [batch["x"].std() for batch in loader])
     """)
 
 
@@ -524,6 +526,8 @@ def test_packed_sequences_and_batches_of_one_part():
         ("s = optim.lr_scheduler.CyclicLR(opt, 0.1, 1)\ns.step()", "CyclicLR"),
         ("opt = optim.LBFGS(model.parameters())", "other steps"),
         ("nn.utils.clip_grad_norm_(model.parameters(), 1)\nloss_of().backward()\nopt.step()", "after backward"),
+        ("w = model[0].bias\nloss_of().backward()\ng = w.grad\nw.grad.zero_()\nprint(g)", "zero_() clears"),
+        ("model[0].bias.data = model[2].bias.data", "share memory"),
         ("opt.step()", "No backward pass"),
         ("model = torch.load('model.pt')", "no pickles"),
         ("model.load_state_dict(torch.load('theirs.pt'))", "safetensors"),

@@ -6,7 +6,8 @@ wherever the meaning could otherwise change. It needs libcst, and nothing import
 The files, in reading order:
 
 - `command.py` reads the file, writes the port and prints the report. `documents.py` knows scripts and notebooks.
-- `rewrite.py` is the pass over the whole program. `layout.py` keeps its comments and its lines.
+- `rewrite.py` is the pass over the whole program. `assembly.py` puts the new statements together, and `layout.py` keeps
+  the comments and the blank lines around them.
 - `syntax.py` has helpers for libcst's trees.
 
 What is worked out first:

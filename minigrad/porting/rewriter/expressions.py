@@ -23,7 +23,7 @@ from minigrad.porting.rewriter.rules import (
     writes,
 )
 from minigrad.porting.rewriter.signatures import keyword_of
-from minigrad.porting.rewriter.syntax import Expression, dotted, literal, map_children, method_name, receiver
+from minigrad.porting.rewriter.syntax import Expression, dotted, literal, method_name, receiver
 from minigrad.porting.rewriter.values import Kind, Mark
 
 # Importing these files registers their rules.
@@ -51,6 +51,14 @@ def _call(site: Site) -> Expression:
     if names.is_pytorch(site.facts.path(site.original.func)):
         site.path = function.name
         result = calls.rewrite_call(site)
+        variable = dotted(site.original.func)
+        is_a_parameter = any(
+            isinstance(site.facts.parents[use], cst.Param) for use in site.facts.uses.get(variable, ())
+        )
+        if is_a_parameter and dotted(getattr(result, "func", None)) != variable:
+            site.warn(
+                f"This was ported as a call of `{site.path}`, the only function that `{variable}` is seen to hold."
+            )
         is_in_place = any(keyword_of(arg) == "inplace" and literal(arg.value) is not False for arg in site.node.args)
         return writes.in_place_function(site, result) if is_in_place and ".functional." in site.path else result
     if function.kind is Kind.MODULE:
@@ -99,7 +107,7 @@ def _reference(site: Site) -> Expression:
         ours = creation.TENSOR_CLASSES.get(name, "float32") if is_dtype else "Tensor"
         return site.program.imports.respell(site.original, f"minigrad.{ours}")
     if path == "torch.device":
-        return site.code("mg.Device")
+        return site.code("(str, mg.Device)" if is_tested_for else "mg.Device")
     if path == "torch.utils.data.IterableDataset" or (is_annotation and not names.counterpart(path)):
         return site.code("object")
     if path == "torch.optim.Optimizer" and is_tested_for:
@@ -145,6 +153,9 @@ def _attribute(site: Site) -> Expression:
         return writes.data_attribute(site)
     if owner.kind is Kind.LOADER and owner.name == "subset" and name in ("dataset", "sampler"):
         return site.code(f"loader.dataset.{name.replace('sampler', 'indices')}", loader=site.node.value)
+    if name == "sampler" and (owner.kind is Kind.LOADER or owner.is_unknown) and loaders.only_counts_items(site):
+        site.explain("A loader has a sampler only if it is given one.")
+        return site.node.with_changes(attr=cst.Name("dataset"))
     if owner.is_unknown and name in ("data", "grad") and not facts.defines(name):
         raise CannotPort(f"If {site.quoted(site.original.value)} is a tensor: {advice.for_attribute('tensor', name)}")
     if owner.kind is Kind.DEVICE and name == "type" and owner.name != "of a tensor":
@@ -184,16 +195,7 @@ def _class(site: Site) -> Any:
 
 
 def _formatted_string(site: Site) -> Expression:
-    """Give new strings inside an f-string the other kind of quote, which Python needs before version 3.12."""
-    if site.node is site.original or not site.node.end.startswith('"'):
-        return site.node
-
-    def requoted(node: Any) -> Any:
-        if isinstance(node, cst.SimpleString) and node not in site.facts.order:
-            return node.with_changes(value=node.value.replace('"', "'"))
-        return map_children(node, requoted)
-
-    return requoted(site.node)
+    return site.node if site.node is site.original else site.requoted(site.node)
 
 
 _BY_TYPE: dict[type, Any] = {cst.Call: _call, cst.Name: _name, cst.Attribute: _attribute, cst.Index: writes.index}

@@ -27,6 +27,7 @@ from minigrad.porting.rewriter.syntax import (
     Node,
     children,
     dotted,
+    entries,
     literal,
     method_name,
     only_index,
@@ -494,7 +495,13 @@ class _Pass:
             self.run(element)
         index = only_index(node)
         if owner.kind is Kind.DICT:
-            return owner.parts[0]
+            # If the dict is written out in the program, each of its entries is known by itself.
+            written = [
+                (entries(origin) or {}).get(literal(index))
+                for origin in owner.origins
+                if isinstance(literal(index), str)
+            ]
+            return join_all(map(self.facts.value, written)) if written and all(written) else owner.parts[0]
         if owner.kind is Kind.LOADED:
             return owner
         if owner.kind is Kind.PARAMETER_GROUP:

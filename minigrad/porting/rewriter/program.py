@@ -157,6 +157,16 @@ class Site:
         """Return the one-line statement that the template gives with these holes filled."""
         return self._filled(template, True, holes)
 
+    def requoted(self, string: cst.FormattedString) -> Expression:
+        """Give new strings inside an f-string the other kind of quote, which Python needs before version 3.12."""
+
+        def change(node: Any) -> Any:
+            if isinstance(node, cst.SimpleString) and node not in self.facts.order:
+                return node.with_changes(value=node.value.replace('"', "'"))
+            return syntax.map_children(node, change)
+
+        return change(string) if string.end.startswith('"') else string
+
     def replace_statement(self, *statements: Node) -> Any:
         """Put these statements, or none, in place of the one that holds this site."""
         self.program.replacements[self.facts.statement_of(self.original)] = list(statements)

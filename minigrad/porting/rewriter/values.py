@@ -154,7 +154,8 @@ def join(a: Value, b: Value) -> Value:
         a.name if a.name == b.name else "",
         tuple(map(join, a.parts, b.parts)),
         a.definitions | b.definitions,
-        a.origins | b.origins,
+        # A dict's origins must account for all of its entries.
+        frozenset() if a.kind is Kind.DICT and not (a.origins and b.origins) else a.origins | b.origins,
         max(a.gradient, b.gradient),
         a.marks | b.marks,
     )

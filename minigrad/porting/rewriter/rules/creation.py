@@ -67,6 +67,11 @@ def arange(site: Site, *bounds: Code, start: Code = None, end: Code = None, **op
     return calls.without_a_rule(site, args + [argument(value, keyword) for keyword, value in options.items()])
 
 
+@rule("torch.logspace", "A power of linspace does this.")
+def logspace(site: Site, start: Code, end: Code, steps: Code, base: Code = None) -> Expression:
+    return site.code("base ** mg.linspace(start, end, steps)", base=base or 10, start=start, end=end, steps=steps)
+
+
 @rule("torch.randint", "The draws are in mg.random.")
 def randint(site: Site, *args: Code, low: Code = None, high: Code = None, size: Code = None, **options: Code) -> Code:
     *bounds, shape = [part for part in (low, *args[:2], high, *args[2:], size) if part]

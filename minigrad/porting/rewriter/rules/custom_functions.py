@@ -60,6 +60,8 @@ def _with_a_dict(site: Site, node: Any, ctx: str, returned: str) -> Any:
     if isinstance(node, cst.Attribute) and dotted(node.value) == ctx:
         return site.code(f'{ctx}["{node.attr.value.replace("saved_variables", "saved_tensors")}"]')
     node = map_children(node, lambda child: _with_a_dict(site, child, ctx, returned))
+    if isinstance(node, cst.FormattedString):
+        return site.requoted(node)
     if isinstance(node, cst.Return) and node.value and returned != "value":
         value = node.value
         if isinstance(value, cst.Tuple) and "ctx" not in returned:

@@ -207,6 +207,7 @@ def gradient(site: Site) -> Expression:
             template = f"{grads}[w].assign({grads}[w] {operator} value)"
             site.program.replacements[parent] = lambda new: [site.statement(template, w=w, value=new.value)]
         return site.code(f"{grads}[w]", w=w)
+    _warn_if_zeroed_later(site)
     # The gradient of a tensor that has none is None in PyTorch, and a program may well print that.
     is_only_shown = isinstance(parent, cst.FormattedStringExpression) or site.is_statement
     is_only_shown = is_only_shown or dotted(getattr(facts.parents[parent], "func", None)) == "print"
@@ -219,6 +220,20 @@ def gradient(site: Site) -> Expression:
         return site.code(f"{grads}.get(w)", w=w)
     may_have_none = is_only_shown and site.value(w).marks & (Mark.LEAF | Mark.BORROWED) != Mark.LEAF
     return site.code(f"{grads}.get(w)" if may_have_none else f"{grads}[w]", w=w)
+
+
+def _warn_if_zeroed_later(site: Site) -> None:
+    """Warn of `g = w.grad` or `history.append(w.grad)`, which in PyTorch a later `w.grad.zero_()` turns to zeros."""
+    facts = site.facts
+    later = [call for call in facts.methods["zero_"] if facts.order[call] > facts.order[site.original]]
+    zeroings = [call for call in later if text(receiver(call)).removesuffix(".data") == text(site.original)]
+    if not zeroings:
+        return
+    variable = facts.assigned_to(site.original)
+    uses = facts.uses_near(variable) if isinstance(variable, cst.Name) else []
+    is_read_after = any(facts.order[use] > facts.order[zeroings[0]] and not facts.is_binding(use) for use in uses)
+    if is_read_after or method_name(facts.parents[site.parent]) == "append":
+        site.warn("This keeps the gradient's values. In PyTorch it is the same tensor that zero_() clears later on.")
 
 
 def _step_after_clipping(site: Site) -> cst.Call | None:
@@ -372,6 +387,14 @@ def autograd_grad(
 
 @rule("torch.set_grad_enabled", "no_grad and enable_grad switch the tape for a block.")
 def set_grad_enabled(site: Site, mode: Code) -> Expression:
+    modes = [
+        literal(arg.value)
+        for call in site.facts.calls_of(site.path)
+        if site.facts.is_statement(call)
+        for arg in call.args
+    ]
+    if site.is_statement and all(given is True for given in modes):
+        return site.remove()
     if not isinstance(site.parent, (cst.WithItem, cst.Decorator)):
         raise CannotPort("The tape is switched only for a block. Put the code that follows in `with mg.no_grad():`.")
     known = {True: "mg.enable_grad()", False: "mg.no_grad()"}

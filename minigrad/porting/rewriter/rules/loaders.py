@@ -95,6 +95,15 @@ def _with_a_subset(site: Site, args: list[cst.Arg]) -> list[cst.Arg]:
     return [argument(subset), *others, argument(site.code("True"), "shuffle")]
 
 
+def only_counts_items(site: Site) -> bool:
+    """Return whether this is `len(loader.sampler)` in a program whose loaders have no samplers of their own."""
+    facts = site.facts
+    made = facts.calls_of("torch.utils.data.DataLoader")
+    has_samplers = any(keyword_of(arg) == "sampler" for call in made for arg in call.args)
+    is_counted = dotted(getattr(facts.parents[site.parent], "func", None)) == "len"
+    return bool(made) and is_counted and not has_samplers
+
+
 def _reading(facts: Facts, node: Any) -> Node | None:
     """Return the loader that a loop or a call of `next` takes batches from, or None."""
     if isinstance(node, cst.Call):

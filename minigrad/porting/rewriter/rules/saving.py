@@ -69,6 +69,9 @@ def _saved_dicts(program: Program) -> list[Any]:
 def _states_in(site: Site, saved: Code, kind: Kind) -> dict[str, Code]:
     """Return the models or the optimizers whose states a dict holds, by their keys."""
     owners = {key: _owner_of_state(site, code) for key, code in (entries(saved) or {}).items()}
+    # A copy of a model's weights is saved as the model would be.
+    copies = [key for key, code in (entries(saved) or {}).items() if site.value(code).name == "state_dict"]
+    owners |= {key: (Kind.MODULE, saved) for key in copies if owners[key][1] is None}
     return {key: owner for key, (its_kind, owner) in owners.items() if owner and its_kind is kind}
 
 

@@ -28,7 +28,7 @@ from minigrad.porting.rewriter.syntax import (
     receiver,
     text,
 )
-from minigrad.porting.rewriter.values import Gradient, Kind, Mark, gradient_of
+from minigrad.porting.rewriter.values import Gradient, Kind, Mark, element_of, gradient_of
 
 _CHANGE_THE_SHAPE = ("squeeze", "unsqueeze", "t", "transpose", "detach", "resize", "resize_as")
 _GIVE_VIEWS = ("view", "reshape", "flatten", "t", "transpose", "permute", "squeeze", "unsqueeze", "diagonal", "narrow")
@@ -155,6 +155,10 @@ def assignment(site: Site) -> Node:
         return site.code(f"old {operator} value", old=target, value=value) if operator else value
 
     if _is_data(site, source):
+        if not is_augmented and Mark.LEAF in site.value(site.original.value).marks:
+            site.warn(
+                "In PyTorch these two tensors now share memory. This only copies. To tie them, assign the parameter."
+            )
         site.explain("assign writes into a tensor with no gradient involved, as a write to .data does.")
         return site.statement("x.assign(new)", x=target, new=new_value())
     if _is_part_of_a_tensor(site, source):
@@ -330,6 +334,12 @@ def requires_grad(site: Site, input: Code, requires_grad: Code = None, mode: Cod
 def index(site: Site) -> Node:
     """Return the port of one index in `x[index]`."""
     value = site.value(site.node.value)
+    subscript = site.facts.parents[site.parent]
+    is_nested = isinstance(site.node.value, cst.List) and element_of(value).kind in (Kind.LIST, Kind.TENSOR)
+    if is_nested and only_index(subscript) and site.kind(subscript.value) is Kind.TENSOR:
+        site.warn(
+            "PyTorch reads a short list of lists as one index for each axis. For that, remove the outer brackets."
+        )
     if value.kind is Kind.TENSOR and Mark.BYTES in value.marks:
         site.explain("PyTorch reads an index of uint8 as a mask. minigrad would read it as positions.")
         return site.node.with_changes(value=site.code('mask.astype("bool")', mask=site.node.value))
