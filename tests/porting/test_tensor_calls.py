@@ -87,6 +87,7 @@ CALLS = {
         nn.ZeroPad2d((1, 0, 2, 0))(images), nn.UpsamplingBilinear2d(scale_factor=2)(images), torch.isclose(x, y)
         torch.spmm(torch.sparse_coo_tensor(idx.t(), v[:4], (6, 6)), x.t())
         torch.autograd.functional.jacobian(F.gelu, v)
+        torch.fft.rfft(x, dim=0).abs().std(), torch.fft.fft2(z, dim=(0, 1)).real, torch.fft.fftshift(x, dim=1)
         nn.L1Loss(reduction="elementwise_mean")(x, y), torch.func.jacrev(torch.sin)(v)
         nn.MSELoss(size_average=False)(x, y), nn.Softmax(dim=0)(x), nn.Flatten(start_dim=0)(z), nn.Tanh()(input=x)
     """,

@@ -172,6 +172,36 @@ LOOPS = {
             for p in model.parameters():
                 p.data.add_(p.grad.data, alpha=-0.1)
     """,
+    "cleared in one of two ways": """
+        def train(params=None, optimizer=None):
+            for _ in range(3):
+                loss = loss_of()
+                if optimizer is not None:
+                    optimizer.zero_grad()
+                elif params is not None and params[0].grad is not None:
+                    for p in params:
+                        p.grad.data.zero_()
+                loss.backward()
+                if optimizer is None:
+                    for p in params:
+                        p.data -= 0.1 * p.grad
+                else:
+                    optimizer.step()
+        train(nn.ParameterList(model.parameters()))
+        train(optimizer=opt)
+    """,
+    "with either kind of scheduler": """
+        def train(optimizer, scheduler):
+            for _ in range(3):
+                optimizer.zero_grad(); loss_of().backward(); optimizer.step()
+                if isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau):
+                    scheduler.step(1.0)
+                else:
+                    scheduler.step()
+        train(opt, optim.lr_scheduler.ExponentialLR(opt, 0.5))
+        other = optim.SGD(model.parameters(), 0.1)
+        train(other, optim.lr_scheduler.ReduceLROnPlateau(other, patience=0))
+    """,
     "with a scaler": """
         scaler = torch.amp.GradScaler("cpu")
         for _ in range(3):

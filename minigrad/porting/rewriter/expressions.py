@@ -27,7 +27,7 @@ from minigrad.porting.rewriter.syntax import Expression, dotted, literal, method
 from minigrad.porting.rewriter.values import Kind, Mark
 
 # Importing these files registers their rules.
-_REGISTERED = (reductions, saving, schedulers)
+_REGISTERED = (reductions, saving)
 _SWITCH = "minigrad has no such switch, and needs none."
 
 
@@ -110,6 +110,8 @@ def _reference(site: Site) -> Expression:
         return site.code("(str, mg.Device)" if is_tested_for else "mg.Device")
     if path == "torch.utils.data.IterableDataset" or (is_annotation and not names.counterpart(path)):
         return site.code("object")
+    if path == schedulers.PLATEAU_PATH and is_tested_for:
+        return site.code("optim.schedules.reduce_on_plateau")
     if path == "torch.optim.Optimizer" and is_tested_for:
         return site.node
     if path == "torch.autograd.Function" and custom_functions.is_convertible(facts, facts.statement_of(site.original)):
@@ -157,7 +159,8 @@ def _attribute(site: Site) -> Expression:
         site.explain("A loader has a sampler only if it is given one.")
         return site.node.with_changes(attr=cst.Name("dataset"))
     if owner.is_unknown and name in ("data", "grad") and not facts.defines(name):
-        raise CannotPort(f"If {site.quoted(site.original.value)} is a tensor: {advice.for_attribute('tensor', name)}")
+        cure = "read it with detach(), and write to it with assign" if name == "data" else "use grads = loss.backward()"
+        raise CannotPort(f"If {site.quoted(site.original.value)} is a tensor, it has no .{name}: {cure}.")
     if owner.kind is Kind.DEVICE and name == "type" and owner.name != "of a tensor":
         site.explain("A device's type is its kind.")
         return site.code("mg.Device(device).kind", device=site.node.value)  # `torch.device(name)` has become the name.

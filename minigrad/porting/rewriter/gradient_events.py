@@ -110,7 +110,9 @@ def clearing_statement(facts: Facts, gradient: Node) -> Node | None:
 def only_guards_clearing(facts: Facts, gradient: Node) -> bool:
     """Return whether this `w.grad` is in the test of `if w.grad is not None: w.grad.zero_()`."""
     guard = facts.statement_of(gradient)
-    if not isinstance(guard, cst.If) or guard.orelse:
+    if not isinstance(guard, cst.If) or guard.orelse or isinstance(facts.parents[guard], cst.If):
+        return False
+    if not isinstance(guard.test, cst.Comparison) or guard.test.left is not gradient:
         return False
     cleared = {clearing_statement(facts, node) for node in walk(guard.body) if is_gradient(facts, node)}
     return all(node in cleared for node in walk(guard.body) if isinstance(node, cst.BaseSmallStatement))
@@ -283,11 +285,15 @@ class Events:
         bindings = [use for use in self._facts.uses[tensor.value] if self._facts.is_binding(use)]
         return any(loop in self._facts.ancestors(binding) for binding in bindings)
 
+    def _is_a_guard(self, branch: cst.If) -> bool:
+        tested = getattr(branch.test, "left", None)
+        return tested is not None and is_gradient(self._facts, tested) and only_guards_clearing(self._facts, tested)
+
     def _end_of_clearing(self, gradient: cst.Attribute) -> Node:
         """Return the statement that clears `p.grad`, or the loop over every `p` that holds that statement."""
         anchor = self._facts.statement_of(gradient)
         for outer in self._facts.ancestors(anchor):
-            if isinstance(outer, cst.If) and any(is_gradient(self._facts, node) for node in walk(outer.test)):
+            if isinstance(outer, cst.If) and self._is_a_guard(outer):
                 anchor = outer
             elif isinstance(outer, cst.For):
                 return outer if mentions(outer.target, dotted(gradient.value).partition(".")[0]) else anchor

@@ -138,6 +138,8 @@ def _pytorch_result(path: str, arguments: Arguments) -> Value:
         marks = Mark.IN_PLACE if arguments.literal("inplace") or _is_in_place_by_position(arguments) else Mark.NONE
         layers = element_of(first) if name == "ModuleList" else PENDING
         parts = (layers,) if layers.kind is Kind.MODULE else ()
+        if name in ("ParameterList", "ParameterDict"):
+            parts = (parameter_of(Value(Kind.MODULE, origins=here)),)
         return Value(Kind.MODULE, name, parts, origins=here, marks=marks)
     if name == "from_pretrained":
         return Value(Kind.MODULE, "Embedding", origins=here)
@@ -172,6 +174,7 @@ def _pytorch_result(path: str, arguments: Arguments) -> Value:
         "torch.special",
         "torch.nn.init",
         "torch.sparse",
+        "torch.fft",
     )
     if name in ("Parameter", "Variable", "pad_sequence") or (has_tensors and name not in _GIVE_OTHER_THINGS):
         return tensor_operation(name, arguments)
@@ -302,7 +305,9 @@ def attribute_of(owner: Value, name: str) -> Value:
     if owner.kind is Kind.TENSOR:
         if name == "data":
             return DATA.marked(owner.marks & (Mark.LEAF | Mark.BYTES) | Mark.SHARED)
-        return {"T": element_of(owner), "mT": element_of(owner), "grad": DATA, "ndim": NUMBER}.get(name, UNKNOWN)
+        if name in ("T", "mT", "real", "imag"):
+            return element_of(owner)
+        return {"grad": DATA, "ndim": NUMBER}.get(name, UNKNOWN)
     if Mark.PAIR in owner.marks and name in ("values", "indices"):
         return owner.parts[name == "indices"]
     if owner.kind is Kind.DATASET and name == "tensors":
@@ -358,6 +363,8 @@ def method_result(owner: Value, name: str, arguments: Arguments) -> Value:
 def _module_method_result(module: Value, name: str, arguments: Arguments) -> Value:
     if name in CASTS or name in ("train", "eval", "apply"):
         return module
+    if name in ("values", "items"):  # It is a ModuleDict or a ParameterDict.
+        return method_result(container(Kind.DICT, element_of(module)), name, arguments)
     if name == "forward":
         return layer_result(module, arguments)
     if name == "state_dict":

@@ -132,7 +132,9 @@ def _parameters(path: str) -> dict[str, Parameter]:
 def _our_keyword(keyword: str, parameters: dict[str, Parameter]) -> str:
     if keyword in parameters:
         return keyword
-    return next((ours for theirs, ours in _RENAMED if theirs == keyword and ours in parameters), "")
+    # PyTorch may say `dim` for several axes too, as in `fft2`. So the row for `dims` also counts.
+    renamed = [ours for theirs, ours in _RENAMED if theirs in (keyword, f"{keyword}s")]
+    return next((ours for ours in renamed if ours in parameters), "")
 
 
 def _with_reduction(named: list[tuple[str, cst.Arg]]) -> list[tuple[str, cst.Arg]]:

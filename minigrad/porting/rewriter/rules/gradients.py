@@ -11,6 +11,7 @@ import libcst as cst
 
 from minigrad.porting.rewriter import gradient_events
 from minigrad.porting.rewriter.calls import rule
+from minigrad.porting.rewriter.gradient_events import CLIPPING, Action
 from minigrad.porting.rewriter.gradient_flow import GradientPlan, Variable
 from minigrad.porting.rewriter.program import CannotPort, Program, Site
 from minigrad.porting.rewriter.rules.shapes import Code
@@ -52,8 +53,14 @@ def add_statements(program: Program) -> None:
                 statements = getattr(site.notes, "before" if isinstance(statement, cst.Return) else side)
                 statements.append(site.statement(f"{variable.name} = {empty}"))
                 site.explain("Gradients add up from here on, so their sum starts as an empty map.")
+    # A function that only reads a global variable needs no declaration. Clipping assigns to it.
+    facts = program.facts
+    events = [event for variable in plan.variables for event in variable.effects]
+    writing = [
+        e.node for e in events if e.action is not Action.READ or facts.path(getattr(e.node, "func", None)) in CLIPPING
+    ]
     for function, variables in plan.global_names.items():
-        if isinstance(function, cst.FunctionDef):
+        if isinstance(function, cst.FunctionDef) and function in map(facts.scope_of, writing):
             site = Site(program, function, function)
             site.notes.first_inside.append(site.statement(f"global {', '.join(sorted(variables))}"))
             site.explain("The gradients pass between this function and other code, so their variable is global.")

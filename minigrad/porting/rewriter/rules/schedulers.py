@@ -62,6 +62,7 @@ _SCHEDULES = {
 }
 _START_AT_ANOTHER_RATE = ("LambdaLR", "LinearLR", "ConstantLR", "OneCycleLR")
 _PLATEAU = "ReduceLROnPlateau"
+PLATEAU_PATH = f"torch.optim.lr_scheduler.{_PLATEAU}"
 _RATE_READERS = ("param_groups", "get_last_lr", "get_lr", "_last_lr")
 _BY_THE_OPTIMIZER = "the optimizer counts"
 
@@ -224,7 +225,10 @@ def step(site: Site, scheduler: Code, metrics: Code = None, epoch: Code = None) 
     optimizer = _optimizer_of(site, scheduler)
     creation = next(iter(site.value(scheduler).origins))
     count = _count(facts, creation)
-    if site.value(scheduler).name == _PLATEAU:
+    # The program may ask which kind it has, with `if isinstance(scheduler, ReduceLROnPlateau)`.
+    test = getattr(facts.enclosing(site.original, cst.If), "test", None)
+    is_tested = test and any(facts.path(node) == PLATEAU_PATH for node in walk(test))
+    if site.value(scheduler).name == _PLATEAU or (metrics and is_tested):
         rate = "scheduler.step(given)"
     elif (metrics or epoch) and not site.value(scheduler).name:
         raise CannotPort("For reduce_on_plateau write opt.lr = scheduler.step(metric), and otherwise next(scheduler).")
