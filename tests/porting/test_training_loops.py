@@ -83,6 +83,16 @@ LOOPS = {
             loss_of().backward()
             opt.step()
     """,
+    "interrupted": """
+        for i in range(3):
+            try:
+                loss_of().backward()
+                1 / i
+                opt.step()
+                opt.zero_grad()
+            except ZeroDivisionError:
+                pass
+    """,
     "two losses": """
         for _ in range(3):
             opt.zero_grad()
@@ -531,6 +541,22 @@ def test_q_learning_with_a_target_network():
     """)
 
 
+def test_a_recurrent_state_that_is_detached_in_place():
+    assert_same_numbers("""
+        lstm = nn.LSTM(3, 2)
+        started(lstm)
+        opt, state = optim.SGD(lstm.parameters(), 0.1), None
+        for _ in range(3):
+            output, state = lstm(torch.from_numpy(values(4, 1, 3)), state)
+            opt.zero_grad()
+            output.sum().backward()
+            opt.step()
+            for part in state:
+                part.detach_()
+            show(output)
+    """)
+
+
 def test_packed_sequences_and_batches_of_one_part():
     assert_same_numbers("""
         from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -558,6 +584,9 @@ def test_packed_sequences_and_batches_of_one_part():
         ("nn.utils.clip_grad_norm_(model.parameters(), 1)\nloss_of().backward()\nopt.step()", "after backward"),
         ("w = model[0].bias\nloss_of().backward()\ng = w.grad\nw.grad.zero_()\nprint(g)", "zero_() clears"),
         ("model[0].bias.data = model[2].bias.data", "share memory"),
+        ("model[0].zero_grad()\nloss_of().backward()\nopt.step()", "only some"),
+        ("head = optim.SGD(model[2].parameters())\nloss_of().backward()\nhead.zero_grad()\nopt.step()", "share"),
+        ("head = optim.SGD(model[2].parameters())\nhead.step()\nhead.zero_grad()", "left from before"),
         ("opt.step()", "No backward pass"),
         ("model = torch.load('model.pt')", "no pickles"),
         ("model.load_state_dict(torch.load('theirs.pt'))", "safetensors"),

@@ -16,6 +16,7 @@ What is worked out first:
 - `inference.py` finds the value of each expression, and `library_values.py` knows what the libraries return.
 - `facts.py` holds the results, and answers questions about the shape of the program.
 - `gradient_events.py` and `gradient_flow.py` follow the gradients from `backward()` to `step()`.
+  `partial_clearing.py` finds the programs that they cannot follow exactly.
 
 How one place is rewritten:
 

@@ -34,9 +34,8 @@ from minigrad.porting.rewriter.values import Kind, Mark, Value, origins_in
 CLIPPING = ("torch.nn.utils.clip_grad_norm_", "torch.nn.utils.clip_grad_value_")
 _ALL_PARAMETERS = "the parameters"  # the store of a model that has no optimizer
 _UNTRACED = "the tensors whose origin is not known"
-INTERMEDIATES = (
-    "the intermediates",
-)  # the store of results with `retain_grad()`, which are new for each backward pass
+# The store of the results with `retain_grad()`, which are new for each backward pass. Nothing clears it.
+INTERMEDIATES = object()
 
 
 class Action(enum.Enum):
@@ -73,13 +72,12 @@ def is_optimizer(facts: Facts, node: Node) -> bool:
 
 
 def optimizer_steps(facts: Facts) -> list[cst.Call]:
-    steps = facts.methods["step"]
-    is_scaled = [facts.value(receiver(call)).name == "GradScaler" for call in steps]
-    return [
-        call
-        for call, scaled in zip(steps, is_scaled)
-        if scaled or (not call.args and is_optimizer(facts, receiver(call)))
-    ]
+    """Return the calls of `opt.step()`, and of `scaler.step(opt)`."""
+
+    def is_a_step(call: cst.Call) -> bool:
+        return facts.value(receiver(call)).name == "GradScaler" if call.args else is_optimizer(facts, receiver(call))
+
+    return list(filter(is_a_step, facts.methods["step"]))
 
 
 def stepped_by(step: cst.Call) -> Expression:
@@ -134,16 +132,13 @@ class Events:
 
         # Two optimizers that one variable can hold cannot be told apart, so they share a store. So do two tensors.
         self._merged: dict[Hashable, Hashable] = {}
-        for node in [
-            *map(stepped_by, self._steps),
-            *map(receiver, facts.methods["zero_grad"]),
-            *(node.value for node in gradients),
-        ]:
+        owners = [*map(stepped_by, self._steps), *map(receiver, facts.methods["zero_grad"])]
+        for node in owners + [gradient.value for gradient in gradients]:
             if facts.kind(node) is Kind.OPTIMIZER or self._is_updated_by_hand(facts.value(node)):
                 self._merge(facts.value(node).origins)
 
-        self._known_by_name: set[Hashable] = set()
-        self._known_by_name = self._with_several_names()
+        self._known_by_name: set[Hashable] = set()  # the optimizers that only their variables' names tell apart
+        self._known_by_name |= self._with_several_names()
 
         self.found = [Event(Action.READ, call, {self._store_of_optimizer(stepped_by(call))}) for call in self._steps]
         self.found += self._reads(gradients)
@@ -190,7 +185,9 @@ class Events:
             if not others:
                 continue
             if len(others) == len(near):
-                if Mark.BORROWED not in facts.value(read.node.value).marks:
+                # A loop over `[w, b]` reads what `w.grad.zero_()` and `b.grad.zero_()` clear. Anything else is unsure.
+                is_in_a_loop = Mark.BORROWED in facts.value(read.node.value).marks
+                if not is_in_a_loop or not all(dotted(event.node) for event in near):
                     self.doubtful.add(read.node)
                 continue
             own = (text(read.node), *read.stores)
@@ -252,9 +249,8 @@ class Events:
             if self._store_of_optimizer(receiver(call)) in self.stores or owner.kind is Kind.OPTIMIZER:
                 stores = {self._store_of_optimizer(receiver(call))} if owner.origins or owner.is_unknown else of_modules
             else:
-                stores = self._optimizers_of(origins_in(owner)) - self._known_by_name or of_modules | self._owned_by(
-                    owner, by_hand
-                )
+                stores = self._optimizers_of(origins_in(owner)) - self._known_by_name
+                stores = stores or of_modules | self._owned_by(owner, by_hand)
                 if len(self._optimizers_of(origins_in(owner))) > 1 and not dotted(receiver(call)):
                     self.doubtful.add(call)
             yield Event(Action.CLEAR, call, stores | vague, facts.statement_of(call))

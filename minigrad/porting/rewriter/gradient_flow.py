@@ -85,6 +85,7 @@ class _Paths:
         self._effects = effects
         self._found: dict[Event, State] = defaultdict(frozenset)
         self._jumps: dict[type, State] = defaultdict(frozenset)
+        self._history: list[State] = []  # every state that an event has led to
         self._stack: list[Node] = []
         state = start = frozenset([Source(None)])
         for module in self._facts.modules:
@@ -103,10 +104,11 @@ class _Paths:
             state = self._run(node.body, state) | self._run(node.orelse, state)
         elif isinstance(node, (cst.For, cst.While)):
             state = self._run_loop(node, state)
+        elif isinstance(node, cst.Try):
+            state = self._run_try(node, state)
         else:
             for part in self._parts[node]:
-                is_optional = isinstance(part, (cst.ExceptHandler, cst.MatchCase))
-                state = self._run(part, state) | state if is_optional else self._run(part, state)
+                state = self._run(part, state) | state if isinstance(part, cst.MatchCase) else self._run(part, state)
         if node in self._called:
             state = frozenset().union(*(self._call(function, state) for function in self._called[node]))
         for event in self._events.get(node, ()):
@@ -124,7 +126,8 @@ class _Paths:
         if effect == _READS:
             return state
         kept = [source for source in state if effect == _ADDS and _is_gradients(source)]
-        return frozenset([*kept, Source(event)])
+        self._history.append(frozenset([*kept, Source(event)]))
+        return self._history[-1]
 
     def _run_loop(self, loop: Any, state: State) -> State:
         outer_jumps: dict[type, State] = {
@@ -140,6 +143,14 @@ class _Paths:
         end = self._run(loop.orelse, end) | self._jumps[cst.Break] or state
         self._jumps.update(outer_jumps)
         return end
+
+    def _run_try(self, statement: cst.Try, state: State) -> State:
+        # An exception can leave the body after any of its events.
+        first = len(self._history)
+        end = self._run(statement.body, state)
+        interrupted = state.union(*self._history[first:])
+        end = self._run(statement.orelse, end).union(*(self._run(part, interrupted) for part in statement.handlers))
+        return self._run(statement.finalbody, end)
 
     def _call(self, function: Any, state: State) -> State:
         if function in self._stack:

@@ -9,7 +9,7 @@ from typing import Any
 
 import libcst as cst
 
-from minigrad.porting.rewriter import gradient_events
+from minigrad.porting.rewriter import gradient_events, partial_clearing
 from minigrad.porting.rewriter.calls import rule
 from minigrad.porting.rewriter.gradient_events import CLIPPING, Action
 from minigrad.porting.rewriter.gradient_flow import GradientPlan, Variable
@@ -43,8 +43,10 @@ def _never_filled(site: Site) -> bool:
 
 
 def add_statements(program: Program) -> None:
-    """Ask for the statements that empty the variables of gradients, and that declare them global."""
+    """Ask for the statements that empty the variables of gradients, and for those that declare them global."""
     plan = program.study(GradientPlan)
+    for node, warning in partial_clearing.doubts(program.facts):
+        Site(program, node, node).warn(warning)
     for places, side in ((plan.starts, "before"), (plan.resets, "after")):
         for statement, variables in places.items():
             site = Site(program, statement, statement)
@@ -323,6 +325,7 @@ def clip_by_norm(
         for event in _variable(site).expected
         if site.facts.scope_of(event.node) is site.facts.scope_of(site.original)
     }
+    # The whole map can be scaled only if no other optimizer reads it.
     if _step_after_clipping(site) and len(stores) == 1:
         norm = site.variable_for(site.code(f"optim.global_norm({grads}, model)", model=parameters), "grad_norm")[0]
         scaling = site.statement(f"{grads} *= {scale}", limit=max_norm, norm=norm)

@@ -180,11 +180,13 @@ def _added_axis(index: Any) -> Any:
 @rule("torch.gather", "take_along_axis does this, as in NumPy.")
 def gather(site: Site, input: Code, dim: Code, index: Code) -> Expression | None:
     # Where the index has size 1 on another axis, take_along_axis repeats it, and PyTorch reads only position 0.
-    axes = literal(dim), _added_axis(site.facts.definition_of(site.source_of(index)))
+    made: Any = site.facts.definition_of(site.source_of(index))
+    axes = literal(dim), _added_axis(made)
+    sizes = [literal(arg.value) for arg in made.args] if method_name(made) in ("view", "reshape") else []
     first_only = {(1, 0): "x[:1]", (0, 1): "x[:, :1]", (0, -1): "x[..., :1]"}.get(axes)
     if first_only:
         return site.code(f"mg.take_along_axis({first_only}, index, axis=dim)", x=input, index=index, dim=dim)
-    if axes in ((-1, 0), (0, None)):
+    if axes in ((-1, 0), (0, None)) or sizes.count(1) > 1:
         site.warn(
             "If the index has size 1 on an axis that is not gathered along, take_along_axis repeats it over that axis. "
             "PyTorch reads only the first row or column there, so slice the tensor to match."

@@ -27,6 +27,7 @@ from minigrad.porting.rewriter.syntax import (
     only_index,
     receiver,
     text,
+    walk,
 )
 from minigrad.porting.rewriter.values import Gradient, Kind, Mark, element_of, gradient_of
 
@@ -204,8 +205,24 @@ def _out_of_place(site: Site, x: Expression) -> Expression:
     return calls.rewrite_call(plain)
 
 
+def _detaches_each(site: Site) -> bool:
+    """Port `for s in state: s.detach_()`, which cuts a recurrent net's tape. Return whether the site is in that."""
+    loop = site.facts.loop_of(site.original)
+    if not (isinstance(loop, cst.For) and dotted(loop.iter) and dotted(loop.target) == text(receiver(site.original))):
+        return False
+    if sum(isinstance(node, cst.BaseSmallStatement) for node in walk(loop)) > 1:
+        return False
+    template = f"state = tuple(each.detach() for {dotted(loop.target)} in state)"
+    site.replace_statement(site.statement(template, state=loop.iter, each=loop.target))
+    site.explain("detach() gives a new tensor, so the whole state is made anew.")
+    site.program.unwrapped.add(loop)
+    return True
+
+
 def in_place_method(site: Site) -> Expression:
     """Return the port of a call such as `x.mul_(y)`."""
+    if site.name == "detach_" and _detaches_each(site):
+        return site.node
     source = receiver(site.original)
     x: Any = receiver(site.node)
     _warn_if_shared(site, source)
