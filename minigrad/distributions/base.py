@@ -14,7 +14,7 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from minigrad.core import CPU, Device, DType, Tensor, float64, no_grad, trees
+from minigrad.core import CPU, Device, DType, Tensor, float64, mode, no_grad, trees
 from minigrad.core.errors import DeviceError, ShapeError
 from minigrad.core.trees import Tree
 from minigrad.distributions import parameters
@@ -22,7 +22,7 @@ from minigrad.distributions.parameters import PROBABILITY, Range, broadcast_if_n
 from minigrad.ops.axes import ShapeLike, as_shape
 from minigrad.ops.elementwise import broadcast_shapes
 from minigrad.ops.logic import where
-from minigrad.ops.operands import TensorLike, as_tensor, common_dtype
+from minigrad.ops.operands import TensorLike, as_tensor, common_dtype, in_common_dtype
 from minigrad.ops.views import broadcasts_to
 
 D = TypeVar("D", bound="Distribution")
@@ -121,9 +121,7 @@ class Distribution:
             if not self._validates:
                 is_outside = reduce_last_axes(Tensor.any, self._is_outside_bounds(x), self._event_ndim)
                 return where(is_outside, -math.inf, self._log_prob(x))
-            remedy = "With validate_args=False there is no check."
-            require(self._is_in_support(x), f"Each value for {self._name}.log_prob must be {self._support}", remedy)
-            return self._log_prob(x)
+            return self._if_in_support(x, self._log_prob(x))
 
         return self._evaluate(value, "log_prob", formula, self._needs_doubles)
 
@@ -136,16 +134,15 @@ class Distribution:
 
         def formula(self: Distribution, probability: Tensor) -> Tensor:
             if self._validates:
-                PROBABILITY.check(f"The value for {self._name}.icdf", probability)
+                probability = PROBABILITY.checked(f"The value for {self._name}.icdf", probability)
             return where((probability < 0) | (probability > 1), math.nan, self._icdf(probability))
 
         return self._evaluate(value, "icdf", formula, in_doubles=True)
 
     def entropy(self) -> Tensor:
         """Return the entropy of each distribution, in nats. It is the mean of `-log_prob(x)` over draws `x`."""
-        dtype = self._dtype
-        working_dtype = float64 if self._needs_doubles else dtype
-        return as_tensor(self._converted(working_dtype, self._device)._entropy(), dtype)
+        working_dtype = float64 if self._needs_doubles else self._dtype
+        return in_common_dtype(self._converted(working_dtype, self._device)._entropy(), trees.leaves(self))
 
     def perplexity(self) -> Tensor:
         """Return `exp(entropy)`. For `n` equally likely classes, this is `n`."""
@@ -230,6 +227,14 @@ class Distribution:
         """Return the parameters, each given as `name=(value, allowed range)`, as checked tensors of one shape."""
         return parameters.read(self._name, self._validates, **given)
 
+    def _if_in_support(self, x: Tensor, log_prob: Tensor) -> Tensor:
+        """Return `log_prob`, which fails for each event of `x` that is outside the support."""
+        is_valid = self._is_in_support(x)
+        if mode.nan_on_failure:  # otherwise the error counts the values that were given, without their broadcast copies
+            is_valid = broadcast_if_needed(is_valid, log_prob.shape)
+        requirement = f"Each value for {self._name}.log_prob must be {self._support}"
+        return require(log_prob, is_valid, requirement, "With validate_args=False there is no check.")
+
     def _not_implemented(self, what: str, remedy: str = "") -> NotImplementedError:
         """Return the error for a method or property, named `what`, that this family does not have."""
         return NotImplementedError(f"{self._name} has no {what}. {remedy}".strip())
@@ -265,15 +270,15 @@ class Distribution:
         `method` is the public method's name, for error messages. With `in_doubles` the formula runs in float64, and its
         result is converted back.
         """
-        dtype = common_dtype([*trees.leaves(self), value], floating=True)
-        device = self._device
-        x = as_tensor(value, float64 if in_doubles else dtype, device)
+        operands = [*trees.leaves(self), value]
+        x = as_tensor(value, float64 if in_doubles else common_dtype(operands, floating=True), self._device)
         if x.shape[x.ndim - self._event_ndim :] != self.event_shape:
             raise ShapeError(
                 f"{self._name}.{method} got shape {x.shape}, which must end in the event_shape {self.event_shape}."
             )
         broadcast_shapes(f"{self._name}.{method}, for a value and a draw,", x.shape, self._shape)
-        return as_tensor(formula(self._converted(x.dtype, x.device), x), dtype)
+        result = formula(self._converted(x.dtype, x.device), x)
+        return in_common_dtype(result, operands) if in_doubles else as_tensor(result, x.dtype)
 
     def _unchecked(self: D) -> D:
         """Return a copy with validation turned off, in any distributions that it contains as well."""

@@ -187,7 +187,7 @@ def _sources(fused: FusedKernel) -> list[KernelSource]:
         sources = [product_kernel(op)]
     elif op.family is families.MATRIX:
         # Here and in a sort, the working memory can be of any size, so it must not be on the stack.
-        sources = factorisations.plain_kernel(op, storage="static ")
+        sources = factorisations.plain_kernel(op, storage="static ", has_numpy=False)
     elif op.family is families.SORT:
         sources = op.family.kernels["c"](op, storage="static ")
     else:
