@@ -114,6 +114,16 @@ def test_a_call_gives_pytorchs_result(kind):
     assert_same_numbers(TENSORS + "".join(f"show({line.strip()})\n" for line in CALLS[kind].strip().splitlines()))
 
 
+def test_a_changed_default_dtype():
+    assert_same_numbers("""
+        torch.set_default_dtype(torch.double)
+        try:
+            show(torch.Tensor([1]), torch.Tensor(2).zero_(), torch.FloatTensor(2).zero_(), torch.ones(1))
+        finally:
+            torch.set_default_dtype(torch.float)
+    """)
+
+
 def test_writes_in_place_reach_every_holder_of_the_tensor():
     assert_same_numbers("""
         x, y = torch.from_numpy(values(3, 4)) * 2, torch.from_numpy(values(3, 4))

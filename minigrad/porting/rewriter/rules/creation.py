@@ -6,7 +6,7 @@ import libcst as cst
 
 from minigrad.porting.rewriter import calls
 from minigrad.porting.rewriter.calls import rule
-from minigrad.porting.rewriter.program import CannotPort, Site
+from minigrad.porting.rewriter.program import CannotPort, Program, Site
 from minigrad.porting.rewriter.rules.shapes import Code, as_shape
 from minigrad.porting.rewriter.syntax import Expression, argument, elements, literal, map_children, method_name, text
 from minigrad.porting.rewriter.values import Gradient, Kind, Mark, element_of
@@ -127,6 +127,10 @@ def tensor(site: Site, data: Code, **options: Code) -> Expression:
     return calls.without_a_rule(site, calls.arguments_of(site) if numbers is data else [argument(numbers), *args])
 
 
+def changes_the_default_dtype(program: Program) -> bool:
+    return bool(program.facts.calls_of("torch.set_default_dtype"))
+
+
 def _are_sizes(site: Site, args: tuple[Code, ...]) -> bool:
     """Return whether the arguments of a call such as `torch.Tensor(...)` are sizes, rather than data."""
     if len(args) != 1:
@@ -147,12 +151,11 @@ def _are_sizes(site: Site, args: tuple[Code, ...]) -> bool:
     "mg.tensor makes a tensor from data, and mg.empty makes one from a shape.",
 )
 def tensor_class(site: Site, *args: Code, device: Code = None) -> Expression:
-    dtype = f'"{TENSOR_CLASSES.get(site.name, "float32")}"'
+    default = site.code("mg.get_default_dtype()") if site.program.study(changes_the_default_dtype) else '"float32"'
+    dtype = default if site.name == "Tensor" else f'"{TENSOR_CLASSES[site.name]}"'
     if _are_sizes(site, args):
-        dtype_if_needed = None if dtype == '"float32"' else dtype
-        return site.code(
-            "mg.empty(shape, dtype, device=device)", shape=as_shape(site, args), dtype=dtype_if_needed, device=device
-        )
+        template = "mg.empty(shape, dtype, device=device)"
+        return site.code(template, shape=as_shape(site, args), dtype=None if dtype == default else dtype, device=device)
     if args and site.kind(args[0]) is Kind.TENSOR:
         return site.code("x.astype(dtype)", x=args[0], dtype=dtype)
     data = _as_numbers(site, args[0]) if args else "[]"

@@ -15,6 +15,7 @@ from minigrad.porting.rewriter.calls import rule
 from minigrad.porting.rewriter.facts import Facts
 from minigrad.porting.rewriter.library_values import SHUFFLING_SAMPLERS
 from minigrad.porting.rewriter.program import Program, Site
+from minigrad.porting.rewriter.rules.creation import changes_the_default_dtype
 from minigrad.porting.rewriter.rules.shapes import Code
 from minigrad.porting.rewriter.signatures import keyword_of
 from minigrad.porting.rewriter.syntax import Expression, Node, argument, dotted, elements, literal, only_index, receiver
@@ -54,7 +55,7 @@ def data_loader(site: Site, *args: Code, **kwargs: Code) -> Expression | None:
         named.append(argument(site.code("1"), "batch_size"))
     if any(arg.star for arg in named):
         site.warn("Among the options under the star, give batch_size, and leave out num_workers and pin_memory.")
-    if _uses_float64(site.facts):
+    if _uses_float64(site.facts) and not site.program.study(changes_the_default_dtype):
         site.warn('This loader casts floats to float32. If the data must stay float64, pass dtype="float64".')
 
     batch = site.value(site.original).parts[0]
