@@ -76,7 +76,8 @@ def _clipped_beyond(facts: Facts, optimizer: _Optimizer) -> Iterator[tuple[Node,
         clipped = _modules_in(facts, call.args[0].value)
         pairs = [(part, whole) for part in optimizer.modules for whole in clipped if text(part) != text(whole)]
         # The whole may also have been built from the part, as by `nn.Sequential(body, head)`.
-        is_larger = any(_is_a_part(a, b) or mentions(facts.definition_of(b), text(a)) for a, b in pairs)
+        built = [(part, facts.definition_of(whole)) for part, whole in pairs if isinstance(whole, cst.Name)]
+        is_larger = any(_is_a_part(a, b) for a, b in pairs) or any(mentions(b, text(a)) for a, b in built)
         if facts.scope_of(call) in scopes and is_larger:
             yield call, "The optimizer clears only its own gradients. In PyTorch any others piled up, and count here."
 

@@ -100,6 +100,8 @@ def attribute_assignment(site: Site) -> None:
     facts, target = site.facts, site.original.targets[0].target
     if not isinstance(target, cst.Attribute) or facts.kind(target.value) is not Kind.MODULE:
         return
+    if not dotted(target) or facts.kind(target) not in (Kind.LIST, Kind.TUPLE, Kind.DICT):
+        return
     holder = facts.enclosing(target, cst.ClassDef) or facts.modules[0]
     uses = [node for node in walk(holder) if dotted(node) == dotted(target)]
     values = [facts.value(node) for node in uses if facts.kind(node) in (Kind.LIST, Kind.TUPLE, Kind.DICT)]
