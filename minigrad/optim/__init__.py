@@ -36,6 +36,7 @@ Examples:
 #               latest_rate.py        `opt.last_lr`
 #               rates_and_limits.py   stage 3 of a step: the rate and the clipped gradients
 # Other forms   bound.py              optimizers in PyTorch's style
+#               rarer_bound.py        more of them: Adagrad, Adadelta, Adamax, NAdam and RAdam
 #               lbfgs.py              L-BFGS, which uses line_search.py
 #               levenberg_marquardt.py  an optimizer for sums of squares, which uses row_jacobians.py
 #               kernels.py            one in-place update of one tensor
@@ -71,6 +72,7 @@ from minigrad.optim.kernels import AdamParams, adamw_update, sgd_update
 from minigrad.optim.lbfgs import LBFGS
 from minigrad.optim.levenberg_marquardt import LevenbergMarquardt
 from minigrad.optim.member_configs import per_member
+from minigrad.optim.rarer_bound import Adadelta, Adagrad, Adamax, NAdam, RAdam
 from minigrad.optim.rules.adadelta import AdadeltaConfig
 from minigrad.optim.rules.adagrad import AdagradConfig
 from minigrad.optim.rules.adam import AdamConfig, AdamWConfig
@@ -90,13 +92,16 @@ __all__ = [
     "LBFGS",
     "SDG",  # a deliberate second spelling of SGD
     "SGD",
+    "Adadelta",
     "AdadeltaConfig",
+    "Adagrad",
     "AdagradConfig",
     "Adam",
     "AdamConfig",
     "AdamParams",
     "AdamW",
     "AdamWConfig",
+    "Adamax",
     "AdamaxConfig",
     "AdanConfig",
     "ConfigError",
@@ -110,9 +115,11 @@ __all__ = [
     "LionConfig",
     "MultiGradientsParams",
     "MuonConfig",
+    "NAdam",
     "NAdamConfig",
     "OptimizerAdaptor",
     "OptimizerConfig",
+    "RAdam",
     "RAdamConfig",
     "RMSPropConfig",
     "RMSprop",
@@ -130,6 +137,7 @@ __all__ = [
 # Code ported from PyTorch may ask for a name that minigrad lacks, such as `opt.zero_grad`. These calls make the error
 # say what to write instead.
 _porting_hints.advise_on_names(__name__)
+_porting_hints.advise_on_attributes(OptimizerAdaptor, "adaptor")  # these come first, so they win over those for "opt"
 _porting_hints.advise_on_attributes(OptimizerAdaptor, "opt")
 _porting_hints.advise_on_attributes(LBFGS, "opt")
 _porting_hints.advise_on_attributes(LevenbergMarquardt, "opt")
