@@ -215,6 +215,8 @@ x.logsumexp(1) -> mg.logsumexp(x, 1)
 torch.corrcoef(x) -> mg.cov((x - x.mean(1, keepdims=True)) / x.std(1, ddof=1, keepdims=True))
 x.nanmean() -> mg.nanmean(x)
 rows.unique_consecutive() -> mg.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])
+torch.stft(v, 2, 1, 2, v[:2], False, return_complex=True) -> mg.fft.rfft(mg.stack([v[:2], v[1:]]) * v[:2]).T
+  # Stack the overlapping frames, multiply them by the window, and transform each one.
 rows.bincount() -> mg.bincount(rows)
 np.nansum(x) => mg.where(mg.isnan(x), 0, x).sum()
 np.ptp(x) -> x.max() - x.min()

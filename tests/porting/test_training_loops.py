@@ -587,6 +587,11 @@ def test_packed_sequences_and_batches_of_one_part():
         ("model[0].zero_grad()\nloss_of().backward()\nopt.step()", "only some"),
         ("head = optim.SGD(model[2].parameters())\nloss_of().backward()\nhead.zero_grad()\nopt.step()", "share"),
         ("head = optim.SGD(model[2].parameters())\nhead.step()\nhead.zero_grad()", "left from before"),
+        (
+            "opt = optim.SGD([{'params': model[0].parameters(), 'lr': 1}, {'params': model[2].parameters()}], 0.1)\n"
+            "s = optim.lr_scheduler.StepLR(opt, 2)\nprint(s.get_last_lr())",
+            "lr_scale",
+        ),
         ("opt.step()", "No backward pass"),
         ("model = torch.load('model.pt')", "no pickles"),
         ("model.load_state_dict(torch.load('theirs.pt'))", "safetensors"),

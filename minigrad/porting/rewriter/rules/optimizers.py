@@ -112,9 +112,15 @@ def _rate_lookup(site: Site, group: Node) -> Any:
     return parent if literal(only_index(parent)) == "lr" and parent.value is group else None
 
 
+def warn_if_groups_have_rates(site: Site) -> None:
+    """Leave a comment where the program reads or sets a rate, if some parameter group has a rate of its own."""
+    if any({"params", "lr"} <= (entries(node) or {}).keys() for node in site.facts.nodes(cst.Dict)):
+        site.warn("opt.lr is one rate for all the groups. Each group multiplies it by its own lr_scale.")
+
+
 def parameter_groups(site: Site) -> Expression:
     """Return the port of `opt.param_groups`, which programs use to read and set the learning rate."""
-    facts, parent = site.facts, site.parent
+    parent = site.parent
     if isinstance(parent, cst.For) and isinstance(parent.target, cst.Name):
         uses = [node for node in walk(parent.body) if dotted(node) == parent.target.value]
     else:
@@ -123,8 +129,7 @@ def parameter_groups(site: Site) -> Expression:
     has_break = isinstance(parent, cst.For) and any(isinstance(n, (cst.Break, cst.Continue)) for n in walk(parent.body))
     if not all(lookups) or has_break:
         raise calls.no_counterpart("opt.param_groups", is_member=True)
-    if any({"params", "lr"} <= (entries(node) or {}).keys() for node in facts.nodes(cst.Dict)):
-        site.warn("opt.lr is one rate for all the groups. Each group multiplies it by its own lr_scale.")
+    warn_if_groups_have_rates(site)
     site.explain("The learning rate is opt.lr.")
     for lookup in lookups:
         site.program.replacements[lookup] = site.code("opt.lr", opt=site.node.value)

@@ -21,6 +21,7 @@ from minigrad.porting.rewriter.calls import rule
 from minigrad.porting.rewriter.facts import Facts
 from minigrad.porting.rewriter.gradient_events import optimizer_steps, stepped_by
 from minigrad.porting.rewriter.program import CannotPort, Site
+from minigrad.porting.rewriter.rules.optimizers import warn_if_groups_have_rates
 from minigrad.porting.rewriter.rules.shapes import Code
 from minigrad.porting.rewriter.syntax import (
     Expression,
@@ -248,6 +249,7 @@ def step(site: Site, scheduler: Code, metrics: Code = None, epoch: Code = None) 
 @rule("scheduler.get_last_lr scheduler.get_lr", "The learning rate is opt.lr.")
 def last_rate(site: Site, scheduler: Code) -> Expression:
     optimizer = _optimizer_of(site, scheduler)
+    warn_if_groups_have_rates(site)
     if site.name == "get_lr":
         site.warn("This is the present rate. At a step where the rate falls, PyTorch's get_lr() lowers it twice.")
     if literal(only_index(site.parent)) in (0, -1):
