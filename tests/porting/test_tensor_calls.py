@@ -114,6 +114,16 @@ def test_a_call_gives_pytorchs_result(kind):
     assert_same_numbers(TENSORS + "".join(f"show({line.strip()})\n" for line in CALLS[kind].strip().splitlines()))
 
 
+def test_walking_through_a_models_layers():
+    assert_same_numbers("""
+        net, h, seen = nn.Sequential(nn.Tanh(), nn.ReLU()), torch.tensor([-1.0, 2.0]), []
+        for name, layer in net._modules.items():
+            h = layer(h)
+            seen.append(h[0])
+        show(seen, len(net._modules))
+    """)
+
+
 def test_a_changed_default_dtype():
     assert_same_numbers("""
         torch.set_default_dtype(torch.double)
@@ -270,6 +280,13 @@ def test_a_function_that_gets_both_tensors_and_arrays_gets_a_comment():
         ("def f(h):\n    h[0] = nn.Linear(1, 1)(h)\nf(torch.ones(1))", "only the variable"),
         ("x = torch.ones(2)\ny = F.relu(x, inplace=True) + x", "also overwrites"),
         ("nn.Sequential(nn.ReLU(True))", "overwrites the input"),
+        ("w = torch.ones(2)\nseen = []\nseen.append(w[0])\nw += 1", "single element is a copy"),
+        (
+            "net, h, seen = nn.Sequential(nn.Linear(1, 1), nn.ReLU(True)), torch.ones(1), {}\n"
+            "for i, layer in enumerate(net):\n    h = layer(h)\n    seen[i] = h",
+            "collected just before",
+        ),
+        ("nn.Sequential()._modules['a'] = nn.ReLU()", "setattr"),
         ("F.softmax(torch.ones(2, 2, 2))", "With no axis"),
         ("torch.ones(2, 2).gather(0, index)", "size 1"),
         ("h = nn.Linear(1, 1)(x)\nskip = h\nh += 1\nprint(skip)", "only the variable"),

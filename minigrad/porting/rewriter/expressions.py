@@ -61,6 +61,8 @@ def _call(site: Site) -> Expression:
             )
         is_in_place = any(keyword_of(arg) == "inplace" and literal(arg.value) is not False for arg in site.node.args)
         return writes.in_place_function(site, result) if is_in_place and ".functional." in site.path else result
+    if function.kind is Kind.MODULE or function.is_unknown:
+        writes.warn_if_a_collected_input_is_overwritten(site)
     if function.kind is Kind.MODULE:
         return site.node if function.definitions else modules.layer_call(site)
     writes.warn_of_numpy_writes(site)
@@ -147,6 +149,11 @@ def _attribute(site: Site) -> Expression:
         return site.node
     if gradient_events.is_gradient(facts, site.original):
         return gradients.gradient(site)
+    if name == "_modules" and not facts.defines(name):
+        if writes.is_written_through(facts, site.original):
+            raise CannotPort("A module has no _modules. Set a layer with setattr(module, name, layer).")
+        site.explain("A module's layers are its named_children().")
+        return site.code("dict(module.named_children())", module=site.node.value)
     if name == "param_groups" and not owner.definitions:
         return optimizers.parameter_groups(site)
     if Mark.PAIR in owner.marks and name in ("values", "indices") and dotted(site.original.value):

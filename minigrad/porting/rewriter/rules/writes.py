@@ -357,10 +357,54 @@ def index(site: Site) -> Node:
         site.warn(
             "PyTorch reads a short list of lists as one index for each axis. For that, remove the outer brackets."
         )
+    if value.kind is Kind.NUMBER:
+        _warn_if_element_is_kept(site, subscript)
     if value.kind is Kind.TENSOR and Mark.BYTES in value.marks:
         site.explain("PyTorch reads an index of uint8 as a mask. minigrad would read it as positions.")
         return site.node.with_changes(value=site.code('mask.astype("bool")', mask=site.node.value))
     return site.node
+
+
+def _is_collected(facts: Facts, node: Node) -> bool:
+    """Return whether the expression goes into a container, as in `items.append(node)` or `items[key] = node`."""
+    parent = facts.parents[node]
+    if isinstance(parent, cst.Arg):
+        return method_name(facts.parents[parent]) == "append"
+    target: Any = facts.assigned_to(node)
+    return isinstance(target, cst.Subscript) and facts.kind(target.value) not in (Kind.TENSOR, Kind.ARRAY)
+
+
+def _warn_if_element_is_kept(site: Site, element: Any) -> None:
+    """Warn of `history.append(w[0])`. In PyTorch even a single element is a view, which follows later writes."""
+    facts, whole = site.facts, element.value
+    if not (isinstance(whole, cst.Name) and site.kind(whole) is Kind.TENSOR and _is_collected(facts, element)):
+        return
+    is_written = any(is_written_through(facts, use) and not _is_assigned(facts, use) for use in facts.uses_near(whole))
+    if is_written or Mark.LEAF in site.value(whole).marks:
+        site.warn(
+            f"In PyTorch this shares memory with `{whole.value}`, and so changes whenever that is written to. "
+            "Here a single element is a copy, and keeps its value."
+        )
+
+
+def _is_assigned(facts: Facts, name: Node) -> bool:
+    """Return whether this use of a variable gives it another tensor, which changes no memory."""
+    return isinstance(facts.parents[name], (cst.AssignTarget, cst.AnnAssign))
+
+
+def warn_if_a_collected_input_is_overwritten(site: Site) -> None:
+    """Warn of `h = layer(h)` in a loop that collects each `h`, if some layer of the program has `inplace=True`."""
+    facts, call = site.facts, site.original
+    source = call.args[0].value if call.args else None
+    if not (isinstance(source, cst.Name) and dotted(facts.assigned_to(call)) == source.value and facts.loop_of(call)):
+        return
+    is_any_layer = isinstance(call.func, (cst.Name, cst.Subscript)) and not site.value(call.func).definitions
+    is_collected = is_any_layer and any(_is_collected(facts, use) for use in facts.uses_near(source))
+    if is_collected and any(Mark.IN_PLACE in facts.value(each).marks for each in facts.nodes(cst.Call)):
+        site.warn(
+            f"In PyTorch a layer with inplace=True overwrites the `{source.value}` that was collected just before it. "
+            "Here that keeps its values."
+        )
 
 
 def in_place_function(site: Site, result: Expression) -> Expression:
