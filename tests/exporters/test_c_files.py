@@ -19,6 +19,7 @@ from tests.op_table import ROWS
 from tests.transforms import random_loops
 
 THROUGH_NUMPY = {"svd", "eigh", "qr", "reflections", "pinv", "rank", "matrix_exp", "matrix_exp_derivative"}
+THROUGH_NUMPY |= {"fft", "rfft", "irfft"}
 
 
 def assert_like_python(cases, folder, tolerance=1e-4, **options):
@@ -49,7 +50,7 @@ def test_the_table_has_every_layer():
 
 def test_the_table_has_every_example():
     like_the_digits = {"distributed", "multi_device", "optimizers", "ship", "test_student_code"}
-    no_module, refused = {"linear_regression", "nuts", "scalar_graph"}, {"custom"}
+    no_module, refused = {"linear_regression", "nuts", "scalar_graph"}, {"custom", "neural_operator"}
     assert {path.stem for path in ROOT.glob("examples/*.py")} == {*EXAMPLES, *like_the_digits, *no_module, *refused}
 
 
