@@ -41,6 +41,12 @@ def test_links_between_pages_lead_somewhere():
             assert (page.parent / target).exists(), (page.name, target)
 
 
+def is_a_progress_line(output):
+    """Return whether a cell's output is only the line that shows, on a slow machine, while minigrad compiles."""
+    progress = r"(minigrad|mg\.jit): (compiling|tracing) [^\r\n]*"
+    return output.get("name") == "stderr" and not re.sub(progress, "", output.text).strip()
+
+
 def test_the_notebook_is_the_tutorial_and_runs(tmp_path, monkeypatch):
     jupytext, nbclient = peer("jupytext"), peer("nbclient")
     page, notebook = (jupytext.read(ROOT / f"docs/tutorial.{kind}") for kind in ("md", "ipynb"))
@@ -50,6 +56,8 @@ def test_the_notebook_is_the_tutorial_and_runs(tmp_path, monkeypatch):
 
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     nbclient.execute(notebook, cwd=tmp_path)
+    for cell in notebook.cells:
+        cell["outputs"] = [output for output in cell.get("outputs", []) if not is_a_progress_line(output)]
     assert [bool(cell.get("outputs")) for cell in notebook.cells] == saved_outputs, "Run `make notebook`."
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
