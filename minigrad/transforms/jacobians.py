@@ -33,6 +33,9 @@ if TYPE_CHECKING:
 
 __all__ = ["hessian", "jacfwd", "jacobian", "jacrev"]
 
+# The slope of each of these ops can jump, as that of a norm does at zero.
+_MAY_HAVE_A_KINK = {"abs", "hypot", "power", "sqrt", "two_norm"}
+
 
 def _by_rows(linearized: Linearized, argnums: Argnums) -> Tree:
     """Return the Jacobian, from one backward sweep for each of the outputs."""
@@ -89,7 +92,8 @@ def _needs_reverse_mode(primitive: Primitive, attrs: Attrs) -> bool:
 
     A user's rule may clip the gradient that it gets. The rules of `eigh`, `svd` and `qr` see from that gradient whether
     a derivative exists although two eigenvalues are equal, or a column depends on the others. And where a second
-    derivative cannot be known, reverse mode puts NaN into fewer entries.
+    derivative cannot be known, reverse mode puts NaN into fewer entries. If the Jacobian is itself being
+    differentiated, only reverse mode notices that the second derivative at a kink cannot be known.
     """
     if primitive.family is families.LOOP:
         return any(
@@ -97,6 +101,8 @@ def _needs_reverse_mode(primitive: Primitive, attrs: Attrs) -> bool:
         )
     if primitive is PICK or primitive.is_linear:
         return False
+    if mode.differentiating and primitive.name in _MAY_HAVE_A_KINK:
+        return True
     is_opaque = primitive.family is families.OPAQUE
     return is_opaque or primitive.name == "qr" or primitive is UNKNOWN_SLOPE or has_users_rule(attrs)
 
@@ -129,7 +135,7 @@ def jacobian(f: Callable[..., Tree], argnums: Argnums = 0, has_aux: bool = False
 
     It uses forward mode, as `mg.jacfwd` does, if the output has more elements than the argument. Otherwise it uses
     reverse mode, as `mg.jacrev` does. So it does too if `f` holds a derivative rule of your own, `mg.remat`, `eigh`,
-    `svd` or `qr`. Either way, `f` runs once.
+    `svd` or `qr`, or inside another derivative, a root or an `abs`. Either way, `f` runs once.
 
     Args:
         f: A function that returns a tensor or a tree of tensors. See `mg.grad` for the arguments that it may take.

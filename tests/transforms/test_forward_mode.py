@@ -354,3 +354,10 @@ def test_forward_over_reverse_at_a_kink_is_exact_or_nan():
     found = {name: mg.jacfwd(mg.grad(lambda x, f=f: f(x).sum()))(at(0, 0)).numpy() for name, (f, _) in cases.items()}
     wrong = {name: x for name, x in found.items() if not (np.isnan(x) | np.isclose(x, cases[name][1])).all()}
     assert wrong == {}
+
+
+@pytest.mark.parametrize("kink", [abs, mg.linalg.norm])
+def test_a_derivative_of_a_tall_jacobian_at_a_kink_is_not_a_wrong_number(kink, run):
+    """The true second derivative is -1, and the slope of 0 at the kink would make it 0."""
+    curvatures = run(mg.jacobian(mg.jacobian(lambda x: mg.cos(kink(x)) * mg.ones(3))))(at(0))
+    assert (mg.isnan(curvatures) | (curvatures == -1)).all()
