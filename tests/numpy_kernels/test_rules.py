@@ -234,7 +234,7 @@ def test_ctrl_c_finds_a_step_whole_or_not_begun(how):
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
         gc.enable()
-    assert mg.core.modes.mode.grad
+    assert mg.core.modes.mode.grad and mg.core.modes.mode.use_kernels
 
 
 def test_optimizers_share_a_trace_only_while_their_rules_are_the_same(monkeypatch):
