@@ -23,6 +23,7 @@ from minigrad.transforms.batching import vmap
 from minigrad.transforms.control import cond
 from minigrad.transforms.derivatives import Linearized, vjp
 from minigrad.transforms.jacobians import jacobian
+from minigrad.transforms.probes import irregular_fractions
 
 # These ops take a batch of any number of rows as their first input.
 _LAYER_OPS = ("linear", "matmul", "convolution", "transposed_convolution", "layer_norm", "rms_norm", "group_norm")
@@ -126,8 +127,7 @@ def _gradients_of_each_row(layer: Node, g: Tensor, variables: set[Tensor]) -> li
 def _is_right(matrix: Tensor, linearized: Linearized) -> Tensor:
     """Return whether the matrix gives the same gradient as a sweep does, for weights that follow no pattern."""
     residuals = linearized.outputs
-    golden_ratio = (1 + 5**0.5) / 2
-    weights = (golden_ratio * arange(len(residuals), dtype=float64, device=residuals.device)) % 1 - 0.5
+    weights = irregular_fractions(residuals, start=0) - 0.5
     (grads,) = linearized.pull_back(weights.astype(residuals.dtype))
     expected = _side_by_side([grad[None] for grad in grads], residuals[:1])[0]
     precision = max(float(np.finfo(x.dtype).eps) for x in (residuals, *grads))

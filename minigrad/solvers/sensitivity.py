@@ -14,20 +14,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from minigrad.core import Tensor, float64
+from minigrad.core import Tensor
 from minigrad.core.errors import TapeError, warn
-from minigrad.ops.creation import arange
 from minigrad.ops.logic import isfinite, where
 from minigrad.solvers.methods import Step
 from minigrad.solvers.step_control import Problem, mean_square, total_mean_square
 from minigrad.transforms.closures import Replacing
 from minigrad.transforms.forward_mode import jvp
+from minigrad.transforms.probes import irregular_fractions
 
 # The sensitivity may have this many times the relative error of the state. So in most solves it changes no step.
 _SLACK = 10
 # Once the sensitivity has decayed to this fraction of its first size, its error is compared with that fraction.
 _FLOOR = 0.01
-_GOLDEN_RATIO = 1.618033988749895
 
 
 class Sensitivity(NamedTuple):
@@ -92,14 +91,12 @@ def probe_for(problem: Problem, y: Tensor, parameters: Sequence[Tensor]) -> Sens
 def _arbitrary_changes(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Return a change for each tensor, of about that tensor's own size, and never near zero.
 
-    The multiples of the golden ratio make all the elements differ, so that no symmetry of the equation can hide a
-    motion. Random numbers would do that too, but would disturb the user's random state.
+    All the elements differ, so that no symmetry of the equation can hide a motion.
     """
     changes = []
     start = 1
     for x in tensors:
-        multiples = _GOLDEN_RATIO * arange(start, start + x.size, dtype=float64, device=x.device)
-        factors = (0.5 + multiples % 1).astype(x.dtype).reshape(x.shape)
+        factors = (0.5 + irregular_fractions(x, start)).astype(x.dtype)
         changes.append(factors * (1 + abs(x)))
         start += x.size
     return changes

@@ -28,6 +28,7 @@ The files, in reading order:
 - `rematerialisation.py` has `remat`, which saves memory by computing a function twice.
 - `custom_derivatives.py` has `custom_vjp`, with its op in `attached_rules.py` and its trees in `tensor_templates.py`.
 - `closures.py` finds the tensors that a function closes over, and runs the function on others, for the solvers.
+- `probes.py` has the fixed, irregular numbers with which a derivative is checked in one direction.
 
 `signatures.pyi` tells type checkers what the derivatives return.
 """

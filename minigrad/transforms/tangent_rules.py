@@ -57,6 +57,7 @@ from minigrad.ops.elementwise import UNKNOWN_SLOPE, chain
 from minigrad.ops.logic import isnan, where
 from minigrad.ops.operands import as_tensor
 from minigrad.ops.views import broadcast_to
+from minigrad.transforms.probes import irregular_fractions
 
 Tangents = Sequence[Tensor | None]
 
@@ -212,9 +213,7 @@ def _by_transposing(node: Node, inputs: Sequence[Tensor], tangents: Tangents) ->
 
 def _irregular_like(x: Tensor) -> Tensor:
     """Return fixed numbers between 1/2 and 1 that follow no pattern which a rule could have in common with them."""
-    golden_ratio = (1 + 5**0.5) / 2
-    fractions = np.arange(1, x.size + 1) * golden_ratio % 1
-    return as_tensor(((1 + fractions) / 2).reshape(x.shape), x.dtype, x.device)
+    return cast((1 + irregular_fractions(x, start=1)) / 2, x.dtype)
 
 
 def _refuse_unless_linear(
