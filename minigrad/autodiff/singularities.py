@@ -74,7 +74,7 @@ _PIECEWISE_LINEAR = {"add", "subtract", "negative", "copy", "transfer", "check_r
 _PIECEWISE_LINEAR |= {"sum", "cumsum", "sum_pool", "maximum", "minimum", "max", "min", "max_pool", "relu", "abs"}
 _PIECEWISE_LINEAR |= {"sign", "floor", "ceil", "rint", "floor_divide", "remainder", "scatter_extreme", "nextafter"}
 # The ops of these families only move elements around, so they are linear too.
-_DATA_MOVEMENT = (families.VIEW, families.GATHER, families.SCATTER, families.JOIN)
+DATA_MOVEMENT = (families.VIEW, families.GATHER, families.SCATTER, families.JOIN)
 # A product is linear in each input while the other inputs are held fixed. (`chain` is the `g * slope` of a vjp.)
 PRODUCTS = {"multiply", "chain", "matmul", "linear", "convolution", "transposed_convolution"}
 # Where these ops flatten out towards infinity, their slopes fall faster than any power. So their zero slope rightly
@@ -91,7 +91,7 @@ def is_custom_op(primitive: Primitive) -> bool:
 
 
 def is_piecewise_linear(primitive: Primitive) -> bool:
-    return (primitive.name in _PIECEWISE_LINEAR and not is_custom_op(primitive)) or primitive.family in _DATA_MOVEMENT
+    return (primitive.name in _PIECEWISE_LINEAR and not is_custom_op(primitive)) or primitive.family in DATA_MOVEMENT
 
 
 def own_hazard(primitive: Primitive, inputs: Sequence[TensorFacts]) -> Hazard:

@@ -28,7 +28,7 @@ from typing import Any, NamedTuple, TypeVar
 from minigrad.autodiff.multiple_outputs import PICK, Bundle
 from minigrad.autodiff.pruning import fresh_input, give_forward_only_node, is_inner_variable, make_forward_only
 from minigrad.autodiff.saved_inputs import checked_inputs
-from minigrad.autodiff.singularities import TensorFacts, facts_after
+from minigrad.autodiff.singularities import TensorFacts, facts_after, is_custom_op
 from minigrad.core import Attrs, Interpreter, Node, Primitive, Tensor, apply, current, mode, tick, trees, using
 from minigrad.core.dtypes import get_default_dtype
 from minigrad.core.slots import is_forward_only, node_of, node_or_leaf
@@ -89,7 +89,8 @@ def tangents_of_results(node: Node, given: Sequence[Tangent | None]) -> list[Tan
         return primitive.jvp(inputs, given, **node.attrs)[1]
     facts = list(map(facts_of, inputs, given))
     # The rule of softmax takes a probability of zero for a mask, and so would hide an infinite tangent.
-    may_hide_infinity = primitive.name == "softmax" and primitive.definition and facts[0].hazards
+    is_softmax = primitive.name == "softmax" and not is_custom_op(primitive)
+    may_hide_infinity = is_softmax and facts[0].hazards
     if (primitive.is_inlined and not is_product(node)) or may_hide_infinity:
         return push_through(partial(primitive.definition, **node.attrs), inputs, given)[1]
     found = push_forward(node, inputs, [tangent.values if tangent else None for tangent in given], facts)

@@ -104,7 +104,7 @@ def _needs_reverse_mode(primitive: Primitive, attrs: Attrs) -> bool:
     if mode.differentiating and primitive.name in _MAY_HAVE_A_KINK:
         return True
     is_opaque = primitive.family is families.OPAQUE
-    return is_opaque or primitive.name == "qr" or primitive is UNKNOWN_SLOPE or has_users_rule(attrs)
+    return is_opaque or primitive.name == "qr" or primitive is UNKNOWN_SLOPE or has_users_rule(primitive, attrs)
 
 
 def _from_a_tape(

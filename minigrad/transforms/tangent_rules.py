@@ -36,6 +36,7 @@ from minigrad.autodiff.accumulation import add_up, whole
 from minigrad.autodiff.by_definition import results_and_gradients
 from minigrad.autodiff.multiple_outputs import Bundle
 from minigrad.autodiff.singularities import (
+    DATA_MOVEMENT,
     PRODUCTS,
     Hazard,
     TensorFacts,
@@ -44,7 +45,7 @@ from minigrad.autodiff.singularities import (
     is_piecewise_linear,
 )
 from minigrad.autodiff.sweep import pull_back
-from minigrad.core import Attrs, Node, Tensor, apply, current, no_grad, wrap
+from minigrad.core import Attrs, Node, Primitive, Tensor, apply, current, int64, no_grad, wrap
 from minigrad.core.arrays import has_nan
 from minigrad.core.errors import TapeError
 from minigrad.core.slots import array_of, unmapped
@@ -61,8 +62,6 @@ from minigrad.transforms.probes import irregular_fractions
 
 Tangents = Sequence[Tensor | None]
 
-# The ops of these families only move elements around.
-_LINEAR_FAMILIES = (families.VIEW, families.GATHER, families.SCATTER, families.JOIN)
 # The rules of these element-wise ops pass a tangent on, or choose it, and so cannot meet 0 * infinity.
 _NEVER_MULTIPLY_BY_ZERO = {"add", "subtract", "negative", "copy", "where"}
 # A user's rule counts as linear if two sums that should be equal differ by less than this share of their terms' size.
@@ -81,7 +80,7 @@ def push_forward(node: Node, inputs: Sequence[Tensor], tangents: Tangents, facts
         return [_elementwise(node, inputs, tangents, facts)]
     if primitive.family is families.CHECK:  # the op returns its input, and the tangent need not pass the check
         return tangents
-    if primitive.is_linear or primitive.family in _LINEAR_FAMILIES:
+    if primitive.is_linear or primitive.family in DATA_MOVEMENT:
         return [_linear(node, inputs, tangents)]
     if is_product(node):
         return [_product(node, inputs, tangents)]
@@ -92,9 +91,9 @@ def is_product(node: Node) -> bool:
     return node.primitive.name in PRODUCTS and not is_custom_op(node.primitive)
 
 
-def has_users_rule(attrs: Attrs) -> bool:
-    """Return whether the op with these attributes comes from a user's `mg.custom_op` or `mg.custom_vjp`."""
-    return "options" in attrs or ("rule" in attrs and not attrs["rule"].is_linear)
+def has_users_rule(primitive: Primitive, attrs: Attrs) -> bool:
+    """Return whether the op comes from a user's `mg.custom_op` or `mg.custom_vjp`."""
+    return is_custom_op(primitive) or ("rule" in attrs and not attrs["rule"].is_linear)
 
 
 def _total(terms: Tangents) -> Tensor:
@@ -182,9 +181,8 @@ def _by_transposing(node: Node, inputs: Sequence[Tensor], tangents: Tangents) ->
     if is_custom_vjp:  # this op returns its first inputs, each on its own device
         results = list(inputs[: len(node.output.items)])
     else:
-        results = [
-            wrap(data, device) for data in (node.output.items.values() if has_several_results else [node.output])
-        ]
+        arrays = node.output.items.values() if has_several_results else [node.output]
+        results = [wrap(data, device) for data in arrays]
     is_float = [x.dtype.kind == "f" for x in results]
     needs = [tangent is not None for tangent in tangents]
     seeds = [tangent for tangent in tangents if tangent is not None]
@@ -201,8 +199,9 @@ def _by_transposing(node: Node, inputs: Sequence[Tensor], tangents: Tangents) ->
 
     # A linear function has the same derivative everywhere, so zeros will do for our own rules. But a user's rule may
     # iterate until it has converged, and from zeros it would take no steps.
-    is_users_rule = has_users_rule(node.attrs)
-    grads = list(map(_irregular_like if is_users_rule else zeros_like, compress(results, is_float)))
+    is_users_rule = has_users_rule(node.primitive, node.attrs)
+    gradient_like = _irregular_like if is_users_rule else zeros_like
+    grads = [gradient_like(x) for x in compress(results, is_float)]
     pulled_back, found = results_and_gradients(vjp, grads, [True] * len(grads), seeds)
     if is_users_rule:
         name = node.attrs["rule"].name if is_custom_vjp else node.primitive.name
@@ -229,7 +228,7 @@ def _refuse_unless_linear(
         difference = _total([to(term.sum(), device) for term in terms])
         size = _total([to(abs(term).sum(), device) for term in terms])
         check_range(
-            cast(abs(difference) > _LINEARITY_TOLERANCE * size, np.dtype("int64")),
+            cast(abs(difference) > _LINEARITY_TOLERANCE * size, int64),
             0,
             0,
             lambda _: TapeError(

@@ -33,6 +33,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from minigrad.autodiff.singularities import is_custom_op
 from minigrad.capture.origins import Origin
 from minigrad.core import PRIMITIVES, Primitive
 from minigrad.core.dtypes import bool_, int64
@@ -203,7 +204,7 @@ class _GraphTranslator:
             check_results += checks
             return results
         name = call.primitive.name
-        if "options" in call.attrs:  # `mg.custom_op` sets this attribute
+        if is_custom_op(call.primitive):
             raise Unsupported(f"the custom op '{name}', which is Python", "Write it in tensor ops.")
         raise Unsupported(f"'{name}' of {call.inputs[0].dtype} to ONNX, which has no such op", _COMPUTE_OUTSIDE)
 
