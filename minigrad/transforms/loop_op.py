@@ -383,6 +383,25 @@ def _vjp(
     return backward.input_gradients(last + stacks)
 
 
+def _loop_like(loop: Loop, iteration: Iteration, carry: Tensors, xs: Tensors) -> tuple[Tensors, Tensors]:
+    """Trace and run a loop that has the settings of `loop`, but a transformed `iteration`.
+
+    If `loop` stops on a condition, `carry` starts with one more carry than it did, which is the new loop's condition.
+    """
+    extra_carries = 1 if loop.stops else 0
+    return traced_loop(
+        iteration,
+        carry,
+        xs,
+        loop.length,
+        loop.reverse,
+        stops=loop.stops,
+        streams=[i + extra_carries for i in loop.streams],
+        saves=len(loop.saved) > loop.carries,  # whether the old loop saved any costly results besides its carries
+        is_over_examples=loop.is_over_examples,
+    )
+
+
 def _jvp(inputs: Sequence[Tensor], given: Sequence[Tangent | None], loop: Loop) -> tuple[Tensors, list[Tangent | None]]:
     """The loop op's rule for forward mode. Return its results and their tangents, from one loop that computes both.
 
@@ -398,36 +417,31 @@ def _jvp(inputs: Sequence[Tensor], given: Sequence[Tangent | None], loop: Loop) 
     varying_ys = [i for i in range(carries, len(body.outputs)) if body.outputs[i] in varying]
     input_facts = list(map(facts_of, inputs, given))
     facts = loop.facts(input_facts)
-    flags = 1 if loop.stops else 0  # `traced_loop` wants the condition in front, so that is carried twice
+    # `traced_loop` wants the condition in front, so a loop that stops carries its condition twice.
+    extra_carries = 1 if loop.stops else 0
+    tangents_start = extra_carries + carries
 
     def iteration(carried: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
-        values = [*carried[flags : flags + carries], *rows[: loop.rows], *operands[shared_start:]]
+        values = [*carried[extra_carries:tangents_start], *rows[: loop.rows], *operands[shared_start:]]
         tangents = list(given)
-        for i, x in zip(varying_carries + varying_rows, carried[flags + carries :] + rows[loop.rows :]):
+        for i, x in zip(varying_carries + varying_rows, carried[tangents_start:] + rows[loop.rows :]):
             tangents[i] = Tangent(x, facts[body.inputs[i]])
         outputs, found = push_through(lambda *variables: evaluate(body, variables), values, tangents)
-        next_carried = [*outputs[1 : 1 + flags], *outputs[:carries], *_values_of(found, outputs, varying_carries)]
-        return next_carried, [*outputs[carries:], *_values_of(found, outputs, varying_ys)]
+        next_carried = [*outputs[:carries], *_values_of(found, outputs, varying_carries)]
+        ys = [*outputs[carries:], *_values_of(found, outputs, varying_ys)]
+        return [outputs[1], *next_carried] if loop.stops else next_carried, ys
 
     # The dtypes of the carries are settled, so one that acts as a Python number becomes an ordinary tensor, as an
     # alias is. An alias is also off the tape if nothing is being recorded, and then the new loop saves nothing.
     operands = [alias(x) if i < carries or x.requires_grad else x for i, x in enumerate(inputs)]
-    last, stacks = traced_loop(
-        iteration,
-        [*operands[1 : 1 + flags], *operands[:carries], *_values_of(given, inputs, varying_carries)],
-        [*operands[carries:shared_start], *_values_of(given, inputs, varying_rows)],
-        loop.length,
-        loop.reverse,
-        stops=loop.stops,
-        streams=[i + flags for i in loop.streams],
-        saves=len(loop.saved) > carries,  # whether the old loop saved any costly results besides its carries
-        is_over_examples=loop.is_over_examples,
-    )
+    first = [*operands[:carries], *_values_of(given, inputs, varying_carries)]
+    xs = [*operands[carries:shared_start], *_values_of(given, inputs, varying_rows)]
+    last, stacks = _loop_like(loop, iteration, [operands[1], *first] if loop.stops else first, xs)
     y_count = len(body.outputs) - carries
-    results = [*last[flags : flags + carries], *stacks[:y_count]]
+    results = [*last[extra_carries:tangents_start], *stacks[:y_count]]
     result_facts = loop.facts_of_results(input_facts)
     tangents: list[Tangent | None] = [None] * len(results)
-    for i, x in zip(varying_carries + varying_ys, last[flags + carries :] + stacks[y_count:]):
+    for i, x in zip(varying_carries + varying_ys, last[tangents_start:] + stacks[y_count:]):
         tangents[i] = Tangent(x, result_facts[i])
     return results, tangents
 
@@ -516,17 +530,7 @@ def _batch_together(batch: Batch, inputs: Sequence[Tensor], loop: Loop) -> tuple
     ]
     # `vmap` has the examples along the first axis of a stack, but the loop needs the iterations there.
     xs = _swap_leading_axes(operands[carries:shared_start], inputs_mapped[carries:shared_start])
-    last, ys = traced_loop(
-        iteration,
-        [first[1].any(), *first] if loop.stops else first,
-        xs,
-        loop.length,
-        loop.reverse,
-        stops=loop.stops,
-        streams=[i + extra_carries for i in loop.streams],
-        saves=len(loop.saved) > carries,  # whether the old loop saved any costly results besides its carries
-        is_over_examples=loop.is_over_examples,
-    )
+    last, ys = _loop_like(loop, iteration, [first[1].any(), *first] if loop.stops else first, xs)
     results = [*last[extra_carries:], *_swap_leading_axes(ys, results_mapped[carries:])]
     return tuple(
         x if is_mapped else broadcast_to(x, (batch.size, *x.shape)) for x, is_mapped in zip(results, results_mapped)
