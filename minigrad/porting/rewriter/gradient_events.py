@@ -71,6 +71,12 @@ def is_optimizer(facts: Facts, node: Node) -> bool:
     return is_cleared or bool(re.search(r"(?i)(^|[._])opt", text(node)) and "sched" not in text(node))
 
 
+def optimizer_constructions(facts: Facts) -> list[cst.Call]:
+    """Return each call that makes an optimizer of `torch.optim`, and is given its parameters."""
+    calls = facts.nodes(cst.Call)
+    return [call for call in calls if facts.path(call.func).rpartition(".")[0] == "torch.optim" and call.args]
+
+
 def optimizer_steps(facts: Facts) -> list[cst.Call]:
     """Return the calls of `opt.step()`, and of `scaler.step(opt)`."""
 
@@ -123,9 +129,8 @@ class Events:
         self._facts = facts
         # What the parameters of each optimizer come from. An optimizer is known by the call that makes it.
         self._parameters: dict[Node, frozenset[Node]] = {}
-        for call in facts.nodes(cst.Call):
-            if facts.path(call.func).rpartition(".")[0] == "torch.optim" and call.args:
-                self._parameters[call] = frozenset().union(*(origins_in(facts.value(n)) for n in walk(call.args[0])))
+        for call in optimizer_constructions(facts):
+            self._parameters[call] = frozenset().union(*(origins_in(facts.value(n)) for n in walk(call.args[0])))
         self.doubtful: set[Node] = set()  # the places where it is not certain which gradients are cleared
         self._steps = optimizer_steps(facts)
         gradients = [node for node in facts.nodes(cst.Attribute) if is_gradient(facts, node)]

@@ -13,7 +13,13 @@ from typing import Any, NamedTuple
 import libcst as cst
 
 from minigrad.porting.rewriter.facts import Facts
-from minigrad.porting.rewriter.gradient_events import CLIPPING, backward_passes, optimizer_steps, stepped_by
+from minigrad.porting.rewriter.gradient_events import (
+    CLIPPING,
+    backward_passes,
+    optimizer_constructions,
+    optimizer_steps,
+    stepped_by,
+)
 from minigrad.porting.rewriter.syntax import Expression, Node, dotted, mentions, method_name, receiver, text, walk
 from minigrad.porting.rewriter.values import Kind
 
@@ -34,11 +40,10 @@ def _modules_in(facts: Facts, parameters: Expression) -> list[Expression]:
 
 def _optimizers(facts: Facts) -> Iterator[_Optimizer]:
     all_steps = optimizer_steps(facts)
-    for call in facts.nodes(cst.Call):
-        if facts.path(call.func).rpartition(".")[0] == "torch.optim" and call.args:
-            steps = [step for step in all_steps if call in facts.value(stepped_by(step)).origins]
-            clearings = [zero for zero in facts.methods["zero_grad"] if call in facts.value(receiver(zero)).origins]
-            yield _Optimizer(call, _modules_in(facts, call.args[0].value), steps, clearings)
+    for call in optimizer_constructions(facts):
+        steps = [step for step in all_steps if call in facts.value(stepped_by(step)).origins]
+        clearings = [zero for zero in facts.methods["zero_grad"] if call in facts.value(receiver(zero)).origins]
+        yield _Optimizer(call, _modules_in(facts, call.args[0].value), steps, clearings)
 
 
 def _is_a_part(part: Node, whole: Node) -> bool:

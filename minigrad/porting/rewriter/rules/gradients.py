@@ -221,8 +221,7 @@ def gradient(site: Site) -> Expression:
     is_only_shown = isinstance(parent, cst.FormattedStringExpression) or site.is_statement
     is_only_shown = is_only_shown or dotted(getattr(facts.parents[parent], "func", None)) == "print"
     if _never_filled(site):
-        earlier = [call for call in facts.methods["zero_"] if facts.order[call] < facts.order[site.original]]
-        if any(text(receiver(call)).removesuffix(".data") == text(site.original) for call in earlier):
+        if any(facts.order[call] < facts.order[site.original] for call in _zeroings(site)):
             return site.code("mg.zeros_like(w)", w=w)
         if not is_only_shown:
             site.warn("No backward pass that was found leads here, so this is None. Pass the gradients to this code.")
@@ -231,11 +230,16 @@ def gradient(site: Site) -> Expression:
     return site.code(f"{grads}.get(w)" if may_have_none else f"{grads}[w]", w=w)
 
 
+def _zeroings(site: Site) -> list[cst.Call]:
+    """Return each call such as `w.grad.zero_()` or `w.grad.data.zero_()`, for the `w.grad` at this site."""
+    zeroings = site.facts.methods["zero_"]
+    return [call for call in zeroings if text(receiver(call)).removesuffix(".data") == text(site.original)]
+
+
 def _warn_if_zeroed_later(site: Site) -> None:
     """Warn of `g = w.grad` or `history.append(w.grad)`, which in PyTorch a later `w.grad.zero_()` turns to zeros."""
     facts = site.facts
-    later = [call for call in facts.methods["zero_"] if facts.order[call] > facts.order[site.original]]
-    zeroings = [call for call in later if text(receiver(call)).removesuffix(".data") == text(site.original)]
+    zeroings = [call for call in _zeroings(site) if facts.order[call] > facts.order[site.original]]
     if not zeroings:
         return
     variable = facts.assigned_to(site.original)

@@ -8,6 +8,7 @@ import libcst as cst
 
 from minigrad.porting.rewriter import calls
 from minigrad.porting.rewriter.calls import rule
+from minigrad.porting.rewriter.facts import Facts
 from minigrad.porting.rewriter.program import CannotPort, Site
 from minigrad.porting.rewriter.rules.shapes import Code
 from minigrad.porting.rewriter.syntax import (
@@ -112,9 +113,14 @@ def _rate_lookup(site: Site, group: Node) -> Any:
     return parent if literal(only_index(parent)) == "lr" and parent.value is group else None
 
 
+def has_group_rates(facts: Facts) -> bool:
+    """Return whether some parameter group in the program has a rate of its own."""
+    return any({"params", "lr"} <= (entries(node) or {}).keys() for node in facts.nodes(cst.Dict))
+
+
 def warn_if_groups_have_rates(site: Site) -> None:
     """Leave a comment where the program reads or sets a rate, if some parameter group has a rate of its own."""
-    if any({"params", "lr"} <= (entries(node) or {}).keys() for node in site.facts.nodes(cst.Dict)):
+    if has_group_rates(site.facts):
         site.warn("opt.lr is one rate for all the groups. Each group multiplies it by its own lr_scale.")
 
 

@@ -21,13 +21,12 @@ from minigrad.porting.rewriter.calls import rule
 from minigrad.porting.rewriter.facts import Facts
 from minigrad.porting.rewriter.gradient_events import optimizer_steps, stepped_by
 from minigrad.porting.rewriter.program import CannotPort, Site
-from minigrad.porting.rewriter.rules.optimizers import warn_if_groups_have_rates
+from minigrad.porting.rewriter.rules.optimizers import has_group_rates, warn_if_groups_have_rates
 from minigrad.porting.rewriter.rules.shapes import Code
 from minigrad.porting.rewriter.syntax import (
     Expression,
     Node,
     dotted,
-    entries,
     literal,
     only_index,
     receiver,
@@ -160,8 +159,7 @@ def scheduler(site: Site, *args: Code, **kwargs: Code) -> Expression:
         site.warn("A schedule does not see a rate that is set by hand. PyTorch's scheduler would go on from that rate.")
     if site.name == "CosineAnnealingLR" and not _ends_in_time(facts, site.original, site.source_of(holes["T_max"])):
         site.warn("After T_max steps this schedule stays at its last rate, where PyTorch's rises again.")
-    has_group_rates = any({"params", "lr"} <= (entries(node) or {}).keys() for node in facts.nodes(cst.Dict))
-    if has_group_rates and any(holes.get(name) for name in ("eta_min", "min_lr", "max_lr")):
+    if has_group_rates(facts) and any(holes.get(name) for name in ("eta_min", "min_lr", "max_lr")):
         site.warn(
             "A group's lr_scale multiplies the whole schedule, with its limit. In PyTorch the limit is not scaled."
         )
