@@ -14,7 +14,7 @@ from minigrad.nn import functional as F
 from tests.compiler.test_bodies import kalman_like_cost
 from tests.compiler.test_direct_kernels import compare_one_of_each
 from tests.compiler.training import NETWORKS, cut_finely, train
-from tests.helpers import assert_close, program_path, python
+from tests.helpers import assert_close, program_path, python, sanitizer_environment
 from tests.random_graphs import random_program
 from tests.transforms.test_loops import assert_like_python
 
@@ -169,11 +169,5 @@ print(len(NETWORKS))
 
 
 def test_the_c_is_clean_under_the_address_and_undefined_behaviour_sanitizers():
-    program_path("gcc")
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    if not os.path.isabs(runtime):
-        pytest.skip("gcc has no sanitizer runtime here")
-    flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-    settings = {"CC": "env -u LD_PRELOAD gcc", "MINIGRAD_CFLAGS": flags, "ASAN_OPTIONS": "detect_leaks=0"}
-    done = python("-W", "error", "-c", SANITIZED, LD_PRELOAD=runtime, **settings)
+    done = python("-W", "error", "-c", SANITIZED, **sanitizer_environment())
     assert (done.stdout, done.stderr) == (f"{len(NETWORKS)}\n", "")
